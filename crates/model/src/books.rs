@@ -1,0 +1,256 @@
+//! What is booked on nodes, cards and queues, and the check that guards every placement.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::{
+    Amounts, Card, CardFit, CardRoom, CardUse, HashMap, Inventory, NodeId, PlannedGroup, Portion,
+    Shape, names,
+};
+
+/// What a pod books on one card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardCharge {
+    pub slot: u32,
+    pub milli: u32,
+    pub memory_mib: u32,
+    pub whole: bool,
+}
+
+/// An entry of the `berth.dev/devices` annotation: one container on one card.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub container: String,
+    pub resource: String,
+    pub id: String,
+    pub milli: u32,
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: u32,
+}
+
+/// Everything that one pod takes from one node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub node: NodeId,
+    /// The node's generation when this was planned.
+    pub generation: i64,
+    /// Everything but GPUs.
+    pub resources: Arc<Amounts>,
+    pub cards: Vec<CardCharge>,
+    /// What the cards count for in a quota.
+    pub gpu_micros: i128,
+    pub grants: Vec<Grant>,
+}
+
+impl Placement {
+    pub fn new(node: NodeId, book: &NodeBook, shape: &Shape, fit: &CardFit) -> Self {
+        let mut picks = fit.picks.clone();
+        picks.sort_unstable();
+        let mut cards: Vec<CardCharge> = Vec::new();
+        let mut grants = Vec::with_capacity(picks.len());
+        for (ask, slot) in picks {
+            let (ask, card) = (&shape.cards[ask as usize], &book.cards[slot as usize]);
+            let Portion { milli, memory_mib } = ask.share.on(card.memory_mib);
+            let (container, id) = (ask.container.clone(), card.id.clone());
+            grants.push(Grant { container, resource: names::GPU.into(), id, milli, memory_mib });
+
+            let whole = ask.share.is_whole();
+            if let Some(charge) = cards.iter_mut().find(|charge| charge.slot == slot) {
+                charge.whole |= whole;
+            } else {
+                let taken = fit.taken[slot as usize];
+                cards.push(CardCharge {
+                    slot,
+                    milli: taken.milli,
+                    memory_mib: taken.memory_mib,
+                    whole,
+                });
+            }
+        }
+        let gpu_micros = fit.quota_micros(&shape.cards, |slot| book.cards[slot].memory_mib);
+        let resources = shape.resources.clone();
+        Self { node, generation: book.generation, resources, cards, gpu_micros, grants }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeBook {
+    /// Rises whenever the node is restated, which voids plans made before.
+    pub generation: i64,
+    /// Everything but GPUs.
+    pub capacity: Amounts,
+    pub used: Amounts,
+    pub cards: Vec<Card>,
+}
+
+impl NodeBook {
+    /// Takes on a new inventory. Cards that are gone keep their slots and their claims.
+    pub fn restate(&mut self, inventory: &Inventory) {
+        self.generation += 1;
+        self.capacity = inventory.capacity.clone();
+        for card in &mut self.cards {
+            card.present = false;
+        }
+        for spec in &inventory.cards {
+            let (id, memory_mib) = (spec.id.clone(), spec.memory_mib);
+            match self.cards.iter_mut().find(|card| card.id == id) {
+                Some(card) => (card.memory_mib, card.present) = (memory_mib, true),
+                None => self.cards.push(Card {
+                    id,
+                    memory_mib,
+                    present: true,
+                    used: CardUse::default(),
+                }),
+            }
+        }
+    }
+
+    pub fn present_cards(&self) -> usize {
+        self.cards.iter().filter(|card| card.present).count()
+    }
+
+    /// Negative if overbooked. `None` means no cap, which holds only for pods.
+    pub fn free(&self, resource: &str) -> Option<i128> {
+        match self.capacity.named(resource) {
+            None if resource == names::PODS => None,
+            capacity => Some(capacity.unwrap_or(0) - self.used.get(resource)),
+        }
+    }
+
+    /// Allocatable minus requests, never below zero, with GPUs in millionths.
+    pub fn available(&self) -> Amounts {
+        let left = |(name, capacity): (_, i128)| (name, (capacity - self.used.get(name)).max(0));
+        let mut available: Amounts = self.capacity.iter().map(left).collect();
+        if self.present_cards() > 0 {
+            let milli = self.cards.iter().map(|card| i128::from(card.room().usable_milli()));
+            available.set(names::GPU, milli.sum::<i128>() * 1000);
+        }
+        available
+    }
+
+    /// A node over capacity in anything takes nothing more.
+    pub fn is_overbooked(&self) -> bool {
+        self.used.iter().any(|(resource, _)| self.free(resource).is_some_and(|free| free < 0))
+            || self.cards.iter().any(Card::is_overbooked)
+    }
+
+    pub fn covers(&self, resources: &Amounts) -> bool {
+        resources.iter().all(|(name, amount)| self.free(name).is_none_or(|free| amount <= free))
+    }
+
+    pub fn card_rooms(&self) -> SmallVec<[CardRoom; 8]> {
+        self.cards.iter().map(Card::room).collect()
+    }
+
+    fn admits(&self, placement: &Placement) -> bool {
+        let card_admits = |charge: &CardCharge| {
+            let portion = Portion { milli: charge.milli, memory_mib: charge.memory_mib };
+            self.cards
+                .get(charge.slot as usize)
+                .is_some_and(|card| portion.within(card.room().free))
+        };
+        placement.generation == self.generation
+            && !self.is_overbooked()
+            && self.covers(&placement.resources)
+            && placement.cards.iter().all(card_admits)
+    }
+
+    pub fn add(&mut self, placement: &Placement) {
+        self.charge(placement, 1);
+    }
+
+    pub fn remove(&mut self, placement: &Placement) {
+        self.charge(placement, -1);
+    }
+
+    fn charge(&mut self, placement: &Placement, sign: i64) {
+        self.used.add_all(&placement.resources, sign.into());
+        for charge in &placement.cards {
+            // Only a damaged ledger lacks the card, and an audit must still be able to count it.
+            let Some(Card { used, .. }) = self.cards.get_mut(charge.slot as usize) else {
+                continue;
+            };
+            used.milli += sign * i64::from(charge.milli);
+            used.memory_mib += sign * i64::from(charge.memory_mib);
+            used.whole += sign * i64::from(charge.whole);
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct QueueBook {
+    pub limit: Amounts,
+    pub used: Amounts,
+}
+
+impl QueueBook {
+    /// What is left under the limit, if it names `resource`.
+    pub fn headroom(&self, resource: &str) -> Option<i128> {
+        self.limit.named(resource).map(|limit| limit - self.used.get(resource))
+    }
+
+    /// A resource for which `resources` and `gpu_micros` would pass the limit, and the amount asked.
+    pub fn exceeded<'a>(
+        &self,
+        resources: &'a Amounts,
+        gpu_micros: i128,
+    ) -> Option<(&'a str, i128)> {
+        let mut asked = [(names::GPU, gpu_micros)].into_iter().chain(resources.iter());
+        asked.find(|&(name, amount)| {
+            amount > 0 && self.headroom(name).is_some_and(|left| amount > left)
+        })
+    }
+
+    pub fn add(&mut self, placement: &Placement) {
+        self.used.add_all(&placement.resources, 1);
+        self.used.add(names::GPU, placement.gpu_micros);
+    }
+
+    pub fn remove(&mut self, placement: &Placement) {
+        self.used.add_all(&placement.resources, -1);
+        self.used.add(names::GPU, -placement.gpu_micros);
+    }
+}
+
+/// The books that a write may change: rows locked in Postgres, or all of them in a simulation.
+#[derive(Clone, Debug, Default)]
+pub struct Books {
+    pub nodes: HashMap<NodeId, NodeBook>,
+    pub queues: HashMap<String, QueueBook>,
+}
+
+impl Books {
+    /// Books the whole group if every card, node resource and limit allows it, else nothing.
+    pub fn try_book(&mut self, group: &PlannedGroup) -> bool {
+        let placements = || group.members.iter().map(|(_, placement)| placement);
+        for (booked, placement) in placements().enumerate() {
+            if !self.admits(&group.queue, placement) {
+                placements().take(booked).for_each(|booked| self.release(&group.queue, booked));
+                return false;
+            }
+            self.record(&group.queue, placement);
+        }
+        true
+    }
+
+    fn admits(&self, queue: &str, placement: &Placement) -> bool {
+        let within_limit = |queue: &QueueBook| {
+            queue.exceeded(&placement.resources, placement.gpu_micros).is_none()
+        };
+        self.queues.get(queue).is_some_and(within_limit)
+            && self.nodes.get(&placement.node).is_some_and(|node| node.admits(placement))
+    }
+
+    /// Books without a check.
+    pub fn record(&mut self, queue: &str, placement: &Placement) {
+        self.nodes.get_mut(&placement.node).into_iter().for_each(|node| node.add(placement));
+        self.queues.get_mut(queue).into_iter().for_each(|queue| queue.add(placement));
+    }
+
+    pub fn release(&mut self, queue: &str, placement: &Placement) {
+        self.nodes.get_mut(&placement.node).into_iter().for_each(|node| node.remove(placement));
+        self.queues.get_mut(queue).into_iter().for_each(|queue| queue.remove(placement));
+    }
+}

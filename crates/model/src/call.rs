@@ -1,0 +1,77 @@
+//! One `apply` or `delete`: all of it happens, or none.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Assignment, ObjectKey, Shape, Warning};
+
+/// A call whose parts are all staged.
+#[derive(Clone, Copy, Debug)]
+pub struct Publication {
+    /// The same for every attempt at the call.
+    pub call: Uuid,
+    pub stage: Uuid,
+    pub parts: u32,
+    pub documents: usize,
+}
+
+/// What became of one document.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u8)]
+pub enum Change {
+    Created = b'c',
+    Configured = b'm',
+    Unchanged = b'u',
+    Deleted = b'd',
+    NotFound = b'n',
+}
+
+impl Change {
+    pub fn of_letter(letter: u8) -> Option<Self> {
+        let all = [Self::Created, Self::Configured, Self::Unchanged, Self::Deleted, Self::NotFound];
+        all.into_iter().find(|change| *change as u8 == letter)
+    }
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Created => "created",
+            Self::Configured => "configured",
+            Self::Unchanged => "unchanged",
+            Self::Deleted => "deleted",
+            Self::NotFound => "not found",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Answer {
+    /// A [`Change`]'s letter for each document, so that the largest call's answer fits one message.
+    pub results: String,
+    pub warnings: Vec<Warning>,
+}
+
+/// An object to delete.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Removal {
+    pub index: usize,
+    pub key: ObjectKey,
+    /// For a node: fail the pods on it rather than refuse.
+    pub force: bool,
+}
+
+/// What the rules make of one pod.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Assigned {
+    pub assignment: Assignment,
+    /// Set if they changed it.
+    pub shape: Option<std::sync::Arc<Shape>>,
+}
+
+impl Assigned {
+    pub fn apply_to(self, pod: &mut crate::PodDraft) {
+        pod.assignment = self.assignment;
+        if let Some(shape) = self.shape {
+            pod.shape = shape;
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! GPU cards: what a container asks of one, and what is booked on one.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{MICROS_PER_GPU, counted};
+
+pub const WHOLE_MILLI: u32 = 1000;
+
+/// How much of each card a container wants. With neither field, the whole card.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Share {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub milli: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u32>,
+}
+
+impl Share {
+    pub fn is_whole(self) -> bool {
+        self == Self::default()
+    }
+
+    /// What this takes of a card with `card_mib` of memory (0 if unknown).
+    pub fn on(self, card_mib: u32) -> Portion {
+        match (self.milli, self.memory_mib) {
+            (milli, Some(memory_mib)) => Portion { milli: milli.unwrap_or(0), memory_mib },
+            (milli, None) => {
+                let milli = milli.unwrap_or(WHOLE_MILLI);
+                let memory_mib = u64::from(card_mib) * u64::from(milli) / u64::from(WHOLE_MILLI);
+                Portion { milli, memory_mib: memory_mib as u32 }
+            }
+        }
+    }
+}
+
+/// Compute and memory on one card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Portion {
+    pub milli: u32,
+    pub memory_mib: u32,
+}
+
+impl Portion {
+    /// Saturates, so that a sum too large for any card stays too large.
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            milli: self.milli.saturating_add(other.milli),
+            memory_mib: self.memory_mib.saturating_add(other.memory_mib),
+        }
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        Self {
+            milli: self.milli.saturating_sub(other.milli),
+            memory_mib: self.memory_mib.saturating_sub(other.memory_mib),
+        }
+    }
+
+    pub fn raised_to(self, other: Self) -> Self {
+        Self {
+            milli: self.milli.max(other.milli),
+            memory_mib: self.memory_mib.max(other.memory_mib),
+        }
+    }
+
+    pub fn within(self, room: Self) -> bool {
+        self.milli <= room.milli && self.memory_mib <= room.memory_mib
+    }
+
+    /// What a quota counts: the larger of the two fractions, in millionths of a card.
+    pub fn quota_micros(self, card_mib: u32) -> i128 {
+        let by_memory = match (self.memory_mib, card_mib) {
+            (0, _) => 0,
+            (_, 0) => MICROS_PER_GPU,
+            (asked, total) => (i128::from(asked) * MICROS_PER_GPU / i128::from(total)).max(1),
+        };
+        by_memory.max(i128::from(self.milli) * 1000)
+    }
+}
+
+/// When a container runs, which decides whose cards it can reuse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Init,
+    Sidecar,
+    Main,
+}
+
+/// One container's request: `count` distinct cards, and `share` of each.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CardAsk {
+    pub container: String,
+    pub role: Role,
+    pub count: u32,
+    pub share: Share,
+}
+
+impl std::fmt::Display for CardAsk {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let size = match (self.share.milli, self.share.memory_mib) {
+            (None, None) => return f.write_str(&counted(self.count, "whole GPU")),
+            (Some(milli), None) => format!("{milli} gpu-milli"),
+            (None, Some(mib)) => format!("{mib} MiB of GPU memory"),
+            (Some(milli), Some(mib)) => format!("{milli} gpu-milli and {mib} MiB of GPU memory"),
+        };
+        match self.count {
+            1 => write!(f, "{size} on one card"),
+            count => write!(f, "{size} on each of {count} cards"),
+        }
+    }
+}
+
+/// What is free on a card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CardRoom {
+    pub free: Portion,
+    pub card_mib: u32,
+}
+
+impl CardRoom {
+    pub fn empty(card_mib: u32) -> Self {
+        Self { free: Share::default().on(card_mib), card_mib }
+    }
+
+    pub fn is_empty(self) -> bool {
+        self == Self::empty(self.card_mib)
+    }
+
+    /// Thousandths of the card that a new share could have: the lesser of compute and memory.
+    pub fn usable_milli(self) -> u32 {
+        if self.card_mib == 0 {
+            return self.free.milli;
+        }
+        let by_memory = u64::from(self.free.memory_mib) * 1000 / u64::from(self.card_mib);
+        self.free.milli.min(by_memory as u32)
+    }
+}
+
+/// The sum of the claims on a card. Facts can take it past the card's size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CardUse {
+    pub milli: i64,
+    pub memory_mib: i64,
+    /// Claims on the whole card, which stay exclusive even if its memory is restated.
+    pub whole: i64,
+}
+
+/// A card in a node's book. Its position there is its slot, which claims refer to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Card {
+    pub id: String,
+    /// 0 if unknown.
+    pub memory_mib: u32,
+    /// False for a card that the node no longer has, or that only a fact names.
+    pub present: bool,
+    pub used: CardUse,
+}
+
+impl Card {
+    /// The id of a card on a node that is described by a count.
+    pub fn counted_id(slot: usize) -> String {
+        format!("gpu-{slot}")
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.used == CardUse::default()
+    }
+
+    pub fn is_overbooked(&self) -> bool {
+        let too_much_memory = self.used.whole == 0 && self.used.memory_mib > self.memory_mib.into();
+        self.used.milli > WHOLE_MILLI.into() || too_much_memory || !(self.present || self.is_idle())
+    }
+
+    /// What is not booked, whether or not the card is present.
+    pub fn unbooked(&self) -> CardRoom {
+        let left = |size: u32, used: i64| match self.used.whole {
+            0 => (i64::from(size) - used).clamp(0, size.into()) as u32,
+            _ => 0,
+        };
+        let milli = left(WHOLE_MILLI, self.used.milli);
+        let memory_mib = left(self.memory_mib, self.used.memory_mib);
+        CardRoom { free: Portion { milli, memory_mib }, card_mib: self.memory_mib }
+    }
+
+    pub fn room(&self) -> CardRoom {
+        if self.present { self.unbooked() } else { CardRoom::default() }
+    }
+}

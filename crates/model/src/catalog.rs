@@ -1,0 +1,155 @@
+//! The queues and priority classes that other objects refer to, and the checks on those references.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BindingSpec, Fault, Object, PodDraft, QueueSpec, Refusal, Spec, names};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PriorityClass {
+    pub value: i32,
+    pub global_default: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Catalog {
+    pub queues: BTreeMap<String, QueueSpec>,
+    pub classes: BTreeMap<String, PriorityClass>,
+}
+
+impl Default for Catalog {
+    /// What every cluster starts with.
+    fn default() -> Self {
+        let class =
+            |name: &str, value| (name.into(), PriorityClass { value, global_default: false });
+        Self {
+            queues: [(names::DEFAULT_QUEUE.into(), QueueSpec::default())].into(),
+            classes: [
+                class("system-cluster-critical", 2_000_000_000),
+                class("system-node-critical", 2_000_001_000),
+            ]
+            .into(),
+        }
+    }
+}
+
+impl Catalog {
+    /// Takes in the queues and classes among `objects`, which may refer to each other in any order.
+    pub fn extend(&mut self, objects: &[Object]) -> Result<(), Refusal> {
+        for object in objects {
+            let name = &object.key.name;
+            match &object.spec {
+                Spec::Queue(queue) => drop(self.queues.insert(name.clone(), queue.clone())),
+                Spec::PriorityClass(class) => {
+                    let old = self.classes.insert(name.clone(), *class);
+                    if let Some(old) = old.filter(|old| old.value != class.value) {
+                        let cause =
+                            format!("is {} and cannot change; delete the class first", old.value);
+                        return Err(Fault::new("value", cause).of(object.index, &object.key));
+                    }
+                }
+                _ => {}
+            }
+        }
+        objects.iter().try_for_each(|object| {
+            let checked = match &object.spec {
+                Spec::Queue(_) => self.check_ancestry(&object.key.name),
+                Spec::PriorityClass(class) if class.global_default => {
+                    self.check_sole_default(&object.key.name)
+                }
+                _ => Ok(()),
+            };
+            checked.map_err(|fault| fault.of(object.index, &object.key))
+        })
+    }
+
+    fn check_ancestry(&self, queue: &str) -> Result<(), Fault> {
+        let mut line = vec![queue];
+        let mut parent = self.queues[queue].parent.as_deref();
+        while let Some(name) = parent {
+            let spec = self.queues.get(name).ok_or_else(|| no_such_queue("spec.parent", name))?;
+            let is_cycle = line.contains(&name);
+            line.push(name);
+            if is_cycle || line.len() > crate::limits::NESTING {
+                let problem = if is_cycle { "makes a cycle" } else { "nests queues too deeply" };
+                return Err(Fault::new("spec.parent", format!("{problem}: {}", line.join(" -> "))));
+            }
+            parent = spec.parent.as_deref();
+        }
+        Ok(())
+    }
+
+    fn check_sole_default(&self, name: &str) -> Result<(), Fault> {
+        match self.classes.iter().find(|(other, class)| class.global_default && *other != name) {
+            Some((other, _)) => {
+                Err(Fault::new("globalDefault", format!("\"{other}\" is the default already")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn class_value(&self, name: &str) -> Result<i32, Fault> {
+        let missing = || {
+            Fault::new("spec.priorityClassName", format!("no PriorityClass is named \"{name}\""))
+        };
+        self.classes.get(name).map(|class| class.value).ok_or_else(missing)
+    }
+
+    pub fn pod_priority(&self, pod: &PodDraft) -> Result<i32, Fault> {
+        let Some(class) = &pod.priority_class else {
+            let default = || self.classes.values().find(|class| class.global_default);
+            return Ok(pod.priority.or_else(|| Some(default()?.value)).unwrap_or(0));
+        };
+        match (self.class_value(class), pod.priority) {
+            (Ok(value), Some(written)) if value != written => {
+                let cause = format!("is {written}, but PriorityClass \"{class}\" is {value}");
+                Err(Fault::new("spec.priority", cause))
+            }
+            // A pod copied from a cluster carries its class's value, but not the class.
+            (Err(_), Some(written)) => Ok(written),
+            (value, _) => value,
+        }
+    }
+
+    /// Checks what a binding refers to, and gives the value of its class if it names one.
+    pub fn binding_priority(&self, binding: &BindingSpec) -> Result<Option<i32>, Fault> {
+        self.require_queue("spec.queue", &binding.queue)?;
+        binding.priority_class.as_deref().map(|class| self.class_value(class)).transpose()
+    }
+
+    pub fn check_job_binding(&self, binding: &BindingSpec) -> Result<(), Fault> {
+        self.require_queue(&queue_label_field(), &binding.queue)
+    }
+
+    fn require_queue(&self, field: &str, queue: &str) -> Result<(), Fault> {
+        self.queues.get(queue).map(drop).ok_or_else(|| no_such_queue(field, queue))
+    }
+
+    /// Why a lone pod will wait whatever room there is. It is accepted, since the queue may change.
+    pub fn doubt_about(&self, namespace: &str, pod: &PodDraft) -> Option<Fault> {
+        if pod.binding().is_some() || pod.node.is_some() || pod.outcome.is_some() {
+            return None;
+        }
+        let queue = pod.queue();
+        let problem = match self.queues.get(queue) {
+            None => "does not exist".to_owned(),
+            Some(spec) if !spec.allows(namespace) => {
+                format!("is not open to namespace \"{namespace}\"")
+            }
+            Some(_) => return None,
+        };
+        Some(Fault::new(
+            queue_label_field(),
+            format!("queue \"{queue}\" {problem}; the pod will wait"),
+        ))
+    }
+}
+
+fn queue_label_field() -> String {
+    format!("metadata.labels[{}]", names::QUEUE_LABEL)
+}
+
+fn no_such_queue(field: &str, queue: &str) -> Fault {
+    Fault::new(field, format!("queue \"{queue}\" does not exist"))
+}

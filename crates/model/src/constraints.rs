@@ -1,0 +1,162 @@
+//! Which nodes a pod accepts and prefers, as kube-scheduler judges it.
+
+use std::cmp::Reverse;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Labels, NodeSpec, Taint, TaintEffect, names};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Operator {
+    In,
+    NotIn,
+    Exists,
+    DoesNotExist,
+    Gt,
+    Lt,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Requirement {
+    pub key: String,
+    pub operator: Operator,
+    pub values: Vec<String>,
+}
+
+fn compare_numbers(left: &str, right: &str) -> Option<std::cmp::Ordering> {
+    Some(left.parse::<i64>().ok()?.cmp(&right.parse().ok()?))
+}
+
+impl Requirement {
+    fn accepts(&self, value: Option<&String>) -> bool {
+        let listed = || value.is_some_and(|value| self.values.contains(value));
+        let against_bound = || compare_numbers(value?, self.values.first()?);
+        match self.operator {
+            Operator::In => listed(),
+            Operator::NotIn => !listed(),
+            Operator::Exists => value.is_some(),
+            Operator::DoesNotExist => value.is_none(),
+            Operator::Gt => against_bound().is_some_and(|order| order.is_gt()),
+            Operator::Lt => against_bound().is_some_and(|order| order.is_lt()),
+        }
+    }
+}
+
+impl std::fmt::Display for Requirement {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        const SHOWN: usize = 6;
+        write!(f, "{} {:?}", self.key, self.operator)?;
+        if self.values.is_empty() {
+            return Ok(());
+        }
+        let more = if self.values.len() > SHOWN { ", ..." } else { "" };
+        write!(f, " [{}{more}]", self.values[..self.values.len().min(SHOWN)].join(", "))
+    }
+}
+
+/// A node selector term: all of its requirements must hold, and an empty one matches nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Term {
+    pub on_labels: Vec<Requirement>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub on_name: Vec<Requirement>,
+}
+
+impl Term {
+    fn matches(&self, node: &NodeSpec) -> bool {
+        !(self.on_labels.is_empty() && self.on_name.is_empty())
+            && self.on_name.iter().all(|wanted| wanted.accepts(Some(&node.name)))
+            && self.on_labels.iter().all(|wanted| wanted.accepts(node.labels.get(&wanted.key)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum TolerationOperator {
+    Equal,
+    Exists,
+    Gt,
+    Lt,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Toleration {
+    /// Empty for every key.
+    pub key: String,
+    pub operator: TolerationOperator,
+    pub value: String,
+    /// `None` for every effect.
+    pub effect: Option<TaintEffect>,
+}
+
+impl Toleration {
+    fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
+        let order = || compare_numbers(value, &self.value);
+        (self.key.is_empty() || self.key == key)
+            && self.effect.is_none_or(|own| own == effect)
+            && match self.operator {
+                TolerationOperator::Exists => true,
+                TolerationOperator::Equal => self.value == value,
+                TolerationOperator::Gt => order().is_some_and(|order| order.is_gt()),
+                TolerationOperator::Lt => order().is_some_and(|order| order.is_lt()),
+            }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Constraints {
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    pub selector: Labels,
+    /// One of these must match, unless there are none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub required: Vec<Term>,
+    /// With their weights.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub preferred: Vec<(u32, Term)>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<Toleration>,
+}
+
+/// How well an acceptable node suits a pod. The lowest wins, ahead of any packing cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Preference {
+    soft_taints: u32,
+    affinity: Reverse<u32>,
+}
+
+/// Why a pod does not accept a node.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Mismatch {
+    Selector,
+    Affinity,
+    Cordoned,
+    Taint(Box<Taint>),
+}
+
+impl Constraints {
+    pub fn judge(&self, node: &NodeSpec) -> Result<Preference, Mismatch> {
+        if self.selector.iter().any(|(key, value)| node.labels.get(key) != Some(value)) {
+            return Err(Mismatch::Selector);
+        }
+        if !self.required.is_empty() && !self.required.iter().any(|term| term.matches(node)) {
+            return Err(Mismatch::Affinity);
+        }
+        if node.cordoned && !self.tolerates(names::CORDON_TAINT, "", TaintEffect::NoSchedule) {
+            return Err(Mismatch::Cordoned);
+        }
+        let mut soft_taints = 0;
+        for taint in node.taints.iter().filter(|t| !self.tolerates(&t.key, &t.value, t.effect)) {
+            match taint.effect {
+                TaintEffect::PreferNoSchedule => soft_taints += 1,
+                _ => return Err(Mismatch::Taint(Box::new(taint.clone()))),
+            }
+        }
+        let matching = self.preferred.iter().filter(|(_, term)| term.matches(node));
+        Ok(Preference { soft_taints, affinity: Reverse(matching.map(|(weight, _)| weight).sum()) })
+    }
+
+    fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
+        self.tolerations.iter().any(|toleration| toleration.tolerates(key, value, effect))
+    }
+}

@@ -1,0 +1,58 @@
+//! Berth's domain types, with their units. No I/O, no clock.
+//!
+//! Types that derive `Serialize` are stored in Postgres as JSON: add fields with a default, and
+//! never rename one.
+
+mod amounts;
+mod batch;
+mod books;
+mod call;
+mod cards;
+mod catalog;
+mod changes;
+mod constraints;
+mod facts;
+mod fitting;
+mod job;
+pub mod limits;
+pub mod names;
+mod node;
+mod object;
+mod pod;
+mod quantity;
+mod queue;
+mod reason;
+mod records;
+mod refusal;
+mod rule;
+mod shape;
+
+pub use amounts::{Amounts, MICROS_PER_GPU, format_amount};
+pub use batch::{Batch, Group, Member, PlannedGroup, Verdict, WaitFor};
+pub use books::{Books, CardCharge, Grant, NodeBook, Placement, QueueBook};
+pub use call::{Answer, Assigned, Change, Publication, Removal};
+pub use cards::{Card, CardAsk, CardRoom, CardUse, Portion, Role, Share, WHOLE_MILLI};
+pub use catalog::{Catalog, PriorityClass};
+pub use changes::{Changes, NodeState, QueueState, Turnover};
+pub use constraints::{
+    Constraints, Mismatch, Operator, Preference, Requirement, Term, Toleration, TolerationOperator,
+};
+pub use facts::{NamedCard, place_fact};
+pub use fitting::{CardFit, any_fit, each_fit};
+pub use job::{JobBinding, JobProgress, JobSpec, job_pod_name};
+pub use node::{CardSpec, Inventory, NodeDraft, NodeId, NodeSpec, Taint, TaintEffect};
+pub use object::{Kind, Labels, Object, ObjectKey, Spec};
+pub use pod::{Assignment, Lane, LaneId, Outcome, PodDraft, PodUid, QueuedPod, Stage};
+pub use quantity::{Quantity, QuantityError};
+pub use queue::{Binding, BindingKey, BindingPhase, BindingSpec, QueueSpec};
+pub use reason::{Cause, Reason, counted};
+pub use records::{
+    BindingRecord, DeviceRecord, JobRecord, NodeRecord, PodRecord, QueueRecord, RuleRecord, Stored,
+};
+pub use refusal::{Fault, Refusal, Warning};
+pub use rule::{MergeStrategy, Rule, Scheduling};
+pub use shape::Shape;
+
+/// Hash collections with a fixed seed, so that a simulation replays exactly.
+pub type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
+pub type HashSet<T> = std::collections::HashSet<T, foldhash::fast::FixedState>;

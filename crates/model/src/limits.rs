@@ -1,0 +1,34 @@
+//! Limits on input. Each is above what a real cluster brings; `docs/limits.md` lists them.
+
+pub const INPUT_BYTES: usize = 256 << 20;
+/// Objects in one call. The pods that a Job starts at once count too.
+pub const OBJECTS: usize = 500_000;
+/// One object as JSON. etcd refuses objects over 1.5 MiB.
+pub const OBJECT_BYTES: usize = 3 << 20;
+pub const NESTING: usize = 64;
+pub const CARDS_PER_NODE: u32 = 1024;
+/// A gang travels in one NATS message, at about 25 bytes a member.
+pub const GANG_MEMBERS: u32 = 20_000;
+pub const JOB_PARALLELISM: u32 = 100_000;
+pub const JOB_COMPLETIONS: u32 = 1_000_000;
+/// A century, which keeps every sum of times far from overflow.
+pub const DURATION_MILLIS: u64 = 100 * 366 * 24 * 3600 * 1000;
+/// The input once it is JSON, with its CSV rows and YAML aliases expanded.
+pub const EXPANDED_BYTES: usize = 2 * INPUT_BYTES;
+
+pub fn too_many_objects() -> String {
+    format!(
+        "one call takes at most {OBJECTS} objects, the pods that its Jobs start included; split it"
+    )
+}
+
+pub fn too_many_bytes() -> String {
+    format!("one call takes at most {} MiB; split it", INPUT_BYTES >> 20)
+}
+
+pub fn object_too_large() -> String {
+    format!("an object is larger than the limit of {} MiB", OBJECT_BYTES >> 20)
+}
+
+/// A mistake made in every pod of a large file is not worth saying more often than this.
+pub const WARNINGS: usize = 100;

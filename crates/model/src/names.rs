@@ -1,0 +1,39 @@
+//! The resource names, labels and annotations that Berth gives a meaning to.
+
+pub const CPU: &str = "cpu";
+pub const MEMORY: &str = "memory";
+pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
+pub const HUGEPAGES_PREFIX: &str = "hugepages-";
+pub const PODS: &str = "pods";
+pub const GPU: &str = "nvidia.com/gpu";
+pub const GPU_MILLI: &str = "berth.dev/gpu-milli";
+pub const GPU_MEMORY: &str = "berth.dev/gpu-memory";
+
+pub const GPU_PRODUCT_LABEL: &str = "nvidia.com/gpu.product";
+pub const GPU_MEMORY_LABEL: &str = "nvidia.com/gpu.memory";
+pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
+
+pub const QUEUE_LABEL: &str = "berth.dev/queue";
+pub const BINDING_LABEL: &str = "berth.dev/queue-binding";
+/// Berth's own label wins over Moirai's.
+pub const QUEUE_LABELS: [&str; 2] = [QUEUE_LABEL, "moirai.io/queue"];
+pub const BINDING_LABELS: [&str; 2] = [BINDING_LABEL, "moirai.io/queue-binding"];
+
+pub const DURATION: &str = "berth.dev/duration";
+pub const SUBMIT_AT: &str = "berth.dev/submit-at";
+pub const MIN_MEMBER: &str = "berth.dev/min-member";
+pub const DEVICES: &str = "berth.dev/devices";
+pub const PLACED_AT: &str = "berth.dev/placed-at";
+pub const ASSIGNED_QUEUE: &str = "berth.dev/assigned-queue";
+pub const APPLIED_RULES: &str = "berth.dev/applied-rules";
+pub const MATCHING_RULES: &str = "berth.dev/matching-rules";
+pub const PLUGIN_PREFIX: &str = "resources.berth.dev/";
+
+pub const API_VERSION: &str = "berth.dev/v1alpha1";
+pub const DEFAULT_QUEUE: &str = "default";
+pub const DEFAULT_NAMESPACE: &str = "default";
+
+/// The first of `keys` that has a non-empty value.
+pub fn first_label<'a>(labels: &'a crate::Labels, keys: &[&str]) -> Option<&'a str> {
+    keys.iter().filter_map(|key| labels.get(*key)).map(String::as_str).find(|v| !v.is_empty())
+}

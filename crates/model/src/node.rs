@@ -1,0 +1,79 @@
+//! Nodes.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Amounts, Card, Labels, names};
+
+/// The ledger's number for a node. A node that is deleted and applied again gets a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct NodeId(pub i64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum TaintEffect {
+    NoSchedule,
+    PreferNoSchedule,
+    NoExecute,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Taint {
+    pub key: String,
+    pub value: String,
+    pub effect: TaintEffect,
+}
+
+impl std::fmt::Display for Taint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let equals = if self.value.is_empty() { "" } else { "=" };
+        write!(f, "{}{equals}{}:{:?}", self.key, self.value, self.effect)
+    }
+}
+
+/// What a pod's constraints are judged against.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    pub name: String,
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    pub cordoned: bool,
+}
+
+impl NodeSpec {
+    pub fn gpu_model(&self) -> &str {
+        self.labels.get(names::GPU_PRODUCT_LABEL).map_or("", String::as_str)
+    }
+}
+
+/// A node as its manifest describes it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeDraft {
+    pub spec: NodeSpec,
+    /// Everything but GPUs.
+    pub capacity: Amounts,
+    pub card_count: u32,
+    /// Of each card; 0 if unknown.
+    pub card_mib: u32,
+}
+
+impl NodeDraft {
+    pub fn inventory(&self) -> Inventory {
+        let card = |slot| CardSpec { id: Card::counted_id(slot), memory_mib: self.card_mib };
+        let cards = (0..self.card_count as usize).map(card).collect();
+        Inventory { capacity: self.capacity.clone(), cards }
+    }
+}
+
+/// What a node offers, card by card.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inventory {
+    pub capacity: Amounts,
+    pub cards: Vec<CardSpec>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardSpec {
+    pub id: String,
+    pub memory_mib: u32,
+}

@@ -1,0 +1,116 @@
+//! A submitted object, checked and in Berth's own terms.
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::{BindingSpec, JobSpec, NodeDraft, PodDraft, PriorityClass, QueueSpec, Rule};
+
+pub type Labels = std::collections::BTreeMap<String, String>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    Node,
+    Pod,
+    Job,
+    Queue,
+    QueueBinding,
+    PriorityClass,
+    PodAssignmentRule,
+    ClusterPodAssignmentRule,
+}
+
+impl Kind {
+    pub const ALL: [Self; 8] = [
+        Self::Node,
+        Self::Pod,
+        Self::Job,
+        Self::Queue,
+        Self::QueueBinding,
+        Self::PriorityClass,
+        Self::PodAssignmentRule,
+        Self::ClusterPodAssignmentRule,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Node => "Node",
+            Self::Pod => "Pod",
+            Self::Job => "Job",
+            Self::Queue => "Queue",
+            Self::QueueBinding => "QueueBinding",
+            Self::PriorityClass => "PriorityClass",
+            Self::PodAssignmentRule => "PodAssignmentRule",
+            Self::ClusterPodAssignmentRule => "ClusterPodAssignmentRule",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.name() == name)
+    }
+
+    pub fn is_namespaced(self) -> bool {
+        matches!(self, Self::Pod | Self::Job | Self::QueueBinding | Self::PodAssignmentRule)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ObjectKey {
+    pub kind: Kind,
+    /// Empty for a cluster-scoped kind.
+    #[serde(default)]
+    pub namespace: String,
+    pub name: String,
+}
+
+impl std::fmt::Display for ObjectKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let slash = if self.namespace.is_empty() { "" } else { "/" };
+        write!(f, "{} {}{slash}{}", self.kind.name(), self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Spec {
+    Node(NodeDraft),
+    Pod(PodDraft),
+    Job(Box<JobSpec>),
+    Queue(QueueSpec),
+    Binding(BindingSpec),
+    PriorityClass(PriorityClass),
+    Rule(Rule),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Object {
+    /// Its position in the call.
+    pub index: usize,
+    pub key: ObjectKey,
+    /// As submitted, with sorted keys and without the fields that a server owns.
+    pub manifest: Box<RawValue>,
+    pub spec: Spec,
+}
+
+impl Object {
+    /// The pod that this is, or that it makes, with that pod's manifest.
+    pub fn pod(&self) -> Option<(&PodDraft, &RawValue)> {
+        match &self.spec {
+            Spec::Pod(pod) => Some((pod, &self.manifest)),
+            Spec::Job(job) => Some((&job.pod, &job.pod_manifest)),
+            _ => None,
+        }
+    }
+
+    pub fn pod_mut(&mut self) -> Option<&mut PodDraft> {
+        match &mut self.spec {
+            Spec::Pod(pod) => Some(pod),
+            Spec::Job(job) => Some(&mut job.pod),
+            _ => None,
+        }
+    }
+
+    /// A fault of this object's pod, which for a Job is its template.
+    pub fn pod_fault(&self, fault: crate::Fault) -> crate::Refusal {
+        let fault = if self.key.kind == Kind::Job { fault.under("spec.template") } else { fault };
+        fault.of(self.index, &self.key)
+    }
+}

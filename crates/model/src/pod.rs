@@ -1,0 +1,131 @@
+//! Pods, as submitted and as queued.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use crate::{Labels, NamedCard, Shape, names};
+
+/// A pod's identity. Its name is not: a name can be reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PodUid(pub Uuid);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+}
+
+impl Outcome {
+    pub fn phase(self) -> &'static str {
+        match self {
+            Self::Succeeded => "Succeeded",
+            Self::Failed => "Failed",
+        }
+    }
+
+    pub fn of_phase(phase: &str) -> Option<Self> {
+        [Self::Succeeded, Self::Failed].into_iter().find(|outcome| outcome.phase() == phase)
+    }
+}
+
+/// What the rules did to a pod when it was created.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Assignment {
+    /// A JSON patch from the submitted manifest to the effective one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub patch: Option<Box<RawValue>>,
+    /// The rules that changed it, in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub applied: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub matching: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PodDraft {
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    pub shape: Arc<Shape>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority_class: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_millis: Option<u64>,
+    /// When it arrives in a simulation.
+    #[serde(skip)]
+    pub submit_at_millis: u64,
+    /// Set for a fact.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub named_cards: Vec<NamedCard>,
+    /// Set if it had already finished when it was submitted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Outcome>,
+    pub assignment: Assignment,
+}
+
+impl PodDraft {
+    pub fn queue(&self) -> &str {
+        names::first_label(&self.labels, &names::QUEUE_LABELS).unwrap_or(names::DEFAULT_QUEUE)
+    }
+
+    pub fn binding(&self) -> Option<&str> {
+        names::first_label(&self.labels, &names::BINDING_LABELS)
+    }
+
+    pub fn lane(&self, namespace: &str) -> Lane {
+        Lane::new(namespace, self.queue(), self.binding(), self.shape.clone())
+    }
+}
+
+/// A digest of everything in a [`Lane`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LaneId(pub Uuid);
+
+/// Pods that scheduling cannot tell apart, but for their order. If one must wait, all must, and
+/// for the same reason.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lane {
+    pub id: LaneId,
+    pub namespace: String,
+    /// As labelled. A binding's queue overrides it.
+    pub queue: String,
+    pub binding: Option<String>,
+    pub shape: Arc<Shape>,
+}
+
+impl Lane {
+    pub fn new(namespace: &str, queue: &str, binding: Option<&str>, shape: Arc<Shape>) -> Self {
+        let content = serde_json::to_vec(&(namespace, queue, binding, &shape));
+        let digest = Sha256::digest(content.expect("a shape has only string keys"));
+        let id = LaneId(Uuid::from_slice(&digest[..16]).expect("16 bytes"));
+        let binding = binding.map(str::to_owned);
+        Self { id, namespace: namespace.to_owned(), queue: queue.to_owned(), binding, shape }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Waiting,
+    Placed,
+    Finished(Outcome),
+}
+
+/// A pod as the queues see it.
+#[derive(Clone, Debug)]
+pub struct QueuedPod {
+    pub uid: PodUid,
+    pub lane: Arc<Lane>,
+    pub priority: i32,
+    /// Unique, and lower for older pods.
+    pub arrival: i64,
+    pub stage: Stage,
+}

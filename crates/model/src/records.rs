@@ -1,0 +1,79 @@
+//! Stored objects with their present state, as the ledger or a simulation reports them.
+
+use uuid::Uuid;
+
+use crate::{Amounts, Assignment, Grant, JobProgress, NodeBook, Outcome, Reason};
+
+/// What every stored object has.
+#[derive(Clone, Debug, Default)]
+pub struct Stored {
+    pub uid: Uuid,
+    /// JSON, as submitted.
+    pub manifest: String,
+    /// RFC 3339. A simulation has no calendar.
+    pub created: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PodRecord {
+    pub stored: Stored,
+    pub name: String,
+    pub job_index: Option<u32>,
+    pub assignment: Assignment,
+    /// Annotations set after it was submitted; `None` removes one.
+    pub annotations: std::collections::BTreeMap<String, Option<String>>,
+    pub priority: i32,
+    /// Its binding's, if it has one.
+    pub queue: String,
+    pub node: Option<String>,
+    pub grants: Vec<Grant>,
+    pub outcome: Option<Outcome>,
+    pub reason: Option<Reason>,
+    /// In a simulation.
+    pub placed_at_millis: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeRecord {
+    pub stored: Stored,
+    pub book: NodeBook,
+}
+
+#[derive(Clone, Debug)]
+pub struct DeviceRecord {
+    pub node: String,
+    pub model: String,
+    pub card: crate::Card,
+    /// `NAMESPACE/NAME` of each pod on it.
+    pub pods: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct QueueRecord {
+    pub stored: Stored,
+    pub used: Amounts,
+    pub pending: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct BindingRecord {
+    pub stored: Stored,
+    pub binding: crate::Binding,
+    /// Members that have been given a node, finished or not.
+    pub scheduled: i64,
+    pub pending: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct JobRecord {
+    pub stored: Stored,
+    pub progress: JobProgress,
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Debug)]
+pub struct RuleRecord {
+    pub stored: Stored,
+    /// Unfinished pods that it matches now.
+    pub matching_pods: i64,
+}

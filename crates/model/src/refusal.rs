@@ -1,0 +1,41 @@
+//! What Berth says about input that it refuses or doubts.
+
+use serde::{Deserialize, Serialize};
+
+/// What is wrong with one field of an object.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{field}{}{cause}", if field.is_empty() { "" } else { ": " })]
+pub struct Fault {
+    /// A path such as `spec.containers[0].name`; empty for the object as a whole.
+    pub field: String,
+    pub cause: String,
+}
+
+impl Fault {
+    pub fn new(field: impl Into<String>, cause: impl Into<String>) -> Self {
+        Self { field: field.into(), cause: cause.into() }
+    }
+
+    /// The same fault, seen from the object that holds this one at `parent`.
+    pub fn under(self, parent: &str) -> Self {
+        let dot = if self.field.is_empty() || self.field.starts_with('[') { "" } else { "." };
+        Self { field: format!("{parent}{dot}{}", self.field), cause: self.cause }
+    }
+
+    pub fn of(self, index: usize, object: impl ToString) -> Refusal {
+        Refusal { index, object: object.to_string(), fault: self }
+    }
+}
+
+/// A fault in the `index`th object of a call. The caller knows which file and line that is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{object}: {fault}")]
+pub struct Refusal {
+    pub index: usize,
+    pub object: String,
+    #[serde(flatten)]
+    pub fault: Fault,
+}
+
+/// Said like a refusal, of an object that is accepted.
+pub type Warning = Refusal;

@@ -1,0 +1,61 @@
+//! What a pod needs from a node, without who it is.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Amounts, CardAsk, Constraints, NodeState, Reason, Role, WHOLE_MILLI};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Shape {
+    /// What the kubelet would charge, with one of `pods` and without GPUs. No amount is zero.
+    pub resources: Arc<Amounts>,
+    /// In the order in which the containers start.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cards: Vec<CardAsk>,
+    pub constraints: Arc<Constraints>,
+    /// Set if the pod must wait whatever room there is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocker: Option<Reason>,
+}
+
+impl Shape {
+    /// The pod's peak, given each container's `size`: as the kubelet sums containers.
+    fn peak(&self, size: impl Fn(&CardAsk) -> i128) -> i128 {
+        let (mut running, mut peak) = (0, 0);
+        for ask in &self.cards {
+            peak = peak.max(running + size(ask));
+            running += if ask.role == Role::Init { 0 } else { size(ask) };
+        }
+        peak
+    }
+
+    /// Thousandths of GPU compute asked. A share that names only memory asks none.
+    pub fn gpu_milli(&self) -> i128 {
+        self.peak(|ask| i128::from(ask.count) * i128::from(ask.share.on(0).milli))
+    }
+
+    /// Millionths of a GPU that a quota counts, on cards with `card_mib` of memory.
+    pub fn gpu_micros_on(&self, card_mib: u32) -> i128 {
+        self.peak(|ask| i128::from(ask.count) * ask.share.on(card_mib).quota_micros(card_mib))
+    }
+
+    /// Whether the pod asks for nothing less than whole cards.
+    pub fn takes_whole_cards(&self) -> bool {
+        self.cards.iter().all(|ask| ask.share.on(0).milli == WHOLE_MILLI)
+    }
+
+    /// False only if the pod certainly does not fit. Cheap enough to ask for every parked shape.
+    pub fn might_fit(&self, node: &NodeState) -> bool {
+        let has_cards = |ask: &CardAsk| {
+            let cards = node.book.cards.iter();
+            let fitting =
+                cards.filter(|card| ask.share.on(card.memory_mib).within(card.room().free));
+            fitting.count() >= ask.count as usize
+        };
+        self.cards.iter().all(has_cards)
+            && node.book.covers(&self.resources)
+            && self.constraints.judge(&node.spec).is_ok()
+    }
+}
