@@ -1,0 +1,129 @@
+//! For each need, its classes in order of cost.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use berth_model::{HashMap, Preference};
+
+use crate::cluster::Cluster;
+use crate::policy::Scorer;
+use crate::profiles::Judgement;
+use crate::room::Need;
+
+/// About 24 MB. Past this the heaps start again, which costs time but changes no answer.
+const ENTRIES_MAX: usize = 1 << 20;
+
+/// Field order is the ranking: the lowest wins, and of equals the oldest class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Candidate {
+    pub preference: Preference,
+    pub cost: i64,
+    tie: u32,
+    pub class: u32,
+}
+
+#[derive(Default)]
+struct Heap {
+    candidates: BinaryHeap<Reverse<Candidate>>,
+    /// Classes before this one have been scored.
+    cursor: usize,
+}
+
+/// Costs under one tuning of the policy and one edition of the cluster.
+pub struct Costs {
+    pub scorer: Scorer,
+    /// Of each class, as far as any has been asked for.
+    values: Vec<f32>,
+}
+
+impl Costs {
+    fn catch_up(&mut self, cluster: &Cluster) {
+        let value = |class: &crate::cluster::Class| match class.nodes[..] {
+            [] => 0.0,
+            _ => self.scorer.value_of(class.profile, &class.room),
+        };
+        let new = cluster.classes[self.values.len()..].iter().map(value);
+        self.values.extend(new);
+    }
+
+    pub fn value(&self, class: usize) -> f32 {
+        self.values[class]
+    }
+
+    pub fn candidate(
+        &self,
+        cluster: &Cluster,
+        (number, preference): (usize, Preference),
+        need: &Need,
+        gpu_budget: Option<i128>,
+    ) -> Option<Candidate> {
+        let class = &cluster.classes[number];
+        let room = (class.profile, &class.room, self.values[number]);
+        let cost = self.scorer.least_cost(need, room, gpu_budget, |_| {})?;
+        Some(Candidate { preference, cost, tie: class.tie, class: number as u32 })
+    }
+
+    /// Scores the live classes from number `from` on that `column` accepts.
+    pub fn candidates<'a>(
+        &'a self,
+        cluster: &'a Cluster,
+        from: usize,
+        (need, column): (&'a Need, &'a [Judgement]),
+        gpu_budget: Option<i128>,
+    ) -> impl Iterator<Item = Candidate> + 'a {
+        let classes = cluster.classes.iter().enumerate().skip(from);
+        classes.filter(|(_, class)| !class.nodes.is_empty()).filter_map(move |(number, class)| {
+            let preference = *column[class.profile as usize].as_ref().ok()?;
+            self.candidate(cluster, (number, preference), need, gpu_budget)
+        })
+    }
+}
+
+pub struct Index {
+    pub costs: Costs,
+    pub edition: u64,
+    heaps: HashMap<Need, Heap>,
+    entries: usize,
+}
+
+impl Index {
+    pub fn new(scorer: Scorer, edition: u64) -> Self {
+        Self {
+            costs: Costs { scorer, values: Vec::new() },
+            edition,
+            heaps: HashMap::default(),
+            entries: 0,
+        }
+    }
+
+    pub fn catch_up(&mut self, cluster: &Cluster) {
+        self.costs.catch_up(cluster);
+        if self.entries > ENTRIES_MAX {
+            self.heaps.clear();
+            self.entries = 0;
+        }
+    }
+
+    /// The best class for `need`: what a scan of every class would give.
+    pub fn best(
+        &mut self,
+        cluster: &Cluster,
+        need: &Need,
+        column: &[Judgement],
+    ) -> Option<Candidate> {
+        let heap = self.heaps.entry(need.clone()).or_default();
+        let before = heap.candidates.len();
+        let new = self.costs.candidates(cluster, heap.cursor, (need, column), None);
+        heap.candidates.extend(new.map(Reverse));
+        self.entries += heap.candidates.len() - before + usize::from(heap.cursor == 0);
+        heap.cursor = cluster.classes.len();
+
+        while let Some(&Reverse(top)) = heap.candidates.peek() {
+            if !cluster.classes[top.class as usize].nodes.is_empty() {
+                return Some(top);
+            }
+            heap.candidates.pop();
+        }
+        None
+    }
+}

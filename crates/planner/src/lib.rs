@@ -1,0 +1,23 @@
+//! Where a group of pods goes: which nodes, and which cards. Pure and deterministic.
+//!
+//! Nodes that look alike form a class, and each shape keeps its classes in a heap by cost, so a
+//! decision scores only the classes that are new since that shape last asked. `docs/packing.md`
+//! describes the policies.
+
+mod cluster;
+mod explain;
+mod gang;
+mod group;
+mod index;
+mod mix;
+mod planner;
+mod policy;
+mod profiles;
+mod room;
+mod search;
+#[cfg(test)]
+mod tests;
+
+pub use group::{Refused, Request};
+pub use planner::{Choice, Planner};
+pub use policy::Policy;

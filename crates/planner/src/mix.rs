@@ -1,0 +1,163 @@
+//! The mix of pods that has been arriving: faded counts of a bounded number of kinds.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use berth_model::{Constraints, Role, Turnover, WHOLE_MILLI};
+
+use crate::room::Need;
+
+/// Above this many kinds, the rare ones are rounded and merged until there are [`KINDS_ROUNDED`].
+const KINDS_EXACT: usize = 512;
+const KINDS_ROUNDED: usize = 160;
+/// A kind with this share of arrivals keeps its exact size.
+const COMMON_SHARE: f64 = 1.0 / 100.0;
+/// A kind that has faded to this fraction of one arrival is forgotten.
+const FORGOTTEN: f64 = 0.05;
+/// Each placement keeps this much of the turnover seen before it.
+const TURNOVER_KEPT: f64 = 0.999;
+
+/// A pod as the policies see it: `count` cards, and `milli` thousandths of each.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PodKind {
+    pub cpu: i64,
+    pub milli: u32,
+    pub count: u32,
+    pub memory: i64,
+    pub constraints: Arc<Constraints>,
+}
+
+impl PodKind {
+    /// A share that names memory is sized on a card with `card_mib`.
+    pub fn of(need: &Need, card_mib: u32) -> Self {
+        let lasting = need.cards.iter().filter(|ask| ask.role != Role::Init);
+        let (count, total) = lasting.fold((0, 0), |(count, total), ask| {
+            let milli = (ask.share.on(card_mib).quota_micros(card_mib) as u64).div_ceil(1000);
+            let cards = u64::from(ask.count);
+            (count + cards, total + cards * milli.min(WHOLE_MILLI.into()))
+        });
+        let milli = total.checked_div(count).unwrap_or(0) as u32;
+        let count = count.min(u16::MAX.into()) as u32;
+        Self {
+            cpu: need.cpu,
+            milli,
+            count,
+            memory: need.memory,
+            constraints: need.constraints.clone(),
+        }
+    }
+
+    pub fn demand(&self) -> f64 {
+        f64::from(self.count) * f64::from(self.milli)
+    }
+}
+
+/// How coarsely rare sizes are rounded. 0 is not at all.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Grain(usize);
+
+/// For each grain: the leading bits kept of CPU and memory, and the step of a share.
+const GRAINS: [(u32, u32); 6] = [(63, 1), (5, 5), (4, 10), (3, 20), (2, 50), (1, 100)];
+
+impl Grain {
+    fn size(self, amount: i64, up: bool) -> i64 {
+        let step = 1_i64 << (64 - amount.leading_zeros()).saturating_sub(GRAINS[self.0].0);
+        amount.saturating_add(if up { step - 1 } else { step / 2 }) / step * step
+    }
+
+    fn milli(self, milli: u32, up: bool) -> u32 {
+        let step = GRAINS[self.0].1;
+        let rounded = (milli + if up { step - 1 } else { step / 2 }) / step * step;
+        if milli == 0 { 0 } else { rounded.max(step) }
+    }
+
+    fn nearest(self, kind: PodKind) -> PodKind {
+        let (cpu, memory) = (self.size(kind.cpu, false), self.size(kind.memory, false));
+        PodKind { cpu, memory, milli: self.milli(kind.milli, false), ..kind }
+    }
+}
+
+#[derive(Default)]
+pub struct Mix {
+    counts: BTreeMap<PodKind, f64>,
+    grain: Grain,
+    unfaded_arrivals: u64,
+    starts: f64,
+    ends: f64,
+}
+
+impl Mix {
+    pub fn count(&mut self, kind: PodKind, arrivals: u64) {
+        let kind = if self.is_exact(&kind) { kind } else { self.grain.nearest(kind) };
+        *self.counts.entry(kind).or_default() += arrivals as f64;
+        self.unfaded_arrivals += arrivals;
+    }
+
+    fn is_exact(&self, kind: &PodKind) -> bool {
+        self.grain == Grain::default() || self.counts.contains_key(kind)
+    }
+
+    /// For a pod of a rare size in a very varied mix, a slightly larger need that many such pods
+    /// share, so that they can share a heap.
+    pub fn stand_in(&self, need: &Need, card_mib: u32) -> Option<Need> {
+        if self.grain == Grain::default() || self.is_exact(&PodKind::of(need, card_mib)) {
+            return None;
+        }
+        let (cpu, memory) = (self.grain.size(need.cpu, true), self.grain.size(need.memory, true));
+        let mut larger = Need { cpu, memory, ..need.clone() };
+        for share in larger.cards.iter_mut().map(|ask| &mut ask.share) {
+            share.milli = share.milli.map(|milli| self.grain.milli(milli, true));
+            share.memory_mib = share
+                .memory_mib
+                .map(|mib| u32::try_from(self.grain.size(mib.into(), true)).unwrap_or(u32::MAX));
+        }
+        Some(larger)
+    }
+
+    pub fn kinds(&self) -> impl Iterator<Item = (&PodKind, f64)> {
+        self.counts.iter().map(|(kind, count)| (kind, *count))
+    }
+
+    pub fn note(&mut self, turnover: Turnover) {
+        let kept = TURNOVER_KEPT.powi(turnover.started.min(100_000) as i32);
+        self.starts = self.starts * kept + (1.0 - kept) / (1.0 - TURNOVER_KEPT);
+        self.ends = self.ends * kept + turnover.ended as f64;
+    }
+
+    /// 0 while the cluster fills, near 1 in a steady state.
+    pub fn turnover(&self) -> f64 {
+        (self.ends / self.starts.max(1.0)).min(1.0)
+    }
+
+    /// Halves the counts for every `half_life` arrivals since the last call, and bounds the kinds.
+    pub fn fade(&mut self, half_life: f64) {
+        let kept =
+            0.5_f64.powf(std::mem::take(&mut self.unfaded_arrivals) as f64 / half_life).max(0.5);
+        self.counts.retain(|_, count| {
+            *count *= kept;
+            *count >= FORGOTTEN
+        });
+        let is_rounded = self.grain != Grain::default();
+        if self.counts.len() > if is_rounded { 2 * KINDS_ROUNDED } else { KINDS_EXACT } {
+            self.merge_rare_kinds();
+        } else if is_rounded && self.counts.len() < KINDS_ROUNDED / 4 {
+            self.grain.0 -= 1;
+        }
+    }
+
+    fn merge_rare_kinds(&mut self) {
+        let common = COMMON_SHARE * self.counts.values().sum::<f64>();
+        while self.counts.len() > KINDS_ROUNDED && self.grain.0 + 1 < GRAINS.len() {
+            self.grain.0 += 1;
+            for (kind, count) in std::mem::take(&mut self.counts) {
+                let kind = if count >= common { kind } else { self.grain.nearest(kind) };
+                *self.counts.entry(kind).or_default() += count;
+            }
+        }
+        if self.counts.len() > KINDS_EXACT {
+            let mut kinds: Vec<_> = std::mem::take(&mut self.counts).into_iter().collect();
+            kinds.sort_by(|a, b| b.1.total_cmp(&a.1));
+            self.counts = kinds.into_iter().take(KINDS_EXACT).collect();
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! The planner: its view, what it has learnt, and the choice of a place for one pod.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use berth_model::{Constraints, NodeId, NodeState, Placement, Preference, Shape, Turnover};
+
+use crate::cluster::Cluster;
+use crate::index::{Candidate, Index};
+use crate::mix::{Mix, PodKind};
+use crate::policy::{Arrivals, Policy, Scorer};
+use crate::profiles::Reach;
+use crate::room::{Need, Room};
+
+/// The policy weighs the commonest constraints only, so that they never crowd the profiles.
+const CONSTRAINTS_WEIGHED: usize = 64;
+/// In arrivals. A small cluster still needs this many to tell what its mix is.
+const HALF_LIFE_MIN: usize = 2000;
+
+/// A place for a pod, not yet booked.
+#[derive(Clone, Debug)]
+pub struct Choice {
+    pub placement: Placement,
+    pub preference: Preference,
+    pub cost: i64,
+}
+
+pub struct Planner {
+    pub(crate) cluster: Cluster,
+    policy: Policy,
+    mix: Mix,
+    /// The mix was given in advance, and arrivals do not change it.
+    mix_is_fixed: bool,
+    arrivals: u64,
+    /// `None` when the policy is due to be tuned again.
+    index: Option<Index>,
+}
+
+impl Planner {
+    /// `seed` orders the nodes for `fgd`'s ties. The other policies use no randomness.
+    pub fn new(policy: Policy, seed: u64) -> Self {
+        let cluster = Cluster::new((policy == Policy::Fgd).then_some(seed));
+        Self { cluster, policy, mix: Mix::default(), mix_is_fixed: false, arrivals: 0, index: None }
+    }
+
+    pub fn set_node(&mut self, node: NodeState) {
+        self.cluster.set_node(node);
+    }
+
+    pub fn remove_node(&mut self, id: NodeId) {
+        self.cluster.remove_node(id);
+    }
+
+    /// Keeps what has been learnt about the mix.
+    pub fn remove_all_nodes(&mut self) {
+        self.cluster.remove_all();
+    }
+
+    pub fn nodes(&self) -> &[NodeState] {
+        &self.cluster.nodes
+    }
+
+    pub fn book(&mut self, placement: &Placement) {
+        self.cluster.change_book(placement.node, |book| book.add(placement));
+    }
+
+    pub fn release(&mut self, placement: &Placement) {
+        self.cluster.change_book(placement.node, |book| book.remove(placement));
+    }
+
+    pub fn note(&mut self, turnover: Turnover) {
+        self.mix.note(turnover);
+    }
+
+    /// Counts `pods` arrivals of `shape`, whether or not they will fit. Retries must not be counted.
+    pub fn learn(&mut self, shape: &Shape, pods: u64) {
+        if self.mix_is_fixed {
+            return;
+        }
+        self.count(shape, pods);
+        let before = self.arrivals;
+        self.arrivals += pods;
+        let period = (self.cluster.nodes.len() as u64 / 2).max(1);
+        let doubled = before.leading_zeros() != self.arrivals.leading_zeros();
+        if (doubled && self.arrivals < period) || before / period != self.arrivals / period {
+            self.mix.fade((2 * self.cluster.card_count).max(HALF_LIFE_MIN) as f64);
+            self.index = None;
+        }
+    }
+
+    /// Shows `fgd` the whole workload in advance, as its paper does. The others see only the past.
+    pub fn foresee<'a>(&mut self, workload: impl Iterator<Item = &'a Shape>) {
+        if self.policy == Policy::Fgd {
+            workload.for_each(|shape| self.count(shape, 1));
+            (self.mix_is_fixed, self.index) = (true, None);
+        }
+    }
+
+    fn count(&mut self, shape: &Shape, pods: u64) {
+        self.cluster.settle();
+        let need = Need::of(shape, &self.cluster.resources);
+        self.mix.count(PodKind::of(&need, self.cluster.card_mib), pods);
+    }
+
+    /// The best place for a pod whose cards may count for at most `gpu_budget` in its quota.
+    pub fn choose(&mut self, shape: &Shape, gpu_budget: Option<i128>) -> Option<Choice> {
+        let (need, reach) = self.prepare(shape);
+        let Reach::Column(column) = reach else {
+            return self.best_of_nodes(shape, &need, &reach, gpu_budget);
+        };
+        let (cluster, index) = (&self.cluster, self.index.as_mut()?);
+        let column = cluster.profiles.column(column);
+        let best = match self.mix.stand_in(&need, cluster.card_mib) {
+            None => Some(index.best(cluster, &need, column)?),
+            // The stand-in is larger, so it can miss a place that the pod itself would prefer.
+            Some(larger) => index.best(cluster, &larger, column).filter(|best| {
+                column.iter().flatten().all(|preference| best.preference <= *preference)
+            }),
+        };
+        let on_class = |planner: &mut Self, best: Candidate| {
+            let node = *planner.cluster.classes[best.class as usize].nodes.last()?;
+            planner.on_node(shape, &need, (node, best.preference), gpu_budget)
+        };
+        best.and_then(|best| on_class(self, best)).or_else(|| {
+            let Reach::Column(column) = reach else { return None };
+            let (costs, column) =
+                (&self.index.as_ref()?.costs, self.cluster.profiles.column(column));
+            let best = costs.candidates(&self.cluster, 0, (&need, column), gpu_budget).min()?;
+            on_class(self, best)
+        })
+    }
+
+    /// The same choice without the index, by scoring every node: the yardstick for [`Self::choose`].
+    pub fn choose_by_scan(&mut self, shape: &Shape) -> Option<Choice> {
+        let (need, reach) = self.prepare(shape);
+        self.best_of_nodes(shape, &need, &reach, None)
+    }
+
+    fn best_of_nodes(
+        &mut self,
+        shape: &Shape,
+        need: &Need,
+        reach: &Reach,
+        gpu_budget: Option<i128>,
+    ) -> Option<Choice> {
+        let (cluster, costs) = (&self.cluster, &self.index.as_ref()?.costs);
+        let score = |node: usize| {
+            let class = (cluster.class_of(node), cluster.profiles.preference(reach, node)?);
+            Some((costs.candidate(cluster, class, need, gpu_budget)?, node))
+        };
+        let (best, node) = match reach {
+            Reach::Pinned(pinned) => pinned.nodes.iter().filter_map(|(node, _)| score(*node)).min(),
+            Reach::Column(_) => (0..cluster.nodes.len()).filter_map(score).min(),
+        }?;
+        self.on_node(shape, need, (node, best.preference), gpu_budget)
+    }
+
+    /// A class has forgotten which card is which, so the cards are chosen again on the node.
+    fn on_node(
+        &mut self,
+        shape: &Shape,
+        need: &Need,
+        (node, preference): (usize, Preference),
+        gpu_budget: Option<i128>,
+    ) -> Option<Choice> {
+        let room = Room::of(&self.cluster.nodes[node].book, &mut self.cluster.resources);
+        let (costs, state) = (&self.index.as_ref()?.costs, &self.cluster.nodes[node]);
+        let valued =
+            (self.cluster.profiles.of_node(node), &room, costs.value(self.cluster.class_of(node)));
+        let mut best = None;
+        let cost =
+            costs.scorer.least_cost(need, valued, gpu_budget, |fit| best = Some(fit.clone()))?;
+        Some(Choice {
+            placement: Placement::new(state.id, &state.book, shape, &best?),
+            preference,
+            cost,
+        })
+    }
+
+    fn prepare(&mut self, shape: &Shape) -> (Need, Reach) {
+        self.cluster.settle();
+        let reach = self.cluster.reach(&shape.constraints);
+        let index = self.index.take().filter(|index| index.edition == self.cluster.edition);
+        let mut index = index.unwrap_or_else(|| self.tune());
+        index.catch_up(&self.cluster);
+        self.index = Some(index);
+        (Need::of(shape, &self.cluster.resources), reach)
+    }
+
+    fn tune(&mut self) -> Index {
+        let mut by_constraints: BTreeMap<&Arc<Constraints>, f64> = BTreeMap::new();
+        for (kind, count) in self.mix.kinds() {
+            *by_constraints.entry(&kind.constraints).or_default() += count;
+        }
+        let mut commonest: Vec<_> = by_constraints.into_iter().collect();
+        commonest.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let mut columns = BTreeMap::new();
+        for (constraints, _) in commonest.into_iter().take(CONSTRAINTS_WEIGHED) {
+            if let Reach::Column(column) = self.cluster.reach(constraints) {
+                columns.insert(constraints, column);
+            }
+        }
+
+        self.cluster.drop_dead_classes();
+        let arrivals = self.mix.kinds().filter_map(|(kind, count)| {
+            Some(Arrivals {
+                kind,
+                count,
+                column: self.cluster.profiles.column(*columns.get(&kind.constraints)?),
+            })
+        });
+        let arrivals: Vec<Arrivals> = arrivals.collect();
+        let scorer = Scorer::tune(self.policy, &self.cluster, &arrivals, self.mix.turnover());
+        Index::new(scorer, self.cluster.edition)
+    }
+}

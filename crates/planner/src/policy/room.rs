@@ -1,0 +1,160 @@
+//! The room policy: a node is worth what the arriving mix could still use of its GPUs.
+//!
+//! `docs/packing.md` gives the formulas. The constants are empirical.
+
+use std::collections::BTreeMap;
+
+use berth_model::{CardRoom, WHOLE_MILLI};
+use smallvec::SmallVec;
+
+use super::{Arrivals, Free};
+use crate::cluster::Cluster;
+
+/// The least chance of giving up on a hole each time a pod is too big for it.
+const IMPATIENCE_MIN: f64 = 0.02;
+/// How strongly turnover sends pods to fuller nodes, so that emptier ones drain.
+const DRAIN: f64 = 0.05;
+const LANES: usize = 8;
+const MIB: f32 = 1024.0 * 1024.0;
+/// Stands in for "no limit" without the NaN that infinity times zero would give.
+const UNLIMITED: f32 = 1e12;
+
+/// Eight terms of a node's value, laid out so that they vectorise. Unused lanes weigh nothing.
+#[derive(Clone, Default)]
+struct Terms {
+    weight: [f32; LANES],
+    cpu: [f32; LANES],
+    memory: [f32; LANES],
+    whole_cards: [f32; LANES],
+    gpu_per_cpu: [f32; LANES],
+    gpu_per_memory: [f32; LANES],
+}
+
+pub struct Tables {
+    /// For each size of hole, how much of it the mix will use.
+    fill: Vec<f32>,
+    terms_by_profile: Vec<Vec<Terms>>,
+    drain: f32,
+}
+
+impl Tables {
+    pub fn new(cluster: &Cluster, mix: &[Arrivals], turnover: f64) -> Self {
+        let mix: Vec<&Arrivals> = mix.iter().filter(|arrivals| arrivals.kind.count > 0).collect();
+        let fill = fill_table(&mix, turnover.max(IMPATIENCE_MIN));
+        let mut tables =
+            Self { fill, terms_by_profile: Vec::new(), drain: (DRAIN * turnover / 1000.0) as f32 };
+        let weights = tables.weights(cluster, &mix, turnover);
+        let terms = (0..cluster.profiles.count()).map(|profile| terms_for(profile, &mix, &weights));
+        tables.terms_by_profile = terms.collect();
+        tables
+    }
+
+    /// Summed in whole numbers of 1/256, so that the cards' order cannot change the result.
+    fn usable(&self, cards: &[CardRoom]) -> f32 {
+        cards
+            .iter()
+            .map(|card| (self.fill[card.usable_milli() as usize] * 256.0) as u32)
+            .sum::<u32>() as f32
+            / 256.0
+    }
+
+    /// A kind weighs more the more it arrives, and the less of the cluster it still fits.
+    fn weights(&self, cluster: &Cluster, mix: &[&Arrivals], turnover: f64) -> Vec<f64> {
+        let mut everywhere = 0.0;
+        let mut where_it_fits = vec![0.0; mix.len()];
+        for class in cluster.live_classes() {
+            let usable = f64::from(self.usable(&class.room.cards)) * class.nodes.len() as f64;
+            if usable == 0.0 {
+                continue;
+            }
+            everywhere += usable;
+            let mut holes: SmallVec<[u32; 8]> =
+                class.room.cards.iter().map(|c| c.usable_milli()).collect();
+            holes.sort_unstable_by(|a, b| b.cmp(a));
+            for (Arrivals { kind, column, .. }, sum) in mix.iter().zip(&mut where_it_fits) {
+                let fits = kind.cpu <= class.room.cpu
+                    && kind.memory <= class.room.memory
+                    && holes.get(kind.count as usize - 1).is_some_and(|hole| *hole >= kind.milli)
+                    && column[class.profile as usize].is_ok();
+                *sum += if fits { usable } else { 0.0 };
+            }
+        }
+        let share = |arrivals: &&Arrivals| arrivals.count * arrivals.kind.demand().powf(turnover);
+        let total: f64 = mix.iter().map(share).sum();
+        let scarcity =
+            where_it_fits.iter().map(|fitting| (1000.0 + everywhere) / (1000.0 + fitting));
+        mix.iter()
+            .zip(scarcity)
+            .map(|(arrivals, scarcity)| share(arrivals) / total * scarcity)
+            .collect()
+    }
+
+    pub(super) fn value(&self, free: Free) -> f32 {
+        let usable = self.usable(free.cards);
+        if usable == 0.0 {
+            return 0.0;
+        }
+        let whole_cards = free.cards.iter().filter(|card| card.is_empty()).count() as f32;
+        let (cpu, memory) = ((free.cpu as f32).max(1e-3), (free.memory as f32 / MIB).max(1e-3));
+        let least = |a: f32, b: f32| if a < b { a } else { b };
+        let mut sums = [0.0_f32; LANES];
+        for terms in &self.terms_by_profile[free.profile as usize] {
+            for (lane, sum) in sums.iter_mut().enumerate() {
+                let is_open = (terms.cpu[lane] <= cpu)
+                    & (terms.memory[lane] <= memory)
+                    & (terms.whole_cards[lane] <= whole_cards);
+                let fed = least(cpu * terms.gpu_per_cpu[lane], memory * terms.gpu_per_memory[lane]);
+                let value = terms.weight[lane] * least(usable, fed);
+                *sum += if is_open { value } else { 0.0 };
+            }
+        }
+        sums.iter().sum::<f32>() + self.drain * usable * usable
+    }
+}
+
+fn fill_table(mix: &[&Arrivals], impatience: f64) -> Vec<f32> {
+    let total: f64 = mix.iter().map(|arrivals| arrivals.count).sum();
+    let mut shares: BTreeMap<usize, f64> = BTreeMap::new();
+    for arrivals in mix {
+        *shares.entry(arrivals.kind.milli as usize).or_default() += arrivals.count / total;
+    }
+    let shares: Vec<(usize, f64)> = shares.into_iter().collect();
+    let mut fill = vec![0.0_f64; WHOLE_MILLI as usize + 1];
+    for hole in 1..fill.len() {
+        let (mut fitting, mut used) = (0.0, 0.0);
+        for &(size, share) in shares.iter().take_while(|(size, _)| *size <= hole) {
+            fitting += share;
+            used += share * (size as f64 + fill[hole - size]);
+        }
+        fill[hole] = used / (fitting + impatience * (1.0 - fitting));
+    }
+    fill.into_iter().map(|used| used as f32).collect()
+}
+
+fn terms_for(profile: usize, mix: &[&Arrivals], weights: &[f64]) -> Vec<Terms> {
+    // Kinds that differ only in the nodes they accept make one term.
+    let mut merged: Vec<((i64, i64, u32, u32), f64)> = Vec::new();
+    for (Arrivals { kind, column, .. }, weight) in mix.iter().zip(weights) {
+        let size = (kind.cpu, kind.memory, kind.count, kind.milli);
+        match merged.last_mut() {
+            _ if column[profile].is_err() => {}
+            Some((last, sum)) if *last == size => *sum += weight,
+            _ => merged.push((size, *weight)),
+        }
+    }
+    let lay_out = |chunk: &[((i64, i64, u32, u32), f64)]| {
+        let mut terms = Terms::default();
+        for (lane, &((cpu, memory, count, milli), weight)) in chunk.iter().enumerate() {
+            let (cpu, memory, demand) =
+                (cpu as f32, memory as f32 / MIB, count as f32 * milli as f32);
+            terms.weight[lane] = weight as f32;
+            (terms.cpu[lane], terms.memory[lane]) = (cpu, memory);
+            terms.whole_cards[lane] =
+                if count > 1 && milli == WHOLE_MILLI { count as f32 } else { 0.0 };
+            terms.gpu_per_cpu[lane] = (demand / cpu).min(UNLIMITED);
+            terms.gpu_per_memory[lane] = (demand / memory).min(UNLIMITED);
+        }
+        terms
+    };
+    merged.chunks(LANES).map(lay_out).collect()
+}
