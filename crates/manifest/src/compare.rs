@@ -1,0 +1,43 @@
+//! Tells whether a pod's spec is the one that was submitted before.
+
+use serde_json::Value;
+
+/// The path of a field under `spec` in which two manifests differ.
+pub fn first_spec_difference(old: &str, new: &str) -> Option<String> {
+    let [old, new] = [old, new].map(|text| serde_json::from_str::<Value>(text).unwrap_or_default());
+    difference(&old["spec"], &new["spec"]).map(|path| format!("spec{path}"))
+}
+
+fn is_unset(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+        _ => value.is_null(),
+    }
+}
+
+fn difference(old: &Value, new: &Value) -> Option<String> {
+    match (old, new) {
+        (Value::Object(old_fields), Value::Object(new_fields)) => {
+            let mut keys = old_fields.keys().chain(new_fields.keys());
+            keys.find_map(|key| {
+                difference(&old[key], &new[key]).map(|path| format!(".{key}{path}"))
+            })
+        }
+        (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
+            let mut pairs = old.iter().zip(new).enumerate();
+            pairs.find_map(|(at, (old, new))| {
+                difference(old, new).map(|path| format!("[{at}]{path}"))
+            })
+        }
+        // A quantity means the same with or without quotes.
+        (Value::Number(number), Value::String(text))
+        | (Value::String(text), Value::Number(number))
+            if number.to_string() == *text =>
+        {
+            None
+        }
+        _ if old == new || (is_unset(old) && is_unset(new)) => None,
+        _ => Some(String::new()),
+    }
+}

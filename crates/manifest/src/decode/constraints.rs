@@ -1,0 +1,124 @@
+//! Node selectors, node affinity and tolerations.
+
+use berth_model::{
+    Constraints, Fault, Labels, Operator, Requirement, Term, Toleration, TolerationOperator,
+};
+use k8s_openapi::api::core::v1 as core;
+
+use super::syntax::{check_key, check_label_value, check_labels, check_name, one_of, quoted};
+
+const REQUIRED: &str =
+    "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms";
+const PREFERRED: &str = "affinity.nodeAffinity.preferredDuringSchedulingIgnoredDuringExecution";
+
+/// Faults are named from the spec, or from a rule's `scheduling`, which has the same fields.
+pub fn constraints(
+    selector: &Option<Labels>,
+    affinity: &Option<core::Affinity>,
+    tolerations: &Option<Vec<core::Toleration>>,
+) -> Result<Constraints, Fault> {
+    let selector = selector.clone().unwrap_or_default();
+    check_labels("nodeSelector", &selector)?;
+    let affinity = affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+
+    let required = affinity
+        .and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
+    if required.is_some_and(|required| required.node_selector_terms.is_empty()) {
+        return Err(Fault::new(REQUIRED, "needs at least one term"));
+    }
+    let required = each(REQUIRED, required.map(|required| &required.node_selector_terms), term)?;
+
+    let preferred = affinity.and_then(|affinity| {
+        affinity.preferred_during_scheduling_ignored_during_execution.as_ref()
+    });
+    let preferred = each(PREFERRED, preferred, |preferred| match preferred.weight {
+        1..=100 => Ok((
+            preferred.weight as u32,
+            term(&preferred.preference).map_err(|fault| fault.under("preference"))?,
+        )),
+        weight => Err(Fault::new("weight", format!("is {weight}, not 1 to 100"))),
+    })?;
+    Ok(Constraints {
+        selector,
+        required,
+        preferred,
+        tolerations: each("tolerations", tolerations.as_ref(), toleration)?,
+    })
+}
+
+/// Converts each item of the list at `field`.
+pub fn each<T, U>(
+    field: &str,
+    items: Option<&Vec<T>>,
+    convert: impl Fn(&T) -> Result<U, Fault>,
+) -> Result<Vec<U>, Fault> {
+    let items = items.into_iter().flatten().enumerate();
+    items
+        .map(|(at, item)| convert(item).map_err(|fault| fault.under(&format!("{field}[{at}]"))))
+        .collect()
+}
+
+fn term(term: &core::NodeSelectorTerm) -> Result<Term, Fault> {
+    let on_labels = each("matchExpressions", term.match_expressions.as_ref(), |given| {
+        let wanted = requirement(given)?;
+        check_key("key", &wanted.key)?;
+        if matches!(wanted.operator, Operator::In | Operator::NotIn) {
+            wanted
+                .values
+                .iter()
+                .try_for_each(|value| check_label_value(|| "values".into(), value))?;
+        }
+        Ok(wanted)
+    })?;
+    let on_name = each("matchFields", term.match_fields.as_ref(), |given| {
+        let wanted = requirement(given)?;
+        if wanted.key != "metadata.name" {
+            return Err(Fault::new("key", "must be metadata.name"));
+        }
+        if !matches!(wanted.operator, Operator::In | Operator::NotIn) {
+            return Err(Fault::new("operator", "must be In or NotIn"));
+        }
+        wanted.values.iter().try_for_each(|name| check_name("values", name))?;
+        Ok(wanted)
+    })?;
+    Ok(Term { on_labels, on_name })
+}
+
+fn requirement(given: &core::NodeSelectorRequirement) -> Result<Requirement, Fault> {
+    let operator = one_of("operator", &given.operator)?;
+    let values = given.values.clone().unwrap_or_default();
+    let needs = match (operator, &values[..]) {
+        (Operator::In | Operator::NotIn, []) => "at least one value",
+        (Operator::Exists | Operator::DoesNotExist, [_, ..]) => "no values",
+        (Operator::Gt | Operator::Lt, bound)
+            if bound.len() != 1 || bound[0].parse::<i64>().is_err() =>
+        {
+            "one whole number"
+        }
+        _ => return Ok(Requirement { key: given.key.clone(), operator, values }),
+    };
+    Err(Fault::new("values", format!("{operator:?} takes {needs}")))
+}
+
+fn toleration(given: &core::Toleration) -> Result<Toleration, Fault> {
+    let text = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
+    let operator = text(&given.operator)
+        .map_or(Ok(TolerationOperator::Equal), |word| one_of("operator", &word))?;
+    let effect = text(&given.effect).map(|word| one_of("effect", &word)).transpose()?;
+    let (key, value) =
+        (text(&given.key).unwrap_or_default(), text(&given.value).unwrap_or_default());
+    match operator {
+        TolerationOperator::Exists if !value.is_empty() => {
+            return Err(Fault::new("value", "must be empty with Exists"));
+        }
+        TolerationOperator::Exists if key.is_empty() => {}
+        _ if key.is_empty() => {
+            return Err(Fault::new("operator", "must be Exists when there is no key"));
+        }
+        TolerationOperator::Gt | TolerationOperator::Lt if value.parse::<i64>().is_err() => {
+            return Err(Fault::new("value", format!("{} is not a whole number", quoted(&value))));
+        }
+        _ => check_key("key", &key)?,
+    }
+    Ok(Toleration { key, operator, value, effect })
+}

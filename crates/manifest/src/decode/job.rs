@@ -1,0 +1,168 @@
+//! Jobs, with the pod and the binding that they stand for.
+
+use berth_model::{
+    BindingSpec, Fault, JobBinding, JobSpec, Labels, ObjectKey, Outcome, limits, names,
+};
+use k8s_openapi::api::batch::v1::Job;
+use serde_json::{Value, json};
+
+use super::syntax::{duration_annotation, quoted};
+use super::typed::{entry, typed};
+use super::{Notes, check_metadata, raw};
+
+const BACKOFF_LIMIT_DEFAULT: u32 = 6;
+/// Its name becomes a label's value.
+const NAME_MAX: usize = 63;
+
+pub fn decode(
+    key: &ObjectKey,
+    manifest: &Value,
+    status: &Value,
+    notes: &mut Notes,
+) -> Result<JobSpec, Fault> {
+    let job: Job = notes.lenient(typed(manifest))?;
+    let (labels, annotations) = check_metadata(job.metadata)?;
+    let spec = job.spec.unwrap_or_default();
+    if key.name.len() > NAME_MAX {
+        return Err(Fault::new(
+            "metadata.name",
+            format!("a Job's name has at most {NAME_MAX} characters"),
+        ));
+    }
+    if spec.scheduling.is_some() {
+        return Err(Fault::new(
+            "spec.scheduling",
+            format!("is not supported; label the Job with {}", names::QUEUE_LABEL),
+        ));
+    }
+    if spec.active_deadline_seconds.is_some() {
+        notes.warn("spec.activeDeadlineSeconds", "is not enforced");
+    }
+    let parallelism =
+        count("spec.parallelism", spec.parallelism, limits::JOB_PARALLELISM)?.unwrap_or(1);
+    let completions = count("spec.completions", spec.completions, limits::JOB_COMPLETIONS)?
+        .unwrap_or(parallelism.max(1));
+
+    let queue = names::first_label(&labels, &names::QUEUE_LABELS);
+    let binding = queue
+        .map(|queue| binding(key, queue, min_member(&annotations, parallelism.min(completions))?));
+    let binding = binding.transpose()?;
+    if queue.is_none() && annotations.contains_key(names::MIN_MEMBER) {
+        let cause =
+            format!("has no effect: only a Job with the label {} is a gang", names::QUEUE_LABEL);
+        notes.warn(&entry("metadata.annotations", names::MIN_MEMBER), cause);
+    }
+
+    let pod_manifest = template_as_pod(key, manifest, &annotations, binding.as_ref())?;
+    let mut pod_notes = Notes::default();
+    let pod = super::pod::decode(&pod_manifest, &Value::Null, &mut pod_notes)
+        .map_err(|f| f.under("spec.template"))?;
+    // Unknown fields of the template have been noted with the Job's own.
+    let others = pod_notes.0.into_iter().filter(|fault| !fault.cause.starts_with("unknown field"));
+    notes.0.extend(others.map(|fault| fault.under("spec.template")));
+
+    Ok(JobSpec {
+        completions,
+        parallelism,
+        backoff_limit: count("spec.backoffLimit", spec.backoff_limit, u32::MAX)?
+            .unwrap_or(BACKOFF_LIMIT_DEFAULT),
+        suspended: spec.suspend == Some(true),
+        outcome: outcome(status),
+        pod,
+        pod_manifest: raw(&pod_manifest),
+        binding,
+    })
+}
+
+fn count(field: &str, given: Option<i32>, most: u32) -> Result<Option<u32>, Fault> {
+    let check = |n: i32| {
+        u32::try_from(n)
+            .ok()
+            .filter(|n| *n <= most)
+            .ok_or_else(|| Fault::new(field, format!("is {n}, not 0 to {most}")))
+    };
+    given.map(check).transpose()
+}
+
+fn outcome(status: &Value) -> Option<Outcome> {
+    let conditions = status["conditions"].as_array()?.iter();
+    conditions.filter(|condition| condition["status"] == "True").find_map(|condition| {
+        match condition["type"].as_str()? {
+            "Complete" => Some(Outcome::Succeeded),
+            "Failed" => Some(Outcome::Failed),
+            _ => None,
+        }
+    })
+}
+
+fn min_member(annotations: &Labels, width: u32) -> Result<u32, Fault> {
+    let width = width.max(1);
+    let most = width.min(limits::GANG_MEMBERS);
+    match annotations.get(names::MIN_MEMBER) {
+        None if width == most => Ok(width),
+        None => {
+            let cause = format!("makes a gang of {width}, and the limit is {most}; set the annotation {}", names::MIN_MEMBER);
+            Err(Fault::new("spec.parallelism", cause))
+        }
+        Some(text) => text.trim().parse().ok().filter(|n| (1..=most).contains(n)).ok_or_else(|| {
+            let cause = format!("{} is not a whole number from 1 to {most}, the most pods that can start together", quoted(text));
+            Fault::new(entry("metadata.annotations", names::MIN_MEMBER), cause)
+        }),
+    }
+}
+
+fn owner(job: &ObjectKey) -> Value {
+    json!([{"apiVersion": "batch/v1", "kind": "Job", "name": job.name, "controller": true}])
+}
+
+fn binding(job: &ObjectKey, queue: &str, min_member: u32) -> Result<JobBinding, Fault> {
+    let name = format!("queuebinding-{}", job.name);
+    let job_ref = json!({"apiVersion": "batch/v1", "kind": "Job", "namespace": job.namespace, "name": job.name});
+    let manifest = json!({
+        "apiVersion": names::API_VERSION,
+        "kind": "QueueBinding",
+        "metadata": {"name": name, "namespace": job.namespace, "ownerReferences": owner(job)},
+        "spec": {"queue": queue, "minMember": min_member, "jobRef": job_ref},
+    });
+    let spec = BindingSpec {
+        queue: queue.to_owned(),
+        min_member,
+        priority_class: None,
+        required_topology: None,
+    };
+    Ok(JobBinding { name, spec, manifest: raw(&manifest) })
+}
+
+fn template_as_pod(
+    key: &ObjectKey,
+    job: &Value,
+    annotations: &Labels,
+    binding: Option<&JobBinding>,
+) -> Result<Value, Fault> {
+    let template = &job["spec"]["template"];
+    let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"], "spec": template["spec"]});
+    let metadata = &mut pod["metadata"];
+    metadata["name"] = key.name.as_str().into();
+    metadata["namespace"] = key.namespace.as_str().into();
+    metadata["ownerReferences"] = owner(key);
+    super::drop_server_fields(metadata);
+    for label in ["job-name", "batch.kubernetes.io/job-name"] {
+        metadata["labels"][label] = key.name.as_str().into();
+    }
+    if let Some(binding) = binding {
+        let labels = &mut metadata["labels"];
+        labels[names::QUEUE_LABEL] = binding.spec.queue.as_str().into();
+        if names::BINDING_LABELS.iter().all(|label| labels.get(label).is_none_or(|name| name == ""))
+        {
+            labels[names::BINDING_LABEL] = binding.name.as_str().into();
+        }
+    }
+    for inherited in [names::DURATION, names::SUBMIT_AT] {
+        if duration_annotation(annotations, inherited)?.is_some()
+            && metadata["annotations"].get(inherited).is_none()
+        {
+            metadata["annotations"][inherited] = annotations[inherited].as_str().into();
+        }
+    }
+    Ok(pod)
+}

@@ -1,0 +1,63 @@
+//! Nodes.
+
+use berth_model::{Amounts, Fault, NodeDraft, NodeSpec, Taint, limits, names};
+use k8s_openapi::api::core::v1 as core;
+use serde_json::Value;
+
+use super::constraints::each;
+use super::resources::{check_size, parse_card_mib, parse_quantity};
+use super::syntax::{check_key, check_label_value, one_of, quoted};
+use super::typed::{entry, typed};
+use super::{Notes, check_metadata};
+
+pub fn decode(name: &str, manifest: &Value, notes: &mut Notes) -> Result<NodeDraft, Fault> {
+    let node: core::Node = notes.lenient(typed(manifest))?;
+    let (labels, _) = check_metadata(node.metadata)?;
+    let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+
+    let (field, offered) = match status.allocatable.filter(|list| !list.is_empty()) {
+        Some(allocatable) => ("status.allocatable", allocatable),
+        None => ("status.capacity", status.capacity.unwrap_or_default()),
+    };
+    if offered.is_empty() {
+        notes.warn("status.allocatable", "is missing, so the node offers no CPU, memory or GPUs");
+    }
+    let (mut capacity, mut card_count) = (Amounts::default(), 0);
+    for (resource, text) in &offered {
+        check_key(field, resource)?;
+        let quantity = parse_quantity(field, resource, &text.0)?;
+        if resource != names::GPU {
+            capacity.set(resource, Amounts::in_unit(resource, quantity));
+            check_size(field, resource, capacity.get(resource))?;
+        } else if quantity.is_whole() && quantity.units() <= limits::CARDS_PER_NODE.into() {
+            card_count = quantity.units() as u32;
+        } else {
+            let cause = format!(
+                "{} is not a whole number of cards from 0 to {}",
+                quoted(&text.0),
+                limits::CARDS_PER_NODE
+            );
+            return Err(Fault::new(entry(field, resource), cause));
+        }
+    }
+    let card_mib = labels
+        .get(names::GPU_MEMORY_LABEL)
+        .map(|text| parse_card_mib("metadata.labels", names::GPU_MEMORY_LABEL, text));
+    let card_mib = card_mib.transpose()?.unwrap_or(0);
+
+    let taints = each("spec.taints", spec.taints.as_ref(), taint)?;
+    let spec = NodeSpec {
+        name: name.to_owned(),
+        labels,
+        taints,
+        cordoned: spec.unschedulable == Some(true),
+    };
+    Ok(NodeDraft { spec, capacity, card_count, card_mib })
+}
+
+fn taint(given: &core::Taint) -> Result<Taint, Fault> {
+    let value = given.value.clone().unwrap_or_default();
+    check_key("key", &given.key)?;
+    check_label_value(|| "value".into(), &value)?;
+    Ok(Taint { key: given.key.clone(), value, effect: one_of("effect", &given.effect)? })
+}

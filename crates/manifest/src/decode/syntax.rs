@@ -1,0 +1,126 @@
+//! Kubernetes' rules for names, labels and durations.
+
+use berth_model::{Fault, Labels, limits};
+use serde::de::DeserializeOwned;
+
+use super::typed::{entry, typed};
+
+const ANNOTATION_BYTES_MAX: usize = 256 << 10;
+
+fn is_made_of(text: &str, longest: usize, end: fn(&u8) -> bool, inside: &[u8]) -> bool {
+    let bytes = text.as_bytes();
+    bytes.len() <= longest
+        && bytes.first().is_some_and(end)
+        && bytes.last().is_some_and(end)
+        && bytes.iter().all(|byte| end(byte) || inside.contains(byte))
+}
+
+fn is_lower_alphanumeric(byte: &u8) -> bool {
+    byte.is_ascii_lowercase() || byte.is_ascii_digit()
+}
+
+fn is_subdomain(text: &str) -> bool {
+    text.len() <= 253
+        && text.split('.').all(|part| is_made_of(part, 253, is_lower_alphanumeric, b"-"))
+}
+
+fn is_label_text(text: &str) -> bool {
+    is_made_of(text, 63, u8::is_ascii_alphanumeric, b"-_.")
+}
+
+fn require(
+    is_valid: bool,
+    field: impl FnOnce() -> String,
+    text: &str,
+    rule: &str,
+) -> Result<(), Fault> {
+    match (is_valid, text) {
+        (true, _) => Ok(()),
+        (false, "") => Err(Fault::new(field(), "is required")),
+        (false, _) => {
+            Err(Fault::new(field(), format!("{} is not valid: use {rule}", quoted(text))))
+        }
+    }
+}
+
+/// Users' text, shortened and with control characters escaped.
+pub fn quoted(text: &str) -> String {
+    const SHOWN: usize = 80;
+    let shown: String = text.chars().take(SHOWN).collect();
+    format!("{shown:?}{}", if shown.len() < text.len() { "..." } else { "" })
+}
+
+/// The name of most objects.
+pub fn check_name(field: &str, name: &str) -> Result<(), Fault> {
+    let rule =
+        "up to 253 lower-case letters, digits, '-' and '.', with a letter or digit at each end";
+    require(is_subdomain(name), || field.into(), name, rule)
+}
+
+/// The name of a namespace or a container.
+pub fn check_short_name(field: &str, name: &str) -> Result<(), Fault> {
+    let rule = "up to 63 lower-case letters, digits and '-', with a letter or digit at each end";
+    require(is_made_of(name, 63, is_lower_alphanumeric, b"-"), || field.into(), name, rule)
+}
+
+/// The key of a label, annotation or taint, or the name of a resource.
+pub fn check_key(field: &str, key: &str) -> Result<(), Fault> {
+    let is_valid = match key.split_once('/') {
+        Some((domain, name)) => is_subdomain(domain) && is_label_text(name),
+        None => is_label_text(key),
+    };
+    let rule = "an optional DNS name and '/', then up to 63 letters, digits, '-', '_' and '.'";
+    require(is_valid, || field.into(), key, rule)
+}
+
+pub fn check_annotation_key(key: &str) -> Result<(), Fault> {
+    check_key("metadata.annotations", &key.to_lowercase())
+}
+
+pub fn check_label_value(field: impl FnOnce() -> String, value: &str) -> Result<(), Fault> {
+    let rule = "up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
+    require(value.is_empty() || is_label_text(value), field, value, rule)
+}
+
+pub fn check_labels(field: &str, labels: &Labels) -> Result<(), Fault> {
+    labels.iter().try_for_each(|(key, value)| {
+        check_key(field, key)?;
+        check_label_value(|| entry(field, key), value)
+    })
+}
+
+pub fn check_annotations(annotations: &Labels) -> Result<(), Fault> {
+    annotations.keys().try_for_each(|key| check_annotation_key(key))?;
+    match annotations.iter().map(|(key, value)| key.len() + value.len()).sum() {
+        ..=ANNOTATION_BYTES_MAX => Ok(()),
+        bytes => Err(Fault::new(
+            "metadata.annotations",
+            format!("hold {bytes} bytes; the limit is {ANNOTATION_BYTES_MAX}"),
+        )),
+    }
+}
+
+/// A word that must be one of an enum's variants.
+pub fn one_of<T: DeserializeOwned>(field: &str, word: &str) -> Result<T, Fault> {
+    typed(&word.into()).map(|(variant, _)| variant).map_err(|fault| fault.under(field))
+}
+
+/// In milliseconds, rounded up.
+pub fn parse_duration(text: &str) -> Result<u64, String> {
+    let unreadable = |_| {
+        format!(
+            "{} is not a duration; write it with a unit, such as 90s, 1500ms or 1h30m",
+            quoted(text)
+        )
+    };
+    let millis =
+        humantime::parse_duration(text).map_err(unreadable)?.as_nanos().div_ceil(1_000_000);
+    let within_limit =
+        u64::try_from(millis).ok().filter(|millis| *millis <= limits::DURATION_MILLIS);
+    within_limit.ok_or_else(|| format!("{} is longer than 100 years", quoted(text)))
+}
+
+pub fn duration_annotation(annotations: &Labels, key: &str) -> Result<Option<u64>, Fault> {
+    let parsed = annotations.get(key).map(|text| parse_duration(text)).transpose();
+    parsed.map_err(|cause| Fault::new(entry("metadata.annotations", key), cause))
+}

@@ -1,0 +1,123 @@
+//! Files, as people save them, to JSON documents.
+
+mod bounded;
+mod openb;
+mod structured;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use berth_model::limits;
+
+/// Where a document came from.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub file: Arc<str>,
+    pub line: Option<u64>,
+    /// Its position in a List, or among the documents of a JSON file, from 1.
+    pub item: Option<usize>,
+}
+
+impl std::fmt::Display for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.file)?;
+        self.line.map_or(Ok(()), |line| write!(f, ":{line}"))?;
+        self.item.map_or(Ok(()), |item| write!(f, " (item {item})"))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Document {
+    pub origin: Origin,
+    /// On one line.
+    pub json: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{origin}: {cause}")]
+pub struct ReadError {
+    pub origin: Origin,
+    pub cause: String,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReadOptions {
+    /// Give a trace's pods their creation and deletion times.
+    pub replay: bool,
+}
+
+/// The documents of one call, from any number of files.
+#[derive(Debug, Default)]
+pub struct Input {
+    pub documents: Vec<Document>,
+    pub warnings: Vec<String>,
+    file_bytes: usize,
+    json_bytes: usize,
+}
+
+impl Input {
+    fn push(&mut self, origin: Origin, json: String) -> Result<(), ReadError> {
+        self.json_bytes += json.len() + 1;
+        if let Err(cause) = check_totals(self.documents.len() + 1, self.json_bytes) {
+            return Err(ReadError { origin, cause });
+        }
+        self.documents.push(Document { origin, json });
+        Ok(())
+    }
+}
+
+fn check_totals(objects: usize, json_bytes: usize) -> Result<(), String> {
+    if objects > limits::OBJECTS {
+        return Err(limits::too_many_objects());
+    }
+    if json_bytes > limits::EXPANDED_BYTES {
+        return Err(format!(
+            "the input expands to over {} MiB of JSON; split it",
+            limits::EXPANDED_BYTES >> 20
+        ));
+    }
+    Ok(())
+}
+
+/// Adds the documents of one file to `input`. The format is told from the content.
+pub fn read(
+    file: &str,
+    bytes: &[u8],
+    options: ReadOptions,
+    input: &mut Input,
+) -> Result<(), ReadError> {
+    let origin = Origin { file: file.into(), line: None, item: None };
+    input.file_bytes += bytes.len();
+    if input.file_bytes > limits::INPUT_BYTES {
+        return Err(ReadError { origin, cause: limits::too_many_bytes() });
+    }
+    match decode_text(bytes) {
+        Ok(text) => match openb::find_header(&text) {
+            Some(header) => openb::read(&origin, header, options, input),
+            None => structured::read(&origin, &text, input),
+        },
+        Err(line) => {
+            // Spreadsheets on Windows save CSV in the system's code page.
+            let (text, _) = encoding_rs::WINDOWS_1252.decode_without_bom_handling(bytes);
+            let cause = "is not UTF-8 or UTF-16 text; save it as UTF-8".to_owned();
+            let header =
+                openb::find_header(&text).ok_or(ReadError { origin: origin.at(line), cause })?;
+            openb::read(&origin, header, options, input)
+        }
+    }
+}
+
+impl Origin {
+    fn at(&self, line: u64) -> Self {
+        Self { line: Some(line), ..self.clone() }
+    }
+}
+
+/// The text, or the line of the first byte that is not text.
+fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, u64> {
+    let (encoding, mark) = encoding_rs::Encoding::for_bom(bytes).unwrap_or((encoding_rs::UTF_8, 0));
+    encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]).ok_or_else(|| {
+        let valid = &bytes[..encoding_rs::Encoding::utf8_valid_up_to(bytes)];
+        1 + valid.iter().filter(|byte| **byte == b'\n').count() as u64
+    })
+}

@@ -1,0 +1,161 @@
+//! Stored objects as Kubernetes-shaped JSON: the manifest as submitted, and what Berth adds.
+
+use berth_model::{
+    BindingPhase, BindingRecord, Cause, DeviceRecord, JobRecord, NodeRecord, Outcome, PodRecord,
+    QueueRecord, Reason, RuleRecord, Stored, format_amount, names,
+};
+use serde_json::{Map, Value, json};
+
+/// The field of a node's status that says what is booked on it.
+pub const NODE_ALLOCATED: &str = "allocated";
+
+/// A `List` is written in pieces, so that its items need not all be in memory.
+pub const LIST_START: &str = r#"{"apiVersion":"v1","kind":"List","items":["#;
+pub const LIST_END: &str = "]}";
+
+pub fn stored(stored: &Stored) -> Value {
+    let mut object: Value = serde_json::from_str(&stored.manifest).unwrap_or_default();
+    object["metadata"]["uid"] = stored.uid.to_string().into();
+    if let Some(created) = &stored.created {
+        object["metadata"]["creationTimestamp"] = created.as_str().into();
+    }
+    object
+}
+
+pub fn pod(record: &PodRecord) -> Value {
+    let mut pod = stored(&record.stored);
+    let patch = record
+        .assignment
+        .patch
+        .as_ref()
+        .and_then(|patch| serde_json::from_str::<json_patch::Patch>(patch.get()).ok());
+    if let Some(patch) = patch {
+        json_patch::patch(&mut pod, &patch).expect("a rule's patch only adds fields to the spec");
+    }
+    pod["metadata"]["name"] = record.name.as_str().into();
+    let submitted = pod["metadata"]["annotations"].take();
+    pod["metadata"]["annotations"] = pod_annotations(record, submitted).into();
+    if record.priority != 0 || pod["spec"]["priorityClassName"].is_string() {
+        pod["spec"]["priority"] = record.priority.into();
+    }
+
+    let mut condition = json!({"type": "PodScheduled", "status": "True"});
+    let mut phase = record.outcome.map(Outcome::phase);
+    if let Some(node) = &record.node {
+        pod["spec"]["nodeName"] = node.as_str().into();
+        phase.get_or_insert("Running");
+    } else {
+        let queued = || {
+            Reason::new(Cause::Queued, format!("waiting its turn in queue \"{}\"", record.queue))
+        };
+        condition["status"] = "False".into();
+        if record.outcome.is_none() {
+            let reason = record.reason.clone().unwrap_or_else(queued);
+            condition["reason"] = reason.cause.to_string().into();
+            condition["message"] = reason.message.into();
+        }
+    }
+    pod["status"] = json!({"phase": phase.unwrap_or("Pending"), "conditions": [condition]});
+    pod
+}
+
+fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
+    let mut annotations = match submitted {
+        Value::Object(annotations) => annotations,
+        _ => Map::new(),
+    };
+    let list = |rules: &[String]| (!rules.is_empty()).then(|| rules.join(","));
+    let has_cards = !record.grants.is_empty();
+    let written = [
+        (names::ASSIGNED_QUEUE, Some(record.queue.clone())),
+        (names::DEVICES, has_cards.then(|| serde_json::to_string(&record.grants).ok()).flatten()),
+        (names::APPLIED_RULES, list(&record.assignment.applied)),
+        (names::MATCHING_RULES, list(&record.assignment.matching)),
+        (
+            names::PLACED_AT,
+            record.placed_at_millis.map(|millis| (millis as f64 / 1000.0).to_string()),
+        ),
+    ];
+    let index = record
+        .job_index
+        .map(|index| ("batch.kubernetes.io/job-completion-index", Some(index.to_string())));
+    let patched = record.annotations.iter().map(|(key, value)| (key.as_str(), value.clone()));
+    for (key, value) in patched.chain(index).chain(written) {
+        match value {
+            Some(value) => annotations.insert(key.to_owned(), value.into()),
+            None => annotations.remove(key),
+        };
+    }
+    annotations
+}
+
+pub fn node(record: &NodeRecord) -> Value {
+    let mut node = stored(&record.stored);
+    let status = &mut node["status"];
+    if status["allocatable"].as_object().is_none_or(Map::is_empty) {
+        status["allocatable"] = status["capacity"].as_object().cloned().unwrap_or_default().into();
+    }
+    let mut allocated = record.book.used.to_quantities();
+    let milli = record.book.cards.iter().map(|card| match card.used.milli {
+        milli @ 1000.. => i128::from(milli),
+        _ => i128::from(1000 - card.unbooked().usable_milli()),
+    });
+    if !record.book.cards.is_empty() {
+        allocated
+            .insert(names::GPU.to_owned(), format_amount(names::GPU, milli.sum::<i128>() * 1000));
+    }
+    status[NODE_ALLOCATED] = json!(allocated);
+    node
+}
+
+pub fn device(DeviceRecord { node, model, card, pods }: &DeviceRecord) -> Value {
+    json!({
+        "apiVersion": names::API_VERSION,
+        "kind": "Device",
+        "metadata": {"name": format!("{node}.{}", card.id)},
+        "spec": {"nodeName": node, "id": card.id, "resource": names::GPU, "model": model, "memoryMiB": card.memory_mib},
+        "status": {"present": card.present, "milli": card.used.milli, "memoryMiB": card.used.memory_mib, "pods": pods},
+    })
+}
+
+pub fn queue(record: &QueueRecord) -> Value {
+    let mut queue = stored(&record.stored);
+    let mut used = record.used.to_quantities();
+    for limited in queue["spec"]["limit"].as_object().into_iter().flat_map(Map::keys) {
+        used.entry(limited.clone()).or_insert_with(|| "0".to_owned());
+    }
+    let running = record.used.get(names::PODS) as i64;
+    queue["status"] =
+        json!({"state": "Ready", "used": used, "running": running, "pending": record.pending});
+    queue
+}
+
+pub fn binding(record: &BindingRecord) -> Value {
+    let mut binding = stored(&record.stored);
+    let phase = format!("{:?}", BindingPhase::of(record.scheduled, record.pending));
+    binding["status"] =
+        json!({"phase": phase, "scheduled": record.scheduled, "pending": record.pending});
+    binding
+}
+
+pub fn job(record: &JobRecord) -> Value {
+    let mut job = stored(&record.stored);
+    let conditions = record.outcome.iter().map(|outcome| match outcome {
+        Outcome::Succeeded => json!({"type": "Complete", "status": "True"}),
+        Outcome::Failed => json!({"type": "Failed", "status": "True"}),
+    });
+    let progress = &record.progress;
+    job["status"] = json!({
+        "active": progress.active,
+        "succeeded": progress.succeeded,
+        "failed": progress.failed,
+        "conditions": conditions.collect::<Vec<_>>(),
+    });
+    job
+}
+
+pub fn rule(record: &RuleRecord) -> Value {
+    let mut rule = stored(&record.stored);
+    rule["status"] = json!({"matchingPods": record.matching_pods});
+    rule
+}
