@@ -1,0 +1,118 @@
+//! The connection, and requests.
+
+use std::time::Duration;
+
+use async_nats::{ConnectOptions, Request, RequestErrorKind, ServerAddr};
+use percent_encoding::percent_decode_str;
+use prost::Message;
+
+use crate::subjects::FAILURE_HEADER;
+use crate::{Call, Code, Failure};
+
+/// A frozen server is noticed after a few of these.
+const PING_EVERY: Duration = Duration::from_secs(1);
+/// The client's own back-off would stay away for seconds after a short outage.
+const RECONNECT_DELAY_MAX: Duration = Duration::from_millis(250);
+
+#[derive(Clone)]
+pub struct Bus {
+    pub(crate) client: async_nats::Client,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    // The URL is left out, since it holds the password.
+    #[error("the NATS URL is not valid; write it as nats://USER:PASSWORD@HOST:PORT")]
+    Url,
+    #[error("connecting to NATS")]
+    Connect(#[from] async_nats::ConnectError),
+}
+
+impl ConnectError {
+    /// Whether the server may simply not be up yet.
+    pub fn is_transient(&self) -> bool {
+        use async_nats::ConnectErrorKind::{Dns, Io, TimedOut};
+        matches!(self, Self::Connect(error) if matches!(error.kind(), Dns | Io | TimedOut))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    #[error("no {0} is running")]
+    NoResponder(&'static str),
+    /// The request may have worked.
+    #[error("{0} did not answer")]
+    NoAnswer(&'static str),
+    #[error("{service}: {}", failure.message)]
+    Failed { service: &'static str, failure: Failure },
+}
+
+impl CallError {
+    pub fn code(&self) -> Code {
+        match self {
+            Self::NoResponder(_) | Self::NoAnswer(_) => Code::Unavailable,
+            Self::Failed { failure, .. } => failure.code(),
+        }
+    }
+}
+
+impl Bus {
+    /// `urls` is one URL, or a cluster's, separated by commas. Once connected, it reconnects for ever.
+    pub async fn connect(urls: &str, name: &str) -> Result<Self, ConnectError> {
+        let servers: Result<Vec<ServerAddr>, _> =
+            urls.split(',').map(|url| url.trim().parse()).collect();
+        let servers = servers.map_err(|_| ConnectError::Url)?;
+        let mut options = ConnectOptions::new()
+            .name(name)
+            .ping_interval(PING_EVERY)
+            .reconnect_delay_callback(|attempts| {
+                (Duration::from_millis(20) * attempts.saturating_sub(1).min(100) as u32)
+                    .min(RECONNECT_DELAY_MAX)
+            })
+            .event_callback(|event| async move {
+                match event {
+                    async_nats::Event::ClientError(error) => tracing::debug!("NATS: {error}"),
+                    event => tracing::info!("NATS: {event}"),
+                }
+            });
+        let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        match (servers[0].username(), servers[0].password()) {
+            (Some(user), Some(password)) => {
+                options = options.user_and_password(decoded(user), decoded(password))
+            }
+            (Some(token), None) => options = options.token(decoded(token)),
+            _ => {}
+        }
+        Ok(Self { client: options.connect(servers).await? })
+    }
+
+    pub async fn call<C: Call>(
+        &self,
+        request: &C,
+        deadline: Duration,
+    ) -> Result<C::Reply, CallError> {
+        let service = C::service();
+        let failed = |failure| CallError::Failed { service, failure };
+        let message = Request::new().payload(request.encode_to_vec().into()).timeout(None);
+        // While the server is down the client's own timeout does not fire.
+        let reply =
+            match tokio::time::timeout(deadline, self.client.send_request(C::SUBJECT, message))
+                .await
+            {
+                Ok(Ok(reply)) => reply,
+                Ok(Err(error)) if error.kind() == RequestErrorKind::NoResponders => {
+                    return Err(CallError::NoResponder(service));
+                }
+                Ok(Err(error)) if error.kind() == RequestErrorKind::MaxPayloadExceeded => {
+                    return Err(failed(Failure::invalid(error)));
+                }
+                Ok(Err(_)) | Err(_) => return Err(CallError::NoAnswer(service)),
+            };
+        let unreadable =
+            |error| Failure::new(Code::Internal, format!("its answer cannot be read: {error}"));
+        if reply.headers.is_some_and(|headers| headers.get(FAILURE_HEADER).is_some()) {
+            return Err(failed(Failure::decode(reply.payload).unwrap_or_else(unreadable)));
+        }
+        C::Reply::decode(reply.payload).map_err(|error| failed(unreadable(error)))
+    }
+}

@@ -1,0 +1,78 @@
+//! The messages that several services share, to and from the model.
+
+use berth_model::{Answer, Fault, Publication, Refusal};
+use uuid::Uuid;
+
+use crate::{Code, Failure, pb};
+
+impl Failure {
+    pub fn new(code: Code, message: impl ToString) -> Self {
+        Self { code: code.into(), message: message.to_string() }
+    }
+
+    pub fn invalid(message: impl ToString) -> Self {
+        Self::new(Code::Invalid, message)
+    }
+}
+
+pub fn uuid_from(field: &str, bytes: &[u8]) -> Result<Uuid, Failure> {
+    Uuid::from_slice(bytes)
+        .map_err(|_| Failure::invalid(format!("{field}: must be 16 bytes, not {}", bytes.len())))
+}
+
+impl From<Refusal> for pb::Refusal {
+    fn from(Refusal { index, object, fault }: Refusal) -> Self {
+        Self { index: index as u64, object, field: fault.field, cause: fault.cause }
+    }
+}
+
+impl From<pb::Refusal> for Refusal {
+    fn from(refusal: pb::Refusal) -> Self {
+        Fault::new(refusal.field, refusal.cause).of(refusal.index as usize, refusal.object)
+    }
+}
+
+impl From<Publication> for pb::Publication {
+    fn from(Publication { call, stage, parts, documents }: Publication) -> Self {
+        Self { call: call.into(), stage: stage.into(), parts, documents: documents as u64 }
+    }
+}
+
+impl TryFrom<pb::Publication> for Publication {
+    type Error = Failure;
+
+    fn try_from(given: pb::Publication) -> Result<Self, Failure> {
+        let documents = usize::try_from(given.documents)
+            .ok()
+            .filter(|count| *count <= berth_model::limits::OBJECTS);
+        Ok(Self {
+            call: uuid_from("call", &given.call)?,
+            stage: uuid_from("stage", &given.stage)?,
+            parts: given.parts,
+            documents: documents
+                .ok_or_else(|| Failure::invalid(berth_model::limits::too_many_objects()))?,
+        })
+    }
+}
+
+impl From<Result<Answer, Refusal>> for pb::Published {
+    fn from(answer: Result<Answer, Refusal>) -> Self {
+        match answer {
+            Ok(Answer { results, warnings }) => Self {
+                refusal: None,
+                results,
+                warnings: warnings.into_iter().map(Into::into).collect(),
+            },
+            Err(refusal) => Self { refusal: Some(refusal.into()), ..Self::default() },
+        }
+    }
+}
+
+impl From<pb::Published> for Result<Answer, Refusal> {
+    fn from(published: pb::Published) -> Self {
+        let warnings = published.warnings.into_iter().map(Into::into).collect();
+        published.refusal.map_or(Ok(Answer { results: published.results, warnings }), |refusal| {
+            Err(refusal.into())
+        })
+    }
+}

@@ -1,0 +1,72 @@
+//! Answering requests.
+
+use async_nats::HeaderMap;
+use berth_runtime::Shutdown;
+use futures_util::StreamExt;
+use prost::Message;
+use tokio::task::JoinSet;
+
+use crate::subjects::FAILURE_HEADER;
+use crate::{Bus, Call, Code, Failure};
+
+/// Requests of one kind that a process works on at once. Beyond it, callers are told to ask again.
+const IN_FLIGHT_MAX: usize = 64;
+
+impl Bus {
+    /// Subscribes, and answers in a task of `tasks`. At shutdown that task finishes the requests it
+    /// has begun. Replicas share the requests.
+    pub async fn serve<C, F>(
+        &self,
+        tasks: &mut JoinSet<()>,
+        shutdown: &Shutdown,
+        handle: impl Fn(C) -> F + Send + 'static,
+    ) -> Result<(), async_nats::SubscribeError>
+    where
+        C: Call,
+        F: Future<Output = Result<C::Reply, Failure>> + Send + 'static,
+    {
+        let mut requests = self.client.queue_subscribe(C::SUBJECT, C::service().to_owned()).await?;
+        let (bus, shutdown) = (self.clone(), shutdown.clone());
+        tasks.spawn(async move {
+            let mut working = JoinSet::new();
+            while let Some(Some(message)) = shutdown.run_until_cancelled(requests.next()).await {
+                while working.try_join_next().is_some() {}
+                let Some(reply_to) = message.reply else { continue };
+                let work = match C::decode(message.payload) {
+                    Ok(_) if working.len() >= IN_FLIGHT_MAX => {
+                        Err(Failure::new(Code::Busy, "too many requests at once"))
+                    }
+                    Ok(request) => Ok(handle(request)),
+                    Err(error) => {
+                        Err(Failure::invalid(format!("the request cannot be read: {error}")))
+                    }
+                };
+                let bus = bus.clone();
+                working
+                    .spawn(async move { bus.reply(reply_to, async { work?.await }.await).await });
+            }
+            drop(requests);
+            working.join_all().await;
+        });
+        Ok(())
+    }
+
+    async fn reply(&self, to: async_nats::Subject, answer: Result<impl Message, Failure>) {
+        let fits = |reply: &Vec<u8>| reply.len() <= self.client.server_info().max_payload;
+        let too_large =
+            || Failure::new(Code::Internal, "the answer is larger than NATS's max_payload");
+        let sent = match answer
+            .and_then(|reply| Some(reply.encode_to_vec()).filter(fits).ok_or_else(too_large))
+        {
+            Ok(reply) => self.client.publish(to, reply.into()).await,
+            Err(failure) => {
+                let mut headers = HeaderMap::new();
+                headers.insert(FAILURE_HEADER, failure.code().as_str_name());
+                self.client.publish_with_headers(to, headers, failure.encode_to_vec().into()).await
+            }
+        };
+        if let Err(error) = sent {
+            tracing::warn!("sending an answer: {error}");
+        }
+    }
+}

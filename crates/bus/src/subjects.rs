@@ -1,0 +1,56 @@
+//! Every subject. They are constants, so no user's text can end up in one.
+
+use prost::Message;
+
+use crate::pb;
+
+pub const NEWS: &str = "berth.v1.news";
+pub const HEARTBEAT: &str = "berth.v1.heartbeat";
+/// Marks a reply whose payload is a `Failure`.
+pub const FAILURE_HEADER: &str = "Berth-Failure";
+
+/// A request, which one replica of a service answers.
+pub trait Call: Message + Default + 'static {
+    const SUBJECT: &'static str;
+    type Reply: Message + Default;
+
+    /// The name of the service that answers it.
+    fn service() -> &'static str {
+        Self::SUBJECT.split('.').nth(2).unwrap_or_default()
+    }
+}
+
+macro_rules! calls {
+    ($($service:literal { $($request:ident -> $reply:ident,)* })*) => {$($(
+        impl Call for pb::$request {
+            const SUBJECT: &'static str = concat!("berth.v1.", $service, ".", stringify!($request));
+            type Reply = pb::$reply;
+        }
+    )*)*};
+}
+
+calls! {
+    "allocator" {
+        PlaceBatch -> BatchAnswer,
+    }
+    "device-registry" {
+        TakeInventory -> Prepared,
+        PublishNodes -> Published,
+    }
+    "pod-assignment" {
+        AssignPods -> Prepared,
+        PodIsProtected -> Protection,
+        GetPodAssignmentsScheduling -> SchedulingBlocks,
+        GetPodSchedulingPatches -> SchedulingPatches,
+    }
+    "queue-binding" {
+        Publish -> Published,
+        GetQueueBinding -> QueueBinding,
+        GetQueueBindingByName -> QueueBinding,
+        GetQueueBindingListFromQueue -> QueueBindingList,
+        AnnotatePod -> Annotated,
+        GetNodeAvailableResource -> Resources,
+        GetAvailableNodeResources -> Resources,
+        CheckResources -> ResourceCheck,
+    }
+}

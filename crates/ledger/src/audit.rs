@@ -1,0 +1,176 @@
+//! Recomputes every counter from the claims.
+
+use std::collections::BTreeSet;
+
+use berth_model::{Amounts, Books, CardUse, HashMap, NodeId, format_amount};
+use futures_util::TryStreamExt;
+use sqlx::PgConnection;
+
+use crate::books::{Locked, read_nodes, read_queues};
+use crate::claims::ClaimRow;
+use crate::error::Step;
+use crate::journal::Entry;
+use crate::write::{References, Write};
+use crate::{Ledger, Result};
+
+#[derive(Debug, Default)]
+pub struct Audit {
+    pub claims: u64,
+    pub nodes: u64,
+    pub queues: u64,
+    /// A line for each counter that disagrees.
+    pub differences: Vec<String>,
+}
+
+impl Ledger {
+    /// Looks at one moment, and blocks nobody. With `fix`, stops other writes meanwhile and sets
+    /// each counter to what the claims add up to.
+    pub async fn audit(&self, fix: bool) -> Result<Audit> {
+        let begin = if fix { "BEGIN" } else { "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" };
+        let mut tx = self.pool.begin_with(begin).await.step("beginning an audit")?;
+        if fix {
+            Write::begin(&mut tx, References::Changes).await?;
+            let lock = sqlx::query("LOCK TABLE pods, queue_books, node_books IN EXCLUSIVE MODE");
+            lock.execute(&mut *tx).await.step("locking the books")?;
+        }
+        let mut audit = Audit::default();
+        check_strays(&mut tx, fix, &mut audit).await?;
+        let recounted = recount_books(&mut tx, &mut audit).await?;
+        let mut corrections = recount_tallies(&mut tx, &mut audit).await?;
+        if fix && !audit.differences.is_empty() {
+            recounted.store(&mut tx).await?;
+            corrections.touched.everything = true;
+            corrections.write(&mut tx).await?;
+        }
+        tx.commit().await.step("ending an audit")?;
+        Ok(audit)
+    }
+}
+
+/// A claim whose pod has finished or gone, or that names a book or card that does not exist.
+/// Fixing it frees the room; a pod that loses its claim waits again.
+async fn check_strays(connection: &mut PgConnection, fix: bool, audit: &mut Audit) -> Result<()> {
+    let strays: Vec<(uuid::Uuid, String)> = sqlx::query_as(
+        "SELECT pod, problem FROM (
+             SELECT pod, CASE WHEN p.uid IS NULL OR outcome IS NOT NULL THEN 'its pod has finished or gone'
+                              WHEN n.id IS NULL THEN 'its node is gone'
+                              WHEN q.name IS NULL THEN 'its queue has no book'
+                              WHEN EXISTS (SELECT FROM jsonb_array_elements(cards) AS card WHERE NOT EXISTS (
+                                  SELECT FROM devices d WHERE d.node = c.node AND slot = (card->>'slot')::int
+                              )) THEN 'one of its cards is gone' END AS problem
+             FROM claims c LEFT JOIN pods p ON p.uid = c.pod LEFT JOIN node_books n ON n.id = c.node
+             LEFT JOIN queue_books q ON q.name = c.queue
+         ) AS checked WHERE problem IS NOT NULL ORDER BY pod",
+    )
+    .fetch_all(&mut *connection)
+    .await
+    .step("checking claims")?;
+    audit
+        .differences
+        .extend(strays.iter().map(|(pod, problem)| format!("claim of pod {pod}: {problem}")));
+    if fix {
+        let delete = sqlx::query("DELETE FROM claims WHERE pod = ANY ($1)")
+            .bind(crate::books::column(&strays, |(pod, _)| *pod));
+        delete.execute(connection).await.step("removing stray claims")?;
+    }
+    Ok(())
+}
+
+async fn recount_books(connection: &mut PgConnection, audit: &mut Audit) -> Result<Locked> {
+    let nodes = read_nodes(connection, None).await?;
+    let mut queues = read_queues(connection).await?;
+    queues.sort_by(|a, b| a.0.cmp(&b.0));
+    (audit.nodes, audit.queues) = (nodes.len() as u64, queues.len() as u64);
+    let by_id: HashMap<NodeId, _> = nodes.iter().map(|(id, _, book)| (*id, book.clone())).collect();
+    let mut recounted =
+        Locked::of(Books { nodes: by_id, queues: queues.iter().cloned().collect() });
+
+    let books = &mut recounted.books;
+    books.queues.values_mut().for_each(|book| book.used = Amounts::default());
+    for book in books.nodes.values_mut() {
+        book.used = Amounts::default();
+        book.cards.iter_mut().for_each(|card| card.used = CardUse::default());
+    }
+    let claims = sqlx::query_as(
+        "SELECT pod, queue, node, resources::text, cards::text, gpu_micros FROM claims",
+    );
+    let mut claims = claims.fetch(connection);
+    while let Some(claim) = claims.try_next().await.step("reading claims")? as Option<ClaimRow> {
+        books.record(&claim.queue, &claim.placement()?);
+        audit.claims += 1;
+    }
+
+    for (name, book) in &queues {
+        compare(&format!("queue {name}"), &book.used, &books.queues[name].used, audit);
+    }
+    for (id, name, book) in &nodes {
+        compare(&format!("node {name}"), &book.used, &books.nodes[id].used, audit);
+        for (card, counted) in
+            book.cards.iter().zip(&books.nodes[id].cards).filter(|(card, counted)| card != counted)
+        {
+            let amounts = |used: CardUse| -> Amounts {
+                [
+                    ("milli", used.milli.into()),
+                    ("memoryMiB", used.memory_mib.into()),
+                    ("whole claims", used.whole.into()),
+                ]
+                .into_iter()
+                .collect()
+            };
+            compare(
+                &format!("node {name} device {}", card.id),
+                &amounts(card.used),
+                &amounts(counted.used),
+                audit,
+            );
+        }
+    }
+    Ok(recounted)
+}
+
+fn compare(owner: &str, recorded: &Amounts, counted: &Amounts, audit: &mut Audit) {
+    let resources: BTreeSet<&str> =
+        recorded.iter().chain(counted.iter()).map(|(resource, _)| resource).collect();
+    for resource in
+        resources.into_iter().filter(|resource| recorded.get(resource) != counted.get(resource))
+    {
+        let [recorded, counted] =
+            [recorded, counted].map(|amounts| format_amount(resource, amounts.get(resource)));
+        audit.differences.push(format!(
+            "{owner}: {resource} is recorded as {recorded}, but its claims add up to {counted}"
+        ));
+    }
+}
+
+/// Gives the entry that would set them right.
+async fn recount_tallies(connection: &mut PgConnection, audit: &mut Audit) -> Result<Entry> {
+    let (recorded, counted): (Vec<i64>, Vec<i64>) = sqlx::query_as(
+        "SELECT (SELECT ARRAY[sum(pending), sum(finished), sum(nodes), sum(gpus)]::bigint[] FROM tallies), ARRAY[
+             (SELECT count(*) FROM pods WHERE outcome IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid)),
+             (SELECT count(*) FROM pods WHERE outcome IS NOT NULL),
+             (SELECT count(*) FROM objects WHERE kind = 'Node'),
+             (SELECT count(*) FROM devices WHERE present)
+         ]",
+    )
+    .fetch_one(connection)
+    .await
+    .step("counting pods and nodes")?;
+    let mut entry = Entry::default();
+    let tallies = [
+        ("pending pods", &mut entry.pending),
+        ("finished pods", &mut entry.finished),
+        ("nodes", &mut entry.nodes),
+        ("GPUs", &mut entry.gpus),
+    ];
+    for ((name, correction), (recorded, counted)) in
+        tallies.into_iter().zip(recorded.into_iter().zip(counted))
+    {
+        *correction = counted - recorded;
+        if counted != recorded {
+            audit
+                .differences
+                .push(format!("status: {name} is recorded as {recorded}, but there are {counted}"));
+        }
+    }
+    Ok(entry)
+}

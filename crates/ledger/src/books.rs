@@ -1,0 +1,173 @@
+//! The books of queues, nodes and cards: read, locked, and written back.
+
+use std::collections::BTreeSet;
+
+use berth_model::{Books, Card, CardUse, NodeBook, NodeId, QueueBook};
+use sqlx::PgConnection;
+
+use crate::Result;
+use crate::error::{Step, from_json, to_json};
+
+/// The books of the nodes in `ids`, or of all, with their names. One statement, so one moment.
+pub async fn read_nodes(
+    connection: &mut PgConnection,
+    ids: Option<&[i64]>,
+) -> Result<Vec<(NodeId, String, NodeBook)>> {
+    type Row = (i64, String, i64, String, String, Vec<(String, i64, bool, i64, i64, i64)>);
+    let rows: Vec<Row> = sqlx::query_as(
+        "SELECT id, name, generation, capacity::text, used::text, ARRAY(
+             SELECT (d.id, memory_mib, present, used_milli, used_memory_mib, used_whole)
+             FROM devices d WHERE d.node = n.id ORDER BY slot
+         )
+         FROM node_books n WHERE $1::bigint[] IS NULL OR id = ANY ($1) ORDER BY id",
+    )
+    .bind(ids)
+    .fetch_all(connection)
+    .await
+    .step("reading nodes' books")?;
+    let card = |(id, card_mib, present, milli, memory_mib, whole): (_, i64, _, _, _, _)| Card {
+        id,
+        memory_mib: card_mib as u32,
+        present,
+        used: CardUse { milli, memory_mib, whole },
+    };
+    let book = |(id, name, generation, capacity, used, cards): Row| {
+        let cards = cards.into_iter().map(card).collect();
+        Ok((
+            NodeId(id),
+            name,
+            NodeBook {
+                generation,
+                capacity: from_json(&capacity)?,
+                used: from_json(&used)?,
+                cards,
+            },
+        ))
+    };
+    rows.into_iter().map(book).collect()
+}
+
+pub async fn read_queues(connection: &mut PgConnection) -> Result<Vec<(String, QueueBook)>> {
+    let rows = sqlx::query_as("SELECT name, limits::text, used::text FROM queue_books");
+    rows.fetch_all(connection)
+        .await
+        .step("reading queues' books")?
+        .into_iter()
+        .map(queue_book)
+        .collect()
+}
+
+fn queue_book((name, limit, used): (String, String, String)) -> Result<(String, QueueBook)> {
+    Ok((name, QueueBook { limit: from_json(&limit)?, used: from_json(&used)? }))
+}
+
+/// Books that this transaction may change. [`Locked::store`] writes what differs.
+pub struct Locked {
+    pub books: Books,
+    before: Books,
+}
+
+impl Locked {
+    /// For books whose tables are locked.
+    pub fn of(books: Books) -> Self {
+        Self { before: books.clone(), books }
+    }
+
+    /// Takes the rows in a fixed order, so that writers queue and never deadlock.
+    pub async fn take(
+        connection: &mut PgConnection,
+        queues: BTreeSet<&str>,
+        nodes: BTreeSet<NodeId>,
+    ) -> Result<Self> {
+        let mut books = Books::default();
+        if !queues.is_empty() {
+            let rows = sqlx::query_as(
+                "SELECT name, limits::text, used::text FROM queue_books WHERE name = ANY ($1) ORDER BY name FOR NO KEY UPDATE",
+            );
+            let rows = rows
+                .bind(Vec::from_iter(queues))
+                .fetch_all(&mut *connection)
+                .await
+                .step("locking queues")?;
+            books.queues = rows.into_iter().map(queue_book).collect::<Result<_>>()?;
+        }
+        if !nodes.is_empty() {
+            let ids: Vec<i64> = nodes.into_iter().map(|id| id.0).collect();
+            let lock = sqlx::query(
+                "SELECT count(*) FROM (SELECT FROM node_books WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE) AS locked",
+            );
+            lock.bind(&ids).execute(&mut *connection).await.step("locking nodes")?;
+            // A later statement, so that it sees the cards as the lock's last holder left them.
+            books.nodes = read_nodes(connection, Some(&ids))
+                .await?
+                .into_iter()
+                .map(|(id, _, book)| (id, book))
+                .collect();
+        }
+        Ok(Self::of(books))
+    }
+
+    pub async fn store(&self, connection: &mut PgConnection) -> Result<()> {
+        if self.books.queues.is_empty() && self.books.nodes.is_empty() {
+            return Ok(());
+        }
+        let queues: Vec<_> = self
+            .books
+            .queues
+            .iter()
+            .filter(|(name, book)| self.before.queues[*name] != **book)
+            .collect();
+        let nodes: Vec<_> =
+            self.books.nodes.iter().filter(|(id, book)| self.before.nodes[*id] != **book).collect();
+        let cards = nodes.iter().flat_map(|&(id, book)| {
+            let before = &self.before.nodes[id].cards;
+            let changed = book
+                .cards
+                .iter()
+                .enumerate()
+                .filter(move |(slot, card)| before.get(*slot) != Some(card));
+            changed.map(move |(slot, card)| (id.0, slot as i32, card))
+        });
+        let cards: Vec<(i64, i32, &Card)> = cards.collect();
+        sqlx::query(
+            "WITH queues AS (
+                 UPDATE queue_books q SET limits = new.limits::jsonb, used = new.used::jsonb
+                 FROM unnest($1::text[], $2::text[], $3::text[]) AS new (name, limits, used) WHERE q.name = new.name
+             ), nodes AS (
+                 UPDATE node_books n
+                 SET generation = new.generation, capacity = coalesce(new.capacity::jsonb, n.capacity), used = new.used::jsonb
+                 FROM unnest($4::bigint[], $5::bigint[], $6::text[], $7::text[]) AS new (id, generation, capacity, used)
+                 WHERE n.id = new.id
+             )
+             INSERT INTO devices (node, slot, id, memory_mib, present, used_milli, used_memory_mib, used_whole)
+             SELECT * FROM unnest($8::bigint[], $9::int[], $10::text[], $11::bigint[], $12::bool[], $13::bigint[], $14::bigint[], $15::bigint[])
+             ON CONFLICT (node, slot) DO UPDATE
+             SET memory_mib = excluded.memory_mib, present = excluded.present, used_milli = excluded.used_milli,
+                 used_memory_mib = excluded.used_memory_mib, used_whole = excluded.used_whole",
+        )
+        .bind(column(&queues, |(name, _)| name.as_str()))
+        .bind(column(&queues, |(_, book)| to_json(&book.limit)))
+        .bind(column(&queues, |(_, book)| to_json(&book.used)))
+        .bind(column(&nodes, |(id, _)| id.0))
+        .bind(column(&nodes, |(_, book)| book.generation))
+        .bind(column(&nodes, |(id, book)| (book.capacity != self.before.nodes[*id].capacity).then(|| to_json(&book.capacity))))
+        .bind(column(&nodes, |(_, book)| to_json(&book.used)))
+        .bind(column(&cards, |(node, ..)| *node))
+        .bind(column(&cards, |(_, slot, _)| *slot))
+        .bind(column(&cards, |(.., card)| card.id.as_str()))
+        .bind(column(&cards, |(.., card)| i64::from(card.memory_mib)))
+        .bind(column(&cards, |(.., card)| card.present))
+        .bind(column(&cards, |(.., card)| card.used.milli))
+        .bind(column(&cards, |(.., card)| card.used.memory_mib))
+        .bind(column(&cards, |(.., card)| card.used.whole))
+        .execute(connection)
+        .await
+        .map(drop)
+        .step("writing the books")
+    }
+}
+
+/// One column of `rows`, as an array parameter.
+pub fn column<'a, R, T>(rows: &'a [R], field: impl FnMut(&'a R) -> T) -> Vec<T> {
+    rows.iter().map(field).collect()
+}

@@ -1,0 +1,119 @@
+//! Keeps each Job's pods coming, in the transaction that ends the ones before.
+
+use berth_model::{BindingKey, HashSet, JobProgress, JobSpec, job_pod_name};
+use uuid::Uuid;
+
+use crate::Result;
+use crate::books::column;
+use crate::error::{Step, from_json, to_json};
+use crate::pods::NewPod;
+use crate::write::Write;
+
+/// A Job, as its pods need it.
+#[derive(Clone, Copy)]
+pub struct Maker<'a> {
+    pub uid: Uuid,
+    pub namespace: &'a str,
+    pub name: &'a str,
+    pub spec: &'a JobSpec,
+    pub priority: i32,
+}
+
+impl<'a> Maker<'a> {
+    /// Named after the Job; [`Write::name_job_pods`] completes the names.
+    pub fn pods(self, indexes: Vec<u32>) -> impl Iterator<Item = NewPod<'a>> {
+        indexes.into_iter().map(move |index| NewPod {
+            namespace: self.namespace,
+            name: self.name.to_owned(),
+            manifest: self.spec.pod_manifest.get(),
+            draft: &self.spec.pod,
+            priority: self.priority,
+            job: Some((self.uid, index)),
+        })
+    }
+}
+
+impl Write<'_> {
+    pub async fn advance_jobs(&mut self) -> Result<()> {
+        let ended = std::mem::take(&mut self.jobs_to_advance);
+        if ended.is_empty() {
+            return Ok(());
+        }
+        let rows: Vec<(Uuid, String, String, i32, String, String)> = sqlx::query_as(
+            "SELECT uid, namespace, name, priority, spec, progress::text FROM jobs JOIN objects USING (uid)
+             WHERE uid = ANY ($1) ORDER BY uid FOR NO KEY UPDATE",
+        )
+        .bind(ended.keys().copied().collect::<Vec<_>>())
+        .fetch_all(&mut *self.connection)
+        .await
+        .step("locking jobs")?;
+        let specs =
+            rows.iter().map(|(.., spec, _)| from_json(spec)).collect::<Result<Vec<JobSpec>>>()?;
+
+        let (mut pods, mut progresses) = (Vec::new(), Vec::new());
+        for ((uid, namespace, name, priority, _, progress), spec) in rows.iter().zip(&specs) {
+            let mut progress: JobProgress = from_json(progress)?;
+            ended[uid].iter().for_each(|&(index, outcome)| progress.pod_ended(index, outcome));
+            pods.extend(
+                Maker { uid: *uid, namespace, name, spec, priority: *priority }
+                    .pods(progress.start(spec)),
+            );
+            progresses.push((*uid, progress));
+            self.entry.touched.bindings.extend(
+                spec.binding.iter().map(|binding| BindingKey::new(namespace, &binding.name)),
+            );
+        }
+        self.store_progress(&progresses).await?;
+        self.name_job_pods(&mut pods).await?;
+        self.insert_pods(&pods).await
+    }
+
+    pub async fn store_progress(&mut self, jobs: &[(Uuid, JobProgress)]) -> Result<()> {
+        sqlx::query(
+            "INSERT INTO jobs (uid, progress) SELECT uid, progress::jsonb FROM unnest($1::uuid[], $2::text[]) AS new (uid, progress)
+             ON CONFLICT (uid) DO UPDATE SET progress = excluded.progress",
+        )
+        .bind(column(jobs, |(uid, _)| *uid))
+        .bind(column(jobs, |(_, progress)| to_json(progress)))
+        .execute(&mut *self.connection)
+        .await
+        .map(drop)
+        .step("storing jobs' progress")
+    }
+
+    /// Gives each pod of a Job a name that no other pod has, stored or among `pods`.
+    pub async fn name_job_pods(&mut self, pods: &mut [NewPod<'_>]) -> Result<()> {
+        let mut unnamed: Vec<(usize, u32)> =
+            pods.iter().enumerate().filter_map(|(at, pod)| Some((at, pod.job?.1))).collect();
+        if unnamed.is_empty() {
+            return Ok(());
+        }
+        let others = pods.iter().filter(|pod| pod.job.is_none());
+        let mut taken: HashSet<(String, String)> =
+            others.map(|pod| (pod.namespace.to_owned(), pod.name.clone())).collect();
+        let mut clashes = 0;
+        while !unnamed.is_empty() {
+            let names =
+                column(&unnamed, |&(at, index)| job_pod_name(&pods[at].name, index, clashes));
+            let stored = sqlx::query_as(
+                "SELECT p.namespace, p.name FROM unnest($1::text[], $2::text[]) AS wanted (namespace, name)
+                 JOIN pods p ON p.namespace = wanted.namespace AND p.name = wanted.name",
+            );
+            let stored = stored.bind(column(&unnamed, |&(at, _)| pods[at].namespace)).bind(&names);
+            taken.extend::<Vec<(String, String)>>(
+                stored.fetch_all(&mut *self.connection).await.step("naming jobs' pods")?,
+            );
+            let mut names = names.into_iter();
+            unnamed.retain(|&(at, _)| {
+                let name = names.next().unwrap_or_default();
+                let is_free = taken.insert((pods[at].namespace.to_owned(), name.clone()));
+                if is_free {
+                    pods[at].name = name;
+                }
+                !is_free
+            });
+            clashes += 1;
+        }
+        Ok(())
+    }
+}

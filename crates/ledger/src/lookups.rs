@@ -1,0 +1,81 @@
+//! Small reads and writes on behalf of the services' look-ups.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use berth_model::{BindingKey, LaneId, NodeBook, PodUid, Shape};
+use uuid::Uuid;
+
+use crate::books::{column, read_nodes};
+use crate::claims::ClaimRow;
+use crate::error::{Step, from_json, to_json};
+use crate::{Ledger, Result};
+
+impl Ledger {
+    /// The lane and shape of each of `pods` that still exists.
+    pub async fn shapes_of(&self, pods: &[PodUid]) -> Result<Vec<(LaneId, Arc<Shape>)>> {
+        let rows = sqlx::query_as("SELECT lane, shape FROM pods WHERE uid = ANY ($1)")
+            .bind(column(pods, |uid| uid.0));
+        let rows: Vec<(Uuid, String)> = rows.fetch_all(&self.pool).await.step("reading shapes")?;
+        rows.into_iter().map(|(lane, shape)| Ok((LaneId(lane), from_json(&shape)?))).collect()
+    }
+
+    /// The books of those of `names` that are nodes, as if the pods of `without` were not there.
+    pub async fn node_books(
+        &self,
+        names: &[String],
+        without: Option<&BindingKey>,
+    ) -> Result<Vec<NodeBook>> {
+        let mut tx = self
+            .pool
+            .begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            .await
+            .step("beginning a read")?;
+        let ids = sqlx::query_scalar(
+            "SELECT id FROM node_books JOIN objects USING (name) WHERE kind = 'Node' AND namespace = '' AND name = ANY ($1)",
+        );
+        let ids: Vec<i64> = ids.bind(names).fetch_all(&mut *tx).await.step("finding nodes")?;
+        let mut books: BTreeMap<_, _> = read_nodes(&mut tx, Some(&ids))
+            .await?
+            .into_iter()
+            .map(|(id, _, book)| (id, book))
+            .collect();
+        if let Some(binding) = without {
+            let claims: Vec<ClaimRow> = sqlx::query_as(
+                "SELECT pod, c.queue, node, resources::text, cards::text, gpu_micros
+                 FROM claims c JOIN pods p ON p.uid = c.pod WHERE namespace = $1 AND binding = $2 AND node = ANY ($3)",
+            )
+            .bind(&binding.namespace)
+            .bind(&binding.name)
+            .bind(&ids)
+            .fetch_all(&mut *tx)
+            .await
+            .step("reading a binding's claims")?;
+            for claim in claims {
+                let placement = claim.placement()?;
+                books.entry(placement.node).and_modify(|book| book.remove(&placement));
+            }
+        }
+        Ok(books.into_values().collect())
+    }
+
+    /// Merges `patch`, in which `None` removes a key. False if there is no such pod.
+    pub async fn annotate_pod(
+        &self,
+        (namespace, name): (&str, &str),
+        uid: Option<PodUid>,
+        patch: &BTreeMap<String, Option<String>>,
+    ) -> Result<bool> {
+        let updated = sqlx::query(
+            "UPDATE pods SET annotations = (coalesce(annotations, '{}')::jsonb || $4::jsonb)::text
+             WHERE namespace = $1 AND name = $2 AND ($3::uuid IS NULL OR uid = $3)",
+        )
+        .bind(namespace)
+        .bind(name)
+        .bind(uid.map(|uid| uid.0))
+        .bind(to_json(patch))
+        .execute(&self.pool)
+        .await;
+        Ok(updated.step("annotating a pod")?.rows_affected() == 1)
+    }
+}

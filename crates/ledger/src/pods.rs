@@ -1,0 +1,176 @@
+//! Creating pods and ending them.
+
+use berth_model::{HashSet, Kind, Outcome, PodDraft};
+use uuid::Uuid;
+
+use crate::Result;
+use crate::books::column;
+use crate::claims::{self, ROWS_AT_ONCE};
+use crate::error::{Step, to_json};
+use crate::write::{Fact, Write};
+
+pub struct NewPod<'a> {
+    pub namespace: &'a str,
+    pub name: String,
+    pub manifest: &'a str,
+    pub draft: &'a PodDraft,
+    pub priority: i32,
+    /// Its Job, and its index there.
+    pub job: Option<(Uuid, u32)>,
+}
+
+/// A Job's pods repeat its template, so statements are bounded by bytes as well as by rows.
+const BYTES_AT_ONCE: usize = 8 << 20;
+
+#[derive(Clone, Copy)]
+pub enum End {
+    Finish(Outcome),
+    Delete,
+}
+
+impl Write<'_> {
+    /// They arrive in the order given.
+    pub async fn insert_pods(&mut self, pods: &[NewPod<'_>]) -> Result<()> {
+        let largest = pods.iter().map(|pod| pod.manifest.len()).max().unwrap_or(1);
+        for pods in pods.chunks((BYTES_AT_ONCE / largest).clamp(1, ROWS_AT_ONCE)) {
+            let uids = column(pods, |_| Uuid::now_v7());
+            self.insert_rows(&uids, pods).await?;
+            self.note_facts(&uids, pods).await?;
+            let finished = pods.iter().filter(|pod| pod.draft.outcome.is_some()).count();
+            let pending = pods
+                .iter()
+                .filter(|pod| pod.draft.outcome.is_none() && pod.draft.node.is_none())
+                .count();
+            self.entry.finished += finished as i64;
+            self.entry.pending += pending as i64;
+            self.entry.pods.extend(uids);
+            self.entry.touched.pod_labels = true;
+        }
+        Ok(())
+    }
+
+    async fn insert_rows(&mut self, uids: &[Uuid], pods: &[NewPod<'_>]) -> Result<()> {
+        sqlx::query(
+            "INSERT INTO pods (uid, namespace, name, manifest, labels, patch, applied_rules, matching_rules, lane, queue,
+                               binding, shape, priority, duration_ms, job, job_index, outcome, last_node, finished_at)
+             SELECT *, CASE WHEN outcome IS NOT NULL THEN now() END
+             FROM unnest($1::uuid[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::text[], $8::text[],
+                         $9::uuid[], $10::text[], $11::text[], $12::text[], $13::int[], $14::bigint[], $15::uuid[],
+                         $16::int[], $17::text[], $18::text[])
+               AS new (uid, namespace, name, manifest, labels, patch, applied_rules, matching_rules, lane, queue,
+                       binding, shape, priority, duration_ms, job, job_index, outcome, last_node)",
+        )
+        .bind(uids)
+        .bind(column(pods, |pod| pod.namespace))
+        .bind(column(pods, |pod| pod.name.as_str()))
+        .bind(column(pods, |pod| pod.manifest))
+        .bind(column(pods, |pod| to_json(&pod.draft.labels)))
+        .bind(column(pods, |pod| pod.draft.assignment.patch.as_ref().map(|patch| patch.get())))
+        .bind(column(pods, |pod| pod.draft.assignment.applied.join(",")))
+        .bind(column(pods, |pod| pod.draft.assignment.matching.join(",")))
+        .bind(column(pods, |pod| pod.draft.lane(pod.namespace).id.0))
+        .bind(column(pods, |pod| pod.draft.queue()))
+        .bind(column(pods, |pod| pod.draft.binding()))
+        .bind(column(pods, |pod| to_json(&pod.draft.shape)))
+        .bind(column(pods, |pod| pod.priority))
+        .bind(column(pods, |pod| duration_ms(pod.draft)))
+        .bind(column(pods, |pod| pod.job.map(|(job, _)| job)))
+        .bind(column(pods, |pod| pod.job.map(|(_, index)| index as i32)))
+        .bind(column(pods, |pod| pod.draft.outcome.map(Outcome::phase)))
+        .bind(column(pods, |pod| pod.draft.outcome.and(pod.draft.node.as_deref())))
+        .execute(&mut *self.connection)
+        .await
+        .map(drop)
+        .step("storing pods")
+    }
+
+    async fn note_facts(&mut self, uids: &[Uuid], pods: &[NewPod<'_>]) -> Result<()> {
+        let facts = uids.iter().zip(pods).filter(|(_, pod)| pod.draft.outcome.is_none());
+        let facts: Vec<_> =
+            facts.filter_map(|(uid, pod)| Some((*uid, pod, pod.draft.node.clone()?))).collect();
+        let bindings: Vec<_> = facts
+            .iter()
+            .filter_map(|(_, pod, _)| Some((pod.namespace, pod.draft.binding()?)))
+            .collect();
+        let bindings = self.existing(Kind::QueueBinding, &bindings).await?;
+        for (uid, NewPod { namespace, draft, .. }, node) in facts {
+            let bound_to =
+                draft.binding().and_then(|name| bindings.get(namespace, name)?.queue.as_deref());
+            self.facts.push(Fact {
+                pod: uid,
+                node,
+                queue: bound_to.unwrap_or(draft.queue()).to_owned(),
+                shape: draft.shape.clone(),
+                named_cards: draft.named_cards.clone(),
+                duration_ms: duration_ms(draft),
+            });
+        }
+        Ok(())
+    }
+
+    /// Frees their room. A pod that is already gone, or already finished, is left as it is.
+    pub async fn end_pods(&mut self, mut uids: Vec<Uuid>, end: End) -> Result<()> {
+        uids.sort_unstable();
+        for uids in uids.chunks(ROWS_AT_ONCE) {
+            let pods: Vec<(Uuid, bool, Option<Uuid>, Option<i32>)> = sqlx::query_as(
+                "SELECT uid, outcome IS NOT NULL, job, job_index FROM pods
+                 WHERE uid = ANY ($1) AND ($2 OR outcome IS NULL) ORDER BY uid FOR UPDATE",
+            )
+            .bind(uids)
+            .bind(matches!(end, End::Delete))
+            .fetch_all(&mut *self.connection)
+            .await
+            .step("locking pods")?;
+            let uids = column(&pods, |(uid, ..)| *uid);
+            let (outcome, placed) = match end {
+                End::Finish(outcome) => (Some(outcome), self.finish_rows(&uids, outcome).await?),
+                End::Delete => (None, self.delete_rows(&uids).await?),
+            };
+            for (uid, had_finished, job, index) in pods {
+                self.entry.finished += i64::from(outcome.is_some()) - i64::from(had_finished);
+                self.entry.pending -= i64::from(!had_finished && !placed.contains(&uid));
+                if let Some((job, index)) = job.zip(index).filter(|_| !had_finished) {
+                    self.jobs_to_advance.entry(job).or_default().push((index as u32, outcome));
+                }
+            }
+            self.entry.pods.extend(uids);
+        }
+        Ok(())
+    }
+
+    async fn finish_rows(&mut self, uids: &[Uuid], outcome: Outcome) -> Result<HashSet<Uuid>> {
+        sqlx::query(
+            "UPDATE pods SET outcome = $2, finished_at = now(), (last_node, last_queue, last_grants) = (
+                 SELECT n.name, c.queue, c.grants FROM claims c JOIN node_books n ON n.id = c.node
+                 WHERE c.pod = pods.uid AND c.attempt = pods.attempt
+             )
+             WHERE uid = ANY ($1)",
+        )
+        .bind(uids)
+        .bind(outcome.phase())
+        .execute(&mut *self.connection)
+        .await
+        .step("finishing pods")?;
+        self.release(uids).await
+    }
+
+    async fn delete_rows(&mut self, uids: &[Uuid]) -> Result<HashSet<Uuid>> {
+        let placed = self.release(uids).await?;
+        let delete = sqlx::query("DELETE FROM pods WHERE uid = ANY ($1)").bind(uids);
+        delete.execute(&mut *self.connection).await.step("deleting pods")?;
+        Ok(placed)
+    }
+
+    /// Gives the pods that had a claim.
+    async fn release(&mut self, uids: &[Uuid]) -> Result<HashSet<Uuid>> {
+        let claims = claims::retire(self.connection, uids).await?;
+        for claim in &claims {
+            self.released.push((claim.queue.clone(), claim.placement()?));
+        }
+        Ok(claims.into_iter().map(|claim| claim.pod).collect())
+    }
+}
+
+pub fn duration_ms(pod: &PodDraft) -> Option<i64> {
+    pod.duration_millis.map(|millis| millis as i64)
+}

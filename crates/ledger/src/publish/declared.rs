@@ -1,0 +1,91 @@
+//! The kinds that an apply simply replaces: queues, bindings, classes, rules and nodes.
+
+use berth_model::{BindingKey, Change, Inventory, Kind, Object, Spec};
+
+use super::{Publisher, names_of};
+use crate::Result;
+use crate::error::to_json;
+use crate::objects::ObjectRow;
+
+impl Publisher<'_> {
+    pub(super) async fn declare(&mut self, objects: &[Object]) -> Result<()> {
+        self.catalog.extend(objects)?;
+        for kind in Kind::ALL {
+            let of_kind: Vec<&Object> =
+                objects.iter().filter(|object| object.key.kind == kind).collect();
+            for object in self.replace(kind, of_kind).await? {
+                let (key, touched) = (&object.key, &mut self.write.entry.touched);
+                match &object.spec {
+                    Spec::Queue(queue) => {
+                        self.write.limits.push((key.name.clone(), queue.limit.clone()))
+                    }
+                    Spec::Binding(_) => {
+                        drop(touched.bindings.insert(BindingKey::new(&key.namespace, &key.name)))
+                    }
+                    Spec::Rule(_) => touched.rules = true,
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn declare_nodes(
+        &mut self,
+        nodes: &[Object],
+        inventories: Vec<Inventory>,
+    ) -> Result<()> {
+        let changed = self.replace(Kind::Node, nodes.iter().collect()).await?;
+        let changed: berth_model::HashSet<usize> =
+            changed.into_iter().map(|node| node.index).collect();
+        let restated =
+            nodes.iter().zip(inventories).filter(|(node, _)| changed.contains(&node.index));
+        self.write
+            .inventories
+            .extend(restated.map(|(node, inventory)| (node.key.name.clone(), inventory)));
+        Ok(())
+    }
+
+    /// Stores the objects that are new or differ, and gives those.
+    async fn replace<'a>(
+        &mut self,
+        kind: Kind,
+        mut objects: Vec<&'a Object>,
+    ) -> Result<Vec<&'a Object>> {
+        let stored = self.write.existing(kind, &names_of(objects.iter().copied())).await?;
+        objects.retain(|object| {
+            let change = match stored.get(&object.key.namespace, &object.key.name) {
+                None => Change::Created,
+                Some(row) if row.manifest == object.manifest.get() => Change::Unchanged,
+                Some(_) => Change::Configured,
+            };
+            self.record(object.index, change);
+            change != Change::Unchanged
+        });
+        let mut rows =
+            objects.iter().map(|object| self.row_for(object)).collect::<Result<Vec<_>>>()?;
+        rows.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
+        self.write.store_objects(kind, &rows).await?;
+        Ok(objects)
+    }
+
+    fn row_for(&self, object: &Object) -> Result<ObjectRow> {
+        let row = |spec| {
+            ObjectRow::new(&object.key.namespace, &object.key.name, object.manifest.get(), spec)
+        };
+        Ok(match &object.spec {
+            Spec::Node(node) => row(to_json(&node.spec)),
+            Spec::Queue(queue) => ObjectRow { queue: queue.parent.clone(), ..row(to_json(queue)) },
+            Spec::Binding(binding) => {
+                let priority = self
+                    .catalog
+                    .binding_priority(binding)
+                    .map_err(|fault| fault.of(object.index, &object.key))?;
+                ObjectRow { queue: Some(binding.queue.clone()), priority, ..row(to_json(binding)) }
+            }
+            Spec::PriorityClass(class) => row(to_json(class)),
+            Spec::Rule(rule) => row(to_json(rule)),
+            Spec::Pod(_) | Spec::Job(_) => unreachable!("workloads are staged apart"),
+        })
+    }
+}

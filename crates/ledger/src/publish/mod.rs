@@ -1,0 +1,170 @@
+//! The one transaction that checks a staged call's names and references, and makes it happen.
+
+mod declared;
+mod removals;
+mod submitted_jobs;
+mod submitted_pods;
+
+use berth_model::{
+    Answer, Assigned, Catalog, Change, Inventory, Object, Publication, Refusal, Warning, limits,
+};
+use serde::de::DeserializeOwned;
+use sqlx::{Acquire, PgConnection};
+
+use crate::error::{Step, from_json, to_json};
+use crate::objects::read_catalog;
+use crate::stage::read_part;
+use crate::write::{References, Write};
+use crate::{Content, Error, Ledger, Result};
+
+/// A call with more parts than this may compute for seconds between two statements.
+const SMALL_CALL_PARTS: u32 = 4;
+
+impl Ledger {
+    /// Returns once the call is durable, or refused with nothing changed. A repeat gets the same answer.
+    pub async fn publish(&self, publication: Publication) -> Result<Result<Answer, Refusal>> {
+        let mut tx = self.pool.begin().await.step("beginning a publication")?;
+        // Waits for an attempt at the same call that is under way.
+        let first = sqlx::query("INSERT INTO calls (id) VALUES ($1) ON CONFLICT DO NOTHING")
+            .bind(publication.call);
+        if first.execute(&mut *tx).await.step("waiting for an earlier attempt")?.rows_affected()
+            == 0
+        {
+            let answer =
+                sqlx::query_scalar("SELECT answer FROM calls WHERE id = $1").bind(publication.call);
+            let answer: String =
+                answer.fetch_one(&mut *tx).await.step("reading an earlier answer")?;
+            return from_json(&answer);
+        }
+        if publication.parts > SMALL_CALL_PARTS {
+            let patience = sqlx::query("SET LOCAL idle_in_transaction_session_timeout = '30s'");
+            patience.execute(&mut *tx).await.step("setting a timeout")?;
+        }
+
+        let mut attempt = tx.begin().await.step("beginning a publication")?;
+        let answer = match run(&mut attempt, publication).await {
+            Ok(answer) => attempt.commit().await.map(|()| Ok(answer)),
+            Err(Error::Refused(refusal)) => attempt.rollback().await.map(|()| Err(refusal)),
+            Err(error) => return Err(error),
+        };
+        let answer = answer.step("ending a publication")?;
+        sqlx::query("WITH spent AS (DELETE FROM staged WHERE stage = $3) UPDATE calls SET answer = $2 WHERE id = $1")
+            .bind(publication.call)
+            .bind(to_json(&answer))
+            .bind(publication.stage)
+            .execute(&mut *tx)
+            .await
+            .step("recording an answer")?;
+        tx.commit().await.step("committing a publication")?;
+        Ok(answer)
+    }
+}
+
+struct Publisher<'c> {
+    write: Write<'c>,
+    catalog: Catalog,
+    results: Vec<Change>,
+    warnings: Vec<Warning>,
+}
+
+async fn run(connection: &mut PgConnection, publication: Publication) -> Result<Answer> {
+    let Publication { stage, parts, documents, .. } = publication;
+    let listed = sqlx::query_as("SELECT part, content FROM staged WHERE stage = $1 ORDER BY part")
+        .bind(stage);
+    let listed: Vec<(i32, String)> =
+        listed.fetch_all(&mut *connection).await.step("listing staged parts")?;
+    if listed.len() != parts as usize {
+        return Err(Error::StageLost);
+    }
+    let parts_of = |content: Content| -> Vec<i32> {
+        listed.iter().filter(|(_, name)| name == content.name()).map(|(part, _)| *part).collect()
+    };
+    let changes_references =
+        !(parts_of(Content::Catalog).is_empty() && parts_of(Content::Removals).is_empty());
+    let write = Write::begin(
+        connection,
+        if changes_references { References::Changes } else { References::Uses },
+    )
+    .await?;
+    let catalog = read_catalog(write.connection).await?;
+    let mut publisher = Publisher {
+        write,
+        catalog,
+        results: vec![Change::Unchanged; documents],
+        warnings: Vec::new(),
+    };
+
+    let (mut declared, mut removals) = (Vec::new(), Vec::new());
+    for part in [parts_of(Content::Catalog), parts_of(Content::Rules)].concat() {
+        declared
+            .extend(read_part::<Object>(&mut *publisher.write.connection, stage, part).await?.0);
+    }
+    publisher.declare(&declared).await?;
+    for part in parts_of(Content::Nodes) {
+        let (nodes, inventories) = read_part(&mut *publisher.write.connection, stage, part).await?;
+        publisher.declare_nodes(&nodes, prepared::<Inventory>(inventories)?).await?;
+    }
+    for part in parts_of(Content::Workloads) {
+        let (mut objects, assigned) =
+            read_part::<Object>(&mut *publisher.write.connection, stage, part).await?;
+        for (position, assigned) in prepared::<(usize, Assigned)>(assigned)? {
+            objects
+                .get_mut(position)
+                .and_then(Object::pod_mut)
+                .into_iter()
+                .for_each(|pod| assigned.clone().apply_to(pod));
+        }
+        publisher.submit(&objects).await?;
+    }
+    for part in parts_of(Content::Removals) {
+        removals.extend(
+            read_part::<berth_model::Removal>(&mut *publisher.write.connection, stage, part)
+                .await?
+                .0,
+        );
+    }
+    publisher.remove(&removals).await?;
+
+    let Publisher { write, results, warnings, .. } = publisher;
+    write.finish().await?;
+    Ok(Answer {
+        results: results.into_iter().map(|change| char::from(change as u8)).collect(),
+        warnings,
+    })
+}
+
+/// A part that was never prepared cannot be published: its pods would have skipped the rules.
+fn prepared<T: DeserializeOwned>(json: Option<Vec<u8>>) -> Result<Vec<T>> {
+    Ok(serde_json::from_slice(&json.ok_or(Error::StageLost)?)?)
+}
+
+impl Publisher<'_> {
+    fn record(&mut self, index: usize, change: Change) {
+        if let Some(result) = self.results.get_mut(index) {
+            *result = change;
+        }
+    }
+
+    fn warn(&mut self, warning: Warning) {
+        if self.warnings.len() < limits::WARNINGS {
+            self.warnings.push(warning);
+        }
+    }
+
+    /// Pods and Jobs, which arrive in the order given.
+    async fn submit(&mut self, objects: &[Object]) -> Result<()> {
+        let mut new_pods = self.submit_pods(objects).await?;
+        new_pods.extend(self.submit_jobs(objects).await?);
+        new_pods.sort_by_key(|(index, _)| *index);
+        let mut new_pods: Vec<_> = new_pods.into_iter().map(|(_, pod)| pod).collect();
+        self.write.name_job_pods(&mut new_pods).await?;
+        self.write.insert_pods(&new_pods).await
+    }
+}
+
+fn names_of<'a>(objects: impl IntoIterator<Item = &'a Object>) -> Vec<(&'a str, &'a str)> {
+    objects
+        .into_iter()
+        .map(|object| (object.key.namespace.as_str(), object.key.name.as_str()))
+        .collect()
+}

@@ -1,0 +1,152 @@
+//! Jobs in an apply, with their bindings and their first pods.
+
+use berth_model::{
+    BindingKey, Change, Fault, JobBinding, JobProgress, JobSpec, Kind, Object, Spec,
+};
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::{Publisher, names_of};
+use crate::Result;
+use crate::error::{Step, from_json, to_json};
+use crate::jobs::Maker;
+use crate::objects::ObjectRow;
+use crate::pods::{End, NewPod};
+
+impl Publisher<'_> {
+    /// Gives the pods of the new Jobs, each with its Job's position in the call.
+    pub(super) async fn submit_jobs<'a>(
+        &mut self,
+        objects: &'a [Object],
+    ) -> Result<Vec<(usize, NewPod<'a>)>> {
+        let jobs = objects.iter().filter_map(|object| match &object.spec {
+            Spec::Job(spec) => Some((object, &**spec)),
+            _ => None,
+        });
+        let jobs: Vec<(&Object, &JobSpec)> = jobs.collect();
+        if jobs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let stored = self
+            .write
+            .existing(Kind::Job, &names_of(jobs.iter().map(|(object, _)| *object)))
+            .await?;
+
+        let (mut rows, mut progresses, mut bindings, mut pods) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for (object, spec) in jobs {
+            let (namespace, name, manifest) =
+                (&object.key.namespace, &object.key.name, object.manifest.get());
+            let row = match stored.get(namespace, name) {
+                Some(row) if row.manifest == manifest => continue,
+                Some(row) => self.edit_job(object, spec, row).await?,
+                None => {
+                    let priority = self
+                        .catalog
+                        .pod_priority(&spec.pod)
+                        .map_err(|fault| object.pod_fault(fault))?;
+                    self.catalog
+                        .doubt_about(namespace, &spec.pod)
+                        .into_iter()
+                        .for_each(|doubt| self.warn(object.pod_fault(doubt)));
+                    let row = ObjectRow {
+                        priority: Some(priority),
+                        ..ObjectRow::new(namespace, name, manifest, to_json(spec))
+                    };
+                    let mut progress = JobProgress::default();
+                    let first = Maker { uid: row.uid, namespace, name, spec, priority }
+                        .pods(progress.start(spec));
+                    pods.extend(first.map(|pod| (object.index, pod)));
+                    progresses.push((row.uid, progress));
+                    self.record(object.index, Change::Created);
+                    row
+                }
+            };
+            if let Some(binding) = &spec.binding {
+                self.catalog
+                    .check_job_binding(&binding.spec)
+                    .map_err(|fault| fault.of(object.index, &object.key))?;
+                bindings.push((row.uid, namespace.as_str(), binding));
+            }
+            rows.push(row);
+        }
+        self.write.store_objects(Kind::Job, &rows).await?;
+        self.write.store_progress(&progresses).await?;
+        self.check_created(&progresses).await?;
+        self.bind_jobs(bindings).await?;
+        Ok(pods)
+    }
+
+    /// If a racing call created one of these Jobs first, the object kept that call's UID.
+    async fn check_created(&mut self, created: &[(Uuid, JobProgress)]) -> Result<()> {
+        let uids: Vec<Uuid> = created.iter().map(|(uid, _)| *uid).collect();
+        let stored =
+            sqlx::query_scalar("SELECT count(*) FROM objects WHERE uid = ANY ($1)").bind(&uids);
+        let stored: i64 =
+            stored.fetch_one(&mut *self.write.connection).await.step("checking new jobs")?;
+        if stored as usize == uids.len() { Ok(()) } else { Err(crate::Error::Raced) }
+    }
+
+    /// Its pods are made from the template as it was first submitted, after that day's rules.
+    async fn edit_job(
+        &mut self,
+        object: &Object,
+        new: &JobSpec,
+        row: &ObjectRow,
+    ) -> Result<ObjectRow> {
+        let old: JobSpec = from_json(&row.spec)?;
+        if let Some(field) = fixed_field_changed(&old, new)? {
+            let cause = "differs from what was submitted before; of a Job's pods only parallelism and suspend can change";
+            return Err(Fault::new(field, cause).of(object.index, &object.key).into());
+        }
+        if new.suspended {
+            let active =
+                sqlx::query_scalar("SELECT uid FROM pods WHERE job = $1 AND outcome IS NULL")
+                    .bind(row.uid);
+            let active =
+                active.fetch_all(&mut *self.write.connection).await.step("finding a job's pods")?;
+            self.write.end_pods(active, End::Delete).await?;
+        }
+        self.write.jobs_to_advance.entry(row.uid).or_default();
+        self.record(object.index, Change::Configured);
+        let spec = JobSpec { pod: old.pod, outcome: old.outcome, ..new.clone() };
+        Ok(ObjectRow {
+            manifest: object.manifest.get().to_owned(),
+            spec: to_json(&spec),
+            ..row.clone()
+        })
+    }
+
+    /// A binding of that name that someone applied is left as it is.
+    async fn bind_jobs(&mut self, bindings: Vec<(Uuid, &str, &JobBinding)>) -> Result<()> {
+        let names: Vec<_> = bindings
+            .iter()
+            .map(|(_, namespace, binding)| (*namespace, binding.name.as_str()))
+            .collect();
+        let stored = self.write.existing(Kind::QueueBinding, &names).await?;
+        let mut rows = Vec::new();
+        for (job, namespace, JobBinding { name, spec, manifest }) in bindings {
+            if stored.get(namespace, name).is_none_or(|row| row.owner == Some(job)) {
+                let row = ObjectRow::new(namespace, name, manifest.get(), to_json(spec));
+                rows.push(ObjectRow { queue: Some(spec.queue.clone()), owner: Some(job), ..row });
+                self.write.entry.touched.bindings.insert(BindingKey::new(namespace, name));
+            }
+        }
+        self.write.store_objects(Kind::QueueBinding, &rows).await
+    }
+}
+
+fn fixed_field_changed(old: &JobSpec, new: &JobSpec) -> Result<Option<String>> {
+    let (old_pod, new_pod) = (old.pod_manifest.get(), new.pod_manifest.get());
+    if let Some(field) = berth_manifest::first_spec_difference(old_pod, new_pod) {
+        return Ok(Some(format!("spec.template.{field}")));
+    }
+    let same_metadata =
+        from_json::<Value>(old_pod)?["metadata"] == from_json::<Value>(new_pod)?["metadata"];
+    let checks = [
+        (old.pod.queue() == new.pod.queue(), "metadata.labels[berth.dev/queue]"),
+        (same_metadata, "spec.template.metadata"),
+        (old.completions == new.completions, "spec.completions"),
+    ];
+    Ok(checks.into_iter().find(|(is_same, _)| !is_same).map(|(_, field)| field.to_owned()))
+}

@@ -1,0 +1,198 @@
+//! A write other than a placement. It gathers its effects on the books, and makes them last, so
+//! that it takes locks in the same order as a commit and holds the contended ones briefly.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use berth_model::{
+    Amounts, Fault, HashMap, Inventory, NamedCard, NodeId, Outcome, Placement, Removal, Shape,
+    counted, names, place_fact,
+};
+use sqlx::PgConnection;
+use uuid::Uuid;
+
+use crate::Result;
+use crate::books::{Locked, column};
+use crate::claims::{self, NewClaim};
+use crate::error::Step;
+use crate::journal::Entry;
+
+/// The advisory lock that keeps references between objects true ("berthref" in ASCII).
+const REFERENCES_LOCK: i64 = 0x6265_7274_6872_6566;
+
+/// What a write does to the objects that others refer to.
+#[derive(Clone, Copy)]
+pub enum References {
+    Uses,
+    Changes,
+}
+
+/// A pod that arrived with a node.
+pub struct Fact {
+    pub pod: Uuid,
+    pub node: String,
+    pub queue: String,
+    pub shape: Arc<Shape>,
+    pub named_cards: Vec<NamedCard>,
+    pub duration_ms: Option<i64>,
+}
+
+pub struct Write<'c> {
+    pub connection: &'c mut PgConnection,
+    pub entry: Entry,
+    pub facts: Vec<Fact>,
+    pub released: Vec<(String, Placement)>,
+    pub inventories: Vec<(String, Inventory)>,
+    pub limits: Vec<(String, Amounts)>,
+    pub removed_nodes: Vec<Removal>,
+    /// For each Job that may need new pods, the indexes of those that ended, and how.
+    pub jobs_to_advance: BTreeMap<Uuid, Vec<(u32, Option<Outcome>)>>,
+}
+
+impl<'c> Write<'c> {
+    /// `connection` must be in a transaction.
+    pub async fn begin(connection: &'c mut PgConnection, references: References) -> Result<Self> {
+        let lock = match references {
+            References::Uses => "SELECT pg_advisory_xact_lock_shared($1)",
+            References::Changes => "SELECT pg_advisory_xact_lock($1)",
+        };
+        sqlx::query(lock)
+            .bind(REFERENCES_LOCK)
+            .execute(&mut *connection)
+            .await
+            .step("waiting for other writes")?;
+        Ok(Self {
+            connection,
+            entry: Entry::default(),
+            facts: Vec::new(),
+            released: Vec::new(),
+            inventories: Vec::new(),
+            limits: Vec::new(),
+            removed_nodes: Vec::new(),
+            jobs_to_advance: BTreeMap::new(),
+        })
+    }
+
+    /// Leaves the transaction ready to commit.
+    pub async fn finish(mut self) -> Result<()> {
+        self.advance_jobs().await?;
+        let ids = self.open_books().await?;
+        let queues = self
+            .facts
+            .iter()
+            .map(|fact| &fact.queue)
+            .chain(self.released.iter().map(|(queue, _)| queue));
+        let queues: BTreeSet<&str> =
+            queues.chain(self.limits.iter().map(|(queue, _)| queue)).map(String::as_str).collect();
+        let nodes: BTreeSet<NodeId> =
+            ids.values().copied().chain(self.released.iter().map(|(_, at)| at.node)).collect();
+        let touched = &mut self.entry.touched;
+        touched.queues.extend(queues.iter().map(|queue| (*queue).to_owned()));
+        touched.nodes.extend(&nodes);
+        let mut locked = Locked::take(self.connection, queues, nodes).await?;
+        let books = &mut locked.books;
+
+        for (name, inventory) in &self.inventories {
+            let book = books.nodes.get_mut(&ids[name]).expect("its book was opened and locked");
+            self.entry.nodes += i64::from(book.generation == 0);
+            self.entry.gpus += inventory.cards.len() as i64 - book.present_cards() as i64;
+            book.restate(inventory);
+            touched.eased_nodes.insert(ids[name]);
+        }
+        for (queue, limit) in &self.limits {
+            books.queues.entry(queue.clone()).and_modify(|book| book.limit = limit.clone());
+            touched.eased_queues.insert(queue.clone());
+        }
+        for (queue, placement) in &self.released {
+            books.release(queue, placement);
+            touched.eased_nodes.insert(placement.node);
+            touched.eased_queues.insert(queue.clone());
+        }
+        touched.turnover.ended = self.released.len() as u64;
+
+        let mut placements = Vec::with_capacity(self.facts.len());
+        for fact in &self.facts {
+            let book =
+                books.nodes.get_mut(&ids[&fact.node]).expect("its book was opened and locked");
+            let placement = place_fact(ids[&fact.node], book, &fact.shape, &fact.named_cards);
+            books.record(&fact.queue, &placement);
+            placements.push(placement);
+        }
+        for removal in &self.removed_nodes {
+            let book = &books.nodes[&ids[&removal.key.name]];
+            self.entry.nodes -= 1;
+            self.entry.gpus -= book.present_cards() as i64;
+            let running = book.used.get(names::PODS);
+            if running > 0 {
+                let cause = format!(
+                    "is in use by {}; delete them first, or pass --force to fail them",
+                    counted(running, "running pod")
+                );
+                return Err(Fault::new("", cause).of(removal.index, &removal.key).into());
+            }
+        }
+
+        locked.store(self.connection).await?;
+        let new_claims = self.facts.iter().zip(&placements).map(|(fact, placement)| NewClaim {
+            pod: fact.pod,
+            attempt: 0,
+            duration_ms: fact.duration_ms,
+            queue: &fact.queue,
+            placement,
+        });
+        claims::insert(self.connection, &new_claims.collect::<Vec<_>>()).await?;
+        self.close_books(column(&self.removed_nodes, |removal| ids[&removal.key.name].0)).await?;
+        self.entry.write(self.connection).await.map(drop)
+    }
+
+    /// Makes the books that do not exist yet, and gives the id of each node that is named.
+    async fn open_books(&mut self) -> Result<HashMap<String, NodeId>> {
+        let queues = self
+            .facts
+            .iter()
+            .map(|fact| &fact.queue)
+            .chain(self.limits.iter().map(|(queue, _)| queue));
+        let queues: BTreeSet<&str> = queues.map(String::as_str).collect();
+        if !queues.is_empty() {
+            let open = sqlx::query(
+                "INSERT INTO queue_books (name) SELECT unnest($1::text[]) ON CONFLICT DO NOTHING",
+            );
+            open.bind(Vec::from_iter(queues))
+                .execute(&mut *self.connection)
+                .await
+                .step("opening queues' books")?;
+        }
+
+        let names = self
+            .inventories
+            .iter()
+            .map(|(name, _)| name)
+            .chain(self.facts.iter().map(|fact| &fact.node));
+        let mut seen = BTreeSet::new();
+        let names = names.chain(self.removed_nodes.iter().map(|removal| &removal.key.name));
+        let names: Vec<&str> =
+            names.map(String::as_str).filter(|name| seen.insert(*name)).collect();
+        if names.is_empty() {
+            return Ok(HashMap::default());
+        }
+        let open = sqlx::query(
+            "INSERT INTO node_books (name) SELECT unnest($1::text[]) ON CONFLICT DO NOTHING",
+        );
+        open.bind(&names).execute(&mut *self.connection).await.step("opening nodes' books")?;
+        let ids =
+            sqlx::query_as("SELECT name, id FROM node_books WHERE name = ANY ($1)").bind(&names);
+        let ids: Vec<(String, i64)> =
+            ids.fetch_all(&mut *self.connection).await.step("finding nodes")?;
+        Ok(ids.into_iter().map(|(name, id)| (name, NodeId(id))).collect())
+    }
+
+    async fn close_books(&mut self, nodes: Vec<i64>) -> Result<()> {
+        if nodes.is_empty() {
+            return Ok(());
+        }
+        let close = sqlx::query(
+            "WITH cards AS (DELETE FROM devices WHERE node = ANY ($1)) DELETE FROM node_books WHERE id = ANY ($1)",
+        );
+        close.bind(nodes).execute(&mut *self.connection).await.map(drop).step("removing nodes")
+    }
+}
