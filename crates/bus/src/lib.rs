@@ -10,6 +10,7 @@ mod subjects;
 pub use client::{Bus, CallError, ConnectError};
 pub use convert::uuid_from;
 pub use news::{HEARTBEAT_EVERY, NewsListener};
+pub use server::Server;
 pub use subjects::Call;
 
 /// The messages of `proto/berth/v1`.

@@ -12,22 +12,33 @@ use crate::{Bus, Call, Code, Failure};
 /// Requests of one kind that a process works on at once. Beyond it, callers are told to ask again.
 const IN_FLIGHT_MAX: usize = 64;
 
-impl Bus {
-    /// Subscribes, and answers in a task of `tasks`. At shutdown that task finishes the requests it
-    /// has begun. Replicas share the requests.
-    pub async fn serve<C, F>(
-        &self,
-        tasks: &mut JoinSet<()>,
-        shutdown: &Shutdown,
-        handle: impl Fn(C) -> F + Send + 'static,
+/// The tasks of one service. At shutdown each finishes the requests that it has begun.
+pub struct Server {
+    bus: Bus,
+    shutdown: Shutdown,
+    pub tasks: JoinSet<()>,
+}
+
+impl Server {
+    pub fn new(bus: &Bus, shutdown: &Shutdown) -> Self {
+        Self { bus: bus.clone(), shutdown: shutdown.clone(), tasks: JoinSet::new() }
+    }
+
+    /// Answers each `C` with `handle` and a copy of `state`. Replicas share the requests.
+    pub async fn serve<S, C, F>(
+        &mut self,
+        state: S,
+        handle: fn(S, C) -> F,
     ) -> Result<(), async_nats::SubscribeError>
     where
+        S: Clone + Send + 'static,
         C: Call,
         F: Future<Output = Result<C::Reply, Failure>> + Send + 'static,
     {
-        let mut requests = self.client.queue_subscribe(C::SUBJECT, C::service().to_owned()).await?;
-        let (bus, shutdown) = (self.clone(), shutdown.clone());
-        tasks.spawn(async move {
+        let mut requests =
+            self.bus.client.queue_subscribe(C::SUBJECT, C::service().to_owned()).await?;
+        let (bus, shutdown) = (self.bus.clone(), self.shutdown.clone());
+        self.tasks.spawn(async move {
             let mut working = JoinSet::new();
             while let Some(Some(message)) = shutdown.run_until_cancelled(requests.next()).await {
                 while working.try_join_next().is_some() {}
@@ -36,7 +47,7 @@ impl Bus {
                     Ok(_) if working.len() >= IN_FLIGHT_MAX => {
                         Err(Failure::new(Code::Busy, "too many requests at once"))
                     }
-                    Ok(request) => Ok(handle(request)),
+                    Ok(request) => Ok(handle(state.clone(), request)),
                     Err(error) => {
                         Err(Failure::invalid(format!("the request cannot be read: {error}")))
                     }
@@ -50,7 +61,9 @@ impl Bus {
         });
         Ok(())
     }
+}
 
+impl Bus {
     async fn reply(&self, to: async_nats::Subject, answer: Result<impl Message, Failure>) {
         let fits = |reply: &Vec<u8>| reply.len() <= self.client.server_info().max_payload;
         let too_large =

@@ -20,6 +20,17 @@ impl Ledger {
         rows.into_iter().map(|(lane, shape)| Ok((LaneId(lane), from_json(&shape)?))).collect()
     }
 
+    /// The shapes of the newest `pods` pods, each with how many have it.
+    pub async fn recent_shapes(&self, pods: usize) -> Result<Vec<(Shape, u64)>> {
+        let rows = sqlx::query_as(
+            "SELECT shape, count(*) FROM (SELECT shape FROM pods ORDER BY uid DESC LIMIT $1) AS newest
+             GROUP BY shape ORDER BY 2, 1",
+        );
+        let rows: Vec<(String, i64)> =
+            rows.bind(pods as i64).fetch_all(&self.pool).await.step("reading recent shapes")?;
+        rows.into_iter().map(|(shape, count)| Ok((from_json(&shape)?, count as u64))).collect()
+    }
+
     /// The books of those of `names` that are nodes, as if the pods of `without` were not there.
     pub async fn node_books(
         &self,

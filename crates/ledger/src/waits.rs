@@ -39,17 +39,13 @@ impl Ledger {
 
     /// For a leader that has just read everything. The reasons that stay are shown until it has
     /// worked them out again.
-    pub async fn keep_waits_of(
-        &self,
-        epoch: Epoch,
-        lanes: impl Iterator<Item = LaneId>,
-    ) -> Result<()> {
+    pub async fn keep_waits_of(&self, epoch: Epoch, lanes: Vec<LaneId>) -> Result<()> {
         sqlx::query(
             "DELETE FROM waits WHERE EXISTS (SELECT FROM leadership WHERE epoch = $1)
              AND lane IN (SELECT lane FROM waits EXCEPT SELECT unnest($2::uuid[]))",
         )
         .bind(epoch.0)
-        .bind(lanes.map(|lane| lane.0).collect::<Vec<_>>())
+        .bind(lanes.iter().map(|lane| lane.0).collect::<Vec<_>>())
         .execute(&self.pool)
         .await
         .map(drop)

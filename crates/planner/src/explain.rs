@@ -200,7 +200,7 @@ impl Planner {
         }
         booked.iter().rev().for_each(|placement| self.release(placement));
         let mut message = format!(
-            "its gang must start {} together and there is room for {}",
+            "{} must start together, and there is room for {}",
             counted(request.need, "pod"),
             booked.len()
         );

@@ -30,7 +30,7 @@ impl std::fmt::Debug for Secret {
 pub struct Settings {
     pub database_url: Secret,
     pub nats_url: Secret,
-    pub instance: Option<String>,
+    pub instance: String,
     pub log: String,
     pub listen: SocketAddr,
     pub admin_token: Option<Secret>,
@@ -102,7 +102,11 @@ fn bad(key: &'static str, cause: impl Display) -> SettingsError {
 
 impl Settings {
     /// `overrides` come last, and win.
-    pub fn load(file: Option<&Path>, overrides: &[(&str, String)]) -> Result<Self, SettingsError> {
+    pub fn load(
+        default_instance: &str,
+        file: Option<&Path>,
+        overrides: &[(&str, String)],
+    ) -> Result<Self, SettingsError> {
         let mut texts = file.map(read_file).transpose()?.unwrap_or_default();
         // Other BERTH_ variables, such as BERTH_SERVER, are meant for the command line.
         let variables = config::Environment::with_prefix("BERTH").ignore_empty(true);
@@ -113,7 +117,7 @@ impl Settings {
         let settings = Self {
             database_url: texts.required_secret("database_url")?,
             nats_url: texts.required_secret("nats_url")?,
-            instance: texts.optional("instance")?,
+            instance: texts.or("instance", default_instance)?,
             log: texts.or("log", "info")?,
             listen: texts.or("listen", "127.0.0.1:7420")?,
             admin_token: texts.secret("admin_token"),

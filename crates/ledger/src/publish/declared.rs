@@ -20,7 +20,7 @@ impl Publisher<'_> {
                         self.write.limits.push((key.name.clone(), queue.limit.clone()))
                     }
                     Spec::Binding(_) => {
-                        drop(touched.bindings.insert(BindingKey::new(&key.namespace, &key.name)))
+                        touched.bindings.insert(BindingKey::new(&key.namespace, &key.name));
                     }
                     Spec::Rule(_) => touched.rules = true,
                     _ => {}

@@ -34,6 +34,8 @@ impl Ledger {
                 sqlx::query_scalar("SELECT answer FROM calls WHERE id = $1").bind(publication.call);
             let answer: String =
                 answer.fetch_one(&mut *tx).await.step("reading an earlier answer")?;
+            tx.rollback().await.step("rolling back")?;
+            self.discard(publication.stage).await?;
             return from_json(&answer);
         }
         if publication.parts > SMALL_CALL_PARTS {

@@ -15,7 +15,7 @@ mod typed;
 use berth_model::{
     Fault, HashMap, Kind, Labels, Object, ObjectKey, Refusal, Spec, Warning, limits,
 };
-pub use identity::identify;
+pub use identity::{api_versions, identify};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 pub use pod::shape_of_pod;
 pub use resources::parse_amounts;

@@ -1,0 +1,10 @@
+//! Plans placements and commits them. Any number of replicas may run.
+//!
+//! [`Core`] decides, synchronously; `service` connects it to NATS and Postgres.
+
+mod core;
+mod service;
+mod wire;
+
+pub use crate::core::{Core, Effect, Event};
+pub use service::start;

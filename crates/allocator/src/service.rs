@@ -1,0 +1,111 @@
+//! The allocator's shell: takes batches from the bus, and carries out what the core decides.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_bus::{Bus, Failure, Server, Topic, pb};
+use berth_ledger::{Epoch, Feed, Interest, Ledger};
+use berth_runtime::{Settings, Shutdown, describe};
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
+
+use crate::wire::{self, Shapes};
+use crate::{Core, Effect, Event};
+
+/// An idle replica stays warm, so that its first batch does not wait for it to read the cluster.
+const CATCH_UP_EVERY: Duration = Duration::from_secs(1);
+/// How many of the newest pods a starting allocator learns the mix from.
+const PODS_REMEMBERED: usize = 10_000;
+
+struct Allocator {
+    core: Core,
+    feed: Feed,
+    shapes: Shapes,
+    ledger: Ledger,
+}
+
+/// Returns once the allocator is ready; its tasks run until `shutdown`.
+pub async fn start(
+    ledger: Ledger,
+    bus: Bus,
+    settings: &Settings,
+    shutdown: &Shutdown,
+) -> anyhow::Result<JoinSet<()>> {
+    let mut allocator = Allocator {
+        core: Core::new(settings.policy, 0),
+        feed: ledger.feed(),
+        shapes: Shapes::default(),
+        ledger,
+    };
+    allocator.catch_up().await?;
+    for (shape, pods) in allocator.ledger.recent_shapes(PODS_REMEMBERED).await? {
+        allocator.core.remember(&shape, pods);
+    }
+    let allocator = Arc::new(Mutex::new(allocator));
+
+    let mut server = Server::new(&bus, shutdown);
+    server.tasks.spawn(stay_warm(allocator.clone(), shutdown.clone()));
+    server.serve((allocator, bus), place).await?;
+    Ok(server.tasks)
+}
+
+async fn stay_warm(allocator: Arc<Mutex<Allocator>>, shutdown: Shutdown) {
+    while shutdown.run_until_cancelled(tokio::time::sleep(CATCH_UP_EVERY)).await.is_some() {
+        if let Err(error) = allocator.lock().await.catch_up().await {
+            tracing::warn!("{}", describe(&error));
+        }
+    }
+}
+
+async fn place(
+    (allocator, bus): (Arc<Mutex<Allocator>>, Bus),
+    batch: pb::PlaceBatch,
+) -> Result<pb::BatchAnswer, Failure> {
+    let answer = allocator.lock().await.place(batch).await?;
+    if answer.transaction.is_some() {
+        bus.announce(Topic::Placed).await;
+    }
+    Ok(answer)
+}
+
+impl Allocator {
+    async fn catch_up(&mut self) -> berth_ledger::Result<()> {
+        let changes = self.feed.next(Interest::Allocating).await?;
+        self.core.step(Event::Changed(changes));
+        Ok(())
+    }
+
+    /// Reading the ledger after the batch arrives means that a refusal has seen every change that
+    /// its sender had seen, so no wake-up is lost.
+    async fn place(&mut self, batch: pb::PlaceBatch) -> Result<pb::BatchAnswer, Failure> {
+        let epoch = Epoch(batch.epoch);
+        let batch = self.shapes.resolve(&self.ledger, batch).await?;
+        self.catch_up().await?;
+
+        // Planning can take a while, and must not hold up the heartbeat.
+        let mut effects =
+            VecDeque::from(tokio::task::block_in_place(|| self.core.step(Event::Offered(batch))));
+        let mut committed = Ok(None);
+        while let Some(effect) = effects.pop_front() {
+            match effect {
+                Effect::Commit(groups) => {
+                    let result = self.ledger.commit(epoch, &groups).await;
+                    let placed = result
+                        .as_ref()
+                        .map(|committed| committed.placed.clone())
+                        .unwrap_or_default();
+                    committed = result.map(|committed| committed.transaction);
+                    effects.extend(self.core.step(Event::Committed(placed)));
+                }
+                Effect::Reread { nodes, queues } => self.feed.doubt_books(nodes, queues),
+                Effect::Answer(verdicts) => {
+                    let transaction = committed?;
+                    transaction.into_iter().for_each(|transaction| self.feed.skip(transaction));
+                    return Ok(wire::answer(verdicts, transaction));
+                }
+            }
+        }
+        unreachable!("the core answers every batch")
+    }
+}

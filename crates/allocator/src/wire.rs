@@ -1,0 +1,99 @@
+//! Batches in, and verdicts out.
+
+use std::sync::Arc;
+
+use berth_bus::pb::batch_answer::{self, verdict::Outcome};
+use berth_bus::{Failure, pb, uuid_from};
+use berth_ledger::Ledger;
+use berth_model::{Batch, Group, HashMap, LaneId, Member, PodUid, Shape, Verdict};
+
+/// A lane's shape never changes, so the cache needs no invalidation, only a bound.
+const SHAPES_KEPT: usize = 20_000;
+
+/// The shapes of the lanes that batches have named.
+#[derive(Default)]
+pub struct Shapes(HashMap<LaneId, Arc<Shape>>);
+
+impl Shapes {
+    /// A member whose pod has been deleted is left out.
+    pub async fn resolve(
+        &mut self,
+        ledger: &Ledger,
+        batch: pb::PlaceBatch,
+    ) -> Result<Batch, Failure> {
+        if self.0.len() > SHAPES_KEPT {
+            self.0.clear();
+        }
+        let lanes = batch
+            .lanes
+            .iter()
+            .map(|lane| uuid_from("lanes", lane).map(LaneId))
+            .collect::<Result<Vec<_>, _>>()?;
+        let identify = |member: &pb::place_batch::Member| {
+            let lane = lanes
+                .get(member.lane as usize)
+                .ok_or_else(|| Failure::invalid("lane: is not an index into lanes"))?;
+            Ok::<_, Failure>((*lane, PodUid(uuid_from("uid", &member.uid)?)))
+        };
+
+        let mut unknown: HashMap<LaneId, PodUid> = HashMap::default();
+        for member in batch.groups.iter().flat_map(|group| &group.members) {
+            let (lane, uid) = identify(member)?;
+            if !self.0.contains_key(&lane) {
+                unknown.entry(lane).or_insert(uid);
+            }
+        }
+        if !unknown.is_empty() {
+            self.0.extend(ledger.shapes_of(&unknown.into_values().collect::<Vec<_>>()).await?);
+        }
+
+        let group = |group: &pb::place_batch::Group| {
+            let members = group.members.iter().filter_map(|member| {
+                let (lane, uid) = identify(member).ok()?;
+                Some(Member {
+                    uid,
+                    lane,
+                    shape: self.0.get(&lane)?.clone(),
+                    first_try: member.first_try,
+                })
+            });
+            Group {
+                queue: group.queue.as_str().into(),
+                need: group.need as usize,
+                members: members.collect(),
+                explain: group.explain,
+            }
+        };
+        Ok(Batch { groups: batch.groups.iter().map(group).collect() })
+    }
+}
+
+/// Reasons make up most of an answer, which must fit in one message.
+const REASON_BYTES_MAX: usize = 400_000;
+
+pub fn answer(verdicts: Vec<Verdict>, transaction: Option<i64>) -> pb::BatchAnswer {
+    let mut reason_bytes = 0;
+    let verdict = |verdict| {
+        let outcome = match verdict {
+            Verdict::Retry => None,
+            Verdict::Placed(uids) => Some(Outcome::Placed(batch_answer::Placed {
+                uids: uids.into_iter().map(|uid: PodUid| uid.0.into()).collect(),
+            })),
+            Verdict::Refused { wait_for, reason } => {
+                let (cause, message) = reason
+                    .map(|reason| (reason.cause.to_string(), reason.message))
+                    .unwrap_or_default();
+                reason_bytes += message.len();
+                let refused = batch_answer::Refused {
+                    waits_for_room: wait_for.room,
+                    waits_for_quota: wait_for.quota,
+                    cause,
+                    message,
+                };
+                (reason_bytes <= REASON_BYTES_MAX).then_some(Outcome::Refused(refused))
+            }
+        };
+        batch_answer::Verdict { outcome }
+    };
+    pb::BatchAnswer { verdicts: verdicts.into_iter().map(verdict).collect(), transaction }
+}

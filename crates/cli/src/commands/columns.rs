@@ -1,0 +1,277 @@
+//! The columns of `berth get`'s tables.
+
+use std::time::SystemTime;
+
+use berth_gateway::api::Resource;
+use berth_model::{Amounts, Grant, Quantity, WHOLE_MILLI, format_amount, names};
+use serde_json::Value;
+
+use crate::output;
+
+const NONE: &str = "<none>";
+
+type Column = (&'static str, fn(&Value) -> String);
+
+const NAMESPACE: Column = ("NAMESPACE", |o| text(&o["metadata"]["namespace"]));
+const NAME: Column = ("NAME", |o| text(&o["metadata"]["name"]));
+const AGE: Column = ("AGE", age);
+
+/// The usual columns, and those that `-o wide` adds.
+fn columns(resource: Resource) -> (&'static [Column], &'static [Column]) {
+    match resource {
+        Resource::Nodes => NODES,
+        Resource::Devices => DEVICES,
+        Resource::Pods => PODS,
+        Resource::Jobs => JOBS,
+        Resource::Queues => QUEUES,
+        Resource::QueueBindings => BINDINGS,
+        Resource::Rules => RULES,
+        Resource::PriorityClasses => CLASSES,
+    }
+}
+
+pub fn table(
+    resource: Resource,
+    objects: impl Iterator<Item = Value>,
+    all_namespaces: bool,
+    wide: bool,
+) -> String {
+    let (usual, more) = columns(resource);
+    let namespace = [NAMESPACE].into_iter().filter(|_| {
+        super::kinds::is_namespaced(resource) && (all_namespaces || resource == Resource::Rules)
+    });
+    let columns: Vec<Column> = namespace
+        .chain(usual.iter().copied())
+        .chain(more.iter().copied().filter(|_| wide))
+        .collect();
+    let header: Vec<&str> = columns.iter().map(|(title, _)| *title).collect();
+    output::table(
+        &header,
+        objects.map(|object| columns.iter().map(|(_, cell)| cell(&object)).collect::<Vec<_>>()),
+    )
+}
+
+const NODES: (&[Column], &[Column]) = (
+    &[
+        NAME,
+        ("STATUS", |o| {
+            if o["spec"]["unschedulable"] == true { "Cordoned" } else { "Ready" }.to_owned()
+        }),
+        ("MODEL", |o| text(&o["metadata"]["labels"][names::GPU_PRODUCT_LABEL])),
+        ("GPUS", |o| allocated(o, names::GPU)),
+        ("CPU", |o| allocated(o, names::CPU)),
+        ("MEMORY", |o| allocated(o, names::MEMORY)),
+        ("PODS", |o| allocated(o, names::PODS)),
+        AGE,
+    ],
+    &[
+        ("TAINTS", |o| {
+            joined(
+                items(&o["spec"]["taints"])
+                    .map(|taint| format!("{}:{}", text(&taint["key"]), text(&taint["effect"]))),
+            )
+        }),
+        ("LABELS", |o| pairs(&o["metadata"]["labels"])),
+    ],
+);
+
+const DEVICES: (&[Column], &[Column]) = (
+    &[
+        ("NODE", |o| text(&o["spec"]["nodeName"])),
+        ("ID", |o| {
+            text(&o["spec"]["id"]) + if o["status"]["present"] == true { "" } else { " (gone)" }
+        }),
+        ("MODEL", |o| text(&o["spec"]["model"])),
+        ("COMPUTE", |o| format!("{}/{WHOLE_MILLI}", o["status"]["milli"])),
+        ("MEMORY", |o| match o["spec"]["memoryMiB"].as_u64() {
+            Some(total @ 1..) => format!("{}/{total}Mi", o["status"]["memoryMiB"]),
+            _ => "<unknown>".to_owned(),
+        }),
+        ("PODS", |o| joined(items(&o["status"]["pods"]).map(text))),
+    ],
+    &[],
+);
+
+const PODS: (&[Column], &[Column]) = (
+    &[
+        NAME,
+        ("STATUS", |o| text(&o["status"]["phase"])),
+        ("QUEUE", |o| text(&o["metadata"]["annotations"][names::ASSIGNED_QUEUE])),
+        ("NODE", |o| text(&o["spec"]["nodeName"])),
+        ("DEVICES", devices),
+        ("REASON", |o| text(&o["status"]["conditions"][0]["reason"])),
+        AGE,
+    ],
+    &[
+        ("PRIORITY", |o| o["spec"]["priority"].as_i64().unwrap_or(0).to_string()),
+        ("RULES", |o| text(&o["metadata"]["annotations"][names::APPLIED_RULES])),
+        ("MESSAGE", |o| text(&o["status"]["conditions"][0]["message"])),
+    ],
+);
+
+const JOBS: (&[Column], &[Column]) = (
+    &[
+        NAME,
+        ("STATUS", |o| match o["status"]["conditions"][0]["type"].as_str() {
+            Some(outcome) => outcome.to_owned(),
+            None => if o["spec"]["suspend"] == true { "Suspended" } else { "Active" }.to_owned(),
+        }),
+        ("COMPLETIONS", |o| {
+            let wanted = o["spec"]["completions"]
+                .as_u64()
+                .or(o["spec"]["parallelism"].as_u64())
+                .unwrap_or(1);
+            format!("{}/{wanted}", o["status"]["succeeded"])
+        }),
+        ("ACTIVE", |o| text(&o["status"]["active"])),
+        ("FAILED", |o| text(&o["status"]["failed"])),
+        AGE,
+    ],
+    &[],
+);
+
+const QUEUES: (&[Column], &[Column]) = (
+    &[
+        NAME,
+        ("GPUS", |o| within_limit(o, names::GPU)),
+        ("CPU", |o| within_limit(o, names::CPU)),
+        ("MEMORY", |o| within_limit(o, names::MEMORY)),
+        ("RUNNING", |o| text(&o["status"]["running"])),
+        ("PENDING", |o| text(&o["status"]["pending"])),
+        AGE,
+    ],
+    &[
+        ("NAMESPACES", |o| {
+            if items(&o["spec"]["namespaces"]).count() == 0 {
+                "<all>".to_owned()
+            } else {
+                joined(items(&o["spec"]["namespaces"]).map(text))
+            }
+        }),
+        ("PARENT", |o| text(&o["spec"]["parent"])),
+        ("LIMIT", |o| pairs(&o["spec"]["limit"])),
+    ],
+);
+
+const BINDINGS: (&[Column], &[Column]) = (
+    &[
+        NAME,
+        ("QUEUE", |o| text(&o["spec"]["queue"])),
+        ("MIN", |o| text(&o["spec"]["minMember"])),
+        ("PHASE", |o| text(&o["status"]["phase"])),
+        ("SCHEDULED", |o| text(&o["status"]["scheduled"])),
+        ("PENDING", |o| text(&o["status"]["pending"])),
+        AGE,
+    ],
+    &[
+        ("CLASS", |o| text(&o["spec"]["priorityClassName"])),
+        ("JOB", |o| text(&o["spec"]["jobRef"]["name"])),
+    ],
+);
+
+const RULES: (&[Column], &[Column]) = (
+    &[
+        NAME,
+        ("ORDER", |o| o["spec"]["order"].as_i64().unwrap_or(0).to_string()),
+        ("STRATEGY", |o| {
+            o["spec"]["scheduling"]["mergeStrategy"]
+                .as_str()
+                .filter(|s| !s.is_empty())
+                .unwrap_or("OverwriteAll")
+                .to_owned()
+        }),
+        ("TARGETS", |o| pairs(&o["spec"]["targetLabels"]).replace(NONE, "<all>")),
+        ("MATCHING", |o| text(&o["status"]["matchingPods"])),
+        AGE,
+    ],
+    &[("SELECTOR", |o| pairs(&o["spec"]["scheduling"]["nodeSelector"]))],
+);
+
+const CLASSES: (&[Column], &[Column]) = (
+    &[
+        NAME,
+        ("VALUE", |o| text(&o["value"])),
+        ("GLOBAL-DEFAULT", |o| (o["globalDefault"] == true).to_string()),
+        AGE,
+    ],
+    &[],
+);
+
+fn text(value: &Value) -> String {
+    match value {
+        Value::String(text) if !text.is_empty() => text.clone(),
+        Value::Number(number) => number.to_string(),
+        _ => NONE.to_owned(),
+    }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn joined(parts: impl Iterator<Item = String>) -> String {
+    text(&parts.collect::<Vec<_>>().join(",").into())
+}
+
+fn pairs(map: &Value) -> String {
+    joined(
+        map.as_object()
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| format!("{key}={}", text(value).replace(NONE, ""))),
+    )
+}
+
+fn age(object: &Value) -> String {
+    let created = object["metadata"]["creationTimestamp"]
+        .as_str()
+        .and_then(|time| humantime::parse_rfc3339(time).ok());
+    output::span(
+        created
+            .and_then(|created| SystemTime::now().duration_since(created).ok())
+            .unwrap_or_default()
+            .as_secs() as f64,
+    )
+}
+
+/// Memory is rounded to GiB, which reads better than an exact count of KiB.
+fn amount(list: &Value, resource: &str) -> Option<String> {
+    let amount = Amounts::in_unit(resource, text(&list[resource]).parse::<Quantity>().ok()?);
+    Some(match resource {
+        names::MEMORY if amount >= 1 << 30 => {
+            format!("{}Gi", (amount as f64 / f64::from(1 << 30) * 10.0).round() / 10.0)
+        }
+        names::GPU => output::number(amount as f64 / 1e6),
+        _ => format_amount(resource, amount),
+    })
+}
+
+/// `USED/TOTAL`, or `USED` if there is no total.
+fn fraction(used: &Value, total: &Value, resource: &str) -> String {
+    let used = amount(used, resource).unwrap_or_else(|| "0".to_owned());
+    amount(total, resource).map_or(used.clone(), |total| format!("{used}/{total}"))
+}
+
+fn allocated(node: &Value, resource: &str) -> String {
+    fraction(
+        &node["status"][berth_manifest::render::NODE_ALLOCATED],
+        &node["status"]["allocatable"],
+        resource,
+    )
+}
+
+fn within_limit(queue: &Value, resource: &str) -> String {
+    fraction(&queue["status"]["used"], &queue["spec"]["limit"], resource)
+}
+
+/// `gpu-0,gpu-1` for whole cards, and `gpu-0(25%)` or `gpu-0(8192Mi)` for a share.
+fn devices(pod: &Value) -> String {
+    let annotation = pod["metadata"]["annotations"][names::DEVICES].as_str().unwrap_or("[]");
+    let grants: Vec<Grant> = serde_json::from_str(annotation).unwrap_or_default();
+    let mut seen_whole = berth_model::HashSet::default();
+    joined(grants.iter().filter_map(|Grant { id, milli, memory_mib, .. }| match *milli {
+        WHOLE_MILLI => seen_whole.insert(id).then(|| id.clone()),
+        0 => Some(format!("{id}({memory_mib}Mi)")),
+        _ => Some(format!("{id}({}%)", f64::from(*milli) / 10.0)),
+    }))
+}

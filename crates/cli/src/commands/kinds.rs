@@ -1,0 +1,87 @@
+//! The names by which `get` and `delete` know each kind.
+
+use berth_gateway::api::Resource;
+
+fn other_names(resource: Resource) -> &'static [&'static str] {
+    match resource {
+        Resource::Nodes => &["node", "no"],
+        Resource::Devices => &["device", "gpus", "gpu"],
+        Resource::Pods => &["pod", "po"],
+        Resource::Jobs => &["job"],
+        Resource::Queues => &["queue", "q"],
+        Resource::QueueBindings => &["queuebinding", "qb"],
+        Resource::Rules => &[
+            "rule",
+            "par",
+            "cpar",
+            "podassignmentrule",
+            "podassignmentrules",
+            "clusterpodassignmentrule",
+            "clusterpodassignmentrules",
+        ],
+        Resource::PriorityClasses => &["priorityclass", "pc"],
+    }
+}
+
+pub fn singular(resource: Resource) -> &'static str {
+    other_names(resource)[0]
+}
+
+pub fn is_namespaced(resource: Resource) -> bool {
+    matches!(resource, Resource::Pods | Resource::Jobs | Resource::QueueBindings | Resource::Rules)
+}
+
+/// `KIND`, or `KIND/NAME`.
+#[derive(Clone)]
+pub struct Target {
+    pub resource: Resource,
+    pub name: Option<String>,
+    /// For rules, if the word used says which of their two kinds is meant.
+    pub rule_kind: Option<berth_model::Kind>,
+}
+
+impl std::str::FromStr for Target {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (word, name) =
+            text.split_once('/').map_or((text, None), |(word, name)| (word, Some(name.to_owned())));
+        let word = word.to_lowercase();
+        let resource = Resource::ALL
+            .into_iter()
+            .find(|resource| resource.plural() == word || other_names(*resource).contains(&&*word));
+        let resource = resource.ok_or_else(|| {
+            format!("choose from {}", Resource::ALL.map(Resource::plural).join(", "))
+        })?;
+        let rule_kind = match word.as_bytes() {
+            _ if resource != Resource::Rules => None,
+            [b'c', ..] => Some(berth_model::Kind::ClusterPodAssignmentRule),
+            [b'p', ..] => Some(berth_model::Kind::PodAssignmentRule),
+            _ => None,
+        };
+        Ok(Self { resource, name, rule_kind })
+    }
+}
+
+impl Target {
+    /// The objects of this kind in `namespace`, or in all, each as JSON.
+    pub fn fetch(
+        &self,
+        client: &crate::client::Client,
+        namespace: Option<&str>,
+        name: Option<&str>,
+    ) -> anyhow::Result<Vec<Box<serde_json::value::RawValue>>> {
+        #[derive(serde::Deserialize)]
+        struct List {
+            items: Vec<Box<serde_json::value::RawValue>>,
+        }
+        let query = [("namespace", namespace), ("name", name)];
+        let query: Vec<_> =
+            query.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+        let List { mut items } = serde_json::from_slice(&client.list(self.resource, &query)?)?;
+        if let Some(kind) = self.rule_kind {
+            items.retain(|item| super::results::Head::of(item.get()).kind == kind.name());
+        }
+        Ok(items)
+    }
+}

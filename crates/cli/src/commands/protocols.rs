@@ -1,0 +1,95 @@
+//! Runs a packing protocol for each policy and seed, and prints the means.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use berth_model::counted;
+use berth_planner::Policy;
+use berth_simulator::{Figure, Protocol, Trial, Workload};
+use serde::Serialize;
+
+use crate::output;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Mean {
+    policy: &'static str,
+    demand_percent: u64,
+    allocated_percent: f64,
+    idle_gpus: f64,
+    idle_gpus_by_seed: Vec<f64>,
+}
+
+pub fn compare(
+    workload: &Workload,
+    protocol: Protocol,
+    policies: &[Policy],
+    seeds: u64,
+    as_json: bool,
+) -> anyhow::Result<()> {
+    let trials = policies
+        .iter()
+        .flat_map(|&policy| (1..=seeds).map(move |seed| Trial { protocol, policy, seed }));
+    let figures = run_all(workload, &trials.collect::<Vec<_>>());
+
+    let gpus = workload.gpus() as f64;
+    let mut means = Vec::new();
+    for (point, Figure { demand_percent, .. }) in figures[0].iter().enumerate() {
+        for (policy, by_seed) in policies.iter().zip(figures.chunks(seeds as usize)) {
+            let idle_gpus_by_seed: Vec<f64> =
+                by_seed.iter().map(|figures| gpus - figures[point].allocated_gpus).collect();
+            let idle_gpus = idle_gpus_by_seed.iter().sum::<f64>() / seeds as f64;
+            let allocated_percent = 100.0 * (1.0 - idle_gpus / gpus);
+            means.push(Mean {
+                policy: policy.name(),
+                demand_percent: *demand_percent,
+                allocated_percent,
+                idle_gpus,
+                idle_gpus_by_seed,
+            });
+        }
+    }
+
+    let name = format!("{protocol:?}").to_lowercase();
+    if as_json {
+        return output::print_json(
+            &serde_json::json!({"protocol": name, "gpus": workload.gpus(), "seeds": seeds, "results": means}),
+        );
+    }
+    let rows = means.iter().map(|mean| {
+        let (least, most) = mean
+            .idle_gpus_by_seed
+            .iter()
+            .fold((f64::MAX, 0.0_f64), |(least, most), idle| (least.min(*idle), most.max(*idle)));
+        [
+            format!("{}%", mean.demand_percent),
+            mean.policy.to_owned(),
+            format!("{:.2}%", mean.allocated_percent),
+            format!("{:.1}", mean.idle_gpus),
+            format!("{least:.1} to {most:.1}"),
+        ]
+    });
+    let table = output::table(&["DEMAND", "POLICY", "ALLOCATED", "IDLE-GPUS", "BY-SEED"], rows);
+    output::print(format_args!(
+        "The {name} protocol on {}, as the mean of {}.\n\n{table}",
+        counted(gpus, "GPU"),
+        counted(seeds, "seed")
+    ))
+}
+
+/// On every core, with the results in the order of `trials`.
+fn run_all(workload: &Workload, trials: &[Trial]) -> Vec<Vec<Figure>> {
+    let bar = output::progress("simulating", trials.len() as u64);
+    let (next, results) = (AtomicUsize::new(0), vec![OnceLock::new(); trials.len()]);
+    let work = || {
+        while let Some((trial, result)) =
+            trials.iter().zip(&results).nth(next.fetch_add(1, Ordering::Relaxed))
+        {
+            result.get_or_init(|| workload.run(*trial));
+            bar.inc(1);
+        }
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(trials.len());
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    results.into_iter().filter_map(OnceLock::into_inner).collect()
+}

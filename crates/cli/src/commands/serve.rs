@@ -1,0 +1,145 @@
+//! `berth serve`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::bail;
+use backon::{ConstantBuilder, Retryable};
+use berth_bus::{Bus, ConnectError, pb};
+use berth_ledger::Ledger;
+use berth_runtime::{Settings, Shutdown, describe};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+const RETRY_EVERY: Duration = Duration::from_millis(100);
+/// Work that is cut off after this is rolled back, and done again by whoever comes next.
+const STOP_WITHIN: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Service {
+    Gateway,
+    PodAssignment,
+    QueueBinding,
+    Allocator,
+    DeviceRegistry,
+}
+
+impl Service {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gateway => "gateway",
+            Self::PodAssignment => "pod-assignment",
+            Self::QueueBinding => "queue-binding",
+            Self::Allocator => "allocator",
+            Self::DeviceRegistry => "device-registry",
+        }
+    }
+}
+
+/// Run one service, against a Postgres and a NATS of your own
+///
+/// Settings come from the file and then from BERTH_* variables; docs/reference.md lists them.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  export BERTH_DATABASE_URL=postgres://berth:PASSWORD@db/berth BERTH_NATS_URL=nats://bus:4222
+  berth serve allocator
+  berth serve gateway --config /etc/berth.toml")]
+pub struct Serve {
+    service: Service,
+    /// A TOML file of settings
+    #[arg(long, env = "BERTH_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl Serve {
+    pub fn run(self) -> anyhow::Result<()> {
+        let instance =
+            format!("{}-{}", self.service.name(), hex::encode(rand::random::<[u8; 3]>()));
+        let settings = Settings::load(&instance, self.config.as_deref(), &[])?;
+        berth_runtime::start_logging(&settings);
+        if self.service != Service::Gateway {
+            // After a panic the view cannot be trusted, and a new process rebuilds it. The gateway has none.
+            let report = std::panic::take_hook();
+            std::panic::set_hook(Box::new(move |panic| {
+                report(panic);
+                std::process::exit(101);
+            }));
+        }
+        let runtime = tokio::runtime::Runtime::new()?;
+        let result = runtime.block_on(serve(self.service, &settings));
+        runtime.shutdown_background();
+        result
+    }
+}
+
+async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
+    let shutdown = berth_runtime::shutdown_on_signal()?;
+    let Some(started) = shutdown.run_until_cancelled(start(service, settings, &shutdown)).await
+    else {
+        return Ok(());
+    };
+    let (ledger, bus, mut tasks) = started?;
+    tracing::info!(instance = settings.instance, "{} is ready", service.name());
+
+    let heartbeat = pb::Heartbeat {
+        service: service.name().to_owned(),
+        instance: settings.instance.clone(),
+        pid: std::process::id(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        leaving: false,
+    };
+    let mut beating = std::pin::pin!(bus.beat_until(&shutdown, heartbeat));
+    tokio::select! {
+        () = &mut beating => {}
+        _ = tasks.join_next() => match shutdown.is_cancelled() {
+            true => beating.await,
+            false => bail!("a task of {} ended unexpectedly", service.name()),
+        },
+    }
+    if timeout(STOP_WITHIN, tasks.join_all()).await.is_err() {
+        tracing::warn!("stopping with work unfinished; it will be rolled back");
+    }
+    bus.flush().await;
+    let _ = timeout(5 * RETRY_EVERY, ledger.close()).await;
+    tracing::info!("{} has stopped", service.name());
+    Ok(())
+}
+
+/// Waits for Postgres and NATS for as long as it takes, but not through a wrong password.
+async fn start(
+    service: Service,
+    settings: &Settings,
+    shutdown: &Shutdown,
+) -> anyhow::Result<(Ledger, Bus, JoinSet<()>)> {
+    let pauses = ConstantBuilder::new().with_delay(RETRY_EVERY).without_max_times();
+    let mut last_said = String::new();
+    let mut say = |error: &(dyn std::error::Error + 'static)| {
+        if std::mem::replace(&mut last_said, describe(error)) != last_said {
+            tracing::info!("waiting: {last_said}");
+        }
+    };
+    let is_transient = |error: &berth_ledger::Error| error.is_outage() || error.is_contention();
+
+    let connect = || Bus::connect(settings.nats_url.expose(), &settings.instance);
+    let bus = connect
+        .retry(pauses)
+        .when(ConnectError::is_transient)
+        .notify(|error, _| say(error))
+        .await?;
+    let attempt = || async {
+        let ledger = Ledger::connect(settings.database_url.expose(), &settings.instance).await?;
+        let (own, bus) = (ledger.clone(), bus.clone());
+        let tasks = match service {
+            Service::Gateway => berth_gateway::start(own, bus, settings, shutdown).await,
+            Service::PodAssignment => berth_pod_assignment::start(own, bus, shutdown).await,
+            Service::QueueBinding => berth_queue_binding::start(own, bus, settings, shutdown).await,
+            Service::Allocator => berth_allocator::start(own, bus, settings, shutdown).await,
+            Service::DeviceRegistry => berth_device_registry::start(own, bus, shutdown).await,
+        };
+        anyhow::Ok((ledger, tasks?))
+    };
+    let attempts =
+        attempt.retry(pauses).when(|error| error.downcast_ref().is_some_and(is_transient));
+    let (ledger, tasks) = attempts.notify(|error, _| say(&**error)).await?;
+    Ok((ledger, bus, tasks))
+}

@@ -1,0 +1,64 @@
+//! `berth status`.
+
+use berth_gateway::api;
+use clap::ValueEnum;
+
+use super::JsonOutput;
+use super::serve::Service;
+use crate::client::Connection;
+use crate::output::{self, number, percent};
+
+/// Count pods, nodes and GPUs, and show which services are up
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth status
+  berth status -o json | jq .pods.pending")]
+pub struct Status {
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<JsonOutput>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Status {
+    pub fn run(self) -> anyhow::Result<()> {
+        let status: api::Status = self.connection.client()?.get(api::STATUS)?;
+        if self.output.is_some() {
+            return output::print_json(&status);
+        }
+        let api::Status { pods, nodes, gpus, queues, leader, services } = status;
+        let replicas = Service::value_variants().iter().map(|service| {
+            match services.iter().filter(|heard| heard.service == service.name()).count() {
+                0 => format!("{} DOWN", service.name()),
+                1 => service.name().to_owned(),
+                count => format!("{} x{count}", service.name()),
+            }
+        });
+        let rows = [
+            [
+                "Pods:".to_owned(),
+                format!(
+                    "{} running, {} pending, {} finished",
+                    pods.running, pods.pending, pods.finished
+                ),
+            ],
+            [
+                "GPUs:".to_owned(),
+                format!(
+                    "{} of {} allocated ({})",
+                    number(gpus.allocated),
+                    gpus.total,
+                    percent(gpus.allocated, gpus.total as f64)
+                ),
+            ],
+            ["Nodes:".to_owned(), nodes.to_string()],
+            ["Queues:".to_owned(), queues.to_string()],
+            ["Services:".to_owned(), replicas.collect::<Vec<_>>().join(", ")],
+            [
+                "Leader:".to_owned(),
+                leader.unwrap_or_else(|| "none, so nothing is being placed".to_owned()),
+            ],
+        ];
+        output::print(output::table(&[], rows))
+    }
+}

@@ -1,0 +1,134 @@
+//! The files given with `-f`, and what is said about their objects.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use berth_manifest::{Document, Input, ReadOptions};
+use berth_model::{Refusal, Warning, limits};
+
+use crate::output;
+
+/// More are counted, not shown.
+const WARNINGS_SHOWN: usize = 20;
+const EXTENSIONS: [&str; 4] = ["yaml", "yml", "json", "csv"];
+
+pub fn read(paths: &[PathBuf], options: ReadOptions) -> anyhow::Result<Vec<Document>> {
+    if paths.iter().filter(|path| path.as_os_str() == "-").count() > 1 {
+        return Err(crate::wrong_call("standard input (-f -) can be read only once"));
+    }
+    let files =
+        paths.iter().map(|path| files_at(path)).collect::<anyhow::Result<Vec<_>>>()?.concat();
+    let sizes: Vec<u64> =
+        files.iter().map(|file| file.metadata().map_or(0, |metadata| metadata.len())).collect();
+    let mut total = 0;
+    for (file, size) in files.iter().zip(&sizes) {
+        total += size;
+        ensure!(
+            total <= limits::INPUT_BYTES as u64,
+            "{}: {}",
+            file.display(),
+            limits::too_many_bytes()
+        );
+    }
+
+    let (mut input, bar) = (Input::default(), output::progress("reading", total));
+    for (file, size) in files.iter().zip(sizes) {
+        let name = if file.as_os_str() == "-" {
+            "standard input".to_owned()
+        } else {
+            file.display().to_string()
+        };
+        let bytes = bytes_of(file).with_context(|| format!("reading {name}"))?;
+        berth_manifest::read(&name, &bytes, options, &mut input)?;
+        bar.inc(size);
+    }
+    drop(bar);
+    show_warnings(input.warnings);
+    if input.documents.is_empty() {
+        bail!(
+            "there are no objects in {}",
+            paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ")
+        );
+    }
+    Ok(input.documents)
+}
+
+/// A folder stands for its manifests, by name.
+fn files_at(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let entries =
+        path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<PathBuf> = entries.with_context(|| format!("reading {}", path.display()))?;
+    files.retain(|file| {
+        file.is_file()
+            && file
+                .extension()
+                .is_some_and(|own| EXTENSIONS.iter().any(|known| own.eq_ignore_ascii_case(known)))
+    });
+    files.sort();
+    Ok(files)
+}
+
+/// Stops just past the limit, so that an endless pipe is refused too.
+fn bytes_of(file: &Path) -> std::io::Result<Vec<u8>> {
+    let source: Box<dyn Read> = if file.as_os_str() == "-" {
+        Box::new(std::io::stdin())
+    } else {
+        Box::new(File::open(file)?)
+    };
+    let mut bytes = Vec::new();
+    source.take(limits::INPUT_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// With the file and line of the object, if it came from one.
+pub fn locate(documents: &[Document], refusal: &Refusal) -> String {
+    match documents.get(refusal.index).filter(|document| !document.origin.file.is_empty()) {
+        Some(document) => format!("{}: {refusal}", document.origin),
+        None => refusal.to_string(),
+    }
+}
+
+pub fn warn(documents: &[Document], warnings: &[Warning]) {
+    show_warnings(warnings.iter().map(|warning| locate(documents, warning)).collect());
+}
+
+fn show_warnings(warnings: Vec<String>) {
+    warnings
+        .iter()
+        .take(WARNINGS_SHOWN)
+        .for_each(|warning| output::note(format_args!("warning: {warning}")));
+    if warnings.len() > WARNINGS_SHOWN {
+        output::note("warning: there are more warnings, which are not shown");
+    }
+}
+
+/// Puts the documents that name no namespace in `namespace`. One that names another is refused.
+pub fn set_namespace(documents: &mut [Document], namespace: &str) -> anyhow::Result<()> {
+    for document in documents {
+        let mut object: serde_json::Value = serde_json::from_str(&document.json)?;
+        let is_namespaced = object["kind"]
+            .as_str()
+            .and_then(berth_model::Kind::named)
+            .is_some_and(|kind| kind.is_namespaced());
+        let Some(metadata) =
+            object.get_mut("metadata").filter(|metadata| is_namespaced && metadata.is_object())
+        else {
+            continue;
+        };
+        match metadata["namespace"].as_str().filter(|own| !own.is_empty()) {
+            Some(own) => ensure!(
+                own == namespace,
+                "{}: metadata.namespace: is {own:?}, but -n says {namespace:?}",
+                document.origin
+            ),
+            None => metadata["namespace"] = namespace.into(),
+        }
+        document.json = object.to_string();
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! Results to stdout; progress and notes to stderr.
+
+use std::fmt::Display;
+use std::io::{self, BufWriter, Write};
+use std::time::Duration;
+
+use berth_manifest::render::{LIST_END, LIST_START};
+use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+
+/// Writes to stdout. A reader that has seen enough, such as `head`, is no error.
+pub fn emit(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
+    let mut stdout = BufWriter::new(io::stdout().lock());
+    match write(&mut stdout).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("writing the output"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn print(text: impl Display) -> anyhow::Result<()> {
+    emit(|out| writeln!(out, "{text}"))
+}
+
+pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
+    print(serde_json::to_string_pretty(value)?)
+}
+
+/// A `List`, an item at a time.
+pub fn print_json_list(items: impl Iterator<Item = impl Serialize>) -> anyhow::Result<()> {
+    emit(|out| {
+        out.write_all(LIST_START.as_bytes())?;
+        for (position, item) in items.enumerate() {
+            out.write_all(if position == 0 { b"\n" } else { b",\n" })?;
+            serde_json::to_writer_pretty(&mut *out, &item)?;
+        }
+        writeln!(out, "\n{LIST_END}")
+    })
+}
+
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Aligned columns with no rules, like kubectl's.
+pub fn table<C: Display>(
+    header: &[&str],
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = C>>,
+) -> String {
+    let printable = |cell: C| cell.to_string().replace(char::is_control, " ");
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    if !header.is_empty() {
+        table.set_header(header);
+    }
+    for row in rows {
+        table.add_row(row.into_iter().map(printable));
+    }
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 3));
+    }
+    table.trim_fmt()
+}
+
+/// Drawn only on a terminal, and gone when dropped.
+pub fn progress(doing: &'static str, total: u64) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{spinner} {msg:12} {wide_bar} {percent:>3}% {elapsed}")
+            .expect("a valid template");
+    let bar = ProgressBar::new(total)
+        .with_style(style)
+        .with_message(doing)
+        .with_finish(ProgressFinish::AndClear);
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(100));
+    }
+    bar
+}
+
+pub fn percent(part: f64, whole: f64) -> String {
+    if whole > 0.0 { format!("{:.1}%", 100.0 * part / whole) } else { "-".to_owned() }
+}
+
+/// With up to two decimals.
+pub fn number(value: f64) -> String {
+    ((value * 100.0).round() / 100.0 + 0.0).to_string()
+}
+
+/// The two largest units, as kubectl shows an age.
+pub fn span(seconds: f64) -> String {
+    let whole = seconds as u64;
+    let two = |large: u64, large_unit, small: u64, small_unit| match whole % large / small {
+        0 => format!("{}{large_unit}", whole / large),
+        rest => format!("{}{large_unit}{rest}{small_unit}", whole / large),
+    };
+    match whole {
+        0..120 => format!("{}s", number(seconds)),
+        120..3600 => two(60, 'm', 1, 's'),
+        3600..172_800 => two(3600, 'h', 60, 'm'),
+        _ => two(86_400, 'd', 3600, 'h'),
+    }
+}

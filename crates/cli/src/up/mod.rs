@@ -1,0 +1,187 @@
+//! `berth up` and `berth down`: a private Postgres, a private NATS and every service, supervised.
+
+mod dir;
+mod nats;
+mod postgres;
+mod process;
+mod state;
+mod supervisor;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+pub use dir::DataDir;
+use rustix::process::Signal;
+
+use self::process::Recorded;
+use self::supervisor::{Plan, SUPERVISOR};
+use crate::client::Client;
+use crate::output;
+
+/// Postgres may have a long log to replay.
+const READY_WITHIN: Duration = Duration::from_secs(300);
+const STOP_WITHIN: Duration = Duration::from_secs(60);
+const POLL_EVERY: Duration = Duration::from_millis(25);
+
+/// Start Postgres, NATS and every service on this machine, and restart any that dies
+///
+/// The services inherit BERTH_* variables; docs/reference.md lists them.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth up --detach
+  berth up --dir /srv/berth --allocators 2 --listen 127.0.0.1:0
+  BERTH_POLICY=spread berth up")]
+pub struct Up {
+    /// Where the data lives [default: $BERTH_DIR, or ~/.local/share/berth]
+    #[arg(long, value_name = "D")]
+    dir: Option<PathBuf>,
+    /// The gateway's address; port 0 takes a free one [default: 127.0.0.1:7420, if it is free]
+    #[arg(long, env = "BERTH_LISTEN", value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+    /// How many allocators to run
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=32))]
+    allocators: u32,
+    /// Do not make this machine a node. There is no node agent yet, so this always holds
+    #[arg(long)]
+    no_agent: bool,
+    /// Return once everything is ready, and leave it running
+    #[arg(short, long)]
+    detach: bool,
+    /// This process is the one that `--detach` leaves running.
+    #[arg(long, hide = true)]
+    detached: bool,
+}
+
+impl Up {
+    pub fn run(self) -> anyhow::Result<()> {
+        let dir = DataDir::new(self.dir.clone())?;
+        let plan = Plan::new(&dir, self.listen, self.allocators)?;
+        dir.create()?;
+        if self.detach {
+            return self.leave_running(&dir, &plan);
+        }
+        if self.detached {
+            rustix::process::setsid().context("leaving the terminal")?;
+        }
+        let Some(_lock) = dir.lock()? else {
+            bail!("Berth is already running in {}", dir.path().display())
+        };
+        supervisor::run(&dir, &plan, || {
+            announce(&dir, "up")?;
+            output::note("Press Ctrl-C to stop it.");
+            Ok(())
+        })
+    }
+
+    fn leave_running(&self, dir: &DataDir, plan: &Plan) -> anyhow::Result<()> {
+        // A supervisor that was killed a moment ago is waited for here, not mistaken for a live one.
+        if dir.lock()?.is_none() {
+            wait_until_ready(dir, || Ok(()))?;
+            let server = dir.read_env().map(|(server, _)| server).unwrap_or_default();
+            let same_port = self.listen.is_none_or(|listen| {
+                listen.port() == 0 || server.ends_with(&format!(":{}", listen.port()))
+            });
+            let is_same = same_port && dir.recorded_names().len() == plan.processes();
+            ensure!(
+                is_same,
+                "Berth is already running in {} with other options; run `berth down` first",
+                dir.path().display()
+            );
+            return announce(dir, "already up");
+        }
+
+        let log =
+            std::fs::File::create(dir.log(SUPERVISOR)).context("opening the supervisor's log")?;
+        let mut command = Command::new(&plan.program);
+        command
+            .args(["up", "--detached", "--allocators", &self.allocators.to_string(), "--dir"])
+            .arg(dir.path());
+        command.args(self.listen.map(|listen| format!("--listen={listen}")));
+        let mut supervisor = command
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            .spawn()
+            .context("starting the supervisor")?;
+        wait_until_ready(dir, || match supervisor.try_wait()? {
+            Some(_) => bail!("{}", dir.log_tail(SUPERVISOR).trim_start_matches("error: ")),
+            None => Ok(()),
+        })?;
+        announce(dir, "up")
+    }
+}
+
+fn wait_until_ready(
+    dir: &DataDir,
+    mut check: impl FnMut() -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let started = Instant::now();
+    while !(dir.is_announced() && is_ready(dir)) {
+        check()?;
+        ensure!(
+            started.elapsed() < READY_WITHIN,
+            "Berth did not become ready; see the logs in {}",
+            dir.logs().display()
+        );
+        std::thread::sleep(POLL_EVERY);
+    }
+    Ok(())
+}
+
+/// Whether the gateway has heard from each service that now runs, and one of them leads.
+fn is_ready(dir: &DataDir) -> bool {
+    let status =
+        dir.read_env().and_then(|(server, token)| Client::new(&server, &token).ok()?.probe());
+    let Some(status) = status.filter(|status| status.leader.is_some()) else { return false };
+    dir.recorded_names().iter().all(|name| {
+        let is_heard = |pid| {
+            [postgres::NAME, nats::NAME].contains(&name.as_str())
+                || status.services.iter().any(|service| service.pid == pid)
+        };
+        Recorded::find(dir, name).is_some_and(|process| is_heard(process.pid()))
+    })
+}
+
+fn announce(dir: &DataDir, state: &str) -> anyhow::Result<()> {
+    let (server, _) = dir.read_env().context("reading the env file")?;
+    output::print(format_args!(
+        "Berth is {state} at {server}, with its data and logs in {}.",
+        dir.path().display()
+    ))?;
+    if !dir.is_default() {
+        output::print(format_args!(
+            "To use it from this shell: . {}",
+            dir::shell_word(&dir.env().display().to_string())
+        ))?;
+    }
+    Ok(())
+}
+
+/// Stop everything that `berth up` started. The data stays
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth down
+  berth down --dir /srv/berth")]
+pub struct Down {
+    /// [default: $BERTH_DIR, or ~/.local/share/berth]
+    #[arg(long, value_name = "D")]
+    dir: Option<PathBuf>,
+}
+
+impl Down {
+    pub fn run(self) -> anyhow::Result<()> {
+        let dir = DataDir::new(self.dir)?;
+        let supervisor = Recorded::find(&dir, SUPERVISOR);
+        if let Some(supervisor) = &supervisor {
+            supervisor.stop(Signal::TERM, STOP_WITHIN)?;
+        }
+        // Whatever a killed supervisor left behind.
+        let orphans = process::stop_all(&dir)?;
+        let state =
+            if supervisor.is_some() || orphans > 0 { "has stopped" } else { "is not running" };
+        output::print(format_args!("Berth {state} in {}.", dir.path().display()))
+    }
+}

@@ -1,0 +1,112 @@
+//! The passwords and ports of one `berth up`, kept so that its env file stays valid.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+
+use super::dir::{DataDir, write_private};
+
+const GATEWAY_PORT: u16 = 7420;
+/// Below the ports that Linux gives to outgoing connections, one of which could otherwise take a
+/// server's port while that server restarts.
+const PORTS: std::ops::Range<u16> = 10_000..32_000;
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+#[derive(Serialize, Deserialize)]
+pub struct State {
+    pub token: String,
+    pub postgres_password: String,
+    pub nats_password: String,
+    pub gateway: SocketAddr,
+    pub postgres_port: u16,
+    pub nats_port: u16,
+}
+
+fn secret() -> String {
+    hex::encode(rand::random::<[u8; 24]>())
+}
+
+/// Keeps the port bound, so that the next choice differs.
+fn claim_port(ip: IpAddr, preferred: u16, claimed: &mut Vec<TcpListener>) -> anyhow::Result<u16> {
+    let others = std::iter::repeat_with(|| rand::random_range(PORTS)).take(200);
+    let mut ports = Some(preferred).filter(|port| *port != 0).into_iter().chain(others);
+    let listener = ports
+        .find_map(|port| TcpListener::bind((ip, port)).ok())
+        .with_context(|| format!("cannot listen on any port of {ip}"))?;
+    let port = listener.local_addr()?.port();
+    claimed.push(listener);
+    Ok(port)
+}
+
+impl State {
+    /// The state of the last run, with any port that has been taken since replaced.
+    pub fn settle(dir: &DataDir, listen: Option<SocketAddr>) -> anyhow::Result<Self> {
+        let path = dir.path().join("state.json");
+        let mut state = match std::fs::read(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Self::fresh(),
+            read => read
+                .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
+                .with_context(|| format!("reading {}", path.display()))?,
+        };
+
+        let mut claimed = Vec::new();
+        let last_port = state.gateway.port();
+        state.gateway = match listen {
+            Some(address) if address.port() != 0 => {
+                claimed.push(
+                    TcpListener::bind(address)
+                        .with_context(|| format!("cannot listen on {address}"))?,
+                );
+                address
+            }
+            Some(address) => {
+                SocketAddr::new(address.ip(), claim_port(address.ip(), last_port, &mut claimed)?)
+            }
+            None => SocketAddr::new(
+                LOOPBACK,
+                claim_port(
+                    LOOPBACK,
+                    if last_port == 0 { GATEWAY_PORT } else { last_port },
+                    &mut claimed,
+                )?,
+            ),
+        };
+        state.postgres_port = claim_port(LOOPBACK, state.postgres_port, &mut claimed)?;
+        state.nats_port = claim_port(LOOPBACK, state.nats_port, &mut claimed)?;
+        write_private(&path, &serde_json::to_string_pretty(&state)?)?;
+        Ok(state)
+    }
+
+    fn fresh() -> Self {
+        let gateway = SocketAddr::new(LOOPBACK, 0);
+        Self {
+            token: secret(),
+            postgres_password: secret(),
+            nats_password: secret(),
+            gateway,
+            postgres_port: 0,
+            nats_port: 0,
+        }
+    }
+
+    pub fn server(&self) -> String {
+        let ip = match self.gateway.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => LOOPBACK,
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+            ip => ip,
+        };
+        format!("http://{}", SocketAddr::new(ip, self.gateway.port()))
+    }
+
+    pub fn database_url(&self) -> String {
+        format!(
+            "postgres://berth:{}@{LOOPBACK}:{}/postgres",
+            self.postgres_password, self.postgres_port
+        )
+    }
+
+    pub fn nats_url(&self) -> String {
+        format!("nats://berth:{}@{LOOPBACK}:{}", self.nats_password, self.nats_port)
+    }
+}

@@ -1,0 +1,134 @@
+//! Takes one call from staged parts, through the services that prepare them, to its publication.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use backon::{ExponentialBuilder, Retryable};
+use berth_bus::{CallError, Code, pb};
+use berth_ledger::Content;
+use berth_model::{Answer, Publication, Refusal};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use uuid::Uuid;
+
+use crate::Gateway;
+use crate::error::ApiError;
+
+const PART_BYTES: usize = 1 << 20;
+const PARTS_PREPARED_AT_ONCE: usize = 4;
+/// Longer than the ledger's lock timeout, so that a repeat of a long publication is told "busy".
+const ANSWER_WITHIN: Duration = Duration::from_secs(3);
+/// How long a call waits for a service that is away. One that says it is busy is not away.
+const OUTAGE_MAX: Duration = Duration::from_secs(10);
+const BUSY_MAX: Duration = Duration::from_secs(600);
+
+pub struct Call<'a> {
+    gateway: &'a Gateway,
+    id: Uuid,
+    stage: Uuid,
+    /// Unfinished JSON arrays.
+    open: BTreeMap<Content, Vec<u8>>,
+    parts: Vec<Content>,
+    only_nodes: bool,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(gateway: &'a Gateway, id: Uuid) -> Self {
+        Self {
+            gateway,
+            id,
+            stage: Uuid::now_v7(),
+            open: BTreeMap::new(),
+            parts: Vec::new(),
+            only_nodes: true,
+        }
+    }
+
+    pub async fn add(
+        &mut self,
+        content: Content,
+        is_node: bool,
+        item: &impl Serialize,
+    ) -> Result<(), ApiError> {
+        self.only_nodes &= is_node;
+        let part = self.open.entry(content).or_default();
+        part.push(if part.is_empty() { b'[' } else { b',' });
+        serde_json::to_writer(&mut *part, item).map_err(berth_ledger::Error::from)?;
+        if part.len() >= PART_BYTES { self.close_part(content).await } else { Ok(()) }
+    }
+
+    async fn close_part(&mut self, content: Content) -> Result<(), ApiError> {
+        let mut body = self.open.remove(&content).unwrap_or_default();
+        body.push(b']');
+        self.gateway.ledger.stage(self.stage, self.parts.len() as u32, content, &body).await?;
+        self.parts.push(content);
+        Ok(())
+    }
+
+    /// `staged` is how many documents were read, or why reading them stopped.
+    pub async fn finish(mut self, staged: Result<usize, ApiError>) -> Result<Answer, ApiError> {
+        let answer = match staged {
+            Ok(documents) => self.publish(documents).await,
+            Err(error) => Err(error),
+        };
+        if answer.is_err() && !self.parts.is_empty() {
+            // If this fails, the stage expires by itself.
+            let _ = self.gateway.ledger.discard(self.stage).await;
+        }
+        answer
+    }
+
+    async fn publish(&mut self, documents: usize) -> Result<Answer, ApiError> {
+        while let Some(&content) = self.open.keys().next() {
+            self.close_part(content).await?;
+        }
+        let this = &*self;
+        let prepared = stream::iter(0..this.parts.len()).map(|part| this.prepare(part));
+        prepared.buffered(PARTS_PREPARED_AT_ONCE).try_collect::<()>().await?;
+
+        let publication = Some(
+            Publication {
+                call: self.id,
+                stage: self.stage,
+                parts: self.parts.len() as u32,
+                documents,
+            }
+            .into(),
+        );
+        let published = match self.only_nodes {
+            true => self.ask(&pb::PublishNodes { publication }).await?,
+            false => self.ask(&pb::Publish { publication }).await?,
+        };
+        Ok(Result::<Answer, Refusal>::from(published)?)
+    }
+
+    async fn prepare(&self, number: usize) -> Result<(), ApiError> {
+        let part = Some(pb::StagedPart { stage: self.stage.into(), part: number as u32 });
+        let prepared = match self.parts[number] {
+            Content::Nodes => self.ask(&pb::TakeInventory { part }).await?,
+            Content::Workloads => self.ask(&pb::AssignPods { part }).await?,
+            Content::Catalog | Content::Rules | Content::Removals => return Ok(()),
+        };
+        prepared.refusal.map_or(Ok(()), |refusal| Err(Refusal::from(refusal).into()))
+    }
+
+    /// Every request is safe to repeat, so a lost one, or a lost answer, is simply asked again.
+    async fn ask<C: berth_bus::Call>(&self, request: &C) -> Result<C::Reply, CallError> {
+        let started = Instant::now();
+        let mut heard = started;
+        let worth_repeating = |error: &CallError| match error.code() {
+            Code::Busy => {
+                heard = Instant::now();
+                started.elapsed() < BUSY_MAX
+            }
+            Code::Unavailable => heard.elapsed() < OUTAGE_MAX,
+            _ => false,
+        };
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(10))
+            .with_max_delay(Duration::from_millis(250))
+            .with_jitter()
+            .without_max_times();
+        (|| self.gateway.bus.call(request, ANSWER_WITHIN)).retry(pauses).when(worth_repeating).await
+    }
+}

@@ -1,0 +1,78 @@
+//! Errors as HTTP answers.
+
+use axum::Json;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use berth_bus::{CallError, Code, Failure};
+use berth_model::Refusal;
+
+use crate::api::Problem;
+
+#[derive(Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    problem: Box<Problem>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, problem: Box::new(Problem { message: message.to_string(), refusal: None }) }
+    }
+
+    pub fn bad_request(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn not_found(message: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    fn of_code(code: Code, message: impl ToString) -> Self {
+        let status = match code {
+            Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+            Code::Invalid | Code::NoLabel => StatusCode::BAD_REQUEST,
+            // What a write can fail to find is its own stage, and sending it again mends that.
+            Code::NotFound | Code::Unavailable | Code::Busy | Code::Deposed => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+        };
+        Self::new(status, message)
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        let problem = Problem { message: refusal.to_string(), refusal: Some(refusal) };
+        Self { status: StatusCode::UNPROCESSABLE_ENTITY, problem: Box::new(problem) }
+    }
+}
+
+impl From<berth_ledger::Error> for ApiError {
+    fn from(error: berth_ledger::Error) -> Self {
+        let failure = Failure::from(error);
+        Self::of_code(failure.code(), failure.message)
+    }
+}
+
+impl From<CallError> for ApiError {
+    fn from(error: CallError) -> Self {
+        Self::of_code(error.code(), error)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.problem)).into_response();
+        let advice = match self.status {
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                Some((header::RETRY_AFTER, "1"))
+            }
+            _ => None,
+        };
+        response
+            .headers_mut()
+            .extend(advice.map(|(name, value)| (name, header::HeaderValue::from_static(value))));
+        response
+    }
+}

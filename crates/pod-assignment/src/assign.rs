@@ -1,0 +1,45 @@
+//! What the rules make of one submitted object.
+
+use std::sync::Arc;
+
+use berth_model::{Assigned, Assignment, Fault, Object, Refusal, limits};
+use berth_rules::RuleSet;
+use serde_json::Value;
+
+/// `None` if the object is no pod, or no rule matches it. A fact is matched but never changed.
+pub fn assign(rules: &RuleSet, object: &Object) -> Result<Option<Assigned>, Refusal> {
+    let Some((pod, manifest)) = object.pod() else { return Ok(None) };
+    let matching = rules.matching_references(&object.key.namespace, &pod.labels);
+    if matching.is_empty() {
+        return Ok(None);
+    }
+    let mut assigned =
+        Assigned { assignment: Assignment { matching, ..Assignment::default() }, shape: None };
+    if pod.node.is_some() {
+        return Ok(Some(assigned));
+    }
+
+    let refuse = |cause: String| object.pod_fault(Fault::new("spec", cause));
+    let mut manifest: Value =
+        serde_json::from_str(manifest.get()).map_err(|error| refuse(error.to_string()))?;
+    let patched = rules.patch(&object.key.namespace, &pod.labels, &manifest);
+    if !patched.patch.is_empty() {
+        let patch = serde_json::value::to_raw_value(&patched.patch)
+            .map_err(|error| refuse(error.to_string()))?;
+        if patch.get().len() > limits::OBJECT_BYTES {
+            return Err(refuse(format!(
+                "after the rules {}, {}",
+                patched.applied.join(", "),
+                limits::object_too_large()
+            )));
+        }
+        json_patch::patch(&mut manifest, &patched.patch)
+            .map_err(|error| refuse(error.to_string()))?;
+        assigned.shape = Some(Arc::new(
+            berth_manifest::shape_of_pod(&manifest).map_err(|fault| object.pod_fault(fault))?,
+        ));
+        assigned.assignment.patch = Some(patch);
+    }
+    assigned.assignment.applied = patched.applied;
+    Ok(Some(assigned))
+}

@@ -1,0 +1,184 @@
+//! The pods that the queues care about, sorted into lanes and gangs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use berth_fairness::Rank;
+use berth_model::{Binding, BindingKey, HashMap, Lane, LaneId, Outcome, PodUid, QueuedPod, Stage};
+
+/// What takes a turn: the pods of a lane, one by one, or a gang that has yet to start.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Turn {
+    Lane(LaneId),
+    Gang(Arc<BindingKey>),
+}
+
+pub struct WaitingLane {
+    pub lane: Arc<Lane>,
+    /// A gang's members rank by age alone here, since they share the gang's priority.
+    pub pods: BTreeMap<Rank, PodUid>,
+}
+
+/// The pods that name one binding, whether or not it exists.
+#[derive(Default)]
+pub struct Gang {
+    pub binding: Option<Binding>,
+    /// Those with pods that wait.
+    pub lanes: BTreeSet<LaneId>,
+    placed: usize,
+    succeeded: usize,
+    /// How many unfinished members have each priority.
+    priorities: BTreeMap<i32, usize>,
+}
+
+impl Gang {
+    /// Members that have succeeded count toward the minimum.
+    pub fn started(&self) -> usize {
+        let of_job = self.binding.as_ref().map_or(0, |binding| binding.job_succeeded as usize);
+        self.placed + self.succeeded.max(of_job)
+    }
+
+    /// How many more must start together.
+    pub fn need(&self) -> usize {
+        self.binding
+            .as_ref()
+            .map_or(0, |binding| (binding.spec.min_member as usize).saturating_sub(self.started()))
+    }
+
+    pub fn priority(&self) -> i32 {
+        let of_members = || self.priorities.last_key_value().map(|(priority, _)| *priority);
+        self.binding.as_ref().and_then(|binding| binding.priority).or_else(of_members).unwrap_or(0)
+    }
+
+    fn count(&mut self, pod: &QueuedPod, by: isize) {
+        let add = |count: &mut usize| *count = count.saturating_add_signed(by);
+        match pod.stage {
+            Stage::Finished(_) => return add(&mut self.succeeded),
+            Stage::Placed => add(&mut self.placed),
+            Stage::Waiting => {}
+        }
+        add(self.priorities.entry(pod.priority).or_default());
+        if self.priorities[&pod.priority] == 0 {
+            self.priorities.remove(&pod.priority);
+        }
+    }
+}
+
+struct Tracked {
+    pod: QueuedPod,
+    offered: bool,
+}
+
+#[derive(Default)]
+pub struct Backlog {
+    pods: HashMap<PodUid, Tracked>,
+    pub lanes: HashMap<LaneId, WaitingLane>,
+    pub gangs: HashMap<Arc<BindingKey>, Gang>,
+    /// The lone lanes and the gangs that have changed since they were last reviewed.
+    pub changed: BTreeSet<Turn>,
+    pub emptied_lanes: Vec<LaneId>,
+}
+
+fn gang_key(lane: &Lane) -> Option<Arc<BindingKey>> {
+    lane.binding.as_ref().map(|name| Arc::new(BindingKey::new(&lane.namespace, name)))
+}
+
+fn rank_in_lane(pod: &QueuedPod) -> Rank {
+    Rank::new(if pod.lane.binding.is_some() { 0 } else { pod.priority }, pod.arrival)
+}
+
+impl Backlog {
+    pub fn set_pod(&mut self, mut pod: QueuedPod) {
+        let offered = self.remove(pod.uid).is_some_and(|old| old.offered);
+        let gang_key = gang_key(&pod.lane);
+        let matters = match pod.stage {
+            Stage::Waiting => true,
+            Stage::Placed | Stage::Finished(Outcome::Succeeded) => gang_key.is_some(),
+            Stage::Finished(Outcome::Failed) => false,
+        };
+        if !matters {
+            return;
+        }
+        if pod.stage == Stage::Waiting {
+            let new_lane = || WaitingLane { lane: pod.lane.clone(), pods: BTreeMap::new() };
+            let waiting = self.lanes.entry(pod.lane.id).or_insert_with(new_lane);
+            waiting.pods.insert(rank_in_lane(&pod), pod.uid);
+            pod.lane = waiting.lane.clone();
+        }
+        if let Some(key) = &gang_key {
+            let gang = self.gangs.entry(key.clone()).or_default();
+            gang.count(&pod, 1);
+            gang.lanes.extend((pod.stage == Stage::Waiting).then_some(pod.lane.id));
+        }
+        self.changed.insert(gang_key.map_or(Turn::Lane(pod.lane.id), Turn::Gang));
+        self.pods.insert(pod.uid, Tracked { pod, offered });
+    }
+
+    pub fn remove_pod(&mut self, uid: PodUid) {
+        self.remove(uid);
+    }
+
+    fn remove(&mut self, uid: PodUid) -> Option<Tracked> {
+        let tracked = self.pods.remove(&uid)?;
+        let (pod, lane) = (&tracked.pod, tracked.pod.lane.id);
+        let waiting = self.lanes.get_mut(&lane).filter(|_| pod.stage == Stage::Waiting);
+        let emptied = waiting.is_some_and(|waiting| {
+            waiting.pods.remove(&rank_in_lane(pod)).is_some() && waiting.pods.is_empty()
+        });
+        if emptied {
+            self.lanes.remove(&lane);
+            self.emptied_lanes.push(lane);
+        }
+        let gang_key = gang_key(&pod.lane);
+        if let Some(gang) = gang_key.as_ref().and_then(|key| self.gangs.get_mut(key)) {
+            gang.count(pod, -1);
+            if emptied {
+                gang.lanes.remove(&lane);
+            }
+        }
+        self.changed.insert(gang_key.map_or(Turn::Lane(lane), Turn::Gang));
+        Some(tracked)
+    }
+
+    /// A late word about a pod that has since moved on, or gone, changes nothing.
+    pub fn mark_placed(&mut self, uid: PodUid) {
+        if let Some(tracked) =
+            self.pods.get(&uid).filter(|tracked| tracked.pod.stage == Stage::Waiting)
+        {
+            self.set_pod(QueuedPod { stage: Stage::Placed, ..tracked.pod.clone() });
+        }
+    }
+
+    /// Whether this is the first time.
+    pub fn mark_offered(&mut self, uid: PodUid) -> bool {
+        self.pods
+            .get_mut(&uid)
+            .is_some_and(|tracked| !std::mem::replace(&mut tracked.offered, true))
+    }
+
+    pub fn set_binding(&mut self, key: BindingKey, binding: Option<Binding>) -> &Gang {
+        let key = Arc::new(key);
+        self.changed.insert(Turn::Gang(key.clone()));
+        let gang = self.gangs.entry(key).or_default();
+        gang.binding = binding;
+        gang
+    }
+
+    pub fn gang_of(&self, lane: &Lane) -> Option<&Gang> {
+        self.gangs.get(&gang_key(lane)?)
+    }
+
+    pub fn forget_gang_if_empty(&mut self, key: &Arc<BindingKey>) {
+        if self.gangs.get(key).is_some_and(|gang| {
+            gang.binding.is_none() && gang.priorities.is_empty() && gang.succeeded == 0
+        }) {
+            self.gangs.remove(key);
+        }
+    }
+
+    pub fn mark_all_changed(&mut self) {
+        let lone = self.lanes.iter().filter(|(_, waiting)| waiting.lane.binding.is_none());
+        self.changed.extend(lone.map(|(id, _)| Turn::Lane(*id)));
+        self.changed.extend(self.gangs.keys().cloned().map(Turn::Gang));
+    }
+}

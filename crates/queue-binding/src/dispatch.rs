@@ -1,0 +1,149 @@
+//! The leader's loop: read the ledger, send the next batch, take its answer.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use berth_bus::{Bus, CallError, Code, NewsListener};
+use berth_ledger::{Epoch, Feed, Interest, Ledger};
+use berth_model::{Batch, LaneId, Reason, Verdict};
+use berth_runtime::describe;
+
+use crate::{Core, Effect, Event, wire};
+
+/// With no news the ledger is read this often anyway, and reasons are refreshed.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const REASONS_REFRESHED: usize = 256;
+/// How long a killed allocator delays placement. It doubles while answers do not come in time.
+const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE_MAX: Duration = Duration::from_secs(16);
+/// After a round that got nowhere, so that a fault is not met at full speed.
+const PAUSE: Duration = Duration::from_millis(50);
+
+pub struct Dispatcher {
+    epoch: Epoch,
+    core: Core,
+    feed: Feed,
+    ledger: Ledger,
+    bus: Bus,
+    unwritten_reasons: BTreeMap<LaneId, Option<Reason>>,
+    has_old_reasons: bool,
+    refreshed: Instant,
+    patience: Duration,
+    /// Logged when it changes, not each time that it is met.
+    trouble: Option<String>,
+}
+
+enum Round {
+    Progressed,
+    Idle,
+    Stuck(Option<String>),
+    Deposed,
+}
+
+impl Dispatcher {
+    /// A term starts from nothing, so no result of an earlier one can be mistaken for its own.
+    pub fn new(epoch: Epoch, batch_size: usize, ledger: Ledger, bus: Bus) -> Self {
+        Self {
+            epoch,
+            core: Core::new(batch_size),
+            feed: ledger.feed(),
+            ledger,
+            bus,
+            unwritten_reasons: BTreeMap::new(),
+            has_old_reasons: false,
+            refreshed: Instant::now(),
+            patience: PATIENCE,
+            trouble: None,
+        }
+    }
+
+    /// Returns only if another has taken the lead.
+    pub async fn run(mut self, news: &mut NewsListener) {
+        loop {
+            news.clear();
+            match self.round().await.unwrap_or_else(|error| Round::Stuck(Some(describe(&error)))) {
+                Round::Deposed => return,
+                Round::Progressed => self.report(None),
+                Round::Idle => {
+                    self.report(None);
+                    news.wait(LOOK_EVERY).await;
+                }
+                Round::Stuck(trouble) => {
+                    self.report(trouble);
+                    tokio::time::sleep(PAUSE).await;
+                }
+            }
+        }
+    }
+
+    fn report(&mut self, trouble: Option<String>) {
+        match &trouble {
+            _ if trouble == self.trouble => {}
+            Some(trouble) => tracing::warn!("placement is held up: {trouble}"),
+            None => tracing::info!("placement goes on"),
+        }
+        self.trouble = trouble;
+    }
+
+    async fn round(&mut self) -> berth_ledger::Result<Round> {
+        let changes = self.feed.next(Interest::Queueing { nodes: self.core.has_parked() }).await?;
+        self.has_old_reasons |= changes.reset;
+        tokio::task::block_in_place(|| self.step(Event::Changed(changes)));
+        if self.refreshed.elapsed() >= LOOK_EVERY {
+            self.refreshed = Instant::now();
+            self.step(Event::Refresh(REASONS_REFRESHED));
+        }
+        self.write_reasons().await?;
+        match self.step(Event::Ready) {
+            Some(batch) => Ok(self.offer(&batch).await),
+            None => Ok(Round::Idle),
+        }
+    }
+
+    async fn write_reasons(&mut self) -> berth_ledger::Result<()> {
+        if self.has_old_reasons {
+            self.ledger.keep_waits_of(self.epoch, self.core.waiting_lanes().collect()).await?;
+            self.has_old_reasons = false;
+        }
+        if !self.unwritten_reasons.is_empty() {
+            self.ledger.record_waits(self.epoch, &self.unwritten_reasons).await?;
+            self.unwritten_reasons.clear();
+        }
+        Ok(())
+    }
+
+    async fn offer(&mut self, batch: &Batch) -> Round {
+        match self.bus.call(&wire::request(self.epoch, batch), self.patience).await {
+            Ok(answer) => {
+                self.patience = PATIENCE;
+                answer.transaction.into_iter().for_each(|transaction| self.feed.skip(transaction));
+                let verdicts: Vec<Verdict> =
+                    answer.verdicts.into_iter().map(wire::verdict).collect();
+                let decided_any = verdicts.iter().any(|verdict| *verdict != Verdict::Retry);
+                self.step(Event::Answered(verdicts));
+                if decided_any { Round::Progressed } else { Round::Stuck(None) }
+            }
+            Err(error) if error.code() == Code::Deposed => Round::Deposed,
+            Err(error) => {
+                if matches!(error, CallError::NoAnswer(_)) {
+                    self.patience = (self.patience * 2).min(PATIENCE_MAX);
+                }
+                self.step(Event::Unanswered);
+                Round::Stuck(Some(error.to_string()))
+            }
+        }
+    }
+
+    /// Gives the batch to send, if the core made one.
+    fn step(&mut self, event: Event) -> Option<Batch> {
+        let mut batch = None;
+        for effect in self.core.step(event) {
+            match effect {
+                Effect::Place(next) => batch = Some(next),
+                Effect::Explain(reasons) => self.unwritten_reasons.extend(reasons),
+                Effect::Reread(pods) => self.feed.doubt_pods(pods),
+            }
+        }
+        batch
+    }
+}

@@ -1,0 +1,12 @@
+//! The services' own decision cores, in virtual time and with no servers. Deterministic.
+
+mod protocol;
+mod report;
+mod scenario;
+mod stranded;
+mod world;
+
+pub use protocol::{Figure, Protocol, ProtocolError, Trial, Workload};
+pub use report::{GpuUse, ReasonCount, Report, Waits};
+pub use scenario::Scenario;
+pub use world::World;

@@ -1,0 +1,192 @@
+//! The packing experiments of `docs/packing.md`. They drive the planner alone: there are no
+//! queues, and a pod that is refused is never retried.
+
+use berth_model::{NodeState, Placement, Shape, Turnover};
+use berth_planner::{Planner, Policy};
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::Scenario;
+
+const FILL_TO_PERCENT: u64 = 130;
+const DROP_LENGTH: usize = 5;
+const DROP_MEASURED_FROM_PERCENT: u64 = 300;
+const OFFERS_MAX: u64 = 2_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    /// Pods arrive, and none leaves, until demand is 130% of capacity.
+    Fill,
+    /// Pods arrive, and random ones leave so that demand stays at 100% of capacity.
+    Drop,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProtocolError {
+    #[error("a protocol needs nodes with GPUs, and the input has none")]
+    NoGpus,
+    #[error("a protocol needs pods that ask for GPU compute, and the input has none")]
+    NoDemand,
+    #[error("filling these GPUs would take more than {OFFERS_MAX} of these pods")]
+    TooLong,
+}
+
+/// One measurement of one trial.
+#[derive(Clone, Copy, Debug)]
+pub struct Figure {
+    /// Demand as a percentage of capacity.
+    pub demand_percent: u64,
+    pub allocated_gpus: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Trial {
+    pub protocol: Protocol,
+    pub policy: Policy,
+    /// The same seed gives every policy the same pods.
+    pub seed: u64,
+}
+
+pub struct Workload<'a> {
+    nodes: &'a [NodeState],
+    shapes: Vec<&'a Shape>,
+    /// In thousandths of a GPU, as is all demand here.
+    capacity: u64,
+}
+
+fn demand(shape: &Shape) -> u64 {
+    shape.gpu_milli() as u64
+}
+
+impl<'a> Workload<'a> {
+    pub fn of(scenario: &'a Scenario) -> Result<Self, ProtocolError> {
+        let shapes: Vec<&Shape> =
+            scenario.arrivals.iter().map(|arrival| &*arrival.pod().shape).collect();
+        let capacity = scenario.nodes.iter().map(|node| node.book.cards.len() as u64 * 1000).sum();
+        match shapes.iter().map(|shape| demand(shape)).sum::<u64>() {
+            _ if capacity == 0 => Err(ProtocolError::NoGpus),
+            0 => Err(ProtocolError::NoDemand),
+            total if capacity as f64 * shapes.len() as f64 / total as f64 > OFFERS_MAX as f64 => {
+                Err(ProtocolError::TooLong)
+            }
+            _ => Ok(Self { nodes: &scenario.nodes, shapes, capacity }),
+        }
+    }
+
+    pub fn gpus(&self) -> u64 {
+        self.capacity / 1000
+    }
+
+    /// An empty cluster.
+    pub fn planner(&self, policy: Policy, seed: u64) -> Planner {
+        let mut planner = Planner::new(policy, seed);
+        self.nodes.iter().for_each(|node| planner.set_node(node.clone()));
+        planner.foresee(self.shapes.iter().copied());
+        planner
+    }
+
+    /// The list shuffled, then padded with draws from it, or thinned, to 130% of capacity.
+    pub fn fill_order(&self, seed: u64) -> Vec<&'a Shape> {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let target = self.capacity * FILL_TO_PERCENT / 100;
+        let mut pods = self.shapes.clone();
+        pods.shuffle(&mut random);
+        let mut total: u64 = pods.iter().map(|shape| demand(shape)).sum();
+        if total > target {
+            // The order is random, so its last pods are random ones.
+            while total > target {
+                total -= pods.pop().map_or(0, demand);
+            }
+            return pods;
+        }
+        // As in the paper's own code, the test is on one card's share and not the pod's whole demand.
+        let share =
+            |shape: &Shape| shape.cards.first().map_or(0, |ask| u64::from(ask.share.on(0).milli));
+        while let Some(&shape) =
+            self.shapes.choose(&mut random).filter(|shape| total + share(shape) <= target)
+        {
+            total += demand(shape);
+            pods.push(shape);
+        }
+        pods
+    }
+
+    pub fn run(&self, Trial { protocol, policy, seed }: Trial) -> Vec<Figure> {
+        let planner = self.planner(policy, seed);
+        match protocol {
+            Protocol::Fill => self.fill(planner, seed),
+            Protocol::Drop => vec![self.drop(planner, seed)],
+        }
+    }
+
+    fn fill(&self, mut planner: Planner, seed: u64) -> Vec<Figure> {
+        let (mut arrived, mut allocated) = (0, 0);
+        let mut after_each = Vec::new();
+        for shape in self.fill_order(seed) {
+            arrived += demand(shape);
+            allocated += offer(&mut planner, shape).map_or(0, |_| demand(shape));
+            after_each
+                .push(((arrived as f64 * 100.0 / self.capacity as f64).round() as u64, allocated));
+        }
+        let figure = |demand_percent: u64| {
+            // On a small cluster one pod can step over the mark, so the nearest stands in.
+            let nearest =
+                after_each.iter().map(|(percent, _)| percent.abs_diff(demand_percent)).min();
+            let there = after_each
+                .iter()
+                .filter(|(percent, _)| Some(percent.abs_diff(demand_percent)) == nearest);
+            Figure {
+                demand_percent,
+                allocated_gpus: mean_gpus(there.map(|(_, allocated)| *allocated)),
+            }
+        };
+        vec![figure(100), figure(FILL_TO_PERCENT)]
+    }
+
+    fn drop(&self, mut planner: Planner, seed: u64) -> Figure {
+        let offers = DROP_LENGTH * self.fill_order(seed).len();
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        random.set_stream(1);
+        let mut present: Vec<(u64, Option<Placement>)> = Vec::new();
+        let (mut arrived, mut wanted, mut allocated) = (0, 0, 0);
+        let mut measured = Vec::new();
+        for _ in 0..offers {
+            let Some(&shape) = self.shapes.choose(&mut random) else { break };
+            while wanted + demand(shape) > self.capacity && !present.is_empty() {
+                let (left, placement) = present.swap_remove(random.random_range(0..present.len()));
+                wanted -= left;
+                if let Some(placement) = placement {
+                    planner.release(&placement);
+                    planner.note(Turnover { started: 0, ended: 1 });
+                    allocated -= left;
+                }
+            }
+            let placement = offer(&mut planner, shape);
+            arrived += demand(shape);
+            wanted += demand(shape);
+            allocated += placement.as_ref().map_or(0, |_| demand(shape));
+            present.push((demand(shape), placement));
+            measured.extend(
+                (arrived * 100 >= self.capacity * DROP_MEASURED_FROM_PERCENT).then_some(allocated),
+            );
+        }
+        if measured.is_empty() {
+            measured.push(allocated);
+        }
+        Figure { demand_percent: 100, allocated_gpus: mean_gpus(measured.into_iter()) }
+    }
+}
+
+fn offer(planner: &mut Planner, shape: &Shape) -> Option<Placement> {
+    planner.learn(shape, 1);
+    let placement = planner.choose(shape, None)?.placement;
+    planner.book(&placement);
+    planner.note(Turnover { started: 1, ended: 0 });
+    Some(placement)
+}
+
+fn mean_gpus(milli: impl Iterator<Item = u64>) -> f64 {
+    let (count, sum) = milli.fold((0_u64, 0), |(count, sum), milli| (count + 1, sum + milli));
+    sum as f64 / count.max(1) as f64 / 1000.0
+}

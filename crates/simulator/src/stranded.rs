@@ -1,0 +1,39 @@
+//! Stranded GPUs: the idle GPU that a pod drawn from the workload could not use, on average, for
+//! want of a large enough hole, of CPU or memory beside it, or of the right model.
+
+use berth_model::{HashMap, NodeState, Shape};
+
+/// Past this many, the rarest shapes are left out.
+const SHAPES_MAX: usize = 512;
+
+/// The workload's GPU pods, each shape with its share of them.
+pub struct GpuPods<'a>(Vec<(&'a Shape, f64)>);
+
+impl<'a> GpuPods<'a> {
+    pub fn new(shapes: impl Iterator<Item = &'a Shape>) -> Self {
+        let mut counts: HashMap<&Shape, f64> = HashMap::default();
+        shapes
+            .filter(|shape| !shape.cards.is_empty())
+            .for_each(|shape| *counts.entry(shape).or_default() += 1.0);
+        let mut counts: Vec<_> = counts.into_iter().collect();
+        counts.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(b.0)));
+        counts.truncate(SHAPES_MAX);
+        let total: f64 = counts.iter().map(|(_, count)| count).sum();
+        Self(counts.into_iter().map(|(shape, count)| (shape, count / total)).collect())
+    }
+
+    /// In cards.
+    pub fn stranded_on(&self, node: &NodeState) -> f64 {
+        let cards = node.book.card_rooms();
+        let is_closed = node.book.is_overbooked();
+        let unusable = |shape: &Shape| {
+            let fits = !is_closed && shape.might_fit(node);
+            let lost = cards.iter().filter(|card| {
+                !(fits
+                    && shape.cards.iter().any(|ask| ask.share.on(card.card_mib).within(card.free)))
+            });
+            f64::from(lost.map(|card| card.usable_milli()).sum::<u32>()) / 1000.0
+        };
+        self.0.iter().fold(0.0, |sum, (shape, share)| sum + share * unusable(shape))
+    }
+}
