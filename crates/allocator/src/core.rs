@@ -103,7 +103,7 @@ impl Core {
             };
             match (&verdict, lone_lane) {
                 (Verdict::Refused { wait_for, .. }, Some(lane)) => {
-                    drop(refused_lanes.insert(lane, *wait_for))
+                    refused_lanes.insert(lane, *wait_for);
                 }
                 (Verdict::Refused { .. }, None) => refused_gangs += 1,
                 _ => {}

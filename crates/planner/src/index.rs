@@ -6,12 +6,18 @@ use std::collections::BinaryHeap;
 use berth_model::{HashMap, Preference};
 
 use crate::cluster::Cluster;
+use crate::holes::Holes;
 use crate::policy::Scorer;
 use crate::profiles::Judgement;
 use crate::room::Need;
 
 /// About 24 MB. Past this the heaps start again, which costs time but changes no answer.
 const ENTRIES_MAX: usize = 1 << 20;
+/// The length of a rare need's shortlist. Longer ones pack no better.
+const LEADERS_LISTED: usize = 8;
+const HOLES_LISTED: usize = 24;
+/// A hole's node may lack the CPU or the labels, so the search for ones that fit has a bound too.
+const HOLES_TRIED: usize = 512;
 
 /// Field order is the ranking: the lowest wins, and of equals the oldest class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +33,25 @@ struct Heap {
     candidates: BinaryHeap<Reverse<Candidate>>,
     /// Classes before this one have been scored.
     cursor: usize,
+}
+
+impl Heap {
+    fn top(&mut self, cluster: &Cluster) -> Option<Candidate> {
+        while let Some(&Reverse(top)) = self.candidates.peek() {
+            if !cluster.classes[top.class as usize].nodes.is_empty() {
+                return Some(top);
+            }
+            self.candidates.pop();
+        }
+        None
+    }
+
+    fn leaders(&mut self, cluster: &Cluster, count: usize) -> Vec<Candidate> {
+        let next = || self.top(cluster).and_then(|_| Some(self.candidates.pop()?.0));
+        let leaders: Vec<Candidate> = std::iter::from_fn(next).take(count).collect();
+        self.candidates.extend(leaders.iter().copied().map(Reverse));
+        leaders
+    }
 }
 
 /// Costs under one tuning of the policy and one edition of the cluster.
@@ -84,6 +109,7 @@ pub struct Index {
     pub edition: u64,
     heaps: HashMap<Need, Heap>,
     entries: usize,
+    holes: Holes,
 }
 
 impl Index {
@@ -93,6 +119,7 @@ impl Index {
             edition,
             heaps: HashMap::default(),
             entries: 0,
+            holes: Holes::default(),
         }
     }
 
@@ -111,19 +138,39 @@ impl Index {
         need: &Need,
         column: &[Judgement],
     ) -> Option<Candidate> {
+        self.heap(cluster, need, column).top(cluster)
+    }
+
+    /// For a need too rare to earn a heap: its best among the classes that suit a `larger` need,
+    /// and those with the tightest holes, which the larger one may just miss.
+    pub fn best_of_shortlist(
+        &mut self,
+        cluster: &Cluster,
+        (need, larger): (&Need, &Need),
+        column: &[Judgement],
+    ) -> Option<Candidate> {
+        let leaders = self.heap(cluster, larger, column).leaders(cluster, LEADERS_LISTED);
+        let costs = &self.costs;
+        let score = |class: usize| {
+            let preference = *column[cluster.classes[class].profile as usize].as_ref().ok()?;
+            costs.candidate(cluster, (class, preference), need, None)
+        };
+        let tightest = self
+            .holes
+            .tightest_for(cluster, need)
+            .take(HOLES_TRIED)
+            .filter_map(score)
+            .take(HOLES_LISTED);
+        leaders.iter().filter_map(|leader| score(leader.class as usize)).chain(tightest).min()
+    }
+
+    fn heap(&mut self, cluster: &Cluster, need: &Need, column: &[Judgement]) -> &mut Heap {
         let heap = self.heaps.entry(need.clone()).or_default();
         let before = heap.candidates.len();
         let new = self.costs.candidates(cluster, heap.cursor, (need, column), None);
         heap.candidates.extend(new.map(Reverse));
         self.entries += heap.candidates.len() - before + usize::from(heap.cursor == 0);
         heap.cursor = cluster.classes.len();
-
-        while let Some(&Reverse(top)) = heap.candidates.peek() {
-            if !cluster.classes[top.class as usize].nodes.is_empty() {
-                return Some(top);
-            }
-            heap.candidates.pop();
-        }
-        None
+        heap
     }
 }

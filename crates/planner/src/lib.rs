@@ -8,6 +8,7 @@ mod cluster;
 mod explain;
 mod gang;
 mod group;
+mod holes;
 mod index;
 mod mix;
 mod planner;

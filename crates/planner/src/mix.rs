@@ -60,26 +60,27 @@ struct Grain(usize);
 const GRAINS: [(u32, u32); 6] = [(63, 1), (5, 5), (4, 10), (3, 20), (2, 50), (1, 100)];
 
 impl Grain {
-    fn size(self, amount: i64, up: bool) -> i64 {
+    fn size(self, amount: i64) -> i64 {
         let step = 1_i64 << (64 - amount.leading_zeros()).saturating_sub(GRAINS[self.0].0);
-        amount.saturating_add(if up { step - 1 } else { step / 2 }) / step * step
+        amount.saturating_add(step / 2) / step * step
     }
 
-    fn milli(self, milli: u32, up: bool) -> u32 {
+    fn milli(self, milli: u32) -> u32 {
         let step = GRAINS[self.0].1;
-        let rounded = (milli + if up { step - 1 } else { step / 2 }) / step * step;
-        if milli == 0 { 0 } else { rounded.max(step) }
+        if milli == 0 { 0 } else { ((milli + step / 2) / step * step).max(step) }
     }
 
     fn nearest(self, kind: PodKind) -> PodKind {
-        let (cpu, memory) = (self.size(kind.cpu, false), self.size(kind.memory, false));
-        PodKind { cpu, memory, milli: self.milli(kind.milli, false), ..kind }
+        let (cpu, memory) = (self.size(kind.cpu), self.size(kind.memory));
+        PodKind { cpu, memory, milli: self.milli(kind.milli), ..kind }
     }
 }
 
 #[derive(Default)]
 pub struct Mix {
     counts: BTreeMap<PodKind, f64>,
+    /// Arrivals by the share of a card asked, never rounded: a hole is only as good as its exact size.
+    shares: BTreeMap<u32, f64>,
     grain: Grain,
     unfaded_arrivals: u64,
     starts: f64,
@@ -88,6 +89,9 @@ pub struct Mix {
 
 impl Mix {
     pub fn count(&mut self, kind: PodKind, arrivals: u64) {
+        if kind.count > 0 {
+            *self.shares.entry(kind.milli).or_default() += arrivals as f64;
+        }
         let kind = if self.is_exact(&kind) { kind } else { self.grain.nearest(kind) };
         *self.counts.entry(kind).or_default() += arrivals as f64;
         self.unfaded_arrivals += arrivals;
@@ -97,25 +101,30 @@ impl Mix {
         self.grain == Grain::default() || self.counts.contains_key(kind)
     }
 
-    /// For a pod of a rare size in a very varied mix, a slightly larger need that many such pods
-    /// share, so that they can share a heap.
+    /// For a pod of a rare size in a very varied mix, a larger need that many such pods share, so
+    /// that they can share a heap.
     pub fn stand_in(&self, need: &Need, card_mib: u32) -> Option<Need> {
-        if self.grain == Grain::default() || self.is_exact(&PodKind::of(need, card_mib)) {
+        if self.is_exact(&PodKind::of(need, card_mib)) {
             return None;
         }
-        let (cpu, memory) = (self.grain.size(need.cpu, true), self.grain.size(need.memory, true));
-        let mut larger = Need { cpu, memory, ..need.clone() };
+        let doubled =
+            |amount: i64| i64::try_from((amount as u64).next_power_of_two()).unwrap_or(amount);
+        let mut larger =
+            Need { cpu: doubled(need.cpu), memory: doubled(need.memory), ..need.clone() };
         for share in larger.cards.iter_mut().map(|ask| &mut ask.share) {
-            share.milli = share.milli.map(|milli| self.grain.milli(milli, true));
-            share.memory_mib = share
-                .memory_mib
-                .map(|mib| u32::try_from(self.grain.size(mib.into(), true)).unwrap_or(u32::MAX));
+            share.milli = share.milli.map(|milli| milli.next_multiple_of(WHOLE_MILLI / 2));
+            share.memory_mib =
+                share.memory_mib.map(|mib| mib.checked_next_power_of_two().unwrap_or(mib));
         }
         Some(larger)
     }
 
     pub fn kinds(&self) -> impl Iterator<Item = (&PodKind, f64)> {
         self.counts.iter().map(|(kind, count)| (kind, *count))
+    }
+
+    pub fn shares(&self) -> &BTreeMap<u32, f64> {
+        &self.shares
     }
 
     pub fn note(&mut self, turnover: Turnover) {
@@ -133,10 +142,17 @@ impl Mix {
     pub fn fade(&mut self, half_life: f64) {
         let kept =
             0.5_f64.powf(std::mem::take(&mut self.unfaded_arrivals) as f64 / half_life).max(0.5);
-        self.counts.retain(|_, count| {
+        let fade = |count: &mut f64| {
             *count *= kept;
             *count >= FORGOTTEN
-        });
+        };
+        self.counts.retain(|_, count| fade(count));
+        self.shares.retain(|_, count| fade(count));
+        self.bound();
+    }
+
+    /// Rounds and merges rare kinds while there are too many, and less coarsely once there are few.
+    pub fn bound(&mut self) {
         let is_rounded = self.grain != Grain::default();
         if self.counts.len() > if is_rounded { 2 * KINDS_ROUNDED } else { KINDS_EXACT } {
             self.merge_rare_kinds();

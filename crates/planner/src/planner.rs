@@ -16,6 +16,8 @@ use crate::room::{Need, Room};
 const CONSTRAINTS_WEIGHED: usize = 64;
 /// In arrivals. A small cluster still needs this many to tell what its mix is.
 const HALF_LIFE_MIN: usize = 2000;
+/// The fewest arrivals between two tunings of the policy.
+const PERIOD_MIN: u64 = 8;
 
 /// A place for a pod, not yet booked.
 #[derive(Clone, Debug)]
@@ -80,7 +82,7 @@ impl Planner {
         self.count(shape, pods);
         let before = self.arrivals;
         self.arrivals += pods;
-        let period = (self.cluster.nodes.len() as u64 / 2).max(1);
+        let period = (self.cluster.nodes.len() as u64 / 2).max(PERIOD_MIN);
         let doubled = before.leading_zeros() != self.arrivals.leading_zeros();
         if (doubled && self.arrivals < period) || before / period != self.arrivals / period {
             self.mix.fade((2 * self.cluster.card_count).max(HALF_LIFE_MIN) as f64);
@@ -92,6 +94,7 @@ impl Planner {
     pub fn foresee<'a>(&mut self, workload: impl Iterator<Item = &'a Shape>) {
         if self.policy == Policy::Fgd {
             workload.for_each(|shape| self.count(shape, 1));
+            self.mix.bound();
             (self.mix_is_fixed, self.index) = (true, None);
         }
     }
@@ -113,9 +116,11 @@ impl Planner {
         let best = match self.mix.stand_in(&need, cluster.card_mib) {
             None => Some(index.best(cluster, &need, column)?),
             // The stand-in is larger, so it can miss a place that the pod itself would prefer.
-            Some(larger) => index.best(cluster, &larger, column).filter(|best| {
-                column.iter().flatten().all(|preference| best.preference <= *preference)
-            }),
+            Some(larger) => {
+                index.best_of_shortlist(cluster, (&need, &larger), column).filter(|best| {
+                    column.iter().flatten().all(|preference| best.preference <= *preference)
+                })
+            }
         };
         let on_class = |planner: &mut Self, best: Candidate| {
             let node = *planner.cluster.classes[best.class as usize].nodes.last()?;
@@ -210,7 +215,7 @@ impl Planner {
             })
         });
         let arrivals: Vec<Arrivals> = arrivals.collect();
-        let scorer = Scorer::tune(self.policy, &self.cluster, &arrivals, self.mix.turnover());
+        let scorer = Scorer::tune(self.policy, &self.cluster, &arrivals, &self.mix);
         Index::new(scorer, self.cluster.edition)
     }
 }

@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use berth_model::{CardFit, CardRoom, each_fit};
 
 use crate::cluster::Cluster;
-use crate::mix::PodKind;
+use crate::mix::{Mix, PodKind};
 use crate::profiles::{Judgement, Profile};
 use crate::room::{Need, Room};
 
@@ -99,9 +99,9 @@ impl Largest {
 }
 
 impl Scorer {
-    pub fn tune(policy: Policy, cluster: &Cluster, mix: &[Arrivals], turnover: f64) -> Self {
+    pub fn tune(policy: Policy, cluster: &Cluster, mix: &[Arrivals], seen: &Mix) -> Self {
         match policy {
-            Policy::Room => Self::Room(room::Tables::new(cluster, mix, turnover)),
+            Policy::Room => Self::Room(room::Tables::new(cluster, mix, seen)),
             Policy::Fgd => Self::Fgd(fgd::Workload::new(cluster.profiles.count(), mix)),
             Policy::BestFit => Self::BestFit(Largest::of(cluster)),
             Policy::Spread => Self::Spread(Largest::of(cluster)),

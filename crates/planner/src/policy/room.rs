@@ -9,11 +9,22 @@ use smallvec::SmallVec;
 
 use super::{Arrivals, Free};
 use crate::cluster::Cluster;
+use crate::mix::{Mix, PodKind};
 
 /// The least chance of giving up on a hole each time a pod is too big for it.
 const IMPATIENCE_MIN: f64 = 0.02;
 /// How strongly turnover sends pods to fuller nodes, so that emptier ones drain.
 const DRAIN: f64 = 0.05;
+/// Even a filling cluster prefers the fuller of two nodes that are otherwise as good.
+const DRAIN_MIN: f64 = 0.002;
+/// A small cluster is full before a rare pod comes for a hole: impatience is this over √cards.
+const IMPATIENCE_WHEN_SMALL: f64 = 1.2;
+/// The share of a GPU's value that it keeps when its node has too little CPU or memory to feed it.
+/// Without it, such a node looks worthless and its last CPU is given away.
+const UNFED_VALUE: f32 = 0.3;
+/// Arrivals assumed of each size of whole-card pod, so that the first pods do not break up every
+/// large node before a large pod has been seen.
+const ASSUMED_ARRIVALS: f64 = 0.1;
 const LANES: usize = 8;
 const MIB: f32 = 1024.0 * 1024.0;
 /// Stands in for "no limit" without the NaN that infinity times zero would give.
@@ -25,7 +36,10 @@ struct Terms {
     weight: [f32; LANES],
     cpu: [f32; LANES],
     memory: [f32; LANES],
+    /// The empty cards that a pod of several whole cards takes; 0 for any other pod.
     whole_cards: [f32; LANES],
+    /// Just over `1 / whole_cards`.
+    pods_per_card: [f32; LANES],
     gpu_per_cpu: [f32; LANES],
     gpu_per_memory: [f32; LANES],
 }
@@ -38,11 +52,21 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn new(cluster: &Cluster, mix: &[Arrivals], turnover: f64) -> Self {
-        let mix: Vec<&Arrivals> = mix.iter().filter(|arrivals| arrivals.kind.count > 0).collect();
-        let fill = fill_table(&mix, turnover.max(IMPATIENCE_MIN));
-        let mut tables =
-            Self { fill, terms_by_profile: Vec::new(), drain: (DRAIN * turnover / 1000.0) as f32 };
+    pub fn new(cluster: &Cluster, arrivals: &[Arrivals], seen: &Mix) -> Self {
+        let (unseen, anywhere) =
+            (whole_card_kinds(cluster), vec![Ok(Default::default()); cluster.profiles.count()]);
+        let unseen: Vec<_> = unseen
+            .iter()
+            .map(|kind| Arrivals { kind, count: ASSUMED_ARRIVALS, column: &anywhere })
+            .collect();
+        let mix: Vec<&Arrivals> =
+            arrivals.iter().chain(&unseen).filter(|arrivals| arrivals.kind.count > 0).collect();
+
+        let turnover = seen.turnover();
+        let smallness = IMPATIENCE_WHEN_SMALL / (cluster.card_count.max(1) as f64).sqrt();
+        let fill = fill_table(seen.shares(), turnover.max(smallness).clamp(IMPATIENCE_MIN, 1.0));
+        let drain = ((DRAIN * turnover).max(DRAIN_MIN) / 1000.0) as f32;
+        let mut tables = Self { fill, terms_by_profile: Vec::new(), drain };
         let weights = tables.weights(cluster, &mix, turnover);
         let terms = (0..cluster.profiles.count()).map(|profile| terms_for(profile, &mix, &weights));
         tables.terms_by_profile = terms.collect();
@@ -104,7 +128,12 @@ impl Tables {
                     & (terms.memory[lane] <= memory)
                     & (terms.whole_cards[lane] <= whole_cards);
                 let fed = least(cpu * terms.gpu_per_cpu[lane], memory * terms.gpu_per_memory[lane]);
-                let value = terms.weight[lane] * least(usable, fed);
+                let in_whole_pods = floor(whole_cards * terms.pods_per_card[lane])
+                    * terms.whole_cards[lane]
+                    * 1000.0;
+                let offered = if terms.whole_cards[lane] > 0.0 { in_whole_pods } else { usable };
+                let value = terms.weight[lane]
+                    * ((1.0 - UNFED_VALUE) * least(offered, fed) + UNFED_VALUE * offered);
                 *sum += if is_open { value } else { 0.0 };
             }
         }
@@ -112,28 +141,52 @@ impl Tables {
     }
 }
 
-fn fill_table(mix: &[&Arrivals], impatience: f64) -> Vec<f32> {
-    let total: f64 = mix.iter().map(|arrivals| arrivals.count).sum();
-    let mut shares: BTreeMap<usize, f64> = BTreeMap::new();
-    for arrivals in mix {
-        *shares.entry(arrivals.kind.milli as usize).or_default() += arrivals.count / total;
-    }
-    let shares: Vec<(usize, f64)> = shares.into_iter().collect();
+/// For a small number that is not negative. `f32::floor` is a call, which would not vectorise.
+fn floor(number: f32) -> f32 {
+    const NO_FRACTION: f32 = (1 << 23) as f32;
+    (number + (NO_FRACTION - 0.5)) - NO_FRACTION
+}
+
+/// Pods of 1, 2, 4 and so on whole cards, up to the largest node.
+fn whole_card_kinds(cluster: &Cluster) -> Vec<PodKind> {
+    let widest =
+        cluster.live_classes().map(|class| class.room.cards.len() as u32).max().unwrap_or(0);
+    let counts = (0..).map(|power| 1 << power).take_while(|count| *count <= widest);
+    counts
+        .map(|count| PodKind {
+            cpu: 0,
+            memory: 0,
+            milli: WHOLE_MILLI,
+            count,
+            constraints: Default::default(),
+        })
+        .collect()
+}
+
+fn fill_table(shares: &BTreeMap<u32, f64>, impatience: f64) -> Vec<f32> {
+    let total: f64 = shares.values().sum();
+    let shares: Vec<(usize, f64)> =
+        shares.iter().map(|(size, count)| (*size as usize, count / total)).collect();
     let mut fill = vec![0.0_f64; WHOLE_MILLI as usize + 1];
     for hole in 1..fill.len() {
-        let (mut fitting, mut used) = (0.0, 0.0);
+        let (mut fitting, mut used, mut if_split) = (0.0, 0.0, 0.0_f64);
         for &(size, share) in shares.iter().take_while(|(size, _)| *size <= hole) {
             fitting += share;
             used += share * (size as f64 + fill[hole - size]);
+            if_split = if_split.max(fill[size] + fill[hole - size]);
         }
-        fill[hole] = used / (fitting + impatience * (1.0 - fitting));
+        // A hole is worth at least its two parts, or a pod would pass over an exact fit.
+        fill[hole] = (used / (fitting + impatience * (1.0 - fitting))).max(if_split);
     }
     fill.into_iter().map(|used| used as f32).collect()
 }
 
+/// A kind's CPU, memory, cards and share of each.
+type Size = (i64, i64, u32, u32);
+
 fn terms_for(profile: usize, mix: &[&Arrivals], weights: &[f64]) -> Vec<Terms> {
     // Kinds that differ only in the nodes they accept make one term.
-    let mut merged: Vec<((i64, i64, u32, u32), f64)> = Vec::new();
+    let mut merged: Vec<(Size, f64)> = Vec::new();
     for (Arrivals { kind, column, .. }, weight) in mix.iter().zip(weights) {
         let size = (kind.cpu, kind.memory, kind.count, kind.milli);
         match merged.last_mut() {
@@ -142,12 +195,13 @@ fn terms_for(profile: usize, mix: &[&Arrivals], weights: &[f64]) -> Vec<Terms> {
             _ => merged.push((size, *weight)),
         }
     }
-    let lay_out = |chunk: &[((i64, i64, u32, u32), f64)]| {
+    let lay_out = |chunk: &[(Size, f64)]| {
         let mut terms = Terms::default();
         for (lane, &((cpu, memory, count, milli), weight)) in chunk.iter().enumerate() {
             let (cpu, memory, demand) =
                 (cpu as f32, memory as f32 / MIB, count as f32 * milli as f32);
             terms.weight[lane] = weight as f32;
+            terms.pods_per_card[lane] = 1.0001 / count as f32;
             (terms.cpu[lane], terms.memory[lane]) = (cpu, memory);
             terms.whole_cards[lane] =
                 if count > 1 && milli == WHOLE_MILLI { count as f32 } else { 0.0 };
