@@ -19,7 +19,12 @@ pub fn typed<'de, T: Deserialize<'de>>(value: &'de Value) -> Result<(T, Vec<Faul
 /// `; did you mean "x"?`, if one of `known` is close to `word`.
 pub fn suggestion<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> String {
     let word = word.chars().take(100).collect::<String>().to_lowercase();
-    let scored = known.map(|known| (strsim::jaro_winkler(&word, &known.to_lowercase()), known));
+    // One slip in a short word changes too much of it for a measure of likeness.
+    let likeness = |known: &str| match strsim::osa_distance(&word, known) {
+        1 => 1.0,
+        _ => strsim::jaro_winkler(&word, known),
+    };
+    let scored = known.map(|known| (likeness(&known.to_lowercase()), known));
     let best = scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0));
     best.map(|(_, known)| format!("; did you mean \"{known}\"?")).unwrap_or_default()
 }

@@ -1,0 +1,7 @@
+mod access;
+mod apply;
+mod crashes;
+mod lookups;
+mod races;
+mod scheduling;
+mod up;

@@ -1,0 +1,196 @@
+//! Allocators that plan on the same view and commit at the same time. The test plays the leader,
+//! with the real one paused.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_allocator::{Core, Effect, Event};
+use berth_ledger::{Epoch, Error, Interest, Ledger};
+use berth_model::{Batch, Group, Member, PlannedGroup, QueuedPod};
+use berth_planner::Policy;
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::support::cluster::{Cluster, send};
+use crate::support::eventually;
+use crate::support::objects::*;
+
+struct Race {
+    cluster: Cluster,
+    ledger: Ledger,
+    epoch: Epoch,
+    /// In the order in which they were applied.
+    pods: Vec<QueuedPod>,
+}
+
+impl Race {
+    /// The allocator is paused, so everything that is applied waits.
+    fn new(objects: &[Value]) -> Self {
+        let cluster = Cluster::start();
+        cluster.signal("allocator-0", Signal::STOP);
+        cluster.apply(objects);
+        let ledger = cluster.ledger();
+        let mut pods = cluster
+            .runtime
+            .block_on(ledger.feed().next(Interest::Queueing { nodes: false }))
+            .unwrap()
+            .pods;
+        pods.sort_by_key(|pod| pod.arrival);
+        let mut race = Self { cluster, ledger, epoch: Epoch(0), pods };
+        race.epoch = race.new_term();
+        race
+    }
+
+    fn new_term(&self) -> Epoch {
+        let take = || self.ledger.try_to_lead("test", Duration::from_secs(600), true);
+        self.cluster.sql("UPDATE leadership SET holder = 'test'");
+        eventually("the test leads", || self.cluster.runtime.block_on(take()).ok().flatten())
+    }
+
+    /// What an allocator that looked at the ledger now would commit for these groups of pods.
+    fn plan(&self, groups: &[&[usize]]) -> Vec<PlannedGroup> {
+        let mut core = Core::new(Policy::Room, 0);
+        core.step(Event::Changed(
+            self.cluster.runtime.block_on(self.ledger.feed().next(Interest::Allocating)).unwrap(),
+        ));
+        let group = |members: &&[usize]| {
+            let member = |pod: &QueuedPod| Member {
+                uid: pod.uid,
+                lane: pod.lane.id,
+                shape: pod.lane.shape.clone(),
+                first_try: true,
+            };
+            let queue = Arc::from(self.pods[members[0]].lane.queue.as_str());
+            Group {
+                queue,
+                need: members.len(),
+                members: members.iter().map(|at| member(&self.pods[*at])).collect(),
+                explain: false,
+            }
+        };
+        match core.step(Event::Offered(Batch { groups: groups.iter().map(group).collect() })).pop()
+        {
+            Some(Effect::Commit(planned)) if planned.len() == groups.len() => planned,
+            _ => panic!("every group should fit"),
+        }
+    }
+
+    fn commit(&self, plan: &[PlannedGroup]) -> Vec<bool> {
+        self.cluster.runtime.block_on(self.ledger.commit(self.epoch, plan)).unwrap().placed
+    }
+
+    /// Plans each pod alone on the same view, commits all at once, and counts the winners.
+    fn winners(&self) -> usize {
+        let plans: Vec<_> = (0..self.pods.len()).map(|pod| self.plan(&[&[pod]])).collect();
+        let won = std::thread::scope(|scope| {
+            let racers: Vec<_> =
+                plans.iter().map(|plan| scope.spawn(|| self.commit(plan)[0])).collect();
+            racers.into_iter().map(|racer| racer.join().unwrap()).filter(|won| *won).count()
+        });
+        assert_eq!(self.cluster.pods().running().len(), won);
+        self.cluster.assert_audit_is_clean();
+        won
+    }
+
+    /// Lets the real services take over again.
+    fn resume(&self) {
+        self.cluster.runtime.block_on(self.ledger.renew_lead(self.epoch, Duration::ZERO)).unwrap();
+        send(self.cluster.pid("allocator-0"), Signal::CONT);
+    }
+}
+
+fn eight(limits: &str, setting: &[Value]) -> Race {
+    Race::new(&[setting.to_vec(), pods("p", 8, |name| pod(name, limits))].concat())
+}
+
+#[test]
+fn racing_for_the_last_card_never_overbooks() {
+    assert_eq!(eight("gpu: 1", &[node("n", "gpu: 1")]).winners(), 1);
+    assert_eq!(eight("milli: 300", &[node("n", "gpu: 1")]).winners(), 3);
+    assert_eq!(eight("mib: 400", &[node("n", "gpu: 1").card_mib(1000)]).winners(), 2);
+}
+
+#[test]
+fn racing_for_the_last_of_a_node_or_of_a_limit_never_overbooks() {
+    assert_eq!(eight("cpu: 2", &[node("n", "cpu: 7")]).winners(), 3);
+    assert_eq!(
+        eight("milli: 100", &[node("n", "gpu: 8"), queue("default", "gpu: 0.55")]).winners(),
+        5
+    );
+}
+
+#[test]
+fn a_gang_that_loses_a_race_leaves_nothing_and_spares_its_batch() {
+    let race = Race::new(&[
+        node("n", "gpu: 3, cpu: 1"),
+        pod("rival", "gpu: 1"),
+        pod("g-0", "gpu: 1"),
+        pod("g-1", "gpu: 2"),
+        pod("bystander", "cpu: 1"),
+    ]);
+    let (slow, quick) = (race.plan(&[&[1, 2], &[3]]), race.plan(&[&[0]]));
+    assert_eq!(race.commit(&quick), [true]);
+    assert_eq!(race.commit(&slow), [false, true]);
+    assert_eq!(race.cluster.pods().running(), ["bystander", "rival"]);
+    assert_eq!(race.commit(&slow), [false, false]);
+    race.cluster.assert_audit_is_clean();
+}
+
+#[test]
+fn a_plan_is_void_once_its_node_has_been_restated() {
+    let race = Race::new(&[node("n", "gpu: 1"), pod("p", "gpu: 1")]);
+    let plan = race.plan(&[&[0]]);
+    race.cluster.apply(&[node("n", "gpu: 1").spec("unschedulable: true")]);
+    assert_eq!(race.commit(&plan), [false]);
+}
+
+#[test]
+fn work_from_an_earlier_term_is_discarded() {
+    let mut race =
+        Race::new(&[node("n", "gpu: 2"), pod("stalled", "gpu: 1"), pod("later", "gpu: 1")]);
+    let (first_term, stalled) = (race.epoch, race.plan(&[&[0]]));
+    race.new_term();
+    race.epoch = race.new_term();
+
+    // The card is still free, so only the epoch can stop this.
+    let late = race.cluster.runtime.block_on(race.ledger.commit(first_term, &stalled));
+    assert!(matches!(late, Err(Error::Deposed)));
+    assert!(race.cluster.pods().running().is_empty());
+    assert_eq!(race.commit(&race.plan(&[&[1]])), [true]);
+
+    race.resume();
+    let pods = race.cluster.until_running(&["later", "stalled"]);
+    assert_ne!(pods.devices("later"), pods.devices("stalled"));
+}
+
+#[test]
+fn a_pod_recreated_under_its_name_is_a_new_pod() {
+    let race = Race::new(&[node("n", "gpu: 1"), pod("web-0", "gpu: 1")]);
+    let for_old_pod = race.plan(&[&[0]]);
+    race.cluster.run("delete pod web-0").ok();
+    race.cluster.apply(&[pod("web-0", "gpu: 1")]);
+    assert_eq!(race.commit(&for_old_pod), [false]);
+
+    race.resume();
+    let pods = race.cluster.until_running(&["web-0"]);
+    assert_ne!(pods.get("web-0")["metadata"]["uid"], race.pods[0].uid.0.to_string());
+    race.cluster.assert_audit_is_clean();
+}
+
+#[test]
+fn the_same_apply_from_several_clients_creates_each_object_once() {
+    let cluster = Cluster::start();
+    let objects = [
+        vec![node("n", "cpu: 1"), job("j", "parallelism: 3", pod("t", "")).in_queue("default")],
+        pods("p", 50, |name| pod(name, "")),
+    ]
+    .concat();
+    let outputs: String = std::thread::scope(|scope| {
+        let clients: Vec<_> =
+            (0..4).map(|_| scope.spawn(|| cluster.apply(&objects).stdout)).collect();
+        clients.into_iter().map(|client| client.join().unwrap()).collect()
+    });
+    assert_eq!(outputs.matches("pods created").count(), 1, "{outputs}");
+    assert_eq!((cluster.settled().running().len(), &cluster.status()["nodes"]), (53, &1.into()));
+    cluster.assert_audit_is_clean();
+}

@@ -1,0 +1,6 @@
+//! Berth, tested through its binary. `simulated` needs no servers; `live` starts a real Postgres and
+//! a real NATS for each test, and fails if they are not installed.
+
+mod live;
+mod simulated;
+mod support;

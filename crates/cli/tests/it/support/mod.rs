@@ -1,0 +1,169 @@
+//! Runs the binary, and reads what it prints.
+
+pub mod cluster;
+pub mod objects;
+pub mod recount;
+pub mod trace;
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+/// Generous, since it is only ever waited out by a test that is failing.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self
+    }
+
+    /// Exit 1, with each of `words` in the message.
+    #[track_caller]
+    pub fn refused(self, words: &[&str]) {
+        assert_eq!(self.code, Some(1), "{self:#?}");
+        assert_mentions(&self.stderr, words);
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.ok().stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn items(self) -> Vec<Value> {
+        serde_json::from_value(self.json()["items"].take()).unwrap()
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, words: &[&str]) {
+    for word in words {
+        assert!(text.contains(word), "{word:?} is not in:\n{text}");
+    }
+}
+
+/// With none of the caller's own `BERTH_*` variables.
+pub fn berth() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_berth"));
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("BERTH_")) {
+        command.env_remove(name);
+    }
+    command
+}
+
+pub fn run(command: &mut Command, stdin: impl AsRef<[u8]>) -> Ran {
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let (mut pipe, bytes) = (child.stdin.take().unwrap(), stdin.as_ref());
+    let output = std::thread::scope(|scope| {
+        // A command that refuses its input may not read all of it.
+        scope.spawn(move || pipe.write_all(bytes).ok());
+        child.wait_with_output().unwrap()
+    });
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    Ran { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+}
+
+pub fn try_simulate(input: impl AsRef<[u8]>, flags: &[&str]) -> Ran {
+    run(berth().args(["simulate", "-f", "-", "-o", "json"]).args(flags), input)
+}
+
+#[track_caller]
+pub fn simulate(objects: &[Value]) -> Pods {
+    Pods(try_simulate(objects::lines(objects), &[]).items())
+}
+
+#[track_caller]
+pub fn simulate_until(time: &str, objects: &[Value]) -> Pods {
+    Pods(try_simulate(objects::lines(objects), &["--until", time]).items())
+}
+
+#[track_caller]
+pub fn eventually<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    eventually_every(Duration::from_millis(15), what, look)
+}
+
+#[track_caller]
+pub fn eventually_every<T>(pause: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(pause);
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Pods(pub Vec<Value>);
+
+impl Pods {
+    #[track_caller]
+    pub fn get(&self, name: &str) -> &Value {
+        self.0
+            .iter()
+            .find(|pod| pod["metadata"]["name"] == name)
+            .unwrap_or_else(|| panic!("there is no pod {name}"))
+    }
+
+    /// Sorted.
+    pub fn in_phase(&self, phase: &str) -> Vec<&str> {
+        let in_phase = self.0.iter().filter(|pod| pod["status"]["phase"] == phase);
+        let mut names: Vec<&str> =
+            in_phase.map(|pod| pod["metadata"]["name"].as_str().unwrap()).collect();
+        names.sort_unstable();
+        names
+    }
+
+    pub fn running(&self) -> Vec<&str> {
+        self.in_phase("Running")
+    }
+
+    #[track_caller]
+    pub fn node(&self, name: &str) -> Option<&str> {
+        self.get(name)["spec"]["nodeName"].as_str()
+    }
+
+    #[track_caller]
+    pub fn annotation(&self, name: &str, key: &str) -> Option<&str> {
+        self.get(name)["metadata"]["annotations"][key].as_str()
+    }
+
+    #[track_caller]
+    pub fn placed_at(&self, name: &str) -> Option<&str> {
+        self.annotation(name, "berth.dev/placed-at")
+    }
+
+    #[track_caller]
+    pub fn devices(&self, name: &str) -> Vec<Value> {
+        serde_json::from_str(self.annotation(name, "berth.dev/devices").unwrap_or("[]")).unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_waits(&self, name: &str, words: &[&str]) {
+        let (pod, status) = (self.get(name), &self.get(name)["status"]);
+        assert_eq!(
+            (&status["phase"], &status["conditions"][0]["status"]),
+            (&"Pending".into(), &"False".into()),
+            "{pod:#}"
+        );
+        assert!(self.node(name).is_none() && self.devices(name).is_empty(), "{pod:#}");
+        assert_mentions(status["conditions"][0]["message"].as_str().unwrap(), words);
+    }
+}

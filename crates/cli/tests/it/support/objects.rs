@@ -1,0 +1,129 @@
+//! Short ways to write manifests. Fragments are YAML, usually in flow style.
+
+use serde_json::{Value, json};
+
+pub fn yaml(text: &str) -> Value {
+    serde_saphyr::from_str_with_options(text, serde_saphyr::options! { strict_booleans: true })
+        .unwrap()
+}
+
+pub fn lines(objects: &[Value]) -> String {
+    objects.iter().map(|object| format!("{object}\n")).collect()
+}
+
+/// `name` may be `NAMESPACE/NAME`.
+fn object(api_version: &str, kind: &str, name: &str) -> Value {
+    let metadata = match name.split_once('/') {
+        Some((namespace, name)) => json!({"namespace": namespace, "name": name}),
+        None => json!({"name": name}),
+    };
+    json!({"apiVersion": api_version, "kind": kind, "metadata": metadata})
+}
+
+/// `gpu`, `milli` and `mib` stand for the three GPU resources.
+pub fn resources(list: &str) -> Value {
+    let full_name = |name: String| match name.as_str() {
+        "gpu" => "nvidia.com/gpu".to_owned(),
+        "milli" => "berth.dev/gpu-milli".to_owned(),
+        "mib" => "berth.dev/gpu-memory".to_owned(),
+        _ => name,
+    };
+    let Value::Object(list) = yaml(&format!("{{{list}}}")) else { unreachable!() };
+    list.into_iter().map(|(name, amount)| (full_name(name), amount)).collect()
+}
+
+pub fn node(name: &str, allocatable: &str) -> Value {
+    object("v1", "Node", name).with(json!({"status": {"allocatable": resources(allocatable)}}))
+}
+
+pub fn container(name: &str, limits: &str) -> Value {
+    json!({"name": name, "image": "example.com/work", "resources": {"limits": resources(limits)}})
+}
+
+pub fn sidecar(name: &str, limits: &str) -> Value {
+    container(name, limits).with(json!({"restartPolicy": "Always"}))
+}
+
+pub fn pod(name: &str, limits: &str) -> Value {
+    object("v1", "Pod", name).with(json!({"spec": {"containers": [container("main", limits)]}}))
+}
+
+/// `PREFIX-0`, `PREFIX-1` and so on.
+pub fn pods(prefix: &str, count: usize, make: impl Fn(&str) -> Value) -> Vec<Value> {
+    (0..count).map(|number| make(&format!("{prefix}-{number}"))).collect()
+}
+
+pub fn job(name: &str, spec: &str, template: Value) -> Value {
+    let template = json!({"metadata": {"annotations": template["metadata"]["annotations"]}, "spec": template["spec"]});
+    object("batch/v1", "Job", name).spec(spec).with(json!({"spec": {"template": template}}))
+}
+
+pub fn queue(name: &str, limit: &str) -> Value {
+    object("berth.dev/v1alpha1", "Queue", name).with(json!({"spec": {"limit": resources(limit)}}))
+}
+
+pub fn binding(name: &str, spec: &str) -> Value {
+    object("berth.dev/v1alpha1", "QueueBinding", name).spec(spec)
+}
+
+pub fn priority_class(name: &str, value: i32) -> Value {
+    object("scheduling.k8s.io/v1", "PriorityClass", name).with(json!({"value": value}))
+}
+
+/// A cluster rule, unless `name` has a namespace.
+pub fn rule(name: &str, spec: &str) -> Value {
+    let kind = if name.contains('/') { "PodAssignmentRule" } else { "ClusterPodAssignmentRule" };
+    object("berth.dev/v1alpha1", kind, name).spec(spec)
+}
+
+pub trait Edit: Sized {
+    /// As a JSON merge patch.
+    fn with(self, patch: Value) -> Self;
+
+    fn spec(self, fields: &str) -> Self {
+        self.with(json!({"spec": yaml(&format!("{{{fields}}}"))}))
+    }
+
+    fn label(self, key: &str, value: &str) -> Self {
+        self.with(json!({"metadata": {"labels": {key: value}}}))
+    }
+
+    fn annotate(self, key: &str, value: &str) -> Self {
+        self.with(json!({"metadata": {"annotations": {key: value}}}))
+    }
+
+    fn in_queue(self, queue: &str) -> Self {
+        self.label("berth.dev/queue", queue)
+    }
+
+    fn in_gang(self, binding: &str) -> Self {
+        self.label("berth.dev/queue-binding", binding)
+    }
+
+    fn lasting(self, duration: &str) -> Self {
+        self.annotate("berth.dev/duration", duration)
+    }
+
+    fn at(self, time: &str) -> Self {
+        self.annotate("berth.dev/submit-at", time)
+    }
+
+    fn card_mib(self, mib: u32) -> Self {
+        self.label("nvidia.com/gpu.memory", &mib.to_string())
+    }
+
+    fn inits(self, containers: &[Value]) -> Self {
+        self.with(json!({"spec": {"initContainers": containers}}))
+    }
+
+    fn containers(self, containers: &[Value]) -> Self {
+        self.with(json!({"spec": {"containers": containers}}))
+    }
+}
+
+impl Edit for Value {
+    fn with(mut self, patch: Value) -> Self {
+        json_patch::merge(&mut self, &patch);
+        self
+    }
+}
