@@ -1,0 +1,74 @@
+//! One decision through the index, against a scan of every node.
+
+use std::time::{Duration, Instant};
+
+use berth_manifest::{Input, Intake, ReadOptions};
+use berth_model::Turnover;
+use berth_planner::Policy;
+use berth_simulator::{Scenario, Workload};
+
+use crate::{Finding, Trace, median};
+
+const SEEDS: u64 = 5;
+
+fn scenario(trace: &Trace) -> Scenario {
+    let (mut input, mut intake) = (Input::default(), Intake::default());
+    for csv in [&trace.nodes, &trace.pods] {
+        berth_manifest::read("the trace", csv.as_bytes(), ReadOptions::default(), &mut input)
+            .unwrap();
+    }
+    let objects = input
+        .documents
+        .iter()
+        .filter_map(|document| intake.admit(document.json.as_bytes()).unwrap());
+    Scenario::new(objects.collect()).unwrap()
+}
+
+/// Microseconds a decision, through the index and by scan, and how many of their costs differed.
+fn fill(workload: &Workload, seed: u64) -> (f64, f64, usize) {
+    let pods = workload.fill_order(seed);
+    // Both passes book what the index chooses, so they meet the same states.
+    let pass = |by_scan: bool| {
+        let (mut planner, mut spent) = (workload.planner(Policy::Room, seed), Duration::ZERO);
+        let decide = |shape: &&berth_model::Shape| {
+            let started = Instant::now();
+            planner.learn(shape, 1);
+            let timed =
+                if by_scan { planner.choose_by_scan(shape) } else { planner.choose(shape, None) };
+            spent += started.elapsed();
+            let cost = timed.as_ref().map(|choice| choice.cost);
+            if let Some(choice) = if by_scan { planner.choose(shape, None) } else { timed } {
+                planner.book(&choice.placement);
+                planner.note(Turnover { started: 1, ended: 0 });
+            }
+            cost
+        };
+        let costs: Vec<Option<i64>> = pods.iter().map(decide).collect();
+        (spent.as_secs_f64() * 1e6 / pods.len() as f64, costs)
+    };
+    let ((index, chosen), (scan, least)) = (pass(false), pass(true));
+    (index, scan, chosen.iter().zip(&least).filter(|(chosen, least)| chosen != least).count())
+}
+
+pub fn measure(trace: &Trace) -> Vec<Finding> {
+    let scenario = scenario(trace);
+    let workload = Workload::of(&scenario).unwrap();
+    let runs: Vec<_> = (1..=SEEDS).map(|seed| fill(&workload, seed)).collect();
+    let index = median(runs.iter().map(|run| run.0).collect());
+    let scan = median(runs.iter().map(|run| run.1).collect());
+    let differing: usize = runs.iter().map(|run| run.2).sum();
+    vec![
+        Finding {
+            what: "A decision: index against full scan",
+            measured: format!("{index:.1} µs against {scan:.1} µs, {:.1}x", scan / index),
+            target: "10x",
+            is_met: scan >= 10.0 * index,
+        },
+        Finding {
+            what: "Decisions that missed the least cost",
+            measured: differing.to_string(),
+            target: "0",
+            is_met: differing == 0,
+        },
+    ]
+}

@@ -1,0 +1,71 @@
+//! The whole path, from `berth apply` to the last commit, on a real Postgres and NATS.
+
+use std::time::SystemTime;
+
+use crate::support::cluster::Cluster;
+use crate::support::recount::recount;
+use crate::{Finding, Trace, median};
+
+const RUNS: usize = 3;
+
+struct Run {
+    placed_per_second: f64,
+    allocated: f64,
+    resident_mib: f64,
+}
+
+fn resident_mib(pid: u32) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
+}
+
+fn place(trace: &Trace, settings: &[(&str, &str)]) -> Run {
+    let cluster = Cluster::start_with(2, settings);
+    cluster.apply_text(&trace.nodes).ok();
+    let started = SystemTime::UNIX_EPOCH.elapsed().unwrap();
+    cluster.apply_text(&trace.pods).ok();
+    cluster.until_decided();
+    // A commit's journal entry is its last write, and watching for it would take CPU from the run.
+    let ended = cluster.count("SELECT (extract(epoch FROM max(at)) * 1e6)::bigint FROM journal");
+    let seconds = ended as f64 / 1e6 - started.as_secs_f64();
+
+    let pods = cluster.pods();
+    cluster.assert_audit_is_clean();
+    let mut own = cluster.processes();
+    own.retain(|name| name != "postgres" && name != "nats");
+    own.push("supervisor".to_owned());
+    Run {
+        placed_per_second: pods.running().len() as f64 / seconds,
+        allocated: recount(&trace.nodes, &trace.pods, &pods.0),
+        resident_mib: own.iter().map(|name| resident_mib(cluster.pid(name))).sum(),
+    }
+}
+
+pub fn measure(trace: &Trace) -> Vec<Finding> {
+    let runs: Vec<Run> = (0..RUNS).map(|_| place(trace, &[])).collect();
+    let batched = median(runs.iter().map(|run| run.placed_per_second).collect());
+    let singly = place(trace, &[("BERTH_BATCH_SIZE", "1")]).placed_per_second;
+    let memory = runs.iter().map(|run| run.resident_mib).fold(0.0, f64::max);
+    let allocated = runs.iter().map(|run| run.allocated).fold(1.0, f64::min);
+    vec![
+        Finding {
+            what: "Durable placements: batched against singly",
+            measured: format!("{batched:.0}/s against {singly:.0}/s, {:.1}x", batched / singly),
+            target: "4x",
+            is_met: batched >= 4.0 * singly,
+        },
+        Finding {
+            what: "GPUs allocated, by an independent recount",
+            measured: format!("{:.1}%", 100.0 * allocated),
+            target: "92%",
+            is_met: allocated >= 0.92,
+        },
+        Finding {
+            what: "Resident memory of Berth's processes",
+            measured: format!("{memory:.0} MiB"),
+            target: "under 300 MiB",
+            is_met: memory < 300.0,
+        },
+    ]
+}

@@ -1,0 +1,62 @@
+//! How fast Berth places a trace, as ratios measured in one run. Exits with 1 if one is missed.
+//!
+//! `cargo bench [-- NODES.csv PODS.csv]`, with absolute paths. Without files it makes up a trace.
+
+mod decisions;
+mod durable;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/it/support/mod.rs"]
+mod support;
+
+use std::process::ExitCode;
+
+use support::trace::{self, Mix};
+
+pub struct Trace {
+    nodes: String,
+    pods: String,
+}
+
+/// A measurement, and the target that it is held to.
+pub struct Finding {
+    what: &'static str,
+    measured: String,
+    target: &'static str,
+    is_met: bool,
+}
+
+fn main() -> ExitCode {
+    let files: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let read = |path: &String| {
+        std::fs::read_to_string(path).unwrap_or_else(|error| panic!("{path}: {error}"))
+    };
+    let trace = match &files[..] {
+        [] => Trace { nodes: trace::nodes(1200), pods: trace::pods(9000, Mix::Lab) },
+        [nodes, pods] => Trace { nodes: read(nodes), pods: read(pods) },
+        _ => {
+            eprintln!("usage: cargo bench [-- NODES.csv PODS.csv]");
+            return ExitCode::from(2);
+        }
+    };
+
+    let findings: Vec<Finding> =
+        decisions::measure(&trace).into_iter().chain(durable::measure(&trace)).collect();
+    let mut table = comfy_table::Table::new();
+    table
+        .load_style(comfy_table::presets::ASCII_MARKDOWN)
+        .set_header(["Measure", "Result", "Target", "Met"]);
+    for Finding { what, measured, target, is_met } in &findings {
+        table.add_row([*what, measured.as_str(), *target, if *is_met { "yes" } else { "NO" }]);
+    }
+    println!("{table}");
+    if findings.iter().all(|finding| finding.is_met) {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
