@@ -58,6 +58,10 @@ impl Core {
         self.planner.foresee(workload);
     }
 
+    pub fn node_name(&self, id: NodeId) -> Option<&str> {
+        self.planner.node(id).map(|node| node.spec.name.as_str())
+    }
+
     pub fn step(&mut self, event: Event) -> Vec<Effect> {
         match event {
             Event::Changed(changes) => {

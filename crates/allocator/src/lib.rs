@@ -3,6 +3,7 @@
 //! [`Core`] decides, synchronously; `service` connects it to NATS and Postgres.
 
 mod core;
+mod observe;
 mod service;
 mod wire;
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
 use berth_bus::{Bus, Failure, Server, Topic, pb};
 use berth_ledger::{Epoch, Feed, Interest, Ledger};
@@ -10,6 +10,7 @@ use berth_runtime::{Settings, Shutdown, describe};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
+use crate::observe::{self, Times};
 use crate::wire::{self, Shapes};
 use crate::{Core, Effect, Event};
 
@@ -32,6 +33,7 @@ pub async fn start(
     settings: &Settings,
     shutdown: &Shutdown,
 ) -> anyhow::Result<JoinSet<()>> {
+    observe::register_metrics();
     let mut allocator = Allocator {
         core: Core::new(settings.policy, 0),
         feed: ledger.feed(),
@@ -79,30 +81,41 @@ impl Allocator {
     /// Reading the ledger after the batch arrives means that a refusal has seen every change that
     /// its sender had seen, so no wake-up is lost.
     async fn place(&mut self, batch: pb::PlaceBatch) -> Result<pb::BatchAnswer, Failure> {
-        let epoch = Epoch(batch.epoch);
+        let (epoch, received) = (Epoch(batch.epoch), SystemTime::now());
         let batch = self.shapes.resolve(&self.ledger, batch).await?;
         self.catch_up().await?;
 
+        let (groups, pods) =
+            (batch.groups.len(), batch.groups.iter().map(|group| group.members.len()).sum());
+        let planning = Instant::now();
         // Planning can take a while, and must not hold up the heartbeat.
         let mut effects =
             VecDeque::from(tokio::task::block_in_place(|| self.core.step(Event::Offered(batch))));
-        let mut committed = Ok(None);
+        observe::planned(groups, pods, planning.elapsed());
+
+        let (mut committed, mut traced) = (Ok(None), Vec::new());
         while let Some(effect) = effects.pop_front() {
             match effect {
                 Effect::Commit(groups) => {
-                    let result = self.ledger.commit(epoch, &groups).await;
-                    let placed = result
-                        .as_ref()
-                        .map(|committed| committed.placed.clone())
-                        .unwrap_or_default();
-                    committed = result.map(|committed| committed.transaction);
+                    let (times, mut placed) =
+                        (Times { received, planned: SystemTime::now() }, Vec::new());
+                    committed = self.ledger.commit(epoch, &groups).await.map(|done| {
+                        traced =
+                            observe::committed(&groups, &done, times, |id| self.core.node_name(id));
+                        placed = done.placed;
+                        done.transaction
+                    });
                     effects.extend(self.core.step(Event::Committed(placed)));
                 }
                 Effect::Reread { nodes, queues } => self.feed.doubt_books(nodes, queues),
                 Effect::Answer(verdicts) => {
                     let transaction = committed?;
                     transaction.into_iter().for_each(|transaction| self.feed.skip(transaction));
-                    return Ok(wire::answer(verdicts, transaction));
+                    return Ok(pb::BatchAnswer {
+                        verdicts: wire::verdicts(verdicts),
+                        transaction,
+                        traced,
+                    });
                 }
             }
         }

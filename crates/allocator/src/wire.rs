@@ -69,9 +69,9 @@ impl Shapes {
 }
 
 /// Reasons make up most of an answer, which must fit in one message.
-const REASON_BYTES_MAX: usize = 400_000;
+const REASON_BYTES_MAX: usize = 300_000;
 
-pub fn answer(verdicts: Vec<Verdict>, transaction: Option<i64>) -> pb::BatchAnswer {
+pub fn verdicts(verdicts: Vec<Verdict>) -> Vec<batch_answer::Verdict> {
     let mut reason_bytes = 0;
     let verdict = |verdict| {
         let outcome = match verdict {
@@ -95,5 +95,5 @@ pub fn answer(verdicts: Vec<Verdict>, transaction: Option<i64>) -> pb::BatchAnsw
         };
         batch_answer::Verdict { outcome }
     };
-    pb::BatchAnswer { verdicts: verdicts.into_iter().map(verdict).collect(), transaction }
+    verdicts.into_iter().map(verdict).collect()
 }

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use async_nats::{ConnectOptions, Request, RequestErrorKind, ServerAddr};
+use berth_runtime::settings::{Endpoint, NatsSecurity};
+use berth_runtime::trace::{self, Span};
 use percent_encoding::percent_decode_str;
 use prost::Message;
 
@@ -24,6 +26,8 @@ pub enum ConnectError {
     // The URL is left out, since it holds the password.
     #[error("the NATS URL is not valid; write it as nats://USER:PASSWORD@HOST:PORT")]
     Url,
+    #[error("nats_credentials_file is not a NATS .creds file")]
+    Credentials,
     #[error("connecting to NATS")]
     Connect(#[from] async_nats::ConnectError),
 }
@@ -57,12 +61,16 @@ impl CallError {
 }
 
 impl Bus {
-    /// `urls` is one URL, or a cluster's, separated by commas. Once connected, it reconnects for ever.
-    pub async fn connect(urls: &str, name: &str) -> Result<Self, ConnectError> {
+    /// The URL may be a cluster's several, separated by commas. Once connected, it reconnects for ever.
+    pub async fn connect(
+        endpoint: &Endpoint,
+        security: &NatsSecurity,
+        name: &str,
+    ) -> Result<Self, ConnectError> {
         let servers: Result<Vec<ServerAddr>, _> =
-            urls.split(',').map(|url| url.trim().parse()).collect();
+            endpoint.url.expose().split(',').map(|url| url.trim().parse()).collect();
         let servers = servers.map_err(|_| ConnectError::Url)?;
-        let mut options = ConnectOptions::new()
+        let options = secured(&servers, endpoint, security)?
             .name(name)
             .ping_interval(PING_EVERY)
             .reconnect_delay_callback(|attempts| {
@@ -75,17 +83,14 @@ impl Bus {
                     event => tracing::info!("NATS: {event}"),
                 }
             });
-        let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        match (servers[0].username(), servers[0].password()) {
-            (Some(user), Some(password)) => {
-                options = options.user_and_password(decoded(user), decoded(password))
-            }
-            (Some(token), None) => options = options.token(decoded(token)),
-            _ => {}
-        }
         Ok(Self { client: options.connect(servers).await? })
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.client.connection_state() == async_nats::connection::State::Connected
+    }
+
+    /// The request carries the current span's context, if there is one.
     pub async fn call<C: Call>(
         &self,
         request: &C,
@@ -93,7 +98,12 @@ impl Bus {
     ) -> Result<C::Reply, CallError> {
         let service = C::service();
         let failed = |failure| CallError::Failed { service, failure };
-        let message = Request::new().payload(request.encode_to_vec().into()).timeout(None);
+        let mut message = Request::new().payload(request.encode_to_vec().into()).timeout(None);
+        if let Some(traceparent) = Span::current().traceparent() {
+            let mut headers = async_nats::HeaderMap::new();
+            headers.insert(trace::HEADER, traceparent);
+            message = message.headers(headers);
+        }
         // While the server is down the client's own timeout does not fire.
         let reply =
             match tokio::time::timeout(deadline, self.client.send_request(C::SUBJECT, message))
@@ -115,4 +125,37 @@ impl Bus {
         }
         C::Reply::decode(reply.payload).map_err(|error| failed(unreadable(error)))
     }
+}
+
+fn secured(
+    servers: &[ServerAddr],
+    endpoint: &Endpoint,
+    security: &NatsSecurity,
+) -> Result<ConnectOptions, ConnectError> {
+    // The servers that a cluster tells of have no scheme, and must not be reached in the clear.
+    let needs_tls = servers.iter().any(ServerAddr::tls_required)
+        || security.ca_file.is_some()
+        || security.identity.is_some();
+    let mut options = ConnectOptions::new().require_tls(needs_tls);
+    let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let in_file = endpoint.password.as_ref().map(|password| password.expose().to_owned());
+    options = match (
+        servers[0].username().map(decoded),
+        in_file.or(servers[0].password().map(decoded)),
+    ) {
+        (Some(user), Some(password)) => options.user_and_password(user, password),
+        (Some(token), None) | (None, Some(token)) => options.token(token),
+        (None, None) => options,
+    };
+    if let Some(credentials) = &security.credentials {
+        options =
+            options.credentials(credentials.expose()).map_err(|_| ConnectError::Credentials)?;
+    }
+    if let Some(path) = &security.ca_file {
+        options = options.add_root_certificates(path.clone());
+    }
+    if let Some(identity) = security.identity.clone() {
+        options = options.add_client_certificate(identity.certificate, identity.key);
+    }
+    Ok(options)
 }

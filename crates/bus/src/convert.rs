@@ -1,6 +1,6 @@
 //! The messages that several services share, to and from the model.
 
-use berth_model::{Answer, Fault, Publication, Refusal};
+use berth_model::{Answer, Caller, Fault, Publication, Refusal, TokenRole};
 use uuid::Uuid;
 
 use crate::{Code, Failure, pb};
@@ -22,19 +22,37 @@ pub fn uuid_from(field: &str, bytes: &[u8]) -> Result<Uuid, Failure> {
 
 impl From<Refusal> for pb::Refusal {
     fn from(Refusal { index, object, fault }: Refusal) -> Self {
-        Self { index: index as u64, object, field: fault.field, cause: fault.cause }
+        Self {
+            index: index as u64,
+            object,
+            field: fault.field,
+            cause: fault.cause,
+            forbidden: fault.forbidden,
+        }
     }
 }
 
 impl From<pb::Refusal> for Refusal {
     fn from(refusal: pb::Refusal) -> Self {
-        Fault::new(refusal.field, refusal.cause).of(refusal.index as usize, refusal.object)
+        let pb::Refusal { index, object, field, cause, forbidden } = refusal;
+        Fault { field, cause, forbidden }.of(index as usize, object)
     }
 }
 
 impl From<Publication> for pb::Publication {
-    fn from(Publication { call, stage, parts, documents }: Publication) -> Self {
-        Self { call: call.into(), stage: stage.into(), parts, documents: documents as u64 }
+    fn from(Publication { caller, call, stage, parts, documents }: Publication) -> Self {
+        let caller = pb::Caller {
+            administrator: caller.is_administrator(),
+            name: caller.name,
+            queues: caller.queues,
+        };
+        Self {
+            call: call.into(),
+            stage: stage.into(),
+            parts,
+            documents: documents as u64,
+            caller: Some(caller),
+        }
     }
 }
 
@@ -45,7 +63,16 @@ impl TryFrom<pb::Publication> for Publication {
         let documents = usize::try_from(given.documents)
             .ok()
             .filter(|count| *count <= berth_model::limits::OBJECTS);
+        let caller = given.caller.ok_or_else(|| Failure::invalid("caller: is required"))?;
+        let role = if caller.administrator { TokenRole::Administrator } else { TokenRole::User };
         Ok(Self {
+            caller: Caller {
+                name: caller.name,
+                role,
+                namespaces: Vec::new(),
+                queues: caller.queues,
+                node: None,
+            },
             call: uuid_from("call", &given.call)?,
             stage: uuid_from("stage", &given.stage)?,
             parts: given.parts,

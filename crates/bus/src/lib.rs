@@ -11,7 +11,7 @@ pub use client::{Bus, CallError, ConnectError};
 pub use convert::uuid_from;
 pub use news::{HEARTBEAT_EVERY, NewsListener};
 pub use server::Server;
-pub use subjects::Call;
+pub use subjects::{Call, SUBJECTS};
 
 /// The messages of `proto/berth/v1`.
 pub mod pb {

@@ -1,8 +1,14 @@
 //! Answering requests.
 
+use std::sync::LazyLock;
+use std::time::Instant;
+
 use async_nats::HeaderMap;
 use berth_runtime::Shutdown;
+use berth_runtime::metrics::{self, Labelled};
+use berth_runtime::trace::{self, Span, SpanKind};
 use futures_util::StreamExt;
+use prometheus_client::metrics::histogram::Histogram;
 use prost::Message;
 use tokio::task::JoinSet;
 
@@ -11,6 +17,11 @@ use crate::{Bus, Call, Code, Failure};
 
 /// Requests of one kind that a process works on at once. Beyond it, callers are told to ask again.
 const IN_FLIGHT_MAX: usize = 64;
+
+static REQUESTS: LazyLock<Labelled<2, Histogram>> = LazyLock::new(|| {
+    let family = Labelled::new_with_constructor(metrics::latency);
+    metrics::register("bus_request_seconds", "Time to answer a request on the bus", family)
+});
 
 /// The tasks of one service. At shutdown each finishes the requests that it has begun.
 pub struct Server {
@@ -52,15 +63,43 @@ impl Server {
                         Err(Failure::invalid(format!("the request cannot be read: {error}")))
                     }
                 };
-                let bus = bus.clone();
-                working
-                    .spawn(async move { bus.reply(reply_to, async { work?.await }.await).await });
+                let (bus, span) = (bus.clone(), span_for::<C>(message.headers.as_ref()));
+                let answer = span.around(observed::<C>(async { work?.await }));
+                working.spawn(async move { bus.reply(reply_to, answer.await).await });
             }
             drop(requests);
             working.join_all().await;
         });
         Ok(())
     }
+}
+
+/// Only a request that is part of a trace gets a span.
+fn span_for<C: Call>(headers: Option<&HeaderMap>) -> Span {
+    let Some(parent) = headers.and_then(|headers| headers.get(trace::HEADER)) else {
+        return Span::default();
+    };
+    let span = Span::from_traceparent(parent.as_str()).child(C::name(), SpanKind::Server);
+    span.set("messaging.system", "nats").set("messaging.destination.name", C::SUBJECT);
+    span
+}
+
+async fn observed<C: Call>(
+    work: impl Future<Output = Result<C::Reply, Failure>>,
+) -> Result<C::Reply, Failure> {
+    let started = Instant::now();
+    let answer = work.await;
+    let outcome = match &answer {
+        Ok(_) => "ok".to_owned(),
+        Err(failure) => {
+            Span::current().fail(&failure.message);
+            failure.code().as_str_name().trim_start_matches("CODE_").to_lowercase()
+        }
+    };
+    tracing::debug!(request = C::name(), outcome, "answered");
+    let labels = [("request", C::name().to_owned()), ("outcome", outcome)];
+    REQUESTS.get_or_create(&labels).observe(started.elapsed().as_secs_f64());
+    answer
 }
 
 impl Bus {

@@ -18,10 +18,18 @@ pub trait Call: Message + Default + 'static {
     fn service() -> &'static str {
         Self::SUBJECT.split('.').nth(2).unwrap_or_default()
     }
+
+    fn name() -> &'static str {
+        Self::SUBJECT.rsplit('.').next().unwrap_or_default()
+    }
 }
 
 macro_rules! calls {
-    ($($service:literal { $($request:ident -> $reply:ident,)* })*) => {$($(
+    ($($service:literal { $($request:ident -> $reply:ident,)* })*) => {
+        /// Every subject, with the message that answers it if it is a request.
+        pub const SUBJECTS: &[(&str, &str)] =
+            &[(NEWS, ""), (HEARTBEAT, ""), $($((pb::$request::SUBJECT, stringify!($reply)),)*)*];
+    $($(
         impl Call for pb::$request {
             const SUBJECT: &'static str = concat!("berth.v1.", $service, ".", stringify!($request));
             type Reply = pb::$reply;

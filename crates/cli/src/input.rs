@@ -107,8 +107,14 @@ fn show_warnings(warnings: Vec<String>) {
     }
 }
 
-/// Puts the documents that name no namespace in `namespace`. One that names another is refused.
-pub fn set_namespace(documents: &mut [Document], namespace: &str) -> anyhow::Result<()> {
+/// Puts the documents that name no namespace in the one `given`, or else in the `usual` one. A
+/// document that names another than the one given is refused.
+pub fn set_namespace(
+    documents: &mut [Document],
+    given: Option<&str>,
+    usual: Option<&str>,
+) -> anyhow::Result<()> {
+    let Some(namespace) = given.or(usual) else { return Ok(()) };
     for document in documents {
         let mut object: serde_json::Value = serde_json::from_str(&document.json)?;
         let is_namespaced = object["kind"]
@@ -122,7 +128,7 @@ pub fn set_namespace(documents: &mut [Document], namespace: &str) -> anyhow::Res
         };
         match metadata["namespace"].as_str().filter(|own| !own.is_empty()) {
             Some(own) => ensure!(
-                own == namespace,
+                given.is_none() || own == namespace,
                 "{}: metadata.namespace: is {own:?}, but -n says {namespace:?}",
                 document.origin
             ),

@@ -8,9 +8,11 @@ mod up;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{apply, audit, delete, get, serve, simulate, status};
+use crate::commands::{
+    apply, audit, bundled, config, delete, get, health, login, serve, simulate, status, token, wait,
+};
 
 /// A GPU cluster scheduler on one transactional ledger.
 #[derive(Parser)]
@@ -18,10 +20,10 @@ use crate::commands::{apply, audit, delete, get, serve, simulate, status};
     name = "berth",
     version,
     after_help = "Examples:
-  berth up --detach                  Start everything on this machine
-  berth apply -f examples/lab.yaml   Add nodes, queues and pods
-  berth get pods -A -o wide          See where they went, and why any wait
-  berth simulate -f examples/lab.yaml   Try the same with no servers"
+    berth up --detach                    Start everything on this machine
+  berth example | berth apply -f -     Add nodes, queues and pods
+  berth get pods -A -o wide            See where they went, and why any wait
+  berth example | berth simulate -f -  Try the same with no servers"
 )]
 struct Cli {
     #[command(subcommand)]
@@ -36,9 +38,25 @@ enum Command {
     Apply(apply::Apply),
     Delete(delete::Delete),
     Get(get::Get),
+    Wait(wait::Wait),
     Status(status::Status),
     Audit(audit::Audit),
     Simulate(simulate::Simulate),
+    #[command(subcommand)]
+    Token(token::Token),
+    Login(login::Login),
+    /// Forget the server and token that `berth login` saved
+    Logout,
+    Config(config::Config),
+    Health(health::Health),
+    /// Print an example: a small lab with three teams, GPU shares and gangs
+    #[command(after_help = "Examples:\n  berth example | berth apply -f -")]
+    Example,
+    /// Print a shell's completion script
+    #[command(after_help = "Examples:\n  source <(berth completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
@@ -52,6 +70,14 @@ fn main() -> ExitCode {
         Command::Status(command) => command.run(),
         Command::Audit(command) => command.run(),
         Command::Simulate(command) => command.run(),
+        Command::Wait(command) => command.run(),
+        Command::Token(command) => command.run(),
+        Command::Login(command) => command.run(),
+        Command::Logout => login::logout(),
+        Command::Config(command) => command.run(),
+        Command::Health(command) => command.run(),
+        Command::Example => bundled::example(),
+        Command::Completions { shell } => bundled::completions(shell, Cli::command()),
     };
     match result.map_err(anyhow::Error::downcast::<clap::Error>) {
         Ok(()) => ExitCode::SUCCESS,

@@ -24,6 +24,13 @@ pub fn print(text: impl Display) -> anyhow::Result<()> {
     emit(|out| writeln!(out, "{text}"))
 }
 
+/// For output that goes on. False once nobody reads it.
+pub fn print_now(text: &str) -> anyhow::Result<bool> {
+    let mut is_read = false;
+    emit(|out| out.write_all(text.as_bytes()).and_then(|()| out.flush()).map(|()| is_read = true))?;
+    Ok(is_read)
+}
+
 pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
     print(serde_json::to_string_pretty(value)?)
 }
@@ -62,6 +69,33 @@ pub fn table<C: Display>(
         column.set_padding((0, 3));
     }
     table.trim_fmt()
+}
+
+/// A table that is printed a few rows at a time. Its columns never narrow.
+pub struct GrowingTable {
+    header: Vec<&'static str>,
+    /// A row of the widest cell of each column, once the header has been printed.
+    widest: Option<Vec<String>>,
+}
+
+impl GrowingTable {
+    pub fn new(header: Vec<&'static str>) -> Self {
+        Self { header, widest: None }
+    }
+
+    pub fn lines(&mut self, rows: Vec<Vec<String>>) -> String {
+        let skipped = usize::from(self.widest.is_some());
+        let widest = self
+            .widest
+            .get_or_insert_with(|| self.header.iter().map(ToString::to_string).collect());
+        let text = table(&[], std::iter::once(&*widest).chain(&rows));
+        for row in rows {
+            let wider =
+                widest.iter_mut().zip(row).filter(|(widest, cell)| cell.len() > widest.len());
+            wider.for_each(|(widest, cell)| *widest = cell);
+        }
+        text.lines().skip(skipped).map(|line| format!("{line}\n")).collect()
+    }
 }
 
 /// Drawn only on a terminal, and gone when dropped.

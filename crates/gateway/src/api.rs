@@ -1,17 +1,23 @@
 //! The routes and bodies that the command line shares with the gateway.
 
-use berth_model::{Refusal, Warning};
+use berth_model::{Caller, Refusal, TokenRole, Warning};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::schemas;
 
 pub const APPLY: &str = "/v1/apply";
 pub const DELETE: &str = "/v1/delete";
 pub const STATUS: &str = "/v1/status";
 pub const AUDIT: &str = "/v1/audit";
+pub const TOKENS: &str = "/v1/tokens";
+pub const WHOAMI: &str = "/v1/whoami";
 /// A UUID. A repeat of a call with the same one is answered, not run again.
 pub const CALL_ID_HEADER: &str = "idempotency-key";
 
 /// What can be listed, at `/v1/PLURAL`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ToSchema)]
+#[schema(rename_all = "lowercase")]
 pub enum Resource {
     Nodes,
     Devices,
@@ -21,10 +27,11 @@ pub enum Resource {
     QueueBindings,
     Rules,
     PriorityClasses,
+    Changes,
 }
 
 impl Resource {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Nodes,
         Self::Devices,
         Self::Pods,
@@ -33,6 +40,7 @@ impl Resource {
         Self::QueueBindings,
         Self::Rules,
         Self::PriorityClasses,
+        Self::Changes,
     ];
 
     pub fn plural(self) -> &'static str {
@@ -45,28 +53,36 @@ impl Resource {
             Self::QueueBindings => "queuebindings",
             Self::Rules => "rules",
             Self::PriorityClasses => "priorityclasses",
+            Self::Changes => "changes",
         }
     }
 }
 
 /// The answer to an apply or a delete.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Changed {
     /// For each object sent, in order: created, configured, unchanged, deleted or not found.
+    #[schema(value_type = Vec<String>)]
     pub results: Vec<std::borrow::Cow<'static, str>>,
+    #[schema(value_type = Vec<schemas::Finding>)]
     pub warnings: Vec<Warning>,
+    /// Set if the call is being traced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trace_id: Option<String>,
 }
 
 /// The body of every error.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Problem {
     pub message: String,
     /// Set if one object is at fault.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<schemas::Finding>)]
     pub refusal: Option<Refusal>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
     pub pods: PodCounts,
     pub nodes: i64,
@@ -78,32 +94,98 @@ pub struct Status {
     pub services: Vec<Service>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct PodCounts {
     pub pending: i64,
     pub running: i64,
     pub finished: i64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct GpuCounts {
     pub total: i64,
     /// As quotas count it.
     pub allocated: f64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Service {
     pub service: String,
     pub instance: String,
     pub pid: u32,
     pub version: String,
+    /// `HOST:PORT` of its `/metrics`, `/healthz` and `/readyz`.
+    pub monitor: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct AuditReport {
     pub claims: u64,
     pub nodes: u64,
     pub queues: u64,
     pub differences: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct NewToken {
+    #[schema(example = "vision-team", max_length = 253)]
+    pub name: String,
+    #[schema(value_type = schemas::Role)]
+    pub role: TokenRole,
+    /// Required for a user. A viewer with none sees all.
+    #[serde(default)]
+    pub namespaces: Vec<String>,
+    /// For a user. With none, it may use every queue that is open to its namespaces.
+    #[serde(default)]
+    pub queues: Vec<String>,
+    /// Required for the role `node`.
+    pub node: Option<String>,
+    /// Without it, the token never expires.
+    #[schema(minimum = 1, maximum = 3162240000_u64)]
+    pub expires_in_seconds: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Token {
+    #[serde(flatten)]
+    #[schema(value_type = schemas::Holder)]
+    pub holder: Caller,
+    /// active, expired or revoked.
+    pub state: String,
+    /// RFC 3339.
+    pub created: String,
+    pub expires: Option<String>,
+    /// The token itself, given once, when it is created.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+}
+
+/// One line of a watch.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Event {
+    #[serde(rename = "type")]
+    pub kind: EventKind,
+    /// Of a deleted object, only its kind and names. Absent for `SYNCED`.
+    #[serde(default, skip_serializing_if = "serde_json::Value::is_null")]
+    #[schema(value_type = Object)]
+    pub object: serde_json::Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum EventKind {
+    Added,
+    Modified,
+    Deleted,
+    /// The events so far give the whole state at one moment. It also keeps a quiet stream alive.
+    Synced,
+    /// The stream ends, and `object` is a Problem.
+    Error,
+}
+
+/// What tells a listed object from the others, and from a later one of its name.
+pub fn identity_of(object: &serde_json::Value) -> &str {
+    let metadata = &object["metadata"];
+    metadata["uid"].as_str().or(metadata["name"].as_str()).unwrap_or_default()
 }

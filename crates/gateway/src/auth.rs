@@ -1,36 +1,145 @@
-//! Who may call, and how often.
+//! Who is calling, and how often they may.
 
-use axum::extract::{Request, State};
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use axum::extract::{ConnectInfo, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
+use berth_ledger::{Ledger, Token};
+use berth_model::{Caller, HashSet, TokenRole};
+use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
+use sha2::{Digest, Sha256};
 
 use crate::Shared;
 use crate::error::ApiError;
 
+/// Past this many, the senders that have gone quiet are forgotten.
+const SENDERS_KEPT: usize = 10_000;
+
+/// A caller whose token has been checked.
+#[derive(Clone)]
+pub struct Session {
+    pub token: Arc<Token>,
+    secret: Arc<str>,
+}
+
+impl Session {
+    pub fn caller(&self) -> &Caller {
+        &self.token.caller
+    }
+
+    pub fn require(&self, roles: &[TokenRole], deed: &str) -> Result<&Caller, ApiError> {
+        let Caller { name, role, .. } = self.caller();
+        match roles.contains(role) {
+            true => Ok(self.caller()),
+            false => Err(ApiError::forbidden(format!(
+                "token {name:?} has the role {}, which may not {deed}",
+                role.name()
+            ))),
+        }
+    }
+
+    /// For what tells of every namespace.
+    pub fn require_overview(&self, deed: &str) -> Result<(), ApiError> {
+        let caller = self.require(&[TokenRole::Administrator, TokenRole::Viewer], deed)?;
+        match caller.namespaces.is_empty() {
+            true => Ok(()),
+            false => Err(ApiError::forbidden(format!(
+                "token {:?} is held to some namespaces, so may not {deed}",
+                caller.name
+            ))),
+        }
+    }
+
+    /// For a call that lasts, and so may outlive its token.
+    pub async fn check_again(&self, ledger: &Ledger) -> Result<(), ApiError> {
+        valid_token(ledger, &self.secret).await.map(drop)
+    }
+}
+
+fn unauthorized(message: &str) -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, message)
+}
+
+async fn valid_token(ledger: &Ledger, secret: &str) -> Result<Token, ApiError> {
+    match ledger.find_token(secret).await? {
+        None => Err(unauthorized("the token is not valid")),
+        Some(token) if token.is_revoked => Err(unauthorized("the token has been revoked")),
+        Some(token) if token.is_expired => Err(unauthorized("the token has expired")),
+        Some(token) => Ok(token),
+    }
+}
+
+type Fingerprint = [u8; 32];
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Sender {
+    Token(Fingerprint),
+    /// Tokens that have not worked yet share their address's allowance.
+    Address(IpAddr),
+}
+
+/// Asked before Postgres is, so that no flood of calls, valid or not, gets that far.
+pub struct Rates {
+    per_second: NonZeroU32,
+    limiter: DefaultKeyedRateLimiter<Sender>,
+    known: Mutex<HashSet<Fingerprint>>,
+}
+
+impl Rates {
+    pub fn new(per_second: NonZeroU32) -> Self {
+        Self {
+            per_second,
+            limiter: RateLimiter::keyed(Quota::per_second(per_second)),
+            known: Mutex::default(),
+        }
+    }
+
+    fn known(&self) -> std::sync::MutexGuard<'_, HashSet<Fingerprint>> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn admit(&self, token: Fingerprint, address: IpAddr) -> Result<(), ApiError> {
+        if self.limiter.len() > SENDERS_KEPT {
+            self.limiter.retain_recent();
+        }
+        let sender = if self.known().contains(&token) {
+            Sender::Token(token)
+        } else {
+            Sender::Address(address)
+        };
+        self.limiter.check_key(&sender).map_err(|_| {
+            ApiError::too_many(format!(
+                "a token may make {} calls a second; slow down",
+                self.per_second
+            ))
+        })
+    }
+}
+
 pub async fn require_token(
     State(gateway): Shared,
-    request: Request,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let refuse = |message| ApiError::new(StatusCode::UNAUTHORIZED, message);
     let given = request
         .headers()
         .get(header::AUTHORIZATION)
         .and_then(|value| value.to_str().ok()?.split_once(' '));
-    let (_, token) =
+    let (_, secret) =
         given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(|| {
-            refuse("a token is needed: send the header `Authorization: Bearer TOKEN`")
+            unauthorized("a token is needed: send the header `Authorization: Bearer TOKEN`")
         })?;
-    let name = gateway
-        .ledger
-        .token_name(token.trim())
-        .await?
-        .ok_or_else(|| refuse("the token is not valid"))?;
-    if gateway.rates.check_key(&name).is_err() {
-        let message =
-            format!("a token may make {} calls a second; slow down", gateway.calls_per_second);
-        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
-    }
+    let secret: Arc<str> = secret.trim().into();
+    let fingerprint = Sha256::digest(&*secret).into();
+    gateway.rates.admit(fingerprint, peer.ip())?;
+    let token = valid_token(&gateway.ledger, &secret).await?;
+    gateway.rates.known().insert(fingerprint);
+    berth_runtime::trace::Span::current().set("user.name", token.caller.name.clone());
+    request.extensions_mut().insert(Session { token: Arc::new(token), secret });
     Ok(next.run(request).await)
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use backon::{ExponentialBuilder, Retryable};
 use berth_bus::{CallError, Code, pb};
 use berth_ledger::Content;
-use berth_model::{Answer, Publication, Refusal};
+use berth_model::{Answer, Caller, Publication, Refusal};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use uuid::Uuid;
@@ -24,6 +24,7 @@ const BUSY_MAX: Duration = Duration::from_secs(600);
 
 pub struct Call<'a> {
     gateway: &'a Gateway,
+    caller: &'a Caller,
     id: Uuid,
     stage: Uuid,
     /// Unfinished JSON arrays.
@@ -33,9 +34,10 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    pub fn new(gateway: &'a Gateway, id: Uuid) -> Self {
+    pub fn new(gateway: &'a Gateway, caller: &'a Caller, id: Uuid) -> Self {
         Self {
             gateway,
+            caller,
             id,
             stage: Uuid::now_v7(),
             open: BTreeMap::new(),
@@ -88,6 +90,7 @@ impl<'a> Call<'a> {
 
         let publication = Some(
             Publication {
+                caller: self.caller.clone(),
                 call: self.id,
                 stage: self.stage,
                 parts: self.parts.len() as u32,

@@ -8,10 +8,13 @@ use berth_model::Refusal;
 
 use crate::api::Problem;
 
+/// More than any of axum's own messages.
+const MESSAGE_BYTES_MAX: usize = 1 << 16;
+
 #[derive(Debug)]
 pub struct ApiError {
     status: StatusCode,
-    problem: Box<Problem>,
+    pub problem: Box<Problem>,
 }
 
 impl ApiError {
@@ -25,6 +28,14 @@ impl ApiError {
 
     pub fn not_found(message: impl ToString) -> Self {
         Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    pub fn forbidden(message: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, message)
+    }
+
+    pub fn too_many(message: impl ToString) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message)
     }
 
     fn of_code(code: Code, message: impl ToString) -> Self {
@@ -42,8 +53,13 @@ impl ApiError {
 
 impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
+        let status = if refusal.fault.forbidden {
+            StatusCode::FORBIDDEN
+        } else {
+            StatusCode::UNPROCESSABLE_ENTITY
+        };
         let problem = Problem { message: refusal.to_string(), refusal: Some(refusal) };
-        Self { status: StatusCode::UNPROCESSABLE_ENTITY, problem: Box::new(problem) }
+        Self { status, problem: Box::new(problem) }
     }
 }
 
@@ -62,6 +78,9 @@ impl From<CallError> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
+        if self.status.is_server_error() {
+            berth_runtime::trace::Span::current().fail(&self.problem.message);
+        }
         let mut response = (self.status, Json(self.problem)).into_response();
         let advice = match self.status {
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
@@ -75,4 +94,25 @@ impl IntoResponse for ApiError {
             .extend(advice.map(|(name, value)| (name, header::HeaderValue::from_static(value))));
         response
     }
+}
+
+/// Gives the errors that axum makes by itself, such as a bad query or method, the same shape.
+pub async fn as_problem(response: Response) -> Response {
+    let is_json =
+        response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    if is_json || !response.status().is_client_error() {
+        return response;
+    }
+    let (head, body) = response.into_parts();
+    let text = axum::body::to_bytes(body, MESSAGE_BYTES_MAX).await.unwrap_or_default();
+    let message = if text.is_empty() {
+        head.status.to_string()
+    } else {
+        String::from_utf8_lossy(&text).into_owned()
+    };
+    let mut response = ApiError::new(head.status, message).into_response();
+    response
+        .headers_mut()
+        .extend(head.headers.get(header::ALLOW).map(|allowed| (header::ALLOW, allowed.clone())));
+    response
 }

@@ -25,14 +25,14 @@ impl Roster {
         shutdown: Shutdown,
     ) {
         let mut heartbeats = std::pin::pin!(heartbeats.take_until(shutdown.cancelled()));
-        while let Some(pb::Heartbeat { service, instance, pid, version, leaving }) =
+        while let Some(pb::Heartbeat { service, instance, pid, version, leaving, monitor }) =
             heartbeats.next().await
         {
             match leaving {
                 true => self.recent().remove(&instance),
                 false => self.recent().insert(
                     instance.clone(),
-                    (Service { service, instance, pid, version }, Instant::now()),
+                    (Service { service, instance, pid, version, monitor }, Instant::now()),
                 ),
             };
         }

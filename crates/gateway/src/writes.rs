@@ -1,37 +1,61 @@
-//! `apply`, `delete` and `audit --fix`. A call's body is JSON, one object a line, and is read as it
-//! comes, so a large one is never held whole.
+//! `apply` and `delete`.
 
-use axum::Json;
 use axum::body::Body;
-use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
-use axum::http::{HeaderMap, StatusCode, header};
-use berth_bus::Topic;
+use axum::http::HeaderMap;
+use axum::{Extension, Json};
 use berth_ledger::Content;
 use berth_manifest::{Intake, identify};
-use berth_model::{Answer, Change, Fault, HashSet, Kind, Removal, limits};
-use futures_util::TryStreamExt;
+use berth_model::{Answer, Caller, Change, Fault, HashSet, Kind, Removal, TokenRole, limits};
+use berth_runtime::trace::Span;
 use serde::Deserialize;
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
-use tokio_util::io::StreamReader;
+use sha2::{Digest, Sha256};
+use utoipa::IntoParams;
 use uuid::Uuid;
 
-use crate::Shared;
-use crate::api::{AuditReport, CALL_ID_HEADER, Changed};
+use crate::api::{self, CALL_ID_HEADER, Changed};
+use crate::auth::Session;
 use crate::call::Call;
 use crate::error::ApiError;
+use crate::lines::Lines;
+use crate::permission::Writer;
+use crate::{Gateway, Shared, schemas};
 
+fn begin<'a>(
+    gateway: &'a Gateway,
+    session: &'a Session,
+    headers: &HeaderMap,
+) -> Result<(Writer<'a>, Call<'a>), ApiError> {
+    let caller =
+        session.require(&[TokenRole::Administrator, TokenRole::User], "change anything")?;
+    Ok((
+        Writer { caller, enforce_rules: gateway.enforce_rules },
+        Call::new(gateway, caller, call_id(caller, headers)?),
+    ))
+}
+
+/// Creates or updates objects, all of them or none.
+///
+/// The body is one object as `application/json`, or any number, one a line, as `application/x-ndjson`.
+#[utoipa::path(
+    post,
+    path = api::APPLY,
+    params(("idempotency-key" = Option<String>, Header, format = "uuid", description = "A repeat with the same one is answered, not run again.")),
+    request_body(content((schemas::Manifest = "application/json"), (String = "application/x-ndjson"))),
+    responses((status = OK, body = Changed))
+)]
 pub async fn apply(
     State(gateway): Shared,
+    Extension(session): Extension<Session>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Changed>, ApiError> {
-    let (mut lines, mut call) =
-        (Lines::new(&headers, body)?, Call::new(&gateway, call_id(&headers)?));
-    let mut intake = Intake::default();
+    let (writer, mut call) = begin(&gateway, &session, &headers)?;
+    let (mut lines, mut intake) = (Lines::new(&headers, body)?, Intake::default());
     let staged = async {
         while let Some(line) = lines.next().await? {
             if let Some(object) = intake.admit(line)? {
+                writer.check_object(&object)?;
                 call.add(Content::of(&object), object.key.kind == Kind::Node, &object).await?;
             }
         }
@@ -41,26 +65,34 @@ pub async fn apply(
     lines.drain().await;
     let mut answer = call.finish(staged).await?;
     answer.warnings.append(&mut intake.warnings);
-    Ok(changed(answer))
+    Ok(changed("applied", writer.caller, answer))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 pub struct DeleteOptions {
+    /// Delete a node that has pods, which end as Failed.
     #[serde(default)]
     force: bool,
 }
 
+/// Deletes the objects that the body names, all of them or none. The body is as for apply.
+#[utoipa::path(
+    post,
+    path = api::DELETE,
+    params(DeleteOptions, ("idempotency-key" = Option<String>, Header, format = "uuid")),
+    request_body(content((schemas::Manifest = "application/json"), (String = "application/x-ndjson"))),
+    responses((status = OK, body = Changed))
+)]
 pub async fn delete(
     State(gateway): Shared,
-    options: Result<Query<DeleteOptions>, QueryRejection>,
+    Extension(session): Extension<Session>,
+    Query(DeleteOptions { force }): Query<DeleteOptions>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Changed>, ApiError> {
-    let Query(DeleteOptions { force }) =
-        options.map_err(|rejection| ApiError::bad_request(rejection.body_text()))?;
-    let (mut lines, mut call) =
-        (Lines::new(&headers, body)?, Call::new(&gateway, call_id(&headers)?));
+    let (writer, mut call) = begin(&gateway, &session, &headers)?;
+    let mut lines = Lines::new(&headers, body)?;
     let staged = async {
         let (mut index, mut seen) = (0, HashSet::default());
         while let Some(line) = lines.next().await? {
@@ -72,6 +104,7 @@ pub async fn delete(
             let manifest =
                 serde_json::from_slice(line).map_err(|error| unnamed(error.to_string()))?;
             if let Some(key) = identify(index, &manifest)?.filter(|key| seen.insert(key.clone())) {
+                writer.check_key(index, &key)?;
                 call.add(Content::Removals, key.kind == Kind::Node, &Removal { index, key, force })
                     .await?;
             }
@@ -81,78 +114,24 @@ pub async fn delete(
     };
     let staged = staged.await;
     lines.drain().await;
-    Ok(changed(call.finish(staged).await?))
+    Ok(changed("deleted", writer.caller, call.finish(staged).await?))
 }
 
-pub async fn fix(State(gateway): Shared) -> Result<Json<AuditReport>, ApiError> {
-    let audit = gateway.ledger.audit(true).await?;
-    gateway.bus.announce(Topic::Objects).await;
-    Ok(crate::reads::report(audit))
-}
-
-fn changed(Answer { results, mut warnings }: Answer) -> Json<Changed> {
+fn changed(verb: &str, caller: &Caller, Answer { results, mut warnings }: Answer) -> Json<Changed> {
+    tracing::info!(by = caller.name, objects = results.len(), "{verb}");
+    let span = Span::current();
+    span.set("berth.objects", results.len() as i64);
     warnings.sort_by_key(|warning| warning.index);
     let results =
         results.bytes().filter_map(Change::of_letter).map(|change| change.word().into()).collect();
-    Json(Changed { results, warnings })
+    Json(Changed { results, warnings, trace_id: span.trace_id().filter(|_| span.is_exported()) })
 }
 
-fn call_id(headers: &HeaderMap) -> Result<Uuid, ApiError> {
+/// Mixed with the token's name, so that nobody can be given, or can spoil, another's answer.
+fn call_id(caller: &Caller, headers: &HeaderMap) -> Result<Uuid, ApiError> {
     let Some(given) = headers.get(CALL_ID_HEADER) else { return Ok(Uuid::now_v7()) };
-    Uuid::try_parse_ascii(given.as_bytes())
-        .map_err(|_| ApiError::bad_request(format!("{CALL_ID_HEADER}: must be a UUID")))
-}
-
-struct Lines {
-    reader: tokio::io::Take<Box<dyn AsyncBufRead + Send + Unpin>>,
-    line: Vec<u8>,
-}
-
-fn too_large() -> ApiError {
-    ApiError::new(
-        StatusCode::PAYLOAD_TOO_LARGE,
-        format!("a body holds at most {} MiB; split it", limits::EXPANDED_BYTES >> 20),
-    )
-}
-
-impl Lines {
-    fn new(headers: &HeaderMap, body: Body) -> Result<Self, ApiError> {
-        let length = headers
-            .get(header::CONTENT_LENGTH)
-            .and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
-        if length.is_some_and(|length| length > limits::EXPANDED_BYTES) {
-            return Err(too_large());
-        }
-        let reader: Box<dyn AsyncBufRead + Send + Unpin> =
-            Box::new(StreamReader::new(body.into_data_stream().map_err(std::io::Error::other)));
-        Ok(Self { reader: reader.take(limits::EXPANDED_BYTES as u64 + 1), line: Vec::new() })
-    }
-
-    /// The next line that is not blank.
-    async fn next(&mut self) -> Result<Option<&[u8]>, ApiError> {
-        loop {
-            self.line.clear();
-            let mut bounded = (&mut self.reader).take(limits::OBJECT_BYTES as u64 + 3);
-            let read = bounded.read_until(b'\n', &mut self.line).await;
-            let length =
-                read.map_err(|error| ApiError::bad_request(format!("reading the body: {error}")))?;
-            if self.reader.limit() == 0 {
-                return Err(too_large());
-            }
-            if self.line.trim_ascii_end().len() > limits::OBJECT_BYTES {
-                return Err(ApiError::new(
-                    StatusCode::PAYLOAD_TOO_LARGE,
-                    limits::object_too_large(),
-                ));
-            }
-            if length == 0 || !self.line.trim_ascii().is_empty() {
-                return Ok((length > 0).then(|| self.line.trim_ascii()));
-            }
-        }
-    }
-
-    /// A client that is cut off while it sends never reads why it was refused.
-    async fn drain(&mut self) {
-        let _ = tokio::io::copy_buf(&mut self.reader, &mut tokio::io::sink()).await;
-    }
+    let given = Uuid::try_parse_ascii(given.as_bytes())
+        .map_err(|_| ApiError::bad_request(format!("{CALL_ID_HEADER}: must be a UUID")))?;
+    let digest = Sha256::new().chain_update(given).chain_update(&caller.name).finalize();
+    Ok(Uuid::from_slice(&digest[..16]).expect("16 bytes"))
 }

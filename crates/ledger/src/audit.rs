@@ -7,6 +7,7 @@ use futures_util::TryStreamExt;
 use sqlx::PgConnection;
 
 use crate::books::{Locked, read_nodes, read_queues};
+use crate::changes::{self, Deed};
 use crate::claims::ClaimRow;
 use crate::error::Step;
 use crate::journal::Entry;
@@ -23,9 +24,10 @@ pub struct Audit {
 }
 
 impl Ledger {
-    /// Looks at one moment, and blocks nobody. With `fix`, stops other writes meanwhile and sets
-    /// each counter to what the claims add up to.
-    pub async fn audit(&self, fix: bool) -> Result<Audit> {
+    /// Looks at one moment, and blocks nobody. With a `fixer`, stops other writes meanwhile and
+    /// sets each counter to what the claims add up to, in that token's name.
+    pub async fn audit(&self, fixer: Option<&str>) -> Result<Audit> {
+        let fix = fixer.is_some();
         let begin = if fix { "BEGIN" } else { "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" };
         let mut tx = self.pool.begin_with(begin).await.step("beginning an audit")?;
         if fix {
@@ -37,7 +39,9 @@ impl Ledger {
         check_strays(&mut tx, fix, &mut audit).await?;
         let recounted = recount_books(&mut tx, &mut audit).await?;
         let mut corrections = recount_tallies(&mut tx, &mut audit).await?;
-        if fix && !audit.differences.is_empty() {
+        if let Some(actor) = fixer.filter(|_| !audit.differences.is_empty()) {
+            changes::record(&mut tx, actor, &[Deed::new("fixed", "Ledger", "", "counters")])
+                .await?;
             recounted.store(&mut tx).await?;
             corrections.touched.everything = true;
             corrections.write(&mut tx).await?;

@@ -10,6 +10,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{step}")]
     Sql { step: &'static str, source: sqlx::Error },
+    #[error("Postgres did not answer in time")]
+    NoAnswer,
     #[error("migrating the database")]
     Migrate(#[from] sqlx::migrate::MigrateError),
     #[error("the database holds a record that this version cannot read")]
@@ -57,7 +59,8 @@ impl Error {
         matches!(
             self.sql(),
             Some(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::Protocol(_))
-        ) || self.sql_state().is_some_and(by_state)
+        ) || matches!(self, Self::NoAnswer)
+            || self.sql_state().is_some_and(by_state)
     }
 }
 
@@ -88,6 +91,14 @@ impl<T> Step<T> for sqlx::Result<T> {
     fn step(self, step: &'static str) -> Result<T> {
         self.map_err(|source| Error::Sql { step, source })
     }
+}
+
+/// A connection that is cut off gives no error, so whatever a service cannot do without needs this.
+pub(crate) async fn within<T>(
+    limit: std::time::Duration,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::time::timeout(limit, work).await.unwrap_or(Err(Error::NoAnswer))
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> String {

@@ -13,12 +13,14 @@ use sqlx::{Row, postgres::PgRow};
 use uuid::Uuid;
 
 use crate::books::{column, read_nodes};
-use crate::error::{Step, from_json};
+use crate::error::{Step, from_json, within};
 use crate::journal::{self, PodsWanted, Position, Touched};
 use crate::{Ledger, Result};
 
 /// Pods asked for by UID in one statement. Past many times this, reading them all is cheaper.
 const PODS_AT_ONCE: usize = 20_000;
+/// Many times what reading the largest ledger afresh takes.
+const READ_WITHIN: std::time::Duration = std::time::Duration::from_secs(120);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Interest {
@@ -73,6 +75,10 @@ impl Feed {
 
     /// After an error, the next call covers the same ground.
     pub async fn next(&mut self, interest: Interest) -> Result<Changes> {
+        within(READ_WITHIN, self.read(interest)).await
+    }
+
+    async fn read(&mut self, interest: Interest) -> Result<Changes> {
         let is_queueing = interest != Interest::Allocating;
         let wanted = if is_queueing { PodsWanted::All } else { PodsWanted::None };
         let unseen = journal::unseen(

@@ -38,17 +38,20 @@ impl Ledger {
         self.end(due, End::Finish(Outcome::Succeeded)).await
     }
 
-    /// Deletes finished pods and past claims older than `history`, and spent bookkeeping.
-    pub async fn prune(&self, history: Duration) -> Result<()> {
+    /// Deletes finished pods and past claims older than `history`, the record of changes older
+    /// than `change_history`, and spent bookkeeping.
+    pub async fn prune(&self, history: Duration, change_history: Duration) -> Result<()> {
         sqlx::query(
             "WITH entries AS (DELETE FROM journal WHERE at < now() - make_interval(secs => $1)),
                   parts AS (DELETE FROM staged WHERE at < now() - make_interval(secs => $2)),
+                  deeds AS (DELETE FROM changes WHERE at < now() - make_interval(secs => $4)),
                   answers AS (DELETE FROM calls WHERE at < now() - make_interval(secs => $2))
              DELETE FROM claim_history WHERE ended_at < now() - make_interval(secs => $3)",
         )
         .bind(journal::KEPT_FOR.as_secs_f64())
         .bind(CALLS_KEPT_FOR.as_secs_f64())
         .bind(history.as_secs_f64())
+        .bind(change_history.as_secs_f64())
         .execute(&self.pool)
         .await
         .step("pruning")?;

@@ -1,6 +1,6 @@
 //! Keeps each Job's pods coming, in the transaction that ends the ones before.
 
-use berth_model::{BindingKey, HashSet, JobProgress, JobSpec, job_pod_name};
+use berth_model::{BindingKey, HashSet, JobProgress, JobSpec, job_pod_name, limits};
 use uuid::Uuid;
 
 use crate::Result;
@@ -17,6 +17,8 @@ pub struct Maker<'a> {
     pub name: &'a str,
     pub spec: &'a JobSpec,
     pub priority: i32,
+    pub submitted_by: Option<&'a str>,
+    pub trace: Option<&'a str>,
 }
 
 impl<'a> Maker<'a> {
@@ -29,8 +31,22 @@ impl<'a> Maker<'a> {
             draft: &self.spec.pod,
             priority: self.priority,
             job: Some((self.uid, index)),
+            submitted_by: self.submitted_by,
+            trace: self.trace.filter(|_| (index as usize) < limits::PODS_TRACED),
         })
     }
+}
+
+#[derive(sqlx::FromRow)]
+struct JobRow {
+    uid: Uuid,
+    namespace: String,
+    name: String,
+    priority: i32,
+    spec: String,
+    progress: String,
+    submitted_by: Option<String>,
+    trace: Option<String>,
 }
 
 impl Write<'_> {
@@ -39,46 +55,65 @@ impl Write<'_> {
         if ended.is_empty() {
             return Ok(());
         }
-        let rows: Vec<(Uuid, String, String, i32, String, String)> = sqlx::query_as(
-            "SELECT uid, namespace, name, priority, spec, progress::text FROM jobs JOIN objects USING (uid)
-             WHERE uid = ANY ($1) ORDER BY uid FOR NO KEY UPDATE",
+        let rows: Vec<JobRow> = sqlx::query_as(
+            "SELECT uid, namespace, name, priority, spec, progress::text, submitted_by, trace
+             FROM jobs JOIN objects USING (uid) WHERE uid = ANY ($1) ORDER BY uid FOR NO KEY UPDATE",
         )
         .bind(ended.keys().copied().collect::<Vec<_>>())
         .fetch_all(&mut *self.connection)
         .await
         .step("locking jobs")?;
         let specs =
-            rows.iter().map(|(.., spec, _)| from_json(spec)).collect::<Result<Vec<JobSpec>>>()?;
+            rows.iter().map(|row| from_json(&row.spec)).collect::<Result<Vec<JobSpec>>>()?;
 
         let (mut pods, mut progresses) = (Vec::new(), Vec::new());
-        for ((uid, namespace, name, priority, _, progress), spec) in rows.iter().zip(&specs) {
+        for (row, spec) in rows.iter().zip(&specs) {
+            let JobRow { uid, namespace, name, priority, progress, .. } = row;
+            let (submitted_by, trace) = (row.submitted_by.as_deref(), row.trace.as_deref());
             let mut progress: JobProgress = from_json(progress)?;
             ended[uid].iter().for_each(|&(index, outcome)| progress.pod_ended(index, outcome));
             pods.extend(
-                Maker { uid: *uid, namespace, name, spec, priority: *priority }
-                    .pods(progress.start(spec)),
+                Maker {
+                    uid: *uid,
+                    namespace,
+                    name,
+                    spec,
+                    priority: *priority,
+                    submitted_by,
+                    trace,
+                }
+                .pods(progress.start(spec)),
             );
             progresses.push((*uid, progress));
             self.entry.touched.bindings.extend(
                 spec.binding.iter().map(|binding| BindingKey::new(namespace, &binding.name)),
             );
         }
-        self.store_progress(&progresses).await?;
+        sqlx::query(
+            "UPDATE jobs SET progress = new.progress::jsonb FROM unnest($1::uuid[], $2::text[]) AS new (uid, progress) WHERE jobs.uid = new.uid",
+        )
+        .bind(column(&progresses, |(uid, _)| *uid))
+        .bind(column(&progresses, |(_, progress)| to_json(progress)))
+        .execute(&mut *self.connection)
+        .await
+        .step("storing jobs' progress")?;
         self.name_job_pods(&mut pods).await?;
         self.insert_pods(&pods).await
     }
 
-    pub async fn store_progress(&mut self, jobs: &[(Uuid, JobProgress)]) -> Result<()> {
+    pub async fn insert_jobs(&mut self, jobs: &[(Maker<'_>, JobProgress)]) -> Result<()> {
         sqlx::query(
-            "INSERT INTO jobs (uid, progress) SELECT uid, progress::jsonb FROM unnest($1::uuid[], $2::text[]) AS new (uid, progress)
-             ON CONFLICT (uid) DO UPDATE SET progress = excluded.progress",
+            "INSERT INTO jobs (uid, progress, submitted_by, trace) SELECT uid, progress::jsonb, submitted_by, trace
+             FROM unnest($1::uuid[], $2::text[], $3::text[], $4::text[]) AS new (uid, progress, submitted_by, trace)",
         )
-        .bind(column(jobs, |(uid, _)| *uid))
+        .bind(column(jobs, |(job, _)| job.uid))
         .bind(column(jobs, |(_, progress)| to_json(progress)))
+        .bind(column(jobs, |(job, _)| job.submitted_by))
+        .bind(column(jobs, |(job, _)| job.trace))
         .execute(&mut *self.connection)
         .await
         .map(drop)
-        .step("storing jobs' progress")
+        .step("storing jobs")
     }
 
     /// Gives each pod of a Job a name that no other pod has, stored or among `pods`.

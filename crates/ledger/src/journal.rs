@@ -12,10 +12,11 @@ use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
 use crate::Result;
-use crate::error::{Step, from_json, to_json};
+use crate::error::{Step, from_json, to_json, within};
 
 /// How long entries are kept. A reader that has been away for half of it reads everything afresh.
 pub const KEPT_FOR: Duration = Duration::from_secs(600);
+const READ_WITHIN: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -116,7 +117,7 @@ pub async fn unseen(
     pods: PodsWanted,
 ) -> Result<Unseen> {
     type Row = (String, String, f64, Option<String>, Option<Vec<Uuid>>);
-    let rows: Vec<Row> = sqlx::query_as(
+    let rows = sqlx::query_as(
         "SELECT pg_current_snapshot()::text,
                 extract(epoch FROM pg_postmaster_start_time()) || '/' || 'journal'::regclass::oid,
                 extract(epoch FROM now())::float8, touched, CASE WHEN $3 THEN pods END
@@ -127,9 +128,9 @@ pub async fn unseen(
     .bind(position.map(|position| &position.snapshot))
     .bind(known)
     .bind(pods != PodsWanted::None)
-    .fetch_all(pool)
-    .await
-    .step("reading the journal")?;
+    .fetch_all(pool);
+    let rows: Vec<Row> =
+        within(READ_WITHIN, async { rows.await.step("reading the journal") }).await?;
 
     let (snapshot, incarnation, seconds, ..) = &rows[0];
     let now = Position {

@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use sqlx::PgConnection;
 
-use crate::error::Step;
+use crate::error::{Step, within};
 use crate::{Error, Ledger, Result};
+
+/// Just longer than the lock timeout.
+const ANSWER_WITHIN: Duration = Duration::from_secs(3);
 
 /// One term of one leader. It is never reused, even by a database restored from a backup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,13 +31,9 @@ impl Ledger {
              WHERE expires_at < now() OR ($3 AND holder = $1)
              RETURNING epoch",
         );
-        let epoch = epoch
-            .bind(holder)
-            .bind(lease.as_secs_f64())
-            .bind(reclaim)
-            .fetch_optional(&self.pool)
-            .await;
-        Ok(epoch.step("taking the lead")?.map(Epoch))
+        let epoch =
+            epoch.bind(holder).bind(lease.as_secs_f64()).bind(reclaim).fetch_optional(&self.pool);
+        Ok(within(ANSWER_WITHIN, async { epoch.await.step("taking the lead") }).await?.map(Epoch))
     }
 
     /// A lease of zero resigns.
@@ -42,12 +41,9 @@ impl Ledger {
         let renewal = sqlx::query(
             "UPDATE leadership SET expires_at = now() + make_interval(secs => $2) WHERE epoch = $1",
         );
-        let renewed = renewal
-            .bind(epoch.0)
-            .bind(lease.as_secs_f64())
-            .execute(&self.pool)
-            .await
-            .step("renewing the lead")?;
+        let renewal = renewal.bind(epoch.0).bind(lease.as_secs_f64()).execute(&self.pool);
+        let renewed =
+            within(ANSWER_WITHIN, async { renewal.await.step("renewing the lead") }).await?;
         if renewed.rows_affected() == 1 { Ok(()) } else { Err(Error::Deposed) }
     }
 }

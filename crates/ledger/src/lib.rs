@@ -3,8 +3,17 @@
 //! Each write is one transaction that also records, in the journal, what it touched. Services keep
 //! their views current by following that journal with a [`Feed`].
 
+/// SQL for a time as RFC 3339 text.
+macro_rules! rfc3339 {
+    ($column:literal) => {
+        concat!("to_char(", $column, r#" AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"')"#)
+    };
+}
+
 mod audit;
 mod books;
+mod census;
+mod changes;
 mod claims;
 mod commit;
 mod connect;
@@ -23,16 +32,20 @@ mod stage;
 mod tokens;
 mod views;
 mod waits;
+mod watch;
 mod write;
 
 pub use audit::Audit;
-pub use commit::Committed;
+pub use census::{Backlog, Summary};
+pub use commit::{Committed, Started};
 pub use error::{Error, Result};
 pub use feed::{Feed, Interest};
 pub use leadership::Epoch;
 pub use rule_matches::{LabelledPod, PodEvents, RuleWatch};
 pub use stage::Content;
-pub use views::{Filter, Records, Summary};
+pub use tokens::{ADMIN_TOKEN_NAME, Token};
+pub use views::{Filter, Key, Records};
+pub use watch::{Stale, Watch};
 
 #[derive(Clone)]
 pub struct Ledger {

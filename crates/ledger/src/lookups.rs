@@ -7,8 +7,10 @@ use berth_model::{BindingKey, LaneId, NodeBook, PodUid, Shape};
 use uuid::Uuid;
 
 use crate::books::{column, read_nodes};
+use crate::changes::{self, Deed};
 use crate::claims::ClaimRow;
 use crate::error::{Step, from_json, to_json};
+use crate::journal::Entry;
 use crate::{Ledger, Result};
 
 impl Ledger {
@@ -77,16 +79,21 @@ impl Ledger {
         uid: Option<PodUid>,
         patch: &BTreeMap<String, Option<String>>,
     ) -> Result<bool> {
-        let updated = sqlx::query(
+        let mut tx = self.pool.begin().await.step("beginning to annotate a pod")?;
+        let updated = sqlx::query_scalar(
             "UPDATE pods SET annotations = (coalesce(annotations, '{}')::jsonb || $4::jsonb)::text
-             WHERE namespace = $1 AND name = $2 AND ($3::uuid IS NULL OR uid = $3)",
+             WHERE namespace = $1 AND name = $2 AND ($3::uuid IS NULL OR uid = $3) RETURNING uid",
         )
         .bind(namespace)
         .bind(name)
         .bind(uid.map(|uid| uid.0))
         .bind(to_json(patch))
-        .execute(&self.pool)
+        .fetch_optional(&mut *tx)
         .await;
-        Ok(updated.step("annotating a pod")?.rows_affected() == 1)
+        let Some(uid) = updated.step("annotating a pod")? else { return Ok(false) };
+        changes::record(&mut tx, "(bus)", &[Deed::new("annotated", "Pod", namespace, name)])
+            .await?;
+        Entry { pods: vec![uid], ..Entry::default() }.write(&mut tx).await?;
+        tx.commit().await.map(|()| true).step("committing annotations")
     }
 }

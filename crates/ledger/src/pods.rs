@@ -17,6 +17,9 @@ pub struct NewPod<'a> {
     pub priority: i32,
     /// Its Job, and its index there.
     pub job: Option<(Uuid, u32)>,
+    pub submitted_by: Option<&'a str>,
+    /// A traceparent, if the pod is followed.
+    pub trace: Option<&'a str>,
 }
 
 /// A Job's pods repeat its template, so statements are bounded by bytes as well as by rows.
@@ -52,13 +55,14 @@ impl Write<'_> {
     async fn insert_rows(&mut self, uids: &[Uuid], pods: &[NewPod<'_>]) -> Result<()> {
         sqlx::query(
             "INSERT INTO pods (uid, namespace, name, manifest, labels, patch, applied_rules, matching_rules, lane, queue,
-                               binding, shape, priority, duration_ms, job, job_index, outcome, last_node, finished_at)
+                               binding, shape, priority, duration_ms, job, job_index, outcome, last_node,
+                               submitted_by, trace, finished_at)
              SELECT *, CASE WHEN outcome IS NOT NULL THEN now() END
              FROM unnest($1::uuid[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::text[], $8::text[],
                          $9::uuid[], $10::text[], $11::text[], $12::text[], $13::int[], $14::bigint[], $15::uuid[],
-                         $16::int[], $17::text[], $18::text[])
+                         $16::int[], $17::text[], $18::text[], $19::text[], $20::text[])
                AS new (uid, namespace, name, manifest, labels, patch, applied_rules, matching_rules, lane, queue,
-                       binding, shape, priority, duration_ms, job, job_index, outcome, last_node)",
+                       binding, shape, priority, duration_ms, job, job_index, outcome, last_node, submitted_by, trace)",
         )
         .bind(uids)
         .bind(column(pods, |pod| pod.namespace))
@@ -78,6 +82,8 @@ impl Write<'_> {
         .bind(column(pods, |pod| pod.job.map(|(_, index)| index as i32)))
         .bind(column(pods, |pod| pod.draft.outcome.map(Outcome::phase)))
         .bind(column(pods, |pod| pod.draft.outcome.and(pod.draft.node.as_deref())))
+.bind(column(pods, |pod| pod.submitted_by))
+.bind(column(pods, |pod| pod.trace))
         .execute(&mut *self.connection)
         .await
         .map(drop)

@@ -1,9 +1,9 @@
-//! What `get` and `status` show. Each list is one statement, and so one moment.
+//! What `get` shows. Each list is one statement, and so one moment.
 
 use berth_model::{
-    Amounts, Assignment, Binding, BindingKey, BindingRecord, Card, CardUse, DeviceRecord, HashMap,
-    JobProgress, JobRecord, JobSpec, Kind, NodeRecord, NodeSpec, Outcome, PodRecord, QueueRecord,
-    Reason, RuleRecord, Stored,
+    Amounts, Assignment, Binding, BindingKey, BindingRecord, Card, CardUse, ChangeRecord,
+    DeviceRecord, HashMap, JobProgress, JobRecord, JobSpec, Kind, NodeRecord, NodeSpec, Outcome,
+    PodRecord, QueueRecord, Reason, RuleRecord, Stored,
 };
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
@@ -16,46 +16,47 @@ use crate::error::{Step, from_json};
 use crate::rule_matches::rule_list;
 use crate::{Ledger, Result};
 
+/// An item's place in its list, from which the next page goes on.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct Key(pub String, pub String);
+
 /// What is not given is not filtered on.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
-    pub namespace: Option<String>,
+    /// Objects of the whole cluster are listed whatever this says.
+    pub namespaces: Option<Vec<String>>,
     pub name: Option<String>,
+    /// For pods and devices, the node that they are on.
+    pub node: Option<String>,
+    /// For pods.
+    pub uids: Option<Vec<uuid::Uuid>>,
+    pub after: Option<Key>,
+    pub limit: Option<u32>,
 }
 
-pub type Records<T> = BoxStream<'static, Result<T>>;
+pub type Records<T> = BoxStream<'static, Result<(Key, T)>>;
 
-#[derive(Clone, Debug, sqlx::FromRow)]
-pub struct Summary {
-    pub pending: i64,
-    pub running: i64,
-    pub finished: i64,
-    pub nodes: i64,
-    pub queues: i64,
-    pub gpus: i64,
-    pub allocated_gpu_milli: i64,
-    /// The queue-binding whose lease is current.
-    pub leader: Option<String>,
-}
-
-/// A statement over the table `o` that gives the columns of [`stored`] first, and takes a filter.
+/// A statement over the table `o` that gives the columns of [`stored`] first, and takes a filter
+/// as `$1` to `$5`.
 macro_rules! listing {
+    ($columns:literal, $from:literal, $condition:literal) => {
+        listing!($columns, $from, $condition, "o.namespace, o.name")
+    };
     ($columns:literal, $from:literal, $condition:literal, $order:literal) => {
         concat!(
-            r#"SELECT o.uid, o.manifest, to_char(o.created_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"'), "#,
-            $columns,
-            " FROM ",
-            $from,
-            " WHERE ($1::text IS NULL OR o.namespace IN ($1, '')) AND ($2::text IS NULL OR o.name = $2) AND ",
-            $condition,
-            " ORDER BY ",
-            $order
+            "SELECT o.uid, o.manifest, ", rfc3339!("o.created_at"), ", o.namespace AS key_a, o.name AS key_b, ", $columns,
+            " FROM ", $from,
+            " WHERE ($1::text[] IS NULL OR o.namespace = ANY ($1 || ''::text)) AND ($2::text IS NULL OR o.name = $2)",
+            " AND ($3::text IS NULL OR (o.namespace, o.name) > ($3, $4)) AND ", $condition,
+            " ORDER BY ", $order, " LIMIT $5"
         )
     };
 }
 
 fn filtered(sql: &'static str, filter: &Filter) -> Query<'static, sqlx::Postgres, PgArguments> {
-    sqlx::query(sql).bind(filter.namespace.clone()).bind(filter.name.clone())
+    let (first, second) = filter.after.clone().map(|Key(first, second)| (first, second)).unzip();
+    let query = sqlx::query(sql).bind(filter.namespaces.clone()).bind(filter.name.clone());
+    query.bind(first).bind(second).bind(filter.limit.map(i64::from))
 }
 
 fn stored(row: &PgRow) -> Stored {
@@ -72,87 +73,94 @@ impl Ledger {
         query: Query<'static, sqlx::Postgres, PgArguments>,
         record: fn(&PgRow) -> Result<T>,
     ) -> Records<T> {
-        query.fetch(&self.pool).map(move |row| record(&row.step("listing objects")?)).boxed()
+        let keyed = move |row: PgRow| Ok((Key(row.get("key_a"), row.get("key_b")), record(&row)?));
+        query.fetch(&self.pool).map(move |row| keyed(row.step("listing objects")?)).boxed()
     }
 
     pub fn pods(&self, filter: &Filter) -> Records<PodRecord> {
         let sql = listing!(
             "o.name, job_index, patch, applied_rules, matching_rules, annotations, o.priority, outcome, cause, message,
              coalesce(c.queue, last_queue, b.queue, o.queue) AS queue, coalesce(n.name, last_node) AS node,
-             coalesce(grants, last_grants) AS grants",
+             coalesce(grants, last_grants) AS grants, submitted_by, split_part(trace, '-', 2) AS trace_id",
             "pods o LEFT JOIN claims c ON c.pod = o.uid LEFT JOIN node_books n ON n.id = c.node
              LEFT JOIN waits w ON w.lane = o.lane
              LEFT JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = o.namespace AND b.name = o.binding",
-            "true",
-            "o.namespace, o.name"
+            "($6::text IS NULL OR coalesce(n.name, last_node) = $6) AND ($7::uuid[] IS NULL OR o.uid = ANY ($7))"
         );
-        self.records(filtered(sql, filter), |row| {
-            let cause = row.get::<Option<&str>, _>("cause").and_then(|cause| cause.parse().ok());
-            Ok(PodRecord {
-                stored: stored(row),
-                name: row.get("name"),
-                job_index: row.get::<Option<i32>, _>("job_index").map(|index| index as u32),
-                assignment: Assignment {
-                    patch: row
-                        .get::<Option<String>, _>("patch")
-                        .map(RawValue::from_string)
-                        .transpose()?,
-                    applied: rule_list(row.get("applied_rules")),
-                    matching: rule_list(row.get("matching_rules")),
-                },
-                annotations: optional_json(row, "annotations")?,
-                priority: row.get("priority"),
-                queue: row.get("queue"),
-                node: row.get("node"),
-                grants: optional_json(row, "grants")?,
-                outcome: row.get::<Option<&str>, _>("outcome").and_then(Outcome::of_phase),
-                reason: cause.map(|cause| Reason { cause, message: row.get("message") }),
-                placed_at_millis: None,
-            })
-        })
+        self.records(
+            filtered(sql, filter).bind(filter.node.clone()).bind(filter.uids.clone()),
+            |row| {
+                let cause =
+                    row.get::<Option<&str>, _>("cause").and_then(|cause| cause.parse().ok());
+                Ok(PodRecord {
+                    stored: stored(row),
+                    name: row.get("name"),
+                    job_index: row.get::<Option<i32>, _>("job_index").map(|index| index as u32),
+                    assignment: Assignment {
+                        patch: row
+                            .get::<Option<String>, _>("patch")
+                            .map(RawValue::from_string)
+                            .transpose()?,
+                        applied: rule_list(row.get("applied_rules")),
+                        matching: rule_list(row.get("matching_rules")),
+                    },
+                    annotations: optional_json(row, "annotations")?,
+                    priority: row.get("priority"),
+                    queue: row.get("queue"),
+                    node: row.get("node"),
+                    grants: optional_json(row, "grants")?,
+                    outcome: row.get::<Option<&str>, _>("outcome").and_then(Outcome::of_phase),
+                    reason: cause.map(|cause| Reason { cause, message: row.get("message") }),
+                    placed_at_millis: None,
+                    submitted_by: row.get("submitted_by"),
+                    trace_id: row.get("trace_id"),
+                })
+            },
+        )
     }
 
     /// Their books are read first, in a statement of their own.
     pub async fn nodes(&self, filter: &Filter) -> Result<Records<NodeRecord>> {
+        let sql =
+            listing!("b.id", "objects o JOIN node_books b ON b.name = o.name", "kind = 'Node'");
         let connection = &mut *self.pool.acquire().await.step("connecting to Postgres")?;
-        let ids: Option<Vec<i64>> = match &filter.name {
-            Some(name) => {
-                let ids =
-                    sqlx::query_scalar("SELECT id FROM node_books WHERE name = $1").bind(name);
-                Some(ids.fetch_all(&mut *connection).await.step("finding a node")?)
-            }
-            None => None,
-        };
+        let mut ids: Option<Vec<i64>> = None;
+        if filter.name.is_some() || filter.limit.is_some() {
+            let rows =
+                filtered(sql, filter).fetch_all(&mut *connection).await.step("finding nodes")?;
+            ids = Some(rows.iter().map(|row| row.get("id")).collect());
+        }
         let books = read_nodes(connection, ids.as_deref())
             .await?
             .into_iter()
             .map(|(_, name, book)| (name, book));
         let mut books: HashMap<_, _> = books.collect();
-        let sql = listing!("o.name", "objects o", "kind = 'Node'", "o.name");
-        let nodes = self
-            .records(filtered(sql, filter), |row| Ok((stored(row), row.get::<String, _>("name"))));
-        Ok(nodes
-            .map_ok(move |(stored, name)| NodeRecord {
-                stored,
-                book: books.remove(&name).unwrap_or_default(),
-            })
-            .boxed())
+        let nodes = self.records(filtered(sql, filter), |row| Ok(stored(row)));
+        let with_book = move |(key, stored): (Key, _)| {
+            let book = books.remove(&key.1).unwrap_or_default();
+            (key, NodeRecord { stored, book })
+        };
+        Ok(nodes.map_ok(with_book).boxed())
     }
 
-    /// The filter's name is a node's, or `NODE.ID`.
+    /// The filter's name is a node's, or `NODE.ID`. Only pods of its namespaces are named.
     pub fn devices(&self, filter: &Filter) -> Records<DeviceRecord> {
-        let query = sqlx::query(
+        let query = filtered(
             "WITH holders AS (
                  SELECT c.node, (card->>'slot')::int AS slot, array_agg(p.namespace || '/' || p.name ORDER BY p.arrival) AS pods
-                 FROM claims c JOIN pods p ON p.uid = c.pod, jsonb_array_elements(c.cards) AS card GROUP BY 1, 2
+                 FROM claims c JOIN pods p ON p.uid = c.pod, jsonb_array_elements(c.cards) AS card
+                 WHERE $1::text[] IS NULL OR p.namespace = ANY ($1) GROUP BY 1, 2
              )
-             SELECT n.name, o.spec, d.id, memory_mib, present, used_milli, used_memory_mib, used_whole, coalesce(pods, '{}')
+             SELECT n.name, o.spec, d.id, memory_mib, present, used_milli, used_memory_mib, used_whole, coalesce(pods, '{}'),
+                    n.name AS key_a, lpad(slot::text, 6, '0') AS key_b
              FROM devices d JOIN node_books n ON n.id = d.node LEFT JOIN holders USING (node, slot)
              JOIN objects o ON o.kind = 'Node' AND o.namespace = '' AND o.name = n.name
-             WHERE (present OR pods IS NOT NULL) AND ($1::text IS NULL OR $1 IN (n.name, n.name || '.' || d.id))
-             ORDER BY n.name, slot",
+             WHERE (present OR pods IS NOT NULL) AND ($2::text IS NULL OR $2 IN (n.name, n.name || '.' || d.id))
+               AND ($3::text IS NULL OR (n.name, lpad(slot::text, 6, '0')) > ($3, $4)) AND ($6::text IS NULL OR n.name = $6)
+             ORDER BY n.name, slot LIMIT $5",
+             filter,
         );
-        self.records(query.bind(filter.name.clone()), |row| {
+        self.records(query.bind(filter.node.clone()), |row| {
             let used = CardUse { milli: row.get(5), memory_mib: row.get(6), whole: row.get(7) };
             let card = Card {
                 id: row.get(2),
@@ -173,8 +181,7 @@ impl Ledger {
                  LEFT JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
                  WHERE outcome IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = p.uid) GROUP BY 1
              ) AS waiting ON waiting.name = o.name",
-            "kind = 'Queue'",
-            "o.name"
+            "kind = 'Queue'"
         );
         self.records(filtered(sql, filter), |row| {
             Ok(QueueRecord {
@@ -194,8 +201,8 @@ impl Ledger {
                         count(*) FILTER (WHERE c.pod IS NULL AND outcome IS NULL) AS pending
                  FROM pods p LEFT JOIN claims c ON c.pod = p.uid WHERE p.namespace = o.namespace AND p.binding = o.name
              ) AS members",
-            "kind = 'QueueBinding' AND ($3::text IS NULL OR o.queue = $3)",
-            "CASE WHEN $3 IS NOT NULL THEN o.created_at END, o.namespace, o.name"
+            "kind = 'QueueBinding' AND ($6::text IS NULL OR o.queue = $6)",
+            "CASE WHEN $6 IS NOT NULL THEN o.created_at END, o.namespace, o.name"
         );
         self.records(filtered(sql, filter).bind(queue.map(str::to_owned)), |row| {
             let key = BindingKey { namespace: row.get("namespace"), name: row.get("name") };
@@ -215,12 +222,8 @@ impl Ledger {
     }
 
     pub fn jobs(&self, filter: &Filter) -> Records<JobRecord> {
-        let sql = listing!(
-            "spec, progress::text",
-            "objects o JOIN jobs USING (uid)",
-            "kind = 'Job'",
-            "o.namespace, o.name"
-        );
+        let sql =
+            listing!("spec, progress::text", "objects o JOIN jobs USING (uid)", "kind = 'Job'");
         self.records(filtered(sql, filter), |row| {
             let progress: JobProgress = from_json(row.get("progress"))?;
             let outcome = progress.outcome(&from_json::<JobSpec>(row.get("spec"))?);
@@ -228,7 +231,7 @@ impl Ledger {
         })
     }
 
-    /// Cluster rules and namespaced ones, in the order in which they apply.
+    /// Cluster rules and namespaced ones.
     pub fn rule_records(&self, filter: &Filter) -> Records<RuleRecord> {
         let sql = listing!(
             "coalesce(pods, 0) AS pods",
@@ -236,8 +239,7 @@ impl Ledger {
                  SELECT rule, count(*) AS pods FROM pods, string_to_table(matching_rules, ',') AS rule
                  WHERE matching_rules <> '' AND outcome IS NULL GROUP BY rule
              ) AS matches ON rule = ltrim(o.namespace || '/' || o.name, '/')",
-            "kind IN ('PodAssignmentRule', 'ClusterPodAssignmentRule')",
-            "(spec::json->>'order')::int, o.namespace, o.name"
+            "kind IN ('PodAssignmentRule', 'ClusterPodAssignmentRule')"
         );
         self.records(filtered(sql, filter), |row| {
             Ok(RuleRecord { stored: stored(row), matching_pods: row.get("pods") })
@@ -245,23 +247,37 @@ impl Ledger {
     }
 
     pub fn priority_classes(&self, filter: &Filter) -> Records<Stored> {
-        let sql = listing!("o.name", "objects o", "kind = $3", "o.name");
+        let sql = listing!("o.name", "objects o", "kind = $6");
         self.records(filtered(sql, filter).bind(Kind::PriorityClass.name()), |row| Ok(stored(row)))
     }
 
-    /// Reads counters only, so its cost does not grow with the number of pods or nodes.
-    pub async fn summary(&self) -> Result<Summary> {
-        sqlx::query_as(
-            "SELECT t.*, q.*, (SELECT holder FROM leadership WHERE expires_at > now()) AS leader,
-                    (SELECT count(*) FROM objects WHERE kind = 'Queue') AS queues
-             FROM (SELECT sum(pending)::bigint AS pending, sum(finished)::bigint AS finished,
-                          sum(nodes)::bigint AS nodes, sum(gpus)::bigint AS gpus FROM tallies) AS t,
-                  (SELECT coalesce(sum((used->>'pods')::bigint), 0)::bigint AS running,
-                          coalesce(sum((used->>'nvidia.com/gpu')::bigint) / 1000, 0)::bigint AS allocated_gpu_milli
-                   FROM queue_books) AS q",
-        )
-        .fetch_one(&self.pool)
-        .await
-        .step("reading the status")
+    /// Oldest first. A caller that is held to some namespaces sees only what was done in them.
+    pub fn changes(&self, filter: &Filter) -> Records<ChangeRecord> {
+        let after = filter
+            .after
+            .as_ref()
+            .and_then(|key| Some((key.0.parse::<i64>().ok()?, key.1.parse::<i64>().ok()?)));
+        let (row, position) = after.unwrap_or_default();
+        let query = sqlx::query(concat!(
+            "SELECT id::text AS key_a, position::text AS key_b, actor, action, kind, namespace, name, trace_id, ",
+            rfc3339!("at"),
+            " AS time FROM changes, unnest(actions, kinds, namespaces, names) WITH ORDINALITY AS o (action, kind, namespace, name, position)
+             WHERE ($1::text[] IS NULL OR (namespaces && $1 AND namespace = ANY ($1)))
+               AND ($2::text IS NULL OR ($2 = ANY (names) AND name = $2))
+               AND id >= $3 AND (id, position) > ($3, $4) ORDER BY id, position LIMIT $5",
+        ));
+        let query = query.bind(filter.namespaces.clone()).bind(filter.name.clone());
+        self.records(query.bind(row).bind(position).bind(filter.limit.map(i64::from)), |row| {
+            Ok(ChangeRecord {
+                id: format!("{}.{}", row.get::<&str, _>("key_a"), row.get::<&str, _>("key_b")),
+                time: row.get("time"),
+                actor: row.get("actor"),
+                action: row.get("action"),
+                kind: row.get("kind"),
+                namespace: row.get("namespace"),
+                name: row.get("name"),
+                trace_id: row.get("trace_id"),
+            })
+        })
     }
 }

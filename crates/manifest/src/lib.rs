@@ -10,7 +10,7 @@ pub mod render;
 
 pub use compare::first_spec_difference;
 pub use decode::{
-    Intake, api_versions, check_annotation_key, identify, parse_amounts, parse_duration,
-    shape_of_pod,
+    Intake, api_versions, check_annotation_key, check_name, check_short_name, identify,
+    parse_amounts, parse_duration, shape_of_pod,
 };
 pub use read::{Document, Input, Origin, ReadError, ReadOptions, read};

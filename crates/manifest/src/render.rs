@@ -1,8 +1,8 @@
 //! Stored objects as Kubernetes-shaped JSON: the manifest as submitted, and what Berth adds.
 
 use berth_model::{
-    BindingPhase, BindingRecord, Cause, DeviceRecord, JobRecord, NodeRecord, Outcome, PodRecord,
-    QueueRecord, Reason, RuleRecord, Stored, format_amount, names,
+    BindingPhase, BindingRecord, Cause, ChangeRecord, DeviceRecord, JobRecord, NodeRecord, Outcome,
+    PodRecord, QueueRecord, Reason, RuleRecord, Stored, format_amount, names,
 };
 use serde_json::{Map, Value, json};
 
@@ -69,6 +69,8 @@ fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
     let written = [
         (names::ASSIGNED_QUEUE, Some(record.queue.clone())),
         (names::DEVICES, has_cards.then(|| serde_json::to_string(&record.grants).ok()).flatten()),
+        (names::SUBMITTED_BY, record.submitted_by.clone()),
+        (names::TRACE_ID, record.trace_id.clone()),
         (names::APPLIED_RULES, list(&record.assignment.applied)),
         (names::MATCHING_RULES, list(&record.assignment.matching)),
         (
@@ -125,8 +127,9 @@ pub fn queue(record: &QueueRecord) -> Value {
         used.entry(limited.clone()).or_insert_with(|| "0".to_owned());
     }
     let running = record.used.get(names::PODS) as i64;
+    let state = if queue["spec"]["closed"] == true { "Closed" } else { "Ready" };
     queue["status"] =
-        json!({"state": "Ready", "used": used, "running": running, "pending": record.pending});
+        json!({"state": state, "used": used, "running": running, "pending": record.pending});
     queue
 }
 
@@ -158,4 +161,17 @@ pub fn rule(record: &RuleRecord) -> Value {
     let mut rule = stored(&record.stored);
     rule["status"] = json!({"matchingPods": record.matching_pods});
     rule
+}
+
+pub fn change(record: &ChangeRecord) -> Value {
+    let ChangeRecord { id, time, actor, action, kind, namespace, name, trace_id } = record;
+    json!({
+        "apiVersion": names::API_VERSION,
+        "kind": "Change",
+        "metadata": {"name": id, "creationTimestamp": time},
+        "actor": actor,
+        "action": action,
+        "object": {"kind": kind, "namespace": namespace, "name": name},
+        "traceId": trace_id,
+    })
 }

@@ -6,8 +6,9 @@ use uuid::Uuid;
 use crate::{Assignment, ObjectKey, Shape, Warning};
 
 /// A call whose parts are all staged.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Publication {
+    pub caller: crate::Caller,
     /// The same for every attempt at the call.
     pub call: Uuid,
     pub stage: Uuid,

@@ -126,27 +126,36 @@ impl Catalog {
         self.queues.get(queue).map(drop).ok_or_else(|| no_such_queue(field, queue))
     }
 
-    /// Why a lone pod will wait whatever room there is. It is accepted, since the queue may change.
-    pub fn doubt_about(&self, namespace: &str, pod: &PodDraft) -> Option<Fault> {
-        if pod.binding().is_some() || pod.node.is_some() || pod.outcome.is_some() {
-            return None;
-        }
-        let queue = pod.queue();
+    /// Why pods of `namespace` cannot start in `queue`, whatever room there is.
+    pub fn bar(&self, namespace: &str, queue: &str) -> Option<String> {
         let problem = match self.queues.get(queue) {
             None => "does not exist".to_owned(),
+            Some(spec) if spec.closed => "is closed".to_owned(),
             Some(spec) if !spec.allows(namespace) => {
                 format!("is not open to namespace \"{namespace}\"")
             }
             Some(_) => return None,
         };
-        Some(Fault::new(
-            queue_label_field(),
-            format!("queue \"{queue}\" {problem}; the pod will wait"),
-        ))
+        Some(format!("queue \"{queue}\" {problem}"))
+    }
+
+    /// What its queue will do to a pod that its author may not expect. It is accepted all the same,
+    /// since the queue may change.
+    pub fn doubt_about(&self, namespace: &str, pod: &PodDraft) -> Option<Fault> {
+        if pod.node.is_some() || pod.outcome.is_some() {
+            return None;
+        }
+        let queue = pod.queue();
+        if let Some(bar) = self.bar(namespace, queue).filter(|_| pod.binding().is_none()) {
+            return Some(Fault::new(queue_label_field(), format!("{bar}; the pod will wait")));
+        }
+        let (cap, priority) = (self.queues.get(queue)?.max_priority?, self.pod_priority(pod).ok()?);
+        let cause = || format!("is {priority}, but queue \"{queue}\" caps it at {cap}");
+        (priority > cap).then(|| Fault::new("spec.priority", cause()))
     }
 }
 
-fn queue_label_field() -> String {
+pub fn queue_label_field() -> String {
     format!("metadata.labels[{}]", names::QUEUE_LABEL)
 }
 

@@ -3,6 +3,7 @@
 //! Types that derive `Serialize` are stored in Postgres as JSON: add fields with a default, and
 //! never rename one.
 
+mod access;
 mod amounts;
 mod batch;
 mod books;
@@ -27,12 +28,13 @@ mod refusal;
 mod rule;
 mod shape;
 
+pub use access::{Caller, TokenRole, only_administrators};
 pub use amounts::{Amounts, MICROS_PER_GPU, format_amount};
 pub use batch::{Batch, Group, Member, PlannedGroup, Verdict, WaitFor};
 pub use books::{Books, CardCharge, Grant, NodeBook, Placement, QueueBook};
 pub use call::{Answer, Assigned, Change, Publication, Removal};
 pub use cards::{Card, CardAsk, CardRoom, CardUse, Portion, Role, Share, WHOLE_MILLI};
-pub use catalog::{Catalog, PriorityClass};
+pub use catalog::{Catalog, PriorityClass, queue_label_field};
 pub use changes::{Changes, NodeState, QueueState, Turnover};
 pub use constraints::{
     Constraints, Mismatch, Operator, Preference, Requirement, Term, Toleration, TolerationOperator,
@@ -47,7 +49,8 @@ pub use quantity::{Quantity, QuantityError};
 pub use queue::{Binding, BindingKey, BindingPhase, BindingSpec, QueueSpec};
 pub use reason::{Cause, Reason, counted};
 pub use records::{
-    BindingRecord, DeviceRecord, JobRecord, NodeRecord, PodRecord, QueueRecord, RuleRecord, Stored,
+    BindingRecord, ChangeRecord, DeviceRecord, JobRecord, NodeRecord, PodRecord, QueueRecord,
+    RuleRecord, Stored,
 };
 pub use refusal::{Fault, Refusal, Warning};
 pub use rule::{MergeStrategy, Rule, Scheduling};

@@ -32,3 +32,7 @@ pub fn object_too_large() -> String {
 
 /// A mistake made in every pod of a large file is not worth saying more often than this.
 pub const WARNINGS: usize = 100;
+
+/// A call has its pods followed in its trace up to this many objects, and past that an even sample
+/// of this many. So has each Job.
+pub const PODS_TRACED: usize = 100;

@@ -27,6 +27,8 @@ pub const PLACED_AT: &str = "berth.dev/placed-at";
 pub const ASSIGNED_QUEUE: &str = "berth.dev/assigned-queue";
 pub const APPLIED_RULES: &str = "berth.dev/applied-rules";
 pub const MATCHING_RULES: &str = "berth.dev/matching-rules";
+pub const SUBMITTED_BY: &str = "berth.dev/submitted-by";
+pub const TRACE_ID: &str = "berth.dev/trace-id";
 pub const PLUGIN_PREFIX: &str = "resources.berth.dev/";
 
 pub const API_VERSION: &str = "berth.dev/v1alpha1";

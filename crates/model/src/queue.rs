@@ -11,6 +11,10 @@ pub struct QueueSpec {
     pub limit: Amounts,
     /// Who may use it; everyone if empty.
     pub namespaces: Vec<String>,
+    /// Nothing more starts in it.
+    pub closed: bool,
+    /// A higher priority counts as this.
+    pub max_priority: Option<i32>,
 }
 
 impl QueueSpec {

@@ -11,6 +11,7 @@ pub enum Cause {
     UnsupportedConstraint,
     QueueNotFound,
     QueueNotAllowed,
+    QueueClosed,
     QueueLimit,
     BindingNotFound,
     GangIncomplete,

@@ -31,6 +31,9 @@ pub struct PodRecord {
     pub reason: Option<Reason>,
     /// In a simulation.
     pub placed_at_millis: Option<u64>,
+    /// The name of a token.
+    pub submitted_by: Option<String>,
+    pub trace_id: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -76,4 +79,19 @@ pub struct RuleRecord {
     pub stored: Stored,
     /// Unfinished pods that it matches now.
     pub matching_pods: i64,
+}
+
+/// What someone did to one object.
+#[derive(Clone, Debug)]
+pub struct ChangeRecord {
+    /// Unique, and in order of time.
+    pub id: String,
+    /// RFC 3339.
+    pub time: String,
+    pub actor: String,
+    pub action: String,
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+    pub trace_id: Option<String>,
 }

@@ -9,17 +9,24 @@ pub struct Fault {
     /// A path such as `spec.containers[0].name`; empty for the object as a whole.
     pub field: String,
     pub cause: String,
+    /// The object is sound, but this caller may not write it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub forbidden: bool,
 }
 
 impl Fault {
     pub fn new(field: impl Into<String>, cause: impl Into<String>) -> Self {
-        Self { field: field.into(), cause: cause.into() }
+        Self { field: field.into(), cause: cause.into(), forbidden: false }
+    }
+
+    pub fn forbidden(field: impl Into<String>, cause: impl Into<String>) -> Self {
+        Self { forbidden: true, ..Self::new(field, cause) }
     }
 
     /// The same fault, seen from the object that holds this one at `parent`.
     pub fn under(self, parent: &str) -> Self {
         let dot = if self.field.is_empty() || self.field.starts_with('[') { "" } else { "." };
-        Self { field: format!("{parent}{dot}{}", self.field), cause: self.cause }
+        Self { field: format!("{parent}{dot}{}", self.field), ..self }
     }
 
     pub fn of(self, index: usize, object: impl ToString) -> Refusal {

@@ -77,6 +77,10 @@ impl Cluster {
         }
     }
 
+    pub fn node(&self, id: NodeId) -> Option<&NodeState> {
+        Some(&self.nodes[*self.positions.get(&id)?])
+    }
+
     pub fn remove_all(&mut self) {
         *self = Self { edition: self.edition, ..Self::new(self.shuffle) };
     }

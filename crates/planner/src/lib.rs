@@ -16,9 +16,11 @@ mod policy;
 mod profiles;
 mod room;
 mod search;
+mod stranded;
 #[cfg(test)]
 mod tests;
 
 pub use group::{Refused, Request};
 pub use planner::{Choice, Planner};
 pub use policy::Policy;
+pub use stranded::{GpuUse, gpu_use_by_model};

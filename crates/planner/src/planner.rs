@@ -62,6 +62,10 @@ impl Planner {
         &self.cluster.nodes
     }
 
+    pub fn node(&self, id: NodeId) -> Option<&NodeState> {
+        self.cluster.node(id)
+    }
+
     pub fn book(&mut self, placement: &Placement) {
         self.cluster.change_book(placement.node, |book| book.add(placement));
     }

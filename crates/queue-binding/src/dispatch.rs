@@ -1,12 +1,13 @@
 //! The leader's loop: read the ledger, send the next batch, take its answer.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use berth_bus::{Bus, CallError, Code, NewsListener};
+use berth_bus::{Bus, CallError, Code, NewsListener, pb};
 use berth_ledger::{Epoch, Feed, Interest, Ledger};
 use berth_model::{Batch, LaneId, Reason, Verdict};
 use berth_runtime::describe;
+use berth_runtime::trace::Span;
 
 use crate::{Core, Effect, Event, wire};
 
@@ -113,8 +114,10 @@ impl Dispatcher {
     }
 
     async fn offer(&mut self, batch: &Batch) -> Round {
+        let sent = SystemTime::now();
         match self.bus.call(&wire::request(self.epoch, batch), self.patience).await {
             Ok(answer) => {
+                answer.traced.into_iter().for_each(|pod| trace_wait(pod, sent));
                 self.patience = PATIENCE;
                 answer.transaction.into_iter().for_each(|transaction| self.feed.skip(transaction));
                 let verdicts: Vec<Verdict> =
@@ -146,4 +149,12 @@ impl Dispatcher {
         }
         batch
     }
+}
+
+/// Made once the wait is over, from what the ledger knows, so that no restart can lose it.
+fn trace_wait(pod: pb::batch_answer::Traced, ended: SystemTime) {
+    let waited = Duration::try_from_secs_f64(pod.waited_seconds).unwrap_or_default();
+    let span =
+        Span::from_traceparent(&pod.traceparent).child_since("wait in queue", ended - waited, []);
+    span.set("berth.pod", pod.pod).set("berth.queue", pod.queue).end_at(ended);
 }

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use berth_bus::{Bus, NewsListener, Topic};
 use berth_ledger::{Epoch, Error, Ledger};
-use berth_runtime::{Shutdown, describe};
+use berth_runtime::{Settings, Shutdown, describe};
 use tokio::time::sleep;
 
 use crate::dispatch::Dispatcher;
+use crate::gauges::IS_LEADER;
 
 const LEASE: Duration = Duration::from_secs(2);
 const RENEW_EVERY: Duration = Duration::from_millis(500);
@@ -15,9 +16,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Candidate {
-    pub instance: String,
-    pub batch_size: usize,
-    pub history: Duration,
+    pub settings: Settings,
     pub ledger: Ledger,
     pub bus: Bus,
 }
@@ -32,9 +31,14 @@ impl Candidate {
             shutdown.run_until_cancelled(self.stand_by(is_new, &mut listeners)).await
         {
             is_new = false;
+            IS_LEADER.set(1);
             tracing::info!(epoch = epoch.0, "leading");
-            let dispatcher =
-                Dispatcher::new(epoch, self.batch_size, self.ledger.clone(), self.bus.clone());
+            let dispatcher = Dispatcher::new(
+                epoch,
+                self.settings.batch_size,
+                self.ledger.clone(),
+                self.bus.clone(),
+            );
             // In a task of its own, so that a long step of the core cannot let the lease run out.
             let mut lease = tokio::task::JoinSet::new();
             lease.spawn(keep_lease(self.ledger.clone(), epoch));
@@ -45,6 +49,7 @@ impl Candidate {
                 _ = lease.join_next() => {}
                 () = shutdown.cancelled() => {}
             }
+            IS_LEADER.set(0);
             lease.shutdown().await;
             // If this fails, the lease runs out by itself.
             let _ = self.ledger.renew_lead(epoch, Duration::ZERO).await;
@@ -54,7 +59,7 @@ impl Candidate {
 
     async fn stand_by(&self, is_new: bool, listeners: &mut Listeners) -> Epoch {
         loop {
-            match self.ledger.try_to_lead(&self.instance, LEASE, is_new).await {
+            match self.ledger.try_to_lead(&self.settings.instance, LEASE, is_new).await {
                 Ok(Some(epoch)) => return epoch,
                 Ok(None) => {}
                 Err(error) => tracing::warn!("{}", describe(&error)),
@@ -88,10 +93,12 @@ impl Candidate {
 
     async fn prune(&self) {
         loop {
-            if let Err(error) = self.ledger.prune(self.history).await {
+            if let Err(error) =
+                self.ledger.prune(self.settings.history, self.settings.change_history).await
+            {
                 tracing::warn!("{}", describe(&error));
             }
-            sleep(PRUNE_EVERY.min(self.history.max(LOOK_EVERY))).await;
+            sleep(PRUNE_EVERY.min(self.settings.history.max(LOOK_EVERY))).await;
         }
     }
 }

@@ -5,6 +5,7 @@
 
 mod core;
 mod dispatch;
+mod gauges;
 mod leader;
 mod manager;
 mod service;

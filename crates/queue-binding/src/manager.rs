@@ -57,10 +57,16 @@ impl Manager {
         request: pb::GetQueueBindingByName,
     ) -> Result<pb::QueueBinding, Failure> {
         let key = BindingKey { namespace: or_default(request.namespace), name: request.name };
-        let filter =
-            Filter { namespace: Some(key.namespace.clone()), name: Some(key.name.clone()) };
-        let found: Vec<BindingRecord> = self.0.bindings(&filter, None).try_collect().await?;
-        found.first().map(message).ok_or_else(|| not_found("QueueBinding", key))
+        let filter = Filter {
+            namespaces: Some(vec![key.namespace.clone()]),
+            name: Some(key.name.clone()),
+            ..Filter::default()
+        };
+        let found: Vec<_> = self.0.bindings(&filter, None).try_collect().await?;
+        found
+            .first()
+            .map(|(_, record)| message(record))
+            .ok_or_else(|| not_found("QueueBinding", key))
     }
 
     pub async fn bindings_of_queue(
@@ -70,7 +76,7 @@ impl Manager {
         let mut records = self.0.bindings(&Filter::default(), Some(&request.queue)).enumerate();
         let (mut list, mut bytes) = (pb::QueueBindingList::default(), 0);
         while let Some((position, record)) = records.next().await {
-            let record = record?;
+            let (_, record) = record?;
             if bytes > PAGE_BYTES {
                 list.next_offset = Some(position as u32);
                 break;

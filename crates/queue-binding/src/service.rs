@@ -30,10 +30,13 @@ pub async fn start(
         bus.listen(&[Topic::Objects, Topic::Finished]).await?,
         bus.listen(&[Topic::Objects, Topic::Placed]).await?,
     );
-    let (instance, batch_size, history) =
-        (settings.instance.clone(), settings.batch_size, settings.history);
+    let counted = ledger.clone();
+    berth_runtime::metrics::before_each_scrape(move || {
+        Box::pin(crate::gauges::refresh(counted.clone()))
+    })
+    .await;
     server.tasks.spawn(
-        Candidate { instance, batch_size, history, ledger, bus }.run(listeners, shutdown.clone()),
+        Candidate { settings: settings.clone(), ledger, bus }.run(listeners, shutdown.clone()),
     );
     Ok(server.tasks)
 }

@@ -1,24 +1,17 @@
-//! What every service needs: settings, logs and shutdown.
+//! What every service needs: settings, logs, traces, metrics, health and shutdown.
 
-mod settings;
+mod logging;
+pub mod metrics;
+mod monitor;
+pub mod settings;
+pub mod tls;
+pub mod trace;
 
-use std::io::IsTerminal;
-
+pub use logging::start_logging;
+pub use monitor::{Monitor, Readiness, readiness};
 pub use settings::{Secret, Settings, SettingsError};
 use tokio::signal::unix::{SignalKind, signal};
 pub use tokio_util::sync::CancellationToken as Shutdown;
-use tracing_subscriber::EnvFilter;
-
-/// Logs to stderr.
-pub fn start_logging(settings: &Settings) {
-    let filter = EnvFilter::new(format!("sqlx=error,async_nats=warn,{}", settings.log));
-    let is_terminal = std::io::stderr().is_terminal();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_ansi(is_terminal)
-        .with_writer(std::io::stderr)
-        .init();
-}
 
 /// Cancelled by SIGTERM or SIGINT.
 pub fn shutdown_on_signal() -> std::io::Result<Shutdown> {

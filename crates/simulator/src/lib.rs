@@ -3,10 +3,9 @@
 mod protocol;
 mod report;
 mod scenario;
-mod stranded;
 mod world;
 
 pub use protocol::{Figure, Protocol, ProtocolError, Trial, Workload};
-pub use report::{GpuUse, ReasonCount, Report, Waits};
+pub use report::{ReasonCount, Report, Waits};
 pub use scenario::Scenario;
 pub use world::World;

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use berth_model::{Cause, Reason, Shape, counted};
 
+use berth_planner::{GpuUse, gpu_use_by_model};
+
 use crate::World;
-use crate::stranded::GpuPods;
 use crate::world::Pod;
 
 /// Times are in seconds, and GPUs in cards.
@@ -26,14 +27,6 @@ pub struct Report {
     pub waits_by_size: Vec<(String, Waits)>,
     /// Commonest first.
     pub reasons: Vec<ReasonCount>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct GpuUse {
-    pub total: f64,
-    pub idle: f64,
-    /// Part of `idle`.
-    pub stranded: f64,
 }
 
 /// A pod that still waits at the end counts with its wait so far.
@@ -126,16 +119,7 @@ impl World<'_> {
                     .for_each(|node| node.book.add(placement));
             }
         }
-        let workload = GpuPods::new(self.pods.iter().map(|pod| &*pod.lane.shape));
-        let mut by_model: BTreeMap<String, GpuUse> = BTreeMap::new();
-        for node in nodes.iter().filter(|node| !node.book.cards.is_empty()) {
-            let sum = by_model.entry(node.spec.gpu_model().to_owned()).or_default();
-            let idle = node.book.cards.iter().map(|card| card.room().usable_milli()).sum::<u32>();
-            sum.total += node.book.cards.len() as f64;
-            sum.idle += f64::from(idle) / 1000.0;
-            sum.stranded += if idle > 0 { workload.stranded_on(node) } else { 0.0 };
-        }
-        by_model
+        gpu_use_by_model(&nodes, self.pods.iter().map(|pod| (&*pod.lane.shape, 1)))
     }
 
     fn waits_by<K: Ord>(&self, key: impl Fn(&Pod) -> K) -> Vec<(K, Waits)> {

@@ -347,7 +347,7 @@ impl<'a> World<'a> {
                     .clone(),
                 job_index: pod.of_job.as_ref().map(|(_, index)| *index),
                 assignment: draft.assignment.clone(),
-                annotations: Default::default(),
+
                 priority: arrival.priority,
                 queue: pod.queue.to_string(),
                 node: draft.node.clone().or_else(chosen_node),
@@ -359,6 +359,7 @@ impl<'a> World<'a> {
                 outcome: pod.finished.map(|(_, outcome)| outcome),
                 reason: self.reasons.get(&pod.lane.id).map(|reason| Reason::clone(reason)),
                 placed_at_millis: pod.placed.as_ref().map(|(at, _)| *at),
+                ..PodRecord::default()
             }
         })
     }

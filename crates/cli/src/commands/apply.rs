@@ -18,7 +18,7 @@ pub struct Apply {
     /// YAML, JSON or openb CSV; a folder of them; or - for standard input
     #[arg(short = 'f', long = "filename", value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
-    /// The namespace of the objects that name none [default: default]
+    /// The namespace of the objects that name none [default: the login's, or default]
     #[arg(short, long)]
     namespace: Option<String>,
     #[command(flatten)]
@@ -28,10 +28,17 @@ pub struct Apply {
 impl Apply {
     pub fn run(self) -> anyhow::Result<()> {
         let mut documents = input::read(&self.files, ReadOptions::default())?;
-        if let Some(namespace) = &self.namespace {
-            input::set_namespace(&mut documents, namespace)?;
-        }
-        let changed = self.connection.client()?.change(api::APPLY, &documents)?;
-        super::results::print(&documents, &changed)
+        let client = self.connection.client()?;
+        input::set_namespace(
+            &mut documents,
+            self.namespace.as_deref(),
+            client.namespace.as_deref(),
+        )?;
+        let changed = client.change(api::APPLY, &documents)?;
+        super::results::print(&documents, &changed)?;
+        changed
+            .trace_id
+            .iter()
+            .try_for_each(|id| crate::output::print(format_args!("trace id: {id}")))
     }
 }

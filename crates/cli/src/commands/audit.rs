@@ -24,7 +24,7 @@ impl Audit {
     pub fn run(self) -> anyhow::Result<()> {
         let client = self.connection.client()?;
         let AuditReport { claims, nodes, queues, differences } =
-            if self.fix { client.post(api::AUDIT)? } else { client.get(api::AUDIT)? };
+            if self.fix { client.post(api::AUDIT, &())? } else { client.get(api::AUDIT)? };
         output::emit(|out| differences.iter().try_for_each(|line| writeln!(out, "{line}")))?;
         let count = counted(differences.len(), "difference");
         match (differences.is_empty(), self.fix) {

@@ -27,28 +27,31 @@ fn columns(resource: Resource) -> (&'static [Column], &'static [Column]) {
         Resource::QueueBindings => BINDINGS,
         Resource::Rules => RULES,
         Resource::PriorityClasses => CLASSES,
+        Resource::Changes => CHANGES,
     }
 }
 
-pub fn table(
-    resource: Resource,
-    objects: impl Iterator<Item = Value>,
-    all_namespaces: bool,
-    wide: bool,
-) -> String {
-    let (usual, more) = columns(resource);
-    let namespace = [NAMESPACE].into_iter().filter(|_| {
-        super::kinds::is_namespaced(resource) && (all_namespaces || resource == Resource::Rules)
-    });
-    let columns: Vec<Column> = namespace
-        .chain(usual.iter().copied())
-        .chain(more.iter().copied().filter(|_| wide))
-        .collect();
-    let header: Vec<&str> = columns.iter().map(|(title, _)| *title).collect();
-    output::table(
-        &header,
-        objects.map(|object| columns.iter().map(|(_, cell)| cell(&object)).collect::<Vec<_>>()),
-    )
+pub struct Layout(Vec<Column>);
+
+impl Layout {
+    pub fn new(resource: Resource, all_namespaces: bool, wide: bool) -> Self {
+        let (usual, more) = columns(resource);
+        let shows_namespace = match resource {
+            Resource::Rules => true,
+            Resource::Changes => false,
+            _ => all_namespaces && super::kinds::is_namespaced(resource),
+        };
+        let namespace = shows_namespace.then_some(&NAMESPACE).into_iter();
+        Self(namespace.chain(usual).chain(more.iter().filter(|_| wide)).copied().collect())
+    }
+
+    pub fn header(&self) -> Vec<&'static str> {
+        self.0.iter().map(|(title, _)| *title).collect()
+    }
+
+    pub fn row(&self, object: &Value) -> Vec<String> {
+        self.0.iter().map(|(_, cell)| cell(object)).collect()
+    }
 }
 
 const NODES: (&[Column], &[Column]) = (
@@ -105,6 +108,8 @@ const PODS: (&[Column], &[Column]) = (
     &[
         ("PRIORITY", |o| o["spec"]["priority"].as_i64().unwrap_or(0).to_string()),
         ("RULES", |o| text(&o["metadata"]["annotations"][names::APPLIED_RULES])),
+        ("BY", |o| text(&o["metadata"]["annotations"][names::SUBMITTED_BY])),
+        ("TRACE", |o| text(&o["metadata"]["annotations"][names::TRACE_ID])),
         ("MESSAGE", |o| text(&o["status"]["conditions"][0]["message"])),
     ],
 );
@@ -148,6 +153,8 @@ const QUEUES: (&[Column], &[Column]) = (
                 joined(items(&o["spec"]["namespaces"]).map(text))
             }
         }),
+        ("STATE", |o| text(&o["status"]["state"])),
+        ("MAX-PRIORITY", |o| text(&o["spec"]["maxPriority"])),
         ("PARENT", |o| text(&o["spec"]["parent"])),
         ("LIMIT", |o| pairs(&o["spec"]["limit"])),
     ],
@@ -195,6 +202,18 @@ const CLASSES: (&[Column], &[Column]) = (
         AGE,
     ],
     &[],
+);
+
+const CHANGES: (&[Column], &[Column]) = (
+    &[
+        ("TIME", |o| text(&o["metadata"]["creationTimestamp"])),
+        ("BY", |o| text(&o["actor"])),
+        ("ACTION", |o| text(&o["action"])),
+        ("KIND", |o| text(&o["object"]["kind"])),
+        ("NAMESPACE", |o| text(&o["object"]["namespace"])),
+        ("NAME", |o| text(&o["object"]["name"])),
+    ],
+    &[("TRACE", |o| text(&o["traceId"]))],
 );
 
 fn text(value: &Value) -> String {

@@ -33,7 +33,7 @@ pub struct Delete {
     /// Delete the objects that this file names; - for standard input
     #[arg(short = 'f', long = "filename", value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// [default: default]
+    /// [default: the login's, or default]
     #[arg(short, long)]
     namespace: Option<String>,
     /// Delete every object of the kind
@@ -62,6 +62,9 @@ impl Delete {
                         "a device cannot be deleted; apply its node with fewer GPUs",
                     ));
                 }
+                if target.resource == Resource::Changes {
+                    return Err(wrong_call("the record of changes cannot be deleted"));
+                }
                 if names.is_empty() != self.all {
                     return Err(wrong_call(format!(
                         "name the {} to delete, or pass --all",
@@ -78,10 +81,13 @@ impl Delete {
             }
             None => {
                 let mut documents = input::read(&self.files, ReadOptions::default())?;
-                self.namespace
-                    .iter()
-                    .try_for_each(|namespace| input::set_namespace(&mut documents, namespace))?;
-                (self.connection.client()?, documents)
+                let client = self.connection.client()?;
+                input::set_namespace(
+                    &mut documents,
+                    self.namespace.as_deref(),
+                    client.namespace.as_deref(),
+                )?;
+                (client, documents)
             }
         };
         if documents.is_empty() {
@@ -115,7 +121,7 @@ impl Delete {
         target: &Target,
         names: &[&String],
     ) -> anyhow::Result<Vec<Head>> {
-        let namespace = self.namespace.as_deref().unwrap_or(names::DEFAULT_NAMESPACE);
+        let namespace = client.namespace_or(&self.namespace);
         let listed = || -> anyhow::Result<Vec<Head>> {
             let items =
                 target.fetch(client, Some(namespace).filter(|_| !self.all_namespaces), None)?;

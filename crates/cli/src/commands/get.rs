@@ -1,13 +1,15 @@
 //! `berth get`.
 
+use std::ops::ControlFlow;
+
 use anyhow::ensure;
-use berth_model::names;
+use berth_gateway::api::{Event, Resource};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::columns;
-use super::kinds::{Target, is_namespaced, singular};
-use crate::client::Connection;
+use super::columns::Layout;
+use super::kinds::{Target, is_namespaced, query, singular};
+use crate::client::{Client, Connection};
 use crate::output;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -23,19 +25,25 @@ enum Format {
   berth get pods -A -o wide          Every pod, with its cards or why it waits
   berth get pod train-0 -n vision -o yaml
   berth get devices a100-1           The cards of one node, and who is on them
+  berth get pods -w                  Keep showing each pod that changes
+  berth get changes                  Who changed what
   berth get queues")]
 pub struct Get {
-    /// nodes, devices, pods, jobs, queues, queuebindings, rules or priorityclasses
+    /// nodes, devices, pods, jobs, queues, queuebindings, rules, priorityclasses or changes
     #[arg(value_name = "KIND")]
     target: Target,
     name: Option<String>,
-    #[arg(short, long, default_value = names::DEFAULT_NAMESPACE)]
-    namespace: String,
+    /// [default: the login's, or default; for changes, all]
+    #[arg(short, long)]
+    namespace: Option<String>,
     #[arg(short = 'A', long)]
     all_namespaces: bool,
     /// json and yaml always give a List
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<Format>,
+    /// After the list, show each change as it comes; with json or yaml, as events
+    #[arg(short, long)]
+    watch: bool,
     #[command(flatten)]
     connection: Connection,
 }
@@ -44,9 +52,16 @@ impl Get {
     pub fn run(self) -> anyhow::Result<()> {
         let (resource, name) =
             (self.target.resource, self.name.as_deref().or(self.target.name.as_deref()));
-        let namespace = Some(self.namespace.as_str())
-            .filter(|_| is_namespaced(resource) && !self.all_namespaces);
-        let items = self.target.fetch(&self.connection.client()?, namespace, name)?;
+        let client = self.connection.client()?;
+        let is_everywhere =
+            self.all_namespaces || (resource == Resource::Changes && self.namespace.is_none());
+        let namespace = Some(client.namespace_or(&self.namespace))
+            .filter(|_| is_namespaced(resource) && !is_everywhere);
+        let layout = Layout::new(resource, self.all_namespaces, self.output == Some(Format::Wide));
+        if self.watch {
+            return self.follow(&client, &query(namespace, name), &layout);
+        }
+        let items = self.target.fetch(&client, namespace, name)?;
         let place =
             namespace.map(|namespace| format!(" in namespace {namespace:?}")).unwrap_or_default();
         ensure!(
@@ -67,14 +82,51 @@ impl Get {
                 output::note(format_args!("No {} found{place}{hint}.", resource.plural()));
                 Ok(())
             }
-            format => output::print(columns::table(
-                resource,
-                objects,
-                self.all_namespaces,
-                format == Some(Format::Wide),
+            _ => output::print(output::table(
+                &layout.header(),
+                objects.map(|object| layout.row(&object)),
             )),
         }
     }
+
+    fn follow(
+        &self,
+        client: &Client,
+        query: &[(&str, &str)],
+        layout: &Layout,
+    ) -> anyhow::Result<()> {
+        let mut table = output::GrowingTable::new([vec!["EVENT"], layout.header()].concat());
+        let row = |event: &Event| {
+            [vec![format!("{:?}", event.kind).to_uppercase()], layout.row(&event.object)].concat()
+        };
+        client.watch(self.target.resource, query, |_, mut events| {
+            events.retain(|event| {
+                self.target.rule_kind.is_none_or(|kind| event.object["kind"] == kind.name())
+            });
+            let text: anyhow::Result<String> = match self.output {
+                Some(Format::Json) => {
+                    events.iter().map(|event| Ok(serde_json::to_string(event)? + "\n")).collect()
+                }
+                Some(Format::Yaml) => {
+                    events.iter().map(|event| Ok(format!("---\n{}", yaml(event)?))).collect()
+                }
+                _ => Ok(table.lines(events.iter().map(row).collect())),
+            };
+            Ok(if output::print_now(&text?)? {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            })
+        })
+    }
+}
+
+fn yaml(value: &impl serde::Serialize) -> std::io::Result<String> {
+    serde_saphyr::to_string_with_options(
+        value,
+        serde_saphyr::ser_options! { prefer_block_scalars: false },
+    )
+    .map_err(std::io::Error::other)
 }
 
 fn print_yaml_list(objects: impl ExactSizeIterator<Item = Value>) -> anyhow::Result<()> {
@@ -85,12 +137,7 @@ fn print_yaml_list(objects: impl ExactSizeIterator<Item = Value>) -> anyhow::Res
             if objects.len() == 0 { " []" } else { "" }
         )?;
         for object in objects {
-            let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
-            out.write_all(
-                serde_saphyr::to_string_with_options(&[object], options)
-                    .map_err(std::io::Error::other)?
-                    .as_bytes(),
-            )?;
+            out.write_all(yaml(&[object])?.as_bytes())?;
         }
         Ok(())
     })

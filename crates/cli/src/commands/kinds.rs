@@ -20,6 +20,7 @@ fn other_names(resource: Resource) -> &'static [&'static str] {
             "clusterpodassignmentrules",
         ],
         Resource::PriorityClasses => &["priorityclass", "pc"],
+        Resource::Changes => &["change"],
     }
 }
 
@@ -28,7 +29,14 @@ pub fn singular(resource: Resource) -> &'static str {
 }
 
 pub fn is_namespaced(resource: Resource) -> bool {
-    matches!(resource, Resource::Pods | Resource::Jobs | Resource::QueueBindings | Resource::Rules)
+    matches!(
+        resource,
+        Resource::Pods
+            | Resource::Jobs
+            | Resource::QueueBindings
+            | Resource::Rules
+            | Resource::Changes
+    )
 }
 
 /// `KIND`, or `KIND/NAME`.
@@ -63,6 +71,14 @@ impl std::str::FromStr for Target {
     }
 }
 
+pub fn query<'a>(
+    namespace: Option<&'a str>,
+    name: Option<&'a str>,
+) -> Vec<(&'static str, &'a str)> {
+    let parameters = [("namespace", namespace), ("name", name)];
+    parameters.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+}
+
 impl Target {
     /// The objects of this kind in `namespace`, or in all, each as JSON.
     pub fn fetch(
@@ -75,12 +91,19 @@ impl Target {
         struct List {
             items: Vec<Box<serde_json::value::RawValue>>,
         }
-        let query = [("namespace", namespace), ("name", name)];
-        let query: Vec<_> =
-            query.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+        let query = query(namespace, name);
         let List { mut items } = serde_json::from_slice(&client.list(self.resource, &query)?)?;
         if let Some(kind) = self.rule_kind {
             items.retain(|item| super::results::Head::of(item.get()).kind == kind.name());
+        }
+        if self.resource == Resource::Rules {
+            // The order in which they apply. The rest of it is the gateway's own.
+            items.sort_by_cached_key(|item| {
+                serde_json::from_str::<serde_json::Value>(item.get())
+                    .ok()
+                    .and_then(|rule| rule["spec"]["order"].as_i64())
+                    .unwrap_or(0)
+            });
         }
         Ok(items)
     }

@@ -2,19 +2,25 @@
 
 pub mod apply;
 pub mod audit;
+pub mod bundled;
 mod columns;
+pub mod config;
 pub mod delete;
 pub mod get;
+pub mod health;
 mod kinds;
+pub mod login;
 mod protocols;
 mod report;
 mod results;
 pub mod serve;
 pub mod simulate;
 pub mod status;
+pub mod token;
+pub mod wait;
 
 /// For the commands whose only other output is for people.
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum JsonOutput {
+pub enum JsonOutput {
     Json,
 }

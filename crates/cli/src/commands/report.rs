@@ -1,8 +1,9 @@
 //! A simulation's report, as text.
 
 use berth_model::counted;
+use berth_planner::GpuUse;
 use berth_planner::Policy;
-use berth_simulator::{GpuUse, Report, Waits};
+use berth_simulator::{Report, Waits};
 
 use crate::output::{number, percent, span, table};
 

@@ -1,15 +1,17 @@
 //! `berth serve`.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::bail;
 use backon::{ConstantBuilder, Retryable};
 use berth_bus::{Bus, ConnectError, pb};
 use berth_ledger::Ledger;
-use berth_runtime::{Settings, Shutdown, describe};
+use berth_runtime::trace::Tracing;
+use berth_runtime::{Monitor, Readiness, Settings, Shutdown, describe};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
+
+use super::config::SettingsArgs;
 
 const RETRY_EVERY: Duration = Duration::from_millis(100);
 /// Work that is cut off after this is rolled back, and done again by whoever comes next.
@@ -34,29 +36,44 @@ impl Service {
             Self::DeviceRegistry => "device-registry",
         }
     }
+
+    fn default_monitor_port(self) -> u16 {
+        match self {
+            Self::Gateway => 7421,
+            Self::PodAssignment => 7422,
+            Self::QueueBinding => 7423,
+            Self::Allocator => 7424,
+            Self::DeviceRegistry => 7425,
+        }
+    }
 }
 
 /// Run one service, against a Postgres and a NATS of your own
 ///
-/// Settings come from the file and then from BERTH_* variables; docs/reference.md lists them.
+/// Secrets have no flags. Give database_url, nats_url and admin_token in the file, or as BERTH_DATABASE_URL,
+/// BERTH_NATS_URL and BERTH_ADMIN_TOKEN. Traces follow the standard OTEL_* variables.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   export BERTH_DATABASE_URL=postgres://berth:PASSWORD@db/berth BERTH_NATS_URL=nats://bus:4222
   berth serve allocator
-  berth serve gateway --config /etc/berth.toml")]
+  berth serve gateway --config /etc/berth/berth.toml --listen 0.0.0.0:7420")]
 pub struct Serve {
     service: Service,
-    /// A TOML file of settings
-    #[arg(long, env = "BERTH_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
+    #[command(flatten)]
+    settings: SettingsArgs,
 }
 
 impl Serve {
     pub fn run(self) -> anyhow::Result<()> {
         let instance =
             format!("{}-{}", self.service.name(), hex::encode(rand::random::<[u8; 3]>()));
-        let settings = Settings::load(&instance, self.config.as_deref(), &[])?;
+        let sources = self.settings.read()?;
+        let settings = sources.settings(&instance)?;
         berth_runtime::start_logging(&settings);
+        sources
+            .ignored
+            .iter()
+            .for_each(|name| tracing::warn!("{name} is not a setting, and is ignored"));
         if self.service != Service::Gateway {
             // After a panic the view cannot be trusted, and a new process rebuilds it. The gateway has none.
             let report = std::panic::take_hook();
@@ -66,7 +83,10 @@ impl Serve {
             }));
         }
         let runtime = tokio::runtime::Runtime::new()?;
+        let tracing =
+            runtime.block_on(async { Tracing::start(self.service.name(), &settings.instance) })?;
         let result = runtime.block_on(serve(self.service, &settings));
+        tracing.stop();
         runtime.shutdown_background();
         result
     }
@@ -74,11 +94,19 @@ impl Serve {
 
 async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
     let shutdown = berth_runtime::shutdown_on_signal()?;
+    let monitor = Monitor::start(settings, service.name(), service.default_monitor_port()).await?;
     let Some(started) = shutdown.run_until_cancelled(start(service, settings, &shutdown)).await
     else {
         return Ok(());
     };
     let (ledger, bus, mut tasks) = started?;
+    let probed = (ledger.clone(), bus.clone());
+    monitor.follow(move || {
+        let (ledger, bus) = probed.clone();
+        Box::pin(async move {
+            Readiness { postgres: ledger.is_reachable().await, nats: bus.is_connected() }
+        })
+    });
     tracing::info!(instance = settings.instance, "{} is ready", service.name());
 
     let heartbeat = pb::Heartbeat {
@@ -87,6 +115,7 @@ async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
         pid: std::process::id(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
         leaving: false,
+        monitor: monitor.address(),
     };
     let mut beating = std::pin::pin!(bus.beat_until(&shutdown, heartbeat));
     tokio::select! {
@@ -120,14 +149,14 @@ async fn start(
     };
     let is_transient = |error: &berth_ledger::Error| error.is_outage() || error.is_contention();
 
-    let connect = || Bus::connect(settings.nats_url.expose(), &settings.instance);
+    let connect = || Bus::connect(&settings.nats, &settings.nats_security, &settings.instance);
     let bus = connect
         .retry(pauses)
         .when(ConnectError::is_transient)
         .notify(|error, _| say(error))
         .await?;
     let attempt = || async {
-        let ledger = Ledger::connect(settings.database_url.expose(), &settings.instance).await?;
+        let ledger = Ledger::connect(&settings.database, &settings.instance).await?;
         let (own, bus) = (ledger.clone(), bus.clone());
         let tasks = match service {
             Service::Gateway => berth_gateway::start(own, bus, settings, shutdown).await,

@@ -13,7 +13,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-pub use dir::DataDir;
+pub use dir::{DataDir, write_private};
 use rustix::process::Signal;
 
 use self::process::Recorded;
@@ -28,7 +28,7 @@ const POLL_EVERY: Duration = Duration::from_millis(25);
 
 /// Start Postgres, NATS and every service on this machine, and restart any that dies
 ///
-/// The services inherit BERTH_* variables; docs/reference.md lists them.
+/// The services inherit BERTH_* and OTEL_* variables; `berth config` lists the settings.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth up --detach
@@ -47,6 +47,9 @@ pub struct Up {
     /// Do not make this machine a node. There is no node agent yet, so this always holds
     #[arg(long)]
     no_agent: bool,
+    /// A TOML file of settings for the services
+    #[arg(long, env = "BERTH_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
     /// Return once everything is ready, and leave it running
     #[arg(short, long)]
     detach: bool,
@@ -58,7 +61,7 @@ pub struct Up {
 impl Up {
     pub fn run(self) -> anyhow::Result<()> {
         let dir = DataDir::new(self.dir.clone())?;
-        let plan = Plan::new(&dir, self.listen, self.allocators)?;
+        let plan = Plan::new(&dir, self.listen, self.allocators, self.config.as_deref())?;
         dir.create()?;
         if self.detach {
             return self.leave_running(&dir, &plan);
@@ -100,6 +103,7 @@ impl Up {
             .args(["up", "--detached", "--allocators", &self.allocators.to_string(), "--dir"])
             .arg(dir.path());
         command.args(self.listen.map(|listen| format!("--listen={listen}")));
+        command.envs(self.config.iter().map(|file| ("BERTH_CONFIG", file)));
         let mut supervisor = command
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)
@@ -134,7 +138,7 @@ fn wait_until_ready(
 /// Whether the gateway has heard from each service that now runs, and one of them leads.
 fn is_ready(dir: &DataDir) -> bool {
     let status =
-        dir.read_env().and_then(|(server, token)| Client::new(&server, &token).ok()?.probe());
+        dir.read_env().and_then(|(server, token)| Client::new(&server, &token, None).ok()?.probe());
     let Some(status) = status.filter(|status| status.leader.is_some()) else { return false };
     dir.recorded_names().iter().all(|name| {
         let is_heard = |pid| {

@@ -3,12 +3,13 @@
 use std::fs::File;
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
+use berth_runtime::settings::Sources;
 use berth_runtime::{Settings, Shutdown};
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
@@ -36,11 +37,18 @@ pub struct Plan {
     postgres_bin: PathBuf,
     nats_server: PathBuf,
     listen: Option<SocketAddr>,
+    monitor: SocketAddr,
+    config: Option<PathBuf>,
     services: Vec<(String, Service)>,
 }
 
 impl Plan {
-    pub fn new(dir: &DataDir, listen: Option<SocketAddr>, allocators: u32) -> anyhow::Result<Self> {
+    pub fn new(
+        dir: &DataDir,
+        listen: Option<SocketAddr>,
+        allocators: u32,
+        config: Option<&Path>,
+    ) -> anyhow::Result<Self> {
         let (postgres_bin, nats_server) = match (postgres::find(dir), nats::find()) {
             (Some(postgres_bin), Some(nats_server)) => (postgres_bin, nats_server),
             (postgres_bin, nats_server) => {
@@ -59,13 +67,24 @@ impl Plan {
                 );
             }
         };
-        let config =
-            std::env::var_os("BERTH_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
-        Settings::load(
-            "",
-            config.as_deref(),
-            &["database_url", "nats_url"].map(|key| (key, String::new())),
-        )?;
+        let sources = Sources::read(config, &[])?;
+        let settings = sources.settings_without_servers()?;
+        crate::commands::config::warn_of_ignored(&sources);
+        anyhow::ensure!(
+            settings.tls.is_none() || settings.tls_listen.is_some(),
+            "`berth up` keeps a plain port for this machine, so a certificate needs tls_listen too, such as 0.0.0.0:7443"
+        );
+        let Settings { database, nats, nats_security: security, .. } = &settings;
+        anyhow::ensure!(
+            database.password.is_none() && nats.password.is_none() && security.is_empty(),
+            "`berth up` runs its own Postgres and NATS, so their passwords and certificates cannot be set; `berth serve` takes them"
+        );
+        // Each process needs a port of its own.
+        let monitor = SocketAddr::new(
+            settings.monitor_listen.map_or([127, 0, 0, 1].into(), |address| address.ip()),
+            0,
+        );
+        let listen = listen.or(sources.is_given("listen").then_some(settings.listen));
 
         let singles = [
             Service::Gateway,
@@ -85,6 +104,8 @@ impl Plan {
             postgres_bin,
             nats_server,
             listen,
+            monitor,
+            config: config.map(Path::to_owned),
             services,
         })
     }
@@ -135,11 +156,15 @@ fn launchers(dir: &DataDir, plan: &Plan) -> anyhow::Result<Vec<(String, Launcher
     ];
     for (name, service) in plan.services.iter().cloned() {
         let (program, state, instance) = (plan.program.clone(), state.clone(), name.clone());
+        let (monitor, config) = (plan.monitor, plan.config.clone());
         let launcher = move || {
             let mut command = Command::new(&program);
             command
                 .args(["serve", service.name()])
                 .env("BERTH_INSTANCE", &instance)
+                .env("BERTH_MONITOR_LISTEN", monitor.to_string())
+                .envs(config.iter().map(|file| ("BERTH_CONFIG", file)))
+                .env_remove("OTEL_SERVICE_NAME")
                 .env_remove("BERTH_TOKEN");
             command
                 .env("BERTH_DATABASE_URL", state.database_url())

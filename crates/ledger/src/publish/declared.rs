@@ -59,7 +59,7 @@ impl Publisher<'_> {
                 Some(row) if row.manifest == object.manifest.get() => Change::Unchanged,
                 Some(_) => Change::Configured,
             };
-            self.record(object.index, change);
+            self.record(object.index, &object.key, change);
             change != Change::Unchanged
         });
         let mut rows =

@@ -1,16 +1,21 @@
 //! The one transaction that checks a staged call's names and references, and makes it happen.
 
 mod declared;
+mod origin;
+mod permission;
 mod removals;
 mod submitted_jobs;
 mod submitted_pods;
 
 use berth_model::{
-    Answer, Assigned, Catalog, Change, Inventory, Object, Publication, Refusal, Warning, limits,
+    Answer, Assigned, Catalog, Change, Inventory, Object, ObjectKey, Publication, Refusal, Warning,
+    limits,
 };
 use serde::de::DeserializeOwned;
 use sqlx::{Acquire, PgConnection};
 
+use self::origin::Origin;
+use crate::changes::{self, Deed};
 use crate::error::{Step, from_json, to_json};
 use crate::objects::read_catalog;
 use crate::stage::read_part;
@@ -44,7 +49,7 @@ impl Ledger {
         }
 
         let mut attempt = tx.begin().await.step("beginning a publication")?;
-        let answer = match run(&mut attempt, publication).await {
+        let answer = match run(&mut attempt, &publication).await {
             Ok(answer) => attempt.commit().await.map(|()| Ok(answer)),
             Err(Error::Refused(refusal)) => attempt.rollback().await.map(|()| Err(refusal)),
             Err(error) => return Err(error),
@@ -64,13 +69,16 @@ impl Ledger {
 
 struct Publisher<'c> {
     write: Write<'c>,
+    origin: &'c Origin,
     catalog: Catalog,
+    deeds: Vec<Deed>,
     results: Vec<Change>,
     warnings: Vec<Warning>,
 }
 
-async fn run(connection: &mut PgConnection, publication: Publication) -> Result<Answer> {
-    let Publication { stage, parts, documents, .. } = publication;
+async fn run(connection: &mut PgConnection, publication: &Publication) -> Result<Answer> {
+    let Publication { stage, parts, documents, .. } = *publication;
+    let origin = Origin::of(publication);
     let listed = sqlx::query_as("SELECT part, content FROM staged WHERE stage = $1 ORDER BY part")
         .bind(stage);
     let listed: Vec<(i32, String)> =
@@ -91,6 +99,8 @@ async fn run(connection: &mut PgConnection, publication: Publication) -> Result<
     let catalog = read_catalog(write.connection).await?;
     let mut publisher = Publisher {
         write,
+        origin: &origin,
+        deeds: Vec::new(),
         catalog,
         results: vec![Change::Unchanged; documents],
         warnings: Vec::new(),
@@ -101,6 +111,7 @@ async fn run(connection: &mut PgConnection, publication: Publication) -> Result<
         declared
             .extend(read_part::<Object>(&mut *publisher.write.connection, stage, part).await?.0);
     }
+    publisher.check_queues(&declared).await?;
     publisher.declare(&declared).await?;
     for part in parts_of(Content::Nodes) {
         let (nodes, inventories) = read_part(&mut *publisher.write.connection, stage, part).await?;
@@ -116,6 +127,7 @@ async fn run(connection: &mut PgConnection, publication: Publication) -> Result<
                 .into_iter()
                 .for_each(|pod| assigned.clone().apply_to(pod));
         }
+        publisher.check_queues(&objects).await?;
         publisher.submit(&objects).await?;
     }
     for part in parts_of(Content::Removals) {
@@ -127,7 +139,8 @@ async fn run(connection: &mut PgConnection, publication: Publication) -> Result<
     }
     publisher.remove(&removals).await?;
 
-    let Publisher { write, results, warnings, .. } = publisher;
+    let Publisher { write, results, warnings, deeds, .. } = publisher;
+    changes::record(write.connection, &origin.caller.name, &deeds).await?;
     write.finish().await?;
     Ok(Answer {
         results: results.into_iter().map(|change| char::from(change as u8)).collect(),
@@ -141,7 +154,10 @@ fn prepared<T: DeserializeOwned>(json: Option<Vec<u8>>) -> Result<Vec<T>> {
 }
 
 impl Publisher<'_> {
-    fn record(&mut self, index: usize, change: Change) {
+    fn record(&mut self, index: usize, key: &ObjectKey, change: Change) {
+        if !matches!(change, Change::Unchanged | Change::NotFound) {
+            self.deeds.push(Deed::new(change.word(), key.kind.name(), &key.namespace, &key.name));
+        }
         if let Some(result) = self.results.get_mut(index) {
             *result = change;
         }

@@ -84,6 +84,7 @@ impl Publisher<'_> {
         let found = removals.into_iter().zip(uids).filter_map(|(removal, uid)| {
             self.record(
                 removal.index,
+                &removal.key,
                 if uid.is_some() { Change::Deleted } else { Change::NotFound },
             );
             Some((removal, uid?))

@@ -13,12 +13,16 @@ use crate::jobs::Maker;
 use crate::objects::ObjectRow;
 use crate::pods::{End, NewPod};
 
-impl Publisher<'_> {
+impl<'c> Publisher<'c> {
     /// Gives the pods of the new Jobs, each with its Job's position in the call.
     pub(super) async fn submit_jobs<'a>(
         &mut self,
         objects: &'a [Object],
-    ) -> Result<Vec<(usize, NewPod<'a>)>> {
+    ) -> Result<Vec<(usize, NewPod<'a>)>>
+    where
+        'c: 'a,
+    {
+        let origin = self.origin;
         let jobs = objects.iter().filter_map(|object| match &object.spec {
             Spec::Job(spec) => Some((object, &**spec)),
             _ => None,
@@ -32,7 +36,7 @@ impl Publisher<'_> {
             .existing(Kind::Job, &names_of(jobs.iter().map(|(object, _)| *object)))
             .await?;
 
-        let (mut rows, mut progresses, mut bindings, mut pods) =
+        let (mut rows, mut created, mut bindings, mut pods) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (object, spec) in jobs {
             let (namespace, name, manifest) =
@@ -54,11 +58,20 @@ impl Publisher<'_> {
                         ..ObjectRow::new(namespace, name, manifest, to_json(spec))
                     };
                     let mut progress = JobProgress::default();
-                    let first = Maker { uid: row.uid, namespace, name, spec, priority }
-                        .pods(progress.start(spec));
-                    pods.extend(first.map(|pod| (object.index, pod)));
-                    progresses.push((row.uid, progress));
-                    self.record(object.index, Change::Created);
+                    let (submitted_by, trace) =
+                        (Some(origin.caller.name.as_str()), origin.trace_of(object.index));
+                    let job = Maker {
+                        uid: row.uid,
+                        namespace,
+                        name,
+                        spec,
+                        priority,
+                        submitted_by,
+                        trace,
+                    };
+                    pods.extend(job.pods(progress.start(spec)).map(|pod| (object.index, pod)));
+                    created.push((job, progress));
+                    self.record(object.index, &object.key, Change::Created);
                     row
                 }
             };
@@ -71,15 +84,14 @@ impl Publisher<'_> {
             rows.push(row);
         }
         self.write.store_objects(Kind::Job, &rows).await?;
-        self.write.store_progress(&progresses).await?;
-        self.check_created(&progresses).await?;
+        self.write.insert_jobs(&created).await?;
+        self.check_created(created.iter().map(|(job, _)| job.uid).collect()).await?;
         self.bind_jobs(bindings).await?;
         Ok(pods)
     }
 
     /// If a racing call created one of these Jobs first, the object kept that call's UID.
-    async fn check_created(&mut self, created: &[(Uuid, JobProgress)]) -> Result<()> {
-        let uids: Vec<Uuid> = created.iter().map(|(uid, _)| *uid).collect();
+    async fn check_created(&mut self, uids: Vec<Uuid>) -> Result<()> {
         let stored =
             sqlx::query_scalar("SELECT count(*) FROM objects WHERE uid = ANY ($1)").bind(&uids);
         let stored: i64 =
@@ -108,7 +120,7 @@ impl Publisher<'_> {
             self.write.end_pods(active, End::Delete).await?;
         }
         self.write.jobs_to_advance.entry(row.uid).or_default();
-        self.record(object.index, Change::Configured);
+        self.record(object.index, &object.key, Change::Configured);
         let spec = JobSpec { pod: old.pod, outcome: old.outcome, ..new.clone() };
         Ok(ObjectRow {
             manifest: object.manifest.get().to_owned(),

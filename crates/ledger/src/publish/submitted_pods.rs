@@ -33,12 +33,16 @@ struct Edit<'a> {
     reschedules: bool,
 }
 
-impl Publisher<'_> {
+impl<'c> Publisher<'c> {
     /// Gives the new pods, each with its position in the call.
     pub(super) async fn submit_pods<'a>(
         &mut self,
         objects: &'a [Object],
-    ) -> Result<Vec<(usize, NewPod<'a>)>> {
+    ) -> Result<Vec<(usize, NewPod<'a>)>>
+    where
+        'c: 'a,
+    {
+        let origin = self.origin;
         let pods = objects.iter().filter_map(|object| match &object.spec {
             Spec::Pod(draft) => Some((object, draft)),
             _ => None,
@@ -62,7 +66,7 @@ impl Publisher<'_> {
                         .doubt_about(namespace, draft)
                         .into_iter()
                         .for_each(|doubt| self.warn(object.pod_fault(doubt)));
-                    self.record(object.index, Change::Created);
+                    self.record(object.index, &object.key, Change::Created);
                     new_pods.push((
                         object.index,
                         NewPod {
@@ -72,6 +76,8 @@ impl Publisher<'_> {
                             draft,
                             priority,
                             job: None,
+                            submitted_by: Some(&origin.caller.name),
+                            trace: origin.trace_of(object.index),
                         },
                     ));
                 }
@@ -131,7 +137,7 @@ impl Publisher<'_> {
                 let cause = "changes the queue, binding or duration of a pod that has been placed; delete the pod first";
                 return Err(edit.object.pod_fault(Fault::new("metadata", cause)).into());
             }
-            self.record(edit.object.index, Change::Configured);
+            self.record(edit.object.index, &edit.object.key, Change::Configured);
         }
         self.write.entry.pods.extend(uids);
         self.write.entry.touched.pod_labels = true;

@@ -24,7 +24,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
-pub use syntax::{check_annotation_key, parse_duration};
+pub use syntax::{check_annotation_key, check_name, check_short_name, parse_duration};
 pub(crate) use typed::suggestion;
 
 /// Checks the documents of one call, in order.

@@ -25,6 +25,8 @@ struct QueueFields {
     weight: Option<f64>,
     namespaces: Option<Vec<String>>,
     reserve_after: Option<String>,
+    closed: Option<bool>,
+    max_priority: Option<i32>,
 }
 
 #[derive(Default, Deserialize)]
@@ -73,7 +75,13 @@ pub fn queue(manifest: &mut Value, notes: &mut Notes) -> Result<QueueSpec, Fault
             "is stored, but has no effect yet: pods go by priority and age, within limits",
         );
     }
-    Ok(QueueSpec { parent, limit, namespaces })
+    Ok(QueueSpec {
+        parent,
+        limit,
+        namespaces,
+        closed: fields.closed == Some(true),
+        max_priority: fields.max_priority,
+    })
 }
 
 #[derive(Default, Deserialize)]

@@ -45,7 +45,7 @@ impl Gang {
             .map_or(0, |binding| (binding.spec.min_member as usize).saturating_sub(self.started()))
     }
 
-    pub fn priority(&self) -> i32 {
+    fn priority(&self) -> i32 {
         let of_members = || self.priorities.last_key_value().map(|(priority, _)| *priority);
         self.binding.as_ref().and_then(|binding| binding.priority).or_else(of_members).unwrap_or(0)
     }
@@ -67,6 +67,8 @@ impl Gang {
 struct Tracked {
     pod: QueuedPod,
     offered: bool,
+    /// Its key in its lane.
+    rank: Rank,
 }
 
 #[derive(Default)]
@@ -77,17 +79,33 @@ pub struct Backlog {
     /// The lone lanes and the gangs that have changed since they were last reviewed.
     pub changed: BTreeSet<Turn>,
     pub emptied_lanes: Vec<LaneId>,
+    /// By queue.
+    priority_caps: HashMap<String, i32>,
 }
 
 fn gang_key(lane: &Lane) -> Option<Arc<BindingKey>> {
     lane.binding.as_ref().map(|name| Arc::new(BindingKey::new(&lane.namespace, name)))
 }
 
-fn rank_in_lane(pod: &QueuedPod) -> Rank {
-    Rank::new(if pod.lane.binding.is_some() { 0 } else { pod.priority }, pod.arrival)
-}
-
 impl Backlog {
+    fn capped(&self, queue: &str, priority: i32) -> i32 {
+        self.priority_caps.get(queue).map_or(priority, |cap| priority.min(*cap))
+    }
+
+    pub fn priority_of(&self, gang: &Gang) -> i32 {
+        gang.binding
+            .as_ref()
+            .map_or(gang.priority(), |binding| self.capped(&binding.spec.queue, gang.priority()))
+    }
+
+    pub fn set_priority_caps(&mut self, caps: HashMap<String, i32>) {
+        if std::mem::replace(&mut self.priority_caps, caps) != self.priority_caps {
+            let pods: Vec<QueuedPod> =
+                self.pods.values().map(|tracked| tracked.pod.clone()).collect();
+            pods.into_iter().for_each(|pod| self.set_pod(pod));
+        }
+    }
+
     pub fn set_pod(&mut self, mut pod: QueuedPod) {
         let offered = self.remove(pod.uid).is_some_and(|old| old.offered);
         let gang_key = gang_key(&pod.lane);
@@ -99,10 +117,14 @@ impl Backlog {
         if !matters {
             return;
         }
+        let rank = Rank::new(
+            if gang_key.is_some() { 0 } else { self.capped(&pod.lane.queue, pod.priority) },
+            pod.arrival,
+        );
         if pod.stage == Stage::Waiting {
             let new_lane = || WaitingLane { lane: pod.lane.clone(), pods: BTreeMap::new() };
             let waiting = self.lanes.entry(pod.lane.id).or_insert_with(new_lane);
-            waiting.pods.insert(rank_in_lane(&pod), pod.uid);
+            waiting.pods.insert(rank, pod.uid);
             pod.lane = waiting.lane.clone();
         }
         if let Some(key) = &gang_key {
@@ -111,7 +133,7 @@ impl Backlog {
             gang.lanes.extend((pod.stage == Stage::Waiting).then_some(pod.lane.id));
         }
         self.changed.insert(gang_key.map_or(Turn::Lane(pod.lane.id), Turn::Gang));
-        self.pods.insert(pod.uid, Tracked { pod, offered });
+        self.pods.insert(pod.uid, Tracked { pod, offered, rank });
     }
 
     pub fn remove_pod(&mut self, uid: PodUid) {
@@ -123,7 +145,7 @@ impl Backlog {
         let (pod, lane) = (&tracked.pod, tracked.pod.lane.id);
         let waiting = self.lanes.get_mut(&lane).filter(|_| pod.stage == Stage::Waiting);
         let emptied = waiting.is_some_and(|waiting| {
-            waiting.pods.remove(&rank_in_lane(pod)).is_some() && waiting.pods.is_empty()
+            waiting.pods.remove(&tracked.rank).is_some() && waiting.pods.is_empty()
         });
         if emptied {
             self.lanes.remove(&lane);

@@ -118,6 +118,9 @@ impl Core {
             restated |= self.queues.0.get(&queue.name) != Some(&queue.spec);
             self.queues.0.insert(queue.name, queue.spec);
         }
+        if restated {
+            self.backlog.set_priority_caps(self.queues.priority_caps());
+        }
         let removed = changes.removed_bindings.into_iter().map(|key| (key, None));
         for (key, binding) in removed
             .chain(changes.bindings.into_iter().map(|binding| (binding.key.clone(), Some(binding))))

@@ -85,7 +85,7 @@ impl Core {
                 )
             }
         };
-        Some(gang.map_or(*oldest, |gang| oldest.with_priority(gang.priority())))
+        Some(gang.map_or(*oldest, |gang| oldest.with_priority(self.backlog.priority_of(gang))))
     }
 
     fn offers_of<'a>(&'a self, turn: &'a Turn) -> Box<dyn Iterator<Item = (Rank, Offer)> + 'a> {
@@ -102,7 +102,7 @@ impl Core {
         let waiting = &self.backlog.lanes[id];
         let gang = self.backlog.gang_of(&waiting.lane);
         let queue: Arc<str> = gang.and_then(queue_of).unwrap_or(&waiting.lane.queue).into();
-        let priority = gang.map(Gang::priority);
+        let priority = gang.map(|gang| self.backlog.priority_of(gang));
         Box::new(waiting.pods.iter().map(move |(rank, uid)| {
             let members = vec![member(waiting, *uid)];
             let offer = Offer {

@@ -14,6 +14,7 @@ fn is_about_room(cause: Cause) -> bool {
         cause,
         Cause::QueueNotFound
             | Cause::QueueNotAllowed
+            | Cause::QueueClosed
             | Cause::BindingNotFound
             | Cause::GangIncomplete
             | Cause::UnsupportedConstraint

@@ -16,6 +16,9 @@ impl Queues {
                 format!("queue \"{queue}\" does not exist"),
             ));
         };
+        if spec.closed {
+            return Some(Reason::new(Cause::QueueClosed, format!("queue \"{queue}\" is closed")));
+        }
         if !spec.allows(namespace) {
             let (count, first) = (
                 counted(spec.namespaces.len(), "namespace"),
@@ -37,6 +40,10 @@ impl Queues {
              limits on parent queues yet and will not ignore one"
         );
         Some(Reason::new(Cause::UnsupportedConstraint, message))
+    }
+
+    pub fn priority_caps(&self) -> HashMap<String, i32> {
+        self.0.iter().filter_map(|(name, spec)| Some((name.clone(), spec.max_priority?))).collect()
     }
 
     /// Why no member of a gang can start.

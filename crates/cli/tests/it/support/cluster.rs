@@ -232,13 +232,19 @@ impl Cluster {
 
     pub fn ledger(&self) -> Ledger {
         self.runtime
-            .block_on(Ledger::connect(&self.variable("BERTH_DATABASE_URL"), "test"))
+            .block_on(Ledger::connect(&self.variable("BERTH_DATABASE_URL").as_str().into(), "test"))
             .unwrap()
     }
 
     pub fn call<C: Call>(&self, request: C) -> Result<C::Reply, CallError> {
         self.runtime.block_on(async {
-            let bus = Bus::connect(&self.variable("BERTH_NATS_URL"), "test").await.unwrap();
+            let bus = Bus::connect(
+                &self.variable("BERTH_NATS_URL").as_str().into(),
+                &Default::default(),
+                "test",
+            )
+            .await
+            .unwrap();
             bus.call(&request, Duration::from_secs(30)).await
         })
     }

@@ -1,6 +1,11 @@
 //! Calls to the gateway. Every call is safe to repeat, so one that fails on the way is tried again.
 
+mod connection;
+mod login;
+mod watch;
+
 use std::io::Read;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
@@ -11,7 +16,9 @@ use serde::de::DeserializeOwned;
 use ureq::http::{Response, StatusCode, Uri};
 use ureq::{Agent, Body, SendBody};
 
-use crate::up::DataDir;
+pub use self::connection::Connection;
+pub use self::login::Login;
+pub use self::watch::Objects;
 use crate::{input, output};
 
 /// How long a gateway that is restarting is waited for.
@@ -21,21 +28,14 @@ const PATIENCE_IN_DOUBT: Duration = Duration::from_secs(20);
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 const READ_STARTS_WITHIN: Duration = Duration::from_secs(60);
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Connection")]
-pub struct Connection {
-    /// The gateway, as http://HOST:PORT. Its token comes from BERTH_TOKEN
-    #[arg(long, env = "BERTH_SERVER", value_name = "URL")]
-    server: Option<String>,
-    /// Talk to the `berth up` that keeps its data here [default: that of a plain `berth up`]
-    #[arg(long, value_name = "D")]
-    dir: Option<std::path::PathBuf>,
-}
-
 pub struct Client {
     agent: Agent,
     server: String,
     authorization: String,
+    /// Where the token came from, to say when it is refused.
+    token_origin: &'static str,
+    /// The namespace to use when none is given, if it is not `default`.
+    pub namespace: Option<String>,
 }
 
 enum Failure {
@@ -43,31 +43,8 @@ enum Failure {
     Answer(StatusCode, Problem),
 }
 
-impl Connection {
-    pub fn client(&self) -> anyhow::Result<Client> {
-        let server = self.server.clone().filter(|server| !server.is_empty() && self.dir.is_none());
-        let token = std::env::var("BERTH_TOKEN").ok().filter(|token| !token.is_empty());
-        if let Some((server, token)) = server.as_ref().zip(token.as_ref()) {
-            return Client::new(server, token);
-        }
-        let dir = DataDir::new(self.dir.clone())?;
-        match (server, dir.read_env()) {
-            (None, Some((server, own))) => {
-                Client::new(&server, &token.filter(|_| self.dir.is_none()).unwrap_or(own))
-            }
-            // The local token goes to no server but its own.
-            (Some(server), Some((local, own))) if server == local => Client::new(&server, &own),
-            (Some(server), _) => Err(anyhow!("{server} needs a token: set BERTH_TOKEN")),
-            (None, None) => Err(anyhow!(
-                "no Berth was found in {}: start one with `berth up --detach`, or set BERTH_SERVER and BERTH_TOKEN",
-                dir.path().display()
-            )),
-        }
-    }
-}
-
 impl Client {
-    pub fn new(server: &str, token: &str) -> anyhow::Result<Self> {
+    pub fn new(server: &str, token: &str, ca_file: Option<&Path>) -> anyhow::Result<Self> {
         let uri = server
             .parse::<Uri>()
             .ok()
@@ -85,9 +62,26 @@ impl Client {
         {
             config = config.proxy(None);
         }
+        if uri.scheme_str() == Some("https") {
+            config = config.tls_config(berth_runtime::tls::client(ca_file)?);
+        }
+        anyhow::ensure!(
+            token.trim().chars().all(|c| c.is_ascii_graphic()),
+            "the token has spaces or other characters that no token has"
+        );
         let (server, authorization) =
             (server.trim_end_matches('/').to_owned(), format!("Bearer {}", token.trim()));
-        Ok(Self { agent: config.build().into(), server, authorization })
+        Ok(Self {
+            agent: config.build().into(),
+            server,
+            authorization,
+            token_origin: "BERTH_TOKEN",
+            namespace: None,
+        })
+    }
+
+    pub fn with_token_origin(self, token_origin: &'static str) -> Self {
+        Self { token_origin, ..self }
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
@@ -110,16 +104,37 @@ impl Client {
             .map_err(|failure| self.explain(failure))
     }
 
-    pub fn post<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+    pub fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl serde::Serialize,
+    ) -> anyhow::Result<T> {
+        let json = serde_json::to_vec(body)?;
         let post = || {
-            body_of(
-                self.agent
-                    .post(self.url(path))
-                    .header("authorization", &self.authorization)
-                    .send_empty(),
-            )
+            let request =
+                self.agent.post(self.url(path)).header("authorization", &self.authorization);
+            body_of(request.content_type("application/json").send(&json))
         };
         self.parse(&self.repeat(false, post).map_err(|failure| self.explain(failure))?)
+    }
+
+    pub fn delete<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+        let delete = || {
+            body_of(
+                self.agent
+                    .delete(self.url(path))
+                    .header("authorization", &self.authorization)
+                    .call(),
+            )
+        };
+        self.parse(&self.repeat(false, delete).map_err(|failure| self.explain(failure))?)
+    }
+
+    pub fn namespace_or<'a>(&'a self, given: &'a Option<String>) -> &'a str {
+        given
+            .as_deref()
+            .or(self.namespace.as_deref())
+            .unwrap_or(berth_model::names::DEFAULT_NAMESPACE)
     }
 
     /// Sends an apply or a delete, and shows its warnings.
@@ -173,20 +188,37 @@ impl Client {
         query: &[(&str, &str)],
         within: Duration,
     ) -> Result<Vec<u8>, Failure> {
-        let request = self
-            .agent
-            .get(self.url(path))
-            .query_pairs(query.iter().copied())
-            .header("authorization", &self.authorization);
-        body_of(request.config().timeout_recv_response(Some(within)).build().call())
+        body_of(
+            self.request(path, query).config().timeout_recv_response(Some(within)).build().call(),
+        )
     }
 
-    fn repeat(
+    fn request(
+        &self,
+        path: &str,
+        query: &[(&str, &str)],
+    ) -> ureq::RequestBuilder<ureq::typestate::WithoutBody> {
+        self.agent
+            .get(self.url(path))
+            .query_pairs(query.iter().copied())
+            .header("authorization", &self.authorization)
+    }
+
+    fn repeat<T>(
         &self,
         is_write: bool,
-        call: impl FnMut() -> Result<Vec<u8>, Failure>,
-    ) -> Result<Vec<u8>, Failure> {
-        let (mut first_failure, mut patience) = (None, PATIENCE);
+        call: impl FnMut() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        self.repeat_within(PATIENCE, is_write, call)
+    }
+
+    fn repeat_within<T>(
+        &self,
+        mut patience: Duration,
+        is_write: bool,
+        call: impl FnMut() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let mut first_failure = None;
         let is_worth_repeating = |failure: &Failure| {
             if is_write && failure.leaves_doubt() {
                 patience = PATIENCE_IN_DOUBT;
@@ -209,12 +241,16 @@ impl Client {
 
     fn explain(&self, failure: Failure) -> anyhow::Error {
         match failure {
+            Failure::Transport(error) if is_about_tls(&error) => anyhow!(
+                "no secure connection to {} ({error}); if its certificate has a private authority, pass --ca-file",
+                self.server
+            ),
             Failure::Transport(error) => anyhow!(
                 "cannot reach Berth at {} ({error}); is it running? `berth up` starts it",
                 self.server
             ),
             Failure::Answer(StatusCode::UNAUTHORIZED, problem) => {
-                anyhow!("{}: {} (BERTH_TOKEN)", self.server, problem.message)
+                anyhow!("{}: {} ({})", self.server, problem.message, self.token_origin)
             }
             Failure::Answer(_, problem) => anyhow!(problem.message),
         }
@@ -224,6 +260,7 @@ impl Client {
 impl Failure {
     fn is_transient(&self) -> bool {
         match self {
+            Self::Transport(error) if is_about_tls(error) => false,
             Self::Transport(error) => matches!(
                 error,
                 ureq::Error::Io(_) | ureq::Error::ConnectionFailed | ureq::Error::Protocol(_)
@@ -234,6 +271,7 @@ impl Failure {
 
     fn leaves_doubt(&self) -> bool {
         match self {
+            Self::Transport(error) if is_about_tls(error) => false,
             Self::Transport(ureq::Error::Io(error)) => {
                 error.kind() != std::io::ErrorKind::ConnectionRefused
             }
@@ -241,6 +279,10 @@ impl Failure {
             Self::Answer(status, _) => status.is_server_error(),
         }
     }
+}
+
+fn is_about_tls(error: &ureq::Error) -> bool {
+    matches!(error, ureq::Error::Io(error) if error.kind() == std::io::ErrorKind::InvalidData)
 }
 
 fn body_of(response: Result<Response<Body>, ureq::Error>) -> Result<Vec<u8>, Failure> {

@@ -1,0 +1,117 @@
+//! What the allocator tells Prometheus and the pods' traces about a batch.
+
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime};
+
+use berth_bus::pb::batch_answer::Traced;
+use berth_ledger::Committed;
+use berth_model::{NodeId, PlannedGroup};
+use berth_runtime::metrics::{Labelled, latency, register};
+use berth_runtime::trace::Span;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+
+/// They travel in the batch's answer, which must fit in one message.
+const TRACED_MAX: usize = 256;
+
+struct Metrics {
+    wait: Labelled<1, Histogram>,
+    decision: Histogram,
+    batch: Histogram,
+    commit: Histogram,
+    conflicts: Counter,
+}
+
+static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
+    wait: register(
+        "pod_wait_seconds",
+        "From a pod's acceptance to its placement",
+        Labelled::new_with_constructor(|| Histogram::new(exponential_buckets(0.01, 3.0, 17))),
+    ),
+    decision: register(
+        "decision_seconds",
+        "Time to plan one group, as the mean of each batch",
+        Histogram::new(exponential_buckets(4e-6, 2.0, 19)),
+    ),
+    batch: register(
+        "batch_pods",
+        "Pods offered in one batch",
+        Histogram::new(exponential_buckets(1.0, 2.0, 13)),
+    ),
+    commit: register("commit_seconds", "Time to commit one batch", latency()),
+    conflicts: register(
+        "commit_conflicts",
+        "Planned groups that the commit's own check turned down",
+        Counter::default(),
+    ),
+});
+
+/// So that they are there, at zero, before the first batch.
+pub fn register_metrics() {
+    LazyLock::force(&METRICS);
+}
+
+pub fn planned(groups: usize, pods: usize, took: Duration) {
+    METRICS.batch.observe(pods as f64);
+    METRICS.decision.observe(took.as_secs_f64() / groups.max(1) as f64);
+}
+
+/// When a batch arrived, and when its commit began.
+#[derive(Clone, Copy)]
+pub struct Times {
+    pub received: SystemTime,
+    pub planned: SystemTime,
+}
+
+/// Each followed pod gets the batch's work in its own trace, and the batch a trace that links to them.
+pub fn committed<'a>(
+    groups: &[PlannedGroup],
+    committed: &Committed,
+    Times { received, planned }: Times,
+    node_name: impl Fn(NodeId) -> Option<&'a str>,
+) -> Vec<Traced> {
+    let ended = SystemTime::now();
+    let seconds = |from, to: SystemTime| to.duration_since(from).unwrap_or_default().as_secs_f64();
+    METRICS.commit.observe(seconds(planned, ended));
+    METRICS.conflicts.inc_by(committed.placed.iter().filter(|placed| !**placed).count() as u64);
+    let add_commit = |parent: &Span| {
+        let span = parent.child_since("commit", planned, []);
+        span.set("db.system.name", "postgresql")
+            .set("berth.batch.pods", committed.started.len() as i64);
+        span.set("berth.transaction", committed.transaction.unwrap_or_default()).end_at(ended);
+        parent.end_at(ended);
+    };
+
+    let (mut traced, mut spans) = (Vec::new(), Vec::new());
+    for started in &committed.started {
+        let group = &groups[started.position.0];
+        METRICS
+            .wait
+            .get_or_create(&[("queue", group.queue.to_string())])
+            .observe(started.waited_seconds);
+        let Some((traceparent, pod)) = started.trace.clone().filter(|_| traced.len() < TRACED_MAX)
+        else {
+            continue;
+        };
+        let (_, placement) = &group.members[started.position.1];
+        let (node, queue) =
+            (node_name(placement.node).unwrap_or_default(), group.queue.to_string());
+        let cards: Vec<&str> = placement.grants.iter().map(|grant| grant.id.as_str()).collect();
+        let span = Span::from_traceparent(&traceparent).child_since("place pod", received, []);
+        span.set("berth.pod", pod.clone()).set("berth.queue", queue.clone());
+        span.set("berth.node", node.to_owned()).set("berth.devices", cards.join(","));
+        span.log_span().in_scope(|| tracing::info!(pod, node, "placed"));
+        add_commit(&span);
+        spans.push(span);
+        let waited_seconds = (started.waited_seconds - seconds(received, planned)).max(0.0);
+        traced.push(Traced { traceparent, pod, queue, waited_seconds });
+    }
+    if !spans.is_empty() {
+        add_commit(
+            Span::default()
+                .child_since("place batch", received, &spans)
+                .set("berth.batch.groups", groups.len() as i64),
+        );
+    }
+    traced
+}

@@ -1,0 +1,214 @@
+//! `berth wait`.
+
+use std::ops::ControlFlow;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use anyhow::{anyhow, bail};
+use berth_gateway::api::Resource;
+use serde_json::Value;
+
+use super::kinds::{Target, is_namespaced, query, singular};
+use crate::client::{Connection, Objects};
+use crate::{output, wrong_call};
+
+/// More objects than this are counted, not named.
+const NAMED_MAX: usize = 10;
+/// The first look is waited for even by a timeout of zero.
+const FIRST_LOOK_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Goal {
+    Scheduled,
+    Running,
+    Succeeded,
+    Failed,
+    Finished,
+    Deleted,
+}
+
+/// With kubectl's spellings too.
+fn parse_goal(text: &str) -> Result<Goal, String> {
+    match text.to_lowercase().as_str() {
+        "scheduled" | "condition=podscheduled" => Ok(Goal::Scheduled),
+        "running" | "condition=ready" | "jsonpath={.status.phase}=running" => Ok(Goal::Running),
+        "succeeded" | "complete" | "condition=complete" | "jsonpath={.status.phase}=succeeded" => {
+            Ok(Goal::Succeeded)
+        }
+        "failed" | "condition=failed" => Ok(Goal::Failed),
+        "finished" => Ok(Goal::Finished),
+        "deleted" | "delete" => Ok(Goal::Deleted),
+        _ => {
+            Err("choose from scheduled, running, succeeded, failed, finished and deleted"
+                .to_owned())
+        }
+    }
+}
+
+/// Wait until pods, Jobs or gangs reach a state
+///
+/// Exits with 1 if the time runs out, or as soon as one of them can no longer reach it.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth wait pod notebook -n speech
+  berth wait job/sweep -n speech --for succeeded --timeout 2h
+  berth wait pods --all -A --for deleted")]
+pub struct Wait {
+    /// pods, jobs or queuebindings; with --for deleted, any kind
+    #[arg(value_name = "KIND")]
+    target: Target,
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+    /// scheduled, running, succeeded, failed, finished or deleted [default: scheduled; for a Job, succeeded]
+    #[arg(long = "for", value_name = "STATE", value_parser = parse_goal)]
+    goal: Option<Goal>,
+    /// How long to wait; 0 looks once [default: no limit]
+    #[arg(long, value_name = "TIME", value_parser = berth_manifest::parse_duration)]
+    timeout: Option<u64>,
+    /// [default: the login's, or default]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Wait for every object of the kind
+    #[arg(long, conflicts_with = "names")]
+    all: bool,
+    /// With --all, in every namespace
+    #[arg(short = 'A', long, requires = "all", conflicts_with = "namespace")]
+    all_namespaces: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+/// What is being waited for.
+struct Watch {
+    resource: Resource,
+    /// All, if empty.
+    names: Vec<String>,
+    goal: Goal,
+}
+
+impl Wait {
+    pub fn run(self) -> anyhow::Result<()> {
+        let Target { resource, name, .. } = self.target;
+        let names: Vec<String> = name.into_iter().chain(self.names).collect();
+        if names.is_empty() != self.all {
+            return Err(wrong_call(format!(
+                "name the {} to wait for, or pass --all",
+                resource.plural()
+            )));
+        }
+        let goal = self.goal.unwrap_or(if resource == Resource::Jobs {
+            Goal::Succeeded
+        } else {
+            Goal::Scheduled
+        });
+        match (resource, goal) {
+            (Resource::Pods, _)
+            | (_, Goal::Deleted)
+            | (Resource::QueueBindings, Goal::Scheduled) => {}
+            (Resource::Jobs, Goal::Succeeded | Goal::Failed | Goal::Finished) => {}
+            _ => {
+                return Err(wrong_call(format!(
+                    "a {} is never {}",
+                    singular(resource),
+                    goal.word()
+                )));
+            }
+        }
+
+        let client = self.connection.client()?;
+        let namespace = (is_namespaced(resource) && !self.all_namespaces)
+            .then(|| client.namespace_or(&self.namespace).to_owned());
+        let deadline = self.timeout.map(|millis| Instant::now() + Duration::from_millis(millis));
+        let (watch, (sender, looks)) = (Watch { resource, names, goal }, mpsc::channel());
+        // On a thread, so that the deadline holds whatever the gateway does.
+        std::thread::spawn(move || {
+            let only = watch.names.first().filter(|_| watch.names.len() == 1);
+            let ended = client.watch(
+                resource,
+                &query(namespace.as_deref(), only.map(String::as_str)),
+                |objects, _| {
+                    let _ = sender.send(Ok(watch.outstanding(objects)?));
+                    Ok(ControlFlow::Continue(()))
+                },
+            );
+            sender.send(ended.map(|()| Vec::new()))
+        });
+
+        let mut outstanding = looks
+            .recv_timeout(FIRST_LOOK_WITHIN)
+            .map_err(|_| anyhow!("the gateway does not answer"))??;
+        while !outstanding.is_empty() {
+            let left = deadline.map_or(Duration::MAX, |deadline| {
+                deadline.saturating_duration_since(Instant::now())
+            });
+            let Ok(look) = looks.recv_timeout(left) else {
+                let more = outstanding.len().saturating_sub(NAMED_MAX);
+                outstanding.truncate(NAMED_MAX);
+                outstanding.extend((more > 0).then(|| format!("and {more} more")));
+                bail!("timed out; not {} yet:\n  {}", goal.word(), outstanding.join("\n  "));
+            };
+            outstanding = look?;
+        }
+        output::print(goal.word())
+    }
+}
+
+impl Goal {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Scheduled => "scheduled",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Finished => "finished",
+            Self::Deleted => "deleted",
+        }
+    }
+}
+
+impl Watch {
+    /// A line for each object that is not there yet; an error for one that never will be.
+    fn outstanding(&self, objects: &Objects) -> anyhow::Result<Vec<String>> {
+        let name_of =
+            |object: &Value| object["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+        let chosen: Vec<&Value> = objects
+            .values()
+            .filter(|object| self.names.is_empty() || self.names.contains(&name_of(object)))
+            .collect();
+        let kind = singular(self.resource);
+        let missing =
+            self.names.iter().find(|name| !chosen.iter().any(|object| name_of(object) == **name));
+        if let Some(name) = missing.filter(|_| self.goal != Goal::Deleted) {
+            bail!("{kind} {name:?} was not found");
+        }
+        let mut lines = Vec::new();
+        for object in chosen {
+            let condition = &object["status"]["conditions"][0];
+            let state = object["status"]["phase"]
+                .as_str()
+                .or(condition["type"].as_str())
+                .unwrap_or("Active");
+            let has_ended = matches!(state, "Succeeded" | "Complete" | "Failed");
+            let is_there = match self.goal {
+                Goal::Scheduled => state == "Scheduled" || object["spec"]["nodeName"].is_string(),
+                Goal::Running => state == "Running",
+                Goal::Succeeded => has_ended && state != "Failed",
+                Goal::Failed => state == "Failed",
+                Goal::Finished => has_ended,
+                Goal::Deleted => false,
+            };
+            let why = condition["message"]
+                .as_str()
+                .map(|message| format!(": {message}"))
+                .unwrap_or_default();
+            match format!("{kind}/{} is {state}{why}", name_of(object)) {
+                _ if is_there => {}
+                line if has_ended && self.goal != Goal::Deleted => {
+                    bail!("{line}, and will never be {}", self.goal.word())
+                }
+                line => lines.push(line),
+            }
+        }
+        Ok(lines)
+    }
+}

@@ -1,0 +1,88 @@
+//! The body of an apply or a delete: JSON, one object a line. It is read as it comes, so a large
+//! one is never held whole.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{HeaderMap, StatusCode, header};
+use berth_model::limits;
+use futures_util::TryStreamExt;
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
+use tokio::time::timeout;
+use tokio_util::io::StreamReader;
+
+use crate::error::ApiError;
+
+/// For one object, or for the rest of a body that has been refused.
+const ARRIVES_WITHIN: Duration = Duration::from_secs(60);
+
+pub struct Lines {
+    reader: tokio::io::Take<Box<dyn AsyncBufRead + Send + Unpin>>,
+    line: Vec<u8>,
+    /// The body is one JSON object, which may take several lines.
+    is_single: bool,
+}
+
+fn too_large() -> ApiError {
+    ApiError::new(
+        StatusCode::PAYLOAD_TOO_LARGE,
+        format!("a body holds at most {} MiB; split it", limits::EXPANDED_BYTES >> 20),
+    )
+}
+
+impl Lines {
+    pub fn new(headers: &HeaderMap, body: Body) -> Result<Self, ApiError> {
+        let length = headers
+            .get(header::CONTENT_LENGTH)
+            .and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
+        if length.is_some_and(|length| length > limits::EXPANDED_BYTES) {
+            return Err(too_large());
+        }
+        let reader: Box<dyn AsyncBufRead + Send + Unpin> =
+            Box::new(StreamReader::new(body.into_data_stream().map_err(std::io::Error::other)));
+        let is_single = headers
+            .get(header::CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"));
+        Ok(Self {
+            is_single,
+            reader: reader.take(limits::EXPANDED_BYTES as u64 + 1),
+            line: Vec::new(),
+        })
+    }
+
+    /// The next line that is not blank.
+    pub async fn next(&mut self) -> Result<Option<&[u8]>, ApiError> {
+        loop {
+            self.line.clear();
+            let mut bounded = (&mut self.reader).take(limits::OBJECT_BYTES as u64 + 3);
+            let read = match self.is_single {
+                true => timeout(ARRIVES_WITHIN, bounded.read_to_end(&mut self.line)).await,
+                false => timeout(ARRIVES_WITHIN, bounded.read_until(b'\n', &mut self.line)).await,
+            };
+            let read = read.map_err(|_| {
+                ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body stopped coming")
+            })?;
+            let length =
+                read.map_err(|error| ApiError::bad_request(format!("reading the body: {error}")))?;
+            if self.reader.limit() == 0 {
+                return Err(too_large());
+            }
+            if self.line.trim_ascii_end().len() > limits::OBJECT_BYTES {
+                return Err(ApiError::new(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    limits::object_too_large(),
+                ));
+            }
+            if length == 0 || !self.line.trim_ascii().is_empty() {
+                return Ok((length > 0).then(|| self.line.trim_ascii()));
+            }
+        }
+    }
+
+    /// A client that is cut off while it sends never reads why it was refused.
+    pub async fn drain(&mut self) {
+        let _ =
+            timeout(ARRIVES_WITHIN, tokio::io::copy_buf(&mut self.reader, &mut tokio::io::sink()))
+                .await;
+    }
+}

@@ -1,0 +1,113 @@
+//! Routes about the cluster as a whole: status, audit, health and metrics.
+
+use std::collections::BTreeMap;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::{Extension, Json};
+use berth_bus::Topic;
+use berth_ledger::Audit;
+use berth_model::TokenRole;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::Shared;
+use crate::api::{self, AuditReport, GpuCounts, PodCounts, Problem, Service, Status};
+use crate::auth::Session;
+use crate::error::ApiError;
+
+/// Counts of pods, nodes and GPUs, and the services that are up. Cheap at any size.
+#[utoipa::path(get, path = api::STATUS, responses((status = OK, body = Status)))]
+pub async fn status(State(gateway): Shared) -> Result<Json<Status>, ApiError> {
+    let summary = gateway.ledger.summary().await?;
+    Ok(Json(Status {
+        pods: PodCounts {
+            pending: summary.pending,
+            running: summary.running,
+            finished: summary.finished,
+        },
+        nodes: summary.nodes,
+        gpus: GpuCounts {
+            total: summary.gpus,
+            allocated: summary.allocated_gpu_milli as f64 / 1000.0,
+        },
+        queues: summary.queues,
+        leader: summary.leader,
+        services: gateway.roster.services(),
+    }))
+}
+
+/// Recomputes every counter from the allocations.
+#[utoipa::path(get, path = api::AUDIT, responses((status = OK, body = AuditReport)))]
+pub async fn audit(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+) -> Result<Json<AuditReport>, ApiError> {
+    session.require_overview("audit the ledger")?;
+    let _turn = gateway.long_read().await?;
+    Ok(report(gateway.ledger.audit(None).await?))
+}
+
+/// Audits, and sets each counter that disagrees to what the allocations add up to.
+#[utoipa::path(post, path = api::AUDIT, responses((status = OK, body = AuditReport)))]
+pub async fn fix(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+) -> Result<Json<AuditReport>, ApiError> {
+    let caller = session.require(&[TokenRole::Administrator], "fix the ledger")?;
+    let audit = gateway.ledger.audit(Some(&caller.name)).await?;
+    gateway.bus.announce(Topic::Objects).await;
+    Ok(report(audit))
+}
+
+fn report(Audit { claims, nodes, queues, differences }: Audit) -> Json<AuditReport> {
+    Json(AuditReport { claims, nodes, queues, differences })
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct TargetGroup {
+    targets: Vec<String>,
+    labels: BTreeMap<String, String>,
+}
+
+/// Where each process's metrics are, for Prometheus's `http_sd_configs`.
+#[utoipa::path(get, path = "/v1/targets", responses((status = OK, body = Vec<TargetGroup>)))]
+pub async fn targets(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+) -> Result<Json<Vec<TargetGroup>>, ApiError> {
+    session.require_overview("read metrics")?;
+    let group = |Service { instance, monitor, .. }| TargetGroup {
+        targets: vec![monitor],
+        labels: [("instance".to_owned(), instance)].into(),
+    };
+    Ok(Json(gateway.roster.services().into_iter().map(group).collect()))
+}
+
+/// This gateway's own metrics.
+#[utoipa::path(get, path = "/metrics", responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
+pub async fn metrics(
+    Extension(session): Extension<Session>,
+) -> Result<impl IntoResponse, ApiError> {
+    session.require_overview("read metrics")?;
+    Ok((
+        [(header::CONTENT_TYPE, berth_runtime::metrics::CONTENT_TYPE)],
+        berth_runtime::metrics::scrape().await,
+    ))
+}
+
+/// Whether the process is alive.
+#[utoipa::path(get, path = "/healthz", responses((status = OK, body = String)))]
+pub async fn healthz() -> &'static str {
+    "ok\n"
+}
+
+/// Whether it can reach Postgres and NATS.
+#[utoipa::path(get, path = "/readyz", responses((status = OK, body = String), (status = SERVICE_UNAVAILABLE, body = Problem)))]
+pub async fn readyz() -> Result<&'static str, ApiError> {
+    berth_runtime::readiness()
+        .await
+        .map(|()| "ok\n")
+        .map_err(|why| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why))
+}

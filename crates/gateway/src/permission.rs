@@ -1,0 +1,85 @@
+//! What a token may read and write. Its queues are checked later, in the ledger's transaction.
+
+use berth_ledger::Filter;
+use berth_model::{
+    Caller, Fault, Kind, Object, ObjectKey, Refusal, TokenRole, only_administrators,
+};
+
+use crate::api::Resource;
+use crate::error::ApiError;
+
+/// Narrows a listing to what `caller` may see. Asking for anything else by name is refused.
+pub fn visible(
+    caller: &Caller,
+    resource: Resource,
+    namespace: Option<String>,
+    name: Option<String>,
+) -> Result<Filter, ApiError> {
+    namespace
+        .iter()
+        .try_for_each(|namespace| caller.check_namespace(namespace))
+        .map_err(ApiError::forbidden)?;
+    let own = Some(caller.namespaces.clone()).filter(|own| !own.is_empty());
+    let mut filter =
+        Filter { namespaces: namespace.map(|one| vec![one]).or(own), name, ..Filter::default() };
+    if caller.role == TokenRole::Node {
+        let node = caller.node.clone().unwrap_or_default();
+        match resource {
+            Resource::Pods | Resource::Devices => filter.node = Some(node),
+            Resource::Nodes if filter.name.as_ref().is_none_or(|name| *name == node) => {
+                filter.name = Some(node)
+            }
+            _ => {
+                let message = format!(
+                    "token {:?} may read only node {node:?}, its devices and its pods",
+                    caller.name
+                );
+                return Err(ApiError::forbidden(message));
+            }
+        }
+    }
+    Ok(filter)
+}
+
+pub struct Writer<'a> {
+    pub caller: &'a Caller,
+    pub enforce_rules: bool,
+}
+
+impl Writer<'_> {
+    pub fn check_key(&self, index: usize, key: &ObjectKey) -> Result<(), Refusal> {
+        // A namespace's rule runs after the cluster's, and so could undo it.
+        if self.is_held_to_rules() && key.kind == Kind::PodAssignmentRule {
+            return Err(only_administrators(key.kind).of(index, key));
+        }
+        self.caller.check_write(key).map_err(|fault| fault.of(index, key))
+    }
+
+    pub fn check_object(&self, object: &Object) -> Result<(), Refusal> {
+        self.check_key(object.index, &object.key)?;
+        let Some((pod, _)) = object.pod() else { return Ok(()) };
+        let refuse = |field: String, why: &str| {
+            Err(object.pod_fault(Fault::forbidden(
+                field,
+                format!("only an administrator may set it, since {why}"),
+            )))
+        };
+        if pod.node.is_some() && !self.caller.is_administrator() {
+            return refuse(
+                "spec.nodeName".into(),
+                "such a pod skips the rules and its queue's limits",
+            );
+        }
+        if self.is_held_to_rules() && berth_rules::is_protected(&pod.labels) {
+            return refuse(
+                format!("metadata.labels[{}]", berth_rules::PROTECTED_LABEL_KEY),
+                "such a pod skips the rules",
+            );
+        }
+        Ok(())
+    }
+
+    fn is_held_to_rules(&self) -> bool {
+        self.enforce_rules && !self.caller.is_administrator()
+    }
+}

@@ -1,0 +1,81 @@
+//! Every route, and the OpenAPI document that is made from them.
+
+use std::sync::Arc;
+
+use axum::extract::DefaultBodyLimit;
+use axum::routing::get;
+use axum::{Json, Router, middleware};
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{Content, Ref, ResponseBuilder};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::api::{Problem, Resource};
+use crate::error::{ApiError, as_problem};
+use crate::{Gateway, auth, lists, observe, overview, tokens, watch, writes};
+
+/// For bodies that are read whole. `apply` and `delete` stream theirs, under limits of their own.
+const BODY_BYTES_MAX: usize = 64 << 10;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Berth", description = "A GPU cluster scheduler. Every error is a Problem."),
+    components(schemas(Problem, Resource))
+)]
+struct Document;
+
+pub fn router(gateway: Arc<Gateway>) -> Router {
+    let mut guarded = OpenApiRouter::with_openapi(Document::openapi())
+        .routes(routes!(writes::apply))
+        .routes(routes!(writes::delete))
+        .routes(routes!(lists::list))
+        .routes(routes!(watch::watch))
+        .routes(routes!(overview::status))
+        .routes(routes!(overview::audit, overview::fix))
+        .routes(routes!(overview::targets))
+        .routes(routes!(overview::metrics))
+        .routes(routes!(tokens::list, tokens::create))
+        .routes(routes!(tokens::revoke))
+        .routes(routes!(tokens::whoami))
+        .fallback(async || ApiError::not_found("there is no such route"))
+        .layer(middleware::from_fn_with_state(gateway.clone(), auth::require_token));
+    describe_tokens_and_errors(guarded.get_openapi_mut());
+
+    let (routes, document) = guarded
+        .routes(routes!(overview::healthz))
+        .routes(routes!(overview::readyz))
+        .split_for_parts();
+    let document = Json(Arc::new(document));
+    routes
+        .route("/openapi.json", get(async move || document))
+        .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
+        .layer(middleware::map_response(as_problem))
+        .layer(middleware::from_fn(observe::observe))
+        .with_state(gateway)
+}
+
+fn describe_tokens_and_errors(document: &mut utoipa::openapi::OpenApi) {
+    document.info.license = None;
+    let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", scheme);
+    let errors = [
+        ("401", "The token is missing, unknown, expired or revoked."),
+        ("403", "The token may not do this."),
+        ("429", "Too many calls. Try again after `Retry-After`."),
+        ("4XX", "The request is wrong, and nothing was changed."),
+        ("503", "Postgres or a service is away. The call is safe to repeat."),
+    ];
+    let paths = document.paths.paths.values_mut();
+    for operation in
+        paths.flat_map(|path| [&mut path.get, &mut path.post, &mut path.delete]).flatten()
+    {
+        operation.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
+        for (status, meaning) in errors {
+            let problem = Content::new(Some(Ref::from_schema_name("Problem")));
+            let response =
+                ResponseBuilder::new().description(meaning).content("application/json", problem);
+            operation.responses.responses.insert(status.to_owned(), response.build().into());
+        }
+    }
+}

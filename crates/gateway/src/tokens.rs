@@ -1,0 +1,141 @@
+//! Making, listing and revoking tokens.
+
+use std::time::Duration;
+
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use berth_ledger::ADMIN_TOKEN_NAME;
+use berth_manifest::{check_name, check_short_name};
+use berth_model::{Caller, Fault, TokenRole, limits};
+
+use crate::Shared;
+use crate::api::{self, NewToken, Token};
+use crate::auth::Session;
+use crate::error::ApiError;
+
+/// So that a scanner for leaked secrets can know one.
+const PREFIX: &str = "berth_";
+
+fn shown(token: &berth_ledger::Token) -> Token {
+    let state = match (token.is_revoked, token.is_expired) {
+        (true, _) => "revoked",
+        (_, true) => "expired",
+        _ => "active",
+    };
+    Token {
+        holder: token.caller.clone(),
+        state: state.to_owned(),
+        created: token.created.clone(),
+        expires: token.expires.clone(),
+        secret: None,
+    }
+}
+
+fn manager(session: &Session) -> Result<&str, ApiError> {
+    Ok(&session.require(&[TokenRole::Administrator], "manage tokens")?.name)
+}
+
+fn check(new: &NewToken) -> Result<(), Fault> {
+    check_name("name", &new.name)?;
+    new.namespaces.iter().try_for_each(|namespace| check_short_name("namespaces", namespace))?;
+    new.queues.iter().try_for_each(|queue| check_name("queues", queue))?;
+    new.node.iter().try_for_each(|node| check_name("node", node))?;
+    let (is_user, is_node) = (new.role == TokenRole::User, new.role == TokenRole::Node);
+    let lifetimes = 1..=limits::DURATION_MILLIS / 1000;
+    let faults = [
+        (is_user && new.namespaces.is_empty(), "namespaces", "a user needs at least one"),
+        (
+            !(is_user || new.role == TokenRole::Viewer || new.namespaces.is_empty()),
+            "namespaces",
+            "only a user or a viewer has any",
+        ),
+        (!is_user && !new.queues.is_empty(), "queues", "only a user has any"),
+        (is_node != new.node.is_some(), "node", "is given for the role node, and for no other"),
+        (
+            new.expires_in_seconds.is_some_and(|seconds| !lifetimes.contains(&seconds)),
+            "expiresInSeconds",
+            "must be 1 second to 100 years",
+        ),
+    ];
+    faults
+        .into_iter()
+        .find(|(is_wrong, ..)| *is_wrong)
+        .map_or(Ok(()), |(_, field, cause)| Err(Fault::new(field, cause)))
+}
+
+fn check_not_admin(name: &str) -> Result<(), ApiError> {
+    let message =
+        "the token \"admin\" comes from the gateway's setting admin_token; change it there";
+    if name == ADMIN_TOKEN_NAME {
+        Err(ApiError::new(StatusCode::CONFLICT, message))
+    } else {
+        Ok(())
+    }
+}
+
+/// Makes a token. Its secret is in this answer, and is kept nowhere.
+#[utoipa::path(post, path = api::TOKENS, operation_id = "create_token", responses((status = OK, body = Token)))]
+pub async fn create(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+    Json(new): Json<NewToken>,
+) -> Result<Json<Token>, ApiError> {
+    let actor = manager(&session)?;
+    check(&new).map_err(|fault| ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, fault))?;
+    check_not_admin(&new.name)?;
+    let NewToken { name, role, namespaces, queues, node, expires_in_seconds } = new;
+    let (holder, secret) = (
+        Caller { name, role, namespaces, queues, node },
+        format!("{PREFIX}{}", hex::encode(rand::random::<[u8; 24]>())),
+    );
+    let created = gateway
+        .ledger
+        .create_token(actor, &holder, &secret, expires_in_seconds.map(Duration::from_secs))
+        .await?;
+    let taken = || {
+        ApiError::new(
+            StatusCode::CONFLICT,
+            format!(
+                "a token named {:?} is active; revoke it first, or choose another name",
+                holder.name
+            ),
+        )
+    };
+    let token = shown(&created.ok_or_else(taken)?);
+    tracing::info!(by = actor, name = holder.name, role = role.name(), "token created");
+    Ok(Json(Token { secret: Some(secret), ..token }))
+}
+
+/// Every token, without its secret.
+#[utoipa::path(get, path = api::TOKENS, operation_id = "list_tokens", responses((status = OK, body = Vec<Token>)))]
+pub async fn list(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+) -> Result<Json<Vec<Token>>, ApiError> {
+    manager(&session)?;
+    Ok(Json(gateway.ledger.tokens().await?.iter().map(shown).collect()))
+}
+
+/// Revokes a token, at once and on every gateway. Its watches end within a second or two.
+#[utoipa::path(delete, path = "/v1/tokens/{name}", operation_id = "revoke_token", responses((status = OK, body = Token)))]
+pub async fn revoke(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+    Path(name): Path<String>,
+) -> Result<Json<Token>, ApiError> {
+    let actor = manager(&session)?;
+    check_name("name", &name).map_err(ApiError::bad_request)?;
+    check_not_admin(&name)?;
+    let revoked = gateway.ledger.revoke_token(actor, &name).await?;
+    let token =
+        revoked.ok_or_else(|| ApiError::not_found(format!("no token is named {name:?}")))?;
+    tracing::info!(by = actor, name, "token revoked");
+    Ok(Json(shown(&token)))
+}
+
+/// The token that makes this call.
+#[utoipa::path(get, path = api::WHOAMI, responses((status = OK, body = Token)))]
+pub async fn whoami(Extension(session): Extension<Session>) -> Json<Token> {
+    Json(shown(&session.token))
+}

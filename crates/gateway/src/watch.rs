@@ -1,0 +1,206 @@
+//! A list, and then its changes as they come.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::{Path, Query, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use berth_bus::{NewsListener, Topic};
+use berth_ledger::{Filter, Stale};
+use berth_model::{HashMap, HashSet};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use utoipa::IntoParams;
+
+use crate::api::{Event, EventKind, Resource, identity_of};
+use crate::auth::Session;
+use crate::error::ApiError;
+use crate::lists::{STALL_MAX, objects, select};
+use crate::{Gateway, Shared};
+
+const WATCHES_PER_TOKEN: usize = 64;
+const SECONDS_MAX: u64 = 3600;
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const PAUSE_MIN: Duration = Duration::from_millis(50);
+const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(15);
+
+/// The watches left to each token, by its name.
+#[derive(Default)]
+pub struct Watchers(Mutex<HashMap<String, Arc<Semaphore>>>);
+
+impl Watchers {
+    fn admit(&self, token: &str) -> Result<OwnedSemaphorePermit, ApiError> {
+        let mut tokens = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let left = tokens
+            .entry(token.to_owned())
+            .or_insert_with(|| Arc::new(Semaphore::new(WATCHES_PER_TOKEN)));
+        left.clone().try_acquire_owned().map_err(|_| {
+            ApiError::too_many(format!("a token may have {WATCHES_PER_TOKEN} watches at once"))
+        })
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Selection {
+    /// Default: every namespace that the token may see.
+    namespace: Option<String>,
+    name: Option<String>,
+    /// The stream ends after this long. Default: an hour.
+    #[param(minimum = 1, maximum = 3600)]
+    timeout_seconds: Option<u64>,
+}
+
+/// Streams a list, and then its changes, one Event a line.
+///
+/// It begins with an ADDED for each object, and a SYNCED. Changes that come close together are
+/// given as one. A client that loses the stream starts another, and compares.
+#[utoipa::path(
+    get,
+    path = "/v1/watch/{resource}",
+    params(("resource" = Resource, Path), Selection),
+    responses((status = OK, body = Event, content_type = "application/x-ndjson"))
+)]
+pub async fn watch(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+    Path(plural): Path<String>,
+    Query(Selection { namespace, name, timeout_seconds }): Query<Selection>,
+) -> Result<Response, ApiError> {
+    let (resource, filter) = select(&session, &plural, namespace, name)?;
+    if resource == Resource::Changes {
+        return Err(ApiError::bad_request("changes can be listed, but not watched"));
+    }
+    let seconds = timeout_seconds.unwrap_or(SECONDS_MAX);
+    if !(1..=SECONDS_MAX).contains(&seconds) {
+        return Err(ApiError::bad_request(format!("timeoutSeconds: must be 1 to {SECONDS_MAX}")));
+    }
+    let place = gateway.watchers.admit(&session.caller().name)?;
+    let news = gateway.bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await;
+    let news = news.map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
+
+    let (sender, mut lines) = mpsc::channel(256);
+    let (shutdown, reader) = (gateway.shutdown.clone(), sender.clone());
+    let mut watcher = Watcher {
+        gateway,
+        session,
+        resource,
+        filter,
+        sender,
+        sent: HashMap::default(),
+        hasher: RandomState::new(),
+    };
+    tokio::spawn(async move {
+        tokio::select! {
+            Err(error) = watcher.run(news) => drop(watcher.send(EventKind::Error, json!(error.problem)).await),
+            () = tokio::time::sleep(Duration::from_secs(seconds)) => {}
+            () = reader.closed() => {}
+            () = shutdown.cancelled() => {}
+        }
+        drop(place);
+    });
+    let lines = stream::poll_fn(move |context| lines.poll_recv(context)).ready_chunks(256);
+    let body =
+        Body::from_stream(lines.map(|lines: Vec<String>| Ok::<_, std::io::Error>(lines.concat())));
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response())
+}
+
+/// What the client was last told of an object.
+struct Sent {
+    digest: u64,
+    /// JSON: enough of the object to say that it is gone.
+    names: String,
+}
+
+struct Watcher {
+    gateway: Arc<Gateway>,
+    session: Session,
+    resource: Resource,
+    filter: Filter,
+    sender: mpsc::Sender<String>,
+    sent: HashMap<String, Sent>,
+    hasher: RandomState,
+}
+
+impl Watcher {
+    async fn run(&mut self, mut news: NewsListener) -> Result<std::convert::Infallible, ApiError> {
+        let mut watch = self.gateway.ledger.watch(self.resource == Resource::Pods);
+        let mut synced: Option<Instant> = None;
+        loop {
+            news.clear();
+            let started = Instant::now();
+            self.session.check_again(&self.gateway.ledger).await?;
+            let has_changed = match watch.next().await? {
+                Stale::Nothing => false,
+                Stale::Pods(uids) => self.compare(Some(uids)).await?,
+                Stale::Everything => self.compare(None).await?,
+            };
+            if has_changed || synced.is_none_or(|at| at.elapsed() > KEEP_ALIVE_EVERY) {
+                self.send(EventKind::Synced, Value::Null).await?;
+                synced = Some(Instant::now());
+            }
+            // However busy the cluster, a watch works for at most a third of the time.
+            tokio::time::sleep((2 * started.elapsed()).max(PAUSE_MIN)).await;
+            news.wait(LOOK_EVERY).await;
+        }
+    }
+
+    /// Reads the list again, or only the pods `among`, and tells what differs.
+    async fn compare(&mut self, among: Option<Vec<uuid::Uuid>>) -> Result<bool, ApiError> {
+        let mut missing: HashSet<String> = match &among {
+            Some(uids) => uids
+                .iter()
+                .map(ToString::to_string)
+                .filter(|uid| self.sent.contains_key(uid))
+                .collect(),
+            None => self.sent.keys().cloned().collect(),
+        };
+        let (_turn, mut has_changed) = (self.gateway.long_read().await?, false);
+        let mut objects = objects(
+            &self.gateway.ledger,
+            self.resource,
+            &Filter { uids: among, ..self.filter.clone() },
+        )
+        .await?;
+        while let Some((_, object)) = objects.try_next().await? {
+            let (identity, digest) = (identity_of(&object), self.hasher.hash_one(&object));
+            missing.remove(identity);
+            let kind = match self
+                .sent
+                .insert(identity.to_owned(), Sent { digest, names: names_of(&object) })
+            {
+                None => EventKind::Added,
+                Some(before) if before.digest != digest => EventKind::Modified,
+                Some(_) => continue,
+            };
+            has_changed = true;
+            self.send(kind, object).await?;
+        }
+        for identity in &missing {
+            let names = self.sent.remove(identity).map(|sent| sent.names).unwrap_or_default();
+            self.send(EventKind::Deleted, serde_json::from_str(&names).unwrap_or_default()).await?;
+        }
+        Ok(has_changed || !missing.is_empty())
+    }
+
+    async fn send(&self, kind: EventKind, object: Value) -> Result<(), ApiError> {
+        let line = serde_json::to_string(&Event { kind, object })
+            .map_err(berth_ledger::Error::from)?
+            + "\n";
+        let sent = self.sender.send_timeout(line, STALL_MAX).await;
+        sent.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the watch is not being read"))
+    }
+}
+
+fn names_of(object: &Value) -> String {
+    let mut metadata = object["metadata"].as_object().cloned().unwrap_or_default();
+    metadata.retain(|field, _| ["name", "namespace", "uid"].contains(&field.as_str()));
+    json!({"apiVersion": object["apiVersion"], "kind": object["kind"], "metadata": metadata})
+        .to_string()
+}

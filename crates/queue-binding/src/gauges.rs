@@ -1,0 +1,115 @@
+//! The state of the whole cluster, for Prometheus. Only the leader reports it, so that sums over
+//! replicas are right.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use berth_ledger::{Interest, Ledger, Result};
+use berth_model::{MICROS_PER_GPU, names};
+use berth_runtime::metrics::{Labelled, register};
+use prometheus_client::metrics::gauge::Gauge;
+
+/// What counts as stranded depends on the mix, which is taken from this many of the newest pods.
+const PODS_SAMPLED: usize = 10_000;
+/// Less than Prometheus's usual patience, so that a slow count does not fail the whole scrape.
+const COUNT_WITHIN: Duration = Duration::from_secs(8);
+
+type Gauges<const N: usize> = Labelled<N, Gauge<f64, AtomicU64>>;
+
+pub static IS_LEADER: LazyLock<Gauge> =
+    LazyLock::new(|| register("leader", "Whether this queue-binding leads", Gauge::default()));
+
+struct Cluster {
+    pending: Gauges<2>,
+    longest_wait: Gauges<1>,
+    running: Gauges<1>,
+    queue_gpus: Gauges<1>,
+    gpus: Gauges<1>,
+    allocated: Gauges<1>,
+    stranded: Gauges<1>,
+}
+
+static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| Cluster {
+    pending: register("pending_pods", "Pods that wait, by queue and reason", Gauges::default()),
+    longest_wait: register(
+        "longest_wait_seconds",
+        "The age of a queue's oldest waiting pod",
+        Gauges::default(),
+    ),
+    running: register("running_pods", "Pods that hold a place", Gauges::default()),
+    queue_gpus: register(
+        "queue_gpus_allocated",
+        "GPUs that a queue holds, as its limit counts them",
+        Gauges::default(),
+    ),
+    gpus: register("gpus", "Cards, by model", Gauges::default()),
+    allocated: register("gpus_allocated", "GPUs that are booked, by model", Gauges::default()),
+    stranded: register(
+        "gpus_stranded",
+        "Idle GPUs that a recent pod could not use, on average",
+        Gauges::default(),
+    ),
+});
+
+/// What cannot be counted is left out, not left as it was.
+pub async fn refresh(ledger: Ledger) {
+    let Cluster { pending, longest_wait, running, queue_gpus, gpus, allocated, stranded } =
+        &*CLUSTER;
+    pending.clear();
+    [longest_wait, running, queue_gpus, gpus, allocated, stranded]
+        .into_iter()
+        .for_each(Gauges::clear);
+    if IS_LEADER.get() == 1 {
+        match tokio::time::timeout(COUNT_WITHIN, CLUSTER.count(&ledger)).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => {
+                tracing::warn!("counting for metrics: {}", berth_runtime::describe(&error))
+            }
+            Err(_) => tracing::warn!("counting for metrics took too long"),
+        }
+    }
+}
+
+fn set(gauges: &Gauges<1>, label: &'static str, name: &str, value: f64) {
+    gauges.get_or_create(&[(label, name.to_owned())]).set(value);
+}
+
+impl Cluster {
+    async fn count(&self, ledger: &Ledger) -> Result<()> {
+        let state = ledger.feed().next(Interest::Allocating).await?;
+        let mut longest: BTreeMap<String, f64> = BTreeMap::new();
+        for queue in &state.queues {
+            longest.insert(queue.name.clone(), 0.0);
+            set(&self.running, "queue", &queue.name, queue.used.get(names::PODS) as f64);
+            set(
+                &self.queue_gpus,
+                "queue",
+                &queue.name,
+                queue.used.get(names::GPU) as f64 / MICROS_PER_GPU as f64,
+            );
+        }
+        for backlog in ledger.backlogs().await? {
+            let wait = longest.entry(backlog.queue.clone()).or_default();
+            *wait = wait.max(backlog.longest_wait_seconds);
+            self.pending
+                .get_or_create(&[("queue", backlog.queue), ("reason", backlog.reason)])
+                .set(backlog.pods as f64);
+        }
+        longest
+            .iter()
+            .for_each(|(queue, seconds)| set(&self.longest_wait, "queue", queue, *seconds));
+
+        let recent = ledger.recent_shapes(PODS_SAMPLED).await?;
+        let workload = recent.iter().map(|(shape, pods)| (shape, *pods));
+        for (model, usage) in
+            tokio::task::block_in_place(|| berth_planner::gpu_use_by_model(&state.nodes, workload))
+        {
+            set(&self.gpus, "model", &model, usage.total);
+            set(&self.allocated, "model", &model, usage.total - usage.idle);
+            set(&self.stranded, "model", &model, usage.stranded);
+        }
+        Ok(())
+    }
+}

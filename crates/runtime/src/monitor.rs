@@ -1,0 +1,119 @@
+//! The port on which every service answers `/healthz`, `/readyz` and `/metrics`.
+
+use std::net::SocketAddr;
+use std::sync::{LazyLock, OnceLock};
+
+use anyhow::Context;
+use axum::Router;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::net::TcpListener;
+
+use crate::Settings;
+use crate::metrics::{self, Labelled};
+
+#[derive(Clone, Copy, Default)]
+pub struct Readiness {
+    pub postgres: bool,
+    pub nats: bool,
+}
+
+type Probe = Box<dyn Fn() -> BoxFuture<'static, Readiness> + Send + Sync>;
+
+static PROBE: OnceLock<Probe> = OnceLock::new();
+static DEPENDENCY_UP: LazyLock<Labelled<1, Gauge>> = LazyLock::new(|| {
+    metrics::register(
+        "dependency_up",
+        "Whether this process can reach Postgres, or NATS",
+        Labelled::default(),
+    )
+});
+
+/// Why this process is not ready, if it is not.
+pub async fn readiness() -> Result<(), &'static str> {
+    let found = match PROBE.get() {
+        Some(probe) => Some(probe().await),
+        None => None,
+    };
+    let Readiness { postgres, nats } = found.unwrap_or_default();
+    for (dependency, is_up) in [("postgres", postgres), ("nats", nats)] {
+        DEPENDENCY_UP.get_or_create(&[("dependency", dependency.to_owned())]).set(is_up.into());
+    }
+    match (postgres, nats) {
+        _ if found.is_none() => Err("starting: waiting for Postgres and NATS"),
+        (true, true) => Ok(()),
+        (true, false) => Err("NATS cannot be reached"),
+        (false, true) => Err("Postgres cannot be reached"),
+        (false, false) => Err("neither Postgres nor NATS can be reached"),
+    }
+}
+
+pub struct Monitor(SocketAddr);
+
+impl Monitor {
+    /// Live at once, but not ready. The default port gives way to a free one, for a second replica.
+    pub async fn start(
+        settings: &Settings,
+        service: &str,
+        default_port: u16,
+    ) -> anyhow::Result<Self> {
+        let listener = match settings.monitor_listen {
+            Some(address) => TcpListener::bind(address)
+                .await
+                .with_context(|| format!("monitor_listen: listening on {address}"))?,
+            None => {
+                TcpListener::bind(
+                    &[default_port, 0].map(|port| SocketAddr::from(([127, 0, 0, 1], port)))[..],
+                )
+                .await?
+            }
+        };
+        let info: Labelled<2, Gauge> =
+            metrics::register("build_info", "Which service this is", Labelled::default());
+        info.get_or_create(&[
+            ("service", service.to_owned()),
+            ("version", env!("CARGO_PKG_VERSION").to_owned()),
+        ])
+        .set(1);
+        metrics::before_each_scrape(|| readiness().map(drop).boxed()).await;
+
+        let ready = async || match readiness().await {
+            Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
+            Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
+        };
+        let routes = Router::new()
+            .route("/healthz", get(async || "ok\n"))
+            .route("/readyz", get(ready))
+            .route(
+                "/metrics",
+                get(async || {
+                    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::scrape().await)
+                }),
+            );
+        let address = listener.local_addr()?;
+        tracing::info!("metrics and health are at http://{address}");
+        tokio::spawn(axum::serve(listener, routes).into_future());
+        Ok(Self(address))
+    }
+
+    /// Says that the service has started. From now on `probe` decides whether it is ready.
+    pub fn follow(
+        &self,
+        probe: impl Fn() -> BoxFuture<'static, Readiness> + Send + Sync + 'static,
+    ) {
+        PROBE.get_or_init(|| Box::new(probe));
+    }
+
+    /// `HOST:PORT`, as another machine would have to spell it.
+    pub fn address(&self) -> String {
+        match std::fs::read_to_string("/proc/sys/kernel/hostname") {
+            Ok(host) if self.0.ip().is_unspecified() => {
+                format!("{}:{}", host.trim(), self.0.port())
+            }
+            _ => self.0.to_string(),
+        }
+    }
+}

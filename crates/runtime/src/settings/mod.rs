@@ -1,0 +1,230 @@
+//! A service's settings, typed and checked.
+
+mod sources;
+mod table;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use berth_planner::Policy;
+pub use sources::Sources;
+pub use table::{SETTINGS, Setting};
+
+/// A batch and its answer must each fit in one NATS message.
+const BATCH_SIZE_MAX: usize = 2048;
+const TOKEN_LENGTH_MIN: usize = 16;
+const HISTORY_MAX: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+
+/// Text that must never reach a log.
+#[derive(Clone)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Secret {
+    type Err = std::convert::Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(Self(text.to_owned()))
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("(hidden)")
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl FromStr for LogFormat {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "text" => Ok(Self::Text),
+            "json" => Ok(Self::Json),
+            _ => Err("choose text or json"),
+        }
+    }
+}
+
+/// PEM files.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+/// Where Postgres or NATS is.
+#[derive(Clone, Debug)]
+pub struct Endpoint {
+    pub url: Secret,
+    /// Wins over the URL's.
+    pub password: Option<Secret>,
+}
+
+impl From<&str> for Endpoint {
+    fn from(url: &str) -> Self {
+        Self { url: Secret(url.to_owned()), password: None }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NatsSecurity {
+    pub credentials: Option<Secret>,
+    pub ca_file: Option<PathBuf>,
+    pub identity: Option<Identity>,
+}
+
+impl NatsSecurity {
+    pub fn is_empty(&self) -> bool {
+        self.credentials.is_none() && self.ca_file.is_none() && self.identity.is_none()
+    }
+}
+
+/// [`SETTINGS`] describes each.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub database: Endpoint,
+    pub nats: Endpoint,
+    pub nats_security: NatsSecurity,
+    pub instance: String,
+    pub log: String,
+    pub log_format: LogFormat,
+    pub monitor_listen: Option<SocketAddr>,
+    pub listen: SocketAddr,
+    pub tls: Option<Identity>,
+    pub tls_listen: Option<SocketAddr>,
+    pub admin_token: Option<Secret>,
+    pub calls_per_second: std::num::NonZeroU32,
+    pub enforce_rules: bool,
+    pub policy: Policy,
+    pub batch_size: usize,
+    pub history: Duration,
+    pub change_history: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SettingsError {
+    #[error("reading {origin}: {cause}")]
+    Read { origin: String, cause: String },
+    #[error("{name} is not a setting; did you mean {closest}?")]
+    Unknown { name: String, closest: String },
+    #[error("the setting {key} ({origin}): {cause}")]
+    Bad { key: &'static str, origin: String, cause: String },
+}
+
+impl Sources {
+    pub fn settings(&self, default_instance: &str) -> Result<Settings, SettingsError> {
+        let settings = Settings {
+            database: Endpoint {
+                url: self.get("database_url")?,
+                password: self.secret_in("database_password_file")?,
+            },
+            nats: Endpoint {
+                url: self.get("nats_url")?,
+                password: self.secret_in("nats_password_file")?,
+            },
+            nats_security: NatsSecurity {
+                credentials: self.secret_in("nats_credentials_file")?,
+                ca_file: self.file("nats_ca_file")?,
+                identity: self.identity("nats_cert_file", "nats_key_file")?,
+            },
+            instance: self.optional("instance")?.unwrap_or_else(|| default_instance.to_owned()),
+            log: self.get("log")?,
+            log_format: self.get("log_format")?,
+            monitor_listen: self.optional("monitor_listen")?,
+            listen: self.get("listen")?,
+            tls: self.identity("tls_cert_file", "tls_key_file")?,
+            tls_listen: self.optional("tls_listen")?,
+            admin_token: self
+                .optional("admin_token")?
+                .map_or_else(|| self.secret_in("admin_token_file"), |token| Ok(Some(token)))?,
+            calls_per_second: self.get("calls_per_second")?,
+            enforce_rules: self.get("enforce_rules")?,
+            policy: self.get("policy")?,
+            batch_size: self.get("batch_size")?,
+            history: self.period("history")?,
+            change_history: self.period("change_history")?,
+        };
+        self.check(&settings)?;
+        Ok(settings)
+    }
+
+    /// Checks all but that Postgres and NATS are named.
+    pub fn settings_without_servers(&self) -> Result<Settings, SettingsError> {
+        let mut complete = self.clone();
+        ["database_url", "nats_url"]
+            .into_iter()
+            .for_each(|key| complete.set(key, String::new(), ""));
+        complete.settings("")
+    }
+
+    fn period(&self, key: &'static str) -> Result<Duration, SettingsError> {
+        let period: Duration = self.get::<humantime::Duration>(key)?.into();
+        if period > HISTORY_MAX {
+            Err(self.bad(key, "is longer than 100 years"))
+        } else {
+            Ok(period)
+        }
+    }
+
+    fn file(&self, key: &'static str) -> Result<Option<PathBuf>, SettingsError> {
+        self.secret_in(key)?;
+        self.optional(key)
+    }
+
+    fn identity(
+        &self,
+        certificate: &'static str,
+        key: &'static str,
+    ) -> Result<Option<Identity>, SettingsError> {
+        match (self.file(certificate)?, self.file(key)?) {
+            (Some(certificate), Some(key)) => Ok(Some(Identity { certificate, key })),
+            (Some(_), None) => Err(self.bad(key, format!("is required with {certificate}"))),
+            (None, Some(_)) => Err(self.bad(certificate, format!("is required with {key}"))),
+            (None, None) => Ok(None),
+        }
+    }
+
+    fn check(&self, settings: &Settings) -> Result<(), SettingsError> {
+        if !(1..=BATCH_SIZE_MAX).contains(&settings.batch_size) {
+            return Err(self.bad(
+                "batch_size",
+                format!("is {}, not 1 to {BATCH_SIZE_MAX}", settings.batch_size),
+            ));
+        }
+        if settings.admin_token.as_ref().is_some_and(|token| token.0.len() < TOKEN_LENGTH_MIN) {
+            return Err(
+                self.bad("admin_token", format!("needs at least {TOKEN_LENGTH_MIN} characters"))
+            );
+        }
+        if settings.tls_listen.is_some() && settings.tls.is_none() {
+            return Err(self.bad("tls_cert_file", "is required with tls_listen"));
+        }
+        // The filter would take a misspelt level for the name of a module, and log nothing.
+        let mut bare_words = settings.log.split(',').filter(|directive| !directive.contains('='));
+        if let Some(word) =
+            bare_words.find(|word| word.parse::<tracing::level_filters::LevelFilter>().is_err())
+        {
+            return Err(self.bad(
+                "log",
+                format!("{word:?} is not a level; choose error, warn, info, debug or trace"),
+            ));
+        }
+        tracing_subscriber::EnvFilter::try_new(&settings.log)
+            .map(drop)
+            .map_err(|error| self.bad("log", error))
+    }
+}
