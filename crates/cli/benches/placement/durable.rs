@@ -3,10 +3,11 @@
 use std::time::SystemTime;
 
 use crate::support::cluster::Cluster;
+use crate::support::collector::Collector;
 use crate::support::recount::recount;
 use crate::{Finding, Trace, median};
 
-const RUNS: usize = 3;
+const RUNS: usize = 7;
 
 struct Run {
     placed_per_second: f64,
@@ -43,7 +44,12 @@ fn place(trace: &Trace, settings: &[(&str, &str)]) -> Run {
 }
 
 pub fn measure(trace: &Trace) -> Vec<Finding> {
-    let runs: Vec<Run> = (0..RUNS).map(|_| place(trace, &[])).collect();
+    let collector = Collector::start(None);
+    // In turn, so that a machine that slows down affects both alike.
+    let (runs, traced): (Vec<Run>, Vec<Run>) =
+        (0..RUNS).map(|_| (place(trace, &[]), place(trace, &[collector.setting()]))).unzip();
+    assert!(!collector.named("place pod").is_empty(), "the traced runs sent no spans");
+    let traced = median(traced.iter().map(|run| run.placed_per_second).collect());
     let batched = median(runs.iter().map(|run| run.placed_per_second).collect());
     let singly = place(trace, &[("BERTH_BATCH_SIZE", "1")]).placed_per_second;
     let memory = runs.iter().map(|run| run.resident_mib).fold(0.0, f64::max);
@@ -54,6 +60,15 @@ pub fn measure(trace: &Trace) -> Vec<Finding> {
             measured: format!("{batched:.0}/s against {singly:.0}/s, {:.1}x", batched / singly),
             target: "4x",
             is_met: batched >= 4.0 * singly,
+        },
+        Finding {
+            what: "The same with tracing on, against off",
+            measured: format!(
+                "{traced:.0}/s against {batched:.0}/s, {:+.1}%",
+                100.0 * (traced / batched - 1.0)
+            ),
+            target: "loses under 10%",
+            is_met: traced > 0.9 * batched,
         },
         Finding {
             what: "GPUs allocated, by an independent recount",

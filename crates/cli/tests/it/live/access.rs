@@ -1,126 +1,347 @@
-//! The gateway's token and limits.
+//! Tokens, and what each role may do.
 
-use serde_json::Value;
+use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
 
 use crate::support::cluster::Cluster;
+use crate::support::collector::Collector;
 use crate::support::objects::*;
-use crate::support::run;
+use crate::support::{assert_mentions, berth, eventually, run};
 
-/// The status and the body.
-fn request(cluster: &Cluster, route: &str, headers: &[(&str, &str)], body: &str) -> (u16, String) {
-    let (method, path) = route.split_once(' ').unwrap();
-    let agent: ureq::Agent =
-        ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-    let request =
-        ureq::http::Request::builder().method(method).uri(cluster.variable("BERTH_SERVER") + path);
-    let request =
-        headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-    let response = if method == "GET" {
-        agent.run(request.body(()).unwrap())
-    } else {
-        agent.run(request.body(body).unwrap())
-    };
-    let mut response = response.unwrap();
-    (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
-}
+const PROTECTED: &str = "pod.initializer.kube-valet.io/protected";
 
-fn bearer(cluster: &Cluster) -> String {
-    format!("Bearer {}", cluster.variable("BERTH_TOKEN"))
+/// The roles that may: Administrator, User, Viewer and Node; `-` for anyone at all.
+const ROUTES: [(&str, &str); 15] = [
+    ("POST /v1/apply", "AU"),
+    ("POST /v1/delete", "AU"),
+    ("GET /v1/{resource}", "AUV"),
+    ("GET /v1/watch/{resource}", "AUV"),
+    ("GET /v1/status", "AUVN"),
+    ("GET /v1/whoami", "AUVN"),
+    ("GET /v1/audit", "AV"),
+    ("POST /v1/audit", "A"),
+    ("GET /v1/targets", "AV"),
+    ("GET /metrics", "AV"),
+    ("GET /v1/tokens", "A"),
+    ("POST /v1/tokens", "A"),
+    ("DELETE /v1/tokens/{name}", "A"),
+    ("GET /healthz", "-"),
+    ("GET /readyz", "-"),
+];
+
+fn names(objects: &[Value]) -> Vec<&str> {
+    objects.iter().map(|object| object["metadata"]["name"].as_str().unwrap()).collect()
 }
 
 #[test]
-fn every_route_needs_the_token_which_is_kept_secret() {
-    let cluster = Cluster::start();
-    for route in [
-        "GET /v1/pods",
-        "GET /v1/status",
-        "GET /v1/audit",
-        "POST /v1/audit",
-        "POST /v1/apply",
-        "POST /v1/delete",
-    ] {
-        assert_eq!(request(&cluster, route, &[], "").0, 401, "{route}");
-        assert_eq!(
-            request(&cluster, route, &[("authorization", "Bearer wrong")], "").0,
-            401,
-            "{route}"
-        );
-        assert_eq!(
-            request(&cluster, route, &[("authorization", &bearer(&cluster))], "").0,
-            200,
-            "{route}"
-        );
-    }
-    assert_eq!(request(&cluster, "GET /healthz", &[], "").0, 200);
-    run(cluster.command("get pods").env("BERTH_TOKEN", "wrong"), "")
-        .refused(&["token is not valid"]);
+fn every_route_admits_just_its_roles() {
+    let cluster = Cluster::start_with(1, &[("BERTH_CALLS_PER_SECOND", "10000")]);
+    let document = cluster.request("GET /openapi.json", &[], "").json();
+    let documented = document["paths"].as_object().unwrap().iter().flat_map(|(path, methods)| {
+        methods
+            .as_object()
+            .unwrap()
+            .keys()
+            .map(move |method| format!("{} {path}", method.to_uppercase()))
+    });
+    assert_eq!(
+        documented.collect::<BTreeSet<_>>(),
+        ROUTES.map(|(route, _)| route.to_owned()).into()
+    );
 
-    let password = |name| cluster.variable(name).split([':', '@']).nth(2).unwrap().to_owned();
-    let secrets = [
-        cluster.variable("BERTH_TOKEN"),
-        password("BERTH_DATABASE_URL"),
-        password("BERTH_NATS_URL"),
+    let revoked = cluster.token("revoked --role administrator");
+    cluster.run("token revoke revoked").ok();
+    let expired = cluster.token("expired --role administrator --expires 1s");
+    eventually("it expires", || {
+        (cluster.request_as(&expired, "GET /v1/status", "").status == 401).then_some(())
+    });
+    let callers = [
+        ('A', cluster.token("a --role administrator")),
+        ('U', cluster.token("u --role user -n ml")),
+        ('V', cluster.token("v --role viewer")),
+        ('N', cluster.token("n --role node --node n1")),
     ];
-    for name in cluster.processes() {
-        for path in [
-            cluster.dir().join(format!("log/{name}.log")),
-            format!("/proc/{}/cmdline", cluster.pid(&name)).into(),
-        ] {
-            let text = std::fs::read_to_string(&path).unwrap();
-            assert!(!secrets.iter().any(|secret| text.contains(secret)), "{}", path.display());
+
+    for (pattern, roles) in ROUTES {
+        let kinds = document["components"]["schemas"]["Resource"]["enum"].as_array().unwrap();
+        let kinds = kinds
+            .iter()
+            .map(|kind| kind.as_str().unwrap())
+            .take(if pattern.contains("{resource}") { 99 } else { 1 });
+        for kind in kinds.filter(|kind| !(pattern.contains("watch") && *kind == "changes")) {
+            let route = pattern.replace("watch/{resource}", "watch/{resource}?timeoutSeconds=1");
+            let route = route.replace("{resource}", kind).replace("{name}", "revoked");
+            let body = match pattern {
+                "POST /v1/tokens" => json!({"name": "made", "role": "viewer"}),
+                _ => pod("ml/p", ""),
+            };
+            let is_for_nodes =
+                pattern.contains("{resource}") && ["nodes", "devices", "pods"].contains(&kind);
+            std::thread::scope(|scope| {
+                let (cluster, route, body) = (&cluster, &route, &body);
+                for (role, token) in &callers {
+                    let may =
+                        roles == "-" || roles.contains(*role) || (*role == 'N' && is_for_nodes);
+                    scope.spawn(move || {
+                        let reply = cluster.request_as(token, route, &body.to_string());
+                        assert_eq!(
+                            reply.status,
+                            if may { 200 } else { 403 },
+                            "{role}: {route}: {reply:?}"
+                        );
+                    });
+                }
+            });
+            let strangers =
+                [&revoked, &expired, "wrong"].map(|token| cluster.request_as(token, &route, ""));
+            for reply in strangers.into_iter().chain([cluster.request(&route, &[], "")]) {
+                assert_eq!(
+                    reply.status,
+                    if roles == "-" { 200 } else { 401 },
+                    "{route}: {reply:?}"
+                );
+            }
         }
     }
-    cluster.sql(&format!(
-        "DO $$ BEGIN ASSERT (SELECT sha256 FROM tokens) = sha256('{}'); END $$",
-        secrets[0]
-    ));
-    for (name, secret) in [("BERTH_DATABASE_URL", &secrets[1]), ("BERTH_NATS_URL", &secrets[2])] {
-        let ran = run(
-            cluster
-                .command("serve allocator")
-                .env(name, cluster.variable(name).replace(secret, "not-the-password")),
-            "",
+}
+
+#[test]
+fn a_token_sees_only_its_own_namespaces_or_node() {
+    let cluster = Cluster::start();
+    let on = |name, node: &str| pod(name, "milli: 100").spec(&format!("nodeName: {node}"));
+    cluster.apply(&[
+        node("n1", "gpu: 1"),
+        node("n2", "gpu: 1"),
+        on("ml/mine", "n1"),
+        on("hr/private", "n1"),
+        on("hr/private-2", "n2"),
+        binding("hr/private", ""),
+        job("hr/private-job", "suspend: true", pod("t", "")),
+        rule("hr/private", ""),
+    ]);
+    for token in
+        ["u --role user -n ml", "v --role viewer -n ml"].map(|arguments| cluster.token(arguments))
+    {
+        assert_eq!(names(&cluster.run_as(&token, "get pods -A -o json", &[]).items()), ["mine"]);
+        for kind in [
+            "pods",
+            "jobs",
+            "queuebindings",
+            "rules",
+            "devices",
+            "nodes",
+            "queues",
+            "changes",
+            "watch/pods?timeoutSeconds=1",
+        ] {
+            let reply = cluster.request_as(&token, &format!("GET /v1/{kind}"), "");
+            assert!(reply.status == 200 && !reply.body.contains("private"), "{kind}: {reply:?}");
+        }
+        cluster
+            .run_as(&token, "get pod private -n hr", &[])
+            .refused(&["no access to namespace \"hr\""]);
+        cluster.run_as(&token, "audit", &[]).refused(&["may not audit"]);
+    }
+
+    let agent = cluster.token("agent --role node --node n1");
+    assert_eq!(
+        names(&cluster.run_as(&agent, "get pods -A -o json", &[]).items()),
+        ["private", "mine"]
+    );
+    assert_eq!(names(&cluster.run_as(&agent, "get nodes -o json", &[]).items()), ["n1"]);
+    assert_eq!(names(&cluster.run_as(&agent, "get devices -o json", &[]).items()), ["n1.gpu-0"]);
+    cluster.run_as(&agent, "get node n2", &[]).refused(&["only node \"n1\""]);
+}
+
+#[test]
+fn a_user_cannot_get_round_namespaces_queues_rules_or_limits() {
+    let cluster = Cluster::start_with(1, &[("BERTH_ENFORCE_RULES", "true")]);
+    cluster.apply(&[
+        node("n", "gpu: 8"),
+        queue("default", "").spec("closed: true"),
+        queue("ml", "gpu: 1").spec("namespaces: [ml]"),
+        queue("hr", "").spec("namespaces: [hr]"),
+        queue("open", ""),
+        binding("ml/borrowed", "queue: open"),
+        pod("hr/theirs", "").in_queue("hr"),
+    ]);
+    let (user, narrow) = (
+        cluster.token("u --role user -n ml"),
+        cluster.token("narrow --role user -n ml --queue ml"),
+    );
+    let own = |name| pod(name, "gpu: 1").in_queue("ml");
+    let refusals = [
+        (&user, own("hr/p"), "no access to namespace \"hr\""),
+        (&user, pod("ml/p", ""), "queue \"default\" is closed"),
+        (&user, own("ml/p").in_queue("hr"), "is not open to namespace \"ml\""),
+        (&user, own("ml/p").in_queue("later"), "does not exist"),
+        (&user, binding("ml/b", "queue: hr"), "spec.queue"),
+        (&user, job("ml/j", "", own("t")).in_queue("hr"), "is not open"),
+        (&user, own("ml/p").spec("nodeName: n"), "spec.nodeName"),
+        (
+            &user,
+            job("ml/j", "", own("t").spec("nodeName: n")).in_queue("ml"),
+            "spec.template.spec.nodeName",
+        ),
+        (&user, own("ml/p").label(PROTECTED, "true"), PROTECTED),
+        (&user, rule("ml/undo", ""), "only an administrator"),
+        (&user, rule("everywhere", ""), "only an administrator"),
+        (&user, queue("ml", "gpu: 8"), "only an administrator"),
+        (&user, node("n", "gpu: 80"), "only an administrator"),
+        (&user, priority_class("mine", 9), "only an administrator"),
+        (&narrow, own("ml/p").in_queue("open"), "may not use queue \"open\""),
+        (&narrow, own("ml/p").in_gang("borrowed"), "may not use queue \"open\""),
+    ];
+    for (token, object, words) in refusals {
+        cluster
+            .run_as(token, "apply -f -", &[own("ml/innocent"), object.clone()])
+            .refused(&["standard input", words]);
+        assert_eq!(
+            cluster.request_as(token, "POST /v1/apply", &object.to_string()).status,
+            403,
+            "{object}"
         );
+    }
+    for doomed in ["pod theirs -n hr", "queue open", "node n --force"] {
+        assert_eq!(
+            cluster.run_as(&user, &format!("delete {doomed}"), &[]).code,
+            Some(1),
+            "{doomed}"
+        );
+    }
+    assert_eq!(names(&cluster.pods().0), ["theirs"]);
+
+    cluster.run_as(&narrow, "apply -f -", &[own("ml/a"), own("ml/b")]).ok();
+    cluster.settled().assert_waits("b", &["queue \"ml\""]);
+    cluster
+        .run_as(&narrow, "apply -f -", &[own("ml/b").in_queue("open")])
+        .refused(&["may not use"]);
+}
+
+#[test]
+fn every_change_records_who_made_it() {
+    let cluster = Cluster::start();
+    let user = cluster.token("team --role user -n ml");
+    let objects = [
+        pod("ml/p", "").label(PROTECTED, "true"),
+        rule("ml/r", ""),
+        job("ml/j", "completions: 2", pod("t", "").lasting("1ms")),
+    ];
+    cluster.run_as(&user, "apply -f -", &objects).ok();
+    cluster.run_as(&user, "apply -f -", &objects).ok();
+    cluster.apply(&[
+        node("n", "cpu: 1"),
+        pod("ml/p", "").annotate("berth.dev/submitted-by", "someone-else"),
+    ]);
+    let pods = cluster.until("the Job is done", |pods| pods.in_phase("Succeeded").len() == 2);
+    assert_eq!(
+        ["p", "j-1"].map(|name| pods.annotation(name, "berth.dev/submitted-by")),
+        [Some("team"); 2]
+    );
+    cluster.run_as(&user, "delete pod p -n ml", &[]).ok();
+    cluster.run("token revoke team").ok();
+
+    let told = |change: &Value| {
+        [&change["actor"], &change["action"], &change["object"]["kind"], &change["object"]["name"]]
+            .map(|word| word.as_str().unwrap())
+            .join(" ")
+    };
+    let expected = [
+        "(settings) created Token admin",
+        "admin created Token team",
+        "team created PodAssignmentRule r",
+        "team created Pod p",
+        "team created Job j",
+        "admin created Node n",
+        "admin configured Pod p",
+        "team deleted Pod p",
+        "admin revoked Token team",
+    ];
+    assert_eq!(cluster.get("changes").iter().map(told).collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn tokens_are_made_listed_revoked_and_saved_by_login() {
+    let cluster = Cluster::start();
+    let (server, token) =
+        (cluster.variable("BERTH_SERVER"), cluster.token("team --role user -n ml,ops"));
+    cluster.run("token create team --role viewer").refused(&["is active"]);
+    cluster.run("token create lost --role user").refused(&["namespaces"]);
+    cluster.run("token revoke admin").refused(&["admin_token"]);
+    cluster.run("token revoke nobody").refused(&["no token is named"]);
+
+    let at_home = |arguments: &str, input: &str| {
+        run(berth().args(arguments.split(' ')).env("XDG_CONFIG_HOME", cluster.scratch()), input)
+    };
+    let saved = cluster.scratch().join("berth/login.json");
+    at_home(&format!("login {server}"), "wrong\n").refused(&["not valid"]);
+    assert!(!saved.exists());
+    assert_mentions(
+        &at_home(&format!("login {server}"), &token).ok().stdout,
+        &["as team (user), in namespace ml"],
+    );
+    assert_eq!(saved.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    at_home("apply -f -", &lines(&[pod("p", ""), pod("ops/q", "")])).ok();
+    assert_eq!(names(&at_home("get pods -o json", "").items()), ["p"]);
+    at_home("get pods --server http://127.0.0.1:9", "").refused(&["needs a token"]);
+
+    cluster.run("token revoke team").ok();
+    at_home("get pods", "").refused(&["revoked", "berth login"]);
+    assert_eq!(cluster.run("token list -o json").json()[1]["state"], "revoked");
+    assert_ne!(cluster.token("team --role viewer"), token);
+    at_home("get pods", "").refused(&["not valid"]);
+    at_home("logout", "").ok();
+    assert!(!saved.exists());
+}
+
+#[test]
+fn no_secret_shows_in_logs_traces_arguments_or_the_database() {
+    let collector = Collector::start(None);
+    let settings = [
+        collector.setting(),
+        ("BERTH_LOG", "trace"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "key=collector-secret"),
+    ];
+    let cluster = Cluster::start_with(1, &settings);
+    let user = cluster.token("team --role user -n ml");
+    cluster.apply(&[node("n", "cpu: 1")]);
+    cluster.run_as(&user, "apply -f -", &[pod("ml/p", "")]).ok();
+    cluster.run_as("a-mistyped-secret", "apply -f -", &[pod("ml/p", "")]).refused(&["not valid"]);
+    eventually("the pod's trace arrives", || collector.named("commit").pop());
+
+    let password = |name| cluster.variable(name).split([':', '@']).nth(2).unwrap().to_owned();
+    let passwords = ["BERTH_DATABASE_URL", "BERTH_NATS_URL"].map(|name| (name, password(name)));
+    let mut texts = vec![json!(collector.spans()).to_string()];
+    texts.extend(
+        ["config", "token list -o json", "get changes -o json", "status -o json"]
+            .map(|command| cluster.run(command).ok().stdout),
+    );
+    for name in cluster.processes().into_iter().chain(["supervisor".to_owned()]) {
+        texts.extend([
+            cluster.log(&name),
+            std::fs::read_to_string(format!("/proc/{}/cmdline", cluster.pid(&name))).unwrap(),
+        ]);
+    }
+    for secret in [
+        &cluster.admin(),
+        &user,
+        &passwords[0].1,
+        &passwords[1].1,
+        "collector-secret",
+        "a-mistyped-secret",
+    ] {
+        assert_eq!(
+            texts.iter().flat_map(|text| text.lines()).find(|line| line.contains(secret)),
+            None
+        );
+        cluster.sql(&format!("DO $$ BEGIN ASSERT NOT EXISTS (SELECT FROM tokens t WHERE t::text LIKE '%{secret}%'); END $$"));
+    }
+    for (name, password) in passwords {
+        let wrong = cluster.variable(name).replace(&password, "not-the-password");
+        let ran = run(cluster.command("serve allocator --log trace").env(name, wrong), "");
         assert!(!ran.stderr.contains("not-the-password"));
         ran.refused(&["connecting to"]);
     }
-}
-
-#[test]
-fn a_repeated_call_is_answered_and_not_run_again() {
-    let cluster = Cluster::start();
-    let headers = [
-        ("authorization", &*bearer(&cluster)),
-        ("idempotency-key", "0198c5a2-0000-7000-8000-000000000001"),
-    ];
-    let apply = || {
-        serde_json::from_str::<Value>(
-            &request(&cluster, "POST /v1/apply", &headers, &lines(&[pod("p", "")])).1,
-        )
-        .unwrap()
-    };
-    assert_eq!(apply()["results"][0], "created");
-    cluster.run("delete pod p").ok();
-    assert_eq!(apply()["results"][0], "created");
-    assert!(cluster.pods().0.is_empty());
-}
-
-#[test]
-fn bad_requests_are_turned_away() {
-    let cluster = Cluster::start();
-    let headers = [("authorization", &*bearer(&cluster))];
-    let answer = |route, body: &str| request(&cluster, route, &headers, body).0;
-    assert_eq!(answer("POST /v1/apply", "not json"), 422);
-    assert_eq!(answer("POST /v1/apply", &"[".repeat(100_000)), 422);
-    assert_eq!(answer("POST /v1/apply", &"x".repeat(4 << 20)), 413);
-    assert_eq!(answer("GET /v1/pods?name=%00", ""), 400);
-    assert_eq!(answer("GET /v1/bananas", ""), 404);
-}
-
-#[test]
-fn too_many_calls_are_turned_away_and_the_command_line_waits() {
-    let cluster = Cluster::start_with(1, &[("BERTH_CALLS_PER_SECOND", "3")]);
-    let headers = [("authorization", &*bearer(&cluster))];
-    assert!((0..200).any(|_| request(&cluster, "GET /v1/status", &headers, "").0 == 429));
-    cluster.run("status").ok();
 }

@@ -1,7 +1,14 @@
 mod access;
+mod api;
 mod apply;
+mod compose;
 mod crashes;
 mod lookups;
+mod metrics;
 mod races;
 mod scheduling;
+mod settings;
+mod tls;
+mod traces;
 mod up;
+mod watch;

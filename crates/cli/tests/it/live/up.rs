@@ -95,12 +95,6 @@ fn up_says_what_to_install_or_correct() {
     let address = taken.local_addr().unwrap().to_string();
     up("BERTH_LISTEN", &address).refused(&["cannot listen on"]);
     up("BERTH_NATS_SERVER", "/bin/false").refused(&["nats does not start"]);
-
-    let file = dir.path().join("berth.toml");
-    std::fs::write(&file, "databse_url = 'postgres://'").unwrap();
-    run(berth().args(["serve", "allocator", "--config"]).arg(&file), "")
-        .refused(&["berth.toml", "did you mean \"database_url\""]);
-    run(berth().args(["serve", "allocator"]), "").refused(&["BERTH_DATABASE_URL", "required"]);
 }
 
 #[test]

@@ -189,3 +189,29 @@ fn moirais_kinds_are_taken_as_they_are() {
         ["p-0"]
     );
 }
+
+#[test]
+fn a_queue_caps_the_priority_of_its_pods_and_gangs() {
+    let timed = |name, queue, priority: i32| {
+        pod(name, "gpu: 1").in_queue(queue).lasting("1s").spec(&format!("priority: {priority}"))
+    };
+    let pods = simulate(&[
+        node("n", "gpu: 1"),
+        queue("capped", "").spec("maxPriority: 10"),
+        binding("gang", "queue: capped"),
+        timed("older", "capped", 50),
+        timed("member", "default", 900).in_gang("gang"),
+        timed("pushy", "capped", 1000),
+        timed("urgent", "default", 11),
+    ]);
+    assert_eq!(
+        ["urgent", "older", "member", "pushy"].map(|name| pods.placed_at(name).unwrap()),
+        ["0", "1", "2", "3"]
+    );
+}
+
+#[test]
+fn nothing_starts_in_a_closed_queue() {
+    simulate(&[node("n", "gpu: 1"), queue("default", "").spec("closed: true"), pod("p", "")])
+        .assert_waits("p", &["\"default\" is closed"]);
+}

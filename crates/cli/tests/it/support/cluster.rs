@@ -11,6 +11,7 @@ use serde_json::Value;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
 
+use super::http::{self, Reply};
 use super::objects::lines;
 use super::{Pods, Ran, berth, eventually, eventually_every, run};
 
@@ -86,6 +87,40 @@ impl Cluster {
 
     pub fn run(&self, arguments: &str) -> Ran {
         run(&mut self.command(arguments), "")
+    }
+
+    /// `route` is a method and a path.
+    #[track_caller]
+    pub fn request(&self, route: &str, headers: &[(&str, &str)], body: &str) -> Reply {
+        let (method, path) = route.split_once(' ').unwrap();
+        http::try_request(method, &(self.variable("BERTH_SERVER") + path), headers, body).unwrap()
+    }
+
+    #[track_caller]
+    pub fn request_as(&self, token: &str, route: &str, body: &str) -> Reply {
+        self.request(
+            route,
+            &[("authorization", &format!("Bearer {token}")), ("content-type", "application/json")],
+            body,
+        )
+    }
+
+    pub fn admin(&self) -> String {
+        self.variable("BERTH_TOKEN")
+    }
+
+    /// `arguments` are those of `berth token create`.
+    #[track_caller]
+    pub fn token(&self, arguments: &str) -> String {
+        self.run(&format!("token create {arguments}")).ok().stdout.trim().to_owned()
+    }
+
+    pub fn run_as(&self, token: &str, arguments: &str, objects: &[Value]) -> Ran {
+        run(self.command(arguments).env("BERTH_TOKEN", token), lines(objects))
+    }
+
+    pub fn log(&self, name: &str) -> String {
+        std::fs::read_to_string(self.dir().join(format!("log/{name}.log"))).unwrap()
     }
 
     pub fn apply_text(&self, text: &str) -> Ran {

@@ -1,8 +1,13 @@
 //! Runs the binary, and reads what it prints.
 
 pub mod cluster;
+pub mod collector;
+pub mod http;
 pub mod objects;
 pub mod recount;
+#[path = "../../otlp-relay/relay.rs"]
+mod relay;
+pub mod tools;
 pub mod trace;
 
 use std::io::Write;
@@ -53,12 +58,15 @@ pub fn assert_mentions(text: &str, words: &[&str]) {
     }
 }
 
-/// With none of the caller's own `BERTH_*` variables.
+/// With none of the caller's own `BERTH_*` and `OTEL_*` variables, and not their login.
 pub fn berth() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_berth"));
-    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("BERTH_")) {
+    for (name, _) in
+        std::env::vars().filter(|(name, _)| name.starts_with("BERTH_") || name.starts_with("OTEL_"))
+    {
         command.env_remove(name);
     }
+    command.env("XDG_CONFIG_HOME", "/dev/null");
     command
 }
 

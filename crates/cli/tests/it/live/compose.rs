@@ -1,0 +1,206 @@
+//! `docker-compose.yml`, with stand-ins for its images.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::collector::{WHOLE_TRACE, paths_in_jaeger, trace_id_in};
+use crate::support::objects::*;
+use crate::support::recount::recount;
+use crate::support::trace::{self, Mix};
+use crate::support::{Ran, berth, eventually, run, tools};
+
+struct Stack {
+    project: String,
+    variables: Vec<(String, String)>,
+    home: tempfile::TempDir,
+    gateway: String,
+    jaeger: String,
+}
+
+fn docker(arguments: &str) -> Ran {
+    run(Command::new("docker").args(arguments.split_whitespace()), "")
+}
+
+impl Stack {
+    fn with_stand_ins() -> Option<Self> {
+        ["docker", "debootstrap", "jaeger-all-in-one"]
+            .into_iter()
+            .try_for_each(|name| tools::find(name).map(drop))?;
+        let built = Path::new(env!("CARGO_BIN_EXE_berth")).parent().unwrap();
+        let needs = [
+            (rustix::process::geteuid().is_root(), "debootstrap needs root"),
+            (docker("info").code == Some(0), "Docker's daemon is not running"),
+            (
+                built.join("examples/otlp-relay").exists(),
+                "the relay is not built; run scripts/test",
+            ),
+        ];
+        if let Some((_, why)) = needs.into_iter().find(|(is_met, _)| !is_met) {
+            tools::cannot_run(why);
+            return None;
+        }
+        let images =
+            run(Command::new(tools::project_file("scripts/stand-ins")).arg(built), "").ok().stdout;
+        let (gateway, jaeger) = (tools::free_port(), tools::free_port());
+        // Small batches, so that the faults land among the commits.
+        let variables =
+            format!("{images}GATEWAY_PORT={gateway}\nJAEGER_PORT={jaeger}\nBERTH_BATCH_SIZE=8");
+        Some(Self {
+            project: format!("berthtest{}", std::process::id()),
+            variables: variables
+                .lines()
+                .filter_map(|line| line.split_once('='))
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect(),
+            home: tempfile::tempdir().unwrap(),
+            gateway: format!("http://127.0.0.1:{gateway}"),
+            jaeger: format!("http://127.0.0.1:{jaeger}"),
+        })
+    }
+
+    fn compose(&self, arguments: &str) -> Ran {
+        let mut command = Command::new(if which::which("docker-compose").is_ok() {
+            "docker-compose"
+        } else {
+            "docker"
+        });
+        command.args((command.get_program() == "docker").then_some("compose"));
+        command.current_dir(tools::project_file("")).args(["--project-name", &self.project]);
+        run(command.args(arguments.split(' ')).envs(self.variables.iter().cloned()), "")
+    }
+
+    fn berth(&self, arguments: &str, input: &str) -> Ran {
+        run(berth().args(arguments.split(' ')).env("XDG_CONFIG_HOME", self.home.path()), input)
+    }
+
+    fn containers(&self, service: &str) -> Vec<String> {
+        let labels = format!(
+            "--filter label=com.docker.compose.project={} --filter label=com.docker.compose.service={service}",
+            self.project
+        );
+        docker(&format!("ps --quiet {labels}")).ok().stdout.lines().map(str::to_owned).collect()
+    }
+
+    fn up(&self, allocators: usize) {
+        self.compose(&format!("up --detach --no-build --scale allocator={allocators}")).ok();
+        let services = [
+            "postgres",
+            "nats",
+            "jaeger",
+            "gateway",
+            "pod-assignment",
+            "queue-binding",
+            "device-registry",
+            "allocator",
+        ];
+        let containers = services.map(|service| self.containers(service));
+        assert_eq!(containers.each_ref().map(Vec::len), [1, 1, 1, 1, 1, 2, 1, allocators]);
+        let health = format!(
+            "inspect --format {{{{.State.Health.Status}}}} {}",
+            containers.concat().join(" ")
+        );
+        eventually("every container is healthy", || {
+            docker(&health).ok().stdout.lines().all(|state| state == "healthy").then_some(())
+        });
+    }
+
+    fn status(&self) -> Value {
+        self.berth("status -o json", "").json()
+    }
+
+    fn pods(&self) -> Vec<Value> {
+        self.berth("get pods -o json", "").items()
+    }
+
+    /// The leading instance, and its container, whose id is its host name.
+    fn leader(&self) -> Option<(Value, String)> {
+        let status = self.status();
+        let leader = status["services"]
+            .as_array()?
+            .iter()
+            .find(|service| service["instance"] == status["leader"])?;
+        Some((status["leader"].clone(), leader["monitor"].as_str()?.split(':').next()?.to_owned()))
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.compose("logs --no-color --tail 15").stdout);
+        }
+        self.compose("down --volumes --timeout 2");
+    }
+}
+
+fn places(pods: &[Value]) -> Vec<[&Value; 3]> {
+    pods.iter()
+        .map(|pod| {
+            [
+                &pod["metadata"]["uid"],
+                &pod["spec"]["nodeName"],
+                &pod["metadata"]["annotations"]["berth.dev/devices"],
+            ]
+        })
+        .collect()
+}
+
+#[test]
+fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
+    let Some(stack) = Stack::with_stand_ins() else { return };
+    stack.up(1);
+    let token = stack.compose("exec -T gateway cat /secrets/admin/token").ok().stdout;
+    stack.berth(&format!("login {}", stack.gateway), &token).ok();
+    assert_eq!(stack.compose("exec -T gateway id -u").ok().stdout.trim(), "65532");
+    for service in ["gateway", "jaeger", "postgres", "nats"] {
+        let published = docker(&format!("port {}", stack.containers(service)[0])).ok().stdout;
+        assert!(published.lines().all(|line| line.contains("-> 127.0.0.1:")), "{published}");
+    }
+
+    let first = lines(&[node("first", "cpu: 1"), pod("first", "cpu: 1")]);
+    let id = trace_id_in(&stack.berth("apply -f -", &first).ok().stdout);
+    eventually("the trace is in Jaeger", || {
+        paths_in_jaeger(&stack.jaeger, &id).filter(|paths| *paths == WHOLE_TRACE)
+    });
+    stack.berth("delete -f -", &first).ok();
+
+    stack.up(3);
+    let (nodes, pods) = (trace::nodes(1000), trace::pods(5000, Mix::Lab));
+    stack.berth("apply -f -", &nodes).ok();
+    let ((deposed, cut_off), victim) =
+        (eventually("one leads", || stack.leader()), stack.containers("allocator").remove(0));
+    let network = format!("{}_default", stack.project);
+    stack.berth("apply -f -", &pods).ok();
+    eventually("placement has begun", || (stack.status()["pods"]["running"] != 0).then_some(()));
+    docker(&format!("kill {victim}")).ok();
+    docker(&format!("network disconnect {network} {cut_off}")).ok();
+    assert_ne!(stack.status()["pods"]["pending"], 0, "the faults came too late to test anything");
+    let early = stack.pods();
+
+    eventually("the standby leads", || stack.leader().filter(|(leader, _)| *leader != deposed));
+    stack.compose("up --detach --no-build --no-deps --scale allocator=1 allocator").ok();
+    docker(&format!("network connect {network} {cut_off}")).ok();
+    stack.berth("wait pods --all --timeout 5m", "").ok();
+    let placed = stack.pods();
+    recount(&nodes, &pods, &placed);
+    assert!(
+        places(&early)
+            .into_iter()
+            .zip(places(&placed))
+            .all(|(early, late)| early[1].is_null() || early == late)
+    );
+    stack.berth("audit", "").ok();
+
+    let (_, successor) = eventually("one leads", || stack.leader());
+    docker(&format!("stop {successor}")).ok();
+    eventually("the one that was cut off can lead again", || {
+        stack.leader().filter(|(leader, _)| *leader == deposed)
+    });
+    assert!(!stack.compose("logs --no-color").ok().stdout.contains(token.trim()));
+
+    stack.compose("down").ok();
+    stack.up(1);
+    assert_eq!(places(&stack.pods()), places(&placed));
+    stack.berth("audit", "").ok();
+}

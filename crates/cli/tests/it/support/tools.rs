@@ -1,0 +1,35 @@
+//! Programs that some tests need, and the project's own files.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+pub fn project_file(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
+/// Fails under CI. Elsewhere it says so, past the test runner's capture of output.
+pub fn cannot_run(why: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    assert!(std::env::var_os("CI").is_none(), "{test} cannot run: {why}");
+    writeln!(std::io::stderr(), "\n!!! SKIPPED {test}: {why}\n").unwrap();
+}
+
+/// On the PATH, or where `scripts/setup-tests` puts it.
+pub fn find(name: &str) -> Option<PathBuf> {
+    let places = [
+        name.into(),
+        project_file("target/tools/bin").join(name),
+        Path::new("/usr/sbin").join(name),
+    ];
+    let found = places.into_iter().find_map(|place| which::which(place).ok());
+    if found.is_none() {
+        cannot_run(&format!("{name} is not installed; see scripts/setup-tests"));
+    }
+    found
+}
+
+/// Below the ports that Linux hands out by itself, so that it stays free for a moment.
+pub fn free_port() -> u16 {
+    let mut ports = std::iter::repeat_with(|| rand::random_range(10_000..32_000));
+    ports.find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+}
