@@ -18,7 +18,9 @@ use prost::Message;
 use serde_json::{Map, Value, json};
 
 #[derive(Clone)]
-struct Relay(Arc<dyn Fn(&[Value]) + Send + Sync>);
+struct Relay(Arc<Receiver>);
+
+type Receiver = dyn Fn(&[Value]) + Send + Sync;
 
 pub fn routes(take: impl Fn(&[Value]) + Send + Sync + 'static) -> Router {
     let relay = Relay(Arc::new(take));

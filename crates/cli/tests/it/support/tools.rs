@@ -11,7 +11,8 @@ pub fn project_file(path: &str) -> PathBuf {
 pub fn cannot_run(why: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     assert!(std::env::var_os("CI").is_none(), "{test} cannot run: {why}");
-    writeln!(std::io::stderr(), "\n!!! SKIPPED {test}: {why}\n").unwrap();
+    let notice = format!("\n!!! SKIPPED {test}: {why}\n\n");
+    std::io::stderr().write_all(notice.as_bytes()).unwrap();
 }
 
 /// On the PATH, or where `scripts/setup-tests` puts it.
