@@ -5,7 +5,6 @@ use std::ops::ControlFlow;
 use anyhow::ensure;
 use berth_gateway::api::{Event, Resource};
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 use super::columns::Layout;
 use super::kinds::{Target, is_namespaced, query, singular};
@@ -71,9 +70,8 @@ impl Get {
             name.unwrap_or_default()
         );
 
-        let objects = items.iter().map(|item: &Box<RawValue>| {
-            serde_json::from_str::<Value>(item.get()).unwrap_or_default()
-        });
+        let objects =
+            items.iter().map(|item| serde_json::from_str::<Value>(item.get()).unwrap_or_default());
         match self.output {
             Some(Format::Json) => output::print_json_list(objects),
             Some(Format::Yaml) => print_yaml_list(objects),
