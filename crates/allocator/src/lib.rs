@@ -7,5 +7,5 @@ mod observe;
 mod service;
 mod wire;
 
-pub use crate::core::{Core, Effect, Event};
+pub use crate::core::{Core, Effect, Event, Options};
 pub use service::start;

@@ -20,6 +20,7 @@ struct Metrics {
     batch: Histogram,
     commit: Histogram,
     conflicts: Counter,
+    evictions: Labelled<1, Counter>,
 }
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
@@ -44,11 +45,15 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
         "Planned groups that the commit's own check turned down",
         Counter::default(),
     ),
+    evictions: register("evictions", "Pods evicted, by cause", Labelled::default()),
 });
 
 /// So that they are there, at zero, before the first batch.
 pub fn register_metrics() {
-    LazyLock::force(&METRICS);
+    use berth_model::EvictionCause::{GangReleased, Overran, Preempted, QueueDrained, Reclaimed};
+    for cause in [Preempted, Reclaimed, Overran, GangReleased, QueueDrained] {
+        METRICS.evictions.get_or_create(&[("cause", format!("{cause:?}"))]).inc_by(0);
+    }
 }
 
 pub fn planned(groups: usize, pods: usize, took: Duration) {
@@ -74,6 +79,14 @@ pub fn committed<'a>(
     let seconds = |from, to: SystemTime| to.duration_since(from).unwrap_or_default().as_secs_f64();
     METRICS.commit.observe(seconds(planned, ended));
     METRICS.conflicts.inc_by(committed.placed.iter().filter(|placed| !**placed).count() as u64);
+    for (group, _) in groups.iter().zip(&committed.placed).filter(|(_, is_done)| **is_done) {
+        for eviction in &group.evictions {
+            METRICS.evictions.get_or_create(&[("cause", format!("{:?}", eviction.cause))]).inc();
+        }
+        if let Some(first) = group.evictions.first() {
+            tracing::info!(pods = group.evictions.len(), "evicted: {}", first.message);
+        }
+    }
     let add_commit = |parent: &Span| {
         let span = parent.child_since("commit", planned, []);
         span.set("db.system.name", "postgresql")

@@ -12,12 +12,18 @@ use tokio::task::JoinSet;
 
 use crate::observe::{self, Times};
 use crate::wire::{self, Shapes};
-use crate::{Core, Effect, Event};
+use crate::{Core, Effect, Event, Options};
 
 /// An idle replica stays warm, so that its first batch does not wait for it to read the cluster.
 const CATCH_UP_EVERY: Duration = Duration::from_secs(1);
 /// How many of the newest pods a starting allocator learns the mix from.
 const PODS_REMEMBERED: usize = 10_000;
+
+impl Options {
+    pub fn of(settings: &Settings) -> Self {
+        Self { policy: settings.policy, hold_percent: settings.hold_percent, ..Self::default() }
+    }
+}
 
 struct Allocator {
     core: Core,
@@ -35,7 +41,7 @@ pub async fn start(
 ) -> anyhow::Result<JoinSet<()>> {
     observe::register_metrics();
     let mut allocator = Allocator {
-        core: Core::new(settings.policy, 0),
+        core: Core::new(Options::of(settings)),
         feed: ledger.feed(),
         shapes: Shapes::default(),
         ledger,
@@ -93,21 +99,27 @@ impl Allocator {
             VecDeque::from(tokio::task::block_in_place(|| self.core.step(Event::Offered(batch))));
         observe::planned(groups, pods, planning.elapsed());
 
-        let (mut committed, mut traced) = (Ok(None), Vec::new());
+        let (mut committed, mut traced, mut did_more) = (Ok(None), Vec::new(), false);
         while let Some(effect) = effects.pop_front() {
             match effect {
-                Effect::Commit(groups) => {
+                Effect::Commit(plan) => {
+                    did_more = !plan.groups.iter().all(|group| group.only_places());
                     let (times, mut placed) =
                         (Times { received, planned: SystemTime::now() }, Vec::new());
-                    committed = self.ledger.commit(epoch, &groups).await.map(|done| {
-                        traced =
-                            observe::committed(&groups, &done, times, |id| self.core.node_name(id));
+                    committed = self.ledger.commit(epoch, &plan).await.map(|done| {
+                        traced = observe::committed(&plan.groups, &done, times, |id| {
+                            self.core.node_name(id)
+                        });
                         placed = done.placed;
                         done.transaction
                     });
                     effects.extend(self.core.step(Event::Committed(placed)));
                 }
-                Effect::Reread { nodes, queues } => self.feed.doubt_books(nodes, queues),
+                Effect::Reread { nodes, pods, holds } => {
+                    self.feed.doubt_books(nodes, []);
+                    self.feed.doubt_pods(pods);
+                    self.feed.doubt_holds(holds);
+                }
                 Effect::Answer(verdicts) => {
                     let transaction = committed?;
                     transaction.into_iter().for_each(|transaction| self.feed.skip(transaction));
@@ -115,6 +127,7 @@ impl Allocator {
                         verdicts: wire::verdicts(verdicts),
                         transaction,
                         traced,
+                        did_more,
                     });
                 }
             }

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use berth_bus::pb::batch_answer::{self, verdict::Outcome};
 use berth_bus::{Failure, pb, uuid_from};
 use berth_ledger::Ledger;
-use berth_model::{Batch, Group, HashMap, LaneId, Member, PodUid, Shape, Verdict};
+use berth_model::{
+    Batch, BindingKey, Group, HashMap, HoldOutlook, LaneId, MayHold, Member, Order, PodUid, Shape,
+    Verdict,
+};
 
 /// A lane's shape never changes, so the cache needs no invalidation, only a bound.
 const SHAPES_KEPT: usize = 20_000;
@@ -54,6 +57,9 @@ impl Shapes {
                     uid,
                     lane,
                     shape: self.0.get(&lane)?.clone(),
+                    duration: member
+                        .duration_millis
+                        .map(|millis| millis.min(berth_model::limits::DURATION_MILLIS)),
                     first_try: member.first_try,
                 })
             });
@@ -61,11 +67,33 @@ impl Shapes {
                 queue: group.queue.as_str().into(),
                 need: group.need as usize,
                 members: members.collect(),
+                priority: group.priority,
+                gang: group.gang.clone().map(gang),
+                waiting: group.waiting as usize,
+                may_hold: match group.may_hold() {
+                    pb::place_batch::MayHold::No => MayHold::No,
+                    pb::place_batch::MayHold::WithinBound => MayHold::WithinBound,
+                    pb::place_batch::MayHold::Always => MayHold::Always,
+                },
                 explain: group.explain,
             }
         };
-        Ok(Batch { groups: batch.groups.iter().map(group).collect() })
+        let orders = batch.orders.iter().map(order).collect::<Result<_, _>>()?;
+        Ok(Batch { orders, groups: batch.groups.iter().map(group).collect() })
     }
+}
+
+fn gang(pb::place_batch::Gang { namespace, name }: pb::place_batch::Gang) -> Arc<BindingKey> {
+    Arc::new(BindingKey { namespace, name })
+}
+
+fn order(order: &pb::place_batch::Order) -> Result<Order, Failure> {
+    use pb::place_batch::order::Kind;
+    Ok(match order.kind.clone().ok_or_else(|| Failure::invalid("orders: one is empty"))? {
+        Kind::EndHold(id) => Order::EndHold(PodUid(uuid_from("end_hold", &id)?)),
+        Kind::ReleaseGang(key) => Order::ReleaseGang(gang(key)),
+        Kind::Drain(queue) => Order::Drain(queue.into()),
+    })
 }
 
 /// Reasons make up most of an answer, which must fit in one message.
@@ -76,6 +104,8 @@ pub fn verdicts(verdicts: Vec<Verdict>) -> Vec<batch_answer::Verdict> {
     let verdict = |verdict| {
         let outcome = match verdict {
             Verdict::Retry => None,
+            Verdict::Done => Some(Outcome::Done(batch_answer::Nothing {})),
+            Verdict::Deferred => Some(Outcome::Deferred(batch_answer::Nothing {})),
             Verdict::Placed(uids) => Some(Outcome::Placed(batch_answer::Placed {
                 uids: uids.into_iter().map(|uid: PodUid| uid.0.into()).collect(),
             })),
@@ -87,6 +117,12 @@ pub fn verdicts(verdicts: Vec<Verdict>) -> Vec<batch_answer::Verdict> {
                 let refused = batch_answer::Refused {
                     waits_for_room: wait_for.room,
                     waits_for_quota: wait_for.quota,
+                    waits_for_victims: wait_for.victims,
+                    outranks_some: wait_for.outranks_some,
+                    wants_hold: wait_for.hold == HoldOutlook::Wanted,
+                    waits_for_held_nodes: wait_for.hold == HoldOutlook::Crowded,
+                    waits_until: wait_for.time,
+                    backfill_until: wait_for.backfill_until,
                     cause,
                     message,
                 };

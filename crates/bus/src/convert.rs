@@ -40,7 +40,9 @@ impl From<pb::Refusal> for Refusal {
 }
 
 impl From<Publication> for pb::Publication {
-    fn from(Publication { caller, call, stage, parts, documents }: Publication) -> Self {
+    fn from(
+        Publication { caller, call, stage, parts, documents, is_dry_run }: Publication,
+    ) -> Self {
         let caller = pb::Caller {
             administrator: caller.is_administrator(),
             name: caller.name,
@@ -52,6 +54,7 @@ impl From<Publication> for pb::Publication {
             parts,
             documents: documents as u64,
             caller: Some(caller),
+            dry_run: is_dry_run,
         }
     }
 }
@@ -76,6 +79,7 @@ impl TryFrom<pb::Publication> for Publication {
             call: uuid_from("call", &given.call)?,
             stage: uuid_from("stage", &given.stage)?,
             parts: given.parts,
+            is_dry_run: given.dry_run,
             documents: documents
                 .ok_or_else(|| Failure::invalid(berth_model::limits::too_many_objects()))?,
         })

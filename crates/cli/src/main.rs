@@ -11,7 +11,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    apply, audit, bundled, config, delete, get, health, login, serve, simulate, status, token, wait,
+    apply, audit, bundled, config, delete, describe, explain, get, health, login, queue, serve,
+    simulate, status, token, usage, wait,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -20,7 +21,7 @@ use crate::commands::{
     name = "berth",
     version,
     after_help = "Examples:
-    berth up --detach                    Start everything on this machine
+  berth up --detach                    Start everything on this machine
   berth example | berth apply -f -     Add nodes, queues and pods
   berth get pods -A -o wide            See where they went, and why any wait
   berth example | berth simulate -f -  Try the same with no servers"
@@ -38,7 +39,12 @@ enum Command {
     Apply(apply::Apply),
     Delete(delete::Delete),
     Get(get::Get),
+    Describe(describe::Describe),
+    Explain(explain::Explain),
     Wait(wait::Wait),
+    #[command(subcommand)]
+    Queue(queue::Queue),
+    Usage(usage::Usage),
     Status(status::Status),
     Audit(audit::Audit),
     Simulate(simulate::Simulate),
@@ -67,6 +73,10 @@ fn main() -> ExitCode {
         Command::Apply(command) => command.run(),
         Command::Delete(command) => command.run(),
         Command::Get(command) => command.run(),
+        Command::Describe(command) => command.run(),
+        Command::Explain(command) => command.run(),
+        Command::Queue(command) => command.run(),
+        Command::Usage(command) => command.run(),
         Command::Status(command) => command.run(),
         Command::Audit(command) => command.run(),
         Command::Simulate(command) => command.run(),

@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
 use berth_manifest::render::{LIST_END, LIST_START};
+pub use berth_model::format_span as span;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
@@ -120,19 +121,4 @@ pub fn percent(part: f64, whole: f64) -> String {
 /// With up to two decimals.
 pub fn number(value: f64) -> String {
     ((value * 100.0).round() / 100.0 + 0.0).to_string()
-}
-
-/// The two largest units, as kubectl shows an age.
-pub fn span(seconds: f64) -> String {
-    let whole = seconds as u64;
-    let two = |large: u64, large_unit, small: u64, small_unit| match whole % large / small {
-        0 => format!("{}{large_unit}", whole / large),
-        rest => format!("{}{large_unit}{rest}{small_unit}", whole / large),
-    };
-    match whole {
-        0..120 => format!("{}s", number(seconds)),
-        120..3600 => two(60, 'm', 1, 's'),
-        3600..172_800 => two(3600, 'h', 60, 'm'),
-        _ => two(86_400, 'd', 3600, 'h'),
-    }
 }

@@ -11,6 +11,9 @@ pub const DELETE: &str = "/v1/delete";
 pub const STATUS: &str = "/v1/status";
 pub const AUDIT: &str = "/v1/audit";
 pub const TOKENS: &str = "/v1/tokens";
+pub const EXPLAIN: &str = "/v1/explain";
+pub const USAGE: &str = "/v1/usage";
+pub const SNAPSHOT: &str = "/v1/snapshot";
 pub const WHOAMI: &str = "/v1/whoami";
 /// A UUID. A repeat of a call with the same one is answered, not run again.
 pub const CALL_ID_HEADER: &str = "idempotency-key";
@@ -27,11 +30,12 @@ pub enum Resource {
     QueueBindings,
     Rules,
     PriorityClasses,
+    Events,
     Changes,
 }
 
 impl Resource {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Nodes,
         Self::Devices,
         Self::Pods,
@@ -40,6 +44,7 @@ impl Resource {
         Self::QueueBindings,
         Self::Rules,
         Self::PriorityClasses,
+        Self::Events,
         Self::Changes,
     ];
 
@@ -53,6 +58,7 @@ impl Resource {
             Self::QueueBindings => "queuebindings",
             Self::Rules => "rules",
             Self::PriorityClasses => "priorityclasses",
+            Self::Events => "events",
             Self::Changes => "changes",
         }
     }
@@ -70,6 +76,40 @@ pub struct Changed {
     /// Set if the call is being traced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trace_id: Option<String>,
+    /// Set for a dry run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<schemas::Forecast>)]
+    pub forecast: Option<berth_simulator::Forecast>,
+}
+
+/// GPU time over a period.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Usage {
+    /// RFC 3339.
+    pub since: String,
+    pub until: String,
+    pub items: Vec<UsageItem>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UsageItem {
+    pub queue: String,
+    pub namespace: String,
+    /// Empty for nodes that name none.
+    pub model: String,
+    pub gpu_hours: f64,
+}
+
+/// For `berth simulate --live`. Only the same version of Berth can read `state`.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LiveState {
+    pub version: String,
+    pub policy: String,
+    pub hold_percent: f64,
+    #[schema(value_type = Object)]
+    pub state: berth_model::Snapshot,
 }
 
 /// The body of every error.

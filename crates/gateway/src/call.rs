@@ -31,6 +31,7 @@ pub struct Call<'a> {
     open: BTreeMap<Content, Vec<u8>>,
     parts: Vec<Content>,
     only_nodes: bool,
+    is_dry_run: bool,
 }
 
 impl<'a> Call<'a> {
@@ -43,7 +44,13 @@ impl<'a> Call<'a> {
             open: BTreeMap::new(),
             parts: Vec::new(),
             only_nodes: true,
+            is_dry_run: false,
         }
+    }
+
+    /// It gets an id of its own, so that its answer is never taken for the real call's.
+    pub fn make_dry(&mut self) {
+        (self.is_dry_run, self.id) = (true, Uuid::now_v7());
     }
 
     pub async fn add(
@@ -95,6 +102,7 @@ impl<'a> Call<'a> {
                 stage: self.stage,
                 parts: self.parts.len() as u32,
                 documents,
+                is_dry_run: self.is_dry_run,
             }
             .into(),
         );

@@ -7,6 +7,7 @@ pub mod api;
 mod auth;
 mod call;
 mod error;
+mod foresight;
 mod lines;
 mod listen;
 mod lists;
@@ -17,6 +18,7 @@ mod roster;
 mod routes;
 mod schemas;
 mod tokens;
+mod usage;
 mod watch;
 mod writes;
 
@@ -38,6 +40,9 @@ struct Gateway {
     roster: Arc<Roster>,
     rates: Rates,
     long_reads: Arc<Semaphore>,
+    forecasts: Arc<Semaphore>,
+    /// The allocators', which forecasts take to be this gateway's too.
+    options: berth_simulator::Options,
     watchers: Watchers,
     enforce_rules: bool,
     shutdown: Shutdown,
@@ -69,6 +74,8 @@ pub async fn start(
         roster,
         rates: Rates::new(settings.calls_per_second),
         long_reads: Arc::new(Semaphore::new(lists::LONG_READS_MAX)),
+        forecasts: Arc::new(Semaphore::new(foresight::AT_ONCE)),
+        options: berth_simulator::Options::of(settings),
         watchers: Watchers::default(),
         enforce_rules: settings.enforce_rules,
         shutdown: shutdown.clone(),

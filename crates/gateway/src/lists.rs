@@ -42,7 +42,7 @@ impl Gateway {
 pub struct Selection {
     /// Default: every namespace that the token may see.
     namespace: Option<String>,
-    /// For devices, a node's name; for changes, the name of what was changed.
+    /// For devices, a node's name; for events, a pod's; for changes, the name of what was changed.
     name: Option<String>,
     /// The size of a page. Without it, the whole list is given, as of one moment.
     #[param(minimum = 1, maximum = 5000)]
@@ -80,10 +80,14 @@ pub async fn objects(
         Resource::Devices => rendered(ledger.devices(filter), render::device),
         Resource::Pods => rendered(ledger.pods(filter), render::pod),
         Resource::Jobs => rendered(ledger.jobs(filter), render::job),
-        Resource::Queues => rendered(ledger.queues(filter), render::queue),
+        Resource::Queues => rendered(ledger.queues(filter).await?, render::queue),
         Resource::QueueBindings => rendered(ledger.bindings(filter, None), render::binding),
         Resource::Rules => rendered(ledger.rule_records(filter), render::rule),
-        Resource::PriorityClasses => rendered(ledger.priority_classes(filter), render::stored),
+        Resource::PriorityClasses => rendered(
+            ledger.stored_objects(berth_model::Kind::PriorityClass, filter),
+            render::stored,
+        ),
+        Resource::Events => rendered(ledger.events(filter), render::event),
         Resource::Changes => rendered(ledger.changes(filter), render::change),
     })
 }
@@ -95,7 +99,7 @@ fn key_in(cursor: &str) -> Result<Key, ApiError> {
         .ok_or_else(|| ApiError::bad_request("continue: is not the metadata.continue of a page"))
 }
 
-/// Lists objects by namespace and name; changes, oldest first.
+/// Lists objects by namespace and name; events and changes, oldest first.
 #[utoipa::path(
     get,
     path = "/v1/{resource}",

@@ -20,8 +20,12 @@ pub fn visible(
         .try_for_each(|namespace| caller.check_namespace(namespace))
         .map_err(ApiError::forbidden)?;
     let own = Some(caller.namespaces.clone()).filter(|own| !own.is_empty());
-    let mut filter =
-        Filter { namespaces: namespace.map(|one| vec![one]).or(own), name, ..Filter::default() };
+    let mut filter = Filter {
+        namespaces: namespace.map(|one| vec![one]).or(own.clone()),
+        visible: own,
+        name,
+        ..Filter::default()
+    };
     if caller.role == TokenRole::Node {
         let node = caller.node.clone().unwrap_or_default();
         match resource {

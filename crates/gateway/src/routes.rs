@@ -13,7 +13,7 @@ use utoipa_axum::routes;
 
 use crate::api::{Problem, Resource};
 use crate::error::{ApiError, as_problem};
-use crate::{Gateway, auth, lists, observe, overview, tokens, watch, writes};
+use crate::{Gateway, auth, foresight, lists, observe, overview, tokens, usage, watch, writes};
 
 /// For bodies that are read whole. `apply` and `delete` stream theirs, under limits of their own.
 const BODY_BYTES_MAX: usize = 64 << 10;
@@ -31,6 +31,9 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(writes::delete))
         .routes(routes!(lists::list))
         .routes(routes!(watch::watch))
+        .routes(routes!(foresight::explain))
+        .routes(routes!(foresight::snapshot))
+        .routes(routes!(usage::usage))
         .routes(routes!(overview::status))
         .routes(routes!(overview::audit, overview::fix))
         .routes(routes!(overview::targets))

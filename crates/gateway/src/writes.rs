@@ -34,29 +34,50 @@ fn begin<'a>(
     ))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct ApplyOptions {
+    /// Change nothing, and say where the new pods would go and whom they would evict.
+    #[serde(default)]
+    dry_run: bool,
+}
+
 /// Creates or updates objects, all of them or none.
 ///
 /// The body is one object as `application/json`, or any number, one a line, as `application/x-ndjson`.
 #[utoipa::path(
     post,
     path = api::APPLY,
-    params(("idempotency-key" = Option<String>, Header, format = "uuid", description = "A repeat with the same one is answered, not run again.")),
+    params(ApplyOptions, ("idempotency-key" = Option<String>, Header, format = "uuid", description = "A repeat with the same one is answered, not run again.")),
     request_body(content((schemas::Manifest = "application/json"), (String = "application/x-ndjson"))),
     responses((status = OK, body = Changed))
 )]
 pub async fn apply(
     State(gateway): Shared,
     Extension(session): Extension<Session>,
+    Query(ApplyOptions { dry_run }): Query<ApplyOptions>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Changed>, ApiError> {
     let (writer, mut call) = begin(&gateway, &session, &headers)?;
     let (mut lines, mut intake) = (Lines::new(&headers, body)?, Intake::default());
+    let mut kept = Vec::new();
+    if dry_run {
+        call.make_dry();
+    }
     let staged = async {
         while let Some(line) = lines.next().await? {
             if let Some(object) = intake.admit(line)? {
                 writer.check_object(&object)?;
                 call.add(Content::of(&object), object.key.kind == Kind::Node, &object).await?;
+                if dry_run && kept.len() >= limits::DRY_RUN_OBJECTS {
+                    let cause = format!(
+                        "a dry run takes at most {} objects; `berth simulate --live` takes more",
+                        limits::DRY_RUN_OBJECTS
+                    );
+                    return Err(Fault::new("", cause).of(object.index, &object.key).into());
+                }
+                kept.extend(dry_run.then_some(object));
             }
         }
         Ok(intake.documents())
@@ -65,7 +86,22 @@ pub async fn apply(
     lines.drain().await;
     let mut answer = call.finish(staged).await?;
     answer.warnings.append(&mut intake.warnings);
-    Ok(changed("applied", writer.caller, answer))
+    if !dry_run {
+        return Ok(changed("applied", writer.caller, answer));
+    }
+    kept.retain(|object| {
+        match answer.results.as_bytes().get(object.index).and_then(|own| Change::of_letter(*own)) {
+            Some(Change::Created) => true,
+            Some(Change::Configured) => object.pod().is_none(),
+            _ => false,
+        }
+    });
+    // As in a real apply, what only a simulation heeds is passed over.
+    for pod in kept.iter_mut().filter_map(berth_model::Object::pod_mut) {
+        (pod.submit_at_millis, pod.runs_for_millis) = (0, None);
+    }
+    let forecast = Some(gateway.forecast(writer.caller, kept).await?);
+    Ok(Json(Changed { forecast, ..changed("tried", writer.caller, answer).0 }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -124,7 +160,12 @@ fn changed(verb: &str, caller: &Caller, Answer { results, mut warnings }: Answer
     warnings.sort_by_key(|warning| warning.index);
     let results =
         results.bytes().filter_map(Change::of_letter).map(|change| change.word().into()).collect();
-    Json(Changed { results, warnings, trace_id: span.trace_id().filter(|_| span.is_exported()) })
+    Json(Changed {
+        results,
+        warnings,
+        trace_id: span.trace_id().filter(|_| span.is_exported()),
+        forecast: None,
+    })
 }
 
 /// Mixed with the token's name, so that nobody can be given, or can spoil, another's answer.

@@ -86,8 +86,11 @@ async fn recount_books(connection: &mut PgConnection, audit: &mut Audit) -> Resu
     queues.sort_by(|a, b| a.0.cmp(&b.0));
     (audit.nodes, audit.queues) = (nodes.len() as u64, queues.len() as u64);
     let by_id: HashMap<NodeId, _> = nodes.iter().map(|(id, _, book)| (*id, book.clone())).collect();
-    let mut recounted =
-        Locked::of(Books { nodes: by_id, queues: queues.iter().cloned().collect() });
+    let mut recounted = Locked::of(Books {
+        nodes: by_id,
+        queues: queues.iter().cloned().collect(),
+        ..Books::default()
+    });
 
     let books = &mut recounted.books;
     books.queues.values_mut().for_each(|book| book.used = Amounts::default());
@@ -96,7 +99,7 @@ async fn recount_books(connection: &mut PgConnection, audit: &mut Audit) -> Resu
         book.cards.iter_mut().for_each(|card| card.used = CardUse::default());
     }
     let claims = sqlx::query_as(
-        "SELECT pod, queue, node, resources::text, cards::text, gpu_micros FROM claims",
+        "SELECT pod, queue, node, resources::text, cards::text, gpu_micros, model FROM claims",
     );
     let mut claims = claims.fetch(connection);
     while let Some(claim) = claims.try_next().await.step("reading claims")? as Option<ClaimRow> {

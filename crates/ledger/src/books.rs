@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::{Books, Card, CardUse, NodeBook, NodeId, QueueBook};
+use berth_model::{Books, Capacity, Card, CardUse, MICROS_PER_GPU, NodeBook, NodeId, QueueBook};
 use sqlx::PgConnection;
 
 use crate::Result;
@@ -13,9 +13,9 @@ pub async fn read_nodes(
     connection: &mut PgConnection,
     ids: Option<&[i64]>,
 ) -> Result<Vec<(NodeId, String, NodeBook)>> {
-    type Row = (i64, String, i64, String, String, Vec<(String, i64, bool, i64, i64, i64)>);
+    type Row = (i64, String, i64, String, String, String, Vec<(String, i64, bool, i64, i64, i64)>);
     let rows: Vec<Row> = sqlx::query_as(
-        "SELECT id, name, generation, capacity::text, used::text, ARRAY(
+        "SELECT id, name, generation, model, capacity::text, used::text, ARRAY(
              SELECT (d.id, memory_mib, present, used_milli, used_memory_mib, used_whole)
              FROM devices d WHERE d.node = n.id ORDER BY slot
          )
@@ -31,7 +31,7 @@ pub async fn read_nodes(
         present,
         used: CardUse { milli, memory_mib, whole },
     };
-    let book = |(id, name, generation, capacity, used, cards): Row| {
+    let book = |(id, name, generation, model, capacity, used, cards): Row| {
         let cards = cards.into_iter().map(card).collect();
         Ok((
             NodeId(id),
@@ -41,6 +41,7 @@ pub async fn read_nodes(
                 capacity: from_json(&capacity)?,
                 used: from_json(&used)?,
                 cards,
+                model: model.into(),
             },
         ))
     };
@@ -48,7 +49,7 @@ pub async fn read_nodes(
 }
 
 pub async fn read_queues(connection: &mut PgConnection) -> Result<Vec<(String, QueueBook)>> {
-    let rows = sqlx::query_as("SELECT name, limits::text, used::text FROM queue_books");
+    let rows = sqlx::query_as("SELECT name, parent, limits::text, used::text FROM queue_books");
     rows.fetch_all(connection)
         .await
         .step("reading queues' books")?
@@ -57,8 +58,27 @@ pub async fn read_queues(connection: &mut PgConnection) -> Result<Vec<(String, Q
         .collect()
 }
 
-fn queue_book((name, limit, used): (String, String, String)) -> Result<(String, QueueBook)> {
-    Ok((name, QueueBook { limit: from_json(&limit)?, used: from_json(&used)? }))
+fn queue_book(
+    (name, parent, limit, used): (String, Option<String>, String, String),
+) -> Result<(String, QueueBook)> {
+    Ok((name, QueueBook { parent, limit: from_json(&limit)?, used: from_json(&used)? }))
+}
+
+/// What the nodes offer together.
+pub async fn read_capacity(connection: &mut PgConnection) -> Result<Capacity> {
+    let rows = sqlx::query_as(
+        "SELECT model, capacity::text, count(*), sum((SELECT count(*) FROM devices WHERE node = n.id AND present))::bigint
+         FROM node_books n WHERE generation > 0 GROUP BY model, capacity",
+    );
+    let rows: Vec<(String, String, i64, i64)> =
+        rows.fetch_all(connection).await.step("summing the nodes")?;
+    let mut capacity = Capacity::default();
+    for (model, each, nodes, cards) in rows {
+        capacity.nodes += nodes as usize;
+        capacity.amounts.add_all(&from_json(&each)?, nodes.into());
+        capacity.amounts.add_gpus(&model, i128::from(cards) * MICROS_PER_GPU);
+    }
+    Ok(capacity)
 }
 
 /// Books that this transaction may change. [`Locked::store`] writes what differs.
@@ -73,7 +93,8 @@ impl Locked {
         Self { before: books.clone(), books }
     }
 
-    /// Takes the rows in a fixed order, so that writers queue and never deadlock.
+    /// Takes the rows in a fixed order, so that writers queue and never deadlock. A queue's
+    /// ancestors are taken with it.
     pub async fn take(
         connection: &mut PgConnection,
         queues: BTreeSet<&str>,
@@ -82,7 +103,11 @@ impl Locked {
         let mut books = Books::default();
         if !queues.is_empty() {
             let rows = sqlx::query_as(
-                "SELECT name, limits::text, used::text FROM queue_books WHERE name = ANY ($1) ORDER BY name FOR NO KEY UPDATE",
+                "WITH RECURSIVE wanted (name) AS (
+                     SELECT unnest($1::text[]) COLLATE \"C\" UNION SELECT parent FROM queue_books JOIN wanted USING (name)
+                 )
+                 SELECT name, parent, limits::text, used::text FROM queue_books
+                 WHERE name = ANY (ARRAY(SELECT name FROM wanted)) ORDER BY name FOR NO KEY UPDATE",
             );
             let rows = rows
                 .bind(Vec::from_iter(queues))
@@ -105,6 +130,29 @@ impl Locked {
                 .collect();
         }
         Ok(Self::of(books))
+    }
+
+    /// Sums what is used below each locked queue that has a limit. Whatever is placed down there
+    /// locks that queue too, so the sum cannot rise meanwhile.
+    pub async fn sum_below_limits(&mut self, connection: &mut PgConnection) -> Result<()> {
+        let limited = self.books.queues.iter().filter(|(_, book)| !book.limit.is_empty());
+        let limited: Vec<&str> = limited.map(|(name, _)| name.as_str()).collect();
+        if limited.is_empty() {
+            return Ok(());
+        }
+        let rows = sqlx::query_as(
+            "WITH RECURSIVE below (top, name, used) AS (
+                 SELECT parent, name, used FROM queue_books WHERE parent = ANY ($1)
+                 UNION SELECT top, q.name, q.used FROM below JOIN queue_books q ON q.parent = below.name
+             )
+             SELECT top, used::text FROM below",
+        );
+        let rows: Vec<(String, String)> =
+            rows.bind(limited).fetch_all(connection).await.step("summing child queues")?;
+        for (top, used) in rows {
+            self.books.below.entry(top).or_default().add_all(&from_json(&used)?, 1);
+        }
+        Ok(())
     }
 
     pub async fn store(&self, connection: &mut PgConnection) -> Result<()> {
@@ -131,12 +179,14 @@ impl Locked {
         let cards: Vec<(i64, i32, &Card)> = cards.collect();
         sqlx::query(
             "WITH queues AS (
-                 UPDATE queue_books q SET limits = new.limits::jsonb, used = new.used::jsonb
-                 FROM unnest($1::text[], $2::text[], $3::text[]) AS new (name, limits, used) WHERE q.name = new.name
+                 UPDATE queue_books q SET limits = new.limits::jsonb, used = new.used::jsonb, parent = new.parent
+                 FROM unnest($1::text[], $2::text[], $3::text[], $16::text[]) AS new (name, limits, used, parent)
+                 WHERE q.name = new.name
              ), nodes AS (
                  UPDATE node_books n
-                 SET generation = new.generation, capacity = coalesce(new.capacity::jsonb, n.capacity), used = new.used::jsonb
-                 FROM unnest($4::bigint[], $5::bigint[], $6::text[], $7::text[]) AS new (id, generation, capacity, used)
+                 SET generation = new.generation, capacity = coalesce(new.capacity::jsonb, n.capacity), used = new.used::jsonb,
+                     model = new.model
+                 FROM unnest($4::bigint[], $5::bigint[], $6::text[], $7::text[], $17::text[]) AS new (id, generation, capacity, used, model)
                  WHERE n.id = new.id
              )
              INSERT INTO devices (node, slot, id, memory_mib, present, used_milli, used_memory_mib, used_whole)
@@ -160,6 +210,8 @@ impl Locked {
         .bind(column(&cards, |(.., card)| card.used.milli))
         .bind(column(&cards, |(.., card)| card.used.memory_mib))
         .bind(column(&cards, |(.., card)| card.used.whole))
+        .bind(column(&queues, |(_, book)| book.parent.as_deref()))
+        .bind(column(&nodes, |(_, book)| &*book.model))
         .execute(connection)
         .await
         .map(drop)

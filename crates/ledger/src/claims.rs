@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use berth_model::{NodeId, Placement};
-use sqlx::PgConnection;
+use berth_model::{Claim, HashMap, NodeId, Placement, PodUid, Terms};
+use futures_util::TryStreamExt;
+use sqlx::{PgConnection, Row};
 use uuid::Uuid;
 
 use crate::Result;
@@ -19,16 +20,18 @@ pub struct NewClaim<'a> {
     pub duration_ms: Option<i64>,
     pub queue: &'a str,
     pub placement: &'a Placement,
+    pub terms: Terms,
 }
 
 pub async fn insert(connection: &mut PgConnection, claims: &[NewClaim<'_>]) -> Result<()> {
     for claims in claims.chunks(ROWS_AT_ONCE) {
         sqlx::query(
-            "INSERT INTO claims (pod, attempt, node, queue, resources, cards, gpu_micros, grants, ends_at)
-             SELECT pod, attempt, node, queue, resources::jsonb, cards::jsonb, gpu_micros, grants,
+            "INSERT INTO claims (pod, attempt, node, queue, resources, cards, gpu_micros, grants, model, terms, ends_at)
+             SELECT pod, attempt, node, queue, resources::jsonb, cards::jsonb, gpu_micros, grants, model, terms,
                     now() + duration_ms * interval '1 ms'
-             FROM unnest($1::uuid[], $2::int[], $3::bigint[], $4::text[], $5::text[], $6::text[], $7::bigint[], $8::text[], $9::bigint[])
-               AS new (pod, attempt, node, queue, resources, cards, gpu_micros, grants, duration_ms)",
+             FROM unnest($1::uuid[], $2::int[], $3::bigint[], $4::text[], $5::text[], $6::text[], $7::bigint[], $8::text[],
+                         $9::bigint[], $10::text[], $11::text[])
+               AS new (pod, attempt, node, queue, resources, cards, gpu_micros, grants, duration_ms, model, terms)",
         )
         .bind(column(claims, |claim| claim.pod))
         .bind(column(claims, |claim| claim.attempt))
@@ -39,6 +42,8 @@ pub async fn insert(connection: &mut PgConnection, claims: &[NewClaim<'_>]) -> R
         .bind(column(claims, |claim| claim.placement.gpu_micros as i64))
         .bind(column(claims, |claim| to_json(&claim.placement.grants)))
         .bind(column(claims, |claim| claim.duration_ms))
+        .bind(column(claims, |claim| &*claim.placement.model))
+        .bind(column(claims, |claim| to_json(&claim.terms)))
         .execute(&mut *connection)
         .await
         .step("recording claims")?;
@@ -55,6 +60,10 @@ pub struct ClaimRow {
     resources: String,
     cards: String,
     gpu_micros: i64,
+    model: String,
+    /// Given only by [`retire`].
+    #[sqlx(default)]
+    pub was_evicted: bool,
 }
 
 impl ClaimRow {
@@ -65,6 +74,7 @@ impl ClaimRow {
             resources: Arc::new(from_json(&self.resources)?),
             cards: from_json(&self.cards)?,
             gpu_micros: self.gpu_micros.into(),
+            model: self.model.as_str().into(),
             grants: Vec::new(),
         })
     }
@@ -74,11 +84,11 @@ impl ClaimRow {
 pub async fn retire(connection: &mut PgConnection, pods: &[Uuid]) -> Result<Vec<ClaimRow>> {
     sqlx::query_as(
         "WITH gone AS (DELETE FROM claims WHERE pod = ANY ($1) RETURNING *), kept AS (
-             INSERT INTO claim_history (pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at)
-             SELECT pod, gone.attempt, p.namespace, gone.queue, n.name, resources, gpu_micros, placed_at
+             INSERT INTO claim_history (pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at, model, eviction)
+             SELECT pod, gone.attempt, p.namespace, gone.queue, n.name, resources, gpu_micros, placed_at, gone.model, eviction
              FROM gone JOIN pods p ON p.uid = gone.pod JOIN node_books n ON n.id = gone.node
          )
-         SELECT pod, queue, node, resources::text, cards::text, gpu_micros FROM gone",
+         SELECT pod, queue, node, resources::text, cards::text, gpu_micros, model, eviction IS NOT NULL AS was_evicted FROM gone",
     )
     .bind(pods)
     .fetch_all(connection)
@@ -91,4 +101,52 @@ pub async fn retire(connection: &mut PgConnection, pods: &[Uuid]) -> Result<Vec<
 pub async fn placed_among(connection: &mut PgConnection, pods: &[Uuid]) -> Result<Vec<Uuid>> {
     let placed = sqlx::query_scalar("SELECT pod FROM claims WHERE pod = ANY ($1)").bind(pods);
     placed.fetch_all(connection).await.step("looking for claims")
+}
+
+/// The claims of `pods`, or all. What many of them repeat is kept once.
+pub async fn read(connection: &mut PgConnection, pods: Option<&[Uuid]>) -> Result<Vec<Arc<Claim>>> {
+    fn shared<T: Clone>(
+        known: &mut HashMap<String, T>,
+        text: &str,
+        make: fn(&str) -> Result<T>,
+    ) -> Result<T> {
+        if !known.contains_key(text) {
+            known.insert(text.to_owned(), make(text)?);
+        }
+        Ok(known[text].clone())
+    }
+    let rows = sqlx::query(concat!(
+        "SELECT pod, queue, node, resources::text, cards::text, gpu_micros, model, terms, ",
+        millis!("placed_at"),
+        ", ",
+        millis!("ends_at"),
+        ", ",
+        millis!("leaves_at"),
+        " FROM claims WHERE $1::uuid[] IS NULL OR pod = ANY ($1)"
+    ));
+    let mut rows = rows.bind(pods).fetch(connection);
+    let (mut claims, mut names, mut resources, mut terms) =
+        <(Vec<_>, HashMap<_, _>, HashMap<_, _>, HashMap<_, _>)>::default();
+    while let Some(row) = rows.try_next().await.step("reading claims")? {
+        let time = |column| row.get::<Option<i64>, usize>(column).map(|millis| millis as u64);
+        let placement = Placement {
+            node: NodeId(row.get(2)),
+            generation: 0,
+            resources: shared(&mut resources, row.get(3), from_json)?,
+            cards: from_json(row.get(4))?,
+            gpu_micros: row.get::<i64, _>(5).into(),
+            model: shared(&mut names, row.get(6), |name| Ok(Arc::<str>::from(name)))?,
+            grants: Vec::new(),
+        };
+        claims.push(Arc::new(Claim {
+            pod: PodUid(row.get(0)),
+            queue: shared(&mut names, row.get(1), |name| Ok(name.into()))?,
+            placement,
+            terms: shared(&mut terms, row.get(7), from_json)?,
+            started: time(8).unwrap_or_default(),
+            ends: time(9),
+            leaves: time(10),
+        }));
+    }
+    Ok(claims)
 }

@@ -1,6 +1,8 @@
-//! The write that places pods.
+//! The write that places pods, evicts them and holds room.
 
-use berth_model::{HashMap, LaneId, PlannedGroup};
+use std::collections::BTreeMap;
+
+use berth_model::{HashMap, HashSet, Hold, LaneId, Plan, PlannedGroup, PodUid};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
@@ -9,7 +11,7 @@ use crate::claims::{self, NewClaim};
 use crate::error::{Step, within};
 use crate::journal::Entry;
 use crate::leadership::hold_epoch;
-use crate::{Epoch, Ledger, Result};
+use crate::{Epoch, Ledger, Result, evictions, holds};
 
 const COMMIT_WITHIN: std::time::Duration = std::time::Duration::from_secs(30);
 
@@ -25,7 +27,7 @@ pub struct Started {
 #[derive(Default)]
 pub struct Committed {
     pub started: Vec<Started>,
-    /// For each group, whether all of it was placed. If not, none of it was.
+    /// For each group, whether all of it was done. If not, none of it was.
     pub placed: Vec<bool>,
     /// `None` if nothing was written.
     pub transaction: Option<i64>,
@@ -45,77 +47,150 @@ struct WaitingPod {
 impl Ledger {
     /// Checks each group again against the locked rows, and commits those that pass. After an
     /// error it is unknown whether they were committed.
-    pub async fn commit(&self, epoch: Epoch, groups: &[PlannedGroup]) -> Result<Committed> {
-        within(COMMIT_WITHIN, self.try_commit(epoch, groups)).await
+    pub async fn commit(&self, epoch: Epoch, plan: &Plan) -> Result<Committed> {
+        within(COMMIT_WITHIN, self.try_commit(epoch, plan)).await
     }
 
-    async fn try_commit(&self, epoch: Epoch, groups: &[PlannedGroup]) -> Result<Committed> {
-        let members = || groups.iter().flat_map(|group| &group.members);
-        let uids: Vec<Uuid> = members().map(|(member, _)| member.uid.0).collect();
-        let queues = groups.iter().map(|group| &*group.queue).collect();
-        let nodes = members().map(|(_, placement)| placement.node).collect();
+    async fn try_commit(&self, epoch: Epoch, Plan { edition, groups }: &Plan) -> Result<Committed> {
+        let placed =
+            || groups.iter().flat_map(|group| &group.members).map(|(member, at)| (member.uid, at));
+        let held = groups.iter().flat_map(|group| &group.hold).flat_map(|hold| &hold.members);
+        let (uids, nodes): (Vec<Uuid>, _) = placed()
+            .chain(held.map(|(uid, at)| (*uid, at)))
+            .map(|(uid, at)| (uid.0, at.node))
+            .unzip();
+        let victims: Vec<Uuid> =
+            groups.iter().flat_map(|group| &group.evictions).map(|own| own.pod.0).collect();
+        let queues = groups
+            .iter()
+            .filter(|group| !group.members.is_empty())
+            .map(|group| &*group.queue)
+            .collect();
+        let only_places = groups.iter().all(PlannedGroup::only_places);
 
         let mut tx = self.pool.begin().await.step("beginning a commit")?;
         hold_epoch(&mut tx, epoch).await?;
-        let mut waiting = lock_waiting(&mut tx, &uids).await?;
+        let waiting = lock_waiting(&mut tx, &[&uids[..], &victims].concat()).await?;
         let mut locked = Locked::take(&mut tx, queues, nodes).await?;
+        locked.sum_below_limits(&mut tx).await?;
+        let evictable = if victims.is_empty() {
+            HashSet::default()
+        } else {
+            evictions::evictable_among(&mut tx, &victims).await?
+        };
+        let is_current = holds::edition(&mut tx, !only_places).await? == *edition;
 
-        let (mut placed, mut new_claims) =
-            (Vec::with_capacity(groups.len()), Vec::with_capacity(uids.len()));
-        let mut started = Vec::with_capacity(uids.len());
+        let mut check =
+            Check { waiting, evictable, locked, claims: Vec::new(), started: Vec::new() };
+        let mut done: Vec<bool> = Vec::with_capacity(groups.len());
+        let mut any_failed = false;
         for (at, group) in groups.iter().enumerate() {
-            // Taking each pod out as it is met also catches one that is listed twice.
-            let pods = group.members.iter().map(|(member, _)| {
-                waiting.remove(&member.uid.0).filter(|pod| LaneId(pod.lane) == member.lane)
-            });
-            let pods: Option<Vec<WaitingPod>> = pods.collect();
-            let pods = pods.filter(|_| locked.books.try_book(group));
-            placed.push(pods.is_some());
-            for (member, (pod, (_, placement))) in
-                pods.into_iter().flatten().zip(&group.members).enumerate()
-            {
-                let WaitingPod {
-                    uid: pod,
-                    attempt,
-                    duration_ms,
-                    waited_seconds,
-                    trace,
-                    traced_name,
-                    ..
-                } = pod;
-                started.push(Started {
-                    position: (at, member),
-                    waited_seconds,
-                    trace: trace.zip(traced_name),
-                });
-                new_claims.push(NewClaim {
-                    pod,
-                    attempt,
-                    duration_ms,
-                    queue: &group.queue,
-                    placement,
-                });
-            }
+            // Victims and holds were chosen on the strength of all that came before them.
+            let may_rest_on_failure =
+                any_failed && (group.hold.is_some() || !group.evictions.is_empty());
+            done.push(is_current && !may_rest_on_failure && check.passes(at, group));
+            any_failed |= !done[at];
         }
-        if new_claims.is_empty() {
+        let groups: Vec<&PlannedGroup> = groups
+            .iter()
+            .zip(&done)
+            .filter(|(_, is_done)| **is_done)
+            .map(|(group, _)| group)
+            .collect();
+        if groups.is_empty() {
             tx.rollback().await.step("rolling back")?;
-            return Ok(Committed { placed, ..Committed::default() });
+            return Ok(Committed { placed: done, ..Committed::default() });
         }
 
-        locked.store(&mut tx).await?;
-        claims::insert(&mut tx, &new_claims).await?;
-        let transaction = entry_for(&new_claims).write(&mut tx).await?;
+        check.locked.store(&mut tx).await?;
+        claims::insert(&mut tx, &check.claims).await?;
+        let mut entry = entry_for(&check.claims);
+        if !groups.iter().all(|group| group.only_places()) {
+            evict_and_hold(&mut tx, &groups, &mut entry).await?;
+        }
+        let transaction = entry.write(&mut tx).await?;
         tx.commit().await.step("committing placements")?;
-        Ok(Committed { placed, started, transaction: Some(transaction) })
+        Ok(Committed { placed: done, started: check.started, transaction: Some(transaction) })
     }
 }
 
+/// The locked rows, as the groups that have passed so far leave them.
+struct Check<'p> {
+    waiting: HashMap<Uuid, WaitingPod>,
+    evictable: HashSet<Uuid>,
+    locked: Locked,
+    claims: Vec<NewClaim<'p>>,
+    started: Vec<Started>,
+}
+
+impl<'p> Check<'p> {
+    fn passes(&mut self, at: usize, group: &'p PlannedGroup) -> bool {
+        let is_as_planned = |(uid, placement): &(PodUid, berth_model::Placement)| {
+            let book = self.locked.books.nodes.get(&placement.node);
+            self.waiting.contains_key(&uid.0)
+                && book.is_some_and(|book| book.generation == placement.generation)
+        };
+        if !group.hold.iter().flat_map(|hold| &hold.members).all(is_as_planned)
+            || !group.evictions.iter().all(|eviction| self.evictable.remove(&eviction.pod.0))
+        {
+            return false;
+        }
+        // Taking each pod out as it is met also catches one that is listed twice.
+        let pods = group.members.iter().map(|(member, _)| {
+            self.waiting.remove(&member.uid.0).filter(|pod| LaneId(pod.lane) == member.lane)
+        });
+        let pods: Option<Vec<WaitingPod>> = pods.collect();
+        let Some(pods) = pods.filter(|_| self.locked.books.try_book(group)) else { return false };
+        for (nth, (pod, (member, placement))) in pods.into_iter().zip(&group.members).enumerate() {
+            let WaitingPod { uid, attempt, duration_ms, waited_seconds, .. } = pod;
+            let (queue, terms) = (&group.queue, group.terms_of(member));
+            self.evictable.insert(uid);
+            self.claims.push(NewClaim { pod: uid, attempt, duration_ms, queue, placement, terms });
+            self.started.push(Started {
+                position: (at, nth),
+                waited_seconds,
+                trace: pod.trace.zip(pod.traced_name),
+            });
+        }
+        true
+    }
+}
+
+async fn evict_and_hold(
+    connection: &mut PgConnection,
+    groups: &[&PlannedGroup],
+    entry: &mut Entry,
+) -> Result<()> {
+    let (mut holds, mut victims) = (BTreeMap::<PodUid, Option<&Hold>>::new(), Vec::new());
+    for group in groups {
+        holds.extend(group.ended_holds.iter().map(|id| (*id, None)));
+        holds.extend(group.hold.as_deref().map(|hold| (hold.id(), Some(hold))));
+        let taker = group.hold.as_ref().map(|hold| hold.id());
+        victims.extend(group.evictions.iter().map(|eviction| (eviction, taker)));
+    }
+    if !victims.is_empty() {
+        evictions::evict(connection, &victims).await?;
+    }
+    let (ids, made): (Vec<PodUid>, Vec<&Hold>) =
+        (holds.keys().copied().collect(), holds.into_values().flatten().collect());
+    let gone = holds::write(connection, &ids, &made).await?;
+    holds::raise_edition(connection).await?;
+
+    entry.pods.extend(victims.iter().map(|(eviction, _)| eviction.pod.0));
+    entry.pods.extend(gone.iter().chain(made).flat_map(|hold| &hold.members).map(|(uid, _)| uid.0));
+    entry.touched.eased_nodes.extend(gone.iter().flat_map(Hold::placements).map(|at| at.node));
+    entry.touched.holds.extend(ids);
+    Ok(())
+}
+
+/// Locks them all, and gives those that wait.
 async fn lock_waiting(
     connection: &mut PgConnection,
     uids: &[Uuid],
 ) -> Result<HashMap<Uuid, WaitingPod>> {
     let pods: Vec<WaitingPod> = sqlx::query_as(
-        "SELECT uid, lane, attempt, duration_ms, date_part('epoch', now() - created_at) AS waited_seconds,
+        "SELECT uid, lane, attempt, duration_ms,
+                date_part('epoch', now() - coalesce(requeued_at, created_at)) AS waited_seconds,
                 trace, CASE WHEN trace IS NOT NULL THEN namespace || '/' || name END AS traced_name
          FROM pods WHERE uid = ANY ($1) AND outcome IS NULL ORDER BY uid FOR NO KEY UPDATE",
     )
@@ -132,7 +207,7 @@ async fn lock_waiting(
 
 fn entry_for(claims: &[NewClaim]) -> Entry {
     let mut entry = Entry { pending: -(claims.len() as i64), ..Entry::default() };
-    entry.touched.turnover.started = claims.len() as u64;
+    (entry.touched.turnover.started, entry.touched.claims) = (claims.len() as u64, true);
     for claim in claims {
         entry.pods.push(claim.pod);
         entry.touched.nodes.insert(claim.placement.node);

@@ -94,11 +94,13 @@ impl<T> Step<T> for sqlx::Result<T> {
 }
 
 /// A connection that is cut off gives no error, so whatever a service cannot do without needs this.
-pub(crate) async fn within<T>(
+pub(crate) fn within<T>(
     limit: std::time::Duration,
     work: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    tokio::time::timeout(limit, work).await.unwrap_or(Err(Error::NoAnswer))
+) -> impl Future<Output = Result<T>> {
+    // Unboxed, each caller's future would hold the work's twice over, and outgrow the stack.
+    let work = Box::pin(work);
+    async move { tokio::time::timeout(limit, work).await.unwrap_or(Err(Error::NoAnswer)) }
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> String {

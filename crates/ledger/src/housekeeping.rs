@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use berth_model::Outcome;
+use berth_runtime::Settings;
 use uuid::Uuid;
 
 use crate::claims::ROWS_AT_ONCE;
@@ -15,43 +16,54 @@ use crate::{Ledger, Result, journal};
 const CALLS_KEPT_FOR: Duration = Duration::from_secs(3600);
 
 impl Ledger {
-    /// How long until a pod reaches its duration, by the database's clock.
+    /// How long until a pod reaches its duration or the end of its grace, by the database's clock.
     pub async fn next_completion(&self) -> Result<Option<Duration>> {
         let next = sqlx::query_scalar(
-            "SELECT extract(epoch FROM min(ends_at) - now())::float8 FROM claims WHERE ends_at IS NOT NULL",
+            "SELECT extract(epoch FROM least((SELECT min(ends_at) FROM claims WHERE ends_at IS NOT NULL),
+                                             (SELECT min(leaves_at) FROM claims WHERE leaves_at IS NOT NULL)) - now())::float8",
         );
         let seconds: Option<f64> =
             next.fetch_one(&self.pool).await.step("looking for pods that end")?;
         Ok(seconds.map(|seconds| Duration::from_secs_f64(seconds.max(0.0))))
     }
 
-    /// Lets pods that have reached their duration succeed, a bounded number at a time.
+    /// Lets pods that have reached their duration succeed, and requeues those whose grace is over,
+    /// a bounded number at a time.
     pub async fn complete_due_pods(&self) -> Result<()> {
-        let due = sqlx::query_scalar(
-            "SELECT pod FROM claims WHERE ends_at <= now() ORDER BY ends_at LIMIT $1",
+        let due = sqlx::query_as(
+            "(SELECT pod, true FROM claims WHERE ends_at <= now() ORDER BY ends_at LIMIT $1) UNION ALL
+             (SELECT pod, false FROM claims WHERE leaves_at <= now() AND ends_at IS NULL ORDER BY leaves_at LIMIT $1)",
         );
-        let due = due
+        let due: Vec<(Uuid, bool)> = due
             .bind(ROWS_AT_ONCE as i64)
             .fetch_all(&self.pool)
             .await
             .step("finding pods that end")?;
-        self.end(due, End::Finish(Outcome::Succeeded)).await
+        let those = |succeeds| {
+            due.iter().filter(move |due| due.1 == succeeds).map(|(pod, _)| *pod).collect()
+        };
+        self.end(those(true), End::Finish(Outcome::Succeeded), those(false)).await
     }
 
-    /// Deletes finished pods and past claims older than `history`, the record of changes older
-    /// than `change_history`, and spent bookkeeping.
-    pub async fn prune(&self, history: Duration, change_history: Duration) -> Result<()> {
+    /// Deletes what is older than the settings keep, and spent bookkeeping.
+    pub async fn prune(&self, settings: &Settings) -> Result<()> {
+        let Settings { history, change_history, usage_history, .. } = settings;
         sqlx::query(
             "WITH entries AS (DELETE FROM journal WHERE at < now() - make_interval(secs => $1)),
                   parts AS (DELETE FROM staged WHERE at < now() - make_interval(secs => $2)),
+                  losses AS (DELETE FROM gang_losses l WHERE NOT EXISTS (
+                      SELECT FROM objects WHERE kind = 'QueueBinding' AND namespace = l.namespace AND name = l.name
+                  )),
                   deeds AS (DELETE FROM changes WHERE at < now() - make_interval(secs => $4)),
                   answers AS (DELETE FROM calls WHERE at < now() - make_interval(secs => $2))
-             DELETE FROM claim_history WHERE ended_at < now() - make_interval(secs => $3)",
+             DELETE FROM claim_history WHERE (gpu_micros = 0 AND ended_at < now() - make_interval(secs => $3))
+                                          OR ended_at < now() - make_interval(secs => greatest($3, $5))",
         )
         .bind(journal::KEPT_FOR.as_secs_f64())
         .bind(CALLS_KEPT_FOR.as_secs_f64())
         .bind(history.as_secs_f64())
         .bind(change_history.as_secs_f64())
+        .bind(usage_history.as_secs_f64())
         .execute(&self.pool)
         .await
         .step("pruning")?;
@@ -64,14 +76,17 @@ impl Ledger {
             if old.is_empty() {
                 return Ok(());
             }
-            self.end(old, End::Delete).await?;
+            self.end(old, End::Delete, Vec::new()).await?;
         }
     }
 
-    async fn end(&self, pods: Vec<Uuid>, end: End) -> Result<()> {
+    async fn end(&self, pods: Vec<Uuid>, end: End, evicted: Vec<Uuid>) -> Result<()> {
         let mut tx = self.pool.begin().await.step("beginning to end pods")?;
         let mut write = Write::begin(&mut tx, References::Uses).await?;
         write.end_pods(pods, end).await?;
+        if !evicted.is_empty() {
+            write.requeue_pods(&evicted).await?;
+        }
         write.finish().await?;
         tx.commit().await.step("committing ended pods")
     }

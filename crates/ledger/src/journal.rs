@@ -6,9 +6,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use berth_model::{BindingKey, NodeId, Turnover};
+use berth_model::{BindingKey, Millis, NodeId, PodUid, Turnover};
 use serde::{Deserialize, Serialize};
-use sqlx::{PgConnection, PgPool};
+use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
 
 use crate::Result;
@@ -28,6 +28,11 @@ pub struct Touched {
     pub queues: BTreeSet<String>,
     pub eased_queues: BTreeSet<String>,
     pub bindings: BTreeSet<BindingKey>,
+    pub holds: BTreeSet<PodUid>,
+    /// Nodes came, went or were restated.
+    pub inventory: bool,
+    /// Among the entry's pods are some whose claims changed.
+    pub claims: bool,
     pub rules: bool,
     /// Among the entry's pods are some that were added or edited.
     pub pod_labels: bool,
@@ -42,6 +47,8 @@ impl Touched {
         self.queues.extend(other.queues);
         self.eased_queues.extend(other.eased_queues);
         self.bindings.extend(other.bindings);
+        self.holds.extend(other.holds);
+        self.inventory |= other.inventory;
         self.rules |= other.rules;
         self.pod_labels |= other.pod_labels;
         self.turnover.started += other.turnover.started;
@@ -90,6 +97,7 @@ impl Entry {
 pub enum PodsWanted {
     None,
     AddedOrEdited,
+    WithChangedClaims,
     All,
 }
 
@@ -99,6 +107,13 @@ pub struct Position {
     /// Differs after a restart, a failover or a restore, any of which may have taken history back.
     incarnation: String,
     seconds: f64,
+}
+
+impl Position {
+    /// By the database's clock.
+    pub fn time(&self) -> Millis {
+        (self.seconds * 1000.0).round() as Millis
+    }
 }
 
 pub struct Unseen {
@@ -111,7 +126,7 @@ pub struct Unseen {
 
 /// The entries after `position`, but for the transactions in `known`.
 pub async fn unseen(
-    pool: &PgPool,
+    database: impl PgExecutor<'_>,
     position: Option<&Position>,
     known: &[i64],
     pods: PodsWanted,
@@ -128,7 +143,7 @@ pub async fn unseen(
     .bind(position.map(|position| &position.snapshot))
     .bind(known)
     .bind(pods != PodsWanted::None)
-    .fetch_all(pool);
+    .fetch_all(database);
     let rows: Vec<Row> =
         within(READ_WITHIN, async { rows.await.step("reading the journal") }).await?;
 
@@ -147,7 +162,11 @@ pub async fn unseen(
     for (.., touched, listed) in rows {
         let Some(touched) = touched else { continue };
         let touched: Touched = from_json(&touched)?;
-        if pods == PodsWanted::All || touched.pod_labels {
+        let is_wanted = match pods {
+            PodsWanted::WithChangedClaims => touched.claims,
+            _ => pods == PodsWanted::All || touched.pod_labels,
+        };
+        if is_wanted {
             unseen.pods.extend(listed.into_iter().flatten());
         }
         unseen.touched.absorb(touched);

@@ -10,6 +10,24 @@ macro_rules! rfc3339 {
     };
 }
 
+/// SQL for a time as milliseconds since 1970.
+macro_rules! millis {
+    ($column:literal) => {
+        concat!("(date_part('epoch', ", $column, ") * 1000)::bigint")
+    };
+}
+
+/// What the queues know of a pod `p`, with its claim `c`.
+macro_rules! queued_columns {
+    () => {
+        concat!(
+            "uid, lane, namespace, p.queue, binding, shape, priority, arrival, outcome, c.state, ",
+            millis!("coalesce(requeued_at, created_at)"),
+            ", duration_ms"
+        )
+    };
+}
+
 mod audit;
 mod books;
 mod census;
@@ -18,7 +36,10 @@ mod claims;
 mod commit;
 mod connect;
 mod error;
+mod events;
+mod evictions;
 mod feed;
+mod holds;
 mod housekeeping;
 mod jobs;
 mod journal;
@@ -27,9 +48,13 @@ mod lookups;
 mod objects;
 mod pods;
 mod publish;
+mod queues;
+mod reading;
 mod rule_matches;
+mod snapshot;
 mod stage;
 mod tokens;
+mod usage;
 mod views;
 mod waits;
 mod watch;
@@ -44,6 +69,7 @@ pub use leadership::Epoch;
 pub use rule_matches::{LabelledPod, PodEvents, RuleWatch};
 pub use stage::Content;
 pub use tokens::{ADMIN_TOKEN_NAME, Token};
+pub use usage::BudgetedQueue;
 pub use views::{Filter, Key, Records};
 pub use watch::{Stale, Watch};
 

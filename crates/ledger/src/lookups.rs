@@ -39,11 +39,7 @@ impl Ledger {
         names: &[String],
         without: Option<&BindingKey>,
     ) -> Result<Vec<NodeBook>> {
-        let mut tx = self
-            .pool
-            .begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            .await
-            .step("beginning a read")?;
+        let mut tx = self.begin_reading().await?;
         let ids = sqlx::query_scalar(
             "SELECT id FROM node_books JOIN objects USING (name) WHERE kind = 'Node' AND namespace = '' AND name = ANY ($1)",
         );
@@ -55,7 +51,7 @@ impl Ledger {
             .collect();
         if let Some(binding) = without {
             let claims: Vec<ClaimRow> = sqlx::query_as(
-                "SELECT pod, c.queue, node, resources::text, cards::text, gpu_micros
+                "SELECT pod, c.queue, node, resources::text, cards::text, gpu_micros, model
                  FROM claims c JOIN pods p ON p.uid = c.pod WHERE namespace = $1 AND binding = $2 AND node = ANY ($3)",
             )
             .bind(&binding.namespace)

@@ -1,6 +1,8 @@
 //! Creating pods and ending them.
 
-use berth_model::{HashSet, Kind, Outcome, PodDraft};
+use std::collections::BTreeSet;
+
+use berth_model::{BindingKey, HashMap, Kind, Outcome, PodDraft, Terms};
 use uuid::Uuid;
 
 use crate::Result;
@@ -30,6 +32,9 @@ pub enum End {
     Finish(Outcome),
     Delete,
 }
+
+/// The pods that had a claim, each with whether it had been evicted.
+type Released = HashMap<Uuid, bool>;
 
 impl Write<'_> {
     /// They arrive in the order given.
@@ -82,8 +87,8 @@ impl Write<'_> {
         .bind(column(pods, |pod| pod.job.map(|(_, index)| index as i32)))
         .bind(column(pods, |pod| pod.draft.outcome.map(Outcome::phase)))
         .bind(column(pods, |pod| pod.draft.outcome.and(pod.draft.node.as_deref())))
-.bind(column(pods, |pod| pod.submitted_by))
-.bind(column(pods, |pod| pod.trace))
+        .bind(column(pods, |pod| pod.submitted_by))
+        .bind(column(pods, |pod| pod.trace))
         .execute(&mut *self.connection)
         .await
         .map(drop)
@@ -99,7 +104,7 @@ impl Write<'_> {
             .filter_map(|(_, pod, _)| Some((pod.namespace, pod.draft.binding()?)))
             .collect();
         let bindings = self.existing(Kind::QueueBinding, &bindings).await?;
-        for (uid, NewPod { namespace, draft, .. }, node) in facts {
+        for (uid, NewPod { namespace, draft, priority, .. }, node) in facts {
             let bound_to =
                 draft.binding().and_then(|name| bindings.get(namespace, name)?.queue.as_deref());
             self.facts.push(Fact {
@@ -109,6 +114,7 @@ impl Write<'_> {
                 shape: draft.shape.clone(),
                 named_cards: draft.named_cards.clone(),
                 duration_ms: duration_ms(draft),
+                terms: Terms::of_fact(&draft.lane(namespace), *priority),
             });
         }
         Ok(())
@@ -117,9 +123,11 @@ impl Write<'_> {
     /// Frees their room. A pod that is already gone, or already finished, is left as it is.
     pub async fn end_pods(&mut self, mut uids: Vec<Uuid>, end: End) -> Result<()> {
         uids.sort_unstable();
+        let mut bereaved = BTreeSet::new();
         for uids in uids.chunks(ROWS_AT_ONCE) {
-            let pods: Vec<(Uuid, bool, Option<Uuid>, Option<i32>)> = sqlx::query_as(
-                "SELECT uid, outcome IS NOT NULL, job, job_index FROM pods
+            type Row = (Uuid, bool, Option<Uuid>, Option<i32>, String, Option<String>);
+            let pods: Vec<Row> = sqlx::query_as(
+                "SELECT uid, outcome IS NOT NULL, job, job_index, namespace, binding FROM pods
                  WHERE uid = ANY ($1) AND ($2 OR outcome IS NULL) ORDER BY uid FOR UPDATE",
             )
             .bind(uids)
@@ -132,19 +140,23 @@ impl Write<'_> {
                 End::Finish(outcome) => (Some(outcome), self.finish_rows(&uids, outcome).await?),
                 End::Delete => (None, self.delete_rows(&uids).await?),
             };
-            for (uid, had_finished, job, index) in pods {
+            for (uid, had_finished, job, index, namespace, binding) in pods {
+                let is_lost =
+                    placed.get(&uid) == Some(&false) && outcome != Some(Outcome::Succeeded);
+                bereaved
+                    .extend(binding.filter(|_| is_lost).map(|name| BindingKey { namespace, name }));
                 self.entry.finished += i64::from(outcome.is_some()) - i64::from(had_finished);
-                self.entry.pending -= i64::from(!had_finished && !placed.contains(&uid));
+                self.entry.pending -= i64::from(!had_finished && !placed.contains_key(&uid));
                 if let Some((job, index)) = job.zip(index).filter(|_| !had_finished) {
                     self.jobs_to_advance.entry(job).or_default().push((index as u32, outcome));
                 }
             }
             self.entry.pods.extend(uids);
         }
-        Ok(())
+        self.note_losses(bereaved).await
     }
 
-    async fn finish_rows(&mut self, uids: &[Uuid], outcome: Outcome) -> Result<HashSet<Uuid>> {
+    async fn finish_rows(&mut self, uids: &[Uuid], outcome: Outcome) -> Result<Released> {
         sqlx::query(
             "UPDATE pods SET outcome = $2, finished_at = now(), (last_node, last_queue, last_grants) = (
                  SELECT n.name, c.queue, c.grants FROM claims c JOIN node_books n ON n.id = c.node
@@ -160,20 +172,19 @@ impl Write<'_> {
         self.release(uids).await
     }
 
-    async fn delete_rows(&mut self, uids: &[Uuid]) -> Result<HashSet<Uuid>> {
+    async fn delete_rows(&mut self, uids: &[Uuid]) -> Result<Released> {
         let placed = self.release(uids).await?;
         let delete = sqlx::query("DELETE FROM pods WHERE uid = ANY ($1)").bind(uids);
         delete.execute(&mut *self.connection).await.step("deleting pods")?;
         Ok(placed)
     }
 
-    /// Gives the pods that had a claim.
-    async fn release(&mut self, uids: &[Uuid]) -> Result<HashSet<Uuid>> {
+    pub async fn release(&mut self, uids: &[Uuid]) -> Result<Released> {
         let claims = claims::retire(self.connection, uids).await?;
         for claim in &claims {
             self.released.push((claim.queue.clone(), claim.placement()?));
         }
-        Ok(claims.into_iter().map(|claim| claim.pod).collect())
+        Ok(claims.into_iter().map(|claim| (claim.pod, claim.was_evicted)).collect())
     }
 }
 

@@ -1,9 +1,9 @@
 //! What `get` shows. Each list is one statement, and so one moment.
 
 use berth_model::{
-    Amounts, Assignment, Binding, BindingKey, BindingRecord, Card, CardUse, ChangeRecord,
-    DeviceRecord, HashMap, JobProgress, JobRecord, JobSpec, Kind, NodeRecord, NodeSpec, Outcome,
-    PodRecord, QueueRecord, Reason, RuleRecord, Stored,
+    Assignment, Binding, BindingKey, BindingRecord, Card, CardUse, ChangeRecord, DeviceRecord,
+    HashMap, JobProgress, JobRecord, JobSpec, Kind, NodeRecord, NodeSpec, Outcome, PodRecord,
+    Reason, RuleRecord, Stored,
 };
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
@@ -25,6 +25,8 @@ pub struct Key(pub String, pub String);
 pub struct Filter {
     /// Objects of the whole cluster are listed whatever this says.
     pub namespaces: Option<Vec<String>>,
+    /// For events, the namespaces whose pods may be named.
+    pub visible: Option<Vec<String>>,
     pub name: Option<String>,
     /// For pods and devices, the node that they are on.
     pub node: Option<String>,
@@ -68,7 +70,7 @@ fn optional_json<T: serde::de::DeserializeOwned + Default>(row: &PgRow, column: 
 }
 
 impl Ledger {
-    fn records<T: Send + 'static>(
+    pub(crate) fn records<T: Send + 'static>(
         &self,
         query: Query<'static, sqlx::Postgres, PgArguments>,
         record: fn(&PgRow) -> Result<T>,
@@ -81,9 +83,11 @@ impl Ledger {
         let sql = listing!(
             "o.name, job_index, patch, applied_rules, matching_rules, annotations, o.priority, outcome, cause, message,
              coalesce(c.queue, last_queue, b.queue, o.queue) AS queue, coalesce(n.name, last_node) AS node,
-             coalesce(grants, last_grants) AS grants, submitted_by, split_part(trace, '-', 2) AS trace_id",
+             coalesce(grants, last_grants) AS grants, submitted_by, split_part(trace, '-', 2) AS trace_id,
+             preemptions, leaves_at IS NOT NULL AS is_leaving, is_preemption, note",
             "pods o LEFT JOIN claims c ON c.pod = o.uid LEFT JOIN node_books n ON n.id = c.node
              LEFT JOIN waits w ON w.lane = o.lane
+             LEFT JOIN (SELECT unnest(pods) AS pod, is_preemption, note FROM holds) AS h ON h.pod = o.uid
              LEFT JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = o.namespace AND b.name = o.binding",
             "($6::text IS NULL OR coalesce(n.name, last_node) = $6) AND ($7::uuid[] IS NULL OR o.uid = ANY ($7))"
         );
@@ -92,6 +96,10 @@ impl Ledger {
             |row| {
                 let cause =
                     row.get::<Option<&str>, _>("cause").and_then(|cause| cause.parse().ok());
+                let mut reason = cause.map(|cause| Reason { cause, message: row.get("message") });
+                if let Some(note) = row.get("note") {
+                    reason = Some(Reason::of_held(reason, row.get("is_preemption"), note));
+                }
                 Ok(PodRecord {
                     stored: stored(row),
                     name: row.get("name"),
@@ -110,7 +118,9 @@ impl Ledger {
                     node: row.get("node"),
                     grants: optional_json(row, "grants")?,
                     outcome: row.get::<Option<&str>, _>("outcome").and_then(Outcome::of_phase),
-                    reason: cause.map(|cause| Reason { cause, message: row.get("message") }),
+                    reason,
+                    preemptions: row.get::<i32, _>("preemptions") as u32,
+                    is_leaving: row.get("is_leaving"),
                     placed_at_millis: None,
                     submitted_by: row.get("submitted_by"),
                     trace_id: row.get("trace_id"),
@@ -173,25 +183,6 @@ impl Ledger {
         })
     }
 
-    pub fn queues(&self, filter: &Filter) -> Records<QueueRecord> {
-        let sql = listing!(
-            "used::text, coalesce(pending, 0) AS pending",
-            "objects o JOIN queue_books q ON q.name = o.name LEFT JOIN (
-                 SELECT coalesce(b.queue, p.queue) AS name, count(*) AS pending FROM pods p
-                 LEFT JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
-                 WHERE outcome IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = p.uid) GROUP BY 1
-             ) AS waiting ON waiting.name = o.name",
-            "kind = 'Queue'"
-        );
-        self.records(filtered(sql, filter), |row| {
-            Ok(QueueRecord {
-                stored: stored(row),
-                used: from_json::<Amounts>(row.get("used"))?,
-                pending: row.get("pending"),
-            })
-        })
-    }
-
     /// With `queue`, only the bindings that name it, and the oldest first.
     pub fn bindings(&self, filter: &Filter, queue: Option<&str>) -> Records<BindingRecord> {
         let sql = listing!(
@@ -206,12 +197,7 @@ impl Ledger {
         );
         self.records(filtered(sql, filter).bind(queue.map(str::to_owned)), |row| {
             let key = BindingKey { namespace: row.get("namespace"), name: row.get("name") };
-            let binding = Binding {
-                key,
-                spec: from_json(row.get("spec"))?,
-                priority: row.get("priority"),
-                job_succeeded: 0,
-            };
+            let binding = Binding::new(key, from_json(row.get("spec"))?, row.get("priority"));
             Ok(BindingRecord {
                 stored: stored(row),
                 binding,
@@ -246,9 +232,9 @@ impl Ledger {
         })
     }
 
-    pub fn priority_classes(&self, filter: &Filter) -> Records<Stored> {
+    pub fn stored_objects(&self, kind: Kind, filter: &Filter) -> Records<Stored> {
         let sql = listing!("o.name", "objects o", "kind = $6");
-        self.records(filtered(sql, filter).bind(Kind::PriorityClass.name()), |row| Ok(stored(row)))
+        self.records(filtered(sql, filter).bind(kind.name()), |row| Ok(stored(row)))
     }
 
     /// Oldest first. A caller that is held to some namespaces sees only what was done in them.

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_model::{
-    Amounts, Fault, HashMap, Inventory, NamedCard, NodeId, Outcome, Placement, Removal, Shape,
-    counted, names, place_fact,
+    Fault, HashMap, Inventory, NamedCard, NodeId, Outcome, Placement, QueueSpec, Removal, Shape,
+    Terms, counted, names, place_fact,
 };
 use sqlx::PgConnection;
 use uuid::Uuid;
@@ -35,6 +35,7 @@ pub struct Fact {
     pub shape: Arc<Shape>,
     pub named_cards: Vec<NamedCard>,
     pub duration_ms: Option<i64>,
+    pub terms: Terms,
 }
 
 pub struct Write<'c> {
@@ -43,7 +44,8 @@ pub struct Write<'c> {
     pub facts: Vec<Fact>,
     pub released: Vec<(String, Placement)>,
     pub inventories: Vec<(String, Inventory)>,
-    pub limits: Vec<(String, Amounts)>,
+    /// Queues that were restated, or removed.
+    pub limits: Vec<(String, QueueSpec)>,
     pub removed_nodes: Vec<Removal>,
     /// For each Job that may need new pods, the indexes of those that ended, and how.
     pub jobs_to_advance: BTreeMap<Uuid, Vec<(u32, Option<Outcome>)>>,
@@ -99,8 +101,10 @@ impl<'c> Write<'c> {
             book.restate(inventory);
             touched.eased_nodes.insert(ids[name]);
         }
-        for (queue, limit) in &self.limits {
-            books.queues.entry(queue.clone()).and_modify(|book| book.limit = limit.clone());
+        for (queue, spec) in &self.limits {
+            if let Some(book) = books.queues.get_mut(queue) {
+                (book.limit, book.parent) = (spec.limit.clone(), spec.parent.clone());
+            }
             touched.eased_queues.insert(queue.clone());
         }
         for (queue, placement) in &self.released {
@@ -109,6 +113,10 @@ impl<'c> Write<'c> {
             touched.eased_queues.insert(queue.clone());
         }
         touched.turnover.ended = self.released.len() as u64;
+        touched.claims = !(self.released.is_empty() && self.facts.is_empty());
+        touched.inventory = !(self.inventories.is_empty() && self.removed_nodes.is_empty());
+        // Whoever has room held on one must hear that it has gone.
+        touched.eased_nodes.extend(self.removed_nodes.iter().map(|removal| ids[&removal.key.name]));
 
         let mut placements = Vec::with_capacity(self.facts.len());
         for fact in &self.facts {
@@ -139,6 +147,7 @@ impl<'c> Write<'c> {
             duration_ms: fact.duration_ms,
             queue: &fact.queue,
             placement,
+            terms: fact.terms.clone(),
         });
         claims::insert(self.connection, &new_claims.collect::<Vec<_>>()).await?;
         self.close_books(column(&self.removed_nodes, |removal| ids[&removal.key.name].0)).await?;

@@ -1,8 +1,9 @@
 //! Stored objects as Kubernetes-shaped JSON: the manifest as submitted, and what Berth adds.
 
 use berth_model::{
-    BindingPhase, BindingRecord, Cause, ChangeRecord, DeviceRecord, JobRecord, NodeRecord, Outcome,
-    PodRecord, QueueRecord, Reason, RuleRecord, Stored, format_amount, names,
+    BindingPhase, BindingRecord, Cause, ChangeRecord, DeviceRecord, EventRecord, JobRecord,
+    NodeRecord, Outcome, PodRecord, QueueMode, QueueRecord, Reason, RuleRecord, Stored,
+    format_amount, names,
 };
 use serde_json::{Map, Value, json};
 
@@ -49,13 +50,18 @@ pub fn pod(record: &PodRecord) -> Value {
             Reason::new(Cause::Queued, format!("waiting its turn in queue \"{}\"", record.queue))
         };
         condition["status"] = "False".into();
+        // It may have arrived with a node, and have been evicted from there.
+        pod["spec"].as_object_mut().into_iter().for_each(|spec| drop(spec.remove("nodeName")));
         if record.outcome.is_none() {
             let reason = record.reason.clone().unwrap_or_else(queued);
             condition["reason"] = reason.cause.to_string().into();
             condition["message"] = reason.message.into();
         }
     }
-    pod["status"] = json!({"phase": phase.unwrap_or("Pending"), "conditions": [condition]});
+    let leaving = json!({"type": "DisruptionTarget", "status": "True", "reason": "Evicted", "message": "it keeps its place until its grace period ends"});
+    let conditions: Vec<Value> =
+        [condition].into_iter().chain(record.is_leaving.then_some(leaving)).collect();
+    pod["status"] = json!({"phase": phase.unwrap_or("Pending"), "conditions": conditions});
     pod
 }
 
@@ -69,6 +75,7 @@ fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
     let written = [
         (names::ASSIGNED_QUEUE, Some(record.queue.clone())),
         (names::DEVICES, has_cards.then(|| serde_json::to_string(&record.grants).ok()).flatten()),
+        (names::PREEMPTIONS, (record.preemptions > 0).then(|| record.preemptions.to_string())),
         (names::SUBMITTED_BY, record.submitted_by.clone()),
         (names::TRACE_ID, record.trace_id.clone()),
         (names::APPLIED_RULES, list(&record.assignment.applied)),
@@ -127,10 +134,36 @@ pub fn queue(record: &QueueRecord) -> Value {
         used.entry(limited.clone()).or_insert_with(|| "0".to_owned());
     }
     let running = record.used.get(names::PODS) as i64;
-    let state = if queue["spec"]["closed"] == true { "Closed" } else { "Ready" };
-    queue["status"] =
-        json!({"state": state, "used": used, "running": running, "pending": record.pending});
+    let state = match record.mode {
+        QueueMode::Active if queue["spec"]["closed"] == true => "Closed".to_owned(),
+        QueueMode::Active if record.is_over_budget => "OverBudget".to_owned(),
+        QueueMode::Active => "Ready".to_owned(),
+        mode => format!("{mode:?}"),
+    };
+    queue["status"] = json!({
+        "state": state,
+        "guaranteed": record.guarantee.to_quantities(),
+        "share": record.share.to_quantities(),
+        "used": used,
+        "demand": record.demand.to_quantities(),
+        "running": running,
+        "pending": record.pending,
+    });
+    if let Some(spent) = record.spent {
+        queue["status"]["gpuHoursSpent"] = spent.into();
+    }
     queue
+}
+
+pub fn event(EventRecord { id, time, namespace, pod, reason, message }: &EventRecord) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"name": id, "namespace": namespace, "creationTimestamp": time},
+        "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": pod},
+        "reason": reason,
+        "message": message,
+    })
 }
 
 pub fn binding(record: &BindingRecord) -> Value {

@@ -9,7 +9,7 @@ use crate::{Quantity, names};
 /// Quotas count GPUs this finely so that three thirds of a card's memory add up to one card.
 pub const MICROS_PER_GPU: i128 = 1_000_000;
 
-/// CPU is in millicores, `nvidia.com/gpu` in millionths of a card, and the rest in whole units.
+/// CPU is in millicores, GPUs in millionths of a card, and the rest in whole units.
 ///
 /// No quantity exceeds 1e30 of these, so sums cannot wrap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -22,6 +22,7 @@ impl Amounts {
         match resource {
             names::CPU => quantity.millis(),
             names::GPU => quantity.micros(),
+            _ if names::is_model(resource) => quantity.micros(),
             _ => quantity.units(),
         }
     }
@@ -59,6 +60,14 @@ impl Amounts {
         }
     }
 
+    /// Adds GPUs as a quota counts them: in all, and under their model if that is known.
+    pub fn add_gpus(&mut self, model: &str, micros: i128) {
+        self.add(names::GPU, micros);
+        if micros != 0 && !model.is_empty() {
+            self.add(&names::gpu_of_model(model), micros);
+        }
+    }
+
     /// Raises each amount to at least `other`'s.
     pub fn raise_to(&mut self, other: &Self) {
         for (resource, amount) in other.iter() {
@@ -91,6 +100,7 @@ pub fn format_amount(resource: &str, amount: i128) -> String {
     match resource {
         names::CPU => decimal(amount, 3),
         names::GPU => decimal(amount, 6),
+        _ if names::is_model(resource) => decimal(amount, 6),
         names::MEMORY | names::EPHEMERAL_STORAGE => bytes(amount),
         _ if resource.starts_with(names::HUGEPAGES_PREFIX) => bytes(amount),
         _ => amount.to_string(),

@@ -2,23 +2,49 @@
 
 use std::sync::Arc;
 
-use crate::{LaneId, Placement, PodUid, Reason, Shape};
+use crate::{BindingKey, Eviction, Hold, LaneId, Millis, Placement, PodUid, Reason, Shape, Terms};
 
-/// Groups to place, in order.
+/// Orders to carry out, or else groups to place in order.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
+    pub orders: Vec<Order>,
     pub groups: Vec<Group>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Order {
+    /// Its group no longer waits, or can no longer start.
+    EndHold(PodUid),
+    /// Evict what is left of it.
+    ReleaseGang(Arc<BindingKey>),
+    /// Evict what runs in this queue.
+    Drain(Arc<str>),
+}
+
 /// `need` of these members are placed together, or none is. A lone pod is a group of one.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Group {
     pub queue: Arc<str>,
     pub need: usize,
     /// Oldest first.
     pub members: Vec<Member>,
+    pub priority: i32,
+    pub gang: Option<Arc<BindingKey>>,
+    /// All of the gang that wait, whom a topology domain had better have room for.
+    pub waiting: usize,
+    pub may_hold: MayHold,
     /// Whether a refusal should say why, which costs a look at every class of node.
     pub explain: bool,
+}
+
+/// Whether room may be held for a group that cannot start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MayHold {
+    #[default]
+    No,
+    WithinBound,
+    /// It replaces lost members of a running gang.
+    Always,
 }
 
 #[derive(Clone, Debug)]
@@ -26,32 +52,80 @@ pub struct Member {
     pub uid: PodUid,
     pub lane: LaneId,
     pub shape: Arc<Shape>,
+    pub duration: Option<Millis>,
     /// It has not been offered before, so the policy should learn from it.
     pub first_try: bool,
 }
 
-/// A group with a place for each chosen member, not yet committed.
-#[derive(Clone, Debug)]
+/// What an allocator would commit.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// Of the holds and evictions that it knew. Any change to those voids the plan.
+    pub edition: i64,
+    pub groups: Vec<PlannedGroup>,
+}
+
+/// All that is done for one group or order: it commits whole or not at all.
+#[derive(Clone, Debug, Default)]
 pub struct PlannedGroup {
     pub queue: Arc<str>,
+    /// Those that start, on `terms` but each with its own tenure.
     pub members: Vec<(Member, Placement)>,
+    pub terms: Terms,
+    pub evictions: Vec<Eviction>,
+    pub ended_holds: Vec<PodUid>,
+    pub hold: Option<Arc<Hold>>,
+}
+
+impl PlannedGroup {
+    pub fn only_places(&self) -> bool {
+        self.evictions.is_empty() && self.ended_holds.is_empty() && self.hold.is_none()
+    }
+
+    pub fn terms_of(&self, member: &Member) -> Terms {
+        Terms { tenure: member.shape.tenure, ..self.terms.clone() }
+    }
 }
 
 /// The changes that could let a refused group start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WaitFor {
     pub room: bool,
     pub quota: bool,
+    /// It may evict, and found too few victims.
+    pub victims: bool,
+    /// Some pod of a lower priority runs in its queue.
+    pub outranks_some: bool,
+    pub hold: HoldOutlook,
+    /// A victim's minimum run time, or a backfill's duration, ends then.
+    pub time: Option<Millis>,
+    /// A pod of its shape that ends by then may fit in held room.
+    pub backfill_until: Option<Millis>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum HoldOutlook {
+    /// It has a hold, or one would not help.
+    #[default]
+    Needless,
+    /// It was not allowed one, or too much is held already.
+    Wanted,
+    /// The nodes that would do are held for others.
+    Crowded,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// Committed.
     Placed(Vec<PodUid>),
+    /// A hold, or an order, was committed. The ledger tells the rest.
+    Done,
     Refused {
         wait_for: WaitFor,
         reason: Option<Reason>,
     },
-    /// Nothing was decided, because the ledger had moved on or the batch ran long.
+    /// Not looked at, because the order of the batch no longer held or it ran long.
+    Deferred,
+    /// Nothing was decided, because the ledger had moved on.
     Retry,
 }

@@ -31,7 +31,7 @@ pub struct Grant {
 }
 
 /// Everything that one pod takes from one node.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
     pub node: NodeId,
     /// The node's generation when this was planned.
@@ -41,6 +41,7 @@ pub struct Placement {
     pub cards: Vec<CardCharge>,
     /// What the cards count for in a quota.
     pub gpu_micros: i128,
+    pub model: Arc<str>,
     pub grants: Vec<Grant>,
 }
 
@@ -70,12 +71,19 @@ impl Placement {
             }
         }
         let gpu_micros = fit.quota_micros(&shape.cards, |slot| book.cards[slot].memory_mib);
-        let resources = shape.resources.clone();
-        Self { node, generation: book.generation, resources, cards, gpu_micros, grants }
+        let (resources, model) = (shape.resources.clone(), book.model.clone());
+        Self { node, generation: book.generation, resources, cards, gpu_micros, model, grants }
+    }
+
+    /// What a quota counts.
+    pub fn charge(&self) -> Amounts {
+        let mut charge = Amounts::clone(&self.resources);
+        charge.add_gpus(&self.model, self.gpu_micros);
+        charge
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeBook {
     /// Rises whenever the node is restated, which voids plans made before.
     pub generation: i64,
@@ -83,6 +91,8 @@ pub struct NodeBook {
     pub capacity: Amounts,
     pub used: Amounts,
     pub cards: Vec<Card>,
+    /// Of the cards; empty if unknown.
+    pub model: Arc<str>,
 }
 
 impl NodeBook {
@@ -90,6 +100,7 @@ impl NodeBook {
     pub fn restate(&mut self, inventory: &Inventory) {
         self.generation += 1;
         self.capacity = inventory.capacity.clone();
+        self.model = inventory.model.as_str().into();
         for card in &mut self.cards {
             card.present = false;
         }
@@ -144,7 +155,24 @@ impl NodeBook {
         self.cards.iter().map(Card::room).collect()
     }
 
-    fn admits(&self, placement: &Placement) -> bool {
+    /// The same node with nothing on it.
+    pub fn emptied(&self) -> Self {
+        let mut book = Self { used: Amounts::default(), ..self.clone() };
+        book.cards.iter_mut().for_each(|card| card.used = CardUse::default());
+        book
+    }
+
+    /// Leaves free only what is free in `other`, a book of the same node, too.
+    pub fn narrow_to(&mut self, other: &Self) {
+        self.used.raise_to(&other.used);
+        for (Card { used, .. }, other) in self.cards.iter_mut().zip(&other.cards) {
+            used.milli = used.milli.max(other.used.milli);
+            used.memory_mib = used.memory_mib.max(other.used.memory_mib);
+            used.whole = used.whole.max(other.used.whole);
+        }
+    }
+
+    pub fn admits(&self, placement: &Placement) -> bool {
         let card_admits = |charge: &CardCharge| {
             let portion = Portion { milli: charge.milli, memory_mib: charge.memory_mib };
             self.cards
@@ -181,6 +209,7 @@ impl NodeBook {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct QueueBook {
+    pub parent: Option<String>,
     pub limit: Amounts,
     pub used: Amounts,
 }
@@ -191,26 +220,29 @@ impl QueueBook {
         self.limit.named(resource).map(|limit| limit - self.used.get(resource))
     }
 
-    /// A resource for which `resources` and `gpu_micros` would pass the limit, and the amount asked.
-    pub fn exceeded<'a>(
-        &self,
-        resources: &'a Amounts,
-        gpu_micros: i128,
-    ) -> Option<(&'a str, i128)> {
-        let mut asked = [(names::GPU, gpu_micros)].into_iter().chain(resources.iter());
-        asked.find(|&(name, amount)| {
+    /// A resource for which `asked` would pass the limit, and the amount asked.
+    pub fn exceeded<'a>(&self, asked: &'a Amounts) -> Option<(&'a str, i128)> {
+        asked.iter().find(|&(name, amount)| {
             amount > 0 && self.headroom(name).is_some_and(|left| amount > left)
         })
     }
 
+    /// How much GPU of `model` is left under the limits, if any names it.
+    pub fn gpu_budget(&self, model: &str) -> Option<i128> {
+        let limits = self.limit.iter().filter(|(name, _)| {
+            *name == names::GPU || name.strip_prefix(names::GPU_MODEL_PREFIX) == Some(model)
+        });
+        limits.map(|(name, limit)| (limit - self.used.get(name)).max(0)).min()
+    }
+
     pub fn add(&mut self, placement: &Placement) {
         self.used.add_all(&placement.resources, 1);
-        self.used.add(names::GPU, placement.gpu_micros);
+        self.used.add_gpus(&placement.model, placement.gpu_micros);
     }
 
     pub fn remove(&mut self, placement: &Placement) {
         self.used.add_all(&placement.resources, -1);
-        self.used.add(names::GPU, -placement.gpu_micros);
+        self.used.add_gpus(&placement.model, -placement.gpu_micros);
     }
 }
 
@@ -218,7 +250,10 @@ impl QueueBook {
 #[derive(Clone, Debug, Default)]
 pub struct Books {
     pub nodes: HashMap<NodeId, NodeBook>,
+    /// Each counts its own pods only.
     pub queues: HashMap<String, QueueBook>,
+    /// What the queues below a queue use, wherever a limit is to be checked against that.
+    pub below: HashMap<String, Amounts>,
 }
 
 impl Books {
@@ -236,21 +271,40 @@ impl Books {
     }
 
     fn admits(&self, queue: &str, placement: &Placement) -> bool {
-        let within_limit = |queue: &QueueBook| {
-            queue.exceeded(&placement.resources, placement.gpu_micros).is_none()
-        };
-        self.queues.get(queue).is_some_and(within_limit)
-            && self.nodes.get(&placement.node).is_some_and(|node| node.admits(placement))
+        let mut next = Some(queue);
+        while let Some(name) = next {
+            let Some(book) = self.queues.get(name) else { return false };
+            let passes = |(resource, asked): (&str, i128)| {
+                let below = self.below.get(name).map_or(0, |below| below.get(resource));
+                book.headroom(resource).is_some_and(|left| asked + below > left)
+            };
+            if !book.limit.is_empty() && placement.charge().iter().any(passes) {
+                return false;
+            }
+            next = book.parent.as_deref();
+        }
+        self.nodes.get(&placement.node).is_some_and(|node| node.admits(placement))
     }
 
     /// Books without a check.
     pub fn record(&mut self, queue: &str, placement: &Placement) {
         self.nodes.get_mut(&placement.node).into_iter().for_each(|node| node.add(placement));
         self.queues.get_mut(queue).into_iter().for_each(|queue| queue.add(placement));
+        self.count_below(queue, placement, 1);
     }
 
     pub fn release(&mut self, queue: &str, placement: &Placement) {
         self.nodes.get_mut(&placement.node).into_iter().for_each(|node| node.remove(placement));
         self.queues.get_mut(queue).into_iter().for_each(|queue| queue.remove(placement));
+        self.count_below(queue, placement, -1);
+    }
+
+    fn count_below(&mut self, queue: &str, placement: &Placement, sign: i128) {
+        let parent = |name: &str| self.queues.get(name)?.parent.as_deref();
+        for ancestor in std::iter::successors(parent(queue), |name| parent(name)) {
+            if let Some(below) = self.below.get_mut(ancestor) {
+                below.add_all(&placement.charge(), sign);
+            }
+        }
     }
 }

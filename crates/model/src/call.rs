@@ -14,6 +14,8 @@ pub struct Publication {
     pub stage: Uuid,
     pub parts: u32,
     pub documents: usize,
+    /// Check it and answer, but change nothing.
+    pub is_dry_run: bool,
 }
 
 /// What became of one document.

@@ -140,7 +140,7 @@ impl CardRoom {
 }
 
 /// The sum of the claims on a card. Facts can take it past the card's size.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CardUse {
     pub milli: i64,
     pub memory_mib: i64,
@@ -149,7 +149,7 @@ pub struct CardUse {
 }
 
 /// A card in a node's book. Its position there is its slot, which claims refer to.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Card {
     pub id: String,
     /// 0 if unknown.

@@ -4,15 +4,19 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BindingSpec, Fault, Object, PodDraft, QueueSpec, Refusal, Spec, names};
+use crate::{
+    BindingSpec, Fault, Kind, Object, PodDraft, QueueSpec, Refusal, Spec, format_amount, names,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PriorityClass {
     pub value: i32,
     pub global_default: bool,
+    #[serde(default)]
+    pub never_preempts: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Catalog {
     pub queues: BTreeMap<String, QueueSpec>,
     pub classes: BTreeMap<String, PriorityClass>,
@@ -21,8 +25,9 @@ pub struct Catalog {
 impl Default for Catalog {
     /// What every cluster starts with.
     fn default() -> Self {
-        let class =
-            |name: &str, value| (name.into(), PriorityClass { value, global_default: false });
+        let class = |name: &str, value| {
+            (name.into(), PriorityClass { value, global_default: false, never_preempts: false })
+        };
         Self {
             queues: [(names::DEFAULT_QUEUE.into(), QueueSpec::default())].into(),
             classes: [
@@ -61,7 +66,71 @@ impl Catalog {
                 _ => Ok(()),
             };
             checked.map_err(|fault| fault.of(object.index, &object.key))
-        })
+        })?;
+        self.check_guarantees(objects)
+    }
+
+    fn ancestry<'a>(&'a self, queue: &'a str) -> impl Iterator<Item = &'a str> {
+        std::iter::successors(Some(queue), |name| self.queues.get(*name)?.parent.as_deref())
+    }
+
+    /// `queue` and every queue below it.
+    pub fn subtree<'a>(&'a self, queue: &'a str) -> impl Iterator<Item = &'a str> {
+        let names = self.queues.keys().map(String::as_str);
+        names.filter(move |name| self.ancestry(name).any(|ancestor| ancestor == queue))
+    }
+
+    /// No queue guarantees less, or has a lower limit, than the guarantees below it add up to.
+    fn check_guarantees(&self, objects: &[Object]) -> Result<(), Refusal> {
+        let mut promised: BTreeMap<(&str, &str), i128> = BTreeMap::new();
+        for (name, spec) in &self.queues {
+            for (resource, amount) in spec.guaranteed.iter() {
+                for ancestor in self.ancestry(name).skip(1) {
+                    *promised.entry((ancestor, resource)).or_default() += amount;
+                    if self.queues[ancestor].guaranteed.named(resource).is_some() {
+                        break;
+                    }
+                }
+            }
+        }
+        for ((parent, resource), sum) in promised {
+            let spec = &self.queues[parent];
+            let (field, most) = match spec.guaranteed.named(resource) {
+                Some(guarantee) => ("guarantee", Some(guarantee)),
+                None => ("limit", spec.limit.named(resource)),
+            };
+            let Some(most) = most.filter(|most| *most < sum) else { continue };
+            let is_to_blame = |object: &&Object| {
+                object.key.kind == Kind::Queue
+                    && self.ancestry(&object.key.name).any(|name| name == parent)
+            };
+            if let Some(object) = objects.iter().rfind(is_to_blame) {
+                let [sum, most] = [sum, most].map(|amount| format_amount(resource, amount));
+                let cause = format!(
+                    "the queues under \"{parent}\" are guaranteed {sum} {resource} in all, which is more than its {field} of {most}"
+                );
+                return Err(Fault::new("spec.guaranteed", cause).of(object.index, &object.key));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes into a pod, a Job or a binding what its class says of preemption.
+    pub fn settle(&self, object: &mut Object) {
+        let forbids = |class: Option<&PriorityClass>| class.is_some_and(|own| own.never_preempts);
+        if let Spec::Binding(binding) = &mut object.spec {
+            binding.never_preempts =
+                forbids(binding.priority_class.as_ref().and_then(|name| self.classes.get(name)));
+        }
+        let Some(pod) = object.pod_mut() else { return };
+        let class = match (&pod.priority_class, pod.priority) {
+            (Some(name), _) => self.classes.get(name),
+            (None, None) => self.classes.values().find(|class| class.global_default),
+            (None, Some(_)) => None,
+        };
+        if forbids(class) {
+            std::sync::Arc::make_mut(&mut pod.shape).tenure.never_preempts = true;
+        }
     }
 
     fn check_ancestry(&self, queue: &str) -> Result<(), Fault> {

@@ -11,6 +11,7 @@ mod call;
 mod cards;
 mod catalog;
 mod changes;
+mod claims;
 mod constraints;
 mod facts;
 mod fitting;
@@ -27,35 +28,48 @@ mod records;
 mod refusal;
 mod rule;
 mod shape;
+mod snapshot;
+mod time;
 
 pub use access::{Caller, TokenRole, only_administrators};
 pub use amounts::{Amounts, MICROS_PER_GPU, format_amount};
-pub use batch::{Batch, Group, Member, PlannedGroup, Verdict, WaitFor};
+pub use batch::{
+    Batch, Group, HoldOutlook, MayHold, Member, Order, Plan, PlannedGroup, Verdict, WaitFor,
+};
 pub use books::{Books, CardCharge, Grant, NodeBook, Placement, QueueBook};
 pub use call::{Answer, Assigned, Change, Publication, Removal};
 pub use cards::{Card, CardAsk, CardRoom, CardUse, Portion, Role, Share, WHOLE_MILLI};
 pub use catalog::{Catalog, PriorityClass, queue_label_field};
 pub use changes::{Changes, NodeState, QueueState, Turnover};
+pub use claims::{Claim, Entry, Eviction, EvictionCause, Hold, Terms};
 pub use constraints::{
     Constraints, Mismatch, Operator, Preference, Requirement, Term, Toleration, TolerationOperator,
 };
 pub use facts::{NamedCard, place_fact};
 pub use fitting::{CardFit, any_fit, each_fit};
 pub use job::{JobBinding, JobProgress, JobSpec, job_pod_name};
-pub use node::{CardSpec, Inventory, NodeDraft, NodeId, NodeSpec, Taint, TaintEffect};
+pub use node::{Capacity, CardSpec, Inventory, NodeDraft, NodeId, NodeSpec, Taint, TaintEffect};
 pub use object::{Kind, Labels, Object, ObjectKey, Spec};
 pub use pod::{Assignment, Lane, LaneId, Outcome, PodDraft, PodUid, QueuedPod, Stage};
 pub use quantity::{Quantity, QuantityError};
-pub use queue::{Binding, BindingKey, BindingPhase, BindingSpec, QueueSpec};
+pub use queue::{
+    Binding, BindingKey, BindingPhase, BindingSpec, Budget, QueueMode, QueueSpec, Topology,
+};
 pub use reason::{Cause, Reason, counted};
 pub use records::{
-    BindingRecord, ChangeRecord, DeviceRecord, JobRecord, NodeRecord, PodRecord, QueueRecord,
-    RuleRecord, Stored,
+    BindingRecord, ChangeRecord, DeviceRecord, EventRecord, JobRecord, NodeRecord, PodRecord,
+    QueueRecord, RuleRecord, Stored, UsageRecord,
 };
 pub use refusal::{Fault, Refusal, Warning};
 pub use rule::{MergeStrategy, Rule, Scheduling};
-pub use shape::Shape;
+pub use shape::{Shape, Tenure};
+pub use snapshot::{Snapshot, SnapshotJob, SnapshotNode, SnapshotPod};
+pub use time::{Millis, format_span};
 
 /// Hash collections with a fixed seed, so that a simulation replays exactly.
 pub type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
 pub type HashSet<T> = std::collections::HashSet<T, foldhash::fast::FixedState>;
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

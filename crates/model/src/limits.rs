@@ -36,3 +36,9 @@ pub const WARNINGS: usize = 100;
 /// A call has its pods followed in its trace up to this many objects, and past that an even sample
 /// of this many. So has each Job.
 pub const PODS_TRACED: usize = 100;
+
+pub const TOPOLOGY_LEVELS: usize = 8;
+/// No longer than GPU use is kept by default.
+pub const BUDGET_PERIOD_MILLIS: u64 = 92 * 24 * 3600 * 1000;
+/// The gateway keeps them all in memory.
+pub const DRY_RUN_OBJECTS: usize = 20_000;

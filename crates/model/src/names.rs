@@ -9,6 +9,9 @@ pub const GPU: &str = "nvidia.com/gpu";
 pub const GPU_MILLI: &str = "berth.dev/gpu-milli";
 pub const GPU_MEMORY: &str = "berth.dev/gpu-memory";
 
+/// Followed by a model, a quota's name for GPUs of that model.
+pub const GPU_MODEL_PREFIX: &str = "gpu.berth.dev/";
+
 pub const GPU_PRODUCT_LABEL: &str = "nvidia.com/gpu.product";
 pub const GPU_MEMORY_LABEL: &str = "nvidia.com/gpu.memory";
 pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
@@ -19,9 +22,16 @@ pub const BINDING_LABEL: &str = "berth.dev/queue-binding";
 pub const QUEUE_LABELS: [&str; 2] = [QUEUE_LABEL, "moirai.io/queue"];
 pub const BINDING_LABELS: [&str; 2] = [BINDING_LABEL, "moirai.io/queue-binding"];
 
+pub const PREEMPTIBLE_LABEL: &str = "berth.dev/preemptible";
+
 pub const DURATION: &str = "berth.dev/duration";
 pub const SUBMIT_AT: &str = "berth.dev/submit-at";
 pub const MIN_MEMBER: &str = "berth.dev/min-member";
+pub const RUNS_FOR: &str = "berth.dev/runs-for";
+pub const REQUIRED_TOPOLOGY: &str = "berth.dev/required-topology";
+pub const PREFERRED_TOPOLOGY: &str = "berth.dev/preferred-topology";
+pub const REPLACE_WITHIN: &str = "berth.dev/replace-within";
+pub const PREEMPTIONS: &str = "berth.dev/preemptions";
 pub const DEVICES: &str = "berth.dev/devices";
 pub const PLACED_AT: &str = "berth.dev/placed-at";
 pub const ASSIGNED_QUEUE: &str = "berth.dev/assigned-queue";
@@ -34,6 +44,14 @@ pub const PLUGIN_PREFIX: &str = "resources.berth.dev/";
 pub const API_VERSION: &str = "berth.dev/v1alpha1";
 pub const DEFAULT_QUEUE: &str = "default";
 pub const DEFAULT_NAMESPACE: &str = "default";
+
+pub fn gpu_of_model(model: &str) -> String {
+    format!("{GPU_MODEL_PREFIX}{model}")
+}
+
+pub fn is_model(resource: &str) -> bool {
+    resource.starts_with(GPU_MODEL_PREFIX)
+}
 
 /// The first of `keys` that has a non-empty value.
 pub fn first_label<'a>(labels: &'a crate::Labels, keys: &[&str]) -> Option<&'a str> {

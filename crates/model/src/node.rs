@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Amounts, Card, Labels, names};
+use crate::{Amounts, Card, Labels, MICROS_PER_GPU, NodeBook, names};
 
 /// The ledger's number for a node. A node that is deleted and applied again gets a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -61,7 +61,11 @@ impl NodeDraft {
     pub fn inventory(&self) -> Inventory {
         let card = |slot| CardSpec { id: Card::counted_id(slot), memory_mib: self.card_mib };
         let cards = (0..self.card_count as usize).map(card).collect();
-        Inventory { capacity: self.capacity.clone(), cards }
+        Inventory {
+            capacity: self.capacity.clone(),
+            cards,
+            model: self.spec.gpu_model().to_owned(),
+        }
     }
 }
 
@@ -70,6 +74,28 @@ impl NodeDraft {
 pub struct Inventory {
     pub capacity: Amounts,
     pub cards: Vec<CardSpec>,
+    #[serde(default)]
+    pub model: String,
+}
+
+/// What all the nodes offer together.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Capacity {
+    /// As quotas count them.
+    pub amounts: Amounts,
+    pub nodes: usize,
+}
+
+impl Capacity {
+    pub fn of<'a>(books: impl IntoIterator<Item = &'a NodeBook>) -> Self {
+        let mut capacity = Self::default();
+        for book in books {
+            capacity.nodes += 1;
+            capacity.amounts.add_all(&book.capacity, 1);
+            capacity.amounts.add_gpus(&book.model, book.present_cards() as i128 * MICROS_PER_GPU);
+        }
+        capacity
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,11 +7,22 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::{Labels, NamedCard, Shape, names};
+use crate::{BindingKey, Labels, Millis, NamedCard, Shape, names};
 
 /// A pod's identity. Its name is not: a name can be reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PodUid(pub Uuid);
+
+/// In a simulation a pod's UID is its number, so that a run's output does not vary.
+impl PodUid {
+    pub fn numbered(number: usize) -> Self {
+        Self(Uuid::from_u128(number as u128 + 1))
+    }
+
+    pub fn number(self) -> usize {
+        self.0.as_u128() as usize - 1
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
@@ -61,6 +72,9 @@ pub struct PodDraft {
     /// When it arrives in a simulation.
     #[serde(skip)]
     pub submit_at_millis: u64,
+    /// How long it runs in a simulation, if not for its duration.
+    #[serde(skip)]
+    pub runs_for_millis: Option<u64>,
     /// Set for a fact.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
@@ -87,12 +101,12 @@ impl PodDraft {
 }
 
 /// A digest of everything in a [`Lane`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LaneId(pub Uuid);
 
 /// Pods that scheduling cannot tell apart, but for their order. If one must wait, all must, and
 /// for the same reason.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lane {
     pub id: LaneId,
     pub namespace: String,
@@ -110,12 +124,18 @@ impl Lane {
         let binding = binding.map(str::to_owned);
         Self { id, namespace: namespace.to_owned(), queue: queue.to_owned(), binding, shape }
     }
+
+    pub fn gang(&self) -> Option<Arc<BindingKey>> {
+        self.binding.as_ref().map(|name| Arc::new(BindingKey::new(&self.namespace, name)))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Waiting,
     Placed,
+    /// Evicted, and in its grace period.
+    Leaving,
     Finished(Outcome),
 }
 
@@ -127,5 +147,8 @@ pub struct QueuedPod {
     pub priority: i32,
     /// Unique, and lower for older pods.
     pub arrival: i64,
+    /// When it arrived, or came back from an eviction.
+    pub since: Millis,
+    pub duration: Option<Millis>,
     pub stage: Stage,
 }

@@ -2,19 +2,56 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Amounts;
+use crate::{Amounts, Millis};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct QueueSpec {
     pub parent: Option<String>,
+    pub guaranteed: Amounts,
     pub limit: Amounts,
+    /// The most of its guarantee that others may use while it is idle.
+    pub lending_limit: Amounts,
+    /// 1 if absent.
+    pub weight: Option<f64>,
     /// Who may use it; everyone if empty.
     pub namespaces: Vec<String>,
-    /// Nothing more starts in it.
+    /// It takes no work from users, and nothing more starts in it.
     pub closed: bool,
+    pub mode: QueueMode,
     /// A higher priority counts as this.
     pub max_priority: Option<i32>,
+    /// This and the next are its parent's if absent.
+    pub reserve_after: Option<Millis>,
+    pub min_run_time: Option<Millis>,
+    pub budget: Option<Budget>,
+}
+
+/// The strictest of a queue's and its ancestors' holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum QueueMode {
+    #[default]
+    Active,
+    /// It takes work, and starts none.
+    Paused,
+    /// Paused, and what runs is evicted.
+    Draining,
+}
+
+/// GPU time for each period, past which a queue has no guarantee.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Budget {
+    pub gpu_hours: f64,
+    pub period: Millis,
+}
+
+impl Budget {
+    /// The first Monday of 1970, from which a live cluster counts periods.
+    pub const CALENDAR_ORIGIN: Millis = 4 * 86_400_000;
+
+    pub fn period_start(&self, origin: Millis, now: Millis) -> Millis {
+        now - now.saturating_sub(origin) % self.period
+    }
 }
 
 impl QueueSpec {
@@ -41,19 +78,49 @@ impl std::fmt::Display for BindingKey {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct BindingSpec {
     pub queue: String,
     pub min_member: u32,
-    #[serde(default)]
     pub priority_class: Option<String>,
-    /// A node label key.
-    #[serde(default)]
-    pub required_topology: Option<String>,
+    /// By its class.
+    pub never_preempts: bool,
+    pub topology: Topology,
+    pub replace_within: Option<Millis>,
+}
+
+impl BindingSpec {
+    /// How long the rest of a gang waits for a lost member's replacement.
+    pub fn patience(&self) -> Millis {
+        self.replace_within.unwrap_or(300_000)
+    }
+}
+
+/// Node label keys whose values a gang's nodes must, or had better, share.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Topology {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub required: Option<String>,
+    /// Widest first, each nested in the one before and all in `required`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub preferred: Vec<String>,
+}
+
+impl Topology {
+    /// Widest first.
+    pub fn levels(&self) -> Vec<&str> {
+        self.required.iter().chain(&self.preferred).map(String::as_str).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.required.is_none() && self.preferred.is_empty()
+    }
 }
 
 /// A binding as the queues see it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Binding {
     pub key: BindingKey,
     pub spec: BindingSpec,
@@ -61,6 +128,14 @@ pub struct Binding {
     pub priority: Option<i32>,
     /// Pods of its Job that have succeeded, even if they have since been deleted.
     pub job_succeeded: u32,
+    /// When a running member last failed or was deleted.
+    pub lost_at: Option<Millis>,
+}
+
+impl Binding {
+    pub fn new(key: BindingKey, spec: BindingSpec, priority: Option<i32>) -> Self {
+        Self { key, spec, priority, job_succeeded: 0, lost_at: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

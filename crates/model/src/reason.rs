@@ -12,7 +12,10 @@ pub enum Cause {
     QueueNotFound,
     QueueNotAllowed,
     QueueClosed,
+    QueuePaused,
     QueueLimit,
+    /// The room is guaranteed to other queues, and not lent to this pod.
+    GuaranteedToOthers,
     BindingNotFound,
     GangIncomplete,
     GangDoesNotFit,
@@ -22,6 +25,11 @@ pub enum Cause {
     NodesUnavailable,
     InsufficientResources,
     InsufficientGpu,
+    TopologyUnmet,
+    /// It would fit, in room that is held for others.
+    RoomHeld,
+    /// Its victims are in their grace periods.
+    Preempting,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -33,6 +41,32 @@ pub struct Reason {
 impl Reason {
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
         Self { cause, message: message.into() }
+    }
+
+    /// The reason of a pod for which room is held, given that of its lane.
+    pub fn of_held(of_lane: Option<Self>, is_preemption: bool, note: &str) -> Self {
+        match of_lane {
+            _ if is_preemption => Self::new(Cause::Preempting, note),
+            Some(Self { cause, message }) => Self::new(cause, format!("{message}; {note}")),
+            None => Self::new(Cause::Queued, note),
+        }
+    }
+}
+
+impl Cause {
+    /// Whether an allocator gives it. The others need no look at the nodes.
+    pub fn is_about_room(self) -> bool {
+        !matches!(
+            self,
+            Self::QueueNotFound
+                | Self::QueueNotAllowed
+                | Self::QueueClosed
+                | Self::QueuePaused
+                | Self::BindingNotFound
+                | Self::GangIncomplete
+                | Self::UnsupportedConstraint
+                | Self::SchedulingGated
+        )
     }
 }
 

@@ -29,6 +29,9 @@ pub struct PodRecord {
     pub grants: Vec<Grant>,
     pub outcome: Option<Outcome>,
     pub reason: Option<Reason>,
+    pub preemptions: u32,
+    /// It has been evicted, and is in its grace period.
+    pub is_leaving: bool,
     /// In a simulation.
     pub placed_at_millis: Option<u64>,
     /// The name of a token.
@@ -51,11 +54,42 @@ pub struct DeviceRecord {
     pub pods: Vec<String>,
 }
 
-#[derive(Clone, Debug)]
+/// Its amounts take in the queues below it.
+#[derive(Clone, Debug, Default)]
 pub struct QueueRecord {
     pub stored: Stored,
+    pub mode: crate::QueueMode,
+    /// Its own, or its children's sum; none once its budget is spent.
+    pub guarantee: Amounts,
+    pub share: Amounts,
     pub used: Amounts,
+    /// What runs and what waits.
+    pub demand: Amounts,
     pub pending: i64,
+    /// GPU-hours so far in this period, if it has a budget.
+    pub spent: Option<f64>,
+    pub is_over_budget: bool,
+}
+
+/// One step in a pod's story.
+#[derive(Clone, Debug)]
+pub struct EventRecord {
+    pub id: String,
+    /// RFC 3339.
+    pub time: String,
+    pub namespace: String,
+    pub pod: String,
+    pub reason: String,
+    pub message: String,
+}
+
+/// The GPU time that some pods took.
+#[derive(Clone, Debug)]
+pub struct UsageRecord {
+    pub queue: String,
+    pub namespace: String,
+    pub model: String,
+    pub gpu_hours: f64,
 }
 
 #[derive(Clone, Debug)]

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Amounts, CardAsk, Constraints, NodeState, Reason, Role, WHOLE_MILLI};
+use crate::{
+    Amounts, CardAsk, Constraints, NodeBook, NodeState, Reason, Role, WHOLE_MILLI, is_default,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,9 +20,29 @@ pub struct Shape {
     /// Set if the pod must wait whatever room there is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocker: Option<Reason>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tenure: Tenure,
+}
+
+/// A pod's part in evictions.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(default)]
+pub struct Tenure {
+    /// It is never evicted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_fixed: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub never_preempts: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub grace_seconds: Option<u32>,
 }
 
 impl Shape {
+    /// On such a card, a share is charged the least that it could be anywhere.
+    pub const VAST_CARD_MIB: u32 = 1_000_000_000;
+
     /// The pod's peak, given each container's `size`: as the kubelet sums containers.
     fn peak(&self, size: impl Fn(&CardAsk) -> i128) -> i128 {
         let (mut running, mut peak) = (0, 0);
@@ -41,6 +63,13 @@ impl Shape {
         self.peak(|ask| i128::from(ask.count) * ask.share.on(card_mib).quota_micros(card_mib))
     }
 
+    /// What a quota would count, on cards of `model` with `card_mib` of memory.
+    pub fn charge_on(&self, model: &str, card_mib: u32) -> Amounts {
+        let mut charge = Amounts::clone(&self.resources);
+        charge.add_gpus(model, self.gpu_micros_on(card_mib));
+        charge
+    }
+
     /// Whether the pod asks for nothing less than whole cards.
     pub fn takes_whole_cards(&self) -> bool {
         self.cards.iter().all(|ask| ask.share.on(0).milli == WHOLE_MILLI)
@@ -48,14 +77,17 @@ impl Shape {
 
     /// False only if the pod certainly does not fit. Cheap enough to ask for every parked shape.
     pub fn might_fit(&self, node: &NodeState) -> bool {
+        self.might_fit_in(&node.book) && self.constraints.judge(&node.spec).is_ok()
+    }
+
+    /// The same, by room alone.
+    pub fn might_fit_in(&self, book: &NodeBook) -> bool {
         let has_cards = |ask: &CardAsk| {
-            let cards = node.book.cards.iter();
+            let cards = book.cards.iter();
             let fitting =
                 cards.filter(|card| ask.share.on(card.memory_mib).within(card.room().free));
             fitting.count() >= ask.count as usize
         };
-        self.cards.iter().all(has_cards)
-            && node.book.covers(&self.resources)
-            && self.constraints.judge(&node.spec).is_ok()
+        self.cards.iter().all(has_cards) && book.covers(&self.resources)
     }
 }

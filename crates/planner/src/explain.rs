@@ -132,7 +132,7 @@ fn describe(mismatch: &Mismatch, constraints: &Constraints) -> String {
 
 impl Planner {
     /// For a shape that does not fit.
-    pub(crate) fn explain(&mut self, shape: &Shape) -> Reason {
+    pub(crate) fn explain_pod(&mut self, shape: &Shape) -> Reason {
         self.cluster.settle();
         let reach = self.cluster.reach(&shape.constraints);
         let total = self.cluster.nodes.len();
@@ -190,8 +190,8 @@ impl Planner {
         let mut obstacle = None;
         for alike in by_shape(request.members) {
             for _ in alike.members.iter().take(request.need - booked.len()) {
-                let Some(choice) = self.choose(alike.shape, None) else {
-                    obstacle = obstacle.or_else(|| Some(self.explain(alike.shape)));
+                let Some(choice) = self.choose(alike.shape) else {
+                    obstacle = obstacle.or_else(|| Some(self.explain_pod(alike.shape)));
                     break;
                 };
                 self.book(&choice.placement);

@@ -6,19 +6,19 @@ use std::collections::BTreeMap;
 use berth_model::{Placement, Shape, names};
 
 use crate::Planner;
-use crate::group::{Request, gpu_budget};
+use crate::group::Request;
 use crate::room::Need;
 use crate::search::search;
 
 /// The members of a gang that have one shape.
-pub(crate) struct Alike<'a> {
+pub struct Alike<'a> {
     pub shape: &'a Shape,
     /// Their indexes, oldest first.
     pub members: Vec<usize>,
 }
 
 /// Largest first, in an order that does not depend on how the members were submitted.
-pub(crate) fn by_shape<'a>(members: &[&'a Shape]) -> Vec<Alike<'a>> {
+pub fn by_shape<'a>(members: &[&'a Shape]) -> Vec<Alike<'a>> {
     let mut indexes: BTreeMap<&Shape, Vec<usize>> = BTreeMap::new();
     for (index, shape) in members.iter().enumerate() {
         indexes.entry(shape).or_default().push(index);
@@ -44,7 +44,8 @@ impl Planner {
             return None;
         }
         self.place_oldest(request).or_else(|| {
-            let placed = search(&mut self.cluster, &groups, request)?;
+            let placed =
+                request.is_thorough.then(|| search(&mut self.cluster, &groups, request))??;
             placed.iter().for_each(|(_, placement)| self.book(placement));
             Some(placed)
         })
@@ -70,9 +71,9 @@ impl Planner {
         let mut placed: Vec<(usize, Placement)> = Vec::with_capacity(request.need);
         for Alike { shape, members } in by_shape(request.members.get(..request.need)?) {
             for member in members {
-                let within_limit = quota.exceeded(&shape.resources, 0).is_none();
+                let within_limit = quota.exceeded(&shape.resources).is_none();
                 let Some(choice) =
-                    within_limit.then(|| self.choose(shape, gpu_budget(&quota))).flatten()
+                    within_limit.then(|| self.choose_within(shape, &quota)).flatten()
                 else {
                     placed.iter().rev().for_each(|(_, placement)| self.release(placement));
                     return None;

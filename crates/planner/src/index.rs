@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use berth_model::{HashMap, Preference};
+use berth_model::{HashMap, Preference, QueueBook};
 
 use crate::cluster::Cluster;
 use crate::holes::Holes;
@@ -80,9 +80,12 @@ impl Costs {
         cluster: &Cluster,
         (number, preference): (usize, Preference),
         need: &Need,
-        gpu_budget: Option<i128>,
+        quota: Option<&QueueBook>,
     ) -> Option<Candidate> {
         let class = &cluster.classes[number];
+        // The nodes of a profile have one model.
+        let gpu_budget =
+            quota.and_then(|quota| quota.gpu_budget(&cluster.nodes[class.nodes[0]].book.model));
         let room = (class.profile, &class.room, self.values[number]);
         let cost = self.scorer.least_cost(need, room, gpu_budget, |_| {})?;
         Some(Candidate { preference, cost, tie: class.tie, class: number as u32 })
@@ -94,12 +97,12 @@ impl Costs {
         cluster: &'a Cluster,
         from: usize,
         (need, column): (&'a Need, &'a [Judgement]),
-        gpu_budget: Option<i128>,
+        quota: Option<&'a QueueBook>,
     ) -> impl Iterator<Item = Candidate> + 'a {
         let classes = cluster.classes.iter().enumerate().skip(from);
         classes.filter(|(_, class)| !class.nodes.is_empty()).filter_map(move |(number, class)| {
             let preference = *column[class.profile as usize].as_ref().ok()?;
-            self.candidate(cluster, (number, preference), need, gpu_budget)
+            self.candidate(cluster, (number, preference), need, quota)
         })
     }
 }

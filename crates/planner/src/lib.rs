@@ -19,8 +19,11 @@ mod search;
 mod stranded;
 #[cfg(test)]
 mod tests;
+mod topology;
 
-pub use group::{Refused, Request};
+pub use gang::{Alike, by_shape};
+pub use group::{Excess, Places, Request};
 pub use planner::{Choice, Planner};
 pub use policy::Policy;
 pub use stranded::{GpuUse, gpu_use_by_model};
+pub use topology::Locality;

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use berth_model::{Constraints, NodeId, NodeState, Placement, Preference, Shape, Turnover};
+use berth_model::{
+    Constraints, NodeBook, NodeId, NodeState, Placement, Preference, QueueBook, Shape, Turnover,
+};
 
 use crate::cluster::Cluster;
 use crate::index::{Candidate, Index};
@@ -43,6 +45,17 @@ impl Planner {
     pub fn new(policy: Policy, seed: u64) -> Self {
         let cluster = Cluster::new((policy == Policy::Fgd).then_some(seed));
         Self { cluster, policy, mix: Mix::default(), mix_is_fixed: false, arrivals: 0, index: None }
+    }
+
+    /// For trying out a few nodes. It packs by best fit, which needs no history.
+    pub fn scratch(nodes: impl IntoIterator<Item = NodeState>) -> Self {
+        let mut planner = Self::new(Policy::BestFit, 0);
+        nodes.into_iter().for_each(|node| planner.set_node(node));
+        planner
+    }
+
+    pub fn set_book(&mut self, id: NodeId, book: NodeBook) {
+        self.cluster.change_book(id, |old| *old = book);
     }
 
     pub fn set_node(&mut self, node: NodeState) {
@@ -109,11 +122,17 @@ impl Planner {
         self.mix.count(PodKind::of(&need, self.cluster.card_mib), pods);
     }
 
-    /// The best place for a pod whose cards may count for at most `gpu_budget` in its quota.
-    pub fn choose(&mut self, shape: &Shape, gpu_budget: Option<i128>) -> Option<Choice> {
+    /// The best place for a pod.
+    pub fn choose(&mut self, shape: &Shape) -> Option<Choice> {
+        self.choose_within(shape, &QueueBook::default())
+    }
+
+    /// The same, on cards that `quota` has GPU left for.
+    pub(crate) fn choose_within(&mut self, shape: &Shape, quota: &QueueBook) -> Option<Choice> {
+        let quota = Some(quota).filter(|quota| !quota.limit.is_empty());
         let (need, reach) = self.prepare(shape);
         let Reach::Column(column) = reach else {
-            return self.best_of_nodes(shape, &need, &reach, gpu_budget);
+            return self.best_of_nodes(shape, &need, &reach, quota);
         };
         let (cluster, index) = (&self.cluster, self.index.as_mut()?);
         let column = cluster.profiles.column(column);
@@ -128,13 +147,13 @@ impl Planner {
         };
         let on_class = |planner: &mut Self, best: Candidate| {
             let node = *planner.cluster.classes[best.class as usize].nodes.last()?;
-            planner.on_node(shape, &need, (node, best.preference), gpu_budget)
+            planner.on_node(shape, &need, (node, best.preference), quota)
         };
         best.and_then(|best| on_class(self, best)).or_else(|| {
             let Reach::Column(column) = reach else { return None };
             let (costs, column) =
                 (&self.index.as_ref()?.costs, self.cluster.profiles.column(column));
-            let best = costs.candidates(&self.cluster, 0, (&need, column), gpu_budget).min()?;
+            let best = costs.candidates(&self.cluster, 0, (&need, column), quota).min()?;
             on_class(self, best)
         })
     }
@@ -150,18 +169,18 @@ impl Planner {
         shape: &Shape,
         need: &Need,
         reach: &Reach,
-        gpu_budget: Option<i128>,
+        quota: Option<&QueueBook>,
     ) -> Option<Choice> {
         let (cluster, costs) = (&self.cluster, &self.index.as_ref()?.costs);
         let score = |node: usize| {
             let class = (cluster.class_of(node), cluster.profiles.preference(reach, node)?);
-            Some((costs.candidate(cluster, class, need, gpu_budget)?, node))
+            Some((costs.candidate(cluster, class, need, quota)?, node))
         };
         let (best, node) = match reach {
             Reach::Pinned(pinned) => pinned.nodes.iter().filter_map(|(node, _)| score(*node)).min(),
             Reach::Column(_) => (0..cluster.nodes.len()).filter_map(score).min(),
         }?;
-        self.on_node(shape, need, (node, best.preference), gpu_budget)
+        self.on_node(shape, need, (node, best.preference), quota)
     }
 
     /// A class has forgotten which card is which, so the cards are chosen again on the node.
@@ -170,13 +189,14 @@ impl Planner {
         shape: &Shape,
         need: &Need,
         (node, preference): (usize, Preference),
-        gpu_budget: Option<i128>,
+        quota: Option<&QueueBook>,
     ) -> Option<Choice> {
         let room = Room::of(&self.cluster.nodes[node].book, &mut self.cluster.resources);
         let (costs, state) = (&self.index.as_ref()?.costs, &self.cluster.nodes[node]);
         let valued =
             (self.cluster.profiles.of_node(node), &room, costs.value(self.cluster.class_of(node)));
-        let mut best = None;
+        let (mut best, gpu_budget) =
+            (None, quota.and_then(|quota| quota.gpu_budget(&state.book.model)));
         let cost =
             costs.scorer.least_cost(need, valued, gpu_budget, |fit| best = Some(fit.clone()))?;
         Some(Choice {

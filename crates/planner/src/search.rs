@@ -4,6 +4,7 @@
 //! explicit because a gang can have thousands of members.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use berth_model::{CardFit, HashMap, HashSet, Placement, QueueBook, each_fit, names};
 
@@ -25,6 +26,7 @@ struct Bin {
     /// Equal for bins that the same members accept.
     family: usize,
     room: Room,
+    model: Arc<str>,
 }
 
 /// Members of one shape, with the bins they fit, best first.
@@ -108,6 +110,7 @@ fn gather_bins(cluster: &mut Cluster, reaches: &[Reach], need: usize) -> Vec<Bin
             bins.push(Bin {
                 node,
                 family,
+                model: cluster.nodes[node].book.model.clone(),
                 room: Room::of(&cluster.nodes[node].book, &mut cluster.resources),
             });
         }
@@ -215,12 +218,14 @@ impl Search<'_> {
             self.steps = self.steps.saturating_sub(1);
             if let Some(fit) = frame.untried_fits.pop() {
                 let bin = part.bins[frame.cursor - 1];
-                let room = &mut self.bins[bin].room;
+                let Bin { room, model, .. } = &mut self.bins[bin];
                 let gpu_micros =
                     fit.quota_micros(&part.need.cards, |slot| room.cards[slot].card_mib);
-                if self.quota.exceeded(&part.alike.shape.resources, gpu_micros).is_none() {
+                if self.quota.exceeded(&part.alike.shape.resources).is_none()
+                    && self.quota.gpu_budget(model).is_none_or(|budget| gpu_micros <= budget)
+                {
                     let room_before = std::mem::replace(room, room.after(&part.need, &fit));
-                    self.charge(frame.part, gpu_micros, 1);
+                    self.charge(frame.part, bin, gpu_micros, 1);
                     frame.taken = Some(Taken { bin, room_before, fit, gpu_micros });
                     return true;
                 }
@@ -244,14 +249,14 @@ impl Search<'_> {
     fn undo(&mut self, frame: &mut Frame) -> bool {
         let Some(taken) = frame.taken.take() else { return false };
         self.bins[taken.bin].room = taken.room_before;
-        self.charge(frame.part, taken.gpu_micros, -1);
+        self.charge(frame.part, taken.bin, taken.gpu_micros, -1);
         true
     }
 
-    fn charge(&mut self, part: usize, gpu_micros: i128, sign: i128) {
+    fn charge(&mut self, part: usize, bin: usize, gpu_micros: i128, sign: i128) {
         if !self.quota.limit.is_empty() {
             self.quota.used.add_all(&self.parts[part].alike.shape.resources, sign);
-            self.quota.used.add(names::GPU, sign * gpu_micros);
+            self.quota.used.add_gpus(&self.bins[bin].model, sign * gpu_micros);
         }
     }
 }

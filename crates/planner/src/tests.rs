@@ -52,7 +52,7 @@ fn shape(pod: &TestPod) -> Shape {
         resources: Arc::new(resources),
         cards: pod.containers.iter().enumerate().map(ask).collect(),
         constraints: Arc::new(Constraints { selector, ..Constraints::default() }),
-        blocker: None,
+        ..Shape::default()
     }
 }
 
@@ -152,10 +152,11 @@ fn config(cases: u32) -> ProptestConfig {
 
 fn as_planned(placed: Vec<(usize, Placement)>) -> PlannedGroup {
     let (uid, lane) = (PodUid(Default::default()), LaneId(Default::default()));
-    let member = Member { uid, lane, shape: Arc::default(), first_try: false };
+    let member = Member { uid, lane, shape: Arc::default(), duration: None, first_try: false };
     PlannedGroup {
         queue: "q".into(),
         members: placed.into_iter().map(|(_, at)| (member.clone(), at)).collect(),
+        ..PlannedGroup::default()
     }
 }
 
@@ -174,24 +175,26 @@ proptest! {
         let mut planner = planner_for(policy, &nodes);
         for pod in running.iter().map(shape) {
             planner.learn(&pod, 1);
-            planner.choose(&pod, None).into_iter().for_each(|choice| planner.book(&choice.placement));
+            planner.choose(&pod).into_iter().for_each(|choice| planner.book(&choice.placement));
         }
         let need = (gang.len() - spare).max(1);
         let before = bins_of(&planner);
         let limit = limit_milli.iter().map(|milli| (names::GPU, i128::from(*milli) * 1000)).collect();
-        let quota = QueueBook { limit, used: Amounts::default() };
+        let quota = QueueBook { limit, ..QueueBook::default() };
         let mut books = Books {
             nodes: planner.nodes().iter().map(|node| (node.id, node.book.clone())).collect(),
             queues: [("q".to_owned(), quota.clone())].into_iter().collect(),
+            ..Books::default()
         };
 
         let shapes: Vec<Shape> = gang.iter().map(shape).collect();
         let members: Vec<&Shape> = shapes.iter().collect();
-        let outcome = planner.place(Request { queue: "q", quota: &quota, members: &members, need, explain: true });
+        let request = Request::new(&quota, &members, need);
+        let outcome = planner.place(request);
 
-        prop_assert_eq!(outcome.is_ok(), brute_force(&nodes, &before, &gang, need, limit_milli.unwrap_or(i64::MAX)));
+        prop_assert_eq!(outcome.is_some(), brute_force(&nodes, &before, &gang, need, limit_milli.unwrap_or(i64::MAX)));
         match outcome {
-            Ok(placed) => {
+            Some(placed) => {
                 prop_assert_eq!(placed.len(), need);
                 for (member, placement) in &placed {
                     let zone = nodes[placement.node.0 as usize].zone;
@@ -199,9 +202,9 @@ proptest! {
                 }
                 prop_assert!(books.try_book(&as_planned(placed)));
             }
-            Err(refused) => {
+            None => {
+                prop_assert!(planner.explain(request).message.contains(|c: char| c.is_ascii_digit()));
                 prop_assert_eq!(bins_of(&planner), before);
-                prop_assert!(refused.reason.unwrap().message.contains(|c: char| c.is_ascii_digit()));
             }
         }
     }
@@ -231,7 +234,7 @@ proptest! {
                 pod.constraints = Arc::new(Constraints { selector, ..Constraints::default() });
             }
             planner.learn(&pod, 1);
-            let (scanned, chosen) = (planner.choose_by_scan(&pod), planner.choose(&pod, None));
+            let (scanned, chosen) = (planner.choose_by_scan(&pod), planner.choose(&pod));
             prop_assert_eq!(scanned.map(|choice| choice.cost), chosen.as_ref().map(|choice| choice.cost));
             let fits_somewhere = planner.nodes().iter().any(|node| {
                 pod.might_fit(node) && berth_model::any_fit(&pod.cards, &node.book.card_rooms()).is_some()
@@ -254,9 +257,9 @@ fn a_pod_of_a_rare_size_still_takes_the_last_room_that_fits_it() {
     for cpu in 1..3000 {
         planner.learn(&pod(cpu * 7, 1 + cpu as u32 % 999), 1);
     }
-    let first = planner.choose(&pod(30_001, 333), None).unwrap();
+    let first = planner.choose(&pod(30_001, 333)).unwrap();
     planner.book(&first.placement);
 
-    assert!(planner.choose(&pod(69_999, 667), None).is_some());
-    assert!(planner.choose(&pod(69_999, 668), None).is_none());
+    assert!(planner.choose(&pod(69_999, 667)).is_some());
+    assert!(planner.choose(&pod(69_999, 668)).is_none());
 }

@@ -36,7 +36,8 @@ pub struct Dispatcher {
 
 enum Round {
     Progressed,
-    Idle,
+    /// With the time until the core's next timer.
+    Idle(Option<Duration>),
     Stuck(Option<String>),
     Deposed,
 }
@@ -65,9 +66,9 @@ impl Dispatcher {
             match self.round().await.unwrap_or_else(|error| Round::Stuck(Some(describe(&error)))) {
                 Round::Deposed => return,
                 Round::Progressed => self.report(None),
-                Round::Idle => {
+                Round::Idle(until_timer) => {
                     self.report(None);
-                    news.wait(LOOK_EVERY).await;
+                    news.wait(until_timer.unwrap_or(LOOK_EVERY).min(LOOK_EVERY)).await;
                 }
                 Round::Stuck(trouble) => {
                     self.report(trouble);
@@ -89,6 +90,7 @@ impl Dispatcher {
     async fn round(&mut self) -> berth_ledger::Result<Round> {
         let changes = self.feed.next(Interest::Queueing { nodes: self.core.has_parked() }).await?;
         self.has_old_reasons |= changes.reset;
+        let now = changes.now;
         tokio::task::block_in_place(|| self.step(Event::Changed(changes)));
         if self.refreshed.elapsed() >= LOOK_EVERY {
             self.refreshed = Instant::now();
@@ -97,7 +99,9 @@ impl Dispatcher {
         self.write_reasons().await?;
         match self.step(Event::Ready) {
             Some(batch) => Ok(self.offer(&batch).await),
-            None => Ok(Round::Idle),
+            None => Ok(Round::Idle(
+                self.core.next_timer().map(|at| Duration::from_millis(at.saturating_sub(now))),
+            )),
         }
     }
 
@@ -119,10 +123,17 @@ impl Dispatcher {
             Ok(answer) => {
                 answer.traced.into_iter().for_each(|pod| trace_wait(pod, sent));
                 self.patience = PATIENCE;
-                answer.transaction.into_iter().for_each(|transaction| self.feed.skip(transaction));
+                // The verdicts tell all that such a transaction did, but for what the queues now use.
+                if let Some(transaction) = answer.transaction.filter(|_| !answer.did_more) {
+                    self.feed.skip(transaction);
+                    self.feed
+                        .doubt_books([], batch.groups.iter().map(|group| group.queue.to_string()));
+                }
                 let verdicts: Vec<Verdict> =
                     answer.verdicts.into_iter().map(wire::verdict).collect();
-                let decided_any = verdicts.iter().any(|verdict| *verdict != Verdict::Retry);
+                let decided_any = verdicts
+                    .iter()
+                    .any(|verdict| !matches!(verdict, Verdict::Retry | Verdict::Deferred));
                 self.step(Event::Answered(verdicts));
                 if decided_any { Round::Progressed } else { Round::Stuck(None) }
             }

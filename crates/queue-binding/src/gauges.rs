@@ -78,7 +78,7 @@ fn set(gauges: &Gauges<1>, label: &'static str, name: &str, value: f64) {
 
 impl Cluster {
     async fn count(&self, ledger: &Ledger) -> Result<()> {
-        let state = ledger.feed().next(Interest::Allocating).await?;
+        let state = ledger.feed().next(Interest::Counting).await?;
         let mut longest: BTreeMap<String, f64> = BTreeMap::new();
         for queue in &state.queues {
             longest.insert(queue.name.clone(), 0.0);

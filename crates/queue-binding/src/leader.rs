@@ -46,6 +46,7 @@ impl Candidate {
                 () = dispatcher.run(&mut listeners.0) => {}
                 () = self.complete_pods(&mut listeners.1) => {}
                 () = self.prune() => {}
+                () = crate::budgets::watch(&self.ledger, &self.bus) => {}
                 _ = lease.join_next() => {}
                 () = shutdown.cancelled() => {}
             }
@@ -70,7 +71,8 @@ impl Candidate {
         }
     }
 
-    /// A node with no agent has nobody to report that a pod has ended, so its duration decides.
+    /// A node with no agent has nobody to report that a pod has ended, so its duration, or the
+    /// end of its grace period, decides.
     async fn complete_pods(&self, news: &mut NewsListener) {
         loop {
             news.clear();
@@ -93,9 +95,7 @@ impl Candidate {
 
     async fn prune(&self) {
         loop {
-            if let Err(error) =
-                self.ledger.prune(self.settings.history, self.settings.change_history).await
-            {
+            if let Err(error) = self.ledger.prune(&self.settings).await {
                 tracing::warn!("{}", describe(&error));
             }
             sleep(PRUNE_EVERY.min(self.settings.history.max(LOOK_EVERY))).await;

@@ -3,6 +3,7 @@
 //!
 //! [`Core`] decides, synchronously; `dispatch` connects it to NATS and Postgres.
 
+mod budgets;
 mod core;
 mod dispatch;
 mod gauges;

@@ -4,7 +4,10 @@ use berth_bus::pb::batch_answer::verdict::Outcome;
 use berth_bus::pb::{self, place_batch};
 use berth_bus::uuid_from;
 use berth_ledger::Epoch;
-use berth_model::{Batch, HashMap, LaneId, Member, PodUid, Reason, Verdict, WaitFor};
+use berth_model::{
+    Batch, BindingKey, HashMap, HoldOutlook, LaneId, MayHold, Member, Order, PodUid, Reason,
+    Verdict, WaitFor,
+};
 
 pub fn request(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
     let mut request = pb::PlaceBatch { epoch: epoch.0, ..Default::default() };
@@ -15,7 +18,12 @@ pub fn request(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
                 request.lanes.push(member.lane.0.into());
                 request.lanes.len() as u32 - 1
             });
-            place_batch::Member { uid: member.uid.0.into(), lane, first_try: member.first_try }
+            place_batch::Member {
+                uid: member.uid.0.into(),
+                lane,
+                first_try: member.first_try,
+                duration_millis: member.duration,
+            }
         };
         let members = group.members.iter().map(member).collect();
         request.groups.push(place_batch::Group {
@@ -23,19 +31,57 @@ pub fn request(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
             need: group.need as u32,
             members,
             explain: group.explain,
+            priority: group.priority,
+            gang: group.gang.as_deref().map(gang),
+            waiting: group.waiting as u32,
+            may_hold: match group.may_hold {
+                MayHold::No => place_batch::MayHold::No,
+                MayHold::WithinBound => place_batch::MayHold::WithinBound,
+                MayHold::Always => place_batch::MayHold::Always,
+            }
+            .into(),
         });
     }
+    request.orders = batch.orders.iter().map(order).collect();
     request
+}
+
+fn gang(key: &BindingKey) -> place_batch::Gang {
+    place_batch::Gang { namespace: key.namespace.clone(), name: key.name.clone() }
+}
+
+fn order(order: &Order) -> place_batch::Order {
+    use place_batch::order::Kind;
+    let kind = match order {
+        Order::EndHold(id) => Kind::EndHold(id.0.into()),
+        Order::ReleaseGang(key) => Kind::ReleaseGang(gang(key)),
+        Order::Drain(queue) => Kind::Drain(queue.to_string()),
+    };
+    place_batch::Order { kind: Some(kind) }
 }
 
 pub fn verdict(verdict: pb::batch_answer::Verdict) -> Verdict {
     match verdict.outcome {
         None => Verdict::Retry,
+        Some(Outcome::Done(_)) => Verdict::Done,
+        Some(Outcome::Deferred(_)) => Verdict::Deferred,
         Some(Outcome::Placed(placed)) => Verdict::Placed(
             placed.uids.iter().filter_map(|uid| uuid_from("uids", uid).ok()).map(PodUid).collect(),
         ),
         Some(Outcome::Refused(refused)) => Verdict::Refused {
-            wait_for: WaitFor { room: refused.waits_for_room, quota: refused.waits_for_quota },
+            wait_for: WaitFor {
+                room: refused.waits_for_room,
+                quota: refused.waits_for_quota,
+                victims: refused.waits_for_victims,
+                outranks_some: refused.outranks_some,
+                hold: match (refused.wants_hold, refused.waits_for_held_nodes) {
+                    (true, _) => HoldOutlook::Wanted,
+                    (_, true) => HoldOutlook::Crowded,
+                    _ => HoldOutlook::Needless,
+                },
+                time: refused.waits_until,
+                backfill_until: refused.backfill_until,
+            },
             reason: refused.cause.parse().ok().map(|cause| Reason::new(cause, refused.message)),
         },
     }

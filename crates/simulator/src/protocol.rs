@@ -12,7 +12,7 @@ use crate::Scenario;
 const FILL_TO_PERCENT: u64 = 130;
 const DROP_LENGTH: usize = 5;
 const DROP_MEASURED_FROM_PERCENT: u64 = 300;
-const OFFERS_MAX: u64 = 2_000_000;
+pub(crate) const OFFERS_MAX: u64 = 2_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -49,13 +49,14 @@ pub struct Trial {
 }
 
 pub struct Workload<'a> {
-    nodes: &'a [NodeState],
-    shapes: Vec<&'a Shape>,
+    pub(crate) scenario: &'a Scenario,
+    nodes: Vec<NodeState>,
+    pub(crate) shapes: Vec<&'a Shape>,
     /// In thousandths of a GPU, as is all demand here.
-    capacity: u64,
+    pub(crate) capacity: u64,
 }
 
-fn demand(shape: &Shape) -> u64 {
+pub(crate) fn demand(shape: &Shape) -> u64 {
     shape.gpu_milli() as u64
 }
 
@@ -63,14 +64,15 @@ impl<'a> Workload<'a> {
     pub fn of(scenario: &'a Scenario) -> Result<Self, ProtocolError> {
         let shapes: Vec<&Shape> =
             scenario.arrivals.iter().map(|arrival| &*arrival.pod().shape).collect();
-        let capacity = scenario.nodes.iter().map(|node| node.book.cards.len() as u64 * 1000).sum();
+        let nodes = scenario.empty_nodes();
+        let capacity = nodes.iter().map(|node| node.book.cards.len() as u64 * 1000).sum();
         match shapes.iter().map(|shape| demand(shape)).sum::<u64>() {
             _ if capacity == 0 => Err(ProtocolError::NoGpus),
             0 => Err(ProtocolError::NoDemand),
             total if capacity as f64 * shapes.len() as f64 / total as f64 > OFFERS_MAX as f64 => {
                 Err(ProtocolError::TooLong)
             }
-            _ => Ok(Self { nodes: &scenario.nodes, shapes, capacity }),
+            _ => Ok(Self { scenario, nodes, shapes, capacity }),
         }
     }
 
@@ -180,7 +182,7 @@ impl<'a> Workload<'a> {
 
 fn offer(planner: &mut Planner, shape: &Shape) -> Option<Placement> {
     planner.learn(shape, 1);
-    let placement = planner.choose(shape, None)?.placement;
+    let placement = planner.choose(shape)?.placement;
     planner.book(&placement);
     planner.note(Turnover { started: 1, ended: 0 });
     Some(placement)

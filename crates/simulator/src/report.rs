@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Cause, Reason, Shape, counted};
+use berth_model::{Cause, Claim, Millis, Reason, Shape, counted};
 
 use berth_planner::{GpuUse, gpu_use_by_model};
 
@@ -17,6 +17,9 @@ pub struct Report {
     pub running: usize,
     pub waiting: usize,
     pub finished: usize,
+    pub evictions: usize,
+    /// GPU-hours that evicted pods had run for.
+    pub gpu_hours_lost: f64,
     /// When the most GPU was allocated; the last such moment.
     pub peak_at: f64,
     /// By model, at the peak.
@@ -30,10 +33,12 @@ pub struct Report {
 }
 
 /// A pod that still waits at the end counts with its wait so far.
-#[derive(Debug)]
+#[derive(Clone, Debug, Default, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Waits {
     pub pods: usize,
     pub still_waiting: usize,
+    pub evictions: usize,
     pub mean: f64,
     pub median: f64,
     pub p99: f64,
@@ -52,12 +57,8 @@ fn seconds(millis: u64) -> f64 {
     millis as f64 / 1000.0
 }
 
-fn is_waiting(pod: &Pod) -> bool {
-    pod.placed.is_none() && pod.finished.is_none()
-}
-
 /// Sizes in order, with their names.
-fn size_of(shape: &Shape) -> (i128, String) {
+pub(crate) fn size_of(shape: &Shape) -> (i128, String) {
     match (shape.gpu_milli() + 999) / 1000 {
         _ if shape.cards.is_empty() => (-1, "no GPU".to_owned()),
         _ if !shape.takes_whole_cards() => (0, "GPU share".to_owned()),
@@ -66,23 +67,40 @@ fn size_of(shape: &Shape) -> (i128, String) {
 }
 
 impl World<'_> {
+    /// Since the start.
+    pub fn elapsed(&self) -> Millis {
+        self.now - self.scenario.start.now
+    }
+
+    /// For a run that is over, so that waits that never end are counted as far as in another.
+    pub fn wait_out(&mut self, length: Millis) {
+        self.now = self.now.max(self.scenario.start.now + length);
+    }
+
     pub fn report(&self) -> Report {
-        let (peak_at, mean_micros, micros_at_end) = self.allocation_over_time();
-        let finished = self.pods.iter().filter(|pod| pod.finished.is_some()).count();
-        let waiting = self.pods.iter().filter(|pod| is_waiting(pod)).count();
+        let start = self.scenario.start.now;
+        let (peak_at, mean_micros, micros_at_end) = self.allocation_since(start);
+        let finished = self.pods.iter().filter(|pod| pod.outcome.is_some()).count();
+        let waiting = self.pods.iter().filter(|pod| pod.is_waiting()).count();
+        let lost = self
+            .evicted
+            .iter()
+            .map(|own| own.claim.placement.gpu_micros as f64 * (own.at - own.claim.started) as f64);
         Report {
-            seconds: seconds(self.now),
-            nodes: self.scenario.nodes.len(),
+            seconds: seconds(self.elapsed()),
+            nodes: self.scenario.start.nodes.iter().filter(|node| node.spec.is_some()).count(),
             running: self.pods.len() - finished - waiting,
             waiting,
             finished,
-            peak_at: seconds(peak_at),
+            evictions: self.evicted.len(),
+            gpu_hours_lost: lost.fold(0.0, |sum, lost| sum + lost / 3.6e12),
+            peak_at: seconds(peak_at - start),
             gpus: self.gpus_at(peak_at),
             mean_allocated: mean_micros / 1e6,
             allocated_at_end: micros_at_end as f64 / 1e6,
-            waits_by_queue: self.waits_by(|pod| pod.queue.to_string()),
+            waits_by_queue: self.waits_by(|pod| Some(pod.queue.to_string())),
             waits_by_size: self
-                .waits_by(|pod| size_of(&pod.lane.shape))
+                .waits_by(|pod| Some(size_of(&pod.lane.shape)))
                 .into_iter()
                 .map(|((_, name), waits)| (name, waits))
                 .collect(),
@@ -90,65 +108,68 @@ impl World<'_> {
         }
     }
 
+    /// Every claim, with its end if it has come.
+    fn runs(&self) -> impl Iterator<Item = (&Claim, Option<Millis>)> {
+        let present = self.pods.iter().filter_map(|pod| Some((pod.claim.as_deref()?, None)));
+        self.past.iter().map(|(claim, end)| (&**claim, Some(*end))).chain(present)
+    }
+
     /// The time of the peak, the mean, and the last value.
-    fn allocation_over_time(&self) -> (u64, f64, i128) {
-        let mut steps: BTreeMap<u64, i128> = BTreeMap::new();
-        for pod in &self.pods {
-            let Some((start, placement)) = &pod.placed else { continue };
-            *steps.entry(*start).or_default() += placement.gpu_micros;
-            pod.finished
-                .into_iter()
-                .for_each(|(end, _)| *steps.entry(end).or_default() -= placement.gpu_micros);
+    pub(crate) fn allocation_since(&self, from: Millis) -> (Millis, f64, i128) {
+        let mut steps: BTreeMap<Millis, i128> = BTreeMap::new();
+        for (claim, end) in self.runs() {
+            let micros = claim.placement.gpu_micros;
+            *steps.entry(claim.started.max(from)).or_default() += micros;
+            end.into_iter().for_each(|end| *steps.entry(end.max(from)).or_default() -= micros);
         }
-        let (mut allocated, mut area, mut peak) = (0, 0.0, (0, 0));
+        let (mut allocated, mut area, mut peak) = (0, 0.0, (0, from));
         for (at, step) in steps {
             allocated += step;
             area += step as f64 * (self.now - at) as f64;
             peak = peak.max((allocated, at));
         }
-        (peak.1, if self.now == 0 { allocated as f64 } else { area / self.now as f64 }, allocated)
+        (
+            peak.1,
+            if self.now == from { allocated as f64 } else { area / (self.now - from) as f64 },
+            allocated,
+        )
     }
 
-    fn gpus_at(&self, time: u64) -> BTreeMap<String, GpuUse> {
-        let mut nodes = self.scenario.nodes.clone();
-        for pod in self.pods.iter().filter(|pod| pod.finished.is_none_or(|(end, _)| end > time)) {
-            if let Some((_, placement)) = pod.placed.as_ref().filter(|(start, _)| *start <= time) {
-                nodes
-                    .get_mut(placement.node.0 as usize)
-                    .into_iter()
-                    .for_each(|node| node.book.add(placement));
+    fn gpus_at(&self, time: Millis) -> BTreeMap<String, GpuUse> {
+        let mut nodes = self.scenario.empty_nodes();
+        for (claim, _) in self
+            .runs()
+            .filter(|(claim, end)| claim.started <= time && end.is_none_or(|end| end > time))
+        {
+            if let Ok(at) = nodes.binary_search_by_key(&claim.placement.node, |node| node.id) {
+                nodes[at].book.add(&claim.placement);
             }
         }
         gpu_use_by_model(&nodes, self.pods.iter().map(|pod| (&*pod.lane.shape, 1)))
     }
 
-    fn waits_by<K: Ord>(&self, key: impl Fn(&Pod) -> K) -> Vec<(K, Waits)> {
-        let mut groups: BTreeMap<K, (Vec<u64>, usize)> = BTreeMap::new();
-        // Facts and pods that came finished never stood in line.
-        for pod in self.pods.iter().filter(|pod| {
-            let draft = self.scenario.arrivals[pod.source].pod();
-            draft.node.is_none() && draft.outcome.is_none()
-        }) {
-            let (waits, still_waiting) = groups.entry(key(pod)).or_default();
-            waits.push(pod.placed.as_ref().map_or(self.now, |(start, _)| *start) - pod.submitted);
-            *still_waiting += usize::from(is_waiting(pod));
+    /// Of the pods that have stood in line or been evicted, and that have a key.
+    pub(crate) fn waits_by<K: Ord>(&self, key: impl Fn(&Pod) -> Option<K>) -> Vec<(K, Waits)> {
+        let mut groups: BTreeMap<K, (Vec<Millis>, Waits)> = BTreeMap::new();
+        for pod in self
+            .pods
+            .iter()
+            .filter(|pod| pod.waited.is_some() || pod.is_waiting() || pod.preemptions > 0)
+        {
+            let Some(key) = key(pod) else { continue };
+            let (waits, counts) = groups.entry(key).or_default();
+            let so_far = if pod.is_waiting() { self.now - pod.since.max(pod.submitted) } else { 0 };
+            waits.push(pod.waited.unwrap_or(0) + so_far);
+            counts.still_waiting += usize::from(pod.is_waiting());
+            counts.evictions += pod.preemptions as usize;
         }
-        let summarise = |(key, (mut waits, still_waiting)): (K, (Vec<u64>, usize))| {
+        let summarise = |(key, (mut waits, counts)): (K, (Vec<Millis>, Waits))| {
             waits.sort_unstable();
             let percentile =
                 |percent: usize| seconds(waits[(waits.len() * percent).div_ceil(100) - 1]);
             let mean = waits.iter().map(|wait| seconds(*wait)).sum::<f64>() / waits.len() as f64;
-            (
-                key,
-                Waits {
-                    pods: waits.len(),
-                    still_waiting,
-                    mean,
-                    median: percentile(50),
-                    p99: percentile(99),
-                    longest: percentile(100),
-                },
-            )
+            let (median, p99, longest) = (percentile(50), percentile(99), percentile(100));
+            (key, Waits { pods: waits.len(), mean, median, p99, longest, ..counts })
         };
         groups.into_iter().map(summarise).collect()
     }
@@ -157,7 +178,7 @@ impl World<'_> {
     fn reason_counts(&self) -> Vec<ReasonCount> {
         let mut counts: BTreeMap<Cause, ReasonCount> = BTreeMap::new();
         for pod in &self.pods {
-            let reason = if is_waiting(pod) {
+            let reason = if pod.is_waiting() {
                 self.reasons.get(&pod.lane.id)
             } else {
                 pod.first_reason.as_ref()
@@ -171,7 +192,7 @@ impl World<'_> {
             };
             let count = counts.entry(*cause).or_insert_with(first);
             count.pods += 1;
-            count.still_waiting += usize::from(is_waiting(pod));
+            count.still_waiting += usize::from(pod.is_waiting());
         }
         let mut counts: Vec<ReasonCount> = counts.into_values().collect();
         counts.sort_by_key(|count| std::cmp::Reverse(count.pods));

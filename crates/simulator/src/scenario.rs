@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use berth_model::{
-    Binding, BindingKey, Catalog, Fault, NodeBook, NodeId, NodeState, Object, PodDraft, Refusal,
-    Spec, Warning, limits,
+    Binding, BindingKey, Fault, HashMap, HashSet, JobProgress, Lane, NodeBook, NodeId, NodeState,
+    Object, ObjectKey, PodDraft, Refusal, Snapshot, SnapshotNode, Spec, Warning, limits,
 };
 use berth_rules::RuleSet;
 
@@ -16,6 +16,9 @@ const PODS_MAX: u64 = 2_000_000;
 pub(crate) struct Arrival {
     pub object: Object,
     pub priority: i32,
+    pub lane: Arc<Lane>,
+    /// Set for a Job that is under way at the start.
+    pub progress: Option<JobProgress>,
 }
 
 impl Arrival {
@@ -26,28 +29,62 @@ impl Arrival {
 
 pub struct Scenario {
     pub warnings: Vec<Warning>,
-    pub(crate) catalog: Catalog,
-    pub(crate) nodes: Vec<NodeState>,
+    /// With the input's queues and nodes in place of its own. Its rules, bindings and Jobs are taken out.
+    pub(crate) start: Snapshot,
     pub(crate) bindings: BTreeMap<BindingKey, Binding>,
-    /// In the order of the input.
+    /// The Jobs of the start, and then the input in order.
     pub(crate) arrivals: Vec<Arrival>,
+    node_numbers: HashMap<String, usize>,
+    lanes: HashMap<berth_model::LaneId, Arc<Lane>>,
 }
 
 impl Scenario {
     pub fn new(objects: Vec<Object>) -> Result<Self, Refusal> {
-        let mut catalog = Catalog::default();
-        catalog.extend(&objects)?;
-        let rules = RuleSet::new(objects.iter().filter_map(|object| match &object.spec {
+        Self::on(Snapshot::default(), objects)
+    }
+
+    /// `objects` as if applied to a cluster. Pods and Jobs that it has already are left as they are.
+    pub fn on(mut start: Snapshot, mut objects: Vec<Object>) -> Result<Self, Refusal> {
+        start.catalog.extend(&objects)?;
+        let new_rules = objects.iter().filter_map(|object| match &object.spec {
             Spec::Rule(rule) => Some(rule.clone()),
             _ => None,
-        }));
+        });
+        let rules: BTreeMap<_, _> =
+            start.rules.drain(..).chain(new_rules).map(|rule| (rule.reference(), rule)).collect();
+        let rules = RuleSet::new(rules.into_values());
+        let pod_key = |pod: &berth_model::SnapshotPod| ObjectKey {
+            kind: berth_model::Kind::Pod,
+            namespace: start.lanes[pod.lane].namespace.clone(),
+            name: pod.name.clone(),
+        };
+        let known: HashSet<ObjectKey> = start
+            .pods
+            .iter()
+            .map(pod_key)
+            .chain(start.jobs.iter().map(|job| job.key.clone()))
+            .collect();
+        objects.retain(|object| !known.contains(&object.key));
+
+        let jobs = std::mem::take(&mut start.jobs);
         let mut scenario = Self {
             warnings: Vec::new(),
-            catalog,
-            nodes: Vec::new(),
-            bindings: BTreeMap::new(),
+            bindings: start.bindings.drain(..).map(|own| (own.key.clone(), own)).collect(),
             arrivals: Vec::new(),
+            node_numbers: start
+                .nodes
+                .iter()
+                .enumerate()
+                .map(|(at, node)| (node.name.clone(), at))
+                .collect(),
+            lanes: HashMap::default(),
+            start,
         };
+        for job in jobs {
+            let manifest = job.spec.pod_manifest.clone();
+            let object = Object { index: 0, key: job.key, manifest, spec: Spec::Job(job.spec) };
+            scenario.arrive(object, job.priority, Some(job.progress));
+        }
         let mut pods = 0;
         for object in objects {
             pods += match &object.spec {
@@ -64,35 +101,33 @@ impl Scenario {
     }
 
     fn add(&mut self, mut object: Object, rules: &RuleSet) -> Result<(), Refusal> {
+        self.start.catalog.settle(&mut object);
         let refuse = |fault: Fault| fault.of(object.index, &object.key);
         match &object.spec {
             Spec::Node(node) => {
-                let mut book = NodeBook::default();
-                book.restate(&node.inventory());
-                self.nodes.push(NodeState {
-                    id: NodeId(self.nodes.len() as i64),
-                    spec: Arc::new(node.spec.clone()),
-                    book,
+                let (name, nodes) = (node.spec.name.clone(), &mut self.start.nodes);
+                let at = *self.node_numbers.entry(name.clone()).or_insert_with(|| {
+                    nodes.push(SnapshotNode { name, spec: None, book: NodeBook::default() });
+                    nodes.len() - 1
                 });
+                nodes[at].spec = Some(Arc::new(node.spec.clone()));
+                nodes[at].book.restate(&node.inventory());
             }
             Spec::Binding(spec) => {
                 let key = BindingKey::new(&object.key.namespace, &object.key.name);
-                let priority = self.catalog.binding_priority(spec).map_err(refuse)?;
-                self.bindings.insert(
-                    key.clone(),
-                    Binding { key, spec: spec.clone(), priority, job_succeeded: 0 },
-                );
+                let priority = self.start.catalog.binding_priority(spec).map_err(refuse)?;
+                let binding = self.bindings.entry(key.clone()).or_insert(Binding::new(
+                    key,
+                    spec.clone(),
+                    None,
+                ));
+                (binding.spec, binding.priority) = (spec.clone(), priority);
             }
             Spec::Job(job) => {
                 if let Some(binding) = &job.binding {
-                    self.catalog.check_job_binding(&binding.spec).map_err(refuse)?;
+                    self.start.catalog.check_job_binding(&binding.spec).map_err(refuse)?;
                     let key = BindingKey::new(&object.key.namespace, &binding.name);
-                    let made = Binding {
-                        key: key.clone(),
-                        spec: binding.spec.clone(),
-                        priority: None,
-                        job_succeeded: 0,
-                    };
+                    let made = Binding::new(key.clone(), binding.spec.clone(), None);
                     self.bindings.entry(key).or_insert(made);
                 }
             }
@@ -100,8 +135,10 @@ impl Scenario {
         }
 
         let Some((pod, _)) = object.pod() else { return Ok(()) };
-        let priority = self.catalog.pod_priority(pod).map_err(|fault| object.pod_fault(fault))?;
+        let priority =
+            self.start.catalog.pod_priority(pod).map_err(|fault| object.pod_fault(fault))?;
         let doubt = self
+            .start
             .catalog
             .doubt_about(&object.key.namespace, pod)
             .filter(|_| self.warnings.len() < limits::WARNINGS);
@@ -111,8 +148,28 @@ impl Scenario {
         {
             assigned.apply_to(pod);
         }
-        self.arrivals.push(Arrival { object, priority });
+        // The rules have made the shape anew.
+        self.start.catalog.settle(&mut object);
+        self.arrive(object, priority, None);
         Ok(())
+    }
+
+    fn arrive(&mut self, object: Object, priority: i32, progress: Option<JobProgress>) {
+        let lane = object.pod().expect("only pods and jobs arrive").0.lane(&object.key.namespace);
+        let lane = self.lanes.entry(lane.id).or_insert_with(|| Arc::new(lane)).clone();
+        self.arrivals.push(Arrival { object, priority, lane, progress });
+    }
+
+    /// Those that pods can be placed on, with nothing on them.
+    pub(crate) fn empty_nodes(&self) -> Vec<NodeState> {
+        let state = |(at, node): (usize, &SnapshotNode)| {
+            Some(NodeState {
+                id: NodeId(at as i64),
+                spec: node.spec.clone()?,
+                book: node.book.emptied(),
+            })
+        };
+        self.start.nodes.iter().enumerate().filter_map(state).collect()
     }
 
     /// How many pods there will be if every Job runs to its end.
@@ -122,6 +179,6 @@ impl Scenario {
             Spec::Job(job) => job.completions.into(),
             _ => 1,
         };
-        self.arrivals.iter().map(pods).sum()
+        self.arrivals.iter().map(pods).sum::<u64>() + self.start.pods.len() as u64
     }
 }

@@ -33,11 +33,10 @@ fn fill(workload: &Workload, seed: u64) -> (f64, f64, usize) {
         let decide = |shape: &&berth_model::Shape| {
             let started = Instant::now();
             planner.learn(shape, 1);
-            let timed =
-                if by_scan { planner.choose_by_scan(shape) } else { planner.choose(shape, None) };
+            let timed = if by_scan { planner.choose_by_scan(shape) } else { planner.choose(shape) };
             spent += started.elapsed();
             let cost = timed.as_ref().map(|choice| choice.cost);
-            if let Some(choice) = if by_scan { planner.choose(shape, None) } else { timed } {
+            if let Some(choice) = if by_scan { planner.choose(shape) } else { timed } {
                 planner.book(&choice.placement);
                 planner.note(Turnover { started: 1, ended: 0 });
             }

@@ -1,9 +1,12 @@
 //! How fast Berth places a trace, as ratios measured in one run. Exits with 1 if one is missed.
 //!
-//! `cargo bench [-- NODES.csv PODS.csv]`, with absolute paths. Without files it makes up a trace.
+//! `cargo bench --bench placement [-- PART... NODES.csv PODS.csv]`, with absolute paths. With no part
+//! it runs all, and without files it makes up a trace.
 
+mod backlog;
 mod decisions;
 mod durable;
+mod reclaim;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -25,8 +28,19 @@ pub struct Finding {
     is_met: bool,
 }
 
+type Measure = fn(&Trace) -> Vec<Finding>;
+
+const PARTS: [(&str, Measure); 4] = [
+    ("decisions", decisions::measure),
+    ("durable", durable::measure),
+    ("reclaim", |_| reclaim::measure()),
+    ("backlog", backlog::measure),
+];
+
 fn main() -> ExitCode {
-    let files: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let words = std::env::args().skip(1).filter(|word| word != "--bench");
+    let (chosen, files): (Vec<String>, Vec<String>) =
+        words.partition(|word| PARTS.iter().any(|(name, _)| name == word));
     let read = |path: &String| {
         std::fs::read_to_string(path).unwrap_or_else(|error| panic!("{path}: {error}"))
     };
@@ -34,13 +48,14 @@ fn main() -> ExitCode {
         [] => Trace { nodes: trace::nodes(1200), pods: trace::pods(9000, Mix::Lab) },
         [nodes, pods] => Trace { nodes: read(nodes), pods: read(pods) },
         _ => {
-            eprintln!("usage: cargo bench [-- NODES.csv PODS.csv]");
+            eprintln!("usage: cargo bench --bench placement [-- PART... NODES.csv PODS.csv]");
             return ExitCode::from(2);
         }
     };
 
-    let findings: Vec<Finding> =
-        decisions::measure(&trace).into_iter().chain(durable::measure(&trace)).collect();
+    let parts =
+        PARTS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|own| own == name));
+    let findings: Vec<Finding> = parts.flat_map(|(_, measure)| measure(&trace)).collect();
     let mut table = comfy_table::Table::new();
     table
         .load_style(comfy_table::presets::ASCII_MARKDOWN)

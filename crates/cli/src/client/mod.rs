@@ -85,9 +85,17 @@ impl Client {
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+        self.get_with(path, &[])
+    }
+
+    pub fn get_with<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        query: &[(&str, &str)],
+    ) -> anyhow::Result<T> {
         self.parse(
             &self
-                .repeat(false, || self.try_get(path, &[], READ_STARTS_WITHIN))
+                .repeat(false, || self.try_get(path, query, READ_STARTS_WITHIN))
                 .map_err(|failure| self.explain(failure))?,
         )
     }

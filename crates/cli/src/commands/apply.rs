@@ -4,14 +4,21 @@ use std::path::PathBuf;
 
 use berth_gateway::api;
 use berth_manifest::ReadOptions;
+use berth_model::counted;
+use berth_simulator::{Forecast, Start, Victim};
 
+use super::columns::cards;
 use crate::client::Connection;
-use crate::input;
+use crate::{input, output};
+
+/// In each of a dry run's tables.
+const ROWS_MAX: usize = 100;
 
 /// Create or update objects, all of them or none
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth apply -f examples/lab.yaml
+  berth apply -f job.yaml --dry-run
   berth apply -f nodes.csv -f pods.csv
   kubectl get nodes -o yaml | berth apply -f -")]
 pub struct Apply {
@@ -21,6 +28,9 @@ pub struct Apply {
     /// The namespace of the objects that name none [default: the login's, or default]
     #[arg(short, long)]
     namespace: Option<String>,
+    /// Change nothing; say where the new pods would go, and whom they would evict
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     connection: Connection,
 }
@@ -34,11 +44,68 @@ impl Apply {
             self.namespace.as_deref(),
             client.namespace.as_deref(),
         )?;
-        let changed = client.change(api::APPLY, &documents)?;
+        let path = format!("{}{}", api::APPLY, if self.dry_run { "?dryRun=true" } else { "" });
+        let changed = client.change(&path, &documents)?;
         super::results::print(&documents, &changed)?;
-        changed
-            .trace_id
-            .iter()
-            .try_for_each(|id| crate::output::print(format_args!("trace id: {id}")))
+        match (&changed.forecast, &changed.trace_id) {
+            (Some(forecast), _) => output::print(forecast_text(forecast)),
+            (None, Some(id)) => output::print(format_args!("trace id: {id}")),
+            (None, None) => Ok(()),
+        }
     }
+}
+
+fn forecast_text(Forecast { pods, victims }: &Forecast) -> String {
+    let when = |seconds: f64| {
+        if seconds == 0.0 {
+            "now".to_owned()
+        } else {
+            format!("in {}", output::span(seconds.ceil()))
+        }
+    };
+    let or_none = |text: &Option<String>| text.clone().unwrap_or_else(|| "<none>".to_owned());
+    let section = |header: &[&str], rows: Vec<Vec<String>>| {
+        let more = rows.len().saturating_sub(ROWS_MAX);
+        let table = output::table(header, rows.into_iter().take(ROWS_MAX));
+        if more > 0 { format!("\n{table}\nand {more} more\n") } else { format!("\n{table}\n") }
+    };
+    let mut text = String::new();
+    if !pods.is_empty() {
+        let row = |start: &Start| {
+            let starts = start.in_seconds.map_or("<unknown>".to_owned(), when);
+            vec![
+                start.pod.clone(),
+                start.queue.clone(),
+                starts,
+                or_none(&start.node),
+                cards(&start.devices),
+                or_none(&start.message),
+            ]
+        };
+        text += &section(
+            &["POD", "QUEUE", "STARTS", "NODE", "DEVICES", "WAITS-BECAUSE"],
+            pods.iter().map(row).collect(),
+        );
+    }
+    if !victims.is_empty() {
+        let row = |victim: &Victim| {
+            let pod = victim.pod.clone().unwrap_or_else(|| "<hidden>".to_owned());
+            vec![
+                pod,
+                victim.queue.clone(),
+                when(victim.in_seconds),
+                victim.node.clone(),
+                victim.message.clone(),
+            ]
+        };
+        text += &section(
+            &["VICTIM", "QUEUE", "EVICTED", "NODE", "BECAUSE"],
+            victims.iter().map(row).collect(),
+        );
+    }
+    let at_once = pods.iter().filter(|start| start.in_seconds == Some(0.0)).count();
+    let (pods, victims) = (counted(pods.len(), "new pod"), counted(victims.len(), "pod"));
+    format!(
+        "{text}\nOf {pods}, {at_once} would start at once; {victims} would be evicted. Nothing was changed."
+    )
 }

@@ -27,6 +27,7 @@ fn columns(resource: Resource) -> (&'static [Column], &'static [Column]) {
         Resource::QueueBindings => BINDINGS,
         Resource::Rules => RULES,
         Resource::PriorityClasses => CLASSES,
+        Resource::Events => EVENTS,
         Resource::Changes => CHANGES,
     }
 }
@@ -102,7 +103,7 @@ const PODS: (&[Column], &[Column]) = (
         ("QUEUE", |o| text(&o["metadata"]["annotations"][names::ASSIGNED_QUEUE])),
         ("NODE", |o| text(&o["spec"]["nodeName"])),
         ("DEVICES", devices),
-        ("REASON", |o| text(&o["status"]["conditions"][0]["reason"])),
+        ("REASON", |o| text(&last_condition(o)["reason"])),
         AGE,
     ],
     &[
@@ -110,7 +111,10 @@ const PODS: (&[Column], &[Column]) = (
         ("RULES", |o| text(&o["metadata"]["annotations"][names::APPLIED_RULES])),
         ("BY", |o| text(&o["metadata"]["annotations"][names::SUBMITTED_BY])),
         ("TRACE", |o| text(&o["metadata"]["annotations"][names::TRACE_ID])),
-        ("MESSAGE", |o| text(&o["status"]["conditions"][0]["message"])),
+        ("EVICTIONS", |o| {
+            o["metadata"]["annotations"][names::PREEMPTIONS].as_str().unwrap_or("0").to_owned()
+        }),
+        ("MESSAGE", |o| text(&last_condition(o)["message"])),
     ],
 );
 
@@ -138,14 +142,32 @@ const JOBS: (&[Column], &[Column]) = (
 const QUEUES: (&[Column], &[Column]) = (
     &[
         NAME,
-        ("GPUS", |o| within_limit(o, names::GPU)),
-        ("CPU", |o| within_limit(o, names::CPU)),
-        ("MEMORY", |o| within_limit(o, names::MEMORY)),
+        ("STATE", |o| text(&o["status"]["state"])),
+        ("WEIGHT", |o| o["spec"]["weight"].as_f64().unwrap_or(1.0).to_string()),
+        ("GUARANTEE", |o| gpus(&o["status"]["guaranteed"]).unwrap_or_else(|| "-".to_owned())),
+        ("SHARE", |o| gpus(&o["status"]["share"]).unwrap_or_else(|| "0".to_owned())),
+        ("USED", |o| gpus(&o["status"]["used"]).unwrap_or_else(|| "0".to_owned())),
+        ("DEMAND", |o| gpus(&o["status"]["demand"]).unwrap_or_else(|| "0".to_owned())),
+        ("LIMIT", |o| gpus(&o["spec"]["limit"]).unwrap_or_else(|| "-".to_owned())),
         ("RUNNING", |o| text(&o["status"]["running"])),
         ("PENDING", |o| text(&o["status"]["pending"])),
         AGE,
     ],
     &[
+        ("CPU", |o| within_limit(o, names::CPU)),
+        ("MEMORY", |o| within_limit(o, names::MEMORY)),
+        ("GPU-HOURS", |o| match o["status"]["gpuHoursSpent"].as_f64() {
+            Some(spent) => {
+                let budget = &o["spec"]["budget"];
+                format!(
+                    "{}/{} per {}",
+                    output::number(spent),
+                    text(&budget["gpuHours"]),
+                    text(&budget["period"])
+                )
+            }
+            None => NONE.to_owned(),
+        }),
         ("NAMESPACES", |o| {
             if items(&o["spec"]["namespaces"]).count() == 0 {
                 "<all>".to_owned()
@@ -153,10 +175,10 @@ const QUEUES: (&[Column], &[Column]) = (
                 joined(items(&o["spec"]["namespaces"]).map(text))
             }
         }),
-        ("STATE", |o| text(&o["status"]["state"])),
         ("MAX-PRIORITY", |o| text(&o["spec"]["maxPriority"])),
         ("PARENT", |o| text(&o["spec"]["parent"])),
-        ("LIMIT", |o| pairs(&o["spec"]["limit"])),
+        ("GUARANTEES", |o| pairs(&o["status"]["guaranteed"])),
+        ("LIMITS", |o| pairs(&o["spec"]["limit"])),
     ],
 );
 
@@ -204,6 +226,16 @@ const CLASSES: (&[Column], &[Column]) = (
     &[],
 );
 
+const EVENTS: (&[Column], &[Column]) = (
+    &[
+        AGE,
+        ("POD", |o| text(&o["involvedObject"]["name"])),
+        ("REASON", |o| text(&o["reason"])),
+        ("MESSAGE", |o| text(&o["message"])),
+    ],
+    &[("TIME", |o| text(&o["metadata"]["creationTimestamp"]))],
+);
+
 const CHANGES: (&[Column], &[Column]) = (
     &[
         ("TIME", |o| text(&o["metadata"]["creationTimestamp"])),
@@ -222,6 +254,10 @@ fn text(value: &Value) -> String {
         Value::Number(number) => number.to_string(),
         _ => NONE.to_owned(),
     }
+}
+
+fn last_condition(pod: &Value) -> &Value {
+    items(&pod["status"]["conditions"]).last().unwrap_or(&Value::Null)
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -265,6 +301,16 @@ fn amount(list: &Value, resource: &str) -> Option<String> {
     })
 }
 
+/// In all, or else the sum of the models that are named.
+fn gpus(list: &Value) -> Option<String> {
+    amount(list, names::GPU).or_else(|| {
+        let models = list.as_object()?.iter().filter(|(name, _)| names::is_model(name));
+        let micros =
+            models.filter_map(|(_, own)| Some(text(own).parse::<Quantity>().ok()?.micros()));
+        Some(output::number(micros.reduce(|sum, own| sum + own)? as f64 / 1e6))
+    })
+}
+
 /// `USED/TOTAL`, or `USED` if there is no total.
 fn fraction(used: &Value, total: &Value, resource: &str) -> String {
     let used = amount(used, resource).unwrap_or_else(|| "0".to_owned());
@@ -283,10 +329,13 @@ fn within_limit(queue: &Value, resource: &str) -> String {
     fraction(&queue["status"]["used"], &queue["spec"]["limit"], resource)
 }
 
-/// `gpu-0,gpu-1` for whole cards, and `gpu-0(25%)` or `gpu-0(8192Mi)` for a share.
 fn devices(pod: &Value) -> String {
     let annotation = pod["metadata"]["annotations"][names::DEVICES].as_str().unwrap_or("[]");
-    let grants: Vec<Grant> = serde_json::from_str(annotation).unwrap_or_default();
+    cards(&serde_json::from_str::<Vec<Grant>>(annotation).unwrap_or_default())
+}
+
+/// `gpu-0,gpu-1` for whole cards, and `gpu-0(25%)` or `gpu-0(8192Mi)` for a share.
+pub fn cards(grants: &[Grant]) -> String {
     let mut seen_whole = berth_model::HashSet::default();
     joined(grants.iter().filter_map(|Grant { id, milli, memory_mib, .. }| match *milli {
         WHOLE_MILLI => seen_whole.insert(id).then(|| id.clone()),

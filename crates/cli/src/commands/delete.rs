@@ -62,8 +62,8 @@ impl Delete {
                         "a device cannot be deleted; apply its node with fewer GPUs",
                     ));
                 }
-                if target.resource == Resource::Changes {
-                    return Err(wrong_call("the record of changes cannot be deleted"));
+                if matches!(target.resource, Resource::Changes | Resource::Events) {
+                    return Err(wrong_call("the record of what has happened cannot be deleted"));
                 }
                 if names.is_empty() != self.all {
                     return Err(wrong_call(format!(

@@ -26,9 +26,10 @@ enum Format {
   berth get devices a100-1           The cards of one node, and who is on them
   berth get pods -w                  Keep showing each pod that changes
   berth get changes                  Who changed what
-  berth get queues")]
+  berth get events train-0           One pod's story
+  berth get queues                   The tree, with each queue's GPUs")]
 pub struct Get {
-    /// nodes, devices, pods, jobs, queues, queuebindings, rules, priorityclasses or changes
+    /// nodes, devices, pods, jobs, queues, queuebindings, rules, priorityclasses, events or changes
     #[arg(value_name = "KIND")]
     target: Target,
     name: Option<String>,
@@ -80,6 +81,14 @@ impl Get {
                 output::note(format_args!("No {} found{place}{hint}.", resource.plural()));
                 Ok(())
             }
+            _ if resource == Resource::Queues => {
+                let rows = as_tree(objects.collect()).into_iter().map(|(branch, queue)| {
+                    let mut row = layout.row(&queue);
+                    row[0].insert_str(0, &branch);
+                    row
+                });
+                output::print(output::table(&layout.header(), rows))
+            }
             _ => output::print(output::table(
                 &layout.header(),
                 objects.map(|object| layout.row(&object)),
@@ -117,6 +126,30 @@ impl Get {
             })
         })
     }
+}
+
+/// Each queue under its parent, with the lines to draw before its name.
+fn as_tree(queues: Vec<Value>) -> Vec<(String, Value)> {
+    let name_of = |queue: &Value| queue["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+    let listed: berth_model::HashSet<String> = queues.iter().map(name_of).collect();
+    let mut children: berth_model::HashMap<Option<String>, Vec<Value>> = Default::default();
+    for queue in queues {
+        let parent = queue["spec"]["parent"].as_str().filter(|parent| listed.contains(*parent));
+        children.entry(parent.map(str::to_owned)).or_default().push(queue);
+    }
+    let roots = children.remove(&None).unwrap_or_default().into_iter().rev();
+    let mut undrawn: Vec<_> = roots.map(|queue| (String::new(), String::new(), queue)).collect();
+    let mut rows = Vec::new();
+    while let Some((branch, indent, queue)) = undrawn.pop() {
+        let own = children.remove(&Some(name_of(&queue))).unwrap_or_default();
+        for (from_last, child) in own.into_iter().rev().enumerate() {
+            let (branch, below) =
+                if from_last == 0 { ("└─", "  ") } else { ("├─", "│ ") };
+            undrawn.push((indent.clone() + branch, indent.clone() + below, child));
+        }
+        rows.push((branch, queue));
+    }
+    rows
 }
 
 fn yaml(value: &impl serde::Serialize) -> std::io::Result<String> {

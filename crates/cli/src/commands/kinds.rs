@@ -20,6 +20,7 @@ fn other_names(resource: Resource) -> &'static [&'static str] {
             "clusterpodassignmentrules",
         ],
         Resource::PriorityClasses => &["priorityclass", "pc"],
+        Resource::Events => &["event", "ev"],
         Resource::Changes => &["change"],
     }
 }
@@ -35,6 +36,7 @@ pub fn is_namespaced(resource: Resource) -> bool {
             | Resource::Jobs
             | Resource::QueueBindings
             | Resource::Rules
+            | Resource::Events
             | Resource::Changes
     )
 }
@@ -80,6 +82,10 @@ pub fn query<'a>(
 }
 
 impl Target {
+    pub fn of(resource: Resource) -> Self {
+        Self { resource, name: None, rule_kind: None }
+    }
+
     /// The objects of this kind in `namespace`, or in all, each as JSON.
     pub fn fetch(
         &self,

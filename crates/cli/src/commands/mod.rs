@@ -6,18 +6,23 @@ pub mod bundled;
 mod columns;
 pub mod config;
 pub mod delete;
+pub mod describe;
+pub mod explain;
 pub mod get;
 pub mod health;
 mod kinds;
 pub mod login;
 mod protocols;
+pub mod queue;
 mod report;
 mod results;
 pub mod serve;
 pub mod simulate;
 pub mod status;
 pub mod token;
+pub mod usage;
 pub mod wait;
+mod what_if;
 
 /// For the commands whose only other output is for people.
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use berth_model::counted;
 use berth_planner::Policy;
-use berth_simulator::{Figure, Protocol, Trial, Workload};
+use berth_simulator::{Figure, Protocol, QueueFigures, QueueTrial, Trial, Workload};
 use serde::Serialize;
 
 use crate::output;
@@ -30,7 +30,7 @@ pub fn compare(
     let trials = policies
         .iter()
         .flat_map(|&policy| (1..=seeds).map(move |seed| Trial { protocol, policy, seed }));
-    let figures = run_all(workload, &trials.collect::<Vec<_>>());
+    let figures = run_all(&trials.collect::<Vec<_>>(), |trial| workload.run(trial));
 
     let gpus = workload.gpus() as f64;
     let mut means = Vec::new();
@@ -77,15 +77,77 @@ pub fn compare(
     ))
 }
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct QueueMean {
+    policy: &'static str,
+    hold_percent: f64,
+    allocated_percent: f64,
+    mean_wait_seconds: f64,
+    largest_p99_wait_seconds: f64,
+}
+
+/// Runs each of `kinds`, which share a load and differ in their options, with each seed.
+pub fn compare_queueing(
+    workload: &Workload,
+    kinds: &[QueueTrial],
+    seeds: u64,
+    as_json: bool,
+) -> anyhow::Result<()> {
+    workload.check_queue_length(kinds[0].load)?;
+    let trials = kinds.iter().flat_map(|kind| (1..=seeds).map(|seed| QueueTrial { seed, ..*kind }));
+    let figures = run_all(&trials.collect::<Vec<_>>(), |trial| workload.run_queue(trial));
+    let means = kinds.iter().zip(figures.chunks(seeds as usize)).map(|(kind, by_seed)| {
+        let mean = |figure: fn(&QueueFigures) -> f64| {
+            by_seed.iter().map(figure).sum::<f64>() / seeds as f64
+        };
+        QueueMean {
+            policy: kind.options.policy.name(),
+            hold_percent: kind.options.hold_percent,
+            allocated_percent: 100.0 * mean(|own| own.allocated_gpus) / workload.gpus() as f64,
+            mean_wait_seconds: mean(|own| own.mean_wait),
+            largest_p99_wait_seconds: mean(|own| own.largest_p99_wait),
+        }
+    });
+    let (means, largest) = (means.collect::<Vec<_>>(), &figures[0].largest_size);
+    if as_json {
+        return output::print_json(&serde_json::json!({
+            "protocol": "queue", "gpus": workload.gpus(), "seeds": seeds, "largest": largest, "results": means,
+        }));
+    }
+    let rows = means.iter().map(|mean| {
+        [
+            mean.policy.to_owned(),
+            format!("{}%", mean.hold_percent),
+            format!("{:.2}%", mean.allocated_percent),
+            format!("{:.1}s", mean.mean_wait_seconds),
+            format!("{:.0}s", mean.largest_p99_wait_seconds),
+        ]
+    });
+    output::print(format_args!(
+        "The queue protocol on {} at {:.0}% load, as the mean of {}. The largest pods take {largest}.\n\n{}",
+        counted(workload.gpus(), "GPU"),
+        kinds[0].load * 100.0,
+        counted(seeds, "seed"),
+        output::table(
+            &["POLICY", "HELD-AT-MOST", "ALLOCATED", "MEAN-WAIT", "P99-WAIT-OF-LARGEST"],
+            rows
+        ),
+    ))
+}
+
 /// On every core, with the results in the order of `trials`.
-fn run_all(workload: &Workload, trials: &[Trial]) -> Vec<Vec<Figure>> {
+fn run_all<T: Copy + Sync, R: Clone + Send + Sync>(
+    trials: &[T],
+    run: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
     let bar = output::progress("simulating", trials.len() as u64);
     let (next, results) = (AtomicUsize::new(0), vec![OnceLock::new(); trials.len()]);
     let work = || {
         while let Some((trial, result)) =
             trials.iter().zip(&results).nth(next.fetch_add(1, Ordering::Relaxed))
         {
-            result.get_or_init(|| workload.run(*trial));
+            result.get_or_init(|| run(*trial));
             bar.inc(1);
         }
     };

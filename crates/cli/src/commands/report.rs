@@ -18,6 +18,11 @@ pub fn text(report: &Report, policy: Policy) -> String {
         policy.name(),
         counted(running + waiting + finished, "pod"),
     )];
+    if report.evictions > 0 {
+        let (evictions, lost) =
+            (counted(report.evictions, "eviction"), number(report.gpu_hours_lost));
+        sections[0] += &format!("\n{evictions} cost {lost} GPU-hours of work.");
+    }
     if !report.gpus.is_empty() {
         sections.push(gpus(report));
     }
@@ -80,8 +85,8 @@ fn gpus(report: &Report) -> String {
 }
 
 fn waits(by: &str, groups: &[(String, Waits)]) -> String {
-    let rows =
-        groups.iter().map(|(name, Waits { pods, still_waiting, mean, median, p99, longest })| {
+    let rows = groups.iter().map(
+        |(name, Waits { pods, still_waiting, evictions, mean, median, p99, longest })| {
             [
                 name.clone(),
                 pods.to_string(),
@@ -90,7 +95,9 @@ fn waits(by: &str, groups: &[(String, Waits)]) -> String {
                 span(*median),
                 span(*p99),
                 span(*longest),
+                evictions.to_string(),
             ]
-        });
-    table(&[by, "PODS", "STILL-WAITING", "MEAN", "MEDIAN", "P99", "LONGEST"], rows)
+        },
+    );
+    table(&[by, "PODS", "STILL-WAITING", "MEAN", "MEDIAN", "P99", "LONGEST", "EVICTIONS"], rows)
 }

@@ -45,9 +45,12 @@ pub fn print(documents: &[Document], changed: &Changed) -> anyhow::Result<()> {
         .zip(&changed.results)
         .filter(|(_, result)| *result != berth_model::Change::NotFound.word());
     let mut results = found.map(|(document, result)| (Head::of(&document.json), result));
+    let suffix = if changed.forecast.is_some() { " (dry run)" } else { "" };
     if documents.len() <= LINES_MAX {
         return output::emit(|out| {
-            results.try_for_each(|(head, result)| writeln!(out, "{} {result}", head.reference()))
+            results.try_for_each(|(head, result)| {
+                writeln!(out, "{} {result}{suffix}", head.reference())
+            })
         });
     }
     let mut counts: BTreeMap<_, usize> = BTreeMap::new();
@@ -63,7 +66,7 @@ pub fn print(documents: &[Document], changed: &Changed) -> anyhow::Result<()> {
             } else {
                 "s"
             };
-            writeln!(out, "{count} {kind}{plural} {result}")
+            writeln!(out, "{count} {kind}{plural} {result}{suffix}")
         })
     })
 }

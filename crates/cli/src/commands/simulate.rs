@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
+use berth_gateway::api::{self, LiveState};
 use berth_manifest::{Intake, ReadOptions, render};
+use berth_model::Snapshot;
 use berth_planner::Policy;
-use berth_simulator::{Protocol, Scenario, Workload, World};
+use berth_simulator::{Durations, Options, Protocol, QueueTrial, Scenario, Workload, World};
 
-use super::{JsonOutput, protocols, report};
+use super::{JsonOutput, protocols, report, what_if};
+use crate::client::Connection;
 use crate::{input, output, wrong_call};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -16,6 +19,24 @@ enum ProtocolName {
     Fill,
     /// Pods arrive, and random ones leave so that demand stays at 100%
     Drop,
+    /// Pods arrive at random for 25 hours, run for an hour on average, and wait their turn
+    Queue,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum DurationsName {
+    Exact,
+    /// One to three times too long
+    Overstated,
+    None,
+}
+
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    text.trim_end_matches('%')
+        .parse()
+        .ok()
+        .filter(|own| (0.0..=100.0).contains(own))
+        .ok_or("write a number from 0 to 100")
 }
 
 /// Run the same rules, queues and placement in virtual time, with no servers
@@ -26,72 +47,153 @@ enum ProtocolName {
   berth simulate -f examples/lab.yaml
   berth simulate -f examples/lab.yaml --until 90s -o json
   berth simulate -f nodes.csv -f pods.csv --replay
-  berth simulate -f nodes.csv -f pods.csv --protocol fill --policy room,fgd --seeds 10")]
+  berth simulate -f nodes.csv -f pods.csv --protocol fill --policy room,fgd --seeds 10
+  berth simulate -f nodes.csv -f pods.csv --protocol queue --hold-percent 0,2
+  berth simulate --live -f more-nodes.yaml     What would these change in the running cluster?")]
 pub struct Simulate {
     /// YAML, JSON or openb CSV; a folder of them; or - for standard input
-    #[arg(short = 'f', long = "filename", value_name = "FILE", required = true)]
+    #[arg(short = 'f', long = "filename", value_name = "FILE", required_unless_present = "live")]
     files: Vec<PathBuf>,
+    /// Start from the running cluster, and compare its future with and without the files
+    #[arg(long, conflicts_with = "protocol")]
+    live: bool,
     /// Stop after what happens at this time, such as 90s [default: when nothing more can happen]
     #[arg(long, value_name = "TIME", value_parser = berth_manifest::parse_duration, conflicts_with = "protocol")]
     until: Option<u64>,
     /// Use a trace's creation and deletion times
     #[arg(long, conflicts_with = "protocol")]
     replay: bool,
-    /// room, best-fit, spread or fgd; with --protocol, several [default: room; with --protocol, all]
+    /// room, best-fit, spread or fgd; with --protocol, several [default: room; for fill and drop, all]
     #[arg(long, value_name = "POLICY", value_delimiter = ',')]
     policy: Vec<Policy>,
     /// Compare policies on pods drawn from the input, in place of running it as written
     #[arg(long)]
     protocol: Option<ProtocolName>,
+    /// How much of the cluster may be held for groups that have waited long; for the queue protocol, several [default: 2]
+    #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = parse_percent)]
+    hold_percent: Vec<f64>,
+    /// For the queue protocol, the share of the GPUs that the arriving pods would keep busy [default: 95]
+    #[arg(long, value_name = "PERCENT", requires = "protocol", value_parser = parse_percent)]
+    load: Option<f64>,
+    /// For the queue protocol, what pods say of how long they will run [default: exact]
+    #[arg(long, requires = "protocol")]
+    durations: Option<DurationsName>,
     /// How many seeds a protocol is averaged over [default: 10]
     #[arg(long, value_name = "N", requires = "protocol", value_parser = clap::value_parser!(u64).range(1..=1000))]
     seeds: Option<u64>,
-    /// The List of all pods as they stand at the end, or a protocol's figures
+    /// The List of all pods as they stand at the end, or the figures of --live or a protocol
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<JsonOutput>,
+    #[command(flatten)]
+    connection: Connection,
 }
 
 impl Simulate {
     pub fn run(self) -> anyhow::Result<()> {
+        let is_queue = matches!(self.protocol, Some(ProtocolName::Queue));
         if self.protocol.is_none() && self.policy.len() > 1 {
             return Err(wrong_call("several policies can be compared only with --protocol"));
         }
-        let scenario = self.scenario()?;
+        if !is_queue
+            && (self.hold_percent.len() > 1 || self.load.is_some() || self.durations.is_some())
+        {
+            return Err(wrong_call(
+                "--load, --durations and several --hold-percent are for --protocol queue",
+            ));
+        }
+        if self.live {
+            return self.what_if();
+        }
+        let scenario = self.scenario(Snapshot::default())?;
+        let options = self.options(Options { default_grace: 0, ..Options::default() });
         if let Some(name) = self.protocol {
-            let protocol = match name {
-                ProtocolName::Fill => Protocol::Fill,
-                ProtocolName::Drop => Protocol::Drop,
-            };
-            let policies = if self.policy.is_empty() { &Policy::ALL[..] } else { &self.policy };
-            return protocols::compare(
-                &Workload::of(&scenario)?,
-                protocol,
-                policies,
-                self.seeds.unwrap_or(10),
-                self.output.is_some(),
-            );
+            return self.run_protocol(name, &Workload::of(&scenario)?, options);
         }
 
         let bar = output::progress("simulating", scenario.pods());
-        let policy = self.policy.first().copied().unwrap_or_default();
-        let world = World::run(&scenario, policy, self.until, |pods| bar.set_position(pods));
+        let world = World::new(&scenario, options).run(self.until, |pods| bar.set_position(pods));
         drop(bar);
         match self.output {
             Some(JsonOutput::Json) => {
                 output::print_json_list(world.records().map(|record| render::pod(&record)))
             }
-            None => output::print(report::text(&world.report(), policy)),
+            None => output::print(report::text(&world.report(), options.policy)),
         }
     }
 
-    fn scenario(&self) -> anyhow::Result<Scenario> {
+    fn options(&self, usual: Options) -> Options {
+        Options {
+            policy: self.policy.first().copied().unwrap_or(usual.policy),
+            hold_percent: self.hold_percent.first().copied().unwrap_or(usual.hold_percent),
+            ..usual
+        }
+    }
+
+    fn run_protocol(
+        &self,
+        name: ProtocolName,
+        workload: &Workload,
+        options: Options,
+    ) -> anyhow::Result<()> {
+        let (seeds, as_json) = (self.seeds.unwrap_or(10), self.output.is_some());
+        let policies = if self.policy.is_empty() { &Policy::ALL[..] } else { &self.policy };
+        match name {
+            ProtocolName::Fill => {
+                protocols::compare(workload, Protocol::Fill, policies, seeds, as_json)
+            }
+            ProtocolName::Drop => {
+                protocols::compare(workload, Protocol::Drop, policies, seeds, as_json)
+            }
+            ProtocolName::Queue => {
+                let durations = match self.durations.unwrap_or(DurationsName::Exact) {
+                    DurationsName::Exact => Durations::Exact,
+                    DurationsName::Overstated => Durations::Overstated,
+                    DurationsName::None => Durations::None,
+                };
+                let (load, mut kinds) = (self.load.unwrap_or(95.0) / 100.0, Vec::new());
+                for &policy in if self.policy.is_empty() { &[Policy::Room] } else { policies } {
+                    let bounds = self.hold_percent.iter().copied().skip(1);
+                    for hold_percent in [options.hold_percent].into_iter().chain(bounds) {
+                        kinds.push(QueueTrial {
+                            options: Options { policy, hold_percent, ..options },
+                            load,
+                            durations,
+                            seed: 0,
+                        });
+                    }
+                }
+                protocols::compare_queueing(workload, &kinds, seeds, as_json)
+            }
+        }
+    }
+
+    fn what_if(&self) -> anyhow::Result<()> {
+        let live: LiveState = self.connection.client()?.get(api::SNAPSHOT)?;
+        let own_version = env!("CARGO_PKG_VERSION");
+        ensure!(
+            live.version == own_version,
+            "--live needs the cluster's own version of berth, {}, and this is {own_version}",
+            live.version
+        );
+        let policy = live.policy.parse().map_err(|error: String| anyhow!(error))?;
+        let options =
+            self.options(Options { policy, hold_percent: live.hold_percent, ..Options::default() });
+        let scenarios = [Scenario::on(live.state.clone(), Vec::new())?, self.scenario(live.state)?];
+        what_if::compare(scenarios, options, self.until, self.output.is_some())
+    }
+
+    fn scenario(&self, start: Snapshot) -> anyhow::Result<Scenario> {
+        if self.files.is_empty() {
+            return Ok(Scenario::on(start, Vec::new())?);
+        }
         let mut documents = input::read(&self.files, ReadOptions { replay: self.replay })?;
         let (mut intake, bar) =
             (Intake::default(), output::progress("checking", documents.len() as u64));
         let admitted = bar.wrap_iter(documents.iter_mut()).filter_map(|document| {
             intake.admit(std::mem::take(&mut document.json).as_bytes()).transpose()
         });
-        let scenario = admitted.collect::<Result<_, _>>().and_then(Scenario::new);
+        let scenario =
+            admitted.collect::<Result<_, _>>().and_then(|objects| Scenario::on(start, objects));
         drop(bar);
         let mut scenario =
             scenario.map_err(|refusal| anyhow!(input::locate(&documents, &refusal)))?;

@@ -8,17 +8,16 @@ use crate::error::to_json;
 use crate::objects::ObjectRow;
 
 impl Publisher<'_> {
-    pub(super) async fn declare(&mut self, objects: &[Object]) -> Result<()> {
+    pub(super) async fn declare(&mut self, objects: &mut [Object]) -> Result<()> {
         self.catalog.extend(objects)?;
+        objects.iter_mut().for_each(|object| self.catalog.settle(object));
         for kind in Kind::ALL {
             let of_kind: Vec<&Object> =
                 objects.iter().filter(|object| object.key.kind == kind).collect();
             for object in self.replace(kind, of_kind).await? {
                 let (key, touched) = (&object.key, &mut self.write.entry.touched);
                 match &object.spec {
-                    Spec::Queue(queue) => {
-                        self.write.limits.push((key.name.clone(), queue.limit.clone()))
-                    }
+                    Spec::Queue(queue) => self.write.limits.push((key.name.clone(), queue.clone())),
                     Spec::Binding(_) => {
                         touched.bindings.insert(BindingKey::new(&key.namespace, &key.name));
                     }

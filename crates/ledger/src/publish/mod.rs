@@ -50,6 +50,7 @@ impl Ledger {
 
         let mut attempt = tx.begin().await.step("beginning a publication")?;
         let answer = match run(&mut attempt, &publication).await {
+            Ok(answer) if publication.is_dry_run => attempt.rollback().await.map(|()| Ok(answer)),
             Ok(answer) => attempt.commit().await.map(|()| Ok(answer)),
             Err(Error::Refused(refusal)) => attempt.rollback().await.map(|()| Err(refusal)),
             Err(error) => return Err(error),
@@ -112,7 +113,7 @@ async fn run(connection: &mut PgConnection, publication: &Publication) -> Result
             .extend(read_part::<Object>(&mut *publisher.write.connection, stage, part).await?.0);
     }
     publisher.check_queues(&declared).await?;
-    publisher.declare(&declared).await?;
+    publisher.declare(&mut declared).await?;
     for part in parts_of(Content::Nodes) {
         let (nodes, inventories) = read_part(&mut *publisher.write.connection, stage, part).await?;
         publisher.declare_nodes(&nodes, prepared::<Inventory>(inventories)?).await?;
@@ -127,6 +128,7 @@ async fn run(connection: &mut PgConnection, publication: &Publication) -> Result
                 .into_iter()
                 .for_each(|pod| assigned.clone().apply_to(pod));
         }
+        objects.iter_mut().for_each(|object| publisher.catalog.settle(object));
         publisher.check_queues(&objects).await?;
         publisher.submit(&objects).await?;
     }

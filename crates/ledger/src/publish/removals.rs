@@ -1,6 +1,6 @@
 //! Deleting objects. What uses an object goes first, so one call can remove both.
 
-use berth_model::{Amounts, BindingKey, Change, Fault, Kind, Outcome, Removal, counted, names};
+use berth_model::{BindingKey, Change, Fault, Kind, Outcome, Removal, counted, names};
 use uuid::Uuid;
 
 use super::Publisher;
@@ -180,7 +180,7 @@ impl Publisher<'_> {
             if removal.key.name == names::DEFAULT_QUEUE {
                 self.reset_default_queue(removal).await?;
             }
-            self.write.limits.push((removal.key.name.clone(), Amounts::default()));
+            self.write.limits.push((removal.key.name.clone(), Default::default()));
         }
         Ok(())
     }

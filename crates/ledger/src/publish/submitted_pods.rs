@@ -134,7 +134,7 @@ impl<'c> Publisher<'c> {
 
         for edit in edits {
             if edit.reschedules && started.contains(&edit.uid) {
-                let cause = "changes the queue, binding or duration of a pod that has been placed; delete the pod first";
+                let cause = "changes the queue, binding, duration or preemptibility of a pod that has been placed; delete the pod first";
                 return Err(edit.object.pod_fault(Fault::new("metadata", cause)).into());
             }
             self.record(edit.object.index, &edit.object.key, Change::Configured);
@@ -162,8 +162,9 @@ fn edit_of<'a>(object: &'a Object, draft: &'a PodDraft, stored: &StoredPod) -> R
     let mut effective: Value = from_json(object.manifest.get())?;
     let patch: json_patch::Patch = from_json(stored.patch.as_deref().unwrap_or("[]"))?;
     json_patch::patch(&mut effective, &patch).expect("a rule's patch only adds fields to the spec");
-    let shape =
+    let mut shape =
         berth_manifest::shape_of_pod(&effective).map_err(|fault| object.pod_fault(fault))?;
+    shape.tenure = draft.shape.tenure;
     let lane = Lane::new(&object.key.namespace, draft.queue(), draft.binding(), shape.into());
     let reschedules = lane.id.0 != stored.lane || duration_ms(draft) != stored.duration_ms;
     Ok(Edit { object, draft, uid: stored.uid, lane, reschedules })

@@ -44,13 +44,22 @@ pub fn decode(
         .unwrap_or(parallelism.max(1));
 
     let queue = names::first_label(&labels, &names::QUEUE_LABELS);
-    let binding = queue
-        .map(|queue| binding(key, queue, min_member(&annotations, parallelism.min(completions))?));
+    let binding =
+        queue.map(|queue| binding(key, queue, &annotations, parallelism.min(completions)));
     let binding = binding.transpose()?;
-    if queue.is_none() && annotations.contains_key(names::MIN_MEMBER) {
-        let cause =
-            format!("has no effect: only a Job with the label {} is a gang", names::QUEUE_LABEL);
-        notes.warn(&entry("metadata.annotations", names::MIN_MEMBER), cause);
+    let of_gang = [
+        names::MIN_MEMBER,
+        names::REQUIRED_TOPOLOGY,
+        names::PREFERRED_TOPOLOGY,
+        names::REPLACE_WITHIN,
+    ];
+    for key in of_gang.into_iter().filter(|key| queue.is_none() && annotations.contains_key(*key)) {
+        let (field, label) = (entry("metadata.annotations", key), names::QUEUE_LABEL);
+        // Running its pods anywhere would ignore a hard constraint.
+        if key == names::REQUIRED_TOPOLOGY {
+            return Err(Fault::new(field, format!("needs a gang: label the Job with {label}")));
+        }
+        notes.warn(&field, format!("has no effect: only a Job with the label {label} is a gang"));
     }
 
     let pod_manifest = template_as_pod(key, manifest, &annotations, binding.as_ref())?;
@@ -115,21 +124,40 @@ fn owner(job: &ObjectKey) -> Value {
     json!([{"apiVersion": "batch/v1", "kind": "Job", "name": job.name, "controller": true}])
 }
 
-fn binding(job: &ObjectKey, queue: &str, min_member: u32) -> Result<JobBinding, Fault> {
+fn binding(
+    job: &ObjectKey,
+    queue: &str,
+    annotations: &Labels,
+    width: u32,
+) -> Result<JobBinding, Fault> {
+    let (field, text) =
+        (|key| entry("metadata.annotations", key), |key| annotations.get(key).map(String::as_str));
+    let preferred =
+        text(names::PREFERRED_TOPOLOGY).unwrap_or_default().split(',').map(str::trim).collect();
+    let spec = BindingSpec {
+        queue: queue.to_owned(),
+        min_member: min_member(annotations, width)?,
+        topology: super::queueing::topology(
+            (&field(names::REQUIRED_TOPOLOGY), text(names::REQUIRED_TOPOLOGY)),
+            (&field(names::PREFERRED_TOPOLOGY), preferred),
+        )?,
+        replace_within: duration_annotation(annotations, names::REPLACE_WITHIN)?,
+        ..BindingSpec::default()
+    };
     let name = format!("queuebinding-{}", job.name);
     let job_ref = json!({"apiVersion": "batch/v1", "kind": "Job", "namespace": job.namespace, "name": job.name});
-    let manifest = json!({
+    let mut manifest = json!({
         "apiVersion": names::API_VERSION,
         "kind": "QueueBinding",
         "metadata": {"name": name, "namespace": job.namespace, "ownerReferences": owner(job)},
-        "spec": {"queue": queue, "minMember": min_member, "jobRef": job_ref},
+        "spec": {"queue": queue, "minMember": spec.min_member, "jobRef": job_ref},
     });
-    let spec = BindingSpec {
-        queue: queue.to_owned(),
-        min_member,
-        priority_class: None,
-        required_topology: None,
-    };
+    if !spec.topology.is_empty() {
+        manifest["spec"]["topology"] = json!(spec.topology);
+    }
+    if let Some(within) = text(names::REPLACE_WITHIN) {
+        manifest["spec"]["replaceWithin"] = within.into();
+    }
     Ok(JobBinding { name, spec, manifest: raw(&manifest) })
 }
 
@@ -157,7 +185,12 @@ fn template_as_pod(
             labels[names::BINDING_LABEL] = binding.name.as_str().into();
         }
     }
-    for inherited in [names::DURATION, names::SUBMIT_AT] {
+    if let Some(value) = job["metadata"]["labels"].get(names::PREEMPTIBLE_LABEL)
+        && metadata["labels"].get(names::PREEMPTIBLE_LABEL).is_none()
+    {
+        metadata["labels"][names::PREEMPTIBLE_LABEL] = value.clone();
+    }
+    for inherited in [names::DURATION, names::SUBMIT_AT, names::RUNS_FOR] {
         if duration_annotation(annotations, inherited)?.is_some()
             && metadata["annotations"].get(inherited).is_none()
         {

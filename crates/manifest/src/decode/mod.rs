@@ -109,8 +109,8 @@ fn decode(key: &ObjectKey, manifest: &mut Value, notes: &mut Notes) -> Result<Sp
         Kind::Node => Spec::Node(node::decode(&key.name, manifest, notes)?),
         Kind::Pod => Spec::Pod(pod::decode(manifest, &status, notes)?),
         Kind::Job => Spec::Job(Box::new(job::decode(key, manifest, &status, notes)?)),
-        Kind::Queue => Spec::Queue(queueing::queue(manifest, notes)?),
-        Kind::QueueBinding => Spec::Binding(queueing::binding(manifest, notes)?),
+        Kind::Queue => Spec::Queue(queueing::queue(manifest)?),
+        Kind::QueueBinding => Spec::Binding(queueing::binding(manifest)?),
         Kind::PriorityClass => {
             Spec::PriorityClass(queueing::priority_class(&key.name, manifest, notes)?)
         }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use berth_model::{Fault, HashSet, Labels, NamedCard, Outcome, PodDraft, Shape, limits, names};
+use berth_model::{
+    Fault, HashSet, Labels, NamedCard, Outcome, PodDraft, Shape, Tenure, limits, names,
+};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::Value;
 
@@ -17,7 +19,7 @@ pub fn decode(manifest: &Value, status: &Value, notes: &mut Notes) -> Result<Pod
     let pod: Pod = notes.lenient(typed(manifest))?;
     let (labels, annotations) = check_metadata(pod.metadata)?;
     let spec = pod.spec.unwrap_or_default();
-    let shape = shape(&spec, &manifest["spec"], &annotations)?;
+    let shape = shape(&spec, &manifest["spec"], &labels, &annotations)?;
 
     let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
     let (node, priority_class) = (given(&spec.node_name), given(&spec.priority_class_name));
@@ -44,6 +46,7 @@ pub fn decode(manifest: &Value, status: &Value, notes: &mut Notes) -> Result<Pod
         priority_class,
         duration_millis: duration_annotation(&annotations, names::DURATION)?,
         submit_at_millis: duration_annotation(&annotations, names::SUBMIT_AT)?.unwrap_or(0),
+        runs_for_millis: duration_annotation(&annotations, names::RUNS_FOR)?,
         node,
         named_cards,
         outcome,
@@ -57,11 +60,17 @@ pub fn shape_of_pod(manifest: &Value) -> Result<Shape, Fault> {
     shape(
         &pod.spec.unwrap_or_default(),
         &manifest["spec"],
+        &pod.metadata.labels.unwrap_or_default(),
         &pod.metadata.annotations.unwrap_or_default(),
     )
 }
 
-fn shape(spec: &PodSpec, raw_spec: &Value, annotations: &Labels) -> Result<Shape, Fault> {
+fn shape(
+    spec: &PodSpec,
+    raw_spec: &Value,
+    labels: &Labels,
+    annotations: &Labels,
+) -> Result<Shape, Fault> {
     if spec.containers.is_empty() {
         return Err(Fault::new("spec.containers", "needs at least one container"));
     }
@@ -81,6 +90,37 @@ fn shape(spec: &PodSpec, raw_spec: &Value, annotations: &Labels) -> Result<Shape
         cards,
         constraints,
         blocker: blocker(spec, raw_spec, annotations),
+        tenure: tenure(spec, labels)?,
+    })
+}
+
+fn tenure(spec: &PodSpec, labels: &Labels) -> Result<Tenure, Fault> {
+    let is_fixed = match labels.get(names::PREEMPTIBLE_LABEL).map(String::as_str) {
+        None | Some("true") => false,
+        Some("false") => true,
+        Some(other) => {
+            let cause = format!("is {}, not \"true\" or \"false\"", quoted(other));
+            return Err(Fault::new(entry("metadata.labels", names::PREEMPTIBLE_LABEL), cause));
+        }
+    };
+    let grace = |seconds: i64| {
+        let within_limit = u32::try_from(seconds)
+            .ok()
+            .filter(|own| u64::from(*own) * 1000 <= limits::DURATION_MILLIS);
+        within_limit.ok_or_else(|| {
+            Fault::new(
+                "spec.terminationGracePeriodSeconds",
+                format!("is {seconds}, not 0 to 100 years"),
+            )
+        })
+    };
+    Ok(Tenure {
+        is_fixed,
+        never_preempts: super::queueing::never_preempts(
+            "spec.preemptionPolicy",
+            spec.preemption_policy.as_deref(),
+        )?,
+        grace_seconds: spec.termination_grace_period_seconds.map(grace).transpose()?,
     })
 }
 

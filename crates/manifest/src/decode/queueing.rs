@@ -1,6 +1,9 @@
 //! Queues, bindings and priority classes.
 
-use berth_model::{BindingSpec, Fault, PriorityClass, QueueSpec, format_amount, limits, names};
+use berth_model::{
+    Amounts, BindingSpec, Budget, Fault, Millis, PriorityClass, QueueMode, QueueSpec, Topology,
+    format_amount, limits, names,
+};
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::scheduling::v1 as scheduling;
 use serde::Deserialize;
@@ -8,7 +11,7 @@ use serde_json::Value;
 
 use super::constraints::each;
 use super::resources::{ResourceList, parse_list};
-use super::syntax::{check_key, check_name, check_short_name, parse_duration};
+use super::syntax::{check_key, check_name, check_short_name, one_of, parse_duration};
 use super::typed::{entry, typed};
 use super::{Notes, check_metadata, own_spec};
 
@@ -27,6 +30,44 @@ struct QueueFields {
     reserve_after: Option<String>,
     closed: Option<bool>,
     max_priority: Option<i32>,
+    lending_limit: Option<ResourceList>,
+    min_run_time: Option<String>,
+    mode: Option<String>,
+    budget: Option<BudgetFields>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct BudgetFields {
+    gpu_hours: f64,
+    period: String,
+}
+
+fn duration(field: &str, text: Option<&str>) -> Result<Option<Millis>, Fault> {
+    text.map(parse_duration).transpose().map_err(|cause| Fault::new(field, cause))
+}
+
+fn budget(BudgetFields { gpu_hours, period }: BudgetFields) -> Result<Budget, Fault> {
+    if gpu_hours < 0.0 {
+        return Err(Fault::new("spec.budget.gpuHours", "is negative"));
+    }
+    match duration("spec.budget.period", Some(&period))? {
+        Some(period @ 1000..=limits::BUDGET_PERIOD_MILLIS) => Ok(Budget { gpu_hours, period }),
+        _ => Err(Fault::new("spec.budget.period", "must be from 1s to 92d")),
+    }
+}
+
+fn check_guarantee(guaranteed: &Amounts, limit: &Amounts) -> Result<(), Fault> {
+    for (resource, amount) in guaranteed.iter() {
+        let in_all = limit.named(names::GPU).filter(|_| names::is_model(resource));
+        if let Some(limit) =
+            limit.named(resource).into_iter().chain(in_all).find(|limit| *limit < amount)
+        {
+            let cause = format!("is more than the limit of {}", format_amount(resource, limit));
+            return Err(Fault::new(entry("spec.guaranteed", resource), cause));
+        }
+    }
+    Ok(())
 }
 
 #[derive(Default, Deserialize)]
@@ -34,7 +75,7 @@ struct MoiraiQueueFields {
     capacity: Option<ResourceList>,
 }
 
-pub fn queue(manifest: &mut Value, notes: &mut Notes) -> Result<QueueSpec, Fault> {
+pub fn queue(manifest: &mut Value) -> Result<QueueSpec, Fault> {
     if manifest["apiVersion"] == MOIRAI_API_VERSION {
         let limit =
             parse_list("spec.capacity", &own_spec::<MoiraiQueueFields>(manifest)?.capacity)?;
@@ -49,38 +90,35 @@ pub fn queue(manifest: &mut Value, notes: &mut Notes) -> Result<QueueSpec, Fault
     let parent = fields.parent.filter(|parent| !parent.is_empty());
     parent.iter().try_for_each(|parent| check_name("spec.parent", parent))?;
     let limit = parse_list("spec.limit", &fields.limit)?;
-    for (resource, amount) in parse_list("spec.guaranteed", &fields.guaranteed)?.iter() {
-        if let Some(limit) = limit.named(resource).filter(|limit| *limit < amount) {
-            let cause = format!("is more than the limit of {}", format_amount(resource, limit));
-            return Err(Fault::new(entry("spec.guaranteed", resource), cause));
-        }
+    let guaranteed = parse_list("spec.guaranteed", &fields.guaranteed)?;
+    check_guarantee(&guaranteed, &limit)?;
+    let lending_limit = parse_list("spec.lendingLimit", &fields.lending_limit)?;
+    // With no guarantee of its own, it may have its children's.
+    let is_unguaranteed = |name: &&str| !guaranteed.is_empty() && guaranteed.named(name).is_none();
+    if let Some(resource) = lending_limit.iter().map(|(name, _)| name).find(is_unguaranteed) {
+        let cause = "caps what is lent of a guarantee, and the queue has none of this resource";
+        return Err(Fault::new(entry("spec.lendingLimit", resource), cause));
     }
     if fields.weight.is_some_and(|weight| weight < 0.0) {
         return Err(Fault::new("spec.weight", "is negative"));
     }
-    let reserve_after = fields.reserve_after.as_deref().map(parse_duration).transpose();
-    let reserve_after = reserve_after.map_err(|cause| Fault::new("spec.reserveAfter", cause))?;
     let namespaces = each("spec.namespaces", fields.namespaces.as_ref(), |name| {
         check_short_name("", name).map(|()| name.clone())
     })?;
 
-    let stored_only = [
-        ("guaranteed", fields.guaranteed.is_some()),
-        ("weight", fields.weight.is_some()),
-        ("reserveAfter", reserve_after.is_some()),
-    ];
-    for (field, _) in stored_only.into_iter().filter(|(_, is_given)| *is_given) {
-        notes.warn(
-            &entry("spec", field),
-            "is stored, but has no effect yet: pods go by priority and age, within limits",
-        );
-    }
     Ok(QueueSpec {
         parent,
+        guaranteed,
         limit,
+        lending_limit,
+        weight: fields.weight,
         namespaces,
         closed: fields.closed == Some(true),
+        mode: fields.mode.map_or(Ok(QueueMode::Active), |mode| one_of("spec.mode", &mode))?,
         max_priority: fields.max_priority,
+        reserve_after: duration("spec.reserveAfter", fields.reserve_after.as_deref())?,
+        min_run_time: duration("spec.minRunTime", fields.min_run_time.as_deref())?,
+        budget: fields.budget.map(budget).transpose()?,
     })
 }
 
@@ -91,6 +129,7 @@ struct BindingFields {
     min_member: Option<i64>,
     priority_class_name: Option<String>,
     topology: Option<TopologyFields>,
+    replace_within: Option<String>,
     resources: Option<ResourceList>,
     #[serde(rename = "jobRef")]
     _job_ref: Option<ObjectReference>,
@@ -99,10 +138,34 @@ struct BindingFields {
 #[derive(Default, Deserialize)]
 struct TopologyFields {
     required: Option<String>,
-    preferred: Option<String>,
+    /// One key, or a list.
+    preferred: Option<Value>,
 }
 
-pub fn binding(manifest: &mut Value, notes: &mut Notes) -> Result<BindingSpec, Fault> {
+/// Each list of keys comes with the field that it was written in. Empty keys are passed over.
+pub fn topology(
+    required: (&str, Option<&str>),
+    preferred: (&str, Vec<&str>),
+) -> Result<Topology, Fault> {
+    let key = |field: &str, key: &str| check_key(field, key).map(|()| key.to_owned());
+    if preferred.1.len() > limits::TOPOLOGY_LEVELS {
+        return Err(Fault::new(
+            preferred.0,
+            format!("has more than {} levels", limits::TOPOLOGY_LEVELS),
+        ));
+    }
+    let levels = preferred.1.into_iter().filter(|level| !level.is_empty());
+    Ok(Topology {
+        required: required
+            .1
+            .filter(|own| !own.is_empty())
+            .map(|own| key(required.0, own))
+            .transpose()?,
+        preferred: levels.map(|level| key(preferred.0, level)).collect::<Result<_, _>>()?,
+    })
+}
+
+pub fn binding(manifest: &mut Value) -> Result<BindingSpec, Fault> {
     let fields: BindingFields = own_spec(manifest)?;
     let given = |text: Option<String>| text.filter(|text| !text.is_empty());
     let queue = given(fields.queue).unwrap_or_else(|| names::DEFAULT_QUEUE.to_owned());
@@ -120,19 +183,27 @@ pub fn binding(manifest: &mut Value, notes: &mut Notes) -> Result<BindingSpec, F
         }
     };
 
-    let topology = fields.topology.unwrap_or_default();
-    let required_topology = given(topology.required);
-    if let Some(key) = &required_topology {
-        check_key("spec.topology.required", key)?;
-        notes.warn("spec.topology.required", "is not supported yet; the binding's pods will wait");
-    }
-    if let Some(key) = given(topology.preferred) {
-        check_key("spec.topology.preferred", &key)?;
-        notes.warn("spec.topology.preferred", "is stored, but has no effect yet");
-    }
+    let TopologyFields { required, preferred } = fields.topology.unwrap_or_default();
+    let field = "spec.topology.preferred";
+    let levels = match &preferred {
+        None => Some(Vec::new()),
+        Some(Value::Array(keys)) => keys.iter().map(Value::as_str).collect(),
+        Some(key) => key.as_str().map(|key| vec![key]),
+    };
+    let levels =
+        levels.ok_or_else(|| Fault::new(field, "must be a node label key, or a list of them"))?;
+    let topology = topology(("spec.topology.required", required.as_deref()), (field, levels))?;
+    let replace_within = duration("spec.replaceWithin", fields.replace_within.as_deref())?;
     manifest["spec"]["queue"] = queue.as_str().into();
     manifest["spec"]["minMember"] = min_member.into();
-    Ok(BindingSpec { queue, min_member, priority_class, required_topology })
+    Ok(BindingSpec {
+        queue,
+        min_member,
+        priority_class,
+        never_preempts: false,
+        topology,
+        replace_within,
+    })
 }
 
 pub fn priority_class(
@@ -146,5 +217,15 @@ pub fn priority_class(
     if value > USER_PRIORITY_MAX && !name.starts_with("system-") {
         return Err(Fault::new("value", format!("is {value}; the most is {USER_PRIORITY_MAX}")));
     }
-    Ok(PriorityClass { value, global_default: class.global_default == Some(true) })
+    let never_preempts = never_preempts("preemptionPolicy", class.preemption_policy.as_deref())?;
+    Ok(PriorityClass { value, global_default: class.global_default == Some(true), never_preempts })
+}
+
+pub fn never_preempts(field: &str, policy: Option<&str>) -> Result<bool, Fault> {
+    #[derive(Deserialize, PartialEq)]
+    enum Policy {
+        PreemptLowerPriority,
+        Never,
+    }
+    policy.map_or(Ok(false), |policy| Ok(one_of::<Policy>(field, policy)? == Policy::Never))
 }

@@ -100,6 +100,12 @@ fn parse_millis(field: &str, list: &Option<ResourceList>) -> Result<Amounts, Fau
         let refuse = |cause: String| Err(Fault::new(entry(field, name), cause));
         match name.as_str() {
             names::PODS => return refuse("is not a resource that a pod can ask for".into()),
+            _ if names::is_model(name) => {
+                return refuse(format!(
+                    "is for queues; a pod selects a model by the node label {}",
+                    names::GPU_PRODUCT_LABEL
+                ));
+            }
             names::GPU_MEMORY if parse_card_mib(field, name, text)? == 0 => {
                 return refuse("must be at least 1 (MiB)".into());
             }

@@ -4,19 +4,38 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_fairness::Rank;
-use berth_model::{Binding, BindingKey, HashMap, Lane, LaneId, Outcome, PodUid, QueuedPod, Stage};
+use berth_model::{
+    Binding, BindingKey, HashMap, HashSet, Hold, Lane, LaneId, Millis, Outcome, PodUid, QueuedPod,
+    Stage,
+};
 
-/// What takes a turn: the pods of a lane, one by one, or a gang that has yet to start.
+/// What takes a turn.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Turn {
+    /// The pods of a lane, one by one.
     Lane(LaneId),
+    /// A gang that has yet to start.
     Gang(Arc<BindingKey>),
+    /// The group that a hold is for.
+    Held(PodUid),
+    /// Those pods of a parked lane that are short enough for held room.
+    Backfill(LaneId),
+}
+
+#[derive(Clone, Copy)]
+pub struct Waiting {
+    pub uid: PodUid,
+    pub since: Millis,
+    pub duration: Option<Millis>,
 }
 
 pub struct WaitingLane {
     pub lane: Arc<Lane>,
-    /// A gang's members rank by age alone here, since they share the gang's priority.
-    pub pods: BTreeMap<Rank, PodUid>,
+    /// Those that have no hold. A gang's members rank by age alone here, since they share the
+    /// gang's priority.
+    pub pods: BTreeMap<Rank, Waiting>,
+    /// How many more have one.
+    pub held: usize,
 }
 
 /// The pods that name one binding, whether or not it exists.
@@ -27,6 +46,8 @@ pub struct Gang {
     pub lanes: BTreeSet<LaneId>,
     placed: usize,
     succeeded: usize,
+    /// The loss that it has since got over, or has been released for.
+    settled_loss: Option<Millis>,
     /// How many unfinished members have each priority.
     priorities: BTreeMap<i32, usize>,
 }
@@ -45,6 +66,20 @@ impl Gang {
             .map_or(0, |binding| (binding.spec.min_member as usize).saturating_sub(self.started()))
     }
 
+    /// When it lost a member that it cannot run without, if the rest still do.
+    pub fn broken_at(&self) -> Option<Millis> {
+        let lost_at = self.binding.as_ref()?.lost_at.filter(|at| Some(*at) != self.settled_loss);
+        lost_at.filter(|_| self.placed > 0 && self.need() > 0)
+    }
+
+    pub fn settle_loss(&mut self) {
+        self.settled_loss = self.binding.as_ref().and_then(|binding| binding.lost_at);
+    }
+
+    pub fn queue(&self) -> Option<&str> {
+        self.binding.as_ref().map(|binding| binding.spec.queue.as_str())
+    }
+
     fn priority(&self) -> i32 {
         let of_members = || self.priorities.last_key_value().map(|(priority, _)| *priority);
         self.binding.as_ref().and_then(|binding| binding.priority).or_else(of_members).unwrap_or(0)
@@ -55,7 +90,7 @@ impl Gang {
         match pod.stage {
             Stage::Finished(_) => return add(&mut self.succeeded),
             Stage::Placed => add(&mut self.placed),
-            Stage::Waiting => {}
+            Stage::Waiting | Stage::Leaving => {}
         }
         add(self.priorities.entry(pod.priority).or_default());
         if self.priorities[&pod.priority] == 0 {
@@ -69,6 +104,7 @@ struct Tracked {
     offered: bool,
     /// Its key in its lane.
     rank: Rank,
+    is_held: bool,
 }
 
 #[derive(Default)]
@@ -79,12 +115,10 @@ pub struct Backlog {
     /// The lone lanes and the gangs that have changed since they were last reviewed.
     pub changed: BTreeSet<Turn>,
     pub emptied_lanes: Vec<LaneId>,
+    pub holds: BTreeMap<PodUid, Arc<Hold>>,
+    held_pods: HashSet<PodUid>,
     /// By queue.
     priority_caps: HashMap<String, i32>,
-}
-
-fn gang_key(lane: &Lane) -> Option<Arc<BindingKey>> {
-    lane.binding.as_ref().map(|name| Arc::new(BindingKey::new(&lane.namespace, name)))
 }
 
 impl Backlog {
@@ -108,10 +142,12 @@ impl Backlog {
 
     pub fn set_pod(&mut self, mut pod: QueuedPod) {
         let offered = self.remove(pod.uid).is_some_and(|old| old.offered);
-        let gang_key = gang_key(&pod.lane);
+        let gang_key = pod.lane.gang();
         let matters = match pod.stage {
             Stage::Waiting => true,
-            Stage::Placed | Stage::Finished(Outcome::Succeeded) => gang_key.is_some(),
+            Stage::Placed | Stage::Leaving | Stage::Finished(Outcome::Succeeded) => {
+                gang_key.is_some()
+            }
             Stage::Finished(Outcome::Failed) => false,
         };
         if !matters {
@@ -121,10 +157,19 @@ impl Backlog {
             if gang_key.is_some() { 0 } else { self.capped(&pod.lane.queue, pod.priority) },
             pod.arrival,
         );
+        let is_held = self.held_pods.contains(&pod.uid);
         if pod.stage == Stage::Waiting {
-            let new_lane = || WaitingLane { lane: pod.lane.clone(), pods: BTreeMap::new() };
+            let new_lane =
+                || WaitingLane { lane: pod.lane.clone(), pods: BTreeMap::new(), held: 0 };
             let waiting = self.lanes.entry(pod.lane.id).or_insert_with(new_lane);
-            waiting.pods.insert(rank, pod.uid);
+            if is_held {
+                waiting.held += 1;
+            } else {
+                waiting.pods.insert(
+                    rank,
+                    Waiting { uid: pod.uid, since: pod.since, duration: pod.duration },
+                );
+            }
             pod.lane = waiting.lane.clone();
         }
         if let Some(key) = &gang_key {
@@ -133,7 +178,7 @@ impl Backlog {
             gang.lanes.extend((pod.stage == Stage::Waiting).then_some(pod.lane.id));
         }
         self.changed.insert(gang_key.map_or(Turn::Lane(pod.lane.id), Turn::Gang));
-        self.pods.insert(pod.uid, Tracked { pod, offered, rank });
+        self.pods.insert(pod.uid, Tracked { pod, offered, rank, is_held });
     }
 
     pub fn remove_pod(&mut self, uid: PodUid) {
@@ -145,13 +190,15 @@ impl Backlog {
         let (pod, lane) = (&tracked.pod, tracked.pod.lane.id);
         let waiting = self.lanes.get_mut(&lane).filter(|_| pod.stage == Stage::Waiting);
         let emptied = waiting.is_some_and(|waiting| {
-            waiting.pods.remove(&tracked.rank).is_some() && waiting.pods.is_empty()
+            waiting.held -= usize::from(tracked.is_held);
+            waiting.pods.remove(&tracked.rank);
+            waiting.pods.is_empty() && waiting.held == 0
         });
         if emptied {
             self.lanes.remove(&lane);
             self.emptied_lanes.push(lane);
         }
-        let gang_key = gang_key(&pod.lane);
+        let gang_key = pod.lane.gang();
         if let Some(gang) = gang_key.as_ref().and_then(|key| self.gangs.get_mut(key)) {
             gang.count(pod, -1);
             if emptied {
@@ -187,7 +234,36 @@ impl Backlog {
     }
 
     pub fn gang_of(&self, lane: &Lane) -> Option<&Gang> {
-        self.gangs.get(&gang_key(lane)?)
+        self.gangs.get(&lane.gang()?)
+    }
+
+    pub fn queue_of<'a>(&'a self, lane: &'a Lane) -> &'a str {
+        self.gang_of(lane).and_then(Gang::queue).unwrap_or(&lane.queue)
+    }
+
+    /// A pod that waits, with its key in its lane.
+    pub fn waiting(&self, uid: PodUid) -> Option<(&QueuedPod, Rank)> {
+        let tracked = self.pods.get(&uid).filter(|tracked| tracked.pod.stage == Stage::Waiting)?;
+        Some((&tracked.pod, tracked.rank))
+    }
+
+    /// Sets, replaces or removes a hold, which takes its pods out of their lanes or puts them back.
+    pub fn set_hold(&mut self, id: PodUid, hold: Option<Arc<Hold>>) {
+        let old = self.holds.remove(&id);
+        let members = |hold: &Option<Arc<Hold>>| -> Vec<PodUid> {
+            hold.iter().flat_map(|hold| &hold.members).map(|(uid, _)| *uid).collect()
+        };
+        let (before, after) = (members(&old), members(&hold));
+        before.iter().for_each(|uid| _ = self.held_pods.remove(uid));
+        self.held_pods.extend(&after);
+        self.changed.insert(Turn::Held(id));
+        self.holds.extend(hold.map(|hold| (id, hold)));
+        for uid in before.iter().chain(&after).filter(|_| before != after) {
+            self.waiting(*uid)
+                .map(|(pod, _)| pod.clone())
+                .into_iter()
+                .for_each(|pod| self.set_pod(pod));
+        }
     }
 
     pub fn forget_gang_if_empty(&mut self, key: &Arc<BindingKey>) {

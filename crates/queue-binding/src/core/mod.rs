@@ -4,18 +4,26 @@
 //! overtakes a group that an allocator has not refused.
 
 mod backlog;
+mod holding;
+mod lines;
 mod offer;
 mod parking;
 mod review;
 mod standing;
+mod verdicts;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use berth_fairness::Line;
-use berth_model::{Batch, Cause, Changes, HashMap, LaneId, PodUid, Reason, Verdict};
+use berth_model::{
+    Batch, BindingKey, Changes, HashMap, LaneId, Millis, Order, PodUid, QueueMode, Reason, Stage,
+    Verdict,
+};
 
 use self::backlog::{Backlog, Turn};
-use self::offer::Offer;
+use self::holding::Hopefuls;
+use self::lines::Lines;
+use self::offer::Sent;
 use self::parking::Parking;
 use self::standing::Queues;
 
@@ -27,7 +35,7 @@ pub enum Event {
     Changed(Changes),
     /// A batch can be sent.
     Ready,
-    /// One verdict for each group of the batch that is out.
+    /// One verdict for each order or group of the batch that is out.
     Answered(Vec<Verdict>),
     /// The batch may or may not have been placed; the ledger will tell.
     Unanswered,
@@ -45,14 +53,20 @@ pub enum Effect {
 
 #[derive(Default)]
 pub struct Core {
+    now: Millis,
     backlog: Backlog,
     queues: Queues,
-    line: Line<Turn>,
+    lines: Lines,
     parking: Parking,
+    hopefuls: Hopefuls,
+    /// To be sent ahead of any group.
+    orders: BTreeSet<Order>,
+    /// When each gang that has lost a member is released, unless that is replaced.
+    deadlines: BTreeMap<Arc<BindingKey>, Millis>,
     reasons: HashMap<LaneId, Reason>,
     unsaid_reasons: BTreeMap<LaneId, Option<Reason>>,
-    /// The groups of the batch that is out.
-    offers: Option<Vec<Offer>>,
+    /// The batch that is out.
+    sent: Option<Sent>,
     /// Changes heard while it is out. They are taken in after its verdicts, so that they wake what
     /// it parks.
     deferred: Vec<Changes>,
@@ -74,25 +88,31 @@ impl Core {
         self.backlog.lanes.keys().copied()
     }
 
+    /// When it next needs a `Changed`, even if nothing has.
+    pub fn next_timer(&self) -> Option<Millis> {
+        let deadlines = self.deadlines.values().copied().filter(|at| *at > self.now);
+        deadlines.chain(self.parking.next_timer()).min()
+    }
+
     pub fn step(&mut self, event: Event) -> Vec<Effect> {
         let mut effects = Vec::new();
         match event {
             Event::Changed(changes) => self.deferred.push(changes),
-            Event::Ready if self.offers.is_none() => {
+            Event::Ready if self.sent.is_none() => {
                 effects.extend(self.next_batch().map(Effect::Place))
             }
             Event::Answered(verdicts) => {
                 effects.extend(self.take_verdicts(verdicts).map(Effect::Reread))
             }
             Event::Unanswered => {
-                (self.offers, self.batch_size) = (None, BATCH_SIZE_MIN.min(self.batch_size_max))
+                (self.sent, self.batch_size) = (None, BATCH_SIZE_MIN.min(self.batch_size_max))
             }
-            Event::Refresh(most) if self.offers.is_none() => {
+            Event::Refresh(most) if self.sent.is_none() => {
                 self.parking.refresh(most).iter().for_each(|turn| self.line_up(turn));
             }
             Event::Ready | Event::Refresh(_) => {}
         }
-        if self.offers.is_none() {
+        if self.sent.is_none() {
             self.review_changed();
             for changes in std::mem::take(&mut self.deferred) {
                 self.take_in(changes);
@@ -104,65 +124,45 @@ impl Core {
         effects
     }
 
-    fn take_in(&mut self, changes: Changes) {
+    fn take_in(&mut self, mut changes: Changes) {
         if changes.reset {
             *self = Self::new(self.batch_size_max);
         }
+        self.now = changes.now;
         self.parking.stirred |= changes.stirred;
-        // Before the review, which withdraws any of them that these same changes bar.
-        self.parking.wake(&changes).iter().for_each(|turn| self.line_up(turn));
-
-        let mut restated = !changes.removed_queues.is_empty();
-        changes.removed_queues.iter().for_each(|name| drop(self.queues.0.remove(name)));
-        for queue in changes.queues {
-            restated |= self.queues.0.get(&queue.name) != Some(&queue.spec);
-            self.queues.0.insert(queue.name, queue.spec);
-        }
-        if restated {
+        let is_restated = self.queues.take_in(&changes);
+        self.take_in_holds(&changes);
+        if is_restated {
             self.backlog.set_priority_caps(self.queues.priority_caps());
         }
-        let removed = changes.removed_bindings.into_iter().map(|key| (key, None));
-        for (key, binding) in removed
-            .chain(changes.bindings.into_iter().map(|binding| (binding.key.clone(), Some(binding))))
+        let removed = changes.removed_bindings.drain(..).map(|key| (key, None));
+        for (key, binding) in
+            removed.chain(changes.bindings.drain(..).map(|own| (own.key.clone(), Some(own))))
         {
             let gang = self.backlog.set_binding(key, binding);
             gang.lanes.iter().for_each(|lane| self.parking.forget(&Turn::Lane(*lane)));
         }
-        changes.removed_pods.into_iter().for_each(|uid| self.backlog.remove_pod(uid));
-        changes.pods.into_iter().for_each(|pod| self.backlog.set_pod(pod));
-        if restated {
+        changes.removed_pods.drain(..).for_each(|uid| self.backlog.remove_pod(uid));
+        for pod in changes.pods.drain(..) {
+            if pod.stage == Stage::Placed {
+                self.queues.note_priority(self.backlog.queue_of(&pod.lane), pod.priority);
+            }
+            self.backlog.set_pod(pod);
+        }
+        // Before the review, which withdraws any of them that these same changes bar.
+        self.parking.wake(&changes, &self.queues).iter().for_each(|turn| self.line_up(turn));
+        if is_restated {
             self.parking.forget_all();
             self.backlog.mark_all_changed();
+            self.orders.retain(|order| !matches!(order, Order::Drain(_)));
         }
-        self.review_changed();
-    }
-
-    /// Gives the pods that an allocator could not decide on.
-    fn take_verdicts(&mut self, verdicts: Vec<Verdict>) -> Option<Vec<PodUid>> {
-        let (mut doubted, mut useful) = (Vec::new(), 0);
-        for (offer, verdict) in self.offers.take()?.into_iter().zip(verdicts) {
-            match verdict {
-                Verdict::Placed(uids) => {
-                    useful += uids.len();
-                    self.parking.stirred = true;
-                    uids.into_iter().for_each(|uid| self.backlog.mark_placed(uid));
-                }
-                Verdict::Refused { .. } if self.parking.holds(&offer.turn) => {}
-                Verdict::Refused { wait_for, reason } => {
-                    useful += 1;
-                    if let Some(reason) = reason {
-                        // A limit's reason always comes, and must not outlast the limit's refusal.
-                        self.parking.set_explained(&offer.turn, reason.cause != Cause::QueueLimit);
-                        self.explain_turn(&offer.turn, reason);
-                    }
-                    self.line.leave(&offer.turn);
-                    self.parking.park(offer.turn.clone(), offer.parked(wait_for));
-                }
-                Verdict::Retry => doubted.extend(offer.members.iter().map(|member| member.uid)),
+        let restated = self.queues.states.values().take_while(|_| is_restated);
+        for queue in restated.chain(&changes.queues).filter(|queue| !queue.used.is_empty()) {
+            if self.queues.mode(&queue.name) == QueueMode::Draining {
+                self.orders.insert(Order::Drain(queue.name.as_str().into()));
             }
         }
-        self.batch_size = (4 * useful).max(BATCH_SIZE_MIN).min(self.batch_size_max);
-        (!doubted.is_empty()).then_some(doubted)
+        self.review_changed();
     }
 
     fn set_reason(&mut self, lane: LaneId, reason: Option<Reason>) {

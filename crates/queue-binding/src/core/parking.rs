@@ -1,30 +1,52 @@
-//! Turns that were refused, kept out of line until a change could help them.
+//! Turns that were refused, kept out of line until a change, or a time, could help them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use berth_model::{Changes, HashSet, Shape, WaitFor};
+use berth_fairness::Rank;
+use berth_model::{
+    Amounts, Changes, HashSet, Hold, HoldOutlook, LaneId, Millis, NodeId, Shape, WaitFor,
+};
 
 use super::backlog::Turn;
+use super::standing::Queues;
 
 /// With more eased nodes than this, asking an allocator is cheaper than testing each.
 const NODES_TESTED_MAX: usize = 64;
+/// Moving a hold costs a look at every node, so the more there are, the longer it stays put.
+const HOLD_STAYS_PER_NODE: Millis = 25;
+const HOLD_STAYS_MAX: Millis = 60_000;
 
 pub struct Parked {
     pub wait_for: WaitFor,
     pub queue: Arc<str>,
+    pub rank: Rank,
     pub shapes: Vec<Arc<Shape>>,
+    pub ask: Amounts,
+    pub hold: Option<Arc<Hold>>,
+    pub at: Millis,
+    pub wakes: Option<Millis>,
+}
+
+impl Parked {
+    fn might_reclaim(&self, queues: &Queues) -> bool {
+        self.wait_for.victims
+            && queues.tree.might_reclaim(queues.tree.seat_of_claim(&self.queue), &self.ask)
+    }
 }
 
 #[derive(Default)]
 pub struct Parking {
     parked: BTreeMap<Turn, Parked>,
+    timers: BTreeSet<(Millis, Turn)>,
     /// Turns whose reason is recent enough to stand if they are refused again.
     explained: HashSet<Turn>,
     /// Parked turns whose reasons are being brought up to date, a few at a time.
     to_refresh: BTreeSet<Turn>,
     /// The ledger has changed since `to_refresh` was last filled.
     pub stirred: bool,
+    /// Some queue's use has risen, which may have given another the right to reclaim.
+    use_has_risen: bool,
 }
 
 impl Parking {
@@ -37,11 +59,40 @@ impl Parking {
     }
 
     pub fn park(&mut self, turn: Turn, parked: Parked) {
+        self.timers.extend(parked.wakes.map(|at| (at, turn.clone())));
         self.parked.insert(turn, parked);
     }
 
+    /// Whether it was parked. Its reason still stands.
+    pub fn unpark(&mut self, turn: &Turn) -> bool {
+        let Some(parked) = self.parked.remove(turn) else { return false };
+        parked.wakes.into_iter().for_each(|at| _ = self.timers.remove(&(at, turn.clone())));
+        true
+    }
+
+    /// A pod ahead of the one that was refused may be able to evict more.
+    pub fn unpark_if_outranked(&mut self, turn: &Turn, rank: Rank) {
+        if self.parked.get(turn).is_some_and(|parked| rank < parked.rank) {
+            self.unpark(turn);
+        }
+    }
+
+    pub fn next_timer(&self) -> Option<Millis> {
+        self.timers.first().map(|(at, _)| *at)
+    }
+
+    pub fn backfill_until(&self, lane: LaneId) -> Option<Millis> {
+        self.parked.get(&Turn::Lane(lane))?.wait_for.backfill_until
+    }
+
+    pub fn narrow_backfill(&mut self, lane: LaneId, until: Option<Millis>) {
+        if let Some(Parked { wait_for, .. }) = self.parked.get_mut(&Turn::Lane(lane)) {
+            wait_for.backfill_until = wait_for.backfill_until.min(until);
+        }
+    }
+
     pub fn is_explained(&self, turn: &Turn) -> bool {
-        self.explained.contains(turn)
+        matches!(turn, Turn::Backfill(_)) || self.explained.contains(turn)
     }
 
     pub fn set_explained(&mut self, turn: &Turn, is_explained: bool) {
@@ -54,7 +105,7 @@ impl Parking {
 
     /// The turn itself has changed, so its refusal and its reason no longer hold.
     pub fn forget(&mut self, turn: &Turn) {
-        self.parked.remove(turn);
+        self.unpark(turn);
         self.explained.remove(turn);
     }
 
@@ -63,21 +114,93 @@ impl Parking {
     }
 
     /// Lets go of the turns that `changes` could help, and gives them.
-    pub fn wake(&mut self, changes: &Changes) -> Vec<Turn> {
-        if changes.nodes.is_empty() && changes.queues.is_empty() {
-            return Vec::new();
+    pub fn wake(&mut self, changes: &Changes, queues: &Queues) -> Vec<Turn> {
+        self.use_has_risen |= !(changes.queues.is_empty() && changes.holds.is_empty());
+        let holds_ended = !changes.removed_holds.is_empty();
+        let is_eased = holds_ended
+            || changes.capacity.is_some()
+            || !(changes.nodes.is_empty() && changes.eased_queues.is_empty());
+        let mut woken = Vec::new();
+        if is_eased {
+            let eased_queues: HashSet<&str> =
+                changes.eased_queues.iter().map(String::as_str).collect();
+            let nodes = changes
+                .nodes
+                .iter()
+                .map(|node| node.id)
+                .chain(changes.removed_nodes.iter().copied());
+            let nodes: HashSet<NodeId> = nodes.collect();
+            let has_room = |shape: &Arc<Shape>| {
+                changes.nodes.len() > NODES_TESTED_MAX
+                    || changes.nodes.iter().any(|node| shape.might_fit(node))
+            };
+            let has_quota = |parked: &Parked| {
+                eased_queues.contains(&*parked.queue)
+                    || parked.shapes.iter().any(|shape| shape.tenure.is_fixed)
+                    || queues.tree.is_bound_by_others(queues.tree.seat_of_claim(&parked.queue))
+                    || holds_ended
+            };
+            let could_go = |parked: &Parked| {
+                let wait_for = &parked.wait_for;
+                (wait_for.quota && has_quota(parked))
+                    || (wait_for.room && parked.shapes.iter().any(has_room))
+                    || (wait_for.hold == HoldOutlook::Crowded
+                        && (holds_ended || !changes.holds.is_empty()))
+                    || parked
+                        .hold
+                        .iter()
+                        .flat_map(|hold| hold.placements())
+                        .any(|at| nodes.contains(&at.node))
+                    || (wait_for.victims
+                        && queues.outranks_some(&parked.queue, parked.rank.priority()))
+                    || parked.might_reclaim(queues)
+            };
+            woken.extend(
+                self.parked
+                    .iter()
+                    .filter(|(_, parked)| could_go(parked))
+                    .map(|(turn, _)| turn.clone()),
+            );
+            self.let_holds_move(queues.nodes);
         }
-        let eased_queues: HashSet<&str> =
-            changes.queues.iter().map(|queue| queue.name.as_str()).collect();
-        let has_room = |shape: &Arc<Shape>| {
-            changes.nodes.len() > NODES_TESTED_MAX
-                || changes.nodes.iter().any(|node| shape.might_fit(node))
-        };
-        let woken = self.parked.extract_if(.., |_, Parked { wait_for, queue, shapes }| {
-            (wait_for.quota && eased_queues.contains(&**queue))
-                || (wait_for.room && shapes.iter().any(has_room))
-        });
-        woken.map(|(turn, _)| turn).collect()
+        woken.extend(
+            self.timers
+                .iter()
+                .take_while(|(at, _)| *at <= changes.now)
+                .map(|(_, turn)| turn.clone()),
+        );
+        woken.retain(|turn| self.unpark(turn));
+        woken
+    }
+
+    /// Other room may now free sooner than what they hold.
+    fn let_holds_move(&mut self, nodes: usize) {
+        let stays = (HOLD_STAYS_PER_NODE * nodes as Millis).min(HOLD_STAYS_MAX);
+        let first = Turn::Held(berth_model::PodUid(Default::default()));
+        for (turn, parked) in self.parked.range_mut(first..) {
+            let due = parked.at + stays;
+            if parked.hold.as_ref().is_some_and(|hold| !hold.is_preemption)
+                && parked.wakes.is_none_or(|at| due < at)
+            {
+                parked
+                    .wakes
+                    .replace(due)
+                    .into_iter()
+                    .for_each(|at| _ = self.timers.remove(&(at, turn.clone())));
+                self.timers.insert((due, turn.clone()));
+            }
+        }
+    }
+
+    /// For when nothing else is left to offer, since use rises with every batch.
+    pub fn wake_reclaimers(&mut self, queues: &Queues) -> Vec<Turn> {
+        let parked = self.parked.iter().take_while(|_| self.use_has_risen);
+        let woken =
+            parked.filter(|(_, parked)| parked.might_reclaim(queues)).map(|(turn, _)| turn.clone());
+        let mut woken: Vec<Turn> = woken.collect();
+        self.use_has_risen = false;
+        woken.retain(|turn| self.unpark(turn));
+        woken
     }
 
     /// Lets go of up to `most` turns whose reasons may be out of date, and gives them.

@@ -2,29 +2,23 @@
 
 use std::sync::Arc;
 
-use berth_model::{BindingKey, Cause, LaneId, Reason};
+use berth_model::{BindingKey, Group, LaneId, Reason};
 
 use super::Core;
 use super::backlog::{Gang, Turn, WaitingLane};
 use super::standing::incomplete;
 
-/// Whether an allocator gave this cause, so that it stands until an allocator says otherwise.
-fn is_about_room(cause: Cause) -> bool {
-    !matches!(
-        cause,
-        Cause::QueueNotFound
-            | Cause::QueueNotAllowed
-            | Cause::QueueClosed
-            | Cause::BindingNotFound
-            | Cause::GangIncomplete
-            | Cause::UnsupportedConstraint
-            | Cause::SchedulingGated
-    )
-}
-
 impl Core {
     pub(super) fn review_changed(&mut self) {
+        if self.backlog.changed.is_empty() {
+            return;
+        }
         for lane in std::mem::take(&mut self.backlog.emptied_lanes) {
+            // A pod that passes from its lane to a hold, or back, empties it only in passing.
+            if self.backlog.lanes.contains_key(&lane) {
+                self.parking.unpark(&Turn::Lane(lane));
+                continue;
+            }
             self.withdraw(&Turn::Lane(lane));
             self.set_reason(lane, None);
         }
@@ -42,20 +36,25 @@ impl Core {
                     self.review_lane(id, bar, true);
                 }
                 Turn::Gang(key) => self.review_gang(&key),
+                Turn::Held(_) | Turn::Backfill(_) => {}
             }
         }
+        self.review_holds();
     }
 
     fn review_gang(&mut self, key: &Arc<BindingKey>) {
         let turn = Turn::Gang(key.clone());
         self.withdraw(&turn);
         self.backlog.forget_gang_if_empty(key);
+        self.review_loss(key);
         let Some(gang) = self.backlog.gangs.get(key).filter(|gang| !gang.lanes.is_empty()) else {
             return;
         };
 
         let blocker = |id: &LaneId| self.backlog.lanes[id].lane.shape.blocker.as_ref();
-        let ready: usize = self.free_lanes(gang).map(|waiting| waiting.pods.len()).sum();
+        let ready: usize =
+            self.free_lanes(gang).map(|waiting| waiting.pods.len() + waiting.held).sum();
+        let has_hold = self.free_lanes(gang).any(|waiting| waiting.held > 0);
         let bar = self.queues.bar_gang(key, gang);
         let bar = bar.or_else(|| {
             (ready < gang.need())
@@ -68,8 +67,26 @@ impl Core {
         for (lane, bar) in lanes {
             self.review_lane(lane, bar, !goes_together);
         }
-        if goes_together && bar.is_none() {
+        if goes_together && bar.is_none() && !has_hold {
             self.line_up(&turn);
+        }
+    }
+
+    fn review_loss(&mut self, key: &Arc<BindingKey>) {
+        let Some(gang) = self.backlog.gangs.get_mut(key) else {
+            self.deadlines.remove(key);
+            return;
+        };
+        match gang.broken_at().zip(gang.binding.as_ref()) {
+            Some((at, binding)) => {
+                if self.deadlines.insert(key.clone(), at + binding.spec.patience()).is_none() {
+                    gang.lanes.iter().for_each(|lane| self.parking.forget(&Turn::Lane(*lane)));
+                }
+            }
+            None => {
+                gang.settle_loss();
+                self.deadlines.remove(key);
+            }
         }
     }
 
@@ -80,24 +97,43 @@ impl Core {
         } else {
             self.withdraw(&turn)
         }
-        if bar.is_some() || self.reasons.get(&id).is_some_and(|reason| !is_about_room(reason.cause))
+        if bar.is_some()
+            || self.reasons.get(&id).is_some_and(|reason| !reason.cause.is_about_room())
         {
             self.set_reason(id, bar);
         }
     }
 
-    fn withdraw(&mut self, turn: &Turn) {
-        self.line.leave(turn);
+    pub(super) fn withdraw(&mut self, turn: &Turn) {
+        self.lines.leave(turn);
         self.parking.forget(turn);
+        self.hopefuls.line.leave(turn);
+        if let Turn::Lane(lane) = turn {
+            self.lines.leave(&Turn::Backfill(*lane));
+        }
     }
 
     /// Puts a turn that is not barred in line, at the rank of its first pod, unless it is parked.
     pub(super) fn line_up(&mut self, turn: &Turn) {
-        if !self.parking.holds(turn)
-            && let Some(rank) = self.rank_of(turn)
-        {
-            self.line.enter(turn.clone(), rank);
+        if matches!(turn, Turn::Held(_) | Turn::Gang(_)) && self.parking.holds(turn) {
+            return;
         }
+        let Some((lane, key)) = self.head_of(turn) else {
+            self.lines.leave(turn);
+            self.hopefuls.line.leave(turn);
+            return;
+        };
+        let gang = self.backlog.gang_of(lane);
+        let queue = (!self.is_urgent(turn, gang)).then(|| self.backlog.queue_of(lane).into());
+        let rank = self.rank_in(gang, key);
+        if let Turn::Lane(id) = turn {
+            self.parking.unpark_if_outranked(turn, rank);
+            if self.parking.holds(turn) {
+                return self.line_up(&Turn::Backfill(*id));
+            }
+            self.lines.leave(&Turn::Backfill(*id));
+        }
+        self.lines.enter(turn, queue, rank);
     }
 
     /// A gang's lanes whose pods have no blocker of their own.
@@ -111,18 +147,14 @@ impl Core {
             .filter(|waiting| waiting.lane.shape.blocker.is_none())
     }
 
-    pub(super) fn explain_turn(&mut self, turn: &Turn, reason: Reason) {
-        match turn {
-            Turn::Lane(lane) => self.set_reason(*lane, Some(reason)),
-            Turn::Gang(key) => {
-                let reason =
-                    Reason { message: format!("gang {key}: {}", reason.message), ..reason };
-                let lanes =
-                    self.backlog.gangs.get(key).into_iter().flat_map(|gang| self.free_lanes(gang));
-                for lane in lanes.map(|waiting| waiting.lane.id).collect::<Vec<_>>() {
-                    self.set_reason(lane, Some(reason.clone()));
-                }
-            }
+    pub(super) fn explain_group(&mut self, group: &Group, reason: Reason) {
+        let Some(key) = group.gang.as_ref().filter(|_| group.need > 1) else {
+            return self.set_reason(group.members[0].lane, Some(reason));
+        };
+        let reason = Reason { message: format!("gang {key}: {}", reason.message), ..reason };
+        let lanes = self.backlog.gangs.get(key).into_iter().flat_map(|gang| self.free_lanes(gang));
+        for lane in lanes.map(|waiting| waiting.lane.id).collect::<Vec<_>>() {
+            self.set_reason(lane, Some(reason.clone()));
         }
     }
 }

@@ -1,16 +1,109 @@
-//! What keeps pods waiting that no allocator need be asked about.
+//! The queues, and what keeps pods waiting that no allocator need be asked about.
 
-use berth_model::{BindingKey, Cause, HashMap, QueueSpec, Reason, counted, limits};
+use std::collections::BTreeMap;
+
+use berth_fairness::Tree;
+use berth_model::{
+    Amounts, BindingKey, Cause, Changes, HashMap, Hold, Millis, PodUid, QueueMode, QueueState,
+    Reason, counted,
+};
 
 use super::backlog::Gang;
 
 #[derive(Default)]
-pub struct Queues(pub HashMap<String, QueueSpec>);
+pub struct Queues {
+    pub states: BTreeMap<String, QueueState>,
+    /// Charged each queue's book, and the holds that pods were evicted for.
+    pub tree: Tree,
+    pub nodes: usize,
+    preemptions: BTreeMap<PodUid, (std::sync::Arc<str>, Amounts)>,
+    /// No pod that could be evicted runs in the queue below this priority.
+    lowest_priorities: HashMap<String, i32>,
+}
 
 impl Queues {
+    /// Whether any queue has come, gone or been set otherwise.
+    pub fn take_in(&mut self, changes: &Changes) -> bool {
+        let mut is_restated = !changes.removed_queues.is_empty();
+        for name in &changes.removed_queues {
+            self.states.remove(name);
+            self.lowest_priorities.remove(name);
+        }
+        for queue in &changes.queues {
+            match self.states.insert(queue.name.clone(), queue.clone()) {
+                Some(old) if old.is_set_as(queue) => {
+                    self.charge(&queue.name, &old.used, -1);
+                    self.charge(&queue.name, &queue.used, 1);
+                }
+                _ => is_restated = true,
+            }
+        }
+        self.nodes = changes.capacity.as_ref().map_or(self.nodes, |capacity| capacity.nodes);
+        if is_restated || changes.capacity.is_some() {
+            let capacity =
+                changes.capacity.as_ref().map_or(self.tree.capacity(), |own| &own.amounts);
+            let mut tree = Tree::new(self.states.values(), capacity.clone());
+            let books = self.states.values().map(|queue| (&*queue.name, &queue.used));
+            for (queue, used) in
+                books.chain(self.preemptions.values().map(|(queue, ask)| (&**queue, ask)))
+            {
+                tree.charge(tree.seat_of_claim(queue), used, false, 1);
+            }
+            self.tree = tree;
+        }
+        is_restated
+    }
+
+    fn charge(&mut self, queue: &str, amounts: &Amounts, sign: i128) {
+        self.tree.charge(self.tree.seat_of_claim(queue), amounts, false, sign);
+    }
+
+    pub fn count_hold(&mut self, hold: &Hold, sign: i128) {
+        if hold.is_preemption {
+            let mut ask = Amounts::default();
+            hold.placements().for_each(|placement| ask.add_all(&placement.charge(), 1));
+            self.charge(&hold.queue, &ask, sign);
+            match sign {
+                1 => self.preemptions.insert(hold.id(), (hold.queue.clone(), ask)),
+                _ => self.preemptions.remove(&hold.id()),
+            };
+        }
+    }
+
+    /// A pod of this priority has started.
+    pub fn note_priority(&mut self, queue: &str, priority: i32) {
+        if let Some(lowest) = self.lowest_priorities.get_mut(queue) {
+            *lowest = priority.min(*lowest);
+        }
+    }
+
+    /// An allocator has seen whether anything runs in the queue below `priority`.
+    pub fn note_outranking(&mut self, queue: &str, priority: i32, outranks_some: bool) {
+        let lowest = self.lowest_priorities.entry(queue.to_owned()).or_insert(priority);
+        *lowest = if outranks_some {
+            (*lowest).min(priority.saturating_sub(1))
+        } else {
+            priority.max(*lowest)
+        };
+    }
+
+    pub fn outranks_some(&self, queue: &str, priority: i32) -> bool {
+        self.lowest_priorities.get(queue).is_some_and(|lowest| *lowest < priority)
+    }
+
+    pub fn mode(&self, queue: &str) -> QueueMode {
+        self.tree.mode(self.tree.seat_of_claim(queue)).0
+    }
+
+    pub fn reserve_after(&self, queue: &str) -> Millis {
+        self.tree.reserve_after(self.tree.seat_of_claim(queue))
+    }
+
     /// Why pods of `namespace` cannot start in `queue`.
     pub fn bar(&self, queue: &str, namespace: &str) -> Option<Reason> {
-        let Some(spec) = self.0.get(queue) else {
+        let Some((QueueState { spec, .. }, seat)) =
+            self.states.get(queue).zip(self.tree.seat(queue))
+        else {
             return Some(Reason::new(
                 Cause::QueueNotFound,
                 format!("queue \"{queue}\" does not exist"),
@@ -30,20 +123,20 @@ impl Queues {
             );
             return Some(Reason::new(Cause::QueueNotAllowed, message));
         }
-        let ancestors =
-            std::iter::successors(spec.parent.as_ref(), |name| self.0.get(*name)?.parent.as_ref());
-        let mut ancestors = ancestors.take(limits::NESTING);
-        let limited =
-            ancestors.find(|name| self.0.get(*name).is_some_and(|spec| !spec.limit.is_empty()))?;
-        let message = format!(
-            "queue \"{queue}\" is under queue \"{limited}\", which has a limit; Berth does not support \
-             limits on parent queues yet and will not ignore one"
-        );
-        Some(Reason::new(Cause::UnsupportedConstraint, message))
+        let (state, set_by) = match self.tree.mode(seat) {
+            (QueueMode::Active, _) => return None,
+            (QueueMode::Paused, set_by) => ("paused", set_by),
+            (QueueMode::Draining, set_by) => ("draining", set_by),
+        };
+        let above =
+            if set_by == queue { String::new() } else { format!(", above queue \"{queue}\",") };
+        Some(Reason::new(Cause::QueuePaused, format!("queue \"{set_by}\"{above} is {state}")))
     }
 
     pub fn priority_caps(&self) -> HashMap<String, i32> {
-        self.0.iter().filter_map(|(name, spec)| Some((name.clone(), spec.max_priority?))).collect()
+        let cap =
+            |name: &String| Some((name.clone(), self.tree.max_priority(self.tree.seat(name)?)?));
+        self.states.keys().filter_map(cap).collect()
     }
 
     /// Why no member of a gang can start.
@@ -54,12 +147,6 @@ impl Queues {
                 format!("QueueBinding {key} does not exist"),
             ));
         };
-        if let Some(label) = &binding.spec.required_topology {
-            let message = format!(
-                "QueueBinding {key} requires the topology {label}, which Berth does not support yet and will not ignore"
-            );
-            return Some(Reason::new(Cause::UnsupportedConstraint, message));
-        }
         self.bar(&binding.spec.queue, &key.namespace)
     }
 }

@@ -111,6 +111,8 @@ pub struct Settings {
     pub enforce_rules: bool,
     pub policy: Policy,
     pub batch_size: usize,
+    pub hold_percent: f64,
+    pub usage_history: Duration,
     pub history: Duration,
     pub change_history: Duration,
 }
@@ -155,6 +157,8 @@ impl Sources {
             enforce_rules: self.get("enforce_rules")?,
             policy: self.get("policy")?,
             batch_size: self.get("batch_size")?,
+            hold_percent: self.get("hold_percent")?,
+            usage_history: self.period("usage_history")?,
             history: self.period("history")?,
             change_history: self.period("change_history")?,
         };
@@ -204,6 +208,11 @@ impl Sources {
                 "batch_size",
                 format!("is {}, not 1 to {BATCH_SIZE_MAX}", settings.batch_size),
             ));
+        }
+        if !(0.0..=100.0).contains(&settings.hold_percent) {
+            return Err(
+                self.bad("hold_percent", format!("is {}, not 0 to 100", settings.hold_percent))
+            );
         }
         if settings.admin_token.as_ref().is_some_and(|token| token.0.len() < TOKEN_LENGTH_MIN) {
             return Err(

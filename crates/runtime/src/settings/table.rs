@@ -50,6 +50,12 @@ pub const SETTINGS: &[Setting] = &[
     ),
     plain("policy", "room", "How allocators pack: room, best-fit, spread or fgd"),
     plain("batch_size", "1024", "The most pods in one commit, unless a gang is larger"),
+    plain(
+        "hold_percent",
+        "2",
+        "How much of the cluster may be held for groups that have waited long",
+    ),
+    plain("usage_history", "100d", "How long GPU use is kept, for `berth usage` and budgets"),
     plain("history", "7d", "How long finished pods and their allocations are kept"),
     plain("change_history", "90d", "How long the record of who changed what is kept"),
 ];

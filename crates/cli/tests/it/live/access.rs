@@ -13,7 +13,7 @@ use crate::support::{assert_mentions, berth, eventually, run};
 const PROTECTED: &str = "pod.initializer.kube-valet.io/protected";
 
 /// The roles that may: Administrator, User, Viewer and Node; `-` for anyone at all.
-const ROUTES: [(&str, &str); 15] = [
+const ROUTES: [(&str, &str); 18] = [
     ("POST /v1/apply", "AU"),
     ("POST /v1/delete", "AU"),
     ("GET /v1/{resource}", "AUV"),
@@ -22,6 +22,9 @@ const ROUTES: [(&str, &str); 15] = [
     ("GET /v1/whoami", "AUVN"),
     ("GET /v1/audit", "AV"),
     ("POST /v1/audit", "A"),
+    ("GET /v1/explain", "AUV"),
+    ("GET /v1/usage", "AUV"),
+    ("GET /v1/snapshot", "AV"),
     ("GET /v1/targets", "AV"),
     ("GET /metrics", "AV"),
     ("GET /v1/tokens", "A"),
@@ -64,6 +67,7 @@ fn every_route_admits_just_its_roles() {
         ('N', cluster.token("n --role node --node n1")),
     ];
 
+    cluster.apply(&[pod("ml/kept", "")]);
     for (pattern, roles) in ROUTES {
         let kinds = document["components"]["schemas"]["Resource"]["enum"].as_array().unwrap();
         let kinds = kinds
@@ -73,6 +77,7 @@ fn every_route_admits_just_its_roles() {
         for kind in kinds.filter(|kind| !(pattern.contains("watch") && *kind == "changes")) {
             let route = pattern.replace("watch/{resource}", "watch/{resource}?timeoutSeconds=1");
             let route = route.replace("{resource}", kind).replace("{name}", "revoked");
+            let route = route.replace("explain", "explain?namespace=ml&name=kept");
             let body = match pattern {
                 "POST /v1/tokens" => json!({"name": "made", "role": "viewer"}),
                 _ => pod("ml/p", ""),

@@ -29,7 +29,7 @@ fn the_example_is_placed_repeats_harmlessly_and_deletes_whole() {
         ("pods -A -o wide", "is limited to 12 nvidia.com/gpu"),
         ("pod notebook -n speech", "(20480Mi)"),
         ("jobs -A", "0/12"),
-        ("queues", "12/12"),
+        ("queues", "12     16       12"),
         ("queuebindings -n vision", "queuebinding-finetune"),
         ("rules", "tier=serving"),
         ("priorityclasses", "1000"),

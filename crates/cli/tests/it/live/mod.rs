@@ -3,6 +3,8 @@ mod api;
 mod apply;
 mod compose;
 mod crashes;
+mod evictions;
+mod insight;
 mod lookups;
 mod metrics;
 mod races;

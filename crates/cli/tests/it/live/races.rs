@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use berth_allocator::{Core, Effect, Event};
 use berth_ledger::{Epoch, Error, Interest, Ledger};
-use berth_model::{Batch, Group, Member, PlannedGroup, QueuedPod};
-use berth_planner::Policy;
+use berth_model::{Batch, Group, Member, Plan, QueuedPod};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -48,8 +47,8 @@ impl Race {
     }
 
     /// What an allocator that looked at the ledger now would commit for these groups of pods.
-    fn plan(&self, groups: &[&[usize]]) -> Vec<PlannedGroup> {
-        let mut core = Core::new(Policy::Room, 0);
+    fn plan(&self, groups: &[&[usize]]) -> Plan {
+        let mut core = Core::new(Default::default());
         core.step(Event::Changed(
             self.cluster.runtime.block_on(self.ledger.feed().next(Interest::Allocating)).unwrap(),
         ));
@@ -58,6 +57,7 @@ impl Race {
                 uid: pod.uid,
                 lane: pod.lane.id,
                 shape: pod.lane.shape.clone(),
+                duration: None,
                 first_try: true,
             };
             let queue = Arc::from(self.pods[members[0]].lane.queue.as_str());
@@ -65,17 +65,23 @@ impl Race {
                 queue,
                 need: members.len(),
                 members: members.iter().map(|at| member(&self.pods[*at])).collect(),
-                explain: false,
+                priority: self.pods[members[0]].priority,
+                ..Group::default()
             }
         };
-        match core.step(Event::Offered(Batch { groups: groups.iter().map(group).collect() })).pop()
+        match core
+            .step(Event::Offered(Batch {
+                groups: groups.iter().map(group).collect(),
+                ..Batch::default()
+            }))
+            .pop()
         {
-            Some(Effect::Commit(planned)) if planned.len() == groups.len() => planned,
+            Some(Effect::Commit(planned)) if planned.groups.len() == groups.len() => planned,
             _ => panic!("every group should fit"),
         }
     }
 
-    fn commit(&self, plan: &[PlannedGroup]) -> Vec<bool> {
+    fn commit(&self, plan: &Plan) -> Vec<bool> {
         self.cluster.runtime.block_on(self.ledger.commit(self.epoch, plan)).unwrap().placed
     }
 
@@ -117,6 +123,45 @@ fn racing_for_the_last_of_a_node_or_of_a_limit_never_overbooks() {
         eight("milli: 100", &[node("n", "gpu: 8"), queue("default", "gpu: 0.55")]).winners(),
         5
     );
+}
+
+#[test]
+fn racing_for_the_last_of_a_parents_limit_never_overbooks() {
+    let children = pods("q", 8, |name| queue(name, "").spec("parent: mid"));
+    let setting =
+        vec![node("n", "gpu: 8"), queue("top", "gpu: 0.3"), queue("mid", "").spec("parent: top")];
+    let work = (0..8).map(|at| pod(&format!("p-{at}"), "milli: 100").in_queue(&format!("q-{at}")));
+    assert_eq!(Race::new(&[setting, children, work.collect()].concat()).winners(), 3);
+}
+
+#[test]
+fn a_plan_is_void_once_another_has_evicted_or_held() {
+    let low = pod("low", "gpu: 1").on("n");
+    let race = Race::new(&[
+        node("n", "gpu: 2"),
+        low,
+        pod("urgent", "gpu: 2").priority(5),
+        pod("small", "gpu: 1"),
+    ]);
+    let (evicts, evicts_again, takes_the_free_card) =
+        (race.plan(&[&[0]]), race.plan(&[&[0]]), race.plan(&[&[1]]));
+    assert_eq!(
+        [&evicts, &evicts_again, &takes_the_free_card].map(|plan| race.commit(plan)[0]),
+        [true, false, false]
+    );
+    assert_eq!(race.cluster.pods().evicted(), ["low"]);
+}
+
+#[test]
+fn nobody_is_evicted_for_a_pod_that_has_gone() {
+    let race = Race::new(&[
+        node("n", "gpu: 1"),
+        pod("low", "gpu: 1").on("n"),
+        pod("urgent", "gpu: 1").priority(5),
+    ]);
+    let plan = race.plan(&[&[0]]);
+    race.cluster.run("delete pod urgent").ok();
+    assert_eq!((race.commit(&plan), race.cluster.pods().evicted().len()), (vec![false], 0));
 }
 
 #[test]

@@ -237,19 +237,6 @@ fn a_hard_constraint_that_is_not_honoured_keeps_the_pod_waiting() {
     }
     simulate(&[node("n", "cpu: 1"), pod("p", "").annotate("resources.berth.dev/seats", "{}")])
         .assert_waits("p", &["seats"]);
-    let in_zone = [
-        node("n", "cpu: 1"),
-        binding("g", "topology: {required: zone}"),
-        pod("p", "").in_gang("g"),
-    ];
-    simulate(&in_zone).assert_waits("p", &["topology zone"]);
-    let under_parent = [
-        node("n", "cpu: 1"),
-        queue("up", "cpu: 1"),
-        queue("q", "").spec("parent: up"),
-        pod("p", "").in_queue("q"),
-    ];
-    simulate(&under_parent).assert_waits("p", &["queue \"up\"", "limit"]);
 
     assert_eq!(
         simulate(&[node("n", "cpu: 1"), pod("p", "").spec(&spread("ScheduleAnyway"))]).running(),

@@ -7,17 +7,10 @@ use serde_json::Value;
 use crate::support::objects::*;
 use crate::support::{simulate, simulate_until};
 
-fn gang(name: &str, size: usize, member: impl Fn(&str) -> Value) -> Vec<Value> {
-    [
-        vec![binding(name, &format!("minMember: {size}"))],
-        pods(name, size, |pod| member(pod).in_gang(name)),
-    ]
-    .concat()
-}
-
 #[test]
 fn two_gangs_never_split_the_cluster() {
-    let [a, b] = ["a", "b"].map(|name| gang(name, 4, |name| pod(name, "gpu: 8").lasting("60s")));
+    let [a, b] =
+        ["a", "b"].map(|name| gang(name, 4, "", |name| pod(name, "gpu: 8").lasting("60s")));
     let interleaved = a.into_iter().zip(b).flat_map(|(a, b)| [a, b]).collect();
     let objects = [pods("n", 4, |name| node(name, "gpu: 8")), interleaved].concat();
 
@@ -34,7 +27,7 @@ fn an_abandoned_attempt_leaves_nothing_behind() {
     let objects = [
         pods("n", 2, |name| node(name, "gpu: 2")),
         vec![busy],
-        gang("g", 3, |name| pod(name, "gpu: 1")),
+        gang("g", 3, "", |name| pod(name, "gpu: 1")),
     ]
     .concat();
     let filler = pod("filler", "gpu: 2").at("1s").lasting("1s");

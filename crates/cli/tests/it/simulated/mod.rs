@@ -1,8 +1,12 @@
 mod fit;
 mod gangs;
+mod holding;
 mod input;
 mod packing;
+mod preemption;
 mod queues;
 mod refusals;
 pub mod rules;
 mod shares;
+mod sharing;
+mod topology;

@@ -9,7 +9,7 @@ use crate::support::{simulate, simulate_until};
 fn higher_priority_goes_first_and_then_the_older() {
     let waiting = [("a", 0, "1s"), ("b", 10, "3s"), ("c", 10, "2s"), ("d", -1, "0s")];
     let waiting = waiting.map(|(name, priority, time)| {
-        pod(name, "gpu: 1").spec(&format!("priority: {priority}")).at(time).lasting("10s")
+        pod(name, "gpu: 1").spec(&format!("priority: {priority}")).at(time).lasting("10s").polite()
     });
     let pods = simulate(
         &[&[node("n", "gpu: 1"), pod("first", "gpu: 1").lasting("10s")], &waiting[..]].concat(),

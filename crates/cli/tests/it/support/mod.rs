@@ -143,6 +143,23 @@ impl Pods {
         self.in_phase("Running")
     }
 
+    /// How many pods named `PREFIX-…` run.
+    pub fn running_of(&self, prefix: &str) -> usize {
+        self.running().iter().filter(|name| name.starts_with(&format!("{prefix}-"))).count()
+    }
+
+    /// Each pod as often as it was evicted, sorted.
+    pub fn evicted(&self) -> Vec<&str> {
+        let each = self.0.iter().flat_map(|pod| {
+            let times = pod["metadata"]["annotations"]["berth.dev/preemptions"].as_str();
+            let name = pod["metadata"]["name"].as_str().unwrap();
+            std::iter::repeat_n(name, times.map_or(0, |times| times.parse().unwrap()))
+        });
+        let mut names: Vec<&str> = each.collect();
+        names.sort_unstable();
+        names
+    }
+
     #[track_caller]
     pub fn node(&self, name: &str) -> Option<&str> {
         self.get(name)["spec"]["nodeName"].as_str()

@@ -62,6 +62,22 @@ pub fn queue(name: &str, limit: &str) -> Value {
     object("berth.dev/v1alpha1", "Queue", name).with(json!({"spec": {"limit": resources(limit)}}))
 }
 
+/// With a guarantee, and then any other fields of its spec.
+pub fn owner(name: &str, guaranteed: &str, spec: &str) -> Value {
+    queue(name, "").with(json!({"spec": {"guaranteed": resources(guaranteed)}})).spec(spec)
+}
+
+/// A binding whose minimum is all of its `size` members, `NAME-0` and so on, and then those.
+pub fn gang(name: &str, size: usize, spec: &str, member: impl Fn(&str) -> Value) -> Vec<Value> {
+    let binding = binding(name, &format!("minMember: {size}")).spec(spec);
+    [vec![binding], pods(name, size, |pod| member(pod).in_gang(name))].concat()
+}
+
+/// Pods of one GPU each, named after their queue.
+pub fn ones(queue: &str, count: usize, at: &str) -> Vec<Value> {
+    pods(queue, count, |name| pod(name, "gpu: 1").in_queue(queue).at(at))
+}
+
 pub fn binding(name: &str, spec: &str) -> Value {
     object("berth.dev/v1alpha1", "QueueBinding", name).spec(spec)
 }
@@ -106,6 +122,28 @@ pub trait Edit: Sized {
 
     fn at(self, time: &str) -> Self {
         self.annotate("berth.dev/submit-at", time)
+    }
+
+    fn priority(self, priority: i32) -> Self {
+        self.with(json!({"spec": {"priority": priority}}))
+    }
+
+    fn grace(self, seconds: u32) -> Self {
+        self.with(json!({"spec": {"terminationGracePeriodSeconds": seconds}}))
+    }
+
+    /// It evicts nobody.
+    fn polite(self) -> Self {
+        self.spec("preemptionPolicy: Never")
+    }
+
+    fn fixed(self) -> Self {
+        self.label("berth.dev/preemptible", "false")
+    }
+
+    /// It arrives there, running.
+    fn on(self, node: &str) -> Self {
+        self.with(json!({"spec": {"nodeName": node}}))
     }
 
     fn card_mib(self, mib: u32) -> Self {

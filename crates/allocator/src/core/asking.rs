@@ -1,0 +1,163 @@
+//! A group, in the terms that the planner and the queue tree take.
+
+use std::sync::Arc;
+
+use berth_fairness::{Ceiling, Seat, Tree};
+use berth_model::{
+    Amounts, Group, Hold, MayHold, Millis, NodeBook, NodeId, QueueBook, Shape, Tenure, Terms,
+    Topology,
+};
+use berth_planner::{Locality, Places, Request};
+
+use super::view::View;
+
+pub struct Asking<'g> {
+    pub group: &'g Group,
+    pub seat: Seat,
+    /// Of any member.
+    pub tenure: Tenure,
+    shapes: Vec<&'g Shape>,
+    topology: Topology,
+    anchors: Vec<NodeId>,
+}
+
+pub fn quota_under(ceilings: &[Ceiling]) -> QueueBook {
+    let limit = ceilings.iter().map(|ceiling| (&*ceiling.resource, ceiling.left)).collect();
+    QueueBook { limit, ..QueueBook::default() }
+}
+
+pub fn total_charge(places: &Places) -> Amounts {
+    let mut total = QueueBook::default();
+    places.iter().for_each(|(_, placement)| total.add(placement));
+    total.used
+}
+
+impl<'g> Asking<'g> {
+    /// `None` if the sender is behind: the queue, or some of the pods, have been deleted.
+    pub fn new(view: &View, group: &'g Group) -> Option<Self> {
+        let seat = view.tree.seat(&group.queue)?;
+        let shapes: Vec<&Shape> = group.members.iter().map(|member| &*member.shape).collect();
+        let binding =
+            group.gang.as_ref().and_then(|key| view.bindings.get(key)).map(|own| &own.spec);
+        let tenure = Tenure {
+            is_fixed: shapes.iter().any(|shape| shape.tenure.is_fixed),
+            never_preempts: shapes.iter().any(|shape| shape.tenure.never_preempts)
+                || binding.is_some_and(|spec| spec.never_preempts),
+            grace_seconds: None,
+        };
+        let topology = binding.map(|spec| spec.topology.clone()).unwrap_or_default();
+        let mut anchors = Vec::new();
+        if let Some(gang) = group.gang.as_ref().filter(|_| !topology.is_empty()) {
+            let staying = view.claims.of_gang(gang).filter(|claim| claim.leaves.is_none());
+            let coming =
+                view.holds.all().filter(|hold| hold.is_preemption && hold.terms.gang == group.gang);
+            let placements = staying
+                .map(|claim| &claim.placement)
+                .chain(coming.flat_map(|hold| hold.placements()));
+            anchors = placements.map(|placement| placement.node).collect();
+        }
+        (1..=shapes.len()).contains(&group.need).then_some(Self {
+            group,
+            seat,
+            tenure,
+            shapes,
+            topology,
+            anchors,
+        })
+    }
+
+    pub fn locality(&self) -> Option<Locality<'_>> {
+        let (topology, anchors) = (&self.topology, &self.anchors[..]);
+        (!topology.is_empty()).then_some(Locality { topology, anchors, wanted: self.group.waiting })
+    }
+
+    pub fn request<'a>(&'a self, quota: &'a QueueBook) -> Request<'a> {
+        Request { locality: self.locality(), ..Request::new(quota, &self.shapes, self.group.need) }
+    }
+
+    pub fn shapes(&self) -> &[&'g Shape] {
+        &self.shapes
+    }
+
+    /// The indexes and shapes of the members that room is made for: the smallest that will do.
+    pub fn least_members(&self) -> (Vec<usize>, Vec<&'g Shape>) {
+        let mut members: Vec<(usize, &Shape)> = self.shapes.iter().copied().enumerate().collect();
+        if members.len() > self.group.need {
+            members.sort_by_key(|(_, shape)| {
+                (shape.gpu_milli(), shape.resources.get(berth_model::names::CPU))
+            });
+            members.truncate(self.group.need);
+            members.sort_by_key(|(index, _)| *index);
+        }
+        members.into_iter().unzip()
+    }
+
+    /// What those would be charged on nodes like this one.
+    pub fn charge_on(&self, model: &str, like: &NodeBook) -> Amounts {
+        self.charge(model, like.cards.first().map_or(0, |card| card.memory_mib))
+    }
+
+    /// The same on the largest card that there could be.
+    pub fn least_charge(&self) -> Amounts {
+        self.charge("", Shape::VAST_CARD_MIB)
+    }
+
+    fn charge(&self, model: &str, card_mib: u32) -> Amounts {
+        let mut total = Amounts::default();
+        for shape in self.least_members().1 {
+            total.add_all(&shape.charge_on(model, card_mib), 1);
+        }
+        total
+    }
+
+    /// Until its last member would end, if every member has a duration.
+    pub fn duration(&self) -> Option<Millis> {
+        self.group.members.iter().try_fold(0, |longest, member| Some(member.duration?.max(longest)))
+    }
+
+    pub fn terms(&self) -> Terms {
+        let (priority, gang) = (self.group.priority, self.group.gang.clone());
+        Terms { priority, gang, tenure: self.tenure, entry: Default::default() }
+    }
+
+    /// With no `awaits`, `starts` or `note` yet.
+    pub fn hold_on(&self, places: Places, now: Millis) -> Hold {
+        let mut members: Vec<_> = places.into_iter().collect();
+        members.sort_by_key(|(index, _)| *index);
+        Hold {
+            members: members
+                .into_iter()
+                .map(|(at, place)| (self.group.members[at].uid, place))
+                .collect(),
+            queue: Arc::clone(&self.group.queue),
+            terms: self.terms(),
+            is_preemption: false,
+            awaits: Vec::new(),
+            starts: None,
+            made: now,
+            note: String::new(),
+        }
+    }
+
+    /// Whether it could evict the held group if that were running. It then need not respect the hold.
+    pub fn overrides(&self, tree: &mut Tree, hold: &Hold, like: &NodeBook) -> bool {
+        let victim = tree.seat_of_claim(&hold.queue);
+        match self.group.may_hold {
+            _ if hold.is_preemption => return false,
+            MayHold::Always => return true,
+            _ if victim == self.seat => return hold.terms.priority < self.group.priority,
+            _ => {}
+        }
+        let (ask, mut held) = (self.charge_on(&like.model, like), QueueBook::default());
+        hold.placements().for_each(|placement| held.add(placement));
+        tree.charge(self.seat, &ask, false, 1);
+        tree.charge(victim, &held.used, false, 1);
+        let right = tree.right(self.seat, &ask, victim);
+        let is_taken = right.is_some_and(|right| tree.take(self.seat, right, victim, &held.used));
+        if !is_taken {
+            tree.charge(victim, &held.used, false, -1);
+        }
+        tree.charge(self.seat, &ask, false, -1);
+        is_taken
+    }
+}

@@ -1,0 +1,436 @@
+//! Finds the victims of least loss whose room lets a whole group start.
+//!
+//! Members take nodes one at a time, each where it costs least. Then every victim is given back
+//! that the group can do without, however it is arranged.
+
+use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+
+use berth_fairness::{Right, Seat, Tree, Wealth};
+use berth_model::{
+    Eviction, EvictionCause, HashMap, HashSet, Hold, Millis, NodeBook, NodeId, NodeState, Shape,
+};
+use berth_planner::{Places, Planner, Request, by_shape};
+
+use super::asking::{Asking, quota_under, total_charge};
+use super::claims::Running;
+use super::clearing::{clear, fits, gpu_shortfall, is_large_enough, place_on};
+use super::victims::{Ground, Loss, Victim, Victims};
+use super::view::View;
+
+/// Of queues that are about as rich, this many are compared for each member.
+const QUEUES_COMPARED: usize = 8;
+/// With no more candidates than this, a group that fails one member at a time starts from all of them.
+const TAKEN_AT_ONCE_MAX: usize = 256;
+/// Larger gangs are not searched for anew as each victim is given back.
+const MEMBERS_SEARCHED_MAX: usize = 16;
+/// Victims times members. Past it, each node's victims are still as few as that node needs.
+const SPARING_MAX: usize = 4_000_000;
+
+#[derive(Default)]
+pub struct Outcome {
+    /// With the members' places once those are gone.
+    pub found: Option<(Vec<Eviction>, Places)>,
+    /// Whether it may evict anyone at all.
+    pub had_candidates: bool,
+    pub unprotected_at: Option<Millis>,
+    pub effort: usize,
+}
+
+/// `barred` nodes are held for groups that it may not override.
+pub fn preempt(
+    (view, tree): (&View, &mut Tree),
+    asking: &Asking,
+    own_hold: Option<&Hold>,
+    barred: &HashSet<NodeId>,
+) -> Outcome {
+    let (nodes, levels) = (view.planner.nodes(), view.planner.domains(asking.locality()));
+    let mut models: Vec<Option<&str>> = Vec::new();
+    if tree.minds_models(asking.seat) {
+        let named =
+            nodes.iter().map(|node| Some(&*node.book.model).filter(|model| !model.is_empty()));
+        models.extend(named.flatten().collect::<BTreeSet<_>>().into_iter().map(Some));
+    }
+    models.push(None);
+
+    let (mut outcome, mut best) = (Outcome::default(), None);
+    for model in models {
+        let is_open = |node: &&NodeState| {
+            !barred.contains(&node.id) && model.is_none_or(|model| *node.book.model == *model)
+        };
+        let card_mib = |node: &&NodeState| node.book.cards.first().map(|card| card.memory_mib);
+        let Some(largest) = nodes.iter().filter(is_open).max_by_key(card_mib) else { continue };
+        let ask = asking.charge_on(model.unwrap_or_default(), &largest.book);
+        let mut hunt = Hunt::new(view, asking, Victims::new((view, tree), asking, ask, own_hold));
+        let domains = levels.iter().map(|level| {
+            level
+                .iter()
+                .map(|domain| domain.iter().map(|at| &nodes[*at]).filter(is_open).collect())
+                .collect()
+        });
+        if let Some((loss, found)) = hunt.best_of(domains.collect())
+            && best.is_none_or(|best| loss < best)
+        {
+            (best, outcome.found) = (Some(loss), Some(found));
+        }
+        outcome.had_candidates |= hunt.had_candidates;
+        outcome.effort += hunt.effort;
+        outcome.unprotected_at =
+            outcome.unprotected_at.into_iter().chain(hunt.victims.unprotected_at).min();
+    }
+    outcome
+}
+
+type Domain<'v> = Vec<&'v NodeState>;
+
+/// How one node could be cleared for one member. Field order is the ranking.
+struct Offer<'v> {
+    rank: (Ground, Reverse<Option<(Wealth, Wealth)>>, Loss),
+    node: NodeId,
+    claims: Vec<&'v Running>,
+}
+
+/// For each queue that may lose, its nodes by the least that they could cost.
+type Leads = BTreeMap<Seat, BinaryHeap<Reverse<(Loss, NodeId)>>>;
+
+struct Hunt<'v> {
+    view: &'v View,
+    asking: &'v Asking<'v>,
+    victims: Victims<'v>,
+    /// Indexes in the group, and shapes.
+    members: (Vec<usize>, Vec<&'v Shape>),
+    /// The nodes that victims have left, or members have taken.
+    books: HashMap<NodeId, NodeBook>,
+    /// By position in `members`.
+    places: Places,
+    had_candidates: bool,
+    effort: usize,
+}
+
+impl<'v> Hunt<'v> {
+    fn new(view: &'v View, asking: &'v Asking<'v>, victims: Victims<'v>) -> Self {
+        let (members, books, places) = (asking.least_members(), HashMap::default(), Vec::new());
+        Self { view, asking, victims, members, books, places, had_candidates: false, effort: 0 }
+    }
+
+    /// A preferred domain wins only if it costs no more victims than a wider one.
+    fn best_of(&mut self, levels: Vec<Vec<Domain<'v>>>) -> Option<(Loss, (Vec<Eviction>, Places))> {
+        let mut by_level = Vec::new();
+        for level in levels {
+            let found =
+                level.into_iter().filter_map(|domain| Some((self.search(&domain)?, domain)));
+            by_level.extend(found.min_by_key(|((victims, _), _)| Loss::of(victims)));
+        }
+        let least = by_level.iter().map(|((victims, _), _)| Loss::of(victims)).min()?;
+        let ((victims, places), domain) =
+            by_level.into_iter().find(|((victims, _), _)| Loss::of(victims).is_like(least))?;
+        self.victims.take_victims(victims).then_some(())?;
+        let places = self.spare_the_needless(&domain, places);
+        let evictions =
+            self.victims.taken.iter().flat_map(|victim| self.evictions_of(victim)).collect();
+        let places = places.into_iter().map(|(at, place)| (self.members.0[at], place)).collect();
+        Some((Loss::of(&self.victims.taken), (evictions, places)))
+    }
+
+    /// Leaves no victim taken.
+    fn search(&mut self, domain: &[&'v NodeState]) -> Option<(Vec<Victim<'v>>, Places)> {
+        let ways: [fn(&mut Self, &[&'v NodeState]) -> bool; 3] =
+            [Self::member_by_member, Self::own_queue_first, Self::all_at_once];
+        ways.into_iter().find_map(|way| {
+            let is_found = way(self, domain) && self.make_quota();
+            self.books.clear();
+            let found = (self.victims.spare_from(0), std::mem::take(&mut self.places));
+            is_found.then_some(found)
+        })
+    }
+
+    fn book_of(&self, node: &'v NodeState) -> Cow<'_, NodeBook> {
+        self.books.get(&node.id).map_or_else(|| self.view.book_after_evictions(node), Cow::Borrowed)
+    }
+
+    fn book_mut(&mut self, id: NodeId) -> Option<&mut NodeBook> {
+        let (view, node) = (self.view, self.view.planner.node(id)?);
+        Some(self.books.entry(id).or_insert_with(|| view.book_after_evictions(node).into_owned()))
+    }
+
+    /// Gives the nodes that are left with more room.
+    fn take(&mut self, claims: &[&'v Running]) -> Option<Vec<NodeId>> {
+        let before = self.victims.taken.len();
+        self.victims.take(claims).then_some(())?;
+        let gone = self.victims.taken[before..].iter().flat_map(|victim| victim.claims.clone());
+        let gone: Vec<&Running> = gone.collect();
+        for claim in &gone {
+            self.book_mut(claim.placement.node)
+                .into_iter()
+                .for_each(|book| book.remove(&claim.placement));
+        }
+        Some(gone.into_iter().map(|claim| claim.placement.node).collect())
+    }
+
+    fn member_by_member(&mut self, domain: &[&'v NodeState]) -> bool {
+        let shapes = self.members.1.clone();
+        by_shape(&shapes).into_iter().all(|alike| {
+            let (accepted, mut roomy, mut leads) = self.survey(domain, alike.shape);
+            alike.members.into_iter().all(|member| {
+                loop {
+                    let Some(&id) = roomy.last() else {
+                        let offer = self.best_offer(&mut leads, alike.shape);
+                        let Some(eased) = offer.and_then(|offer| self.take(&offer.claims)) else {
+                            return false;
+                        };
+                        roomy.extend(eased.into_iter().filter(|id| accepted.contains(id)));
+                        continue;
+                    };
+                    let node = self.view.planner.node(id).expect("it is in the domain");
+                    let Some(placement) = place_on(id, &self.book_of(node), alike.shape) else {
+                        roomy.pop();
+                        continue;
+                    };
+                    self.book_mut(id).into_iter().for_each(|book| book.add(&placement));
+                    self.places.push((member, placement));
+                    return true;
+                }
+            })
+        })
+    }
+
+    /// The nodes that a shape accepts, those that have room for it, and where victims could make some.
+    fn survey(
+        &mut self,
+        domain: &[&'v NodeState],
+        shape: &Shape,
+    ) -> (HashSet<NodeId>, Vec<NodeId>, Leads) {
+        let (mut accepted, mut roomy, mut leads) = (HashSet::default(), Vec::new(), Leads::new());
+        let (gpu_milli, mut least) = (shape.gpu_milli(), Vec::<(Seat, Loss)>::new());
+        for node in domain.iter().rev().filter(|node| is_large_enough(&node.book, shape)) {
+            if shape.constraints.judge(&node.spec).is_err() {
+                continue;
+            }
+            accepted.insert(node.id);
+            let book = self.book_of(node);
+            roomy.extend(fits(&book, shape).then_some(node.id));
+            let (claims, mut shortfall) =
+                (self.view.claims.on(node.id), gpu_shortfall(&book, gpu_milli));
+            self.effort += 1 + claims.len();
+            for claim in claims {
+                let Some(loss) = self.victims.least_loss(claim) else { continue };
+                self.had_candidates = true;
+                shortfall -= claim.gpu_milli;
+                match least.iter_mut().find(|(seat, _)| *seat == claim.seat) {
+                    Some((_, least)) => *least = loss.min(*least),
+                    None => least.push((claim.seat, loss)),
+                }
+            }
+            for (seat, loss) in least.drain(..).filter(|_| shortfall <= 0) {
+                leads.entry(seat).or_default().push(Reverse((loss, node.id)));
+            }
+        }
+        (accepted, roomy, leads)
+    }
+
+    /// From the queue that is left richest by its loss, and from its own only if no other will do.
+    fn best_offer(&mut self, leads: &mut Leads, shape: &Shape) -> Option<Offer<'v>> {
+        leads.retain(|_, nodes| !nodes.is_empty());
+        let hope = |(seat, nodes): (&Seat, &BinaryHeap<Reverse<(Loss, NodeId)>>)| {
+            let Reverse((loss, _)) = *nodes.peek()?;
+            let wealth = (loss.ground == Ground::Reclaim).then(|| self.victims.wealth_of(*seat));
+            Some(((loss.ground, Reverse(wealth), loss), *seat))
+        };
+        let mut hopes: Vec<_> = leads.iter().filter_map(hope).collect();
+        hopes.sort_unstable();
+        let (mut best, mut compared) = (None::<Offer>, 0);
+        for (hope, seat) in hopes {
+            if best.as_ref().is_some_and(|best| best.rank <= hope || compared >= QUEUES_COMPARED) {
+                break;
+            }
+            let Some(offer) = self.best_offer_among(leads.get_mut(&seat)?, shape) else { continue };
+            compared += 1;
+            best = best.filter(|best| best.rank <= offer.rank).or(Some(offer));
+        }
+        best
+    }
+
+    /// A node is weighed only once its lower bound comes to the top.
+    fn best_offer_among(
+        &mut self,
+        nodes: &mut BinaryHeap<Reverse<(Loss, NodeId)>>,
+        shape: &Shape,
+    ) -> Option<Offer<'v>> {
+        loop {
+            let Reverse((_, node)) = nodes.pop()?;
+            let Some(offer) = self.offer_on(node, shape) else { continue };
+            let entry = Reverse((offer.rank.2, offer.node));
+            nodes.push(entry);
+            if nodes.peek() == Some(&entry) {
+                return Some(offer);
+            }
+        }
+    }
+
+    fn offer_on(&mut self, id: NodeId, shape: &Shape) -> Option<Offer<'v>> {
+        let claims = self.victims.in_order(self.view.claims.on(id).iter());
+        self.effort += 20 * claims.len();
+        let book = self.book_of(self.view.planner.node(id)?).into_owned();
+        let mut ways = vec![clear(&book, shape, claims.iter().copied())?];
+        let shortfall = gpu_shortfall(&book, shape.gpu_milli());
+        let large = claims.iter().filter(|claim| claim.gpu_milli >= shortfall);
+        ways.extend(large.filter_map(|claim| clear(&book, shape, [*claim])));
+        ways.dedup_by_key(|way| way.iter().map(|claim| claim.pod).collect::<Vec<_>>());
+        self.best_way(id, ways).or_else(|| {
+            // The cheapest were more than their queues may lose: go by what they may.
+            let before = self.victims.taken.len();
+            let mut smallest = claims.clone();
+            smallest.retain(|claim| self.victims.may_lose_alone(claim));
+            let by_loss = clear(&book, shape, smallest.iter().copied())?;
+            smallest.retain(|claim| self.victims.take(&[claim]));
+            self.victims.spare_from(before);
+            self.best_way(id, [by_loss].into_iter().chain(clear(&book, shape, smallest)).collect())
+        })
+    }
+
+    fn best_way(&mut self, node: NodeId, ways: Vec<Vec<&'v Running>>) -> Option<Offer<'v>> {
+        let offers = ways.into_iter().filter(|way| !way.is_empty()).filter_map(|claims| {
+            let (poorest, loss) = self.victims.weigh(&claims)?;
+            Some(Offer { rank: (loss.ground, Reverse(poorest), loss), node, claims })
+        });
+        offers.min_by_key(|offer| offer.rank)
+    }
+
+    /// Least loss first.
+    fn candidates(&mut self, claims: impl Iterator<Item = &'v Running>) -> Vec<&'v Running> {
+        let candidates = self.victims.in_order(claims.inspect(|_| self.effort += 1));
+        self.had_candidates |= !candidates.is_empty();
+        candidates
+    }
+
+    /// Giving up its own queue's lower priorities can bring it within its right to reclaim the rest.
+    fn own_queue_first(&mut self, domain: &[&'v NodeState]) -> bool {
+        let (view, seat) = (self.view, self.asking.seat);
+        if view.claims.lowest_priority(seat).is_none_or(|low| low >= self.asking.group.priority) {
+            return false;
+        }
+        let own = self.candidates(view.claims.all().filter(|claim| claim.seat == seat));
+        own.iter().take(TAKEN_AT_ONCE_MAX).for_each(|claim| drop(self.take(&[claim])));
+        self.victims.reconsider();
+        let is_found = !own.is_empty() && self.member_by_member(domain);
+        self.victims.reconsider();
+        is_found
+    }
+
+    /// For unlike members, which may fit only in some other arrangement.
+    fn all_at_once(&mut self, domain: &[&'v NodeState]) -> bool {
+        if by_shape(&self.members.1).len() == 1 {
+            return false;
+        }
+        let view = self.view;
+        let candidates = self.candidates(domain.iter().flat_map(|node| view.claims.on(node.id)));
+        if candidates.is_empty() || candidates.len() > TAKEN_AT_ONCE_MAX {
+            return false;
+        }
+        candidates.iter().for_each(|claim| drop(self.take(&[claim])));
+        let with_book = |node: &&'v NodeState| NodeState {
+            id: node.id,
+            spec: node.spec.clone(),
+            book: self.book_of(node).into_owned(),
+        };
+        let (unlimited, shapes) = (Default::default(), &self.members.1);
+        let places = Planner::scratch(domain.iter().map(with_book)).place(Request::new(
+            &unlimited,
+            shapes,
+            shapes.len(),
+        ));
+        places.map(|places| self.places = places).is_some()
+    }
+
+    /// Takes further victims, wherever they run, while a ceiling is too low.
+    fn make_quota(&mut self) -> bool {
+        let (total, mut candidates) = (total_charge(&self.places), None);
+        loop {
+            let ceilings = self.victims.ceilings();
+            let Some(low) = ceilings.iter().find(|own| total.get(&own.resource) > own.left) else {
+                return true;
+            };
+            let candidates =
+                candidates.get_or_insert_with(|| self.candidates(self.view.claims.all()));
+            let mut is_taken = |claim: &&'v Running| {
+                self.victims.relieves(low, claim) && self.victims.take(&[claim])
+            };
+            match candidates.iter().position(&mut is_taken) {
+                Some(at) => drop(candidates.remove(at)),
+                None => return false,
+            }
+        }
+    }
+
+    /// Dearest first. Gives the members' places among the victims that are left.
+    fn spare_the_needless(&mut self, domain: &[&'v NodeState], mut places: Places) -> Places {
+        self.victims.line_up();
+        let gone: Vec<&Running> =
+            self.victims.taken.iter().flat_map(|victim| victim.claims.clone()).collect();
+        let used = gone
+            .iter()
+            .map(|claim| claim.placement.node)
+            .chain(places.iter().map(|(_, at)| at.node));
+        let (used, shapes): (HashSet<NodeId>, _) = (used.collect(), self.members.1.clone());
+        let kinds = by_shape(&shapes);
+        let mut scratch = Planner::scratch(domain.iter().filter_map(|node| {
+            let has_room =
+                || kinds.len() > 1 && kinds.iter().any(|alike| alike.shape.might_fit(node));
+            let book = (used.contains(&node.id) || has_room())
+                .then(|| self.view.book_after_evictions(node))?;
+            Some(NodeState { id: node.id, spec: node.spec.clone(), book: book.into_owned() })
+        }));
+        gone.iter().for_each(|claim| scratch.release(&claim.placement));
+
+        for position in (0..self.victims.taken.len()).rev().take(SPARING_MAX / shapes.len()) {
+            let claims = self.victims.taken[position].claims.clone();
+            claims.iter().for_each(|claim| scratch.book(&claim.placement));
+            let is_spared = self.victims.spare_if(position, |victims| {
+                let quota = quota_under(&victims.ceilings());
+                let is_thorough = shapes.len() <= MEMBERS_SEARCHED_MAX;
+                let request =
+                    Request { is_thorough, ..Request::new(&quota, &shapes, shapes.len()) };
+                scratch.try_out(request).map(|other| places = other).is_some()
+            });
+            if !is_spared {
+                claims.iter().for_each(|claim| scratch.release(&claim.placement));
+            }
+        }
+        places
+    }
+
+    fn evictions_of(&self, victim: &Victim<'v>) -> Vec<Eviction> {
+        let (group, loser) = (self.asking.group, &victim.claims[0].queue);
+        let queue = &group.queue;
+        let (cause, message) = match (victim.loss.ground, victim.right) {
+            (Ground::Overrun, _) => (
+                EvictionCause::Overran,
+                "it ran past its duration, in room that is held for another".to_owned(),
+            ),
+            (Ground::Priority, _) => (
+                EvictionCause::Preempted,
+                format!("work of priority {} in queue \"{queue}\" needs its room", group.priority),
+            ),
+            (_, Some(Right::Guarantee)) => (
+                EvictionCause::Reclaimed,
+                format!(
+                    "queue \"{queue}\" takes back its guarantee, which queue \"{loser}\" borrowed"
+                ),
+            ),
+            _ => (
+                EvictionCause::Reclaimed,
+                format!(
+                    "queue \"{loser}\" is above its fair share, and queue \"{queue}\" is below its own"
+                ),
+            ),
+        };
+        let eviction = |claim: &&Running| Eviction {
+            pod: claim.pod,
+            grace: self.view.grace_of(claim),
+            cause,
+            message: message.clone(),
+        };
+        victim.claims.iter().map(eviction).collect()
+    }
+}

@@ -1,0 +1,211 @@
+//! Finds the room that will free soonest, to hold for a group that has waited long.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use berth_model::{
+    Amounts, Claim, Group, HashMap, HashSet, Hold, Millis, NodeBook, NodeId, NodeState, PodUid,
+    QueueBook, Shape, counted, names,
+};
+use berth_planner::{Places, by_shape};
+
+use super::asking::{Asking, total_charge};
+use super::claims::Running;
+use super::clearing::{clear, gpu_shortfall, is_large_enough, place_on};
+use super::held_room::{has_entered, nodes_of};
+use super::view::View;
+
+/// Field order is the ranking. A known end beats an unknown one, and few unknown ones beat many.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Wait {
+    unknown: usize,
+    last_end: Millis,
+}
+
+impl Wait {
+    /// A pod that has overrun could end at any time.
+    fn and(self, claim: &Claim, now: Millis) -> Self {
+        match claim.leaves.or(claim.ends.filter(|ends| *ends >= now)) {
+            Some(end) => Self { last_end: self.last_end.max(end), ..self },
+            None => Self { unknown: self.unknown + 1, ..self },
+        }
+    }
+
+    fn of<'a>(claims: impl IntoIterator<Item = &'a Running>, now: Millis) -> Self {
+        claims.into_iter().fold(Self::default(), |wait, claim| wait.and(claim, now))
+    }
+
+    /// For a hold that stands.
+    pub fn left_for(view: &View, hold: &Hold) -> Self {
+        let neighbours = nodes_of(hold).into_iter().flat_map(|node| view.claims.on(node));
+        let awaited =
+            neighbours.filter(|claim| hold.awaits.contains(&claim.pod) || has_entered(claim, hold));
+        Self::of(awaited, view.now)
+    }
+
+    pub fn end(self) -> Option<Millis> {
+        (self.unknown == 0).then_some(self.last_end)
+    }
+}
+
+pub struct Reservation {
+    pub wait: Wait,
+    places: Places,
+    awaits: Vec<PodUid>,
+}
+
+impl Reservation {
+    pub fn into_hold(self, view: &View, asking: &Asking) -> Hold {
+        let hold = asking.hold_on(self.places, view.now);
+        let note = format!("room is held for it on {}", place_of(view, &hold));
+        Hold { awaits: self.awaits, starts: self.wait.end(), note, ..hold }
+    }
+}
+
+/// "node a", or "3 nodes".
+pub fn place_of(view: &View, hold: &Hold) -> String {
+    let nodes = nodes_of(hold);
+    match nodes.first().and_then(|id| view.planner.node(*id)).filter(|_| nodes.len() == 1) {
+        Some(node) => format!("node {}", node.spec.name),
+        None => counted(nodes.len(), "node"),
+    }
+}
+
+/// Whether `ask` may be held too. One group always may.
+pub fn is_within_bound(view: &View, ask: &Amounts) -> bool {
+    let part = |charge: &Amounts, resource| {
+        charge.get(resource) as f64 / view.capacity.amounts.get(resource).max(1) as f64
+    };
+    let share = |charge: &Amounts| match part(charge, names::GPU) {
+        0.0 => part(charge, names::CPU).max(part(charge, names::MEMORY)),
+        of_gpus => of_gpus,
+    };
+    let reserved =
+        || view.holds.all().filter(|hold| !hold.is_preemption).flat_map(|hold| hold.placements());
+    reserved().next().is_none()
+        || reserved().map(|at| share(&at.charge())).sum::<f64>() + share(ask)
+            <= view.options.hold_percent / 100.0
+}
+
+pub fn in_the_way(view: &mut View, group: &Group) -> Option<Vec<PodUid>> {
+    let asking = Asking::new(view, group)?;
+    Some(soonest(view, &asking, &QueueBook::default(), true)?.awaits)
+}
+
+/// On nodes that are held for nobody else, unless `anywhere`.
+pub fn soonest(
+    view: &mut View,
+    asking: &Asking,
+    quota: &QueueBook,
+    anywhere: bool,
+) -> Option<Reservation> {
+    let (members, shapes) = asking.least_members();
+    let domains = view.planner.domains(asking.locality()).pop()?;
+    view.effort += 4 * view.planner.nodes().len();
+    let is_open = |view: &View, id| anywhere || view.holds.on(id).is_empty();
+    let found = domains.into_iter().filter_map(|domain| {
+        let nodes = domain.into_iter().map(|at| &view.planner.nodes()[at]);
+        let nodes: Vec<&NodeState> = nodes.filter(|node| is_open(view, node.id)).collect();
+        Drain { view, quota, books: HashMap::default(), awaits: HashSet::default() }
+            .plan(&nodes, &shapes)
+    });
+    let found = found.filter(|found| quota.exceeded(&total_charge(&found.places)).is_none());
+    if let Some(found) = found.min_by_key(|found| found.wait) {
+        let places = found.places.into_iter().map(|(at, place)| (members[at], place)).collect();
+        return Some(Reservation { places, ..found });
+    }
+    // Unlike members may fit only as they would in an empty cluster.
+    let places = (by_shape(&shapes).len() > 1)
+        .then(|| view.empty_cluster().try_out(asking.request(quota)))??;
+    let nodes: std::collections::BTreeSet<NodeId> = places.iter().map(|(_, at)| at.node).collect();
+    let claims = || nodes.iter().flat_map(|node| view.claims.on(*node));
+    nodes.iter().all(|node| is_open(view, *node)).then(|| Reservation {
+        wait: Wait::of(claims(), view.now),
+        awaits: claims().map(|claim| claim.pod).collect(),
+        places,
+    })
+}
+
+struct Drain<'v> {
+    view: &'v View,
+    quota: &'v QueueBook,
+    /// The nodes that members have taken.
+    books: HashMap<NodeId, NodeBook>,
+    awaits: HashSet<PodUid>,
+}
+
+impl<'v> Drain<'v> {
+    fn plan(mut self, nodes: &[&'v NodeState], shapes: &[&Shape]) -> Option<Reservation> {
+        let (mut places, mut awaited) = (Places::new(), Vec::new());
+        for alike in by_shape(shapes) {
+            let (shape, asks) =
+                (alike.shape, (alike.shape.gpu_milli(), alike.shape.resources.get(names::CPU)));
+            let bounded = nodes.iter().enumerate().filter_map(|(at, node)| {
+                is_large_enough(&node.book, shape).then_some(())?;
+                Some(Reverse((self.wait_at_least(node, asks)?, at)))
+            });
+            let mut leads: BinaryHeap<_> = bounded.collect();
+            for member in alike.members {
+                let (node, claims) = loop {
+                    let Reverse((_, at)) = leads.pop()?;
+                    let Some(claims) = self.clearing(nodes[at], shape) else { continue };
+                    let entry = Reverse((Wait::of(claims.iter().copied(), self.view.now), at));
+                    leads.push(entry);
+                    if leads.peek() == Some(&entry) {
+                        break (nodes[at], claims);
+                    }
+                };
+                let book =
+                    self.books.entry(node.id).or_insert_with(|| self.view.true_book(node).clone());
+                claims.iter().for_each(|claim| book.remove(&claim.placement));
+                let placement = place_on(node.id, book, shape)?;
+                book.add(&placement);
+                places.push((member, placement));
+                self.awaits.extend(claims.iter().map(|claim| claim.pod));
+                awaited.extend(claims);
+            }
+        }
+        let awaits = awaited.iter().map(|claim| claim.pod).collect();
+        Some(Reservation { wait: Wait::of(awaited, self.view.now), places, awaits })
+    }
+
+    fn book_of(&self, node: &'v NodeState) -> &NodeBook {
+        self.books.get(&node.id).unwrap_or_else(|| self.view.true_book(node))
+    }
+
+    /// Soonest to end first.
+    fn staying(&self, node: NodeId) -> impl Iterator<Item = &'v Running> {
+        let claims = self.view.claims.on(node);
+        let overrun =
+            claims.partition_point(|claim| claim.frees().is_some_and(|at| at < self.view.now));
+        let claims = claims[overrun..].iter().chain(&claims[..overrun]);
+        claims.filter(|claim| self.awaits.is_empty() || !self.awaits.contains(&claim.pod))
+    }
+
+    /// Going only by the sums of GPU and CPU.
+    fn wait_at_least(&self, node: &'v NodeState, (gpu_milli, cpu): (i128, i128)) -> Option<Wait> {
+        let (book, mut claims, mut wait) =
+            (self.book_of(node), self.staying(node.id), Wait::default());
+        let (mut gpu_milli, mut cpu) =
+            (gpu_shortfall(book, gpu_milli), cpu - book.free(names::CPU)?);
+        while gpu_milli > 0 || cpu > 0 {
+            let claim = claims.next()?;
+            (gpu_milli, cpu) = (gpu_milli - claim.gpu_milli, cpu - claim.cpu);
+            wait = wait.and(claim, self.view.now);
+        }
+        Some(wait)
+    }
+
+    fn clearing(&self, node: &'v NodeState, shape: &Shape) -> Option<Vec<&'v Running>> {
+        shape.constraints.judge(&node.spec).ok()?;
+        let card_mib = node.book.cards.first().map_or(0, |card| card.memory_mib);
+        if self
+            .quota
+            .gpu_budget(&node.book.model)
+            .is_some_and(|left| shape.gpu_micros_on(card_mib) > left)
+        {
+            return None;
+        }
+        clear(self.book_of(node), shape, self.staying(node.id))
+    }
+}

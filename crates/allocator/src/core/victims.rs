@@ -1,0 +1,409 @@
+//! Whom one group may evict, what that would cost, and the victims chosen so far.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use berth_fairness::{Right, Seat, Tree, Wealth};
+use berth_model::{Amounts, BindingKey, Entry, HashMap, HashSet, Hold, Millis, PodUid, QueueBook};
+
+use super::asking::Asking;
+use super::claims::Running;
+use super::held_room::overruns_at;
+use super::view::View;
+
+/// In the order in which victims are sought.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ground {
+    #[default]
+    Overrun,
+    Reclaim,
+    Priority,
+}
+
+/// Field order is the ranking: the lowest is the least loss.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Loss {
+    pub ground: Ground,
+    /// More than elastic members are lost.
+    stops_a_group: bool,
+    priority: Option<i32>,
+    /// Size times the time that it has run.
+    work: i128,
+    size: i128,
+    pods: usize,
+    newest: Reverse<Option<PodUid>>,
+}
+
+impl Loss {
+    fn and(self, other: Self) -> Self {
+        Self {
+            ground: self.ground.max(other.ground),
+            stops_a_group: self.stops_a_group || other.stops_a_group,
+            priority: self.priority.max(other.priority),
+            work: self.work.saturating_add(other.work),
+            size: self.size + other.size,
+            pods: self.pods + other.pods,
+            newest: self.newest.min(other.newest),
+        }
+    }
+
+    pub fn of(victims: &[Victim]) -> Self {
+        victims.iter().map(|victim| victim.loss).fold(Self::default(), Self::and)
+    }
+
+    /// Whether it evicts no more, and nothing dearer, than `other`, however long they have run.
+    pub fn is_like(self, other: Self) -> bool {
+        let kind = |loss: Self| (loss.ground, loss.stops_a_group, loss.priority);
+        kind(self) <= kind(other) && self.size <= other.size
+    }
+}
+
+/// A lone pod, an elastic member, or a whole gang.
+#[derive(Clone)]
+pub struct Victim<'v> {
+    pub claims: Vec<&'v Running>,
+    pub loss: Loss,
+    pub right: Option<Right>,
+    charge: Amounts,
+}
+
+impl Victim<'_> {
+    fn gang(&self) -> Option<&BindingKey> {
+        self.claims[0].terms.gang.as_deref()
+    }
+}
+
+struct Gang<'v> {
+    staying: Vec<&'v Running>,
+    minimum: usize,
+    priority: i32,
+    has_fixed: bool,
+    /// How many of it are among the victims.
+    taken: usize,
+}
+
+pub struct Victims<'v> {
+    view: &'v View,
+    asking: &'v Asking<'v>,
+    /// It is charged `ask`, and not the victims taken.
+    tree: &'v mut Tree,
+    ask: Amounts,
+    own_hold: Option<&'v Hold>,
+    /// The queues that might lose to it, as first found.
+    losers: HashMap<Seat, Option<Right>>,
+    gangs: HashMap<&'v BindingKey, Gang<'v>>,
+    pub taken: Vec<Victim<'v>>,
+    taken_pods: HashSet<PodUid>,
+    /// When the first pod that only its minimum run time protects loses that.
+    pub unprotected_at: Option<Millis>,
+}
+
+impl Drop for Victims<'_> {
+    fn drop(&mut self) {
+        self.spare_from(0);
+        self.tree.charge(self.asking.seat, &self.ask, false, -1);
+    }
+}
+
+impl<'v> Victims<'v> {
+    pub fn new(
+        (view, tree): (&'v View, &'v mut Tree),
+        asking: &'v Asking<'v>,
+        ask: Amounts,
+        own_hold: Option<&'v Hold>,
+    ) -> Self {
+        tree.charge(asking.seat, &ask, false, 1);
+        Self {
+            view,
+            asking,
+            tree,
+            ask,
+            own_hold,
+            losers: HashMap::default(),
+            gangs: HashMap::default(),
+            taken: Vec::new(),
+            taken_pods: HashSet::default(),
+            unprotected_at: None,
+        }
+    }
+
+    fn gang(&mut self, key: &'v Arc<BindingKey>) -> &mut Gang<'v> {
+        let view = self.view;
+        self.gangs.entry(key).or_insert_with(|| {
+            let staying: Vec<_> =
+                view.claims.of_gang(key).filter(|own| own.leaves.is_none()).collect();
+            let binding = view.bindings.get(key);
+            let priorities = staying.iter().map(|claim| claim.terms.priority);
+            Gang {
+                minimum: binding.map_or(1, |binding| binding.spec.min_member as usize),
+                priority: priorities.chain(binding.and_then(|own| own.priority)).max().unwrap_or(0),
+                has_fixed: staying.iter().any(|claim| claim.terms.tenure.is_fixed),
+                staying,
+                taken: 0,
+            }
+        })
+    }
+
+    /// The least that evicting `claim` could cost, if it might be evicted at all.
+    pub fn least_loss(&mut self, claim: &'v Running) -> Option<Loss> {
+        let (asking, terms) = (self.asking, &claim.claim.terms);
+        let is_overrun = self
+            .own_hold
+            .and_then(|hold| overruns_at(claim, hold))
+            .is_some_and(|at| at <= self.view.now);
+        let ground = match claim.seat {
+            _ if is_overrun => Ground::Overrun,
+            _ if asking.tenure.never_preempts => return None,
+            seat if seat == asking.seat => Ground::Priority,
+            seat => {
+                let right = (*self
+                    .losers
+                    .entry(seat)
+                    .or_insert_with(|| self.tree.right(asking.seat, &self.ask, seat)))?;
+                // Someone chose its node, which evening out shares is too little reason to undo.
+                (right == Right::Guarantee || terms.entry != Entry::Fact)
+                    .then_some(Ground::Reclaim)?
+            }
+        };
+        let is_own_gang = terms.gang.is_some() && terms.gang == asking.group.gang;
+        if terms.tenure.is_fixed
+            || claim.leaves.is_some()
+            || is_own_gang
+            || self.taken_pods.contains(&claim.pod)
+        {
+            return None;
+        }
+        let (priority, is_elastic) = terms.gang.as_ref().map_or((terms.priority, false), |key| {
+            let gang = self.gang(key);
+            (gang.priority, gang.staying.len() > gang.minimum + gang.taken)
+        });
+        let priority = priority.min(self.tree.max_priority(claim.seat).unwrap_or(i32::MAX));
+        if ground == Ground::Priority && priority >= asking.group.priority {
+            return None;
+        }
+        let protected_until = claim.started + self.tree.min_run_time(claim.seat);
+        if !is_overrun && protected_until > self.view.now.max(claim.started) {
+            self.unprotected_at = self.unprotected_at.into_iter().chain([protected_until]).min();
+            return None;
+        }
+        Some(Loss {
+            ground,
+            stops_a_group: !is_elastic,
+            priority: Some(priority),
+            ..self.work_of(claim)
+        })
+    }
+
+    /// Those of `claims` that might be evicted, the cheapest first. Of a gang, only as many as it can
+    /// spare are elastic, and each of the rest costs all of it.
+    pub fn in_order(&mut self, claims: impl Iterator<Item = &'v Running>) -> Vec<&'v Running> {
+        let mut ranked: Vec<_> = claims
+            .filter_map(|claim| {
+                let loss = self.least_loss(claim)?;
+                let wealth = (loss.ground == Ground::Reclaim).then(|| self.wealth_of(claim.seat));
+                Some(((loss.ground, Reverse(wealth), loss), claim))
+            })
+            .collect();
+        ranked.sort_by_key(|(rank, _)| *rank);
+        let mut lost: HashMap<&BindingKey, usize> = HashMap::default();
+        for ((.., loss), claim) in &mut ranked {
+            let Some(key) = claim.claim.terms.gang.as_deref() else { continue };
+            let (gang, lost) = (&self.gangs[key], lost.entry(key).or_default());
+            *lost += 1;
+            loss.stops_a_group = gang.staying.len() < gang.minimum + gang.taken + *lost;
+            if loss.stops_a_group && gang.minimum > 1 {
+                loss.work = loss.work.saturating_mul(gang.minimum as i128);
+                loss.size *= gang.minimum as i128;
+            }
+        }
+        ranked.sort_by_key(|(rank, _)| *rank);
+        ranked.into_iter().map(|(_, claim)| claim).collect()
+    }
+
+    fn work_of(&self, claim: &Running) -> Loss {
+        let (size, ran) = (claim.size(), self.view.now.saturating_sub(claim.started));
+        let work = size.saturating_mul(ran.into());
+        Loss { work, size, pods: 1, newest: Reverse(Some(claim.pod)), ..Loss::default() }
+    }
+
+    /// Whether `claim` could be evicted, were it the only one.
+    pub fn may_lose_alone(&mut self, claim: &'v Running) -> bool {
+        self.weigh(&[claim]).is_some()
+    }
+
+    /// The loss of `claims` and of the gangs that they would break, and how rich the poorest
+    /// losing queue would still be. `None` if that is more than may be taken.
+    pub fn weigh(&mut self, claims: &[&'v Running]) -> Option<(Option<(Wealth, Wealth)>, Loss)> {
+        let before = self.taken.len();
+        self.take(claims).then(|| {
+            let reclaimed = self.taken[before..].iter().filter(|victim| victim.right.is_some());
+            let poorest = reclaimed.map(|victim| self.wealth_of(victim.claims[0].seat)).min();
+            let loss = Loss::of(&self.taken[before..]);
+            self.spare_from(before);
+            (poorest, loss)
+        })
+    }
+
+    pub fn wealth_of(&self, seat: Seat) -> (Wealth, Wealth) {
+        self.tree.wealth_beside(seat, self.asking.seat)
+    }
+
+    /// Adds `claims`, and the gangs that they would break, to the victims: all of them or none.
+    pub fn take(&mut self, claims: &[&'v Running]) -> bool {
+        self.victims_for(claims).is_some_and(|victims| self.take_victims(victims))
+    }
+
+    fn victims_for(&mut self, claims: &[&'v Running]) -> Option<Vec<Victim<'v>>> {
+        let mut victims: Vec<Victim<'v>> = Vec::new();
+        for claim in claims {
+            let mut loss = self.least_loss(claim)?;
+            let mut members = vec![*claim];
+            if let Some(key) = &claim.claim.terms.gang {
+                let lost =
+                    claims.iter().filter(|other| other.terms.gang.as_ref() == Some(key)).count();
+                let gang = &self.gangs[&**key];
+                loss.stops_a_group = gang.staying.len() < gang.minimum + gang.taken + lost;
+                if loss.stops_a_group && gang.minimum > 1 {
+                    if gang.has_fixed {
+                        return None;
+                    }
+                    if victims.iter().any(|victim| victim.gang() == Some(key)) {
+                        continue;
+                    }
+                    let others = gang.staying.iter().filter(|other| other.pod != claim.pod);
+                    members.extend(others.filter(|other| !self.taken_pods.contains(&other.pod)));
+                }
+            }
+            let loss = members[1..].iter().fold(loss, |loss, other| loss.and(self.work_of(other)));
+            let mut charge = QueueBook::default();
+            members.iter().for_each(|member| charge.add(&member.placement));
+            victims.push(Victim { claims: members, loss, right: None, charge: charge.used });
+        }
+        Some(victims)
+    }
+
+    pub fn take_victims(&mut self, mut victims: Vec<Victim<'v>>) -> bool {
+        // Its own queue's first, which adds to its right. Then the smallest, while their queues borrow.
+        victims.sort_by_key(|victim| (victim.loss.ground == Ground::Reclaim, victim.loss.size));
+        let before = self.taken.len();
+        for mut victim in victims {
+            let (taker, seat) = (self.asking.seat, victim.claims[0].seat);
+            if victim.loss.ground == Ground::Reclaim {
+                victim.right = self.tree.right(taker, &self.ask, seat);
+                if !victim
+                    .right
+                    .is_some_and(|right| self.tree.take(taker, right, seat, &victim.charge))
+                {
+                    self.spare_from(before);
+                    return false;
+                }
+            } else {
+                self.tree.charge(seat, &victim.charge, false, -1);
+            }
+            self.count(&victim, true);
+            self.taken.push(victim);
+        }
+        true
+    }
+
+    fn count(&mut self, victim: &Victim<'v>, is_taken: bool) {
+        for claim in &victim.claims {
+            let by = if is_taken { 1 } else { -1 };
+            if let Some(key) = &claim.claim.terms.gang {
+                let gang = self.gang(key);
+                gang.taken = gang.taken.saturating_add_signed(by);
+            }
+            if is_taken {
+                self.taken_pods.insert(claim.pod)
+            } else {
+                self.taken_pods.remove(&claim.pod)
+            };
+        }
+    }
+
+    /// Gives back the victims from a position on.
+    pub fn spare_from(&mut self, position: usize) -> Vec<Victim<'v>> {
+        let spared = self.taken.split_off(position);
+        spared.iter().for_each(|victim| self.restore(victim));
+        spared
+    }
+
+    fn restore(&mut self, victim: &Victim<'v>) {
+        self.tree.charge(victim.claims[0].seat, &victim.charge, false, 1);
+        self.count(victim, false);
+    }
+
+    /// Judges every queue afresh, since the victims taken have changed who is richer.
+    pub fn reconsider(&mut self) {
+        self.losers.clear();
+    }
+
+    /// Puts the victims in order of loss, with the elastic members of a broken gang folded into it.
+    pub fn line_up(&mut self) {
+        let mut whole: HashMap<&BindingKey, usize> = HashMap::default();
+        for victim in std::mem::take(&mut self.taken) {
+            let key = victim.claims[0].claim.terms.gang.as_deref();
+            let is_broken = |gang: &Gang| gang.minimum > 1 && gang.taken == gang.staying.len();
+            let broken = key.filter(|key| is_broken(&self.gangs[key]));
+            match broken.map(|key| *whole.entry(key).or_insert(self.taken.len())) {
+                Some(at) if at < self.taken.len() => {
+                    let first = &mut self.taken[at];
+                    // The tree counts a charge by what it holds, so the parts go back and the sum comes off.
+                    let seat = first.claims[0].seat;
+                    self.tree.charge(seat, &first.charge, false, 1);
+                    self.tree.charge(victim.claims[0].seat, &victim.charge, false, 1);
+                    first.charge.add_all(&victim.charge, 1);
+                    self.tree.charge(seat, &first.charge, false, -1);
+                    first.loss = first.loss.and(victim.loss);
+                    first.claims.extend(victim.claims);
+                }
+                _ => self.taken.push(victim),
+            }
+        }
+        self.taken.sort_by_key(|victim| victim.loss);
+    }
+
+    /// Gives one victim back if `is_enough` still holds, and the others may still be taken.
+    pub fn spare_if(&mut self, position: usize, is_enough: impl FnOnce(&mut Self) -> bool) -> bool {
+        let victim = self.taken.remove(position);
+        self.restore(&victim);
+        let may_spare =
+            (victim.loss.ground == Ground::Reclaim || self.still_has_right()) && is_enough(self);
+        if !may_spare {
+            self.tree.charge(victim.claims[0].seat, &victim.charge, false, -1);
+            self.count(&victim, true);
+            self.taken.insert(position, victim);
+        }
+        may_spare
+    }
+
+    fn still_has_right(&mut self) -> bool {
+        let is_reclaimed = |victim: &Victim| victim.loss.ground == Ground::Reclaim;
+        if !self.taken.iter().any(is_reclaimed) {
+            return true;
+        }
+        let victims = self.spare_from(0);
+        let has_right = self.take_victims(victims.clone());
+        self.spare_from(0);
+        for victim in &victims {
+            self.tree.charge(victim.claims[0].seat, &victim.charge, false, -1);
+            self.count(victim, true);
+        }
+        self.taken = victims;
+        has_right
+    }
+
+    /// What its queue will have left for it once the victims are gone.
+    pub fn ceilings(&mut self) -> Vec<berth_fairness::Ceiling> {
+        let (seat, is_fixed) = (self.asking.seat, self.asking.tenure.is_fixed);
+        self.tree.charge(seat, &self.ask, false, -1);
+        let ceilings = self.tree.ceilings(seat, is_fixed, false);
+        self.tree.charge(seat, &self.ask, false, 1);
+        ceilings
+    }
+
+    pub fn relieves(&self, ceiling: &berth_fairness::Ceiling, claim: &Running) -> bool {
+        self.tree.relieves(ceiling, claim.seat)
+            && claim.placement.charge().get(&ceiling.resource) > 0
+    }
+}

@@ -1,0 +1,105 @@
+//! `berth explain`.
+
+use berth_gateway::api::{self, Resource};
+use berth_model::counted;
+use berth_simulator::{Explanation, Holder};
+
+use super::JsonOutput;
+use super::kinds::{Target, query};
+use crate::client::Connection;
+use crate::output::{self, number, span};
+use crate::wrong_call;
+
+const QUEUES_NAMED: usize = 5;
+
+/// Say why a pod waits, behind whom, what would let it start, and when that may be
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth explain pod finetune-0 -n vision
+  berth explain pod/finetune-0 -n vision -o json")]
+pub struct Explain {
+    /// pod
+    #[arg(value_name = "KIND")]
+    target: Target,
+    name: Option<String>,
+    /// [default: the login's, or default]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<JsonOutput>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Explain {
+    pub fn run(self) -> anyhow::Result<()> {
+        let name = self.name.as_deref().or(self.target.name.as_deref());
+        let name = name.filter(|_| self.target.resource == Resource::Pods);
+        let name = name.ok_or_else(|| wrong_call("name a pod, as in `berth explain pod NAME`"))?;
+        let client = self.connection.client()?;
+        let pod = query(Some(client.namespace_or(&self.namespace)), Some(name));
+        let explanation: Explanation = client.get_with(api::EXPLAIN, &pod)?;
+        match self.output {
+            Some(JsonOutput::Json) => output::print_json(&explanation),
+            None => output::print(text(&explanation)),
+        }
+    }
+}
+
+fn text(explanation: &Explanation) -> String {
+    let Explanation { pod, queue, message, position, waiting_in_queue, .. } = explanation;
+    let Some(reason) = &explanation.reason else {
+        return format!("Pod {pod}, of queue \"{queue}\": {message}.");
+    };
+    let ahead = match &explanation.queues_ahead[..] {
+        [] => "no other queue goes before it".to_owned(),
+        queues => {
+            let more = if queues.len() > QUEUES_NAMED { ", ..." } else { "" };
+            let named = queues[..queues.len().min(QUEUES_NAMED)].join(", ");
+            format!("it is behind {} ({named}{more})", counted(queues.len(), "queue"))
+        }
+    };
+    let start = match explanation.starts_in_seconds.zip(explanation.starts_on.as_ref()) {
+        Some((seconds, node)) => {
+            format!("in about {}, on node {node}, if nothing else arrives", span(seconds.round()))
+        }
+        None => "unknown: no known duration ends in a way that lets it start".to_owned(),
+    };
+    let mut rows = vec![
+        ["Blocked by:".to_owned(), format!("{reason}: {message}")],
+        [
+            "In line:".to_owned(),
+            format!("{position} of {waiting_in_queue} in queue \"{queue}\"; {ahead}"),
+        ],
+    ];
+    for (at, remedy) in explanation.remedies.iter().enumerate() {
+        rows.push([if at == 0 { "To unblock it:" } else { "  or" }.to_owned(), remedy.clone()]);
+    }
+    rows.push(["Estimated start:".to_owned(), start]);
+    let mut text = format!(
+        "Pod {pod} has waited {}.\n\n{}",
+        span(explanation.waited_seconds.round()),
+        output::table(&[], rows)
+    );
+    if !explanation.holders.is_empty() {
+        text += &format!("\n\nWhat it needs is held by\n{}", holders(&explanation.holders));
+    }
+    match explanation.holder_count - explanation.holders.len() {
+        0 => text,
+        more => format!("{text}\nand {more} more"),
+    }
+}
+
+fn holders(holders: &[Holder]) -> String {
+    let rows = holders.iter().map(|holder| {
+        [
+            holder.pod.clone().unwrap_or_else(|| "<hidden>".to_owned()),
+            holder.queue.clone(),
+            holder.node.clone(),
+            number(holder.gpus),
+            holder.priority.to_string(),
+            holder.ends_in_seconds.map_or("<unknown>".to_owned(), |seconds| span(seconds.round())),
+        ]
+    });
+    output::table(&["POD", "QUEUE", "NODE", "GPUS", "PRIORITY", "ENDS-IN"], rows)
+}

@@ -1,0 +1,126 @@
+//! `berth usage`.
+
+use std::collections::BTreeMap;
+
+use berth_gateway::api::{self, UsageItem};
+use clap::ValueEnum;
+use serde_json::{Map, Value, json};
+
+use crate::client::Connection;
+use crate::output;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Key {
+    Queue,
+    Namespace,
+    Model,
+}
+
+impl Key {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Queue => "queue",
+            Self::Namespace => "namespace",
+            Self::Model => "model",
+        }
+    }
+
+    fn of(self, item: &UsageItem) -> &str {
+        match self {
+            Self::Queue => &item.queue,
+            Self::Namespace => &item.namespace,
+            Self::Model => &item.model,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Csv,
+    Json,
+}
+
+/// Show the GPU-hours that were allocated over a period
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth usage --since 24h
+  berth usage --since 2026-03-01 --until 2026-04-01 --by queue -o csv")]
+pub struct Usage {
+    /// How long ago, or a date or time in UTC
+    #[arg(long, value_name = "TIME", default_value = "7d")]
+    since: String,
+    /// The same [default: now]
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+    /// What to sum by
+    #[arg(long, value_delimiter = ',', default_value = "queue,namespace,model")]
+    by: Vec<Key>,
+    /// [default: all that the token may see]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Format>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Usage {
+    pub fn run(self) -> anyhow::Result<()> {
+        let query = [
+            ("since", Some(&self.since)),
+            ("until", self.until.as_ref()),
+            ("namespace", self.namespace.as_ref()),
+        ];
+        let query: Vec<_> =
+            query.into_iter().filter_map(|(key, value)| Some((key, value?.as_str()))).collect();
+        let api::Usage { since, until, items } =
+            self.connection.client()?.get_with(api::USAGE, &query)?;
+        let mut sums: BTreeMap<Vec<&str>, f64> = BTreeMap::new();
+        for item in &items {
+            *sums.entry(self.by.iter().map(|key| key.of(item)).collect()).or_default() +=
+                item.gpu_hours;
+        }
+        let names = || self.by.iter().map(|key| key.name());
+        match self.output {
+            Some(Format::Json) => {
+                let item = |(keys, hours): (&Vec<&str>, &f64)| {
+                    let keys =
+                        names().zip(keys).map(|(name, key)| (name.to_owned(), Value::from(*key)));
+                    keys.chain([("gpuHours".to_owned(), json!(hours))]).collect::<Map<_, _>>()
+                };
+                output::print_json(
+                    &json!({"since": since, "until": until, "items": sums.iter().map(item).collect::<Vec<_>>()}),
+                )
+            }
+            // Every name begins with a letter or a digit, so no cell can pass for a formula.
+            Some(Format::Csv) => output::emit(|out| {
+                let mut writer = csv::Writer::from_writer(out);
+                writer.write_record(names().chain(["gpu_hours"]))?;
+                for (keys, hours) in &sums {
+                    writer.write_record(keys.iter().copied().chain([&*format!("{hours:.6}")]))?;
+                }
+                writer.flush()
+            }),
+            None if sums.is_empty() => {
+                output::note(format_args!("No GPUs were allocated from {since} to {until}."));
+                Ok(())
+            }
+            None => {
+                let header: Vec<String> =
+                    names().chain(["gpu-hours"]).map(str::to_uppercase).collect();
+                let rows = sums.iter().map(|(keys, hours)| {
+                    let keys = keys
+                        .iter()
+                        .map(|key| if key.is_empty() { "<none>" } else { key }.to_owned());
+                    keys.chain([format!("{hours:.3}")]).collect::<Vec<_>>()
+                });
+                let table =
+                    output::table(&header.iter().map(String::as_str).collect::<Vec<_>>(), rows);
+                output::print(format_args!(
+                    "{table}\n\n{:.3} GPU-hours from {since} to {until}.",
+                    sums.values().sum::<f64>()
+                ))
+            }
+        }
+    }
+}

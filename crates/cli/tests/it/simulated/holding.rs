@@ -1,0 +1,223 @@
+//! Room that is held for groups that have waited long, and backfill.
+
+use serde_json::Value;
+
+use crate::support::objects::*;
+use crate::support::trace::{self, Mix};
+use crate::support::{Pods, simulate, simulate_until, try_simulate};
+
+fn patient(after: &str) -> Value {
+    queue("default", "").spec(&format!("reserveAfter: {after}"))
+}
+
+/// It does not say how long it runs.
+fn unannounced(name: &str, limits: &str, time: &str) -> Value {
+    pod(name, limits).annotate("berth.dev/runs-for", time)
+}
+
+#[test]
+fn small_jobs_do_not_starve_a_large_one() {
+    let small = (0..100)
+        .map(|at| pod(&format!("s-{at}"), "gpu: 1").lasting("80s").at(&format!("{}s", at * 10)));
+    let large =
+        gang("g", 8, "", |name| pod(name, "gpu: 1").priority(9).polite().at("100s").lasting("5s"));
+    let objects = [vec![node("n", "gpu: 8"), patient("65s")], small.collect(), large].concat();
+    // At 165s the last job to have started did so at 160s.
+    assert_eq!(simulate(&objects).placed_at("g-0"), Some("240"));
+    let without = Pods(try_simulate(lines(&objects), &["--hold-percent", "0"]).items());
+    assert_eq!(without.placed_at("g-0"), Some("1070"));
+}
+
+#[test]
+fn the_room_that_frees_soonest_is_held_and_only_that() {
+    let busy = |name, node, time| pod(name, "gpu: 3").on(node).lasting(time);
+    let setting = [
+        node("late", "gpu: 4"),
+        node("soon", "gpu: 4"),
+        patient("10s"),
+        busy("x", "late", "500s"),
+        busy("y", "soon", "100s"),
+    ];
+    let objects = [
+        &setting[..],
+        &[pod("large", "gpu: 4")],
+        &pods("s", 2, |name| pod(name, "gpu: 1").at("20s")),
+    ]
+    .concat();
+    let during = simulate_until("50s", &objects);
+    during.assert_waits(
+        "large",
+        &["needs 4 whole GPUs, most free 1", "room is held for it on node soon"],
+    );
+    assert_eq!(during.node("s-0"), Some("late"));
+    during.assert_waits("s-1", &["node soon that is held", "under 50s"]);
+    assert_eq!(simulate(&objects).placed_at("large"), Some("100"));
+}
+
+#[test]
+fn only_a_pod_that_ends_in_time_is_backfilled() {
+    let setting = [
+        node("n", "gpu: 4"),
+        patient("10s"),
+        pod("busy", "gpu: 1").lasting("100s"),
+        pod("large", "gpu: 4").lasting("1s"),
+    ];
+    let late = |name, at| pod(name, "gpu: 1").at(at);
+    let others = [
+        late("endless", "20s"),
+        late("long", "20s").lasting("81s"),
+        late("exact", "20s").lasting("80s"),
+        late("short", "50s").lasting("5s"),
+    ];
+    let pods = simulate(&[&setting[..], &others].concat());
+    assert_eq!(
+        ["exact", "short", "large", "long", "endless"].map(|name| pods.placed_at(name).unwrap()),
+        ["20", "50", "100", "101", "101"]
+    );
+}
+
+#[test]
+fn a_backfill_that_overruns_is_evicted() {
+    let liar = pod("liar", "gpu: 1").at("20s").lasting("30s").annotate("berth.dev/runs-for", "1h");
+    let pods = simulate_until(
+        "200s",
+        &[
+            node("n", "gpu: 2"),
+            patient("10s"),
+            pod("busy", "gpu: 1").lasting("100s"),
+            pod("large", "gpu: 2"),
+            liar,
+        ],
+    );
+    assert_eq!((pods.placed_at("large"), pods.evicted()), (Some("100"), vec!["liar"]));
+}
+
+#[test]
+fn a_group_that_can_never_fit_or_that_its_limit_blocks_holds_nothing() {
+    let setting =
+        [node("n", "gpu: 4"), patient("0s"), pod("busy", "gpu: 2"), pod("late", "gpu: 1").at("1h")];
+    let blocked = [
+        vec![pod("huge", "gpu: 5")],
+        gang("g", 2, "", |name| pod(name, "gpu: 3")),
+        vec![queue("q", "gpu: 3").spec("reserveAfter: 0s"), pod("barred", "gpu: 4").in_queue("q")],
+    ];
+    for case in blocked {
+        assert_eq!(simulate(&[&setting[..], &case].concat()).placed_at("late"), Some("3600"));
+    }
+}
+
+#[test]
+fn the_total_held_is_bounded_and_the_oldest_is_not_passed_over() {
+    let cluster = [
+        pods("n", 200, |name| node(name, "gpu: 2")),
+        (0..200).map(|at| pod(&format!("b-{at}"), "gpu: 1").on(&format!("n-{at}"))).collect(),
+    ]
+    .concat();
+    let held = |waiting: Vec<Value>| {
+        let pods = simulate(&[cluster.clone(), waiting].concat());
+        let is_held = |pod: &&Value| {
+            pod["status"]["conditions"][0]["message"]
+                .as_str()
+                .is_some_and(|why| why.contains("held for it"))
+        };
+        pods.0
+            .iter()
+            .filter(is_held)
+            .map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned())
+            .collect::<Vec<_>>()
+    };
+    let (pairs, large) = (
+        |count| pods("p", count, |name| pod(name, "gpu: 2")),
+        || gang("g", 10, "", |name| pod(name, "gpu: 2")),
+    );
+    assert_eq!(held(pairs(9)), ["p-0", "p-1", "p-2", "p-3"]);
+    assert_eq!(held([large(), pairs(9)].concat()).len(), 10);
+    assert_eq!(held([pairs(1), large(), vec![pod("behind", "gpu: 2")]].concat()), ["p-0"]);
+}
+
+#[test]
+fn a_held_group_starts_wherever_it_first_fits() {
+    let early =
+        pod("early", "gpu: 1").on("b").lasting("900s").annotate("berth.dev/runs-for", "50s");
+    let setting = [
+        node("a", "gpu: 2"),
+        node("b", "gpu: 2"),
+        patient("0s"),
+        pod("x", "gpu: 1").on("a").lasting("100s"),
+        early,
+    ];
+    let pods = simulate(
+        &[&setting[..], &[pod("large", "gpu: 2"), pod("small", "gpu: 1").at("50s")]].concat(),
+    );
+    assert_eq!(
+        (pods.node("large"), pods.placed_at("large"), pods.placed_at("small")),
+        (Some("b"), Some("50"), Some("50"))
+    );
+}
+
+#[test]
+fn a_hold_moves_when_work_ends_early() {
+    let on_a = pods("a", 2, |name| unannounced(name, "gpu: 1", "1000s").on("a"));
+    let on_b = ["10s", "20s", "200s"]
+        .iter()
+        .enumerate()
+        .map(|(at, time)| unannounced(&format!("b-{at}"), "gpu: 1", time).on("b"));
+    let objects = [
+        vec![
+            node("a", "gpu: 3"),
+            node("b", "gpu: 3"),
+            patient("0s"),
+            pod("large", "gpu: 3"),
+            pod("small", "gpu: 1").at("30s"),
+        ],
+        on_a,
+        on_b.collect(),
+    ]
+    .concat();
+    simulate_until("15s", &objects).assert_waits("large", &["held for it on node a"]);
+    simulate_until("25s", &objects).assert_waits("large", &["held for it on node b"]);
+    let end = simulate(&objects);
+    assert_eq!((end.placed_at("large"), end.node("small")), (Some("200"), Some("a")));
+}
+
+#[test]
+fn a_hold_gives_way_to_whoever_could_evict_its_group() {
+    let setting = [
+        node("n", "gpu: 4"),
+        patient("0s"),
+        owner("own", "gpu: 1", ""),
+        pod("busy", "gpu: 1").fixed(),
+        pod("large", "gpu: 4"),
+    ];
+    let late = |name| pod(name, "gpu: 1").at("10s");
+    let pods = simulate(
+        &[
+            &setting[..],
+            &[late("equal"), late("higher").priority(1), late("owner").in_queue("own")],
+        ]
+        .concat(),
+    );
+    assert_eq!(pods.running(), ["busy", "higher", "owner"]);
+}
+
+#[test]
+fn holds_shorten_the_longest_waits_in_the_queue_protocol() {
+    let folder = tempfile::tempdir().unwrap();
+    let nodes = folder.path().join("nodes.csv");
+    std::fs::write(&nodes, trace::nodes(30)).unwrap();
+    let flags = [
+        "-f",
+        nodes.to_str().unwrap(),
+        "--protocol",
+        "queue",
+        "--load",
+        "88",
+        "--hold-percent",
+        "0,2",
+        "--seeds",
+        "2",
+    ];
+    let results = try_simulate(trace::pods(2000, Mix::Lab), &flags).json()["results"].take();
+    let p99 = |at: usize| results[at]["largestP99WaitSeconds"].as_f64().unwrap();
+    assert!(p99(1) < p99(0) / 2.0, "{results:#}");
+}

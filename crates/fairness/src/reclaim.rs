@@ -1,0 +1,103 @@
+//! Who may take room from whom. Two queues are compared where their paths to the root meet.
+//!
+//! Taking for a fair share must leave the taker no better off than the loser, so it cannot be
+//! undone by the same rule, and equals never evict each other.
+
+use berth_model::Amounts;
+
+use crate::{Seat, Tree};
+
+/// On what ground a queue takes room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    Guarantee,
+    FairShare,
+}
+
+/// How far above its share a branch is. A branch with no weight has no share, and so is above
+/// every branch that has one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Wealth {
+    is_weightless: bool,
+    /// The bits of an `f32`, which rounds away the noise of two ways to one number.
+    level: u32,
+}
+
+impl Wealth {
+    pub(crate) fn of_fraction(fraction: f64) -> Self {
+        Self { is_weightless: false, level: (fraction as f32).to_bits() }
+    }
+}
+
+impl Tree {
+    pub(crate) fn wealth_at(&self, at: usize, level: f64) -> Wealth {
+        Wealth { is_weightless: self.branches[at].weight == 0.0, ..Wealth::of_fraction(level) }
+    }
+
+    pub(crate) fn wealth(&self, at: usize) -> Wealth {
+        self.wealth_at(at, self.branches[at].level)
+    }
+
+    /// The branches from `seat` up to, but not including, the first that `other` is under too.
+    fn apart(&self, seat: Seat, other: Seat) -> impl Iterator<Item = usize> {
+        self.path(seat.0).take_while(move |at| self.path(other.0).all(|common| common != *at))
+    }
+
+    fn side(&self, seat: Seat, other: Seat) -> usize {
+        self.apart(seat, other).last().unwrap_or(seat.0)
+    }
+
+    /// The wealth of `victim`'s side of the tree, and then its own. The richest loses first.
+    pub fn wealth_beside(&self, victim: Seat, taker: Seat) -> (Wealth, Wealth) {
+        (self.wealth(self.side(victim, taker)), self.wealth(victim.0))
+    }
+
+    /// On what ground `taker`, which has been charged `ask` already, might take from `victim`.
+    pub fn right(&self, taker: Seat, ask: &Amounts, victim: Seat) -> Option<Right> {
+        let borrows = |at: usize| self.branches[at].level > 0.0;
+        if taker == victim || !self.apart(victim, taker).all(borrows) {
+            return None;
+        }
+        if self.apart(taker, victim).any(|at| self.branches[at].guarantees(ask, 0)) {
+            return Some(Right::Guarantee);
+        }
+        let [own, theirs] =
+            [(taker, victim), (victim, taker)].map(|(a, b)| self.wealth(self.side(a, b)));
+        (!own.is_weightless && own < theirs).then_some(Right::FairShare)
+    }
+
+    /// Takes `loss` off `victim`, if `right` allows that much.
+    pub fn take(&mut self, taker: Seat, right: Right, victim: Seat, loss: &Amounts) -> bool {
+        if self.apart(victim, taker).any(|at| self.branches[at].guarantees(loss, 0)) {
+            return false;
+        }
+        self.charge(victim, loss, false, -1);
+        let keeps_guarantee = |at: usize| {
+            let branch = &self.branches[at];
+            let mut guarantee = branch.guarantee.iter();
+            guarantee.all(|(name, amount)| loss.get(name) == 0 || branch.used.get(name) >= amount)
+        };
+        let is_fair = right == Right::Guarantee
+            || (self.wealth(self.side(taker, victim)) <= self.wealth(self.side(victim, taker))
+                && self.apart(victim, taker).all(keeps_guarantee));
+        if !is_fair {
+            self.charge(victim, loss, false, 1);
+        }
+        is_fair
+    }
+
+    /// False only if `taker` can take nothing for `ask`, which it has not been charged.
+    pub fn might_reclaim(&self, taker: Seat, ask: &Amounts) -> bool {
+        let best = self.at_best(taker, ask);
+        let (ask, mut is_guaranteed) = (best.as_ref().unwrap_or(ask), false);
+        self.path(taker.0).any(|at| {
+            is_guaranteed |= self.branches[at].guarantees(ask, 1);
+            let siblings = self.branches[self.branches[at].parent].children.iter();
+            let borrowers =
+                siblings.filter(|other| **other != at && self.branches[**other].level > 0.0);
+            borrowers.map(|other| self.wealth(*other)).max().is_some_and(|richest| {
+                is_guaranteed || self.wealth_at(at, self.level_with(at, ask)) < richest
+            })
+        })
+    }
+}

@@ -1,0 +1,124 @@
+//! Answers that come from running the scheduler's own cores on a snapshot of the cluster.
+
+use std::time::{Duration, Instant};
+
+use axum::extract::{Query, State};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use berth_model::{Caller, Object, Snapshot, TokenRole};
+use berth_simulator::{Explanation, Forecast, Outlook};
+use futures_util::TryStreamExt;
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use crate::api::{self, LiveState};
+use crate::auth::Session;
+use crate::error::ApiError;
+use crate::{Gateway, Shared, lists, schemas};
+
+/// Each holds a copy of the cluster, and a core.
+pub const AT_ONCE: usize = 2;
+/// For looking past the present.
+const FORESEE_FOR: Duration = Duration::from_secs(2);
+const TURN_WITHIN: Duration = Duration::from_secs(20);
+
+impl Gateway {
+    async fn with_snapshot<T: Send + 'static>(
+        &self,
+        caller: &Caller,
+        work: impl FnOnce(Snapshot, Outlook) -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let turn = tokio::time::timeout(TURN_WITHIN, self.forecasts.clone().acquire_owned()).await;
+        let turn = turn
+            .ok()
+            .and_then(Result::ok)
+            .ok_or_else(|| ApiError::too_many("too many forecasts are being made at once"))?;
+        let (snapshot, caller, options) =
+            (self.ledger.snapshot().await?, caller.clone(), self.options);
+        let run = move || {
+            let (_turn, deadline) = (turn, std::sync::OnceLock::new());
+            let may_see = |namespace: &str| caller.check_namespace(namespace).is_ok();
+            let has_time =
+                || Instant::now() < *deadline.get_or_init(|| Instant::now() + FORESEE_FOR);
+            work(snapshot, Outlook { options, may_see: &may_see, has_time: &has_time })
+        };
+        let failed = |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the forecast failed");
+        tokio::task::spawn_blocking(run).await.map_err(failed)
+    }
+
+    pub async fn forecast(
+        &self,
+        caller: &Caller,
+        objects: Vec<Object>,
+    ) -> Result<Forecast, ApiError> {
+        let forecast =
+            |snapshot, outlook: Outlook<'_>| berth_simulator::forecast(snapshot, objects, outlook);
+        Ok(self.with_snapshot(caller, forecast).await??)
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+pub struct PodName {
+    namespace: String,
+    name: String,
+}
+
+/// Why a pod waits, behind whom, what would let it start, and when that may be.
+#[utoipa::path(get, path = api::EXPLAIN, params(PodName), responses((status = OK, body = schemas::Explanation)))]
+pub async fn explain(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+    Query(PodName { namespace, name }): Query<PodName>,
+) -> Result<Json<Explanation>, ApiError> {
+    let roles = [TokenRole::Administrator, TokenRole::User, TokenRole::Viewer];
+    let caller = session.require(&roles, "ask why pods wait")?;
+    let (_, filter) = lists::select(&session, "pods", Some(namespace.clone()), Some(name.clone()))?;
+    let find = async || {
+        let found = gateway.ledger.pods(&filter).try_next().await?.map(|(_, pod)| pod);
+        found.ok_or_else(|| {
+            ApiError::not_found(format!("pod {name:?} was not found in namespace {namespace:?}"))
+        })
+    };
+    let mut pod = find().await?;
+    if pod.node.is_none() && pod.outcome.is_none() {
+        let (namespace, name) = (namespace.clone(), name.clone());
+        let explain = move |snapshot, outlook: Outlook<'_>| {
+            berth_simulator::explain(snapshot, (&namespace, &name), outlook)
+        };
+        if let Some(explanation) = gateway.with_snapshot(caller, explain).await? {
+            return Ok(Json(explanation));
+        }
+        pod = find().await?;
+    }
+    let message = match (pod.outcome, &pod.node) {
+        (Some(outcome), _) => format!("it has {}", outcome.phase().to_lowercase()),
+        (_, Some(node)) if pod.is_leaving => {
+            format!("it has been evicted, and leaves node {node} when its grace period ends")
+        }
+        (_, Some(node)) => format!("it is running on node {node}"),
+        (None, None) => "it has just returned to its queue; ask again".to_owned(),
+    };
+    Ok(Json(Explanation {
+        pod: format!("{namespace}/{name}"),
+        queue: pod.queue,
+        message,
+        ..Explanation::default()
+    }))
+}
+
+/// The whole cluster at one moment, for `berth simulate --live`.
+#[utoipa::path(get, path = api::SNAPSHOT, responses((status = OK, body = LiveState)))]
+pub async fn snapshot(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+) -> Result<Json<LiveState>, ApiError> {
+    session.require_overview("read the whole cluster")?;
+    let live = |state, outlook: Outlook<'_>| LiveState {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        policy: outlook.options.policy.name().to_owned(),
+        hold_percent: outlook.options.hold_percent,
+        state,
+    };
+    Ok(Json(gateway.with_snapshot(session.caller(), live).await?))
+}

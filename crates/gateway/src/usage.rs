@@ -1,0 +1,72 @@
+//! GPU time, by queue, namespace and model.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use axum::extract::{Query, State};
+use axum::{Extension, Json};
+use berth_model::{TokenRole, UsageRecord};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use crate::api::{self, Usage, UsageItem};
+use crate::auth::Session;
+use crate::error::ApiError;
+use crate::{Shared, lists};
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+pub struct Period {
+    /// A time in UTC, a date, or how long ago, such as `24h`. Default: 7d.
+    since: Option<String>,
+    /// The same. Default: now.
+    until: Option<String>,
+    /// Default: every namespace that the token may see.
+    namespace: Option<String>,
+}
+
+fn moment(field: &str, text: &str, now: SystemTime) -> Result<SystemTime, ApiError> {
+    let ago = humantime::parse_duration(text)
+        .ok()
+        .map(|ago| now.checked_sub(ago).unwrap_or(UNIX_EPOCH).max(UNIX_EPOCH));
+    let written = || {
+        [text.to_owned(), format!("{text} 00:00:00")]
+            .iter()
+            .find_map(|text| humantime::parse_rfc3339_weak(text).ok())
+    };
+    ago.or_else(written).ok_or_else(|| {
+        ApiError::bad_request(format!("{field}: write how long ago, such as 24h, or a time in UTC, such as 2026-03-01 or 2026-03-01T12:00:00Z"))
+    })
+}
+
+/// GPU-hours over a period. A share counts as quotas count it.
+#[utoipa::path(get, path = api::USAGE, params(Period), responses((status = OK, body = Usage)))]
+pub async fn usage(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+    Query(period): Query<Period>,
+) -> Result<Json<Usage>, ApiError> {
+    session
+        .require(&[TokenRole::Administrator, TokenRole::User, TokenRole::Viewer], "read GPU use")?;
+    let (_, filter) = lists::select(&session, "pods", period.namespace, None)?;
+    let now = SystemTime::now();
+    let since = moment("since", period.since.as_deref().unwrap_or("7d"), now)?;
+    let until = moment("until", period.until.as_deref().unwrap_or("0s"), now)?;
+    if since > until {
+        return Err(ApiError::bad_request("since: is later than until"));
+    }
+    let millis = |time: SystemTime| {
+        time.duration_since(UNIX_EPOCH).unwrap_or(Duration::ZERO).as_millis() as u64
+    };
+    let _turn = gateway.long_read().await?;
+    let records =
+        gateway.ledger.usage(millis(since), millis(until), filter.namespaces.as_deref()).await?;
+    let item = |UsageRecord { queue, namespace, model, gpu_hours }| UsageItem {
+        queue,
+        namespace,
+        model,
+        gpu_hours,
+    };
+    let [since, until] =
+        [since, until].map(|time| humantime::format_rfc3339_seconds(time).to_string());
+    Ok(Json(Usage { since, until, items: records.into_iter().map(item).collect() }))
+}

@@ -1,0 +1,59 @@
+//! A cluster at one moment, from which a simulation can go on.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Binding, Catalog, Claim, Hold, JobProgress, JobSpec, Lane, Millis, NodeBook, NodeSpec,
+    ObjectKey, Rule,
+};
+
+/// Nodes and pods are numbered by their positions here, in claims and holds too.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub now: Millis,
+    /// From which budgets' periods are counted.
+    pub origin: Millis,
+    pub catalog: Catalog,
+    /// GPU-hours so far in this period, for each queue that has a budget.
+    pub spent: BTreeMap<String, f64>,
+    pub nodes: Vec<SnapshotNode>,
+    pub rules: Vec<Rule>,
+    pub bindings: Vec<Binding>,
+    pub jobs: Vec<SnapshotJob>,
+    pub lanes: Vec<Arc<Lane>>,
+    /// Those that wait or run, and the members of gangs that have succeeded, oldest first.
+    pub pods: Vec<SnapshotPod>,
+    pub holds: Vec<Arc<Hold>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SnapshotNode {
+    pub name: String,
+    /// `None` if only facts have named it.
+    pub spec: Option<Arc<NodeSpec>>,
+    pub book: NodeBook,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SnapshotJob {
+    pub key: ObjectKey,
+    pub spec: Box<JobSpec>,
+    pub priority: i32,
+    pub progress: JobProgress,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SnapshotPod {
+    pub name: String,
+    pub lane: usize,
+    pub priority: i32,
+    pub since: Millis,
+    pub duration: Option<Millis>,
+    /// Its Job, and its index there.
+    pub job: Option<(usize, u32)>,
+    pub claim: Option<Arc<Claim>>,
+    pub has_succeeded: bool,
+}

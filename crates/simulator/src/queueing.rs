@@ -1,0 +1,98 @@
+//! The queue protocol: pods drawn from the input arrive at random and wait their turn, through the
+//! same cores as any simulation.
+
+use berth_allocator::Options;
+use berth_model::Millis;
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::protocol::{OFFERS_MAX, demand};
+use crate::report::size_of;
+use crate::world::Submission;
+use crate::{ProtocolError, Workload, World};
+
+const HOUR: Millis = 3_600_000;
+const LENGTH: Millis = 25 * HOUR;
+const MEASURED_FROM: Millis = 5 * HOUR;
+
+/// What the pods say of how long they will run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durations {
+    Exact,
+    /// From one to three times too long.
+    Overstated,
+    None,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct QueueTrial {
+    pub options: Options,
+    /// Of the GPUs, the share that the arriving pods would keep busy.
+    pub load: f64,
+    pub durations: Durations,
+    /// The same seed gives the same pods, whatever else differs.
+    pub seed: u64,
+}
+
+/// Waits are in seconds, zeros included.
+#[derive(Clone, Debug)]
+pub struct QueueFigures {
+    pub allocated_gpus: f64,
+    pub mean_wait: f64,
+    /// Such as "8 GPUs".
+    pub largest_size: String,
+    pub largest_p99_wait: f64,
+}
+
+impl Workload<'_> {
+    fn pods_an_hour(&self, load: f64) -> f64 {
+        let total: u64 = self.shapes.iter().map(|shape| demand(shape)).sum();
+        load * self.capacity as f64 * self.shapes.len() as f64 / total as f64
+    }
+
+    pub fn check_queue_length(&self, load: f64) -> Result<(), ProtocolError> {
+        let is_too_long = self.pods_an_hour(load) * (LENGTH / HOUR) as f64 > OFFERS_MAX as f64;
+        if is_too_long { Err(ProtocolError::TooLong) } else { Ok(()) }
+    }
+
+    /// Arrivals are a Poisson process, and run times exponential with a mean of an hour.
+    fn draw(&self, trial: QueueTrial) -> Vec<Submission> {
+        let mut random = ChaCha8Rng::seed_from_u64(trial.seed);
+        let (gap, mut at) = (HOUR as f64 / self.pods_an_hour(trial.load), 0.0);
+        let next = || {
+            let mut exponential = |mean: f64| -mean * (1.0 - random.random::<f64>()).ln();
+            at += exponential(gap);
+            let runs_for = exponential(HOUR as f64).ceil();
+            let (source, factor) =
+                (random.random_range(0..self.shapes.len()), random.random_range(1.0..3.0));
+            let duration = match trial.durations {
+                Durations::Exact => Some(runs_for as Millis),
+                Durations::Overstated => Some((runs_for * factor) as Millis),
+                Durations::None => None,
+            };
+            Submission {
+                source,
+                at: at as Millis,
+                duration,
+                runs_for: Some(runs_for as Millis),
+                is_drawn: true,
+            }
+        };
+        std::iter::repeat_with(next).take_while(|submission| submission.at <= LENGTH).collect()
+    }
+
+    pub fn run_queue(&self, trial: QueueTrial) -> QueueFigures {
+        let world =
+            World::with(self.scenario, trial.options, self.draw(trial)).run(Some(LENGTH), |_| {});
+        let all = world.waits_by(|pod| (pod.submitted >= MEASURED_FROM).then_some(()));
+        let by_size = world
+            .waits_by(|pod| (pod.submitted >= MEASURED_FROM).then(|| size_of(&pod.lane.shape)));
+        let ((_, largest_size), largest) = by_size.into_iter().next_back().unwrap_or_default();
+        QueueFigures {
+            allocated_gpus: world.allocation_since(MEASURED_FROM).1 / 1e6,
+            mean_wait: all.first().map_or(0.0, |(_, waits)| waits.mean),
+            largest_size,
+            largest_p99_wait: largest.p99,
+        }
+    }
+}
