@@ -145,7 +145,7 @@ impl Tree {
         match names.len() {
             0 => "no other queue".to_owned(),
             1 => format!("queue {}", names[0]),
-            ..=NAMED => format!("queues {}", names.join(", ")),
+            2..=NAMED => format!("queues {}", names.join(", ")),
             _ => format!("queues {} and others", names[..NAMED].join(", ")),
         }
     }

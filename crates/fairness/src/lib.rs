@@ -11,6 +11,6 @@ mod tree;
 
 pub use ceilings::Ceiling;
 pub use line::{Line, Rank};
-pub use reclaim::{Right, Wealth};
+pub use reclaim::{Right, Siblings, Wealth};
 pub use shares::QueueShare;
 pub use tree::{Seat, Tree};

@@ -3,7 +3,7 @@
 //! Taking for a fair share must leave the taker no better off than the loser, so it cannot be
 //! undone by the same rule, and equals never evict each other.
 
-use berth_model::Amounts;
+use berth_model::{Amounts, names};
 
 use crate::{Seat, Tree};
 
@@ -22,6 +22,10 @@ pub struct Wealth {
     /// The bits of an `f32`, which rounds away the noise of two ways to one number.
     level: u32,
 }
+
+/// The children of one branch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Siblings(usize);
 
 impl Wealth {
     pub(crate) fn of_fraction(fraction: f64) -> Self {
@@ -84,6 +88,33 @@ impl Tree {
             self.charge(victim, loss, false, 1);
         }
         is_fair
+    }
+
+    /// A pod of `victim` can be taken for a fair share only if it holds no more than this of some
+    /// resource that is named. `None` if there is no such bound.
+    pub fn slack(&self, taker: Seat, victim: Seat) -> Option<Amounts> {
+        let (own, theirs) =
+            (&self.branches[self.side(taker, victim)], &self.branches[self.side(victim, taker)]);
+        let slack = theirs.used.iter().filter_map(|(resource, used)| {
+            // A little less, since levels are compared after rounding.
+            let keeps = 0.999_99 * own.level * theirs.weight * self.capacity.get(resource) as f64;
+            let is_shared = resource != names::PODS && !names::is_model(resource);
+            let counts = is_shared || theirs.guarantee.named(resource).is_some();
+            Some((resource, used - keeps as i128)).filter(|(_, slack)| counts && *slack >= 0)
+        });
+        (theirs.weight > 0.0 && own.level > 0.0).then(|| slack.collect())
+    }
+
+    /// Among siblings that ask the same and have no guarantee for it, a poorer one can take whatever
+    /// a richer one can. This gives which siblings `taker` has, and how rich it would be.
+    pub fn among_siblings(&self, taker: Seat, ask: &Amounts) -> Option<(Siblings, Wealth)> {
+        let is_guaranteed = self.path(taker.0).any(|at| self.branches[at].guarantees(ask, 1));
+        (!is_guaranteed && !self.minds_models(taker)).then(|| {
+            (
+                Siblings(self.branches[taker.0].parent),
+                self.wealth_at(taker.0, self.level_with(taker.0, ask)),
+            )
+        })
     }
 
     /// False only if `taker` can take nothing for `ask`, which it has not been charged.

@@ -40,7 +40,7 @@ impl Numbers {
 impl Ledger {
     pub async fn snapshot(&self) -> Result<Snapshot> {
         let mut tx = self.begin_reading().await?;
-        let now = sqlx::query_scalar(concat!("SELECT ", millis!("now()")));
+        let now = sqlx::query_scalar(concat!("SELECT ", millis!("clock_timestamp()")));
         let now: i64 = now.fetch_one(&mut *tx).await.step("reading the time")?;
         let (catalog, mut read) = (read_catalog(&mut tx).await?, Changes::default());
         read_bindings(&mut tx, None, &mut read).await?;

@@ -75,6 +75,13 @@ impl Placement {
         Self { node, generation: book.generation, resources, cards, gpu_micros, model, grants }
     }
 
+    /// What a quota counts of one resource.
+    pub fn amount(&self, resource: &str) -> i128 {
+        let is_gpu = resource == names::GPU
+            || resource.strip_prefix(names::GPU_MODEL_PREFIX) == Some(&self.model);
+        if is_gpu { self.gpu_micros } else { self.resources.get(resource) }
+    }
+
     /// What a quota counts.
     pub fn charge(&self) -> Amounts {
         let mut charge = Amounts::clone(&self.resources);

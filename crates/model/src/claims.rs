@@ -70,7 +70,7 @@ pub struct Hold {
     pub terms: Terms,
     /// Pods were evicted for it. Otherwise it waits for them to end, and may be moved or overridden.
     pub is_preemption: bool,
-    pub awaits: Vec<PodUid>,
+    pub awaits: std::collections::BTreeSet<PodUid>,
     /// When all the room will be free, if durations tell.
     pub starts: Option<Millis>,
     pub made: Millis,

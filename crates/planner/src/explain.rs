@@ -11,6 +11,7 @@ use crate::Planner;
 use crate::gang::by_shape;
 use crate::group::Request;
 use crate::profiles::Reach;
+use crate::room::Room;
 
 /// A message lists this many obstacles, commonest first.
 const OBSTACLES_SHOWN: usize = 6;
@@ -43,17 +44,23 @@ struct Shortages<'a> {
 }
 
 impl<'a> Shortages<'a> {
-    fn add(&mut self, shape: &'a Shape, book: &NodeBook, nodes: usize) {
-        if book.is_overbooked() {
+    fn add(&mut self, shape: &'a Shape, (book, room): (&NodeBook, &Room), nodes: usize) {
+        if !room.open {
             self.overbooked += nodes;
             return;
         }
         for (resource, amount) in shape.resources.iter() {
-            if let Some(free) = book.free(resource).filter(|free| *free < amount) {
+            let free = match resource {
+                names::CPU => Some(room.cpu.into()),
+                names::MEMORY => Some(room.memory.into()),
+                names::PODS => room.pods.map(i128::from),
+                _ => book.free(resource),
+            };
+            if let Some(free) = free.filter(|free| *free < amount) {
                 self.resources.entry(resource).or_default().add(nodes, free);
             }
         }
-        let cards = book.card_rooms();
+        let cards = &room.cards;
         let fitting = |ask: &CardAsk| {
             cards.iter().filter(|c| ask.share.on(c.card_mib).within(c.free)).count()
         };
@@ -61,7 +68,7 @@ impl<'a> Shortages<'a> {
             self.cards.entry(ask).or_default().add(nodes, fitting(ask) as i128);
             self.largest_hole =
                 cards.iter().fold(self.largest_hole, |most, card| most.raised_to(card.free));
-        } else if any_fit(&shape.cards, &cards).is_none() {
+        } else if shape.cards.len() > 1 && any_fit(&shape.cards, cards).is_none() {
             self.cards_together += nodes;
         } else {
             self.has_cards = true;
@@ -140,8 +147,8 @@ impl Planner {
             return Reason::new(Cause::NoNodes, "the cluster has 0 nodes");
         }
         let mut shortages = Shortages::default();
-        for (_, nodes) in self.cluster.rooms_in(&reach) {
-            shortages.add(shape, &self.cluster.nodes[nodes[0]].book, nodes.len());
+        for (room, nodes) in self.cluster.rooms_in(&reach) {
+            shortages.add(shape, (&self.cluster.nodes[nodes[0]].book, room), nodes.len());
         }
         let mismatches = self.mismatches(&reach);
         let cause = shortages.cause().unwrap_or(match mismatches.last_key_value() {

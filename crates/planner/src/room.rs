@@ -36,7 +36,7 @@ pub struct Room {
     pub cpu: i64,
     pub memory: i64,
     /// `None` if there is no cap.
-    pods: Option<i64>,
+    pub pods: Option<i64>,
     others: SmallVec<[(u32, i64); 2]>,
     pub cards: SmallVec<[CardRoom; 8]>,
 }

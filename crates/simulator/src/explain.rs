@@ -283,12 +283,12 @@ impl World<'_> {
             } else {
                 tree.relieves(ceiling, tree.seat_of_claim(&claim.queue))
             };
-            counts && claim.placement.charge().get(resource) > 0
+            counts && claim.placement.amount(resource) > 0
         });
         let holders: Vec<Claim> = holders.cloned().collect();
         let (short, held) = (
             asked - ceiling.left,
-            holders.iter().map(|own| own.placement.charge().get(resource)).sum::<i128>(),
+            holders.iter().map(|own| own.placement.amount(resource)).sum::<i128>(),
         );
         let amount = |amount| format!("{} {resource}", format_amount(resource, amount));
         let mut remedies = Vec::from_iter(

@@ -82,8 +82,9 @@ impl Workload<'_> {
     }
 
     pub fn run_queue(&self, trial: QueueTrial) -> QueueFigures {
-        let world =
-            World::with(self.scenario, trial.options, self.draw(trial)).run(Some(LENGTH), |_| {});
+        let mut world = World::with(self.scenario, trial.options, self.draw(trial));
+        world.wants_reasons = false;
+        let world = world.run(Some(LENGTH), |_| {});
         let all = world.waits_by(|pod| (pod.submitted >= MEASURED_FROM).then_some(()));
         let by_size = world
             .waits_by(|pod| (pod.submitted >= MEASURED_FROM).then(|| size_of(&pod.lane.shape)));

@@ -132,7 +132,7 @@ impl<'g> Asking<'g> {
             queue: Arc::clone(&self.group.queue),
             terms: self.terms(),
             is_preemption: false,
-            awaits: Vec::new(),
+            awaits: Default::default(),
             starts: None,
             made: now,
             note: String::new(),

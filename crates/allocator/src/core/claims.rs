@@ -17,13 +17,23 @@ pub struct Running {
     pub cpu: i128,
     /// Thousandths of compute, over all its cards.
     pub gpu_milli: i128,
+    /// See [`Claim::frees`].
+    pub frees: Option<Millis>,
+    pub is_leaving: bool,
 }
 
 impl Running {
     pub fn new(claim: Arc<Claim>, seat: Seat) -> Self {
         let cpu = claim.placement.resources.get(names::CPU);
         let gpu_milli = claim.placement.cards.iter().map(|card| i128::from(card.milli)).sum();
-        Self { claim, seat, cpu, gpu_milli }
+        Self {
+            frees: claim.frees(),
+            is_leaving: claim.leaves.is_some(),
+            claim,
+            seat,
+            cpu,
+            gpu_milli,
+        }
     }
 
     pub fn size(&self) -> i128 {
@@ -62,7 +72,7 @@ impl Claims {
             self.of_gang.entry(gang.clone()).or_default().insert(running.pod, running.clone());
         }
         self.nodes.insert(running.pod, running.placement.node);
-        let order = |own: &Running| (own.frees().unwrap_or(Millis::MAX), -own.size(), own.pod);
+        let order = |own: &Running| (own.frees.unwrap_or(Millis::MAX), -own.size(), own.pod);
         let neighbours = self.on_node.entry(running.placement.node).or_default();
         neighbours
             .insert(neighbours.partition_point(|other| order(other) < order(&running)), running);

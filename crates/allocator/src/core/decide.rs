@@ -5,13 +5,14 @@ use std::sync::Arc;
 use berth_fairness::Ceiling;
 use berth_model::{
     Cause, Entry, Group, HashSet, Hold, HoldOutlook, MayHold, NodeId, PlannedGroup, QueueBook,
-    Reason, Terms, Verdict, WaitFor, counted, format_span, names,
+    Reason, Shape, Terms, Verdict, WaitFor, counted, format_span, names,
 };
 use berth_planner::{Excess, Places};
 
 use super::asking::{Asking, quota_under, total_charge};
 use super::held_room::{nodes_of, overruns_at};
-use super::preempt::preempt;
+use super::lessons::Failure;
+use super::preempt::{Outcome, preempt};
 use super::reserve::{Wait, is_within_bound, place_of, soonest};
 use super::view::View;
 
@@ -115,17 +116,25 @@ impl Decision<'_> {
             && quota_under(&ceilings).exceeded(&total_charge(&places)).is_none()
     }
 
+    /// Set for a lone pod whose lot depends on nothing but its shape and its queue's level.
+    fn plain_shape(&self) -> Option<Arc<Shape>> {
+        let [member] = &self.asking.group.members[..] else { return None };
+        let is_plain =
+            self.own.is_none() && self.asking.group.gang.is_none() && !self.wait_for.quota;
+        is_plain.then(|| member.shape.clone())
+    }
+
     fn could_ever_fit(&mut self) -> bool {
-        let lane = match &self.asking.group.members[..] {
-            [member] if self.asking.locality().is_none() => Some(member.lane),
+        let shape = match &self.asking.group.members[..] {
+            [member] if self.asking.locality().is_none() => Some(member.shape.clone()),
             _ => None,
         };
-        if let Some(known) = lane.and_then(|lane| self.view.ever_fits.get(&lane)) {
+        if let Some(known) = shape.as_ref().and_then(|shape| self.view.ever_fits.get(shape)) {
             return *known;
         }
         let fits =
             self.view.empty_cluster().try_out(self.asking.request(&QueueBook::default())).is_some();
-        self.view.ever_fits.extend(lane.map(|lane| (lane, fits)));
+        self.view.ever_fits.extend(shape.map(|shape| (shape, fits)));
         fits
     }
 
@@ -249,6 +258,21 @@ impl Decision<'_> {
             return None;
         }
 
+        let is_usual = !self.wait_for.outranks_some && asking.group.may_hold != MayHold::Always;
+        let lesson = self.plain_shape().filter(|_| is_usual).and_then(|shape| {
+            let (siblings, wealth) =
+                view.tree.among_siblings(asking.seat, &asking.least_charge())?;
+            Some(((shape, siblings), wealth))
+        });
+        if let Some((key, wealth)) = &lesson
+            && let Some(failure) =
+                view.lessons.failures.get(key).filter(|known| known.wealth <= *wealth)
+        {
+            (self.could_evict, self.wait_for.time) =
+                (failure.had_candidates, failure.unprotected_at);
+            return None;
+        }
+
         let reserved =
             view.holds.all().filter(|hold| !hold.is_preemption).cloned().collect::<Vec<_>>();
         let mut barred = HashSet::default();
@@ -263,6 +287,13 @@ impl Decision<'_> {
         self.view.effort += outcome.effort;
         self.could_evict = outcome.had_candidates;
         self.wait_for.time = self.wait_for.time.into_iter().chain(outcome.unprotected_at).min();
+        if let Some((key, wealth)) = lesson.filter(|_| outcome.found.is_none()) {
+            let Outcome { had_candidates, unprotected_at, .. } = outcome;
+            self.view
+                .lessons
+                .failures
+                .insert(key, Failure { wealth, had_candidates, unprotected_at });
+        }
         let (evictions, places) = outcome.found?;
 
         let mut planned = PlannedGroup { evictions, ..self.planned() };
@@ -310,9 +341,10 @@ impl Decision<'_> {
                 return None;
             }
         }
-        let found = soonest(self.view, asking, self.quota, false);
         let standing = own.as_ref().filter(|hold| self.is_still_good(hold));
-        let hold = match (standing.map(|hold| (hold, Wait::left_for(self.view, hold))), found) {
+        let standing = standing.map(|hold| (hold, Wait::left_for(self.view, hold)));
+        let found = soonest(self.view, asking, self.quota, false, standing.map(|(_, wait)| wait));
+        let hold = match (standing, found) {
             (Some((hold, wait)), found)
                 if found.as_ref().is_none_or(|found| wait <= found.wait) =>
             {
@@ -341,8 +373,18 @@ impl Decision<'_> {
         Some(self.view.tree.explain(self.asking.seat, ceiling, &who, asked))
     }
 
-    /// By the nodes as they truly are.
     fn explain(&mut self, limit_may_matter: bool) -> Option<Reason> {
+        let shape = self.plain_shape();
+        let known = shape.as_ref().and_then(|shape| self.view.lessons.reasons.get(shape)).cloned();
+        let mut reason = known.or_else(|| self.explain_by_true_books(limit_may_matter))?;
+        self.view.lessons.reasons.extend(shape.map(|shape| (shape, reason.clone())));
+        if self.could_evict {
+            reason.message += "; evicting what it may would not make enough room";
+        }
+        Some(reason)
+    }
+
+    fn explain_by_true_books(&mut self, limit_may_matter: bool) -> Option<Reason> {
         let (held, request): (Vec<NodeId>, _) =
             (self.view.holds.nodes().collect(), self.asking.request(self.quota));
         let might_fit = !self.held_nodes_with_room().is_empty();
@@ -358,12 +400,7 @@ impl Decision<'_> {
             }
         };
         held.iter().for_each(|node| self.view.show_unheld_room(*node));
-        reason.map(|mut reason| {
-            if self.could_evict {
-                reason.message += "; evicting what it may would not make enough room";
-            }
-            reason
-        })
+        reason
     }
 
     fn held_for_others(&self, places: &Places) -> Reason {

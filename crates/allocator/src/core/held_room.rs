@@ -148,7 +148,7 @@ impl View {
     /// A node as it will be once the evictions already made have played out.
     pub fn book_after_evictions<'a>(&'a self, node: &'a NodeState) -> Cow<'a, NodeBook> {
         let mut book = Cow::Borrowed(self.true_book(node));
-        for claim in self.claims.on(node.id).iter().filter(|claim| claim.leaves.is_some()) {
+        for claim in self.claims.on(node.id).iter().filter(|claim| claim.is_leaving) {
             book.to_mut().remove(&claim.placement);
         }
         for hold in self.holds.on(node.id).iter().filter(|hold| hold.is_preemption) {

@@ -5,6 +5,7 @@ mod claims;
 mod clearing;
 mod decide;
 mod held_room;
+mod lessons;
 mod orders;
 mod preempt;
 mod reserve;
@@ -22,7 +23,7 @@ use self::view::View;
 /// Each can cost a search, and the batch must be answered before its sender gives up.
 const REFUSED_GANGS_MAX: usize = 16;
 /// Nodes and claims looked at for victims and holds, likewise.
-const EFFORT_MAX: usize = 2_000_000;
+const EFFORT_MAX: usize = 3_000_000;
 /// A batch is ordered as if every group will start, so after a refusal the other queues' groups are
 /// out of turn. With more queues than this, each has too few groups in the batch to lose much.
 const QUEUES_KEPT_IN_STEP: usize = 16;
@@ -47,6 +48,7 @@ impl Default for Options {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "an event is handled at once, and never stored")]
 pub enum Event {
     /// Never between `Offered` and its answer.
     Changed(Changes),

@@ -104,6 +104,8 @@ struct Hunt<'v> {
     books: HashMap<NodeId, NodeBook>,
     /// By position in `members`.
     places: Places,
+    /// Where no victims make room for the shape in hand.
+    barren: HashSet<NodeId>,
     had_candidates: bool,
     effort: usize,
 }
@@ -111,7 +113,17 @@ struct Hunt<'v> {
 impl<'v> Hunt<'v> {
     fn new(view: &'v View, asking: &'v Asking<'v>, victims: Victims<'v>) -> Self {
         let (members, books, places) = (asking.least_members(), HashMap::default(), Vec::new());
-        Self { view, asking, victims, members, books, places, had_candidates: false, effort: 0 }
+        Self {
+            view,
+            asking,
+            victims,
+            members,
+            books,
+            places,
+            barren: HashSet::default(),
+            had_candidates: false,
+            effort: 0,
+        }
     }
 
     /// A preferred domain wins only if it costs no more victims than a wider one.
@@ -171,6 +183,7 @@ impl<'v> Hunt<'v> {
     fn member_by_member(&mut self, domain: &[&'v NodeState]) -> bool {
         let shapes = self.members.1.clone();
         by_shape(&shapes).into_iter().all(|alike| {
+            self.barren.clear();
             let (accepted, mut roomy, mut leads) = self.survey(domain, alike.shape);
             alike.members.into_iter().all(|member| {
                 loop {
@@ -259,7 +272,13 @@ impl<'v> Hunt<'v> {
     ) -> Option<Offer<'v>> {
         loop {
             let Reverse((_, node)) = nodes.pop()?;
-            let Some(offer) = self.offer_on(node, shape) else { continue };
+            if self.barren.contains(&node) {
+                continue;
+            }
+            let Some(offer) = self.offer_on(node, shape) else {
+                self.barren.insert(node);
+                continue;
+            };
             let entry = Reverse((offer.rank.2, offer.node));
             nodes.push(entry);
             if nodes.peek() == Some(&entry) {

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use berth_model::{
-    Amounts, Claim, Group, HashMap, HashSet, Hold, Millis, NodeBook, NodeId, NodeState, PodUid,
-    QueueBook, Shape, counted, names,
+    Amounts, Group, HashMap, HashSet, Hold, Millis, NodeBook, NodeId, NodeState, PodUid, QueueBook,
+    Shape, counted, names,
 };
 use berth_planner::{Places, by_shape};
 
@@ -24,8 +24,8 @@ pub struct Wait {
 
 impl Wait {
     /// A pod that has overrun could end at any time.
-    fn and(self, claim: &Claim, now: Millis) -> Self {
-        match claim.leaves.or(claim.ends.filter(|ends| *ends >= now)) {
+    fn and(self, claim: &Running, now: Millis) -> Self {
+        match claim.frees.filter(|at| *at >= now || claim.is_leaving) {
             Some(end) => Self { last_end: self.last_end.max(end), ..self },
             None => Self { unknown: self.unknown + 1, ..self },
         }
@@ -58,7 +58,7 @@ impl Reservation {
     pub fn into_hold(self, view: &View, asking: &Asking) -> Hold {
         let hold = asking.hold_on(self.places, view.now);
         let note = format!("room is held for it on {}", place_of(view, &hold));
-        Hold { awaits: self.awaits, starts: self.wait.end(), note, ..hold }
+        Hold { awaits: self.awaits.into_iter().collect(), starts: self.wait.end(), note, ..hold }
     }
 }
 
@@ -89,24 +89,26 @@ pub fn is_within_bound(view: &View, ask: &Amounts) -> bool {
 
 pub fn in_the_way(view: &mut View, group: &Group) -> Option<Vec<PodUid>> {
     let asking = Asking::new(view, group)?;
-    Some(soonest(view, &asking, &QueueBook::default(), true)?.awaits)
+    Some(soonest(view, &asking, &QueueBook::default(), true, None)?.awaits)
 }
 
-/// On nodes that are held for nobody else, unless `anywhere`.
+/// On nodes that are held for nobody else, unless `anywhere`. It may pass over what does not beat `standing`.
 pub fn soonest(
     view: &mut View,
     asking: &Asking,
     quota: &QueueBook,
     anywhere: bool,
+    standing: Option<Wait>,
 ) -> Option<Reservation> {
     let (members, shapes) = asking.least_members();
     let domains = view.planner.domains(asking.locality()).pop()?;
     view.effort += 4 * view.planner.nodes().len();
-    let is_open = |view: &View, id| anywhere || view.holds.on(id).is_empty();
+    let held: HashSet<NodeId> = view.holds.nodes().filter(|_| !anywhere).collect();
+    let is_open = |id| !held.contains(&id);
     let found = domains.into_iter().filter_map(|domain| {
         let nodes = domain.into_iter().map(|at| &view.planner.nodes()[at]);
-        let nodes: Vec<&NodeState> = nodes.filter(|node| is_open(view, node.id)).collect();
-        Drain { view, quota, books: HashMap::default(), awaits: HashSet::default() }
+        let nodes: Vec<&NodeState> = nodes.filter(|node| is_open(node.id)).collect();
+        Drain { view, quota, standing, books: HashMap::default(), awaits: HashSet::default() }
             .plan(&nodes, &shapes)
     });
     let found = found.filter(|found| quota.exceeded(&total_charge(&found.places)).is_none());
@@ -119,7 +121,7 @@ pub fn soonest(
         .then(|| view.empty_cluster().try_out(asking.request(quota)))??;
     let nodes: std::collections::BTreeSet<NodeId> = places.iter().map(|(_, at)| at.node).collect();
     let claims = || nodes.iter().flat_map(|node| view.claims.on(*node));
-    nodes.iter().all(|node| is_open(view, *node)).then(|| Reservation {
+    nodes.iter().all(|node| is_open(*node)).then(|| Reservation {
         wait: Wait::of(claims(), view.now),
         awaits: claims().map(|claim| claim.pod).collect(),
         places,
@@ -129,6 +131,7 @@ pub fn soonest(
 struct Drain<'v> {
     view: &'v View,
     quota: &'v QueueBook,
+    standing: Option<Wait>,
     /// The nodes that members have taken.
     books: HashMap<NodeId, NodeBook>,
     awaits: HashSet<PodUid>,
@@ -141,8 +144,8 @@ impl<'v> Drain<'v> {
             let (shape, asks) =
                 (alike.shape, (alike.shape.gpu_milli(), alike.shape.resources.get(names::CPU)));
             let bounded = nodes.iter().enumerate().filter_map(|(at, node)| {
-                is_large_enough(&node.book, shape).then_some(())?;
-                Some(Reverse((self.wait_at_least(node, asks)?, at)))
+                let wait = self.wait_at_least(node, asks)?;
+                is_large_enough(&node.book, shape).then_some(Reverse((wait, at)))
             });
             let mut leads: BinaryHeap<_> = bounded.collect();
             for member in alike.members {
@@ -176,8 +179,10 @@ impl<'v> Drain<'v> {
     /// Soonest to end first.
     fn staying(&self, node: NodeId) -> impl Iterator<Item = &'v Running> {
         let claims = self.view.claims.on(node);
-        let overrun =
-            claims.partition_point(|claim| claim.frees().is_some_and(|at| at < self.view.now));
+        let overrun = claims
+            .iter()
+            .take_while(|claim| claim.frees.is_some_and(|at| at < self.view.now))
+            .count();
         let claims = claims[overrun..].iter().chain(&claims[..overrun]);
         claims.filter(|claim| self.awaits.is_empty() || !self.awaits.contains(&claim.pod))
     }
@@ -186,12 +191,21 @@ impl<'v> Drain<'v> {
     fn wait_at_least(&self, node: &'v NodeState, (gpu_milli, cpu): (i128, i128)) -> Option<Wait> {
         let (book, mut claims, mut wait) =
             (self.book_of(node), self.staying(node.id), Wait::default());
-        let (mut gpu_milli, mut cpu) =
-            (gpu_shortfall(book, gpu_milli), cpu - book.free(names::CPU)?);
-        while gpu_milli > 0 || cpu > 0 {
+        if gpu_milli > 1000 * book.cards.len() as i128 {
+            return None;
+        }
+        let (mut gpu_milli, mut cpu) = (gpu_shortfall(book, gpu_milli), cpu);
+        // The CPU is dearer to look up, and most nodes are ruled out before that.
+        let mut free_cpu = None;
+        while gpu_milli > 0
+            || cpu > *free_cpu.get_or_insert_with(|| book.free(names::CPU).unwrap_or(0))
+        {
             let claim = claims.next()?;
             (gpu_milli, cpu) = (gpu_milli - claim.gpu_milli, cpu - claim.cpu);
             wait = wait.and(claim, self.view.now);
+            if self.standing.is_some_and(|standing| wait > standing) {
+                return None;
+            }
         }
         Some(wait)
     }

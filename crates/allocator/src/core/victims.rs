@@ -47,6 +47,25 @@ impl Loss {
         }
     }
 
+    fn of_work(claims: &[&Running], now: Millis) -> Self {
+        let each = claims.iter().map(|claim| {
+            let (size, ran) = (claim.size(), now.saturating_sub(claim.started));
+            let work = size.saturating_mul(ran.into());
+            Self { work, size, pods: 1, newest: Reverse(Some(claim.pod)), ..Self::default() }
+        });
+        each.reduce(Self::and).unwrap_or_default()
+    }
+
+    /// The same kind of loss, of other work.
+    fn with_work(self, work: Self) -> Self {
+        Self {
+            ground: self.ground,
+            stops_a_group: self.stops_a_group,
+            priority: self.priority,
+            ..work
+        }
+    }
+
     pub fn of(victims: &[Victim]) -> Self {
         victims.iter().map(|victim| victim.loss).fold(Self::default(), Self::and)
     }
@@ -78,6 +97,8 @@ struct Gang<'v> {
     minimum: usize,
     priority: i32,
     has_fixed: bool,
+    /// Of all of it.
+    work: Loss,
     /// How many of it are among the victims.
     taken: usize,
 }
@@ -90,7 +111,7 @@ pub struct Victims<'v> {
     ask: Amounts,
     own_hold: Option<&'v Hold>,
     /// The queues that might lose to it, as first found.
-    losers: HashMap<Seat, Option<Right>>,
+    losers: HashMap<Seat, Option<(Right, Option<Amounts>)>>,
     gangs: HashMap<&'v BindingKey, Gang<'v>>,
     pub taken: Vec<Victim<'v>>,
     taken_pods: HashSet<PodUid>,
@@ -138,6 +159,7 @@ impl<'v> Victims<'v> {
                 minimum: binding.map_or(1, |binding| binding.spec.min_member as usize),
                 priority: priorities.chain(binding.and_then(|own| own.priority)).max().unwrap_or(0),
                 has_fixed: staying.iter().any(|claim| claim.terms.tenure.is_fixed),
+                work: Loss::of_work(&staying, view.now),
                 staying,
                 taken: 0,
             }
@@ -156,13 +178,26 @@ impl<'v> Victims<'v> {
             _ if asking.tenure.never_preempts => return None,
             seat if seat == asking.seat => Ground::Priority,
             seat => {
-                let right = (*self
+                let (right, slack) = self
                     .losers
                     .entry(seat)
-                    .or_insert_with(|| self.tree.right(asking.seat, &self.ask, seat)))?;
-                // Someone chose its node, which evening out shares is too little reason to undo.
-                (right == Right::Guarantee || terms.entry != Entry::Fact)
-                    .then_some(Ground::Reclaim)?
+                    .or_insert_with(|| {
+                        let right = self.tree.right(asking.seat, &self.ask, seat)?;
+                        Some((
+                            right,
+                            (right == Right::FairShare)
+                                .then(|| self.tree.slack(asking.seat, seat))
+                                .flatten(),
+                        ))
+                    })
+                    .as_ref()?;
+                let is_within = |slack: &Amounts| {
+                    slack.iter().any(|(name, most)| claim.placement.amount(name) <= most)
+                };
+                // Someone chose a fact's node, which evening out shares is too little reason to undo.
+                let may_lose = *right == Right::Guarantee
+                    || (terms.entry != Entry::Fact && slack.as_ref().is_none_or(is_within));
+                may_lose.then_some(Ground::Reclaim)?
             }
         };
         let is_own_gang = terms.gang.is_some() && terms.gang == asking.group.gang;
@@ -173,10 +208,12 @@ impl<'v> Victims<'v> {
         {
             return None;
         }
-        let (priority, is_elastic) = terms.gang.as_ref().map_or((terms.priority, false), |key| {
-            let gang = self.gang(key);
-            (gang.priority, gang.staying.len() > gang.minimum + gang.taken)
-        });
+        let (priority, is_elastic, whole) =
+            terms.gang.as_ref().map_or((terms.priority, false, None), |key| {
+                let gang = self.gang(key);
+                let is_elastic = gang.staying.len() > gang.minimum + gang.taken;
+                (gang.priority, is_elastic, (!is_elastic && gang.minimum > 1).then_some(gang.work))
+            });
         let priority = priority.min(self.tree.max_priority(claim.seat).unwrap_or(i32::MAX));
         if ground == Ground::Priority && priority >= asking.group.priority {
             return None;
@@ -190,7 +227,7 @@ impl<'v> Victims<'v> {
             ground,
             stops_a_group: !is_elastic,
             priority: Some(priority),
-            ..self.work_of(claim)
+            ..whole.unwrap_or_else(|| Loss::of_work(&[claim], self.view.now))
         })
     }
 
@@ -212,18 +249,11 @@ impl<'v> Victims<'v> {
             *lost += 1;
             loss.stops_a_group = gang.staying.len() < gang.minimum + gang.taken + *lost;
             if loss.stops_a_group && gang.minimum > 1 {
-                loss.work = loss.work.saturating_mul(gang.minimum as i128);
-                loss.size *= gang.minimum as i128;
+                *loss = loss.with_work(gang.work);
             }
         }
         ranked.sort_by_key(|(rank, _)| *rank);
         ranked.into_iter().map(|(_, claim)| claim).collect()
-    }
-
-    fn work_of(&self, claim: &Running) -> Loss {
-        let (size, ran) = (claim.size(), self.view.now.saturating_sub(claim.started));
-        let work = size.saturating_mul(ran.into());
-        Loss { work, size, pods: 1, newest: Reverse(Some(claim.pod)), ..Loss::default() }
     }
 
     /// Whether `claim` could be evicted, were it the only one.
@@ -274,7 +304,7 @@ impl<'v> Victims<'v> {
                     members.extend(others.filter(|other| !self.taken_pods.contains(&other.pod)));
                 }
             }
-            let loss = members[1..].iter().fold(loss, |loss, other| loss.and(self.work_of(other)));
+            let loss = loss.with_work(Loss::of_work(&members, self.view.now));
             let mut charge = QueueBook::default();
             members.iter().for_each(|member| charge.add(&member.placement));
             victims.push(Victim { claims: members, loss, right: None, charge: charge.used });
@@ -403,7 +433,6 @@ impl<'v> Victims<'v> {
     }
 
     pub fn relieves(&self, ceiling: &berth_fairness::Ceiling, claim: &Running) -> bool {
-        self.tree.relieves(ceiling, claim.seat)
-            && claim.placement.charge().get(&ceiling.resource) > 0
+        self.tree.relieves(ceiling, claim.seat) && claim.placement.amount(&ceiling.resource) > 0
     }
 }

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use berth_fairness::Tree;
 use berth_model::{
-    Binding, BindingKey, Capacity, Changes, Claim, Eviction, HashMap, Hold, LaneId, Millis,
-    NodeBook, NodeId, NodeState, Placement, PlannedGroup, PodUid, QueueState, Turnover,
+    Binding, BindingKey, Capacity, Changes, Claim, Eviction, HashMap, Hold, Millis, NodeBook,
+    NodeId, NodeState, Placement, PlannedGroup, PodUid, QueueState, Shape, Turnover,
 };
 use berth_planner::Planner;
 
 use super::Options;
 use super::claims::{Claims, Running};
 use super::held_room::Holds;
+use super::lessons::Lessons;
 
 pub struct View {
     pub options: Options,
@@ -30,12 +31,13 @@ pub struct View {
     queues: BTreeMap<String, QueueState>,
     /// The nodes with nothing on them, made when first asked for.
     empty: Option<Planner>,
-    /// Whether a lone pod of a lane fits there.
-    pub ever_fits: HashMap<LaneId, bool>,
+    /// Whether a lone pod of a shape fits there.
+    pub ever_fits: HashMap<Arc<Shape>, bool>,
     /// In this batch, nodes and claims that searches have looked at.
     pub effort: usize,
     /// In this batch, a group was denied a hold, so none behind it gets one.
     pub holds_are_full: bool,
+    pub lessons: Lessons,
 }
 
 impl View {
@@ -56,13 +58,14 @@ impl View {
             ever_fits: HashMap::default(),
             effort: 0,
             holds_are_full: false,
+            lessons: Lessons::default(),
         }
     }
 
     pub fn begin_batch(&mut self) {
-        const LANES_REMEMBERED: usize = 50_000;
-        (self.effort, self.holds_are_full) = (0, false);
-        if self.ever_fits.len() > LANES_REMEMBERED {
+        const SHAPES_REMEMBERED: usize = 50_000;
+        (self.effort, self.holds_are_full, self.lessons) = Default::default();
+        if self.ever_fits.len() > SHAPES_REMEMBERED {
             self.ever_fits.clear();
         }
     }

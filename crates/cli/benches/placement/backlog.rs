@@ -49,8 +49,10 @@ fn idle_cores(cluster: &Cluster) -> f64 {
 fn drain(trace: &Trace, shapes: &[Value], queues: usize) -> Run {
     let cluster = Cluster::start_with(1, &[("BERTH_HOLD_PERCENT", "0")]);
     let pod = |number: usize| {
-        let mut pod =
-            shapes[number % shapes.len()].clone().in_queue(&format!("q-{}", number * 7 % queues));
+        let mut pod = shapes[number % shapes.len()]
+            .clone()
+            .in_queue(&format!("q-{}", number * 7 % queues))
+            .grace(0);
         pod["metadata"]["name"] = format!("p-{number}").into();
         pod
     };
@@ -79,6 +81,17 @@ fn drain(trace: &Trace, shapes: &[Value], queues: usize) -> Run {
         cluster.count("SELECT count(*) FROM waits"),
         cluster.count("SELECT sum(preemptions)::bigint FROM pods")
     );
+    // Evictions play out, and then each reason is brought up to date once.
+    eventually_every(Duration::from_secs(1), "the evictions are over", || {
+        (cluster.count("SELECT count(*) FROM holds") == 0).then_some(())
+    });
+    eprintln!(
+        "quiet after {:.1}s",
+        (SystemTime::UNIX_EPOCH.elapsed().unwrap() - started).as_secs_f64()
+    );
+    for _ in 0..2 {
+        eprintln!("{}", idle_cores(&cluster));
+    }
     Run { placed_per_second, idle_cores: idle_cores(&cluster) }
 }
 

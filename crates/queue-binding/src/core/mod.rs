@@ -31,6 +31,7 @@ use self::standing::Queues;
 /// a thousand pods to be refused.
 const BATCH_SIZE_MIN: usize = 32;
 
+#[allow(clippy::large_enum_variant, reason = "an event is handled at once, and never stored")]
 pub enum Event {
     Changed(Changes),
     /// A batch can be sent.
@@ -129,7 +130,7 @@ impl Core {
             *self = Self::new(self.batch_size_max);
         }
         self.now = changes.now;
-        self.parking.stirred |= changes.stirred;
+        self.parking.stirs += u64::from(changes.stirred);
         let is_restated = self.queues.take_in(&changes);
         self.take_in_holds(&changes);
         if is_restated {

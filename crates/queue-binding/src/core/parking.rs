@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use berth_fairness::Rank;
 use berth_model::{
-    Amounts, Changes, HashSet, Hold, HoldOutlook, LaneId, Millis, NodeId, Shape, WaitFor,
+    Amounts, Changes, HashMap, HashSet, Hold, HoldOutlook, LaneId, Millis, NodeId, Shape, WaitFor,
 };
 
 use super::backlog::Turn;
@@ -23,16 +23,13 @@ pub struct Parked {
     pub rank: Rank,
     pub shapes: Vec<Arc<Shape>>,
     pub ask: Amounts,
+    /// A digest of a lone pod's shape, unless its quota has a part in its refusal.
+    pub likeness: Option<u64>,
     pub hold: Option<Arc<Hold>>,
     pub at: Millis,
+    /// The count of stirs that its reason is from, if it came with the refusal.
+    pub explained_at: Option<u64>,
     pub wakes: Option<Millis>,
-}
-
-impl Parked {
-    fn might_reclaim(&self, queues: &Queues) -> bool {
-        self.wait_for.victims
-            && queues.tree.might_reclaim(queues.tree.seat_of_claim(&self.queue), &self.ask)
-    }
 }
 
 #[derive(Default)]
@@ -42,9 +39,11 @@ pub struct Parking {
     /// Turns whose reason is recent enough to stand if they are refused again.
     explained: HashSet<Turn>,
     /// Parked turns whose reasons are being brought up to date, a few at a time.
-    to_refresh: BTreeSet<Turn>,
-    /// The ledger has changed since `to_refresh` was last filled.
-    pub stirred: bool,
+    /// Like ones come together, since an allocator explains those at one stroke.
+    to_refresh: BTreeSet<(Option<u64>, Turn)>,
+    /// How often the ledger has changed, and how often it had when `to_refresh` was last filled.
+    pub stirs: u64,
+    refreshed: u64,
     /// Some queue's use has risen, which may have given another the right to reclaim.
     use_has_risen: bool,
 }
@@ -153,7 +152,6 @@ impl Parking {
                         .any(|at| nodes.contains(&at.node))
                     || (wait_for.victims
                         && queues.outranks_some(&parked.queue, parked.rank.priority()))
-                    || parked.might_reclaim(queues)
             };
             woken.extend(
                 self.parked
@@ -161,6 +159,7 @@ impl Parking {
                     .filter(|(_, parked)| could_go(parked))
                     .map(|(turn, _)| turn.clone()),
             );
+            woken.extend(self.reclaimers(queues));
             self.let_holds_move(queues.nodes);
         }
         woken.extend(
@@ -192,25 +191,56 @@ impl Parking {
         }
     }
 
+    /// The turns that might now take room from another queue. Of like pods in sibling queues only the
+    /// poorest is given: if that succeeds, its queue's use rises and the next has its turn.
+    fn reclaimers(&self, queues: &Queues) -> Vec<Turn> {
+        let (tree, mut turns, mut poorest) = (&queues.tree, Vec::new(), HashMap::default());
+        for (turn, parked) in self
+            .parked
+            .iter()
+            .filter(|(_, parked)| parked.wait_for.victims && queues.states.len() > 1)
+        {
+            let seat = tree.seat_of_claim(&parked.queue);
+            match parked
+                .likeness
+                .and_then(|likeness| Some((likeness, tree.among_siblings(seat, &parked.ask)?)))
+            {
+                Some((likeness, (siblings, wealth))) => {
+                    let first = poorest.entry((likeness, siblings)).or_insert((wealth, turn, seat));
+                    *first = (wealth, turn, seat).min(*first);
+                }
+                None => turns.push((turn, seat)),
+            }
+        }
+        turns.extend(poorest.into_values().map(|(_, turn, seat)| (turn, seat)));
+        turns.retain(|(turn, seat)| tree.might_reclaim(*seat, &self.parked[turn].ask));
+        turns.into_iter().map(|(turn, _)| turn.clone()).collect()
+    }
+
     /// For when nothing else is left to offer, since use rises with every batch.
     pub fn wake_reclaimers(&mut self, queues: &Queues) -> Vec<Turn> {
-        let parked = self.parked.iter().take_while(|_| self.use_has_risen);
-        let woken =
-            parked.filter(|(_, parked)| parked.might_reclaim(queues)).map(|(turn, _)| turn.clone());
-        let mut woken: Vec<Turn> = woken.collect();
-        self.use_has_risen = false;
+        let mut woken = if std::mem::take(&mut self.use_has_risen) {
+            self.reclaimers(queues)
+        } else {
+            Vec::new()
+        };
         woken.retain(|turn| self.unpark(turn));
         woken
     }
 
     /// Lets go of up to `most` turns whose reasons may be out of date, and gives them.
     pub fn refresh(&mut self, most: usize) -> Vec<Turn> {
-        if self.to_refresh.is_empty() && std::mem::take(&mut self.stirred) {
-            self.to_refresh = self.parked.keys().cloned().collect();
+        if self.to_refresh.is_empty()
+            && std::mem::replace(&mut self.refreshed, self.stirs) != self.stirs
+        {
+            self.to_refresh =
+                self.parked.iter().map(|(turn, parked)| (parked.likeness, turn.clone())).collect();
         }
-        let due = std::iter::from_fn(|| self.to_refresh.pop_first());
-        let turns: Vec<Turn> =
-            due.filter(|turn| self.parked.contains_key(turn)).take(most).collect();
+        let is_stale = |turn: &Turn| {
+            self.parked.get(turn).is_some_and(|own| own.explained_at != Some(self.stirs))
+        };
+        let due = std::iter::from_fn(|| Some(self.to_refresh.pop_first()?.1));
+        let turns: Vec<Turn> = due.filter(is_stale).take(most).collect();
         turns.iter().for_each(|turn| self.forget(turn));
         turns
     }

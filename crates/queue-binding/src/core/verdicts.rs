@@ -1,5 +1,7 @@
 //! Takes in an allocator's answer.
 
+use std::hash::BuildHasher;
+
 use berth_model::{Cause, HashMap, HoldOutlook, MayHold, Order, PodUid, Reason, Verdict, WaitFor};
 
 use super::backlog::Turn;
@@ -24,7 +26,7 @@ impl Core {
             match verdict {
                 Verdict::Placed(uids) => {
                     useful += uids.len();
-                    self.parking.stirred = true;
+                    self.parking.stirs += 1;
                     self.hopefuls.line.leave(&offer.turn);
                     self.queues.note_priority(&offer.group.queue, offer.group.priority);
                     uids.into_iter().for_each(|uid| self.backlog.mark_placed(uid));
@@ -75,6 +77,7 @@ impl Core {
 
     fn park(&mut self, offer: Offer, wait_for: WaitFor, reason: Option<Reason>) {
         let (turn, group) = (&offer.turn, &offer.group);
+        let explained_at = reason.is_some().then_some(self.parking.stirs);
         if let Some(reason) = reason {
             // A quota's reason always comes, and must not outlast the quota's refusal.
             let is_of_quota = matches!(reason.cause, Cause::QueueLimit | Cause::GuaranteedToOthers);
@@ -101,7 +104,9 @@ impl Core {
 
         let shapes: HashMap<_, _> =
             group.members.iter().map(|own| (own.lane, own.shape.clone())).collect();
+        let is_plain = matches!(turn, Turn::Lane(_)) && group.gang.is_none() && !wait_for.quota;
         let parked = Parked {
+            likeness: is_plain.then(|| shapes.hasher().hash_one(&group.members[0].shape)),
             wait_for,
             queue: group.queue.clone(),
             rank: offer.rank,
@@ -113,6 +118,7 @@ impl Core {
                 None
             },
             at: self.now,
+            explained_at,
             wakes,
         };
         self.lines.leave(turn);

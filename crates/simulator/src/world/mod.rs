@@ -63,6 +63,8 @@ pub struct World<'a> {
     departures: BinaryHeap<Reverse<(Millis, Departure, usize, u32)>>,
     unheard: Unheard,
     has_begun: bool,
+    /// Saying why a pod waits costs a look at every class of node.
+    pub(crate) wants_reasons: bool,
 }
 
 impl<'a> World<'a> {
@@ -117,6 +119,7 @@ impl<'a> World<'a> {
             departures: BinaryHeap::new(),
             unheard: Unheard::default(),
             has_begun: false,
+            wants_reasons: true,
         };
         world.resume_pods();
         world.unheard.nodes = ids().take(start.nodes.len()).collect();
@@ -150,6 +153,7 @@ impl<'a> World<'a> {
     }
 
     pub(crate) fn refresh_reasons(&mut self) {
+        self.spread_news(Changes::default());
         self.tell_queues(queues::Event::Refresh(usize::MAX));
         self.schedule();
     }
@@ -222,7 +226,8 @@ impl<'a> World<'a> {
         batch
     }
 
-    fn allocate(&mut self, batch: berth_model::Batch) -> Vec<Verdict> {
+    fn allocate(&mut self, mut batch: berth_model::Batch) -> Vec<Verdict> {
+        batch.groups.iter_mut().for_each(|group| group.explain &= self.wants_reasons);
         let mut event = allocator::Event::Offered(batch);
         loop {
             event = match self.allocator.step(event).pop() {
