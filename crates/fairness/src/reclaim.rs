@@ -7,6 +7,11 @@ use berth_model::{Amounts, names};
 
 use crate::{Seat, Tree};
 
+/// A gap under both of these, of the cluster and of the richer side's level, evicts nobody. With many
+/// queues, evening out every last pod would stop a large part of all work.
+const SMALL_OF_CLUSTER: f64 = 0.001;
+const SMALL_OF_LEVEL: f64 = 0.25;
+
 /// On what ground a queue takes room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Right {
@@ -65,9 +70,18 @@ impl Tree {
         if self.apart(taker, victim).any(|at| self.branches[at].guarantees(ask, 0)) {
             return Some(Right::Guarantee);
         }
-        let [own, theirs] =
-            [(taker, victim), (victim, taker)].map(|(a, b)| self.wealth(self.side(a, b)));
-        (!own.is_weightless && own < theirs).then_some(Right::FairShare)
+        let (own, theirs) = (self.side(taker, victim), self.side(victim, taker));
+        self.is_well_below(own, self.branches[own].level, theirs).then_some(Right::FairShare)
+    }
+
+    /// Whether `own`, at `level`, is far enough below its sibling `other` to take from it.
+    fn is_well_below(&self, own: usize, level: f64, other: usize) -> bool {
+        let (wealth, theirs) = (self.wealth_at(own, level), &self.branches[other]);
+        let gap = theirs.level - level;
+        let is_small = theirs.weight > 0.0
+            && gap * theirs.weight < SMALL_OF_CLUSTER
+            && gap < SMALL_OF_LEVEL * theirs.level;
+        !wealth.is_weightless && wealth < self.wealth(other) && !is_small
     }
 
     /// Takes `loss` off `victim`, if `right` allows that much.
@@ -124,11 +138,10 @@ impl Tree {
         self.path(taker.0).any(|at| {
             is_guaranteed |= self.branches[at].guarantees(ask, 1);
             let siblings = self.branches[self.branches[at].parent].children.iter();
-            let borrowers =
-                siblings.filter(|other| **other != at && self.branches[**other].level > 0.0);
-            borrowers.map(|other| self.wealth(*other)).max().is_some_and(|richest| {
-                is_guaranteed || self.wealth_at(at, self.level_with(at, ask)) < richest
-            })
+            let level = self.level_with(at, ask);
+            siblings
+                .filter(|other| **other != at && self.branches[**other].level > 0.0)
+                .any(|other| is_guaranteed || self.is_well_below(at, level, *other))
         })
     }
 }

@@ -69,7 +69,11 @@ impl Ledger {
         .step("pruning")?;
         loop {
             let old = sqlx::query_scalar(
-                "SELECT uid FROM pods WHERE finished_at < now() - make_interval(secs => $1) LIMIT $2",
+                // Members that have succeeded count toward their gang's minimum for as long as it lasts.
+                "SELECT uid FROM pods p WHERE finished_at < now() - make_interval(secs => $1)
+                 AND (job IS NOT NULL OR outcome <> 'Succeeded' OR NOT EXISTS (
+                     SELECT FROM pods WHERE namespace = p.namespace AND binding = p.binding AND outcome IS NULL
+                 )) LIMIT $2",
             );
             let old = old.bind(history.as_secs_f64()).bind(ROWS_AT_ONCE as i64);
             let old: Vec<Uuid> = old.fetch_all(&self.pool).await.step("finding old pods")?;

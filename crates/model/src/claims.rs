@@ -30,7 +30,7 @@ pub enum Entry {
     Fact,
     /// In held room, because of its duration.
     Backfill,
-    /// In held room, because it could have evicted the group that that is held for.
+    /// In held room, because it outranks the group that that is held for.
     Override,
 }
 

@@ -2,6 +2,7 @@
 
 mod explain;
 mod forecast;
+mod obstacles;
 mod protocol;
 mod queueing;
 mod report;

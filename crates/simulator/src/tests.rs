@@ -56,7 +56,7 @@ struct Case {
 
 fn any_queue() -> impl Strategy<Value = Queue> {
     let amounts = (select(vec![0, 0, 1, 2, 4]), weighted(0.25, 0..6_u32), weighted(0.15, 0..3_u32));
-    let times = (select(vec![0, 0, 0, 7]), select(vec![0, 10, 300]));
+    let times = (select(vec![0, 0, 0, 7]), select(vec![0, 0, 5, 300]));
     (weighted(0.4, any::<Index>()), amounts, select(vec![0, 1, 1, 2, 3]), times).prop_map(
         |(parent, (guarantee, limit, lends), weight, (min_run, reserve_after))| Queue {
             parent,

@@ -7,8 +7,9 @@ use berth_model::{
     Amounts, Group, Hold, MayHold, Millis, NodeBook, NodeId, QueueBook, Shape, Tenure, Terms,
     Topology,
 };
-use berth_planner::{Locality, Places, Request};
+use berth_planner::{Alike, Locality, Places, Request, by_shape};
 
+use super::clearing::is_large_enough;
 use super::view::View;
 
 pub struct Asking<'g> {
@@ -19,6 +20,8 @@ pub struct Asking<'g> {
     shapes: Vec<&'g Shape>,
     topology: Topology,
     anchors: Vec<NodeId>,
+    /// Set if there are more members than are needed.
+    least: Option<Vec<usize>>,
 }
 
 pub fn quota_under(ceilings: &[Ceiling]) -> QueueBook {
@@ -30,6 +33,22 @@ pub fn total_charge(places: &Places) -> Amounts {
     let mut total = QueueBook::default();
     places.iter().for_each(|(_, placement)| total.add(placement));
     total.used
+}
+
+/// The indexes of the `need` smallest members that some node could take.
+fn smallest(view: &View, shapes: &[&Shape], need: usize) -> Vec<usize> {
+    let mut kinds = by_shape(shapes);
+    kinds.reverse();
+    kinds.sort_by_cached_key(|Alike { shape, .. }| {
+        let mut nodes = view.planner.nodes().iter();
+        !nodes.any(|node| {
+            is_large_enough(&node.book, shape) && shape.constraints.judge(&node.spec).is_ok()
+        })
+    });
+    let mut indexes: Vec<usize> =
+        kinds.into_iter().flat_map(|alike| alike.members).take(need).collect();
+    indexes.sort_unstable();
+    indexes
 }
 
 impl<'g> Asking<'g> {
@@ -56,6 +75,7 @@ impl<'g> Asking<'g> {
                 .chain(coming.flat_map(|hold| hold.placements()));
             anchors = placements.map(|placement| placement.node).collect();
         }
+        let least = (shapes.len() > group.need).then(|| smallest(view, &shapes, group.need));
         (1..=shapes.len()).contains(&group.need).then_some(Self {
             group,
             seat,
@@ -63,6 +83,7 @@ impl<'g> Asking<'g> {
             shapes,
             topology,
             anchors,
+            least,
         })
     }
 
@@ -79,17 +100,12 @@ impl<'g> Asking<'g> {
         &self.shapes
     }
 
-    /// The indexes and shapes of the members that room is made for: the smallest that will do.
+    /// The indexes and shapes of the members that room is made for.
     pub fn least_members(&self) -> (Vec<usize>, Vec<&'g Shape>) {
-        let mut members: Vec<(usize, &Shape)> = self.shapes.iter().copied().enumerate().collect();
-        if members.len() > self.group.need {
-            members.sort_by_key(|(_, shape)| {
-                (shape.gpu_milli(), shape.resources.get(berth_model::names::CPU))
-            });
-            members.truncate(self.group.need);
-            members.sort_by_key(|(index, _)| *index);
+        match &self.least {
+            Some(indexes) => indexes.iter().map(|at| (*at, self.shapes[*at])).unzip(),
+            None => self.shapes.iter().copied().enumerate().unzip(),
         }
-        members.into_iter().unzip()
     }
 
     /// What those would be charged on nodes like this one.
@@ -139,7 +155,7 @@ impl<'g> Asking<'g> {
         }
     }
 
-    /// Whether it could evict the held group if that were running. It then need not respect the hold.
+    /// Whether it outranks the held group: by priority in its own queue, or else by a right to reclaim.
     pub fn overrides(&self, tree: &mut Tree, hold: &Hold, like: &NodeBook) -> bool {
         let victim = tree.seat_of_claim(&hold.queue);
         match self.group.may_hold {

@@ -6,6 +6,7 @@ mod clearing;
 mod decide;
 mod held_room;
 mod lessons;
+mod loss;
 mod orders;
 mod preempt;
 mod reserve;

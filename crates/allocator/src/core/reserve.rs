@@ -49,16 +49,17 @@ impl Wait {
 }
 
 pub struct Reservation {
-    pub wait: Wait,
+    wait: Wait,
     places: Places,
     awaits: Vec<PodUid>,
 }
 
 impl Reservation {
+    /// With no `starts` yet.
     pub fn into_hold(self, view: &View, asking: &Asking) -> Hold {
         let hold = asking.hold_on(self.places, view.now);
         let note = format!("room is held for it on {}", place_of(view, &hold));
-        Hold { awaits: self.awaits.into_iter().collect(), starts: self.wait.end(), note, ..hold }
+        Hold { awaits: self.awaits.into_iter().collect(), note, ..hold }
     }
 }
 

@@ -9,73 +9,8 @@ use berth_model::{Amounts, BindingKey, Entry, HashMap, HashSet, Hold, Millis, Po
 use super::asking::Asking;
 use super::claims::Running;
 use super::held_room::overruns_at;
+use super::loss::{Ground, Loss};
 use super::view::View;
-
-/// In the order in which victims are sought.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Ground {
-    #[default]
-    Overrun,
-    Reclaim,
-    Priority,
-}
-
-/// Field order is the ranking: the lowest is the least loss.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Loss {
-    pub ground: Ground,
-    /// More than elastic members are lost.
-    stops_a_group: bool,
-    priority: Option<i32>,
-    /// Size times the time that it has run.
-    work: i128,
-    size: i128,
-    pods: usize,
-    newest: Reverse<Option<PodUid>>,
-}
-
-impl Loss {
-    fn and(self, other: Self) -> Self {
-        Self {
-            ground: self.ground.max(other.ground),
-            stops_a_group: self.stops_a_group || other.stops_a_group,
-            priority: self.priority.max(other.priority),
-            work: self.work.saturating_add(other.work),
-            size: self.size + other.size,
-            pods: self.pods + other.pods,
-            newest: self.newest.min(other.newest),
-        }
-    }
-
-    fn of_work(claims: &[&Running], now: Millis) -> Self {
-        let each = claims.iter().map(|claim| {
-            let (size, ran) = (claim.size(), now.saturating_sub(claim.started));
-            let work = size.saturating_mul(ran.into());
-            Self { work, size, pods: 1, newest: Reverse(Some(claim.pod)), ..Self::default() }
-        });
-        each.reduce(Self::and).unwrap_or_default()
-    }
-
-    /// The same kind of loss, of other work.
-    fn with_work(self, work: Self) -> Self {
-        Self {
-            ground: self.ground,
-            stops_a_group: self.stops_a_group,
-            priority: self.priority,
-            ..work
-        }
-    }
-
-    pub fn of(victims: &[Victim]) -> Self {
-        victims.iter().map(|victim| victim.loss).fold(Self::default(), Self::and)
-    }
-
-    /// Whether it evicts no more, and nothing dearer, than `other`, however long they have run.
-    pub fn is_like(self, other: Self) -> bool {
-        let kind = |loss: Self| (loss.ground, loss.stops_a_group, loss.priority);
-        kind(self) <= kind(other) && self.size <= other.size
-    }
-}
 
 /// A lone pod, an elastic member, or a whole gang.
 #[derive(Clone)]
@@ -223,12 +158,9 @@ impl<'v> Victims<'v> {
             self.unprotected_at = self.unprotected_at.into_iter().chain([protected_until]).min();
             return None;
         }
-        Some(Loss {
-            ground,
-            stops_a_group: !is_elastic,
-            priority: Some(priority),
-            ..whole.unwrap_or_else(|| Loss::of_work(&[claim], self.view.now))
-        })
+        let mut loss = whole.unwrap_or_else(|| Loss::of_work(&[claim], self.view.now));
+        (loss.ground, loss.stops_a_group, loss.priority) = (ground, !is_elastic, Some(priority));
+        Some(loss)
     }
 
     /// Those of `claims` that might be evicted, the cheapest first. Of a gang, only as many as it can

@@ -8,17 +8,22 @@ use serde_json::Value;
 use crate::support::cluster::Cluster;
 use crate::support::eventually_every;
 use crate::support::objects::*;
-use crate::{Finding, Trace, median};
+use crate::{Finding, Trace};
 
 const PODS: usize = 100_000;
 const QUEUES: usize = 1000;
-const RUNS: usize = 1;
+const QUIET_FOR: Duration = Duration::from_secs(10);
+const SETTLES_WITHIN: Duration = Duration::from_secs(300);
+const RUNS_SO_FAR: &str =
+    "SELECT (SELECT count(*) FROM claims) + (SELECT count(*) FROM claim_history)";
 const IDLE_FOR: Duration = Duration::from_secs(5);
 /// Linux reports CPU time in hundredths of a second.
 const TICKS_A_SECOND: f64 = 100.0;
 
 struct Run {
     placed_per_second: f64,
+    evictions: i64,
+    settled_after: f64,
     idle_cores: f64,
 }
 
@@ -70,29 +75,33 @@ fn drain(trace: &Trace, shapes: &[Value], queues: usize) -> Run {
     eventually_every(Duration::from_secs(1), "every lane has been offered", || {
         (cluster.count("SELECT count(*) FROM waits WHERE cause = 'QueuePaused'") == 0).then_some(())
     });
-    cluster.until_decided();
-    // The last hundredth go into holes, which are found as the rest of the backlog is refused.
-    let ended = "SELECT (extract(epoch FROM percentile_disc(0.99) WITHIN GROUP (ORDER BY placed_at)) * 1e6)::bigint FROM claims";
-    let seconds = cluster.count(ended) as f64 / 1e6 - started.as_secs_f64();
-    let placed_per_second = 0.99 * cluster.count("SELECT count(*) FROM claims") as f64 / seconds;
-    eprintln!(
-        "{queues} queues: {placed_per_second:.0}/s, {seconds:.1}s, decided after {:.1}s; {} lanes, {} evictions",
-        (SystemTime::UNIX_EPOCH.elapsed().unwrap() - started).as_secs_f64(),
-        cluster.count("SELECT count(*) FROM waits"),
-        cluster.count("SELECT sum(preemptions)::bigint FROM pods")
-    );
-    // Evictions play out, and then each reason is brought up to date once.
-    eventually_every(Duration::from_secs(1), "the evictions are over", || {
-        (cluster.count("SELECT count(*) FROM holds") == 0).then_some(())
-    });
-    eprintln!(
-        "quiet after {:.1}s",
-        (SystemTime::UNIX_EPOCH.elapsed().unwrap() - started).as_secs_f64()
-    );
-    for _ in 0..2 {
-        eprintln!("{}", idle_cores(&cluster));
+    // Evictions even out the shares, and end.
+    let mut before = -1;
+    while std::mem::replace(&mut before, cluster.count(RUNS_SO_FAR)) != before {
+        assert!(
+            SystemTime::UNIX_EPOCH.elapsed().unwrap() < started + SETTLES_WITHIN,
+            "evictions go on"
+        );
+        std::thread::sleep(QUIET_FOR);
     }
-    Run { placed_per_second, idle_cores: idle_cores(&cluster) }
+    cluster.until_decided();
+    // The first fill, less its last hundredth: those go into holes, found as the rest is refused.
+    let filled = "SELECT (extract(epoch FROM placed_at) * 1e6)::bigint AS at FROM (
+                      SELECT placed_at, eviction FROM claims UNION ALL SELECT placed_at, eviction FROM claim_history
+                  ) AS runs WHERE placed_at < coalesce((SELECT min((eviction->>'at')::timestamptz) FROM claim_history), 'infinity')";
+    let placed = 0.99 * cluster.count(&format!("SELECT count(*) FROM ({filled}) AS filled")) as f64;
+    let ended = format!(
+        "SELECT percentile_disc(0.99) WITHIN GROUP (ORDER BY at) FROM ({filled}) AS filled"
+    );
+    let last =
+        cluster.count("SELECT (extract(epoch FROM max(placed_at)) * 1e6)::bigint FROM claims");
+    let since_start = |micros: i64| micros as f64 / 1e6 - started.as_secs_f64();
+    Run {
+        placed_per_second: placed / since_start(cluster.count(&ended)),
+        evictions: cluster.count("SELECT count(*) FROM claim_history"),
+        settled_after: since_start(last),
+        idle_cores: idle_cores(&cluster),
+    }
 }
 
 pub fn measure(trace: &Trace) -> Vec<Finding> {
@@ -101,22 +110,21 @@ pub fn measure(trace: &Trace) -> Vec<Finding> {
         .unwrap();
     let shapes: Vec<Value> =
         input.documents.iter().map(|pod| serde_json::from_str(&pod.json).unwrap()).collect();
-    let (one, many): (Vec<Run>, Vec<Run>) =
-        (0..RUNS).map(|_| (drain(trace, &shapes, 1), drain(trace, &shapes, QUEUES))).unzip();
-    let rate = |runs: &[Run]| median(runs.iter().map(|run| run.placed_per_second).collect());
-    let (idle, empty) =
-        (median(many.iter().map(|run| run.idle_cores).collect()), idle_cores(&Cluster::start()));
+    let (one, many) = (drain(trace, &shapes, 1), drain(trace, &shapes, QUEUES));
+    let (idle, empty) = (many.idle_cores, idle_cores(&Cluster::start()));
     vec![
         Finding {
             what: "From 100,000 waiting pods: 1,000 queues against one",
             measured: format!(
-                "{:.0}/s against {:.0}/s, {:.2}x",
-                rate(&many),
-                rate(&one),
-                rate(&many) / rate(&one)
+                "{:.0}/s against {:.0}/s, {:.2}x; then {} evictions, over after {:.0} s",
+                many.placed_per_second,
+                one.placed_per_second,
+                many.placed_per_second / one.placed_per_second,
+                many.evictions,
+                many.settled_after
             ),
             target: "0.5x",
-            is_met: rate(&many) >= 0.5 * rate(&one),
+            is_met: many.placed_per_second >= 0.5 * one.placed_per_second,
         },
         Finding {
             what: "CPU while the rest wait, against an empty cluster",

@@ -72,6 +72,7 @@ impl de::Error for Error {
         let expected = expected.to_string();
         let wanted = match expected.as_str() {
             "i32" | "i64" | "u32" | "u64" => "a whole number",
+            "f64" => "a number",
             "a sequence" => "a list",
             "Quantity" => "a quantity",
             "a string" | "a boolean" | "a map" => &expected,

@@ -48,6 +48,8 @@ pub struct Gang {
     succeeded: usize,
     /// The loss that it has since got over, or has been released for.
     settled_loss: Option<Millis>,
+    /// Further losses do not put its release off.
+    pub first_loss: Option<Millis>,
     /// How many unfinished members have each priority.
     priorities: BTreeMap<i32, usize>,
 }
@@ -73,6 +75,7 @@ impl Gang {
     }
 
     pub fn settle_loss(&mut self) {
+        self.first_loss = None;
         self.settled_loss = self.binding.as_ref().and_then(|binding| binding.lost_at);
     }
 

@@ -79,7 +79,14 @@ impl Core {
         };
         match gang.broken_at().zip(gang.binding.as_ref()) {
             Some((at, binding)) => {
-                if self.deadlines.insert(key.clone(), at + binding.spec.patience()).is_none() {
+                if self
+                    .deadlines
+                    .insert(
+                        key.clone(),
+                        *gang.first_loss.get_or_insert(at) + binding.spec.patience(),
+                    )
+                    .is_none()
+                {
                     gang.lanes.iter().for_each(|lane| self.parking.forget(&Turn::Lane(*lane)));
                 }
             }

@@ -21,6 +21,8 @@ pub(crate) use self::pods::{Pod, Submission};
 use crate::Scenario;
 
 const BATCH_SIZE: usize = 1024;
+/// In one instant. Only a bug gets there, and had better fail than hang.
+const ROUNDS_PER_POD_MAX: usize = 1000;
 
 /// At one instant, completions come first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -202,7 +204,13 @@ impl<'a> World<'a> {
 
     fn schedule(&mut self) {
         self.spread_news(Changes::default());
+        let mut rounds = 0_usize;
         while let Some(batch) = self.tell_queues(queues::Event::Ready) {
+            rounds += 1;
+            assert!(
+                rounds <= ROUNDS_PER_POD_MAX * (self.pods.len() + 1),
+                "scheduling does not settle: {batch:?}"
+            );
             let verdicts = self.allocate(batch);
             self.tell_queues(queues::Event::Answered(verdicts));
             self.tell_queues_of_commit();

@@ -93,6 +93,31 @@ fn a_backfill_that_overruns_is_evicted() {
 }
 
 #[test]
+fn backfill_cannot_outstay_a_preemptor_nor_enter_if_it_cannot_be_evicted() {
+    let liar = pod("liar", "gpu: 1").at("20s").lasting("5s").annotate("berth.dev/runs-for", "1h");
+    let setting = [
+        node("n", "gpu: 2"),
+        pod("low", "gpu: 1").grace(30),
+        pod("large", "gpu: 2").priority(9).at("10s"),
+    ];
+    for (liar, evicted) in [(liar.clone(), &["liar", "low"][..]), (liar.fixed(), &["low"])] {
+        let pods = simulate(&[&setting[..], &[liar]].concat());
+        assert_eq!((pods.placed_at("large"), &pods.evicted()[..]), (Some("40"), evicted));
+    }
+}
+
+#[test]
+fn a_hold_that_has_been_overridden_settles() {
+    let running = [pod("a", "gpu: 3").lasting("50s"), pod("b", "gpu: 4").lasting("100s")];
+    let late = pod("late", "gpu: 1").priority(1).at("20s").lasting("1h");
+    let pods = simulate(
+        &[&[node("n", "gpu: 8"), patient("10s")], &running[..], &[pod("large", "gpu: 4"), late]]
+            .concat(),
+    );
+    assert_eq!((pods.placed_at("late"), pods.placed_at("large")), (Some("20"), Some("100")));
+}
+
+#[test]
 fn a_group_that_can_never_fit_or_that_its_limit_blocks_holds_nothing() {
     let setting =
         [node("n", "gpu: 4"), patient("0s"), pod("busy", "gpu: 2"), pod("late", "gpu: 1").at("1h")];
@@ -181,7 +206,7 @@ fn a_hold_moves_when_work_ends_early() {
 }
 
 #[test]
-fn a_hold_gives_way_to_whoever_could_evict_its_group() {
+fn a_hold_gives_way_to_whoever_outranks_its_group() {
     let setting = [
         node("n", "gpu: 4"),
         patient("0s"),

@@ -205,6 +205,21 @@ fn unlike_members_evict_where_only_one_arrangement_fits() {
 }
 
 #[test]
+fn room_is_made_for_members_that_can_use_it() {
+    let members = [
+        pod("nowhere", "gpu: 1").spec("nodeSelector: {no: such}"),
+        pod("g-0", "gpu: 2"),
+        pod("g-1", "gpu: 2"),
+    ];
+    let members = members.map(|pod| pod.in_gang("g").priority(1).at("1s"));
+    let pods = simulate(
+        &[&[node("n", "gpu: 4"), pod("low", "gpu: 4"), binding("g", "minMember: 2")], &members[..]]
+            .concat(),
+    );
+    assert_eq!(pods.placed_at("g-1"), Some("1"));
+}
+
+#[test]
 fn what_forbids_an_eviction_is_honoured() {
     let never = json!({"preemptionPolicy": "Never"});
     let cases = [

@@ -293,6 +293,7 @@ fn a_tree_that_cannot_hold_is_refused() {
     );
     refused(&[&[queue("top", "gpu: 4")], &children[..]].concat(), &["limit of 4"]);
     refused(&[owner("x", "cpu: 1", "lendingLimit: {nvidia.com/gpu: 1}")], &["spec.lendingLimit"]);
+    refused(&[owner("x", "", "weight: '3'")], &["spec.weight", "must be a number"]);
     refused(&[owner("x", "", "mode: Pasued")], &["spec.mode", "Paused"]);
     refused(&[owner("x", "", "budget: {gpuHours: 1, period: 0s}")], &["spec.budget.period"]);
     refused(&[pod("p", "").label("berth.dev/preemptible", "no")], &["berth.dev/preemptible"]);

@@ -249,9 +249,11 @@ impl Cluster {
         connection
     }
 
-    pub fn count(&self, query: &'static str) -> i64 {
+    pub fn count(&self, query: &str) -> i64 {
         let mut connection = self.connect();
-        self.runtime.block_on(sqlx::query_scalar(query).fetch_one(&mut connection)).unwrap()
+        self.runtime
+            .block_on(sqlx::query_scalar(AssertSqlSafe(query)).fetch_one(&mut connection))
+            .unwrap()
     }
 
     /// A further service, outside the supervisor.

@@ -1,0 +1,150 @@
+//! For a group that cannot start now: evicting for it, or holding room for it.
+
+use std::sync::Arc;
+
+use berth_model::{HashSet, Hold, HoldOutlook, MayHold, PlannedGroup, counted};
+
+use crate::core::held_room::{nodes_of, overruns_at};
+use crate::core::lessons::Failure;
+use crate::core::preempt::{Outcome, preempt};
+use crate::core::reserve::{Wait, is_within_bound, place_of, soonest};
+
+use super::Decision;
+
+impl Decision<'_> {
+    /// When the first backfill in its own held room may be evicted.
+    pub(super) fn first_overrun(&self) -> Option<u64> {
+        let hold = self.own.as_ref()?;
+        let claims = nodes_of(hold).into_iter().flat_map(|node| self.view.claims.on(node));
+        claims
+            .filter(|claim| claim.leaves.is_none())
+            .filter_map(|claim| overruns_at(claim, hold))
+            .min()
+    }
+
+    pub(super) fn evict(&mut self) -> Option<PlannedGroup> {
+        let (asking, view) = (self.asking, &*self.view);
+        let lowest = view.claims.lowest_priority(asking.seat);
+        let cap = view.tree.max_priority(asking.seat).unwrap_or(i32::MAX);
+        self.wait_for.victims = !asking.tenure.never_preempts;
+        self.wait_for.outranks_some =
+            lowest.is_some_and(|low| low.min(cap) < asking.group.priority);
+        let might_reclaim = || view.tree.might_reclaim(asking.seat, &asking.least_charge());
+        let overrun = self.first_overrun();
+        self.wait_for.time = overrun.filter(|at| *at > view.now);
+        let has_hope = overrun.is_some_and(|at| at <= view.now)
+            || (self.wait_for.victims && (self.wait_for.outranks_some || might_reclaim()));
+        if !has_hope {
+            return None;
+        }
+
+        let is_usual = !self.wait_for.outranks_some && asking.group.may_hold != MayHold::Always;
+        let lesson = self.plain_shape().filter(|_| is_usual).and_then(|shape| {
+            let (siblings, wealth) =
+                view.tree.among_siblings(asking.seat, &asking.least_charge())?;
+            Some(((shape, siblings), wealth))
+        });
+        if let Some((key, wealth)) = &lesson
+            && let Some(failure) =
+                view.lessons.failures.get(key).filter(|known| known.wealth <= *wealth)
+        {
+            (self.could_evict, self.wait_for.time) =
+                (failure.had_candidates, failure.unprotected_at);
+            return None;
+        }
+
+        let reserved =
+            view.holds.all().filter(|hold| !hold.is_preemption).cloned().collect::<Vec<_>>();
+        let mut barred = HashSet::default();
+        for hold in &reserved {
+            if !self.overrides(hold, hold.members[0].1.node) {
+                barred.extend(nodes_of(hold));
+            }
+        }
+        let mut tree = std::mem::take(&mut self.view.tree);
+        let outcome = preempt((self.view, &mut tree), asking, self.own.as_deref(), &barred);
+        self.view.tree = tree;
+        self.view.effort += outcome.effort;
+        self.could_evict = outcome.had_candidates;
+        self.wait_for.time = self.wait_for.time.into_iter().chain(outcome.unprotected_at).min();
+        if let Some((key, wealth)) = lesson.filter(|_| outcome.found.is_none()) {
+            let Outcome { had_candidates, unprotected_at, .. } = outcome;
+            self.view
+                .lessons
+                .failures
+                .insert(key, Failure { wealth, had_candidates, unprotected_at });
+        }
+        let (evictions, places) = outcome.found?;
+
+        let mut planned = PlannedGroup { evictions, ..self.planned() };
+        let hold = asking.hold_on(places, self.view.now);
+        let nodes = nodes_of(&hold);
+        for other in reserved.iter().filter(|other| !nodes_of(other).is_disjoint(&nodes)) {
+            planned.ended_holds.extend(self.view.end_hold(other.id()).map(|other| other.id()));
+        }
+        planned.evictions.iter().for_each(|eviction| self.view.evict(eviction));
+        let victims =
+            planned.evictions.iter().filter_map(|eviction| self.view.claims.get(eviction.pod));
+        let leaving = victims.chain(nodes.iter().flat_map(|node| self.view.claims.on(*node)));
+        let starts = leaving.filter_map(|claim| claim.leaves).max();
+        let evicted = match planned.evictions.len() {
+            0 => "pods that were evicted".to_owned(),
+            count => format!("{} that it evicted", counted(count, "pod")),
+        };
+        let note = format!(
+            "room is held for it on {}, until the grace period of the {evicted} ends",
+            place_of(self.view, &hold)
+        );
+        Some(self.holding(Hold { is_preemption: true, starts, note, ..hold }, planned))
+    }
+
+    fn holding(&mut self, hold: Hold, planned: PlannedGroup) -> PlannedGroup {
+        let hold = Arc::new(hold);
+        self.view.add_hold(hold.clone());
+        PlannedGroup { hold: Some(hold), ..planned }
+    }
+
+    /// Makes a hold, or moves its own to room that frees sooner.
+    pub(super) fn reserve(&mut self) -> Option<PlannedGroup> {
+        let (asking, may_hold) = (self.asking, self.asking.group.may_hold);
+        let own = self.own.clone().filter(|hold| !hold.is_preemption);
+        if own.is_none() && may_hold != MayHold::Always {
+            if self.view.options.hold_percent == 0.0 {
+                return None;
+            }
+            self.wait_for.hold = HoldOutlook::Wanted;
+            if may_hold == MayHold::No {
+                return None;
+            }
+            self.view.holds_are_full |= !is_within_bound(self.view, &asking.least_charge());
+            if self.view.holds_are_full {
+                return None;
+            }
+        }
+        let standing = own.as_ref().filter(|hold| self.is_still_good(hold));
+        let standing = standing.map(|hold| (hold, Wait::left_for(self.view, hold)));
+        let found = soonest(self.view, asking, self.quota, false, standing.map(|(_, wait)| wait));
+        // Judged as it would be once it stood, or it could seem better for ever.
+        let found = found.map(|found| {
+            let hold = found.into_hold(self.view, asking);
+            let hold = Hold { made: own.as_ref().map_or(hold.made, |own| own.made), ..hold };
+            let wait = Wait::left_for(self.view, &hold);
+            (hold, wait)
+        });
+        let hold = match (standing, found) {
+            (Some((hold, wait)), found)
+                if found.as_ref().is_none_or(|(_, other)| wait <= *other) =>
+            {
+                (wait.end() != hold.starts)
+                    .then(|| Hold { starts: wait.end(), ..Hold::clone(hold) })?
+            }
+            (_, Some((hold, wait))) => Hold { starts: wait.end(), ..hold },
+            (_, None) => {
+                self.wait_for.hold = HoldOutlook::Crowded;
+                return None;
+            }
+        };
+        let planned = self.planned();
+        Some(self.holding(hold, planned))
+    }
+}

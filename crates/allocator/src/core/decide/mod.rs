@@ -1,0 +1,144 @@
+//! What becomes of one group: it starts, it evicts, room is held for it, or it is told why not.
+
+mod make_room;
+mod reasons;
+mod start;
+
+use std::sync::Arc;
+
+use berth_fairness::Ceiling;
+use berth_model::{Group, Hold, PlannedGroup, QueueBook, Reason, Shape, Verdict, WaitFor};
+use berth_planner::Places;
+
+use super::asking::{Asking, quota_under, total_charge};
+use super::view::View;
+
+type Decided = (Verdict, Option<PlannedGroup>);
+
+pub fn decide(view: &mut View, group: &Group) -> Decided {
+    // Its own hold is lifted, and put back only if it is still wanted.
+    let own = group.members.iter().find_map(|member| Some(view.holds.of(member.uid)?.id()));
+    let own = own.and_then(|id| view.end_hold(id));
+    let Some(asking) = Asking::new(view, group) else {
+        own.into_iter().for_each(|hold| view.add_hold(hold));
+        return (Verdict::Retry, None);
+    };
+    let ceilings = view.tree.ceilings(asking.seat, asking.tenure.is_fixed, true);
+    let (quota, wait_for) = (quota_under(&ceilings), WaitFor::default());
+    Decision { view, asking: &asking, own, ceilings, quota: &quota, wait_for, could_evict: false }
+        .make()
+}
+
+struct Decision<'a> {
+    view: &'a mut View,
+    asking: &'a Asking<'a>,
+    own: Option<Arc<Hold>>,
+    ceilings: Vec<Ceiling>,
+    quota: &'a QueueBook,
+    wait_for: WaitFor,
+    could_evict: bool,
+}
+
+impl Decision<'_> {
+    fn make(mut self) -> Decided {
+        if self.gang_is_leaving() {
+            self.wait_for.room = true;
+            return self.refuse(None);
+        }
+        if let Some(planned) = self.start() {
+            let uids = planned.members.iter().map(|(member, _)| member.uid).collect();
+            return (Verdict::Placed(uids), Some(planned));
+        }
+        let request = self.asking.request(self.quota);
+        let excess = self.view.planner.certain_excess(request);
+        let limit_may_matter = !self.ceilings.is_empty() && request.charge_varies();
+        self.wait_for.room = excess.is_none() || request.charge_varies();
+        self.wait_for.quota = excess.is_some() || limit_may_matter;
+
+        if self.own.as_ref().is_some_and(|hold| hold.is_preemption && self.is_still_good(hold)) {
+            let overrun = self.first_overrun();
+            if let Some(planned) =
+                overrun.filter(|at| *at <= self.view.now).and_then(|_| self.evict())
+            {
+                return (Verdict::Done, Some(planned));
+            }
+            let time = overrun.filter(|at| *at > self.view.now);
+            self.wait_for = WaitFor { room: true, quota: true, time, ..WaitFor::default() };
+            return self.refuse(None);
+        }
+        if self.could_ever_fit() {
+            if let Some(planned) = self.evict() {
+                return (Verdict::Done, Some(planned));
+            }
+            if let Some(planned) = excess.is_none().then(|| self.reserve()).flatten() {
+                return (Verdict::Done, Some(planned));
+            }
+        }
+        if self.own.as_ref().is_some_and(|hold| excess.is_some() || !self.is_still_good(hold)) {
+            return (Verdict::Done, Some(self.planned()));
+        }
+        let reason = match excess {
+            Some(excess) => self.over_ceiling(excess),
+            None if self.asking.group.explain => self.explain(limit_may_matter),
+            None => None,
+        };
+        self.refuse(reason)
+    }
+
+    fn refuse(self, reason: Option<Reason>) -> Decided {
+        self.own.into_iter().for_each(|hold| self.view.add_hold(hold));
+        (Verdict::Refused { wait_for: self.wait_for, reason }, None)
+    }
+
+    /// It ends the group's own hold.
+    fn planned(&self) -> PlannedGroup {
+        PlannedGroup {
+            queue: self.asking.group.queue.clone(),
+            terms: self.asking.terms(),
+            ended_holds: self.own.iter().map(|hold| hold.id()).collect(),
+            ..PlannedGroup::default()
+        }
+    }
+
+    /// The sender has not heard yet that the gang was evicted, and offers too few of it.
+    fn gang_is_leaving(&self) -> bool {
+        let group = self.asking.group;
+        let Some(binding) = group.gang.as_ref().and_then(|key| self.view.bindings.get(key)) else {
+            return false;
+        };
+        let mut claims = self.view.claims.of_gang(&binding.key).peekable();
+        group.need < binding.spec.min_member as usize
+            && claims.peek().is_some()
+            && claims.all(|claim| claim.leaves.is_some())
+    }
+
+    fn is_still_good(&self, hold: &Hold) -> bool {
+        let ceilings =
+            self.view.tree.ceilings(self.asking.seat, self.asking.tenure.is_fixed, false);
+        let places: Places = hold.placements().cloned().enumerate().collect();
+        self.view.is_sound(hold)
+            && quota_under(&ceilings).exceeded(&total_charge(&places)).is_none()
+    }
+
+    /// Set for a lone pod whose lot depends on nothing but its shape and its queue's level.
+    fn plain_shape(&self) -> Option<Arc<Shape>> {
+        let [member] = &self.asking.group.members[..] else { return None };
+        let is_plain =
+            self.own.is_none() && self.asking.group.gang.is_none() && !self.wait_for.quota;
+        is_plain.then(|| member.shape.clone())
+    }
+
+    fn could_ever_fit(&mut self) -> bool {
+        let shape = match &self.asking.group.members[..] {
+            [member] if self.asking.locality().is_none() => Some(member.shape.clone()),
+            _ => None,
+        };
+        if let Some(known) = shape.as_ref().and_then(|shape| self.view.ever_fits.get(shape)) {
+            return *known;
+        }
+        let fits =
+            self.view.empty_cluster().try_out(self.asking.request(&QueueBook::default())).is_some();
+        self.view.ever_fits.extend(shape.map(|shape| (shape, fits)));
+        fits
+    }
+}

@@ -1,0 +1,165 @@
+//! Gives each member in turn the node that costs least to clear.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use berth_fairness::{Seat, Wealth};
+use berth_model::{HashSet, NodeId, NodeState, Shape};
+use berth_planner::by_shape;
+
+use crate::core::claims::Running;
+use crate::core::clearing::{clear, fits, gpu_shortfall, is_large_enough, place_on};
+use crate::core::loss::{Ground, Loss};
+
+use super::Hunt;
+
+/// Of queues that are about as rich, this many are compared for each member.
+const QUEUES_COMPARED: usize = 8;
+
+/// How one node could be cleared for one member. Field order is the ranking.
+struct Offer<'v> {
+    rank: (Ground, Reverse<Option<(Wealth, Wealth)>>, Loss),
+    node: NodeId,
+    claims: Vec<&'v Running>,
+}
+
+/// For each queue that may lose, its nodes by the least that they could cost.
+type Leads = BTreeMap<Seat, BinaryHeap<Reverse<(Loss, NodeId)>>>;
+
+impl<'v> Hunt<'v> {
+    pub(super) fn member_by_member(&mut self, domain: &[&'v NodeState]) -> bool {
+        let shapes = self.members.1.clone();
+        by_shape(&shapes).into_iter().all(|alike| {
+            self.barren.clear();
+            let (accepted, mut roomy, mut leads) = self.survey(domain, alike.shape);
+            alike.members.into_iter().all(|member| {
+                loop {
+                    let Some(&id) = roomy.last() else {
+                        let offer = self.best_offer(&mut leads, alike.shape);
+                        let Some(eased) = offer.and_then(|offer| self.take(&offer.claims)) else {
+                            return false;
+                        };
+                        roomy.extend(eased.into_iter().filter(|id| accepted.contains(id)));
+                        continue;
+                    };
+                    let node = self.view.planner.node(id).expect("it is in the domain");
+                    let Some(placement) = place_on(id, &self.book_of(node), alike.shape) else {
+                        roomy.pop();
+                        continue;
+                    };
+                    self.book_mut(id).into_iter().for_each(|book| book.add(&placement));
+                    self.places.push((member, placement));
+                    return true;
+                }
+            })
+        })
+    }
+
+    /// The nodes that a shape accepts, those that have room for it, and where victims could make some.
+    fn survey(
+        &mut self,
+        domain: &[&'v NodeState],
+        shape: &Shape,
+    ) -> (HashSet<NodeId>, Vec<NodeId>, Leads) {
+        let (mut accepted, mut roomy, mut leads) = (HashSet::default(), Vec::new(), Leads::new());
+        let (gpu_milli, mut least) = (shape.gpu_milli(), Vec::<(Seat, Loss)>::new());
+        for node in domain.iter().rev().filter(|node| is_large_enough(&node.book, shape)) {
+            if shape.constraints.judge(&node.spec).is_err() {
+                continue;
+            }
+            accepted.insert(node.id);
+            let book = self.book_of(node);
+            roomy.extend(fits(&book, shape).then_some(node.id));
+            let (claims, mut shortfall) =
+                (self.view.claims.on(node.id), gpu_shortfall(&book, gpu_milli));
+            self.effort += 1 + claims.len();
+            for claim in claims {
+                let Some(loss) = self.victims.least_loss(claim) else { continue };
+                self.had_candidates = true;
+                shortfall -= claim.gpu_milli;
+                match least.iter_mut().find(|(seat, _)| *seat == claim.seat) {
+                    Some((_, least)) => *least = loss.min(*least),
+                    None => least.push((claim.seat, loss)),
+                }
+            }
+            for (seat, loss) in least.drain(..).filter(|_| shortfall <= 0) {
+                leads.entry(seat).or_default().push(Reverse((loss, node.id)));
+            }
+        }
+        (accepted, roomy, leads)
+    }
+
+    /// From the queue that is left richest by its loss, and from its own only if no other will do.
+    fn best_offer(&mut self, leads: &mut Leads, shape: &Shape) -> Option<Offer<'v>> {
+        leads.retain(|_, nodes| !nodes.is_empty());
+        let hope = |(seat, nodes): (&Seat, &BinaryHeap<Reverse<(Loss, NodeId)>>)| {
+            let Reverse((loss, _)) = *nodes.peek()?;
+            let wealth = (loss.ground == Ground::Reclaim).then(|| self.victims.wealth_of(*seat));
+            Some(((loss.ground, Reverse(wealth), loss), *seat))
+        };
+        let mut hopes: Vec<_> = leads.iter().filter_map(hope).collect();
+        hopes.sort_unstable();
+        let (mut best, mut compared) = (None::<Offer>, 0);
+        for (hope, seat) in hopes {
+            if best.as_ref().is_some_and(|best| best.rank <= hope || compared >= QUEUES_COMPARED) {
+                break;
+            }
+            let Some(offer) = self.best_offer_among(leads.get_mut(&seat)?, shape) else { continue };
+            compared += 1;
+            best = best.filter(|best| best.rank <= offer.rank).or(Some(offer));
+        }
+        best
+    }
+
+    /// A node is weighed only once its lower bound comes to the top.
+    fn best_offer_among(
+        &mut self,
+        nodes: &mut BinaryHeap<Reverse<(Loss, NodeId)>>,
+        shape: &Shape,
+    ) -> Option<Offer<'v>> {
+        loop {
+            let Reverse((_, node)) = nodes.pop()?;
+            if self.barren.contains(&node) {
+                continue;
+            }
+            let Some(offer) = self.offer_on(node, shape) else {
+                self.barren.insert(node);
+                continue;
+            };
+            let entry = Reverse((offer.rank.2, offer.node));
+            nodes.push(entry);
+            if nodes.peek() == Some(&entry) {
+                return Some(offer);
+            }
+        }
+    }
+
+    fn offer_on(&mut self, id: NodeId, shape: &Shape) -> Option<Offer<'v>> {
+        let claims = self.victims.in_order(self.view.claims.on(id).iter());
+        self.effort += 20 * claims.len();
+        let book = self.book_of(self.view.planner.node(id)?).into_owned();
+        let mut ways = vec![clear(&book, shape, claims.iter().copied())?];
+        let shortfall = gpu_shortfall(&book, shape.gpu_milli());
+        let large = claims.iter().filter(|claim| claim.gpu_milli >= shortfall);
+        ways.extend(large.filter_map(|claim| clear(&book, shape, [*claim])));
+        ways.dedup_by_key(|way| way.iter().map(|claim| claim.pod).collect::<Vec<_>>());
+        self.best_way(id, ways).or_else(|| {
+            // The cheapest were more than their queues may lose: go by what they may.
+            let before = self.victims.taken.len();
+            let mut smallest = claims.clone();
+            smallest.retain(|claim| self.victims.may_lose_alone(claim));
+            let by_loss = clear(&book, shape, smallest.iter().copied())?;
+            smallest.retain(|claim| self.victims.take(&[claim]));
+            self.victims.spare_from(before);
+            self.best_way(id, [by_loss].into_iter().chain(clear(&book, shape, smallest)).collect())
+        })
+    }
+
+    fn best_way(&mut self, node: NodeId, ways: Vec<Vec<&'v Running>>) -> Option<Offer<'v>> {
+        let offers = ways.into_iter().filter(|way| !way.is_empty()).filter_map(|claims| {
+            let (poorest, loss) = self.victims.weigh(&claims)?;
+            Some(Offer { rank: (loss.ground, Reverse(poorest), loss), node, claims })
+        });
+        offers.min_by_key(|offer| offer.rank)
+    }
+}
