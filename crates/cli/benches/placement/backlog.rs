@@ -12,6 +12,8 @@ use crate::{Finding, Trace};
 
 const PODS: usize = 100_000;
 const QUEUES: usize = 1000;
+/// A little under the pace of queue-binding.
+const REASONS_A_SECOND: u64 = 200;
 const QUIET_FOR: Duration = Duration::from_secs(10);
 const SETTLES_WITHIN: Duration = Duration::from_secs(300);
 const RUNS_SO_FAR: &str =
@@ -85,6 +87,9 @@ fn drain(trace: &Trace, shapes: &[Value], queues: usize) -> Run {
         std::thread::sleep(QUIET_FOR);
     }
     cluster.until_decided();
+    // After the last change, each lane's reason is brought up to date once.
+    let lanes = cluster.count("SELECT count(*) FROM waits") as u64;
+    std::thread::sleep(Duration::from_secs(lanes / REASONS_A_SECOND));
     // The first fill, less its last hundredth: those go into holes, found as the rest is refused.
     let filled = "SELECT (extract(epoch FROM placed_at) * 1e6)::bigint AS at FROM (
                       SELECT placed_at, eviction FROM claims UNION ALL SELECT placed_at, eviction FROM claim_history

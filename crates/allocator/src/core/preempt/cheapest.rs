@@ -30,7 +30,7 @@ impl<'v> Hunt<'v> {
     pub(super) fn member_by_member(&mut self, domain: &[&'v NodeState]) -> bool {
         let shapes = self.members.1.clone();
         by_shape(&shapes).into_iter().all(|alike| {
-            self.barren.clear();
+            self.weighed.clear();
             let (accepted, mut roomy, mut leads) = self.survey(domain, alike.shape);
             alike.members.into_iter().all(|member| {
                 loop {
@@ -118,14 +118,18 @@ impl<'v> Hunt<'v> {
         shape: &Shape,
     ) -> Option<Offer<'v>> {
         loop {
-            let Reverse((_, node)) = nodes.pop()?;
-            if self.barren.contains(&node) {
-                continue;
+            let Reverse((bound, node)) = nodes.pop()?;
+            match self.weighed.get(&node) {
+                Some(None) => continue,
+                Some(Some(loss)) if *loss > bound => {
+                    nodes.push(Reverse((*loss, node)));
+                    continue;
+                }
+                _ => {}
             }
-            let Some(offer) = self.offer_on(node, shape) else {
-                self.barren.insert(node);
-                continue;
-            };
+            let offer = self.offer_on(node, shape);
+            self.weighed.insert(node, offer.as_ref().map(|offer| offer.rank.2));
+            let Some(offer) = offer else { continue };
             let entry = Reverse((offer.rank.2, offer.node));
             nodes.push(entry);
             if nodes.peek() == Some(&entry) {

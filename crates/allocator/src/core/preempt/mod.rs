@@ -93,8 +93,8 @@ struct Hunt<'v> {
     books: HashMap<NodeId, NodeBook>,
     /// By position in `members`.
     places: Places,
-    /// Where no victims make room for the shape in hand.
-    barren: HashSet<NodeId>,
+    /// What room for the shape in hand last cost on a node, if any victims made it.
+    weighed: HashMap<NodeId, Option<Loss>>,
     had_candidates: bool,
     effort: usize,
 }
@@ -109,7 +109,7 @@ impl<'v> Hunt<'v> {
             members,
             books,
             places,
-            barren: HashSet::default(),
+            weighed: HashMap::default(),
             had_candidates: false,
             effort: 0,
         }
