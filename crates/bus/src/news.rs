@@ -7,7 +7,7 @@ use berth_runtime::Shutdown;
 use futures_util::{FutureExt, Stream, StreamExt};
 use prost::Message;
 
-use crate::subjects::{HEARTBEAT, NEWS};
+use crate::subjects::{HEARTBEAT, NEWS, PRINTED};
 use crate::{Bus, Topic, pb};
 
 pub const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
@@ -57,6 +57,22 @@ impl Bus {
 
     pub async fn listen(&self, topics: &'static [Topic]) -> Result<NewsListener, SubscribeError> {
         Ok(NewsListener { subscriber: self.client.subscribe(NEWS).await?, topics })
+    }
+
+    pub async fn announce_output(&self, pod: uuid::Uuid) {
+        self.broadcast(PRINTED, pb::Printed { pod: pod.into() }).await;
+    }
+
+    /// The pods that have printed more.
+    pub async fn printers(&self) -> Result<impl Stream<Item = uuid::Uuid> + use<>, SubscribeError> {
+        let pod = |message: async_nats::Message| {
+            uuid::Uuid::from_slice(&pb::Printed::decode(message.payload).ok()?.pod).ok()
+        };
+        Ok(self
+            .client
+            .subscribe(PRINTED)
+            .await?
+            .filter_map(move |message| std::future::ready(pod(message))))
     }
 
     /// The server sees this process's subscriptions before its first beat, so a beat means ready.

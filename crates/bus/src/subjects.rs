@@ -5,6 +5,7 @@ use prost::Message;
 use crate::pb;
 
 pub const NEWS: &str = "berth.v1.news";
+pub const PRINTED: &str = "berth.v1.printed";
 pub const HEARTBEAT: &str = "berth.v1.heartbeat";
 /// Marks a reply whose payload is a `Failure`.
 pub const FAILURE_HEADER: &str = "Berth-Failure";
@@ -28,7 +29,7 @@ macro_rules! calls {
     ($($service:literal { $($request:ident -> $reply:ident,)* })*) => {
         /// Every subject, with the message that answers it if it is a request.
         pub const SUBJECTS: &[(&str, &str)] =
-            &[(NEWS, ""), (HEARTBEAT, ""), $($((pb::$request::SUBJECT, stringify!($reply)),)*)*];
+            &[(NEWS, ""), (PRINTED, ""), (HEARTBEAT, ""), $($((pb::$request::SUBJECT, stringify!($reply)),)*)*];
     $($(
         impl Call for pb::$request {
             const SUBJECT: &'static str = concat!("berth.v1.", $service, ".", stringify!($request));
@@ -44,6 +45,9 @@ calls! {
     "device-registry" {
         TakeInventory -> Prepared,
         PublishNodes -> Published,
+        ReportNode -> ReportTaken,
+        RenewLeases -> LeasesRenewed,
+        MaintainNode -> NodeMaintained,
     }
     "pod-assignment" {
         AssignPods -> Prepared,

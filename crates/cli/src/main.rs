@@ -11,8 +11,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    apply, audit, bundled, config, delete, describe, explain, get, health, login, queue, serve,
-    simulate, status, token, usage, wait,
+    apply, audit, bundled, config, delete, describe, device_stub, explain, get, health, join,
+    login, logs, nodes, queue, run, serve, simulate, status, token, top, usage, wait,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -22,6 +22,7 @@ use crate::commands::{
     version,
     after_help = "Examples:
   berth up --detach                    Start everything on this machine
+  berth run --gpus 0.5 -- python x.py  Queue a command, and see its output
   berth example | berth apply -f -     Add nodes, queues and pods
   berth get pods -A -o wide            See where they went, and why any wait
   berth example | berth simulate -f -  Try the same with no servers"
@@ -36,6 +37,9 @@ enum Command {
     Up(up::Up),
     Down(up::Down),
     Serve(serve::Serve),
+    Run(Box<run::Run>),
+    Logs(logs::Logs),
+    Top(top::Top),
     Apply(apply::Apply),
     Delete(delete::Delete),
     Get(get::Get),
@@ -44,6 +48,15 @@ enum Command {
     Wait(wait::Wait),
     #[command(subcommand)]
     Queue(queue::Queue),
+    Join(join::Join),
+    /// Let a node take no new pods
+    #[command(after_help = "Examples:\n  berth cordon gpu-1")]
+    Cordon(nodes::Named),
+    /// Let a node take pods again
+    #[command(after_help = "Examples:\n  berth uncordon gpu-1")]
+    Uncordon(nodes::Named),
+    Drain(nodes::Drain),
+    DeviceStub(device_stub::DeviceStub),
     Usage(usage::Usage),
     Status(status::Status),
     Audit(audit::Audit),
@@ -63,6 +76,12 @@ enum Command {
     Completions {
         shell: clap_complete::Shell,
     },
+    #[command(name = berth_agent::SUPERVISE_COMMAND, hide = true)]
+    SupervisePod {
+        dir: std::path::PathBuf,
+    },
+    #[command(name = berth_agent::ENTER_COMMAND, hide = true)]
+    EnterPod,
 }
 
 fn main() -> ExitCode {
@@ -70,6 +89,19 @@ fn main() -> ExitCode {
         Command::Up(command) => command.run(),
         Command::Down(command) => command.run(),
         Command::Serve(command) => command.run(),
+        Command::Run(command) => match command.run() {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
+        Command::Logs(command) => command.run(),
+        Command::Top(command) => command.run(),
+        Command::Join(command) => command.run(),
+        Command::Cordon(nodes) => nodes.change("cordon"),
+        Command::Uncordon(nodes) => nodes.change("uncordon"),
+        Command::Drain(command) => command.run(),
+        Command::DeviceStub(command) => command.run(),
+        Command::SupervisePod { dir } => berth_agent::supervise(dir),
+        Command::EnterPod => return berth_agent::enter(),
         Command::Apply(command) => command.run(),
         Command::Delete(command) => command.run(),
         Command::Get(command) => command.run(),

@@ -26,9 +26,9 @@ pub fn print(text: impl Display) -> anyhow::Result<()> {
 }
 
 /// For output that goes on. False once nobody reads it.
-pub fn print_now(text: &str) -> anyhow::Result<bool> {
+pub fn print_now(text: impl AsRef<[u8]>) -> anyhow::Result<bool> {
     let mut is_read = false;
-    emit(|out| out.write_all(text.as_bytes()).and_then(|()| out.flush()).map(|()| is_read = true))?;
+    emit(|out| out.write_all(text.as_ref()).and_then(|()| out.flush()).map(|()| is_read = true))?;
     Ok(is_read)
 }
 

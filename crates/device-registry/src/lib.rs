@@ -1,7 +1,9 @@
-//! Keeps the inventory of nodes and their devices. Any number of replicas may run.
+//! Keeps the inventory of nodes and their devices, and the agents' leases and checkpoints. Any number of replicas may run.
 //!
 //! Every node passes through here to be turned into named cards. A call that holds only nodes is
 //! published here too, so the cluster can grow, shrink and be cordoned while queue-binding is away.
+
+mod agents;
 
 use berth_bus::{Bus, Failure, Server, Topic, pb, uuid_from};
 use berth_ledger::Ledger;
@@ -13,7 +15,11 @@ use tokio::task::JoinSet;
 pub async fn start(ledger: Ledger, bus: Bus, shutdown: &Shutdown) -> anyhow::Result<JoinSet<()>> {
     let mut server = Server::new(&bus, shutdown);
     server.serve(ledger.clone(), take_inventory).await?;
-    server.serve((ledger, bus), publish).await?;
+    let both = (ledger, bus);
+    server.serve(both.clone(), publish).await?;
+    server.serve(both.clone(), agents::take_report).await?;
+    server.serve(both.clone(), agents::renew_leases).await?;
+    server.serve(both, agents::maintain).await?;
     Ok(server.tasks)
 }
 

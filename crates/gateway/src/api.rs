@@ -14,6 +14,7 @@ pub const TOKENS: &str = "/v1/tokens";
 pub const EXPLAIN: &str = "/v1/explain";
 pub const USAGE: &str = "/v1/usage";
 pub const SNAPSHOT: &str = "/v1/snapshot";
+pub const TOP: &str = "/v1/top";
 pub const WHOAMI: &str = "/v1/whoami";
 /// A UUID. A repeat of a call with the same one is answered, not run again.
 pub const CALL_ID_HEADER: &str = "idempotency-key";
@@ -222,6 +223,91 @@ pub enum EventKind {
     Synced,
     /// The stream ends, and `object` is a Problem.
     Error,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum NodeAction {
+    Cordon,
+    Uncordon,
+    Drain,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Maintained {
+    /// How many are still on the node.
+    pub pods: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct NodeTop {
+    pub node: String,
+    #[schema(value_type = Object)]
+    pub usage: berth_model::NodeUse,
+}
+
+/// One line of a pod's stream.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum LogEvent {
+    Waiting {
+        #[schema(value_type = String)]
+        uid: uuid::Uuid,
+        /// Null until it has been looked at.
+        message: Option<String>,
+    },
+    Placed {
+        #[schema(value_type = String)]
+        uid: uuid::Uuid,
+        node: String,
+        attempt: i32,
+    },
+    Notice {
+        message: String,
+    },
+    #[serde(rename_all = "camelCase")]
+    Output {
+        container: String,
+        is_stderr: bool,
+        /// Base64.
+        data: String,
+        #[schema(value_type = String)]
+        cursor: Cursor,
+    },
+    /// All so far has been sent. It also keeps a quiet stream alive.
+    Synced,
+    /// The stream ends with this, or with `deleted`.
+    #[serde(rename_all = "camelCase")]
+    Ended {
+        exit_code: i32,
+        message: Option<String>,
+    },
+    Deleted,
+}
+
+/// A place in a pod's output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Cursor {
+    pub attempt: i32,
+    pub offset: i64,
+}
+
+impl From<Cursor> for String {
+    fn from(Cursor { attempt, offset }: Cursor) -> Self {
+        format!("{attempt}.{offset}")
+    }
+}
+
+impl TryFrom<String> for Cursor {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let parsed = |(attempt, offset): (&str, &str)| {
+            Some(Self { attempt: attempt.parse().ok()?, offset: offset.parse().ok()? })
+        };
+        text.split_once('.').and_then(parsed).ok_or("is not a cursor")
+    }
 }
 
 /// What tells a listed object from the others, and from a later one of its name.

@@ -9,13 +9,14 @@ use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use berth_ledger::{Ledger, Token};
-use berth_model::{Caller, HashSet, TokenRole};
+use berth_model::{Caller, HashMap, TokenRole};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use sha2::{Digest, Sha256};
 
 use crate::Shared;
 use crate::error::ApiError;
 
+pub const AGENT_ROUTES: &str = "/v1/agents/";
 /// Past this many, the senders that have gone quiet are forgotten.
 const SENDERS_KEPT: usize = 10_000;
 
@@ -78,6 +79,8 @@ type Fingerprint = [u8; 32];
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Sender {
     Token(Fingerprint),
+    /// Any number of agents may share an administrator's token.
+    Agent(Fingerprint, String),
     /// Tokens that have not worked yet share their address's allowance.
     Address(IpAddr),
 }
@@ -86,7 +89,8 @@ enum Sender {
 pub struct Rates {
     per_second: NonZeroU32,
     limiter: DefaultKeyedRateLimiter<Sender>,
-    known: Mutex<HashSet<Fingerprint>>,
+    /// With whether each is an administrator's.
+    known: Mutex<HashMap<Fingerprint, bool>>,
 }
 
 impl Rates {
@@ -98,18 +102,19 @@ impl Rates {
         }
     }
 
-    fn known(&self) -> std::sync::MutexGuard<'_, HashSet<Fingerprint>> {
+    fn known(&self) -> std::sync::MutexGuard<'_, HashMap<Fingerprint, bool>> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn admit(&self, token: Fingerprint, address: IpAddr) -> Result<(), ApiError> {
+    fn admit(&self, token: Fingerprint, address: IpAddr, path: &str) -> Result<(), ApiError> {
         if self.limiter.len() > SENDERS_KEPT {
             self.limiter.retain_recent();
         }
-        let sender = if self.known().contains(&token) {
-            Sender::Token(token)
-        } else {
-            Sender::Address(address)
+        let node = path.strip_prefix(AGENT_ROUTES).and_then(|rest| rest.split('/').next());
+        let sender = match (self.known().get(&token), node) {
+            (Some(true), Some(node)) => Sender::Agent(token, node.to_owned()),
+            (Some(_), _) => Sender::Token(token),
+            (None, _) => Sender::Address(address),
         };
         self.limiter.check_key(&sender).map_err(|_| {
             ApiError::too_many(format!(
@@ -136,9 +141,9 @@ pub async fn require_token(
         })?;
     let secret: Arc<str> = secret.trim().into();
     let fingerprint = Sha256::digest(&*secret).into();
-    gateway.rates.admit(fingerprint, peer.ip())?;
+    gateway.rates.admit(fingerprint, peer.ip(), request.uri().path())?;
     let token = valid_token(&gateway.ledger, &secret).await?;
-    gateway.rates.known().insert(fingerprint);
+    gateway.rates.known().insert(fingerprint, token.caller.is_administrator());
     berth_runtime::trace::Span::current().set("user.name", token.caller.name.clone());
     request.extensions_mut().insert(Session { token: Arc::new(token), secret });
     Ok(next.run(request).await)

@@ -38,7 +38,7 @@ impl ApiError {
         Self::new(StatusCode::TOO_MANY_REQUESTS, message)
     }
 
-    fn of_code(code: Code, message: impl ToString) -> Self {
+    pub fn of_code(code: Code, message: impl ToString) -> Self {
         let status = match code {
             Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
             Code::Invalid | Code::NoLabel => StatusCode::BAD_REQUEST,

@@ -3,14 +3,18 @@
 //!
 //! Reads go straight to Postgres, so a command sees whatever an earlier one was told is done.
 
+mod agents;
 pub mod api;
 mod auth;
 mod call;
 mod error;
 mod foresight;
+mod hub;
 mod lines;
 mod listen;
 mod lists;
+mod logs;
+mod nodes;
 mod observe;
 mod overview;
 mod permission;
@@ -24,13 +28,15 @@ mod writes;
 
 use std::sync::Arc;
 
-use berth_bus::Bus;
+use berth_bus::{Bus, Topic};
 use berth_ledger::Ledger;
 use berth_runtime::{Settings, Shutdown};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
+use crate::agents::Agents;
 use crate::auth::Rates;
+use crate::hub::Hub;
 use crate::roster::Roster;
 use crate::watch::Watchers;
 
@@ -44,6 +50,8 @@ struct Gateway {
     /// The allocators', which forecasts take to be this gateway's too.
     options: berth_simulator::Options,
     watchers: Watchers,
+    hub: Arc<Hub>,
+    agents: Agents,
     enforce_rules: bool,
     shutdown: Shutdown,
 }
@@ -68,7 +76,15 @@ pub async fn start(
     let mut tasks = JoinSet::new();
     let roster = Arc::new(Roster::default());
     tasks.spawn(roster.clone().follow(bus.heartbeats().await?, shutdown.clone()));
-    let gateway = Gateway {
+    let hub = Arc::new(Hub::default());
+    let news = bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await?;
+    let followers = (
+        hub.clone().follow_journal(ledger.clone(), news),
+        hub.clone().follow_output(bus.printers().await?),
+    );
+    let gateway = Arc::new(Gateway {
+        hub,
+        agents: Agents::new(settings),
         ledger,
         bus,
         roster,
@@ -79,7 +95,12 @@ pub async fn start(
         watchers: Watchers::default(),
         enforce_rules: settings.enforce_rules,
         shutdown: shutdown.clone(),
-    };
-    listen::start(settings, &routes::router(Arc::new(gateway)), shutdown, &mut tasks).await?;
+    });
+    listen::start(settings, &routes::router(gateway.clone()), shutdown, &mut tasks).await?;
+    let (chores, shutdown) = (
+        async { tokio::join!(followers.0, followers.1, agents::keep_leases(gateway)) },
+        shutdown.clone(),
+    );
+    tasks.spawn(async move { _ = shutdown.run_until_cancelled(chores).await });
     Ok(tasks)
 }

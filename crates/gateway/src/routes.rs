@@ -13,7 +13,10 @@ use utoipa_axum::routes;
 
 use crate::api::{Problem, Resource};
 use crate::error::{ApiError, as_problem};
-use crate::{Gateway, auth, foresight, lists, observe, overview, tokens, usage, watch, writes};
+use crate::{
+    Gateway, agents, auth, foresight, lists, logs, nodes, observe, overview, tokens, usage, watch,
+    writes,
+};
 
 /// For bodies that are read whole. `apply` and `delete` stream theirs, under limits of their own.
 const BODY_BYTES_MAX: usize = 64 << 10;
@@ -26,6 +29,11 @@ const BODY_BYTES_MAX: usize = 64 << 10;
 struct Document;
 
 pub fn router(gateway: Arc<Gateway>) -> Router {
+    let for_agents = OpenApiRouter::new()
+        .routes(routes!(agents::orders))
+        .routes(routes!(agents::report))
+        .routes(routes!(agents::output))
+        .layer(DefaultBodyLimit::max(berth_model::limits::REPORT_BYTES));
     let mut guarded = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(writes::apply))
         .routes(routes!(writes::delete))
@@ -41,6 +49,11 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(tokens::list, tokens::create))
         .routes(routes!(tokens::revoke))
         .routes(routes!(tokens::whoami))
+        .routes(routes!(logs::logs))
+        .routes(routes!(logs::interrupt))
+        .routes(routes!(nodes::maintain))
+        .routes(routes!(nodes::top))
+        .merge(for_agents)
         .fallback(async || ApiError::not_found("there is no such route"))
         .layer(middleware::from_fn_with_state(gateway.clone(), auth::require_token));
     describe_tokens_and_errors(guarded.get_openapi_mut());

@@ -35,13 +35,15 @@ const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(15);
 pub struct Watchers(Mutex<HashMap<String, Arc<Semaphore>>>);
 
 impl Watchers {
-    fn admit(&self, token: &str) -> Result<OwnedSemaphorePermit, ApiError> {
+    pub fn admit(&self, token: &str) -> Result<OwnedSemaphorePermit, ApiError> {
         let mut tokens = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let left = tokens
             .entry(token.to_owned())
             .or_insert_with(|| Arc::new(Semaphore::new(WATCHES_PER_TOKEN)));
         left.clone().try_acquire_owned().map_err(|_| {
-            ApiError::too_many(format!("a token may have {WATCHES_PER_TOKEN} watches at once"))
+            ApiError::too_many(format!(
+                "a token may have {WATCHES_PER_TOKEN} watches and streams of output at once"
+            ))
         })
     }
 }

@@ -56,7 +56,7 @@ impl Ledger {
 async fn check_strays(connection: &mut PgConnection, fix: bool, audit: &mut Audit) -> Result<()> {
     let strays: Vec<(uuid::Uuid, String)> = sqlx::query_as(
         "SELECT pod, problem FROM (
-             SELECT pod, CASE WHEN p.uid IS NULL OR outcome IS NOT NULL THEN 'its pod has finished or gone'
+             SELECT pod, CASE WHEN (p.uid IS NULL AND state <> 'deleted') OR outcome IS NOT NULL THEN 'its pod has finished or gone'
                               WHEN n.id IS NULL THEN 'its node is gone'
                               WHEN q.name IS NULL THEN 'its queue has no book'
                               WHEN EXISTS (SELECT FROM jsonb_array_elements(cards) AS card WHERE NOT EXISTS (
@@ -73,7 +73,7 @@ async fn check_strays(connection: &mut PgConnection, fix: bool, audit: &mut Audi
         .differences
         .extend(strays.iter().map(|(pod, problem)| format!("claim of pod {pod}: {problem}")));
     if fix {
-        let delete = sqlx::query("DELETE FROM claims WHERE pod = ANY ($1)")
+        let delete = sqlx::query("WITH booked AS (DELETE FROM device_bookings WHERE pod = ANY ($1)) DELETE FROM claims WHERE pod = ANY ($1)")
             .bind(crate::books::column(&strays, |(pod, _)| *pod));
         delete.execute(connection).await.step("removing stray claims")?;
     }

@@ -13,9 +13,10 @@ pub async fn read_nodes(
     connection: &mut PgConnection,
     ids: Option<&[i64]>,
 ) -> Result<Vec<(NodeId, String, NodeBook)>> {
-    type Row = (i64, String, i64, String, String, String, Vec<(String, i64, bool, i64, i64, i64)>);
+    type CardRow = (String, i64, bool, i64, i64, i64);
+    type Row = (i64, String, i64, String, Option<String>, String, String, Vec<CardRow>);
     let rows: Vec<Row> = sqlx::query_as(
-        "SELECT id, name, generation, model, capacity::text, used::text, ARRAY(
+        "SELECT id, name, generation, model, wiring, capacity::text, used::text, ARRAY(
              SELECT (d.id, memory_mib, present, used_milli, used_memory_mib, used_whole)
              FROM devices d WHERE d.node = n.id ORDER BY slot
          )
@@ -31,7 +32,7 @@ pub async fn read_nodes(
         present,
         used: CardUse { milli, memory_mib, whole },
     };
-    let book = |(id, name, generation, model, capacity, used, cards): Row| {
+    let book = |(id, name, generation, model, wiring, capacity, used, cards): Row| {
         let cards = cards.into_iter().map(card).collect();
         Ok((
             NodeId(id),
@@ -42,6 +43,7 @@ pub async fn read_nodes(
                 used: from_json(&used)?,
                 cards,
                 model: model.into(),
+                wiring: wiring.as_deref().map(from_json).transpose()?,
             },
         ))
     };
@@ -185,8 +187,9 @@ impl Locked {
              ), nodes AS (
                  UPDATE node_books n
                  SET generation = new.generation, capacity = coalesce(new.capacity::jsonb, n.capacity), used = new.used::jsonb,
-                     model = new.model
-                 FROM unnest($4::bigint[], $5::bigint[], $6::text[], $7::text[], $17::text[]) AS new (id, generation, capacity, used, model)
+                     model = new.model, wiring = coalesce(new.wiring, n.wiring)
+                 FROM unnest($4::bigint[], $5::bigint[], $6::text[], $7::text[], $17::text[], $18::text[])
+                   AS new (id, generation, capacity, used, model, wiring)
                  WHERE n.id = new.id
              )
              INSERT INTO devices (node, slot, id, memory_mib, present, used_milli, used_memory_mib, used_whole)
@@ -212,6 +215,7 @@ impl Locked {
         .bind(column(&cards, |(.., card)| card.used.whole))
         .bind(column(&queues, |(_, book)| book.parent.as_deref()))
         .bind(column(&nodes, |(_, book)| &*book.model))
+        .bind(column(&nodes, |(id, book)| book.wiring.as_ref().filter(|_| book.wiring != self.before.nodes[*id].wiring).map(to_json)))
         .execute(connection)
         .await
         .map(drop)

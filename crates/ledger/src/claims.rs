@@ -21,17 +21,18 @@ pub struct NewClaim<'a> {
     pub queue: &'a str,
     pub placement: &'a Placement,
     pub terms: Terms,
+    pub has_agent: bool,
 }
 
 pub async fn insert(connection: &mut PgConnection, claims: &[NewClaim<'_>]) -> Result<()> {
     for claims in claims.chunks(ROWS_AT_ONCE) {
         sqlx::query(
-            "INSERT INTO claims (pod, attempt, node, queue, resources, cards, gpu_micros, grants, model, terms, ends_at)
-             SELECT pod, attempt, node, queue, resources::jsonb, cards::jsonb, gpu_micros, grants, model, terms,
+            "INSERT INTO claims (pod, attempt, node, queue, resources, cards, gpu_micros, grants, model, terms, has_agent, ends_at)
+             SELECT pod, attempt, node, queue, resources::jsonb, cards::jsonb, gpu_micros, grants, model, terms, has_agent,
                     now() + duration_ms * interval '1 ms'
              FROM unnest($1::uuid[], $2::int[], $3::bigint[], $4::text[], $5::text[], $6::text[], $7::bigint[], $8::text[],
-                         $9::bigint[], $10::text[], $11::text[])
-               AS new (pod, attempt, node, queue, resources, cards, gpu_micros, grants, duration_ms, model, terms)",
+                         $9::bigint[], $10::text[], $11::text[], $12::bool[])
+               AS new (pod, attempt, node, queue, resources, cards, gpu_micros, grants, duration_ms, model, terms, has_agent)",
         )
         .bind(column(claims, |claim| claim.pod))
         .bind(column(claims, |claim| claim.attempt))
@@ -44,6 +45,7 @@ pub async fn insert(connection: &mut PgConnection, claims: &[NewClaim<'_>]) -> R
         .bind(column(claims, |claim| claim.duration_ms))
         .bind(column(claims, |claim| &*claim.placement.model))
         .bind(column(claims, |claim| to_json(&claim.terms)))
+        .bind(column(claims, |claim| claim.has_agent))
         .execute(&mut *connection)
         .await
         .step("recording claims")?;
@@ -85,8 +87,10 @@ pub async fn retire(connection: &mut PgConnection, pods: &[Uuid]) -> Result<Vec<
     sqlx::query_as(
         "WITH gone AS (DELETE FROM claims WHERE pod = ANY ($1) RETURNING *), kept AS (
              INSERT INTO claim_history (pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at, model, eviction)
-             SELECT pod, gone.attempt, p.namespace, gone.queue, n.name, resources, gpu_micros, placed_at, gone.model, eviction
-             FROM gone JOIN pods p ON p.uid = gone.pod JOIN node_books n ON n.id = gone.node
+             SELECT pod, gone.attempt, coalesce(p.namespace, deleted_in), gone.queue, n.name, resources, gpu_micros, placed_at, gone.model, eviction
+             FROM gone LEFT JOIN pods p ON p.uid = gone.pod JOIN node_books n ON n.id = gone.node
+         ), devices AS (
+             DELETE FROM device_bookings WHERE pod = ANY (ARRAY(SELECT pod FROM gone WHERE has_agent))
          )
          SELECT pod, queue, node, resources::text, cards::text, gpu_micros, model, eviction IS NOT NULL AS was_evicted FROM gone",
     )

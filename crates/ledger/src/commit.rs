@@ -145,7 +145,16 @@ impl<'p> Check<'p> {
             let WaitingPod { uid, attempt, duration_ms, waited_seconds, .. } = pod;
             let (queue, terms) = (&group.queue, group.terms_of(member));
             self.evictable.insert(uid);
-            self.claims.push(NewClaim { pod: uid, attempt, duration_ms, queue, placement, terms });
+            let has_agent = self.locked.books.nodes[&placement.node].has_agent();
+            self.claims.push(NewClaim {
+                pod: uid,
+                attempt,
+                duration_ms,
+                queue,
+                placement,
+                terms,
+                has_agent,
+            });
             self.started.push(Started {
                 position: (at, nth),
                 waited_seconds,
@@ -169,14 +178,13 @@ async fn evict_and_hold(
         victims.extend(group.evictions.iter().map(|eviction| (eviction, taker)));
     }
     if !victims.is_empty() {
-        evictions::evict(connection, &victims).await?;
+        evictions::evict(connection, &victims, entry).await?;
     }
     let (ids, made): (Vec<PodUid>, Vec<&Hold>) =
         (holds.keys().copied().collect(), holds.into_values().flatten().collect());
     let gone = holds::write(connection, &ids, &made).await?;
     holds::raise_edition(connection).await?;
 
-    entry.pods.extend(victims.iter().map(|(eviction, _)| eviction.pod.0));
     entry.pods.extend(gone.iter().chain(made).flat_map(|hold| &hold.members).map(|(uid, _)| uid.0));
     entry.touched.eased_nodes.extend(gone.iter().flat_map(Hold::placements).map(|at| at.node));
     entry.touched.holds.extend(ids);

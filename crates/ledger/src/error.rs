@@ -27,6 +27,10 @@ pub enum Error {
     Raced,
     #[error("another queue-binding now leads")]
     Deposed,
+    #[error("the node has not joined, or has been deleted")]
+    NotJoined,
+    #[error("{0}")]
+    OtherAgent(&'static str),
     /// Raised inside a write to roll it back, and turned into its answer.
     #[error(transparent)]
     Refused(#[from] berth_model::Refusal),
@@ -68,8 +72,8 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let message = berth_runtime::describe(&error);
         let code = match error {
-            Error::Deposed => Code::Deposed,
-            Error::StageLost => Code::NotFound,
+            Error::Deposed | Error::OtherAgent(_) => Code::Deposed,
+            Error::StageLost | Error::NotJoined => Code::NotFound,
             Error::Refused(_) => Code::Invalid,
             _ if error.is_contention() => Code::Busy,
             _ if error.is_outage() => Code::Unavailable,

@@ -11,7 +11,8 @@ impl Ledger {
         let (at, id) = filter.after.clone().map(|key| (key.0, key.1)).unzip();
         let query = sqlx::query(concat!(
             "WITH chosen AS (
-                 SELECT uid, namespace, name, created_at, requeued_at, submitted_by, lane, attempt, outcome, finished_at FROM pods
+                 SELECT uid, namespace, name, created_at, requeued_at, submitted_by, lane, attempt, outcome, finished_at,
+                        replace(last_status, '\\u0000', ' ')::jsonb AS status FROM pods
                  WHERE ($1::text[] IS NULL OR namespace = ANY ($1)) AND ($2::text IS NULL OR name = $2)
              ), runs AS (
                  SELECT uid, c.attempt, n.name AS node, placed_at, eviction, NULL AS ended_at
@@ -33,7 +34,8 @@ impl Ledger {
                      FROM runs WHERE eviction IS NOT NULL
                  UNION ALL SELECT uid, runs.attempt, 5, ended_at, 'Requeued', 'left node ' || node || ', and starts afresh'
                      FROM runs JOIN chosen USING (uid) WHERE runs.attempt < chosen.attempt
-                 UNION ALL SELECT uid, attempt, 6, finished_at, outcome, 'ended' FROM chosen WHERE outcome IS NOT NULL
+                 UNION ALL SELECT uid, attempt, 6, finished_at, outcome,
+                     concat('ended', ' with exit code ' || (status->>'exitCode'), ': ' || (status#>>'{trouble,1}')) FROM chosen WHERE outcome IS NOT NULL
              ), keyed AS (
                  SELECT namespace, name, reason, message, ", rfc3339!("at"), r#" AS time,
                         to_char(at AT TIME ZONE 'UTC', 'YYYYMMDDHH24MISSUS') COLLATE "C" AS key_a,

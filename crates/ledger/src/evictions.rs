@@ -1,12 +1,15 @@
 //! Evicting pods, and sending them back to their queues once their grace periods end.
 
-use berth_model::{BindingKey, Eviction, HashSet, PodUid};
+use berth_model::{
+    BindingKey, Eviction, EvictionCause, HashSet, NodeId, PodUid, Terms, limits, tidy,
+};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
 use crate::Result;
 use crate::books::column;
-use crate::error::Step;
+use crate::error::{Step, from_json};
+use crate::journal::Entry;
 use crate::write::Write;
 
 /// Those of `pods`, which must be locked, that are placed and have not been evicted yet.
@@ -25,8 +28,9 @@ pub async fn evictable_among(
 pub async fn evict(
     connection: &mut PgConnection,
     evictions: &[(&Eviction, Option<PodUid>)],
+    entry: &mut Entry,
 ) -> Result<()> {
-    sqlx::query(
+    let nodes: Vec<i64> = sqlx::query_scalar(
         "WITH new AS (
              SELECT *, now() + grace * interval '1 ms' AS leaves
              FROM unnest($1::uuid[], $2::bigint[], $3::text[], $4::text[], $5::uuid[]) AS new (pod, grace, cause, message, taker)
@@ -36,34 +40,97 @@ pub async fn evict(
          UPDATE claims c
          SET state = 'releasing', leaves_at = leaves, ends_at = CASE WHEN ends_at <= leaves THEN ends_at END,
              eviction = jsonb_build_object('at', now(), 'cause', cause, 'message', message, 'namespace', t.namespace, 'name', t.name)
-         FROM new LEFT JOIN pods t ON t.uid = taker WHERE c.pod = new.pod",
+         FROM new LEFT JOIN pods t ON t.uid = taker WHERE c.pod = new.pod RETURNING c.node",
     )
     .bind(column(evictions, |(eviction, _)| eviction.pod.0))
     .bind(column(evictions, |(eviction, _)| eviction.grace as i64))
     .bind(column(evictions, |(eviction, _)| format!("{:?}", eviction.cause)))
     .bind(column(evictions, |(eviction, _)| eviction.message.as_str()))
     .bind(column(evictions, |(_, taker)| taker.map(|uid| uid.0)))
-    .execute(connection)
+    .fetch_all(connection)
     .await
-    .map(drop)
-    .step("evicting pods")
+    .step("evicting pods")?;
+    entry.pods.extend(evictions.iter().map(|(eviction, _)| eviction.pod.0));
+    entry.touched.evicting_nodes.extend(nodes.into_iter().map(NodeId));
+    entry.touched.claims = true;
+    Ok(())
 }
 
 impl Write<'_> {
-    /// Those of `uids` whose grace period is over start afresh.
-    pub async fn requeue_pods(&mut self, uids: &[Uuid]) -> Result<()> {
+    async fn lock_pods(&mut self, uids: &[Uuid]) -> Result<()> {
         let lock = sqlx::query("SELECT FROM pods WHERE uid = ANY ($1) ORDER BY uid FOR UPDATE");
-        lock.bind(uids).execute(&mut *self.connection).await.step("locking pods")?;
+        lock.bind(uids).execute(&mut *self.connection).await.map(drop).step("locking pods")
+    }
+
+    /// Those of `uids` whose grace period is over start afresh, unless an agent must say so.
+    pub async fn requeue_due_pods(&mut self, uids: &[Uuid]) -> Result<()> {
+        self.lock_pods(uids).await?;
         let due = sqlx::query_scalar(
-            "UPDATE pods SET attempt = pods.attempt + 1, requeued_at = now() FROM claims
-             WHERE uid = ANY ($1) AND pod = uid AND leaves_at <= now() AND ends_at IS NULL RETURNING uid",
+            "SELECT pod FROM claims WHERE pod = ANY ($1) AND leaves_at <= now() AND ends_at IS NULL AND NOT has_agent",
         );
-        let due: Vec<Uuid> =
-            due.bind(uids).fetch_all(&mut *self.connection).await.step("requeueing pods")?;
-        self.release(&due).await?;
-        self.entry.pending += due.len() as i64;
-        self.entry.pods.extend(due);
+        let due: Vec<Uuid> = due
+            .bind(uids)
+            .fetch_all(&mut *self.connection)
+            .await
+            .step("finding pods to requeue")?;
+        self.requeue(&due).await
+    }
+
+    /// Frees their room, and those that have not been deleted wait again. They must be locked.
+    pub async fn requeue(&mut self, uids: &[Uuid]) -> Result<()> {
+        let freed: Vec<Uuid> = self.release(uids).await?.into_keys().collect();
+        let waiting = sqlx::query(
+            "UPDATE pods SET attempt = attempt + 1, requeued_at = now() WHERE uid = ANY ($1)",
+        );
+        let waiting =
+            waiting.bind(&freed).execute(&mut *self.connection).await.step("requeueing pods")?;
+        self.entry.pending += waiting.rows_affected() as i64;
+        self.entry.pods.extend(freed);
         Ok(())
+    }
+
+    /// Evicts `pods`, and the rest of their gangs, for something that has befallen their node.
+    /// A pod that is already leaving is left as it is, and takes nobody with it.
+    pub async fn evict_with_gangs(
+        &mut self,
+        pods: &[Uuid],
+        cause: EvictionCause,
+        message: &str,
+    ) -> Result<()> {
+        if pods.is_empty() {
+            return Ok(());
+        }
+        let peers = sqlx::query_scalar(
+            "SELECT uid FROM pods WHERE outcome IS NULL AND (namespace, binding) IN (
+                 SELECT b.namespace, b.name FROM pods p JOIN claims c ON c.pod = p.uid
+                 JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
+                 WHERE p.uid = ANY ($1) AND c.state = 'placed' AND (b.spec::jsonb->>'min_member')::int > 1
+             )",
+        );
+        let mut all: Vec<Uuid> =
+            peers.bind(pods).fetch_all(&mut *self.connection).await.step("finding gangs")?;
+        all.extend(pods);
+        self.lock_pods(&all).await?;
+        let placed = sqlx::query_as(
+            "SELECT pod, terms FROM claims WHERE pod = ANY ($1) AND state = 'placed'",
+        );
+        let placed: Vec<(Uuid, String)> = placed
+            .bind(&all)
+            .fetch_all(&mut *self.connection)
+            .await
+            .step("looking for pods to evict")?;
+        let eviction = |(pod, terms): (Uuid, String)| {
+            let seconds = from_json::<Terms>(&terms)?.tenure.grace_seconds;
+            let whose = if pods.contains(&pod) { "" } else { "its gang starts afresh, since " };
+            Ok(Eviction {
+                pod: PodUid(pod),
+                grace: u64::from(seconds.unwrap_or(limits::DEFAULT_GRACE_SECONDS)) * 1000,
+                cause,
+                message: tidy(&format!("{whose}{message}")),
+            })
+        };
+        let evictions = placed.into_iter().map(eviction).collect::<Result<Vec<_>>>()?;
+        evict(self.connection, &column(&evictions, |own| (own, None)), &mut self.entry).await
     }
 
     /// These gangs have each lost a running member.

@@ -19,8 +19,8 @@ impl Ledger {
     /// How long until a pod reaches its duration or the end of its grace, by the database's clock.
     pub async fn next_completion(&self) -> Result<Option<Duration>> {
         let next = sqlx::query_scalar(
-            "SELECT extract(epoch FROM least((SELECT min(ends_at) FROM claims WHERE ends_at IS NOT NULL),
-                                             (SELECT min(leaves_at) FROM claims WHERE leaves_at IS NOT NULL)) - now())::float8",
+            "SELECT extract(epoch FROM least((SELECT min(ends_at) FROM claims WHERE ends_at IS NOT NULL AND NOT has_agent),
+                                             (SELECT min(leaves_at) FROM claims WHERE leaves_at IS NOT NULL AND NOT has_agent)) - now())::float8",
         );
         let seconds: Option<f64> =
             next.fetch_one(&self.pool).await.step("looking for pods that end")?;
@@ -31,8 +31,8 @@ impl Ledger {
     /// a bounded number at a time.
     pub async fn complete_due_pods(&self) -> Result<()> {
         let due = sqlx::query_as(
-            "(SELECT pod, true FROM claims WHERE ends_at <= now() ORDER BY ends_at LIMIT $1) UNION ALL
-             (SELECT pod, false FROM claims WHERE leaves_at <= now() AND ends_at IS NULL ORDER BY leaves_at LIMIT $1)",
+            "(SELECT pod, true FROM claims WHERE ends_at <= now() AND NOT has_agent ORDER BY ends_at LIMIT $1) UNION ALL
+             (SELECT pod, false FROM claims WHERE leaves_at <= now() AND ends_at IS NULL AND NOT has_agent ORDER BY leaves_at LIMIT $1)",
         );
         let due: Vec<(Uuid, bool)> = due
             .bind(ROWS_AT_ONCE as i64)
@@ -54,6 +54,7 @@ impl Ledger {
                   losses AS (DELETE FROM gang_losses l WHERE NOT EXISTS (
                       SELECT FROM objects WHERE kind = 'QueueBinding' AND namespace = l.namespace AND name = l.name
                   )),
+                  printed AS (DELETE FROM output WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)),
                   deeds AS (DELETE FROM changes WHERE at < now() - make_interval(secs => $4)),
                   answers AS (DELETE FROM calls WHERE at < now() - make_interval(secs => $2))
              DELETE FROM claim_history WHERE (gpu_micros = 0 AND ended_at < now() - make_interval(secs => $3))
@@ -89,7 +90,7 @@ impl Ledger {
         let mut write = Write::begin(&mut tx, References::Uses).await?;
         write.end_pods(pods, end).await?;
         if !evicted.is_empty() {
-            write.requeue_pods(&evicted).await?;
+            write.requeue_due_pods(&evicted).await?;
         }
         write.finish().await?;
         tx.commit().await.step("committing ended pods")

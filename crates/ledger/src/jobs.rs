@@ -33,6 +33,7 @@ impl<'a> Maker<'a> {
             job: Some((self.uid, index)),
             submitted_by: self.submitted_by,
             trace: self.trace.filter(|_| (index as usize) < limits::PODS_TRACED),
+            identity: None,
         })
     }
 }

@@ -25,6 +25,8 @@ pub struct Touched {
     pub nodes: BTreeSet<NodeId>,
     /// Those of `nodes` that may now take more.
     pub eased_nodes: BTreeSet<NodeId>,
+    /// Their books are as they were, but some pod on each has been told to stop, or interrupted.
+    pub evicting_nodes: BTreeSet<NodeId>,
     pub queues: BTreeSet<String>,
     pub eased_queues: BTreeSet<String>,
     pub bindings: BTreeSet<BindingKey>,
@@ -44,6 +46,7 @@ impl Touched {
         self.everything |= other.everything;
         self.nodes.extend(other.nodes);
         self.eased_nodes.extend(other.eased_nodes);
+        self.evicting_nodes.extend(other.evicting_nodes);
         self.queues.extend(other.queues);
         self.eased_queues.extend(other.eased_queues);
         self.bindings.extend(other.bindings);

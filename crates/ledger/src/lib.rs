@@ -28,6 +28,7 @@ macro_rules! queued_columns {
     };
 }
 
+mod agents;
 mod audit;
 mod books;
 mod census;
@@ -60,6 +61,7 @@ mod waits;
 mod watch;
 mod write;
 
+pub use agents::{Leases, NodeAction, OutputPiece, Stirred, Stirs};
 pub use audit::Audit;
 pub use census::{Backlog, Summary};
 pub use commit::{Committed, Started};

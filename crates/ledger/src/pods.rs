@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::{BindingKey, HashMap, Kind, Outcome, PodDraft, Terms};
+use berth_model::{BindingKey, HashMap, Kind, NodeId, Outcome, PodDraft, RunId, Terms, limits};
 use uuid::Uuid;
 
 use crate::Result;
@@ -22,6 +22,8 @@ pub struct NewPod<'a> {
     pub submitted_by: Option<&'a str>,
     /// A traceparent, if the pod is followed.
     pub trace: Option<&'a str>,
+    /// For a pod that already runs, and that the ledger has lost.
+    pub identity: Option<RunId>,
 }
 
 /// A Job's pods repeat its template, so statements are bounded by bytes as well as by rows.
@@ -41,7 +43,7 @@ impl Write<'_> {
     pub async fn insert_pods(&mut self, pods: &[NewPod<'_>]) -> Result<()> {
         let largest = pods.iter().map(|pod| pod.manifest.len()).max().unwrap_or(1);
         for pods in pods.chunks((BYTES_AT_ONCE / largest).clamp(1, ROWS_AT_ONCE)) {
-            let uids = column(pods, |_| Uuid::now_v7());
+            let uids = column(pods, |pod| pod.identity.map_or_else(Uuid::now_v7, |id| id.pod.0));
             self.insert_rows(&uids, pods).await?;
             self.note_facts(&uids, pods).await?;
             let finished = pods.iter().filter(|pod| pod.draft.outcome.is_some()).count();
@@ -95,7 +97,7 @@ impl Write<'_> {
         .step("storing pods")
     }
 
-    async fn note_facts(&mut self, uids: &[Uuid], pods: &[NewPod<'_>]) -> Result<()> {
+    pub async fn note_facts(&mut self, uids: &[Uuid], pods: &[NewPod<'_>]) -> Result<()> {
         let facts = uids.iter().zip(pods).filter(|(_, pod)| pod.draft.outcome.is_none());
         let facts: Vec<_> =
             facts.filter_map(|(uid, pod)| Some((*uid, pod, pod.draft.node.clone()?))).collect();
@@ -104,11 +106,12 @@ impl Write<'_> {
             .filter_map(|(_, pod, _)| Some((pod.namespace, pod.draft.binding()?)))
             .collect();
         let bindings = self.existing(Kind::QueueBinding, &bindings).await?;
-        for (uid, NewPod { namespace, draft, priority, .. }, node) in facts {
+        for (uid, NewPod { namespace, draft, priority, identity, .. }, node) in facts {
             let bound_to =
                 draft.binding().and_then(|name| bindings.get(namespace, name)?.queue.as_deref());
             self.facts.push(Fact {
                 pod: uid,
+                attempt: identity.map_or(0, |id| id.attempt),
                 node,
                 queue: bound_to.unwrap_or(draft.queue()).to_owned(),
                 shape: draft.shape.clone(),
@@ -158,8 +161,8 @@ impl Write<'_> {
 
     async fn finish_rows(&mut self, uids: &[Uuid], outcome: Outcome) -> Result<Released> {
         sqlx::query(
-            "UPDATE pods SET outcome = $2, finished_at = now(), (last_node, last_queue, last_grants) = (
-                 SELECT n.name, c.queue, c.grants FROM claims c JOIN node_books n ON n.id = c.node
+            "UPDATE pods SET outcome = $2, finished_at = now(), (last_node, last_queue, last_grants, last_status) = (
+                 SELECT n.name, c.queue, c.grants, c.status FROM claims c JOIN node_books n ON n.id = c.node
                  WHERE c.pod = pods.uid AND c.attempt = pods.attempt
              )
              WHERE uid = ANY ($1)",
@@ -172,8 +175,24 @@ impl Write<'_> {
         self.release(uids).await
     }
 
+    /// A pod that an agent runs is gone at once, but its room is freed only once it has stopped.
     async fn delete_rows(&mut self, uids: &[Uuid]) -> Result<Released> {
-        let placed = self.release(uids).await?;
+        let stopping = sqlx::query_as(
+            "UPDATE claims c SET state = 'deleted', deleted_in = p.namespace, ends_at = NULL, leaves_at = coalesce(
+                 leaves_at, now() + coalesce((terms::jsonb #>> '{tenure,grace_seconds}')::bigint, $2) * interval '1 s'
+             )
+             FROM pods p WHERE c.pod = ANY ($1) AND has_agent AND p.uid = c.pod RETURNING pod, node, eviction IS NOT NULL",
+        );
+        let stopping = stopping.bind(uids).bind(i64::from(limits::DEFAULT_GRACE_SECONDS));
+        let stopping: Vec<(Uuid, i64, bool)> =
+            stopping.fetch_all(&mut *self.connection).await.step("stopping pods")?;
+        self.entry.touched.evicting_nodes.extend(stopping.iter().map(|(_, node, _)| NodeId(*node)));
+        self.entry.touched.claims |= !stopping.is_empty();
+        let mut placed: Released =
+            stopping.into_iter().map(|(pod, _, was_evicted)| (pod, was_evicted)).collect();
+        let others: Vec<Uuid> =
+            uids.iter().copied().filter(|uid| !placed.contains_key(uid)).collect();
+        placed.extend(self.release(&others).await?);
         let delete = sqlx::query("DELETE FROM pods WHERE uid = ANY ($1)").bind(uids);
         delete.execute(&mut *self.connection).await.step("deleting pods")?;
         Ok(placed)

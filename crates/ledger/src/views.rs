@@ -2,8 +2,8 @@
 
 use berth_model::{
     Assignment, Binding, BindingKey, BindingRecord, Card, CardUse, ChangeRecord, DeviceRecord,
-    HashMap, JobProgress, JobRecord, JobSpec, Kind, NodeRecord, NodeSpec, Outcome, PodRecord,
-    Reason, RuleRecord, Stored,
+    HashMap, JobProgress, JobRecord, JobSpec, Kind, Lease, NodeRecord, NodeSpec, Outcome,
+    PodRecord, Reason, RuleRecord, Stored,
 };
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
@@ -84,7 +84,8 @@ impl Ledger {
             "o.name, job_index, patch, applied_rules, matching_rules, annotations, o.priority, outcome, cause, message,
              coalesce(c.queue, last_queue, b.queue, o.queue) AS queue, coalesce(n.name, last_node) AS node,
              coalesce(grants, last_grants) AS grants, submitted_by, split_part(trace, '-', 2) AS trace_id,
-             preemptions, leaves_at IS NOT NULL AS is_leaving, is_preemption, note",
+             preemptions, leaves_at IS NOT NULL AS is_leaving, is_preemption, note, o.attempt,
+             coalesce(c.status, last_status) AS status",
             "pods o LEFT JOIN claims c ON c.pod = o.uid LEFT JOIN node_books n ON n.id = c.node
              LEFT JOIN waits w ON w.lane = o.lane
              LEFT JOIN (SELECT unnest(pods) AS pod, is_preemption, note FROM holds) AS h ON h.pod = o.uid
@@ -124,6 +125,8 @@ impl Ledger {
                     placed_at_millis: None,
                     submitted_by: row.get("submitted_by"),
                     trace_id: row.get("trace_id"),
+                    attempt: row.get("attempt"),
+                    status: optional_json(row, "status")?,
                 })
             },
         )
@@ -131,8 +134,11 @@ impl Ledger {
 
     /// Their books are read first, in a statement of their own.
     pub async fn nodes(&self, filter: &Filter) -> Result<Records<NodeRecord>> {
-        let sql =
-            listing!("b.id", "objects o JOIN node_books b ON b.name = o.name", "kind = 'Node'");
+        let sql = listing!(
+            "b.id, state, facts",
+            "objects o JOIN node_books b ON b.name = o.name LEFT JOIN agents ON node = o.name",
+            "kind = 'Node'"
+        );
         let connection = &mut *self.pool.acquire().await.step("connecting to Postgres")?;
         let mut ids: Option<Vec<i64>> = None;
         if filter.name.is_some() || filter.limit.is_some() {
@@ -145,10 +151,13 @@ impl Ledger {
             .into_iter()
             .map(|(_, name, book)| (name, book));
         let mut books: HashMap<_, _> = books.collect();
-        let nodes = self.records(filtered(sql, filter), |row| Ok(stored(row)));
-        let with_book = move |(key, stored): (Key, _)| {
+        let nodes = self.records(filtered(sql, filter), |row| {
+            let lease = row.get::<Option<&str>, _>("state").map(Lease::named);
+            Ok((stored(row), lease.zip(optional_json(row, "facts")?)))
+        });
+        let with_book = move |(key, (stored, agent)): (Key, _)| {
             let book = books.remove(&key.1).unwrap_or_default();
-            (key, NodeRecord { stored, book })
+            (key, NodeRecord { stored, book, agent })
         };
         Ok(nodes.map_ok(with_book).boxed())
     }
@@ -160,14 +169,25 @@ impl Ledger {
                  SELECT c.node, (card->>'slot')::int AS slot, array_agg(p.namespace || '/' || p.name ORDER BY p.arrival) AS pods
                  FROM claims c JOIN pods p ON p.uid = c.pod, jsonb_array_elements(c.cards) AS card
                  WHERE $1::text[] IS NULL OR p.namespace = ANY ($1) GROUP BY 1, 2
+             ), listed AS (
+                 SELECT n.name, d.resource, d.id, memory_mib, present, used_milli, used_memory_mib, used_whole, pods, a.facts,
+                        lpad(slot::text, 6, '0') COLLATE \"C\" AS place
+                 FROM devices d JOIN node_books n ON n.id = d.node LEFT JOIN holders USING (node, slot)
+                 LEFT JOIN agent_devices a ON (a.node, a.resource, a.id) = (n.name, d.resource, d.id)
+                 WHERE present OR pods IS NOT NULL OR a.facts IS NOT NULL
+                 UNION ALL SELECT n.name, a.resource, a.id, 0, true, CASE WHEN b.pod IS NULL THEN 0 ELSE 1000 END, 0, 0,
+                        array_remove(ARRAY[p.namespace || '/' || p.name], NULL), a.facts, a.resource || ' ' || a.id
+                 FROM agent_devices a JOIN node_books n ON n.name = a.node
+                 LEFT JOIN device_bookings b ON (b.node, b.resource, b.id) = (n.id, a.resource, a.id)
+                 LEFT JOIN pods p ON p.uid = b.pod AND ($1::text[] IS NULL OR p.namespace = ANY ($1))
+                 WHERE NOT EXISTS (SELECT FROM devices d WHERE (d.node, d.resource, d.id) = (n.id, a.resource, a.id))
              )
-             SELECT n.name, o.spec, d.id, memory_mib, present, used_milli, used_memory_mib, used_whole, coalesce(pods, '{}'),
-                    n.name AS key_a, lpad(slot::text, 6, '0') AS key_b
-             FROM devices d JOIN node_books n ON n.id = d.node LEFT JOIN holders USING (node, slot)
-             JOIN objects o ON o.kind = 'Node' AND o.namespace = '' AND o.name = n.name
-             WHERE (present OR pods IS NOT NULL) AND ($2::text IS NULL OR $2 IN (n.name, n.name || '.' || d.id))
-               AND ($3::text IS NULL OR (n.name, lpad(slot::text, 6, '0')) > ($3, $4)) AND ($6::text IS NULL OR n.name = $6)
-             ORDER BY n.name, slot LIMIT $5",
+             SELECT d.name, o.spec, d.id, memory_mib, present, used_milli, used_memory_mib, used_whole, coalesce(pods, '{}'),
+                    resource, facts, d.name AS key_a, place AS key_b
+             FROM listed d JOIN objects o ON o.kind = 'Node' AND o.namespace = '' AND o.name = d.name
+             WHERE ($2::text IS NULL OR $2 IN (d.name, d.name || '.' || d.id, concat_ws('.', d.name, replace(resource, '/', '.'), d.id)))
+               AND ($3::text IS NULL OR (d.name, place) > ($3, $4)) AND ($6::text IS NULL OR d.name = $6)
+             ORDER BY d.name, place LIMIT $5",
              filter,
         );
         self.records(query.bind(filter.node.clone()), |row| {
@@ -179,7 +199,8 @@ impl Ledger {
                 used,
             };
             let model = from_json::<NodeSpec>(row.get(1))?.gpu_model().to_owned();
-            Ok(DeviceRecord { node: row.get(0), model, card, pods: row.get(8) })
+            let (resource, facts) = (row.get("resource"), optional_json(row, "facts")?);
+            Ok(DeviceRecord { node: row.get(0), model, resource, card, facts, pods: row.get(8) })
         })
     }
 

@@ -30,6 +30,7 @@ pub enum References {
 /// A pod that arrived with a node.
 pub struct Fact {
     pub pod: Uuid,
+    pub attempt: i32,
     pub node: String,
     pub queue: String,
     pub shape: Arc<Shape>,
@@ -43,7 +44,8 @@ pub struct Write<'c> {
     pub entry: Entry,
     pub facts: Vec<Fact>,
     pub released: Vec<(String, Placement)>,
-    pub inventories: Vec<(String, Inventory)>,
+    /// Nodes that were restated. One with no inventory keeps its own.
+    pub inventories: Vec<(String, Option<Inventory>)>,
     /// Queues that were restated, or removed.
     pub limits: Vec<(String, QueueSpec)>,
     pub removed_nodes: Vec<Removal>,
@@ -97,8 +99,12 @@ impl<'c> Write<'c> {
         for (name, inventory) in &self.inventories {
             let book = books.nodes.get_mut(&ids[name]).expect("its book was opened and locked");
             self.entry.nodes += i64::from(book.generation == 0);
-            self.entry.gpus += inventory.cards.len() as i64 - book.present_cards() as i64;
-            book.restate(inventory);
+            self.entry.gpus -= book.present_cards() as i64;
+            match inventory {
+                Some(inventory) => book.restate(inventory),
+                None => book.generation += 1,
+            }
+            self.entry.gpus += book.present_cards() as i64;
             touched.eased_nodes.insert(ids[name]);
         }
         for (queue, spec) in &self.limits {
@@ -113,7 +119,7 @@ impl<'c> Write<'c> {
             touched.eased_queues.insert(queue.clone());
         }
         touched.turnover.ended = self.released.len() as u64;
-        touched.claims = !(self.released.is_empty() && self.facts.is_empty());
+        touched.claims |= !(self.released.is_empty() && self.facts.is_empty());
         touched.inventory = !(self.inventories.is_empty() && self.removed_nodes.is_empty());
         // Whoever has room held on one must hear that it has gone.
         touched.eased_nodes.extend(self.removed_nodes.iter().map(|removal| ids[&removal.key.name]));
@@ -143,7 +149,8 @@ impl<'c> Write<'c> {
         locked.store(self.connection).await?;
         let new_claims = self.facts.iter().zip(&placements).map(|(fact, placement)| NewClaim {
             pod: fact.pod,
-            attempt: 0,
+            attempt: fact.attempt,
+            has_agent: locked.books.nodes[&placement.node].has_agent(),
             duration_ms: fact.duration_ms,
             queue: &fact.queue,
             placement,

@@ -1,9 +1,9 @@
 //! Stored objects as Kubernetes-shaped JSON: the manifest as submitted, and what Berth adds.
 
 use berth_model::{
-    BindingPhase, BindingRecord, Cause, ChangeRecord, DeviceRecord, EventRecord, JobRecord,
-    NodeRecord, Outcome, PodRecord, QueueMode, QueueRecord, Reason, RuleRecord, Stored,
-    format_amount, names,
+    BindingPhase, BindingRecord, Cause, ChangeRecord, DeviceRecord, EventRecord, Health, JobRecord,
+    Lease, NodeFacts, NodeRecord, Outcome, PodRecord, QueueMode, QueueRecord, Reason, RuleRecord,
+    Stored, format_amount, names,
 };
 use serde_json::{Map, Value, json};
 
@@ -62,6 +62,7 @@ pub fn pod(record: &PodRecord) -> Value {
     let conditions: Vec<Value> =
         [condition].into_iter().chain(record.is_leaving.then_some(leaving)).collect();
     pod["status"] = json!({"phase": phase.unwrap_or("Pending"), "conditions": conditions});
+    record.status.iter().for_each(|run| crate::run_status::add(run, &mut pod["status"]));
     pod
 }
 
@@ -100,6 +101,9 @@ fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
 
 pub fn node(record: &NodeRecord) -> Value {
     let mut node = stored(&record.stored);
+    if let Some((lease, facts)) = &record.agent {
+        add_agent(*lease, facts, &mut node);
+    }
     let status = &mut node["status"];
     if status["allocatable"].as_object().is_none_or(Map::is_empty) {
         status["allocatable"] = status["capacity"].as_object().cloned().unwrap_or_default().into();
@@ -117,14 +121,45 @@ pub fn node(record: &NodeRecord) -> Value {
     node
 }
 
-pub fn device(DeviceRecord { node, model, card, pods }: &DeviceRecord) -> Value {
-    json!({
+fn add_agent(lease: Lease, facts: &NodeFacts, node: &mut Value) {
+    for (key, value) in facts.labels(node["metadata"]["name"].as_str().unwrap_or_default()) {
+        node["metadata"]["labels"][key] = value.into();
+    }
+    let (status, reason, message) = match lease {
+        Lease::Ready => ("True", "AgentReady", "its agent is heard from"),
+        Lease::Silent => ("False", "AgentSilent", "its agent is silent, so it takes no new pods"),
+        Lease::Lost => {
+            ("False", "AgentLost", "its agent has been silent so long that its pods were requeued")
+        }
+    };
+    node["status"] = json!({
+        "capacity": facts.whole_capacity().to_quantities(),
+        "allocatable": facts.allocatable().to_quantities(),
+        "conditions": [{"type": "Ready", "status": status, "reason": reason, "message": message}],
+        "addresses": [{"type": "InternalIP", "address": facts.address}],
+    });
+}
+
+pub fn device(DeviceRecord { node, model, resource, card, facts, pods }: &DeviceRecord) -> Value {
+    let kind =
+        if resource == names::GPU { String::new() } else { resource.replace('/', ".") + "." };
+    let mut device = json!({
         "apiVersion": names::API_VERSION,
         "kind": "Device",
-        "metadata": {"name": format!("{node}.{}", card.id)},
-        "spec": {"nodeName": node, "id": card.id, "resource": names::GPU, "model": model, "memoryMiB": card.memory_mib},
+        "metadata": {"name": format!("{node}.{kind}{}", card.id)},
+        "spec": {"nodeName": node, "id": card.id, "resource": resource, "model": model, "memoryMiB": card.memory_mib},
         "status": {"present": card.present, "milli": card.used.milli, "memoryMiB": card.used.memory_mib, "pods": pods},
-    })
+    });
+    if let Some(facts) = facts {
+        device["spec"]["model"] = facts.model.as_str().into();
+        device["spec"]["numaNode"] = facts.numa.into();
+        device["spec"]["links"] = json!(facts.links);
+        device["status"]["health"] = facts.health.word().into();
+        if let Health::Failed(why) = &facts.health {
+            device["status"]["message"] = why.as_str().into();
+        }
+    }
+    device
 }
 
 pub fn queue(record: &QueueRecord) -> Value {

@@ -18,6 +18,8 @@ pub enum TokenRole {
 impl TokenRole {
     pub const ALL: [Self; 4] = [Self::Administrator, Self::User, Self::Viewer, Self::Node];
 
+    pub const PEOPLE: [Self; 3] = [Self::Administrator, Self::User, Self::Viewer];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Administrator => "administrator",

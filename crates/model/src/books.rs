@@ -46,7 +46,12 @@ pub struct Placement {
 }
 
 impl Placement {
+    /// On the cards of `fit`, or on equal ones that are better linked.
     pub fn new(node: NodeId, book: &NodeBook, shape: &Shape, fit: &CardFit) -> Self {
+        Self::exactly(node, book, shape, fit.best_linked(book).as_ref().unwrap_or(fit))
+    }
+
+    pub(crate) fn exactly(node: NodeId, book: &NodeBook, shape: &Shape, fit: &CardFit) -> Self {
         let mut picks = fit.picks.clone();
         picks.sort_unstable();
         let mut cards: Vec<CardCharge> = Vec::new();
@@ -100,14 +105,22 @@ pub struct NodeBook {
     pub cards: Vec<Card>,
     /// Of the cards; empty if unknown.
     pub model: Arc<str>,
+    /// Set on just the nodes that have an agent.
+    #[serde(default)]
+    pub wiring: Option<Arc<crate::Wiring>>,
 }
 
 impl NodeBook {
+    pub fn has_agent(&self) -> bool {
+        self.wiring.is_some()
+    }
+
     /// Takes on a new inventory. Cards that are gone keep their slots and their claims.
     pub fn restate(&mut self, inventory: &Inventory) {
         self.generation += 1;
         self.capacity = inventory.capacity.clone();
         self.model = inventory.model.as_str().into();
+        self.wiring = inventory.wiring.clone();
         for card in &mut self.cards {
             card.present = false;
         }
@@ -148,10 +161,18 @@ impl NodeBook {
         available
     }
 
-    /// A node over capacity in anything takes nothing more.
+    /// A node over capacity in anything takes nothing more. Where an agent looks after the devices,
+    /// one that fails under its pod stops only what needs it.
     pub fn is_overbooked(&self) -> bool {
-        self.used.iter().any(|(resource, _)| self.free(resource).is_some_and(|free| free < 0))
-            || self.cards.iter().any(Card::is_overbooked)
+        let is_over = |resource: &str| {
+            self.free(resource).is_some_and(|free| free < 0)
+                && !(self.has_agent() && resource.contains('/'))
+        };
+        self.used.iter().any(|(resource, _)| is_over(resource))
+            || self
+                .cards
+                .iter()
+                .any(|card| card.is_overbooked() && (card.present || !self.has_agent()))
     }
 
     pub fn covers(&self, resources: &Amounts) -> bool {

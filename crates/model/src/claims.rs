@@ -108,4 +108,9 @@ pub enum EvictionCause {
     /// Its gang lost a member that was not replaced in time.
     GangReleased,
     QueueDrained,
+    NodeDrained,
+    DeviceFailed,
+    NodeLost,
+    /// Its agent gave it back.
+    Returned,
 }

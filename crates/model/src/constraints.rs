@@ -130,6 +130,7 @@ pub struct Preference {
 pub enum Mismatch {
     Selector,
     Affinity,
+    Silent,
     Cordoned,
     Taint(Box<Taint>),
 }
@@ -141,6 +142,9 @@ impl Constraints {
         }
         if !self.required.is_empty() && !self.required.iter().any(|term| term.matches(node)) {
             return Err(Mismatch::Affinity);
+        }
+        if node.is_silent {
+            return Err(Mismatch::Silent);
         }
         if node.cordoned && !self.tolerates(names::CORDON_TAINT, "", TaintEffect::NoSchedule) {
             return Err(Mismatch::Cordoned);

@@ -28,7 +28,7 @@ pub fn place_fact(
     let fit = named_fit(book, shape, named)
         .or_else(|| any_fit(&shape.cards, &book.card_rooms()))
         .unwrap_or_else(|| forced_fit(book, shape));
-    Placement::new(node, book, shape, &fit)
+    Placement::exactly(node, book, shape, &fit)
 }
 
 fn add_absent_cards(book: &mut NodeBook, up_to: usize) {

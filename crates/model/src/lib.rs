@@ -17,6 +17,7 @@ mod facts;
 mod fitting;
 mod job;
 pub mod limits;
+mod machine;
 pub mod names;
 mod node;
 mod object;
@@ -27,9 +28,11 @@ mod reason;
 mod records;
 mod refusal;
 mod rule;
+mod runs;
 mod shape;
 mod snapshot;
 mod time;
+mod wiring;
 
 pub use access::{Caller, TokenRole, only_administrators};
 pub use amounts::{Amounts, MICROS_PER_GPU, format_amount};
@@ -48,6 +51,7 @@ pub use constraints::{
 pub use facts::{NamedCard, place_fact};
 pub use fitting::{CardFit, any_fit, each_fit};
 pub use job::{JobBinding, JobProgress, JobSpec, job_pod_name};
+pub use machine::{CardLoad, DeviceFacts, Health, Lease, NodeFacts, NodeUse, PodUse, is_device_id};
 pub use node::{Capacity, CardSpec, Inventory, NodeDraft, NodeId, NodeSpec, Taint, TaintEffect};
 pub use object::{Kind, Labels, Object, ObjectKey, Spec};
 pub use pod::{Assignment, Lane, LaneId, Outcome, PodDraft, PodUid, QueuedPod, Stage};
@@ -62,9 +66,14 @@ pub use records::{
 };
 pub use refusal::{Fault, Refusal, Warning};
 pub use rule::{MergeStrategy, Rule, Scheduling};
+pub use runs::{
+    Allocation, ContainerState, ContainerStatus, Exit, GangPlace, HostDevice, HostMount, Orders,
+    Printed, Report, ReportAnswer, RunId, RunNews, RunOptions, RunOrder, RunStatus, Wishes, tidy,
+};
 pub use shape::{Shape, Tenure};
 pub use snapshot::{Snapshot, SnapshotJob, SnapshotNode, SnapshotPod};
 pub use time::{Millis, format_span};
+pub use wiring::{CardWiring, Wiring};
 
 /// Hash collections with a fixed seed, so that a simulation replays exactly.
 pub type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;

@@ -42,3 +42,11 @@ pub const TOPOLOGY_LEVELS: usize = 8;
 pub const BUDGET_PERIOD_MILLIS: u64 = 92 * 24 * 3600 * 1000;
 /// The gateway keeps them all in memory.
 pub const DRY_RUN_OBJECTS: usize = 20_000;
+
+/// A report from an agent travels in one NATS message.
+pub const REPORT_BYTES: usize = 1_000_000;
+pub const DEVICES_PER_PLUGIN: usize = 2048;
+pub const DEVICES_PER_NODE: usize = 4096;
+pub const DEVICE_ID_BYTES: usize = 63;
+/// For a pod that names none.
+pub const DEFAULT_GRACE_SECONDS: u32 = 30;

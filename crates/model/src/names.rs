@@ -14,6 +14,10 @@ pub const GPU_MODEL_PREFIX: &str = "gpu.berth.dev/";
 
 pub const GPU_PRODUCT_LABEL: &str = "nvidia.com/gpu.product";
 pub const GPU_MEMORY_LABEL: &str = "nvidia.com/gpu.memory";
+pub const AGENT_LABEL: &str = "berth.dev/agent";
+pub const RUNS_PROCESSES_LABEL: &str = "berth.dev/runs-processes";
+pub const RUNS_CONTAINERS_LABEL: &str = "berth.dev/runs-containers";
+pub const FAKE_GPUS_LABEL: &str = "berth.dev/fake-gpus";
 pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
 pub const QUEUE_LABEL: &str = "berth.dev/queue";
@@ -39,6 +43,7 @@ pub const APPLIED_RULES: &str = "berth.dev/applied-rules";
 pub const MATCHING_RULES: &str = "berth.dev/matching-rules";
 pub const SUBMITTED_BY: &str = "berth.dev/submitted-by";
 pub const TRACE_ID: &str = "berth.dev/trace-id";
+pub const PREFERRED_DIR: &str = "berth.dev/preferred-dir";
 pub const PLUGIN_PREFIX: &str = "resources.berth.dev/";
 
 pub const API_VERSION: &str = "berth.dev/v1alpha1";

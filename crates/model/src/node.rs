@@ -38,6 +38,8 @@ pub struct NodeSpec {
     pub labels: Labels,
     pub taints: Vec<Taint>,
     pub cordoned: bool,
+    /// It has an agent, which is not heard from.
+    pub is_silent: bool,
 }
 
 impl NodeSpec {
@@ -65,6 +67,7 @@ impl NodeDraft {
             capacity: self.capacity.clone(),
             cards,
             model: self.spec.gpu_model().to_owned(),
+            wiring: None,
         }
     }
 }
@@ -76,6 +79,8 @@ pub struct Inventory {
     pub cards: Vec<CardSpec>,
     #[serde(default)]
     pub model: String,
+    #[serde(default)]
+    pub wiring: Option<std::sync::Arc<crate::Wiring>>,
 }
 
 /// What all the nodes offer together.

@@ -37,19 +37,26 @@ pub struct PodRecord {
     /// The name of a token.
     pub submitted_by: Option<String>,
     pub trace_id: Option<String>,
+    pub attempt: i32,
+    /// As its agent last said.
+    pub status: Option<crate::RunStatus>,
 }
 
 #[derive(Clone, Debug)]
 pub struct NodeRecord {
     pub stored: Stored,
     pub book: NodeBook,
+    pub agent: Option<(crate::Lease, crate::NodeFacts)>,
 }
 
 #[derive(Clone, Debug)]
 pub struct DeviceRecord {
     pub node: String,
     pub model: String,
+    pub resource: String,
     pub card: crate::Card,
+    /// From its agent.
+    pub facts: Option<crate::DeviceFacts>,
     /// `NAMESPACE/NAME` of each pod on it.
     pub pods: Vec<String>,
 }

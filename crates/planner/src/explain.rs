@@ -119,6 +119,7 @@ impl<'a> Shortages<'a> {
 
 fn describe(mismatch: &Mismatch, constraints: &Constraints) -> String {
     match mismatch {
+        Mismatch::Silent => "not ready (its agent is silent)".to_owned(),
         Mismatch::Cordoned => "cordoned (unschedulable)".to_owned(),
         Mismatch::Taint(taint) => format!("with untolerated taint {taint}"),
         Mismatch::Selector => {
@@ -153,7 +154,7 @@ impl Planner {
         let mismatches = self.mismatches(&reach);
         let cause = shortages.cause().unwrap_or(match mismatches.last_key_value() {
             Some((Mismatch::Taint(_), _)) => Cause::UntoleratedTaint,
-            Some((Mismatch::Cordoned, _)) => Cause::NodesUnavailable,
+            Some((Mismatch::Cordoned | Mismatch::Silent, _)) => Cause::NodesUnavailable,
             _ => Cause::NodeMismatch,
         });
 

@@ -1,14 +1,18 @@
 //! What every service needs: settings, logs, traces, metrics, health and shutdown.
 
+pub mod files;
+pub mod http;
 mod logging;
 pub mod metrics;
 mod monitor;
+mod process;
 pub mod settings;
 pub mod tls;
 pub mod trace;
 
 pub use logging::start_logging;
 pub use monitor::{Monitor, Readiness, readiness};
+pub use process::Process;
 pub use settings::{Secret, Settings, SettingsError};
 use tokio::signal::unix::{SignalKind, signal};
 pub use tokio_util::sync::CancellationToken as Shutdown;

@@ -15,11 +15,8 @@ use tokio::net::TcpListener;
 use crate::Settings;
 use crate::metrics::{self, Labelled};
 
-#[derive(Clone, Copy, Default)]
-pub struct Readiness {
-    pub postgres: bool,
-    pub nats: bool,
-}
+/// Each thing that the process needs, and whether it can reach that.
+pub type Readiness = Vec<(&'static str, bool)>;
 
 type Probe = Box<dyn Fn() -> BoxFuture<'static, Readiness> + Send + Sync>;
 
@@ -27,27 +24,22 @@ static PROBE: OnceLock<Probe> = OnceLock::new();
 static DEPENDENCY_UP: LazyLock<Labelled<1, Gauge>> = LazyLock::new(|| {
     metrics::register(
         "dependency_up",
-        "Whether this process can reach Postgres, or NATS",
+        "Whether this process can reach Postgres, NATS, or for an agent the gateway",
         Labelled::default(),
     )
 });
 
 /// Why this process is not ready, if it is not.
-pub async fn readiness() -> Result<(), &'static str> {
-    let found = match PROBE.get() {
-        Some(probe) => Some(probe().await),
-        None => None,
-    };
-    let Readiness { postgres, nats } = found.unwrap_or_default();
-    for (dependency, is_up) in [("postgres", postgres), ("nats", nats)] {
-        DEPENDENCY_UP.get_or_create(&[("dependency", dependency.to_owned())]).set(is_up.into());
+pub async fn readiness() -> Result<(), String> {
+    let Some(probe) = PROBE.get() else { return Err("starting".to_owned()) };
+    let mut missing = Vec::new();
+    for (dependency, is_up) in probe().await {
+        DEPENDENCY_UP.get_or_create(&[("dependency", dependency.to_lowercase())]).set(is_up.into());
+        missing.extend((!is_up).then_some(dependency));
     }
-    match (postgres, nats) {
-        _ if found.is_none() => Err("starting: waiting for Postgres and NATS"),
-        (true, true) => Ok(()),
-        (true, false) => Err("NATS cannot be reached"),
-        (false, true) => Err("Postgres cannot be reached"),
-        (false, false) => Err("neither Postgres nor NATS can be reached"),
+    match missing[..] {
+        [] => Ok(()),
+        _ => Err(format!("{} cannot be reached", missing.join(" and "))),
     }
 }
 

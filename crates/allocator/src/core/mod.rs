@@ -40,7 +40,7 @@ pub struct Options {
 
 impl Options {
     /// Kubernetes' default.
-    pub const LIVE_GRACE: Millis = 30_000;
+    pub const LIVE_GRACE: Millis = berth_model::limits::DEFAULT_GRACE_SECONDS as Millis * 1000;
 }
 
 impl Default for Options {

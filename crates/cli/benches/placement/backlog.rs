@@ -19,8 +19,6 @@ const SETTLES_WITHIN: Duration = Duration::from_secs(300);
 const RUNS_SO_FAR: &str =
     "SELECT (SELECT count(*) FROM claims) + (SELECT count(*) FROM claim_history)";
 const IDLE_FOR: Duration = Duration::from_secs(5);
-/// Linux reports CPU time in hundredths of a second.
-const TICKS_A_SECOND: f64 = 100.0;
 
 struct Run {
     placed_per_second: f64,
@@ -30,26 +28,9 @@ struct Run {
 }
 
 /// Of Berth's own processes.
-fn cpu_seconds(cluster: &Cluster) -> f64 {
-    let own = cluster.processes().into_iter().filter(|name| name != "postgres" && name != "nats");
-    let ticks = own.map(|name| {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", cluster.pid(&name))).unwrap();
-        stat.rsplit_once(')')
-            .unwrap()
-            .1
-            .split(' ')
-            .skip(12)
-            .take(2)
-            .map(|n| n.parse::<f64>().unwrap())
-            .sum::<f64>()
-    });
-    ticks.sum::<f64>() / TICKS_A_SECOND
-}
-
 fn idle_cores(cluster: &Cluster) -> f64 {
-    let before = cpu_seconds(cluster);
-    std::thread::sleep(IDLE_FOR);
-    (cpu_seconds(cluster) - before) / IDLE_FOR.as_secs_f64()
+    let own = cluster.processes().into_iter().filter(|name| name != "postgres" && name != "nats");
+    crate::cost::cores(&own.map(|name| cluster.pid(&name)).collect::<Vec<_>>(), IDLE_FOR)
 }
 
 /// The backlog waits for a paused parent queue, and the clock starts when that is resumed.

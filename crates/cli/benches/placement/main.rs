@@ -3,7 +3,9 @@
 //! `cargo bench --bench placement [-- PART... NODES.csv PODS.csv]`, with absolute paths. With no part
 //! it runs all, and without files it makes up a trace.
 
+mod agents;
 mod backlog;
+mod cost;
 mod decisions;
 mod durable;
 mod reclaim;
@@ -30,11 +32,12 @@ pub struct Finding {
 
 type Measure = fn(&Trace) -> Vec<Finding>;
 
-const PARTS: [(&str, Measure); 4] = [
+const PARTS: [(&str, Measure); 5] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
     ("backlog", backlog::measure),
+    ("agents", |_| agents::measure()),
 ];
 
 fn main() -> ExitCode {

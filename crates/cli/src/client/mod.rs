@@ -2,6 +2,7 @@
 
 mod connection;
 mod login;
+mod logs;
 mod watch;
 
 use std::io::Read;
@@ -13,11 +14,12 @@ use backon::{BlockingRetryable, ExponentialBuilder};
 use berth_gateway::api::{self, Changed, Problem, Resource};
 use berth_manifest::Document;
 use serde::de::DeserializeOwned;
-use ureq::http::{Response, StatusCode, Uri};
+use ureq::http::{Response, StatusCode};
 use ureq::{Agent, Body, SendBody};
 
 pub use self::connection::Connection;
 pub use self::login::Login;
+pub use self::logs::write_output;
 pub use self::watch::Objects;
 use crate::{input, output};
 
@@ -25,9 +27,9 @@ use crate::{input, output};
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The same, once a write may have been taken: its outcome is worth a longer wait.
 const PATIENCE_IN_DOUBT: Duration = Duration::from_secs(20);
-const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 const READ_STARTS_WITHIN: Duration = Duration::from_secs(60);
 
+#[derive(Clone)]
 pub struct Client {
     agent: Agent,
     server: String,
@@ -45,39 +47,17 @@ enum Failure {
 
 impl Client {
     pub fn new(server: &str, token: &str, ca_file: Option<&Path>) -> anyhow::Result<Self> {
-        let uri = server
-            .parse::<Uri>()
-            .ok()
-            .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        let uri = uri.with_context(|| {
-            format!("the server {server:?} is not a URL of the form http://HOST:PORT")
-        })?;
-        let mut config = Agent::config_builder()
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_connect(Some(CONNECT_WITHIN));
-        if uri
-            .host()
-            .is_some_and(|host| ["localhost", "[::1]"].contains(&host) || host.starts_with("127."))
-        {
-            config = config.proxy(None);
-        }
-        if uri.scheme_str() == Some("https") {
-            config = config.tls_config(berth_runtime::tls::client(ca_file)?);
-        }
-        anyhow::ensure!(
-            token.trim().chars().all(|c| c.is_ascii_graphic()),
-            "the token has spaces or other characters that no token has"
-        );
-        let (server, authorization) =
-            (server.trim_end_matches('/').to_owned(), format!("Bearer {}", token.trim()));
         Ok(Self {
-            agent: config.build().into(),
-            server,
-            authorization,
+            agent: berth_runtime::http::client(server, ca_file)?,
+            server: server.trim_end_matches('/').to_owned(),
+            authorization: berth_runtime::http::bearer(token)?,
             token_origin: "BERTH_TOKEN",
             namespace: None,
         })
+    }
+
+    pub fn server(&self) -> &str {
+        &self.server
     }
 
     pub fn with_token_origin(self, token_origin: &'static str) -> Self {
@@ -143,6 +123,20 @@ impl Client {
             .as_deref()
             .or(self.namespace.as_deref())
             .unwrap_or(berth_model::names::DEFAULT_NAMESPACE)
+    }
+
+    /// The same, for objects that come from no file.
+    pub fn change_objects(
+        &self,
+        path: &str,
+        objects: &[serde_json::Value],
+    ) -> anyhow::Result<Changed> {
+        let origin = berth_manifest::Origin { file: "".into(), line: None, item: None };
+        let document = |object: &serde_json::Value| Document {
+            origin: origin.clone(),
+            json: object.to_string(),
+        };
+        self.change(path, &objects.iter().map(document).collect::<Vec<_>>())
     }
 
     /// Sends an apply or a delete, and shows its warnings.

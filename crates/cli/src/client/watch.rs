@@ -13,8 +13,8 @@ use super::{Client, Failure, PATIENCE, READ_STARTS_WITHIN, body_of};
 /// The gateway is asked to end each stream, so that one that was silently cut is not waited on for ever.
 const STREAM_SECONDS: u64 = 600;
 /// How long a watch that has begun waits for its gateway to come back.
-const OUTAGE_MAX: Duration = Duration::from_secs(120);
-const PAUSE: Duration = Duration::from_millis(250);
+pub(super) const OUTAGE_MAX: Duration = Duration::from_secs(120);
+pub(super) const PAUSE: Duration = Duration::from_millis(250);
 
 /// By UID.
 pub type Objects = BTreeMap<String, Value>;
@@ -33,7 +33,8 @@ impl Client {
             // Each stream begins with everything, so whatever it leaves out has been deleted.
             let mut unconfirmed: BTreeSet<String> = objects.keys().cloned().collect();
             let patience = if has_looked { OUTAGE_MAX } else { PATIENCE };
-            for line in self.open(resource, query, patience)?.lines().map_while(Result::ok) {
+            let path = format!("/v1/watch/{}?timeoutSeconds={STREAM_SECONDS}", resource.plural());
+            for line in self.open(&path, query, patience)?.lines().map_while(Result::ok) {
                 let Ok(Event { kind, object }) = serde_json::from_str(&line) else { break };
                 let identity = identity_of(&object).to_owned();
                 match kind {
@@ -70,15 +71,15 @@ impl Client {
         }
     }
 
-    fn open(
+    /// A stream of lines, which is cut off after some minutes if the gateway has not ended it.
+    pub(super) fn open(
         &self,
-        resource: Resource,
+        path: &str,
         query: &[(&str, &str)],
         patience: Duration,
     ) -> anyhow::Result<impl BufRead + use<>> {
         let open = || {
-            let request = self.request(&format!("/v1/watch/{}", resource.plural()), query);
-            let request = request.query("timeoutSeconds", STREAM_SECONDS.to_string()).config();
+            let request = self.request(path, query).config();
             match request
                 .timeout_global(Some(Duration::from_secs(STREAM_SECONDS) + READ_STARTS_WITHIN))
                 .build()

@@ -59,9 +59,22 @@ const NODES: (&[Column], &[Column]) = (
     &[
         NAME,
         ("STATUS", |o| {
-            if o["spec"]["unschedulable"] == true { "Cordoned" } else { "Ready" }.to_owned()
+            match (
+                o["status"]["conditions"][0]["reason"].as_str(),
+                o["spec"]["unschedulable"] == true,
+            ) {
+                (Some("AgentSilent"), _) => "Silent",
+                (Some("AgentLost"), _) => "Lost",
+                (_, true) => "Cordoned",
+                (_, false) => "Ready",
+            }
+            .to_owned()
         }),
-        ("MODEL", |o| text(&o["metadata"]["labels"][names::GPU_PRODUCT_LABEL])),
+        ("MODEL", |o| {
+            let labels = &o["metadata"]["labels"];
+            text(&labels[names::GPU_PRODUCT_LABEL])
+                + if labels[names::FAKE_GPUS_LABEL] == "true" { " (fake)" } else { "" }
+        }),
         ("GPUS", |o| allocated(o, names::GPU)),
         ("CPU", |o| allocated(o, names::CPU)),
         ("MEMORY", |o| allocated(o, names::MEMORY)),
@@ -69,6 +82,7 @@ const NODES: (&[Column], &[Column]) = (
         AGE,
     ],
     &[
+        ("ADDRESS", |o| text(&o["status"]["addresses"][0]["address"])),
         ("TAINTS", |o| {
             joined(
                 items(&o["spec"]["taints"])
@@ -82,10 +96,13 @@ const NODES: (&[Column], &[Column]) = (
 const DEVICES: (&[Column], &[Column]) = (
     &[
         ("NODE", |o| text(&o["spec"]["nodeName"])),
-        ("ID", |o| {
-            text(&o["spec"]["id"]) + if o["status"]["present"] == true { "" } else { " (gone)" }
-        }),
+        ("RESOURCE", |o| text(&o["spec"]["resource"])),
+        ("ID", |o| text(&o["spec"]["id"])),
         ("MODEL", |o| text(&o["spec"]["model"])),
+        ("STATUS", |o| {
+            let by_presence = if o["status"]["present"] == true { "Healthy" } else { "Gone" };
+            o["status"]["health"].as_str().unwrap_or(by_presence).to_owned()
+        }),
         ("COMPUTE", |o| format!("{}/{WHOLE_MILLI}", o["status"]["milli"])),
         ("MEMORY", |o| match o["spec"]["memoryMiB"].as_u64() {
             Some(total @ 1..) => format!("{}/{total}Mi", o["status"]["memoryMiB"]),
@@ -93,7 +110,11 @@ const DEVICES: (&[Column], &[Column]) = (
         }),
         ("PODS", |o| joined(items(&o["status"]["pods"]).map(text))),
     ],
-    &[],
+    &[
+        ("NUMA", |o| text(&o["spec"]["numaNode"])),
+        ("LINKS", |o| pairs(&o["spec"]["links"])),
+        ("MESSAGE", |o| text(&o["status"]["message"])),
+    ],
 );
 
 const PODS: (&[Column], &[Column]) = (
@@ -103,7 +124,7 @@ const PODS: (&[Column], &[Column]) = (
         ("QUEUE", |o| text(&o["metadata"]["annotations"][names::ASSIGNED_QUEUE])),
         ("NODE", |o| text(&o["spec"]["nodeName"])),
         ("DEVICES", devices),
-        ("REASON", |o| text(&last_condition(o)["reason"])),
+        ("REASON", |o| text(&latest_word(o)["reason"])),
         AGE,
     ],
     &[
@@ -114,7 +135,10 @@ const PODS: (&[Column], &[Column]) = (
         ("EVICTIONS", |o| {
             o["metadata"]["annotations"][names::PREEMPTIONS].as_str().unwrap_or("0").to_owned()
         }),
-        ("MESSAGE", |o| text(&last_condition(o)["message"])),
+        ("RESTARTS", |o| {
+            containers(o).filter_map(|own| own["restartCount"].as_u64()).sum::<u64>().to_string()
+        }),
+        ("MESSAGE", |o| text(&latest_word(o)["message"])),
     ],
 );
 
@@ -256,8 +280,20 @@ fn text(value: &Value) -> String {
     }
 }
 
-fn last_condition(pod: &Value) -> &Value {
-    items(&pod["status"]["conditions"]).last().unwrap_or(&Value::Null)
+fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
+    items(&pod["status"]["initContainerStatuses"]).chain(items(&pod["status"]["containerStatuses"]))
+}
+
+/// The part of a pod's status that best says what is the matter with it.
+fn latest_word(pod: &Value) -> &Value {
+    let states =
+        containers(pod).flat_map(|own| [&own["state"]["waiting"], &own["state"]["terminated"]]);
+    let mut all = [&pod["status"]]
+        .into_iter()
+        .chain(items(&pod["status"]["conditions"]).last())
+        .chain(states);
+    all.find(|own| own["reason"].as_str().is_some_and(|reason| reason != "Completed"))
+        .unwrap_or(&Value::Null)
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {

@@ -2,7 +2,6 @@
 
 use anyhow::Context;
 use berth_gateway::api::{self, Resource};
-use berth_manifest::{Input, ReadOptions};
 use serde_json::Value;
 
 use super::kinds::Target;
@@ -50,9 +49,7 @@ impl Queue {
                 queue["spec"].as_object_mut().into_iter().for_each(|spec| drop(spec.remove("mode")))
             }
         }
-        let mut input = Input::default();
-        berth_manifest::read("", queue.to_string().as_bytes(), ReadOptions::default(), &mut input)?;
-        client.change(api::APPLY, &input.documents)?;
+        client.change_objects(api::APPLY, &[queue])?;
         output::print(format_args!("queue/{name} {done}"))
     }
 }

@@ -7,7 +7,7 @@ use backon::{ConstantBuilder, Retryable};
 use berth_bus::{Bus, ConnectError, pb};
 use berth_ledger::Ledger;
 use berth_runtime::trace::Tracing;
-use berth_runtime::{Monitor, Readiness, Settings, Shutdown, describe};
+use berth_runtime::{Monitor, Settings, Shutdown, describe};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -24,6 +24,8 @@ pub enum Service {
     QueueBinding,
     Allocator,
     DeviceRegistry,
+    /// A node: it runs pods, and talks only to the gateway
+    Agent,
 }
 
 impl Service {
@@ -34,6 +36,7 @@ impl Service {
             Self::QueueBinding => "queue-binding",
             Self::Allocator => "allocator",
             Self::DeviceRegistry => "device-registry",
+            Self::Agent => "agent",
         }
     }
 
@@ -44,19 +47,22 @@ impl Service {
             Self::QueueBinding => 7423,
             Self::Allocator => 7424,
             Self::DeviceRegistry => 7425,
+            Self::Agent => 7426,
         }
     }
 }
 
-/// Run one service, against a Postgres and a NATS of your own
+/// Run one service, against a Postgres and a NATS of your own, or a node's agent
 ///
 /// Secrets have no flags. Give database_url, nats_url and admin_token in the file, or as BERTH_DATABASE_URL,
-/// BERTH_NATS_URL and BERTH_ADMIN_TOKEN. Traces follow the standard OTEL_* variables.
+/// BERTH_NATS_URL and BERTH_ADMIN_TOKEN. An agent needs only BERTH_SERVER and BERTH_TOKEN. Traces follow the standard OTEL_* variables.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   export BERTH_DATABASE_URL=postgres://berth:PASSWORD@db/berth BERTH_NATS_URL=nats://bus:4222
   berth serve allocator
-  berth serve gateway --config /etc/berth/berth.toml --listen 0.0.0.0:7420")]
+  berth serve gateway --config /etc/berth/berth.toml --listen 0.0.0.0:7420
+  berth serve agent --node-name gpu-1
+  berth serve agent --node-name demo --fake-gpus 8xA100 --state-dir demo --plugin-dir demo/plugins")]
 pub struct Serve {
     service: Service,
     #[command(flatten)]
@@ -68,7 +74,10 @@ impl Serve {
         let instance =
             format!("{}-{}", self.service.name(), hex::encode(rand::random::<[u8; 3]>()));
         let sources = self.settings.read()?;
-        let settings = sources.settings(&instance)?;
+        let settings = match self.service {
+            Service::Agent => sources.settings_without_servers()?,
+            _ => sources.settings(&instance)?,
+        };
         berth_runtime::start_logging(&settings);
         sources
             .ignored
@@ -82,6 +91,12 @@ impl Serve {
                 std::process::exit(101);
             }));
         }
+        if self.service == Service::Agent {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let result = runtime.block_on(serve_agent(&settings));
+            runtime.shutdown_background();
+            return result;
+        }
         let runtime = tokio::runtime::Runtime::new()?;
         let tracing =
             runtime.block_on(async { Tracing::start(self.service.name(), &settings.instance) })?;
@@ -90,6 +105,19 @@ impl Serve {
         runtime.shutdown_background();
         result
     }
+}
+
+async fn serve_agent(settings: &Settings) -> anyhow::Result<()> {
+    let shutdown = berth_runtime::shutdown_on_signal()?;
+    let agent = berth_agent::Agent::new(settings.agent.clone()).await?;
+    let monitor =
+        Monitor::start(settings, Service::Agent.name(), Service::Agent.default_monitor_port())
+            .await?;
+    let probed = agent.clone();
+    monitor.follow(move || Box::pin(std::future::ready(vec![("Gateway", probed.is_connected())])));
+    agent.run(&shutdown).await?;
+    tracing::info!("agent has stopped; its pods go on running");
+    Ok(())
 }
 
 async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
@@ -104,7 +132,7 @@ async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
     monitor.follow(move || {
         let (ledger, bus) = probed.clone();
         Box::pin(async move {
-            Readiness { postgres: ledger.is_reachable().await, nats: bus.is_connected() }
+            vec![("Postgres", ledger.is_reachable().await), ("NATS", bus.is_connected())]
         })
     });
     tracing::info!(instance = settings.instance, "{} is ready", service.name());
@@ -164,6 +192,7 @@ async fn start(
             Service::QueueBinding => berth_queue_binding::start(own, bus, settings, shutdown).await,
             Service::Allocator => berth_allocator::start(own, bus, settings, shutdown).await,
             Service::DeviceRegistry => berth_device_registry::start(own, bus, shutdown).await,
+            Service::Agent => unreachable!("an agent has no ledger"),
         };
         anyhow::Ok((ledger, tasks?))
     };

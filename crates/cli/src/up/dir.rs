@@ -1,8 +1,7 @@
 //! The folder in which `berth up` keeps everything.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -58,6 +57,14 @@ impl DataDir {
 
     pub fn run(&self) -> PathBuf {
         self.0.join("run")
+    }
+
+    pub fn agent(&self) -> PathBuf {
+        self.0.join("agent")
+    }
+
+    pub fn plugins(&self) -> PathBuf {
+        self.agent().join("device-plugins")
     }
 
     pub fn logs(&self) -> PathBuf {
@@ -143,13 +150,6 @@ pub fn shell_word(text: &str) -> String {
 
 /// Readable by its owner alone, and never seen half written.
 pub fn write_private(path: &Path, text: &str) -> anyhow::Result<()> {
-    let draft = path.with_added_extension("new");
-    let write = || {
-        let mut file =
-            File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        file.write_all(text.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
-    };
-    write().with_context(|| format!("writing {}", path.display()))
+    berth_runtime::files::replace(path, text.as_bytes(), true)
+        .with_context(|| format!("writing {}", path.display()))
 }

@@ -13,11 +13,12 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-pub use dir::{DataDir, write_private};
+use berth_runtime::settings::FakeGpus;
+pub use dir::{DataDir, shell_word, write_private};
 use rustix::process::Signal;
 
 use self::process::Recorded;
-use self::supervisor::{Plan, SUPERVISOR};
+use self::supervisor::{AGENT, Plan, SUPERVISOR};
 use crate::client::Client;
 use crate::output;
 
@@ -26,12 +27,13 @@ const READY_WITHIN: Duration = Duration::from_secs(300);
 const STOP_WITHIN: Duration = Duration::from_secs(60);
 const POLL_EVERY: Duration = Duration::from_millis(25);
 
-/// Start Postgres, NATS and every service on this machine, and restart any that dies
+/// Start Postgres, NATS, every service and an agent on this machine, and restart any that dies
 ///
 /// The services inherit BERTH_* and OTEL_* variables; `berth config` lists the settings.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth up --detach
+  berth up --detach --fake-gpus 8xA100
   berth up --dir /srv/berth --allocators 2 --listen 127.0.0.1:0
   BERTH_POLICY=spread berth up")]
 pub struct Up {
@@ -44,9 +46,12 @@ pub struct Up {
     /// How many allocators to run
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=32))]
     allocators: u32,
-    /// Do not make this machine a node. There is no node agent yet, so this always holds
+    /// Do not make this machine a node
     #[arg(long)]
     no_agent: bool,
+    /// Give this machine pretend cards in place of its own, such as 8xA100
+    #[arg(long, value_name = "CARDS", conflicts_with = "no_agent", value_parser = |text: &str| text.parse::<FakeGpus>().map(|_| text.to_owned()))]
+    fake_gpus: Option<String>,
     /// A TOML file of settings for the services
     #[arg(long, env = "BERTH_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -61,7 +66,10 @@ pub struct Up {
 impl Up {
     pub fn run(self) -> anyhow::Result<()> {
         let dir = DataDir::new(self.dir.clone())?;
-        let plan = Plan::new(&dir, self.listen, self.allocators, self.config.as_deref())?;
+        let mut plan = Plan::new(&dir, self.listen, self.allocators, self.config.as_deref())?;
+        if !self.no_agent {
+            plan.add_agent(self.fake_gpus.clone());
+        }
         dir.create()?;
         if self.detach {
             return self.leave_running(&dir, &plan);
@@ -103,6 +111,8 @@ impl Up {
             .args(["up", "--detached", "--allocators", &self.allocators.to_string(), "--dir"])
             .arg(dir.path());
         command.args(self.listen.map(|listen| format!("--listen={listen}")));
+        command.args(self.no_agent.then_some("--no-agent"));
+        command.args(self.fake_gpus.iter().map(|cards| format!("--fake-gpus={cards}")));
         command.envs(self.config.iter().map(|file| ("BERTH_CONFIG", file)));
         let mut supervisor = command
             .stdin(Stdio::null())
@@ -140,10 +150,13 @@ fn is_ready(dir: &DataDir) -> bool {
     let status =
         dir.read_env().and_then(|(server, token)| Client::new(&server, &token, None).ok()?.probe());
     let Some(status) = status.filter(|status| status.leader.is_some()) else { return false };
+    let joined = std::fs::read_to_string(dir.agent().join(berth_agent::JOINED_FILE));
+    let has_joined = |pid: u32| joined.as_ref().is_ok_and(|by| *by == pid.to_string());
     dir.recorded_names().iter().all(|name| {
         let is_heard = |pid| {
             [postgres::NAME, nats::NAME].contains(&name.as_str())
                 || status.services.iter().any(|service| service.pid == pid)
+                || (name == AGENT && has_joined(pid))
         };
         Recorded::find(dir, name).is_some_and(|process| is_heard(process.pid()))
     })
@@ -164,7 +177,7 @@ fn announce(dir: &DataDir, state: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Stop everything that `berth up` started. The data stays
+/// Stop everything that `berth up` started. The data stays, and pods go on running
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth down
@@ -186,6 +199,12 @@ impl Down {
         let orphans = process::stop_all(&dir)?;
         let state =
             if supervisor.is_some() || orphans > 0 { "has stopped" } else { "is not running" };
+        if let pods @ 1.. = berth_agent::running_pods(&dir.agent()) {
+            output::note(format_args!(
+                "This machine still runs {}, which the next `berth up` adopts.",
+                berth_model::counted(pods, "pod")
+            ));
+        }
         output::print(format_args!("Berth {state} in {}.", dir.path().display()))
     }
 }

@@ -7,27 +7,16 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use rustix::process::{Pid, Signal, kill_process};
+use berth_runtime::Process;
+use rustix::process::Signal;
 
 use super::dir::DataDir;
-use super::supervisor::SUPERVISOR;
+use super::supervisor::{AGENT, SUPERVISOR};
 use super::{nats, postgres};
 
 pub const STOP_WITHIN: Duration = Duration::from_secs(15);
 
-pub struct Recorded {
-    pid: u32,
-    identity: String,
-}
-
-/// `None` once the process has ended, even if nobody has reaped it.
-fn identity_of(pid: u32) -> Option<String> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-    let (state, threads, started) = (*fields.first()?, *fields.get(17)?, *fields.get(19)?);
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    (state != "Z" || threads != "1").then(|| format!("{pid} {started} {}", boot.trim()))
-}
+pub struct Recorded(Process);
 
 impl Recorded {
     /// The supervisor gets no pid file: `run/*.pid` are the processes that it restarts.
@@ -41,35 +30,26 @@ impl Recorded {
                 .and_then(|()| fs::rename(&draft, &path))
                 .with_context(|| format!("writing {}", path.display()))
         };
-        write("identity", identity_of(pid).unwrap_or_default())?;
+        write("identity", Process::of(pid).map(|process| process.0).unwrap_or_default())?;
         if name == SUPERVISOR { Ok(()) } else { write("pid", format!("{pid}\n")) }
     }
 
     /// The process, if it still runs.
     pub fn find(dir: &DataDir, name: &str) -> Option<Self> {
         let identity = fs::read_to_string(dir.run().join(format!("{name}.identity"))).ok()?;
-        let pid = identity.split(' ').next()?.parse().ok()?;
-        Some(Self { pid, identity }).filter(Self::is_running)
+        Some(Self(Process(identity))).filter(Self::is_running)
     }
 
     pub fn pid(&self) -> u32 {
-        self.pid
+        self.0.pid()
     }
 
     fn is_running(&self) -> bool {
-        identity_of(self.pid).as_ref() == Some(&self.identity)
+        self.0.is_running()
     }
 
     fn signal(&self, signal: Signal) -> anyhow::Result<()> {
-        match Pid::from_raw(self.pid as i32)
-            .filter(|_| self.is_running())
-            .map(|pid| kill_process(pid, signal))
-        {
-            Some(Err(error)) if error != rustix::io::Errno::SRCH => {
-                Err(error).with_context(|| format!("signalling process {}", self.pid))
-            }
-            _ => Ok(()),
-        }
+        self.0.signal(signal).with_context(|| format!("signalling process {}", self.pid()))
     }
 
     fn has_ended_within(&self, patience: Duration) -> bool {
@@ -86,7 +66,7 @@ impl Recorded {
         self.signal(Signal::CONT)?;
         if !self.has_ended_within(patience) {
             self.signal(Signal::KILL)?;
-            ensure!(self.has_ended_within(STOP_WITHIN), "process {} does not stop", self.pid);
+            ensure!(self.has_ended_within(STOP_WITHIN), "process {} does not stop", self.pid());
         }
         Ok(())
     }
@@ -95,7 +75,9 @@ impl Recorded {
 /// Stops the services, then NATS and Postgres, and removes their pid files. Gives how many ran.
 pub fn stop_all(dir: &DataDir) -> anyhow::Result<usize> {
     let mut names = dir.recorded_names();
-    names.sort_by_key(|name| (name == postgres::NAME, name == nats::NAME, name != "gateway"));
+    names.sort_by_key(|name| {
+        (name == postgres::NAME, name == nats::NAME, name != AGENT, name != "gateway")
+    });
     let mut stopped = 0;
     for name in names {
         if let Some(process) = Recorded::find(dir, &name) {

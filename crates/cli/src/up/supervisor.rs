@@ -1,5 +1,6 @@
 //! Starts each process, and starts it again whenever it ends.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
@@ -23,6 +24,7 @@ use crate::commands::serve::Service;
 use crate::output;
 
 pub const SUPERVISOR: &str = "supervisor";
+pub const AGENT: &str = "agent";
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(20);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(1);
 /// A process that fails this often before everything is ready is not going to start. Postgres
@@ -40,6 +42,8 @@ pub struct Plan {
     monitor: SocketAddr,
     config: Option<PathBuf>,
     services: Vec<(String, Service)>,
+    /// Settings for the agent alone, as variables.
+    agent: Vec<(&'static str, OsString)>,
 }
 
 impl Plan {
@@ -86,6 +90,11 @@ impl Plan {
         );
         let listen = listen.or(sources.is_given("listen").then_some(settings.listen));
 
+        let mut agent = vec![("BERTH_STATE_DIR", dir.agent().into())];
+        agent.extend(
+            (!sources.is_given("plugin_dir")).then(|| ("BERTH_PLUGIN_DIR", dir.plugins().into())),
+        );
+
         let singles = [
             Service::Gateway,
             Service::PodAssignment,
@@ -107,7 +116,13 @@ impl Plan {
             monitor,
             config: config.map(Path::to_owned),
             services,
+            agent,
         })
+    }
+
+    pub fn add_agent(&mut self, fake_gpus: Option<String>) {
+        self.services.push((AGENT.to_owned(), Service::Agent));
+        self.agent.extend(fake_gpus.map(|cards| ("BERTH_FAKE_GPUS", cards.into())));
     }
 
     pub fn processes(&self) -> usize {
@@ -156,7 +171,7 @@ fn launchers(dir: &DataDir, plan: &Plan) -> anyhow::Result<Vec<(String, Launcher
     ];
     for (name, service) in plan.services.iter().cloned() {
         let (program, state, instance) = (plan.program.clone(), state.clone(), name.clone());
-        let (monitor, config) = (plan.monitor, plan.config.clone());
+        let (monitor, config, agent) = (plan.monitor, plan.config.clone(), plan.agent.clone());
         let launcher = move || {
             let mut command = Command::new(&program);
             command
@@ -166,6 +181,13 @@ fn launchers(dir: &DataDir, plan: &Plan) -> anyhow::Result<Vec<(String, Launcher
                 .envs(config.iter().map(|file| ("BERTH_CONFIG", file)))
                 .env_remove("OTEL_SERVICE_NAME")
                 .env_remove("BERTH_TOKEN");
+            if service == Service::Agent {
+                command
+                    .envs(agent.clone())
+                    .env("BERTH_SERVER", state.server())
+                    .env("BERTH_TOKEN", &state.token);
+                return Ok(command);
+            }
             command
                 .env("BERTH_DATABASE_URL", state.database_url())
                 .env("BERTH_NATS_URL", state.nats_url());

@@ -4,6 +4,7 @@ use berth_model::{BindingKey, Change, Inventory, Kind, Object, Spec};
 
 use super::{Publisher, names_of};
 use crate::Result;
+use crate::books::column;
 use crate::error::to_json;
 use crate::objects::ObjectRow;
 
@@ -34,14 +35,20 @@ impl Publisher<'_> {
         nodes: &[Object],
         inventories: Vec<Inventory>,
     ) -> Result<()> {
+        let agents = self.write.lock_agents(&column(nodes, |node| node.key.name.as_str())).await?;
         let changed = self.replace(Kind::Node, nodes.iter().collect()).await?;
         let changed: berth_model::HashSet<usize> =
             changed.into_iter().map(|node| node.index).collect();
-        let restated =
-            nodes.iter().zip(inventories).filter(|(node, _)| changed.contains(&node.index));
-        self.write
-            .inventories
-            .extend(restated.map(|(node, inventory)| (node.key.name.clone(), inventory)));
+        for (node, inventory) in
+            nodes.iter().zip(inventories).filter(|(node, _)| changed.contains(&node.index))
+        {
+            match (agents.get(&node.key.name), &node.spec) {
+                (Some(agent), Spec::Node(draft)) => {
+                    self.write.restate_with_agent(draft.spec.clone(), agent).await?
+                }
+                _ => self.write.inventories.push((node.key.name.clone(), Some(inventory))),
+            }
+        }
         Ok(())
     }
 

@@ -151,6 +151,7 @@ impl Publisher<'_> {
             .await
             .step("finding nodes' pods")?;
         self.write.end_pods(pods, End::Finish(Outcome::Failed)).await?;
+        self.write.forget_agents(&column(nodes, |node| node.key.name.as_str())).await?;
         self.write.removed_nodes.extend(nodes.iter().copied().cloned());
         Ok(())
     }

@@ -78,6 +78,7 @@ impl<'c> Publisher<'c> {
                             job: None,
                             submitted_by: Some(&origin.caller.name),
                             trace: origin.trace_of(object.index),
+                            identity: None,
                         },
                     ));
                 }

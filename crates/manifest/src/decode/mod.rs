@@ -18,13 +18,13 @@ use berth_model::{
 pub use identity::{api_versions, identify};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 pub use pod::shape_of_pod;
-pub use resources::parse_amounts;
+pub use resources::{containers, parse_amounts};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
-pub use syntax::{check_annotation_key, check_name, check_short_name, parse_duration};
+pub use syntax::{check_annotation_key, check_key, check_name, check_short_name, parse_duration};
 pub(crate) use typed::suggestion;
 
 /// Checks the documents of one call, in order.

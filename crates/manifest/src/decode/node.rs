@@ -20,7 +20,10 @@ pub fn decode(name: &str, manifest: &Value, notes: &mut Notes) -> Result<NodeDra
         None => ("status.capacity", status.capacity.unwrap_or_default()),
     };
     if offered.is_empty() {
-        notes.warn("status.allocatable", "is missing, so the node offers no CPU, memory or GPUs");
+        notes.warn(
+            "status.allocatable",
+            "is missing, so unless an agent joins as this node, it offers no CPU, memory or GPUs",
+        );
     }
     let (mut capacity, mut card_count) = (Amounts::default(), 0);
     for (resource, text) in &offered {
@@ -51,6 +54,7 @@ pub fn decode(name: &str, manifest: &Value, notes: &mut Notes) -> Result<NodeDra
         labels,
         taints,
         cordoned: spec.unschedulable == Some(true),
+        is_silent: false,
     };
     Ok(NodeDraft { spec, capacity, card_count, card_mib })
 }

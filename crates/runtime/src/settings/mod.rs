@@ -1,5 +1,6 @@
 //! A service's settings, typed and checked.
 
+mod agent;
 mod sources;
 mod table;
 
@@ -8,12 +9,14 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+pub use agent::{AgentSettings, FakeGpus, Permissions};
 use berth_planner::Policy;
 pub use sources::Sources;
 pub use table::{SETTINGS, Setting};
 
 /// A batch and its answer must each fit in one NATS message.
 const BATCH_SIZE_MAX: usize = 2048;
+const SILENCE_MIN: Duration = Duration::from_secs(1);
 const TOKEN_LENGTH_MIN: usize = 16;
 const HISTORY_MAX: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 
@@ -115,6 +118,10 @@ pub struct Settings {
     pub usage_history: Duration,
     pub history: Duration,
     pub change_history: Duration,
+    pub node_silent_after: Duration,
+    pub node_lost_after: Duration,
+    pub output_kept_mib: u32,
+    pub agent: AgentSettings,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -161,6 +168,10 @@ impl Sources {
             usage_history: self.period("usage_history")?,
             history: self.period("history")?,
             change_history: self.period("change_history")?,
+            node_silent_after: self.period("node_silent_after")?,
+            node_lost_after: self.period("node_lost_after")?,
+            output_kept_mib: self.get::<std::num::NonZeroU32>("output_kept_mib")?.get(),
+            agent: self.agent_settings()?,
         };
         self.check(&settings)?;
         Ok(settings)
@@ -218,6 +229,12 @@ impl Sources {
             return Err(
                 self.bad("admin_token", format!("needs at least {TOKEN_LENGTH_MIN} characters"))
             );
+        }
+        if settings.node_silent_after < SILENCE_MIN {
+            return Err(self.bad("node_silent_after", "is under a second"));
+        }
+        if settings.node_lost_after < settings.node_silent_after {
+            return Err(self.bad("node_lost_after", "is shorter than node_silent_after"));
         }
         if settings.tls_listen.is_some() && settings.tls.is_none() {
             return Err(self.bad("tls_cert_file", "is required with tls_listen"));

@@ -11,8 +11,8 @@ use super::table::{SETTINGS, Setting};
 use super::{Secret, SettingsError};
 
 /// The `BERTH_*` variables that are not settings of a service.
-const OTHER_VARIABLES: [&str; 8] =
-    ["ca_file", "config", "dir", "image", "nats_server", "postgres_bin", "server", "token"];
+const OTHER_VARIABLES: [&str; 7] =
+    ["config", "dir", "gpu_memory_mib", "gpu_milli", "image", "nats_server", "postgres_bin"];
 /// A variable this close to a setting's name is a slip. Others may belong to someone else.
 const SLIP_EDITS_MAX: usize = 2;
 

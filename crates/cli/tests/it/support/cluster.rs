@@ -53,15 +53,8 @@ impl Cluster {
 
     pub fn up(&self) -> Ran {
         let mut up = berth();
-        up.args([
-            "up",
-            "--detach",
-            "--no-agent",
-            "--listen",
-            "127.0.0.1:0",
-            "--allocators",
-            &self.allocators.to_string(),
-        ]);
+        up.args(["up", "--detach", "--no-agent", "--allocators", &self.allocators.to_string()]);
+        up.env("BERTH_LISTEN", "127.0.0.1:0");
         run(up.arg("--dir").arg(self.dir()).envs(self.settings.iter().cloned()), "")
     }
 

@@ -1,5 +1,6 @@
 //! Runs the binary, and reads what it prints.
 
+pub mod agent;
 pub mod cluster;
 pub mod collector;
 pub mod http;
@@ -66,7 +67,7 @@ pub fn berth() -> Command {
     {
         command.env_remove(name);
     }
-    command.env("XDG_CONFIG_HOME", "/dev/null");
+    command.env("XDG_CONFIG_HOME", "/dev/null").env("NO_PROXY", "*");
     command
 }
 

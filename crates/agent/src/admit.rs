@@ -1,0 +1,141 @@
+//! From an order to a running supervisor: devices are allocated, and booked, before anything starts.
+
+use std::collections::BTreeMap;
+
+use berth_devices::{AllocationError, ContainerAsk, PodAsk};
+use berth_model::{
+    Allocation, Quantity, RunNews, RunOptions, RunOrder, RunStatus, WHOLE_MILLI, names, tidy,
+};
+use berth_runtime::Process;
+use k8s_openapi::api::core::v1::{Container, Pod};
+use serde::Deserialize;
+
+use crate::node::{Agent, Phase, Work};
+use crate::plan::Planner;
+use crate::store::{self, Checkpoint, RunDir};
+use crate::supervisor;
+
+fn failed(reason: &str, cause: impl ToString) -> RunNews {
+    RunNews::Status(RunStatus::failed(reason, tidy(&cause.to_string())))
+}
+
+fn device_limits(container: &Container) -> BTreeMap<String, usize> {
+    let lists =
+        container.resources.iter().flat_map(|own| [&own.limits, &own.requests]).flatten().flatten();
+    let devices = lists.filter(|(name, _)| {
+        name.contains('/') && *name != names::GPU && !name.starts_with("berth.dev/")
+    });
+    devices
+        .filter_map(|(name, count)| {
+            Some((name.clone(), count.0.trim().parse::<Quantity>().ok()?.units() as usize))
+        })
+        .collect()
+}
+
+/// Its other devices would rather be beside its cards.
+fn ask_of(agent: &Agent, order: &RunOrder, pod: &Pod) -> PodAsk {
+    let containers =
+        pod.spec.iter().flat_map(berth_manifest::containers).map(|(_, container, role)| {
+            let cards = order
+                .cards
+                .iter()
+                .filter(|card| card.container == container.name)
+                .map(|card| card.id.clone());
+            ContainerAsk {
+                name: container.name.clone(),
+                role,
+                limits: device_limits(container),
+                cards: cards.collect(),
+            }
+        });
+    let cards = agent.manager.devices().remove(names::GPU).unwrap_or_default();
+    PodAsk {
+        id: order.id,
+        namespace: pod.metadata.namespace.clone().unwrap_or_default(),
+        name: pod.metadata.name.clone().unwrap_or_default(),
+        containers: containers.collect(),
+        numa: order
+            .cards
+            .iter()
+            .filter_map(|own| cards.get(&own.id))
+            .flat_map(|card| card.numa.clone())
+            .collect(),
+    }
+}
+
+/// Marks what a checkpoint says that a run has. Cards that no plugin gave are in its order alone.
+pub fn restore(agent: &Agent, order: &RunOrder, mut allocations: Vec<Allocation>) {
+    let ask = ask_of(agent, order, &Pod::deserialize(&order.pod).unwrap_or_default());
+    if allocations.is_empty() && order.has_started {
+        let with_cards = ask.containers.iter().filter(|own| !own.cards.is_empty());
+        allocations.extend(with_cards.map(|own| Allocation {
+            container: own.name.clone(),
+            resource: names::GPU.into(),
+            ids: own.cards.clone(),
+            options: RunOptions::default(),
+        }));
+    }
+    if !allocations.is_empty() {
+        agent.manager.restore(order.id, ask.holding(allocations));
+    }
+}
+
+impl Work {
+    /// Not while a stale pod runs, or one whose devices are unknown.
+    fn may_start_pods(&self) -> bool {
+        let mut live = self.runs.iter().filter(|(_, run)| run.phase == Phase::Live);
+        self.orders.as_ref().is_some_and(|orders| {
+            live.all(|(id, run)| run.order.is_some() && orders.of(*id).is_some())
+        })
+    }
+
+    /// The ledger rules this out, unless it had forgotten a pod when it placed this one.
+    fn overbooked_card<'o>(&self, order: &'o RunOrder) -> Option<&'o str> {
+        let share = |order: &RunOrder, id: &str| {
+            order.cards.iter().filter(|card| card.id == id).map(|card| card.milli).max()
+        };
+        let live = || {
+            self.runs
+                .values()
+                .filter(|run| run.phase == Phase::Live)
+                .filter_map(|run| run.order.as_deref())
+        };
+        let is_over = |id: &&str| {
+            live().chain([order]).filter_map(|own| share(own, id)).sum::<u32>() > WHOLE_MILLI
+        };
+        order.cards.iter().map(|card| card.id.as_str()).find(is_over)
+    }
+}
+
+/// If it does not start, gives what to tell the ledger. It may be dropped at any await.
+pub async fn start(agent: &Agent, dir: &RunDir, order: &RunOrder) -> Result<Process, RunNews> {
+    let _ = agent.work.subscribe().wait_for(Work::may_start_pods).await;
+    if let Some(card) = agent.work.borrow().overbooked_card(order) {
+        return Err(RunNews::Returned(format!("card {card} is still in use")));
+    }
+    agent.change_run(order.id, |run| run.phase = Phase::Live);
+
+    let pod = Pod::deserialize(&order.pod).map_err(|error| failed("InvalidPod", error))?;
+    let allocations =
+        agent.manager.allocate(&ask_of(agent, order, &pod)).await.map_err(|error| match error {
+            AllocationError::Unavailable { .. } => RunNews::Returned(error.to_string()),
+            _ => failed("UnexpectedAdmissionError", error),
+        })?;
+    let Agent { settings, account, manager, name: node, machine, .. } = agent;
+    let plan =
+        Planner { settings, account, manager, node, address: &machine.address }.plan(order, &pod);
+    let plan = plan.map_err(|fault| failed("CannotRunHere", fault))?;
+
+    let is_booked =
+        |own: &Allocation| own.resource == names::GPU && own.options == RunOptions::default();
+    if !allocations.iter().all(is_booked)
+        && !agent.reporter.tell(order.id, RunNews::Booked(allocations.clone())).await
+    {
+        return Err(failed("UnexpectedAdmissionError", "the ledger did not accept its devices"));
+    }
+    let stored = store::write(&dir.path, &Checkpoint { order: order.clone(), allocations })
+        .and_then(|()| store::write(&dir.path, &plan));
+    stored
+        .and_then(|()| supervisor::launch(dir))
+        .map_err(|error| failed("StartError", format!("{error:#}")))
+}

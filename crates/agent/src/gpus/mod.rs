@@ -1,0 +1,85 @@
+//! The node's GPUs, found without a plugin.
+
+mod nvml;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use berth_model::{CardLoad, DeviceFacts, names};
+use berth_runtime::settings::{AgentSettings, FakeGpus};
+use tokio::sync::watch;
+
+const SURVEY_EVERY: Duration = Duration::from_secs(2);
+/// A driver can hang on a card that has failed.
+const ANSWER_WITHIN: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    /// By resource: cards, and MIG instances.
+    pub devices: BTreeMap<String, Vec<DeviceFacts>>,
+    pub loads: Vec<CardLoad>,
+    /// `None` if no driver can tell.
+    pub processes: Option<Vec<GpuProcess>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GpuProcess {
+    pub card: String,
+    pub pid: u32,
+    pub memory_mib: u64,
+}
+
+pub struct Gpus {
+    pub surveys: watch::Receiver<Arc<Survey>>,
+    requests: mpsc::Sender<tokio::sync::oneshot::Sender<()>>,
+}
+
+impl Gpus {
+    /// Returns after the first survey.
+    pub async fn start(settings: &AgentSettings) -> Self {
+        let (sender, surveys) =
+            watch::channel(Arc::new(settings.fake_gpus.as_ref().map(fake).unwrap_or_default()));
+        let (requests, asked) = mpsc::channel();
+        if settings.fake_gpus.is_none() {
+            let (library, hold) = (settings.nvml_library.clone(), settings.gpu_fault_hold);
+            std::thread::spawn(move || nvml::survey_for_ever(&library, hold, &sender, &asked));
+        } else {
+            drop(asked);
+        }
+        let gpus = Self { surveys, requests };
+        gpus.survey_now().await;
+        gpus
+    }
+
+    pub async fn survey_now(&self) {
+        let (done, answer) = tokio::sync::oneshot::channel();
+        if self.requests.send(done).is_ok() {
+            let _ = tokio::time::timeout(ANSWER_WITHIN, answer).await;
+        }
+    }
+
+    pub fn latest(&self) -> Arc<Survey> {
+        self.surveys.borrow().clone()
+    }
+}
+
+fn fake(FakeGpus { count, model, memory_mib }: &FakeGpus) -> Survey {
+    let card = |number| DeviceFacts {
+        id: format!("fake-gpu-{number}"),
+        model: model.clone(),
+        memory_mib: *memory_mib,
+        ..DeviceFacts::default()
+    };
+    let cards: Vec<DeviceFacts> = (0..*count).map(card).collect();
+    let load = |card: &DeviceFacts| CardLoad {
+        id: card.id.clone(),
+        memory_mib: card.memory_mib,
+        ..CardLoad::default()
+    };
+    Survey {
+        loads: cards.iter().map(load).collect(),
+        devices: [(names::GPU.to_owned(), cards)].into(),
+        processes: None,
+    }
+}

@@ -1,0 +1,29 @@
+//! One node: its GPUs, its device plugins, and the pods that run on it.
+//!
+//! The agent talks only to the gateway. Each pod has a supervisor, a process of its own that
+//! outlives the agent, and the two share only the files of a [`store::RunDir`].
+
+mod admit;
+mod facts;
+mod gpus;
+mod host;
+mod link;
+mod node;
+mod output;
+mod plan;
+mod processes;
+mod reporter;
+mod store;
+mod supervisor;
+mod tend;
+mod usage;
+
+pub use host::{default_plugin_dir, default_state_dir};
+pub use link::{Link, LinkError};
+pub use node::{Agent, JOINED_FILE};
+pub use store::running_pods;
+pub use supervisor::{ENTER_COMMAND, SUPERVISE_COMMAND, enter, supervise};
+
+fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

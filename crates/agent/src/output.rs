@@ -1,0 +1,104 @@
+//! A pod's output on its way to the ledger: files that the supervisor writes, and the agent sends and removes.
+//!
+//! Each is named for the offset of its first line in all that the run has printed.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use base64::Engine;
+use berth_model::Printed;
+
+const PREFIX: &str = "output-";
+const SEGMENT_BYTES: u64 = 4 << 20;
+const SEGMENTS_MAX: usize = 16;
+const PIECE_BYTES: u64 = 512 << 10;
+/// A pod that prints faster than it can be sent is slowed. If nothing is sent for this long, as
+/// while the node is cut off, the oldest is dropped instead.
+const STALL_MAX: Duration = Duration::from_secs(2);
+/// The most that one line holds.
+pub const PRINT_BYTES: usize = 48 << 10;
+
+fn segment(dir: &Path, start: u64) -> PathBuf {
+    dir.join(format!("{PREFIX}{start}"))
+}
+
+fn starts(dir: &Path) -> Vec<u64> {
+    let names = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let mut starts: Vec<u64> =
+        names.filter_map(|name| name.to_str()?.strip_prefix(PREFIX)?.parse().ok()).collect();
+    starts.sort_unstable();
+    starts
+}
+
+pub struct Writer {
+    dir: PathBuf,
+    /// With its start.
+    open: Option<(File, u64)>,
+    offset: u64,
+    is_dropping: bool,
+}
+
+impl Writer {
+    pub fn new(dir: &Path) -> Self {
+        Self { dir: dir.to_owned(), open: None, offset: 0, is_dropping: false }
+    }
+
+    /// What cannot be written, as on a full disk, leaves a gap that readers are told of.
+    pub async fn print(&mut self, container: &str, is_stderr: bool, bytes: &[u8]) {
+        for bytes in bytes.chunks(PRINT_BYTES) {
+            let data = base64::engine::general_purpose::STANDARD.encode(bytes);
+            let line =
+                serde_json::json!(Printed { container: container.to_owned(), is_stderr, data })
+                    .to_string()
+                    + "\n";
+            self.open.take_if(|(_, start)| self.offset - *start >= SEGMENT_BYTES);
+            if self.open.is_none() {
+                self.make_room().await;
+                self.open = File::create(segment(&self.dir, self.offset))
+                    .ok()
+                    .map(|file| (file, self.offset));
+            }
+            self.open.take_if(|(file, _)| file.write_all(line.as_bytes()).is_err());
+            self.offset += line.len() as u64;
+        }
+    }
+
+    async fn make_room(&mut self) {
+        let began = Instant::now();
+        loop {
+            let starts = starts(&self.dir);
+            if starts.len() < SEGMENTS_MAX {
+                self.is_dropping = false;
+                return;
+            }
+            self.is_dropping |= began.elapsed() > STALL_MAX;
+            if self.is_dropping {
+                let _ = std::fs::remove_file(segment(&self.dir, starts[0]));
+                return;
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+/// The first whole lines from `offset` on, with where they start. Removes the files before them.
+pub fn next_piece(dir: &Path, offset: u64) -> Option<(u64, Vec<u8>)> {
+    let starts = starts(dir);
+    for start in &starts {
+        let (from, mut lines) = (offset.max(*start), Vec::new());
+        let read = File::open(segment(dir, *start)).and_then(|mut file| {
+            file.seek(SeekFrom::Start(from - start))?;
+            file.take(PIECE_BYTES).read_to_end(&mut lines)
+        });
+        if let Some(last) = read.ok().and(lines.iter().rposition(|byte| *byte == b'\n')) {
+            lines.truncate(last + 1);
+            return Some((from, lines));
+        }
+        if Some(start) != starts.last() {
+            let _ = std::fs::remove_file(segment(dir, *start));
+        }
+    }
+    None
+}

@@ -1,0 +1,145 @@
+//! A container's environment. Nothing of the agent's own is in it, but for its PATH.
+
+use std::collections::BTreeMap;
+
+use berth_model::Fault;
+use k8s_openapi::api::core::v1::EnvVar;
+
+use super::{Planner, Subject};
+
+/// Marks every process of a run, so that it can be found if its supervisor dies.
+pub const RUN_VARIABLE: &str = "POD_RUN_ID";
+const NVIDIA: &str = "NVIDIA_VISIBLE_DEVICES";
+const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+
+type Variables = BTreeMap<String, String>;
+
+impl Planner<'_> {
+    /// The pod's own win over its plugins', as with the kubelet, but cannot show it other cards.
+    pub(super) fn variables(
+        &self,
+        subject: Subject,
+        of_plugins: &Variables,
+        has_image: bool,
+    ) -> Result<Variables, Fault> {
+        let mut all = self.about(subject);
+        if !has_image {
+            let path =
+                std::env::var("PATH").unwrap_or_else(|_| "/usr/local/bin:/usr/bin:/bin".into());
+            all.extend([("PATH".into(), path), ("USER".into(), self.account.name.clone())]);
+        }
+        all.extend(of_plugins.clone());
+        if subject.container.env_from.as_ref().is_some_and(|sources| !sources.is_empty()) {
+            return Err(Fault::new(
+                "envFrom",
+                "needs ConfigMaps or Secrets, which only Kubernetes has",
+            ));
+        }
+        for (at, given) in subject.container.env.iter().flatten().enumerate() {
+            let value = self
+                .value_of(given, subject, &all)
+                .map_err(|cause| Fault::new(format!("env[{at}]"), cause))?;
+            all.insert(given.name.clone(), value);
+        }
+
+        let cards = subject.cards().map(|card| card.id).collect::<Vec<_>>().join(",");
+        let visible = of_plugins
+            .get(NVIDIA)
+            .cloned()
+            .unwrap_or_else(|| if cards.is_empty() { "void".into() } else { cards.clone() });
+        // A plugin may show devices that are not cards, such as MIG instances. In a container those are all that there are.
+        let for_cuda = match of_plugins.get(NVIDIA) {
+            Some(_) if has_image => None,
+            Some(_) if cards.is_empty() => Some(visible.clone()),
+            _ => Some(cards),
+        };
+        all.extend(of_plugins.get(CUDA).cloned().or(for_cuda).map(|ids| (CUDA.to_owned(), ids)));
+        all.extend([
+            (NVIDIA.to_owned(), visible),
+            (RUN_VARIABLE.to_owned(), subject.order.id.to_string()),
+        ]);
+        Ok(all)
+    }
+
+    fn about(&self, subject: Subject) -> Variables {
+        let metadata = &subject.pod.metadata;
+        let mut all = vec![
+            ("POD_NAME", metadata.name.clone().unwrap_or_default()),
+            ("POD_NAMESPACE", metadata.namespace.clone().unwrap_or_default()),
+            ("NODE_NAME", self.node.to_owned()),
+        ];
+        let index = metadata
+            .annotations
+            .as_ref()
+            .and_then(|all| all.get("batch.kubernetes.io/job-completion-index"));
+        all.extend(index.map(|index| ("JOB_COMPLETION_INDEX", index.clone())));
+        if let Some(card) = subject.cards().min_by_key(|card| card.memory_mib) {
+            all.extend([
+                ("BERTH_GPU_MILLI", card.milli.to_string()),
+                ("BERTH_GPU_MEMORY_MIB", card.memory_mib.to_string()),
+            ]);
+        }
+        if let Some(gang) = &subject.order.gang {
+            // torchrun reads the PET_ names; a program that is started without it reads the others.
+            let named: [(&[&str], String); 4] = [
+                (&["RANK", "NODE_RANK", "PET_NODE_RANK"], gang.rank.to_string()),
+                (&["WORLD_SIZE", "NNODES", "PET_NNODES"], gang.size.to_string()),
+                (&["MASTER_ADDR", "PET_MASTER_ADDR"], gang.address.clone()),
+                (&["MASTER_PORT", "PET_MASTER_PORT"], gang.port.to_string()),
+            ];
+            all.extend(
+                named
+                    .iter()
+                    .flat_map(|(names, value)| names.iter().map(|name| (*name, value.clone()))),
+            );
+        }
+        all.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    fn value_of(
+        &self,
+        given: &EnvVar,
+        subject: Subject,
+        so_far: &Variables,
+    ) -> Result<String, &'static str> {
+        let text = given.value.as_deref().unwrap_or_default();
+        if given.name.is_empty() || given.name.contains(['=', '\0']) || text.contains('\0') {
+            return Err("cannot be set: its name is empty or has '=', or it holds a NUL");
+        }
+        let Some(source) = &given.value_from else { return Ok(expand(text, so_far)) };
+        let path = &source
+            .field_ref
+            .as_ref()
+            .ok_or("of valueFrom, only fieldRef works off Kubernetes")?
+            .field_path;
+        let metadata = &subject.order.pod["metadata"];
+        let value =
+            match path.strip_prefix("metadata.").map(|field| (field, field.split_once("['"))) {
+                Some((_, Some((map, key)))) => {
+                    Some(metadata[map][key.trim_end_matches("']")].as_str().unwrap_or_default())
+                }
+                Some((field, None)) => metadata[field].as_str(),
+                None if path == "spec.nodeName" => Some(self.node),
+                None => ["status.hostIP", "status.podIP"]
+                    .contains(&path.as_str())
+                    .then_some(self.address),
+            };
+        value.map(str::to_owned).ok_or("its fieldRef names a field that is not supported")
+    }
+}
+
+/// As Kubernetes does: `$(NAME)` is replaced if it is set, and `$$` is one `$`.
+pub fn expand(text: &str, variables: &Variables) -> String {
+    // A few variables that each repeat the one before would otherwise fill the memory. Linux refuses less than this.
+    const BYTES_MAX: usize = 256 << 10;
+    let (mut done, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once('$').filter(|_| done.len() < BYTES_MAX) {
+        let reference = after.strip_prefix('(').and_then(|inside| inside.split_once(')'));
+        let found =
+            reference.and_then(|(name, after)| Some((variables.get(name)?.as_str(), after)));
+        let (value, after) = found.unwrap_or(("$", after.strip_prefix('$').unwrap_or(after)));
+        done.extend([before, value]);
+        rest = after;
+    }
+    done + rest
+}

@@ -1,0 +1,57 @@
+//! What `/proc` says of pods' processes.
+
+use std::path::PathBuf;
+
+use berth_model::{HashMap, RunId};
+use berth_runtime::Process;
+use procfs::process::Stat;
+use rustix::process::Signal;
+
+use crate::plan::RUN_VARIABLE;
+use crate::store::RunDir;
+
+const DEPTH_MAX: usize = 256;
+
+fn all() -> impl Iterator<Item = procfs::process::Process> {
+    procfs::process::all_processes().into_iter().flatten().flatten()
+}
+
+pub fn stats() -> HashMap<i32, Stat> {
+    all().filter_map(|process| Some((process.pid, process.stat().ok()?))).collect()
+}
+
+pub fn parent_of(pid: i32) -> Option<i32> {
+    Some(procfs::process::Process::new(pid).ok()?.stat().ok()?.ppid)
+}
+
+/// The process itself, its parent, and so on.
+pub fn lineage(pid: i32, parent_of: impl Fn(i32) -> Option<i32>) -> impl Iterator<Item = i32> {
+    std::iter::successors(Some(pid), move |pid| parent_of(*pid)).take(DEPTH_MAX)
+}
+
+/// Found by their arguments, for when the files that name them are damaged or gone.
+pub fn supervisors() -> Vec<(RunDir, Process)> {
+    let own = rustix::process::geteuid().as_raw();
+    let supervisor = |process: procfs::process::Process| {
+        let [_, command, dir] = &process.cmdline().ok()?[..] else { return None };
+        let is_ours = command == crate::SUPERVISE_COMMAND && process.status().ok()?.euid == own;
+        is_ours.then(|| RunDir::at(PathBuf::from(dir)).zip(Process::of(process.pid as u32)))?
+    };
+    all().filter_map(supervisor).collect()
+}
+
+/// Kills what is left of a run whose supervisor has died, and gives how many processes that was.
+pub fn kill_leftovers<'a>(id: RunId, roots: impl Iterator<Item = &'a Process>) -> usize {
+    let (stats, marker) = (stats(), id.to_string());
+    let roots: Vec<i32> =
+        roots.filter(|root| root.is_running()).map(|root| root.pid() as i32).collect();
+    let is_of_run = |process: &procfs::process::Process| {
+        let variables = process.environ().unwrap_or_default();
+        variables.get(std::ffi::OsStr::new(RUN_VARIABLE)).is_some_and(|value| *value == *marker)
+            || lineage(process.pid, |pid| stats.get(&pid).map(|stat| stat.ppid))
+                .any(|pid| roots.contains(&pid))
+    };
+    let left: Vec<Process> =
+        all().filter(is_of_run).filter_map(|process| Process::of(process.pid as u32)).collect();
+    left.iter().filter(|process| process.signal(Signal::KILL).is_ok()).count()
+}

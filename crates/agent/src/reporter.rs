@@ -1,0 +1,145 @@
+//! Sends the node's news to the ledger, in order, for as long as it takes.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::bail;
+use backon::BackoffBuilder;
+use berth_model::{NodeFacts, NodeUse, Report, ReportAnswer, RunId, RunNews, limits};
+use tokio::sync::{Notify, oneshot, watch};
+
+use crate::link::{Link, LinkError, pauses};
+use crate::locked;
+
+/// Devices that keep changing are reported no more often than this.
+const FACTS_PAUSE: Duration = Duration::from_millis(200);
+const RUNS_AT_ONCE: usize = 64;
+/// For all of a report but its facts and its runs.
+const OTHER_BYTES: usize = 100_000;
+
+#[derive(Default)]
+pub struct Reporter {
+    runs: Mutex<VecDeque<(RunId, RunNews, oneshot::Sender<bool>)>>,
+    usage: Mutex<Option<NodeUse>>,
+    wake: Notify,
+    /// Cleared by whoever learns that the ledger does not know this agent.
+    pub has_joined: watch::Sender<bool>,
+    /// What the ledger is known to have.
+    facts: Mutex<Option<NodeFacts>>,
+}
+
+fn size(value: &impl serde::Serialize) -> usize {
+    serde_json::to_vec(value).map_or(0, |json| json.len())
+}
+
+impl Reporter {
+    /// It takes its place in line at once. The answer says whether the run should go on.
+    pub fn tell(&self, id: RunId, news: RunNews) -> impl Future<Output = bool> + use<> {
+        let (answer, answered) = oneshot::channel();
+        locked(&self.runs).push_back((id, news, answer));
+        self.wake.notify_one();
+        async { answered.await.unwrap_or(false) }
+    }
+
+    pub fn tell_usage(&self, usage: NodeUse) {
+        *locked(&self.usage) = Some(usage).filter(|usage| size(usage) < OTHER_BYTES / 2);
+        self.wake.notify_one();
+    }
+
+    pub fn look_at_facts(&self) {
+        self.wake.notify_one();
+    }
+
+    /// After an outage, the ledger may have gone back in time.
+    pub fn doubt_facts(&self) {
+        *locked(&self.facts) = None;
+        self.wake.notify_one();
+    }
+
+    pub fn join_again(&self) {
+        self.has_joined.send_replace(false);
+        self.doubt_facts();
+    }
+
+    fn next(&self, facts: NodeFacts) -> Report {
+        let facts = Some(facts).filter(|facts| locked(&self.facts).as_ref() != Some(facts));
+        let (mut room, mut runs) =
+            (limits::REPORT_BYTES.saturating_sub(OTHER_BYTES + size(&facts)), Vec::new());
+        for (id, news, _) in locked(&self.runs).iter().take(RUNS_AT_ONCE) {
+            // One that is too large for any report goes alone, and is refused.
+            if size(news) > room && (facts.is_some() || !runs.is_empty()) {
+                break;
+            }
+            room = room.saturating_sub(size(news));
+            runs.push((*id, news.clone()));
+        }
+        let machine = (!*self.has_joined.borrow()).then(crate::host::machine);
+        Report { machine, facts, runs, usage: locked(&self.usage).clone(), ..Report::default() }
+    }
+
+    /// Returns only if this agent cannot be the node's.
+    pub async fn run(
+        &self,
+        link: &Link,
+        facts: impl Fn() -> NodeFacts,
+    ) -> anyhow::Result<std::convert::Infallible> {
+        let (mut backoff, mut trouble, mut has_ever_joined) =
+            (pauses().build(), String::new(), false);
+        loop {
+            let report = self.next(facts());
+            if report.facts.is_none() && report.runs.is_empty() && report.usage.is_none() {
+                self.wake.notified().await;
+                continue;
+            }
+            let link = link.clone();
+            let (answer, report) =
+                tokio::task::spawn_blocking(move || (link.report(&report), report)).await?;
+            let is_joining = report.machine.is_some();
+            let answer = match answer {
+                Ok(answer) => answer,
+                Err(LinkError::Denied(why) | LinkError::Refused(why)) if !has_ever_joined => {
+                    bail!("joining: {why}")
+                }
+                Err(LinkError::OtherAgent(why)) if !is_joining => bail!("{why}"),
+                Err(LinkError::Refused(why)) if !is_joining => {
+                    tracing::error!("a report was refused: {why}");
+                    ReportAnswer::default()
+                }
+                Err(error) => {
+                    match &error {
+                        LinkError::NotJoined => self.join_again(),
+                        _ if trouble != error.to_string() => {
+                            tracing::warn!("waiting for the gateway: {error}")
+                        }
+                        _ => {}
+                    }
+                    trouble = error.to_string();
+                    self.doubt_facts();
+                    tokio::time::sleep(backoff.next().unwrap_or_default()).await;
+                    continue;
+                }
+            };
+            (backoff, trouble, has_ever_joined) = (pauses().build(), String::new(), true);
+            let was_only_facts = report.runs.is_empty() && !is_joining && report.facts.is_some();
+            self.settle(report, answer);
+            if was_only_facts {
+                tokio::time::sleep(FACTS_PAUSE).await;
+            }
+        }
+    }
+
+    fn settle(&self, report: Report, answer: ReportAnswer) {
+        if report.facts.is_some() {
+            *locked(&self.facts) = report.facts;
+        }
+        locked(&self.usage).take_if(|usage| report.usage.as_ref() == Some(usage));
+        let mut stands = answer.stands.into_iter();
+        for (.., answer) in locked(&self.runs).drain(..report.runs.len()) {
+            let _ = answer.send(stands.next().unwrap_or(false));
+        }
+        if report.machine.is_some() {
+            self.has_joined.send_replace(true);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The first moments of a plain process: it joins its cgroups, gives up root, and becomes the command.
+//!
+//! The pod's variables are set only at that last step, so none of them can act on a privileged process.
+
+use std::ffi::CString;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::Context;
+use nix::unistd::{Uid, initgroups, setgid, setuid};
+use serde::{Deserialize, Serialize};
+
+use crate::host::Account;
+use crate::plan::ContainerPlan;
+
+/// As a shell's.
+const NOT_FOUND: u8 = 127;
+const CANNOT_RUN: u8 = berth_model::RunStatus::CANNOT_RUN as u8;
+
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    pub container: ContainerPlan,
+    pub account: Account,
+    pub scratch: PathBuf,
+    pub cgroups: Vec<PathBuf>,
+}
+
+/// Reads an [`Entry`] from standard input. Returns only if the command cannot be run.
+pub fn enter() -> ExitCode {
+    let Err(error) = become_the_command();
+    eprintln!("berth: {error:#}");
+    ExitCode::from(if error.is::<which::Error>() { NOT_FOUND } else { CANNOT_RUN })
+}
+
+fn become_the_command() -> anyhow::Result<std::convert::Infallible> {
+    let Entry { container, account, scratch, cgroups } =
+        serde_json::from_reader(std::io::stdin().lock())?;
+    let words = [container.command, container.args].concat();
+    let preferred = container.preferred_dir.map(PathBuf::from);
+    let seems_needed = preferred.as_ref().is_some_and(|dir| {
+        words.iter().any(|word| {
+            !word.is_empty() && Path::new(word).is_relative() && dir.join(word).exists()
+        })
+    });
+    for cgroup in cgroups {
+        std::fs::write(cgroup.join("cgroup.procs"), "0")
+            .with_context(|| format!("joining {}", cgroup.display()))?;
+    }
+    std::env::set_current_dir(&scratch).context("entering the pod's folder")?;
+    if Uid::effective().as_raw() != account.uid {
+        let (name, gid) = (CString::new(account.name.as_str())?, account.gid.into());
+        let changed = initgroups(&name, gid)
+            .and_then(|()| setgid(gid))
+            .and_then(|()| setuid(account.uid.into()));
+        changed.with_context(|| format!("becoming the user {}", account.name))?;
+    }
+    rustix::thread::set_no_new_privs(true).context("giving up privileges")?;
+
+    match (container.working_dir, preferred) {
+        (Some(dir), _) => std::env::set_current_dir(&dir)
+            .with_context(|| format!("entering {dir} as {}", account.name))?,
+        (None, Some(dir)) if std::env::set_current_dir(&dir).is_err() && seems_needed => {
+            eprintln!(
+                "berth: the user {} cannot enter {}, so this runs in an empty folder",
+                account.name,
+                dir.display()
+            );
+        }
+        _ => {}
+    }
+    let (name, here) = (&words[0], std::env::current_dir().unwrap_or_else(|_| scratch.clone()));
+    let program =
+        match name.contains('/') && Path::new(name).exists() {
+            true => PathBuf::from(name),
+            false => which::which_in(name, container.variables.get("PATH"), &here).with_context(
+                || format!("{name} was not found, or the user {} cannot reach it", account.name),
+            )?,
+        };
+    let mut command = Command::new(program);
+    command.arg0(name).args(&words[1..]).stdin(Stdio::null()).env_clear();
+    command
+        .env("HOME", account.home.as_ref().unwrap_or(&scratch))
+        .env("POD_SCRATCH_DIR", &scratch)
+        .env("PWD", here);
+    Err(command.envs(container.variables).exec()).with_context(|| format!("running {name}"))
+}

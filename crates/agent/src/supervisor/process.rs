@@ -1,0 +1,165 @@
+//! A container with no image: a plain process, in a process group of its own.
+
+use std::cell::RefCell;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::Context;
+use berth_model::{Exit, HashMap};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::cgroup::Cgroup;
+use super::enter::Entry;
+use super::{ENTER_COMMAND, Supervisor, exit_of, own_command};
+use crate::output::PRINT_BYTES;
+
+/// More than a pipe holds. Whatever comes after it is from a process that has left the group.
+const DRAINED_BYTES_MAX: usize = 2 << 20;
+
+/// A pod's orphans become the supervisor's children, so it must wait for any child at all.
+#[derive(Default)]
+pub struct Reaper {
+    awaited: RefCell<HashMap<Pid, oneshot::Sender<i32>>>,
+}
+
+impl Reaper {
+    pub async fn reap(&self, mut children: tokio::signal::unix::Signal) {
+        loop {
+            self.has_children();
+            children.recv().await;
+        }
+    }
+
+    /// Reaps those that have ended.
+    fn has_children(&self) -> bool {
+        loop {
+            let (pid, status) = match rustix::process::wait(WaitOptions::NOHANG) {
+                Ok(Some(ended)) => ended,
+                other => return other.is_ok(),
+            };
+            let code =
+                status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+            self.awaited
+                .borrow_mut()
+                .remove(&pid)
+                .into_iter()
+                .for_each(|waiting| _ = waiting.send(code.unwrap_or(1)));
+        }
+    }
+
+    /// Nothing of a pod may outlive it, since its cards are about to be another's.
+    pub async fn kill_the_rest(&self) {
+        while self.has_children() {
+            let children = crate::processes::stats()
+                .into_values()
+                .filter(|stat| stat.ppid as u32 == std::process::id());
+            children
+                .filter_map(|stat| Pid::from_raw(stat.pid))
+                .for_each(|pid| _ = kill_process(pid, Signal::KILL));
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+}
+
+impl Supervisor {
+    pub(super) async fn run_as_process(
+        &self,
+        at: usize,
+        mut signals: mpsc::UnboundedReceiver<Signal>,
+    ) -> anyhow::Result<Exit> {
+        let container = &self.plan.containers[at];
+        let cgroup = Cgroup::create(self.dir.id, &container.name, container.limits);
+        let (container, account) = (container.clone(), self.plan.account.clone());
+        let entry = serde_json::to_vec(&Entry {
+            container,
+            account,
+            scratch: self.scratch()?,
+            cgroups: cgroup.dirs.clone(),
+        })?;
+
+        let mut command = own_command(ENTER_COMMAND);
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0);
+        #[expect(clippy::zombie_processes, reason = "the reaper waits for it")]
+        let mut child = command.spawn().context("starting a process")?;
+        let (pid, (ended, mut code)) = (Pid::from_child(&child), oneshot::channel());
+        self.reaper.awaited.borrow_mut().insert(pid, ended);
+        // If it has died already, its exit code says so.
+        let _ = child.stdin.take().map(|mut stdin| stdin.write_all(&entry));
+        self.has_started(at, child.id());
+
+        let has_ended = watch::Sender::new(false);
+        let waiting = async {
+            let code = loop {
+                tokio::select! {
+                    code = &mut code => break code.unwrap_or(1),
+                    Some(signal) = signals.recv() => { let _ = kill_process_group(pid, signal); }
+                }
+            };
+            let _ = kill_process_group(pid, Signal::KILL);
+            has_ended.send_replace(true);
+            code
+        };
+        let (code, ..) = tokio::join!(
+            waiting,
+            self.copy(at, false, child.stdout.take().map(OwnedFd::from), has_ended.subscribe()),
+            self.copy(at, true, child.stderr.take().map(OwnedFd::from), has_ended.subscribe()),
+        );
+        Ok(exit_of(code, cgroup.was_out_of_memory()))
+    }
+
+    async fn copy(
+        &self,
+        at: usize,
+        is_stderr: bool,
+        pipe: Option<OwnedFd>,
+        mut has_ended: watch::Receiver<bool>,
+    ) {
+        let Some(mut pipe) = pipe.and_then(|pipe| pipe::Receiver::from_owned_fd(pipe).ok()) else {
+            return;
+        };
+        let mut buffer = vec![0; PRINT_BYTES];
+        loop {
+            let read = tokio::select! {
+                biased;
+                _ = has_ended.wait_for(|has_ended| *has_ended) => break,
+                read = pipe.read(&mut buffer) => read,
+            };
+            let Ok(length @ 1..) = read else { return };
+            self.print(at, is_stderr, &buffer[..length]).await;
+        }
+        for _ in 0..DRAINED_BYTES_MAX / PRINT_BYTES {
+            let Ok(length @ 1..) = rustix::io::read(&pipe, &mut buffer) else { return };
+            self.print(at, is_stderr, &buffer[..length]).await;
+        }
+    }
+
+    /// A folder that the pod's processes share, and that goes with it.
+    fn scratch(&self) -> anyhow::Result<PathBuf> {
+        if let Some(scratch) = self.state.borrow().record.scratch.clone() {
+            return Ok(scratch);
+        }
+        let mut maker = tempfile::Builder::new();
+        let made = maker
+            .prefix("berth-pod-")
+            .permissions(PermissionsExt::from_mode(0o700))
+            .tempdir_in(&self.plan.temp_dir);
+        let made = made.context("making the pod's folder")?;
+        std::os::unix::fs::chown(made.path(), Some(self.plan.account.uid), None)
+            .context("giving the pod its folder")?;
+        let scratch = made.keep();
+        self.state.send_modify(|state| state.record.scratch = Some(scratch.clone()));
+        Ok(scratch)
+    }
+}

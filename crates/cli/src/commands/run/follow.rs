@@ -1,0 +1,175 @@
+//! Follows the pods of one `berth run` to their end, and passes signals on to them.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use berth_gateway::api::{self, Cursor, LogEvent};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::manifests::Work;
+use crate::client::{Client, write_output};
+use crate::output;
+
+/// Each takes a stream, of which a token has only so many. `berth logs` shows the rest.
+const FOLLOWED_MAX: usize = 32;
+/// How long the rest of a gang may go on after a member has failed, to say why they fail too.
+const GANG_GRACE: Duration = Duration::from_secs(3);
+const INTERRUPTED: u8 = 130;
+const TERMINATED: u8 = 143;
+const BROKEN_PIPE: i32 = 141;
+
+enum News {
+    Interrupt,
+    Terminate,
+    /// With the pod's rank.
+    Ended(usize, anyhow::Result<i32>),
+}
+
+/// Signals are caught before anything is submitted, so that none leaves a pod behind.
+pub fn follow(
+    client: &Client,
+    work: &Work,
+    submit: impl FnOnce() -> anyhow::Result<()>,
+) -> anyhow::Result<ExitCode> {
+    let (sender, news) = mpsc::channel();
+    catch_signals(sender.clone())?;
+    submit()?;
+    let mut unfinished: BTreeSet<usize> = (0..work.pods.len()).collect();
+    let start = |rank: usize| {
+        let (client, sender) = (client.clone(), sender.clone());
+        let (namespace, name, is_gang) =
+            (work.namespace.clone(), work.pods[rank].clone(), work.pods.len() > 1);
+        std::thread::spawn(move || {
+            sender
+                .send(News::Ended(rank, follow_pod(&client, (&namespace, &name), (rank, is_gang))))
+        });
+    };
+    let mut unfollowed = 0..work.pods.len();
+    unfollowed.by_ref().take(FOLLOWED_MAX).for_each(start);
+
+    let delete = |ranks: &BTreeSet<usize>| {
+        let binding = work.objects.get(work.pods.len());
+        let objects: Vec<_> =
+            ranks.iter().map(|rank| &work.objects[*rank]).chain(binding).cloned().collect();
+        if objects.is_empty() {
+            Ok(())
+        } else {
+            client.change_objects(api::DELETE, &objects).map(drop)
+        }
+    };
+    let (mut failure, mut was_interrupted) = (None::<(i32, Instant)>, false);
+    while !unfinished.is_empty() {
+        let left = failure.map_or(Duration::MAX, |(_, at)| GANG_GRACE.saturating_sub(at.elapsed()));
+        match news.recv_timeout(left) {
+            Ok(News::Ended(rank, code)) => {
+                let code = code?;
+                if code != BROKEN_PIPE {
+                    unfinished.remove(&rank);
+                }
+                failure = failure.or((code != 0).then(|| (code, Instant::now())));
+                if code == BROKEN_PIPE {
+                    break;
+                }
+                unfollowed.next().into_iter().for_each(start);
+            }
+            Ok(News::Interrupt)
+                if !std::mem::replace(&mut was_interrupted, true)
+                    && interrupt(client, work, &unfinished)? => {}
+            Ok(News::Interrupt) => return delete(&unfinished).map(|()| INTERRUPTED.into()),
+            Ok(News::Terminate) => return delete(&unfinished).map(|()| TERMINATED.into()),
+            Err(_) => {
+                output::note("berth: a member has failed, so the rest of the gang is deleted");
+                break;
+            }
+        }
+    }
+    delete(&unfinished)?;
+    Ok(failure.map_or(ExitCode::SUCCESS, |(code, _)| u8::try_from(code).unwrap_or(1).into()))
+}
+
+fn catch_signals(sender: mpsc::Sender<News>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let [interrupt, terminate] =
+        runtime.block_on(async { [SignalKind::interrupt(), SignalKind::terminate()].map(signal) });
+    let (mut interrupt, mut terminate) = (interrupt?, terminate?);
+    std::thread::spawn(move || {
+        loop {
+            let news = runtime.block_on(async {
+                tokio::select! {
+                    _ = interrupt.recv() => News::Interrupt,
+                    _ = terminate.recv() => News::Terminate,
+                }
+            });
+            let _ = sender.send(news);
+        }
+    });
+    Ok(())
+}
+
+/// False if none of them runs, so that there is nobody to pass it to.
+fn interrupt(client: &Client, work: &Work, ranks: &BTreeSet<usize>) -> anyhow::Result<bool> {
+    let mut was_passed = false;
+    for rank in ranks {
+        was_passed |= client
+            .post::<bool>(&format!("/v1/interrupt/{}/{}", work.namespace, work.pods[*rank]), &())?;
+    }
+    Ok(was_passed)
+}
+
+/// Gives its exit code. The first member tells why a whole gang waits.
+fn follow_pod(
+    client: &Client,
+    pod: (&str, &str),
+    (rank, is_gang): (usize, bool),
+) -> anyhow::Result<i32> {
+    let (mut last_said, mut has_waited, mut unfinished) =
+        (String::new(), false, [Vec::new(), Vec::new()]);
+    let mut say = |message: String| {
+        if last_said != message {
+            output::note(format_args!("berth: pod/{}: {}", pod.1, berth_model::tidy(&message)));
+            last_said = message;
+        }
+    };
+    let code =
+        client.logs(pod, &[("follow", "true")], (Some(Cursor::default()), true), |event| {
+            match event {
+                LogEvent::Output { is_stderr, data, .. } => {
+                    if !write_output(
+                        is_stderr,
+                        &data,
+                        Some(&mut unfinished[usize::from(is_stderr)]).filter(|_| is_gang),
+                    )? {
+                        return Ok(ControlFlow::Break(BROKEN_PIPE));
+                    }
+                }
+                LogEvent::Waiting { message: Some(message), .. } if rank == 0 => {
+                    has_waited = true;
+                    say(format!("it waits: {message}"));
+                }
+                LogEvent::Placed { node, attempt, .. } if has_waited || attempt > 0 => {
+                    say(format!(
+                        "it starts{} on node {node}",
+                        if attempt > 0 { " afresh" } else { "" }
+                    ));
+                }
+                LogEvent::Notice { message } => say(message),
+                LogEvent::Ended { exit_code, message } => {
+                    message.into_iter().for_each(&mut say);
+                    return Ok(ControlFlow::Break(exit_code));
+                }
+                LogEvent::Deleted => {
+                    say("it has been deleted".into());
+                    return Ok(ControlFlow::Break(1));
+                }
+                LogEvent::Waiting { .. } | LogEvent::Placed { .. } | LogEvent::Synced => {}
+            }
+            Ok(ControlFlow::Continue(()))
+        })?;
+    for (at, rest) in unfinished.iter_mut().enumerate() {
+        write_output(at == 1, "", Some(rest))?;
+    }
+    Ok(code)
+}

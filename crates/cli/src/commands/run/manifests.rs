@@ -1,0 +1,139 @@
+//! The objects that `berth run` applies.
+
+use std::collections::BTreeMap;
+
+use anyhow::Context;
+use berth_model::names;
+use serde_json::{Value, json};
+
+use super::{Gpus, Run};
+
+pub struct Work {
+    pub namespace: String,
+    /// By rank.
+    pub pods: Vec<String>,
+    /// The pods, and then a gang's binding.
+    pub objects: Vec<Value>,
+}
+
+/// In a manifest, `$$` is one `$`, and a lone one may begin a reference.
+fn literal(text: &str) -> String {
+    text.replace('$', "$$")
+}
+
+fn given<const N: usize>(entries: [(&str, Option<&String>); N]) -> BTreeMap<String, String> {
+    entries.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.clone()))).collect()
+}
+
+impl Run {
+    pub(super) fn work(&self, namespace: &str) -> anyhow::Result<Work> {
+        let name = self.name.clone().unwrap_or_else(|| self.made_up_name());
+        let gang = Some(&name).filter(|_| self.nodes > 1);
+        let pods = match gang {
+            Some(name) => (0..self.nodes).map(|rank| format!("{name}-{rank}")).collect(),
+            None => vec![name.clone()],
+        };
+        let here =
+            std::env::current_dir().ok().and_then(|dir| dir.into_os_string().into_string().ok());
+        let metadata = json!({
+            "namespace": namespace,
+            "labels": given([(names::QUEUE_LABEL, self.queue.as_ref()), (names::BINDING_LABEL, gang)]),
+            "annotations": given([(names::DURATION, self.duration.as_ref()), (names::PREFERRED_DIR, here.as_ref().filter(|_| self.image.is_none()))]),
+        });
+        let template =
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": self.spec()?});
+        let pod = |name: &String| {
+            let mut pod = template.clone();
+            pod["metadata"]["name"] = name.as_str().into();
+            pod
+        };
+        let binding = gang.map(|name| {
+            json!({
+                "apiVersion": names::API_VERSION,
+                "kind": "QueueBinding",
+                "metadata": {"name": name, "namespace": namespace},
+                "spec": {"queue": self.queue.as_deref().unwrap_or(names::DEFAULT_QUEUE), "minMember": self.nodes},
+            })
+        });
+        Ok(Work {
+            namespace: namespace.to_owned(),
+            objects: pods.iter().map(pod).chain(binding).collect(),
+            pods,
+        })
+    }
+
+    fn made_up_name(&self) -> String {
+        let program = self
+            .command
+            .first()
+            .or(self.image.as_ref())
+            .and_then(|word| word.rsplit('/').next())
+            .unwrap_or_default();
+        let letters: String =
+            program.chars().take_while(char::is_ascii_alphanumeric).take(20).collect();
+        format!(
+            "{}-{}",
+            if letters.is_empty() { "run".into() } else { letters.to_lowercase() },
+            hex::encode(rand::random::<[u8; 4]>())
+        )
+    }
+
+    fn spec(&self) -> anyhow::Result<Value> {
+        let runs = if self.image.is_some() {
+            names::RUNS_CONTAINERS_LABEL
+        } else {
+            names::RUNS_PROCESSES_LABEL
+        };
+        let selector: BTreeMap<String, String> =
+            self.selectors.iter().cloned().chain([(runs.into(), "true".into())]).collect();
+        let mut spec = json!({"restartPolicy": "Never", "nodeSelector": selector, "containers": [self.container()?]});
+        if let Some(class) = &self.priority_class {
+            spec["priorityClassName"] = class.as_str().into();
+        }
+        // Not nodeName, which would skip the queue.
+        if let Some(node) = &self.node {
+            let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+            spec["affinity"] = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
+        }
+        Ok(spec)
+    }
+
+    fn container(&self) -> anyhow::Result<Value> {
+        let mut limits = given([
+            (names::CPU, self.cpu.as_ref()),
+            (names::MEMORY, self.memory.as_ref()),
+            (names::GPU_MEMORY, self.gpu_memory.as_ref()),
+        ]);
+        limits.extend(self.gpus.map(|gpus| match gpus {
+            Gpus::Whole(count) => (names::GPU.to_owned(), count.to_string()),
+            Gpus::Milli(milli) => (names::GPU_MILLI.to_owned(), milli.to_string()),
+        }));
+        limits.extend(self.resources.iter().cloned());
+
+        let mut variables =
+            given([("PATH", std::env::var("PATH").ok().as_ref().filter(|_| self.image.is_none()))]);
+        for word in &self.environment {
+            let own = || {
+                std::env::var(word)
+                    .map(|value| (word.clone(), value))
+                    .with_context(|| format!("--env {word}"))
+            };
+            variables.extend([super::parse_pair(word).or_else(|_| own())?]);
+        }
+        let variables: Vec<Value> = variables
+            .iter()
+            .map(|(name, value)| json!({"name": name, "value": literal(value)}))
+            .collect();
+        let mut container =
+            json!({"name": "main", "env": variables, "resources": {"limits": limits}});
+        if !self.command.is_empty() {
+            container["command"] = self.command.iter().map(|word| literal(word)).collect();
+        }
+        for (field, value) in
+            given([("image", self.image.as_ref()), ("workingDir", self.workdir.as_ref())])
+        {
+            container[field] = value.into();
+        }
+        Ok(container)
+    }
+}

@@ -1,0 +1,125 @@
+//! `berth run`.
+
+mod follow;
+mod manifests;
+
+use std::process::ExitCode;
+
+use berth_gateway::api;
+use berth_model::{Quantity, WHOLE_MILLI, limits};
+
+use crate::client::Connection;
+use crate::output;
+
+/// Queue a command, show its output, and exit with its code
+///
+/// Ctrl-C is passed on to the command, and a second one deletes the pod. A plain process starts in
+/// this same folder if its node has that, and gets this shell's PATH and no other variable. It has no
+/// standard input.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth run --gpus 0.5 -- python train.py
+  berth run --gpus 2 --queue vision --image pytorch/pytorch -- nvidia-smi
+  berth run --nodes 4 --gpus 8 -- torchrun --nproc-per-node 8 train.py
+  berth run --detach --name sweep-1 --env WANDB_PROJECT -- ./sweep.sh")]
+pub struct Run {
+    /// Whole cards, or a fraction of one
+    #[arg(long, value_name = "N", value_parser = parse_gpus)]
+    gpus: Option<Gpus>,
+    /// MiB of each card, which it then shares with others
+    #[arg(long, value_name = "MIB")]
+    gpu_memory: Option<String>,
+    /// Cores, which it is also held to
+    #[arg(long, value_name = "N")]
+    cpu: Option<String>,
+    /// Such as 16Gi, which it is also held to
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// Devices of a plugin, such as acme.io/fpga=1
+    #[arg(long = "resource", value_name = "NAME=N", value_parser = parse_pair)]
+    resources: Vec<(String, String)>,
+    #[arg(short, long, value_name = "Q")]
+    queue: Option<String>,
+    /// Only on this node
+    #[arg(long, value_name = "N")]
+    node: Option<String>,
+    /// Only on nodes with this label
+    #[arg(short = 'l', long = "selector", value_name = "KEY=VALUE", value_parser = parse_pair)]
+    selectors: Vec<(String, String)>,
+    /// Run this many copies as a gang, each with the variables that torchrun reads
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(limits::GANG_MEMBERS)))]
+    nodes: u32,
+    /// Run it in a Docker container
+    #[arg(long, value_name = "I")]
+    image: Option<String>,
+    /// A variable; without a value, this shell's
+    #[arg(short, long = "env", value_name = "NAME[=VALUE]")]
+    environment: Vec<String>,
+    /// The folder to start in, which must exist
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// How long it is expected to take, which lets it use room that is held for others
+    #[arg(long, value_name = "TIME")]
+    duration: Option<String>,
+    #[arg(long, value_name = "CLASS")]
+    priority_class: Option<String>,
+    /// [default: the command's, with a random ending]
+    #[arg(long)]
+    name: Option<String>,
+    /// [default: the login's, or default]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Print the pod's name once it is queued, and leave it
+    #[arg(short, long)]
+    detach: bool,
+    #[arg(value_name = "CMD", required_unless_present = "image", trailing_var_arg = true)]
+    command: Vec<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Clone, Copy)]
+enum Gpus {
+    Whole(i128),
+    Milli(i128),
+}
+
+fn parse_gpus(text: &str) -> Result<Gpus, String> {
+    let amount: Quantity = text.parse().map_err(|error| format!("it {error}"))?;
+    match amount.millis() {
+        _ if amount.is_whole() => Ok(Gpus::Whole(amount.units())),
+        milli if milli < WHOLE_MILLI.into() && milli * 1000 == amount.micros() => {
+            Ok(Gpus::Milli(milli))
+        }
+        _ => Err("give a whole number of cards, or a fraction of one in steps of 0.001".into()),
+    }
+}
+
+fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .ok_or("it has no '='")
+}
+
+impl Run {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let client = self.connection.client()?;
+        let work = self.work(client.namespace_or(&self.namespace))?;
+        let submit = || {
+            let changed = client.change_objects(api::APPLY, &work.objects)?;
+            let is_new =
+                changed.results.iter().all(|result| result == berth_model::Change::Created.word());
+            anyhow::ensure!(
+                is_new,
+                "pod {:?} already exists; delete it, or choose another --name",
+                work.pods[0]
+            );
+            Ok(())
+        };
+        if !self.detach {
+            return follow::follow(&client, &work, submit);
+        }
+        submit()?;
+        output::print(work.pods.join("\n")).map(|()| ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,43 @@
+//! A device manager, as the kubelet's: unmodified Kubernetes device plugins register with it.
+//!
+//! A [`Manager`] knows which devices there are, and which pod has each. [`Sockets`] let plugins and
+//! monitoring tools reach it. Without them it is the manager that does nothing, but for the devices
+//! that the agent offers by itself.
+
+mod allocate;
+mod authority;
+mod manager;
+mod options;
+mod plugin;
+mod pod_resources;
+mod sockets;
+mod stub;
+mod transport;
+mod watcher;
+
+pub use allocate::{AllocationError, ContainerAsk, PodAsk};
+pub use manager::{Capacity, Device, Holder, Manager};
+pub use sockets::{Dirs, Sockets};
+pub use stub::Stub;
+pub use transport::connect;
+
+/// The messages of `proto/kubelet`.
+pub mod pb {
+    pub mod plugin {
+        tonic::include_proto!("v1beta1");
+    }
+    pub mod registration {
+        tonic::include_proto!("pluginregistration");
+    }
+    pub mod resources {
+        tonic::include_proto!("v1");
+    }
+}
+
+pub const VERSION: &str = "v1beta1";
+pub const SOCKET: &str = "kubelet.sock";
+const HEALTHY: &str = "Healthy";
+
+fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

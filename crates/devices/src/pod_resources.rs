@@ -1,0 +1,80 @@
+//! The pod-resources API, by which monitoring tools learn which pod has which device.
+
+use berth_model::Health;
+use tonic::{Request, Response, Status};
+
+use crate::manager::{Device, Holder, Manager, State};
+use crate::pb::resources::pod_resources_lister_server::PodResourcesLister;
+use crate::pb::resources::*;
+
+/// One entry for each device, as the kubelet gives them.
+fn entry(resource: &str, id: &str, device: Option<&Device>) -> ContainerDevices {
+    let nodes: Vec<NumaNode> =
+        device.into_iter().flat_map(|own| &own.numa).map(|id| NumaNode { id: *id }).collect();
+    let topology = (!nodes.is_empty()).then_some(TopologyInfo { nodes });
+    ContainerDevices {
+        resource_name: resource.to_owned(),
+        device_ids: vec![id.to_owned()],
+        topology,
+    }
+}
+
+fn resources_of(state: &State, holder: &Holder) -> PodResources {
+    let container = |name: &String| {
+        let allocations = holder.allocations.iter().filter(|own| own.container == *name);
+        let devices = allocations.flat_map(|own| {
+            let known = state.devices_of(&own.resource);
+            own.ids
+                .iter()
+                .map(move |id| entry(&own.resource, id, known.and_then(|known| known.get(id))))
+        });
+        ContainerResources { name: name.clone(), devices: devices.collect(), cpu_ids: Vec::new() }
+    };
+    PodResources {
+        name: holder.name.clone(),
+        namespace: holder.namespace.clone(),
+        containers: holder.containers.iter().map(container).collect(),
+        cpu_ids: Vec::new(),
+    }
+}
+
+#[tonic::async_trait]
+impl PodResourcesLister for Manager {
+    async fn list(
+        &self,
+        _: Request<ListPodResourcesRequest>,
+    ) -> Result<Response<ListPodResourcesResponse>, Status> {
+        let state = self.state();
+        let pod_resources =
+            state.holders.values().map(|holder| resources_of(&state, holder)).collect();
+        Ok(Response::new(ListPodResourcesResponse { pod_resources }))
+    }
+
+    async fn get_allocatable_resources(
+        &self,
+        _: Request<AllocatableResourcesRequest>,
+    ) -> Result<Response<AllocatableResourcesResponse>, Status> {
+        let mut answer = AllocatableResourcesResponse::default();
+        for (resource, devices) in self.devices() {
+            let healthy = devices.iter().filter(|(_, device)| device.health == Health::Healthy);
+            answer.devices.extend(healthy.map(|(id, device)| entry(&resource, id, Some(device))));
+        }
+        Ok(Response::new(answer))
+    }
+
+    async fn get(
+        &self,
+        request: Request<GetPodResourcesRequest>,
+    ) -> Result<Response<GetPodResourcesResponse>, Status> {
+        let (GetPodResourcesRequest { pod_name, pod_namespace }, state) =
+            (request.into_inner(), self.state());
+        let holder = state
+            .holders
+            .values()
+            .rfind(|own| own.name == pod_name && own.namespace == pod_namespace);
+        let holder = holder.ok_or_else(|| Status::not_found("no such pod runs on this node"))?;
+        Ok(Response::new(GetPodResourcesResponse {
+            pod_resources: Some(resources_of(&state, holder)),
+        }))
+    }
+}

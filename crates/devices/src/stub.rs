@@ -1,0 +1,165 @@
+//! A fake device plugin, whose devices can be changed while it runs.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+
+use crate::pb::plugin::device_plugin_server::{DevicePlugin, DevicePluginServer};
+use crate::pb::plugin::registration_client::RegistrationClient;
+use crate::pb::plugin::*;
+use crate::plugin::{reach, within};
+use crate::{VERSION, locked, transport};
+
+const REGISTER_WITHIN: Duration = Duration::from_secs(15);
+
+type Allocator = Box<dyn FnMut(&[String]) -> Result<ContainerAllocateResponse, String> + Send>;
+type Chooser = Box<dyn FnMut(&ContainerPreferredAllocationRequest) -> Vec<String> + Send>;
+
+struct Behaviour {
+    devices: watch::Sender<Vec<Device>>,
+    allocate: Mutex<Allocator>,
+    prefer: Mutex<Option<Chooser>>,
+}
+
+pub struct Stub {
+    socket: PathBuf,
+    behaviour: Arc<Behaviour>,
+    server: Option<JoinSet<()>>,
+}
+
+impl Stub {
+    /// Until told otherwise, it answers each container with nothing, and has no preferences.
+    pub fn new(devices: Vec<Device>, socket: PathBuf) -> Self {
+        let allocate: Allocator = Box::new(|_| Ok(ContainerAllocateResponse::default()));
+        let behaviour = Behaviour {
+            devices: watch::Sender::new(devices),
+            allocate: allocate.into(),
+            prefer: Mutex::default(),
+        };
+        Self { socket, behaviour: Arc::new(behaviour), server: None }
+    }
+
+    pub fn on_allocate(
+        &self,
+        answer: impl FnMut(&[String]) -> Result<ContainerAllocateResponse, String> + Send + 'static,
+    ) {
+        *locked(&self.behaviour.allocate) = Box::new(answer);
+    }
+
+    /// Set it before it registers.
+    pub fn on_preference(
+        &self,
+        answer: impl FnMut(&ContainerPreferredAllocationRequest) -> Vec<String> + Send + 'static,
+    ) {
+        *locked(&self.behaviour.prefer) = Some(Box::new(answer));
+    }
+
+    /// Every stream gets the list, and so does each later one.
+    pub fn update(&self, devices: Vec<Device>) {
+        self.behaviour.devices.send_replace(devices);
+    }
+
+    /// It is ready when this returns.
+    pub fn start(&mut self) -> anyhow::Result<()> {
+        let routes = Routes::new(DevicePluginServer::from_arc(self.behaviour.clone()));
+        self.server =
+            Some(JoinSet::from_iter([transport::serve(transport::listen(&self.socket)?, routes)]));
+        Ok(())
+    }
+
+    pub fn stop(&mut self) {
+        if self.server.take().is_some() {
+            let _ = std::fs::remove_file(&self.socket);
+        }
+    }
+
+    /// If not, a manager has started anew, and it should start and register again.
+    pub fn has_socket(&self) -> bool {
+        self.server.is_some() && self.socket.exists()
+    }
+
+    pub async fn register(&self, manager: &Path, resource: &str) -> Result<(), String> {
+        let request = RegisterRequest {
+            version: VERSION.to_owned(),
+            endpoint: self.socket.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            resource_name: resource.to_owned(),
+            options: None,
+        };
+        let mut client = RegistrationClient::new(reach(manager, REGISTER_WITHIN).await?);
+        within(REGISTER_WITHIN, "Register", client.register(request)).await.map(drop)
+    }
+}
+
+impl Drop for Stub {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+#[tonic::async_trait]
+impl DevicePlugin for Behaviour {
+    type ListAndWatchStream = BoxStream<'static, Result<ListAndWatchResponse, Status>>;
+
+    async fn get_device_plugin_options(
+        &self,
+        _: Request<Empty>,
+    ) -> Result<Response<DevicePluginOptions>, Status> {
+        let get_preferred_allocation_available = locked(&self.prefer).is_some();
+        Ok(Response::new(DevicePluginOptions {
+            pre_start_required: false,
+            get_preferred_allocation_available,
+        }))
+    }
+
+    async fn list_and_watch(
+        &self,
+        _: Request<Empty>,
+    ) -> Result<Response<Self::ListAndWatchStream>, Status> {
+        let mut lists = self.devices.subscribe();
+        lists.mark_changed();
+        let next = |mut lists: watch::Receiver<Vec<Device>>| async move {
+            lists.changed().await.ok()?;
+            let devices = lists.borrow_and_update().clone();
+            Some((Ok(ListAndWatchResponse { devices }), lists))
+        };
+        Ok(Response::new(stream::unfold(lists, next).boxed()))
+    }
+
+    async fn get_preferred_allocation(
+        &self,
+        request: Request<PreferredAllocationRequest>,
+    ) -> Result<Response<PreferredAllocationResponse>, Status> {
+        let mut prefer = locked(&self.prefer);
+        let answer = |asked| ContainerPreferredAllocationResponse {
+            device_i_ds: prefer.as_mut().map(|prefer| prefer(asked)).unwrap_or_default(),
+        };
+        let container_responses = request.get_ref().container_requests.iter().map(answer).collect();
+        Ok(Response::new(PreferredAllocationResponse { container_responses }))
+    }
+
+    async fn allocate(
+        &self,
+        request: Request<AllocateRequest>,
+    ) -> Result<Response<AllocateResponse>, Status> {
+        let mut allocate = locked(&self.allocate);
+        let answers =
+            request.get_ref().container_requests.iter().map(|asked| allocate(&asked.devices_ids));
+        Ok(Response::new(AllocateResponse {
+            container_responses: answers.collect::<Result<_, _>>().map_err(Status::internal)?,
+        }))
+    }
+
+    async fn pre_start_container(
+        &self,
+        _: Request<PreStartContainerRequest>,
+    ) -> Result<Response<PreStartContainerResponse>, Status> {
+        Ok(Response::new(PreStartContainerResponse {}))
+    }
+}

@@ -1,0 +1,85 @@
+//! Cordoning and draining a node, with or without an agent.
+
+use berth_model::{EvictionCause, Fault, Kind, NodeSpec, Terms, counted};
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::books::column;
+use crate::changes::{self, Deed};
+use crate::error::{Step, from_json, to_json};
+use crate::objects::ObjectRow;
+use crate::write::{References, Write};
+use crate::{Ledger, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NodeAction {
+    Cordon,
+    Uncordon,
+    /// With `force`, even of pods that are not preemptible.
+    Drain {
+        force: bool,
+    },
+}
+
+impl Ledger {
+    /// Gives how many pods are still on the node, or `None` if there is no such node.
+    pub async fn maintain(
+        &self,
+        node: &str,
+        action: NodeAction,
+        actor: &str,
+    ) -> Result<Option<usize>> {
+        let mut tx = self.pool.begin().await.step("beginning to change a node")?;
+        let mut write = Write::begin(&mut tx, References::Changes).await?;
+        let Some(row) = write.existing(Kind::Node, &[("", node)]).await?.get("", node).cloned()
+        else {
+            return Ok(None);
+        };
+        let (mut manifest, mut spec): (Value, NodeSpec) =
+            (from_json(&row.manifest)?, from_json(&row.spec)?);
+        let cordoned = action != NodeAction::Uncordon;
+        if std::mem::replace(&mut spec.cordoned, cordoned) != cordoned {
+            manifest["spec"]["unschedulable"] = cordoned.into();
+            let row = ObjectRow { manifest: manifest.to_string(), spec: to_json(&spec), ..row };
+            write.store_objects(Kind::Node, &[row]).await?;
+            write.inventories.push((node.to_owned(), None));
+            let done = if cordoned { "cordoned" } else { "uncordoned" };
+            changes::record(write.connection, actor, &[Deed::new(done, "Node", "", node)]).await?;
+        }
+
+        let claims = sqlx::query_as(
+            "SELECT pod, state = 'placed', terms FROM claims JOIN node_books n ON n.id = node WHERE name = $1",
+        );
+        let claims: Vec<(Uuid, bool, String)> = claims
+            .bind(node)
+            .fetch_all(&mut *write.connection)
+            .await
+            .step("finding a node's pods")?;
+        let staying: Vec<_> = claims.iter().filter(|(_, is_staying, _)| *is_staying).collect();
+        if let (NodeAction::Drain { force }, false) = (action, staying.is_empty()) {
+            let is_fixed =
+                |terms: &str| from_json::<Terms>(terms).is_ok_and(|terms| terms.tenure.is_fixed);
+            let fixed = staying.iter().filter(|(.., terms)| is_fixed(terms)).count();
+            if fixed > 0 && !force {
+                let cause = format!(
+                    "runs {} that may not be evicted; pass --force to evict those too",
+                    counted(fixed, "pod")
+                );
+                return Err(Fault::new("", cause).of(0, format!("Node {node}")).into());
+            }
+            let message = format!("node {node} is being drained");
+            write
+                .evict_with_gangs(
+                    &column(&staying, |(pod, ..)| *pod),
+                    EvictionCause::NodeDrained,
+                    &message,
+                )
+                .await?;
+            changes::record(write.connection, actor, &[Deed::new("drained", "Node", "", node)])
+                .await?;
+        }
+        write.finish().await?;
+        tx.commit().await.step("committing a node's change")?;
+        Ok(Some(claims.len()))
+    }
+}

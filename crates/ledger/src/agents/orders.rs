@@ -1,0 +1,168 @@
+//! What each agent should be running, and when that changes.
+
+use berth_model::{
+    GangPlace, Grant, HashMap, NodeFacts, NodeId, NodeUse, Orders, PodUid, RunId, RunOrder, Wishes,
+    names,
+};
+use futures_util::TryStreamExt;
+use sha2::{Digest, Sha256};
+use sqlx::Row;
+use uuid::Uuid;
+
+use super::not_the_agent;
+use crate::error::{Step, from_json, to_json};
+use crate::journal::{self, Entry, PodsWanted, Position};
+use crate::{Error, Filter, Ledger, Result};
+
+/// PyTorch's own default, and the ports after it. Each gang gets one by its UID.
+const PORTS: std::ops::Range<u16> = 29_500..30_500;
+
+impl Ledger {
+    /// The node's id, if `process` is its agent.
+    pub async fn node_of_agent(&self, node: &str, process: Uuid) -> Result<NodeId> {
+        let found = sqlx::query_as(
+            "SELECT id, process FROM agents JOIN node_books ON name = node WHERE node = $1",
+        );
+        match found.bind(node).fetch_optional(&self.pool).await.step("finding an agent")? {
+            Some((id, Some::<Uuid>(own))) if own == process => Ok(NodeId(id)),
+            Some((_, known)) => Err(not_the_agent(known, process)),
+            None => Err(Error::NotJoined),
+        }
+    }
+
+    pub async fn orders(&self, node: NodeId) -> Result<Orders> {
+        let claims = sqlx::query(
+            "SELECT pod, attempt, state, interrupts, grants, checkpoint, status IS NOT NULL AS has_started
+             FROM claims WHERE node = $1 AND has_agent ORDER BY placed_at, pod",
+        );
+        let claims =
+            claims.bind(node.0).fetch_all(&self.pool).await.step("reading a node's claims")?;
+        let uids: Vec<Uuid> = claims.iter().map(|claim| claim.get("pod")).collect();
+        let (mut pods, mut gangs) = (HashMap::default(), HashMap::default());
+        if !uids.is_empty() {
+            let records = self.pods(&Filter { uids: Some(uids.clone()), ..Filter::default() });
+            pods = records
+                .map_ok(|(_, pod)| (pod.stored.uid, berth_manifest::render::pod(&pod)))
+                .try_collect()
+                .await?;
+            let is_in_gang = |pod: &serde_json::Value| {
+                names::BINDING_LABELS
+                    .iter()
+                    .any(|label| pod["metadata"]["labels"][label].is_string())
+            };
+            if pods.values().any(is_in_gang) {
+                gangs = self.gang_places(&uids).await?;
+            }
+        }
+
+        let (mut runs, mut digest) = (Vec::new(), Sha256::new());
+        for (claim, uid) in claims.iter().zip(uids) {
+            let (id, pod) =
+                (RunId { pod: PodUid(uid), attempt: claim.get("attempt") }, pods.remove(&uid));
+            let wishes = Wishes {
+                should_stop: claim.get::<&str, _>("state") != "placed" || pod.is_none(),
+                interrupts: claim.get::<i32, _>("interrupts") as u32,
+            };
+            digest.update(to_json(&(id, &wishes)));
+            let mut cards: Vec<Grant> = from_json(claim.get("grants"))?;
+            cards.retain(|grant| grant.resource == names::GPU);
+            runs.push(RunOrder {
+                id,
+                pod: pod.unwrap_or_default(),
+                cards,
+                gang: gangs.remove(&uid),
+                wishes,
+                checkpoint: from_json(claim.get::<Option<&str>, _>("checkpoint").unwrap_or("[]"))?,
+                has_started: claim.get("has_started"),
+            });
+        }
+        Ok(Orders { digest: hex::encode(&digest.finalize()[..12]), runs })
+    }
+
+    /// Members are ranked as they stood when the pod was placed, so every agent is told the same.
+    async fn gang_places(&self, pods: &[Uuid]) -> Result<HashMap<Uuid, GangPlace>> {
+        let rows = sqlx::query_as(
+            "WITH own AS (
+                 SELECT p.uid, p.namespace, p.binding, c.placed_at, b.uid AS gang, (b.spec::jsonb->>'min_member')::int AS size
+                 FROM pods p JOIN claims c ON c.pod = p.uid
+                 JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
+                 WHERE p.uid = ANY ($1)
+             )
+             SELECT own.uid, gang, size, rank, facts FROM own, LATERAL (
+                 SELECT min(rank) FILTER (WHERE uid = own.uid)::int AS rank, (array_agg(node ORDER BY rank))[1] AS first
+                 FROM (
+                     SELECT m.uid, coalesce(n.name, m.last_node) AS node,
+                            coalesce(job_index, row_number() OVER (ORDER BY arrival) - 1) AS rank
+                     FROM pods m LEFT JOIN claims c ON c.pod = m.uid LEFT JOIN node_books n ON n.id = c.node
+                     WHERE m.namespace = own.namespace AND m.binding = own.binding AND (finished_at IS NULL OR finished_at >= own.placed_at)
+                 ) AS members WHERE node IS NOT NULL
+             ) AS ranked LEFT JOIN agents ON node = first WHERE size > 1 AND rank IS NOT NULL",
+        );
+        let rows: Vec<(Uuid, Uuid, i32, i32, Option<String>)> =
+            rows.bind(pods).fetch_all(&self.pool).await.step("ranking gangs' members")?;
+        let place = |(pod, gang, size, rank, facts): (_, Uuid, i32, i32, Option<String>)| {
+            let address = from_json::<NodeFacts>(facts.as_deref().unwrap_or("{}"))?.address;
+            let port = PORTS.start + (gang.as_u128() % PORTS.len() as u128) as u16;
+            Ok((pod, GangPlace { rank: rank as u32, size: size as u32, address, port }))
+        };
+        rows.into_iter().map(place).collect()
+    }
+
+    /// Whether an agent runs the pod, and so will pass it a Ctrl-C.
+    pub async fn interrupt(&self, namespace: &str, name: &str) -> Result<bool> {
+        let mut tx = self.pool.begin().await.step("beginning to interrupt a pod")?;
+        let node = sqlx::query_scalar(
+            "UPDATE claims c SET interrupts = interrupts + 1 FROM pods p
+             WHERE p.namespace = $1 AND p.name = $2 AND c.pod = p.uid AND has_agent AND state = 'placed' RETURNING node",
+        );
+        let node = node
+            .bind(namespace)
+            .bind(name)
+            .fetch_optional(&mut *tx)
+            .await
+            .step("interrupting a pod")?;
+        let mut entry = Entry::default();
+        entry.touched.evicting_nodes.extend(node.map(NodeId));
+        entry.write(&mut tx).await?;
+        tx.commit().await.step("committing an interrupt")?;
+        Ok(node.is_some())
+    }
+
+    /// Of each node that is ready.
+    pub async fn node_use(&self) -> Result<Vec<(String, NodeUse)>> {
+        let rows = sqlx::query_as(
+            "SELECT node, coalesce(usage, '{}') FROM agents WHERE state = 'ready' ORDER BY node",
+        );
+        let rows: Vec<(String, String)> =
+            rows.fetch_all(&self.pool).await.step("reading what is in use")?;
+        rows.into_iter().map(|(node, usage)| Ok((node, from_json(&usage)?))).collect()
+    }
+
+    pub fn stirs(&self) -> Stirs {
+        Stirs { ledger: self.clone(), position: None }
+    }
+}
+
+/// Follows the journal for those who wait on one node, or one pod.
+pub struct Stirs {
+    ledger: Ledger,
+    position: Option<Position>,
+}
+
+pub struct Stirred {
+    pub everything: bool,
+    pub nodes: Vec<NodeId>,
+    pub pods: Vec<Uuid>,
+}
+
+impl Stirs {
+    /// Since the last call. The first says everything.
+    pub async fn next(&mut self, with_pods: bool) -> Result<Stirred> {
+        let wanted = if with_pods { PodsWanted::All } else { PodsWanted::None };
+        let unseen =
+            journal::unseen(&self.ledger.pool, self.position.as_ref(), &[], wanted).await?;
+        self.position = Some(unseen.position);
+        let nodes = unseen.touched.nodes.into_iter().chain(unseen.touched.evicting_nodes).collect();
+        Ok(Stirred { everything: unseen.touched.everything, nodes, pods: unseen.pods })
+    }
+}

@@ -1,0 +1,197 @@
+//! What an agent says of its machine.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Amounts, CardSpec, CardWiring, Inventory, Labels, MICROS_PER_GPU, Wiring, is_default, names,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Health {
+    #[default]
+    Healthy,
+    Failed(String),
+    /// Its plugin is away, which says nothing against the device.
+    Unreachable,
+}
+
+impl Health {
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Healthy => "Healthy",
+            Self::Failed(_) => "Unhealthy",
+            Self::Unreachable => "Unreachable",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DeviceFacts {
+    pub id: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub model: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory_mib: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub numa: Option<u32>,
+    /// How many NVLinks it has to each peer.
+    #[serde(skip_serializing_if = "is_default")]
+    pub links: BTreeMap<String, u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub health: Health,
+    /// It is not healthy, and a pod still has it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_stranded: bool,
+}
+
+pub fn is_device_id(text: &str) -> bool {
+    (1..=crate::limits::DEVICE_ID_BYTES).contains(&text.len())
+        && text.bytes().all(|c| c.is_ascii_graphic())
+}
+
+impl DeviceFacts {
+    pub fn is_healthy(&self) -> bool {
+        self.health == Health::Healthy
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeFacts {
+    pub version: String,
+    /// Where other nodes reach it.
+    pub address: String,
+    pub architecture: String,
+    /// Everything but devices.
+    pub capacity: Amounts,
+    pub runs_processes: bool,
+    pub runs_containers: bool,
+    pub has_fake_cards: bool,
+    /// By resource.
+    pub devices: BTreeMap<String, Vec<DeviceFacts>>,
+}
+
+impl NodeFacts {
+    pub fn cards(&self) -> &[DeviceFacts] {
+        self.devices.get(names::GPU).map_or(&[], Vec::as_slice)
+    }
+
+    /// Cards of several models make one name of all, which no selector of one model matches.
+    fn model(&self) -> String {
+        let models: BTreeSet<&str> = self.cards().iter().map(|card| card.model.as_str()).collect();
+        let spelt = |c: char| if c.is_ascii_alphanumeric() || "._".contains(c) { c } else { '-' };
+        let name: String = Vec::from_iter(models).join("_").chars().map(spelt).take(63).collect();
+        name.trim_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
+    }
+
+    /// They win over those of the node's manifest.
+    pub fn labels(&self, node: &str) -> Labels {
+        let flag = |is_set: bool| is_set.then(|| "true".to_owned());
+        let memory = self.cards().iter().map(|card| card.memory_mib).min().filter(|mib| *mib > 0);
+        let labels = [
+            ("kubernetes.io/hostname", Some(node.to_owned()).filter(|name| name.len() <= 63)),
+            ("kubernetes.io/os", Some("linux".to_owned())),
+            ("kubernetes.io/arch", Some(self.architecture.clone())),
+            (names::GPU_PRODUCT_LABEL, Some(self.model())),
+            (names::GPU_MEMORY_LABEL, memory.map(|mib| mib.to_string())),
+            (names::AGENT_LABEL, flag(true)),
+            (names::RUNS_PROCESSES_LABEL, flag(self.runs_processes)),
+            (names::RUNS_CONTAINERS_LABEL, flag(self.runs_containers)),
+            (names::FAKE_GPUS_LABEL, flag(self.has_fake_cards)),
+        ];
+        let given = labels.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
+        given.filter(|(_, value)| !value.is_empty()).collect()
+    }
+
+    fn amounts(&self, counts: impl Fn(&DeviceFacts) -> bool) -> Amounts {
+        let mut amounts = self.capacity.clone();
+        for (resource, devices) in &self.devices {
+            let unit = if resource == names::GPU { MICROS_PER_GPU } else { 1 };
+            amounts.set(resource, unit * devices.iter().filter(|own| counts(own)).count() as i128);
+        }
+        amounts
+    }
+
+    /// As a Node's status gives it: with every device.
+    pub fn whole_capacity(&self) -> Amounts {
+        self.amounts(|_| true)
+    }
+
+    pub fn allocatable(&self) -> Amounts {
+        self.amounts(DeviceFacts::is_healthy)
+    }
+
+    /// Stranded devices count, so that what is left is just the healthy ones that are free.
+    pub fn inventory(&self) -> Inventory {
+        let mut capacity = self.amounts(|device| device.is_healthy() || device.is_stranded);
+        capacity.take(names::GPU);
+        let healthy = self.cards().iter().filter(|card| card.is_healthy());
+        let wiring = |card: &DeviceFacts| {
+            (card.id.clone(), CardWiring { numa: card.numa, links: card.links.clone() })
+        };
+        Inventory {
+            capacity,
+            cards: healthy
+                .map(|card| CardSpec { id: card.id.clone(), memory_mib: card.memory_mib })
+                .collect(),
+            model: self.model(),
+            wiring: Some(Arc::new(Wiring { cards: self.cards().iter().map(wiring).collect() })),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lease {
+    Ready,
+    /// It takes no new pods, and keeps its room booked.
+    Silent,
+    /// Its pods have been requeued.
+    Lost,
+}
+
+impl Lease {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ready => "ready",
+            Self::Silent => "silent",
+            Self::Lost => "lost",
+        }
+    }
+
+    pub fn named(name: &str) -> Self {
+        [Self::Ready, Self::Lost].into_iter().find(|own| own.name() == name).unwrap_or(Self::Silent)
+    }
+}
+
+/// What is in use at one moment, as against what is booked.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeUse {
+    pub cards: Vec<CardLoad>,
+    pub pods: Vec<PodUse>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CardLoad {
+    pub id: String,
+    pub busy_percent: Option<u32>,
+    pub used_memory_mib: Option<u64>,
+    pub memory_mib: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodUse {
+    pub namespace: String,
+    pub name: String,
+    pub cpu_milli: u64,
+    pub memory_mib: u64,
+    /// `None` if no driver can tell.
+    pub gpu_memory_mib: Option<u64>,
+    pub gpu_share_mib: u64,
+}

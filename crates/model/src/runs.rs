@@ -1,0 +1,214 @@
+//! One placement of a pod on a node with an agent: what the agent is told, and what it reports.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::{Grant, NodeFacts, NodeUse, Outcome, PodUid, Role, is_default};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RunId {
+    pub pod: PodUid,
+    pub attempt: i32,
+}
+
+impl std::fmt::Display for RunId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}-{}", self.pod.0, self.attempt)
+    }
+}
+
+impl RunId {
+    pub fn parse(text: &str) -> Option<Self> {
+        let (pod, attempt) = text.rsplit_once('-')?;
+        Some(Self { pod: PodUid(pod.parse().ok()?), attempt: attempt.parse().ok()? })
+    }
+}
+
+/// All that a node should be running.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Orders {
+    /// Changes whenever the agent has something new to do.
+    pub digest: String,
+    pub runs: Vec<RunOrder>,
+}
+
+impl Orders {
+    pub fn of(&self, id: RunId) -> Option<&RunOrder> {
+        self.runs.iter().find(|order| order.id == id)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RunOrder {
+    pub id: RunId,
+    /// As `berth get` shows it; null once it has been deleted.
+    pub pod: Value,
+    pub cards: Vec<Grant>,
+    pub gang: Option<GangPlace>,
+    pub wishes: Wishes,
+    /// What the ledger has of this run already.
+    pub checkpoint: Vec<Allocation>,
+    pub has_started: bool,
+}
+
+/// What may change while a pod runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Wishes {
+    pub should_stop: bool,
+    /// How often it has been sent a Ctrl-C.
+    pub interrupts: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GangPlace {
+    pub rank: u32,
+    pub size: u32,
+    /// Of the first member.
+    pub address: String,
+    pub port: u16,
+}
+
+/// The devices of one resource that a container has, and how their plugin exposes them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Allocation {
+    pub container: String,
+    pub resource: String,
+    pub ids: Vec<String>,
+    pub options: RunOptions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RunOptions {
+    pub envs: BTreeMap<String, String>,
+    /// These two are by their path in the container.
+    pub mounts: BTreeMap<String, HostMount>,
+    pub devices: BTreeMap<String, HostDevice>,
+    pub annotations: BTreeMap<String, String>,
+    pub cdi_devices: std::collections::BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HostMount {
+    pub host_path: String,
+    pub is_read_only: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HostDevice {
+    pub host_path: String,
+    /// Letters from `rwm`.
+    pub permissions: String,
+}
+
+/// Whole state, so that sending it twice is harmless.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Report {
+    /// New each time that the agent starts.
+    pub process: Uuid,
+    /// Given to join, with `facts`.
+    pub machine: Option<String>,
+    pub is_leaving: bool,
+    pub facts: Option<NodeFacts>,
+    pub runs: Vec<(RunId, RunNews)>,
+    pub usage: Option<NodeUse>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum RunNews {
+    /// It starts only once the ledger has agreed.
+    Booked(Vec<Allocation>),
+    /// With an outcome, its room is free.
+    Status(RunStatus),
+    /// It does not run, through no fault of its own, and should wait again.
+    Returned(String),
+    /// It runs, and the orders leave it out. With the pod, if the agent still has that.
+    Unlisted(Option<Value>),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ReportAnswer {
+    /// For each run reported, whether it should go on.
+    pub stands: Vec<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RunStatus {
+    pub containers: Vec<ContainerStatus>,
+    pub outcome: Option<Outcome>,
+    pub exit_code: Option<i32>,
+    /// It ended because it was told to.
+    pub was_stopped: bool,
+    /// A word and a sentence, if it failed other than by its own exit code.
+    pub trouble: Option<(String, String)>,
+    /// Set while it uses more GPU memory than its share.
+    pub overrun: Option<String>,
+}
+
+impl RunStatus {
+    /// As a shell says of a command that it cannot run.
+    pub const CANNOT_RUN: i32 = 126;
+
+    pub fn failed(reason: &str, message: impl Into<String>) -> Self {
+        Self {
+            outcome: Some(Outcome::Failed),
+            exit_code: Some(Self::CANNOT_RUN),
+            trouble: Some((reason.to_owned(), message.into())),
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ContainerStatus {
+    pub name: String,
+    pub role: Role,
+    pub state: ContainerState,
+    pub restarts: u32,
+    /// Of its last run.
+    pub exit: Option<Exit>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ContainerState {
+    /// With a word for why.
+    Waiting(String),
+    /// Since a time in RFC 3339.
+    Running(String),
+    Ended,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    pub code: i32,
+    pub reason: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: String,
+}
+
+/// A piece of what a container printed. Stored as a line of JSON.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Printed {
+    pub container: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_stderr: bool,
+    /// Base64.
+    pub data: String,
+}
+
+/// Text from a node or a plugin, made safe to store and to show.
+pub fn tidy(text: &str) -> String {
+    const CHARACTERS_MAX: usize = 1000;
+    text.chars().take(CHARACTERS_MAX).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

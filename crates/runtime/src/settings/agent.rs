@@ -1,0 +1,132 @@
+//! The settings of a node's agent.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use berth_model::{Quantity, limits};
+
+use super::{Secret, SettingsError, Sources};
+
+/// [`super::SETTINGS`] describes each.
+#[derive(Clone, Debug)]
+pub struct AgentSettings {
+    pub server: Option<String>,
+    pub token: Option<Secret>,
+    pub ca_file: Option<PathBuf>,
+    pub node_name: Option<String>,
+    pub node_address: Option<String>,
+    pub node_cpu: Option<Quantity>,
+    pub node_memory: Option<Quantity>,
+    pub node_pods: u32,
+    pub state_dir: Option<PathBuf>,
+    pub device_plugins: bool,
+    pub plugin_dir: Option<PathBuf>,
+    pub plugin_registry_dir: Option<PathBuf>,
+    pub pod_resources_dir: Option<PathBuf>,
+    pub plugin_timeout: Duration,
+    pub fake_gpus: Option<FakeGpus>,
+    pub nvml_library: PathBuf,
+    pub gpu_fault_hold: Duration,
+    pub stop_overruns: bool,
+    pub pod_user: Option<String>,
+    pub allow: Permissions,
+    pub docker_socket: PathBuf,
+    pub container_network: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Permissions {
+    pub processes: bool,
+    pub containers: bool,
+    pub host_paths: bool,
+    pub privileged: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct FakeGpus {
+    pub count: u32,
+    pub model: String,
+    pub memory_mib: u32,
+}
+
+impl FromStr for FakeGpus {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const KNOWN_MIB: [(&str, u32); 9] = [
+            ("A10", 24_576),
+            ("A100", 81_920),
+            ("H100", 81_559),
+            ("H200", 143_771),
+            ("L4", 23_034),
+            ("L40", 46_068),
+            ("L40S", 46_068),
+            ("T4", 15_360),
+            ("V100", 32_768),
+        ];
+        const OTHER_MIB: u32 = 16_384;
+        let parsed = || {
+            let (count, rest) = text.split_once('x')?;
+            let count =
+                count.parse().ok().filter(|count| (1..=limits::CARDS_PER_NODE).contains(count))?;
+            let (model, memory_mib) = match rest.split_once(':') {
+                Some((model, mib)) => {
+                    (model, mib.parse().ok().filter(|mib| (1..1 << 24).contains(mib))?)
+                }
+                None => (
+                    rest,
+                    KNOWN_MIB
+                        .iter()
+                        .find(|(model, _)| *model == rest)
+                        .map_or(OTHER_MIB, |known| known.1),
+                ),
+            };
+            let is_name =
+                !model.is_empty() && model.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+            is_name.then(|| Self { count, model: model.to_owned(), memory_mib })
+        };
+        parsed().ok_or_else(|| {
+            format!(
+                "write COUNTxMODEL or COUNTxMODEL:MIB, such as 8xA100, with 1 to {} cards",
+                limits::CARDS_PER_NODE
+            )
+        })
+    }
+}
+
+impl Sources {
+    pub(super) fn agent_settings(&self) -> Result<AgentSettings, SettingsError> {
+        Ok(AgentSettings {
+            server: self.optional("server")?,
+            token: self
+                .optional("token")?
+                .map_or_else(|| self.secret_in("token_file"), |token| Ok(Some(token)))?,
+            ca_file: self.optional("ca_file")?,
+            node_name: self.optional("node_name")?,
+            node_address: self.optional("node_address")?,
+            node_cpu: self.optional("node_cpu")?,
+            node_memory: self.optional("node_memory")?,
+            node_pods: self.get("node_pods")?,
+            state_dir: self.optional("state_dir")?,
+            device_plugins: self.get("device_plugins")?,
+            plugin_dir: self.optional("plugin_dir")?,
+            plugin_registry_dir: self.optional("plugin_registry_dir")?,
+            pod_resources_dir: self.optional("pod_resources_dir")?,
+            plugin_timeout: self.period("plugin_timeout")?,
+            fake_gpus: self.optional("fake_gpus")?,
+            nvml_library: self.get("nvml_library")?,
+            gpu_fault_hold: self.period("gpu_fault_hold")?,
+            stop_overruns: self.get("stop_overruns")?,
+            pod_user: self.optional("pod_user")?,
+            allow: Permissions {
+                processes: self.get("allow_processes")?,
+                containers: self.get("allow_containers")?,
+                host_paths: self.get("allow_host_paths")?,
+                privileged: self.get("allow_privileged")?,
+            },
+            docker_socket: self.get("docker_socket")?,
+            container_network: self.get("container_network")?,
+        })
+    }
+}
