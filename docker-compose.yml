@@ -1,4 +1,5 @@
-# Berth with its own Postgres, NATS and Jaeger. docs/deploy.md describes the variables.
+# Berth with its own Postgres, NATS and Jaeger, and two nodes with pretend GPUs.
+# docs/deploy.md describes the variables.
 #
 #   docker-compose up -d
 #   docker-compose exec -T gateway cat /secrets/admin/token | berth login http://127.0.0.1:7420
@@ -44,6 +45,26 @@ x-service: &service
   healthcheck:
     <<: *checks
     test: [CMD, berth, health]
+
+# It starts as root so that pods can run as nobody, who cannot read its token.
+x-agent: &agent
+  <<: *service
+  command: [serve, agent]
+  init: true
+  user: root
+  cap_add: [CHOWN, DAC_OVERRIDE, KILL, SETGID, SETUID]
+  tmpfs: [/tmp, /var/lib]
+  environment:
+    BERTH_SERVER: http://gateway:7420
+    BERTH_TOKEN_FILE: /secrets/admin/token
+    BERTH_FAKE_GPUS: ${BERTH_FAKE_GPUS:-4xA100}
+    BERTH_MONITOR_LISTEN: 127.0.0.1:7421
+    BERTH_LOG: ${BERTH_LOG:-}
+    BERTH_LOG_FORMAT: ${BERTH_LOG_FORMAT:-}
+  volumes:
+    - admin-token:/secrets/admin:ro
+  depends_on:
+    gateway: {condition: service_started}
 
 services:
   # Builds Berth's image for all the others, makes the passwords on the first start, and exits.
@@ -127,6 +148,14 @@ services:
   allocator:
     <<: *service
     command: [serve, allocator]
+
+  agent-1:
+    <<: *agent
+    hostname: agent-1
+
+  agent-2:
+    <<: *agent
+    hostname: agent-2
 
 volumes:
   data:

@@ -1,4 +1,5 @@
 # A small lab: four nodes, three teams, GPU shares, a gang that runs and one that waits.
+# Its nodes and images are made up, so every pod selects `site: lab` to stay off real nodes.
 #
 #   berth apply -f examples/lab.yaml      or      berth simulate -f examples/lab.yaml
 
@@ -10,7 +11,7 @@ items:
   kind: Node
   metadata:
     name: a100-1
-    labels: &a100-labels {nvidia.com/gpu.product: A100, nvidia.com/gpu.memory: "81920"}
+    labels: &a100-labels {site: lab, nvidia.com/gpu.product: A100, nvidia.com/gpu.memory: "81920"}
   status:
     allocatable: {cpu: 96, memory: 1Ti, nvidia.com/gpu: 8}
 - <<: *a100
@@ -20,7 +21,7 @@ items:
   kind: Node
   metadata:
     name: l4-1
-    labels: &l4-labels {nvidia.com/gpu.product: L4, nvidia.com/gpu.memory: "24576", pool: serving}
+    labels: &l4-labels {site: lab, nvidia.com/gpu.product: L4, nvidia.com/gpu.memory: "24576", pool: serving}
   spec:
     taints: [{key: pool, value: serving, effect: NoSchedule}]
   status:
@@ -76,6 +77,7 @@ spec:
     metadata:
       annotations: {berth.dev/duration: 2h}
     spec:
+      nodeSelector: {site: lab}
       containers:
       - name: trainer
         image: example.com/vision/train
@@ -96,6 +98,7 @@ spec:
     metadata:
       annotations: {berth.dev/duration: 45m}
     spec:
+      nodeSelector: {site: lab}
       containers:
       - name: trainer
         image: example.com/vision/train
@@ -117,6 +120,7 @@ spec:
     metadata:
       annotations: {berth.dev/duration: 20m}
     spec:
+      nodeSelector: {site: lab}
       containers:
       - name: run
         image: example.com/speech/train
@@ -131,6 +135,7 @@ metadata:
   namespace: speech
   labels: {berth.dev/queue: speech}
 spec:
+  nodeSelector: {site: lab}
   containers:
   - name: jupyter
     image: example.com/notebook
@@ -148,6 +153,7 @@ items:
     namespace: serving
     labels: {berth.dev/queue: serving, tier: serving}
   spec:
+    nodeSelector: {site: lab}
     priorityClassName: production
     containers:
     - name: server

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 const CALL_WITHIN: Duration = Duration::from_secs(15);
 /// Longer than the gateway holds a call for orders.
-const ORDERS_WITHIN: Duration = Duration::from_secs(40);
+const ORDERS_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {

@@ -137,7 +137,7 @@ pub async fn orders(
     let find = async || {
         ledger.node_of_agent(&name, process).await.map_err(|error| for_agent(error.into()))
     };
-    let deadline = Instant::now() + (agents.silent_after / 4).min(Duration::from_secs(30));
+    let deadline = Instant::now() + (agents.silent_after / 3).min(Duration::from_secs(20));
     let told = locked(&agents.told)
         .remove(&name)
         .filter(|told| told.process == process && told.digest == known);

@@ -78,7 +78,7 @@ pub fn measure() -> Vec<Finding> {
     }
     let busy = cost::cores(&pids, WATCHED_FOR);
     let ready = cluster.count(
-        "SELECT count(*) FROM agents WHERE state = 'ready' AND heard_at > now() - interval '15 s'",
+        "SELECT count(*) FROM agents WHERE state = 'ready' AND heard_at > now() - interval '20 s'",
     );
     vec![
         Finding {

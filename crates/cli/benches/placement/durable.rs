@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use crate::cost::resident_mib;
 use crate::support::cluster::Cluster;
 use crate::support::collector::Collector;
 use crate::support::recount::recount;
@@ -13,12 +14,6 @@ struct Run {
     placed_per_second: f64,
     allocated: f64,
     resident_mib: f64,
-}
-
-fn resident_mib(pid: u32) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
 }
 
 fn place(trace: &Trace, settings: &[(&str, &str)]) -> Run {

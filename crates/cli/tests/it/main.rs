@@ -2,5 +2,6 @@
 //! a real NATS for each test, and fails if they are not installed.
 
 mod live;
+mod node;
 mod simulated;
 mod support;

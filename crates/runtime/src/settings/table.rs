@@ -58,7 +58,7 @@ pub const SETTINGS: &[Setting] = &[
     plain("usage_history", "100d", "How long GPU use is kept, for `berth usage` and budgets"),
     plain("history", "7d", "How long finished pods and their allocations are kept"),
     plain("change_history", "90d", "How long the record of who changed what is kept"),
-    plain("node_silent_after", "40s", "A node not heard from for this long takes no new pods"),
+    plain("node_silent_after", "45s", "A node not heard from for this long takes no new pods"),
     plain("node_lost_after", "5m", "A node not heard from for this long has its pods requeued"),
     plain("output_kept_mib", "64", "How much of the end of each pod's output is kept"),
     optional("server", "For an agent, the gateway, as http://HOST:PORT or https://HOST:PORT"),

@@ -13,7 +13,7 @@ use crate::support::{assert_mentions, berth, eventually, run};
 const PROTECTED: &str = "pod.initializer.kube-valet.io/protected";
 
 /// The roles that may: Administrator, User, Viewer and Node; `-` for anyone at all.
-const ROUTES: [(&str, &str); 18] = [
+const ROUTES: [(&str, &str); 25] = [
     ("POST /v1/apply", "AU"),
     ("POST /v1/delete", "AU"),
     ("GET /v1/{resource}", "AUV"),
@@ -30,6 +30,13 @@ const ROUTES: [(&str, &str); 18] = [
     ("GET /v1/tokens", "A"),
     ("POST /v1/tokens", "A"),
     ("DELETE /v1/tokens/{name}", "A"),
+    ("GET /v1/logs/{namespace}/{name}", "AUV"),
+    ("POST /v1/interrupt/{namespace}/{name}", "AU"),
+    ("GET /v1/top", "AUV"),
+    ("POST /v1/nodes/{name}/{action}", "A"),
+    ("POST /v1/agents/{node}/report", "AN"),
+    ("GET /v1/agents/{node}/orders", "AN"),
+    ("POST /v1/agents/{node}/output", "AN"),
     ("GET /healthz", "-"),
     ("GET /readyz", "-"),
 ];
@@ -67,7 +74,8 @@ fn every_route_admits_just_its_roles() {
         ('N', cluster.token("n --role node --node n1")),
     ];
 
-    cluster.apply(&[pod("ml/kept", "")]);
+    cluster.apply(&[pod("ml/kept", "gpu: 1"), node("n1", "cpu: 1")]);
+    let process = uuid::Uuid::now_v7();
     for (pattern, roles) in ROUTES {
         let kinds = document["components"]["schemas"]["Resource"]["enum"].as_array().unwrap();
         let kinds = kinds
@@ -76,11 +84,22 @@ fn every_route_admits_just_its_roles() {
             .take(if pattern.contains("{resource}") { 99 } else { 1 });
         for kind in kinds.filter(|kind| !(pattern.contains("watch") && *kind == "changes")) {
             let route = pattern.replace("watch/{resource}", "watch/{resource}?timeoutSeconds=1");
+            let route = route
+                .replace("{namespace}/{name}", "ml/kept")
+                .replace("{name}/{action}", "n1/uncordon");
+            let route = route
+                .replace("{node}", "n1")
+                .replace("orders", &format!("orders?process={process}"));
+            let route = route.replace("output", &format!("output?run={process}-0&start=0"));
             let route = route.replace("{resource}", kind).replace("{name}", "revoked");
             let route = route.replace("explain", "explain?namespace=ml&name=kept");
             let body = match pattern {
                 "POST /v1/tokens" => json!({"name": "made", "role": "viewer"}),
-                _ => pod("ml/p", ""),
+                "POST /v1/agents/{node}/report" => {
+                    json!({"process": process, "machine": "m", "facts": {"architecture": "amd64"}})
+                }
+                "POST /v1/agents/{node}/output" => json!({"container": "main", "data": ""}),
+                _ => pod("ml/p", "gpu: 1"),
             };
             let is_for_nodes =
                 pattern.contains("{resource}") && ["nodes", "devices", "pods"].contains(&kind);
@@ -90,7 +109,7 @@ fn every_route_admits_just_its_roles() {
                     let may =
                         roles == "-" || roles.contains(*role) || (*role == 'N' && is_for_nodes);
                     scope.spawn(move || {
-                        let reply = cluster.request_as(token, route, &body.to_string());
+                        let reply = cluster.request_as(token, route, &format!("{body}\n"));
                         assert_eq!(
                             reply.status,
                             if may { 200 } else { 403 },

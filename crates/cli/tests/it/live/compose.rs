@@ -9,7 +9,7 @@ use crate::support::collector::{WHOLE_TRACE, paths_in_jaeger, trace_id_in};
 use crate::support::objects::*;
 use crate::support::recount::recount;
 use crate::support::trace::{self, Mix};
-use crate::support::{Ran, berth, eventually, run, tools};
+use crate::support::{Ran, assert_mentions, berth, eventually, run, tools};
 
 struct Stack {
     project: String,
@@ -94,9 +94,11 @@ impl Stack {
             "queue-binding",
             "device-registry",
             "allocator",
+            "agent-1",
+            "agent-2",
         ];
         let containers = services.map(|service| self.containers(service));
-        assert_eq!(containers.each_ref().map(Vec::len), [1, 1, 1, 1, 1, 2, 1, allocators]);
+        assert_eq!(containers.each_ref().map(Vec::len), [1, 1, 1, 1, 1, 2, 1, allocators, 1, 1]);
         let health = format!(
             "inspect --format {{{{.State.Health.Status}}}} {}",
             containers.concat().join(" ")
@@ -157,6 +159,12 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
         let published = docker(&format!("port {}", stack.containers(service)[0])).ok().stdout;
         assert!(published.lines().all(|line| line.contains("-> 127.0.0.1:")), "{published}");
     }
+
+    let ran = stack.berth("run --name g --nodes 2 --gpus 4 -- cat /etc/hostname /secrets/admin/token", "");
+    assert_mentions(&ran.stdout, &["agent-1\n", "agent-2\n"]);
+    assert_mentions(&ran.stderr, &["Permission denied"]);
+    stack.berth("delete pods --all", "").ok();
+    stack.berth("cordon agent-1 agent-2", "").ok();
 
     let first = lines(&[node("first", "cpu: 1"), pod("first", "cpu: 1")]);
     let id = trace_id_in(&stack.berth("apply -f -", &first).ok().stdout);

@@ -1,0 +1,92 @@
+// As much of NVML as the agent calls, for tests. It reads its state from files in $NVML_STATE:
+//   xid-N   an Xid for card N, which is delivered once     ecc-N, lost-N   that card has failed
+//   use-N   "PID MIB" for the one process on card N        mig             the last card is split in two
+//
+// There are nine cards. Of the first eight, those four apart are linked, and each half has a NUMA node.
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15 };
+enum { CARDS = 9, INSTANCE = 100 };
+// A card's number plus one, or an instance's plus INSTANCE.
+typedef intptr_t Device;
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char address[32]; } Pci;
+typedef struct { unsigned version; uint64_t total, reserved, free, used; } Memory;
+typedef struct { unsigned pid; uint64_t bytes; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { Device device; uint64_t type, data; unsigned gpu_instance, compute_instance; } Event;
+
+static const char *path(const char *name, Device device) {
+    static char text[4096];
+    snprintf(text, sizeof text, device ? "%s/%s-%d" : "%s/%s", getenv("NVML_STATE"), name, (int)device - 1);
+    return text;
+}
+
+static int has(const char *name, Device device) { return access(path(name, device), F_OK) == 0; }
+
+static int numbers(const char *name, Device device, unsigned *first, unsigned *second) {
+    FILE *file = fopen(path(name, device), "r");
+    int count = file ? fscanf(file, "%u %u", first, second) : 0;
+    if (file) fclose(file);
+    return count > 0;
+}
+
+static int pci(Device device, Pci *info) {
+    *info = (Pci){.domain = 0xbe27, .bus = device};
+    snprintf(info->address, sizeof info->address, "0000BE27:%02X:00.0", (unsigned)device);
+    return OK;
+}
+
+int nvmlInit_v2(void) { return OK; }
+int nvmlShutdown(void) { return OK; }
+int nvmlDeviceGetCount_v2(unsigned *count) { return *count = CARDS, OK; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned at, Device *device) { return *device = at + 1, has("lost", at + 1) ? LOST : OK; }
+int nvmlDeviceGetPciInfo_v3(Device device, Pci *info) { return pci(device, info); }
+int nvmlDeviceGetNumaNodeId(Device device, unsigned *node) { return *node = device > 4, OK; }
+int nvmlDeviceGetUtilizationRates(Device device, unsigned *rates) { return rates[0] = has("use", device) ? 90 : 0, OK; }
+int nvmlDeviceGetTotalEccErrors(Device device, int kind, int counter, uint64_t *count) { return *count = has("ecc", device), OK; }
+int nvmlDeviceGetMaxMigDeviceCount(Device device, unsigned *count) { return *count = 7, OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(Device device, unsigned at, Device *instance) { return *instance = INSTANCE + at, at < 2 ? OK : NOT_FOUND; }
+int nvmlDeviceGetMigMode(Device device, unsigned *now, unsigned *next) { return *now = *next = device == CARDS && has("mig", 0), OK; }
+int nvmlDeviceGetNvLinkState(Device device, unsigned link, int *is_active) { return *is_active = 1, link < 2 && device < CARDS ? OK : NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device device, unsigned link, Pci *info) { return pci((device + 3) % 8 + 1, info); }
+int nvmlEventSetCreate(Device **set) { return *set = calloc(1, sizeof **set), OK; }
+int nvmlEventSetFree(Device *set) { return free(set), OK; }
+int nvmlDeviceRegisterEvents(Device device, uint64_t types, Device *set) { return *set = device, OK; }
+
+int nvmlDeviceGetUUID(Device device, char *text, unsigned size) {
+    if (device >= INSTANCE) snprintf(text, size, "MIG-%d", (int)device - INSTANCE);
+    else snprintf(text, size, "GPU-%d", (int)device - 1);
+    return OK;
+}
+
+int nvmlDeviceGetName(Device device, char *text, unsigned size) {
+    snprintf(text, size, "NVIDIA A100-SXM4-40GB%s", device >= INSTANCE ? " MIG 3g.20gb" : "");
+    return OK;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Device device, Memory *memory) {
+    unsigned pid, mib = 0;
+    numbers("use", device, &pid, &mib);
+    memory->total = (device >= INSTANCE ? 20096ULL : 40960ULL) << 20;
+    memory->used = (uint64_t)mib << 20;
+    return has("lost", device) ? LOST : OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
+    unsigned pid, mib = 0, room = *count;
+    *count = numbers("use", device, &pid, &mib);
+    if (*count > room) return TOO_SMALL;
+    if (*count) *processes = (Process){pid, (uint64_t)mib << 20, -1, -1};
+    return OK;
+}
+
+int nvmlEventSetWait_v2(Device *set, Event *event, unsigned milliseconds) {
+    unsigned xid, unused;
+    if (!numbers("xid", *set, &xid, &unused)) return TIMEOUT;
+    unlink(path("xid", *set));
+    *event = (Event){*set, 8, xid, -1, -1};
+    return OK;
+}

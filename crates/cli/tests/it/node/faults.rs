@@ -1,0 +1,149 @@
+//! An agent that is killed, and state that is damaged or lost.
+
+use rustix::process::Signal;
+
+use super::plugins::stub;
+use crate::support::agent::{Agent, Shared, until_file};
+use crate::support::cluster::{Cluster, is_alive};
+use crate::support::{assert_mentions, eventually};
+
+const NIC: &str = "acme.io/nic";
+
+/// Writes its pid and devices to a file of its name, and ends with 3 once `NAME.done` appears.
+fn holder(shared: &Shared, name: &str) -> serde_json::Value {
+    let script = format!(
+        "echo $$ $ACME_IO_NIC >>{name}; {}; echo last words; exit 3",
+        until_file(&format!("{name}.done"))
+    );
+    shared.pod(name, &format!("{NIC}: 1"), &script)
+}
+
+fn pid_and_device(shared: &Shared, name: &str) -> (u32, String) {
+    let lines = shared.lines(name, 1);
+    assert_eq!(lines.len(), 1, "{name} started again");
+    lines[0].split_once(' ').map(|(pid, device)| (pid.parse().unwrap(), device.to_owned())).unwrap()
+}
+
+#[test]
+fn a_restarted_agent_adopts_its_pods_and_learns_how_one_ended() {
+    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let mut agent = Agent::joined(&cluster, "n1", "");
+    let _stub = stub(&cluster, &agent, NIC, &shared.path("devices"));
+    cluster.apply(&[holder(&shared, "staying"), holder(&shared, "ending")]);
+    let ((staying, device), (ending, _)) =
+        (pid_and_device(&shared, "staying"), pid_and_device(&shared, "ending"));
+
+    agent.kill();
+    shared.write("ending.done", "");
+    eventually("it has ended", || (!is_alive(ending)).then_some(()));
+    // It starts while it is cut off, and the plugin registers again.
+    cluster.down().ok();
+    agent.spawn();
+    eventually("the plugin is back", || {
+        (agent.log().matches("has registered").count() == 2).then_some(())
+    });
+    cluster.up().ok();
+
+    assert_eq!(
+        cluster.until_phase("ending", "Failed")["status"]["containerStatuses"][0]["state"]["terminated"]
+            ["exitCode"],
+        3
+    );
+    assert_eq!(cluster.run("logs ending").ok().stdout, "last words\n");
+    assert!(
+        !cluster
+            .run_script(&format!("--resource {NIC}=3"), "echo $ACME_IO_NIC")
+            .ok()
+            .stdout
+            .contains(&device)
+    );
+    assert_eq!(pid_and_device(&shared, "staying"), (staying, device));
+    cluster.run("delete pod staying").ok();
+    eventually("it has been stopped", || (!is_alive(staying)).then_some(()));
+    cluster.assert_audit_is_clean();
+}
+
+#[test]
+fn damaged_or_missing_state_is_rebuilt_before_any_device_is_handed_out() {
+    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let mut agent = Agent::joined(&cluster, "n1", "");
+    let _stub = stub(&cluster, &agent, NIC, &shared.path("devices"));
+    cluster.apply(&[holder(&shared, "first")]);
+    let mut seen = vec![pid_and_device(&shared, "first")];
+    let damages: [(&str, &dyn Fn(&std::path::Path)); 3] = [
+        ("altered", &|file| {
+            std::fs::write(file, std::fs::read_to_string(file).unwrap().replace("dev-0", "dev-3"))
+                .unwrap()
+        }),
+        ("emptied", &|file| std::fs::write(file, "").unwrap()),
+        ("removed", &|file| drop(std::fs::remove_dir_all(file.parent().unwrap()))),
+    ];
+    for (name, damage) in damages {
+        agent.kill();
+        let runs = agent.state().join("runs").read_dir().unwrap().flatten();
+        let files: Vec<_> = runs
+            .flat_map(|run| ["checkpoint", "record", "plan"].map(|file| run.path().join(file)))
+            .collect();
+        files.iter().filter(|file| file.exists()).for_each(|file| damage(file));
+        cluster.apply(&[holder(&shared, name)]);
+        agent.start();
+        seen.push(pid_and_device(&shared, name));
+    }
+    assert_eq!(
+        seen.iter().map(|(_, device)| device).collect::<Vec<_>>(),
+        ["dev-0", "dev-1", "dev-2", "dev-3"]
+    );
+    assert!(seen.iter().all(|(pid, _)| is_alive(*pid)));
+    assert_mentions(&agent.log(), &["checkpoint is damaged"]);
+    shared.write("first.done", "");
+    cluster.until_phase("first", "Failed");
+    cluster.assert_audit_is_clean();
+}
+
+#[test]
+fn a_pod_whose_supervisor_dies_is_cleared_away_and_starts_afresh() {
+    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xT4");
+    cluster.apply(&[shared.pod(
+        "p",
+        "gpu: 1",
+        "(setsid sleep 600 & echo $! >>pids); echo $$ >>pids; echo run; sleep 600",
+    )]);
+    let first: Vec<u32> = shared.lines("pids", 2).iter().map(|pid| pid.parse().unwrap()).collect();
+    eventually("its output is in", || (cluster.run("logs p").ok().stdout == "run\n").then_some(()));
+    agent.supervisors()[0].signal(Signal::KILL).unwrap();
+    shared.lines("pids", 4);
+    assert!(!first.into_iter().any(is_alive));
+    assert_mentions(&cluster.run("get events p").ok().stdout, &["Returned", "processes were lost"]);
+    eventually("both runs' output is kept", || {
+        (cluster.run("logs p --previous").ok().stdout == "run\nrun\n").then_some(())
+    });
+}
+
+#[test]
+fn a_running_pod_that_a_restored_ledger_does_not_know_is_recorded() {
+    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let agent = Agent::joined(&cluster, "n1", "");
+    let _stub = stub(&cluster, &agent, NIC, &shared.path("devices"));
+    cluster.run("cordon n1").ok();
+    cluster.apply(&[holder(&shared, "was-waiting")]);
+    cluster.down().ok();
+    let (data, backup) = (cluster.dir().join("postgres"), cluster.scratch().join("backup"));
+    crate::support::run(std::process::Command::new("cp").arg("-a").args([&data, &backup]), "").ok();
+    cluster.up().ok();
+    cluster.run("uncordon n1").ok();
+    cluster.apply(&[holder(&shared, "was-unknown")]);
+    let before = ["was-waiting", "was-unknown"].map(|name| pid_and_device(&shared, name));
+
+    cluster.down().ok();
+    std::fs::remove_dir_all(&data).and_then(|()| std::fs::rename(&backup, &data)).unwrap();
+    cluster.up().ok();
+    let pods = cluster.until("both are recorded", |pods| {
+        pods.running().len() == 2 && pods.running().iter().all(|name| pods.devices(name).len() == 1)
+    });
+    assert_eq!(pods.devices("was-unknown")[0]["id"], before[1].1);
+    assert!(before.iter().all(|(pid, _)| is_alive(*pid)));
+    cluster.assert_audit_is_clean();
+    shared.write("was-unknown.done", "");
+    cluster.until_phase("was-unknown", "Failed");
+}

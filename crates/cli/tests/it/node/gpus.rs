@@ -1,0 +1,151 @@
+//! The NVML code, against a library that is built here.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::agent::{Agent, Shared};
+use crate::support::cluster::Cluster;
+use crate::support::objects::*;
+use crate::support::{Pods, assert_mentions, eventually, run, tools};
+
+const GPU: &str = "nvidia.com/gpu";
+
+/// Eight whole cards, and one that is split.
+fn with_nvml(flags: &str) -> Option<(Agent, Cluster, Shared)> {
+    let (mut compiler, shared) = (Command::new(tools::find("cc")?), Shared::new());
+    let library = shared.path("libnvidia-ml.so.1");
+    run(
+        compiler
+            .args(["-shared", "-fPIC", "-o"])
+            .arg(&library)
+            .arg(tools::project_file("crates/cli/tests/data/nvml.c")),
+        "",
+    )
+    .ok();
+    shared.write("mig", "");
+    let cluster = Cluster::start();
+    let mut agent = Agent::new(&cluster, "n1", flags);
+    agent.command().env("BERTH_NVML_LIBRARY", library).env("NVML_STATE", shared.path(""));
+    agent.start();
+    Some((agent, cluster, shared))
+}
+
+fn card(pods: &Pods, pod: &str) -> String {
+    pods.devices(pod)[0]["id"].as_str().unwrap().replace("GPU-", "")
+}
+
+#[test]
+fn cards_are_found_and_a_pod_gets_the_best_linked() {
+    let Some((_agent, cluster, shared)) = with_nvml("") else { return };
+    let labels = &cluster.get("nodes")[0]["metadata"]["labels"].clone();
+    assert_eq!(
+        (&labels["nvidia.com/gpu.product"], &labels["nvidia.com/gpu.memory"]),
+        (&json!("NVIDIA-A100-SXM4-40GB"), &json!("40960"))
+    );
+    let devices = cluster.get("devices");
+    let facts = |device: &Value| {
+        json!(
+            ["id", "resource", "memoryMiB", "numaNode", "links"]
+                .map(|field| &device["spec"][field])
+        )
+    };
+    assert_eq!(devices.len(), 10);
+    assert_eq!(facts(&devices[5]), json!(["GPU-5", GPU, 40960, 1, {"GPU-1": 2}]));
+    assert_eq!(facts(&devices[9]), json!(["MIG-1", "nvidia.com/mig-3g.20gb", 20096, 1, {}]));
+
+    let visible = |flags: &str| {
+        cluster
+            .run_script(flags, "echo $CUDA_VISIBLE_DEVICES")
+            .ok()
+            .stdout
+            .trim()
+            .replace("GPU-", "")
+    };
+    assert_eq!(visible("--resource nvidia.com/mig-3g.20gb=1"), "MIG-0");
+    assert_eq!(visible("--gpus 2"), "0,4");
+    cluster.apply(&[shared.pod("first", "gpu: 1", "sleep 600")]);
+    assert_eq!(card(&cluster.settled(), "first"), "0");
+    assert_eq!(visible("--gpus 4"), "1,2,5,6");
+    assert_eq!(visible("--gpus 3"), "1,2,5");
+}
+
+#[test]
+fn a_failed_card_requeues_its_gang_once_and_returns_by_itself() {
+    let Some((_agent, cluster, shared)) = with_nvml("--gpu-fault-hold 4s") else { return };
+    let member = |name: &str| shared.pod(name, "gpu: 1", "echo $POD_NAME >>starts; sleep 600");
+    cluster.apply(&[gang("g", 2, "", member), vec![member("bystander")]].concat());
+    shared.lines("starts", 3);
+    let (failed, used) = (card(&cluster.pods(), "g-0"), card(&cluster.pods(), "bystander"));
+
+    // A program's own fault.
+    shared.write(&format!("xid-{used}"), "31");
+    shared.write(&format!("ecc-{failed}"), "");
+    cluster.until_offered("n1", GPU, (8, 7));
+    shared.lines("starts", 5);
+    let pods = cluster.pods();
+    assert_eq!(pods.evicted(), ["g-0", "g-1"]);
+    assert!(card(&pods, "g-0") != failed && card(&pods, "g-1") != failed);
+    assert_mentions(
+        &cluster.run("get events g-1").ok().stdout,
+        &["DeviceFailed", &format!("GPU-{failed}"), "ECC"],
+    );
+    assert_mentions(&cluster.run("get devices -o wide").ok().stdout, &["Unhealthy", "ECC"]);
+
+    cluster.run("delete pods --all").ok();
+    cluster.apply(&[shared.pod("eight", "gpu: 8", "true")]);
+    cluster.until("it is one short", |pods| pods.get("eight").to_string().contains("most free 7"));
+    std::fs::remove_file(shared.path(&format!("ecc-{failed}"))).unwrap();
+    cluster.until_phase("eight", "Succeeded");
+
+    shared.write("xid-3", "79");
+    shared.write("lost-4", "");
+    cluster.until_offered("n1", GPU, (8, 6));
+    cluster.until_offered("n1", GPU, (8, 7));
+    std::fs::remove_file(shared.path("lost-4")).unwrap();
+    cluster.until_offered("n1", GPU, (8, 8));
+
+    // It crashes before any survey has seen the fault.
+    let crashing = "[ -e crashed ] && exit; touch crashed ecc-${CUDA_VISIBLE_DEVICES#GPU-}; exit 1";
+    cluster.apply(&[shared.pod("crashing", "gpu: 1", crashing)]);
+    assert_eq!(
+        cluster.until_phase("crashing", "Succeeded")["metadata"]["annotations"]["berth.dev/preemptions"],
+        "1"
+    );
+    cluster.assert_audit_is_clean();
+}
+
+/// A child of the pod's first process takes that much of its card.
+fn using(mib: u32) -> String {
+    format!("sleep 600 & echo $! {mib} >use-${{CUDA_VISIBLE_DEVICES#GPU-}}; wait")
+}
+
+#[test]
+fn an_overrun_of_a_share_is_reported() {
+    let Some((_agent, cluster, shared)) = with_nvml("") else { return };
+    cluster.apply(&[
+        shared.pod("modest", "mib: 30000", &using(29_000)),
+        shared.pod("greedy", "mib: 30000", &using(31_000)),
+    ]);
+    let pods = cluster
+        .until("it is noticed", |pods| pods.get("greedy").to_string().contains("GpuMemoryOverrun"));
+    assert_mentions(
+        &pods.get("greedy")["status"]["conditions"][1].to_string(),
+        &["31000 MiB", "30000 MiB"],
+    );
+    assert_eq!(
+        (pods.running().len(), &pods.get("modest")["status"]["conditions"][1]),
+        (2, &Value::Null)
+    );
+    let top = eventually("it is measured", || {
+        Some(cluster.run("top").ok().stdout).filter(|top| top.contains("31000/30000Mi"))
+    });
+    assert_mentions(&top, &["90%", "31000/40960Mi"]);
+}
+
+#[test]
+fn an_overrun_stops_the_pod_if_the_node_says_so() {
+    let Some((_agent, cluster, shared)) = with_nvml("--stop-overruns") else { return };
+    cluster.apply(&[shared.pod("greedy", "milli: 250", &using(10_241))]);
+    assert_eq!(cluster.until_phase("greedy", "Failed")["status"]["reason"], "GpuMemoryOverrun");
+}

@@ -1,0 +1,9 @@
+//! The agent, its device manager, and the pods that it runs.
+
+mod containers;
+mod faults;
+mod gpus;
+mod manager;
+mod partitions;
+mod plugins;
+mod running;
