@@ -58,7 +58,8 @@ DROP INDEX claims_by_end, claims_by_leaving;
 CREATE INDEX claims_by_end ON claims (ends_at) WHERE ends_at IS NOT NULL AND NOT has_agent;
 CREATE INDEX claims_by_leaving ON claims (leaves_at) WHERE leaves_at IS NOT NULL AND NOT has_agent;
 
-ALTER TABLE pods ADD last_status text;
+-- A recovered pod is known only by its node's word, so it never starts anywhere again.
+ALTER TABLE pods ADD last_status text, ADD is_recovered boolean NOT NULL DEFAULT false;
 
 -- What pods print: whole lines of JSON, at their offsets in all that one run has printed.
 CREATE TABLE output (

@@ -146,8 +146,8 @@ impl Agent {
                 .for_each(|run| run.stir.notify_one());
         });
         tokio::select! {
-            Err(error) = self.reporter.run(&self.link, || self.facts()) => return Err(error),
-            Err(error) = self.follow_orders() => return Err(error),
+            Err(error) = self.reporter.run(&self.link, || self.facts()) => return Err(self.give_way(error)),
+            Err(error) = self.follow_orders() => return Err(self.give_way(error)),
             _ = async { tokio::join!(stirring, self.follow_devices(), usage::measure(self)) } => {}
             () = shutdown.cancelled() => {}
         }
@@ -157,6 +157,18 @@ impl Agent {
         });
         let _ = tokio::time::timeout(GOODBYE_WITHIN, goodbye).await;
         Ok(())
+    }
+
+    /// A newer agent on this machine adopts the pods. One on another has had them requeued.
+    fn give_way(&self, error: anyhow::Error) -> anyhow::Error {
+        if matches!(error.downcast_ref(), Some(LinkError::OtherAgent(why)) if !why.contains(&host::machine()))
+        {
+            let work = self.work.borrow();
+            let records = work.runs.values().filter_map(|run| store::read::<Record>(&run.dir.path));
+            records
+                .for_each(|record| drop(record.supervisor.signal(rustix::process::Signal::TERM)));
+        }
+        error
     }
 
     async fn open_sockets(&self) -> anyhow::Result<Option<Sockets>> {
@@ -269,7 +281,7 @@ impl Agent {
                     self.take_orders(orders);
                 }
                 Ok(None) => {}
-                Err(LinkError::OtherAgent(why)) => bail!("{why}"),
+                Err(error @ LinkError::OtherAgent(_)) => bail!(error),
                 Err(error) => {
                     match error {
                         LinkError::NotJoined => self.reporter.join_again(),

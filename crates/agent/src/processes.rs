@@ -8,7 +8,7 @@ use procfs::process::Stat;
 use rustix::process::Signal;
 
 use crate::plan::RUN_VARIABLE;
-use crate::store::RunDir;
+use crate::store::{Record, RunDir};
 
 const DEPTH_MAX: usize = 256;
 
@@ -32,22 +32,33 @@ pub fn lineage(pid: i32, parent_of: impl Fn(i32) -> Option<i32>) -> impl Iterato
 /// Found by their arguments, for when the files that name them are damaged or gone.
 pub fn supervisors() -> Vec<(RunDir, Process)> {
     let own = rustix::process::geteuid().as_raw();
+    // A container may have the same user, and any arguments.
+    let namespace = |pid: &str| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
     let supervisor = |process: procfs::process::Process| {
         let [_, command, dir] = &process.cmdline().ok()?[..] else { return None };
-        let is_ours = command == crate::SUPERVISE_COMMAND && process.status().ok()?.euid == own;
+        let is_ours = command == crate::SUPERVISE_COMMAND
+            && process.status().ok()?.euid == own
+            && namespace(&process.pid.to_string()) == namespace("self");
         is_ours.then(|| RunDir::at(PathBuf::from(dir)).zip(Process::of(process.pid as u32)))?
     };
     all().filter_map(supervisor).collect()
 }
 
 /// Kills what is left of a run whose supervisor has died, and gives how many processes that was.
-pub fn kill_leftovers<'a>(id: RunId, roots: impl Iterator<Item = &'a Process>) -> usize {
+pub fn kill_leftovers(id: RunId, record: Option<&Record>) -> usize {
+    let roots = record.into_iter().flat_map(|record| record.roots.values());
+    // No process can be given the pid of a session that still has members.
+    let leader = record
+        .map(|record| &record.supervisor)
+        .filter(|own| own.is_of_this_boot() && Process::of(own.pid()).is_none());
+    let session = leader.map(|leader| leader.pid() as i32);
     let (stats, marker) = (stats(), id.to_string());
     let roots: Vec<i32> =
         roots.filter(|root| root.is_running()).map(|root| root.pid() as i32).collect();
     let is_of_run = |process: &procfs::process::Process| {
         let variables = process.environ().unwrap_or_default();
         variables.get(std::ffi::OsStr::new(RUN_VARIABLE)).is_some_and(|value| *value == *marker)
+            || stats.get(&process.pid).is_some_and(|stat| Some(stat.session) == session)
             || lineage(process.pid, |pid| stats.get(&pid).map(|stat| stat.ppid))
                 .any(|pid| roots.contains(&pid))
     };

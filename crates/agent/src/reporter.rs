@@ -101,7 +101,7 @@ impl Reporter {
                 Err(LinkError::Denied(why) | LinkError::Refused(why)) if !has_ever_joined => {
                     bail!("joining: {why}")
                 }
-                Err(LinkError::OtherAgent(why)) if !is_joining => bail!("{why}"),
+                Err(error @ LinkError::OtherAgent(_)) if !is_joining => bail!(error),
                 Err(LinkError::Refused(why)) if !is_joining => {
                     tracing::error!("a report was refused: {why}");
                     ReportAnswer::default()

@@ -30,7 +30,7 @@ pub enum Error {
     #[error("the node has not joined, or has been deleted")]
     NotJoined,
     #[error("{0}")]
-    OtherAgent(&'static str),
+    OtherAgent(String),
     /// Raised inside a write to roll it back, and turned into its answer.
     #[error(transparent)]
     Refused(#[from] berth_model::Refusal),

@@ -175,7 +175,7 @@ impl Ledger {
                  FROM devices d JOIN node_books n ON n.id = d.node LEFT JOIN holders USING (node, slot)
                  LEFT JOIN agent_devices a ON (a.node, a.resource, a.id) = (n.name, d.resource, d.id)
                  WHERE present OR pods IS NOT NULL OR a.facts IS NOT NULL
-                 UNION ALL SELECT n.name, a.resource, a.id, 0, true, CASE WHEN b.pod IS NULL THEN 0 ELSE 1000 END, 0, 0,
+                 UNION ALL SELECT n.name, a.resource, a.id, coalesce((a.facts::jsonb->>'memoryMib')::bigint, 0), true, CASE WHEN b.pod IS NULL THEN 0 ELSE 1000 END, 0, 0,
                         array_remove(ARRAY[p.namespace || '/' || p.name], NULL), a.facts, a.resource || ' ' || a.id
                  FROM agent_devices a JOIN node_books n ON n.name = a.node
                  LEFT JOIN device_bookings b ON (b.node, b.resource, b.id) = (n.id, a.resource, a.id)

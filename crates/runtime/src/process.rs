@@ -22,6 +22,11 @@ impl Process {
         self.0.split(' ').next().and_then(|pid| pid.parse().ok()).unwrap_or_default()
     }
 
+    pub fn is_of_this_boot(&self) -> bool {
+        Self::of(std::process::id())
+            .is_some_and(|own| own.0.rsplit(' ').next() == self.0.rsplit(' ').next())
+    }
+
     pub fn is_running(&self) -> bool {
         Self::of(self.pid()).as_ref() == Some(self)
     }

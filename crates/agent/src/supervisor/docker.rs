@@ -56,13 +56,24 @@ async fn remove(docker: &Docker, name: &str) {
     let _ = remove.retry(pauses()).when(|error| !is_missing(error)).await;
 }
 
-pub async fn remove_all(socket: &Path, id: RunId) {
-    let Ok(docker) = connect(socket).await else { return };
-    let filters = Some([("label".to_owned(), vec![format!("{RUN_LABEL}={id}")])].into());
-    let listed = docker
-        .list_containers(Some(ListContainersOptions { all: true, filters, ..Default::default() }))
-        .await;
-    for name in listed.into_iter().flatten().filter_map(|container| container.id) {
+/// If the run `is_known` to have containers, it waits for the daemon.
+pub async fn remove_all(socket: &Path, id: RunId, is_known: bool) {
+    let list = async || {
+        let (docker, filters) = (
+            connect(socket).await?,
+            Some([("label".to_owned(), vec![format!("{RUN_LABEL}={id}")])].into()),
+        );
+        docker
+            .list_containers(Some(ListContainersOptions {
+                all: true,
+                filters,
+                ..Default::default()
+            }))
+            .await
+            .map(|all| (all, docker))
+    };
+    let Ok((listed, docker)) = list.retry(pauses()).when(|_| is_known).await else { return };
+    for name in listed.into_iter().filter_map(|container| container.id) {
         remove(&docker, &name).await;
     }
 }

@@ -38,11 +38,9 @@ fn become_the_command() -> anyhow::Result<std::convert::Infallible> {
         serde_json::from_reader(std::io::stdin().lock())?;
     let words = [container.command, container.args].concat();
     let preferred = container.preferred_dir.map(PathBuf::from);
-    let seems_needed = preferred.as_ref().is_some_and(|dir| {
-        words.iter().any(|word| {
-            !word.is_empty() && Path::new(word).is_relative() && dir.join(word).exists()
-        })
-    });
+    let seems_needed = words
+        .iter()
+        .any(|word| word.contains('.') && !word.starts_with(['/', '-']) && !word.contains(' '));
     for cgroup in cgroups {
         std::fs::write(cgroup.join("cgroup.procs"), "0")
             .with_context(|| format!("joining {}", cgroup.display()))?;

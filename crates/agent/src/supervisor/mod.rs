@@ -56,16 +56,13 @@ pub fn launch(dir: &RunDir) -> anyhow::Result<Process> {
 /// Removes whatever a supervisor that died has left. Returns only once none of it runs.
 pub async fn clean_up(dir: &RunDir, docker_socket: &Path) {
     let record: Option<Record> = store::read(&dir.path);
-    if store::read::<Plan>(&dir.path)
-        .is_none_or(|plan| plan.containers.iter().any(|own| own.image.is_some()))
-    {
-        docker::remove_all(docker_socket, dir.id).await;
+    let has_images = store::read::<Plan>(&dir.path)
+        .map(|plan| plan.containers.iter().any(|own| own.image.is_some()));
+    if has_images != Some(false) {
+        docker::remove_all(docker_socket, dir.id, has_images.is_some() && docker_socket.exists())
+            .await;
     }
-    while crate::processes::kill_leftovers(
-        dir.id,
-        record.iter().flat_map(|record| record.roots.values()),
-    ) > 0
-    {
+    while crate::processes::kill_leftovers(dir.id, record.as_ref()) > 0 {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
     cgroup::remove_all(dir.id);

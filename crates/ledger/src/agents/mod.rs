@@ -96,9 +96,11 @@ impl Ledger {
 }
 
 /// Processes' ids rise with time. The ledger knows of an older one only after a backup is restored.
-fn not_the_agent(known: Option<Uuid>, calling: Uuid) -> Error {
+fn not_the_agent((known, machine): (Option<Uuid>, String), calling: Uuid) -> Error {
     match known > Some(calling) {
-        true => Error::OtherAgent("another agent has taken over as this node"),
+        true => Error::OtherAgent(format!(
+            "another agent, on machine {machine}, has taken over as this node"
+        )),
         false => Error::NotJoined,
     }
 }
@@ -110,11 +112,15 @@ fn agent_after(before: Option<&Agent>, report: &Report) -> Result<Agent> {
         (Some(before), Some(machine))
             if before.machine != *machine && before.lease == Lease::Ready =>
         {
-            return Err(Error::OtherAgent("an agent on another machine is running as this node"));
+            return Err(Error::OtherAgent(
+                "an agent on another machine is running as this node".into(),
+            ));
         }
         (_, Some(machine)) => machine,
         (Some(before), None) if before.process == Some(report.process) => &before.machine,
-        (Some(before), None) => return Err(not_the_agent(before.process, report.process)),
+        (Some(before), None) => {
+            return Err(not_the_agent((before.process, before.machine.clone()), report.process));
+        }
     };
     Ok(Agent {
         machine: machine.clone(),

@@ -21,11 +21,11 @@ impl Ledger {
     /// The node's id, if `process` is its agent.
     pub async fn node_of_agent(&self, node: &str, process: Uuid) -> Result<NodeId> {
         let found = sqlx::query_as(
-            "SELECT id, process FROM agents JOIN node_books ON name = node WHERE node = $1",
+            "SELECT id, process, machine FROM agents JOIN node_books ON name = node WHERE node = $1",
         );
         match found.bind(node).fetch_optional(&self.pool).await.step("finding an agent")? {
-            Some((id, Some::<Uuid>(own))) if own == process => Ok(NodeId(id)),
-            Some((_, known)) => Err(not_the_agent(known, process)),
+            Some((id, Some::<Uuid>(own), _)) if own == process => Ok(NodeId(id)),
+            Some((_, known, machine)) => Err(not_the_agent((known, machine), process)),
             None => Err(Error::NotJoined),
         }
     }
@@ -94,7 +94,8 @@ impl Ledger {
                      SELECT m.uid, coalesce(n.name, m.last_node) AS node,
                             coalesce(job_index, row_number() OVER (ORDER BY arrival) - 1) AS rank
                      FROM pods m LEFT JOIN claims c ON c.pod = m.uid LEFT JOIN node_books n ON n.id = c.node
-                     WHERE m.namespace = own.namespace AND m.binding = own.binding AND (finished_at IS NULL OR finished_at >= own.placed_at)
+                     WHERE m.namespace = own.namespace AND m.binding = own.binding 
+                       AND (outcome IS DISTINCT FROM 'Failed' OR finished_at >= own.placed_at)
                  ) AS members WHERE node IS NOT NULL
              ) AS ranked LEFT JOIN agents ON node = first WHERE size > 1 AND rank IS NOT NULL",
         );

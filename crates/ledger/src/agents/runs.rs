@@ -138,8 +138,15 @@ impl Write<'_> {
         .fetch_one(&mut *self.connection)
         .await
         .step("looking for a pod's past")?;
+        let mut pod = pod.cloned();
+        if let Some(labels) =
+            pod.as_mut().and_then(|pod| pod.pointer_mut("/metadata/labels")?.as_object_mut())
+        {
+            // On a node's word alone, it may not join a gang.
+            labels.retain(|key, _| is_waiting || !names::BINDING_LABELS.contains(&key.as_str()));
+        }
         let admitted =
-            pod.and_then(|pod| Intake::default().admit(to_json(pod).as_bytes()).ok().flatten());
+            pod.and_then(|pod| Intake::default().admit(to_json(&pod).as_bytes()).ok().flatten());
         let Some((object, (draft, manifest))) =
             admitted.as_ref().and_then(|own| Some((own, own.pod()?)))
         else {
@@ -177,9 +184,10 @@ impl Write<'_> {
         } else {
             self.insert_pods(&recovered).await?;
         }
-        let attempt = sqlx::query("UPDATE pods SET attempt = $2 WHERE uid = $1")
+        let attempt = sqlx::query("UPDATE pods SET attempt = $2, is_recovered = $3 WHERE uid = $1")
             .bind(id.pod.0)
-            .bind(id.attempt);
+            .bind(id.attempt)
+            .bind(!is_waiting);
         attempt.execute(&mut *self.connection).await.step("recording a running pod")?;
         Ok(true)
     }

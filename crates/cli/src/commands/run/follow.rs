@@ -19,13 +19,13 @@ const FOLLOWED_MAX: usize = 32;
 const GANG_GRACE: Duration = Duration::from_secs(3);
 const INTERRUPTED: u8 = 130;
 const TERMINATED: u8 = 143;
-const BROKEN_PIPE: i32 = 141;
+const BROKEN_PIPE: u8 = 141;
 
 enum News {
     Interrupt,
     Terminate,
-    /// With the pod's rank.
-    Ended(usize, anyhow::Result<i32>),
+    /// With the pod's rank. There is no code if nobody reads its output any more.
+    Ended(usize, anyhow::Result<Option<i32>>),
 }
 
 /// Signals are caught before anything is submitted, so that none leaves a pod behind.
@@ -65,14 +65,11 @@ pub fn follow(
         let left = failure.map_or(Duration::MAX, |(_, at)| GANG_GRACE.saturating_sub(at.elapsed()));
         match news.recv_timeout(left) {
             Ok(News::Ended(rank, code)) => {
-                let code = code?;
-                if code != BROKEN_PIPE {
-                    unfinished.remove(&rank);
-                }
+                let Some(code) = code? else {
+                    return delete(&unfinished).map(|()| BROKEN_PIPE.into());
+                };
+                unfinished.remove(&rank);
                 failure = failure.or((code != 0).then(|| (code, Instant::now())));
-                if code == BROKEN_PIPE {
-                    break;
-                }
                 unfollowed.next().into_iter().for_each(start);
             }
             Ok(News::Interrupt)
@@ -124,7 +121,7 @@ fn follow_pod(
     client: &Client,
     pod: (&str, &str),
     (rank, is_gang): (usize, bool),
-) -> anyhow::Result<i32> {
+) -> anyhow::Result<Option<i32>> {
     let (mut last_said, mut has_waited, mut unfinished) =
         (String::new(), false, [Vec::new(), Vec::new()]);
     let mut say = |message: String| {
@@ -142,7 +139,7 @@ fn follow_pod(
                         &data,
                         Some(&mut unfinished[usize::from(is_stderr)]).filter(|_| is_gang),
                     )? {
-                        return Ok(ControlFlow::Break(BROKEN_PIPE));
+                        return Ok(ControlFlow::Break(None));
                     }
                 }
                 LogEvent::Waiting { message: Some(message), .. } if rank == 0 => {
@@ -158,11 +155,11 @@ fn follow_pod(
                 LogEvent::Notice { message } => say(message),
                 LogEvent::Ended { exit_code, message } => {
                     message.into_iter().for_each(&mut say);
-                    return Ok(ControlFlow::Break(exit_code));
+                    return Ok(ControlFlow::Break(Some(exit_code)));
                 }
                 LogEvent::Deleted => {
                     say("it has been deleted".into());
-                    return Ok(ControlFlow::Break(1));
+                    return Ok(ControlFlow::Break(Some(1)));
                 }
                 LogEvent::Waiting { .. } | LogEvent::Placed { .. } | LogEvent::Synced => {}
             }

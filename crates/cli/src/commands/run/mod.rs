@@ -5,9 +5,10 @@ mod manifests;
 
 use std::process::ExitCode;
 
-use berth_gateway::api;
+use berth_gateway::api::{self, Resource};
 use berth_model::{Quantity, WHOLE_MILLI, limits};
 
+use super::kinds::{Target, singular};
 use crate::client::Connection;
 use crate::output;
 
@@ -106,15 +107,21 @@ impl Run {
         let client = self.connection.client()?;
         let work = self.work(client.namespace_or(&self.namespace))?;
         let submit = || {
-            let changed = client.change_objects(api::APPLY, &work.objects)?;
-            let is_new =
-                changed.results.iter().all(|result| result == berth_model::Change::Created.word());
-            anyhow::ensure!(
-                is_new,
-                "pod {:?} already exists; delete it, or choose another --name",
-                work.pods[0]
-            );
-            Ok(())
+            // An apply would take an equal pod for its own, and change a gang that runs.
+            for (resource, name) in [
+                (Resource::Pods, Some(&work.pods[0])),
+                (Resource::QueueBindings, self.name.as_ref()),
+            ] {
+                let Some(name) = name.filter(|_| self.name.is_some()) else { continue };
+                let taken =
+                    Target::of(resource).fetch(&client, Some(&work.namespace), Some(name))?;
+                anyhow::ensure!(
+                    taken.is_empty(),
+                    "{} {name:?} already exists; delete it, or choose another --name",
+                    singular(resource)
+                );
+            }
+            client.change_objects(api::APPLY, &work.objects).map(drop)
         };
         if !self.detach {
             return follow::follow(&client, &work, submit);

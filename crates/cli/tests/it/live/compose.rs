@@ -160,7 +160,8 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
         assert!(published.lines().all(|line| line.contains("-> 127.0.0.1:")), "{published}");
     }
 
-    let ran = stack.berth("run --name g --nodes 2 --gpus 4 -- cat /etc/hostname /secrets/admin/token", "");
+    let ran = stack
+        .berth("run --name g --nodes 2 --gpus 4 -- cat /etc/hostname /secrets/admin/token", "");
     assert_mentions(&ran.stdout, &["agent-1\n", "agent-2\n"]);
     assert_mentions(&ran.stderr, &["Permission denied"]);
     stack.berth("delete pods --all", "").ok();

@@ -91,18 +91,20 @@ fn what_a_node_does_not_allow_fails_the_pod_and_says_which_setting() {
     let volume = |source: Value| json!({"spec": {"volumes": [source.with(json!({"name": "v"}))]}});
     let host_path = contained("host-path", "echo >/v/written", mounting.clone())
         .with(volume(json!({"hostPath": {"path": shared.path("")}})));
-    let privileged = contained(
-        "privileged",
-        "[ -e /dev/kmsg ]",
-        json!({"securityContext": {"privileged": true}}),
+    let privileged =
+        contained("privileged", "true", json!({"securityContext": {"privileged": true}}));
+    let capable = contained(
+        "capable",
+        "true",
+        json!({"securityContext": {"capabilities": {"add": ["CHOWN"]}}}),
     );
     let writer = contained("", "echo kept >/v/file", mounting.clone())["spec"]["containers"][0]
         .clone()
         .with(json!({"name": "writer"}));
     cluster.apply(&[
         host_path.clone(),
-        privileged.clone(),
-        contained("capable", "true", json!({"securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}})),
+        privileged,
+        capable.clone(),
         contained("missing", "true", json!({"image": "berth-test-absent"})),
         contained("secret", "true", json!({"env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}]})),
         shared.pod("process", "", "true"),
@@ -128,7 +130,7 @@ fn what_a_node_does_not_allow_fails_the_pod_and_says_which_setting() {
     agent.kill();
     agent.command().args(["--allow-host-paths", "--allow-privileged"]);
     agent.start();
-    cluster.apply(&[host_path, privileged]);
+    cluster.apply(&[host_path, capable]);
     cluster.run("wait pods --all --for succeeded --timeout 60s").ok();
     assert!(shared.path("written").exists());
 }

@@ -107,12 +107,12 @@ fn a_pod_whose_supervisor_dies_is_cleared_away_and_starts_afresh() {
     cluster.apply(&[shared.pod(
         "p",
         "gpu: 1",
-        "(setsid sleep 600 & echo $! >>pids); echo $$ >>pids; echo run; sleep 600",
+        "(setsid sleep 600 & echo $! >>pids; env -i sleep 600 & echo $! >>pids); echo $$ >>pids; echo run; sleep 600",
     )]);
-    let first: Vec<u32> = shared.lines("pids", 2).iter().map(|pid| pid.parse().unwrap()).collect();
+    let first: Vec<u32> = shared.lines("pids", 3).iter().map(|pid| pid.parse().unwrap()).collect();
     eventually("its output is in", || (cluster.run("logs p").ok().stdout == "run\n").then_some(()));
     agent.supervisors()[0].signal(Signal::KILL).unwrap();
-    shared.lines("pids", 4);
+    shared.lines("pids", 6);
     assert!(!first.into_iter().any(is_alive));
     assert_mentions(&cluster.run("get events p").ok().stdout, &["Returned", "processes were lost"]);
     eventually("both runs' output is kept", || {
@@ -144,6 +144,10 @@ fn a_running_pod_that_a_restored_ledger_does_not_know_is_recorded() {
     assert_eq!(pods.devices("was-unknown")[0]["id"], before[1].1);
     assert!(before.iter().all(|(pid, _)| is_alive(*pid)));
     cluster.assert_audit_is_clean();
-    shared.write("was-unknown.done", "");
-    cluster.until_phase("was-unknown", "Failed");
+    cluster.run("drain n1").ok();
+    let pods = cluster.pods();
+    assert_eq!(
+        (pods.in_phase("Failed"), pods.in_phase("Pending")),
+        (vec!["was-unknown"], vec!["was-waiting"])
+    );
 }
