@@ -91,7 +91,6 @@ impl Supervisor {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .process_group(0);
-        #[expect(clippy::zombie_processes, reason = "the reaper waits for it")]
         let mut child = command.spawn().context("starting a process")?;
         let (pid, (ended, mut code)) = (Pid::from_child(&child), oneshot::channel());
         self.reaper.awaited.borrow_mut().insert(pid, ended);
