@@ -70,7 +70,8 @@ fn damaged_or_missing_state_is_rebuilt_before_any_device_is_handed_out() {
     let _stub = stub(&cluster, &agent, NIC, &shared.path("devices"));
     cluster.apply(&[holder(&shared, "first")]);
     let mut seen = vec![pid_and_device(&shared, "first")];
-    let damages: [(&str, &dyn Fn(&std::path::Path)); 3] = [
+    type Damage<'a> = &'a dyn Fn(&std::path::Path);
+    let damages: [(&str, Damage); 3] = [
         ("altered", &|file| {
             std::fs::write(file, std::fs::read_to_string(file).unwrap().replace("dev-0", "dev-3"))
                 .unwrap()

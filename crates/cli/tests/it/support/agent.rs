@@ -208,8 +208,8 @@ impl Cluster {
     pub fn until_offered(&self, node: &str, resource: &str, (all, healthy): (u32, u32)) {
         eventually(&format!("{node} has {healthy} of {all} {resource}"), || {
             let status = &self.get(&format!("node {node}"))[0]["status"];
-            (status["capacity"][resource] == all.to_string()
-                && status["allocatable"][resource] == healthy.to_string())
+            (status["capacity"][resource] == *all.to_string()
+                && status["allocatable"][resource] == *healthy.to_string())
             .then_some(())
         });
     }
