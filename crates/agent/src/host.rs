@@ -1,5 +1,6 @@
 //! What the agent reads from its machine, where the settings are silent.
 
+use std::collections::BTreeMap;
 use std::net::{ToSocketAddrs, UdpSocket};
 use std::path::{Path, PathBuf};
 
@@ -92,6 +93,22 @@ pub fn architecture() -> String {
         other => other,
     }
     .replace('_', "-")
+}
+
+/// The cores that this process may use, each with its NUMA node.
+pub fn cores() -> BTreeMap<u32, Option<u32>> {
+    let numa_of = |core: u32| {
+        let entries = std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{core}")).ok()?;
+        entries
+            .flatten()
+            .find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok())
+    };
+    own_cores().into_iter().map(|core| (core, numa_of(core))).collect()
+}
+
+pub fn own_cores() -> Vec<u32> {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+    (0..berth_model::CORES_MAX).filter(|core| allowed.is_set(*core as usize)).collect()
 }
 
 pub fn capacity(settings: &AgentSettings) -> Amounts {

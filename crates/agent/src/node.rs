@@ -99,6 +99,7 @@ impl Agent {
                     .unwrap_or_else(|| host::address_toward(server)),
                 architecture: host::architecture(),
                 capacity: host::capacity(&settings),
+                cores: host::cores(),
                 runs_processes: settings.allow.processes,
                 has_fake_cards: settings.fake_gpus.is_some(),
                 ..NodeFacts::default()
@@ -315,6 +316,12 @@ impl Agent {
         for order in &orders.runs {
             let known = self.work.borrow().runs.get(&order.id).cloned();
             if known.as_ref().is_some_and(|run| run.order.is_some() || run.phase == Phase::Over) {
+                // A resize changes its share of its cards.
+                self.change_run(order.id, |run| {
+                    run.order
+                        .iter_mut()
+                        .for_each(|own| Arc::make_mut(own).cards.clone_from(&order.cards));
+                });
                 continue;
             }
             admit::restore(self, order, order.checkpoint.clone());

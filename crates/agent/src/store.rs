@@ -39,6 +39,9 @@ pub struct Controls {
     pub interrupts: u32,
     /// For each container, how many starts its plugins have agreed to.
     pub cleared: BTreeMap<String, u32>,
+    /// In place of the plan's.
+    pub cores: Option<Vec<u32>>,
+    pub resize: Option<berth_model::ResizeOrder>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -140,7 +140,8 @@ impl<'a> Tender<'a> {
     }
 
     fn heed_orders(&self, overrun: Option<&String>) {
-        let wishes = self.agent.work.borrow().wishes(self.dir.id).cloned().unwrap_or_default();
+        let wishes = self.agent.work.borrow().wishes(self.dir.id).cloned();
+        let (is_ordered, wishes) = (wishes.is_some(), wishes.unwrap_or_default());
         let overrun = overrun.filter(|_| self.agent.settings.stop_overruns);
         let stop = wishes
             .should_stop
@@ -150,6 +151,13 @@ impl<'a> Tender<'a> {
             let before = controls.clone();
             controls.stop = controls.stop.take().or(stop);
             controls.interrupts = controls.interrupts.max(wishes.interrupts);
+            if is_ordered {
+                let was_confined =
+                    self.run.order.as_ref().is_none_or(|own| !own.wishes.cores.is_empty());
+                let differs = was_confined || controls.cores.is_some() || !wishes.cores.is_empty();
+                (controls.cores, controls.resize) =
+                    (differs.then_some(wishes.cores), wishes.resize);
+            }
             *controls != before
         });
     }

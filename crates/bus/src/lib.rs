@@ -3,6 +3,7 @@
 
 mod client;
 mod convert;
+mod json;
 mod news;
 mod server;
 mod subjects;

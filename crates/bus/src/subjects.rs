@@ -41,6 +41,22 @@ macro_rules! calls {
 calls! {
     "allocator" {
         PlaceBatch -> BatchAnswer,
+        GetDeployCapacity -> DeployCapacity,
+        Resize -> Resized,
+        RollBackResize -> Resized,
+        Remap -> Remapped,
+        SetNodeCapacity -> Adjusted,
+        SetNodeUsage -> Adjusted,
+        GetNodeResources -> NodeResourceList,
+        GetMostIdleNode -> MostIdleNode,
+        GetMetricsDescription -> MetricDescriptions,
+        GetNodesMetrics -> NodeMetrics,
+    }
+    "gateway" {
+        AddNode -> NodeResources,
+        RemoveNode -> Removed,
+        Allocate -> Allocated,
+        RollBackAllocation -> Removed,
     }
     "device-registry" {
         TakeInventory -> Prepared,

@@ -11,8 +11,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    apply, audit, bundled, config, delete, describe, device_stub, explain, get, health, join,
-    login, logs, nodes, queue, run, serve, simulate, status, token, top, usage, wait,
+    apply, audit, bundled, capacity, config, delete, describe, device_stub, explain, get, health,
+    join, login, logs, node_resources, nodes, queue, resize, run, serve, simulate, status, token,
+    top, usage, wait,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -45,10 +46,13 @@ enum Command {
     Get(get::Get),
     Describe(describe::Describe),
     Explain(explain::Explain),
+    Capacity(capacity::Capacity),
+    Resize(resize::Resize),
     Wait(wait::Wait),
     #[command(subcommand)]
     Queue(queue::Queue),
     Join(join::Join),
+    Node(node_resources::Node),
     /// Let a node take no new pods
     #[command(after_help = "Examples:\n  berth cordon gpu-1")]
     Cordon(nodes::Named),
@@ -107,6 +111,9 @@ fn main() -> ExitCode {
         Command::Get(command) => command.run(),
         Command::Describe(command) => command.run(),
         Command::Explain(command) => command.run(),
+        Command::Capacity(command) => command.run(),
+        Command::Resize(command) => command.run(),
+        Command::Node(command) => command.run(),
         Command::Queue(command) => command.run(),
         Command::Usage(command) => command.run(),
         Command::Status(command) => command.run(),

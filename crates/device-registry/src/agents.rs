@@ -87,6 +87,12 @@ fn check_facts(facts: &NodeFacts) -> Result<(), Fault> {
             ));
         }
     }
+    if facts.cores.keys().any(|core| *core >= berth_model::CORES_MAX) {
+        return Err(Fault::new(
+            "facts.cores",
+            format!("are numbered below {}", berth_model::CORES_MAX),
+        ));
+    }
     let devices: usize = facts.devices.values().map(Vec::len).sum();
     if devices > limits::DEVICES_PER_NODE || facts.cards().len() > limits::CARDS_PER_NODE as usize {
         return Err(Fault::new(

@@ -165,6 +165,9 @@ pub struct AuditReport {
     pub nodes: u64,
     pub queues: u64,
     pub differences: Vec<String>,
+    /// Why some resource plugins' books could not be checked.
+    #[serde(default)]
+    pub unchecked: std::collections::BTreeSet<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use berth_model::{Caller, Object, Snapshot, TokenRole};
+use berth_model::{Caller, Object, Snapshot, TokenRole, names};
 use berth_simulator::{Explanation, Forecast, Outlook};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
@@ -81,7 +81,12 @@ pub async fn explain(
         })
     };
     let mut pod = find().await?;
-    if pod.node.is_none() && pod.outcome.is_none() {
+    // A simulation runs no plugins, so only the allocator can say why such a pod waits.
+    let annotations = &berth_manifest::render::stored(&pod.stored)["metadata"]["annotations"];
+    let asks_plugin = annotations
+        .as_object()
+        .is_some_and(|all| all.keys().any(|key| key.starts_with(names::PLUGIN_PREFIX)));
+    if pod.node.is_none() && pod.outcome.is_none() && !asks_plugin {
         let (namespace, name) = (namespace.clone(), name.clone());
         let explain = move |snapshot, outlook: Outlook<'_>| {
             berth_simulator::explain(snapshot, (&namespace, &name), outlook)
@@ -97,6 +102,9 @@ pub async fn explain(
             format!("it has been evicted, and leaves node {node} when its grace period ends")
         }
         (_, Some(node)) => format!("it is running on node {node}"),
+        (None, None) if asks_plugin => {
+            pod.reason.map_or("it is waiting its turn".to_owned(), |own| own.message)
+        }
         (None, None) => "it has just returned to its queue; ask again".to_owned(),
     };
     Ok(Json(Explanation {

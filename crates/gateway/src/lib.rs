@@ -18,6 +18,7 @@ mod nodes;
 mod observe;
 mod overview;
 mod permission;
+mod resources;
 mod roster;
 mod routes;
 mod schemas;
@@ -28,7 +29,7 @@ mod writes;
 
 use std::sync::Arc;
 
-use berth_bus::{Bus, Topic};
+use berth_bus::{Bus, Server, Topic};
 use berth_ledger::Ledger;
 use berth_runtime::{Settings, Shutdown};
 use tokio::sync::Semaphore;
@@ -73,9 +74,9 @@ pub async fn start(
         "there is no token yet, so nobody could call: set admin_token (BERTH_ADMIN_TOKEN)"
     );
 
-    let mut tasks = JoinSet::new();
+    let mut server = Server::new(&bus, shutdown);
     let roster = Arc::new(Roster::default());
-    tasks.spawn(roster.clone().follow(bus.heartbeats().await?, shutdown.clone()));
+    server.tasks.spawn(roster.clone().follow(bus.heartbeats().await?, shutdown.clone()));
     let hub = Arc::new(Hub::default());
     let news = bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await?;
     let followers = (
@@ -96,6 +97,9 @@ pub async fn start(
         enforce_rules: settings.enforce_rules,
         shutdown: shutdown.clone(),
     });
+    resources::serve(&mut server, &gateway).await?;
+    resources::publish_plugin_metrics(gateway.bus.clone()).await;
+    let mut tasks = server.tasks;
     listen::start(settings, &routes::router(gateway.clone()), shutdown, &mut tasks).await?;
     let (chores, shutdown) = (
         async { tokio::join!(followers.0, followers.1, agents::keep_leases(gateway)) },

@@ -12,10 +12,10 @@ use berth_model::TokenRole;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::Shared;
 use crate::api::{self, AuditReport, GpuCounts, PodCounts, Problem, Service, Status};
 use crate::auth::Session;
 use crate::error::ApiError;
+use crate::{Gateway, Shared, resources};
 
 /// Counts of pods, nodes and GPUs, and the services that are up. Cheap at any size.
 #[utoipa::path(get, path = api::STATUS, responses((status = OK, body = Status)))]
@@ -46,7 +46,7 @@ pub async fn audit(
 ) -> Result<Json<AuditReport>, ApiError> {
     session.require_overview("audit the ledger")?;
     let _turn = gateway.long_read().await?;
-    Ok(report(gateway.ledger.audit(None).await?))
+    report(&gateway, None).await
 }
 
 /// Audits, and sets each counter that disagrees to what the allocations add up to.
@@ -56,13 +56,17 @@ pub async fn fix(
     Extension(session): Extension<Session>,
 ) -> Result<Json<AuditReport>, ApiError> {
     let caller = session.require(&[TokenRole::Administrator], "fix the ledger")?;
-    let audit = gateway.ledger.audit(Some(&caller.name)).await?;
-    gateway.bus.announce(Topic::Objects).await;
-    Ok(report(audit))
+    report(&gateway, Some(&caller.name)).await
 }
 
-fn report(Audit { claims, nodes, queues, differences }: Audit) -> Json<AuditReport> {
-    Json(AuditReport { claims, nodes, queues, differences })
+async fn report(gateway: &Gateway, fixer: Option<&str>) -> Result<Json<AuditReport>, ApiError> {
+    let Audit { claims, nodes, queues, differences } = gateway.ledger.audit(fixer).await?;
+    if fixer.is_some() {
+        gateway.bus.announce(Topic::Objects).await;
+    }
+    let mut report =
+        AuditReport { claims, nodes, queues, differences, unchecked: Default::default() };
+    resources::audit_plugins(gateway, fixer, &mut report).await.map(|()| Json(report))
 }
 
 #[derive(Serialize, ToSchema)]

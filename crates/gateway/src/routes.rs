@@ -14,8 +14,8 @@ use utoipa_axum::routes;
 use crate::api::{Problem, Resource};
 use crate::error::{ApiError, as_problem};
 use crate::{
-    Gateway, agents, auth, foresight, lists, logs, nodes, observe, overview, tokens, usage, watch,
-    writes,
+    Gateway, agents, auth, foresight, lists, logs, nodes, observe, overview, resources, tokens,
+    usage, watch, writes,
 };
 
 /// For bodies that are read whole. `apply` and `delete` stream theirs, under limits of their own.
@@ -54,6 +54,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(nodes::maintain))
         .routes(routes!(nodes::top))
         .merge(for_agents)
+        .merge(resources::router().layer(DefaultBodyLimit::max(resources::BODY_BYTES_MAX)))
         .fallback(async || ApiError::not_found("there is no such route"))
         .layer(middleware::from_fn_with_state(gateway.clone(), auth::require_token));
     describe_tokens_and_errors(guarded.get_openapi_mut());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::{Amounts, Books, CardUse, HashMap, NodeId, format_amount};
+use berth_model::{Amounts, Books, CardUse, HashMap, NodeBook, NodeId, format_amount};
 use futures_util::TryStreamExt;
 use sqlx::PgConnection;
 
@@ -94,13 +94,8 @@ async fn recount_books(connection: &mut PgConnection, audit: &mut Audit) -> Resu
 
     let books = &mut recounted.books;
     books.queues.values_mut().for_each(|book| book.used = Amounts::default());
-    for book in books.nodes.values_mut() {
-        book.used = Amounts::default();
-        book.cards.iter_mut().for_each(|card| card.used = CardUse::default());
-    }
-    let claims = sqlx::query_as(
-        "SELECT pod, queue, node, resources::text, cards::text, gpu_micros, model FROM claims",
-    );
+    books.nodes.values_mut().for_each(|book| *book = book.emptied());
+    let claims = sqlx::query_as(concat!("SELECT ", claim_columns!(), " FROM claims c"));
     let mut claims = claims.fetch(connection);
     while let Some(claim) = claims.try_next().await.step("reading claims")? as Option<ClaimRow> {
         books.record(&claim.queue, &claim.placement()?);
@@ -108,45 +103,51 @@ async fn recount_books(connection: &mut PgConnection, audit: &mut Audit) -> Resu
     }
 
     for (name, book) in &queues {
-        compare(&format!("queue {name}"), &book.used, &books.queues[name].used, audit);
+        audit.differences.extend(compare(
+            &format!("queue {name}"),
+            &book.used,
+            &books.queues[name].used,
+        ));
     }
     for (id, name, book) in &nodes {
-        compare(&format!("node {name}"), &book.used, &books.nodes[id].used, audit);
-        for (card, counted) in
-            book.cards.iter().zip(&books.nodes[id].cards).filter(|(card, counted)| card != counted)
-        {
-            let amounts = |used: CardUse| -> Amounts {
-                [
-                    ("milli", used.milli.into()),
-                    ("memoryMiB", used.memory_mib.into()),
-                    ("whole claims", used.whole.into()),
-                ]
-                .into_iter()
-                .collect()
-            };
-            compare(
-                &format!("node {name} device {}", card.id),
-                &amounts(card.used),
-                &amounts(counted.used),
-                audit,
-            );
-        }
+        audit.differences.extend(compare_node(name, book, &books.nodes[id]));
     }
     Ok(recounted)
 }
 
-fn compare(owner: &str, recorded: &Amounts, counted: &Amounts, audit: &mut Audit) {
+pub fn compare_node(name: &str, recorded: &NodeBook, counted: &NodeBook) -> Vec<String> {
+    let (owner, mut differences) = (format!("node {name}"), Vec::new());
+    if recorded == counted {
+        return differences;
+    }
+    let of_cores = |book: &NodeBook| -> Amounts {
+        book.pinned
+            .iter()
+            .map(|(core, milli)| (format!("core {core}"), i128::from(*milli)))
+            .collect()
+    };
+    differences.extend(compare(&owner, &recorded.used, &counted.used));
+    differences.extend(compare(&owner, &of_cores(recorded), &of_cores(counted)));
+    let of_card = |CardUse { milli, memory_mib, whole }| -> Amounts {
+        let amounts = [("milli", milli), ("memoryMiB", memory_mib), ("whole claims", whole)];
+        amounts.into_iter().map(|(name, amount)| (name, i128::from(amount))).collect()
+    };
+    for (card, counted) in recorded.cards.iter().zip(&counted.cards) {
+        let owner = format!("{owner} device {}", card.id);
+        differences.extend(compare(&owner, &of_card(card.used), &of_card(counted.used)));
+    }
+    differences
+}
+
+fn compare(owner: &str, recorded: &Amounts, counted: &Amounts) -> Vec<String> {
     let resources: BTreeSet<&str> =
         recorded.iter().chain(counted.iter()).map(|(resource, _)| resource).collect();
-    for resource in
-        resources.into_iter().filter(|resource| recorded.get(resource) != counted.get(resource))
-    {
+    let line = |resource| {
         let [recorded, counted] =
             [recorded, counted].map(|amounts| format_amount(resource, amounts.get(resource)));
-        audit.differences.push(format!(
-            "{owner}: {resource} is recorded as {recorded}, but its claims add up to {counted}"
-        ));
-    }
+        format!("{owner}: {resource} is recorded as {recorded}, but its claims add up to {counted}")
+    };
+    resources.into_iter().filter(|own| recorded.get(own) != counted.get(own)).map(line).collect()
 }
 
 /// Gives the entry that would set them right.

@@ -6,6 +6,7 @@ use berth_model::{Books, Capacity, Card, CardUse, MICROS_PER_GPU, NodeBook, Node
 use sqlx::PgConnection;
 
 use crate::Result;
+use crate::claims::{or_empty, unless_empty};
 use crate::error::{Step, from_json, to_json};
 
 /// The books of the nodes in `ids`, or of all, with their names. One statement, so one moment.
@@ -14,9 +15,10 @@ pub async fn read_nodes(
     ids: Option<&[i64]>,
 ) -> Result<Vec<(NodeId, String, NodeBook)>> {
     type CardRow = (String, i64, bool, i64, i64, i64);
-    type Row = (i64, String, i64, String, Option<String>, String, String, Vec<CardRow>);
+    type Rare = Option<String>;
+    type Row = (i64, String, i64, String, Rare, Rare, Rare, String, String, Vec<CardRow>);
     let rows: Vec<Row> = sqlx::query_as(
-        "SELECT id, name, generation, model, wiring, capacity::text, used::text, ARRAY(
+        "SELECT id, name, generation, model, wiring, pinned, adjustments, capacity::text, used::text, ARRAY(
              SELECT (d.id, memory_mib, present, used_milli, used_memory_mib, used_whole)
              FROM devices d WHERE d.node = n.id ORDER BY slot
          )
@@ -32,21 +34,24 @@ pub async fn read_nodes(
         present,
         used: CardUse { milli, memory_mib, whole },
     };
-    let book = |(id, name, generation, model, wiring, capacity, used, cards): Row| {
-        let cards = cards.into_iter().map(card).collect();
-        Ok((
-            NodeId(id),
-            name,
-            NodeBook {
-                generation,
-                capacity: from_json(&capacity)?,
-                used: from_json(&used)?,
-                cards,
-                model: model.into(),
-                wiring: wiring.as_deref().map(from_json).transpose()?,
-            },
-        ))
-    };
+    let book =
+        |(id, name, generation, model, wiring, pinned, adjustments, capacity, used, cards): Row| {
+            let cards = cards.into_iter().map(card).collect();
+            Ok((
+                NodeId(id),
+                name,
+                NodeBook {
+                    generation,
+                    capacity: from_json(&capacity)?,
+                    used: from_json(&used)?,
+                    cards,
+                    model: model.into(),
+                    wiring: wiring.as_deref().map(from_json).transpose()?,
+                    pinned: or_empty(pinned.as_deref())?,
+                    adjustments: or_empty(adjustments.as_deref())?,
+                },
+            ))
+        };
     rows.into_iter().map(book).collect()
 }
 
@@ -187,9 +192,9 @@ impl Locked {
              ), nodes AS (
                  UPDATE node_books n
                  SET generation = new.generation, capacity = coalesce(new.capacity::jsonb, n.capacity), used = new.used::jsonb,
-                     model = new.model, wiring = coalesce(new.wiring, n.wiring)
-                 FROM unnest($4::bigint[], $5::bigint[], $6::text[], $7::text[], $17::text[], $18::text[])
-                   AS new (id, generation, capacity, used, model, wiring)
+                     model = new.model, wiring = coalesce(new.wiring, n.wiring), pinned = new.pinned, adjustments = new.adjustments
+                 FROM unnest($4::bigint[], $5::bigint[], $6::text[], $7::text[], $17::text[], $18::text[], $19::text[], $20::text[])
+                   AS new (id, generation, capacity, used, model, wiring, pinned, adjustments)
                  WHERE n.id = new.id
              )
              INSERT INTO devices (node, slot, id, memory_mib, present, used_milli, used_memory_mib, used_whole)
@@ -216,6 +221,8 @@ impl Locked {
         .bind(column(&queues, |(_, book)| book.parent.as_deref()))
         .bind(column(&nodes, |(_, book)| &*book.model))
         .bind(column(&nodes, |(id, book)| book.wiring.as_ref().filter(|_| book.wiring != self.before.nodes[*id].wiring).map(to_json)))
+        .bind(column(&nodes, |(_, book)| unless_empty(&book.pinned)))
+        .bind(column(&nodes, |(_, book)| book.adjustments.as_ref().map(to_json)))
         .execute(connection)
         .await
         .map(drop)

@@ -1,9 +1,12 @@
 //! Claims: the allocations that the books sum.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use berth_model::{Claim, HashMap, NodeId, Placement, PodUid, Terms};
+use berth_model::{Claim, HashMap, NodeId, Placement, PluginParts, PodUid, Terms};
 use futures_util::TryStreamExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use sqlx::{PgConnection, Row};
 use uuid::Uuid;
 
@@ -22,17 +25,27 @@ pub struct NewClaim<'a> {
     pub placement: &'a Placement,
     pub terms: Terms,
     pub has_agent: bool,
+    pub plugin_parts: Option<&'a PluginParts>,
+}
+
+/// What is rarely there is stored as NULL when it is not.
+pub fn unless_empty<K: Serialize, V: Serialize>(map: &BTreeMap<K, V>) -> Option<String> {
+    (!map.is_empty()).then(|| to_json(map))
+}
+
+pub fn or_empty<T: DeserializeOwned + Default>(text: Option<&str>) -> Result<T> {
+    Ok(text.map(from_json).transpose()?.unwrap_or_default())
 }
 
 pub async fn insert(connection: &mut PgConnection, claims: &[NewClaim<'_>]) -> Result<()> {
     for claims in claims.chunks(ROWS_AT_ONCE) {
         sqlx::query(
-            "INSERT INTO claims (pod, attempt, node, queue, resources, cards, gpu_micros, grants, model, terms, has_agent, ends_at)
-             SELECT pod, attempt, node, queue, resources::jsonb, cards::jsonb, gpu_micros, grants, model, terms, has_agent,
+            "INSERT INTO claims (pod, attempt, node, queue, resources, cards, gpu_micros, grants, model, terms, has_agent, cores, plugins, ends_at)
+             SELECT pod, attempt, node, queue, resources::jsonb, cards::jsonb, gpu_micros, grants, model, terms, has_agent, cores, plugins,
                     now() + duration_ms * interval '1 ms'
              FROM unnest($1::uuid[], $2::int[], $3::bigint[], $4::text[], $5::text[], $6::text[], $7::bigint[], $8::text[],
-                         $9::bigint[], $10::text[], $11::text[], $12::bool[])
-               AS new (pod, attempt, node, queue, resources, cards, gpu_micros, grants, duration_ms, model, terms, has_agent)",
+                         $9::bigint[], $10::text[], $11::text[], $12::bool[], $13::text[], $14::text[])
+               AS new (pod, attempt, node, queue, resources, cards, gpu_micros, grants, duration_ms, model, terms, has_agent, cores, plugins)",
         )
         .bind(column(claims, |claim| claim.pod))
         .bind(column(claims, |claim| claim.attempt))
@@ -46,6 +59,8 @@ pub async fn insert(connection: &mut PgConnection, claims: &[NewClaim<'_>]) -> R
         .bind(column(claims, |claim| &*claim.placement.model))
         .bind(column(claims, |claim| to_json(&claim.terms)))
         .bind(column(claims, |claim| claim.has_agent))
+        .bind(column(claims, |claim| unless_empty(&claim.placement.cores)))
+        .bind(column(claims, |claim| claim.plugin_parts.map(to_json)))
         .execute(&mut *connection)
         .await
         .step("recording claims")?;
@@ -63,6 +78,7 @@ pub struct ClaimRow {
     cards: String,
     gpu_micros: i64,
     model: String,
+    cores: Option<String>,
     /// Given only by [`retire`].
     #[sqlx(default)]
     pub was_evicted: bool,
@@ -78,22 +94,25 @@ impl ClaimRow {
             gpu_micros: self.gpu_micros.into(),
             model: self.model.as_str().into(),
             grants: Vec::new(),
+            cores: or_empty(self.cores.as_deref())?,
         })
     }
 }
 
 /// Moves the claims of `pods`, which must be locked, into history.
 pub async fn retire(connection: &mut PgConnection, pods: &[Uuid]) -> Result<Vec<ClaimRow>> {
-    sqlx::query_as(
+    sqlx::query_as(concat!(
         "WITH gone AS (DELETE FROM claims WHERE pod = ANY ($1) RETURNING *), kept AS (
              INSERT INTO claim_history (pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at, model, eviction)
              SELECT pod, gone.attempt, coalesce(p.namespace, deleted_in), gone.queue, n.name, resources, gpu_micros, placed_at, gone.model, eviction
              FROM gone LEFT JOIN pods p ON p.uid = gone.pod JOIN node_books n ON n.id = gone.node
          ), devices AS (
              DELETE FROM device_bookings WHERE pod = ANY (ARRAY(SELECT pod FROM gone WHERE has_agent))
+         ), doubts AS (
+             INSERT INTO plugin_doubts (plugin, node) SELECT DISTINCT json_object_keys(plugins::json), node FROM gone WHERE plugins IS NOT NULL
          )
-         SELECT pod, queue, node, resources::text, cards::text, gpu_micros, model, eviction IS NOT NULL AS was_evicted FROM gone",
-    )
+         SELECT ", claim_columns!(), ", eviction IS NOT NULL AS was_evicted FROM gone c",
+    ))
     .bind(pods)
     .fetch_all(connection)
     .await
@@ -126,7 +145,7 @@ pub async fn read(connection: &mut PgConnection, pods: Option<&[Uuid]>) -> Resul
         millis!("ends_at"),
         ", ",
         millis!("leaves_at"),
-        " FROM claims WHERE $1::uuid[] IS NULL OR pod = ANY ($1)"
+        ", cores FROM claims WHERE $1::uuid[] IS NULL OR pod = ANY ($1)"
     ));
     let mut rows = rows.bind(pods).fetch(connection);
     let (mut claims, mut names, mut resources, mut terms) =
@@ -141,6 +160,7 @@ pub async fn read(connection: &mut PgConnection, pods: Option<&[Uuid]>) -> Resul
             gpu_micros: row.get::<i64, _>(5).into(),
             model: shared(&mut names, row.get(6), |name| Ok(Arc::<str>::from(name)))?,
             grants: Vec::new(),
+            cores: or_empty(row.get(11))?,
         };
         claims.push(Arc::new(Claim {
             pod: PodUid(row.get(0)),

@@ -51,7 +51,8 @@ impl Ledger {
         within(COMMIT_WITHIN, self.try_commit(epoch, plan)).await
     }
 
-    async fn try_commit(&self, epoch: Epoch, Plan { edition, groups }: &Plan) -> Result<Committed> {
+    async fn try_commit(&self, epoch: Epoch, plan: &Plan) -> Result<Committed> {
+        let Plan { edition, groups, .. } = plan;
         let placed =
             || groups.iter().flat_map(|group| &group.members).map(|(member, at)| (member.uid, at));
         let held = groups.iter().flat_map(|group| &group.hold).flat_map(|hold| &hold.members);
@@ -81,7 +82,7 @@ impl Ledger {
         let is_current = holds::edition(&mut tx, !only_places).await? == *edition;
 
         let mut check =
-            Check { waiting, evictable, locked, claims: Vec::new(), started: Vec::new() };
+            Check { plan, waiting, evictable, locked, claims: Vec::new(), started: Vec::new() };
         let mut done: Vec<bool> = Vec::with_capacity(groups.len());
         let mut any_failed = false;
         for (at, group) in groups.iter().enumerate() {
@@ -116,6 +117,7 @@ impl Ledger {
 
 /// The locked rows, as the groups that have passed so far leave them.
 struct Check<'p> {
+    plan: &'p Plan,
     waiting: HashMap<Uuid, WaitingPod>,
     evictable: HashSet<Uuid>,
     locked: Locked,
@@ -154,6 +156,7 @@ impl<'p> Check<'p> {
                 placement,
                 terms,
                 has_agent,
+                plugin_parts: self.plan.plugin_parts.get(&member.uid),
             });
             self.started.push(Started {
                 position: (at, nth),

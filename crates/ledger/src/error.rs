@@ -23,7 +23,7 @@ pub enum Error {
     Url,
     #[error("the staged call is gone, as happens when Postgres restarts; send it again")]
     StageLost,
-    #[error("another call created the same object at the same time")]
+    #[error("another call wrote the same object at the same time")]
     Raced,
     #[error("another queue-binding now leads")]
     Deposed,
@@ -31,12 +31,18 @@ pub enum Error {
     NotJoined,
     #[error("{0}")]
     OtherAgent(String),
+    #[error("{0}")]
+    NotFound(String),
     /// Raised inside a write to roll it back, and turned into its answer.
     #[error(transparent)]
     Refused(#[from] berth_model::Refusal),
 }
 
 impl Error {
+    pub fn no_node(name: &str) -> Self {
+        Self::NotFound(format!("node {name:?} was not found"))
+    }
+
     fn sql(&self) -> Option<&sqlx::Error> {
         use sqlx::migrate::MigrateError::{Execute, ExecuteMigration};
         match self {
@@ -73,7 +79,7 @@ impl From<Error> for Failure {
         let message = berth_runtime::describe(&error);
         let code = match error {
             Error::Deposed | Error::OtherAgent(_) => Code::Deposed,
-            Error::StageLost | Error::NotJoined => Code::NotFound,
+            Error::StageLost | Error::NotJoined | Error::NotFound(_) => Code::NotFound,
             Error::Refused(_) => Code::Invalid,
             _ if error.is_contention() => Code::Busy,
             _ if error.is_outage() => Code::Unavailable,

@@ -28,9 +28,17 @@ macro_rules! queued_columns {
     };
 }
 
+/// Those of a `ClaimRow`, from `c`.
+macro_rules! claim_columns {
+    () => {
+        "pod, c.queue, c.node, c.resources::text, cards::text, gpu_micros, c.model, cores"
+    };
+}
+
 mod agents;
 mod audit;
 mod books;
+mod calls;
 mod census;
 mod changes;
 mod claims;
@@ -46,11 +54,14 @@ mod jobs;
 mod journal;
 mod leadership;
 mod lookups;
+mod node_resources;
 mod objects;
+mod plugins;
 mod pods;
 mod publish;
 mod queues;
 mod reading;
+mod resize;
 mod rule_matches;
 mod snapshot;
 mod stage;
@@ -63,11 +74,15 @@ mod write;
 
 pub use agents::{Leases, NodeAction, OutputPiece, Stirred, Stirs};
 pub use audit::Audit;
+pub use calls::Asker;
 pub use census::{Backlog, Summary};
 pub use commit::{Committed, Started};
 pub use error::{Error, Result};
 pub use feed::{Feed, Interest};
 pub use leadership::Epoch;
+pub use node_resources::{CheckedNode, NodePage};
+pub use plugins::{PluginNode, PluginTurn, StatedNode, TURN_LASTS, ToldNode};
+pub use resize::{ResizeOutcome, ResizeTicket, ResizeWish, RunningPod, Undo};
 pub use rule_matches::{LabelledPod, PodEvents, RuleWatch};
 pub use stage::Content;
 pub use tokens::{ADMIN_TOKEN_NAME, Token};

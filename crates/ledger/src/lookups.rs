@@ -50,10 +50,9 @@ impl Ledger {
             .map(|(id, _, book)| (id, book))
             .collect();
         if let Some(binding) = without {
-            let claims: Vec<ClaimRow> = sqlx::query_as(
-                "SELECT pod, c.queue, node, resources::text, cards::text, gpu_micros, model
-                 FROM claims c JOIN pods p ON p.uid = c.pod WHERE namespace = $1 AND binding = $2 AND node = ANY ($3)",
-            )
+            let claims: Vec<ClaimRow> = sqlx::query_as(concat!(
+                "SELECT ", claim_columns!(), " FROM claims c JOIN pods p ON p.uid = c.pod WHERE namespace = $1 AND binding = $2 AND node = ANY ($3)",
+            ))
             .bind(&binding.namespace)
             .bind(&binding.name)
             .bind(&ids)

@@ -12,7 +12,9 @@ use sqlx::postgres::PgRow;
 use sqlx::{Row, postgres::PgArguments, query::Query};
 
 use crate::books::read_nodes;
+use crate::claims::or_empty;
 use crate::error::{Step, from_json};
+use crate::resize::Resizing;
 use crate::rule_matches::rule_list;
 use crate::{Ledger, Result};
 
@@ -32,6 +34,8 @@ pub struct Filter {
     pub node: Option<String>,
     /// For pods.
     pub uids: Option<Vec<uuid::Uuid>>,
+    /// For pods, the name of their Job.
+    pub job: Option<String>,
     pub after: Option<Key>,
     pub limit: Option<u32>,
 }
@@ -65,10 +69,6 @@ fn stored(row: &PgRow) -> Stored {
     Stored { uid: row.get(0), manifest: row.get(1), created: row.get(2) }
 }
 
-fn optional_json<T: serde::de::DeserializeOwned + Default>(row: &PgRow, column: &str) -> Result<T> {
-    Ok(row.get::<Option<&str>, _>(column).map(from_json).transpose()?.unwrap_or_default())
-}
-
 impl Ledger {
     pub(crate) fn records<T: Send + 'static>(
         &self,
@@ -85,15 +85,19 @@ impl Ledger {
              coalesce(c.queue, last_queue, b.queue, o.queue) AS queue, coalesce(n.name, last_node) AS node,
              coalesce(grants, last_grants) AS grants, submitted_by, split_part(trace, '-', 2) AS trace_id,
              preemptions, leaves_at IS NOT NULL AS is_leaving, is_preemption, note, o.attempt,
-             coalesce(c.status, last_status) AS status",
+             coalesce(c.status, last_status) AS status, cores, plugins, resize",
             "pods o LEFT JOIN claims c ON c.pod = o.uid LEFT JOIN node_books n ON n.id = c.node
              LEFT JOIN waits w ON w.lane = o.lane
              LEFT JOIN (SELECT unnest(pods) AS pod, is_preemption, note FROM holds) AS h ON h.pod = o.uid
              LEFT JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = o.namespace AND b.name = o.binding",
-            "($6::text IS NULL OR coalesce(n.name, last_node) = $6) AND ($7::uuid[] IS NULL OR o.uid = ANY ($7))"
+            "($6::text IS NULL OR coalesce(n.name, last_node) = $6) AND ($7::uuid[] IS NULL OR o.uid = ANY ($7))
+             AND ($8::text IS NULL OR o.job IN (SELECT uid FROM objects WHERE kind = 'Job' AND name = $8))"
         );
         self.records(
-            filtered(sql, filter).bind(filter.node.clone()).bind(filter.uids.clone()),
+            filtered(sql, filter)
+                .bind(filter.node.clone())
+                .bind(filter.uids.clone())
+                .bind(filter.job.clone()),
             |row| {
                 let cause =
                     row.get::<Option<&str>, _>("cause").and_then(|cause| cause.parse().ok());
@@ -113,11 +117,14 @@ impl Ledger {
                         applied: rule_list(row.get("applied_rules")),
                         matching: rule_list(row.get("matching_rules")),
                     },
-                    annotations: optional_json(row, "annotations")?,
+                    annotations: or_empty(row.get("annotations"))?,
                     priority: row.get("priority"),
                     queue: row.get("queue"),
                     node: row.get("node"),
-                    grants: optional_json(row, "grants")?,
+                    grants: or_empty(row.get("grants"))?,
+                    cores: or_empty(row.get("cores"))?,
+                    plugin_parts: or_empty(row.get("plugins"))?,
+                    is_resizing: or_empty::<Resizing>(row.get("resize"))?.pending.is_some(),
                     outcome: row.get::<Option<&str>, _>("outcome").and_then(Outcome::of_phase),
                     reason,
                     preemptions: row.get::<i32, _>("preemptions") as u32,
@@ -126,7 +133,7 @@ impl Ledger {
                     submitted_by: row.get("submitted_by"),
                     trace_id: row.get("trace_id"),
                     attempt: row.get("attempt"),
-                    status: optional_json(row, "status")?,
+                    status: or_empty(row.get("status"))?,
                 })
             },
         )
@@ -153,7 +160,7 @@ impl Ledger {
         let mut books: HashMap<_, _> = books.collect();
         let nodes = self.records(filtered(sql, filter), |row| {
             let lease = row.get::<Option<&str>, _>("state").map(Lease::named);
-            Ok((stored(row), lease.zip(optional_json(row, "facts")?)))
+            Ok((stored(row), lease.zip(or_empty(row.get("facts"))?)))
         });
         let with_book = move |(key, (stored, agent)): (Key, _)| {
             let book = books.remove(&key.1).unwrap_or_default();
@@ -199,7 +206,7 @@ impl Ledger {
                 used,
             };
             let model = from_json::<NodeSpec>(row.get(1))?.gpu_model().to_owned();
-            let (resource, facts) = (row.get("resource"), optional_json(row, "facts")?);
+            let (resource, facts) = (row.get("resource"), or_empty(row.get("facts"))?);
             Ok(DeviceRecord { node: row.get(0), model, resource, card, facts, pods: row.get(8) })
         })
     }

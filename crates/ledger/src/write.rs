@@ -44,6 +44,8 @@ pub struct Write<'c> {
     pub entry: Entry,
     pub facts: Vec<Fact>,
     pub released: Vec<(String, Placement)>,
+    /// Claims that were resized: each with its queue, as it was and as it is.
+    pub rebooked: Vec<(String, Placement, Placement)>,
     /// Nodes that were restated. One with no inventory keeps its own.
     pub inventories: Vec<(String, Option<Inventory>)>,
     /// Queues that were restated, or removed.
@@ -70,6 +72,7 @@ impl<'c> Write<'c> {
             entry: Entry::default(),
             facts: Vec::new(),
             released: Vec::new(),
+            rebooked: Vec::new(),
             inventories: Vec::new(),
             limits: Vec::new(),
             removed_nodes: Vec::new(),
@@ -81,15 +84,16 @@ impl<'c> Write<'c> {
     pub async fn finish(mut self) -> Result<()> {
         self.advance_jobs().await?;
         let ids = self.open_books().await?;
-        let queues = self
-            .facts
-            .iter()
-            .map(|fact| &fact.queue)
-            .chain(self.released.iter().map(|(queue, _)| queue));
+        let freed = || {
+            let resized = self.rebooked.iter().map(|(queue, old, _)| (queue, old));
+            resized.chain(self.released.iter().map(|(queue, placement)| (queue, placement)))
+        };
+        let queues =
+            self.facts.iter().map(|fact| &fact.queue).chain(freed().map(|(queue, _)| queue));
         let queues: BTreeSet<&str> =
             queues.chain(self.limits.iter().map(|(queue, _)| queue)).map(String::as_str).collect();
         let nodes: BTreeSet<NodeId> =
-            ids.values().copied().chain(self.released.iter().map(|(_, at)| at.node)).collect();
+            ids.values().copied().chain(freed().map(|(_, at)| at.node)).collect();
         let touched = &mut self.entry.touched;
         touched.queues.extend(queues.iter().map(|queue| (*queue).to_owned()));
         touched.nodes.extend(&nodes);
@@ -113,13 +117,14 @@ impl<'c> Write<'c> {
             }
             touched.eased_queues.insert(queue.clone());
         }
-        for (queue, placement) in &self.released {
+        self.rebooked.iter().for_each(|(queue, _, new)| books.record(queue, new));
+        for (queue, placement) in freed() {
             books.release(queue, placement);
             touched.eased_nodes.insert(placement.node);
             touched.eased_queues.insert(queue.clone());
         }
         touched.turnover.ended = self.released.len() as u64;
-        touched.claims |= !(self.released.is_empty() && self.facts.is_empty());
+        touched.claims |= freed().next().is_some() || !self.facts.is_empty();
         touched.inventory = !(self.inventories.is_empty() && self.removed_nodes.is_empty());
         // Whoever has room held on one must hear that it has gone.
         touched.eased_nodes.extend(self.removed_nodes.iter().map(|removal| ids[&removal.key.name]));
@@ -155,6 +160,7 @@ impl<'c> Write<'c> {
             queue: &fact.queue,
             placement,
             terms: fact.terms.clone(),
+            plugin_parts: None,
         });
         claims::insert(self.connection, &new_claims.collect::<Vec<_>>()).await?;
         self.close_books(column(&self.removed_nodes, |removal| ids[&removal.key.name].0)).await?;

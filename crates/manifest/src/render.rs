@@ -59,8 +59,10 @@ pub fn pod(record: &PodRecord) -> Value {
         }
     }
     let leaving = json!({"type": "DisruptionTarget", "status": "True", "reason": "Evicted", "message": "it keeps its place until its grace period ends"});
-    let conditions: Vec<Value> =
-        [condition].into_iter().chain(record.is_leaving.then_some(leaving)).collect();
+    let resizing = || json!({"type": "PodResizeInProgress", "status": "True", "message": "its agent has yet to apply a resize"});
+    let others =
+        record.is_leaving.then_some(leaving).into_iter().chain(record.is_resizing.then(resizing));
+    let conditions: Vec<Value> = [condition].into_iter().chain(others).collect();
     pod["status"] = json!({"phase": phase.unwrap_or("Pending"), "conditions": conditions});
     record.status.iter().for_each(|run| crate::run_status::add(run, &mut pod["status"]));
     pod
@@ -73,7 +75,12 @@ fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
     };
     let list = |rules: &[String]| (!rules.is_empty()).then(|| rules.join(","));
     let has_cards = !record.grants.is_empty();
+    let params =
+        record.plugin_parts.iter().map(|(plugin, part)| (plugin.clone(), part.params.clone()));
+    let params: Map<String, Value> = params.collect();
     let written = [
+        (names::CORES, (!record.cores.is_empty()).then(|| json!(record.cores).to_string())),
+        (names::RESOURCE_PARAMS, (!params.is_empty()).then(|| json!(params).to_string())),
         (names::ASSIGNED_QUEUE, Some(record.queue.clone())),
         (names::DEVICES, has_cards.then(|| serde_json::to_string(&record.grants).ok()).flatten()),
         (names::PREEMPTIONS, (record.preemptions > 0).then(|| record.preemptions.to_string())),
@@ -107,6 +114,10 @@ pub fn node(record: &NodeRecord) -> Value {
     let status = &mut node["status"];
     if status["allocatable"].as_object().is_none_or(Map::is_empty) {
         status["allocatable"] = status["capacity"].as_object().cloned().unwrap_or_default().into();
+    }
+    let capacity = record.book.whole_capacity();
+    for (resource, _) in record.book.adjustments.iter().flat_map(|own| own.capacity.iter()) {
+        status["allocatable"][resource] = format_amount(resource, capacity.get(resource)).into();
     }
     let mut allocated = record.book.used.to_quantities();
     let milli = record.book.cards.iter().map(|card| match card.used.milli {

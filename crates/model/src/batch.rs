@@ -63,6 +63,8 @@ pub struct Plan {
     /// Of the holds and evictions that it knew. Any change to those voids the plan.
     pub edition: i64,
     pub groups: Vec<PlannedGroup>,
+    /// What resource plugins have given to members.
+    pub plugin_parts: crate::HashMap<PodUid, crate::PluginParts>,
 }
 
 /// All that is done for one group or order: it commits whole or not at all.

@@ -1,13 +1,14 @@
 //! What is booked on nodes, cards and queues, and the check that guards every placement.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{
-    Amounts, Card, CardFit, CardRoom, CardUse, HashMap, Inventory, NodeId, PlannedGroup, Portion,
-    Shape, names,
+    Adjustments, Amounts, Card, CardFit, CardRoom, CardUse, HashMap, Inventory, NodeId, Pins,
+    PlannedGroup, Portion, Shape, names,
 };
 
 /// What a pod books on one card.
@@ -43,6 +44,8 @@ pub struct Placement {
     pub gpu_micros: i128,
     pub model: Arc<str>,
     pub grants: Vec<Grant>,
+    #[serde(default, skip_serializing_if = "Pins::is_empty")]
+    pub cores: Pins,
 }
 
 impl Placement {
@@ -77,7 +80,8 @@ impl Placement {
         }
         let gpu_micros = fit.quota_micros(&shape.cards, |slot| book.cards[slot].memory_mib);
         let (resources, model) = (shape.resources.clone(), book.model.clone());
-        Self { node, generation: book.generation, resources, cards, gpu_micros, model, grants }
+        let (generation, cores) = (book.generation, Pins::new());
+        Self { node, generation, resources, cards, gpu_micros, model, grants, cores }
     }
 
     /// What a quota counts of one resource.
@@ -108,6 +112,11 @@ pub struct NodeBook {
     /// Set on just the nodes that have an agent.
     #[serde(default)]
     pub wiring: Option<Arc<crate::Wiring>>,
+    /// Thousandths of each core that is pinned at all.
+    #[serde(default)]
+    pub pinned: BTreeMap<u32, i64>,
+    #[serde(default)]
+    pub adjustments: Option<Arc<Adjustments>>,
 }
 
 impl NodeBook {
@@ -117,6 +126,7 @@ impl NodeBook {
 
     /// Takes on a new inventory. Cards that are gone keep their slots and their claims.
     pub fn restate(&mut self, inventory: &Inventory) {
+        let inventory = self.adjust(|own| own.overlay(inventory));
         self.generation += 1;
         self.capacity = inventory.capacity.clone();
         self.model = inventory.model.as_str().into();
@@ -169,6 +179,7 @@ impl NodeBook {
                 && !(self.has_agent() && resource.contains('/'))
         };
         self.used.iter().any(|(resource, _)| is_over(resource))
+            || self.has_overbooked_core()
             || self
                 .cards
                 .iter()
@@ -183,16 +194,21 @@ impl NodeBook {
         self.cards.iter().map(Card::room).collect()
     }
 
-    /// The same node with nothing on it.
+    /// The same node with no pod on it.
     pub fn emptied(&self) -> Self {
-        let mut book = Self { used: Amounts::default(), ..self.clone() };
+        let mut book = Self { used: Amounts::default(), pinned: BTreeMap::new(), ..self.clone() };
         book.cards.iter_mut().for_each(|card| card.used = CardUse::default());
+        self.adjustments.iter().flat_map(|own| own.usage.values()).for_each(|own| book.add(own));
         book
     }
 
     /// Leaves free only what is free in `other`, a book of the same node, too.
     pub fn narrow_to(&mut self, other: &Self) {
         self.used.raise_to(&other.used);
+        for (core, milli) in &other.pinned {
+            let own = self.pinned.entry(*core).or_default();
+            *own = *milli.max(own);
+        }
         for (Card { used, .. }, other) in self.cards.iter_mut().zip(&other.cards) {
             used.milli = used.milli.max(other.used.milli);
             used.memory_mib = used.memory_mib.max(other.used.memory_mib);
@@ -211,6 +227,7 @@ impl NodeBook {
             && !self.is_overbooked()
             && self.covers(&placement.resources)
             && placement.cards.iter().all(card_admits)
+            && self.admits_pins(&placement.cores)
     }
 
     pub fn add(&mut self, placement: &Placement) {
@@ -223,6 +240,10 @@ impl NodeBook {
 
     fn charge(&mut self, placement: &Placement, sign: i64) {
         self.used.add_all(&placement.resources, sign.into());
+        for (core, milli) in &placement.cores {
+            *self.pinned.entry(*core).or_default() += sign * i64::from(*milli);
+            self.pinned.retain(|_, milli| *milli != 0);
+        }
         for charge in &placement.cards {
             // Only a damaged ledger lacks the card, and an audit must still be able to count it.
             let Some(Card { used, .. }) = self.cards.get_mut(charge.slot as usize) else {
@@ -299,19 +320,29 @@ impl Books {
     }
 
     fn admits(&self, queue: &str, placement: &Placement) -> bool {
-        let mut next = Some(queue);
-        while let Some(name) = next {
-            let Some(book) = self.queues.get(name) else { return false };
-            let passes = |(resource, asked): (&str, i128)| {
-                let below = self.below.get(name).map_or(0, |below| below.get(resource));
-                book.headroom(resource).is_some_and(|left| asked + below > left)
-            };
-            if !book.limit.is_empty() && placement.charge().iter().any(passes) {
-                return false;
-            }
-            next = book.parent.as_deref();
-        }
-        self.nodes.get(&placement.node).is_some_and(|node| node.admits(placement))
+        self.lineage(queue).all(|(name, book)| {
+            book.is_some_and(|book| {
+                book.limit.is_empty() || self.passed(name, &placement.charge()).is_none()
+            })
+        }) && self.nodes.get(&placement.node).is_some_and(|node| node.admits(placement))
+    }
+
+    /// A queue, and those above it.
+    pub fn lineage<'a>(
+        &'a self,
+        queue: &'a str,
+    ) -> impl Iterator<Item = (&'a str, Option<&'a QueueBook>)> {
+        std::iter::successors(Some(queue), |name| self.queues.get(*name)?.parent.as_deref())
+            .map(|name| (name, self.queues.get(name)))
+    }
+
+    /// A resource of which `asked` would pass the queue's own limit, and what is left of that.
+    pub fn passed<'a>(&self, queue: &str, asked: &'a Amounts) -> Option<(&'a str, i128)> {
+        asked.iter().find_map(|(resource, asked)| {
+            let below = self.below.get(queue).map_or(0, |below| below.get(resource));
+            let left = self.queues.get(queue)?.headroom(resource)? - below;
+            (asked > left).then_some((resource, left))
+        })
     }
 
     /// Books without a check.

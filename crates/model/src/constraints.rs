@@ -116,6 +116,9 @@ pub struct Constraints {
     pub preferred: Vec<(u32, Term)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
+    /// The nodes that its resource plugins rule out, once those have been asked.
+    #[serde(skip)]
+    pub barred: Option<std::collections::BTreeSet<String>>,
 }
 
 /// How well an acceptable node suits a pod. The lowest wins, ahead of any packing cost.
@@ -133,6 +136,7 @@ pub enum Mismatch {
     Silent,
     Cordoned,
     Taint(Box<Taint>),
+    Plugin,
 }
 
 impl Constraints {
@@ -155,6 +159,9 @@ impl Constraints {
                 TaintEffect::PreferNoSchedule => soft_taints += 1,
                 _ => return Err(Mismatch::Taint(Box::new(taint.clone()))),
             }
+        }
+        if self.barred.as_ref().is_some_and(|barred| barred.contains(&node.name)) {
+            return Err(Mismatch::Plugin);
         }
         let matching = self.preferred.iter().filter(|(_, term)| term.matches(node));
         Ok(Preference { soft_taints, affinity: Reverse(matching.map(|(weight, _)| weight).sum()) })

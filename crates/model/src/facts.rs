@@ -18,7 +18,8 @@ pub struct NamedCard {
 
 /// Chooses a fact's cards: those it names, else any that fit, else the emptiest.
 ///
-/// A node with too few cards gains absent ones, and takes nothing more while they are in use.
+/// A node with too few cards gains absent ones, and takes nothing more while they are in use. A
+/// fact for which no cores are free is not pinned.
 pub fn place_fact(
     node: NodeId,
     book: &mut NodeBook,
@@ -28,7 +29,12 @@ pub fn place_fact(
     let fit = named_fit(book, shape, named)
         .or_else(|| any_fit(&shape.cards, &book.card_rooms()))
         .unwrap_or_else(|| forced_fit(book, shape));
-    Placement::exactly(node, book, shape, &fit)
+    let placement = Placement::exactly(node, book, shape, &fit);
+    shape
+        .pins_cpu
+        .then(|| placement.pinned(book, &Default::default()))
+        .flatten()
+        .unwrap_or(placement)
 }
 
 fn add_absent_cards(book: &mut NodeBook, up_to: usize) {
@@ -38,7 +44,11 @@ fn add_absent_cards(book: &mut NodeBook, up_to: usize) {
     }
 }
 
-fn named_fit(book: &mut NodeBook, shape: &Shape, named: &[NamedCard]) -> Option<CardFit> {
+pub(crate) fn named_fit(
+    book: &mut NodeBook,
+    shape: &Shape,
+    named: &[NamedCard],
+) -> Option<CardFit> {
     let counted_slots = named.iter().filter_map(|card| card.id.strip_prefix("gpu-")?.parse().ok());
     add_absent_cards(book, counted_slots.max().map_or(0, |slot: u16| usize::from(slot) + 1));
 

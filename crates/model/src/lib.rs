@@ -4,6 +4,7 @@
 //! never rename one.
 
 mod access;
+mod adjustments;
 mod amounts;
 mod batch;
 mod books;
@@ -13,6 +14,8 @@ mod catalog;
 mod changes;
 mod claims;
 mod constraints;
+mod copies;
+mod cores;
 mod facts;
 mod fitting;
 mod job;
@@ -21,20 +24,24 @@ mod machine;
 pub mod names;
 mod node;
 mod object;
+mod plugins;
 mod pod;
 mod quantity;
 mod queue;
 mod reason;
 mod records;
 mod refusal;
+mod resize;
 mod rule;
 mod runs;
 mod shape;
 mod snapshot;
+mod strategy;
 mod time;
 mod wiring;
 
 pub use access::{Caller, TokenRole, only_administrators};
+pub use adjustments::{Adjustments, Setting, Settings};
 pub use amounts::{Amounts, MICROS_PER_GPU, format_amount};
 pub use batch::{
     Batch, Group, HoldOutlook, MayHold, Member, Order, Plan, PlannedGroup, Verdict, WaitFor,
@@ -48,12 +55,15 @@ pub use claims::{Claim, Entry, Eviction, EvictionCause, Hold, Terms};
 pub use constraints::{
     Constraints, Mismatch, Operator, Preference, Requirement, Term, Toleration, TolerationOperator,
 };
+pub use copies::{CORES, Prospect, UNBOUNDED, total_copies};
+pub use cores::{CORES_MAX, Pins, core_list};
 pub use facts::{NamedCard, place_fact};
 pub use fitting::{CardFit, any_fit, each_fit};
 pub use job::{JobBinding, JobProgress, JobSpec, job_pod_name};
 pub use machine::{CardLoad, DeviceFacts, Health, Lease, NodeFacts, NodeUse, PodUse, is_device_id};
 pub use node::{Capacity, CardSpec, Inventory, NodeDraft, NodeId, NodeSpec, Taint, TaintEffect};
 pub use object::{Kind, Labels, Object, ObjectKey, Spec};
+pub use plugins::{PluginPart, PluginParts, PluginRequests};
 pub use pod::{Assignment, Lane, LaneId, Outcome, PodDraft, PodUid, QueuedPod, Stage};
 pub use quantity::{Quantity, QuantityError};
 pub use queue::{
@@ -65,6 +75,7 @@ pub use records::{
     QueueRecord, RuleRecord, Stored, UsageRecord,
 };
 pub use refusal::{Fault, Refusal, Warning};
+pub use resize::{Limits, ResizeAnswer, ResizeOrder};
 pub use rule::{MergeStrategy, Rule, Scheduling};
 pub use runs::{
     Allocation, ContainerState, ContainerStatus, Exit, GangPlace, HostDevice, HostMount, Orders,
@@ -72,6 +83,7 @@ pub use runs::{
 };
 pub use shape::{Shape, Tenure};
 pub use snapshot::{Snapshot, SnapshotJob, SnapshotNode, SnapshotPod};
+pub use strategy::{Deployment, Shortfall, Site, Strategy, StrategyKind};
 pub use time::{Millis, format_span};
 pub use wiring::{CardWiring, Wiring};
 

@@ -50,3 +50,11 @@ pub const DEVICES_PER_NODE: usize = 4096;
 pub const DEVICE_ID_BYTES: usize = 63;
 /// For a pod that names none.
 pub const DEFAULT_GRACE_SECONDS: u32 = 30;
+
+pub const PLUGINS_PER_POD: usize = 8;
+/// One request of a pod or a node, and the workload and the parameters of one pod, each as JSON.
+pub const PLUGIN_VALUE_BYTES: usize = 16 << 10;
+pub const PLUGIN_OUTPUT_BYTES: usize = 16 << 20;
+/// The pods of one Allocate, whose answer travels in one NATS message.
+pub const ALLOCATED_AT_ONCE: u32 = 500;
+pub const ADJUSTMENTS_PER_NODE: usize = 64;

@@ -68,6 +68,8 @@ pub struct NodeFacts {
     pub architecture: String,
     /// Everything but devices.
     pub capacity: Amounts,
+    /// Those that pods may run on, each with its NUMA node.
+    pub cores: BTreeMap<u32, Option<u32>>,
     pub runs_processes: bool,
     pub runs_containers: bool,
     pub has_fake_cards: bool,
@@ -139,7 +141,10 @@ impl NodeFacts {
                 .map(|card| CardSpec { id: card.id.clone(), memory_mib: card.memory_mib })
                 .collect(),
             model: self.model(),
-            wiring: Some(Arc::new(Wiring { cards: self.cards().iter().map(wiring).collect() })),
+            wiring: Some(Arc::new(Wiring {
+                cards: self.cards().iter().map(wiring).collect(),
+                cores: self.cores.clone(),
+            })),
         }
     }
 }

@@ -44,6 +44,12 @@ pub const MATCHING_RULES: &str = "berth.dev/matching-rules";
 pub const SUBMITTED_BY: &str = "berth.dev/submitted-by";
 pub const TRACE_ID: &str = "berth.dev/trace-id";
 pub const PREFERRED_DIR: &str = "berth.dev/preferred-dir";
+pub const CPU_BIND: &str = "berth.dev/cpu-bind";
+pub const CORES: &str = "berth.dev/cores";
+pub const STRATEGY: &str = "berth.dev/strategy";
+pub const STRATEGY_PER_NODE: &str = "berth.dev/strategy-per-node";
+pub const STRATEGY_NODES: &str = "berth.dev/strategy-nodes";
+pub const RESOURCE_PARAMS: &str = "berth.dev/resource-params";
 pub const PLUGIN_PREFIX: &str = "resources.berth.dev/";
 
 pub const API_VERSION: &str = "berth.dev/v1alpha1";

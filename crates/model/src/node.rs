@@ -40,6 +40,9 @@ pub struct NodeSpec {
     pub cordoned: bool,
     /// It has an agent, which is not heard from.
     pub is_silent: bool,
+    /// What resource plugins are told that it has.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub plugins: crate::PluginRequests,
 }
 
 impl NodeSpec {

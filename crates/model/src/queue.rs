@@ -88,6 +88,7 @@ pub struct BindingSpec {
     pub never_preempts: bool,
     pub topology: Topology,
     pub replace_within: Option<Millis>,
+    pub strategy: Option<crate::Strategy>,
 }
 
 impl BindingSpec {

@@ -26,6 +26,9 @@ pub enum Cause {
     InsufficientResources,
     InsufficientGpu,
     TopologyUnmet,
+    StrategyUnmet,
+    /// A resource plugin is not loaded, has failed, or has yet to answer.
+    PluginUnavailable,
     /// It would fit, in room that is held for others.
     RoomHeld,
     /// Its victims are in their grace periods.

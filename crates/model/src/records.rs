@@ -27,6 +27,10 @@ pub struct PodRecord {
     pub queue: String,
     pub node: Option<String>,
     pub grants: Vec<Grant>,
+    pub cores: crate::Pins,
+    pub plugin_parts: crate::PluginParts,
+    /// Its agent has yet to apply a resize.
+    pub is_resizing: bool,
     pub outcome: Option<Outcome>,
     pub reason: Option<Reason>,
     pub preemptions: u32,

@@ -62,6 +62,9 @@ pub struct Wishes {
     pub should_stop: bool,
     /// How often it has been sent a Ctrl-C.
     pub interrupts: u32,
+    /// Its own if it is pinned, or else those that nobody has. Empty for all.
+    pub cores: Vec<u32>,
+    pub resize: Option<crate::ResizeOrder>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -152,6 +155,8 @@ pub struct RunStatus {
     pub trouble: Option<(String, String)>,
     /// Set while it uses more GPU memory than its share.
     pub overrun: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub resized: Option<crate::ResizeAnswer>,
 }
 
 impl RunStatus {

@@ -22,6 +22,11 @@ pub struct Shape {
     pub blocker: Option<Reason>,
     #[serde(skip_serializing_if = "is_default")]
     pub tenure: Tenure,
+    /// Its CPU is cores of its own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pins_cpu: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub plugins: crate::PluginRequests,
 }
 
 /// A pod's part in evictions.

@@ -1,4 +1,4 @@
-//! How a node's cards are linked, and which set of them is linked best.
+//! How a node's cards and cores are linked, and which set of cards is linked best.
 
 use std::collections::BTreeMap;
 
@@ -15,6 +15,8 @@ const LINK_WORTH: u64 = 1 << 20;
 #[serde(default)]
 pub struct Wiring {
     pub cards: BTreeMap<String, CardWiring>,
+    /// Each with its NUMA node.
+    pub cores: BTreeMap<u32, Option<u32>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

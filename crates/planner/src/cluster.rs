@@ -32,6 +32,8 @@ struct Seat {
 #[derive(Default)]
 pub struct Cluster {
     pub nodes: Vec<NodeState>,
+    /// Their positions, once settled.
+    pub by_name: Vec<usize>,
     pub profiles: Profiles,
     pub classes: Vec<Class>,
     pub resources: ResourceNames,
@@ -96,6 +98,8 @@ impl Cluster {
     pub fn settle(&mut self) {
         if self.reshaped || self.profiles.is_crowded() {
             self.reshaped = false;
+            self.by_name = (0..self.nodes.len()).collect();
+            self.by_name.sort_by_key(|at| &self.nodes[*at].spec.name);
             self.profiles = Profiles::new(self.nodes.iter().map(|node| &*node.spec));
             let cards =
                 || self.nodes.iter().flat_map(|node| &node.book.cards).filter(|c| c.present);

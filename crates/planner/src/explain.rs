@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_model::{
-    CardAsk, Cause, Constraints, Mismatch, NodeBook, Reason, Shape, any_fit, counted,
-    format_amount, names,
+    CardAsk, Cause, Mismatch, NodeBook, Reason, Shape, any_fit, counted, format_amount, names,
 };
 
 use crate::Planner;
@@ -39,6 +38,8 @@ struct Shortages<'a> {
     largest_hole: berth_model::Portion,
     cards_together: usize,
     overbooked: usize,
+    /// Nodes that have all but the cores to pin.
+    without_cores: usize,
     /// Some node has the cards, but not the rest.
     has_cards: bool,
 }
@@ -72,6 +73,8 @@ impl<'a> Shortages<'a> {
             self.cards_together += nodes;
         } else {
             self.has_cards = true;
+            self.without_cores +=
+                if shape.pins_cpu && book.covers(&shape.resources) { nodes } else { 0 };
         }
     }
 
@@ -109,7 +112,10 @@ impl<'a> Shortages<'a> {
             )
         });
         let together = format!("without GPU room for all {} containers at once", shape.cards.len());
+        let beside = if shape.cards.is_empty() { "" } else { " on the NUMA node of its cards" };
+        let cpu = format_amount(names::CPU, shape.resources.get(names::CPU));
         let rest = [
+            (self.without_cores, format!("without free cores to pin {cpu} cpu{beside}")),
             (self.cards_together, together),
             (self.overbooked, "already over capacity".to_owned()),
         ];
@@ -117,8 +123,13 @@ impl<'a> Shortages<'a> {
     }
 }
 
-fn describe(mismatch: &Mismatch, constraints: &Constraints) -> String {
+fn describe(mismatch: &Mismatch, shape: &Shape) -> String {
+    let constraints = &shape.constraints;
     match mismatch {
+        Mismatch::Plugin => {
+            let plugins: Vec<&str> = shape.plugins.keys().map(String::as_str).collect();
+            format!("with no capacity in resource plugin {}", plugins.join(" or "))
+        }
         Mismatch::Silent => "not ready (its agent is silent)".to_owned(),
         Mismatch::Cordoned => "cordoned (unschedulable)".to_owned(),
         Mismatch::Taint(taint) => format!("with untolerated taint {taint}"),
@@ -153,17 +164,15 @@ impl Planner {
         }
         let mismatches = self.mismatches(&reach);
         let cause = shortages.cause().unwrap_or(match mismatches.last_key_value() {
+            Some((Mismatch::Plugin, _)) => Cause::InsufficientResources,
             Some((Mismatch::Taint(_), _)) => Cause::UntoleratedTaint,
             Some((Mismatch::Cordoned | Mismatch::Silent, _)) => Cause::NodesUnavailable,
             _ => Cause::NodeMismatch,
         });
 
         let mut obstacles = shortages.obstacles(shape);
-        obstacles.extend(
-            mismatches
-                .iter()
-                .map(|(mismatch, nodes)| (*nodes, describe(mismatch, &shape.constraints))),
-        );
+        obstacles
+            .extend(mismatches.iter().map(|(mismatch, nodes)| (*nodes, describe(mismatch, shape))));
         obstacles.sort_by_key(|(nodes, _)| std::cmp::Reverse(*nodes));
         let shown =
             obstacles.iter().take(OBSTACLES_SHOWN).map(|(nodes, text)| format!("{nodes} {text}"));

@@ -44,8 +44,9 @@ impl Planner {
             return None;
         }
         self.place_oldest(request).or_else(|| {
-            let placed =
-                request.is_thorough.then(|| search(&mut self.cluster, &groups, request))??;
+            // The search knows nothing of cores.
+            let may_search = request.is_thorough && !groups.iter().any(|own| own.shape.pins_cpu);
+            let placed = may_search.then(|| search(&mut self.cluster, &groups, request))??;
             placed.iter().for_each(|(_, placement)| self.book(placement));
             Some(placed)
         })

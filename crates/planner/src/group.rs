@@ -2,7 +2,7 @@
 
 use berth_model::{Placement, QueueBook, Reason, Shape, names};
 
-use crate::{Locality, Planner};
+use crate::{Locality, Planner, Replicas};
 
 /// `need` of `members` together, or none.
 #[derive(Clone, Copy)]
@@ -12,13 +12,14 @@ pub struct Request<'a> {
     pub members: &'a [&'a Shape],
     pub need: usize,
     pub locality: Option<Locality<'a>>,
+    pub replicas: Option<Replicas<'a>>,
     /// Whether to search for another arrangement if the policy's own does not fit.
     pub is_thorough: bool,
 }
 
 impl<'a> Request<'a> {
     pub fn new(quota: &'a QueueBook, members: &'a [&'a Shape], need: usize) -> Self {
-        Self { quota, members, need, locality: None, is_thorough: true }
+        Self { quota, members, need, locality: None, replicas: None, is_thorough: true }
     }
 
     /// Whether what it is charged depends on where it goes, or on which members do.
@@ -42,6 +43,12 @@ impl Planner {
     pub fn place(&mut self, request: Request) -> Option<Places> {
         if self.certain_excess(request).is_some() {
             return None;
+        }
+        if let Some(replicas) = request.replicas {
+            let placed = self.place_replicas(request, replicas).ok();
+            if placed.is_some() || replicas.strategy.is_binding() {
+                return placed;
+            }
         }
         match (request.locality, request.members) {
             (Some(locality), _) => self.place_in_a_domain(request, locality),
@@ -85,6 +92,9 @@ impl Planner {
 
     /// For a group that the nodes have no room for.
     pub fn explain(&mut self, request: Request) -> Reason {
+        if let Some(replicas) = request.replicas.filter(|own| own.strategy.is_binding()) {
+            return self.explain_replicas(request, replicas);
+        }
         match (request.locality, request.members) {
             (Some(locality), _) => self.explain_topology(request, locality),
             (None, [shape]) => self.explain_pod(shape),

@@ -5,6 +5,7 @@
 //! describes the policies.
 
 mod cluster;
+mod deploy;
 mod explain;
 mod gang;
 mod group;
@@ -21,6 +22,7 @@ mod stranded;
 mod tests;
 mod topology;
 
+pub use deploy::{NodeCopies, Replicas};
 pub use gang::{Alike, by_shape};
 pub use group::{Excess, Places, Request};
 pub use planner::{Choice, Planner};

@@ -1,6 +1,7 @@
 //! The planner: its view, what it has learnt, and the choice of a place for one pod.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
 use berth_model::{
@@ -134,6 +135,9 @@ impl Planner {
         let Reach::Column(column) = reach else {
             return self.best_of_nodes(shape, &need, &reach, quota);
         };
+        if shape.pins_cpu {
+            return self.best_with_cores(shape, &need, column, quota);
+        }
         let (cluster, index) = (&self.cluster, self.index.as_mut()?);
         let column = cluster.profiles.column(column);
         let best = match self.mix.stand_in(&need, cluster.card_mib) {
@@ -176,11 +180,32 @@ impl Planner {
             let class = (cluster.class_of(node), cluster.profiles.preference(reach, node)?);
             Some((costs.candidate(cluster, class, need, quota)?, node))
         };
-        let (best, node) = match reach {
-            Reach::Pinned(pinned) => pinned.nodes.iter().filter_map(|(node, _)| score(*node)).min(),
-            Reach::Column(_) => (0..cluster.nodes.len()).filter_map(score).min(),
-        }?;
-        self.on_node(shape, need, (node, best.preference), quota)
+        let mut scored: BinaryHeap<_> = match reach {
+            Reach::Pinned(pinned) => {
+                pinned.nodes.iter().filter_map(|(node, _)| score(*node)).map(Reverse).collect()
+            }
+            Reach::Column(_) => (0..cluster.nodes.len()).filter_map(score).map(Reverse).collect(),
+        };
+        std::iter::from_fn(|| scored.pop()).find_map(|Reverse((best, node))| {
+            self.on_node(shape, need, (node, best.preference), quota)
+        })
+    }
+
+    /// A class does not know its nodes' cores, so they are tried in order of cost.
+    fn best_with_cores(
+        &mut self,
+        shape: &Shape,
+        need: &Need,
+        column: usize,
+        quota: Option<&QueueBook>,
+    ) -> Option<Choice> {
+        let (costs, column) = (&self.index.as_ref()?.costs, self.cluster.profiles.column(column));
+        let classes = costs.candidates(&self.cluster, 0, (need, column), quota);
+        let mut classes: BinaryHeap<_> = classes.map(Reverse).collect();
+        std::iter::from_fn(|| classes.pop()).find_map(|Reverse(best)| {
+            let mut nodes = self.cluster.classes[best.class as usize].nodes.clone().into_iter();
+            nodes.find_map(|node| self.on_node(shape, need, (node, best.preference), quota))
+        })
     }
 
     /// A class has forgotten which card is which, so the cards are chosen again on the node.
@@ -199,11 +224,14 @@ impl Planner {
             (None, quota.and_then(|quota| quota.gpu_budget(&state.book.model)));
         let cost =
             costs.scorer.least_cost(need, valued, gpu_budget, |fit| best = Some(fit.clone()))?;
-        Some(Choice {
-            placement: Placement::new(state.id, &state.book, shape, &best?),
-            preference,
-            cost,
-        })
+        // Such a pod takes cards as its copies are counted, so that the count comes true.
+        let as_counted = shape.is_intricate().then(|| Placement::on(state.id, &state.book, shape));
+        let placement = match as_counted.flatten() {
+            Some(own) if gpu_budget.is_none_or(|budget| own.gpu_micros <= budget) => own,
+            _ if shape.pins_cpu => return None,
+            _ => Placement::new(state.id, &state.book, shape, &best?),
+        };
+        Some(Choice { placement, preference, cost })
     }
 
     fn prepare(&mut self, shape: &Shape) -> (Need, Reach) {

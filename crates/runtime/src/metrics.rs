@@ -24,6 +24,11 @@ pub fn register<M: Metric + Clone>(name: &str, help: &str, metric: M) -> M {
     metric
 }
 
+/// For metrics whose names are not known in advance.
+pub fn register_collector(collector: impl prometheus_client::collector::Collector) {
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner).register_collector(Box::new(collector));
+}
+
 /// For gauges that cost something to work out, so that nobody pays unless somebody looks.
 pub async fn before_each_scrape(refresh: impl FnMut() -> BoxFuture<'static, ()> + Send + 'static) {
     REFRESHES.lock().await.push(Box::new(refresh));

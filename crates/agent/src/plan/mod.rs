@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use berth_devices::Manager;
-use berth_model::{Fault, Quantity, Role, RunOrder, limits, names};
+use berth_model::{Fault, Limits, Role, RunOrder, limits, names};
 use berth_runtime::settings::AgentSettings;
 pub use image::{Image, Volume};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
@@ -26,6 +26,9 @@ pub struct Plan {
     pub account: Account,
     pub temp_dir: PathBuf,
     pub docker_socket: PathBuf,
+    /// Empty for all.
+    #[serde(default)]
+    pub cores: Vec<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,12 +53,6 @@ pub struct ContainerPlan {
     pub needs_clearance: bool,
     /// Without one, it is a plain process.
     pub image: Option<Image>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Limits {
-    pub cpu_milli: Option<i64>,
-    pub memory_bytes: Option<i64>,
 }
 
 /// The parts of the node that a plan depends on.
@@ -107,6 +104,7 @@ impl Planner<'_> {
             deadline_seconds: seconds(spec.active_deadline_seconds),
             account: self.account.clone(),
             temp_dir: std::env::temp_dir(),
+            cores: order.wishes.cores.clone(),
             docker_socket: self.settings.docker_socket.clone(),
         })
     }
@@ -123,15 +121,6 @@ impl Planner<'_> {
         let expanded = |words: &Option<Vec<String>>| {
             words.iter().flatten().map(|word| variables::expand(word, &variables)).collect()
         };
-        let limit = |name: &str| {
-            let lists = [&container.resources, &spec.resources]
-                .into_iter()
-                .flatten()
-                .filter_map(|own| own.limits.as_ref());
-            lists
-                .filter_map(|list| list.get(name)?.0.trim().parse::<Quantity>().ok())
-                .find(|amount| amount.millis() > 0)
-        };
         let plan = ContainerPlan {
             name: container.name.clone(),
             role,
@@ -144,10 +133,7 @@ impl Planner<'_> {
                 .as_ref()
                 .and_then(|all| all.get(names::PREFERRED_DIR))
                 .cloned(),
-            limits: Limits {
-                cpu_milli: limit(names::CPU).map(|cpu| cpu.millis() as i64),
-                memory_bytes: limit(names::MEMORY).map(|memory| memory.units() as i64),
-            },
+            limits: berth_manifest::limits_of(spec, container),
             needs_clearance: self.manager.needs_pre_start(order.id, &container.name),
             image: image.map(|image| self.image(subject, image, options)).transpose()?,
             variables,

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::Fault;
+use berth_model::{Fault, names};
 use k8s_openapi::api::core::v1::EnvVar;
+use serde_json::Value;
 
 use super::{Planner, Subject};
 
@@ -93,7 +94,10 @@ impl Planner<'_> {
                     .flat_map(|(names, value)| names.iter().map(|name| (*name, value.clone()))),
             );
         }
-        all.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+        all.into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(of_resource_plugins(subject))
+            .collect()
     }
 
     fn value_of(
@@ -126,6 +130,24 @@ impl Planner<'_> {
             };
         value.map(str::to_owned).ok_or("its fieldRef names a field that is not supported")
     }
+}
+
+/// Each plugin's parameters as JSON, and whatever variables those name under `env`.
+fn of_resource_plugins(subject: Subject) -> Variables {
+    let text = subject.order.pod["metadata"]["annotations"][names::RESOURCE_PARAMS].as_str();
+    let all: BTreeMap<String, Value> =
+        text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    let mut variables = Variables::new();
+    for (plugin, params) in all {
+        let given = params["env"].as_object().into_iter().flatten();
+        let given = given.filter(|(name, _)| !name.is_empty() && !name.contains('='));
+        variables.extend(
+            given.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned()))),
+        );
+        let name = plugin.to_uppercase().replace(['-', '.'], "_");
+        variables.insert(format!("BERTH_RESOURCE_{name}"), params.to_string());
+    }
+    variables
 }
 
 /// As Kubernetes does: `$(NAME)` is replaced if it is set, and `$$` is one `$`.

@@ -3,9 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use berth_model::RunId;
-
-use crate::plan::Limits;
+use anyhow::Context;
+use berth_model::{Limits, RunId};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 2] = ["cpu", "memory"];
@@ -66,6 +65,23 @@ fn settings(controller: &str, limits: Limits) -> Option<Vec<(&'static str, Strin
             vec![("memory.limit_in_bytes", bytes()?), ("memory.memsw.limit_in_bytes", bytes()?)]
         }
     })
+}
+
+/// Changes the limits that a running container has. One that could not be set at its start stays unset.
+pub fn update(id: RunId, container: &str, limits: Limits) -> anyhow::Result<()> {
+    for controller in CONTROLLERS {
+        let dir = parent(controller).join(format!("berth-{id}-{container}"));
+        let Some(settings) = settings(controller, limits).filter(|_| dir.is_dir()) else {
+            continue;
+        };
+        let write = |(file, value): &(&str, String)| fs::write(dir.join(file), value);
+        // The limit with swap may never be the lower, so it goes first to rise, and last to fall.
+        let with_swap = || settings[1..].iter().for_each(|setting| drop(write(setting)));
+        with_swap();
+        write(&settings[0]).with_context(|| format!("setting {}", settings[0].0))?;
+        with_swap();
+    }
+    Ok(())
 }
 
 impl Cgroup {

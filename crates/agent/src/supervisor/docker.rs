@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use backon::Retryable;
-use berth_model::{ContainerState, Exit, RunId};
+use berth_model::{ContainerState, Exit, Limits, RunId, core_list};
 use bollard::Docker;
 use bollard::container::LogOutput;
 use bollard::errors::Error;
 use bollard::models::{
-    ContainerCreateBody, DeviceMapping, DeviceRequest, HostConfig, HostConfigLogConfig, Mount,
-    MountType,
+    ContainerCreateBody, ContainerUpdateBody, DeviceMapping, DeviceRequest, HostConfig,
+    HostConfigLogConfig, Mount, MountType,
 };
 use bollard::query_parameters::{
     AttachContainerOptions, CreateContainerOptions, CreateImageOptions, KillContainerOptions,
@@ -20,7 +20,7 @@ use bollard::query_parameters::{
 };
 use futures_util::{StreamExt, TryStreamExt};
 use rustix::process::Signal;
-use tokio::sync::mpsc;
+use tokio::sync::{MutexGuard, mpsc};
 
 use super::{Supervisor, exit_of};
 use crate::link::pauses;
@@ -93,16 +93,44 @@ impl Supervisor {
             pulled = self.pull(at, &docker, image) => pulled.with_context(|| format!("getting the image {}", image.name))?,
             Some(signal) = signals.recv() => return Ok(exit_of(128 + signal.as_raw(), false)),
         }
-        let name = format!("berth-{}-{}", self.dir.id, container.name);
+        let (name, (fitting, starting)) = (self.name_of(container), self.fitting_for_start().await);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        let body = self.body(container, image)?;
+        let body = self.body(container, image, (fitting.limits[at], &fitting.cores))?;
         let exit = async {
             docker.create_container(Some(options), body).await.context("creating the container")?;
-            self.run_created(at, &docker, &name, signals).await
+            self.run_created(at, &docker, &name, (signals, starting)).await
         };
         let exit = exit.await;
         remove(&docker, &name).await;
         exit
+    }
+
+    fn name_of(&self, container: &ContainerPlan) -> String {
+        format!("berth-{}-{}", self.dir.id, container.name)
+    }
+
+    pub(super) async fn update_container(
+        &self,
+        container: &ContainerPlan,
+        limits: Option<Limits>,
+        cores: Option<&Vec<u32>>,
+    ) -> anyhow::Result<()> {
+        let limits = limits.unwrap_or_default();
+        let update = ContainerUpdateBody {
+            cpu_quota: cpu_quota(limits),
+            memory: limits.memory_bytes,
+            memory_swap: limits.memory_bytes,
+            cpuset_cpus: cores.map(core_list),
+            ..Default::default()
+        };
+        match connect(&self.plan.docker_socket)
+            .await?
+            .update_container(&self.name_of(container), update)
+            .await
+        {
+            Err(error) if !is_missing(&error) => Err(error.into()),
+            _ => Ok(()),
+        }
     }
 
     async fn pull(&self, at: usize, docker: &Docker, image: &Image) -> anyhow::Result<()> {
@@ -129,7 +157,7 @@ impl Supervisor {
         at: usize,
         docker: &Docker,
         name: &str,
-        mut signals: mpsc::UnboundedReceiver<Signal>,
+        (mut signals, starting): (mpsc::UnboundedReceiver<Signal>, MutexGuard<'_, ()>),
     ) -> anyhow::Result<Exit> {
         let options = AttachContainerOptions {
             stream: true,
@@ -147,6 +175,7 @@ impl Supervisor {
             docker.inspect_container(name, None).await.map(|found| found.state.unwrap_or_default())
         };
         self.has_started(at, state().await.ok().and_then(|state| state.pid).unwrap_or(0) as u32);
+        drop(starting);
 
         let ending = async {
             while let Some(Ok(printed)) = output.next().await {
@@ -190,6 +219,7 @@ impl Supervisor {
         &self,
         container: &ContainerPlan,
         image: &Image,
+        (limits, cores): (Limits, &[u32]),
     ) -> anyhow::Result<ContainerCreateBody> {
         let given = |words: &Vec<String>| Some(words.clone()).filter(|words| !words.is_empty());
         let labels = image
@@ -210,7 +240,8 @@ impl Supervisor {
             labels: Some(labels.collect()),
             host_config: Some(HostConfig {
                 mounts: Some(self.mounts(image)?),
-                ..host_config(container, image)
+                cpuset_cpus: (!cores.is_empty()).then(|| core_list(cores)),
+                ..host_config(limits, image)
             }),
             ..Default::default()
         })
@@ -245,8 +276,12 @@ impl Supervisor {
     }
 }
 
-fn host_config(container: &ContainerPlan, image: &Image) -> HostConfig {
+fn cpu_quota(limits: Limits) -> Option<i64> {
     const CPU_MILLI_MIN: i64 = 10;
+    limits.cpu_milli.map(|milli| milli.max(CPU_MILLI_MIN).saturating_mul(100))
+}
+
+fn host_config(limits: Limits, image: &Image) -> HostConfig {
     let devices = image.options.devices.iter().map(|(path, device)| DeviceMapping {
         path_on_host: Some(device.host_path.clone()),
         path_in_container: Some(path.clone()),
@@ -273,13 +308,10 @@ fn host_config(container: &ContainerPlan, image: &Image) -> HostConfig {
         init: Some(true),
         network_mode: Some(image.network.clone()),
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
-        cpu_quota: container
-            .limits
-            .cpu_milli
-            .map(|milli| milli.max(CPU_MILLI_MIN).saturating_mul(100)),
-        memory: container.limits.memory_bytes,
-        memory_swap: container.limits.memory_bytes,
-        shm_size: Some(container.limits.memory_bytes.unwrap_or(SHARED_MEMORY_BYTES)),
+        cpu_quota: cpu_quota(limits),
+        memory: limits.memory_bytes,
+        memory_swap: limits.memory_bytes,
+        shm_size: Some(limits.memory_bytes.unwrap_or(SHARED_MEMORY_BYTES)),
         devices: Some(devices.collect()),
         device_requests: by_cdi.or(by_toolkit).map(|request| vec![request]),
         annotations: Some(image.options.annotations.clone().into_iter().collect()),

@@ -53,7 +53,7 @@ impl State {
 }
 
 impl Supervisor {
-    async fn until(&self, holds: impl FnMut(&State) -> bool) {
+    pub(super) async fn until(&self, holds: impl FnMut(&State) -> bool) {
         let _ = self.state.subscribe().wait_for(holds).await;
     }
 
@@ -170,7 +170,7 @@ impl Supervisor {
 
     /// Sidecars do not count.
     pub(super) fn conclude(&self) {
-        self.state.send_modify(|State { record, controls }| {
+        self.state.send_modify(|State { record, controls, .. }| {
             let status = &mut record.status;
             let mut counted = status.containers.iter().filter(|own| own.role != Role::Sidecar);
             let failure = counted.find(|own| !has_succeeded(own)).map(|own| own.exit.clone());

@@ -5,6 +5,7 @@
 mod cgroup;
 mod docker;
 mod enter;
+mod fitting;
 mod lifecycle;
 mod process;
 
@@ -22,6 +23,7 @@ use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, watch};
 
+use self::fitting::Fitting;
 use self::process::Reaper;
 use crate::output::Writer;
 use crate::plan::{ContainerPlan, Plan};
@@ -77,6 +79,8 @@ pub async fn clean_up(dir: &RunDir, docker_socket: &Path) {
 struct State {
     record: Record,
     controls: Controls,
+    /// As applied.
+    fitting: Fitting,
 }
 
 struct Supervisor {
@@ -85,6 +89,8 @@ struct Supervisor {
     state: watch::Sender<State>,
     output: Mutex<Writer>,
     reaper: Reaper,
+    /// Held while a container starts, and while the running ones are changed.
+    refitting: Mutex<()>,
 }
 
 pub fn supervise(path: PathBuf) -> anyhow::Result<()> {
@@ -110,13 +116,16 @@ pub fn supervise(path: PathBuf) -> anyhow::Result<()> {
         scratch: None,
     };
     store::write(&dir.path, &record)?;
-    let state = watch::Sender::new(State { record, controls: Controls::default() });
+    let limits = plan.containers.iter().map(|own| own.limits).collect();
+    let fitting = Fitting { cores: plan.cores.clone(), limits };
+    let state = watch::Sender::new(State { record, controls: Controls::default(), fitting });
     let supervisor = Supervisor {
         output: Writer::new(&dir.path).into(),
         dir,
         plan,
         state,
         reaper: Reaper::default(),
+        refitting: Mutex::default(),
     };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(supervisor.run())
 }
@@ -145,6 +154,7 @@ impl Supervisor {
         tokio::select! {
             () = async { self.run_containers().await; self.reaper.kill_the_rest().await } => {}
             () = listening => {}
+            () = self.keep_fitting() => {}
             () = self.reaper.reap(children) => {}
         }
         let scratch = self.state.borrow().record.scratch.clone();

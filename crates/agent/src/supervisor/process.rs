@@ -18,6 +18,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::cgroup::Cgroup;
 use super::enter::Entry;
+use super::fitting::cpu_set;
 use super::{ENTER_COMMAND, Supervisor, exit_of, own_command};
 use crate::output::PRINT_BYTES;
 
@@ -76,7 +77,8 @@ impl Supervisor {
         mut signals: mpsc::UnboundedReceiver<Signal>,
     ) -> anyhow::Result<Exit> {
         let container = &self.plan.containers[at];
-        let cgroup = Cgroup::create(self.dir.id, &container.name, container.limits);
+        let (fitting, starting) = self.fitting_for_start().await;
+        let cgroup = Cgroup::create(self.dir.id, &container.name, fitting.limits[at]);
         let (container, account) = (container.clone(), self.plan.account.clone());
         let entry = serde_json::to_vec(&Entry {
             container,
@@ -94,9 +96,17 @@ impl Supervisor {
         let mut child = command.spawn().context("starting a process")?;
         let (pid, (ended, mut code)) = (Pid::from_child(&child), oneshot::channel());
         self.reaper.awaited.borrow_mut().insert(pid, ended);
+        // It does nothing until it has read its entry, so all that it starts inherits this.
+        if !fitting.cores.is_empty() {
+            let moved = rustix::thread::sched_setaffinity(Some(pid), &cpu_set(&fitting.cores));
+            moved
+                .inspect_err(|_| _ = kill_process(pid, Signal::KILL))
+                .context("moving it to its cores")?;
+        }
         // If it has died already, its exit code says so.
         let _ = child.stdin.take().map(|mut stdin| stdin.write_all(&entry));
         self.has_started(at, child.id());
+        drop(starting);
 
         let has_ended = watch::Sender::new(false);
         let waiting = async {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use berth_fairness::{Ceiling, Seat, Tree};
 use berth_model::{
-    Amounts, Group, Hold, MayHold, Millis, NodeBook, NodeId, QueueBook, Shape, Tenure, Terms,
-    Topology,
+    Amounts, Group, Hold, MayHold, Millis, NodeBook, NodeId, QueueBook, Shape, Strategy, Tenure,
+    Terms, Topology,
 };
-use berth_planner::{Alike, Locality, Places, Request, by_shape};
+use berth_planner::{Alike, Locality, Places, Replicas, Request, by_shape};
 
 use super::clearing::is_large_enough;
 use super::view::View;
@@ -19,6 +19,7 @@ pub struct Asking<'g> {
     pub tenure: Tenure,
     shapes: Vec<&'g Shape>,
     topology: Topology,
+    pub strategy: Option<Strategy>,
     anchors: Vec<NodeId>,
     /// Set if there are more members than are needed.
     least: Option<Vec<usize>>,
@@ -65,8 +66,10 @@ impl<'g> Asking<'g> {
             grace_seconds: None,
         };
         let topology = binding.map(|spec| spec.topology.clone()).unwrap_or_default();
-        let mut anchors = Vec::new();
-        if let Some(gang) = group.gang.as_ref().filter(|_| !topology.is_empty()) {
+        let (strategy, mut anchors) = (binding.and_then(|spec| spec.strategy), Vec::new());
+        if let Some(gang) =
+            group.gang.as_ref().filter(|_| !topology.is_empty() || strategy.is_some())
+        {
             let staying = view.claims.of_gang(gang).filter(|claim| claim.leaves.is_none());
             let coming =
                 view.holds.all().filter(|hold| hold.is_preemption && hold.terms.gang == group.gang);
@@ -82,6 +85,7 @@ impl<'g> Asking<'g> {
             tenure,
             shapes,
             topology,
+            strategy,
             anchors,
             least,
         })
@@ -93,7 +97,12 @@ impl<'g> Asking<'g> {
     }
 
     pub fn request<'a>(&'a self, quota: &'a QueueBook) -> Request<'a> {
-        Request { locality: self.locality(), ..Request::new(quota, &self.shapes, self.group.need) }
+        let replicas = self.strategy.map(|strategy| Replicas { strategy, anchors: &self.anchors });
+        Request {
+            locality: self.locality(),
+            replicas,
+            ..Request::new(quota, &self.shapes, self.group.need)
+        }
     }
 
     pub fn shapes(&self) -> &[&'g Shape] {

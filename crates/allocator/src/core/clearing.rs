@@ -8,12 +8,7 @@ pub fn fits(book: &NodeBook, shape: &Shape) -> bool {
     shape.might_fit_in(book)
         && !book.is_overbooked()
         && (shape.cards.len() <= 1 || any_fit(&shape.cards, &book.card_rooms()).is_some())
-}
-
-/// On the tightest cards.
-pub fn place_on(node: NodeId, book: &NodeBook, shape: &Shape) -> Option<Placement> {
-    let fit = fits(book, shape).then(|| any_fit(&shape.cards, &book.card_rooms()))??;
-    Some(Placement::new(node, book, shape, &fit))
+        && (!shape.pins_cpu || Placement::on(NodeId(0), book, shape).is_some())
 }
 
 /// False only if the pod would not fit on the node even alone.

@@ -1,6 +1,7 @@
 //! The deciding part of an allocator.
 
 mod asking;
+mod capacity;
 mod claims;
 mod clearing;
 mod decide;
@@ -14,11 +15,12 @@ mod victims;
 mod view;
 
 use berth_model::{
-    Batch, Changes, Group, HashMap, HashSet, LaneId, Millis, NodeId, Plan, PlannedGroup, PodUid,
-    Shape, Verdict, WaitFor,
+    Batch, Changes, Group, HashMap, HashSet, LaneId, Millis, NodeId, NodeState, Plan, PlannedGroup,
+    PodUid, Shape, Verdict, WaitFor,
 };
 use berth_planner::Policy;
 
+pub use self::capacity::Allowance;
 use self::view::View;
 
 /// Each can cost a search, and the batch must be answered before its sender gives up.
@@ -93,6 +95,19 @@ impl Core {
         self.view.planner.foresee(workload);
     }
 
+    pub fn now(&self) -> Millis {
+        self.view.now
+    }
+
+    /// Their books show only the room that no hold needs.
+    pub fn nodes(&self) -> &[NodeState] {
+        self.view.planner.nodes()
+    }
+
+    pub fn is_placed(&self, pod: PodUid) -> bool {
+        self.view.claims.get(pod).is_some()
+    }
+
     pub fn node_name(&self, id: NodeId) -> Option<&str> {
         self.view.planner.node(id).map(|node| node.spec.name.as_str())
     }
@@ -123,7 +138,7 @@ impl Core {
             return self.settle(&[]);
         }
         let groups = self.uncommitted.iter().map(|(_, group)| group.clone()).collect();
-        vec![Effect::Commit(Plan { edition: self.view.edition, groups })]
+        vec![Effect::Commit(Plan { edition: self.view.edition, groups, ..Plan::default() })]
     }
 
     fn record(&mut self, verdict: Verdict, planned: Option<PlannedGroup>) {

@@ -4,14 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use berth_model::{
-    Amounts, Group, HashMap, HashSet, Hold, Millis, NodeBook, NodeId, NodeState, PodUid, QueueBook,
-    Shape, counted, names,
+    Amounts, Group, HashMap, HashSet, Hold, Millis, NodeBook, NodeId, NodeState, Placement, PodUid,
+    QueueBook, Shape, counted, names,
 };
 use berth_planner::{Places, by_shape};
 
 use super::asking::{Asking, total_charge};
 use super::claims::Running;
-use super::clearing::{clear, gpu_shortfall, is_large_enough, place_on};
+use super::clearing::{clear, gpu_shortfall, is_large_enough};
 use super::held_room::{has_entered, nodes_of};
 use super::view::View;
 
@@ -162,7 +162,7 @@ impl<'v> Drain<'v> {
                 let book =
                     self.books.entry(node.id).or_insert_with(|| self.view.true_book(node).clone());
                 claims.iter().for_each(|claim| book.remove(&claim.placement));
-                let placement = place_on(node.id, book, shape)?;
+                let placement = Placement::on(node.id, book, shape)?;
                 book.add(&placement);
                 places.push((member, placement));
                 self.awaits.extend(claims.iter().map(|claim| claim.pod));

@@ -28,7 +28,7 @@ pub struct View {
     pub claims: Claims,
     pub holds: Holds,
     pub bindings: HashMap<BindingKey, Binding>,
-    queues: BTreeMap<String, QueueState>,
+    pub queues: BTreeMap<String, QueueState>,
     /// The nodes with nothing on them, made when first asked for.
     empty: Option<Planner>,
     /// Whether a lone pod of a shape fits there.

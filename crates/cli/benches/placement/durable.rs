@@ -1,24 +1,29 @@
 //! The whole path, from `berth apply` to the last commit, on a real Postgres and NATS.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::cost::resident_mib;
 use crate::support::cluster::Cluster;
 use crate::support::collector::Collector;
+use crate::support::eventually_every;
 use crate::support::recount::recount;
 use crate::{Finding, Trace, median};
 
 const RUNS: usize = 7;
 
-struct Run {
-    placed_per_second: f64,
+pub struct Run {
+    pub placed_per_second: f64,
     allocated: f64,
     resident_mib: f64,
 }
 
-fn place(trace: &Trace, settings: &[(&str, &str)]) -> Run {
+pub fn place(trace: &Trace, settings: &[(&str, &str)]) -> Run {
     let cluster = Cluster::start_with(2, settings);
     cluster.apply_text(&trace.nodes).ok();
+    if settings.iter().any(|(name, _)| *name == "BERTH_RESOURCE_PLUGIN_DIR") {
+        let untold = "SELECT (SELECT count(*) FROM node_books) - (SELECT count(*) FROM plugin_nodes)";
+        eventually_every(Duration::from_millis(500), "the plugin has every node", || (cluster.count(untold) == 0).then_some(()));
+    }
     let started = SystemTime::UNIX_EPOCH.elapsed().unwrap();
     cluster.apply_text(&trace.pods).ok();
     cluster.until_decided();

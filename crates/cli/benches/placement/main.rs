@@ -9,6 +9,7 @@ mod cost;
 mod decisions;
 mod durable;
 mod reclaim;
+mod resources;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -32,12 +33,13 @@ pub struct Finding {
 
 type Measure = fn(&Trace) -> Vec<Finding>;
 
-const PARTS: [(&str, Measure); 5] = [
+const PARTS: [(&str, Measure); 6] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
     ("backlog", backlog::measure),
     ("agents", |_| agents::measure()),
+    ("resources", resources::measure),
 ];
 
 fn main() -> ExitCode {

@@ -23,8 +23,9 @@ pub struct Audit {
 impl Audit {
     pub fn run(self) -> anyhow::Result<()> {
         let client = self.connection.client()?;
-        let AuditReport { claims, nodes, queues, differences } =
+        let AuditReport { claims, nodes, queues, differences, unchecked } =
             if self.fix { client.post(api::AUDIT, &())? } else { client.get(api::AUDIT)? };
+        unchecked.iter().for_each(|why| output::note(format_args!("warning: not checked: {why}")));
         output::emit(|out| differences.iter().try_for_each(|line| writeln!(out, "{line}")))?;
         let count = counted(differences.len(), "difference");
         match (differences.is_empty(), self.fix) {

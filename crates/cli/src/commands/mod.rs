@@ -3,6 +3,7 @@
 pub mod apply;
 pub mod audit;
 pub mod bundled;
+pub mod capacity;
 mod columns;
 pub mod config;
 pub mod delete;
@@ -15,10 +16,12 @@ pub mod join;
 mod kinds;
 pub mod login;
 pub mod logs;
+pub mod node_resources;
 pub mod nodes;
 mod protocols;
 pub mod queue;
 mod report;
+pub mod resize;
 mod results;
 pub mod run;
 pub mod serve;
@@ -34,4 +37,16 @@ mod what_if;
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum JsonOutput {
     Json,
+}
+
+/// So that a write which is sent again is not run again.
+fn new_call() -> String {
+    uuid::Uuid::now_v7().to_string()
+}
+
+fn plugin_json(text: &str) -> Result<(String, berth_bus::pb::Json), String> {
+    let (plugin, json) = text.split_once('=').ok_or("write it as PLUGIN=JSON")?;
+    let value: serde_json::Value =
+        serde_json::from_str(json).map_err(|error| format!("is not JSON after the =: {error}"))?;
+    Ok((plugin.to_owned(), (&value).into()))
 }

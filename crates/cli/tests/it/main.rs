@@ -3,5 +3,6 @@
 
 mod live;
 mod node;
+mod resources;
 mod simulated;
 mod support;

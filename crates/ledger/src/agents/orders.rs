@@ -10,8 +10,11 @@ use sqlx::Row;
 use uuid::Uuid;
 
 use super::not_the_agent;
+use crate::books::read_nodes;
+use crate::claims::or_empty;
 use crate::error::{Step, from_json, to_json};
 use crate::journal::{self, Entry, PodsWanted, Position};
+use crate::resize::Resizing;
 use crate::{Error, Filter, Ledger, Result};
 
 /// PyTorch's own default, and the ports after it. Each gang gets one by its UID.
@@ -32,7 +35,7 @@ impl Ledger {
 
     pub async fn orders(&self, node: NodeId) -> Result<Orders> {
         let claims = sqlx::query(
-            "SELECT pod, attempt, state, interrupts, grants, checkpoint, status IS NOT NULL AS has_started
+            "SELECT pod, attempt, state, interrupts, grants, checkpoint, status IS NOT NULL AS has_started, cores, resize
              FROM claims WHERE node = $1 AND has_agent ORDER BY placed_at, pod",
         );
         let claims =
@@ -55,17 +58,32 @@ impl Ledger {
             }
         }
 
+        let mut shared_cores = Vec::new();
+        if claims.iter().any(|claim| claim.get::<Option<&str>, _>("cores").is_some()) {
+            let connection = &mut *self.pool.acquire().await.step("connecting to Postgres")?;
+            let books = read_nodes(connection, Some(&[node.0])).await?;
+            shared_cores.extend(books.iter().flat_map(|(.., book)| book.shared_cores()));
+        }
+
         let (mut runs, mut digest) = (Vec::new(), Sha256::new());
         for (claim, uid) in claims.iter().zip(uids) {
             let (id, pod) =
                 (RunId { pod: PodUid(uid), attempt: claim.get("attempt") }, pods.remove(&uid));
+            let (resize, pins) = or_empty::<Resizing>(claim.get("resize"))?.order().unzip();
+            let pins = pins.map_or_else(|| or_empty(claim.get("cores")), Ok)?;
             let wishes = Wishes {
+                cores: if pins.is_empty() {
+                    shared_cores.clone()
+                } else {
+                    pins.into_keys().collect()
+                },
+                resize,
                 should_stop: claim.get::<&str, _>("state") != "placed" || pod.is_none(),
                 interrupts: claim.get::<i32, _>("interrupts") as u32,
             };
-            digest.update(to_json(&(id, &wishes)));
             let mut cards: Vec<Grant> = from_json(claim.get("grants"))?;
             cards.retain(|grant| grant.resource == names::GPU);
+            digest.update(to_json(&(id, &wishes, &cards)));
             runs.push(RunOrder {
                 id,
                 pod: pod.unwrap_or_default(),

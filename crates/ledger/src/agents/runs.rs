@@ -64,6 +64,9 @@ impl Write<'_> {
             .bind(to_json(status));
         store.execute(&mut *self.connection).await.step("storing a pod's status")?;
         self.entry.pods.push(id.pod.0);
+        if let Some(answer) = &status.resized {
+            self.take_resize_answer(id.pod.0, answer).await?;
+        }
         let Some(outcome) = status.outcome else { return Ok(true) };
         // An evicted pod that fails meanwhile has likely lost its card or its gang.
         let was_done = outcome == Outcome::Succeeded && !status.was_stopped;

@@ -16,11 +16,11 @@ use sqlx::{Acquire, PgConnection};
 
 use self::origin::Origin;
 use crate::changes::{self, Deed};
-use crate::error::{Step, from_json, to_json};
+use crate::error::{Step, to_json};
 use crate::objects::read_catalog;
 use crate::stage::read_part;
 use crate::write::{References, Write};
-use crate::{Content, Error, Ledger, Result};
+use crate::{Content, Error, Ledger, Result, calls};
 
 /// A call with more parts than this may compute for seconds between two statements.
 const SMALL_CALL_PARTS: u32 = 4;
@@ -29,19 +29,10 @@ impl Ledger {
     /// Returns once the call is durable, or refused with nothing changed. A repeat gets the same answer.
     pub async fn publish(&self, publication: Publication) -> Result<Result<Answer, Refusal>> {
         let mut tx = self.pool.begin().await.step("beginning a publication")?;
-        // Waits for an attempt at the same call that is under way.
-        let first = sqlx::query("INSERT INTO calls (id) VALUES ($1) ON CONFLICT DO NOTHING")
-            .bind(publication.call);
-        if first.execute(&mut *tx).await.step("waiting for an earlier attempt")?.rows_affected()
-            == 0
-        {
-            let answer =
-                sqlx::query_scalar("SELECT answer FROM calls WHERE id = $1").bind(publication.call);
-            let answer: String =
-                answer.fetch_one(&mut *tx).await.step("reading an earlier answer")?;
+        if let Some(answer) = calls::recall(&mut tx, Some(publication.call)).await? {
             tx.rollback().await.step("rolling back")?;
             self.discard(publication.stage).await?;
-            return from_json(&answer);
+            return Ok(answer);
         }
         if publication.parts > SMALL_CALL_PARTS {
             let patience = sqlx::query("SET LOCAL idle_in_transaction_session_timeout = '30s'");

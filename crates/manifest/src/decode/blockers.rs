@@ -1,7 +1,7 @@
 //! What keeps a pod waiting whatever room there is: a gate, or a hard constraint that Berth cannot
 //! honour and so must not ignore.
 
-use berth_model::{Cause, Labels, Reason, counted, names};
+use berth_model::{Cause, Reason, counted};
 use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::Value;
 
@@ -9,7 +9,7 @@ use super::resources::containers;
 use super::syntax::quoted;
 
 /// `raw_spec` is for fields that the typed spec no longer has.
-pub fn blocker(spec: &PodSpec, raw_spec: &Value, annotations: &Labels) -> Option<Reason> {
+pub fn blocker(spec: &PodSpec, raw_spec: &Value) -> Option<Reason> {
     if let Some(gates @ [first, ..]) = spec.scheduling_gates.as_deref() {
         let message = format!(
             "it has {} (spec.schedulingGates), such as {}",
@@ -18,7 +18,7 @@ pub fn blocker(spec: &PodSpec, raw_spec: &Value, annotations: &Labels) -> Option
         );
         return Some(Reason::new(Cause::SchedulingGated, message));
     }
-    let found = unsupported(spec, raw_spec, annotations);
+    let found = unsupported(spec, raw_spec);
     let count = counted(found.len(), "hard constraint");
     let message = || {
         format!(
@@ -38,7 +38,7 @@ fn has_items<T>(list: &Option<Vec<T>>) -> bool {
     list.as_ref().is_some_and(|list| !list.is_empty())
 }
 
-fn unsupported(spec: &PodSpec, raw_spec: &Value, annotations: &Labels) -> Vec<String> {
+fn unsupported(spec: &PodSpec, raw_spec: &Value) -> Vec<&'static str> {
     let pod_affinity = spec.affinity.as_ref().and_then(|affinity| affinity.pod_affinity.as_ref());
     let mut ports = containers(spec).flat_map(|(_, container, _)| container.ports.iter().flatten());
     let on_host_network = spec.host_network == Some(true);
@@ -80,7 +80,5 @@ fn unsupported(spec: &PodSpec, raw_spec: &Value, annotations: &Labels) -> Vec<St
             spec.scheduling_group.is_some() || !raw_spec["workloadRef"].is_null(),
         ),
     ];
-    let plugins = annotations.keys().filter(|key| key.starts_with(names::PLUGIN_PREFIX)).take(3);
-    let found = checks.into_iter().filter(|(_, is_used)| *is_used).map(|(name, _)| name.to_owned());
-    found.chain(plugins.map(|key| format!("a resource plugin ({key})"))).collect()
+    checks.into_iter().filter(|(_, is_used)| *is_used).map(|(name, _)| name).collect()
 }

@@ -43,6 +43,7 @@ pub fn constraints(
         required,
         preferred,
         tolerations: each("tolerations", tolerations.as_ref(), toleration)?,
+        barred: None,
     })
 }
 

@@ -6,6 +6,7 @@ use berth_model::{
 use k8s_openapi::api::batch::v1::Job;
 use serde_json::{Value, json};
 
+use super::extras::strategy_of_job;
 use super::syntax::{duration_annotation, quoted};
 use super::typed::{entry, typed};
 use super::{Notes, check_metadata, raw};
@@ -46,7 +47,16 @@ pub fn decode(
     let queue = names::first_label(&labels, &names::QUEUE_LABELS);
     let binding =
         queue.map(|queue| binding(key, queue, &annotations, parallelism.min(completions)));
-    let binding = binding.transpose()?;
+    let mut binding = binding.transpose()?;
+    if binding.is_none() && strategy_of_job(&annotations)?.is_some() {
+        // Its pods stay independent, and have a binding only to be counted by.
+        let labels = spec.template.metadata.and_then(|own| own.labels).unwrap_or_default();
+        let queue =
+            names::first_label(&labels, &names::QUEUE_LABELS).unwrap_or(names::DEFAULT_QUEUE);
+        let mut of_strategy = annotations.clone();
+        of_strategy.retain(|key, _| key.starts_with(names::STRATEGY));
+        binding = Some(self::binding(key, queue, &of_strategy, 1)?);
+    }
     let of_gang = [
         names::MIN_MEMBER,
         names::REQUIRED_TOPOLOGY,
@@ -142,8 +152,10 @@ fn binding(
             (&field(names::PREFERRED_TOPOLOGY), preferred),
         )?,
         replace_within: duration_annotation(annotations, names::REPLACE_WITHIN)?,
+        strategy: strategy_of_job(annotations)?,
         ..BindingSpec::default()
     };
+    super::queueing::check_sole_layout(&field(names::STRATEGY), &spec)?;
     let name = format!("queuebinding-{}", job.name);
     let job_ref = json!({"apiVersion": "batch/v1", "kind": "Job", "namespace": job.namespace, "name": job.name});
     let mut manifest = json!({
@@ -154,6 +166,9 @@ fn binding(
     });
     if !spec.topology.is_empty() {
         manifest["spec"]["topology"] = json!(spec.topology);
+    }
+    if let Some(strategy) = spec.strategy {
+        manifest["spec"]["strategy"] = json!(strategy);
     }
     if let Some(within) = text(names::REPLACE_WITHIN) {
         manifest["spec"]["replaceWithin"] = within.into();
@@ -190,11 +205,13 @@ fn template_as_pod(
     {
         metadata["labels"][names::PREEMPTIBLE_LABEL] = value.clone();
     }
-    for inherited in [names::DURATION, names::SUBMIT_AT, names::RUNS_FOR] {
-        if duration_annotation(annotations, inherited)?.is_some()
-            && metadata["annotations"].get(inherited).is_none()
-        {
-            metadata["annotations"][inherited] = annotations[inherited].as_str().into();
+    for (key, value) in annotations {
+        let is_time = [names::DURATION, names::SUBMIT_AT, names::RUNS_FOR].contains(&key.as_str());
+        let is_inherited = (is_time && duration_annotation(annotations, key)?.is_some())
+            || key == names::CPU_BIND
+            || key.starts_with(names::PLUGIN_PREFIX);
+        if is_inherited && metadata["annotations"].get(key).is_none() {
+            metadata["annotations"][key] = value.as_str().into();
         }
     }
     Ok(pod)

@@ -2,11 +2,13 @@
 
 mod blockers;
 mod constraints;
+mod extras;
 mod identity;
 mod job;
 mod node;
 mod pod;
 mod queueing;
+mod resize;
 mod resources;
 mod rule;
 mod syntax;
@@ -15,9 +17,11 @@ mod typed;
 use berth_model::{
     Fault, HashMap, Kind, Labels, Object, ObjectKey, Refusal, Spec, Warning, limits,
 };
+pub use extras::plugin_request;
 pub use identity::{api_versions, identify};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 pub use pod::shape_of_pod;
+pub use resize::{limits_by_container, limits_of, parse_settings, resized_resources};
 pub use resources::{containers, parse_amounts};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};

@@ -12,7 +12,7 @@ use super::{Notes, check_metadata};
 
 pub fn decode(name: &str, manifest: &Value, notes: &mut Notes) -> Result<NodeDraft, Fault> {
     let node: core::Node = notes.lenient(typed(manifest))?;
-    let (labels, _) = check_metadata(node.metadata)?;
+    let (labels, annotations) = check_metadata(node.metadata)?;
     let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
 
     let (field, offered) = match status.allocatable.filter(|list| !list.is_empty()) {
@@ -55,6 +55,7 @@ pub fn decode(name: &str, manifest: &Value, notes: &mut Notes) -> Result<NodeDra
         taints,
         cordoned: spec.unschedulable == Some(true),
         is_silent: false,
+        plugins: super::extras::plugin_requests(&annotations)?,
     };
     Ok(NodeDraft { spec, capacity, card_count, card_mib })
 }

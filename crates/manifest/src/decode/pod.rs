@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::blockers::{blocker, repels_other_pods};
 use super::constraints::constraints;
+use super::extras::{pins_cpu, plugin_requests};
 use super::resources::{charge, containers};
 use super::syntax::{check_name, check_short_name, duration_annotation, quoted};
 use super::typed::{entry, typed};
@@ -30,6 +31,10 @@ pub fn decode(manifest: &Value, status: &Value, notes: &mut Notes) -> Result<Pod
     let mut named_cards = Vec::new();
     if node.is_some() && outcome.is_none() {
         named_cards = check_fact(&shape, &annotations)?;
+        if let Some(plugin) = shape.plugins.keys().next() {
+            let field = entry("metadata.annotations", &format!("{}{plugin}", names::PLUGIN_PREFIX));
+            notes.warn(&field, "is not booked, since the pod arrives with its node");
+        }
         if repels_other_pods(&spec) {
             notes.warn(
                 "spec.affinity.podAntiAffinity",
@@ -86,10 +91,12 @@ fn shape(
     let constraints = constraints(&spec.node_selector, &spec.affinity, &spec.tolerations);
     let constraints = Arc::new(constraints.map_err(|fault| fault.under("spec"))?);
     Ok(Shape {
+        pins_cpu: pins_cpu(annotations, &resources)?,
+        plugins: plugin_requests(annotations)?,
         resources: Arc::new(resources),
         cards,
         constraints,
-        blocker: blocker(spec, raw_spec, annotations),
+        blocker: blocker(spec, raw_spec),
         tenure: tenure(spec, labels)?,
     })
 }

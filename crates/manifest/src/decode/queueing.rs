@@ -130,9 +130,29 @@ struct BindingFields {
     priority_class_name: Option<String>,
     topology: Option<TopologyFields>,
     replace_within: Option<String>,
+    strategy: Option<StrategyFields>,
     resources: Option<ResourceList>,
     #[serde(rename = "jobRef")]
     _job_ref: Option<ObjectReference>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StrategyFields {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    per_node: Option<i64>,
+    nodes: Option<i64>,
+}
+
+pub fn check_sole_layout(field: &str, spec: &BindingSpec) -> Result<(), Fault> {
+    match spec.strategy.is_some() && !spec.topology.is_empty() {
+        true => Err(Fault::new(
+            field,
+            "cannot be combined with a topology, which also chooses the nodes",
+        )),
+        false => Ok(()),
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -196,14 +216,19 @@ pub fn binding(manifest: &mut Value) -> Result<BindingSpec, Fault> {
     let replace_within = duration("spec.replaceWithin", fields.replace_within.as_deref())?;
     manifest["spec"]["queue"] = queue.as_str().into();
     manifest["spec"]["minMember"] = min_member.into();
-    Ok(BindingSpec {
+    let StrategyFields { kind, per_node, nodes } = fields.strategy.unwrap_or_default();
+    let counts = [("spec.strategy.perNode", per_node), ("spec.strategy.nodes", nodes)];
+    let counts = counts.map(|(field, count)| (field, count.map(|count| count.to_string())));
+    let spec = BindingSpec {
         queue,
         min_member,
         priority_class,
         never_preempts: false,
         topology,
         replace_within,
-    })
+        strategy: super::extras::strategy(("spec.strategy.type", kind.as_deref()), counts)?,
+    };
+    check_sole_layout("spec.strategy", &spec).map(|()| spec)
 }
 
 pub fn priority_class(

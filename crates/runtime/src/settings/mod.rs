@@ -115,6 +115,8 @@ pub struct Settings {
     pub policy: Policy,
     pub batch_size: usize,
     pub hold_percent: f64,
+    pub resource_plugin_dir: Option<PathBuf>,
+    pub resource_plugin_timeout: Duration,
     pub usage_history: Duration,
     pub history: Duration,
     pub change_history: Duration,
@@ -165,6 +167,8 @@ impl Sources {
             policy: self.get("policy")?,
             batch_size: self.get("batch_size")?,
             hold_percent: self.get("hold_percent")?,
+            resource_plugin_dir: self.optional("resource_plugin_dir")?,
+            resource_plugin_timeout: self.period("resource_plugin_timeout")?,
             usage_history: self.period("usage_history")?,
             history: self.period("history")?,
             change_history: self.period("change_history")?,
@@ -229,6 +233,9 @@ impl Sources {
             return Err(
                 self.bad("admin_token", format!("needs at least {TOKEN_LENGTH_MIN} characters"))
             );
+        }
+        if settings.resource_plugin_timeout.is_zero() {
+            return Err(self.bad("resource_plugin_timeout", "is zero"));
         }
         if settings.node_silent_after < SILENCE_MIN {
             return Err(self.bad("node_silent_after", "is under a second"));

@@ -55,6 +55,15 @@ pub const SETTINGS: &[Setting] = &[
         "2",
         "How much of the cluster may be held for groups that have waited long",
     ),
+    optional(
+        "resource_plugin_dir",
+        "The folder whose executables allocators load as resource plugins",
+    ),
+    plain(
+        "resource_plugin_timeout",
+        "30s",
+        "How long a resource plugin may run before it is killed",
+    ),
     plain("usage_history", "100d", "How long GPU use is kept, for `berth usage` and budgets"),
     plain("history", "7d", "How long finished pods and their allocations are kept"),
     plain("change_history", "90d", "How long the record of who changed what is kept"),

@@ -282,6 +282,11 @@ impl<'a> World<'a> {
                 queue: pod.queue.to_string(),
                 node: node.or_else(|| draft.outcome.and(draft.node.clone())),
                 grants: claim.map(|claim| claim.placement.grants.clone()).unwrap_or_default(),
+                cores: pod
+                    .claim
+                    .as_ref()
+                    .map(|claim| claim.placement.cores.clone())
+                    .unwrap_or_default(),
                 outcome: pod.outcome,
                 reason: pod.is_waiting().then(|| reason_of(number)).flatten(),
                 preemptions: pod.preemptions,

@@ -7,7 +7,9 @@ mod start;
 use std::sync::Arc;
 
 use berth_fairness::Ceiling;
-use berth_model::{Group, Hold, PlannedGroup, QueueBook, Reason, Shape, Verdict, WaitFor};
+use berth_model::{
+    Cause, Group, Hold, PlannedGroup, QueueBook, Reason, Shape, Strategy, Verdict, WaitFor, names,
+};
 use berth_planner::Places;
 
 use super::asking::{Asking, quota_under, total_charge};
@@ -29,6 +31,18 @@ pub fn decide(view: &mut View, group: &Group) -> Decided {
         .make()
 }
 
+/// The shell asks a pod's plugins before it offers the pod, or says why it could not.
+fn plugin_trouble(shape: &Shape) -> Option<Reason> {
+    let plugin = shape.plugins.keys().next().filter(|_| shape.constraints.barred.is_none())?;
+    shape.blocker.clone().or_else(|| {
+        let message = format!(
+            "it asks for resource plugin {plugin} ({}{plugin}), which is not loaded: a simulation runs 0 plugins",
+            names::PLUGIN_PREFIX
+        );
+        Some(Reason::new(Cause::PluginUnavailable, message))
+    })
+}
+
 struct Decision<'a> {
     view: &'a mut View,
     asking: &'a Asking<'a>,
@@ -41,6 +55,16 @@ struct Decision<'a> {
 
 impl Decision<'_> {
     fn make(mut self) -> Decided {
+        if let Some(reason) = self.asking.shapes().iter().find_map(|shape| plugin_trouble(shape)) {
+            // Room is not kept idle for a pod that could not use it.
+            return match self.own {
+                Some(_) => (Verdict::Done, Some(self.planned())),
+                None => self.refuse(Some(reason)),
+            };
+        }
+        if self.asking.strategy.is_some() {
+            self.view.effort += 8 * self.view.planner.nodes().len();
+        }
         if self.gang_is_leaving() {
             self.wait_for.room = true;
             return self.refuse(None);
@@ -66,7 +90,8 @@ impl Decision<'_> {
             self.wait_for = WaitFor { room: true, quota: true, time, ..WaitFor::default() };
             return self.refuse(None);
         }
-        if self.could_ever_fit() {
+        // Victims and held room are chosen with no regard to a strategy.
+        if !self.asking.strategy.is_some_and(Strategy::is_binding) && self.could_ever_fit() {
             if let Some(planned) = self.evict() {
                 return (Verdict::Done, Some(planned));
             }
@@ -117,7 +142,16 @@ impl Decision<'_> {
             self.view.tree.ceilings(self.asking.seat, self.asking.tenure.is_fixed, false);
         let places: Places = hold.placements().cloned().enumerate().collect();
         self.view.is_sound(hold)
+            && self.plugins_allow(hold)
             && quota_under(&ceilings).exceeded(&total_charge(&places)).is_none()
+    }
+
+    fn plugins_allow(&self, hold: &Hold) -> bool {
+        self.asking.group.members.iter().zip(hold.placements()).all(|(member, placement)| {
+            let node = self.view.planner.node(placement.node);
+            let barred = member.shape.constraints.barred.as_ref().zip(node);
+            barred.is_none_or(|(barred, node)| !barred.contains(&node.spec.name))
+        })
     }
 
     /// Set for a lone pod whose lot depends on nothing but its shape and its queue's level.

@@ -39,7 +39,10 @@ impl Decision<'_> {
         let is_for_these =
             hold.members.iter().map(|(uid, _)| *uid).eq(group.members.iter().map(|own| own.uid));
         let places: Places = hold.placements().cloned().enumerate().collect();
-        if !is_for_these || self.quota.exceeded(&total_charge(&places)).is_some() {
+        if !is_for_these
+            || !self.plugins_allow(hold)
+            || self.quota.exceeded(&total_charge(&places)).is_some()
+        {
             return None;
         }
         let planner = &mut self.view.planner;

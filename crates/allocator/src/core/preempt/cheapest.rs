@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
 use berth_fairness::{Seat, Wealth};
-use berth_model::{HashSet, NodeId, NodeState, Shape};
+use berth_model::{HashSet, NodeId, NodeState, Placement, Shape};
 use berth_planner::by_shape;
 
 use crate::core::claims::Running;
-use crate::core::clearing::{clear, fits, gpu_shortfall, is_large_enough, place_on};
+use crate::core::clearing::{clear, fits, gpu_shortfall, is_large_enough};
 use crate::core::loss::{Ground, Loss};
 
 use super::Hunt;
@@ -43,7 +43,8 @@ impl<'v> Hunt<'v> {
                         continue;
                     };
                     let node = self.view.planner.node(id).expect("it is in the domain");
-                    let Some(placement) = place_on(id, &self.book_of(node), alike.shape) else {
+                    let Some(placement) = Placement::on(id, &self.book_of(node), alike.shape)
+                    else {
                         roomy.pop();
                         continue;
                     };

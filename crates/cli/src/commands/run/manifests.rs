@@ -35,10 +35,18 @@ impl Run {
         };
         let here =
             std::env::current_dir().ok().and_then(|dir| dir.into_os_string().into_string().ok());
+        let mut annotations = given([
+            (names::DURATION, self.duration.as_ref()),
+            (names::PREFERRED_DIR, here.as_ref().filter(|_| self.image.is_none())),
+        ]);
+        annotations.extend(self.cpu_bind.then(|| (names::CPU_BIND.to_owned(), "true".to_owned())));
+        for (plugin, request) in &self.plugins {
+            annotations.insert(format!("{}{plugin}", names::PLUGIN_PREFIX), request.text.clone());
+        }
         let metadata = json!({
             "namespace": namespace,
             "labels": given([(names::QUEUE_LABEL, self.queue.as_ref()), (names::BINDING_LABEL, gang)]),
-            "annotations": given([(names::DURATION, self.duration.as_ref()), (names::PREFERRED_DIR, here.as_ref().filter(|_| self.image.is_none()))]),
+            "annotations": annotations,
         });
         let template =
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": self.spec()?});

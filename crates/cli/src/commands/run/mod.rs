@@ -33,12 +33,18 @@ pub struct Run {
     /// Cores, which it is also held to
     #[arg(long, value_name = "N")]
     cpu: Option<String>,
+    /// Give it those cores to itself, beside its cards
+    #[arg(long, requires = "cpu")]
+    cpu_bind: bool,
     /// Such as 16Gi, which it is also held to
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
     /// Devices of a plugin, such as acme.io/fpga=1
     #[arg(long = "resource", value_name = "NAME=N", value_parser = parse_pair)]
     resources: Vec<(String, String)>,
+    /// A request to a resource plugin, such as 'licence-seats={"seats": 1}'
+    #[arg(long = "plugin", value_name = "PLUGIN=JSON", value_parser = super::plugin_json)]
+    plugins: Vec<(String, berth_bus::pb::Json)>,
     #[arg(short, long, value_name = "Q")]
     queue: Option<String>,
     /// Only on this node

@@ -13,7 +13,7 @@ use crate::support::{assert_mentions, berth, eventually, run};
 const PROTECTED: &str = "pod.initializer.kube-valet.io/protected";
 
 /// The roles that may: Administrator, User, Viewer and Node; `-` for anyone at all.
-const ROUTES: [(&str, &str); 25] = [
+const ROUTES: [(&str, &str); 39] = [
     ("POST /v1/apply", "AU"),
     ("POST /v1/delete", "AU"),
     ("GET /v1/{resource}", "AUV"),
@@ -37,12 +37,40 @@ const ROUTES: [(&str, &str); 25] = [
     ("POST /v1/agents/{node}/report", "AN"),
     ("GET /v1/agents/{node}/orders", "AN"),
     ("POST /v1/agents/{node}/output", "AN"),
+    ("POST /v1/resources/add-node", "A"),
+    ("POST /v1/resources/remove-node", "A"),
+    ("POST /v1/resources/deploy-capacity", "AUV"),
+    ("POST /v1/resources/allocate", "A"),
+    ("POST /v1/resources/roll-back-allocation", "A"),
+    ("POST /v1/resources/resize", "AU"),
+    ("POST /v1/resources/roll-back-resize", "AU"),
+    ("POST /v1/resources/remap", "AV"),
+    ("POST /v1/resources/set-capacity", "A"),
+    ("POST /v1/resources/set-usage", "A"),
+    ("POST /v1/resources/nodes", "AV"),
+    ("POST /v1/resources/most-idle-node", "AUV"),
+    ("POST /v1/resources/metrics-description", "AV"),
+    ("POST /v1/resources/metrics", "AV"),
     ("GET /healthz", "-"),
     ("GET /readyz", "-"),
 ];
 
 fn names(objects: &[Value]) -> Vec<&str> {
     objects.iter().map(|object| object["metadata"]["name"].as_str().unwrap()).collect()
+}
+
+fn resource_request(operation: &str) -> Value {
+    match operation {
+        "add-node" | "remove-node" => json!({"name": "added"}),
+        "deploy-capacity" => json!({"pod": pod("ml/p", "")}),
+        "allocate" => json!({"name": "a", "node": "plain", "count": 1, "pod": pod("p", "")}),
+        "roll-back-allocation" => json!({"name": "a"}),
+        "resize" => json!({"namespace": "ml", "name": "runs", "resources": {"cpu": "1"}}),
+        "roll-back-resize" => json!({"namespace": "ml", "name": "runs"}),
+        "remap" => json!({"node": "plain"}),
+        "set-capacity" | "set-usage" => json!({"node": "plain", "resources": {"cpu": "4"}}),
+        _ => json!({}),
+    }
 }
 
 #[test]
@@ -75,6 +103,7 @@ fn every_route_admits_just_its_roles() {
     ];
 
     cluster.apply(&[pod("ml/kept", "gpu: 1"), node("n1", "cpu: 1")]);
+    cluster.apply(&[node("plain", "cpu: 4"), pod("ml/runs", "cpu: 2").on("plain")]);
     let process = uuid::Uuid::now_v7();
     for (pattern, roles) in ROUTES {
         let kinds = document["components"]["schemas"]["Resource"]["enum"].as_array().unwrap();
@@ -99,7 +128,9 @@ fn every_route_admits_just_its_roles() {
                     json!({"process": process, "machine": "m", "facts": {"architecture": "amd64"}})
                 }
                 "POST /v1/agents/{node}/output" => json!({"container": "main", "data": ""}),
-                _ => pod("ml/p", "gpu: 1"),
+                _ => pattern
+                    .strip_prefix("POST /v1/resources/")
+                    .map_or(pod("ml/p", "gpu: 1"), resource_request),
             };
             let is_for_nodes =
                 pattern.contains("{resource}") && ["nodes", "devices", "pods"].contains(&kind);

@@ -1,6 +1,6 @@
 //! The agent, its device manager, and the pods that it runs.
 
-mod containers;
+pub mod containers;
 mod faults;
 mod gpus;
 mod manager;

@@ -5,6 +5,7 @@ pub mod cluster;
 pub mod collector;
 pub mod http;
 pub mod objects;
+pub mod plugins;
 pub mod recount;
 #[path = "../../otlp-relay/relay.rs"]
 mod relay;

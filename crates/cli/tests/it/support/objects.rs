@@ -146,6 +146,18 @@ pub trait Edit: Sized {
         self.with(json!({"spec": {"nodeName": node}}))
     }
 
+    fn pinned(self) -> Self {
+        self.annotate("berth.dev/cpu-bind", "true")
+    }
+
+    /// It asks that plugin for so many seats; or, for a node, has so many.
+    fn seats(self, plugin: &str, seats: u32) -> Self {
+        self.annotate(
+            &format!("resources.berth.dev/{plugin}"),
+            &json!({"seats": seats}).to_string(),
+        )
+    }
+
     fn card_mib(self, mib: u32) -> Self {
         self.label("nvidia.com/gpu.memory", &mib.to_string())
     }

@@ -1,0 +1,104 @@
+//! `berth capacity`.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use berth_bus::pb;
+use berth_model::{UNBOUNDED, counted, total_copies};
+
+use super::JsonOutput;
+use crate::client::Connection;
+use crate::{input, output};
+
+/// Count how many more copies of a pod could start now, and where
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth capacity -f pod.yaml
+  berth capacity -f pod.yaml --node gpu-1 -o json")]
+pub struct Capacity {
+    /// One Pod, or one Job for its template; - for standard input
+    #[arg(short, long = "filename", value_name = "FILE")]
+    file: PathBuf,
+    /// Only on these nodes
+    #[arg(long = "node", value_name = "NODE")]
+    nodes: Vec<String>,
+    /// The pod's namespace, if it names none
+    #[arg(short, long)]
+    namespace: Option<String>,
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<JsonOutput>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+fn shown(copies: u64) -> String {
+    if copies >= UNBOUNDED { "unbounded".to_owned() } else { copies.to_string() }
+}
+
+impl Capacity {
+    pub fn run(self) -> anyhow::Result<()> {
+        let client = self.connection.client()?;
+        let mut documents = input::read(&[self.file], Default::default())?;
+        input::set_namespace(
+            &mut documents,
+            self.namespace.as_deref(),
+            client.namespace.as_deref(),
+        )?;
+        let [document] = &documents[..] else {
+            bail!(
+                "{}: is a second object, and capacity is counted for one pod",
+                documents[1].origin
+            )
+        };
+        let mut intake = berth_manifest::Intake::default();
+        intake
+            .admit(document.json.as_bytes())
+            .map_err(|refusal| anyhow::anyhow!(input::locate(&documents, &refusal)))?;
+        input::warn(&documents, &intake.warnings);
+
+        let request = pb::GetDeployCapacity {
+            pod: Some(pb::Json { text: document.json.clone() }),
+            nodes: self.nodes,
+        };
+        let room: pb::DeployCapacity =
+            client.post("/v1/resources/deploy-capacity", &request).context("counting copies")?;
+        if self.output.is_some() {
+            let nodes = room.nodes.iter().filter(|node| node.copies > 0);
+            let nodes: BTreeMap<&str, u64> =
+                nodes.map(|node| (node.name.as_str(), node.copies)).collect();
+            return output::print_json(&serde_json::json!({"nodes": nodes, "total": room.total}));
+        }
+        output::print(report(&room))
+    }
+}
+
+fn report(room: &pb::DeployCapacity) -> String {
+    let mut lines = Vec::new();
+    if !room.nodes.is_empty() {
+        let row =
+            |node: &pb::NodeCapacity| [node.name.clone(), shown(node.copies), node.limit.clone()];
+        lines.push(
+            output::table(&["NODE", "COPIES", "RUNS-OUT"], room.nodes.iter().map(row)) + "\n",
+        );
+    }
+    if !room.blocker.is_empty() {
+        return format!("Total: 0, since {}.", room.blocker);
+    }
+    let (on_nodes, queue) = (total_copies(room.nodes.iter().map(|node| node.copies)), &room.queue);
+    let ruled_out = (room.ruled_out > 0).then(|| {
+        format!("; its selectors, affinity or taints rule out {}", counted(room.ruled_out, "node"))
+    });
+    lines.push(format!("Nodes: {}{}", shown(on_nodes), ruled_out.unwrap_or_default()));
+    lines.push(match room.queue_allows {
+        Some(copies) => format!("Queue: {} in \"{queue}\" ({})", shown(copies), room.queue_limit),
+        None => format!("Queue: \"{queue}\" sets no limit"),
+    });
+    let is_pooled = room.total < on_nodes.min(room.queue_allows.unwrap_or(UNBOUNDED));
+    lines.push(format!(
+        "Total: {}{}",
+        shown(room.total),
+        if is_pooled { ", since the nodes share a plugin's pool" } else { "" }
+    ));
+    lines.join("\n")
+}

@@ -1,0 +1,159 @@
+//! The resource interface over HTTP: each route checks the token, and passes its message on.
+
+mod composed;
+mod plugin_metrics;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use berth_bus::{Bus, Call, CallError, Code, pb};
+use berth_model::{Caller, TokenRole, names};
+pub use composed::serve;
+pub use plugin_metrics::publish_plugin_metrics;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::api::AuditReport;
+use crate::auth::Session;
+use crate::error::ApiError;
+use crate::{Gateway, Shared};
+
+/// Long enough for an agent, or a plugin, to be given up on.
+const ANSWER_WITHIN: Duration = Duration::from_secs(45);
+/// A request travels in one NATS message.
+pub const BODY_BYTES_MAX: usize = 512 << 10;
+
+async fn ask<C: Call>(bus: &Bus, request: &C) -> Result<C::Reply, ApiError> {
+    bus.call(request, ANSWER_WITHIN).await.map_err(|error| match error {
+        CallError::Failed { failure, .. } => match failure.code() {
+            Code::NotFound => ApiError::not_found(failure.message),
+            Code::Invalid => ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, failure.message),
+            code => ApiError::of_code(code, failure.message),
+        },
+        error => error.into(),
+    })
+}
+
+fn or_default(namespace: &str) -> &str {
+    if namespace.is_empty() { names::DEFAULT_NAMESPACE } else { namespace }
+}
+
+/// Each gives the token's name.
+fn administrator(session: &Session) -> Result<String, ApiError> {
+    Ok(session
+        .require(&[TokenRole::Administrator], "change a node, or allocate on one")?
+        .name
+        .clone())
+}
+
+fn owner(session: &Session, namespace: &str) -> Result<String, ApiError> {
+    let caller = session.require(&[TokenRole::Administrator, TokenRole::User], "resize a pod")?;
+    caller.check_namespace(or_default(namespace)).map_err(ApiError::forbidden)?;
+    Ok(caller.name.clone())
+}
+
+fn reader(session: &Session) -> Result<&Caller, ApiError> {
+    session.require(&TokenRole::PEOPLE, "read nodes' resources")
+}
+
+/// The rules that it would meet are those of its namespace.
+fn check_asker(session: &Session, pod: &Option<pb::Json>) -> Result<(), ApiError> {
+    let pod = pod.as_ref().and_then(|pod| pod.value("pod").ok()).unwrap_or_default();
+    let namespace = or_default(pod["metadata"]["namespace"].as_str().unwrap_or_default());
+    reader(session)?.check_namespace(namespace).map_err(ApiError::forbidden)
+}
+
+macro_rules! operations {
+    ($(#[doc = $about:literal] $name:ident: $path:literal, $request:ident -> $reply:ident, |$session:ident, $body:ident| $check:expr;)*) => {
+        $(
+            #[doc = $about]
+            #[utoipa::path(post, path = $path, request_body = pb::$request, responses((status = OK, body = pb::$reply)))]
+            async fn $name(
+                State(gateway): Shared,
+                Extension($session): Extension<Session>,
+                Json(mut request): Json<pb::$request>,
+            ) -> Result<Json<pb::$reply>, ApiError> {
+                let $body = &mut request;
+                $check;
+                ask(&gateway.bus, &request).await.map(Json)
+            }
+        )*
+
+        pub fn router() -> OpenApiRouter<Arc<Gateway>> {
+            OpenApiRouter::new()$(.routes(routes!($name)))*
+        }
+    };
+}
+
+operations! {
+    /// Creates a node, unless there is one of that name.
+    add_node: "/v1/resources/add-node", AddNode -> NodeResources, |session, body| body.actor = administrator(&session)?;
+    /// Deletes a node.
+    remove_node: "/v1/resources/remove-node", RemoveNode -> Removed, |session, body| body.actor = administrator(&session)?;
+    /// How many more copies of a pod could start now, and where.
+    deploy_capacity: "/v1/resources/deploy-capacity", GetDeployCapacity -> DeployCapacity, |session, body| check_asker(&session, &body.pod)?;
+    /// Starts copies of a pod on one node: all of them, or none.
+    allocate: "/v1/resources/allocate", Allocate -> Allocated, |session, body| body.actor = administrator(&session)?;
+    /// Deletes what an allocation started.
+    roll_back_allocation: "/v1/resources/roll-back-allocation", RollBackAllocation -> Removed, |session, body| body.actor = administrator(&session)?;
+    /// Changes a running pod in place.
+    resize: "/v1/resources/resize", Resize -> Resized, |session, body| body.actor = owner(&session, &body.namespace)?;
+    /// Takes back a pod's last resize.
+    roll_back_resize: "/v1/resources/roll-back-resize", RollBackResize -> Resized, |session, body| body.actor = owner(&session, &body.namespace)?;
+    /// The cores that a node's pods run on, if they are not pinned.
+    remap: "/v1/resources/remap", Remap -> Remapped, |session, _body| session.require_overview("read every pod of a node")?;
+    /// Sets a node's capacity by hand.
+    set_capacity: "/v1/resources/set-capacity", SetNodeCapacity -> Adjusted, |session, body| body.actor = administrator(&session)?;
+    /// Records usage that no pod accounts for.
+    set_usage: "/v1/resources/set-usage", SetNodeUsage -> Adjusted, |session, body| body.actor = administrator(&session)?;
+    /// Nodes' capacity and usage, with their differences from the claims. Only an administrator may fix those.
+    node_resources: "/v1/resources/nodes", GetNodeResources -> NodeResourceList, |session, body| match body.fix {
+        true => body.actor = administrator(&session)?,
+        false => session.require_overview("audit nodes")?,
+    };
+    /// The node with the least in use.
+    most_idle_node: "/v1/resources/most-idle-node", GetMostIdleNode -> MostIdleNode, |session, _body| reader(&session)?;
+    /// What each metric of a node means.
+    metrics_description: "/v1/resources/metrics-description", GetMetricsDescription -> MetricDescriptions, |session, _body| session.require_overview("read metrics")?;
+    /// Nodes' metrics.
+    nodes_metrics: "/v1/resources/metrics", GetNodesMetrics -> NodeMetrics, |session, _body| session.require_overview("read metrics")?;
+}
+
+/// Adds what resource plugins' books differ in. Without plugins it needs no allocator.
+pub async fn audit_plugins(
+    gateway: &Gateway,
+    fixer: Option<&str>,
+    report: &mut AuditReport,
+) -> Result<(), ApiError> {
+    let mut request = pb::GetNodeResources {
+        fix: fixer.is_some(),
+        actor: fixer.unwrap_or_default().to_owned(),
+        ..Default::default()
+    };
+    let known: berth_model::HashSet<String> = report.differences.iter().cloned().collect();
+    while gateway.ledger.has_plugin_nodes().await? {
+        let page = match ask(&gateway.bus, &request).await {
+            Ok(page) => page,
+            Err(error) => {
+                report.unchecked.insert(format!("resource plugins: {}", error.problem.message));
+                break;
+            }
+        };
+        let is_last = page.next.is_empty() || page.nodes.iter().all(|node| node.plugins.is_empty());
+        report.unchecked.extend(page.unchecked.into_values());
+        report.differences.extend(
+            page.nodes
+                .into_iter()
+                .flat_map(|node| node.differences)
+                .filter(|line| !known.contains(line)),
+        );
+        if is_last {
+            break;
+        }
+        request.after = page.next;
+    }
+    Ok(())
+}

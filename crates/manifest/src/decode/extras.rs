@@ -1,0 +1,84 @@
+//! What annotations ask for beyond Kubernetes' resources: pinned CPUs, plugins and strategies.
+
+use berth_model::{Amounts, Fault, Labels, PluginRequests, Strategy, StrategyKind, limits, names};
+use serde_json::Value;
+
+use super::syntax::{one_of, quoted};
+use super::typed::entry;
+
+fn field(annotation: &str) -> String {
+    entry("metadata.annotations", annotation)
+}
+
+pub fn pins_cpu(annotations: &Labels, charge: &Amounts) -> Result<bool, Fault> {
+    let cause = match annotations.get(names::CPU_BIND).map(String::as_str) {
+        None | Some("false") => return Ok(false),
+        Some("true") if charge.get(names::CPU) > 0 => return Ok(true),
+        Some("true") => "needs a cpu request, which says how many cores to pin".to_owned(),
+        Some(other) => format!("is {}, not \"true\" or \"false\"", quoted(other)),
+    };
+    Err(Fault::new(field(names::CPU_BIND), cause))
+}
+
+/// A request to a plugin, as it is stored.
+pub fn plugin_request(field: &str, request: &Value) -> Result<String, Fault> {
+    let text = request.to_string();
+    let cause = match () {
+        () if !request.is_object() => "must be a JSON object, such as {\"seats\": 1}".to_owned(),
+        () if text.len() > limits::PLUGIN_VALUE_BYTES => {
+            format!("is larger than the limit of {} KiB", limits::PLUGIN_VALUE_BYTES >> 10)
+        }
+        () => return Ok(text),
+    };
+    Err(Fault::new(field, cause))
+}
+
+pub fn plugin_requests(annotations: &Labels) -> Result<PluginRequests, Fault> {
+    let mut requests = PluginRequests::new();
+    for (key, text) in annotations {
+        let Some(plugin) = key.strip_prefix(names::PLUGIN_PREFIX) else { continue };
+        let request = serde_json::from_str(text)
+            .map_err(|error| Fault::new(field(key), format!("is not JSON: {error}")))?;
+        requests.insert(plugin.to_owned(), plugin_request(&field(key), &request)?);
+        if requests.len() > limits::PLUGINS_PER_POD {
+            let cause = format!("makes more than {} resource plugins", limits::PLUGINS_PER_POD);
+            return Err(Fault::new(field(key), cause));
+        }
+    }
+    Ok(requests)
+}
+
+/// Each value comes with the field that it was written in.
+pub fn strategy(
+    kind: (&str, Option<&str>),
+    counts: [(&str, Option<String>); 2],
+) -> Result<Option<Strategy>, Fault> {
+    let Some(name) = kind.1 else {
+        let given = counts.iter().find(|(_, text)| text.is_some());
+        return given
+            .map_or(Ok(None), |(field, _)| Err(Fault::new(*field, format!("needs {}", kind.0))));
+    };
+    let kind: StrategyKind = one_of(kind.0, name)?;
+    let by_node = matches!(kind, StrategyKind::Each | StrategyKind::Fill);
+    let count = |(field, text): &(&str, Option<String>), is_taken: bool| {
+        let Some(text) = text else { return Ok(None) };
+        let most = limits::JOB_PARALLELISM;
+        match text.trim().parse().ok().filter(|count| (1..=most).contains(count)) {
+            _ if !is_taken => Err(Fault::new(*field, format!("has no meaning for {kind}"))),
+            None => Err(Fault::new(
+                *field,
+                format!("{} is not a whole number from 1 to {most}", quoted(text)),
+            )),
+            count => Ok(count),
+        }
+    };
+    let per_node = count(&counts[0], by_node || kind == StrategyKind::Auto)?;
+    Ok(Some(Strategy { kind, per_node, nodes: count(&counts[1], by_node)? }))
+}
+
+pub fn strategy_of_job(annotations: &Labels) -> Result<Option<Strategy>, Fault> {
+    let keys = [names::STRATEGY, names::STRATEGY_PER_NODE, names::STRATEGY_NODES];
+    let (fields, text) = (keys.map(field), |at: usize| annotations.get(keys[at]));
+    let counts = [1, 2].map(|at| (fields[at].as_str(), text(at).cloned()));
+    strategy((&fields[0], text(0).map(String::as_str)), counts)
+}
