@@ -319,7 +319,9 @@ proptest! {
             // On several nodes, only one card is sure to fit whatever the others keep.
             let surely_fits = group.members.len() == 1 && (milli == 1000 || case.nodes.len() == 1);
             let is_within = case.used_under(&world, queue) + milli <= case.guarantee(queue) * 1000;
-            prop_assert!(!(is_leaf && surely_fits && is_within), "{} waits: {:?}", pod.name, world.reasons.get(&pod.lane.id));
+            // A queue may spend its guarantee on room that is held for an earlier group of its own.
+            let is_behind_own = world.holds.values().any(|hold| hold.queue == pod.queue && !hold.members.iter().any(|(uid, _)| world.pods[uid.number()].name == pod.name));
+            prop_assert!(is_behind_own || !(is_leaf && surely_fits && is_within), "{} waits: {:?}", pod.name, world.reasons.get(&pod.lane.id));
         }
     }
 

@@ -21,8 +21,11 @@ pub fn place(trace: &Trace, settings: &[(&str, &str)]) -> Run {
     let cluster = Cluster::start_with(2, settings);
     cluster.apply_text(&trace.nodes).ok();
     if settings.iter().any(|(name, _)| *name == "BERTH_RESOURCE_PLUGIN_DIR") {
-        let untold = "SELECT (SELECT count(*) FROM node_books) - (SELECT count(*) FROM plugin_nodes)";
-        eventually_every(Duration::from_millis(500), "the plugin has every node", || (cluster.count(untold) == 0).then_some(()));
+        let untold =
+            "SELECT (SELECT count(*) FROM node_books) - (SELECT count(*) FROM plugin_nodes)";
+        eventually_every(Duration::from_millis(500), "the plugin has every node", || {
+            (cluster.count(untold) == 0).then_some(())
+        });
     }
     let started = SystemTime::UNIX_EPOCH.elapsed().unwrap();
     cluster.apply_text(&trace.pods).ok();

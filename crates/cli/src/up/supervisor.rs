@@ -125,8 +125,10 @@ impl Plan {
         self.agent.extend(fake_gpus.map(|cards| ("BERTH_FAKE_GPUS", cards.into())));
     }
 
-    pub fn processes(&self) -> usize {
-        self.services.len() + 2
+    /// Whether it would start just these processes.
+    pub fn is_that_of(&self, names: &[String]) -> bool {
+        names.len() == self.services.len() + 2
+            && self.services.iter().all(|(name, _)| names.contains(name))
     }
 }
 

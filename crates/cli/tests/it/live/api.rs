@@ -123,7 +123,11 @@ fn schemathesis_finds_no_server_error_and_no_answer_off_the_document() {
          include-path = '/v1/watch/{{resource}}'
          parameters = {{ timeoutSeconds = 1 }}
          generation = {{ max-examples = 5 }}
-         phases = {{ coverage = {{ enabled = false }} }}",
+         phases = {{ coverage = {{ enabled = false }} }}
+         # It cannot write lines of JSON.
+         [[operations]]
+         include-path = '/v1/agents/{{node}}/output'
+         enabled = false",
         cluster.admin()
     );
     std::fs::write(&config, text).unwrap();

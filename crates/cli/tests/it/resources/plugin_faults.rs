@@ -17,7 +17,7 @@ fn a_broken_plugin_affects_only_the_pods_that_ask_for_it() {
     let faults = [
         ("before-any", "echo 'no licence server' >&2; exit 3".to_owned(), "no licence server"),
         ("before-calculate-deploy", "echo '<html>'; exit".to_owned(), "not JSON"),
-        ("before-calculate-deploy", "exit".to_owned(), "not JSON"),
+        ("before-calculate-deploy", "exit 0".to_owned(), "not JSON"),
         ("before-calculate-deploy", format!("echo '{}'; exit", items(2)), "has 2 items"),
         ("before-calculate-deploy", format!("echo '{}'; exit", items(0)), "has 0 items"),
         ("before-get-nodes-deploy-capacity", "exec yes".to_owned(), "more than 16 MiB"),
