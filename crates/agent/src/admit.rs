@@ -23,7 +23,9 @@ fn device_limits(container: &Container) -> BTreeMap<String, usize> {
     let lists =
         container.resources.iter().flat_map(|own| [&own.limits, &own.requests]).flatten().flatten();
     let devices = lists.filter(|(name, _)| {
-        name.contains('/') && *name != names::GPU && !name.starts_with("berth.dev/")
+        name.contains('/')
+            && !name.starts_with("berth.dev/")
+            && !berth_manifest::is_gpu_resource(name)
     });
     devices
         .filter_map(|(name, count)| {

@@ -119,6 +119,7 @@ pub fn verdicts(verdicts: Vec<Verdict>) -> Vec<batch_answer::Verdict> {
                     waits_for_quota: wait_for.quota,
                     waits_for_victims: wait_for.victims,
                     outranks_some: wait_for.outranks_some,
+                    waits_for_neighbours: wait_for.neighbours,
                     wants_hold: wait_for.hold == HoldOutlook::Wanted,
                     waits_for_held_nodes: wait_for.hold == HoldOutlook::Crowded,
                     waits_until: wait_for.time,

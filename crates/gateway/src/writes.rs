@@ -80,6 +80,10 @@ pub async fn apply(
                 kept.extend(dry_run.then_some(object));
             }
         }
+        for binding in intake.implied() {
+            call.add(Content::of(&binding), false, &binding).await?;
+            kept.extend(dry_run.then_some(binding));
+        }
         Ok(intake.documents())
     };
     let staged = staged.await;

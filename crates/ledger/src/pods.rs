@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::{BindingKey, HashMap, Kind, NodeId, Outcome, PodDraft, RunId, Terms, limits};
+use berth_model::{
+    BindingKey, HashMap, Kind, NodeId, Outcome, PodDraft, Presence, RunId, Terms, limits,
+};
 use uuid::Uuid;
 
 use crate::Result;
@@ -196,6 +198,25 @@ impl Write<'_> {
         let delete = sqlx::query("DELETE FROM pods WHERE uid = ANY ($1)").bind(uids);
         delete.execute(&mut *self.connection).await.step("deleting pods")?;
         Ok(placed)
+    }
+
+    /// Tells the claims of these pods, which must be locked, what they now are to their neighbours.
+    pub async fn restate_presence(&mut self, pods: &[(Uuid, &Presence)]) -> Result<()> {
+        let nodes: Vec<i64> = sqlx::query_scalar(
+            "UPDATE claims c SET terms = jsonb_set(terms::jsonb, '{presence}', new.presence::jsonb)::text
+             FROM unnest($1::uuid[], $2::text[]) AS new (pod, presence)
+             WHERE c.pod = new.pod AND terms::jsonb->'presence' IS DISTINCT FROM new.presence::jsonb RETURNING node",
+        )
+        .bind(column(pods, |(uid, _)| *uid))
+        .bind(column(pods, |(_, presence)| to_json(presence)))
+        .fetch_all(&mut *self.connection)
+        .await
+        .step("relabelling claims")?;
+        let touched = &mut self.entry.touched;
+        touched.claims |= !nodes.is_empty();
+        touched.nodes.extend(nodes.iter().copied().map(NodeId));
+        touched.eased_nodes.extend(nodes.into_iter().map(NodeId));
+        Ok(())
     }
 
     pub async fn release(&mut self, uids: &[Uuid]) -> Result<Released> {

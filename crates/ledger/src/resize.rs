@@ -331,8 +331,7 @@ impl Write<'_> {
         }
 
         let pod = running.patched(&patch)?;
-        let tenure = from_json::<Shape>(&running.shape)?.tenure;
-        let shape = Shape { tenure, ..berth_manifest::shape_of_pod(&pod).map_err(&refuse)? };
+        let shape = berth_manifest::reshape(&pod, &from_json(&running.shape)?).map_err(&refuse)?;
         let sized = self.make_room(&running.claim.queue, &booked, (&shape, cores)).await?;
         let placement =
             sized.map_err(|why| refuse(Fault::new("", format!("was not resized: {why}"))))?;

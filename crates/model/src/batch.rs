@@ -85,7 +85,8 @@ impl PlannedGroup {
     }
 
     pub fn terms_of(&self, member: &Member) -> Terms {
-        Terms { tenure: member.shape.tenure, ..self.terms.clone() }
+        let (tenure, presence) = (member.shape.tenure, member.shape.presence.0.clone());
+        Terms { tenure, presence, ..self.terms.clone() }
     }
 }
 
@@ -94,6 +95,8 @@ impl PlannedGroup {
 pub struct WaitFor {
     pub room: bool,
     pub quota: bool,
+    /// Another pod to start, end or be relabelled.
+    pub neighbours: bool,
     /// It may evict, and found too few victims.
     pub victims: bool,
     /// Some pod of a lower priority runs in its queue.

@@ -19,6 +19,8 @@ pub struct Terms {
     pub tenure: Tenure,
     #[serde(skip_serializing_if = "is_default")]
     pub entry: Entry,
+    #[serde(skip_serializing_if = "is_default")]
+    pub presence: Arc<crate::Presence>,
 }
 
 /// How a pod came by its room.
@@ -36,7 +38,8 @@ pub enum Entry {
 
 impl Terms {
     pub fn of_fact(lane: &Lane, priority: i32) -> Self {
-        Self { priority, gang: lane.gang(), tenure: lane.shape.tenure, entry: Entry::Fact }
+        let (tenure, presence) = (lane.shape.tenure, lane.shape.presence.0.clone());
+        Self { priority, gang: lane.gang(), tenure, entry: Entry::Fact, presence }
     }
 }
 
@@ -111,6 +114,6 @@ pub enum EvictionCause {
     NodeDrained,
     DeviceFailed,
     NodeLost,
-    /// Its agent gave it back.
+    /// Its agent gave it back, or Kubernetes would not bind it.
     Returned,
 }

@@ -28,7 +28,7 @@ fn compare_numbers(left: &str, right: &str) -> Option<std::cmp::Ordering> {
 }
 
 impl Requirement {
-    fn accepts(&self, value: Option<&String>) -> bool {
+    pub fn accepts(&self, value: Option<&String>) -> bool {
         let listed = || value.is_some_and(|value| self.values.contains(value));
         let against_bound = || compare_numbers(value?, self.values.first()?);
         match self.operator {
@@ -64,6 +64,11 @@ pub struct Term {
 }
 
 impl Term {
+    /// With no terms, every node does.
+    pub fn any_matches(terms: &[Self], node: &NodeSpec) -> bool {
+        terms.is_empty() || terms.iter().any(|term| term.matches(node))
+    }
+
     fn matches(&self, node: &NodeSpec) -> bool {
         !(self.on_labels.is_empty() && self.on_name.is_empty())
             && self.on_name.iter().all(|wanted| wanted.accepts(Some(&node.name)))
@@ -116,9 +121,49 @@ pub struct Constraints {
     pub preferred: Vec<(u32, Term)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
+    /// Where each of its volumes can be reached from.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Vec<Term>>,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub models: Models,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub realm: Realm,
     /// The nodes that its resource plugins rule out, once those have been asked.
     #[serde(skip)]
     pub barred: Option<std::collections::BTreeSet<String>>,
+}
+
+/// Who runs a pod. A kubelet runs only the pods of its cluster, and nobody else can run those.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub enum Realm {
+    #[default]
+    Plain,
+    Kubernetes,
+    /// For a pod that is only asked about.
+    Either,
+}
+
+/// Parts of the names of GPU models, in lower case.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Models {
+    /// One of these, unless there are none.
+    pub wanted: Vec<String>,
+    pub refused: Vec<String>,
+}
+
+impl Models {
+    /// A part does not match where a digit follows it, so `h20` does not select an H200.
+    fn accept(&self, model: &str) -> bool {
+        let names = |part: &String| {
+            let model = model.to_lowercase();
+            let is_whole = |at: usize| !model[at..].starts_with(|c: char| c.is_ascii_digit());
+            model.match_indices(part).any(|(at, _)| is_whole(at + part.len()))
+        };
+        (self.wanted.is_empty() || self.wanted.iter().any(names)) && !self.refused.iter().any(names)
+    }
 }
 
 /// How well an acceptable node suits a pod. The lowest wins, ahead of any packing cost.
@@ -131,8 +176,11 @@ pub struct Preference {
 /// Why a pod does not accept a node.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Mismatch {
+    Realm,
     Selector,
     Affinity,
+    Model,
+    Volume,
     Silent,
     Cordoned,
     Taint(Box<Taint>),
@@ -141,11 +189,15 @@ pub enum Mismatch {
 
 impl Constraints {
     pub fn judge(&self, node: &NodeSpec) -> Result<Preference, Mismatch> {
-        if self.selector.iter().any(|(key, value)| node.labels.get(key) != Some(value)) {
-            return Err(Mismatch::Selector);
+        if !self.is_in_realm(node) {
+            return Err(Mismatch::Realm);
         }
-        if !self.required.is_empty() && !self.required.iter().any(|term| term.matches(node)) {
-            return Err(Mismatch::Affinity);
+        self.select(node)?;
+        if !self.models.accept(node.gpu_model()) {
+            return Err(Mismatch::Model);
+        }
+        if !self.volumes.iter().all(|terms| Term::any_matches(terms, node)) {
+            return Err(Mismatch::Volume);
         }
         if node.is_silent {
             return Err(Mismatch::Silent);
@@ -165,6 +217,24 @@ impl Constraints {
         }
         let matching = self.preferred.iter().filter(|(_, term)| term.matches(node));
         Ok(Preference { soft_taints, affinity: Reverse(matching.map(|(weight, _)| weight).sum()) })
+    }
+
+    pub fn is_in_realm(&self, node: &NodeSpec) -> bool {
+        self.realm == Realm::Either || (self.realm == Realm::Kubernetes) == node.is_mirrored()
+    }
+
+    /// By its node selector and its node affinity alone.
+    pub fn select(&self, node: &NodeSpec) -> Result<(), Mismatch> {
+        if self.selector.iter().any(|(key, value)| node.labels.get(key) != Some(value)) {
+            return Err(Mismatch::Selector);
+        }
+        Term::any_matches(&self.required, node).then_some(()).ok_or(Mismatch::Affinity)
+    }
+
+    pub fn tolerates_taints_of(&self, node: &NodeSpec) -> bool {
+        node.taints.iter().all(|Taint { key, value, effect }| {
+            *effect == TaintEffect::PreferNoSchedule || self.tolerates(key, value, *effect)
+        })
     }
 
     fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {

@@ -13,6 +13,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NamedCard {
     pub container: String,
+    #[serde(default)]
     pub id: String,
 }
 

@@ -26,6 +26,7 @@ mod node;
 mod object;
 mod plugins;
 mod pod;
+mod presence;
 mod quantity;
 mod queue;
 mod reason;
@@ -53,7 +54,8 @@ pub use catalog::{Catalog, PriorityClass, queue_label_field};
 pub use changes::{Changes, NodeState, QueueState, Turnover};
 pub use claims::{Claim, Entry, Eviction, EvictionCause, Hold, Terms};
 pub use constraints::{
-    Constraints, Mismatch, Operator, Preference, Requirement, Term, Toleration, TolerationOperator,
+    Constraints, Mismatch, Models, Operator, Preference, Realm, Requirement, Term, Toleration,
+    TolerationOperator,
 };
 pub use copies::{CORES, Prospect, UNBOUNDED, total_copies};
 pub use cores::{CORES_MAX, Pins, core_list};
@@ -65,6 +67,10 @@ pub use node::{Capacity, CardSpec, Inventory, NodeDraft, NodeId, NodeSpec, Taint
 pub use object::{Kind, Labels, Object, ObjectKey, Spec};
 pub use plugins::{PluginPart, PluginParts, PluginRequests};
 pub use pod::{Assignment, Lane, LaneId, Outcome, PodDraft, PodUid, QueuedPod, Stage};
+pub use presence::{
+    Badge, Guard, Manners, Peers, Port, Presence, Selector, Spread, Storage, Supply, Unbound,
+    selects,
+};
 pub use quantity::{Quantity, QuantityError};
 pub use queue::{
     Binding, BindingKey, BindingPhase, BindingSpec, Budget, QueueMode, QueueSpec, Topology,

@@ -51,6 +51,11 @@ pub const DEVICE_ID_BYTES: usize = 63;
 /// For a pod that names none.
 pub const DEFAULT_GRACE_SECONDS: u32 = 30;
 
+/// Namespaces and storage objects in one `apply`, which the gateway keeps in memory.
+pub const SURROUNDINGS: usize = 20_000;
+/// Of the volumes that would do for one unbound claim, the smallest this many are considered.
+pub const VOLUMES_CONSIDERED: usize = 500;
+
 pub const PLUGINS_PER_POD: usize = 8;
 /// One request of a pod or a node, and the workload and the parameters of one pod, each as JSON.
 pub const PLUGIN_VALUE_BYTES: usize = 16 << 10;

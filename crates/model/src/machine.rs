@@ -73,6 +73,9 @@ pub struct NodeFacts {
     pub runs_processes: bool,
     pub runs_containers: bool,
     pub has_fake_cards: bool,
+    /// It only hands out cards, and a kubelet runs the pods.
+    #[serde(skip_serializing_if = "is_default")]
+    pub serves_kubelet: bool,
     /// By resource.
     pub devices: BTreeMap<String, Vec<DeviceFacts>>,
 }

@@ -8,6 +8,8 @@ pub const PODS: &str = "pods";
 pub const GPU: &str = "nvidia.com/gpu";
 pub const GPU_MILLI: &str = "berth.dev/gpu-milli";
 pub const GPU_MEMORY: &str = "berth.dev/gpu-memory";
+/// On Kubernetes, what a container asks of the kubelet in place of its share.
+pub const GPU_SLOT: &str = "berth.dev/gpu-slot";
 
 /// Followed by a model, a quota's name for GPUs of that model.
 pub const GPU_MODEL_PREFIX: &str = "gpu.berth.dev/";
@@ -18,13 +20,12 @@ pub const AGENT_LABEL: &str = "berth.dev/agent";
 pub const RUNS_PROCESSES_LABEL: &str = "berth.dev/runs-processes";
 pub const RUNS_CONTAINERS_LABEL: &str = "berth.dev/runs-containers";
 pub const FAKE_GPUS_LABEL: &str = "berth.dev/fake-gpus";
+pub const NAMESPACE_NAME_LABEL: &str = "kubernetes.io/metadata.name";
+pub const COMPLETION_INDEX: &str = "batch.kubernetes.io/job-completion-index";
 pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
 pub const QUEUE_LABEL: &str = "berth.dev/queue";
 pub const BINDING_LABEL: &str = "berth.dev/queue-binding";
-/// Berth's own label wins over Moirai's.
-pub const QUEUE_LABELS: [&str; 2] = [QUEUE_LABEL, "moirai.io/queue"];
-pub const BINDING_LABELS: [&str; 2] = [BINDING_LABEL, "moirai.io/queue-binding"];
 
 pub const PREEMPTIBLE_LABEL: &str = "berth.dev/preemptible";
 
@@ -50,9 +51,14 @@ pub const STRATEGY: &str = "berth.dev/strategy";
 pub const STRATEGY_PER_NODE: &str = "berth.dev/strategy-per-node";
 pub const STRATEGY_NODES: &str = "berth.dev/strategy-nodes";
 pub const RESOURCE_PARAMS: &str = "berth.dev/resource-params";
+pub const GPU_MODELS: &str = "berth.dev/gpu-models";
+pub const NOT_GPU_MODELS: &str = "berth.dev/not-gpu-models";
+/// Each container's GPU resources, from before they were swapped for a slot.
+pub const GPU_SHARES: &str = "berth.dev/gpu-shares";
 pub const PLUGIN_PREFIX: &str = "resources.berth.dev/";
 
 pub const API_VERSION: &str = "berth.dev/v1alpha1";
+pub const SCHEDULER: &str = "berth";
 pub const DEFAULT_QUEUE: &str = "default";
 pub const DEFAULT_NAMESPACE: &str = "default";
 
@@ -64,7 +70,7 @@ pub fn is_model(resource: &str) -> bool {
     resource.starts_with(GPU_MODEL_PREFIX)
 }
 
-/// The first of `keys` that has a non-empty value.
-pub fn first_label<'a>(labels: &'a crate::Labels, keys: &[&str]) -> Option<&'a str> {
-    keys.iter().filter_map(|key| labels.get(*key)).map(String::as_str).find(|v| !v.is_empty())
+/// An empty value counts as none.
+pub fn label<'a>(labels: &'a crate::Labels, key: &str) -> Option<&'a str> {
+    labels.get(key).map(String::as_str).filter(|value| !value.is_empty())
 }

@@ -43,9 +43,19 @@ pub struct NodeSpec {
     /// What resource plugins are told that it has.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub plugins: crate::PluginRequests,
+    /// How many volumes of each driver can be attached.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub attach_limits: std::collections::BTreeMap<String, usize>,
+    /// Set for a node of Kubernetes: all that its kubelet offers but GPUs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubelet: Option<Amounts>,
 }
 
 impl NodeSpec {
+    pub fn is_mirrored(&self) -> bool {
+        self.kubelet.is_some()
+    }
+
     pub fn gpu_model(&self) -> &str {
         self.labels.get(names::GPU_PRODUCT_LABEL).map_or("", String::as_str)
     }

@@ -62,6 +62,10 @@ pub struct Assignment {
 pub struct PodDraft {
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub binding: Option<String>,
     pub shape: Arc<Shape>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<i32>,
@@ -88,11 +92,11 @@ pub struct PodDraft {
 
 impl PodDraft {
     pub fn queue(&self) -> &str {
-        names::first_label(&self.labels, &names::QUEUE_LABELS).unwrap_or(names::DEFAULT_QUEUE)
+        self.queue.as_deref().unwrap_or(names::DEFAULT_QUEUE)
     }
 
     pub fn binding(&self) -> Option<&str> {
-        names::first_label(&self.labels, &names::BINDING_LABELS)
+        self.binding.as_deref()
     }
 
     pub fn lane(&self, namespace: &str) -> Lane {

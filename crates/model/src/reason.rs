@@ -25,6 +25,12 @@ pub enum Cause {
     NodesUnavailable,
     InsufficientResources,
     InsufficientGpu,
+    /// There is room, but not beside the pods that are there.
+    NeighbourConflict,
+    /// A volume claim is missing, or is not bound yet.
+    VolumeUnavailable,
+    /// Something that only Kubernetes can give it is missing.
+    NotAdmitted,
     TopologyUnmet,
     StrategyUnmet,
     /// A resource plugin is not loaded, has failed, or has yet to answer.
@@ -69,6 +75,8 @@ impl Cause {
                 | Self::GangIncomplete
                 | Self::UnsupportedConstraint
                 | Self::SchedulingGated
+                | Self::VolumeUnavailable
+                | Self::NotAdmitted
         )
     }
 }

@@ -27,6 +27,7 @@ pub struct Shape {
     pub pins_cpu: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub plugins: crate::PluginRequests,
+    pub presence: crate::Badge,
 }
 
 /// A pod's part in evictions.

@@ -148,6 +148,10 @@ impl Planner {
                     "puts {each} on each {nodes}, which with {running} running leaves no place for {need} more"
                 )
             }
+            (_, None) if request.company.is_some() => {
+                "chose nodes that its ports, pod affinity, spread or volumes do not allow"
+                    .to_owned()
+            }
             (_, None) => "chose cards that its queue's limits do not allow".to_owned(),
         };
         Reason::new(Cause::StrategyUnmet, format!("strategy {kind} {why}"))

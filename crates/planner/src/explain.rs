@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use berth_model::{
-    CardAsk, Cause, Mismatch, NodeBook, Reason, Shape, any_fit, counted, format_amount, names,
+    CardAsk, Cause, Mismatch, NodeBook, Realm, Reason, Shape, any_fit, counted, format_amount,
+    names,
 };
 
 use crate::Planner;
@@ -129,6 +130,17 @@ fn describe(mismatch: &Mismatch, shape: &Shape) -> String {
         Mismatch::Plugin => {
             let plugins: Vec<&str> = shape.plugins.keys().map(String::as_str).collect();
             format!("with no capacity in resource plugin {}", plugins.join(" or "))
+        }
+        Mismatch::Realm if constraints.realm == Realm::Kubernetes => {
+            "outside Kubernetes".to_owned()
+        }
+        Mismatch::Realm => "of Kubernetes, which runs only pods that are created there".to_owned(),
+        Mismatch::Volume => "out of reach of its volumes (their node affinity)".to_owned(),
+        Mismatch::Model => {
+            let refused = constraints.models.refused.iter().map(|model| format!("not {model}"));
+            let all: Vec<String> =
+                constraints.models.wanted.iter().cloned().chain(refused).take(6).collect();
+            format!("with another GPU model ({})", all.join(", "))
         }
         Mismatch::Silent => "not ready (its agent is silent)".to_owned(),
         Mismatch::Cordoned => "cordoned (unschedulable)".to_owned(),

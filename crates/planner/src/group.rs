@@ -2,7 +2,7 @@
 
 use berth_model::{Placement, QueueBook, Reason, Shape, names};
 
-use crate::{Locality, Planner, Replicas};
+use crate::{Company, Locality, Planner, Replicas};
 
 /// `need` of `members` together, or none.
 #[derive(Clone, Copy)]
@@ -13,13 +13,23 @@ pub struct Request<'a> {
     pub need: usize,
     pub locality: Option<Locality<'a>>,
     pub replicas: Option<Replicas<'a>>,
+    /// Set if other pods matter to some member.
+    pub company: Option<&'a Company>,
     /// Whether to search for another arrangement if the policy's own does not fit.
     pub is_thorough: bool,
 }
 
 impl<'a> Request<'a> {
     pub fn new(quota: &'a QueueBook, members: &'a [&'a Shape], need: usize) -> Self {
-        Self { quota, members, need, locality: None, replicas: None, is_thorough: true }
+        Self {
+            quota,
+            members,
+            need,
+            locality: None,
+            replicas: None,
+            company: None,
+            is_thorough: true,
+        }
     }
 
     /// Whether what it is charged depends on where it goes, or on which members do.
@@ -45,10 +55,18 @@ impl Planner {
             return None;
         }
         if let Some(replicas) = request.replicas {
-            let placed = self.place_replicas(request, replicas).ok();
+            let mut placed = self.place_replicas(request, replicas).ok();
+            let is_unsuited = |places: &mut Places| {
+                let places = places.iter().map(|(member, at)| (request.members[*member], at));
+                request.company.is_some_and(|company| !self.suits(company.clone(), places))
+            };
+            placed.take_if(is_unsuited).into_iter().for_each(|places| self.unbook(&places));
             if placed.is_some() || replicas.strategy.is_binding() {
                 return placed;
             }
+        }
+        if let (None, Some(company)) = (request.locality, request.company) {
+            return self.place_in_company(request, company);
         }
         match (request.locality, request.members) {
             (Some(locality), _) => self.place_in_a_domain(request, locality),
@@ -64,7 +82,7 @@ impl Planner {
     /// Where the group would go, with nothing booked.
     pub fn try_out(&mut self, request: Request) -> Option<Places> {
         let places = self.place(request)?;
-        places.iter().rev().for_each(|(_, placement)| self.release(placement));
+        self.unbook(&places);
         Some(places)
     }
 
@@ -94,6 +112,11 @@ impl Planner {
     pub fn explain(&mut self, request: Request) -> Reason {
         if let Some(replicas) = request.replicas.filter(|own| own.strategy.is_binding()) {
             return self.explain_replicas(request, replicas);
+        }
+        if let (None, Some(company)) = (request.locality, request.company)
+            && let Some(reason) = self.explain_in_company(request, company)
+        {
+            return reason;
         }
         match (request.locality, request.members) {
             (Some(locality), _) => self.explain_topology(request, locality),

@@ -5,6 +5,7 @@
 //! describes the policies.
 
 mod cluster;
+mod company;
 mod deploy;
 mod explain;
 mod gang;
@@ -22,6 +23,7 @@ mod stranded;
 mod tests;
 mod topology;
 
+pub use company::{Company, Neighbourhood};
 pub use deploy::{NodeCopies, Replicas};
 pub use gang::{Alike, by_shape};
 pub use group::{Excess, Places, Request};

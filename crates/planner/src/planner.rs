@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
 use berth_model::{
-    Constraints, NodeBook, NodeId, NodeState, Placement, Preference, QueueBook, Shape, Turnover,
+    Constraints, NodeBook, NodeId, NodeSpec, NodeState, Placement, Preference, QueueBook, Shape,
+    Turnover,
 };
 
 use crate::cluster::Cluster;
@@ -188,6 +189,34 @@ impl Planner {
         };
         std::iter::from_fn(|| scored.pop()).find_map(|Reverse((best, node))| {
             self.on_node(shape, need, (node, best.preference), quota)
+        })
+    }
+
+    /// The best place that `judge` accepts. If it `ranks`, what it gives comes ahead of packing.
+    pub(crate) fn choose_judged<R: Ord + Default>(
+        &mut self,
+        shape: &Shape,
+        quota: &QueueBook,
+        ranks: bool,
+        judge: impl Fn(&NodeSpec) -> Option<R>,
+    ) -> Option<Placement> {
+        let (quota, (need, reach)) =
+            (Some(quota).filter(|own| !own.limit.is_empty()), self.prepare(shape));
+        let (cluster, costs) = (&self.cluster, &self.index.as_ref()?.costs);
+        let mut of_class = vec![None; cluster.classes.len()];
+        let score = |node: usize| {
+            let (class, preference) =
+                (cluster.class_of(node), cluster.profiles.preference(&reach, node)?);
+            let cost = (*of_class[class].get_or_insert_with(|| {
+                costs.candidate(cluster, (class, Preference::default()), &need, quota)
+            }))?;
+            let rank = if ranks { judge(&cluster.nodes[node].spec)? } else { R::default() };
+            Some(Reverse((preference, rank, cost, node)))
+        };
+        let mut scored: BinaryHeap<_> = (0..cluster.nodes.len()).filter_map(score).collect();
+        std::iter::from_fn(|| scored.pop()).find_map(|Reverse((preference, _, _, node))| {
+            judge(&self.cluster.nodes[node].spec)?;
+            Some(self.on_node(shape, &need, (node, preference), quota)?.placement)
         })
     }
 

@@ -36,7 +36,8 @@ pub fn assign(rules: &RuleSet, object: &Object) -> Result<Option<Assigned>, Refu
         json_patch::patch(&mut manifest, &patched.patch)
             .map_err(|error| refuse(error.to_string()))?;
         assigned.shape = Some(Arc::new(
-            berth_manifest::shape_of_pod(&manifest).map_err(|fault| object.pod_fault(fault))?,
+            berth_manifest::reshape(&manifest, &pod.shape)
+                .map_err(|fault| object.pod_fault(fault))?,
         ));
         assigned.assignment.patch = Some(patch);
     }

@@ -2,6 +2,7 @@
 
 use berth_bus::{Code, Failure, pb, uuid_from};
 use berth_ledger::{Filter, Ledger};
+use berth_manifest::Said;
 use berth_model::{Amounts, BindingKey, BindingPhase, BindingRecord, PodUid, names};
 use futures_util::{StreamExt, TryStreamExt};
 
@@ -46,9 +47,8 @@ impl Manager {
                 format!("pod {} has no label {}", pod.name, names::BINDING_LABEL),
             )
         };
-        let name = names::first_label(&pod.labels, &names::BINDING_LABELS)
-            .ok_or_else(no_label)?
-            .to_owned();
+        let said = Said::new(pod.labels.clone(), Default::default(), &Default::default()).ok();
+        let name = said.as_ref().and_then(Said::binding).ok_or_else(no_label)?.to_owned();
         self.binding_by_name(pb::GetQueueBindingByName { namespace: pod.namespace, name }).await
     }
 

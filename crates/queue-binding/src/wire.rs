@@ -74,6 +74,7 @@ pub fn verdict(verdict: pb::batch_answer::Verdict) -> Verdict {
                 quota: refused.waits_for_quota,
                 victims: refused.waits_for_victims,
                 outranks_some: refused.outranks_some,
+                neighbours: refused.waits_for_neighbours,
                 hold: match (refused.wants_hold, refused.waits_for_held_nodes) {
                     (true, _) => HoldOutlook::Wanted,
                     (_, true) => HoldOutlook::Crowded,

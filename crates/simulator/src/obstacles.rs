@@ -17,6 +17,14 @@ fn remedy_for(cause: Cause, pod: &Pod) -> Option<String> {
     Some(match cause {
         Cause::SchedulingGated => "submit it again without spec.schedulingGates".to_owned(),
         Cause::UnsupportedConstraint => "submit it again without that constraint".to_owned(),
+        Cause::VolumeUnavailable => {
+            "create its claim, or the volume that the claim waits for".to_owned()
+        }
+        Cause::NotAdmitted => "mend what the message names, and create the pod again".to_owned(),
+        Cause::NeighbourConflict => {
+            "add a node, change the pods around it, or loosen its ports, affinity or spread"
+                .to_owned()
+        }
         Cause::QueueNotFound => format!("create queue \"{queue}\", or label the pod with another"),
         Cause::QueueNotAllowed => {
             format!("add \"{}\" to the namespaces of queue \"{queue}\"", pod.lane.namespace)

@@ -7,7 +7,7 @@ use berth_model::{
     Amounts, Group, Hold, MayHold, Millis, NodeBook, NodeId, QueueBook, Shape, Strategy, Tenure,
     Terms, Topology,
 };
-use berth_planner::{Alike, Locality, Places, Replicas, Request, by_shape};
+use berth_planner::{Alike, Company, Locality, Places, Replicas, Request, by_shape};
 
 use super::clearing::is_large_enough;
 use super::view::View;
@@ -21,6 +21,7 @@ pub struct Asking<'g> {
     topology: Topology,
     pub strategy: Option<Strategy>,
     anchors: Vec<NodeId>,
+    pub company: Option<Company>,
     /// Set if there are more members than are needed.
     least: Option<Vec<usize>>,
 }
@@ -79,6 +80,7 @@ impl<'g> Asking<'g> {
             anchors = placements.map(|placement| placement.node).collect();
         }
         let least = (shapes.len() > group.need).then(|| smallest(view, &shapes, group.need));
+        let company = view.claims.neighbourhood.company(&shapes, &view.planner);
         (1..=shapes.len()).contains(&group.need).then_some(Self {
             group,
             seat,
@@ -87,6 +89,7 @@ impl<'g> Asking<'g> {
             topology,
             strategy,
             anchors,
+            company,
             least,
         })
     }
@@ -101,6 +104,7 @@ impl<'g> Asking<'g> {
         Request {
             locality: self.locality(),
             replicas,
+            company: self.company.as_ref(),
             ..Request::new(quota, &self.shapes, self.group.need)
         }
     }
@@ -142,7 +146,7 @@ impl<'g> Asking<'g> {
 
     pub fn terms(&self) -> Terms {
         let (priority, gang) = (self.group.priority, self.group.gang.clone());
-        Terms { priority, gang, tenure: self.tenure, entry: Default::default() }
+        Terms { priority, gang, tenure: self.tenure, ..Terms::default() }
     }
 
     /// With no `awaits`, `starts` or `note` yet.

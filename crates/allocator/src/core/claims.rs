@@ -57,6 +57,7 @@ pub struct Claims {
     of_gang: HashMap<Arc<BindingKey>, BTreeMap<PodUid, Running>>,
     /// How many claims that could be evicted each seat has at each priority.
     evictable: BTreeMap<(Seat, i32), usize>,
+    pub neighbourhood: berth_planner::Neighbourhood,
 }
 
 fn is_evictable(claim: &Claim) -> bool {
@@ -65,6 +66,7 @@ fn is_evictable(claim: &Claim) -> bool {
 
 impl Claims {
     pub fn insert(&mut self, running: Running) {
+        self.neighbourhood.count(&running, 1);
         if is_evictable(&running) {
             *self.evictable.entry((running.seat, running.terms.priority)).or_default() += 1;
         }
@@ -82,6 +84,7 @@ impl Claims {
         let node = self.nodes.remove(&pod)?;
         let neighbours = self.on_node.get_mut(&node)?;
         let running = neighbours.remove(neighbours.iter().position(|other| other.pod == pod)?);
+        self.neighbourhood.count(&running, -1);
         if neighbours.is_empty() {
             self.on_node.remove(&node);
         }

@@ -8,6 +8,7 @@ mod decide;
 mod held_room;
 mod lessons;
 mod loss;
+mod neighbours;
 mod orders;
 mod preempt;
 mod reserve;

@@ -7,12 +7,13 @@ use berth_model::{
     Amounts, Group, HashMap, HashSet, Hold, Millis, NodeBook, NodeId, NodeState, Placement, PodUid,
     QueueBook, Shape, counted, names,
 };
-use berth_planner::{Places, by_shape};
+use berth_planner::{Company, Places, Request, by_shape};
 
 use super::asking::{Asking, total_charge};
 use super::claims::Running;
 use super::clearing::{clear, gpu_shortfall, is_large_enough};
 use super::held_room::{has_entered, nodes_of};
+use super::neighbours::in_conflict;
 use super::view::View;
 
 /// Field order is the ranking. A known end beats an unknown one, and few unknown ones beat many.
@@ -109,8 +110,9 @@ pub fn soonest(
     let found = domains.into_iter().filter_map(|domain| {
         let nodes = domain.into_iter().map(|at| &view.planner.nodes()[at]);
         let nodes: Vec<&NodeState> = nodes.filter(|node| is_open(node.id)).collect();
-        Drain { view, quota, standing, books: HashMap::default(), awaits: HashSet::default() }
-            .plan(&nodes, &shapes)
+        let (books, awaits, company) =
+            (HashMap::default(), HashSet::default(), asking.company.clone());
+        Drain { view, quota, standing, books, awaits, company }.plan(&nodes, &shapes)
     });
     let found = found.filter(|found| quota.exceeded(&total_charge(&found.places)).is_none());
     if let Some(found) = found.min_by_key(|found| found.wait) {
@@ -118,8 +120,8 @@ pub fn soonest(
         return Some(Reservation { places, ..found });
     }
     // Unlike members may fit only as they would in an empty cluster.
-    let places = (by_shape(&shapes).len() > 1)
-        .then(|| view.empty_cluster().try_out(asking.request(quota)))??;
+    let alone = Request { company: None, ..asking.request(quota) };
+    let places = (by_shape(&shapes).len() > 1).then(|| view.empty_cluster().try_out(alone))??;
     let nodes: std::collections::BTreeSet<NodeId> = places.iter().map(|(_, at)| at.node).collect();
     let claims = || nodes.iter().flat_map(|node| view.claims.on(*node));
     nodes.iter().all(|node| is_open(*node)).then(|| Reservation {
@@ -136,6 +138,7 @@ struct Drain<'v> {
     /// The nodes that members have taken.
     books: HashMap<NodeId, NodeBook>,
     awaits: HashSet<PodUid>,
+    company: Option<Company>,
 }
 
 impl<'v> Drain<'v> {
@@ -152,7 +155,7 @@ impl<'v> Drain<'v> {
             for member in alike.members {
                 let (node, claims) = loop {
                     let Reverse((_, at)) = leads.pop()?;
-                    let Some(claims) = self.clearing(nodes[at], shape) else { continue };
+                    let Some(claims) = self.clearing(nodes[at], shapes[member]) else { continue };
                     let entry = Reverse((Wait::of(claims.iter().copied(), self.view.now), at));
                     leads.push(entry);
                     if leads.peek() == Some(&entry) {
@@ -165,6 +168,10 @@ impl<'v> Drain<'v> {
                 let placement = Placement::on(node.id, book, shape)?;
                 book.add(&placement);
                 places.push((member, placement));
+                if let Some(company) = &mut self.company {
+                    claims.iter().for_each(|claim| self.view.count_in(company, claim, -1));
+                    company.seat(shapes[member], &node.spec);
+                }
                 self.awaits.extend(claims.iter().map(|claim| claim.pod));
                 awaited.extend(claims);
             }
@@ -211,7 +218,7 @@ impl<'v> Drain<'v> {
         Some(wait)
     }
 
-    fn clearing(&self, node: &'v NodeState, shape: &Shape) -> Option<Vec<&'v Running>> {
+    fn clearing(&mut self, node: &'v NodeState, shape: &Shape) -> Option<Vec<&'v Running>> {
         shape.constraints.judge(&node.spec).ok()?;
         let card_mib = node.book.cards.first().map_or(0, |card| card.memory_mib);
         if self
@@ -221,6 +228,15 @@ impl<'v> Drain<'v> {
         {
             return None;
         }
-        clear(self.book_of(node), shape, self.staying(node.id))
+        if self.company.is_none() {
+            return clear(self.book_of(node), shape, self.staying(node.id));
+        }
+        let (mut claims, mut book): (Vec<_>, _) =
+            (self.staying(node.id).collect(), self.book_of(node).clone());
+        let mut gone = in_conflict(self.company.as_mut()?, (shape, &node.spec), &claims)?;
+        gone.iter().for_each(|claim| book.remove(&claim.placement));
+        claims.retain(|claim| gone.iter().all(|other| other.pod != claim.pod));
+        gone.extend(clear(&book, shape, claims)?);
+        Some(gone)
     }
 }

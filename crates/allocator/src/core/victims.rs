@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use berth_fairness::{Right, Seat, Tree, Wealth};
-use berth_model::{Amounts, BindingKey, Entry, HashMap, HashSet, Hold, Millis, PodUid, QueueBook};
+use berth_model::{
+    Amounts, BindingKey, Entry, Guard, HashMap, HashSet, Hold, Millis, PodUid, QueueBook,
+};
 
 use super::asking::Asking;
 use super::claims::Running;
@@ -50,6 +52,8 @@ pub struct Victims<'v> {
     gangs: HashMap<&'v BindingKey, Gang<'v>>,
     pub taken: Vec<Victim<'v>>,
     taken_pods: HashSet<PodUid>,
+    /// How many of them each disruption budget covers.
+    disrupted: HashMap<&'v str, u32>,
     /// When the first pod that only its minimum run time protects loses that.
     pub unprotected_at: Option<Millis>,
 }
@@ -79,6 +83,7 @@ impl<'v> Victims<'v> {
             gangs: HashMap::default(),
             taken: Vec::new(),
             taken_pods: HashSet::default(),
+            disrupted: HashMap::default(),
             unprotected_at: None,
         }
     }
@@ -139,6 +144,7 @@ impl<'v> Victims<'v> {
         if terms.tenure.is_fixed
             || claim.leaves.is_some()
             || is_own_gang
+            || terms.presence.guard.as_ref().is_some_and(|guard| self.disruptions_left(guard) <= 0)
             || self.taken_pods.contains(&claim.pod)
         {
             return None;
@@ -161,6 +167,11 @@ impl<'v> Victims<'v> {
         let mut loss = whole.unwrap_or_else(|| Loss::of_work(&[claim], self.view.now));
         (loss.ground, loss.stops_a_group, loss.priority) = (ground, !is_elastic, Some(priority));
         Some(loss)
+    }
+
+    fn disruptions_left(&self, guard: &Guard) -> i64 {
+        i64::from(guard.allowed)
+            - i64::from(self.disrupted.get(&*guard.budget).copied().unwrap_or(0))
     }
 
     /// Those of `claims` that might be evicted, the cheapest first. Of a gang, only as many as it can
@@ -263,7 +274,14 @@ impl<'v> Victims<'v> {
                 self.tree.charge(seat, &victim.charge, false, -1);
             }
             self.count(&victim, true);
+            let mut guards =
+                victim.claims.iter().filter_map(|claim| claim.terms.presence.guard.as_ref());
+            let breaks_budget = guards.any(|guard| self.disruptions_left(guard) < 0);
             self.taken.push(victim);
+            if breaks_budget {
+                self.spare_from(before);
+                return false;
+            }
         }
         true
     }
@@ -274,6 +292,10 @@ impl<'v> Victims<'v> {
             if let Some(key) = &claim.claim.terms.gang {
                 let gang = self.gang(key);
                 gang.taken = gang.taken.saturating_add_signed(by);
+            }
+            if let Some(guard) = &claim.claim.terms.presence.guard {
+                let pods = self.disrupted.entry(&guard.budget).or_default();
+                *pods = pods.saturating_add_signed(by as i32);
             }
             if is_taken {
                 self.taken_pods.insert(claim.pod)

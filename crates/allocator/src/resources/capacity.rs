@@ -32,8 +32,9 @@ async fn lane_of(service: &Service, pod: &pb::Json) -> Reply<Lane> {
         &pod,
     );
     json_patch::patch(&mut pod, &patched.patch).map_err(Failure::invalid)?;
-    let shape = berth_manifest::shape_of_pod(&pod)
+    let mut shape = berth_manifest::reshape(&pod, &draft.shape)
         .map_err(|fault| Failure::invalid(object.pod_fault(fault)))?;
+    Arc::make_mut(&mut shape.constraints).realm = berth_model::Realm::Either;
     // A Job's binding is made with it.
     let binding = draft.binding().filter(|_| object.key.kind == berth_model::Kind::Pod);
     Ok(Lane::new(&object.key.namespace, draft.queue(), binding, Arc::new(shape)))

@@ -16,7 +16,7 @@ fn beside_a_plugin(trace: &Trace) -> Finding {
     let plugins = Plugins::new(&["seats"], 10);
     // It keeps no books, so that taking in a thousand nodes is soon over.
     plugins.answer("seats", "add-node", &serde_json::json!({}));
-    let rate = |settings: &[_]| place(trace, settings).placed_per_second;
+    let rate = |settings: &[(&str, &str)]| place(trace, settings).placed_per_second;
     let (without, with): (Vec<f64>, Vec<f64>) = (0..RUNS)
         .map(|_| (rate(&[]), rate(&[("BERTH_RESOURCE_PLUGIN_DIR", &*plugins.dir())])))
         .unzip();

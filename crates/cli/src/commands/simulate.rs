@@ -189,11 +189,14 @@ impl Simulate {
         let mut documents = input::read(&self.files, ReadOptions { replay: self.replay })?;
         let (mut intake, bar) =
             (Intake::default(), output::progress("checking", documents.len() as u64));
+        documents.iter().for_each(|document| intake.foresee(&document.json));
         let admitted = bar.wrap_iter(documents.iter_mut()).filter_map(|document| {
             intake.admit(std::mem::take(&mut document.json).as_bytes()).transpose()
         });
-        let scenario =
-            admitted.collect::<Result<_, _>>().and_then(|objects| Scenario::on(start, objects));
+        let admitted = admitted.collect::<Result<Vec<_>, _>>();
+        let scenario = admitted.and_then(|objects| {
+            Scenario::on(start, objects.into_iter().chain(intake.implied()).collect())
+        });
         drop(bar);
         let mut scenario =
             scenario.map_err(|refusal| anyhow!(input::locate(&documents, &refusal)))?;

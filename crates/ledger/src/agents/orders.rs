@@ -35,7 +35,8 @@ impl Ledger {
 
     pub async fn orders(&self, node: NodeId) -> Result<Orders> {
         let claims = sqlx::query(
-            "SELECT pod, attempt, state, interrupts, grants, checkpoint, status IS NOT NULL AS has_started, cores, resize
+            "SELECT pod, attempt, state, interrupts, grants, checkpoint, status IS NOT NULL AS has_started, cores, resize,
+                    terms::jsonb ? 'gang' AS is_in_gang
              FROM claims WHERE node = $1 AND has_agent ORDER BY placed_at, pod",
         );
         let claims =
@@ -48,12 +49,7 @@ impl Ledger {
                 .map_ok(|(_, pod)| (pod.stored.uid, berth_manifest::render::pod(&pod)))
                 .try_collect()
                 .await?;
-            let is_in_gang = |pod: &serde_json::Value| {
-                names::BINDING_LABELS
-                    .iter()
-                    .any(|label| pod["metadata"]["labels"][label].is_string())
-            };
-            if pods.values().any(is_in_gang) {
+            if claims.iter().any(|claim| claim.get("is_in_gang")) {
                 gangs = self.gang_places(&uids).await?;
             }
         }

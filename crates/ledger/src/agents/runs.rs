@@ -2,7 +2,8 @@
 
 use berth_manifest::Intake;
 use berth_model::{
-    Allocation, EvictionCause, Grant, Outcome, RunId, RunNews, RunStatus, WHOLE_MILLI, names,
+    Allocation, EvictionCause, Grant, Outcome, PodDraft, RunId, RunNews, RunStatus, WHOLE_MILLI,
+    names,
 };
 use serde_json::Value;
 
@@ -141,13 +142,6 @@ impl Write<'_> {
         .fetch_one(&mut *self.connection)
         .await
         .step("looking for a pod's past")?;
-        let mut pod = pod.cloned();
-        if let Some(labels) =
-            pod.as_mut().and_then(|pod| pod.pointer_mut("/metadata/labels")?.as_object_mut())
-        {
-            // On a node's word alone, it may not join a gang.
-            labels.retain(|key, _| is_waiting || !names::BINDING_LABELS.contains(&key.as_str()));
-        }
         let admitted =
             pod.and_then(|pod| Intake::default().admit(to_json(&pod).as_bytes()).ok().flatten());
         let Some((object, (draft, manifest))) =
@@ -158,6 +152,9 @@ impl Write<'_> {
         if is_stale || draft.node.as_deref() != Some(node) || draft.outcome.is_some() {
             return Ok(!is_stale);
         }
+        // On a node's word alone, it may not join a gang.
+        let draft =
+            &PodDraft { binding: draft.binding.clone().filter(|_| is_waiting), ..draft.clone() };
         let is_taken = sqlx::query("SELECT FROM pods WHERE namespace = $1 AND name = $2");
         let is_taken = is_taken.bind(&object.key.namespace).bind(&object.key.name);
         let is_taken = is_taken

@@ -19,7 +19,9 @@ struct StoredPod {
     uid: Uuid,
     manifest: String,
     patch: Option<String>,
-    lane: Uuid,
+    queue: String,
+    binding: Option<String>,
+    shape: String,
     duration_ms: Option<i64>,
     job: Option<Uuid>,
 }
@@ -92,7 +94,7 @@ impl<'c> Publisher<'c> {
         // LIMIT keeps this a lookup for each name, however stale the table's statistics are.
         let rows: Vec<StoredPod> = sqlx::query_as(
             "SELECT p.* FROM unnest($1::text[], $2::text[]) AS wanted (namespace, name), LATERAL (
-                 SELECT namespace, name, uid, manifest, patch, lane, duration_ms, job FROM pods
+                 SELECT namespace, name, uid, manifest, patch, queue, binding, shape, duration_ms, job FROM pods
                  WHERE namespace = wanted.namespace AND name = wanted.name LIMIT 1
              ) AS p",
         )
@@ -140,6 +142,9 @@ impl<'c> Publisher<'c> {
             }
             self.record(edit.object.index, &edit.object.key, Change::Configured);
         }
+        self.write
+            .restate_presence(&column(edits, |edit| (edit.uid, &*edit.lane.shape.presence)))
+            .await?;
         self.write.entry.pods.extend(uids);
         self.write.entry.touched.pod_labels = true;
         Ok(())
@@ -163,10 +168,11 @@ fn edit_of<'a>(object: &'a Object, draft: &'a PodDraft, stored: &StoredPod) -> R
     let mut effective: Value = from_json(object.manifest.get())?;
     let patch: json_patch::Patch = from_json(stored.patch.as_deref().unwrap_or("[]"))?;
     json_patch::patch(&mut effective, &patch).expect("a rule's patch only adds fields to the spec");
-    let mut shape =
-        berth_manifest::shape_of_pod(&effective).map_err(|fault| object.pod_fault(fault))?;
-    shape.tenure = draft.shape.tenure;
+    let shape = berth_manifest::reshape(&effective, &draft.shape)
+        .map_err(|fault| object.pod_fault(fault))?;
+    let reschedules = shape != from_json(&stored.shape)?
+        || (draft.queue(), draft.binding()) != (&stored.queue, stored.binding.as_deref())
+        || duration_ms(draft) != stored.duration_ms;
     let lane = Lane::new(&object.key.namespace, draft.queue(), draft.binding(), shape.into());
-    let reschedules = lane.id.0 != stored.lane || duration_ms(draft) != stored.duration_ms;
     Ok(Edit { object, draft, uid: stored.uid, lane, reschedules })
 }

@@ -43,7 +43,7 @@ pub fn constraints(
         required,
         preferred,
         tolerations: each("tolerations", tolerations.as_ref(), toleration)?,
-        barred: None,
+        ..Constraints::default()
     })
 }
 
@@ -59,18 +59,21 @@ pub fn each<T, U>(
         .collect()
 }
 
+pub fn label_requirement(given: &core::NodeSelectorRequirement) -> Result<Requirement, Fault> {
+    let wanted = requirement(given)?;
+    check_key("key", &wanted.key)?;
+    if matches!(wanted.operator, Operator::In | Operator::NotIn) {
+        wanted.values.iter().try_for_each(|value| check_label_value(|| "values".into(), value))?;
+    }
+    Ok(wanted)
+}
+
+pub fn terms_in(list: &serde_json::Value) -> Result<Vec<Term>, Fault> {
+    each("", super::typed::typed::<Option<Vec<_>>>(list)?.0.as_ref(), term)
+}
+
 fn term(term: &core::NodeSelectorTerm) -> Result<Term, Fault> {
-    let on_labels = each("matchExpressions", term.match_expressions.as_ref(), |given| {
-        let wanted = requirement(given)?;
-        check_key("key", &wanted.key)?;
-        if matches!(wanted.operator, Operator::In | Operator::NotIn) {
-            wanted
-                .values
-                .iter()
-                .try_for_each(|value| check_label_value(|| "values".into(), value))?;
-        }
-        Ok(wanted)
-    })?;
+    let on_labels = each("matchExpressions", term.match_expressions.as_ref(), label_requirement)?;
     let on_name = each("matchFields", term.match_fields.as_ref(), |given| {
         let wanted = requirement(given)?;
         if wanted.key != "metadata.name" {

@@ -7,6 +7,9 @@ use super::queueing::MOIRAI_API_VERSION;
 use super::rule::KUBE_VALET_API_VERSION;
 use super::syntax::{check_name, check_short_name, quoted};
 use super::typed::{suggestion, typed};
+use crate::Surroundings;
+use crate::conventions::adopt;
+use crate::import::is_foreign_queue;
 
 /// The first is the one that Berth writes.
 pub fn api_versions(kind: Kind) -> &'static [&'static str] {
@@ -21,19 +24,22 @@ pub fn api_versions(kind: Kind) -> &'static [&'static str] {
     }
 }
 
-/// The key of the `index`th document of a call; `None` for a Namespace, which needs no creating.
+/// The key of the `index`th document of a call; `None` for one of the [`Surroundings`], which are not stored.
 pub fn identify(index: usize, manifest: &Value) -> Result<Option<ObjectKey>, Refusal> {
-    if manifest["kind"] == "Namespace" && manifest["apiVersion"] == "v1" {
+    if manifest["kind"].as_str().is_some_and(Surroundings::takes) {
         return Ok(None);
     }
-    key_of(manifest).map(Some).map_err(|fault| {
-        let kind = manifest["kind"]
-            .as_str()
-            .filter(|kind| kind.len() < 64 && kind.chars().all(char::is_alphanumeric));
-        let name =
-            manifest["metadata"]["name"].as_str().map_or_else(|| "with no name".to_owned(), quoted);
-        fault.of(index, format!("{} {name}", kind.unwrap_or("object")))
-    })
+    key_of(adopt(manifest).as_ref().map_or(manifest, |(native, _)| native)).map(Some).map_err(
+        |fault| {
+            let kind = manifest["kind"]
+                .as_str()
+                .filter(|kind| kind.len() < 64 && kind.chars().all(char::is_alphanumeric));
+            let name = manifest["metadata"]["name"]
+                .as_str()
+                .map_or_else(|| "with no name".to_owned(), quoted);
+            fault.of(index, format!("{} {name}", kind.unwrap_or("object")))
+        },
+    )
 }
 
 /// A missing field is empty. If its neighbour is a misspelling of it, that is the fault.
@@ -65,6 +71,9 @@ fn text<'a>(parent: &'a Value, path: &str, field: &str) -> Result<&'a str, Fault
 fn key_of(manifest: &Value) -> Result<ObjectKey, Fault> {
     if !manifest.is_object() {
         return Err(Fault::new("", "must be a map with apiVersion, kind and metadata"));
+    }
+    if is_foreign_queue(manifest) {
+        return Err(Fault::new("kind", "is another scheduler's; `berth import` converts it"));
     }
     let kind = kind_of(text(manifest, "", "kind")?)?;
     let (version, known) = (text(manifest, "", "apiVersion")?, api_versions(kind));

@@ -1,15 +1,14 @@
 //! Jobs, with the pod and the binding that they stand for.
 
-use berth_model::{
-    BindingSpec, Fault, JobBinding, JobSpec, Labels, ObjectKey, Outcome, limits, names,
-};
+use berth_model::{Fault, JobBinding, JobSpec, Labels, ObjectKey, Outcome, limits, names};
 use k8s_openapi::api::batch::v1::Job;
 use serde_json::{Value, json};
 
-use super::extras::strategy_of_job;
-use super::syntax::{duration_annotation, quoted};
-use super::typed::{entry, typed};
-use super::{Notes, check_metadata, raw};
+use super::syntax::duration_annotation;
+use super::typed::typed;
+use super::{Notes, check_metadata, gang, raw};
+use crate::Surroundings;
+use crate::conventions::{KUEUE_QUEUE, Said};
 
 const BACKOFF_LIMIT_DEFAULT: u32 = 6;
 /// Its name becomes a label's value.
@@ -19,6 +18,7 @@ pub fn decode(
     key: &ObjectKey,
     manifest: &Value,
     status: &Value,
+    surroundings: &Surroundings,
     notes: &mut Notes,
 ) -> Result<JobSpec, Fault> {
     let job: Job = notes.lenient(typed(manifest))?;
@@ -44,37 +44,15 @@ pub fn decode(
     let completions = count("spec.completions", spec.completions, limits::JOB_COMPLETIONS)?
         .unwrap_or(parallelism.max(1));
 
-    let queue = names::first_label(&labels, &names::QUEUE_LABELS);
-    let binding =
-        queue.map(|queue| binding(key, queue, &annotations, parallelism.min(completions)));
-    let mut binding = binding.transpose()?;
-    if binding.is_none() && strategy_of_job(&annotations)?.is_some() {
-        // Its pods stay independent, and have a binding only to be counted by.
-        let labels = spec.template.metadata.and_then(|own| own.labels).unwrap_or_default();
-        let queue =
-            names::first_label(&labels, &names::QUEUE_LABELS).unwrap_or(names::DEFAULT_QUEUE);
-        let mut of_strategy = annotations.clone();
-        of_strategy.retain(|key, _| key.starts_with(names::STRATEGY));
-        binding = Some(self::binding(key, queue, &of_strategy, 1)?);
-    }
-    let of_gang = [
-        names::MIN_MEMBER,
-        names::REQUIRED_TOPOLOGY,
-        names::PREFERRED_TOPOLOGY,
-        names::REPLACE_WITHIN,
-    ];
-    for key in of_gang.into_iter().filter(|key| queue.is_none() && annotations.contains_key(*key)) {
-        let (field, label) = (entry("metadata.annotations", key), names::QUEUE_LABEL);
-        // Running its pods anywhere would ignore a hard constraint.
-        if key == names::REQUIRED_TOPOLOGY {
-            return Err(Fault::new(field, format!("needs a gang: label the Job with {label}")));
-        }
-        notes.warn(&field, format!("has no effect: only a Job with the label {label} is a gang"));
-    }
+    let mut said = Said::new(labels, annotations, manifest)?;
+    notes.0.append(&mut said.warnings);
+    let is_kueues = said.labels.contains_key(KUEUE_QUEUE);
+    let binding = gang::of_owner(manifest, &mut said, surroundings, &mut notes.0)?;
 
-    let pod_manifest = template_as_pod(key, manifest, &annotations, binding.as_ref())?;
-    let mut pod_notes = Notes::default();
-    let pod = super::pod::decode(&pod_manifest, &Value::Null, &mut pod_notes)
+    let pod_manifest = template_as_pod(key, manifest, &said.annotations, binding.as_ref())?;
+    let (mut around, mut pod_notes) = (surroundings.around(&pod_manifest), Notes::default());
+    around.inherit_first(said);
+    let (pod, implied) = super::pod::decode(&pod_manifest, &Value::Null, around, &mut pod_notes)
         .map_err(|f| f.under("spec.template"))?;
     // Unknown fields of the template have been noted with the Job's own.
     let others = pod_notes.0.into_iter().filter(|fault| !fault.cause.starts_with("unknown field"));
@@ -85,11 +63,12 @@ pub fn decode(
         parallelism,
         backoff_limit: count("spec.backoffLimit", spec.backoff_limit, u32::MAX)?
             .unwrap_or(BACKOFF_LIMIT_DEFAULT),
-        suspended: spec.suspend == Some(true),
+        // Kueue's Jobs are written suspended, for their queue to resume.
+        suspended: spec.suspend == Some(true) && !is_kueues,
         outcome: outcome(status),
         pod,
         pod_manifest: raw(&pod_manifest),
-        binding,
+        binding: binding.or(implied),
     })
 }
 
@@ -114,68 +93,6 @@ fn outcome(status: &Value) -> Option<Outcome> {
     })
 }
 
-fn min_member(annotations: &Labels, width: u32) -> Result<u32, Fault> {
-    let width = width.max(1);
-    let most = width.min(limits::GANG_MEMBERS);
-    match annotations.get(names::MIN_MEMBER) {
-        None if width == most => Ok(width),
-        None => {
-            let cause = format!("makes a gang of {width}, and the limit is {most}; set the annotation {}", names::MIN_MEMBER);
-            Err(Fault::new("spec.parallelism", cause))
-        }
-        Some(text) => text.trim().parse().ok().filter(|n| (1..=most).contains(n)).ok_or_else(|| {
-            let cause = format!("{} is not a whole number from 1 to {most}, the most pods that can start together", quoted(text));
-            Fault::new(entry("metadata.annotations", names::MIN_MEMBER), cause)
-        }),
-    }
-}
-
-fn owner(job: &ObjectKey) -> Value {
-    json!([{"apiVersion": "batch/v1", "kind": "Job", "name": job.name, "controller": true}])
-}
-
-fn binding(
-    job: &ObjectKey,
-    queue: &str,
-    annotations: &Labels,
-    width: u32,
-) -> Result<JobBinding, Fault> {
-    let (field, text) =
-        (|key| entry("metadata.annotations", key), |key| annotations.get(key).map(String::as_str));
-    let preferred =
-        text(names::PREFERRED_TOPOLOGY).unwrap_or_default().split(',').map(str::trim).collect();
-    let spec = BindingSpec {
-        queue: queue.to_owned(),
-        min_member: min_member(annotations, width)?,
-        topology: super::queueing::topology(
-            (&field(names::REQUIRED_TOPOLOGY), text(names::REQUIRED_TOPOLOGY)),
-            (&field(names::PREFERRED_TOPOLOGY), preferred),
-        )?,
-        replace_within: duration_annotation(annotations, names::REPLACE_WITHIN)?,
-        strategy: strategy_of_job(annotations)?,
-        ..BindingSpec::default()
-    };
-    super::queueing::check_sole_layout(&field(names::STRATEGY), &spec)?;
-    let name = format!("queuebinding-{}", job.name);
-    let job_ref = json!({"apiVersion": "batch/v1", "kind": "Job", "namespace": job.namespace, "name": job.name});
-    let mut manifest = json!({
-        "apiVersion": names::API_VERSION,
-        "kind": "QueueBinding",
-        "metadata": {"name": name, "namespace": job.namespace, "ownerReferences": owner(job)},
-        "spec": {"queue": queue, "minMember": spec.min_member, "jobRef": job_ref},
-    });
-    if !spec.topology.is_empty() {
-        manifest["spec"]["topology"] = json!(spec.topology);
-    }
-    if let Some(strategy) = spec.strategy {
-        manifest["spec"]["strategy"] = json!(strategy);
-    }
-    if let Some(within) = text(names::REPLACE_WITHIN) {
-        manifest["spec"]["replaceWithin"] = within.into();
-    }
-    Ok(JobBinding { name, spec, manifest: raw(&manifest) })
-}
-
 fn template_as_pod(
     key: &ObjectKey,
     job: &Value,
@@ -187,7 +104,7 @@ fn template_as_pod(
     let metadata = &mut pod["metadata"];
     metadata["name"] = key.name.as_str().into();
     metadata["namespace"] = key.namespace.as_str().into();
-    metadata["ownerReferences"] = owner(key);
+    metadata["ownerReferences"] = gang::owned_by(job);
     super::drop_server_fields(metadata);
     for label in ["job-name", "batch.kubernetes.io/job-name"] {
         metadata["labels"][label] = key.name.as_str().into();
@@ -195,8 +112,7 @@ fn template_as_pod(
     if let Some(binding) = binding {
         let labels = &mut metadata["labels"];
         labels[names::QUEUE_LABEL] = binding.spec.queue.as_str().into();
-        if names::BINDING_LABELS.iter().all(|label| labels.get(label).is_none_or(|name| name == ""))
-        {
+        if Said::of(template).is_ok_and(|said| said.binding().is_none()) {
             labels[names::BINDING_LABEL] = binding.name.as_str().into();
         }
     }

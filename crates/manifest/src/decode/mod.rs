@@ -3,8 +3,11 @@
 mod blockers;
 mod constraints;
 mod extras;
+mod gang;
 mod identity;
+mod intake;
 mod job;
+mod manners;
 mod node;
 mod pod;
 mod queueing;
@@ -14,91 +17,78 @@ mod rule;
 mod syntax;
 mod typed;
 
-use berth_model::{
-    Fault, HashMap, Kind, Labels, Object, ObjectKey, Refusal, Spec, Warning, limits,
-};
+use berth_model::{Fault, JobBinding, Kind, Labels, Object, ObjectKey, Refusal, Spec};
+pub use constraints::terms_in;
 pub use extras::plugin_request;
 pub use identity::{api_versions, identify};
+pub use intake::Intake;
+use intake::binding_object;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-pub use pod::shape_of_pod;
+pub use manners::selector_in;
+pub use pod::{reshape, swaps_for};
 pub use resize::{limits_by_container, limits_of, parse_settings, resized_resources};
-pub use resources::{containers, parse_amounts};
+pub use resources::{GPU_RESOURCES, ResourceList, containers, parse_amounts, parse_quantity};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use serde_json::value::RawValue;
-use sha2::{Digest, Sha256};
-pub use syntax::{check_annotation_key, check_key, check_name, check_short_name, parse_duration};
-pub(crate) use typed::suggestion;
+pub use syntax::{
+    check_annotation_key, check_key, check_name, check_short_name, parse_duration, quoted,
+};
+pub(crate) use typed::{entry, suggestion};
 
-/// Checks the documents of one call, in order.
-#[derive(Default)]
-pub struct Intake {
-    pub warnings: Vec<Warning>,
-    documents: usize,
-    /// Objects, and the pods that Jobs start at once.
-    made: usize,
-    digests: HashMap<ObjectKey, [u8; 16]>,
+use crate::{Around, Said, Surroundings};
+
+pub struct Decoded {
+    pub object: Object,
+    /// The binding that a pod describes itself.
+    pub implied: Option<Object>,
+    /// Warnings.
+    pub notes: Vec<Fault>,
 }
 
-impl Intake {
-    pub fn documents(&self) -> usize {
-        self.documents
+/// One document that is not among the surroundings. `amend` adds to what they say of a pod.
+pub fn decode(
+    index: usize,
+    mut manifest: Value,
+    surroundings: &Surroundings,
+    amend: impl FnOnce(&mut Around),
+) -> Result<Decoded, Refusal> {
+    let unstored = || Fault::new("kind", "is not one that Berth stores").of(index, "object");
+    let (key, mut notes) = (identify(index, &manifest)?.ok_or_else(unstored)?, Notes::default());
+    if let Some((native, lost)) = crate::conventions::adopt(&manifest) {
+        (manifest, notes.0) = (native, lost.map_err(|fault| fault.of(index, &key))?);
     }
+    let (spec, implied) = spec_of(&key, &mut manifest, (surroundings, amend), &mut notes)
+        .map_err(|fault| notes.hint(fault).of(index, &key))?;
+    let implied = implied.map(|binding| binding_object(index, &key.namespace, binding));
+    Ok(Decoded {
+        object: Object { index, manifest: raw(&manifest), key, spec },
+        implied,
+        notes: notes.0,
+    })
+}
 
-    /// The next document's object; `None` if it adds nothing.
-    pub fn admit(&mut self, json: &[u8]) -> Result<Option<Object>, Refusal> {
-        let index = self.documents;
-        self.documents += 1;
-        let unnamed =
-            |cause: String| Fault::new("", cause).of(index, format!("object {}", index + 1));
-        if self.documents > limits::OBJECTS {
-            return Err(unnamed(limits::too_many_objects()));
-        }
-        if json.len() > limits::OBJECT_BYTES {
-            return Err(unnamed(limits::object_too_large()));
-        }
-        let mut manifest: Value =
-            serde_json::from_slice(json).map_err(|error| unnamed(error.to_string()))?;
-        let Some(key) = identify(index, &manifest)? else { return Ok(None) };
-
-        let mut notes = Notes::default();
-        let spec = decode(&key, &mut manifest, &mut notes)
-            .map_err(|fault| notes.hint(fault).of(index, &key))?;
-        let object = Object { index, manifest: raw(&manifest), key, spec };
-        let is_new = self.register(&object).map_err(|fault| fault.of(index, &object.key))?;
-        if !is_new {
-            notes.0 = vec![Fault::new("", "is given twice, and is applied once")];
-        }
-        let room = limits::WARNINGS.saturating_sub(self.warnings.len());
-        self.warnings
-            .extend(notes.0.into_iter().take(room).map(|fault| fault.of(index, &object.key)));
-        Ok(is_new.then_some(object))
-    }
-
-    fn register(&mut self, object: &Object) -> Result<bool, Fault> {
-        let digest = Sha256::digest(object.manifest.get())[..16].try_into().expect("16 bytes");
-        match self.digests.insert(object.key.clone(), digest) {
-            Some(earlier) if earlier == digest => return Ok(false),
-            Some(_) => {
-                return Err(Fault::new("metadata.name", "is given twice, with different contents"));
-            }
-            None => {}
-        }
-        self.made += match &object.spec {
-            Spec::Job(job) => job.width().max(1) as usize,
-            _ => 1,
-        };
-        if self.made > limits::OBJECTS {
-            Err(Fault::new("", limits::too_many_objects()))
-        } else {
-            Ok(true)
-        }
-    }
+/// What an owner says of its pods, and the binding that it makes for them, if any.
+pub fn decode_owner(
+    owner: &Value,
+    surroundings: &Surroundings,
+) -> Result<(Said, Option<Object>), Fault> {
+    let mut said = Said::of(owner)?;
+    let binding = gang::of_owner(owner, &mut said, surroundings, &mut Vec::new())?;
+    Ok((
+        said,
+        binding.map(|own| binding_object(0, crate::text(&owner["metadata"]["namespace"]), own)),
+    ))
 }
 
 /// Also leaves `manifest` as it will be stored.
-fn decode(key: &ObjectKey, manifest: &mut Value, notes: &mut Notes) -> Result<Spec, Fault> {
+fn spec_of(
+    key: &ObjectKey,
+    manifest: &mut Value,
+    (surroundings, amend): (&Surroundings, impl FnOnce(&mut Around)),
+    notes: &mut Notes,
+) -> Result<(Spec, Option<JobBinding>), Fault> {
     let metadata = &mut manifest["metadata"];
     drop_server_fields(metadata);
     match key.kind.is_namespaced() {
@@ -110,9 +100,14 @@ fn decode(key: &ObjectKey, manifest: &mut Value, notes: &mut Notes) -> Result<Sp
         _ => take(manifest, "status"),
     };
     let spec = match key.kind {
-        Kind::Node => Spec::Node(node::decode(&key.name, manifest, notes)?),
-        Kind::Pod => Spec::Pod(pod::decode(manifest, &status, notes)?),
-        Kind::Job => Spec::Job(Box::new(job::decode(key, manifest, &status, notes)?)),
+        Kind::Node => Spec::Node(node::decode(&key.name, manifest, surroundings, notes)?),
+        Kind::Pod => {
+            let mut around = surroundings.around(manifest);
+            amend(&mut around);
+            return pod::decode(manifest, &status, around, notes)
+                .map(|(pod, implied)| (Spec::Pod(pod), implied));
+        }
+        Kind::Job => Spec::Job(Box::new(job::decode(key, manifest, &status, surroundings, notes)?)),
         Kind::Queue => Spec::Queue(queueing::queue(manifest)?),
         Kind::QueueBinding => Spec::Binding(queueing::binding(manifest)?),
         Kind::PriorityClass => {
@@ -123,7 +118,7 @@ fn decode(key: &ObjectKey, manifest: &mut Value, notes: &mut Notes) -> Result<Sp
         }
     };
     manifest["apiVersion"] = identity::api_versions(key.kind)[0].into();
-    Ok(spec)
+    Ok((spec, None))
 }
 
 fn take(parent: &mut Value, field: &str) -> Value {

@@ -9,8 +9,14 @@ use super::resources::{check_size, parse_card_mib, parse_quantity};
 use super::syntax::{check_key, check_label_value, one_of, quoted};
 use super::typed::{entry, typed};
 use super::{Notes, check_metadata};
+use crate::Surroundings;
 
-pub fn decode(name: &str, manifest: &Value, notes: &mut Notes) -> Result<NodeDraft, Fault> {
+pub fn decode(
+    name: &str,
+    manifest: &Value,
+    surroundings: &Surroundings,
+    notes: &mut Notes,
+) -> Result<NodeDraft, Fault> {
     let node: core::Node = notes.lenient(typed(manifest))?;
     let (labels, annotations) = check_metadata(node.metadata)?;
     let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
@@ -56,6 +62,8 @@ pub fn decode(name: &str, manifest: &Value, notes: &mut Notes) -> Result<NodeDra
         cordoned: spec.unschedulable == Some(true),
         is_silent: false,
         plugins: super::extras::plugin_requests(&annotations)?,
+        attach_limits: surroundings.attach_limits(name),
+        kubelet: surroundings.is_on_kubernetes.then(|| capacity.clone()),
     };
     Ok(NodeDraft { spec, capacity, card_count, card_mib })
 }

@@ -3,79 +3,137 @@
 use std::sync::Arc;
 
 use berth_model::{
-    Fault, HashSet, Labels, NamedCard, Outcome, PodDraft, Shape, Tenure, limits, names,
+    Badge, Cause, Fault, HashSet, JobBinding, Labels, Manners, Models, NamedCard, Outcome,
+    PodDraft, Presence, Realm, Reason, Shape, Tenure, limits, names,
 };
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::Value;
 
-use super::blockers::{blocker, repels_other_pods};
+use super::blockers::blocker;
 use super::constraints::constraints;
 use super::extras::{pins_cpu, plugin_requests};
+use super::manners::{forget_completion_index, manners};
 use super::resources::{charge, containers};
 use super::syntax::{check_name, check_short_name, duration_annotation, quoted};
 use super::typed::{entry, typed};
-use super::{Notes, check_metadata};
+use super::{Notes, check_metadata, gang};
+use crate::Around;
+use crate::conventions::{Said, Swap, in_berths_resources};
 
-pub fn decode(manifest: &Value, status: &Value, notes: &mut Notes) -> Result<PodDraft, Fault> {
-    let pod: Pod = notes.lenient(typed(manifest))?;
+/// A manifest in Berth's own terms.
+struct Native {
+    namespace: String,
+    /// As submitted.
+    labels: Labels,
+    said: Said,
+    spec: PodSpec,
+    swaps: Vec<Swap>,
+}
+
+fn native(manifest: &Value, around: &Around, notes: &mut Notes) -> Result<Native, Fault> {
+    let mut pod: Pod = notes.lenient(typed(manifest))?;
+    let namespace =
+        pod.metadata.namespace.take().unwrap_or_else(|| names::DEFAULT_NAMESPACE.into());
     let (labels, annotations) = check_metadata(pod.metadata)?;
-    let spec = pod.spec.unwrap_or_default();
-    let shape = shape(&spec, &manifest["spec"], &labels, &annotations)?;
+    let (mut said, mut spec) =
+        (Said::new(labels.clone(), annotations, manifest)?, pod.spec.unwrap_or_default());
+    said.inherit(&around.inherited);
+    said.labels.extend(around.queue.clone().map(|queue| (names::QUEUE_LABEL.to_owned(), queue)));
+    notes.0.append(&mut said.warnings);
+    let swaps = in_berths_resources(&mut spec, &said.annotations, &mut notes.0)?;
+    Ok(Native { namespace, labels, said, spec, swaps })
+}
+
+/// With the binding that the pod describes itself, if it does.
+pub fn decode(
+    manifest: &Value,
+    status: &Value,
+    around: Around,
+    notes: &mut Notes,
+) -> Result<(PodDraft, Option<JobBinding>), Fault> {
+    let pod = native(manifest, &around, notes)?;
+    let implied = gang::of_pod(&pod.namespace, &pod.said)?;
+    let shape = shape(&pod, around)?;
+    let Native { labels, said, spec, .. } = pod;
+    let annotations = &said.annotations;
 
     let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
-    let (node, priority_class) = (given(&spec.node_name), given(&spec.priority_class_name));
+    let (priority_class, priority) = match said.priority_class.clone() {
+        Some((class, _))
+            if given(&spec.priority_class_name).as_ref() == Some(&class)
+                && spec.priority.is_some() =>
+        {
+            (Some(class), spec.priority)
+        }
+        Some((_, Some(value))) => (None, Some(value)),
+        Some((class, None)) => (Some(class), None),
+        None => (given(&spec.priority_class_name), spec.priority),
+    };
+    let node = given(&spec.node_name);
     node.iter().try_for_each(|node| check_name("spec.nodeName", node))?;
     priority_class.iter().try_for_each(|class| check_name("spec.priorityClassName", class))?;
     let outcome = status["phase"].as_str().and_then(Outcome::of_phase);
 
     let mut named_cards = Vec::new();
     if node.is_some() && outcome.is_none() {
-        named_cards = check_fact(&shape, &annotations)?;
+        named_cards = check_fact(&shape, annotations)?;
         if let Some(plugin) = shape.plugins.keys().next() {
             let field = entry("metadata.annotations", &format!("{}{plugin}", names::PLUGIN_PREFIX));
             notes.warn(&field, "is not booked, since the pod arrives with its node");
         }
-        if repels_other_pods(&spec) {
-            notes.warn(
-                "spec.affinity.podAntiAffinity",
-                "is not enforced against the pods that Berth places beside it",
-            );
-        }
     } else if let Some(blocker) = shape.blocker.as_ref().filter(|_| outcome.is_none()) {
         notes.warn("", format!("will wait: {}", blocker.message));
     }
-    Ok(PodDraft {
+    let draft = PodDraft {
         labels,
+        queue: said.queue().map(str::to_owned),
+        binding: said.binding().map(str::to_owned),
         shape: Arc::new(shape),
-        priority: spec.priority,
+        priority,
         priority_class,
-        duration_millis: duration_annotation(&annotations, names::DURATION)?,
-        submit_at_millis: duration_annotation(&annotations, names::SUBMIT_AT)?.unwrap_or(0),
-        runs_for_millis: duration_annotation(&annotations, names::RUNS_FOR)?,
+        duration_millis: duration_annotation(annotations, names::DURATION)?,
+        submit_at_millis: duration_annotation(annotations, names::SUBMIT_AT)?.unwrap_or(0),
+        runs_for_millis: duration_annotation(annotations, names::RUNS_FOR)?,
         node,
         named_cards,
         outcome,
         assignment: Default::default(),
-    })
+    };
+    Ok((draft, implied))
 }
 
-/// The shape of a Pod manifest, such as one that rules have changed.
-pub fn shape_of_pod(manifest: &Value) -> Result<Shape, Fault> {
-    let (pod, _): (Pod, _) = typed(manifest)?;
-    shape(
-        &pod.spec.unwrap_or_default(),
-        &manifest["spec"],
-        &pod.metadata.labels.unwrap_or_default(),
-        &pod.metadata.annotations.unwrap_or_default(),
-    )
+/// The shape of a pod whose spec has been changed, as by rules, since it had the shape `before`.
+pub fn reshape(manifest: &Value, before: &Shape) -> Result<Shape, Fault> {
+    let around = Around::of(before);
+    let mut shape = shape(&native(manifest, &around, &mut Notes::default())?, around)?;
+    // These, and a blocker, may have come from its owner or its class.
+    Arc::make_mut(&mut shape.constraints).models = before.constraints.models.clone();
+    let inherited = before.blocker.clone().filter(|own| own.cause == Cause::UnsupportedConstraint);
+    Ok(Shape { tenure: before.tenure, blocker: shape.blocker.take().or(inherited), ..shape })
 }
 
-fn shape(
-    spec: &PodSpec,
-    raw_spec: &Value,
-    labels: &Labels,
-    annotations: &Labels,
-) -> Result<Shape, Fault> {
+/// The containers whose GPU resources a kubelet cannot be given, and what the pod should be told.
+pub fn swaps_for(manifest: &Value) -> Result<(Vec<Swap>, Vec<Fault>), Fault> {
+    let (around, mut notes) = (Around::default(), Notes::default());
+    let pod = native(manifest, &around, &mut notes)?;
+    charge(&pod.spec)?;
+    notes.0.retain(|note| !note.cause.starts_with("unknown field"));
+    Ok((pod.swaps, notes.0))
+}
+
+fn models(annotations: &Labels) -> Models {
+    let [wanted, refused] = [names::GPU_MODELS, names::NOT_GPU_MODELS].map(|key| {
+        let parts = annotations.get(key).into_iter().flat_map(|list| list.split(','));
+        parts
+            .map(|part| part.trim().to_lowercase().replace(' ', "-"))
+            .filter(|part| !part.is_empty())
+            .collect()
+    });
+    Models { wanted, refused }
+}
+
+fn shape(pod: &Native, around: Around) -> Result<Shape, Fault> {
+    let Native { namespace, said, spec, .. } = pod;
     if spec.containers.is_empty() {
         return Err(Fault::new("spec.containers", "needs at least one container"));
     }
@@ -89,15 +147,41 @@ fn shape(
     }
     let (resources, cards) = charge(spec)?;
     let constraints = constraints(&spec.node_selector, &spec.affinity, &spec.tolerations);
-    let constraints = Arc::new(constraints.map_err(|fault| fault.under("spec"))?);
+    let mut constraints = constraints.map_err(|fault| fault.under("spec"))?;
+    constraints.realm = if around.is_on_kubernetes { Realm::Kubernetes } else { Realm::Plain };
+    (constraints.volumes, constraints.models) = (around.volumes, models(&said.annotations));
+
+    let manners = manners(spec, namespace, &pod.labels).map_err(|fault| fault.under("spec"))?;
+    let (mut manners, mut unsupported) =
+        (Manners { storage: around.storage, ..manners }, said.unsupported.clone());
+    if forget_completion_index(&mut manners) {
+        unsupported.push(format!("a selector on the label {}", names::COMPLETION_INDEX));
+    }
+    let mut labels = pod.labels.clone();
+    labels.remove(names::COMPLETION_INDEX);
+    let unswapped = pod.swaps.first().filter(|_| around.is_on_kubernetes).map(|swap| {
+        let message = format!(
+            "container {} asks for GPUs in a way that the kubelet cannot be given; create the pod again while Berth's admission webhook runs, which asks for {} in its place",
+            quoted(&swap.container),
+            swap.resource
+        );
+        Reason::new(Cause::NotAdmitted, message)
+    });
     Ok(Shape {
-        pins_cpu: pins_cpu(annotations, &resources)?,
-        plugins: plugin_requests(annotations)?,
+        pins_cpu: pins_cpu(&said.annotations, &resources)? && !around.is_on_kubernetes,
+        plugins: plugin_requests(&said.annotations)?,
         resources: Arc::new(resources),
         cards,
-        constraints,
-        blocker: blocker(spec, raw_spec),
-        tenure: tenure(spec, labels)?,
+        constraints: Arc::new(constraints),
+        blocker: blocker(spec, unsupported).or(around.blocker).or(unswapped),
+        tenure: tenure(spec, &said.labels)?,
+        presence: Badge(Arc::new(Presence {
+            namespace: namespace.clone(),
+            labels,
+            namespace_labels: around.namespace_labels,
+            guard: around.guard,
+            manners: (manners != Manners::default()).then(|| Box::new(manners)),
+        })),
     })
 }
 

@@ -13,7 +13,7 @@ use super::typed::{entry, suggestion};
 
 pub type ResourceList = BTreeMap<String, QuantityText>;
 
-const GPU_RESOURCES: [&str; 3] = [names::GPU, names::GPU_MILLI, names::GPU_MEMORY];
+pub const GPU_RESOURCES: [&str; 3] = [names::GPU, names::GPU_MILLI, names::GPU_MEMORY];
 /// 16 TiB. Anything larger was meant as bytes.
 const CARD_MIB_MAX: i128 = 1 << 24;
 
@@ -32,6 +32,7 @@ fn check_resource_name(field: &str, name: &str) -> Result<(), Fault> {
     if is_extended
         || STANDARD.contains(&name)
         || GPU_RESOURCES.contains(&name)
+        || name == names::GPU_SLOT
         || name.starts_with(names::HUGEPAGES_PREFIX)
     {
         return Ok(());

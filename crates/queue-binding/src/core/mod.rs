@@ -143,6 +143,7 @@ impl Core {
             let gang = self.backlog.set_binding(key, binding);
             gang.lanes.iter().for_each(|lane| self.parking.forget(&Turn::Lane(*lane)));
         }
+        let pods_moved = !(changes.removed_pods.is_empty() && changes.pods.is_empty());
         changes.removed_pods.drain(..).for_each(|uid| self.backlog.remove_pod(uid));
         for pod in changes.pods.drain(..) {
             if pod.stage == Stage::Placed {
@@ -151,7 +152,10 @@ impl Core {
             self.backlog.set_pod(pod);
         }
         // Before the review, which withdraws any of them that these same changes bar.
-        self.parking.wake(&changes, &self.queues).iter().for_each(|turn| self.line_up(turn));
+        self.parking
+            .wake(&changes, pods_moved, &self.queues)
+            .iter()
+            .for_each(|turn| self.line_up(turn));
         if is_restated {
             self.parking.forget_all();
             self.backlog.mark_all_changed();

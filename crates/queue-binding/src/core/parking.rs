@@ -36,6 +36,8 @@ pub struct Parked {
 pub struct Parking {
     parked: BTreeMap<Turn, Parked>,
     timers: BTreeSet<(Millis, Turn)>,
+    /// Those that have room, and wait for the pods around it to change.
+    mindful: BTreeSet<Turn>,
     /// Turns whose reason is recent enough to stand if they are refused again.
     explained: HashSet<Turn>,
     /// Parked turns whose reasons are being brought up to date, a few at a time.
@@ -59,12 +61,14 @@ impl Parking {
 
     pub fn park(&mut self, turn: Turn, parked: Parked) {
         self.timers.extend(parked.wakes.map(|at| (at, turn.clone())));
+        self.mindful.extend(parked.wait_for.neighbours.then(|| turn.clone()));
         self.parked.insert(turn, parked);
     }
 
     /// Whether it was parked. Its reason still stands.
     pub fn unpark(&mut self, turn: &Turn) -> bool {
         let Some(parked) = self.parked.remove(turn) else { return false };
+        self.mindful.remove(turn);
         parked.wakes.into_iter().for_each(|at| _ = self.timers.remove(&(at, turn.clone())));
         true
     }
@@ -113,7 +117,7 @@ impl Parking {
     }
 
     /// Lets go of the turns that `changes` could help, and gives them.
-    pub fn wake(&mut self, changes: &Changes, queues: &Queues) -> Vec<Turn> {
+    pub fn wake(&mut self, changes: &Changes, pods_moved: bool, queues: &Queues) -> Vec<Turn> {
         self.use_has_risen |= !(changes.queues.is_empty() && changes.holds.is_empty());
         let holds_ended = !changes.removed_holds.is_empty();
         let is_eased = holds_ended
@@ -161,6 +165,9 @@ impl Parking {
             );
             woken.extend(self.reclaimers(queues));
             self.let_holds_move(queues.nodes);
+        }
+        if pods_moved || changes.capacity.is_some() {
+            woken.extend(self.mindful.iter().cloned());
         }
         woken.extend(
             self.timers

@@ -125,8 +125,8 @@ impl Decision<'_> {
         let standing = standing.map(|hold| (hold, Wait::left_for(self.view, hold)));
         let found = soonest(self.view, asking, self.quota, false, standing.map(|(_, wait)| wait));
         // Judged as it would be once it stood, or it could seem better for ever.
-        let found = found.map(|found| {
-            let hold = found.into_hold(self.view, asking);
+        let found = found.map(|found| found.into_hold(self.view, asking));
+        let found = found.filter(|hold| self.view.will_suit(asking, hold)).map(|hold| {
             let hold = Hold { made: own.as_ref().map_or(hold.made, |own| own.made), ..hold };
             let wait = Wait::left_for(self.view, &hold);
             (hold, wait)

@@ -10,7 +10,7 @@ use berth_fairness::Ceiling;
 use berth_model::{
     Cause, Group, Hold, PlannedGroup, QueueBook, Reason, Shape, Strategy, Verdict, WaitFor, names,
 };
-use berth_planner::Places;
+use berth_planner::{Places, Request};
 
 use super::asking::{Asking, quota_under, total_charge};
 use super::view::View;
@@ -65,6 +65,11 @@ impl Decision<'_> {
         if self.asking.strategy.is_some() {
             self.view.effort += 8 * self.view.planner.nodes().len();
         }
+        if self.asking.company.is_some() {
+            let (nodes, kinds) =
+                (self.view.planner.nodes().len(), self.view.claims.neighbourhood.kinds());
+            self.view.effort += (2 * nodes + kinds) * self.asking.group.need;
+        }
         if self.gang_is_leaving() {
             self.wait_for.room = true;
             return self.refuse(None);
@@ -78,6 +83,8 @@ impl Decision<'_> {
         let limit_may_matter = !self.ceilings.is_empty() && request.charge_varies();
         self.wait_for.room = excess.is_none() || request.charge_varies();
         self.wait_for.quota = excess.is_some() || limit_may_matter;
+        self.wait_for.neighbours = request.company.is_some()
+            && self.view.planner.try_out(Request { company: None, ..request }).is_some();
 
         if self.own.as_ref().is_some_and(|hold| hold.is_preemption && self.is_still_good(hold)) {
             let overrun = self.first_overrun();
@@ -87,7 +94,9 @@ impl Decision<'_> {
                 return (Verdict::Done, Some(planned));
             }
             let time = overrun.filter(|at| *at > self.view.now);
-            self.wait_for = WaitFor { room: true, quota: true, time, ..WaitFor::default() };
+            let neighbours = self.wait_for.neighbours;
+            self.wait_for =
+                WaitFor { room: true, quota: true, neighbours, time, ..WaitFor::default() };
             return self.refuse(None);
         }
         // Victims and held room are chosen with no regard to a strategy.
@@ -143,6 +152,7 @@ impl Decision<'_> {
         let places: Places = hold.placements().cloned().enumerate().collect();
         self.view.is_sound(hold)
             && self.plugins_allow(hold)
+            && self.view.will_suit(self.asking, hold)
             && quota_under(&ceilings).exceeded(&total_charge(&places)).is_none()
     }
 
@@ -157,8 +167,10 @@ impl Decision<'_> {
     /// Set for a lone pod whose lot depends on nothing but its shape and its queue's level.
     fn plain_shape(&self) -> Option<Arc<Shape>> {
         let [member] = &self.asking.group.members[..] else { return None };
-        let is_plain =
-            self.own.is_none() && self.asking.group.gang.is_none() && !self.wait_for.quota;
+        let is_plain = self.own.is_none()
+            && self.asking.group.gang.is_none()
+            && self.asking.company.is_none()
+            && !self.wait_for.quota;
         is_plain.then(|| member.shape.clone())
     }
 
@@ -170,8 +182,9 @@ impl Decision<'_> {
         if let Some(known) = shape.as_ref().and_then(|shape| self.view.ever_fits.get(shape)) {
             return *known;
         }
-        let fits =
-            self.view.empty_cluster().try_out(self.asking.request(&QueueBook::default())).is_some();
+        let unlimited = QueueBook::default();
+        let alone = Request { company: None, ..self.asking.request(&unlimited) };
+        let fits = self.view.empty_cluster().try_out(alone).is_some();
         self.view.ever_fits.extend(shape.map(|shape| (shape, fits)));
         fits
     }

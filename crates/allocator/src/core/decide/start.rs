@@ -39,7 +39,13 @@ impl Decision<'_> {
         let is_for_these =
             hold.members.iter().map(|(uid, _)| *uid).eq(group.members.iter().map(|own| own.uid));
         let places: Places = hold.placements().cloned().enumerate().collect();
+        let shapes = || group.members.iter().map(|member| &*member.shape).zip(hold.placements());
         if !is_for_these
+            || self
+                .asking
+                .company
+                .clone()
+                .is_some_and(|own| !self.view.planner.suits(own, shapes()))
             || !self.plugins_allow(hold)
             || self.quota.exceeded(&total_charge(&places)).is_some()
         {

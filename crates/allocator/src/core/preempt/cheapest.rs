@@ -10,6 +10,7 @@ use berth_planner::by_shape;
 use crate::core::claims::Running;
 use crate::core::clearing::{clear, fits, gpu_shortfall, is_large_enough};
 use crate::core::loss::{Ground, Loss};
+use crate::core::neighbours::in_conflict;
 
 use super::Hunt;
 
@@ -33,9 +34,10 @@ impl<'v> Hunt<'v> {
             self.weighed.clear();
             let (accepted, mut roomy, mut leads) = self.survey(domain, alike.shape);
             alike.members.into_iter().all(|member| {
+                let shape = shapes[member];
                 loop {
                     let Some(&id) = roomy.last() else {
-                        let offer = self.best_offer(&mut leads, alike.shape);
+                        let offer = self.best_offer(&mut leads, shape);
                         let Some(eased) = offer.and_then(|offer| self.take(&offer.claims)) else {
                             return false;
                         };
@@ -43,12 +45,16 @@ impl<'v> Hunt<'v> {
                         continue;
                     };
                     let node = self.view.planner.node(id).expect("it is in the domain");
-                    let Some(placement) = Placement::on(id, &self.book_of(node), alike.shape)
+                    let is_welcome =
+                        self.company.as_ref().is_none_or(|own| own.admits(shape, &node.spec));
+                    let Some(placement) =
+                        Placement::on(id, &self.book_of(node), shape).filter(|_| is_welcome)
                     else {
                         roomy.pop();
                         continue;
                     };
                     self.book_mut(id).into_iter().for_each(|book| book.add(&placement));
+                    self.company.iter_mut().for_each(|company| company.seat(shape, &node.spec));
                     self.places.push((member, placement));
                     return true;
                 }
@@ -140,9 +146,19 @@ impl<'v> Hunt<'v> {
     }
 
     fn offer_on(&mut self, id: NodeId, shape: &Shape) -> Option<Offer<'v>> {
-        let claims = self.victims.in_order(self.view.claims.on(id).iter());
+        let (mut claims, node) =
+            (self.victims.in_order(self.view.claims.on(id).iter()), self.view.planner.node(id)?);
         self.effort += 20 * claims.len();
-        let book = self.book_of(self.view.planner.node(id)?).into_owned();
+        let mut book = self.book_of(node).into_owned();
+        if let Some(company) = &mut self.company {
+            let mut gone = in_conflict(company, (shape, &node.spec), &claims)?;
+            if !gone.is_empty() {
+                gone.iter().for_each(|claim| book.remove(&claim.placement));
+                claims.retain(|claim| gone.iter().all(|other| other.pod != claim.pod));
+                gone.extend(clear(&book, shape, claims)?);
+                return self.best_way(id, vec![gone]);
+            }
+        }
         let mut ways = vec![clear(&book, shape, claims.iter().copied())?];
         let shortfall = gpu_shortfall(&book, shape.gpu_milli());
         let large = claims.iter().filter(|claim| claim.gpu_milli >= shortfall);

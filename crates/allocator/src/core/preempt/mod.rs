@@ -12,7 +12,7 @@ use berth_fairness::{Right, Tree};
 use berth_model::{
     Eviction, EvictionCause, HashMap, HashSet, Hold, Millis, NodeBook, NodeId, NodeState, Shape,
 };
-use berth_planner::{Places, Planner, Request, by_shape};
+use berth_planner::{Company, Places, Planner, Request, by_shape};
 
 use super::asking::{Asking, quota_under, total_charge};
 use super::claims::Running;
@@ -97,6 +97,9 @@ struct Hunt<'v> {
     weighed: HashMap<NodeId, Option<Loss>>,
     had_candidates: bool,
     effort: usize,
+    /// If other pods matter: those that stay whatever this group does, and those that stay in this search.
+    staying: Option<Company>,
+    company: Option<Company>,
 }
 
 impl<'v> Hunt<'v> {
@@ -112,6 +115,8 @@ impl<'v> Hunt<'v> {
             weighed: HashMap::default(),
             had_candidates: false,
             effort: 0,
+            staying: view.company_after_evictions(asking),
+            company: None,
         }
     }
 
@@ -139,11 +144,26 @@ impl<'v> Hunt<'v> {
         let ways: [fn(&mut Self, &[&'v NodeState]) -> bool; 3] =
             [Self::member_by_member, Self::own_queue_first, Self::all_at_once];
         ways.into_iter().find_map(|way| {
-            let is_found = way(self, domain) && self.make_quota();
+            self.company.clone_from(&self.staying);
+            let is_found = way(self, domain) && self.make_quota() && self.suits();
             self.books.clear();
             let found = (self.victims.spare_from(0), std::mem::take(&mut self.places));
             is_found.then_some(found)
         })
+    }
+
+    fn company_without_victims(&self) -> Option<Company> {
+        let mut company = self.staying.clone()?;
+        let gone = self.victims.taken.iter().flat_map(|victim| &victim.claims);
+        gone.for_each(|claim| self.view.count_in(&mut company, claim, -1));
+        Some(company)
+    }
+
+    /// A victim may be the very pod that a member needs beside it.
+    fn suits(&self) -> bool {
+        let places = self.places.iter().map(|(member, at)| (self.members.1[*member], at));
+        self.company_without_victims()
+            .is_none_or(|company| self.view.planner.suits(company, places))
     }
 
     fn book_of(&self, node: &'v NodeState) -> Cow<'_, NodeBook> {
@@ -165,6 +185,7 @@ impl<'v> Hunt<'v> {
             self.book_mut(claim.placement.node)
                 .into_iter()
                 .for_each(|book| book.remove(&claim.placement));
+            self.company.iter_mut().for_each(|company| self.view.count_in(company, claim, -1));
         }
         Some(gone.into_iter().map(|claim| claim.placement.node).collect())
     }
@@ -207,11 +228,11 @@ impl<'v> Hunt<'v> {
             book: self.book_of(node).into_owned(),
         };
         let (unlimited, shapes) = (Default::default(), &self.members.1);
-        let places = Planner::scratch(domain.iter().map(with_book)).place(Request::new(
-            &unlimited,
-            shapes,
-            shapes.len(),
-        ));
+        let request = Request {
+            company: self.company.as_ref(),
+            ..Request::new(&unlimited, shapes, shapes.len())
+        };
+        let places = Planner::scratch(domain.iter().map(with_book)).place(request);
         places.map(|places| self.places = places).is_some()
     }
 
@@ -254,18 +275,29 @@ impl<'v> Hunt<'v> {
             Some(NodeState { id: node.id, spec: node.spec.clone(), book: book.into_owned() })
         }));
         gone.iter().for_each(|claim| scratch.release(&claim.placement));
+        let (view, mut company) = (self.view, self.company_without_victims());
+        let count = |company: &mut Option<Company>, claims: &[&Running], sign| {
+            company
+                .iter_mut()
+                .for_each(|own| claims.iter().for_each(|claim| view.count_in(own, claim, sign)));
+        };
 
         for position in (0..self.victims.taken.len()).rev().take(SPARING_MAX / shapes.len()) {
             let claims = self.victims.taken[position].claims.clone();
             claims.iter().for_each(|claim| scratch.book(&claim.placement));
+            count(&mut company, &claims, 1);
             let is_spared = self.victims.spare_if(position, |victims| {
                 let quota = quota_under(&victims.ceilings());
                 let is_thorough = shapes.len() <= MEMBERS_SEARCHED_MAX;
-                let request =
-                    Request { is_thorough, ..Request::new(&quota, &shapes, shapes.len()) };
+                let request = Request {
+                    is_thorough,
+                    company: company.as_ref(),
+                    ..Request::new(&quota, &shapes, shapes.len())
+                };
                 scratch.try_out(request).map(|other| places = other).is_some()
             });
             if !is_spared {
+                count(&mut company, &claims, -1);
                 claims.iter().for_each(|claim| scratch.release(&claim.placement));
             }
         }

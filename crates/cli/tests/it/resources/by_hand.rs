@@ -40,10 +40,10 @@ fn usage_set_by_hand_is_a_named_adjustment_that_the_audit_counts() {
     cluster.apply(&[node("n", "cpu: 8, memory: 8Gi, gpu: 2"), pod("p", "cpu: 2")]);
     cluster.until_running(&["p"]);
     for _ in 0..2 {
-        cluster.run("node set-usage n --name backups cpu=5 nvidia.com/gpu=1500m").ok();
+        cluster.run("node set-usage n --name backups cpu=5 nvidia.com/gpu=1.5").ok();
         assert_eq!(
             cluster.node_info("n")["adjustments"],
-            json!({"backups": resources("cpu: '3', gpu: 1500m")})
+            json!({"backups": resources("cpu: '3', gpu: '1.5'")})
         );
     }
     cluster.assert_audit_is_clean();

@@ -207,41 +207,19 @@ fn a_pod_pinned_to_one_of_many_nodes_goes_there_or_says_why_not() {
 
 #[test]
 fn a_hard_constraint_that_is_not_honoured_keeps_the_pod_waiting() {
-    let term = "requiredDuringSchedulingIgnoredDuringExecution: [{topologyKey: zone, labelSelector: {matchLabels: {a: b}}}]";
-    let spread = |when| {
-        format!(
-            "topologySpreadConstraints: [{{maxSkew: 1, topologyKey: zone, whenUnsatisfiable: {when}}}]"
-        )
-    };
     let cases = [
-        (format!("affinity: {{podAffinity: {{{term}}}}}"), "podAffinity"),
-        (format!("affinity: {{podAntiAffinity: {{{term}}}}}"), "podAntiAffinity"),
-        (spread("DoNotSchedule"), "topologySpreadConstraints"),
         (
-            "containers: [{name: web, ports: [{containerPort: 80, hostPort: 80}]}]".into(),
-            "hostPort",
-        ),
-        (
-            "hostNetwork: true, containers: [{name: web, ports: [{containerPort: 80}]}]".into(),
-            "hostPort",
-        ),
-        (
-            "volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]".into(),
+            "volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]",
             "persistentVolumeClaim",
         ),
-        ("resourceClaims: [{name: gpu, resourceClaimName: gpu}]".into(), "resourceClaims"),
-        ("schedulingGates: [{name: example.com/wait}]".into(), "example.com/wait"),
+        ("resourceClaims: [{name: gpu, resourceClaimName: gpu}]", "resourceClaims"),
+        ("schedulingGates: [{name: example.com/wait}]", "example.com/wait"),
     ];
     for (spec, word) in cases {
-        simulate(&[node("n", "cpu: 1"), pod("p", "").spec(&spec)]).assert_waits("p", &[word]);
+        simulate(&[node("n", "cpu: 1"), pod("p", "").spec(spec)]).assert_waits("p", &[word]);
     }
     simulate(&[node("n", "cpu: 1"), pod("p", "").annotate("resources.berth.dev/seats", "{}")])
         .assert_waits("p", &["seats"]);
-
-    assert_eq!(
-        simulate(&[node("n", "cpu: 1"), pod("p", "").spec(&spread("ScheduleAnyway"))]).running(),
-        ["p"]
-    );
 }
 
 #[test]

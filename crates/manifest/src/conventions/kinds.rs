@@ -1,0 +1,61 @@
+//! Other schedulers' kinds that stand for one of Berth's.
+
+use berth_model::{Fault, names};
+use serde_json::{Value, json};
+
+use super::Said;
+use super::table::{POD_GROUP_APIS, POD_GROUP_FIELDS};
+use crate::decode::entry;
+
+pub fn group_of(manifest: &Value) -> &str {
+    manifest["apiVersion"]
+        .as_str()
+        .and_then(|api| api.split_once('/'))
+        .map_or("", |(group, _)| group)
+}
+
+/// The same object as one of Berth's, and what is lost on the way. `None` for any other kind.
+pub fn adopt(manifest: &Value) -> Option<(Value, Result<Vec<Fault>, Fault>)> {
+    let metadata = json!({"name": manifest["metadata"]["name"], "namespace": manifest["metadata"]["namespace"]});
+    match (manifest["kind"].as_str()?, group_of(manifest)) {
+        ("PodGroup", group) if POD_GROUP_APIS.contains(&group) => {
+            let mut binding = json!({"apiVersion": names::API_VERSION, "kind": "QueueBinding", "metadata": metadata, "spec": {}});
+            let lost = fill_binding(manifest, &mut binding["spec"]);
+            Some((binding, lost))
+        }
+        ("WorkloadPriorityClass", "kueue.x-k8s.io") => {
+            let class = json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": metadata, "value": manifest["value"]});
+            Some((class, Ok(Vec::new())))
+        }
+        _ => None,
+    }
+}
+
+fn fill_binding(group: &Value, spec: &mut Value) -> Result<Vec<Fault>, Fault> {
+    let (said, given) = (Said::of(group)?, &group["spec"]);
+    let is_hard =
+        given["networkTopology"].is_object() && given["networkTopology"]["mode"] != "soft";
+    if let Some(field) =
+        said.unsupported.first().map(String::as_str).or(is_hard.then_some("spec.networkTopology"))
+    {
+        return Err(Fault::new(
+            field,
+            "is a hard constraint that Berth cannot honour, and will not ignore",
+        ));
+    }
+    for (from, to) in POD_GROUP_FIELDS {
+        if let Some(value) = given.pointer(from).filter(|value| **value != "" && **value != 0) {
+            *to[1..].split('/').fold(&mut *spec, |parent, key| &mut parent[key]) = value.clone();
+        }
+    }
+    // Berth only checks these, and they may name what no pod can ask for.
+    spec.as_object_mut().into_iter().for_each(|fields| drop(fields.remove("resources")));
+    if let Some(queue) = said.queue().filter(|_| spec.get("queue").is_none()) {
+        spec["queue"] = queue.into();
+    }
+    let is_read = |key: &str| {
+        POD_GROUP_FIELDS.iter().any(|(from, _)| from[1..].split('/').next() == Some(key))
+    };
+    let others = given.as_object().into_iter().flatten().filter(|(key, _)| !is_read(key));
+    Ok(others.map(|(key, _)| Fault::new(entry("spec", key), "is ignored")).collect())
+}

@@ -1,0 +1,211 @@
+//! Other schedulers' ways to ask for part of a GPU.
+
+use std::collections::BTreeMap;
+
+use berth_model::{Fault, Labels, names};
+use k8s_openapi::api::core::v1::{Container, PodSpec};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+use super::table::{
+    FRACTION, FRACTION_CARDS, FRACTION_CONTAINER, FRACTION_MIB, Measure, RESOURCES,
+};
+use crate::decode::{GPU_RESOURCES, ResourceList, entry, parse_quantity, quoted};
+
+/// A container whose GPU resources no kubelet can be given as they are.
+#[derive(Clone, Debug)]
+pub struct Swap {
+    pub container: String,
+    /// What to ask the kubelet for: a slot, or whole cards.
+    pub resource: &'static str,
+    pub amount: String,
+    pub original: ResourceList,
+}
+
+pub fn is_gpu_resource(name: &str) -> bool {
+    GPU_RESOURCES.contains(&name) || RESOURCES.iter().any(|(own, _)| *own == name)
+}
+
+#[derive(Default)]
+struct Ask {
+    cards: Option<i128>,
+    milli: Option<i128>,
+    memory_mib: Option<i128>,
+}
+
+fn lists(container: &Container) -> impl Iterator<Item = (&String, &Quantity)> {
+    container.resources.iter().flat_map(|own| [&own.requests, &own.limits]).flatten().flatten()
+}
+
+fn set_limit(container: &mut Container, name: &str, amount: Quantity) {
+    let limits = container.resources.get_or_insert_default().limits.get_or_insert_default();
+    limits.insert(name.to_owned(), amount);
+}
+
+/// Rewrites each container's GPU resources as Berth's own, and gives those that need a swap.
+pub fn in_berths_resources(
+    spec: &mut PodSpec,
+    annotations: &Labels,
+    warnings: &mut Vec<Fault>,
+) -> Result<Vec<Swap>, Fault> {
+    let swapped =
+        annotations.get(names::GPU_SHARES).map(|text| serde_json::from_str(text)).transpose();
+    let mut swapped: BTreeMap<String, ResourceList> = swapped
+        .map_err(|error| {
+            Fault::new(entry("metadata.annotations", names::GPU_SHARES), error.to_string())
+        })?
+        .unwrap_or_default();
+    let mut fraction = fraction(spec, annotations)?;
+    let inits =
+        spec.init_containers.iter_mut().flatten().enumerate().map(|own| ("initContainers", own));
+    let mut swaps = Vec::new();
+    for (list, (at, container)) in
+        inits.chain(spec.containers.iter_mut().enumerate().map(|own| ("containers", own)))
+    {
+        let has_slot = lists(container).any(|(name, _)| name == names::GPU_SLOT);
+        for (name, amount) in
+            swapped.remove(&container.name).filter(|_| has_slot).into_iter().flatten()
+        {
+            if is_gpu_resource(&name) {
+                set_limit(container, &name, amount);
+            }
+        }
+        let original = lists(container).filter(|(name, _)| is_gpu_resource(name));
+        let original: ResourceList =
+            original.map(|(name, amount)| (name.clone(), amount.clone())).collect();
+        let own_fraction =
+            fraction.take_if(|(name, _)| *name == container.name).map(|(_, ask)| ask);
+        if own_fraction.is_none() && original.keys().all(|name| name == names::GPU) {
+            continue;
+        }
+        let field = format!("spec.{list}[{at}].resources.limits");
+        let ask = match own_fraction {
+            Some(_) if !original.is_empty() => {
+                return Err(Fault::new(
+                    field,
+                    format!(
+                        "cannot ask for GPUs beside the annotation {FRACTION} or {FRACTION_MIB}"
+                    ),
+                ));
+            }
+            Some(ask) => ask,
+            None => ask_of(&field, &original, warnings)?,
+        };
+        for list in container
+            .resources
+            .iter_mut()
+            .flat_map(|own| [&mut own.requests, &mut own.limits])
+            .flatten()
+        {
+            list.retain(|name, _| RESOURCES.iter().all(|(own, _)| own != name));
+        }
+        for (name, amount) in GPU_RESOURCES.into_iter().zip([ask.cards, ask.milli, ask.memory_mib])
+        {
+            amount
+                .into_iter()
+                .for_each(|amount| set_limit(container, name, Quantity(amount.to_string())));
+        }
+        let amount_of = |wanted: &str| {
+            lists(container).find(|(name, _)| *name == wanted).map(|(_, own)| own.0.clone())
+        };
+        let (resource, amount) = match amount_of(names::GPU_MILLI).or(amount_of(names::GPU_MEMORY))
+        {
+            Some(_) => (names::GPU_SLOT, "1".to_owned()),
+            None => (names::GPU, amount_of(names::GPU).unwrap_or_else(|| "0".to_owned())),
+        };
+        swaps.extend((!has_slot).then(|| Swap {
+            container: container.name.clone(),
+            resource,
+            amount,
+            original,
+        }));
+    }
+    Ok(swaps)
+}
+
+/// What the resources of other schedulers among `given` ask.
+fn ask_of(field: &str, given: &ResourceList, warnings: &mut Vec<Fault>) -> Result<Ask, Fault> {
+    let (mut ask, mut memory_milli, mut is_whole, mut last) = (Ask::default(), None, false, None);
+    for (name, measure) in RESOURCES {
+        let Some(Quantity(text)) = given.get(*name) else { continue };
+        let quantity = parse_quantity(field, name, text)?;
+        let refuse = |rule: &str| {
+            Err(Fault::new(entry(field, name), format!("{} is not {rule}", quoted(text))))
+        };
+        let amount = quantity.units();
+        match measure {
+            _ if !quantity.is_whole() || text.ends_with('i') => {
+                return refuse("a plain whole number");
+            }
+            Measure::Nothing => warnings.push(Fault::new(entry(field, name), "is ignored")),
+            _ if amount == 0 => continue,
+            Measure::Cards => ask.cards = Some(amount),
+            Measure::ComputePercent | Measure::MemoryPercent if amount > 100 => {
+                return refuse("a percentage");
+            }
+            Measure::ComputePercent => ask.milli = Some(amount * 10),
+            Measure::MemoryPercent => memory_milli = Some(amount * 10),
+            Measure::Memory(unit) => ask.memory_mib = Some(amount * unit),
+            Measure::Hundredths if amount < 100 => ask.milli = Some(amount * 10),
+            Measure::Hundredths if amount % 100 == 0 => {
+                (ask.cards, is_whole) = (Some(amount / 100), true)
+            }
+            Measure::Hundredths => return refuse("under 100, or a multiple of 100"),
+        }
+        last = Some(*name).filter(|_| *measure != Measure::Nothing).or(last);
+    }
+    let mut warn =
+        |cause: &str| warnings.extend(last.map(|name| Fault::new(entry(field, name), cause)));
+    const UNCAPPED: &str = "is booked, but Berth does not cap a container's GPU memory or compute";
+    match (ask.milli, ask.memory_mib, memory_milli) {
+        _ if is_whole => (ask.milli, ask.memory_mib) = (None, None),
+        (_, Some(_), _) => warn(UNCAPPED),
+        (compute, None, Some(memory)) => {
+            ask.milli = compute.max(Some(memory));
+            warn(&format!("{UNCAPPED}; the larger of the two percentages is booked of both"));
+        }
+        (Some(_), None, None) => {
+            ask.milli = None;
+            ask.cards = ask.cards.or((!given.contains_key(names::GPU)).then_some(1));
+            warn("names no memory, which means all of it, so whole cards are booked");
+        }
+        (None, None, None) => {}
+    }
+    Ok(ask)
+}
+
+/// With the container that it is for.
+fn fraction(spec: &PodSpec, annotations: &Labels) -> Result<Option<(String, Ask)>, Fault> {
+    let refuse = |key: &str, cause: String| Fault::new(entry("metadata.annotations", key), cause);
+    let read = |key: &str, rule: &str, parse: fn(&str) -> Option<i128>| {
+        let parse = |text: &String| {
+            parse(text.trim()).ok_or_else(|| refuse(key, format!("{} is not {rule}", quoted(text))))
+        };
+        annotations.get(key).map(parse).transpose()
+    };
+    let count = |key| {
+        read(key, "a whole number above 0", |text| {
+            text.parse::<u32>().ok().filter(|n| *n > 0).map(i128::from)
+        })
+    };
+    let milli = read(FRACTION, "a decimal between 0 and 1", |text| {
+        let part = text.parse::<f64>().ok().filter(|part| 0.0 < *part && *part < 1.0)?;
+        Some(((part * 1000.0).round() as i128).max(1))
+    })?;
+    let memory_mib = count(FRACTION_MIB)?;
+    match (milli, memory_mib) {
+        (None, None) => return Ok(None),
+        (Some(_), Some(_)) => {
+            return Err(refuse(FRACTION_MIB, format!("cannot be given with {FRACTION}")));
+        }
+        _ => {}
+    }
+    let mut all = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+    let container = match annotations.get(FRACTION_CONTAINER) {
+        None => all.next(),
+        Some(name) => Some(all.find(|own| own.name == *name).ok_or_else(|| {
+            refuse(FRACTION_CONTAINER, format!("no container is named {}", quoted(name)))
+        })?),
+    };
+    let ask = Ask { cards: count(FRACTION_CARDS)?, milli, memory_mib };
+    Ok(container.map(|own| (own.name.clone(), ask)))
+}

@@ -1,0 +1,161 @@
+//! Every label, annotation, resource and kind of another scheduler that Berth reads.
+//!
+//! Of two rows with one meaning the earlier wins, and Berth's own name wins over all.
+
+use Meaning::*;
+use Measure::*;
+use Place::*;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Label,
+    Annotation,
+    /// The key is a JSON pointer.
+    Field,
+}
+
+#[derive(Clone, Copy)]
+pub enum Meaning {
+    /// A Job that names it is a gang.
+    GangQueue,
+    /// A Job's pods stay independent.
+    Queue,
+    Group,
+    GroupSize,
+    RequiredTopology,
+    PreferredTopology,
+    PriorityClass,
+    /// The words for yes and for no.
+    Preemptible(&'static str, &'static str),
+    SecondsAtMost,
+    Models,
+    NotModels,
+    /// A hard constraint that Berth cannot honour, unless it has this value.
+    Unsupported(&'static str),
+    /// A wish that Berth passes over, and what it does in its place.
+    Ignored(&'static str),
+}
+
+pub const KUEUE_QUEUE: &str = "kueue.x-k8s.io/queue-name";
+pub const KAI_QUEUES: [&str; 2] = ["kai.scheduler/queue", "runai/queue"];
+/// KAI's own priority classes. It never evicts a pod of 100 or more.
+pub const KAI_CLASSES: [(&str, i32); 4] =
+    [("train", 50), ("build-preemptible", 75), ("build", 100), ("inference", 125)];
+
+pub const METADATA: &[(Place, &str, Meaning)] = &[
+    // Moirai
+    (Label, "moirai.io/queue", GangQueue),
+    (Label, "moirai.io/queue-binding", Group),
+    // Kueue
+    (Label, KUEUE_QUEUE, GangQueue),
+    (Label, "kueue.x-k8s.io/pod-group-name", Group),
+    (Annotation, "kueue.x-k8s.io/pod-group-total-count", GroupSize),
+    (Annotation, "kueue.x-k8s.io/job-min-parallelism", GroupSize),
+    (Label, "kueue.x-k8s.io/priority-class", PriorityClass),
+    (Annotation, "kueue.x-k8s.io/podset-required-topology", RequiredTopology),
+    (Annotation, "kueue.x-k8s.io/podset-preferred-topology", PreferredTopology),
+    (Annotation, "kueue.x-k8s.io/podset-slice-required-topology", Unsupported("")),
+    (Label, "kueue.x-k8s.io/max-exec-time-seconds", SecondsAtMost),
+    // Volcano
+    (Annotation, "scheduling.volcano.sh/queue-name", Queue),
+    (Label, "volcano.sh/queue-name", Queue),
+    (Annotation, "volcano.sh/queue-name", Queue),
+    (Annotation, "scheduling.k8s.io/group-name", Group),
+    (Annotation, "scheduling.volcano.sh/group-name", Group),
+    (Annotation, "scheduling.volcano.sh/group-min-member", GroupSize),
+    (Annotation, "volcano.sh/preemptable", Preemptible("true", "false")),
+    (Label, "volcano.sh/preemptable", Preemptible("true", "false")),
+    (Annotation, "volcano.sh/task-priority", Ignored("a gang has one priority")),
+    (Annotation, "volcano.sh/sla-waiting-time", Ignored("its queue's reserveAfter applies")),
+    (Annotation, "volcano.sh/cooldown-time", Ignored("its queue's minRunTime applies")),
+    (Annotation, "volcano.sh/network-topology-mode", Unsupported("soft")),
+    (Annotation, "volcano.sh/vgpu-mode", Unsupported("hami-core")),
+    (Annotation, "volcano.sh/vgpu-use-gpuuuid", Unsupported("")),
+    (Annotation, "volcano.sh/vgpu-nouse-gpuuuid", Unsupported("")),
+    // KAI
+    (Label, KAI_QUEUES[0], Queue),
+    (Label, KAI_QUEUES[1], Queue),
+    (Annotation, "pod-group-name", Group),
+    (Label, "priorityClassName", PriorityClass),
+    (Label, "kai.scheduler/preemptibility", Preemptible("preemptible", "non-preemptible")),
+    (Annotation, "kai.scheduler/topology-required-placement", RequiredTopology),
+    (Annotation, "kai.scheduler/topology-preferred-placement", PreferredTopology),
+    (Label, "kai.scheduler/subgroup-name", Ignored("only the whole group's minimum counts")),
+    (Label, "kai.scheduler/node-pool", Unsupported("default")),
+    // coscheduling
+    (Label, "scheduling.x-k8s.io/pod-group", Group),
+    (Label, "pod-group.scheduling.sigs.k8s.io/name", Group),
+    (Label, "pod-group.scheduling.sigs.k8s.io/min-available", GroupSize),
+    // Kubernetes
+    (Field, "/spec/schedulingGroup/podGroupName", Group),
+    (Field, "/spec/workloadRef/name", Unsupported("")),
+    // Armada
+    (Annotation, "armadaproject.io/gangId", Group),
+    (Annotation, "armadaproject.io/gangCardinality", GroupSize),
+    (Annotation, "armadaproject.io/gangNodeUniformityLabel", RequiredTopology),
+    // HAMi and vcuda
+    (Annotation, "nvidia.com/use-gputype", Models),
+    (Annotation, "nvidia.com/nouse-gputype", NotModels),
+    (Annotation, "nvidia.com/use-gpuuuid", Unsupported("")),
+    (Annotation, "nvidia.com/nouse-gpuuuid", Unsupported("")),
+    (Annotation, "nvidia.com/numa-bind", Unsupported("false")),
+    (Annotation, "hami.io/node-scheduler-policy", Ignored("Berth's packing policy applies")),
+    (Annotation, "hami.io/gpu-scheduler-policy", Ignored("Berth's packing policy applies")),
+    (Annotation, "tencent.com/vcuda-core-limit", Ignored("compute is not capped")),
+];
+
+/// What a container's resource counts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Measure {
+    Cards,
+    /// Of each card.
+    ComputePercent,
+    MemoryPercent,
+    /// In units of this many MiB.
+    Memory(i128),
+    /// Under 100, percent of one card; otherwise hundredths of whole cards.
+    Hundredths,
+    Nothing,
+}
+
+pub const RESOURCES: &[(&str, Measure)] = &[
+    ("nvidia.com/gpucores", ComputePercent),
+    ("nvidia.com/gpumem", Memory(1)),
+    ("nvidia.com/gpumem-percentage", MemoryPercent),
+    ("nvidia.com/priority", Nothing),
+    ("volcano.sh/vgpu-number", Cards),
+    ("volcano.sh/vgpu-cores", ComputePercent),
+    ("volcano.sh/vgpu-memory", Memory(1)),
+    ("volcano.sh/vgpu-memory-percentage", MemoryPercent),
+    ("volcano.sh/gpu-number", Cards),
+    ("volcano.sh/gpu-memory", Memory(1)),
+    ("tencent.com/vcuda-core", Hundredths),
+    ("tencent.com/vcuda-memory", Memory(256)),
+];
+
+/// KAI asks for a share by annotations.
+pub const FRACTION: &str = "gpu-fraction";
+pub const FRACTION_MIB: &str = "gpu-memory";
+pub const FRACTION_CARDS: &str = "gpu-fraction-num-devices";
+pub const FRACTION_CONTAINER: &str = "gpu-fraction-container-name";
+
+/// The API groups whose `PodGroup` is a QueueBinding.
+pub const POD_GROUP_APIS: [&str; 5] = [
+    "scheduling.volcano.sh",
+    "scheduling.run.ai",
+    "scheduling.x-k8s.io",
+    "scheduling.sigs.k8s.io",
+    "scheduling.k8s.io",
+];
+
+/// From a PodGroup's spec to a QueueBinding's, as JSON pointers.
+pub const POD_GROUP_FIELDS: &[(&str, &str)] = &[
+    ("/minMember", "/minMember"),
+    ("/schedulingPolicy/gang/minCount", "/minMember"),
+    ("/queue", "/queue"),
+    ("/priorityClassName", "/priorityClassName"),
+    ("/minResources", "/resources"),
+    ("/topologyConstraint/requiredTopologyLevel", "/topology/required"),
+    ("/topologyConstraint/preferredTopologyLevel", "/topology/preferred"),
+    ("/schedulingConstraints/topology/0/key", "/topology/required"),
+];

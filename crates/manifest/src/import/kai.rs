@@ -1,0 +1,67 @@
+//! KAI's Queue.
+
+use berth_model::{Fault, MICROS_PER_GPU, names};
+
+use super::{Drafts, Source};
+use crate::parse_duration;
+
+/// KAI's name, Berth's, and how many of Berth's units make one of KAI's.
+const RESOURCES: [(&str, &str, f64); 3] = [
+    ("gpu", names::GPU, MICROS_PER_GPU as f64),
+    ("cpu", names::CPU, 1.0),
+    ("memory", names::MEMORY, 1e6),
+];
+
+pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), Fault> {
+    let draft = drafts.entry(source.name.clone()).or_default();
+    source.take("/spec/displayName");
+    draft.spec.insert("parent".into(), source.take("/spec/parentQueue"));
+    let weight = source.take("/spec/resources/gpu/overQuotaWeight");
+    for (theirs, ours, unit) in RESOURCES {
+        let (field, pointer) =
+            (format!("spec.resources.{theirs}"), format!("/spec/resources/{theirs}"));
+        if source.object.pointer(&pointer).is_none() {
+            continue;
+        }
+        source.accept(&format!("{pointer}/overQuotaWeight"), weight.as_i64().unwrap_or(1));
+        let [quota, limit] = ["quota", "limit"].map(|key| {
+            let given = source.take(&format!("{pointer}/{key}"));
+            let unread = || Fault::new(format!("{field}.{key}"), "must be a number");
+            (!given.is_null())
+                .then(|| given.as_f64().map(|own| (own * unit).round() as i128).ok_or_else(unread))
+                .transpose()
+        });
+        match quota? {
+            Some(..0) => source.note(
+                &format!("{field}.quota"),
+                "is unlimited, and a guarantee cannot be; none is given",
+            ),
+            Some(0) | None => {}
+            Some(quota) => draft.guaranteed.set(ours, quota),
+        }
+        match limit? {
+            Some(..0) => {}
+            Some(limit) => draft.limit.set(ours, limit.max(draft.guaranteed.get(ours))),
+            None => {
+                draft.limit.set(ours, draft.guaranteed.get(ours));
+                source.note(
+                    &format!("{field}.limit"),
+                    "is not set, which KAI takes as 0, so the queue is limited to its quota",
+                );
+            }
+        }
+    }
+    draft.spec.insert("weight".into(), weight);
+    let times =
+        ["preemptMinRuntime", "reclaimMinRuntime"].map(|key| source.take(&format!("/spec/{key}")));
+    if times[0] != times[1] {
+        source.note(
+            "spec.preemptMinRuntime",
+            "differs from reclaimMinRuntime; Berth has one minRunTime, and takes the longer",
+        );
+    }
+    let longest =
+        times.into_iter().max_by_key(|own| own.as_str().and_then(|own| parse_duration(own).ok()));
+    draft.spec.insert("minRunTime".into(), longest.unwrap_or_default());
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! What a pod is to the pods around it, and what it asks of them.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Labels, NodeSpec, Requirement, Term, is_default, names};
+
+/// A label selector: every requirement must hold. `None` selects nothing.
+pub type Selector = Option<Vec<Requirement>>;
+
+pub fn selects(selector: &Selector, labels: &Labels) -> bool {
+    selector.as_ref().is_some_and(|all| all.iter().all(|own| own.accepts(labels.get(&own.key))))
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Presence {
+    pub namespace: String,
+    /// Without [`names::COMPLETION_INDEX`], which would give each pod of a Job a lane of its own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: Labels,
+    /// Without the one that holds its name.
+    #[serde(skip_serializing_if = "is_default")]
+    pub namespace_labels: Labels,
+    #[serde(skip_serializing_if = "is_default")]
+    pub guard: Option<Guard>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub manners: Option<Box<Manners>>,
+}
+
+/// The disruption budget that covers a running pod.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Guard {
+    pub budget: String,
+    /// How many of its pods may be evicted now.
+    pub allowed: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Manners {
+    #[serde(skip_serializing_if = "is_default")]
+    pub ports: Vec<Port>,
+    /// Required pod affinity.
+    #[serde(skip_serializing_if = "is_default")]
+    pub seeks: Vec<Peers>,
+    /// Required pod anti-affinity.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shuns: Vec<Peers>,
+    /// Preferred ones of both, the latter with negative weights.
+    #[serde(skip_serializing_if = "is_default")]
+    pub leanings: Vec<(i32, Peers)>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub spreads: Vec<Spread>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub storage: Storage,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Port {
+    pub protocol: String,
+    pub number: i32,
+    /// `None` for every address.
+    pub address: Option<String>,
+}
+
+impl Port {
+    pub fn clashes(&self, other: &Self) -> bool {
+        (self.number, &self.protocol) == (other.number, &other.protocol)
+            && self.address.as_ref().zip(other.address.as_ref()).is_none_or(|(a, b)| a == b)
+    }
+}
+
+/// Some pods, and the node label whose value says what is near them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Peers {
+    pub selector: Selector,
+    pub namespaces: Vec<String>,
+    pub namespace_selector: Selector,
+    pub topology: String,
+}
+
+impl Peers {
+    pub fn include(&self, pod: &Presence) -> bool {
+        let holds = |wanted: &Requirement| {
+            wanted.accepts(match wanted.key.as_str() {
+                names::NAMESPACE_NAME_LABEL => Some(&pod.namespace),
+                key => pod.namespace_labels.get(key),
+            })
+        };
+        (self.namespaces.contains(&pod.namespace)
+            || self.namespace_selector.as_ref().is_some_and(|all| all.iter().all(holds)))
+            && selects(&self.selector, &pod.labels)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Spread {
+    pub selector: Selector,
+    pub topology: String,
+    pub max_skew: i64,
+    pub min_domains: usize,
+    pub is_hard: bool,
+    /// Whether only the nodes that the pod selects, or tolerates, make up the domains.
+    pub heeds_affinity: bool,
+    pub heeds_taints: bool,
+}
+
+/// What a pod's volumes take from the pods around it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Storage {
+    /// (driver, volume), each counted once against a node's limit for that driver.
+    #[serde(skip_serializing_if = "is_default")]
+    pub attachments: Vec<(String, String)>,
+    /// (disk, whether it is only read). Pods on one node share a disk only if all just read it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub disks: Vec<(String, bool)>,
+    /// Claims that one pod at a time may use.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sole_claims: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub unbound: Vec<Unbound>,
+}
+
+/// A claim that gets its volume once its first pod has a node. No terms means any node.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Unbound {
+    /// `NAMESPACE/NAME`.
+    pub claim: String,
+    /// Those that would do, smallest first.
+    pub volumes: Vec<(String, Vec<Term>)>,
+    /// Where a new one could be made.
+    pub provision: Option<Vec<Term>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Supply<'a> {
+    Volume(&'a str, &'a [Term]),
+    Provision,
+}
+
+impl Unbound {
+    pub fn supply(&self, node: &NodeSpec, is_taken: impl Fn(&str) -> bool) -> Option<Supply<'_>> {
+        let mut free = self.volumes.iter().filter(|(name, _)| !is_taken(name));
+        match free.find(|(_, terms)| Term::any_matches(terms, node)) {
+            Some((name, terms)) => Some(Supply::Volume(name, terms)),
+            None => Term::any_matches(self.provision.as_ref()?, node).then_some(Supply::Provision),
+        }
+    }
+}
+
+/// A shape's [`Presence`]. It makes a lane, but takes no part in comparing shapes: pods that differ
+/// only in their labels need the same room.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Badge(pub Arc<Presence>);
+
+impl std::ops::Deref for Badge {
+    type Target = Presence;
+
+    fn deref(&self) -> &Presence {
+        &self.0
+    }
+}
+
+impl PartialEq for Badge {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Badge {}
+
+impl Ord for Badge {
+    fn cmp(&self, _: &Self) -> std::cmp::Ordering {
+        std::cmp::Ordering::Equal
+    }
+}
+
+impl PartialOrd for Badge {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl std::hash::Hash for Badge {
+    fn hash<H: std::hash::Hasher>(&self, _: &mut H) {}
+}

@@ -1,0 +1,74 @@
+//! Where the pods of each presence are.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use berth_model::{Claim, HashMap, HashSet, NodeId, Presence, Shape};
+
+use super::{Company, Outlook};
+use crate::Planner;
+
+#[derive(Default)]
+pub struct Neighbourhood {
+    /// How many are on each node, by whether they are leaving.
+    whereabouts: HashMap<Arc<Presence>, BTreeMap<(NodeId, bool), i64>>,
+    /// Those that shun other pods, or lean toward or away from them.
+    opinionated: HashSet<Arc<Presence>>,
+}
+
+impl Neighbourhood {
+    pub fn count(&mut self, claim: &Claim, sign: i64) {
+        let (presence, place) =
+            (&claim.terms.presence, (claim.placement.node, claim.leaves.is_some()));
+        let places = self.whereabouts.entry(presence.clone()).or_default();
+        let pods = places.entry(place).or_default();
+        *pods += sign;
+        if *pods == 0 {
+            places.remove(&place);
+        }
+        let manners = presence.manners.as_ref();
+        if places.is_empty() {
+            self.whereabouts.remove(presence);
+            self.opinionated.remove(presence);
+        } else if manners.is_some_and(|own| !(own.shuns.is_empty() && own.leanings.is_empty())) {
+            self.opinionated.insert(presence.clone());
+        }
+    }
+
+    /// How many kinds of pod making a [`Company`] looks at.
+    pub fn kinds(&self) -> usize {
+        self.whereabouts.len()
+    }
+
+    fn bears_on(&self, pod: &Presence) -> bool {
+        pod.manners.is_some()
+            || self.opinionated.iter().flat_map(|other| &other.manners).any(|other| {
+                let mut all = other.shuns.iter().chain(other.leanings.iter().map(|(_, own)| own));
+                all.any(|peers| peers.include(pod))
+            })
+    }
+
+    /// `None` if other pods matter to no member.
+    pub fn company(&self, members: &[&Shape], planner: &Planner) -> Option<Company> {
+        if !members.iter().any(|member| self.bears_on(&member.presence)) {
+            return None;
+        }
+        let mut company = Company::default();
+        for member in members {
+            if company.outlook(member).is_none() {
+                company.outlooks.push(Outlook::new(member, planner.nodes()));
+            }
+        }
+        for (other, places) in &self.whereabouts {
+            if !company.outlooks.iter().any(|own| own.minds(other)) {
+                continue;
+            }
+            for (&(node, is_leaving), pods) in places {
+                if let Some(node) = planner.node(node) {
+                    company.count(other, &node.spec, *pods, is_leaving);
+                }
+            }
+        }
+        Some(company)
+    }
+}
