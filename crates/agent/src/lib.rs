@@ -1,14 +1,17 @@
 //! One node: its GPUs, its device plugins, and the pods that run on it.
 //!
 //! The agent talks only to the gateway. Each pod has a supervisor, a process of its own that
-//! outlives the agent, and the two share only the files of a [`store::RunDir`].
+//! outlives the agent, and the two share only the files of a [`store::RunDir`]. On a node of
+//! Kubernetes it is a [`KubeletAgent`] instead, which runs nothing.
 
 mod admit;
 mod facts;
 mod gpus;
 mod host;
+mod kubelet;
 mod link;
 mod node;
+mod orders;
 mod output;
 mod plan;
 mod processes;
@@ -19,8 +22,10 @@ mod tend;
 mod usage;
 
 pub use host::{default_plugin_dir, default_state_dir};
+pub use kubelet::KubeletAgent;
 pub use link::{Link, LinkError};
-pub use node::{Agent, JOINED_FILE};
+pub use node::Agent;
+pub use orders::JOINED_FILE;
 pub use store::running_pods;
 pub use supervisor::{ENTER_COMMAND, SUPERVISE_COMMAND, enter, supervise};
 

@@ -3,13 +3,16 @@
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::Context;
 use backon::ExponentialBuilder;
 use berth_model::{Orders, Report, ReportAnswer, RunId};
+use berth_runtime::settings::AgentSettings;
 use serde::de::DeserializeOwned;
 use ureq::http::Response;
 use uuid::Uuid;
 
 const CALL_WITHIN: Duration = Duration::from_secs(15);
+const GOODBYE_WITHIN: Duration = Duration::from_secs(1);
 /// Longer than the gateway holds a call for orders.
 const ORDERS_WITHIN: Duration = Duration::from_secs(30);
 
@@ -44,6 +47,27 @@ pub(crate) fn pauses() -> ExponentialBuilder {
 }
 
 impl Link {
+    /// With the node's name, and the gateway's URL.
+    pub(crate) fn of(settings: &AgentSettings) -> anyhow::Result<(Self, String, String)> {
+        let server = settings.server.clone().context(
+            "the setting server (BERTH_SERVER) is required; `berth join` prints the whole command",
+        )?;
+        let token = settings.token.as_ref().context(
+            "the setting token (BERTH_TOKEN) is required; `berth join` prints the whole command",
+        )?;
+        let name = settings.node_name.clone().unwrap_or_else(crate::host::node_name);
+        berth_manifest::check_name("node_name", &name)?;
+        Ok((Self::new(&server, token.expose(), settings.ca_file.as_deref(), &name)?, name, server))
+    }
+
+    pub(crate) async fn say_goodbye(&self) {
+        let link = self.clone();
+        let goodbye = tokio::task::spawn_blocking(move || {
+            link.report(&Report { is_leaving: true, ..Report::default() })
+        });
+        let _ = tokio::time::timeout(GOODBYE_WITHIN, goodbye).await;
+    }
+
     pub fn new(
         server: &str,
         token: &str,

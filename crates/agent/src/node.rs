@@ -3,13 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
-use backon::BackoffBuilder;
 use berth_devices::{Dirs, Manager, Sockets};
-use berth_model::{NodeFacts, Orders, Report, RunId, RunOrder};
+use berth_model::{NodeFacts, Orders, RunId, RunOrder};
 use berth_runtime::settings::AgentSettings;
 use berth_runtime::{Process, Shutdown};
 use futures_util::StreamExt;
@@ -18,15 +15,12 @@ use tokio::sync::{Notify, watch};
 
 use crate::gpus::Gpus;
 use crate::host::{self, Account};
-use crate::link::{Link, LinkError, pauses};
+use crate::link::{Link, LinkError};
 use crate::reporter::Reporter;
 use crate::store::{self, Checkpoint, Record, Resources, RunDir};
 use crate::{admit, facts, processes, supervisor, tend, usage};
 
-/// Holds the agent's pid, once it has joined.
-pub const JOINED_FILE: &str = "joined";
 const LOOK_EVERY: Duration = Duration::from_secs(5);
-const GOODBYE_WITHIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -70,23 +64,15 @@ pub struct Agent {
     pub(crate) work: watch::Sender<Work>,
     /// Without them, a pod's files are looked at once a second.
     pub(crate) watches: std::sync::OnceLock<Watches>,
-    is_connected: AtomicBool,
 }
 
 impl Agent {
     pub async fn new(settings: AgentSettings) -> anyhow::Result<Arc<Self>> {
         // Its environment holds its token, and a pod may run as the same user.
         rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
-        let server = settings.server.as_deref().context(
-            "the setting server (BERTH_SERVER) is required; `berth join` prints the whole command",
-        )?;
-        let token = settings.token.as_ref().context(
-            "the setting token (BERTH_TOKEN) is required; `berth join` prints the whole command",
-        )?;
-        let name = settings.node_name.clone().unwrap_or_else(host::node_name);
-        berth_manifest::check_name("node_name", &name)?;
+        let (link, name, server) = Link::of(&settings)?;
         Ok(Arc::new(Self {
-            link: Link::new(server, token.expose(), settings.ca_file.as_deref(), &name)?,
+            link,
             state_dir: std::path::absolute(
                 settings.state_dir.clone().map_or_else(host::default_state_dir, Ok)?,
             )?,
@@ -96,7 +82,7 @@ impl Agent {
                 address: settings
                     .node_address
                     .clone()
-                    .unwrap_or_else(|| host::address_toward(server)),
+                    .unwrap_or_else(|| host::address_toward(&server)),
                 architecture: host::architecture(),
                 capacity: host::capacity(&settings),
                 cores: host::cores(),
@@ -109,14 +95,13 @@ impl Agent {
             reporter: Reporter::default(),
             work: watch::Sender::default(),
             watches: Default::default(),
-            is_connected: false.into(),
             name,
             settings,
         }))
     }
 
     pub fn is_connected(&self) -> bool {
-        self.is_connected.load(Ordering::Relaxed)
+        self.reporter.is_connected()
     }
 
     /// It needs a runtime with one thread: it counts on nothing else happening between two awaits.
@@ -147,16 +132,12 @@ impl Agent {
                 .for_each(|run| run.stir.notify_one());
         });
         tokio::select! {
-            Err(error) = self.reporter.run(&self.link, || self.facts()) => return Err(self.give_way(error)),
-            Err(error) = self.follow_orders() => return Err(self.give_way(error)),
+            Err(error) = self.reporter.run(&self.link, host::machine(), || self.facts()) => return Err(self.give_way(error)),
+            Err(error) = self.reporter.follow_orders(&self.link, &self.state_dir, |orders| self.take_orders(orders)) => return Err(self.give_way(error)),
             _ = async { tokio::join!(stirring, self.follow_devices(), usage::measure(self)) } => {}
             () = shutdown.cancelled() => {}
         }
-        let link = self.link.clone();
-        let goodbye = tokio::task::spawn_blocking(move || {
-            link.report(&Report { is_leaving: true, ..Report::default() })
-        });
-        let _ = tokio::time::timeout(GOODBYE_WITHIN, goodbye).await;
+        self.link.say_goodbye().await;
         Ok(())
     }
 
@@ -267,48 +248,6 @@ impl Agent {
 
     pub(crate) fn change_run(&self, id: RunId, change: impl FnOnce(&mut Run)) {
         self.work.send_modify(|work| work.runs.get_mut(&id).map(change).unwrap_or_default());
-    }
-
-    async fn follow_orders(self: &Arc<Self>) -> anyhow::Result<std::convert::Infallible> {
-        let (mut known, mut backoff, mut has_said) = (String::new(), pauses().build(), false);
-        loop {
-            self.reporter.has_joined.subscribe().wait_for(|has_joined| *has_joined).await?;
-            let (link, digest) = (self.link.clone(), known.clone());
-            let answer = tokio::task::spawn_blocking(move || link.orders(&digest)).await?;
-            let was_connected = self.is_connected.swap(answer.is_ok(), Ordering::Relaxed);
-            match answer {
-                Ok(Some(orders)) => {
-                    known.clone_from(&orders.digest);
-                    self.take_orders(orders);
-                }
-                Ok(None) => {}
-                Err(error @ LinkError::OtherAgent(_)) => bail!(error),
-                Err(error) => {
-                    match error {
-                        LinkError::NotJoined => self.reporter.join_again(),
-                        _ if was_connected => tracing::warn!(
-                            "the gateway cannot be reached, and pods go on running: {error}"
-                        ),
-                        _ => {}
-                    }
-                    // So that the next answer comes at once.
-                    known.clear();
-                    tokio::time::sleep(backoff.next().unwrap_or_default()).await;
-                    continue;
-                }
-            }
-            backoff = pauses().build();
-            if !was_connected {
-                tracing::info!(node = self.name, "agent is ready");
-                let _ = std::fs::write(
-                    self.state_dir.join(JOINED_FILE),
-                    std::process::id().to_string(),
-                );
-                if std::mem::replace(&mut has_said, true) {
-                    self.reporter.doubt_facts();
-                }
-            }
-        }
     }
 
     /// Every device that the ledger has booked is marked before any new pod can be given one.

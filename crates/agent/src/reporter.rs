@@ -25,6 +25,7 @@ pub struct Reporter {
     wake: Notify,
     /// Cleared by whoever learns that the ledger does not know this agent.
     pub has_joined: watch::Sender<bool>,
+    pub is_connected: std::sync::atomic::AtomicBool,
     /// What the ledger is known to have.
     facts: Mutex<Option<NodeFacts>>,
 }
@@ -62,7 +63,7 @@ impl Reporter {
         self.doubt_facts();
     }
 
-    fn next(&self, facts: NodeFacts) -> Report {
+    fn next(&self, machine: &str, facts: NodeFacts) -> Report {
         let facts = Some(facts).filter(|facts| locked(&self.facts).as_ref() != Some(facts));
         let (mut room, mut runs) =
             (limits::REPORT_BYTES.saturating_sub(OTHER_BYTES + size(&facts)), Vec::new());
@@ -74,7 +75,7 @@ impl Reporter {
             room = room.saturating_sub(size(news));
             runs.push((*id, news.clone()));
         }
-        let machine = (!*self.has_joined.borrow()).then(crate::host::machine);
+        let machine = (!*self.has_joined.borrow()).then(|| machine.to_owned());
         Report { machine, facts, runs, usage: locked(&self.usage).clone(), ..Report::default() }
     }
 
@@ -82,12 +83,13 @@ impl Reporter {
     pub async fn run(
         &self,
         link: &Link,
+        machine: String,
         facts: impl Fn() -> NodeFacts,
     ) -> anyhow::Result<std::convert::Infallible> {
         let (mut backoff, mut trouble, mut has_ever_joined) =
             (pauses().build(), String::new(), false);
         loop {
-            let report = self.next(facts());
+            let report = self.next(&machine, facts());
             if report.facts.is_none() && report.runs.is_empty() && report.usage.is_none() {
                 self.wake.notified().await;
                 continue;

@@ -117,10 +117,7 @@ pub fn set_namespace(
     let Some(namespace) = given.or(usual) else { return Ok(()) };
     for document in documents {
         let mut object: serde_json::Value = serde_json::from_str(&document.json)?;
-        let is_namespaced = object["kind"]
-            .as_str()
-            .and_then(berth_model::Kind::named)
-            .is_some_and(|kind| kind.is_namespaced());
+        let is_namespaced = object["kind"].as_str().is_some_and(berth_manifest::is_namespaced);
         let Some(metadata) =
             object.get_mut("metadata").filter(|metadata| is_namespaced && metadata.is_object())
         else {

@@ -11,9 +11,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    apply, audit, bundled, capacity, config, delete, describe, device_stub, explain, get, health,
-    join, login, logs, node_resources, nodes, queue, resize, run, serve, simulate, status, token,
-    top, usage, wait,
+    apply, audit, bundled, capacity, config, delete, describe, device_stub, drift, explain, get,
+    health, import, join, login, logs, node_resources, nodes, queue, resize, run, serve, shadow,
+    simulate, status, token, top, usage, wait, webhook,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -70,6 +70,13 @@ enum Command {
     Login(login::Login),
     /// Forget the server and token that `berth login` saved
     Logout,
+    /// Print the CustomResourceDefinitions
+    #[command(after_help = "Examples:\n  berth crds | kubectl apply -f -")]
+    Crds,
+    Webhook(webhook::Webhook),
+    Import(import::Import),
+    Shadow(shadow::Shadow),
+    Drift(drift::Drift),
     Config(config::Config),
     Health(health::Health),
     /// Print an example: a small lab with three teams, GPU shares and gangs
@@ -123,6 +130,11 @@ fn main() -> ExitCode {
         Command::Token(command) => command.run(),
         Command::Login(command) => command.run(),
         Command::Logout => login::logout(),
+        Command::Crds => bundled::crds(),
+        Command::Webhook(command) => command.run(),
+        Command::Import(command) => command.run(),
+        Command::Shadow(command) => command.run(),
+        Command::Drift(command) => command.run(),
         Command::Config(command) => command.run(),
         Command::Health(command) => command.run(),
         Command::Example => bundled::example(),

@@ -122,3 +122,18 @@ pub fn percent(part: f64, whole: f64) -> String {
 pub fn number(value: f64) -> String {
     ((value * 100.0).round() / 100.0 + 0.0).to_string()
 }
+
+pub fn yaml(value: &impl Serialize) -> io::Result<String> {
+    serde_saphyr::to_string_with_options(
+        value,
+        serde_saphyr::ser_options! { prefer_block_scalars: false },
+    )
+    .map_err(io::Error::other)
+}
+
+/// Several documents, as `kubectl apply -f -` takes them.
+pub fn print_manifests<'a>(
+    objects: impl IntoIterator<Item = &'a serde_json::Value>,
+) -> anyhow::Result<()> {
+    emit(|out| objects.into_iter().try_for_each(|object| write!(out, "---\n{}", yaml(object)?)))
+}

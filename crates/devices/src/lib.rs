@@ -10,15 +10,16 @@ mod manager;
 mod options;
 mod plugin;
 mod pod_resources;
+mod server;
 mod sockets;
-mod stub;
 mod transport;
 mod watcher;
 
 pub use allocate::{AllocationError, ContainerAsk, PodAsk};
 pub use manager::{Capacity, Device, Holder, Manager};
+pub use pod_resources::list_pod_resources;
+pub use server::PluginServer;
 pub use sockets::{Dirs, Sockets};
-pub use stub::Stub;
 pub use transport::connect;
 
 /// The messages of `proto/kubelet`.

@@ -6,6 +6,15 @@ use tonic::{Request, Response, Status};
 use crate::manager::{Device, Holder, Manager, State};
 use crate::pb::resources::pod_resources_lister_server::PodResourcesLister;
 use crate::pb::resources::*;
+use crate::plugin::{reach, within};
+
+/// Asks a kubelet, at `socket`.
+pub async fn list_pod_resources(socket: &std::path::Path) -> Result<Vec<PodResources>, String> {
+    const WITHIN: std::time::Duration = std::time::Duration::from_secs(5);
+    let mut client =
+        pod_resources_lister_client::PodResourcesListerClient::new(reach(socket, WITHIN).await?);
+    Ok(within(WITHIN, "List", client.list(ListPodResourcesRequest {})).await?.pod_resources)
+}
 
 /// One entry for each device, as the kubelet gives them.
 fn entry(resource: &str, id: &str, device: Option<&Device>) -> ContainerDevices {

@@ -90,7 +90,7 @@ fn check_speaker<'s>(session: &'s Session, node: &str) -> Result<&'s str, ApiErr
     let caller =
         session.require(&[TokenRole::Administrator, TokenRole::Node], "speak for a node")?;
     berth_manifest::check_name("node", node).map_err(ApiError::bad_request)?;
-    match caller.is_administrator() || caller.node.as_deref() == Some(node) {
+    match caller.speaks_for_any_node() || caller.node.as_deref() == Some(node) {
         true => Ok(&caller.name),
         false => Err(ApiError::forbidden(format!(
             "token {:?} is not that of node {node:?}",

@@ -133,6 +133,17 @@ pub struct Status {
     pub leader: Option<String>,
     /// The processes heard from in the last few seconds.
     pub services: Vec<Service>,
+    /// Given if a kube-bridge has ever run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<BridgeStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct BridgeStatus {
+    /// The kube-bridge that acts, if one does.
+    pub bridge: Option<String>,
+    /// What is off, and why.
+    pub notes: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -89,7 +89,7 @@ enum Sender {
 pub struct Rates {
     per_second: NonZeroU32,
     limiter: DefaultKeyedRateLimiter<Sender>,
-    /// With whether each is an administrator's.
+    /// With whether each may speak for any node.
     known: Mutex<HashMap<Fingerprint, bool>>,
 }
 
@@ -143,7 +143,7 @@ pub async fn require_token(
     let fingerprint = Sha256::digest(&*secret).into();
     gateway.rates.admit(fingerprint, peer.ip(), request.uri().path())?;
     let token = valid_token(&gateway.ledger, &secret).await?;
-    gateway.rates.known().insert(fingerprint, token.caller.is_administrator());
+    gateway.rates.known().insert(fingerprint, token.caller.speaks_for_any_node());
     berth_runtime::trace::Span::current().set("user.name", token.caller.name.clone());
     request.extensions_mut().insert(Session { token: Arc::new(token), secret });
     Ok(next.run(request).await)

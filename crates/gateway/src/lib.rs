@@ -69,6 +69,9 @@ pub async fn start(
     if let Some(token) = &settings.admin_token {
         ledger.set_admin_token(token.expose()).await?;
     }
+    if let Some(token) = &settings.agents_token {
+        ledger.set_agents_token(token.expose()).await?;
+    }
     anyhow::ensure!(
         !ledger.tokens().await?.is_empty(),
         "there is no token yet, so nobody could call: set admin_token (BERTH_ADMIN_TOKEN)"

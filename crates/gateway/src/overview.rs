@@ -34,6 +34,9 @@ pub async fn status(State(gateway): Shared) -> Result<Json<Status>, ApiError> {
         },
         queues: summary.queues,
         leader: summary.leader,
+        kubernetes: summary
+            .has_bridge
+            .then_some(api::BridgeStatus { bridge: summary.bridge, notes: summary.bridge_notes }),
         services: gateway.roster.services(),
     }))
 }

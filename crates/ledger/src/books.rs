@@ -192,7 +192,7 @@ impl Locked {
              ), nodes AS (
                  UPDATE node_books n
                  SET generation = new.generation, capacity = coalesce(new.capacity::jsonb, n.capacity), used = new.used::jsonb,
-                     model = new.model, wiring = coalesce(new.wiring, n.wiring), pinned = new.pinned, adjustments = new.adjustments
+                     model = new.model, wiring = nullif(coalesce(new.wiring, n.wiring), 'null'), pinned = new.pinned, adjustments = new.adjustments
                  FROM unnest($4::bigint[], $5::bigint[], $6::text[], $7::text[], $17::text[], $18::text[], $19::text[], $20::text[])
                    AS new (id, generation, capacity, used, model, wiring, pinned, adjustments)
                  WHERE n.id = new.id
@@ -220,7 +220,7 @@ impl Locked {
         .bind(column(&cards, |(.., card)| card.used.whole))
         .bind(column(&queues, |(_, book)| book.parent.as_deref()))
         .bind(column(&nodes, |(_, book)| &*book.model))
-        .bind(column(&nodes, |(id, book)| book.wiring.as_ref().filter(|_| book.wiring != self.before.nodes[*id].wiring).map(to_json)))
+        .bind(column(&nodes, |(id, book)| (book.wiring != self.before.nodes[*id].wiring).then(|| to_json(&book.wiring))))
         .bind(column(&nodes, |(_, book)| unless_empty(&book.pinned)))
         .bind(column(&nodes, |(_, book)| book.adjustments.as_ref().map(to_json)))
         .execute(connection)

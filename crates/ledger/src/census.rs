@@ -14,6 +14,10 @@ pub struct Summary {
     pub allocated_gpu_milli: i64,
     /// The queue-binding whose lease is current.
     pub leader: Option<String>,
+    /// Whether a kube-bridge has ever run, the one that acts now, and what it says is off.
+    pub has_bridge: bool,
+    pub bridge: Option<String>,
+    pub bridge_notes: Vec<String>,
 }
 
 /// The waiting pods of one queue that have one reason.
@@ -30,13 +34,14 @@ impl Ledger {
     /// Reads counters only, so its cost does not grow with the number of pods or nodes.
     pub async fn summary(&self) -> Result<Summary> {
         sqlx::query_as(
-            "SELECT t.*, q.*, (SELECT holder FROM leadership WHERE expires_at > now()) AS leader,
+            "SELECT t.*, q.*, b.*, (SELECT holder FROM leadership WHERE expires_at > now()) AS leader,
                     (SELECT count(*) FROM objects WHERE kind = 'Queue') AS queues
              FROM (SELECT sum(pending)::bigint AS pending, sum(finished)::bigint AS finished,
                           sum(nodes)::bigint AS nodes, sum(gpus)::bigint AS gpus FROM tallies) AS t,
                   (SELECT coalesce(sum((used->>'pods')::bigint), 0)::bigint AS running,
                           coalesce(sum((used->>'nvidia.com/gpu')::bigint) / 1000, 0)::bigint AS allocated_gpu_milli
-                   FROM queue_books) AS q",
+                   FROM queue_books) AS q,
+                  (SELECT epoch > 0 AS has_bridge, CASE WHEN expires_at > now() THEN holder END AS bridge, notes AS bridge_notes FROM bridge) AS b",
         )
         .fetch_one(&self.pool)
         .await

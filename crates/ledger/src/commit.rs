@@ -39,6 +39,7 @@ struct WaitingPod {
     lane: Uuid,
     attempt: i32,
     duration_ms: Option<i64>,
+    is_mirrored: bool,
     waited_seconds: f64,
     trace: Option<String>,
     traced_name: Option<String>,
@@ -147,7 +148,7 @@ impl<'p> Check<'p> {
             let WaitingPod { uid, attempt, duration_ms, waited_seconds, .. } = pod;
             let (queue, terms) = (&group.queue, group.terms_of(member));
             self.evictable.insert(uid);
-            let has_agent = self.locked.books.nodes[&placement.node].has_agent();
+            let has_agent = pod.is_mirrored || self.locked.books.nodes[&placement.node].has_agent();
             self.claims.push(NewClaim {
                 pod: uid,
                 attempt,
@@ -200,7 +201,7 @@ async fn lock_waiting(
     uids: &[Uuid],
 ) -> Result<HashMap<Uuid, WaitingPod>> {
     let pods: Vec<WaitingPod> = sqlx::query_as(
-        "SELECT uid, lane, attempt, duration_ms,
+        "SELECT uid, lane, attempt, duration_ms, mirror_digest IS NOT NULL AS is_mirrored,
                 date_part('epoch', now() - coalesce(requeued_at, created_at)) AS waited_seconds,
                 trace, CASE WHEN trace IS NOT NULL THEN namespace || '/' || name END AS traced_name
          FROM pods WHERE uid = ANY ($1) AND outcome IS NULL ORDER BY uid FOR NO KEY UPDATE",

@@ -25,7 +25,7 @@ pub enum Error {
     StageLost,
     #[error("another call wrote the same object at the same time")]
     Raced,
-    #[error("another queue-binding now leads")]
+    #[error("another replica now leads")]
     Deposed,
     #[error("the node has not joined, or has been deleted")]
     NotJoined,

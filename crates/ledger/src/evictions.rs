@@ -58,7 +58,7 @@ pub async fn evict(
 }
 
 impl Write<'_> {
-    async fn lock_pods(&mut self, uids: &[Uuid]) -> Result<()> {
+    pub async fn lock_pods(&mut self, uids: &[Uuid]) -> Result<()> {
         let lock = sqlx::query("SELECT FROM pods WHERE uid = ANY ($1) ORDER BY uid FOR UPDATE");
         lock.bind(uids).execute(&mut *self.connection).await.map(drop).step("locking pods")
     }

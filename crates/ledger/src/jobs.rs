@@ -34,6 +34,7 @@ impl<'a> Maker<'a> {
             submitted_by: self.submitted_by,
             trace: self.trace.filter(|_| (index as usize) < limits::PODS_TRACED),
             identity: None,
+            mirror_digest: None,
         })
     }
 }

@@ -1,13 +1,13 @@
 //! The table that holds every kind but Pod.
 
-use berth_model::{Catalog, HashMap, Kind};
+use berth_model::{Catalog, HashMap, Kind, Object, Spec};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
 use crate::Result;
 use crate::books::column;
 use crate::claims::ROWS_AT_ONCE;
-use crate::error::{Step, from_json};
+use crate::error::{Step, from_json, to_json};
 use crate::write::Write;
 
 #[derive(Clone, sqlx::FromRow)]
@@ -20,6 +20,7 @@ pub struct ObjectRow {
     pub queue: Option<String>,
     pub priority: Option<i32>,
     pub owner: Option<Uuid>,
+    pub is_mirrored: bool,
 }
 
 impl ObjectRow {
@@ -35,6 +36,23 @@ impl ObjectRow {
             queue: None,
             priority: None,
             owner: None,
+            is_mirrored: false,
+        }
+    }
+
+    /// Without a binding's priority. Not for pods and Jobs.
+    pub fn of(object: &Object) -> Self {
+        let row =
+            |spec| Self::new(&object.key.namespace, &object.key.name, object.manifest.get(), spec);
+        match &object.spec {
+            Spec::Node(node) => row(to_json(&node.spec)),
+            Spec::Queue(queue) => Self { queue: queue.parent.clone(), ..row(to_json(queue)) },
+            Spec::Binding(binding) => {
+                Self { queue: Some(binding.queue.clone()), ..row(to_json(binding)) }
+            }
+            Spec::PriorityClass(class) => row(to_json(class)),
+            Spec::Rule(rule) => row(to_json(rule)),
+            Spec::Pod(_) | Spec::Job(_) => unreachable!("workloads are stored apart"),
         }
     }
 }
@@ -78,11 +96,11 @@ impl Write<'_> {
     pub async fn store_objects(&mut self, kind: Kind, rows: &[ObjectRow]) -> Result<()> {
         for rows in rows.chunks(ROWS_AT_ONCE) {
             sqlx::query(
-                "INSERT INTO objects (kind, namespace, name, uid, manifest, spec, queue, priority, owner)
-                 SELECT $1, * FROM unnest($2::text[], $3::text[], $4::uuid[], $5::text[], $6::text[], $7::text[], $8::int[], $9::uuid[])
+                "INSERT INTO objects (kind, namespace, name, uid, manifest, spec, queue, priority, owner, is_mirrored)
+                 SELECT $1, * FROM unnest($2::text[], $3::text[], $4::uuid[], $5::text[], $6::text[], $7::text[], $8::int[], $9::uuid[], $10::bool[])
                  ON CONFLICT (kind, namespace, name) DO UPDATE
                  SET manifest = excluded.manifest, spec = excluded.spec, queue = excluded.queue,
-                     priority = excluded.priority, owner = excluded.owner",
+                     priority = excluded.priority, owner = excluded.owner, is_mirrored = excluded.is_mirrored",
             )
             .bind(kind.name())
             .bind(column(rows, |row| row.namespace.as_str()))
@@ -93,6 +111,7 @@ impl Write<'_> {
             .bind(column(rows, |row| row.queue.as_deref()))
             .bind(column(rows, |row| row.priority))
             .bind(column(rows, |row| row.owner))
+            .bind(column(rows, |row| row.is_mirrored))
             .execute(&mut *self.connection)
             .await
             .step("storing objects")?;

@@ -24,8 +24,9 @@ pub struct NewPod<'a> {
     pub submitted_by: Option<&'a str>,
     /// A traceparent, if the pod is followed.
     pub trace: Option<&'a str>,
-    /// For a pod that already runs, and that the ledger has lost.
+    /// For a pod of Kubernetes, or one that already runs and that the ledger has lost.
     pub identity: Option<RunId>,
+    pub mirror_digest: Option<Uuid>,
 }
 
 /// A Job's pods repeat its template, so statements are bounded by bytes as well as by rows.
@@ -65,13 +66,13 @@ impl Write<'_> {
         sqlx::query(
             "INSERT INTO pods (uid, namespace, name, manifest, labels, patch, applied_rules, matching_rules, lane, queue,
                                binding, shape, priority, duration_ms, job, job_index, outcome, last_node,
-                               submitted_by, trace, finished_at)
+                               submitted_by, trace, mirror_digest, finished_at)
              SELECT *, CASE WHEN outcome IS NOT NULL THEN now() END
              FROM unnest($1::uuid[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::text[], $8::text[],
                          $9::uuid[], $10::text[], $11::text[], $12::text[], $13::int[], $14::bigint[], $15::uuid[],
-                         $16::int[], $17::text[], $18::text[], $19::text[], $20::text[])
+                         $16::int[], $17::text[], $18::text[], $19::text[], $20::text[], $21::uuid[])
                AS new (uid, namespace, name, manifest, labels, patch, applied_rules, matching_rules, lane, queue,
-                       binding, shape, priority, duration_ms, job, job_index, outcome, last_node, submitted_by, trace)",
+                       binding, shape, priority, duration_ms, job, job_index, outcome, last_node, submitted_by, trace, mirror_digest)",
         )
         .bind(uids)
         .bind(column(pods, |pod| pod.namespace))
@@ -93,6 +94,7 @@ impl Write<'_> {
         .bind(column(pods, |pod| pod.draft.outcome.and(pod.draft.node.as_deref())))
         .bind(column(pods, |pod| pod.submitted_by))
         .bind(column(pods, |pod| pod.trace))
+        .bind(column(pods, |pod| pod.mirror_digest))
         .execute(&mut *self.connection)
         .await
         .map(drop)
@@ -108,11 +110,13 @@ impl Write<'_> {
             .filter_map(|(_, pod, _)| Some((pod.namespace, pod.draft.binding()?)))
             .collect();
         let bindings = self.existing(Kind::QueueBinding, &bindings).await?;
-        for (uid, NewPod { namespace, draft, priority, identity, .. }, node) in facts {
+        for (uid, NewPod { namespace, draft, priority, identity, mirror_digest, .. }, node) in facts
+        {
             let bound_to =
                 draft.binding().and_then(|name| bindings.get(namespace, name)?.queue.as_deref());
             self.facts.push(Fact {
                 pod: uid,
+                is_mirrored: mirror_digest.is_some(),
                 attempt: identity.map_or(0, |id| id.attempt),
                 node,
                 queue: bound_to.unwrap_or(draft.queue()).to_owned(),

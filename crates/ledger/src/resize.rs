@@ -243,8 +243,8 @@ impl Ledger {
 
 impl Write<'_> {
     async fn lock_running(&mut self, (namespace, name): (&str, &str)) -> Result<Running> {
-        let lock = sqlx::query_scalar(
-            "SELECT uid FROM pods WHERE namespace = $1 AND name = $2 FOR UPDATE",
+        let lock = sqlx::query_as(
+            "SELECT uid, mirror_digest IS NOT NULL FROM pods WHERE namespace = $1 AND name = $2 FOR UPDATE",
         );
         let uid = lock
             .bind(namespace)
@@ -252,9 +252,14 @@ impl Write<'_> {
             .fetch_optional(&mut *self.connection)
             .await
             .step("locking a pod")?;
-        let uid = uid.ok_or_else(|| {
+        let (uid, is_mirrored): (Uuid, bool) = uid.ok_or_else(|| {
             Error::NotFound(format!("pod {name:?} was not found in namespace {namespace:?}"))
         })?;
+        if is_mirrored {
+            return Err(crate::mirror::belongs_to_kubernetes()
+                .of(0, format!("Pod {namespace}/{name}"))
+                .into());
+        }
         let refusal = || {
             Fault::new("", "is not running, or is leaving").of(0, format!("Pod {namespace}/{name}"))
         };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use berth_model::Caller;
+use berth_model::{Caller, TokenRole};
 use sha2::{Digest, Sha256};
 use sqlx::Row;
 use sqlx::postgres::PgRow;
@@ -11,8 +11,9 @@ use crate::changes::{self, Deed};
 use crate::error::Step;
 use crate::{Ledger, Result};
 
-/// The token that the gateway's settings give.
+/// The tokens that the gateway's settings give.
 pub const ADMIN_TOKEN_NAME: &str = "admin";
+const AGENTS_TOKEN_NAME: &str = "all-agents";
 
 pub struct Token {
     pub caller: Caller,
@@ -57,22 +58,28 @@ fn token(row: &PgRow) -> Result<Token> {
 impl Ledger {
     /// Makes `secret` the token named admin, in place of the one that was set before.
     pub async fn set_admin_token(&self, secret: &str) -> Result<()> {
+        self.set_token(ADMIN_TOKEN_NAME, TokenRole::Administrator, secret).await
+    }
+
+    /// The same, for the token that may speak for any node.
+    pub async fn set_agents_token(&self, secret: &str) -> Result<()> {
+        self.set_token(AGENTS_TOKEN_NAME, TokenRole::Node, secret).await
+    }
+
+    async fn set_token(&self, name: &str, role: TokenRole, secret: &str) -> Result<()> {
         let mut tx = self.pool.begin().await.step("beginning to store a token")?;
         let upsert = sqlx::query(
-            "INSERT INTO tokens (name, sha256, role) VALUES ($1, $2, 'administrator')
-             ON CONFLICT (name) DO UPDATE SET sha256 = excluded.sha256, created_at = now(), revoked_at = NULL
+            "INSERT INTO tokens (name, sha256, role) VALUES ($1, $2, $3)
+             ON CONFLICT (name) DO UPDATE
+             SET (sha256, role, namespaces, queues, node, created_at, expires_at, revoked_at) = ($2, $3, '{}', '{}', NULL, now(), NULL, NULL)
              WHERE tokens.sha256 <> excluded.sha256",
         );
-        let upsert = upsert.bind(ADMIN_TOKEN_NAME).bind(Sha256::digest(secret).to_vec());
-        if upsert.execute(&mut *tx).await.step("storing the administrator's token")?.rows_affected()
+        let upsert = upsert.bind(name).bind(Sha256::digest(secret).to_vec()).bind(role.name());
+        if upsert.execute(&mut *tx).await.step("storing a token from the settings")?.rows_affected()
             > 0
         {
-            changes::record(
-                &mut tx,
-                "(settings)",
-                &[Deed::new("created", "Token", "", ADMIN_TOKEN_NAME)],
-            )
-            .await?;
+            changes::record(&mut tx, "(settings)", &[Deed::new("created", "Token", "", name)])
+                .await?;
         }
         tx.commit().await.step("committing a token")
     }

@@ -37,6 +37,7 @@ pub struct Fact {
     pub named_cards: Vec<NamedCard>,
     pub duration_ms: Option<i64>,
     pub terms: Terms,
+    pub is_mirrored: bool,
 }
 
 pub struct Write<'c> {
@@ -133,6 +134,9 @@ impl<'c> Write<'c> {
         for fact in &self.facts {
             let book =
                 books.nodes.get_mut(&ids[&fact.node]).expect("its book was opened and locked");
+            if fact.is_mirrored {
+                book.expect_cards(&fact.named_cards);
+            }
             let placement = place_fact(ids[&fact.node], book, &fact.shape, &fact.named_cards);
             books.record(&fact.queue, &placement);
             placements.push(placement);
@@ -155,7 +159,7 @@ impl<'c> Write<'c> {
         let new_claims = self.facts.iter().zip(&placements).map(|(fact, placement)| NewClaim {
             pod: fact.pod,
             attempt: fact.attempt,
-            has_agent: locked.books.nodes[&placement.node].has_agent(),
+            has_agent: fact.is_mirrored || locked.books.nodes[&placement.node].has_agent(),
             duration_ms: fact.duration_ms,
             queue: &fact.queue,
             placement,

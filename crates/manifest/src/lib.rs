@@ -21,4 +21,4 @@ pub use decode::{
 };
 pub use import::{Imported, import};
 pub use read::{Document, Input, Origin, ReadError, ReadOptions, read};
-pub use surroundings::{Around, SELECTED_NODE, Surroundings, items, text};
+pub use surroundings::{Around, SELECTED_NODE, Surroundings, is_namespaced, items, text};

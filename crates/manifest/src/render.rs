@@ -133,6 +133,11 @@ pub fn node(record: &NodeRecord) -> Value {
 }
 
 fn add_agent(lease: Lease, facts: &NodeFacts, node: &mut Value) {
+    if facts.serves_kubelet {
+        let status = if lease == Lease::Ready { "True" } else { "False" };
+        node["status"]["conditions"] = json!([{"type": "Ready", "status": status, "message": format!("its agent is {}", lease.name())}]);
+        return;
+    }
     for (key, value) in facts.labels(node["metadata"]["name"].as_str().unwrap_or_default()) {
         node["metadata"]["labels"][key] = value.into();
     }

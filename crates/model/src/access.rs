@@ -55,6 +55,10 @@ impl Caller {
         self.role == TokenRole::Administrator
     }
 
+    pub fn speaks_for_any_node(&self) -> bool {
+        self.is_administrator() || (self.role == TokenRole::Node && self.node.is_none())
+    }
+
     pub fn check_namespace(&self, namespace: &str) -> Result<(), String> {
         if self.namespaces.is_empty() || self.namespaces.iter().any(|own| own == namespace) {
             return Ok(());

@@ -38,6 +38,24 @@ pub fn place_fact(
         .unwrap_or(placement)
 }
 
+impl NodeBook {
+    /// Until its agent has joined, the cards that pods name are taken to be there.
+    pub fn expect_cards(&mut self, named: &[NamedCard]) {
+        let memory_mib = self.cards.first().map_or(0, |card| card.memory_mib);
+        for NamedCard { id, .. } in named {
+            let has_room = self.cards.len() < limits::CARDS_PER_NODE as usize;
+            if has_room && !self.has_agent() && self.cards.iter().all(|card| card.id != *id) {
+                self.cards.push(Card {
+                    id: id.clone(),
+                    memory_mib,
+                    present: false,
+                    used: CardUse::default(),
+                });
+            }
+        }
+    }
+}
+
 fn add_absent_cards(book: &mut NodeBook, up_to: usize) {
     for slot in book.cards.len()..up_to.min(limits::CARDS_PER_NODE as usize) {
         let id = Card::counted_id(slot);

@@ -108,7 +108,9 @@ impl NodeFacts {
             (names::RUNS_CONTAINERS_LABEL, flag(self.runs_containers)),
             (names::FAKE_GPUS_LABEL, flag(self.has_fake_cards)),
         ];
-        let given = labels.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
+        let is_kubelets = |key: &str| self.serves_kubelet && key.starts_with("kubernetes.io/");
+        let given = labels.into_iter().filter(|(key, _)| !is_kubelets(key));
+        let given = given.filter_map(|(key, value)| Some((key.to_owned(), value?)));
         given.filter(|(_, value)| !value.is_empty()).collect()
     }
 

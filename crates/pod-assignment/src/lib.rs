@@ -1,9 +1,11 @@
-//! Applies assignment rules to new pods, and keeps track of which rules match each pod now. Any
+//! Applies assignment rules to new pods, on Kubernetes as its admission webhook, and keeps track of which rules match each pod now. Any
 //! number of replicas may run.
 
+mod admission;
 mod assign;
 mod service;
 mod tracker;
+mod webhook;
 
 pub use assign::assign;
 pub use service::start;

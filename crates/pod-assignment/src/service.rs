@@ -5,19 +5,28 @@ use berth_bus::{Bus, Failure, Server, Topic, pb, uuid_from};
 use berth_ledger::Ledger;
 use berth_model::{Assigned, Labels, names};
 use berth_rules::{PROTECTED_LABEL_KEY, PROTECTED_LABEL_VALUE, RuleSet, is_protected};
-use berth_runtime::Shutdown;
+use berth_runtime::{Settings, Shutdown};
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-use crate::{assign, tracker};
+use crate::{assign, tracker, webhook};
 
 /// Returns once the service is ready; its tasks run until `shutdown`.
-pub async fn start(ledger: Ledger, bus: Bus, shutdown: &Shutdown) -> anyhow::Result<JoinSet<()>> {
+pub async fn start(
+    ledger: Ledger,
+    bus: Bus,
+    settings: &Settings,
+    shutdown: &Shutdown,
+) -> anyhow::Result<JoinSet<()>> {
     let mut server = Server::new(&bus, shutdown);
     server.serve(ledger.clone(), assign_pods).await?;
     server.serve((), protection).await?;
     server.serve(ledger.clone(), scheduling_blocks).await?;
     server.serve(ledger.clone(), patches).await?;
+    if let Some(place) = &settings.kubernetes.webhook {
+        let state = (ledger.clone(), settings.kubernetes.routes.clone());
+        server.tasks.spawn(webhook::listen(place, state, shutdown.clone()).await?);
+    }
     let news = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
     let tracking = shutdown.clone().run_until_cancelled_owned(tracker::run(ledger, news));
     server.tasks.spawn(async { tracking.await.unwrap_or_default() });

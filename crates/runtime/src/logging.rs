@@ -9,7 +9,7 @@ use crate::settings::LogFormat;
 
 /// At their lower levels these libraries log what they send, passwords and tokens included.
 const QUIET_LIBRARIES: &str = "sqlx=error,async_nats=warn,h2=warn,hyper=warn,rustls=warn,tonic=warn,\
-                               tower=warn,ureq=warn,opentelemetry=warn,tls_listener=off";
+                               tower=warn,ureq=warn,opentelemetry=warn,tls_listener=off,kube=off";
 
 pub fn start_logging(settings: &Settings) {
     let filter = EnvFilter::new(format!("{QUIET_LIBRARIES},{}", settings.log));

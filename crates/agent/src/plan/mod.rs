@@ -1,7 +1,7 @@
 //! How a pod is to be run on this node, or why it may not be.
 
 mod image;
-mod variables;
+pub mod variables;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Fault, names};
+use berth_model::{Fault, Grant, names};
 use k8s_openapi::api::core::v1::EnvVar;
 use serde_json::Value;
 
@@ -10,10 +10,17 @@ use super::{Planner, Subject};
 
 /// Marks every process of a run, so that it can be found if its supervisor dies.
 pub const RUN_VARIABLE: &str = "POD_RUN_ID";
-const NVIDIA: &str = "NVIDIA_VISIBLE_DEVICES";
-const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+pub const NVIDIA: &str = "NVIDIA_VISIBLE_DEVICES";
+pub const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 
 type Variables = BTreeMap<String, String>;
+
+pub fn share_variables(card: &Grant) -> [(&'static str, String); 2] {
+    [
+        ("BERTH_GPU_MILLI", card.milli.to_string()),
+        ("BERTH_GPU_MEMORY_MIB", card.memory_mib.to_string()),
+    ]
+}
 
 impl Planner<'_> {
     /// The pod's own win over its plugins', as with the kubelet, but cannot show it other cards.
@@ -74,12 +81,9 @@ impl Planner<'_> {
             .as_ref()
             .and_then(|all| all.get("batch.kubernetes.io/job-completion-index"));
         all.extend(index.map(|index| ("JOB_COMPLETION_INDEX", index.clone())));
-        if let Some(card) = subject.cards().min_by_key(|card| card.memory_mib) {
-            all.extend([
-                ("BERTH_GPU_MILLI", card.milli.to_string()),
-                ("BERTH_GPU_MEMORY_MIB", card.memory_mib.to_string()),
-            ]);
-        }
+        all.extend(
+            subject.cards().min_by_key(|card| card.memory_mib).iter().flat_map(share_variables),
+        );
         if let Some(gang) = &subject.order.gang {
             // torchrun reads the PET_ names; a program that is started without it reads the others.
             let named: [(&[&str], String); 4] = [

@@ -1,9 +1,13 @@
-//! Text that the binary carries: the example, and shell completions.
+//! Text that the binary carries: the example, the CRDs, and shell completions.
 
 use crate::output;
 
 pub fn example() -> anyhow::Result<()> {
     output::emit(|out| out.write_all(include_bytes!("../../../../examples/lab.yaml")))
+}
+
+pub fn crds() -> anyhow::Result<()> {
+    output::emit(|out| out.write_all(berth_kube::CRDS.as_bytes()))
 }
 
 pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> anyhow::Result<()> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use berth_devices::pb::plugin::{ContainerAllocateResponse, Device, NumaNode, TopologyInfo};
-use berth_devices::{SOCKET, Stub};
+use berth_devices::{PluginServer, SOCKET};
 
 use crate::output;
 
@@ -98,7 +98,7 @@ impl DeviceStub {
                 .and_then(|()| std::fs::read_to_string(file))
                 .with_context(|| file.display().to_string())?;
         }
-        let mut stub = Stub::new(
+        let mut stub = PluginServer::new(
             parse(file, &text)?,
             dir.join(format!("stub-{}.sock", hex::encode(rand::random::<[u8; 4]>()))),
         );

@@ -114,9 +114,10 @@ impl Get {
                 Some(Format::Json) => {
                     events.iter().map(|event| Ok(serde_json::to_string(event)? + "\n")).collect()
                 }
-                Some(Format::Yaml) => {
-                    events.iter().map(|event| Ok(format!("---\n{}", yaml(event)?))).collect()
-                }
+                Some(Format::Yaml) => events
+                    .iter()
+                    .map(|event| Ok(format!("---\n{}", output::yaml(event)?)))
+                    .collect(),
                 _ => Ok(table.lines(events.iter().map(row).collect())),
             };
             Ok(if output::print_now(&text?)? {
@@ -152,14 +153,6 @@ fn as_tree(queues: Vec<Value>) -> Vec<(String, Value)> {
     rows
 }
 
-fn yaml(value: &impl serde::Serialize) -> std::io::Result<String> {
-    serde_saphyr::to_string_with_options(
-        value,
-        serde_saphyr::ser_options! { prefer_block_scalars: false },
-    )
-    .map_err(std::io::Error::other)
-}
-
 fn print_yaml_list(objects: impl ExactSizeIterator<Item = Value>) -> anyhow::Result<()> {
     output::emit(|out| {
         writeln!(
@@ -168,7 +161,7 @@ fn print_yaml_list(objects: impl ExactSizeIterator<Item = Value>) -> anyhow::Res
             if objects.len() == 0 { " []" } else { "" }
         )?;
         for object in objects {
-            out.write_all(yaml(&[object])?.as_bytes())?;
+            out.write_all(output::yaml(&[object])?.as_bytes())?;
         }
         Ok(())
     })

@@ -9,9 +9,11 @@ pub mod config;
 pub mod delete;
 pub mod describe;
 pub mod device_stub;
+pub mod drift;
 pub mod explain;
 pub mod get;
 pub mod health;
+pub mod import;
 pub mod join;
 mod kinds;
 pub mod login;
@@ -25,12 +27,14 @@ pub mod resize;
 mod results;
 pub mod run;
 pub mod serve;
+pub mod shadow;
 pub mod simulate;
 pub mod status;
 pub mod token;
 pub mod top;
 pub mod usage;
 pub mod wait;
+pub mod webhook;
 mod what_if;
 
 /// For the commands whose only other output is for people.

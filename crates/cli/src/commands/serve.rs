@@ -24,6 +24,8 @@ pub enum Service {
     QueueBinding,
     Allocator,
     DeviceRegistry,
+    /// Mirrors a Kubernetes cluster, and binds and evicts its pods
+    KubeBridge,
     /// A node: it runs pods, and talks only to the gateway
     Agent,
 }
@@ -36,6 +38,7 @@ impl Service {
             Self::QueueBinding => "queue-binding",
             Self::Allocator => "allocator",
             Self::DeviceRegistry => "device-registry",
+            Self::KubeBridge => "kube-bridge",
             Self::Agent => "agent",
         }
     }
@@ -48,6 +51,7 @@ impl Service {
             Self::Allocator => 7424,
             Self::DeviceRegistry => 7425,
             Self::Agent => 7426,
+            Self::KubeBridge => 7427,
         }
     }
 }
@@ -109,10 +113,18 @@ impl Serve {
 
 async fn serve_agent(settings: &Settings) -> anyhow::Result<()> {
     let shutdown = berth_runtime::shutdown_on_signal()?;
-    let agent = berth_agent::Agent::new(settings.agent.clone()).await?;
     let monitor =
-        Monitor::start(settings, Service::Agent.name(), Service::Agent.default_monitor_port())
-            .await?;
+        Monitor::start(settings, Service::Agent.name(), Service::Agent.default_monitor_port());
+    if let Some(kubelet_dir) = settings.agent.kubelet_dir.clone() {
+        let agent = berth_agent::KubeletAgent::new(settings.agent.clone(), kubelet_dir).await?;
+        let probed = agent.clone();
+        let needs =
+            move || vec![("Gateway", probed.is_connected()), ("Kubelet", probed.is_registered())];
+        monitor.await?.follow(move || Box::pin(std::future::ready(needs())));
+        return agent.run(&shutdown).await;
+    }
+    let agent = berth_agent::Agent::new(settings.agent.clone()).await?;
+    let monitor = monitor.await?;
     let probed = agent.clone();
     monitor.follow(move || Box::pin(std::future::ready(vec![("Gateway", probed.is_connected())])));
     agent.run(&shutdown).await?;
@@ -188,7 +200,10 @@ async fn start(
         let (own, bus) = (ledger.clone(), bus.clone());
         let tasks = match service {
             Service::Gateway => berth_gateway::start(own, bus, settings, shutdown).await,
-            Service::PodAssignment => berth_pod_assignment::start(own, bus, shutdown).await,
+            Service::PodAssignment => {
+                berth_pod_assignment::start(own, bus, settings, shutdown).await
+            }
+            Service::KubeBridge => berth_kube_bridge::start(own, bus, settings, shutdown).await,
             Service::QueueBinding => berth_queue_binding::start(own, bus, settings, shutdown).await,
             Service::Allocator => berth_allocator::start(own, bus, settings, shutdown).await,
             Service::DeviceRegistry => berth_device_registry::start(own, bus, shutdown).await,

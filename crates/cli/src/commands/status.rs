@@ -26,8 +26,13 @@ impl Status {
         if self.output.is_some() {
             return output::print_json(&status);
         }
-        let api::Status { pods, nodes, gpus, queues, leader, services } = status;
-        let replicas = Service::value_variants().iter().map(|service| {
+        let api::Status { pods, nodes, gpus, queues, leader, services, kubernetes } = status;
+        let is_expected = |service: &&Service| match service {
+            Service::Agent => false,
+            Service::KubeBridge => kubernetes.is_some(),
+            _ => true,
+        };
+        let replicas = Service::value_variants().iter().filter(is_expected).map(|service| {
             match services.iter().filter(|heard| heard.service == service.name()).count() {
                 0 => format!("{} DOWN", service.name()),
                 1 => service.name().to_owned(),
@@ -59,6 +64,14 @@ impl Status {
                 leader.unwrap_or_else(|| "none, so nothing is being placed".to_owned()),
             ],
         ];
-        output::print(output::table(&[], rows))
+        let mirrored = kubernetes.into_iter().flat_map(|api::BridgeStatus { bridge, notes }| {
+            let state = bridge
+                .map_or("no kube-bridge acts, so nothing is being bound".to_owned(), |name| {
+                    format!("mirrored by {name}")
+                });
+            std::iter::once(["Kubernetes:".to_owned(), state])
+                .chain(notes.into_iter().map(|note| [String::new(), note]))
+        });
+        output::print(output::table(&[], rows.into_iter().chain(mirrored)))
     }
 }

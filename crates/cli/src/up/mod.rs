@@ -20,6 +20,7 @@ use rustix::process::Signal;
 use self::process::Recorded;
 use self::supervisor::{AGENT, Plan, SUPERVISOR};
 use crate::client::Client;
+use crate::commands::serve::Service;
 use crate::output;
 
 /// Postgres may have a long log to replay.
@@ -34,6 +35,7 @@ const POLL_EVERY: Duration = Duration::from_millis(25);
 #[command(after_help = "Examples:
   berth up --detach
   berth up --detach --fake-gpus 8xA100
+  berth up --detach --kubeconfig ~/.kube/config
   berth up --dir /srv/berth --allocators 2 --listen 127.0.0.1:0
   BERTH_POLICY=spread berth up")]
 pub struct Up {
@@ -52,6 +54,9 @@ pub struct Up {
     /// Give this machine pretend cards in place of its own, such as 8xA100
     #[arg(long, value_name = "CARDS", conflicts_with = "no_agent", value_parser = |text: &str| text.parse::<FakeGpus>().map(|_| text.to_owned()))]
     fake_gpus: Option<String>,
+    /// Schedule this Kubernetes cluster. This machine is then no node of its own
+    #[arg(long, env = "BERTH_KUBECONFIG", value_name = "FILE", conflicts_with = "fake_gpus")]
+    kubeconfig: Option<PathBuf>,
     /// A TOML file of settings for the services
     #[arg(long, env = "BERTH_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -67,7 +72,9 @@ impl Up {
     pub fn run(self) -> anyhow::Result<()> {
         let dir = DataDir::new(self.dir.clone())?;
         let mut plan = Plan::new(&dir, self.listen, self.allocators, self.config.as_deref())?;
-        if !self.no_agent {
+        if let Some(file) = &self.kubeconfig {
+            plan.add_bridge(file)?;
+        } else if !self.no_agent {
             plan.add_agent(self.fake_gpus.clone());
         }
         dir.create()?;
@@ -113,6 +120,7 @@ impl Up {
         command.args(self.listen.map(|listen| format!("--listen={listen}")));
         command.args(self.no_agent.then_some("--no-agent"));
         command.args(self.fake_gpus.iter().map(|cards| format!("--fake-gpus={cards}")));
+        command.envs(self.kubeconfig.iter().map(|file| ("BERTH_KUBECONFIG", file)));
         command.envs(self.config.iter().map(|file| ("BERTH_CONFIG", file)));
         let mut supervisor = command
             .stdin(Stdio::null())
@@ -150,6 +158,10 @@ fn is_ready(dir: &DataDir) -> bool {
     let status =
         dir.read_env().and_then(|(server, token)| Client::new(&server, &token, None).ok()?.probe());
     let Some(status) = status.filter(|status| status.leader.is_some()) else { return false };
+    let has_bridge = Recorded::find(dir, Service::KubeBridge.name()).is_some();
+    if has_bridge && status.kubernetes.as_ref().is_none_or(|own| own.bridge.is_none()) {
+        return false;
+    }
     let joined = std::fs::read_to_string(dir.agent().join(berth_agent::JOINED_FILE));
     let has_joined = |pid: u32| joined.as_ref().is_ok_and(|by| *by == pid.to_string());
     dir.recorded_names().iter().all(|name| {

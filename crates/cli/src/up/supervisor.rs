@@ -42,6 +42,7 @@ pub struct Plan {
     monitor: SocketAddr,
     config: Option<PathBuf>,
     services: Vec<(String, Service)>,
+    kubeconfig: Option<PathBuf>,
     /// Settings for the agent alone, as variables.
     agent: Vec<(&'static str, OsString)>,
 }
@@ -116,6 +117,7 @@ impl Plan {
             monitor,
             config: config.map(Path::to_owned),
             services,
+            kubeconfig: None,
             agent,
         })
     }
@@ -123,6 +125,14 @@ impl Plan {
     pub fn add_agent(&mut self, fake_gpus: Option<String>) {
         self.services.push((AGENT.to_owned(), Service::Agent));
         self.agent.extend(fake_gpus.map(|cards| ("BERTH_FAKE_GPUS", cards.into())));
+    }
+
+    pub fn add_bridge(&mut self, kubeconfig: &Path) -> anyhow::Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(berth_kube::Api::connect(Some(kubeconfig)))?;
+        self.services.push((Service::KubeBridge.name().to_owned(), Service::KubeBridge));
+        self.kubeconfig = Some(kubeconfig.to_owned());
+        Ok(())
     }
 
     /// Whether it would start just these processes.
@@ -174,6 +184,7 @@ fn launchers(dir: &DataDir, plan: &Plan) -> anyhow::Result<Vec<(String, Launcher
     for (name, service) in plan.services.iter().cloned() {
         let (program, state, instance) = (plan.program.clone(), state.clone(), name.clone());
         let (monitor, config, agent) = (plan.monitor, plan.config.clone(), plan.agent.clone());
+        let kubeconfig = plan.kubeconfig.clone();
         let launcher = move || {
             let mut command = Command::new(&program);
             command
@@ -181,6 +192,7 @@ fn launchers(dir: &DataDir, plan: &Plan) -> anyhow::Result<Vec<(String, Launcher
                 .env("BERTH_INSTANCE", &instance)
                 .env("BERTH_MONITOR_LISTEN", monitor.to_string())
                 .envs(config.iter().map(|file| ("BERTH_CONFIG", file)))
+                .envs(kubeconfig.iter().map(|file| ("BERTH_KUBECONFIG", file)))
                 .env_remove("OTEL_SERVICE_NAME")
                 .env_remove("BERTH_TOKEN");
             if service == Service::Agent {

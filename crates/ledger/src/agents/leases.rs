@@ -93,6 +93,7 @@ async fn due(
                  WHEN state = 'silent' AND silence > make_interval(secs => $4) THEN 'lost'
                  WHEN state = 'lost' AND EXISTS (
                      SELECT FROM claims c JOIN node_books n ON n.id = c.node WHERE has_agent AND n.name = a.node
+                     AND NOT EXISTS (SELECT FROM pods WHERE uid = pod AND mirror_digest IS NOT NULL)
                  ) THEN 'lost' END AS next
              FROM agents a, listening, LATERAL (SELECT at - greatest(heard_at, since) AS silence) AS counted
          ) AS judged WHERE next IS NOT NULL ORDER BY node LIMIT $5",
@@ -108,9 +109,11 @@ async fn due(
 }
 
 impl Write<'_> {
+    /// A kubelet's pods do not need the agent to go on running.
     async fn give_up_on(&mut self, node: &str, leases: Leases) -> Result<()> {
         let pods = sqlx::query_scalar(
-            "SELECT pod FROM claims JOIN node_books n ON n.id = node WHERE has_agent AND name = $1",
+            "SELECT pod FROM claims JOIN node_books n ON n.id = node WHERE has_agent AND name = $1
+             AND NOT EXISTS (SELECT FROM pods WHERE uid = pod AND mirror_digest IS NOT NULL)",
         );
         let pods: Vec<Uuid> =
             pods.bind(node).fetch_all(&mut *self.connection).await.step("finding a node's pods")?;

@@ -35,6 +35,11 @@ impl Ledger {
         else {
             return Ok(None);
         };
+        if row.is_mirrored {
+            return Err(crate::mirror::belongs_to_kubernetes()
+                .of(0, format!("Node {node}"))
+                .into());
+        }
         let (mut manifest, mut spec): (Value, NodeSpec) =
             (from_json(&row.manifest)?, from_json(&row.spec)?);
         let cordoned = action != NodeAction::Uncordon;

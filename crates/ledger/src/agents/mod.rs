@@ -7,7 +7,8 @@ mod output;
 mod runs;
 
 use berth_model::{
-    EvictionCause, HashMap, Health, Kind, Lease, NodeFacts, NodeSpec, Report, ReportAnswer, names,
+    Amounts, EvictionCause, HashMap, Health, Inventory, Kind, Lease, NodeFacts, NodeSpec, Report,
+    ReportAnswer, names,
 };
 pub use leases::Leases;
 pub use maintenance::NodeAction;
@@ -25,8 +26,29 @@ use crate::{Error, Ledger, Result};
 pub struct Agent {
     machine: String,
     process: Option<Uuid>,
-    lease: Lease,
+    pub lease: Lease,
     facts: NodeFacts,
+}
+
+impl Agent {
+    /// Whether pods may be placed on its node. A kubelet must have taken in its cards.
+    pub fn serves(&self, node: &NodeSpec) -> bool {
+        let is_registered =
+            |offered: &Amounts| self.facts.cards().is_empty() || offered.get(names::GPU_SLOT) > 0;
+        self.lease == Lease::Ready
+            && self.facts.serves_kubelet == node.is_mirrored()
+            && node.kubelet.as_ref().is_none_or(is_registered)
+    }
+
+    /// A kubelet knows best of all but the cards.
+    pub fn inventory_of(&self, node: &NodeSpec) -> Inventory {
+        match node.kubelet.clone() {
+            Some(capacity) => {
+                Inventory { capacity, model: node.gpu_model().to_owned(), ..self.facts.inventory() }
+            }
+            None => self.facts.inventory(),
+        }
+    }
 }
 
 impl Ledger {
@@ -69,7 +91,9 @@ impl Ledger {
         if is_restated {
             let mut spec = write.spec_of_joining(node, actor).await?;
             let old_labels = before.iter().flat_map(|before| before.facts.labels(node).into_keys());
-            old_labels.for_each(|key| drop(spec.labels.remove(&key)));
+            if !spec.is_mirrored() {
+                old_labels.for_each(|key| drop(spec.labels.remove(&key)));
+            }
             write.restate_with_agent(spec, &agent).await?;
         }
         if has_new_facts {
@@ -172,10 +196,12 @@ impl Write<'_> {
         Ok(NodeSpec { name: node.to_owned(), ..NodeSpec::default() })
     }
 
-    /// The agent's inventory, and its labels, override those of the manifest.
+    /// The agent's inventory overrides that of the manifest, and off Kubernetes so do its labels.
     pub async fn restate_with_agent(&mut self, mut spec: NodeSpec, agent: &Agent) -> Result<()> {
-        spec.labels.extend(agent.facts.labels(&spec.name));
-        spec.is_silent = agent.lease != Lease::Ready;
+        if !spec.is_mirrored() {
+            spec.labels.extend(agent.facts.labels(&spec.name));
+        }
+        spec.is_silent = !agent.serves(&spec);
         let store = sqlx::query(
             "UPDATE objects SET spec = $2 WHERE kind = 'Node' AND namespace = '' AND name = $1",
         );
@@ -185,7 +211,7 @@ impl Write<'_> {
             .execute(&mut *self.connection)
             .await
             .step("restating a node")?;
-        self.inventories.push((spec.name, Some(agent.facts.inventory())));
+        self.inventories.push((spec.name.clone(), Some(agent.inventory_of(&spec))));
         Ok(())
     }
 

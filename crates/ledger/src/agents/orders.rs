@@ -33,11 +33,15 @@ impl Ledger {
         }
     }
 
+    /// An agent that runs pods is never told of a kubelet's, nor the other way about.
     pub async fn orders(&self, node: NodeId) -> Result<Orders> {
         let claims = sqlx::query(
             "SELECT pod, attempt, state, interrupts, grants, checkpoint, status IS NOT NULL AS has_started, cores, resize,
                     terms::jsonb ? 'gang' AS is_in_gang
-             FROM claims WHERE node = $1 AND has_agent ORDER BY placed_at, pod",
+             FROM claims WHERE node = $1 AND has_agent
+             AND EXISTS (SELECT FROM pods WHERE uid = pod AND mirror_digest IS NOT NULL)
+               = (SELECT facts::jsonb ? 'servesKubelet' FROM agents JOIN node_books ON name = node WHERE id = $1)
+             ORDER BY placed_at, pod",
         );
         let claims =
             claims.bind(node.0).fetch_all(&self.pool).await.step("reading a node's claims")?;
@@ -128,7 +132,7 @@ impl Ledger {
         let mut tx = self.pool.begin().await.step("beginning to interrupt a pod")?;
         let node = sqlx::query_scalar(
             "UPDATE claims c SET interrupts = interrupts + 1 FROM pods p
-             WHERE p.namespace = $1 AND p.name = $2 AND c.pod = p.uid AND has_agent AND state = 'placed' RETURNING node",
+             WHERE p.namespace = $1 AND p.name = $2 AND c.pod = p.uid AND has_agent AND mirror_digest IS NULL AND state = 'placed' RETURNING node",
         );
         let node = node
             .bind(namespace)

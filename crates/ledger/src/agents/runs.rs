@@ -176,6 +176,7 @@ impl Write<'_> {
             submitted_by: None,
             trace: None,
             identity: Some(id),
+            mirror_digest: None,
         }];
         if is_waiting {
             self.note_facts(&[id.pod.0], &recovered).await?;

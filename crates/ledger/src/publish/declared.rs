@@ -5,7 +5,7 @@ use berth_model::{BindingKey, Change, Inventory, Kind, Object, Spec};
 use super::{Publisher, names_of};
 use crate::Result;
 use crate::books::column;
-use crate::error::to_json;
+use crate::mirror::belongs_to_kubernetes;
 use crate::objects::ObjectRow;
 
 impl Publisher<'_> {
@@ -59,6 +59,12 @@ impl Publisher<'_> {
         mut objects: Vec<&'a Object>,
     ) -> Result<Vec<&'a Object>> {
         let stored = self.write.existing(kind, &names_of(objects.iter().copied())).await?;
+        let is_mirrored = |object: &&&Object| {
+            stored.get(&object.key.namespace, &object.key.name).is_some_and(|row| row.is_mirrored)
+        };
+        if let Some(object) = objects.iter().find(is_mirrored) {
+            return Err(belongs_to_kubernetes().of(object.index, &object.key).into());
+        }
         objects.retain(|object| {
             let change = match stored.get(&object.key.namespace, &object.key.name) {
                 None => Change::Created,
@@ -76,22 +82,11 @@ impl Publisher<'_> {
     }
 
     fn row_for(&self, object: &Object) -> Result<ObjectRow> {
-        let row = |spec| {
-            ObjectRow::new(&object.key.namespace, &object.key.name, object.manifest.get(), spec)
-        };
-        Ok(match &object.spec {
-            Spec::Node(node) => row(to_json(&node.spec)),
-            Spec::Queue(queue) => ObjectRow { queue: queue.parent.clone(), ..row(to_json(queue)) },
-            Spec::Binding(binding) => {
-                let priority = self
-                    .catalog
-                    .binding_priority(binding)
-                    .map_err(|fault| fault.of(object.index, &object.key))?;
-                ObjectRow { queue: Some(binding.queue.clone()), priority, ..row(to_json(binding)) }
-            }
-            Spec::PriorityClass(class) => row(to_json(class)),
-            Spec::Rule(rule) => row(to_json(rule)),
-            Spec::Pod(_) | Spec::Job(_) => unreachable!("workloads are staged apart"),
-        })
+        let Spec::Binding(binding) = &object.spec else { return Ok(ObjectRow::of(object)) };
+        let priority = self
+            .catalog
+            .binding_priority(binding)
+            .map_err(|fault| fault.of(object.index, &object.key))?;
+        Ok(ObjectRow { priority, ..ObjectRow::of(object) })
     }
 }

@@ -141,6 +141,20 @@ async fn run(connection: &mut PgConnection, publication: &Publication) -> Result
     })
 }
 
+/// For an object that Kubernetes no longer has.
+pub async fn remove_mirrored(connection: &mut PgConnection, key: &ObjectKey) -> Result<()> {
+    let mut publisher = Publisher {
+        write: Write::begin(connection, References::Changes).await?,
+        origin: &Origin::of_kubernetes(),
+        deeds: Vec::new(),
+        catalog: Catalog::default(),
+        results: Vec::new(),
+        warnings: Vec::new(),
+    };
+    publisher.remove(&[berth_model::Removal { index: 0, key: key.clone(), force: false }]).await?;
+    publisher.write.finish().await
+}
+
 /// A part that was never prepared cannot be published: its pods would have skipped the rules.
 fn prepared<T: DeserializeOwned>(json: Option<Vec<u8>>) -> Result<Vec<T>> {
     Ok(serde_json::from_slice(&json.ok_or(Error::StageLost)?)?)

@@ -5,6 +5,7 @@ use berth_runtime::trace::Span;
 
 pub struct Origin {
     pub caller: Caller,
+    pub is_kubernetes: bool,
     traceparent: Option<String>,
     /// One object in this many is followed.
     stride: usize,
@@ -16,8 +17,18 @@ impl Origin {
         let span = Span::current();
         Self {
             caller: publication.caller.clone(),
+            is_kubernetes: false,
             traceparent: span.traceparent().filter(|_| span.is_exported()),
             stride: publication.documents.div_ceil(limits::PODS_TRACED).max(1),
+        }
+    }
+
+    pub fn of_kubernetes() -> Self {
+        Self {
+            caller: Caller::administrator("kubernetes"),
+            is_kubernetes: true,
+            traceparent: None,
+            stride: 1,
         }
     }
 

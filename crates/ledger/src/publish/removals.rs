@@ -69,11 +69,11 @@ impl Publisher<'_> {
         if removals.is_empty() {
             return Ok(Vec::new());
         }
-        let uids: Vec<Option<Uuid>> = sqlx::query_scalar(
-            "SELECT CASE $1 WHEN 'Pod'
-                    THEN (SELECT uid FROM pods WHERE namespace = wanted.namespace AND name = wanted.name)
-                    ELSE (SELECT uid FROM objects WHERE kind = $1 AND namespace = wanted.namespace AND name = wanted.name) END
-             FROM unnest($2::text[], $3::text[]) WITH ORDINALITY AS wanted (namespace, name, position) ORDER BY position",
+        let stored: Vec<(Option<Uuid>, Option<bool>)> = sqlx::query_as(
+            "SELECT uid, is_mirrored FROM unnest($2::text[], $3::text[]) WITH ORDINALITY AS wanted (namespace, name, position) LEFT JOIN LATERAL (
+                 SELECT uid, mirror_digest IS NOT NULL AS is_mirrored FROM pods WHERE $1 = 'Pod' AND namespace = wanted.namespace AND name = wanted.name
+                 UNION ALL SELECT uid, is_mirrored FROM objects WHERE kind = $1 AND namespace = wanted.namespace AND name = wanted.name LIMIT 1
+             ) AS stored ON true ORDER BY position",
         )
         .bind(kind.name())
         .bind(column(&removals, |removal| removal.key.namespace.as_str()))
@@ -81,7 +81,16 @@ impl Publisher<'_> {
         .fetch_all(&mut *self.write.connection)
         .await
         .step("finding objects to delete")?;
-        let found = removals.into_iter().zip(uids).filter_map(|(removal, uid)| {
+        let of_others = removals
+            .iter()
+            .zip(&stored)
+            .find(|(_, own)| own.1 == Some(true) && !self.origin.is_kubernetes);
+        if let Some((removal, _)) = of_others {
+            return Err(crate::mirror::belongs_to_kubernetes()
+                .of(removal.index, &removal.key)
+                .into());
+        }
+        let found = removals.into_iter().zip(stored).filter_map(|(removal, (uid, _))| {
             self.record(
                 removal.index,
                 &removal.key,
@@ -194,7 +203,9 @@ impl Publisher<'_> {
         let row =
             ObjectRow::new("", names::DEFAULT_QUEUE, &manifest.to_string(), NOTHING_APPLIED.into());
         let stored = self.write.existing(Kind::Queue, &[("", names::DEFAULT_QUEUE)]).await?;
-        if stored.get("", names::DEFAULT_QUEUE).is_some_and(|stored| stored.spec == NOTHING_APPLIED)
+        if stored
+            .get("", names::DEFAULT_QUEUE)
+            .is_some_and(|stored| stored.spec == NOTHING_APPLIED && !stored.is_mirrored)
         {
             return Err(Fault::new("", "always exists, and has no settings to remove")
                 .of(removal.index, &removal.key)

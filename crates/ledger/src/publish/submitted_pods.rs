@@ -24,6 +24,7 @@ struct StoredPod {
     shape: String,
     duration_ms: Option<i64>,
     job: Option<Uuid>,
+    is_mirrored: bool,
 }
 
 struct Edit<'a> {
@@ -81,6 +82,7 @@ impl<'c> Publisher<'c> {
                             submitted_by: Some(&origin.caller.name),
                             trace: origin.trace_of(object.index),
                             identity: None,
+                            mirror_digest: None,
                         },
                     ));
                 }
@@ -94,7 +96,7 @@ impl<'c> Publisher<'c> {
         // LIMIT keeps this a lookup for each name, however stale the table's statistics are.
         let rows: Vec<StoredPod> = sqlx::query_as(
             "SELECT p.* FROM unnest($1::text[], $2::text[]) AS wanted (namespace, name), LATERAL (
-                 SELECT namespace, name, uid, manifest, patch, queue, binding, shape, duration_ms, job FROM pods
+                 SELECT namespace, name, uid, manifest, patch, queue, binding, shape, duration_ms, job, mirror_digest IS NOT NULL AS is_mirrored FROM pods
                  WHERE namespace = wanted.namespace AND name = wanted.name LIMIT 1
              ) AS p",
         )
@@ -153,6 +155,9 @@ impl<'c> Publisher<'c> {
 
 fn edit_of<'a>(object: &'a Object, draft: &'a PodDraft, stored: &StoredPod) -> Result<Edit<'a>> {
     let refuse = |field: String, cause| Err(object.pod_fault(Fault::new(field, cause)).into());
+    if stored.is_mirrored {
+        return Err(object.pod_fault(crate::mirror::belongs_to_kubernetes()).into());
+    }
     if stored.job.is_some() {
         return refuse("metadata.name".into(), "is taken by a pod of a Job");
     }

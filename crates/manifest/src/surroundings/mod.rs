@@ -67,6 +67,12 @@ pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// For every kind that a call may hold.
+pub fn is_namespaced(kind: &str) -> bool {
+    let is_own = berth_model::Kind::named(kind).is_some_and(berth_model::Kind::is_namespaced);
+    is_own || kind == "PodGroup" || Surroundings::KINDS.contains(&(kind, true))
+}
+
 impl Surroundings {
     /// Each with whether it has a namespace.
     const KINDS: [(&str, bool); 9] = [
@@ -153,6 +159,10 @@ impl Surroundings {
             around.blocker = Some(Reason::new(Cause::VolumeUnavailable, why));
         }
         around
+    }
+
+    pub fn has_budgets_in(&self, namespace: &str) -> bool {
+        self.all("PodDisruptionBudget", Some(namespace)).next().is_some()
     }
 
     /// Kubernetes evicts no running pod that several budgets cover.

@@ -31,6 +31,9 @@ pub struct AgentSettings {
     pub stop_overruns: bool,
     pub pod_user: Option<String>,
     pub allow: Permissions,
+    pub kubelet_dir: Option<PathBuf>,
+    pub kubelet_url: String,
+    pub kubelet_token_file: PathBuf,
     pub docker_socket: PathBuf,
     pub container_network: String,
 }
@@ -125,6 +128,9 @@ impl Sources {
                 host_paths: self.get("allow_host_paths")?,
                 privileged: self.get("allow_privileged")?,
             },
+            kubelet_dir: self.optional("kubelet_dir")?,
+            kubelet_url: self.get("kubelet_url")?,
+            kubelet_token_file: self.get("kubelet_token_file")?,
             docker_socket: self.get("docker_socket")?,
             container_network: self.get("container_network")?,
         })

@@ -1,6 +1,7 @@
 //! A service's settings, typed and checked.
 
 mod agent;
+mod kubernetes;
 mod sources;
 mod table;
 
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 pub use agent::{AgentSettings, FakeGpus, Permissions};
 use berth_planner::Policy;
+pub use kubernetes::{KubernetesSettings, Routes};
 pub use sources::Sources;
 pub use table::{SETTINGS, Setting};
 
@@ -110,6 +112,7 @@ pub struct Settings {
     pub tls: Option<Identity>,
     pub tls_listen: Option<SocketAddr>,
     pub admin_token: Option<Secret>,
+    pub agents_token: Option<Secret>,
     pub calls_per_second: std::num::NonZeroU32,
     pub enforce_rules: bool,
     pub policy: Policy,
@@ -123,6 +126,7 @@ pub struct Settings {
     pub node_silent_after: Duration,
     pub node_lost_after: Duration,
     pub output_kept_mib: u32,
+    pub kubernetes: KubernetesSettings,
     pub agent: AgentSettings,
 }
 
@@ -162,6 +166,7 @@ impl Sources {
             admin_token: self
                 .optional("admin_token")?
                 .map_or_else(|| self.secret_in("admin_token_file"), |token| Ok(Some(token)))?,
+            agents_token: self.optional("agents_token")?,
             calls_per_second: self.get("calls_per_second")?,
             enforce_rules: self.get("enforce_rules")?,
             policy: self.get("policy")?,
@@ -175,6 +180,7 @@ impl Sources {
             node_silent_after: self.period("node_silent_after")?,
             node_lost_after: self.period("node_lost_after")?,
             output_kept_mib: self.get::<std::num::NonZeroU32>("output_kept_mib")?.get(),
+            kubernetes: self.kubernetes_settings()?,
             agent: self.agent_settings()?,
         };
         self.check(&settings)?;
@@ -229,10 +235,12 @@ impl Sources {
                 self.bad("hold_percent", format!("is {}, not 0 to 100", settings.hold_percent))
             );
         }
-        if settings.admin_token.as_ref().is_some_and(|token| token.0.len() < TOKEN_LENGTH_MIN) {
-            return Err(
-                self.bad("admin_token", format!("needs at least {TOKEN_LENGTH_MIN} characters"))
-            );
+        for (key, token) in
+            [("admin_token", &settings.admin_token), ("agents_token", &settings.agents_token)]
+        {
+            if token.as_ref().is_some_and(|token| token.0.len() < TOKEN_LENGTH_MIN) {
+                return Err(self.bad(key, format!("needs at least {TOKEN_LENGTH_MIN} characters")));
+            }
         }
         if settings.resource_plugin_timeout.is_zero() {
             return Err(self.bad("resource_plugin_timeout", "is zero"));

@@ -42,6 +42,10 @@ pub const SETTINGS: &[Setting] = &[
     optional("tls_listen", "Serve HTTPS here, and leave `listen` as plain HTTP"),
     secret("admin_token", "The token named admin"),
     optional("admin_token_file", "A file with that token"),
+    secret(
+        "agents_token",
+        "The token named all-agents, which may speak for any node, as a DaemonSet must",
+    ),
     plain("calls_per_second", "100", "How often one token may call a gateway"),
     plain(
         "enforce_rules",
@@ -70,6 +74,30 @@ pub const SETTINGS: &[Setting] = &[
     plain("node_silent_after", "45s", "A node not heard from for this long takes no new pods"),
     plain("node_lost_after", "5m", "A node not heard from for this long has its pods requeued"),
     plain("output_kept_mib", "64", "How much of the end of each pod's output is kept"),
+    optional(
+        "kubeconfig",
+        "How kube-bridge reaches Kubernetes; without it, KUBECONFIG or its pod's own account",
+    ),
+    plain(
+        "bind_deadline",
+        "1m",
+        "How long Kubernetes may refuse to bind a pod before it and its gang requeue",
+    ),
+    plain(
+        "status_writes_per_second",
+        "100",
+        "How many conditions, statuses and Events kube-bridge may write",
+    ),
+    optional(
+        "route_namespaces",
+        "Namespaces, with commas, whose pods for the default scheduler are Berth's",
+    ),
+    optional("route_schedulers", "Other schedulers' names, with commas, whose pods are Berth's"),
+    optional("webhook_listen", "Where pod-assignment serves the admission webhook"),
+    optional(
+        "webhook_cert_dir",
+        "The folder with its tls.crt and tls.key, which may change while it runs",
+    ),
     optional("server", "For an agent, the gateway, as http://HOST:PORT or https://HOST:PORT"),
     secret("token", "Its token: its node's, or an administrator's"),
     optional("token_file", "A file with that token"),
@@ -100,6 +128,16 @@ pub const SETTINGS: &[Setting] = &[
     plain("allow_containers", "true", "Whether containers with an image run, if Docker is there"),
     plain("allow_host_paths", "false", "Whether containers may mount the node's folders"),
     plain("allow_privileged", "false", "Whether containers may be privileged, or add capabilities"),
+    optional(
+        "kubelet_dir",
+        "The folder of a kubelet, to serve that as its device plugin and run no pods",
+    ),
+    plain("kubelet_url", "https://127.0.0.1:10250", "Where that kubelet lists its pods"),
+    plain(
+        "kubelet_token_file",
+        "/var/run/secrets/kubernetes.io/serviceaccount/token",
+        "A file with a token that may read that list",
+    ),
     plain("docker_socket", "/var/run/docker.sock", "Docker's socket"),
     plain("container_network", "host", "The Docker network of containers"),
 ];

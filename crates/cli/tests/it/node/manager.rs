@@ -7,7 +7,7 @@ use std::time::Duration;
 use berth_devices::pb::plugin::registration_client::RegistrationClient;
 use berth_devices::pb::plugin::*;
 use berth_devices::{
-    AllocationError, Capacity, ContainerAsk, Dirs, Manager, PodAsk, SOCKET, Sockets, Stub,
+    AllocationError, Capacity, ContainerAsk, Dirs, Manager, PluginServer, PodAsk, SOCKET, Sockets,
 };
 use berth_model::{PodUid, Role, RunId};
 use tempfile::TempDir;
@@ -59,7 +59,7 @@ fn main(number: usize, count: usize) -> PodAsk {
 }
 
 /// The ids of each call to Allocate.
-fn count_calls(stub: &Stub) -> Arc<Mutex<Vec<String>>> {
+fn count_calls(stub: &PluginServer) -> Arc<Mutex<Vec<String>>> {
     let calls = Arc::<Mutex<Vec<String>>>::default();
     let noted = calls.clone();
     stub.on_allocate(move |ids| {
@@ -83,19 +83,21 @@ impl Node {
         }
     }
 
-    fn stub(&self, devices: Vec<Device>) -> Stub {
-        let mut stub =
-            Stub::new(devices, self.dir.path().join(format!("{}.sock", rand::random::<u32>())));
+    fn stub(&self, devices: Vec<Device>) -> PluginServer {
+        let mut stub = PluginServer::new(
+            devices,
+            self.dir.path().join(format!("{}.sock", rand::random::<u32>())),
+        );
         stub.start().unwrap();
         stub
     }
 
-    async fn register(&self, stub: &Stub, resource: &str, expected: (usize, usize)) {
+    async fn register(&self, stub: &PluginServer, resource: &str, expected: (usize, usize)) {
         stub.register(&self.dir.path().join(SOCKET), resource).await.unwrap();
         self.until(resource, Some(expected)).await;
     }
 
-    async fn plugin(&self) -> Stub {
+    async fn plugin(&self) -> PluginServer {
         let stub = self.stub(healthy(4));
         self.register(&stub, GPU, (4, 4)).await;
         stub
@@ -119,7 +121,7 @@ impl Node {
 #[tokio::test]
 async fn a_registration_needs_the_version_a_valid_name_and_a_bare_endpoint() {
     let node = Node::start().await;
-    let mut stub = Stub::new(healthy(4), node.dir.path().join("a.sock"));
+    let mut stub = PluginServer::new(healthy(4), node.dir.path().join("a.sock"));
     stub.start().unwrap();
     let client = RegistrationClient::new(
         berth_devices::connect(&node.dir.path().join(SOCKET)).await.unwrap(),
@@ -254,7 +256,7 @@ async fn answers_are_merged_and_a_conflict_fails_the_pod() {
     let node = Node::start().await;
     let (first, second) = (node.plugin().await, node.stub(healthy(4)));
     node.register(&second, "acme.io/nic", (4, 4)).await;
-    let answer = |stub: &Stub, envs: &'static [(&str, &str)]| {
+    let answer = |stub: &PluginServer, envs: &'static [(&str, &str)]| {
         let control = DeviceSpec {
             container_path: "/dev/ctl".into(),
             host_path: "/dev/ctl".into(),
@@ -317,7 +319,7 @@ async fn starting_removes_only_sockets_and_never_those_of_a_live_manager() {
     // Longer than a socket's address can be.
     let dirs = Dirs::around(root.path().join("x".repeat(150)));
     let first = Sockets::open(&manager, &dirs).await.unwrap();
-    let mut stub = Stub::new(healthy(1), dirs.plugins.join("a.sock"));
+    let mut stub = PluginServer::new(healthy(1), dirs.plugins.join("a.sock"));
     stub.start().unwrap();
     stub.register(&dirs.plugins.join(SOCKET), GPU).await.unwrap();
     std::fs::write(dirs.plugins.join("notes"), "").unwrap();

@@ -1,10 +1,11 @@
-//! A fake device plugin, whose devices can be changed while it runs.
+//! The plugin's side of the protocol. Its devices and its answers can be changed while it runs.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -19,7 +20,9 @@ use crate::{VERSION, locked, transport};
 
 const REGISTER_WITHIN: Duration = Duration::from_secs(15);
 
-type Allocator = Box<dyn FnMut(&[String]) -> Result<ContainerAllocateResponse, String> + Send>;
+type Allocator = Box<
+    dyn FnMut(&[String]) -> BoxFuture<'static, Result<ContainerAllocateResponse, String>> + Send,
+>;
 type Chooser = Box<dyn FnMut(&ContainerPreferredAllocationRequest) -> Vec<String> + Send>;
 
 struct Behaviour {
@@ -28,16 +31,17 @@ struct Behaviour {
     prefer: Mutex<Option<Chooser>>,
 }
 
-pub struct Stub {
+pub struct PluginServer {
     socket: PathBuf,
     behaviour: Arc<Behaviour>,
     server: Option<JoinSet<()>>,
 }
 
-impl Stub {
+impl PluginServer {
     /// Until told otherwise, it answers each container with nothing, and has no preferences.
     pub fn new(devices: Vec<Device>, socket: PathBuf) -> Self {
-        let allocate: Allocator = Box::new(|_| Ok(ContainerAllocateResponse::default()));
+        let allocate: Allocator =
+            Box::new(|_| Box::pin(async { Ok(ContainerAllocateResponse::default()) }));
         let behaviour = Behaviour {
             devices: watch::Sender::new(devices),
             allocate: allocate.into(),
@@ -48,9 +52,16 @@ impl Stub {
 
     pub fn on_allocate(
         &self,
-        answer: impl FnMut(&[String]) -> Result<ContainerAllocateResponse, String> + Send + 'static,
+        mut answer: impl FnMut(&[String]) -> Result<ContainerAllocateResponse, String> + Send + 'static,
     ) {
-        *locked(&self.behaviour.allocate) = Box::new(answer);
+        self.on_allocate_await(move |ids| std::future::ready(answer(ids)));
+    }
+
+    pub fn on_allocate_await<F>(&self, mut answer: impl FnMut(&[String]) -> F + Send + 'static)
+    where
+        F: Future<Output = Result<ContainerAllocateResponse, String>> + Send + 'static,
+    {
+        *locked(&self.behaviour.allocate) = Box::new(move |ids| Box::pin(answer(ids)));
     }
 
     /// Set it before it registers.
@@ -97,7 +108,7 @@ impl Stub {
     }
 }
 
-impl Drop for Stub {
+impl Drop for PluginServer {
     fn drop(&mut self) {
         self.stop();
     }
@@ -148,12 +159,12 @@ impl DevicePlugin for Behaviour {
         &self,
         request: Request<AllocateRequest>,
     ) -> Result<Response<AllocateResponse>, Status> {
-        let mut allocate = locked(&self.allocate);
-        let answers =
-            request.get_ref().container_requests.iter().map(|asked| allocate(&asked.devices_ids));
-        Ok(Response::new(AllocateResponse {
-            container_responses: answers.collect::<Result<_, _>>().map_err(Status::internal)?,
-        }))
+        let mut container_responses = Vec::new();
+        for asked in &request.get_ref().container_requests {
+            let answer = locked(&self.allocate)(&asked.devices_ids);
+            container_responses.push(answer.await.map_err(Status::internal)?);
+        }
+        Ok(Response::new(AllocateResponse { container_responses }))
     }
 
     async fn pre_start_container(

@@ -1,0 +1,234 @@
+//! `berth shadow`.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::anyhow;
+use berth_kube_bridge::Survey;
+use berth_manifest::Intake;
+use berth_model::{Catalog, Object, PodRecord, QueueSpec, Snapshot, Spec, counted};
+use berth_simulator::{Options, Scenario, World};
+use serde::Serialize;
+
+use super::JsonOutput;
+use crate::{input, output};
+
+/// More are counted, and listed only as JSON.
+const PODS_SHOWN: usize = 20;
+
+/// Read a Kubernetes cluster, and report its stranded GPUs and what Berth would have done
+///
+/// It writes nothing to the cluster, needs only the right to list, and no other part of Berth.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth shadow
+  berth shadow --kubeconfig prod.yaml -f queues.yaml -o json")]
+pub struct Shadow {
+    /// [default: $KUBECONFIG, or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Queues to try, such as `berth import` prints
+    #[arg(short = 'f', long = "filename", value_name = "FILE")]
+    files: Vec<PathBuf>,
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<JsonOutput>,
+}
+
+/// In cards.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Standing {
+    gpus: f64,
+    allocated: f64,
+    stranded: f64,
+    /// Those with a pod on any card.
+    gpu_nodes_in_use: usize,
+    waiting: usize,
+}
+
+#[derive(Serialize)]
+struct Decision {
+    pod: String,
+    /// start, evict or wait.
+    action: &'static str,
+    /// The node, or the reason.
+    detail: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Findings {
+    today: Standing,
+    /// With the pods that run left where they are.
+    from_now_on: Standing,
+    /// With every GPU pod placed by Berth, in the order of their creation.
+    from_the_start: Standing,
+    decisions: Vec<Decision>,
+}
+
+/// Makes up the queues that are named and missing, and forgets such classes.
+fn complete(objects: &mut [Object]) -> anyhow::Result<Catalog> {
+    let (mut catalog, mut missing) = (Catalog::default(), BTreeSet::new());
+    catalog.extend(objects)?;
+    for object in objects {
+        let (queue, class) = match &mut object.spec {
+            Spec::Pod(pod) => {
+                pod.duration_millis = None;
+                (pod.queue().to_owned(), &mut pod.priority_class)
+            }
+            Spec::Binding(binding) => (binding.queue.clone(), &mut binding.priority_class),
+            _ => continue,
+        };
+        class.take_if(|name| !catalog.classes.contains_key(name));
+        missing.extend((!catalog.queues.contains_key(&queue)).then_some(queue));
+    }
+    for queue in missing {
+        output::note(format_args!(
+            "note: queue {queue:?} is not one of Berth's, and is taken to have no limit; pass it with -f"
+        ));
+        catalog.queues.insert(queue, QueueSpec::default());
+    }
+    Ok(catalog)
+}
+
+fn simulate(catalog: &Catalog, objects: Vec<Object>) -> anyhow::Result<(Standing, Vec<PodRecord>)> {
+    let scenario =
+        Scenario::on(Snapshot { catalog: catalog.clone(), ..Snapshot::default() }, objects)?;
+    let world = World::new(&scenario, Options::default()).run(None, |_| {});
+    let (report, records) = (world.report(), world.records().collect::<Vec<_>>());
+    let in_use: BTreeSet<_> = records
+        .iter()
+        .filter(|pod| !pod.grants.is_empty() && pod.outcome.is_none())
+        .map(|pod| &pod.node)
+        .collect();
+    let standing = Standing {
+        gpus: report.gpus.values().fold(0.0, |sum, own| sum + own.total),
+        allocated: report.allocated_at_end,
+        stranded: report.gpus.values().fold(0.0, |sum, own| sum + own.stranded),
+        gpu_nodes_in_use: in_use.len(),
+        waiting: report.waiting,
+    };
+    Ok((standing, records))
+}
+
+fn findings(Survey { mut objects, resident, .. }: Survey) -> anyhow::Result<Findings> {
+    let catalog = complete(&mut objects)?;
+    let waits = |object: &Object| {
+        object.pod().is_some_and(|(pod, _)| pod.node.is_none() && pod.outcome.is_none())
+    };
+    let waiting: BTreeSet<String> = objects
+        .iter()
+        .filter(|own| waits(own))
+        .map(|own| format!("{}/{}", own.key.namespace, own.key.name))
+        .collect();
+    // Facts first, since the pods that wait must not be given their room.
+    let facts_first = |mut objects: Vec<Object>| {
+        objects.sort_by_key(waits);
+        objects
+    };
+    let (today, _) =
+        simulate(&catalog, objects.iter().filter(|own| !waits(own)).cloned().collect())?;
+    let (from_now_on, records) = simulate(&catalog, facts_first(objects.clone()))?;
+    for object in objects.iter_mut().filter(|own| !resident.contains(&own.key)) {
+        object
+            .pod_mut()
+            .filter(|pod| !pod.shape.cards.is_empty() && pod.outcome.is_none())
+            .into_iter()
+            .for_each(|pod| pod.node = None);
+    }
+    let (from_the_start, _) = simulate(&catalog, facts_first(objects))?;
+
+    let decision = |record: PodRecord| {
+        let rendered = berth_manifest::render::pod(&record);
+        let pod =
+            format!("{}/{}", berth_manifest::text(&rendered["metadata"]["namespace"]), record.name);
+        let (action, detail) = match record.node {
+            _ if !waiting.contains(&pod) => {
+                (record.preemptions > 0).then(|| ("evict", "to make room".to_owned()))?
+            }
+            Some(node) => ("start", format!("on node {node}")),
+            None => ("wait", record.reason.map(|own| own.message).unwrap_or_default()),
+        };
+        Some(Decision { pod, action, detail })
+    };
+    let mut decisions: Vec<Decision> = records.into_iter().filter_map(decision).collect();
+    decisions.sort_by_key(|own| own.action);
+    Ok(Findings {
+        today: Standing { waiting: waiting.len(), ..today },
+        from_now_on,
+        from_the_start,
+        decisions,
+    })
+}
+
+impl Shadow {
+    fn tried(&self) -> anyhow::Result<Vec<Object>> {
+        if self.files.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (documents, mut intake) =
+            (input::read(&self.files, Default::default())?, Intake::default());
+        let objects = documents
+            .iter()
+            .filter_map(|document| intake.admit(document.json.as_bytes()).transpose());
+        objects
+            .collect::<Result<_, _>>()
+            .map_err(|refusal| anyhow!(input::locate(&documents, &refusal)))
+    }
+
+    pub fn run(self) -> anyhow::Result<()> {
+        let (tried, runtime) =
+            (self.tried()?, tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+        let mut survey = runtime.block_on(async {
+            berth_kube_bridge::survey(&berth_kube::Api::connect(self.kubeconfig.as_deref()).await?)
+                .await
+        })?;
+        survey.notes.iter().for_each(|note| output::note(format_args!("note: {note}")));
+        survey.objects.extend(tried);
+        let findings = findings(survey)?;
+        if self.output.is_some() {
+            return output::print_json(&findings);
+        }
+        let rows = [
+            ("today", &findings.today),
+            ("Berth from now on", &findings.from_now_on),
+            ("Berth from the start", &findings.from_the_start),
+        ];
+        let rows = rows.map(|(name, own)| {
+            let [gpus, allocated, stranded] =
+                [own.gpus, own.allocated, own.stranded].map(output::number);
+            [
+                name.to_owned(),
+                gpus,
+                allocated,
+                stranded,
+                own.gpu_nodes_in_use.to_string(),
+                own.waiting.to_string(),
+            ]
+        });
+        output::print(output::table(
+            &["", "GPUS", "ALLOCATED", "STRANDED", "GPU NODES IN USE", "WAITING PODS"],
+            rows,
+        ))?;
+        output::print(
+            "\nA stranded GPU is idle, but out of reach of the kinds of pod that this cluster runs.",
+        )?;
+        if !findings.decisions.is_empty() {
+            let rows = findings
+                .decisions
+                .iter()
+                .take(PODS_SHOWN)
+                .map(|own| [own.pod.as_str(), own.action, &own.detail]);
+            output::print(format_args!(
+                "\n{}",
+                output::table(&["POD", "BERTH WOULD", "DETAIL"], rows)
+            ))?;
+        }
+        match findings.decisions.len().saturating_sub(PODS_SHOWN) {
+            0 => Ok(()),
+            more => {
+                output::print(format_args!("and {}; -o json lists all", counted(more, "more pod")))
+            }
+        }
+    }
+}

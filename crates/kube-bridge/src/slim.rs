@@ -1,0 +1,143 @@
+//! Objects cut down to what bears on scheduling, so that other changes cause no work, and no
+//! container's variables reach the ledger.
+
+use berth_manifest::{items, text};
+use berth_model::{Quantity, names};
+use serde_json::{Value, json};
+
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+const CONTAINER_FIELDS: [&str; 5] = ["name", "image", "resources", "ports", "restartPolicy"];
+const LOCAL_VOLUMES: [&str; 7] =
+    ["projected", "configMap", "secret", "emptyDir", "downwardAPI", "hostPath", "image"];
+
+fn keep(object: Option<&mut Value>, is_kept: impl Fn(&str) -> bool) {
+    object
+        .and_then(Value::as_object_mut)
+        .into_iter()
+        .for_each(|fields| fields.retain(|key, _| is_kept(key)));
+}
+
+fn metadata(object: &mut Value, more: &[&str]) {
+    let usual = ["name", "namespace", "labels", "annotations"];
+    keep(object.get_mut("metadata"), |key| usual.contains(&key) || more.contains(&key));
+    keep(object.pointer_mut("/metadata/annotations"), |key| {
+        ![LAST_APPLIED, names::DEVICES].contains(&key)
+    });
+    if object["metadata"]["annotations"].as_object().is_some_and(serde_json::Map::is_empty) {
+        keep(object.get_mut("metadata"), |key| key != "annotations");
+    }
+}
+
+/// As JSON, without its node and its status.
+pub fn pod(mut pod: Value) -> String {
+    let status = pod["status"].take();
+    keep(Some(&mut pod), |key| key != "status");
+    metadata(&mut pod, &["ownerReferences"]);
+    keep(pod.get_mut("spec"), |key| {
+        !["nodeName", "ephemeralContainers", "securityContext", "imagePullSecrets"].contains(&key)
+    });
+    for (list, statuses) in
+        [("containers", "containerStatuses"), ("initContainers", "initContainerStatuses")]
+    {
+        for container in
+            pod["spec"].get_mut(list).and_then(Value::as_array_mut).into_iter().flatten()
+        {
+            keep(Some(container), |key| CONTAINER_FIELDS.contains(&key));
+            if let Some(own) =
+                items(&status[statuses]).iter().find(|own| own["name"] == container["name"])
+            {
+                charge_resize(container, own, &status);
+            }
+        }
+    }
+    if let Some(volumes) = pod["spec"].get_mut("volumes").and_then(Value::as_array_mut) {
+        volumes.retain(|volume| LOCAL_VOLUMES.iter().all(|kind| volume.get(kind).is_none()));
+    }
+    // Postgres cannot read a NUL in JSON.
+    pod.to_string().replace("\\u0000", "\\ufffd")
+}
+
+/// While a resize is under way the larger size counts, unless the kubelet has refused it for good.
+fn charge_resize(container: &mut Value, status: &Value, of_pod: &Value) {
+    let is_infeasible = items(&of_pod["conditions"])
+        .iter()
+        .any(|own| own["type"] == "PodResizePending" && own["reason"] == "Infeasible");
+    for resource in [names::CPU, names::MEMORY] {
+        let size = |amount: &&Value| text(amount).parse::<Quantity>().ok();
+        let asked = &container["resources"]["requests"][resource];
+        let actual =
+            [&status["resources"]["requests"][resource], &status["allocatedResources"][resource]]
+                .into_iter()
+                .max_by_key(size);
+        let Some(actual) =
+            actual.filter(|own| size(own) > size(&asked) || (is_infeasible && own.is_string()))
+        else {
+            continue;
+        };
+        container["resources"]["requests"][resource] = actual.clone();
+        keep(container["resources"].get_mut("limits"), |key| key != resource);
+    }
+}
+
+pub fn node(mut node: Value) -> Value {
+    let offered = Some(node["status"]["allocatable"].take())
+        .filter(Value::is_object)
+        .unwrap_or_else(|| node["status"]["capacity"].take());
+    node["status"] = json!({"allocatable": offered});
+    metadata(&mut node, &[]);
+    keep(node.pointer_mut("/metadata/annotations"), |key| key.contains("berth.dev/"));
+    keep(node.get_mut("spec"), |key| ["taints", "unschedulable"].contains(&key));
+    node
+}
+
+pub fn declared(mut object: Value) -> Value {
+    keep(Some(&mut object), |key| key != "status");
+    metadata(&mut object, &["ownerReferences"]);
+    object
+}
+
+pub fn surrounding(mut object: Value) -> Value {
+    metadata(&mut object, &["uid", "deletionTimestamp"]);
+    keep(object.get_mut("status"), |key| ["phase", "disruptionsAllowed"].contains(&key));
+    object
+}
+
+pub fn owner(mut object: Value) -> Value {
+    fn drop_containers(value: &mut Value) {
+        keep(Some(value), |key| !["containers", "initContainers", "volumes"].contains(&key));
+        match value {
+            Value::Object(fields) => fields.values_mut().for_each(drop_containers),
+            Value::Array(all) => all.iter_mut().for_each(drop_containers),
+            _ => {}
+        }
+    }
+    let has_ended = |own: &Value| {
+        own["status"] == "True" && ["Complete", "Failed"].contains(&text(&own["type"]))
+    };
+    let is_over = items(&object["status"]["conditions"]).iter().any(has_ended)
+        || object["metadata"]["deletionTimestamp"].is_string();
+    object["status"] = json!({"isOver": is_over});
+    metadata(&mut object, &["uid", "ownerReferences"]);
+    object.get_mut("spec").into_iter().for_each(drop_containers);
+    object
+}
+
+/// What still counts of a pod that Berth cannot read: what the kubelet charges it.
+pub fn bare_pod(mut pod: Value) -> Value {
+    keep(pod.get_mut("metadata"), |key| ["name", "namespace"].contains(&key));
+    keep(pod.get_mut("spec"), |key| {
+        ["containers", "initContainers", "overhead", "resources", "priority"].contains(&key)
+    });
+    for list in ["containers", "initContainers"] {
+        for container in
+            pod["spec"].get_mut(list).and_then(Value::as_array_mut).into_iter().flatten()
+        {
+            for amounts in ["/resources/requests", "/resources/limits"] {
+                keep(container.pointer_mut(amounts), |key| {
+                    key == names::GPU || !berth_manifest::is_gpu_resource(key)
+                });
+            }
+        }
+    }
+    pod
+}

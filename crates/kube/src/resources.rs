@@ -1,0 +1,66 @@
+//! Where each kind is served.
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+const UNSAFE_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b':');
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Resource<'a> {
+    pub api_version: &'a str,
+    pub kind: &'a str,
+    pub plural: &'a str,
+}
+
+pub const fn resource<'a>(api_version: &'a str, kind: &'a str, plural: &'a str) -> Resource<'a> {
+    Resource { api_version, kind, plural }
+}
+
+const OWN: &str = berth_model::names::API_VERSION;
+
+pub const POD: Resource = resource("v1", "Pod", "pods");
+pub const NODE: Resource = resource("v1", "Node", "nodes");
+pub const EVENT: Resource = resource("v1", "Event", "events");
+pub const NAMESPACE: Resource = resource("v1", "Namespace", "namespaces");
+pub const VOLUME: Resource = resource("v1", "PersistentVolume", "persistentvolumes");
+pub const CLAIM: Resource = resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
+pub const JOB: Resource = resource("batch/v1", "Job", "jobs");
+pub const QUEUE: Resource = resource(OWN, "Queue", "queues");
+pub const BINDING: Resource = resource(OWN, "QueueBinding", "queuebindings");
+pub const RULE: Resource = resource(OWN, "PodAssignmentRule", "podassignmentrules");
+pub const CLUSTER_RULE: Resource =
+    resource(OWN, "ClusterPodAssignmentRule", "clusterpodassignmentrules");
+pub const NODE_GROUP: Resource = resource(OWN, "NodeAssignmentGroup", "nodeassignmentgroups");
+
+fn segment(text: &str) -> String {
+    format!("/{}", utf8_percent_encode(text, UNSAFE_IN_PATHS))
+}
+
+impl<'a> Resource<'a> {
+    pub fn group(&self) -> &'a str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+
+    /// An empty namespace or name is left out.
+    pub fn path(&self, namespace: &str, name: &str) -> String {
+        let root = if self.group().is_empty() { "api" } else { "apis" };
+        let within = ["namespaces", namespace].into_iter().filter(|_| !namespace.is_empty());
+        let segments = [root]
+            .into_iter()
+            .chain(self.api_version.splitn(2, '/'))
+            .chain(within)
+            .chain([self.plural, name]);
+        segments.filter(|own| !own.is_empty()).map(segment).collect()
+    }
+}
+
+impl std::fmt::Display for Resource<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{}{}{}",
+            self.plural,
+            if self.group().is_empty() { "" } else { "." },
+            self.group()
+        )
+    }
+}

@@ -1,0 +1,66 @@
+//! The settings of kube-bridge and of the admission webhook.
+
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use berth_model::names;
+
+use super::{SettingsError, Sources};
+
+/// [`super::SETTINGS`] describes each.
+#[derive(Clone, Debug)]
+pub struct KubernetesSettings {
+    pub kubeconfig: Option<PathBuf>,
+    pub bind_deadline: Duration,
+    pub status_writes_per_second: NonZeroU32,
+    pub routes: Routes,
+    /// With the folder of its certificate.
+    pub webhook: Option<(SocketAddr, PathBuf)>,
+}
+
+/// The pods that the webhook gives to Berth.
+#[derive(Clone, Debug, Default)]
+pub struct Routes {
+    pub namespaces: Vec<String>,
+    pub schedulers: Vec<String>,
+}
+
+impl Routes {
+    pub fn lead_to_berth(&self, namespace: &str, scheduler: &str) -> bool {
+        let is_default = ["", "default-scheduler"].contains(&scheduler);
+        scheduler == names::SCHEDULER
+            || self.schedulers.iter().any(|own| own == scheduler)
+            || (is_default && self.namespaces.iter().any(|own| own == namespace))
+    }
+}
+
+impl Sources {
+    pub(super) fn kubernetes_settings(&self) -> Result<KubernetesSettings, SettingsError> {
+        let list = |key| {
+            let text: String = self.optional(key)?.unwrap_or_default();
+            Ok(text
+                .split(',')
+                .map(str::trim)
+                .filter(|own| !own.is_empty())
+                .map(str::to_owned)
+                .collect())
+        };
+        Ok(KubernetesSettings {
+            kubeconfig: self.optional("kubeconfig")?,
+            bind_deadline: self.period("bind_deadline")?,
+            status_writes_per_second: self.get("status_writes_per_second")?,
+            routes: Routes {
+                namespaces: list("route_namespaces")?,
+                schedulers: list("route_schedulers")?,
+            },
+            webhook: match (self.optional("webhook_listen")?, self.optional("webhook_cert_dir")?) {
+                (Some(_), None) => {
+                    return Err(self.bad("webhook_cert_dir", "is required with webhook_listen"));
+                }
+                (listen, folder) => listen.zip(folder),
+            },
+        })
+    }
+}

@@ -1,0 +1,418 @@
+# Berth's CustomResourceDefinitions. `berth crds` prints this file.
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: queues.berth.dev
+spec:
+  group: berth.dev
+  scope: Cluster
+  names:
+    kind: Queue
+    plural: queues
+    shortNames: [q]
+    categories: [berth]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Parent, type: string, jsonPath: .spec.parent}
+        - {name: State, type: string, jsonPath: .status.state}
+        - {name: GPUs, type: string, jsonPath: '.status.used.nvidia\.com/gpu'}
+        - {name: Guaranteed, type: string, jsonPath: '.status.guaranteed.nvidia\.com/gpu'}
+        - {name: Limit, type: string, jsonPath: '.spec.limit.nvidia\.com/gpu'}
+        - {name: Running, type: integer, jsonPath: .status.running}
+        - {name: Pending, type: integer, jsonPath: .status.pending}
+        - {name: Refused, type: string, jsonPath: .status.refused}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: A share of the cluster, in a tree of such shares.
+          type: object
+          properties:
+            spec:
+              type: object
+              default: {}
+              properties:
+                parent:
+                  description: The queue above it.
+                  type: string
+                  maxLength: 253
+                  pattern: '^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$'
+                guaranteed:
+                  description: What it can always take back from borrowers.
+                  type: object
+                  additionalProperties:
+                    x-kubernetes-preserve-unknown-fields: true
+                    minimum: 0
+                    pattern: '^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                limit:
+                  description: The most that it and the queues below it may use.
+                  type: object
+                  additionalProperties:
+                    x-kubernetes-preserve-unknown-fields: true
+                    minimum: 0
+                    pattern: '^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                lendingLimit:
+                  description: The most of its guarantee that others may use while it is idle.
+                  type: object
+                  additionalProperties:
+                    x-kubernetes-preserve-unknown-fields: true
+                    minimum: 0
+                    pattern: '^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                weight:
+                  description: Its share of what is left over; 1 if absent.
+                  type: number
+                  minimum: 0
+                namespaces:
+                  description: Who may use it; all if empty.
+                  type: array
+                  items: {type: string, maxLength: 63, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'}
+                reserveAfter:
+                  description: A group that has waited this long has room held for it; 5m if absent.
+                  type: string
+                  pattern: '^(0|([0-9]+(\.[0-9]+)? ?[a-zµ]+ ?)+)$'
+                minRunTime:
+                  description: Its pods are not evicted before they have run this long.
+                  type: string
+                  pattern: '^(0|([0-9]+(\.[0-9]+)? ?[a-zµ]+ ?)+)$'
+                closed:
+                  description: Nothing more starts in it.
+                  type: boolean
+                mode:
+                  description: Paused starts nothing, and Draining also evicts what runs.
+                  type: string
+                  enum: [Active, Paused, Draining]
+                maxPriority:
+                  description: A higher priority counts as this.
+                  type: integer
+                  format: int32
+                budget:
+                  description: GPU time for each period, past which it has no guarantee.
+                  type: object
+                  required: [gpuHours, period]
+                  properties:
+                    gpuHours: {type: number, minimum: 0}
+                    period:
+                      description: From 1s to 92d.
+                      type: string
+                      pattern: '^(0|([0-9]+(\.[0-9]+)? ?[a-zµ]+ ?)+)$'
+            status:
+              type: object
+              properties:
+                state: {type: string}
+                guaranteed: {type: object, additionalProperties: {type: string}}
+                share: {type: object, additionalProperties: {type: string}}
+                used: {type: object, additionalProperties: {type: string}}
+                demand: {type: object, additionalProperties: {type: string}}
+                running: {type: integer}
+                pending: {type: integer}
+                gpuHoursSpent: {type: number}
+                refused: {type: string, description: Why Berth does not take the spec as it stands.}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: queuebindings.berth.dev
+spec:
+  group: berth.dev
+  scope: Namespaced
+  names:
+    kind: QueueBinding
+    plural: queuebindings
+    shortNames: [qb]
+    categories: [berth]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Queue, type: string, jsonPath: .spec.queue}
+        - {name: Min, type: integer, jsonPath: .spec.minMember}
+        - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Scheduled, type: integer, jsonPath: .status.scheduled}
+        - {name: Pending, type: integer, jsonPath: .status.pending}
+        - {name: Refused, type: string, jsonPath: .status.refused}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: Ties one job to a queue. Its pods are a gang.
+          type: object
+          properties:
+            spec:
+              type: object
+              default: {}
+              x-kubernetes-validations:
+                - rule: '!(has(self.strategy) && has(self.topology))'
+                  message: a strategy cannot be combined with a topology, which also chooses the nodes
+              properties:
+                queue:
+                  description: Its queue.
+                  type: string
+                  default: default
+                  maxLength: 253
+                  pattern: '^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$'
+                minMember:
+                  description: So many pods are placed together or not at all. Further ones are elastic.
+                  type: integer
+                  default: 1
+                  minimum: 1
+                  maximum: 20000
+                priorityClassName:
+                  description: Without it, its members' highest priority counts.
+                  type: string
+                  maxLength: 253
+                  pattern: '^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$'
+                topology:
+                  type: object
+                  properties:
+                    required:
+                      description: A node label whose value all its nodes must share.
+                      type: string
+                    preferred:
+                      description: A node label whose value they had better share, or a list of them, widest first.
+                      x-kubernetes-preserve-unknown-fields: true
+                replaceWithin:
+                  description: How long the rest wait for a lost member's replacement; 5m if absent.
+                  type: string
+                  pattern: '^(0|([0-9]+(\.[0-9]+)? ?[a-zµ]+ ?)+)$'
+                strategy:
+                  description: How its pods are spread over the nodes.
+                  type: object
+                  required: [type]
+                  properties:
+                    type: {type: string, enum: [AUTO, GLOBAL, DRAINED, EACH, FILL]}
+                    perNode: {type: integer, minimum: 0}
+                    nodes: {type: integer, minimum: 0}
+                resources:
+                  description: What the whole job asks. It is only a note.
+                  type: object
+                  additionalProperties:
+                    x-kubernetes-preserve-unknown-fields: true
+                    minimum: 0
+                    pattern: '^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                jobRef:
+                  description: The object that it was made for.
+                  type: object
+                  properties:
+                    apiVersion: {type: string}
+                    kind: {type: string}
+                    namespace: {type: string}
+                    name: {type: string}
+                    uid: {type: string}
+            status:
+              type: object
+              properties:
+                phase: {type: string}
+                scheduled: {type: integer}
+                pending: {type: integer}
+                refused: {type: string, description: Why Berth does not take the spec as it stands.}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podassignmentrules.berth.dev
+spec:
+  group: berth.dev
+  scope: Namespaced
+  names:
+    kind: PodAssignmentRule
+    plural: podassignmentrules
+    shortNames: [par, pars]
+    categories: [berth]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Order, type: integer, jsonPath: .spec.order}
+        - {name: Strategy, type: string, jsonPath: .spec.scheduling.mergeStrategy}
+        - {name: Pods, type: integer, jsonPath: .status.matchingPods}
+        - {name: Refused, type: string, jsonPath: .status.refused}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: Sets the node selector, affinity or tolerations of a namespace's new pods.
+          type: object
+          properties:
+            spec:
+              type: object
+              default: {}
+              properties:
+                order:
+                  description: Lower applies first; then cluster rules before a namespace's; then by name.
+                  type: integer
+                  format: int32
+                targetLabels:
+                  description: A pod must have all of these. None matches every pod.
+                  type: object
+                  additionalProperties: {type: string}
+                scheduling:
+                  type: object
+                  properties:
+                    mergeStrategy: {type: string, enum: ['', OverwriteAll, Merge]}
+                    nodeSelector: {type: object, additionalProperties: {type: string}}
+                    affinity:
+                      type: object
+                      properties:
+                        nodeAffinity: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                        podAffinity: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                        podAntiAffinity: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                    tolerations:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          key: {type: string}
+                          operator: {type: string, enum: [Equal, Exists]}
+                          value: {type: string}
+                          effect: {type: string, enum: ['', NoSchedule, PreferNoSchedule, NoExecute]}
+                          tolerationSeconds: {type: integer}
+            status:
+              type: object
+              properties:
+                matchingPods: {type: integer}
+                refused: {type: string, description: Why Berth does not take the spec as it stands.}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: clusterpodassignmentrules.berth.dev
+spec:
+  group: berth.dev
+  scope: Cluster
+  names:
+    kind: ClusterPodAssignmentRule
+    plural: clusterpodassignmentrules
+    shortNames: [cpar, cpars]
+    categories: [berth]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Order, type: integer, jsonPath: .spec.order}
+        - {name: Strategy, type: string, jsonPath: .spec.scheduling.mergeStrategy}
+        - {name: Pods, type: integer, jsonPath: .status.matchingPods}
+        - {name: Refused, type: string, jsonPath: .status.refused}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: Sets the node selector, affinity or tolerations of new pods in any namespace.
+          type: object
+          properties:
+            spec:
+              type: object
+              default: {}
+              properties:
+                order:
+                  description: Lower applies first; then cluster rules before a namespace's; then by name.
+                  type: integer
+                  format: int32
+                targetLabels:
+                  description: A pod must have all of these. None matches every pod.
+                  type: object
+                  additionalProperties: {type: string}
+                scheduling:
+                  type: object
+                  properties:
+                    mergeStrategy: {type: string, enum: ['', OverwriteAll, Merge]}
+                    nodeSelector: {type: object, additionalProperties: {type: string}}
+                    affinity:
+                      type: object
+                      properties:
+                        nodeAffinity: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                        podAffinity: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                        podAntiAffinity: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                    tolerations:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          key: {type: string}
+                          operator: {type: string, enum: [Equal, Exists]}
+                          value: {type: string}
+                          effect: {type: string, enum: ['', NoSchedule, PreferNoSchedule, NoExecute]}
+                          tolerationSeconds: {type: integer}
+            status:
+              type: object
+              properties:
+                matchingPods: {type: integer}
+                refused: {type: string, description: Why Berth does not take the spec as it stands.}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nodeassignmentgroups.berth.dev
+spec:
+  group: berth.dev
+  scope: Cluster
+  names:
+    kind: NodeAssignmentGroup
+    plural: nodeassignmentgroups
+    shortNames: [nag, nags]
+    categories: [berth]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Nodes, type: integer, jsonPath: .status.nodes}
+        - {name: Refused, type: string, jsonPath: .status.refused}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: Labels, and may taint, a share of some nodes, for rules to select.
+          type: object
+          properties:
+            metadata:
+              type: object
+              properties:
+                name: {type: string, maxLength: 63}
+            spec:
+              type: object
+              default: {}
+              properties:
+                targetLabels:
+                  description: A node must have all of these.
+                  type: object
+                  additionalProperties: {type: string}
+                assignments:
+                  description: Served in order. Each gets the larger of its number and its percentage.
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [name]
+                  items:
+                    type: object
+                    required: [name]
+                    properties:
+                      name: {type: string, maxLength: 63, pattern: '^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$'}
+                      mode: {type: string, enum: [LabelOnly, LabelAndTaint]}
+                      taintEffect: {type: string, enum: [NoSchedule, PreferNoSchedule, NoExecute]}
+                      numDesired: {type: integer, minimum: 0}
+                      percentDesired: {type: integer, minimum: 0, maximum: 100}
+                defaultAssignment:
+                  description: For the nodes that are left.
+                  type: object
+                  required: [name]
+                  properties:
+                    name: {type: string, maxLength: 63, pattern: '^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$'}
+                    mode: {type: string, enum: [LabelOnly, LabelAndTaint]}
+                    taintEffect: {type: string, enum: [NoSchedule, PreferNoSchedule, NoExecute]}
+            status:
+              type: object
+              properties:
+                nodes: {type: integer}
+                assignments: {type: object, additionalProperties: {type: integer}}
+                refused: {type: string, description: Why Berth does not take the spec as it stands.}
