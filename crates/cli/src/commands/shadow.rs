@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::anyhow;
 use berth_kube_bridge::Survey;
 use berth_manifest::Intake;
-use berth_model::{Catalog, Object, PodRecord, QueueSpec, Snapshot, Spec, counted};
+use berth_model::{Catalog, Cause, Object, PodRecord, QueueSpec, Reason, Snapshot, Spec, counted};
 use berth_simulator::{Options, Scenario, World};
 use serde::Serialize;
 
@@ -121,14 +121,14 @@ fn findings(Survey { mut objects, resident, .. }: Survey) -> anyhow::Result<Find
         .filter(|own| waits(own))
         .map(|own| format!("{}/{}", own.key.namespace, own.key.name))
         .collect();
-    // Facts first, since the pods that wait must not be given their room.
-    let facts_first = |mut objects: Vec<Object>| {
-        objects.sort_by_key(waits);
-        objects
-    };
-    let (today, _) =
-        simulate(&catalog, objects.iter().filter(|own| !waits(own)).cloned().collect())?;
-    let (from_now_on, records) = simulate(&catalog, facts_first(objects.clone()))?;
+    // They stay in the workload, since what is stranded depends on what is asked for.
+    let mut frozen = objects.clone();
+    for pod in frozen.iter_mut().filter(|own| waits(own)).filter_map(Object::pod_mut) {
+        std::sync::Arc::make_mut(&mut pod.shape).blocker =
+            Some(Reason::new(Cause::SchedulingGated, ""));
+    }
+    let (today, _) = simulate(&catalog, frozen)?;
+    let (from_now_on, records) = simulate(&catalog, objects.clone())?;
     for object in objects.iter_mut().filter(|own| !resident.contains(&own.key)) {
         object
             .pod_mut()
@@ -136,7 +136,7 @@ fn findings(Survey { mut objects, resident, .. }: Survey) -> anyhow::Result<Find
             .into_iter()
             .for_each(|pod| pod.node = None);
     }
-    let (from_the_start, _) = simulate(&catalog, facts_first(objects))?;
+    let (from_the_start, _) = simulate(&catalog, objects)?;
 
     let decision = |record: PodRecord| {
         let rendered = berth_manifest::render::pod(&record);
@@ -153,12 +153,7 @@ fn findings(Survey { mut objects, resident, .. }: Survey) -> anyhow::Result<Find
     };
     let mut decisions: Vec<Decision> = records.into_iter().filter_map(decision).collect();
     decisions.sort_by_key(|own| own.action);
-    Ok(Findings {
-        today: Standing { waiting: waiting.len(), ..today },
-        from_now_on,
-        from_the_start,
-        decisions,
-    })
+    Ok(Findings { today, from_now_on, from_the_start, decisions })
 }
 
 impl Shadow {

@@ -4,6 +4,7 @@ pub mod agent;
 pub mod cluster;
 pub mod collector;
 pub mod http;
+pub mod kube;
 pub mod objects;
 pub mod plugins;
 pub mod recount;

@@ -12,7 +12,7 @@ pub fn lines(objects: &[Value]) -> String {
 }
 
 /// `name` may be `NAMESPACE/NAME`.
-fn object(api_version: &str, kind: &str, name: &str) -> Value {
+pub fn object(api_version: &str, kind: &str, name: &str) -> Value {
     let metadata = match name.split_once('/') {
         Some((namespace, name)) => json!({"namespace": namespace, "name": name}),
         None => json!({"name": name}),
@@ -90,6 +90,19 @@ pub fn priority_class(name: &str, value: i32) -> Value {
 pub fn rule(name: &str, spec: &str) -> Value {
     let kind = if name.contains('/') { "PodAssignmentRule" } else { "ClusterPodAssignmentRule" };
     object("berth.dev/v1alpha1", kind, name).spec(spec)
+}
+
+/// Of 1Gi, and reached from the nodes with that label.
+pub fn volume(name: &str, class: &str, key: &str, value: &str) -> Value {
+    object("v1", "PersistentVolume", name).spec(&format!(
+        "storageClassName: '{class}', capacity: {{storage: 1Gi}}, accessModes: [ReadWriteOnce], csi: {{driver: example.com, volumeHandle: {name}}},
+         nodeAffinity: {{required: {{nodeSelectorTerms: [{{matchExpressions: [{{key: {key}, operator: In, values: [{value}]}}]}}]}}}}"
+    ))
+}
+
+pub fn claim(name: &str, class: &str) -> Value {
+    object("v1", "PersistentVolumeClaim", name)
+        .spec(&format!("storageClassName: '{class}', accessModes: [ReadWriteOnce], resources: {{requests: {{storage: 1Gi}}}}"))
 }
 
 pub trait Edit: Sized {

@@ -1,0 +1,146 @@
+//! The ledger follows whatever happens in Kubernetes.
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::assert_mentions;
+use crate::support::kube::{Kube, fake_node, ours};
+use crate::support::objects::*;
+
+#[test]
+fn with_no_crds_it_schedules_beside_other_schedulers_and_says_what_is_off() {
+    let Some(kube) = Kube::start("") else { return };
+    kube.create(&[
+        fake_node("n", "cpu: 4, gpu: 2"),
+        pod("theirs", "gpu: 1").on("n"),
+        pod("not-ours", "gpu: 1"),
+    ]);
+    let secret =
+        ours("first", "gpu: 1")
+            .containers(&[container("main", "gpu: 1")
+                .with(json!({"env": [{"name": "KEY", "value": "hunter2"}]}))]);
+    kube.create(&[secret, ours("second", "gpu: 1")]);
+    let cluster = kube.berth(&[]);
+    kube.until_bound(&["first", "theirs"]);
+    kube.until_waits("second", &["nvidia.com/gpu"]);
+    kube.until("status has notes", || cluster.status()["kubernetes"]["notes"][0].is_string());
+    assert_mentions(
+        &cluster.run("status").ok().stdout,
+        &["mirrored by kube-bridge", "queues.berth.dev is not served", "berth crds"],
+    );
+    assert!(!cluster.run("get pods -o json").ok().stdout.contains("hunter2"));
+
+    let (gated, claiming) = (
+        "schedulingGates: [{name: example.com/hold}]",
+        "resourceClaims: [{name: gpu, resourceClaimName: gpu}]",
+    );
+    kube.create(&[
+        ours("gated", "cpu: 1").spec(gated),
+        ours("claiming", "cpu: 1").spec(claiming),
+        ours("share", "milli: 500"),
+    ]);
+    kube.until_waits("claiming", &["ResourceClaim"]);
+    assert_eq!(kube.until_waits("share", &["webhook"]).node("gated"), None);
+    kube.patch("pod gated", json!({"spec": {"schedulingGates": null}}));
+    kube.until_bound(&["first", "gated", "theirs"]);
+
+    // Once installed, they count without a restart.
+    kube.kubectl_with("create -f -", berth_kube::CRDS).ok();
+    kube.until("nothing is off", || cluster.status()["kubernetes"]["notes"] == json!([]));
+}
+
+#[test]
+fn a_quota_counts_a_limit_that_has_no_request_and_follows_a_resize() {
+    let Some(kube) = Kube::with_crds("") else { return };
+    let cluster = kube.berth(&[]);
+    let defaults = object("v1", "LimitRange", "defaults")
+        .spec("limits: [{type: Container, defaultRequest: {cpu: 1}}]");
+    kube.create(&[fake_node("n", "cpu: 16"), queue("q", "cpu: 4"), defaults]);
+    kube.create(&[ours("a", "cpu: 3").in_queue("q"), ours("b", "cpu: 3").in_queue("q")]);
+    kube.until_bound(&["a"]);
+    kube.until_waits("b", &["queue \"q\"", "cpu"]);
+
+    let applied = |cpu: &str| {
+        let status = json!({"name": "main", "image": "x", "imageID": "", "ready": true, "restartCount": 0, "state": {"running": {}}, "resources": {"requests": {"cpu": cpu}}});
+        kube.patch(
+            "pod a --subresource status",
+            json!({"status": {"phase": "Running", "containerStatuses": [status]}}),
+        );
+    };
+    applied("3");
+    let smaller =
+        json!({"name": "main", "resources": {"requests": {"cpu": "1"}, "limits": {"cpu": "1"}}});
+    kube.patch("pod a --subresource resize", json!({"spec": {"containers": [smaller]}}));
+    kube.create(&[ours("later", "cpu: 1")]);
+    // The ledger has heard of the resize by now, and the kubelet has yet to apply it.
+    kube.until_bound(&["a", "later"]);
+    assert_eq!(cluster.get("nodes")[0]["status"]["allocated"]["cpu"], "4");
+    applied("1");
+    kube.until_bound(&["a", "b", "later"]);
+    cluster.assert_audit_is_clean();
+}
+
+#[test]
+fn a_terminating_pod_keeps_its_cards_until_it_has_gone() {
+    let Some(kube) = Kube::start("") else { return };
+    let cluster = kube.berth(&[]);
+    kube.create(&[fake_node("n", "gpu: 8"), ours("a", "gpu: 8").grace(60)]);
+    kube.until_bound(&["a"]);
+    kube.kubectl("delete pod a --wait=false --grace-period 1").ok();
+    kube.create(&[ours("b", "gpu: 8")]);
+    kube.until("its grace period is long over", || cluster.count("SELECT count(*) FROM claims WHERE leaves_at < now() - interval '2 s' OR state = 'releasing' AND placed_at < now() - interval '4 s'") == 1);
+    kube.until_waits("b", &["nvidia.com/gpu"]);
+    kube.remove("a");
+    kube.until_bound(&["b"]);
+}
+
+#[test]
+fn what_changed_while_no_bridge_watched_is_repaired() {
+    let Some(kube) = Kube::with_crds("") else { return };
+    let cluster = kube.berth(&[]);
+    kube.create(&[
+        fake_node("n", "gpu: 8"),
+        fake_node("old", "cpu: 1"),
+        queue("old", ""),
+        ours("ghost", "gpu: 7"),
+        ours("web-0", "gpu: 1"),
+    ]);
+    let first = kube.until_bound(&["ghost", "web-0"]).get("web-0")["metadata"]["uid"].clone();
+    cluster.down().ok();
+    kube.remove("ghost web-0");
+    kube.kubectl("delete node/old queue/old").ok();
+    kube.create(&[ours("web-0", "gpu: 1"), ours("next", "gpu: 7")]);
+    cluster.up().ok();
+    let second = kube.until_bound(&["next", "web-0"]).get("web-0")["metadata"]["uid"].clone();
+    assert_ne!(first, second);
+    assert_eq!(cluster.until_running(&["next", "web-0"]).get("web-0")["metadata"]["uid"], second);
+    kube.until("the node and the queue have gone", || {
+        cluster.status()["nodes"] == 1 && cluster.status()["queues"] == 1
+    });
+
+    // And the other way about: a ledger that has lost all is told again.
+    cluster.sql("TRUNCATE pods, claims, devices, node_books; DELETE FROM objects WHERE kind = 'Node'; UPDATE queue_books SET used = '{}'; UPDATE tallies SET nodes = 0, gpus = 0, pending = 0");
+    cluster.signal("postgres", Signal::INT);
+    cluster.until_running(&["next", "web-0"]);
+    kube.create(&[ours("extra", "gpu: 1")]);
+    kube.until_waits("extra", &["nvidia.com/gpu"]);
+    cluster.assert_audit_is_clean();
+}
+
+#[test]
+fn a_pod_that_is_replaced_under_its_name_while_it_is_placed_blocks_nothing() {
+    let Some(kube) = Kube::start("") else { return };
+    let cluster = kube.berth(&[]);
+    kube.create(&[fake_node("n", "gpu: 1")]);
+    let path = berth_kube::resources::POD.path("default", "web-0");
+    for _ in 0..40 {
+        kube.create_quickly(&[ours("web-0", "gpu: 1")]);
+        kube.send(berth_kube::Call::delete(path.clone(), json!({"gracePeriodSeconds": 0})))
+            .unwrap();
+    }
+    kube.create_quickly(&[ours("web-0", "gpu: 1")]);
+    let uid = kube.until_bound(&["web-0"]).get("web-0")["metadata"]["uid"].clone();
+    assert_eq!(cluster.until_running(&["web-0"]).get("web-0")["metadata"]["uid"], uid);
+    assert_eq!(cluster.count("SELECT count(*) FROM claims"), 1);
+    cluster.assert_audit_is_clean();
+}

@@ -1,0 +1,283 @@
+//! A real Kubernetes, from `scripts/kube-lab`.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use berth_kube::resources::{NODE, POD};
+use berth_kube::{Api, ApiError, Call};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::cluster::Cluster;
+use super::objects::{Edit, lines};
+use super::tools::{cannot_run, free_port, project_file};
+use super::{Pods, Ran, berth, eventually_every, run};
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+pub struct Kube {
+    home: TempDir,
+    pub api: Api,
+    pub runtime: tokio::runtime::Runtime,
+}
+
+fn lab() -> Command {
+    Command::new(project_file("scripts/kube-lab"))
+}
+
+/// A pod of Berth's.
+pub fn ours(name: &str, limits: &str) -> Value {
+    super::objects::pod(name, limits)
+        .spec("schedulerName: berth, automountServiceAccountToken: false")
+}
+
+/// With room for pods, which Kubernetes needs to be told of.
+pub fn fake_node(name: &str, allocatable: &str) -> Value {
+    super::objects::node(name, allocatable)
+        .label("kubernetes.io/hostname", name)
+        .with(json!({"status": {"allocatable": {"pods": 110}}}))
+}
+
+impl Kube {
+    /// `flags` are those of `kube-lab up`.
+    pub fn start(flags: &str) -> Option<Self> {
+        let home = tempfile::Builder::new().prefix("k").tempdir_in("/tmp").unwrap();
+        let started =
+            run(lab().arg("up").arg(home.path().join("lab")).args(flags.split_whitespace()), "");
+        if let Some(why) =
+            ["kube-lab install", "needs root"].into_iter().find(|why| started.stderr.contains(why))
+        {
+            cannot_run(&format!(
+                "there is no Kubernetes to test on ({why}); see scripts/setup-tests"
+            ));
+            return None;
+        }
+        started.ok();
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let api =
+            runtime.block_on(Api::connect(Some(&home.path().join("lab/kubeconfig")))).unwrap();
+        Some(Self { home, api, runtime })
+    }
+
+    pub fn with_crds(flags: &str) -> Option<Self> {
+        let kube = Self::start(flags)?;
+        kube.kubectl_with("apply -f -", &run(berth().arg("crds"), "").ok().stdout).ok();
+        kube.kubectl("wait --for condition=Established crd --all").ok();
+        Some(kube)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    pub fn variable(&self, name: &str) -> String {
+        let env = std::fs::read_to_string(self.path("lab/env")).unwrap();
+        env.lines()
+            .find_map(|line| line.strip_prefix(&format!("export {name}=")))
+            .unwrap()
+            .to_owned()
+    }
+
+    #[track_caller]
+    pub fn lab(&self, verb: &str, arguments: &[&str]) -> Ran {
+        run(lab().arg(verb).arg(self.path("lab")).args(arguments), "").ok()
+    }
+
+    pub fn berth(&self, settings: &[(&str, &str)]) -> Cluster {
+        Cluster::start_with(
+            1,
+            &[&[("BERTH_KUBECONFIG", &*self.variable("KUBECONFIG"))], settings].concat(),
+        )
+    }
+
+    /// With the port of its admission webhook, which the API server is known to call.
+    pub fn berth_with_webhook(&self, settings: &[(&str, &str)]) -> (Cluster, u16) {
+        let (port, folder) = (free_port(), self.path("webhook").display().to_string());
+        let listen = format!("127.0.0.1:{port}");
+        let configuration = run(
+            berth().args(["webhook", "--url", &format!("https://{listen}"), "--cert-dir", &folder]),
+            "",
+        )
+        .ok();
+        let cluster = self.berth(
+            &[&[("BERTH_WEBHOOK_LISTEN", &*listen), ("BERTH_WEBHOOK_CERT_DIR", &folder)], settings]
+                .concat(),
+        );
+        if self.path("lab/init.pid").exists() {
+            self.lab("reach", &[&port.to_string()]);
+        }
+        self.kubectl_with("apply -f -", &configuration.stdout).ok();
+        self.until("the webhook is called", || {
+            self.admitted(&ours("probe", "milli: 1")).to_string().contains("gpu-slot")
+        });
+        (cluster, port)
+    }
+
+    /// What admission makes of it. Nothing is stored.
+    #[track_caller]
+    pub fn admitted(&self, object: &Value) -> Value {
+        self.kubectl_with("create --dry-run=server -o json -f -", &object.to_string()).json()
+    }
+
+    /// One of Kubernetes' own, set to use this cluster.
+    pub fn program(&self, name: &str) -> Command {
+        let mut command =
+            Command::new(PathBuf::from(self.variable("KUBECTL")).with_file_name(name));
+        command
+            .env("KUBECONFIG", self.variable("KUBECONFIG"))
+            .env("KUBECACHEDIR", self.path("cache"))
+            .env("NO_PROXY", "*");
+        command
+    }
+
+    pub fn kubectl_with(&self, arguments: &str, stdin: &str) -> Ran {
+        run(self.program("kubectl").args(arguments.split(' ')), stdin)
+    }
+
+    pub fn kubectl(&self, arguments: &str) -> Ran {
+        self.kubectl_with(arguments, "")
+    }
+
+    #[track_caller]
+    pub fn create(&self, objects: &[Value]) -> Ran {
+        self.kubectl_with("create --validate=false -f -", &lines(objects)).ok()
+    }
+
+    /// `what` is such as `pod a`, or `pod a --subresource status`.
+    #[track_caller]
+    pub fn patch(&self, what: &str, patch: Value) {
+        self.kubectl_with(
+            &format!(
+                "patch {what} --patch-file /dev/stdin --type {}",
+                if what.starts_with("pod ") { "strategic" } else { "merge" }
+            ),
+            &patch.to_string(),
+        )
+        .ok();
+    }
+
+    /// As a kubelet would say.
+    #[track_caller]
+    pub fn set_phase(&self, pod: &str, phase: &str) {
+        let ready =
+            json!({"type": "Ready", "status": if phase == "Running" { "True" } else { "False" }});
+        self.patch(
+            &format!("pod {pod} --subresource status"),
+            json!({"status": {"phase": phase, "conditions": [ready]}}),
+        );
+    }
+
+    /// As a kubelet would, once it has stopped.
+    #[track_caller]
+    pub fn remove(&self, pods: &str) {
+        self.kubectl(&format!("delete pod {pods} --force --grace-period 0")).ok();
+    }
+
+    pub fn send(&self, call: Call) -> Result<Value, ApiError> {
+        self.runtime.block_on(self.api.send(&call))
+    }
+
+    /// Quicker than kubectl, for many nodes or pods.
+    #[track_caller]
+    pub fn create_quickly(&self, objects: &[Value]) {
+        for object in objects {
+            let namespace = object["metadata"]["namespace"].as_str().unwrap_or("default");
+            let path =
+                if object["kind"] == "Node" { NODE.path("", "") } else { POD.path(namespace, "") };
+            self.send(Call::create(path, object.clone())).unwrap();
+        }
+    }
+
+    /// Null if it is not there.
+    pub fn get(&self, what: &str) -> Value {
+        serde_json::from_str(&self.kubectl(&format!("get {what} -o json")).stdout)
+            .unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn until(&self, what: &str, mut is_done: impl FnMut() -> bool) {
+        eventually_every(LOOK_EVERY, what, || is_done().then_some(()));
+    }
+
+    #[track_caller]
+    pub fn until_pods(&self, what: &str, is_done: impl Fn(&Pods) -> bool) -> Pods {
+        eventually_every(LOOK_EVERY, what, || {
+            let mut list = self.send(Call::get(POD.path("", ""))).ok()?;
+            Some(Pods(serde_json::from_value(list["items"].take()).unwrap())).filter(&is_done)
+        })
+    }
+
+    #[track_caller]
+    pub fn pods(&self) -> Pods {
+        self.until_pods("the pods are listed", |_| true)
+    }
+
+    #[track_caller]
+    pub fn until_bound(&self, names: &[&str]) -> Pods {
+        self.until_pods(&format!("just {names:?} are bound"), |pods| pods.bound() == names)
+    }
+
+    /// Until its condition has each of `words`. It has no node then.
+    #[track_caller]
+    pub fn until_waits(&self, name: &str, words: &[&str]) -> Pods {
+        self.until_pods(&format!("{name} waits with {words:?}"), |pods| {
+            assert_eq!(pods.node(name), None, "{name} should wait");
+            pods.why_waiting(name)
+                .is_some_and(|message| words.iter().all(|word| message.contains(word)))
+        })
+    }
+
+    #[track_caller]
+    pub fn until_described(&self, what: &str, words: &[&str]) {
+        self.until(&format!("{what} is described with {words:?}"), || {
+            let described = self.kubectl(&format!("describe {what}")).stdout;
+            words.iter().all(|word| described.contains(word))
+        });
+    }
+}
+
+impl Pods {
+    /// Sorted.
+    pub fn bound(&self) -> Vec<&str> {
+        self.names_where(|pod| pod["spec"]["nodeName"].is_string())
+    }
+
+    pub fn terminating(&self) -> Vec<&str> {
+        self.names_where(|pod| pod["metadata"]["deletionTimestamp"].is_string())
+    }
+
+    fn names_where(&self, holds: impl Fn(&Value) -> bool) -> Vec<&str> {
+        let mut names: Vec<&str> = self
+            .0
+            .iter()
+            .filter(|pod| holds(pod))
+            .map(|pod| pod["metadata"]["name"].as_str().unwrap())
+            .collect();
+        names.sort_unstable();
+        names
+    }
+
+    pub fn why_waiting(&self, name: &str) -> Option<&str> {
+        let mut conditions = self.get(name)["status"]["conditions"].as_array()?.iter();
+        conditions.find(|own| own["type"] == "PodScheduled" && own["status"] == "False")?["message"]
+            .as_str()
+    }
+}
+
+impl Drop for Kube {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "{}",
+                self.kubectl("get pods,events -A --request-timeout 5s")
+                    .stdout
+                    .lines()
+                    .take(60)
+                    .collect::<Vec<_>>()
+                    .join("\n")
+            );
+        }
+        run(lab().arg("down").arg(self.path("lab")), "");
+    }
+}
