@@ -12,8 +12,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
     apply, audit, bundled, capacity, config, delete, describe, device_stub, drift, explain, get,
-    health, import, join, login, logs, node_resources, nodes, queue, resize, run, serve, shadow,
-    simulate, status, token, top, usage, wait, webhook,
+    health, import, join, login, logs, migrate, node_resources, nodes, operator, queue, resize,
+    run, serve, shadow, simulate, status, token, top, usage, wait, webhook,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -77,6 +77,9 @@ enum Command {
     Import(import::Import),
     Shadow(shadow::Shadow),
     Drift(drift::Drift),
+    #[command(subcommand)]
+    Operator(operator::Operator),
+    Migrate(migrate::Migrate),
     Config(config::Config),
     Health(health::Health),
     /// Print an example: a small lab with three teams, GPU shares and gangs
@@ -135,6 +138,8 @@ fn main() -> ExitCode {
         Command::Import(command) => command.run(),
         Command::Shadow(command) => command.run(),
         Command::Drift(command) => command.run(),
+        Command::Operator(command) => command.run(),
+        Command::Migrate(command) => command.run(),
         Command::Config(command) => command.run(),
         Command::Health(command) => command.run(),
         Command::Example => bundled::example(),

@@ -11,7 +11,6 @@ mod reports;
 mod scribe;
 mod service;
 mod slim;
-mod sources;
 mod survey;
 mod term;
 mod upkeep;

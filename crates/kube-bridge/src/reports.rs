@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::scribe::timestamp;
-use crate::sources::SOURCES;
 use crate::term::{Every, Term};
 use crate::view::Pod;
+use berth_kube::sources::SOURCES;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 /// A reason whose numbers keep changing is rewritten ever less often, between these.

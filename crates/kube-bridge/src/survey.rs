@@ -10,8 +10,8 @@ use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::sources::SOURCES;
 use crate::view::{View, fetch_owner};
+use berth_kube::sources::SOURCES;
 
 #[derive(Default)]
 pub struct Survey {

@@ -17,9 +17,9 @@ use crate::errands::Errands;
 use crate::reports::Reports;
 use crate::scribe::Scribe;
 use crate::service::Bridge;
-use crate::sources::SOURCES;
 use crate::upkeep::Upkeep;
 use crate::view::{OwnerRef, View, fetch_owner};
+use berth_kube::sources::SOURCES;
 
 const SIGHTINGS_AT_ONCE: usize = 2048;
 const OWNERS_AT_ONCE: usize = 16;

@@ -11,8 +11,8 @@ use berth_rules::NodeGroup;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::sources::SOURCES;
 use crate::term::{Every, Term};
+use berth_kube::sources::SOURCES;
 
 /// Marks a Job that Berth has resumed, so that suspending it later is honoured.
 const RESUMED: &str = "berth.dev/resumed";

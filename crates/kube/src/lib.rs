@@ -4,6 +4,7 @@
 mod api;
 mod certificate;
 pub mod resources;
+pub mod sources;
 mod watch;
 mod webhook;
 

@@ -31,6 +31,8 @@ pub const CLUSTER_RULE: Resource =
     resource(OWN, "ClusterPodAssignmentRule", "clusterpodassignmentrules");
 pub const NODE_GROUP: Resource = resource(OWN, "NodeAssignmentGroup", "nodeassignmentgroups");
 
+pub const MANAGER: Resource = resource(OWN, "GPUManager", "gpumanagers");
+
 fn segment(text: &str) -> String {
     format!("/{}", utf8_percent_encode(text, UNSAFE_IN_PATHS))
 }

@@ -59,17 +59,29 @@ impl KubeletAgent {
         }))
     }
 
-    pub fn is_connected(&self) -> bool {
-        self.reporter.is_connected()
+    fn has_cards(&self) -> bool {
+        self.gpus.latest().devices.get(names::GPU).is_some_and(|cards| !cards.is_empty())
     }
 
-    pub fn is_registered(&self) -> bool {
-        *self.is_registered.borrow()
+    /// While it has nothing to do, it needs nothing.
+    pub fn needs(&self) -> berth_runtime::Readiness {
+        let needs =
+            [("Gateway", self.reporter.is_connected()), ("Kubelet", *self.is_registered.borrow())];
+        needs.into_iter().filter(|_| self.has_cards()).collect()
     }
 
     /// It serves the kubelet whether or not the gateway can be reached.
     pub async fn run(self: &Arc<Self>, shutdown: &Shutdown) -> anyhow::Result<()> {
         let _lock = store::lock(&self.state_dir)?;
+        // It would otherwise push aside a vendor's plugin that does see the cards.
+        while !self.has_cards() {
+            tracing::info!("this node shows no NVIDIA GPU, so it is left as it is");
+            let mut surveys = self.gpus.surveys.clone();
+            tokio::select! {
+                Ok(()) = async { surveys.wait_for(|survey| survey.devices.get(names::GPU).is_some_and(|own| !own.is_empty())).await.map(drop) } => {}
+                () = shutdown.cancelled() => return Ok(()),
+            }
+        }
         let reporting = async {
             self.find_inherited().await;
             // Each of the DaemonSet's pods has a host name of its own.
@@ -98,6 +110,7 @@ impl KubeletAgent {
             .for_each(|card| card.health = Health::Unreachable);
         NodeFacts {
             version: env!("CARGO_PKG_VERSION").to_owned(),
+            architecture: host::architecture(),
             has_fake_cards: self.settings.fake_gpus.is_some(),
             serves_kubelet: true,
             devices: [(names::GPU.to_owned(), cards)].into(),

@@ -1,5 +1,7 @@
 //! `berth serve`.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::bail;
@@ -26,6 +28,8 @@ pub enum Service {
     DeviceRegistry,
     /// Mirrors a Kubernetes cluster, and binds and evicts its pods
     KubeBridge,
+    /// Installs Berth as GPUManagers say; it needs only a kubeconfig
+    Operator,
     /// A node: it runs pods, and talks only to the gateway
     Agent,
 }
@@ -39,6 +43,7 @@ impl Service {
             Self::Allocator => "allocator",
             Self::DeviceRegistry => "device-registry",
             Self::KubeBridge => "kube-bridge",
+            Self::Operator => "operator",
             Self::Agent => "agent",
         }
     }
@@ -52,6 +57,7 @@ impl Service {
             Self::DeviceRegistry => 7425,
             Self::Agent => 7426,
             Self::KubeBridge => 7427,
+            Self::Operator => 7428,
         }
     }
 }
@@ -79,7 +85,7 @@ impl Serve {
             format!("{}-{}", self.service.name(), hex::encode(rand::random::<[u8; 3]>()));
         let sources = self.settings.read()?;
         let settings = match self.service {
-            Service::Agent => sources.settings_without_servers()?,
+            Service::Agent | Service::Operator => sources.settings_without_servers()?,
             _ => sources.settings(&instance)?,
         };
         berth_runtime::start_logging(&settings);
@@ -95,9 +101,12 @@ impl Serve {
                 std::process::exit(101);
             }));
         }
-        if self.service == Service::Agent {
+        if [Service::Agent, Service::Operator].contains(&self.service) {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let result = runtime.block_on(serve_agent(&settings));
+            let result = match self.service {
+                Service::Agent => runtime.block_on(serve_agent(&settings)),
+                _ => runtime.block_on(serve_operator(&settings)),
+            };
             runtime.shutdown_background();
             return result;
         }
@@ -118,9 +127,7 @@ async fn serve_agent(settings: &Settings) -> anyhow::Result<()> {
     if let Some(kubelet_dir) = settings.agent.kubelet_dir.clone() {
         let agent = berth_agent::KubeletAgent::new(settings.agent.clone(), kubelet_dir).await?;
         let probed = agent.clone();
-        let needs =
-            move || vec![("Gateway", probed.is_connected()), ("Kubelet", probed.is_registered())];
-        monitor.await?.follow(move || Box::pin(std::future::ready(needs())));
+        monitor.await?.follow(move || Box::pin(std::future::ready(probed.needs())));
         return agent.run(&shutdown).await;
     }
     let agent = berth_agent::Agent::new(settings.agent.clone()).await?;
@@ -129,6 +136,26 @@ async fn serve_agent(settings: &Settings) -> anyhow::Result<()> {
     monitor.follow(move || Box::pin(std::future::ready(vec![("Gateway", probed.is_connected())])));
     agent.run(&shutdown).await?;
     tracing::info!("agent has stopped; its pods go on running");
+    Ok(())
+}
+
+async fn serve_operator(settings: &Settings) -> anyhow::Result<()> {
+    let shutdown = berth_runtime::shutdown_on_signal()?;
+    let api = berth_kube::Api::connect(settings.kubernetes.kubeconfig.as_deref()).await?;
+    let monitor = Monitor::start(
+        settings,
+        Service::Operator.name(),
+        Service::Operator.default_monitor_port(),
+    )
+    .await?;
+    let is_watching = Arc::new(AtomicBool::new(false));
+    let probed = is_watching.clone();
+    monitor.follow(move || {
+        Box::pin(std::future::ready(vec![("Kubernetes", probed.load(Ordering::Relaxed))]))
+    });
+    shutdown
+        .run_until_cancelled(berth_operator::run(api, settings.operator.clone(), is_watching))
+        .await;
     Ok(())
 }
 
@@ -207,7 +234,7 @@ async fn start(
             Service::QueueBinding => berth_queue_binding::start(own, bus, settings, shutdown).await,
             Service::Allocator => berth_allocator::start(own, bus, settings, shutdown).await,
             Service::DeviceRegistry => berth_device_registry::start(own, bus, shutdown).await,
-            Service::Agent => unreachable!("an agent has no ledger"),
+            Service::Agent | Service::Operator => unreachable!("it has no ledger"),
         };
         anyhow::Ok((ledger, tasks?))
     };

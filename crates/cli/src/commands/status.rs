@@ -28,7 +28,7 @@ impl Status {
         }
         let api::Status { pods, nodes, gpus, queues, leader, services, kubernetes } = status;
         let is_expected = |service: &&Service| match service {
-            Service::Agent => false,
+            Service::Agent | Service::Operator => false,
             Service::KubeBridge => kubernetes.is_some(),
             _ => true,
         };

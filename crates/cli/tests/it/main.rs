@@ -4,6 +4,7 @@
 mod kubernetes;
 mod live;
 mod node;
+mod operator;
 mod resources;
 mod simulated;
 mod support;

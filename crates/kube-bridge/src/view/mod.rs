@@ -16,7 +16,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use crate::slim;
-use crate::sources::{Role, SOURCES};
+use berth_kube::sources::{Role, SOURCES};
 
 pub struct Node {
     pub version: String,

@@ -2,6 +2,7 @@
 
 mod agent;
 mod kubernetes;
+mod operator;
 mod sources;
 mod table;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub use agent::{AgentSettings, FakeGpus, Permissions};
 use berth_planner::Policy;
 pub use kubernetes::{KubernetesSettings, Routes};
+pub use operator::OperatorSettings;
 pub use sources::Sources;
 pub use table::{SETTINGS, Setting};
 
@@ -127,6 +129,7 @@ pub struct Settings {
     pub node_lost_after: Duration,
     pub output_kept_mib: u32,
     pub kubernetes: KubernetesSettings,
+    pub operator: OperatorSettings,
     pub agent: AgentSettings,
 }
 
@@ -181,6 +184,7 @@ impl Sources {
             node_lost_after: self.period("node_lost_after")?,
             output_kept_mib: self.get::<std::num::NonZeroU32>("output_kept_mib")?.get(),
             kubernetes: self.kubernetes_settings()?,
+            operator: self.operator_settings()?,
             agent: self.agent_settings()?,
         };
         self.check(&settings)?;

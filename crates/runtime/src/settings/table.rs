@@ -76,7 +76,7 @@ pub const SETTINGS: &[Setting] = &[
     plain("output_kept_mib", "64", "How much of the end of each pod's output is kept"),
     optional(
         "kubeconfig",
-        "How kube-bridge reaches Kubernetes; without it, KUBECONFIG or its pod's own account",
+        "How kube-bridge or the operator reaches Kubernetes; without it, KUBECONFIG or its pod's own account",
     ),
     plain(
         "bind_deadline",
@@ -97,6 +97,26 @@ pub const SETTINGS: &[Setting] = &[
     optional(
         "webhook_cert_dir",
         "The folder with its tls.crt and tls.key, which may change while it runs",
+    ),
+    plain(
+        "operator_image",
+        "berth",
+        "The image of a GPUManager that names none; with no tag, this version's",
+    ),
+    plain(
+        "operator_namespace",
+        "berth-system",
+        "Where the operator installs Berth, and finds kubeconfig Secrets",
+    ),
+    plain(
+        "operator_step_timeout",
+        "10m",
+        "How long a step of an upgrade may take before the status calls it stalled",
+    ),
+    plain(
+        "operator_gone_after",
+        "30s",
+        "How long an unreachable cluster holds up the deletion of its GPUManager",
     ),
     optional("server", "For an agent, the gateway, as http://HOST:PORT or https://HOST:PORT"),
     secret("token", "Its token: its node's, or an administrator's"),

@@ -416,3 +416,169 @@ spec:
                 nodes: {type: integer}
                 assignments: {type: object, additionalProperties: {type: integer}}
                 refused: {type: string, description: Why Berth does not take the spec as it stands.}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpumanagers.berth.dev
+spec:
+  group: berth.dev
+  scope: Cluster
+  names:
+    kind: GPUManager
+    plural: gpumanagers
+    shortNames: [gm]
+    categories: [berth]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Cluster, type: string, jsonPath: .spec.clusterName}
+        - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Version, type: string, jsonPath: .status.version}
+        - {name: Reason, type: string, jsonPath: .status.reason}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: Installs Berth in one cluster.
+          type: object
+          properties:
+            spec:
+              type: object
+              default: {}
+              description: An empty one is a trial install, with a Postgres and a NATS of its own.
+              x-kubernetes-validations:
+                - rule: has(self.clusterName) == has(oldSelf.clusterName) && (!has(self.clusterName) || self.clusterName == oldSelf.clusterName)
+                  message: clusterName cannot change
+              properties:
+                clusterName: {type: string, maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', description: 'A Secret in the operator''s namespace, with the key kubeconfig. Without it, this cluster.'}
+                version: {type: string, pattern: '^[A-Za-z0-9_][-A-Za-z0-9_.]{0,127}$', description: The image's tag. Without it the operator's own.}
+                image: {type: string, maxLength: 512, pattern: '^[a-z0-9][-a-zA-Z0-9._/:@]*[a-zA-Z0-9_]$', description: Without it the operator's own.}
+                imagePullPolicy: {type: string, enum: [Always, IfNotPresent, Never]}
+                imagePullSecrets:
+                  type: array
+                  items: {type: object, required: [name], properties: {name: {type: string}}}
+                replicas: {type: integer, minimum: 1, maximum: 16, description: Of each service; 1 if absent.}
+                nodeSelector: {type: object, additionalProperties: {type: string}}
+                tolerations:
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      key: {type: string}
+                      operator: {type: string, enum: [Equal, Exists]}
+                      value: {type: string}
+                      effect: {type: string, enum: ['', NoSchedule, PreferNoSchedule, NoExecute]}
+                      tolerationSeconds: {type: integer}
+                resources:
+                  description: Of each service.
+                  type: object
+                  properties:
+                    requests:
+                      type: object
+                      additionalProperties:
+                        x-kubernetes-preserve-unknown-fields: true
+                        minimum: 0
+                        pattern: '^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                    limits:
+                      type: object
+                      additionalProperties:
+                        x-kubernetes-preserve-unknown-fields: true
+                        minimum: 0
+                        pattern: '^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                agent:
+                  type: object
+                  properties:
+                    nodeSelector: {type: object, additionalProperties: {type: string}}
+                    tolerations:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          key: {type: string}
+                          operator: {type: string, enum: [Equal, Exists]}
+                          value: {type: string}
+                          effect: {type: string, enum: ['', NoSchedule, PreferNoSchedule, NoExecute]}
+                          tolerationSeconds: {type: integer}
+                    resources:
+                      type: object
+                      properties:
+                        requests:
+                          type: object
+                          additionalProperties:
+                            x-kubernetes-preserve-unknown-fields: true
+                            minimum: 0
+                            pattern: '^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                        limits:
+                          type: object
+                          additionalProperties:
+                            x-kubernetes-preserve-unknown-fields: true
+                            minimum: 0
+                            pattern: '^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                    runtimeClassName: {type: string, maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', description: The one with NVIDIA's container runtime if that is not the default.}
+                    kubeletDir: {type: string, pattern: '^(/[^/]+)+$', description: /var/lib/kubelet if absent.}
+                postgres:
+                  type: object
+                  x-kubernetes-validations:
+                    - rule: '!has(self.secretName) || !(has(self.image) || has(self.storage) || has(self.storageClassName))'
+                      message: with secretName the operator runs no Postgres, so the other fields do not apply
+                  properties:
+                    secretName: {type: string, maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', description: A Secret whose key url names an outside Postgres.}
+                    image: {type: string, maxLength: 512, pattern: '^[a-z0-9][-a-zA-Z0-9._/:@]*[a-zA-Z0-9_]$'}
+                    storage: {type: string, pattern: '^[1-9][0-9]*[MGT]i?$', description: 10Gi if absent.}
+                    storageClassName: {type: string}
+                nats:
+                  type: object
+                  x-kubernetes-validations:
+                    - rule: '!(has(self.secretName) && has(self.image))'
+                      message: with secretName the operator runs no NATS, so image does not apply
+                  properties:
+                    secretName: {type: string, maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', description: A Secret whose key url names an outside NATS.}
+                    image: {type: string, maxLength: 512, pattern: '^[a-z0-9][-a-zA-Z0-9._/:@]*[a-zA-Z0-9_]$'}
+                dataPolicy: {type: string, enum: [Keep, Delete], description: What becomes of its own Postgres's volume on removal; Keep if absent.}
+                settings:
+                  description: As `berth config` names them.
+                  type: object
+                  properties:
+                    log: {type: string}
+                    log_format: {type: string, enum: [text, json]}
+                    policy: {type: string, enum: [room, best-fit, spread, fgd]}
+                    batch_size: {type: integer, minimum: 1, maximum: 2048}
+                    hold_percent: {type: number, minimum: 0, maximum: 100}
+                    calls_per_second: {type: integer, minimum: 1, format: int32}
+                    enforce_rules: {type: boolean}
+                    status_writes_per_second: {type: integer, minimum: 1, format: int32}
+                    route_namespaces: {type: array, items: {type: string}}
+                    route_schedulers: {type: array, items: {type: string}}
+                    fake_gpus: {type: string, pattern: '^[1-9][0-9]*x[-A-Za-z0-9]+(:[1-9][0-9]*)?$'}
+                    node_pods: {type: integer, minimum: 1, format: int32}
+                    history: {type: string, pattern: '^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$'}
+                    usage_history: {type: string, pattern: '^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$'}
+                    change_history: {type: string, pattern: '^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$'}
+                    node_silent_after: {type: string, pattern: '^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$'}
+                    node_lost_after: {type: string, pattern: '^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$'}
+                    bind_deadline: {type: string, pattern: '^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$'}
+                    gpu_fault_hold: {type: string, pattern: '^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$'}
+            status:
+              type: object
+              properties:
+                phase: {type: string}
+                reason: {type: string}
+                retryCount: {type: integer}
+                observedGeneration: {type: integer}
+                version: {type: string, description: The one that was last ready.}
+                image: {type: string}
+                conditions:
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      type: {type: string}
+                      status: {type: string}
+                      reason: {type: string}
+                      message: {type: string}
+                      observedGeneration: {type: integer}
+                      lastTransitionTime: {type: string, format: date-time}

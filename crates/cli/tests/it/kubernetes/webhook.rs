@@ -33,6 +33,7 @@ fn review(kube: &Kube, port: u16, object: &Value) -> Value {
 }
 
 fn patch_of(response: &Value) -> json_patch::Patch {
+    assert_eq!(response["allowed"], true, "{response}");
     serde_json::from_slice(
         &base64::prelude::BASE64_STANDARD.decode(response["patch"].as_str().unwrap()).unwrap(),
     )

@@ -25,22 +25,8 @@ fn docker(arguments: &str) -> Ran {
 
 impl Stack {
     fn with_stand_ins() -> Option<Self> {
-        ["docker", "debootstrap", "jaeger-all-in-one"]
-            .into_iter()
-            .try_for_each(|name| tools::find(name).map(drop))?;
+        tools::can_build_stand_ins().then_some(())?;
         let built = Path::new(env!("CARGO_BIN_EXE_berth")).parent().unwrap();
-        let needs = [
-            (rustix::process::geteuid().is_root(), "debootstrap needs root"),
-            (docker("info").code == Some(0), "Docker's daemon is not running"),
-            (
-                built.join("examples/otlp-relay").exists(),
-                "the relay is not built; run scripts/test",
-            ),
-        ];
-        if let Some((_, why)) = needs.into_iter().find(|(is_met, _)| !is_met) {
-            tools::cannot_run(why);
-            return None;
-        }
         let images =
             run(Command::new(tools::project_file("scripts/stand-ins")).arg(built), "").ok().stdout;
         let (gateway, jaeger) = (tools::free_port(), tools::free_port());

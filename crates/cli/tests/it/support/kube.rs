@@ -268,6 +268,7 @@ impl Pods {
 impl Drop for Kube {
     fn drop(&mut self) {
         if std::thread::panicking() {
+            eprintln!("{}", self.kubectl("get gm --request-timeout 5s").stdout);
             eprintln!(
                 "{}",
                 self.kubectl("get pods,events -A --request-timeout 5s")

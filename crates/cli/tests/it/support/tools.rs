@@ -34,3 +34,21 @@ pub fn free_port() -> u16 {
     let mut ports = std::iter::repeat_with(|| rand::random_range(10_000..32_000));
     ports.find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
+
+/// Whether `scripts/stand-ins` can run.
+pub fn can_build_stand_ins() -> bool {
+    if !["docker", "debootstrap", "jaeger-all-in-one"].into_iter().all(|name| find(name).is_some())
+    {
+        return false;
+    }
+    let relay = Path::new(env!("CARGO_BIN_EXE_berth")).with_file_name("examples/otlp-relay");
+    let needs = [
+        (rustix::process::geteuid().is_root(), "debootstrap needs root"),
+        (
+            super::run(std::process::Command::new("docker").arg("info"), "").code == Some(0),
+            "Docker's daemon is not running",
+        ),
+        (relay.exists(), "the relay is not built; run scripts/test"),
+    ];
+    needs.into_iter().find(|(is_met, _)| !is_met).map(|(_, why)| cannot_run(why)).is_none()
+}

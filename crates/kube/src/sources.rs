@@ -1,7 +1,8 @@
-//! Every resource that the bridge watches, and what it is to Berth.
+//! Every resource that kube-bridge watches, and what it is to Berth. Its role is made from this.
 
-use berth_kube::resources::*;
 use berth_model::Kind;
+
+use crate::resources::*;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {

@@ -1,0 +1,67 @@
+//! All that the operator does to a cluster. An object is named by any JSON that has its
+//! `apiVersion`, its `kind`, and the name and namespace in its `metadata`.
+
+mod fake;
+
+use async_trait::async_trait;
+use berth_kube::resources::resource;
+use berth_kube::{Api, ApiError, Call};
+use berth_manifest::text;
+pub use fake::FakeCluster;
+use serde_json::{Value, json};
+
+#[async_trait]
+pub trait Cluster: Send + Sync {
+    async fn get(&self, object: &Value) -> Result<Option<Value>, ApiError>;
+    /// Fails with 409 if it exists.
+    async fn create(&self, object: &Value) -> Result<(), ApiError>;
+    /// Sets its fields, drops those that the last apply had and this lacks, and leaves all others.
+    async fn apply(&self, object: &Value) -> Result<Value, ApiError>;
+    /// Fails with 404 if it is missing, and with 409 if the patch names a `resourceVersion` that is past.
+    async fn merge(&self, object: &Value, patch: Value) -> Result<(), ApiError>;
+    /// These two succeed if it is missing.
+    async fn delete(&self, object: &Value) -> Result<(), ApiError>;
+    async fn set_status(&self, object: &Value, status: Value) -> Result<(), ApiError>;
+}
+
+fn path(object: &Value, name: &Value) -> String {
+    let plural = text(&object["kind"]).to_lowercase() + "s";
+    resource(text(&object["apiVersion"]), "", &plural)
+        .path(text(&object["metadata"]["namespace"]), text(name))
+}
+
+fn path_of(object: &Value) -> String {
+    path(object, &object["metadata"]["name"])
+}
+
+fn unless_missing(answer: Result<Value, ApiError>) -> Result<(), ApiError> {
+    answer.map(drop).or_else(|error| if error.code == 404 { Ok(()) } else { Err(error) })
+}
+
+#[async_trait]
+impl Cluster for Api {
+    async fn get(&self, object: &Value) -> Result<Option<Value>, ApiError> {
+        self.find(path_of(object)).await
+    }
+
+    async fn create(&self, object: &Value) -> Result<(), ApiError> {
+        self.send(&Call::create(path(object, &Value::Null), object.clone())).await.map(drop)
+    }
+
+    async fn apply(&self, object: &Value) -> Result<Value, ApiError> {
+        self.send(&Call::apply(path_of(object), crate::OPERATOR, object.clone())).await
+    }
+
+    async fn merge(&self, object: &Value, patch: Value) -> Result<(), ApiError> {
+        self.send(&Call::merge(path_of(object), patch)).await.map(drop)
+    }
+
+    async fn delete(&self, object: &Value) -> Result<(), ApiError> {
+        let options = json!({"propagationPolicy": "Background", "preconditions": {"uid": object["metadata"]["uid"]}});
+        unless_missing(self.send(&Call::delete(path_of(object), options)).await)
+    }
+
+    async fn set_status(&self, object: &Value, status: Value) -> Result<(), ApiError> {
+        unless_missing(self.send(&Call::set_status(path_of(object), status)).await)
+    }
+}

@@ -1,0 +1,93 @@
+//! The passwords, tokens and certificate. Each is made once, and then read back from its Secret.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use berth_kube::Certificate;
+use berth_manifest::text;
+use serde_json::{Value, json};
+
+use crate::render::{self, CREDENTIALS, WEBHOOK};
+use crate::{Failure, Manager, Operations};
+
+const GENERATED: [&str; 4] = ["admin-token", "agents-token", "nats-password", "postgres-password"];
+const RENEW_WITH: Duration = Duration::from_secs(120 * 24 * 3600);
+
+/// Each as a Secret's data, decoded.
+#[derive(Default)]
+pub struct Secrets {
+    pub credentials: BTreeMap<String, String>,
+    pub certificate: BTreeMap<String, String>,
+    /// The URLs of an outside Postgres and NATS, whose change must roll the pods too.
+    pub outside: Vec<String>,
+}
+
+pub fn encoded(data: &BTreeMap<String, String>) -> Value {
+    json!(
+        data.iter()
+            .map(|(key, value)| (key, BASE64_STANDARD.encode(value)))
+            .collect::<BTreeMap<_, _>>()
+    )
+}
+
+/// Of no Secret, none.
+pub fn decoded(secret: Option<Value>) -> BTreeMap<String, String> {
+    let data = secret.iter().filter_map(|own| own["data"].as_object()).flatten();
+    let decode = |value: &Value| {
+        String::from_utf8(BASE64_STANDARD.decode(text(value)).ok()?)
+            .ok()
+            .filter(|own| !own.is_empty())
+    };
+    data.filter_map(|(key, value)| Some((key.clone(), decode(value)?))).collect()
+}
+
+impl Secrets {
+    pub async fn gather(operations: &Operations<'_>, manager: &Manager) -> Result<Self, Failure> {
+        let named = |name: &str| render::named("v1", "Secret", &manager.namespace, name);
+        let mut credentials = decoded(operations.find(&named(CREDENTIALS)).await?);
+        let mut kept = |key: &str| {
+            credentials.remove(key).unwrap_or_else(|| hex::encode(rand::random::<[u8; 24]>()))
+        };
+        let credentials = GENERATED.into_iter().map(|key| (key.to_owned(), kept(key))).collect();
+        let certificate = renewed(decoded(operations.find(&named(WEBHOOK)).await?), manager)?;
+        let mut outside = Vec::new();
+        for (field, name) in [
+            ("postgres", &manager.spec.postgres.secret_name),
+            ("nats", &manager.spec.nats.secret_name),
+        ] {
+            let Some(name) = name else { continue };
+            let missing = || {
+                Failure::new(format!(
+                    "spec.{field}.secretName: there is no Secret {}/{name} with the key \"url\"",
+                    manager.namespace
+                ))
+            };
+            outside.push(
+                decoded(operations.find(&named(name)).await?).remove("url").ok_or_else(missing)?,
+            );
+        }
+        Ok(Self { credentials, certificate, outside })
+    }
+}
+
+fn renewed(
+    mut data: BTreeMap<String, String>,
+    manager: &Manager,
+) -> Result<BTreeMap<String, String>, Failure> {
+    let expires = data.get("expires").and_then(|own| humantime::parse_rfc3339(own).ok());
+    let is_whole = ["ca.crt", "tls.crt", "tls.key"].iter().all(|key| data.contains_key(*key));
+    if is_whole && expires.is_some_and(|expires| expires > SystemTime::now() + RENEW_WITH) {
+        return Ok(data);
+    }
+    let new = Certificate::new(vec![format!("{WEBHOOK}.{}.svc", manager.namespace)]);
+    let Certificate { certificate, key, expires } =
+        new.map_err(|error| Failure::new(format!("making a certificate: {error}")))?;
+    // The old one is served until the kubelets have refreshed their copies.
+    let trusted = format!("{certificate}{}", data.remove("tls.crt").unwrap_or_default());
+    let expires = humantime::format_rfc3339_seconds(expires).to_string();
+    Ok([("ca.crt", trusted), ("tls.crt", certificate), ("tls.key", key), ("expires", expires)]
+        .map(|(key, value)| (key.to_owned(), value))
+        .into())
+}
