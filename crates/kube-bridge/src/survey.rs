@@ -27,7 +27,7 @@ pub async fn survey(api: &Api) -> anyhow::Result<Survey> {
     view.takes_all_pods = true;
     let (sender, mut sightings) = mpsc::channel(1024);
     let watch = |source: usize| {
-        berth_kube::watch(api.clone(), SOURCES[source].resource, "", source, sender.clone())
+        berth_kube::watch(api.clone(), SOURCES[source].resource, source, sender.clone())
     };
     let watches: JoinSet<()> = (0..SOURCES.len()).map(watch).collect();
     while !view.is_whole()

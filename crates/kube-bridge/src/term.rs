@@ -102,7 +102,6 @@ impl<'b> Term<'b> {
             berth_kube::watch(
                 self.bridge.api.clone(),
                 SOURCES[source].resource,
-                "",
                 source,
                 sender.clone(),
             )

@@ -137,11 +137,10 @@ fn cause(error: watcher::Error) -> ApiError {
     }
 }
 
-/// Until nobody listens. `labels` is a selector, or empty.
+/// Until nobody listens.
 pub async fn watch<T: Copy>(
     api: Api,
     resource: Resource<'static>,
-    labels: &str,
     tag: T,
     sightings: mpsc::Sender<(T, Sighting)>,
 ) {
@@ -150,8 +149,7 @@ pub async fn watch<T: Copy>(
         &GroupVersionKind::gvk(resource.group(), version, resource.kind),
         resource.plural,
     );
-    let mut config = watcher::Config::default().timeout(WATCH_SECONDS);
-    config.label_selector = (!labels.is_empty()).then(|| labels.to_owned());
+    let config = watcher::Config::default().timeout(WATCH_SECONDS);
     let start = || {
         watcher::watcher(kube::Api::<Raw>::all_with(api.patient.clone(), &kind), config.clone())
             .boxed()

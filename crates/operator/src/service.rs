@@ -36,7 +36,7 @@ struct Worker {
 /// Never returns. `is_watching` says whether GPUManagers can be seen.
 pub async fn run(home: Api, settings: OperatorSettings, is_watching: Arc<AtomicBool>) {
     let (sender, mut sightings) = mpsc::channel(64);
-    let _watch = JoinSet::from_iter([berth_kube::watch(home.clone(), MANAGER, "", (), sender)]);
+    let _watch = JoinSet::from_iter([berth_kube::watch(home.clone(), MANAGER, (), sender)]);
     let (mut workers, mut trouble) = (Vec::<Worker>::new(), String::new());
     while let Some(((), sighting)) = sightings.recv().await {
         match sighting {

@@ -6,7 +6,7 @@ use std::time::Duration;
 const TICKS_A_SECOND: f64 = 100.0;
 
 /// With its children's, living or reaped: Postgres works in those.
-fn cpu_seconds(pid: u32) -> f64 {
+pub fn cpu_seconds(pid: u32) -> f64 {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     let fields = stat.rsplit_once(')').map_or("", |(_, fields)| fields).split(' ').skip(12).take(4);
     let children = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {

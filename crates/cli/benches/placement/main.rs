@@ -8,6 +8,7 @@ mod backlog;
 mod cost;
 mod decisions;
 mod durable;
+mod kubernetes;
 mod reclaim;
 mod resources;
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -33,13 +34,14 @@ pub struct Finding {
 
 type Measure = fn(&Trace) -> Vec<Finding>;
 
-const PARTS: [(&str, Measure); 6] = [
+const PARTS: [(&str, Measure); 7] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
     ("backlog", backlog::measure),
     ("agents", |_| agents::measure()),
     ("resources", resources::measure),
+    ("kubernetes", |_| kubernetes::measure()),
 ];
 
 fn main() -> ExitCode {

@@ -95,7 +95,7 @@ fn its_patches_apply_touch_nothing_else_and_are_empty_the_second_time() {
     let bare = ours("p", "gpu: 2, milli: 250, cpu: 1")
         .inits(&[container("prepare", "mib: 512")])
         .spec("futureField: 1");
-    for submitted in [bare.clone(), bare.annotate("a~b/c", "kept")] {
+    for submitted in [bare.clone(), bare.annotate("example.com/kept", "kept")] {
         let mut patched = submitted.clone();
         json_patch::patch(&mut patched, &patch_of(&review(&kube, port, &submitted))).unwrap();
         let slot = json!({"nvidia.com/gpu": null, "berth.dev/gpu-milli": null, "berth.dev/gpu-memory": null, "berth.dev/gpu-slot": "1"});

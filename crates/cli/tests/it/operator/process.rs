@@ -70,8 +70,9 @@ fn it_settles_beside_the_platform_renews_its_certificate_and_holds_on_until_all_
         kube.kubectl_with("create -f -", &manager("bad", spec).to_string()).refused(&[word]);
     }
     let running = operator(&kube);
-    kube.create(&[manager("first", ""), manager("a-second", "")]);
+    kube.create(&[manager("first", "")]);
     until_phase(&kube, "first", "Pending", &["has yet to be acted on"]);
+    kube.create(&[manager("a-second", "")]);
     until_phase(&kube, "a-second", "Idle", &["\"first\" has this cluster"]);
     kube.kubectl_with(
         "patch gm first --type merge --patch-file /dev/stdin",

@@ -1,7 +1,9 @@
+mod conventions;
 mod fit;
 mod gangs;
 mod holding;
 mod input;
+mod neighbours;
 mod packing;
 mod preemption;
 mod queues;
