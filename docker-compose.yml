@@ -24,6 +24,7 @@ x-environment: &environment
   BERTH_HISTORY: ${BERTH_HISTORY:-}
   BERTH_CALLS_PER_SECOND: ${BERTH_CALLS_PER_SECOND:-}
   BERTH_ENFORCE_RULES: ${BERTH_ENFORCE_RULES:-}
+  BERTH_TRACE_URL: http://127.0.0.1:${JAEGER_PORT:-16686}/trace/
   OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
 
 x-locked-down: &locked-down

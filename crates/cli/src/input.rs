@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use berth_manifest::{Document, Input, ReadOptions};
-use berth_model::{Refusal, Warning, limits};
+pub use berth_manifest::{locate, set_namespace};
+use berth_model::{Warning, limits};
 
 use crate::output;
 
@@ -85,14 +86,6 @@ fn bytes_of(file: &Path) -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// With the file and line of the object, if it came from one.
-pub fn locate(documents: &[Document], refusal: &Refusal) -> String {
-    match documents.get(refusal.index).filter(|document| !document.origin.file.is_empty()) {
-        Some(document) => format!("{}: {refusal}", document.origin),
-        None => refusal.to_string(),
-    }
-}
-
 pub fn warn(documents: &[Document], warnings: &[Warning]) {
     show_warnings(warnings.iter().map(|warning| locate(documents, warning)).collect());
 }
@@ -105,33 +98,4 @@ fn show_warnings(warnings: Vec<String>) {
     if warnings.len() > WARNINGS_SHOWN {
         output::note("warning: there are more warnings, which are not shown");
     }
-}
-
-/// Puts the documents that name no namespace in the one `given`, or else in the `usual` one. A
-/// document that names another than the one given is refused.
-pub fn set_namespace(
-    documents: &mut [Document],
-    given: Option<&str>,
-    usual: Option<&str>,
-) -> anyhow::Result<()> {
-    let Some(namespace) = given.or(usual) else { return Ok(()) };
-    for document in documents {
-        let mut object: serde_json::Value = serde_json::from_str(&document.json)?;
-        let is_namespaced = object["kind"].as_str().is_some_and(berth_manifest::is_namespaced);
-        let Some(metadata) =
-            object.get_mut("metadata").filter(|metadata| is_namespaced && metadata.is_object())
-        else {
-            continue;
-        };
-        match metadata["namespace"].as_str().filter(|own| !own.is_empty()) {
-            Some(own) => ensure!(
-                given.is_none() || own == namespace,
-                "{}: metadata.namespace: is {own:?}, but -n says {namespace:?}",
-                document.origin
-            ),
-            None => metadata["namespace"] = namespace.into(),
-        }
-        document.json = object.to_string();
-    }
-    Ok(())
 }

@@ -11,9 +11,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    apply, audit, bundled, capacity, config, delete, describe, device_stub, drift, explain, get,
-    health, import, join, login, logs, migrate, node_resources, nodes, operator, queue, resize,
-    run, serve, shadow, simulate, status, token, top, usage, wait, webhook,
+    apply, audit, bundled, capacity, config, dashboard, delete, describe, device_stub, drift,
+    explain, get, health, import, join, login, logs, migrate, node_resources, nodes, operator,
+    queue, resize, run, serve, shadow, simulate, status, token, top, usage, wait, webhook,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -63,6 +63,7 @@ enum Command {
     DeviceStub(device_stub::DeviceStub),
     Usage(usage::Usage),
     Status(status::Status),
+    Dashboard(dashboard::Dashboard),
     Audit(audit::Audit),
     Simulate(simulate::Simulate),
     #[command(subcommand)]
@@ -140,6 +141,7 @@ fn main() -> ExitCode {
         Command::Drift(command) => command.run(),
         Command::Operator(command) => command.run(),
         Command::Migrate(command) => command.run(),
+        Command::Dashboard(command) => command.run(),
         Command::Config(command) => command.run(),
         Command::Health(command) => command.run(),
         Command::Example => bundled::example(),

@@ -15,6 +15,7 @@ pub const EXPLAIN: &str = "/v1/explain";
 pub const USAGE: &str = "/v1/usage";
 pub const SNAPSHOT: &str = "/v1/snapshot";
 pub const TOP: &str = "/v1/top";
+pub const SIGN_IN_LINKS: &str = "/v1/sign-in-links";
 pub const WHOAMI: &str = "/v1/whoami";
 /// A UUID. A repeat of a call with the same one is answered, not run again.
 pub const CALL_ID_HEADER: &str = "idempotency-key";
@@ -214,6 +215,12 @@ pub struct Token {
     /// The token itself, given once, when it is created.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct SignInLink {
+    /// To follow the gateway's address. It works once, within an hour.
+    pub path: String,
 }
 
 /// One line of a watch.

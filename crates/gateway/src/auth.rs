@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::extract::{ConnectInfo, Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use berth_ledger::{Ledger, Token};
@@ -13,8 +13,8 @@ use berth_model::{Caller, HashMap, TokenRole};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use sha2::{Digest, Sha256};
 
-use crate::Shared;
 use crate::error::ApiError;
+use crate::{Gateway, Shared};
 
 pub const AGENT_ROUTES: &str = "/v1/agents/";
 /// Past this many, the senders that have gone quiet are forgotten.
@@ -24,7 +24,15 @@ const SENDERS_KEPT: usize = 10_000;
 #[derive(Clone)]
 pub struct Session {
     pub token: Arc<Token>,
-    secret: Arc<str>,
+    pub secret: Arc<str>,
+    pub proof: Proof,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Proof {
+    Token,
+    /// A browser's, which only pages take.
+    Cookie,
 }
 
 impl Session {
@@ -57,7 +65,7 @@ impl Session {
 
     /// For a call that lasts, and so may outlive its token.
     pub async fn check_again(&self, ledger: &Ledger) -> Result<(), ApiError> {
-        valid_token(ledger, &self.secret).await.map(drop)
+        valid_token(ledger, &self.secret, self.proof).await.map(drop)
     }
 }
 
@@ -65,8 +73,13 @@ fn unauthorized(message: &str) -> ApiError {
     ApiError::new(StatusCode::UNAUTHORIZED, message)
 }
 
-async fn valid_token(ledger: &Ledger, secret: &str) -> Result<Token, ApiError> {
-    match ledger.find_token(secret).await? {
+async fn valid_token(ledger: &Ledger, secret: &str, proof: Proof) -> Result<Token, ApiError> {
+    let found = match proof {
+        Proof::Token => ledger.find_token(secret).await?,
+        Proof::Cookie => ledger.token_of_session(secret).await?,
+    };
+    match found {
+        None if proof == Proof::Cookie => Err(unauthorized("the session has ended; sign in again")),
         None => Err(unauthorized("the token is not valid")),
         Some(token) if token.is_revoked => Err(unauthorized("the token has been revoked")),
         Some(token) if token.is_expired => Err(unauthorized("the token has expired")),
@@ -106,7 +119,7 @@ impl Rates {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn admit(&self, token: Fingerprint, address: IpAddr, path: &str) -> Result<(), ApiError> {
+    pub fn admit(&self, token: Fingerprint, address: IpAddr, path: &str) -> Result<(), ApiError> {
         if self.limiter.len() > SENDERS_KEPT {
             self.limiter.retain_recent();
         }
@@ -131,20 +144,33 @@ pub async fn require_token(
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let given = request
-        .headers()
-        .get(header::AUTHORIZATION)
-        .and_then(|value| value.to_str().ok()?.split_once(' '));
-    let (_, secret) =
-        given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(|| {
-            unauthorized("a token is needed: send the header `Authorization: Bearer TOKEN`")
-        })?;
-    let secret: Arc<str> = secret.trim().into();
-    let fingerprint = Sha256::digest(&*secret).into();
-    gateway.rates.admit(fingerprint, peer.ip(), request.uri().path())?;
-    let token = valid_token(&gateway.ledger, &secret).await?;
-    gateway.rates.known().insert(fingerprint, token.caller.speaks_for_any_node());
-    berth_runtime::trace::Span::current().set("user.name", token.caller.name.clone());
-    request.extensions_mut().insert(Session { token: Arc::new(token), secret });
+    let secret = bearer_in(request.headers()).ok_or_else(|| {
+        unauthorized("a token is needed: send the header `Authorization: Bearer TOKEN`")
+    })?;
+    let session = gateway.authenticate(secret, Proof::Token, peer, request.uri().path()).await?;
+    request.extensions_mut().insert(session);
     Ok(next.run(request).await)
+}
+
+pub fn bearer_in(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, secret) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(secret)
+}
+
+impl Gateway {
+    pub async fn authenticate(
+        &self,
+        secret: &str,
+        proof: Proof,
+        peer: SocketAddr,
+        path: &str,
+    ) -> Result<Session, ApiError> {
+        let secret: Arc<str> = secret.trim().into();
+        let fingerprint = Sha256::digest(&*secret).into();
+        self.rates.admit(fingerprint, peer.ip(), path)?;
+        let token = valid_token(&self.ledger, &secret, proof).await?;
+        self.rates.known().insert(fingerprint, token.caller.speaks_for_any_node());
+        berth_runtime::trace::Span::current().set("user.name", token.caller.name.clone());
+        Ok(Session { token: Arc::new(token), secret, proof })
+    }
 }

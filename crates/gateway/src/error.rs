@@ -13,7 +13,7 @@ const MESSAGE_BYTES_MAX: usize = 1 << 16;
 
 #[derive(Debug)]
 pub struct ApiError {
-    status: StatusCode,
+    pub status: StatusCode,
     pub problem: Box<Problem>,
 }
 

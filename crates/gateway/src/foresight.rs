@@ -23,7 +23,7 @@ const FORESEE_FOR: Duration = Duration::from_secs(2);
 const TURN_WITHIN: Duration = Duration::from_secs(20);
 
 impl Gateway {
-    async fn with_snapshot<T: Send + 'static>(
+    pub async fn with_snapshot<T: Send + 'static>(
         &self,
         caller: &Caller,
         work: impl FnOnce(Snapshot, Outlook) -> T + Send + 'static,
@@ -60,8 +60,8 @@ impl Gateway {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 pub struct PodName {
-    namespace: String,
-    name: String,
+    pub namespace: String,
+    pub name: String,
 }
 
 /// Why a pod waits, behind whom, what would let it start, and when that may be.

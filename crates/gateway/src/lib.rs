@@ -1,5 +1,5 @@
-//! The HTTP API in front of the services. Every route needs a token, but for health and the
-//! OpenAPI document.
+//! The HTTP API in front of the services, and the dashboard. Every route needs a token, but for
+//! health, signing in and the OpenAPI document.
 //!
 //! Reads go straight to Postgres, so a command sees whatever an earlier one was told is done.
 
@@ -17,6 +17,7 @@ mod logs;
 mod nodes;
 mod observe;
 mod overview;
+mod pages;
 mod permission;
 mod resources;
 mod roster;
@@ -53,6 +54,7 @@ struct Gateway {
     watchers: Watchers,
     hub: Arc<Hub>,
     agents: Agents,
+    dashboard: pages::Dashboard,
     enforce_rules: bool,
     shutdown: Shutdown,
 }
@@ -89,6 +91,7 @@ pub async fn start(
     let gateway = Arc::new(Gateway {
         hub,
         agents: Agents::new(settings),
+        dashboard: pages::Dashboard::new(&ledger, settings),
         ledger,
         bus,
         roster,

@@ -15,6 +15,10 @@ use tls_listener::rustls::TlsAcceptor;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
+/// On the requests that came over TLS.
+#[derive(Clone, Copy)]
+pub struct IsTls;
+
 fn acceptor(Identity { certificate, key }: &Identity) -> anyhow::Result<TlsAcceptor> {
     let chain = tls::read_certificates(certificate).context("tls_cert_file")?;
     let key = PrivateKeyDer::from_pem_file(key)
@@ -62,7 +66,12 @@ pub async fn start(
             acceptor,
             bind("https", settings.tls_listen.unwrap_or(settings.listen)).await?,
         );
-        tasks.spawn(serve(listener, |stream| stream.get_ref().0, routes.clone(), shutdown.clone()));
+        tasks.spawn(serve(
+            listener,
+            |stream| stream.get_ref().0,
+            routes.clone().layer(axum::Extension(IsTls)),
+            shutdown.clone(),
+        ));
     }
     if settings.tls.is_none() || settings.tls_listen.is_some() {
         tasks.spawn(serve(

@@ -20,7 +20,7 @@ use crate::error::ApiError;
 pub struct DrainOptions {
     /// Drain even the pods that are not preemptible.
     #[serde(default)]
-    force: bool,
+    pub force: bool,
 }
 
 /// Cordons, uncordons or drains a node. Draining cordons it, and evicts its pods with their gangs.

@@ -14,8 +14,8 @@ use utoipa_axum::routes;
 use crate::api::{Problem, Resource};
 use crate::error::{ApiError, as_problem};
 use crate::{
-    Gateway, agents, auth, foresight, lists, logs, nodes, observe, overview, resources, tokens,
-    usage, watch, writes,
+    Gateway, agents, auth, foresight, lists, logs, nodes, observe, overview, pages, resources,
+    tokens, usage, watch, writes,
 };
 
 /// For bodies that are read whole. `apply` and `delete` stream theirs, under limits of their own.
@@ -49,6 +49,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(tokens::list, tokens::create))
         .routes(routes!(tokens::revoke))
         .routes(routes!(tokens::whoami))
+        .routes(routes!(pages::sign_in::link))
         .routes(routes!(logs::logs))
         .routes(routes!(logs::interrupt))
         .routes(routes!(nodes::maintain))
@@ -68,6 +69,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .route("/openapi.json", get(async move || document))
         .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
         .layer(middleware::map_response(as_problem))
+        .merge(pages::router(&gateway))
         .layer(middleware::from_fn(observe::observe))
         .with_state(gateway)
 }

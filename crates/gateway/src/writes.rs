@@ -39,7 +39,7 @@ fn begin<'a>(
 pub struct ApplyOptions {
     /// Change nothing, and say where the new pods would go and whom they would evict.
     #[serde(default)]
-    dry_run: bool,
+    pub dry_run: bool,
 }
 
 /// Creates or updates objects, all of them or none.
@@ -113,7 +113,7 @@ pub async fn apply(
 pub struct DeleteOptions {
     /// Delete a node that has pods, which end as Failed.
     #[serde(default)]
-    force: bool,
+    pub force: bool,
 }
 
 /// Deletes the objects that the body names, all of them or none. The body is as for apply.

@@ -25,7 +25,7 @@ impl Ledger {
     }
 }
 
-async fn standings(connection: &mut PgConnection) -> Result<HashMap<String, QueueRecord>> {
+pub async fn standings(connection: &mut PgConnection) -> Result<HashMap<String, QueueRecord>> {
     let mut read = Changes::default();
     read_queues(connection, None, &mut read).await?;
     let mut tree = Tree::new(&read.queues, read_capacity(connection).await?.amounts);

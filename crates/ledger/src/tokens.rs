@@ -90,6 +90,16 @@ impl Ledger {
         row.step("checking a token")?.as_ref().map(token).transpose()
     }
 
+    pub async fn token_of_session(&self, secret: &str) -> Result<Option<Token>> {
+        let find = sqlx::query(concat!(
+            "SELECT ",
+            columns!(),
+            " FROM tokens WHERE sha256 = (SELECT token FROM sessions s WHERE s.sha256 = $1 AND NOT is_link AND s.expires_at > now())"
+        ));
+        let row = find.bind(&Sha256::digest(secret)[..]).fetch_optional(&self.pool).await;
+        row.step("checking a session")?.as_ref().map(token).transpose()
+    }
+
     pub async fn tokens(&self) -> Result<Vec<Token>> {
         let rows = sqlx::query(concat!("SELECT ", columns!(), " FROM tokens ORDER BY name"));
         rows.fetch_all(&self.pool).await.step("listing tokens")?.iter().map(token).collect()

@@ -85,7 +85,7 @@ impl Ledger {
              coalesce(c.queue, last_queue, b.queue, o.queue) AS queue, coalesce(n.name, last_node) AS node,
              coalesce(grants, last_grants) AS grants, submitted_by, split_part(trace, '-', 2) AS trace_id,
              preemptions, leaves_at IS NOT NULL AS is_leaving, is_preemption, note, o.attempt,
-             coalesce(c.status, last_status) AS status, cores, plugins, resize",
+             coalesce(c.status, last_status) AS status, cores, plugins, resize, o.binding, mirror_digest IS NOT NULL AS is_mirrored",
             "pods o LEFT JOIN claims c ON c.pod = o.uid LEFT JOIN node_books n ON n.id = c.node
              LEFT JOIN waits w ON w.lane = o.lane
              LEFT JOIN (SELECT unnest(pods) AS pod, is_preemption, note FROM holds) AS h ON h.pod = o.uid
@@ -108,6 +108,8 @@ impl Ledger {
                 Ok(PodRecord {
                     stored: stored(row),
                     name: row.get("name"),
+                    binding: row.get("binding"),
+                    is_mirrored: row.get("is_mirrored"),
                     job_index: row.get::<Option<i32>, _>("job_index").map(|index| index as u32),
                     assignment: Assignment {
                         patch: row

@@ -20,5 +20,5 @@ pub use decode::{
     parse_duration, parse_settings, plugin_request, reshape, resized_resources, swaps_for,
 };
 pub use import::{Imported, import};
-pub use read::{Document, Input, Origin, ReadError, ReadOptions, read};
+pub use read::{Document, Input, Origin, ReadError, ReadOptions, locate, read, set_namespace};
 pub use surroundings::{Around, SELECTED_NODE, Surroundings, is_namespaced, items, text};

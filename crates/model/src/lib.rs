@@ -35,6 +35,7 @@ mod refusal;
 mod resize;
 mod rule;
 mod runs;
+mod scene;
 mod shape;
 mod snapshot;
 mod strategy;
@@ -87,6 +88,7 @@ pub use runs::{
     Allocation, ContainerState, ContainerStatus, Exit, GangPlace, HostDevice, HostMount, Orders,
     Printed, Report, ReportAnswer, RunId, RunNews, RunOptions, RunOrder, RunStatus, Wishes, tidy,
 };
+pub use scene::{CardFault, CardShares, QueueStanding, Sample};
 pub use shape::{Shape, Tenure};
 pub use snapshot::{Snapshot, SnapshotJob, SnapshotNode, SnapshotPod};
 pub use strategy::{Deployment, Shortfall, Site, Strategy, StrategyKind};

@@ -19,6 +19,8 @@ pub struct PodRecord {
     pub stored: Stored,
     pub name: String,
     pub job_index: Option<u32>,
+    pub binding: Option<String>,
+    pub is_mirrored: bool,
     pub assignment: Assignment,
     /// Annotations set after it was submitted; `None` removes one.
     pub annotations: std::collections::BTreeMap<String, Option<String>>,

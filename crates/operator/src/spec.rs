@@ -8,7 +8,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 /// The settings that a spec may give. Each has a schema in the CRD.
-const OF_SERVICES: [&str; 14] = [
+const OF_SERVICES: [&str; 15] = [
+    "trace_url",
     "policy",
     "batch_size",
     "hold_percent",

@@ -13,6 +13,7 @@ use crate::gauges::IS_LEADER;
 const LEASE: Duration = Duration::from_secs(2);
 const RENEW_EVERY: Duration = Duration::from_millis(500);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+const SAMPLE_EVERY: Duration = Duration::from_secs(15);
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Candidate {
@@ -46,6 +47,7 @@ impl Candidate {
                 () = dispatcher.run(&mut listeners.0) => {}
                 () = self.complete_pods(&mut listeners.1) => {}
                 () = self.prune() => {}
+                () = self.sample() => {}
                 () = crate::budgets::watch(&self.ledger, &self.bus) => {}
                 _ = lease.join_next() => {}
                 () = shutdown.cancelled() => {}
@@ -90,6 +92,15 @@ impl Candidate {
                     sleep(RENEW_EVERY).await;
                 }
             }
+        }
+    }
+
+    async fn sample(&self) {
+        loop {
+            if let Err(error) = self.ledger.take_sample(self.settings.history).await {
+                tracing::warn!("{}", describe(&error));
+            }
+            sleep(SAMPLE_EVERY).await;
         }
     }
 

@@ -7,6 +7,7 @@ mod protocol;
 mod queueing;
 mod report;
 mod scenario;
+mod scene;
 #[cfg(test)]
 mod tests;
 mod world;
@@ -18,4 +19,5 @@ pub use protocol::{Figure, Protocol, ProtocolError, Trial, Workload};
 pub use queueing::{Durations, QueueFigures, QueueTrial};
 pub use report::{ReasonCount, Report, Waits};
 pub use scenario::Scenario;
+pub use scene::{InLine, Scene, lines};
 pub use world::World;

@@ -109,7 +109,7 @@ impl World<'_> {
     }
 
     /// Every claim, with its end if it has come.
-    fn runs(&self) -> impl Iterator<Item = (&Claim, Option<Millis>)> {
+    pub(crate) fn runs(&self) -> impl Iterator<Item = (&Claim, Option<Millis>)> {
         let present = self.pods.iter().filter_map(|pod| Some((pod.claim.as_deref()?, None)));
         self.past.iter().map(|(claim, end)| (&**claim, Some(*end))).chain(present)
     }
@@ -135,7 +135,7 @@ impl World<'_> {
         )
     }
 
-    fn gpus_at(&self, time: Millis) -> BTreeMap<String, GpuUse> {
+    pub(crate) fn nodes_at(&self, time: Millis) -> Vec<berth_model::NodeState> {
         let mut nodes = self.scenario.empty_nodes();
         for (claim, _) in self
             .runs()
@@ -145,7 +145,11 @@ impl World<'_> {
                 nodes[at].book.add(&claim.placement);
             }
         }
-        gpu_use_by_model(&nodes, self.pods.iter().map(|pod| (&*pod.lane.shape, 1)))
+        nodes
+    }
+
+    fn gpus_at(&self, time: Millis) -> BTreeMap<String, GpuUse> {
+        gpu_use_by_model(&self.nodes_at(time), self.pods.iter().map(|pod| (&*pod.lane.shape, 1)))
     }
 
     /// Of the pods that have stood in line or been evicted, and that have a key.

@@ -5,17 +5,21 @@ use std::time::Duration;
 /// Linux reports CPU time in hundredths of a second.
 const TICKS_A_SECOND: f64 = 100.0;
 
-/// With its children's, living or reaped: Postgres works in those.
-pub fn cpu_seconds(pid: u32) -> f64 {
+/// With that of the children that it has reaped.
+pub fn own_cpu_seconds(pid: u32) -> f64 {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     let fields = stat.rsplit_once(')').map_or("", |(_, fields)| fields).split(' ').skip(12).take(4);
+    fields.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS_A_SECOND
+}
+
+/// With its living children's too: Postgres works in those.
+pub fn cpu_seconds(pid: u32) -> f64 {
     let children = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
         let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
         (stat.rsplit_once(')')?.1.split(' ').nth(2)? == pid.to_string())
             .then(|| entry.file_name().to_str()?.parse().ok())?
     });
-    fields.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS_A_SECOND
-        + children.map(cpu_seconds).sum::<f64>()
+    own_cpu_seconds(pid) + children.map(cpu_seconds).sum::<f64>()
 }
 
 /// How many cores they keep busy, over the coming `period`.

@@ -17,6 +17,24 @@ pub struct Run {
     resident_mib: f64,
 }
 
+/// From the start of `berth apply` to the last commit.
+pub fn seconds_to_place(cluster: &Cluster, pods: &str) -> f64 {
+    let started = SystemTime::UNIX_EPOCH.elapsed().unwrap();
+    cluster.apply_text(pods).ok();
+    cluster.until_decided();
+    // A commit's journal entry is its last write, and watching for it would take CPU from the run.
+    let ended = cluster.count("SELECT (extract(epoch FROM max(at)) * 1e6)::bigint FROM journal");
+    ended as f64 / 1e6 - started.as_secs_f64()
+}
+
+/// Without Postgres and NATS.
+pub fn own_processes(cluster: &Cluster) -> Vec<u32> {
+    let mut own = cluster.processes();
+    own.retain(|name| name != "postgres" && name != "nats");
+    own.push("supervisor".to_owned());
+    own.iter().map(|name| cluster.pid(name)).collect()
+}
+
 pub fn place(trace: &Trace, settings: &[(&str, &str)]) -> Run {
     let cluster = Cluster::start_with(2, settings);
     cluster.apply_text(&trace.nodes).ok();
@@ -27,22 +45,13 @@ pub fn place(trace: &Trace, settings: &[(&str, &str)]) -> Run {
             (cluster.count(untold) == 0).then_some(())
         });
     }
-    let started = SystemTime::UNIX_EPOCH.elapsed().unwrap();
-    cluster.apply_text(&trace.pods).ok();
-    cluster.until_decided();
-    // A commit's journal entry is its last write, and watching for it would take CPU from the run.
-    let ended = cluster.count("SELECT (extract(epoch FROM max(at)) * 1e6)::bigint FROM journal");
-    let seconds = ended as f64 / 1e6 - started.as_secs_f64();
-
+    let seconds = seconds_to_place(&cluster, &trace.pods);
     let pods = cluster.pods();
     cluster.assert_audit_is_clean();
-    let mut own = cluster.processes();
-    own.retain(|name| name != "postgres" && name != "nats");
-    own.push("supervisor".to_owned());
     Run {
         placed_per_second: pods.running().len() as f64 / seconds,
         allocated: recount(&trace.nodes, &trace.pods, &pods.0),
-        resident_mib: own.iter().map(|name| resident_mib(cluster.pid(name))).sum(),
+        resident_mib: own_processes(&cluster).into_iter().map(resident_mib).sum(),
     }
 }
 

@@ -25,19 +25,34 @@ pub struct Drained {
 }
 
 async fn send_all(api: berth_kube::Api, calls: Vec<Call>) {
-    futures_util::stream::iter(calls).for_each_concurrent(CALLS_AT_ONCE, |call| {
-        let api = api.clone();
-        async move { drop(api.send(&call).await.unwrap()) }
-    })
-    .await;
+    futures_util::stream::iter(calls)
+        .for_each_concurrent(CALLS_AT_ONCE, |call| {
+            let api = api.clone();
+            async move { drop(api.send(&call).await.unwrap()) }
+        })
+        .await;
 }
 
 /// `start` gives the contender, which stops when dropped, and its processes.
 fn drain<T>(nodes: usize, scheduler: &str, start: impl FnOnce(&Kube) -> (T, Vec<u32>)) -> Drained {
     let kube = Kube::start("").expect("there is no Kubernetes to measure on");
-    let node = |at| Call::create(NODE.path("", ""), fake_node(&format!("n{at}"), "cpu: 96, memory: 768Gi, gpu: 8"));
-    let pod = |at| Call::create(POD.path("default", ""), ours(&format!("p{at}"), "cpu: 4, memory: 16Gi, gpu: 1").spec(&format!("schedulerName: {scheduler}")));
-    kube.runtime.block_on(send_all(kube.api.clone(), (0..nodes).map(node).chain((0..PODS).map(pod)).collect()));
+    let node = |at| {
+        Call::create(
+            NODE.path("", ""),
+            fake_node(&format!("n{at}"), "cpu: 96, memory: 768Gi, gpu: 8"),
+        )
+    };
+    let pod = |at| {
+        Call::create(
+            POD.path("default", ""),
+            ours(&format!("p{at}"), "cpu: 4, memory: 16Gi, gpu: 1")
+                .spec(&format!("schedulerName: {scheduler}")),
+        )
+    };
+    kube.runtime.block_on(send_all(
+        kube.api.clone(),
+        (0..nodes).map(node).chain((0..PODS).map(pod)).collect(),
+    ));
 
     let (sender, mut sightings) = tokio::sync::mpsc::channel(1024);
     kube.runtime.spawn(berth_kube::watch(kube.api.clone(), POD, (), sender));
@@ -56,7 +71,10 @@ fn drain<T>(nodes: usize, scheduler: &str, start: impl FnOnce(&Kube) -> (T, Vec<
     });
     let (_contender, pids) = start(&kube);
     let seconds = watcher.join().unwrap();
-    Drained { per_second: (PODS - 1) as f64 / seconds, cpu_millis_per_pod: pids.into_iter().map(cpu_seconds).sum::<f64>() * 1000.0 / PODS as f64 }
+    Drained {
+        per_second: (PODS - 1) as f64 / seconds,
+        cpu_millis_per_pod: pids.into_iter().map(cpu_seconds).sum::<f64>() * 1000.0 / PODS as f64,
+    }
 }
 
 /// With its rate limit lifted.
@@ -64,7 +82,9 @@ pub fn kube_scheduler(nodes: usize) -> Drained {
     drain(nodes, "default-scheduler", |kube| {
         let mut command = kube.program("kube-scheduler");
         command.args("--leader-elect=false --secure-port=0 --kube-api-qps=5000 --kube-api-burst=5000 --kubeconfig".split(' '));
-        let process = Spawned(command.arg(kube.variable("KUBECONFIG")).stderr(Stdio::null()).spawn().unwrap());
+        let process = Spawned(
+            command.arg(kube.variable("KUBECONFIG")).stderr(Stdio::null()).spawn().unwrap(),
+        );
         let pids = vec![process.0.id()];
         (process, pids)
     })
@@ -84,15 +104,34 @@ pub fn measure() -> Vec<Finding> {
         let pids = cluster.processes().iter().map(|name| cluster.pid(name)).collect();
         (cluster, pids)
     });
-    let against = |what, (own, other): (f64, f64), unit: &str, target, is_met: fn(f64) -> bool| Finding {
-        what,
-        measured: format!("{own:.2}{unit} against {other:.2}{unit}, {:.2}x", own / other),
-        target,
-        is_met: is_met(own / other),
-    };
+    let against =
+        |what, (own, other): (f64, f64), unit: &str, target, is_met: fn(f64) -> bool| Finding {
+            what,
+            measured: format!("{own:.2}{unit} against {other:.2}{unit}, {:.2}x", own / other),
+            target,
+            is_met: is_met(own / other),
+        };
     vec![
-        against("Binds on Kubernetes, against kube-scheduler", (berth.per_second, theirs.per_second), "/s", "2x", |ratio| ratio >= 2.0),
-        against("The same, against bare binds", (berth.per_second, bare.per_second), "/s", "0.6x", |ratio| ratio >= 0.6),
-        against("CPU for each pod, against kube-scheduler", (berth.cpu_millis_per_pod, theirs.cpu_millis_per_pod), " ms", "a third", |ratio| ratio <= 1.0 / 3.0),
+        against(
+            "Binds on Kubernetes, against kube-scheduler",
+            (berth.per_second, theirs.per_second),
+            "/s",
+            "2x",
+            |ratio| ratio >= 2.0,
+        ),
+        against(
+            "The same, against bare binds",
+            (berth.per_second, bare.per_second),
+            "/s",
+            "0.6x",
+            |ratio| ratio >= 0.6,
+        ),
+        against(
+            "CPU for each pod, against kube-scheduler",
+            (berth.cpu_millis_per_pod, theirs.cpu_millis_per_pod),
+            " ms",
+            "a third",
+            |ratio| ratio <= 1.0 / 3.0,
+        ),
     ]
 }

@@ -6,11 +6,13 @@
 mod agents;
 mod backlog;
 mod cost;
+mod dashboard;
 mod decisions;
 mod durable;
 mod kubernetes;
 mod reclaim;
 mod resources;
+mod scale;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -34,7 +36,7 @@ pub struct Finding {
 
 type Measure = fn(&Trace) -> Vec<Finding>;
 
-const PARTS: [(&str, Measure); 7] = [
+const PARTS: [(&str, Measure); 9] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
@@ -42,6 +44,8 @@ const PARTS: [(&str, Measure); 7] = [
     ("agents", |_| agents::measure()),
     ("resources", resources::measure),
     ("kubernetes", |_| kubernetes::measure()),
+    ("dashboard", |_| dashboard::measure()),
+    ("scale", |_| scale::measure()),
 ];
 
 fn main() -> ExitCode {

@@ -6,6 +6,7 @@ pub mod bundled;
 pub mod capacity;
 mod columns;
 pub mod config;
+pub mod dashboard;
 pub mod delete;
 pub mod describe;
 pub mod device_stub;

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
+use berth_dashboard::report::Run;
 use berth_gateway::api::{self, LiveState};
 use berth_manifest::{Intake, ReadOptions, render};
 use berth_model::Snapshot;
@@ -47,6 +48,7 @@ fn parse_percent(text: &str) -> Result<f64, &'static str> {
   berth simulate -f examples/lab.yaml
   berth simulate -f examples/lab.yaml --until 90s -o json
   berth simulate -f nodes.csv -f pods.csv --replay
+  berth simulate -f nodes.csv -f pods.csv --policy room,spread --html report.html
   berth simulate -f nodes.csv -f pods.csv --protocol fill --policy room,fgd --seeds 10
   berth simulate -f nodes.csv -f pods.csv --protocol queue --hold-percent 0,2
   berth simulate --live -f more-nodes.yaml     What would these change in the running cluster?")]
@@ -63,7 +65,7 @@ pub struct Simulate {
     /// Use a trace's creation and deletion times
     #[arg(long, conflicts_with = "protocol")]
     replay: bool,
-    /// room, best-fit, spread or fgd; with --protocol, several [default: room; for fill and drop, all]
+    /// room, best-fit, spread or fgd; with --protocol or --html, several [default: room; for fill and drop, all]
     #[arg(long, value_name = "POLICY", value_delimiter = ',')]
     policy: Vec<Policy>,
     /// Compare policies on pods drawn from the input, in place of running it as written
@@ -81,6 +83,9 @@ pub struct Simulate {
     /// How many seeds a protocol is averaged over [default: 10]
     #[arg(long, value_name = "N", requires = "protocol", value_parser = clap::value_parser!(u64).range(1..=1000))]
     seeds: Option<u64>,
+    /// Also write a report with pictures, which compares the policies that are given
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["protocol", "live"])]
+    html: Option<PathBuf>,
     /// The List of all pods as they stand at the end, or the figures of --live or a protocol
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<JsonOutput>,
@@ -91,8 +96,10 @@ pub struct Simulate {
 impl Simulate {
     pub fn run(self) -> anyhow::Result<()> {
         let is_queue = matches!(self.protocol, Some(ProtocolName::Queue));
-        if self.protocol.is_none() && self.policy.len() > 1 {
-            return Err(wrong_call("several policies can be compared only with --protocol"));
+        if self.protocol.is_none() && self.html.is_none() && self.policy.len() > 1 {
+            return Err(wrong_call(
+                "several policies can be compared only with --protocol or --html",
+            ));
         }
         if !is_queue
             && (self.hold_percent.len() > 1 || self.load.is_some() || self.durations.is_some())
@@ -110,9 +117,24 @@ impl Simulate {
             return self.run_protocol(name, &Workload::of(&scenario)?, options);
         }
 
-        let bar = output::progress("simulating", scenario.pods());
-        let world = World::new(&scenario, options).run(self.until, |pods| bar.set_position(pods));
-        drop(bar);
+        let simulate = |policy| {
+            let bar = output::progress("simulating", scenario.pods());
+            World::new(&scenario, Options { policy, ..options })
+                .run(self.until, |pods| bar.set_position(pods))
+        };
+        let world = simulate(options.policy);
+        if let Some(file) = &self.html {
+            let run = |policy: Policy, world: &World| Run {
+                policy: policy.name(),
+                report: world.report(),
+                scene: world.scene(),
+            };
+            let others = self.policy.iter().skip(1).map(|policy| run(*policy, &simulate(*policy)));
+            let page = berth_dashboard::report::page(
+                [run(options.policy, &world)].into_iter().chain(others).collect(),
+            );
+            std::fs::write(file, page).with_context(|| format!("writing {}", file.display()))?;
+        }
         match self.output {
             Some(JsonOutput::Json) => {
                 output::print_json_list(world.records().map(|record| render::pod(&record)))

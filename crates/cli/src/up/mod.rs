@@ -88,7 +88,8 @@ impl Up {
             bail!("Berth is already running in {}", dir.path().display())
         };
         supervisor::run(&dir, &plan, || {
-            announce(&dir, "up")?;
+            // A link signs its reader in, so it must not reach a log.
+            announce(&dir, "up", !self.detached && std::env::var_os("JOURNAL_STREAM").is_none())?;
             output::note("Press Ctrl-C to stop it.");
             Ok(())
         })
@@ -108,7 +109,7 @@ impl Up {
                 "Berth is already running in {} with other options; run `berth down` first",
                 dir.path().display()
             );
-            return announce(dir, "already up");
+            return announce(dir, "already up", true);
         }
 
         let log =
@@ -132,7 +133,7 @@ impl Up {
             Some(_) => bail!("{}", dir.log_tail(SUPERVISOR).trim_start_matches("error: ")),
             None => Ok(()),
         })?;
-        announce(dir, "up")
+        announce(dir, "up", true)
     }
 }
 
@@ -174,12 +175,19 @@ fn is_ready(dir: &DataDir) -> bool {
     })
 }
 
-fn announce(dir: &DataDir, state: &str) -> anyhow::Result<()> {
-    let (server, _) = dir.read_env().context("reading the env file")?;
+fn announce(dir: &DataDir, state: &str, with_link: bool) -> anyhow::Result<()> {
+    let (server, token) = dir.read_env().context("reading the env file")?;
     output::print(format_args!(
         "Berth is {state} at {server}, with its data and logs in {}.",
         dir.path().display()
     ))?;
+    if with_link {
+        let link = crate::commands::dashboard::link(&Client::new(&server, &token, None)?);
+        output::print(format_args!(
+            "The dashboard: {}",
+            link.unwrap_or_else(|_| "run `berth dashboard` for a link".to_owned())
+        ))?;
+    }
     if !dir.is_default() {
         output::print(format_args!(
             "To use it from this shell: . {}",

@@ -1,10 +1,12 @@
 //! Berth, tested through its binary. `simulated` needs no servers; `live` starts a real Postgres and
 //! a real NATS for each test, and fails if they are not installed.
 
+mod dashboard;
 mod kubernetes;
 mod live;
 mod node;
 mod operator;
+mod project;
 mod resources;
 mod simulated;
 mod support;

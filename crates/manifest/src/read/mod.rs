@@ -1,9 +1,11 @@
 //! Files, as people save them, to JSON documents.
 
 mod bounded;
+mod documents;
 mod openb;
 mod structured;
 
+pub use documents::{locate, set_namespace};
 use std::borrow::Cow;
 use std::sync::Arc;
 

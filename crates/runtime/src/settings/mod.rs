@@ -115,6 +115,7 @@ pub struct Settings {
     pub tls_listen: Option<SocketAddr>,
     pub admin_token: Option<Secret>,
     pub agents_token: Option<Secret>,
+    pub trace_url: Option<url::Url>,
     pub calls_per_second: std::num::NonZeroU32,
     pub enforce_rules: bool,
     pub policy: Policy,
@@ -170,6 +171,7 @@ impl Sources {
                 .optional("admin_token")?
                 .map_or_else(|| self.secret_in("admin_token_file"), |token| Ok(Some(token)))?,
             agents_token: self.optional("agents_token")?,
+            trace_url: self.optional("trace_url")?,
             calls_per_second: self.get("calls_per_second")?,
             enforce_rules: self.get("enforce_rules")?,
             policy: self.get("policy")?,

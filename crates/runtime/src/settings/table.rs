@@ -46,6 +46,10 @@ pub const SETTINGS: &[Setting] = &[
         "agents_token",
         "The token named all-agents, which may speak for any node, as a DaemonSet must",
     ),
+    optional(
+        "trace_url",
+        "Where the dashboard links to for a trace, before its id, such as http://jaeger:16686/trace/",
+    ),
     plain("calls_per_second", "100", "How often one token may call a gateway"),
     plain(
         "enforce_rules",

@@ -549,6 +549,7 @@ spec:
                     batch_size: {type: integer, minimum: 1, maximum: 2048}
                     hold_percent: {type: number, minimum: 0, maximum: 100}
                     calls_per_second: {type: integer, minimum: 1, format: int32}
+                    trace_url: {type: string, pattern: '^https?://'}
                     enforce_rules: {type: boolean}
                     status_writes_per_second: {type: integer, minimum: 1, format: int32}
                     route_namespaces: {type: array, items: {type: string}}

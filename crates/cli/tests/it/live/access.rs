@@ -13,13 +13,14 @@ use crate::support::{assert_mentions, berth, eventually, run};
 const PROTECTED: &str = "pod.initializer.kube-valet.io/protected";
 
 /// The roles that may: Administrator, User, Viewer and Node; `-` for anyone at all.
-const ROUTES: [(&str, &str); 39] = [
+const ROUTES: [(&str, &str); 40] = [
     ("POST /v1/apply", "AU"),
     ("POST /v1/delete", "AU"),
     ("GET /v1/{resource}", "AUV"),
     ("GET /v1/watch/{resource}", "AUV"),
     ("GET /v1/status", "AUVN"),
     ("GET /v1/whoami", "AUVN"),
+    ("POST /v1/sign-in-links", "AUV"),
     ("GET /v1/audit", "AV"),
     ("POST /v1/audit", "A"),
     ("GET /v1/explain", "AUV"),

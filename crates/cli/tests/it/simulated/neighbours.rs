@@ -9,7 +9,9 @@ const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
 fn zones(gpus: &str) -> Vec<Value> {
-    ["a", "b", "c"].map(|zone| node(zone, &format!("cpu: 8, gpu: {gpus}")).label("zone", zone)).into()
+    ["a", "b", "c"]
+        .map(|zone| node(zone, &format!("cpu: 8, gpu: {gpus}")).label("zone", zone))
+        .into()
 }
 
 fn near(app: &str) -> String {
@@ -18,40 +20,70 @@ fn near(app: &str) -> String {
 
 #[test]
 fn a_pod_that_waits_on_its_neighbours_says_so_and_starts_when_they_change() {
-    let port = |name: &str| pod(name, "").containers(&[container("main", "").with(json!({"ports": [{"containerPort": 80, "hostPort": 80}]}))]);
+    let port = |name: &str| {
+        pod(name, "")
+            .containers(&[container("main", "")
+                .with(json!({"ports": [{"containerPort": 80, "hostPort": 80}]}))])
+    };
     let objects = [
         node("n", "cpu: 8").label("zone", "a"),
         port("first").lasting("10s"),
         port("second"),
-        pod("follower", "").spec(&format!("affinity: {{podAffinity: {{{REQUIRED}: [{}]}}}}", near("db"))),
+        pod("follower", "")
+            .spec(&format!("affinity: {{podAffinity: {{{REQUIRED}: [{}]}}}}", near("db"))),
         pod("db", "").label("app", "db").at("20s"),
     ];
     let early = simulate_until("5s", &objects);
-    early.assert_waits("second", &["port 80"]);
-    early.assert_waits("follower", &["affinity"]);
+    early.assert_waits("second", &["host port is taken (80/TCP)"]);
+    early.assert_waits("follower", &["podAffinity"]);
     let late = simulate(&objects);
     assert_eq!((late.placed_at("second"), late.placed_at("follower")), (Some("10"), Some("20")));
 }
 
 #[test]
 fn a_gangs_members_count_as_each_others_neighbours() {
-    let apart = |name: &str| pod(name, "gpu: 1").label("app", "w").spec(&format!("affinity: {{podAntiAffinity: {{{REQUIRED}: [{}]}}}}", near("w")));
+    let apart = |name: &str| {
+        pod(name, "gpu: 1")
+            .label("app", "w")
+            .spec(&format!("affinity: {{podAntiAffinity: {{{REQUIRED}: [{}]}}}}", near("w")))
+    };
     let placed = simulate(&[zones("8"), gang("g", 3, "", apart)].concat());
-    let nodes: std::collections::BTreeSet<_> = ["g-0", "g-1", "g-2"].map(|name| placed.node(name).unwrap()).into();
+    let nodes: std::collections::BTreeSet<_> =
+        ["g-0", "g-1", "g-2"].map(|name| placed.node(name).unwrap()).into();
     assert_eq!(nodes.len(), 3);
     assert_eq!(simulate(&[zones("8"), gang("g", 4, "", apart)].concat()).running(), [""; 0]);
 }
 
 #[test]
 fn soft_constraints_rank_ahead_of_packing_and_stop_nobody() {
-    let leaning = |kind: &str| format!("affinity: {{{kind}: {{{PREFERRED}: [{{weight: 5, podAffinityTerm: {}}}]}}}}", near("db"));
-    let base = [zones("4"), vec![pod("db", "gpu: 1").label("app", "db").on("b"), pod("other", "gpu: 3").on("a")]].concat();
-    let where_is = |spec: &str| simulate(&[base.clone(), vec![pod("p", "gpu: 1").spec(spec)]].concat()).node("p").unwrap().to_owned();
+    let leaning = |kind: &str| {
+        format!(
+            "affinity: {{{kind}: {{{PREFERRED}: [{{weight: 5, podAffinityTerm: {}}}]}}}}",
+            near("db")
+        )
+    };
+    let base = [
+        zones("4"),
+        vec![pod("db", "gpu: 1").label("app", "db").on("b"), pod("other", "gpu: 3").on("a")],
+    ]
+    .concat();
+    let where_is = |spec: &str| {
+        simulate(&[base.clone(), vec![pod("p", "gpu: 1").spec(spec)]].concat())
+            .node("p")
+            .unwrap()
+            .to_owned()
+    };
     assert_eq!([where_is(""), where_is(&leaning("podAffinity"))], ["a", "b"]);
-    assert_eq!(where_is(&format!("nodeSelector: {{zone: b}}, {}", leaning("podAntiAffinity"))), "b");
+    assert_eq!(
+        where_is(&format!("nodeSelector: {{zone: b}}, {}", leaning("podAntiAffinity"))),
+        "b"
+    );
 
     let spread = "topologySpreadConstraints: [{maxSkew: 1, topologyKey: zone, whenUnsatisfiable: ScheduleAnyway, labelSelector: {matchLabels: {app: w}}}]";
-    let placed = simulate(&[zones("8"), pods("w", 6, |name| pod(name, "gpu: 1").label("app", "w").spec(spread))].concat());
+    let placed = simulate(
+        &[zones("8"), pods("w", 6, |name| pod(name, "gpu: 1").label("app", "w").spec(spread))]
+            .concat(),
+    );
     for zone in ["a", "b", "c"] {
         assert_eq!(placed.0.iter().filter(|pod| pod["spec"]["nodeName"] == zone).count(), 2);
     }
@@ -59,15 +91,33 @@ fn soft_constraints_rank_ahead_of_packing_and_stop_nobody() {
 
 #[test]
 fn a_preemptor_takes_a_port_from_its_holder_and_from_nobody_else() {
-    let port = |name: &str| pod(name, "").containers(&[container("main", "cpu: 1").with(json!({"ports": [{"containerPort": 80, "hostPort": 80}]}))]);
-    let ended = simulate(&[node("n", "cpu: 8"), port("holder"), pod("bystander", "cpu: 1"), port("urgent").priority(9).at("5s")]);
+    let port = |name: &str| {
+        pod(name, "").containers(&[container("main", "cpu: 1")
+            .with(json!({"ports": [{"containerPort": 80, "hostPort": 80}]}))])
+    };
+    let ended = simulate(&[
+        node("n", "cpu: 8"),
+        port("holder"),
+        pod("bystander", "cpu: 1"),
+        port("urgent").priority(9).at("5s"),
+    ]);
     assert_eq!((ended.running(), ended.evicted()), (vec!["bystander", "urgent"], vec!["holder"]));
 }
 
 #[test]
 fn a_volume_ties_its_pods_to_where_it_can_be_reached() {
-    let user = |name: &str, claim: &str| pod(name, "").spec(&format!("volumes: [{{name: data, persistentVolumeClaim: {{claimName: {claim}}}}}]"));
-    let storage = vec![user("p", "data"), user("early", "unbound"), claim("data", "").spec("volumeName: v"), claim("unbound", ""), volume("v", "", "zone", "c")];
+    let user = |name: &str, claim: &str| {
+        pod(name, "").spec(&format!(
+            "volumes: [{{name: data, persistentVolumeClaim: {{claimName: {claim}}}}}]"
+        ))
+    };
+    let storage = vec![
+        user("p", "data"),
+        user("early", "unbound"),
+        claim("data", "").spec("volumeName: v"),
+        claim("unbound", ""),
+        volume("v", "", "zone", "c"),
+    ];
     let placed = simulate(&[zones("0"), storage].concat());
     assert_eq!(placed.node("p"), Some("c"));
     placed.assert_waits("early", &["\"unbound\" is not bound"]);

@@ -5,10 +5,15 @@ use serde_json::Value;
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,
+    pub headers: ureq::http::HeaderMap,
     pub body: String,
 }
 
 impl Reply {
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+
     #[track_caller]
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("{self:?} is not JSON"))
@@ -21,7 +26,8 @@ pub fn try_request(
     headers: &[(&str, &str)],
     body: &str,
 ) -> Result<Reply, ureq::Error> {
-    let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+    let config =
+        ureq::Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
     let agent: ureq::Agent = config.timeout_global(Some(super::PATIENCE)).build().into();
     let request = ureq::http::Request::builder().method(method).uri(url);
     let request =
@@ -31,7 +37,11 @@ pub fn try_request(
     } else {
         agent.run(request.body(())?)?
     };
-    Ok(Reply { status: response.status().as_u16(), body: response.body_mut().read_to_string()? })
+    Ok(Reply {
+        status: response.status().as_u16(),
+        headers: response.headers().clone(),
+        body: response.body_mut().read_to_string()?,
+    })
 }
 
 pub fn get(url: &str) -> Option<Reply> {

@@ -1,6 +1,7 @@
 //! Runs the binary, and reads what it prints.
 
 pub mod agent;
+pub mod browser;
 pub mod cluster;
 pub mod collector;
 pub mod http;

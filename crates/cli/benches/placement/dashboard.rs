@@ -1,0 +1,112 @@
+//! The dashboard of a large cluster: what a page costs its reader, and what open pages cost placement.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::cost::resident_mib;
+use crate::durable::{own_processes, seconds_to_place};
+use crate::support::cluster::Cluster;
+use crate::support::http;
+use crate::support::trace::{self, Mix};
+use crate::{Finding, median};
+
+const NODES: usize = 5000;
+const OPEN_PAGES: usize = 50;
+const RUNS: usize = 3;
+/// As the pages' script waits.
+const PAUSE: Duration = Duration::from_millis(1500);
+const PAGES: [&str; 11] = [
+    "/",
+    "/nodes",
+    "/nodes?group=nvidia.com/gpu.product",
+    "/nodes/node-7",
+    "/queues",
+    "/queues/default",
+    "/pods",
+    "/pods?phase=Pending",
+    "/pods?q=149999",
+    "/pods/default/pod-7",
+    "/pods/default/pod-149999",
+];
+
+fn with_nodes() -> Cluster {
+    let cluster = Cluster::start_with(2, &[]);
+    cluster.apply_text(&trace::nodes(NODES)).ok();
+    cluster
+}
+
+fn rate_with(open_pages: usize) -> f64 {
+    let (cluster, is_over) = (with_nodes(), AtomicBool::new(false));
+    let (server, bearer) =
+        (cluster.variable("BERTH_SERVER"), format!("Bearer {}", cluster.admin()));
+    let keep_open = |at: usize| {
+        std::thread::sleep(PAUSE.mul_f64(at as f64 / open_pages as f64));
+        while !is_over.load(Ordering::Relaxed) {
+            let headers = [("authorization", bearer.as_str()), ("berth-live", "1")];
+            let page = http::try_request(
+                "GET",
+                &format!("{server}{}", PAGES[at % PAGES.len()]),
+                &headers,
+                "",
+            )
+            .unwrap();
+            assert!([200, 204, 404].contains(&page.status), "{page:?}");
+            std::thread::sleep(PAUSE);
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..open_pages).for_each(|at| drop(scope.spawn(move || keep_open(at))));
+        // Pages that have been open for a while have spent their first burst.
+        std::thread::sleep(5 * PAUSE);
+        let seconds = seconds_to_place(&cluster, &trace::pods(30_000, Mix::Lab));
+        is_over.store(true, Ordering::Relaxed);
+        cluster.count("SELECT count(*) FROM claims") as f64 / seconds
+    })
+}
+
+pub fn measure() -> Vec<Finding> {
+    let (alone, watched): (Vec<f64>, Vec<f64>) =
+        (0..RUNS).map(|_| (rate_with(0), rate_with(OPEN_PAGES))).unzip();
+    let (alone, watched) = (median(alone), median(watched));
+
+    let cluster = with_nodes();
+    seconds_to_place(&cluster, &trace::pods(150_000, Mix::Lab));
+    let memory: f64 = own_processes(&cluster).into_iter().map(resident_mib).sum();
+    let served = PAGES.map(|path| {
+        let load = |_| {
+            std::thread::sleep(PAUSE / 4);
+            let started = Instant::now();
+            let page = cluster.request_as(&cluster.admin(), &format!("GET {path}"), "");
+            assert_eq!(page.status, 200, "{path}: {}", page.body);
+            (started.elapsed().as_secs_f64() * 1000.0, page.body.len() as f64 / 1000.0)
+        };
+        let (times, sizes): (Vec<f64>, Vec<f64>) = (0..5).map(load).unzip();
+        eprintln!("{path}: {times:.0?} ms, {sizes:.0?} kB");
+        (median(times), median(sizes))
+    });
+    let (millis, kilobytes) =
+        served.into_iter().fold((0.0, 0.0), |most, own| (own.0.max(most.0), own.1.max(most.1)));
+    vec![
+        Finding {
+            what: "The slowest and the largest page, with 150,000 pods",
+            measured: format!("{millis:.0} ms, {kilobytes:.0} kB"),
+            target: "200 ms, 1,000 kB",
+            is_met: millis <= 200.0 && kilobytes < 1000.0,
+        },
+        Finding {
+            what: "Placements with 50 pages open, against none",
+            measured: format!(
+                "{watched:.0}/s against {alone:.0}/s, {:+.1}%",
+                100.0 * (watched / alone - 1.0)
+            ),
+            target: "loses under 10%",
+            is_met: watched > 0.9 * alone,
+        },
+        Finding {
+            what: "Resident memory with 150,000 pods",
+            measured: format!("{memory:.0} MiB"),
+            target: "under 1,024 MiB",
+            is_met: memory < 1024.0,
+        },
+    ]
+}

@@ -1,0 +1,72 @@
+//! From `apply` to commit on large clusters, against kube-scheduler on 5,000 nodes.
+
+use crate::Finding;
+use crate::cost::{own_cpu_seconds, resident_mib};
+use crate::durable::{own_processes, seconds_to_place};
+use crate::kubernetes::kube_scheduler;
+use crate::support::cluster::Cluster;
+use crate::support::trace::{self, Mix};
+
+const PODS_PER_NODE: usize = 6;
+
+struct Run {
+    per_second: f64,
+    cpu_micros_per_pod: f64,
+    resident_mib: f64,
+}
+
+fn place(nodes: usize) -> Run {
+    let cluster = Cluster::start_with(1, &[]);
+    cluster.apply_text(&trace::nodes(nodes)).ok();
+    let own = own_processes(&cluster);
+    let spent = || own.iter().copied().map(own_cpu_seconds).sum::<f64>();
+    let (before, pods) = (spent(), trace::pods(nodes * PODS_PER_NODE, Mix::Lab));
+    let seconds = seconds_to_place(&cluster, &pods);
+    let placed = cluster.count("SELECT count(*) FROM claims") as f64;
+    Run {
+        per_second: placed / seconds,
+        cpu_micros_per_pod: (spent() - before) * 1e6 / placed,
+        resident_mib: own.into_iter().map(resident_mib).sum(),
+    }
+}
+
+pub fn measure() -> Vec<Finding> {
+    let (theirs, small, large) = (kube_scheduler(5000).per_second, place(5000), place(50_000));
+    let against =
+        |what, (own, other): (f64, f64), unit: &str, target, is_met: fn(f64) -> bool| Finding {
+            what,
+            measured: format!("{own:.0}{unit} against {other:.0}{unit}, {:.1}x", own / other),
+            target,
+            is_met: is_met(own / other),
+        };
+    vec![
+        against(
+            "5,000 nodes, against kube-scheduler",
+            (small.per_second, theirs),
+            "/s",
+            "30x",
+            |ratio| ratio >= 30.0,
+        ),
+        against(
+            "50,000 nodes, against the same",
+            (large.per_second, theirs),
+            "/s",
+            "15x",
+            |ratio| ratio >= 15.0,
+        ),
+        against(
+            "CPU for each pod: 50,000 nodes against 5,000",
+            (large.cpu_micros_per_pod, small.cpu_micros_per_pod),
+            " µs",
+            "1.5x at most",
+            |ratio| ratio <= 1.5,
+        ),
+        against(
+            "Memory: 50,000 nodes against 5,000",
+            (large.resident_mib, small.resident_mib),
+            " MiB",
+            "10x at most",
+            |ratio| ratio <= 10.0,
+        ),
+    ]
+}

@@ -1,0 +1,109 @@
+//! A real Chromium, driven through chromedriver.
+
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use super::cluster::Spawned;
+use super::{eventually, http, tools};
+
+const ARGUMENTS: [&str; 7] = [
+    "--headless=new",
+    "--no-sandbox",
+    "--disable-dev-shm-usage",
+    "--disable-background-networking",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--window-size=1200,700",
+];
+
+pub struct Browser {
+    session: String,
+    _driver: Spawned,
+}
+
+impl Browser {
+    pub fn start() -> Option<Self> {
+        let (chromium, port) = (tools::find("chromium")?, tools::free_port());
+        let mut driver = Command::new(tools::find("chromedriver")?);
+        let driver =
+            Spawned(driver.arg(format!("--port={port}")).stdout(Stdio::null()).spawn().unwrap());
+        let base = format!("http://127.0.0.1:{port}");
+        eventually("chromedriver listens", || http::get(&format!("{base}/status")));
+        let wanted = json!({"capabilities": {"alwaysMatch": {
+            "goog:chromeOptions": {"binary": chromium, "args": ARGUMENTS},
+            "goog:loggingPrefs": {"browser": "WARNING"},
+            "timeouts": {"implicit": 30_000},
+        }}});
+        let mut browser = Self { session: format!("{base}/session"), _driver: driver };
+        let id = browser.call("", wanted)["sessionId"].take();
+        browser.session += &format!("/{}", id.as_str().unwrap());
+        Some(browser)
+    }
+
+    #[track_caller]
+    fn call(&self, path: &str, body: Value) -> Value {
+        let reply =
+            http::try_request("POST", &format!("{}{path}", self.session), &[], &body.to_string())
+                .unwrap();
+        assert_eq!(reply.status, 200, "{path} {body}: {}", reply.body);
+        reply.json()["value"].take()
+    }
+
+    pub fn open(&self, url: &str) {
+        self.call("/url", json!({"url": url}));
+    }
+
+    #[track_caller]
+    fn element(&self, xpath: &str) -> String {
+        let found = self.call("/element", json!({"using": "xpath", "value": xpath}));
+        format!(
+            "/element/{}",
+            found.as_object().unwrap().values().next().unwrap().as_str().unwrap()
+        )
+    }
+
+    /// The link or button that reads `text`.
+    #[track_caller]
+    pub fn click(&self, text: &str) {
+        let is_own = format!("normalize-space()='{text}'");
+        let xpath = format!("//button[{is_own}] | //a[{is_own}][not(@aria-current)]");
+        self.call(&(self.element(&xpath) + "/click"), json!({}));
+    }
+
+    #[track_caller]
+    pub fn fill(&self, field: &str, text: &str) {
+        let xpath = format!("//*[@name='{field}'][not(@type='hidden')]");
+        self.call(&(self.element(&xpath) + "/value"), json!({"text": text}));
+    }
+
+    #[track_caller]
+    pub fn evaluate(&self, expression: &str) -> Value {
+        self.call("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
+    }
+
+    /// Waits until the page's text has each of `words`.
+    #[track_caller]
+    pub fn until_it_reads(&self, words: &[&str]) {
+        let mut last = String::new();
+        eventually(&format!("the page reads {words:?}"), || {
+            let text = self.evaluate("document.body?.innerText ?? ''").as_str().unwrap().to_owned();
+            if text != last {
+                println!("--- the page reads\n{text}");
+                last = text;
+            }
+            words.iter().all(|word| last.contains(word)).then_some(())
+        });
+    }
+
+    /// The console's errors and warnings, since this was last asked.
+    pub fn complaints(&self) -> Vec<Value> {
+        serde_json::from_value(self.call("/se/log", json!({"type": "browser"}))).unwrap()
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        let _ = http::try_request("DELETE", &self.session, &[], "");
+    }
+}

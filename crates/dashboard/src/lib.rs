@@ -1,0 +1,61 @@
+//! The pages of the dashboard, and a simulation's report, as HTML. Pure: the gateway gathers what
+//! they show. Everything that is put in a page is escaped.
+//!
+//! A page has no inline style or script, so bars and charts are SVG, sized by attributes.
+
+mod chart;
+pub mod forms;
+mod frame;
+mod map;
+pub mod nodes;
+pub mod overview;
+mod parts;
+pub mod pods;
+pub mod queues;
+pub mod report;
+
+use std::collections::BTreeMap;
+
+use berth_model::{CardFault, CardShares, NodeState, QueueStanding};
+use berth_planner::GpuUse;
+pub use frame::{Page, Section, Viewer};
+pub use maud::Markup;
+pub use parts::{node_url, pod_url, queue_url};
+
+pub const STYLE: &str = include_str!("../assets/style.css");
+pub const SCRIPT: &str = include_str!("../assets/live.js");
+pub const ICON: &str = include_str!("../assets/icon.svg");
+
+/// What anyone who is signed in may see of the whole cluster.
+#[derive(Default)]
+pub struct Picture {
+    /// By name.
+    pub nodes: Vec<NodeState>,
+    pub held: CardShares,
+    pub faults: Vec<CardFault>,
+    pub gpus: BTreeMap<String, GpuUse>,
+    /// By name.
+    pub queues: Vec<QueueStanding>,
+}
+
+/// A key by which `gpu-2` comes before `gpu-10`.
+pub fn natural_order(name: &str) -> (String, usize, String) {
+    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    (stem.to_owned(), name.len(), name.to_owned())
+}
+
+/// Where what was submitted can be watched.
+pub fn page_after_submitting(objects: impl Iterator<Item = serde_json::Value>) -> String {
+    let work: Vec<_> =
+        objects.filter(|own| own["kind"] == "Pod" || own["kind"] == "Job").take(2).collect();
+    let Some(first) = work.first() else { return "/".to_owned() };
+    let namespace =
+        first["metadata"]["namespace"].as_str().unwrap_or(berth_model::names::DEFAULT_NAMESPACE);
+    match (work.len(), first["metadata"]["name"].as_str()) {
+        (1, Some(name)) if first["kind"] == "Pod" => pod_url(namespace, name),
+        (1, Some(name)) => {
+            parts::url("/pods", &[("namespace", namespace), ("q", &format!("job-name={name}"))])
+        }
+        _ => parts::url("/pods", &[("namespace", namespace)]),
+    }
+}

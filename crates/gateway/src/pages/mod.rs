@@ -1,0 +1,115 @@
+//! The dashboard's routes. Each gathers what the caller could read through the API, and each action
+//! is a call of the API's own handler.
+
+mod actions;
+mod memo;
+mod sights;
+pub mod sign_in;
+mod views;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::{get, post};
+use berth_dashboard::{Page, forms};
+pub use sights::Dashboard;
+
+use self::sign_in::Visit;
+use crate::Gateway;
+use crate::error::ApiError;
+
+/// A manifest that is pasted, as a form encodes it.
+const FORM_BYTES_MAX: usize = 2 << 20;
+/// Sent by a page that refreshes itself.
+const LIVE_HEADER: &str = "berth-live";
+const HEADERS: [(&str, &str); 4] = [
+    (
+        "content-security-policy",
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    ),
+    ("x-content-type-options", "nosniff"),
+    ("referrer-policy", "same-origin"),
+    ("cache-control", "no-store"),
+];
+
+pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
+    let asset = |kind: &'static str, text: &'static str| {
+        get(async move || ([(header::CONTENT_TYPE, kind)], text))
+    };
+    Router::new()
+        .route("/", get(views::overview))
+        .route("/nodes", get(views::map))
+        .route("/nodes/{name}", get(views::node))
+        .route("/nodes/{name}/cards/{id}", get(views::card))
+        .route("/nodes/{name}/{action}", get(actions::ask_to_drain).post(actions::maintain))
+        .route("/queues", get(views::queues))
+        .route("/queues/{name}", get(views::queues))
+        .route("/queues/{name}/{action}", post(actions::pause))
+        .route("/usage.csv", get(views::usage))
+        .route("/pods", get(views::pods))
+        .route("/pods/{namespace}/{name}", get(views::pod))
+        .route("/pods/{namespace}/{name}/delete", get(actions::ask_to_delete).post(actions::delete))
+        .route("/submit", get(actions::editor).post(actions::submit))
+        .route("/login", get(sign_in::by_link).post(sign_in::by_token))
+        .route("/logout", post(sign_in::out))
+        .route("/assets/style.css", asset("text/css; charset=utf-8", berth_dashboard::STYLE))
+        .route("/assets/live.js", asset("text/javascript; charset=utf-8", berth_dashboard::SCRIPT))
+        .route("/assets/icon.svg", asset("image/svg+xml", berth_dashboard::ICON))
+        .route_layer(DefaultBodyLimit::max(FORM_BYTES_MAX))
+        .route_layer(middleware::from_fn_with_state(gateway.clone(), guard))
+}
+
+/// Pages that refresh themselves are told that there is nothing new once they have had their share
+/// of the time, so that no number of them slows placement.
+async fn guard(gateway: crate::Shared, request: Request, next: Next) -> Response {
+    let (is_live, thrift) =
+        (request.headers().contains_key(LIVE_HEADER), &gateway.dashboard.refreshing);
+    let mut response = if request.uri().to_string().contains("%00") {
+        Problem(ApiError::bad_request("a name cannot hold a NUL character")).into_response()
+    } else if !is_live {
+        next.run(request).await
+    } else if let Some(_turn) = thrift.try_spend() {
+        next.run(request).await
+    } else {
+        StatusCode::NO_CONTENT.into_response()
+    };
+    HEADERS.into_iter().for_each(|(name, value)| {
+        drop(response.headers_mut().insert(name, HeaderValue::from_static(value)))
+    });
+    response
+}
+
+/// An error, as a page.
+pub struct Problem(ApiError);
+
+impl<E: Into<ApiError>> From<E> for Problem {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let ApiError { status, problem } = self.0;
+        (
+            status,
+            Html(
+                forms::problem(status.canonical_reason().unwrap_or("Error"), &problem.message)
+                    .render(None),
+            ),
+        )
+            .into_response()
+    }
+}
+
+type Shown = Result<Html<String>, Problem>;
+
+impl Visit {
+    fn show(&self, page: Page) -> Shown {
+        Ok(Html(page.render(Some(&self.viewer))))
+    }
+}
