@@ -76,12 +76,14 @@ impl Term<'_> {
     /// Each with whether it is time to call again. No member of a gang is bound until all can be.
     pub fn bind(&mut self, pods: Vec<(Uuid, bool)>) {
         let deadline = self.bridge.settings.kubernetes.bind_deadline;
-        let (mut ready, mut held_up) = (Vec::new(), HashSet::default());
+        let supplying = self.errands.supplying.iter().filter_map(|uid| gang_of(self.view.pods.get(uid)?));
+        let (mut ready, mut held_up) = (Vec::new(), supplying.collect::<HashSet<_>>());
         for (uid, is_due) in pods {
             let (errand, node, readiness) =
                 (self.errands.get(uid), &self.booked.claims[&uid].node, self.readiness(uid));
+            let since = errand.refused_since.unwrap_or(errand.since);
             let after = |limit: Duration, what: String| {
-                (errand.since.elapsed() > limit)
+                (since.elapsed() > limit)
                     .then(|| format!("{what}, for {}", format_span(limit.as_secs_f64())))
             };
             let why = match &readiness {
@@ -163,6 +165,7 @@ impl Term<'_> {
             }
         }
         let api = self.bridge.api.clone();
+        self.errands.supplying.insert(uid);
         self.errands.start_one(uid, async move {
             for (volume, claim) in volumes {
                 promise(&api, &volume, claim).await?;

@@ -24,6 +24,7 @@ pub struct Errand {
     retry_at: Instant,
     /// Why Kubernetes last refused.
     pub refusal: Option<String>,
+    pub refused_since: Option<Instant>,
 }
 
 pub enum Done {
@@ -46,6 +47,8 @@ pub struct Errands {
     /// Those with no call under way.
     open: HashSet<Uuid>,
     busy: HashSet<Uuid>,
+    /// Those of `busy` whose call is about their volumes.
+    pub supplying: HashSet<Uuid>,
     calls: JoinSet<Vec<(Uuid, Done)>>,
     turns: Arc<Semaphore>,
     answers: Vec<(Uuid, Done)>,
@@ -62,6 +65,7 @@ impl Default for Errands {
             all,
             open,
             busy,
+            supplying: HashSet::default(),
             calls,
             turns: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
             answers,
@@ -130,6 +134,7 @@ impl Term<'_> {
         }
         for (uid, done) in std::mem::take(&mut self.errands.answers) {
             self.errands.busy.remove(&uid);
+            self.errands.supplying.remove(&uid);
             self.errands.open.insert(uid);
             self.errands.put_off(uid);
             let Some(pod) = self.view.pods.get_mut(&uid) else { continue };
@@ -154,9 +159,12 @@ impl Term<'_> {
                 Done::Failed(error) => {
                     let Some(errand) = self.errands.all.get_mut(&uid) else { continue };
                     // A conflict or a missing pod is mended by the watch, and an outage counts against nobody.
-                    if error.is_transient() || [404, 409].contains(&error.code) {
+                    if error.is_transient() {
+                        (errand.since, errand.refused_since, errand.refusal) = (Instant::now(), None, None);
+                    } else if [404, 409].contains(&error.code) {
                         errand.refusal = None;
                     } else if errand.refusal.replace(error.message.clone()).is_none() {
+                        errand.refused_since.get_or_insert_with(Instant::now);
                         let reason =
                             if pod.node.is_some() { "FailedEviction" } else { "FailedBinding" };
                         self.scribe.warn(pod.reference(uid), reason, error.message);
@@ -197,7 +205,7 @@ impl Term<'_> {
             if all.get(&uid).is_none_or(|errand| errand.attempt != claim.attempt) {
                 all.insert(
                     uid,
-                    Errand { attempt: claim.attempt, since: now, retry_at: now, refusal: None },
+                    Errand { attempt: claim.attempt, since: now, retry_at: now, refusal: None, refused_since: None },
                 );
             }
             let is_due = all[&uid].retry_at <= now;

@@ -65,9 +65,11 @@ impl Term<'_> {
             self.store_pods(uids).await?;
         }
         self.store_catalog().await?;
-        let nodes = self.view.changed.nodes.clone();
-        self.store_nodes(nodes, false).await?;
-        self.view.changed.nodes.clear();
+        let uncertain: BTreeSet<String> = self.booked.unread.values().cloned().collect();
+        self.view.changed.nodes.extend(uncertain.iter().cloned());
+        self.store_nodes(&uncertain - &self.booked.closed, true).await?;
+        self.store_nodes(&self.view.changed.nodes - &uncertain, false).await?;
+        (self.booked.closed, self.view.changed.nodes) = (uncertain.clone(), uncertain);
         for uids in gone.chunks(PODS_AT_ONCE).chain([&unbound[..]]) {
             self.store_pods(uids).await?;
         }
@@ -175,11 +177,13 @@ impl Term<'_> {
     async fn store_pods(&mut self, uids: &[Uuid]) -> Result<()> {
         let (mut pods, mut gone) = (Vec::new(), Vec::new());
         for &uid in uids {
+            let read = self.view.read_pod(uid);
+            self.booked.unread.remove(&uid);
             if !self.view.pods.contains_key(&uid) {
                 gone.extend(self.booked.digests.contains_key(&uid).then_some(uid));
-            } else if let Some((pod, warnings)) =
-                self.view.read_pod(uid).filter(|(pod, _)| self.is_news(pod))
-            {
+            } else if read.is_none() && self.is_misbooked(uid) {
+                self.booked.unread.extend(self.view.pods[&uid].node.clone().map(|node| (uid, node)));
+            } else if let Some((pod, warnings)) = read.filter(|(pod, _)| self.is_news(pod)) {
                 let about = || self.view.pods[&uid].reference(uid);
                 warnings.iter().for_each(|warning| {
                     self.scribe.warn(about(), "NotHonoured", warning.to_string())

@@ -58,7 +58,8 @@ pub async fn survey(api: &Api) -> anyhow::Result<Survey> {
                 break pod;
             }
             for (namespace, owner) in std::mem::take(&mut view.owners.wanted) {
-                view.owners.take_fetched(&owner, fetch_owner(api, &namespace, &owner).await);
+                let fetched = fetch_owner(api, &namespace, &owner).await;
+view.owners.take_fetched((namespace, owner, fetched));
             }
         };
         let key = ObjectKey { kind: Kind::Pod, namespace: pod.namespace, name: pod.name };

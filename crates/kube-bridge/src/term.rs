@@ -4,10 +4,8 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use berth_bus::NewsListener;
-use berth_kube::ApiError;
 use berth_ledger::{Error, Mirror, MirrorFeed, MirroredClaim, Result};
 use berth_model::{HashMap, ObjectKey};
-use serde_json::Value;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -18,7 +16,7 @@ use crate::reports::Reports;
 use crate::scribe::Scribe;
 use crate::service::Bridge;
 use crate::upkeep::Upkeep;
-use crate::view::{OwnerRef, View, fetch_owner};
+use crate::view::{Fetched, View, fetch_owner};
 use berth_kube::sources::SOURCES;
 
 const SIGHTINGS_AT_ONCE: usize = 2048;
@@ -39,6 +37,10 @@ pub struct Booked {
     pub objects: BTreeSet<ObjectKey>,
     /// Those of `objects` that Kubernetes no longer has, each with when to try again to remove it.
     pub doomed: std::collections::BTreeMap<ObjectKey, Instant>,
+    /// The nodes of pods that run unbooked, because their owners are still being fetched.
+    pub unread: HashMap<Uuid, String>,
+    /// Those nodes, once they have been closed for it.
+    pub closed: BTreeSet<String>,
 }
 
 pub struct Term<'b> {
@@ -51,7 +53,7 @@ pub struct Term<'b> {
     pub scribe: Scribe,
     pub reports: Reports,
     pub upkeep: Upkeep,
-    fetches: JoinSet<(OwnerRef, Result<Option<Value>, ApiError>)>,
+    fetches: JoinSet<Fetched>,
     read: Every,
     tick: Every,
     sweep: Every,
@@ -115,7 +117,7 @@ impl<'b> Term<'b> {
                 () = news.wait(READ_EVERY) => self.read.next = Instant::now(),
                 _ = sightings.recv_many(&mut seen, SIGHTINGS_AT_ONCE) => {}
                 () = self.errands.wait() => {}
-                Some(Ok((owner, fetched))) = self.fetches.join_next() => self.view.owners.take_fetched(&owner, fetched),
+                Some(Ok(fetched)) = self.fetches.join_next() => self.view.owners.take_fetched(fetched),
                 () = sleep(if has_more { Duration::ZERO } else { TICK }) => {}
             }
             seen.extend(std::iter::from_fn(|| sightings.try_recv().ok()).take(SIGHTINGS_AT_ONCE));
@@ -194,8 +196,8 @@ impl<'b> Term<'b> {
     }
 
     fn fetch_owners(&mut self) {
-        while let Some(Ok((owner, fetched))) = self.fetches.try_join_next() {
-            self.view.owners.take_fetched(&owner, fetched);
+        while let Some(Ok(fetched)) = self.fetches.try_join_next() {
+            self.view.owners.take_fetched(fetched);
         }
         while self.fetches.len() < OWNERS_AT_ONCE
             && let Some((namespace, owner)) = self.view.owners.wanted.pop()
@@ -203,7 +205,7 @@ impl<'b> Term<'b> {
             let api = self.bridge.api.clone();
             self.fetches.spawn(async move {
                 let fetched = fetch_owner(&api, &namespace, &owner).await;
-                (owner, fetched)
+                (namespace, owner, fetched)
             });
         }
     }

@@ -11,6 +11,7 @@ mod decisions;
 mod durable;
 mod kubernetes;
 mod reclaim;
+mod recovery;
 mod resources;
 mod scale;
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -36,7 +37,7 @@ pub struct Finding {
 
 type Measure = fn(&Trace) -> Vec<Finding>;
 
-const PARTS: [(&str, Measure); 9] = [
+const PARTS: [(&str, Measure); 10] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
@@ -46,6 +47,7 @@ const PARTS: [(&str, Measure); 9] = [
     ("kubernetes", |_| kubernetes::measure()),
     ("dashboard", |_| dashboard::measure()),
     ("scale", |_| scale::measure()),
+    ("recovery", |_| recovery::measure()),
 ];
 
 fn main() -> ExitCode {

@@ -33,6 +33,13 @@ pub struct Thrift {
     account: Arc<Mutex<Account>>,
 }
 
+/// All are charged, but only a refresh waits for credit.
+enum Need {
+    Refresh,
+    FirstLook,
+    OwnAction,
+}
+
 /// The time until it is dropped is charged.
 pub struct Turn(Thrift, Instant);
 
@@ -43,15 +50,19 @@ impl Thrift {
     }
 
     pub fn try_spend(&self) -> Option<Turn> {
-        self.spend(false)
+        self.spend(Need::Refresh)
     }
 
-    fn spend(&self, must: bool) -> Option<Turn> {
+    fn spend(&self, need: Need) -> Option<Turn> {
         let (mut account, now) = (locked(&self.account), Instant::now());
         account.credit =
             (account.credit + self.share * (now - account.at).as_secs_f64()).min(self.burst);
         account.at = now;
-        let may = must || (account.credit > 0.0 && account.working < self.at_once);
+        let may = match need {
+            Need::Refresh => account.credit > 0.0 && account.working < self.at_once,
+            Need::FirstLook => account.working < self.at_once,
+            Need::OwnAction => true,
+        };
         account.working += usize::from(may);
         may.then(|| Turn(self.clone(), now))
     }
@@ -124,7 +135,11 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Send + Sync + 'static> Memo<K, V>
         {
             return slot.work.clone();
         }
-        let turn = self.thrift.spend(std::mem::take(&mut slot.is_void))?;
+        let turn = self.thrift.spend(match (std::mem::take(&mut slot.is_void), &slot.value) {
+            (true, _) => Need::OwnAction,
+            (false, None) => Need::FirstLook,
+            (false, Some(_)) => Need::Refresh,
+        })?;
         let ((done, running), slots, key) = (watch::channel(()), self.slots.clone(), key.clone());
         tokio::spawn(async move {
             // In a task of its own, so that a panic leaves the slot free.

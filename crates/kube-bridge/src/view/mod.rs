@@ -10,7 +10,7 @@ use berth_kube::{ApiError, Sighting};
 use berth_manifest::{Surroundings, text};
 use berth_model::{HashMap, HashSet, NodeSpec, Object, ObjectKey, Refusal, Spec};
 pub use catalog::Catalog;
-pub use owners::{OwnerRef, Owners, fetch_owner};
+pub use owners::{Fetched, OwnerRef, Owners, fetch_owner};
 pub use pods::Pod;
 use serde_json::Value;
 use uuid::Uuid;
@@ -166,7 +166,9 @@ impl View {
             disturbed.iter().any(|(kind, namespace)| bears_on(kind, namespace, pod))
                 || self.owners.lineage(pod.owner.as_ref()).any(|own| owners.contains(&own.uid))
         };
-        let touched = self.pods.iter().filter(|(_, pod)| pod.outcome.is_none() && is_touched(pod));
+        // The end of a pod that has yet to be read is still news.
+        let matters = |pod: &Pod| pod.outcome.is_none() || pod.understood.is_none();
+        let touched = self.pods.iter().filter(|(_, pod)| matters(pod) && is_touched(pod));
         self.changed.pods.extend(touched.map(|(uid, _)| *uid));
     }
 
@@ -211,7 +213,7 @@ impl View {
             }
         };
         let mut notes: Vec<String> =
-            self.health.iter().filter_map(note).chain(self.owners.notes.iter().cloned()).collect();
+            self.health.iter().filter_map(note).chain(self.owners.notes()).collect();
         notes.dedup();
         notes
     }

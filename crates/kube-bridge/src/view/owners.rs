@@ -44,6 +44,9 @@ impl OwnerRef {
     }
 }
 
+/// With its namespace.
+pub type Fetched = (String, OwnerRef, Result<Option<Value>, ApiError>);
+
 #[derive(Default)]
 struct Owner {
     /// `None` if it is gone, or may not be read.
@@ -63,7 +66,8 @@ pub struct Owners {
     pub in_use: HashSet<Uuid>,
     /// Jobs that may need a QueueBinding, or resuming.
     pub due_jobs: HashSet<Uuid>,
-    pub notes: BTreeSet<String>,
+    /// Those that could not be read, each with its namespace.
+    failed: HashMap<Uuid, (String, OwnerRef)>,
 }
 
 impl Owners {
@@ -74,16 +78,25 @@ impl Owners {
         }
     }
 
-    pub fn take_fetched(&mut self, owner: &OwnerRef, fetched: Result<Option<Value>, ApiError>) {
+    pub fn take_fetched(&mut self, (namespace, owner, fetched): Fetched) {
+        let uid = owner.uid;
+        let is_mended = fetched.is_ok() && self.failed.remove(&uid).is_some();
         if fetched.is_err() {
-            self.notes.insert(format!(
+            self.failed.insert(uid, (namespace, owner));
+        }
+        if self.known.get(&uid).is_none_or(|known| is_mended && !known.is_watched) {
+            self.store(uid, fetched.ok().flatten(), false);
+        }
+    }
+
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        let kinds: BTreeSet<&str> = self.failed.values().map(|(_, own)| own.kind.as_str()).collect();
+        kinds.into_iter().map(|kind| {
+            format!(
                 "pods' owners of kind {:.63} may not be read, so their labels count for nothing",
-                owner.kind.escape_debug().to_string()
-            ));
-        }
-        if !self.known.contains_key(&owner.uid) {
-            self.store(owner.uid, fetched.ok().flatten(), false);
-        }
+                kind.escape_debug().to_string()
+            )
+        })
     }
 
     fn store(&mut self, uid: Uuid, object: Option<Value>, is_watched: bool) {
@@ -139,6 +152,10 @@ impl Owners {
             .collect();
         self.known.retain(|uid, own| own.is_watched || used.contains(uid));
         self.in_use.retain(|uid| used.contains(uid));
+        self.failed.retain(|uid, _| used.contains(uid));
+        if self.wanted.is_empty() {
+            self.wanted.extend(self.failed.values().cloned());
+        }
         // One may have lost its QueueBinding.
         self.due_jobs
             .extend(self.known.iter().filter(|(_, own)| own.is_watched).map(|(uid, _)| *uid));

@@ -128,6 +128,28 @@ fn what_changed_while_no_bridge_watched_is_repaired() {
 }
 
 #[test]
+fn pods_whose_owners_must_first_be_fetched_are_repaired_too() {
+    let Some(kube) = Kube::start("") else { return };
+    let cluster = kube.berth(&[]);
+    let owned = |name: &str, limits| {
+        kube.kubectl(&format!("create configmap {name}")).ok();
+        let uid = kube.get(&format!("configmap {name}"))["metadata"]["uid"].clone();
+        let owner = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": name, "uid": uid, "controller": true});
+        ours(name, limits).with(json!({"metadata": {"ownerReferences": [owner]}}))
+    };
+    kube.create(&[fake_node("n", "gpu: 2"), owned("ends", "gpu: 2")]);
+    kube.until_bound(&["ends"]);
+    cluster.down().ok();
+    let ended = json!({"status": {"phase": "Succeeded"}});
+    kube.send(berth_kube::Call::merge(berth_kube::resources::POD.path("default", "ends") + "/status", ended)).unwrap();
+    kube.create(&[fake_node("new", "gpu: 4"), owned("runs", "gpu: 4").on("new"), ours("large", "gpu: 4"), ours("small", "gpu: 2")]);
+    cluster.up().ok();
+    cluster.until_running(&["runs", "small"]);
+    kube.until_waits("large", &["nvidia.com/gpu"]);
+    cluster.assert_audit_is_clean();
+}
+
+#[test]
 fn a_pod_that_is_replaced_under_its_name_while_it_is_placed_blocks_nothing() {
     let Some(kube) = Kube::start("") else { return };
     let cluster = kube.berth(&[]);

@@ -243,6 +243,13 @@ impl Cluster {
     }
 
     pub fn count(&self, query: &str) -> i64 {
+        self.value(query)
+    }
+
+    pub fn value<T>(&self, query: &str) -> T
+    where
+        T: for<'r> sqlx::Decode<'r, sqlx::Postgres> + sqlx::Type<sqlx::Postgres> + Send + Unpin,
+    {
         let mut connection = self.connect();
         self.runtime
             .block_on(sqlx::query_scalar(AssertSqlSafe(query)).fetch_one(&mut connection))

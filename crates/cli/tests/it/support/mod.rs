@@ -4,6 +4,8 @@ pub mod agent;
 pub mod browser;
 pub mod cluster;
 pub mod collector;
+pub mod faults;
+mod history;
 pub mod http;
 pub mod kube;
 pub mod objects;
