@@ -76,7 +76,8 @@ impl Term<'_> {
     /// Each with whether it is time to call again. No member of a gang is bound until all can be.
     pub fn bind(&mut self, pods: Vec<(Uuid, bool)>) {
         let deadline = self.bridge.settings.kubernetes.bind_deadline;
-        let supplying = self.errands.supplying.iter().filter_map(|uid| gang_of(self.view.pods.get(uid)?));
+        let supplying =
+            self.errands.supplying.iter().filter_map(|uid| gang_of(self.view.pods.get(uid)?));
         let (mut ready, mut held_up) = (Vec::new(), supplying.collect::<HashSet<_>>());
         for (uid, is_due) in pods {
             let (errand, node, readiness) =
@@ -123,7 +124,9 @@ impl Term<'_> {
     fn send_bind(&mut self, uid: Uuid) {
         let (pod, claim, api) =
             (&self.view.pods[&uid], &self.booked.claims[&uid], self.bridge.api.clone());
-        let (path, name, version) = (pod.path("binding"), pod.name.clone(), pod.version.clone());
+        // Checking for unknown fields costs the API server a slower decoder.
+        let path = pod.path("binding?fieldValidation=Ignore");
+        let (name, version) = (pod.name.clone(), pod.version.clone());
         let (node, devices) = (claim.node.clone(), devices_of(claim));
         // The pod's author may have written one, which must not be believed once it is bound.
         let annotation = devices.clone().or(pod.devices.as_ref().map(|_| "[]".to_owned()));

@@ -182,7 +182,9 @@ impl Term<'_> {
             if !self.view.pods.contains_key(&uid) {
                 gone.extend(self.booked.digests.contains_key(&uid).then_some(uid));
             } else if read.is_none() && self.is_misbooked(uid) {
-                self.booked.unread.extend(self.view.pods[&uid].node.clone().map(|node| (uid, node)));
+                self.booked
+                    .unread
+                    .extend(self.view.pods[&uid].node.clone().map(|node| (uid, node)));
             } else if let Some((pod, warnings)) = read.filter(|(pod, _)| self.is_news(pod)) {
                 let about = || self.view.pods[&uid].reference(uid);
                 warnings.iter().for_each(|warning| {

@@ -59,7 +59,7 @@ pub async fn survey(api: &Api) -> anyhow::Result<Survey> {
             }
             for (namespace, owner) in std::mem::take(&mut view.owners.wanted) {
                 let fetched = fetch_owner(api, &namespace, &owner).await;
-view.owners.take_fetched((namespace, owner, fetched));
+                view.owners.take_fetched((namespace, owner, fetched));
             }
         };
         let key = ObjectKey { kind: Kind::Pod, namespace: pod.namespace, name: pod.name };

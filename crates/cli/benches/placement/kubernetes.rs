@@ -16,7 +16,8 @@ use crate::support::objects::Edit;
 
 const NODES: usize = 1000;
 const PODS: usize = 5000;
-const CALLS_AT_ONCE: usize = 32;
+/// As many as kube-bridge sends.
+const CALLS_AT_ONCE: usize = 128;
 
 pub struct Drained {
     /// From the first bind to the last.
@@ -104,29 +105,22 @@ pub fn measure() -> Vec<Finding> {
         let pids = cluster.processes().iter().map(|name| cluster.pid(name)).collect();
         (cluster, pids)
     });
-    let against =
-        |what, (own, other): (f64, f64), unit: &str, target, is_met: fn(f64) -> bool| Finding {
-            what,
-            measured: format!("{own:.2}{unit} against {other:.2}{unit}, {:.2}x", own / other),
-            target,
-            is_met: is_met(own / other),
-        };
     vec![
-        against(
+        Finding::against(
             "Binds on Kubernetes, against kube-scheduler",
             (berth.per_second, theirs.per_second),
             "/s",
             "2x",
             |ratio| ratio >= 2.0,
         ),
-        against(
+        Finding::against(
             "The same, against bare binds",
             (berth.per_second, bare.per_second),
             "/s",
             "0.6x",
             |ratio| ratio >= 0.6,
         ),
-        against(
+        Finding::against(
             "CPU for each pod, against kube-scheduler",
             (berth.cpu_millis_per_pod, theirs.cpu_millis_per_pod),
             " ms",

@@ -35,6 +35,21 @@ pub struct Finding {
     is_met: bool,
 }
 
+impl Finding {
+    fn against(
+        what: &'static str,
+        (own, other): (f64, f64),
+        unit: &str,
+        target: &'static str,
+        is_met: fn(f64) -> bool,
+    ) -> Self {
+        let places = if own < 10.0 { 2 } else { 0 };
+        let measured =
+            format!("{own:.places$}{unit} against {other:.places$}{unit}, {:.2}x", own / other);
+        Self { what, measured, target, is_met: is_met(own / other) }
+    }
+}
+
 type Measure = fn(&Trace) -> Vec<Finding>;
 
 const PARTS: [(&str, Measure); 10] = [

@@ -13,7 +13,11 @@ pub fn measure() -> Vec<Finding> {
     let slowest = seconds[0];
     vec![Finding {
         what: "Placement resumes, after each of 200 faults",
-        measured: format!("median {:.1} s, slowest {slowest:.1} s; {} pods, none lost", median(seconds), ordeal.acknowledged_pods),
+        measured: format!(
+            "median {:.1} s, slowest {slowest:.1} s; {} pods, none lost",
+            median(seconds),
+            ordeal.acknowledged_pods
+        ),
         target: "within 5 s",
         is_met: slowest <= 5.0,
     }]

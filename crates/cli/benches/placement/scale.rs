@@ -32,36 +32,29 @@ fn place(nodes: usize) -> Run {
 
 pub fn measure() -> Vec<Finding> {
     let (theirs, small, large) = (kube_scheduler(5000).per_second, place(5000), place(50_000));
-    let against =
-        |what, (own, other): (f64, f64), unit: &str, target, is_met: fn(f64) -> bool| Finding {
-            what,
-            measured: format!("{own:.0}{unit} against {other:.0}{unit}, {:.1}x", own / other),
-            target,
-            is_met: is_met(own / other),
-        };
     vec![
-        against(
+        Finding::against(
             "5,000 nodes, against kube-scheduler",
             (small.per_second, theirs),
             "/s",
             "30x",
             |ratio| ratio >= 30.0,
         ),
-        against(
+        Finding::against(
             "50,000 nodes, against the same",
             (large.per_second, theirs),
             "/s",
             "15x",
             |ratio| ratio >= 15.0,
         ),
-        against(
+        Finding::against(
             "CPU for each pod: 50,000 nodes against 5,000",
             (large.cpu_micros_per_pod, small.cpu_micros_per_pod),
             " µs",
             "1.5x at most",
             |ratio| ratio <= 1.5,
         ),
-        against(
+        Finding::against(
             "Memory: 50,000 nodes against 5,000",
             (large.resident_mib, small.resident_mib),
             " MiB",

@@ -90,7 +90,8 @@ impl Owners {
     }
 
     pub fn notes(&self) -> impl Iterator<Item = String> {
-        let kinds: BTreeSet<&str> = self.failed.values().map(|(_, own)| own.kind.as_str()).collect();
+        let kinds: BTreeSet<&str> =
+            self.failed.values().map(|(_, own)| own.kind.as_str()).collect();
         kinds.into_iter().map(|kind| {
             format!(
                 "pods' owners of kind {:.63} may not be read, so their labels count for nothing",

@@ -141,8 +141,17 @@ fn pods_whose_owners_must_first_be_fetched_are_repaired_too() {
     kube.until_bound(&["ends"]);
     cluster.down().ok();
     let ended = json!({"status": {"phase": "Succeeded"}});
-    kube.send(berth_kube::Call::merge(berth_kube::resources::POD.path("default", "ends") + "/status", ended)).unwrap();
-    kube.create(&[fake_node("new", "gpu: 4"), owned("runs", "gpu: 4").on("new"), ours("large", "gpu: 4"), ours("small", "gpu: 2")]);
+    kube.send(berth_kube::Call::merge(
+        berth_kube::resources::POD.path("default", "ends") + "/status",
+        ended,
+    ))
+    .unwrap();
+    kube.create(&[
+        fake_node("new", "gpu: 4"),
+        owned("runs", "gpu: 4").on("new"),
+        ours("large", "gpu: 4"),
+        ours("small", "gpu: 2"),
+    ]);
     cluster.up().ok();
     cluster.until_running(&["runs", "small"]);
     kube.until_waits("large", &["nvidia.com/gpu"]);

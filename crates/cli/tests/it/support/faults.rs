@@ -59,12 +59,22 @@ impl Fault {
 }
 
 fn submit(cluster: &Cluster, name: &str, random: &mut ChaCha8Rng) -> Submission {
-    let (size, is_gang, is_limited) = (random.random_range(1..=4), random.random(), random.random_bool(0.2));
-    let (cards, milli_of_each) = [(1, 300), (1, 600), (1, 1000), (2, 1000)][random.random_range(0..4)];
-    let limits = if milli_of_each < 1000 { format!("milli: {milli_of_each}") } else { format!("gpu: {cards}") };
+    let (size, is_gang, is_limited) =
+        (random.random_range(1..=4), random.random(), random.random_bool(0.2));
+    let (cards, milli_of_each) =
+        [(1, 300), (1, 600), (1, 1000), (2, 1000)][random.random_range(0..4)];
+    let limits = if milli_of_each < 1000 {
+        format!("milli: {milli_of_each}")
+    } else {
+        format!("gpu: {cards}")
+    };
     let queue = if is_limited { "limited" } else { "default" };
     let member = |name: &str| pod(name, &limits).lasting("1s").in_queue(queue).fixed();
-    let objects = if is_gang { gang(name, size, &format!("queue: {queue}"), member) } else { pods(name, size, member) };
+    let objects = if is_gang {
+        gang(name, size, &format!("queue: {queue}"), member)
+    } else {
+        pods(name, size, member)
+    };
     let is_acknowledged = cluster.try_apply(&objects).code == Some(0);
     let pods = (0..size).map(|at| format!("{name}-{at}")).collect();
     Submission { pods, cards, milli_of_each, is_gang, is_limited, is_acknowledged }
@@ -79,18 +89,26 @@ pub struct Ordeal {
 /// Every kind of fault comes once before any comes again. Panics if an invariant was broken.
 pub fn put_through(count: usize, seed: u64) -> Ordeal {
     let (cluster, mut random) = (Cluster::start_with(2, &[]), ChaCha8Rng::seed_from_u64(seed));
-    cluster.apply(&[pods("node", 16, |name| node(name, "gpu: 4")), vec![queue("limited", &format!("gpu: {LIMIT_GPUS}"))]].concat());
+    cluster.apply(
+        &[
+            pods("node", 16, |name| node(name, "gpu: 4")),
+            vec![queue("limited", &format!("gpu: {LIMIT_GPUS}"))],
+        ]
+        .concat(),
+    );
     cluster.sql(history::RECORDER);
     let of_process = |name: String| [Fault::Kill(name.clone()), Fault::Freeze(name)];
     let mut faults: Vec<Fault> = cluster.processes().into_iter().flat_map(of_process).collect();
     faults.extend([Fault::CutConnections, Fault::ExhaustConnections]);
     faults.shuffle(&mut random);
 
-    let (until, is_over) = (Instant::now() + Duration::from_secs(20) * count as u32, AtomicBool::new(false));
+    let (until, is_over) =
+        (Instant::now() + Duration::from_secs(20) * count as u32, AtomicBool::new(false));
     let (submissions, recoveries) = std::thread::scope(|scope| {
         let load = scope.spawn(|| {
             let mut random = ChaCha8Rng::seed_from_u64(!seed);
-            let going = (0..).take_while(|_| !is_over.load(Ordering::Relaxed) && Instant::now() < until);
+            let going =
+                (0..).take_while(|_| !is_over.load(Ordering::Relaxed) && Instant::now() < until);
             let each = going.map(|at: usize| {
                 std::thread::sleep(BETWEEN_SUBMISSIONS);
                 submit(&cluster, &format!("s{at}"), &mut random)
@@ -98,13 +116,20 @@ pub fn put_through(count: usize, seed: u64) -> Ordeal {
             each.collect::<Vec<_>>()
         });
         let recoveries = faults.iter().cycle().take(count).map(|fault| {
-            fault.strike(&cluster, Duration::from_millis(random.random_range(200..OUTAGE_MILLIS_MAX)));
+            fault.strike(
+                &cluster,
+                Duration::from_millis(random.random_range(200..OUTAGE_MILLIS_MAX)),
+            );
             let arrived = cluster.count("SELECT coalesce(max(arrival), 0) FROM pods");
             let back = Instant::now();
-            let later = format!("SELECT count(*) FROM witness JOIN pods USING (uid) WHERE arrival > {arrived}");
-            eventually_every(Duration::from_millis(100), &format!("placement resumes after {fault:?}"), || {
-                (cluster.count(&later) > 0).then_some(())
-            });
+            let later = format!(
+                "SELECT count(*) FROM witness JOIN pods USING (uid) WHERE arrival > {arrived}"
+            );
+            eventually_every(
+                Duration::from_millis(100),
+                &format!("placement resumes after {fault:?}"),
+                || (cluster.count(&later) > 0).then_some(()),
+            );
             (fault.clone(), back.elapsed())
         });
         let recoveries = recoveries.collect();
@@ -114,7 +139,8 @@ pub fn put_through(count: usize, seed: u64) -> Ordeal {
     eventually_every(Duration::from_millis(300), "all work has finished", || {
         (cluster.count("SELECT count(*) FROM pods WHERE outcome IS NULL") == 0).then_some(())
     });
-    let record: Vec<history::Entry> = serde_json::from_str(&cluster.value::<String>(history::RECORD)).unwrap();
+    let record: Vec<history::Entry> =
+        serde_json::from_str(&cluster.value::<String>(history::RECORD)).unwrap();
     assert_eq!(history::judge(&submissions, LIMIT_GPUS * 1000, &record), Ok(()), "seed {seed}");
     cluster.assert_audit_is_clean();
     let acknowledged = submissions.iter().filter(|own| own.is_acknowledged);

@@ -53,16 +53,24 @@ pub fn judge(submissions: &[Submission], limit_milli: u32, record: &[Entry]) -> 
     let (mut running, mut placed_by) = (BTreeMap::new(), BTreeMap::new());
     for entry in record {
         let Some(pod) = &entry.pod else {
-            ensure(running.remove(&entry.uid).is_some(), format!("{} was released twice", entry.uid))?;
+            ensure(
+                running.remove(&entry.uid).is_some(),
+                format!("{} was released twice", entry.uid),
+            )?;
             continue;
         };
         ensure(placed_by.insert(pod, entry.commit).is_none(), format!("{pod} was placed twice"))?;
         let Some(ask) = asked.get(pod) else { return Err(format!("{pod} was never submitted")) };
-        let cards: BTreeSet<_> = entry.cards.iter().flatten().map(|card| (entry.node, &card.id)).collect();
+        let cards: BTreeSet<_> =
+            entry.cards.iter().flatten().map(|card| (entry.node, &card.id)).collect();
         ensure(cards.len() == ask.cards, format!("{pod} got {} cards", cards.len()))?;
         running.insert(&entry.uid, (*ask, cards.clone()));
         for card in cards {
-            let booked: u32 = running.values().filter(|(_, own)| own.contains(&card)).map(|(ask, _)| ask.milli_of_each).sum();
+            let booked: u32 = running
+                .values()
+                .filter(|(_, own)| own.contains(&card))
+                .map(|(ask, _)| ask.milli_of_each)
+                .sum();
             ensure(booked <= 1000, format!("{pod} overbooked {card:?}"))?;
         }
         let limited = running.values().filter(|(ask, _)| ask.is_limited);
@@ -74,7 +82,10 @@ pub fn judge(submissions: &[Submission], limit_milli: u32, record: &[Entry]) -> 
         let commits: Vec<_> = pods.iter().filter_map(|pod| placed_by.get(pod)).collect();
         let is_whole = commits.len() == pods.len() || (commits.is_empty() && !is_acknowledged);
         ensure(is_whole, format!("some of {pods:?} were lost"))?;
-        ensure(!is_gang || commits.windows(2).all(|two| two[0] == two[1]), format!("the gang {pods:?} was split"))?;
+        ensure(
+            !is_gang || commits.windows(2).all(|two| two[0] == two[1]),
+            format!("the gang {pods:?} was split"),
+        )?;
     }
     Ok(())
 }
@@ -90,8 +101,17 @@ fn the_judge_catches_each_kind_of_wrong_history() {
             cards: Some(vec![Card { id: card.to_owned() }]),
         };
         let pods = vec!["a".to_owned(), "b".to_owned()];
-        let both = Submission { pods, cards: 1, milli_of_each: 600, is_gang, is_limited: true, is_acknowledged: true };
-        judge(&[both], limit, &steps.iter().map(entry).collect::<Vec<_>>()).err().unwrap_or_default()
+        let both = Submission {
+            pods,
+            cards: 1,
+            milli_of_each: 600,
+            is_gang,
+            is_limited: true,
+            is_acknowledged: true,
+        };
+        judge(&[both], limit, &steps.iter().map(entry).collect::<Vec<_>>())
+            .err()
+            .unwrap_or_default()
     };
     let in_turn = [(1, "a", "x"), (2, "a", ""), (3, "b", "x"), (4, "b", "")];
     assert_eq!(verdict(false, 600, &in_turn), "");
