@@ -16,8 +16,7 @@ use crate::support::objects::Edit;
 
 const NODES: usize = 1000;
 const PODS: usize = 5000;
-/// As many as kube-bridge sends.
-const CALLS_AT_ONCE: usize = 128;
+const CALLS_AT_ONCE: usize = 32;
 
 pub struct Drained {
     /// From the first bind to the last.

@@ -185,5 +185,6 @@ fn a_write_whose_news_is_lost_is_still_acted_on() {
 
 #[test]
 fn through_every_kind_of_fault_under_load_nothing_is_lost_overbooked_or_split() {
-    assert!(crate::support::faults::put_through(18, 1).acknowledged_pods > 0);
+    let ordeal = crate::support::faults::put_through(18, 1);
+    assert!(ordeal.acknowledged_pods > 0, "{:?}", ordeal.recoveries);
 }
