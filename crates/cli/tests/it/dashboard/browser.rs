@@ -22,7 +22,7 @@ fn a_reader_submits_a_gang_sees_it_start_and_reads_why_another_pod_waits() {
     cluster.apply(&[node("a", "gpu: 2")]);
 
     browser.click("Submit");
-    browser.fill("manifest", &lines(&gang("train", 2, "", |name| pod(name, "gpu: 2"))));
+    browser.fill("manifest", &lines(&gang("train", 2, "", |name| pod(name, "gpu: 2").grace(0))));
     browser.click("Dry run");
     browser.until_it_reads(&["What would happen", "train-1", "Nobody would be evicted"]);
     assert!(cluster.pods().0.is_empty());
@@ -40,12 +40,12 @@ fn a_reader_submits_a_gang_sees_it_start_and_reads_why_another_pod_waits() {
 
     cluster.apply(&[pod("late", "gpu: 1").annotate("note", MARKUP)]);
     browser.open(&format!("{server}/pods"));
-    browser.click("late");
+    browser.click("default/late");
     let reason = cluster.settled().get("late")["status"]["conditions"][0]["message"]
         .as_str()
         .unwrap()
         .to_owned();
-    browser.until_it_reads(&["Why it waits", &reason, "is held by", "train-0", MARKUP]);
+    browser.until_it_reads(&["Why it waits", &reason, "is held by", "default/train-", MARKUP]);
 
     browser.click("Delete…");
     browser.until_it_reads(&["Delete pod default/late?"]);
