@@ -179,6 +179,13 @@ impl Parking {
         woken
     }
 
+    /// A pod that has just been placed may be the neighbour that they wait for.
+    pub fn wake_mindful(&mut self) -> Vec<Turn> {
+        let mut woken: Vec<Turn> = self.mindful.iter().cloned().collect();
+        woken.retain(|turn| self.unpark(turn));
+        woken
+    }
+
     /// Other room may now free sooner than what they hold.
     fn let_holds_move(&mut self, nodes: usize) {
         let stays = (HOLD_STAYS_PER_NODE * nodes as Millis).min(HOLD_STAYS_MAX);

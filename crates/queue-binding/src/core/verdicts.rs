@@ -22,6 +22,7 @@ impl Core {
             }
         };
         let (mut doubted, mut useful) = (Vec::new(), 0);
+        let has_placed = verdicts.iter().any(|verdict| matches!(verdict, Verdict::Placed(_)));
         for (offer, verdict) in offers.into_iter().zip(verdicts) {
             match verdict {
                 Verdict::Placed(uids) => {
@@ -48,6 +49,9 @@ impl Core {
                     doubted.extend(offer.group.members.iter().map(|member| member.uid))
                 }
             }
+        }
+        if has_placed {
+            self.parking.wake_mindful().iter().for_each(|turn| self.line_up(turn));
         }
         self.batch_size = (4 * useful).max(BATCH_SIZE_MIN).min(self.batch_size_max);
         (!doubted.is_empty()).then_some(doubted)
