@@ -61,14 +61,10 @@ class Plugin(services.DevicePluginServicer):
             answer.envs["A=B"] = "\0"
         for path in mounted:
             answer.mounts.add(container_path="/given", host_path=path, read_only=True)
-            answer.devices.add(
-                container_path="/dev/given", host_path="/dev/zero", permissions="r"
-            )
+            answer.devices.add(container_path="/dev/given", host_path="/dev/zero", permissions="r")
         return pb.AllocateResponse(container_responses=[answer])
 
-    def PreStartContainer(
-        self, request: object, context: grpc.ServicerContext
-    ) -> object:
+    def PreStartContainer(self, request: object, context: grpc.ServicerContext) -> object:
         note(f"PreStartContainer {','.join(request.devices_ids)}")
         if mode == "not-ready":
             context.abort(grpc.StatusCode.INTERNAL, "the device is not ready")
