@@ -304,7 +304,7 @@ fn a_real_api_server_keeps_the_contract() {
 
 #[tokio::test]
 async fn an_operator_that_is_cut_off_after_any_write_ends_in_the_same_state() {
-    for writes in (1..=36).step_by(3) {
+    for writes in 1..=36 {
         let cluster = FakeCluster::default();
         cluster.create(&manager("m", "version: v1, dataPolicy: Delete")).await.unwrap();
         for version in ["v1", "v2"] {
