@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 
 use berth_devices::{AllocationError, ContainerAsk, PodAsk};
-use berth_model::{
-    Allocation, Quantity, RunNews, RunOptions, RunOrder, RunStatus, WHOLE_MILLI, names, tidy,
-};
+use berth_model::{Allocation, Quantity, RunNews, RunOptions, RunOrder, RunStatus, names, tidy};
 use berth_runtime::Process;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde::Deserialize;
 
 use crate::node::{Agent, Phase, Work};
+use crate::overbooking::overbooked_card;
 use crate::plan::Planner;
 use crate::store::{self, Checkpoint, RunDir};
 use crate::supervisor;
@@ -91,28 +90,17 @@ impl Work {
         })
     }
 
-    /// The ledger rules this out, unless it had forgotten a pod when it placed this one.
-    fn overbooked_card<'o>(&self, order: &'o RunOrder) -> Option<&'o str> {
-        let share = |order: &RunOrder, id: &str| {
-            order.cards.iter().filter(|card| card.id == id).map(|card| card.milli).max()
-        };
-        let live = || {
-            self.runs
-                .values()
-                .filter(|run| run.phase == Phase::Live)
-                .filter_map(|run| run.order.as_deref())
-        };
-        let is_over = |id: &&str| {
-            live().chain([order]).filter_map(|own| share(own, id)).sum::<u32>() > WHOLE_MILLI
-        };
-        order.cards.iter().map(|card| card.id.as_str()).find(is_over)
+    fn live_orders(&self) -> impl Iterator<Item = &RunOrder> {
+        let live = self.runs.values().filter(|run| run.phase == Phase::Live);
+        live.filter_map(|run| run.order.as_deref())
     }
 }
 
 /// If it does not start, gives what to tell the ledger. It may be dropped at any await.
 pub async fn start(agent: &Agent, dir: &RunDir, order: &RunOrder) -> Result<Process, RunNews> {
     let _ = agent.work.subscribe().wait_for(Work::may_start_pods).await;
-    if let Some(card) = agent.work.borrow().overbooked_card(order) {
+    let survey = agent.gpus.latest();
+    if let Some(card) = overbooked_card(order, agent.work.borrow().live_orders(), survey.cards()) {
         return Err(RunNews::Returned(format!("card {card} is still in use")));
     }
     agent.change_run(order.id, |run| run.phase = Phase::Live);

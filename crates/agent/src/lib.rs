@@ -13,6 +13,7 @@ mod link;
 mod node;
 mod orders;
 mod output;
+mod overbooking;
 mod plan;
 mod processes;
 mod reporter;
@@ -23,7 +24,7 @@ mod usage;
 
 pub use host::{default_plugin_dir, default_state_dir};
 pub use kubelet::KubeletAgent;
-pub use link::{Link, LinkError};
+pub use link::Link;
 pub use node::Agent;
 pub use orders::JOINED_FILE;
 pub use store::running_pods;

@@ -255,10 +255,14 @@ impl Agent {
         for order in &orders.runs {
             let known = self.work.borrow().runs.get(&order.id).cloned();
             if known.as_ref().is_some_and(|run| run.order.is_some() || run.phase == Phase::Over) {
-                // A resize changes its share of its cards.
+                // A resize changes its share of its cards. Only a ledger that has been restored
+                // can name other cards, and the run does not move to those.
+                let ids =
+                    |own: &RunOrder| Vec::from_iter(own.cards.iter().map(|card| card.id.clone()));
                 self.change_run(order.id, |run| {
                     run.order
                         .iter_mut()
+                        .filter(|own| ids(own) == ids(order))
                         .for_each(|own| Arc::make_mut(own).cards.clone_from(&order.cards));
                 });
                 continue;

@@ -34,6 +34,15 @@ fn size(value: &impl serde::Serialize) -> usize {
     serde_json::to_vec(value).map_or(0, |json| json.len())
 }
 
+fn parts_of(report: &Report) -> usize {
+    report.facts.iter().len() + report.runs.len() + report.usage.iter().len()
+}
+
+fn keep_first_part(report: &mut Report) {
+    report.runs.truncate(usize::from(report.facts.is_none()));
+    report.usage.take_if(|_| report.facts.is_some() || !report.runs.is_empty());
+}
+
 impl Reporter {
     /// It takes its place in line at once. The answer says whether the run should go on.
     pub fn tell(&self, id: RunId, news: RunNews) -> impl Future<Output = bool> + use<> {
@@ -88,9 +97,15 @@ impl Reporter {
     ) -> anyhow::Result<std::convert::Infallible> {
         let (mut backoff, mut trouble, mut has_ever_joined) =
             (pauses().build(), String::new(), false);
+        // A refused report's parts are sent again one by one, so that only the bad one is lost.
+        let mut suspects = 0;
         loop {
-            let report = self.next(&machine, facts());
-            if report.facts.is_none() && report.runs.is_empty() && report.usage.is_none() {
+            let mut report = self.next(&machine, facts());
+            if suspects > 0 {
+                keep_first_part(&mut report);
+                suspects -= 1;
+            }
+            if parts_of(&report) == 0 {
                 self.wake.notified().await;
                 continue;
             }
@@ -104,6 +119,10 @@ impl Reporter {
                     bail!("joining: {why}")
                 }
                 Err(error @ LinkError::OtherAgent(_)) if !is_joining => bail!(error),
+                Err(LinkError::Refused(_)) if parts_of(&report) > 1 => {
+                    suspects = parts_of(&report);
+                    continue;
+                }
                 Err(LinkError::Refused(why)) if !is_joining => {
                     tracing::error!("a report was refused: {why}");
                     ReportAnswer::default()

@@ -22,6 +22,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const OUTPUT_PAUSE: Duration = Duration::from_millis(50);
 /// A state that lasts less than this is not worth a write.
 const STATUS_PAUSE: Duration = Duration::from_millis(50);
+/// For news that the orders do not yet reflect. Shorter than the pause in placement after a restore.
+const REPEAT_AFTER: Duration = Duration::from_secs(2);
 const MANIFEST_BYTES_MAX: usize = 512 << 10;
 
 impl Work {
@@ -58,9 +60,12 @@ pub async fn tend(agent: Arc<Agent>, run: Run, supervisor: Option<Process>) {
     // In one step, so that the ledger hears of this end before it hears that another has its devices.
     agent.manager.release(id);
     agent.change_run(id, |run| run.phase = Phase::Over);
-    agent.reporter.tell(id, last).await;
+    agent.reporter.tell(id, last.clone()).await;
     run.dir.remove();
-    let _ = work.wait_for(|work| work.leaves_out(id)).await;
+    // A restore may undo what the ledger has heard.
+    while timeout(REPEAT_AFTER, work.wait_for(|work| work.leaves_out(id))).await.is_err() {
+        agent.reporter.tell(id, last.clone()).await;
+    }
     agent.work.send_modify(|work| drop(work.runs.remove(&id)));
 }
 
@@ -242,7 +247,7 @@ impl<'a> Tender<'a> {
                 self.agent.reporter.tell(id, RunNews::Booked(booked)),
                 self.agent.reporter.tell(id, RunNews::Status(status))
             );
-            sleep(5 * LOOK_EVERY).await;
+            sleep(REPEAT_AFTER).await;
         }
     }
 

@@ -13,6 +13,8 @@ use crate::{Call, Code, Failure};
 
 /// A frozen server is noticed after a few of these.
 const PING_EVERY: Duration = Duration::from_secs(1);
+/// What a vanished server costs when it is the first to be tried.
+const CONNECT_WITHIN: Duration = Duration::from_secs(1);
 /// The client's own back-off would stay away for seconds after a short outage.
 const RECONNECT_DELAY_MAX: Duration = Duration::from_millis(250);
 
@@ -73,6 +75,7 @@ impl Bus {
         let options = secured(&servers, endpoint, security)?
             .name(name)
             .ping_interval(PING_EVERY)
+            .connection_timeout(CONNECT_WITHIN)
             .reconnect_delay_callback(|attempts| {
                 (Duration::from_millis(20) * attempts.saturating_sub(1).min(100) as u32)
                     .min(RECONNECT_DELAY_MAX)

@@ -133,12 +133,13 @@ impl<'a> Map<'a> {
         let bar = html! {
             svg role="img" {
                 title { (label) }
-                @for ((queue, size), start) in shares.iter().zip(starts) {
-                    @let (colour, letters) = self.mark(queue);
-                    rect class={ "q" (colour) } x=(percent(start, whole)) width=(percent(*size, whole)) height="100%" {}
-                    @if size / whole >= LETTERED_FROM && card.present { text x=(percent(start + size / 2.0, whole)) y="50%" { (letters) } }
+                @for ((queue, size), start) in shares.iter().zip(starts.clone()) {
+                    rect class={ "q" (self.mark(queue).0) } x=(percent(start, whole)) width=(percent(*size, whole)) height="100%" {}
                 }
                 @if held > 0.0 { rect.hatched x=(percent(1.0 - held, 1.0)) width=(percent(held, 1.0)) height="100%" {} }
+                @for ((queue, size), start) in shares.iter().zip(starts) {
+                    @if size / whole >= LETTERED_FROM && card.present { text x=(percent(start + size / 2.0, whole)) y="50%" { (self.mark(queue).1) } }
+                }
                 @if !card.present { text.fault x="50%" y="50%" { "✕ out" } }
             }
         };

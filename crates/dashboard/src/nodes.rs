@@ -212,7 +212,7 @@ pub fn card(NodeView { picture, node, shares, pods }: NodeView, id: &str) -> Opt
             div.tiles {
                 (tile("Model", model_name(node.spec.gpu_model()), ""))
                 (tile("Compute booked", html! { (card.used.milli / 10) "%" }, ""))
-                (tile("Memory booked", html! { (card.used.memory_mib) " MiB" }, html! { @if card.memory_mib > 0 { "of " (card.memory_mib) } }))
+                (tile("Memory booked", html! { @if card.memory_mib > 0 { (card.used.memory_mib) " MiB" } @else { "unknown" } }, html! { @if card.memory_mib > 0 { "of " (card.memory_mib) } }))
             }
         }
         section #pods {

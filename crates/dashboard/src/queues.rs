@@ -152,7 +152,7 @@ pub fn page(
             @if let Some(queue) = top {
                 div.actions {
                     a.button href=(url("/pods", &[("queue", &queue.name)])) { "Its pods" }
-                    @if viewer.caller.is_administrator() {
+                    @if viewer.caller.is_administrator() && !queue.is_mirrored {
                         @let (action, text) = if queue.mode == QueueMode::Active { ("pause", "Pause") } else { ("resume", "Resume") };
                         (viewer.form(&format!("{here}/{action}"), html! { button { (text) } }))
                     }

@@ -254,6 +254,14 @@ pub enum NodeAction {
     Drain,
 }
 
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum QueueAction {
+    Pause,
+    Drain,
+    Resume,
+}
+
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Maintained {
     /// How many are still on the node.

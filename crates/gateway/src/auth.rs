@@ -19,6 +19,8 @@ use crate::{Gateway, Shared};
 pub const AGENT_ROUTES: &str = "/v1/agents/";
 /// Past this many, the senders that have gone quiet are forgotten.
 const SENDERS_KEPT: usize = 10_000;
+/// More than the largest cluster has nodes. Past it, a sixteenth of them are forgotten.
+const TOKENS_KEPT: usize = 500_000;
 
 /// A caller whose token has been checked.
 #[derive(Clone)]
@@ -119,6 +121,15 @@ impl Rates {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// One that is forgotten shares its address's allowance for one call.
+    fn remember(&self, token: Fingerprint, speaks_for_any_node: bool) {
+        let mut known = self.known();
+        if known.len() >= TOKENS_KEPT {
+            known.retain(|other, _| !(other[0] ^ token[0]).is_multiple_of(16));
+        }
+        known.insert(token, speaks_for_any_node);
+    }
+
     pub fn admit(&self, token: Fingerprint, address: IpAddr, path: &str) -> Result<(), ApiError> {
         if self.limiter.len() > SENDERS_KEPT {
             self.limiter.retain_recent();
@@ -169,7 +180,7 @@ impl Gateway {
         let fingerprint = Sha256::digest(&*secret).into();
         self.rates.admit(fingerprint, peer.ip(), path)?;
         let token = valid_token(&self.ledger, &secret, proof).await?;
-        self.rates.known().insert(fingerprint, token.caller.speaks_for_any_node());
+        self.rates.remember(fingerprint, token.caller.speaks_for_any_node());
         berth_runtime::trace::Span::current().set("user.name", token.caller.name.clone());
         Ok(Session { token: Arc::new(token), secret, proof })
     }

@@ -9,13 +9,19 @@ use berth_ledger::Content;
 use berth_model::{Answer, Caller, Publication, Refusal};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
+use tokio::sync::SemaphorePermit;
+use tokio::task::JoinHandle;
 use uuid::Uuid;
 
 use crate::Gateway;
 use crate::error::ApiError;
 
+/// Each holds a few parts in memory, and may wait for minutes on a service that is busy.
+pub const AT_ONCE: usize = 128;
 const PART_BYTES: usize = 1 << 20;
 const PARTS_PREPARED_AT_ONCE: usize = 4;
+/// How long a call is delayed by a service that was killed with its request.
+const FIRST_ANSWER_WITHIN: Duration = Duration::from_secs(2);
 /// Longer than the ledger's lock timeout, so that a repeat of a long publication is told "busy".
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
 /// How long a call waits for a service that is away. One that says it is busy is not away.
@@ -30,22 +36,32 @@ pub struct Call<'a> {
     /// Unfinished JSON arrays.
     open: BTreeMap<Content, Vec<u8>>,
     parts: Vec<Content>,
+    /// The last part, which is stored while the next is read.
+    storing: Option<JoinHandle<berth_ledger::Result<()>>>,
     only_nodes: bool,
     is_dry_run: bool,
+    _turn: SemaphorePermit<'a>,
 }
 
 impl<'a> Call<'a> {
-    pub fn new(gateway: &'a Gateway, caller: &'a Caller, id: Uuid) -> Self {
-        Self {
+    pub fn new(gateway: &'a Gateway, caller: &'a Caller, id: Uuid) -> Result<Self, ApiError> {
+        let turn = gateway.writes.try_acquire().map_err(|_| {
+            ApiError::too_many(format!(
+                "this gateway is already working on {AT_ONCE} writes; try again"
+            ))
+        })?;
+        Ok(Self {
+            _turn: turn,
             gateway,
             caller,
             id,
             stage: Uuid::now_v7(),
             open: BTreeMap::new(),
             parts: Vec::new(),
+            storing: None,
             only_nodes: true,
             is_dry_run: false,
-        }
+        })
     }
 
     /// It gets an id of its own, so that its answer is never taken for the real call's.
@@ -69,9 +85,18 @@ impl<'a> Call<'a> {
     async fn close_part(&mut self, content: Content) -> Result<(), ApiError> {
         let mut body = self.open.remove(&content).unwrap_or_default();
         body.push(b']');
-        self.gateway.ledger.stage(self.stage, self.parts.len() as u32, content, &body).await?;
+        self.until_stored().await?;
+        let (ledger, stage, part) =
+            (self.gateway.ledger.clone(), self.stage, self.parts.len() as u32);
+        self.storing =
+            Some(tokio::spawn(async move { ledger.stage(stage, part, content, &body).await }));
         self.parts.push(content);
         Ok(())
+    }
+
+    async fn until_stored(&mut self) -> berth_ledger::Result<()> {
+        let Some(storing) = self.storing.take() else { return Ok(()) };
+        storing.await.expect("storing does not panic")
     }
 
     /// `staged` is how many documents were read, or why reading them stopped.
@@ -81,7 +106,8 @@ impl<'a> Call<'a> {
             Err(error) => Err(error),
         };
         if answer.is_err() && !self.parts.is_empty() {
-            // If this fails, the stage expires by itself.
+            // If these fail, the stage expires by itself.
+            let _ = self.until_stored().await;
             let _ = self.gateway.ledger.discard(self.stage).await;
         }
         answer
@@ -91,6 +117,7 @@ impl<'a> Call<'a> {
         while let Some(&content) = self.open.keys().next() {
             self.close_part(content).await?;
         }
+        self.until_stored().await?;
         let this = &*self;
         let prepared = stream::iter(0..this.parts.len()).map(|part| this.prepare(part));
         prepared.buffered(PARTS_PREPARED_AT_ONCE).try_collect::<()>().await?;
@@ -140,6 +167,9 @@ impl<'a> Call<'a> {
             .with_max_delay(Duration::from_millis(250))
             .with_jitter()
             .without_max_times();
-        (|| self.gateway.bus.call(request, ANSWER_WITHIN)).retry(pauses).when(worth_repeating).await
+        let mut patience = FIRST_ANSWER_WITHIN;
+        let call =
+            || self.gateway.bus.call(request, std::mem::replace(&mut patience, ANSWER_WITHIN));
+        call.retry(pauses).when(worth_repeating).await
     }
 }

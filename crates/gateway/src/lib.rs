@@ -19,6 +19,7 @@ mod observe;
 mod overview;
 mod pages;
 mod permission;
+mod queues;
 mod resources;
 mod roster;
 mod routes;
@@ -49,6 +50,7 @@ struct Gateway {
     rates: Rates,
     long_reads: Arc<Semaphore>,
     forecasts: Arc<Semaphore>,
+    writes: Semaphore,
     /// The allocators', which forecasts take to be this gateway's too.
     options: berth_simulator::Options,
     watchers: Watchers,
@@ -98,6 +100,7 @@ pub async fn start(
         rates: Rates::new(settings.calls_per_second),
         long_reads: Arc::new(Semaphore::new(lists::LONG_READS_MAX)),
         forecasts: Arc::new(Semaphore::new(foresight::AT_ONCE)),
+        writes: Semaphore::new(call::AT_ONCE),
         options: berth_simulator::Options::of(settings),
         watchers: Watchers::default(),
         enforce_rules: settings.enforce_rules,

@@ -1,7 +1,7 @@
 //! The body of an apply or a delete: JSON, one object a line. It is read as it comes, so a large
 //! one is never held whole.
 
-use std::time::Duration;
+use std::io;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode, header};
@@ -10,11 +10,10 @@ use futures_util::TryStreamExt;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio::time::timeout;
 use tokio_util::io::StreamReader;
+use tower_http::timeout::TimeoutError;
 
 use crate::error::ApiError;
-
-/// For one object, or for the rest of a body that has been refused.
-const ARRIVES_WITHIN: Duration = Duration::from_secs(60);
+use crate::listen::SILENCE_MAX;
 
 pub struct Lines {
     reader: tokio::io::Take<Box<dyn AsyncBufRead + Send + Unpin>>,
@@ -30,6 +29,13 @@ fn too_large() -> ApiError {
     )
 }
 
+fn as_io(error: axum::Error) -> io::Error {
+    match error.into_inner() {
+        error if error.is::<TimeoutError>() => io::ErrorKind::TimedOut.into(),
+        error => io::Error::other(error),
+    }
+}
+
 impl Lines {
     pub fn new(headers: &HeaderMap, body: Body) -> Result<Self, ApiError> {
         let length = headers
@@ -39,7 +45,7 @@ impl Lines {
             return Err(too_large());
         }
         let reader: Box<dyn AsyncBufRead + Send + Unpin> =
-            Box::new(StreamReader::new(body.into_data_stream().map_err(std::io::Error::other)));
+            Box::new(StreamReader::new(body.into_data_stream().map_err(as_io)));
         let is_single = headers
             .get(header::CONTENT_TYPE)
             .is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"));
@@ -55,15 +61,20 @@ impl Lines {
         loop {
             self.line.clear();
             let mut bounded = (&mut self.reader).take(limits::OBJECT_BYTES as u64 + 3);
+            // An object that only trickles in is cut off too, since it holds a place among the writes.
             let read = match self.is_single {
-                true => timeout(ARRIVES_WITHIN, bounded.read_to_end(&mut self.line)).await,
-                false => timeout(ARRIVES_WITHIN, bounded.read_until(b'\n', &mut self.line)).await,
+                true => timeout(SILENCE_MAX, bounded.read_to_end(&mut self.line)).await,
+                false => timeout(SILENCE_MAX, bounded.read_until(b'\n', &mut self.line)).await,
             };
-            let read = read.map_err(|_| {
-                ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body stopped coming")
-            })?;
             let length =
-                read.map_err(|error| ApiError::bad_request(format!("reading the body: {error}")))?;
+                read.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
+                    match error.kind() {
+                        io::ErrorKind::TimedOut => {
+                            ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body stopped coming")
+                        }
+                        _ => ApiError::bad_request(format!("reading the body: {error}")),
+                    }
+                })?;
             if self.reader.limit() == 0 {
                 return Err(too_large());
             }
@@ -81,8 +92,7 @@ impl Lines {
 
     /// A client that is cut off while it sends never reads why it was refused.
     pub async fn drain(&mut self) {
-        let _ =
-            timeout(ARRIVES_WITHIN, tokio::io::copy_buf(&mut self.reader, &mut tokio::io::sink()))
-                .await;
+        let _ = timeout(SILENCE_MAX, tokio::io::copy_buf(&mut self.reader, &mut tokio::io::sink()))
+            .await;
     }
 }

@@ -1,37 +1,30 @@
 //! The gateway's sockets, plain and with TLS.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
-use axum::Router;
-use axum::serve::{Listener, ListenerExt};
-use berth_runtime::settings::Identity;
+use axum::extract::ConnectInfo;
+use axum::serve::Listener;
+use axum::{Extension, Router};
 use berth_runtime::{Settings, Shutdown, tls};
-use rustls::pki_types::PrivateKeyDer;
-use rustls::pki_types::pem::PemObject;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
 use tls_listener::TlsListener;
 use tls_listener::rustls::TlsAcceptor;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
+use tower::ServiceBuilder;
+use tower_http::timeout::RequestBodyTimeoutLayer;
+
+/// Before a request, or in the middle of one.
+pub const SILENCE_MAX: Duration = Duration::from_secs(60);
 
 /// On the requests that came over TLS.
 #[derive(Clone, Copy)]
 pub struct IsTls;
-
-fn acceptor(Identity { certificate, key }: &Identity) -> anyhow::Result<TlsAcceptor> {
-    let chain = tls::read_certificates(certificate).context("tls_cert_file")?;
-    let key = PrivateKeyDer::from_pem_file(key)
-        .ok()
-        .with_context(|| format!("tls_key_file: {} holds no PEM key", key.display()))?;
-    let config = rustls::ServerConfig::builder_with_provider(tls::provider())
-        .with_safe_default_protocol_versions()?;
-    let config = config
-        .with_no_client_auth()
-        .with_single_cert(chain, key)
-        .context("tls_cert_file and tls_key_file")?;
-    Ok(Arc::new(config).into())
-}
 
 async fn bind(scheme: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {
     let listener =
@@ -40,19 +33,26 @@ async fn bind(scheme: &str, address: SocketAddr) -> anyhow::Result<TcpListener> 
     Ok(listener)
 }
 
-fn serve<L: Listener<Addr = SocketAddr>>(
-    listener: L,
+/// In place of `axum::serve`, which waits for ever on a client that says nothing.
+async fn serve<L: Listener<Addr = SocketAddr>>(
+    mut listener: L,
     socket_of: fn(&L::Io) -> &TcpStream,
     routes: Router,
     shutdown: Shutdown,
-) -> impl Future<Output = ()> {
-    let listener = listener.tap_io(move |connection| drop(socket_of(connection).set_nodelay(true)));
-    let serving = axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>());
-    async move {
-        if let Err(error) = serving.with_graceful_shutdown(shutdown.cancelled_owned()).await {
-            tracing::error!("serving HTTP: {error}");
-        }
+) {
+    let (mut http, open) = (http1::Builder::new(), GracefulShutdown::new());
+    http.timer(TokioTimer::new()).header_read_timeout(SILENCE_MAX);
+    while let Some((connection, from)) = shutdown.run_until_cancelled(listener.accept()).await {
+        drop(socket_of(&connection).set_nodelay(true));
+        let service = ServiceBuilder::new()
+            .layer(Extension(ConnectInfo(from)))
+            .layer(RequestBodyTimeoutLayer::new(SILENCE_MAX))
+            .service(routes.clone());
+        let service = TowerToHyperService::new(service);
+        tokio::spawn(open.watch(http.serve_connection(TokioIo::new(connection), service)));
     }
+    drop(listener);
+    open.shutdown().await;
 }
 
 pub async fn start(
@@ -61,7 +61,9 @@ pub async fn start(
     shutdown: &Shutdown,
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<()> {
-    if let Some(acceptor) = settings.tls.as_ref().map(acceptor).transpose()? {
+    if let Some(files) = settings.tls.clone() {
+        let acceptor =
+            TlsAcceptor::from(tls::server(files).context("tls_cert_file and tls_key_file")?);
         let listener = TlsListener::new(
             acceptor,
             bind("https", settings.tls_listen.unwrap_or(settings.listen)).await?,
@@ -69,7 +71,7 @@ pub async fn start(
         tasks.spawn(serve(
             listener,
             |stream| stream.get_ref().0,
-            routes.clone().layer(axum::Extension(IsTls)),
+            routes.clone().layer(Extension(IsTls)),
             shutdown.clone(),
         ));
     }

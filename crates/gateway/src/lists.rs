@@ -26,7 +26,9 @@ pub const LONG_READS_MAX: usize = 5;
 const TURN_WITHIN: Duration = Duration::from_secs(20);
 /// A reader that takes nothing for this long is dropped, and gives its connection back.
 pub const STALL_MAX: Duration = Duration::from_secs(15);
-const ITEMS_PER_WRITE: usize = 64;
+/// An answer is sent in pieces of about this size, and only so many wait for its reader.
+pub const PIECE_BYTES: usize = 64 << 10;
+pub const PIECES_WAITING: usize = 4;
 
 impl Gateway {
     pub async fn long_read(&self) -> Result<OwnedSemaphorePermit, ApiError> {
@@ -125,7 +127,7 @@ pub async fn list(
     // An error before the first item can still be an answer of its own.
     let first = objects.try_next().await?;
     let rest = if first.is_some() { objects } else { stream::empty().boxed() };
-    let (sender, mut pieces) = mpsc::channel(4);
+    let (sender, mut pieces) = mpsc::channel(PIECES_WAITING);
     tokio::spawn(async move {
         write_list(stream::iter(first.map(Ok)).chain(rest).boxed(), limit, &sender).await;
         drop(turn);
@@ -159,7 +161,7 @@ async fn write_list(
         bytes.extend((count > 0).then_some(b','));
         serde_json::to_writer(&mut bytes, &object).ok()?;
         (count, last) = (count + 1, key);
-        if count % ITEMS_PER_WRITE == 0 {
+        if bytes.len() >= PIECE_BYTES {
             send(Ok(std::mem::take(&mut bytes))).await?;
         }
     }

@@ -14,8 +14,8 @@ use utoipa_axum::routes;
 use crate::api::{Problem, Resource};
 use crate::error::{ApiError, as_problem};
 use crate::{
-    Gateway, agents, auth, foresight, lists, logs, nodes, observe, overview, pages, resources,
-    tokens, usage, watch, writes,
+    Gateway, agents, auth, foresight, lists, logs, nodes, observe, overview, pages, queues,
+    resources, tokens, usage, watch, writes,
 };
 
 /// For bodies that are read whole. `apply` and `delete` stream theirs, under limits of their own.
@@ -54,6 +54,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(logs::interrupt))
         .routes(routes!(nodes::maintain))
         .routes(routes!(nodes::top))
+        .routes(routes!(queues::set_mode))
         .merge(for_agents)
         .merge(resources::router().layer(DefaultBodyLimit::max(resources::BODY_BYTES_MAX)))
         .fallback(async || ApiError::not_found("there is no such route"))

@@ -21,7 +21,7 @@ use utoipa::IntoParams;
 use crate::api::{Event, EventKind, Resource, identity_of};
 use crate::auth::Session;
 use crate::error::ApiError;
-use crate::lists::{STALL_MAX, objects, select};
+use crate::lists::{PIECE_BYTES, PIECES_WAITING, STALL_MAX, objects, select};
 use crate::{Gateway, Shared};
 
 const WATCHES_PER_TOKEN: usize = 64;
@@ -87,7 +87,7 @@ pub async fn watch(
     let news = gateway.bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await;
     let news = news.map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
 
-    let (sender, mut lines) = mpsc::channel(256);
+    let (sender, mut pieces) = mpsc::channel(PIECES_WAITING);
     let (shutdown, reader) = (gateway.shutdown.clone(), sender.clone());
     let mut watcher = Watcher {
         gateway,
@@ -95,6 +95,7 @@ pub async fn watch(
         resource,
         filter,
         sender,
+        unsent: Vec::new(),
         sent: HashMap::default(),
         hasher: RandomState::new(),
     };
@@ -107,9 +108,8 @@ pub async fn watch(
         }
         drop(place);
     });
-    let lines = stream::poll_fn(move |context| lines.poll_recv(context)).ready_chunks(256);
-    let body =
-        Body::from_stream(lines.map(|lines: Vec<String>| Ok::<_, std::io::Error>(lines.concat())));
+    let pieces = stream::poll_fn(move |context| pieces.poll_recv(context));
+    let body = Body::from_stream(pieces.map(Ok::<_, std::io::Error>));
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response())
 }
 
@@ -125,7 +125,8 @@ struct Watcher {
     session: Session,
     resource: Resource,
     filter: Filter,
-    sender: mpsc::Sender<String>,
+    sender: mpsc::Sender<Vec<u8>>,
+    unsent: Vec<u8>,
     sent: HashMap<String, Sent>,
     hasher: RandomState,
 }
@@ -191,11 +192,15 @@ impl Watcher {
         Ok(has_changed || !missing.is_empty())
     }
 
-    async fn send(&self, kind: EventKind, object: Value) -> Result<(), ApiError> {
-        let line = serde_json::to_string(&Event { kind, object })
-            .map_err(berth_ledger::Error::from)?
-            + "\n";
-        let sent = self.sender.send_timeout(line, STALL_MAX).await;
+    async fn send(&mut self, kind: EventKind, object: Value) -> Result<(), ApiError> {
+        let is_last = matches!(kind, EventKind::Synced | EventKind::Error);
+        serde_json::to_writer(&mut self.unsent, &Event { kind, object })
+            .map_err(berth_ledger::Error::from)?;
+        self.unsent.push(b'\n');
+        if !is_last && self.unsent.len() < PIECE_BYTES {
+            return Ok(());
+        }
+        let sent = self.sender.send_timeout(std::mem::take(&mut self.unsent), STALL_MAX).await;
         sent.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the watch is not being read"))
     }
 }

@@ -1,5 +1,7 @@
 //! `apply` and `delete`.
 
+use std::sync::Arc;
+
 use axum::body::Body;
 use axum::extract::{Query, State};
 use axum::http::HeaderMap;
@@ -30,7 +32,7 @@ fn begin<'a>(
         session.require(&[TokenRole::Administrator, TokenRole::User], "change anything")?;
     Ok((
         Writer { caller, enforce_rules: gateway.enforce_rules },
-        Call::new(gateway, caller, call_id(caller, headers)?),
+        Call::new(gateway, caller, call_id(caller, headers)?)?,
     ))
 }
 
@@ -106,6 +108,17 @@ pub async fn apply(
     }
     let forecast = Some(gateway.forecast(writer.caller, kept).await?);
     Ok(Json(Changed { forecast, ..changed("tried", writer.caller, answer).0 }))
+}
+
+/// `apply`, for objects that the gateway has put together itself, one a line.
+pub async fn apply_lines(
+    gateway: Arc<Gateway>,
+    session: Session,
+    lines: String,
+    options: ApplyOptions,
+) -> Result<Changed, ApiError> {
+    let (state, session) = (State(gateway), Extension(session));
+    Ok(apply(state, session, Query(options), HeaderMap::new(), lines.into()).await?.0)
 }
 
 #[derive(Deserialize, IntoParams)]

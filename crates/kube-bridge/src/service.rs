@@ -4,16 +4,13 @@ use std::time::Duration;
 
 use berth_bus::{Bus, NewsListener, Topic};
 use berth_kube::Api;
-use berth_ledger::{Error, Ledger, Mirror};
-use berth_runtime::{Settings, Shutdown, describe};
-use tokio::sync::watch;
+use berth_ledger::{Candidacy, Ledger, Mirror, Post};
+use berth_runtime::{Settings, Shutdown};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
 
 use crate::term::Term;
 
 const LEASE: Duration = Duration::from_secs(3);
-const RENEW_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Bridge {
     pub api: Api,
@@ -37,46 +34,18 @@ pub async fn start(
 
 impl Bridge {
     async fn run(self, mut news: NewsListener, shutdown: Shutdown) {
-        let mut is_new = true;
-        while let Some(mirror) =
-            shutdown.run_until_cancelled(self.stand_by(is_new, &mut news)).await
-        {
-            is_new = false;
+        let mut candidacy =
+            Candidacy::new(&self.ledger, Post::Bridge, &self.settings.instance, LEASE);
+        while let Some(mut office) = shutdown.run_until_cancelled(candidacy.win(&mut news)).await {
             tracing::info!("acting");
-            let (notes, noted) = watch::channel(Vec::new());
-            // In a task of its own, so that a long pass cannot let the lease run out.
-            let mut lease = JoinSet::from_iter([keep_lease(mirror.clone(), noted)]);
+            let term = Term::new(&self, Mirror::new(self.ledger.clone(), office.epoch));
             tokio::select! {
-                () = Term::new(&self, mirror.clone()).run(&mut news, notes) => {}
-                _ = lease.join_next() => {}
+                () = term.run(&mut news, office.notes.clone()) => {}
+                () = office.lost() => {}
                 () = shutdown.cancelled() => {}
             }
-            lease.shutdown().await;
-            let _ = mirror.renew(Duration::ZERO, &[]).await;
+            office.resign().await;
             tracing::info!("no longer acting");
         }
-    }
-
-    async fn stand_by(&self, is_new: bool, news: &mut NewsListener) -> Mirror {
-        loop {
-            match self.ledger.try_to_mirror(&self.settings.instance, LEASE, is_new).await {
-                Ok(Some(mirror)) => return mirror,
-                Ok(None) => {}
-                Err(error) => tracing::warn!("{}", describe(&error)),
-            }
-            news.clear();
-            sleep(RENEW_EVERY).await;
-        }
-    }
-}
-
-/// Returns once another acts.
-async fn keep_lease(mirror: Mirror, noted: watch::Receiver<Vec<String>>) {
-    loop {
-        let notes = noted.borrow().clone();
-        if let Err(Error::Deposed) = mirror.renew(LEASE, &notes).await {
-            return;
-        }
-        sleep(RENEW_EVERY).await;
     }
 }

@@ -92,8 +92,12 @@ impl Term<'_> {
         wanted["metadata"]["ownerReferences"][0]["uid"] = json!(uid);
         match self.view.catalog.declared(&binding.key) {
             None if self.view.is_served(BINDING) => {
+                let frailty = frailty(&job["spec"], &wanted["spec"]);
                 self.scribe.send(Call::create(BINDING.path(namespace, ""), wanted));
                 let about = json!({"apiVersion": JOB.api_version, "kind": JOB.kind, "namespace": namespace, "name": name, "uid": uid});
+                if let Some(message) = frailty {
+                    self.scribe.warn(about.clone(), "FailsIfEvicted", message);
+                }
                 self.scribe.tell(
                     about,
                     "CreatedQueueBinding",
@@ -179,4 +183,15 @@ impl Term<'_> {
         }
         are_right
     }
+}
+
+/// A gang is evicted whole, and Kubernetes counts each evicted pod of a Job as a failure.
+fn frailty(job: &Value, binding: &Value) -> Option<String> {
+    let (members, allowed) = (binding["minMember"].as_u64()?, job["backoffLimit"].as_u64()?);
+    (members > allowed && job["podFailurePolicy"].is_null()).then(|| {
+        format!(
+            "one eviction of its gang of {members} would pass its backoffLimit of {allowed}, and fail it; \
+             give it a podFailurePolicy that ignores the condition DisruptionTarget"
+        )
+    })
 }

@@ -166,7 +166,10 @@ pub async fn watch<T: Copy>(
                 let is_whole = matches!(event, Event::InitDone);
                 told = known.take(resource, event);
                 told.extend(is_whole.then_some(Sighting::Current));
-                backoff = pauses.build();
+                // Each start says `Init` before it has asked the server anything.
+                if is_whole {
+                    backoff = pauses.build();
+                }
             }
             // The watcher lists again by itself.
             Err(ApiError { code: 410, .. }) => {}

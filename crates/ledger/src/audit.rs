@@ -28,8 +28,10 @@ impl Ledger {
     /// sets each counter to what the claims add up to, in that token's name.
     pub async fn audit(&self, fixer: Option<&str>) -> Result<Audit> {
         let fix = fixer.is_some();
-        let begin = if fix { "BEGIN" } else { "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" };
-        let mut tx = self.pool.begin_with(begin).await.step("beginning an audit")?;
+        let mut tx = match fix {
+            true => self.pool.begin().await.step("beginning an audit")?,
+            false => self.begin_reading().await?,
+        };
         if fix {
             Write::begin(&mut tx, References::Changes).await?;
             let lock = sqlx::query("LOCK TABLE pods, queue_books, node_books IN EXCLUSIVE MODE");
@@ -84,7 +86,10 @@ async fn recount_books(connection: &mut PgConnection, audit: &mut Audit) -> Resu
     let nodes = read_nodes(connection, None).await?;
     let mut queues = read_queues(connection).await?;
     queues.sort_by(|a, b| a.0.cmp(&b.0));
-    (audit.nodes, audit.queues) = (nodes.len() as u64, queues.len() as u64);
+    // A book outlives its queue.
+    let live = sqlx::query_scalar("SELECT count(*) FROM objects WHERE kind = 'Queue'");
+    let live: i64 = live.fetch_one(&mut *connection).await.step("counting queues")?;
+    (audit.nodes, audit.queues) = (nodes.len() as u64, live as u64);
     let by_id: HashMap<NodeId, _> = nodes.iter().map(|(id, _, book)| (*id, book.clone())).collect();
     let mut recounted = Locked::of(Books {
         nodes: by_id,

@@ -53,7 +53,7 @@ impl Ledger {
             "SELECT coalesce(q.name, '') AS queue, coalesce(cause, 'Queued') AS reason, sum(pods)::bigint AS pods,
                     extract(epoch FROM now() - min(oldest))::float8 AS longest_wait_seconds
              FROM (SELECT lane, namespace, queue, binding, count(*) AS pods, min(created_at) AS oldest FROM pods
-                   WHERE outcome IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid) GROUP BY 1, 2, 3, 4) AS l
+                   WHERE finished_at IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid) GROUP BY 1, 2, 3, 4) AS l
              LEFT JOIN waits USING (lane)
              LEFT JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = l.namespace AND b.name = l.binding
              LEFT JOIN objects q ON q.kind = 'Queue' AND q.namespace = '' AND q.name = coalesce(b.queue, l.queue)

@@ -101,11 +101,13 @@ impl ClaimRow {
 
 /// Moves the claims of `pods`, which must be locked, into history.
 pub async fn retire(connection: &mut PgConnection, pods: &[Uuid]) -> Result<Vec<ClaimRow>> {
+    // Look-ups, since with stale statistics a join reads every pod to release a few.
     sqlx::query_as(concat!(
         "WITH gone AS (DELETE FROM claims WHERE pod = ANY ($1) RETURNING *), kept AS (
              INSERT INTO claim_history (pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at, model, eviction)
-             SELECT pod, gone.attempt, coalesce(p.namespace, deleted_in), gone.queue, n.name, resources, gpu_micros, placed_at, gone.model, eviction
-             FROM gone LEFT JOIN pods p ON p.uid = gone.pod JOIN node_books n ON n.id = gone.node
+             SELECT pod, attempt, coalesce((SELECT namespace FROM pods WHERE uid = gone.pod), deleted_in), queue,
+                    n.name, resources, gpu_micros, placed_at, model, eviction
+             FROM gone, LATERAL (SELECT name FROM node_books WHERE id = gone.node LIMIT 1) AS n
          ), devices AS (
              DELETE FROM device_bookings WHERE pod = ANY (ARRAY(SELECT pod FROM gone WHERE has_agent))
          ), doubts AS (
@@ -122,8 +124,11 @@ pub async fn retire(connection: &mut PgConnection, pods: &[Uuid]) -> Result<Vec<
 /// Those of `pods` that have a claim. Ask only after locking the pods: placing one does not rewrite
 /// its row, so the statement that waited for the lock would not notice.
 pub async fn placed_among(connection: &mut PgConnection, pods: &[Uuid]) -> Result<Vec<Uuid>> {
-    let placed = sqlx::query_scalar("SELECT pod FROM claims WHERE pod = ANY ($1)").bind(pods);
-    placed.fetch_all(connection).await.step("looking for claims")
+    // The LIMIT makes it a look-up, since with stale statistics it would read every claim.
+    let placed = sqlx::query_scalar(
+        "SELECT uid FROM unnest($1::uuid[]) AS uid, LATERAL (SELECT FROM claims WHERE pod = uid LIMIT 1) AS c",
+    );
+    placed.bind(pods).fetch_all(connection).await.step("looking for claims")
 }
 
 /// The claims of `pods`, or all. What many of them repeat is kept once.

@@ -10,7 +10,8 @@ use crate::books::Locked;
 use crate::claims::{self, NewClaim};
 use crate::error::{Step, within};
 use crate::journal::Entry;
-use crate::leadership::hold_epoch;
+use crate::leadership::Post;
+use crate::premises::Premises;
 use crate::{Epoch, Ledger, Result, evictions, holds};
 
 const COMMIT_WITHIN: std::time::Duration = std::time::Duration::from_secs(30);
@@ -71,7 +72,7 @@ impl Ledger {
         let only_places = groups.iter().all(PlannedGroup::only_places);
 
         let mut tx = self.pool.begin().await.step("beginning a commit")?;
-        hold_epoch(&mut tx, epoch).await?;
+        Post::Leader.hold(&mut tx, epoch).await?;
         let waiting = lock_waiting(&mut tx, &[&uids[..], &victims].concat()).await?;
         let mut locked = Locked::take(&mut tx, queues, nodes).await?;
         locked.sum_below_limits(&mut tx).await?;
@@ -81,6 +82,7 @@ impl Ledger {
             evictions::evictable_among(&mut tx, &victims).await?
         };
         let is_current = holds::edition(&mut tx, !only_places).await? == *edition;
+        let premises = Premises::read(&mut tx, plan).await?;
 
         let mut check =
             Check { plan, waiting, evictable, locked, claims: Vec::new(), started: Vec::new() };
@@ -90,7 +92,8 @@ impl Ledger {
             // Victims and holds were chosen on the strength of all that came before them.
             let may_rest_on_failure =
                 any_failed && (group.hold.is_some() || !group.evictions.is_empty());
-            done.push(is_current && !may_rest_on_failure && check.passes(at, group));
+            let stands = is_current && !may_rest_on_failure && premises.allow(group);
+            done.push(stands && check.passes(at, group));
             any_failed |= !done[at];
         }
         let groups: Vec<&PlannedGroup> = groups

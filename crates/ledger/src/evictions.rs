@@ -96,6 +96,21 @@ impl Write<'_> {
         Ok(())
     }
 
+    /// `pods`, and the unfinished members of the gangs that would go with them.
+    pub async fn with_gangs(&mut self, pods: &[Uuid]) -> Result<Vec<Uuid>> {
+        let peers = sqlx::query_scalar(
+            "SELECT uid FROM pods WHERE outcome IS NULL AND (namespace, binding) IN (
+                 SELECT b.namespace, b.name FROM pods p JOIN claims c ON c.pod = p.uid
+                 JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
+                 WHERE p.uid = ANY ($1) AND c.state = 'placed' AND (b.spec::jsonb->>'min_member')::int > 1
+             )",
+        );
+        let mut all: Vec<Uuid> =
+            peers.bind(pods).fetch_all(&mut *self.connection).await.step("finding gangs")?;
+        all.extend(pods);
+        Ok(all)
+    }
+
     /// Evicts `pods`, and the rest of their gangs, for something that has befallen their node.
     /// A pod that is already leaving is left as it is, and takes nobody with it.
     pub async fn evict_with_gangs(
@@ -107,16 +122,7 @@ impl Write<'_> {
         if pods.is_empty() {
             return Ok(());
         }
-        let peers = sqlx::query_scalar(
-            "SELECT uid FROM pods WHERE outcome IS NULL AND (namespace, binding) IN (
-                 SELECT b.namespace, b.name FROM pods p JOIN claims c ON c.pod = p.uid
-                 JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
-                 WHERE p.uid = ANY ($1) AND c.state = 'placed' AND (b.spec::jsonb->>'min_member')::int > 1
-             )",
-        );
-        let mut all: Vec<Uuid> =
-            peers.bind(pods).fetch_all(&mut *self.connection).await.step("finding gangs")?;
-        all.extend(pods);
+        let all = self.with_gangs(pods).await?;
         self.lock_pods(&all).await?;
         let placed = sqlx::query_as(
             "SELECT pod, terms FROM claims WHERE pod = ANY ($1) AND state = 'placed'",

@@ -42,7 +42,14 @@ impl Ledger {
     /// A transaction that sees one moment, and blocks nobody.
     pub(crate) async fn begin_reading(&self) -> Result<sqlx::Transaction<'static, sqlx::Postgres>> {
         let begin = self.pool.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY");
-        within(BEGIN_WITHIN, async { begin.await.step("beginning a read") }).await
+        within(BEGIN_WITHIN, async {
+            let mut tx = begin.await.step("beginning a read")?;
+            // Before the moment is fixed: seen from before a restore, its new tables are empty.
+            let lock = sqlx::query("LOCK TABLE journal IN ACCESS SHARE MODE");
+            lock.execute(&mut *tx).await.step("beginning a read")?;
+            Ok(tx)
+        })
+        .await
     }
 
     pub fn feed(&self) -> Feed {

@@ -1,19 +1,15 @@
-//! What happens with time: pods reach their duration, and old records go.
+//! What happens with time: pods reach their duration, and grace periods end.
 
 use std::time::Duration;
 
 use berth_model::Outcome;
-use berth_runtime::Settings;
 use uuid::Uuid;
 
 use crate::claims::ROWS_AT_ONCE;
 use crate::error::Step;
 use crate::pods::End;
 use crate::write::{References, Write};
-use crate::{Ledger, Result, journal};
-
-/// Longer than any client goes on repeating a call, or takes to send one.
-const CALLS_KEPT_FOR: Duration = Duration::from_secs(3600);
+use crate::{Ledger, Result};
 
 impl Ledger {
     /// How long until a pod reaches its duration or the end of its grace, by the database's clock.
@@ -45,47 +41,7 @@ impl Ledger {
         self.end(those(true), End::Finish(Outcome::Succeeded), those(false)).await
     }
 
-    /// Deletes what is older than the settings keep, and spent bookkeeping.
-    pub async fn prune(&self, settings: &Settings) -> Result<()> {
-        let Settings { history, change_history, usage_history, .. } = settings;
-        sqlx::query(
-            "WITH entries AS (DELETE FROM journal WHERE at < now() - make_interval(secs => $1)),
-                  parts AS (DELETE FROM staged WHERE at < now() - make_interval(secs => $2)),
-                  losses AS (DELETE FROM gang_losses l WHERE NOT EXISTS (
-                      SELECT FROM objects WHERE kind = 'QueueBinding' AND namespace = l.namespace AND name = l.name
-                  )),
-                  printed AS (DELETE FROM output WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)),
-                  deeds AS (DELETE FROM changes WHERE at < now() - make_interval(secs => $4)),
-                  answers AS (DELETE FROM calls WHERE at < now() - make_interval(secs => $2))
-             DELETE FROM claim_history WHERE (gpu_micros = 0 AND ended_at < now() - make_interval(secs => $3))
-                                          OR ended_at < now() - make_interval(secs => greatest($3, $5))",
-        )
-        .bind(journal::KEPT_FOR.as_secs_f64())
-        .bind(CALLS_KEPT_FOR.as_secs_f64())
-        .bind(history.as_secs_f64())
-        .bind(change_history.as_secs_f64())
-        .bind(usage_history.as_secs_f64())
-        .execute(&self.pool)
-        .await
-        .step("pruning")?;
-        loop {
-            let old = sqlx::query_scalar(
-                // Members that have succeeded count toward their gang's minimum for as long as it lasts.
-                "SELECT uid FROM pods p WHERE finished_at < now() - make_interval(secs => $1)
-                 AND (job IS NOT NULL OR outcome <> 'Succeeded' OR NOT EXISTS (
-                     SELECT FROM pods WHERE namespace = p.namespace AND binding = p.binding AND outcome IS NULL
-                 )) LIMIT $2",
-            );
-            let old = old.bind(history.as_secs_f64()).bind(ROWS_AT_ONCE as i64);
-            let old: Vec<Uuid> = old.fetch_all(&self.pool).await.step("finding old pods")?;
-            if old.is_empty() {
-                return Ok(());
-            }
-            self.end(old, End::Delete, Vec::new()).await?;
-        }
-    }
-
-    async fn end(&self, pods: Vec<Uuid>, end: End, evicted: Vec<Uuid>) -> Result<()> {
+    pub(crate) async fn end(&self, pods: Vec<Uuid>, end: End, evicted: Vec<Uuid>) -> Result<()> {
         let mut tx = self.pool.begin().await.step("beginning to end pods")?;
         let mut write = Write::begin(&mut tx, References::Uses).await?;
         write.end_pods(pods, end).await?;

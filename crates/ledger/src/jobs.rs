@@ -1,12 +1,12 @@
 //! Keeps each Job's pods coming, in the transaction that ends the ones before.
 
-use berth_model::{BindingKey, HashSet, JobProgress, JobSpec, job_pod_name, limits};
+use berth_model::{BindingKey, HashSet, JobProgress, JobSpec, Outcome, job_pod_name, limits};
 use uuid::Uuid;
 
 use crate::Result;
 use crate::books::column;
 use crate::error::{Step, from_json, to_json};
-use crate::pods::NewPod;
+use crate::pods::{End, NewPod};
 use crate::write::Write;
 
 /// A Job, as its pods need it.
@@ -53,10 +53,23 @@ struct JobRow {
 
 impl Write<'_> {
     pub async fn advance_jobs(&mut self) -> Result<()> {
-        let ended = std::mem::take(&mut self.jobs_to_advance);
-        if ended.is_empty() {
-            return Ok(());
+        while !self.jobs_to_advance.is_empty() {
+            let failed = self.count_ended_pods().await?;
+            if !failed.is_empty() {
+                // As on Kubernetes, a Job that has failed keeps no GPU.
+                let rest = sqlx::query_scalar(
+                    "SELECT uid FROM pods WHERE job = ANY ($1) AND outcome IS NULL",
+                );
+                let rest = rest.bind(failed).fetch_all(&mut *self.connection).await;
+                self.end_pods(rest.step("finding failed jobs' pods")?, End::Delete).await?;
+            }
         }
+        Ok(())
+    }
+
+    /// Makes the pods that are then due, and gives the Jobs that have failed with pods left.
+    async fn count_ended_pods(&mut self) -> Result<Vec<Uuid>> {
+        let ended = std::mem::take(&mut self.jobs_to_advance);
         let rows: Vec<JobRow> = sqlx::query_as(
             "SELECT uid, namespace, name, priority, spec, progress::text, submitted_by, trace
              FROM jobs JOIN objects USING (uid) WHERE uid = ANY ($1) ORDER BY uid FOR NO KEY UPDATE",
@@ -68,7 +81,7 @@ impl Write<'_> {
         let specs =
             rows.iter().map(|row| from_json(&row.spec)).collect::<Result<Vec<JobSpec>>>()?;
 
-        let (mut pods, mut progresses) = (Vec::new(), Vec::new());
+        let (mut pods, mut progresses, mut failed) = (Vec::new(), Vec::new(), Vec::new());
         for (row, spec) in rows.iter().zip(&specs) {
             let JobRow { uid, namespace, name, priority, progress, .. } = row;
             let (submitted_by, trace) = (row.submitted_by.as_deref(), row.trace.as_deref());
@@ -86,6 +99,8 @@ impl Write<'_> {
                 }
                 .pods(progress.start(spec)),
             );
+            let has_failed = progress.outcome(spec) == Some(Outcome::Failed);
+            failed.extend((has_failed && progress.active > 0).then_some(*uid));
             progresses.push((*uid, progress));
             self.entry.touched.bindings.extend(
                 spec.binding.iter().map(|binding| BindingKey::new(namespace, &binding.name)),
@@ -100,7 +115,30 @@ impl Write<'_> {
         .await
         .step("storing jobs' progress")?;
         self.name_job_pods(&mut pods).await?;
-        self.insert_pods(&pods).await
+        self.insert_pods(&pods).await.map(|()| failed)
+    }
+
+    /// Their objects must have been deleted.
+    pub async fn remove_jobs(&mut self, jobs: &[Uuid]) -> Result<()> {
+        let pods = sqlx::query_scalar("SELECT uid FROM pods WHERE job = ANY ($1)").bind(jobs);
+        let pods = pods.fetch_all(&mut *self.connection).await.step("finding jobs' pods")?;
+        self.end_pods(pods, End::Delete).await?;
+        // A binding that other pods have joined stays, for them.
+        let bindings: Vec<(String, String)> = sqlx::query_as(
+            "WITH progress AS (DELETE FROM jobs WHERE uid = ANY ($1))
+             DELETE FROM objects o WHERE owner = ANY ($1)
+             AND NOT EXISTS (SELECT FROM pods p WHERE p.namespace = o.namespace AND p.binding = o.name AND outcome IS NULL)
+             RETURNING namespace, name",
+        )
+        .bind(jobs)
+        .fetch_all(&mut *self.connection)
+        .await
+        .step("deleting jobs' bindings")?;
+        self.entry
+            .touched
+            .bindings
+            .extend(bindings.into_iter().map(|(namespace, name)| BindingKey { namespace, name }));
+        Ok(())
     }
 
     pub async fn insert_jobs(&mut self, jobs: &[(Maker<'_>, JobProgress)]) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use berth_model::{BindingKey, LaneId, NodeBook, PodUid, Shape};
+use berth_model::{BindingKey, Fault, LaneId, NodeBook, PodUid, Shape};
 use uuid::Uuid;
 
 use crate::books::{column, read_nodes};
@@ -12,6 +12,8 @@ use crate::claims::ClaimRow;
 use crate::error::{Step, from_json, to_json};
 use crate::journal::Entry;
 use crate::{Ledger, Result};
+
+const ADDED_ANNOTATION_BYTES_MAX: usize = 1 << 20;
 
 impl Ledger {
     /// The lane and shape of each of `pods` that still exists.
@@ -25,11 +27,18 @@ impl Ledger {
     /// The shapes of the newest `pods` pods, each with how many have it.
     pub async fn recent_shapes(&self, pods: usize) -> Result<Vec<(Shape, u64)>> {
         let rows = sqlx::query_as(
-            "SELECT shape, count(*) FROM (SELECT shape FROM pods ORDER BY uid DESC LIMIT $1) AS newest
-             GROUP BY shape ORDER BY 2, 1",
+            "SELECT shape, count(*) FROM (
+                 (SELECT shape, arrival FROM pods WHERE mirror_digest IS NULL AND uid < $2 ORDER BY uid DESC LIMIT $1)
+                 UNION ALL (SELECT shape, arrival FROM pods WHERE mirror_digest IS NOT NULL ORDER BY arrival DESC LIMIT $1)
+                 ORDER BY arrival DESC LIMIT $1
+             ) AS newest GROUP BY shape ORDER BY 2, 1",
         );
-        let rows: Vec<(String, i64)> =
-            rows.bind(pods as i64).fetch_all(&self.pool).await.step("reading recent shapes")?;
+        let rows: Vec<(String, i64)> = rows
+            .bind(pods as i64)
+            .bind(Uuid::now_v7())
+            .fetch_all(&self.pool)
+            .await
+            .step("reading recent shapes")?;
         rows.into_iter().map(|(shape, count)| Ok((from_json(&shape)?, count as u64))).collect()
     }
 
@@ -75,9 +84,9 @@ impl Ledger {
         patch: &BTreeMap<String, Option<String>>,
     ) -> Result<bool> {
         let mut tx = self.pool.begin().await.step("beginning to annotate a pod")?;
-        let updated = sqlx::query_scalar(
+        let updated = sqlx::query_as(
             "UPDATE pods SET annotations = (coalesce(annotations, '{}')::jsonb || $4::jsonb)::text
-             WHERE namespace = $1 AND name = $2 AND ($3::uuid IS NULL OR uid = $3) RETURNING uid",
+             WHERE namespace = $1 AND name = $2 AND ($3::uuid IS NULL OR uid = $3) RETURNING uid, octet_length(annotations)",
         )
         .bind(namespace)
         .bind(name)
@@ -85,7 +94,15 @@ impl Ledger {
         .bind(to_json(patch))
         .fetch_optional(&mut *tx)
         .await;
-        let Some(uid) = updated.step("annotating a pod")? else { return Ok(false) };
+        let Some::<(Uuid, i32)>((uid, bytes)) = updated.step("annotating a pod")? else {
+            return Ok(false);
+        };
+        if bytes as usize > ADDED_ANNOTATION_BYTES_MAX {
+            let cause = format!("those added would pass {ADDED_ANNOTATION_BYTES_MAX} bytes in all");
+            return Err(Fault::new("metadata.annotations", cause)
+                .of(0, format!("Pod {namespace}/{name}"))
+                .into());
+        }
         changes::record(&mut tx, "(bus)", &[Deed::new("annotated", "Pod", namespace, name)])
             .await?;
         Entry { pods: vec![uid], ..Entry::default() }.write(&mut tx).await?;

@@ -36,7 +36,7 @@ pub async fn standings(connection: &mut PgConnection) -> Result<HashMap<String, 
     let waiting = sqlx::query_as(
         "SELECT coalesce(b.queue, l.queue), shape, pods, (SELECT coalesce(max(memory_mib), 0) FROM devices)
          FROM (SELECT namespace, queue, binding, min(shape COLLATE \"C\") AS shape, count(*) AS pods FROM pods
-               WHERE outcome IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid)
+               WHERE finished_at IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid)
                GROUP BY lane, namespace, queue, binding) AS l
          LEFT JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = l.namespace AND b.name = l.binding",
     );

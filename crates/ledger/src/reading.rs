@@ -99,9 +99,11 @@ pub async fn read_pods(
     let chunks: Vec<Option<&[Uuid]>> =
         uids.map_or(vec![None], |uids| uids.chunks(PODS_AT_ONCE).map(Some).collect());
     for chunk in chunks {
+        // The LIMIT makes it a look-up, since with stale statistics a join reads every claim.
         let mut rows = sqlx::query(concat!(
-            "SELECT ", queued_columns!(), " FROM pods p LEFT JOIN claims c ON c.pod = p.uid
-             WHERE ($1::uuid[] IS NULL OR uid = ANY ($1)) AND (binding IS NOT NULL OR (outcome IS NULL AND c.pod IS NULL))",
+            "SELECT ", queued_columns!(), " FROM pods p LEFT JOIN LATERAL (SELECT state FROM claims WHERE pod = p.uid LIMIT 1) AS c ON true
+             WHERE ($1::uuid[] IS NULL OR uid = ANY ($1))
+               AND (binding IS NOT NULL OR outcome IS NULL) AND (binding IS NOT NULL OR c.state IS NULL)",
         ))
         .bind(chunk)
         .fetch(&mut *connection);

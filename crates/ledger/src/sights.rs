@@ -83,11 +83,14 @@ impl Ledger {
     pub async fn standings(&self) -> Result<(Vec<QueueStanding>, CardShares, Vec<CardFault>)> {
         let mut tx = self.begin_reading().await?;
         let (catalog, records) = (read_catalog(&mut tx).await?, queues::standings(&mut tx).await?);
-        let queues = catalog
-            .queues
-            .iter()
-            .filter_map(|(name, spec)| Some(QueueStanding::new(name, spec, records.get(name)?)))
-            .collect();
+        let mirrored =
+            sqlx::query_scalar("SELECT name FROM objects WHERE kind = 'Queue' AND is_mirrored");
+        let mirrored: Vec<String> = mirrored.fetch_all(&mut *tx).await.step("reading queues")?;
+        let queues = catalog.queues.iter().filter_map(|(name, spec)| {
+            let standing = QueueStanding::new(name, spec, records.get(name)?);
+            Some(QueueStanding { is_mirrored: mirrored.contains(name), ..standing })
+        });
+        let queues = queues.collect();
         let mut held = CardShares::default();
         for hold in holds::read(&mut tx, None).await? {
             hold.placements().for_each(|placement| held.add(&hold.queue, placement));
@@ -116,7 +119,7 @@ impl Ledger {
             "WITH old AS (DELETE FROM samples WHERE at < now() - make_interval(secs => $4))
              INSERT INTO samples (gpus, allocated, waiting, longest_wait) VALUES ($1, $2, $3, CASE WHEN $3 = 0 THEN 0 ELSE (
                  SELECT coalesce(date_part('epoch', now() - min(coalesce(requeued_at, created_at))), 0) FROM pods
-                 WHERE outcome IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid)
+                 WHERE finished_at IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid)
              ) END) ON CONFLICT DO NOTHING",
         )
         .bind(summary.gpus as f64)

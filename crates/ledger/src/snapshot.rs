@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use berth_model::{
-    Budget, Changes, Claim, HashMap, Hold, Kind, NodeId, ObjectKey, Outcome, Placement, PodUid,
-    Snapshot, SnapshotJob, SnapshotNode, SnapshotPod, Stage,
+    Budget, Changes, Claim, HashMap, Hold, Kind, Lane, NodeId, ObjectKey, Outcome, Placement,
+    PodUid, Snapshot, SnapshotJob, SnapshotNode, SnapshotPod, Stage,
 };
 use futures_util::TryStreamExt;
 use sqlx::{PgConnection, Row};
@@ -119,7 +119,7 @@ async fn add_pods(
          WHERE outcome IS NULL OR (outcome = 'Succeeded' AND binding IS NOT NULL) ORDER BY arrival"
     ));
     let (mut rows, mut lanes, mut lane_numbers) =
-        (rows.fetch(connection), HashMap::default(), HashMap::default());
+        (rows.fetch(&mut *connection), HashMap::default(), HashMap::default());
     while let Some(row) = rows.try_next().await.step("reading pods")? {
         let (pod, uid) = (queued_pod(&row, &mut lanes)?, PodUid::numbered(snapshot.pods.len()));
         numbers.pods.insert(pod.uid, uid);
@@ -145,6 +145,36 @@ async fn add_pods(
             claim,
             has_succeeded: pod.stage == Stage::Finished(Outcome::Succeeded),
         });
+    }
+    drop(rows);
+
+    // A deleted pod keeps its room until it has stopped, and then does not come back.
+    let deleted =
+        sqlx::query_as("SELECT pod, deleted_in FROM claims WHERE state = 'deleted' ORDER BY pod");
+    let deleted: Vec<(Uuid, String)> =
+        deleted.fetch_all(connection).await.step("reading deleted pods")?;
+    for (id, namespace) in deleted {
+        let (claim, pod) = (claims[&PodUid(id)], PodUid::numbered(snapshot.pods.len()));
+        let Some(placement) = numbers.placement(&claim.placement) else { continue };
+        let leaves = claim.leaves.max(Some(snapshot.now + 1));
+        numbers.pods.insert(claim.pod, pod);
+        snapshot.pods.push(SnapshotPod {
+            name: format!("deleted-{id}"),
+            lane: snapshot.lanes.len(),
+            priority: claim.terms.priority,
+            since: claim.started,
+            duration: None,
+            job: None,
+            claim: Some(Arc::new(Claim {
+                pod,
+                placement,
+                ends: leaves,
+                leaves,
+                ..Claim::clone(claim)
+            })),
+            has_succeeded: false,
+        });
+        snapshot.lanes.push(Arc::new(Lane::new(&namespace, &claim.queue, None, Arc::default())));
     }
     Ok(())
 }

@@ -110,11 +110,17 @@ pub(crate) async fn read_part<T: DeserializeOwned>(
     stage: Uuid,
     part: i32,
 ) -> Result<(Vec<T>, Option<Vec<u8>>)> {
+    let (body, prepared) = read_unparsed(executor, stage, part).await?;
+    Ok((serde_json::from_slice(&body)?, prepared))
+}
+
+pub(crate) async fn read_unparsed(
+    executor: impl PgExecutor<'_>,
+    stage: Uuid,
+    part: i32,
+) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
     let row = sqlx::query_as("SELECT body, prepared FROM staged WHERE stage = $1 AND part = $2")
         .bind(stage)
         .bind(part);
-    let row: Option<(Vec<u8>, Option<Vec<u8>>)> =
-        row.fetch_optional(executor).await.step("reading a staged part")?;
-    let (body, prepared) = row.ok_or(Error::StageLost)?;
-    Ok((serde_json::from_slice(&body)?, prepared))
+    row.fetch_optional(executor).await.step("reading a staged part")?.ok_or(Error::StageLost)
 }

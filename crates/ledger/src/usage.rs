@@ -33,11 +33,13 @@ pub(crate) async fn read(
              SELECT queue COLLATE \"C\", namespace COLLATE \"C\", model, gpu_micros, placed_at, ended_at FROM claim_history
              WHERE ended_at > to_timestamp($1 / 1000.0)
              UNION ALL SELECT c.queue, p.namespace, model, gpu_micros, placed_at, now() FROM claims c JOIN pods p ON p.uid = c.pod
+             UNION ALL SELECT queue, namespace, model, gpu_micros, placed_at, resized_at FROM size_corrections
+             WHERE resized_at > to_timestamp($1 / 1000.0)
          )
          SELECT queue, namespace, model,
                 sum(gpu_micros * date_part('epoch', least(ended_at, until) - greatest(placed_at, since))) / 3.6e9::float8
          FROM runs, period
-         WHERE gpu_micros > 0 AND least(ended_at, until) > greatest(placed_at, since)
+         WHERE gpu_micros <> 0 AND least(ended_at, until) > greatest(placed_at, since)
            AND ($3::text[] IS NULL OR namespace = ANY ($3)) AND ($4 IS NULL OR queue IN (SELECT name FROM subtree))
          GROUP BY 1, 2, 3 ORDER BY 1, 2, 3",
     );

@@ -253,7 +253,7 @@ impl Ledger {
             "coalesce(pods, 0) AS pods",
             "objects o LEFT JOIN (
                  SELECT rule, count(*) AS pods FROM pods, string_to_table(matching_rules, ',') AS rule
-                 WHERE matching_rules <> '' AND outcome IS NULL GROUP BY rule
+                 WHERE matching_rules <> '' AND finished_at IS NULL GROUP BY rule
              ) AS matches ON rule = ltrim(o.namespace || '/' || o.name, '/')",
             "kind IN ('PodAssignmentRule', 'ClusterPodAssignmentRule')"
         );

@@ -44,7 +44,7 @@ impl Watch {
         let mut pods = unseen.pods;
         if !lanes.is_empty() {
             let waiting = sqlx::query_scalar(
-                "SELECT uid FROM pods WHERE lane = ANY ($1) AND outcome IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid)",
+                "SELECT uid FROM pods WHERE lane = ANY ($1) AND finished_at IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid)",
             );
             let waiting: Vec<Uuid> = waiting
                 .bind(lanes)

@@ -7,6 +7,7 @@ mod compare;
 mod conventions;
 mod decode;
 mod import;
+pub mod plugin_answer;
 mod read;
 pub mod render;
 mod run_status;

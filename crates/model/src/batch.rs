@@ -63,6 +63,9 @@ pub struct Plan {
     /// Of the holds and evictions that it knew. Any change to those voids the plan.
     pub edition: i64,
     pub groups: Vec<PlannedGroup>,
+    /// The pods that it knew to be placed on the nodes that it evicts for. Any other there may have
+    /// taken room that the victims were to complete.
+    pub known_pods: crate::HashSet<PodUid>,
     /// What resource plugins have given to members.
     pub plugin_parts: crate::HashMap<PodUid, crate::PluginParts>,
 }
@@ -82,6 +85,17 @@ pub struct PlannedGroup {
 impl PlannedGroup {
     pub fn only_places(&self) -> bool {
         self.evictions.is_empty() && self.ended_holds.is_empty() && self.hold.is_none()
+    }
+
+    /// How many start, or have room held.
+    pub fn size(&self) -> usize {
+        self.members.len() + self.hold.as_ref().map_or(0, |hold| hold.members.len())
+    }
+
+    /// Those on which it holds room that pods are evicted for.
+    pub fn preempted_nodes(&self) -> impl Iterator<Item = crate::NodeId> {
+        let holds = self.hold.iter().filter(|hold| hold.is_preemption);
+        holds.flat_map(|hold| hold.placements()).map(|placement| placement.node)
     }
 
     pub fn terms_of(&self, member: &Member) -> Terms {

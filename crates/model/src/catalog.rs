@@ -197,15 +197,8 @@ impl Catalog {
 
     /// Why pods of `namespace` cannot start in `queue`, whatever room there is.
     pub fn bar(&self, namespace: &str, queue: &str) -> Option<String> {
-        let problem = match self.queues.get(queue) {
-            None => "does not exist".to_owned(),
-            Some(spec) if spec.closed => "is closed".to_owned(),
-            Some(spec) if !spec.allows(namespace) => {
-                format!("is not open to namespace \"{namespace}\"")
-            }
-            Some(_) => return None,
-        };
-        Some(format!("queue \"{queue}\" {problem}"))
+        let bar = crate::QueueBar::on_entry(self.queues.get(queue), namespace)?;
+        Some(format!("queue \"{queue}\" {bar}"))
     }
 
     /// What its queue will do to a pod that its author may not expect. It is accepted all the same,

@@ -74,7 +74,8 @@ pub use presence::{
 };
 pub use quantity::{Quantity, QuantityError};
 pub use queue::{
-    Binding, BindingKey, BindingPhase, BindingSpec, Budget, QueueMode, QueueSpec, Topology,
+    Binding, BindingKey, BindingPhase, BindingSpec, Budget, QueueBar, QueueMode, QueueSpec,
+    Topology,
 };
 pub use reason::{Cause, Reason, counted};
 pub use records::{

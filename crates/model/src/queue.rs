@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Amounts, Millis};
+use crate::{Amounts, Cause, Millis};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -54,9 +54,47 @@ impl Budget {
     }
 }
 
-impl QueueSpec {
-    pub fn allows(&self, namespace: &str) -> bool {
-        self.namespaces.is_empty() || self.namespaces.iter().any(|allowed| allowed == namespace)
+/// Why a namespace's pods cannot start in a queue, whatever room there is. It reads on from the
+/// queue's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum QueueBar<'n> {
+    #[error("does not exist")]
+    Missing,
+    #[error("is closed")]
+    Closed,
+    #[error("is not open to namespace \"{0}\"")]
+    NotOpenTo(&'n str),
+    #[error("is paused")]
+    Paused,
+    #[error("is draining")]
+    Draining,
+}
+
+impl<'n> QueueBar<'n> {
+    /// What keeps work from joining the queue at all.
+    pub fn on_entry(spec: Option<&QueueSpec>, namespace: &'n str) -> Option<Self> {
+        let Some(spec) = spec else { return Some(Self::Missing) };
+        let is_open =
+            spec.namespaces.is_empty() || spec.namespaces.iter().any(|own| own == namespace);
+        spec.closed.then_some(Self::Closed).or((!is_open).then_some(Self::NotOpenTo(namespace)))
+    }
+
+    /// `mode` is the strictest of the queue's and its ancestors'.
+    pub fn on_start(spec: Option<&QueueSpec>, mode: QueueMode, namespace: &'n str) -> Option<Self> {
+        Self::on_entry(spec, namespace).or(match mode {
+            QueueMode::Active => None,
+            QueueMode::Paused => Some(Self::Paused),
+            QueueMode::Draining => Some(Self::Draining),
+        })
+    }
+
+    pub fn cause(self) -> Cause {
+        match self {
+            Self::Missing => Cause::QueueNotFound,
+            Self::Closed => Cause::QueueClosed,
+            Self::NotOpenTo(_) => Cause::QueueNotAllowed,
+            Self::Paused | Self::Draining => Cause::QueuePaused,
+        }
     }
 }
 

@@ -50,6 +50,8 @@ pub struct QueueStanding {
     pub name: String,
     pub parent: Option<String>,
     pub mode: QueueMode,
+    /// Only Kubernetes may change it.
+    pub is_mirrored: bool,
     pub is_closed: bool,
     pub is_over_budget: bool,
     pub guarantee: f64,
@@ -78,6 +80,7 @@ impl QueueStanding {
             name: name.to_owned(),
             parent: spec.parent.clone(),
             mode: record.mode,
+            is_mirrored: false,
             is_closed: spec.closed,
             is_over_budget: record.is_over_budget,
             guarantee: gpus(&record.guarantee),

@@ -120,6 +120,7 @@ pub async fn diff(
 /// Deletes a GPUManager, and waits until the operator has let go of it.
 pub async fn uninstall(home: &Api, name: &str) -> anyhow::Result<()> {
     let manager = manager_named(name);
+    anyhow::ensure!(home.get(&manager).await?.is_some(), "there is no GPUManager {name:?}");
     home.delete(&manager).await?;
     while home.get(&manager).await?.is_some() {
         tokio::time::sleep(Duration::from_millis(250)).await;

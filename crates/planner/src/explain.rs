@@ -95,6 +95,9 @@ impl<'a> Shortages<'a> {
                 [shape.resources.get(resource), shortage.most].map(|n| format_amount(resource, n));
             let text = match resource {
                 names::PODS => "with no room for more pods (needs 1, most free 0)".to_owned(),
+                names::GPU_SLOT if shortage.most == 0 => {
+                    format!("with no {resource} free (a share needs Berth's agent on the node)")
+                }
                 _ => format!("with insufficient {resource} (needs {needs}, most free {most})"),
             };
             (shortage.nodes, text)

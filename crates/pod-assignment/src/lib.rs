@@ -2,10 +2,8 @@
 //! number of replicas may run.
 
 mod admission;
-mod assign;
 mod service;
 mod tracker;
 mod webhook;
 
-pub use assign::assign;
 pub use service::start;

@@ -4,12 +4,12 @@
 use berth_bus::{Bus, Failure, Server, Topic, pb, uuid_from};
 use berth_ledger::Ledger;
 use berth_model::{Assigned, Labels, names};
-use berth_rules::{PROTECTED_LABEL_KEY, PROTECTED_LABEL_VALUE, RuleSet, is_protected};
+use berth_rules::{PROTECTED_LABEL_KEY, PROTECTED_LABEL_VALUE, RuleSet, assign, is_protected};
 use berth_runtime::{Settings, Shutdown};
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-use crate::{assign, tracker, webhook};
+use crate::{tracker, webhook};
 
 /// Returns once the service is ready; its tasks run until `shutdown`.
 pub async fn start(

@@ -8,6 +8,8 @@ use berth_model::PodUid;
 use berth_rules::RuleSet;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// Nothing waits on this, so it lets news gather.
+const REST: Duration = Duration::from_millis(200);
 const PODS_AT_ONCE: usize = 2000;
 
 struct Tracker {
@@ -23,6 +25,7 @@ pub async fn run(ledger: Ledger, mut news: NewsListener) {
         if let Err(error) = tracker.handle_events().await {
             tracing::warn!("{}", berth_runtime::describe(&error));
         }
+        tokio::time::sleep(REST).await;
         news.wait(LOOK_EVERY).await;
     }
 }

@@ -1,8 +1,7 @@
 //! The admission webhook's server.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use axum::extract::{DefaultBodyLimit, State};
@@ -14,47 +13,13 @@ use base64::Engine;
 use berth_ledger::Ledger;
 use berth_model::limits;
 use berth_rules::RuleSet;
-use berth_runtime::settings::Routes;
+use berth_runtime::settings::{Identity, Routes};
 use berth_runtime::{Shutdown, describe, tls};
-use rustls::pki_types::PrivateKeyDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::server::{ClientHello, ResolvesServerCert};
-use rustls::sign::CertifiedKey;
 use serde_json::{Value, json};
 use tls_listener::TlsListener;
 use tls_listener::rustls::TlsAcceptor;
 
 use crate::admission::admit;
-
-/// Read for each handshake, so that a renewed certificate counts at once.
-#[derive(Debug)]
-struct CertificateFiles {
-    folder: PathBuf,
-    last_sound: Mutex<Arc<CertifiedKey>>,
-}
-
-fn read_certificate(folder: &Path) -> anyhow::Result<Arc<CertifiedKey>> {
-    let (chain, key) = (tls::read_certificates(&folder.join("tls.crt"))?, folder.join("tls.key"));
-    let key = PrivateKeyDer::from_pem_file(&key)
-        .ok()
-        .with_context(|| format!("{} holds no PEM key", key.display()))?;
-    Ok(Arc::new(
-        CertifiedKey::from_der(chain, key, &tls::provider()).context("tls.crt and tls.key")?,
-    ))
-}
-
-impl ResolvesServerCert for CertificateFiles {
-    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
-        let mut last_sound = self.last_sound.lock().unwrap_or_else(PoisonError::into_inner);
-        match read_certificate(&self.folder) {
-            Ok(read) => *last_sound = read,
-            Err(error) => {
-                tracing::warn!("keeping the webhook's certificate: {}", describe(&*error))
-            }
-        }
-        Some(last_sound.clone())
-    }
-}
 
 /// It listens when this returns, and serves while the future runs.
 pub async fn listen(
@@ -62,15 +27,8 @@ pub async fn listen(
     state: (Ledger, Routes),
     shutdown: Shutdown,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
-    let files = CertificateFiles {
-        folder: folder.clone(),
-        last_sound: read_certificate(folder).context("webhook_cert_dir")?.into(),
-    };
-    let config = rustls::ServerConfig::builder_with_provider(tls::provider())
-        .with_safe_default_protocol_versions()?;
-    let acceptor = TlsAcceptor::from(Arc::new(
-        config.with_no_client_auth().with_cert_resolver(Arc::new(files)),
-    ));
+    let files = Identity { certificate: folder.join("tls.crt"), key: folder.join("tls.key") };
+    let acceptor = TlsAcceptor::from(tls::server(files).context("webhook_cert_dir")?);
     let listener = tokio::net::TcpListener::bind(address)
         .await
         .with_context(|| format!("webhook_listen: listening on {address}"))?;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use berth_bus::{Bus, CallError, Code, NewsListener, pb};
 use berth_ledger::{Epoch, Feed, Interest, Ledger};
-use berth_model::{Batch, LaneId, Reason, Verdict};
+use berth_model::{Batch, LaneId, Millis, Reason, Verdict};
 use berth_runtime::describe;
 use berth_runtime::trace::Span;
 
@@ -14,9 +14,9 @@ use crate::{Core, Effect, Event, wire};
 /// With no news the ledger is read this often anyway, and reasons are refreshed.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const REASONS_REFRESHED: usize = 256;
-/// How long a killed allocator delays placement. It doubles while answers do not come in time.
-const PATIENCE: Duration = Duration::from_secs(2);
-const PATIENCE_MAX: Duration = Duration::from_secs(16);
+/// How long an answer is waited for, after each silence in a row. The first few are taken for lost
+/// messages, as when a NATS server vanishes, and later ones for a slow allocator.
+const PATIENCE_SECONDS: [u64; 6] = [2, 2, 2, 4, 8, 16];
 /// After a round that got nowhere, so that a fault is not met at full speed.
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -29,7 +29,7 @@ pub struct Dispatcher {
     unwritten_reasons: BTreeMap<LaneId, Option<Reason>>,
     has_old_reasons: bool,
     refreshed: Instant,
-    patience: Duration,
+    silences: usize,
     /// Logged when it changes, not each time that it is met.
     trouble: Option<String>,
 }
@@ -54,7 +54,7 @@ impl Dispatcher {
             unwritten_reasons: BTreeMap::new(),
             has_old_reasons: false,
             refreshed: Instant::now(),
-            patience: PATIENCE,
+            silences: 0,
             trouble: None,
         }
     }
@@ -96,13 +96,18 @@ impl Dispatcher {
             self.refreshed = Instant::now();
             self.step(Event::Refresh(REASONS_REFRESHED));
         }
-        self.write_reasons().await?;
-        match self.step(Event::Ready) {
-            Some(batch) => Ok(self.offer(&batch).await),
-            None => Ok(Round::Idle(
-                self.core.next_timer().map(|at| Duration::from_millis(at.saturating_sub(now))),
-            )),
-        }
+        let Some(batch) = self.step(Event::Ready) else {
+            self.write_reasons().await?;
+            let until = |at: Millis| Duration::from_millis(at.saturating_sub(now));
+            return Ok(Round::Idle(self.core.next_timer().map(until)));
+        };
+        let (bus, request) = (self.bus.clone(), wire::request(self.epoch, &batch));
+        let (sent, patience) =
+            (SystemTime::now(), Duration::from_secs(PATIENCE_SECONDS[self.silences]));
+        // No allocator reads the reasons, so the batch need not wait for them.
+        let (answer, written) = tokio::join!(bus.call(&request, patience), self.write_reasons());
+        let round = self.take_answer(&batch, sent, answer);
+        written.map(|()| round)
     }
 
     async fn write_reasons(&mut self) -> berth_ledger::Result<()> {
@@ -117,12 +122,16 @@ impl Dispatcher {
         Ok(())
     }
 
-    async fn offer(&mut self, batch: &Batch) -> Round {
-        let sent = SystemTime::now();
-        match self.bus.call(&wire::request(self.epoch, batch), self.patience).await {
+    fn take_answer(
+        &mut self,
+        batch: &Batch,
+        sent: SystemTime,
+        answer: Result<pb::BatchAnswer, CallError>,
+    ) -> Round {
+        match answer {
             Ok(answer) => {
                 answer.traced.into_iter().for_each(|pod| trace_wait(pod, sent));
-                self.patience = PATIENCE;
+                self.silences = 0;
                 // The verdicts tell all that such a transaction did, but for what the queues now use.
                 if let Some(transaction) = answer.transaction.filter(|_| !answer.did_more) {
                     self.feed.skip(transaction);
@@ -140,7 +149,7 @@ impl Dispatcher {
             Err(error) if error.code() == Code::Deposed => Round::Deposed,
             Err(error) => {
                 if matches!(error, CallError::NoAnswer(_)) {
-                    self.patience = (self.patience * 2).min(PATIENCE_MAX);
+                    self.silences = (self.silences + 1).min(PATIENCE_SECONDS.len() - 1);
                 }
                 self.step(Event::Unanswered);
                 Round::Stuck(Some(error.to_string()))

@@ -26,18 +26,15 @@ pub async fn start(
     server.serve(manager.clone(), Manager::available_to_binding).await?;
     server.serve(manager, Manager::check).await?;
 
-    let listeners = (
-        bus.listen(&[Topic::Objects, Topic::Finished]).await?,
-        bus.listen(&[Topic::Objects, Topic::Placed]).await?,
-    );
+    let news = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
     let counted = ledger.clone();
     berth_runtime::metrics::before_each_scrape(move || {
         Box::pin(crate::gauges::refresh(counted.clone()))
     })
     .await;
-    server.tasks.spawn(
-        Candidate { settings: settings.clone(), ledger, bus }.run(listeners, shutdown.clone()),
-    );
+    server
+        .tasks
+        .spawn(Candidate { settings: settings.clone(), ledger, bus }.run(news, shutdown.clone()));
     Ok(server.tasks)
 }
 

@@ -1,8 +1,10 @@
 //! Which assignment rules apply to a pod, and what they change. Pure.
 
+mod assign;
 mod groups;
 mod patch;
 
+pub use assign::assign;
 use berth_model::{Labels, Rule};
 pub use groups::{NodeGroup, node_patches};
 pub use patch::Patched;

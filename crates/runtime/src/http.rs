@@ -1,5 +1,6 @@
 //! The client by which commands and agents call the gateway.
 
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -15,9 +16,9 @@ pub fn parse_server(server: &str) -> anyhow::Result<Uri> {
 }
 
 pub fn is_loopback(server: &Uri) -> bool {
-    server
-        .host()
-        .is_some_and(|host| ["localhost", "[::1]"].contains(&host) || host.starts_with("127."))
+    let host = server.host().unwrap_or_default();
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host == "localhost" || address.is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
 /// It follows no redirect, which could lead its token elsewhere.

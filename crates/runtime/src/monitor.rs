@@ -101,11 +101,9 @@ impl Monitor {
 
     /// `HOST:PORT`, as another machine would have to spell it.
     pub fn address(&self) -> String {
-        match std::fs::read_to_string("/proc/sys/kernel/hostname") {
-            Ok(host) if self.0.ip().is_unspecified() => {
-                format!("{}:{}", host.trim(), self.0.port())
-            }
-            _ => self.0.to_string(),
+        if !self.0.ip().is_unspecified() {
+            return self.0.to_string();
         }
+        format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), self.0.port())
     }
 }

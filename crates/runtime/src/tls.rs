@@ -1,12 +1,17 @@
-//! Which servers an HTTP client believes.
+//! The certificate that a server shows, and the servers that a client believes.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Context;
-use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
+
+use crate::describe;
+use crate::settings::Identity;
 
 pub fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let certificates =
@@ -33,4 +38,37 @@ pub fn client(ca_file: Option<&Path>) -> anyhow::Result<TlsConfig> {
         .unversioned_rustls_crypto_provider(provider())
         .root_certs(RootCerts::new_with_certs(&roots))
         .build())
+}
+
+/// The files are read for each handshake, so that a renewed certificate counts at once.
+pub fn server(files: Identity) -> anyhow::Result<Arc<rustls::ServerConfig>> {
+    let renewable = Renewable { last_sound: read_identity(&files)?.into(), files };
+    let config = rustls::ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?;
+    Ok(Arc::new(config.with_no_client_auth().with_cert_resolver(Arc::new(renewable))))
+}
+
+fn read_identity(Identity { certificate, key }: &Identity) -> anyhow::Result<Arc<CertifiedKey>> {
+    let (chain, private) =
+        (read_certificates(certificate)?, PrivateKeyDer::from_pem_file(key).ok());
+    let private = private.with_context(|| format!("{} holds no PEM key", key.display()))?;
+    let both = || format!("{} and {}", certificate.display(), key.display());
+    Ok(Arc::new(CertifiedKey::from_der(chain, private, &provider()).with_context(both)?))
+}
+
+#[derive(Debug)]
+struct Renewable {
+    files: Identity,
+    last_sound: Mutex<Arc<CertifiedKey>>,
+}
+
+impl ResolvesServerCert for Renewable {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        let mut last_sound = self.last_sound.lock().unwrap_or_else(PoisonError::into_inner);
+        match read_identity(&self.files) {
+            Ok(read) => *last_sound = read,
+            Err(error) => tracing::warn!("keeping the certificate: {}", describe(&*error)),
+        }
+        Some(last_sound.clone())
+    }
 }

@@ -203,7 +203,9 @@ impl World<'_> {
                 claim.queue != group.queue && tree.borrows(tree.seat_of_claim(&claim.queue))
             };
             if holders.iter().all(|claim| claim.queue == group.queue) && highest >= group.priority {
-                remedies.push(format!("a priority above {highest}, which could evict them"));
+                remedies.push(format!(
+                    "a priority above {highest}, which could evict what is in its way"
+                ));
             } else if let Some(gpus) = ask.named(names::GPU).filter(|_| holders.iter().all(borrows))
             {
                 let enough = format_amount(names::GPU, tree.used(seat).get(names::GPU) + gpus);

@@ -143,9 +143,7 @@ impl Scenario {
             .doubt_about(&object.key.namespace, pod)
             .filter(|_| self.warnings.len() < limits::WARNINGS);
         self.warnings.extend(doubt.map(|doubt| object.pod_fault(doubt)));
-        if let Some((assigned, pod)) =
-            berth_pod_assignment::assign(rules, &object)?.zip(object.pod_mut())
-        {
+        if let Some((assigned, pod)) = berth_rules::assign(rules, &object)?.zip(object.pod_mut()) {
             assigned.apply_to(pod);
         }
         // The rules have made the shape anew.

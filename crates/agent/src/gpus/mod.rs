@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use berth_model::{CardLoad, DeviceFacts, names};
+use berth_model::{CardLoad, DeviceFacts, Health, names};
 use berth_runtime::settings::{AgentSettings, FakeGpus};
 use tokio::sync::watch;
 
@@ -21,6 +21,12 @@ pub struct Survey {
     pub loads: Vec<CardLoad>,
     /// `None` if no driver can tell.
     pub processes: Option<Vec<GpuProcess>>,
+}
+
+impl Survey {
+    pub fn cards(&self) -> &[DeviceFacts] {
+        self.devices.get(berth_model::names::GPU).map_or(&[], Vec::as_slice)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -43,6 +49,7 @@ impl Gpus {
         let (requests, asked) = mpsc::channel();
         if settings.fake_gpus.is_none() {
             let (library, hold) = (settings.nvml_library.clone(), settings.gpu_fault_hold);
+            tokio::spawn(watch_for_a_hang(sender.clone()));
             std::thread::spawn(move || nvml::survey_for_ever(&library, hold, &sender, &asked));
         } else {
             drop(asked);
@@ -61,6 +68,20 @@ impl Gpus {
 
     pub fn latest(&self) -> Arc<Survey> {
         self.surveys.borrow().clone()
+    }
+}
+
+/// Until the driver answers again, its cards take no new pods.
+async fn watch_for_a_hang(surveys: watch::Sender<Arc<Survey>>) {
+    let mut heard = surveys.subscribe();
+    loop {
+        if tokio::time::timeout(ANSWER_WITHIN, heard.changed()).await.is_err() {
+            surveys.send_if_modified(|survey| {
+                let devices = Arc::make_mut(survey).devices.values_mut().flatten();
+                let healthy = devices.filter(|device| device.is_healthy());
+                healthy.map(|device| device.health = Health::Unreachable).count() > 0
+            });
+        }
     }
 }
 

@@ -13,11 +13,12 @@ use backon::{ConstantBuilder, Retryable};
 use berth_devices::pb::plugin::ContainerAllocateResponse;
 use berth_devices::pb::resources::PodResources;
 use berth_manifest::{items, text};
-use berth_model::{Grant, Orders, WHOLE_MILLI, names};
+use berth_model::{DeviceFacts, Grant, Orders, names};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::KubeletAgent;
+use crate::overbooking::overbooked_card;
 use crate::plan::variables::{CUDA, NVIDIA, share_variables};
 use crate::store;
 
@@ -60,15 +61,13 @@ fn bound_cards(pod: &Value) -> Option<Vec<Grant>> {
 }
 
 /// The ledger records another scheduler's pod even if it does not fit, but it must not then start.
-fn cards_of_fact(orders: &Orders, uid: &str) -> Option<Result<Vec<Grant>, String>> {
+fn cards_of_fact(
+    orders: &Orders,
+    uid: &str,
+    cards: &[DeviceFacts],
+) -> Option<Result<Vec<Grant>, String>> {
     let own = orders.runs.iter().find(|run| run.id.pod.0.to_string() == uid)?;
-    let is_over = |card: &&Grant| {
-        let on_card = |cards: &[Grant]| {
-            cards.iter().filter(|own| own.id == card.id).map(|own| own.milli.max(1)).max()
-        };
-        orders.runs.iter().filter_map(|run| on_card(&run.cards)).sum::<u32>() > WHOLE_MILLI
-    };
-    Some(match own.cards.iter().find(is_over) {
+    Some(match overbooked_card(own, orders.runs.iter(), cards) {
         Some(_) => Err("too few cards are free: Berth's pods have shares of the rest".into()),
         None => Ok(own.cards.clone()),
     })
@@ -163,13 +162,8 @@ impl KubeletAgent {
         let mut cards = self.cards_of(pod).await?;
         cards.retain(|card| card.container == container && card.resource == names::GPU);
         let (survey, inherited) = (self.gpus.latest(), crate::locked(&self.inherited).clone());
-        let is_usable = |id: &str| {
-            !inherited.contains(id)
-                && survey
-                    .devices
-                    .get(names::GPU)
-                    .is_some_and(|all| all.iter().any(|own| own.id == id))
-        };
+        let is_usable =
+            |id: &str| !inherited.contains(id) && survey.cards().iter().any(|own| own.id == id);
         if let Some(card) = cards.iter().find(|card| !is_usable(&card.id)) {
             return Err(format!("this node has no card {:?} to give", card.id));
         }
@@ -189,7 +183,8 @@ impl KubeletAgent {
         }
         let (mut orders, mut found) = (self.orders.subscribe(), None);
         let recorded = orders.wait_for(|orders| {
-            found = cards_of_fact(orders, text(&pod["metadata"]["uid"]));
+            found =
+                cards_of_fact(orders, text(&pod["metadata"]["uid"]), self.gpus.latest().cards());
             found.is_some()
         });
         drop(tokio::time::timeout(ORDER_WITHIN, recorded).await);

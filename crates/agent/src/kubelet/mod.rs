@@ -60,7 +60,7 @@ impl KubeletAgent {
     }
 
     fn has_cards(&self) -> bool {
-        self.gpus.latest().devices.get(names::GPU).is_some_and(|cards| !cards.is_empty())
+        !self.gpus.latest().cards().is_empty()
     }
 
     /// While it has nothing to do, it needs nothing.
@@ -78,7 +78,7 @@ impl KubeletAgent {
             tracing::info!("this node shows no NVIDIA GPU, so it is left as it is");
             let mut surveys = self.gpus.surveys.clone();
             tokio::select! {
-                Ok(()) = async { surveys.wait_for(|survey| survey.devices.get(names::GPU).is_some_and(|own| !own.is_empty())).await.map(drop) } => {}
+                Ok(()) = async { surveys.wait_for(|survey| !survey.cards().is_empty()).await.map(drop) } => {}
                 () = shutdown.cancelled() => return Ok(()),
             }
         }
@@ -102,7 +102,7 @@ impl KubeletAgent {
     }
 
     fn facts(&self) -> NodeFacts {
-        let mut cards = self.gpus.latest().devices.get(names::GPU).cloned().unwrap_or_default();
+        let mut cards = self.gpus.latest().cards().to_vec();
         let inherited = locked(&self.inherited);
         cards
             .iter_mut()

@@ -32,7 +32,7 @@ impl KubeletAgent {
             topology: None,
         };
         let survey = self.gpus.latest();
-        let cards = survey.devices.get(names::GPU).map_or(&[][..], Vec::as_slice);
+        let cards = survey.cards();
         let slots = if cards.is_empty() {
             0
         } else {

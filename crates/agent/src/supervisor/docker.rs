@@ -302,6 +302,10 @@ fn host_config(limits: Limits, image: &Image) -> HostConfig {
     let by_cdi = request("cdi", image.options.cdi_devices.iter().cloned().collect(), None);
     let by_toolkit =
         request("nvidia", image.nvidia_devices.clone(), Some(vec![vec!["gpu".to_owned()]]));
+    let has_cards_by_cdi =
+        image.options.cdi_devices.iter().any(|name| name.contains("nvidia.com/"));
+    let requests =
+        Vec::from_iter(by_cdi.into_iter().chain(by_toolkit.filter(|_| !has_cards_by_cdi)));
     let host = |is_shared: bool| is_shared.then(|| "host".to_owned());
     HostConfig {
         // As process 1, a program would ignore any signal that it has no handler for.
@@ -313,7 +317,7 @@ fn host_config(limits: Limits, image: &Image) -> HostConfig {
         memory_swap: limits.memory_bytes,
         shm_size: Some(limits.memory_bytes.unwrap_or(SHARED_MEMORY_BYTES)),
         devices: Some(devices.collect()),
-        device_requests: by_cdi.or(by_toolkit).map(|request| vec![request]),
+        device_requests: (!requests.is_empty()).then_some(requests),
         annotations: Some(image.options.annotations.clone().into_iter().collect()),
         privileged: Some(image.is_privileged),
         security_opt: (!image.is_privileged).then(|| vec!["no-new-privileges".to_owned()]),

@@ -54,8 +54,12 @@ fn smallest(view: &View, shapes: &[&Shape], need: usize) -> Vec<usize> {
 }
 
 impl<'g> Asking<'g> {
-    /// `None` if the sender is behind: the queue, or some of the pods, have been deleted.
+    /// `None` if the sender is behind: the queue has been deleted, or some of the pods have been
+    /// deleted or placed.
     pub fn new(view: &View, group: &'g Group) -> Option<Self> {
+        if group.members.iter().any(|member| view.claims.get(member.uid).is_some()) {
+            return None;
+        }
         let seat = view.tree.seat(&group.queue)?;
         let shapes: Vec<&Shape> = group.members.iter().map(|member| &*member.shape).collect();
         let binding =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use berth_model::{BindingKey, NodeState, QueueMode, Shape, UNBOUNDED, total_copies};
+use berth_model::{BindingKey, NodeState, QueueBar, Shape, UNBOUNDED, total_copies};
 use berth_planner::NodeCopies;
 
 use super::Core;
@@ -41,17 +41,13 @@ impl Core {
             limit: state.to_owned(),
             total: 0,
         };
-        let (Some(seat), Some(state)) = (view.tree.seat(queue), view.queues.get(queue)) else {
-            return barred("it does not exist");
-        };
-        match () {
-            () if binding == Some(None) => return barred("the pod's QueueBinding does not exist"),
-            () if state.spec.closed => return barred("it is closed"),
-            () if !state.spec.allows(namespace) => {
-                return barred("it is not open to this namespace");
-            }
-            () if view.tree.mode(seat).0 != QueueMode::Active => return barred("it is paused"),
-            () => {}
+        if binding == Some(None) {
+            return barred("the pod's QueueBinding does not exist");
+        }
+        let (spec, seat) =
+            (view.queues.get(queue).map(|state| &state.spec), view.tree.seat_of_claim(queue));
+        if let Some(bar) = QueueBar::on_start(spec, view.tree.mode(seat).0, namespace) {
+            return barred(&format!("it {bar}"));
         }
 
         let mut quota = quota_under(&view.tree.ceilings(seat, shape.tenure.is_fixed, true));

@@ -138,8 +138,13 @@ impl Core {
         if self.uncommitted.is_empty() {
             return self.settle(&[]);
         }
-        let groups = self.uncommitted.iter().map(|(_, group)| group.clone()).collect();
-        vec![Effect::Commit(Plan { edition: self.view.edition, groups, ..Plan::default() })]
+        let groups: Vec<_> = self.uncommitted.iter().map(|(_, group)| group.clone()).collect();
+        let nodes = groups.iter().flat_map(PlannedGroup::preempted_nodes);
+        let there = nodes.flat_map(|node| self.view.claims.on(node));
+        let staying = there.filter(|claim| !claim.is_leaving).map(|claim| claim.pod);
+        let victims = groups.iter().flat_map(|group| &group.evictions).map(|own| own.pod);
+        let (edition, known_pods) = (self.view.edition, staying.chain(victims).collect());
+        vec![Effect::Commit(Plan { edition, groups, known_pods, ..Plan::default() })]
     }
 
     fn record(&mut self, verdict: Verdict, planned: Option<PlannedGroup>) {

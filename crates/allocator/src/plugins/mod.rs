@@ -20,7 +20,7 @@ use berth_runtime::Settings;
 pub use desk::Desk;
 pub use process::Plugin;
 pub use repair::Turn;
-pub use verbs::{Capacities, UsageChange};
+pub use verbs::UsageChange;
 
 /// Of Berth's own resources.
 const TAKEN_NAMES: [&str; 2] = ["cpumem", "devices"];

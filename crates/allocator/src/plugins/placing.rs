@@ -7,11 +7,12 @@ use std::time::SystemTime;
 
 use berth_bus::{Code, Failure, Topic};
 use berth_ledger::Epoch;
+use berth_manifest::plugin_answer::Capacities;
 use berth_model::{Cause, Group, NodeId, Plan, PodUid, Reason, Shape, Verdict, WaitFor, counted};
 use serde_json::Value;
 
 use super::desk::plugins_of;
-use super::{Capacities, Turn, UsageChange};
+use super::{Turn, UsageChange};
 use crate::observe::{self, Times};
 use crate::placer::{Placer, Trial};
 use crate::service::Service;

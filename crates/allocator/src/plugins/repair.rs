@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use berth_bus::{Code, Failure};
 use berth_ledger::{PluginNode, PluginTurn, StatedNode, TURN_LASTS, ToldNode};
+use berth_manifest::plugin_answer::NodeInfo;
 use serde_json::Value;
 use tokio::task::AbortHandle;
 use tokio::time::sleep;
 
-use super::verbs::NodeInfo;
 use super::{Plugin, UsageChange};
 use crate::service::Service;
 

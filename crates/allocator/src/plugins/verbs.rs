@@ -1,11 +1,12 @@
-//! The verbs of the plugin protocol, with their answers checked. A verb that a plugin does not
-//! offer changes nothing and says nothing.
+//! The verbs of the plugin protocol. A verb that a plugin does not offer changes nothing and says
+//! nothing.
 
 use std::collections::BTreeMap;
 
 use berth_bus::{Failure, pb};
 use berth_ledger::StatedNode;
-use berth_model::{PluginPart, Prospect, UNBOUNDED, limits, names, tidy, total_copies};
+use berth_manifest::plugin_answer::{self, Answer, Capacities, NodeInfo};
+use berth_model::{PluginPart, Prospect, UNBOUNDED, names};
 use serde_json::{Map, Value, json};
 
 use super::Plugin;
@@ -13,68 +14,8 @@ use super::process::BATCH_INFO;
 
 /// What the protocol calls a pod is a group of nodes, of which Berth has one.
 const NODE_GROUP: &str = "default";
-const DIFFERENCES_MAX: usize = 16;
 
 type Result<T> = std::result::Result<T, Failure>;
-
-/// A JSON object whose keys match in any case. Null is an empty one.
-struct Fields<'a> {
-    from: (&'a Plugin, &'a str),
-    fields: Map<String, Value>,
-}
-
-impl<'a> Fields<'a> {
-    fn of(from: (&'a Plugin, &'a str), value: Value) -> Result<Self> {
-        let fields: Option<Map<String, Value>> =
-            serde_json::from_value(value).map_err(|error| from.0.failure(from.1, error))?;
-        let fields = fields.into_iter().flatten().map(|(key, value)| (key.to_lowercase(), value));
-        Ok(Self { from, fields: fields.collect() })
-    }
-
-    fn take<T: serde::de::DeserializeOwned + Default>(&mut self, key: &str) -> Result<T> {
-        let value = self.fields.remove(key).filter(|value| !value.is_null());
-        let read = value.map(serde_json::from_value).transpose();
-        Ok(read.map_err(|error| self.wrong(key, error))?.unwrap_or_default())
-    }
-
-    fn wrong(&self, key: &str, cause: impl std::fmt::Display) -> Failure {
-        self.from.0.failure(self.from.1, tidy(&format!("{key}: {cause}")))
-    }
-
-    fn bounded(&self, key: &str, value: Value) -> Result<Value> {
-        match value.to_string().len() <= limits::PLUGIN_VALUE_BYTES {
-            true => Ok(value),
-            false => {
-                Err(self.wrong(key, format!("is over {} KiB", limits::PLUGIN_VALUE_BYTES >> 10)))
-            }
-        }
-    }
-
-    fn value(&mut self, key: &str) -> Result<Value> {
-        let value = self.take(key)?;
-        self.bounded(key, value)
-    }
-
-    fn info(mut self) -> Result<NodeInfo> {
-        let differences: Vec<String> = self.take("diffs")?;
-        let differences = differences.iter().take(DIFFERENCES_MAX).map(|line| tidy(line)).collect();
-        Ok(NodeInfo { capacity: self.value("capacity")?, usage: self.value("usage")?, differences })
-    }
-}
-
-#[derive(Default)]
-pub struct NodeInfo {
-    pub capacity: Value,
-    pub usage: Value,
-    pub differences: Vec<String>,
-}
-
-pub struct Capacities {
-    /// A node that is left out takes none.
-    pub nodes: BTreeMap<String, Prospect>,
-    /// Less than their sum, if the nodes draw on one pool.
-    pub total: u64,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum UsageChange {
@@ -84,15 +25,29 @@ pub enum UsageChange {
 }
 
 impl Plugin {
-    async fn ask<'a>(&'a self, verb: &'a str, request: Value) -> Result<Option<Fields<'a>>> {
-        self.call(verb, request).await?.map(|answer| Fields::of((self, verb), answer)).transpose()
+    async fn ask<T>(
+        &self,
+        verb: &str,
+        request: Value,
+        read: impl FnOnce(Answer) -> plugin_answer::Result<T>,
+    ) -> Result<Option<T>> {
+        let answer = self.call(verb, request).await?.map(|answer| read(Answer::of(answer)?));
+        answer.transpose().map_err(|cause| self.failure(verb, cause))
     }
 
-    async fn ask_for_list<'a>(&'a self, verb: &'a str, request: Value) -> Result<Vec<Fields<'a>>> {
-        let list: Option<Vec<Value>> =
-            serde_json::from_value(self.call(verb, request).await?.unwrap_or_default())
-                .map_err(|error| self.failure(verb, tidy(&error.to_string())))?;
-        list.into_iter().flatten().map(|item| Fields::of((self, verb), item)).collect()
+    async fn ask_for_list<T>(
+        &self,
+        verb: &str,
+        request: Value,
+        read: impl Fn(Answer) -> plugin_answer::Result<T>,
+    ) -> Result<Vec<T>> {
+        let list = Answer::list(self.call(verb, request).await?.unwrap_or_default());
+        list.and_then(|list| list.into_iter().map(read).collect())
+            .map_err(|cause| self.failure(verb, cause))
+    }
+
+    async fn tell(&self, verb: &str, request: Value) -> Result<()> {
+        self.ask(verb, request, |_| Ok(())).await.map(drop)
     }
 
     /// Gives its capacity.
@@ -107,44 +62,28 @@ impl Plugin {
             "Type": "berth", "ID": node, "NCPU": amount(names::CPU) / 1000, "MemTotal": amount(names::MEMORY),
             "StorageTotal": amount(names::EPHEMERAL_STORAGE), "Resources": null,
         });
-        let answer = self
-            .ask("add-node", json!({"nodename": node, "resource": request, "info": info}))
-            .await?;
-        answer.map_or(Ok(Value::Null), |mut answer| answer.value("capacity"))
+        let request = json!({"nodename": node, "resource": request, "info": info});
+        Ok(self
+            .ask("add-node", request, |mut own| own.value("capacity"))
+            .await?
+            .unwrap_or_default())
     }
 
     pub async fn remove_node(&self, node: &str) -> Result<()> {
-        self.ask("remove-node", json!({"nodename": node})).await.map(drop)
+        self.tell("remove-node", json!({"nodename": node})).await
     }
 
     pub async fn capacities(&self, nodes: &[String], request: &Value) -> Result<Capacities> {
-        let (verb, key) = ("get-nodes-deploy-capacity", "nodes_deploy_capacity_map");
         if nodes.is_empty() {
             return Ok(Capacities { nodes: BTreeMap::new(), total: 0 });
         }
-        let Some(mut answer) =
-            self.ask(verb, json!({"nodenames": nodes, "workload_resource": request})).await?
-        else {
-            let unbounded = Prospect { copies: UNBOUNDED, ..Prospect::default() };
-            return Ok(Capacities {
-                nodes: nodes.iter().map(|node| (node.clone(), unbounded)).collect(),
-                total: UNBOUNDED,
-            });
-        };
-        let (mut given, mut found): (Map<String, Value>, BTreeMap<String, Prospect>) =
-            (answer.take(key)?, BTreeMap::new());
-        for (node, own) in nodes.iter().filter_map(|node| given.remove_entry(node)) {
-            let mut own = Fields::of((self, verb), own)?;
-            let copies = (own.take::<f64>("capacity")? as u64).min(UNBOUNDED);
-            let [usage, rate, weight] =
-                [own.take::<f64>("usage")?, own.take("rate")?, own.take("weight")?]
-                    .map(|own| own.clamp(0.0, 1e9));
-            found.insert(node, Prospect { copies, usage, rate, weight });
-        }
-        let sum = total_copies(found.values().map(|own| own.copies));
-        // One that overflows, or gives none, says nothing of a pool.
-        let total = Some(answer.take::<f64>("total")? as u64).filter(|total| *total > 0);
-        Ok(Capacities { nodes: found, total: total.unwrap_or(sum).min(sum) })
+        let request = json!({"nodenames": nodes, "workload_resource": request});
+        let answer = self.ask("get-nodes-deploy-capacity", request, |own| own.capacities(nodes));
+        let unbounded = Prospect { copies: UNBOUNDED, ..Prospect::default() };
+        Ok(answer.await?.unwrap_or_else(|| Capacities {
+            nodes: nodes.iter().map(|node| (node.clone(), unbounded)).collect(),
+            total: UNBOUNDED,
+        }))
     }
 
     pub async fn deploy(
@@ -155,19 +94,8 @@ impl Plugin {
     ) -> Result<Vec<PluginPart>> {
         let request =
             json!({"nodename": node, "deploy_count": count, "workload_resource_request": request});
-        let Some(mut answer) = self.ask("calculate-deploy", request).await? else {
-            return Ok(vec![PluginPart::default(); count]);
-        };
-        let mut list = |key| {
-            let items: Vec<Value> = answer.take(key)?;
-            if items.len() != count {
-                return Err(answer
-                    .wrong(key, format!("has {} items, and {count} were asked for", items.len())));
-            }
-            items.into_iter().map(|item| answer.bounded(key, item)).collect::<Result<Vec<_>>>()
-        };
-        let parts = list("workloads_resource")?.into_iter().zip(list("engines_params")?);
-        Ok(parts.map(|(workload, params)| PluginPart { workload, params }).collect())
+        let parts = self.ask("calculate-deploy", request, |own| own.parts(count)).await?;
+        Ok(parts.unwrap_or_else(|| vec![PluginPart::default(); count]))
     }
 
     /// The new part, and what it adds to the usage.
@@ -179,13 +107,11 @@ impl Plugin {
     ) -> Result<(PluginPart, Value)> {
         let verb = "calculate-realloc";
         let request = json!({"nodename": node, "workload_resource": part.workload, "workload_resource_request": change});
-        let mut answer =
-            self.ask(verb, request).await?.ok_or_else(|| self.failure(verb, "is not offered"))?;
-        let part = PluginPart {
-            workload: answer.value("workload_resource")?,
-            params: answer.value("engine_params")?,
+        let read = |mut own: Answer| {
+            let (workload, params) = (own.value("workload_resource")?, own.value("engine_params")?);
+            Ok((PluginPart { workload, params }, own.value("delta_resource")?))
         };
-        Ok((part, answer.value("delta_resource")?))
+        self.ask(verb, request, read).await?.ok_or_else(|| self.failure(verb, "is not offered"))
     }
 
     /// Parameters by pod.
@@ -194,10 +120,9 @@ impl Plugin {
         node: &str,
         workloads: &BTreeMap<String, Value>,
     ) -> Result<Map<String, Value>> {
-        let answer = self
-            .ask("calculate-remap", json!({"nodename": node, "workloads_resource": workloads}))
-            .await?;
-        answer.map_or(Ok(Map::new()), |mut answer| answer.take("engine_params_map"))
+        let request = json!({"nodename": node, "workloads_resource": workloads});
+        let answer = self.ask("calculate-remap", request, |mut own| own.take("engine_params_map"));
+        Ok(answer.await?.unwrap_or_default())
     }
 
     /// Gives it before and after.
@@ -209,10 +134,8 @@ impl Plugin {
     ) -> Result<(Value, Value)> {
         (request["delta"], request["incr"]) =
             ((change != UsageChange::Replace).into(), (change == UsageChange::Add).into());
-        let Some(mut answer) = self.ask(verb, request).await? else {
-            return Ok(Default::default());
-        };
-        Ok((answer.value("before")?, answer.value("after")?))
+        let read = |mut own: Answer| Ok((own.value("before")?, own.value("after")?));
+        Ok(self.ask(verb, request, read).await?.unwrap_or_default())
     }
 
     pub async fn set_capacity(
@@ -237,32 +160,20 @@ impl Plugin {
 
     /// With how its usage differs from the sum of `workloads`.
     pub async fn info(&self, node: &str, workloads: &[&Value]) -> Result<NodeInfo> {
-        let answer = self
-            .ask(
-                "get-node-resource-info",
-                json!({"nodename": node, "workloads_resource": workloads}),
-            )
-            .await?;
-        answer.map_or(Ok(NodeInfo::default()), Fields::info)
+        let request = json!({"nodename": node, "workloads_resource": workloads});
+        Ok(self.ask("get-node-resource-info", request, Answer::info).await?.unwrap_or_default())
     }
 
     /// `None` if it must be asked node by node.
     pub async fn info_of_many(&self, nodes: &[&str]) -> Result<Option<BTreeMap<String, NodeInfo>>> {
-        let Some(mut answer) = self.ask(BATCH_INFO, json!({"nodenames": nodes})).await? else {
-            return Ok(None);
-        };
-        let all: Map<String, Value> = answer.take("node_resource_info_map")?;
-        let info = |(node, own)| Ok((node, Fields::of((self, BATCH_INFO), own)?.info()?));
-        all.into_iter().map(info).collect::<Result<_>>().map(Some)
+        self.ask(BATCH_INFO, json!({"nodenames": nodes}), Answer::info_by_node).await
     }
 
     /// Sets its usage to the sum of `workloads`.
     pub async fn fix(&self, node: &str, workloads: &[&Value]) -> Result<NodeInfo> {
-        if let Some(answer) = self
-            .ask("fix-node-resource", json!({"nodename": node, "workloads_resource": workloads}))
-            .await?
-        {
-            return answer.info();
+        let request = json!({"nodename": node, "workloads_resource": workloads});
+        if let Some(info) = self.ask("fix-node-resource", request, Answer::info).await? {
+            return Ok(info);
         }
         let info = self.info(node, workloads).await?;
         Ok(NodeInfo {
@@ -272,40 +183,28 @@ impl Plugin {
     }
 
     pub async fn restore(&self, node: &str, capacity: &Value, usage: &Value) -> Result<()> {
-        self.ask(
-            "set-node-resource-info",
-            json!({"nodename": node, "capacity": capacity, "usage": usage}),
-        )
-        .await
-        .map(drop)
+        let request = json!({"nodename": node, "capacity": capacity, "usage": usage});
+        self.tell("set-node-resource-info", request).await
     }
 
     /// With its priority.
     pub async fn most_idle(&self, nodes: &[String]) -> Result<Option<(i64, String)>> {
-        let Some(mut answer) = self.ask("get-most-idle-node", json!({"nodenames": nodes})).await?
-        else {
-            return Ok(None);
-        };
-        Ok(Some((answer.take("priority")?, answer.take("nodename")?))
-            .filter(|(_, node)| nodes.contains(node)))
+        let read = |mut own: Answer| Ok((own.take("priority")?, own.take("nodename")?));
+        let found = self.ask("get-most-idle-node", json!({"nodenames": nodes}), read).await?;
+        Ok(found.filter(|(_, node)| nodes.contains(node)))
     }
 
     pub async fn metric_descriptions(&self) -> Result<Vec<pb::MetricDescription>> {
-        let description = |mut own: Fields| {
-            let (plugin, labels) = (self.name.clone(), own.take("labels")?);
+        let description = |mut own: Answer| {
             Ok(pb::MetricDescription {
-                plugin,
+                plugin: self.name.clone(),
                 name: own.take("name")?,
                 help: own.take("help")?,
                 r#type: own.take("type")?,
-                labels,
+                labels: own.take("labels")?,
             })
         };
-        self.ask_for_list("get-metrics-description", json!({}))
-            .await?
-            .into_iter()
-            .map(description)
-            .collect()
+        self.ask_for_list("get-metrics-description", json!({}), description).await
     }
 
     pub async fn metrics(&self, nodes: &[&String]) -> Result<Vec<pb::Metric>> {
@@ -314,23 +213,13 @@ impl Plugin {
         if !nodes.is_empty() && self.verbs().await?.is_some() {
             requests = vec![json!({"nodes": requests})];
         }
+        let metric = |mut own: Answer| {
+            let (plugin, value) = (self.name.clone(), own.number()?);
+            Ok(pb::Metric { plugin, name: own.take("name")?, labels: own.take("labels")?, value })
+        };
         let mut metrics = Vec::new();
         for request in requests {
-            for mut own in self.ask_for_list("get-metrics", request).await? {
-                let value = own
-                    .take::<String>("value")?
-                    .trim()
-                    .parse::<f64>()
-                    .ok()
-                    .filter(|value| value.is_finite());
-                let value = value.ok_or_else(|| own.wrong("value", "is not a number"))?;
-                metrics.push(pb::Metric {
-                    plugin: self.name.clone(),
-                    name: own.take("name")?,
-                    labels: own.take("labels")?,
-                    value,
-                });
-            }
+            metrics.extend(self.ask_for_list("get-metrics", request, metric).await?);
         }
         Ok(metrics)
     }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use berth_bus::{Failure, pb};
+use berth_manifest::plugin_answer::Capacities;
 use berth_model::{HashSet, Lane, Prospect, Shape};
 use berth_rules::RuleSet;
-use serde_json::Value;
 
 use super::{Reply, page};
-use crate::plugins::Capacities;
 use crate::service::Service;
 
 /// As it would be once applied, rules and all.
@@ -17,7 +16,7 @@ async fn lane_of(service: &Service, pod: &pb::Json) -> Reply<Lane> {
         berth_manifest::Intake::default().admit(pod.text.as_bytes()).map_err(Failure::invalid)?;
     let not_a_pod = || Failure::invalid("pod: must be a Pod or a Job");
     let object = object.ok_or_else(not_a_pod)?;
-    let (draft, manifest) = object.pod().ok_or_else(not_a_pod)?;
+    let (draft, _) = object.pod().ok_or_else(not_a_pod)?;
     if draft.node.is_some() {
         let fault = berth_model::Fault::new(
             "spec.nodeName",
@@ -25,15 +24,10 @@ async fn lane_of(service: &Service, pod: &pb::Json) -> Reply<Lane> {
         );
         return Err(Failure::invalid(object.pod_fault(fault)));
     }
-    let mut pod: Value = serde_json::from_str(manifest.get()).map_err(Failure::invalid)?;
-    let patched = RuleSet::new(service.ledger.rules(None).await?).patch(
-        &object.key.namespace,
-        &draft.labels,
-        &pod,
-    );
-    json_patch::patch(&mut pod, &patched.patch).map_err(Failure::invalid)?;
-    let mut shape = berth_manifest::reshape(&pod, &draft.shape)
-        .map_err(|fault| Failure::invalid(object.pod_fault(fault)))?;
+    let rules = RuleSet::new(service.ledger.rules(None).await?);
+    let assigned = berth_rules::assign(&rules, &object).map_err(Failure::invalid)?;
+    let mut shape =
+        Shape::clone(assigned.as_ref().and_then(|own| own.shape.as_ref()).unwrap_or(&draft.shape));
     Arc::make_mut(&mut shape.constraints).realm = berth_model::Realm::Either;
     // A Job's binding is made with it.
     let binding = draft.binding().filter(|_| object.key.kind == berth_model::Kind::Pod);

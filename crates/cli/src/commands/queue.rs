@@ -1,10 +1,7 @@
 //! `berth queue`.
 
-use anyhow::Context;
-use berth_gateway::api::{self, Resource};
-use serde_json::Value;
+use berth_gateway::api::Changed;
 
-use super::kinds::Target;
 use crate::client::Connection;
 use crate::output;
 
@@ -33,23 +30,13 @@ pub struct Named {
 
 impl Queue {
     pub fn run(self) -> anyhow::Result<()> {
-        let (Named { name, connection }, mode, done) = match self {
-            Self::Pause(named) => (named, Some("Paused"), "paused"),
-            Self::Drain(named) => (named, Some("Draining"), "draining"),
-            Self::Resume(named) => (named, None, "resumed"),
+        let (Named { name, connection }, action, done) = match self {
+            Self::Pause(named) => (named, "pause", "paused"),
+            Self::Drain(named) => (named, "drain", "draining"),
+            Self::Resume(named) => (named, "resume", "resumed"),
         };
-        let client = connection.client()?;
-        let found = Target::of(Resource::Queues).fetch(&client, None, Some(&name))?.pop();
-        let mut queue: Value = serde_json::from_str(
-            found.with_context(|| format!("queue {name:?} was not found"))?.get(),
-        )?;
-        match mode {
-            Some(mode) => queue["spec"]["mode"] = mode.into(),
-            None => {
-                queue["spec"].as_object_mut().into_iter().for_each(|spec| drop(spec.remove("mode")))
-            }
-        }
-        client.change_objects(api::APPLY, &[queue])?;
+        berth_manifest::check_name("the queue's name", &name)?;
+        connection.client()?.post::<Changed>(&format!("/v1/queues/{name}/{action}"), &())?;
         output::print(format_args!("queue/{name} {done}"))
     }
 }

@@ -1,10 +1,12 @@
 //! `berth serve`.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use backon::{ConstantBuilder, Retryable};
 use berth_bus::{Bus, ConnectError, pb};
 use berth_ledger::Ledger;
@@ -187,6 +189,7 @@ async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
     let mut beating = std::pin::pin!(bus.beat_until(&shutdown, heartbeat));
     tokio::select! {
         () = &mut beating => {}
+        () = ledger.until_connections_are_void() => return start_afresh(),
         _ = tasks.join_next() => match shutdown.is_cancelled() {
             true => beating.await,
             false => bail!("a task of {} ended unexpectedly", service.name()),
@@ -199,6 +202,13 @@ async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
     let _ = timeout(5 * RETRY_EVERY, ledger.close()).await;
     tracing::info!("{} has stopped", service.name());
     Ok(())
+}
+
+/// In place of this process, which loses nothing that a kill would not.
+fn start_afresh() -> anyhow::Result<()> {
+    tracing::warn!("Postgres fell silent and is back, perhaps as another server; starting afresh");
+    let program = std::env::current_exe().context("finding the berth program")?;
+    Err(Command::new(program).args(std::env::args_os().skip(1)).exec()).context("starting afresh")
 }
 
 /// Waits for Postgres and NATS for as long as it takes, but not through a wrong password.

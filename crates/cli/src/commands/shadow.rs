@@ -56,6 +56,13 @@ struct Decision {
 }
 
 #[derive(Serialize)]
+struct Holder {
+    pod: String,
+    node: String,
+    gpus: f64,
+}
+
+#[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Findings {
     today: Standing,
@@ -64,6 +71,19 @@ struct Findings {
     /// With every GPU pod placed by Berth, in the order of their creation.
     from_the_start: Standing,
     decisions: Vec<Decision>,
+    /// The pods that have GPUs today.
+    holders: Vec<Holder>,
+}
+
+fn full_name(record: &PodRecord) -> String {
+    let rendered = berth_manifest::render::pod(record);
+    format!("{}/{}", berth_manifest::text(&rendered["metadata"]["namespace"]), record.name)
+}
+
+fn holder(record: &PodRecord) -> Option<Holder> {
+    let milli: u32 = record.grants.iter().map(|grant| grant.milli).sum();
+    let node = record.node.clone().filter(|_| milli > 0 && record.outcome.is_none())?;
+    Some(Holder { pod: full_name(record), node, gpus: f64::from(milli) / 1000.0 })
 }
 
 /// Makes up the queues that are named and missing, and forgets such classes.
@@ -127,7 +147,8 @@ fn findings(Survey { mut objects, resident, .. }: Survey) -> anyhow::Result<Find
         std::sync::Arc::make_mut(&mut pod.shape).blocker =
             Some(Reason::new(Cause::SchedulingGated, ""));
     }
-    let (today, _) = simulate(&catalog, frozen)?;
+    let (today, records) = simulate(&catalog, frozen)?;
+    let holders = records.iter().filter_map(holder).collect();
     let (from_now_on, records) = simulate(&catalog, objects.clone())?;
     for object in objects.iter_mut().filter(|own| !resident.contains(&own.key)) {
         object
@@ -139,9 +160,7 @@ fn findings(Survey { mut objects, resident, .. }: Survey) -> anyhow::Result<Find
     let (from_the_start, _) = simulate(&catalog, objects)?;
 
     let decision = |record: PodRecord| {
-        let rendered = berth_manifest::render::pod(&record);
-        let pod =
-            format!("{}/{}", berth_manifest::text(&rendered["metadata"]["namespace"]), record.name);
+        let pod = full_name(&record);
         let (action, detail) = match record.node {
             _ if !waiting.contains(&pod) => {
                 (record.preemptions > 0).then(|| ("evict", "to make room".to_owned()))?
@@ -153,7 +172,7 @@ fn findings(Survey { mut objects, resident, .. }: Survey) -> anyhow::Result<Find
     };
     let mut decisions: Vec<Decision> = records.into_iter().filter_map(decision).collect();
     decisions.sort_by_key(|own| own.action);
-    Ok(Findings { today, from_now_on, from_the_start, decisions })
+    Ok(Findings { today, from_now_on, from_the_start, decisions, holders })
 }
 
 impl Shadow {
@@ -208,6 +227,10 @@ impl Shadow {
         output::print(
             "\nA stranded GPU is idle, but out of reach of the kinds of pod that this cluster runs.",
         )?;
+        output::print(format_args!(
+            "GPUs are held by {}; -o json lists them.",
+            counted(findings.holders.len(), "pod")
+        ))?;
         if !findings.decisions.is_empty() {
             let rows = findings
                 .decisions

@@ -48,6 +48,7 @@ fn parse_goal(text: &str) -> Result<Goal, String> {
 /// Wait until pods, Jobs or gangs reach a state
 ///
 /// Exits with 1 if the time runs out, or as soon as one of them can no longer reach it.
+/// A pod is deleted at once; its process, and its room, may last for its grace period.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth wait pod notebook -n speech

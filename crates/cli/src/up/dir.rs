@@ -59,6 +59,11 @@ impl DataDir {
         self.0.join("run")
     }
 
+    /// Those that the running supervisor was given.
+    pub fn options(&self) -> PathBuf {
+        self.run().join("options")
+    }
+
     pub fn agent(&self) -> PathBuf {
         self.0.join("agent")
     }

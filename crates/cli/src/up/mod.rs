@@ -103,7 +103,7 @@ impl Up {
             let same_port = self.listen.is_none_or(|listen| {
                 listen.port() == 0 || server.ends_with(&format!(":{}", listen.port()))
             });
-            let is_same = same_port && plan.is_that_of(&dir.recorded_names());
+            let is_same = same_port && plan.is_that_of(dir);
             ensure!(
                 is_same,
                 "Berth is already running in {} with other options; run `berth down` first",

@@ -15,7 +15,7 @@ use super::state::State;
 pub const NAME: &str = "postgres";
 const VERSION_MIN: u32 = 14;
 const NOBODY: u32 = 65534;
-/// Each service keeps a pool of up to ten, and one more while it migrates.
+/// Each service keeps a pool of up to ten, and one more to watch the server.
 const CONNECTIONS_PER_PROCESS: usize = 11;
 
 fn home_in(dir: &DataDir) -> PathBuf {
@@ -63,19 +63,12 @@ struct OtherUser {
     home: File,
 }
 
-fn id_of_postgres(flag: &str) -> Option<u32> {
-    String::from_utf8(Command::new("id").args([flag, "postgres"]).output().ok()?.stdout)
-        .ok()?
-        .trim()
-        .parse()
-        .ok()
-}
-
 impl OtherUser {
     fn for_home(home: &Path) -> std::io::Result<Self> {
         let owner = home.metadata()?;
         let (uid, gid) = match owner.uid() {
-            0 => id_of_postgres("-u").zip(id_of_postgres("-g")).unwrap_or((NOBODY, NOBODY)),
+            0 => nix::unistd::User::from_name("postgres")?
+                .map_or((NOBODY, NOBODY), |user| (user.uid.as_raw(), user.gid.as_raw())),
             uid => (uid, owner.gid()),
         };
         chown(home, Some(uid), Some(gid))?;

@@ -15,7 +15,7 @@ use berth_runtime::{Settings, Shutdown};
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
 
-use super::dir::DataDir;
+use super::dir::{DataDir, write_private};
 use super::postgres::Postgres;
 use super::process::{self, Recorded};
 use super::state::State;
@@ -30,8 +30,9 @@ const RESTART_PAUSE_MAX: Duration = Duration::from_secs(1);
 /// A process that fails this often before everything is ready is not going to start. Postgres
 /// refuses to until the children of a killed predecessor have gone.
 const FAILED_STARTS_MAX: u32 = 8;
-/// A log this large is set aside when its process next starts.
+/// A log this large is set aside.
 const LOG_BYTES_MAX: u64 = 32 << 20;
+const LOOK_AT_LOGS_EVERY: Duration = Duration::from_secs(10);
 
 /// What to run, checked before anything is started.
 pub struct Plan {
@@ -43,6 +44,7 @@ pub struct Plan {
     config: Option<PathBuf>,
     services: Vec<(String, Service)>,
     kubeconfig: Option<PathBuf>,
+    has_idle_routes: bool,
     /// Settings for the agent alone, as variables.
     agent: Vec<(&'static str, OsString)>,
 }
@@ -118,6 +120,8 @@ impl Plan {
             config: config.map(Path::to_owned),
             services,
             kubeconfig: None,
+            has_idle_routes: settings.kubernetes.webhook.is_none()
+                && !settings.kubernetes.routes.is_empty(),
             agent,
         })
     }
@@ -132,13 +136,31 @@ impl Plan {
         runtime.block_on(berth_kube::Api::connect(Some(kubeconfig)))?;
         self.services.push((Service::KubeBridge.name().to_owned(), Service::KubeBridge));
         self.kubeconfig = Some(kubeconfig.to_owned());
+        if self.has_idle_routes {
+            output::note(
+                "warning: only the admission webhook routes pods to Berth, and webhook_listen is not set; see `berth webhook --help`",
+            );
+        }
         Ok(())
     }
 
-    /// Whether it would start just these processes.
-    pub fn is_that_of(&self, names: &[String]) -> bool {
+    /// Whether the one that runs has these processes, and whichever of these options were given.
+    pub fn is_that_of(&self, dir: &DataDir) -> bool {
+        let (names, recorded) = (dir.recorded_names(), std::fs::read_to_string(dir.options()));
         names.len() == self.services.len() + 2
             && self.services.iter().all(|(name, _)| names.contains(name))
+            && recorded.ok().is_none_or(|text| {
+                self.options().iter().all(|own| text.lines().any(|line| line == own))
+            })
+    }
+
+    fn options(&self) -> Vec<String> {
+        let files = [("config", &self.config), ("kubeconfig", &self.kubeconfig)].into_iter();
+        let files = files.filter_map(|(name, file)| {
+            Some(format!("{name}={:?}", file.as_ref()?.canonicalize().ok()?))
+        });
+        let cards = self.agent.iter().filter(|(name, _)| *name == "BERTH_FAKE_GPUS");
+        files.chain(cards.map(|(_, cards)| format!("fake-gpus={cards:?}"))).collect()
     }
 }
 
@@ -154,6 +176,7 @@ pub fn run(
     let shutdown = runtime.block_on(async { berth_runtime::shutdown_on_signal() })?;
     Recorded::write(dir, SUPERVISOR, std::process::id())?;
     process::stop_all(dir)?;
+    write_private(&dir.options(), &plan.options().join("\n"))?;
     let launchers = launchers(dir, plan)?;
     let result = runtime.block_on(supervise(dir, launchers, &shutdown, on_ready));
     process::stop_all(dir)?;
@@ -226,6 +249,7 @@ async fn supervise(
     let (failures, mut failed) = mpsc::channel(1);
     let (mut keepers, count) = (JoinSet::new(), launchers.len());
     for (name, launcher) in launchers {
+        keepers.spawn(keep_small(dir.log(&name)));
         keepers.spawn(keep_running(dir.clone(), name, launcher, failures.clone()));
     }
     let became_ready = async {
@@ -251,6 +275,18 @@ async fn supervise(
     }
     keepers.shutdown().await;
     started
+}
+
+/// Its process has it open for appending, so it is copied and emptied, not renamed.
+async fn keep_small(log: PathBuf) {
+    loop {
+        if log.metadata().is_ok_and(|log| log.len() > LOG_BYTES_MAX) {
+            // On a full disk the copy fails, and the room is wanted all the more.
+            let _ = std::fs::copy(&log, log.with_added_extension("old"));
+            let _ = File::create(&log);
+        }
+        tokio::time::sleep(LOOK_AT_LOGS_EVERY).await;
+    }
 }
 
 async fn keep_running(
@@ -288,9 +324,6 @@ async fn keep_running(
 /// order. It outlives a killed supervisor, and the next `up` or `down` finds it by its pid file.
 fn start(dir: &DataDir, name: &str, mut command: Command) -> anyhow::Result<tokio::process::Child> {
     let path = dir.log(name);
-    if path.metadata().is_ok_and(|log| log.len() > LOG_BYTES_MAX) {
-        std::fs::rename(&path, path.with_added_extension("old"))?;
-    }
     let mut log = File::options()
         .create(true)
         .append(true)

@@ -1,26 +1,22 @@
 //! The pages that change something.
 
-use std::sync::Arc;
-
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::{Extension, Form};
 use berth_dashboard::forms::{self, Tried};
 use berth_dashboard::{node_url, queue_url};
-use berth_ledger::Filter;
 use berth_manifest::{Input, locate, text};
-use berth_model::{Kind, TokenRole};
-use futures_util::TryStreamExt;
+use berth_model::TokenRole;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Problem, Shown, Visit};
-use crate::api::{Changed, NodeAction};
+use crate::api::{NodeAction, QueueAction};
 use crate::error::ApiError;
 use crate::nodes::DrainOptions;
 use crate::writes::{ApplyOptions, DeleteOptions};
-use crate::{Gateway, Shared, nodes, writes};
+use crate::{Gateway, Shared, nodes, queues, writes};
 
 const WRITERS: [TokenRole; 2] = [TokenRole::Administrator, TokenRole::User];
 
@@ -38,24 +34,6 @@ pub struct Fields {
 fn done(gateway: &Gateway, next: &str) -> Result<Redirect, Problem> {
     gateway.dashboard.note_action();
     Ok(Redirect::to(next))
-}
-
-async fn apply(
-    gateway: &Arc<Gateway>,
-    visit: &Visit,
-    lines: String,
-    dry_run: bool,
-) -> Result<Changed, ApiError> {
-    let (state, session) = (State(gateway.clone()), Extension(visit.session.clone()));
-    Ok(writes::apply(
-        state,
-        session,
-        Query(ApplyOptions { dry_run }),
-        HeaderMap::new(),
-        lines.into(),
-    )
-    .await?
-    .0)
 }
 
 pub async fn editor(visit: Visit) -> Shown {
@@ -93,7 +71,8 @@ pub async fn submit(
     }
     let documents = &input.documents;
     let lines = documents.iter().flat_map(|document| [&*document.json, "\n"]).collect();
-    match apply(&gateway, &visit, lines, !form.for_real).await {
+    let options = ApplyOptions { dry_run: !form.for_real };
+    match writes::apply_lines(gateway.clone(), visit.session.clone(), lines, options).await {
         Err(ApiError { status, problem }) => answer(
             status,
             Err(problem.refusal.map_or(problem.message, |refusal| locate(documents, &refusal))),
@@ -200,34 +179,14 @@ pub async fn maintain(
     done(&gateway, &next)
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum QueueAction {
-    Pause,
-    Resume,
-}
-
 pub async fn pause(
     State(gateway): Shared,
     visit: Visit,
-    Path((name, action)): Path<(String, QueueAction)>,
+    path: Path<(String, QueueAction)>,
     Form(form): Form<Fields>,
 ) -> Result<Redirect, Problem> {
     visit.check(&form.csrf)?;
-    let found = gateway
-        .ledger
-        .stored_objects(Kind::Queue, &Filter { name: Some(name.clone()), ..Filter::default() })
-        .try_next()
-        .await?;
-    let (_, stored) =
-        found.ok_or_else(|| ApiError::not_found(format!("queue {name:?} was not found")))?;
-    let mut queue = berth_manifest::render::stored(&stored);
-    match action {
-        QueueAction::Pause => queue["spec"]["mode"] = "Paused".into(),
-        QueueAction::Resume => {
-            queue["spec"].as_object_mut().into_iter().for_each(|spec| drop(spec.remove("mode")))
-        }
-    }
-    apply(&gateway, &visit, queue.to_string(), false).await?;
-    done(&gateway, &queue_url(&name))
+    let next = queue_url(&path.0.0);
+    drop(queues::set_mode(State(gateway.clone()), Extension(visit.session), path).await?);
+    done(&gateway, &next)
 }

@@ -43,7 +43,7 @@ impl Visit {
         {
             true => Ok(()),
             false => Err(ApiError::forbidden(
-                "the form is not from this session's own page; load that again",
+                "the form is not from a page of this sign-in; load the page again",
             )),
         }
     }

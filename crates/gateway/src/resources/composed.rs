@@ -42,7 +42,7 @@ fn job_named(namespace: &str, name: &str) -> Value {
 impl Gateway {
     async fn apply_one(&self, actor: &str, manifest: &Value) -> Result<(), ApiError> {
         let caller = caller(actor);
-        let mut call = Call::new(self, &caller, Uuid::now_v7());
+        let mut call = Call::new(self, &caller, Uuid::now_v7())?;
         if let Some(object) = Intake::default().admit(manifest.to_string().as_bytes())? {
             call.add(Content::of(&object), object.key.kind == Kind::Node, &object).await?;
         }
@@ -56,7 +56,7 @@ impl Gateway {
         force: bool,
     ) -> Result<pb::Removed, ApiError> {
         let caller = caller(actor);
-        let mut call = Call::new(self, &caller, Uuid::now_v7());
+        let mut call = Call::new(self, &caller, Uuid::now_v7())?;
         if let Some(key) = identify(0, manifest)? {
             call.add(Content::Removals, key.kind == Kind::Node, &Removal { index: 0, key, force })
                 .await?;

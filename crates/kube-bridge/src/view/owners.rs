@@ -163,7 +163,7 @@ impl Owners {
     }
 }
 
-/// Waits for as long as the API server is away.
+/// It gives up in the end, so that one API that is away cannot keep the others from being read.
 pub async fn fetch_owner(
     api: &Api,
     namespace: &str,
@@ -191,5 +191,5 @@ pub async fn fetch_owner(
     let pauses = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(200))
         .with_max_delay(Duration::from_secs(5));
-    fetch.retry(pauses.without_max_times()).when(ApiError::is_transient).await
+    fetch.retry(pauses.with_max_times(6)).when(ApiError::is_transient).await
 }

@@ -4,7 +4,6 @@ use berth_model::{EvictionCause, Fault, Kind, NodeSpec, Terms, counted};
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::books::column;
 use crate::changes::{self, Deed};
 use crate::error::{Step, from_json, to_json};
 use crate::objects::ObjectRow;
@@ -53,33 +52,35 @@ impl Ledger {
         }
 
         let claims = sqlx::query_as(
-            "SELECT pod, state = 'placed', terms FROM claims JOIN node_books n ON n.id = node WHERE name = $1",
+            "SELECT pod, state = 'placed' FROM claims JOIN node_books n ON n.id = node WHERE name = $1",
         );
-        let claims: Vec<(Uuid, bool, String)> = claims
+        let claims: Vec<(Uuid, bool)> = claims
             .bind(node)
             .fetch_all(&mut *write.connection)
             .await
             .step("finding a node's pods")?;
-        let staying: Vec<_> = claims.iter().filter(|(_, is_staying, _)| *is_staying).collect();
+        let staying: Vec<Uuid> =
+            claims.iter().filter(|(_, stays)| *stays).map(|(pod, _)| *pod).collect();
         if let (NodeAction::Drain { force }, false) = (action, staying.is_empty()) {
-            let is_fixed =
-                |terms: &str| from_json::<Terms>(terms).is_ok_and(|terms| terms.tenure.is_fixed);
-            let fixed = staying.iter().filter(|(.., terms)| is_fixed(terms)).count();
+            let terms = sqlx::query_scalar(
+                "SELECT terms FROM claims WHERE pod = ANY ($1) AND state = 'placed'",
+            );
+            let terms = terms.bind(write.with_gangs(&staying).await?);
+            let terms: Vec<String> =
+                terms.fetch_all(&mut *write.connection).await.step("reading pods' terms")?;
+            let is_fixed = |terms: &&String| {
+                from_json::<Terms>(terms).is_ok_and(|terms| terms.tenure.is_fixed)
+            };
+            let fixed = terms.iter().filter(is_fixed).count();
             if fixed > 0 && !force {
                 let cause = format!(
-                    "runs {} that may not be evicted; pass --force to evict those too",
+                    "runs {} that may not be evicted, counting its pods' gangs; pass --force to evict those too",
                     counted(fixed, "pod")
                 );
                 return Err(Fault::new("", cause).of(0, format!("Node {node}")).into());
             }
             let message = format!("node {node} is being drained");
-            write
-                .evict_with_gangs(
-                    &column(&staying, |(pod, ..)| *pod),
-                    EvictionCause::NodeDrained,
-                    &message,
-                )
-                .await?;
+            write.evict_with_gangs(&staying, EvictionCause::NodeDrained, &message).await?;
             changes::record(write.connection, actor, &[Deed::new("drained", "Node", "", node)])
                 .await?;
         }

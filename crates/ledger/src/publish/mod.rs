@@ -13,12 +13,13 @@ use berth_model::{
 };
 use serde::de::DeserializeOwned;
 use sqlx::{Acquire, PgConnection};
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use self::origin::Origin;
 use crate::changes::{self, Deed};
 use crate::error::{Step, to_json};
 use crate::objects::read_catalog;
-use crate::stage::read_part;
+use crate::stage::{read_part, read_unparsed};
 use crate::write::{References, Write};
 use crate::{Content, Error, Ledger, Result, calls};
 
@@ -109,19 +110,16 @@ async fn run(connection: &mut PgConnection, publication: &Publication) -> Result
         let (nodes, inventories) = read_part(&mut *publisher.write.connection, stage, part).await?;
         publisher.declare_nodes(&nodes, prepared::<Inventory>(inventories)?).await?;
     }
+    // Each part is parsed while Postgres stores the one before.
+    let mut ahead = None;
     for part in parts_of(Content::Workloads) {
-        let (mut objects, assigned) =
-            read_part::<Object>(&mut *publisher.write.connection, stage, part).await?;
-        for (position, assigned) in prepared::<(usize, Assigned)>(assigned)? {
-            objects
-                .get_mut(position)
-                .and_then(Object::pod_mut)
-                .into_iter()
-                .for_each(|pod| assigned.clone().apply_to(pod));
+        let (body, assigned) = read_unparsed(&mut *publisher.write.connection, stage, part).await?;
+        if let Some(earlier) = ahead.replace(spawn_blocking(move || workloads(&body, assigned))) {
+            publisher.submit(earlier).await?;
         }
-        objects.iter_mut().for_each(|object| publisher.catalog.settle(object));
-        publisher.check_queues(&objects).await?;
-        publisher.submit(&objects).await?;
+    }
+    if let Some(last) = ahead {
+        publisher.submit(last).await?;
     }
     for part in parts_of(Content::Removals) {
         removals.extend(
@@ -160,6 +158,17 @@ fn prepared<T: DeserializeOwned>(json: Option<Vec<u8>>) -> Result<Vec<T>> {
     Ok(serde_json::from_slice(&json.ok_or(Error::StageLost)?)?)
 }
 
+/// A part's pods and Jobs, as the rules left them.
+fn workloads(body: &[u8], assigned: Option<Vec<u8>>) -> Result<Vec<Object>> {
+    let mut objects: Vec<Object> = serde_json::from_slice(body)?;
+    for (position, assigned) in prepared::<(usize, Assigned)>(assigned)? {
+        if let Some(pod) = objects.get_mut(position).and_then(Object::pod_mut) {
+            assigned.apply_to(pod);
+        }
+    }
+    Ok(objects)
+}
+
 impl Publisher<'_> {
     fn record(&mut self, index: usize, key: &ObjectKey, change: Change) {
         if !matches!(change, Change::Unchanged | Change::NotFound) {
@@ -177,9 +186,12 @@ impl Publisher<'_> {
     }
 
     /// Pods and Jobs, which arrive in the order given.
-    async fn submit(&mut self, objects: &[Object]) -> Result<()> {
-        let mut new_pods = self.submit_pods(objects).await?;
-        new_pods.extend(self.submit_jobs(objects).await?);
+    async fn submit(&mut self, parsing: JoinHandle<Result<Vec<Object>>>) -> Result<()> {
+        let mut objects = parsing.await.expect("parsing does not panic")?;
+        objects.iter_mut().for_each(|object| self.catalog.settle(object));
+        self.check_queues(&objects).await?;
+        let mut new_pods = self.submit_pods(&objects).await?;
+        new_pods.extend(self.submit_jobs(&objects).await?);
         new_pods.sort_by_key(|(index, _)| *index);
         let mut new_pods: Vec<_> = new_pods.into_iter().map(|(_, pod)| pod).collect();
         self.write.name_job_pods(&mut new_pods).await?;

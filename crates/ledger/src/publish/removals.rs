@@ -48,7 +48,7 @@ impl Publisher<'_> {
             }
             match kind {
                 Kind::Pod => self.write.end_pods(uids, End::Delete).await?,
-                Kind::Job => self.remove_jobs(&uids).await?,
+                Kind::Job => self.write.remove_jobs(&uids).await?,
                 Kind::QueueBinding => self.remove_bindings(&removals).await?,
                 Kind::Node => self.remove_nodes(&removals).await?,
                 Kind::Queue => self.remove_queues(&removals).await?,
@@ -99,29 +99,6 @@ impl Publisher<'_> {
             Some((removal, uid?))
         });
         Ok(found.collect())
-    }
-
-    async fn remove_jobs(&mut self, jobs: &[Uuid]) -> Result<()> {
-        let pods = sqlx::query_scalar("SELECT uid FROM pods WHERE job = ANY ($1)").bind(jobs);
-        let pods = pods.fetch_all(&mut *self.write.connection).await.step("finding jobs' pods")?;
-        self.write.end_pods(pods, End::Delete).await?;
-        // A binding that other pods have joined stays, for them.
-        let bindings: Vec<(String, String)> = sqlx::query_as(
-            "WITH progress AS (DELETE FROM jobs WHERE uid = ANY ($1))
-             DELETE FROM objects o WHERE owner = ANY ($1)
-             AND NOT EXISTS (SELECT FROM pods p WHERE p.namespace = o.namespace AND p.binding = o.name AND outcome IS NULL)
-             RETURNING namespace, name",
-        )
-        .bind(jobs)
-        .fetch_all(&mut *self.write.connection)
-        .await
-        .step("deleting jobs' bindings")?;
-        self.write
-            .entry
-            .touched
-            .bindings
-            .extend(bindings.into_iter().map(|(namespace, name)| BindingKey { namespace, name }));
-        Ok(())
     }
 
     async fn remove_bindings(&mut self, bindings: &[&Removal]) -> Result<()> {

@@ -133,6 +133,7 @@ fn ask_of(field: &str, given: &ResourceList, warnings: &mut Vec<Fault>) -> Resul
         };
         let amount = quantity.units();
         match measure {
+            Measure::Memory(1) if text.ends_with('i') => return refuse("a plain number of MiB"),
             _ if !quantity.is_whole() || text.ends_with('i') => {
                 return refuse("a plain whole number");
             }

@@ -39,6 +39,12 @@ pub fn decode(
     if spec.active_deadline_seconds.is_some() {
         notes.warn("spec.activeDeadlineSeconds", "is not enforced");
     }
+    if spec.pod_failure_policy.is_some() {
+        notes.warn(
+            "spec.podFailurePolicy",
+            "is read only on Kubernetes; here no eviction counts as a failure",
+        );
+    }
     let parallelism =
         count("spec.parallelism", spec.parallelism, limits::JOB_PARALLELISM)?.unwrap_or(1);
     let completions = count("spec.completions", spec.completions, limits::JOB_COMPLETIONS)?

@@ -28,7 +28,7 @@ pub fn decode(
     if offered.is_empty() {
         notes.warn(
             "status.allocatable",
-            "is missing, so unless an agent joins as this node, it offers no CPU, memory or GPUs",
+            "is missing, so the node offers only what its agent finds, and nothing if it has no agent",
         );
     }
     let (mut capacity, mut card_count) = (Amounts::default(), 0);

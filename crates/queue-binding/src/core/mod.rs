@@ -152,10 +152,11 @@ impl Core {
             self.backlog.set_pod(pod);
         }
         // Before the review, which withdraws any of them that these same changes bar.
-        self.parking
-            .wake(&changes, pods_moved, &self.queues)
-            .iter()
-            .for_each(|turn| self.line_up(turn));
+        let mut woken = self.parking.wake(&changes, &self.queues);
+        if pods_moved || changes.capacity.is_some() {
+            woken.extend(self.parking.wake_mindful());
+        }
+        woken.iter().for_each(|turn| self.line_up(turn));
         if is_restated {
             self.parking.forget_all();
             self.backlog.mark_all_changed();

@@ -117,7 +117,7 @@ impl Parking {
     }
 
     /// Lets go of the turns that `changes` could help, and gives them.
-    pub fn wake(&mut self, changes: &Changes, pods_moved: bool, queues: &Queues) -> Vec<Turn> {
+    pub fn wake(&mut self, changes: &Changes, queues: &Queues) -> Vec<Turn> {
         self.use_has_risen |= !(changes.queues.is_empty() && changes.holds.is_empty());
         let holds_ended = !changes.removed_holds.is_empty();
         let is_eased = holds_ended
@@ -166,9 +166,6 @@ impl Parking {
             woken.extend(self.reclaimers(queues));
             self.let_holds_move(queues.nodes);
         }
-        if pods_moved || changes.capacity.is_some() {
-            woken.extend(self.mindful.iter().cloned());
-        }
         woken.extend(
             self.timers
                 .iter()
@@ -179,7 +176,7 @@ impl Parking {
         woken
     }
 
-    /// A pod that has just been placed may be the neighbour that they wait for.
+    /// For when pods have come, moved or gone: one may be the neighbour that they wait for.
     pub fn wake_mindful(&mut self) -> Vec<Turn> {
         let mut woken: Vec<Turn> = self.mindful.iter().cloned().collect();
         woken.retain(|turn| self.unpark(turn));

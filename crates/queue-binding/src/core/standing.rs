@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use berth_fairness::Tree;
 use berth_model::{
-    Amounts, BindingKey, Cause, Changes, HashMap, Hold, Millis, PodUid, QueueMode, QueueState,
-    Reason, counted,
+    Amounts, BindingKey, Cause, Changes, HashMap, Hold, Millis, PodUid, QueueBar, QueueMode,
+    QueueSpec, QueueState, Reason, counted,
 };
 
 use super::backlog::Gang;
@@ -101,36 +101,21 @@ impl Queues {
 
     /// Why pods of `namespace` cannot start in `queue`.
     pub fn bar(&self, queue: &str, namespace: &str) -> Option<Reason> {
-        let Some((QueueState { spec, .. }, seat)) =
-            self.states.get(queue).zip(self.tree.seat(queue))
-        else {
-            return Some(Reason::new(
-                Cause::QueueNotFound,
-                format!("queue \"{queue}\" does not exist"),
-            ));
+        let spec = self.states.get(queue).map(|state| &state.spec);
+        let (mode, set_by) = self.tree.mode(self.tree.seat_of_claim(queue));
+        let bar = QueueBar::on_start(spec, mode, namespace)?;
+        let message = match (bar, spec) {
+            (QueueBar::NotOpenTo(_), Some(QueueSpec { namespaces, .. })) => format!(
+                "queue \"{queue}\" {bar}, only to {} ({})",
+                counted(namespaces.len(), "namespace"),
+                namespaces[..namespaces.len().min(5)].join(", ")
+            ),
+            (QueueBar::Paused | QueueBar::Draining, _) if set_by != queue => {
+                format!("queue \"{set_by}\", above queue \"{queue}\", {bar}")
+            }
+            _ => format!("queue \"{queue}\" {bar}"),
         };
-        if spec.closed {
-            return Some(Reason::new(Cause::QueueClosed, format!("queue \"{queue}\" is closed")));
-        }
-        if !spec.allows(namespace) {
-            let (count, first) = (
-                counted(spec.namespaces.len(), "namespace"),
-                &spec.namespaces[..spec.namespaces.len().min(5)],
-            );
-            let message = format!(
-                "queue \"{queue}\" is open to {count} ({}), and not to namespace \"{namespace}\"",
-                first.join(", ")
-            );
-            return Some(Reason::new(Cause::QueueNotAllowed, message));
-        }
-        let (state, set_by) = match self.tree.mode(seat) {
-            (QueueMode::Active, _) => return None,
-            (QueueMode::Paused, set_by) => ("paused", set_by),
-            (QueueMode::Draining, set_by) => ("draining", set_by),
-        };
-        let above =
-            if set_by == queue { String::new() } else { format!(", above queue \"{queue}\",") };
-        Some(Reason::new(Cause::QueuePaused, format!("queue \"{set_by}\"{above} is {state}")))
+        Some(Reason::new(bar.cause(), message))
     }
 
     pub fn priority_caps(&self) -> HashMap<String, i32> {

@@ -28,6 +28,10 @@ pub struct Routes {
 }
 
 impl Routes {
+    pub fn is_empty(&self) -> bool {
+        self.namespaces.is_empty() && self.schedulers.is_empty()
+    }
+
     pub fn lead_to_berth(&self, namespace: &str, scheduler: &str) -> bool {
         let is_default = ["", "default-scheduler"].contains(&scheduler);
         scheduler == names::SCHEDULER

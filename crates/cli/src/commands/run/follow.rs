@@ -21,6 +21,10 @@ const INTERRUPTED: u8 = 130;
 const TERMINATED: u8 = 143;
 const BROKEN_PIPE: u8 = 141;
 
+/// After so many, it ends even if the gateway never answers.
+const SIGNALS_HEEDED: usize = 3;
+const LAST_DELETION_WITHIN: Duration = Duration::from_secs(3);
+
 enum News {
     Interrupt,
     Terminate,
@@ -93,7 +97,7 @@ fn catch_signals(sender: mpsc::Sender<News>) -> anyhow::Result<()> {
         runtime.block_on(async { [SignalKind::interrupt(), SignalKind::terminate()].map(signal) });
     let (mut interrupt, mut terminate) = (interrupt?, terminate?);
     std::thread::spawn(move || {
-        loop {
+        for _ in 0..SIGNALS_HEEDED {
             let news = runtime.block_on(async {
                 tokio::select! {
                     _ = interrupt.recv() => News::Interrupt,
@@ -102,6 +106,11 @@ fn catch_signals(sender: mpsc::Sender<News>) -> anyhow::Result<()> {
             });
             let _ = sender.send(news);
         }
+        std::thread::sleep(LAST_DELETION_WITHIN);
+        output::note(
+            "berth: the gateway does not answer, so its pods may still run; see `berth get pods`",
+        );
+        std::process::exit(INTERRUPTED.into());
     });
     Ok(())
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use berth_model::{Assigned, Assignment, Fault, Object, Refusal, limits};
-use berth_rules::RuleSet;
 use serde_json::Value;
+
+use crate::RuleSet;
 
 /// `None` if the object is no pod, or no rule matches it. A fact is matched but never changed.
 pub fn assign(rules: &RuleSet, object: &Object) -> Result<Option<Assigned>, Refusal> {
