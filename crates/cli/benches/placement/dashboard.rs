@@ -3,11 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::cost::resident_mib;
-use crate::durable::{own_processes, seconds_to_place};
+use crate::durable::seconds_to_place;
 use crate::support::cluster::Cluster;
-use crate::support::http;
 use crate::support::trace::{self, Mix};
+use crate::support::{eventually_every, http};
 use crate::{Finding, median};
 
 const NODES: usize = 5000;
@@ -71,7 +70,13 @@ pub fn measure() -> Vec<Finding> {
 
     let cluster = with_nodes();
     seconds_to_place(&cluster, &trace::pods(150_000, Mix::Lab));
-    let memory: f64 = own_processes(&cluster).into_iter().map(resident_mib).sum();
+    let seconds_until = |path: &str, words: &str| {
+        let (started, route) = (Instant::now(), format!("GET {path}"));
+        let has_them = || cluster.request_as(&cluster.admin(), &route, "").body.contains(words);
+        eventually_every(PAUSE, words, || has_them().then(|| started.elapsed().as_secs_f64()))
+    };
+    let first = seconds_until("/", "GPUs allocated");
+    let forecast = seconds_until("/queues/default", "Starts are estimates");
     let served = PAGES.map(|path| {
         let load = |_| {
             std::thread::sleep(PAUSE / 4);
@@ -103,10 +108,10 @@ pub fn measure() -> Vec<Finding> {
             is_met: watched > 0.9 * alone,
         },
         Finding {
-            what: "Resident memory with 150,000 pods",
-            measured: format!("{memory:.0} MiB"),
-            target: "under 1,024 MiB",
-            is_met: memory < 1024.0,
+            what: "The first page has its figures, and a queue's page its forecast",
+            measured: format!("after {first:.1} s and {forecast:.1} s"),
+            target: "within 30 s",
+            is_met: first.max(forecast) < 30.0,
         },
     ]
 }

@@ -5,15 +5,19 @@
 
 mod agents;
 mod backlog;
+mod bare_sql;
 mod cost;
 mod dashboard;
 mod decisions;
 mod durable;
 mod kubernetes;
+mod largest;
 mod reclaim;
 mod recovery;
 mod resources;
+mod restarts;
 mod scale;
+mod steady;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -52,7 +56,7 @@ impl Finding {
 
 type Measure = fn(&Trace) -> Vec<Finding>;
 
-const PARTS: [(&str, Measure); 10] = [
+const PARTS: [(&str, Measure); 14] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
@@ -62,6 +66,10 @@ const PARTS: [(&str, Measure); 10] = [
     ("kubernetes", |_| kubernetes::measure()),
     ("dashboard", |_| dashboard::measure()),
     ("scale", |_| scale::measure()),
+    ("largest", |_| largest::measure()),
+    ("restarts", |_| restarts::measure()),
+    ("latency", |_| steady::measure_latency()),
+    ("churn", |_| steady::measure_churn()),
     ("recovery", |_| recovery::measure()),
 ];
 
@@ -83,16 +91,26 @@ fn main() -> ExitCode {
 
     let parts =
         PARTS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|own| own == name));
-    let findings: Vec<Finding> = parts.flat_map(|(_, measure)| measure(&trace)).collect();
+    let run = |(part, measure): &(&'static str, Measure)| {
+        eprintln!("measuring: {part}");
+        measure(&trace).into_iter().map(|finding| (*part, finding)).collect::<Vec<_>>()
+    };
+    let findings: Vec<(&str, Finding)> = parts.flat_map(run).collect();
     let mut table = comfy_table::Table::new();
     table
         .load_style(comfy_table::presets::ASCII_MARKDOWN)
-        .set_header(["Measure", "Result", "Target", "Met"]);
-    for Finding { what, measured, target, is_met } in &findings {
-        table.add_row([*what, measured.as_str(), *target, if *is_met { "yes" } else { "NO" }]);
+        .set_header(["Part", "Measure", "Result", "Target", "Met"]);
+    for (part, Finding { what, measured, target, is_met }) in &findings {
+        table.add_row([
+            *part,
+            *what,
+            measured.as_str(),
+            *target,
+            if *is_met { "yes" } else { "NO" },
+        ]);
     }
     println!("{table}");
-    if findings.iter().all(|finding| finding.is_met) {
+    if findings.iter().all(|(_, finding)| finding.is_met) {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE

@@ -8,6 +8,8 @@ use crate::support::cluster::Cluster;
 use crate::support::trace::{self, Mix};
 
 const PODS_PER_NODE: usize = 6;
+/// On 5,000 nodes, where one takes four seconds.
+const RUNS: usize = 5;
 
 struct Run {
     per_second: f64,
@@ -31,7 +33,12 @@ fn place(nodes: usize) -> Run {
 }
 
 pub fn measure() -> Vec<Finding> {
-    let (theirs, small, large) = (kube_scheduler(5000).per_second, place(5000), place(50_000));
+    let theirs = kube_scheduler(5000).per_second;
+    let mut runs: Vec<Run> = (0..RUNS).map(|_| place(5000)).collect();
+    runs.sort_by(|a, b| a.per_second.total_cmp(&b.per_second));
+    eprintln!("5,000 nodes: {:.0?}/s", runs.iter().map(|run| run.per_second).collect::<Vec<_>>());
+    let (small, large) = (&runs[RUNS / 2], place(50_000));
+    let bare = crate::bare_sql::pods_per_second(5000, 5000 * PODS_PER_NODE);
     vec![
         Finding::against(
             "5,000 nodes, against kube-scheduler",
@@ -41,7 +48,14 @@ pub fn measure() -> Vec<Finding> {
             |ratio| ratio >= 30.0,
         ),
         Finding::against(
-            "50,000 nodes, against the same",
+            "The same, against bare batched SQL",
+            (small.per_second, bare),
+            "/s",
+            "none",
+            |_| true,
+        ),
+        Finding::against(
+            "50,000 nodes, against kube-scheduler on 5,000",
             (large.per_second, theirs),
             "/s",
             "15x",

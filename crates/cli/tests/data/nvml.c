@@ -1,6 +1,7 @@
 // As much of NVML as the agent calls, for tests. It reads its state from files in $NVML_STATE:
 //   xid-N   an Xid for card N, which is delivered once     ecc-N, lost-N   that card has failed
 //   use-N   "PID MIB" for the one process on card N        mig             the last card is split in two
+//   hang    counting the cards waits until it is gone
 //
 // There are nine cards. Of the first eight, those four apart are linked, and each half has a NUMA node.
 #include <stdint.h>
@@ -41,7 +42,6 @@ static int pci(Device device, Pci *info) {
 
 int nvmlInit_v2(void) { return OK; }
 int nvmlShutdown(void) { return OK; }
-int nvmlDeviceGetCount_v2(unsigned *count) { return *count = CARDS, OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned at, Device *device) { return *device = at + 1, has("lost", at + 1) ? LOST : OK; }
 int nvmlDeviceGetPciInfo_v3(Device device, Pci *info) { return pci(device, info); }
 int nvmlDeviceGetNumaNodeId(Device device, unsigned *node) { return *node = device > 4, OK; }
@@ -55,6 +55,11 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device device, unsigned link, Pci *info)
 int nvmlEventSetCreate(Device **set) { return *set = calloc(1, sizeof **set), OK; }
 int nvmlEventSetFree(Device *set) { return free(set), OK; }
 int nvmlDeviceRegisterEvents(Device device, uint64_t types, Device *set) { return *set = device, OK; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    while (has("hang", 0)) usleep(50000);
+    return *count = CARDS, OK;
+}
 
 int nvmlDeviceGetUUID(Device device, char *text, unsigned size) {
     if (device >= INSTANCE) snprintf(text, size, "MIG-%d", (int)device - INSTANCE);

@@ -2,8 +2,12 @@
 //! a real NATS for each test, and fails if they are not installed.
 
 mod dashboard;
+mod faults;
+mod fuzzed;
 mod kubernetes;
+mod limits;
 mod live;
+mod manual;
 mod node;
 mod operator;
 mod project;

@@ -4,11 +4,14 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use super::{MARKUP, sign_in_link};
-use crate::support::browser::Browser;
+use crate::support::agent::{Agent, Shared, until_file, with_nvml};
+use crate::support::browser::{Browser, ENTER};
 use crate::support::cluster::{Cluster, send};
+use crate::support::collector::{Collector, trace_id_in};
 use crate::support::objects::*;
 use crate::support::{berth, eventually, run, tools};
 
+const QUICK_TO_FALL_SILENT: [(&str, &str); 1] = [("BERTH_NODE_SILENT_AFTER", "6s")];
 const QUIET: [Value; 0] = [];
 
 #[test]
@@ -75,6 +78,84 @@ fn a_reader_submits_a_gang_sees_it_start_and_reads_why_another_pod_waits() {
     browser.fill("token", &cluster.token("vera --role viewer"));
     browser.click("Sign in");
     browser.until_it_reads(&["vera"]);
+}
+
+#[test]
+fn a_reader_sees_held_room_faults_and_victims_and_needs_no_mouse() {
+    let Some((browser, (mut agent, cluster, shared))) =
+        Browser::start().zip(with_nvml(&QUICK_TO_FALL_SILENT, ""))
+    else {
+        return;
+    };
+    let server = cluster.variable("BERTH_SERVER");
+    let on_a = |pod: Value| pod.spec("nodeSelector: {zone: a}");
+    cluster.apply(&[node("a", "gpu: 2").label("zone", "a"), on_a(pod("low", "gpu: 2")).grace(600)]);
+    cluster.until_running(&["low"]);
+    browser.open(&sign_in_link(&cluster, &cluster.admin()));
+    browser.until_it_reads(&["well"]);
+
+    browser.press_on("Submit");
+    browser.tab_to("Manifests");
+    browser.press(&on_a(pod("urgent", "gpu: 2")).priority(5).to_string());
+    browser.press_on("Dry run");
+    browser.until_it_reads(&["1 pod would be evicted", "default/low"]);
+    browser.tab_to("Skip to the content");
+    browser.press(ENTER);
+    browser.press_on("Submit");
+    cluster.until("it has evicted", |pods| pods.evicted() == ["low"]);
+    browser.press_on("Cluster map");
+    browser.until_it_reads(&["room held"]);
+    assert_eq!(browser.evaluate("document.querySelectorAll('.card rect.hatched').length"), 2);
+    shared.write("ecc-3", "");
+    browser.until_it_reads(&["✕ out"]);
+
+    browser.open(&server);
+    browser.until_it_reads(&["Needs attention", "Card GPU-3 of n1 is out of service", "ECC"]);
+    agent.kill();
+    browser.until_it_reads(&["Node n1 is silent"]);
+    let frozen = cluster.signal("pod-assignment", Signal::STOP);
+    browser.until_it_reads(&["The service pod-assignment is down"]);
+    send(frozen, Signal::CONT);
+
+    cluster
+        .apply(&(100..230).map(|number| pod(&format!("p-{number}"), "gpu: 9")).collect::<Vec<_>>());
+    browser.open(&format!("{server}/pods?q=p-"));
+    let listed = || {
+        browser.evaluate("[...document.querySelectorAll('#pods tbody tr td:first-child')].map(cell => cell.innerText)")
+    };
+    let mut seen = listed().as_array().unwrap().clone();
+    while browser.evaluate("document.querySelector('[rel=next]') !== null") == true {
+        browser.click("Next page");
+        seen.extend(listed().as_array().unwrap().clone());
+    }
+    assert_eq!(seen, (100..230).map(|number| format!("default/p-{number}")).collect::<Vec<_>>());
+    assert_eq!(browser.complaints(), QUIET);
+}
+
+#[test]
+fn a_pods_page_follows_its_output_as_text_and_links_to_its_trace() {
+    let Some(browser) = Browser::start() else { return };
+    let (collector, shared) = (Collector::start(None), Shared::new());
+    let cluster = Cluster::start_with(
+        1,
+        &[collector.setting(), ("BERTH_TRACE_URL", "http://127.0.0.1:1/trace/")],
+    );
+    let _agent = Agent::joined(&cluster, "n1", "");
+    let script = format!("echo first; {}; echo '{MARKUP}'; sleep 600", until_file("go"));
+    let id = trace_id_in(&cluster.apply(&[shared.pod("p", "", &script)]).stdout);
+    browser.open(&sign_in_link(&cluster, &cluster.admin()));
+    browser.open(&format!("{}/pods/default/p", cluster.variable("BERTH_SERVER")));
+    let output = || {
+        browser.evaluate("[...document.querySelectorAll('pre')].map(own => own.innerText).join()")
+    };
+    eventually("it shows the output", || output().as_str()?.starts_with("first").then_some(()));
+    shared.write("go", "");
+    eventually("it follows", || {
+        output().as_str()?.starts_with(&format!("first\n{MARKUP}")).then_some(())
+    });
+    let link = browser.evaluate("document.querySelector('a[href*=\"/trace/\"]').href");
+    assert_eq!(link, format!("http://127.0.0.1:1/trace/{id}"));
+    assert_eq!(browser.complaints(), QUIET);
 }
 
 #[test]

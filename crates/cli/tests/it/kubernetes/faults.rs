@@ -90,6 +90,8 @@ fn a_gang_that_cannot_be_bound_whole_is_evicted_and_requeued() {
     kube.until_described("pod g-2", &["FailedBinding", "not this one", "was taken back"]);
     kube.remove("g-0 g-1");
     kube.until_waits("g-2", &["3"]);
+    // The ledger hears of the deletions a little later.
+    cluster.until_running(&[]);
     assert_books_are_true(&kube, &cluster);
 
     kube.kubectl("delete validatingadmissionpolicybinding refuse").ok();

@@ -7,7 +7,7 @@ use crate::support::objects::*;
 use crate::support::{assert_mentions, berth, run};
 
 /// With no schema.
-fn crd(group: &str, version: &str, kind: &str) -> Value {
+pub fn crd(group: &str, version: &str, kind: &str) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
     object("apiextensions.k8s.io/v1", "CustomResourceDefinition", &format!("{plural}.{group}")).spec(&format!(
         "group: {group}, scope: Namespaced, names: {{kind: {kind}, plural: {plural}}}, versions: [{{name: {version}, served: true, storage: true,
@@ -95,6 +95,7 @@ fn shadow_mode_needs_only_to_read_and_says_what_berth_would_have_done() {
         ),
         (&json!(1), &json!(0), &json!(4.0))
     );
+    assert_eq!(found["holders"][1], json!({"pod": "default/b", "node": "n-1", "gpus": 1.0}));
     let told = shadow(&[]).ok();
     assert_mentions(
         &told.stdout,

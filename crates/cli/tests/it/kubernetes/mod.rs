@@ -2,7 +2,7 @@
 
 mod differential;
 mod faults;
-mod foreign;
+pub mod foreign;
 mod kubelet;
 mod mirror;
 mod scheduling;

@@ -13,7 +13,7 @@ use crate::support::{assert_mentions, berth, eventually, run};
 const PROTECTED: &str = "pod.initializer.kube-valet.io/protected";
 
 /// The roles that may: Administrator, User, Viewer and Node; `-` for anyone at all.
-const ROUTES: [(&str, &str); 40] = [
+const ROUTES: [(&str, &str); 41] = [
     ("POST /v1/apply", "AU"),
     ("POST /v1/delete", "AU"),
     ("GET /v1/{resource}", "AUV"),
@@ -35,6 +35,7 @@ const ROUTES: [(&str, &str); 40] = [
     ("POST /v1/interrupt/{namespace}/{name}", "AU"),
     ("GET /v1/top", "AUV"),
     ("POST /v1/nodes/{name}/{action}", "A"),
+    ("POST /v1/queues/{name}/{action}", "A"),
     ("POST /v1/agents/{node}/report", "AN"),
     ("GET /v1/agents/{node}/orders", "AN"),
     ("POST /v1/agents/{node}/output", "AN"),
@@ -116,6 +117,7 @@ fn every_route_admits_just_its_roles() {
             let route = pattern.replace("watch/{resource}", "watch/{resource}?timeoutSeconds=1");
             let route = route
                 .replace("{namespace}/{name}", "ml/kept")
+                .replace("queues/{name}/{action}", "queues/default/resume")
                 .replace("{name}/{action}", "n1/uncordon");
             let route = route
                 .replace("{node}", "n1")

@@ -1,20 +1,19 @@
 //! `docker-compose.yml`, with stand-ins for its images.
 
-use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
 
 use crate::support::collector::{WHOLE_TRACE, paths_in_jaeger, trace_id_in};
 use crate::support::objects::*;
+use crate::support::reader::{Reader, blocks, filled};
 use crate::support::recount::recount;
 use crate::support::trace::{self, Mix};
 use crate::support::{Ran, assert_mentions, berth, eventually, run, tools};
 
 struct Stack {
     project: String,
-    variables: Vec<(String, String)>,
-    home: tempfile::TempDir,
+    reader: Reader,
     gateway: String,
     jaeger: String,
 }
@@ -25,40 +24,46 @@ fn docker(arguments: &str) -> Ran {
 
 impl Stack {
     fn with_stand_ins() -> Option<Self> {
-        tools::can_build_stand_ins().then_some(())?;
-        let built = Path::new(env!("CARGO_BIN_EXE_berth")).parent().unwrap();
-        let images =
-            run(Command::new(tools::project_file("scripts/stand-ins")).arg(built), "").ok().stdout;
+        let images = tools::stand_ins()?;
         let (gateway, jaeger) = (tools::free_port(), tools::free_port());
         // Small batches, so that the faults land among the commits.
         let variables =
             format!("{images}GATEWAY_PORT={gateway}\nJAEGER_PORT={jaeger}\nBERTH_BATCH_SIZE=8");
+        let (mut reader, project) = (Reader::new(), format!("berthtest{}", std::process::id()));
+        let file = tools::project_file("docker-compose.yml").canonicalize().unwrap();
+        let variables =
+            format!("{variables}\nCOMPOSE_PROJECT_NAME={project}\nCOMPOSE_FILE={}", file.display());
+        let variables = variables.lines().filter_map(|line| line.split_once('='));
+        reader.variables.extend(variables.map(|(name, value)| (name.into(), value.into())));
+        reader.variables.extend(std::env::vars().filter(|(name, _)| name.starts_with("DOCKER_")));
         Some(Self {
-            project: format!("berthtest{}", std::process::id()),
-            variables: variables
-                .lines()
-                .filter_map(|line| line.split_once('='))
-                .map(|(name, value)| (name.into(), value.into()))
-                .collect(),
-            home: tempfile::tempdir().unwrap(),
+            project,
+            reader,
             gateway: format!("http://127.0.0.1:{gateway}"),
             jaeger: format!("http://127.0.0.1:{jaeger}"),
         })
     }
 
+    fn shell(&self, script: &str) -> Ran {
+        match which::which("docker-compose") {
+            Ok(_) => self.reader.shell(script),
+            Err(_) => self.reader.shell(&script.replace("docker-compose", "docker compose")),
+        }
+    }
+
     fn compose(&self, arguments: &str) -> Ran {
-        let mut command = Command::new(if which::which("docker-compose").is_ok() {
-            "docker-compose"
-        } else {
-            "docker"
-        });
-        command.args((command.get_program() == "docker").then_some("compose"));
-        command.current_dir(tools::project_file("")).args(["--project-name", &self.project]);
-        run(command.args(arguments.split(' ')).envs(self.variables.iter().cloned()), "")
+        self.shell(&format!("docker-compose {arguments}"))
     }
 
     fn berth(&self, arguments: &str, input: &str) -> Ran {
-        run(berth().args(arguments.split(' ')).env("XDG_CONFIG_HOME", self.home.path()), input)
+        let login = self.reader.path(".config");
+        run(berth().args(arguments.split(' ')).env("XDG_CONFIG_HOME", login), input)
+    }
+
+    /// A block of the docs, which signs in and leaves three allocators.
+    fn follow(&self, block: &str) {
+        self.shell(&filled(block, &[("http://127.0.0.1:7420", &self.gateway)])).ok();
+        self.until_healthy();
     }
 
     fn containers(&self, service: &str) -> Vec<String> {
@@ -69,8 +74,7 @@ impl Stack {
         docker(&format!("ps --quiet {labels}")).ok().stdout.lines().map(str::to_owned).collect()
     }
 
-    fn up(&self, allocators: usize) {
-        self.compose(&format!("up --detach --no-build --scale allocator={allocators}")).ok();
+    fn until_healthy(&self) {
         let services = [
             "postgres",
             "nats",
@@ -84,7 +88,7 @@ impl Stack {
             "agent-2",
         ];
         let containers = services.map(|service| self.containers(service));
-        assert_eq!(containers.each_ref().map(Vec::len), [1, 1, 1, 1, 1, 2, 1, allocators, 1, 1]);
+        assert_eq!(containers.each_ref().map(Vec::len), [1, 1, 1, 1, 1, 2, 1, 3, 1, 1]);
         let health = format!(
             "inspect --format {{{{.State.Health.Status}}}} {}",
             containers.concat().join(" ")
@@ -137,9 +141,9 @@ fn places(pods: &[Value]) -> Vec<[&Value; 3]> {
 #[test]
 fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
     let Some(stack) = Stack::with_stand_ins() else { return };
-    stack.up(1);
+    let ([_, _, in_readme], [in_manual, _]) = (blocks("README.md"), blocks("docs/deploy.md"));
+    stack.follow(&in_manual);
     let token = stack.compose("exec -T gateway cat /secrets/admin/token").ok().stdout;
-    stack.berth(&format!("login {}", stack.gateway), &token).ok();
     assert_eq!(stack.compose("exec -T gateway id -u").ok().stdout.trim(), "65532");
     for service in ["gateway", "jaeger", "postgres", "nats"] {
         let published = docker(&format!("port {}", stack.containers(service)[0])).ok().stdout;
@@ -160,7 +164,6 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
     });
     stack.berth("delete -f -", &first).ok();
 
-    stack.up(3);
     let (nodes, pods) = (trace::nodes(1000), trace::pods(5000, Mix::Lab));
     stack.berth("apply -f -", &nodes).ok();
     let ((deposed, cut_off), victim) =
@@ -195,7 +198,7 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
     assert!(!stack.compose("logs --no-color").ok().stdout.contains(token.trim()));
 
     stack.compose("down").ok();
-    stack.up(1);
+    stack.follow(&in_readme);
     assert_eq!(places(&stack.pods()), places(&placed));
     stack.berth("audit", "").ok();
 }

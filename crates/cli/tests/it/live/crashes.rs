@@ -6,6 +6,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::cluster::{Cluster, is_alive, send};
+use crate::support::faults::{Containers, Site, put_through};
 use crate::support::objects::*;
 use crate::support::recount::recount;
 use crate::support::trace::{self, Mix};
@@ -185,6 +186,14 @@ fn a_write_whose_news_is_lost_is_still_acted_on() {
 
 #[test]
 fn through_every_kind_of_fault_under_load_nothing_is_lost_overbooked_or_split() {
-    let ordeal = crate::support::faults::put_through(18, 1);
+    let ordeal = put_through(&Cluster::start_with(2, &[]), 18, 1);
     assert!(ordeal.acknowledged_pods > 0, "{:?}", ordeal.recoveries);
+}
+
+#[test]
+fn through_partitions_a_full_disk_and_a_failover_nothing_is_lost_overbooked_or_split() {
+    let Some(site) = Containers::start() else { return };
+    let ordeal = put_through(&site, site.faults().len(), 1);
+    println!("{:.1?}", ordeal.recoveries);
+    assert!(ordeal.acknowledged_pods > 0);
 }

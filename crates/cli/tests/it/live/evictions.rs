@@ -165,6 +165,8 @@ fn a_queue_is_paused_drained_and_resumed() {
         &[vec![node("n", "gpu: 4"), owner("q", "gpu: 2", "")], quick(ones("q", 1, "0s"))].concat(),
     );
     cluster.settled();
+    cluster.run("queue pause other").refused(&["queue \"other\" was not found"]);
+    cluster.run("queue pause q/drain?").refused(&["the queue's name"]);
     cluster.run("queue pause q").ok();
     cluster.apply(&quick(ones("q", 2, "0s")));
     cluster.settled().assert_waits("q-1", &["\"q\" is paused"]);

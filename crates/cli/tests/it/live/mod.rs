@@ -13,4 +13,5 @@ mod settings;
 mod tls;
 mod traces;
 mod up;
+mod upkeep;
 mod watch;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_allocator::{Core, Effect, Event};
-use berth_ledger::{Epoch, Error, Interest, Ledger};
+use berth_ledger::{Epoch, Error, Interest, Ledger, Post};
 use berth_model::{Batch, Group, Member, Plan, QueuedPod};
 use rustix::process::Signal;
 use serde_json::Value;
@@ -41,7 +41,7 @@ impl Race {
     }
 
     fn new_term(&self) -> Epoch {
-        let take = || self.ledger.try_to_lead("test", Duration::from_secs(600), true);
+        let take = || self.ledger.take_post(Post::Leader, "test", Duration::from_secs(600), true);
         self.cluster.sql("UPDATE leadership SET holder = 'test'");
         eventually("the test leads", || self.cluster.runtime.block_on(take()).ok().flatten())
     }
@@ -100,7 +100,10 @@ impl Race {
 
     /// Lets the real services take over again.
     fn resume(&self) {
-        self.cluster.runtime.block_on(self.ledger.renew_lead(self.epoch, Duration::ZERO)).unwrap();
+        self.cluster
+            .runtime
+            .block_on(self.ledger.renew_post(Post::Leader, self.epoch, Duration::ZERO, &[]))
+            .unwrap();
         send(self.cluster.pid("allocator-0"), Signal::CONT);
     }
 }
@@ -150,6 +153,19 @@ fn a_plan_is_void_once_another_has_evicted_or_held() {
         [true, false, false]
     );
     assert_eq!(race.cluster.pods().evicted(), ["low"]);
+}
+
+#[test]
+fn nobody_is_evicted_for_room_that_another_commit_has_since_spoilt() {
+    let race = Race::new(&[
+        node("n", "gpu: 2"),
+        pod("low", "gpu: 1").on("n"),
+        pod("urgent", "gpu: 2").priority(5),
+        pod("small", "gpu: 1"),
+    ]);
+    let (evicts, takes_the_free_card) = (race.plan(&[&[0]]), race.plan(&[&[1]]));
+    assert_eq!([&takes_the_free_card, &evicts].map(|plan| race.commit(plan)[0]), [true, false]);
+    assert!(race.cluster.pods().evicted().is_empty());
 }
 
 #[test]

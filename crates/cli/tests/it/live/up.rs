@@ -28,6 +28,11 @@ fn up_writes_its_files_and_down_keeps_the_data() {
     assert_mentions(&cluster.up().ok().stdout, &["already up"]);
     run(berth().args(["up", "--detach", "--dir"]).arg(cluster.dir()), "")
         .refused(&["other options"]);
+    let mut configured = berth();
+    configured.args("up --detach --no-agent --allocators 2 --config berth.toml --dir".split(' '));
+    std::fs::write(cluster.scratch().join("berth.toml"), "policy = 'spread'").unwrap();
+    run(configured.arg(cluster.dir()).current_dir(cluster.scratch()), "")
+        .refused(&["other options"]);
     cluster.apply(&[node("n", "gpu: 1"), pod("p", "gpu: 1")]);
     let (before, token) = (cluster.until_running(&["p"]), cluster.variable("BERTH_TOKEN"));
 

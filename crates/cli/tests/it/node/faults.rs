@@ -1,11 +1,16 @@
-//! An agent that is killed, and state that is damaged or lost.
+//! An agent that is killed or refused, and state that is damaged or lost.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use rustix::process::Signal;
 
 use super::plugins::stub;
 use crate::support::agent::{Agent, Shared, until_file};
 use crate::support::cluster::{Cluster, is_alive};
-use crate::support::{assert_mentions, eventually};
+use crate::support::faults::restores;
+use crate::support::{assert_mentions, eventually, http, tools};
 
 const NIC: &str = "acme.io/nic";
 
@@ -151,4 +156,53 @@ fn a_running_pod_that_a_restored_ledger_does_not_know_is_recorded() {
         (pods.in_phase("Failed"), pods.in_phase("Pending")),
         (vec!["was-unknown"], vec!["was-waiting"])
     );
+}
+
+/// Stands before the gateway. It puts off news of either exit code until a report has both, and
+/// refuses any report with the first.
+fn picky_gateway(cluster: &Cluster, [refused, taken]: [&'static str; 2]) -> String {
+    let (gateway, has_seen_both) =
+        (cluster.variable("BERTH_SERVER"), Arc::new(AtomicBool::new(false)));
+    let relay = async move |method: Method, uri: Uri, headers: HeaderMap, body: String| {
+        let has = |code: &str| body.contains(&format!(r#""exitCode":{code}"#));
+        has_seen_both.fetch_or(has(refused) && has(taken), Ordering::Relaxed);
+        match has_seen_both.load(Ordering::Relaxed) {
+            false if has(refused) || has(taken) => {
+                return (StatusCode::SERVICE_UNAVAILABLE, String::new());
+            }
+            true if has(refused) => return (StatusCode::BAD_REQUEST, String::new()),
+            _ => {}
+        }
+        let reply = tokio::task::spawn_blocking(move || {
+            let token = [("authorization", headers["authorization"].to_str().unwrap())];
+            http::try_request(method.as_str(), &format!("{gateway}{uri}"), &token, &body)
+        });
+        reply.await.unwrap().map_or((StatusCode::BAD_GATEWAY, String::new()), |reply| {
+            (reply.status.try_into().unwrap(), reply.body)
+        })
+    };
+    let listener = cluster.runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    cluster.runtime.spawn(axum::serve(listener, axum::Router::new().fallback(relay)).into_future());
+    url
+}
+
+#[test]
+fn news_that_is_refused_takes_no_other_news_with_it() {
+    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let mut agent = Agent::new(&cluster, "n1", "");
+    agent.command().env("BERTH_SERVER", picky_gateway(&cluster, ["71", "72"]));
+    agent.start();
+    let ending = |name, code| shared.pod(name, "", &format!("{}; exit {code}", until_file("end")));
+    cluster.apply(&[ending("refused", 71), ending("taken", 72)]);
+    cluster.until_running(&["refused", "taken"]);
+    shared.write("end", "");
+    cluster.until_phase("taken", "Failed");
+    eventually("it says so", || agent.log().contains("a report was refused").then_some(()));
+}
+
+#[test]
+fn restores_under_load_run_no_pod_twice_at_once_and_give_no_card_to_two() {
+    let (Some(pg_dump), Some(psql)) = (tools::find("pg_dump"), tools::find("psql")) else { return };
+    restores::put_through([&pg_dump, &psql], 2, 1);
 }

@@ -1,35 +1,12 @@
 //! The NVML code, against a library that is built here.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
-use crate::support::agent::{Agent, Shared};
-use crate::support::cluster::Cluster;
+use crate::support::agent::with_nvml;
 use crate::support::objects::*;
-use crate::support::{Pods, assert_mentions, eventually, run, tools};
+use crate::support::{Pods, assert_mentions, eventually};
 
 const GPU: &str = "nvidia.com/gpu";
-
-/// Eight whole cards, and one that is split.
-fn with_nvml(flags: &str) -> Option<(Agent, Cluster, Shared)> {
-    let (mut compiler, shared) = (Command::new(tools::find("cc")?), Shared::new());
-    let library = shared.path("libnvidia-ml.so.1");
-    run(
-        compiler
-            .args(["-shared", "-fPIC", "-o"])
-            .arg(&library)
-            .arg(tools::project_file("crates/cli/tests/data/nvml.c")),
-        "",
-    )
-    .ok();
-    shared.write("mig", "");
-    let cluster = Cluster::start();
-    let mut agent = Agent::new(&cluster, "n1", flags);
-    agent.command().env("BERTH_NVML_LIBRARY", library).env("NVML_STATE", shared.path(""));
-    agent.start();
-    Some((agent, cluster, shared))
-}
 
 fn card(pods: &Pods, pod: &str) -> String {
     pods.devices(pod)[0]["id"].as_str().unwrap().replace("GPU-", "")
@@ -37,7 +14,7 @@ fn card(pods: &Pods, pod: &str) -> String {
 
 #[test]
 fn cards_are_found_and_a_pod_gets_the_best_linked() {
-    let Some((_agent, cluster, shared)) = with_nvml("") else { return };
+    let Some((_agent, cluster, shared)) = with_nvml(&[], "") else { return };
     let labels = &cluster.get("nodes")[0]["metadata"]["labels"].clone();
     assert_eq!(
         (&labels["nvidia.com/gpu.product"], &labels["nvidia.com/gpu.memory"]),
@@ -72,7 +49,7 @@ fn cards_are_found_and_a_pod_gets_the_best_linked() {
 
 #[test]
 fn a_failed_card_requeues_its_gang_once_and_returns_by_itself() {
-    let Some((_agent, cluster, shared)) = with_nvml("--gpu-fault-hold 4s") else { return };
+    let Some((_agent, cluster, shared)) = with_nvml(&[], "--gpu-fault-hold 4s") else { return };
     let member = |name: &str| shared.pod(name, "gpu: 1", "echo $POD_NAME >>starts; sleep 600");
     cluster.apply(&[gang("g", 2, "", member), vec![member("bystander")]].concat());
     shared.lines("starts", 3);
@@ -115,6 +92,20 @@ fn a_failed_card_requeues_its_gang_once_and_returns_by_itself() {
     cluster.assert_audit_is_clean();
 }
 
+#[test]
+fn while_the_driver_hangs_its_cards_take_no_new_pods_and_lose_none() {
+    let Some((_agent, cluster, shared)) = with_nvml(&[], "") else { return };
+    cluster.apply(&[shared.pod("running", "gpu: 1", "echo >>starts; sleep 600")]);
+    shared.lines("starts", 1);
+    shared.write("hang", "");
+    cluster.until_offered("n1", GPU, (8, 0));
+    cluster.apply(&[shared.pod("new", "gpu: 1", "true")]);
+    let pods = cluster.settled();
+    assert_eq!((pods.running(), pods.evicted()), (vec!["running"], vec![]));
+    std::fs::remove_file(shared.path("hang")).unwrap();
+    cluster.until_phase("new", "Succeeded");
+}
+
 /// A child of the pod's first process takes that much of its card.
 fn using(mib: u32) -> String {
     format!("sleep 600 & echo $! {mib} >use-${{CUDA_VISIBLE_DEVICES#GPU-}}; wait")
@@ -122,7 +113,7 @@ fn using(mib: u32) -> String {
 
 #[test]
 fn an_overrun_of_a_share_is_reported() {
-    let Some((_agent, cluster, shared)) = with_nvml("") else { return };
+    let Some((_agent, cluster, shared)) = with_nvml(&[], "") else { return };
     cluster.apply(&[
         shared.pod("modest", "mib: 30000", &using(29_000)),
         shared.pod("greedy", "mib: 30000", &using(31_000)),
@@ -145,7 +136,7 @@ fn an_overrun_of_a_share_is_reported() {
 
 #[test]
 fn an_overrun_stops_the_pod_if_the_node_says_so() {
-    let Some((_agent, cluster, shared)) = with_nvml("--stop-overruns") else { return };
+    let Some((_agent, cluster, shared)) = with_nvml(&[], "--stop-overruns") else { return };
     cluster.apply(&[shared.pod("greedy", "milli: 250", &using(10_241))]);
     assert_eq!(cluster.until_phase("greedy", "Failed")["status"]["reason"], "GpuMemoryOverrun");
 }

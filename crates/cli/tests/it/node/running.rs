@@ -157,6 +157,23 @@ fn run_says_why_it_waits_and_passes_on_signals() {
 }
 
 #[test]
+fn run_gives_up_at_the_third_signal_if_the_gateway_is_silent() {
+    let cluster = Cluster::start();
+    let mut command = cluster.script("--gpus 1", "true");
+    let mut process = Spawned(command.stderr(Stdio::piped()).spawn().unwrap());
+    let mut said = BufReader::new(process.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert_mentions(&said.next().unwrap(), &["waits"]);
+    let gateway = cluster.signal("gateway", Signal::STOP);
+    let ended = eventually("it has ended", || {
+        send(process.0.id(), Signal::INT);
+        process.0.try_wait().unwrap()
+    });
+    send(gateway, Signal::CONT);
+    assert_eq!(ended.code(), Some(130));
+    assert_mentions(&said.last().unwrap(), &["may still run"]);
+}
+
+#[test]
 fn a_gang_gets_its_ranks_and_ends_with_its_first_failure() {
     let cluster = Cluster::start();
     let _agents = [1, 2].map(|n| {

@@ -1,30 +1,14 @@
-//! The real Helm and the real kubelet, with stand-ins for the images.
-
-use std::path::Path;
-use std::process::Command;
+//! The real Helm and the real kubelet, with stand-ins for the images. The commands are those of the docs.
 
 use serde_json::json;
 
 use super::{ALL_KINDS, image_of};
 use crate::support::kube::{Kube, ours};
 use crate::support::objects::*;
-use crate::support::{Ran, run, tools};
+use crate::support::reader::{Reader, blocks, filled};
+use crate::support::{assert_mentions, tools};
 
 const IMAGE: &str = "berth-stand-in-berth";
-
-fn helm(kube: &Kube, arguments: &str) -> Ran {
-    let mut helm = kube.program("helm");
-    helm.current_dir(tools::project_file(""))
-        .args(arguments.split(' '))
-        .args(["--namespace", "berth-system"]);
-    run(
-        helm.envs(
-            ["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"]
-                .map(|name| (name, kube.path("helm"))),
-        ),
-        "",
-    )
-}
 
 fn until_running(kube: &Kube, version: &str) {
     let waited = kube.kubectl(&format!(
@@ -44,11 +28,7 @@ fn until_running(kube: &Kube, version: &str) {
 
 #[test]
 fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_takes_it_away() {
-    if !tools::can_build_stand_ins() {
-        return;
-    }
-    let built = Path::new(env!("CARGO_BIN_EXE_berth")).parent().unwrap();
-    run(Command::new(tools::project_file("scripts/stand-ins")).arg(built), "").ok();
+    let Some(_) = tools::stand_ins() else { return };
     let Some(kube) = Kube::start("--services --scheduler") else { return };
     kube.lab("load", &[IMAGE, "berth-stand-in-postgres", "berth-stand-in-nats"]);
     let named = |tag: &str| format!("docker.io/library/{IMAGE}:{tag}");
@@ -60,10 +40,21 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     kube.create(&[object("v1", "PersistentVolume", "data").spec(disk)]);
     let spec = "{dataPolicy: Delete, settings: {fake_gpus: 2xA100}, postgres: {image: berth-stand-in-postgres}, nats: {image: berth-stand-in-nats}}";
     let values = json!({"image": {"repository": IMAGE, "tag": "v1", "pullPolicy": "Never"}, "gpuManager": {"spec": yaml(spec)}});
-    std::fs::write(kube.path("values.json"), values.to_string()).unwrap();
-    let chart = format!("berth deploy/helm/berth -f {}", kube.path("values.json").display());
-    helm(&kube, &format!("template {chart} --set image.pulPolicy=Never")).refused(&["pulPolicy"]);
-    helm(&kube, &format!("install {chart} --create-namespace")).ok();
+    let (reader, [install, upgrade, backup, uninstall]) =
+        (Reader::of(&kube), blocks("docs/operator.md"));
+    reader.write("values.json", &values.to_string());
+    let misspelt = "helm template berth deploy/helm/berth --set image.pulPolicy=Never";
+    reader.shell(misspelt).refused(&["pulPolicy"]);
+    let port = tools::free_port();
+    let blanks = [
+        ("--set image.repository=REGISTRY/berth", "-f values.json"),
+        ("7420 &", &format!("{port}:7420 &")),
+        (":7420\n", &format!(":{port}\n")),
+    ];
+    let install = filled(&install, &blanks);
+    let (install, login) = install.trim().rsplit_once('\n').unwrap();
+    reader.follow(install);
+    kube.until("the port is forwarded", || reader.shell(login).code == Some(0));
     until_running(&kube, "v1");
 
     let script = "echo $NVIDIA_VISIBLE_DEVICES $BERTH_GPU_MILLI; exec sleep 3600";
@@ -87,7 +78,14 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     let container = || kube.get("pod before")["status"]["containerStatuses"][0].take();
     let before = container();
 
-    helm(&kube, &format!("upgrade {chart} --set image.tag=v2")).ok();
+    let (backup, restore) = backup.split_once('\n').unwrap();
+    reader.follow(backup);
+    reader.follow("berth token create later --role viewer");
+    reader.follow(restore);
+    assert!(!reader.follow("berth token list").contains("later"));
+    assert_mentions(&reader.follow("berth get pods"), &["before"]);
+
+    reader.follow(&filled(&upgrade, &[("NEW", "v2")]));
     until_running(&kube, "v2");
     assert_eq!(image_of(&kube.get("ds berth-agent -n berth-system")), format!("{IMAGE}:v2"));
     until_prints("after");
@@ -95,7 +93,7 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     let logs = kube.kubectl("logs -n berth-system deploy/berth-kube-bridge").ok().stdout;
     assert!(!logs.contains("forbidden") && !logs.contains("may not be listed"), "{logs}");
 
-    helm(&kube, "uninstall berth --wait").ok();
+    reader.follow(&uninstall);
     kube.until("nothing is left", || {
         let left = kube
             .kubectl(&format!("get {ALL_KINDS},role,rolebinding,gm,pods -A -o name"))

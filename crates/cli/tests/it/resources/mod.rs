@@ -25,14 +25,14 @@ impl Cluster {
     }
 
     #[track_caller]
-    fn operation(&self, name: &str, request: Value) -> Value {
+    pub fn operation(&self, name: &str, request: Value) -> Value {
         let reply = self.try_operation(name, request);
         assert_eq!(reply.status, 200, "{name}: {reply:?}");
         reply.json()
     }
 
     #[track_caller]
-    fn assert_refuses(&self, name: &str, request: Value, words: &[&str]) {
+    pub fn assert_refuses(&self, name: &str, request: Value, words: &[&str]) {
         let reply = self.try_operation(name, request);
         assert_eq!(reply.status, 422, "{name}: {reply:?}");
         assert_mentions(reply.json()["message"].as_str().unwrap(), words);
@@ -45,7 +45,7 @@ impl Cluster {
 
     /// As `berth capacity -o json` has it.
     #[track_caller]
-    fn capacity(&self, pod: &Value) -> Value {
+    pub fn capacity(&self, pod: &Value) -> Value {
         run(&mut self.command("capacity -f - -o json"), lines(std::slice::from_ref(pod))).json()
     }
 }

@@ -17,6 +17,10 @@ const ARGUMENTS: [&str; 7] = [
     "--window-size=1200,700",
 ];
 
+/// As WebDriver spells them.
+pub const ENTER: &str = "\u{e007}";
+const TAB: &str = "\u{e004}";
+
 pub struct Browser {
     session: String,
     _driver: Spawned,
@@ -75,6 +79,40 @@ impl Browser {
     pub fn fill(&self, field: &str, text: &str) {
         let xpath = format!("//*[@name='{field}'][not(@type='hidden')]");
         self.call(&(self.element(&xpath) + "/value"), json!({"text": text}));
+    }
+
+    /// Each of these keys in turn, wherever the focus is.
+    pub fn press(&self, keys: &str) {
+        let stroke =
+            |key: char| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key}));
+        let actions: Vec<Value> = keys.chars().flat_map(stroke).collect();
+        self.call(
+            "/actions",
+            json!({"actions": [{"type": "key", "id": "keys", "actions": actions}]}),
+        );
+    }
+
+    /// Until the focus is on, and visibly on, what begins with `text` or is labelled so.
+    #[track_caller]
+    pub fn tab_to(&self, text: &str) {
+        let is_there = format!(
+            "(own => own !== document.body && (own.labels?.[0] ?? own).innerText.startsWith('{text}')
+                     && getComputedStyle(own).outlineStyle !== 'none')(document.activeElement)"
+        );
+        eventually(&format!("the focus is on {text}"), || {
+            self.press(TAB);
+            (self.evaluate(&is_there) == true).then_some(())
+        });
+    }
+
+    /// Follows a link or presses a button by keyboard, and waits for the next page.
+    #[track_caller]
+    pub fn press_on(&self, text: &str) {
+        self.tab_to(text);
+        self.evaluate("window.isOld = true");
+        self.press(ENTER);
+        let is_new = "!window.isOld && document.readyState === 'complete'";
+        eventually("the next page has come", || (self.evaluate(is_new) == true).then_some(()));
     }
 
     #[track_caller]

@@ -13,12 +13,14 @@ use tempfile::TempDir;
 
 use super::http::{self, Reply};
 use super::objects::lines;
-use super::{Pods, Ran, berth, eventually, eventually_every, run};
+use super::{Cap, Pods, Ran, berth, berth_within, eventually, eventually_every, run};
 
 pub struct Cluster {
     home: TempDir,
     allocators: u32,
     settings: Vec<(String, String)>,
+    /// For each of its processes, and each command.
+    cap: Option<Cap>,
     pub runtime: tokio::runtime::Runtime,
 }
 
@@ -28,6 +30,10 @@ impl Cluster {
     }
 
     pub fn start_with(allocators: u32, settings: &[(&str, &str)]) -> Self {
+        Self::start_within(None, allocators, settings)
+    }
+
+    pub fn start_within(cap: Option<Cap>, allocators: u32, settings: &[(&str, &str)]) -> Self {
         let settings = settings
             .iter()
             .map(|(name, value)| ((*name).to_owned(), (*value).to_owned()))
@@ -36,6 +42,7 @@ impl Cluster {
             home: TempDir::new().unwrap(),
             allocators,
             settings,
+            cap,
             runtime: tokio::runtime::Runtime::new().unwrap(),
         };
         cluster.up().ok();
@@ -52,7 +59,7 @@ impl Cluster {
     }
 
     pub fn up(&self) -> Ran {
-        let mut up = berth();
+        let mut up = berth_within(self.cap);
         up.args(["up", "--detach", "--no-agent", "--allocators", &self.allocators.to_string()]);
         up.env("BERTH_LISTEN", "127.0.0.1:0");
         run(up.arg("--dir").arg(self.dir()).envs(self.settings.iter().cloned()), "")
@@ -72,7 +79,7 @@ impl Cluster {
     }
 
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = berth();
+        let mut command = berth_within(self.cap);
         let variables = ["BERTH_SERVER", "BERTH_TOKEN", "BERTH_DATABASE_URL", "BERTH_NATS_URL"];
         command.args(arguments.split(' ')).envs(variables.map(|name| (name, self.variable(name))));
         command
@@ -308,6 +315,15 @@ impl Drop for Cluster {
             );
         }
     }
+}
+
+/// The first column of the last row that `statements` give, once Postgres takes a connection.
+pub fn last_text(runtime: &tokio::runtime::Runtime, url: &str, statements: &str) -> String {
+    let connect = || runtime.block_on(PgConnection::connect(url)).ok();
+    let mut connection = eventually("Postgres takes connections", connect);
+    let rows =
+        runtime.block_on(sqlx::raw_sql(AssertSqlSafe(statements)).fetch_all(&mut connection));
+    sqlx::Row::get(rows.unwrap().last().unwrap(), 0)
 }
 
 /// Killed when dropped.

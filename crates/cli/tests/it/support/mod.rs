@@ -2,14 +2,15 @@
 
 pub mod agent;
 pub mod browser;
+pub mod capped;
 pub mod cluster;
 pub mod collector;
 pub mod faults;
-mod history;
 pub mod http;
 pub mod kube;
 pub mod objects;
 pub mod plugins;
+pub mod reader;
 pub mod recount;
 #[path = "../../otlp-relay/relay.rs"]
 mod relay;
@@ -64,9 +65,24 @@ pub fn assert_mentions(text: &str, words: &[&str]) {
     }
 }
 
-/// With none of the caller's own `BERTH_*` and `OTEL_*` variables, and not their login.
 pub fn berth() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_berth"));
+    berth_within(None)
+}
+
+/// A process ends if it passes either.
+#[derive(Clone, Copy)]
+pub struct Cap {
+    pub gib: u64,
+    pub cpu_seconds: u32,
+}
+
+/// With none of the caller's own `BERTH_*` and `OTEL_*` variables, and not their login.
+pub fn berth_within(cap: Option<Cap>) -> Command {
+    let program = env!("CARGO_BIN_EXE_berth");
+    let mut command = Command::new(cap.map_or(program, |_| "prlimit"));
+    if let Some(Cap { gib, cpu_seconds }) = cap {
+        command.args([&format!("--data={}", gib << 30), &format!("--cpu={cpu_seconds}"), program]);
+    }
     for (name, _) in
         std::env::vars().filter(|(name, _)| name.starts_with("BERTH_") || name.starts_with("OTEL_"))
     {
@@ -91,6 +107,10 @@ pub fn run(command: &mut Command, stdin: impl AsRef<[u8]>) -> Ran {
     });
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Ran { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+}
+
+pub fn simulate_within(cap: Cap, flags: &[&str], input: &str) -> Ran {
+    run(berth_within(Some(cap)).args(["simulate", "-f", "-"]).args(flags), input)
 }
 
 pub fn try_simulate(input: impl AsRef<[u8]>, flags: &[&str]) -> Ran {

@@ -2,6 +2,8 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
 
 pub fn project_file(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
@@ -35,8 +37,17 @@ pub fn free_port() -> u16 {
     ports.find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
-/// Whether `scripts/stand-ins` can run.
-pub fn can_build_stand_ins() -> bool {
+/// Builds the images of `scripts/stand-ins`, and gives the variables that select them.
+pub fn stand_ins() -> Option<&'static str> {
+    static BUILT: OnceLock<String> = OnceLock::new();
+    let build = || {
+        let built = Path::new(env!("CARGO_BIN_EXE_berth")).parent().unwrap();
+        super::run(Command::new(project_file("scripts/stand-ins")).arg(built), "").ok().stdout
+    };
+    can_build_stand_ins().then(|| BUILT.get_or_init(build).as_str())
+}
+
+fn can_build_stand_ins() -> bool {
     if !["docker", "debootstrap", "jaeger-all-in-one"].into_iter().all(|name| find(name).is_some())
     {
         return false;
@@ -45,7 +56,7 @@ pub fn can_build_stand_ins() -> bool {
     let needs = [
         (rustix::process::geteuid().is_root(), "debootstrap needs root"),
         (
-            super::run(std::process::Command::new("docker").arg("info"), "").code == Some(0),
+            super::run(Command::new("docker").arg("info"), "").code == Some(0),
             "Docker's daemon is not running",
         ),
         (relay.exists(), "the relay is not built; run scripts/test"),

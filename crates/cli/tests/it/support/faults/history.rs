@@ -123,6 +123,6 @@ fn the_judge_catches_each_kind_of_wrong_history() {
         (verdict(false, 1000, &[(1, "a", "x"), (2, "b", "y")]), "limit"),
         (verdict(false, 600, &[(1, "a", "x"), (2, "a", ""), (3, "a", "x")]), "twice"),
     ] {
-        super::assert_mentions(&found, &[word]);
+        crate::support::assert_mentions(&found, &[word]);
     }
 }

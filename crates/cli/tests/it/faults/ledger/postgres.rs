@@ -1,0 +1,107 @@
+//! The real ledger, which the test leads in place of the cluster's own queue-binding.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use berth_ledger::Epoch;
+use berth_model::{Changes, NodeFacts, Outcome, PodUid, Report, RunId, RunNews, RunStatus};
+
+use super::model::Ending;
+use crate::support::cluster::Cluster;
+use crate::support::eventually;
+
+pub struct Postgres {
+    pub ledger: berth_ledger::Ledger,
+    /// By the model's.
+    pub epochs: BTreeMap<i64, Epoch>,
+    pub cluster: Cluster,
+}
+
+impl Postgres {
+    pub fn start() -> Self {
+        let patient = [("BERTH_NODE_SILENT_AFTER", "1h"), ("BERTH_NODE_LOST_AFTER", "2h")];
+        let cluster = Cluster::start_with(1, &patient);
+        let mut postgres = Self { ledger: cluster.ledger(), epochs: BTreeMap::new(), cluster };
+        postgres.begin_term(0);
+        postgres
+    }
+
+    pub fn call<T>(&self, call: impl Future<Output = T>) -> T {
+        self.cluster.runtime.block_on(call)
+    }
+
+    pub fn begin_term(&mut self, number: i64) {
+        let epoch = eventually("the test leads", || {
+            self.cluster.sql("UPDATE leadership SET holder = 'test'");
+            self.call(self.ledger.take_post(
+                berth_ledger::Post::Leader,
+                "test",
+                Duration::from_secs(600),
+                true,
+            ))
+            .ok()?
+        });
+        self.epochs.insert(number, epoch);
+    }
+
+    pub fn uid_of(&self, pod: &str) -> PodUid {
+        PodUid(self.cluster.value(&format!("SELECT uid FROM pods WHERE name = '{pod}'")))
+    }
+
+    pub fn join(&self, node: &str, facts: &NodeFacts) {
+        let (machine, facts) = (Some(node.to_owned()), Some(facts.clone()));
+        self.report(node, Report { machine, facts, ..Report::default() });
+    }
+
+    pub fn end_run(&self, node: &str, run: RunId, ending: Ending) {
+        let ended = |outcome, was_stopped| {
+            RunNews::Status(RunStatus {
+                outcome: Some(outcome),
+                was_stopped,
+                ..RunStatus::default()
+            })
+        };
+        let news = match ending {
+            Ending::Exited(outcome) => ended(outcome, false),
+            Ending::Stopped => ended(Outcome::Failed, true),
+            Ending::Returned => RunNews::Returned("a card would not open".into()),
+        };
+        self.report(node, Report { runs: vec![(run, news)], ..Report::default() });
+    }
+
+    fn report(&self, node: &str, report: Report) {
+        self.call(self.ledger.take_report(node, "test", report)).unwrap();
+    }
+}
+
+/// A line for each thing that the news says, but for times, which differ between the two clocks.
+pub fn gist(changes: &Changes) -> BTreeSet<String> {
+    fn each<T>(all: &[T], line: impl Fn(&T) -> String) -> Vec<String> {
+        all.iter().map(line).collect()
+    }
+    let Changes { reset, capacity, edition, turnover, stirred, .. } = changes;
+    let lines = [
+        vec![format!("{reset} {capacity:?} {edition:?} {turnover:?} {stirred}")],
+        each(&changes.nodes, |node| format!("{node:?}")),
+        each(&changes.queues, |queue| format!("{queue:?}")),
+        each(&changes.eased_queues, |name| format!("eased {name}")),
+        each(&changes.bindings, |own| {
+            format!("{} {:?} {}", own.key, own.spec, own.lost_at.is_some())
+        }),
+        each(&changes.pods, |pod| {
+            format!("{:?}", (pod.uid, pod.lane.id, pod.priority, pod.duration, pod.stage))
+        }),
+        each(&changes.claims, |own| {
+            let at = &own.placement;
+            format!(
+                "{:?}",
+                (own.pod, &own.queue, at.node, &at.cards, &own.terms, own.leaves.is_some())
+            )
+        }),
+        each(&changes.holds, |hold| format!("{hold:?}")),
+        each(&changes.removed_pods, |uid| format!("no pod {uid:?}")),
+        each(&changes.removed_claims, |uid| format!("no claim {uid:?}")),
+        each(&changes.removed_holds, |uid| format!("no hold {uid:?}")),
+    ];
+    lines.into_iter().flatten().collect()
+}

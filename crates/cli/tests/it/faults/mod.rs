@@ -1,0 +1,75 @@
+//! The real decision cores, in virtual time, against a model of the ledger and the bus that goes
+//! wrong in every way that a seed picks. `SEEDS=FIRST..END` runs other seeds, and `TRACE=1` prints
+//! each write.
+
+mod agent;
+mod allocator;
+mod invariants;
+mod leader;
+mod ledger;
+mod network;
+mod workload;
+mod world;
+
+use std::ops::Range;
+
+use self::ledger::Ledger;
+use self::world::World;
+
+fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var("SEEDS") else { return usual };
+    let ends =
+        text.split_once("..").and_then(|(first, end)| first.parse().ok().zip(end.parse().ok()));
+    ends.map(|(first, end)| first..end).expect("SEEDS is written FIRST..END")
+}
+
+#[test]
+fn every_invariant_holds_after_every_step_and_all_work_finishes() {
+    let seeds = seeds(0..300);
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let failure = |seed: u64| {
+        let verdict = std::panic::catch_unwind(|| World::new(seed, Ledger::modelled()).run());
+        let why = verdict.unwrap_or(Err("a core panicked".to_owned())).err()?;
+        Some(format!("SEEDS={seed}..{}: {why}", seed + 1))
+    };
+    let failures: Vec<String> = std::thread::scope(|scope| {
+        let share = |first| seeds.clone().skip(first).step_by(threads).filter_map(failure);
+        let shares: Vec<_> =
+            (0..threads).map(|first| scope.spawn(move || Vec::from_iter(share(first)))).collect();
+        shares.into_iter().flat_map(|share| share.join().unwrap()).collect()
+    });
+    let first = failures[..failures.len().min(20)].join("\n");
+    assert!(failures.is_empty(), "{} of {seeds:?} failed:\n{first}", failures.len());
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let history = |seed| World::new(seed, Ledger::modelled()).run().unwrap();
+    assert_eq!(history(1), history(1));
+    assert_ne!(history(1), history(2));
+}
+
+/// The contract between the two: each call goes to both, and their answers must be the same.
+#[test]
+fn postgres_answers_every_call_as_the_model_does() {
+    let mut unmet = vec![
+        "deposed",
+        "false]",
+        "no room",
+        "Preempted",
+        "Reclaimed",
+        "Returned",
+        "deleted",
+        "stale",
+    ];
+    for seed in seeds(0..50) {
+        // Postgres is slow, so it gets the first seeds that between them do all of that.
+        let history = World::new(seed, Ledger::modelled()).run().unwrap().join("\n");
+        let is_new = unmet.extract_if(.., |word| history.contains(*word)).count() > 0;
+        if is_new || std::env::var_os("SEEDS").is_some() {
+            println!("seed {seed}");
+            World::new(seed, Ledger::beside_postgres()).run().unwrap();
+        }
+    }
+    assert!(unmet.is_empty(), "no seed met {unmet:?}");
+}

@@ -1,0 +1,77 @@
+//! Judges a log that pods write themselves, which no restore takes back. It uses nothing of Berth's
+//! own code.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::history::Submission;
+
+/// For a pod's shell. It takes no time once the file `hurry` is there.
+pub fn script(pod: &str, seconds: u32) -> String {
+    format!(
+        "trap 'echo stop {pod} >>log; exit 1' TERM
+         echo start {pod} $NODE $CUDA_VISIBLE_DEVICES >>log
+         [ -e hurry ] || {{ sleep {seconds} & wait; }}
+         trap '' TERM; echo end {pod} >>log"
+    )
+}
+
+/// Once all work has finished. A pod whose end a restore has undone may run again, and so may all of
+/// its gang.
+pub fn judge(submissions: &[Submission], log: &str) -> Result<(), String> {
+    let ensure = |holds: bool, otherwise: String| if holds { Ok(()) } else { Err(otherwise) };
+    let asked: BTreeMap<&str, &Submission> =
+        submissions.iter().flat_map(|own| own.pods.iter().map(move |pod| (&**pod, own))).collect();
+    let (mut running, mut ended) = (BTreeMap::new(), BTreeSet::new());
+    for line in log.lines() {
+        match line.split(' ').collect::<Vec<_>>()[..] {
+            ["start", pod, node, cards] if asked.contains_key(pod) => {
+                let cards: BTreeSet<_> = cards.split(',').map(|card| (node, card)).collect();
+                ensure(cards.len() == asked[pod].cards, format!("{pod} got {cards:?}"))?;
+                let earlier = running.insert(pod, cards.clone());
+                ensure(earlier.is_none(), format!("{pod} ran twice at once"))?;
+                for card in cards {
+                    let users = running.iter().filter(|(_, own)| own.contains(&card));
+                    let used: u32 = users.map(|(pod, _)| asked[pod].milli_of_each).sum();
+                    ensure(used <= 1000, format!("{pod} overbooked {card:?}"))?;
+                }
+            }
+            ["end", pod] if running.remove(pod).is_some() => drop(ended.insert(pod)),
+            ["stop", pod] => {
+                let was_running = running.remove(pod).is_some();
+                ensure(!was_running || asked[pod].is_gang, format!("{pod} was stopped"))?;
+            }
+            _ => return Err(format!("{line:?} makes no sense")),
+        }
+    }
+    ensure(running.is_empty(), format!("{:?} were killed", running.keys()))?;
+    let mut owed = submissions.iter().filter(|own| own.is_acknowledged).flat_map(|own| &own.pods);
+    owed.find(|pod| !ended.contains(pod.as_str()))
+        .map_or(Ok(()), |pod| Err(format!("{pod} was lost")))
+}
+
+#[test]
+fn the_judge_catches_each_kind_of_wrong_log() {
+    let verdict = |log: &str| {
+        let both = Submission {
+            pods: vec!["a".to_owned(), "b".to_owned()],
+            cards: 1,
+            milli_of_each: 600,
+            is_gang: false,
+            is_limited: false,
+            is_acknowledged: true,
+        };
+        judge(&[both], &log.replace("; ", "\n")).err().unwrap_or_default()
+    };
+    assert_eq!(verdict("start a n x; start b m x; end a; end b; start a m x; end a"), "");
+    for (log, words) in [
+        ("start a n x; start b n x", "overbooked"),
+        ("start a n x; start a m x", "twice at once"),
+        ("start a n x,y", "got"),
+        ("start a n x; end a; start b n x", "killed"),
+        ("start a n x; stop a", "stopped"),
+        ("start a n x; end a", "b was lost"),
+        ("start c n x", "no sense"),
+    ] {
+        crate::support::assert_mentions(&verdict(log), &[words]);
+    }
+}

@@ -1,0 +1,108 @@
+//! What must hold of each parser for any input: it does not panic, and what it accepts is sound.
+//! The tests run these on every file in `inputs/`.
+
+use berth_manifest::plugin_answer::Answer;
+use berth_manifest::{Input, Intake, ReadOptions};
+use berth_model::{Quantity, WHOLE_MILLI, limits};
+use serde_json::{Value, json};
+
+pub type Check = fn(&[u8]);
+
+pub const ALL: [(&str, Check); 5] = [
+    ("quantity", quantity),
+    ("duration", duration),
+    ("file", file),
+    ("conventions", conventions),
+    ("plugin-answer", plugin_answer),
+];
+
+fn quantity(input: &[u8]) {
+    let Ok(read) = String::from_utf8_lossy(input).parse::<Quantity>() else { return };
+    assert!(read.micros() >= 0 && read.millis() * 1000 >= read.micros());
+    let again = format!("{}m", read.millis()).parse().map(Quantity::millis).unwrap();
+    // Digits past the twentieth round up.
+    let rounding = read.millis() / 10_i128.pow(20) * 10;
+    assert!((0..=rounding).contains(&(again - read.millis())));
+}
+
+fn duration(input: &[u8]) {
+    let Ok(millis) = berth_manifest::parse_duration(&String::from_utf8_lossy(input)) else {
+        return;
+    };
+    assert!(millis <= limits::DURATION_MILLIS);
+    assert_eq!(berth_manifest::parse_duration(&format!("{millis}ms")), Ok(millis));
+}
+
+fn admit(intake: &mut Intake, json: &str) {
+    let object = match intake.admit(json.as_bytes()) {
+        Ok(object) => object,
+        Err(refusal) => return assert!(!refusal.fault.cause.is_empty()),
+    };
+    for (pod, _) in object.iter().filter_map(|object| object.pod()) {
+        assert!(pod.shape.cards.len() <= 1 << 20);
+        assert!(pod.shape.cards.iter().all(|ask| ask.share.on(40_000).milli <= WHOLE_MILLI));
+        assert!(pod.shape.charge_on("", 40_000).iter().all(|(_, amount)| amount >= 0));
+    }
+}
+
+/// Telling CSV from YAML and JSON, and all that follows from each.
+fn file(bytes: &[u8]) {
+    let (mut input, mut intake) = (Input::default(), Intake::default());
+    if berth_manifest::read("file", bytes, ReadOptions { replay: true }, &mut input).is_err() {
+        return;
+    }
+    for document in &input.documents {
+        assert!(!document.json.contains('\n'));
+        admit(&mut intake, &document.json);
+    }
+}
+
+/// Each line is `label`, `annotation` or `limit`, and then `KEY=VALUE`.
+fn conventions(input: &[u8]) {
+    let (mut metadata, mut limits) = (json!({"name": "p"}), json!({}));
+    for line in String::from_utf8_lossy(input).lines() {
+        let Some((place, Some((key, value)))) =
+            line.split_once(' ').map(|(place, rest)| (place, rest.split_once('=')))
+        else {
+            continue;
+        };
+        match place {
+            "label" => metadata["labels"][key] = value.into(),
+            "annotation" => metadata["annotations"][key] = value.into(),
+            _ => limits[key] = value.into(),
+        }
+    }
+    let spec = json!({"containers": [{"name": "main", "resources": {"limits": limits}}]});
+    let template = json!({"metadata": metadata, "spec": spec});
+    let job = json!({"parallelism": 2, "template": template});
+    for (version, kind, spec) in [("v1", "Pod", spec), ("batch/v1", "Job", job)] {
+        let object =
+            json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec});
+        admit(&mut Intake::default(), &object.to_string());
+    }
+}
+
+fn plugin_answer(input: &[u8]) {
+    let Ok(value) = serde_json::from_slice::<Value>(input) else { return };
+    let answer = || Answer::of(value.clone());
+    if let Ok(found) = answer().and_then(|own| own.capacities(&["a".into(), "b".into()])) {
+        assert!(
+            u128::from(found.total) <= found.nodes.values().map(|own| u128::from(own.copies)).sum()
+        );
+        assert!(
+            found
+                .nodes
+                .values()
+                .flat_map(|own| [own.usage, own.rate, own.weight])
+                .all(|own| own >= 0.0)
+        );
+    }
+    assert!(answer().and_then(|own| own.parts(2)).ok().is_none_or(|parts| parts.len() == 2));
+    let infos = answer().and_then(Answer::info_by_node).unwrap_or_default().into_values();
+    for info in infos.chain(answer().and_then(Answer::info)) {
+        assert!(!info.differences.iter().any(|line| line.contains('\0')));
+    }
+    let numbers =
+        Answer::list(value).unwrap_or_default().into_iter().filter_map(|mut own| own.number().ok());
+    assert!(numbers.into_iter().all(f64::is_finite));
+}
