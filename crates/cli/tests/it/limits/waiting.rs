@@ -21,9 +21,9 @@ fn answers(clients: &[Client]) -> Vec<(Option<u16>, u64)> {
     })
 }
 
-fn all_at_once(cluster: &Cluster, count: usize, route: &str) -> Vec<Client> {
-    let (token, clients) = (cluster.admin(), (0..count).map(|_| Client::connect(cluster)));
-    Vec::from_iter(clients).into_iter().map(|own| own.ask(&token, route, "")).collect()
+fn all_at_once(cluster: &Cluster, token: &str, count: usize, route: &str) -> Vec<Client> {
+    let clients: Vec<_> = (0..count).map(|_| Client::connect(cluster)).collect();
+    clients.into_iter().map(|own| own.ask(token, route, "")).collect()
 }
 
 #[track_caller]
@@ -37,9 +37,7 @@ fn a_hundred_calls_are_taken_at_once_and_a_flood_is_not() {
     let cluster = Capped::start(CAP, &[]);
     let token = cluster.token("hasty --role viewer");
     assert_eq!(cluster.request_as(&token, "GET /v1/pods", "").status, 200);
-    let clients: Vec<_> = (0..500).map(|_| Client::connect(&cluster)).collect();
-    let clients: Vec<_> =
-        clients.into_iter().map(|own| own.ask(&token, "GET /v1/whoami", "")).collect();
+    let clients = all_at_once(&cluster, &token, 500, "GET /v1/whoami");
     let taken = clients.iter().filter(|own| own.status().unwrap() != 429).count() as f64;
     let allowed = 100.0 + 100.0 * clients[0].since.elapsed().as_secs_f64();
     assert!((100.0..=allowed).contains(&taken), "{taken} of {allowed}");
@@ -52,7 +50,7 @@ fn two_explanations_are_made_at_once_and_the_rest_wait_their_turn() {
     cluster.settled();
     let route = "GET /v1/explain?namespace=default&name=p";
     let lock = cluster.hold("SET idle_in_transaction_session_timeout = 0; LOCK jobs");
-    let (clients, mut most) = (all_at_once(&cluster, 60, route), 0);
+    let (clients, mut most) = (all_at_once(&cluster, &cluster.admin(), 60, route), 0);
     let blocked = "SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
                    WHERE NOT granted AND application_name LIKE '%gateway%'";
     std::thread::scope(|scope| {
@@ -100,13 +98,13 @@ fn readers_that_stall_give_up_their_turns(cluster: &Cluster) {
         (status == 200).then_some(())
     };
 
-    let readers = all_at_once(cluster, 11, "GET /v1/pods");
+    let readers = all_at_once(cluster, &cluster.admin(), 11, "GET /v1/pods");
     let answered = answers(&readers);
     assert_eq!(answered.iter().filter(|(_, seconds)| *seconds < 15).count(), 5, "{answered:?}");
     assert_some_gave_up_after_twenty_seconds(&answered);
     drop(readers);
 
-    let watchers = all_at_once(cluster, 5, "GET /v1/watch/pods");
+    let watchers = all_at_once(cluster, &cluster.admin(), 5, "GET /v1/watch/pods");
     for watcher in &watchers {
         let mut lines = BufReader::new(&watcher.socket).lines();
         assert!(lines.any(|line| line.unwrap().contains("ADDED")));

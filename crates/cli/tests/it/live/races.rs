@@ -11,7 +11,6 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::cluster::{Cluster, send};
-use crate::support::eventually;
 use crate::support::objects::*;
 
 struct Race {
@@ -41,9 +40,7 @@ impl Race {
     }
 
     fn new_term(&self) -> Epoch {
-        let take = || self.ledger.take_post(Post::Leader, "test", Duration::from_secs(600), true);
-        self.cluster.sql("UPDATE leadership SET holder = 'test'");
-        eventually("the test leads", || self.cluster.runtime.block_on(take()).ok().flatten())
+        self.cluster.take_the_lead(&self.ledger)
     }
 
     /// What an allocator that looked at the ledger now would commit for these groups of pods.

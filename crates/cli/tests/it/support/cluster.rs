@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use berth_bus::{Bus, Call, CallError};
-use berth_ledger::Ledger;
+use berth_ledger::{Epoch, Ledger, Post};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
@@ -227,10 +227,7 @@ impl Cluster {
     }
 
     fn connect(&self) -> PgConnection {
-        let url = self.variable("BERTH_DATABASE_URL");
-        eventually("Postgres takes connections", || {
-            self.runtime.block_on(PgConnection::connect(&url)).ok()
-        })
+        connect(&self.runtime, &self.variable("BERTH_DATABASE_URL"))
     }
 
     pub fn sql(&self, statements: &str) {
@@ -280,6 +277,15 @@ impl Cluster {
             .unwrap()
     }
 
+    /// Begins a term of the test's own, in place of whoever leads.
+    pub fn take_the_lead(&self, ledger: &Ledger) -> Epoch {
+        eventually("the test leads", || {
+            self.sql("UPDATE leadership SET holder = 'test'");
+            let take = ledger.take_post(Post::Leader, "test", Duration::from_secs(600), true);
+            self.runtime.block_on(take).ok()?
+        })
+    }
+
     pub fn call<C: Call>(&self, request: C) -> Result<C::Reply, CallError> {
         self.runtime.block_on(async {
             let bus = Bus::connect(
@@ -317,10 +323,13 @@ impl Drop for Cluster {
     }
 }
 
+fn connect(runtime: &tokio::runtime::Runtime, url: &str) -> PgConnection {
+    eventually("Postgres takes connections", || runtime.block_on(PgConnection::connect(url)).ok())
+}
+
 /// The first column of the last row that `statements` give, once Postgres takes a connection.
 pub fn last_text(runtime: &tokio::runtime::Runtime, url: &str, statements: &str) -> String {
-    let connect = || runtime.block_on(PgConnection::connect(url)).ok();
-    let mut connection = eventually("Postgres takes connections", connect);
+    let mut connection = connect(runtime, url);
     let rows =
         runtime.block_on(sqlx::raw_sql(AssertSqlSafe(statements)).fetch_all(&mut connection));
     sqlx::Row::get(rows.unwrap().last().unwrap(), 0)

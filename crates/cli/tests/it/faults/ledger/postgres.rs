@@ -1,14 +1,12 @@
 //! The real ledger, which the test leads in place of the cluster's own queue-binding.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use berth_ledger::Epoch;
 use berth_model::{Changes, NodeFacts, Outcome, PodUid, Report, RunId, RunNews, RunStatus};
 
 use super::model::Ending;
 use crate::support::cluster::Cluster;
-use crate::support::eventually;
 
 pub struct Postgres {
     pub ledger: berth_ledger::Ledger,
@@ -31,17 +29,7 @@ impl Postgres {
     }
 
     pub fn begin_term(&mut self, number: i64) {
-        let epoch = eventually("the test leads", || {
-            self.cluster.sql("UPDATE leadership SET holder = 'test'");
-            self.call(self.ledger.take_post(
-                berth_ledger::Post::Leader,
-                "test",
-                Duration::from_secs(600),
-                true,
-            ))
-            .ok()?
-        });
-        self.epochs.insert(number, epoch);
+        self.epochs.insert(number, self.cluster.take_the_lead(&self.ledger));
     }
 
     pub fn uid_of(&self, pod: &str) -> PodUid {

@@ -45,9 +45,12 @@ pub struct Submission {
     pub is_acknowledged: bool,
 }
 
+pub fn ensure(holds: bool, otherwise: String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(otherwise) }
+}
+
 /// Once all work has finished. `limit_milli` is what the limited pods may hold together.
 pub fn judge(submissions: &[Submission], limit_milli: u32, record: &[Entry]) -> Result<(), String> {
-    let ensure = |holds: bool, otherwise: String| if holds { Ok(()) } else { Err(otherwise) };
     let asked: BTreeMap<&String, &Submission> =
         submissions.iter().flat_map(|own| own.pods.iter().map(move |pod| (pod, own))).collect();
     let (mut running, mut placed_by) = (BTreeMap::new(), BTreeMap::new());

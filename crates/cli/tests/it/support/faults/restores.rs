@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::{LIMIT_GPUS, Site, runs, submit, under_load};
+use super::{LIMIT_GPUS, runs, submit, under_load};
 use crate::support::agent::{Agent, Shared};
 use crate::support::cluster::{Cluster, send};
 use crate::support::objects::*;
@@ -69,7 +69,7 @@ pub fn put_through(programs: [&Path; 2], count: usize, seed: u64) {
     });
     shared.write("hurry", "");
     eventually("all work has finished", || {
-        (cluster.number("SELECT count(*) FROM pods WHERE outcome IS NULL") == 0).then_some(())
+        (cluster.count("SELECT count(*) FROM pods WHERE outcome IS NULL") == 0).then_some(())
     });
     let log = shared.read("log");
     assert_eq!(runs::judge(&submissions, &log), Ok(()), "seed {seed}:\n{log}");

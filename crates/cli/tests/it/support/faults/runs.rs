@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::history::Submission;
+use super::history::{Submission, ensure};
 
 /// For a pod's shell. It takes no time once the file `hurry` is there.
 pub fn script(pod: &str, seconds: u32) -> String {
@@ -18,7 +18,6 @@ pub fn script(pod: &str, seconds: u32) -> String {
 /// Once all work has finished. A pod whose end a restore has undone may run again, and so may all of
 /// its gang.
 pub fn judge(submissions: &[Submission], log: &str) -> Result<(), String> {
-    let ensure = |holds: bool, otherwise: String| if holds { Ok(()) } else { Err(otherwise) };
     let asked: BTreeMap<&str, &Submission> =
         submissions.iter().flat_map(|own| own.pods.iter().map(move |pod| (&**pod, own))).collect();
     let (mut running, mut ended) = (BTreeMap::new(), BTreeSet::new());
