@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use berth_model::{Amounts, names};
+use berth_runtime::host_name;
 use berth_runtime::settings::AgentSettings;
 use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
@@ -49,10 +50,6 @@ pub fn account(wanted: Option<&str>) -> anyhow::Result<Account> {
         account.name
     );
     Ok(account)
-}
-
-fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 pub fn node_name() -> String {

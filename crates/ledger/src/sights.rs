@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{CardFault, CardShares, DeviceFacts, Health, NodeId, QueueStanding, Sample};
+use berth_model::{
+    CardFault, CardShares, DeviceFacts, HashSet, Health, NodeId, QueueStanding, Sample,
+};
 use uuid::Uuid;
 
 use crate::claims::ClaimRow;
@@ -86,6 +88,7 @@ impl Ledger {
         let mirrored =
             sqlx::query_scalar("SELECT name FROM objects WHERE kind = 'Queue' AND is_mirrored");
         let mirrored: Vec<String> = mirrored.fetch_all(&mut *tx).await.step("reading queues")?;
+        let mirrored = HashSet::from_iter(mirrored);
         let queues = catalog.queues.iter().filter_map(|(name, spec)| {
             let standing = QueueStanding::new(name, spec, records.get(name)?);
             Some(QueueStanding { is_mirrored: mirrored.contains(name), ..standing })

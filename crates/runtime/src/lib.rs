@@ -33,6 +33,10 @@ pub fn shutdown_on_signal() -> std::io::Result<Shutdown> {
     Ok(shutdown)
 }
 
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
 /// An error with its causes, on one line.
 pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(error.source(), |cause| cause.source());

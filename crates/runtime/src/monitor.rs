@@ -104,6 +104,6 @@ impl Monitor {
         if !self.0.ip().is_unspecified() {
             return self.0.to_string();
         }
-        format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), self.0.port())
+        format!("{}:{}", crate::host_name(), self.0.port())
     }
 }

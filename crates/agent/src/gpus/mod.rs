@@ -25,7 +25,7 @@ pub struct Survey {
 
 impl Survey {
     pub fn cards(&self) -> &[DeviceFacts] {
-        self.devices.get(berth_model::names::GPU).map_or(&[], Vec::as_slice)
+        self.devices.get(names::GPU).map_or(&[], Vec::as_slice)
     }
 }
 

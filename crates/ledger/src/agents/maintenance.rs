@@ -62,17 +62,8 @@ impl Ledger {
         let staying: Vec<Uuid> =
             claims.iter().filter(|(_, stays)| *stays).map(|(pod, _)| *pod).collect();
         if let (NodeAction::Drain { force }, false) = (action, staying.is_empty()) {
-            let terms = sqlx::query_scalar(
-                "SELECT terms FROM claims WHERE pod = ANY ($1) AND state = 'placed'",
-            );
-            let terms = terms.bind(write.with_gangs(&staying).await?);
-            let terms: Vec<String> =
-                terms.fetch_all(&mut *write.connection).await.step("reading pods' terms")?;
-            let is_fixed = |terms: &&String| {
-                from_json::<Terms>(terms).is_ok_and(|terms| terms.tenure.is_fixed)
-            };
-            let fixed = terms.iter().filter(is_fixed).count();
-            if fixed > 0 && !force {
+            let fixed = if force { 0 } else { write.count_fixed_with_gangs(&staying).await? };
+            if fixed > 0 {
                 let cause = format!(
                     "runs {} that may not be evicted, counting its pods' gangs; pass --force to evict those too",
                     counted(fixed, "pod")
@@ -87,5 +78,20 @@ impl Ledger {
         write.finish().await?;
         tx.commit().await.step("committing a node's change")?;
         Ok(Some(claims.len()))
+    }
+}
+
+impl Write<'_> {
+    /// How many of `pods`, and of the gangs that would go with them, may not be evicted.
+    async fn count_fixed_with_gangs(&mut self, pods: &[Uuid]) -> Result<usize> {
+        let terms = sqlx::query_scalar(
+            "SELECT terms FROM claims WHERE pod = ANY ($1) AND state = 'placed'",
+        );
+        let terms = terms.bind(self.with_gangs(pods).await?);
+        let terms: Vec<String> =
+            terms.fetch_all(&mut *self.connection).await.step("reading pods' terms")?;
+        let is_fixed =
+            |terms: &&String| from_json::<Terms>(terms).is_ok_and(|terms| terms.tenure.is_fixed);
+        Ok(terms.iter().filter(is_fixed).count())
     }
 }

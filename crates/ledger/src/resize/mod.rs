@@ -98,6 +98,14 @@ impl Resizing {
     }
 }
 
+impl Write<'_> {
+    async fn finish_resize(self, actor: &str, (namespace, name): (&str, &str)) -> Result<()> {
+        let deed = Deed::new("resized", "Pod", namespace, name);
+        changes::record(self.connection, actor, &[deed]).await?;
+        self.finish().await
+    }
+}
+
 impl Ledger {
     /// Either books the new size, or changes nothing.
     pub async fn resize(
@@ -115,13 +123,7 @@ impl Ledger {
         let refuse = |fault: Fault| Error::from(fault.of(0, format!("Pod {}/{}", pod.0, pod.1)));
         let ticket = write.resize(&running, wish, refuse).await?;
         if ticket.is_change {
-            changes::record(
-                write.connection,
-                asker.actor,
-                &[Deed::new("resized", "Pod", pod.0, pod.1)],
-            )
-            .await?;
-            write.finish().await?;
+            write.finish_resize(asker.actor, pod).await?;
         }
         calls::remember(&mut tx, asker.call, &ticket).await?;
         tx.commit().await.map(|()| ticket).step("committing a resize")
@@ -185,13 +187,7 @@ impl Ledger {
         store.execute(&mut *write.connection).await.step("storing a pod's parts")?;
         write.store_resizing(was.pod, &Resizing { undo, ..resizing }).await?;
         write.entry.touched.eased_nodes.insert(running.claim.placement()?.node);
-        changes::record(
-            write.connection,
-            asker.actor,
-            &[Deed::new("resized", "Pod", pod.0, pod.1)],
-        )
-        .await?;
-        write.finish().await?;
+        write.finish_resize(asker.actor, pod).await?;
         calls::remember(&mut tx, asker.call, &was).await?;
         tx.commit().await.step("committing a resize")
     }
