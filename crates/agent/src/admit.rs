@@ -116,6 +116,12 @@ pub async fn start(agent: &Agent, dir: &RunDir, order: &RunOrder) -> Result<Proc
         Planner { settings, account, manager, node, address: &machine.address }.plan(order, &pod);
     let plan = plan.map_err(|fault| failed("CannotRunHere", fault))?;
 
+    // The report that gives the pod back takes the node out of service first.
+    let needs_docker = plan.containers.iter().any(|container| container.image.is_some());
+    if let Some(trouble) = agent.readiness.check(needs_docker) {
+        return Err(RunNews::Returned(trouble));
+    }
+
     let is_booked =
         |own: &Allocation| own.resource == names::GPU && own.options == RunOptions::default();
     if !allocations.iter().all(is_booked)
@@ -125,7 +131,9 @@ pub async fn start(agent: &Agent, dir: &RunDir, order: &RunOrder) -> Result<Proc
     }
     let stored = store::write(&dir.path, &Checkpoint { order: order.clone(), allocations })
         .and_then(|()| store::write(&dir.path, &plan));
-    stored
-        .and_then(|()| supervisor::launch(dir))
-        .map_err(|error| failed("StartError", format!("{error:#}")))
+    let launched = stored.and_then(|()| supervisor::launch(dir));
+    let supervisor =
+        launched.map_err(|error| RunNews::Returned(agent.readiness.note_failure(&error)))?;
+    agent.readiness.note_start();
+    Ok(supervisor)
 }

@@ -16,6 +16,7 @@ mod output;
 mod overbooking;
 mod plan;
 mod processes;
+mod readiness;
 mod reporter;
 mod store;
 mod supervisor;

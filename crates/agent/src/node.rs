@@ -16,6 +16,7 @@ use tokio::sync::{Notify, watch};
 use crate::gpus::Gpus;
 use crate::host::{self, Account};
 use crate::link::{Link, LinkError};
+use crate::readiness::Readiness;
 use crate::reporter::Reporter;
 use crate::store::{self, Checkpoint, Record, Resources, RunDir};
 use crate::{admit, facts, processes, supervisor, tend, usage};
@@ -60,7 +61,10 @@ pub struct Agent {
     pub(crate) link: Link,
     pub(crate) manager: Manager,
     pub(crate) gpus: Gpus,
+    pub(crate) readiness: Readiness,
     pub(crate) reporter: Reporter,
+    /// Pods take turns to send their output, to keep the node within the gateway's rate.
+    pub(crate) output_turns: tokio::sync::Mutex<()>,
     pub(crate) work: watch::Sender<Work>,
     /// Without them, a pod's files are looked at once a second.
     pub(crate) watches: std::sync::OnceLock<Watches>,
@@ -71,11 +75,15 @@ impl Agent {
         // Its environment holds its token, and a pod may run as the same user.
         rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
         let (link, name, server) = Link::of(&settings)?;
+        let state_dir = settings.state_dir.clone().map_or_else(host::default_state_dir, Ok)?;
+        let state_dir = std::path::absolute(state_dir)?;
+        let scratch_dir = settings.allow.processes.then(std::env::temp_dir);
+        let folders = [state_dir.clone()].into_iter().chain(scratch_dir).collect();
         Ok(Arc::new(Self {
             link,
-            state_dir: std::path::absolute(
-                settings.state_dir.clone().map_or_else(host::default_state_dir, Ok)?,
-            )?,
+            state_dir,
+            readiness: Readiness::new(folders, settings.docker_socket.clone()),
+            output_turns: Default::default(),
             account: host::account(settings.pod_user.as_deref())?,
             machine: NodeFacts {
                 version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -117,6 +125,7 @@ impl Agent {
             })
             .ok();
         events.iter().for_each(|events| _ = self.watches.set(events.watches()));
+        self.readiness.check(false);
         self.adopt();
         if self.settings.allow.processes && !supervisor::can_limit() {
             tracing::warn!(
@@ -180,6 +189,7 @@ impl Agent {
             rustix::fs::access(&self.settings.docker_socket, rustix::fs::Access::WRITE_OK).is_ok();
         let machine = NodeFacts {
             runs_containers: self.settings.allow.containers && may_use_docker,
+            trouble: self.readiness.trouble(),
             ..self.machine.clone()
         };
         facts::with_devices(machine, &self.manager, &self.gpus.latest())
@@ -194,6 +204,7 @@ impl Agent {
                 _ = changes.changed() => {}
                 () = tokio::time::sleep(LOOK_EVERY) => {}
             }
+            self.readiness.check(false);
             self.reporter.look_at_facts();
             let resources = self.manager.plugin_resources();
             if known.replace(resources.clone()).as_ref() != Some(&resources) {

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use berth_model::{HashMap, RunId};
 use berth_runtime::Process;
-use procfs::process::Stat;
-use rustix::process::Signal;
+use procfs::process::{LimitValue, Stat};
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+use sha2::{Digest, Sha256};
 
 use crate::plan::RUN_VARIABLE;
 use crate::store::{Record, RunDir};
@@ -44,6 +45,20 @@ pub fn supervisors() -> Vec<(RunDir, Process)> {
     all().filter_map(supervisor).collect()
 }
 
+/// A huge limit on file locks, which Linux does not enforce. Every process inherits it, even one that
+/// clears its variables, leaves its session and loses its parent.
+fn mark_of(id: RunId) -> u64 {
+    let digest = Sha256::digest(id.to_string());
+    u64::from_le_bytes(digest[..8].try_into().expect("8 bytes")) >> 2 | 1 << 62
+}
+
+/// Marks this process, and all that it starts, as the run's.
+pub fn mark_as(id: RunId) {
+    let mark = Some(mark_of(id));
+    // Under a lower limit, only a run's variable and its session tell its processes.
+    let _ = setrlimit(Resource::Locks, Rlimit { current: mark, maximum: mark });
+}
+
 /// Kills what is left of a run whose supervisor has died, and gives how many processes that was.
 pub fn kill_leftovers(id: RunId, record: Option<&Record>) -> usize {
     let roots = record.into_iter().flat_map(|record| record.roots.values());
@@ -55,9 +70,15 @@ pub fn kill_leftovers(id: RunId, record: Option<&Record>) -> usize {
     let (stats, marker) = (stats(), id.to_string());
     let roots: Vec<i32> =
         roots.filter(|root| root.is_running()).map(|root| root.pid() as i32).collect();
+    let mark = mark_of(id);
+    let is_marked = |process: &procfs::process::Process| {
+        let limit = process.limits().map(|limits| limits.max_file_locks.hard_limit);
+        matches!(limit, Ok(LimitValue::Value(limit)) if limit == mark)
+    };
     let is_of_run = |process: &procfs::process::Process| {
         let variables = process.environ().unwrap_or_default();
         variables.get(std::ffi::OsStr::new(RUN_VARIABLE)).is_some_and(|value| *value == *marker)
+            || is_marked(process)
             || stats.get(&process.pid).is_some_and(|stat| Some(stat.session) == session)
             || lineage(process.pid, |pid| stats.get(&pid).map(|stat| stat.ppid))
                 .any(|pid| roots.contains(&pid))

@@ -20,6 +20,8 @@ use crate::{admit, output};
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Between two sendings of a pod's output, unless more is waiting than one takes.
 const OUTPUT_PAUSE: Duration = Duration::from_millis(50);
+/// Between those of all pods, which keeps the node well within the gateway's usual rate of calls.
+const OUTPUT_TURN: Duration = Duration::from_millis(15);
 /// A state that lasts less than this is not worth a write.
 const STATUS_PAUSE: Duration = Duration::from_millis(50);
 /// For news that the orders do not yet reflect. Shorter than the pause in placement after a restore.
@@ -130,6 +132,7 @@ impl<'a> Tender<'a> {
             }
             if !is_alive {
                 supervisor::clean_up(self.dir, &self.agent.settings.docker_socket).await;
+                self.agent.readiness.check(false);
                 return RunNews::Returned(
                     "its processes were lost, as when a machine restarts".into(),
                 );
@@ -277,12 +280,17 @@ impl<'a> Tender<'a> {
             let sent =
                 send.retry(pauses()).when(|error| !matches!(error, LinkError::Refused(_))).await;
             offset = sent.unwrap_or(start + lines.len() as u64);
-            if lines.len() < LARGE_BYTES {
-                let _ = timeout(
-                    OUTPUT_PAUSE.saturating_sub(began.elapsed()),
-                    has_ended.wait_for(|has_ended| *has_ended),
-                )
-                .await;
+            let pause = async {
+                if lines.len() < LARGE_BYTES {
+                    sleep(OUTPUT_PAUSE.saturating_sub(began.elapsed())).await;
+                }
+                let _turn = self.agent.output_turns.lock().await;
+                sleep(OUTPUT_TURN).await;
+            };
+            // The end of a run is reported after its output, and its cards are idle until then.
+            tokio::select! {
+                () = pause => {}
+                _ = has_ended.wait_for(|has_ended| *has_ended) => {}
             }
         }
     }

@@ -60,6 +60,7 @@ impl Shapes {
                     duration: member
                         .duration_millis
                         .map(|millis| millis.min(berth_model::limits::DURATION_MILLIS)),
+                    evictions: member.evictions,
                     first_try: member.first_try,
                 })
             });
@@ -75,6 +76,7 @@ impl Shapes {
                     pb::place_batch::MayHold::WithinBound => MayHold::WithinBound,
                     pb::place_batch::MayHold::Always => MayHold::Always,
                 },
+                since: group.waiting_since,
                 explain: group.explain,
             }
         };

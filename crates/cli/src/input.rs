@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use berth_manifest::{Document, Input, ReadOptions};
 pub use berth_manifest::{locate, set_namespace};
-use berth_model::{Warning, limits};
+use berth_model::{Snapshot, Warning, limits};
 
 use crate::output;
 
@@ -16,6 +16,15 @@ const WARNINGS_SHOWN: usize = 20;
 const EXTENSIONS: [&str; 4] = ["yaml", "yml", "json", "csv"];
 
 pub fn read(paths: &[PathBuf], options: ReadOptions) -> anyhow::Result<Vec<Document>> {
+    read_for(&Snapshot::default(), paths, options)
+}
+
+/// A trace's gangs and queues depend on the `cluster` that it is added to.
+pub fn read_for(
+    cluster: &Snapshot,
+    paths: &[PathBuf],
+    options: ReadOptions,
+) -> anyhow::Result<Vec<Document>> {
     if paths.iter().filter(|path| path.as_os_str() == "-").count() > 1 {
         return Err(crate::wrong_call("standard input (-f -) can be read only once"));
     }
@@ -45,6 +54,9 @@ pub fn read(paths: &[PathBuf], options: ReadOptions) -> anyhow::Result<Vec<Docum
         berth_manifest::read(&name, &bytes, options, &mut input)?;
         bar.inc(size);
     }
+    let largest_node =
+        cluster.nodes.iter().map(|node| node.book.present_cards()).max().unwrap_or(0);
+    input.expand_trace(largest_node as u64, cluster.catalog.queues.keys().cloned().collect())?;
     drop(bar);
     show_warnings(input.warnings);
     if input.documents.is_empty() {

@@ -84,7 +84,7 @@ impl<'a> Map<'a> {
 
     pub fn flags(&self, node: &NodeState) -> Markup {
         html! {
-            @if node.spec.is_silent { (badge(Tone::Bad, "silent")) }
+            @if node.spec.is_silent { (badge(Tone::Bad, "not ready")) }
             @if node.book.is_overbooked() { (badge(Tone::Bad, "over capacity")) }
             @if node.spec.cordoned { (badge(Tone::Waiting, "cordoned")) }
             @if self.is_held(node) { (badge(Tone::Waiting, "room held")) }

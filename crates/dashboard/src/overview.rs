@@ -67,7 +67,7 @@ pub fn page(
                 h2 { "Needs attention" }
                 ul {
                     @for trouble in &troubles { li { (trouble) } }
-                    @for node in silent.iter().take(LISTED) { li { "Node " (node_link(&node.spec.name)) " is silent, and takes no new pods." } }
+                    @for node in silent.iter().take(LISTED) { li { "Node " (node_link(&node.spec.name)) " is not ready, and takes no new pods." } }
                     @for fault in picture.faults.iter().take(LISTED) {
                         li { "Card " a href=(card_url(&fault.node, &fault.card)) { (fault.card) } " of " (fault.node) " is out of service: " (fault.why) }
                     }
@@ -82,7 +82,7 @@ pub fn page(
             (tile("Pods running", html! { a href="/pods?phase=Running" { (running) } }, html! { "on " (counted(picture.nodes.len(), "node")) }))
             (tile("Pods waiting", html! { a href="/pods?phase=Pending" { (waiting) } }, html! { "for " (counted(number(asked), "GPU")) }))
             (tile("Health", badge(if is_well { Tone::Good } else { Tone::Bad }, if is_well { "well" } else { "faults" }), html! {
-                (silent.len()) " silent, " (counted(picture.faults.len(), "card")) " out"
+                (silent.len()) " not ready, " (counted(picture.faults.len(), "card")) " out"
             }))
         }
         @if !picture.gpus.is_empty() { section #models { h2 { "GPUs by model" } (by_model(&picture.gpus)) } }

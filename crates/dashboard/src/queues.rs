@@ -179,8 +179,8 @@ pub fn page(
                 div.actions { (choices(&here, "period", period, &PERIODS)) a.button href=(url("/usage.csv", &[("period", period)])) download { "Download CSV" } }
             }
             @if usage.is_none() { p.quiet { "Adding them up…" } } @else if users.is_empty() { p.quiet { "No GPUs were allocated in that time." } } @else {
-                (table(&["Queue", "Namespace", "Model", "#GPU-hours"], html! {
-                    @for own in users.iter().take(USERS_SHOWN) { tr { td { (own.queue) } td { (own.namespace) } td { (model_name(&own.model)) } td.n { (number(own.gpu_hours)) } } }
+                (table(&["Queue", "Namespace", "Model", "#GPU-hours", "#Lost to eviction"], html! {
+                    @for own in users.iter().take(USERS_SHOWN) { tr { td { (own.queue) } td { (own.namespace) } td { (model_name(&own.model)) } td.n { (number(own.gpu_hours)) } td.n { (number(own.lost_gpu_hours)) } } }
                 }))
             }
         }

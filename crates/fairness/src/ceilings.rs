@@ -23,10 +23,31 @@ pub struct Ceiling {
     at: usize,
 }
 
+/// What the cluster has, but could not serve a guarantee with.
+#[derive(Clone, Debug, Default)]
+pub struct Unusable {
+    /// What is idle on nodes that are out of service.
+    pub idle: Amounts,
+    /// For a pod that cannot be evicted: all of the nodes that it cannot use, less what such pods
+    /// hold there.
+    pub reclaimable: Amounts,
+}
+
 impl Tree {
+    /// Whether a pod's ceilings depend on what is [`Unusable`].
+    pub fn minds_unusable(&self, is_fixed: bool) -> bool {
+        self.withholds || is_fixed
+    }
+
     /// The lowest ceiling on each resource that has one. `right_now` counts the pods that are
     /// leaving too.
-    pub fn ceilings(&self, seat: Seat, is_fixed: bool, right_now: bool) -> Vec<Ceiling> {
+    pub fn ceilings(
+        &self,
+        seat: Seat,
+        is_fixed: bool,
+        unusable: &Unusable,
+        right_now: bool,
+    ) -> Vec<Ceiling> {
         let mut ceilings: Vec<Ceiling> = Vec::new();
         let mut lower = |resource: &str, left: i128, bound, at| {
             let ceiling = Ceiling { resource: resource.to_owned(), left: left.max(0), bound, at };
@@ -43,17 +64,22 @@ impl Tree {
                 lower(resource, limit - branch.used.get(resource).max(booked), Bound::Limit, at);
             }
             let sizes = if at == ROOT { &self.capacity } else { &branch.limit };
-            for (resource, size) in sizes.iter().filter(|_| self.withholds || is_fixed) {
-                let left = |parts| self.left_above_floors(seat, at, (resource, size), parts);
+            for (resource, size) in sizes.iter().filter(|_| self.minds_unusable(is_fixed)) {
+                let less =
+                    |part: &Amounts| if at == ROOT { size - part.get(resource) } else { size };
+                let left = |size, parts| self.left_above_floors(seat, at, (resource, size), parts);
                 // Where nothing is kept back, only the nodes can say that there is no room.
-                let idle = size - branch.used.get(resource);
-                let unlent = self.withholds.then(|| left(|b| (&b.unavailable, &b.unlent)));
+                let idle = less(&unusable.idle) - branch.used.get(resource);
+                let unlent = self
+                    .withholds
+                    .then(|| left(less(&unusable.idle), |b| (&b.unavailable, &b.unlent)));
                 if let Some(left) = unlent.filter(|left| *left < idle) {
                     lower(resource, left, Bound::Unlent, at);
                 }
                 let is_promised = |child: &usize| self.branches[*child].guarantee.get(resource) > 0;
                 if is_fixed && branch.children.iter().any(is_promised) {
-                    lower(resource, left(|b| (&b.promised, &b.guarantee)), Bound::Promised, at);
+                    let left = left(less(&unusable.reclaimable), |b| (&b.promised, &b.guarantee));
+                    lower(resource, left, Bound::Promised, at);
                 }
             }
         }
@@ -126,7 +152,7 @@ impl Tree {
             Bound::Promised => Reason::new(
                 Cause::GuaranteedToOthers,
                 format!(
-                    "pods of queue \"{queue}\" that are not preemptible may take {left} more {resource}, and {needs}: the rest is held by such pods, or is guaranteed to {}{among}",
+                    "pods of queue \"{queue}\" that are not preemptible may take {left} more {resource}, and {needs}: the rest of the usable nodes is held by such pods, or is guaranteed to {}{among}",
                     self.keepers(seat, ceiling, |branch| &branch.guarantee)
                 ),
             ),

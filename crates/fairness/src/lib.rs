@@ -3,13 +3,15 @@
 //! `docs/sharing.md` gives the rules.
 
 mod ceilings;
+mod guarantee;
 mod line;
 mod order;
 mod reclaim;
 mod shares;
 mod tree;
 
-pub use ceilings::Ceiling;
+pub use ceilings::{Ceiling, Unusable};
+pub use guarantee::Shortage;
 pub use line::{Line, Rank};
 pub use reclaim::{Right, Siblings, Wealth};
 pub use shares::QueueShare;

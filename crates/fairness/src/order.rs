@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use berth_model::{Amounts, HashMap};
 
 use crate::tree::ROOT;
-use crate::{Rank, Seat, Tree, Wealth};
+use crate::{Rank, Seat, Shortage, Tree, Wealth};
 
 /// A branch's claim to go next, with the first item of the best line under it. The lowest wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,7 +34,8 @@ impl<T> Contest<'_, T> {
         let Some(line) = line.or(below.map(|bid| bid.line)) else { return };
         let Some((rank, ask, _)) = &self.heads[line] else { return };
         let branch = &self.tree.branches[at];
-        let borrows = below.is_none_or(|bid| bid.borrows) && !branch.guarantees(ask, 1);
+        let borrows =
+            below.is_none_or(|bid| bid.borrows) && !branch.guarantees(ask, 1, &Shortage::default());
         let wealth = if borrows {
             self.tree.wealth(at)
         } else {

@@ -5,7 +5,7 @@
 
 use berth_model::{Amounts, names};
 
-use crate::{Seat, Tree};
+use crate::{Seat, Shortage, Tree};
 
 /// A gap under both of these, of the cluster and of the richer side's level, evicts nobody. With many
 /// queues, evening out every last pod would stop a large part of all work.
@@ -56,18 +56,24 @@ impl Tree {
         self.apart(seat, other).last().unwrap_or(seat.0)
     }
 
-    /// The wealth of `victim`'s side of the tree, and then its own. The richest loses first.
+    /// The wealth of `victim`'s side of the tree, and then its own. Of equal victims, the richest loses first.
     pub fn wealth_beside(&self, victim: Seat, taker: Seat) -> (Wealth, Wealth) {
         (self.wealth(self.side(victim, taker)), self.wealth(victim.0))
     }
 
     /// On what ground `taker`, which has been charged `ask` already, might take from `victim`.
-    pub fn right(&self, taker: Seat, ask: &Amounts, victim: Seat) -> Option<Right> {
+    pub fn right(
+        &self,
+        taker: Seat,
+        ask: &Amounts,
+        shortage: &Shortage,
+        victim: Seat,
+    ) -> Option<Right> {
         let borrows = |at: usize| self.branches[at].level > 0.0;
         if taker == victim || !self.apart(victim, taker).all(borrows) {
             return None;
         }
-        if self.apart(taker, victim).any(|at| self.branches[at].guarantees(ask, 0)) {
+        if self.apart(taker, victim).any(|at| self.branches[at].guarantees(ask, 0, shortage)) {
             return Some(Right::Guarantee);
         }
         let (own, theirs) = (self.side(taker, victim), self.side(victim, taker));
@@ -85,16 +91,19 @@ impl Tree {
     }
 
     /// Takes `loss` off `victim`, if `right` allows that much.
-    pub fn take(&mut self, taker: Seat, right: Right, victim: Seat, loss: &Amounts) -> bool {
-        if self.apart(victim, taker).any(|at| self.branches[at].guarantees(loss, 0)) {
+    pub fn take(
+        &mut self,
+        taker: Seat,
+        right: Right,
+        shortage: &Shortage,
+        victim: Seat,
+        loss: &Amounts,
+    ) -> bool {
+        if self.apart(victim, taker).any(|at| self.branches[at].guarantees(loss, 0, shortage)) {
             return false;
         }
         self.charge(victim, loss, false, -1);
-        let keeps_guarantee = |at: usize| {
-            let branch = &self.branches[at];
-            let mut guarantee = branch.guarantee.iter();
-            guarantee.all(|(name, amount)| loss.get(name) == 0 || branch.used.get(name) >= amount)
-        };
+        let keeps_guarantee = |at: usize| self.branches[at].keeps_guarantee(loss, shortage);
         let is_fair = right == Right::Guarantee
             || (self.wealth(self.side(taker, victim)) <= self.wealth(self.side(victim, taker))
                 && self.apart(victim, taker).all(keeps_guarantee));
@@ -120,9 +129,9 @@ impl Tree {
     }
 
     /// Among siblings that ask the same and have no guarantee for it, a poorer one can take whatever
-    /// a richer one can. This gives which siblings `taker` has, and how rich it would be.
+    /// a richer one that has waited no longer can. This gives which siblings `taker` has, and how rich it would be.
     pub fn among_siblings(&self, taker: Seat, ask: &Amounts) -> Option<(Siblings, Wealth)> {
-        let is_guaranteed = self.path(taker.0).any(|at| self.branches[at].guarantees(ask, 1));
+        let is_guaranteed = self.path(taker.0).any(|at| self.branches[at].guarantees_part_of(ask));
         (!is_guaranteed && !self.minds_models(taker)).then(|| {
             (
                 Siblings(self.branches[taker.0].parent),
@@ -131,12 +140,19 @@ impl Tree {
         })
     }
 
+    /// False only if no guarantee lets `taker` take anything for `ask`, which it has not been charged.
+    pub fn might_be_guaranteed(&self, taker: Seat, ask: &Amounts) -> bool {
+        let best = self.at_best(taker, ask);
+        self.path(taker.0)
+            .any(|at| self.branches[at].guarantees_part_of(best.as_ref().unwrap_or(ask)))
+    }
+
     /// False only if `taker` can take nothing for `ask`, which it has not been charged.
     pub fn might_reclaim(&self, taker: Seat, ask: &Amounts) -> bool {
         let best = self.at_best(taker, ask);
         let (ask, mut is_guaranteed) = (best.as_ref().unwrap_or(ask), false);
         self.path(taker.0).any(|at| {
-            is_guaranteed |= self.branches[at].guarantees(ask, 1);
+            is_guaranteed |= self.branches[at].guarantees_part_of(ask);
             let siblings = self.branches[self.branches[at].parent].children.iter();
             let level = self.level_with(at, ask);
             siblings

@@ -27,7 +27,7 @@ pub(crate) struct Branch {
     pub unlent: Amounts,
     /// By the pods that will stay, and those that pods are being evicted for.
     pub used: Amounts,
-    /// The part of `used` whose pods ask for nothing that the guarantee names.
+    /// The part of `used` whose pods the guarantee does not cover.
     uncovered: Amounts,
     /// By all pods that are placed, those that are leaving too. Kept only under a limit.
     pub booked: Amounts,
@@ -43,22 +43,6 @@ pub(crate) struct Branch {
     max_priority: Option<i32>,
 }
 
-impl Branch {
-    /// Whether the guarantee has anything to say about a pod that is charged this.
-    pub fn covers(&self, charge: &Amounts) -> bool {
-        self.guarantee.iter().any(|(resource, _)| charge.get(resource) > 0)
-    }
-
-    /// Whether `times` more of `charge` leaves it within its guarantee, in all that `charge` asks.
-    pub fn guarantees(&self, charge: &Amounts, times: i128) -> bool {
-        self.covers(charge)
-            && self.guarantee.iter().all(|(resource, guarantee)| match charge.get(resource) {
-                0 => true,
-                asked => self.used.get(resource) + times * asked <= guarantee,
-            })
-    }
-}
-
 #[derive(Clone)]
 pub struct Tree {
     /// Parents come before their children.
@@ -67,6 +51,7 @@ pub struct Tree {
     pub(crate) by_name: HashMap<Arc<str>, (usize, Seat)>,
     pub(crate) capacity: Amounts,
     pub(crate) withholds: bool,
+    guarantees_more_than_gpus: bool,
 }
 
 impl Default for Tree {
@@ -79,8 +64,13 @@ impl Tree {
     /// With nothing in use. A queue whose parent is missing is left out.
     pub fn new<'a>(queues: impl IntoIterator<Item = &'a QueueState>, capacity: Amounts) -> Self {
         let root = Branch { reserve_after: RESERVE_AFTER_DEFAULT, ..Branch::default() };
-        let mut tree =
-            Self { branches: vec![root], by_name: HashMap::default(), capacity, withholds: false };
+        let mut tree = Self {
+            branches: vec![root],
+            by_name: HashMap::default(),
+            capacity,
+            withholds: false,
+            guarantees_more_than_gpus: false,
+        };
         tree.sprout(ROOT, "".into());
 
         let mut children: HashMap<Option<&str>, Vec<&QueueState>> = HashMap::default();
@@ -151,7 +141,13 @@ impl Tree {
             branch.unlent = unlent.filter(|(_, unlent)| *unlent > 0).collect();
             self.withholds |= !branch.unlent.is_empty();
 
-            sums[branch.parent].add_all(&branch.guarantee, 1);
+            for (resource, amount) in branch.guarantee.iter() {
+                // A guarantee of zero is kept, since it says that all of the resource is borrowed.
+                let sum = &mut sums[branch.parent];
+                sum.set(resource, sum.get(resource) + amount);
+                self.guarantees_more_than_gpus |=
+                    resource != names::GPU && !names::is_model(resource);
+            }
             let (mut unavailable, mut promised) =
                 (branch.unavailable.clone(), branch.promised.clone());
             unavailable.raise_to(&branch.unlent);
@@ -173,6 +169,11 @@ impl Tree {
 
     pub fn capacity(&self) -> &Amounts {
         &self.capacity
+    }
+
+    /// If not, what a group is short of makes no difference to whom it may evict.
+    pub fn guarantees_more_than_gpus(&self) -> bool {
+        self.guarantees_more_than_gpus
     }
 
     /// From a branch up to, but not including, the root.
@@ -289,6 +290,9 @@ impl Tree {
                 share = share.max(of_cluster(resource, borrowed));
                 fraction = fraction.max(borrowed / used(resource));
             }
+        }
+        if !branch.guarantee.is_empty() && branch.guarantee.named(names::GPU).is_none() {
+            share = share.max(of_cluster(names::GPU, branch.gpus_beyond_models(more) as f64));
         }
         let is_uncovered = !branch.guarantee.is_empty() && !branch.covers(more);
         for (resource, _) in branch.used.iter().chain(more.iter()) {

@@ -1,6 +1,6 @@
 //! The routes that agents call. Asking for orders is also how an agent keeps its lease.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use axum::body::Bytes;
@@ -13,18 +13,17 @@ use berth_model::{HashMap, NodeId, Printed, ReportAnswer, RunId, TokenRole};
 use berth_runtime::Settings;
 use serde::Deserialize;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 use utoipa::IntoParams;
 use uuid::Uuid;
 
 use crate::auth::Session;
 use crate::error::ApiError;
 use crate::hub::Subject;
-use crate::{Gateway, Shared};
+use crate::leases::Heard;
+use crate::{Shared, locked};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
-/// So many names fit in one message, however long they are.
-const RENEWED_AT_ONCE: usize = 3000;
 
 /// What an agent was last told. While nothing stirs its node, its next call needs no read.
 struct Told {
@@ -36,15 +35,10 @@ struct Told {
 }
 
 pub struct Agents {
-    silent_after: Duration,
-    lost_after: Duration,
-    output_kept: i64,
-    heard: Mutex<HashMap<String, Uuid>>,
+    pub silent_after: Duration,
+    pub lost_after: Duration,
+    pub heard: Heard,
     told: Mutex<HashMap<String, Told>>,
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Agents {
@@ -52,37 +46,13 @@ impl Agents {
         Self {
             silent_after: settings.node_silent_after,
             lost_after: settings.node_lost_after,
-            output_kept: i64::from(settings.output_kept_mib) << 20,
-            heard: Mutex::default(),
+            heard: Heard::default(),
             told: Mutex::default(),
         }
     }
-}
 
-/// Passes on who has been heard, all in one request.
-pub async fn keep_leases(gateway: Arc<Gateway>) {
-    let agents = &gateway.agents;
-    loop {
-        sleep((agents.silent_after / 16).min(Duration::from_secs(2))).await;
-        locked(&agents.told).retain(|_, told| told.at.elapsed() < agents.silent_after);
-        let heard: Vec<_> = locked(&agents.heard)
-            .iter()
-            .take(RENEWED_AT_ONCE)
-            .map(|(node, process)| (node.clone(), *process))
-            .collect();
-        let named = |(node, process): &(String, Uuid)| pb::renew_leases::Heard {
-            node: node.clone(),
-            process: (*process).into(),
-        };
-        let request = pb::RenewLeases {
-            heard: heard.iter().map(named).collect(),
-            silent_after_millis: agents.silent_after.as_millis() as u64,
-            lost_after_millis: agents.lost_after.as_millis() as u64,
-        };
-        match gateway.bus.call(&request, ANSWER_WITHIN.min(agents.silent_after / 4)).await {
-            Ok(_) => heard.iter().for_each(|(node, _)| _ = locked(&agents.heard).remove(node)),
-            Err(error) => tracing::debug!("renewing leases: {error}"),
-        }
+    pub fn forget_silent(&self) {
+        locked(&self.told).retain(|_, told| told.at.elapsed() < self.silent_after);
     }
 }
 
@@ -150,7 +120,7 @@ pub async fn orders(
             Told { process, node, digest: known, stirs, at: deadline }
         }
     };
-    locked(&agents.heard).insert(name.clone(), process);
+    agents.heard.note(name.clone(), process);
 
     let mut answer = StatusCode::NO_CONTENT.into_response();
     while let Some(Ok(Ok(()))) =
@@ -230,10 +200,7 @@ pub async fn output(
     {
         return Err(ApiError::bad_request("the body is not whole lines of output"));
     }
-    let next = gateway
-        .ledger
-        .add_output(&node, id, start as i64, &lines, gateway.agents.output_kept)
-        .await?;
+    let next = gateway.output.add(&gateway.ledger, &node, id, start as i64, &lines).await?;
     gateway.bus.announce_output(id.pod.0).await;
     Ok(Json(next))
 }

@@ -101,6 +101,9 @@ pub struct UsageItem {
     /// Empty for nodes that name none.
     pub model: String,
     pub gpu_hours: f64,
+    /// What evictions threw away, of the runs that ended in the period.
+    #[serde(default)]
+    pub lost_gpu_hours: f64,
 }
 
 /// For `berth simulate --live`. Only the same version of Berth can read `state`.

@@ -94,18 +94,23 @@ type Fingerprint = [u8; 32];
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Sender {
     Token(Fingerprint),
-    /// Any number of agents may share an administrator's token.
+    /// One node's output. Any number of agents may share an administrator's token.
     Agent(Fingerprint, String),
     /// Tokens that have not worked yet share their address's allowance.
     Address(IpAddr),
+}
+
+enum SpeaksFor {
+    NoNode,
+    Node(String),
+    AnyNode,
 }
 
 /// Asked before Postgres is, so that no flood of calls, valid or not, gets that far.
 pub struct Rates {
     per_second: NonZeroU32,
     limiter: DefaultKeyedRateLimiter<Sender>,
-    /// With whether each may speak for any node.
-    known: Mutex<HashMap<Fingerprint, bool>>,
+    known: Mutex<HashMap<Fingerprint, SpeaksFor>>,
 }
 
 impl Rates {
@@ -117,26 +122,41 @@ impl Rates {
         }
     }
 
-    fn known(&self) -> std::sync::MutexGuard<'_, HashMap<Fingerprint, bool>> {
+    fn known(&self) -> std::sync::MutexGuard<'_, HashMap<Fingerprint, SpeaksFor>> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// One that is forgotten shares its address's allowance for one call.
-    fn remember(&self, token: Fingerprint, speaks_for_any_node: bool) {
+    fn remember(&self, token: Fingerprint, caller: &Caller) {
+        let speaks_for = match caller.node.clone() {
+            _ if caller.speaks_for_any_node() => SpeaksFor::AnyNode,
+            Some(node) => SpeaksFor::Node(node),
+            None => SpeaksFor::NoNode,
+        };
         let mut known = self.known();
         if known.len() >= TOKENS_KEPT {
             known.retain(|other, _| !(other[0] ^ token[0]).is_multiple_of(16));
         }
-        known.insert(token, speaks_for_any_node);
+        known.insert(token, speaks_for);
     }
 
     pub fn admit(&self, token: Fingerprint, address: IpAddr, path: &str) -> Result<(), ApiError> {
         if self.limiter.len() > SENDERS_KEPT {
             self.limiter.retain_recent();
         }
-        let node = path.strip_prefix(AGENT_ROUTES).and_then(|rest| rest.split('/').next());
-        let sender = match (self.known().get(&token), node) {
-            (Some(true), Some(node)) => Sender::Agent(token, node.to_owned()),
+        let of_agent = path.strip_prefix(AGENT_ROUTES).and_then(|rest| rest.split_once('/'));
+        let is_its_node = |speaks_for: &SpeaksFor, node: &str| match speaks_for {
+            SpeaksFor::NoNode => false,
+            SpeaksFor::Node(allowed) => allowed == node,
+            SpeaksFor::AnyNode => true,
+        };
+        let sender = match (self.known().get(&token), of_agent) {
+            (Some(speaks_for), Some((node, route))) if is_its_node(speaks_for, node) => match route
+            {
+                // An agent makes one of each at a time, and its lease and its pods' ends hang on them.
+                "orders" | "report" => return Ok(()),
+                _ => Sender::Agent(token, node.to_owned()),
+            },
             (Some(_), _) => Sender::Token(token),
             (None, _) => Sender::Address(address),
         };
@@ -179,8 +199,16 @@ impl Gateway {
         let secret: Arc<str> = secret.trim().into();
         let fingerprint = Sha256::digest(&*secret).into();
         self.rates.admit(fingerprint, peer.ip(), path)?;
-        let token = valid_token(&self.ledger, &secret, proof).await?;
-        self.rates.remember(fingerprint, token.caller.speaks_for_any_node());
+        let token = valid_token(&self.ledger, &secret, proof).await.inspect_err(|error| {
+            // One that has been revoked is exempt from no limit.
+            if error.status == StatusCode::UNAUTHORIZED {
+                self.rates
+                    .known()
+                    .entry(fingerprint)
+                    .and_modify(|known| *known = SpeaksFor::NoNode);
+            }
+        })?;
+        self.rates.remember(fingerprint, &token.caller);
         berth_runtime::trace::Span::current().set("user.name", token.caller.name.clone());
         Ok(Session { token: Arc::new(token), secret, proof })
     }

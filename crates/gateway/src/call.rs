@@ -9,15 +9,16 @@ use berth_ledger::Content;
 use berth_model::{Answer, Caller, Publication, Refusal};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
-use tokio::sync::SemaphorePermit;
 use tokio::task::JoinHandle;
 use uuid::Uuid;
 
 use crate::Gateway;
 use crate::error::ApiError;
+use crate::turns::Turn;
 
 /// Each holds a few parts in memory, and may wait for minutes on a service that is busy.
-pub const AT_ONCE: usize = 128;
+pub const AT_ONCE: usize = 384;
+pub const PER_TOKEN: usize = 128;
 const PART_BYTES: usize = 1 << 20;
 const PARTS_PREPARED_AT_ONCE: usize = 4;
 /// How long a call is delayed by a service that was killed with its request.
@@ -40,14 +41,14 @@ pub struct Call<'a> {
     storing: Option<JoinHandle<berth_ledger::Result<()>>>,
     only_nodes: bool,
     is_dry_run: bool,
-    _turn: SemaphorePermit<'a>,
+    _turn: Turn,
 }
 
 impl<'a> Call<'a> {
     pub fn new(gateway: &'a Gateway, caller: &'a Caller, id: Uuid) -> Result<Self, ApiError> {
-        let turn = gateway.writes.try_acquire().map_err(|_| {
+        let turn = gateway.writes.try_take(&caller.name).ok_or_else(|| {
             ApiError::too_many(format!(
-                "this gateway is already working on {AT_ONCE} writes; try again"
+                "this gateway takes {PER_TOKEN} writes at once from a token, and {AT_ONCE} in all; try again"
             ))
         })?;
         Ok(Self {

@@ -17,7 +17,8 @@ use crate::error::ApiError;
 use crate::{Gateway, Shared, lists, schemas};
 
 /// Each holds a copy of the cluster, and a core.
-pub const AT_ONCE: usize = 2;
+pub const AT_ONCE: usize = 3;
+pub const PER_TOKEN: usize = 2;
 /// For looking past the present.
 const FORESEE_FOR: Duration = Duration::from_secs(2);
 const TURN_WITHIN: Duration = Duration::from_secs(20);
@@ -28,10 +29,10 @@ impl Gateway {
         caller: &Caller,
         work: impl FnOnce(Snapshot, Outlook) -> T + Send + 'static,
     ) -> Result<T, ApiError> {
-        let turn = tokio::time::timeout(TURN_WITHIN, self.forecasts.clone().acquire_owned()).await;
-        let turn = turn
-            .ok()
-            .and_then(Result::ok)
+        let turn = self
+            .forecasts
+            .take_within(&caller.name, TURN_WITHIN)
+            .await
             .ok_or_else(|| ApiError::too_many("too many forecasts are being made at once"))?;
         let (snapshot, caller, options) =
             (self.ledger.snapshot().await?, caller.clone(), self.options);

@@ -10,12 +10,14 @@ mod call;
 mod error;
 mod foresight;
 mod hub;
+mod leases;
 mod lines;
 mod listen;
 mod lists;
 mod logs;
 mod nodes;
 mod observe;
+mod output;
 mod overview;
 mod pages;
 mod permission;
@@ -25,6 +27,7 @@ mod roster;
 mod routes;
 mod schemas;
 mod tokens;
+mod turns;
 mod usage;
 mod watch;
 mod writes;
@@ -34,26 +37,27 @@ use std::sync::Arc;
 use berth_bus::{Bus, Server, Topic};
 use berth_ledger::Ledger;
 use berth_runtime::{Settings, Shutdown};
-use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use crate::agents::Agents;
 use crate::auth::Rates;
 use crate::hub::Hub;
 use crate::roster::Roster;
-use crate::watch::Watchers;
+use crate::turns::Turns;
 
 struct Gateway {
     ledger: Ledger,
     bus: Bus,
     roster: Arc<Roster>,
     rates: Rates,
-    long_reads: Arc<Semaphore>,
-    forecasts: Arc<Semaphore>,
-    writes: Semaphore,
+    short_reads: Turns,
+    long_reads: Turns,
+    forecasts: Turns,
+    writes: Turns,
     /// The allocators', which forecasts take to be this gateway's too.
     options: berth_simulator::Options,
-    watchers: Watchers,
+    watches: Turns,
+    output: output::Store,
     hub: Arc<Hub>,
     agents: Agents,
     dashboard: pages::Dashboard,
@@ -98,11 +102,13 @@ pub async fn start(
         bus,
         roster,
         rates: Rates::new(settings.calls_per_second),
-        long_reads: Arc::new(Semaphore::new(lists::LONG_READS_MAX)),
-        forecasts: Arc::new(Semaphore::new(foresight::AT_ONCE)),
-        writes: Semaphore::new(call::AT_ONCE),
+        short_reads: Turns::new(lists::SHORT_READS_MAX, lists::READS_PER_TOKEN),
+        long_reads: Turns::new(lists::LONG_READS_MAX, lists::READS_PER_TOKEN),
+        forecasts: Turns::new(foresight::AT_ONCE, foresight::PER_TOKEN),
+        writes: Turns::new(call::AT_ONCE, call::PER_TOKEN),
         options: berth_simulator::Options::of(settings),
-        watchers: Watchers::default(),
+        watches: Turns::new(tokio::sync::Semaphore::MAX_PERMITS, watch::WATCHES_PER_TOKEN),
+        output: output::Store::new(settings),
         enforce_rules: settings.enforce_rules,
         shutdown: shutdown.clone(),
     });
@@ -111,9 +117,20 @@ pub async fn start(
     let mut tasks = server.tasks;
     listen::start(settings, &routes::router(gateway.clone()), shutdown, &mut tasks).await?;
     let (chores, shutdown) = (
-        async { tokio::join!(followers.0, followers.1, agents::keep_leases(gateway)) },
+        async move {
+            tokio::join!(
+                followers.0,
+                followers.1,
+                leases::keep(&gateway),
+                gateway.output.keep_within_total(&gateway.ledger)
+            )
+        },
         shutdown.clone(),
     );
     tasks.spawn(async move { _ = shutdown.run_until_cancelled(chores).await });
     Ok(tasks)
+}
+
+fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

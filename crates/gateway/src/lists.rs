@@ -9,20 +9,27 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use berth_ledger::{Filter, Key, Ledger, Records};
 use berth_manifest::render;
+use berth_model::Caller;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 use utoipa::IntoParams;
 
 use crate::api::Resource;
 use crate::auth::Session;
 use crate::error::ApiError;
+use crate::turns::{Turn, Turns};
 use crate::{Gateway, Shared, permission, schemas};
 
 const PAGE_MAX: u32 = 5000;
-/// Each holds one of the gateway's ten connections to Postgres, and writes need some too.
+/// Each holds one of the gateway's ten connections to Postgres, and writes need some too. A long read
+/// lasts as long as its reader takes, and a short one never waits for its reader.
 pub const LONG_READS_MAX: usize = 5;
+pub const SHORT_READS_MAX: usize = 3;
+pub const READS_PER_TOKEN: usize = 2;
+/// A list of this size is read whole before any of it is sent.
+const SHORT_LIST_BYTES: usize = 4 << 20;
 const TURN_WITHIN: Duration = Duration::from_secs(20);
 /// A reader that takes nothing for this long is dropped, and gives its connection back.
 pub const STALL_MAX: Duration = Duration::from_secs(15);
@@ -30,12 +37,18 @@ pub const STALL_MAX: Duration = Duration::from_secs(15);
 pub const PIECE_BYTES: usize = 64 << 10;
 pub const PIECES_WAITING: usize = 4;
 
+async fn turn_to_read(turns: &Turns, caller: &Caller) -> Result<Turn, ApiError> {
+    let turn = turns.take_within(&caller.name, TURN_WITHIN).await;
+    turn.ok_or_else(|| ApiError::too_many("too many lists are being read at once"))
+}
+
 impl Gateway {
-    pub async fn long_read(&self) -> Result<OwnedSemaphorePermit, ApiError> {
-        let turn = tokio::time::timeout(TURN_WITHIN, self.long_reads.clone().acquire_owned()).await;
-        turn.ok()
-            .and_then(Result::ok)
-            .ok_or_else(|| ApiError::too_many("too many lists are being read at once"))
+    pub async fn short_read(&self, caller: &Caller) -> Result<Turn, ApiError> {
+        turn_to_read(&self.short_reads, caller).await
+    }
+
+    pub async fn long_read(&self, caller: &Caller) -> Result<Turn, ApiError> {
+        turn_to_read(&self.long_reads, caller).await
     }
 }
 
@@ -52,6 +65,9 @@ pub struct Selection {
     /// The last page's `metadata.continue`.
     #[serde(rename = "continue")]
     cursor: Option<String>,
+    /// For pods: list those that have been deleted and have yet to stop, in place of the others.
+    #[serde(default)]
+    terminating: bool,
 }
 
 /// What `session` asks for, and may see.
@@ -69,14 +85,15 @@ pub fn select(
     Ok((resource, permission::visible(session.caller(), resource, namespace, name)?))
 }
 
+fn rendered<T: 'static>(records: Records<T>, render: fn(&T) -> Value) -> Records<Value> {
+    records.map_ok(move |(key, record)| (key, render(&record))).boxed()
+}
+
 pub async fn objects(
     ledger: &Ledger,
     resource: Resource,
     filter: &Filter,
 ) -> Result<Records<Value>, ApiError> {
-    fn rendered<T: 'static>(records: Records<T>, render: fn(&T) -> Value) -> Records<Value> {
-        records.map_ok(move |(key, record)| (key, render(&record))).boxed()
-    }
     Ok(match resource {
         Resource::Nodes => rendered(ledger.nodes(filter).await?, render::node),
         Resource::Devices => rendered(ledger.devices(filter), render::device),
@@ -112,7 +129,7 @@ pub async fn list(
     State(gateway): Shared,
     Extension(session): Extension<Session>,
     Path(plural): Path<String>,
-    Query(Selection { namespace, name, limit, cursor }): Query<Selection>,
+    Query(Selection { namespace, name, limit, cursor, terminating }): Query<Selection>,
 ) -> Result<Response, ApiError> {
     let (resource, mut filter) = select(&session, &plural, namespace, name)?;
     if limit.is_some_and(|limit| !(1..=PAGE_MAX).contains(&limit)) {
@@ -122,49 +139,99 @@ pub async fn list(
     filter.limit = limit.map(|limit| limit + 1);
     filter.after = cursor.as_deref().filter(|cursor| !cursor.is_empty()).map(key_in).transpose()?;
 
-    let turn = gateway.long_read().await?;
-    let mut objects = objects(&gateway.ledger, resource, &filter).await?;
-    // An error before the first item can still be an answer of its own.
-    let first = objects.try_next().await?;
-    let rest = if first.is_some() { objects } else { stream::empty().boxed() };
+    let open = async || {
+        let objects = match resource {
+            Resource::Pods if terminating => {
+                rendered(gateway.ledger.terminating_pods(&filter), render::terminating_pod)
+            }
+            _ => objects(&gateway.ledger, resource, &filter).await?,
+        };
+        Ok::<_, ApiError>(ListWriter::new(objects, limit))
+    };
+    let json = [(header::CONTENT_TYPE, "application/json")];
+
+    let short_turn = gateway.short_read(session.caller()).await?;
+    let mut list = open().await?;
+    let mut first = list.next_piece(SHORT_LIST_BYTES).await?;
+    drop(short_turn);
+    if list.is_over {
+        return Ok((json, first).into_response());
+    }
+    let turn = match gateway.long_reads.try_take(&session.caller().name) {
+        Some(turn) => turn,
+        None => {
+            // It may not keep its connection while it waits, so it begins again.
+            drop((list, first));
+            let turn = gateway.long_read(session.caller()).await?;
+            list = open().await?;
+            first = list.next_piece(PIECE_BYTES).await?;
+            turn
+        }
+    };
     let (sender, mut pieces) = mpsc::channel(PIECES_WAITING);
     tokio::spawn(async move {
-        write_list(stream::iter(first.map(Ok)).chain(rest).boxed(), limit, &sender).await;
+        list.send_rest(first, &sender).await;
         drop(turn);
     });
-    let body = Body::from_stream(stream::poll_fn(move |context| pieces.poll_recv(context)));
-    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
+    Ok((json, Body::from_stream(stream::poll_fn(move |context| pieces.poll_recv(context))))
+        .into_response())
 }
 
-/// In pieces, so that a large list costs the gateway no memory. A list that is broken off is not
-/// valid JSON, so a client cannot take a part for the whole.
-async fn write_list(
-    mut objects: Records<Value>,
+/// Writes a list in pieces, so that a large one costs the gateway no memory. A list that is broken
+/// off is not valid JSON, so a client cannot take a part for the whole.
+struct ListWriter {
+    objects: Records<Value>,
     limit: Option<u32>,
-    sender: &mpsc::Sender<berth_ledger::Result<Vec<u8>>>,
-) -> Option<()> {
-    let send = async |piece| sender.send_timeout(piece, STALL_MAX).await.ok();
-    let (mut bytes, mut end) = (Vec::from(render::LIST_START), render::LIST_END.to_owned());
-    let (mut count, mut last) = (0, Key::default());
-    while let Some(next) = objects.next().await {
-        let (key, object) = match next {
-            Ok(next) => next,
-            Err(error) => return send(Err(error)).await,
-        };
-        if limit == Some(count as u32) {
-            end = format!(
-                r#"],"metadata":{}}}"#,
-                json!({"continue": hex::encode(json!(last).to_string())})
-            );
-            continue;
-        }
-        bytes.extend((count > 0).then_some(b','));
-        serde_json::to_writer(&mut bytes, &object).ok()?;
-        (count, last) = (count + 1, key);
-        if bytes.len() >= PIECE_BYTES {
-            send(Ok(std::mem::take(&mut bytes))).await?;
-        }
+    count: u32,
+    last: Key,
+    is_over: bool,
+}
+
+impl ListWriter {
+    fn new(objects: Records<Value>, limit: Option<u32>) -> Self {
+        Self { objects, limit, count: 0, last: Key::default(), is_over: false }
     }
-    bytes.extend(end.bytes());
-    send(Ok(bytes)).await
+
+    /// At least `size` bytes, unless it is the last.
+    async fn next_piece(&mut self, size: usize) -> berth_ledger::Result<Vec<u8>> {
+        let mut bytes = if self.count == 0 { Vec::from(render::LIST_START) } else { Vec::new() };
+        let mut end = render::LIST_END.to_owned();
+        while let Some((key, object)) = self.objects.try_next().await? {
+            if self.limit == Some(self.count) {
+                let cursor = hex::encode(json!(self.last).to_string());
+                end = format!(r#"],"metadata":{}}}"#, json!({"continue": cursor}));
+                continue;
+            }
+            if self.count > 0 {
+                bytes.push(b',');
+            }
+            serde_json::to_writer(&mut bytes, &object)?;
+            self.count += 1;
+            self.last = key;
+            if bytes.len() >= size {
+                return Ok(bytes);
+            }
+        }
+        self.is_over = true;
+        bytes.extend(end.bytes());
+        Ok(bytes)
+    }
+
+    async fn send_rest(
+        mut self,
+        first: Vec<u8>,
+        sender: &mpsc::Sender<berth_ledger::Result<Vec<u8>>>,
+    ) -> Option<()> {
+        // In small pieces, since each has only so long to be taken.
+        for piece in first.chunks(PIECE_BYTES) {
+            sender.send_timeout(Ok(piece.to_vec()), STALL_MAX).await.ok()?;
+        }
+        drop(first);
+        while !self.is_over {
+            let piece = self.next_piece(PIECE_BYTES).await;
+            self.is_over |= piece.is_err();
+            sender.send_timeout(piece, STALL_MAX).await.ok()?;
+        }
+        Some(())
+    }
 }

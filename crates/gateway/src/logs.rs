@@ -74,7 +74,7 @@ pub async fn logs(
     let cursor = wanted
         .after
         .unwrap_or(Cursor { attempt: last_run - i32::from(wanted.previous), offset: 0 });
-    let place = gateway.watchers.admit(&session.caller().name)?;
+    let place = gateway.admit_watch(&session)?;
 
     let (sender, mut lines) = mpsc::channel(8);
     let (stirs, shutdown, reader) =

@@ -48,7 +48,7 @@ pub async fn audit(
     Extension(session): Extension<Session>,
 ) -> Result<Json<AuditReport>, ApiError> {
     session.require_overview("audit the ledger")?;
-    let _turn = gateway.long_read().await?;
+    let _turn = gateway.long_read(session.caller()).await?;
     report(&gateway, None).await
 }
 

@@ -57,10 +57,11 @@ pub async fn usage(
     let millis = |time: SystemTime| {
         time.duration_since(UNIX_EPOCH).unwrap_or(Duration::ZERO).as_millis() as u64
     };
-    let _turn = gateway.long_read().await?;
+    let _turn = gateway.long_read(session.caller()).await?;
     let records =
         gateway.ledger.usage(millis(since), millis(until), filter.namespaces.as_deref()).await?;
-    let item = |UsageRecord { queue, namespace, model, gpu_hours }| UsageItem {
+    let item = |UsageRecord { queue, namespace, model, gpu_hours, lost_gpu_hours }| UsageItem {
+        lost_gpu_hours,
         queue,
         namespace,
         model,

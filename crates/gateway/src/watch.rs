@@ -1,7 +1,7 @@
 //! A list, and then its changes as they come.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Extension;
@@ -15,32 +15,25 @@ use berth_model::{HashMap, HashSet};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::mpsc;
 use utoipa::IntoParams;
 
 use crate::api::{Event, EventKind, Resource, identity_of};
 use crate::auth::Session;
 use crate::error::ApiError;
 use crate::lists::{PIECE_BYTES, PIECES_WAITING, STALL_MAX, objects, select};
+use crate::turns::Turn;
 use crate::{Gateway, Shared};
 
-const WATCHES_PER_TOKEN: usize = 64;
+pub const WATCHES_PER_TOKEN: usize = 64;
 const SECONDS_MAX: u64 = 3600;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const PAUSE_MIN: Duration = Duration::from_millis(50);
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(15);
 
-/// The watches left to each token, by its name.
-#[derive(Default)]
-pub struct Watchers(Mutex<HashMap<String, Arc<Semaphore>>>);
-
-impl Watchers {
-    pub fn admit(&self, token: &str) -> Result<OwnedSemaphorePermit, ApiError> {
-        let mut tokens = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let left = tokens
-            .entry(token.to_owned())
-            .or_insert_with(|| Arc::new(Semaphore::new(WATCHES_PER_TOKEN)));
-        left.clone().try_acquire_owned().map_err(|_| {
+impl Gateway {
+    pub fn admit_watch(&self, session: &Session) -> Result<Turn, ApiError> {
+        self.watches.try_take(&session.caller().name).ok_or_else(|| {
             ApiError::too_many(format!(
                 "a token may have {WATCHES_PER_TOKEN} watches and streams of output at once"
             ))
@@ -83,7 +76,7 @@ pub async fn watch(
     if !(1..=SECONDS_MAX).contains(&seconds) {
         return Err(ApiError::bad_request(format!("timeoutSeconds: must be 1 to {SECONDS_MAX}")));
     }
-    let place = gateway.watchers.admit(&session.caller().name)?;
+    let place = gateway.admit_watch(&session)?;
     let news = gateway.bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await;
     let news = news.map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
 
@@ -164,7 +157,8 @@ impl Watcher {
                 .collect(),
             None => self.sent.keys().cloned().collect(),
         };
-        let (_turn, mut has_changed) = (self.gateway.long_read().await?, false);
+        let (_turn, mut has_changed) =
+            (self.gateway.long_read(self.session.caller()).await?, false);
         let mut objects = objects(
             &self.gateway.ledger,
             self.resource,

@@ -32,7 +32,7 @@ fn begin<'a>(
         session.require(&[TokenRole::Administrator, TokenRole::User], "change anything")?;
     Ok((
         Writer { caller, enforce_rules: gateway.enforce_rules },
-        Call::new(gateway, caller, call_id(caller, headers)?)?,
+        Call::new(gateway, caller, call_id(caller, headers, "")?)?,
     ))
 }
 
@@ -63,6 +63,9 @@ pub async fn apply(
 ) -> Result<Json<Changed>, ApiError> {
     let (writer, mut call) = begin(&gateway, &session, &headers)?;
     let (mut lines, mut intake) = (Lines::new(&headers, body)?, Intake::default());
+    if let [queue] = &writer.caller.queues[..] {
+        intake.set_default_queue(queue);
+    }
     let mut kept = Vec::new();
     if dry_run {
         call.make_dry();
@@ -185,11 +188,13 @@ fn changed(verb: &str, caller: &Caller, Answer { results, mut warnings }: Answer
     })
 }
 
-/// Mixed with the token's name, so that nobody can be given, or can spoil, another's answer.
-fn call_id(caller: &Caller, headers: &HeaderMap) -> Result<Uuid, ApiError> {
+/// Mixed with the token's name, so that nobody can be given, or can spoil, another's answer, and
+/// with a `route` whose answers are of another kind than an apply's.
+pub fn call_id(caller: &Caller, headers: &HeaderMap, route: &str) -> Result<Uuid, ApiError> {
     let Some(given) = headers.get(CALL_ID_HEADER) else { return Ok(Uuid::now_v7()) };
     let given = Uuid::try_parse_ascii(given.as_bytes())
         .map_err(|_| ApiError::bad_request(format!("{CALL_ID_HEADER}: must be a UUID")))?;
-    let digest = Sha256::new().chain_update(given).chain_update(&caller.name).finalize();
+    let digest =
+        Sha256::new().chain_update(given).chain_update(&caller.name).chain_update(route).finalize();
     Ok(Uuid::from_slice(&digest[..16]).expect("16 bytes"))
 }

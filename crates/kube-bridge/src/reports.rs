@@ -76,6 +76,7 @@ fn word_for(cause: Cause) -> String {
         | GangDoesNotFit
         | TopologyUnmet
         | StrategyUnmet
+        | EvictionTooCostly
         | RoomHeld => "Unschedulable".to_owned(),
         other => other.to_string(),
     }

@@ -38,7 +38,7 @@ impl Bridge {
             Candidacy::new(&self.ledger, Post::Bridge, &self.settings.instance, LEASE);
         while let Some(mut office) = shutdown.run_until_cancelled(candidacy.win(&mut news)).await {
             tracing::info!("acting");
-            let term = Term::new(&self, Mirror::new(self.ledger.clone(), office.epoch));
+            let term = Term::new(&self, Mirror::new(self.ledger.clone(), office.fence.epoch()));
             tokio::select! {
                 () = term.run(&mut news, office.notes.clone()) => {}
                 () = office.lost() => {}

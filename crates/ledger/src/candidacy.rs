@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::{Epoch, Error, Ledger, Post};
+use crate::{Epoch, Error, Ledger, Post, Result};
 
 const RENEW_EVERY: Duration = Duration::from_millis(500);
 
@@ -22,13 +22,35 @@ pub struct Candidacy {
 
 /// One term, whose lease is renewed until this is dropped.
 pub struct Office {
-    pub epoch: Epoch,
+    pub fence: Fence,
     /// Stored with each renewal.
     pub notes: watch::Sender<Vec<String>>,
     ledger: Ledger,
     post: Post,
     /// A task of its own, so that a long step of the holder cannot let the lease run out.
     renewing: JoinSet<()>,
+}
+
+/// The epoch that an office's writes carry.
+#[derive(Clone)]
+pub struct Fence {
+    /// With whether it is being advanced, and so may no longer be the ledger's.
+    state: watch::Sender<(Epoch, bool)>,
+    holder: String,
+}
+
+impl Fence {
+    pub fn epoch(&self) -> Epoch {
+        self.state.borrow().0
+    }
+
+    /// Once this succeeds, no work that was sent before can commit any more. Until then it must be repeated.
+    pub async fn advance(&self, ledger: &Ledger) -> Result<()> {
+        let epoch = self.epoch();
+        self.state.send_replace((epoch, true));
+        self.state.send_replace((ledger.advance_epoch(epoch, &self.holder).await?, false));
+        Ok(())
+    }
 }
 
 impl Candidacy {
@@ -50,18 +72,23 @@ impl Candidacy {
         };
         self.has_served = true;
         let (notes, noted) = watch::channel(Vec::new());
+        let fence =
+            Fence { state: watch::Sender::new((epoch, false)), holder: self.holder.clone() };
+        let state = fence.state.subscribe();
         // While Postgres is away nobody can take over, so the term goes on.
         let renew = async move {
             loop {
                 sleep(RENEW_EVERY).await;
                 let notes = noted.borrow().clone();
-                if let Err(Error::Deposed) = ledger.renew_post(post, epoch, lease, &notes).await {
+                let (epoch, _) = *state.borrow();
+                let renewed = ledger.renew_post(post, epoch, lease, &notes).await;
+                if matches!(renewed, Err(Error::Deposed)) && *state.borrow() == (epoch, false) {
                     return;
                 }
             }
         };
         Office {
-            epoch,
+            fence,
             notes,
             ledger: self.ledger.clone(),
             post,
@@ -79,6 +106,6 @@ impl Office {
     /// If this fails, the lease runs out by itself.
     pub async fn resign(mut self) {
         self.renewing.shutdown().await;
-        let _ = self.ledger.renew_post(self.post, self.epoch, Duration::ZERO, &[]).await;
+        let _ = self.ledger.renew_post(self.post, self.fence.epoch(), Duration::ZERO, &[]).await;
     }
 }

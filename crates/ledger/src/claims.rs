@@ -79,9 +79,11 @@ pub struct ClaimRow {
     gpu_micros: i64,
     model: String,
     cores: Option<String>,
-    /// Given only by [`retire`].
+    /// These two are given only by [`retire`].
     #[sqlx(default)]
     pub was_evicted: bool,
+    #[sqlx(default)]
+    pub terms: String,
 }
 
 impl ClaimRow {
@@ -104,16 +106,20 @@ pub async fn retire(connection: &mut PgConnection, pods: &[Uuid]) -> Result<Vec<
     // Look-ups, since with stale statistics a join reads every pod to release a few.
     sqlx::query_as(concat!(
         "WITH gone AS (DELETE FROM claims WHERE pod = ANY ($1) RETURNING *), kept AS (
-             INSERT INTO claim_history (pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at, model, eviction)
+             INSERT INTO claim_history (pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at, model, eviction, lost_ms)
              SELECT pod, attempt, coalesce((SELECT namespace FROM pods WHERE uid = gone.pod), deleted_in), queue,
-                    n.name, resources, gpu_micros, placed_at, model, eviction
+                    n.name, resources, gpu_micros, placed_at, model, eviction,
+                    CASE WHEN eviction IS NOT NULL AND NOT EXISTS (SELECT FROM pods WHERE uid = gone.pod AND outcome = 'Succeeded') THEN
+                        (date_part('epoch', (eviction->>'at')::timestamptz - placed_at) * 1000)::bigint
+                        % coalesce((lenient_jsonb(terms) #>> '{tenure,checkpoint_every}')::bigint, 9223372036854775807)
+                    END
              FROM gone, LATERAL (SELECT name FROM node_books WHERE id = gone.node LIMIT 1) AS n
          ), devices AS (
              DELETE FROM device_bookings WHERE pod = ANY (ARRAY(SELECT pod FROM gone WHERE has_agent))
          ), doubts AS (
              INSERT INTO plugin_doubts (plugin, node) SELECT DISTINCT json_object_keys(plugins::json), node FROM gone WHERE plugins IS NOT NULL
          )
-         SELECT ", claim_columns!(), ", eviction IS NOT NULL AS was_evicted FROM gone c",
+         SELECT ", claim_columns!(), ", eviction IS NOT NULL AS was_evicted, terms FROM gone c",
     ))
     .bind(pods)
     .fetch_all(connection)

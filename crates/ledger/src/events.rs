@@ -12,7 +12,7 @@ impl Ledger {
         let query = sqlx::query(concat!(
             "WITH chosen AS (
                  SELECT uid, namespace, name, created_at, requeued_at, submitted_by, lane, attempt, outcome, finished_at,
-                        replace(replace(last_status, '\\\\', '\\u005c'), '\\u0000', ' ')::jsonb AS status FROM pods
+                        lenient_jsonb(last_status) AS status FROM pods
                  WHERE ($1::text[] IS NULL OR namespace = ANY ($1)) AND ($2::text IS NULL OR name = $2)
              ), runs AS (
                  SELECT uid, c.attempt, n.name AS node, placed_at, eviction, NULL AS ended_at

@@ -112,6 +112,7 @@ impl Feed {
             now: unseen.position.time(),
             eased_queues: touched.eased_queues.into_iter().collect(),
             turnover: touched.turnover,
+            neighbours: touched.neighbours,
             stirred: !unseen.is_empty,
             ..Changes::default()
         };

@@ -1,13 +1,23 @@
 //! Keeps each Job's pods coming, in the transaction that ends the ones before.
 
-use berth_model::{BindingKey, HashSet, JobProgress, JobSpec, Outcome, job_pod_name, limits};
+use berth_model::{
+    BindingKey, HashSet, JobProgress, JobSpec, Kind, Millis, Outcome, job_pod_name, limits,
+};
 use uuid::Uuid;
 
-use crate::Result;
 use crate::books::column;
+use crate::changes::{self, Deed};
 use crate::error::{Step, from_json, to_json};
-use crate::pods::{End, NewPod};
-use crate::write::Write;
+use crate::pods::{End, JobPod, NewPod};
+use crate::write::{References, Write};
+use crate::{Ledger, Result, claims};
+
+/// A larger template is stored once, with its Job, and not with each pod.
+const COPIED_TEMPLATE_BYTES_MAX: usize = 2048;
+
+pub fn has_large_template(spec: &JobSpec) -> bool {
+    spec.pod_manifest.get().len() > COPIED_TEMPLATE_BYTES_MAX
+}
 
 /// A Job, as its pods need it.
 #[derive(Clone, Copy)]
@@ -19,23 +29,27 @@ pub struct Maker<'a> {
     pub priority: i32,
     pub submitted_by: Option<&'a str>,
     pub trace: Option<&'a str>,
+    pub keeps_template: bool,
 }
 
 impl<'a> Maker<'a> {
-    /// Named after the Job; [`Write::name_job_pods`] completes the names.
-    pub fn pods(self, indexes: Vec<u32>) -> impl Iterator<Item = NewPod<'a>> {
-        indexes.into_iter().map(move |index| NewPod {
+    /// Those that are due, named after the Job; [`Write::name_job_pods`] completes the names.
+    pub fn start_pods(self, progress: &mut JobProgress) -> Vec<NewPod<'a>> {
+        let indexes =
+            if progress.retry_at.is_none() { progress.start(self.spec) } else { Vec::new() };
+        let pod = |index| NewPod {
             namespace: self.namespace,
             name: self.name.to_owned(),
-            manifest: self.spec.pod_manifest.get(),
+            manifest: if self.keeps_template { "" } else { self.spec.pod_manifest.get() },
             draft: &self.spec.pod,
             priority: self.priority,
-            job: Some((self.uid, index)),
+            job: Some(JobPod { job: self.uid, index, failures: progress.failures_of(index) }),
             submitted_by: self.submitted_by,
             trace: self.trace.filter(|_| (index as usize) < limits::PODS_TRACED),
             identity: None,
             mirror_digest: None,
-        })
+        };
+        indexes.into_iter().map(pod).collect()
     }
 }
 
@@ -49,6 +63,8 @@ struct JobRow {
     progress: String,
     submitted_by: Option<String>,
     trace: Option<String>,
+    keeps_template: bool,
+    now: i64,
 }
 
 impl Write<'_> {
@@ -71,8 +87,9 @@ impl Write<'_> {
     async fn count_ended_pods(&mut self) -> Result<Vec<Uuid>> {
         let ended = std::mem::take(&mut self.jobs_to_advance);
         let rows: Vec<JobRow> = sqlx::query_as(
-            "SELECT uid, namespace, name, priority, spec, progress::text, submitted_by, trace
-             FROM jobs JOIN objects USING (uid) WHERE uid = ANY ($1) ORDER BY uid FOR NO KEY UPDATE",
+            concat!("SELECT uid, namespace, name, priority, spec, progress::text, submitted_by, trace,
+                    template IS NOT NULL AS keeps_template, ", millis!("now()"), " AS now
+             FROM jobs JOIN objects USING (uid) WHERE uid = ANY ($1) ORDER BY uid FOR NO KEY UPDATE"),
         )
         .bind(ended.keys().copied().collect::<Vec<_>>())
         .fetch_all(&mut *self.connection)
@@ -87,18 +104,20 @@ impl Write<'_> {
             let (submitted_by, trace) = (row.submitted_by.as_deref(), row.trace.as_deref());
             let mut progress: JobProgress = from_json(progress)?;
             ended[uid].iter().for_each(|&(index, outcome)| progress.pod_ended(index, outcome));
-            pods.extend(
-                Maker {
-                    uid: *uid,
-                    namespace,
-                    name,
-                    spec,
-                    priority: *priority,
-                    submitted_by,
-                    trace,
-                }
-                .pods(progress.start(spec)),
-            );
+            let has_failure =
+                ended[uid].iter().any(|(_, outcome)| *outcome == Some(Outcome::Failed));
+            progress.back_off(has_failure && progress.outcome(spec).is_none(), row.now as Millis);
+            let maker = Maker {
+                uid: *uid,
+                namespace,
+                name,
+                spec,
+                priority: *priority,
+                submitted_by,
+                trace,
+                keeps_template: row.keeps_template,
+            };
+            pods.extend(maker.start_pods(&mut progress));
             let has_failed = progress.outcome(spec) == Some(Outcome::Failed);
             failed.extend((has_failed && progress.active > 0).then_some(*uid));
             progresses.push((*uid, progress));
@@ -107,15 +126,23 @@ impl Write<'_> {
             );
         }
         sqlx::query(
-            "UPDATE jobs SET progress = new.progress::jsonb FROM unnest($1::uuid[], $2::text[]) AS new (uid, progress) WHERE jobs.uid = new.uid",
+            "UPDATE jobs SET progress = new.progress::jsonb, retry_at = to_timestamp(new.retry_at / 1000.0)
+             FROM unnest($1::uuid[], $2::text[], $3::bigint[]) AS new (uid, progress, retry_at) WHERE jobs.uid = new.uid",
         )
         .bind(column(&progresses, |(uid, _)| *uid))
         .bind(column(&progresses, |(_, progress)| to_json(progress)))
+        .bind(column(&progresses, |(_, progress)| progress.retry_at.map(|at| at as i64)))
         .execute(&mut *self.connection)
         .await
         .step("storing jobs' progress")?;
         self.name_job_pods(&mut pods).await?;
         self.insert_pods(&pods).await.map(|()| failed)
+    }
+
+    pub async fn delete_jobs(&mut self, jobs: &[Uuid]) -> Result<()> {
+        let delete = sqlx::query("DELETE FROM objects WHERE uid = ANY ($1)").bind(jobs);
+        delete.execute(&mut *self.connection).await.step("deleting jobs")?;
+        self.remove_jobs(jobs).await
     }
 
     /// Their objects must have been deleted.
@@ -143,13 +170,14 @@ impl Write<'_> {
 
     pub async fn insert_jobs(&mut self, jobs: &[(Maker<'_>, JobProgress)]) -> Result<()> {
         sqlx::query(
-            "INSERT INTO jobs (uid, progress, submitted_by, trace) SELECT uid, progress::jsonb, submitted_by, trace
-             FROM unnest($1::uuid[], $2::text[], $3::text[], $4::text[]) AS new (uid, progress, submitted_by, trace)",
+            "INSERT INTO jobs (uid, progress, submitted_by, trace, template) SELECT uid, progress::jsonb, submitted_by, trace, template
+             FROM unnest($1::uuid[], $2::text[], $3::text[], $4::text[], $5::text[]) AS new (uid, progress, submitted_by, trace, template)",
         )
         .bind(column(jobs, |(job, _)| job.uid))
         .bind(column(jobs, |(_, progress)| to_json(progress)))
         .bind(column(jobs, |(job, _)| job.submitted_by))
         .bind(column(jobs, |(job, _)| job.trace))
+        .bind(column(jobs, |(job, _)| job.keeps_template.then(|| job.spec.pod_manifest.get())))
         .execute(&mut *self.connection)
         .await
         .map(drop)
@@ -158,8 +186,8 @@ impl Write<'_> {
 
     /// Gives each pod of a Job a name that no other pod has, stored or among `pods`.
     pub async fn name_job_pods(&mut self, pods: &mut [NewPod<'_>]) -> Result<()> {
-        let mut unnamed: Vec<(usize, u32)> =
-            pods.iter().enumerate().filter_map(|(at, pod)| Some((at, pod.job?.1))).collect();
+        let mut unnamed: Vec<(usize, JobPod)> =
+            pods.iter().enumerate().filter_map(|(at, pod)| Some((at, pod.job?))).collect();
         if unnamed.is_empty() {
             return Ok(());
         }
@@ -168,8 +196,9 @@ impl Write<'_> {
             others.map(|pod| (pod.namespace.to_owned(), pod.name.clone())).collect();
         let mut clashes = 0;
         while !unnamed.is_empty() {
-            let names =
-                column(&unnamed, |&(at, index)| job_pod_name(&pods[at].name, index, clashes));
+            let names = column(&unnamed, |&(at, pod)| {
+                job_pod_name(&pods[at].name, pod.index, pod.failures + clashes)
+            });
             let stored = sqlx::query_as(
                 "SELECT p.namespace, p.name FROM unnest($1::text[], $2::text[]) AS wanted (namespace, name)
                  JOIN pods p ON p.namespace = wanted.namespace AND p.name = wanted.name",
@@ -190,5 +219,37 @@ impl Write<'_> {
             clashes += 1;
         }
         Ok(())
+    }
+}
+
+impl Ledger {
+    /// Deletes a Job only if none of its pods has ever been placed. Gives whether it did.
+    pub async fn delete_unstarted_job(
+        &self,
+        namespace: &str,
+        name: &str,
+        actor: &str,
+    ) -> Result<bool> {
+        let mut tx = self.pool.begin().await.step("beginning to delete a job")?;
+        let mut write = Write::begin(&mut tx, References::Changes).await?;
+        let stored = write.existing(Kind::Job, &[(namespace, name)]).await?;
+        let Some(job) = stored.get(namespace, name).map(|row| row.uid) else { return Ok(false) };
+        let pods: Vec<(Uuid, bool)> = sqlx::query_as(
+            "SELECT uid, attempt > 0 OR outcome IS NOT NULL FROM pods WHERE job = $1 ORDER BY uid FOR UPDATE",
+        )
+        .bind(job)
+        .fetch_all(&mut *write.connection)
+        .await
+        .step("locking a job's pods")?;
+        let placed =
+            claims::placed_among(write.connection, &column(&pods, |(uid, _)| *uid)).await?;
+        if !placed.is_empty() || pods.iter().any(|(_, has_run)| *has_run) {
+            return Ok(false);
+        }
+        write.delete_jobs(&[job]).await?;
+        changes::record(write.connection, actor, &[Deed::new("deleted", "Job", namespace, name)])
+            .await?;
+        write.finish().await?;
+        tx.commit().await.step("committing a job's deletion").map(|()| true)
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use berth_model::{BindingKey, Millis, NodeId, PodUid, Turnover};
+use berth_model::{BindingKey, Millis, Neighbours, NodeId, PodUid, Turnover};
 use serde::{Deserialize, Serialize};
 use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
@@ -39,6 +39,8 @@ pub struct Touched {
     /// Among the entry's pods are some that were added or edited.
     pub pod_labels: bool,
     pub turnover: Turnover,
+    #[serde(skip_serializing_if = "Neighbours::is_empty")]
+    pub neighbours: Neighbours,
 }
 
 impl Touched {
@@ -53,6 +55,7 @@ impl Touched {
         self.holds.extend(other.holds);
         self.inventory |= other.inventory;
         self.rules |= other.rules;
+        self.neighbours.absorb(&other.neighbours);
         self.pod_labels |= other.pod_labels;
         self.turnover.started += other.turnover.started;
         self.turnover.ended += other.turnover.ended;

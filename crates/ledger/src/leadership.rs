@@ -14,7 +14,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(3);
 /// Agents take about a second to learn of a restore and to report the pods that it has forgotten.
 const PAUSE_AFTER_RESTORE: Duration = Duration::from_secs(5);
 
-/// One term of one leader. It is never reused, even by a database restored from a backup.
+/// One term of one leader, up to the next batch that it gives up on. It is never reused, even by a database restored from a backup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Epoch(pub i64);
 
@@ -77,6 +77,21 @@ impl Ledger {
             tracing::warn!("the database has been restored from a backup");
         }
         Ok(())
+    }
+
+    /// Makes the leader's epoch one higher, once the commits that are under way have ended. It is
+    /// safe to repeat. A later term's epoch is a time in microseconds, and so is far higher.
+    pub async fn advance_epoch(&self, Epoch(epoch): Epoch, holder: &str) -> Result<Epoch> {
+        let advance = sqlx::query(
+            "UPDATE leadership SET epoch = $1 + 1 WHERE epoch IN ($1, $1 + 1) AND holder = $2 AND table_oid = tableoid",
+        );
+        let advance = advance.bind(epoch).bind(holder).execute(&self.pool);
+        let advanced = within(ANSWER_WITHIN, async { advance.await.step("fencing off a batch") });
+        if advanced.await?.rows_affected() == 1 {
+            Ok(Epoch(epoch + 1))
+        } else {
+            Err(Error::Deposed)
+        }
     }
 
     /// A lease of zero resigns. Only a bridge's `notes` are kept, for `berth status`.

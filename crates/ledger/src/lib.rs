@@ -23,7 +23,7 @@ macro_rules! queued_columns {
         concat!(
             "uid, lane, namespace, p.queue, binding, shape, priority, arrival, outcome, c.state, ",
             millis!("coalesce(requeued_at, created_at)"),
-            ", duration_ms"
+            ", duration_ms, preemptions"
         )
     };
 }
@@ -56,6 +56,7 @@ mod journal;
 mod leadership;
 mod lookups;
 mod mirror;
+mod modes;
 mod node_resources;
 mod objects;
 mod plugins;
@@ -79,10 +80,10 @@ mod waits;
 mod watch;
 mod write;
 
-pub use agents::{Leases, NodeAction, OutputPiece, Stirred, Stirs};
+pub use agents::{Leases, NodeAction, OutputPiece, OutputTable, Stirred, Stirs};
 pub use audit::Audit;
 pub use calls::Asker;
-pub use candidacy::{Candidacy, Office};
+pub use candidacy::{Candidacy, Fence, Office};
 pub use census::{Backlog, Summary};
 pub use commit::{Committed, Started};
 pub use error::{Error, Result};

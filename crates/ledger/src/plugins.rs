@@ -106,7 +106,7 @@ impl Ledger {
         type Told = Option<(i64, i64, Option<String>, String, String)>;
         type Row = (Stated, Told, Vec<(String, String)>, Vec<(i64, bool)>);
         let row = sqlx::query_as(
-            "SELECT (SELECT (id, generation, capacity::text, spec::jsonb->'plugins'->>$1) FROM node_books n
+            "SELECT (SELECT (id, generation, capacity::text, lenient_jsonb(spec)->'plugins'->>$1) FROM node_books n
                      JOIN objects o ON o.kind = 'Node' AND o.namespace = '' AND o.name = n.name WHERE n.name = $2),
                     CASE WHEN p.node IS NOT NULL THEN (p.node, p.generation, request, p.capacity, p.adjustments) END,
                     ARRAY(SELECT (coalesce(namespace || '/' || pods.name, pod::text), plugins)

@@ -10,17 +10,17 @@ use uuid::Uuid;
 use crate::Result;
 use crate::books::column;
 use crate::claims::{self, ROWS_AT_ONCE};
-use crate::error::{Step, to_json};
+use crate::error::{Step, from_json, to_json};
 use crate::write::{Fact, Write};
 
 pub struct NewPod<'a> {
     pub namespace: &'a str,
     pub name: String,
+    /// Empty if its Job keeps it.
     pub manifest: &'a str,
     pub draft: &'a PodDraft,
     pub priority: i32,
-    /// Its Job, and its index there.
-    pub job: Option<(Uuid, u32)>,
+    pub job: Option<JobPod>,
     pub submitted_by: Option<&'a str>,
     /// A traceparent, if the pod is followed.
     pub trace: Option<&'a str>,
@@ -29,7 +29,15 @@ pub struct NewPod<'a> {
     pub mirror_digest: Option<Uuid>,
 }
 
-/// A Job's pods repeat its template, so statements are bounded by bytes as well as by rows.
+#[derive(Clone, Copy)]
+pub struct JobPod {
+    pub job: Uuid,
+    pub index: u32,
+    /// Of the earlier pods of this index, which keep their names.
+    pub failures: u32,
+}
+
+/// Rules and Jobs make pods larger than what was sent, so statements are bounded by bytes as well as by rows.
 const BYTES_AT_ONCE: usize = 8 << 20;
 
 #[derive(Clone, Copy)]
@@ -44,7 +52,12 @@ type Released = HashMap<Uuid, bool>;
 impl Write<'_> {
     /// They arrive in the order given.
     pub async fn insert_pods(&mut self, pods: &[NewPod<'_>]) -> Result<()> {
-        let largest = pods.iter().map(|pod| pod.manifest.len()).max().unwrap_or(1);
+        let largest = pods
+            .iter()
+            .map(|pod| pod.manifest.len() + pod.draft.assignment.bytes())
+            .max()
+            .unwrap_or(0)
+            .max(1);
         for pods in pods.chunks((BYTES_AT_ONCE / largest).clamp(1, ROWS_AT_ONCE)) {
             let uids = column(pods, |pod| pod.identity.map_or_else(Uuid::now_v7, |id| id.pod.0));
             self.insert_rows(&uids, pods).await?;
@@ -88,8 +101,8 @@ impl Write<'_> {
         .bind(column(pods, |pod| to_json(&pod.draft.shape)))
         .bind(column(pods, |pod| pod.priority))
         .bind(column(pods, |pod| duration_ms(pod.draft)))
-        .bind(column(pods, |pod| pod.job.map(|(job, _)| job)))
-        .bind(column(pods, |pod| pod.job.map(|(_, index)| index as i32)))
+        .bind(column(pods, |pod| pod.job.map(|pod| pod.job)))
+        .bind(column(pods, |pod| pod.job.map(|pod| pod.index as i32)))
         .bind(column(pods, |pod| pod.draft.outcome.map(Outcome::phase)))
         .bind(column(pods, |pod| pod.draft.outcome.and(pod.draft.node.as_deref())))
         .bind(column(pods, |pod| pod.submitted_by))
@@ -184,8 +197,8 @@ impl Write<'_> {
     /// A pod that an agent runs is gone at once, but its room is freed only once it has stopped.
     async fn delete_rows(&mut self, uids: &[Uuid]) -> Result<Released> {
         let stopping = sqlx::query_as(
-            "UPDATE claims c SET state = 'deleted', deleted_in = p.namespace, ends_at = NULL, leaves_at = coalesce(
-                 leaves_at, now() + coalesce((terms::jsonb #>> '{tenure,grace_seconds}')::bigint, $2) * interval '1 s'
+            "UPDATE claims c SET state = 'deleted', deleted_in = p.namespace, deleted_name = p.name, ends_at = NULL, leaves_at = coalesce(
+                 leaves_at, now() + coalesce((lenient_jsonb(terms) #>> '{tenure,grace_seconds}')::bigint, $2) * interval '1 s'
              )
              FROM pods p WHERE c.pod = ANY ($1) AND has_agent AND p.uid = c.pod RETURNING pod, node, eviction IS NOT NULL",
         );
@@ -206,10 +219,11 @@ impl Write<'_> {
 
     /// Tells the claims of these pods, which must be locked, what they now are to their neighbours.
     pub async fn restate_presence(&mut self, pods: &[(Uuid, &Presence)]) -> Result<()> {
-        let nodes: Vec<i64> = sqlx::query_scalar(
-            "UPDATE claims c SET terms = jsonb_set(terms::jsonb, '{presence}', new.presence::jsonb)::text
-             FROM unnest($1::uuid[], $2::text[]) AS new (pod, presence)
-             WHERE c.pod = new.pod AND terms::jsonb->'presence' IS DISTINCT FROM new.presence::jsonb RETURNING node",
+        let changed: Vec<(i64, String, String)> = sqlx::query_as(
+            "UPDATE claims c SET terms = jsonb_set(lenient_jsonb(c.terms), '{presence}', lenient_jsonb(new.presence))::text
+             FROM unnest($1::uuid[], $2::text[]) AS new (pod, presence), LATERAL (SELECT terms FROM claims WHERE pod = new.pod LIMIT 1) AS old
+             WHERE c.pod = new.pod AND lenient_jsonb(c.terms)->'presence' IS DISTINCT FROM lenient_jsonb(new.presence)
+             RETURNING node, old.terms, c.terms",
         )
         .bind(column(pods, |(uid, _)| *uid))
         .bind(column(pods, |(_, presence)| to_json(presence)))
@@ -217,14 +231,23 @@ impl Write<'_> {
         .await
         .step("relabelling claims")?;
         let touched = &mut self.entry.touched;
-        touched.claims |= !nodes.is_empty();
-        touched.nodes.extend(nodes.iter().copied().map(NodeId));
-        touched.eased_nodes.extend(nodes.into_iter().map(NodeId));
+        for (node, before, after) in changed {
+            touched.claims = true;
+            touched.nodes.insert(NodeId(node));
+            touched.eased_nodes.insert(NodeId(node));
+            for terms in [before, after] {
+                touched.neighbours.add(&from_json::<Terms>(&terms)?.presence);
+            }
+        }
         Ok(())
     }
 
     pub async fn release(&mut self, uids: &[Uuid]) -> Result<Released> {
         let claims = claims::retire(self.connection, uids).await?;
+        let terms: BTreeSet<&str> = claims.iter().map(|claim| claim.terms.as_str()).collect();
+        for terms in terms {
+            self.entry.touched.neighbours.add(&from_json::<Terms>(terms)?.presence);
+        }
         for claim in &claims {
             self.released.push((claim.queue.clone(), claim.placement()?));
         }

@@ -16,11 +16,12 @@ use crate::{Ledger, Result, journal};
 const CALLS_KEPT_FOR: Duration = Duration::from_secs(3600);
 /// Every service follows each deletion, and new pods wait behind that, so these go few at a time.
 const PODS_AT_ONCE: usize = 500;
-const ORPHANS: [&str; 2] = [
+const ORPHANS: [&str; 3] = [
     "DELETE FROM gang_losses l WHERE NOT EXISTS (
          SELECT FROM objects WHERE kind = 'QueueBinding' AND namespace = l.namespace AND name = l.name
      )",
     "DELETE FROM output WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)",
+    "DELETE FROM output_overflow WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)",
 ];
 
 /// SQL that deletes up to `$2` rows whose time in that column is over `$1` seconds ago.
@@ -59,6 +60,7 @@ impl Ledger {
         }
         self.prune_pods(history).await?;
         self.prune_jobs(history).await?;
+        self.prune_queue_books().await?;
         for delete in ORPHANS {
             sqlx::query(delete).execute(&self.pool).await.step("pruning")?;
         }
@@ -94,7 +96,7 @@ impl Ledger {
         let bare = sqlx::query_as(
             "SELECT uid, spec, progress::text FROM jobs JOIN objects o USING (uid)
              WHERE created_at < now() - make_interval(secs => $1) AND NOT EXISTS (SELECT FROM pods WHERE job = o.uid)
-             ORDER BY (spec::jsonb->>'suspended')::bool LIMIT $2",
+             ORDER BY (lenient_jsonb(spec)->>'suspended')::bool LIMIT $2",
         );
         let bare =
             bare.bind(kept_for.as_secs_f64()).bind(ROWS_AT_ONCE as i64).fetch_all(&self.pool);
@@ -106,15 +108,28 @@ impl Ledger {
                 (from_json(&spec)?, from_json(&progress)?);
             ended.extend(progress.outcome(&spec).map(|_| uid));
         }
-        if ended.is_empty() {
-            return Ok(());
+        if !ended.is_empty() {
+            let mut tx = self.pool.begin().await.step("beginning to prune jobs")?;
+            let mut write = Write::begin(&mut tx, References::Changes).await?;
+            write.delete_jobs(&ended).await?;
+            write.finish().await?;
+            tx.commit().await.step("committing pruned jobs")?;
         }
-        let mut tx = self.pool.begin().await.step("beginning to prune jobs")?;
-        let mut write = Write::begin(&mut tx, References::Changes).await?;
-        let delete = sqlx::query("DELETE FROM objects WHERE uid = ANY ($1)").bind(&ended);
-        delete.execute(&mut *write.connection).await.step("deleting old jobs")?;
-        write.remove_jobs(&ended).await?;
-        write.finish().await?;
-        tx.commit().await.step("committing pruned jobs")
+        Ok(())
+    }
+
+    /// Those that only facts had named, or whose queue was deleted before its last pod had stopped.
+    async fn prune_queue_books(&self) -> Result<()> {
+        let orphan = sqlx::query(
+            "SELECT name FROM queue_books WHERE used = '{}' EXCEPT SELECT name FROM objects WHERE kind = 'Queue' LIMIT 1",
+        );
+        if orphan.fetch_optional(&self.pool).await.step("finding unused books")?.is_some() {
+            let mut tx = self.pool.begin().await.step("beginning to prune books")?;
+            let mut write = Write::begin(&mut tx, References::Changes).await?;
+            write.removes_queues = true;
+            write.finish().await?;
+            tx.commit().await.step("committing pruned books")?;
+        }
+        Ok(())
     }
 }

@@ -150,6 +150,7 @@ pub fn queued_pod(row: &PgRow, lanes: &mut HashMap<LaneId, Arc<Lane>>) -> Result
         arrival: row.get(7),
         since: row.get::<i64, _>(10) as Millis,
         duration: row.get::<Option<i64>, _>(11).map(|millis| millis as Millis),
+        evictions: row.get::<i32, _>(12) as u32,
         stage,
     })
 }

@@ -162,8 +162,8 @@ impl Ledger {
     /// The last few pieces of what a pod has printed, as lines of JSON.
     pub async fn output_tail(&self, pod: Uuid, bytes: i64) -> Result<String> {
         let pieces = sqlx::query_scalar(
-            "WITH last AS (SELECT attempt, finish FROM output WHERE pod = $1 ORDER BY attempt DESC, finish DESC LIMIT 1)
-             SELECT lines FROM output o, last WHERE pod = $1 AND o.attempt = last.attempt AND o.finish > last.finish - $2 ORDER BY o.finish",
+            "WITH last AS (SELECT attempt, finish FROM all_output WHERE pod = $1 ORDER BY attempt DESC, finish DESC LIMIT 1)
+             SELECT lines FROM all_output o, last WHERE pod = $1 AND o.attempt = last.attempt AND o.finish > last.finish - $2 ORDER BY o.finish",
         );
         let pieces: Vec<String> =
             pieces.bind(pod).bind(bytes).fetch_all(&self.pool).await.step("reading output")?;

@@ -141,6 +141,7 @@ async fn add_pods(
             priority: pod.priority,
             since: pod.since,
             duration: pod.duration,
+            evictions: pod.evictions,
             job: job.zip(row.get::<Option<i32>, _>("job_index").map(|index| index as u32)),
             claim,
             has_succeeded: pod.stage == Stage::Finished(Outcome::Succeeded),
@@ -164,6 +165,7 @@ async fn add_pods(
             priority: claim.terms.priority,
             since: claim.started,
             duration: None,
+            evictions: 0,
             job: None,
             claim: Some(Arc::new(Claim {
                 pod,

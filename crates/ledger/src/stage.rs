@@ -77,14 +77,29 @@ impl Ledger {
         delete.execute(&self.pool).await.map(drop).step("discarding a staged call")
     }
 
-    /// The stored rules, then those in `stage`.
-    pub async fn rules(&self, stage: Option<Uuid>) -> Result<Vec<Rule>> {
+    /// Whether any rule is stored, or is in `stage`.
+    pub async fn has_rules(&self, stage: Uuid) -> Result<bool> {
+        let exists = sqlx::query_scalar(
+            "SELECT EXISTS (SELECT FROM objects WHERE kind IN ('PodAssignmentRule', 'ClusterPodAssignmentRule'))
+                 OR EXISTS (SELECT FROM staged WHERE stage = $1 AND content = 'rules')",
+        );
+        exists.bind(stage).fetch_one(&self.pool).await.step("looking for rules")
+    }
+
+    /// The cluster's stored rules and those of `namespaces`, or of all; then those in `stage`.
+    pub async fn rules(
+        &self,
+        namespaces: Option<&[&str]>,
+        stage: Option<Uuid>,
+    ) -> Result<Vec<Rule>> {
         let rows: Vec<(bool, String)> = sqlx::query_as(
             "SELECT false, spec FROM objects WHERE kind IN ('PodAssignmentRule', 'ClusterPodAssignmentRule')
+                 AND ($2::text[] IS NULL OR namespace = ANY ($2 || ''::text))
              UNION ALL SELECT true, convert_from(body, 'UTF8') FROM staged WHERE stage = $1 AND content = 'rules'
              ORDER BY 1",
         )
         .bind(stage)
+        .bind(namespaces)
         .fetch_all(&self.pool)
         .await
         .step("reading rules")?;

@@ -3,7 +3,7 @@
 use berth_model::{
     Assignment, Binding, BindingKey, BindingRecord, Card, CardUse, ChangeRecord, DeviceRecord,
     HashMap, JobProgress, JobRecord, JobSpec, Kind, Lease, NodeRecord, NodeSpec, Outcome,
-    PodRecord, Reason, RuleRecord, Stored,
+    PodRecord, Reason, RuleRecord, Stored, TerminatingPod,
 };
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
@@ -85,7 +85,8 @@ impl Ledger {
              coalesce(c.queue, last_queue, b.queue, o.queue) AS queue, coalesce(n.name, last_node) AS node,
              coalesce(grants, last_grants) AS grants, submitted_by, split_part(trace, '-', 2) AS trace_id,
              preemptions, leaves_at IS NOT NULL AS is_leaving, is_preemption, note, o.attempt,
-             coalesce(c.status, last_status) AS status, cores, plugins, resize, o.binding, mirror_digest IS NOT NULL AS is_mirrored",
+             coalesce(c.status, last_status) AS status, cores, plugins, resize, o.binding, mirror_digest IS NOT NULL AS is_mirrored,
+             CASE WHEN o.manifest = '' THEN (SELECT template FROM jobs WHERE uid = o.job) END AS template",
             "pods o LEFT JOIN claims c ON c.pod = o.uid LEFT JOIN node_books n ON n.id = c.node
              LEFT JOIN waits w ON w.lane = o.lane
              LEFT JOIN (SELECT unnest(pods) AS pod, is_preemption, note FROM holds) AS h ON h.pod = o.uid
@@ -105,8 +106,12 @@ impl Ledger {
                 if let Some(note) = row.get("note") {
                     reason = Some(Reason::of_held(reason, row.get("is_preemption"), note));
                 }
+                let mut stored = stored(row);
+                if let Some(template) = row.get("template") {
+                    stored.manifest = template;
+                }
                 Ok(PodRecord {
-                    stored: stored(row),
+                    stored,
                     name: row.get("name"),
                     binding: row.get("binding"),
                     is_mirrored: row.get("is_mirrored"),
@@ -139,6 +144,33 @@ impl Ledger {
                 })
             },
         )
+    }
+
+    /// The pods that have been deleted, and keep their room until they have stopped.
+    pub fn terminating_pods(&self, filter: &Filter) -> Records<TerminatingPod> {
+        let query = filtered(
+            concat!(
+                "SELECT pod, deleted_in AS key_a, deleted_name AS key_b, queue, n.name AS node, grants, ",
+                rfc3339!("leaves_at"),
+                " AS deadline FROM claims JOIN node_books n ON n.id = node
+                 WHERE deleted_in IS NOT NULL AND deleted_name IS NOT NULL AND ($1::text[] IS NULL OR deleted_in = ANY ($1))
+                   AND ($2::text IS NULL OR deleted_name = $2) AND ($3::text IS NULL OR (deleted_in, deleted_name) > ($3, $4))
+                   AND ($6::text IS NULL OR n.name = $6)
+                 ORDER BY deleted_in, deleted_name LIMIT $5"
+            ),
+            filter,
+        );
+        self.records(query.bind(filter.node.clone()), |row| {
+            Ok(TerminatingPod {
+                uid: row.get("pod"),
+                namespace: row.get("key_a"),
+                name: row.get("key_b"),
+                queue: row.get("queue"),
+                node: row.get("node"),
+                devices: row.get("grants"),
+                deadline: row.get("deadline"),
+            })
+        })
     }
 
     /// Their books are read first, in a statement of their own.
@@ -184,7 +216,7 @@ impl Ledger {
                  FROM devices d JOIN node_books n ON n.id = d.node LEFT JOIN holders USING (node, slot)
                  LEFT JOIN agent_devices a ON (a.node, a.resource, a.id) = (n.name, d.resource, d.id)
                  WHERE present OR pods IS NOT NULL OR a.facts IS NOT NULL
-                 UNION ALL SELECT n.name, a.resource, a.id, coalesce((a.facts::jsonb->>'memoryMib')::bigint, 0), true, CASE WHEN b.pod IS NULL THEN 0 ELSE 1000 END, 0, 0,
+                 UNION ALL SELECT n.name, a.resource, a.id, coalesce((lenient_jsonb(a.facts)->>'memoryMib')::bigint, 0), true, CASE WHEN b.pod IS NULL THEN 0 ELSE 1000 END, 0, 0,
                         array_remove(ARRAY[p.namespace || '/' || p.name], NULL), a.facts, a.resource || ' ' || a.id
                  FROM agent_devices a JOIN node_books n ON n.name = a.node
                  LEFT JOIN device_bookings b ON (b.node, b.resource, b.id) = (n.id, a.resource, a.id)

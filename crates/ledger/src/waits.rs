@@ -30,7 +30,7 @@ impl Ledger {
         .bind(epoch.0)
         .bind(reasons.keys().map(|lane| lane.0).collect::<Vec<_>>())
         .bind(column(|reason| reason.cause.to_string()))
-        .bind(column(|reason| reason.message.clone()))
+        .bind(column(|reason| reason.message.replace('\0', " ")))
         .execute(&self.pool)
         .await
         .map(drop)

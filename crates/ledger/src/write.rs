@@ -51,6 +51,7 @@ pub struct Write<'c> {
     pub inventories: Vec<(String, Option<Inventory>)>,
     /// Queues that were restated, or removed.
     pub limits: Vec<(String, QueueSpec)>,
+    pub removes_queues: bool,
     pub removed_nodes: Vec<Removal>,
     /// For each Job that may need new pods, the indexes of those that ended, and how.
     pub jobs_to_advance: BTreeMap<Uuid, Vec<(u32, Option<Outcome>)>>,
@@ -76,6 +77,7 @@ impl<'c> Write<'c> {
             rebooked: Vec::new(),
             inventories: Vec::new(),
             limits: Vec::new(),
+            removes_queues: false,
             removed_nodes: Vec::new(),
             jobs_to_advance: BTreeMap::new(),
         })
@@ -139,6 +141,7 @@ impl<'c> Write<'c> {
             }
             let placement = place_fact(ids[&fact.node], book, &fact.shape, &fact.named_cards);
             books.record(&fact.queue, &placement);
+            touched.neighbours.add(&fact.terms.presence);
             placements.push(placement);
         }
         for removal in &self.removed_nodes {
@@ -167,6 +170,9 @@ impl<'c> Write<'c> {
             plugin_parts: None,
         });
         claims::insert(self.connection, &new_claims.collect::<Vec<_>>()).await?;
+        if self.removes_queues {
+            close_queue_books(self.connection).await?;
+        }
         self.close_books(column(&self.removed_nodes, |removal| ids[&removal.key.name].0)).await?;
         self.entry.write(self.connection).await.map(drop)
     }
@@ -221,4 +227,14 @@ impl<'c> Write<'c> {
         );
         close.bind(nodes).execute(&mut *self.connection).await.map(drop).step("removing nodes")
     }
+}
+
+/// Deletes the books that have no queue and no pod. The write must be one that changes references,
+/// so that no other has opened a book that it has yet to lock.
+async fn close_queue_books(connection: &mut PgConnection) -> Result<()> {
+    let close = sqlx::query(
+        "DELETE FROM queue_books WHERE used = '{}'
+         AND name IN (SELECT name FROM queue_books EXCEPT SELECT name FROM objects WHERE kind = 'Queue')",
+    );
+    close.execute(connection).await.map(drop).step("closing queues' books")
 }

@@ -3,7 +3,7 @@
 use berth_model::{
     BindingPhase, BindingRecord, Cause, ChangeRecord, DeviceRecord, EventRecord, Health, JobRecord,
     Lease, NodeFacts, NodeRecord, Outcome, PodRecord, QueueMode, QueueRecord, Reason, RuleRecord,
-    Stored, format_amount, names,
+    Stored, TerminatingPod, format_amount, names,
 };
 use serde_json::{Map, Value, json};
 
@@ -110,6 +110,7 @@ pub fn node(record: &NodeRecord) -> Value {
     let mut node = stored(&record.stored);
     if let Some((lease, facts)) = &record.agent {
         add_agent(*lease, facts, &mut node);
+        add_failed_cards(facts, &mut node);
     }
     let status = &mut node["status"];
     if status["allocatable"].as_object().is_none_or(Map::is_empty) {
@@ -132,6 +133,17 @@ pub fn node(record: &NodeRecord) -> Value {
     node
 }
 
+fn add_failed_cards(facts: &NodeFacts, node: &mut Value) {
+    let failed = facts.cards().iter().filter_map(|card| match &card.health {
+        berth_model::Health::Failed(why) => Some(json!({"id": card.id, "message": why})),
+        _ => None,
+    });
+    let failed: Vec<Value> = failed.collect();
+    if !failed.is_empty() {
+        node["status"]["failedCards"] = failed.into();
+    }
+}
+
 fn add_agent(lease: Lease, facts: &NodeFacts, node: &mut Value) {
     if facts.serves_kubelet {
         let status = if lease == Lease::Ready { "True" } else { "False" };
@@ -142,7 +154,10 @@ fn add_agent(lease: Lease, facts: &NodeFacts, node: &mut Value) {
         node["metadata"]["labels"][key] = value.into();
     }
     let (status, reason, message) = match lease {
-        Lease::Ready => ("True", "AgentReady", "its agent is heard from"),
+        Lease::Ready => match &facts.trouble {
+            Some(trouble) => ("False", "CannotStartPods", trouble.as_str()),
+            None => ("True", "AgentReady", "its agent is heard from"),
+        },
         Lease::Silent => ("False", "AgentSilent", "its agent is silent, so it takes no new pods"),
         Lease::Lost => {
             ("False", "AgentLost", "its agent has been silent so long that its pods were requeued")
@@ -225,6 +240,17 @@ pub fn binding(record: &BindingRecord) -> Value {
     binding
 }
 
+pub fn terminating_pod(pod: &TerminatingPod) -> Value {
+    let annotations = json!({names::ASSIGNED_QUEUE: pod.queue, names::DEVICES: pod.devices});
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"uid": pod.uid, "namespace": pod.namespace, "name": pod.name, "deletionTimestamp": pod.deadline, "annotations": annotations},
+        "spec": {"nodeName": pod.node},
+        "status": {"phase": "Running"},
+    })
+}
+
 pub fn job(record: &JobRecord) -> Value {
     let mut job = stored(&record.stored);
     let conditions = record.outcome.iter().map(|outcome| match outcome {
@@ -238,6 +264,10 @@ pub fn job(record: &JobRecord) -> Value {
         "failed": progress.failed,
         "conditions": conditions.collect::<Vec<_>>(),
     });
+    if let Some(at) = progress.retry_at.filter(|_| record.outcome.is_none()) {
+        let at = std::time::UNIX_EPOCH + std::time::Duration::from_millis(at);
+        job["status"]["retryTime"] = humantime::format_rfc3339_seconds(at).to_string().into();
+    }
     job
 }
 

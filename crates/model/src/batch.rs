@@ -33,6 +33,8 @@ pub struct Group {
     /// All of the gang that wait, whom a topology domain had better have room for.
     pub waiting: usize,
     pub may_hold: MayHold,
+    /// When its first pod began to wait. `None` is just now.
+    pub since: Option<Millis>,
     /// Whether a refusal should say why, which costs a look at every class of node.
     pub explain: bool,
 }
@@ -53,6 +55,8 @@ pub struct Member {
     pub lane: LaneId,
     pub shape: Arc<Shape>,
     pub duration: Option<Millis>,
+    /// How often it has been evicted.
+    pub evictions: u32,
     /// It has not been offered before, so the policy should learn from it.
     pub first_try: bool,
 }
@@ -100,7 +104,7 @@ impl PlannedGroup {
 
     pub fn terms_of(&self, member: &Member) -> Terms {
         let (tenure, presence) = (member.shape.tenure, member.shape.presence.0.clone());
-        Terms { tenure, presence, ..self.terms.clone() }
+        Terms { tenure, presence, evictions: member.evictions, ..self.terms.clone() }
     }
 }
 
@@ -109,14 +113,14 @@ impl PlannedGroup {
 pub struct WaitFor {
     pub room: bool,
     pub quota: bool,
-    /// Another pod to start, end or be relabelled.
+    /// A pod that its ports, affinity or spread take account of, to start, end or be relabelled.
     pub neighbours: bool,
     /// It may evict, and found too few victims.
     pub victims: bool,
     /// Some pod of a lower priority runs in its queue.
     pub outranks_some: bool,
     pub hold: HoldOutlook,
-    /// A victim's minimum run time, or a backfill's duration, ends then.
+    /// A victim's minimum run time or a backfill's duration ends then, or an eviction is worth its cost.
     pub time: Option<Millis>,
     /// A pod of its shape that ends by then may fit in held room.
     pub backfill_until: Option<Millis>,

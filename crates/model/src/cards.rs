@@ -25,6 +25,10 @@ impl Share {
     /// What this takes of a card with `card_mib` of memory (0 if unknown).
     pub fn on(self, card_mib: u32) -> Portion {
         match (self.milli, self.memory_mib) {
+            // With all of its compute booked, the rest of its memory is of use to nobody.
+            (Some(WHOLE_MILLI), Some(memory_mib)) => {
+                Portion { milli: WHOLE_MILLI, memory_mib: memory_mib.max(card_mib) }
+            }
             (milli, Some(memory_mib)) => Portion { milli: milli.unwrap_or(0), memory_mib },
             (milli, None) => {
                 let milli = milli.unwrap_or(WHOLE_MILLI);

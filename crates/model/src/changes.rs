@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Amounts, Binding, BindingKey, Capacity, Claim, Hold, Millis, NodeBook, NodeId, NodeSpec,
-    PodUid, QueueSpec, QueuedPod,
+    Amounts, Binding, BindingKey, Capacity, Claim, Hold, Millis, Neighbours, NodeBook, NodeId,
+    NodeSpec, PodUid, QueueSpec, QueuedPod,
 };
 
 #[derive(Clone, Debug)]
@@ -60,6 +60,8 @@ pub struct Changes {
     pub removed_pods: Vec<PodUid>,
     pub claims: Vec<Arc<Claim>>,
     pub removed_claims: Vec<PodUid>,
+    /// The pods that have left a node, arrived with one, or been relabelled on one.
+    pub neighbours: Neighbours,
     pub holds: Vec<Arc<Hold>>,
     pub removed_holds: Vec<PodUid>,
     /// Given when it may have changed. See [`crate::Plan`].

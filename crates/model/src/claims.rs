@@ -19,6 +19,9 @@ pub struct Terms {
     pub tenure: Tenure,
     #[serde(skip_serializing_if = "is_default")]
     pub entry: Entry,
+    /// How often its pod was evicted before this run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub evictions: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub presence: Arc<crate::Presence>,
 }
@@ -39,7 +42,7 @@ pub enum Entry {
 impl Terms {
     pub fn of_fact(lane: &Lane, priority: i32) -> Self {
         let (tenure, presence) = (lane.shape.tenure, lane.shape.presence.0.clone());
-        Self { priority, gang: lane.gang(), tenure, entry: Entry::Fact, presence }
+        Self { priority, gang: lane.gang(), tenure, entry: Entry::Fact, evictions: 0, presence }
     }
 }
 

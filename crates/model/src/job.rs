@@ -1,11 +1,15 @@
 //! Jobs, and which of their pods should exist.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{BindingSpec, Outcome, PodDraft};
+use crate::{BindingSpec, Millis, Outcome, PodDraft, is_default};
+
+/// Kubernetes' own, for a Job whose pods fail.
+const BACKOFF_MIN: Millis = 10_000;
+const BACKOFF_MAX: Millis = 360_000;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobSpec {
@@ -52,6 +56,15 @@ pub struct JobProgress {
     next_index: u32,
     /// Indexes whose pod failed or was deleted.
     again: BTreeSet<u32>,
+    /// How often each index that has yet to succeed has failed.
+    #[serde(skip_serializing_if = "is_default")]
+    failures: BTreeMap<u32, u32>,
+    /// The retries since a pod last succeeded. Pods that fail during one pause count as one.
+    #[serde(skip_serializing_if = "is_default")]
+    retries: u32,
+    /// While it backs off, when it may make pods again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retry_at: Option<Millis>,
 }
 
 impl JobProgress {
@@ -60,9 +73,30 @@ impl JobProgress {
         self.active = self.active.saturating_sub(1);
         self.succeeded += u32::from(outcome == Some(Outcome::Succeeded));
         self.failed += u32::from(outcome == Some(Outcome::Failed));
-        if outcome != Some(Outcome::Succeeded) {
-            self.again.insert(index);
+        if outcome == Some(Outcome::Succeeded) {
+            self.failures.remove(&index);
+            self.retries = 0;
+            return;
         }
+        self.again.insert(index);
+        if outcome == Some(Outcome::Failed) {
+            *self.failures.entry(index).or_default() += 1;
+        }
+    }
+
+    /// Ends a pause that is over, and begins one if a pod has just failed. The first retry has none,
+    /// since the rest of a gang sits idle meanwhile.
+    pub fn back_off(&mut self, has_failure: bool, now: Millis) {
+        self.retry_at = self.retry_at.filter(|at| *at > now);
+        if has_failure && self.retry_at.is_none() {
+            let pause = |doublings: u32| (BACKOFF_MIN << doublings.min(16)).min(BACKOFF_MAX);
+            self.retry_at = self.retries.checked_sub(1).map(|doublings| now + pause(doublings));
+            self.retries += 1;
+        }
+    }
+
+    pub fn failures_of(&self, index: u32) -> u32 {
+        self.failures.get(&index).copied().unwrap_or(0)
     }
 
     /// The indexes of the pods to create now, which from here on count as active.
@@ -94,5 +128,25 @@ pub fn job_pod_name(job: &str, index: u32, clashes: u32) -> String {
     match clashes {
         0 => format!("{job}-{index}"),
         _ => format!("{job}-{index}-r{clashes}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_double_up_to_six_minutes_and_a_success_ends_them() {
+        let mut progress = JobProgress::default();
+        let fail_at = |progress: &mut JobProgress, now| {
+            progress.pod_ended(0, Some(Outcome::Failed));
+            progress.back_off(true, now);
+            progress.retry_at.map_or(0, |at| (at - now) / 1000)
+        };
+        let pauses: Vec<_> = (0..9).map(|hour| fail_at(&mut progress, hour * 3_600_000)).collect();
+        assert_eq!(pauses, [0, 10, 20, 40, 80, 160, 320, 360, 360]);
+        progress.pod_ended(1, Some(Outcome::Succeeded));
+        assert_eq!(fail_at(&mut progress, 9 * 3_600_000), 0);
+        assert_eq!(progress.failures_of(0), 10);
     }
 }

@@ -69,8 +69,8 @@ pub use object::{Kind, Labels, Object, ObjectKey, Spec};
 pub use plugins::{PluginPart, PluginParts, PluginRequests};
 pub use pod::{Assignment, Lane, LaneId, Outcome, PodDraft, PodUid, QueuedPod, Stage};
 pub use presence::{
-    Badge, Guard, Manners, Peers, Port, Presence, Selector, Spread, Storage, Supply, Unbound,
-    selects,
+    Badge, Guard, Manners, Neighbours, Peers, Port, Presence, Selector, Spread, Storage, Supply,
+    Unbound, selects,
 };
 pub use quantity::{Quantity, QuantityError};
 pub use queue::{
@@ -80,7 +80,7 @@ pub use queue::{
 pub use reason::{Cause, Reason, counted};
 pub use records::{
     BindingRecord, ChangeRecord, DeviceRecord, EventRecord, JobRecord, NodeRecord, PodRecord,
-    QueueRecord, RuleRecord, Stored, UsageRecord,
+    QueueRecord, RuleRecord, Stored, TerminatingPod, UsageRecord,
 };
 pub use refusal::{Fault, Refusal, Warning};
 pub use resize::{Limits, ResizeAnswer, ResizeOrder};

@@ -15,6 +15,8 @@ pub const JOB_COMPLETIONS: u32 = 1_000_000;
 pub const DURATION_MILLIS: u64 = 100 * 366 * 24 * 3600 * 1000;
 /// The input once it is JSON, with its CSV rows and YAML aliases expanded.
 pub const EXPANDED_BYTES: usize = 2 * INPUT_BYTES;
+/// What rules may add to one staged part of 1 MiB, all of which is held in memory.
+pub const PART_GROWTH_BYTES: usize = 256 << 20;
 
 pub fn too_many_objects() -> String {
     format!(
@@ -24,6 +26,14 @@ pub fn too_many_objects() -> String {
 
 pub fn too_many_bytes() -> String {
     format!("one call takes at most {} MiB; split it", INPUT_BYTES >> 20)
+}
+
+pub fn too_much_growth() -> String {
+    format!(
+        "Jobs' pods and what rules add to pods come to too much: one call may grow by {} MiB, and each MiB of it by {} MiB; split it, or use fewer rules",
+        EXPANDED_BYTES >> 20,
+        PART_GROWTH_BYTES >> 20
+    )
 }
 
 pub fn object_too_large() -> String {

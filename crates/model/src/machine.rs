@@ -76,6 +76,9 @@ pub struct NodeFacts {
     /// It only hands out cards, and a kubelet runs the pods.
     #[serde(skip_serializing_if = "is_default")]
     pub serves_kubelet: bool,
+    /// Why it cannot start pods for now.
+    #[serde(skip_serializing_if = "is_default")]
+    pub trouble: Option<String>,
     /// By resource.
     pub devices: BTreeMap<String, Vec<DeviceFacts>>,
 }

@@ -32,6 +32,9 @@ pub const PREEMPTIBLE_LABEL: &str = "berth.dev/preemptible";
 pub const DURATION: &str = "berth.dev/duration";
 pub const SUBMIT_AT: &str = "berth.dev/submit-at";
 pub const MIN_MEMBER: &str = "berth.dev/min-member";
+pub const CHECKPOINT_EVERY: &str = "berth.dev/checkpoint-every";
+/// On a Queue or a Node: who paused, drained or cordoned it by a command, which an apply then keeps.
+pub const STOPPED_BY: &str = "berth.dev/stopped-by";
 pub const RUNS_FOR: &str = "berth.dev/runs-for";
 pub const REQUIRED_TOPOLOGY: &str = "berth.dev/required-topology";
 pub const PREFERRED_TOPOLOGY: &str = "berth.dev/preferred-topology";

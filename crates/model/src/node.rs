@@ -38,7 +38,7 @@ pub struct NodeSpec {
     pub labels: Labels,
     pub taints: Vec<Taint>,
     pub cordoned: bool,
-    /// It has an agent, which is not heard from.
+    /// It has an agent, which is not heard from or cannot start pods.
     pub is_silent: bool,
     /// What resource plugins are told that it has.
     #[serde(skip_serializing_if = "crate::is_default")]
@@ -54,6 +54,15 @@ pub struct NodeSpec {
 impl NodeSpec {
     pub fn is_mirrored(&self) -> bool {
         self.kubelet.is_some()
+    }
+
+    /// It takes no pods for now, whatever they tolerate as a rule.
+    pub fn is_out_of_service(&self) -> bool {
+        let is_condition = |taint: &Taint| {
+            taint.effect != TaintEffect::PreferNoSchedule
+                && taint.key.starts_with("node.kubernetes.io/")
+        };
+        self.cordoned || self.is_silent || self.taints.iter().any(is_condition)
     }
 
     pub fn gpu_model(&self) -> &str {

@@ -57,6 +57,14 @@ pub struct Assignment {
     pub matching: Vec<String>,
 }
 
+impl Assignment {
+    /// About how much more is stored for the pod. What the rules add is in its shape too.
+    pub fn bytes(&self) -> usize {
+        let patch = self.patch.as_ref().map_or(0, |patch| patch.get().len());
+        2 * patch + self.applied.iter().chain(&self.matching).map(String::len).sum::<usize>()
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PodDraft {
@@ -154,5 +162,6 @@ pub struct QueuedPod {
     /// When it arrived, or came back from an eviction.
     pub since: Millis,
     pub duration: Option<Millis>,
+    pub evictions: u32,
     pub stage: Stage,
 }

@@ -29,6 +29,68 @@ pub struct Presence {
     pub manners: Option<Box<Manners>>,
 }
 
+impl Presence {
+    /// Whether the coming or going of `other` could change where this pod is allowed to run.
+    pub fn is_constrained_by(&self, other: &Self) -> bool {
+        let is_shunned =
+            other.manners.iter().flat_map(|its| &its.shuns).any(|term| term.include(self));
+        let Some(rules) = &self.manners else { return is_shunned };
+        let competes = other.manners.as_ref().is_some_and(|its| {
+            rules.ports.iter().any(|port| its.ports.iter().any(|taken| port.clashes(taken)))
+                || !(is_default(&rules.storage) || is_default(&its.storage))
+        });
+        let spreads_with = |spread: &Spread| {
+            spread.is_hard
+                && other.namespace == self.namespace
+                && selects(&spread.selector, &other.labels)
+        };
+        is_shunned
+            || competes
+            || rules.seeks.iter().chain(&rules.shuns).any(|term| term.include(other))
+            || rules.spreads.iter().any(spreads_with)
+    }
+}
+
+/// Placed pods that have changed, by what other pods' rules can see of them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Neighbours {
+    listed: Vec<Arc<Presence>>,
+    /// Some are not listed, and could be any pod.
+    is_partial: bool,
+}
+
+impl Neighbours {
+    /// The list is written to the journal, and tested against every pod that waits for a neighbour.
+    const LISTED_MAX: usize = 256;
+
+    pub fn add(&mut self, pod: &Arc<Presence>) {
+        if self.is_partial || self.listed.contains(pod) {
+            return;
+        }
+        if self.listed.len() < Self::LISTED_MAX {
+            self.listed.push(pod.clone());
+        } else {
+            *self = Self { listed: Vec::new(), is_partial: true };
+        }
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        self.is_partial |= other.is_partial;
+        for pod in &other.listed {
+            self.add(pod);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.listed.is_empty() && !self.is_partial
+    }
+
+    pub fn constrain(&self, pod: &Presence) -> bool {
+        self.is_partial || self.listed.iter().any(|other| pod.is_constrained_by(other))
+    }
+}
+
 /// The disruption budget that covers a running pod.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Guard {

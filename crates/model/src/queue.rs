@@ -25,6 +25,10 @@ pub struct QueueSpec {
     pub reserve_after: Option<Millis>,
     pub min_run_time: Option<Millis>,
     pub budget: Option<Budget>,
+    /// Node label keys, widest first, each of which names a domain only within the one before.
+    /// Its parent's if empty.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub topology_levels: Vec<String>,
 }
 
 /// The strictest of a queue's and its ancestors' holds.

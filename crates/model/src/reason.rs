@@ -37,6 +37,8 @@ pub enum Cause {
     PluginUnavailable,
     /// It would fit, in room that is held for others.
     RoomHeld,
+    /// It could evict for its fair share, but that would destroy more than its wait has cost.
+    EvictionTooCostly,
     /// Its victims are in their grace periods.
     Preempting,
 }

@@ -48,6 +48,20 @@ pub struct PodRecord {
     pub status: Option<crate::RunStatus>,
 }
 
+/// All that is left of a pod that has been deleted, until its node has stopped it.
+#[derive(Clone, Debug)]
+pub struct TerminatingPod {
+    pub uid: Uuid,
+    pub namespace: String,
+    pub name: String,
+    pub queue: String,
+    pub node: String,
+    /// The `berth.dev/devices` annotation.
+    pub devices: String,
+    /// The end of its grace period, in RFC 3339.
+    pub deadline: String,
+}
+
 #[derive(Clone, Debug)]
 pub struct NodeRecord {
     pub stored: Stored,
@@ -103,6 +117,8 @@ pub struct UsageRecord {
     pub namespace: String,
     pub model: String,
     pub gpu_hours: f64,
+    /// What evictions threw away, of the runs that ended in the period.
+    pub lost_gpu_hours: f64,
 }
 
 #[derive(Clone, Debug)]

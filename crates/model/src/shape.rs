@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Amounts, CardAsk, Constraints, NodeBook, NodeState, Reason, Role, WHOLE_MILLI, is_default,
+    Amounts, CardAsk, Constraints, Millis, NodeBook, NodeState, Reason, Role, WHOLE_MILLI,
+    is_default,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -43,6 +44,16 @@ pub struct Tenure {
     pub never_preempts: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub grace_seconds: Option<u32>,
+    /// How often it saves its work. Never zero.
+    #[serde(skip_serializing_if = "is_default")]
+    pub checkpoint_every: Option<Millis>,
+}
+
+impl Tenure {
+    /// The part of a run of this length that came after its last checkpoint.
+    pub fn unsaved(self, ran: Millis) -> Millis {
+        self.checkpoint_every.map_or(ran, |every| ran % every)
+    }
 }
 
 impl Shape {

@@ -52,6 +52,7 @@ pub struct SnapshotPod {
     pub priority: i32,
     pub since: Millis,
     pub duration: Option<Millis>,
+    pub evictions: u32,
     /// Its Job, and its index there.
     pub job: Option<(usize, u32)>,
     pub claim: Option<Arc<Claim>>,

@@ -145,7 +145,7 @@ fn describe(mismatch: &Mismatch, shape: &Shape) -> String {
                 constraints.models.wanted.iter().cloned().chain(refused).take(6).collect();
             format!("with another GPU model ({})", all.join(", "))
         }
-        Mismatch::Silent => "not ready (its agent is silent)".to_owned(),
+        Mismatch::Silent => "not ready (its agent is silent, or cannot start pods)".to_owned(),
         Mismatch::Cordoned => "cordoned (unschedulable)".to_owned(),
         Mismatch::Taint(taint) => format!("with untolerated taint {taint}"),
         Mismatch::Selector => {

@@ -23,7 +23,7 @@ mod stranded;
 mod tests;
 mod topology;
 
-pub use company::{Company, Neighbourhood};
+pub use company::{Company, Neighbourhood, ShutOut};
 pub use deploy::{NodeCopies, Replicas};
 pub use gang::{Alike, by_shape};
 pub use group::{Excess, Places, Request};

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
 use berth_model::{
-    Constraints, NodeBook, NodeId, NodeSpec, NodeState, Placement, Preference, QueueBook, Shape,
-    Turnover,
+    Constraints, NodeBook, NodeId, NodeState, Placement, Preference, QueueBook, Shape, Turnover,
 };
 
 use crate::cluster::Cluster;
@@ -192,32 +191,49 @@ impl Planner {
         })
     }
 
-    /// The best place that `judge` accepts. If it `ranks`, what it gives comes ahead of packing.
-    pub(crate) fn choose_judged<R: Ord + Default>(
+    /// Every node that might take the pod, by its position, with its cost.
+    pub(crate) fn score_nodes(
         &mut self,
         shape: &Shape,
         quota: &QueueBook,
-        ranks: bool,
-        judge: impl Fn(&NodeSpec) -> Option<R>,
-    ) -> Option<Placement> {
-        let (quota, (need, reach)) =
-            (Some(quota).filter(|own| !own.limit.is_empty()), self.prepare(shape));
-        let (cluster, costs) = (&self.cluster, &self.index.as_ref()?.costs);
+    ) -> Vec<(Candidate, usize)> {
+        let quota = Some(quota).filter(|quota| !quota.limit.is_empty());
+        let (need, reach) = self.prepare(shape);
+        let (cluster, Some(index)) = (&self.cluster, &self.index) else { return Vec::new() };
         let mut of_class = vec![None; cluster.classes.len()];
         let score = |node: usize| {
-            let (class, preference) =
-                (cluster.class_of(node), cluster.profiles.preference(&reach, node)?);
-            let cost = (*of_class[class].get_or_insert_with(|| {
-                costs.candidate(cluster, (class, Preference::default()), &need, quota)
+            let class = cluster.class_of(node);
+            let preference = cluster.profiles.preference(&reach, node)?;
+            let mut candidate = (*of_class[class].get_or_insert_with(|| {
+                index.costs.candidate(cluster, (class, preference), &need, quota)
             }))?;
-            let rank = if ranks { judge(&cluster.nodes[node].spec)? } else { R::default() };
-            Some(Reverse((preference, rank, cost, node)))
+            candidate.preference = preference;
+            Some((candidate, node))
         };
-        let mut scored: BinaryHeap<_> = (0..cluster.nodes.len()).filter_map(score).collect();
-        std::iter::from_fn(|| scored.pop()).find_map(|Reverse((preference, _, _, node))| {
-            judge(&self.cluster.nodes[node].spec)?;
-            Some(self.on_node(shape, &need, (node, preference), quota)?.placement)
-        })
+        (0..cluster.nodes.len()).filter_map(score).collect()
+    }
+
+    /// The same for one node that the pod accepts.
+    pub(crate) fn score_node(
+        &mut self,
+        shape: &Shape,
+        (node, preference): (usize, Preference),
+        quota: &QueueBook,
+    ) -> Option<Candidate> {
+        let (need, _) = self.prepare(shape);
+        let class = (self.cluster.class_of(node), preference);
+        self.index.as_ref()?.costs.candidate(&self.cluster, class, &need, Some(quota))
+    }
+
+    /// The pod's best cards on a node that it accepts.
+    pub(crate) fn place_on(
+        &mut self,
+        shape: &Shape,
+        node: (usize, Preference),
+        quota: &QueueBook,
+    ) -> Option<Placement> {
+        let (need, _) = self.prepare(shape);
+        Some(self.on_node(shape, &need, node, Some(quota))?.placement)
     }
 
     /// A class does not know its nodes' cores, so they are tried in order of cost.

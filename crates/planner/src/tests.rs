@@ -152,7 +152,8 @@ fn config(cases: u32) -> ProptestConfig {
 
 fn as_planned(placed: Vec<(usize, Placement)>) -> PlannedGroup {
     let (uid, lane) = (PodUid(Default::default()), LaneId(Default::default()));
-    let member = Member { uid, lane, shape: Arc::default(), duration: None, first_try: false };
+    let member =
+        Member { uid, lane, shape: Arc::default(), duration: None, evictions: 0, first_try: false };
     PlannedGroup {
         queue: "q".into(),
         members: placed.into_iter().map(|(_, at)| (member.clone(), at)).collect(),

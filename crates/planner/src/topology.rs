@@ -18,24 +18,38 @@ const COPIES_MAX: u64 = 1 << 20;
 #[derive(Clone, Copy)]
 pub struct Locality<'a> {
     pub topology: &'a Topology,
+    /// Label keys, widest first, each of which names a domain only within the one before.
+    pub hierarchy: &'a [String],
     /// The nodes of the members that have a place already.
     pub anchors: &'a [NodeId],
     /// How many members would like to start.
     pub wanted: usize,
 }
 
+impl<'a> Locality<'a> {
+    /// For each of the topology's levels, widest first, the labels that together name a domain.
+    fn paths(self) -> Vec<Vec<&'a str>> {
+        let path = |key: &'a str| match self.hierarchy.iter().position(|level| level == key) {
+            Some(depth) => self.hierarchy[..=depth].iter().map(String::as_str).collect(),
+            None => vec![key],
+        };
+        self.topology.levels().into_iter().map(path).collect()
+    }
+}
+
 /// Positions among the planner's nodes.
 type Domain = Vec<usize>;
 
-/// By the value of a label. A node that lacks it is in no part.
-fn split(nodes: &[NodeState], domain: &[usize], key: &str) -> Vec<Domain> {
+/// By the values of some labels. A node that lacks one is in no part.
+fn split(nodes: &[NodeState], domain: &[usize], path: &[&str]) -> Vec<Domain> {
+    let Some((key, narrower)) = path.split_first() else { return vec![domain.to_vec()] };
     let mut parts: BTreeMap<&String, Domain> = BTreeMap::new();
     for &node in domain {
-        if let Some(value) = nodes[node].spec.labels.get(key) {
+        if let Some(value) = nodes[node].spec.labels.get(*key) {
             parts.entry(value).or_default().push(node);
         }
     }
-    parts.into_values().collect()
+    parts.values().flat_map(|part| split(nodes, part, narrower)).collect()
 }
 
 impl Planner {
@@ -44,14 +58,14 @@ impl Planner {
     pub fn domains(&self, locality: Option<Locality>) -> Vec<Vec<Vec<usize>>> {
         let nodes = self.nodes();
         let mut levels = vec![vec![(0..nodes.len()).collect::<Domain>()]];
-        let Some(Locality { topology, anchors, .. }) = locality else { return levels };
+        let Some(locality @ Locality { topology, anchors, .. }) = locality else { return levels };
         let anchors: berth_model::HashSet<NodeId> = anchors.iter().copied().collect();
         let is_anchored =
             |domain: &Domain| domain.iter().any(|at| anchors.contains(&nodes[*at].id));
-        for key in topology.levels() {
+        for path in locality.paths() {
             let wider = &levels[levels.len() - 1];
             let mut parts: Vec<Domain> =
-                wider.iter().flat_map(|domain| split(nodes, domain, key)).collect();
+                wider.iter().flat_map(|domain| split(nodes, domain, &path)).collect();
             if parts.iter().any(is_anchored) {
                 parts.retain(is_anchored);
             }
@@ -93,7 +107,7 @@ impl Planner {
         let copies = self.copies_by_node(request);
         let room = |domain: &[usize]| domain.iter().map(|node| copies[*node]).sum::<u64>();
         let (need, wanted) = (request.need as u64, locality.wanted.max(request.need) as u64);
-        let (levels, keys) = (self.domains(Some(locality)), locality.topology.levels());
+        let (levels, keys) = (self.domains(Some(locality)), locality.paths());
         let mut failures = 0;
         for (narrower, mut domains) in levels.into_iter().enumerate() {
             domains.retain(|domain| room(domain) >= need);
@@ -124,7 +138,7 @@ impl Planner {
     fn fewest_parts(
         &self,
         domain: &[usize],
-        keys: &[&str],
+        keys: &[Vec<&str>],
         mut need: u64,
         room: &impl Fn(&[usize]) -> u64,
     ) -> Domain {

@@ -2,6 +2,7 @@
 //! number of replicas may run.
 
 mod admission;
+mod assigner;
 mod service;
 mod tracker;
 mod webhook;

@@ -1,14 +1,17 @@
 //! pod-assignment's requests. Rules are read for each one, so it never answers from a stale or
 //! partial set: if they cannot be read, the request fails.
 
-use berth_bus::{Bus, Failure, Server, Topic, pb, uuid_from};
+use std::sync::Arc;
+
+use berth_bus::{Bus, Failure, Server, Topic, pb};
 use berth_ledger::Ledger;
-use berth_model::{Assigned, Labels, names};
-use berth_rules::{PROTECTED_LABEL_KEY, PROTECTED_LABEL_VALUE, RuleSet, assign, is_protected};
+use berth_model::{Labels, names};
+use berth_rules::{PROTECTED_LABEL_KEY, PROTECTED_LABEL_VALUE, RuleSet, is_protected};
 use berth_runtime::{Settings, Shutdown};
 use serde_json::Value;
 use tokio::task::JoinSet;
 
+use crate::assigner::Assigner;
 use crate::{tracker, webhook};
 
 /// Returns once the service is ready; its tasks run until `shutdown`.
@@ -19,7 +22,7 @@ pub async fn start(
     shutdown: &Shutdown,
 ) -> anyhow::Result<JoinSet<()>> {
     let mut server = Server::new(&bus, shutdown);
-    server.serve(ledger.clone(), assign_pods).await?;
+    server.serve(Arc::new(Assigner::new(ledger.clone())), Assigner::assign).await?;
     server.serve((), protection).await?;
     server.serve(ledger.clone(), scheduling_blocks).await?;
     server.serve(ledger.clone(), patches).await?;
@@ -31,23 +34,6 @@ pub async fn start(
     let tracking = shutdown.clone().run_until_cancelled_owned(tracker::run(ledger, news));
     server.tasks.spawn(async { tracking.await.unwrap_or_default() });
     Ok(server.tasks)
-}
-
-async fn assign_pods(ledger: Ledger, request: pb::AssignPods) -> Result<pb::Prepared, Failure> {
-    let pb::StagedPart { stage, part } = request.part.unwrap_or_default();
-    let stage = uuid_from("stage", &stage)?;
-    let rules = RuleSet::new(ledger.rules(Some(stage)).await?);
-    let objects =
-        if rules.is_empty() { Vec::new() } else { ledger.staged_objects(stage, part).await? };
-    let mut changed: Vec<(usize, Assigned)> = Vec::new();
-    for (position, object) in objects.iter().enumerate() {
-        match assign(&rules, object) {
-            Ok(assigned) => changed.extend(assigned.map(|assigned| (position, assigned))),
-            Err(refusal) => return Ok(pb::Prepared { refusal: Some(refusal.into()) }),
-        }
-    }
-    ledger.set_prepared(stage, part, &changed).await?;
-    Ok(pb::Prepared::default())
 }
 
 async fn protection((): (), request: pb::PodIsProtected) -> Result<pb::Protection, Failure> {
@@ -67,7 +53,8 @@ async fn scheduling_blocks(
     ledger: Ledger,
     request: pb::GetPodAssignmentsScheduling,
 ) -> Result<pb::SchedulingBlocks, Failure> {
-    let (pod, rules) = (request.pod.unwrap_or_default(), RuleSet::new(ledger.rules(None).await?));
+    let pod = request.pod.unwrap_or_default();
+    let rules = RuleSet::new(ledger.rules(Some(&[or_default(&pod.namespace)]), None).await?);
     let blocks = rules.matching(or_default(&pod.namespace), &pod.labels).map(|rule| {
         pb::scheduling_blocks::Block {
             rule: rule.reference(),
@@ -89,8 +76,11 @@ async fn patches(
     let labels: Option<Labels> =
         serde_json::from_value(pod["metadata"]["labels"].clone()).map_err(unreadable)?;
     let namespace = or_default(pod["metadata"]["namespace"].as_str().unwrap_or_default());
-    let patched =
-        RuleSet::new(ledger.rules(None).await?).patch(namespace, &labels.unwrap_or_default(), &pod);
+    let patched = RuleSet::new(ledger.rules(Some(&[namespace]), None).await?).patch(
+        namespace,
+        &labels.unwrap_or_default(),
+        &pod,
+    );
     Ok(pb::SchedulingPatches {
         patch_json: patched.patch.to_string(),
         applied_rules: patched.applied,

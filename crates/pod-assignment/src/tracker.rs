@@ -34,7 +34,7 @@ impl Tracker {
     async fn handle_events(&mut self) -> Result<()> {
         let events = self.watch.events().await?;
         if events.all {
-            self.rules = RuleSet::new(self.ledger.rules(None).await?);
+            self.rules = RuleSet::new(self.ledger.rules(None, None).await?);
             self.rematch(None).await?;
         } else if !self.rules.is_empty() {
             for pods in events.added_or_updated.chunks(PODS_AT_ONCE) {

@@ -64,7 +64,7 @@ async fn review(
         && request["subResource"].is_null()
     {
         let rules = ledger
-            .rules(None)
+            .rules(Some(&[berth_manifest::text(&request["namespace"])]), None)
             .await
             .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, describe(&error)))?;
         let admitted = match pod["spec"].is_object() && pod["metadata"].is_object() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use berth_bus::{Bus, CallError, Code, NewsListener, pb};
-use berth_ledger::{Epoch, Feed, Interest, Ledger};
+use berth_ledger::{Feed, Fence, Interest, Ledger};
 use berth_model::{Batch, LaneId, Millis, Reason, Verdict};
 use berth_runtime::describe;
 use berth_runtime::trace::Span;
@@ -15,13 +15,17 @@ use crate::{Core, Effect, Event, wire};
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const REASONS_REFRESHED: usize = 256;
 /// How long an answer is waited for, after each silence in a row. The first few are taken for lost
-/// messages, as when a NATS server vanishes, and later ones for a slow allocator.
-const PATIENCE_SECONDS: [u64; 6] = [2, 2, 2, 4, 8, 16];
+/// messages, as when a NATS server vanishes, and later ones for a slow allocator, whose work is void
+/// unless it commits in time.
+const PATIENCE_SECONDS: [u64; 9] = [2, 2, 2, 4, 8, 16, 32, 64, 128];
 /// After a round that got nowhere, so that a fault is not met at full speed.
 const PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Dispatcher {
-    epoch: Epoch,
+    fence: Fence,
+    /// A batch was given up on, and may yet commit. The commit does not check ports, affinity or others'
+    /// guarantees, so no other batch may be planned until that one is fenced off.
+    has_stray_batch: bool,
     core: Core,
     feed: Feed,
     ledger: Ledger,
@@ -44,9 +48,10 @@ enum Round {
 
 impl Dispatcher {
     /// A term starts from nothing, so no result of an earlier one can be mistaken for its own.
-    pub fn new(epoch: Epoch, batch_size: usize, ledger: Ledger, bus: Bus) -> Self {
+    pub fn new(fence: Fence, batch_size: usize, ledger: Ledger, bus: Bus) -> Self {
         Self {
-            epoch,
+            fence,
+            has_stray_batch: false,
             core: Core::new(batch_size),
             feed: ledger.feed(),
             ledger,
@@ -88,6 +93,13 @@ impl Dispatcher {
     }
 
     async fn round(&mut self) -> berth_ledger::Result<Round> {
+        if self.has_stray_batch {
+            match self.fence.advance(&self.ledger).await {
+                Err(berth_ledger::Error::Deposed) => return Ok(Round::Deposed),
+                advanced => advanced?,
+            }
+            self.has_stray_batch = false;
+        }
         let changes = self.feed.next(Interest::Queueing { nodes: self.core.has_parked() }).await?;
         self.has_old_reasons |= changes.reset;
         let now = changes.now;
@@ -101,7 +113,7 @@ impl Dispatcher {
             let until = |at: Millis| Duration::from_millis(at.saturating_sub(now));
             return Ok(Round::Idle(self.core.next_timer().map(until)));
         };
-        let (bus, request) = (self.bus.clone(), wire::request(self.epoch, &batch));
+        let (bus, request) = (self.bus.clone(), wire::request(self.fence.epoch(), &batch));
         let (sent, patience) =
             (SystemTime::now(), Duration::from_secs(PATIENCE_SECONDS[self.silences]));
         // No allocator reads the reasons, so the batch need not wait for them.
@@ -112,11 +124,13 @@ impl Dispatcher {
 
     async fn write_reasons(&mut self) -> berth_ledger::Result<()> {
         if self.has_old_reasons {
-            self.ledger.keep_waits_of(self.epoch, self.core.waiting_lanes().collect()).await?;
+            self.ledger
+                .keep_waits_of(self.fence.epoch(), self.core.waiting_lanes().collect())
+                .await?;
             self.has_old_reasons = false;
         }
         if !self.unwritten_reasons.is_empty() {
-            self.ledger.record_waits(self.epoch, &self.unwritten_reasons).await?;
+            self.ledger.record_waits(self.fence.epoch(), &self.unwritten_reasons).await?;
             self.unwritten_reasons.clear();
         }
         Ok(())
@@ -151,6 +165,7 @@ impl Dispatcher {
                 if matches!(error, CallError::NoAnswer(_)) {
                     self.silences = (self.silences + 1).min(PATIENCE_SECONDS.len() - 1);
                 }
+                self.has_stray_batch = !matches!(error, CallError::NoResponder(_));
                 self.step(Event::Unanswered);
                 Round::Stuck(Some(error.to_string()))
             }

@@ -16,6 +16,8 @@ const PODS_SAMPLED: usize = 10_000;
 /// Less than Prometheus's usual patience, so that a slow count does not fail the whole scrape.
 const COUNT_WITHIN: Duration = Duration::from_secs(8);
 
+const LOSSES_OVER: Duration = Duration::from_secs(24 * 3600);
+
 type Gauges<const N: usize> = Labelled<N, Gauge<f64, AtomicU64>>;
 
 pub static IS_LEADER: LazyLock<Gauge> =
@@ -26,6 +28,7 @@ struct Cluster {
     longest_wait: Gauges<1>,
     running: Gauges<1>,
     queue_gpus: Gauges<1>,
+    lost: Gauges<1>,
     gpus: Gauges<1>,
     allocated: Gauges<1>,
     stranded: Gauges<1>,
@@ -44,6 +47,11 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| Cluster {
         "GPUs that a queue holds, as its limit counts them",
         Gauges::default(),
     ),
+    lost: register(
+        "queue_lost_gpu_hours",
+        "GPU-hours that evictions threw away in the last 24 hours",
+        Gauges::default(),
+    ),
     gpus: register("gpus", "Cards, by model", Gauges::default()),
     allocated: register("gpus_allocated", "GPUs that are booked, by model", Gauges::default()),
     stranded: register(
@@ -55,10 +63,10 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| Cluster {
 
 /// What cannot be counted is left out, not left as it was.
 pub async fn refresh(ledger: Ledger) {
-    let Cluster { pending, longest_wait, running, queue_gpus, gpus, allocated, stranded } =
+    let Cluster { pending, longest_wait, running, queue_gpus, lost, gpus, allocated, stranded } =
         &*CLUSTER;
     pending.clear();
-    [longest_wait, running, queue_gpus, gpus, allocated, stranded]
+    [longest_wait, running, queue_gpus, lost, gpus, allocated, stranded]
         .into_iter()
         .for_each(Gauges::clear);
     if IS_LEADER.get() == 1 {
@@ -82,6 +90,7 @@ impl Cluster {
         let mut longest: BTreeMap<String, f64> = BTreeMap::new();
         for queue in &state.queues {
             longest.insert(queue.name.clone(), 0.0);
+            set(&self.lost, "queue", &queue.name, 0.0);
             set(&self.running, "queue", &queue.name, queue.used.get(names::PODS) as f64);
             set(
                 &self.queue_gpus,
@@ -89,6 +98,9 @@ impl Cluster {
                 &queue.name,
                 queue.used.get(names::GPU) as f64 / MICROS_PER_GPU as f64,
             );
+        }
+        for (queue, gpu_hours) in ledger.lost_gpu_hours(LOSSES_OVER).await? {
+            set(&self.lost, "queue", &queue, gpu_hours);
         }
         for backlog in ledger.backlogs().await? {
             let wait = longest.entry(backlog.queue.clone()).or_default();

@@ -31,11 +31,11 @@ impl Candidate {
         let mut candidacy =
             Candidacy::new(&self.ledger, Post::Leader, &self.settings.instance, LEASE);
         while let Some(mut office) = shutdown.run_until_cancelled(candidacy.win(&mut news)).await {
-            let epoch = office.epoch;
+            let epoch = office.fence.epoch();
             IS_LEADER.set(1);
             tracing::info!(epoch = epoch.0, "leading");
             let dispatcher = Dispatcher::new(
-                epoch,
+                office.fence.clone(),
                 self.settings.batch_size,
                 self.ledger.clone(),
                 self.bus.clone(),

@@ -23,6 +23,7 @@ pub fn request(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
                 lane,
                 first_try: member.first_try,
                 duration_millis: member.duration,
+                evictions: member.evictions,
             }
         };
         let members = group.members.iter().map(member).collect();
@@ -33,6 +34,7 @@ pub fn request(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
             explain: group.explain,
             priority: group.priority,
             gang: group.gang.as_deref().map(gang),
+            waiting_since: group.since,
             waiting: group.waiting as u32,
             may_hold: match group.may_hold {
                 MayHold::No => place_batch::MayHold::No,

@@ -34,6 +34,14 @@ impl RuleSet {
         Self(rules)
     }
 
+    /// A measure of the most work that they can be for one pod.
+    pub fn size(&self) -> usize {
+        let size = |rule: &Rule| {
+            1 + rule.scheduling.tolerations.len() + rule.scheduling.node_selector.len()
+        };
+        self.0.iter().map(size).sum()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

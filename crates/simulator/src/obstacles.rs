@@ -66,6 +66,7 @@ impl World<'_> {
                 lane: lane.id,
                 shape: lane.shape.clone(),
                 duration: *duration,
+                evictions: 0,
                 first_try: false,
             }
         };
@@ -93,7 +94,7 @@ impl World<'_> {
         let group = self.group_of(number, self.ranks(&tree)[&number].priority());
         let ask = self
             .charge_of(&group.members.iter().map(|member| member.uid.number()).collect::<Vec<_>>());
-        let (mut holders, remedies) = match reason.cause {
+        let (mut holders, mut remedies) = match reason.cause {
             Cause::QueueLimit | Cause::GuaranteedToOthers => {
                 self.quota_obstacles(&tree, &group, &ask)
             }
@@ -115,10 +116,41 @@ impl World<'_> {
             }
             _ => self.room_obstacles(&tree, &group, &ask),
         };
+        if reason.cause == Cause::EvictionTooCostly {
+            remedies.push(format!(
+                "the annotation {} on the pods in its way, which makes them cheap to evict",
+                names::CHECKPOINT_EVERY
+            ));
+        }
+        remedies.extend(self.mending_cards(&group));
         holders.sort_by_key(|claim| {
             (claim.frees().unwrap_or(u64::MAX), Reverse(claim.placement.gpu_micros))
         });
         (holders, remedies)
+    }
+
+    /// The cards that are out of service on nodes that the group accepts.
+    fn mending_cards(&self, group: &Group) -> Option<String> {
+        const NAMED: usize = 3;
+        let shape = group
+            .members
+            .iter()
+            .map(|member| &member.shape)
+            .find(|shape| !shape.cards.is_empty())?;
+        let mut failed = Vec::new();
+        for node in &self.scenario.start.nodes {
+            let is_accepted =
+                node.spec.as_ref().is_some_and(|spec| shape.constraints.judge(spec).is_ok());
+            let Some(wiring) = node.book.wiring.as_ref().filter(|_| is_accepted) else { continue };
+            let is_present =
+                |id: &String| node.book.cards.iter().any(|card| card.present && card.id == *id);
+            let absent = wiring.cards.keys().filter(|id| !is_present(id));
+            failed.extend(absent.map(|id| format!("{id} of node {}", node.name)));
+        }
+        let more = if failed.len() > NAMED { ", and others" } else { "" };
+        let named = failed[..failed.len().min(NAMED)].join(", ");
+        (!failed.is_empty())
+            .then(|| format!("mending {}: {named}{more}", counted(failed.len(), "failed card")))
     }
 
     fn quota_obstacles(
@@ -130,7 +162,7 @@ impl World<'_> {
         let is_fixed = group.members.iter().any(|member| member.shape.tenure.is_fixed);
         let asked =
             |resource: &str| ask.get(if names::is_model(resource) { names::GPU } else { resource });
-        let mut ceilings = tree.ceilings(tree.seat_of_claim(&group.queue), is_fixed, false);
+        let mut ceilings = self.allocator.ceilings(group);
         ceilings.retain(|ceiling| asked(&ceiling.resource) > ceiling.left);
         ceilings.sort_by_key(|ceiling| names::is_model(&ceiling.resource));
         let Some(ceiling) = ceilings.first() else { return Default::default() };

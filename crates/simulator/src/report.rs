@@ -7,7 +7,7 @@ use berth_model::{Cause, Claim, Millis, Reason, Shape, counted};
 use berth_planner::{GpuUse, gpu_use_by_model};
 
 use crate::World;
-use crate::world::Pod;
+use crate::world::{Evicted, Pod};
 
 /// Times are in seconds, and GPUs in cards.
 #[derive(Debug)]
@@ -18,7 +18,7 @@ pub struct Report {
     pub waiting: usize,
     pub finished: usize,
     pub evictions: usize,
-    /// GPU-hours that evicted pods had run for.
+    /// GPU-hours that evicted pods had run for since their last checkpoints.
     pub gpu_hours_lost: f64,
     /// When the most GPU was allocated; the last such moment.
     pub peak_at: f64,
@@ -39,6 +39,7 @@ pub struct Waits {
     pub pods: usize,
     pub still_waiting: usize,
     pub evictions: usize,
+    pub lost_gpu_hours: f64,
     pub mean: f64,
     pub median: f64,
     pub p99: f64,
@@ -82,10 +83,6 @@ impl World<'_> {
         let (peak_at, mean_micros, micros_at_end) = self.allocation_since(start);
         let finished = self.pods.iter().filter(|pod| pod.outcome.is_some()).count();
         let waiting = self.pods.iter().filter(|pod| pod.is_waiting()).count();
-        let lost = self
-            .evicted
-            .iter()
-            .map(|own| own.claim.placement.gpu_micros as f64 * (own.at - own.claim.started) as f64);
         Report {
             seconds: seconds(self.elapsed()),
             nodes: self.scenario.start.nodes.iter().filter(|node| node.spec.is_some()).count(),
@@ -93,7 +90,7 @@ impl World<'_> {
             waiting,
             finished,
             evictions: self.evicted.len(),
-            gpu_hours_lost: lost.fold(0.0, |sum, lost| sum + lost / 3.6e12),
+            gpu_hours_lost: self.losses().fold(0.0, |sum, (_, gpu_hours)| sum + gpu_hours),
             peak_at: seconds(peak_at - start),
             gpus: self.gpus_at(peak_at),
             mean_allocated: mean_micros / 1e6,
@@ -106,6 +103,18 @@ impl World<'_> {
                 .collect(),
             reasons: self.reason_counts(),
         }
+    }
+
+    /// The GPU-hours that each eviction threw away. A pod that finished in its grace period lost none.
+    fn losses(&self) -> impl Iterator<Item = (&Pod, f64)> {
+        self.evicted.iter().filter_map(|Evicted { at, claim, .. }| {
+            let pod = &self.pods[claim.pod.number()];
+            let has_finished =
+                pod.last_claim.as_ref().is_some_and(|last| last.started == claim.started);
+            let unsaved = claim.terms.tenure.unsaved(at - claim.started);
+            (!has_finished)
+                .then(|| (pod, claim.placement.gpu_micros as f64 * unsaved as f64 / 3.6e12))
+        })
     }
 
     /// Every claim, with its end if it has come.
@@ -166,6 +175,11 @@ impl World<'_> {
             waits.push(pod.waited.unwrap_or(0) + so_far);
             counts.still_waiting += usize::from(pod.is_waiting());
             counts.evictions += pod.preemptions as usize;
+        }
+        for (pod, gpu_hours) in self.losses() {
+            if let Some((_, counts)) = key(pod).and_then(|key| groups.get_mut(&key)) {
+                counts.lost_gpu_hours += gpu_hours;
+            }
         }
         let summarise = |(key, (mut waits, counts)): (K, (Vec<Millis>, Waits))| {
             waits.sort_unstable();

@@ -38,6 +38,7 @@ struct Group {
     lasts: u32,
     grace: u32,
     is_fixed: bool,
+    checkpoint_every: Option<u32>,
 }
 
 impl Group {
@@ -52,6 +53,8 @@ struct Case {
     nodes: Vec<(u32, u32)>,
     queues: Vec<Queue>,
     groups: Vec<Group>,
+    /// Of all its times. In the longer ones, work grows too old to be evicted at once.
+    unit: &'static str,
 }
 
 fn any_queue() -> impl Strategy<Value = Queue> {
@@ -73,24 +76,34 @@ fn any_queue() -> impl Strategy<Value = Queue> {
 fn any_group(sizes: &[u32], cores: u32, fixed: f64) -> impl Strategy<Value = Group> + use<> {
     let member = (select(sizes.to_vec()), 0..=cores);
     let members = prop_oneof![3 => vec(member.clone(), 1), 1 => vec(member, 2..5)];
-    let times = (0..40_u32, 1..60_u32, select(vec![0, 0, 3, 10]));
+    let times = (0..40_u32, 1..60_u32, select(vec![0, 0, 3, 10]), weighted(0.2, 1..20_u32));
     (any::<Index>(), members, select(vec![0, 0, 1, 3]), 0..3, times, prop::bool::weighted(fixed))
-        .prop_map(|(queue, members, elastic, priority, (at, lasts, grace), is_fixed)| Group {
-            queue,
-            members,
-            elastic,
-            priority,
-            at,
-            lasts,
-            grace,
-            is_fixed,
-        })
+        .prop_map(
+            |(
+                queue,
+                members,
+                elastic,
+                priority,
+                (at, lasts, grace, checkpoint_every),
+                is_fixed,
+            )| Group {
+                queue,
+                members,
+                elastic,
+                priority,
+                at,
+                lasts,
+                grace,
+                is_fixed,
+                checkpoint_every,
+            },
+        )
 }
 
 fn any_case(group: impl Strategy<Value = Group>) -> impl Strategy<Value = Case> {
     let node = (select(vec![2, 4, 4, 8]), select(vec![8, 32]));
-    (vec(node, 1..5), vec(any_queue(), 1..6), vec(group, 1..25))
-        .prop_map(|(nodes, queues, groups)| Case { nodes, queues, groups })
+    (vec(node, 1..5), vec(any_queue(), 1..6), vec(group, 1..25), select(vec!["s", "m", "h", "d"]))
+        .prop_map(|(nodes, queues, groups, unit)| Case { nodes, queues, groups, unit })
 }
 
 fn mixed_case() -> impl Strategy<Value = Case> {
@@ -133,6 +146,7 @@ impl Case {
         let gpus = |amount: Option<u32>| {
             amount.map_or(json!({}), |amount| json!({"nvidia.com/gpu": amount}))
         };
+        let time = |count: u32| format!("{count}{}", self.unit);
         let mut objects = Vec::new();
         for (at, (cards, cores)) in self.nodes.iter().enumerate() {
             objects.push(object(
@@ -149,8 +163,8 @@ impl Case {
                 "limit": gpus(self.limit(at)),
                 "lendingLimit": gpus(guarantee.and(queue.lends)),
                 "weight": queue.weight,
-                "minRunTime": format!("{}s", queue.min_run),
-                "reserveAfter": format!("{}s", queue.reserve_after),
+                "minRunTime": time(queue.min_run),
+                "reserveAfter": time(queue.reserve_after),
             });
             objects.push(object("Queue", format!("q{at}"), json!({"spec": spec})));
         }
@@ -167,14 +181,16 @@ impl Case {
                 }
                 let mut metadata = json!({
                     "labels": {"berth.dev/queue": spec["queue"], "berth.dev/preemptible": (!group.is_fixed).to_string()},
-                    "annotations": {"berth.dev/submit-at": format!("{}s", group.at)},
+                    "annotations": {"berth.dev/submit-at": time(group.at)},
                 });
                 if group.members.len() > 1 {
                     metadata["labels"]["berth.dev/queue-binding"] = format!("g{at}").into();
                 }
                 if pods_end {
-                    metadata["annotations"]["berth.dev/duration"] =
-                        format!("{}s", group.lasts).into();
+                    metadata["annotations"]["berth.dev/duration"] = time(group.lasts).into();
+                }
+                if let Some(every) = group.checkpoint_every {
+                    metadata["annotations"]["berth.dev/checkpoint-every"] = time(every).into();
                 }
                 let containers = json!([{"name": "main", "resources": {"limits": limits}}]);
                 let spec = json!({"priority": group.priority, "terminationGracePeriodSeconds": group.grace, "containers": containers});
@@ -337,6 +353,7 @@ proptest! {
         let Some((losers, owners)) = picks(0).zip(picks(usize::from(by_guarantee))) else { return Ok(()) };
         case.groups.iter_mut().for_each(|group| *group = Group { queue: losers, at: 0, grace: 5, ..group.clone() });
         case.groups.push(Group { queue: owners, priority: 9, at: 50, elastic: 0, ..taker.clone() });
+        case.unit = "s";
         let scenario = case.scenario(false);
         let world = case.run(&scenario, Some(50_000));
         let taker_number = case.groups.len() - 1;

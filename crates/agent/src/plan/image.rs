@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Planner, Subject, not_allowed};
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Image {
     pub name: String,
     pub pull_policy: Option<String>,

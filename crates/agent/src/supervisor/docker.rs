@@ -329,3 +329,22 @@ fn host_config(limits: Limits, image: &Image) -> HostConfig {
         ..Default::default()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The drivers that Docker is asked to use for a pod with one card.
+    fn drivers_beside(cdi_device: &str) -> Vec<String> {
+        let mut image = Image { nvidia_devices: vec!["GPU-0".into()], ..Image::default() };
+        image.options.cdi_devices.extend([cdi_device.to_owned()]);
+        let requests = host_config(Limits::default(), &image).device_requests.unwrap();
+        requests.into_iter().filter_map(|request| request.driver).collect()
+    }
+
+    #[test]
+    fn a_cdi_device_replaces_the_toolkits_cards_only_if_it_is_a_card() {
+        assert_eq!(drivers_beside("example.com/nic=0"), ["cdi", "nvidia"]);
+        assert_eq!(drivers_beside("nvidia.com/gpu=GPU-0"), ["cdi"]);
+    }
+}

@@ -98,6 +98,7 @@ pub fn supervise(path: PathBuf) -> anyhow::Result<()> {
     let _ = rustix::process::setsid();
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let dir = RunDir::at(path).context("this is not a pod's folder")?;
+    crate::processes::mark_as(dir.id);
     let plan: Plan = store::read(&dir.path).context("the pod's plan cannot be read")?;
     let waiting = |own: &ContainerPlan| ContainerStatus {
         name: own.name.clone(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use berth_fairness::{Ceiling, Seat, Tree};
+use berth_fairness::{Ceiling, Seat, Shortage, Tree, Unusable};
 use berth_model::{
     Amounts, Group, Hold, MayHold, Millis, NodeBook, NodeId, QueueBook, Shape, Strategy, Tenure,
     Terms, Topology,
@@ -10,6 +10,7 @@ use berth_model::{
 use berth_planner::{Alike, Company, Locality, Places, Replicas, Request, by_shape};
 
 use super::clearing::is_large_enough;
+use super::shortage::shortage_on;
 use super::view::View;
 
 pub struct Asking<'g> {
@@ -18,7 +19,10 @@ pub struct Asking<'g> {
     /// Of any member.
     pub tenure: Tenure,
     shapes: Vec<&'g Shape>,
+    unusable: Unusable,
     topology: Topology,
+    /// See [`berth_model::QueueSpec::topology_levels`].
+    hierarchy: Vec<String>,
     pub strategy: Option<Strategy>,
     anchors: Vec<NodeId>,
     pub company: Option<Company>,
@@ -68,9 +72,9 @@ impl<'g> Asking<'g> {
             is_fixed: shapes.iter().any(|shape| shape.tenure.is_fixed),
             never_preempts: shapes.iter().any(|shape| shape.tenure.never_preempts)
                 || binding.is_some_and(|spec| spec.never_preempts),
-            grace_seconds: None,
+            ..Tenure::default()
         };
-        let topology = binding.map(|spec| spec.topology.clone()).unwrap_or_default();
+        let mut topology = binding.map(|spec| spec.topology.clone()).unwrap_or_default();
         let (strategy, mut anchors) = (binding.and_then(|spec| spec.strategy), Vec::new());
         if let Some(gang) =
             group.gang.as_ref().filter(|_| !topology.is_empty() || strategy.is_some())
@@ -85,12 +89,23 @@ impl<'g> Asking<'g> {
         }
         let least = (shapes.len() > group.need).then(|| smallest(view, &shapes, group.need));
         let company = view.claims.neighbourhood.company(&shapes, &view.planner);
+        let hierarchy = if topology.is_empty() {
+            Vec::new()
+        } else {
+            view.topology_levels(&group.queue).to_vec()
+        };
+        if let Some(company) = company.as_ref().filter(|_| group.need > 1 && strategy.is_none()) {
+            company.narrow_topology(&shapes, &mut topology);
+        }
+        let unusable = view.unusable(&shapes.first()?.constraints, tenure.is_fixed);
         (1..=shapes.len()).contains(&group.need).then_some(Self {
             group,
             seat,
             tenure,
             shapes,
+            unusable,
             topology,
+            hierarchy,
             strategy,
             anchors,
             company,
@@ -100,7 +115,17 @@ impl<'g> Asking<'g> {
 
     pub fn locality(&self) -> Option<Locality<'_>> {
         let (topology, anchors) = (&self.topology, &self.anchors[..]);
-        (!topology.is_empty()).then_some(Locality { topology, anchors, wanted: self.group.waiting })
+        (!topology.is_empty()).then_some(Locality {
+            topology,
+            hierarchy: &self.hierarchy,
+            anchors,
+            wanted: self.group.waiting,
+        })
+    }
+
+    /// `right_now` counts the pods that are leaving too.
+    pub fn ceilings(&self, tree: &Tree, right_now: bool) -> Vec<Ceiling> {
+        tree.ceilings(self.seat, self.tenure.is_fixed, &self.unusable, right_now)
     }
 
     pub fn request<'a>(&'a self, quota: &'a QueueBook) -> Request<'a> {
@@ -183,10 +208,15 @@ impl<'g> Asking<'g> {
         }
         let (ask, mut held) = (self.charge_on(&like.model, like), QueueBook::default());
         hold.placements().for_each(|placement| held.add(placement));
+        let shortage = match tree.guarantees_more_than_gpus() {
+            true => shortage_on(like, &ask, self.group.need, &[]),
+            false => Shortage::default(),
+        };
         tree.charge(self.seat, &ask, false, 1);
         tree.charge(victim, &held.used, false, 1);
-        let right = tree.right(self.seat, &ask, victim);
-        let is_taken = right.is_some_and(|right| tree.take(self.seat, right, victim, &held.used));
+        let right = tree.right(self.seat, &ask, &shortage, victim);
+        let is_taken =
+            right.is_some_and(|right| tree.take(self.seat, right, &shortage, victim, &held.used));
         if !is_taken {
             tree.charge(victim, &held.used, false, -1);
         }

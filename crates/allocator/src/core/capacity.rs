@@ -50,7 +50,9 @@ impl Core {
             return barred(&format!("it {bar}"));
         }
 
-        let mut quota = quota_under(&view.tree.ceilings(seat, shape.tenure.is_fixed, true));
+        let unusable = view.unusable(&shape.constraints, shape.tenure.is_fixed);
+        let mut quota =
+            quota_under(&view.tree.ceilings(seat, shape.tenure.is_fixed, &unusable, true));
         let card_mib = |node: &NodeState| node.book.cards.first().map_or(0, |card| card.memory_mib);
         let largest = view.planner.nodes().iter().map(card_mib).max().unwrap_or(0);
         let within = |quota: &berth_model::QueueBook, charge: &berth_model::Amounts| {

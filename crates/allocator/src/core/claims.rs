@@ -1,6 +1,6 @@
 //! The claims in an allocator's view, by pod, node, gang and priority.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_fairness::Seat;
@@ -37,8 +37,13 @@ impl Running {
     }
 
     pub fn size(&self) -> i128 {
-        self.claim.placement.gpu_micros + self.cpu * GPU_MICROS_PER_MILLICORE
+        size_of(self.claim.placement.gpu_micros, self.cpu)
     }
+}
+
+/// Never zero, since a pod that asks for neither has work to lose too.
+pub fn size_of(gpu_micros: i128, millicores: i128) -> i128 {
+    (gpu_micros + millicores * GPU_MICROS_PER_MILLICORE).max(1)
 }
 
 impl std::ops::Deref for Running {
@@ -57,6 +62,7 @@ pub struct Claims {
     of_gang: HashMap<Arc<BindingKey>, BTreeMap<PodUid, Running>>,
     /// How many claims that could be evicted each seat has at each priority.
     evictable: BTreeMap<(Seat, i32), usize>,
+    starts: BTreeSet<(Seat, Millis, PodUid)>,
     pub neighbourhood: berth_planner::Neighbourhood,
 }
 
@@ -73,6 +79,7 @@ impl Claims {
         if let Some(gang) = &running.terms.gang {
             self.of_gang.entry(gang.clone()).or_default().insert(running.pod, running.clone());
         }
+        self.starts.insert((running.seat, running.started, running.pod));
         self.nodes.insert(running.pod, running.placement.node);
         let order = |own: &Running| (own.frees.unwrap_or(Millis::MAX), -own.size(), own.pod);
         let neighbours = self.on_node.entry(running.placement.node).or_default();
@@ -85,6 +92,7 @@ impl Claims {
         let neighbours = self.on_node.get_mut(&node)?;
         let running = neighbours.remove(neighbours.iter().position(|other| other.pod == pod)?);
         self.neighbourhood.count(&running, -1);
+        self.starts.remove(&(running.seat, running.started, pod));
         if neighbours.is_empty() {
             self.on_node.remove(&node);
         }
@@ -120,6 +128,13 @@ impl Claims {
     /// Those that are leaving too.
     pub fn of_gang<'a>(&'a self, gang: &BindingKey) -> impl Iterator<Item = &'a Running> + use<'a> {
         self.of_gang.get(gang).into_iter().flat_map(BTreeMap::values)
+    }
+
+    /// Among the seat's pods that still run.
+    pub fn last_start_before(&self, seat: Seat, time: Millis) -> Option<Millis> {
+        let first = PodUid(Default::default());
+        let mut earlier = self.starts.range((seat, 0, first)..(seat, time, first));
+        earlier.next_back().map(|(_, started, _)| *started)
     }
 
     pub fn lowest_priority(&self, seat: Seat) -> Option<i32> {

@@ -3,16 +3,20 @@
 
 use std::sync::Arc;
 
-use berth_fairness::{Siblings, Wealth};
-use berth_model::{HashMap, Millis, Reason, Shape};
+use berth_fairness::{Seat, Siblings, Wealth};
+use berth_model::{Constraints, HashMap, Millis, Reason, Shape};
+
+use super::cost::Waited;
 
 /// A search for victims that failed.
 #[derive(Clone, Copy)]
 pub struct Failure {
-    /// Any sibling that would be as rich fails too.
+    /// Any sibling that would be as rich, and has waited no longer, fails too.
     pub wealth: Wealth,
+    pub waited: Waited,
     pub had_candidates: bool,
     pub unprotected_at: Option<Millis>,
+    pub worthwhile_at: Option<Millis>,
 }
 
 /// They last one batch, in which room only shrinks.
@@ -20,4 +24,8 @@ pub struct Failure {
 pub struct Lessons {
     pub failures: HashMap<(Arc<Shape>, Siblings), Failure>,
     pub reasons: HashMap<Arc<Shape>, Reason>,
+    /// What evicting for a shape's fair share would lose, if nothing but that cost stands in the way.
+    pub losses: HashMap<(Arc<Shape>, Seat), Option<String>>,
+    /// The queues that hold the most GPUs where pods with these constraints may run.
+    pub holders: HashMap<Arc<Constraints>, String>,
 }

@@ -4,6 +4,7 @@ mod asking;
 mod capacity;
 mod claims;
 mod clearing;
+mod cost;
 mod decide;
 mod held_room;
 mod lessons;
@@ -12,15 +13,19 @@ mod neighbours;
 mod orders;
 mod preempt;
 mod reserve;
+mod shortage;
+mod unusable;
 mod victims;
 mod view;
 
+use berth_fairness::Ceiling;
 use berth_model::{
     Batch, Changes, Group, HashMap, HashSet, LaneId, Millis, NodeId, NodeState, Plan, PlannedGroup,
     PodUid, Shape, Verdict, WaitFor,
 };
 use berth_planner::Policy;
 
+use self::asking::{Asking, quota_under, total_charge};
 pub use self::capacity::Allowance;
 use self::view::View;
 
@@ -116,6 +121,23 @@ impl Core {
     /// The fewest pods that, by ending soonest, would make room for `group`; `None` if none would.
     pub fn in_the_way(&mut self, group: &Group) -> Option<Vec<PodUid>> {
         reserve::in_the_way(&mut self.view, group)
+    }
+
+    /// The ceilings that a group's queue puts on it, once the pods that are leaving have gone.
+    pub fn ceilings(&self, group: &Group) -> Vec<Ceiling> {
+        Asking::new(&self.view, group)
+            .map_or(Vec::new(), |asking| asking.ceilings(&self.view.tree, false))
+    }
+
+    /// Whether what the commit does not check still allows a group that was planned a while ago:
+    /// ports, pod affinity, spread, and the guarantees of other queues.
+    pub fn still_allows(&self, group: &Group, planned: &PlannedGroup) -> bool {
+        let Some(asking) = Asking::new(&self.view, group) else { return false };
+        let placements = planned.members.iter().map(|(_, placement)| placement.clone());
+        let charge = total_charge(&placements.enumerate().collect());
+        let places = planned.members.iter().map(|(member, placement)| (&*member.shape, placement));
+        quota_under(&asking.ceilings(&self.view.tree, false)).exceeded(&charge).is_none()
+            && asking.company.is_none_or(|company| self.view.planner.suits(company, places))
     }
 
     pub fn step(&mut self, event: Event) -> Vec<Effect> {

@@ -1,17 +1,19 @@
 //! Whom one group may evict, what that would cost, and the victims chosen so far.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
-use berth_fairness::{Right, Seat, Tree, Wealth};
+use berth_fairness::{Ceiling, Right, Seat, Shortage, Tree, Wealth};
 use berth_model::{
-    Amounts, BindingKey, Entry, Guard, HashMap, HashSet, Hold, Millis, PodUid, QueueBook,
+    Amounts, BindingKey, Entry, Guard, HashMap, HashSet, Hold, Millis, NodeId, PodUid, QueueBook,
+    names,
 };
 
 use super::asking::Asking;
-use super::claims::Running;
+use super::claims::{Running, size_of};
+use super::cost::Waited;
 use super::held_room::overruns_at;
-use super::loss::{Ground, Loss};
+use super::loss::{Ground, Loss, Preference};
+use super::shortage::shortage_on;
 use super::view::View;
 
 /// A lone pod, an elastic member, or a whole gang.
@@ -36,6 +38,7 @@ struct Gang<'v> {
     has_fixed: bool,
     /// Of all of it.
     work: Loss,
+    worthwhile_at: Millis,
     /// How many of it are among the victims.
     taken: usize,
 }
@@ -47,8 +50,13 @@ pub struct Victims<'v> {
     tree: &'v mut Tree,
     ask: Amounts,
     own_hold: Option<&'v Hold>,
-    /// The queues that might lose to it, as first found.
-    losers: HashMap<Seat, Option<(Right, Option<Amounts>)>>,
+    waited: Waited,
+    /// Before any victim is taken.
+    first_ceilings: Vec<Ceiling>,
+    /// The distinct ones met so far, and each node's position among them.
+    shortages: (Vec<Shortage>, HashMap<NodeId, usize>),
+    /// The queues that might lose to it, for each shortage, as first found.
+    losers: HashMap<(Seat, usize), Option<(Right, Option<Amounts>)>>,
     gangs: HashMap<&'v BindingKey, Gang<'v>>,
     pub taken: Vec<Victim<'v>>,
     taken_pods: HashSet<PodUid>,
@@ -56,6 +64,8 @@ pub struct Victims<'v> {
     disrupted: HashMap<&'v str, u32>,
     /// When the first pod that only its minimum run time protects loses that.
     pub unprotected_at: Option<Millis>,
+    /// When the first pod that is too costly to evict for a fair share may be worth it.
+    pub worthwhile_at: Option<Millis>,
 }
 
 impl Drop for Victims<'_> {
@@ -71,7 +81,9 @@ impl<'v> Victims<'v> {
         asking: &'v Asking<'v>,
         ask: Amounts,
         own_hold: Option<&'v Hold>,
+        waited: Waited,
     ) -> Self {
+        let first_ceilings = asking.ceilings(tree, false);
         tree.charge(asking.seat, &ask, false, 1);
         Self {
             view,
@@ -79,17 +91,21 @@ impl<'v> Victims<'v> {
             tree,
             ask,
             own_hold,
+            waited,
+            first_ceilings,
+            shortages: (vec![Shortage::default()], HashMap::default()),
             losers: HashMap::default(),
             gangs: HashMap::default(),
             taken: Vec::new(),
             taken_pods: HashSet::default(),
             disrupted: HashMap::default(),
             unprotected_at: None,
+            worthwhile_at: None,
         }
     }
 
     fn gang(&mut self, key: &'v Arc<BindingKey>) -> &mut Gang<'v> {
-        let view = self.view;
+        let (view, waited, size) = (self.view, self.waited, self.size());
         self.gangs.entry(key).or_insert_with(|| {
             let staying: Vec<_> =
                 view.claims.of_gang(key).filter(|own| own.leaves.is_none()).collect();
@@ -100,10 +116,64 @@ impl<'v> Victims<'v> {
                 priority: priorities.chain(binding.and_then(|own| own.priority)).max().unwrap_or(0),
                 has_fixed: staying.iter().any(|claim| claim.terms.tenure.is_fixed),
                 work: Loss::of_work(&staying, view.now),
+                worthwhile_at: waited.may_evict_at(size, &staying, view.now),
                 staying,
                 taken: 0,
             }
         })
+    }
+
+    /// Its position among `self.shortages`.
+    fn shortage_at(&mut self, id: NodeId) -> usize {
+        if !self.tree.guarantees_more_than_gpus() {
+            return 0;
+        }
+        let Some(node) = self.view.planner.node(id) else { return 0 };
+        let (distinct, of_node) = &mut self.shortages;
+        *of_node.entry(id).or_insert_with(|| {
+            let book = self.view.book_after_evictions(node);
+            let shortage =
+                shortage_on(&book, &self.ask, self.asking.group.need, &self.first_ceilings);
+            distinct.iter().position(|known| *known == shortage).unwrap_or_else(|| {
+                distinct.push(shortage);
+                distinct.len() - 1
+            })
+        })
+    }
+
+    /// On what ground it might take `claim` from another queue.
+    fn right_to(&mut self, claim: &Running) -> Option<Right> {
+        let taker = self.asking.seat;
+        let shortage = self.shortage_at(claim.placement.node);
+        let loser = self.losers.entry((claim.seat, shortage)).or_insert_with(|| {
+            let right =
+                self.tree.right(taker, &self.ask, &self.shortages.0[shortage], claim.seat)?;
+            let slack = self.tree.slack(taker, claim.seat).filter(|_| right == Right::FairShare);
+            Some((right, slack))
+        });
+        let (right, slack) = loser.as_ref()?;
+        let is_within =
+            |slack: &Amounts| slack.iter().any(|(name, most)| claim.placement.amount(name) <= most);
+        // Someone chose a fact's node, which evening out shares is too little reason to undo.
+        let may_lose = *right == Right::Guarantee
+            || (claim.terms.entry != Entry::Fact && slack.as_ref().is_none_or(is_within));
+        may_lose.then_some(*right)
+    }
+
+    fn size(&self) -> i128 {
+        size_of(self.ask.get(names::GPU), self.ask.get(names::CPU))
+    }
+
+    /// Whether a fair share is worth the work of `claims` by now.
+    fn is_worth(&mut self, claims: &[&Running]) -> bool {
+        self.is_worth_from(self.waited.may_evict_at(self.size(), claims, self.view.now))
+    }
+
+    fn is_worth_from(&mut self, time: Millis) -> bool {
+        if time > self.view.now {
+            self.worthwhile_at = self.worthwhile_at.into_iter().chain([time]).min();
+        }
+        time <= self.view.now
     }
 
     /// The least that evicting `claim` could cost, if it might be evicted at all.
@@ -113,32 +183,11 @@ impl<'v> Victims<'v> {
             .own_hold
             .and_then(|hold| overruns_at(claim, hold))
             .is_some_and(|at| at <= self.view.now);
-        let ground = match claim.seat {
-            _ if is_overrun => Ground::Overrun,
+        let (ground, right) = match claim.seat {
+            _ if is_overrun => (Ground::Overrun, None),
             _ if asking.tenure.never_preempts => return None,
-            seat if seat == asking.seat => Ground::Priority,
-            seat => {
-                let (right, slack) = self
-                    .losers
-                    .entry(seat)
-                    .or_insert_with(|| {
-                        let right = self.tree.right(asking.seat, &self.ask, seat)?;
-                        Some((
-                            right,
-                            (right == Right::FairShare)
-                                .then(|| self.tree.slack(asking.seat, seat))
-                                .flatten(),
-                        ))
-                    })
-                    .as_ref()?;
-                let is_within = |slack: &Amounts| {
-                    slack.iter().any(|(name, most)| claim.placement.amount(name) <= most)
-                };
-                // Someone chose a fact's node, which evening out shares is too little reason to undo.
-                let may_lose = *right == Right::Guarantee
-                    || (terms.entry != Entry::Fact && slack.as_ref().is_none_or(is_within));
-                may_lose.then_some(Ground::Reclaim)?
-            }
+            seat if seat == asking.seat => (Ground::Priority, None),
+            _ => (Ground::Reclaim, Some(self.right_to(claim)?)),
         };
         let is_own_gang = terms.gang.is_some() && terms.gang == asking.group.gang;
         if terms.tenure.is_fixed
@@ -153,7 +202,11 @@ impl<'v> Victims<'v> {
             terms.gang.as_ref().map_or((terms.priority, false, None), |key| {
                 let gang = self.gang(key);
                 let is_elastic = gang.staying.len() > gang.minimum + gang.taken;
-                (gang.priority, is_elastic, (!is_elastic && gang.minimum > 1).then_some(gang.work))
+                (
+                    gang.priority,
+                    is_elastic,
+                    (!is_elastic && gang.minimum > 1).then_some((gang.work, gang.worthwhile_at)),
+                )
             });
         let priority = priority.min(self.tree.max_priority(claim.seat).unwrap_or(i32::MAX));
         if ground == Ground::Priority && priority >= asking.group.priority {
@@ -164,7 +217,16 @@ impl<'v> Victims<'v> {
             self.unprotected_at = self.unprotected_at.into_iter().chain([protected_until]).min();
             return None;
         }
-        let mut loss = whole.unwrap_or_else(|| Loss::of_work(&[claim], self.view.now));
+        let is_too_costly = right == Some(Right::FairShare)
+            && !match whole {
+                Some((_, time)) => self.is_worth_from(time),
+                None => self.is_worth(&[claim]),
+            };
+        if is_too_costly {
+            return None;
+        }
+        let mut loss =
+            whole.map_or_else(|| Loss::of_work(&[claim], self.view.now), |(work, _)| work);
         (loss.ground, loss.stops_a_group, loss.priority) = (ground, !is_elastic, Some(priority));
         Some(loss)
     }
@@ -177,16 +239,11 @@ impl<'v> Victims<'v> {
     /// Those of `claims` that might be evicted, the cheapest first. Of a gang, only as many as it can
     /// spare are elastic, and each of the rest costs all of it.
     pub fn in_order(&mut self, claims: impl Iterator<Item = &'v Running>) -> Vec<&'v Running> {
-        let mut ranked: Vec<_> = claims
-            .filter_map(|claim| {
-                let loss = self.least_loss(claim)?;
-                let wealth = (loss.ground == Ground::Reclaim).then(|| self.wealth_of(claim.seat));
-                Some(((loss.ground, Reverse(wealth), loss), claim))
-            })
-            .collect();
-        ranked.sort_by_key(|(rank, _)| *rank);
+        let mut ranked: Vec<_> =
+            claims.filter_map(|claim| Some((self.least_loss(claim)?, claim))).collect();
+        ranked.sort_by_key(|(loss, _)| *loss);
         let mut lost: HashMap<&BindingKey, usize> = HashMap::default();
-        for ((.., loss), claim) in &mut ranked {
+        for (loss, claim) in &mut ranked {
             let Some(key) = claim.claim.terms.gang.as_deref() else { continue };
             let (gang, lost) = (&self.gangs[key], lost.entry(key).or_default());
             *lost += 1;
@@ -195,8 +252,20 @@ impl<'v> Victims<'v> {
                 *loss = loss.with_work(gang.work);
             }
         }
-        ranked.sort_by_key(|(rank, _)| *rank);
-        ranked.into_iter().map(|(_, claim)| claim).collect()
+        ranked.sort_by_key(|(loss, _)| *loss);
+        // Each queue's pods stay in its own order, so one counts as costly as any that must go first.
+        let mut costliest: HashMap<Seat, i128> = HashMap::default();
+        let preference = |(loss, claim): (Loss, &'v Running)| {
+            let wealth = (loss.ground == Ground::Reclaim).then(|| self.wealth_of(claim.seat));
+            let mut preference = Preference::new(loss, wealth);
+            let cost = costliest.entry(claim.seat).or_default();
+            *cost = preference.cost.max(*cost);
+            preference.cost = *cost;
+            (preference, claim)
+        };
+        let mut merged: Vec<_> = ranked.into_iter().map(preference).collect();
+        merged.sort_by_key(|(preference, _)| *preference);
+        merged.into_iter().map(|(_, claim)| claim).collect()
     }
 
     /// Whether `claim` could be evicted, were it the only one.
@@ -204,16 +273,16 @@ impl<'v> Victims<'v> {
         self.weigh(&[claim]).is_some()
     }
 
-    /// The loss of `claims` and of the gangs that they would break, and how rich the poorest
-    /// losing queue would still be. `None` if that is more than may be taken.
-    pub fn weigh(&mut self, claims: &[&'v Running]) -> Option<(Option<(Wealth, Wealth)>, Loss)> {
+    /// How the loss of `claims`, and of the gangs that they would break, ranks. `None` if that is
+    /// more than may be taken.
+    pub fn weigh(&mut self, claims: &[&'v Running]) -> Option<Preference> {
         let before = self.taken.len();
         self.take(claims).then(|| {
             let reclaimed = self.taken[before..].iter().filter(|victim| victim.right.is_some());
             let poorest = reclaimed.map(|victim| self.wealth_of(victim.claims[0].seat)).min();
             let loss = Loss::of(&self.taken[before..]);
             self.spare_from(before);
-            (poorest, loss)
+            Preference::new(loss, poorest)
         })
     }
 
@@ -262,11 +331,19 @@ impl<'v> Victims<'v> {
         for mut victim in victims {
             let (taker, seat) = (self.asking.seat, victim.claims[0].seat);
             if victim.loss.ground == Ground::Reclaim {
-                victim.right = self.tree.right(taker, &self.ask, seat);
-                if !victim
-                    .right
-                    .is_some_and(|right| self.tree.take(taker, right, seat, &victim.charge))
-                {
+                let shortage = self.shortage_at(victim.claims[0].placement.node);
+                victim.right = self.tree.right(taker, &self.ask, &self.shortages.0[shortage], seat);
+                let is_taken = victim.right.is_some_and(|right| {
+                    (right == Right::Guarantee || self.is_worth(&victim.claims))
+                        && self.tree.take(
+                            taker,
+                            right,
+                            &self.shortages.0[shortage],
+                            seat,
+                            &victim.charge,
+                        )
+                });
+                if !is_taken {
                     self.spare_from(before);
                     return false;
                 }
@@ -378,15 +455,15 @@ impl<'v> Victims<'v> {
     }
 
     /// What its queue will have left for it once the victims are gone.
-    pub fn ceilings(&mut self) -> Vec<berth_fairness::Ceiling> {
-        let (seat, is_fixed) = (self.asking.seat, self.asking.tenure.is_fixed);
+    pub fn ceilings(&mut self) -> Vec<Ceiling> {
+        let seat = self.asking.seat;
         self.tree.charge(seat, &self.ask, false, -1);
-        let ceilings = self.tree.ceilings(seat, is_fixed, false);
+        let ceilings = self.asking.ceilings(self.tree, false);
         self.tree.charge(seat, &self.ask, false, 1);
         ceilings
     }
 
-    pub fn relieves(&self, ceiling: &berth_fairness::Ceiling, claim: &Running) -> bool {
+    pub fn relieves(&self, ceiling: &Ceiling, claim: &Running) -> bool {
         self.tree.relieves(ceiling, claim.seat) && claim.placement.amount(&ceiling.resource) > 0
     }
 }

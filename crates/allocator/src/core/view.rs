@@ -1,6 +1,6 @@
 //! What an allocator knows of the cluster, kept in step with the ledger and with its own plans.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_fairness::Tree;
@@ -23,6 +23,8 @@ pub struct View {
     pub planner: Planner,
     /// The true books of those nodes.
     pub(super) true_books: HashMap<NodeId, NodeBook>,
+    /// Those that are out of service, or have a taint.
+    pub(super) restricted_nodes: BTreeSet<NodeId>,
     pub tree: Tree,
     pub capacity: Capacity,
     pub claims: Claims,
@@ -48,6 +50,7 @@ impl View {
             edition: 0,
             planner: Planner::new(options.policy, 0),
             true_books: HashMap::default(),
+            restricted_nodes: BTreeSet::new(),
             tree: Tree::default(),
             capacity: Capacity::default(),
             claims: Claims::default(),
@@ -98,11 +101,13 @@ impl View {
 
         for id in changes.removed_nodes {
             self.true_books.remove(&id);
+            self.restricted_nodes.remove(&id);
             self.planner.remove_node(id);
         }
         let mut touched: Vec<NodeId> = changes.nodes.iter().map(|node| node.id).collect();
         for node in changes.nodes {
             self.true_books.remove(&node.id);
+            self.note_restrictions(&node);
             self.planner.set_node(node);
         }
         for pod in changes.removed_claims.into_iter().chain(changes.claims.iter().map(|c| c.pod)) {
@@ -170,6 +175,14 @@ impl View {
             self.show_unheld_room(placement.node);
         }
         self.planner.note(Turnover { started: group.members.len() as u64, ended: 0 });
+    }
+
+    /// Those of the nearest queue, from this one up, that names any.
+    pub fn topology_levels(&self, queue: &str) -> &[String] {
+        let parent = |queue: &&QueueState| self.queues.get(queue.spec.parent.as_ref()?);
+        let mut levels = std::iter::successors(self.queues.get(queue), parent)
+            .map(|queue| &queue.spec.topology_levels);
+        levels.find(|levels| !levels.is_empty()).map_or(&[], Vec::as_slice)
     }
 
     pub fn grace_of(&self, claim: &Claim) -> Millis {

@@ -98,9 +98,9 @@ impl Service {
         for member in group.members.iter_mut().filter(|member| !member.shape.plugins.is_empty()) {
             Arc::make_mut(&mut member.shape).blocker = Some(reason.clone());
         }
-        let trial = self.current().await?.try_out(group).await?;
+        let trial = self.current().await?.try_out(group.clone()).await?;
         match trial {
-            Trial::Plan(plan) => self.commit(epoch, &plan, SystemTime::now()).await,
+            Trial::Plan(plan) => self.commit(epoch, &group, &plan, SystemTime::now()).await,
             Trial::Verdict(verdict) => Ok(verdict),
         }
     }
@@ -132,7 +132,7 @@ impl Service {
             (Trial::Verdict(verdict), _) => return Ok(verdict),
         };
         if plan.groups[0].members.is_empty() {
-            return self.commit(epoch, &plan, received).await;
+            return self.commit(epoch, &group, &plan, received).await;
         }
 
         let places: Vec<_> =
@@ -153,7 +153,7 @@ impl Service {
             }
         }
         turn.check().await?;
-        let verdict = self.commit(epoch, &plan, received).await?;
+        let verdict = self.commit(epoch, &group, &plan, received).await?;
         if verdict != Verdict::Retry {
             // If this fails, books that are right are repaired.
             let _ = turn.fulfil(&intents).await;
@@ -230,12 +230,17 @@ impl Service {
     async fn commit(
         &self,
         epoch: Epoch,
+        group: &Group,
         plan: &Plan,
         received: SystemTime,
     ) -> Result<Verdict, Failure> {
         let times = Times { received, planned: SystemTime::now() };
+        // Batches have gone on while the plugins were asked. The lock keeps them out from here on.
+        let placer = self.current().await?;
+        if !placer.core.still_allows(group, &plan.groups[0]) {
+            return Ok(Verdict::Retry);
+        }
         let done = self.ledger.commit(epoch, plan).await?;
-        let placer = self.placer.lock().await;
         observe::committed(&plan.groups, &done, times, |id| placer.core.node_name(id));
         drop(placer);
         self.bus.announce(Topic::Placed).await;

@@ -24,7 +24,7 @@ async fn lane_of(service: &Service, pod: &pb::Json) -> Reply<Lane> {
         );
         return Err(Failure::invalid(object.pod_fault(fault)));
     }
-    let rules = RuleSet::new(service.ledger.rules(None).await?);
+    let rules = RuleSet::new(service.ledger.rules(None, None).await?);
     let assigned = berth_rules::assign(&rules, &object).map_err(Failure::invalid)?;
     let mut shape =
         Shape::clone(assigned.as_ref().and_then(|own| own.shape.as_ref()).unwrap_or(&draft.shape));

@@ -33,6 +33,7 @@ fn group(queue: &str, cards: u32, pods: std::ops::Range<usize>) -> Group {
         lane,
         shape: shape.clone(),
         duration: None,
+        evictions: 0,
         first_try: true,
     };
     Group {

@@ -65,6 +65,7 @@ const NODES: (&[Column], &[Column]) = (
             ) {
                 (Some("AgentSilent"), _) => "Silent",
                 (Some("AgentLost"), _) => "Lost",
+                (Some("CannotStartPods"), _) => "NotReady",
                 (_, true) => "Cordoned",
                 (_, false) => "Ready",
             }
@@ -75,7 +76,10 @@ const NODES: (&[Column], &[Column]) = (
             text(&labels[names::GPU_PRODUCT_LABEL])
                 + if labels[names::FAKE_GPUS_LABEL] == "true" { " (fake)" } else { "" }
         }),
-        ("GPUS", |o| allocated(o, names::GPU)),
+        ("GPUS", |o| match items(&o["status"]["failedCards"]).count() {
+            0 => allocated(o, names::GPU),
+            failed => format!("{} ({failed} failed)", allocated(o, names::GPU)),
+        }),
         ("CPU", |o| allocated(o, names::CPU)),
         ("MEMORY", |o| allocated(o, names::MEMORY)),
         ("PODS", |o| allocated(o, names::PODS)),
@@ -90,6 +94,14 @@ const NODES: (&[Column], &[Column]) = (
             )
         }),
         ("LABELS", |o| pairs(&o["metadata"]["labels"])),
+        ("MESSAGE", |o| {
+            let conditions = items(&o["status"]["conditions"])
+                .filter(|condition| condition["status"] == "False");
+            let cards = items(&o["status"]["failedCards"]).map(|card| {
+                format!("card {} has failed: {}", text(&card["id"]), text(&card["message"]))
+            });
+            joined(conditions.map(|condition| text(&condition["message"])).chain(cards))
+        }),
     ],
 );
 
@@ -120,7 +132,10 @@ const DEVICES: (&[Column], &[Column]) = (
 const PODS: (&[Column], &[Column]) = (
     &[
         NAME,
-        ("STATUS", |o| text(&o["status"]["phase"])),
+        ("STATUS", |o| match o["metadata"]["deletionTimestamp"].is_string() {
+            true => "Terminating".to_owned(),
+            false => text(&o["status"]["phase"]),
+        }),
         ("QUEUE", |o| text(&o["metadata"]["annotations"][names::ASSIGNED_QUEUE])),
         ("NODE", |o| text(&o["spec"]["nodeName"])),
         ("DEVICES", devices),
@@ -147,7 +162,9 @@ const JOBS: (&[Column], &[Column]) = (
         NAME,
         ("STATUS", |o| match o["status"]["conditions"][0]["type"].as_str() {
             Some(outcome) => outcome.to_owned(),
-            None => if o["spec"]["suspend"] == true { "Suspended" } else { "Active" }.to_owned(),
+            None if o["spec"]["suspend"] == true => "Suspended".to_owned(),
+            None if o["status"]["retryTime"].is_string() => "BackOff".to_owned(),
+            None => "Active".to_owned(),
         }),
         ("COMPLETIONS", |o| {
             let wanted = o["spec"]["completions"]

@@ -7,7 +7,7 @@ use berth_gateway::api::{Event, Resource};
 use serde_json::Value;
 
 use super::columns::Layout;
-use super::kinds::{Target, is_namespaced, query, singular};
+use super::kinds::{Target, is_namespaced, items_in, query, singular};
 use crate::client::{Client, Connection};
 use crate::output;
 
@@ -61,7 +61,13 @@ impl Get {
         if self.watch {
             return self.follow(&client, &query(namespace, name), &layout);
         }
-        let items = self.target.fetch(&client, namespace, name)?;
+        let mut items = self.target.fetch(&client, namespace, name)?;
+        // Only people see these: to a script, a pod that has been deleted is gone.
+        let is_table = matches!(self.output, None | Some(Format::Wide));
+        if resource == Resource::Pods && is_table && name.is_none() {
+            let query = [query(namespace, None), vec![("terminating", "true")]].concat();
+            items.extend(items_in(&client.list(resource, &query)?)?);
+        }
         let place =
             namespace.map(|namespace| format!(" in namespace {namespace:?}")).unwrap_or_default();
         ensure!(

@@ -73,6 +73,14 @@ impl std::str::FromStr for Target {
     }
 }
 
+pub fn items_in(list: &[u8]) -> anyhow::Result<Vec<Box<serde_json::value::RawValue>>> {
+    #[derive(serde::Deserialize)]
+    struct List {
+        items: Vec<Box<serde_json::value::RawValue>>,
+    }
+    Ok(serde_json::from_slice::<List>(list)?.items)
+}
+
 pub fn query<'a>(
     namespace: Option<&'a str>,
     name: Option<&'a str>,
@@ -93,12 +101,7 @@ impl Target {
         namespace: Option<&str>,
         name: Option<&str>,
     ) -> anyhow::Result<Vec<Box<serde_json::value::RawValue>>> {
-        #[derive(serde::Deserialize)]
-        struct List {
-            items: Vec<Box<serde_json::value::RawValue>>,
-        }
-        let query = query(namespace, name);
-        let List { mut items } = serde_json::from_slice(&client.list(self.resource, &query)?)?;
+        let mut items = items_in(&client.list(self.resource, &query(namespace, name))?)?;
         if let Some(kind) = self.rule_kind {
             items.retain(|item| super::results::Head::of(item.get()).kind == kind.name());
         }

@@ -1,7 +1,5 @@
 //! `berth queue`.
 
-use berth_gateway::api::Changed;
-
 use crate::client::Connection;
 use crate::output;
 
@@ -11,7 +9,7 @@ use crate::output;
   berth queue pause vision
   berth queue resume vision
 
-Each sets the Queue's spec.mode, so applying its manifest again undoes it.")]
+Each sets the Queue's spec.mode. Applying its manifest again keeps that, unless the manifest has a mode.")]
 pub enum Queue {
     /// Start nothing more; what runs goes on, and new work waits
     Pause(Named),
@@ -36,7 +34,7 @@ impl Queue {
             Self::Resume(named) => (named, "resume", "resumed"),
         };
         berth_manifest::check_name("the queue's name", &name)?;
-        connection.client()?.post::<Changed>(&format!("/v1/queues/{name}/{action}"), &())?;
+        connection.client()?.change(&format!("/v1/queues/{name}/{action}"), &[])?;
         output::print(format_args!("queue/{name} {done}"))
     }
 }

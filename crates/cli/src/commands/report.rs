@@ -18,11 +18,9 @@ pub fn text(report: &Report, policy: Policy) -> String {
         policy.name(),
         counted(running + waiting + finished, "pod"),
     )];
-    if report.evictions > 0 {
-        let (evictions, lost) =
-            (counted(report.evictions, "eviction"), number(report.gpu_hours_lost));
-        sections[0] += &format!("\n{evictions} cost {lost} GPU-hours of work.");
-    }
+    let evictions = counted(report.evictions, "eviction");
+    sections[0] +=
+        &format!("\n{evictions} cost {} GPU-hours of work.", number(report.gpu_hours_lost));
     if !report.gpus.is_empty() {
         sections.push(gpus(report));
     }
@@ -86,7 +84,10 @@ fn gpus(report: &Report) -> String {
 
 fn waits(by: &str, groups: &[(String, Waits)]) -> String {
     let rows = groups.iter().map(
-        |(name, Waits { pods, still_waiting, evictions, mean, median, p99, longest })| {
+        |(
+            name,
+            Waits { pods, still_waiting, evictions, lost_gpu_hours, mean, median, p99, longest },
+        )| {
             [
                 name.clone(),
                 pods.to_string(),
@@ -96,8 +97,22 @@ fn waits(by: &str, groups: &[(String, Waits)]) -> String {
                 span(*p99),
                 span(*longest),
                 evictions.to_string(),
+                number(*lost_gpu_hours),
             ]
         },
     );
-    table(&[by, "PODS", "STILL-WAITING", "MEAN", "MEDIAN", "P99", "LONGEST", "EVICTIONS"], rows)
+    table(
+        &[
+            by,
+            "PODS",
+            "STILL-WAITING",
+            "MEAN",
+            "MEDIAN",
+            "P99",
+            "LONGEST",
+            "EVICTIONS",
+            "LOST-GPU-HOURS",
+        ],
+        rows,
+    )
 }

@@ -12,6 +12,7 @@ use berth_bus::{Bus, ConnectError, pb};
 use berth_ledger::Ledger;
 use berth_runtime::trace::Tracing;
 use berth_runtime::{Monitor, Settings, Shutdown, describe};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -112,6 +113,10 @@ impl Serve {
             runtime.shutdown_background();
             return result;
         }
+        // Each connection takes a file, and the usual soft limit is 1,024.
+        let files = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
+            .context("raising the limit on open files")?;
         let runtime = tokio::runtime::Runtime::new()?;
         let tracing =
             runtime.block_on(async { Tracing::start(self.service.name(), &settings.instance) })?;

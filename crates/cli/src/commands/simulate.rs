@@ -48,12 +48,13 @@ fn parse_percent(text: &str) -> Result<f64, &'static str> {
   berth simulate -f examples/lab.yaml
   berth simulate -f examples/lab.yaml --until 90s -o json
   berth simulate -f nodes.csv -f pods.csv --replay
+  berth simulate -f nodes.yaml -f queues.yaml -f philly_jobs.csv.gz --replay
   berth simulate -f nodes.csv -f pods.csv --policy room,spread --html report.html
   berth simulate -f nodes.csv -f pods.csv --protocol fill --policy room,fgd --seeds 10
   berth simulate -f nodes.csv -f pods.csv --protocol queue --hold-percent 0,2
   berth simulate --live -f more-nodes.yaml     What would these change in the running cluster?")]
 pub struct Simulate {
-    /// YAML, JSON or openb CSV; a folder of them; or - for standard input
+    /// YAML, JSON or a trace's CSV, gzipped or not; a folder of them; or - for standard input
     #[arg(short = 'f', long = "filename", value_name = "FILE", required_unless_present = "live")]
     files: Vec<PathBuf>,
     /// Start from the running cluster, and compare its future with and without the files
@@ -62,7 +63,7 @@ pub struct Simulate {
     /// Stop after what happens at this time, such as 90s [default: when nothing more can happen]
     #[arg(long, value_name = "TIME", value_parser = berth_manifest::parse_duration, conflicts_with = "protocol")]
     until: Option<u64>,
-    /// Use a trace's creation and deletion times
+    /// Run a trace's jobs at their own times, and for as long as they took
     #[arg(long, conflicts_with = "protocol")]
     replay: bool,
     /// room, best-fit, spread or fgd; with --protocol or --html, several [default: room; for fill and drop, all]
@@ -208,7 +209,8 @@ impl Simulate {
         if self.files.is_empty() {
             return Ok(Scenario::on(start, Vec::new())?);
         }
-        let mut documents = input::read(&self.files, ReadOptions { replay: self.replay })?;
+        let mut documents =
+            input::read_for(&start, &self.files, ReadOptions { replay: self.replay })?;
         let (mut intake, bar) =
             (Intake::default(), output::progress("checking", documents.len() as u64));
         documents.iter().for_each(|document| intake.foresee(&document.json));

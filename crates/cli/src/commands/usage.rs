@@ -40,7 +40,13 @@ enum Format {
     Json,
 }
 
-/// Show the GPU-hours that were allocated over a period
+#[derive(Default)]
+struct GpuHours {
+    allocated: f64,
+    lost: f64,
+}
+
+/// Show the GPU-hours that were allocated over a period, and those lost to evictions
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth usage --since 24h
@@ -75,18 +81,23 @@ impl Usage {
             query.into_iter().filter_map(|(key, value)| Some((key, value?.as_str()))).collect();
         let api::Usage { since, until, items } =
             self.connection.client()?.get_with(api::USAGE, &query)?;
-        let mut sums: BTreeMap<Vec<&str>, f64> = BTreeMap::new();
+        let mut sums: BTreeMap<Vec<&str>, GpuHours> = BTreeMap::new();
         for item in &items {
-            *sums.entry(self.by.iter().map(|key| key.of(item)).collect()).or_default() +=
-                item.gpu_hours;
+            let sum = sums.entry(self.by.iter().map(|key| key.of(item)).collect()).or_default();
+            sum.allocated += item.gpu_hours;
+            sum.lost += item.lost_gpu_hours;
         }
         let names = || self.by.iter().map(|key| key.name());
         match self.output {
             Some(Format::Json) => {
-                let item = |(keys, hours): (&Vec<&str>, &f64)| {
+                let item = |(keys, hours): (&Vec<&str>, &GpuHours)| {
                     let keys =
                         names().zip(keys).map(|(name, key)| (name.to_owned(), Value::from(*key)));
-                    keys.chain([("gpuHours".to_owned(), json!(hours))]).collect::<Map<_, _>>()
+                    keys.chain([
+                        ("gpuHours".to_owned(), json!(hours.allocated)),
+                        ("lostGpuHours".to_owned(), json!(hours.lost)),
+                    ])
+                    .collect::<Map<_, _>>()
                 };
                 output::print_json(
                     &json!({"since": since, "until": until, "items": sums.iter().map(item).collect::<Vec<_>>()}),
@@ -95,9 +106,12 @@ impl Usage {
             // Every name begins with a letter or a digit, so no cell can pass for a formula.
             Some(Format::Csv) => output::emit(|out| {
                 let mut writer = csv::Writer::from_writer(out);
-                writer.write_record(names().chain(["gpu_hours"]))?;
+                writer.write_record(names().chain(["gpu_hours", "lost_gpu_hours"]))?;
                 for (keys, hours) in &sums {
-                    writer.write_record(keys.iter().copied().chain([&*format!("{hours:.6}")]))?;
+                    let figures = [hours.allocated, hours.lost].map(|hours| format!("{hours:.6}"));
+                    writer.write_record(
+                        keys.iter().copied().chain(figures.iter().map(String::as_str)),
+                    )?;
                 }
                 writer.flush()
             }),
@@ -107,18 +121,20 @@ impl Usage {
             }
             None => {
                 let header: Vec<String> =
-                    names().chain(["gpu-hours"]).map(str::to_uppercase).collect();
+                    names().chain(["gpu-hours", "lost"]).map(str::to_uppercase).collect();
                 let rows = sums.iter().map(|(keys, hours)| {
                     let keys = keys
                         .iter()
                         .map(|key| if key.is_empty() { "<none>" } else { key }.to_owned());
-                    keys.chain([format!("{hours:.3}")]).collect::<Vec<_>>()
+                    keys.chain([hours.allocated, hours.lost].map(|hours| format!("{hours:.3}")))
+                        .collect::<Vec<_>>()
                 });
                 let table =
                     output::table(&header.iter().map(String::as_str).collect::<Vec<_>>(), rows);
                 output::print(format_args!(
-                    "{table}\n\n{:.3} GPU-hours from {since} to {until}.",
-                    sums.values().sum::<f64>()
+                    "{table}\n\n{:.3} GPU-hours from {since} to {until}. Evictions threw away {:.3}.",
+                    sums.values().map(|hours| hours.allocated).sum::<f64>(),
+                    sums.values().map(|hours| hours.lost).sum::<f64>()
                 ))
             }
         }

@@ -187,6 +187,9 @@ pub async fn pause(
 ) -> Result<Redirect, Problem> {
     visit.check(&form.csrf)?;
     let next = queue_url(&path.0.0);
-    drop(queues::set_mode(State(gateway.clone()), Extension(visit.session), path).await?);
+    drop(
+        queues::set_mode(State(gateway.clone()), Extension(visit.session), path, HeaderMap::new())
+            .await?,
+    );
     done(&gateway, &next)
 }

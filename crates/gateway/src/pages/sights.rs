@@ -122,13 +122,16 @@ impl Gateway {
     pub(super) async fn gpu_hours(
         &self,
         period: Duration,
-        namespaces: &[String],
+        caller: &Caller,
     ) -> Result<Vec<UsageRecord>, ApiError> {
         let (now, _turn) =
-            (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), self.long_read().await?);
+            (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), self.long_read(caller).await?);
         let (since, until) =
             (now.saturating_sub(period).as_millis() as u64, now.as_millis() as u64);
-        Ok(self.ledger.usage(since, until, Some(namespaces).filter(|own| !own.is_empty())).await?)
+        Ok(self
+            .ledger
+            .usage(since, until, Some(&caller.namespaces[..]).filter(|own| !own.is_empty()))
+            .await?)
     }
 
     pub(super) async fn recent_gpu_hours(
@@ -137,11 +140,11 @@ impl Gateway {
         caller: &Caller,
     ) -> Option<Arc<Vec<UsageRecord>>> {
         let (gateway, key) = (self.clone(), (period, caller.namespaces.clone()));
-        let namespaces = key.1.clone();
+        let caller = caller.clone();
         Some(
             self.dashboard
                 .usage
-                .get(&key, PATIENCE, async move { gateway.gpu_hours(period, &namespaces).await })
+                .get(&key, PATIENCE, async move { gateway.gpu_hours(period, &caller).await })
                 .await?
                 .0,
         )

@@ -61,11 +61,12 @@ impl Gateway {
     /// Each with its namespace.
     async fn search(
         &self,
+        visit: &Visit,
         filter: Filter,
         search: PodSearch,
         limit: usize,
     ) -> Result<Vec<(String, PodRecord)>, ApiError> {
-        let _turn = self.long_read().await?;
+        let _turn = self.short_read(visit.session.caller()).await?;
         let uids = Some(
             self.ledger
                 .search_pods(&PodSearch { namespaces: filter.namespaces.clone(), ..search }, limit)
@@ -158,7 +159,7 @@ async fn of_node(
         .find(|node| node.spec.name == name)
         .ok_or_else(|| ApiError::not_found(format!("node {name:?} was not found")))?;
     let search = PodSearch { node: Some(name.to_owned()), ..PodSearch::default() };
-    let pods = gateway.search(pod_filter(visit, None, None)?, search, PODS_OF_NODE).await?;
+    let pods = gateway.search(visit, pod_filter(visit, None, None)?, search, PODS_OF_NODE).await?;
     let shares = gateway.ledger.card_shares(&[node.id]).await?;
     visit.show(draw(NodeView { picture: &picture, node, shares: &shares, pods: &pods })?.aged(age))
 }
@@ -221,14 +222,20 @@ pub async fn usage(
     Query(period): Query<Period>,
 ) -> Result<impl IntoResponse, Problem> {
     let records = gateway
-        .gpu_hours(period.among(dashboard::queues::PERIODS, 1).1, &visit.viewer.caller.namespaces)
+        .gpu_hours(period.among(dashboard::queues::PERIODS, 1).1, &visit.viewer.caller)
         .await?;
-    let rows = records
-        .into_iter()
-        .map(|own| [own.queue, own.namespace, own.model, format!("{:.6}", own.gpu_hours)]);
+    let rows = records.into_iter().map(|own| {
+        [
+            own.queue,
+            own.namespace,
+            own.model,
+            format!("{:.6}", own.gpu_hours),
+            format!("{:.6}", own.lost_gpu_hours),
+        ]
+    });
     let (mut writer, header) = (
         csv::Writer::from_writer(Vec::new()),
-        ["queue", "namespace", "model", "gpu_hours"].map(str::to_owned),
+        ["queue", "namespace", "model", "gpu_hours", "lost_gpu_hours"].map(str::to_owned),
     );
     let written = [header]
         .into_iter()
@@ -272,7 +279,7 @@ pub async fn pods(State(gateway): Shared, visit: Visit, Query(query): Query<Pods
         after,
         ..PodSearch::default()
     };
-    let pods = gateway.search(filter, search, PER_PAGE + 1).await?;
+    let pods = gateway.search(&visit, filter, search, PER_PAGE + 1).await?;
     visit.show(dashboard::pods::search(&visit.viewer, &query, &pods, gang.as_ref()))
 }
 

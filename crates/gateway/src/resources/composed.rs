@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use berth_bus::{Failure, Server, pb};
+use berth_bus::{Failure, Server, Topic, pb};
 use berth_ledger::{Content, Filter};
 use berth_manifest::{Intake, identify};
-use berth_model::{Caller, Change, Kind, PodRecord, Removal, counted, limits, names};
+use berth_model::{Caller, Change, Kind, Outcome, PodRecord, Removal, counted, limits, names};
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 use uuid::Uuid;
@@ -40,13 +40,14 @@ fn job_named(namespace: &str, name: &str) -> Value {
 }
 
 impl Gateway {
-    async fn apply_one(&self, actor: &str, manifest: &Value) -> Result<(), ApiError> {
+    /// Gives whether this call created it.
+    async fn apply_one(&self, actor: &str, manifest: &Value) -> Result<bool, ApiError> {
         let caller = caller(actor);
         let mut call = Call::new(self, &caller, Uuid::now_v7())?;
         if let Some(object) = Intake::default().admit(manifest.to_string().as_bytes())? {
             call.add(Content::of(&object), object.key.kind == Kind::Node, &object).await?;
         }
-        call.finish(Ok(1)).await.map(drop)
+        Ok(call.finish(Ok(1)).await?.results.as_bytes() == [Change::Created as u8])
     }
 
     async fn delete_one(
@@ -189,7 +190,7 @@ async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Al
             )));
         }
     }
-    gateway.apply_one(&request.actor, &job).await?;
+    let is_new = gateway.apply_one(&request.actor, &job).await?;
 
     let (namespace, began) = (or_default(&request.namespace), Instant::now());
     let filter = Filter {
@@ -198,9 +199,22 @@ async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Al
         ..Filter::default()
     };
     loop {
-        let pods: Vec<PodRecord> =
+        let mut pods: Vec<PodRecord> =
             gateway.ledger.pods(&filter).map_ok(|(_, pod)| pod).try_collect().await?;
-        let Some(waiting) = pods.iter().find(|pod| pod.node.is_none()) else {
+        let has_run = is_new && pods.iter().all(|pod| pod.node.is_some());
+        // A short pod may have ended before the first look of the very call that made it.
+        pods.retain(|pod| {
+            pod.outcome.is_none() || (has_run && pod.outcome == Some(Outcome::Succeeded))
+        });
+        if pods.len() < request.count as usize {
+            return Err(Failure::invalid(format!(
+                "name: allocation {:?} is over: {} of its {} have ended or been deleted",
+                request.name,
+                request.count as usize - pods.len(),
+                counted(request.count, "pod")
+            )));
+        }
+        let Some(waiting) = pods.iter().find(|pod| pod.node.is_none() || pod.is_leaving) else {
             let params = |pod: PodRecord| pb::EngineParams {
                 pod: format!("{namespace}/{}", pod.name),
                 cards: pod.grants.into_iter().map(|grant| grant.id).collect(),
@@ -214,13 +228,22 @@ async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Al
             return Ok(pb::Allocated { pods: pods.into_iter().map(params).collect() });
         };
         if began.elapsed() > PLACED_WITHIN {
-            gateway.delete_one(&request.actor, &job, false).await?;
             let why = waiting
                 .reason
                 .as_ref()
                 .map_or("other pods were ahead of it", |reason| &reason.message);
+            let actor = caller(&request.actor).name;
+            if is_new
+                && gateway.ledger.delete_unstarted_job(namespace, &request.name, &actor).await?
+            {
+                gateway.bus.announce(Topic::Objects).await;
+                return Err(Failure::invalid(format!(
+                    "it was not placed in time, and was rolled back: {why}"
+                )));
+            }
             return Err(Failure::invalid(format!(
-                "it was not placed in time, and was rolled back: {why}"
+                "pod {} was not placed in time, and the allocation is left as it is: {why}",
+                waiting.name
             )));
         }
         tokio::time::sleep(LOOK_EVERY).await;

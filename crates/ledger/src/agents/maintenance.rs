@@ -44,6 +44,7 @@ impl Ledger {
         let cordoned = action != NodeAction::Uncordon;
         if std::mem::replace(&mut spec.cordoned, cordoned) != cordoned {
             manifest["spec"]["unschedulable"] = cordoned.into();
+            crate::modes::mark_stopped(&mut manifest, cordoned.then_some(actor));
             let row = ObjectRow { manifest: manifest.to_string(), spec: to_json(&spec), ..row };
             write.store_objects(Kind::Node, &[row]).await?;
             write.inventories.push((node.to_owned(), None));

@@ -13,7 +13,7 @@ use berth_model::{
 pub use leases::Leases;
 pub use maintenance::NodeAction;
 pub use orders::{Stirred, Stirs};
-pub use output::OutputPiece;
+pub use output::{OutputPiece, OutputTable};
 use uuid::Uuid;
 
 use crate::books::column;
@@ -36,6 +36,7 @@ impl Agent {
         let is_registered =
             |offered: &Amounts| self.facts.cards().is_empty() || offered.get(names::GPU_SLOT) > 0;
         self.lease == Lease::Ready
+            && self.facts.trouble.is_none()
             && self.facts.serves_kubelet == node.is_mirrored()
             && node.kubelet.as_ref().is_none_or(is_registered)
     }

@@ -37,10 +37,10 @@ impl Ledger {
     pub async fn orders(&self, node: NodeId) -> Result<Orders> {
         let claims = sqlx::query(
             "SELECT pod, attempt, state, interrupts, grants, checkpoint, status IS NOT NULL AS has_started, cores, resize,
-                    terms::jsonb ? 'gang' AS is_in_gang
+                    lenient_jsonb(terms) ? 'gang' AS is_in_gang
              FROM claims WHERE node = $1 AND has_agent
              AND EXISTS (SELECT FROM pods WHERE uid = pod AND mirror_digest IS NOT NULL)
-               = (SELECT facts::jsonb ? 'servesKubelet' FROM agents JOIN node_books ON name = node WHERE id = $1)
+               = (SELECT lenient_jsonb(facts) ? 'servesKubelet' FROM agents JOIN node_books ON name = node WHERE id = $1)
              ORDER BY placed_at, pod",
         );
         let claims =

@@ -80,7 +80,7 @@ impl Mirror {
 
     pub async fn kubelet_agents(&self) -> Result<Vec<KubeletAgent>> {
         let rows = sqlx::query_as(
-            "SELECT node, facts FROM agents WHERE state = 'ready' AND facts::jsonb ? 'servesKubelet'",
+            "SELECT node, facts FROM agents WHERE state = 'ready' AND lenient_jsonb(facts) ? 'servesKubelet'",
         );
         let rows: Vec<(String, String)> =
             rows.fetch_all(&self.ledger.pool).await.step("reading agents")?;

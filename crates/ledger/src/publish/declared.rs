@@ -10,6 +10,9 @@ use crate::objects::ObjectRow;
 
 impl Publisher<'_> {
     pub(super) async fn declare(&mut self, objects: &mut [Object]) -> Result<()> {
+        for warning in self.write.keep_stops(Kind::Queue, objects).await? {
+            self.warn(warning);
+        }
         self.catalog.extend(objects)?;
         objects.iter_mut().for_each(|object| self.catalog.settle(object));
         for kind in Kind::ALL {
@@ -32,10 +35,13 @@ impl Publisher<'_> {
 
     pub(super) async fn declare_nodes(
         &mut self,
-        nodes: &[Object],
+        nodes: &mut [Object],
         inventories: Vec<Inventory>,
     ) -> Result<()> {
         let agents = self.write.lock_agents(&column(nodes, |node| node.key.name.as_str())).await?;
+        for warning in self.write.keep_stops(Kind::Node, nodes).await? {
+            self.warn(warning);
+        }
         let changed = self.replace(Kind::Node, nodes.iter().collect()).await?;
         let changed: berth_model::HashSet<usize> =
             changed.into_iter().map(|node| node.index).collect();

@@ -8,8 +8,8 @@ mod submitted_jobs;
 mod submitted_pods;
 
 use berth_model::{
-    Answer, Assigned, Catalog, Change, Inventory, Object, ObjectKey, Publication, Refusal, Warning,
-    limits,
+    Answer, Assigned, Catalog, Change, Fault, Inventory, Object, ObjectKey, Publication, Refusal,
+    Spec, Warning, limits,
 };
 use serde::de::DeserializeOwned;
 use sqlx::{Acquire, PgConnection};
@@ -67,6 +67,7 @@ struct Publisher<'c> {
     deeds: Vec<Deed>,
     results: Vec<Change>,
     warnings: Vec<Warning>,
+    added_bytes: usize,
 }
 
 async fn run(connection: &mut PgConnection, publication: &Publication) -> Result<Answer> {
@@ -97,6 +98,7 @@ async fn run(connection: &mut PgConnection, publication: &Publication) -> Result
         catalog,
         results: vec![Change::Unchanged; documents],
         warnings: Vec::new(),
+        added_bytes: 0,
     };
 
     let (mut declared, mut removals) = (Vec::new(), Vec::new());
@@ -107,8 +109,9 @@ async fn run(connection: &mut PgConnection, publication: &Publication) -> Result
     publisher.check_queues(&declared).await?;
     publisher.declare(&mut declared).await?;
     for part in parts_of(Content::Nodes) {
-        let (nodes, inventories) = read_part(&mut *publisher.write.connection, stage, part).await?;
-        publisher.declare_nodes(&nodes, prepared::<Inventory>(inventories)?).await?;
+        let (mut nodes, inventories) =
+            read_part(&mut *publisher.write.connection, stage, part).await?;
+        publisher.declare_nodes(&mut nodes, prepared::<Inventory>(inventories)?).await?;
     }
     // Each part is parsed while Postgres stores the one before.
     let mut ahead = None;
@@ -148,6 +151,7 @@ pub async fn remove_mirrored(connection: &mut PgConnection, key: &ObjectKey) -> 
         catalog: Catalog::default(),
         results: Vec::new(),
         warnings: Vec::new(),
+        added_bytes: 0,
     };
     publisher.remove(&[berth_model::Removal { index: 0, key: key.clone(), force: false }]).await?;
     publisher.write.finish().await
@@ -185,11 +189,33 @@ impl Publisher<'_> {
         }
     }
 
+    /// The gateway has bounded what was sent, but rules add to each pod, and a Job repeats its pod.
+    fn count_growth(&mut self, objects: &[Object]) -> Result<()> {
+        for object in objects {
+            self.added_bytes += match &object.spec {
+                Spec::Pod(pod) => pod.assignment.bytes(),
+                Spec::Job(job) => {
+                    let each = job.pod.assignment.bytes()
+                        + to_json(&(&job.pod.shape, &job.pod.labels)).len();
+                    job.parallelism.min(job.completions) as usize * each
+                }
+                _ => 0,
+            };
+            if self.added_bytes > limits::EXPANDED_BYTES {
+                return Err(Fault::new("", limits::too_much_growth())
+                    .of(object.index, &object.key)
+                    .into());
+            }
+        }
+        Ok(())
+    }
+
     /// Pods and Jobs, which arrive in the order given.
     async fn submit(&mut self, parsing: JoinHandle<Result<Vec<Object>>>) -> Result<()> {
         let mut objects = parsing.await.expect("parsing does not panic")?;
         objects.iter_mut().for_each(|object| self.catalog.settle(object));
         self.check_queues(&objects).await?;
+        self.count_growth(&objects)?;
         let mut new_pods = self.submit_pods(&objects).await?;
         new_pods.extend(self.submit_jobs(&objects).await?);
         new_pods.sort_by_key(|(index, _)| *index);

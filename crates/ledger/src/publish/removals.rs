@@ -168,6 +168,7 @@ impl Publisher<'_> {
                 self.reset_default_queue(removal).await?;
             }
             self.write.limits.push((removal.key.name.clone(), Default::default()));
+            self.write.removes_queues = true;
         }
         Ok(())
     }

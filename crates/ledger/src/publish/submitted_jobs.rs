@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{Publisher, names_of};
 use crate::Result;
 use crate::error::{Step, from_json, to_json};
-use crate::jobs::Maker;
+use crate::jobs::{Maker, has_large_template};
 use crate::objects::ObjectRow;
 use crate::pods::{End, NewPod};
 
@@ -68,8 +68,11 @@ impl<'c> Publisher<'c> {
                         priority,
                         submitted_by,
                         trace,
+                        keeps_template: has_large_template(spec),
                     };
-                    pods.extend(job.pods(progress.start(spec)).map(|pod| (object.index, pod)));
+                    pods.extend(
+                        job.start_pods(&mut progress).into_iter().map(|pod| (object.index, pod)),
+                    );
                     created.push((job, progress));
                     self.record(object.index, &object.key, Change::Created);
                     row

@@ -150,7 +150,9 @@ impl Said {
         for key in [names::QUEUE_LABEL, names::BINDING_LABEL, names::PREEMPTIBLE_LABEL] {
             owner.labels.get(key).into_iter().for_each(|value| _ = self.label(key, value.clone()));
         }
-        for key in [names::DURATION, names::GPU_MODELS, names::NOT_GPU_MODELS] {
+        for key in
+            [names::DURATION, names::CHECKPOINT_EVERY, names::GPU_MODELS, names::NOT_GPU_MODELS]
+        {
             owner
                 .annotations
                 .get(key)

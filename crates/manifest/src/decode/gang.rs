@@ -177,7 +177,10 @@ pub fn of_owner(
     said.labels.entry(names::BINDING_LABEL.to_owned()).or_insert(name.clone());
     binding(
         (namespace, name),
-        queue.as_deref().unwrap_or(names::DEFAULT_QUEUE),
+        queue
+            .as_ref()
+            .or(surroundings.default_queue.as_ref())
+            .map_or(names::DEFAULT_QUEUE, String::as_str),
         &annotations,
         size,
         Some(owner),

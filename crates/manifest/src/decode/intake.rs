@@ -32,6 +32,10 @@ impl Intake {
         self.documents
     }
 
+    pub fn set_default_queue(&mut self, queue: &str) {
+        self.surroundings.default_queue = Some(queue.to_owned());
+    }
+
     /// Shown every document first, it lets namespaces and volumes come after the pods that they bear on.
     pub fn foresee(&mut self, json: &str) {
         #[derive(serde::Deserialize)]

@@ -128,7 +128,8 @@ fn template_as_pod(
         metadata["labels"][names::PREEMPTIBLE_LABEL] = value.clone();
     }
     for (key, value) in annotations {
-        let is_time = [names::DURATION, names::SUBMIT_AT, names::RUNS_FOR].contains(&key.as_str());
+        let is_time = [names::DURATION, names::SUBMIT_AT, names::RUNS_FOR, names::CHECKPOINT_EVERY]
+            .contains(&key.as_str());
         let is_inherited = (is_time && duration_annotation(annotations, key)?.is_some())
             || key == names::CPU_BIND
             || key.starts_with(names::PLUGIN_PREFIX);

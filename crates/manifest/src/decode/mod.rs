@@ -9,6 +9,7 @@ mod intake;
 mod job;
 mod manners;
 mod node;
+mod nul;
 mod pod;
 mod queueing;
 mod resize;
@@ -56,6 +57,10 @@ pub fn decode(
 ) -> Result<Decoded, Refusal> {
     let unstored = || Fault::new("kind", "is not one that Berth stores").of(index, "object");
     let (key, mut notes) = (identify(index, &manifest)?.ok_or_else(unstored)?, Notes::default());
+    // Kubernetes has accepted the object, which may hold room already, so there it is not refused.
+    if let Some(field) = nul::replace(&mut manifest).filter(|_| !surroundings.is_on_kubernetes) {
+        return Err(Fault::new(field, nul::CAUSE).of(index, &key));
+    }
     if let Some((native, lost)) = crate::conventions::adopt(&manifest) {
         (manifest, notes.0) = (native, lost.map_err(|fault| fault.of(index, &key))?);
     }
@@ -109,7 +114,9 @@ fn spec_of(
         }
         Kind::Job => Spec::Job(Box::new(job::decode(key, manifest, &status, surroundings, notes)?)),
         Kind::Queue => Spec::Queue(queueing::queue(manifest)?),
-        Kind::QueueBinding => Spec::Binding(queueing::binding(manifest)?),
+        Kind::QueueBinding => {
+            Spec::Binding(queueing::binding(manifest, surroundings.default_queue.as_deref())?)
+        }
         Kind::PriorityClass => {
             Spec::PriorityClass(queueing::priority_class(&key.name, manifest, notes)?)
         }

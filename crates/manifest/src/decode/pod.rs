@@ -39,6 +39,9 @@ fn native(manifest: &Value, around: &Around, notes: &mut Notes) -> Result<Native
         (Said::new(labels.clone(), annotations, manifest)?, pod.spec.unwrap_or_default());
     said.inherit(&around.inherited);
     said.labels.extend(around.queue.clone().map(|queue| (names::QUEUE_LABEL.to_owned(), queue)));
+    if let Some(queue) = around.default_queue.clone().filter(|_| said.queue().is_none()) {
+        said.labels.insert(names::QUEUE_LABEL.to_owned(), queue);
+    }
     notes.0.append(&mut said.warnings);
     let swaps = in_berths_resources(&mut spec, &said.annotations, &mut notes.0)?;
     Ok(Native { namespace, labels, said, spec, swaps })
@@ -174,7 +177,7 @@ fn shape(pod: &Native, around: Around) -> Result<Shape, Fault> {
         cards,
         constraints: Arc::new(constraints),
         blocker: blocker(spec, unsupported).or(around.blocker).or(unswapped),
-        tenure: tenure(spec, &said.labels)?,
+        tenure: tenure(spec, &said.labels, &said.annotations)?,
         presence: Badge(Arc::new(Presence {
             namespace: namespace.clone(),
             labels,
@@ -185,7 +188,7 @@ fn shape(pod: &Native, around: Around) -> Result<Shape, Fault> {
     })
 }
 
-fn tenure(spec: &PodSpec, labels: &Labels) -> Result<Tenure, Fault> {
+fn tenure(spec: &PodSpec, labels: &Labels, annotations: &Labels) -> Result<Tenure, Fault> {
     let is_fixed = match labels.get(names::PREEMPTIBLE_LABEL).map(String::as_str) {
         None | Some("true") => false,
         Some("false") => true,
@@ -205,8 +208,14 @@ fn tenure(spec: &PodSpec, labels: &Labels) -> Result<Tenure, Fault> {
             )
         })
     };
+    let checkpoint_every = duration_annotation(annotations, names::CHECKPOINT_EVERY)?;
+    if checkpoint_every == Some(0) {
+        let field = entry("metadata.annotations", names::CHECKPOINT_EVERY);
+        return Err(Fault::new(field, "is zero; leave it out if the pod saves no checkpoints"));
+    }
     Ok(Tenure {
         is_fixed,
+        checkpoint_every,
         never_preempts: super::queueing::never_preempts(
             "spec.preemptionPolicy",
             spec.preemption_policy.as_deref(),

@@ -34,6 +34,7 @@ struct QueueFields {
     min_run_time: Option<String>,
     mode: Option<String>,
     budget: Option<BudgetFields>,
+    topology_levels: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -105,9 +106,12 @@ pub fn queue(manifest: &mut Value) -> Result<QueueSpec, Fault> {
     let namespaces = each("spec.namespaces", fields.namespaces.as_ref(), |name| {
         check_short_name("", name).map(|()| name.clone())
     })?;
+    let levels = fields.topology_levels.iter().flatten().map(String::as_str).collect();
+    let topology_levels = topology(("", None), ("spec.topologyLevels", levels))?.preferred;
 
     Ok(QueueSpec {
         parent,
+        topology_levels,
         guaranteed,
         limit,
         lending_limit,
@@ -185,10 +189,11 @@ pub fn topology(
     })
 }
 
-pub fn binding(manifest: &mut Value) -> Result<BindingSpec, Fault> {
+pub fn binding(manifest: &mut Value, default_queue: Option<&str>) -> Result<BindingSpec, Fault> {
     let fields: BindingFields = own_spec(manifest)?;
     let given = |text: Option<String>| text.filter(|text| !text.is_empty());
-    let queue = given(fields.queue).unwrap_or_else(|| names::DEFAULT_QUEUE.to_owned());
+    let queue = given(fields.queue)
+        .unwrap_or_else(|| default_queue.unwrap_or(names::DEFAULT_QUEUE).to_owned());
     check_name("spec.queue", &queue)?;
     let priority_class = given(fields.priority_class_name);
     priority_class.iter().try_for_each(|class| check_name("spec.priorityClassName", class))?;

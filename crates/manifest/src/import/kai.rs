@@ -36,7 +36,7 @@ pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), Fault> {
                 &format!("{field}.quota"),
                 "is unlimited, and a guarantee cannot be; none is given",
             ),
-            Some(0) | None => {}
+            None => {}
             Some(quota) => draft.guaranteed.set(ours, quota),
         }
         match limit? {

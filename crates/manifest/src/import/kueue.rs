@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use berth_model::{Amounts, Fault, names};
 use serde_json::{Value, json};
 
-use super::{Draft, Drafts, Source, amount};
+use super::{Draft, Drafts, KUEUE, Source, amount, topologies_of};
 use crate::{items, text};
 
 const PRODUCT: &str = "/spec/nodeLabels/nvidia.com~1gpu.product";
@@ -13,6 +13,8 @@ const PRODUCT: &str = "/spec/nodeLabels/nvidia.com~1gpu.product";
 pub struct Kueue {
     /// By flavor.
     models: BTreeMap<String, String>,
+    /// By flavor, the levels of the Topology that it names.
+    levels: BTreeMap<String, Vec<String>>,
     /// For each name of a LocalQueue, the ClusterQueues that it stands for.
     targets: BTreeMap<String, BTreeSet<String>>,
     /// Of ClusterQueues and Cohorts.
@@ -39,11 +41,6 @@ fn take_common(source: &mut Source, draft: &mut Draft) -> Result<(), Fault> {
     Ok(())
 }
 
-pub fn flavor(source: &mut Source) -> Result<(), Fault> {
-    source.take(PRODUCT);
-    Ok(())
-}
-
 pub fn cohort(source: &mut Source, drafts: &mut Drafts) -> Result<(), Fault> {
     let parent = source.take("/spec/parentName");
     drafts.extend(
@@ -61,12 +58,17 @@ impl Kueue {
     pub fn new(objects: &[Value]) -> Self {
         let mut kueue = Self {
             models: BTreeMap::new(),
+            levels: BTreeMap::new(),
             targets: BTreeMap::new(),
             names: BTreeSet::new(),
             cohorts: BTreeSet::new(),
         };
+        let topologies = topologies_of(KUEUE, objects);
         for object in objects {
             let name = text(&object["metadata"]["name"]).to_owned();
+            if let Some(levels) = topologies.get(text(&object["spec"]["topologyName"])) {
+                kueue.levels.insert(name.clone(), levels.clone());
+            }
             match text(&object["kind"]) {
                 "ResourceFlavor" => kueue
                     .models
@@ -85,6 +87,13 @@ impl Kueue {
         kueue
     }
 
+    pub fn flavor(&self, source: &mut Source) {
+        source.take(PRODUCT);
+        if self.levels.contains_key(&source.name) {
+            source.take("/spec/topologyName");
+        }
+    }
+
     pub fn cluster_queue(&mut self, source: &mut Source, drafts: &mut Drafts) -> Result<(), Fault> {
         let cohort = ["/spec/cohort", "/spec/cohortName"].map(|field| source.take(field));
         let cohort = cohort.iter().find_map(|own| own.as_str().filter(|own| !own.is_empty()));
@@ -94,6 +103,12 @@ impl Kueue {
         }
         let draft = drafts.entry(source.name.clone()).or_default();
         draft.spec.insert("parent".into(), cohort.into());
+        let flavors = items(&source.object["spec"]["resourceGroups"])
+            .iter()
+            .flat_map(|group| items(&group["flavors"]));
+        let topologies =
+            flavors.filter_map(|flavor| self.levels.get(text(&flavor["name"]))).collect();
+        draft.take_topology(source, topologies);
         self.take_quotas(source, draft, cohort.is_some())?;
         let namespace =
             source.take("/spec/namespaceSelector/matchLabels/kubernetes.io~1metadata.name");
@@ -142,13 +157,20 @@ impl Kueue {
                     .into_iter()
                     .chain(model.map(|own| names::gpu_of_model(own)))
                 {
-                    draft.guaranteed.add(&name, nominal);
+                    draft.guaranteed.set(&name, draft.guaranteed.get(&name) + nominal);
                     draft
                         .limit
                         .set(&name, draft.limit.get(&name) + nominal + borrowed.unwrap_or(0));
                     lendable.set(&name, lendable.get(&name) + lent.unwrap_or(nominal));
                     unlimited.extend(borrowed.is_none().then_some(name));
                 }
+            }
+        }
+        // With all of its GPUs guaranteed by model, it has none of the models that it does not list.
+        let by_model = draft.guaranteed.iter().filter(|(name, _)| names::is_model(name));
+        if Some(by_model.map(|(_, amount)| amount).sum()) == draft.guaranteed.named(names::GPU) {
+            for model in self.models.values().map(|model| names::gpu_of_model(model)) {
+                draft.guaranteed.set(&model, draft.guaranteed.get(&model));
             }
         }
         unlimited.iter().for_each(|name| _ = draft.limit.take(name));

@@ -6,18 +6,19 @@ mod kai;
 mod kueue;
 mod volcano;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use berth_model::{Amounts, Fault, Refusal, Warning, names};
+use berth_model::{Amounts, Fault, Refusal, Warning, limits, names};
 use serde_json::{Value, json};
 
 use crate::conventions::{adopt, group_of};
 use crate::decode::{entry, parse_quantity, quoted};
-use crate::text;
+use crate::{items, text};
 
 const KUEUE: &str = "kueue.x-k8s.io";
 const VOLCANO: &str = "scheduling.volcano.sh";
 const KAI: &str = "scheduling.run.ai";
+const KAI_TOPOLOGY: &str = "kai.scheduler";
 
 pub(crate) fn is_foreign_queue(manifest: &Value) -> bool {
     let kind = text(&manifest["kind"]);
@@ -38,6 +39,55 @@ struct Draft {
     lending_limit: Amounts,
     /// The other fields of its spec.
     spec: serde_json::Map<String, Value>,
+}
+
+impl Draft {
+    /// `topologies` are the lists of levels that the queue's work may refer to.
+    fn take_topology(&mut self, source: &mut Source, topologies: BTreeSet<&Vec<String>>) {
+        let Some(levels) = topologies.first() else { return };
+        if topologies.len() > 1 {
+            let cause =
+                format!("has several topologies, and a queue has one: {}", levels.join(", "));
+            source.note("", cause);
+        }
+        self.spec.insert("topologyLevels".into(), json!(levels));
+    }
+}
+
+/// The levels of each Topology of an API group, by its name.
+fn topologies_of(group: &str, objects: &[Value]) -> BTreeMap<String, Vec<String>> {
+    let topologies =
+        objects.iter().filter(|object| object["kind"] == "Topology" && group_of(object) == group);
+    let with_levels = |topology: &Value| {
+        let levels = items(&topology["spec"]["levels"])
+            .iter()
+            .map(|level| text(&level["nodeLabel"]).to_owned());
+        (text(&topology["metadata"]["name"]).to_owned(), levels.collect())
+    };
+    topologies.map(with_levels).collect()
+}
+
+/// A guarantee of zero says that a resource is borrowed while others are not. It is dropped where it
+/// says nothing, and where it would contradict a queue below.
+fn drop_needless_zeros(drafts: &mut Drafts) {
+    let parent = |name: &str| drafts.get(name)?.spec.get("parent")?.as_str();
+    let mut guaranteed_below = BTreeSet::new();
+    for (name, draft) in drafts.iter() {
+        for above in std::iter::successors(parent(name), |name| parent(name)).take(limits::NESTING)
+        {
+            let guaranteed = draft.guaranteed.iter().filter(|(_, amount)| *amount > 0);
+            guaranteed_below
+                .extend(guaranteed.map(|(resource, _)| (above.to_owned(), resource.to_owned())));
+        }
+    }
+    for (name, draft) in drafts {
+        let has_any = draft.guaranteed.iter().any(|(_, amount)| amount > 0);
+        let is_kept = |(resource, amount): &(&str, i128)| {
+            *amount > 0
+                || (has_any && !guaranteed_below.contains(&(name.clone(), (*resource).to_owned())))
+        };
+        draft.guaranteed = draft.guaranteed.iter().filter(is_kept).collect();
+    }
 }
 
 type Drafts = BTreeMap<String, Draft>;
@@ -91,6 +141,7 @@ fn leftovers(path: String, value: &Value, notes: &mut Vec<Fault>) {
 pub fn import(objects: Vec<Value>) -> Result<Imported, Refusal> {
     let (mut drafts, mut imported) = (Drafts::new(), Imported::default());
     let mut kueue = kueue::Kueue::new(&objects);
+    let kai_topologies = topologies_of(KAI_TOPOLOGY, &objects);
     for (index, object) in objects.into_iter().enumerate() {
         let (name, kind) =
             (text(&object["metadata"]["name"]).to_owned(), text(&object["kind"]).to_owned());
@@ -102,7 +153,16 @@ pub fn import(objects: Vec<Value>) -> Result<Imported, Refusal> {
             (KUEUE, "ClusterQueue") => kueue.cluster_queue(&mut source, &mut drafts),
             (KUEUE, "Cohort") => kueue::cohort(&mut source, &mut drafts),
             (KUEUE, "LocalQueue") => kueue.local_queue(&mut source, &mut drafts),
-            (KUEUE, "ResourceFlavor") => kueue::flavor(&mut source),
+            (KUEUE, "ResourceFlavor") => {
+                kueue.flavor(&mut source);
+                Ok(())
+            }
+            (KUEUE | KAI_TOPOLOGY, "Topology") => {
+                for at in 0..items(&source.object["spec"]["levels"]).len() {
+                    source.take(&format!("/spec/levels/{at}/nodeLabel"));
+                }
+                Ok(())
+            }
             (KUEUE, "WorkloadPriorityClass") => {
                 let class = adopt(&source.object).map(|(class, _)| class);
                 imported.manifests.extend(class.map(|mut class| {
@@ -112,7 +172,12 @@ pub fn import(objects: Vec<Value>) -> Result<Imported, Refusal> {
                 Ok(())
             }
             (VOLCANO, "Queue") => volcano::queue(&mut source, &mut drafts),
-            (KAI, "Queue") => kai::queue(&mut source, &mut drafts),
+            (KAI, "Queue") => {
+                // KAI's work names its Topology itself, whatever its queue.
+                let draft = drafts.entry(source.name.clone()).or_default();
+                draft.take_topology(&mut source, kai_topologies.values().collect());
+                kai::queue(&mut source, &mut drafts)
+            }
             _ => {
                 source.take("/spec");
                 source.note("", "is not a queue of Kueue, Volcano or KAI, and is left out");
@@ -124,6 +189,7 @@ pub fn import(objects: Vec<Value>) -> Result<Imported, Refusal> {
         imported.warnings.extend(source.notes.into_iter().map(|fault| fault.of(index, &label)));
     }
     kueue.limit_cohorts(&mut drafts);
+    drop_needless_zeros(&mut drafts);
     for (name, Draft { guaranteed, limit, lending_limit, mut spec }) in drafts {
         let lists = [("guaranteed", guaranteed), ("limit", limit), ("lendingLimit", lending_limit)];
         let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());

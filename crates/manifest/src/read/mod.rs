@@ -2,14 +2,19 @@
 
 mod bounded;
 mod documents;
+mod job_trace;
 mod openb;
 mod structured;
+mod table;
 
 pub use documents::{locate, set_namespace};
 use std::borrow::Cow;
+use std::io::Read;
 use std::sync::Arc;
 
 use berth_model::limits;
+
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// Where a document came from.
 #[derive(Clone, Debug)]
@@ -44,15 +49,17 @@ pub struct ReadError {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ReadOptions {
-    /// Give a trace's pods their creation and deletion times.
+    /// Give a trace's pods their times.
     pub replay: bool,
 }
 
 /// The documents of one call, from any number of files.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Input {
     pub documents: Vec<Document>,
     pub warnings: Vec<String>,
+    /// Not yet among the documents. See [`Self::expand_trace`].
+    trace: Vec<job_trace::TraceJob>,
     file_bytes: usize,
     json_bytes: usize,
 }
@@ -89,24 +96,52 @@ pub fn read(
     input: &mut Input,
 ) -> Result<(), ReadError> {
     let origin = Origin { file: file.into(), line: None, item: None };
+    let mut unpacked = Vec::new();
+    let mut bytes = bytes;
+    if bytes.starts_with(&GZIP_MAGIC) {
+        let mut bounded =
+            flate2::read::MultiGzDecoder::new(bytes).take(limits::INPUT_BYTES as u64 + 1);
+        let damaged = |error| ReadError {
+            origin: origin.clone(),
+            cause: format!("cannot be unpacked: {error}"),
+        };
+        bounded.read_to_end(&mut unpacked).map_err(damaged)?;
+        bytes = &unpacked;
+    }
     input.file_bytes += bytes.len();
     if input.file_bytes > limits::INPUT_BYTES {
         return Err(ReadError { origin, cause: limits::too_many_bytes() });
     }
+    let before = input.documents.len() + input.trace.len();
     match decode_text(bytes) {
-        Ok(text) => match openb::find_header(&text) {
-            Some(header) => openb::read(&origin, header, options, input),
-            None => structured::read(&origin, &text, input),
-        },
+        Ok(text) => read_table(&origin, &text, options, input)
+            .unwrap_or_else(|| structured::read(&origin, &text, input))?,
         Err(line) => {
             // Spreadsheets on Windows save CSV in the system's code page.
             let (text, _) = encoding_rs::WINDOWS_1252.decode_without_bom_handling(bytes);
             let cause = "is not UTF-8 or UTF-16 text; save it as UTF-8".to_owned();
-            let header =
-                openb::find_header(&text).ok_or(ReadError { origin: origin.at(line), cause })?;
-            openb::read(&origin, header, options, input)
+            read_table(&origin, &text, options, input)
+                .ok_or(ReadError { origin: origin.at(line), cause })??;
         }
     }
+    if input.documents.len() + input.trace.len() == before {
+        input.warnings.push(format!("{origin}: has no objects"));
+    }
+    Ok(())
+}
+
+/// `None` if the text is no table that Berth knows.
+fn read_table(
+    origin: &Origin,
+    text: &str,
+    options: ReadOptions,
+    input: &mut Input,
+) -> Option<Result<(), ReadError>> {
+    if let Some(header) = table::find_header(text, openb::is_header) {
+        return Some(openb::read(origin, &header, options, input));
+    }
+    let header = table::find_header(text, job_trace::is_header)?;
+    Some(job_trace::read(origin, &header, options, input))
 }
 
 impl Origin {

@@ -26,6 +26,8 @@ pub struct Around {
     pub inherited: Said,
     /// The ClusterQueue of the LocalQueue that it names.
     pub queue: Option<String>,
+    /// See [`Surroundings::default_queue`].
+    pub default_queue: Option<String>,
 }
 
 impl Around {
@@ -55,6 +57,8 @@ impl Around {
 #[derive(Default)]
 pub struct Surroundings {
     pub is_on_kubernetes: bool,
+    /// For work that names no queue, in place of `default`.
+    pub default_queue: Option<String>,
     /// By kind, namespace and name.
     objects: BTreeMap<(String, String, String), Value>,
 }
@@ -141,7 +145,11 @@ impl Surroundings {
 
     pub fn around(&self, pod: &Value) -> Around {
         let namespace = text(&pod["metadata"]["namespace"]);
-        let mut around = Around { is_on_kubernetes: self.is_on_kubernetes, ..Around::default() };
+        let mut around = Around {
+            is_on_kubernetes: self.is_on_kubernetes,
+            default_queue: self.default_queue.clone(),
+            ..Around::default()
+        };
         if let Some(object) = self.get("Namespace", "", namespace) {
             around.namespace_labels = labels_in(&object["metadata"]["labels"]);
             around.namespace_labels.remove(names::NAMESPACE_NAME_LABEL);

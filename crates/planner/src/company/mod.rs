@@ -5,33 +5,68 @@
 mod neighbourhood;
 mod outlook;
 mod placing;
+mod ranking;
 mod volumes;
 
 use std::sync::Arc;
 
-use berth_model::{NodeSpec, Presence, Shape};
+use berth_model::{HashMap, NodeSpec, Peers, Presence, Shape, Topology};
 
 pub use self::neighbourhood::Neighbourhood;
-use self::outlook::{Objection, Outlook, Standing};
+use self::outlook::{Objection, Outlook, Standing, manners_of};
+pub use self::placing::ShutOut;
 use self::volumes::Supplies;
 
 /// How the pods in the cluster bear on the members of one group. It follows a plan as that is made.
 #[derive(Clone, Default)]
 pub struct Company {
     outlooks: Vec<Outlook>,
+    /// The pod labels that any selector in play reads. Members that differ in others share an outlook.
+    selected_labels: Arc<Vec<String>>,
+    /// Members' positions in `outlooks`, by the addresses of their presence and constraints.
+    positions: Arc<HashMap<(usize, usize), usize>>,
     supplies: Supplies,
 }
 
+fn address_of(member: &Shape) -> (usize, usize) {
+    (Arc::as_ptr(&member.presence.0).addr(), Arc::as_ptr(&member.constraints).addr())
+}
+
 impl Company {
-    fn outlook(&self, member: &Shape) -> Option<&Outlook> {
-        let mut same = self.outlooks.iter();
-        same.find(|own| Arc::ptr_eq(&own.presence, &member.presence.0))
-            .or_else(|| self.outlooks.iter().find(|own| own.is_of(member)))
+    fn position(&self, member: &Shape) -> Option<usize> {
+        self.positions.get(&address_of(member)).copied().or_else(|| {
+            self.outlooks.iter().position(|outlook| outlook.is_of(member, &self.selected_labels))
+        })
+    }
+
+    fn outlook(&self, member: &Shape) -> &Outlook {
+        &self.outlooks[self.position(member).expect("a company is asked only of its own members")]
     }
 
     fn judge(&self, member: &Shape, node: &NodeSpec) -> Result<Standing, Objection> {
-        let outlook = self.outlook(member).expect("a company is asked only of its own members");
-        outlook.judge(node, &self.supplies)
+        self.outlook(member).judge(node, &self.supplies)
+    }
+
+    /// Members that need each other nearby go wherever the first of them does, and placing them one
+    /// by one never undoes that choice. As a topology, every domain is tried.
+    pub fn narrow_topology(&self, members: &[&Shape], topology: &mut Topology) {
+        let is_sought = |term: &Peers, member: &Shape| term.include(&member.presence);
+        let unanchored = self.outlooks.iter().filter(|outlook| !outlook.has_sought_pods());
+        for term in unanchored.flat_map(|outlook| &manners_of(&outlook.presence).seeks) {
+            let sought = members.iter().filter(|member| is_sought(term, member)).count();
+            if sought == 0 || topology.levels().contains(&term.topology.as_str()) {
+                continue;
+            }
+            let is_tied = |member: &&Shape| {
+                manners_of(&member.presence).seeks.contains(term)
+                    || (sought == 1 && is_sought(term, member))
+            };
+            if topology.is_empty() && members.iter().all(is_tied) {
+                topology.required = Some(term.topology.clone());
+            } else {
+                topology.preferred.push(term.topology.clone());
+            }
+        }
     }
 
     pub fn admits(&self, member: &Shape, node: &NodeSpec) -> bool {

@@ -1,11 +1,11 @@
 //! Where the pods of each presence are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_model::{Claim, HashMap, HashSet, NodeId, Presence, Shape};
 
-use super::{Company, Outlook};
+use super::{Company, Outlook, address_of, manners_of};
 use crate::Planner;
 
 #[derive(Default)]
@@ -14,6 +14,16 @@ pub struct Neighbourhood {
     whereabouts: HashMap<Arc<Presence>, BTreeMap<(NodeId, bool), i64>>,
     /// Those that shun other pods, or lean toward or away from them.
     opinionated: HashSet<Arc<Presence>>,
+}
+
+/// The keys of the pod labels that its rules read.
+fn selected_labels(pod: &Presence) -> impl Iterator<Item = &String> {
+    let rules = manners_of(pod);
+    let terms =
+        rules.seeks.iter().chain(&rules.shuns).chain(rules.leanings.iter().map(|(_, term)| term));
+    let selectors =
+        terms.map(|term| &term.selector).chain(rules.spreads.iter().map(|spread| &spread.selector));
+    selectors.flatten().flatten().map(|requirement| &requirement.key)
 }
 
 impl Neighbourhood {
@@ -53,11 +63,16 @@ impl Neighbourhood {
         if !members.iter().any(|member| self.bears_on(&member.presence)) {
             return None;
         }
-        let mut company = Company::default();
+        let in_play = members.iter().map(|member| &member.presence.0).chain(&self.opinionated);
+        let selected: BTreeSet<&String> = in_play.flat_map(|pod| selected_labels(pod)).collect();
+        let selected_labels = Arc::new(selected.into_iter().cloned().collect());
+        let mut company = Company { selected_labels, ..Company::default() };
         for member in members {
-            if company.outlook(member).is_none() {
+            let position = company.position(member).unwrap_or_else(|| {
                 company.outlooks.push(Outlook::new(member, planner.nodes()));
-            }
+                company.outlooks.len() - 1
+            });
+            Arc::make_mut(&mut company.positions).insert(address_of(member), position);
         }
         for (other, places) in &self.whereabouts {
             if !company.outlooks.iter().any(|own| own.minds(other)) {

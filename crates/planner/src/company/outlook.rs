@@ -1,7 +1,7 @@
 //! The cluster's pods as one pod sees them, judged as kube-scheduler judges them.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock};
 
 use berth_model::{
@@ -39,6 +39,11 @@ pub enum Objection {
 }
 
 impl Objection {
+    /// Whether it holds for a node's whole domain, and placing other pods could lift it.
+    pub fn may_pass(self) -> bool {
+        matches!(self, Self::Skew(_) | Self::Alone(_) | Self::Unlabelled(_))
+    }
+
     /// To follow a number of nodes.
     pub fn describe(self, pod: &Presence) -> String {
         let own = manners_of(pod);
@@ -154,13 +159,34 @@ impl Outlook {
         outlook
     }
 
-    pub fn is_of(&self, member: &Shape) -> bool {
-        self.presence == member.presence.0 && self.constraints == member.constraints
+    /// Of the pods' labels, only those that are `selected` are compared.
+    pub fn is_of(&self, member: &Shape, selected: &[String]) -> bool {
+        let (known, other) = (&*self.presence, &*member.presence);
+        known.namespace == other.namespace
+            && selected.iter().all(|key| known.labels.get(key) == other.labels.get(key))
+            && known.manners == other.manners
+            && self.constraints == member.constraints
     }
 
-    pub fn has_wishes(&self) -> bool {
-        !self.leaning.0.is_empty()
-            || manners_of(&self.presence).spreads.iter().any(|own| !own.is_hard)
+    pub fn has_sought_pods(&self) -> bool {
+        self.sought_anywhere > 0
+    }
+
+    /// Whether its required affinity can be met nowhere, until another pod starts.
+    pub fn lacks_sought_pods(&self) -> bool {
+        let mut seeks = manners_of(&self.presence).seeks.iter();
+        !self.has_sought_pods() && !seeks.all(|term| term.include(&self.presence))
+    }
+
+    /// The node labels by which a node can rise or fall in its regard as pods are added. By any other,
+    /// a node can only be ruled out for good.
+    pub fn domain_labels(&self) -> BTreeSet<&str> {
+        let rules = manners_of(&self.presence);
+        let terms = rules.seeks.iter().chain(rules.leanings.iter().map(|(_, term)| term));
+        let keys = terms
+            .map(|term| &term.topology)
+            .chain(rules.spreads.iter().map(|spread| &spread.topology));
+        keys.chain(self.leaning.0.keys()).map(String::as_str).collect()
     }
 
     /// `None` for a node whose pods do not count.

@@ -4,8 +4,18 @@ use std::collections::BTreeMap;
 
 use berth_model::{Cause, Placement, Reason, Shape, counted};
 
-use super::{Company, Outlook, Standing};
+use super::Company;
+use super::ranking::Ranking;
 use crate::{Places, Planner, Request, by_shape};
+
+/// Why other pods keep a group off every node, however much room there is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ShutOut {
+    /// A pod that it must be near does not run.
+    NeighbourMissing,
+    /// On each node that it accepts, some pod is in its way.
+    NeighboursConflict,
+}
 
 /// Those that fitted, which are booked, with the company as they leave it.
 struct Attempt {
@@ -18,34 +28,41 @@ impl Planner {
     /// A member that finds no node is tried again after the others, whom it may need beside it.
     fn attempt(&mut self, request: Request, company: &Company) -> Attempt {
         let oldest =
-            by_shape(&request.members[..request.need]).into_iter().flat_map(|own| own.members);
+            by_shape(&request.members[..request.need]).into_iter().flat_map(|mut alike| {
+                // Members that can share a ranking go one after another.
+                alike.members.sort_by_key(|member| company.position(request.members[*member]));
+                alike.members
+            });
         let mut left: Vec<usize> = oldest.chain(request.need..request.members.len()).collect();
         let (mut places, mut company, mut quota) =
             (Places::new(), company.clone(), request.quota.clone());
         loop {
-            let (before, mut refused) = (places.len(), None::<&Shape>);
+            let before = places.len();
+            let mut ranking = None::<Ranking>;
+            let mut is_exhausted = false;
             left.retain(|&member| {
                 let shape = request.members[member];
-                let is_hopeless = places.len() == request.need
-                    || refused
-                        .is_some_and(|own| own == shape && own.presence.0 == shape.presence.0)
-                    || quota.exceeded(&shape.resources).is_some();
-                if is_hopeless {
+                if places.len() == request.need
+                    || quota.exceeded(&shape.resources).is_some()
+                    || company.outlook(shape).lacks_sought_pods()
+                {
                     return true;
                 }
-                let has_wishes = company.outlook(shape).is_some_and(Outlook::has_wishes);
-                let judge = |node: &_| company.judge(shape, node).ok();
-                let Some(placement) =
-                    self.choose_judged::<Standing>(shape, &quota, has_wishes, judge)
-                else {
-                    refused = Some(shape);
+                let ranking = match &mut ranking {
+                    Some(known) if known.is_for(&company, shape) => known,
+                    other => {
+                        is_exhausted = false;
+                        other.insert(Ranking::new(self, &company, shape, &quota))
+                    }
+                };
+                if is_exhausted {
+                    return true;
+                }
+                let Some(placement) = ranking.place(self, &mut company, shape, &quota) else {
+                    is_exhausted = true;
                     return true;
                 };
-                self.book(&placement);
                 quota.add(&placement);
-                self.node(placement.node)
-                    .into_iter()
-                    .for_each(|node| company.seat(shape, &node.spec));
                 places.push((member, placement));
                 false
             });
@@ -53,6 +70,21 @@ impl Planner {
                 return Attempt { places, company, first_left: left.first().copied() };
             }
         }
+    }
+
+    /// Set if not even the first member of a group can be placed, for other pods alone.
+    pub fn shuts_out(&self, request: Request, company: &Company) -> Option<ShutOut> {
+        let mut kinds = request.members.to_vec();
+        kinds.sort_by_key(|member| company.position(member));
+        kinds.dedup_by_key(|member| company.position(member));
+        if kinds.iter().all(|member| company.outlook(member).lacks_sought_pods()) {
+            return Some(ShutOut::NeighbourMissing);
+        }
+        let is_admitted = |member: &&Shape| {
+            let mut nodes = self.nodes().iter().map(|node| &node.spec);
+            nodes.any(|node| company.admits(member, node) && member.constraints.judge(node).is_ok())
+        };
+        (!kinds.iter().any(is_admitted)).then_some(ShutOut::NeighboursConflict)
     }
 
     pub(crate) fn unbook(&mut self, places: &Places) {
@@ -91,10 +123,14 @@ impl Planner {
         let Attempt { places, company, first_left } = self.attempt(request, company);
         let mut objections = BTreeMap::new();
         if let Some(shape) = first_left.map(|member| request.members[member]) {
+            let mut counts = BTreeMap::new();
             for node in self.nodes().iter().filter(|node| shape.might_fit(node)) {
                 if let Err(objection) = company.judge(shape, &node.spec) {
-                    *objections.entry(objection.describe(&shape.presence)).or_insert(0) += 1;
+                    *counts.entry(objection).or_insert(0) += 1;
                 }
+            }
+            for (objection, nodes) in counts {
+                *objections.entry(objection.describe(&shape.presence)).or_insert(0) += nodes;
             }
         }
         self.unbook(&places);

@@ -27,6 +27,13 @@ pub struct Waiting {
     pub uid: PodUid,
     pub since: Millis,
     pub duration: Option<Millis>,
+    pub evictions: u32,
+}
+
+impl Waiting {
+    pub fn of(pod: &QueuedPod) -> Self {
+        Self { uid: pod.uid, since: pod.since, duration: pod.duration, evictions: pod.evictions }
+    }
 }
 
 pub struct WaitingLane {
@@ -168,10 +175,7 @@ impl Backlog {
             if is_held {
                 waiting.held += 1;
             } else {
-                waiting.pods.insert(
-                    rank,
-                    Waiting { uid: pod.uid, since: pod.since, duration: pod.duration },
-                );
+                waiting.pods.insert(rank, Waiting::of(&pod));
             }
             pod.lane = waiting.lane.clone();
         }

@@ -16,8 +16,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_model::{
-    Batch, BindingKey, Changes, HashMap, LaneId, Millis, Order, PodUid, QueueMode, Reason, Stage,
-    Verdict,
+    Batch, BindingKey, Changes, HashMap, HashSet, LaneId, Millis, Order, PodUid, Presence,
+    QueueMode, Reason, Stage, Verdict,
 };
 
 use self::backlog::{Backlog, Turn};
@@ -143,7 +143,11 @@ impl Core {
             let gang = self.backlog.set_binding(key, binding);
             gang.lanes.iter().for_each(|lane| self.parking.forget(&Turn::Lane(*lane)));
         }
-        let pods_moved = !(changes.removed_pods.is_empty() && changes.pods.is_empty());
+        // A pod that no longer waits may have been placed, by a commit whose answer was lost.
+        let placed =
+            changes.pods.iter().filter(|pod| pod.stage == Stage::Placed).map(|pod| pod.uid);
+        let arrived: Vec<PodUid> = placed.chain(changes.removed_pods.iter().copied()).collect();
+        self.wake_neighbours_of(&arrived);
         changes.removed_pods.drain(..).for_each(|uid| self.backlog.remove_pod(uid));
         for pod in changes.pods.drain(..) {
             if pod.stage == Stage::Placed {
@@ -153,8 +157,10 @@ impl Core {
         }
         // Before the review, which withdraws any of them that these same changes bar.
         let mut woken = self.parking.wake(&changes, &self.queues);
-        if pods_moved || changes.capacity.is_some() {
-            woken.extend(self.parking.wake_mindful());
+        if changes.capacity.is_some() {
+            woken.extend(self.parking.wake_mindful(|_| true));
+        } else if !changes.neighbours.is_empty() {
+            woken.extend(self.parking.wake_mindful(|pod| changes.neighbours.constrain(pod)));
         }
         woken.iter().for_each(|turn| self.line_up(turn));
         if is_restated {
@@ -169,6 +175,21 @@ impl Core {
             }
         }
         self.review_changed();
+    }
+
+    /// For waiting pods that are being placed.
+    fn wake_neighbours_of(&mut self, pods: &[PodUid]) {
+        if !self.parking.has_mindful() {
+            return;
+        }
+        let lanes = pods.iter().filter_map(|uid| Some(&self.backlog.waiting(*uid)?.0.lane));
+        let arrived: HashSet<&Presence> = lanes.map(|lane| &*lane.shape.presence).collect();
+        let woken = self
+            .parking
+            .wake_mindful(|pod| arrived.iter().any(|other| pod.is_constrained_by(other)));
+        for turn in woken {
+            self.line_up(&turn);
+        }
     }
 
     fn set_reason(&mut self, lane: LaneId, reason: Option<Reason>) {

@@ -61,7 +61,10 @@ impl Core {
         self.wake_first_hopeful();
         let mut offers = self.next_offers();
         if offers.is_empty() {
-            self.parking.wake_reclaimers(&self.queues).iter().for_each(|turn| self.line_up(turn));
+            self.parking
+                .wake_reclaimers(&self.queues, self.now)
+                .iter()
+                .for_each(|turn| self.line_up(turn));
             offers = self.next_offers();
         }
         let groups = offers.iter().map(|offer| {
@@ -175,12 +178,20 @@ impl Core {
                 lane: lane.id,
                 shape: lane.shape.clone(),
                 duration: pod.duration,
+                evictions: pod.evictions,
                 first_try: false,
             };
             let members = pods.iter().map(member).collect();
-            let group = Group { need, members, priority: rank.priority(), ..common.clone() };
+            let since = pods[0].2.since;
+            let group = Group {
+                need,
+                members,
+                priority: rank.priority(),
+                since: Some(since),
+                ..common.clone()
+            };
             let has_followers = need > 1 && waiting > need;
-            (rank, Offer { turn: turn.clone(), rank, group, since: pods[0].2.since, has_followers })
+            (rank, Offer { turn: turn.clone(), rank, group, since, has_followers })
         };
         let (need, pods) = match turn {
             Turn::Lane(id) | Turn::Backfill(id) => {
@@ -197,11 +208,7 @@ impl Core {
             Turn::Held(id) => {
                 let members = self.backlog.holds.get(id)?.members.iter().map(|(uid, _)| {
                     let (pod, rank) = self.backlog.waiting(*uid)?;
-                    Some((
-                        rank,
-                        &*pod.lane,
-                        Waiting { uid: *uid, since: pod.since, duration: pod.duration },
-                    ))
+                    Some((rank, &*pod.lane, Waiting::of(pod)))
                 });
                 let members: Vec<_> = members.collect::<Option<_>>()?;
                 (members.len(), members)

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use berth_fairness::Rank;
 use berth_model::{
-    Amounts, Changes, HashMap, HashSet, Hold, HoldOutlook, LaneId, Millis, NodeId, Shape, WaitFor,
+    Amounts, Changes, HashMap, HashSet, Hold, HoldOutlook, LaneId, Millis, NodeId, Presence, Shape,
+    WaitFor,
 };
 
 use super::backlog::Turn;
@@ -16,6 +17,12 @@ const NODES_TESTED_MAX: usize = 64;
 /// Moving a hold costs a look at every node, so the more there are, the longer it stays put.
 const HOLD_STAYS_PER_NODE: Millis = 25;
 const HOLD_STAYS_MAX: Millis = 60_000;
+/// A search for victims or for room to hold looks at every node, and one that has long failed seldom
+/// succeeds after the next pod's end. So it is repeated only after this part of the wait so far.
+const BACKOFF_PARTS: Millis = 16;
+const BACKOFF_MAX: Millis = 30 * 60_000;
+/// A group that has waited less than this searches again after every change.
+const BACKOFF_AFTER: Millis = 10 * 60_000;
 
 pub struct Parked {
     pub wait_for: WaitFor,
@@ -23,20 +30,28 @@ pub struct Parked {
     pub rank: Rank,
     pub shapes: Vec<Arc<Shape>>,
     pub ask: Amounts,
-    /// A digest of a lone pod's shape, unless its quota has a part in its refusal.
+    /// A digest of a lone pod's shape, unless its quota or other pods have a part in its refusal.
     pub likeness: Option<u64>,
     pub hold: Option<Arc<Hold>>,
+    /// When its first pod began to wait.
+    pub since: Millis,
     pub at: Millis,
     /// The count of stirs that its reason is from, if it came with the refusal.
     pub explained_at: Option<u64>,
     pub wakes: Option<Millis>,
 }
 
+impl Parked {
+    fn backoff(&self) -> Millis {
+        (self.at.saturating_sub(self.since + BACKOFF_AFTER) / BACKOFF_PARTS).min(BACKOFF_MAX)
+    }
+}
+
 #[derive(Default)]
 pub struct Parking {
     parked: BTreeMap<Turn, Parked>,
     timers: BTreeSet<(Millis, Turn)>,
-    /// Those that have room, and wait for the pods around it to change.
+    /// Those that other pods' coming or going could help.
     mindful: BTreeSet<Turn>,
     /// Turns whose reason is recent enough to stand if they are refused again.
     explained: HashSet<Turn>,
@@ -57,6 +72,10 @@ impl Parking {
 
     pub fn is_empty(&self) -> bool {
         self.parked.is_empty()
+    }
+
+    pub fn has_mindful(&self) -> bool {
+        !self.mindful.is_empty()
     }
 
     pub fn park(&mut self, turn: Turn, parked: Parked) {
@@ -163,7 +182,7 @@ impl Parking {
                     .filter(|(_, parked)| could_go(parked))
                     .map(|(turn, _)| turn.clone()),
             );
-            woken.extend(self.reclaimers(queues));
+            woken.extend(self.reclaimers(queues, changes.now));
             self.let_holds_move(queues.nodes);
         }
         woken.extend(
@@ -176,9 +195,12 @@ impl Parking {
         woken
     }
 
-    /// For when pods have come, moved or gone: one may be the neighbour that they wait for.
-    pub fn wake_mindful(&mut self) -> Vec<Turn> {
-        let mut woken: Vec<Turn> = self.mindful.iter().cloned().collect();
+    /// Lets go of the turns whose ports, affinity or spread take account of a pod that has changed.
+    pub fn wake_mindful(&mut self, is_affected: impl Fn(&Presence) -> bool) -> Vec<Turn> {
+        let waits_for_it = |turn: &&Turn| {
+            self.parked[*turn].shapes.iter().any(|shape| is_affected(&shape.presence))
+        };
+        let mut woken: Vec<Turn> = self.mindful.iter().filter(waits_for_it).cloned().collect();
         woken.retain(|turn| self.unpark(turn));
         woken
     }
@@ -187,24 +209,33 @@ impl Parking {
     fn let_holds_move(&mut self, nodes: usize) {
         let stays = (HOLD_STAYS_PER_NODE * nodes as Millis).min(HOLD_STAYS_MAX);
         let first = Turn::Held(berth_model::PodUid(Default::default()));
-        for (turn, parked) in self.parked.range_mut(first..) {
-            let due = parked.at + stays;
-            if parked.hold.as_ref().is_some_and(|hold| !hold.is_preemption)
-                && parked.wakes.is_none_or(|at| due < at)
-            {
-                parked
-                    .wakes
-                    .replace(due)
-                    .into_iter()
-                    .for_each(|at| _ = self.timers.remove(&(at, turn.clone())));
-                self.timers.insert((due, turn.clone()));
-            }
+        let movable = self
+            .parked
+            .range(first..)
+            .filter(|(_, parked)| parked.hold.as_ref().is_some_and(|hold| !hold.is_preemption));
+        let due: Vec<_> = movable
+            .map(|(turn, parked)| (turn.clone(), parked.at + stays.max(parked.backoff())))
+            .collect();
+        for (turn, at) in due {
+            self.wake_by(turn, at);
         }
+    }
+
+    fn wake_by(&mut self, turn: Turn, at: Millis) {
+        let Some(parked) = self.parked.get_mut(&turn) else { return };
+        if parked.wakes.is_some_and(|wakes| wakes <= at) {
+            return;
+        }
+        if let Some(later) = parked.wakes.replace(at) {
+            self.timers.remove(&(later, turn.clone()));
+        }
+        self.timers.insert((at, turn));
     }
 
     /// The turns that might now take room from another queue. Of like pods in sibling queues only the
     /// poorest is given: if that succeeds, its queue's use rises and the next has its turn.
-    fn reclaimers(&self, queues: &Queues) -> Vec<Turn> {
+    /// A turn that has no guarantee to claim, and is backing off, gets a timer instead.
+    fn reclaimers(&mut self, queues: &Queues, now: Millis) -> Vec<Turn> {
         let (tree, mut turns, mut poorest) = (&queues.tree, Vec::new(), HashMap::default());
         for (turn, parked) in self
             .parked
@@ -225,13 +256,24 @@ impl Parking {
         }
         turns.extend(poorest.into_values().map(|(_, turn, seat)| (turn, seat)));
         turns.retain(|(turn, seat)| tree.might_reclaim(*seat, &self.parked[turn].ask));
-        turns.into_iter().map(|(turn, _)| turn.clone()).collect()
+        let with_time = |(turn, seat): (&Turn, _)| {
+            let parked = &self.parked[turn];
+            let backoff =
+                if tree.might_be_guaranteed(seat, &parked.ask) { 0 } else { parked.backoff() };
+            (turn.clone(), parked.at + backoff)
+        };
+        let (due, later): (Vec<_>, Vec<_>) =
+            turns.into_iter().map(with_time).partition(|(_, at)| *at <= now);
+        for (turn, at) in later {
+            self.wake_by(turn, at);
+        }
+        due.into_iter().map(|(turn, _)| turn).collect()
     }
 
     /// For when nothing else is left to offer, since use rises with every batch.
-    pub fn wake_reclaimers(&mut self, queues: &Queues) -> Vec<Turn> {
+    pub fn wake_reclaimers(&mut self, queues: &Queues, now: Millis) -> Vec<Turn> {
         let mut woken = if std::mem::take(&mut self.use_has_risen) {
-            self.reclaimers(queues)
+            self.reclaimers(queues, now)
         } else {
             Vec::new()
         };

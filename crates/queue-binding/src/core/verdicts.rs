@@ -22,7 +22,7 @@ impl Core {
             }
         };
         let (mut doubted, mut useful) = (Vec::new(), 0);
-        let has_placed = verdicts.iter().any(|verdict| matches!(verdict, Verdict::Placed(_)));
+        let mut placed = Vec::new();
         for (offer, verdict) in offers.into_iter().zip(verdicts) {
             match verdict {
                 Verdict::Placed(uids) => {
@@ -30,7 +30,7 @@ impl Core {
                     self.parking.stirs += 1;
                     self.hopefuls.line.leave(&offer.turn);
                     self.queues.note_priority(&offer.group.queue, offer.group.priority);
-                    uids.into_iter().for_each(|uid| self.backlog.mark_placed(uid));
+                    placed.extend(uids);
                 }
                 Verdict::Done => {
                     useful += 1;
@@ -50,8 +50,10 @@ impl Core {
                 }
             }
         }
-        if has_placed {
-            self.parking.wake_mindful().iter().for_each(|turn| self.line_up(turn));
+        // After the refusals, some of which were made before these pods were placed.
+        self.wake_neighbours_of(&placed);
+        for uid in placed {
+            self.backlog.mark_placed(uid);
         }
         self.batch_size = (4 * useful).max(BATCH_SIZE_MIN).min(self.batch_size_max);
         (!doubted.is_empty()).then_some(doubted)
@@ -108,7 +110,10 @@ impl Core {
 
         let shapes: HashMap<_, _> =
             group.members.iter().map(|own| (own.lane, own.shape.clone())).collect();
-        let is_plain = matches!(turn, Turn::Lane(_)) && group.gang.is_none() && !wait_for.quota;
+        let is_plain = matches!(turn, Turn::Lane(_))
+            && group.gang.is_none()
+            && !wait_for.quota
+            && !wait_for.neighbours;
         let parked = Parked {
             likeness: is_plain.then(|| shapes.hasher().hash_one(&group.members[0].shape)),
             wait_for,
@@ -121,6 +126,7 @@ impl Core {
             } else {
                 None
             },
+            since: offer.since,
             at: self.now,
             explained_at,
             wakes,

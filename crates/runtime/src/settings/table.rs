@@ -78,6 +78,13 @@ pub const SETTINGS: &[Setting] = &[
     plain("node_silent_after", "45s", "A node not heard from for this long takes no new pods"),
     plain("node_lost_after", "5m", "A node not heard from for this long has its pods requeued"),
     plain("output_kept_mib", "64", "How much of the end of each pod's output is kept"),
+    plain("output_total_mib", "4096", "How much output is kept durably, of all pods together"),
+    plain("output_kib_per_second", "1024", "How fast one gateway stores output durably"),
+    plain(
+        "output_overflow_mib",
+        "128",
+        "How much is kept of the output that comes faster than that",
+    ),
     optional(
         "kubeconfig",
         "How kube-bridge or the operator reaches Kubernetes; without it, KUBECONFIG or its pod's own account",

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use berth_allocator as allocator;
-use berth_model::{Changes, Claim, NodeId, NodeState, PlannedGroup, PodUid, QueueState, Turnover};
+use berth_model::{
+    Changes, Claim, Neighbours, NodeId, NodeState, PlannedGroup, PodUid, QueueState, Turnover,
+};
 use berth_queue_binding as queues;
 
 use super::{Departure, Evicted, World};
@@ -19,6 +21,7 @@ pub struct Unheard {
     /// The pods among those whose claims changed.
     pub claims: Vec<usize>,
     pub holds: BTreeSet<PodUid>,
+    pub neighbours: Neighbours,
     pub ended: u64,
 }
 
@@ -43,6 +46,7 @@ impl World<'_> {
                 .expect("a victim is placed");
             pod.claim = Some(Arc::new(Claim { leaves: Some(leaves), ..Claim::clone(&claim) }));
             pod.preemptions += 1;
+            pod.keep_checkpoint(self.now - claim.started);
             self.departures.push(Reverse((leaves, Departure::Requeues, number, pod.attempt)));
             self.unheard.pods.push(number);
             self.evicted.push(Evicted { at: self.now, claim, eviction, taker });
@@ -84,6 +88,7 @@ impl World<'_> {
                 .copied()
                 .collect(),
             turnover: Turnover { started: 0, ended: unheard.ended },
+            neighbours: unheard.neighbours.clone(),
             stirred: true,
             ..rest
         }

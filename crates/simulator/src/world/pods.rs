@@ -41,6 +41,7 @@ pub struct Pod {
     pub queue: Arc<str>,
     pub priority: i32,
     pub duration: Option<Millis>,
+    /// From its last checkpoint.
     runs_for: Option<Millis>,
     pub submitted: Millis,
     /// When it last began to wait.
@@ -52,7 +53,10 @@ pub struct Pod {
     pub last_claim: Option<Arc<Claim>>,
     pub outcome: Option<Outcome>,
     pub attempt: u32,
+    /// In this simulation.
     pub preemptions: u32,
+    /// Before it.
+    earlier_preemptions: u32,
     /// Why it did not start at once.
     pub first_reason: Option<Arc<Reason>>,
 }
@@ -60,6 +64,12 @@ pub struct Pod {
 impl Pod {
     pub fn is_waiting(&self) -> bool {
         self.claim.is_none() && self.outcome.is_none()
+    }
+
+    /// It will go on from the last checkpoint of a run of this length.
+    pub(super) fn keep_checkpoint(&mut self, ran: Millis) {
+        let saved = ran - self.lane.shape.tenure.unsaved(ran);
+        self.runs_for = self.runs_for.map(|left| left.saturating_sub(saved));
     }
 
     pub(super) fn runs(&self, attempt: u32) -> bool {
@@ -87,6 +97,7 @@ impl<'a> World<'a> {
             outcome: None,
             attempt: 0,
             preemptions: 0,
+            earlier_preemptions: 0,
             first_reason: None,
         }
     }
@@ -110,6 +121,7 @@ impl<'a> World<'a> {
                 duration: pod.duration,
                 runs_for: pod.duration,
                 since: pod.since,
+                earlier_preemptions: pod.evictions,
                 outcome: pod.has_succeeded.then_some(Outcome::Succeeded),
                 claim: pod.claim.clone(),
                 ..self.new_pod(pod.name.clone(), lane, pod.priority)
@@ -140,6 +152,7 @@ impl<'a> World<'a> {
             self.unheard.pods.push(number);
             self.unheard.claims.push(number);
             self.unheard.ended += 1;
+            self.unheard.neighbours.add(&claim.terms.presence);
             self.past.push((claim.clone(), self.now));
             self.last_activity = self.now;
             if how == Departure::Requeues {
@@ -200,6 +213,7 @@ impl<'a> World<'a> {
         self.unheard.nodes.insert(node);
         self.unheard.queues.insert(queue);
         self.unheard.claims.push(number);
+        self.unheard.neighbours.add(&draft.shape.presence.0);
         self.start(number, placement, Terms::of_fact(&arrival.lane, arrival.priority));
         // It never stood in line.
         self.pods[number].waited = None;
@@ -240,6 +254,7 @@ impl<'a> World<'a> {
             arrival: number as i64,
             since: pod.since,
             duration: pod.duration,
+            evictions: pod.earlier_preemptions + pod.preemptions,
             stage,
         }
     }

@@ -75,6 +75,11 @@ spec:
                   description: A group that has waited this long has room held for it; 5m if absent.
                   type: string
                   pattern: '^(0|([0-9]+(\.[0-9]+)? ?[a-zµ]+ ?)+)$'
+                topologyLevels:
+                  description: Node label keys, widest first. Each names a domain only within the one before.
+                  type: array
+                  maxItems: 8
+                  items: {type: string}
                 minRunTime:
                   description: Its pods are not evicted before they have run this long.
                   type: string

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use berth_model::{HashSet, Hold, HoldOutlook, MayHold, PlannedGroup, counted};
 
+use crate::core::cost::Waited;
 use crate::core::held_room::{nodes_of, overruns_at};
 use crate::core::lessons::Failure;
 use crate::core::preempt::{Outcome, preempt};
@@ -38,6 +39,8 @@ impl Decision<'_> {
             return None;
         }
 
+        let since = asking.group.since.unwrap_or(view.now).min(view.now);
+        let waited = Waited::new(&view.claims, asking.seat, since, view.now);
         let is_usual = !self.wait_for.outranks_some && asking.group.may_hold != MayHold::Always;
         let lesson = self.plain_shape().filter(|_| is_usual).and_then(|shape| {
             let (siblings, wealth) =
@@ -45,37 +48,33 @@ impl Decision<'_> {
             Some(((shape, siblings), wealth))
         });
         if let Some((key, wealth)) = &lesson
-            && let Some(failure) =
-                view.lessons.failures.get(key).filter(|known| known.wealth <= *wealth)
+            && let Some(failure) = view
+                .lessons
+                .failures
+                .get(key)
+                .filter(|known| known.wealth <= *wealth && known.waited.is_at_least(waited))
         {
-            (self.could_evict, self.wait_for.time) =
-                (failure.had_candidates, failure.unprotected_at);
+            self.take_failure(*failure, waited);
             return None;
         }
 
-        let reserved =
-            view.holds.all().filter(|hold| !hold.is_preemption).cloned().collect::<Vec<_>>();
-        let mut barred = HashSet::default();
-        for hold in &reserved {
-            if !self.overrides(hold, hold.members[0].1.node) {
-                barred.extend(nodes_of(hold));
+        let outcome = self.search_victims(waited);
+        let Some((evictions, places)) = outcome.found else {
+            let failure = Failure {
+                wealth: lesson.as_ref().map(|(_, wealth)| *wealth).unwrap_or_default(),
+                waited,
+                had_candidates: outcome.had_candidates,
+                unprotected_at: outcome.unprotected_at,
+                worthwhile_at: outcome.worthwhile_at,
+            };
+            self.take_failure(failure, waited);
+            if let Some((key, _)) = lesson {
+                self.view.lessons.failures.insert(key, failure);
             }
-        }
-        let mut tree = std::mem::take(&mut self.view.tree);
-        let outcome = preempt((self.view, &mut tree), asking, self.own.as_deref(), &barred);
-        self.view.tree = tree;
-        self.view.effort += outcome.effort;
-        self.could_evict = outcome.had_candidates;
-        self.wait_for.time = self.wait_for.time.into_iter().chain(outcome.unprotected_at).min();
-        if let Some((key, wealth)) = lesson.filter(|_| outcome.found.is_none()) {
-            let Outcome { had_candidates, unprotected_at, .. } = outcome;
-            self.view
-                .lessons
-                .failures
-                .insert(key, Failure { wealth, had_candidates, unprotected_at });
-        }
-        let (evictions, places) = outcome.found?;
+            return None;
+        };
 
+        let reserved = self.reservations();
         let mut planned = PlannedGroup { evictions, ..self.planned() };
         let hold = asking.hold_on(places, self.view.now);
         let nodes = nodes_of(&hold);
@@ -96,6 +95,37 @@ impl Decision<'_> {
             place_of(self.view, &hold)
         );
         Some(self.holding(Hold { is_preemption: true, starts, note, ..hold }, planned))
+    }
+
+    fn reservations(&self) -> Vec<Arc<Hold>> {
+        self.view.holds.all().filter(|hold| !hold.is_preemption).cloned().collect()
+    }
+
+    /// It evicts nobody.
+    pub(super) fn search_victims(&mut self, waited: Waited) -> Outcome {
+        let mut barred = HashSet::default();
+        for hold in self.reservations() {
+            if !self.overrides(&hold, hold.members[0].1.node) {
+                barred.extend(nodes_of(&hold));
+            }
+        }
+        let mut tree = std::mem::take(&mut self.view.tree);
+        let outcome =
+            preempt((self.view, &mut tree), self.asking, self.own.as_deref(), &barred, waited);
+        self.view.tree = tree;
+        self.view.effort += outcome.effort;
+        outcome
+    }
+
+    fn take_failure(&mut self, failure: Failure, waited: Waited) {
+        self.could_evict = failure.had_candidates;
+        self.spares_costly_work = failure.worthwhile_at.map(|_| waited);
+        // Some pod becomes worth evicting every few seconds on a large cluster, and each search reads them all.
+        let now = self.view.now;
+        let next_search = (now + (now - waited.since) / 8).min(waited.deadline);
+        let again = failure.worthwhile_at.map(|time| time.max(next_search));
+        self.wait_for.time =
+            [self.wait_for.time, failure.unprotected_at, again].into_iter().flatten().min();
     }
 
     fn holding(&mut self, hold: Hold, planned: PlannedGroup) -> PlannedGroup {

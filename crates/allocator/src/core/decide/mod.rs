@@ -10,9 +10,10 @@ use berth_fairness::Ceiling;
 use berth_model::{
     Cause, Group, Hold, PlannedGroup, QueueBook, Reason, Shape, Strategy, Verdict, WaitFor, names,
 };
-use berth_planner::{Places, Request};
+use berth_planner::{Places, Request, ShutOut};
 
 use super::asking::{Asking, quota_under, total_charge};
+use super::cost::Waited;
 use super::view::View;
 
 type Decided = (Verdict, Option<PlannedGroup>);
@@ -25,10 +26,19 @@ pub fn decide(view: &mut View, group: &Group) -> Decided {
         own.into_iter().for_each(|hold| view.add_hold(hold));
         return (Verdict::Retry, None);
     };
-    let ceilings = view.tree.ceilings(asking.seat, asking.tenure.is_fixed, true);
+    let ceilings = asking.ceilings(&view.tree, true);
     let (quota, wait_for) = (quota_under(&ceilings), WaitFor::default());
-    Decision { view, asking: &asking, own, ceilings, quota: &quota, wait_for, could_evict: false }
-        .make()
+    Decision {
+        view,
+        asking: &asking,
+        own,
+        ceilings,
+        quota: &quota,
+        wait_for,
+        could_evict: false,
+        spares_costly_work: None,
+    }
+    .make()
 }
 
 /// The shell asks a pod's plugins before it offers the pod, or says why it could not.
@@ -51,6 +61,8 @@ struct Decision<'a> {
     quota: &'a QueueBook,
     wait_for: WaitFor,
     could_evict: bool,
+    /// Set if some victims were passed over, since so short a wait is not worth their work.
+    spares_costly_work: Option<Waited>,
 }
 
 impl Decision<'_> {
@@ -68,7 +80,7 @@ impl Decision<'_> {
         if self.asking.company.is_some() {
             let (nodes, kinds) =
                 (self.view.planner.nodes().len(), self.view.claims.neighbourhood.kinds());
-            self.view.effort += (2 * nodes + kinds) * self.asking.group.need;
+            self.view.effort += 40 * (nodes + self.asking.group.need) + kinds;
         }
         if self.gang_is_leaving() {
             self.wait_for.room = true;
@@ -83,8 +95,10 @@ impl Decision<'_> {
         let limit_may_matter = !self.ceilings.is_empty() && request.charge_varies();
         self.wait_for.room = excess.is_none() || request.charge_varies();
         self.wait_for.quota = excess.is_some() || limit_may_matter;
-        self.wait_for.neighbours = request.company.is_some()
-            && self.view.planner.try_out(Request { company: None, ..request }).is_some();
+        self.wait_for.neighbours = request.company.is_some();
+        let shut_out =
+            request.company.and_then(|company| self.view.planner.shuts_out(request, company));
+        self.wait_for.room &= shut_out.is_none();
 
         if self.own.as_ref().is_some_and(|hold| hold.is_preemption && self.is_still_good(hold)) {
             let overrun = self.first_overrun();
@@ -100,7 +114,9 @@ impl Decision<'_> {
             return self.refuse(None);
         }
         // Victims and held room are chosen with no regard to a strategy.
-        if !self.asking.strategy.is_some_and(Strategy::is_binding) && self.could_ever_fit() {
+        let can_make_room = !self.asking.strategy.is_some_and(Strategy::is_binding)
+            && shut_out != Some(ShutOut::NeighbourMissing);
+        if can_make_room && self.could_ever_fit() {
             if let Some(planned) = self.evict() {
                 return (Verdict::Done, Some(planned));
             }
@@ -147,8 +163,7 @@ impl Decision<'_> {
     }
 
     fn is_still_good(&self, hold: &Hold) -> bool {
-        let ceilings =
-            self.view.tree.ceilings(self.asking.seat, self.asking.tenure.is_fixed, false);
+        let ceilings = self.asking.ceilings(&self.view.tree, false);
         let places: Places = hold.placements().cloned().enumerate().collect();
         self.view.is_sound(hold)
             && self.plugins_allow(hold)

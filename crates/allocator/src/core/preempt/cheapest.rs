@@ -3,23 +3,23 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use berth_fairness::{Seat, Wealth};
+use berth_fairness::Seat;
 use berth_model::{HashSet, NodeId, NodeState, Placement, Shape};
 use berth_planner::by_shape;
 
 use crate::core::claims::Running;
 use crate::core::clearing::{clear, fits, gpu_shortfall, is_large_enough};
-use crate::core::loss::{Ground, Loss};
+use crate::core::loss::{Ground, Loss, Preference};
 use crate::core::neighbours::in_conflict;
 
 use super::Hunt;
 
-/// Of queues that are about as rich, this many are compared for each member.
+/// Of queues whose victims cost the same, this many are compared for each member.
 const QUEUES_COMPARED: usize = 8;
 
-/// How one node could be cleared for one member. Field order is the ranking.
+/// How one node could be cleared for one member.
 struct Offer<'v> {
-    rank: (Ground, Reverse<Option<(Wealth, Wealth)>>, Loss),
+    rank: Preference,
     node: NodeId,
     claims: Vec<&'v Running>,
 }
@@ -96,19 +96,23 @@ impl<'v> Hunt<'v> {
         (accepted, roomy, leads)
     }
 
-    /// From the queue that is left richest by its loss, and from its own only if no other will do.
+    /// Each queue offers what it would give up first, and the cheapest of those is taken. The group's
+    /// own queue loses only if no other will do.
     fn best_offer(&mut self, leads: &mut Leads, shape: &Shape) -> Option<Offer<'v>> {
         leads.retain(|_, nodes| !nodes.is_empty());
         let hope = |(seat, nodes): (&Seat, &BinaryHeap<Reverse<(Loss, NodeId)>>)| {
             let Reverse((loss, _)) = *nodes.peek()?;
             let wealth = (loss.ground == Ground::Reclaim).then(|| self.victims.wealth_of(*seat));
-            Some(((loss.ground, Reverse(wealth), loss), *seat))
+            Some((Preference::new(loss, wealth), *seat))
         };
         let mut hopes: Vec<_> = leads.iter().filter_map(hope).collect();
         hopes.sort_unstable();
         let (mut best, mut compared) = (None::<Offer>, 0);
         for (hope, seat) in hopes {
-            if best.as_ref().is_some_and(|best| best.rank <= hope || compared >= QUEUES_COMPARED) {
+            let is_settled = |best: &Offer| {
+                best.rank <= hope || (compared >= QUEUES_COMPARED && best.rank.cost <= hope.cost)
+            };
+            if best.as_ref().is_some_and(is_settled) {
                 break;
             }
             let Some(offer) = self.best_offer_among(leads.get_mut(&seat)?, shape) else { continue };
@@ -135,9 +139,9 @@ impl<'v> Hunt<'v> {
                 _ => {}
             }
             let offer = self.offer_on(node, shape);
-            self.weighed.insert(node, offer.as_ref().map(|offer| offer.rank.2));
+            self.weighed.insert(node, offer.as_ref().map(|offer| offer.rank.loss));
             let Some(offer) = offer else { continue };
-            let entry = Reverse((offer.rank.2, offer.node));
+            let entry = Reverse((offer.rank.loss, offer.node));
             nodes.push(entry);
             if nodes.peek() == Some(&entry) {
                 return Some(offer);
@@ -177,10 +181,14 @@ impl<'v> Hunt<'v> {
     }
 
     fn best_way(&mut self, node: NodeId, ways: Vec<Vec<&'v Running>>) -> Option<Offer<'v>> {
-        let offers = ways.into_iter().filter(|way| !way.is_empty()).filter_map(|claims| {
-            let (poorest, loss) = self.victims.weigh(&claims)?;
-            Some(Offer { rank: (loss.ground, Reverse(poorest), loss), node, claims })
-        });
-        offers.min_by_key(|offer| offer.rank)
+        let mut of_queue: BTreeMap<Seat, Offer> = BTreeMap::new();
+        for claims in ways {
+            let Some(seat) = claims.last().map(|claim| claim.seat) else { continue };
+            let Some(rank) = self.victims.weigh(&claims) else { continue };
+            if of_queue.get(&seat).is_none_or(|known| rank.loss < known.rank.loss) {
+                of_queue.insert(seat, Offer { rank, node, claims });
+            }
+        }
+        of_queue.into_values().min_by_key(|offer| offer.rank)
     }
 }

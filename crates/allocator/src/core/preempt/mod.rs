@@ -16,6 +16,7 @@ use berth_planner::{Company, Places, Planner, Request, by_shape};
 
 use super::asking::{Asking, quota_under, total_charge};
 use super::claims::Running;
+use super::cost::Waited;
 use super::loss::{Ground, Loss};
 use super::victims::{Victim, Victims};
 use super::view::View;
@@ -34,6 +35,8 @@ pub struct Outcome {
     /// Whether it may evict anyone at all.
     pub had_candidates: bool,
     pub unprotected_at: Option<Millis>,
+    /// When the first pod that was too costly to evict may be worth it.
+    pub worthwhile_at: Option<Millis>,
     pub effort: usize,
 }
 
@@ -43,6 +46,7 @@ pub fn preempt(
     asking: &Asking,
     own_hold: Option<&Hold>,
     barred: &HashSet<NodeId>,
+    waited: Waited,
 ) -> Outcome {
     let (nodes, levels) = (view.planner.nodes(), view.planner.domains(asking.locality()));
     let mut models: Vec<Option<&str>> = Vec::new();
@@ -61,7 +65,8 @@ pub fn preempt(
         let card_mib = |node: &&NodeState| node.book.cards.first().map(|card| card.memory_mib);
         let Some(largest) = nodes.iter().filter(is_open).max_by_key(card_mib) else { continue };
         let ask = asking.charge_on(model.unwrap_or_default(), &largest.book);
-        let mut hunt = Hunt::new(view, asking, Victims::new((view, tree), asking, ask, own_hold));
+        let mut hunt =
+            Hunt::new(view, asking, Victims::new((view, tree), asking, ask, own_hold, waited));
         let domains = levels.iter().map(|level| {
             level
                 .iter()
@@ -77,6 +82,8 @@ pub fn preempt(
         outcome.effort += hunt.effort;
         outcome.unprotected_at =
             outcome.unprotected_at.into_iter().chain(hunt.victims.unprotected_at).min();
+        outcome.worthwhile_at =
+            outcome.worthwhile_at.into_iter().chain(hunt.victims.worthwhile_at).min();
     }
     outcome
 }

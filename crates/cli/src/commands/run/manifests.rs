@@ -60,7 +60,7 @@ impl Run {
                 "apiVersion": names::API_VERSION,
                 "kind": "QueueBinding",
                 "metadata": {"name": name, "namespace": namespace},
-                "spec": {"queue": self.queue.as_deref().unwrap_or(names::DEFAULT_QUEUE), "minMember": self.nodes},
+                "spec": {"queue": self.queue, "minMember": self.nodes},
             })
         });
         Ok(Work {

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use berth_model::{Claim, EvictionCause, Hold, Placement, PodUid, RunId};
+use berth_model::{Claim, EvictionCause, Hold, NodeId, Placement, PodUid, RunId};
 
 use super::agent::Agent;
 use super::ledger::{ClaimRow, Model, node_id};
-use super::workload::{CARDS, CORES, LIMITS, Workload, number_in};
+use super::workload::{CARDS, CORES, GUARANTEES, LIMITS, Rule, Workload, number_in};
 
 pub type Verdict = Result<(), String>;
 
@@ -21,6 +21,8 @@ pub struct Checker {
     claims: BTreeSet<RunId>,
     victims: BTreeSet<RunId>,
     holds: BTreeMap<PodUid, Arc<Hold>>,
+    /// How many pods that spread have ever started on each node.
+    spread: BTreeMap<NodeId, usize>,
     journal: usize,
 }
 
@@ -75,6 +77,9 @@ impl Checker {
             let used: u32 = counted.map(|group| group.cards as u32 * group.milli_of_each).sum();
             ensure(used <= limit, || format!("{queues:?} are past their limit"))?;
         }
+        rivals_are_apart(workload, model)?;
+        guarantees_can_be_served(workload, model)?;
+        let mut spreading = Vec::new();
         let before = std::mem::replace(&mut self.holds, model.holds.clone());
         let is_new =
             |hold: &&Arc<Hold>| before.get(&hold.id()).is_none_or(|old| !Arc::ptr_eq(old, hold));
@@ -84,15 +89,66 @@ impl Checker {
         for row in claims() {
             if self.claims.insert(id_of(row)) {
                 may_start(workload, model, row)?;
+                if workload.group_of(&row.name).rule == Some(Rule::Spread) {
+                    *self.spread.entry(row.claim.placement.node).or_default() += 1;
+                    spreading.push(row);
+                }
             }
             if row.evicted_for.is_some() && self.victims.insert(id_of(row)) {
                 may_be_evicted(workload, row, !takers.is_empty())?;
             }
         }
+        for row in spreading {
+            self.keeps_its_spread(workload, model, row)?;
+        }
         let held = model.holds.values().flat_map(|hold| &hold.members).map(|(uid, _)| *uid);
         let held: Vec<PodUid> = held.collect();
         ensure(BTreeSet::from_iter(&held).len() == held.len(), || "a pod has two holds".into())
     }
+
+    /// Pods end at any moment, so the emptiest node is counted with all that it has ever had.
+    fn keeps_its_spread(&self, workload: &Workload, model: &Model, row: &ClaimRow) -> Verdict {
+        let is_beside = |other: &&ClaimRow| {
+            other.stays()
+                && other.claim.placement.node == row.claim.placement.node
+                && workload.group_of(&other.name).rule == Some(Rule::Spread)
+        };
+        let ever_on = |node| self.spread.get(&node_id(node)).copied().unwrap_or(0);
+        let fewest = (0..workload.nodes).map(ever_on).min().unwrap();
+        // A pod that selects one node spreads over that one alone.
+        let is_bound = workload.group_of(&row.name).only_on.is_some();
+        ensure(is_bound || model.claims.values().filter(is_beside).count() <= fewest + 1, || {
+            format!("{} starts past its maxSkew", row.name)
+        })
+    }
+}
+
+fn rivals_are_apart(workload: &Workload, model: &Model) -> Verdict {
+    for rule in [Rule::HostPort, Rule::AntiAffinity] {
+        let mut taken = BTreeSet::new();
+        for row in
+            model.claims.values().filter(|row| workload.group_of(&row.name).rule == Some(rule))
+        {
+            ensure(taken.insert(row.claim.placement.node), || {
+                format!("{} shares a node, against its {rule:?}", row.name)
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// Beyond their own guarantees, pods that cannot be evicted hold only what is promised to nobody.
+fn guarantees_can_be_served(workload: &Workload, model: &Model) -> Verdict {
+    let mut beyond_reach = 0;
+    for (queue, guaranteed) in GUARANTEES {
+        let groups = model.claims.values().map(|row| workload.group_of(&row.name));
+        let fixed = groups.filter(|group| group.is_fixed && group.queue == queue);
+        let held: u32 = fixed.map(|group| group.cards as u32 * group.milli_of_each).sum();
+        beyond_reach += held.max(guaranteed);
+    }
+    ensure(beyond_reach as usize <= workload.nodes * CARDS * 1000, || {
+        "pods that cannot be evicted hold room that is guaranteed to others".into()
+    })
 }
 
 /// How many of the pod's group have neither ended nor been deleted.

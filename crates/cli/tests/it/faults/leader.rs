@@ -19,6 +19,8 @@ pub struct Leader {
 
 struct Term {
     epoch: i64,
+    /// A batch was given up on, and may yet commit.
+    has_stray_batch: bool,
     core: Core,
     feed: Feed,
     renewal_due: Millis,
@@ -52,6 +54,7 @@ impl Leader {
         let Some(term) = &mut self.term else {
             self.term = around.ledger.try_to_lead().map(|epoch| Term {
                 epoch,
+                has_stray_batch: false,
                 core: Core::new(8),
                 feed: Feed::default(),
                 renewal_due: now + RENEW_EVERY,
@@ -84,6 +87,10 @@ impl Term {
         let now = around.now;
         let Some(out) = self.out.take_if(|out| out.answer.is_some() || out.deadline <= now) else {
             if self.out.is_none() && self.look_due <= now {
+                if std::mem::take(&mut self.has_stray_batch) {
+                    let Some(epoch) = around.ledger.advance_epoch(self.epoch) else { return false };
+                    self.epoch = epoch;
+                }
                 self.look(leader, around);
             }
             return true;
@@ -101,7 +108,10 @@ impl Term {
                 }
                 self.tell(Event::Answered(verdicts))
             }
-            Some(Answer::Failed) | None => self.tell(Event::Unanswered),
+            Some(Answer::Failed) | None => {
+                self.has_stray_batch = true;
+                self.tell(Event::Unanswered)
+            }
         };
         true
     }

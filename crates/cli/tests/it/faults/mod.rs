@@ -54,6 +54,7 @@ fn a_seed_replays_exactly() {
 fn postgres_answers_every_call_as_the_model_does() {
     let mut unmet = vec![
         "deposed",
+        "fenced off",
         "false]",
         "no room",
         "Preempted",

@@ -4,7 +4,7 @@ use berth_model::{DeviceFacts, Millis, NodeFacts, names};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::objects::*;
 
@@ -12,8 +12,39 @@ pub const CARDS: usize = 4;
 pub const CORES: u32 = 16;
 /// The queues that each limit counts, and its thousandths of a GPU.
 pub const LIMITS: [(&[&str], u32); 2] = [(&["left", "right"], 8000), (&["apart"], 6000)];
+/// Of the queues that take pods, in thousandths of a GPU.
+pub const GUARANTEES: [(&str, u32); 3] = [("left", 3000), ("right", 2000), ("apart", 2000)];
 pub const LAST_ARRIVAL: Millis = 25_000;
 const GROUPS: usize = 14;
+
+/// What a pod asks of where the others with the same rule run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rule {
+    HostPort,
+    AntiAffinity,
+    Spread,
+}
+
+impl Rule {
+    fn put_on(self, pod: Value) -> Value {
+        let (key, selector) =
+            ("kubernetes.io/hostname", format!("{{matchLabels: {{rule: {self:?}}}}}"));
+        let pod = pod.label("rule", &format!("{self:?}"));
+        match self {
+            Self::HostPort => {
+                let ports = json!({"ports": [{"containerPort": 80, "hostPort": 8080}]});
+                let container = pod["spec"]["containers"][0].clone().with(ports);
+                pod.containers(&[container])
+            }
+            Self::AntiAffinity => pod.spec(&format!(
+                "affinity: {{podAntiAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: [{{topologyKey: {key}, labelSelector: {selector}}}]}}}}"
+            )),
+            Self::Spread => pod.spec(&format!(
+                "topologySpreadConstraints: [{{maxSkew: 1, topologyKey: {key}, whenUnsatisfiable: DoNotSchedule, labelSelector: {selector}}}]"
+            )),
+        }
+    }
+}
 
 /// Its pods are alike, and are named `gNUMBER-0` and so on.
 pub struct Group {
@@ -24,6 +55,7 @@ pub struct Group {
     pub milli_of_each: u32,
     pub cores: u32,
     pub only_on: Option<usize>,
+    pub rule: Option<Rule>,
     pub is_fixed: bool,
     pub arrives: Millis,
     pub runs_for: Millis,
@@ -92,11 +124,15 @@ impl Group {
         let mut group = Self {
             queue: ["left", "right", "apart"].choose(random).unwrap(),
             size,
-            minimum: if size == 3 && random.random() { 2 } else { size },
+            minimum: if random.random() { random.random_range(1..=size) } else { size },
             cards,
             milli_of_each,
             cores: random.random_range(1..=5),
             only_on: (size == 1 && random.random_bool(0.3)).then(|| random.random_range(0..nodes)),
+            rule: [Rule::HostPort, Rule::AntiAffinity, Rule::Spread]
+                .choose(random)
+                .copied()
+                .filter(|_| size <= nodes && random.random()),
             is_fixed,
             arrives: random.random_range(0..LAST_ARRIVAL),
             runs_for: random.random_range(1000..15_000),
@@ -122,6 +158,9 @@ impl Group {
             }
             if let Some(node) = self.only_on.map(node_name) {
                 pod = pod.spec(&format!("nodeSelector: {{kubernetes.io/hostname: {node}}}"));
+            }
+            if let Some(rule) = self.rule {
+                pod = rule.put_on(pod);
             }
             if self.is_fixed { pod.fixed() } else { pod }
         };

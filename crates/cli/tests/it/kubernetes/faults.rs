@@ -127,3 +127,25 @@ fn a_refused_eviction_stops_the_rest_and_releases_the_hold() {
     kube.patch("pod low-1 --subresource status", json!({"status": {"phase": "Succeeded"}}));
     kube.until_pods("the other goes after all", |pods| pods.terminating() == ["low-0"]);
 }
+
+/// Against a server that only ever fails. The watch's own pauses are what is measured, from below.
+#[test]
+fn a_watch_that_keeps_failing_pauses_longer_each_time() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let config = format!(
+        "{{current-context: c, contexts: [{{name: c, context: {{cluster: c}}}}], clusters: [{{name: c, cluster: {{server: 'http://{}'}}}}]}}",
+        listener.local_addr().unwrap()
+    );
+    let failing =
+        axum::Router::new().fallback(async || axum::http::StatusCode::INTERNAL_SERVER_ERROR);
+    runtime.spawn(axum::serve(listener, failing).into_future());
+    let api = runtime.block_on(berth_kube::Api::from_text(&config)).unwrap();
+    let (sender, mut sightings) = tokio::sync::mpsc::channel(1);
+    let began = std::time::Instant::now();
+    runtime.spawn(berth_kube::watch(api, berth_kube::resources::POD, (), sender));
+    for _ in 0..6 {
+        assert!(matches!(sightings.blocking_recv(), Some(((), berth_kube::Sighting::Trouble(_)))));
+    }
+    assert!(began.elapsed().as_millis() >= 100 + 200 + 400 + 800 + 1600);
+}

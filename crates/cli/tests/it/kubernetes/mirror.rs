@@ -1,7 +1,7 @@
 //! The ledger follows whatever happens in Kubernetes.
 
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::assert_mentions;
 use crate::support::kube::{Kube, fake_node, ours};
@@ -174,4 +174,35 @@ fn a_pod_that_is_replaced_under_its_name_while_it_is_placed_blocks_nothing() {
     assert_eq!(cluster.until_running(&["web-0"]).get("web-0")["metadata"]["uid"], uid);
     assert_eq!(cluster.count("SELECT count(*) FROM claims"), 1);
     cluster.assert_audit_is_clean();
+}
+
+/// The API server answers 503 for an aggregated API whose service is missing.
+#[test]
+fn an_owner_whose_api_is_away_keeps_no_other_from_being_read() {
+    let Some(kube) = Kube::start("") else { return };
+    let _cluster = kube.berth(&[]);
+    let away = object("apiregistration.k8s.io/v1", "APIService", "v1.away.example.com").spec(
+        "group: away.example.com, version: v1, groupPriorityMinimum: 1, versionPriority: 1, service: {namespace: default, name: missing}",
+    );
+    let owned_by = |name: &str, api_version: &str, kind: &str, uid: Value| {
+        let owner = json!({"apiVersion": api_version, "kind": kind, "name": "owner", "uid": uid, "controller": true});
+        ours(name, "gpu: 1").with(json!({"metadata": {"ownerReferences": [owner]}}))
+    };
+    kube.kubectl("create configmap owner").ok();
+    let uid = kube.get("configmap owner")["metadata"]["uid"].clone();
+    kube.create(&[fake_node("n", "gpu: 100"), away]);
+    let stuck = pods("stuck", 1, |name| {
+        owned_by(name, "away.example.com/v1", "Thing", json!(uuid::Uuid::now_v7()))
+    });
+    kube.create_quickly(&stuck);
+    kube.create_quickly(&[owned_by("other", "v1", "ConfigMap", uid)]);
+    kube.until_pods("the other is bound", |pods| pods.node("other").is_some());
+}
+
+#[test]
+fn routes_without_a_webhook_are_warned_of() {
+    let Some(kube) = Kube::start("") else { return };
+    let cluster = kube.berth(&[("BERTH_ROUTE_NAMESPACES", "ml")]);
+    cluster.down().ok();
+    assert_mentions(&cluster.up().ok().stderr, &["only the admission webhook routes pods"]);
 }

@@ -38,7 +38,7 @@ fn a_limit_holds_and_a_jobs_gang_waits_whole_and_says_why() {
     .in_queue("big")]);
     kube.until_described(
         "pods -l job-name=train",
-        &["FailedScheduling", "queuebinding-train", "nvidia.com/gpu"],
+        &["FailedScheduling", "queuebinding-train", "nvidia.com/gpu", "held by queue \"small\""],
     );
     kube.until("the binding counts its pods", || {
         kube.get("qb queuebinding-train")["status"]["pending"] == 3

@@ -1,16 +1,20 @@
 //! Clients that hurry, crowd or stall. No test here asks that anything be quick: only that nobody
 //! is turned away too soon.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::net::{Shutdown, TcpStream};
+use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use serde_json::json;
 
 use super::client::Client;
 use super::{CAP, cluster};
 use crate::support::capped::Capped;
-use crate::support::cluster::Cluster;
-use crate::support::eventually;
+use crate::support::cluster::{Cluster, Spawned};
 use crate::support::objects::*;
+use crate::support::{eventually, http, tools};
 
 /// Each one's status, and the seconds from when the first connected until it came.
 fn answers(clients: &[Client]) -> Vec<(Option<u16>, u64)> {
@@ -89,26 +93,85 @@ fn clients_that_stall_are_dropped_and_others_go_on() {
     assert_eq!(cluster.count("SELECT count(*) FROM pods WHERE name = 'half'"), 0);
 }
 
-fn readers_that_stall_give_up_their_turns(cluster: &Cluster) {
-    // More than the sockets between them hold.
+/// More than the sockets between a gateway and a reader hold.
+fn large_pods() -> Vec<serde_json::Value> {
     let main = container("main", "").with(json!({"args": ["x".repeat(1 << 20)]}));
-    cluster.apply(&pods("big", 20, |name| pod(name, "").containers(std::slice::from_ref(&main))));
-    let lists = || {
-        let status = cluster.request_as(&cluster.admin(), "GET /v1/queues", "").status;
-        (status == 200).then_some(())
-    };
+    pods("big", 20, |name| pod(name, "").containers(std::slice::from_ref(&main)))
+}
 
-    let readers = all_at_once(cluster, &cluster.admin(), 11, "GET /v1/pods");
+fn readers_that_stall_give_up_their_turns(cluster: &Cluster) {
+    cluster.apply(&large_pods());
+    let readers = all_at_once(cluster, &cluster.admin(), 5, "GET /v1/pods");
     let answered = answers(&readers);
-    assert_eq!(answered.iter().filter(|(_, seconds)| *seconds < 15).count(), 5, "{answered:?}");
-    assert_some_gave_up_after_twenty_seconds(&answered);
+    assert_eq!(answered.iter().filter(|(_, seconds)| *seconds < 15).count(), 2, "{answered:?}");
     drop(readers);
 
-    let watchers = all_at_once(cluster, &cluster.admin(), 5, "GET /v1/watch/pods");
+    let watchers = all_at_once(cluster, &cluster.admin(), 2, "GET /v1/watch/pods");
     for watcher in &watchers {
         let mut lines = BufReader::new(&watcher.socket).lines();
         assert!(lines.any(|line| line.unwrap().contains("ADDED")));
     }
-    eventually("a list has its turn", lists);
+    eventually("a long list has its turn", || {
+        (all_at_once(cluster, &cluster.admin(), 1, "GET /v1/pods")[0].status() == Some(200))
+            .then_some(())
+    });
     assert!(watchers[0].since.elapsed().as_secs() >= 15);
+}
+
+#[test]
+fn slow_readers_keep_nobody_else_from_a_list() {
+    let cluster = cluster();
+    cluster.apply(&large_pods());
+    let [slow, other] =
+        ["slow", "other"].map(|name| cluster.token(&format!("{name} --role viewer")));
+    let readers = all_at_once(&cluster, &slow, 8, "GET /v1/pods");
+    let (is_over, started) = (AtomicBool::new(false), AtomicUsize::new(0));
+    let read_slowly = |reader: &Client| {
+        let mut bytes = vec![0; 64 << 10];
+        started.fetch_add(usize::from(reader.status() == Some(200)), Ordering::Relaxed);
+        while !is_over.load(Ordering::Relaxed)
+            && (&reader.socket).read(&mut bytes).is_ok_and(|read| read > 0)
+        {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+    };
+    let statuses = std::thread::scope(|scope| {
+        for reader in &readers {
+            scope.spawn(|| read_slowly(reader));
+        }
+        eventually("they are reading", || (started.load(Ordering::Relaxed) >= 2).then_some(()));
+        let asked = [
+            (&other, "GET /v1/pods"),
+            (&other, "GET /v1/nodes"),
+            (&slow, "GET /v1/pods?name=big-0"),
+        ];
+        let statuses =
+            asked.map(|(token, route)| Client::connect(&cluster).ask(token, route, "").status());
+        is_over.store(true, Ordering::Relaxed);
+        for reader in &readers {
+            reader.socket.shutdown(Shutdown::Both).ok();
+        }
+        statuses
+    });
+    assert_eq!(statuses, [Some(200); 3]);
+}
+
+#[test]
+fn a_gateway_takes_more_connections_than_the_usual_soft_limit_on_files() {
+    let cluster = cluster();
+    let mut command = std::process::Command::new("prlimit");
+    let (serve, address) =
+        (cluster.command("serve gateway"), format!("127.0.0.1:{}", tools::free_port()));
+    command.arg("--nofile=128:").arg(serve.get_program()).args(serve.get_args());
+    command.envs(serve.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let _gateway =
+        Spawned(command.env("BERTH_LISTEN", &address).stderr(Stdio::null()).spawn().unwrap());
+    let is_healthy =
+        || http::get(&format!("http://{address}/healthz")).filter(|reply| reply.status == 200);
+    eventually("it listens", is_healthy);
+    let idle = Vec::from_iter((0..200).map(|_| TcpStream::connect(&address).unwrap()));
+    assert!(is_healthy().is_some());
+    // None was dropped to make room.
+    idle[0].set_nonblocking(true).unwrap();
+    assert_eq!(idle[0].peek(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
 }

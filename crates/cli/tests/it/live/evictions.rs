@@ -195,3 +195,21 @@ fn a_spent_budget_ends_a_guarantee_and_a_larger_one_restores_it() {
     cluster.apply(&[budgeted(100.0)]);
     cluster.until_running(&["a-0"]);
 }
+
+#[test]
+fn explain_tells_of_old_work_that_is_spared_and_when_that_ends() {
+    let cluster = Cluster::start();
+    cluster.apply(
+        &[vec![node("n", "gpu: 2"), queue("a", ""), queue("b", "")], quick(ones("a", 2, "0s"))]
+            .concat(),
+    );
+    cluster.until_running(&["a-0", "a-1"]);
+    cluster.sql("UPDATE claims SET placed_at = now() - interval '5 hours'");
+    cluster.down().ok();
+    cluster.up().ok();
+    cluster.apply(&ones("b", 1, "0s"));
+    let pods = cluster.until("it is told why", |pods| reason(pods, "b-0") == "EvictionTooCostly");
+    assert!(pods.evicted().is_empty());
+    let explained = cluster.run("explain pod b-0").ok().stdout;
+    assert_mentions(&explained, &["EvictionTooCostly", "5 GPU-hours", "checkpoint-every", "20h"]);
+}

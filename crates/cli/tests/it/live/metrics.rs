@@ -140,3 +140,41 @@ fn promtool_accepts_the_alerts_and_the_dashboards_queries() {
     .unwrap();
     check("check", file.path());
 }
+
+#[test]
+fn work_that_evictions_threw_away_is_told_by_queue() {
+    let cluster = Cluster::start();
+    let saving =
+        pod("saving", "gpu: 1").in_queue("careful").annotate("berth.dev/checkpoint-every", "4h");
+    let queues = [
+        owner("own", "gpu: 3", ""),
+        queue("careful", ""),
+        queue("careless", ""),
+        queue("other", ""),
+    ];
+    let work = [
+        node("n", "gpu: 3"),
+        saving.grace(0),
+        pod("plain", "gpu: 2").in_queue("careless").grace(0),
+    ];
+    cluster.apply(&[&queues[..], &work].concat());
+    cluster.until_running(&["plain", "saving"]);
+    cluster.sql("UPDATE claims SET placed_at = now() - interval '11 hours'");
+    cluster.apply(&[pod("owner", "gpu: 3").in_queue("own")]);
+    cluster.until_running(&["owner"]);
+
+    let usage = cluster.run("usage --by queue -o json").items();
+    let lost = usage.iter().map(|item| {
+        (item["queue"].as_str().unwrap(), item["lostGpuHours"].as_f64().unwrap().round())
+    });
+    assert_eq!(Vec::from_iter(lost), [("careful", 3.0), ("careless", 22.0), ("own", 0.0)]);
+    assert_mentions(
+        &scrape_all(&cluster),
+        &["lost_gpu_hours{queue=\"careless\"} 22.", "lost_gpu_hours{queue=\"other\"} 0"],
+    );
+    let page = |path: &str| cluster.request_as(&cluster.admin(), &format!("GET {path}"), "").body;
+    assert_mentions(&page("/usage.csv"), &["lost_gpu_hours", ",3.0"]);
+    eventually("the dashboard has it", || {
+        page("/queues").contains("Lost to eviction").then_some(())
+    });
+}

@@ -11,6 +11,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::cluster::{Cluster, send};
+use crate::support::eventually;
 use crate::support::objects::*;
 
 struct Race {
@@ -55,6 +56,7 @@ impl Race {
                 lane: pod.lane.id,
                 shape: pod.lane.shape.clone(),
                 duration: None,
+                evictions: 0,
                 first_try: true,
             };
             let queue = Arc::from(self.pods[members[0]].lane.queue.as_str());
@@ -251,4 +253,20 @@ fn the_same_apply_from_several_clients_creates_each_object_once() {
     assert_eq!(outputs.matches("pods created").count(), 1, "{outputs}");
     assert_eq!((cluster.settled().running().len(), &cluster.status()["nodes"]), (53, &1.into()));
     cluster.assert_audit_is_clean();
+}
+
+#[test]
+fn a_batch_that_was_given_up_on_cannot_commit_beside_its_repeat() {
+    let cluster = Cluster::start();
+    let epoch = || Epoch(cluster.value("SELECT epoch FROM leadership"));
+    cluster.apply(&[node("n", "gpu: 2"), pod("first", "gpu: 1")]);
+    cluster.until_running(&["first"]);
+    let (before, frozen) = (epoch(), cluster.signal("allocator-0", Signal::STOP));
+    cluster.apply(&[pod("second", "gpu: 1")]);
+    eventually("the leader has given up on its batch", || (epoch() != before).then_some(()));
+
+    let (ledger, plan) = (cluster.ledger(), Plan::default());
+    assert!(matches!(cluster.runtime.block_on(ledger.commit(before, &plan)), Err(Error::Deposed)));
+    send(frozen, Signal::CONT);
+    cluster.until_running(&["first", "second"]);
 }

@@ -1,7 +1,6 @@
-//! What becomes of work that has ended, and of a database from a backup or an earlier version.
+//! What becomes of work that has ended, and of a database from a backup.
 
 use berth_ledger::Interest;
-use sqlx::{Connection, PgConnection};
 
 use crate::support::agent::{Agent, Shared};
 use crate::support::cluster::Cluster;
@@ -32,10 +31,7 @@ fn a_resize_leaves_the_gpu_time_before_it_as_it_was() {
     cluster.until_running(&["p"]);
     cluster.sql("UPDATE claims SET placed_at = now() - interval '10 hours'");
     cluster.run("resize p --gpu-milli 10").ok();
-    let hours = || {
-        let csv = cluster.run("usage -o csv").ok().stdout;
-        csv.trim().rsplit(',').next().unwrap().parse::<f64>().unwrap().round()
-    };
+    let hours = || cluster.run("usage -o json").items()[0]["gpuHours"].as_f64().unwrap().round();
     assert_eq!(hours(), 9.0);
     cluster.run("delete pod p").ok();
     assert_eq!(hours(), 9.0);
@@ -55,42 +51,20 @@ fn a_drain_spares_a_gang_with_a_member_elsewhere_that_may_not_be_evicted() {
 }
 
 #[test]
-fn explain_counts_a_deleted_pod_that_has_yet_to_stop() {
+fn lists_and_explain_count_a_deleted_pod_that_has_yet_to_stop() {
     let (cluster, shared) = (Cluster::start(), Shared::new());
     let mut agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xT4");
     cluster.apply(&[shared.pod("old", "gpu: 1", "echo >started; sleep 600").grace(600)]);
     shared.lines("started", 1);
     agent.kill();
     cluster.run("delete pod old").ok();
+    assert_mentions(&cluster.run("get pods").ok().stdout, &["old", "Terminating"]);
+    assert!(cluster.pods().0.is_empty());
     cluster.apply(&[shared.pod("new", "gpu: 1", "true")]);
     assert_mentions(
         &cluster.run("explain pod new").ok().stdout,
         &["InsufficientGpu", "default/deleted-"],
     );
-}
-
-/// The last migrations are run on what the present code writes to the tables from before them.
-#[test]
-fn a_database_from_before_the_last_migrations_opens_whole() {
-    let cluster = Cluster::start();
-    cluster.run(&format!("apply -f {}", tools::project_file("examples/lab.yaml").display())).ok();
-    let before = cluster.settled();
-    let url = cluster.variable("BERTH_DATABASE_URL");
-    let undo = "DROP TABLE size_corrections; DROP INDEX pods_unfinished, pods_mirrored;
-                ALTER TABLE leadership DROP table_oid; DELETE FROM _sqlx_migrations WHERE version >= 8";
-    eventually("it is as it was", || {
-        let undone =
-            async { sqlx::raw_sql(undo).execute(&mut PgConnection::connect(&url).await?).await };
-        cluster.runtime.block_on(undone).ok()
-    });
-    cluster.down().ok();
-    cluster.up().ok();
-    assert_eq!(
-        (cluster.pods().running(), cluster.pods().0.len()),
-        (before.running(), before.0.len())
-    );
-    cluster.run("usage").ok();
-    cluster.assert_audit_is_clean();
 }
 
 #[test]

@@ -113,12 +113,12 @@ fn a_pod_whose_supervisor_dies_is_cleared_away_and_starts_afresh() {
     cluster.apply(&[shared.pod(
         "p",
         "gpu: 1",
-        "(setsid sleep 600 & echo $! >>pids; env -i sleep 600 & echo $! >>pids); echo $$ >>pids; echo run; sleep 600",
+        "(setsid sleep 600 & echo $! >>pids; env -i sleep 600 & echo $! >>pids; env -i setsid sleep 600 & echo $! >>pids); echo $$ >>pids; echo run; sleep 600",
     )]);
-    let first: Vec<u32> = shared.lines("pids", 3).iter().map(|pid| pid.parse().unwrap()).collect();
+    let first: Vec<u32> = shared.lines("pids", 4).iter().map(|pid| pid.parse().unwrap()).collect();
     eventually("its output is in", || (cluster.run("logs p").ok().stdout == "run\n").then_some(()));
     agent.supervisors()[0].signal(Signal::KILL).unwrap();
-    shared.lines("pids", 6);
+    shared.lines("pids", 8);
     assert!(!first.into_iter().any(is_alive));
     assert_mentions(&cluster.run("get events p").ok().stdout, &["Returned", "processes were lost"]);
     eventually("both runs' output is kept", || {
@@ -158,33 +158,68 @@ fn a_running_pod_that_a_restored_ledger_does_not_know_is_recorded() {
     );
 }
 
-/// Stands before the gateway. It puts off news of either exit code until a report has both, and
-/// refuses any report with the first.
-fn picky_gateway(cluster: &Cluster, [refused, taken]: [&'static str; 2]) -> String {
-    let (gateway, has_seen_both) =
-        (cluster.variable("BERTH_SERVER"), Arc::new(AtomicBool::new(false)));
+/// Stands before the gateway, and gives its own address. `screen` may answer a request's body itself,
+/// and `rewrite` changes the gateway's answers.
+fn relay(
+    cluster: &Cluster,
+    screen: impl Fn(&str) -> Option<StatusCode> + Clone + Send + Sync + 'static,
+    rewrite: impl Fn(String) -> String + Clone + Send + Sync + 'static,
+) -> String {
+    let gateway = cluster.variable("BERTH_SERVER");
     let relay = async move |method: Method, uri: Uri, headers: HeaderMap, body: String| {
-        let has = |code: &str| body.contains(&format!(r#""exitCode":{code}"#));
-        has_seen_both.fetch_or(has(refused) && has(taken), Ordering::Relaxed);
-        match has_seen_both.load(Ordering::Relaxed) {
-            false if has(refused) || has(taken) => {
-                return (StatusCode::SERVICE_UNAVAILABLE, String::new());
-            }
-            true if has(refused) => return (StatusCode::BAD_REQUEST, String::new()),
-            _ => {}
+        if let Some(status) = screen(&body) {
+            return (status, String::new());
         }
         let reply = tokio::task::spawn_blocking(move || {
             let token = [("authorization", headers["authorization"].to_str().unwrap())];
             http::try_request(method.as_str(), &format!("{gateway}{uri}"), &token, &body)
         });
         reply.await.unwrap().map_or((StatusCode::BAD_GATEWAY, String::new()), |reply| {
-            (reply.status.try_into().unwrap(), reply.body)
+            (reply.status.try_into().unwrap(), rewrite(reply.body))
         })
     };
     let listener = cluster.runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     cluster.runtime.spawn(axum::serve(listener, axum::Router::new().fallback(relay)).into_future());
     url
+}
+
+/// It puts off news of either exit code until a report has both, and refuses any report with the first.
+fn picky_gateway(cluster: &Cluster, [refused, taken]: [&'static str; 2]) -> String {
+    let has_seen_both = Arc::new(AtomicBool::new(false));
+    let screen = move |body: &str| {
+        let has = |code: &str| body.contains(&format!(r#""exitCode":{code}"#));
+        has_seen_both.fetch_or(has(refused) && has(taken), Ordering::Relaxed);
+        match has_seen_both.load(Ordering::Relaxed) {
+            false if has(refused) || has(taken) => Some(StatusCode::SERVICE_UNAVAILABLE),
+            true if has(refused) => Some(StatusCode::BAD_REQUEST),
+            _ => None,
+        }
+    };
+    relay(cluster, screen, |answer| answer)
+}
+
+/// With the second pod, the orders swap the cards, as a ledger might after a restore.
+#[test]
+fn a_node_starts_no_pod_in_a_cards_memory_that_is_taken_whatever_its_orders_say() {
+    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let swap = |orders: String| match orders.contains("second") {
+        true => {
+            orders.replace("gpu-0", "gpu-x").replace("gpu-1", "gpu-0").replace("gpu-x", "gpu-1")
+        }
+        false => orders,
+    };
+    let mut agent = Agent::new(&cluster, "n1", "--fake-gpus 2xT4");
+    agent.command().env("BERTH_SERVER", relay(&cluster, |_| None, swap));
+    agent.start();
+    let sharer = |name: &str| shared.pod(name, "mib: 10000", &format!("echo >{name}; sleep 600"));
+    cluster.apply(&[sharer("first")]);
+    shared.lines("first", 1);
+    cluster.apply(&[sharer("second")]);
+    eventually("the node gives it back", || {
+        cluster.run("get events second").ok().stdout.contains("is still in use").then_some(())
+    });
+    assert_eq!(shared.read("second"), "");
 }
 
 #[test]

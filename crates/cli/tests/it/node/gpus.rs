@@ -72,6 +72,11 @@ fn a_failed_card_requeues_its_gang_once_and_returns_by_itself() {
     cluster.run("delete pods --all").ok();
     cluster.apply(&[shared.pod("eight", "gpu: 8", "true")]);
     cluster.until("it is one short", |pods| pods.get("eight").to_string().contains("most free 7"));
+    assert_mentions(&cluster.run("get nodes -o wide").ok().stdout, &["(1 failed)", "ECC"]);
+    assert_mentions(
+        &cluster.run("explain pod eight").ok().stdout,
+        &["1 failed card", &format!("GPU-{failed}")],
+    );
     std::fs::remove_file(shared.path(&format!("ecc-{failed}"))).unwrap();
     cluster.until_phase("eight", "Succeeded");
 

@@ -4,6 +4,8 @@ pub mod containers;
 mod faults;
 mod gpus;
 mod manager;
+mod output;
 mod partitions;
 mod plugins;
+mod readiness;
 mod running;

@@ -1,5 +1,6 @@
 //! Capacity, pinned CPUs, resizing, strategies and resource plugins.
 
+mod allocations;
 mod by_hand;
 mod capacity;
 mod examples;

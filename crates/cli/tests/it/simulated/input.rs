@@ -114,6 +114,7 @@ fn csv_reads_the_same_however_it_was_saved() {
         PODS.replace('\n', "\r"),
         PODS.replace('\n', "\n\n,,,,,,,\n"),
         PODS.replace("2000", "2000.0"),
+        PODS.replace("2000", "2.0000E+03"),
         format!("\u{feff}{PODS}"),
         format!("Pods, week 12\n\n{PODS}"),
         format!("sep=;\n{}", PODS.replace(',', ";")),

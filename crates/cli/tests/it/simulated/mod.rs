@@ -1,6 +1,8 @@
 mod conventions;
+mod eviction_cost;
 mod fit;
 mod gangs;
+mod guarantees;
 mod holding;
 mod input;
 mod neighbours;
@@ -12,3 +14,4 @@ pub mod rules;
 mod shares;
 mod sharing;
 mod topology;
+mod traces;

@@ -122,3 +122,40 @@ fn a_volume_ties_its_pods_to_where_it_can_be_reached() {
     assert_eq!(placed.node("p"), Some("c"));
     placed.assert_waits("early", &["\"unbound\" is not bound"]);
 }
+
+#[test]
+fn a_gang_with_affinity_to_itself_takes_a_zone_that_holds_all_of_it() {
+    let zones = ["small", "wide", "wide", "wide", "wide", "tiny"].into_iter().enumerate();
+    let nodes = zones.map(|(at, zone)| node(&format!("{zone}-{at}"), "gpu: 8").label("zone", zone));
+    let member = |name: &str| {
+        pod(name, "gpu: 8")
+            .label("app", "g")
+            .spec(&format!("affinity: {{podAffinity: {{{REQUIRED}: [{}]}}}}", near("g")))
+    };
+    let pods = simulate(&[nodes.collect(), gang("g", 4, "", member)].concat());
+    assert_eq!(pods.running_of("g"), 4);
+    assert!(pods.running().iter().all(|name| pods.node(name).unwrap().starts_with("wide")));
+}
+
+#[test]
+fn a_pod_whose_affinity_cannot_be_met_does_not_delay_another_queues_reclaim() {
+    let on = |name: &str, queue: &str, zone: &str, at: &str| {
+        pod(name, "gpu: 1")
+            .in_queue(queue)
+            .at(at)
+            .lasting("1000s")
+            .spec(&format!("nodeSelector: {{zone: {zone}}}"))
+    };
+    let lonely = format!("affinity: {{podAffinity: {{{REQUIRED}: [{}]}}}}", near("nobody"));
+    let objects = [
+        vec![node("x", "gpu: 1").label("zone", "x"), node("y", "gpu: 4").label("zone", "y")],
+        ["a", "b", "c"].map(|name| queue(name, "")).into(),
+        vec![
+            on("first", "c", "x", "0s"),
+            on("lonely", "a", "x", "1s").spec(&lonely),
+            on("poor", "b", "x", "1s"),
+        ],
+        pods("more", 4, |name| on(name, "c", "y", "100s")),
+    ];
+    assert_eq!(simulate(&objects.concat()).placed_at("poor"), Some("100"));
+}

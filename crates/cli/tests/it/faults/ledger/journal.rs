@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use berth_ledger::Interest;
 use berth_model::{
-    BindingKey, Capacity, Changes, Claim, NodeId, NodeState, PodUid, QueueState, QueuedPod, Stage,
-    Turnover,
+    BindingKey, Capacity, Changes, Claim, Neighbours, NodeId, NodeState, PodUid, QueueState,
+    QueuedPod, Stage, Turnover,
 };
 
 use super::model::Model;
@@ -23,6 +23,7 @@ pub struct Entry {
     pub inventory: bool,
     pub claims: bool,
     pub turnover: Turnover,
+    pub neighbours: Neighbours,
 }
 
 impl Entry {
@@ -70,6 +71,7 @@ impl Model {
             wanted.inventory |= entry.inventory;
             changes.turnover.started += entry.turnover.started;
             changes.turnover.ended += entry.turnover.ended;
+            changes.neighbours.absorb(&entry.neighbours);
             changes.stirred = true;
         }
         if reset {
@@ -131,6 +133,6 @@ impl Model {
             (None, None) => Stage::Waiting,
         };
         let matters = stage == Stage::Waiting || pod.queued.lane.binding.is_some();
-        matters.then(|| QueuedPod { stage, ..pod.queued.clone() })
+        matters.then(|| QueuedPod { stage, evictions: pod.attempt as u32, ..pod.queued.clone() })
     }
 }

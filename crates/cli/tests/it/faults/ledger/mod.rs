@@ -102,6 +102,17 @@ impl Ledger {
         epoch == self.model.epoch
     }
 
+    /// The next epoch of the same term, or `None` if another now leads.
+    pub fn advance_epoch(&mut self, epoch: i64) -> Option<i64> {
+        if epoch != self.model.epoch {
+            return None;
+        }
+        self.model.epoch += 1;
+        self.postgres.iter_mut().for_each(|postgres| postgres.advance_epoch(epoch));
+        self.record(format!("epoch {epoch} is fenced off"));
+        Some(self.model.epoch)
+    }
+
     pub fn join(&mut self, node: usize) {
         self.postgres.iter().for_each(|postgres| postgres.join(&node_name(node), &facts()));
         self.model.join(node_id(node), &node_name(node), &facts());

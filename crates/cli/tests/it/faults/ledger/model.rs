@@ -115,6 +115,7 @@ impl Model {
                         arrival: self.arrivals as i64,
                         since: self.clock,
                         duration: draft.duration_millis,
+                        evictions: 0,
                         stage: Stage::Waiting,
                     };
                     entry.pods.insert(queued.uid);
@@ -174,6 +175,7 @@ impl Model {
         entry.eased_nodes.insert(claim.placement.node);
         entry.eased_queues.insert(claim.queue.to_string());
         entry.turnover.ended += 1;
+        entry.neighbours.add(&claim.terms.presence);
         match self.pods.get_mut(&uid) {
             Some(pod) if outcome.is_some() => pod.outcome = outcome,
             Some(pod) => (pod.attempt, pod.queued.since) = (pod.attempt + 1, self.clock),
@@ -193,6 +195,7 @@ impl Model {
 
     fn evict_with_gang(&mut self, uid: PodUid, entry: &mut Entry) {
         let gang = self.claims[&uid].claim.terms.gang.clone();
+        let gang = gang.filter(|key| self.bindings[key].spec.min_member > 1);
         let goes = |row: &&ClaimRow| {
             row.stays()
                 && (row.claim.pod == uid || (gang.is_some() && row.claim.terms.gang == gang))

@@ -32,6 +32,11 @@ impl Postgres {
         self.epochs.insert(number, self.cluster.take_the_lead(&self.ledger));
     }
 
+    pub fn advance_epoch(&mut self, from: i64) {
+        let advanced = self.call(self.ledger.advance_epoch(self.epochs[&from], "test"));
+        self.epochs.insert(from + 1, advanced.unwrap());
+    }
+
     pub fn uid_of(&self, pod: &str) -> PodUid {
         PodUid(self.cluster.value(&format!("SELECT uid FROM pods WHERE name = '{pod}'")))
     }
@@ -77,7 +82,10 @@ pub fn gist(changes: &Changes) -> BTreeSet<String> {
             format!("{} {:?} {}", own.key, own.spec, own.lost_at.is_some())
         }),
         each(&changes.pods, |pod| {
-            format!("{:?}", (pod.uid, pod.lane.id, pod.priority, pod.duration, pod.stage))
+            format!(
+                "{:?}",
+                (pod.uid, pod.lane.id, pod.priority, pod.duration, pod.evictions, pod.stage)
+            )
         }),
         each(&changes.claims, |own| {
             let at = &own.placement;

@@ -1,0 +1,99 @@
+//! Whether this node can start pods. One that cannot says so, or it would take and fail every pod in line.
+
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use berth_model::tidy;
+use rustix::fs::{StatVfsMountFlags, statvfs};
+
+use crate::locked;
+
+/// Room for a pod's files to be written, though not for much of its output.
+const FREE_BYTES_MIN: u64 = 256 << 10;
+const FREE_FILES_MIN: u64 = 16;
+/// After a start that failed for a cause that no check shows. It doubles while starts keep failing.
+const PAUSE_MIN: Duration = Duration::from_secs(5);
+const PAUSE_MAX: Duration = Duration::from_secs(300);
+
+pub struct Readiness {
+    /// Those that every start writes to.
+    folders: Vec<PathBuf>,
+    docker_socket: PathBuf,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    trouble: Option<String>,
+    /// The last failed start's cause, and until when it counts.
+    failure: Option<(String, Instant)>,
+    pause: Duration,
+    /// A pod has found Docker down. Until one does, a socket that nobody listens on is no fault.
+    awaits_docker: bool,
+}
+
+fn check_folder(folder: &Path) -> anyhow::Result<()> {
+    let shown = folder.display();
+    let disk = statvfs(folder).with_context(|| format!("looking at {shown}"))?;
+    ensure!(!disk.f_flag.contains(StatVfsMountFlags::RDONLY), "the disk of {shown} is read-only");
+    // Some file systems count no blocks, or no files.
+    let has_bytes =
+        disk.f_blocks == 0 || disk.f_bavail.saturating_mul(disk.f_frsize) >= FREE_BYTES_MIN;
+    let has_files = disk.f_files == 0 || disk.f_favail >= FREE_FILES_MIN;
+    ensure!(has_bytes && has_files, "no space is left on the disk of {shown}");
+    Ok(())
+}
+
+impl Readiness {
+    pub fn new(folders: Vec<PathBuf>, docker_socket: PathBuf) -> Self {
+        Self { folders, docker_socket, state: Mutex::default() }
+    }
+
+    /// As last checked.
+    pub fn trouble(&self) -> Option<String> {
+        locked(&self.state).trouble.clone()
+    }
+
+    fn is_docker_down(&self) -> bool {
+        let connected = UnixStream::connect(&self.docker_socket);
+        connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+    }
+
+    /// Gives the trouble, if there is any.
+    pub fn check(&self, needs_docker: bool) -> Option<String> {
+        let mut state = locked(&self.state);
+        state.awaits_docker = (state.awaits_docker || needs_docker) && self.is_docker_down();
+        state.failure.take_if(|(_, until)| *until <= Instant::now());
+        let of_disk = self.folders.iter().find_map(|folder| check_folder(folder).err());
+        let of_docker = format!("Docker does not answer at {}", self.docker_socket.display());
+        let cause = of_disk
+            .map(|error| format!("{error:#}"))
+            .or(state.awaits_docker.then_some(of_docker))
+            .or(state.failure.as_ref().map(|(cause, _)| cause.clone()));
+        let trouble = cause.map(|cause| tidy(&format!("it cannot start pods: {cause}")));
+        match &trouble {
+            _ if trouble == state.trouble => {}
+            Some(trouble) => tracing::warn!("the node is out of service, since {trouble}"),
+            None => tracing::info!("the node can start pods again"),
+        }
+        state.trouble.clone_from(&trouble);
+        trouble
+    }
+
+    /// For a cause that is the node's, and not the pod's. Gives the trouble.
+    pub fn note_failure(&self, error: &anyhow::Error) -> String {
+        {
+            let mut state = locked(&self.state);
+            state.pause = (2 * state.pause).clamp(PAUSE_MIN, PAUSE_MAX);
+            state.failure = Some((format!("{error:#}"), Instant::now() + state.pause));
+        }
+        self.check(false).unwrap_or_default()
+    }
+
+    pub fn note_start(&self) {
+        locked(&self.state).pause = Duration::ZERO;
+    }
+}

@@ -1,0 +1,35 @@
+//! What a group lacks on each node, which decides whose guarantees count there.
+
+use berth_fairness::{Ceiling, Shortage};
+use berth_model::{Amounts, MICROS_PER_GPU, NodeBook, names};
+
+/// For as many of `members` pods, which ask `ask` in all, as the node could ever take.
+pub fn shortage_on(
+    book: &NodeBook,
+    ask: &Amounts,
+    members: usize,
+    ceilings: &[Ceiling],
+) -> Shortage {
+    let members = members as i128;
+    let asked =
+        || ask.iter().filter(|(resource, amount)| *amount > 0 && !names::is_model(resource));
+    let capacity = |resource: &str| match resource {
+        names::GPU => Some(book.present_cards() as i128 * MICROS_PER_GPU),
+        _ => book.capacity.named(resource),
+    };
+    // A share may not fit beside another, so only idle cards are sure to be of use.
+    let idle_cards = book.cards.iter().filter(|card| card.present && card.is_idle()).count();
+    let free = |resource: &str| match resource {
+        names::GPU => Some(idle_cards as i128 * MICROS_PER_GPU),
+        _ => book.free(resource),
+    };
+    let fitting =
+        asked().filter_map(|(resource, amount)| Some(capacity(resource)? * members / amount));
+    let copies = fitting.min().unwrap_or(members).clamp(1, members);
+    let on_node = asked().filter(|(resource, amount)| {
+        free(resource).is_some_and(|free| free < amount * copies / members)
+    });
+    let under_ceiling = ceilings.iter().filter(|ceiling| ask.get(&ceiling.resource) > ceiling.left);
+    let on_node = on_node.map(|(resource, _)| resource);
+    Shortage::of(on_node.chain(under_ceiling.map(|ceiling| ceiling.resource.as_str())))
+}

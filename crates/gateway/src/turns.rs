@@ -1,0 +1,44 @@
+//! Work of which a gateway does only so much at once, shared so that no one caller can take it all.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use berth_model::HashMap;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+pub struct Turns {
+    all: Arc<Semaphore>,
+    each_max: usize,
+    by_caller: Mutex<HashMap<String, Arc<Semaphore>>>,
+}
+
+/// Held for as long as the work lasts.
+pub struct Turn {
+    _permits: [OwnedSemaphorePermit; 2],
+}
+
+impl Turns {
+    pub fn new(all_max: usize, each_max: usize) -> Self {
+        Self { all: Arc::new(Semaphore::new(all_max)), each_max, by_caller: Mutex::default() }
+    }
+
+    fn of(&self, caller: &str) -> Arc<Semaphore> {
+        let mut by_caller = crate::locked(&self.by_caller);
+        let turns = by_caller.entry(caller.to_owned());
+        turns.or_insert_with(|| Arc::new(Semaphore::new(self.each_max))).clone()
+    }
+
+    pub fn try_take(&self, caller: &str) -> Option<Turn> {
+        let callers = self.of(caller).try_acquire_owned().ok()?;
+        Some(Turn { _permits: [callers, self.all.clone().try_acquire_owned().ok()?] })
+    }
+
+    /// A caller's surplus waits in a line of its own, and so behind no other caller.
+    pub async fn take_within(&self, caller: &str, patience: Duration) -> Option<Turn> {
+        let take = async {
+            let callers = self.of(caller).acquire_owned().await.ok()?;
+            Some(Turn { _permits: [callers, self.all.clone().acquire_owned().await.ok()?] })
+        };
+        tokio::time::timeout(patience, take).await.ok()?
+    }
+}

@@ -1,0 +1,194 @@
+//! Traces of GPU jobs, each with a team and a duration, and lists of machines: those of Microsoft's
+//! Philly trace, and others like them.
+
+use std::collections::BTreeSet;
+use std::time::UNIX_EPOCH;
+
+use berth_model::{Millis, limits, names};
+use serde_json::{Value, json};
+
+use super::table::{Header, Row};
+use super::{Input, Origin, ReadError, ReadOptions, check_totals};
+use crate::{check_name, text};
+
+/// Each column by the names that it may have.
+const ARRIVAL: &[&str] = &["submit_time", "timestamp"];
+const DURATION: &[&str] = &["duration"];
+const GPUS: &[&str] = &["gpus", "num_gpus"];
+const QUEUE: &[&str] = &["queue", "team", "cluster"];
+const OTHERS: &[&str] = &["name", "gpu_time"];
+const MACHINE_COLUMNS: [&str; 3] = ["machineid", "number_of_gpus", "single_gpu_mem"];
+
+pub struct TraceJob {
+    origin: Origin,
+    name: Option<String>,
+    arrives: Millis,
+    runs_for: Millis,
+    gpus: u64,
+    queue: String,
+}
+
+fn lists_machines(columns: &[String]) -> bool {
+    columns.iter().any(|column| column == MACHINE_COLUMNS[0])
+}
+
+pub fn is_header(columns: &[String]) -> bool {
+    let is_given = |names: &&&[&str]| columns.iter().any(|column| names.contains(&column.as_str()));
+    [ARRIVAL, DURATION, GPUS, QUEUE].iter().filter(is_given).count() >= 2
+        || (lists_machines(columns) && columns.len() > 1)
+}
+
+pub fn read(
+    origin: &Origin,
+    header: &Header,
+    options: ReadOptions,
+    input: &mut Input,
+) -> Result<(), ReadError> {
+    if header.has(MACHINE_COLUMNS[0]) {
+        input.warnings.extend(header.check_columns(origin, &MACHINE_COLUMNS)?);
+        return header.each_row(origin, |origin, row| match machine(&row) {
+            Ok(node) => input.push(origin, node.to_string()),
+            Err(cause) => Err(ReadError { origin, cause }),
+        });
+    }
+    if !options.replay {
+        let cause = "is a trace of jobs, which only `berth simulate --replay` reads";
+        return Err(header.refuse(origin, cause.to_owned()));
+    }
+    let column = |names: &[&'static str]| {
+        let missing =
+            || header.refuse(origin, format!("the column {} is missing", names.join(" or ")));
+        names.iter().copied().find(|name| header.has(name)).ok_or_else(missing)
+    };
+    let columns = [column(ARRIVAL)?, column(DURATION)?, column(GPUS)?, column(QUEUE)?];
+    input.warnings.extend(header.check_columns(origin, &[&columns, OTHERS].concat())?);
+    header.each_row(origin, |origin, row| {
+        let job = check_totals(input.trace.len() + 1, 0).and_then(|()| job(&origin, &row, columns));
+        input.trace.push(job.map_err(|cause| ReadError { origin, cause })?);
+        Ok(())
+    })
+}
+
+fn machine(row: &Row) -> Result<Value, String> {
+    let [name, gpus, memory] = MACHINE_COLUMNS;
+    row.check_width()?;
+    let resources = json!({names::GPU: row.number(gpus)?.to_string()});
+    let mut node =
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": row.text(name)}});
+    node["status"] = json!({"capacity": resources, "allocatable": resources});
+    let size = row.text(memory);
+    if !size.is_empty() {
+        let gib = size.strip_suffix("GB").and_then(|digits| digits.trim().parse::<u16>().ok());
+        let gib = gib.ok_or_else(|| format!("{memory}: {size:.40?} is not a size such as 24GB"))?;
+        node["metadata"]["labels"][names::GPU_MEMORY_LABEL] =
+            (u32::from(gib) * 1024).to_string().into();
+    }
+    Ok(node)
+}
+
+fn job(
+    origin: &Origin,
+    row: &Row,
+    [arrival, duration, gpus, queue]: [&str; 4],
+) -> Result<TraceJob, String> {
+    row.check_width()?;
+    check_name(queue, row.text(queue)).map_err(|fault| fault.to_string())?;
+    let date = humantime::parse_rfc3339_weak(row.text(arrival)).ok();
+    let arrives = match date.and_then(|date| date.duration_since(UNIX_EPOCH).ok()) {
+        Some(since_1970) => since_1970.as_millis() as Millis,
+        None => row
+            .seconds(arrival)
+            .map_err(|cause| format!("{cause}, nor a time such as 2017-10-09 07:01:55"))?,
+    };
+    Ok(TraceJob {
+        origin: origin.clone(),
+        name: Some(row.text("name").to_owned()).filter(|name| !name.is_empty()),
+        arrives,
+        runs_for: row.seconds(duration)?,
+        gpus: row.number(gpus)?,
+        queue: row.text(queue).to_owned(),
+    })
+}
+
+fn object(kind: &str, name: &str, spec: Value) -> String {
+    json!({"apiVersion": names::API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec}).to_string()
+}
+
+impl Input {
+    /// Once every file has been read, makes pods of the traces' jobs, and the queues that they name
+    /// unless those are given. A job with more GPUs than any node has becomes a gang. `largest_node`
+    /// and `queues` are those of the cluster that the input is added to.
+    pub fn expand_trace(
+        &mut self,
+        mut largest_node: u64,
+        mut queues: BTreeSet<String>,
+    ) -> Result<(), ReadError> {
+        let jobs = std::mem::take(&mut self.trace);
+        let Some(start) = jobs.iter().map(|job| job.arrives).min() else { return Ok(()) };
+        for document in &self.documents {
+            let object: Value = serde_json::from_str(&document.json).unwrap_or_default();
+            if object["kind"] == "Queue" {
+                queues.insert(text(&object["metadata"]["name"]).to_owned());
+            } else if object["kind"] == "Node" {
+                let node = crate::Intake::default().admit(document.json.as_bytes());
+                if let Ok(Some(berth_model::Object {
+                    spec: berth_model::Spec::Node(node), ..
+                })) = node
+                {
+                    largest_node = largest_node.max(node.card_count.into());
+                }
+            }
+        }
+        for (number, job) in jobs.iter().enumerate() {
+            if queues.insert(job.queue.clone()) {
+                self.push(job.origin.clone(), object("Queue", &job.queue, json!({})))?;
+            }
+            let name = job.name.clone().unwrap_or_else(|| format!("job-{}", number + 1));
+            self.push_job(job, &name, job.arrives - start, largest_node)?;
+        }
+        Ok(())
+    }
+
+    fn push_job(
+        &mut self,
+        job: &TraceJob,
+        name: &str,
+        arrives: Millis,
+        largest_node: u64,
+    ) -> Result<(), ReadError> {
+        let members = if largest_node == 0 { 1 } else { job.gpus.div_ceil(largest_node).max(1) };
+        if members > limits::GANG_MEMBERS.into() {
+            let cause = format!(
+                "its {} GPUs make a gang of {members}, and the limit is {}",
+                job.gpus,
+                limits::GANG_MEMBERS
+            );
+            return Err(ReadError { origin: job.origin.clone(), cause });
+        }
+        let mut metadata = json!({
+            "name": name,
+            "labels": {names::QUEUE_LABEL: job.queue},
+            // Not its duration, which nobody knew when it was submitted.
+            "annotations": {names::SUBMIT_AT: format!("{arrives}ms"), names::RUNS_FOR: format!("{}ms", job.runs_for)},
+        });
+        if members > 1 {
+            self.push(
+                job.origin.clone(),
+                object("QueueBinding", name, json!({"queue": job.queue, "minMember": members})),
+            )?;
+            metadata["labels"][names::BINDING_LABEL] = name.into();
+        }
+        for member in 0..members {
+            let mut gpus = job.gpus;
+            if members > 1 {
+                gpus = (job.gpus - member * largest_node).min(largest_node);
+                metadata["name"] = format!("{name}-{member}").into();
+            }
+            let container =
+                json!({"name": "main", "resources": {"limits": {names::GPU: gpus.to_string()}}});
+            let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}});
+            self.push(job.origin.clone(), pod.to_string())?;
+        }
+        Ok(())
+    }
+}
