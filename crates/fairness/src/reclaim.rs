@@ -61,6 +61,11 @@ impl Tree {
         (self.wealth(self.side(victim, taker)), self.wealth(victim.0))
     }
 
+    /// Whether `victim` only scavenges beside `taker`: its side of the tree has no weight.
+    pub fn has_no_share(&self, victim: Seat, taker: Seat) -> bool {
+        self.wealth(self.side(victim, taker)).is_weightless
+    }
+
     /// On what ground `taker`, which has been charged `ask` already, might take from `victim`.
     pub fn right(
         &self,

@@ -164,6 +164,11 @@ impl<'v> Victims<'v> {
         size_of(self.ask.get(names::GPU), self.ask.get(names::CPU))
     }
 
+    /// Guarantees are served at any cost, and a queue of weight 0 has asked only for idle room.
+    fn minds_cost(&self, right: Right, loser: Seat) -> bool {
+        right == Right::FairShare && !self.tree.has_no_share(loser, self.asking.seat)
+    }
+
     /// Whether a fair share is worth the work of `claims` by now.
     fn is_worth(&mut self, claims: &[&Running]) -> bool {
         self.is_worth_from(self.waited.may_evict_at(self.size(), claims, self.view.now))
@@ -217,7 +222,7 @@ impl<'v> Victims<'v> {
             self.unprotected_at = self.unprotected_at.into_iter().chain([protected_until]).min();
             return None;
         }
-        let is_too_costly = right == Some(Right::FairShare)
+        let is_too_costly = right.is_some_and(|right| self.minds_cost(right, claim.seat))
             && !match whole {
                 Some((_, time)) => self.is_worth_from(time),
                 None => self.is_worth(&[claim]),
@@ -334,7 +339,7 @@ impl<'v> Victims<'v> {
                 let shortage = self.shortage_at(victim.claims[0].placement.node);
                 victim.right = self.tree.right(taker, &self.ask, &self.shortages.0[shortage], seat);
                 let is_taken = victim.right.is_some_and(|right| {
-                    (right == Right::Guarantee || self.is_worth(&victim.claims))
+                    (!self.minds_cost(right, seat) || self.is_worth(&victim.claims))
                         && self.tree.take(
                             taker,
                             right,

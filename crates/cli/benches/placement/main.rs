@@ -21,6 +21,7 @@ mod steady;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
+mod tenants;
 
 use std::process::ExitCode;
 
@@ -56,7 +57,7 @@ impl Finding {
 
 type Measure = fn(&Trace) -> Vec<Finding>;
 
-const PARTS: [(&str, Measure); 14] = [
+const PARTS: [(&str, Measure); 15] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
@@ -67,6 +68,7 @@ const PARTS: [(&str, Measure); 14] = [
     ("dashboard", |_| dashboard::measure()),
     ("scale", |_| scale::measure()),
     ("largest", |_| largest::measure()),
+    ("tenants", |_| tenants::measure()),
     ("restarts", |_| restarts::measure()),
     ("latency", |_| steady::measure_latency()),
     ("churn", |_| steady::measure_churn()),

@@ -53,7 +53,7 @@ fn two_explanations_are_made_at_once_and_the_rest_wait_their_turn() {
     cluster.apply(&[pod("p", "")]);
     cluster.settled();
     let route = "GET /v1/explain?namespace=default&name=p";
-    let lock = cluster.hold("SET idle_in_transaction_session_timeout = 0; LOCK jobs");
+    let lock = cluster.hold("SET idle_in_transaction_session_timeout = 0; LOCK devices");
     let (clients, mut most) = (all_at_once(&cluster, &cluster.admin(), 60, route), 0);
     let blocked = "SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
                    WHERE NOT granted AND application_name LIKE '%gateway%'";

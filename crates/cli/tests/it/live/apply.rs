@@ -168,7 +168,7 @@ fn audit_names_each_counter_that_disagrees_and_fix_mends_it() {
 #[test]
 fn users_text_stays_text_at_any_allowed_size() {
     let cluster = Cluster::start();
-    let hostile = "'); DROP TABLE pods; -- \u{0} \"*.>\" \\ $1 \u{1b}[2J \n 名前";
+    let hostile = "'); DROP TABLE pods; -- \\u0000 \"*.>\" \\ $1 \u{1b}[2J \n 名前";
     let large = container("main", "").with(json!({"args": [hostile, "x".repeat(2 << 20)]}));
     cluster.apply(&[
         node("n", "cpu: 1"),

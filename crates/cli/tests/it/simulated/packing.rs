@@ -71,8 +71,8 @@ fn the_report_gives_allocation_stranding_waits_and_reasons() {
     let expected = [
         "T4 4 1 25.0% 3 3\n",
         "20.0% on average",
-        "default 2 0 20s 0s 40s 40s 0\n",
-        "GPU share 1 0 40s 40s 40s 40s 0\n",
+        "default 2 0 20s 0s 40s 40s 0 0\n",
+        "GPU share 1 0 40s 40s 40s 40s 0 0\n",
         "InsufficientResources 1 0 0/1 nodes fit: 1 with insufficient cpu (needs 4, most free 0)\n",
     ];
     assert_mentions(&report, &expected);
