@@ -49,6 +49,8 @@ pub struct Victims<'v> {
     /// It is charged `ask`, and not the victims taken.
     tree: &'v mut Tree,
     ask: Amounts,
+    /// Of `ask`.
+    size: i128,
     own_hold: Option<&'v Hold>,
     waited: Waited,
     /// Before any victim is taken.
@@ -89,6 +91,7 @@ impl<'v> Victims<'v> {
             view,
             asking,
             tree,
+            size: size_of(ask.get(names::GPU), ask.get(names::CPU)),
             ask,
             own_hold,
             waited,
@@ -105,7 +108,7 @@ impl<'v> Victims<'v> {
     }
 
     fn gang(&mut self, key: &'v Arc<BindingKey>) -> &mut Gang<'v> {
-        let (view, waited, size) = (self.view, self.waited, self.size());
+        let (view, waited, size) = (self.view, self.waited, self.size);
         self.gangs.entry(key).or_insert_with(|| {
             let staying: Vec<_> =
                 view.claims.of_gang(key).filter(|own| own.leaves.is_none()).collect();
@@ -156,12 +159,8 @@ impl<'v> Victims<'v> {
             |slack: &Amounts| slack.iter().any(|(name, most)| claim.placement.amount(name) <= most);
         // Someone chose a fact's node, which evening out shares is too little reason to undo.
         let may_lose = *right == Right::Guarantee
-            || (claim.terms.entry != Entry::Fact && slack.as_ref().is_none_or(is_within));
+            || (slack.as_ref().is_none_or(is_within) && claim.terms.entry != Entry::Fact);
         may_lose.then_some(*right)
-    }
-
-    fn size(&self) -> i128 {
-        size_of(self.ask.get(names::GPU), self.ask.get(names::CPU))
     }
 
     /// Guarantees are served at any cost, and a queue of weight 0 has asked only for idle room.
@@ -171,7 +170,7 @@ impl<'v> Victims<'v> {
 
     /// Whether a fair share is worth the work of `claims` by now.
     fn is_worth(&mut self, claims: &[&Running]) -> bool {
-        self.is_worth_from(self.waited.may_evict_at(self.size(), claims, self.view.now))
+        self.is_worth_from(self.waited.may_evict_at(self.size, claims, self.view.now))
     }
 
     fn is_worth_from(&mut self, time: Millis) -> bool {

@@ -32,6 +32,7 @@ impl Bench {
     fn start() -> Self {
         let cluster = Cluster::start();
         cluster.apply(&pods("n", NODES, |name| node(name, "cpu: 64, gpu: 8").label("host", name)));
+        cluster.apply(&[queue("quiet", "")]);
         let [quiet, noisy] =
             ["quiet", "noisy"].map(|name| cluster.token(&format!("{name} --role user -n {name}")));
         Self { cluster, quiet, noisy }
@@ -45,7 +46,7 @@ impl Bench {
     fn seconds_to_place(&self) -> f64 {
         std::thread::sleep(SAMPLE_EVERY);
         let (name, began) = (format!("p{}", rand::random::<u32>()), Instant::now());
-        let small = lines(&[pod(&format!("quiet/{name}"), "gpu: 1")]);
+        let small = lines(&[pod(&format!("quiet/{name}"), "gpu: 1").in_queue("quiet")]);
         assert_eq!(self.cluster.request_as(&self.quiet, "POST /v1/apply", &small).status, 200);
         eventually("it is placed", || {
             let list = self.cluster.request_as(

@@ -18,6 +18,8 @@ const GPUS: &[&str] = &["gpus", "num_gpus"];
 const QUEUE: &[&str] = &["queue", "team", "cluster"];
 const OTHERS: &[&str] = &["name", "gpu_time"];
 const MACHINE_COLUMNS: [&str; 3] = ["machineid", "number_of_gpus", "single_gpu_mem"];
+/// A spreadsheet may save a date as a count of days, which must not be taken for seconds.
+const EARLIEST_TIMESTAMP: Millis = 100_000_000_000;
 
 pub struct TraceJob {
     origin: Origin,
@@ -100,6 +102,12 @@ fn job(
             .seconds(arrival)
             .map_err(|cause| format!("{cause}, nor a time such as 2017-10-09 07:01:55"))?,
     };
+    if arrival == "timestamp" && arrives < EARLIEST_TIMESTAMP {
+        return Err(format!(
+            "{arrival}: {:.40?} is neither a time such as 2017-10-09 07:01:55 nor a Unix time; for seconds from the start, name the column submit_time",
+            row.text(arrival)
+        ));
+    }
     Ok(TraceJob {
         origin: origin.clone(),
         name: Some(row.text("name").to_owned()).filter(|name| !name.is_empty()),

@@ -158,7 +158,9 @@ fn usage_sums_gpu_hours_within_the_period() {
     let rows = |token: &str, flags: &str| {
         let csv = cluster.run_as(token, &format!("usage -o csv {flags}"), &[]).ok().stdout;
         let round = |line: &str| {
-            line.strip_suffix(",0.000000").unwrap().rsplit_once(',')
+            line.strip_suffix(",0.000000")
+                .unwrap()
+                .rsplit_once(',')
                 .map(|(keys, hours)| format!("{keys},{:.0}", hours.parse::<f64>().unwrap()))
                 .unwrap()
         };

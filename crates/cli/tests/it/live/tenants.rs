@@ -91,16 +91,17 @@ fn queues_without_budgets_are_not_read_while_nothing_happens() {
     let cluster = Cluster::start();
     cluster.apply(&pods("q", 2000, |name| queue(name, "")));
     cluster.sql("ANALYZE objects");
-    let tally = |what: &str| {
+    let tally = |table: &str, what: &str| {
         cluster.count(&format!(
-            "SELECT ({what})::bigint FROM pg_stat_user_tables WHERE relname = 'objects'"
+            "SELECT ({what})::bigint FROM pg_stat_user_tables WHERE relname = '{table}'"
         ))
     };
-    // Each span lasts until the table has been looked at a few times.
-    eventually("a span passes in which they are not read", || {
-        let (looks, rows) = (tally("seq_scan + idx_scan"), tally("seq_tup_read + idx_tup_fetch"));
-        eventually("it is looked at", || (tally("seq_scan + idx_scan") > looks + 4).then_some(()));
-        (tally("seq_tup_read + idx_tup_fetch") < rows + 2000).then_some(())
+    let renewals = || tally("leadership", "n_tup_upd");
+    let rows_read = || tally("objects", "seq_tup_read + idx_tup_fetch");
+    eventually("the leader renews its lease ten times, and the queues are not read", || {
+        let (renewed, read) = (renewals(), rows_read());
+        eventually("it has", || (renewals() > renewed + 10).then_some(()));
+        (rows_read() < read + 2000).then_some(())
     });
 }
 
@@ -137,7 +138,7 @@ fn pods_that_wait_for_a_neighbour_cost_nothing_when_unrelated_pods_come_and_go()
 
 #[test]
 fn a_gang_whose_members_keep_apart_costs_little_more_than_a_plain_one() {
-    let nodes = pods("n", 4990, |name| node(name, "cpu: 8").label("host", name));
+    let nodes = pods("n", 19_990, |name| node(name, "cpu: 8").label("host", name));
     let member = |name: &str| {
         let term = "{topologyKey: host, labelSelector: {matchLabels: {app: g}}}";
         let apart = format!(
@@ -146,8 +147,8 @@ fn a_gang_whose_members_keep_apart_costs_little_more_than_a_plain_one() {
         pod(name, "cpu: 1").label("app", "g").spec(&apart)
     };
     let ran =
-        simulate_within(CAP, &[], &lines(&[nodes, gang("g", 5000, "", member)].concat())).ok();
-    assert_mentions(&ran.stdout, &["5000 waiting"]);
+        simulate_within(CAP, &[], &lines(&[nodes, gang("g", 20_000, "", member)].concat())).ok();
+    assert_mentions(&ran.stdout, &["20000 waiting"]);
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! Pods that print without end.
 
+use std::time::Duration;
+
 use crate::support::agent::{Agent, Shared, until_file};
 use crate::support::cluster::Cluster;
-use crate::support::{assert_mentions, eventually};
+use crate::support::{assert_mentions, eventually, eventually_every};
 
 const MIB: i64 = 1 << 20;
 
@@ -19,24 +21,23 @@ fn a_flood_of_output_takes_a_bounded_part_of_the_disk_and_keeps_its_end() {
     let wal = || cluster.count("SELECT (pg_current_wal_lsn() - '0/0')::bigint");
     let before = wal();
     // In steps, since a node drops what it could not send in time.
-    let steps =
-        (0..8).map(|step| format!("{}; {}", printing(15), until_file(&format!("step-{step}"))));
+    let steps = (0..8).map(|step| {
+        format!("{}; echo step {step}; {}", printing(15), until_file(&format!("step-{step}")))
+    });
     cluster.apply(&[shared.pod("loud", "", &Vec::from_iter(steps).join("; "))]);
-    let sent = || cluster.count("SELECT coalesce(max(finish), 0) FROM all_output");
     for step in 0..8 {
-        eventually("a step is stored", || (sent() > (step + 1) * 15 * MIB).then_some(()));
+        eventually_every(Duration::from_millis(300), "the end of a step can be read", || {
+            cluster.run("logs loud").stdout.ends_with(&format!("step {step}\n")).then_some(())
+        });
         shared.write(&format!("step-{step}"), "");
     }
     cluster.until_phase("loud", "Succeeded");
-    let tables = cluster.count(
-        "SELECT pg_total_relation_size('output') + pg_total_relation_size('output_overflow')",
-    );
+    let tables = cluster.count("SELECT sum(pg_total_relation_size(relid))::bigint FROM pg_stat_user_tables WHERE relname LIKE 'output%'");
     assert!(
         wal() - before < 50 * MIB && tables < 80 * MIB,
         "{} of WAL, {tables} in tables",
         wal() - before
     );
-    assert!(cluster.run("logs loud").ok().stdout.ends_with("the end\n"));
 }
 
 #[test]

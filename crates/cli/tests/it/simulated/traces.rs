@@ -68,6 +68,7 @@ fn a_bad_trace_is_refused_by_line_and_column() {
     replay(JOBS.replace(",12,", ",many,")).refused(&["input:3:", "num_gpus", "many"]);
     replay(JOBS.replace("30.5", "-1")).refused(&["input:4:", "duration"]);
     replay(JOBS.replace("2017-10-09 07:01:55", "Monday")).refused(&["input:2:", "timestamp"]);
+    replay(JOBS.replace("2017-10-09 07:01:55", "43017.293")).refused(&["input:2:", "submit_time"]);
     replay(JOBS.replace("speech", "Speech Lab")).refused(&["input:3:", "cluster"]);
     replay(JOBS.replace(",12,", ",4000000000,")).refused(&["input:3:", "gang"]);
     replay(JOBS.replace("cluster", "owner")).refused(&["queue or team or cluster"]);
