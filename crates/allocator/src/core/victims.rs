@@ -43,6 +43,9 @@ struct Gang<'v> {
     taken: usize,
 }
 
+/// The ground on which a queue might lose, and its [`Tree::slack`].
+type Loser = (Right, Option<Amounts>);
+
 pub struct Victims<'v> {
     view: &'v View,
     asking: &'v Asking<'v>,
@@ -58,7 +61,7 @@ pub struct Victims<'v> {
     /// The distinct ones met so far, and each node's position among them.
     shortages: (Vec<Shortage>, HashMap<NodeId, usize>),
     /// The queues that might lose to it, for each shortage, as first found.
-    losers: HashMap<(Seat, usize), Option<(Right, Option<Amounts>)>>,
+    losers: HashMap<(Seat, usize), Option<Loser>>,
     gangs: HashMap<&'v BindingKey, Gang<'v>>,
     pub taken: Vec<Victim<'v>>,
     taken_pods: HashSet<PodUid>,
