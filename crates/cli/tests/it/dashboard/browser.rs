@@ -112,7 +112,7 @@ fn a_reader_sees_held_room_faults_and_victims_and_needs_no_mouse() {
     browser.open(&server);
     browser.until_it_reads(&["Needs attention", "Card GPU-3 of n1 is out of service", "ECC"]);
     agent.kill();
-    browser.until_it_reads(&["Node n1 is silent"]);
+    browser.until_it_reads(&["Node n1 is not ready"]);
     let frozen = cluster.signal("pod-assignment", Signal::STOP);
     browser.until_it_reads(&["The service pod-assignment is down"]);
     send(frozen, Signal::CONT);

@@ -133,10 +133,6 @@ impl Model {
             (None, None) => Stage::Waiting,
         };
         let matters = stage == Stage::Waiting || pod.queued.lane.binding.is_some();
-        matters.then(|| QueuedPod {
-            stage,
-            evictions: pod.attempt as u32 + u32::from(stage == Stage::Leaving),
-            ..pod.queued.clone()
-        })
+        matters.then(|| QueuedPod { stage, ..pod.queued.clone() })
     }
 }

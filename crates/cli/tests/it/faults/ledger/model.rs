@@ -189,6 +189,9 @@ impl Model {
         let claim = Arc::make_mut(&mut row.claim);
         (claim.ends, claim.leaves) = (claim.ends.filter(|ends| *ends <= leaves), Some(leaves));
         row.evicted_for = Some(eviction.cause);
+        if let Some(pod) = self.pods.get_mut(&eviction.pod) {
+            pod.queued.evictions += 1;
+        }
         entry.pods.insert(eviction.pod);
         entry.claims = true;
     }
