@@ -11,7 +11,7 @@ use crate::{input, output};
 /// It prints Berth's Queues, and changes nothing.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  kubectl get clusterqueues,localqueues,resourceflavors,topologies -A -o yaml | berth import -f - > queues.yaml
+  kubectl get clusterqueues,localqueues,resourceflavors -A -o yaml | berth import -f - > queues.yaml
   kubectl get queues.scheduling.volcano.sh -o yaml | berth import -f - | kubectl apply -f -")]
 pub struct Import {
     /// YAML or JSON; a folder of them; or - for standard input

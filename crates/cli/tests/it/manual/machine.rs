@@ -113,8 +113,14 @@ fn resources() {
 }
 
 #[test]
-fn packing() {
-    let (reader, [_, packing]) = (Reader::new(), blocks("docs/benchmarks.md"));
+fn evictions_and_packing() {
+    let (reader, [_, evictions, packing]) = (Reader::new(), blocks("docs/benchmarks.md"));
+    reader.write("nodes.yaml", &lines(&[node("n", "gpu: 8")]));
+    reader.write("queues.yaml", &lines(&[owner("owner", "gpu: 8", "")]));
+    reader
+        .write("philly.csv", "submit_time,duration,gpus,queue\n0,7200,8,other\n3600,60,8,owner\n");
+    assert_mentions(&reader.follow(&evictions), &["1 eviction cost 8 GPU-hours"]);
+
     reader.write("NODES", &trace::nodes(10));
     reader.write("PODS", &trace::pods(100, Mix::Lab));
     assert_mentions(&reader.follow(&packing), &["room", "fgd", "%"]);
