@@ -205,6 +205,21 @@ impl Parking {
         woken
     }
 
+    /// Pods that started since have used up the quota that these need, so their room must be let go.
+    fn holders_past_quota(&self, queues: &Queues) -> Vec<Turn> {
+        let is_past_quota = |parked: &Parked| {
+            let seat = queues.tree.seat_of_claim(&parked.queue);
+            let is_fixed = parked.shapes.iter().any(|shape| shape.tenure.is_fixed);
+            let ceilings = queues.tree.ceilings(seat, is_fixed, &Default::default(), false);
+            ceilings.iter().any(|ceiling| parked.ask.get(&ceiling.resource) > ceiling.left)
+        };
+        let held = self.parked.range(Turn::Held(berth_model::PodUid(Default::default()))..);
+        held.filter(|(_, parked)| parked.hold.as_ref().is_some_and(|hold| !hold.is_preemption))
+            .filter(|(_, parked)| is_past_quota(parked))
+            .map(|(turn, _)| turn.clone())
+            .collect()
+    }
+
     /// Other room may now free sooner than what they hold.
     fn let_holds_move(&mut self, nodes: usize) {
         let stays = (HOLD_STAYS_PER_NODE * nodes as Millis).min(HOLD_STAYS_MAX);
@@ -273,7 +288,7 @@ impl Parking {
     /// For when nothing else is left to offer, since use rises with every batch.
     pub fn wake_reclaimers(&mut self, queues: &Queues, now: Millis) -> Vec<Turn> {
         let mut woken = if std::mem::take(&mut self.use_has_risen) {
-            self.reclaimers(queues, now)
+            [self.reclaimers(queues, now), self.holders_past_quota(queues)].concat()
         } else {
             Vec::new()
         };

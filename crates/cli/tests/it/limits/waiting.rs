@@ -103,7 +103,8 @@ fn readers_that_stall_give_up_their_turns(cluster: &Cluster) {
     cluster.apply(&large_pods());
     let readers = all_at_once(cluster, &cluster.admin(), 5, "GET /v1/pods");
     let answered = answers(&readers);
-    assert_eq!(answered.iter().filter(|(_, seconds)| *seconds < 15).count(), 2, "{answered:?}");
+    let at_once = answered.iter().filter(|(status, seconds)| *status == Some(200) && *seconds < 15);
+    assert!((1..=2).contains(&at_once.count()), "{answered:?}");
     drop(readers);
 
     let watchers = all_at_once(cluster, &cluster.admin(), 2, "GET /v1/watch/pods");

@@ -246,3 +246,18 @@ fn holds_shorten_the_longest_waits_in_the_queue_protocol() {
     let p99 = |at: usize| results[at]["largestP99WaitSeconds"].as_f64().unwrap();
     assert!(p99(1) < p99(0) / 2.0, "{results:#}");
 }
+
+#[test]
+fn a_hold_ends_once_a_higher_priority_has_used_up_its_quota() {
+    let objects = [
+        node("n", "gpu: 4"),
+        node("small", "gpu: 1"),
+        queue("q", "gpu: 4").spec("reserveAfter: 0s"),
+        pod("other", "gpu: 1").on("n").fixed(),
+        pod("large", "gpu: 4").in_queue("q"),
+        pod("behind", "gpu: 2").in_queue("q").at("1s"),
+        pod("urgent", "gpu: 1").in_queue("q").priority(5).at("10s"),
+        pod("last", "").at("100s"),
+    ];
+    assert_eq!(simulate(&objects).placed_at("behind"), Some("10"));
+}
