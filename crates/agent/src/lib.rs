@@ -30,7 +30,3 @@ pub use node::Agent;
 pub use orders::JOINED_FILE;
 pub use store::running_pods;
 pub use supervisor::{ENTER_COMMAND, SUPERVISE_COMMAND, enter, supervise};
-
-fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

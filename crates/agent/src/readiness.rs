@@ -2,14 +2,12 @@
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use berth_model::tidy;
+use parking_lot::Mutex;
 use rustix::fs::{StatVfsMountFlags, statvfs};
-
-use crate::locked;
 
 /// Room for a pod's files to be written, though not for much of its output.
 const FREE_BYTES_MIN: u64 = 256 << 10;
@@ -54,7 +52,7 @@ impl Readiness {
 
     /// As last checked.
     pub fn trouble(&self) -> Option<String> {
-        locked(&self.state).trouble.clone()
+        self.state.lock().trouble.clone()
     }
 
     fn is_docker_down(&self) -> bool {
@@ -64,7 +62,7 @@ impl Readiness {
 
     /// Gives the trouble, if there is any.
     pub fn check(&self, needs_docker: bool) -> Option<String> {
-        let mut state = locked(&self.state);
+        let mut state = self.state.lock();
         state.awaits_docker = (state.awaits_docker || needs_docker) && self.is_docker_down();
         state.failure.take_if(|(_, until)| *until <= Instant::now());
         let of_disk = self.folders.iter().find_map(|folder| check_folder(folder).err());
@@ -86,7 +84,7 @@ impl Readiness {
     /// For a cause that is the node's, and not the pod's. Gives the trouble.
     pub fn note_failure(&self, error: &anyhow::Error) -> String {
         {
-            let mut state = locked(&self.state);
+            let mut state = self.state.lock();
             state.pause = (2 * state.pause).clamp(PAUSE_MIN, PAUSE_MAX);
             state.failure = Some((format!("{error:#}"), Instant::now() + state.pause));
         }
@@ -94,6 +92,6 @@ impl Readiness {
     }
 
     pub fn note_start(&self) {
-        locked(&self.state).pause = Duration::ZERO;
+        self.state.lock().pause = Duration::ZERO;
     }
 }

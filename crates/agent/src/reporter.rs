@@ -1,16 +1,15 @@
 //! Sends the node's news to the ledger, in order, for as long as it takes.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::bail;
 use backon::BackoffBuilder;
 use berth_model::{NodeFacts, NodeUse, Report, ReportAnswer, RunId, RunNews, limits};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
 
 use crate::link::{Link, LinkError, pauses};
-use crate::locked;
 
 /// Devices that keep changing are reported no more often than this.
 const FACTS_PAUSE: Duration = Duration::from_millis(200);
@@ -47,13 +46,13 @@ impl Reporter {
     /// It takes its place in line at once. The answer says whether the run should go on.
     pub fn tell(&self, id: RunId, news: RunNews) -> impl Future<Output = bool> + use<> {
         let (answer, answered) = oneshot::channel();
-        locked(&self.runs).push_back((id, news, answer));
+        self.runs.lock().push_back((id, news, answer));
         self.wake.notify_one();
         async { answered.await.unwrap_or(false) }
     }
 
     pub fn tell_usage(&self, usage: NodeUse) {
-        *locked(&self.usage) = Some(usage).filter(|usage| size(usage) < OTHER_BYTES / 2);
+        *self.usage.lock() = Some(usage).filter(|usage| size(usage) < OTHER_BYTES / 2);
         self.wake.notify_one();
     }
 
@@ -63,7 +62,7 @@ impl Reporter {
 
     /// After an outage, the ledger may have gone back in time.
     pub fn doubt_facts(&self) {
-        *locked(&self.facts) = None;
+        *self.facts.lock() = None;
         self.wake.notify_one();
     }
 
@@ -73,10 +72,10 @@ impl Reporter {
     }
 
     fn next(&self, machine: &str, facts: NodeFacts) -> Report {
-        let facts = Some(facts).filter(|facts| locked(&self.facts).as_ref() != Some(facts));
+        let facts = Some(facts).filter(|facts| self.facts.lock().as_ref() != Some(facts));
         let (mut room, mut runs) =
             (limits::REPORT_BYTES.saturating_sub(OTHER_BYTES + size(&facts)), Vec::new());
-        for (id, news, _) in locked(&self.runs).iter().take(RUNS_AT_ONCE) {
+        for (id, news, _) in self.runs.lock().iter().take(RUNS_AT_ONCE) {
             // One that is too large for any report goes alone, and is refused.
             if size(news) > room && (facts.is_some() || !runs.is_empty()) {
                 break;
@@ -85,7 +84,7 @@ impl Reporter {
             runs.push((*id, news.clone()));
         }
         let machine = (!*self.has_joined.borrow()).then(|| machine.to_owned());
-        Report { machine, facts, runs, usage: locked(&self.usage).clone(), ..Report::default() }
+        Report { machine, facts, runs, usage: self.usage.lock().clone(), ..Report::default() }
     }
 
     /// Returns only if this agent cannot be the node's.
@@ -152,11 +151,11 @@ impl Reporter {
 
     fn settle(&self, report: Report, answer: ReportAnswer) {
         if report.facts.is_some() {
-            *locked(&self.facts) = report.facts;
+            *self.facts.lock() = report.facts;
         }
-        locked(&self.usage).take_if(|usage| report.usage.as_ref() == Some(usage));
+        self.usage.lock().take_if(|usage| report.usage.as_ref() == Some(usage));
         let mut stands = answer.stands.into_iter();
-        for (.., answer) in locked(&self.runs).drain(..report.runs.len()) {
+        for (.., answer) in self.runs.lock().drain(..report.runs.len()) {
             let _ = answer.send(stands.next().unwrap_or(false));
         }
         if report.machine.is_some() {

@@ -38,7 +38,3 @@ pub mod pb {
 pub const VERSION: &str = "v1beta1";
 pub const SOCKET: &str = "kubelet.sock";
 const HEALTHY: &str = "Healthy";
-
-fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

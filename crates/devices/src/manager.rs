@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::{Allocation, Health, RunId, RunOptions, is_device_id, limits, names};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -93,7 +94,7 @@ impl Manager {
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        crate::locked(&self.state)
+        self.state.lock()
     }
 
     /// Marked whenever devices, their health or their holders change.

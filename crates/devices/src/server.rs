@@ -1,12 +1,13 @@
 //! The plugin's side of the protocol. Its devices and its answers can be changed while it runs.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tonic::service::Routes;
@@ -16,7 +17,7 @@ use crate::pb::plugin::device_plugin_server::{DevicePlugin, DevicePluginServer};
 use crate::pb::plugin::registration_client::RegistrationClient;
 use crate::pb::plugin::*;
 use crate::plugin::{reach, within};
-use crate::{VERSION, locked, transport};
+use crate::{VERSION, transport};
 
 const REGISTER_WITHIN: Duration = Duration::from_secs(15);
 
@@ -61,7 +62,7 @@ impl PluginServer {
     where
         F: Future<Output = Result<ContainerAllocateResponse, String>> + Send + 'static,
     {
-        *locked(&self.behaviour.allocate) = Box::new(move |ids| Box::pin(answer(ids)));
+        *self.behaviour.allocate.lock() = Box::new(move |ids| Box::pin(answer(ids)));
     }
 
     /// Set it before it registers.
@@ -69,7 +70,7 @@ impl PluginServer {
         &self,
         answer: impl FnMut(&ContainerPreferredAllocationRequest) -> Vec<String> + Send + 'static,
     ) {
-        *locked(&self.behaviour.prefer) = Some(Box::new(answer));
+        *self.behaviour.prefer.lock() = Some(Box::new(answer));
     }
 
     /// Every stream gets the list, and so does each later one.
@@ -122,7 +123,7 @@ impl DevicePlugin for Behaviour {
         &self,
         _: Request<Empty>,
     ) -> Result<Response<DevicePluginOptions>, Status> {
-        let get_preferred_allocation_available = locked(&self.prefer).is_some();
+        let get_preferred_allocation_available = self.prefer.lock().is_some();
         Ok(Response::new(DevicePluginOptions {
             pre_start_required: false,
             get_preferred_allocation_available,
@@ -147,7 +148,7 @@ impl DevicePlugin for Behaviour {
         &self,
         request: Request<PreferredAllocationRequest>,
     ) -> Result<Response<PreferredAllocationResponse>, Status> {
-        let mut prefer = locked(&self.prefer);
+        let mut prefer = self.prefer.lock();
         let answer = |asked| ContainerPreferredAllocationResponse {
             device_i_ds: prefer.as_mut().map(|prefer| prefer(asked)).unwrap_or_default(),
         };
@@ -161,7 +162,7 @@ impl DevicePlugin for Behaviour {
     ) -> Result<Response<AllocateResponse>, Status> {
         let mut container_responses = Vec::new();
         for asked in &request.get_ref().container_requests {
-            let answer = locked(&self.allocate)(&asked.devices_ids);
+            let answer = self.allocate.lock()(&asked.devices_ids);
             container_responses.push(answer.await.map_err(Status::internal)?);
         }
         Ok(Response::new(AllocateResponse { container_responses }))

@@ -1,6 +1,5 @@
 //! The routes that agents call. Asking for orders is also how an agent keeps its lease.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use axum::body::Bytes;
@@ -11,17 +10,18 @@ use axum::{Extension, Json};
 use berth_bus::{CallError, Code, Failure, pb};
 use berth_model::{HashMap, NodeId, Printed, ReportAnswer, RunId, TokenRole};
 use berth_runtime::Settings;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 use utoipa::IntoParams;
 use uuid::Uuid;
 
+use crate::Shared;
 use crate::auth::Session;
 use crate::error::ApiError;
 use crate::hub::Subject;
 use crate::leases::Heard;
-use crate::{Shared, locked};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
@@ -52,7 +52,7 @@ impl Agents {
     }
 
     pub fn forget_silent(&self) {
-        locked(&self.told).retain(|_, told| told.at.elapsed() < self.silent_after);
+        self.told.lock().retain(|_, told| told.at.elapsed() < self.silent_after);
     }
 }
 
@@ -108,7 +108,9 @@ pub async fn orders(
         ledger.node_of_agent(&name, process).await.map_err(|error| for_agent(error.into()))
     };
     let deadline = Instant::now() + (agents.silent_after / 3).min(Duration::from_secs(20));
-    let told = locked(&agents.told)
+    let told = agents
+        .told
+        .lock()
         .remove(&name)
         .filter(|told| told.process == process && told.digest == known);
     let mut told = match told {
@@ -137,7 +139,7 @@ pub async fn orders(
             break;
         }
     }
-    locked(&agents.told).insert(name, Told { at: Instant::now(), ..told });
+    agents.told.lock().insert(name, Told { at: Instant::now(), ..told });
     Ok(answer)
 }
 

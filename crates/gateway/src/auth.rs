@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use axum::extract::{ConnectInfo, Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
@@ -11,6 +11,7 @@ use axum::response::Response;
 use berth_ledger::{Ledger, Token};
 use berth_model::{Caller, HashMap, TokenRole};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use crate::error::ApiError;
@@ -122,10 +123,6 @@ impl Rates {
         }
     }
 
-    fn known(&self) -> std::sync::MutexGuard<'_, HashMap<Fingerprint, SpeaksFor>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// One that is forgotten shares its address's allowance for one call.
     fn remember(&self, token: Fingerprint, caller: &Caller) {
         let speaks_for = match caller.node.clone() {
@@ -133,7 +130,7 @@ impl Rates {
             Some(node) => SpeaksFor::Node(node),
             None => SpeaksFor::NoNode,
         };
-        let mut known = self.known();
+        let mut known = self.known.lock();
         if known.len() >= TOKENS_KEPT {
             known.retain(|other, _| !(other[0] ^ token[0]).is_multiple_of(16));
         }
@@ -150,7 +147,7 @@ impl Rates {
             SpeaksFor::Node(allowed) => allowed == node,
             SpeaksFor::AnyNode => true,
         };
-        let sender = match (self.known().get(&token), of_agent) {
+        let sender = match (self.known.lock().get(&token), of_agent) {
             (Some(speaks_for), Some((node, route))) if is_its_node(speaks_for, node) => match route
             {
                 // An agent makes one of each at a time, and its lease and its pods' ends hang on them.
@@ -203,7 +200,8 @@ impl Gateway {
             // One that has been revoked is exempt from no limit.
             if error.status == StatusCode::UNAUTHORIZED {
                 self.rates
-                    .known()
+                    .known
+                    .lock()
                     .entry(fingerprint)
                     .and_modify(|known| *known = SpeaksFor::NoNode);
             }

@@ -34,17 +34,23 @@ impl Gateway {
             .take_within(&caller.name, TURN_WITHIN)
             .await
             .ok_or_else(|| ApiError::too_many("too many forecasts are being made at once"))?;
-        let (snapshot, caller, options) =
-            (self.ledger.snapshot().await?, caller.clone(), self.options);
-        let run = move || {
-            let (_turn, deadline) = (turn, std::sync::OnceLock::new());
+        let ledger = self.ledger.clone();
+        let caller = caller.clone();
+        let options = self.options;
+        let simulate = move |snapshot| {
+            let deadline = std::sync::OnceLock::new();
             let may_see = |namespace: &str| caller.check_namespace(namespace).is_ok();
             let has_time =
                 || Instant::now() < *deadline.get_or_init(|| Instant::now() + FORESEE_FOR);
             work(snapshot, Outlook { options, may_see: &may_see, has_time: &has_time })
         };
-        let failed = |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the forecast failed");
-        tokio::task::spawn_blocking(run).await.map_err(failed)
+        turn.run(async move {
+            let snapshot = ledger.snapshot().await?;
+            let failed =
+                |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the forecast failed");
+            tokio::task::spawn_blocking(move || simulate(snapshot)).await.map_err(failed)
+        })
+        .await
     }
 
     pub async fn forecast(

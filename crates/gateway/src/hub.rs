@@ -1,12 +1,13 @@
 //! Wakes the calls that wait on one node or one pod. One reader of the journal serves them all.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_bus::NewsListener;
 use berth_ledger::Ledger;
 use berth_model::{HashMap, NodeId};
 use futures_util::{Stream, StreamExt};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use uuid::Uuid;
 
@@ -23,7 +24,7 @@ pub struct Hub(Mutex<HashMap<Subject, watch::Sender<()>>>);
 
 impl Hub {
     fn subjects(&self) -> MutexGuard<'_, HashMap<Subject, watch::Sender<()>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     /// Call it before reading the ledger, not after.

@@ -1,13 +1,13 @@
 //! Passes on which agents have been heard from, so that their leases are renewed in a few writes.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use berth_bus::pb;
 use berth_model::HashMap;
+use parking_lot::Mutex;
 use uuid::Uuid;
 
-use crate::{Gateway, locked};
+use crate::Gateway;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 /// So many names fit in one message, however long they are.
@@ -19,7 +19,7 @@ pub struct Heard(Mutex<HashMap<String, Uuid>>);
 
 impl Heard {
     pub fn note(&self, node: String, process: Uuid) {
-        locked(&self.0).insert(node, process);
+        self.0.lock().insert(node, process);
     }
 
     /// Renews every one, and keeps for the next time those that it could not. With none it still
@@ -28,11 +28,11 @@ impl Heard {
         &self,
         send: impl Fn(Vec<(String, Uuid)>) -> F,
     ) -> Result<(), E> {
-        let mut left = Vec::from_iter(std::mem::take(&mut *locked(&self.0)));
+        let mut left = Vec::from_iter(std::mem::take(&mut *self.0.lock()));
         loop {
             let from = left.len().saturating_sub(RENEWED_AT_ONCE);
             if let Err(error) = send(left[from..].to_vec()).await {
-                let mut heard = locked(&self.0);
+                let mut heard = self.0.lock();
                 for (node, process) in left {
                     heard.entry(node).or_insert(process);
                 }
@@ -91,12 +91,12 @@ mod tests {
             let renewed = &renewed;
             move |nodes: Vec<(String, Uuid)>| async move {
                 assert!(nodes.len() <= RENEWED_AT_ONCE);
-                let mut renewed = locked(renewed);
+                let mut renewed = renewed.lock();
                 (renewed.len() < most).then(|| renewed.extend(nodes)).ok_or("no answer")
             }
         };
         assert!(heard.renew(send_up_to(6000)).await.is_err());
         assert!(heard.renew(send_up_to(usize::MAX)).await.is_ok());
-        assert_eq!(HashMap::from_iter(renewed.into_inner().unwrap()).len(), 30_000);
+        assert_eq!(HashMap::from_iter(renewed.into_inner()).len(), 30_000);
     }
 }

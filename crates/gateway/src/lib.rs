@@ -130,7 +130,3 @@ pub async fn start(
     tasks.spawn(async move { _ = shutdown.run_until_cancelled(chores).await });
     Ok(tasks)
 }
-
-fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -3,16 +3,15 @@
 //! Output within its run's, its namespace's and the gateway's rate is durable. The rest goes to the
 //! overflow table, which writes no WAL and has a small fixed size.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use berth_ledger::{Ledger, OutputTable};
 use berth_model::{HashMap, RunId};
 use berth_runtime::Settings;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::error::ApiError;
-use crate::locked;
 use crate::turns::Turns;
 
 const MIB: f64 = (1 << 20) as f64;
@@ -144,8 +143,7 @@ impl Store {
         lines: &str,
     ) -> Result<i64, ApiError> {
         let size = lines.len() as i64;
-        let known =
-            locked(&self.allowances).of_run.get(&id).map(|(namespace, _)| namespace.clone());
+        let known = self.allowances.lock().of_run.get(&id).map(|(namespace, _)| namespace.clone());
         let namespace = match known {
             Some(namespace) => Some(namespace),
             None => ledger.namespace_of_run(node, id).await?,
@@ -154,9 +152,9 @@ impl Store {
         let store = |table| ledger.add_output(table, node, id, start, lines, self.kept_of_run);
 
         let stored_size = lines.len() + OutputTable::ROW_BYTES;
-        if locked(&self.allowances).take(&namespace, id, stored_size) {
+        if self.allowances.lock().take(&namespace, id, stored_size) {
             let next = store(OutputTable::Durable).await?;
-            let mut allowances = locked(&self.allowances);
+            let mut allowances = self.allowances.lock();
             allowances.untrimmed += stored_size as i64;
             if allowances.untrimmed > self.durable_total / TRIMS_PER_FILL {
                 allowances.untrimmed = 0;
@@ -180,7 +178,7 @@ impl Store {
     /// Its writers wait for this, since at their rate autovacuum would come far too late.
     async fn make_room_in_overflow(&self, ledger: &Ledger, bytes: i64) -> Result<bool, ApiError> {
         {
-            let mut overflow = locked(&self.overflow);
+            let mut overflow = self.overflow.lock();
             overflow.untrimmed += bytes;
             match overflow.shut_until {
                 Some(until) if Instant::now() < until => return Ok(false),
@@ -192,7 +190,7 @@ impl Store {
         }
         let has_room = ledger.shrink_overflow(self.overflow_total).await?;
         let shut_until = (!has_room).then(|| Instant::now() + RETRY_AFTER);
-        *locked(&self.overflow) = Overflow { untrimmed: 0, shut_until };
+        *self.overflow.lock() = Overflow { untrimmed: 0, shut_until };
         Ok(has_room)
     }
 

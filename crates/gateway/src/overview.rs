@@ -48,8 +48,8 @@ pub async fn audit(
     Extension(session): Extension<Session>,
 ) -> Result<Json<AuditReport>, ApiError> {
     session.require_overview("audit the ledger")?;
-    let _turn = gateway.long_read(session.caller()).await?;
-    report(&gateway, None).await
+    let turn = gateway.long_read(session.caller()).await?;
+    turn.run(async move { report(&gateway, None).await }).await
 }
 
 /// Audits, and sets each counter that disagrees to what the allocations add up to.

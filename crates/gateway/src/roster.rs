@@ -1,12 +1,13 @@
 //! The processes that have been heard from lately.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use berth_bus::{HEARTBEAT_EVERY, pb};
 use berth_runtime::Shutdown;
 use futures_util::{Stream, StreamExt};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::api::Service;
 
@@ -43,7 +44,7 @@ impl Roster {
     }
 
     fn recent(&self) -> MutexGuard<'_, Heard> {
-        let mut heard = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut heard = self.0.lock();
         heard.retain(|_, (_, at)| at.elapsed() < MISSED_BEATS_MAX * HEARTBEAT_EVERY);
         heard
     }

@@ -1,9 +1,10 @@
 //! Work of which a gateway does only so much at once, shared so that no one caller can take it all.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::HashMap;
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub struct Turns {
@@ -17,13 +18,24 @@ pub struct Turn {
     _permits: [OwnedSemaphorePermit; 2],
 }
 
+impl Turn {
+    /// Postgres goes on with a query whose caller has hung up, so `work` keeps the turn to its end.
+    pub async fn run<T: Send + 'static>(self, work: impl Future<Output = T> + Send + 'static) -> T {
+        let task = tokio::spawn(async move {
+            let _turn = self;
+            work.await
+        });
+        task.await.expect("work in a turn does not panic")
+    }
+}
+
 impl Turns {
     pub fn new(all_max: usize, each_max: usize) -> Self {
         Self { all: Arc::new(Semaphore::new(all_max)), each_max, by_caller: Mutex::default() }
     }
 
     fn of(&self, caller: &str) -> Arc<Semaphore> {
-        let mut by_caller = crate::locked(&self.by_caller);
+        let mut by_caller = self.by_caller.lock();
         let turns = by_caller.entry(caller.to_owned());
         turns.or_insert_with(|| Arc::new(Semaphore::new(self.each_max))).clone()
     }

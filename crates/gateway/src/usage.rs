@@ -1,17 +1,18 @@
 //! GPU time, by queue, namespace and model.
 
+use std::ops::Range;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
-use berth_model::{TokenRole, UsageRecord};
+use berth_model::{Caller, Millis, TokenRole, UsageRecord};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use crate::api::{self, Usage, UsageItem};
 use crate::auth::Session;
 use crate::error::ApiError;
-use crate::{Shared, lists};
+use crate::{Gateway, Shared, lists};
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -57,9 +58,8 @@ pub async fn usage(
     let millis = |time: SystemTime| {
         time.duration_since(UNIX_EPOCH).unwrap_or(Duration::ZERO).as_millis() as u64
     };
-    let _turn = gateway.long_read(session.caller()).await?;
     let records =
-        gateway.ledger.usage(millis(since), millis(until), filter.namespaces.as_deref()).await?;
+        gateway.usage(session.caller(), millis(since)..millis(until), filter.namespaces).await?;
     let item = |UsageRecord { queue, namespace, model, gpu_hours, lost_gpu_hours }| UsageItem {
         lost_gpu_hours,
         queue,
@@ -70,4 +70,19 @@ pub async fn usage(
     let [since, until] =
         [since, until].map(|time| humantime::format_rfc3339_seconds(time).to_string());
     Ok(Json(Usage { since, until, items: records.into_iter().map(item).collect() }))
+}
+
+impl Gateway {
+    pub async fn usage(
+        &self,
+        caller: &Caller,
+        period: Range<Millis>,
+        namespaces: Option<Vec<String>>,
+    ) -> Result<Vec<UsageRecord>, ApiError> {
+        let turn = self.long_read(caller).await?;
+        let ledger = self.ledger.clone();
+        let read =
+            async move { ledger.usage(period.start, period.end, namespaces.as_deref()).await };
+        Ok(turn.run(read).await?)
+    }
 }

@@ -67,6 +67,7 @@ mod publish;
 mod queues;
 mod reading;
 mod resize;
+mod row_stream;
 mod rule_matches;
 mod sessions;
 mod sights;

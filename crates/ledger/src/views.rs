@@ -16,7 +16,7 @@ use crate::claims::or_empty;
 use crate::error::{Step, from_json};
 use crate::resize::Resizing;
 use crate::rule_matches::rule_list;
-use crate::{Ledger, Result};
+use crate::{Ledger, Result, row_stream};
 
 /// An item's place in its list, from which the next page goes on.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -76,7 +76,8 @@ impl Ledger {
         record: fn(&PgRow) -> Result<T>,
     ) -> Records<T> {
         let keyed = move |row: PgRow| Ok((Key(row.get("key_a"), row.get("key_b")), record(&row)?));
-        query.fetch(&self.pool).map(move |row| keyed(row.step("listing objects")?)).boxed()
+        let rows = row_stream::fetch(self.pool.clone(), query);
+        rows.map(move |row| keyed(row.step("listing objects")?)).boxed()
     }
 
     pub fn pods(&self, filter: &Filter) -> Records<PodRecord> {

@@ -1,13 +1,14 @@
 //! Runs the rules on a staged part. Heavy parts take turns on one core, so that light ones pass them.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_bus::{Code, Failure, pb, uuid_from};
 use berth_ledger::Ledger;
 use berth_model::{Assigned, Fault, HashMap, Object, Refusal, limits};
 use berth_rules::{RuleSet, assign};
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use uuid::Uuid;
 
@@ -32,21 +33,17 @@ impl Assigner {
         Self { ledger, heavy_work: Semaphore::new(1), under_way: Mutex::default() }
     }
 
-    fn under_way(&self) -> MutexGuard<'_, HashMap<Part, watch::Receiver<Answer>>> {
-        self.under_way.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// A repeat waits for the work that is under way, and does not begin it again.
     pub async fn assign(self: Arc<Self>, request: pb::AssignPods) -> Result<pb::Prepared, Failure> {
         let pb::StagedPart { stage, part } = request.part.unwrap_or_default();
         let part = (uuid_from("stage", &stage)?, part);
         let mut answer =
-            self.under_way().entry(part).or_insert_with(|| self.clone().begin(part)).clone();
+            self.under_way.lock().entry(part).or_insert_with(|| self.clone().begin(part)).clone();
         let answered = tokio::time::timeout(ANSWER_WITHIN, answer.wait_for(Option::is_some)).await;
         let Some(answer) = answered.ok().and_then(|answered| answered.ok()?.clone()) else {
             return Err(Failure::new(Code::Busy, "the rules are still being applied"));
         };
-        self.under_way().remove(&part);
+        self.under_way.lock().remove(&part);
         answer
     }
 
@@ -55,7 +52,7 @@ impl Assigner {
         tokio::spawn(async move {
             sender.send_replace(Some(self.prepare(part).await));
             if tokio::time::timeout(ANSWER_KEPT_FOR, sender.closed()).await.is_err() {
-                self.under_way().remove(&part);
+                self.under_way.lock().remove(&part);
             }
         });
         answer

@@ -1,8 +1,9 @@
 //! This process's Prometheus metrics. Each name gets the prefix `berth_`. No label may name a pod.
 
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
@@ -20,13 +21,13 @@ static REFRESHES: tokio::sync::Mutex<Vec<Refresh>> = tokio::sync::Mutex::const_n
 
 /// Call it once for each name, as from a `LazyLock`.
 pub fn register<M: Metric + Clone>(name: &str, help: &str, metric: M) -> M {
-    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner).register(name, help, metric.clone());
+    REGISTRY.lock().register(name, help, metric.clone());
     metric
 }
 
 /// For metrics whose names are not known in advance.
 pub fn register_collector(collector: impl prometheus_client::collector::Collector) {
-    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner).register_collector(Box::new(collector));
+    REGISTRY.lock().register_collector(Box::new(collector));
 }
 
 /// For gauges that cost something to work out, so that nobody pays unless somebody looks.
@@ -43,8 +44,7 @@ pub async fn scrape() -> String {
     // Held to the end, so that no scrape sees another's refresh half done.
     let mut refreshes = REFRESHES.lock().await;
     futures_util::future::join_all(refreshes.iter_mut().map(|refresh| refresh())).await;
-    let (registry, mut text) =
-        (REGISTRY.lock().unwrap_or_else(PoisonError::into_inner), String::new());
+    let (registry, mut text) = (REGISTRY.lock(), String::new());
     prometheus_client::encoding::text::encode(&mut text, &registry)
         .expect("a String takes any text");
     text

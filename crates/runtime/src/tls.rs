@@ -1,9 +1,10 @@
 //! The certificate that a server shows, and the servers that a client believes.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
@@ -64,7 +65,7 @@ struct Renewable {
 
 impl ResolvesServerCert for Renewable {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
-        let mut last_sound = self.last_sound.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last_sound = self.last_sound.lock();
         match read_identity(&self.files) {
             Ok(read) => *last_sound = read,
             Err(error) => tracing::warn!("keeping the certificate: {}", describe(&*error)),

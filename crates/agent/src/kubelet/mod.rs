@@ -6,19 +6,20 @@ mod plugins;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::{Health, NodeFacts, Orders, RunNews, RunStatus, names};
 use berth_runtime::Shutdown;
 use berth_runtime::settings::AgentSettings;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use self::allocate::Served;
 use crate::gpus::Gpus;
 use crate::link::Link;
 use crate::reporter::Reporter;
-use crate::{host, locked, store};
+use crate::{host, store};
 
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 
@@ -103,7 +104,7 @@ impl KubeletAgent {
 
     fn facts(&self) -> NodeFacts {
         let mut cards = self.gpus.latest().cards().to_vec();
-        let inherited = locked(&self.inherited);
+        let inherited = self.inherited.lock();
         cards
             .iter_mut()
             .filter(|card| card.is_healthy() && inherited.contains(&card.id))
@@ -146,7 +147,7 @@ impl KubeletAgent {
                 Ok(()) = surveys.changed() => {}
                 () = tokio::time::sleep(LOOK_EVERY) => {}
             }
-            if !locked(&self.inherited).is_empty() {
+            if !self.inherited.lock().is_empty() {
                 self.find_inherited().await;
             }
             self.reporter.look_at_facts();
@@ -169,7 +170,7 @@ impl KubeletAgent {
             let others = pods.into_iter().filter(|pod| !served.has(&pod.namespace, &pod.name));
             let devices =
                 others.flat_map(|pod| pod.containers).flat_map(|container| container.devices);
-            *locked(&self.inherited) = devices
+            *self.inherited.lock() = devices
                 .filter(|own| own.resource_name == names::GPU)
                 .flat_map(|own| own.device_ids)
                 .collect();

@@ -4,11 +4,12 @@
 //! of the queues while plugins are quick; past that the group is parked, and offered again shortly.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_ledger::Epoch;
 use berth_model::{Cause, Group, HashMap, LaneId, Millis, Reason, Verdict, WaitFor};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::mpsc;
 
 use crate::service::Service;
@@ -56,7 +57,7 @@ pub(super) fn plugins_of(group: &Group) -> BTreeSet<String> {
 
 impl Desk {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_bus::Failure;
 use berth_model::{limits, tidy};
 use berth_runtime::settings::SETTINGS;
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
@@ -60,22 +61,18 @@ impl Plugin {
     }
 
     pub fn failure(&self, verb: &str, cause: impl std::fmt::Display) -> Failure {
-        self.known_verbs().take();
+        self.verbs.lock().take();
         Failure::invalid(format!("resource plugin {} failed: {verb}: {cause}", self.name))
     }
 
-    fn known_verbs(&self) -> std::sync::MutexGuard<'_, Option<Verbs>> {
-        self.verbs.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub async fn verbs(&self) -> Result<Verbs, Failure> {
-        if let Some(known) = self.known_verbs().clone() {
+        if let Some(known) = self.verbs.lock().clone() {
             return Ok(known);
         }
         let (status, output, _) = self.run("verbs", &json!({})).await?;
         let listed =
             serde_json::from_slice(&output).ok().filter(|_| status.success()).map(Arc::new);
-        Ok(self.known_verbs().insert(listed).clone())
+        Ok(self.verbs.lock().insert(listed).clone())
     }
 
     /// `None` if it does not offer the verb.

@@ -1,10 +1,11 @@
 //! Keeps what is dear to work out, and bounds the time that goes into working it out again.
 
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_model::HashMap;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::error::ApiError;
@@ -12,10 +13,6 @@ use crate::error::ApiError;
 const FRESH_FOR: Duration = Duration::from_secs(1);
 const KEPT_FOR: Duration = Duration::from_secs(600);
 const KEYS_MAX: usize = 1000;
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 struct Account {
     /// Seconds of work that may be done now.
@@ -54,7 +51,7 @@ impl Thrift {
     }
 
     fn spend(&self, need: Need) -> Option<Turn> {
-        let (mut account, now) = (locked(&self.account), Instant::now());
+        let (mut account, now) = (self.account.lock(), Instant::now());
         account.credit =
             (account.credit + self.share * (now - account.at).as_secs_f64()).min(self.burst);
         account.at = now;
@@ -70,7 +67,7 @@ impl Thrift {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let mut account = locked(&self.0.account);
+        let mut account = self.0.account.lock();
         account.credit -= self.1.elapsed().as_secs_f64();
         account.working -= 1;
     }
@@ -96,7 +93,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Send + Sync + 'static> Memo<K, V>
 
     /// After the reader's own action, whose result they expect to see whatever that costs.
     pub fn void(&self) {
-        locked(&self.slots).values_mut().for_each(|slot| slot.is_void = true);
+        self.slots.lock().values_mut().for_each(|slot| slot.is_void = true);
     }
 
     /// With its age. It waits only so long for a newer one, which is worked out all the same.
@@ -109,11 +106,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Send + Sync + 'static> Memo<K, V>
         if let Some(mut running) = self.start(key, work) {
             let _ = tokio::time::timeout(patience, running.changed()).await;
         }
-        locked(&self.slots)
-            .get(key)?
-            .value
-            .as_ref()
-            .map(|(value, at)| (value.clone(), at.elapsed()))
+        self.slots.lock().get(key)?.value.as_ref().map(|(value, at)| (value.clone(), at.elapsed()))
     }
 
     fn start(
@@ -121,7 +114,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Send + Sync + 'static> Memo<K, V>
         key: &K,
         work: impl Future<Output = Result<V, ApiError>> + Send + 'static,
     ) -> Option<watch::Receiver<()>> {
-        let mut slots = locked(&self.slots);
+        let mut slots = self.slots.lock();
         let kept_for = if slots.len() < KEYS_MAX { KEPT_FOR } else { FRESH_FOR };
         slots.retain(|_, slot| {
             slot.work.is_some()
@@ -146,7 +139,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Send + Sync + 'static> Memo<K, V>
             let value = tokio::spawn(work).await.ok().and_then(|value| {
                 value.inspect_err(|error| tracing::debug!("{}", error.problem.message)).ok()
             });
-            if let Some(slot) = locked(&slots).get_mut(&key) {
+            if let Some(slot) = slots.lock().get_mut(&key) {
                 (slot.value, slot.work) =
                     (value.map(|value| (Arc::new(value), turn.1)).or(slot.value.take()), None);
             }

@@ -124,14 +124,11 @@ impl Gateway {
         period: Duration,
         caller: &Caller,
     ) -> Result<Vec<UsageRecord>, ApiError> {
-        let (now, _turn) =
-            (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), self.long_read(caller).await?);
-        let (since, until) =
-            (now.saturating_sub(period).as_millis() as u64, now.as_millis() as u64);
-        Ok(self
-            .ledger
-            .usage(since, until, Some(&caller.namespaces[..]).filter(|own| !own.is_empty()))
-            .await?)
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let since = now.saturating_sub(period);
+        let namespaces =
+            Some(caller.namespaces.clone()).filter(|namespaces| !namespaces.is_empty());
+        self.usage(caller, since.as_millis() as u64..now.as_millis() as u64, namespaces).await
     }
 
     pub(super) async fn recent_gpu_hours(

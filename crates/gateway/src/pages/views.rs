@@ -66,18 +66,15 @@ impl Gateway {
         search: PodSearch,
         limit: usize,
     ) -> Result<Vec<(String, PodRecord)>, ApiError> {
-        let _turn = self.short_read(visit.session.caller()).await?;
-        let uids = Some(
-            self.ledger
-                .search_pods(&PodSearch { namespaces: filter.namespaces.clone(), ..search }, limit)
-                .await?,
-        );
-        Ok(self
-            .ledger
-            .pods(&Filter { uids, ..filter })
-            .map_ok(|(Key(namespace, _), pod)| (namespace, pod))
-            .try_collect()
-            .await?)
+        let turn = self.short_read(visit.session.caller()).await?;
+        let ledger = self.ledger.clone();
+        turn.run(async move {
+            let search = PodSearch { namespaces: filter.namespaces.clone(), ..search };
+            let uids = Some(ledger.search_pods(&search, limit).await?);
+            let pods = ledger.pods(&Filter { uids, ..filter });
+            Ok(pods.map_ok(|(Key(namespace, _), pod)| (namespace, pod)).try_collect().await?)
+        })
+        .await
     }
 
     pub(super) async fn find_pod(

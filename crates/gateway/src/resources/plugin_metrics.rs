@@ -1,12 +1,13 @@
 //! Resource plugins' metrics, among the gateway's own.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_bus::{Bus, pb};
 use berth_runtime::metrics;
 use futures_util::FutureExt;
+use parking_lot::{Mutex, MutexGuard};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType;
@@ -44,7 +45,7 @@ fn spelt(name: &str) -> String {
 
 impl PluginMetrics {
     fn known(&self) -> MutexGuard<'_, Known> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     async fn refresh(self, bus: Bus) -> Option<()> {

@@ -1,10 +1,10 @@
 //! A cluster in memory. Nothing in it becomes ready unless it is given a status.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
 use berth_kube::ApiError;
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 
 use super::{Cluster, path_of};
@@ -80,7 +80,7 @@ impl State {
 
 impl FakeCluster {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     /// As they were last applied, oldest first.

@@ -30,6 +30,28 @@ fn all_at_once(cluster: &Cluster, token: &str, count: usize, route: &str) -> Vec
     clients.into_iter().map(|own| own.ask(token, route, "")).collect()
 }
 
+/// The gateway's queries that wait for a lock.
+const BLOCKED: &str = "SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
+                       WHERE NOT granted AND application_name LIKE '%gateway%'";
+
+/// Of `count` calls at once: their [`answers`], and the most that were [`BLOCKED`] meanwhile.
+fn answers_and_most_blocked(
+    cluster: &Cluster,
+    route: &str,
+    count: usize,
+) -> (Vec<(Option<u16>, u64)>, i64) {
+    let clients = all_at_once(cluster, &cluster.admin(), count, route);
+    let mut most = 0;
+    std::thread::scope(|scope| {
+        let answered = scope.spawn(|| answers(&clients));
+        eventually("all are answered", || {
+            most = most.max(cluster.count(BLOCKED));
+            answered.is_finished().then_some(())
+        });
+        (answered.join().unwrap(), most)
+    })
+}
+
 #[track_caller]
 fn assert_some_gave_up_after_twenty_seconds(answers: &[(Option<u16>, u64)]) {
     let turned_away = answers.iter().filter(|(status, _)| *status == Some(429));
@@ -54,17 +76,8 @@ fn two_explanations_are_made_at_once_and_the_rest_wait_their_turn() {
     cluster.settled();
     let route = "GET /v1/explain?namespace=default&name=p";
     let lock = cluster.hold("SET idle_in_transaction_session_timeout = 0; LOCK devices");
-    let (clients, mut most) = (all_at_once(&cluster, &cluster.admin(), 60, route), 0);
-    let blocked = "SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
-                   WHERE NOT granted AND application_name LIKE '%gateway%'";
-    std::thread::scope(|scope| {
-        let answered = scope.spawn(|| answers(&clients));
-        eventually("all are answered", || {
-            most = most.max(cluster.count(blocked));
-            answered.is_finished().then_some(())
-        });
-        assert_some_gave_up_after_twenty_seconds(&answered.join().unwrap());
-    });
+    let (answered, most) = answers_and_most_blocked(&cluster, route, 60);
+    assert_some_gave_up_after_twenty_seconds(&answered);
     assert_eq!(most, 2);
     drop(lock);
     cluster.run("explain pod p").ok();
@@ -103,8 +116,7 @@ fn readers_that_stall_give_up_their_turns(cluster: &Cluster) {
     cluster.apply(&large_pods());
     let readers = all_at_once(cluster, &cluster.admin(), 5, "GET /v1/pods");
     let answered = answers(&readers);
-    let at_once = answered.iter().filter(|(status, seconds)| *status == Some(200) && *seconds < 15);
-    assert!((1..=2).contains(&at_once.count()), "{answered:?}");
+    assert_eq!(answered.iter().filter(|(_, seconds)| *seconds < 15).count(), 2, "{answered:?}");
     drop(readers);
 
     let watchers = all_at_once(cluster, &cluster.admin(), 2, "GET /v1/watch/pods");
@@ -155,6 +167,48 @@ fn slow_readers_keep_nobody_else_from_a_list() {
         statuses
     });
     assert_eq!(statuses, [Some(200); 3]);
+}
+
+/// Reading it to its end would keep one of the gateway's few connections, outside of any turn.
+#[test]
+fn a_list_that_is_broken_off_is_not_read_to_its_end() {
+    let cluster = cluster();
+    cluster.apply(&large_pods());
+    let reader = Client::connect(&cluster).ask(&cluster.admin(), "GET /v1/pods", "");
+    assert_eq!(reader.status(), Some(200));
+    let sender = "SELECT coalesce(max(pid), 0)::bigint FROM pg_stat_activity
+                  WHERE application_name LIKE '%gateway%' AND wait_event = 'ClientWrite'";
+    let pid = eventually("the list waits for its reader", || {
+        Some(cluster.count(sender)).filter(|pid| *pid > 0)
+    });
+
+    drop(reader);
+
+    let session = format!("SELECT count(*) FROM pg_stat_activity WHERE pid = {pid}");
+    let is_sending = || cluster.count(&format!("{session} AND state = 'active'")) > 0;
+    eventually("the query ends", || (!is_sending()).then_some(()));
+    assert_eq!(cluster.count(&session), 0);
+}
+
+#[test]
+fn hanging_up_gains_no_further_turn() {
+    let cluster = cluster();
+    cluster.apply(&[pod("p", "")]);
+    cluster.settled();
+    let reads = [
+        ("GET /v1/explain?namespace=default&name=p", "devices"),
+        ("GET /v1/audit", "devices"),
+        ("GET /v1/usage", "claims"),
+    ];
+    for (route, table) in reads {
+        let _lock =
+            cluster.hold(&format!("SET idle_in_transaction_session_timeout = 0; LOCK {table}"));
+        let hasty = all_at_once(&cluster, &cluster.admin(), 2, route);
+        eventually("both have begun", || (cluster.count(BLOCKED) >= 2).then_some(()));
+        drop(hasty);
+        let (_, most) = answers_and_most_blocked(&cluster, route, 2);
+        assert_eq!(most, 2, "{route}");
+    }
 }
 
 #[test]
