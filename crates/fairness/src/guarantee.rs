@@ -69,8 +69,14 @@ impl Branch {
         self.quotas(charge).filter(move |quota| !is_any_scarce || shortage.includes(quota.resource))
     }
 
+    /// With `more` in use, how much of its guarantee is spoken for. What a child does not lend counts
+    /// even while idle, or its siblings would shelter under the same part of the guarantee.
+    pub(crate) fn spoken_for(&self, resource: &str, more: i128) -> i128 {
+        (self.used.get(resource) + more).max(self.unavailable.get(resource))
+    }
+
     fn is_within(&self, quota: &Quota, times: i128) -> bool {
-        let used = self.used.get(quota.resource) + times * quota.asked;
+        let used = self.spoken_for(quota.resource, times * quota.asked);
         quota.guaranteed.is_some_and(|guaranteed| used <= guaranteed)
     }
 
@@ -97,7 +103,7 @@ impl Branch {
     /// Whether, having lost `loss`, it still uses all that it is guaranteed of what is scarce.
     pub(crate) fn keeps_guarantee(&self, loss: &Amounts, shortage: &Shortage) -> bool {
         let mut quotas = self.scarce_quotas(loss, shortage);
-        quotas.all(|quota| self.used.get(quota.resource) >= quota.guaranteed.unwrap_or(0))
+        quotas.all(|quota| self.spoken_for(quota.resource, 0) >= quota.guaranteed.unwrap_or(0))
     }
 
     /// With `more` in use, the GPUs that no guarantee of a model accounts for.

@@ -95,6 +95,17 @@ impl Tree {
         !wealth.is_weightless && wealth < self.wealth(other) && !is_small
     }
 
+    /// Whether a guarantee keeps `taker` from a running pod of `victim` that is charged `loss`.
+    pub fn is_guaranteed_against(
+        &self,
+        taker: Seat,
+        shortage: &Shortage,
+        victim: Seat,
+        loss: &Amounts,
+    ) -> bool {
+        self.apart(victim, taker).any(|at| self.branches[at].guarantees(loss, 0, shortage))
+    }
+
     /// Takes `loss` off `victim`, if `right` allows that much.
     pub fn take(
         &mut self,
@@ -104,7 +115,7 @@ impl Tree {
         victim: Seat,
         loss: &Amounts,
     ) -> bool {
-        if self.apart(victim, taker).any(|at| self.branches[at].guarantees(loss, 0, shortage)) {
+        if self.is_guaranteed_against(taker, shortage, victim, loss) {
             return false;
         }
         self.charge(victim, loss, false, -1);

@@ -208,6 +208,11 @@ impl Tree {
         self.branches[seat.0].max_priority
     }
 
+    /// Its own, or that of a queue above it.
+    pub fn has_guarantee(&self, seat: Seat) -> bool {
+        self.path(seat.0).any(|at| !self.branches[at].guarantee.is_empty())
+    }
+
     /// Whether a guarantee or a limit over `seat` names a GPU model.
     pub fn minds_models(&self, seat: Seat) -> bool {
         self.path(seat.0).map(|at| &self.branches[at]).any(|branch| {
@@ -221,6 +226,9 @@ impl Tree {
 
     /// Counts `charge` as in use, or with a `sign` of -1 stops counting it.
     pub fn charge(&mut self, seat: Seat, charge: &Amounts, is_fixed: bool, sign: i128) {
+        if self.withholds {
+            self.charge_above_floors(seat, charge, sign, |b| (&mut b.unavailable, &b.unlent));
+        }
         let mut at = seat.0;
         while at != ROOT {
             let branch = &mut self.branches[at];
@@ -232,9 +240,6 @@ impl Tree {
             at = self.branches[at].parent;
         }
         self.branches[ROOT].used.add_all(charge, sign);
-        if self.withholds {
-            self.charge_above_floors(seat, charge, sign, |b| (&mut b.unavailable, &b.unlent));
-        }
         if is_fixed {
             self.charge_above_floors(seat, charge, sign, |b| (&mut b.promised, &b.guarantee));
         }
@@ -285,10 +290,11 @@ impl Tree {
         };
         let (mut share, mut fraction) = (0.0_f64, f64::from(branch.guarantee.is_empty()));
         for (resource, guarantee) in branch.guarantee.iter() {
-            let borrowed = used(resource) - guarantee as f64;
+            let spoken_for = branch.spoken_for(resource, more.get(resource)) as f64;
+            let borrowed = spoken_for - guarantee as f64;
             if borrowed > 0.0 {
                 share = share.max(of_cluster(resource, borrowed));
-                fraction = fraction.max(borrowed / used(resource));
+                fraction = fraction.max(borrowed / spoken_for);
             }
         }
         if !branch.guarantee.is_empty() && branch.guarantee.named(names::GPU).is_none() {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use berth_fairness::{Ceiling, Seat, Shortage, Tree, Unusable};
 use berth_model::{
-    Amounts, Group, Hold, MayHold, Millis, NodeBook, NodeId, QueueBook, Shape, Strategy, Tenure,
-    Terms, Topology,
+    Amounts, Group, Hold, MayHold, Millis, NodeBook, NodeId, Placement, QueueBook, Shape, Strategy,
+    Tenure, Terms, Topology,
 };
 use berth_planner::{Alike, Company, Locality, Places, Replicas, Request, by_shape};
 
@@ -13,11 +13,17 @@ use super::clearing::is_large_enough;
 use super::shortage::shortage_on;
 use super::view::View;
 
+/// Queues can evict each other in a ring, by priority, guarantee and fair share in turn. So that every
+/// ring ends, a group that has been evicted this often evicts only for its guarantee.
+const EVICTIONS_MAX: u32 = 10;
+
 pub struct Asking<'g> {
     pub group: &'g Group,
     pub seat: Seat,
     /// Of any member.
     pub tenure: Tenure,
+    /// How often it has been evicted, by the member that has been least.
+    pub evictions: u32,
     shapes: Vec<&'g Shape>,
     unusable: Unusable,
     topology: Topology,
@@ -102,6 +108,7 @@ impl<'g> Asking<'g> {
             group,
             seat,
             tenure,
+            evictions: group.members.iter().map(|member| member.evictions).min()?,
             shapes,
             unusable,
             topology,
@@ -111,6 +118,10 @@ impl<'g> Asking<'g> {
             company,
             least,
         })
+    }
+
+    pub fn evicts_only_for_guarantee(&self) -> bool {
+        self.evictions >= EVICTIONS_MAX
     }
 
     pub fn locality(&self) -> Option<Locality<'_>> {
@@ -126,6 +137,19 @@ impl<'g> Asking<'g> {
     /// `right_now` counts the pods that are leaving too.
     pub fn ceilings(&self, tree: &Tree, right_now: bool) -> Vec<Ceiling> {
         tree.ceilings(self.seat, self.tenure.is_fixed, &self.unusable, right_now)
+    }
+
+    /// Whether its queue could be charged for `placements`, once the pods that are leaving have gone.
+    pub fn has_quota_for<'p>(
+        &self,
+        tree: &Tree,
+        placements: impl Iterator<Item = &'p Placement>,
+    ) -> bool {
+        let mut total = QueueBook::default();
+        for placement in placements {
+            total.add(placement);
+        }
+        quota_under(&self.ceilings(tree, false)).exceeded(&total.used).is_none()
     }
 
     pub fn request<'a>(&'a self, quota: &'a QueueBook) -> Request<'a> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_fairness::Seat;
-use berth_model::{BindingKey, Claim, HashMap, Millis, NodeId, PodUid, names};
+use berth_model::{Amounts, BindingKey, Claim, HashMap, Millis, NodeId, PodUid, names};
 
 /// In comparing losses, a GPU weighs as much as about 33 cores.
 const GPU_MICROS_PER_MILLICORE: i128 = 30;
@@ -53,6 +53,9 @@ impl std::ops::Deref for Running {
         &self.claim
     }
 }
+
+/// What each queue's pods are charged, by their priority.
+pub type UseByPriority = BTreeMap<(Seat, i32), Amounts>;
 
 #[derive(Default)]
 pub struct Claims {
@@ -135,6 +138,22 @@ impl Claims {
         let first = PodUid(Default::default());
         let mut earlier = self.starts.range((seat, 0, first)..(seat, time, first));
         earlier.next_back().map(|(_, started, _)| *started)
+    }
+
+    /// For each priority of each queue, the use by the pods of at most that priority that could be evicted.
+    pub fn use_up_to_priority(&self) -> UseByPriority {
+        let mut totals = UseByPriority::new();
+        for claim in self.all().filter(|claim| is_evictable(claim)) {
+            let total = totals.entry((claim.seat, claim.terms.priority)).or_default();
+            total.add_all(&claim.placement.charge(), 1);
+        }
+        let mut so_far: HashMap<Seat, Amounts> = HashMap::default();
+        for ((seat, _), total) in &mut totals {
+            let so_far = so_far.entry(*seat).or_default();
+            so_far.add_all(total, 1);
+            total.clone_from(so_far);
+        }
+        totals
     }
 
     pub fn lowest_priority(&self, seat: Seat) -> Option<i32> {

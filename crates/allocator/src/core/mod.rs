@@ -25,7 +25,7 @@ use berth_model::{
 };
 use berth_planner::Policy;
 
-use self::asking::{Asking, quota_under, total_charge};
+use self::asking::Asking;
 pub use self::capacity::Allowance;
 use self::view::View;
 
@@ -133,10 +133,9 @@ impl Core {
     /// ports, pod affinity, spread, and the guarantees of other queues.
     pub fn still_allows(&self, group: &Group, planned: &PlannedGroup) -> bool {
         let Some(asking) = Asking::new(&self.view, group) else { return false };
-        let placements = planned.members.iter().map(|(_, placement)| placement.clone());
-        let charge = total_charge(&placements.enumerate().collect());
+        let placements = planned.members.iter().map(|(_, placement)| placement);
         let places = planned.members.iter().map(|(member, placement)| (&*member.shape, placement));
-        quota_under(&asking.ceilings(&self.view.tree, false)).exceeded(&charge).is_none()
+        asking.has_quota_for(&self.view.tree, placements)
             && asking.company.is_none_or(|company| self.view.planner.suits(company, places))
     }
 

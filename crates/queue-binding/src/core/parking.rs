@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use berth_fairness::Rank;
 use berth_model::{
-    Amounts, Changes, HashMap, HashSet, Hold, HoldOutlook, LaneId, Millis, NodeId, Presence, Shape,
-    WaitFor,
+    Amounts, Changes, HashMap, HashSet, Hold, HoldOutlook, LaneId, Millis, NodeId, PodUid,
+    Presence, Shape, WaitFor,
 };
 
 use super::backlog::Turn;
@@ -205,6 +205,12 @@ impl Parking {
         woken
     }
 
+    /// The turns that have room held, and have evicted nobody for it.
+    fn reservations(&self) -> impl Iterator<Item = (&Turn, &Parked)> {
+        let held = self.parked.range(Turn::Held(PodUid(Default::default()))..);
+        held.filter(|(_, parked)| parked.hold.as_ref().is_some_and(|hold| !hold.is_preemption))
+    }
+
     /// Pods that started since have used up the quota that these need, so their room must be let go.
     fn holders_past_quota(&self, queues: &Queues) -> Vec<Turn> {
         let is_past_quota = |parked: &Parked| {
@@ -213,8 +219,7 @@ impl Parking {
             let ceilings = queues.tree.ceilings(seat, is_fixed, &Default::default(), false);
             ceilings.iter().any(|ceiling| parked.ask.get(&ceiling.resource) > ceiling.left)
         };
-        let held = self.parked.range(Turn::Held(berth_model::PodUid(Default::default()))..);
-        held.filter(|(_, parked)| parked.hold.as_ref().is_some_and(|hold| !hold.is_preemption))
+        self.reservations()
             .filter(|(_, parked)| is_past_quota(parked))
             .map(|(turn, _)| turn.clone())
             .collect()
@@ -223,12 +228,8 @@ impl Parking {
     /// Other room may now free sooner than what they hold.
     fn let_holds_move(&mut self, nodes: usize) {
         let stays = (HOLD_STAYS_PER_NODE * nodes as Millis).min(HOLD_STAYS_MAX);
-        let first = Turn::Held(berth_model::PodUid(Default::default()));
-        let movable = self
-            .parked
-            .range(first..)
-            .filter(|(_, parked)| parked.hold.as_ref().is_some_and(|hold| !hold.is_preemption));
-        let due: Vec<_> = movable
+        let due: Vec<_> = self
+            .reservations()
             .map(|(turn, parked)| (turn.clone(), parked.at + stays.max(parked.backoff())))
             .collect();
         for (turn, at) in due {
@@ -251,15 +252,20 @@ impl Parking {
     /// poorest is given: if that succeeds, its queue's use rises and the next has its turn.
     /// A turn that has no guarantee to claim, and is backing off, gets a timer instead.
     fn reclaimers(&mut self, queues: &Queues, now: Millis) -> Vec<Turn> {
-        let (tree, mut turns, mut poorest) = (&queues.tree, Vec::new(), HashMap::default());
+        let tree = &queues.tree;
+        // By preempting lower priorities, a turn may gain a right that it lacks as things stand.
+        let outranks_some =
+            |parked: &Parked| queues.outranks_some(&parked.queue, parked.rank.priority());
+        let mut turns = Vec::new();
+        let mut poorest = HashMap::default();
         for (turn, parked) in self
             .parked
             .iter()
             .filter(|(_, parked)| parked.wait_for.victims && queues.states.len() > 1)
         {
             let seat = tree.seat_of_claim(&parked.queue);
-            match parked
-                .likeness
+            let likeness = parked.likeness.filter(|_| !outranks_some(parked));
+            match likeness
                 .and_then(|likeness| Some((likeness, tree.among_siblings(seat, &parked.ask)?)))
             {
                 Some((likeness, (siblings, wealth))) => {
@@ -270,7 +276,13 @@ impl Parking {
             }
         }
         turns.extend(poorest.into_values().map(|(_, turn, seat)| (turn, seat)));
-        turns.retain(|(turn, seat)| tree.might_reclaim(*seat, &self.parked[turn].ask));
+        turns.retain(|(turn, seat)| {
+            let parked = &self.parked[turn];
+            // This tree has only each queue's sums, so it can miss that a queue borrows.
+            tree.might_reclaim(*seat, &parked.ask)
+                || tree.might_be_guaranteed(*seat, &parked.ask)
+                || outranks_some(parked)
+        });
         let with_time = |(turn, seat): (&Turn, _)| {
             let parked = &self.parked[turn];
             let backoff =
@@ -287,11 +299,12 @@ impl Parking {
 
     /// For when nothing else is left to offer, since use rises with every batch.
     pub fn wake_reclaimers(&mut self, queues: &Queues, now: Millis) -> Vec<Turn> {
-        let mut woken = if std::mem::take(&mut self.use_has_risen) {
-            [self.reclaimers(queues, now), self.holders_past_quota(queues)].concat()
-        } else {
-            Vec::new()
-        };
+        if !std::mem::take(&mut self.use_has_risen) {
+            return Vec::new();
+        }
+        // A pod that has started in held room may have put off the time when that frees.
+        self.let_holds_move(queues.nodes);
+        let mut woken = [self.reclaimers(queues, now), self.holders_past_quota(queues)].concat();
         woken.retain(|turn| self.unpark(turn));
         woken
     }

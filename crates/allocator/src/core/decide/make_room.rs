@@ -1,8 +1,9 @@
 //! For a group that cannot start now: evicting for it, or holding room for it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use berth_model::{HashSet, Hold, HoldOutlook, MayHold, PlannedGroup, counted};
+use berth_model::{HashSet, Hold, HoldOutlook, MayHold, PlannedGroup, PodUid, counted};
 
 use crate::core::cost::Waited;
 use crate::core::held_room::{nodes_of, overruns_at};
@@ -11,6 +12,10 @@ use crate::core::preempt::{Outcome, preempt};
 use crate::core::reserve::{Wait, is_within_bound, place_of, soonest};
 
 use super::Decision;
+
+/// On a large cluster some pod becomes worth evicting every few seconds, and each search reads them
+/// all. So the passing of time alone repeats a search only after this part of the wait so far.
+const SEARCH_AGAIN_PARTS: u64 = 8;
 
 impl Decision<'_> {
     /// When the first backfill in its own held room may be evicted.
@@ -41,7 +46,9 @@ impl Decision<'_> {
 
         let since = asking.group.since.unwrap_or(view.now).min(view.now);
         let waited = Waited::new(&view.claims, asking.seat, since, view.now);
-        let is_usual = !self.wait_for.outranks_some && asking.group.may_hold != MayHold::Always;
+        let is_usual = !self.wait_for.outranks_some
+            && !asking.evicts_only_for_guarantee()
+            && asking.group.may_hold != MayHold::Always;
         let lesson = self.plain_shape().filter(|_| is_usual).and_then(|shape| {
             let (siblings, wealth) =
                 view.tree.among_siblings(asking.seat, &asking.least_charge())?;
@@ -74,12 +81,15 @@ impl Decision<'_> {
             return None;
         };
 
-        let reserved = self.reservations();
         let mut planned = PlannedGroup { evictions, ..self.planned() };
         let hold = asking.hold_on(places, self.view.now);
         let nodes = nodes_of(&hold);
-        for other in reserved.iter().filter(|other| !nodes_of(other).is_disjoint(&nodes)) {
-            planned.ended_holds.extend(self.view.end_hold(other.id()).map(|other| other.id()));
+        let holds_there = nodes.iter().flat_map(|node| self.view.holds.on(*node));
+        let overridden: BTreeSet<PodUid> =
+            holds_there.filter(|other| !other.is_preemption).map(|other| other.id()).collect();
+        for id in overridden {
+            self.view.end_hold(id);
+            planned.ended_holds.push(id);
         }
         planned.evictions.iter().for_each(|eviction| self.view.evict(eviction));
         let victims =
@@ -97,14 +107,12 @@ impl Decision<'_> {
         Some(self.holding(Hold { is_preemption: true, starts, note, ..hold }, planned))
     }
 
-    fn reservations(&self) -> Vec<Arc<Hold>> {
-        self.view.holds.all().filter(|hold| !hold.is_preemption).cloned().collect()
-    }
-
     /// It evicts nobody.
     pub(super) fn search_victims(&mut self, waited: Waited) -> Outcome {
         let mut barred = HashSet::default();
-        for hold in self.reservations() {
+        let reservations: Vec<Arc<Hold>> =
+            self.view.holds.all().filter(|hold| !hold.is_preemption).cloned().collect();
+        for hold in reservations {
             if !self.overrides(&hold, hold.members[0].1.node) {
                 barred.extend(nodes_of(&hold));
             }
@@ -120,9 +128,8 @@ impl Decision<'_> {
     fn take_failure(&mut self, failure: Failure, waited: Waited) {
         self.could_evict = failure.had_candidates;
         self.spares_costly_work = failure.worthwhile_at.map(|_| waited);
-        // Some pod becomes worth evicting every few seconds on a large cluster, and each search reads them all.
         let now = self.view.now;
-        let next_search = (now + (now - waited.since) / 8).min(waited.deadline);
+        let next_search = (now + (now - waited.since) / SEARCH_AGAIN_PARTS).min(waited.deadline);
         let again = failure.worthwhile_at.map(|time| time.max(next_search));
         self.wait_for.time =
             [self.wait_for.time, failure.unprotected_at, again].into_iter().flatten().min();

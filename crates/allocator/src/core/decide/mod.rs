@@ -10,9 +10,9 @@ use berth_fairness::Ceiling;
 use berth_model::{
     Cause, Group, Hold, PlannedGroup, QueueBook, Reason, Shape, Strategy, Verdict, WaitFor, names,
 };
-use berth_planner::{Places, Request, ShutOut};
+use berth_planner::{Request, ShutOut};
 
-use super::asking::{Asking, quota_under, total_charge};
+use super::asking::{Asking, quota_under};
 use super::cost::Waited;
 use super::view::View;
 
@@ -163,12 +163,10 @@ impl Decision<'_> {
     }
 
     fn is_still_good(&self, hold: &Hold) -> bool {
-        let ceilings = self.asking.ceilings(&self.view.tree, false);
-        let places: Places = hold.placements().cloned().enumerate().collect();
         self.view.is_sound(hold)
             && self.plugins_allow(hold)
             && self.view.will_suit(self.asking, hold)
-            && quota_under(&ceilings).exceeded(&total_charge(&places)).is_none()
+            && self.asking.has_quota_for(&self.view.tree, hold.placements())
     }
 
     fn plugins_allow(&self, hold: &Hold) -> bool {

@@ -36,6 +36,11 @@ impl Decision<'_> {
             reason.message += &format!(
                 "; evicting for its queue's fair share would lose {loss}, which its wait is not worth yet"
             );
+        } else if self.asking.evicts_only_for_guarantee() {
+            reason.message += &format!(
+                "; it has been evicted {} times, so it evicts others only for its queue's guarantee",
+                self.asking.evictions
+            );
         } else if self.could_evict {
             reason.message += "; evicting what it may would not make enough room";
         }

@@ -170,6 +170,19 @@ fn room_that_nobody_can_use_does_not_count_as_what_a_queue_keeps_back() {
 }
 
 #[test]
+fn what_a_child_keeps_back_does_not_shelter_its_siblings_too() {
+    let setting = vec![
+        node("n", "gpu: 8"),
+        owner("own", "gpu: 4", ""),
+        queue("lab", ""),
+        owner("keeper", "gpu: 4", "parent: lab, lendingLimit: {nvidia.com/gpu: 0}"),
+        queue("other", "").spec("parent: lab"),
+    ];
+    let objects = [setting, borrowers(4, "gpu: 1"), vec![claimant("gpu: 4")]];
+    assert_served(&simulate_until("6h", &objects.concat()), 4);
+}
+
+#[test]
 fn all_of_a_cards_compute_means_the_card_alone() {
     let alone = [
         "gpu: 1, nvidia.com/gpucores: 100, nvidia.com/gpumem: 2000",

@@ -8,6 +8,7 @@ mod input;
 mod neighbours;
 mod packing;
 mod preemption;
+mod priorities;
 mod queues;
 mod refusals;
 pub mod rules;

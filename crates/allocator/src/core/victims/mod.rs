@@ -1,19 +1,19 @@
 //! Whom one group may evict, what that would cost, and the victims chosen so far.
 
+mod reclaim;
+
 use std::sync::Arc;
 
 use berth_fairness::{Ceiling, Right, Seat, Shortage, Tree, Wealth};
 use berth_model::{
-    Amounts, BindingKey, Entry, Guard, HashMap, HashSet, Hold, Millis, NodeId, PodUid, QueueBook,
-    names,
+    Amounts, BindingKey, Guard, HashMap, HashSet, Hold, Millis, NodeId, PodUid, QueueBook, names,
 };
 
 use super::asking::Asking;
-use super::claims::{Running, size_of};
+use super::claims::{Running, UseByPriority, size_of};
 use super::cost::Waited;
 use super::held_room::overruns_at;
 use super::loss::{Ground, Loss, Preference};
-use super::shortage::shortage_on;
 use super::view::View;
 
 /// A lone pod, an elastic member, or a whole gang.
@@ -62,9 +62,12 @@ pub struct Victims<'v> {
     shortages: (Vec<Shortage>, HashMap<NodeId, usize>),
     /// The queues that might lose to it, for each shortage, as first found.
     losers: HashMap<(Seat, usize), Option<Loser>>,
+    /// See [`Claims::use_up_to_priority`](super::claims::Claims::use_up_to_priority). Few searches need it.
+    use_up_to: Option<UseByPriority>,
     gangs: HashMap<&'v BindingKey, Gang<'v>>,
     pub taken: Vec<Victim<'v>>,
     taken_pods: HashSet<PodUid>,
+    taken_use: UseByPriority,
     /// How many of them each disruption budget covers.
     disrupted: HashMap<&'v str, u32>,
     /// When the first pod that only its minimum run time protects loses that.
@@ -101,9 +104,11 @@ impl<'v> Victims<'v> {
             first_ceilings,
             shortages: (vec![Shortage::default()], HashMap::default()),
             losers: HashMap::default(),
+            use_up_to: None,
             gangs: HashMap::default(),
             taken: Vec::new(),
             taken_pods: HashSet::default(),
+            taken_use: UseByPriority::new(),
             disrupted: HashMap::default(),
             unprotected_at: None,
             worthwhile_at: None,
@@ -129,60 +134,6 @@ impl<'v> Victims<'v> {
         })
     }
 
-    /// Its position among `self.shortages`.
-    fn shortage_at(&mut self, id: NodeId) -> usize {
-        if !self.tree.guarantees_more_than_gpus() {
-            return 0;
-        }
-        let Some(node) = self.view.planner.node(id) else { return 0 };
-        let (distinct, of_node) = &mut self.shortages;
-        *of_node.entry(id).or_insert_with(|| {
-            let book = self.view.book_after_evictions(node);
-            let shortage =
-                shortage_on(&book, &self.ask, self.asking.group.need, &self.first_ceilings);
-            distinct.iter().position(|known| *known == shortage).unwrap_or_else(|| {
-                distinct.push(shortage);
-                distinct.len() - 1
-            })
-        })
-    }
-
-    /// On what ground it might take `claim` from another queue.
-    fn right_to(&mut self, claim: &Running) -> Option<Right> {
-        let taker = self.asking.seat;
-        let shortage = self.shortage_at(claim.placement.node);
-        let loser = self.losers.entry((claim.seat, shortage)).or_insert_with(|| {
-            let right =
-                self.tree.right(taker, &self.ask, &self.shortages.0[shortage], claim.seat)?;
-            let slack = self.tree.slack(taker, claim.seat).filter(|_| right == Right::FairShare);
-            Some((right, slack))
-        });
-        let (right, slack) = loser.as_ref()?;
-        let is_within =
-            |slack: &Amounts| slack.iter().any(|(name, most)| claim.placement.amount(name) <= most);
-        // Someone chose a fact's node, which evening out shares is too little reason to undo.
-        let may_lose = *right == Right::Guarantee
-            || (slack.as_ref().is_none_or(is_within) && claim.terms.entry != Entry::Fact);
-        may_lose.then_some(*right)
-    }
-
-    /// Guarantees are served at any cost, and a queue of weight 0 has asked only for idle room.
-    fn minds_cost(&self, right: Right, loser: Seat) -> bool {
-        right == Right::FairShare && !self.tree.has_no_share(loser, self.asking.seat)
-    }
-
-    /// Whether a fair share is worth the work of `claims` by now.
-    fn is_worth(&mut self, claims: &[&Running]) -> bool {
-        self.is_worth_from(self.waited.may_evict_at(self.size, claims, self.view.now))
-    }
-
-    fn is_worth_from(&mut self, time: Millis) -> bool {
-        if time > self.view.now {
-            self.worthwhile_at = self.worthwhile_at.into_iter().chain([time]).min();
-        }
-        time <= self.view.now
-    }
-
     /// The least that evicting `claim` could cost, if it might be evicted at all.
     pub fn least_loss(&mut self, claim: &'v Running) -> Option<Loss> {
         let (asking, terms) = (self.asking, &claim.claim.terms);
@@ -196,6 +147,9 @@ impl<'v> Victims<'v> {
             seat if seat == asking.seat => (Ground::Priority, None),
             _ => (Ground::Reclaim, Some(self.right_to(claim)?)),
         };
+        if asking.evicts_only_for_guarantee() && !is_overrun && right != Some(Right::Guarantee) {
+            return None;
+        }
         let is_own_gang = terms.gang.is_some() && terms.gang == asking.group.gang;
         if terms.tenure.is_fixed
             || claim.leaves.is_some()
@@ -336,26 +290,14 @@ impl<'v> Victims<'v> {
         victims.sort_by_key(|victim| (victim.loss.ground == Ground::Reclaim, victim.loss.size));
         let before = self.taken.len();
         for mut victim in victims {
-            let (taker, seat) = (self.asking.seat, victim.claims[0].seat);
             if victim.loss.ground == Ground::Reclaim {
-                let shortage = self.shortage_at(victim.claims[0].placement.node);
-                victim.right = self.tree.right(taker, &self.ask, &self.shortages.0[shortage], seat);
-                let is_taken = victim.right.is_some_and(|right| {
-                    (!self.minds_cost(right, seat) || self.is_worth(&victim.claims))
-                        && self.tree.take(
-                            taker,
-                            right,
-                            &self.shortages.0[shortage],
-                            seat,
-                            &victim.charge,
-                        )
-                });
-                if !is_taken {
+                victim.right = self.reclaim(&victim);
+                if victim.right.is_none() {
                     self.spare_from(before);
                     return false;
                 }
             } else {
-                self.tree.charge(seat, &victim.charge, false, -1);
+                self.tree.charge(victim.claims[0].seat, &victim.charge, false, -1);
             }
             self.count(&victim, true);
             let mut guards =
@@ -373,6 +315,8 @@ impl<'v> Victims<'v> {
     fn count(&mut self, victim: &Victim<'v>, is_taken: bool) {
         for claim in &victim.claims {
             let by = if is_taken { 1 } else { -1 };
+            let taken_use = self.taken_use.entry((claim.seat, claim.terms.priority)).or_default();
+            taken_use.add_all(&claim.placement.charge(), by as i128);
             if let Some(key) = &claim.claim.terms.gang {
                 let gang = self.gang(key);
                 gang.taken = gang.taken.saturating_add_signed(by);

@@ -1,13 +1,13 @@
-//! What must hold of any queue tree and any workload. `PROPTEST_CASES` runs more.
+//! A random cluster, queue tree and workload, and what must hold at every instant of its run.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use berth_manifest::Intake;
 use proptest::collection::vec;
 use proptest::option::weighted;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use crate::{Options, Scenario, World};
@@ -16,45 +16,59 @@ use crate::{Options, Scenario, World};
 const INSTANTS_MAX: usize = 2000;
 
 #[derive(Clone, Debug)]
-struct Queue {
-    parent: Option<Index>,
-    guarantee: u32,
+pub struct Queue {
+    pub parent: Option<Index>,
+    pub guarantee: u32,
     /// Above its guarantee.
-    limit: Option<u32>,
-    lends: Option<u32>,
-    weight: u32,
-    min_run: u32,
-    reserve_after: u32,
+    pub limit: Option<u32>,
+    pub lends: Option<u32>,
+    pub weight: u32,
+    pub min_run: u32,
+    pub reserve_after: u32,
 }
 
 #[derive(Clone, Debug)]
-struct Group {
-    queue: Index,
+pub struct Group {
+    pub queue: Index,
     /// Each member's thousandths of a GPU, and its cores.
-    members: Vec<(u32, u32)>,
-    elastic: usize,
-    priority: i32,
-    at: u32,
-    lasts: u32,
-    grace: u32,
-    is_fixed: bool,
-    checkpoint_every: Option<u32>,
+    pub members: Vec<(u32, u32)>,
+    pub elastic: usize,
+    pub priority: i32,
+    pub at: u32,
+    pub lasts: u32,
+    pub grace: u32,
+    pub is_fixed: bool,
+    pub checkpoint_every: Option<u32>,
+    /// The one node that its selector accepts.
+    pub node: Option<Index>,
 }
 
 impl Group {
-    fn minimum(&self) -> usize {
+    pub fn minimum(&self) -> usize {
         self.members.len().saturating_sub(self.elastic).max(1)
     }
 }
 
-#[derive(Clone, Debug)]
-struct Case {
+#[derive(Clone)]
+pub struct Case {
     /// Cards and cores.
-    nodes: Vec<(u32, u32)>,
-    queues: Vec<Queue>,
-    groups: Vec<Group>,
+    pub nodes: Vec<(u32, u32)>,
+    pub queues: Vec<Queue>,
+    pub groups: Vec<Group>,
     /// Of all its times. In the longer ones, work grows too old to be evicted at once.
-    unit: &'static str,
+    pub unit: &'static str,
+    /// If not, they run for ever.
+    pub pods_end: bool,
+}
+
+/// Its manifests, so that `berth simulate` can replay a case that fails.
+impl fmt::Debug for Case {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        for manifest in self.manifests() {
+            write!(formatter, "\n{manifest}")?;
+        }
+        Ok(())
+    }
 }
 
 fn any_queue() -> impl Strategy<Value = Queue> {
@@ -73,7 +87,7 @@ fn any_queue() -> impl Strategy<Value = Queue> {
     )
 }
 
-fn any_group(sizes: &[u32], cores: u32, fixed: f64) -> impl Strategy<Value = Group> + use<> {
+pub fn any_group(sizes: &[u32], cores: u32, fixed: f64) -> impl Strategy<Value = Group> + use<> {
     let member = (select(sizes.to_vec()), 0..=cores);
     let members = prop_oneof![3 => vec(member.clone(), 1), 1 => vec(member, 2..5)];
     let times = (0..40_u32, 1..60_u32, select(vec![0, 0, 3, 10]), weighted(0.2, 1..20_u32));
@@ -96,22 +110,31 @@ fn any_group(sizes: &[u32], cores: u32, fixed: f64) -> impl Strategy<Value = Gro
                 grace,
                 is_fixed,
                 checkpoint_every,
+                node: None,
             },
         )
 }
 
-fn any_case(group: impl Strategy<Value = Group>) -> impl Strategy<Value = Case> {
+pub fn any_case(group: impl Strategy<Value = Group>) -> impl Strategy<Value = Case> {
     let node = (select(vec![2, 4, 4, 8]), select(vec![8, 32]));
     (vec(node, 1..5), vec(any_queue(), 1..6), vec(group, 1..25), select(vec!["s", "m", "h", "d"]))
-        .prop_map(|(nodes, queues, groups, unit)| Case { nodes, queues, groups, unit })
+        .prop_map(|(nodes, queues, groups, unit)| Case {
+            nodes,
+            queues,
+            groups,
+            unit,
+            pods_end: false,
+        })
 }
 
-fn mixed_case() -> impl Strategy<Value = Case> {
-    any_case(any_group(&[0, 250, 600, 1000, 1000, 1000, 2000, 4000], 4, 0.1))
+pub fn mixed_case() -> impl Strategy<Value = Case> {
+    let group = any_group(&[0, 250, 600, 1000, 1000, 1000, 2000, 4000], 4, 0.1);
+    let node = weighted(0.25, any::<Index>());
+    any_case((group, node).prop_map(|(group, node)| Group { node, ..group }))
 }
 
 impl Case {
-    fn parent(&self, queue: usize) -> Option<usize> {
+    pub fn parent(&self, queue: usize) -> Option<usize> {
         self.queues[queue].parent.filter(|_| queue > 0).map(|parent| parent.index(queue))
     }
 
@@ -120,7 +143,7 @@ impl Case {
     }
 
     /// Its own part, and its children's.
-    fn guarantee(&self, top: usize) -> u32 {
+    pub fn guarantee(&self, top: usize) -> u32 {
         (0..self.queues.len())
             .filter(|at| self.is_under(*at, top))
             .map(|at| self.queues[at].guarantee)
@@ -131,11 +154,11 @@ impl Case {
         self.queues[queue].limit.map(|above| self.guarantee(queue) + above)
     }
 
-    fn queue_of(&self, group: &Group) -> usize {
+    pub fn queue_of(&self, group: &Group) -> usize {
         group.queue.index(self.queues.len())
     }
 
-    fn manifests(&self, pods_end: bool) -> Vec<Value> {
+    fn manifests(&self) -> Vec<Value> {
         let object = |kind: &str, name: String, rest: Value| {
             let version = if kind.starts_with("Queue") { "berth.dev/v1alpha1" } else { "v1" };
             let mut object = json!({"apiVersion": version, "kind": kind, "metadata": {}});
@@ -152,7 +175,10 @@ impl Case {
             objects.push(object(
                 "Node",
                 format!("n{at}"),
-                json!({"status": {"allocatable": {"nvidia.com/gpu": cards, "cpu": cores}}}),
+                json!({
+                    "metadata": {"labels": {"number": at.to_string()}},
+                    "status": {"allocatable": {"nvidia.com/gpu": cards, "cpu": cores}},
+                }),
             ));
         }
         for (at, queue) in self.queues.iter().enumerate() {
@@ -186,14 +212,18 @@ impl Case {
                 if group.members.len() > 1 {
                     metadata["labels"]["berth.dev/queue-binding"] = format!("g{at}").into();
                 }
-                if pods_end {
+                if self.pods_end {
                     metadata["annotations"]["berth.dev/duration"] = time(group.lasts).into();
                 }
                 if let Some(every) = group.checkpoint_every {
                     metadata["annotations"]["berth.dev/checkpoint-every"] = time(every).into();
                 }
                 let containers = json!([{"name": "main", "resources": {"limits": limits}}]);
-                let spec = json!({"priority": group.priority, "terminationGracePeriodSeconds": group.grace, "containers": containers});
+                let mut spec = json!({"priority": group.priority, "terminationGracePeriodSeconds": group.grace, "containers": containers});
+                if let Some(node) = group.node {
+                    spec["nodeSelector"] =
+                        json!({"number": node.index(self.nodes.len()).to_string()});
+                }
                 objects.push(object(
                     "Pod",
                     format!("g{at}-{nth}"),
@@ -204,23 +234,23 @@ impl Case {
         objects
     }
 
-    fn scenario(&self, pods_end: bool) -> Scenario {
+    pub fn scenario(&self) -> Scenario {
         let mut intake = Intake::default();
         let objects = self
-            .manifests(pods_end)
+            .manifests()
             .into_iter()
             .map(|json| intake.admit(json.to_string().as_bytes()).unwrap().unwrap());
         Scenario::new(objects.collect()).unwrap()
     }
 
     /// Each pod's group, and its thousandths and cores, by its name.
-    fn member(&self, name: &str) -> (usize, (u32, u32)) {
+    pub fn member(&self, name: &str) -> (usize, (u32, u32)) {
         let (group, nth) = (group_named_in(name), name.split_once('-').unwrap().1);
         (group, self.groups[group].members[nth.parse::<usize>().unwrap()])
     }
 
     /// In thousandths, by the pods that have a place.
-    fn used_under(&self, world: &World, top: usize) -> u32 {
+    pub fn used_under(&self, world: &World, top: usize) -> u32 {
         let placed =
             world.pods.iter().filter(|pod| pod.claim.is_some()).map(|pod| self.member(&pod.name));
         placed
@@ -230,7 +260,7 @@ impl Case {
     }
 
     /// Checks, at every instant, each limit and that no gang runs short of its minimum.
-    fn run<'a>(&self, scenario: &'a Scenario, until: Option<u64>) -> World<'a> {
+    pub fn run<'a>(&self, scenario: &'a Scenario, until: Option<u64>) -> World<'a> {
         let mut world = World::new(scenario, Options { hold_percent: 30.0, ..Options::default() });
         for _ in 0..INSTANTS_MAX {
             if !world.advance(until) {
@@ -269,122 +299,6 @@ impl Case {
     }
 }
 
-/// Whether the members fit in these whole cards and cores, by trying every way.
-fn can_pack(free: &mut [(u32, u32)], members: &[(u32, u32)]) -> bool {
-    let Some((&(milli, cores), rest)) = members.split_first() else { return true };
-    (0..free.len()).any(|at| {
-        let before = free[at];
-        let Some(after) = before.0.checked_sub(milli / 1000).zip(before.1.checked_sub(cores))
-        else {
-            return false;
-        };
-        free[at] = after;
-        let fits = can_pack(free, rest);
-        free[at] = before;
-        fits
-    })
-}
-
-fn config() -> ProptestConfig {
-    let usual = ProptestConfig::default();
-    ProptestConfig {
-        rng_seed: RngSeed::Fixed(7),
-        failure_persistence: None,
-        max_global_rejects: u32::MAX,
-        ..usual
-    }
-}
-
-proptest! {
-    #![proptest_config(config())]
-
-    #[test]
-    fn no_limit_is_passed_and_evictions_stop(case in mixed_case()) {
-        let scenario = case.scenario(false);
-        let mut world = case.run(&scenario, None);
-        // Nothing was left undone for want of a wake-up.
-        let before = (world.evicted.len(), world.pods.iter().filter(|pod| pod.is_waiting()).count());
-        world.refresh_reasons();
-        prop_assert_eq!(before, (world.evicted.len(), world.pods.iter().filter(|pod| pod.is_waiting()).count()));
-    }
-
-    #[test]
-    fn every_group_that_can_fit_starts_in_the_end(case in mixed_case()) {
-        let scenario = case.scenario(true);
-        let world = case.run(&scenario, None);
-        prop_assert!(world.holds.is_empty());
-        for (at, group) in case.groups.iter().enumerate() {
-            let has_run = |world: &World, group| world.pods.iter().any(|pod| group_named_in(&pod.name) == group && pod.outcome.is_some());
-            if !has_run(&world, at) {
-                let alone = Case { groups: vec![group.clone()], ..case.clone() };
-                prop_assert!(!has_run(&alone.run(&alone.scenario(true), None), 0), "g{} could have run", at);
-            }
-        }
-    }
-
-    #[test]
-    fn a_guarantee_that_fits_is_served(case in any_case(any_group(&[1000, 1000, 2000, 4000], 0, 0.15))) {
-        let promised: u32 = case.queues.iter().map(|queue| queue.guarantee).sum();
-        prop_assume!(promised <= case.nodes.iter().map(|(cards, _)| cards).sum());
-        let scenario = case.scenario(false);
-        let world = case.run(&scenario, None);
-        for pod in world.pods.iter().filter(|pod| pod.is_waiting()) {
-            let (group, (milli, _)) = case.member(&pod.name);
-            let (group, queue) = (&case.groups[group], case.queue_of(&case.groups[group]));
-            let is_leaf = (0..case.queues.len()).all(|other| case.parent(other) != Some(queue));
-            // On several nodes, only one card is sure to fit whatever the others keep.
-            let surely_fits = group.members.len() == 1 && (milli == 1000 || case.nodes.len() == 1);
-            let is_within = case.used_under(&world, queue) + milli <= case.guarantee(queue) * 1000;
-            // A queue may spend its guarantee on room that is held for an earlier group of its own.
-            let is_behind_own = world.holds.values().any(|hold| hold.queue == pod.queue && !hold.members.iter().any(|(uid, _)| world.pods[uid.number()].name == pod.name));
-            prop_assert!(is_behind_own || !(is_leaf && surely_fits && is_within), "{} waits: {:?}", pod.name, world.reasons.get(&pod.lane.id));
-        }
-    }
-
-    #[test]
-    fn no_victim_is_needless_and_none_is_missed(
-        mut case in any_case(any_group(&[0, 1000, 1000, 2000, 4000], 4, 0.1)),
-        taker in any_group(&[1000, 2000, 4000], 6, 0.0),
-        by_guarantee: bool,
-    ) {
-        let queue = |guarantee| Queue { parent: None, guarantee, limit: None, lends: None, weight: 1, min_run: 0, reserve_after: 300 };
-        case.queues = vec![queue(0), queue(if by_guarantee { 100 } else { 0 })];
-        let picks = |wanted| case.groups.iter().chain([&taker]).map(|own| own.queue).find(|index| index.index(2) == wanted);
-        let Some((losers, owners)) = picks(0).zip(picks(usize::from(by_guarantee))) else { return Ok(()) };
-        case.groups.iter_mut().for_each(|group| *group = Group { queue: losers, at: 0, grace: 5, ..group.clone() });
-        case.groups.push(Group { queue: owners, priority: 9, at: 50, elastic: 0, ..taker.clone() });
-        case.unit = "s";
-        let scenario = case.scenario(false);
-        let world = case.run(&scenario, Some(50_000));
-        let taker_number = case.groups.len() - 1;
-        if world.pods.iter().any(|pod| group_named_in(&pod.name) == taker_number && pod.claim.is_some()) {
-            prop_assert!(world.evicted.is_empty());
-            return Ok(());
-        }
-
-        let fits_without = |is_gone: &dyn Fn(usize) -> bool| {
-            let mut free = case.nodes.clone();
-            for (_, pod) in world.pods.iter().enumerate().filter(|(number, _)| !is_gone(*number)) {
-                if let Some(claim) = &pod.claim {
-                    let ((cards, cores), (_, asked)) = (&mut free[claim.placement.node.0 as usize], case.member(&pod.name));
-                    (*cards, *cores) = (*cards - asked.0 / 1000, *cores - asked.1);
-                }
-            }
-            can_pack(&mut free, &taker.members)
-        };
-        let is_victim = |number: usize| world.pods[number].preemptions > 0;
-        prop_assert_eq!(fits_without(&is_victim), fits_without(&|number| !world.pods[number].lane.shape.tenure.is_fixed));
-        prop_assert_eq!(fits_without(&is_victim), !world.evicted.is_empty());
-        for victim in (0..world.pods.len()).filter(|number| is_victim(*number)) {
-            let group_of = |number: usize| group_named_in(&world.pods[number].name);
-            let mut members = (0..world.pods.len()).filter(|at| group_of(*at) == group_of(victim) && world.pods[*at].claim.is_some());
-            let goes_whole = case.groups[group_of(victim)].minimum() > 1 && members.all(is_victim);
-            let is_spared = |number: usize| number == victim || (goes_whole && group_of(number) == group_of(victim));
-            prop_assert!(!fits_without(&|number| is_victim(number) && !is_spared(number)), "{} is needless", world.pods[victim].name);
-        }
-    }
-}
-
-fn group_named_in(pod: &str) -> usize {
+pub fn group_named_in(pod: &str) -> usize {
     pod[1..].split('-').next().unwrap().parse().unwrap()
 }
