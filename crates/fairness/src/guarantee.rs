@@ -36,6 +36,12 @@ struct Quota<'a> {
     guaranteed: Option<i128>,
 }
 
+impl Quota<'_> {
+    fn allows(&self, used: i128) -> bool {
+        self.guaranteed.is_some_and(|guaranteed| used <= guaranteed)
+    }
+}
+
 impl Branch {
     /// A GPU model's own guarantee decides in place of that of all GPUs. What the guarantee does not
     /// name goes along with what it does, but a GPU never does, and another device only with a device.
@@ -69,15 +75,10 @@ impl Branch {
         self.quotas(charge).filter(move |quota| !is_any_scarce || shortage.includes(quota.resource))
     }
 
-    /// With `more` in use, how much of its guarantee is spoken for. What a child does not lend counts
-    /// even while idle, or its siblings would shelter under the same part of the guarantee.
+    /// With `more` in use, the least of its guarantee that is spoken for. What a child does not lend
+    /// counts even while idle, or its siblings would shelter under the same part of the guarantee.
     pub(crate) fn spoken_for(&self, resource: &str, more: i128) -> i128 {
         (self.used.get(resource) + more).max(self.unavailable.get(resource))
-    }
-
-    fn is_within(&self, quota: &Quota, times: i128) -> bool {
-        let used = self.spoken_for(quota.resource, times * quota.asked);
-        quota.guaranteed.is_some_and(|guaranteed| used <= guaranteed)
     }
 
     /// Whether a pod that is charged this runs under the guarantee, for as far as that reaches.
@@ -92,12 +93,17 @@ impl Branch {
             return false;
         }
         let mut quotas = self.scarce_quotas(charge, shortage).peekable();
-        quotas.peek().is_some() && quotas.all(|quota| self.is_within(&quota, times))
+        quotas.peek().is_some()
+            && quotas
+                .all(|quota| quota.allows(self.spoken_for(quota.resource, 0) + times * quota.asked))
     }
 
     /// Whether one more `charge` could be within its guarantee, depending on what is scarce.
     pub(crate) fn guarantees_part_of(&self, charge: &Amounts) -> bool {
-        !self.guarantee.is_empty() && self.quotas(charge).any(|quota| self.is_within(&quota, 1))
+        !self.guarantee.is_empty()
+            && self
+                .quotas(charge)
+                .any(|quota| quota.allows(self.spoken_for(quota.resource, quota.asked)))
     }
 
     /// Whether, having lost `loss`, it still uses all that it is guaranteed of what is scarce.

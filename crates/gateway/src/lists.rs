@@ -89,12 +89,32 @@ fn rendered<T: 'static>(records: Records<T>, render: fn(&T) -> Value) -> Records
     records.map_ok(move |(key, record)| (key, render(&record))).boxed()
 }
 
+/// A list that is broken off stops its query, but only once Postgres has begun to send. Until then,
+/// the query keeps `turn` even if the caller hangs up.
 pub async fn objects(
+    ledger: &Ledger,
+    turn: &Turn,
+    resource: Resource,
+    filter: Filter,
+) -> Result<Records<Value>, ApiError> {
+    let ledger = ledger.clone();
+    turn.run(async move {
+        let mut objects = Box::pin(query(&ledger, resource, &filter).await?.peekable());
+        objects.as_mut().peek().await;
+        Ok(objects as Records<Value>)
+    })
+    .await
+}
+
+async fn query(
     ledger: &Ledger,
     resource: Resource,
     filter: &Filter,
 ) -> Result<Records<Value>, ApiError> {
     Ok(match resource {
+        Resource::Pods if filter.terminating => {
+            rendered(ledger.terminating_pods(filter), render::terminating_pod)
+        }
         Resource::Nodes => rendered(ledger.nodes(filter).await?, render::node),
         Resource::Devices => rendered(ledger.devices(filter), render::device),
         Resource::Pods => rendered(ledger.pods(filter), render::pod),
@@ -138,20 +158,16 @@ pub async fn list(
     // One more than the page shows whether there is another.
     filter.limit = limit.map(|limit| limit + 1);
     filter.after = cursor.as_deref().filter(|cursor| !cursor.is_empty()).map(key_in).transpose()?;
+    filter.terminating = terminating;
 
-    let open = async || {
-        let objects = match resource {
-            Resource::Pods if terminating => {
-                rendered(gateway.ledger.terminating_pods(&filter), render::terminating_pod)
-            }
-            _ => objects(&gateway.ledger, resource, &filter).await?,
-        };
+    let open = async |turn: &Turn| {
+        let objects = objects(&gateway.ledger, turn, resource, filter.clone()).await?;
         Ok::<_, ApiError>(ListWriter::new(objects, limit))
     };
     let json = [(header::CONTENT_TYPE, "application/json")];
 
     let short_turn = gateway.short_read(session.caller()).await?;
-    let mut list = open().await?;
+    let mut list = open(&short_turn).await?;
     let mut first = list.next_piece(SHORT_LIST_BYTES).await?;
     drop(short_turn);
     if list.is_over {
@@ -163,7 +179,7 @@ pub async fn list(
             // It may not keep its connection while it waits, so it begins again.
             drop((list, first));
             let turn = gateway.long_read(session.caller()).await?;
-            list = open().await?;
+            list = open(&turn).await?;
             first = list.next_piece(PIECE_BYTES).await?;
             turn
         }

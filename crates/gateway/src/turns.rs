@@ -14,15 +14,20 @@ pub struct Turns {
 }
 
 /// Held for as long as the work lasts.
+#[derive(Clone)]
 pub struct Turn {
-    _permits: [OwnedSemaphorePermit; 2],
+    _permits: Arc<[OwnedSemaphorePermit; 2]>,
 }
 
 impl Turn {
     /// Postgres goes on with a query whose caller has hung up, so `work` keeps the turn to its end.
-    pub async fn run<T: Send + 'static>(self, work: impl Future<Output = T> + Send + 'static) -> T {
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> T {
+        let turn = self.clone();
         let task = tokio::spawn(async move {
-            let _turn = self;
+            let _turn = turn;
             work.await
         });
         task.await.expect("work in a turn does not panic")
@@ -42,14 +47,16 @@ impl Turns {
 
     pub fn try_take(&self, caller: &str) -> Option<Turn> {
         let callers = self.of(caller).try_acquire_owned().ok()?;
-        Some(Turn { _permits: [callers, self.all.clone().try_acquire_owned().ok()?] })
+        Some(Turn { _permits: Arc::new([callers, self.all.clone().try_acquire_owned().ok()?]) })
     }
 
     /// A caller's surplus waits in a line of its own, and so behind no other caller.
     pub async fn take_within(&self, caller: &str, patience: Duration) -> Option<Turn> {
         let take = async {
             let callers = self.of(caller).acquire_owned().await.ok()?;
-            Some(Turn { _permits: [callers, self.all.clone().acquire_owned().await.ok()?] })
+            Some(Turn {
+                _permits: Arc::new([callers, self.all.clone().acquire_owned().await.ok()?]),
+            })
         };
         tokio::time::timeout(patience, take).await.ok()?
     }

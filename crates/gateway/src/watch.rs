@@ -157,14 +157,10 @@ impl Watcher {
                 .collect(),
             None => self.sent.keys().cloned().collect(),
         };
-        let (_turn, mut has_changed) =
-            (self.gateway.long_read(self.session.caller()).await?, false);
-        let mut objects = objects(
-            &self.gateway.ledger,
-            self.resource,
-            &Filter { uids: among, ..self.filter.clone() },
-        )
-        .await?;
+        let turn = self.gateway.long_read(self.session.caller()).await?;
+        let filter = Filter { uids: among, ..self.filter.clone() };
+        let mut objects = objects(&self.gateway.ledger, &turn, self.resource, filter).await?;
+        let mut has_changed = false;
         while let Some((_, object)) = objects.try_next().await? {
             let (identity, digest) = (identity_of(&object), self.hasher.hash_one(&object));
             missing.remove(identity);

@@ -38,6 +38,8 @@ pub struct Filter {
     pub job: Option<String>,
     pub after: Option<Key>,
     pub limit: Option<u32>,
+    /// Asks for [`Ledger::terminating_pods`] in place of the other pods.
+    pub terminating: bool,
 }
 
 pub type Records<T> = BoxStream<'static, Result<(Key, T)>>;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use berth_fairness::{Ceiling, Seat, Shortage, Tree, Unusable};
 use berth_model::{
-    Amounts, Group, Hold, MayHold, Millis, NodeBook, NodeId, Placement, QueueBook, Shape, Strategy,
-    Tenure, Terms, Topology,
+    Amounts, Claim, Group, Hold, MayHold, Millis, NodeBook, NodeId, Placement, QueueBook, Shape,
+    Strategy, Tenure, Terms, Topology,
 };
 use berth_planner::{Alike, Company, Locality, Places, Replicas, Request, by_shape};
 
@@ -14,8 +14,8 @@ use super::shortage::shortage_on;
 use super::view::View;
 
 /// Queues can evict each other in a ring, by priority, guarantee and fair share in turn. So that every
-/// ring ends, a group that has been evicted this often evicts only for its guarantee.
-const EVICTIONS_MAX: u32 = 10;
+/// ring ends, pods that have both been evicted this often evict each other only to reclaim a guarantee.
+const OFTEN_EVICTED: u32 = 10;
 
 pub struct Asking<'g> {
     pub group: &'g Group,
@@ -120,8 +120,13 @@ impl<'g> Asking<'g> {
         })
     }
 
-    pub fn evicts_only_for_guarantee(&self) -> bool {
-        self.evictions >= EVICTIONS_MAX
+    pub fn is_often_evicted(&self) -> bool {
+        self.evictions >= OFTEN_EVICTED
+    }
+
+    /// Whether evicting `claim` could be one more round of a ring.
+    pub fn spares_often_evicted(&self, claim: &Claim) -> bool {
+        self.is_often_evicted() && claim.terms.evictions >= OFTEN_EVICTED
     }
 
     pub fn locality(&self) -> Option<Locality<'_>> {

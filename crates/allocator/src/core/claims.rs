@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_fairness::Seat;
-use berth_model::{Amounts, BindingKey, Claim, HashMap, Millis, NodeId, PodUid, names};
+use berth_model::{BindingKey, Claim, HashMap, Millis, NodeId, PodUid, names};
 
 /// In comparing losses, a GPU weighs as much as about 33 cores.
 const GPU_MICROS_PER_MILLICORE: i128 = 30;
@@ -54,9 +54,6 @@ impl std::ops::Deref for Running {
     }
 }
 
-/// What each queue's pods are charged, by their priority.
-pub type UseByPriority = BTreeMap<(Seat, i32), Amounts>;
-
 #[derive(Default)]
 pub struct Claims {
     nodes: HashMap<PodUid, NodeId>,
@@ -69,7 +66,7 @@ pub struct Claims {
     pub neighbourhood: berth_planner::Neighbourhood,
 }
 
-fn is_evictable(claim: &Claim) -> bool {
+pub fn is_evictable(claim: &Claim) -> bool {
     claim.leaves.is_none() && !claim.terms.tenure.is_fixed
 }
 
@@ -138,22 +135,6 @@ impl Claims {
         let first = PodUid(Default::default());
         let mut earlier = self.starts.range((seat, 0, first)..(seat, time, first));
         earlier.next_back().map(|(_, started, _)| *started)
-    }
-
-    /// For each priority of each queue, the use by the pods of at most that priority that could be evicted.
-    pub fn use_up_to_priority(&self) -> UseByPriority {
-        let mut totals = UseByPriority::new();
-        for claim in self.all().filter(|claim| is_evictable(claim)) {
-            let total = totals.entry((claim.seat, claim.terms.priority)).or_default();
-            total.add_all(&claim.placement.charge(), 1);
-        }
-        let mut so_far: HashMap<Seat, Amounts> = HashMap::default();
-        for ((seat, _), total) in &mut totals {
-            let so_far = so_far.entry(*seat).or_default();
-            so_far.add_all(total, 1);
-            total.clone_from(so_far);
-        }
-        totals
     }
 
     pub fn lowest_priority(&self, seat: Seat) -> Option<i32> {

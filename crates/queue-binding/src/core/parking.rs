@@ -30,7 +30,7 @@ pub struct Parked {
     pub rank: Rank,
     pub shapes: Vec<Arc<Shape>>,
     pub ask: Amounts,
-    /// A digest of a lone pod's shape, unless its quota or other pods have a part in its refusal.
+    /// A digest of a lone pod's shape, unless its quota, its evictions or other pods have a part in its refusal.
     pub likeness: Option<u64>,
     pub hold: Option<Arc<Hold>>,
     /// When its first pod began to wait.

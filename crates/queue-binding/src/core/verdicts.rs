@@ -112,6 +112,7 @@ impl Core {
             group.members.iter().map(|own| (own.lane, own.shape.clone())).collect();
         let is_plain = matches!(turn, Turn::Lane(_))
             && group.gang.is_none()
+            && group.members[0].evictions == 0
             && !wait_for.quota
             && !wait_for.neighbours;
         let parked = Parked {

@@ -47,7 +47,7 @@ impl Decision<'_> {
         let since = asking.group.since.unwrap_or(view.now).min(view.now);
         let waited = Waited::new(&view.claims, asking.seat, since, view.now);
         let is_usual = !self.wait_for.outranks_some
-            && !asking.evicts_only_for_guarantee()
+            && !asking.is_often_evicted()
             && asking.group.may_hold != MayHold::Always;
         let lesson = self.plain_shape().filter(|_| is_usual).and_then(|shape| {
             let (siblings, wealth) =

@@ -36,9 +36,9 @@ impl Decision<'_> {
             reason.message += &format!(
                 "; evicting for its queue's fair share would lose {loss}, which its wait is not worth yet"
             );
-        } else if self.asking.evicts_only_for_guarantee() {
+        } else if self.asking.is_often_evicted() {
             reason.message += &format!(
-                "; it has been evicted {} times, so it evicts others only for its queue's guarantee",
+                "; it has been evicted {} times, so it spares other pods that are evicted again and again",
                 self.asking.evictions
             );
         } else if self.could_evict {

@@ -9,8 +9,9 @@ use berth_model::{
     Amounts, BindingKey, Guard, HashMap, HashSet, Hold, Millis, NodeId, PodUid, QueueBook, names,
 };
 
+use self::reclaim::UseByPriority;
 use super::asking::Asking;
-use super::claims::{Running, UseByPriority, size_of};
+use super::claims::{Running, size_of};
 use super::cost::Waited;
 use super::held_room::overruns_at;
 use super::loss::{Ground, Loss, Preference};
@@ -62,8 +63,8 @@ pub struct Victims<'v> {
     shortages: (Vec<Shortage>, HashMap<NodeId, usize>),
     /// The queues that might lose to it, for each shortage, as first found.
     losers: HashMap<(Seat, usize), Option<Loser>>,
-    /// See [`Claims::use_up_to_priority`](super::claims::Claims::use_up_to_priority). Few searches need it.
-    use_up_to: Option<UseByPriority>,
+    /// See [`Self::use_up_to_each_priority`]. Empty until a search needs it, as few do.
+    use_up_to: UseByPriority,
     gangs: HashMap<&'v BindingKey, Gang<'v>>,
     pub taken: Vec<Victim<'v>>,
     taken_pods: HashSet<PodUid>,
@@ -104,7 +105,7 @@ impl<'v> Victims<'v> {
             first_ceilings,
             shortages: (vec![Shortage::default()], HashMap::default()),
             losers: HashMap::default(),
-            use_up_to: None,
+            use_up_to: UseByPriority::new(),
             gangs: HashMap::default(),
             taken: Vec::new(),
             taken_pods: HashSet::default(),
@@ -134,6 +135,15 @@ impl<'v> Victims<'v> {
         })
     }
 
+    /// Its gang's highest, within its queue's cap.
+    fn priority_of(&mut self, claim: &'v Running) -> i32 {
+        let priority = match &claim.claim.terms.gang {
+            Some(key) => self.gang(key).priority,
+            None => claim.terms.priority,
+        };
+        priority.min(self.tree.max_priority(claim.seat).unwrap_or(i32::MAX))
+    }
+
     /// The least that evicting `claim` could cost, if it might be evicted at all.
     pub fn least_loss(&mut self, claim: &'v Running) -> Option<Loss> {
         let (asking, terms) = (self.asking, &claim.claim.terms);
@@ -147,7 +157,7 @@ impl<'v> Victims<'v> {
             seat if seat == asking.seat => (Ground::Priority, None),
             _ => (Ground::Reclaim, Some(self.right_to(claim)?)),
         };
-        if asking.evicts_only_for_guarantee() && !is_overrun && right != Some(Right::Guarantee) {
+        if asking.spares_often_evicted(claim) && !is_overrun && right != Some(Right::Guarantee) {
             return None;
         }
         let is_own_gang = terms.gang.is_some() && terms.gang == asking.group.gang;
@@ -159,17 +169,15 @@ impl<'v> Victims<'v> {
         {
             return None;
         }
-        let (priority, is_elastic, whole) =
-            terms.gang.as_ref().map_or((terms.priority, false, None), |key| {
-                let gang = self.gang(key);
-                let is_elastic = gang.staying.len() > gang.minimum + gang.taken;
-                (
-                    gang.priority,
-                    is_elastic,
-                    (!is_elastic && gang.minimum > 1).then_some((gang.work, gang.worthwhile_at)),
-                )
-            });
-        let priority = priority.min(self.tree.max_priority(claim.seat).unwrap_or(i32::MAX));
+        let (is_elastic, whole) = terms.gang.as_ref().map_or((false, None), |key| {
+            let gang = self.gang(key);
+            let is_elastic = gang.staying.len() > gang.minimum + gang.taken;
+            (
+                is_elastic,
+                (!is_elastic && gang.minimum > 1).then_some((gang.work, gang.worthwhile_at)),
+            )
+        });
+        let priority = self.priority_of(claim);
         if ground == Ground::Priority && priority >= asking.group.priority {
             return None;
         }
@@ -315,7 +323,8 @@ impl<'v> Victims<'v> {
     fn count(&mut self, victim: &Victim<'v>, is_taken: bool) {
         for claim in &victim.claims {
             let by = if is_taken { 1 } else { -1 };
-            let taken_use = self.taken_use.entry((claim.seat, claim.terms.priority)).or_default();
+            let priority = self.priority_of(claim);
+            let taken_use = self.taken_use.entry((claim.seat, priority)).or_default();
             taken_use.add_all(&claim.placement.charge(), by as i128);
             if let Some(key) = &claim.claim.terms.gang {
                 let gang = self.gang(key);

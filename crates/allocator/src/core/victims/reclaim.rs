@@ -5,13 +5,18 @@
 //! goes to a queue's highest priorities first, and a group that has been evicted gains no fair share
 //! that way.
 
-use berth_fairness::{Right, Seat};
-use berth_model::{Amounts, Entry, Millis, NodeId};
+use std::collections::BTreeMap;
 
-use crate::core::claims::Running;
+use berth_fairness::{Right, Seat};
+use berth_model::{Amounts, Entry, HashMap, Millis, NodeId};
+
+use crate::core::claims::{Running, is_evictable};
 use crate::core::shortage::shortage_on;
 
 use super::{Victim, Victims};
+
+/// What each queue's pods are charged, by their priority.
+pub type UseByPriority = BTreeMap<(Seat, i32), Amounts>;
 
 fn sum<'a>(entries: impl Iterator<Item = (&'a (Seat, i32), &'a Amounts)>) -> Amounts {
     let mut total = Amounts::default();
@@ -82,7 +87,9 @@ impl Victims<'_> {
         let loser = victim.claims[0].seat;
         let shortage = self.shortage_at(victim.claims[0].placement.node);
         let right = self.tree.right(taker, &self.ask, &self.shortages.0[shortage], loser)?;
-        if right == Right::FairShare && self.asking.evicts_only_for_guarantee() {
+        if right == Right::FairShare
+            && victim.claims.iter().all(|claim| self.asking.spares_often_evicted(claim))
+        {
             return None;
         }
         if self.minds_cost(right, loser) && !self.is_worth(&victim.claims) {
@@ -125,9 +132,13 @@ impl Victims<'_> {
         if lowest.is_none_or(|lowest| lowest >= priority) || !self.tree.has_guarantee(loser) {
             return false;
         }
+        if self.use_up_to.is_empty() {
+            self.use_up_to = self.use_up_to_each_priority();
+        }
         let below = (loser, i32::MIN)..(loser, priority);
-        let use_up_to = self.use_up_to.get_or_insert_with(|| self.view.claims.use_up_to_priority());
-        let Some((_, running)) = use_up_to.range(below.clone()).next_back() else { return false };
+        let Some((_, running)) = self.use_up_to.range(below.clone()).next_back() else {
+            return false;
+        };
         let mut lower = running.clone();
         lower.add_all(&sum(self.taken_use.range(below)), -1);
 
@@ -137,5 +148,21 @@ impl Victims<'_> {
             self.tree.is_guaranteed_against(self.asking.seat, shortage, loser, &victim.charge);
         self.tree.charge(loser, &lower, false, 1);
         is_guaranteed
+    }
+
+    /// For each priority of each queue, the use by the pods of at most that priority that could be evicted.
+    fn use_up_to_each_priority(&mut self) -> UseByPriority {
+        let mut totals = UseByPriority::new();
+        for claim in self.view.claims.all().filter(|claim| is_evictable(claim)) {
+            let total = totals.entry((claim.seat, self.priority_of(claim))).or_default();
+            total.add_all(&claim.placement.charge(), 1);
+        }
+        let mut so_far: HashMap<Seat, Amounts> = HashMap::default();
+        for ((seat, _), total) in &mut totals {
+            let so_far = so_far.entry(*seat).or_default();
+            so_far.add_all(total, 1);
+            total.clone_from(so_far);
+        }
+        totals
     }
 }

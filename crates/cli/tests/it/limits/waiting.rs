@@ -198,6 +198,7 @@ fn hanging_up_gains_no_further_turn() {
     let reads = [
         ("GET /v1/explain?namespace=default&name=p", "devices"),
         ("GET /v1/audit", "devices"),
+        ("GET /v1/devices", "devices"),
         ("GET /v1/usage", "claims"),
     ];
     for (route, table) in reads {

@@ -183,6 +183,23 @@ fn what_a_child_keeps_back_does_not_shelter_its_siblings_too() {
 }
 
 #[test]
+fn what_a_child_keeps_back_does_not_put_its_siblings_first_in_line() {
+    let objects = [
+        node("n", "gpu: 16"),
+        owner("own", "gpu: 8", ""),
+        owner("lab", "gpu: 8", ""),
+        owner("keeper", "gpu: 4", "parent: lab, lendingLimit: {nvidia.com/gpu: 0}"),
+        queue("other", "").spec("parent: lab"),
+        pod("lent", "gpu: 4").in_queue("other"),
+        pod("long", "gpu: 6").in_queue("own"),
+        pod("short", "gpu: 2").in_queue("own").lasting("2m"),
+        pod("borrower", "gpu: 2").in_queue("other").polite().at("30s"),
+        pod("claimant", "gpu: 2").in_queue("own").polite().at("1m"),
+    ];
+    assert_eq!(simulate_until("1h", &objects).running(), ["claimant", "lent", "long"]);
+}
+
+#[test]
 fn all_of_a_cards_compute_means_the_card_alone() {
     let alone = [
         "gpu: 1, nvidia.com/gpucores: 100, nvidia.com/gpumem: 2000",

@@ -99,5 +99,35 @@ fn a_ring_of_preemptions_and_reclaims_ends() {
     let pods = simulate_until("1d", &objects);
     assert_eq!(pods.running(), ["a-low", "b-low"]);
     assert_eq!(pods.evicted(), simulate_until("2d", &objects).evicted());
-    pods.assert_waits("a-high", &["evicted 10 times", "only for its queue's guarantee"]);
+    pods.assert_waits("a-high", &["it has been evicted", "spares other pods"]);
+}
+
+#[test]
+fn a_pod_that_was_often_preempted_still_preempts_others() {
+    let urgent = (1..=12).map(|hour| {
+        pod(&format!("urgent-{hour}"), "gpu: 2").priority(10).at(&format!("{hour}h")).lasting("1m")
+    });
+    let setting = vec![
+        node("n", "gpu: 2"),
+        pod("middle", "gpu: 2").priority(5),
+        pod("last-urgent", "gpu: 1").priority(10).at("13h").lasting("10m"),
+        pod("low", "gpu: 1").lasting("1m").annotate("berth.dev/runs-for", "1d").at("781m"),
+    ];
+    let pods = simulate_until("14h", &[setting, urgent.collect()].concat());
+    assert_eq!(pods.running(), ["middle"]);
+    assert_eq!(pods.evicted(), [vec!["low"], vec!["middle"; 13]].concat());
+}
+
+#[test]
+fn one_member_of_a_higher_priority_does_not_shelter_all_of_its_gang() {
+    let setting = vec![
+        node("n", "gpu: 8"),
+        owner("a", "gpu: 1", ""),
+        queue("b", ""),
+        binding("g", "queue: a, minMember: 2"),
+        pod("late", "gpu: 1").in_gang("g").priority(1).at("10s"),
+    ];
+    let members = pods("g", 7, |name| pod(name, "gpu: 1").in_gang("g"));
+    let pods = simulate_until("1h", &[setting, members, ones("b", 3, "1m")].concat());
+    assert_eq!(pods.running_of("b"), 3);
 }
