@@ -37,12 +37,17 @@ fn config() -> ProptestConfig {
 proptest! {
     #![proptest_config(config())]
 
+    /// `Case::run` asserts both.
     #[test]
     fn no_limit_is_passed_and_evictions_stop(case in mixed_case()) {
+        case.run(&case.scenario(), None);
+    }
+
+    /// Over thousands of cases it finds the rare misses that `docs/limits.md` states.
+    #[test]
+    fn nothing_is_left_undone_for_want_of_a_wake_up(case in mixed_case()) {
         let scenario = case.scenario();
         let mut world = case.run(&scenario, None);
-
-        // Nothing was left undone for want of a wake-up.
         let waiting = |world: &World| world.pods.iter().filter(|pod| pod.is_waiting()).count();
         let (evictions_before, waiting_before) = (world.evicted.len(), waiting(&world));
         world.refresh_reasons();
@@ -119,10 +124,13 @@ proptest! {
             }
             can_pack(&mut free, &taker.members)
         };
-        let is_victim = |number: usize| world.pods[number].preemptions > 0;
+        // Groups that waited may evict in turn, to use the room that is left over.
+        let for_taker = world.evicted.iter().filter(|evicted| group_named_in(&world.pods[evicted.taker.unwrap()].name) == taker_number);
+        let victims: Vec<usize> = for_taker.map(|evicted| evicted.claim.pod.number()).collect();
+        let is_victim = |number: usize| victims.contains(&number);
         prop_assert_eq!(fits_without(&is_victim), fits_without(&|number| !world.pods[number].lane.shape.tenure.is_fixed));
-        prop_assert_eq!(fits_without(&is_victim), !world.evicted.is_empty());
-        for victim in (0..world.pods.len()).filter(|number| is_victim(*number)) {
+        prop_assert_eq!(fits_without(&is_victim), !victims.is_empty());
+        for &victim in &victims {
             let group_of = |number: usize| group_named_in(&world.pods[number].name);
             let mut members = (0..world.pods.len()).filter(|at| group_of(*at) == group_of(victim) && world.pods[*at].claim.is_some());
             let goes_whole = case.groups[group_of(victim)].minimum() > 1 && members.all(is_victim);
