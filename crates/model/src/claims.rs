@@ -77,6 +77,10 @@ pub struct Hold {
     /// Pods were evicted for it. Otherwise it waits for them to end, and may be moved or overridden.
     pub is_preemption: bool,
     pub awaits: std::collections::BTreeSet<PodUid>,
+    /// For a preemption whose members have ports or anti-affinity to keep clear: what they are to
+    /// other pods, each with its positions in `members`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub presences: Vec<(Arc<crate::Presence>, Vec<usize>)>,
     /// When all the room will be free, if durations tell.
     pub starts: Option<Millis>,
     pub made: Millis,

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use berth_fairness::{Ceiling, Seat, Shortage, Tree, Unusable};
 use berth_model::{
-    Amounts, Claim, Group, Hold, MayHold, Millis, NodeBook, NodeId, Placement, QueueBook, Shape,
-    Strategy, Tenure, Terms, Topology,
+    Amounts, Claim, Group, Hold, MayHold, Millis, NodeBook, NodeId, Placement, Presence, QueueBook,
+    Shape, Strategy, Tenure, Terms, Topology,
 };
 use berth_planner::{Alike, Company, Locality, Places, Replicas, Request, by_shape};
 
@@ -94,7 +94,8 @@ impl<'g> Asking<'g> {
             anchors = placements.map(|placement| placement.node).collect();
         }
         let least = (shapes.len() > group.need).then(|| smallest(view, &shapes, group.need));
-        let company = view.claims.neighbourhood.company(&shapes, &view.planner);
+        let expected = view.holds.expected_beside(group);
+        let company = view.claims.neighbourhood.company(&shapes, &expected, &view.planner);
         let hierarchy = if topology.is_empty() {
             Vec::new()
         } else {
@@ -207,7 +208,19 @@ impl<'g> Asking<'g> {
         Terms { priority, gang, tenure: self.tenure, ..Terms::default() }
     }
 
-    /// With no `awaits`, `starts` or `note` yet.
+    /// See [`Hold::presences`], for a hold on `places`.
+    pub fn presences_in(&self, places: &Places) -> Vec<(Arc<Presence>, Vec<usize>)> {
+        if self.company.is_none() {
+            return Vec::new();
+        }
+        let mut indexes: Vec<usize> = places.iter().map(|(index, _)| *index).collect();
+        indexes.sort_unstable();
+        let shapes: Vec<&Shape> = indexes.into_iter().map(|index| self.shapes[index]).collect();
+        let kinds = by_shape(&shapes).into_iter();
+        kinds.map(|alike| (alike.shape.presence.0.clone(), alike.members)).collect()
+    }
+
+    /// With no `awaits`, `presences`, `starts` or `note` yet.
     pub fn hold_on(&self, places: Places, now: Millis) -> Hold {
         let mut members: Vec<_> = places.into_iter().collect();
         members.sort_by_key(|(index, _)| *index);
@@ -220,6 +233,7 @@ impl<'g> Asking<'g> {
             terms: self.terms(),
             is_preemption: false,
             awaits: Default::default(),
+            presences: Vec::new(),
             starts: None,
             made: now,
             note: String::new(),

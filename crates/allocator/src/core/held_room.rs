@@ -6,7 +6,9 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use berth_model::{Claim, Entry, HashMap, Hold, Millis, NodeBook, NodeId, NodeState, PodUid};
+use berth_model::{
+    Claim, Entry, Group, HashMap, Hold, Millis, NodeBook, NodeId, NodeState, PodUid,
+};
 
 use super::view::View;
 
@@ -15,6 +17,8 @@ pub struct Holds {
     by_id: BTreeMap<PodUid, Arc<Hold>>,
     of_pod: HashMap<PodUid, Arc<Hold>>,
     on_node: BTreeMap<NodeId, Vec<Arc<Hold>>>,
+    /// Those that have [`Hold::presences`], as few do.
+    with_presences: BTreeSet<PodUid>,
 }
 
 pub fn nodes_of(hold: &Hold) -> BTreeSet<NodeId> {
@@ -54,6 +58,13 @@ impl Holds {
         self.on_node.get(&node).map_or(&[], Vec::as_slice)
     }
 
+    /// The other groups' holds whose ports and anti-affinity `group` must keep clear of.
+    pub fn expected_beside(&self, group: &Group) -> Vec<&Hold> {
+        let is_own = |id: PodUid| group.members.iter().any(|member| member.uid == id);
+        let others = self.with_presences.iter().filter(|id| !is_own(**id));
+        others.map(|id| &*self.by_id[id]).collect()
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
         self.on_node.keys().copied()
     }
@@ -69,11 +80,15 @@ impl View {
             self.holds.on_node.entry(node).or_default().push(hold.clone());
             self.show_unheld_room(node);
         }
+        if !hold.presences.is_empty() {
+            self.holds.with_presences.insert(hold.id());
+        }
         self.holds.by_id.insert(hold.id(), hold);
     }
 
     pub fn end_hold(&mut self, id: PodUid) -> Option<Arc<Hold>> {
         let hold = self.holds.by_id.remove(&id)?;
+        self.holds.with_presences.remove(&id);
         self.count_hold(&hold, -1);
         hold.members.iter().for_each(|(pod, _)| drop(self.holds.of_pod.remove(pod)));
         for node in nodes_of(&hold) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use berth_model::{Claim, HashMap, HashSet, NodeId, Presence, Shape};
+use berth_model::{Claim, HashMap, HashSet, Hold, NodeId, Presence, Shape};
 
 use super::{Company, Outlook, address_of, manners_of};
 use crate::Planner;
@@ -24,6 +24,25 @@ fn selected_labels(pod: &Presence) -> impl Iterator<Item = &String> {
     let selectors =
         terms.map(|term| &term.selector).chain(rules.spreads.iter().map(|spread| &spread.selector));
     selectors.flatten().flatten().map(|requirement| &requirement.key)
+}
+
+fn bears_on<'a>(others: impl Iterator<Item = &'a Arc<Presence>>, pod: &Presence) -> bool {
+    pod.manners.is_some()
+        || others.flat_map(|other| &other.manners).any(|other| {
+            let mut all = other.shuns.iter().chain(other.leanings.iter().map(|(_, own)| own));
+            all.any(|peers| peers.include(pod))
+        })
+}
+
+/// Counts the members of `hold` against every member of `company`.
+fn count_expected(company: &mut Company, hold: &Hold, planner: &Planner) {
+    for (presence, positions) in &hold.presences {
+        for node in positions.iter().filter_map(|at| planner.node(hold.members[*at].1.node)) {
+            for outlook in &mut company.outlooks {
+                outlook.count_conflicts(presence, &node.spec, 1);
+            }
+        }
+    }
 }
 
 impl Neighbourhood {
@@ -50,20 +69,20 @@ impl Neighbourhood {
         self.whereabouts.len()
     }
 
-    fn bears_on(&self, pod: &Presence) -> bool {
-        pod.manners.is_some()
-            || self.opinionated.iter().flat_map(|other| &other.manners).any(|other| {
-                let mut all = other.shuns.iter().chain(other.leanings.iter().map(|(_, own)| own));
-                all.any(|peers| peers.include(pod))
-            })
-    }
-
-    /// `None` if other pods matter to no member.
-    pub fn company(&self, members: &[&Shape], planner: &Planner) -> Option<Company> {
-        if !members.iter().any(|member| self.bears_on(&member.presence)) {
+    /// `None` if other pods matter to no member. The members of `holds` have yet to start, so they
+    /// keep their ports and anti-affinity clear, but satisfy no pod's affinity.
+    pub fn company(
+        &self,
+        members: &[&Shape],
+        holds: &[&Hold],
+        planner: &Planner,
+    ) -> Option<Company> {
+        let expected = holds.iter().flat_map(|hold| &hold.presences).map(|(presence, _)| presence);
+        let opinionated = self.opinionated.iter().chain(expected);
+        if !members.iter().any(|member| bears_on(opinionated.clone(), &member.presence)) {
             return None;
         }
-        let in_play = members.iter().map(|member| &member.presence.0).chain(&self.opinionated);
+        let in_play = members.iter().map(|member| &member.presence.0).chain(opinionated);
         let selected: BTreeSet<&String> = in_play.flat_map(|pod| selected_labels(pod)).collect();
         let selected_labels = Arc::new(selected.into_iter().cloned().collect());
         let mut company = Company { selected_labels, ..Company::default() };
@@ -83,6 +102,9 @@ impl Neighbourhood {
                     company.count(other, &node.spec, *pods, is_leaving);
                 }
             }
+        }
+        for hold in holds {
+            count_expected(&mut company, hold, planner);
         }
         Some(company)
     }

@@ -217,24 +217,31 @@ impl Outlook {
             || own.spreads.iter().any(|spread| self.spreads_with(spread, other))
     }
 
-    pub fn count(&mut self, other: &Presence, node: &NodeSpec, pods: i64, is_leaving: bool) {
+    /// Only its ports and anti-affinity.
+    pub fn count_conflicts(&mut self, other: &Presence, node: &NodeSpec, pods: i64) {
         let presence = self.presence.clone();
         let (own, theirs) = (manners_of(&presence), manners_of(other));
         if own.ports.iter().any(|port| theirs.ports.iter().any(|other| port.clashes(other))) {
             *self.port_holders.entry(node.name.clone()).or_default() += pods;
-        }
-        // A pod is sought only if it matches every term.
-        if own.seeks.iter().all(|peers| peers.include(other)) {
-            for Peers { topology, .. } in &own.seeks {
-                self.sought.add(topology, node, pods);
-                self.sought_anywhere += pods * i64::from(node.labels.contains_key(topology));
-            }
         }
         for peers in own.shuns.iter().filter(|peers| peers.include(other)) {
             self.shuns.add(&peers.topology, node, pods);
         }
         for peers in theirs.shuns.iter().filter(|peers| peers.include(&presence)) {
             self.shunned.add(&peers.topology, node, pods);
+        }
+    }
+
+    pub fn count(&mut self, other: &Presence, node: &NodeSpec, pods: i64, is_leaving: bool) {
+        let presence = self.presence.clone();
+        let (own, theirs) = (manners_of(&presence), manners_of(other));
+        self.count_conflicts(other, node, pods);
+        // A pod is sought only if it matches every term.
+        if own.seeks.iter().all(|peers| peers.include(other)) {
+            for Peers { topology, .. } in &own.seeks {
+                self.sought.add(topology, node, pods);
+                self.sought_anywhere += pods * i64::from(node.labels.contains_key(topology));
+            }
         }
         for (leanings, toward) in [(&own.leanings, other), (&theirs.leanings, &presence)] {
             for (weight, peers) in leanings.iter().filter(|(_, peers)| peers.include(toward)) {

@@ -28,6 +28,13 @@ impl Core {
         }
     }
 
+    /// Whether a hold that kept ports or anti-affinity clear ends or moves. Ask before taking it in.
+    pub(super) fn ends_hold_with_presences(&self, changes: &Changes) -> bool {
+        let restated = changes.holds.iter().map(|hold| hold.id());
+        let mut ids = changes.removed_holds.iter().copied().chain(restated);
+        ids.any(|id| self.backlog.holds.get(&id).is_some_and(|hold| !hold.presences.is_empty()))
+    }
+
     fn uncount_former(&mut self, hold: &Hold) {
         if let Some(old) = self.backlog.holds.get(&hold.id()) {
             self.queues.count_hold(old, -1);

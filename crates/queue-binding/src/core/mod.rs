@@ -132,6 +132,7 @@ impl Core {
         self.now = changes.now;
         self.parking.stirs += u64::from(changes.stirred);
         let is_restated = self.queues.take_in(&changes);
+        let frees_neighbours = self.ends_hold_with_presences(&changes);
         self.take_in_holds(&changes);
         if is_restated {
             self.backlog.set_priority_caps(self.queues.priority_caps());
@@ -157,7 +158,7 @@ impl Core {
         }
         // Before the review, which withdraws any of them that these same changes bar.
         let mut woken = self.parking.wake(&changes, &self.queues);
-        if changes.capacity.is_some() {
+        if changes.capacity.is_some() || frees_neighbours {
             woken.extend(self.parking.wake_mindful(|_| true));
         } else if !changes.neighbours.is_empty() {
             woken.extend(self.parking.wake_mindful(|pod| changes.neighbours.constrain(pod)));

@@ -82,6 +82,7 @@ impl Decision<'_> {
         };
 
         let mut planned = PlannedGroup { evictions, ..self.planned() };
+        let presences = asking.presences_in(&places);
         let hold = asking.hold_on(places, self.view.now);
         let nodes = nodes_of(&hold);
         let holds_there = nodes.iter().flat_map(|node| self.view.holds.on(*node));
@@ -104,7 +105,7 @@ impl Decision<'_> {
             "room is held for it on {}, until the grace period of the {evicted} ends",
             place_of(self.view, &hold)
         );
-        Some(self.holding(Hold { is_preemption: true, starts, note, ..hold }, planned))
+        Some(self.holding(Hold { is_preemption: true, presences, starts, note, ..hold }, planned))
     }
 
     /// It evicts nobody.

@@ -23,6 +23,8 @@ pub struct Checker {
     holds: BTreeMap<PodUid, Arc<Hold>>,
     /// How many pods that spread have ever started on each node.
     spread: BTreeMap<NodeId, usize>,
+    /// Those that have had a pod. A plan may be older than any other node.
+    known_nodes: BTreeSet<NodeId>,
     journal: usize,
 }
 
@@ -89,6 +91,7 @@ impl Checker {
         for row in claims() {
             if self.claims.insert(id_of(row)) {
                 may_start(workload, model, row)?;
+                self.known_nodes.insert(row.claim.placement.node);
                 if workload.group_of(&row.name).rule == Some(Rule::Spread) {
                     *self.spread.entry(row.claim.placement.node).or_default() += 1;
                     spreading.push(row);
@@ -98,8 +101,8 @@ impl Checker {
                 may_be_evicted(workload, row, !takers.is_empty())?;
             }
         }
-        for row in spreading {
-            self.keeps_its_spread(workload, model, row)?;
+        for row in &spreading {
+            self.keeps_its_spread(workload, model, row, &spreading)?;
         }
         let held = model.holds.values().flat_map(|hold| &hold.members).map(|(uid, _)| *uid);
         let held: Vec<PodUid> = held.collect();
@@ -107,19 +110,27 @@ impl Checker {
     }
 
     /// Pods end at any moment, so the emptiest node is counted with all that it has ever had.
-    fn keeps_its_spread(&self, workload: &Workload, model: &Model, row: &ClaimRow) -> Verdict {
+    fn keeps_its_spread(
+        &self,
+        workload: &Workload,
+        model: &Model,
+        row: &ClaimRow,
+        new: &[&ClaimRow],
+    ) -> Verdict {
+        // A pod that selects one node spreads over that one alone, so it may have joined `row` there.
+        let is_bound = |row: &ClaimRow| workload.group_of(&row.name).only_on.is_some();
         let is_beside = |other: &&ClaimRow| {
             other.stays()
                 && other.claim.placement.node == row.claim.placement.node
                 && workload.group_of(&other.name).rule == Some(Rule::Spread)
+                && !(is_bound(other) && new.iter().any(|new| id_of(new) == id_of(other)))
         };
-        let ever_on = |node| self.spread.get(&node_id(node)).copied().unwrap_or(0);
-        let fewest = (0..workload.nodes).map(ever_on).min().unwrap();
-        // A pod that selects one node spreads over that one alone.
-        let is_bound = workload.group_of(&row.name).only_on.is_some();
-        ensure(is_bound || model.claims.values().filter(is_beside).count() <= fewest + 1, || {
-            format!("{} starts past its maxSkew", row.name)
-        })
+        let ever_on = |node| self.spread.get(node).copied().unwrap_or(0);
+        let fewest = self.known_nodes.iter().map(ever_on).min().unwrap();
+        ensure(
+            is_bound(row) || model.claims.values().filter(is_beside).count() <= fewest + 1,
+            || format!("{} starts past its maxSkew", row.name),
+        )
     }
 }
 

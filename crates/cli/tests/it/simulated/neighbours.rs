@@ -159,3 +159,30 @@ fn a_pod_whose_affinity_cannot_be_met_does_not_delay_another_queues_reclaim() {
     ];
     assert_eq!(simulate(&objects.concat()).placed_at("poor"), Some("100"));
 }
+
+#[test]
+fn a_victim_does_not_return_to_a_port_or_a_node_that_its_preemptor_needs() {
+    let with_port = |pod: Value| {
+        let ports = json!({"ports": [{"containerPort": 80, "hostPort": 8080}]});
+        let container = pod["spec"]["containers"][0].clone().with(ports);
+        pod.containers(&[container])
+    };
+    let with_anti_affinity = |pod: Value| {
+        let term = "{topologyKey: host, labelSelector: {matchLabels: {app: x}}}";
+        pod.label("app", "x").spec(&format!(
+            "affinity: {{podAntiAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: [{term}]}}}}"
+        ))
+    };
+    for rule in [with_port, with_anti_affinity] {
+        let setting = vec![
+            node("n0", "gpu: 4").label("host", "n0"),
+            node("n1", "gpu: 4").label("host", "n1"),
+            rule(pod("quick", "gpu: 1")).grace(10),
+            rule(pod("slow", "gpu: 1")).grace(25),
+        ];
+        let urgent = gang("urgent", 2, "", |name| rule(pod(name, "gpu: 1")).priority(9).at("1m"));
+        let pods = simulate_until("1h", &[setting, urgent].concat());
+        assert_eq!(pods.evicted(), ["quick", "slow"]);
+        assert_eq!(pods.placed_at("urgent-0"), Some("85"));
+    }
+}
