@@ -152,13 +152,22 @@ fn rivals_are_apart(workload: &Workload, model: &Model) -> Verdict {
 fn guarantees_can_be_served(workload: &Workload, model: &Model) -> Verdict {
     let mut beyond_reach = 0;
     for (queue, guaranteed) in GUARANTEES {
-        let groups = model.claims.values().map(|row| workload.group_of(&row.name));
+        // A deleted pod's room comes back within its grace period, as a victim's does.
+        let staying = model.claims.values().filter(|row| row.stays());
+        let groups = staying.map(|row| workload.group_of(&row.name));
         let fixed = groups.filter(|group| group.is_fixed && group.queue == queue);
         let held: u32 = fixed.map(|group| group.cards as u32 * group.milli_of_each).sum();
         beyond_reach += held.max(guaranteed);
     }
     ensure(beyond_reach as usize <= workload.nodes * CARDS * 1000, || {
-        "pods that cannot be evicted hold room that is guaranteed to others".into()
+        let fixed = model.claims.values().filter(|row| workload.group_of(&row.name).is_fixed);
+        let held = fixed.map(|row| {
+            (&row.name, workload.group_of(&row.name).queue, row.claim.placement.gpu_micros)
+        });
+        format!(
+            "pods that cannot be evicted hold room that is guaranteed to others: {:?}",
+            Vec::from_iter(held)
+        )
     })
 }
 
