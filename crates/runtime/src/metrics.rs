@@ -44,7 +44,8 @@ pub async fn scrape() -> String {
     // Held to the end, so that no scrape sees another's refresh half done.
     let mut refreshes = REFRESHES.lock().await;
     futures_util::future::join_all(refreshes.iter_mut().map(|refresh| refresh())).await;
-    let (registry, mut text) = (REGISTRY.lock(), String::new());
+    let registry = REGISTRY.lock();
+    let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry)
         .expect("a String takes any text");
     text

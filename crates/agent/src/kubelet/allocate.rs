@@ -161,7 +161,8 @@ impl KubeletAgent {
 
         let mut cards = self.cards_of(pod).await?;
         cards.retain(|card| card.container == container && card.resource == names::GPU);
-        let (survey, inherited) = (self.gpus.latest(), self.inherited.lock().clone());
+        let survey = self.gpus.latest();
+        let inherited = self.inherited.lock().clone();
         let is_usable =
             |id: &str| !inherited.contains(id) && survey.cards().iter().any(|own| own.id == id);
         if let Some(card) = cards.iter().find(|card| !is_usable(&card.id)) {

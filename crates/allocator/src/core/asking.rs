@@ -41,10 +41,16 @@ pub fn quota_under(ceilings: &[Ceiling]) -> QueueBook {
     QueueBook { limit, ..QueueBook::default() }
 }
 
-pub fn total_charge(places: &Places) -> Amounts {
+fn charge_of<'p>(placements: impl Iterator<Item = &'p Placement>) -> Amounts {
     let mut total = QueueBook::default();
-    places.iter().for_each(|(_, placement)| total.add(placement));
+    for placement in placements {
+        total.add(placement);
+    }
     total.used
+}
+
+pub fn total_charge(places: &Places) -> Amounts {
+    charge_of(places.iter().map(|(_, placement)| placement))
 }
 
 /// The indexes of the `need` smallest members that some node could take.
@@ -151,11 +157,7 @@ impl<'g> Asking<'g> {
         tree: &Tree,
         placements: impl Iterator<Item = &'p Placement>,
     ) -> bool {
-        let mut total = QueueBook::default();
-        for placement in placements {
-            total.add(placement);
-        }
-        quota_under(&self.ceilings(tree, false)).exceeded(&total.used).is_none()
+        quota_under(&self.ceilings(tree, false)).exceeded(&charge_of(placements)).is_none()
     }
 
     pub fn request<'a>(&'a self, quota: &'a QueueBook) -> Request<'a> {
@@ -249,19 +251,19 @@ impl<'g> Asking<'g> {
             _ if victim == self.seat => return hold.terms.priority < self.group.priority,
             _ => {}
         }
-        let (ask, mut held) = (self.charge_on(&like.model, like), QueueBook::default());
-        hold.placements().for_each(|placement| held.add(placement));
+        let ask = self.charge_on(&like.model, like);
+        let held = charge_of(hold.placements());
         let shortage = match tree.guarantees_more_than_gpus() {
             true => shortage_on(like, &ask, self.group.need, &[]),
             false => Shortage::default(),
         };
         tree.charge(self.seat, &ask, false, 1);
-        tree.charge(victim, &held.used, false, 1);
+        tree.charge(victim, &held, false, 1);
         let right = tree.right(self.seat, &ask, &shortage, victim);
         let is_taken =
-            right.is_some_and(|right| tree.take(self.seat, right, &shortage, victim, &held.used));
+            right.is_some_and(|right| tree.take(self.seat, right, &shortage, victim, &held));
         if !is_taken {
-            tree.charge(victim, &held.used, false, -1);
+            tree.charge(victim, &held, false, -1);
         }
         tree.charge(self.seat, &ask, false, -1);
         is_taken

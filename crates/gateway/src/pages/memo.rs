@@ -51,7 +51,8 @@ impl Thrift {
     }
 
     fn spend(&self, need: Need) -> Option<Turn> {
-        let (mut account, now) = (self.account.lock(), Instant::now());
+        let mut account = self.account.lock();
+        let now = Instant::now();
         account.credit =
             (account.credit + self.share * (now - account.at).as_secs_f64()).min(self.burst);
         account.at = now;
@@ -93,7 +94,9 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Send + Sync + 'static> Memo<K, V>
 
     /// After the reader's own action, whose result they expect to see whatever that costs.
     pub fn void(&self) {
-        self.slots.lock().values_mut().for_each(|slot| slot.is_void = true);
+        for slot in self.slots.lock().values_mut() {
+            slot.is_void = true;
+        }
     }
 
     /// With its age. It waits only so long for a newer one, which is worked out all the same.

@@ -220,35 +220,42 @@ impl Outlook {
     /// Only its ports and anti-affinity.
     pub fn count_conflicts(&mut self, other: &Presence, node: &NodeSpec, pods: i64) {
         let presence = self.presence.clone();
-        let (own, theirs) = (manners_of(&presence), manners_of(other));
-        if own.ports.iter().any(|port| theirs.ports.iter().any(|other| port.clashes(other))) {
+        let our_rules = manners_of(&presence);
+        let their_rules = manners_of(other);
+        if our_rules
+            .ports
+            .iter()
+            .any(|port| their_rules.ports.iter().any(|other| port.clashes(other)))
+        {
             *self.port_holders.entry(node.name.clone()).or_default() += pods;
         }
-        for peers in own.shuns.iter().filter(|peers| peers.include(other)) {
+        for peers in our_rules.shuns.iter().filter(|peers| peers.include(other)) {
             self.shuns.add(&peers.topology, node, pods);
         }
-        for peers in theirs.shuns.iter().filter(|peers| peers.include(&presence)) {
+        for peers in their_rules.shuns.iter().filter(|peers| peers.include(&presence)) {
             self.shunned.add(&peers.topology, node, pods);
         }
     }
 
     pub fn count(&mut self, other: &Presence, node: &NodeSpec, pods: i64, is_leaving: bool) {
         let presence = self.presence.clone();
-        let (own, theirs) = (manners_of(&presence), manners_of(other));
+        let our_rules = manners_of(&presence);
+        let their_rules = manners_of(other);
         self.count_conflicts(other, node, pods);
         // A pod is sought only if it matches every term.
-        if own.seeks.iter().all(|peers| peers.include(other)) {
-            for Peers { topology, .. } in &own.seeks {
+        if our_rules.seeks.iter().all(|peers| peers.include(other)) {
+            for Peers { topology, .. } in &our_rules.seeks {
                 self.sought.add(topology, node, pods);
                 self.sought_anywhere += pods * i64::from(node.labels.contains_key(topology));
             }
         }
-        for (leanings, toward) in [(&own.leanings, other), (&theirs.leanings, &presence)] {
+        for (leanings, toward) in [(&our_rules.leanings, other), (&their_rules.leanings, &presence)]
+        {
             for (weight, peers) in leanings.iter().filter(|(_, peers)| peers.include(toward)) {
                 self.leaning.add(&peers.topology, node, i64::from(*weight) * pods);
             }
         }
-        for (at, spread) in own.spreads.iter().enumerate() {
+        for (at, spread) in our_rules.spreads.iter().enumerate() {
             if !is_leaving
                 && self.spreads_with(spread, other)
                 && let Some(domain) = self.domain_of(spread, node)
@@ -256,7 +263,7 @@ impl Outlook {
                 self.domains[at].add(domain, pods);
             }
         }
-        self.attached.count(&own.storage, &theirs.storage, node, pods);
+        self.attached.count(&our_rules.storage, &their_rules.storage, node, pods);
     }
 
     pub fn judge(&self, node: &NodeSpec, supplies: &Supplies) -> Result<Standing, Objection> {

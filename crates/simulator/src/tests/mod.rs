@@ -49,7 +49,8 @@ proptest! {
         let scenario = case.scenario();
         let mut world = case.run(&scenario, None);
         let waiting = |world: &World| world.pods.iter().filter(|pod| pod.is_waiting()).count();
-        let (evictions_before, waiting_before) = (world.evicted.len(), waiting(&world));
+        let evictions_before = world.evicted.len();
+        let waiting_before = waiting(&world);
         world.refresh_reasons();
         if let Some(evicted) = world.evicted.get(evictions_before) {
             // A gang's search is greedy, in an order of cost that time alone can change.
@@ -82,7 +83,8 @@ proptest! {
         let world = case.run(&scenario, None);
         for pod in world.pods.iter().filter(|pod| pod.is_waiting()) {
             let (group, (milli, _)) = case.member(&pod.name);
-            let (group, queue) = (&case.groups[group], case.queue_of(&case.groups[group]));
+            let group = &case.groups[group];
+            let queue = case.queue_of(group);
             let is_leaf = (0..case.queues.len()).all(|other| case.parent(other) != Some(queue));
             // On several nodes, only one card is sure to fit whatever the others keep.
             let surely_fits = group.members.len() == 1 && (milli == 1000 || case.nodes.len() == 1);
@@ -101,9 +103,11 @@ proptest! {
     ) {
         let queue = |guarantee| Queue { parent: None, guarantee, limit: None, lends: None, weight: 1, min_run: 0, reserve_after: 300 };
         case.queues = vec![queue(0), queue(if by_guarantee { 100 } else { 0 })];
-        let picks = |wanted| case.groups.iter().chain([&taker]).map(|own| own.queue).find(|index| index.index(2) == wanted);
+        let picks = |wanted| case.groups.iter().chain([&taker]).map(|group| group.queue).find(|index| index.index(2) == wanted);
         let Some((losers, owners)) = picks(0).zip(picks(usize::from(by_guarantee))) else { return Ok(()) };
-        case.groups.iter_mut().for_each(|group| *group = Group { queue: losers, at: 0, grace: 5, ..group.clone() });
+        for group in &mut case.groups {
+            *group = Group { queue: losers, at: 0, grace: 5, ..group.clone() };
+        }
         case.groups.push(Group { queue: owners, priority: 9, at: 50, elastic: 0, ..taker.clone() });
         case.unit = "s";
         let scenario = case.scenario();

@@ -14,17 +14,19 @@ fn zones(gpus: &str) -> Vec<Value> {
         .into()
 }
 
+fn with_port(pod: Value) -> Value {
+    let ports = json!({"ports": [{"containerPort": 80, "hostPort": 80}]});
+    let container = pod["spec"]["containers"][0].clone().with(ports);
+    pod.containers(&[container])
+}
+
 fn near(app: &str) -> String {
     format!("{{topologyKey: zone, labelSelector: {{matchLabels: {{app: {app}}}}}}}")
 }
 
 #[test]
 fn a_pod_that_waits_on_its_neighbours_says_so_and_starts_when_they_change() {
-    let port = |name: &str| {
-        pod(name, "")
-            .containers(&[container("main", "")
-                .with(json!({"ports": [{"containerPort": 80, "hostPort": 80}]}))])
-    };
+    let port = |name: &str| with_port(pod(name, ""));
     let objects = [
         node("n", "cpu: 8").label("zone", "a"),
         port("first").lasting("10s"),
@@ -162,11 +164,6 @@ fn a_pod_whose_affinity_cannot_be_met_does_not_delay_another_queues_reclaim() {
 
 #[test]
 fn a_victim_does_not_return_to_a_port_or_a_node_that_its_preemptor_needs() {
-    let with_port = |pod: Value| {
-        let ports = json!({"ports": [{"containerPort": 80, "hostPort": 8080}]});
-        let container = pod["spec"]["containers"][0].clone().with(ports);
-        pod.containers(&[container])
-    };
     let with_anti_affinity = |pod: Value| {
         let term = "{topologyKey: host, labelSelector: {matchLabels: {app: x}}}";
         pod.label("app", "x").spec(&format!(
