@@ -47,25 +47,22 @@ x-service: &service
     <<: *checks
     test: [CMD, berth, health]
 
-# It starts as root so that pods can run as nobody, who cannot read its token.
+# It starts as root, so that each token's pods can run under a uid of their own. Its own token, and
+# the gateway's authority, are in a volume that no other agent has.
 x-agent: &agent
   <<: *service
-  command: [serve, agent]
+  entrypoint: [sh, -c, "set -a && . /secrets/node/agent && exec berth serve agent"]
   init: true
   user: root
   cap_add: [CHOWN, DAC_OVERRIDE, KILL, SETGID, SETUID]
   tmpfs: [/tmp, /var/lib]
   environment:
-    BERTH_SERVER: http://gateway:7420
-    BERTH_TOKEN_FILE: /secrets/admin/token
     BERTH_FAKE_GPUS: ${BERTH_FAKE_GPUS:-4xA100}
     BERTH_MONITOR_LISTEN: 127.0.0.1:7421
     BERTH_LOG: ${BERTH_LOG:-}
     BERTH_LOG_FORMAT: ${BERTH_LOG_FORMAT:-}
-  volumes:
-    - admin-token:/secrets/admin:ro
   depends_on:
-    gateway: {condition: service_started}
+    join: {condition: service_completed_successfully}
 
 services:
   # Builds Berth's image for all the others, makes the passwords on the first start, and exits.
@@ -125,12 +122,28 @@ services:
 
   gateway:
     <<: *service
-    command: [serve, gateway, --listen=0.0.0.0:7420, --admin-token-file=/secrets/admin/token]
+    # Docker publishes a port from the container's network, so the plain one cannot be on its loopback.
+    command: >-
+      serve gateway --listen=0.0.0.0:7420 --allow-plain-http=true --tls-listen=0.0.0.0:7443
+      --gateway-dir=/secrets/gateway --admin-token-file=/secrets/admin/token
     ports:
       - 127.0.0.1:${GATEWAY_PORT:-7420}:7420
     volumes:
       - server-secrets:/secrets/servers:ro
       - admin-token:/secrets/admin:ro
+      - gateway:/secrets/gateway
+
+  # Makes each agent's token on the first start, and exits.
+  join:
+    <<: *locked-down
+    entrypoint: [join-agents, agent-1, agent-2]
+    network_mode: service:gateway
+    volumes:
+      - admin-token:/secrets/admin:ro
+      - agent-1:/secrets/agent-1
+      - agent-2:/secrets/agent-2
+    depends_on:
+      gateway: {condition: service_healthy}
 
   pod-assignment:
     <<: *service
@@ -153,12 +166,19 @@ services:
   agent-1:
     <<: *agent
     hostname: agent-1
+    volumes:
+      - agent-1:/secrets/node:ro
 
   agent-2:
     <<: *agent
     hostname: agent-2
+    volumes:
+      - agent-2:/secrets/node:ro
 
 volumes:
   data:
   server-secrets:
   admin-token:
+  gateway:
+  agent-1:
+  agent-2:

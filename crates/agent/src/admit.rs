@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 
 use berth_devices::{AllocationError, ContainerAsk, PodAsk};
-use berth_model::{Allocation, Quantity, RunNews, RunOptions, RunOrder, RunStatus, names, tidy};
+use berth_model::{
+    Allocation, Fault, Quantity, RunNews, RunOptions, RunOrder, RunStatus, names, tidy,
+};
 use berth_runtime::Process;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde::Deserialize;
 
+use crate::accounts::Refusal;
 use crate::node::{Agent, Phase, Work};
 use crate::overbooking::overbooked_card;
-use crate::plan::Planner;
+use crate::plan::{Network, Plan, Planner};
 use crate::store::{self, Checkpoint, RunDir};
 use crate::supervisor;
 
@@ -96,6 +99,50 @@ impl Work {
     }
 }
 
+/// The report that gives a pod back carries the node's facts, so the pod is not sent here again.
+async fn plan(
+    agent: &Agent,
+    order: &RunOrder,
+    pod: &Pod,
+    allocations: &[Allocation],
+) -> Result<Plan, RunNews> {
+    let cannot_run = |fault: Fault| failed("CannotRunHere", fault);
+    let spec = pod.spec.as_ref().ok_or_else(|| cannot_run(Fault::new("spec", "is missing")))?;
+    let images: Vec<&str> = berth_manifest::containers(spec)
+        .map(|(_, container, _)| container.image.as_deref().unwrap_or_default())
+        .collect();
+    let has_processes = images.contains(&"");
+    let needs_docker =
+        agent.settings.allow.containers && images.iter().any(|image| !image.is_empty());
+    if let Some(trouble) = agent.readiness.check(needs_docker) {
+        return Err(RunNews::Returned(trouble));
+    }
+
+    let mut account = None;
+    if has_processes {
+        account = match agent.accounts.of(order.submitter.as_ref()).await {
+            Ok(account) => Some(account),
+            Err(Refusal::Missing(why)) => return Err(RunNews::Returned(why)),
+            Err(Refusal::Forbidden(why)) => return Err(failed("CannotRunHere", why)),
+        };
+    }
+    let mut network = Network::default();
+    if needs_docker {
+        network = Network::prepare(&agent.settings, order, spec).await.map_err(cannot_run)?;
+    }
+    let planner = Planner {
+        settings: &agent.settings,
+        account,
+        network,
+        survey: &agent.gpus.latest(),
+        allocations,
+        manager: &agent.manager,
+        node: &agent.name,
+        address: &agent.machine.address,
+    };
+    planner.plan(order, pod, spec).map_err(cannot_run)
+}
+
 /// If it does not start, gives what to tell the ledger. It may be dropped at any await.
 pub async fn start(agent: &Agent, dir: &RunDir, order: &RunOrder) -> Result<Process, RunNews> {
     let _ = agent.work.subscribe().wait_for(Work::may_start_pods).await;
@@ -111,16 +158,7 @@ pub async fn start(agent: &Agent, dir: &RunDir, order: &RunOrder) -> Result<Proc
             AllocationError::Unavailable { .. } => RunNews::Returned(error.to_string()),
             _ => failed("UnexpectedAdmissionError", error),
         })?;
-    let Agent { settings, account, manager, name: node, machine, .. } = agent;
-    let plan =
-        Planner { settings, account, manager, node, address: &machine.address }.plan(order, &pod);
-    let plan = plan.map_err(|fault| failed("CannotRunHere", fault))?;
-
-    // The report that gives the pod back takes the node out of service first.
-    let needs_docker = plan.containers.iter().any(|container| container.image.is_some());
-    if let Some(trouble) = agent.readiness.check(needs_docker) {
-        return Err(RunNews::Returned(trouble));
-    }
+    let plan = plan(agent, order, &pod, &allocations).await?;
 
     let is_booked =
         |own: &Allocation| own.resource == names::GPU && own.options == RunOptions::default();
@@ -131,7 +169,7 @@ pub async fn start(agent: &Agent, dir: &RunDir, order: &RunOrder) -> Result<Proc
     }
     let stored = store::write(&dir.path, &Checkpoint { order: order.clone(), allocations })
         .and_then(|()| store::write(&dir.path, &plan));
-    let launched = stored.and_then(|()| supervisor::launch(dir));
+    let launched = stored.and_then(|()| supervisor::launch(dir, agent.has_scopes));
     let supervisor =
         launched.map_err(|error| RunNews::Returned(agent.readiness.note_failure(&error)))?;
     agent.readiness.note_start();

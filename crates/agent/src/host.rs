@@ -1,55 +1,33 @@
 //! What the agent reads from its machine, where the settings are silent.
 
 use std::collections::BTreeMap;
-use std::net::{ToSocketAddrs, UdpSocket};
+use std::net::ToSocketAddrs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use berth_model::{Amounts, names};
-use berth_runtime::host_name;
 use berth_runtime::settings::AgentSettings;
-use nix::unistd::{Uid, User};
+use berth_runtime::{host_name, http, network};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// Whom plain processes run as.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Account {
-    pub name: String,
-    pub uid: u32,
-    pub gid: u32,
-    /// If it is a folder.
-    pub home: Option<PathBuf>,
+const GIB: i128 = 1 << 30;
+
+/// What a container is held to, unless it names a limit of its own.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Bounds {
+    pub memory_bytes: i64,
+    /// Processes and threads.
+    pub pids: i64,
 }
 
-pub fn account(wanted: Option<&str>) -> anyhow::Result<Account> {
-    const NOBODY: u32 = 65_534;
-    let own = Uid::effective();
-    let bare = |uid: u32, gid| Account { name: uid.to_string(), uid, gid, home: None };
-    let known = |user: User| Account {
-        name: user.name,
-        uid: user.uid.as_raw(),
-        gid: user.gid.as_raw(),
-        home: Some(user.dir).filter(|dir| dir.is_dir()),
-    };
-    let by_uid = |uid: u32, gid| {
-        User::from_uid(uid.into()).ok().flatten().map_or_else(|| bare(uid, gid), known)
-    };
-    let account = match wanted.map(|name| (name, name.parse())) {
-        None if own.is_root() => by_uid(NOBODY, NOBODY),
-        None => by_uid(own.as_raw(), nix::unistd::getegid().as_raw()),
-        Some((_, Ok(uid))) => by_uid(uid, uid),
-        Some((name, Err(_))) => known(
-            User::from_name(name)?
-                .with_context(|| format!("pod_user: there is no user {name:?}"))?,
-        ),
-    };
-    ensure!(
-        own.is_root() || account.uid == own.as_raw(),
-        "pod_user: only root can run pods as {}",
-        account.name
-    );
-    Ok(account)
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// Whether systemd is this machine's init, and so the owner of its cgroups.
+pub fn has_systemd() -> bool {
+    Path::new("/run/systemd/system").is_dir()
 }
 
 pub fn node_name() -> String {
@@ -67,19 +45,18 @@ pub fn machine() -> String {
     hex::encode(&Sha256::new().chain_update(id).chain_update(host_name()).finalize()[..16])
 }
 
-/// Its own address on the way to the gateway. Nothing is sent.
-pub fn address_toward(server: &str) -> String {
-    let found = || {
-        let uri = berth_runtime::http::parse_server(server).ok()?;
-        let gateway = (uri.host()?.trim_matches(['[', ']']), uri.port_u16().unwrap_or(443))
-            .to_socket_addrs()
-            .ok()?
-            .min()?;
-        let socket =
-            UdpSocket::bind(if gateway.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-        socket.connect(gateway).and_then(|()| socket.local_addr()).ok()
+/// Where other nodes reach this one: its address on the way to the gateway, unless that is loopback.
+pub fn address(server: &str) -> String {
+    let toward_gateway = || {
+        let uri = http::parse_server(server).ok()?;
+        let gateway = (http::host_of(&uri), uri.port_u16().unwrap_or(443));
+        network::address_toward(gateway.to_socket_addrs().ok()?.min()?)
     };
-    found().map_or_else(host_name, |own| own.ip().to_string())
+    let found = match toward_gateway() {
+        Some(ip) if ip.is_loopback() => network::outward_address().or(Some(ip)),
+        other => other,
+    };
+    found.map_or_else(host_name, |ip| ip.to_string())
 }
 
 /// As Kubernetes spells it.
@@ -108,13 +85,34 @@ pub fn own_cores() -> Vec<u32> {
     (0..berth_model::CORES_MAX).filter(|core| allowed.is_set(*core as usize)).collect()
 }
 
+/// In bytes. By default a twentieth is kept for the system, from 1 GiB to 16 GiB.
+fn offered_memory(settings: &AgentSettings) -> i128 {
+    let system = rustix::system::sysinfo();
+    let total = i128::from(system.totalram) * i128::from(system.mem_unit);
+    let reserve = (total / 20).clamp(GIB, 16 * GIB).min(total / 4);
+    settings.node_memory.map_or((total - reserve) >> 20 << 20, |memory| memory.units())
+}
+
+pub fn bounds(settings: &AgentSettings) -> Bounds {
+    const PIDS_MAX: i64 = 32_768;
+    let kernel_limit = |name: &str| {
+        let text = std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?;
+        text.trim().parse::<i64>().ok()
+    };
+    let eighths =
+        ["pid_max", "threads-max"].into_iter().filter_map(kernel_limit).map(|most| most / 8);
+    let memory = settings.pod_memory.map_or(offered_memory(settings), |memory| memory.units());
+    Bounds {
+        memory_bytes: memory.try_into().unwrap_or(i64::MAX),
+        pids: settings.pod_pids.map_or(eighths.fold(PIDS_MAX, i64::min), |pids| pids.get().into()),
+    }
+}
+
 pub fn capacity(settings: &AgentSettings) -> Amounts {
     let cores = std::thread::available_parallelism().map_or(1, usize::from) as i128;
-    let system = rustix::system::sysinfo();
-    let memory = i128::from(system.totalram) * i128::from(system.mem_unit);
     let amounts = [
         (names::CPU, settings.node_cpu.map_or(cores * 1000, |cpu| cpu.millis())),
-        (names::MEMORY, settings.node_memory.map_or(memory, |memory| memory.units())),
+        (names::MEMORY, offered_memory(settings)),
         (names::PODS, settings.node_pods.into()),
     ];
     let disk = rustix::fs::statvfs(std::env::temp_dir())
@@ -123,7 +121,7 @@ pub fn capacity(settings: &AgentSettings) -> Amounts {
 }
 
 pub fn default_state_dir() -> anyhow::Result<PathBuf> {
-    if Uid::effective().is_root() {
+    if is_root() {
         return Ok("/var/lib/berth-agent".into());
     }
     let home = std::env::home_dir()
@@ -133,6 +131,6 @@ pub fn default_state_dir() -> anyhow::Result<PathBuf> {
 
 /// Unmodified plugins look where the kubelet's is, which only root can make.
 pub fn default_plugin_dir(state_dir: &Path) -> PathBuf {
-    let root = if Uid::effective().is_root() { Path::new("/var/lib/kubelet") } else { state_dir };
+    let root = if is_root() { Path::new("/var/lib/kubelet") } else { state_dir };
     root.join("device-plugins")
 }

@@ -4,12 +4,14 @@
 //! outlives the agent, and the two share only the files of a [`store::RunDir`]. On a node of
 //! Kubernetes it is a [`KubeletAgent`] instead, which runs nothing.
 
+mod accounts;
 mod admit;
 mod facts;
 mod gpus;
 mod host;
 mod kubelet;
 mod link;
+mod loopback;
 mod node;
 mod orders;
 mod output;
@@ -23,7 +25,7 @@ mod supervisor;
 mod tend;
 mod usage;
 
-pub use host::{default_plugin_dir, default_state_dir};
+pub use host::{default_plugin_dir, default_state_dir, node_name};
 pub use kubelet::KubeletAgent;
 pub use link::Link;
 pub use node::Agent;

@@ -1,11 +1,12 @@
 //! An agent's calls to the gateway. Each blocks, and is safe to repeat.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
 use backon::ExponentialBuilder;
 use berth_model::{Orders, Report, ReportAnswer, RunId};
+use berth_runtime::http::{Trust, bearer};
 use berth_runtime::settings::AgentSettings;
 use serde::de::DeserializeOwned;
 use ureq::http::Response;
@@ -37,6 +38,8 @@ pub struct Link {
     http: ureq::Agent,
     routes: String,
     authorization: String,
+    /// It is read for each call, since Kubernetes replaces the token in it.
+    token_file: Option<PathBuf>,
     /// Tells this process from any other that speaks for the node.
     process: Uuid,
 }
@@ -57,7 +60,8 @@ impl Link {
         )?;
         let name = settings.node_name.clone().unwrap_or_else(crate::host::node_name);
         berth_manifest::check_name("node_name", &name)?;
-        Ok((Self::new(&server, token.expose(), settings.ca_file.as_deref(), &name)?, name, server))
+        let link = Self::new(&server, token.expose(), &settings.trust, &name)?;
+        Ok((Self { token_file: settings.token_file.clone(), ..link }, name, server))
     }
 
     pub(crate) async fn say_goodbye(&self) {
@@ -68,18 +72,19 @@ impl Link {
         let _ = tokio::time::timeout(GOODBYE_WITHIN, goodbye).await;
     }
 
-    pub fn new(
-        server: &str,
-        token: &str,
-        ca_file: Option<&Path>,
-        node: &str,
-    ) -> anyhow::Result<Self> {
+    pub fn new(server: &str, token: &str, trust: &Trust, node: &str) -> anyhow::Result<Self> {
         Ok(Self {
-            http: berth_runtime::http::client(server, ca_file)?,
+            http: berth_runtime::http::client(server, trust)?,
             routes: format!("{}/v1/agents/{node}", server.trim_end_matches('/')),
-            authorization: berth_runtime::http::bearer(token)?,
+            authorization: bearer(token)?,
+            token_file: None,
             process: Uuid::now_v7(),
         })
+    }
+
+    fn authorization(&self) -> String {
+        let in_file = self.token_file.as_ref().and_then(|file| std::fs::read_to_string(file).ok());
+        in_file.and_then(|token| bearer(&token).ok()).unwrap_or_else(|| self.authorization.clone())
     }
 
     /// Returns once they differ from those `known`, or with `None` after a while. It renews the lease.
@@ -87,7 +92,7 @@ impl Link {
         let request = self
             .http
             .get(format!("{}/orders", self.routes))
-            .header("authorization", &self.authorization);
+            .header("authorization", self.authorization());
         let request = request.query("process", self.process.to_string()).query("known", known);
         answer(request.config().timeout_global(Some(ORDERS_WITHIN)).build().call())
     }
@@ -111,7 +116,7 @@ impl Link {
         let request = self
             .http
             .post(format!("{}/{route}", self.routes))
-            .header("authorization", &self.authorization);
+            .header("authorization", self.authorization());
         answer(
             request
                 .content_type(kind)

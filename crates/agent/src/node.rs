@@ -13,8 +13,9 @@ use futures_util::StreamExt;
 use inotify::{Inotify, WatchDescriptor, Watches};
 use tokio::sync::{Notify, watch};
 
+use crate::accounts::Accounts;
 use crate::gpus::Gpus;
-use crate::host::{self, Account};
+use crate::host;
 use crate::link::{Link, LinkError};
 use crate::readiness::Readiness;
 use crate::reporter::Reporter;
@@ -56,7 +57,9 @@ pub struct Agent {
     pub(crate) settings: AgentSettings,
     pub(crate) name: String,
     pub(crate) state_dir: PathBuf,
-    pub(crate) account: Account,
+    pub(crate) accounts: Accounts,
+    /// Whether systemd gives each pod a cgroup of its own.
+    pub(crate) has_scopes: bool,
     pub(crate) machine: NodeFacts,
     pub(crate) link: Link,
     pub(crate) manager: Manager,
@@ -84,13 +87,11 @@ impl Agent {
             state_dir,
             readiness: Readiness::new(folders, settings.docker_socket.clone()),
             output_turns: Default::default(),
-            account: host::account(settings.pod_user.as_deref())?,
+            accounts: Accounts::new(settings.pod_user.as_deref())?,
+            has_scopes: supervisor::can_have_scopes().await,
             machine: NodeFacts {
                 version: env!("CARGO_PKG_VERSION").to_owned(),
-                address: settings
-                    .node_address
-                    .clone()
-                    .unwrap_or_else(|| host::address_toward(&server)),
+                address: settings.node_address.clone().unwrap_or_else(|| host::address(&server)),
                 architecture: host::architecture(),
                 capacity: host::capacity(&settings),
                 cores: host::cores(),
@@ -127,9 +128,9 @@ impl Agent {
         events.iter().for_each(|events| _ = self.watches.set(events.watches()));
         self.readiness.check(false);
         self.adopt();
-        if self.settings.allow.processes && !supervisor::can_limit() {
+        if self.settings.allow.processes && !self.has_scopes && !supervisor::can_limit() {
             tracing::warn!(
-                "this agent may not make cgroups, so plain processes are not held to their CPU and memory limits"
+                "this agent may not make cgroups, so plain processes have no limits and no fence"
             );
         }
 
@@ -143,7 +144,7 @@ impl Agent {
         tokio::select! {
             Err(error) = self.reporter.run(&self.link, host::machine(), || self.facts()) => return Err(self.give_way(error)),
             Err(error) = self.reporter.follow_orders(&self.link, &self.state_dir, |orders| self.take_orders(orders)) => return Err(self.give_way(error)),
-            _ = async { tokio::join!(stirring, self.follow_devices(), usage::measure(self)) } => {}
+            _ = async { tokio::join!(stirring, self.follow_devices(), self.follow_accounts(), usage::measure(self)) } => {}
             () = shutdown.cancelled() => {}
         }
         self.link.say_goodbye().await;
@@ -190,9 +191,18 @@ impl Agent {
         let machine = NodeFacts {
             runs_containers: self.settings.allow.containers && may_use_docker,
             trouble: self.readiness.trouble(),
+            accounts: self.accounts.facts(),
             ..self.machine.clone()
         };
         facts::with_devices(machine, &self.manager, &self.gpus.latest())
+    }
+
+    async fn follow_accounts(&self) {
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            self.accounts.look_again().await;
+            self.reporter.look_at_facts();
+        }
     }
 
     async fn follow_devices(&self) {

@@ -1,5 +1,6 @@
 //! The connection, and requests.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::{ConnectOptions, Request, RequestErrorKind, ServerAddr};
@@ -8,6 +9,7 @@ use berth_runtime::trace::{self, Span};
 use percent_encoding::percent_decode_str;
 use prost::Message;
 
+use crate::install::Install;
 use crate::subjects::FAILURE_HEADER;
 use crate::{Call, Code, Failure};
 
@@ -21,6 +23,7 @@ const RECONNECT_DELAY_MAX: Duration = Duration::from_millis(250);
 #[derive(Clone)]
 pub struct Bus {
     pub(crate) client: async_nats::Client,
+    pub(crate) install: Option<Arc<Install>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -86,7 +89,7 @@ impl Bus {
                     event => tracing::info!("NATS: {event}"),
                 }
             });
-        Ok(Self { client: options.connect(servers).await? })
+        Ok(Self { client: options.connect(servers).await?, install: None })
     }
 
     pub fn is_connected(&self) -> bool {
@@ -101,12 +104,12 @@ impl Bus {
     ) -> Result<C::Reply, CallError> {
         let service = C::service();
         let failed = |failure| CallError::Failed { service, failure };
-        let mut message = Request::new().payload(request.encode_to_vec().into()).timeout(None);
+        let mut headers = self.headers();
         if let Some(traceparent) = Span::current().traceparent() {
-            let mut headers = async_nats::HeaderMap::new();
             headers.insert(trace::HEADER, traceparent);
-            message = message.headers(headers);
         }
+        let message =
+            Request::new().payload(request.encode_to_vec().into()).headers(headers).timeout(None);
         // While the server is down the client's own timeout does not fire.
         let reply =
             match tokio::time::timeout(deadline, self.client.send_request(C::SUBJECT, message))

@@ -47,6 +47,7 @@ impl From<Publication> for pb::Publication {
             administrator: caller.is_administrator(),
             name: caller.name,
             queues: caller.queues,
+            account: caller.account.unwrap_or_default(),
         };
         Self {
             call: call.into(),
@@ -70,11 +71,9 @@ impl TryFrom<pb::Publication> for Publication {
         let role = if caller.administrator { TokenRole::Administrator } else { TokenRole::User };
         Ok(Self {
             caller: Caller {
-                name: caller.name,
-                role,
-                namespaces: Vec::new(),
                 queues: caller.queues,
-                node: None,
+                account: Some(caller.account).filter(|account| !account.is_empty()),
+                ..Caller::new(&caller.name, role)
             },
             call: uuid_from("call", &given.call)?,
             stage: uuid_from("stage", &given.stage)?,

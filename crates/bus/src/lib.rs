@@ -3,6 +3,7 @@
 
 mod client;
 mod convert;
+mod install;
 mod json;
 mod news;
 mod server;

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use async_nats::{SubscribeError, Subscriber};
+use async_nats::SubscribeError;
 use berth_runtime::Shutdown;
+use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt};
 use prost::Message;
 
@@ -15,7 +16,7 @@ pub const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 const SEND_WITHIN: Duration = Duration::from_millis(100);
 
 pub struct NewsListener {
-    subscriber: Subscriber,
+    messages: BoxStream<'static, async_nats::Message>,
     topics: &'static [Topic],
 }
 
@@ -23,7 +24,7 @@ impl NewsListener {
     /// Returns on news, or after `at_most`, so that lost news only delays.
     pub async fn wait(&mut self, at_most: Duration) {
         let heard = async {
-            while let Some(message) = self.subscriber.next().await {
+            while let Some(message) = self.messages.next().await {
                 if pb::News::decode(message.payload)
                     .is_ok_and(|news| self.topics.contains(&news.topic()))
                 {
@@ -38,7 +39,7 @@ impl NewsListener {
 
     /// Drops the news that has come so far. Call it before reading the ledger, not after.
     pub fn clear(&mut self) {
-        while let Some(Some(_)) = self.subscriber.next().now_or_never() {}
+        while let Some(Some(_)) = self.messages.next().now_or_never() {}
     }
 }
 
@@ -46,9 +47,25 @@ impl Bus {
     async fn broadcast(&self, subject: &'static str, message: impl Message) {
         let _ = tokio::time::timeout(
             SEND_WITHIN,
-            self.client.publish(subject, message.encode_to_vec().into()),
+            self.client.publish_with_headers(
+                subject,
+                self.headers(),
+                message.encode_to_vec().into(),
+            ),
         )
         .await;
+    }
+
+    /// What this install says on `subject`.
+    async fn subscribe(
+        &self,
+        subject: &'static str,
+    ) -> Result<BoxStream<'static, async_nats::Message>, SubscribeError> {
+        let bus = self.clone();
+        let is_ours = move |message: &async_nats::Message| {
+            std::future::ready(!bus.is_foreign(message.headers.as_ref()))
+        };
+        Ok(self.client.subscribe(subject).await?.filter(is_ours).boxed())
     }
 
     pub async fn announce(&self, topic: Topic) {
@@ -56,7 +73,7 @@ impl Bus {
     }
 
     pub async fn listen(&self, topics: &'static [Topic]) -> Result<NewsListener, SubscribeError> {
-        Ok(NewsListener { subscriber: self.client.subscribe(NEWS).await?, topics })
+        Ok(NewsListener { messages: self.subscribe(NEWS).await?, topics })
     }
 
     pub async fn announce_output(&self, pod: uuid::Uuid) {
@@ -69,7 +86,6 @@ impl Bus {
             uuid::Uuid::from_slice(&pb::Printed::decode(message.payload).ok()?.pod).ok()
         };
         Ok(self
-            .client
             .subscribe(PRINTED)
             .await?
             .filter_map(move |message| std::future::ready(pod(message))))
@@ -90,7 +106,7 @@ impl Bus {
     pub async fn heartbeats(
         &self,
     ) -> Result<impl Stream<Item = pb::Heartbeat> + use<>, SubscribeError> {
-        let messages = self.client.subscribe(HEARTBEAT).await?;
+        let messages = self.subscribe(HEARTBEAT).await?;
         Ok(messages
             .filter_map(|message| std::future::ready(pb::Heartbeat::decode(message.payload).ok())))
     }

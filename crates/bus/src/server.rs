@@ -46,14 +46,15 @@ impl Server {
         C: Call,
         F: Future<Output = Result<C::Reply, Failure>> + Send + 'static,
     {
-        let mut requests =
-            self.bus.client.queue_subscribe(C::SUBJECT, C::service().to_owned()).await?;
+        let group = format!("{}-{}", C::service(), self.bus.install());
+        let mut requests = self.bus.client.queue_subscribe(C::SUBJECT, group).await?;
         let (bus, shutdown) = (self.bus.clone(), self.shutdown.clone());
         self.tasks.spawn(async move {
             let mut working = JoinSet::new();
             while let Some(Some(message)) = shutdown.run_until_cancelled(requests.next()).await {
                 while working.try_join_next().is_some() {}
-                let Some(reply_to) = message.reply else { continue };
+                let is_foreign = bus.is_foreign(message.headers.as_ref());
+                let Some(reply_to) = message.reply.filter(|_| !is_foreign) else { continue };
                 let work = match C::decode(message.payload) {
                     Ok(_) if working.len() >= IN_FLIGHT_MAX => {
                         Err(Failure::new(Code::Busy, "too many requests at once"))
@@ -64,8 +65,13 @@ impl Server {
                     }
                 };
                 let (bus, span) = (bus.clone(), span_for::<C>(message.headers.as_ref()));
-                let answer = span.around(observed::<C>(async { work?.await }));
-                working.spawn(async move { bus.reply(reply_to, answer.await).await });
+                working.spawn(async move {
+                    let checked = async {
+                        bus.check_addressed(message.headers.as_ref()).await?;
+                        work?.await
+                    };
+                    bus.reply(reply_to, span.around(observed::<C>(checked)).await).await
+                });
             }
             drop(requests);
             working.join_all().await;

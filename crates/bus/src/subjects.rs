@@ -7,6 +7,8 @@ use crate::pb;
 pub const NEWS: &str = "berth.v1.news";
 pub const PRINTED: &str = "berth.v1.printed";
 pub const HEARTBEAT: &str = "berth.v1.heartbeat";
+/// Names the install that a message is from, or for.
+pub const INSTALL_HEADER: &str = "Berth-Install";
 /// Marks a reply whose payload is a `Failure`.
 pub const FAILURE_HEADER: &str = "Berth-Failure";
 

@@ -11,9 +11,10 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    apply, audit, bundled, capacity, config, dashboard, delete, describe, device_stub, drift,
-    explain, get, health, import, join, login, logs, migrate, node_resources, nodes, operator,
-    queue, resize, run, serve, shadow, simulate, status, token, top, usage, wait, webhook,
+    address, apply, audit, bundled, capacity, config, dashboard, delete, describe, device_stub,
+    drift, explain, get, health, import, join, login, logs, migrate, node_resources, nodes,
+    operator, queue, resize, run, serve, shadow, simulate, status, token, top, usage, wait,
+    webhook,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -52,6 +53,7 @@ enum Command {
     #[command(subcommand)]
     Queue(queue::Queue),
     Join(join::Join),
+    Address(address::Address),
     Node(node_resources::Node),
     /// Let a node take no new pods
     #[command(after_help = "Examples:\n  berth cordon gpu-1")]
@@ -111,6 +113,7 @@ fn main() -> ExitCode {
         Command::Logs(command) => command.run(),
         Command::Top(command) => command.run(),
         Command::Join(command) => command.run(),
+        Command::Address(command) => command.run(),
         Command::Cordon(nodes) => nodes.change("cordon"),
         Command::Uncordon(nodes) => nodes.change("uncordon"),
         Command::Drain(command) => command.run(),

@@ -1,12 +1,16 @@
-//! The gateway's sockets, plain and with TLS.
+//! The gateway's sockets: plain, with TLS, and the local one that knows who calls.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use axum::Router;
 use axum::extract::ConnectInfo;
+use axum::http::Extensions;
 use axum::serve::Listener;
-use axum::{Extension, Router};
 use berth_runtime::{Settings, Shutdown, tls};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -14,7 +18,8 @@ use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tls_listener::TlsListener;
 use tls_listener::rustls::TlsAcceptor;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tower::ServiceBuilder;
 use tower_http::timeout::RequestBodyTimeoutLayer;
@@ -26,26 +31,65 @@ pub const SILENCE_MAX: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy)]
 pub struct IsTls;
 
-async fn bind(scheme: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {
-    let listener =
-        TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
-    tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
+/// On those that came over the local socket.
+#[derive(Clone, Copy)]
+pub struct PeerUid(pub u32);
+
+pub struct TlsSocket {
+    pub listener: TcpListener,
+    pub config: Arc<rustls::ServerConfig>,
+}
+
+async fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))
+}
+
+/// Anyone may connect, since the kernel says who they are.
+async fn bind_local(path: &Path) -> anyhow::Result<UnixListener> {
+    ensure!(UnixStream::connect(path).await.is_err(), "another gateway listens there");
+    if let Some(folder) = path.parent().filter(|folder| !folder.exists()) {
+        std::fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+        std::fs::set_permissions(folder, PermissionsExt::from_mode(0o755))?;
+    }
+    let _ = std::fs::remove_file(path);
+    let listener = UnixListener::bind(path)?;
+    std::fs::set_permissions(path, PermissionsExt::from_mode(0o666))?;
     Ok(listener)
 }
 
-/// In place of `axum::serve`, which waits for ever on a client that says nothing.
-async fn serve<L: Listener<Addr = SocketAddr>>(
+fn about_tcp(socket: &TcpStream, from: SocketAddr) -> Extensions {
+    let _ = socket.set_nodelay(true);
+    let mut about = Extensions::new();
+    about.insert(ConnectInfo(from));
+    about
+}
+
+fn about_local(socket: &UnixStream) -> Extensions {
+    let mut about = Extensions::new();
+    about.insert(ConnectInfo(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))));
+    if let Ok(peer) = socket.peer_cred() {
+        about.insert(PeerUid(peer.uid()));
+    }
+    about
+}
+
+/// In place of `axum::serve`, which waits for ever on a client that says nothing. What is known
+/// `about` a connection goes with each of its requests.
+async fn serve<L: Listener>(
     mut listener: L,
-    socket_of: fn(&L::Io) -> &TcpStream,
+    about: fn(&L::Io, L::Addr) -> Extensions,
     routes: Router,
     shutdown: Shutdown,
 ) {
     let (mut http, open) = (http1::Builder::new(), GracefulShutdown::new());
     http.timer(TokioTimer::new()).header_read_timeout(SILENCE_MAX);
     while let Some((connection, from)) = shutdown.run_until_cancelled(listener.accept()).await {
-        drop(socket_of(&connection).set_nodelay(true));
+        let about = about(&connection, from);
         let service = ServiceBuilder::new()
-            .layer(Extension(ConnectInfo(from)))
+            .map_request(move |mut request: axum::http::Request<hyper::body::Incoming>| {
+                request.extensions_mut().extend(about.clone());
+                request
+            })
             .layer(RequestBodyTimeoutLayer::new(SILENCE_MAX))
             .service(routes.clone());
         let service = TowerToHyperService::new(service);
@@ -55,33 +99,54 @@ async fn serve<L: Listener<Addr = SocketAddr>>(
     open.shutdown().await;
 }
 
+async fn serve_tls(TlsSocket { listener, config }: TlsSocket, routes: Router, shutdown: Shutdown) {
+    if let Ok(address) = listener.local_addr() {
+        tracing::info!("listening on https://{address}");
+    }
+    let listener = TlsListener::new(TlsAcceptor::from(config), listener);
+    let routes = routes.layer(axum::Extension(IsTls));
+    serve(listener, |stream, from| about_tcp(stream.get_ref().0, from), routes, shutdown).await;
+}
+
+/// `opened` gives the socket of the gateway's own authority, if that is ever opened.
 pub async fn start(
     settings: &Settings,
+    mut opened: mpsc::UnboundedReceiver<TlsSocket>,
     routes: &Router,
     shutdown: &Shutdown,
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<()> {
     if let Some(files) = settings.tls.clone() {
-        let acceptor =
-            TlsAcceptor::from(tls::server(files).context("tls_cert_file and tls_key_file")?);
-        let listener = TlsListener::new(
-            acceptor,
-            bind("https", settings.tls_listen.unwrap_or(settings.listen)).await?,
-        );
-        tasks.spawn(serve(
-            listener,
-            |stream| stream.get_ref().0,
-            routes.clone().layer(Extension(IsTls)),
-            shutdown.clone(),
-        ));
+        let config = tls::server(files).context("tls_cert_file and tls_key_file")?;
+        let listener = bind(settings.tls_listen.unwrap_or(settings.listen)).await?;
+        tasks.spawn(serve_tls(TlsSocket { listener, config }, routes.clone(), shutdown.clone()));
     }
     if settings.tls.is_none() || settings.tls_listen.is_some() {
-        tasks.spawn(serve(
-            bind("http", settings.listen).await?,
-            |socket| socket,
-            routes.clone(),
-            shutdown.clone(),
-        ));
+        settings.check_plain_listen(settings.listen)?;
+        let listener = bind(settings.listen).await?;
+        tracing::info!("listening on http://{}", listener.local_addr()?);
+        tasks.spawn(serve(listener, about_tcp, routes.clone(), shutdown.clone()));
     }
+    if settings.login.names_a_unix_group() {
+        let path = &settings.login.socket;
+        // Tokens still work without it, and only one of a machine's gateways can have it.
+        match bind_local(path).await {
+            Ok(listener) => {
+                tracing::info!("listening on {}", path.display());
+                let about = |socket: &UnixStream, _| about_local(socket);
+                tasks.spawn(serve(listener, about, routes.clone(), shutdown.clone()));
+            }
+            Err(error) => {
+                tracing::warn!("login_socket: listening on {}: {error:#}", path.display())
+            }
+        }
+    }
+    let routes = routes.clone();
+    let shutdown = shutdown.clone();
+    tasks.spawn(async move {
+        if let Some(Some(socket)) = shutdown.run_until_cancelled(opened.recv()).await {
+            serve_tls(socket, routes, shutdown).await;
+        }
+    });
     Ok(())
 }

@@ -147,7 +147,7 @@ impl Teller {
             )
             .await;
             if checked.elapsed() > LOOK_EVERY {
-                self.session.check_again(&self.gateway.ledger).await?;
+                self.session.check_again(&self.gateway).await?;
                 checked = Instant::now();
             }
         }
@@ -238,9 +238,11 @@ fn ending(outcome: Outcome, pod: PodRecord) -> LogEvent {
             status.as_ref().and_then(|status| status.trouble.clone()).map(|(_, message)| message)
         }
     };
-    let exit_code =
-        status.and_then(|status| status.exit_code).unwrap_or((outcome == Outcome::Failed).into());
-    LogEvent::Ended { exit_code, message }
+    let has_failed = outcome == Outcome::Failed;
+    // One that was failed from outside may have answered its SIGTERM with 0.
+    let exit_code = status.as_ref().and_then(|status| status.exit_code).filter(|code| *code != 0);
+    let reason = status.and_then(|status| status.trouble).map(|(reason, _)| reason);
+    LogEvent::Ended { exit_code: exit_code.unwrap_or(has_failed.into()), reason, message }
 }
 
 /// Sends SIGINT to a pod's containers. Gives false if no agent runs it.

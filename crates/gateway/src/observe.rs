@@ -27,12 +27,12 @@ pub async fn observe(request: Request, next: Next) -> Response {
         "other".to_owned()
     };
     let parent = request.headers().get(trace::HEADER).and_then(|value| value.to_str().ok());
-    let span = match parent.is_some() || (is_write && !route.starts_with(crate::auth::AGENT_ROUTES))
-    {
-        true => Span::from_traceparent(parent.unwrap_or_default())
-            .child(format!("{method} {route}"), SpanKind::Server),
-        false => Span::default(),
-    };
+    let span =
+        match parent.is_some() || (is_write && !route.starts_with(crate::rates::AGENT_ROUTES)) {
+            true => Span::from_traceparent(parent.unwrap_or_default())
+                .child(format!("{method} {route}"), SpanKind::Server),
+            false => Span::default(),
+        };
 
     let started = Instant::now();
     let response = span.around(next.run(request)).await;

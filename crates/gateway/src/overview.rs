@@ -37,6 +37,7 @@ pub async fn status(State(gateway): Shared) -> Result<Json<Status>, ApiError> {
         kubernetes: summary
             .has_bridge
             .then_some(api::BridgeStatus { bridge: summary.bridge, notes: summary.bridge_notes }),
+        install: gateway.bus.install().to_owned(),
         services: gateway.roster.services(),
     }))
 }

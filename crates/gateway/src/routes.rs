@@ -13,9 +13,10 @@ use utoipa_axum::routes;
 
 use crate::api::{Problem, Resource};
 use crate::error::{ApiError, as_problem};
+use crate::login::sso;
 use crate::{
-    Gateway, agents, auth, foresight, lists, logs, nodes, observe, overview, pages, queues,
-    resources, tokens, usage, watch, writes,
+    Gateway, address, agents, auth, foresight, lists, logs, nodes, observe, overview, pages,
+    queues, resources, tokens, usage, watch, writes,
 };
 
 /// For bodies that are read whole. `apply` and `delete` stream theirs, under limits of their own.
@@ -48,7 +49,9 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(overview::metrics))
         .routes(routes!(tokens::list, tokens::create))
         .routes(routes!(tokens::revoke))
+        .routes(routes!(tokens::resume))
         .routes(routes!(tokens::whoami))
+        .routes(routes!(address::get, address::open))
         .routes(routes!(pages::sign_in::link))
         .routes(routes!(logs::logs))
         .routes(routes!(logs::interrupt))
@@ -64,6 +67,8 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
     let (routes, document) = guarded
         .routes(routes!(overview::healthz))
         .routes(routes!(overview::readyz))
+        .routes(routes!(sso::begin_on_device))
+        .routes(routes!(sso::poll))
         .split_for_parts();
     let document = Json(Arc::new(document));
     routes

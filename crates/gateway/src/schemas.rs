@@ -33,6 +33,8 @@ pub struct Holder {
     namespaces: Vec<String>,
     queues: Vec<String>,
     node: Option<String>,
+    /// The Unix account that its plain processes run as.
+    user: Option<String>,
 }
 
 /// An object in Kubernetes' shape.

@@ -1,4 +1,4 @@
-//! Making, listing and revoking tokens.
+//! Making, listing, revoking and resuming tokens.
 
 use std::time::Duration;
 
@@ -7,20 +7,22 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 use berth_ledger::ADMIN_TOKEN_NAME;
 use berth_manifest::{check_name, check_short_name};
-use berth_model::{Caller, Fault, TokenRole, limits};
+use berth_model::{Caller, Fault, TokenRole, check_account, check_login, limits};
 
 use crate::Shared;
 use crate::api::{self, NewToken, Token};
 use crate::auth::Session;
 use crate::error::ApiError;
+use crate::login::login_in;
 
 /// So that a scanner for leaked secrets can know one.
 const PREFIX: &str = "berth_";
 
 fn shown(token: &berth_ledger::Token) -> Token {
-    let state = match (token.is_revoked, token.is_expired) {
-        (true, _) => "revoked",
-        (_, true) => "expired",
+    let state = match token {
+        _ if token.is_revoked => "revoked",
+        _ if token.is_expired => "expired",
+        _ if token.is_suspended => "suspended",
         _ => "active",
     };
     Token {
@@ -41,6 +43,9 @@ fn check(new: &NewToken) -> Result<(), Fault> {
     new.namespaces.iter().try_for_each(|namespace| check_short_name("namespaces", namespace))?;
     new.queues.iter().try_for_each(|queue| check_name("queues", queue))?;
     new.node.iter().try_for_each(|node| check_name("node", node))?;
+    if let Some(account) = &new.user {
+        check_account(account).map_err(|cause| Fault::new("user", cause))?;
+    }
     let (is_user, is_node) = (new.role == TokenRole::User, new.role == TokenRole::Node);
     let lifetimes = 1..=limits::DURATION_MILLIS / 1000;
     let faults = [
@@ -51,6 +56,11 @@ fn check(new: &NewToken) -> Result<(), Fault> {
             "only a user or a viewer has any",
         ),
         (!is_user && !new.queues.is_empty(), "queues", "only a user has any"),
+        (
+            new.user.is_some() && !is_user && new.role != TokenRole::Administrator,
+            "user",
+            "only a user or an administrator runs work",
+        ),
         (is_node != new.node.is_some(), "node", "is given for the role node, and for no other"),
         (
             new.expires_in_seconds.is_some_and(|seconds| !lifetimes.contains(&seconds)),
@@ -84,9 +94,9 @@ pub async fn create(
     let actor = manager(&session)?;
     check(&new).map_err(|fault| ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, fault))?;
     check_not_admin(&new.name)?;
-    let NewToken { name, role, namespaces, queues, node, expires_in_seconds } = new;
+    let NewToken { name, role, namespaces, queues, node, user, expires_in_seconds } = new;
     let (holder, secret) = (
-        Caller { name, role, namespaces, queues, node },
+        Caller { name, role, namespaces, queues, node, account: user },
         format!("{PREFIX}{}", hex::encode(rand::random::<[u8; 24]>())),
     );
     let created = gateway
@@ -125,13 +135,26 @@ pub async fn revoke(
     Path(name): Path<String>,
 ) -> Result<Json<Token>, ApiError> {
     let actor = manager(&session)?;
-    check_name("name", &name).map_err(ApiError::bad_request)?;
+    if login_in(&name).is_none_or(|login| check_login(login).is_err()) {
+        check_name("name", &name).map_err(ApiError::bad_request)?;
+    }
     check_not_admin(&name)?;
     let revoked = gateway.ledger.revoke_token(actor, &name).await?;
     let token =
         revoked.ok_or_else(|| ApiError::not_found(format!("no token is named {name:?}")))?;
+    gateway.revocations.check(&gateway.ledger).await?;
     tracing::info!(by = actor, name, "token revoked");
     Ok(Json(shown(&token)))
+}
+
+/// Lets the tokens that a restore suspended work again, and gives them.
+#[utoipa::path(post, path = api::RESUMED_TOKENS, operation_id = "resume_tokens", responses((status = OK, body = Vec<Token>)))]
+pub async fn resume(
+    State(gateway): Shared,
+    Extension(session): Extension<Session>,
+) -> Result<Json<Vec<Token>>, ApiError> {
+    let resumed = gateway.ledger.resume_tokens(manager(&session)?).await?;
+    Ok(Json(resumed.iter().map(shown).collect()))
 }
 
 /// The token that makes this call.

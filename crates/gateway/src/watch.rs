@@ -131,7 +131,7 @@ impl Watcher {
         loop {
             news.clear();
             let started = Instant::now();
-            self.session.check_again(&self.gateway.ledger).await?;
+            self.session.check_again(&self.gateway).await?;
             let has_changed = match watch.next().await? {
                 Stale::Nothing => false,
                 Stale::Pods(uids) => self.compare(Some(uids)).await?,

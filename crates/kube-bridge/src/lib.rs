@@ -15,6 +15,7 @@ mod survey;
 mod term;
 mod upkeep;
 mod view;
+mod webhook;
 
 pub use service::start;
 pub use survey::{Survey, survey};

@@ -108,7 +108,9 @@ impl<'b> Term<'b> {
                 sender.clone(),
             )
         };
-        let _watches: JoinSet<()> = (0..SOURCES.len()).map(watch).collect();
+        let mut tasks: JoinSet<()> = (0..SOURCES.len()).map(watch).collect();
+        let routes = self.bridge.settings.kubernetes.routes.clone();
+        tasks.spawn(crate::webhook::keep_routes(self.bridge.api.clone(), routes));
         let (mut seen, mut trouble) = (Vec::new(), String::new());
         loop {
             let has_more = self.view.is_whole() && !self.view.changed.pods.is_empty();

@@ -1,8 +1,8 @@
-//! The webhook's certificate, which is its own authority.
+//! A certificate that is its own authority.
 
 use std::time::{Duration, SystemTime};
 
-const VALID_FOR: Duration = Duration::from_secs(365 * 24 * 3600);
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 /// For clocks that disagree.
 const BACKDATED_BY: Duration = Duration::from_secs(3600);
 
@@ -15,16 +15,16 @@ pub struct Certificate {
 
 impl Certificate {
     /// `hosts` are names or addresses.
-    pub fn new(hosts: Vec<String>) -> anyhow::Result<Self> {
+    pub fn new(hosts: Vec<String>, years: u32) -> anyhow::Result<Self> {
         let (key, mut params, now) =
             (rcgen::KeyPair::generate()?, rcgen::CertificateParams::new(hosts)?, SystemTime::now());
-        params.distinguished_name.push(rcgen::DnType::CommonName, "Berth's admission webhook");
+        params.distinguished_name.push(rcgen::DnType::CommonName, "Berth");
         (params.not_before, params.not_after) =
-            ((now - BACKDATED_BY).into(), (now + VALID_FOR).into());
+            ((now - BACKDATED_BY).into(), (now + years * YEAR).into());
         Ok(Self {
             certificate: params.self_signed(&key)?.pem(),
             key: key.serialize_pem(),
-            expires: now + VALID_FOR,
+            expires: now + years * YEAR,
         })
     }
 }

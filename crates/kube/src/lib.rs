@@ -12,6 +12,6 @@ pub use api::{Api, ApiError, Call};
 pub use certificate::Certificate;
 pub use resources::Resource;
 pub use watch::{Sighting, watch};
-pub use webhook::{WEBHOOK_NAME, webhook_configuration};
+pub use webhook::{WEBHOOK_NAME, webhook_configuration, webhook_entries};
 
 pub const CRDS: &str = include_str!("../../../deploy/helm/berth/crds/berth.yaml");

@@ -31,6 +31,14 @@ pub const CLUSTER_RULE: Resource =
     resource(OWN, "ClusterPodAssignmentRule", "clusterpodassignmentrules");
 pub const NODE_GROUP: Resource = resource(OWN, "NodeAssignmentGroup", "nodeassignmentgroups");
 
+pub const TOKEN_REVIEW: Resource =
+    resource("authentication.k8s.io/v1", "TokenReview", "tokenreviews");
+pub const WEBHOOKS: Resource = resource(
+    "admissionregistration.k8s.io/v1",
+    "MutatingWebhookConfiguration",
+    "mutatingwebhookconfigurations",
+);
+
 pub const MANAGER: Resource = resource(OWN, "GPUManager", "gpumanagers");
 
 fn segment(text: &str) -> String {

@@ -11,6 +11,7 @@ pub enum Role {
     Job,
     NodeGroup,
     Surrounding,
+    Quota,
     Declares(Kind),
 }
 
@@ -52,6 +53,11 @@ pub const SOURCES: &[Source] = &[
     needed(NODE, Role::Node, "nothing is scheduled"),
     needed(JOB, Role::Job, "Jobs get no QueueBinding objects"),
     needed(NAMESPACE, Role::Surrounding, "namespaces' labels count for nothing"),
+    needed(
+        resource("v1", "ResourceQuota", "resourcequotas"),
+        Role::Quota,
+        "shares of GPUs do not count toward ResourceQuotas",
+    ),
     needed(CLAIM, Role::Surrounding, NO_VOLUMES),
     needed(VOLUME, Role::Surrounding, NO_VOLUMES),
     storage("StorageClass", "storageclasses", "pods with unbound volume claims wait"),

@@ -1,38 +1,96 @@
 //! How the API server is told of the admission webhook.
 
 use base64::Engine;
+use berth_model::names;
+use berth_runtime::settings::Routes;
 use serde_json::{Value, json};
 
 pub const WEBHOOK_NAME: &str = "berth";
 
-/// `address` is a `clientConfig` without its authority. The webhook can lock nobody out: its
-/// failure is ignored, and it is never asked about the system's pods, or those of `own_namespace`.
+/// `address` is a `clientConfig` without its authority. The webhook is never asked about the
+/// system's pods, or those of `own_namespace`, so it cannot lock the cluster or itself out.
 pub fn webhook_configuration(
     mut address: Value,
     authority: &str,
     own_namespace: Option<&str>,
+    routes: &Routes,
 ) -> Value {
     address["caBundle"] = base64::prelude::BASE64_STANDARD.encode(authority).into();
-    let spared: Vec<&str> =
-        ["kube-system", "kube-node-lease"].into_iter().chain(own_namespace).collect();
+    let spared: Vec<&str> = ["kube-system", "kube-public", "kube-node-lease"]
+        .into_iter()
+        .chain(own_namespace)
+        .collect();
+    let common = json!({
+        "admissionReviewVersions": ["v1"],
+        "clientConfig": address,
+        "reinvocationPolicy": "IfNeeded",
+        "sideEffects": "None",
+        "timeoutSeconds": 5,
+        "namespaceSelector": {"matchExpressions": [
+            {"key": names::NAMESPACE_NAME_LABEL, "operator": "NotIn", "values": spared},
+            {"key": "berth.dev/ignore", "operator": "DoesNotExist"},
+            {"key": "kube-valet.io/ignore", "operator": "DoesNotExist"},
+        ]},
+    });
     json!({
-        "apiVersion": "admissionregistration.k8s.io/v1",
-        "kind": "MutatingWebhookConfiguration",
+        "apiVersion": crate::resources::WEBHOOKS.api_version,
+        "kind": crate::resources::WEBHOOKS.kind,
         "metadata": {"name": WEBHOOK_NAME},
-        "webhooks": [{
-            "name": "pods.berth.dev",
-            "admissionReviewVersions": ["v1"],
-            "clientConfig": address,
-            "failurePolicy": "Ignore",
-            "reinvocationPolicy": "IfNeeded",
-            "sideEffects": "None",
-            "timeoutSeconds": 5,
-            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"], "scope": "Namespaced"}],
-            "namespaceSelector": {"matchExpressions": [
-                {"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": spared},
-                {"key": "berth.dev/ignore", "operator": "DoesNotExist"},
-                {"key": "kube-valet.io/ignore", "operator": "DoesNotExist"},
-            ]},
-        }],
+        "webhooks": webhook_entries(&common, routes),
     })
+}
+
+/// While Berth is away, a pod that would pass its quota or see others' cards without the webhook is
+/// refused, and its controller tries again. Every other pod is let through.
+pub fn webhook_entries(common: &Value, routes: &Routes) -> [Value; 3] {
+    let needs_it = format!("({}) || ({})", is_routed(routes), is_unsafe_as_written());
+    let entry = |name: &str, operation: &str, condition: String, policy: &str| {
+        let mut entry = common.clone();
+        entry["name"] = format!("{name}.berth.dev").into();
+        entry["failurePolicy"] = policy.into();
+        entry["matchConditions"] = json!([{"name": "applies", "expression": condition}]);
+        entry["rules"] = json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": [operation], "resources": ["pods"], "scope": "Namespaced"}]);
+        entry
+    };
+    [
+        entry("pods", "CREATE", format!("!({needs_it})"), "Ignore"),
+        entry("routed-pods", "CREATE", needs_it, "Fail"),
+        entry("cards", "UPDATE", changes_its_cards(), "Fail"),
+    ]
+}
+
+/// This and the next two are in CEL, whose lists of strings are JSON's.
+fn is_routed(Routes { namespaces, schedulers }: &Routes) -> String {
+    format!(
+        "object.spec.?nodeName.orValue('') == '' \
+         && !object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet') \
+         && (object.spec.schedulerName in {} || (object.spec.schedulerName == 'default-scheduler' && request.namespace in {}))",
+        json!(schedulers),
+        json!(namespaces)
+    )
+}
+
+/// Only a pod whose every container has whole cards, and names none itself, needs no change.
+fn is_unsafe_as_written() -> String {
+    format!(
+        "object.spec.schedulerName == '{}' && ({} != '' \
+         || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container, \
+         container.?resources.?limits[?'{}'].orValue('0') == '0' \
+         || container.?env.orValue([]).exists(variable, variable.name == '{}')))",
+        names::SCHEDULER,
+        annotation("object", names::DEVICES),
+        names::GPU,
+        names::NVIDIA_VISIBLE_DEVICES
+    )
+}
+
+fn changes_its_cards() -> String {
+    let changes =
+        |key| format!("{} != {}", annotation("object", key), annotation("oldObject", key));
+    let changes = names::FIXED_ON_KUBERNETES.map(changes).join(" || ");
+    format!("object.spec.schedulerName == '{}' && ({changes})", names::SCHEDULER)
+}
+
+fn annotation(object: &str, key: &str) -> String {
+    format!("{object}.metadata.?annotations[?'{key}'].orValue('')")
 }

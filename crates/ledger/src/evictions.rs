@@ -1,7 +1,7 @@
 //! Evicting pods, and sending them back to their queues once their grace periods end.
 
 use berth_model::{
-    BindingKey, Eviction, EvictionCause, HashSet, NodeId, Outcome, PodUid, Terms, limits, tidy,
+    BindingKey, Eviction, EvictionCause, HashSet, NodeId, PodUid, Terms, limits, tidy,
 };
 use sqlx::PgConnection;
 use uuid::Uuid;
@@ -10,7 +10,6 @@ use crate::Result;
 use crate::books::column;
 use crate::error::{Step, from_json};
 use crate::journal::Entry;
-use crate::pods::End;
 use crate::write::Write;
 
 /// Those of `pods`, which must be locked, that are placed and have not been evicted yet.
@@ -79,12 +78,11 @@ impl Write<'_> {
 
     /// Frees their room, and those that have not been deleted wait again. They must be locked.
     pub async fn requeue(&mut self, uids: &[Uuid]) -> Result<()> {
-        let recovered =
-            sqlx::query_scalar("SELECT uid FROM pods WHERE uid = ANY ($1) AND is_recovered")
-                .bind(uids);
-        let recovered =
-            recovered.fetch_all(&mut *self.connection).await.step("looking for recovered pods")?;
-        self.end_pods(recovered, End::Finish(Outcome::Failed)).await?;
+        let failing = sqlx::query_scalar(
+            "SELECT uid FROM pods WHERE uid = ANY ($1) AND (is_recovered OR failure IS NOT NULL)",
+        );
+        let failing = failing.bind(uids).fetch_all(&mut *self.connection).await;
+        self.finish_failed(failing.step("looking for pods that may not start again")?).await?;
         let freed: Vec<Uuid> = self.release(uids).await?.into_keys().collect();
         let waiting = sqlx::query(
             "UPDATE pods SET attempt = attempt + 1, requeued_at = now() WHERE uid = ANY ($1)",

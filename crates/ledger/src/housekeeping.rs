@@ -14,8 +14,8 @@ use crate::{Ledger, Result};
 const JOBS_AT_ONCE: i64 = 100;
 
 impl Ledger {
-    /// How long until a pod reaches its duration or the end of its grace, or a Job its retry, by
-    /// the database's clock.
+    /// How long until a pod reaches its duration or the end of its grace, or a Job its retry or
+    /// its deadline, by the database's clock.
     pub async fn next_completion(&self) -> Result<Option<Duration>> {
         let next = sqlx::query_scalar(
             "SELECT extract(epoch FROM least((SELECT min(ends_at) FROM claims WHERE ends_at IS NOT NULL AND NOT has_agent),

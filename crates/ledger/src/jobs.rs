@@ -1,7 +1,7 @@
 //! Keeps each Job's pods coming, in the transaction that ends the ones before.
 
 use berth_model::{
-    BindingKey, HashSet, JobProgress, JobSpec, Kind, Millis, Outcome, job_pod_name, limits,
+    BindingKey, HashSet, JobProgress, JobSpec, Kind, Millis, Outcome, job_pod_name, limits, names,
 };
 use uuid::Uuid;
 
@@ -70,21 +70,27 @@ struct JobRow {
 impl Write<'_> {
     pub async fn advance_jobs(&mut self) -> Result<()> {
         while !self.jobs_to_advance.is_empty() {
-            let failed = self.count_ended_pods().await?;
-            if !failed.is_empty() {
-                // As on Kubernetes, a Job that has failed keeps no GPU.
+            // As on Kubernetes, a Job that has failed keeps no GPU.
+            for (job, is_overdue) in self.count_ended_pods().await? {
                 let rest = sqlx::query_scalar(
-                    "SELECT uid FROM pods WHERE job = ANY ($1) AND outcome IS NULL",
+                    "SELECT uid FROM pods WHERE job = $1 AND outcome IS NULL AND failure IS NULL",
                 );
-                let rest = rest.bind(failed).fetch_all(&mut *self.connection).await;
-                self.end_pods(rest.step("finding failed jobs' pods")?, End::Delete).await?;
+                let rest = rest.bind(job).fetch_all(&mut *self.connection).await;
+                let rest: Vec<Uuid> = rest.step("finding a failed job's pods")?;
+                if is_overdue {
+                    let message = "its Job ran past its activeDeadlineSeconds";
+                    self.fail_pods(&rest, names::DEADLINE_EXCEEDED, message).await?;
+                } else {
+                    self.end_pods(rest, End::Delete).await?;
+                }
             }
         }
         Ok(())
     }
 
-    /// Makes the pods that are then due, and gives the Jobs that have failed with pods left.
-    async fn count_ended_pods(&mut self) -> Result<Vec<Uuid>> {
+    /// Makes the pods that are then due, and gives the Jobs that have failed with pods left, each
+    /// with whether that was by its deadline.
+    async fn count_ended_pods(&mut self) -> Result<Vec<(Uuid, bool)>> {
         let ended = std::mem::take(&mut self.jobs_to_advance);
         let rows: Vec<JobRow> = sqlx::query_as(
             concat!("SELECT uid, namespace, name, priority, spec, progress::text, submitted_by, trace,
@@ -106,6 +112,7 @@ impl Write<'_> {
             ended[uid].iter().for_each(|&(index, outcome)| progress.pod_ended(index, outcome));
             let has_failure =
                 ended[uid].iter().any(|(_, outcome)| *outcome == Some(Outcome::Failed));
+            progress.keep_time(spec, row.now as Millis);
             progress.back_off(has_failure && progress.outcome(spec).is_none(), row.now as Millis);
             let maker = Maker {
                 uid: *uid,
@@ -119,8 +126,10 @@ impl Write<'_> {
             };
             pods.extend(maker.start_pods(&mut progress));
             let has_failed = progress.outcome(spec) == Some(Outcome::Failed);
-            failed.extend((has_failed && progress.active > 0).then_some(*uid));
-            progresses.push((*uid, progress));
+            failed
+                .extend((has_failed && progress.active > 0).then_some((*uid, progress.is_overdue)));
+            let next_look = progress.retry_at.into_iter().chain(progress.deadline(spec)).min();
+            progresses.push((*uid, progress, next_look));
             self.entry.touched.bindings.extend(
                 spec.binding.iter().map(|binding| BindingKey::new(namespace, &binding.name)),
             );
@@ -129,9 +138,9 @@ impl Write<'_> {
             "UPDATE jobs SET progress = new.progress::jsonb, retry_at = to_timestamp(new.retry_at / 1000.0)
              FROM unnest($1::uuid[], $2::text[], $3::bigint[]) AS new (uid, progress, retry_at) WHERE jobs.uid = new.uid",
         )
-        .bind(column(&progresses, |(uid, _)| *uid))
-        .bind(column(&progresses, |(_, progress)| to_json(progress)))
-        .bind(column(&progresses, |(_, progress)| progress.retry_at.map(|at| at as i64)))
+        .bind(column(&progresses, |(uid, ..)| *uid))
+        .bind(column(&progresses, |(_, progress, _)| to_json(progress)))
+        .bind(column(&progresses, |(.., next_look)| next_look.map(|at| at as i64)))
         .execute(&mut *self.connection)
         .await
         .step("storing jobs' progress")?;

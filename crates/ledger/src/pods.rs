@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use berth_model::{
     BindingKey, HashMap, Kind, NodeId, Outcome, PodDraft, Presence, RunId, Terms, limits,
+    queue_to_charge,
 };
 use uuid::Uuid;
 
@@ -11,6 +12,7 @@ use crate::Result;
 use crate::books::column;
 use crate::claims::{self, ROWS_AT_ONCE};
 use crate::error::{Step, from_json, to_json};
+use crate::objects::read_catalog;
 use crate::write::{Fact, Write};
 
 pub struct NewPod<'a> {
@@ -123,6 +125,11 @@ impl Write<'_> {
             .filter_map(|(_, pod, _)| Some((pod.namespace, pod.draft.binding()?)))
             .collect();
         let bindings = self.existing(Kind::QueueBinding, &bindings).await?;
+        let queues = if facts.is_empty() {
+            Default::default()
+        } else {
+            read_catalog(self.connection).await?.queues
+        };
         for (uid, NewPod { namespace, draft, priority, identity, mirror_digest, .. }, node) in facts
         {
             let bound_to =
@@ -132,7 +139,8 @@ impl Write<'_> {
                 is_mirrored: mirror_digest.is_some(),
                 attempt: identity.map_or(0, |id| id.attempt),
                 node,
-                queue: bound_to.unwrap_or(draft.queue()).to_owned(),
+                queue: queue_to_charge(&queues, namespace, bound_to.unwrap_or(draft.queue()))
+                    .to_owned(),
                 shape: draft.shape.clone(),
                 named_cards: draft.named_cards.clone(),
                 duration_ms: duration_ms(draft),
@@ -165,6 +173,9 @@ impl Write<'_> {
             for (uid, had_finished, job, index, namespace, binding) in pods {
                 let is_lost =
                     placed.get(&uid) == Some(&false) && outcome != Some(Outcome::Succeeded);
+                if is_lost && outcome.is_some() && binding.is_some() && job.is_none() {
+                    self.failed_members.push(uid);
+                }
                 bereaved
                     .extend(binding.filter(|_| is_lost).map(|name| BindingKey { namespace, name }));
                 self.entry.finished += i64::from(outcome.is_some()) - i64::from(had_finished);

@@ -1,18 +1,18 @@
-//! Browsers' sessions. As with tokens, only digests are stored.
+//! The sessions of browsers, and of people who have signed in. As with tokens, only digests are stored.
 
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
 use crate::error::Step;
-use crate::{Ledger, Result};
+use crate::{Ledger, Result, TokenDigest};
 
 impl Ledger {
     /// Makes `secret` stand for `token`: as a session, or as a link that can be exchanged for one.
     pub async fn open_session(
         &self,
         secret: &str,
-        token: &str,
+        token: &TokenDigest,
         is_link: bool,
         lasts: Duration,
     ) -> Result<()> {
@@ -22,7 +22,7 @@ impl Ledger {
         );
         let open = open
             .bind(&Sha256::digest(secret)[..])
-            .bind(&Sha256::digest(token)[..])
+            .bind(token)
             .bind(is_link)
             .bind(lasts.as_secs_f64());
         open.execute(&self.pool).await.map(drop).step("opening a session")

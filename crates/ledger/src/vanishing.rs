@@ -18,9 +18,25 @@ const CONNECT_WITHIN: Duration = Duration::from_secs(2);
 /// After this long the server may have given up on connections that this side still waits on.
 const SILENCE_MAX: Duration = Duration::from_secs(30);
 
+const INSTALL: &str =
+    "SELECT left(md5(system_identifier || '/' || current_database()), 12) FROM pg_control_system()";
+
+#[derive(PartialEq)]
+struct Server {
+    /// In seconds since 1970.
+    started: f64,
+    install: String,
+}
+
 impl Ledger {
-    /// Returns once Postgres answers again after a silence that this ledger's connections may not
-    /// have survived.
+    /// What tells this install from others on its NATS. A standby has its primary's, and a database
+    /// that is filled from a dump has its own.
+    pub async fn install(&self) -> Result<String> {
+        sqlx::query_scalar(INSTALL).fetch_one(&self.pool).await.step("identifying the database")
+    }
+
+    /// Returns once Postgres answers again as another install, or after a silence that this ledger's
+    /// connections may not have survived.
     pub async fn until_connections_are_void(&self) {
         let (mut connection, mut server) = self.reach().await;
         loop {
@@ -29,16 +45,16 @@ impl Ledger {
             let Err(error) = ping.await else { continue };
             let (since, former) = (Instant::now(), server);
             (connection, server) = self.reach().await;
-            if matches!(error, Error::NoAnswer)
-                && (server != former || since.elapsed() > SILENCE_MAX)
-            {
+            let may_hang = matches!(error, Error::NoAnswer)
+                && (server != former || since.elapsed() > SILENCE_MAX);
+            if may_hang || server.install != former.install {
                 return;
             }
         }
     }
 
-    /// A connection outside the pool, and when its server started.
-    async fn reach(&self) -> (PgConnection, f64) {
+    /// A connection outside the pool.
+    async fn reach(&self) -> (PgConnection, Server) {
         loop {
             match within(CONNECT_WITHIN, self.try_to_reach()).await {
                 Ok(reached) => return reached,
@@ -47,11 +63,13 @@ impl Ledger {
         }
     }
 
-    async fn try_to_reach(&self) -> Result<(PgConnection, f64)> {
+    async fn try_to_reach(&self) -> Result<(PgConnection, Server)> {
         let options = self.pool.connect_options();
         let mut connection = PgConnection::connect_with(&options).await.step("probing")?;
         let started = sqlx::query_scalar("SELECT date_part('epoch', pg_postmaster_start_time())");
         let started = started.fetch_one(&mut connection).await.step("probing")?;
-        Ok((connection, started))
+        let install =
+            sqlx::query_scalar(INSTALL).fetch_one(&mut connection).await.step("probing")?;
+        Ok((connection, Server { started, install }))
     }
 }

@@ -87,7 +87,7 @@ impl Ledger {
             "o.name, job_index, patch, applied_rules, matching_rules, annotations, o.priority, outcome, cause, message,
              coalesce(c.queue, last_queue, b.queue, o.queue) AS queue, coalesce(n.name, last_node) AS node,
              coalesce(grants, last_grants) AS grants, submitted_by, split_part(trace, '-', 2) AS trace_id,
-             preemptions, leaves_at IS NOT NULL AS is_leaving, is_preemption, note, o.attempt,
+             preemptions, leaves_at IS NOT NULL AND failure IS NULL AS is_leaving, is_preemption, note, o.attempt,
              coalesce(c.status, last_status) AS status, cores, plugins, resize, o.binding, mirror_digest IS NOT NULL AS is_mirrored,
              CASE WHEN o.manifest = '' THEN (SELECT template FROM jobs WHERE uid = o.job) END AS template",
             "pods o LEFT JOIN claims c ON c.pod = o.uid LEFT JOIN node_books n ON n.id = c.node
@@ -273,12 +273,20 @@ impl Ledger {
     }
 
     pub fn jobs(&self, filter: &Filter) -> Records<JobRecord> {
-        let sql =
-            listing!("spec, progress::text", "objects o JOIN jobs USING (uid)", "kind = 'Job'");
+        let sql = listing!(
+            "spec, progress::text, submitted_by",
+            "objects o JOIN jobs USING (uid)",
+            "kind = 'Job'"
+        );
         self.records(filtered(sql, filter), |row| {
             let progress: JobProgress = from_json(row.get("progress"))?;
             let outcome = progress.outcome(&from_json::<JobSpec>(row.get("spec"))?);
-            Ok(JobRecord { stored: stored(row), progress, outcome })
+            Ok(JobRecord {
+                stored: stored(row),
+                progress,
+                submitted_by: row.get("submitted_by"),
+                outcome,
+            })
         })
     }
 

@@ -53,6 +53,8 @@ pub struct Write<'c> {
     pub limits: Vec<(String, QueueSpec)>,
     pub removes_queues: bool,
     pub removed_nodes: Vec<Removal>,
+    /// Running members of gangs that have failed, and belong to no Job.
+    pub failed_members: Vec<Uuid>,
     /// For each Job that may need new pods, the indexes of those that ended, and how.
     pub jobs_to_advance: BTreeMap<Uuid, Vec<(u32, Option<Outcome>)>>,
 }
@@ -79,12 +81,14 @@ impl<'c> Write<'c> {
             limits: Vec::new(),
             removes_queues: false,
             removed_nodes: Vec::new(),
+            failed_members: Vec::new(),
             jobs_to_advance: BTreeMap::new(),
         })
     }
 
     /// Leaves the transaction ready to commit.
     pub async fn finish(mut self) -> Result<()> {
+        self.fail_short_gangs().await?;
         self.advance_jobs().await?;
         let ids = self.open_books().await?;
         let freed = || {

@@ -36,7 +36,9 @@ pub fn pod(record: &PodRecord) -> Value {
     pod["metadata"]["name"] = record.name.as_str().into();
     let submitted = pod["metadata"]["annotations"].take();
     pod["metadata"]["annotations"] = pod_annotations(record, submitted).into();
-    if record.priority != 0 || pod["spec"]["priorityClassName"].is_string() {
+    let names_one =
+        pod["spec"]["priorityClassName"].is_string() || pod["spec"]["priority"].is_i64();
+    if record.priority != 0 || names_one {
         pod["spec"]["priority"] = record.priority.into();
     }
 
@@ -255,8 +257,14 @@ pub fn job(record: &JobRecord) -> Value {
     let mut job = stored(&record.stored);
     let conditions = record.outcome.iter().map(|outcome| match outcome {
         Outcome::Succeeded => json!({"type": "Complete", "status": "True"}),
+        Outcome::Failed if record.progress.is_overdue => {
+            json!({"type": "Failed", "status": "True", "reason": names::DEADLINE_EXCEEDED})
+        }
         Outcome::Failed => json!({"type": "Failed", "status": "True"}),
     });
+    if let Some(token) = &record.submitted_by {
+        job["metadata"]["annotations"][names::SUBMITTED_BY] = token.as_str().into();
+    }
     let progress = &record.progress;
     job["status"] = json!({
         "active": progress.active,

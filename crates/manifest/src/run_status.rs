@@ -14,12 +14,15 @@ pub fn add(run: &RunStatus, status: &mut Value) {
     if let Some((reason, message)) = &run.trouble {
         (status["reason"], status["message"]) = (reason.as_str().into(), message.as_str().into());
     }
-    if let Some((message, conditions)) =
-        run.overrun.as_ref().zip(status["conditions"].as_array_mut())
-    {
-        let kind = "GpuMemoryOverrun";
-        conditions
-            .push(json!({"type": kind, "status": "True", "reason": kind, "message": message}));
+    let unenforced = Vec::from_iter(run.unenforced.iter().map(String::as_str)).join("; ");
+    let overrun = run.overrun.clone().unwrap_or_default();
+    for (kind, message) in [("GpuMemoryOverrun", overrun), ("LimitsNotEnforced", unenforced)] {
+        if let Some(conditions) = status["conditions"].as_array_mut()
+            && !message.is_empty()
+        {
+            conditions
+                .push(json!({"type": kind, "status": "True", "reason": kind, "message": message}));
+        }
     }
 }
 

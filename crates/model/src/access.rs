@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Fault, Kind, ObjectKey};
+use crate::{Catalog, Fault, Kind, ObjectKey, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -43,12 +43,26 @@ pub struct Caller {
     pub queues: Vec<String>,
     #[serde(default)]
     pub node: Option<String>,
+    /// The Unix login that its processes run as.
+    #[serde(default, rename = "user")]
+    pub account: Option<String>,
 }
 
 impl Caller {
+    /// With no bounds but those of its role.
+    pub fn new(name: &str, role: TokenRole) -> Self {
+        Self {
+            name: name.to_owned(),
+            role,
+            namespaces: Vec::new(),
+            queues: Vec::new(),
+            node: None,
+            account: None,
+        }
+    }
+
     pub fn administrator(name: &str) -> Self {
-        let role = TokenRole::Administrator;
-        Self { name: name.to_owned(), role, namespaces: Vec::new(), queues: Vec::new(), node: None }
+        Self::new(name, TokenRole::Administrator)
     }
 
     pub fn is_administrator(&self) -> bool {
@@ -97,7 +111,37 @@ impl Caller {
                 self.queues.join(", ")
             ));
         }
+        let groups = catalog.queues.get(queue).map_or(&[][..], |spec| &spec.groups);
+        if self.queues.is_empty() && !groups.is_empty() {
+            return Err(format!(
+                "queue {queue:?} is for the members of {}, and for tokens that name it",
+                groups.join(", ")
+            ));
+        }
         catalog.bar(namespace, queue).map_or(Ok(()), Err)
+    }
+
+    /// The priority that this caller gets in `queue` by asking for `wanted`. A user gets no more
+    /// than an administrator has offered, by a PriorityClass or by the queue's `maxPriority`.
+    pub fn granted_priority(
+        &self,
+        catalog: &Catalog,
+        queue: &str,
+        wanted: i32,
+    ) -> Result<i32, Fault> {
+        if self.is_administrator() || wanted == catalog.default_priority() {
+            return Ok(wanted);
+        }
+        let cap = catalog.max_priority(queue);
+        if wanted > limits::USER_PRIORITY_MAX && cap.is_none() {
+            let cause = format!(
+                "a priority above {}, as of a system- class, is for administrators",
+                limits::USER_PRIORITY_MAX
+            );
+            return Err(Fault::forbidden("spec.priorityClassName", cause));
+        }
+        let offered = catalog.highest_offered_priority();
+        Ok(wanted.min(cap.map_or(offered, |cap| cap.max(offered))))
     }
 }
 

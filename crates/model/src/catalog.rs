@@ -165,10 +165,25 @@ impl Catalog {
         self.classes.get(name).map(|class| class.value).ok_or_else(missing)
     }
 
+    pub fn default_priority(&self) -> i32 {
+        self.classes.values().find(|class| class.global_default).map_or(0, |class| class.value)
+    }
+
+    /// The highest that a pod gets by default, or by a class that is not the system's.
+    pub fn highest_offered_priority(&self) -> i32 {
+        let values = self.classes.values().map(|class| class.value);
+        let offered = values.filter(|value| *value <= crate::limits::USER_PRIORITY_MAX);
+        offered.fold(self.default_priority(), i32::max)
+    }
+
+    /// The lowest `maxPriority` of `queue` and the queues above it.
+    pub fn max_priority(&self, queue: &str) -> Option<i32> {
+        self.ancestry(queue).filter_map(|name| self.queues.get(name)?.max_priority).min()
+    }
+
     pub fn pod_priority(&self, pod: &PodDraft) -> Result<i32, Fault> {
         let Some(class) = &pod.priority_class else {
-            let default = || self.classes.values().find(|class| class.global_default);
-            return Ok(pod.priority.or_else(|| Some(default()?.value)).unwrap_or(0));
+            return Ok(pod.priority.unwrap_or_else(|| self.default_priority()));
         };
         match (self.class_value(class), pod.priority) {
             (Ok(value), Some(written)) if value != written => {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Labels, NodeSpec, Taint, TaintEffect, names};
+use crate::{Labels, NodeSpec, RunsAs, Taint, TaintEffect, names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Operator {
@@ -128,6 +128,9 @@ pub struct Constraints {
     pub models: Models,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub realm: Realm,
+    /// Set if it has plain processes that not every agent can run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runs_as: Option<RunsAs>,
     /// The nodes that its resource plugins rule out, once those have been asked.
     #[serde(skip)]
     pub barred: Option<std::collections::BTreeSet<String>>,
@@ -181,6 +184,8 @@ pub enum Mismatch {
     Affinity,
     Model,
     Volume,
+    NoRoot,
+    NoAccount,
     Silent,
     Cordoned,
     Taint(Box<Taint>),
@@ -198,6 +203,14 @@ impl Constraints {
         }
         if !self.volumes.iter().all(|terms| Term::any_matches(terms, node)) {
             return Err(Mismatch::Volume);
+        }
+        if let Some(runs_as) = &self.runs_as {
+            if node.accounts.lacks_root_for(runs_as) {
+                return Err(Mismatch::NoRoot);
+            }
+            if node.accounts.lacks_account_of(runs_as) {
+                return Err(Mismatch::NoAccount);
+            }
         }
         if node.is_silent {
             return Err(Mismatch::Silent);

@@ -18,6 +18,9 @@ pub struct JobSpec {
     /// It gives up after more failures than this.
     pub backoff_limit: u32,
     pub suspended: bool,
+    /// It fails this long after it was submitted or last resumed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deadline_millis: Option<Millis>,
     /// Set if it had already finished when it was submitted.
     #[serde(default)]
     pub outcome: Option<Outcome>,
@@ -65,6 +68,12 @@ pub struct JobProgress {
     /// While it backs off, when it may make pods again.
     #[serde(skip_serializing_if = "is_default")]
     pub retry_at: Option<Millis>,
+    /// When it was submitted or last resumed.
+    #[serde(skip_serializing_if = "is_default")]
+    started_at: Option<Millis>,
+    /// It has failed by its deadline.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_overdue: bool,
 }
 
 impl JobProgress {
@@ -95,6 +104,18 @@ impl JobProgress {
         }
     }
 
+    /// Starts the clock of its deadline, or stops that while it is suspended, and fails it once due.
+    pub fn keep_time(&mut self, job: &JobSpec, now: Millis) {
+        self.started_at = (!job.suspended).then_some(self.started_at.unwrap_or(now));
+        self.is_overdue |= self.deadline(job).is_some_and(|deadline| deadline <= now);
+    }
+
+    /// When it will fail, unless it ends before.
+    pub fn deadline(&self, job: &JobSpec) -> Option<Millis> {
+        let deadline = self.started_at? + job.deadline_millis?;
+        self.outcome(job).is_none().then_some(deadline)
+    }
+
     pub fn failures_of(&self, index: u32) -> u32 {
         self.failures.get(&index).copied().unwrap_or(0)
     }
@@ -102,7 +123,7 @@ impl JobProgress {
     /// The indexes of the pods to create now, which from here on count as active.
     pub fn start(&mut self, job: &JobSpec) -> Vec<u32> {
         let mut indexes = Vec::new();
-        while self.active < job.width() && self.failed <= job.backoff_limit {
+        while self.active < job.width() && !self.has_failed(job) {
             if let Some(index) = self.again.pop_first() {
                 indexes.push(index);
             } else if self.next_index < job.completions {
@@ -116,9 +137,13 @@ impl JobProgress {
         indexes
     }
 
+    fn has_failed(&self, job: &JobSpec) -> bool {
+        self.is_overdue || self.failed > job.backoff_limit
+    }
+
     pub fn outcome(&self, job: &JobSpec) -> Option<Outcome> {
         job.outcome
-            .or((self.failed > job.backoff_limit).then_some(Outcome::Failed))
+            .or(self.has_failed(job).then_some(Outcome::Failed))
             .or((self.succeeded >= job.completions).then_some(Outcome::Succeeded))
     }
 }

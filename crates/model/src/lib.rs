@@ -4,6 +4,7 @@
 //! never rename one.
 
 mod access;
+mod accounts;
 mod adjustments;
 mod amounts;
 mod batch;
@@ -43,6 +44,7 @@ mod time;
 mod wiring;
 
 pub use access::{Caller, TokenRole, only_administrators};
+pub use accounts::{NodeAccounts, RunsAs, check_account, check_login};
 pub use adjustments::{Adjustments, Setting, Settings};
 pub use amounts::{Amounts, MICROS_PER_GPU, format_amount};
 pub use batch::{
@@ -75,7 +77,7 @@ pub use presence::{
 pub use quantity::{Quantity, QuantityError};
 pub use queue::{
     Binding, BindingKey, BindingPhase, BindingSpec, Budget, QueueBar, QueueMode, QueueSpec,
-    Topology,
+    Topology, queue_to_charge,
 };
 pub use reason::{Cause, Reason, counted};
 pub use records::{
@@ -87,7 +89,8 @@ pub use resize::{Limits, ResizeAnswer, ResizeOrder};
 pub use rule::{MergeStrategy, Rule, Scheduling};
 pub use runs::{
     Allocation, ContainerState, ContainerStatus, Exit, GangPlace, HostDevice, HostMount, Orders,
-    Printed, Report, ReportAnswer, RunId, RunNews, RunOptions, RunOrder, RunStatus, Wishes, tidy,
+    Printed, Report, ReportAnswer, RunId, RunNews, RunOptions, RunOrder, RunStatus, Submitter,
+    Wishes, tidy,
 };
 pub use scene::{CardFault, CardShares, QueueStanding, Sample};
 pub use shape::{Shape, Tenure};

@@ -73,3 +73,6 @@ pub const PLUGIN_OUTPUT_BYTES: usize = 16 << 20;
 /// The pods of one Allocate, whose answer travels in one NATS message.
 pub const ALLOCATED_AT_ONCE: u32 = 500;
 pub const ADJUSTMENTS_PER_NODE: usize = 64;
+
+/// Kubernetes keeps higher values for its own classes.
+pub const USER_PRIORITY_MAX: i32 = 1_000_000_000;

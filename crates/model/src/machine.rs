@@ -79,6 +79,8 @@ pub struct NodeFacts {
     /// Why it cannot start pods for now.
     #[serde(skip_serializing_if = "is_default")]
     pub trouble: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub accounts: crate::NodeAccounts,
     /// By resource.
     pub devices: BTreeMap<String, Vec<DeviceFacts>>,
 }

@@ -58,11 +58,23 @@ pub const GPU_MODELS: &str = "berth.dev/gpu-models";
 pub const NOT_GPU_MODELS: &str = "berth.dev/not-gpu-models";
 /// Each container's GPU resources, from before they were swapped for a slot.
 pub const GPU_SHARES: &str = "berth.dev/gpu-shares";
+/// The annotations that say which cards a pod has, and so may not be edited.
+pub const FIXED_ON_KUBERNETES: [&str; 2] = [DEVICES, GPU_SHARES];
 pub const PLUGIN_PREFIX: &str = "resources.berth.dev/";
+
+/// The reason of a pod that was stopped because another member of its gang had failed.
+pub const GANG_FAILED: &str = "GangFailed";
+pub const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
+
+pub const NVIDIA_VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
 pub const API_VERSION: &str = "berth.dev/v1alpha1";
 pub const SCHEDULER: &str = "berth";
+/// Whom the Kubernetes token of an agent is for.
+pub const TOKEN_AUDIENCE: &str = "berth";
 pub const DEFAULT_QUEUE: &str = "default";
+/// No Queue can have this name.
+pub const NO_QUEUE: &str = "(none)";
 pub const DEFAULT_NAMESPACE: &str = "default";
 
 pub fn gpu_of_model(model: &str) -> String {

@@ -40,6 +40,8 @@ pub struct NodeSpec {
     pub cordoned: bool,
     /// It has an agent, which is not heard from or cannot start pods.
     pub is_silent: bool,
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub accounts: crate::NodeAccounts,
     /// What resource plugins are told that it has.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub plugins: crate::PluginRequests,

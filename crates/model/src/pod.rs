@@ -75,6 +75,9 @@ pub struct PodDraft {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binding: Option<String>,
     pub shape: Arc<Shape>,
+    /// Some container of it has no image.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub has_processes: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,8 +1,10 @@
 //! Queues, and the bindings that tie gangs to them.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Amounts, Cause, Millis};
+use crate::{Amounts, Cause, Millis, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -16,6 +18,9 @@ pub struct QueueSpec {
     pub weight: Option<f64>,
     /// Who may use it; everyone if empty.
     pub namespaces: Vec<String>,
+    /// Whose members may use it when they sign in. A token must then name it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<String>,
     /// It takes no work from users, and nothing more starts in it.
     pub closed: bool,
     pub mode: QueueMode,
@@ -40,6 +45,23 @@ pub enum QueueMode {
     Paused,
     /// Paused, and what runs is evicted.
     Draining,
+}
+
+impl QueueSpec {
+    pub fn is_open_to(&self, namespace: &str) -> bool {
+        self.namespaces.is_empty() || self.namespaces.iter().any(|open| open == namespace)
+    }
+}
+
+/// The queue that pays for a pod that arrives with its node and names `queue`. Nobody has checked
+/// that name, so it counts only if the queue is open to the pod's namespace.
+pub fn queue_to_charge<'q>(
+    queues: &BTreeMap<String, QueueSpec>,
+    namespace: &str,
+    queue: &'q str,
+) -> &'q str {
+    let is_open = |name: &&str| queues.get(*name).is_none_or(|spec| spec.is_open_to(namespace));
+    [queue, names::DEFAULT_QUEUE].into_iter().find(is_open).unwrap_or(names::NO_QUEUE)
 }
 
 /// GPU time for each period, past which a queue has no guarantee.
@@ -78,8 +100,7 @@ impl<'n> QueueBar<'n> {
     /// What keeps work from joining the queue at all.
     pub fn on_entry(spec: Option<&QueueSpec>, namespace: &'n str) -> Option<Self> {
         let Some(spec) = spec else { return Some(Self::Missing) };
-        let is_open =
-            spec.namespaces.is_empty() || spec.namespaces.iter().any(|own| own == namespace);
+        let is_open = spec.is_open_to(namespace);
         spec.closed.then_some(Self::Closed).or((!is_open).then_some(Self::NotOpenTo(namespace)))
     }
 

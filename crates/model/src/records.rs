@@ -134,6 +134,8 @@ pub struct BindingRecord {
 pub struct JobRecord {
     pub stored: Stored,
     pub progress: JobProgress,
+    /// The name of a token.
+    pub submitted_by: Option<String>,
     pub outcome: Option<Outcome>,
 }
 

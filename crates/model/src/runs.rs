@@ -47,12 +47,29 @@ pub struct RunOrder {
     pub id: RunId,
     /// As `berth get` shows it; null once it has been deleted.
     pub pod: Value,
+    /// `None` if no token submitted it, which takes the bus's credentials.
+    #[serde(default)]
+    pub submitter: Option<Submitter>,
     pub cards: Vec<Grant>,
     pub gang: Option<GangPlace>,
     pub wishes: Wishes,
     /// What the ledger has of this run already.
     pub checkpoint: Vec<Allocation>,
     pub has_started: bool,
+}
+
+impl RunOrder {
+    pub fn is_administrators(&self) -> bool {
+        self.submitter.as_ref().is_none_or(|submitter| submitter.runs_as.is_administrator)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Submitter {
+    /// It belongs to the token's name, and to no account.
+    pub uid: u32,
+    pub runs_as: crate::RunsAs,
 }
 
 /// What may change while a pod runs.
@@ -155,6 +172,9 @@ pub struct RunStatus {
     pub trouble: Option<(String, String)>,
     /// Set while it uses more GPU memory than its share.
     pub overrun: Option<String>,
+    /// The limits that could not be set on it, each with why.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unenforced: std::collections::BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub resized: Option<crate::ResizeAnswer>,
 }

@@ -60,6 +60,10 @@ impl Shape {
     /// On such a card, a share is charged the least that it could be anywhere.
     pub const VAST_CARD_MIB: u32 = 1_000_000_000;
 
+    pub fn set_runs_as(&mut self, runs_as: Option<crate::RunsAs>) {
+        Arc::make_mut(&mut self.constraints).runs_as = runs_as;
+    }
+
     /// The pod's peak, given each container's `size`: as the kubelet sums containers.
     fn peak(&self, size: impl Fn(&CardAsk) -> i128) -> i128 {
         let (mut running, mut peak) = (0, 0);

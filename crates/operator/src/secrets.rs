@@ -1,4 +1,4 @@
-//! The passwords, tokens and certificate. Each is made once, and then read back from its Secret.
+//! The passwords, token and certificates. Each is made once, and then read back from its Secret.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -9,19 +9,24 @@ use berth_kube::Certificate;
 use berth_manifest::text;
 use serde_json::{Value, json};
 
-use crate::render::{self, CREDENTIALS, WEBHOOK};
+use crate::render::{self, CREDENTIALS, TLS, TLS_SERVERS, WEBHOOK};
 use crate::{Failure, Manager, Operations};
 
-const GENERATED: [&str; 4] = ["admin-token", "agents-token", "nats-password", "postgres-password"];
+const GENERATED: [&str; 3] = ["admin-token", "nats-password", "postgres-password"];
+/// Renewing that of the gateway and the stores restarts every pod, so it is rare.
+const TLS_YEARS: u32 = 10;
 const RENEW_WITH: Duration = Duration::from_secs(120 * 24 * 3600);
 
 /// Each as a Secret's data, decoded.
 #[derive(Default)]
 pub struct Secrets {
     pub credentials: BTreeMap<String, String>,
+    /// The webhook's.
     pub certificate: BTreeMap<String, String>,
-    /// The URLs of an outside Postgres and NATS, whose change must roll the pods too.
-    pub outside: Vec<String>,
+    /// That of the gateway, and of its own Postgres and NATS.
+    pub tls: BTreeMap<String, String>,
+    /// Those of an outside Postgres and NATS, by name. A change must roll the pods too.
+    pub outside: BTreeMap<String, BTreeMap<String, String>>,
 }
 
 pub fn encoded(data: &BTreeMap<String, String>) -> Value {
@@ -51,8 +56,11 @@ impl Secrets {
             credentials.remove(key).unwrap_or_else(|| hex::encode(rand::random::<[u8; 24]>()))
         };
         let credentials = GENERATED.into_iter().map(|key| (key.to_owned(), kept(key))).collect();
-        let certificate = renewed(decoded(operations.find(&named(WEBHOOK)).await?), manager)?;
-        let mut outside = Vec::new();
+        let certificate = decoded(operations.find(&named(WEBHOOK)).await?);
+        let certificate = renewed(certificate, manager, &[WEBHOOK], 1)?;
+        let tls = decoded(operations.find(&named(TLS)).await?);
+        let tls = renewed(tls, manager, &TLS_SERVERS, TLS_YEARS)?;
+        let mut outside = BTreeMap::new();
         for (field, name) in [
             ("postgres", &manager.spec.postgres.secret_name),
             ("nats", &manager.spec.nats.secret_name),
@@ -64,24 +72,27 @@ impl Secrets {
                     manager.namespace
                 ))
             };
-            outside.push(
-                decoded(operations.find(&named(name)).await?).remove("url").ok_or_else(missing)?,
-            );
+            let data = decoded(operations.find(&named(name)).await?);
+            data.get("url").ok_or_else(missing)?;
+            outside.insert(name.clone(), data);
         }
-        Ok(Self { credentials, certificate, outside })
+        Ok(Self { credentials, certificate, tls, outside })
     }
 }
 
 fn renewed(
     mut data: BTreeMap<String, String>,
     manager: &Manager,
+    services: &[&str],
+    years: u32,
 ) -> Result<BTreeMap<String, String>, Failure> {
     let expires = data.get("expires").and_then(|own| humantime::parse_rfc3339(own).ok());
     let is_whole = ["ca.crt", "tls.crt", "tls.key"].iter().all(|key| data.contains_key(*key));
     if is_whole && expires.is_some_and(|expires| expires > SystemTime::now() + RENEW_WITH) {
         return Ok(data);
     }
-    let new = Certificate::new(vec![format!("{WEBHOOK}.{}.svc", manager.namespace)]);
+    let hosts = services.iter().map(|service| format!("{service}.{}.svc", manager.namespace));
+    let new = Certificate::new(hosts.collect(), years);
     let Certificate { certificate, key, expires } =
         new.map_err(|error| Failure::new(format!("making a certificate: {error}")))?;
     // The old one is served until the kubelets have refreshed their copies.

@@ -3,12 +3,13 @@
 use anyhow::{Context, ensure};
 use berth_manifest::text;
 use berth_model::Labels;
-use berth_runtime::settings::{OperatorSettings, SETTINGS, Sources};
+use berth_runtime::settings::{OperatorSettings, Routes, SETTINGS, Sources};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 /// The settings that a spec may give. Each has a schema in the CRD.
-const OF_SERVICES: [&str; 15] = [
+const OF_SERVICES: [&str; 16] = [
+    "allow_plain_http",
     "trace_url",
     "policy",
     "batch_size",
@@ -129,6 +130,18 @@ impl Manager {
             other => other.as_str().map_or_else(|| other.to_string(), str::to_owned),
         };
         self.spec.settings.iter().map(move |(key, value)| (key.as_str(), spelt(value)))
+    }
+
+    pub fn routes(&self) -> Routes {
+        let list = |key: &str| {
+            let given = self.settings().find(|(name, _)| *name == key).unwrap_or_default().1;
+            given.split(',').filter(|item| !item.is_empty()).map(str::to_owned).collect()
+        };
+        Routes { namespaces: list("route_namespaces"), schedulers: list("route_schedulers") }
+    }
+
+    pub fn allows_plain_http(&self) -> bool {
+        self.spec.settings.get("allow_plain_http").is_some_and(|allowed| allowed == true)
     }
 
     /// A service would otherwise stop on them.

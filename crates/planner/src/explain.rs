@@ -139,6 +139,13 @@ fn describe(mismatch: &Mismatch, shape: &Shape) -> String {
         }
         Mismatch::Realm => "of Kubernetes, which runs only pods that are created there".to_owned(),
         Mismatch::Volume => "out of reach of its volumes (their node affinity)".to_owned(),
+        Mismatch::NoRoot => {
+            "whose agent is not root, and so cannot run processes as their submitter".to_owned()
+        }
+        Mismatch::NoAccount => {
+            let account = constraints.runs_as.as_ref().and_then(|runs_as| runs_as.account.as_ref());
+            format!("without the account {}", account.map_or("", String::as_str))
+        }
         Mismatch::Model => {
             let refused = constraints.models.refused.iter().map(|model| format!("not {model}"));
             let all: Vec<String> =

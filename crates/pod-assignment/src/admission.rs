@@ -1,11 +1,11 @@
-//! What the admission webhook makes of a new pod. Asked again about the result, it changes nothing.
+//! What the admission webhook makes of a pod. Asked again about the result, it changes nothing.
 
 use berth_manifest::{Swap, is_gpu_resource, items, labels_in, text};
 use berth_model::{Fault, names};
 use berth_rules::RuleSet;
 use berth_runtime::settings::Routes;
 use json_patch::jsonptr::PointerBuf;
-use json_patch::{AddOperation, Patch, PatchOperation};
+use json_patch::{AddOperation, Patch, PatchOperation, RemoveOperation};
 use serde_json::{Map, Value, json};
 
 #[derive(Default)]
@@ -20,6 +20,39 @@ impl Admitted {
             path: PointerBuf::from_tokens(path.iter().copied()),
             value,
         }));
+    }
+
+    fn remove_annotation(&mut self, key: &str) {
+        let path = PointerBuf::from_tokens(["metadata", "annotations", key]);
+        self.patch.0.push(PatchOperation::Remove(RemoveOperation { path }));
+    }
+
+    /// NVIDIA's runtime shows a container whichever cards this variable names, and CUDA's images set
+    /// it to `all`. A container with cards must get it from its plugin, and any other gets `void`.
+    fn hide_other_cards(&mut self, pod: &Value, swaps: &[Swap]) {
+        let name = names::NVIDIA_VISIBLE_DEVICES;
+        let void = json!({"name": name, "value": "void"});
+        for list in ["initContainers", "containers"] {
+            for (at, container) in items(&pod["spec"][list]).iter().enumerate() {
+                let given = items(&container["env"]);
+                let mut variables = given.to_vec();
+                variables.retain(|variable| variable["name"] != name);
+                let named = given.iter().filter(|variable| variable["name"] == name);
+                if !has_cards(container, swaps) {
+                    if named.clone().eq([&void]) {
+                        continue;
+                    }
+                    variables.push(void.clone());
+                }
+                if named.count() > 0 {
+                    let container = text(&container["name"]);
+                    self.warnings.push(format!("container {container}: {name} is Berth's to set"));
+                }
+                if variables != given {
+                    self.set(&["spec", list, &at.to_string(), "env"], variables.into());
+                }
+            }
+        }
     }
 
     fn annotate(&mut self, pod: &Value, annotations: Map<String, Value>) {
@@ -50,6 +83,37 @@ impl Admitted {
             self.set(&["spec", list, &at.to_string(), "resources"], resources);
         }
     }
+}
+
+fn has_cards(container: &Value, swaps: &[Swap]) -> bool {
+    if let Some(swap) = swaps.iter().find(|swap| container["name"] == *swap.container) {
+        return swap.amount != "0";
+    }
+    let mut limits = container["resources"]["limits"].as_object().into_iter().flatten();
+    limits.any(|(resource, amount)| {
+        let is_of_cards = [names::GPU, names::GPU_SLOT].contains(&resource.as_str())
+            || ["nvidia.com/mig-", "nvidia.com/gpu."].iter().any(|kind| resource.starts_with(kind));
+        is_of_cards && amount != "0"
+    })
+}
+
+/// For an update of a pod. It takes back any change to which cards the pod has.
+pub fn keep_cards(pod: &Value, before: &Value) -> Admitted {
+    let (mut admitted, mut restored) = (Admitted::default(), Map::new());
+    for key in names::FIXED_ON_KUBERNETES {
+        let [now, kept] = [pod, before].map(|pod| &pod["metadata"]["annotations"][key]);
+        if now == kept {
+            continue;
+        }
+        admitted.warnings.push(format!("metadata.annotations[{key}] cannot change"));
+        if kept.is_null() {
+            admitted.remove_annotation(key);
+        } else {
+            restored.insert(key.to_owned(), kept.clone());
+        }
+    }
+    admitted.annotate(pod, restored);
+    admitted
 }
 
 /// Fails only for a pod of Berth's that could never run.
@@ -97,6 +161,11 @@ pub fn admit(
                 .then(|| (names::GPU_SHARES.into(), json!(originals).to_string().into())),
         );
         admitted.warnings = warnings.iter().map(ToString::to_string).collect();
+        admitted.hide_other_cards(pod, &swaps);
+        // It is copied with a running pod's manifest, and would name that pod's cards.
+        if !metadata["annotations"][names::DEVICES].is_null() {
+            admitted.remove_annotation(names::DEVICES);
+        }
     }
     admitted.annotate(pod, annotations);
     Ok(admitted)

@@ -27,8 +27,8 @@ pub async fn start(
     server.serve(ledger.clone(), scheduling_blocks).await?;
     server.serve(ledger.clone(), patches).await?;
     if let Some(place) = &settings.kubernetes.webhook {
-        let state = (ledger.clone(), settings.kubernetes.routes.clone());
-        server.tasks.spawn(webhook::listen(place, state, shutdown.clone()).await?);
+        let routes = settings.kubernetes.routes.clone();
+        server.tasks.spawn(webhook::listen(place, ledger.clone(), routes, shutdown.clone()).await?);
     }
     let news = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
     let tracking = shutdown.clone().run_until_cancelled_owned(tracker::run(ledger, news));

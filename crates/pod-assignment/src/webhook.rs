@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use axum::extract::{DefaultBodyLimit, State};
@@ -11,22 +13,80 @@ use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use base64::Engine;
 use berth_ledger::Ledger;
-use berth_model::limits;
+use berth_manifest::text;
+use berth_model::{Fault, HashMap, Rule, limits};
 use berth_rules::RuleSet;
 use berth_runtime::settings::{Identity, Routes};
-use berth_runtime::{Shutdown, describe, tls};
+use berth_runtime::{Shutdown, tls};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tls_listener::TlsListener;
 use tls_listener::rustls::TlsAcceptor;
+use tokio::time::timeout;
 
-use crate::admission::admit;
+use crate::admission::{Admitted, admit, keep_cards};
+
+/// Well within the API server's patience.
+const RULES_WITHIN: Duration = Duration::from_secs(2);
+
+struct Webhook {
+    ledger: Ledger,
+    routes: Routes,
+    /// By namespace, with the cluster's under "".
+    last_rules: Mutex<HashMap<String, Vec<Rule>>>,
+}
+
+impl Webhook {
+    /// While Postgres is away, those that were last read. A pod must be routed all the same.
+    async fn rules(&self, namespace: &str) -> RuleSet {
+        let read = timeout(RULES_WITHIN, self.ledger.rules(Some(&[namespace]), None)).await;
+        let mut last_rules = self.last_rules.lock();
+        if let Ok(Ok(rules)) = read {
+            last_rules.remove("");
+            last_rules.remove(namespace);
+            for rule in rules {
+                last_rules
+                    .entry(rule.namespace.clone().unwrap_or_default())
+                    .or_default()
+                    .push(rule);
+            }
+        } else {
+            tracing::warn!("the rules cannot be read, so a pod gets those that were last known");
+        }
+        let known = ["", namespace].into_iter().filter_map(|scope| last_rules.get(scope));
+        RuleSet::new(known.flatten().cloned())
+    }
+
+    /// `None` for what is no concern of Berth's.
+    async fn admit(&self, request: &Value) -> Option<Result<Admitted, Fault>> {
+        let pod = &request["object"];
+        if request["kind"]["kind"] != "Pod" || !request["subResource"].is_null() {
+            return None;
+        }
+        if !(pod["spec"].is_object() && pod["metadata"].is_object()) {
+            return Some(Err(Fault::new(
+                "request.object",
+                "must be a Pod, with metadata and a spec",
+            )));
+        }
+        let namespace = text(&request["namespace"]);
+        match text(&request["operation"]) {
+            "CREATE" => Some(admit(pod, namespace, &self.rules(namespace).await, &self.routes)),
+            "UPDATE" => Some(Ok(keep_cards(pod, &request["oldObject"]))),
+            _ => None,
+        }
+    }
+}
 
 /// It listens when this returns, and serves while the future runs.
 pub async fn listen(
     (address, folder): &(SocketAddr, PathBuf),
-    state: (Ledger, Routes),
+    ledger: Ledger,
+    routes: Routes,
     shutdown: Shutdown,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
+    let state = Arc::new(Webhook { ledger, routes, last_rules: Mutex::default() });
+    state.rules("").await;
     let files = Identity { certificate: folder.join("tls.crt"), key: folder.join("tls.key") };
     let acceptor = TlsAcceptor::from(tls::server(files).context("webhook_cert_dir")?);
     let listener = tokio::net::TcpListener::bind(address)
@@ -48,10 +108,10 @@ pub async fn listen(
 }
 
 async fn review(
-    State((ledger, routes)): State<(Ledger, Routes)>,
+    State(webhook): State<Arc<Webhook>>,
     Json(review): Json<Value>,
 ) -> Result<Json<Value>, (StatusCode, String)> {
-    let (request, pod) = (&review["request"], &review["request"]["object"]);
+    let request = &review["request"];
     if !request["uid"].is_string() {
         return Err((
             StatusCode::BAD_REQUEST,
@@ -59,26 +119,7 @@ async fn review(
         ));
     }
     let mut response = json!({"uid": request["uid"], "allowed": true});
-    if request["kind"]["kind"] == "Pod"
-        && request["operation"] == "CREATE"
-        && request["subResource"].is_null()
-    {
-        let rules = ledger
-            .rules(Some(&[berth_manifest::text(&request["namespace"])]), None)
-            .await
-            .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, describe(&error)))?;
-        let admitted = match pod["spec"].is_object() && pod["metadata"].is_object() {
-            true => admit(
-                pod,
-                berth_manifest::text(&request["namespace"]),
-                &RuleSet::new(rules),
-                &routes,
-            ),
-            false => Err(berth_model::Fault::new(
-                "request.object",
-                "must be a Pod, with metadata and a spec",
-            )),
-        };
+    if let Some(admitted) = webhook.admit(request).await {
         match admitted {
             Ok(admitted) => {
                 response["patchType"] = "JSONPatch".into();

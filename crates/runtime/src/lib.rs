@@ -5,10 +5,12 @@ pub mod http;
 mod logging;
 pub mod metrics;
 mod monitor;
+pub mod network;
 mod process;
 pub mod settings;
 pub mod tls;
 pub mod trace;
+mod unix_transport;
 
 pub use logging::start_logging;
 pub use monitor::{Monitor, Readiness, readiness};

@@ -1,17 +1,22 @@
 //! The certificate that a server shows, and the servers that a client believes.
 
 use std::path::Path;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use anyhow::Context;
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
+use serde::{Deserialize, Serialize};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::describe;
+use crate::http::Trust;
 use crate::settings::Identity;
 
 pub fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
@@ -30,10 +35,41 @@ pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// Trusts the authorities in `ca_file`, or else the system's.
-pub fn client(ca_file: Option<&Path>) -> anyhow::Result<TlsConfig> {
-    let roots = ca_file
-        .map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), read_certificates)?;
+/// An authority's certificate, which is written as one word so that it fits a command line.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct PinnedCa(pub CertificateDer<'static>);
+
+impl FromStr for PinnedCa {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let der = BASE64_URL_SAFE_NO_PAD.decode(text).ok().map(CertificateDer::from);
+        let der = der.filter(|der| rustls::RootCertStore::empty().add(der.clone()).is_ok());
+        der.map(Self).ok_or("is not a certificate as `berth join` prints it; was the line cut?")
+    }
+}
+
+impl TryFrom<String> for PinnedCa {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<PinnedCa> for String {
+    fn from(ca: PinnedCa) -> Self {
+        BASE64_URL_SAFE_NO_PAD.encode(ca.0)
+    }
+}
+
+pub fn client(trust: &Trust) -> anyhow::Result<TlsConfig> {
+    let roots = match (&trust.ca, &trust.ca_file) {
+        (Some(PinnedCa(certificate)), _) => vec![certificate.clone()],
+        (None, Some(file)) => read_certificates(file)?,
+        (None, None) => rustls_native_certs::load_native_certs().certs,
+    };
     let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
     Ok(TlsConfig::builder()
         .unversioned_rustls_crypto_provider(provider())
@@ -43,10 +79,15 @@ pub fn client(ca_file: Option<&Path>) -> anyhow::Result<TlsConfig> {
 
 /// The files are read for each handshake, so that a renewed certificate counts at once.
 pub fn server(files: Identity) -> anyhow::Result<Arc<rustls::ServerConfig>> {
-    let renewable = Renewable { last_sound: read_identity(&files)?.into(), files };
+    server_with(Arc::new(Renewable { last_sound: read_identity(&files)?.into(), files }))
+}
+
+pub fn server_with(
+    certificates: Arc<dyn ResolvesServerCert>,
+) -> anyhow::Result<Arc<rustls::ServerConfig>> {
     let config = rustls::ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?;
-    Ok(Arc::new(config.with_no_client_auth().with_cert_resolver(Arc::new(renewable))))
+    Ok(Arc::new(config.with_no_client_auth().with_cert_resolver(certificates)))
 }
 
 fn read_identity(Identity { certificate, key }: &Identity) -> anyhow::Result<Arc<CertifiedKey>> {

@@ -1,14 +1,18 @@
 //! The node's GPUs, found without a plugin.
 
+pub mod files;
 mod nvml;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use berth_model::{CardLoad, DeviceFacts, Health, names};
 use berth_runtime::settings::{AgentSettings, FakeGpus};
 use tokio::sync::watch;
+
+use self::files::DeviceFiles;
 
 const SURVEY_EVERY: Duration = Duration::from_secs(2);
 /// A driver can hang on a card that has failed.
@@ -18,6 +22,9 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 pub struct Survey {
     /// By resource: cards, and MIG instances.
     pub devices: BTreeMap<String, Vec<DeviceFacts>>,
+    pub files: DeviceFiles,
+    /// Where the files of pretend cards are.
+    pub fake_dir: Option<PathBuf>,
     pub loads: Vec<CardLoad>,
     /// `None` if no driver can tell.
     pub processes: Option<Vec<GpuProcess>>,
@@ -44,8 +51,15 @@ pub struct Gpus {
 impl Gpus {
     /// Returns after the first survey.
     pub async fn start(settings: &AgentSettings) -> Self {
-        let (sender, surveys) =
-            watch::channel(Arc::new(settings.fake_gpus.as_ref().map(fake).unwrap_or_default()));
+        let mut first = settings.fake_gpus.as_ref().map(fake).unwrap_or_default();
+        if settings.fake_gpus.is_some() && settings.kubelet_dir.is_none() && crate::host::is_root()
+        {
+            match files::make_fake(&Vec::from_iter(first.cards().iter().map(|card| &*card.id))) {
+                Ok((dir, files)) => (first.fake_dir, first.files) = (Some(dir), files),
+                Err(error) => tracing::info!("the pretend cards have no device files: {error}"),
+            }
+        }
+        let (sender, surveys) = watch::channel(Arc::new(first));
         let (requests, asked) = mpsc::channel();
         if settings.fake_gpus.is_none() {
             let (library, hold) = (settings.nvml_library.clone(), settings.gpu_fault_hold);
@@ -101,6 +115,6 @@ fn fake(FakeGpus { count, model, memory_mib }: &FakeGpus) -> Survey {
     Survey {
         loads: cards.iter().map(load).collect(),
         devices: [(names::GPU.to_owned(), cards)].into(),
-        processes: None,
+        ..Survey::default()
     }
 }

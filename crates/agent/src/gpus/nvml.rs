@@ -14,6 +14,7 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet, Nvml};
 use tokio::sync::{oneshot, watch};
 
+use super::files::{self, DeviceFiles};
 use super::{GpuProcess, SURVEY_EVERY, Survey};
 
 const LOAD_EVERY: Duration = Duration::from_secs(30);
@@ -63,6 +64,9 @@ struct Card<'n> {
     last_xid: Option<(String, Instant)>,
     /// If it is split: each with its resource.
     instances: Option<Vec<(String, DeviceFacts)>>,
+    /// In the name of its device file. It need not be NVML's index.
+    minor: Option<u32>,
+    instance_files: DeviceFiles,
 }
 
 struct Surveyor<'n> {
@@ -100,6 +104,8 @@ impl<'n> Surveyor<'n> {
         for card in &mut self.cards {
             let (health, id) = (card.health(self.fault_hold), card.facts.id.clone());
             card.find_instances();
+            survey.files.extend(card.minor.map(|minor| (id.clone(), vec![files::of_card(minor)])));
+            survey.files.extend(card.instance_files.clone());
             // A link to a switch reaches every card alike, and so tells nothing.
             let links = card
                 .facts
@@ -174,7 +180,16 @@ impl<'n> Card<'n> {
             .create_event_set()
             .ok()
             .and_then(|set| device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok());
-        Self { device, facts, address, events, last_xid: None, instances: None }
+        Self {
+            minor: device.minor_number().ok(),
+            device,
+            facts,
+            address,
+            events,
+            last_xid: None,
+            instances: None,
+            instance_files: DeviceFiles::new(),
+        }
     }
 
     /// Nothing says when a card has recovered from an Xid, so it returns once it has been quiet.
@@ -211,9 +226,16 @@ impl<'n> Card<'n> {
     /// Named as NVIDIA's plugin names them, such as `nvidia.com/mig-1g.10gb`.
     fn find_instances(&mut self) {
         let Ok(mode) = self.device.mig_mode() else { return };
+        let mut instance_files = DeviceFiles::new();
         let instance = |at| {
             let instance = self.device.mig_device_by_index(at).ok()?;
             let id = instance.uuid().ok().filter(|id| berth_model::is_device_id(id))?;
+            if let Some((minor, ids)) = self.minor.zip(berth_fence::mig_instance_ids(&instance))
+                && let Some(mut needed) = files::of_instance(minor, ids)
+            {
+                needed.push(files::of_card(minor));
+                instance_files.insert(id.clone(), needed);
+            }
             let facts = DeviceFacts { numa: self.facts.numa, ..describe(&instance, id) };
             let profile = facts.model.rsplit_once("MIG ")?.1.replace(['+', ','], ".");
             let resource = format!("nvidia.com/mig-{profile}");
@@ -222,5 +244,6 @@ impl<'n> Card<'n> {
         self.instances = (mode.current != 0).then(|| {
             (0..self.device.mig_device_count().unwrap_or(0)).filter_map(instance).collect()
         });
+        self.instance_files = instance_files;
     }
 }

@@ -53,23 +53,29 @@ impl Served {
     }
 }
 
-/// Those that Berth bound it with.
-fn bound_cards(pod: &Value) -> Option<Vec<Grant>> {
-    let annotation = pod["metadata"]["annotations"][names::DEVICES].as_str();
-    serde_json::from_str(annotation.filter(|_| pod["spec"]["schedulerName"] == names::SCHEDULER)?)
-        .ok()
+/// The ledger's last orders, without their pods, for an agent that starts while the gateway is away.
+#[derive(Serialize, Deserialize)]
+pub struct Booked(pub Orders);
+
+impl store::Stored for Booked {
+    const FILE: &str = "booked";
+    const IS_DURABLE: bool = true;
 }
 
-/// The ledger records another scheduler's pod even if it does not fit, but it must not then start.
-fn cards_of_fact(
+/// Only the ledger says which cards a pod has, since anyone can write an annotation. It records a pod
+/// that arrives with its node even if that does not fit, but the pod must not then start.
+fn booked_cards(
     orders: &Orders,
     uid: &str,
     cards: &[DeviceFacts],
 ) -> Option<Result<Vec<Grant>, String>> {
-    let own = orders.runs.iter().find(|run| run.id.pod.0.to_string() == uid)?;
-    Some(match overbooked_card(own, orders.runs.iter(), cards) {
-        Some(_) => Err("too few cards are free: Berth's pods have shares of the rest".into()),
-        None => Ok(own.cards.clone()),
+    let at = orders.runs.iter().position(|run| run.id.pod.0.to_string() == uid)?;
+    let (earlier, order) = (&orders.runs[..at], &orders.runs[at]);
+    Some(match overbooked_card(order, earlier.iter(), cards) {
+        Some(_) => {
+            Err("too few cards are free: other pods have the rest, or shares of them".into())
+        }
+        None => Ok(order.cards.clone()),
     })
 }
 
@@ -179,13 +185,9 @@ impl KubeletAgent {
     }
 
     async fn cards_of(&self, pod: &Value) -> Result<Vec<Grant>, String> {
-        if let Some(cards) = bound_cards(pod) {
-            return Ok(cards);
-        }
         let (mut orders, mut found) = (self.orders.subscribe(), None);
         let recorded = orders.wait_for(|orders| {
-            found =
-                cards_of_fact(orders, text(&pod["metadata"]["uid"]), self.gpus.latest().cards());
+            found = booked_cards(orders, text(&pod["metadata"]["uid"]), self.gpus.latest().cards());
             found.is_some()
         });
         drop(tokio::time::timeout(ORDER_WITHIN, recorded).await);

@@ -15,7 +15,7 @@ use berth_runtime::settings::AgentSettings;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use self::allocate::Served;
+use self::allocate::{Booked, Served};
 use crate::gpus::Gpus;
 use crate::link::Link;
 use crate::reporter::Reporter;
@@ -49,7 +49,9 @@ impl KubeletAgent {
             gpus: Gpus::start(&settings).await,
             served: store::read::<Served>(&state_dir).unwrap_or_default().into(),
             reporter: Reporter::default(),
-            orders: watch::Sender::default(),
+            orders: watch::Sender::new(
+                store::read(&state_dir).map(|Booked(orders)| orders).unwrap_or_default(),
+            ),
             is_registered: watch::Sender::new(false),
             inherited: Mutex::default(),
             settings,
@@ -90,7 +92,7 @@ impl KubeletAgent {
                 .run(&self.link, format!("kubelet-of-{}", self.name), || self.facts())
                 .await
         };
-        let take = |orders| drop(self.orders.send_replace(orders));
+        let take = |orders| self.take_orders(orders);
         tokio::select! {
             Err(error) = reporting => return Err(error),
             Err(error) = self.reporter.follow_orders(&self.link, &self.state_dir, take) => return Err(error),
@@ -100,6 +102,17 @@ impl KubeletAgent {
         }
         self.link.say_goodbye().await;
         Ok(())
+    }
+
+    fn take_orders(&self, mut orders: Orders) {
+        for run in &mut orders.runs {
+            run.pod.take();
+        }
+        let booked = Booked(orders);
+        if let Err(error) = store::write(&self.state_dir, &booked) {
+            tracing::warn!("{error:#}");
+        }
+        self.orders.send_replace(booked.0);
     }
 
     fn facts(&self) -> NodeFacts {

@@ -1,31 +1,26 @@
-//! What only a container with an image has: mounts, devices and privileges.
+//! What only a container with an image has: mounts and devices.
 
 use std::collections::BTreeMap;
 
-use berth_model::{Fault, HostMount, RunOptions};
-use k8s_openapi::api::core::v1::VolumeMount;
+use berth_model::{Fault, HostMount, Quantity, RunOptions};
+use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, VolumeMount};
 use serde::{Deserialize, Serialize};
 
+use super::security::Security;
 use super::{Planner, Subject, not_allowed};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Image {
     pub name: String,
     pub pull_policy: Option<String>,
-    pub network: String,
     /// Its plugins', with the pod's own host paths.
     pub options: RunOptions,
     /// By their path in the container, each with whether it is read-only.
     pub volumes: BTreeMap<String, (Volume, bool)>,
     /// For NVIDIA's container toolkit to expose.
     pub nvidia_devices: Vec<String>,
-    pub user: Option<String>,
-    pub is_privileged: bool,
-    pub has_read_only_root: bool,
-    pub shares_host_pids: bool,
-    pub shares_host_ipc: bool,
-    pub added_capabilities: Vec<String>,
-    pub dropped_capabilities: Vec<String>,
+    #[serde(default)]
+    pub security: Security,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -33,6 +28,8 @@ pub enum Volume {
     /// By its name. The pod's containers share it.
     Empty(String),
     Memory,
+    /// With the most bytes that it may hold.
+    BoundedMemory(i64),
 }
 
 impl Planner<'_> {
@@ -50,15 +47,6 @@ impl Planner<'_> {
         {
             return Err(Fault::new("image", "is not the name of an image"));
         }
-        if subject.is_privileged() && !self.settings.allow.privileged {
-            return Err(not_allowed(
-                "securityContext",
-                "privileged containers",
-                "allow_privileged",
-            ));
-        }
-        let security = subject.container.security_context.clone().unwrap_or_default();
-        let capabilities = security.capabilities.unwrap_or_default();
         let listed = options
             .envs
             .get("NVIDIA_VISIBLE_DEVICES")
@@ -69,20 +57,10 @@ impl Planner<'_> {
         let mut image = Image {
             name: name.to_owned(),
             pull_policy: subject.container.image_pull_policy.clone(),
-            network: self.settings.container_network.clone(),
             options,
             volumes: BTreeMap::new(),
             nvidia_devices,
-            user: match subject.user() {
-                (Some(user), Some(group)) => Some(format!("{user}:{group}")),
-                (user, _) => user.map(|user| user.to_string()),
-            },
-            is_privileged: security.privileged == Some(true),
-            has_read_only_root: security.read_only_root_filesystem == Some(true),
-            shares_host_pids: subject.spec.host_pid == Some(true),
-            shares_host_ipc: subject.spec.host_ipc == Some(true),
-            added_capabilities: capabilities.add.unwrap_or_default(),
-            dropped_capabilities: capabilities.drop.unwrap_or_default(),
+            security: self.security(subject)?,
         };
         for (at, mount) in subject.container.volume_mounts.iter().flatten().enumerate() {
             self.mount(subject, mount, &mut image)
@@ -113,11 +91,8 @@ impl Planner<'_> {
                     .mounts
                     .insert(path, HostMount { host_path: host.path.clone(), is_read_only }),
             ),
-            (_, Some(empty)) if empty.medium.as_deref() == Some("Memory") => {
-                drop(image.volumes.insert(path, (Volume::Memory, is_read_only)))
-            }
-            (_, Some(_)) => {
-                drop(image.volumes.insert(path, (Volume::Empty(mount.name.clone()), is_read_only)))
+            (_, Some(empty)) => {
+                image.volumes.insert(path, (empty_dir(subject, &mount.name, empty)?, is_read_only));
             }
             _ => {
                 return Err(Fault::new(
@@ -127,5 +102,25 @@ impl Planner<'_> {
             }
         }
         Ok(())
+    }
+}
+
+fn empty_dir(subject: Subject, name: &str, empty: &EmptyDirVolumeSource) -> Result<Volume, Fault> {
+    let refuse = |cause: &str| Err(Fault::new("name", format!("the volume {name} {cause}")));
+    if empty.medium.as_deref() != Some("Memory") {
+        return match empty.size_limit {
+            Some(_) => refuse("has a sizeLimit, which off Kubernetes only one in memory can have"),
+            None => Ok(Volume::Empty(name.to_owned())),
+        };
+    }
+    let containers = berth_manifest::containers(subject.spec);
+    let mounts = containers.flat_map(|(_, container, _)| container.volume_mounts.iter().flatten());
+    if mounts.filter(|mount| mount.name == name).count() > 1 {
+        return refuse("has the medium Memory, so off Kubernetes it can be mounted only once");
+    }
+    let Some(limit) = &empty.size_limit else { return Ok(Volume::Memory) };
+    match limit.0.parse::<Quantity>().ok().and_then(|size| size.units().try_into().ok()) {
+        Some(bytes) => Ok(Volume::BoundedMemory(bytes)),
+        None => refuse("has a sizeLimit that is not a size"),
     }
 }

@@ -1,20 +1,28 @@
 //! How a pod is to be run on this node, or why it may not be.
 
+mod fence;
 mod image;
+mod network;
+mod security;
 pub mod variables;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use berth_devices::Manager;
-use berth_model::{Fault, Limits, Role, RunOrder, limits, names};
+use berth_model::{Allocation, Fault, Limits, Role, RunOrder, limits, names};
 use berth_runtime::settings::AgentSettings;
+pub use fence::{Fence, ordinals};
 pub use image::{Image, Volume};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+pub use network::Network;
+pub use security::Security;
 use serde::{Deserialize, Serialize};
 pub use variables::RUN_VARIABLE;
 
-use crate::host::Account;
+use crate::accounts::Account;
+use crate::gpus::Survey;
+use crate::host::{self, Bounds};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Plan {
@@ -23,7 +31,12 @@ pub struct Plan {
     pub restart: Restart,
     pub grace_seconds: u64,
     pub deadline_seconds: Option<u64>,
-    pub account: Account,
+    /// `None` if every container has an image.
+    pub account: Option<Account>,
+    #[serde(default)]
+    pub network: Network,
+    #[serde(default)]
+    pub bounds: Bounds,
     pub temp_dir: PathBuf,
     pub docker_socket: PathBuf,
     /// Empty for all.
@@ -46,19 +59,22 @@ pub struct ContainerPlan {
     pub args: Vec<String>,
     pub variables: BTreeMap<String, String>,
     pub working_dir: Option<String>,
-    /// For a plain process with no working folder: used if it can be entered.
-    pub preferred_dir: Option<String>,
     pub limits: Limits,
     /// A plugin must agree before each start.
     pub needs_clearance: bool,
     /// Without one, it is a plain process.
     pub image: Option<Image>,
+    #[serde(default)]
+    pub fence: Option<Fence>,
 }
 
 /// The parts of the node that a plan depends on.
 pub struct Planner<'a> {
     pub settings: &'a AgentSettings,
-    pub account: &'a Account,
+    pub account: Option<Account>,
+    pub network: Network,
+    pub survey: &'a Survey,
+    pub allocations: &'a [Allocation],
     pub manager: &'a Manager,
     pub node: &'a str,
     pub address: &'a str,
@@ -79,8 +95,7 @@ fn not_allowed(field: &str, what: &str, setting: &str) -> Fault {
 
 impl Planner<'_> {
     /// Its devices must have been allocated.
-    pub fn plan(&self, order: &RunOrder, pod: &Pod) -> Result<Plan, Fault> {
-        let spec = pod.spec.as_ref().ok_or_else(|| Fault::new("spec", "is missing"))?;
+    pub fn plan(&self, order: &RunOrder, pod: &Pod, spec: &PodSpec) -> Result<Plan, Fault> {
         let containers = berth_manifest::containers(spec).map(|(field, container, role)| {
             self.container(Subject { order, pod, spec, container }, role)
                 .map_err(|fault| fault.under(&field))
@@ -103,6 +118,8 @@ impl Planner<'_> {
                 .unwrap_or(limits::DEFAULT_GRACE_SECONDS.into()),
             deadline_seconds: seconds(spec.active_deadline_seconds),
             account: self.account.clone(),
+            network: self.network.clone(),
+            bounds: host::bounds(self.settings),
             temp_dir: std::env::temp_dir(),
             cores: order.wishes.cores.clone(),
             docker_socket: self.settings.docker_socket.clone(),
@@ -121,21 +138,22 @@ impl Planner<'_> {
         let expanded = |words: &Option<Vec<String>>| {
             words.iter().flatten().map(|word| variables::expand(word, &variables)).collect()
         };
+        let annotations = pod.metadata.annotations.as_ref().filter(|_| image.is_none());
+        let callers_dir = annotations.and_then(|all| all.get(names::PREFERRED_DIR)).cloned();
         let plan = ContainerPlan {
             name: container.name.clone(),
             role,
             command: expanded(&container.command),
             args: expanded(&container.args),
-            working_dir: container.working_dir.clone().filter(|dir| !dir.is_empty()),
-            preferred_dir: pod
-                .metadata
-                .annotations
-                .as_ref()
-                .and_then(|all| all.get(names::PREFERRED_DIR))
-                .cloned(),
+            working_dir: container
+                .working_dir
+                .clone()
+                .filter(|dir| !dir.is_empty())
+                .or(callers_dir),
             limits: berth_manifest::limits_of(spec, container),
             needs_clearance: self.manager.needs_pre_start(order.id, &container.name),
             image: image.map(|image| self.image(subject, image, options)).transpose()?,
+            fence: image.is_none().then(|| self.fence(subject)).flatten(),
             variables,
         };
         if plan.image.is_none() {
@@ -157,38 +175,11 @@ impl Planner<'_> {
                 "a plain process cannot mount volumes; give it an image",
             ));
         }
-        if subject.is_privileged() {
-            return Err(Fault::new("securityContext", "a plain process cannot be privileged"));
-        }
-        match subject.user().0.filter(|uid| *uid != i64::from(self.account.uid)) {
-            Some(_) => Err(not_allowed(
-                "securityContext.runAsUser",
-                &format!("any user but {}", self.account.name),
-                "pod_user",
-            )),
-            None => Ok(()),
-        }
+        self.account.iter().try_for_each(|account| security::check_process(subject, account))
     }
 }
 
 impl Subject<'_> {
-    /// (user, group), where the container or its pod names them.
-    fn user(self) -> (Option<i64>, Option<i64>) {
-        let (own, shared) =
-            (self.container.security_context.as_ref(), self.spec.security_context.as_ref());
-        (
-            own.and_then(|own| own.run_as_user).or(shared.and_then(|own| own.run_as_user)),
-            own.and_then(|own| own.run_as_group).or(shared.and_then(|own| own.run_as_group)),
-        )
-    }
-
-    fn is_privileged(self) -> bool {
-        let security = self.container.security_context.clone().unwrap_or_default();
-        let adds =
-            security.capabilities.and_then(|own| own.add).is_some_and(|added| !added.is_empty());
-        adds || [security.privileged, self.spec.host_pid, self.spec.host_ipc].contains(&Some(true))
-    }
-
     fn cards(self) -> impl Iterator<Item = berth_model::Grant> {
         self.order.cards.iter().filter(move |card| card.container == self.container.name).cloned()
     }

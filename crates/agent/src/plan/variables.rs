@@ -6,11 +6,11 @@ use berth_model::{Fault, Grant, names};
 use k8s_openapi::api::core::v1::EnvVar;
 use serde_json::Value;
 
-use super::{Planner, Subject};
+use super::{Planner, Subject, ordinals};
 
 /// Marks every process of a run, so that it can be found if its supervisor dies.
 pub const RUN_VARIABLE: &str = "POD_RUN_ID";
-pub const NVIDIA: &str = "NVIDIA_VISIBLE_DEVICES";
+pub const NVIDIA: &str = names::NVIDIA_VISIBLE_DEVICES;
 pub const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 
 type Variables = BTreeMap<String, String>;
@@ -34,7 +34,13 @@ impl Planner<'_> {
         if !has_image {
             let path =
                 std::env::var("PATH").unwrap_or_else(|_| "/usr/local/bin:/usr/bin:/bin".into());
-            all.extend([("PATH".into(), path), ("USER".into(), self.account.name.clone())]);
+            all.insert("PATH".into(), path);
+            if let Some(account) = &self.account {
+                all.extend(["USER", "LOGNAME"].map(|name| (name.into(), account.name.clone())));
+            }
+            if let Some(dir) = &self.survey.fake_dir {
+                all.insert("BERTH_FAKE_GPU_DIR".into(), dir.display().to_string());
+            }
         }
         all.extend(of_plugins.clone());
         if subject.container.env_from.as_ref().is_some_and(|sources| !sources.is_empty()) {
@@ -59,6 +65,10 @@ impl Planner<'_> {
         let for_cuda = match of_plugins.get(NVIDIA) {
             Some(_) if has_image => None,
             Some(_) if cards.is_empty() => Some(visible.clone()),
+            // Only a privileged container is shown the cards of others.
+            None if has_image && !self.security(subject)?.is_privileged => {
+                Some(ordinals(subject.cards().count()))
+            }
             _ => Some(cards),
         };
         all.extend(of_plugins.get(CUDA).cloned().or(for_cuda).map(|ids| (CUDA.to_owned(), ids)));

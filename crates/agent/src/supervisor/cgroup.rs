@@ -1,120 +1,177 @@
-//! CPU and memory limits for plain processes, by cgroups of either version, where the agent may make them.
+//! The cgroups of plain processes, of either version: their limits, and their fence.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use berth_fence::DeviceNumber;
 use berth_model::{Limits, RunId};
 
-const ROOT: &str = "/sys/fs/cgroup";
-const CONTROLLERS: [&str; 2] = ["cpu", "memory"];
+use super::launch::SCOPE_PREFIX;
+
+pub const ROOT: &str = "/sys/fs/cgroup";
+const CONTROLLERS: [&str; 4] = ["cpu", "memory", "pids", "devices"];
 const PERIOD_MICROS: i64 = 100_000;
 const QUOTA_MICROS_MIN: i64 = 1000;
 
+/// Those of one container: a folder for each controller in version 1, and one for all in version 2.
 pub struct Cgroup {
+    name: String,
+    /// The ones that something has been set in, for the process to join.
     pub dirs: Vec<PathBuf>,
     kills_before: u64,
 }
 
-fn is_unified() -> bool {
+fn is_version_2() -> bool {
     Path::new(ROOT).join("cgroup.controllers").exists()
 }
 
-/// In version 1, below the agent's own. In version 2 no cgroup with processes may have children.
+/// This process's own. Version 2 names no controller.
+fn current(controller: Option<&str>) -> Option<PathBuf> {
+    let all = procfs::process::Process::myself().and_then(|process| process.cgroups()).ok()?;
+    let found = all.into_iter().find(|cgroup| match controller {
+        Some(name) => cgroup.controllers.iter().any(|listed| listed == name),
+        None => cgroup.hierarchy == 0,
+    })?;
+    let root = Path::new(ROOT).join(controller.unwrap_or_default());
+    Some(root.join(found.pathname.trim_start_matches('/'))).filter(|dir| dir.is_dir())
+}
+
+/// In version 2, the scope that systemd has delegated to this supervisor.
+fn scope() -> Option<PathBuf> {
+    let is_scope = |dir: &&Path| {
+        dir.file_name().is_some_and(|name| name.to_string_lossy().starts_with(SCOPE_PREFIX))
+    };
+    current(None)?.ancestors().find(is_scope).map(Path::to_owned)
+}
+
+/// In version 2 a cgroup with processes cannot limit its children, so with no scope it is at the root.
 fn parent(controller: &str) -> PathBuf {
-    if is_unified() {
-        return Path::new(ROOT).join("berth");
+    if is_version_2() {
+        return scope().unwrap_or_else(|| Path::new(ROOT).join("berth"));
     }
-    let (root, own) = (
-        Path::new(ROOT).join(controller),
-        procfs::process::Process::myself().and_then(|own| own.cgroups()),
-    );
-    let own =
-        own.into_iter().flatten().find(|own| own.controllers.iter().any(|name| name == controller));
-    own.map(|own| root.join(own.pathname.trim_start_matches('/')))
-        .filter(|dir| dir.is_dir())
-        .unwrap_or(root)
+    current(Some(controller)).unwrap_or_else(|| Path::new(ROOT).join(controller))
+}
+
+/// Lets the children of `parent` have a controller of version 2.
+fn enable(parent: &Path, controller: &str) -> std::io::Result<()> {
+    let enable_below =
+        |dir: &Path| fs::write(dir.join("cgroup.subtree_control"), format!("+{controller}"));
+    if scope().is_some() {
+        let leaf = parent.join("supervisor");
+        fs::create_dir_all(&leaf)?;
+        fs::write(leaf.join("cgroup.procs"), "0")?;
+    } else {
+        enable_below(Path::new(ROOT))?;
+    }
+    enable_below(parent)
 }
 
 pub fn can_limit() -> bool {
-    let root = if is_unified() { PathBuf::from(ROOT) } else { parent("memory") };
+    let root = if is_version_2() { PathBuf::from(ROOT) } else { parent("memory") };
     rustix::fs::access(root, rustix::fs::Access::WRITE_OK).is_ok()
 }
 
+/// systemd removes those in a scope.
 pub fn remove_all(id: RunId) {
     let prefix = format!("berth-{id}-");
-    let all = CONTROLLERS
-        .into_iter()
-        .flat_map(|controller| parent(controller).read_dir())
-        .flatten()
-        .flatten();
-    all.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
-        .for_each(|entry| drop(fs::remove_dir(entry.path())));
-}
-
-/// The first setting is the limit. The second keeps it from being met by swapping, where there is swap.
-fn settings(controller: &str, limits: Limits) -> Option<Vec<(&'static str, String)>> {
-    let quota =
-        || Some(limits.cpu_milli?.saturating_mul(PERIOD_MICROS / 1000).max(QUOTA_MICROS_MIN));
-    let bytes = || Some(limits.memory_bytes?.to_string());
-    Some(match (controller, is_unified()) {
-        ("cpu", true) => vec![("cpu.max", format!("{} {PERIOD_MICROS}", quota()?))],
-        ("cpu", false) => vec![("cpu.cfs_quota_us", quota()?.to_string())],
-        (_, true) => vec![("memory.max", bytes()?), ("memory.swap.max", "0".into())],
-        (_, false) => {
-            vec![("memory.limit_in_bytes", bytes()?), ("memory.memsw.limit_in_bytes", bytes()?)]
-        }
-    })
-}
-
-/// Changes the limits that a running container has. One that could not be set at its start stays unset.
-pub fn update(id: RunId, container: &str, limits: Limits) -> anyhow::Result<()> {
     for controller in CONTROLLERS {
-        let dir = parent(controller).join(format!("berth-{id}-{container}"));
-        let Some(settings) = settings(controller, limits).filter(|_| dir.is_dir()) else {
-            continue;
-        };
-        let write = |(file, value): &(&str, String)| fs::write(dir.join(file), value);
-        // The limit with swap may never be the lower, so it goes first to rise, and last to fall.
-        let with_swap = || settings[1..].iter().for_each(|setting| drop(write(setting)));
-        with_swap();
-        write(&settings[0]).with_context(|| format!("setting {}", settings[0].0))?;
-        with_swap();
+        for entry in parent(controller).read_dir().into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(&prefix) {
+                let _ = fs::remove_dir(entry.path());
+            }
+        }
     }
-    Ok(())
 }
 
 impl Cgroup {
-    /// With none of the limits that cannot be set.
-    pub fn create(id: RunId, container: &str, limits: Limits) -> Self {
-        let make = |controller: &str| {
-            let (settings, parent) = (settings(controller, limits)?, parent(controller));
-            let dir = parent.join(format!("berth-{id}-{container}"));
-            fs::create_dir_all(&dir).ok()?;
-            for above in [Path::new(ROOT), &parent].into_iter().filter(|_| is_unified()) {
-                fs::write(above.join("cgroup.subtree_control"), format!("+{controller}")).ok()?;
-            }
-            let written: Vec<bool> = settings
-                .iter()
-                .map(|(file, value)| fs::write(dir.join(file), value).is_ok())
-                .collect();
-            written[0].then_some(dir)
-        };
+    /// Nothing is made until something is set.
+    pub fn of(id: RunId, container: &str) -> Self {
         let mut cgroup =
-            Self { dirs: CONTROLLERS.into_iter().filter_map(make).collect(), kills_before: 0 };
+            Self { name: format!("berth-{id}-{container}"), dirs: Vec::new(), kills_before: 0 };
         cgroup.kills_before = cgroup.kills();
         cgroup
     }
 
-    fn kills(&self) -> u64 {
-        let files = self
-            .dirs
-            .iter()
-            .flat_map(|dir| ["memory.events", "memory.oom_control"].map(|file| dir.join(file)));
-        let count = |text: String| {
-            text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    fn dir(&self, controller: &str) -> PathBuf {
+        parent(controller).join(&self.name)
+    }
+
+    /// The process joins the folder only if `set` works there.
+    fn make(
+        &mut self,
+        controller: &str,
+        set: impl FnOnce(&Path) -> std::io::Result<()>,
+    ) -> anyhow::Result<()> {
+        let dir = self.dir(controller);
+        let make = || {
+            fs::create_dir_all(&dir)?;
+            // Version 2 has no controller for devices.
+            if is_version_2() && controller != "devices" {
+                enable(&parent(controller), controller)?;
+            }
+            set(&dir)
         };
-        files.filter_map(|file| fs::read_to_string(file).ok()).find_map(count).unwrap_or(0)
+        make().with_context(|| format!("in the cgroups at {}", parent(controller).display()))?;
+        if !self.dirs.contains(&dir) {
+            self.dirs.push(dir);
+        }
+        Ok(())
+    }
+
+    pub fn limit_cpu(&mut self, milli: i64) -> anyhow::Result<()> {
+        let quota = milli.saturating_mul(PERIOD_MICROS / 1000).max(QUOTA_MICROS_MIN);
+        self.make("cpu", |dir| match is_version_2() {
+            true => fs::write(dir.join("cpu.max"), format!("{quota} {PERIOD_MICROS}")),
+            false => fs::write(dir.join("cpu.cfs_quota_us"), quota.to_string()),
+        })
+    }
+
+    /// Where there is swap, the limit cannot be met by swapping.
+    pub fn limit_memory(&mut self, bytes: i64) -> anyhow::Result<()> {
+        let bytes = bytes.to_string();
+        let (file, swap_file, swap) = match is_version_2() {
+            true => ("memory.max", "memory.swap.max", "0"),
+            false => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", &*bytes),
+        };
+        self.make("memory", |dir| {
+            // The limit with swap may never be the lower, so it goes first to rise, and last to fall.
+            let _ = fs::write(dir.join(swap_file), swap);
+            fs::write(dir.join(file), &bytes)?;
+            let _ = fs::write(dir.join(swap_file), swap);
+            Ok(())
+        })
+    }
+
+    pub fn limit_pids(&mut self, most: i64) -> anyhow::Result<()> {
+        self.make("pids", |dir| fs::write(dir.join("pids.max"), most.to_string()))
+    }
+
+    pub fn fence(&mut self, denied: &[DeviceNumber]) -> anyhow::Result<()> {
+        self.make("devices", |dir| match is_version_2() {
+            true => berth_fence::deny_in_v2(dir, denied),
+            false => berth_fence::deny_in_v1(dir, denied),
+        })
+    }
+
+    /// Changes the limits that a running container has. One that could not be set at its start stays unset.
+    pub fn update(&mut self, limits: Limits) -> anyhow::Result<()> {
+        let cpu_file = if is_version_2() { "cpu.max" } else { "cpu.cfs_quota_us" };
+        if let Some(milli) = limits.cpu_milli.filter(|_| self.dir("cpu").join(cpu_file).exists()) {
+            self.limit_cpu(milli).context("setting its CPU limit")?;
+        }
+        if let Some(bytes) =
+            limits.memory_bytes.filter(|_| self.dir("memory").join("memory.stat").exists())
+        {
+            self.limit_memory(bytes).context("setting its memory limit")?;
+        }
+        Ok(())
+    }
+
+    fn kills(&self) -> u64 {
+        let file = if is_version_2() { "memory.events" } else { "memory.oom_control" };
+        let text = fs::read_to_string(self.dir("memory").join(file)).unwrap_or_default();
+        text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
     }
 
     pub fn was_out_of_memory(&self) -> bool {

@@ -1,6 +1,5 @@
 //! A container with an image, run by Docker.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -10,10 +9,7 @@ use berth_model::{ContainerState, Exit, Limits, RunId, core_list};
 use bollard::Docker;
 use bollard::container::LogOutput;
 use bollard::errors::Error;
-use bollard::models::{
-    ContainerCreateBody, ContainerUpdateBody, DeviceMapping, DeviceRequest, HostConfig,
-    HostConfigLogConfig, Mount, MountType,
-};
+use bollard::models::{ContainerUpdateBody, ImageInspect};
 use bollard::query_parameters::{
     AttachContainerOptions, CreateContainerOptions, CreateImageOptions, KillContainerOptions,
     ListContainersOptions, RemoveContainerOptions,
@@ -22,16 +18,15 @@ use futures_util::{StreamExt, TryStreamExt};
 use rustix::process::Signal;
 use tokio::sync::{MutexGuard, mpsc};
 
+use super::docker_config::{RUN_LABEL, cpu_quota};
+use super::stopping::stop_behind_wrapper;
 use super::{Supervisor, exit_of};
 use crate::link::pauses;
-use crate::plan::{ContainerPlan, Image, Volume};
+use crate::plan::{ContainerPlan, Image};
 
-const RUN_LABEL: &str = "berth.dev/run";
 const ANSWER_WITHIN_SECONDS: u64 = 120;
-/// Docker's own 64 MiB is too little for PyTorch's data loaders. What is used counts as memory.
-const SHARED_MEMORY_BYTES: i64 = 1 << 30;
 
-async fn connect(socket: &Path) -> Result<Docker, Error> {
+pub async fn connect(socket: &Path) -> Result<Docker, Error> {
     Docker::connect_with_unix(
         &socket.to_string_lossy(),
         ANSWER_WITHIN_SECONDS,
@@ -89,15 +84,26 @@ impl Supervisor {
         let docker = connect(socket)
             .await
             .with_context(|| format!("reaching Docker at {}", socket.display()))?;
-        tokio::select! {
+        let found = tokio::select! {
             pulled = self.pull(at, &docker, image) => pulled.with_context(|| format!("getting the image {}", image.name))?,
             Some(signal) = signals.recv() => return Ok(exit_of(128 + signal.as_raw(), false)),
+        };
+        let user_of_image = found.config.and_then(|config| config.user).unwrap_or_default();
+        if let Some(why) = &self.plan.network.unguarded {
+            self.note_unenforced("the guard on its network", why);
         }
         let (name, (fitting, starting)) = (self.name_of(container), self.fitting_for_start().await);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        let body = self.body(container, image, (fitting.limits[at], &fitting.cores))?;
+        let body =
+            self.body(container, image, &user_of_image, (fitting.limits[at], &fitting.cores))?;
         let exit = async {
-            docker.create_container(Some(options), body).await.context("creating the container")?;
+            let created = docker.create_container(Some(options), body).await;
+            // Docker drops a limit that its kernel lacks, with only a warning.
+            for warning in created.context("creating the container")?.warnings {
+                if warning.contains("discarded") {
+                    self.note_unenforced("a limit", &warning);
+                }
+            }
             self.run_created(at, &docker, &name, (signals, starting)).await
         };
         let exit = exit.await;
@@ -133,23 +139,37 @@ impl Supervisor {
         }
     }
 
-    async fn pull(&self, at: usize, docker: &Docker, image: &Image) -> anyhow::Result<()> {
-        let is_here = docker.inspect_image(&image.name).await.is_ok();
-        match image.pull_policy.as_deref() {
-            Some("Never") if !is_here => {
-                bail!("it is not on this node, and imagePullPolicy is Never")
-            }
-            policy if is_here && policy != Some("Always") => return Ok(()),
-            _ => self.set_state(at, ContainerState::Waiting("PullingImage".into())),
-        }
-        // With no tag, Docker would pull every one.
+    /// As on Kubernetes, `latest` is looked up afresh for each start. Unlike there, the node's copy
+    /// serves if the registry does not answer, and an image that was built here is left alone.
+    async fn pull(
+        &self,
+        at: usize,
+        docker: &Docker,
+        image: &Image,
+    ) -> anyhow::Result<ImageInspect> {
         let has_tag = image.name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
+        let is_latest = !has_tag || image.name.ends_with(":latest");
+        let is_from_registry =
+            |found: &ImageInspect| found.repo_digests.as_ref().is_some_and(|all| !all.is_empty());
+        let found = docker.inspect_image(&image.name).await.ok();
+        let fallback = match (image.pull_policy.as_deref().unwrap_or_default(), found) {
+            ("Never", None) => bail!("it is not on this node, and imagePullPolicy is Never"),
+            ("Always", _) | (_, None) => None,
+            ("", Some(found)) if is_latest && is_from_registry(&found) => Some(found),
+            (_, Some(found)) => return Ok(found),
+        };
+        self.set_state(at, ContainerState::Waiting("PullingImage".into()));
+        // With no tag, Docker would pull every one.
         let options = CreateImageOptions {
             from_image: Some(image.name.clone()),
             tag: (!has_tag).then(|| "latest".into()),
             ..Default::default()
         };
-        Ok(docker.create_image(Some(options), None, None).try_for_each(async |_| Ok(())).await?)
+        let pulled = docker.create_image(Some(options), None, None).try_for_each(async |_| Ok(()));
+        match pulled.await {
+            Ok(()) => Ok(docker.inspect_image(&image.name).await?),
+            Err(error) => fallback.ok_or(error.into()),
+        }
     }
 
     async fn run_created(
@@ -174,7 +194,11 @@ impl Supervisor {
         let state = async || {
             docker.inspect_container(name, None).await.map(|found| found.state.unwrap_or_default())
         };
-        self.has_started(at, state().await.ok().and_then(|state| state.pid).unwrap_or(0) as u32);
+        let init = state().await.ok().and_then(|state| state.pid).unwrap_or(0) as u32;
+        if self.plan.network.guard.as_ref().is_some_and(|guard| !guard.covers(init)) {
+            bail!("Docker did not put it in the cgroup that keeps it from the node's loopback");
+        }
+        self.has_started(at, init);
         drop(starting);
 
         let ending = async {
@@ -198,7 +222,13 @@ impl Supervisor {
             }
         };
         let signalling = async {
-            while let Some(signal) = signals.recv().await {
+            while let Some(mut signal) = signals.recv().await {
+                if signal == Signal::TERM && init != 0 {
+                    tokio::select! {
+                        is_done = stop_behind_wrapper(init) => if is_done { continue },
+                        () = async { while signals.recv().await.is_some_and(|next| next != Signal::KILL) {} } => signal = Signal::KILL,
+                    }
+                }
                 let kill = || {
                     docker.kill_container(
                         name,
@@ -213,138 +243,5 @@ impl Supervisor {
             exit = ending => exit,
             never = signalling => never,
         }
-    }
-
-    fn body(
-        &self,
-        container: &ContainerPlan,
-        image: &Image,
-        (limits, cores): (Limits, &[u32]),
-    ) -> anyhow::Result<ContainerCreateBody> {
-        let given = |words: &Vec<String>| Some(words.clone()).filter(|words| !words.is_empty());
-        let labels = image
-            .options
-            .annotations
-            .clone()
-            .into_iter()
-            .chain([(RUN_LABEL.to_owned(), self.dir.id.to_string())]);
-        Ok(ContainerCreateBody {
-            image: Some(image.name.clone()),
-            entrypoint: given(&container.command),
-            cmd: given(&container.args),
-            env: Some(
-                container.variables.iter().map(|(name, value)| format!("{name}={value}")).collect(),
-            ),
-            working_dir: container.working_dir.clone(),
-            user: image.user.clone(),
-            labels: Some(labels.collect()),
-            host_config: Some(HostConfig {
-                mounts: Some(self.mounts(image)?),
-                cpuset_cpus: (!cores.is_empty()).then(|| core_list(cores)),
-                ..host_config(limits, image)
-            }),
-            ..Default::default()
-        })
-    }
-
-    fn mounts(&self, image: &Image) -> anyhow::Result<Vec<Mount>> {
-        let mount = |target: &String, source: Option<String>, is_read_only| Mount {
-            target: Some(target.clone()),
-            typ: Some(if source.is_some() { MountType::BIND } else { MountType::TMPFS }),
-            source,
-            read_only: Some(is_read_only),
-            ..Default::default()
-        };
-        let of_host = image
-            .options
-            .mounts
-            .iter()
-            .map(|(target, own)| mount(target, Some(own.host_path.clone()), own.is_read_only));
-        let mut mounts: Vec<Mount> = of_host.collect();
-        for (target, (volume, is_read_only)) in &image.volumes {
-            let Volume::Empty(name) = volume else {
-                mounts.push(mount(target, None, *is_read_only));
-                continue;
-            };
-            let dir = self.dir.path.join("volumes").join(name);
-            crate::store::create(&dir)?;
-            std::fs::set_permissions(&dir, PermissionsExt::from_mode(0o777))
-                .context("opening a volume to the container")?;
-            mounts.push(mount(target, Some(dir.display().to_string()), *is_read_only));
-        }
-        Ok(mounts)
-    }
-}
-
-fn cpu_quota(limits: Limits) -> Option<i64> {
-    const CPU_MILLI_MIN: i64 = 10;
-    limits.cpu_milli.map(|milli| milli.max(CPU_MILLI_MIN).saturating_mul(100))
-}
-
-fn host_config(limits: Limits, image: &Image) -> HostConfig {
-    let devices = image.options.devices.iter().map(|(path, device)| DeviceMapping {
-        path_on_host: Some(device.host_path.clone()),
-        path_in_container: Some(path.clone()),
-        cgroup_permissions: Some(if device.permissions.is_empty() {
-            "rwm".into()
-        } else {
-            device.permissions.clone()
-        }),
-    });
-    let request = |driver: &str, ids: Vec<String>, capabilities| {
-        (!ids.is_empty()).then(|| DeviceRequest {
-            driver: Some(driver.into()),
-            device_ids: Some(ids),
-            capabilities,
-            ..Default::default()
-        })
-    };
-    let by_cdi = request("cdi", image.options.cdi_devices.iter().cloned().collect(), None);
-    let by_toolkit =
-        request("nvidia", image.nvidia_devices.clone(), Some(vec![vec!["gpu".to_owned()]]));
-    let has_cards_by_cdi =
-        image.options.cdi_devices.iter().any(|name| name.contains("nvidia.com/"));
-    let requests =
-        Vec::from_iter(by_cdi.into_iter().chain(by_toolkit.filter(|_| !has_cards_by_cdi)));
-    let host = |is_shared: bool| is_shared.then(|| "host".to_owned());
-    HostConfig {
-        // As process 1, a program would ignore any signal that it has no handler for.
-        init: Some(true),
-        network_mode: Some(image.network.clone()),
-        log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
-        cpu_quota: cpu_quota(limits),
-        memory: limits.memory_bytes,
-        memory_swap: limits.memory_bytes,
-        shm_size: Some(limits.memory_bytes.unwrap_or(SHARED_MEMORY_BYTES)),
-        devices: Some(devices.collect()),
-        device_requests: (!requests.is_empty()).then_some(requests),
-        annotations: Some(image.options.annotations.clone().into_iter().collect()),
-        privileged: Some(image.is_privileged),
-        security_opt: (!image.is_privileged).then(|| vec!["no-new-privileges".to_owned()]),
-        readonly_rootfs: Some(image.has_read_only_root),
-        pid_mode: host(image.shares_host_pids),
-        ipc_mode: host(image.shares_host_ipc),
-        cap_add: Some(image.added_capabilities.clone()),
-        cap_drop: Some(image.dropped_capabilities.clone()),
-        ..Default::default()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The drivers that Docker is asked to use for a pod with one card.
-    fn drivers_beside(cdi_device: &str) -> Vec<String> {
-        let mut image = Image { nvidia_devices: vec!["GPU-0".into()], ..Image::default() };
-        image.options.cdi_devices.extend([cdi_device.to_owned()]);
-        let requests = host_config(Limits::default(), &image).device_requests.unwrap();
-        requests.into_iter().filter_map(|request| request.driver).collect()
-    }
-
-    #[test]
-    fn a_cdi_device_replaces_the_toolkits_cards_only_if_it_is_a_card() {
-        assert_eq!(drivers_beside("example.com/nic=0"), ["cdi", "nvidia"]);
-        assert_eq!(drivers_beside("nvidia.com/gpu=GPU-0"), ["cdi"]);
     }
 }

@@ -1,4 +1,4 @@
-//! The first moments of a plain process: it joins its cgroups, gives up root, and becomes the command.
+//! The first moments of a plain process: it joins its cgroups, tries its fence, gives up root, and becomes the command.
 //!
 //! The pod's variables are set only at that last step, so none of them can act on a privileged process.
 
@@ -7,11 +7,12 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow, ensure};
 use nix::unistd::{Uid, initgroups, setgid, setuid};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::host::Account;
+use crate::accounts::Account;
 use crate::plan::ContainerPlan;
 
 /// As a shell's.
@@ -37,13 +38,13 @@ fn become_the_command() -> anyhow::Result<std::convert::Infallible> {
     let Entry { container, account, scratch, cgroups } =
         serde_json::from_reader(std::io::stdin().lock())?;
     let words = [container.command, container.args].concat();
-    let preferred = container.preferred_dir.map(PathBuf::from);
-    let seems_needed = words
-        .iter()
-        .any(|word| word.contains('.') && !word.starts_with(['/', '-']) && !word.contains(' '));
     for cgroup in cgroups {
         std::fs::write(cgroup.join("cgroup.procs"), "0")
             .with_context(|| format!("joining {}", cgroup.display()))?;
+    }
+    if let Some(card) = container.fence.and_then(|fence| fence.probe) {
+        let error = std::fs::File::open(&card).err().and_then(|error| Errno::from_io_error(&error));
+        ensure!(error == Some(Errno::PERM), "the fence does not keep it from {}", card.display());
     }
     std::env::set_current_dir(&scratch).context("entering the pod's folder")?;
     if Uid::effective().as_raw() != account.uid {
@@ -55,17 +56,13 @@ fn become_the_command() -> anyhow::Result<std::convert::Infallible> {
     }
     rustix::thread::set_no_new_privs(true).context("giving up privileges")?;
 
-    match (container.working_dir, preferred) {
-        (Some(dir), _) => std::env::set_current_dir(&dir)
-            .with_context(|| format!("entering {dir} as {}", account.name))?,
-        (None, Some(dir)) if std::env::set_current_dir(&dir).is_err() && seems_needed => {
-            eprintln!(
-                "berth: the user {} cannot enter {}, so this runs in an empty folder",
-                account.name,
-                dir.display()
-            );
-        }
-        _ => {}
+    if let Some(dir) = container.working_dir {
+        std::env::set_current_dir(&dir).map_err(|error| {
+            anyhow!(
+                "the user {} cannot enter {dir} on this node: {error}; give the pod another folder, as by --workdir, or its token an account, by --user",
+                account.name
+            )
+        })?;
     }
     let (name, here) = (&words[0], std::env::current_dir().unwrap_or_else(|_| scratch.clone()));
     let program =

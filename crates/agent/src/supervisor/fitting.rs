@@ -8,7 +8,8 @@ use berth_runtime::Process;
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::{State, Supervisor, cgroup};
+use super::cgroup::Cgroup;
+use super::{State, Supervisor};
 use crate::processes;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -147,7 +148,7 @@ impl Supervisor {
                 (Some(_), _) if limits.is_some() || cores.is_some() => {
                     self.update_container(container, limits, cores).await
                 }
-                (None, Some(limits)) => cgroup::update(self.dir.id, &container.name, limits),
+                (None, Some(limits)) => Cgroup::of(self.dir.id, &container.name).update(limits),
                 _ => Ok(()),
             };
             applied.with_context(|| format!("changing container {}", container.name))?;

@@ -3,22 +3,28 @@
 //! It needs no agent, and leaves the pod's exit code behind for whichever comes next.
 
 mod cgroup;
+mod confine;
 mod docker;
+mod docker_config;
 mod enter;
 mod fitting;
+mod launch;
 mod lifecycle;
 mod process;
+mod stopping;
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
 use berth_model::{ContainerState, ContainerStatus, Exit, RunStatus};
 use berth_runtime::Process;
-pub use cgroup::can_limit;
+pub use cgroup::{ROOT as CGROUP_ROOT, can_limit};
+pub use docker::connect as connect_to_docker;
 pub use enter::enter;
+pub use launch::{can_have_scopes, launch};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, watch};
@@ -42,17 +48,6 @@ fn own_command(name: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("berth").arg(name).env_clear().current_dir("/");
     command
-}
-
-/// The folder must hold the plan.
-pub fn launch(dir: &RunDir) -> anyhow::Result<Process> {
-    let mut command = own_command(SUPERVISE_COMMAND);
-    command.arg(&dir.path).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    let mut child =
-        tokio::process::Command::from(command).spawn().context("starting the pod's supervisor")?;
-    let process = child.id().and_then(Process::of).unwrap_or(Process(String::new()));
-    tokio::spawn(async move { child.wait().await });
-    Ok(process)
 }
 
 /// Removes whatever a supervisor that died has left. Returns only once none of it runs.

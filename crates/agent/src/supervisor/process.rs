@@ -14,12 +14,14 @@ use berth_model::{Exit, HashMap};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 
-use super::cgroup::Cgroup;
+use super::confine::oom_score_adjustment;
 use super::enter::Entry;
 use super::fitting::cpu_set;
-use super::{ENTER_COMMAND, Supervisor, exit_of, own_command};
+use super::stopping::{Told, living_children};
+use super::{ENTER_COMMAND, LOOK_EVERY, Supervisor, exit_of, own_command};
+use crate::accounts::Account;
 use crate::output::PRINT_BYTES;
 
 /// More than a pipe holds. Whatever comes after it is from a process that has left the group.
@@ -29,12 +31,14 @@ const DRAINED_BYTES_MAX: usize = 2 << 20;
 #[derive(Default)]
 pub struct Reaper {
     awaited: RefCell<HashMap<Pid, oneshot::Sender<i32>>>,
+    has_reaped: Notify,
 }
 
 impl Reaper {
     pub async fn reap(&self, mut children: tokio::signal::unix::Signal) {
         loop {
             self.has_children();
+            self.has_reaped.notify_waiters();
             children.recv().await;
         }
     }
@@ -74,16 +78,16 @@ impl Supervisor {
     pub(super) async fn run_as_process(
         &self,
         at: usize,
-        mut signals: mpsc::UnboundedReceiver<Signal>,
+        signals: mpsc::UnboundedReceiver<Signal>,
     ) -> anyhow::Result<Exit> {
-        let container = &self.plan.containers[at];
         let (fitting, starting) = self.fitting_for_start().await;
-        let cgroup = Cgroup::create(self.dir.id, &container.name, fitting.limits[at]);
-        let (container, account) = (container.clone(), self.plan.account.clone());
+        let (container, cgroup) = self.confine(at, fitting.limits[at]).await?;
+        let account = self.plan.account.clone().context("the pod's plan names no account")?;
+        let scratch = self.scratch(&account)?;
         let entry = serde_json::to_vec(&Entry {
             container,
             account,
-            scratch: self.scratch()?,
+            scratch,
             cgroups: cgroup.dirs.clone(),
         })?;
 
@@ -94,7 +98,7 @@ impl Supervisor {
             .stderr(Stdio::piped())
             .process_group(0);
         let mut child = command.spawn().context("starting a process")?;
-        let (pid, (ended, mut code)) = (Pid::from_child(&child), oneshot::channel());
+        let (pid, (ended, code)) = (Pid::from_child(&child), oneshot::channel());
         self.reaper.awaited.borrow_mut().insert(pid, ended);
         // It does nothing until it has read its entry, so all that it starts inherits this.
         if !fitting.cores.is_empty() {
@@ -103,6 +107,13 @@ impl Supervisor {
                 .inspect_err(|_| _ = kill_process(pid, Signal::KILL))
                 .context("moving it to its cores")?;
         }
+        let score = oom_score_adjustment(fitting.limits[at]).to_string();
+        if let Err(error) = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), score) {
+            self.note_unenforced(
+                "its place before the agent when memory runs out",
+                &error.to_string(),
+            );
+        }
         // If it has died already, its exit code says so.
         let _ = child.stdin.take().map(|mut stdin| stdin.write_all(&entry));
         self.has_started(at, child.id());
@@ -110,12 +121,7 @@ impl Supervisor {
 
         let has_ended = watch::Sender::new(false);
         let waiting = async {
-            let code = loop {
-                tokio::select! {
-                    code = &mut code => break code.unwrap_or(1),
-                    Some(signal) = signals.recv() => { let _ = kill_process_group(pid, signal); }
-                }
-            };
+            let code = self.wait_for_end(pid, code, signals).await;
             let _ = kill_process_group(pid, Signal::KILL);
             has_ended.send_replace(true);
             code
@@ -126,6 +132,54 @@ impl Supervisor {
             self.copy(at, true, child.stderr.take().map(OwnedFd::from), has_ended.subscribe()),
         );
         Ok(exit_of(code, cgroup.was_out_of_memory()))
+    }
+
+    /// Gives the exit code of the container's first process. After a SIGTERM, the container lasts until
+    /// all its processes have ended, or the SIGKILL at the end of its grace period.
+    async fn wait_for_end(
+        &self,
+        first: Pid,
+        mut code: oneshot::Receiver<i32>,
+        mut signals: mpsc::UnboundedReceiver<Signal>,
+    ) -> i32 {
+        let group = first.as_raw_nonzero().get();
+        let mut told: Option<Told> = None;
+        let mut exit_code = None;
+        loop {
+            let remaining = told.as_ref().map(|_| self.remaining_groups(group)).unwrap_or_default();
+            if let Some(exit_code) = exit_code.filter(|_| remaining.is_empty()) {
+                return exit_code;
+            }
+            if let Some(told) = &mut told {
+                for group in remaining {
+                    told.tell(group);
+                }
+            }
+            tokio::select! {
+                biased;
+                Some(signal) = signals.recv() => match signal {
+                    Signal::TERM => told.get_or_insert_default().tell(group),
+                    _ => {
+                        told.take_if(|_| signal == Signal::KILL);
+                        let _ = kill_process_group(first, signal);
+                    }
+                },
+                code = &mut code, if exit_code.is_none() => exit_code = Some(code.unwrap_or(1)),
+                () = self.reaper.has_reaped.notified(), if told.is_some() => {}
+                () = tokio::time::sleep(LOOK_EVERY), if told.is_some() => {}
+            }
+        }
+    }
+
+    /// The process groups of the supervisor's children, but for those of the pod's other containers.
+    /// A process in any other group still has a parent, which is left to pass the signal on.
+    fn remaining_groups(&self, group: i32) -> Vec<i32> {
+        let state = self.state.borrow();
+        let is_anothers = |other: i32| {
+            other != group && state.record.roots.values().any(|root| root.pid() as i32 == other)
+        };
+        let children = living_children(std::process::id() as i32);
+        children.into_iter().map(|stat| stat.pgrp).filter(|other| !is_anothers(*other)).collect()
     }
 
     async fn copy(
@@ -155,7 +209,7 @@ impl Supervisor {
     }
 
     /// A folder that the pod's processes share, and that goes with it.
-    fn scratch(&self) -> anyhow::Result<PathBuf> {
+    fn scratch(&self, account: &Account) -> anyhow::Result<PathBuf> {
         if let Some(scratch) = self.state.borrow().record.scratch.clone() {
             return Ok(scratch);
         }
@@ -165,7 +219,7 @@ impl Supervisor {
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir_in(&self.plan.temp_dir);
         let made = made.context("making the pod's folder")?;
-        std::os::unix::fs::chown(made.path(), Some(self.plan.account.uid), None)
+        std::os::unix::fs::chown(made.path(), Some(account.uid), Some(account.gid))
             .context("giving the pod its folder")?;
         let scratch = made.keep();
         self.state.send_modify(|state| state.record.scratch = Some(scratch.clone()));

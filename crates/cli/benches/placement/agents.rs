@@ -29,7 +29,7 @@ fn milliseconds(cluster: &Cluster, arguments: &str) -> f64 {
 
 /// It makes the calls that an idle agent makes, by the agent's own client, until the gateway goes.
 fn pretend_agent(server: &str, token: &str, name: &str, is_wanted: std::sync::Weak<()>) {
-    let link = Link::new(server, token, None, name).unwrap();
+    let link = Link::new(server, token, &Default::default(), name).unwrap();
     let card = |number| DeviceFacts {
         id: format!("gpu-{number}"),
         memory_mib: 81_920,

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 pub struct Login {
     pub server: String,
     pub token: String,
-    pub ca_file: Option<PathBuf>,
+    #[serde(flatten)]
+    pub trust: berth_runtime::http::Trust,
     pub namespace: Option<String>,
 }
 

@@ -13,16 +13,19 @@ use anyhow::{Context, anyhow};
 use backon::{BlockingRetryable, ExponentialBuilder};
 use berth_gateway::api::{self, Changed, Problem, Resource};
 use berth_manifest::Document;
+use berth_runtime::http::Trust;
 use serde::de::DeserializeOwned;
 use ureq::http::{Response, StatusCode};
 use ureq::{Agent, Body, SendBody};
 
-pub use self::connection::Connection;
+pub use self::connection::{Connection, TrustArgs};
 pub use self::login::Login;
 pub use self::logs::write_output;
 pub use self::watch::Objects;
 use crate::{input, output};
 
+/// Before the path of a gateway's local socket, in place of a URL.
+const SOCKET_SCHEME: &str = "unix:";
 /// How long a gateway that is restarting is waited for.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The same, once a write may have been taken: its outcome is worth a longer wait.
@@ -33,6 +36,8 @@ const READ_STARTS_WITHIN: Duration = Duration::from_secs(60);
 pub struct Client {
     agent: Agent,
     server: String,
+    pub trust: Trust,
+    /// Empty if it has no token.
     authorization: String,
     /// Where the token came from, to say when it is refused.
     token_origin: &'static str,
@@ -46,14 +51,39 @@ enum Failure {
 }
 
 impl Client {
-    pub fn new(server: &str, token: &str, ca_file: Option<&Path>) -> anyhow::Result<Self> {
+    pub fn new(server: &str, token: &str, trust: &Trust) -> anyhow::Result<Self> {
+        let authorization = berth_runtime::http::bearer(token)?;
+        Ok(Self { authorization, ..Self::anonymous(server, trust)? })
+    }
+
+    /// For the routes that need no token.
+    pub fn anonymous(server: &str, trust: &Trust) -> anyhow::Result<Self> {
         Ok(Self {
-            agent: berth_runtime::http::client(server, ca_file)?,
+            agent: berth_runtime::http::client(server, trust)?,
             server: server.trim_end_matches('/').to_owned(),
-            authorization: berth_runtime::http::bearer(token)?,
+            trust: trust.clone(),
+            authorization: String::new(),
             token_origin: "BERTH_TOKEN",
             namespace: None,
         })
+    }
+
+    /// As whoever runs this command, in their own namespace.
+    pub fn local(socket: &Path) -> anyhow::Result<Self> {
+        let client = Self {
+            agent: berth_runtime::http::socket_client(socket),
+            server: format!("{SOCKET_SCHEME}{}", socket.display()),
+            trust: Trust::default(),
+            authorization: String::new(),
+            token_origin: "as this machine's user",
+            namespace: None,
+        };
+        let api::Token { holder, .. } = client.get(api::WHOAMI)?;
+        Ok(Self { namespace: holder.namespaces.into_iter().next(), ..client })
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.server.starts_with(SOCKET_SCHEME)
     }
 
     pub fn server(&self) -> &str {
@@ -181,7 +211,7 @@ impl Client {
     }
 
     fn url(&self, path: &str) -> String {
-        format!("{}{path}", self.server)
+        format!("{}{path}", if self.is_local() { "http://127.0.0.1" } else { &self.server })
     }
 
     fn try_get(
@@ -244,7 +274,7 @@ impl Client {
     fn explain(&self, failure: Failure) -> anyhow::Error {
         match failure {
             Failure::Transport(error) if is_about_tls(&error) => anyhow!(
-                "no secure connection to {} ({error}); if its certificate has a private authority, pass --ca-file",
+                "no secure connection to {} ({error}); if its certificate has a private authority, pass --ca-file, or the --ca that `berth address` prints",
                 self.server
             ),
             Failure::Transport(error) => anyhow!(

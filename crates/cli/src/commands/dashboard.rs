@@ -16,6 +16,10 @@ pub struct Dashboard {
 
 pub fn link(client: &Client) -> anyhow::Result<String> {
     let SignInLink { path } = client.post(api::SIGN_IN_LINKS, &())?;
+    if client.is_local() {
+        let address: api::Address = client.get(api::ADDRESS)?;
+        return Ok(format!("{}{path}", address.local));
+    }
     Ok(format!("{}{path}", client.server()))
 }
 

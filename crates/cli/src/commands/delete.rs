@@ -6,6 +6,7 @@ use anyhow::ensure;
 use berth_gateway::api::{self, Resource};
 use berth_manifest::{Document, Origin, ReadOptions};
 use berth_model::{Change, Kind, names};
+use serde_json::value::RawValue;
 
 use super::kinds::{Target, singular};
 use super::results::{self, Head, Names};
@@ -36,10 +37,13 @@ pub struct Delete {
     /// [default: the login's, or default]
     #[arg(short, long)]
     namespace: Option<String>,
-    /// Delete every object of the kind
+    /// Delete every object of the kind; of pods and Jobs, those that you submitted
     #[arg(long, conflicts_with_all = ["names", "files"])]
     all: bool,
-    /// With --all, in every namespace
+    /// With --all, whoever submitted them
+    #[arg(long, requires = "all")]
+    everyone: bool,
+    /// With --all, in every namespace. From an administrator, it implies --everyone
     #[arg(short = 'A', long, requires = "all", conflicts_with = "namespace")]
     all_namespaces: bool,
     /// Delete a node that has pods; they end as Failed, and Jobs replace theirs
@@ -115,6 +119,25 @@ impl Delete {
         Ok(())
     }
 
+    fn keep_own_work(&self, client: &Client, items: &mut Vec<Box<RawValue>>) -> anyhow::Result<()> {
+        let api::Token { holder, .. } = client.get(api::WHOAMI)?;
+        if self.everyone || (self.all_namespaces && holder.is_administrator()) {
+            return Ok(());
+        }
+        let listed = items.len();
+        items.retain(|item| {
+            let object: serde_json::Value = serde_json::from_str(item.get()).unwrap_or_default();
+            object["metadata"]["annotations"][names::SUBMITTED_BY] == *holder.name
+        });
+        if items.len() < listed {
+            output::note(format_args!(
+                "Leaving the {} that others submitted; --everyone deletes those too.",
+                listed - items.len()
+            ));
+        }
+        Ok(())
+    }
+
     fn heads(
         &self,
         client: &Client,
@@ -122,13 +145,16 @@ impl Delete {
         names: &[&String],
     ) -> anyhow::Result<Vec<Head>> {
         let namespace = client.namespace_or(&self.namespace);
-        let listed = || -> anyhow::Result<Vec<Head>> {
-            let items =
-                target.fetch(client, Some(namespace).filter(|_| !self.all_namespaces), None)?;
-            Ok(items.iter().map(|item| Head::of(item.get())).collect())
+        let fetch = || target.fetch(client, Some(namespace).filter(|_| !self.all_namespaces), None);
+        let heads_of = |items: Vec<Box<RawValue>>| {
+            Vec::from_iter(items.iter().map(|item| Head::of(item.get())))
         };
         if self.all {
-            let mut heads = listed()?;
+            let mut items = fetch()?;
+            if matches!(target.resource, Resource::Pods | Resource::Jobs) {
+                self.keep_own_work(client, &mut items)?;
+            }
+            let mut heads = heads_of(items);
             heads.retain(|head| {
                 !(head.kind == Kind::Queue.name() && head.metadata.name == names::DEFAULT_QUEUE)
             });
@@ -140,7 +166,8 @@ impl Delete {
             });
             return Ok(heads);
         }
-        let rules = if target.resource == Resource::Rules { listed()? } else { Vec::new() };
+        let rules =
+            if target.resource == Resource::Rules { heads_of(fetch()?) } else { Vec::new() };
         let head = |name: &&String| {
             let is_namespaced_rule = rules
                 .iter()

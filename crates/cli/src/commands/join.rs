@@ -2,21 +2,27 @@
 
 use berth_gateway::api::{self, NewToken};
 use berth_model::TokenRole;
-use berth_runtime::http::{is_loopback, parse_server};
 
+use super::address::RouteArgs;
 use crate::client::Connection;
 use crate::output;
 use crate::up::shell_word;
 
 /// Make a token for a new node, and print the one command that joins it
+///
+/// The gateway of `berth up` then listens for other machines, with TLS. The command pins its authority.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  berth join gpu-2 --address https://head.lab:7443")]
+  berth join gpu-2
+  berth join gpu-2 --address https://head.lab:7443
+  berth join gpu-2 --env-file | ssh root@gpu-2 'umask 077; cat >/etc/berth/agent'")]
 pub struct Join {
     node: String,
-    /// The gateway, as that machine reaches it [default: as this one does]
-    #[arg(long, value_name = "URL")]
-    address: Option<String>,
+    #[command(flatten)]
+    route: RouteArgs,
+    /// Print the agent's variables instead, one a line, as /etc/berth/agent holds them
+    #[arg(long)]
+    env_file: bool,
     #[command(flatten)]
     connection: Connection,
 }
@@ -25,28 +31,32 @@ impl Join {
     pub fn run(self) -> anyhow::Result<()> {
         berth_manifest::check_name("the node's name", &self.node)?;
         let client = self.connection.client()?;
-        let server = self.address.as_deref().unwrap_or(client.server());
-        if is_loopback(&parse_server(server)?) {
-            output::note(
-                "warning: other machines cannot reach this address; see tls_listen in `berth config`, and --address",
-            );
-        }
+        let route = self.route.find(&client, self.connection.allows_plain_http())?;
         let new = NewToken {
             name: format!("node-{}-{}", hex::encode(rand::random::<[u8; 2]>()), self.node),
             role: TokenRole::Node,
             namespaces: Vec::new(),
             queues: Vec::new(),
             node: Some(self.node.clone()),
+            user: None,
             expires_in_seconds: None,
         };
         let secret = client.post::<api::Token>(api::TOKENS, &new)?.secret.unwrap_or_default();
         output::note(format_args!(
-            "Run this on {}. Its token, {:?}, works until it is revoked.",
+            "This is for {}. Its token, {:?}, works until it is revoked.",
             self.node, new.name
         ));
+        let mut variables = vec![format!("BERTH_SERVER={}", shell_word(&route.server))];
+        variables.extend(route.ca.map(|ca| format!("BERTH_CA={}", String::from(ca))));
+        variables.extend(route.is_exposed.then(|| "BERTH_ALLOW_PLAIN_HTTP=true".to_owned()));
+        variables.push(format!("BERTH_TOKEN={secret}"));
+        if self.env_file {
+            variables.push(format!("BERTH_NODE_NAME={}", self.node));
+            return output::print(variables.join("\n"));
+        }
         output::print(format_args!(
-            "BERTH_SERVER={} BERTH_TOKEN={secret} berth serve agent --node-name {}",
-            shell_word(server),
+            "{} berth serve agent --node-name {}",
+            variables.join(" "),
             self.node
         ))
     }

@@ -1,13 +1,14 @@
 //! `berth login` and `berth logout`.
 
 use std::io::{BufRead, IsTerminal, Read};
-use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail};
 use berth_gateway::api;
 use berth_model::names::DEFAULT_NAMESPACE;
+use berth_runtime::http::Trust;
 
-use crate::client::{self, Client};
+use crate::client::{self, Client, TrustArgs};
 use crate::output;
 
 const TOKEN_BYTES_MAX: u64 = 4096;
@@ -15,16 +16,16 @@ const TOKEN_BYTES_MAX: u64 = 4096;
 /// Save a server and a token, for the other commands to use
 ///
 /// The token is asked for, or read from standard input, so that it shows in no list of processes.
+/// With none, you sign in by the gateway's single sign-on, in any browser.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  berth login https://berth.example.com:7420
+  berth login https://berth.example.com:7443
   berth login http://127.0.0.1:7420 < token.txt")]
 pub struct Login {
-    /// The gateway, as http://HOST:PORT or https://HOST:PORT
+    /// The gateway, as https://HOST:PORT or http://HOST:PORT
     server: String,
-    /// The authorities to trust for https, in place of the system's
-    #[arg(long, env = "BERTH_CA_FILE", value_name = "FILE")]
-    ca_file: Option<PathBuf>,
+    #[command(flatten)]
+    trust: TrustArgs,
     /// The namespace to use when a command names none [default: the token's first]
     #[arg(short, long)]
     namespace: Option<String>,
@@ -32,22 +33,46 @@ pub struct Login {
 
 fn read_token() -> std::io::Result<String> {
     if std::io::stdin().is_terminal() {
-        return rpassword::prompt_password("Token: ");
+        return rpassword::prompt_password("Token, or Enter for single sign-on: ");
     }
     let mut line = String::new();
     std::io::stdin().lock().take(TOKEN_BYTES_MAX).read_line(&mut line).map(|_| line)
 }
 
+/// By the device flow. It returns once the person has approved, or can no longer do so.
+fn sign_on(client: &Client) -> anyhow::Result<String> {
+    let login: api::DeviceLogin = client.post(api::DEVICE_LOGINS, &())?;
+    output::note(format_args!(
+        "Open {} in a browser, and confirm the code {}.",
+        berth_model::tidy(&login.url),
+        berth_model::tidy(&login.user_code)
+    ));
+    let grant = api::DeviceGrant { grant: login.grant };
+    let started = Instant::now();
+    let mut interval_seconds = login.interval_seconds.max(1);
+    while started.elapsed().as_secs() < login.expires_in_seconds {
+        std::thread::sleep(Duration::from_secs(interval_seconds));
+        let polled: api::DevicePoll = client.post(api::DEVICE_LOGIN_POLLS, &grant)?;
+        if let Some(secret) = polled.secret {
+            return Ok(secret);
+        }
+        interval_seconds = interval_seconds.max(polled.interval_seconds);
+    }
+    bail!("the code has expired; run `berth login` again")
+}
+
 impl Login {
     pub fn run(self) -> anyhow::Result<()> {
-        let (server, token) = (
-            self.server.trim_end_matches('/').to_owned(),
-            read_token().context("reading the token")?.trim().to_owned(),
-        );
-        ensure!(!token.is_empty(), "no token was given on standard input");
-        let ca_file = self.ca_file.as_deref().map(std::path::absolute).transpose()?;
-        let client = Client::new(&server, &token, ca_file.as_deref())?
-            .with_token_origin("as given; nothing was saved");
+        let server = self.server.trim_end_matches('/').to_owned();
+        let mut trust = self.trust.over(Trust::default());
+        trust.ca_file = trust.ca_file.as_deref().map(std::path::absolute).transpose()?;
+        let anonymous = Client::anonymous(&server, &trust)?;
+        let token = match read_token().context("reading the token")?.trim() {
+            "" => sign_on(&anonymous).context("no token was given, and single sign-on failed")?,
+            given => given.to_owned(),
+        };
+        let client =
+            Client::new(&server, &token, &trust)?.with_token_origin("as given; nothing was saved");
         let api::Token { holder, .. } = client.get(api::WHOAMI)?;
 
         self.namespace
@@ -63,7 +88,7 @@ impl Login {
             .as_ref()
             .map(|namespace| format!(", in namespace {namespace}"))
             .unwrap_or_default();
-        let path = client::Login { server: server.clone(), token, ca_file, namespace }.save()?;
+        let path = client::Login { server: server.clone(), token, trust, namespace }.save()?;
         if let Some(name) = ["BERTH_SERVER", "BERTH_TOKEN", "BERTH_DIR"]
             .into_iter()
             .find(|name| std::env::var_os(name).is_some())

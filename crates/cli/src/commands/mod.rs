@@ -1,5 +1,6 @@
 //! One module for each command, and what they share.
 
+pub mod address;
 pub mod apply;
 pub mod audit;
 pub mod bundled;

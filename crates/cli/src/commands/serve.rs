@@ -73,7 +73,7 @@ impl Service {
 #[command(after_help = "Examples:
   export BERTH_DATABASE_URL=postgres://berth:PASSWORD@db/berth BERTH_NATS_URL=nats://bus:4222
   berth serve allocator
-  berth serve gateway --config /etc/berth/berth.toml --listen 0.0.0.0:7420
+  berth serve gateway --config /etc/berth/berth.toml --gateway-dir gateway --tls-listen 0.0.0.0:7443
   berth serve agent --node-name gpu-1
   berth serve agent --node-name demo --fake-gpus 8xA100 --state-dir demo --plugin-dir demo/plugins")]
 pub struct Serve {
@@ -211,7 +211,7 @@ async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
 
 /// In place of this process, which loses nothing that a kill would not.
 fn start_afresh() -> anyhow::Result<()> {
-    tracing::warn!("Postgres fell silent and is back, perhaps as another server; starting afresh");
+    tracing::warn!("Postgres is back, perhaps as another server; starting afresh");
     let program = std::env::current_exe().context("finding the berth program")?;
     Err(Command::new(program).args(std::env::args_os().skip(1)).exec()).context("starting afresh")
 }
@@ -239,7 +239,8 @@ async fn start(
         .await?;
     let attempt = || async {
         let ledger = Ledger::connect(&settings.database, &settings.instance).await?;
-        let (own, bus) = (ledger.clone(), bus.clone());
+        let install_bus = bus.of_install(ledger.install().await?).await?;
+        let (own, bus) = (ledger.clone(), install_bus.clone());
         let tasks = match service {
             Service::Gateway => berth_gateway::start(own, bus, settings, shutdown).await,
             Service::PodAssignment => {
@@ -251,10 +252,9 @@ async fn start(
             Service::DeviceRegistry => berth_device_registry::start(own, bus, shutdown).await,
             Service::Agent | Service::Operator => unreachable!("it has no ledger"),
         };
-        anyhow::Ok((ledger, tasks?))
+        anyhow::Ok((ledger, install_bus, tasks?))
     };
     let attempts =
         attempt.retry(pauses).when(|error| error.downcast_ref().is_some_and(is_transient));
-    let (ledger, tasks) = attempts.notify(|error, _| say(&**error)).await?;
-    Ok((ledger, bus, tasks))
+    attempts.notify(|error, _| say(&**error)).await
 }

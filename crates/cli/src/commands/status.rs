@@ -26,7 +26,7 @@ impl Status {
         if self.output.is_some() {
             return output::print_json(&status);
         }
-        let api::Status { pods, nodes, gpus, queues, leader, services, kubernetes } = status;
+        let api::Status { pods, nodes, gpus, queues, leader, services, kubernetes, .. } = status;
         let is_expected = |service: &&Service| match service {
             Service::Agent | Service::Operator => false,
             Service::KubeBridge => kubernetes.is_some(),

@@ -10,10 +10,10 @@ use crate::{output, wrong_call};
 /// Create, list and revoke the tokens that let people in
 #[derive(clap::Subcommand)]
 #[command(after_help = "Examples:
-  berth token create vision-team --role user --namespace vision --queue vision
+  berth token create ana --role user --user ana --namespace ana --queue vision
   berth token create prometheus --role viewer --expires never
   berth token list
-  berth token revoke vision-team")]
+  berth token revoke ana")]
 pub enum Token {
     /// Make a token and print it. It cannot be shown again
     Create(Create),
@@ -27,6 +27,11 @@ pub enum Token {
     /// Stop a token from working, at once
     Revoke {
         name: String,
+        #[command(flatten)]
+        connection: Connection,
+    },
+    /// Let the tokens that a restore has suspended work again. Revoke those that should not, first
+    Resume {
         #[command(flatten)]
         connection: Connection,
     },
@@ -45,6 +50,9 @@ pub struct Create {
     /// For a user, the only queues that it may use [default: all that are open to its namespaces]
     #[arg(long = "queue", value_name = "QUEUE", value_delimiter = ',')]
     queues: Vec<String>,
+    /// The Unix account that its plain processes run as [default: a uid of its own]
+    #[arg(long, value_name = "LOGIN")]
+    user: Option<String>,
     /// For the role node, its node
     #[arg(long)]
     node: Option<String>,
@@ -72,21 +80,40 @@ impl Token {
                 if format.is_some() {
                     return output::print_json(&tokens);
                 }
-                let header =
-                    ["NAME", "ROLE", "STATE", "NAMESPACES", "QUEUES", "NODE", "CREATED", "EXPIRES"];
+                let header = [
+                    "NAME",
+                    "ROLE",
+                    "STATE",
+                    "NAMESPACES",
+                    "QUEUES",
+                    "NODE",
+                    "CREATED",
+                    "EXPIRES",
+                    "USER",
+                ];
                 output::print(output::table(&header, tokens.into_iter().map(row)))
             }
             Self::Revoke { name, connection } => {
-                berth_manifest::check_name("the token's name", &name)?;
+                // A person's has their source before it, as in `unix:ana`.
+                berth_model::check_login(&name.replacen(':', "-", 1))
+                    .or_else(|_| berth_manifest::check_name("the token's name", &name))?;
                 let _: api::Token =
                     connection.client()?.delete(&format!("{}/{name}", api::TOKENS))?;
                 output::print(format_args!("token/{name} revoked"))
+            }
+            Self::Resume { connection } => {
+                let resumed: Vec<api::Token> =
+                    connection.client()?.post(api::RESUMED_TOKENS, &())?;
+                output::print(format_args!(
+                    "{} resumed",
+                    berth_model::counted(resumed.len(), "token")
+                ))
             }
         }
     }
 }
 
-fn row(api::Token { holder, state, created, expires, .. }: api::Token) -> [String; 8] {
+fn row(api::Token { holder, state, created, expires, .. }: api::Token) -> [String; 9] {
     let list = |names: Vec<String>| if names.is_empty() { "-".to_owned() } else { names.join(",") };
     let (node, expires) =
         (list(Vec::from_iter(holder.node)), expires.unwrap_or_else(|| "never".to_owned()));
@@ -99,13 +126,23 @@ fn row(api::Token { holder, state, created, expires, .. }: api::Token) -> [Strin
         node,
         created,
         expires,
+        list(Vec::from_iter(holder.account)),
     ]
 }
 
 impl Create {
     fn run(self) -> anyhow::Result<()> {
-        let Self { name, role, namespaces, queues, node, expires, output: format, connection } =
-            self;
+        let Self {
+            name,
+            role,
+            namespaces,
+            queues,
+            user,
+            node,
+            expires,
+            output: format,
+            connection,
+        } = self;
         let lifetime =
             (expires != "never").then(|| humantime::parse_duration(&expires)).transpose();
         let lifetime =
@@ -116,6 +153,7 @@ impl Create {
             namespaces,
             queues,
             node,
+            user,
             expires_in_seconds: lifetime.map(|time| time.as_secs()),
         };
         let token: api::Token = connection.client()?.post(api::TOKENS, &new)?;

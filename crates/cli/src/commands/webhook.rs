@@ -39,7 +39,7 @@ impl Webhook {
             self.url.host().unwrap_or_default().trim_matches(['[', ']']),
         );
         if !certificate.exists() {
-            let made = Certificate::new(vec![host.to_owned()])?;
+            let made = Certificate::new(vec![host.to_owned()], 1)?;
             std::fs::create_dir_all(&self.cert_dir)
                 .and_then(|()| {
                     files::replace(&self.cert_dir.join("tls.key"), made.key.as_bytes(), true)
@@ -55,6 +55,8 @@ impl Webhook {
             address,
             &std::fs::read_to_string(authority)?,
             None,
+            // kube-bridge writes in the routes that it has been given.
+            &Default::default(),
         )])
     }
 }

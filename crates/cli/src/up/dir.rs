@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use backon::{BlockingRetryable, ConstantBuilder};
+use berth_runtime::http::{Trust, is_exposed, parse_server};
 
 use super::process::Recorded;
 use super::supervisor::SUPERVISOR;
+use crate::client::Client;
 
 const LOG_LINES_SHOWN: usize = 12;
 
@@ -66,6 +68,10 @@ impl DataDir {
 
     pub fn agent(&self) -> PathBuf {
         self.0.join("agent")
+    }
+
+    pub fn gateway(&self) -> PathBuf {
+        self.0.join("gateway")
     }
 
     pub fn plugins(&self) -> PathBuf {
@@ -132,6 +138,12 @@ impl DataDir {
             .map(|(name, value)| format!("export {name}={}\n", shell_word(value)))
             .collect();
         write_private(&self.env(), &lines)
+    }
+
+    /// For the server of an env file, whose address `berth up` has checked.
+    pub fn client(server: &str, token: &str) -> anyhow::Result<Client> {
+        let allow_plain_http = is_exposed(&parse_server(server)?);
+        Client::new(server, token, &Trust { allow_plain_http, ..Trust::default() })
     }
 
     /// The server and its token.

@@ -2,6 +2,7 @@
 
 mod dir;
 mod nats;
+mod plan;
 mod postgres;
 mod process;
 mod state;
@@ -17,9 +18,9 @@ use berth_runtime::settings::FakeGpus;
 pub use dir::{DataDir, shell_word, write_private};
 use rustix::process::Signal;
 
+use self::plan::{AGENT, Plan};
 use self::process::Recorded;
-use self::supervisor::{AGENT, Plan, SUPERVISOR};
-use crate::client::Client;
+use self::supervisor::SUPERVISOR;
 use crate::commands::serve::Service;
 use crate::output;
 
@@ -157,7 +158,7 @@ fn wait_until_ready(
 /// Whether the gateway has heard from each service that now runs, and one of them leads.
 fn is_ready(dir: &DataDir) -> bool {
     let status =
-        dir.read_env().and_then(|(server, token)| Client::new(&server, &token, None).ok()?.probe());
+        dir.read_env().and_then(|(server, token)| DataDir::client(&server, &token).ok()?.probe());
     let Some(status) = status.filter(|status| status.leader.is_some()) else { return false };
     let has_bridge = Recorded::find(dir, Service::KubeBridge.name()).is_some();
     if has_bridge && status.kubernetes.as_ref().is_none_or(|own| own.bridge.is_none()) {
@@ -182,7 +183,7 @@ fn announce(dir: &DataDir, state: &str, with_link: bool) -> anyhow::Result<()> {
         dir.path().display()
     ))?;
     if with_link {
-        let link = crate::commands::dashboard::link(&Client::new(&server, &token, None)?);
+        let link = crate::commands::dashboard::link(&DataDir::client(&server, &token)?);
         output::print(format_args!(
             "The dashboard: {}",
             link.unwrap_or_else(|_| "run `berth dashboard` for a link".to_owned())

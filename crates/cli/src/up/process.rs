@@ -11,7 +11,8 @@ use berth_runtime::Process;
 use rustix::process::Signal;
 
 use super::dir::DataDir;
-use super::supervisor::{AGENT, SUPERVISOR};
+use super::plan::AGENT;
+use super::supervisor::SUPERVISOR;
 use super::{nats, postgres};
 
 pub const STOP_WITHIN: Duration = Duration::from_secs(15);

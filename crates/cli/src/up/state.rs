@@ -16,6 +16,9 @@ const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 #[derive(Serialize, Deserialize)]
 pub struct State {
     pub token: String,
+    /// Of its own agent, which may speak for its node alone.
+    #[serde(default = "secret")]
+    pub node_token: String,
     pub postgres_password: String,
     pub nats_password: String,
     pub gateway: SocketAddr,
@@ -82,6 +85,7 @@ impl State {
         let gateway = SocketAddr::new(LOOPBACK, 0);
         Self {
             token: secret(),
+            node_token: secret(),
             postgres_password: secret(),
             nats_password: secret(),
             gateway,

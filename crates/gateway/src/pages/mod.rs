@@ -21,6 +21,7 @@ pub use sights::Dashboard;
 use self::sign_in::Visit;
 use crate::Gateway;
 use crate::error::ApiError;
+use crate::login::sso;
 
 /// A manifest that is pasted, as a form encodes it.
 const FORM_BYTES_MAX: usize = 2 << 20;
@@ -55,6 +56,8 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/pods/{namespace}/{name}/delete", get(actions::ask_to_delete).post(actions::delete))
         .route("/submit", get(actions::editor).post(actions::submit))
         .route("/login", get(sign_in::by_link).post(sign_in::by_token))
+        .route("/login/sso", get(sso::begin_in_browser))
+        .route(sso::CALLBACK_PATH, get(sso::finish_in_browser))
         .route("/logout", post(sign_in::out))
         .route("/assets/style.css", asset("text/css; charset=utf-8", berth_dashboard::STYLE))
         .route("/assets/live.js", asset("text/javascript; charset=utf-8", berth_dashboard::SCRIPT))

@@ -49,29 +49,74 @@ impl Visit {
     }
 }
 
-fn asking(status: StatusCode, problem: Option<&str>, next: &str) -> Response {
-    (
-        status,
-        [(header::WWW_AUTHENTICATE, "Bearer")],
-        Html(forms::sign_in(problem, next).render(None)),
-    )
-        .into_response()
+/// Where a browser calls from, and how, before it is known whose it is.
+pub struct Visitor {
+    pub address: SocketAddr,
+    host: String,
+    is_secure: bool,
 }
 
-fn refusal(error: ApiError, next: &str) -> Response {
+impl FromRequestParts<Arc<Gateway>> for Visitor {
+    type Rejection = Response;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        gateway: &Arc<Gateway>,
+    ) -> Result<Self, Response> {
+        let ConnectInfo(address) = ConnectInfo::from_request_parts(parts, gateway)
+            .await
+            .map_err(IntoResponse::into_response)?;
+        let text = |name| parts.headers.get(name).and_then(|value| value.to_str().ok());
+        Ok(Self {
+            address,
+            host: text("host").unwrap_or_default().to_owned(),
+            is_secure: parts.extensions.get::<IsTls>().is_some()
+                || text("x-forwarded-proto") == Some("https"),
+        })
+    }
+}
+
+impl Visitor {
+    /// The gateway, as the browser has it.
+    pub fn origin(&self) -> String {
+        format!("{}://{}", if self.is_secure { "https" } else { "http" }, self.host)
+    }
+
+    pub fn cookie(&self, name: &'static str, value: String) -> Cookie<'static> {
+        let cookie = Cookie::build((name, value)).path("/").http_only(true);
+        cookie.same_site(SameSite::Lax).secure(self.is_secure).build()
+    }
+
+    pub fn signed_in(&self, secret: String, next: &str) -> Response {
+        // Anything else could lead to another site.
+        let is_own = next.starts_with('/')
+            && !next.starts_with("//")
+            && next.bytes().all(|c| c.is_ascii_graphic() && c != b'\\');
+        let jar = CookieJar::new().add(self.cookie(COOKIE, secret));
+        (jar, Redirect::to(if is_own { next } else { "/" })).into_response()
+    }
+}
+
+fn asking(gateway: &Gateway, status: StatusCode, problem: Option<&str>, next: &str) -> Response {
+    let sign_on = gateway.provider.as_ref().map(|_| {
+        let next: String = url::form_urlencoded::byte_serialize(next.as_bytes()).collect();
+        format!("/login/sso?next={next}")
+    });
+    let page = forms::sign_in(problem, next, sign_on.as_deref());
+    (status, [(header::WWW_AUTHENTICATE, "Bearer")], Html(page.render(None))).into_response()
+}
+
+fn refusal(gateway: &Gateway, error: ApiError, next: &str) -> Response {
     match error.status {
-        StatusCode::UNAUTHORIZED => asking(error.status, Some(&error.problem.message), next),
+        StatusCode::UNAUTHORIZED => {
+            asking(gateway, error.status, Some(&error.problem.message), next)
+        }
         _ => Problem(error).into_response(),
     }
 }
 
-async fn admit(
-    gateway: &Gateway,
-    secret: &str,
-    proof: Proof,
-    peer: SocketAddr,
-) -> Result<Session, ApiError> {
-    let session = gateway.authenticate(secret, proof, peer, "").await?;
+async fn admit(gateway: &Gateway, proof: Proof, peer: SocketAddr) -> Result<Session, ApiError> {
+    let session = gateway.authenticate(proof, peer, "").await?;
     session.require(&TokenRole::PEOPLE, DEED)?;
     Ok(session)
 }
@@ -83,43 +128,25 @@ impl FromRequestParts<Arc<Gateway>> for Visit {
         parts: &mut Parts,
         gateway: &Arc<Gateway>,
     ) -> Result<Self, Response> {
-        let ConnectInfo(peer) = ConnectInfo::from_request_parts(parts, gateway)
-            .await
-            .map_err(IntoResponse::into_response)?;
-        let (jar, next) = (
-            CookieJar::from_headers(&parts.headers),
-            if parts.method == "GET" { parts.uri.to_string() } else { "/".to_owned() },
-        );
-        let (secret, proof) = match (bearer_in(&parts.headers), jar.get(COOKIE)) {
-            (Some(token), _) => (token, Proof::Token),
-            (None, Some(cookie)) => (cookie.value(), Proof::Cookie),
-            (None, None) => return Err(asking(StatusCode::UNAUTHORIZED, None, &next)),
+        let visitor = Visitor::from_request_parts(parts, gateway).await?;
+        let jar = CookieJar::from_headers(&parts.headers);
+        let next = if parts.method == "GET" { parts.uri.to_string() } else { "/".to_owned() };
+        let (proof, csrf) = match (bearer_in(&parts.headers), jar.get(COOKIE).map(Cookie::value)) {
+            (Some(token), _) => (Proof::bearer(token), None),
+            (None, Some(secret)) => {
+                let csrf = Sha256::new().chain_update("csrf").chain_update(secret).finalize();
+                (Proof::Cookie(secret.into()), Some(hex::encode(csrf)))
+            }
+            (None, None) => return Err(asking(gateway, StatusCode::UNAUTHORIZED, None, &next)),
         };
-        let session =
-            admit(gateway, secret, proof, peer).await.map_err(|error| refusal(error, &next))?;
-        let csrf = (proof == Proof::Cookie).then(|| {
-            hex::encode(Sha256::new().chain_update("csrf").chain_update(secret).finalize())
-        });
+        let session = admit(gateway, proof, visitor.address).await;
+        let session = session.map_err(|error| refusal(gateway, error, &next))?;
         Ok(Self { viewer: Viewer { caller: session.caller().clone(), csrf }, session })
     }
 }
 
-fn new_secret() -> String {
+pub fn new_secret() -> String {
     hex::encode(rand::random::<[u8; 24]>())
-}
-
-fn signed_in(secret: String, (is_tls, headers): (bool, &HeaderMap), next: &str) -> Response {
-    let is_secure = is_tls || headers.get("x-forwarded-proto").is_some_and(|own| own == "https");
-    let cookie = Cookie::build((COOKIE, secret))
-        .path("/")
-        .http_only(true)
-        .same_site(SameSite::Lax)
-        .secure(is_secure);
-    // Anything else could lead to another site.
-    let is_own = next.starts_with('/')
-        && !next.starts_with("//")
-        && next.bytes().all(|c| c.is_ascii_graphic() && c != b'\\');
-    (CookieJar::new().add(cookie), Redirect::to(if is_own { next } else { "/" })).into_response()
 }
 
 /// A link that signs a browser in to the dashboard, as this token.
@@ -130,7 +157,7 @@ pub async fn link(
 ) -> Result<Json<SignInLink>, ApiError> {
     session.require(&TokenRole::PEOPLE, DEED)?;
     let code = new_secret();
-    gateway.ledger.open_session(&code, &session.secret, true, LINK_LASTS).await?;
+    gateway.ledger.open_session(&code, &session.token.digest, true, LINK_LASTS).await?;
     Ok(Json(SignInLink { path: format!("/login?code={code}") }))
 }
 
@@ -145,23 +172,20 @@ pub struct Given {
 
 pub async fn by_link(
     State(gateway): Shared,
-    (ConnectInfo(peer), tls, headers): (
-        ConnectInfo<SocketAddr>,
-        Option<Extension<IsTls>>,
-        HeaderMap,
-    ),
+    visitor: Visitor,
     visit: Result<Visit, Response>,
     Query(Given { code, .. }): Query<Given>,
 ) -> Result<Response, Problem> {
     if code.is_empty() {
-        return Ok(asking(StatusCode::OK, None, "/"));
+        return Ok(asking(&gateway, StatusCode::OK, None, "/"));
     }
     let secret = new_secret();
-    gateway.rates.admit(Default::default(), peer.ip(), "")?;
+    gateway.rates.admit(Default::default(), visitor.address.ip(), "")?;
     Ok(match gateway.ledger.exchange_link(&code, &secret, SESSION_LASTS).await? {
-        true => signed_in(secret, (tls.is_some(), &headers), "/"),
+        true => visitor.signed_in(secret, "/"),
         false if visit.is_ok() => Redirect::to("/").into_response(),
         false => asking(
+            &gateway,
             StatusCode::UNAUTHORIZED,
             Some("that link has been used, or is over an hour old"),
             "/",
@@ -171,15 +195,12 @@ pub async fn by_link(
 
 pub async fn by_token(
     State(gateway): Shared,
-    (ConnectInfo(peer), tls, headers): (
-        ConnectInfo<SocketAddr>,
-        Option<Extension<IsTls>>,
-        HeaderMap,
-    ),
+    visitor: Visitor,
+    headers: HeaderMap,
     Form(Given { token, next, .. }): Form<Given>,
 ) -> Result<Response, Problem> {
     // Another site must not sign the reader in as somebody else.
-    let host = headers.get(header::HOST).and_then(|own| own.to_str().ok()).unwrap_or_default();
+    let host = &visitor.host;
     let is_foreign = match (headers.get("sec-fetch-site"), headers.get(header::ORIGIN)) {
         (Some(site), _) => site != "same-origin" && site != "none",
         (None, origin) => {
@@ -189,14 +210,13 @@ pub async fn by_token(
     if is_foreign {
         return Err(ApiError::forbidden("sign in from Berth's own page").into());
     }
-    let (session, secret) = (admit(&gateway, &token, Proof::Token, peer).await, new_secret());
-    match session {
-        Ok(session) => {
-            gateway.ledger.open_session(&secret, &session.secret, false, SESSION_LASTS).await?
-        }
-        Err(error) => return Ok(refusal(error, &next)),
-    }
-    Ok(signed_in(secret, (tls.is_some(), &headers), &next))
+    let session = match admit(&gateway, Proof::bearer(&token), visitor.address).await {
+        Ok(session) => session,
+        Err(error) => return Ok(refusal(&gateway, error, &next)),
+    };
+    let secret = new_secret();
+    gateway.ledger.open_session(&secret, &session.token.digest, false, SESSION_LASTS).await?;
+    Ok(visitor.signed_in(secret, &next))
 }
 
 pub async fn out(
@@ -206,6 +226,8 @@ pub async fn out(
     Form(Given { csrf, .. }): Form<Given>,
 ) -> Result<Response, Problem> {
     visit.check(&csrf)?;
-    gateway.ledger.close_session(&visit.session.secret).await?;
+    if let Proof::Cookie(secret) = &visit.session.proof {
+        gateway.ledger.close_session(secret).await?;
+    }
     Ok((jar.remove(Cookie::build(COOKIE).path("/")), Redirect::to("/login")).into_response())
 }

@@ -3,6 +3,7 @@
 mod catalog;
 mod owners;
 mod pods;
+mod quotas;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,6 +16,7 @@ pub use pods::Pod;
 use serde_json::Value;
 use uuid::Uuid;
 
+use self::quotas::Quotas;
 use crate::slim;
 use berth_kube::sources::{Role, SOURCES};
 
@@ -32,6 +34,7 @@ pub struct View {
     pub catalog: Catalog,
     pub owners: Owners,
     pub surroundings: Surroundings,
+    quotas: Quotas,
     /// By name and source.
     pub node_groups: BTreeMap<(String, usize), Value>,
     /// By source. One that is missing has not answered yet.
@@ -99,6 +102,13 @@ impl View {
                 };
                 self.changed.labelling = true;
             }
+            Role::Quota => {
+                if self.quotas.take(&namespace, name, object.as_ref()) {
+                    self.disturbed.insert((kind, namespace));
+                    // At once, so that no new pod is weighed before those that run have been charged.
+                    self.spread_changes();
+                }
+            }
             Role::Surrounding => {
                 match object.map(|object| self.surroundings.insert(slim::surrounding(object))) {
                     Some(false) => return,
@@ -148,13 +158,14 @@ impl View {
 
     /// Marks the pods that changes to other objects bear on.
     pub fn spread_changes(&mut self) {
+        self.changed.pods.extend(self.quotas.woken());
         let (disturbed, owners) =
             (std::mem::take(&mut self.disturbed), std::mem::take(&mut self.owners.changed));
         if disturbed.is_empty() && owners.is_empty() {
             return;
         }
         let bears_on = |kind: &str, namespace: &str, pod: &Pod| match kind {
-            "Namespace" => pod.namespace == namespace,
+            "Namespace" | "ResourceQuota" => pod.namespace == namespace,
             "LocalQueue" => pod.namespace == namespace && pod.node.is_none(),
             "PodDisruptionBudget" => {
                 pod.namespace == namespace && pod.is_ours && pod.node.is_some()

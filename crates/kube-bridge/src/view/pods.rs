@@ -1,19 +1,20 @@
 //! Pods, as seen and as Berth understands them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use berth_ledger::MirroredPod;
 use berth_manifest::{Around, Decoded, Said, Surroundings, decode, decode_owner, items, text};
 use berth_model::{
-    Cause, Fault, Guard, LaneId, NamedCard, Object, Outcome, PodDraft, Reason, Shape, Spec,
-    is_device_id, names, tidy,
+    Cause, Fault, Guard, LaneId, MICROS_PER_GPU, NamedCard, Object, Outcome, PodDraft, Reason,
+    Shape, Spec, is_device_id, names, tidy,
 };
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::{OwnerRef, View};
+use super::{Node, OwnerRef, View};
 use crate::slim;
 
 pub struct Pod {
@@ -74,6 +75,8 @@ impl View {
             // News from before a bind can come after the bind's answer.
             let (node, devices) = match (given(&object["spec"]["nodeName"]), &before) {
                 (None, Some(before)) => (before.node.clone(), before.devices.clone()),
+                // Its containers keep their cards, whatever is done to the annotation.
+                (node, Some(before)) if before.node.is_some() => (node, before.devices.clone()),
                 (node, _) => (node, given(&metadata["annotations"][names::DEVICES])),
             };
             let is_terminating = metadata["deletionTimestamp"].is_string();
@@ -103,6 +106,11 @@ impl View {
                 manifest: slim::pod(object),
             })
         });
+        if let Some(before) = &before
+            && pod.as_ref().is_none_or(|pod| pod.outcome.is_some())
+        {
+            self.quotas.release(&before.namespace, uid);
+        }
         fn gist(pod: &Pod) -> impl PartialEq {
             (&pod.manifest, &pod.node, pod.outcome, pod.is_terminating)
         }
@@ -146,6 +154,14 @@ impl View {
         (draft.node, draft.named_cards, draft.outcome) =
             (pod.node.clone(), pod.named_cards(), pod.outcome);
         draft.assignment.applied = applied;
+        if self.quotas.bounds(&pod.namespace) && pod.outcome.is_none() {
+            let micros = most_gpu_micros(&draft.shape, &self.nodes);
+            if let Some(reason) =
+                self.quotas.charge(&pod.namespace, uid, micros, pod.node.is_some())
+            {
+                Arc::make_mut(&mut draft.shape).blocker.get_or_insert(reason);
+            }
+        }
 
         let lane = draft.lane(&pod.namespace).id;
         let shape =
@@ -186,6 +202,19 @@ impl View {
         };
         Some((mirrored, notes))
     }
+}
+
+/// A share that names memory is the largest part of the cluster's smallest card.
+fn most_gpu_micros(shape: &Shape, nodes: &BTreeMap<String, Node>) -> i128 {
+    let whole = i128::from(shape.cards.iter().map(|ask| ask.count).sum::<u32>()) * MICROS_PER_GPU;
+    if shape.takes_whole_cards() {
+        return shape.gpu_micros_on(Shape::VAST_CARD_MIB);
+    }
+    let card_mib = |node: &Node| {
+        text(&node.manifest["metadata"]["labels"][names::GPU_MEMORY_LABEL]).parse().ok()
+    };
+    let smallest = nodes.values().filter_map(card_mib).filter(|mib| *mib > 0).min();
+    shape.gpu_micros_on(smallest.unwrap_or(1)).min(whole)
 }
 
 fn draft_of(Decoded { object, .. }: Decoded) -> PodDraft {

@@ -202,6 +202,7 @@ impl Write<'_> {
         if !spec.is_mirrored() {
             spec.labels.extend(agent.facts.labels(&spec.name));
         }
+        spec.accounts = agent.facts.accounts.clone();
         spec.is_silent = !agent.serves(&spec);
         let store = sqlx::query(
             "UPDATE objects SET spec = $2 WHERE kind = 'Node' AND namespace = '' AND name = $1",

@@ -1,8 +1,10 @@
 //! What each agent should be running, and when that changes.
 
+use std::net::IpAddr;
+
 use berth_model::{
-    GangPlace, Grant, HashMap, NodeFacts, NodeId, NodeUse, Orders, PodUid, RunId, RunOrder, Wishes,
-    names,
+    GangPlace, Grant, HashMap, NodeFacts, NodeId, NodeUse, Orders, PodUid, RunId, RunOrder, RunsAs,
+    Submitter, Wishes, names,
 };
 use futures_util::TryStreamExt;
 use sha2::{Digest, Sha256};
@@ -47,7 +49,9 @@ impl Ledger {
             claims.bind(node.0).fetch_all(&self.pool).await.step("reading a node's claims")?;
         let uids: Vec<Uuid> = claims.iter().map(|claim| claim.get("pod")).collect();
         let (mut pods, mut gangs) = (HashMap::default(), HashMap::default());
+        let mut submitters = HashMap::default();
         if !uids.is_empty() {
+            submitters = self.submitters(&uids).await?;
             let records = self.pods(&Filter { uids: Some(uids.clone()), ..Filter::default() });
             pods = records
                 .map_ok(|(_, pod)| (pod.stored.uid, berth_manifest::render::pod(&pod)))
@@ -87,6 +91,7 @@ impl Ledger {
             runs.push(RunOrder {
                 id,
                 pod: pod.unwrap_or_default(),
+                submitter: submitters.remove(&uid),
                 cards,
                 gang: gangs.remove(&uid),
                 wishes,
@@ -97,16 +102,36 @@ impl Ledger {
         Ok(Orders { digest: hex::encode(&digest.finalize()[..12]), runs })
     }
 
+    /// A pod's account is the one that its token had at submission, whoever has the name by now.
+    async fn submitters(&self, pods: &[Uuid]) -> Result<HashMap<Uuid, Submitter>> {
+        let rows = sqlx::query_as(
+            "SELECT p.uid, t.uid, role = 'administrator', lenient_jsonb(shape) #>> '{constraints,runs_as}'
+             FROM pods p JOIN tokens t ON t.name = submitted_by WHERE p.uid = ANY ($1) AND t.uid IS NOT NULL",
+        );
+        let rows: Vec<(Uuid, i32, bool, Option<String>)> =
+            rows.bind(pods).fetch_all(&self.pool).await.step("finding pods' submitters")?;
+        let mut submitters = HashMap::default();
+        for (pod, uid, is_administrator, runs_as) in rows {
+            let runs_as = match runs_as {
+                Some(json) => from_json(&json)?,
+                None => RunsAs { account: None, is_administrator },
+            };
+            submitters.insert(pod, Submitter { uid: uid as u32, runs_as });
+        }
+        Ok(submitters)
+    }
+
     /// Members are ranked as they stood when the pod was placed, so every agent is told the same.
     async fn gang_places(&self, pods: &[Uuid]) -> Result<HashMap<Uuid, GangPlace>> {
         let rows = sqlx::query_as(
             "WITH own AS (
-                 SELECT p.uid, p.namespace, p.binding, c.placed_at, b.uid AS gang, (b.spec::jsonb->>'min_member')::int AS size
+                 SELECT p.uid, p.namespace, p.binding, c.placed_at, b.uid AS gang, (b.spec::jsonb->>'min_member')::int AS size,
+                        (SELECT machine FROM agents JOIN node_books n ON n.name = node WHERE n.id = c.node) AS machine
                  FROM pods p JOIN claims c ON c.pod = p.uid
                  JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
                  WHERE p.uid = ANY ($1)
              )
-             SELECT own.uid, gang, size, rank, facts FROM own, LATERAL (
+             SELECT own.uid, gang, size, rank, facts, CASE WHEN agents.machine <> own.machine THEN first END FROM own, LATERAL (
                  SELECT min(rank) FILTER (WHERE uid = own.uid)::int AS rank, (array_agg(node ORDER BY rank))[1] AS first
                  FROM (
                      SELECT m.uid, coalesce(n.name, m.last_node) AS node,
@@ -117,10 +142,14 @@ impl Ledger {
                  ) AS members WHERE node IS NOT NULL
              ) AS ranked LEFT JOIN agents ON node = first WHERE size > 1 AND rank IS NOT NULL",
         );
-        let rows: Vec<(Uuid, Uuid, i32, i32, Option<String>)> =
+        type Row = (Uuid, Uuid, i32, i32, Option<String>, Option<String>);
+        let rows: Vec<Row> =
             rows.bind(pods).fetch_all(&self.pool).await.step("ranking gangs' members")?;
-        let place = |(pod, gang, size, rank, facts): (_, Uuid, i32, i32, Option<String>)| {
+        let place = |(pod, gang, size, rank, facts, first_elsewhere): Row| {
             let address = from_json::<NodeFacts>(facts.as_deref().unwrap_or("{}"))?.address;
+            // On another machine a loopback address would lead to that machine itself.
+            let is_loopback = address.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+            let address = first_elsewhere.filter(|_| is_loopback).unwrap_or(address);
             let port = PORTS.start + (gang.as_u128() % PORTS.len() as u128) as u16;
             Ok((pod, GangPlace { rank: rank as u32, size: size as u32, address, port }))
         };

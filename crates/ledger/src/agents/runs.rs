@@ -30,8 +30,12 @@ impl Write<'_> {
         news: &RunNews,
     ) -> Result<bool> {
         let pod = [id.pod.0];
-        let lock = sqlx::query("SELECT FROM pods WHERE uid = $1 FOR UPDATE").bind(id.pod.0);
-        lock.execute(&mut *self.connection).await.step("locking a pod")?;
+        // A failure may take the gang with it, and its members often fail together. Each report
+        // would otherwise hold one of them, and wait for the others.
+        let has_failed =
+            matches!(news, RunNews::Status(status) if status.outcome == Some(Outcome::Failed));
+        let touched = if has_failed { self.with_gangs(&pod).await? } else { pod.to_vec() };
+        self.lock_pods(&touched).await?;
         let claim = sqlx::query_as(
             "SELECT node, state, grants FROM claims JOIN node_books n ON n.id = node WHERE pod = $1 AND attempt = $2 AND name = $3",
         );

@@ -1,6 +1,6 @@
 //! The kinds that an apply simply replaces: queues, bindings, classes, rules and nodes.
 
-use berth_model::{BindingKey, Change, Inventory, Kind, Object, Spec};
+use berth_model::{BindingKey, Change, Fault, Inventory, Kind, Object, Spec};
 
 use super::{Publisher, names_of};
 use crate::Result;
@@ -89,10 +89,11 @@ impl Publisher<'_> {
 
     fn row_for(&self, object: &Object) -> Result<ObjectRow> {
         let Spec::Binding(binding) = &object.spec else { return Ok(ObjectRow::of(object)) };
-        let priority = self
-            .catalog
-            .binding_priority(binding)
-            .map_err(|fault| fault.of(object.index, &object.key))?;
+        let refuse = |fault: Fault| fault.of(object.index, &object.key);
+        let grant =
+            |wanted| self.origin.caller.granted_priority(&self.catalog, &binding.queue, wanted);
+        let wanted = self.catalog.binding_priority(binding).map_err(refuse)?;
+        let priority = wanted.map(grant).transpose().map_err(refuse)?;
         Ok(ObjectRow { priority, ..ObjectRow::of(object) })
     }
 }

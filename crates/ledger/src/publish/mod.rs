@@ -214,6 +214,7 @@ impl Publisher<'_> {
     async fn submit(&mut self, parsing: JoinHandle<Result<Vec<Object>>>) -> Result<()> {
         let mut objects = parsing.await.expect("parsing does not panic")?;
         objects.iter_mut().for_each(|object| self.catalog.settle(object));
+        self.set_runs_as(&mut objects);
         self.check_queues(&objects).await?;
         self.count_growth(&objects)?;
         let mut new_pods = self.submit_pods(&objects).await?;

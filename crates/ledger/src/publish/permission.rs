@@ -1,11 +1,38 @@
-//! Holds a user to the queues that are theirs.
+//! Holds a user to the queues and priorities that are theirs, and their processes to their account.
 
-use berth_model::{Fault, Kind, Object, Spec, queue_label_field};
+use std::sync::Arc;
+
+use berth_model::{Fault, Kind, Object, PodDraft, RunsAs, Spec, queue_label_field};
 
 use super::Publisher;
 use crate::Result;
 
 impl Publisher<'_> {
+    /// Writes into each pod and Job that has plain processes whom they run as.
+    pub(super) fn set_runs_as(&self, objects: &mut [Object]) {
+        let Some(runs_as) = RunsAs::of(&self.origin.caller) else { return };
+        for pod in objects.iter_mut().filter_map(Object::pod_mut).filter(|pod| pod.has_processes) {
+            Arc::make_mut(&mut pod.shape).set_runs_as(Some(runs_as.clone()));
+        }
+    }
+
+    /// The priority of a new pod or Job. It warns of whatever the pod will not get.
+    pub(super) fn admit_priority(&mut self, object: &Object, pod: &PodDraft) -> Result<i32> {
+        let wanted = self.catalog.pod_priority(pod).map_err(|fault| object.pod_fault(fault))?;
+        let granted = self.origin.caller.granted_priority(&self.catalog, pod.queue(), wanted);
+        let granted = granted.map_err(|fault| object.pod_fault(fault))?;
+        let lowered = (granted < wanted).then(|| {
+            let cause = format!(
+                "is {wanted}, and counts as {granted}, the most that a PriorityClass or the queue's maxPriority offers"
+            );
+            Fault::new("spec.priority", cause)
+        });
+        if let Some(doubt) = self.catalog.doubt_about(&object.key.namespace, pod).or(lowered) {
+            self.warn(object.pod_fault(doubt));
+        }
+        Ok(granted)
+    }
+
     /// For bindings, pods and Jobs. A pod's queue is that of its binding, if it names one that exists.
     pub(super) async fn check_queues(&mut self, objects: &[Object]) -> Result<()> {
         let caller = &self.origin.caller;

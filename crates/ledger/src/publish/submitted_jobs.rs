@@ -45,14 +45,7 @@ impl<'c> Publisher<'c> {
                 Some(row) if row.manifest == manifest => continue,
                 Some(row) => self.edit_job(object, spec, row).await?,
                 None => {
-                    let priority = self
-                        .catalog
-                        .pod_priority(&spec.pod)
-                        .map_err(|fault| object.pod_fault(fault))?;
-                    self.catalog
-                        .doubt_about(namespace, &spec.pod)
-                        .into_iter()
-                        .for_each(|doubt| self.warn(object.pod_fault(doubt)));
+                    let priority = self.admit_priority(object, &spec.pod)?;
                     let row = ObjectRow {
                         priority: Some(priority),
                         ..ObjectRow::new(namespace, name, manifest, to_json(spec))
@@ -73,6 +66,10 @@ impl<'c> Publisher<'c> {
                     pods.extend(
                         job.start_pods(&mut progress).into_iter().map(|pod| (object.index, pod)),
                     );
+                    if spec.deadline_millis.is_some() {
+                        // That starts its clock, by the database's time.
+                        self.write.jobs_to_advance.entry(row.uid).or_default();
+                    }
                     created.push((job, progress));
                     self.record(object.index, &object.key, Change::Created);
                     row
@@ -111,7 +108,7 @@ impl<'c> Publisher<'c> {
     ) -> Result<ObjectRow> {
         let old: JobSpec = from_json(&row.spec)?;
         if let Some(field) = fixed_field_changed(&old, new)? {
-            let cause = "differs from what was submitted before; of a Job's pods only parallelism and suspend can change";
+            let cause = "differs from what was submitted before; of a Job's pods only parallelism, suspend and activeDeadlineSeconds can change";
             return Err(Fault::new(field, cause).of(object.index, &object.key).into());
         }
         if new.suspended {

@@ -1,6 +1,6 @@
 //! Pods in an apply: new ones, repeats, and edits of their labels and annotations.
 
-use berth_model::{Change, Fault, Lane, Object, PodDraft, Spec};
+use berth_model::{Caller, Change, Fault, Lane, Object, PodDraft, Shape, Spec};
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -25,6 +25,7 @@ struct StoredPod {
     duration_ms: Option<i64>,
     job: Option<Uuid>,
     is_mirrored: bool,
+    submitted_by: Option<String>,
 }
 
 struct Edit<'a> {
@@ -59,16 +60,9 @@ impl<'c> Publisher<'c> {
                 (&object.key.namespace, &object.key.name, object.manifest.get());
             match stored.get(namespace, name) {
                 Some(stored) if stored.manifest == manifest && stored.job.is_none() => {}
-                Some(stored) => edits.push(edit_of(object, draft, stored)?),
+                Some(stored) => edits.push(edit_of(object, draft, stored, &origin.caller)?),
                 None => {
-                    let priority = self
-                        .catalog
-                        .pod_priority(draft)
-                        .map_err(|fault| object.pod_fault(fault))?;
-                    self.catalog
-                        .doubt_about(namespace, draft)
-                        .into_iter()
-                        .for_each(|doubt| self.warn(object.pod_fault(doubt)));
+                    let priority = self.admit_priority(object, draft)?;
                     self.record(object.index, &object.key, Change::Created);
                     new_pods.push((
                         object.index,
@@ -96,7 +90,7 @@ impl<'c> Publisher<'c> {
         // LIMIT keeps this a lookup for each name, however stale the table's statistics are.
         let rows: Vec<StoredPod> = sqlx::query_as(
             "SELECT p.* FROM unnest($1::text[], $2::text[]) AS wanted (namespace, name), LATERAL (
-                 SELECT namespace, name, uid, manifest, patch, queue, binding, shape, duration_ms, job, mirror_digest IS NOT NULL AS is_mirrored FROM pods
+                 SELECT namespace, name, uid, manifest, patch, queue, binding, shape, duration_ms, job, submitted_by, mirror_digest IS NOT NULL AS is_mirrored FROM pods
                  WHERE namespace = wanted.namespace AND name = wanted.name LIMIT 1
              ) AS p",
         )
@@ -153,13 +147,23 @@ impl<'c> Publisher<'c> {
     }
 }
 
-fn edit_of<'a>(object: &'a Object, draft: &'a PodDraft, stored: &StoredPod) -> Result<Edit<'a>> {
+fn edit_of<'a>(
+    object: &'a Object,
+    draft: &'a PodDraft,
+    stored: &StoredPod,
+    caller: &Caller,
+) -> Result<Edit<'a>> {
     let refuse = |field: String, cause| Err(object.pod_fault(Fault::new(field, cause)).into());
     if stored.is_mirrored {
         return Err(object.pod_fault(crate::mirror::belongs_to_kubernetes()).into());
     }
     if stored.job.is_some() {
         return refuse("metadata.name".into(), "is taken by a pod of a Job");
+    }
+    // Its annotations say which folder it starts in, and it runs as its submitter.
+    if !caller.is_administrator() && stored.submitted_by.as_ref() != Some(&caller.name) {
+        let cause = "is taken by a pod that another token submitted, and only that may change it";
+        return Err(object.pod_fault(Fault::forbidden("metadata.name", cause)).into());
     }
     if let Some(field) =
         berth_manifest::first_spec_difference(&stored.manifest, object.manifest.get())
@@ -173,9 +177,11 @@ fn edit_of<'a>(object: &'a Object, draft: &'a PodDraft, stored: &StoredPod) -> R
     let mut effective: Value = from_json(object.manifest.get())?;
     let patch: json_patch::Patch = from_json(stored.patch.as_deref().unwrap_or("[]"))?;
     json_patch::patch(&mut effective, &patch).expect("a rule's patch only adds fields to the spec");
-    let shape = berth_manifest::reshape(&effective, &draft.shape)
+    let before: Shape = from_json(&stored.shape)?;
+    let mut shape = berth_manifest::reshape(&effective, &draft.shape)
         .map_err(|fault| object.pod_fault(fault))?;
-    let reschedules = shape != from_json(&stored.shape)?
+    shape.set_runs_as(before.constraints.runs_as.clone());
+    let reschedules = shape != before
         || (draft.queue(), draft.binding()) != (&stored.queue, stored.binding.as_deref())
         || duration_ms(draft) != stored.duration_ms;
     let lane = Lane::new(&object.key.namespace, draft.queue(), draft.binding(), shape.into());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Fault, Labels, names};
+use berth_model::{Fault, Labels, WHOLE_MILLI, names};
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
@@ -15,7 +15,7 @@ use crate::decode::{GPU_RESOURCES, ResourceList, entry, parse_quantity, quoted};
 #[derive(Clone, Debug)]
 pub struct Swap {
     pub container: String,
-    /// What to ask the kubelet for: a slot, or whole cards.
+    /// What to ask the kubelet for: a slot for each card, or whole cards.
     pub resource: &'static str,
     pub amount: String,
     pub original: ResourceList,
@@ -107,10 +107,15 @@ pub fn in_berths_resources(
         let amount_of = |wanted: &str| {
             lists(container).find(|(name, _)| *name == wanted).map(|(_, own)| own.0.clone())
         };
-        let (resource, amount) = match amount_of(names::GPU_MILLI).or(amount_of(names::GPU_MEMORY))
-        {
-            Some(_) => (names::GPU_SLOT, "1".to_owned()),
-            None => (names::GPU, amount_of(names::GPU).unwrap_or_else(|| "0".to_owned())),
+        let milli = amount_of(names::GPU_MILLI);
+        let is_whole = milli.as_ref().and_then(|milli| milli.parse::<berth_model::Quantity>().ok());
+        let is_whole = is_whole.is_some_and(|milli| milli.units() == i128::from(WHOLE_MILLI));
+        let cards = |otherwise: &str| amount_of(names::GPU).unwrap_or_else(|| otherwise.to_owned());
+        // Whole cards keep their name, which a ResourceQuota and an autoscaler count.
+        let (resource, amount) = match milli.or(amount_of(names::GPU_MEMORY)) {
+            Some(_) if is_whole => (names::GPU, cards("1")),
+            Some(_) => (names::GPU_SLOT, cards("1")),
+            None => (names::GPU, cards("0")),
         };
         swaps.extend((!has_slot).then(|| Swap {
             container: container.name.clone(),

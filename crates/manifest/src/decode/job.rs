@@ -36,9 +36,6 @@ pub fn decode(
             format!("is not supported; label the Job with {}", names::QUEUE_LABEL),
         ));
     }
-    if spec.active_deadline_seconds.is_some() {
-        notes.warn("spec.activeDeadlineSeconds", "is not enforced");
-    }
     if spec.pod_failure_policy.is_some() {
         notes.warn(
             "spec.podFailurePolicy",
@@ -71,6 +68,7 @@ pub fn decode(
             .unwrap_or(BACKOFF_LIMIT_DEFAULT),
         // Kueue's Jobs are written suspended, for their queue to resume.
         suspended: spec.suspend == Some(true) && !is_kueues,
+        deadline_millis: spec.active_deadline_seconds.map(deadline_millis).transpose()?,
         outcome: outcome(status),
         pod,
         pod_manifest: raw(&pod_manifest),
@@ -86,6 +84,13 @@ fn count(field: &str, given: Option<i32>, most: u32) -> Result<Option<u32>, Faul
             .ok_or_else(|| Fault::new(field, format!("is {n}, not 0 to {most}")))
     };
     given.map(check).transpose()
+}
+
+fn deadline_millis(seconds: i64) -> Result<u64, Fault> {
+    let millis = u64::try_from(seconds).ok().and_then(|seconds| seconds.checked_mul(1000));
+    millis.filter(|millis| *millis <= limits::DURATION_MILLIS).ok_or_else(|| {
+        Fault::new("spec.activeDeadlineSeconds", format!("is {seconds}, not 0 to 100 years"))
+    })
 }
 
 fn outcome(status: &Value) -> Option<Outcome> {

@@ -61,6 +61,7 @@ pub fn decode(
         taints,
         cordoned: spec.unschedulable == Some(true),
         is_silent: false,
+        accounts: Default::default(),
         plugins: super::extras::plugin_requests(&annotations)?,
         attach_limits: surroundings.attach_limits(name),
         kubelet: surroundings.is_on_kubernetes.then(|| capacity.clone()),

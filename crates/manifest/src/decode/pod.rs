@@ -92,6 +92,7 @@ pub fn decode(
         queue: said.queue().map(str::to_owned),
         binding: said.binding().map(str::to_owned),
         shape: Arc::new(shape),
+        has_processes: containers(&spec).any(|(_, container, _)| given(&container.image).is_none()),
         priority,
         priority_class,
         duration_millis: duration_annotation(annotations, names::DURATION)?,
@@ -109,8 +110,9 @@ pub fn decode(
 pub fn reshape(manifest: &Value, before: &Shape) -> Result<Shape, Fault> {
     let around = Around::of(before);
     let mut shape = shape(&native(manifest, &around, &mut Notes::default())?, around)?;
-    // These, and a blocker, may have come from its owner or its class.
+    // These, and a blocker, may have come from its owner, its class or its token.
     Arc::make_mut(&mut shape.constraints).models = before.constraints.models.clone();
+    shape.set_runs_as(before.constraints.runs_as.clone());
     let inherited = before.blocker.clone().filter(|own| own.cause == Cause::UnsupportedConstraint);
     Ok(Shape { tenure: before.tenure, blocker: shape.blocker.take().or(inherited), ..shape })
 }

@@ -1,5 +1,6 @@
 //! Queues, bindings and priority classes.
 
+use berth_model::limits::USER_PRIORITY_MAX;
 use berth_model::{
     Amounts, BindingSpec, Budget, Fault, Millis, PriorityClass, QueueMode, QueueSpec, Topology,
     format_amount, limits, names,
@@ -16,8 +17,6 @@ use super::typed::{entry, typed};
 use super::{Notes, check_metadata, own_spec};
 
 pub const MOIRAI_API_VERSION: &str = "scheduling.moirai.io/v1alpha1";
-/// Kubernetes keeps higher values for its own classes.
-const USER_PRIORITY_MAX: i32 = 1_000_000_000;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,6 +26,7 @@ struct QueueFields {
     limit: Option<ResourceList>,
     weight: Option<f64>,
     namespaces: Option<Vec<String>>,
+    groups: Option<Vec<String>>,
     reserve_after: Option<String>,
     closed: Option<bool>,
     max_priority: Option<i32>,
@@ -117,6 +117,7 @@ pub fn queue(manifest: &mut Value) -> Result<QueueSpec, Fault> {
         lending_limit,
         weight: fields.weight,
         namespaces,
+        groups: fields.groups.unwrap_or_default(),
         closed: fields.closed == Some(true),
         mode: fields.mode.map_or(Ok(QueueMode::Active), |mode| one_of("spec.mode", &mode))?,
         max_priority: fields.max_priority,

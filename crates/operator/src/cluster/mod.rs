@@ -25,7 +25,7 @@ pub trait Cluster: Send + Sync {
 }
 
 fn path(object: &Value, name: &Value) -> String {
-    let plural = text(&object["kind"]).to_lowercase() + "s";
+    let plural = (text(&object["kind"]).to_lowercase() + "s").replace("policys", "policies");
     resource(text(&object["apiVersion"]), "", &plural)
         .path(text(&object["metadata"]["namespace"]), text(name))
 }

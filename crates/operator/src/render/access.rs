@@ -1,4 +1,4 @@
-//! Service accounts and their rights. Only kube-bridge and the agents have any.
+//! Service accounts and their rights. Only kube-bridge, the gateway and the agents have any.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,6 +6,7 @@ use berth_kube::sources::SOURCES;
 use serde_json::{Value, json};
 
 use super::Renderer;
+use super::workloads::GATEWAY;
 
 pub const NOBODY: &str = "berth";
 pub const BRIDGE: &str = "berth-kube-bridge";
@@ -51,12 +52,14 @@ fn rules_of_bridge() -> Vec<Value> {
 impl Renderer<'_> {
     pub(super) fn access(&self) -> Vec<Value> {
         let mut objects = Vec::from(
-            [NOBODY, BRIDGE, AGENT]
+            [NOBODY, BRIDGE, AGENT, GATEWAY]
                 .map(|name| self.object("v1", "ServiceAccount", name, json!({}))),
         );
-        for (name, rules) in
-            [(BRIDGE, rules_of_bridge()), (AGENT, vec![rule("", ["nodes/pods"], "get")])]
-        {
+        for (name, rules) in [
+            (BRIDGE, rules_of_bridge()),
+            (AGENT, vec![rule("", ["nodes/pods"], "get")]),
+            (GATEWAY, vec![rule("authentication.k8s.io", ["tokenreviews"], "create")]),
+        ] {
             let binding = json!({
                 "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": name},
                 "subjects": [{"kind": "ServiceAccount", "namespace": self.manager.namespace, "name": name}],

@@ -1,6 +1,7 @@
 //! Every object of an install. Pure.
 
 mod access;
+mod network;
 mod stores;
 mod workloads;
 
@@ -13,6 +14,9 @@ use crate::{MANAGED_BY, Manager, OPERATOR, OWNER};
 
 pub const CREDENTIALS: &str = "berth-credentials";
 pub const WEBHOOK: &str = "berth-webhook";
+pub const TLS: &str = "berth-tls";
+/// The Services that its certificate is for.
+pub const TLS_SERVERS: [&str; 3] = [workloads::GATEWAY, stores::POSTGRES, stores::NATS];
 const SETTINGS: &str = "berth-settings";
 /// On a workload: the image that the operator last gave it, whatever has been done to it since.
 pub const IMAGE: &str = "berth.dev/image";
@@ -108,19 +112,25 @@ impl Renderer<'_> {
 
     /// In the order in which they are applied.
     pub fn parts(&self) -> Vec<Part> {
-        let Secrets { credentials, certificate, .. } = self.secrets;
+        let Secrets { credentials, certificate, tls, .. } = self.secrets;
         let files = json!({"services.toml": self.manager.settings_file(false), "agents.toml": self.manager.settings_file(true)});
         let mut base = self.access();
         base.extend([
             self.object("v1", "ConfigMap", SETTINGS, json!({"data": files})),
             self.object("v1", "Secret", CREDENTIALS, json!({"data": encoded(credentials)})),
             self.object("v1", "Secret", WEBHOOK, json!({"data": encoded(certificate)})),
+            self.object("v1", "Secret", TLS, json!({"data": encoded(tls)})),
         ]);
         base.extend(self.endpoints());
+        base.extend(self.network_policies());
         let address = json!({"service": {"namespace": self.manager.namespace, "name": WEBHOOK, "port": 443, "path": "/mutate"}});
         let authority = certificate.get("ca.crt").map_or("", String::as_str);
-        let webhook =
-            berth_kube::webhook_configuration(address, authority, Some(&self.manager.namespace));
+        let webhook = berth_kube::webhook_configuration(
+            address,
+            authority,
+            Some(&self.manager.namespace),
+            &self.manager.routes(),
+        );
         base.push(self.object(
             text(&webhook["apiVersion"]),
             text(&webhook["kind"]),
@@ -137,8 +147,11 @@ impl Renderer<'_> {
         parts
     }
 
-    fn service(&self, name: &str, component: &str, port: u16, target: &str) -> Value {
-        let ports = json!([{"name": target, "port": port, "targetPort": target}]);
+    /// Each port leads to the pods' port of the same name.
+    fn service(&self, name: &str, component: &str, ports: &[(&str, u16)]) -> Value {
+        let port =
+            |(name, port): &(&str, u16)| json!({"name": name, "port": port, "targetPort": name});
+        let ports: Vec<Value> = ports.iter().map(port).collect();
         self.object(
             "v1",
             "Service",
@@ -169,6 +182,11 @@ impl Renderer<'_> {
 
 fn variable(name: &str, value: impl Into<String>) -> Value {
     json!({"name": name, "value": value.into()})
+}
+
+/// A volume with only the authority of a Secret, and not its key.
+fn authority_volume(name: &str, secret: &str) -> Value {
+    json!({"name": name, "secret": {"secretName": secret, "items": [{"key": "ca.crt", "path": "ca.crt"}]}})
 }
 
 fn from_secret(name: &str, secret: &str, key: &str) -> Value {

@@ -3,13 +3,15 @@
 use serde_json::{Value, json};
 
 use super::{
-    CREDENTIALS, IMAGE, Renderer, SETTINGS, WEBHOOK, access, from_secret, selector, variable,
+    CREDENTIALS, IMAGE, Renderer, SETTINGS, TLS, WEBHOOK, access, authority_volume, from_secret,
+    selector, variable,
 };
 
 const SERVICES: [&str; 6] =
     ["gateway", "pod-assignment", "queue-binding", "allocator", "device-registry", "kube-bridge"];
-const GATEWAY: &str = "berth-gateway";
+pub const GATEWAY: &str = "berth-gateway";
 const GATEWAY_PORT: u16 = 7420;
+const GATEWAY_TLS_PORT: u16 = 7443;
 const MONITOR_PORT: u16 = 7421;
 const WEBHOOK_PORT: u16 = 7443;
 const HAS_METRICS: &str = "berth.dev/metrics";
@@ -35,11 +37,21 @@ fn from_field(name: &str, path: &str) -> Value {
 
 /// What one kind of pod has beyond the usual.
 #[derive(Default)]
-struct Extras {
-    env: Vec<Value>,
+pub struct Extras {
+    pub env: Vec<Value>,
     ports: Vec<Value>,
     /// Each with where it is mounted.
-    volumes: Vec<(Value, String)>,
+    pub volumes: Vec<(Value, String)>,
+}
+
+impl Extras {
+    /// (the container's mounts, the pod's volumes)
+    fn mounts_and_volumes(&self) -> (Vec<Value>, Vec<Value>) {
+        let mounted = |(volume, path): &(Value, String)| {
+            (json!({"name": volume["name"], "mountPath": path}), volume.clone())
+        };
+        self.volumes.iter().map(mounted).unzip()
+    }
 }
 
 impl Renderer<'_> {
@@ -59,11 +71,7 @@ impl Renderer<'_> {
             "/etc/berth".into(),
         ));
         let probe = |path, period, failures| json!({"httpGet": {"path": path, "port": "metrics"}, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures});
-        let mounts: Vec<Value> = extras
-            .volumes
-            .iter()
-            .map(|(volume, path)| json!({"name": volume["name"], "mountPath": path}))
-            .collect();
+        let (mounts, volumes) = extras.mounts_and_volumes();
         let container = json!({
             "name": service,
             "image": self.image,
@@ -77,7 +85,6 @@ impl Renderer<'_> {
             "securityContext": confined(!is_agent),
             "volumeMounts": mounts,
         });
-        let volumes: Vec<Value> = extras.volumes.into_iter().map(|(volume, _)| volume).collect();
         json!({"metadata": {"labels": {HAS_METRICS: "true"}}, "spec": {"containers": [container], "volumes": volumes}})
     }
 
@@ -89,14 +96,9 @@ impl Renderer<'_> {
     pub(super) fn services(&self) -> Vec<Value> {
         let (spec, secrets) = (&self.manager.spec, self.secrets);
         let deployment = |service: &str| {
-            let mut extras = Extras { env: self.store_variables(), ..Extras::default() };
+            let mut extras = self.store_access();
             if service == "gateway" {
-                extras.ports.push(json!({"name": "http", "containerPort": GATEWAY_PORT}));
-                extras.env.extend([
-                    variable("BERTH_LISTEN", format!("0.0.0.0:{GATEWAY_PORT}")),
-                    from_secret("BERTH_ADMIN_TOKEN", CREDENTIALS, "admin-token"),
-                    from_secret("BERTH_AGENTS_TOKEN", CREDENTIALS, "agents-token"),
-                ]);
+                self.add_gateway(&mut extras);
             } else if service == "pod-assignment" {
                 extras.ports.push(json!({"name": "webhook", "containerPort": WEBHOOK_PORT}));
                 extras.env.extend([
@@ -109,19 +111,46 @@ impl Renderer<'_> {
                 ));
             }
             let mut pod = self.serving_pod(service, extras, &spec.resources);
-            if service == "kube-bridge" {
-                (pod["spec"]["serviceAccountName"], pod["spec"]["automountServiceAccountToken"]) =
-                    (access::BRIDGE.into(), true.into());
+            if ["kube-bridge", "gateway"].contains(&service) {
+                pod["spec"]["serviceAccountName"] = format!("berth-{service}").into();
+                pod["spec"]["automountServiceAccountToken"] = true.into();
             }
             let apart = json!({"weight": 100, "podAffinityTerm": {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": selector(service)}}});
             pod["spec"]["affinity"] = json!({"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [apart]}});
             pod["spec"]["priorityClassName"] = "system-cluster-critical".into();
-            let reads =
-                json!([self.manager.settings_file(false), secrets.credentials, secrets.outside]);
+            let reads = json!([
+                self.manager.settings_file(false),
+                secrets.credentials,
+                secrets.tls.get("ca.crt"),
+                secrets.outside
+            ]);
             let spec = json!({"replicas": spec.replicas.unwrap_or(1), "selector": {"matchLabels": selector(service)}, "template": self.template(service, &reads, pod)});
             self.workload("apps/v1", "Deployment", service, spec)
         };
         SERVICES.into_iter().map(deployment).collect()
+    }
+
+    /// Its plain port is on the pod's loopback, where only `kubectl port-forward` reaches it.
+    fn add_gateway(&self, extras: &mut Extras) {
+        let plain_host = if self.manager.allows_plain_http() { "0.0.0.0" } else { "127.0.0.1" };
+        extras.ports.extend([
+            json!({"name": "http", "containerPort": GATEWAY_PORT}),
+            json!({"name": "https", "containerPort": GATEWAY_TLS_PORT}),
+        ]);
+        extras.env.extend([
+            variable("BERTH_LISTEN", format!("{plain_host}:{GATEWAY_PORT}")),
+            variable("BERTH_TLS_LISTEN", format!("0.0.0.0:{GATEWAY_TLS_PORT}")),
+            variable("BERTH_TLS_CERT_FILE", "/etc/tls/tls.crt"),
+            variable("BERTH_TLS_KEY_FILE", "/etc/tls/tls.key"),
+            from_secret("BERTH_ADMIN_TOKEN", CREDENTIALS, "admin-token"),
+            variable(
+                "BERTH_AGENTS_SERVICE_ACCOUNT",
+                format!("{}/{}", self.manager.namespace, access::AGENT),
+            ),
+        ]);
+        extras
+            .volumes
+            .push((json!({"name": "tls", "secret": {"secretName": TLS}}), "/etc/tls".into()));
     }
 
     /// It runs as root, who owns the kubelet's sockets, but has no capability.
@@ -134,9 +163,10 @@ impl Renderer<'_> {
         let env = vec![
             variable(
                 "BERTH_SERVER",
-                format!("http://{GATEWAY}.{}.svc:{GATEWAY_PORT}", self.manager.namespace),
+                format!("https://{GATEWAY}.{}.svc:{GATEWAY_TLS_PORT}", self.manager.namespace),
             ),
-            from_secret("BERTH_TOKEN", CREDENTIALS, "agents-token"),
+            variable("BERTH_CA_FILE", "/etc/authority/ca.crt"),
+            variable("BERTH_TOKEN_FILE", "/etc/identity/token"),
             from_field("BERTH_NODE_NAME", "spec.nodeName"),
             from_field("NODE_IP", "status.hostIP"),
             variable("BERTH_KUBELET_URL", "https://$(NODE_IP):10250"),
@@ -146,7 +176,14 @@ impl Renderer<'_> {
             variable("NVIDIA_VISIBLE_DEVICES", "all"),
             variable("NVIDIA_DRIVER_CAPABILITIES", "utility"),
         ];
+        // Kubernetes writes the pod's node into this token, and replaces it before it expires.
+        let token = json!({"serviceAccountToken": {"audience": berth_model::names::TOKEN_AUDIENCE, "expirationSeconds": 3600, "path": "token"}});
         let volumes = vec![
+            (
+                json!({"name": "identity", "projected": {"sources": [token]}}),
+                "/etc/identity".into(),
+            ),
+            (authority_volume("authority", TLS), "/etc/authority".into()),
             host(
                 "device-plugins",
                 format!("{kubelet}/device-plugins"),
@@ -170,8 +207,7 @@ impl Renderer<'_> {
         .concat();
         let own = json!({"serviceAccountName": access::AGENT, "automountServiceAccountToken": true, "priorityClassName": "system-node-critical", "tolerations": tolerations, "runtimeClassName": agent.runtime_class_name});
         json_patch::merge(&mut pod["spec"], &own);
-        let reads =
-            json!([self.manager.settings_file(true), self.secrets.credentials.get("agents-token")]);
+        let reads = json!([self.manager.settings_file(true), self.secrets.tls.get("ca.crt")]);
         let mut template = self.template("agent", &reads, pod);
         template["spec"]["nodeSelector"] =
             json!(Some(&agent.node_selector).filter(|own| !own.is_empty()));
@@ -180,18 +216,21 @@ impl Renderer<'_> {
     }
 
     pub(super) fn migration(&self) -> Value {
+        let extras = self.store_access();
+        let (mounts, volumes) = extras.mounts_and_volumes();
         let container = json!({
             "name": "migrate",
             "image": self.image,
             "imagePullPolicy": self.manager.spec.image_pull_policy,
             "args": ["migrate"],
-            "env": self.store_variables(),
+            "env": extras.env,
+            "volumeMounts": Some(mounts).filter(|all| !all.is_empty()),
             "securityContext": confined(true),
         });
         let template = self.template(
             "migrate",
             &Value::Null,
-            json!({"spec": {"containers": [container], "restartPolicy": "OnFailure"}}),
+            json!({"spec": {"containers": [container], "volumes": Some(volumes).filter(|all| !all.is_empty()), "restartPolicy": "OnFailure"}}),
         );
         self.workload(
             "batch/v1",
@@ -213,8 +252,12 @@ impl Renderer<'_> {
             },
         });
         let services = [
-            self.service(GATEWAY, "gateway", GATEWAY_PORT, "http"),
-            self.service(WEBHOOK, "pod-assignment", 443, "webhook"),
+            self.service(
+                GATEWAY,
+                "gateway",
+                &[("http", GATEWAY_PORT), ("https", GATEWAY_TLS_PORT)],
+            ),
+            self.service(WEBHOOK, "pod-assignment", &[("webhook", 443)]),
             self.object("v1", "Service", "berth-metrics", metrics),
         ];
         let budget = |service: &str| {

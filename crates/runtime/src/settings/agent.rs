@@ -1,5 +1,6 @@
 //! The settings of a node's agent.
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -7,13 +8,16 @@ use std::time::Duration;
 use berth_model::{Quantity, limits};
 
 use super::{Secret, SettingsError, Sources};
+use crate::http::Trust;
 
 /// [`super::SETTINGS`] describes each.
 #[derive(Clone, Debug)]
 pub struct AgentSettings {
     pub server: Option<String>,
     pub token: Option<Secret>,
-    pub ca_file: Option<PathBuf>,
+    /// Set if the token is read from there, and so may change.
+    pub token_file: Option<PathBuf>,
+    pub trust: Trust,
     pub node_name: Option<String>,
     pub node_address: Option<String>,
     pub node_cpu: Option<Quantity>,
@@ -30,12 +34,15 @@ pub struct AgentSettings {
     pub gpu_fault_hold: Duration,
     pub stop_overruns: bool,
     pub pod_user: Option<String>,
+    pub pod_memory: Option<Quantity>,
+    pub pod_pids: Option<NonZeroU32>,
+    pub device_fence: bool,
     pub allow: Permissions,
     pub kubelet_dir: Option<PathBuf>,
     pub kubelet_url: String,
     pub kubelet_token_file: PathBuf,
     pub docker_socket: PathBuf,
-    pub container_network: String,
+    pub container_network: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -105,7 +112,12 @@ impl Sources {
             token: self
                 .optional("token")?
                 .map_or_else(|| self.secret_in("token_file"), |token| Ok(Some(token)))?,
-            ca_file: self.optional("ca_file")?,
+            token_file: self.optional("token_file")?.filter(|_| !self.is_given("token")),
+            trust: Trust {
+                ca: self.optional("ca")?,
+                ca_file: self.optional("ca_file")?,
+                allow_plain_http: self.get("allow_plain_http")?,
+            },
             node_name: self.optional("node_name")?,
             node_address: self.optional("node_address")?,
             node_cpu: self.optional("node_cpu")?,
@@ -122,6 +134,9 @@ impl Sources {
             gpu_fault_hold: self.period("gpu_fault_hold")?,
             stop_overruns: self.get("stop_overruns")?,
             pod_user: self.optional("pod_user")?,
+            pod_memory: self.optional("pod_memory")?,
+            pod_pids: self.optional("pod_pids")?,
+            device_fence: self.get("device_fence")?,
             allow: Permissions {
                 processes: self.get("allow_processes")?,
                 containers: self.get("allow_containers")?,
@@ -132,7 +147,7 @@ impl Sources {
             kubelet_url: self.get("kubelet_url")?,
             kubelet_token_file: self.get("kubelet_token_file")?,
             docker_socket: self.get("docker_socket")?,
-            container_network: self.get("container_network")?,
+            container_network: self.optional("container_network")?,
         })
     }
 }

@@ -42,22 +42,13 @@ impl Routes {
 
 impl Sources {
     pub(super) fn kubernetes_settings(&self) -> Result<KubernetesSettings, SettingsError> {
-        let list = |key| {
-            let text: String = self.optional(key)?.unwrap_or_default();
-            Ok(text
-                .split(',')
-                .map(str::trim)
-                .filter(|own| !own.is_empty())
-                .map(str::to_owned)
-                .collect())
-        };
         Ok(KubernetesSettings {
             kubeconfig: self.optional("kubeconfig")?,
             bind_deadline: self.period("bind_deadline")?,
             status_writes_per_second: self.get("status_writes_per_second")?,
             routes: Routes {
-                namespaces: list("route_namespaces")?,
-                schedulers: list("route_schedulers")?,
+                namespaces: self.list("route_namespaces")?,
+                schedulers: self.list("route_schedulers")?,
             },
             webhook: match (self.optional("webhook_listen")?, self.optional("webhook_cert_dir")?) {
                 (Some(_), None) => {

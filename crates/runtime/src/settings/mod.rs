@@ -2,6 +2,7 @@
 
 mod agent;
 mod kubernetes;
+mod login;
 mod operator;
 mod sources;
 mod table;
@@ -14,6 +15,7 @@ use std::time::Duration;
 pub use agent::{AgentSettings, FakeGpus, Permissions};
 use berth_planner::Policy;
 pub use kubernetes::{KubernetesSettings, Routes};
+pub use login::{DEFAULT_LOGIN_SOCKET, LoginSettings, OidcSettings, SSO_PREFIX};
 pub use operator::OperatorSettings;
 pub use sources::Sources;
 pub use table::{SETTINGS, Setting};
@@ -113,8 +115,14 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub tls: Option<Identity>,
     pub tls_listen: Option<SocketAddr>,
+    pub gateway_dir: Option<PathBuf>,
+    pub allow_plain_http: bool,
     pub admin_token: Option<Secret>,
     pub agents_token: Option<Secret>,
+    pub agents_service_account: Option<String>,
+    /// With its token.
+    pub local_node: Option<(String, Secret)>,
+    pub login: LoginSettings,
     pub trace_url: Option<url::Url>,
     pub calls_per_second: std::num::NonZeroU32,
     pub enforce_rules: bool,
@@ -135,6 +143,17 @@ pub struct Settings {
     pub kubernetes: KubernetesSettings,
     pub operator: OperatorSettings,
     pub agent: AgentSettings,
+}
+
+impl Settings {
+    /// For an address at which the gateway is to serve plain HTTP.
+    pub fn check_plain_listen(&self, address: SocketAddr) -> Result<(), SettingsError> {
+        if self.allow_plain_http || address.ip().to_canonical().is_loopback() {
+            return Ok(());
+        }
+        let cause = "would serve plain HTTP to a network, where anyone could read a token; leave it on loopback and use tls_listen or `berth join`, or set allow_plain_http";
+        Err(SettingsError::Bad { key: "listen", origin: address.to_string(), cause: cause.into() })
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -170,10 +189,18 @@ impl Sources {
             listen: self.get("listen")?,
             tls: self.identity("tls_cert_file", "tls_key_file")?,
             tls_listen: self.optional("tls_listen")?,
+            gateway_dir: self.optional("gateway_dir")?,
+            allow_plain_http: self.get("allow_plain_http")?,
             admin_token: self
                 .optional("admin_token")?
                 .map_or_else(|| self.secret_in("admin_token_file"), |token| Ok(Some(token)))?,
             agents_token: self.optional("agents_token")?,
+            agents_service_account: self.optional("agents_service_account")?,
+            local_node: match self.optional("local_node")? {
+                Some(node) => Some((node, self.get("local_node_token")?)),
+                None => None,
+            },
+            login: self.login_settings()?,
             trace_url: self.optional("trace_url")?,
             calls_per_second: self.get("calls_per_second")?,
             enforce_rules: self.get("enforce_rules")?,
@@ -247,10 +274,12 @@ impl Sources {
                 self.bad("hold_percent", format!("is {}, not 0 to 100", settings.hold_percent))
             );
         }
-        for (key, token) in
-            [("admin_token", &settings.admin_token), ("agents_token", &settings.agents_token)]
-        {
-            if token.as_ref().is_some_and(|token| token.0.len() < TOKEN_LENGTH_MIN) {
+        for (key, token) in [
+            ("admin_token", settings.admin_token.as_ref()),
+            ("agents_token", settings.agents_token.as_ref()),
+            ("local_node_token", settings.local_node.as_ref().map(|(_, token)| token)),
+        ] {
+            if token.is_some_and(|token| token.0.len() < TOKEN_LENGTH_MIN) {
                 return Err(self.bad(key, format!("needs at least {TOKEN_LENGTH_MIN} characters")));
             }
         }
@@ -263,8 +292,11 @@ impl Sources {
         if settings.node_lost_after < settings.node_silent_after {
             return Err(self.bad("node_lost_after", "is shorter than node_silent_after"));
         }
-        if settings.tls_listen.is_some() && settings.tls.is_none() {
-            return Err(self.bad("tls_cert_file", "is required with tls_listen"));
+        if settings.tls_listen.is_some() && settings.tls.is_none() && settings.gateway_dir.is_none()
+        {
+            return Err(
+                self.bad("tls_cert_file", "is required with tls_listen, unless gateway_dir is set")
+            );
         }
         // The filter would take a misspelt level for the name of a module, and log nothing.
         let mut bare_words = settings.log.split(',').filter(|directive| !directive.contains('='));

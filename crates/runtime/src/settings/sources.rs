@@ -11,8 +11,16 @@ use super::table::{SETTINGS, Setting};
 use super::{Secret, SettingsError};
 
 /// The `BERTH_*` variables that are not settings of a service.
-const OTHER_VARIABLES: [&str; 7] =
-    ["config", "dir", "gpu_memory_mib", "gpu_milli", "image", "nats_server", "postgres_bin"];
+const OTHER_VARIABLES: [&str; 8] = [
+    "config",
+    "dir",
+    "fake_gpu_dir",
+    "gpu_memory_mib",
+    "gpu_milli",
+    "image",
+    "nats_server",
+    "postgres_bin",
+];
 /// A variable this close to a setting's name is a slip. Others may belong to someone else.
 const SLIP_EDITS_MAX: usize = 2;
 
@@ -137,6 +145,13 @@ impl Sources {
         key: &'static str,
     ) -> Result<T, SettingsError> {
         self.optional(key)?.ok_or_else(|| self.bad(key, "is required"))
+    }
+
+    /// The items between its commas.
+    pub(super) fn list(&self, key: &'static str) -> Result<Vec<String>, SettingsError> {
+        let text: String = self.optional(key)?.unwrap_or_default();
+        let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
+        Ok(items.map(str::to_owned).collect())
     }
 
     /// What is in the file that `key` names, less its line end.

@@ -90,7 +90,9 @@ fn exporter() -> anyhow::Result<SpanExporter> {
                 .http_status_as_error(false)
                 .proxy(None)
                 .timeout_global(Some(Duration::from_millis(millis)))
-                .tls_config(crate::tls::client(ca_file.as_deref().map(Path::new))?);
+                .tls_config(crate::tls::client(&crate::http::Trust::of_file(
+                    ca_file.as_deref().map(Path::new),
+                ))?);
             Ok(SpanExporter::builder()
                 .with_http()
                 .with_http_client(Blocking(config.build().into()))

@@ -1,11 +1,12 @@
 //! Keeps the clock, and stands in for the ledger and the bus between the two cores.
 
 mod budgets;
+mod deadlines;
 mod ledger;
 mod pods;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::sync::Arc;
 
 use berth_allocator::{self as allocator, Options};
@@ -63,6 +64,8 @@ pub struct World<'a> {
     submissions: VecDeque<Submission>,
     /// Each with its pod, and how often that had been requeued when it was placed.
     departures: BinaryHeap<Reverse<(Millis, Departure, usize, u32)>>,
+    /// Of Jobs, each with its place among the scenario's arrivals.
+    deadlines: BTreeSet<(Millis, usize)>,
     unheard: Unheard,
     has_begun: bool,
     /// Saying why a pod waits costs a look at every class of node.
@@ -119,6 +122,7 @@ impl<'a> World<'a> {
             jobs: HashMap::default(),
             submissions: submissions.into(),
             departures: BinaryHeap::new(),
+            deadlines: BTreeSet::new(),
             unheard: Unheard::default(),
             has_begun: false,
             wants_reasons: true,
@@ -171,6 +175,7 @@ impl<'a> World<'a> {
         self.unheard.queues.extend(self.budgets.advance(now, &self.books));
         let first_new = self.pods.len();
         self.depart_due();
+        self.fail_overdue_jobs();
         while let Some(submission) = self.submissions.pop_front_if(|next| next.at <= now) {
             self.submit(submission);
         }
@@ -193,7 +198,8 @@ impl<'a> World<'a> {
             self.departures.pop();
         }
         let departure = self.departures.peek().map(|Reverse((at, ..))| *at);
-        let next = departure.into_iter().chain(self.submissions.front().map(|next| next.at)).min();
+        let submission = self.submissions.front().map(|next| next.at);
+        let next = departure.into_iter().chain(submission).chain(self.next_deadline()).min();
         let of_budgets = self.budgets.next_change(&self.books, has_end, next.is_some());
         next.into_iter()
             .chain(self.queues.next_timer())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use berth_model::{
     Claim, Lane, Millis, NodeId, Outcome, Placement, PodRecord, PodUid, QueuedPod, Reason, Spec,
-    Stage, Stored, Terms, job_pod_name, place_fact,
+    Stage, Stored, Terms, job_pod_name, place_fact, queue_to_charge,
 };
 
 use super::{Departure, World};
@@ -106,7 +106,10 @@ impl<'a> World<'a> {
     pub(super) fn resume_pods(&mut self) {
         let scenario = self.scenario;
         for (source, arrival) in scenario.arrivals.iter().enumerate() {
-            self.jobs.extend(arrival.progress.clone().map(|progress| (source, progress)));
+            if let Some(progress) = arrival.progress.clone() {
+                self.jobs.insert(source, progress);
+                self.keep_time(source);
+            }
             if matches!(arrival.object.spec, Spec::Pod(_)) {
                 self.pod_names
                     .insert((&arrival.object.key.namespace, arrival.object.key.name.clone()));
@@ -138,6 +141,19 @@ impl<'a> World<'a> {
         }
     }
 
+    /// Frees the room of a claim that has been taken from its pod.
+    pub(super) fn release(&mut self, number: usize, claim: &Arc<Claim>) {
+        self.books.release(&claim.queue, &claim.placement);
+        self.unheard.nodes.insert(claim.placement.node);
+        self.unheard.queues.insert(claim.queue.clone());
+        self.unheard.pods.push(number);
+        self.unheard.claims.push(number);
+        self.unheard.ended += 1;
+        self.unheard.neighbours.add(&claim.terms.presence);
+        self.past.push((claim.clone(), self.now));
+        self.last_activity = self.now;
+    }
+
     pub(super) fn depart_due(&mut self) {
         let mut jobs = BTreeSet::new();
         while let Some(&Reverse((at, how, number, attempt))) = self.departures.peek()
@@ -146,15 +162,8 @@ impl<'a> World<'a> {
             self.departures.pop();
             let pod = &mut self.pods[number];
             let Some(claim) = pod.claim.take_if(|_| pod.attempt == attempt) else { continue };
-            self.books.release(&claim.queue, &claim.placement);
-            self.unheard.nodes.insert(claim.placement.node);
-            self.unheard.queues.insert(claim.queue.clone());
-            self.unheard.pods.push(number);
-            self.unheard.claims.push(number);
-            self.unheard.ended += 1;
-            self.unheard.neighbours.add(&claim.terms.presence);
-            self.past.push((claim.clone(), self.now));
-            self.last_activity = self.now;
+            self.release(number, &claim);
+            let pod = &mut self.pods[number];
             if how == Departure::Requeues {
                 (pod.attempt, pod.since) = (attempt + 1, self.now);
                 continue;
@@ -177,6 +186,9 @@ impl<'a> World<'a> {
         let (Spec::Job(job), false) = (&object.spec, submission.is_drawn) else {
             return self.add_pod(submission, object.key.name.clone(), None);
         };
+        if !self.jobs.contains_key(&submission.source) {
+            self.keep_time(submission.source);
+        }
         for index in self.jobs.entry(submission.source).or_default().start(job) {
             let mut names = (0..).map(|clashes| job_pod_name(&object.key.name, index, clashes));
             let name =
@@ -205,10 +217,11 @@ impl<'a> World<'a> {
             NodeId(self.node_names.len() as i64 - 1)
         });
         let book = self.books.nodes.entry(node).or_default();
-        let (placement, queue) = (
-            place_fact(node, book, &draft.shape, &draft.named_cards),
-            self.pods[number].queue.clone(),
-        );
+        let placement = place_fact(node, book, &draft.shape, &draft.named_cards);
+        let queues = &self.scenario.start.catalog.queues;
+        let queue: Arc<str> =
+            queue_to_charge(queues, &arrival.lane.namespace, &self.pods[number].queue).into();
+        self.pods[number].queue = queue.clone();
         self.books.record(&queue, &placement);
         self.unheard.nodes.insert(node);
         self.unheard.queues.insert(queue);

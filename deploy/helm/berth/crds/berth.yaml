@@ -91,6 +91,10 @@ spec:
                   description: Paused starts nothing, and Draining also evicts what runs.
                   type: string
                   enum: [Active, Paused, Draining]
+                groups:
+                  description: Off Kubernetes, the Unix and single sign-on groups whose members may use it.
+                  type: array
+                  items: {type: string}
                 maxPriority:
                   description: A higher priority counts as this.
                   type: integer
@@ -556,6 +560,7 @@ spec:
                     calls_per_second: {type: integer, minimum: 1, format: int32}
                     trace_url: {type: string, pattern: '^https?://'}
                     enforce_rules: {type: boolean}
+                    allow_plain_http: {type: boolean}
                     status_writes_per_second: {type: integer, minimum: 1, format: int32}
                     route_namespaces: {type: array, items: {type: string}}
                     route_schedulers: {type: array, items: {type: string}}

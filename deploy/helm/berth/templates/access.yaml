@@ -14,14 +14,14 @@ rules:
   - {apiGroups: [berth.dev], resources: [gpumanagers], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [berth.dev], resources: [gpumanagers/status], verbs: [patch]}
   - {apiGroups: [""], resources: [namespaces], resourceNames: [{{ .Release.Namespace | quote }}], verbs: [get]}
-  # It grants rights that it does not hold itself, in these two roles alone.
+  # It grants rights that it does not hold itself, in these three roles alone.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterroles]
-    resourceNames: [berth-kube-bridge, berth-agent]
+    resourceNames: [berth-kube-bridge, berth-agent, berth-gateway]
     verbs: [get, create, patch, delete, escalate, bind]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterrolebindings]
-    resourceNames: [berth-kube-bridge, berth-agent]
+    resourceNames: [berth-kube-bridge, berth-agent, berth-gateway]
     verbs: [get, create, patch, delete]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
@@ -38,6 +38,7 @@ rules:
   - {apiGroups: [""], resources: [configmaps, persistentvolumeclaims, secrets, serviceaccounts, services], verbs: [get, create, patch, delete]}
   - {apiGroups: [apps], resources: [daemonsets, deployments, statefulsets], verbs: [get, create, patch, delete]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, create, patch, delete]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create, patch, delete]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch, delete]}
 {{- range $kind := list "ClusterRole" "Role" }}
 ---

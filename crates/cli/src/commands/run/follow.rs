@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::process::ExitCode;
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use berth_gateway::api::{self, Cursor, LogEvent};
 use tokio::signal::unix::{SignalKind, signal};
@@ -15,8 +15,6 @@ use crate::output;
 
 /// Each takes a stream, of which a token has only so many. `berth logs` shows the rest.
 const FOLLOWED_MAX: usize = 32;
-/// How long the rest of a gang may go on after a member has failed, to say why they fail too.
-const GANG_GRACE: Duration = Duration::from_secs(3);
 const INTERRUPTED: u8 = 130;
 const TERMINATED: u8 = 143;
 const BROKEN_PIPE: u8 = 141;
@@ -28,8 +26,15 @@ const LAST_DELETION_WITHIN: Duration = Duration::from_secs(3);
 enum News {
     Interrupt,
     Terminate,
-    /// With the pod's rank. There is no code if nobody reads its output any more.
-    Ended(usize, anyhow::Result<Option<i32>>),
+    /// With the pod's rank. There is no ending if nobody reads its output any more.
+    Ended(usize, anyhow::Result<Option<Ending>>),
+}
+
+enum Ending {
+    Exited(i32),
+    /// Another member failed, and that one's code is the gang's.
+    WithGang,
+    Deleted,
 }
 
 /// Signals are caught before anything is submitted, so that none leaves a pod behind.
@@ -64,31 +69,36 @@ pub fn follow(
             client.change_objects(api::DELETE, &objects).map(drop)
         }
     };
-    let (mut failure, mut was_interrupted) = (None::<(i32, Instant)>, false);
+    let mut failure = None;
+    let mut has_gang_failed = false;
+    let mut was_interrupted = false;
     while !unfinished.is_empty() {
-        let left = failure.map_or(Duration::MAX, |(_, at)| GANG_GRACE.saturating_sub(at.elapsed()));
-        match news.recv_timeout(left) {
-            Ok(News::Ended(rank, code)) => {
-                let Some(code) = code? else {
-                    return delete(&unfinished).map(|()| BROKEN_PIPE.into());
-                };
+        match news.recv()? {
+            News::Ended(rank, ending) => {
                 unfinished.remove(&rank);
-                failure = failure.or((code != 0).then(|| (code, Instant::now())));
+                match ending? {
+                    Some(Ending::Exited(code)) => failure = failure.or((code != 0).then_some(code)),
+                    Some(Ending::WithGang) => has_gang_failed = true,
+                    // Nothing here would replace it, so the rest would wait for ever.
+                    Some(Ending::Deleted) => {
+                        return delete(&unfinished).map(|()| ExitCode::FAILURE);
+                    }
+                    None => {
+                        unfinished.insert(rank);
+                        return delete(&unfinished).map(|()| BROKEN_PIPE.into());
+                    }
+                }
                 unfollowed.next().into_iter().for_each(start);
             }
-            Ok(News::Interrupt)
+            News::Interrupt
                 if !std::mem::replace(&mut was_interrupted, true)
                     && interrupt(client, work, &unfinished)? => {}
-            Ok(News::Interrupt) => return delete(&unfinished).map(|()| INTERRUPTED.into()),
-            Ok(News::Terminate) => return delete(&unfinished).map(|()| TERMINATED.into()),
-            Err(_) => {
-                output::note("berth: a member has failed, so the rest of the gang is deleted");
-                break;
-            }
+            News::Interrupt => return delete(&unfinished).map(|()| INTERRUPTED.into()),
+            News::Terminate => return delete(&unfinished).map(|()| TERMINATED.into()),
         }
     }
     delete(&unfinished)?;
-    Ok(failure.map_or(ExitCode::SUCCESS, |(code, _)| u8::try_from(code).unwrap_or(1).into()))
+    Ok(u8::try_from(failure.unwrap_or(has_gang_failed.into())).unwrap_or(1).into())
 }
 
 fn catch_signals(sender: mpsc::Sender<News>) -> anyhow::Result<()> {
@@ -125,12 +135,12 @@ fn interrupt(client: &Client, work: &Work, ranks: &BTreeSet<usize>) -> anyhow::R
     Ok(was_passed)
 }
 
-/// Gives its exit code. The first member tells why a whole gang waits.
+/// The first member tells why a whole gang waits.
 fn follow_pod(
     client: &Client,
     pod: (&str, &str),
     (rank, is_gang): (usize, bool),
-) -> anyhow::Result<Option<i32>> {
+) -> anyhow::Result<Option<Ending>> {
     let (mut last_said, mut has_waited, mut unfinished) =
         (String::new(), false, [Vec::new(), Vec::new()]);
     let mut say = |message: String| {
@@ -139,7 +149,7 @@ fn follow_pod(
             last_said = message;
         }
     };
-    let code =
+    let ending =
         client.logs(pod, &[("follow", "true")], (Some(Cursor::default()), true), |event| {
             match event {
                 LogEvent::Output { is_stderr, data, .. } => {
@@ -162,13 +172,17 @@ fn follow_pod(
                     ));
                 }
                 LogEvent::Notice { message } => say(message),
-                LogEvent::Ended { exit_code, message } => {
+                LogEvent::Ended { exit_code, reason, message } => {
                     message.into_iter().for_each(&mut say);
-                    return Ok(ControlFlow::Break(Some(exit_code)));
+                    let ending = match reason.as_deref() {
+                        Some(berth_model::names::GANG_FAILED) => Ending::WithGang,
+                        _ => Ending::Exited(exit_code),
+                    };
+                    return Ok(ControlFlow::Break(Some(ending)));
                 }
                 LogEvent::Deleted => {
                     say("it has been deleted".into());
-                    return Ok(ControlFlow::Break(Some(1)));
+                    return Ok(ControlFlow::Break(Some(Ending::Deleted)));
                 }
                 LogEvent::Waiting { .. } | LogEvent::Placed { .. } | LogEvent::Synced => {}
             }
@@ -177,5 +191,5 @@ fn follow_pod(
     for (at, rest) in unfinished.iter_mut().enumerate() {
         write_output(at == 1, "", Some(rest))?;
     }
-    Ok(code)
+    Ok(ending)
 }

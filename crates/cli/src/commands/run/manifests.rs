@@ -25,6 +25,12 @@ fn given<const N: usize>(entries: [(&str, Option<&String>); N]) -> BTreeMap<Stri
     entries.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.clone()))).collect()
 }
 
+fn current_dir() -> anyhow::Result<String> {
+    let dir = std::env::current_dir().context("finding this folder; pass --workdir")?;
+    let name = dir.to_str().map(str::to_owned);
+    name.with_context(|| format!("the name of {} is not UTF-8; pass --workdir", dir.display()))
+}
+
 impl Run {
     pub(super) fn work(&self, namespace: &str) -> anyhow::Result<Work> {
         let name = self.name.clone().unwrap_or_else(|| self.made_up_name());
@@ -34,10 +40,10 @@ impl Run {
             None => vec![name.clone()],
         };
         let here =
-            std::env::current_dir().ok().and_then(|dir| dir.into_os_string().into_string().ok());
+            (self.image.is_none() && self.workdir.is_none()).then(current_dir).transpose()?;
         let mut annotations = given([
             (names::DURATION, self.duration.as_ref()),
-            (names::PREFERRED_DIR, here.as_ref().filter(|_| self.image.is_none())),
+            (names::PREFERRED_DIR, here.as_ref()),
         ]);
         annotations.extend(self.cpu_bind.then(|| (names::CPU_BIND.to_owned(), "true".to_owned())));
         for (plugin, request) in &self.plugins {
@@ -97,6 +103,9 @@ impl Run {
         let mut spec = json!({"restartPolicy": "Never", "nodeSelector": selector, "containers": [self.container()?]});
         if let Some(class) = &self.priority_class {
             spec["priorityClassName"] = class.as_str().into();
+        }
+        if self.host_network {
+            spec["hostNetwork"] = true.into();
         }
         // Not nodeName, which would skip the queue.
         if let Some(node) = &self.node {

@@ -14,9 +14,9 @@ use crate::output;
 
 /// Queue a command, show its output, and exit with its code
 ///
-/// Ctrl-C is passed on to the command, and a second one deletes the pod. A plain process starts in
-/// this same folder if its node has that, and gets this shell's PATH and no other variable. It has no
-/// standard input.
+/// Ctrl-C is passed on to the command, and a second one deletes the pod. A plain process runs as
+/// your token's account, in this same folder, which its node must have. It gets this shell's PATH and
+/// no other variable, and has no standard input.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth run --gpus 0.5 -- python train.py
@@ -59,6 +59,9 @@ pub struct Run {
     /// Run it in a Docker container
     #[arg(long, value_name = "I")]
     image: Option<String>,
+    /// Put that container on its node's network, so that other machines reach its ports
+    #[arg(long, requires = "image")]
+    host_network: bool,
     /// A variable; without a value, this shell's
     #[arg(short, long = "env", value_name = "NAME[=VALUE]")]
     environment: Vec<String>,

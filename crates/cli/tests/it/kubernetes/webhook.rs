@@ -14,7 +14,8 @@ fn post(
     body: &str,
 ) -> Result<(u16, String), ureq::Error> {
     let url = format!("https://127.0.0.1:{port}/mutate");
-    let client = berth_runtime::http::client(&url, Some(&kube.path("webhook/tls.crt"))).unwrap();
+    let trust = berth_runtime::http::Trust::of_file(Some(&kube.path("webhook/tls.crt")));
+    let client = berth_runtime::http::client(&url, &trust).unwrap();
     let mut answer = client.post(&url).content_type(content_type).send(body)?;
     Ok((answer.status().as_u16(), answer.body_mut().read_to_string()?))
 }

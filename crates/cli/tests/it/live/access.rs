@@ -13,7 +13,7 @@ use crate::support::{assert_mentions, berth, eventually, run};
 const PROTECTED: &str = "pod.initializer.kube-valet.io/protected";
 
 /// The roles that may: Administrator, User, Viewer and Node; `-` for anyone at all.
-const ROUTES: [(&str, &str); 41] = [
+const ROUTES: [(&str, &str); 46] = [
     ("POST /v1/apply", "AU"),
     ("POST /v1/delete", "AU"),
     ("GET /v1/{resource}", "AUV"),
@@ -31,6 +31,11 @@ const ROUTES: [(&str, &str); 41] = [
     ("GET /v1/tokens", "A"),
     ("POST /v1/tokens", "A"),
     ("DELETE /v1/tokens/{name}", "A"),
+    ("POST /v1/resumed-tokens", "A"),
+    ("GET /v1/address", "AUVN"),
+    ("POST /v1/address", "A"),
+    ("POST /v1/device-logins", "-"),
+    ("POST /v1/device-logins/polls", "-"),
     ("GET /v1/logs/{namespace}/{name}", "AUV"),
     ("POST /v1/interrupt/{namespace}/{name}", "AU"),
     ("GET /v1/top", "AUV"),
@@ -108,6 +113,11 @@ fn every_route_admits_just_its_roles() {
     cluster.apply(&[node("plain", "cpu: 4"), pod("ml/runs", "cpu: 2").on("plain")]);
     let process = uuid::Uuid::now_v7();
     for (pattern, roles) in ROUTES {
+        if pattern.contains("device-logins") {
+            let headers = [("content-type", "application/json")];
+            assert_eq!(cluster.request(pattern, &headers, r#"{"grant": ""}"#).status, 404);
+            continue;
+        }
         let kinds = document["components"]["schemas"]["Resource"]["enum"].as_array().unwrap();
         let kinds = kinds
             .iter()
@@ -127,6 +137,7 @@ fn every_route_admits_just_its_roles() {
             let route = route.replace("explain", "explain?namespace=ml&name=kept");
             let body = match pattern {
                 "POST /v1/tokens" => json!({"name": "made", "role": "viewer"}),
+                "POST /v1/address" => json!({}),
                 "POST /v1/agents/{node}/report" => {
                     json!({"process": process, "machine": "m", "facts": {"architecture": "amd64"}})
                 }
@@ -215,7 +226,7 @@ fn a_token_sees_only_its_own_namespaces_or_node() {
 
 #[test]
 fn a_user_cannot_get_round_namespaces_queues_rules_or_limits() {
-    let cluster = Cluster::start_with(1, &[("BERTH_ENFORCE_RULES", "true")]);
+    let cluster = Cluster::start();
     cluster.apply(&[
         node("n", "gpu: 8"),
         queue("default", "").spec("closed: true"),

@@ -33,7 +33,7 @@ fn cards_are_found_and_a_pod_gets_the_best_linked() {
 
     let visible = |flags: &str| {
         cluster
-            .run_script(flags, "echo $CUDA_VISIBLE_DEVICES")
+            .run_script(flags, "echo $NVIDIA_VISIBLE_DEVICES")
             .ok()
             .stdout
             .trim()
@@ -88,7 +88,8 @@ fn a_failed_card_requeues_its_gang_once_and_returns_by_itself() {
     cluster.until_offered("n1", GPU, (8, 8));
 
     // It crashes before any survey has seen the fault.
-    let crashing = "[ -e crashed ] && exit; touch crashed ecc-${CUDA_VISIBLE_DEVICES#GPU-}; exit 1";
+    let crashing =
+        "[ -e crashed ] && exit; touch crashed ecc-${NVIDIA_VISIBLE_DEVICES#GPU-}; exit 1";
     cluster.apply(&[shared.pod("crashing", "gpu: 1", crashing)]);
     assert_eq!(
         cluster.until_phase("crashing", "Succeeded")["metadata"]["annotations"]["berth.dev/preemptions"],
@@ -113,12 +114,12 @@ fn while_the_driver_hangs_its_cards_take_no_new_pods_and_lose_none() {
 
 /// A child of the pod's first process takes that much of its card.
 fn using(mib: u32) -> String {
-    format!("sleep 600 & echo $! {mib} >use-${{CUDA_VISIBLE_DEVICES#GPU-}}; wait")
+    format!("sleep 600 & echo $! {mib} >use-${{NVIDIA_VISIBLE_DEVICES#GPU-}}; wait")
 }
 
 #[test]
-fn an_overrun_of_a_share_is_reported() {
-    let Some((_agent, cluster, shared)) = with_nvml(&[], "") else { return };
+fn an_overrun_of_a_share_is_only_reported_if_the_node_says_so() {
+    let Some((_agent, cluster, shared)) = with_nvml(&[], "--stop-overruns=false") else { return };
     cluster.apply(&[
         shared.pod("modest", "mib: 30000", &using(29_000)),
         shared.pod("greedy", "mib: 30000", &using(31_000)),
@@ -140,8 +141,8 @@ fn an_overrun_of_a_share_is_reported() {
 }
 
 #[test]
-fn an_overrun_stops_the_pod_if_the_node_says_so() {
-    let Some((_agent, cluster, shared)) = with_nvml(&[], "--stop-overruns") else { return };
+fn an_overrun_stops_the_pod() {
+    let Some((_agent, cluster, shared)) = with_nvml(&[], "") else { return };
     cluster.apply(&[shared.pod("greedy", "milli: 250", &using(10_241))]);
     assert_eq!(cluster.until_phase("greedy", "Failed")["status"]["reason"], "GpuMemoryOverrun");
 }

@@ -81,6 +81,7 @@ fn kills_partitions_and_outages_leave_pods_running_and_give_no_card_to_two() {
         1,
         &[
             ("BERTH_LISTEN", &listen),
+            ("BERTH_ALLOW_PLAIN_HTTP", "true"),
             ("BERTH_NODE_SILENT_AFTER", "4s"),
             ("BERTH_NODE_LOST_AFTER", "16s"),
         ],
@@ -96,7 +97,7 @@ fn kills_partitions_and_outages_leave_pods_running_and_give_no_card_to_two() {
         format!("{}.2", network.prefix)
     );
     // Each holds a lock on its card for as long as it lives, and is slow to stop.
-    let script = "exec 9>>$NODE_NAME.$CUDA_VISIBLE_DEVICES; flock -n 9 || echo $POD_NAME >>shared-a-card; \
+    let script = "exec 9>>$NODE_NAME.$NVIDIA_VISIBLE_DEVICES; flock -n 9 || echo $POD_NAME >>shared-a-card; \
                   echo $NODE_NAME $$ >>starts; trap '' TERM; while :; do sleep 1 9>&-; done";
     let locker = |name: &str| shared.pod(name, "gpu: 1", script).grace(2);
     cluster.apply(&pods("p", 6, locker));

@@ -92,8 +92,10 @@ fn run_gives_a_commands_output_code_cards_and_nothing_secret() {
         &format!("env; id -u; cat /proc/{}/environ", agent.pid()),
     );
     let card = cluster.pods().devices("half")[0]["id"].as_str().unwrap().to_owned();
+    // Only root can fence it, and so number its cards from 0.
+    let for_cuda = if rustix::process::geteuid().is_root() { "0" } else { &card };
     let visible =
-        [format!("CUDA_VISIBLE_DEVICES={card}\n"), format!("NVIDIA_VISIBLE_DEVICES={card}\n")];
+        [format!("CUDA_VISIBLE_DEVICES={for_cuda}\n"), format!("NVIDIA_VISIBLE_DEVICES={card}\n")];
     assert_mentions(
         &seen.stdout,
         &[

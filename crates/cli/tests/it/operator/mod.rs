@@ -11,7 +11,7 @@ use crate::support::objects::{Edit, object};
 
 const SERVICES: [&str; 6] =
     ["gateway", "pod-assignment", "queue-binding", "allocator", "device-registry", "kube-bridge"];
-const ALL_KINDS: &str = "sa,cm,secret,svc,pvc,pdb,deploy,ds,sts,job,clusterrole,clusterrolebinding,mutatingwebhookconfiguration";
+const ALL_KINDS: &str = "sa,cm,secret,svc,pvc,pdb,netpol,deploy,ds,sts,job,clusterrole,clusterrolebinding,mutatingwebhookconfiguration";
 const MANAGED: &str = "app.kubernetes.io/managed-by=berth-operator";
 
 fn manager(name: &str, spec: &str) -> Value {

@@ -88,9 +88,13 @@ fn a_container_runs_on_the_cores_that_the_ledger_gives_it() {
 #[test]
 fn cores_are_on_the_numa_node_of_the_pods_cards() {
     let cluster = Cluster::start();
-    let link =
-        berth_agent::Link::new(&cluster.variable("BERTH_SERVER"), &cluster.admin(), None, "n")
-            .unwrap();
+    let link = berth_agent::Link::new(
+        &cluster.variable("BERTH_SERVER"),
+        &cluster.admin(),
+        &Default::default(),
+        "n",
+    )
+    .unwrap();
     let card = |numa: u32| json!({"id": format!("gpu-{numa}"), "memoryMib": 16_000, "numa": numa});
     let facts = json!({
         "architecture": "amd64",

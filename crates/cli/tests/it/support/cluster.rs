@@ -61,7 +61,7 @@ impl Cluster {
     pub fn up(&self) -> Ran {
         let mut up = berth_within(self.cap);
         up.args(["up", "--detach", "--no-agent", "--allocators", &self.allocators.to_string()]);
-        up.env("BERTH_LISTEN", "127.0.0.1:0");
+        up.env("BERTH_LISTEN", "127.0.0.1:0").env("BERTH_TLS_LISTEN", "127.0.0.1:0");
         run(up.arg("--dir").arg(self.dir()).envs(self.settings.iter().cloned()), "")
     }
 
@@ -82,6 +82,9 @@ impl Cluster {
         let mut command = berth_within(self.cap);
         let variables = ["BERTH_SERVER", "BERTH_TOKEN", "BERTH_DATABASE_URL", "BERTH_NATS_URL"];
         command.args(arguments.split(' ')).envs(variables.map(|name| (name, self.variable(name))));
+        command.envs(
+            self.settings.iter().filter(|(name, _)| name == "BERTH_ALLOW_PLAIN_HTTP").cloned(),
+        );
         command
     }
 

@@ -86,6 +86,7 @@ impl Reader {
         let mut command = Command::new("bash");
         command.args(["-euo", "pipefail", "-c", script]).current_dir(self.home.path()).env_clear();
         command.env("HOME", self.home.path()).env("BERTH_LISTEN", &self.address);
+        command.env("BERTH_TLS_LISTEN", "127.0.0.1:0");
         command.env("PATH", format!("{}:/usr/local/bin:/usr/bin:/bin", self.path("bin").display()));
         // Files, since what it leaves running would keep pipes open.
         let [out, err] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());

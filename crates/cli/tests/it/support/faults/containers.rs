@@ -123,6 +123,7 @@ impl Containers {
             format!("BERTH_NATS_URL={}", NATS.map(|name| format!("nats://{name}:4222")).join(",")),
             format!("BERTH_ADMIN_TOKEN={TOKEN}"),
             "BERTH_LISTEN=0.0.0.0:7420".to_owned(),
+            "BERTH_ALLOW_PLAIN_HTTP=true".to_owned(),
         ];
         command.args(variables.map(|variable| format!("--env={variable}")));
         run(command.args([IMAGE, "sh", "-c", &script]), "").ok();
@@ -290,7 +291,11 @@ impl Site for Containers {
     }
 
     fn berth(&self, arguments: &str, input: &str) -> Ran {
-        let access = [("BERTH_SERVER", self.server.as_str()), ("BERTH_TOKEN", TOKEN)];
+        let access = [
+            ("BERTH_SERVER", self.server.as_str()),
+            ("BERTH_TOKEN", TOKEN),
+            ("BERTH_ALLOW_PLAIN_HTTP", "true"),
+        ];
         run(berth().args(arguments.split(' ')).envs(access), input)
     }
 

@@ -9,7 +9,7 @@ use super::history::{Submission, ensure};
 pub fn script(pod: &str, seconds: u32) -> String {
     format!(
         "trap 'echo stop {pod} >>log; exit 1' TERM
-         echo start {pod} $NODE $CUDA_VISIBLE_DEVICES >>log
+         echo start {pod} $NODE $NVIDIA_VISIBLE_DEVICES >>log
          [ -e hurry ] || {{ sleep {seconds} & wait; }}
          trap '' TERM; echo end {pod} >>log"
     )

@@ -1,9 +1,12 @@
 //! The routes and bodies that the command line shares with the gateway.
 
-use berth_model::{Caller, Refusal, TokenRole, Warning};
+mod access;
+
+use berth_model::{Refusal, Warning};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::access::*;
 use crate::schemas;
 
 pub const APPLY: &str = "/v1/apply";
@@ -16,6 +19,10 @@ pub const USAGE: &str = "/v1/usage";
 pub const SNAPSHOT: &str = "/v1/snapshot";
 pub const TOP: &str = "/v1/top";
 pub const SIGN_IN_LINKS: &str = "/v1/sign-in-links";
+pub const RESUMED_TOKENS: &str = "/v1/resumed-tokens";
+pub const ADDRESS: &str = "/v1/address";
+pub const DEVICE_LOGINS: &str = "/v1/device-logins";
+pub const DEVICE_LOGIN_POLLS: &str = "/v1/device-logins/polls";
 pub const WHOAMI: &str = "/v1/whoami";
 /// A UUID. A repeat of a call with the same one is answered, not run again.
 pub const CALL_ID_HEADER: &str = "idempotency-key";
@@ -135,6 +142,9 @@ pub struct Status {
     pub queues: i64,
     /// The queue-binding that leads, if one does.
     pub leader: Option<String>,
+    /// What tells it from other installs on its NATS.
+    #[serde(default)]
+    pub install: String,
     /// The processes heard from in the last few seconds.
     pub services: Vec<Service>,
     /// Given if a kube-bridge has ever run.
@@ -183,47 +193,6 @@ pub struct AuditReport {
     /// Why some resource plugins' books could not be checked.
     #[serde(default)]
     pub unchecked: std::collections::BTreeSet<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct NewToken {
-    #[schema(example = "vision-team", max_length = 253)]
-    pub name: String,
-    #[schema(value_type = schemas::Role)]
-    pub role: TokenRole,
-    /// Required for a user. A viewer with none sees all.
-    #[serde(default)]
-    pub namespaces: Vec<String>,
-    /// For a user. With none, it may use every queue that is open to its namespaces.
-    #[serde(default)]
-    pub queues: Vec<String>,
-    /// Required for the role `node`.
-    pub node: Option<String>,
-    /// Without it, the token never expires.
-    #[schema(minimum = 1, maximum = 3162240000_u64)]
-    pub expires_in_seconds: Option<u64>,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Token {
-    #[serde(flatten)]
-    #[schema(value_type = schemas::Holder)]
-    pub holder: Caller,
-    /// active, expired or revoked.
-    pub state: String,
-    /// RFC 3339.
-    pub created: String,
-    pub expires: Option<String>,
-    /// The token itself, given once, when it is created.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub secret: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct SignInLink {
-    /// To follow the gateway's address. It works once, within an hour.
-    pub path: String,
 }
 
 /// One line of a watch.
@@ -312,6 +281,8 @@ pub enum LogEvent {
     #[serde(rename_all = "camelCase")]
     Ended {
         exit_code: i32,
+        /// A word for the message, such as `OOMKilled`.
+        reason: Option<String>,
         message: Option<String>,
     },
     Deleted,

@@ -1,0 +1,196 @@
+//! What Docker is asked to make of a container.
+
+use std::os::unix::fs::PermissionsExt;
+
+use anyhow::{Context, ensure};
+use berth_model::{Limits, core_list};
+use bollard::models::{
+    ContainerCreateBody, DeviceMapping, DeviceRequest, HostConfig, HostConfigLogConfig, Mount,
+    MountTmpfsOptions, MountType,
+};
+
+use super::Supervisor;
+use super::confine::oom_score_adjustment;
+use crate::host::Bounds;
+use crate::plan::{ContainerPlan, Image, Network, Security, Volume};
+
+pub const RUN_LABEL: &str = "berth.dev/run";
+/// Docker's own 64 MiB is too little for PyTorch's data loaders. What is used counts as memory.
+const SHARED_MEMORY_BYTES: i64 = 1 << 30;
+
+/// As Docker takes it. `of_image` is the image's own, which may be a name, and have a group.
+fn user(security: &Security, of_image: &str) -> anyhow::Result<Option<String>> {
+    let of_image = of_image.split(':').next().filter(|user| !user.is_empty()).unwrap_or("0");
+    let user = security.user.map_or(of_image.to_owned(), |uid| uid.to_string());
+    ensure!(
+        !security.must_not_be_root || user.parse::<u32>().is_ok_and(|uid| uid != 0),
+        "securityContext.runAsNonRoot: it would run as {user:?}, which is not known to be other than root; set runAsUser"
+    );
+    Ok(match security.group {
+        Some(group) => Some(format!("{user}:{group}")),
+        None => security.user.map(|_| user),
+    })
+}
+
+impl Supervisor {
+    pub(super) fn body(
+        &self,
+        container: &ContainerPlan,
+        image: &Image,
+        user_of_image: &str,
+        (limits, cores): (Limits, &[u32]),
+    ) -> anyhow::Result<ContainerCreateBody> {
+        let given = |words: &Vec<String>| Some(words.clone()).filter(|words| !words.is_empty());
+        let labels = image
+            .options
+            .annotations
+            .clone()
+            .into_iter()
+            .chain([(RUN_LABEL.to_owned(), self.dir.id.to_string())]);
+        Ok(ContainerCreateBody {
+            image: Some(image.name.clone()),
+            entrypoint: given(&container.command),
+            cmd: given(&container.args),
+            env: Some(
+                container.variables.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+            ),
+            working_dir: container.working_dir.clone(),
+            user: user(&image.security, user_of_image)?,
+            labels: Some(labels.collect()),
+            host_config: Some(HostConfig {
+                mounts: Some(self.mounts(image)?),
+                cpuset_cpus: (!cores.is_empty()).then(|| core_list(cores)),
+                ..host_config(limits, self.plan.bounds, image, &self.plan.network)
+            }),
+            ..Default::default()
+        })
+    }
+
+    fn mounts(&self, image: &Image) -> anyhow::Result<Vec<Mount>> {
+        let mount = |target: &String, source: Option<String>, is_read_only| Mount {
+            target: Some(target.clone()),
+            typ: Some(if source.is_some() { MountType::BIND } else { MountType::TMPFS }),
+            source,
+            read_only: Some(is_read_only),
+            ..Default::default()
+        };
+        let of_host = image
+            .options
+            .mounts
+            .iter()
+            .map(|(target, own)| mount(target, Some(own.host_path.clone()), own.is_read_only));
+        let mut mounts: Vec<Mount> = of_host.collect();
+        for (target, (volume, is_read_only)) in &image.volumes {
+            let Volume::Empty(name) = volume else {
+                let size_bytes = match volume {
+                    Volume::BoundedMemory(bytes) => Some(*bytes),
+                    _ => None,
+                };
+                let tmpfs_options = Some(MountTmpfsOptions { size_bytes, ..Default::default() });
+                mounts.push(Mount { tmpfs_options, ..mount(target, None, *is_read_only) });
+                continue;
+            };
+            let dir = self.dir.path.join("volumes").join(name);
+            crate::store::create(&dir)?;
+            std::fs::set_permissions(&dir, PermissionsExt::from_mode(0o777))
+                .context("opening a volume to the container")?;
+            mounts.push(mount(target, Some(dir.display().to_string()), *is_read_only));
+        }
+        Ok(mounts)
+    }
+}
+
+pub fn cpu_quota(limits: Limits) -> Option<i64> {
+    const CPU_MILLI_MIN: i64 = 10;
+    limits.cpu_milli.map(|milli| milli.max(CPU_MILLI_MIN).saturating_mul(100))
+}
+
+/// Raw sockets read and forge any traffic of their network. A low port on the node's passes for root's.
+fn dropped_capabilities(security: &Security, network: &Network) -> Vec<String> {
+    let unsafe_here =
+        ["NET_RAW"].into_iter().chain(network.is_the_nodes().then_some("NET_BIND_SERVICE"));
+    let is_added =
+        |name: &str| security.added_capabilities.iter().any(|added| added.ends_with(name));
+    let dropped = unsafe_here.filter(|name| !is_added(name)).map(str::to_owned);
+    dropped.chain(security.dropped_capabilities.clone()).collect()
+}
+
+fn host_config(limits: Limits, bounds: Bounds, image: &Image, network: &Network) -> HostConfig {
+    let security = &image.security;
+    let devices = image.options.devices.iter().map(|(path, device)| DeviceMapping {
+        path_on_host: Some(device.host_path.clone()),
+        path_in_container: Some(path.clone()),
+        cgroup_permissions: Some(if device.permissions.is_empty() {
+            "rwm".into()
+        } else {
+            device.permissions.clone()
+        }),
+    });
+    let request = |driver: &str, ids: Vec<String>, capabilities| {
+        (!ids.is_empty()).then(|| DeviceRequest {
+            driver: Some(driver.into()),
+            device_ids: Some(ids),
+            capabilities,
+            ..Default::default()
+        })
+    };
+    let by_cdi = request("cdi", image.options.cdi_devices.iter().cloned().collect(), None);
+    let by_toolkit =
+        request("nvidia", image.nvidia_devices.clone(), Some(vec![vec!["gpu".to_owned()]]));
+    let has_cards_by_cdi =
+        image.options.cdi_devices.iter().any(|name| name.contains("nvidia.com/"));
+    let requests =
+        Vec::from_iter(by_cdi.into_iter().chain(by_toolkit.filter(|_| !has_cards_by_cdi)));
+    let host = |is_shared: bool| is_shared.then(|| "host".to_owned());
+    let memory_bytes = limits.memory_bytes.unwrap_or(bounds.memory_bytes);
+    let mut options =
+        Vec::from_iter(security.unconfined.iter().map(|name| format!("{name}=unconfined")));
+    if !(security.is_privileged || security.may_escalate) {
+        options.push("no-new-privileges".to_owned());
+    }
+    HostConfig {
+        // As process 1, a program would ignore any signal that it has no handler for.
+        init: Some(true),
+        network_mode: Some(network.name.clone()),
+        cgroup_parent: network.guard.as_ref().map(|guard| guard.cgroup_parent.clone()),
+        log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+        cpu_quota: cpu_quota(limits),
+        memory: Some(memory_bytes),
+        memory_swap: Some(memory_bytes),
+        pids_limit: Some(bounds.pids),
+        oom_score_adj: Some(oom_score_adjustment(limits)),
+        shm_size: Some(limits.memory_bytes.unwrap_or(SHARED_MEMORY_BYTES)),
+        devices: Some(devices.collect()),
+        device_requests: (!requests.is_empty()).then_some(requests),
+        annotations: Some(image.options.annotations.clone().into_iter().collect()),
+        privileged: Some(security.is_privileged),
+        security_opt: Some(options),
+        group_add: Some(security.more_groups.iter().map(i64::to_string).collect()),
+        readonly_rootfs: Some(security.has_read_only_root),
+        pid_mode: host(security.shares_host_pids),
+        ipc_mode: host(security.shares_host_ipc),
+        cap_add: Some(security.added_capabilities.clone()),
+        cap_drop: Some(dropped_capabilities(security, network)),
+        ..Default::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The drivers that Docker is asked to use for a pod with one card.
+    fn drivers_beside(cdi_device: &str) -> Vec<String> {
+        let mut image = Image { nvidia_devices: vec!["GPU-0".into()], ..Image::default() };
+        image.options.cdi_devices.extend([cdi_device.to_owned()]);
+        let config = host_config(Limits::default(), Bounds::default(), &image, &Network::default());
+        let requests = config.device_requests.unwrap();
+        requests.into_iter().filter_map(|request| request.driver).collect()
+    }
+
+    #[test]
+    fn a_cdi_device_replaces_the_toolkits_cards_only_if_it_is_a_card() {
+        assert_eq!(drivers_beside("example.com/nic=0"), ["cdi", "nvidia"]);
+        assert_eq!(drivers_beside("nvidia.com/gpu=GPU-0"), ["cdi"]);
+    }
+}

@@ -1,0 +1,115 @@
+//! `berth address`, and the way from another machine to the gateway, which `berth join` prints too.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use berth_gateway::api::{self, NewAddress};
+use berth_runtime::http::{Trust, host_of, is_exposed, is_loopback, parse_server};
+use berth_runtime::tls::{PinnedCa, read_certificates};
+
+use crate::client::{Client, Connection};
+use crate::output;
+use crate::up::shell_word;
+
+const PEM_LINE_BYTES: usize = 64;
+
+#[derive(clap::Args)]
+pub struct RouteArgs {
+    /// The gateway, as that machine reaches it [default: at this machine's address, or as this command does]
+    #[arg(long, value_name = "URL")]
+    address: Option<String>,
+    /// That address is a proxy with a certificate of its own, so pin no authority
+    #[arg(long, requires = "address")]
+    behind_proxy: bool,
+}
+
+/// How another machine reaches the gateway.
+pub struct Route {
+    pub server: String,
+    pub ca: Option<PinnedCa>,
+    /// It is plain HTTP on a network.
+    pub is_exposed: bool,
+}
+
+/// The authority that this command trusts, if that is just one.
+fn trusted(trust: &Trust) -> anyhow::Result<Option<PinnedCa>> {
+    let in_file = trust.ca_file.as_deref().map(read_certificates).transpose()?;
+    let sole = in_file.filter(|all| all.len() == 1).and_then(|mut all| all.pop());
+    Ok(trust.ca.clone().or(sole.map(PinnedCa)))
+}
+
+impl RouteArgs {
+    /// Opens the gateway to other machines, if that is what the route needs.
+    pub fn find(&self, client: &Client, allow_plain_http: bool) -> anyhow::Result<Route> {
+        let given = self.address.as_deref().map(parse_server).transpose()?;
+        let needs_opening = match &given {
+            Some(address) => address.scheme_str() == Some("https") && !self.behind_proxy,
+            None => client.is_local() || is_loopback(&parse_server(client.server())?),
+        };
+        let (mut server, mut ca) = (client.server().to_owned(), trusted(&client.trust)?);
+        if needs_opening {
+            let host = given.as_ref().map(|address| host_of(address).to_owned());
+            let port = given.as_ref().map(|address| address.port_u16().unwrap_or(443));
+            let opened: api::Address = client.post(api::ADDRESS, &NewAddress { host, port })?;
+            if let Some((url, port)) = opened.url.as_ref().zip(port)
+                && !url.ends_with(&format!(":{port}"))
+            {
+                output::note(format_args!(
+                    "warning: the gateway listens at {url}, so port {port} must be forwarded there"
+                ));
+            }
+            let fallback = if client.is_local() { opened.local } else { server };
+            server = opened.url.unwrap_or(fallback);
+            ca = opened.ca.or(ca);
+        }
+        let server = self.address.clone().unwrap_or(server);
+        let uri = parse_server(&server)?;
+        let allow_plain_http =
+            allow_plain_http || (given.is_none() && client.trust.allow_plain_http);
+        Trust { allow_plain_http, ..Trust::default() }.check(&uri)?;
+        if is_loopback(&uri) {
+            output::note(
+                "warning: other machines cannot reach this address; see tls_listen in `berth config`, and --address",
+            );
+        }
+        let is_pinned = uri.scheme_str() == Some("https") && !self.behind_proxy;
+        Ok(Route { server, ca: ca.filter(|_| is_pinned), is_exposed: is_exposed(&uri) })
+    }
+}
+
+/// Open the gateway to other machines, and print the command that logs a person in from one
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  berth address
+  berth address --address https://head.lab:7443
+  berth address --pem >berth.crt")]
+pub struct Address {
+    #[command(flatten)]
+    route: RouteArgs,
+    /// Print the authority's certificate instead, for a browser, curl or Prometheus to trust
+    #[arg(long)]
+    pem: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Address {
+    pub fn run(self) -> anyhow::Result<()> {
+        let client = self.connection.client()?;
+        let route = self.route.find(&client, self.connection.allows_plain_http())?;
+        if self.pem {
+            let Some(PinnedCa(der)) = route.ca else {
+                anyhow::bail!("the gateway has no authority of its own")
+            };
+            // Three bytes make four characters.
+            let lines = der.chunks(PEM_LINE_BYTES / 4 * 3).map(|line| BASE64_STANDARD.encode(line));
+            let body = lines.collect::<Vec<_>>().join("\n");
+            return output::print(format_args!(
+                "-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----"
+            ));
+        }
+        let mut words = vec!["berth login".to_owned(), shell_word(&route.server)];
+        words.extend(route.ca.map(|ca| format!("--ca {}", String::from(ca))));
+        words.extend(route.is_exposed.then(|| "--allow-plain-http".to_owned()));
+        output::print(words.join(" "))
+    }
+}

@@ -1,0 +1,128 @@
+//! People who sign in with no token handed to them. Their groups decide what they may do.
+
+mod peer;
+mod provider;
+pub mod sso;
+
+use berth_ledger::Token;
+use berth_model::{Caller, TokenRole, names};
+use berth_runtime::settings::{LoginSettings, SSO_PREFIX};
+use sha2::{Digest, Sha256};
+
+pub use self::provider::Provider;
+use crate::Gateway;
+use crate::error::ApiError;
+
+/// Begins the secret that `berth login` gets by single sign-on. It is a session, not a token.
+pub const SECRET_PREFIX: &str = "berth_login_";
+const UNIX_PREFIX: &str = "unix:";
+/// Leaves room in a namespace's 63 characters for a prefix and a digest.
+const LOGIN_SHOWN: usize = 40;
+
+pub struct Person {
+    /// [`UNIX_PREFIX`] or [`SSO_PREFIX`].
+    source: &'static str,
+    login: String,
+    /// What the source knows them by, whatever they are called.
+    subject: String,
+    account: Option<String>,
+    groups: Vec<String>,
+}
+
+/// The person's login, if `token` is the name of a person's token.
+pub fn login_in(token: &str) -> Option<&str> {
+    token.strip_prefix(UNIX_PREFIX).or(token.strip_prefix(SSO_PREFIX))
+}
+
+/// No two logins get the same one. Only those that had to be respelt have `--` in it.
+fn namespace_for(prefix: &str, login: &str) -> String {
+    let plain = format!("{prefix}-{login}");
+    if berth_manifest::check_short_name("", &plain).is_ok() && !plain.contains("--") {
+        return plain;
+    }
+    let spelt = login.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let digest = hex::encode(&Sha256::digest(login)[..8]);
+    format!("{prefix}-{spelt:.LOGIN_SHOWN$}--{digest}")
+}
+
+impl Person {
+    fn is_in(&self, groups: &[String]) -> bool {
+        groups.iter().any(|group| self.groups.contains(group))
+    }
+
+    fn role(&self, settings: &LoginSettings) -> Option<TokenRole> {
+        let is_root = self.source == UNIX_PREFIX && self.account.is_none();
+        let roles = [
+            (TokenRole::Administrator, is_root || self.is_in(&settings.admin_groups)),
+            (TokenRole::User, self.is_in(&settings.user_groups)),
+            (TokenRole::Viewer, self.is_in(&settings.viewer_groups)),
+        ];
+        roles.into_iter().find(|(_, is_theirs)| *is_theirs).map(|(role, _)| role)
+    }
+
+    fn namespace(&self) -> String {
+        match &self.account {
+            Some(account) => namespace_for("user", account),
+            None => namespace_for("sso", &self.login),
+        }
+    }
+}
+
+impl Gateway {
+    async fn sign_in(&self, person: Person) -> Result<Token, ApiError> {
+        let login = &person.login;
+        berth_model::check_login(login)
+            .map_err(|cause| ApiError::forbidden(format!("the name {login:?} {cause}")))?;
+        let role = person.role(&self.login).ok_or_else(|| {
+            ApiError::forbidden(format!(
+                "{login} is in no group that may use Berth; the gateway's setting user_groups names those"
+            ))
+        })?;
+        let name = format!("{}{login}", person.source);
+        let mut holder = Caller { account: person.account.clone(), ..Caller::new(&name, role) };
+        if role == TokenRole::User {
+            holder.namespaces = vec![person.namespace()];
+            holder.queues = self.queues_of(&person).await?;
+            // A user's token that names no queue would be open to all of them.
+            if holder.queues.is_empty() {
+                holder.role = TokenRole::Viewer;
+            }
+        }
+        let token = self.ledger.sign_in(&holder, &person.subject, self.login.lasts).await?;
+        token.ok_or_else(|| {
+            ApiError::forbidden(format!(
+                "somebody else has signed in as {login} before; an administrator can free the name with `berth token revoke {name}`"
+            ))
+        })
+    }
+
+    /// Those of their teams. With no team it is the default queue, unless that is a team's.
+    async fn queues_of(&self, person: &Person) -> Result<Vec<String>, ApiError> {
+        let mut teams = self.ledger.queues_of_groups().await?;
+        let is_default_taken = teams.iter().any(|(queue, _)| queue == names::DEFAULT_QUEUE);
+        teams.retain(|(_, groups)| person.is_in(groups));
+        if teams.is_empty() && !is_default_taken {
+            return Ok(vec![names::DEFAULT_QUEUE.to_owned()]);
+        }
+        Ok(teams.into_iter().map(|(queue, _)| queue).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_login_gets_a_valid_namespace_that_no_other_gets() {
+        let respelt = namespace_for("user", "j.doe");
+        let imitation = respelt.trim_start_matches("user-");
+        let long = "x".repeat(128);
+        let logins = ["j-doe", "j.doe", "J.Doe", "j_doe", "j-doe-", imitation, &long];
+        let namespaces = std::collections::BTreeSet::from(logins.map(|l| namespace_for("user", l)));
+        assert_eq!(namespaces.len(), logins.len());
+        assert!(namespaces.contains("user-j-doe"));
+        for namespace in &namespaces {
+            berth_manifest::check_short_name("", namespace).unwrap();
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Remembers which tokens are revoked outside Postgres too, so that a restore cannot revive one.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use berth_ledger::{ADMIN_TOKEN_NAME, ConfiguredToken, Ledger, RevocationState, TokenDigest};
+use berth_model::{Caller, TokenRole};
+use berth_runtime::{Settings, describe, files};
+use tokio::sync::Mutex;
+use uuid::Uuid;
+
+pub const AGENTS_TOKEN_NAME: &str = "all-agents";
+const LOCAL_NODE_TOKEN_NAME: &str = "local-node";
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Revocations {
+    /// Without it, they are remembered only while this gateway runs.
+    dir: Option<PathBuf>,
+    pub configured: Vec<ConfiguredToken>,
+    last_seen: Mutex<Option<(RevocationState, Vec<TokenDigest>)>>,
+}
+
+fn configured_tokens(settings: &Settings) -> Vec<ConfiguredToken> {
+    let of_node = |name, node| Caller { node, ..Caller::new(name, TokenRole::Node) };
+    let (local_node, local_secret) = settings.local_node.clone().unzip();
+    let tokens = [
+        (Caller::administrator(ADMIN_TOKEN_NAME), settings.admin_token.clone()),
+        (of_node(AGENTS_TOKEN_NAME, None), settings.agents_token.clone()),
+        (of_node(LOCAL_NODE_TOKEN_NAME, local_node), local_secret),
+    ];
+    let given = tokens.into_iter();
+    given.filter_map(|(holder, secret)| Some(ConfiguredToken { holder, secret: secret? })).collect()
+}
+
+impl Revocations {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            dir: settings.gateway_dir.clone(),
+            configured: configured_tokens(settings),
+            last_seen: Mutex::default(),
+        }
+    }
+
+    /// It holds one digest a line.
+    fn file_of(&self, ledger: Uuid) -> Option<PathBuf> {
+        Some(self.dir.as_ref()?.join(format!("revoked-{ledger}")))
+    }
+
+    /// `None` if there is no such file, or if it is damaged.
+    fn read(&self, ledger: Uuid) -> Option<Vec<TokenDigest>> {
+        let text = std::fs::read_to_string(self.file_of(ledger)?).ok()?;
+        text.lines().map(|line| hex::decode(line).ok()?.try_into().ok()).collect()
+    }
+
+    fn write(&self, ledger: Uuid, digests: &[TokenDigest]) -> std::io::Result<()> {
+        let Some(file) = self.file_of(ledger) else { return Ok(()) };
+        let lines: BTreeSet<String> =
+            digests.iter().map(|digest| hex::encode(digest) + "\n").collect();
+        files::replace(&file, String::from_iter(lines).as_bytes(), true)
+    }
+
+    /// Brings the ledger and this gateway's memory to the union of both.
+    pub async fn check(&self, ledger: &Ledger) -> berth_ledger::Result<()> {
+        let state = ledger.revocation_state().await?;
+        let mut last_seen = self.last_seen.lock().await;
+        let remembered = match &*last_seen {
+            Some((seen, _)) if *seen == state && !state.is_restored => return Ok(()),
+            Some((seen, digests)) if seen.ledger == state.ledger => Some(digests.clone()),
+            _ => self.read(state.ledger),
+        };
+        let all = ledger.merge_revocations(remembered.as_deref(), &self.configured).await?;
+        if let Err(error) = self.write(state.ledger, &all) {
+            tracing::warn!("gateway_dir: writing down the revoked tokens: {error}");
+        }
+        *last_seen = Some((state, all));
+        Ok(())
+    }
+
+    /// Learns of the tokens that other gateways revoke.
+    pub async fn follow(&self, ledger: &Ledger) {
+        loop {
+            tokio::time::sleep(CHECK_EVERY).await;
+            if let Err(error) = self.check(ledger).await {
+                tracing::debug!("{}", describe(&error));
+            }
+        }
+    }
+}
