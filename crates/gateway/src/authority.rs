@@ -11,7 +11,7 @@ use berth_runtime::{describe, files, host_name, network};
 use parking_lot::Mutex;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
@@ -63,7 +63,7 @@ fn issue(issuer: &Issuer<KeyPair>, hosts: BTreeSet<String>) -> anyhow::Result<Is
     let mut params = params("Berth gateway", Vec::from_iter(names), CERTIFICATE_DAYS)?;
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     params.use_authority_key_identifier_extension = true;
-    let key = KeyPair::generate()?;
+    let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
     let chain = vec![params.signed_by(&key, issuer)?.der().clone()];
     let private = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
     let key = Arc::new(CertifiedKey::from_der(chain, private, &tls::provider())?);
@@ -76,7 +76,7 @@ impl Authority {
         let path = dir.join(FILE);
         let open = || {
             if !path.exists() {
-                let key = KeyPair::generate()?;
+                let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
                 let pem = key.serialize_pem() + &authority_params()?.self_signed(&key)?.pem();
                 files::replace(&path, pem.as_bytes(), true)?;
             }

@@ -105,6 +105,10 @@ impl Cgroup {
     ) -> anyhow::Result<()> {
         let dir = self.dir(controller);
         let make = || {
+            // Where no controller is mounted, plain files would be made, and would limit nothing.
+            if !is_version_2() {
+                fs::metadata(parent(controller).join("cgroup.procs"))?;
+            }
             fs::create_dir_all(&dir)?;
             // Version 2 has no controller for devices.
             if is_version_2() && controller != "devices" {

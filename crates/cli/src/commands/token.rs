@@ -10,10 +10,10 @@ use crate::{output, wrong_call};
 /// Create, list and revoke the tokens that let people in
 #[derive(clap::Subcommand)]
 #[command(after_help = "Examples:
-  berth token create ana --role user --user ana --namespace ana --queue vision
+  berth token create vision-1 --role user --user vision-1 --namespace user-vision-1 --queue vision
   berth token create prometheus --role viewer --expires never
   berth token list
-  berth token revoke ana")]
+  berth token revoke vision-1")]
 pub enum Token {
     /// Make a token and print it. It cannot be shown again
     Create(Create),
@@ -94,7 +94,7 @@ impl Token {
                 output::print(output::table(&header, tokens.into_iter().map(row)))
             }
             Self::Revoke { name, connection } => {
-                // A person's has their source before it, as in `unix:ana`.
+                // A person's has their source before it, as in `unix:LOGIN`.
                 berth_model::check_login(&name.replacen(':', "-", 1))
                     .or_else(|_| berth_manifest::check_name("the token's name", &name))?;
                 let _: api::Token =

@@ -92,7 +92,7 @@ impl Up {
             // A link signs its reader in, so it must not reach a log.
             announce(&dir, "up", !self.detached && std::env::var_os("JOURNAL_STREAM").is_none())?;
             output::note("Press Ctrl-C to stop it.");
-            Ok(())
+            sd_notify::notify(&[sd_notify::NotifyState::Ready]).context("telling systemd")
         })
     }
 

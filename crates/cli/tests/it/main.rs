@@ -4,6 +4,7 @@
 mod dashboard;
 mod faults;
 mod fuzzed;
+mod isolation;
 mod kubernetes;
 mod limits;
 mod live;

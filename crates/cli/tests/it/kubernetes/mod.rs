@@ -6,4 +6,5 @@ pub mod foreign;
 mod kubelet;
 mod mirror;
 mod scheduling;
+mod tenancy;
 mod webhook;

@@ -2,6 +2,7 @@
 //! `operator::helm`. Those that build, test or measure the project are not run here.
 
 mod kubernetes;
+mod lab;
 mod machine;
 
 use crate::support::reader::shell_blocks;

@@ -18,7 +18,7 @@ pub const IMAGE: &str = "berth-test-shell";
 pub fn has_image() -> bool {
     static IS_MADE: OnceLock<bool> = OnceLock::new();
     let script = format!(
-        "programs=$(for name in sh cat dd grep od sleep touch; do echo /bin/$name; done); \
+        "programs=$(for name in sh cat dd grep id od perl sleep touch; do echo /bin/$name; done); \
          tar -ch $programs $(ldd $programs | grep -o '\\s/[^ ]*' | sort -u) | docker import - {IMAGE}"
     );
     let is_made =
@@ -29,7 +29,7 @@ pub fn has_image() -> bool {
     is_made
 }
 
-fn contained(name: &str, script: &str, more: Value) -> Value {
+pub fn contained(name: &str, script: &str, more: Value) -> Value {
     let given =
         json!({"image": IMAGE, "imagePullPolicy": "Never", "command": ["/bin/sh", "-c", script]});
     pod(name, "")

@@ -1,6 +1,7 @@
 //! The agent, its device manager, and the pods that it runs.
 
 pub mod containers;
+mod endings;
 mod faults;
 mod gpus;
 mod manager;

@@ -334,8 +334,8 @@ fn a_card_passes_on_only_once_its_pod_has_really_stopped() {
 
 #[test]
 fn a_process_is_held_to_its_limits() {
-    if !rustix::process::geteuid().is_root() {
-        return tools::cannot_run("only root may make cgroups");
+    if !tools::is_root("make cgroups") {
+        return;
     }
     let cluster = Cluster::start();
     let _agent = Agent::joined(&cluster, "n1", "");

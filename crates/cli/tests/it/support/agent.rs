@@ -51,14 +51,8 @@ impl Agent {
         &mut self.command
     }
 
-    /// Has it start under another program, such as `nsenter`.
     pub fn wrap(&mut self, words: &[&str]) {
-        let mut wrapped = Command::new(words[0]);
-        wrapped.args(&words[1..]).arg(self.command.get_program()).args(self.command.get_args());
-        for (name, value) in self.command.get_envs() {
-            value.into_iter().for_each(|value| _ = wrapped.env(name, value));
-        }
-        self.command = wrapped;
+        self.command = super::wrapped(words, &self.command);
     }
 
     pub fn spawn(&mut self) {
@@ -201,6 +195,10 @@ impl Cluster {
 
     pub fn run_script(&self, flags: &str, script: &str) -> Ran {
         run(&mut self.script(flags, script), "")
+    }
+
+    pub fn run_script_as(&self, token: &str, flags: &str, script: &str) -> Ran {
+        run(self.script(flags, script).env("BERTH_TOKEN", token), "")
     }
 
     /// Once the node's status has that much of a resource: (capacity, allocatable).

@@ -32,7 +32,7 @@ pub fn try_request(
     let request = ureq::http::Request::builder().method(method).uri(url);
     let request =
         headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-    let mut response = if method == "POST" {
+    let mut response = if ["POST", "PUT"].contains(&method) {
         agent.run(request.body(body)?)?
     } else {
         agent.run(request.body(())?)?

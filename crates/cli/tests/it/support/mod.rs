@@ -1,5 +1,6 @@
 //! Runs the binary, and reads what it prints.
 
+pub mod accounts;
 pub mod agent;
 pub mod browser;
 pub mod capped;
@@ -10,6 +11,7 @@ pub mod http;
 pub mod kube;
 pub mod objects;
 pub mod plugins;
+pub mod provider;
 pub mod reader;
 pub mod recount;
 #[path = "../../otlp-relay/relay.rs"]
@@ -90,6 +92,19 @@ pub fn berth_within(cap: Option<Cap>) -> Command {
     }
     command.env("XDG_CONFIG_HOME", "/dev/null").env("NO_PROXY", "*");
     command
+}
+
+/// `command`, started under another program, such as `nsenter`.
+pub fn wrapped(words: &[&str], command: &Command) -> Command {
+    let mut wrapped = Command::new(words[0]);
+    wrapped.args(&words[1..]).arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => wrapped.env(name, value),
+            None => wrapped.env_remove(name),
+        };
+    }
+    wrapped
 }
 
 pub fn run(command: &mut Command, stdin: impl AsRef<[u8]>) -> Ran {

@@ -17,6 +17,15 @@ pub fn cannot_run(why: &str) {
     std::io::stderr().write_all(notice.as_bytes()).unwrap();
 }
 
+/// If not, the test cannot run, since it must do `deed`.
+pub fn is_root(deed: &str) -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        cannot_run(&format!("only root may {deed}"));
+    }
+    is_root
+}
+
 /// On the PATH, or where `scripts/setup-tests` puts it.
 pub fn find(name: &str) -> Option<PathBuf> {
     let places = [

@@ -1,0 +1,53 @@
+//! What a pod that names no limit is held to.
+
+use crate::support::agent::Agent;
+use crate::support::cluster::Cluster;
+use crate::support::{assert_mentions, tools};
+
+/// Prints a file of the process's own cgroup, by its names in version 1 and version 2.
+fn show(controller: &str, in_version_1: &str, in_version_2: &str) -> String {
+    format!(
+        "cd /sys/fs/cgroup
+         if [ -e cgroup.controllers ]; then cat .$(sed -n 's/^0:://p' /proc/self/cgroup)/{in_version_2}
+         else cat {controller}$(sed -n 's/^[0-9]*:{controller}://p' /proc/self/cgroup)/{in_version_1}; fi"
+    )
+}
+
+#[test]
+fn by_default_the_node_keeps_a_reserve_and_pods_go_first_when_memory_runs_out() {
+    if !tools::is_root("make cgroups") {
+        return;
+    }
+    let cluster = Cluster::start();
+    let _agent = Agent::joined(&cluster, "n1", "");
+    let number = |flags: &str, script: &str| -> u64 {
+        cluster.run_script(flags, script).ok().stdout.trim().parse().unwrap()
+    };
+    let system = rustix::system::sysinfo();
+    let total = system.totalram * u64::from(system.mem_unit);
+    let bound = number("", &show("memory", "memory.limit_in_bytes", "memory.max"));
+    assert!(bound >= total / 2 && bound <= total - (1 << 30).min(total / 4), "{bound} of {total}");
+    let offered = cluster.get("node n1")[0]["status"]["allocatable"]["memory"].take();
+    let offered: berth_model::Quantity = offered.as_str().unwrap().parse().unwrap();
+    assert_eq!(offered.units(), i128::from(bound));
+
+    assert!(number("", &show("pids", "pids.max", "pids.max")) <= 32_768);
+    let score = "cat /proc/self/oom_score_adj";
+    assert_eq!([number("", score), number("--memory 1Gi", score)], [1000, 100]);
+}
+
+#[test]
+fn a_pod_that_names_no_limit_is_stopped_at_the_nodes_bounds() {
+    if !tools::is_root("make cgroups") {
+        return;
+    }
+    let cluster = Cluster::start();
+    let _agent = Agent::joined(&cluster, "n1", "--pod-memory 50Mi --pod-pids 20");
+    let greedy = "exec dd if=/dev/zero of=/dev/null bs=100M count=1";
+    assert_eq!(cluster.run_script("", greedy).code, Some(137));
+    cluster.run_script("--memory 200Mi", greedy).ok();
+
+    let forking = |count: u32| format!("for _ in $(seq {count}); do sleep 600 & done");
+    cluster.run_script("", &forking(10)).ok();
+    assert_mentions(&cluster.run_script("", &forking(30)).stderr, &["fork"]);
+}

@@ -1,0 +1,104 @@
+//! What a tenant of a Kubernetes cluster cannot get round.
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::cluster::send;
+use crate::support::kube::{Kube, fake_node, ours};
+use crate::support::objects::*;
+
+fn namespace(name: &str) -> [Value; 2] {
+    [object("v1", "Namespace", name), object("v1", "ServiceAccount", &format!("{name}/default"))]
+}
+
+fn shared_node(name: &str, cards: u32) -> Value {
+    fake_node(name, &format!("gpu: {cards}, berth.dev/gpu-slot: 500")).card_mib(40_000)
+}
+
+#[test]
+fn shares_count_toward_a_resource_quota_with_whole_cards() {
+    let Some(kube) = Kube::start("--controllers") else { return };
+    let (_cluster, _) = kube.berth_with_webhook(&[]);
+    let quota = object("v1", "ResourceQuota", "gpus").spec("hard: {requests.nvidia.com/gpu: 2}");
+    kube.create(&[shared_node("n", 8), quota]);
+    kube.until("it is counted", || kube.get("quota gpus")["status"]["used"].is_object());
+    kube.kubectl_with("create -f -", &ours("greedy", "gpu: 8, milli: 1000").to_string())
+        .refused(&["exceeded quota"]);
+
+    kube.create(&[ours("whole", "gpu: 1"), ours("share", "milli: 600")]);
+    kube.until_bound(&["share", "whole"]);
+    kube.create(&[ours("over", "mib: 24000"), ours("small", "milli: 400")]);
+    kube.until_waits("over", &["ResourceQuota \"gpus\""]);
+    kube.until_bound(&["share", "small", "whole"]);
+    kube.remove("whole");
+    kube.until_bound(&["over", "share", "small"]);
+}
+
+#[test]
+fn a_pod_outside_a_queues_namespaces_is_not_charged_to_it() {
+    let Some(kube) = Kube::with_crds("") else { return };
+    let _cluster = kube.berth(&[]);
+    kube.create(&namespace("nlp"));
+    kube.create(&[fake_node("n", "gpu: 16"), queue("nlp", "gpu: 8").spec("namespaces: [nlp]")]);
+    kube.until("the queue is known", || kube.get("q nlp")["status"].is_object());
+    kube.create(&[pod("intruder", "gpu: 8").in_queue("nlp").on("n")]);
+    kube.create(&[ours("nlp/member", "gpu: 8").in_queue("nlp")]);
+    kube.until_bound(&["intruder", "member"]);
+}
+
+#[test]
+fn a_pod_cannot_name_its_own_cards() {
+    let Some(kube) = Kube::start("") else { return };
+    let (_cluster, _) = kube.berth_with_webhook(&[]);
+    let all = json!({"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]});
+    let containers = [
+        container("silent", ""),
+        container("cardless", "").with(all.clone()),
+        container("carded", "gpu: 1").with(all),
+    ];
+    let claimed = r#"[{"container": "carded", "id": "gpu-7", "milli": 1000}]"#;
+    let asking = ours("p", "").containers(&containers).annotate("berth.dev/devices", claimed);
+    let admitted = kube.admitted(&asking);
+    let given = [0, 1, 2].map(|at| admitted["spec"]["containers"][at]["env"][0]["value"].clone());
+    assert_eq!(given, [json!("void"), json!("void"), json!(null)]);
+    assert_eq!(admitted["metadata"]["annotations"]["berth.dev/devices"], json!(null));
+
+    kube.create(&[fake_node("n", "gpu: 8"), asking]);
+    let booked = kube.until_bound(&["p"]).devices("p");
+    for annotation in [json!(claimed), json!(null)] {
+        kube.patch("pod p", json!({"metadata": {"annotations": {"berth.dev/devices": annotation}}}));
+        assert_eq!(kube.pods().devices("p"), booked);
+    }
+}
+
+#[test]
+fn a_routed_pod_never_passes_its_quota_while_berth_is_away_and_no_other_is_held_up() {
+    let Some(kube) = Kube::start("") else { return };
+    let (cluster, _) = kube.berth_with_webhook(&[("BERTH_ROUTE_NAMESPACES", "ml,kube-system")]);
+    kube.create(&namespace("ml"));
+    kube.create(&[object("v1", "ServiceAccount", "kube-system/default")]);
+    kube.until("the webhook knows the routes", || {
+        kube.get("mutatingwebhookconfiguration berth").to_string().contains(r#"\"ml\""#)
+    });
+    let routed = pod("ml/routed", "gpu: 1");
+
+    let postgres = cluster.signal("postgres", Signal::STOP);
+    let backends = std::fs::read_to_string(format!("/proc/{postgres}/task/{postgres}/children"));
+    let backends: Vec<u32> =
+        backends.unwrap().split_whitespace().map(|pid| pid.parse().unwrap()).collect();
+    for backend in &backends {
+        send(*backend, Signal::STOP);
+    }
+    let without_postgres = kube.kubectl_with("create -o json -f -", &routed.to_string());
+    for process in backends.into_iter().chain([postgres]) {
+        send(process, Signal::CONT);
+    }
+    assert_eq!(without_postgres.json()["spec"]["schedulerName"], "berth");
+
+    cluster.down().ok();
+    for held in [pod("ml/late", "gpu: 1"), ours("share", "milli: 1"), ours("cardless", "")] {
+        kube.kubectl_with("create -f -", &held.to_string()).refused(&["routed-pods.berth.dev"]);
+    }
+    kube.create(&[pod("web", ""), pod("kube-system/dns", ""), ours("whole", "gpu: 1")]);
+    kube.patch("pod routed -n ml", json!({"metadata": {"labels": {"still": "editable"}}}));
+}

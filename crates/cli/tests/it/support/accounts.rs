@@ -1,0 +1,58 @@
+//! Unix accounts that only the test's own processes know of, so that the machine's stay as they are.
+
+use std::fs::{File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+use super::tools;
+
+pub struct Accounts(TempDir);
+
+impl Accounts {
+    pub fn new() -> Option<Self> {
+        if !tools::is_root("make accounts") {
+            return None;
+        }
+        let dir = TempDir::new().unwrap();
+        std::fs::set_permissions(dir.path(), Permissions::from_mode(0o755)).unwrap();
+        for name in ["passwd", "group"] {
+            std::fs::copy(format!("/etc/{name}"), dir.path().join(name)).unwrap();
+        }
+        Some(Self(dir))
+    }
+
+    fn append(&self, file: &str, line: &str) {
+        let mut file = File::options().append(true).open(self.0.path().join(file)).unwrap();
+        file.write_all(format!("{line}\n").as_bytes()).unwrap();
+    }
+
+    /// With a group of its own. Gives its home, which nobody else may enter.
+    pub fn add(&self, login: &str, uid: u32) -> PathBuf {
+        let home = self.private_folder(login, uid);
+        self.append("passwd", &format!("{login}:x:{uid}:{uid}::{}:/bin/sh", home.display()));
+        self.add_group(login, uid, "");
+        home
+    }
+
+    /// `members` has commas between them.
+    pub fn add_group(&self, name: &str, gid: u32, members: &str) {
+        self.append("group", &format!("{name}:x:{gid}:{members}"));
+    }
+
+    pub fn private_folder(&self, name: &str, uid: u32) -> PathBuf {
+        let dir = self.0.path().join(name);
+        std::fs::create_dir(&dir).unwrap();
+        std::fs::set_permissions(&dir, Permissions::from_mode(0o700)).unwrap();
+        chown(&dir, Some(uid), Some(uid)).unwrap();
+        dir
+    }
+
+    /// A command that runs the rest of its arguments with these accounts.
+    pub fn wrapper(&self) -> [&str; 6] {
+        let script = r#"mount --bind "$0/passwd" /etc/passwd && mount --bind "$0/group" /etc/group && exec "$@""#;
+        ["unshare", "--mount", "sh", "-c", script, self.0.path().to_str().unwrap()]
+    }
+}
