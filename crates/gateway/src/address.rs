@@ -66,6 +66,12 @@ impl Addresses {
         settings: &Settings,
         sockets: mpsc::UnboundedSender<TlsSocket>,
     ) -> anyhow::Result<Self> {
+        anyhow::ensure!(
+            settings.tls_listen.is_none()
+                || settings.tls.is_some()
+                || settings.gateway_dir.is_some(),
+            "tls_listen needs tls_cert_file, or gateway_dir for an authority of the gateway's own"
+        );
         let is_tls = settings.tls.is_some() && settings.tls_listen.is_none();
         let addresses = Self {
             dir: settings.gateway_dir.clone().filter(|_| settings.tls.is_none()),

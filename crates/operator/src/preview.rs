@@ -27,11 +27,13 @@ fn manager_named(name: &str) -> Value {
 pub async fn render(object: &Value, settings: &OperatorSettings) -> anyhow::Result<Vec<Value>> {
     let (manager, cluster) = (Manager::read(object, settings)?, FakeCluster::default());
     manager.check_settings()?;
-    for name in
-        [&manager.spec.postgres.secret_name, &manager.spec.nats.secret_name].into_iter().flatten()
-    {
+    let spec = &manager.spec;
+    let outside = [&spec.postgres.secret_name, &spec.nats.secret_name, &spec.oidc.secret_name];
+    for name in outside.into_iter().flatten() {
         let mut secret = named("v1", "Secret", &manager.namespace, name);
-        secret["data"] = crate::secrets::encoded(&[("url".to_owned(), HIDDEN.to_owned())].into());
+        secret["data"] = crate::secrets::encoded(
+            &["url", "client-secret"].map(|key| (key.to_owned(), HIDDEN.to_owned())).into(),
+        );
         // One Secret may be named twice.
         let _ = cluster.create(&secret).await;
     }

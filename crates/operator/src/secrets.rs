@@ -25,7 +25,7 @@ pub struct Secrets {
     pub certificate: BTreeMap<String, String>,
     /// That of the gateway, and of its own Postgres and NATS.
     pub tls: BTreeMap<String, String>,
-    /// Those of an outside Postgres and NATS, by name. A change must roll the pods too.
+    /// Those of an outside Postgres, NATS and sign-on provider, by name. A change must roll the pods too.
     pub outside: BTreeMap<String, BTreeMap<String, String>>,
 }
 
@@ -75,6 +75,13 @@ impl Secrets {
             let data = decoded(operations.find(&named(name)).await?);
             data.get("url").ok_or_else(missing)?;
             outside.insert(name.clone(), data);
+        }
+        if let Some(name) = &manager.spec.oidc.secret_name {
+            let secret = operations.find(&named(name)).await?.ok_or_else(|| {
+                let namespace = &manager.namespace;
+                Failure::new(format!("spec.oidc.secretName: there is no Secret {namespace}/{name}"))
+            })?;
+            outside.insert(name.clone(), decoded(Some(secret)));
         }
         Ok(Self { credentials, certificate, tls, outside })
     }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 /// The settings that a spec may give. Each has a schema in the CRD.
-const OF_SERVICES: [&str; 16] = [
+const OF_SERVICES: [&str; 26] = [
     "allow_plain_http",
     "trace_url",
     "policy",
@@ -25,6 +25,16 @@ const OF_SERVICES: [&str; 16] = [
     "status_writes_per_second",
     "route_namespaces",
     "route_schedulers",
+    "admin_groups",
+    "user_groups",
+    "viewer_groups",
+    "login_lasts",
+    "oidc_issuer",
+    "oidc_client_id",
+    "oidc_scopes",
+    "oidc_name_claim",
+    "oidc_groups_claim",
+    "oidc_account_claim",
 ];
 const OF_AGENTS: [&str; 3] = ["fake_gpus", "gpu_fault_hold", "node_pods"];
 const OF_BOTH: [&str; 2] = ["log", "log_format"];
@@ -44,6 +54,7 @@ pub struct Spec {
     pub agent: AgentSpec,
     pub postgres: PostgresSpec,
     pub nats: NatsSpec,
+    pub oidc: OidcSpec,
     pub settings: Map<String, Value>,
     pub data_policy: DataPolicy,
 }
@@ -72,6 +83,12 @@ pub struct PostgresSpec {
 pub struct NatsSpec {
     pub secret_name: Option<String>,
     pub image: Option<String>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct OidcSpec {
+    pub secret_name: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]

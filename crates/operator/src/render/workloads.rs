@@ -151,6 +151,16 @@ impl Renderer<'_> {
         extras
             .volumes
             .push((json!({"name": "tls", "secret": {"secretName": TLS}}), "/etc/tls".into()));
+        let Some(secret) = &self.manager.spec.oidc.secret_name else { return };
+        for (key, name) in
+            [("client-secret", "BERTH_OIDC_CLIENT_SECRET_FILE"), ("ca.crt", "BERTH_OIDC_CA_FILE")]
+        {
+            if self.secrets.outside.get(secret).is_some_and(|data| data.contains_key(key)) {
+                extras.env.push(variable(name, format!("/etc/oidc/{key}")));
+            }
+        }
+        let volume = json!({"name": "oidc", "secret": {"secretName": secret}});
+        extras.volumes.push((volume, "/etc/oidc".into()));
     }
 
     /// It runs as root, who owns the kubelet's sockets, but has no capability.

@@ -292,12 +292,6 @@ impl Sources {
         if settings.node_lost_after < settings.node_silent_after {
             return Err(self.bad("node_lost_after", "is shorter than node_silent_after"));
         }
-        if settings.tls_listen.is_some() && settings.tls.is_none() && settings.gateway_dir.is_none()
-        {
-            return Err(
-                self.bad("tls_cert_file", "is required with tls_listen, unless gateway_dir is set")
-            );
-        }
         // The filter would take a misspelt level for the name of a module, and log nothing.
         let mut bare_words = settings.log.split(',').filter(|directive| !directive.contains('='));
         if let Some(word) =

@@ -547,6 +547,10 @@ spec:
                   properties:
                     secretName: {type: string, maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', description: A Secret whose key url names an outside NATS.}
                     image: {type: string, maxLength: 512, pattern: '^[a-z0-9][-a-zA-Z0-9._/:@]*[a-zA-Z0-9_]$'}
+                oidc:
+                  type: object
+                  properties:
+                    secretName: {type: string, maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$', description: 'A Secret with the key client-secret, ca.crt or both, for the provider of oidc_issuer.'}
                 dataPolicy: {type: string, enum: [Keep, Delete], description: What becomes of its own Postgres's volume on removal; Keep if absent.}
                 settings:
                   description: As `berth config` names them.
@@ -564,6 +568,16 @@ spec:
                     status_writes_per_second: {type: integer, minimum: 1, format: int32}
                     route_namespaces: {type: array, items: {type: string}}
                     route_schedulers: {type: array, items: {type: string}}
+                    admin_groups: {type: array, items: {type: string, pattern: '^sso:'}}
+                    user_groups: {type: array, items: {type: string, pattern: '^sso:'}}
+                    viewer_groups: {type: array, items: {type: string, pattern: '^sso:'}}
+                    login_lasts: {type: string, pattern: '^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$'}
+                    oidc_issuer: {type: string, pattern: '^https?://'}
+                    oidc_client_id: {type: string}
+                    oidc_scopes: {type: array, items: {type: string}}
+                    oidc_name_claim: {type: string}
+                    oidc_groups_claim: {type: string}
+                    oidc_account_claim: {type: string}
                     fake_gpus: {type: string, pattern: '^[1-9][0-9]*x[-A-Za-z0-9]+(:[1-9][0-9]*)?$'}
                     node_pods: {type: integer, minimum: 1, format: int32}
                     history: {type: string, pattern: '^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$'}

@@ -205,7 +205,9 @@ fn nobody_but_its_submitter_changes_what_runs_under_an_account() {
     let template = |script| Shared::new().pod("", "", script);
     cluster.run_as(&owner, "apply -f -", &[work.clone(), job("j", "", template("true"))]).ok();
     let moved = work.annotate("berth.dev/preferred-dir", "/tmp");
-    cluster.run_as(&mate, "apply -f -", std::slice::from_ref(&moved)).refused(&["owner"]);
+    cluster
+        .run_as(&mate, "apply -f -", std::slice::from_ref(&moved))
+        .refused(&["another token submitted"]);
     assert_eq!(cluster.run_as(&mate, "apply -f -", &[job("j", "", template("id"))]).code, Some(1));
     cluster.run_as(&owner, "apply -f -", &[moved]).ok();
 }

@@ -92,14 +92,20 @@ fn each_security_field_is_honoured_or_refused_by_name() {
     };
     let status = |field: &str| format!("grep {field} /proc/self/status");
     let honoured = [
-        (secured("ids", "id -u; id -g", "runAsUser: 7, runAsGroup: 8, runAsNonRoot: true"), "7\n8\n"),
+        (
+            secured("ids", "id -u; id -g", "runAsUser: 7, runAsGroup: 8, runAsNonRoot: true"),
+            "7\n8\n",
+        ),
         (secured("lone-group", "id -u; id -g", "runAsGroup: 8"), "0\n8\n"),
         (
             secured("groups", "id -G", "")
                 .spec("securityContext: {fsGroup: 5, supplementalGroups: [6]}"),
             "0 5 6\n",
         ),
-        (secured("read-only", "touch /new 2>&- || echo no", "readOnlyRootFilesystem: true"), "no\n"),
+        (
+            secured("read-only", "touch /new 2>&- || echo no", "readOnlyRootFilesystem: true"),
+            "no\n",
+        ),
         (
             secured("dropped", &status("CapEff"), "capabilities: {drop: [ALL]}"),
             "CapEff:\t0000000000000000\n",

@@ -29,7 +29,10 @@ fn assert_each_opens_only_its_own(mount: &str, cgroup_line: &str) {
     }
     run("", &format!("grep -q '{cgroup_line}' /proc/self/cgroup"));
     run("", "head -c 1 /dev/urandom /dev/zero >/dev/null");
-    run("", "! echo 0 2>/dev/null >$(find /sys/fs/cgroup/ -maxdepth 2 -name cgroup.procs | head -n 1)");
+    run(
+        "",
+        "! echo 0 2>/dev/null >$(find /sys/fs/cgroup/ -maxdepth 2 -name cgroup.procs | head -n 1)",
+    );
 }
 
 /// [`TRY_CARDS`], to stand between single quotes.

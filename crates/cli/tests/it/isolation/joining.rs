@@ -49,7 +49,9 @@ fn a_person_logs_in_from_another_machine_with_the_printed_command() {
 
     reader.write("berth.crt", &cluster.run("address --pem").ok().stdout);
     let url = login.split(' ').nth(2).unwrap();
-    let call = format!(r#"curl -fsS --cacert berth.crt -H "Authorization: Bearer $(cat token)" {url}/v1/whoami"#);
+    let call = format!(
+        r#"curl -fsS --cacert berth.crt -H "Authorization: Bearer $(cat token)" {url}/v1/whoami"#
+    );
     assert_mentions(&reader.follow(&call), &["team"]);
 }
 

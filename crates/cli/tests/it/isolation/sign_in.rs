@@ -117,7 +117,9 @@ fn a_local_account_is_known_by_its_groups_as_they_are_now() {
 
     let as_uid = |uid: u32, arguments: &str, objects: &[_]| {
         let mut command = berth();
-        command.args(arguments.split(' ')).env("BERTH_SERVER", format!("unix:{}", socket.display()));
+        command
+            .args(arguments.split(' '))
+            .env("BERTH_SERVER", format!("unix:{}", socket.display()));
         // With this capability it can reach the binary, wherever that was built.
         let keep = "--inh-caps=+dac_read_search --ambient-caps=+dac_read_search";
         let words = format!("setpriv --reuid={uid} --regid={uid} --clear-groups {keep}");

@@ -99,7 +99,7 @@ fn thirty_mixed_pods_started_at_once_each_print_their_own_card_and_share() {
     let pods = until_running(&kube, 30);
     assert_eq!(assert_each_prints_its_own(&kube, &cluster, &pods), 45);
     assert_eq!(pods.devices("p-3").iter().map(|own| &own["milli"]).collect::<Vec<_>>(), [500, 125]);
-    assert_eq!(kube.kubectl("logs p-3 -c none").ok().stdout.trim(), "");
+    assert_eq!(kube.kubectl("logs p-3 -c none").ok().stdout.trim(), "void");
     kube.until("the node has its cards' labels", || {
         kube.get("node lab")["metadata"]["labels"]["nvidia.com/gpu.product"] == "A100"
     });
@@ -130,6 +130,12 @@ fn pods_outlive_the_kubelet_and_the_agent_and_another_schedulers_pod_keeps_its_c
         &["too few cards are free"],
     );
     kube.remove("intruder");
+
+    let taken = json!([{"container": "main", "id": card("both"), "milli": 900}]);
+    let copy = runner("copy", "milli: 900").annotate("berth.dev/devices", &taken.to_string());
+    kube.create(&[copy.on("lab")]);
+    kube.until_pods("the copy is refused", |pods| pods.in_phase("Failed") == ["copy"]);
+    kube.remove("copy");
 
     kube.lab("restart", &["kubelet"]);
     kube.until("it has registered again", || {

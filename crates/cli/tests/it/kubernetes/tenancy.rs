@@ -66,7 +66,10 @@ fn a_pod_cannot_name_its_own_cards() {
     kube.create(&[fake_node("n", "gpu: 8"), asking]);
     let booked = kube.until_bound(&["p"]).devices("p");
     for annotation in [json!(claimed), json!(null)] {
-        kube.patch("pod p", json!({"metadata": {"annotations": {"berth.dev/devices": annotation}}}));
+        kube.patch(
+            "pod p",
+            json!({"metadata": {"annotations": {"berth.dev/devices": annotation}}}),
+        );
         assert_eq!(kube.pods().devices("p"), booked);
     }
 }

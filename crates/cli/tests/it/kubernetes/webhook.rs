@@ -99,15 +99,15 @@ fn its_patches_apply_touch_nothing_else_and_are_empty_the_second_time() {
     for submitted in [bare.clone(), bare.annotate("example.com/kept", "kept")] {
         let mut patched = submitted.clone();
         json_patch::patch(&mut patched, &patch_of(&review(&kube, port, &submitted))).unwrap();
-        let slot = json!({"nvidia.com/gpu": null, "berth.dev/gpu-milli": null, "berth.dev/gpu-memory": null, "berth.dev/gpu-slot": "1"});
-        let swapped = |own: &Value| {
+        let swapped = |own: &Value, slots: &str| {
+            let slot = json!({"nvidia.com/gpu": null, "berth.dev/gpu-milli": null, "berth.dev/gpu-memory": null, "berth.dev/gpu-slot": slots});
             own.clone().with(json!({"resources": {"limits": slot, "requests": slot}}))
         };
         let originals = json!({"main": {"berth.dev/gpu-milli": "250", "nvidia.com/gpu": "2"}, "prepare": {"berth.dev/gpu-memory": "512"}});
         let expected = submitted
             .clone()
-            .containers(&[swapped(&submitted["spec"]["containers"][0])])
-            .inits(&[swapped(&submitted["spec"]["initContainers"][0])])
+            .containers(&[swapped(&submitted["spec"]["containers"][0], "2")])
+            .inits(&[swapped(&submitted["spec"]["initContainers"][0], "1")])
             .spec(
                 "nodeSelector: {nvidia.com/gpu: 'yes'}, tolerations: [{key: t, operator: Exists}]",
             )

@@ -291,7 +291,7 @@ fn a_user_cannot_get_round_namespaces_queues_rules_or_limits() {
 
 #[test]
 fn every_change_records_who_made_it() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::start_with(1, &[("BERTH_ENFORCE_RULES", "false")]);
     let user = cluster.token("team --role user -n ml");
     let objects = [
         pod("ml/p", "").label(PROTECTED, "true"),

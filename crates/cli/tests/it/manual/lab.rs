@@ -18,7 +18,8 @@ const RIGHTS: [&str; 7] = [
     "--tmpfs=/run",
     "--env=container=docker",
 ];
-const PRETEND: &str = "echo BERTH_FAKE_GPUS=2xA100 >>/etc/berth/agent\nsystemctl enable --now berth-agent";
+const PRETEND: &str =
+    "echo BERTH_FAKE_GPUS=2xA100 >>/etc/berth/agent\nsystemctl enable --now berth-agent";
 
 fn docker(arguments: &[&str]) -> Ran {
     run(Command::new("docker").args(arguments), "")
@@ -36,7 +37,11 @@ impl Lab {
             let name = lab.container(machine);
             let start = ["run", "--detach", "--name", &name, "--hostname", machine];
             let network = ["--network", &lab.network, "--network-alias", machine];
-            docker(&[&start[..], &network, &RIGHTS, &["berth-stand-in-debian", "sh", "-c", BOOT]].concat()).ok();
+            docker(
+                &[&start[..], &network, &RIGHTS, &["berth-stand-in-debian", "sh", "-c", BOOT]]
+                    .concat(),
+            )
+            .ok();
             docker(&["cp", package, &format!("{name}:/root/")]).ok();
             eventually("systemd has booted", || {
                 let state = lab.shell(machine, "root", "systemctl is-system-running --wait").stdout;

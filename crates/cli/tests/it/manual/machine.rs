@@ -11,7 +11,7 @@ use crate::support::{assert_mentions, eventually, http, tools};
 fn getting_started_and_then_a_backup_and_a_restore() {
     let reader = Reader::new();
     let [run, why, share, stop] = blocks("docs/getting-started.md");
-    assert_mentions(&reader.follow(&run), &["fake-gpu-", "rank 1 of 2"]);
+    assert_mentions(&reader.follow(&run), &["0\n", "rank 1 of 2"]);
     assert_mentions(&reader.follow(&why), &["InsufficientGpu", "default/hog"]);
     assert_mentions(&reader.follow(&share), &["vision"]);
 
@@ -55,7 +55,7 @@ fn monitoring_the_api_the_dashboard_and_access() {
     let login = format!("http://{} <own-token", reader.address);
     reader.follow("berth token create own --role viewer >own-token");
     let said = reader.follow(&filled(&tokens, &[("https://berth.example.com:7443", &login)]));
-    assert_mentions(&said, &["vision-team"]);
+    assert_mentions(&said, &["vision-1"]);
     reader.shell("berth token list").refused(&["may not"]);
 }
 
@@ -76,7 +76,7 @@ fn nodes() {
         ("./sweep.sh", "/bin/sh -c 'echo swept'"),
     ];
     let said = reader.follow(&filled(&work, &blanks));
-    assert_mentions(&said, &["head.lab:7443", "trained", "swept", "n4"]);
+    assert_mentions(&said, &["BERTH_CA=", "trained", "swept", "n4"]);
     assert_eq!(said.matches("--nproc-per-node 8").count(), 4);
     assert_mentions(&reader.follow("berth get node n2"), &["Cordoned"]);
 }

@@ -60,7 +60,8 @@ fn a_program_behind_a_containers_shell_gets_its_grace_period_too() {
 fn a_gang_fails_with_a_member_that_nothing_replaces_and_keeps_its_output() {
     let (cluster, shared) = (Cluster::start(), Shared::new());
     let _agent = Agent::joined(&cluster, "n1", "--fake-gpus 4xT4");
-    let script = format!("echo started; [ $RANK = 0 ] && exec sleep 600; {}; exit 3", until_file("fail"));
+    let script =
+        format!("echo started; [ $RANK = 0 ] && exec sleep 600; {}; exit 3", until_file("fail"));
     let flags = format!("--detach --name g --nodes 2 --gpus 1 -w {}", shared.path("").display());
     cluster.run_script(&flags, &script).ok();
     cluster.apply(&gang("patient", 2, "replaceWithin: 1h", |name| {

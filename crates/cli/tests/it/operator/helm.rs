@@ -26,6 +26,29 @@ fn until_running(kube: &Kube, version: &str) {
     );
 }
 
+fn assert_an_agents_token_is_for_its_own_node(kube: &Kube, reader: &Reader) {
+    let pods = kube.kubectl("get pods -n berth-system -o name").ok().stdout;
+    let agent = pods.lines().find_map(|name| name.strip_prefix("pod/berth-agent-")).unwrap();
+    let as_agent = |flags: &str, command: &str| {
+        reader.shell(&format!(
+            "BERTH_TOKEN=$(kubectl create token berth-agent -n berth-system {flags})
+             export BERTH_TOKEN; berth {command}"
+        ))
+    };
+    let of_pod = format!("--bound-object-kind Pod --bound-object-name berth-agent-{agent}");
+    let for_berth = format!("--audience {}", berth_model::names::TOKEN_AUDIENCE);
+    as_agent(&format!("{of_pod} {for_berth}"), "status").ok();
+    let server = reader.follow("grep -o 'http://[0-9.:]*' .config/berth/login.json");
+    let other = format!(
+        "serve agent --server {} --node-name other --state-dir state --device-plugins false",
+        server.trim()
+    );
+    as_agent(&format!("{of_pod} {for_berth}"), &other).refused(&["is not that of node \"other\""]);
+    for flags in [of_pod, for_berth] {
+        assert_eq!(as_agent(&flags, "status").code, Some(1), "{flags}");
+    }
+}
+
 #[test]
 fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_takes_it_away() {
     let Some(_) = tools::stand_ins() else { return };
@@ -75,6 +98,7 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     kube.create(&[queue("team", "gpu: 1")]);
     until_prints("before");
     kube.until("the queue has a status", || kube.get("q team")["status"]["running"] == 1);
+    assert_an_agents_token_is_for_its_own_node(&kube, &reader);
     let container = || kube.get("pod before")["status"]["containerStatuses"][0].take();
     let before = container();
 

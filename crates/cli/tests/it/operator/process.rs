@@ -253,6 +253,12 @@ fn render_needs_no_cluster_and_shows_no_secret() {
         ],
     );
     assert!(!outside.contains("StatefulSet"));
+    let sign_on = "oidc: {secretName: sso}, settings: {oidc_issuer: 'https://login.example.com', oidc_client_id: berth, user_groups: ['sso:lab']}";
+    assert_mentions(&render(sign_on).ok().stdout, &["/etc/oidc/client-secret", "sso:lab"]);
+    assert_mentions(
+        &render("").ok().stdout,
+        &["kind: NetworkPolicy", "sslmode=verify-full", "tls://berth:", "serviceAccountToken"],
+    );
     assert_eq!(render("").ok().stdout, render("").ok().stdout);
     render("replica: 2").refused(&["standard input", "replica"]);
     render("settings: {node_silent_after: 1h}").refused(&["node_lost_after", "shorter"]);

@@ -10,7 +10,7 @@ use super::cluster::Spawned;
 use super::{eventually, http, run, tools};
 
 const CLIENT: &str = "berth";
-const CLIENT_SECRET: &str = "a secret of this test";
+const CLIENT_SECRET: &str = "a-secret-of-this-test";
 const PASSWORD: &str = "password";
 const SCOPES: &str = "openid profile";
 
@@ -98,7 +98,11 @@ impl Provider {
         let plugin =
             json!({"module": "oidc", "name": "oidc", "display_name": "", "parameters": parameters});
         self.call_as("admin", "POST /mod/plugin/", plugin);
-        self.call_as("admin", "POST /scope/", json!({"name": "profile", "password_required": true}));
+        self.call_as(
+            "admin",
+            "POST /scope/",
+            json!({"name": "profile", "password_required": true}),
+        );
     }
 
     fn issuer(&self) -> String {
