@@ -19,6 +19,8 @@ pub struct Bounds {
     pub memory_bytes: i64,
     /// Processes and threads.
     pub pids: i64,
+    /// When the machine runs out of memory, pods go before the agent: first those that booked none.
+    pub oom_score_adjustment: i64,
 }
 
 pub fn is_root() -> bool {
@@ -93,7 +95,7 @@ fn offered_memory(settings: &AgentSettings) -> i128 {
     settings.node_memory.map_or((total - reserve) >> 20 << 20, |memory| memory.units())
 }
 
-pub fn bounds(settings: &AgentSettings) -> Bounds {
+pub fn bounds(settings: &AgentSettings, booked_memory_bytes: i128) -> Bounds {
     const PIDS_MAX: i64 = 32_768;
     let kernel_limit = |name: &str| {
         let text = std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?;
@@ -103,7 +105,8 @@ pub fn bounds(settings: &AgentSettings) -> Bounds {
         ["pid_max", "threads-max"].into_iter().filter_map(kernel_limit).map(|most| most / 8);
     let memory = settings.pod_memory.map_or(offered_memory(settings), |memory| memory.units());
     Bounds {
-        memory_bytes: memory.try_into().unwrap_or(i64::MAX),
+        memory_bytes: memory.max(booked_memory_bytes).try_into().unwrap_or(i64::MAX),
+        oom_score_adjustment: if booked_memory_bytes > 0 { 100 } else { 1000 },
         pids: settings.pod_pids.map_or(eighths.fold(PIDS_MAX, i64::min), |pids| pids.get().into()),
     }
 }

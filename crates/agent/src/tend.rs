@@ -119,6 +119,7 @@ impl<'a> Tender<'a> {
             // In this order, or a supervisor that ends in between would seem to have died.
             let (is_alive, record) =
                 (self.supervisor.is_running(), store::read::<Record>(&self.dir.path));
+            let has_begun = record.is_some();
             let mut status =
                 record.map_or_else(|| self.status.borrow().clone(), |record| record.status);
             if status.outcome == Some(Outcome::Failed)
@@ -132,6 +133,10 @@ impl<'a> Tender<'a> {
             }
             if !is_alive {
                 supervisor::clean_up(self.dir, &self.agent.settings.docker_socket).await;
+                if !has_begun {
+                    let error = anyhow::anyhow!("a pod's supervisor ended before it had begun");
+                    self.agent.readiness.note_failure(&error);
+                }
                 self.agent.readiness.check(false);
                 return RunNews::Returned(
                     "its processes were lost, as when a machine restarts".into(),

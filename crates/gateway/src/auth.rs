@@ -126,7 +126,10 @@ impl Gateway {
     async fn find_token(&self, proof: &Proof) -> Result<Option<Token>, ApiError> {
         Ok(match proof {
             Proof::Peer(uid) => Some(self.sign_in_peer(*uid).await?),
-            Proof::Cookie(secret) => self.ledger.token_of_session(secret).await?,
+            Proof::Cookie(secret) => match self.ledger.token_of_session(secret).await? {
+                Some(token) => Some(self.with_present_groups(token).await?),
+                None => None,
+            },
             Proof::Bearer(secret) if secret.starts_with(SECRET_PREFIX) => {
                 self.ledger.token_of_session(secret).await?
             }

@@ -1,8 +1,8 @@
 //! Remembers which tokens are revoked outside Postgres too, so that a restore cannot revive one.
 
-use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use berth_ledger::{ADMIN_TOKEN_NAME, ConfiguredToken, Ledger, RevocationState, TokenDigest};
 use berth_model::{Caller, TokenRole};
@@ -13,6 +13,7 @@ use uuid::Uuid;
 pub const AGENTS_TOKEN_NAME: &str = "all-agents";
 const LOCAL_NODE_TOKEN_NAME: &str = "local-node";
 const CHECK_EVERY: Duration = Duration::from_secs(1);
+const WRITTEN_WITHIN_SECONDS: u64 = 2;
 
 pub struct Revocations {
     /// Without it, they are remembered only while this gateway runs.
@@ -42,22 +43,29 @@ impl Revocations {
         }
     }
 
-    /// It holds one digest a line.
+    /// It holds the Unix time at which it was written, and then one digest a line.
     fn file_of(&self, ledger: Uuid) -> Option<PathBuf> {
         Some(self.dir.as_ref()?.join(format!("revoked-{ledger}")))
     }
 
-    /// `None` if there is no such file, or if it is damaged.
+    /// `None` if there is no such file, if it is damaged, or if it comes from a backup itself. The
+    /// time of a file's last change is one that no copy can keep.
     fn read(&self, ledger: Uuid) -> Option<Vec<TokenDigest>> {
-        let text = std::fs::read_to_string(self.file_of(ledger)?).ok()?;
-        text.lines().map(|line| hex::decode(line).ok()?.try_into().ok()).collect()
+        let file = self.file_of(ledger)?;
+        let text = std::fs::read_to_string(&file).ok()?;
+        let mut lines = text.lines();
+        let written: u64 = lines.next()?.parse().ok()?;
+        if written.abs_diff(file.metadata().ok()?.ctime().try_into().ok()?) > WRITTEN_WITHIN_SECONDS {
+            return None;
+        }
+        lines.map(|line| hex::decode(line).ok()?.try_into().ok()).collect()
     }
 
     fn write(&self, ledger: Uuid, digests: &[TokenDigest]) -> std::io::Result<()> {
         let Some(file) = self.file_of(ledger) else { return Ok(()) };
-        let lines: BTreeSet<String> =
-            digests.iter().map(|digest| hex::encode(digest) + "\n").collect();
-        files::replace(&file, String::from_iter(lines).as_bytes(), true)
+        let mut text = format!("{}\n", UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+        text.extend(digests.iter().map(|digest| hex::encode(digest) + "\n"));
+        files::replace(&file, text.as_bytes(), true)
     }
 
     /// Brings the ledger and this gateway's memory to the union of both.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use axum::extract::{Path, State};
+use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use berth_ledger::ADMIN_TOKEN_NAME;
@@ -127,12 +127,21 @@ pub async fn list(
     Ok(Json(gateway.ledger.tokens().await?.iter().map(shown).collect()))
 }
 
+#[derive(serde::Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Revocation {
+    /// Let another person sign in under this name, and have its namespace and its files.
+    #[serde(default)]
+    release: bool,
+}
+
 /// Revokes a token, at once and on every gateway. Its watches end within a second or two.
-#[utoipa::path(delete, path = "/v1/tokens/{name}", operation_id = "revoke_token", responses((status = OK, body = Token)))]
+#[utoipa::path(delete, path = "/v1/tokens/{name}", operation_id = "revoke_token", params(Revocation), responses((status = OK, body = Token)))]
 pub async fn revoke(
     State(gateway): Shared,
     Extension(session): Extension<Session>,
     Path(name): Path<String>,
+    Query(Revocation { release }): Query<Revocation>,
 ) -> Result<Json<Token>, ApiError> {
     let actor = manager(&session)?;
     if login_in(&name).is_none_or(|login| check_login(login).is_err()) {
@@ -143,7 +152,10 @@ pub async fn revoke(
     let token =
         revoked.ok_or_else(|| ApiError::not_found(format!("no token is named {name:?}")))?;
     gateway.revocations.check(&gateway.ledger).await?;
-    tracing::info!(by = actor, name, "token revoked");
+    if release {
+        gateway.ledger.release_name(&name).await?;
+    }
+    tracing::info!(by = actor, name, release, "token revoked");
     Ok(Json(shown(&token)))
 }
 

@@ -190,7 +190,7 @@ impl Ledger {
              SET (subject, role, namespaces, queues, account, expires_at, revoked_at, is_suspended) =
                  ($2, $3, $4, $5, $6, excluded.expires_at, NULL, false),
                  sha256 = CASE WHEN tokens.revoked_at IS NULL AND tokens.expires_at > now() THEN tokens.sha256 ELSE excluded.sha256 END
-             WHERE tokens.subject = $2 OR tokens.revoked_at IS NOT NULL RETURNING ",
+             WHERE tokens.subject = $2 OR tokens.subject IS NULL RETURNING ",
             columns!()
         ))
         .bind(&holder.name)
@@ -228,6 +228,13 @@ impl Ledger {
         let row = row.bind(name).fetch_optional(&mut *tx).await.step("reading a token")?;
         tx.commit().await.step("committing a revocation")?;
         row.as_ref().map(token).transpose()
+    }
+
+    /// Lets another person sign in under a revoked token's name.
+    pub async fn release_name(&self, name: &str) -> Result<()> {
+        let release =
+            sqlx::query("UPDATE tokens SET subject = NULL WHERE name = $1 AND revoked_at IS NOT NULL");
+        release.bind(name).execute(&self.pool).await.map(drop).step("releasing a name")
     }
 
     /// Lets the tokens that a restore suspended work again, and gives them.

@@ -123,16 +123,17 @@ impl Caller {
 
     /// The priority that this caller gets in `queue` by asking for `wanted`. A user gets no more
     /// than an administrator has offered, by a PriorityClass or by the queue's `maxPriority`.
+    /// `queue` is `None` where it is not the pod's own to name.
     pub fn granted_priority(
         &self,
         catalog: &Catalog,
-        queue: &str,
+        queue: Option<&str>,
         wanted: i32,
     ) -> Result<i32, Fault> {
         if self.is_administrator() || wanted == catalog.default_priority() {
             return Ok(wanted);
         }
-        let cap = catalog.max_priority(queue);
+        let cap = queue.and_then(|queue| catalog.max_priority(queue));
         if wanted > limits::USER_PRIORITY_MAX && cap.is_none() {
             let cause = format!(
                 "a priority above {}, as of a system- class, is for administrators",

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use berth_devices::Manager;
-use berth_model::{Allocation, Fault, Limits, Role, RunOrder, limits, names};
+use berth_model::{Allocation, Fault, Limits, Quantity, Role, RunOrder, limits, names};
 use berth_runtime::settings::AgentSettings;
 pub use fence::{Fence, ordinals};
 pub use image::{Image, Volume};
@@ -35,8 +35,6 @@ pub struct Plan {
     pub account: Option<Account>,
     #[serde(default)]
     pub network: Network,
-    #[serde(default)]
-    pub bounds: Bounds,
     pub temp_dir: PathBuf,
     pub docker_socket: PathBuf,
     /// Empty for all.
@@ -60,6 +58,8 @@ pub struct ContainerPlan {
     pub variables: BTreeMap<String, String>,
     pub working_dir: Option<String>,
     pub limits: Limits,
+    #[serde(default)]
+    pub bounds: Bounds,
     /// A plugin must agree before each start.
     pub needs_clearance: bool,
     /// Without one, it is a plain process.
@@ -119,7 +119,6 @@ impl Planner<'_> {
             deadline_seconds: seconds(spec.active_deadline_seconds),
             account: self.account.clone(),
             network: self.network.clone(),
-            bounds: host::bounds(self.settings),
             temp_dir: std::env::temp_dir(),
             cores: order.wishes.cores.clone(),
             docker_socket: self.settings.docker_socket.clone(),
@@ -151,6 +150,7 @@ impl Planner<'_> {
                 .filter(|dir| !dir.is_empty())
                 .or(callers_dir),
             limits: berth_manifest::limits_of(spec, container),
+            bounds: host::bounds(self.settings, subject.booked_memory_bytes()),
             needs_clearance: self.manager.needs_pre_start(order.id, &container.name),
             image: image.map(|image| self.image(subject, image, options)).transpose()?,
             fence: image.is_none().then(|| self.fence(subject)).flatten(),
@@ -180,6 +180,13 @@ impl Planner<'_> {
 }
 
 impl Subject<'_> {
+    fn booked_memory_bytes(self) -> i128 {
+        let resources = [&self.container.resources, &self.spec.resources].into_iter().flatten();
+        let lists = resources.flat_map(|given| [&given.requests, &given.limits]).flatten();
+        let mut amounts = lists.filter_map(|list| list.get(names::MEMORY));
+        amounts.find_map(|amount| amount.0.trim().parse::<Quantity>().ok()).map_or(0, |size| size.units())
+    }
+
     fn cards(self) -> impl Iterator<Item = berth_model::Grant> {
         self.order.cards.iter().filter(move |card| card.container == self.container.name).cloned()
     }

@@ -95,6 +95,8 @@ impl Planner<'_> {
             subject.cards().min_by_key(|card| card.memory_mib).iter().flat_map(share_variables),
         );
         if let Some(gang) = &subject.order.gang {
+            // On one host NCCL would open the other members' cards, which the fence refuses.
+            all.push(("NCCL_HOSTID", subject.order.id.to_string()));
             // torchrun reads the PET_ names; a program that is started without it reads the others.
             let named: [(&[&str], String); 4] = [
                 (&["RANK", "NODE_RANK", "PET_NODE_RANK"], gang.rank.to_string()),

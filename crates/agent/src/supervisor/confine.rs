@@ -8,12 +8,6 @@ use super::cgroup::Cgroup;
 use crate::plan::variables::CUDA;
 use crate::plan::{ContainerPlan, ordinals};
 
-/// When the machine runs out of memory, pods go before the agent and the system: first those that
-/// named no limit, and so booked nothing.
-pub fn oom_score_adjustment(limits: Limits) -> i64 {
-    if limits.memory_bytes.is_some() { 100 } else { 1000 }
-}
-
 impl Supervisor {
     /// It becomes the pod's condition `LimitsNotEnforced`.
     pub(super) fn note_unenforced(&self, what: &str, why: &str) -> String {
@@ -30,7 +24,7 @@ impl Supervisor {
     ) -> anyhow::Result<(ContainerPlan, Cgroup)> {
         let mut container = self.plan.containers[at].clone();
         let mut cgroup = Cgroup::of(self.dir.id, &container.name);
-        let memory_bytes = limits.memory_bytes.unwrap_or(self.plan.bounds.memory_bytes);
+        let memory_bytes = limits.memory_bytes.unwrap_or(container.bounds.memory_bytes);
         let outcomes = [
             (
                 "its CPU limit",
@@ -38,7 +32,7 @@ impl Supervisor {
                 limits.cpu_milli.map_or(Ok(()), |milli| cgroup.limit_cpu(milli)),
             ),
             ("its memory limit", limits.memory_bytes.is_some(), cgroup.limit_memory(memory_bytes)),
-            ("its limit on processes", false, cgroup.limit_pids(self.plan.bounds.pids)),
+            ("its limit on processes", false, cgroup.limit_pids(container.bounds.pids)),
         ];
         for (what, was_asked_for, outcome) in outcomes {
             let Err(error) = outcome else { continue };

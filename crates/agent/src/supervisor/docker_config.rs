@@ -10,7 +10,6 @@ use bollard::models::{
 };
 
 use super::Supervisor;
-use super::confine::oom_score_adjustment;
 use crate::host::Bounds;
 use crate::plan::{ContainerPlan, Image, Network, Security, Volume};
 
@@ -60,7 +59,7 @@ impl Supervisor {
             host_config: Some(HostConfig {
                 mounts: Some(self.mounts(image)?),
                 cpuset_cpus: (!cores.is_empty()).then(|| core_list(cores)),
-                ..host_config(limits, self.plan.bounds, image, &self.plan.network)
+                ..host_config(limits, container.bounds, image, &self.plan.network)
             }),
             ..Default::default()
         })
@@ -158,7 +157,7 @@ fn host_config(limits: Limits, bounds: Bounds, image: &Image, network: &Network)
         memory: Some(memory_bytes),
         memory_swap: Some(memory_bytes),
         pids_limit: Some(bounds.pids),
-        oom_score_adj: Some(oom_score_adjustment(limits)),
+        oom_score_adj: Some(bounds.oom_score_adjustment),
         shm_size: Some(limits.memory_bytes.unwrap_or(SHARED_MEMORY_BYTES)),
         devices: Some(devices.collect()),
         device_requests: (!requests.is_empty()).then_some(requests),

@@ -16,7 +16,6 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 
-use super::confine::oom_score_adjustment;
 use super::enter::Entry;
 use super::fitting::cpu_set;
 use super::stopping::{Told, living_children};
@@ -107,7 +106,7 @@ impl Supervisor {
                 .inspect_err(|_| _ = kill_process(pid, Signal::KILL))
                 .context("moving it to its cores")?;
         }
-        let score = oom_score_adjustment(fitting.limits[at]).to_string();
+        let score = self.plan.containers[at].bounds.oom_score_adjustment.to_string();
         if let Err(error) = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), score) {
             self.note_unenforced(
                 "its place before the agent when memory runs out",

@@ -6,12 +6,13 @@
 use std::time::Duration;
 
 use berth_model::HashSet;
-use procfs::process::Stat;
+use procfs::process::{Process, Stat};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::processes;
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
+const SHELLS: [&str; 6] = ["sh", "bash", "dash", "zsh", "ksh", "busybox"];
 
 /// The children of `parent` that have yet to end. If it reaps orphans, any process below it has one
 /// of these above it, or is one.
@@ -33,26 +34,42 @@ impl Told {
     }
 }
 
-fn catches_sigterm(pid: i32) -> Option<bool> {
-    let status = procfs::process::Process::new(pid).ok()?.status().ok()?;
-    Some((status.sigcgt | status.sigign) & 1 << (Signal::TERM.as_raw() - 1) != 0)
+fn has_sigterm(signals: u64) -> bool {
+    signals & 1 << (Signal::TERM.as_raw() - 1) != 0
 }
 
-/// Docker ends a container with its first process. If that would die of SIGTERM, it is frozen until
-/// the others have had theirs and have ended. Gives false, having done nothing, if it has a handler,
-/// or is out of this supervisor's reach.
+fn ignores_sigterm(pid: i32) -> bool {
+    Process::new(pid).and_then(|process| process.status()).is_ok_and(|status| has_sigterm(status.sigign))
+}
+
+/// Whether SIGTERM would end it without a word to its children. A shell catches it for any `trap`.
+fn is_wrapper(pid: i32) -> procfs::ProcResult<bool> {
+    let process = Process::new(pid)?;
+    let program = process.exe()?;
+    let is_shell = SHELLS.iter().any(|shell| program.ends_with(shell));
+    let status = process.status()?;
+    Ok(is_shell || !has_sigterm(status.sigcgt | status.sigign))
+}
+
+/// Docker ends a container with its first process. If that is a wrapper, it is frozen until the others
+/// have had their SIGTERM and have ended. Otherwise, or if it is out of this supervisor's reach, this
+/// does nothing and gives false.
 pub async fn stop_behind_wrapper(init: u32) -> bool {
     let children = living_children(init as i32);
     let Some(first) = children.iter().min_by_key(|stat| stat.starttime) else { return false };
     let Some(wrapper) = Pid::from_raw(first.pid) else { return false };
-    if catches_sigterm(first.pid) != Some(false) || kill_process(wrapper, Signal::STOP).is_err() {
+    if !is_wrapper(first.pid).unwrap_or(false) || kill_process(wrapper, Signal::STOP).is_err() {
         return false;
     }
+    // Such a helper, as Python's multiprocessing has, ends only with its parent.
+    let mut helpers = living_children(first.pid);
+    helpers.retain(|stat| ignores_sigterm(stat.pid));
     let mut told = Told::default();
     loop {
         let mut rest = living_children(init as i32);
         rest.retain(|stat| stat.pid != first.pid);
         rest.extend(living_children(first.pid));
+        rest.retain(|stat| helpers.iter().all(|helper| helper.pid != stat.pid));
         if rest.is_empty() {
             break;
         }

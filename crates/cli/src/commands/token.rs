@@ -27,6 +27,9 @@ pub enum Token {
     /// Stop a token from working, at once
     Revoke {
         name: String,
+        /// For single sign-on: let another person take this name, with its namespace and its files
+        #[arg(long)]
+        release: bool,
         #[command(flatten)]
         connection: Connection,
     },
@@ -93,12 +96,12 @@ impl Token {
                 ];
                 output::print(output::table(&header, tokens.into_iter().map(row)))
             }
-            Self::Revoke { name, connection } => {
+            Self::Revoke { name, release, connection } => {
                 // A person's has their source before it, as in `unix:LOGIN`.
                 berth_model::check_login(&name.replacen(':', "-", 1))
                     .or_else(|_| berth_manifest::check_name("the token's name", &name))?;
                 let _: api::Token =
-                    connection.client()?.delete(&format!("{}/{name}", api::TOKENS))?;
+                    connection.client()?.delete(&format!("{}/{name}?release={release}", api::TOKENS))?;
                 output::print(format_args!("token/{name} revoked"))
             }
             Self::Resume { connection } => {

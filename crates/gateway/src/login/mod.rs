@@ -91,7 +91,7 @@ impl Gateway {
         let token = self.ledger.sign_in(&holder, &person.subject, self.login.lasts).await?;
         token.ok_or_else(|| {
             ApiError::forbidden(format!(
-                "somebody else has signed in as {login} before; an administrator can free the name with `berth token revoke {name}`"
+                "somebody else has signed in as {login} before; an administrator can pass the name on with `berth token revoke --release {name}`"
             ))
         })
     }

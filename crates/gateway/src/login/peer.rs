@@ -3,36 +3,51 @@
 use std::ffi::CString;
 
 use berth_ledger::Token;
-use nix::unistd::{Group, Uid, User, getgrouplist};
+use nix::unistd::{Group, User, getgrouplist};
 
 use super::{Person, UNIX_PREFIX};
 use crate::Gateway;
 use crate::error::ApiError;
 
 /// The groups are read afresh, and not taken from the calling process, so a change counts at once.
-fn look_up(uid: Uid) -> anyhow::Result<Option<Person>> {
-    let Some(user) = User::from_uid(uid)? else { return Ok(None) };
+fn person_of(user: User) -> anyhow::Result<Person> {
     let mut groups = Vec::new();
     for gid in getgrouplist(&CString::new(user.name.as_str())?, user.gid)? {
         groups.extend(Group::from_gid(gid)?.map(|group| group.name));
     }
-    Ok(Some(Person {
+    Ok(Person {
         source: UNIX_PREFIX,
         subject: user.name.clone(),
-        account: (!uid.is_root()).then(|| user.name.clone()),
+        account: (!user.uid.is_root()).then(|| user.name.clone()),
         login: user.name,
         groups,
-    }))
+    })
 }
 
 impl Gateway {
     pub async fn sign_in_peer(&self, uid: u32) -> Result<Token, ApiError> {
+        self.sign_in_account(&format!("uid {uid}"), move || User::from_uid(uid.into())).await
+    }
+
+    /// A browser's session must not keep the rights of a group that its owner has left.
+    pub async fn with_present_groups(&self, token: Token) -> Result<Token, ApiError> {
+        let login = token.caller.name.strip_prefix(UNIX_PREFIX).filter(|_| token.is_active());
+        let Some(login) = login else { return Ok(token) };
+        let wanted = login.to_owned();
+        self.sign_in_account(login, move || User::from_name(&wanted)).await
+    }
+
+    async fn sign_in_account(
+        &self,
+        who: &str,
+        find: impl FnOnce() -> nix::Result<Option<User>> + Send + 'static,
+    ) -> Result<Token, ApiError> {
         // The accounts may be on a directory server.
-        let found = tokio::task::spawn_blocking(move || look_up(uid.into())).await;
+        let found = tokio::task::spawn_blocking(|| find()?.map(person_of).transpose()).await;
         let person = found
             .expect("a look-up does not panic")
-            .map_err(|error| ApiError::unavailable(format!("looking up uid {uid}: {error}")))?
-            .ok_or_else(|| ApiError::forbidden(format!("uid {uid} has no account here")))?;
+            .map_err(|error| ApiError::unavailable(format!("looking up {who}: {error}")))?
+            .ok_or_else(|| ApiError::forbidden(format!("{who} has no account here")))?;
         self.sign_in(person).await
     }
 }

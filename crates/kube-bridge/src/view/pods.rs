@@ -132,8 +132,18 @@ impl View {
     /// With the warnings for a pod that is new and waits. `None` while its owners are being fetched.
     pub fn read_pod(&mut self, uid: Uuid) -> Option<(MirroredPod, Vec<Fault>)> {
         let pod = self.pods.get_mut(&uid)?;
-        let owners = self.owners.objects(&pod.namespace, pod.owner.as_ref())?;
-        let manifest: Value = serde_json::from_str(&pod.manifest).unwrap_or_default();
+        let parsed = || serde_json::from_str::<Value>(&pod.manifest).unwrap_or_default();
+        let Some(owners) = self.owners.objects(&pod.namespace, pod.owner.as_ref()) else {
+            // A pod that runs is charged meanwhile, or one that waits could take its part of the quota.
+            let runs = pod.node.is_some() && pod.outcome.is_none();
+            if runs && self.quotas.bounds(&pod.namespace) {
+                let (draft, ..) = read(pod, parsed(), &[], &self.surroundings).ok()?;
+                let micros = most_gpu_micros(&draft.shape, &self.nodes);
+                self.quotas.charge(&pod.namespace, uid, micros, true);
+            }
+            return None;
+        };
+        let manifest = parsed();
         let applied = text(&manifest["metadata"]["annotations"][names::APPLIED_RULES])
             .split(',')
             .filter(|own| !own.is_empty());

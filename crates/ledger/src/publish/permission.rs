@@ -16,11 +16,20 @@ impl Publisher<'_> {
         }
     }
 
+    /// A binding that is applied by itself overrides its pods' queue, and can be moved to another.
+    pub(super) fn granted_priority(&self, object: &Object, pod: &PodDraft, wanted: i32) -> Result<i32> {
+        let queue = match &object.spec {
+            Spec::Job(job) if job.binding.is_some() => job.binding.as_ref().map(|made| made.spec.queue.as_str()),
+            _ => pod.binding().is_none().then(|| pod.queue()),
+        };
+        let granted = self.origin.caller.granted_priority(&self.catalog, queue, wanted);
+        Ok(granted.map_err(|fault| object.pod_fault(fault))?)
+    }
+
     /// The priority of a new pod or Job. It warns of whatever the pod will not get.
     pub(super) fn admit_priority(&mut self, object: &Object, pod: &PodDraft) -> Result<i32> {
         let wanted = self.catalog.pod_priority(pod).map_err(|fault| object.pod_fault(fault))?;
-        let granted = self.origin.caller.granted_priority(&self.catalog, pod.queue(), wanted);
-        let granted = granted.map_err(|fault| object.pod_fault(fault))?;
+        let granted = self.granted_priority(object, pod, wanted)?;
         let lowered = (granted < wanted).then(|| {
             let cause = format!(
                 "is {wanted}, and counts as {granted}, the most that a PriorityClass or the queue's maxPriority offers"

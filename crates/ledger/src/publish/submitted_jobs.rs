@@ -106,6 +106,15 @@ impl<'c> Publisher<'c> {
         new: &JobSpec,
         row: &ObjectRow,
     ) -> Result<ObjectRow> {
+        let submitter = sqlx::query_scalar("SELECT submitted_by FROM jobs WHERE uid = $1");
+        let submitter = submitter.bind(row.uid).fetch_optional(&mut *self.write.connection).await;
+        let submitter: Option<String> = submitter.step("finding a job's submitter")?.flatten();
+        let caller = &self.origin.caller;
+        // Its pods run as its submitter.
+        if !caller.is_administrator() && submitter.as_ref() != Some(&caller.name) {
+            let cause = "is taken by a Job that another token submitted, and only that may change it";
+            return Err(Fault::forbidden("metadata.name", cause).of(object.index, &object.key).into());
+        }
         let old: JobSpec = from_json(&row.spec)?;
         if let Some(field) = fixed_field_changed(&old, new)? {
             let cause = "differs from what was submitted before; of a Job's pods only parallelism, suspend and activeDeadlineSeconds can change";

@@ -23,6 +23,7 @@ struct StoredPod {
     binding: Option<String>,
     shape: String,
     duration_ms: Option<i64>,
+    priority: i32,
     job: Option<Uuid>,
     is_mirrored: bool,
     submitted_by: Option<String>,
@@ -60,7 +61,16 @@ impl<'c> Publisher<'c> {
                 (&object.key.namespace, &object.key.name, object.manifest.get());
             match stored.get(namespace, name) {
                 Some(stored) if stored.manifest == manifest && stored.job.is_none() => {}
-                Some(stored) => edits.push(edit_of(object, draft, stored, &origin.caller)?),
+                Some(stored) => {
+                    let edit = edit_of(object, draft, stored, &origin.caller)?;
+                    if edit.reschedules
+                        && self.granted_priority(object, draft, stored.priority)? < stored.priority
+                    {
+                        let cause = "is more than the pod would get now; delete the pod first";
+                        return Err(object.pod_fault(Fault::forbidden("spec.priority", cause)).into());
+                    }
+                    edits.push(edit);
+                }
                 None => {
                     let priority = self.admit_priority(object, draft)?;
                     self.record(object.index, &object.key, Change::Created);
@@ -90,7 +100,7 @@ impl<'c> Publisher<'c> {
         // LIMIT keeps this a lookup for each name, however stale the table's statistics are.
         let rows: Vec<StoredPod> = sqlx::query_as(
             "SELECT p.* FROM unnest($1::text[], $2::text[]) AS wanted (namespace, name), LATERAL (
-                 SELECT namespace, name, uid, manifest, patch, queue, binding, shape, duration_ms, job, submitted_by, mirror_digest IS NOT NULL AS is_mirrored FROM pods
+                 SELECT namespace, name, uid, manifest, patch, queue, binding, shape, duration_ms, priority, job, submitted_by, mirror_digest IS NOT NULL AS is_mirrored FROM pods
                  WHERE namespace = wanted.namespace AND name = wanted.name LIMIT 1
              ) AS p",
         )

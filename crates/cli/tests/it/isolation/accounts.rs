@@ -202,12 +202,11 @@ fn nobody_but_its_submitter_changes_what_runs_under_an_account() {
     let [owner, mate] = ["owner", "mate"]
         .map(|name| cluster.token(&format!("{name} --role user -n default --user {name}")));
     let work = Shared::new().pod("p", "", "true");
-    let template = |script| Shared::new().pod("", "", script);
-    cluster.run_as(&owner, "apply -f -", &[work.clone(), job("j", "", template("true"))]).ok();
-    let moved = work.annotate("berth.dev/preferred-dir", "/tmp");
-    cluster
-        .run_as(&mate, "apply -f -", std::slice::from_ref(&moved))
-        .refused(&["another token submitted"]);
-    assert_eq!(cluster.run_as(&mate, "apply -f -", &[job("j", "", template("id"))]).code, Some(1));
-    cluster.run_as(&owner, "apply -f -", &[moved]).ok();
+    let held = job("j", "suspend: true", work.clone());
+    cluster.run_as(&owner, "apply -f -", &[work.clone(), held.clone()]).ok();
+    for edited in [work.annotate("berth.dev/preferred-dir", "/tmp"), held.spec("suspend: false")] {
+        let edited = [edited];
+        cluster.run_as(&mate, "apply -f -", &edited).refused(&["another token submitted"]);
+        cluster.run_as(&owner, "apply -f -", &edited).ok();
+    }
 }

@@ -1,7 +1,10 @@
 //! What a pod that names no limit is held to.
 
-use crate::support::agent::Agent;
+use serde_json::json;
+
+use crate::support::agent::{Agent, Shared};
 use crate::support::cluster::Cluster;
+use crate::support::objects::Edit;
 use crate::support::{assert_mentions, tools};
 
 /// Prints a file of the process's own cgroup, by its names in version 1 and version 2.
@@ -46,6 +49,12 @@ fn a_pod_that_names_no_limit_is_stopped_at_the_nodes_bounds() {
     let greedy = "exec dd if=/dev/zero of=/dev/null bs=100M count=1";
     assert_eq!(cluster.run_script("", greedy).code, Some(137));
     cluster.run_script("--memory 200Mi", greedy).ok();
+    let shared = Shared::new();
+    let booking = json!({"resources": {"requests": {"memory": "200Mi"}}});
+    let main = shared.container("main", "", &format!("cat /proc/self/oom_score_adj >score; {greedy}"));
+    cluster.apply(&[shared.pod("booked", "", "").containers(&[main.with(booking)])]);
+    cluster.until_phase("booked", "Succeeded");
+    assert_eq!(shared.read("score"), "100\n");
 
     let forking = |count: u32| format!("for _ in $(seq {count}); do sleep 600 & done");
     cluster.run_script("", &forking(10)).ok();

@@ -1,6 +1,6 @@
 //! A container's network and security fields, on a real Docker.
 
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, TcpListener};
 
 use serde_json::{Value, json};
 
@@ -8,7 +8,7 @@ use crate::node::containers::{IMAGE, contained, has_image};
 use crate::support::agent::Agent;
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
-use crate::support::{assert_mentions, tools};
+use crate::support::{assert_mentions, eventually, tools};
 
 /// Perl, with the socket `S` and the address `$to` of a port on loopback. The image has no modules.
 fn with_socket(port: &str, then: &str) -> String {
@@ -73,6 +73,29 @@ fn a_gangs_containers_meet_where_another_persons_cannot_call() {
     let flags = format!("--host-network --image {IMAGE}");
     let codes = [owner, stranger].map(|token| cluster.run_script_as(&token, &flags, &call).code);
     assert_eq!(codes, [Some(0), Some(1)]);
+}
+
+#[test]
+fn a_lone_container_cannot_call_another() {
+    if !has_image() {
+        return;
+    }
+    let cluster = Cluster::start();
+    let _agent = Agent::joined(&cluster, "n1", "");
+    let at = |address: &str, then: &str| {
+        format!(
+            "perl -e 'socket(S, 2, 1, 0); $to = pack(\"SnC4x8\", 2, 8888, split(/\\./, $ARGV[0])); {then}' {address}"
+        )
+    };
+    let serve = "bind(S, $to); listen(S, 9); socket(C, 2, 1, 0); connect(C, $to) and warn \"$ARGV[0]\\n\"; sleep 600";
+    let script = at("$(grep -w $(cat /etc/hostname) /etc/hosts | grep -o '^[0-9.]*')", serve);
+    cluster.run_script(&format!("--detach --name server --image {IMAGE}"), &script).ok();
+    let address = eventually("it can call itself", || {
+        let printed = cluster.run("logs server");
+        (printed.stdout + &printed.stderr).trim().parse::<Ipv4Addr>().ok()
+    });
+    let call = at(&address.to_string(), "$SIG{ALRM} = sub { exit 1 }; alarm 2; exit !connect(S, $to)");
+    assert_eq!(cluster.run_script(&format!("--image {IMAGE}"), &call).code, Some(1));
 }
 
 fn secured(name: &str, script: &str, context: &str) -> Value {

@@ -28,6 +28,8 @@ fn assert_each_opens_only_its_own(mount: &str, cgroup_line: &str) {
         assert_eq!(printed, format!("{ordinals}\n{}\n", only_open(&ids)), "{name}");
     }
     run("", &format!("grep -q '{cgroup_line}' /proc/self/cgroup"));
+    let hosts = run("--nodes 2 --gpus 1", "printenv NCCL_HOSTID");
+    assert_eq!(std::collections::BTreeSet::from_iter(hosts.lines()).len(), 2);
     run("", "head -c 1 /dev/urandom /dev/zero >/dev/null");
     run(
         "",

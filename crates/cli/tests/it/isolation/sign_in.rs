@@ -11,7 +11,7 @@ use crate::support::browser::Browser;
 use crate::support::cluster::{Cluster, Spawned};
 use crate::support::objects::*;
 use crate::support::provider::Provider;
-use crate::support::{Ran, assert_mentions, berth, eventually, http, run, wrapped};
+use crate::support::{Ran, assert_mentions, berth, eventually, http, run, tools, wrapped};
 
 fn start_with_sign_on() -> Option<(Provider, Cluster)> {
     let provider = Provider::start()?;
@@ -77,6 +77,11 @@ fn the_device_flow_gives_each_person_the_role_and_queues_of_their_groups() {
     log_in(&provider, &cluster, "operator").ok();
     as_person("operator", "token revoke sso:member", &[]).ok();
     assert_eq!(as_person("member", "get pods", &[]).code, Some(1));
+
+    cluster.sql("UPDATE tokens SET subject = 'somebody else' WHERE name = 'sso:member'");
+    log_in(&provider, &cluster, "member").refused(&["somebody else has signed in as member"]);
+    cluster.run("token revoke --release sso:member").ok();
+    log_in(&provider, &cluster, "member").ok();
 }
 
 #[test]
@@ -109,7 +114,8 @@ fn a_local_account_is_known_by_its_groups_as_they_are_now() {
     accounts.add_group("lab", 61_100, "member,teamless");
     accounts.add_group("vision", 61_101, "member");
     let socket = shared.path("socket");
-    let mut gateway = cluster.command("serve gateway --listen 127.0.0.1:0 --user-groups lab");
+    let listen = format!("127.0.0.1:{}", tools::free_port());
+    let mut gateway = cluster.command(&format!("serve gateway --listen {listen} --user-groups lab"));
     gateway.env("BERTH_LOGIN_SOCKET", &socket).env("BERTH_ADMIN_TOKEN", cluster.admin());
     let mut gateway = wrapped(&accounts.wrapper(), &gateway);
     let _gateway = Spawned(gateway.stderr(Stdio::null()).spawn().unwrap());
@@ -145,4 +151,11 @@ fn a_local_account_is_known_by_its_groups_as_they_are_now() {
     as_uid(61_003, "get pods", &[]).refused(&["outsider is in no group"]);
     accounts.add_group("lab", 61_100, "outsider");
     as_uid(61_003, "get pods", &[]).ok();
+
+    let link = http::get(as_uid(61_003, "dashboard", &[]).ok().stdout.trim()).unwrap();
+    let cookie = [("cookie", link.header("set-cookie").split(';').next().unwrap())];
+    let page = || http::try_request("GET", &format!("http://{listen}/pods"), &cookie, "").unwrap();
+    assert_eq!(page().status, 200);
+    accounts.remove_last_group();
+    assert_eq!(page().status, 403);
 }

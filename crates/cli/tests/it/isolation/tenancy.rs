@@ -1,8 +1,12 @@
 //! What a user cannot take from others: their turn, their work, or a token that was revoked.
 
+use std::path::Path;
 use std::process::Command;
+use std::time::Instant;
 
-use crate::support::cluster::Cluster;
+use rustix::process::Signal;
+
+use crate::support::cluster::{Cluster, send};
 use crate::support::objects::*;
 use crate::support::{assert_mentions, eventually, run, tools};
 
@@ -20,6 +24,14 @@ fn a_user_gets_no_higher_priority_than_is_offered() {
     let pushy = pod("pushy", "gpu: 1").priority(1000);
     assert_mentions(&submit(pushy.clone()).ok().stderr, &["spec.priority", "counts as 0"]);
     submit(job("sweep", "", pushy)).ok();
+    assert_eq!(cluster.settled().running(), ["running"]);
+
+    cluster.apply(&[queue("generous", "gpu: 0").spec("maxPriority: 1000")]);
+    let offered = |name| pod(name, "gpu: 1").priority(1000).in_queue("generous");
+    assert_eq!(submit(offered("moved")).ok().stderr, "");
+    submit(offered("moved").in_queue("default")).refused(&["spec.priority"]);
+    submit(binding("elsewhere", "queue: default")).ok();
+    assert_mentions(&submit(offered("bound").in_gang("elsewhere")).ok().stderr, &["counts as 0"]);
     assert_eq!(cluster.settled().running(), ["running"]);
 
     cluster.apply(&[priority_class("urgent", 10)]);
@@ -61,27 +73,30 @@ fn a_restore_revives_no_revoked_token() {
         run(restore.env("PGOPTIONS", "-c deadlock_timeout=10s"), &backup.stdout).ok();
     };
     let status_as = |token: &str| cluster.run_as(token, "status", &[]);
-    let restart = |meanwhile: &dyn Fn()| {
-        cluster.down().ok();
-        meanwhile();
-        cluster.up().ok();
+    let folder = cluster.dir().join("gateway");
+    let copy = |from: &Path, to: &Path| {
+        run(Command::new("cp").args(["--archive", "--no-target-directory"]).args([from, to]), "").ok()
     };
+    copy(&folder, &cluster.scratch().join("backup"));
+    let backed_up = Instant::now();
     cluster.run("token revoke revoked").ok();
 
     for is_restarted in [false, true] {
         if is_restarted {
-            restart(&|| {});
+            cluster.down().ok();
+            cluster.up().ok();
         }
         restore();
         status_as(&revoked).refused(&["revoked"]);
         status_as(&kept).ok();
     }
 
-    // A new machine has the backup, and nothing of the gateway's.
-    let gateway = cluster.signal("gateway", rustix::process::Signal::STOP);
+    // A new machine has only the backups.
+    eventually("they are old", || (backed_up.elapsed().as_secs() > 3).then_some(()));
+    let gateway = cluster.signal("gateway", Signal::STOP);
     restore();
-    std::fs::remove_dir_all(cluster.dir().join("gateway")).unwrap();
-    crate::support::cluster::send(gateway, rustix::process::Signal::KILL);
+    copy(&cluster.scratch().join("backup"), &folder);
+    send(gateway, Signal::KILL);
     eventually("the gateway is back", || (cluster.run("status").code == Some(0)).then_some(()));
     for token in [&kept, &revoked] {
         status_as(token).refused(&["berth token resume"]);

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::reader::blocks;
+use crate::support::reader::{blocks, filled};
 use crate::support::{Ran, assert_mentions, eventually, run, tools};
 
 /// As a machine of today has it: cgroups of version 2 alone.
@@ -18,8 +18,7 @@ const RIGHTS: [&str; 7] = [
     "--tmpfs=/run",
     "--env=container=docker",
 ];
-const PRETEND: &str =
-    "echo BERTH_FAKE_GPUS=2xA100 >>/etc/berth/agent\nsystemctl enable --now berth-agent";
+const WITHOUT_GPU: [(&str, &str); 1] = [("# With no GPU: ", "")];
 
 fn docker(arguments: &[&str]) -> Ran {
     run(Command::new("docker").args(arguments), "")
@@ -87,10 +86,6 @@ fn build_package() -> String {
     printed.lines().find(|path| path.ends_with(".deb")).unwrap().to_owned()
 }
 
-fn with_pretend_cards(block: &str) -> String {
-    crate::support::reader::filled(block, &[("systemctl enable --now berth-agent", PRETEND)])
-}
-
 #[test]
 fn from_two_bare_machines_to_three_people_in_two_teams() {
     let Some(_) = tools::stand_ins() else { return };
@@ -99,10 +94,10 @@ fn from_two_bare_machines_to_three_people_in_two_teams() {
     for machine in ["head", "gpu-2"] {
         lab.follow(machine, "root", &install);
     }
-    lab.follow("head", "root", &with_pretend_cards(&start));
+    lab.follow("head", "root", &filled(&start, &WITHOUT_GPU));
     let variables = lab.follow("head", "root", "cat gpu-2.env");
     lab.follow("gpu-2", "root", &format!("cat >gpu-2.env <<'END'\n{variables}END"));
-    lab.follow("gpu-2", "root", &with_pretend_cards(&join));
+    lab.follow("gpu-2", "root", &filled(&join, &WITHOUT_GPU));
     assert_mentions(&lab.follow("head", "root", &teams), &["vision", "speech"]);
     eventually("both are nodes", || {
         (lab.follow("head", "root", "berth get nodes").matches(" Ready").count() == 2).then_some(())

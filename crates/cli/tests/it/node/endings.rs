@@ -50,10 +50,20 @@ fn a_program_behind_a_containers_shell_gets_its_grace_period_too() {
     let cluster = Cluster::start();
     let _agent = Agent::joined(&cluster, "n1", "--container-network none");
     let script = behind_wrapper("sleep 1; echo saved", "");
-    cluster.apply(&[contained("p", &script, serde_json::json!({})).grace(600)]);
-    until_started(&cluster, "p");
-    cluster.run("drain n1").ok();
-    assert_eq!(cluster.run("logs p --previous").ok().stdout, "started\nsaved\n");
+    let scripts = [
+        ("plain", script.clone()),
+        ("trapping", format!("trap exit TERM; {script}")),
+        ("helped", format!("(trap '' TERM; exec sleep 600) & {script}")),
+    ];
+    for (name, script) in &scripts {
+        cluster.apply(&[contained(name, script, serde_json::json!({})).grace(600)]);
+        until_started(&cluster, name);
+    }
+    cluster.run("drain n1 --timeout 90s").ok();
+    for (name, _) in scripts {
+        let printed = cluster.run(&format!("logs {name} --previous")).ok().stdout;
+        assert_eq!(printed, "started\nsaved\n", "{name}");
+    }
 }
 
 #[test]
