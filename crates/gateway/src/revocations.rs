@@ -55,7 +55,8 @@ impl Revocations {
         let text = std::fs::read_to_string(&file).ok()?;
         let mut lines = text.lines();
         let written: u64 = lines.next()?.parse().ok()?;
-        if written.abs_diff(file.metadata().ok()?.ctime().try_into().ok()?) > WRITTEN_WITHIN_SECONDS {
+        if written.abs_diff(file.metadata().ok()?.ctime().try_into().ok()?) > WRITTEN_WITHIN_SECONDS
+        {
             return None;
         }
         lines.map(|line| hex::decode(line).ok()?.try_into().ok()).collect()

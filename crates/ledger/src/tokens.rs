@@ -232,8 +232,9 @@ impl Ledger {
 
     /// Lets another person sign in under a revoked token's name.
     pub async fn release_name(&self, name: &str) -> Result<()> {
-        let release =
-            sqlx::query("UPDATE tokens SET subject = NULL WHERE name = $1 AND revoked_at IS NOT NULL");
+        let release = sqlx::query(
+            "UPDATE tokens SET subject = NULL WHERE name = $1 AND revoked_at IS NOT NULL",
+        );
         release.bind(name).execute(&self.pool).await.map(drop).step("releasing a name")
     }
 

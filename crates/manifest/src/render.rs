@@ -262,11 +262,9 @@ pub fn job(record: &JobRecord) -> Value {
         }
         Outcome::Failed => json!({"type": "Failed", "status": "True"}),
     });
-    if let Some(token) = &record.submitted_by {
-        job["metadata"]["annotations"][names::SUBMITTED_BY] = token.as_str().into();
-    }
     let progress = &record.progress;
     job["status"] = json!({
+        "submittedBy": record.submitted_by,
         "active": progress.active,
         "succeeded": progress.succeeded,
         "failed": progress.failed,

@@ -48,11 +48,15 @@ pub async fn render(object: &Value, settings: &OperatorSettings) -> anyhow::Resu
         let varying = [
             &format!("/metadata/annotations/{}", DIGEST.replace('/', "~1")),
             "/spec/template/metadata/annotations/berth.dev~1reads",
-            "/webhooks/0/clientConfig/caBundle",
         ];
         varying.into_iter().for_each(|pointer| {
             object.pointer_mut(pointer).into_iter().for_each(|own| *own = HIDDEN.into())
         });
+        for webhook in
+            object.get_mut("webhooks").and_then(Value::as_array_mut).into_iter().flatten()
+        {
+            webhook["clientConfig"]["caBundle"] = HIDDEN.into();
+        }
         if object["kind"] == "Secret" {
             object["data"]
                 .as_object_mut()

@@ -184,7 +184,9 @@ impl Subject<'_> {
         let resources = [&self.container.resources, &self.spec.resources].into_iter().flatten();
         let lists = resources.flat_map(|given| [&given.requests, &given.limits]).flatten();
         let mut amounts = lists.filter_map(|list| list.get(names::MEMORY));
-        amounts.find_map(|amount| amount.0.trim().parse::<Quantity>().ok()).map_or(0, |size| size.units())
+        amounts
+            .find_map(|amount| amount.0.trim().parse::<Quantity>().ok())
+            .map_or(0, |size| size.units())
     }
 
     fn cards(self) -> impl Iterator<Item = berth_model::Grant> {

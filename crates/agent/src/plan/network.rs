@@ -50,8 +50,11 @@ async fn make_bridge(docker_socket: &Path) -> anyhow::Result<()> {
     // Its interface has a fixed name, so of two agents that make it at once, one fails.
     let options = [("enable_icc", "false"), ("name", BRIDGE)]
         .map(|(name, value)| (format!("com.docker.network.bridge.{name}"), value.to_owned()));
-    let request =
-        NetworkCreateRequest { name: BRIDGE.into(), options: Some(options.into()), ..Default::default() };
+    let request = NetworkCreateRequest {
+        name: BRIDGE.into(),
+        options: Some(options.into()),
+        ..Default::default()
+    };
     match docker.create_network(request).await {
         Err(error) if !exists().await => Err(error.into()),
         _ => Ok(()),

@@ -39,7 +39,9 @@ fn has_sigterm(signals: u64) -> bool {
 }
 
 fn ignores_sigterm(pid: i32) -> bool {
-    Process::new(pid).and_then(|process| process.status()).is_ok_and(|status| has_sigterm(status.sigign))
+    Process::new(pid)
+        .and_then(|process| process.status())
+        .is_ok_and(|status| has_sigterm(status.sigign))
 }
 
 /// Whether SIGTERM would end it without a word to its children. A shell catches it for any `trap`.

@@ -127,7 +127,11 @@ impl Delete {
         let listed = items.len();
         items.retain(|item| {
             let object: serde_json::Value = serde_json::from_str(item.get()).unwrap_or_default();
-            object["metadata"]["annotations"][names::SUBMITTED_BY] == *holder.name
+            let submitter = match object["kind"].as_str() {
+                Some("Job") => &object["status"]["submittedBy"],
+                _ => &object["metadata"]["annotations"][names::SUBMITTED_BY],
+            };
+            *submitter == *holder.name
         });
         if items.len() < listed {
             output::note(format_args!(

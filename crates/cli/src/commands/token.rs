@@ -100,8 +100,9 @@ impl Token {
                 // A person's has their source before it, as in `unix:LOGIN`.
                 berth_model::check_login(&name.replacen(':', "-", 1))
                     .or_else(|_| berth_manifest::check_name("the token's name", &name))?;
-                let _: api::Token =
-                    connection.client()?.delete(&format!("{}/{name}?release={release}", api::TOKENS))?;
+                let _: api::Token = connection
+                    .client()?
+                    .delete(&format!("{}/{name}?release={release}", api::TOKENS))?;
                 output::print(format_args!("token/{name} revoked"))
             }
             Self::Resume { connection } => {

@@ -90,8 +90,9 @@ impl Publisher<'_> {
     fn row_for(&self, object: &Object) -> Result<ObjectRow> {
         let Spec::Binding(binding) = &object.spec else { return Ok(ObjectRow::of(object)) };
         let refuse = |fault: Fault| fault.of(object.index, &object.key);
-        let grant =
-            |wanted| self.origin.caller.granted_priority(&self.catalog, Some(&binding.queue), wanted);
+        let grant = |wanted| {
+            self.origin.caller.granted_priority(&self.catalog, Some(&binding.queue), wanted)
+        };
         let wanted = self.catalog.binding_priority(binding).map_err(refuse)?;
         let priority = wanted.map(grant).transpose().map_err(refuse)?;
         Ok(ObjectRow { priority, ..ObjectRow::of(object) })

@@ -17,13 +17,29 @@ impl Publisher<'_> {
     }
 
     /// A binding that is applied by itself overrides its pods' queue, and can be moved to another.
-    pub(super) fn granted_priority(&self, object: &Object, pod: &PodDraft, wanted: i32) -> Result<i32> {
+    fn granted_priority(&self, object: &Object, pod: &PodDraft, wanted: i32) -> Result<i32> {
         let queue = match &object.spec {
-            Spec::Job(job) if job.binding.is_some() => job.binding.as_ref().map(|made| made.spec.queue.as_str()),
+            Spec::Job(job) if job.binding.is_some() => {
+                job.binding.as_ref().map(|made| made.spec.queue.as_str())
+            }
             _ => pod.binding().is_none().then(|| pod.queue()),
         };
         let granted = self.origin.caller.granted_priority(&self.catalog, queue, wanted);
         Ok(granted.map_err(|fault| object.pod_fault(fault))?)
+    }
+
+    /// For work that is edited. It must not take one queue's priority along to another.
+    pub(super) fn check_kept_priority(
+        &self,
+        object: &Object,
+        pod: &PodDraft,
+        kept: i32,
+    ) -> Result<()> {
+        if self.granted_priority(object, pod, kept)? == kept {
+            return Ok(());
+        }
+        let cause = "is more than it would get in this queue; delete it first";
+        Err(object.pod_fault(Fault::forbidden("spec.priority", cause)).into())
     }
 
     /// The priority of a new pod or Job. It warns of whatever the pod will not get.

@@ -112,10 +112,17 @@ impl<'c> Publisher<'c> {
         let caller = &self.origin.caller;
         // Its pods run as its submitter.
         if !caller.is_administrator() && submitter.as_ref() != Some(&caller.name) {
-            let cause = "is taken by a Job that another token submitted, and only that may change it";
-            return Err(Fault::forbidden("metadata.name", cause).of(object.index, &object.key).into());
+            let cause =
+                "is taken by a Job that another token submitted, and only that may change it";
+            return Err(Fault::forbidden("metadata.name", cause)
+                .of(object.index, &object.key)
+                .into());
         }
         let old: JobSpec = from_json(&row.spec)?;
+        let queue_of = |job: &JobSpec| job.binding.as_ref().map(|made| made.spec.queue.clone());
+        if queue_of(&old) != queue_of(new) {
+            self.check_kept_priority(object, &new.pod, row.priority.unwrap_or_default())?;
+        }
         if let Some(field) = fixed_field_changed(&old, new)? {
             let cause = "differs from what was submitted before; of a Job's pods only parallelism, suspend and activeDeadlineSeconds can change";
             return Err(Fault::new(field, cause).of(object.index, &object.key).into());

@@ -63,11 +63,8 @@ impl<'c> Publisher<'c> {
                 Some(stored) if stored.manifest == manifest && stored.job.is_none() => {}
                 Some(stored) => {
                     let edit = edit_of(object, draft, stored, &origin.caller)?;
-                    if edit.reschedules
-                        && self.granted_priority(object, draft, stored.priority)? < stored.priority
-                    {
-                        let cause = "is more than the pod would get now; delete the pod first";
-                        return Err(object.pod_fault(Fault::forbidden("spec.priority", cause)).into());
+                    if edit.reschedules {
+                        self.check_kept_priority(object, draft, stored.priority)?;
                     }
                     edits.push(edit);
                 }

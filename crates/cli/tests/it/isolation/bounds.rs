@@ -51,7 +51,8 @@ fn a_pod_that_names_no_limit_is_stopped_at_the_nodes_bounds() {
     cluster.run_script("--memory 200Mi", greedy).ok();
     let shared = Shared::new();
     let booking = json!({"resources": {"requests": {"memory": "200Mi"}}});
-    let main = shared.container("main", "", &format!("cat /proc/self/oom_score_adj >score; {greedy}"));
+    let main =
+        shared.container("main", "", &format!("cat /proc/self/oom_score_adj >score; {greedy}"));
     cluster.apply(&[shared.pod("booked", "", "").containers(&[main.with(booking)])]);
     cluster.until_phase("booked", "Succeeded");
     assert_eq!(shared.read("score"), "100\n");

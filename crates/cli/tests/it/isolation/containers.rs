@@ -94,7 +94,8 @@ fn a_lone_container_cannot_call_another() {
         let printed = cluster.run("logs server");
         (printed.stdout + &printed.stderr).trim().parse::<Ipv4Addr>().ok()
     });
-    let call = at(&address.to_string(), "$SIG{ALRM} = sub { exit 1 }; alarm 2; exit !connect(S, $to)");
+    let call =
+        at(&address.to_string(), "$SIG{ALRM} = sub { exit 1 }; alarm 2; exit !connect(S, $to)");
     assert_eq!(cluster.run_script(&format!("--image {IMAGE}"), &call).code, Some(1));
 }
 

@@ -115,7 +115,8 @@ fn a_local_account_is_known_by_its_groups_as_they_are_now() {
     accounts.add_group("vision", 61_101, "member");
     let socket = shared.path("socket");
     let listen = format!("127.0.0.1:{}", tools::free_port());
-    let mut gateway = cluster.command(&format!("serve gateway --listen {listen} --user-groups lab"));
+    let mut gateway =
+        cluster.command(&format!("serve gateway --listen {listen} --user-groups lab"));
     gateway.env("BERTH_LOGIN_SOCKET", &socket).env("BERTH_ADMIN_TOKEN", cluster.admin());
     let mut gateway = wrapped(&accounts.wrapper(), &gateway);
     let _gateway = Spawned(gateway.stderr(Stdio::null()).spawn().unwrap());

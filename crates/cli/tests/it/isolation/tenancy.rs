@@ -75,7 +75,8 @@ fn a_restore_revives_no_revoked_token() {
     let status_as = |token: &str| cluster.run_as(token, "status", &[]);
     let folder = cluster.dir().join("gateway");
     let copy = |from: &Path, to: &Path| {
-        run(Command::new("cp").args(["--archive", "--no-target-directory"]).args([from, to]), "").ok()
+        run(Command::new("cp").args(["--archive", "--no-target-directory"]).args([from, to]), "")
+            .ok()
     };
     copy(&folder, &cluster.scratch().join("backup"));
     let backed_up = Instant::now();

@@ -11,27 +11,29 @@ fn namespace(name: &str) -> [Value; 2] {
     [object("v1", "Namespace", name), object("v1", "ServiceAccount", &format!("{name}/default"))]
 }
 
-fn shared_node(name: &str, cards: u32) -> Value {
-    fake_node(name, &format!("gpu: {cards}, berth.dev/gpu-slot: 500")).card_mib(40_000)
-}
-
 #[test]
 fn shares_count_toward_a_resource_quota_with_whole_cards() {
     let Some(kube) = Kube::start("--controllers") else { return };
     let (_cluster, _) = kube.berth_with_webhook(&[]);
     let quota = object("v1", "ResourceQuota", "gpus").spec("hard: {requests.nvidia.com/gpu: 2}");
-    kube.create(&[shared_node("n", 8), quota]);
+    kube.create(&[fake_node("n", "gpu: 8").card_mib(40_000), quota]);
     kube.until("it is counted", || kube.get("quota gpus")["status"]["used"].is_object());
     kube.kubectl_with("create -f -", &ours("greedy", "gpu: 8, milli: 1000").to_string())
         .refused(&["exceeded quota"]);
 
-    kube.create(&[ours("whole", "gpu: 1"), ours("share", "milli: 600")]);
-    kube.until_bound(&["share", "whole"]);
-    kube.create(&[ours("over", "mib: 24000"), ours("small", "milli: 400")]);
-    kube.until_waits("over", &["ResourceQuota \"gpus\""]);
-    kube.until_bound(&["share", "small", "whole"]);
-    kube.remove("whole");
-    kube.until_bound(&["over", "share", "small"]);
+    // The node has no agent, so a share that is within the quota waits for another reason.
+    for (name, limits) in [("compute", "milli: 300"), ("memory", "mib: 24000")] {
+        kube.create(&[ours(name, limits)]);
+        kube.until_waits(name, &["0/1 nodes fit"]);
+    }
+    kube.create(&[ours("whole", "gpu: 1")]);
+    kube.until_bound(&["whole"]);
+    for (name, limits) in [("over", "milli: 101"), ("second", "gpu: 1")] {
+        kube.create(&[ours(name, limits)]);
+        kube.until_waits(name, &["ResourceQuota \"gpus\""]);
+    }
+    kube.remove("over compute memory");
+    kube.until_bound(&["second", "whole"]);
 }
 
 #[test]

@@ -151,7 +151,7 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
     }
 
     let ran = stack
-        .berth("run --name g --nodes 2 --gpus 4 -- cat /etc/hostname /secrets/admin/token", "");
+        .berth("run --name g --nodes 2 --gpus 4 -w / -- cat /etc/hostname /secrets/node/agent", "");
     assert_mentions(&ran.stdout, &["agent-1\n", "agent-2\n"]);
     assert_mentions(&ran.stderr, &["Permission denied"]);
     stack.berth("delete pods --all", "").ok();

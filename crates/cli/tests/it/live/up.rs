@@ -111,26 +111,26 @@ fn services_that_start_together_migrate_once_and_stop_cleanly() {
         cluster.variable("BERTH_DATABASE_URL").strip_suffix("postgres").unwrap().to_owned()
             + "empty";
 
-    let services = ["gateway", "pod-assignment", "queue-binding", "allocator", "device-registry"];
+    let listen = format!("127.0.0.1:{}", crate::support::tools::free_port());
+    let services = ["pod-assignment", "queue-binding", "allocator", "device-registry", "gateway"];
     let started = services.map(|service| {
         let mut command = cluster.command(&format!("serve {service}"));
         command
             .env("BERTH_DATABASE_URL", &database)
-            .env("BERTH_LISTEN", "127.0.0.1:0")
-            .env("BERTH_ADMIN_TOKEN", "a-token-for-this-test");
+            .env("BERTH_LISTEN", &listen)
+            .env("BERTH_ADMIN_TOKEN", cluster.admin());
         crate::support::cluster::Spawned(
             command.stderr(std::process::Stdio::null()).spawn().unwrap(),
         )
     });
     for mut service in started {
-        let is_heard = || {
-            cluster.status()["services"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .any(|heard| heard["pid"] == service.0.id())
-        };
-        eventually("the service is ready", || is_heard().then_some(()));
+        eventually("the service is ready", || {
+            let mut status = cluster.command("status -o json");
+            let ran = run(status.env("BERTH_SERVER", format!("http://{listen}")), "");
+            let status = (ran.code == Some(0)).then(|| ran.json())?;
+            let mut heard = status["services"].as_array()?.iter();
+            heard.any(|heard| heard["pid"] == service.0.id()).then_some(())
+        });
         send(service.0.id(), Signal::TERM);
         assert!(service.0.wait().unwrap().success());
     }

@@ -18,7 +18,7 @@ fn every_command_in_the_docs_has_flags_that_exist() {
     let commands = script.split(['\n', '|', ';']).filter_map(|step| {
         let words = step.split_whitespace().skip_while(|word| word.contains('='));
         let words: Vec<&str> = words
-            .take_while(|word| *word != "--" && !word.starts_with(['#', '>', '&', '\'']))
+            .take_while(|word| *word != "--" && !word.starts_with(['#', '<', '>', '&', '\'']))
             .collect();
         (words.first() == Some(&"berth")).then_some(words)
     });

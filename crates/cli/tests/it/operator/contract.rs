@@ -172,7 +172,7 @@ async fn it_installs_fails_and_recovers(cluster: &dyn Cluster) {
         (&status["phase"], &status["retryCount"], &status["version"]),
         (&json!("Pending"), &json!(0), &Value::Null)
     );
-    assert_eq!(present(cluster).await.len(), 32);
+    assert_eq!(present(cluster).await.len(), 38);
     report_all_ready(cluster).await;
     let status = pass(cluster).await;
     assert_eq!(
@@ -277,7 +277,7 @@ async fn removal_keeps_the_data_unless_told_otherwise(cluster: &dyn Cluster) {
     cluster.create(&manager("m", "dataPolicy: Delete")).await.unwrap();
     assert_eq!(
         (pass(cluster).await["retryCount"].take(), present(cluster).await.len()),
-        (json!(0), 32)
+        (json!(0), 38)
     );
     cluster.delete(&manager("m", "")).await.unwrap();
     assert_eq!((pass(cluster).await, present(cluster).await), (Value::Null, Vec::new()));
@@ -317,7 +317,7 @@ async fn an_operator_that_is_cut_off_after_any_write_ends_in_the_same_state() {
             let status = pass(&cluster).await;
             assert_eq!(
                 (&status["phase"], &status["version"], present(&cluster).await.len()),
-                (&json!("Running"), &json!(version), 32),
+                (&json!("Running"), &json!(version), 38),
                 "{writes}"
             );
         }

@@ -45,7 +45,8 @@ impl Accounts {
     pub fn remove_last_group(&self) {
         let path = self.0.path().join("group");
         let groups = std::fs::read_to_string(&path).unwrap();
-        std::fs::write(path, format!("{}\n", groups.trim_end().rsplit_once('\n').unwrap().0)).unwrap();
+        std::fs::write(path, format!("{}\n", groups.trim_end().rsplit_once('\n').unwrap().0))
+            .unwrap();
     }
 
     pub fn private_folder(&self, name: &str, uid: u32) -> PathBuf {
