@@ -1,5 +1,6 @@
 //! Starting a supervisor. Under systemd, which owns the cgroups, each gets a scope that is delegated to it.
 
+use std::fs::File;
 use std::process::{Command, Stdio};
 
 use anyhow::Context;
@@ -11,8 +12,8 @@ use crate::store::RunDir;
 
 pub const SCOPE_PREFIX: &str = "berth-pod-";
 
-/// `systemd-run` becomes the program that it is given, so that keeps its pid.
-fn in_scope(name: &str) -> Command {
+/// This same program, even if it has been replaced on disk. `systemd-run` becomes it, so it keeps the pid.
+fn in_scope(name: &str) -> std::io::Result<Command> {
     let mut command = Command::new("systemd-run");
     command.args(["--scope", "--quiet", "--collect", "--slice=berth.slice"]);
     command.args([
@@ -22,17 +23,21 @@ fn in_scope(name: &str) -> Command {
     ]);
     command.arg(format!("--unit={SCOPE_PREFIX}{name}"));
     command.env_clear().env("PATH", "/usr/bin:/bin").current_dir("/");
-    command
+    // The agent's own /proc/PID/exe is closed to other processes.
+    command.stdin(File::open("/proc/self/exe")?).arg("/proc/self/fd/0");
+    Ok(command)
 }
 
 pub async fn can_have_scopes() -> bool {
     if !(host::is_root() && host::has_systemd()) {
         return false;
     }
-    let mut trial = in_scope(&format!("trial-{}", std::process::id()));
-    trial.arg("true").stdin(Stdio::null());
-    let status = tokio::process::Command::from(trial).status().await;
-    let has_worked = status.is_ok_and(|status| status.success());
+    let trial = async {
+        let mut command = in_scope(&format!("trial-{}", std::process::id()))?;
+        command.arg("--version").stdout(Stdio::null());
+        tokio::process::Command::from(command).status().await
+    };
+    let has_worked = trial.await.is_ok_and(|status| status.success());
     if !has_worked {
         tracing::warn!(
             "systemd-run makes no scope, so pods' cgroups are made behind systemd's back"
@@ -44,11 +49,12 @@ pub async fn can_have_scopes() -> bool {
 /// The folder must hold the plan.
 pub fn launch(dir: &RunDir, has_scopes: bool) -> anyhow::Result<Process> {
     let mut command = own_command(SUPERVISE_COMMAND);
+    command.stdin(Stdio::null());
     if has_scopes {
-        command = in_scope(&dir.id.to_string());
-        command.arg(format!("/proc/{}/exe", std::process::id())).arg(SUPERVISE_COMMAND);
+        command = in_scope(&dir.id.to_string()).context("opening the agent's own program")?;
+        command.arg(SUPERVISE_COMMAND);
     }
-    command.arg(&dir.path).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command.arg(&dir.path).stdout(Stdio::null()).stderr(Stdio::null());
     let mut child =
         tokio::process::Command::from(command).spawn().context("starting the pod's supervisor")?;
     let process = child.id().and_then(Process::of).unwrap_or(Process(String::new()));

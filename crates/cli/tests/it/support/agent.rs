@@ -104,11 +104,11 @@ impl Agent {
 
 /// Those whose folders are under one that the test made.
 pub fn supervisors_under(dir: &Path) -> Vec<Process> {
-    let start = format!("berth\0{}\0{}/", berth_agent::SUPERVISE_COMMAND, dir.display());
+    let arguments = format!("\0{}\0{}/", berth_agent::SUPERVISE_COMMAND, dir.display());
     let ours = |entry: std::fs::DirEntry| {
-        std::fs::read(entry.path().join("cmdline"))
+        std::fs::read_to_string(entry.path().join("cmdline"))
             .ok()
-            .filter(|words| words.starts_with(start.as_bytes()))?;
+            .filter(|words| words.contains(&arguments))?;
         Process::of(entry.file_name().to_str()?.parse().ok()?)
     };
     std::fs::read_dir("/proc").unwrap().flatten().filter_map(ours).collect()
