@@ -70,7 +70,8 @@ fn booked_cards(
     cards: &[DeviceFacts],
 ) -> Option<Result<Vec<Grant>, String>> {
     let at = orders.runs.iter().position(|run| run.id.pod.0.to_string() == uid)?;
-    let (earlier, order) = (&orders.runs[..at], &orders.runs[at]);
+    let earlier = &orders.runs[..at];
+    let order = &orders.runs[at];
     Some(match overbooked_card(order, earlier.iter(), cards) {
         Some(_) => {
             Err("too few cards are free: other pods have the rest, or shares of them".into())

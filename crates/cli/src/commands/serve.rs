@@ -240,16 +240,19 @@ async fn start(
     let attempt = || async {
         let ledger = Ledger::connect(&settings.database, &settings.instance).await?;
         let install_bus = bus.of_install(ledger.install().await?).await?;
-        let (own, bus) = (ledger.clone(), install_bus.clone());
+        let store = ledger.clone();
+        let bus = install_bus.clone();
         let tasks = match service {
-            Service::Gateway => berth_gateway::start(own, bus, settings, shutdown).await,
+            Service::Gateway => berth_gateway::start(store, bus, settings, shutdown).await,
             Service::PodAssignment => {
-                berth_pod_assignment::start(own, bus, settings, shutdown).await
+                berth_pod_assignment::start(store, bus, settings, shutdown).await
             }
-            Service::KubeBridge => berth_kube_bridge::start(own, bus, settings, shutdown).await,
-            Service::QueueBinding => berth_queue_binding::start(own, bus, settings, shutdown).await,
-            Service::Allocator => berth_allocator::start(own, bus, settings, shutdown).await,
-            Service::DeviceRegistry => berth_device_registry::start(own, bus, shutdown).await,
+            Service::KubeBridge => berth_kube_bridge::start(store, bus, settings, shutdown).await,
+            Service::QueueBinding => {
+                berth_queue_binding::start(store, bus, settings, shutdown).await
+            }
+            Service::Allocator => berth_allocator::start(store, bus, settings, shutdown).await,
+            Service::DeviceRegistry => berth_device_registry::start(store, bus, shutdown).await,
             Service::Agent | Service::Operator => unreachable!("it has no ledger"),
         };
         anyhow::Ok((ledger, install_bus, tasks?))

@@ -140,11 +140,12 @@ impl Plan {
 
     /// Whether the one that runs has these processes, and whichever of these options were given.
     pub fn is_that_of(&self, dir: &DataDir) -> bool {
-        let (names, recorded) = (dir.recorded_names(), std::fs::read_to_string(dir.options()));
+        let names = dir.recorded_names();
+        let recorded = std::fs::read_to_string(dir.options());
         names.len() == self.services.len() + 2
             && self.services.iter().all(|(name, _)| names.contains(name))
             && recorded.ok().is_none_or(|text| {
-                self.options().iter().all(|own| text.lines().any(|line| line == own))
+                self.options().iter().all(|option| text.lines().any(|line| line == option))
             })
     }
 
@@ -163,7 +164,8 @@ pub type Launcher = Box<dyn Fn() -> anyhow::Result<Command> + Send>;
 pub fn launchers(dir: &DataDir, plan: &Plan) -> anyhow::Result<Vec<(String, Launcher)>> {
     let state = Arc::new(State::settle(dir, plan.listen)?);
     let postgres = Postgres::prepare(&plan.postgres_bin, dir, &state)?;
-    let (database_url, nats_url) = (state.database_url(), state.nats_url());
+    let database_url = state.database_url();
+    let nats_url = state.nats_url();
     let server = state.server();
     let mut variables = vec![
         ("BERTH_SERVER", server.as_str()),
@@ -175,7 +177,8 @@ pub fn launchers(dir: &DataDir, plan: &Plan) -> anyhow::Result<Vec<(String, Laun
         .extend(is_exposed(&parse_server(&server)?).then_some(("BERTH_ALLOW_PLAIN_HTTP", "true")));
     dir.write_env(&variables)?;
 
-    let (for_postgres, clients) = (state.clone(), plan.services.len());
+    let for_postgres = state.clone();
+    let clients = plan.services.len();
     let (for_nats, nats_server, nats_dir) = (state.clone(), plan.nats_server.clone(), dir.clone());
     let mut launchers: Vec<(String, Launcher)> = vec![
         (postgres::NAME.to_owned(), Box::new(move || Ok(postgres.command(&for_postgres, clients)))),

@@ -109,7 +109,8 @@ fn each_job_writes_its_own_project_and_reaches_neither_anothers_work_nor_its_car
 #[test]
 fn a_process_has_its_tokens_account_groups_and_home_whatever_its_manifest_says() {
     let Some(accounts) = Accounts::new() else { return };
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = Shared::new();
     let home = accounts.add("first", 61_001);
     let others_home = accounts.add("second", 61_002);
     accounts.add_group("team", 61_100, "first");
@@ -157,7 +158,8 @@ fn a_token_with_no_account_keeps_a_uid_that_nothing_else_has() {
 #[test]
 fn a_pod_waits_for_a_node_that_has_its_account() {
     let Some(accounts) = Accounts::new() else { return };
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = Shared::new();
     let _agent = agent_with(&accounts, &cluster, "");
     let token = cluster.token("late --role user -n default --user late");
     cluster.run_as(&token, "apply -f -", &[shared.pod("p", "", "id -un >who")]).ok();

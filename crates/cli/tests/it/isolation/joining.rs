@@ -15,7 +15,8 @@ fn join_variables(cluster: &Cluster, node: &str) -> BTreeMap<String, String> {
 
 #[test]
 fn a_join_line_has_tls_that_trusts_only_its_own_gateway_through_restarts() {
-    let (cluster, other) = (Cluster::start(), Cluster::start());
+    let cluster = Cluster::start();
+    let other = Cluster::start();
     let variables = join_variables(&cluster, "n1");
     assert!(variables["BERTH_SERVER"].starts_with("https://"), "{variables:?}");
     let status = |variables: &BTreeMap<_, _>| run(berth().arg("status").envs(variables), "");
@@ -41,7 +42,8 @@ fn a_join_line_has_tls_that_trusts_only_its_own_gateway_through_restarts() {
 
 #[test]
 fn a_person_logs_in_from_another_machine_with_the_printed_command() {
-    let (cluster, reader) = (Cluster::start(), Reader::new());
+    let cluster = Cluster::start();
+    let reader = Reader::new();
     let login = cluster.run("address").ok().stdout;
     reader.write("token", &cluster.token("u --role user -n team"));
     assert_mentions(&reader.follow(&format!("{} <token", login.trim())), &["https://", "team"]);

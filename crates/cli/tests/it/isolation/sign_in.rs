@@ -106,7 +106,8 @@ fn a_browser_signs_in_at_the_provider_and_returns_to_its_page() {
 #[test]
 fn a_local_account_is_known_by_its_groups_as_they_are_now() {
     let Some(accounts) = Accounts::new() else { return };
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = Shared::new();
     cluster.apply(&[node("n", "cpu: 8"), queue("vision", "").spec("groups: [vision]")]);
     for (login, uid) in [("member", 61_001), ("teamless", 61_002), ("outsider", 61_003)] {
         accounts.add(login, uid);

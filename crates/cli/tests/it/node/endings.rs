@@ -19,7 +19,8 @@ fn until_started(cluster: &Cluster, pod: &str) {
 
 #[test]
 fn the_grace_period_lasts_until_every_process_has_ended() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = Shared::new();
     let _agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xT4");
     for (name, start) in [("child", ""), ("session", "setsid -w")] {
         let saving = format!("echo >{name}-told; {}; echo >{name}-saved", until_file(name));
@@ -68,7 +69,8 @@ fn a_program_behind_a_containers_shell_gets_its_grace_period_too() {
 
 #[test]
 fn a_gang_fails_with_a_member_that_nothing_replaces_and_keeps_its_output() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = Shared::new();
     let _agent = Agent::joined(&cluster, "n1", "--fake-gpus 4xT4");
     let script =
         format!("echo started; [ $RANK = 0 ] && exec sleep 600; {}; exit 3", until_file("fail"));
@@ -92,7 +94,8 @@ fn a_gang_fails_with_a_member_that_nothing_replaces_and_keeps_its_output() {
 
 #[test]
 fn a_job_fails_at_its_deadline_whether_its_pods_run_or_wait() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = Shared::new();
     let _agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xT4");
     let timed = |name: &str, more: &str, gpus: &str| {
         job(name, &format!("activeDeadlineSeconds: 2, {more}"), shared.pod("", gpus, "sleep 600"))

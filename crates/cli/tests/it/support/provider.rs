@@ -62,7 +62,8 @@ impl Provider {
     pub fn start() -> Option<Self> {
         let program = tools::find("glewlwyd")?.canonicalize().unwrap();
         let usr = program.parent()?.parent()?;
-        let (home, port) = (TempDir::new().unwrap(), tools::free_port());
+        let home = TempDir::new().unwrap();
+        let port = tools::free_port();
         make_database(usr, home.path())?;
         std::fs::create_dir(home.path().join("pages")).unwrap();
         for (name, text) in [
