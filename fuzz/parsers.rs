@@ -3,7 +3,9 @@
 
 use berth_manifest::plugin_answer::Answer;
 use berth_manifest::{Input, Intake, ReadOptions};
-use berth_model::{Quantity, WHOLE_MILLI, limits};
+use berth_model::cards::WHOLE_MILLI;
+use berth_model::quantity::Quantity;
+use berth_model::limits;
 use serde_json::{Value, json};
 
 pub type Check = fn(&[u8]);

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use berth_model::{NodeAccounts, Submitter};
+use berth_model::accounts::NodeAccounts;
+use berth_model::run::Submitter;
 use nix::unistd::{Gid, Uid, User};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use berth_devices::{AllocationError, ContainerAsk, PodAsk};
-use berth_model::{
-    Allocation, Fault, Quantity, RunNews, RunOptions, RunOrder, RunStatus, names, tidy,
-};
+use berth_model::error::FieldError;
+use berth_model::quantity::Quantity;
+use berth_model::run::{DeviceAllocation, RunEvent, RunOptions, DesiredRun, RunStatus, sanitize};
+use berth_model::names;
 use berth_runtime::Process;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde::Deserialize;
@@ -17,8 +18,8 @@ use crate::plan::{Network, Plan, Planner};
 use crate::store::{self, Checkpoint, RunDir};
 use crate::supervisor;
 
-fn failed(reason: &str, cause: impl ToString) -> RunNews {
-    RunNews::Status(RunStatus::failed(reason, tidy(&cause.to_string())))
+fn failed(reason: &str, cause: impl ToString) -> RunEvent {
+    RunEvent::Status(RunStatus::failed(reason, sanitize(&cause.to_string())))
 }
 
 fn device_limits(container: &Container) -> BTreeMap<String, usize> {
@@ -37,7 +38,7 @@ fn device_limits(container: &Container) -> BTreeMap<String, usize> {
 }
 
 /// Its other devices would rather be beside its cards.
-fn ask_of(agent: &Agent, order: &RunOrder, pod: &Pod) -> PodAsk {
+fn ask_of(agent: &Agent, order: &DesiredRun, pod: &Pod) -> PodAsk {
     let containers =
         pod.spec.iter().flat_map(berth_manifest::containers).map(|(_, container, role)| {
             let cards = order
@@ -68,11 +69,11 @@ fn ask_of(agent: &Agent, order: &RunOrder, pod: &Pod) -> PodAsk {
 }
 
 /// Marks what a checkpoint says that a run has. Cards that no plugin gave are in its order alone.
-pub fn restore(agent: &Agent, order: &RunOrder, mut allocations: Vec<Allocation>) {
+pub fn restore(agent: &Agent, order: &DesiredRun, mut allocations: Vec<DeviceAllocation>) {
     let ask = ask_of(agent, order, &Pod::deserialize(&order.pod).unwrap_or_default());
     if allocations.is_empty() && order.has_started {
         let with_cards = ask.containers.iter().filter(|own| !own.cards.is_empty());
-        allocations.extend(with_cards.map(|own| Allocation {
+        allocations.extend(with_cards.map(|own| DeviceAllocation {
             container: own.name.clone(),
             resource: names::GPU.into(),
             ids: own.cards.clone(),
@@ -93,7 +94,7 @@ impl Work {
         })
     }
 
-    fn live_orders(&self) -> impl Iterator<Item = &RunOrder> {
+    fn live_orders(&self) -> impl Iterator<Item = &DesiredRun> {
         let live = self.runs.values().filter(|run| run.phase == Phase::Live);
         live.filter_map(|run| run.order.as_deref())
     }
@@ -102,12 +103,12 @@ impl Work {
 /// The report that gives a pod back carries the node's facts, so the pod is not sent here again.
 async fn plan(
     agent: &Agent,
-    order: &RunOrder,
+    order: &DesiredRun,
     pod: &Pod,
-    allocations: &[Allocation],
-) -> Result<Plan, RunNews> {
-    let cannot_run = |fault: Fault| failed("CannotRunHere", fault);
-    let spec = pod.spec.as_ref().ok_or_else(|| cannot_run(Fault::new("spec", "is missing")))?;
+    allocations: &[DeviceAllocation],
+) -> Result<Plan, RunEvent> {
+    let cannot_run = |fault: FieldError| failed("CannotRunHere", fault);
+    let spec = pod.spec.as_ref().ok_or_else(|| cannot_run(FieldError::new("spec", "is missing")))?;
     let images: Vec<&str> = berth_manifest::containers(spec)
         .map(|(_, container, _)| container.image.as_deref().unwrap_or_default())
         .collect();
@@ -115,14 +116,14 @@ async fn plan(
     let needs_docker =
         agent.settings.allow.containers && images.iter().any(|image| !image.is_empty());
     if let Some(trouble) = agent.readiness.check(needs_docker) {
-        return Err(RunNews::Returned(trouble));
+        return Err(RunEvent::Returned(trouble));
     }
 
     let mut account = None;
     if has_processes {
         account = match agent.accounts.of(order.submitter.as_ref()).await {
             Ok(account) => Some(account),
-            Err(Refusal::Missing(why)) => return Err(RunNews::Returned(why)),
+            Err(Refusal::Missing(why)) => return Err(RunEvent::Returned(why)),
             Err(Refusal::Forbidden(why)) => return Err(failed("CannotRunHere", why)),
         };
     }
@@ -144,26 +145,26 @@ async fn plan(
 }
 
 /// If it does not start, gives what to tell the ledger. It may be dropped at any await.
-pub async fn start(agent: &Agent, dir: &RunDir, order: &RunOrder) -> Result<Process, RunNews> {
+pub async fn start(agent: &Agent, dir: &RunDir, order: &DesiredRun) -> Result<Process, RunEvent> {
     let _ = agent.work.subscribe().wait_for(Work::may_start_pods).await;
     let survey = agent.gpus.latest();
     if let Some(card) = overbooked_card(order, agent.work.borrow().live_orders(), survey.cards()) {
-        return Err(RunNews::Returned(format!("card {card} is still in use")));
+        return Err(RunEvent::Returned(format!("card {card} is still in use")));
     }
     agent.change_run(order.id, |run| run.phase = Phase::Live);
 
     let pod = Pod::deserialize(&order.pod).map_err(|error| failed("InvalidPod", error))?;
     let allocations =
         agent.manager.allocate(&ask_of(agent, order, &pod)).await.map_err(|error| match error {
-            AllocationError::Unavailable { .. } => RunNews::Returned(error.to_string()),
+            AllocationError::Unavailable { .. } => RunEvent::Returned(error.to_string()),
             _ => failed("UnexpectedAdmissionError", error),
         })?;
     let plan = plan(agent, order, &pod, &allocations).await?;
 
     let is_booked =
-        |own: &Allocation| own.resource == names::GPU && own.options == RunOptions::default();
+        |own: &DeviceAllocation| own.resource == names::GPU && own.options == RunOptions::default();
     if !allocations.iter().all(is_booked)
-        && !agent.reporter.tell(order.id, RunNews::Booked(allocations.clone())).await
+        && !agent.reporter.tell(order.id, RunEvent::Booked(allocations.clone())).await
     {
         return Err(failed("UnexpectedAdmissionError", "the ledger did not accept its devices"));
     }
@@ -171,7 +172,7 @@ pub async fn start(agent: &Agent, dir: &RunDir, order: &RunOrder) -> Result<Proc
         .and_then(|()| store::write(&dir.path, &plan));
     let launched = stored.and_then(|()| supervisor::launch(dir, agent.has_scopes));
     let supervisor =
-        launched.map_err(|error| RunNews::Returned(agent.readiness.note_failure(&error)))?;
+        launched.map_err(|error| RunEvent::Returned(agent.readiness.note_failure(&error)))?;
     agent.readiness.note_start();
     Ok(supervisor)
 }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use berth_devices::{Device, Manager};
-use berth_model::{DeviceFacts, Health, NodeFacts, names};
+use berth_model::node_info::{DeviceInfo, Health, NodeInfo};
+use berth_model::names;
 
 use crate::gpus::Survey;
 
 /// For the manager to hand out where no plugin does.
 pub fn own_devices(survey: &Survey) -> BTreeMap<String, BTreeMap<String, Device>> {
-    let device = |own: &DeviceFacts| {
+    let device = |own: &DeviceInfo| {
         (
             own.id.clone(),
             Device {
@@ -26,7 +27,7 @@ pub fn own_devices(survey: &Survey) -> BTreeMap<String, BTreeMap<String, Device>
 }
 
 /// A plugin says which devices there are. The driver adds what it knows of those with the same id.
-pub fn with_devices(machine: NodeFacts, manager: &Manager, survey: &Survey) -> NodeFacts {
+pub fn with_devices(machine: NodeInfo, manager: &Manager, survey: &Survey) -> NodeInfo {
     let mut offered = manager.devices();
     let holders = manager.holders();
     let mut held = berth_model::HashSet::default();
@@ -49,7 +50,7 @@ pub fn with_devices(machine: NodeFacts, manager: &Manager, survey: &Survey) -> N
         let place = |id: &str| surveyed.iter().position(|own| own.id == id);
         let facts = |(id, device): (&String, &Device)| {
             let mut facts = place(id).map_or_else(
-                || DeviceFacts { id: id.clone(), ..DeviceFacts::default() },
+                || DeviceInfo { id: id.clone(), ..DeviceInfo::default() },
                 |at| surveyed[at].clone(),
             );
             if facts.is_healthy() {
@@ -60,9 +61,9 @@ pub fn with_devices(machine: NodeFacts, manager: &Manager, survey: &Survey) -> N
             facts.is_stranded = !facts.is_healthy() && held.contains(&(resource, id));
             facts
         };
-        let mut all: Vec<DeviceFacts> = all.iter().map(facts).collect();
+        let mut all: Vec<DeviceInfo> = all.iter().map(facts).collect();
         all.sort_by_cached_key(|own| place(&own.id));
         devices.insert(resource.clone(), all);
     }
-    NodeFacts { devices, ..machine }
+    NodeInfo { devices, ..machine }
 }

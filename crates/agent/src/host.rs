@@ -5,7 +5,8 @@ use std::net::ToSocketAddrs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use berth_model::{Amounts, names};
+use berth_model::amounts::Amounts;
+use berth_model::names;
 use berth_runtime::settings::AgentSettings;
 use berth_runtime::{host_name, http, network};
 use serde::{Deserialize, Serialize};
@@ -84,7 +85,7 @@ pub fn cores() -> BTreeMap<u32, Option<u32>> {
 
 pub fn own_cores() -> Vec<u32> {
     let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
-    (0..berth_model::CORES_MAX).filter(|core| allowed.is_set(*core as usize)).collect()
+    (0..berth_model::cpu_pinning::CORES_MAX).filter(|core| allowed.is_set(*core as usize)).collect()
 }
 
 /// In bytes. By default a twentieth is kept for the system, from 1 GiB to 16 GiB.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use backon::ExponentialBuilder;
-use berth_model::{Orders, Report, ReportAnswer, RunId};
+use berth_model::run::{DesiredState, Report, ReportResponse, RunId};
 use berth_runtime::http::{Trust, bearer};
 use berth_runtime::settings::AgentSettings;
 use serde::de::DeserializeOwned;
@@ -88,7 +88,7 @@ impl Link {
     }
 
     /// Returns once they differ from those `known`, or with `None` after a while. It renews the lease.
-    pub fn orders(&self, known: &str) -> Result<Option<Orders>, LinkError> {
+    pub fn orders(&self, known: &str) -> Result<Option<DesiredState>, LinkError> {
         let request = self
             .http
             .get(format!("{}/orders", self.routes))
@@ -97,7 +97,7 @@ impl Link {
         answer(request.config().timeout_global(Some(ORDERS_WITHIN)).build().call())
     }
 
-    pub fn report(&self, report: &Report) -> Result<ReportAnswer, LinkError> {
+    pub fn report(&self, report: &Report) -> Result<ReportResponse, LinkError> {
         let json = serde_json::to_vec(&Report { process: self.process, ..report.clone() });
         self.post("report", "application/json", &json.expect("a report has only string keys"))
     }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_devices::{Dirs, Manager, Sockets};
-use berth_model::{NodeFacts, Orders, RunId, RunOrder};
+use berth_model::node_info::NodeInfo;
+use berth_model::run::{DesiredState, RunId, DesiredRun};
 use berth_runtime::settings::AgentSettings;
 use berth_runtime::{Process, Shutdown};
 use futures_util::StreamExt;
@@ -38,7 +39,7 @@ pub struct Run {
     pub phase: Phase,
     pub dir: RunDir,
     /// `None` while its checkpoint is damaged.
-    pub order: Option<Arc<RunOrder>>,
+    pub order: Option<Arc<DesiredRun>>,
     /// Set while it uses more GPU memory than its share.
     pub overrun: Option<String>,
     /// Something about it may have changed.
@@ -49,7 +50,7 @@ pub struct Run {
 #[derive(Default)]
 pub struct Work {
     /// `None` until the ledger has been heard from.
-    pub orders: Option<Arc<Orders>>,
+    pub orders: Option<Arc<DesiredState>>,
     pub runs: BTreeMap<RunId, Run>,
 }
 
@@ -60,7 +61,7 @@ pub struct Agent {
     pub(crate) accounts: Accounts,
     /// Whether systemd gives each pod a cgroup of its own.
     pub(crate) has_scopes: bool,
-    pub(crate) machine: NodeFacts,
+    pub(crate) machine: NodeInfo,
     pub(crate) link: Link,
     pub(crate) manager: Manager,
     pub(crate) gpus: Gpus,
@@ -89,7 +90,7 @@ impl Agent {
             output_turns: Default::default(),
             accounts: Accounts::new(settings.pod_user.as_deref())?,
             has_scopes: supervisor::can_have_scopes().await,
-            machine: NodeFacts {
+            machine: NodeInfo {
                 version: env!("CARGO_PKG_VERSION").to_owned(),
                 address: settings.node_address.clone().unwrap_or_else(|| host::address(&server)),
                 architecture: host::architecture(),
@@ -97,7 +98,7 @@ impl Agent {
                 cores: host::cores(),
                 runs_processes: settings.allow.processes,
                 has_fake_cards: settings.fake_gpus.is_some(),
-                ..NodeFacts::default()
+                ..NodeInfo::default()
             },
             manager: Manager::new(settings.plugin_timeout),
             gpus: Gpus::start(&settings).await,
@@ -185,10 +186,10 @@ impl Agent {
         Sockets::open(&self.manager, &dirs).await.map(Some)
     }
 
-    fn facts(&self) -> NodeFacts {
+    fn facts(&self) -> NodeInfo {
         let may_use_docker =
             rustix::fs::access(&self.settings.docker_socket, rustix::fs::Access::WRITE_OK).is_ok();
-        let machine = NodeFacts {
+        let machine = NodeInfo {
             runs_containers: self.settings.allow.containers && may_use_docker,
             trouble: self.readiness.trouble(),
             accounts: self.accounts.facts(),
@@ -251,7 +252,7 @@ impl Agent {
     fn take_on(
         self: &Arc<Self>,
         dir: RunDir,
-        order: Option<RunOrder>,
+        order: Option<DesiredRun>,
         supervisor: Option<Process>,
     ) {
         let phase = if supervisor.is_some() { Phase::Live } else { Phase::Ordered };
@@ -272,14 +273,14 @@ impl Agent {
     }
 
     /// Every device that the ledger has booked is marked before any new pod can be given one.
-    fn take_orders(self: &Arc<Self>, orders: Orders) {
+    fn take_orders(self: &Arc<Self>, orders: DesiredState) {
         for order in &orders.runs {
             let known = self.work.borrow().runs.get(&order.id).cloned();
             if known.as_ref().is_some_and(|run| run.order.is_some() || run.phase == Phase::Over) {
                 // A resize changes its share of its cards. Only a ledger that has been restored
                 // can name other cards, and the run does not move to those.
                 let ids =
-                    |own: &RunOrder| Vec::from_iter(own.cards.iter().map(|card| card.id.clone()));
+                    |own: &DesiredRun| Vec::from_iter(own.cards.iter().map(|card| card.id.clone()));
                 self.change_run(order.id, |run| {
                     run.order
                         .iter_mut()

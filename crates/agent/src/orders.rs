@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::bail;
 use backon::BackoffBuilder;
-use berth_model::Orders;
+use berth_model::run::DesiredState;
 
 use crate::link::{Link, LinkError, pauses};
 use crate::reporter::Reporter;
@@ -23,7 +23,7 @@ impl Reporter {
         &self,
         link: &Link,
         state_dir: &Path,
-        take: impl Fn(Orders),
+        take: impl Fn(DesiredState),
     ) -> anyhow::Result<std::convert::Infallible> {
         let (mut known, mut backoff, mut has_said) = (String::new(), pauses().build(), false);
         loop {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use base64::Engine;
-use berth_model::Printed;
+use berth_model::run::LogLine;
 
 const PREFIX: &str = "output-";
 const SEGMENT_BYTES: u64 = 4 << 20;
@@ -50,7 +50,7 @@ impl Writer {
         for bytes in bytes.chunks(PRINT_BYTES) {
             let data = base64::engine::general_purpose::STANDARD.encode(bytes);
             let line =
-                serde_json::json!(Printed { container: container.to_owned(), is_stderr, data })
+                serde_json::json!(LogLine { container: container.to_owned(), is_stderr, data })
                     .to_string()
                     + "\n";
             self.open.take_if(|(_, start)| self.offset - *start >= SEGMENT_BYTES);

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use berth_model::{HashMap, RunId};
+use berth_model::run::RunId;
+use berth_model::HashMap;
 use berth_runtime::Process;
 use procfs::process::{LimitValue, Stat};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};

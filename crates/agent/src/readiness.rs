@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use berth_model::tidy;
+use berth_model::run::sanitize;
 use parking_lot::Mutex;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
@@ -71,7 +71,7 @@ impl Readiness {
             .map(|error| format!("{error:#}"))
             .or(state.awaits_docker.then_some(of_docker))
             .or(state.failure.as_ref().map(|(cause, _)| cause.clone()));
-        let trouble = cause.map(|cause| tidy(&format!("it cannot start pods: {cause}")));
+        let trouble = cause.map(|cause| sanitize(&format!("it cannot start pods: {cause}")));
         match &trouble {
             _ if trouble == state.trouble => {}
             Some(trouble) => tracing::warn!("the node is out of service, since {trouble}"),

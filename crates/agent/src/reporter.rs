@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::bail;
 use backon::BackoffBuilder;
-use berth_model::{NodeFacts, NodeUse, Report, ReportAnswer, RunId, RunNews, limits};
+use berth_model::node_info::{NodeInfo, NodeMetrics};
+use berth_model::run::{Report, ReportResponse, RunId, RunEvent};
+use berth_model::limits;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
 
@@ -19,14 +21,14 @@ const OTHER_BYTES: usize = 100_000;
 
 #[derive(Default)]
 pub struct Reporter {
-    runs: Mutex<VecDeque<(RunId, RunNews, oneshot::Sender<bool>)>>,
-    usage: Mutex<Option<NodeUse>>,
+    runs: Mutex<VecDeque<(RunId, RunEvent, oneshot::Sender<bool>)>>,
+    usage: Mutex<Option<NodeMetrics>>,
     wake: Notify,
     /// Cleared by whoever learns that the ledger does not know this agent.
     pub has_joined: watch::Sender<bool>,
     pub is_connected: std::sync::atomic::AtomicBool,
     /// What the ledger is known to have.
-    facts: Mutex<Option<NodeFacts>>,
+    facts: Mutex<Option<NodeInfo>>,
 }
 
 fn size(value: &impl serde::Serialize) -> usize {
@@ -44,14 +46,14 @@ fn keep_first_part(report: &mut Report) {
 
 impl Reporter {
     /// It takes its place in line at once. The answer says whether the run should go on.
-    pub fn tell(&self, id: RunId, news: RunNews) -> impl Future<Output = bool> + use<> {
+    pub fn tell(&self, id: RunId, news: RunEvent) -> impl Future<Output = bool> + use<> {
         let (answer, answered) = oneshot::channel();
         self.runs.lock().push_back((id, news, answer));
         self.wake.notify_one();
         async { answered.await.unwrap_or(false) }
     }
 
-    pub fn tell_usage(&self, usage: NodeUse) {
+    pub fn tell_usage(&self, usage: NodeMetrics) {
         *self.usage.lock() = Some(usage).filter(|usage| size(usage) < OTHER_BYTES / 2);
         self.wake.notify_one();
     }
@@ -71,7 +73,7 @@ impl Reporter {
         self.doubt_facts();
     }
 
-    fn next(&self, machine: &str, facts: NodeFacts) -> Report {
+    fn next(&self, machine: &str, facts: NodeInfo) -> Report {
         let facts = Some(facts).filter(|facts| self.facts.lock().as_ref() != Some(facts));
         let (mut room, mut runs) =
             (limits::REPORT_BYTES.saturating_sub(OTHER_BYTES + size(&facts)), Vec::new());
@@ -92,7 +94,7 @@ impl Reporter {
         &self,
         link: &Link,
         machine: String,
-        facts: impl Fn() -> NodeFacts,
+        facts: impl Fn() -> NodeInfo,
     ) -> anyhow::Result<std::convert::Infallible> {
         let (mut backoff, mut trouble, mut has_ever_joined) =
             (pauses().build(), String::new(), false);
@@ -124,7 +126,7 @@ impl Reporter {
                 }
                 Err(LinkError::Refused(why)) if !is_joining => {
                     tracing::error!("a report was refused: {why}");
-                    ReportAnswer::default()
+                    ReportResponse::default()
                 }
                 Err(error) => {
                     match &error {
@@ -149,7 +151,7 @@ impl Reporter {
         }
     }
 
-    fn settle(&self, report: Report, answer: ReportAnswer) {
+    fn settle(&self, report: Report, answer: ReportResponse) {
         if report.facts.is_some() {
             *self.facts.lock() = report.facts;
         }

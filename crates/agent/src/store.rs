@@ -8,7 +8,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
-use berth_model::{Allocation, RunId, RunOrder, RunStatus};
+use berth_model::run::{DeviceAllocation, RunId, DesiredRun, RunStatus};
 use berth_runtime::Process;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -27,8 +27,8 @@ pub trait Stored: Serialize + DeserializeOwned {
 /// The local copy of what the ledger has.
 #[derive(Serialize, Deserialize)]
 pub struct Checkpoint {
-    pub order: RunOrder,
-    pub allocations: Vec<Allocation>,
+    pub order: DesiredRun,
+    pub allocations: Vec<DeviceAllocation>,
 }
 
 /// From the agent to the supervisor.
@@ -41,7 +41,7 @@ pub struct Controls {
     pub cleared: BTreeMap<String, u32>,
     /// In place of the plan's.
     pub cores: Option<Vec<u32>>,
-    pub resize: Option<berth_model::ResizeOrder>,
+    pub resize: Option<berth_model::resize::ResizeRequest>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use backon::Retryable;
-use berth_model::{ContainerState, Outcome, RunId, RunNews, RunStatus, tidy};
+use berth_model::pod::Outcome;
+use berth_model::run::{ContainerState, RunId, RunEvent, RunStatus, sanitize};
 use berth_runtime::Process;
 use inotify::WatchMask;
 use tokio::sync::watch;
@@ -33,8 +34,8 @@ impl Work {
         self.orders.as_ref().is_some_and(|orders| orders.of(id).is_none())
     }
 
-    fn wishes(&self, id: RunId) -> Option<&berth_model::Wishes> {
-        Some(&self.orders.as_ref()?.of(id)?.wishes)
+    fn controls(&self, id: RunId) -> Option<&berth_model::run::RunControls> {
+        Some(&self.orders.as_ref()?.of(id)?.controls)
     }
 }
 
@@ -42,12 +43,12 @@ impl Work {
 pub async fn tend(agent: Arc<Agent>, run: Run, supervisor: Option<Process>) {
     let (id, mut work) = (run.dir.id, agent.work.subscribe());
     let called_off =
-        |work: &Work| work.leaves_out(id) || work.wishes(id).is_some_and(|own| own.should_stop);
+        |work: &Work| work.leaves_out(id) || work.controls(id).is_some_and(|own| own.should_stop);
     let started = match (supervisor, &run.order) {
         (None, Some(order)) => tokio::select! {
             biased;
             () = async { drop(work.wait_for(called_off).await) } => {
-                Err(RunNews::Status(RunStatus { outcome: Some(Outcome::Failed), was_stopped: true, ..RunStatus::default() }))
+                Err(RunEvent::Status(RunStatus { outcome: Some(Outcome::Failed), was_stopped: true, ..RunStatus::default() }))
             }
             started = admit::start(&agent, &run.dir, order) => started,
         },
@@ -93,7 +94,7 @@ impl<'a> Tender<'a> {
         Self { agent, run, dir: &run.dir, supervisor, controls, status: watch::Sender::default() }
     }
 
-    async fn until_it_ends(&self) -> RunNews {
+    async fn until_it_ends(&self) -> RunEvent {
         let has_ended = watch::Sender::new(false);
         let following = async {
             let chores = async {
@@ -114,7 +115,7 @@ impl<'a> Tender<'a> {
         tokio::join!(following, self.send_output(has_ended.subscribe())).0
     }
 
-    async fn follow(&self) -> RunNews {
+    async fn follow(&self) -> RunEvent {
         loop {
             // In this order, or a supervisor that ends in between would seem to have died.
             let (is_alive, record) =
@@ -129,7 +130,7 @@ impl<'a> Tender<'a> {
                 self.agent.gpus.survey_now().await;
             }
             if status.outcome.is_some() {
-                return RunNews::Status(status);
+                return RunEvent::Status(status);
             }
             if !is_alive {
                 supervisor::clean_up(self.dir, &self.agent.settings.docker_socket).await;
@@ -138,7 +139,7 @@ impl<'a> Tender<'a> {
                     self.agent.readiness.note_failure(&error);
                 }
                 self.agent.readiness.check(false);
-                return RunNews::Returned(
+                return RunEvent::Returned(
                     "its processes were lost, as when a machine restarts".into(),
                 );
             }
@@ -153,23 +154,23 @@ impl<'a> Tender<'a> {
     }
 
     fn heed_orders(&self, overrun: Option<&String>) {
-        let wishes = self.agent.work.borrow().wishes(self.dir.id).cloned();
-        let (is_ordered, wishes) = (wishes.is_some(), wishes.unwrap_or_default());
+        let controls = self.agent.work.borrow().controls(self.dir.id).cloned();
+        let (is_ordered, controls) = (controls.is_some(), controls.unwrap_or_default());
         let overrun = overrun.filter(|_| self.agent.settings.stop_overruns);
-        let stop = wishes
+        let stop = controls
             .should_stop
             .then_some(Stop::Asked)
             .or(overrun.map(|why| Stop::Failed("GpuMemoryOverrun".into(), why.clone())));
         self.controls.send_if_modified(|controls| {
             let before = controls.clone();
             controls.stop = controls.stop.take().or(stop);
-            controls.interrupts = controls.interrupts.max(wishes.interrupts);
+            controls.interrupts = controls.interrupts.max(controls.interrupts);
             if is_ordered {
                 let was_confined =
-                    self.run.order.as_ref().is_none_or(|own| !own.wishes.cores.is_empty());
-                let differs = was_confined || controls.cores.is_some() || !wishes.cores.is_empty();
+                    self.run.order.as_ref().is_none_or(|own| !own.controls.cores.is_empty());
+                let differs = was_confined || controls.cores.is_some() || !controls.cores.is_empty();
                 (controls.cores, controls.resize) =
-                    (differs.then_some(wishes.cores), wishes.resize);
+                    (differs.then_some(controls.cores), controls.resize);
             }
             *controls != before
         });
@@ -196,7 +197,7 @@ impl<'a> Tender<'a> {
         while looks.wait_for(|status| *status != sent).await.is_ok() {
             sleep(STATUS_PAUSE).await;
             sent = looks.borrow().clone();
-            self.agent.reporter.tell(self.dir.id, RunNews::Status(sent.clone())).await;
+            self.agent.reporter.tell(self.dir.id, RunEvent::Status(sent.clone())).await;
         }
     }
 
@@ -219,7 +220,7 @@ impl<'a> Tender<'a> {
                     Err(why) => {
                         _ = controls.stop.get_or_insert(Stop::Failed(
                             "PreStartContainerError".into(),
-                            tidy(&why),
+                            sanitize(&why),
                         ))
                     }
                 });
@@ -239,7 +240,7 @@ impl<'a> Tender<'a> {
             let pod = order
                 .map(|order| order.pod.clone())
                 .filter(|pod| pod.to_string().len() < MANIFEST_BYTES_MAX);
-            if !self.agent.reporter.tell(id, RunNews::Unlisted(pod)).await {
+            if !self.agent.reporter.tell(id, RunEvent::Unlisted(pod)).await {
                 tracing::info!(run = %id, "stopping a stale copy");
                 return self.controls.send_modify(|controls| controls.stop = Some(Stop::Stale));
             }
@@ -252,8 +253,8 @@ impl<'a> Tender<'a> {
                 .unwrap_or_default();
             let status = self.status.borrow().clone();
             tokio::join!(
-                self.agent.reporter.tell(id, RunNews::Booked(booked)),
-                self.agent.reporter.tell(id, RunNews::Status(status))
+                self.agent.reporter.tell(id, RunEvent::Booked(booked)),
+                self.agent.reporter.tell(id, RunEvent::Status(status))
             );
             sleep(REPEAT_AFTER).await;
         }

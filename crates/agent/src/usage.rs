@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use berth_model::{HashMap, NodeUse, PodUse, RunId, RunOrder};
+use berth_model::node_info::{NodeMetrics, PodMetrics};
+use berth_model::run::{RunId, DesiredRun};
+use berth_model::HashMap;
 
 use crate::gpus::Survey;
 use crate::node::{Agent, Phase, Run};
@@ -18,7 +20,7 @@ const REPORT_EVERY: Duration = Duration::from_secs(15);
 type GpuMemory = HashMap<RunId, BTreeMap<String, u64>>;
 
 pub async fn measure(agent: &Agent) {
-    let (mut reported, mut ticks) = (None::<(NodeUse, Vec<RunId>)>, HashMap::default());
+    let (mut reported, mut ticks) = (None::<(NodeMetrics, Vec<RunId>)>, HashMap::default());
     let mut measured = Instant::now();
     loop {
         let survey = agent.gpus.latest();
@@ -46,7 +48,7 @@ pub async fn measure(agent: &Agent) {
                     (&mut ticks, elapsed),
                     survey.processes.as_ref().map(|_| &memory),
                 );
-                let usage = NodeUse { cards: survey.loads.clone(), pods };
+                let usage = NodeMetrics { cards: survey.loads.clone(), pods };
                 if reported.replace((usage.clone(), ids)).is_none_or(|(known, _)| known != usage) {
                     agent.reporter.tell_usage(usage);
                 }
@@ -85,7 +87,7 @@ fn gpu_memory(survey: &Survey, owners: &HashMap<i32, RunId>) -> GpuMemory {
 }
 
 /// MiB by card. An init container reuses the room of the others.
-fn shares(order: &RunOrder) -> BTreeMap<&str, u64> {
+fn shares(order: &DesiredRun) -> BTreeMap<&str, u64> {
     let inits = order.pod["spec"]["initContainers"].as_array().into_iter().flatten();
     let inits: Vec<_> =
         inits.filter(|own| own["restartPolicy"] != "Always").map(|own| &own["name"]).collect();
@@ -129,7 +131,7 @@ fn pod_use(
     owners: &HashMap<i32, RunId>,
     (ticks, elapsed): (&mut HashMap<RunId, u64>, Duration),
     gpu_memory: Option<&GpuMemory>,
-) -> Vec<PodUse> {
+) -> Vec<PodMetrics> {
     let (before, mut pages) = (std::mem::take(ticks), HashMap::<RunId, u64>::default());
     let stats = if runs.is_empty() { HashMap::default() } else { processes::stats() };
     for stat in stats.values() {
@@ -146,7 +148,7 @@ fn pod_use(
         let spent = before
             .get(id)
             .map_or(0, |before| ticks.get(id).unwrap_or(before).saturating_sub(*before));
-        Some(PodUse {
+        Some(PodMetrics {
             namespace: text("namespace")?,
             name: text("name")?,
             cpu_milli: (1000.0 * spent as f64

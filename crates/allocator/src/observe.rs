@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use berth_bus::pb::batch_answer::Traced;
 use berth_ledger::Committed;
-use berth_model::{NodeId, PlannedGroup};
+use berth_model::batch::PlannedGroup;
+use berth_model::node::NodeId;
 use berth_runtime::metrics::{Labelled, latency, register};
 use berth_runtime::trace::Span;
 use prometheus_client::metrics::counter::Counter;
@@ -50,7 +51,7 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
 
 /// So that they are there, at zero, before the first batch.
 pub fn register_metrics() {
-    use berth_model::EvictionCause::{GangReleased, Overran, Preempted, QueueDrained, Reclaimed};
+    use berth_model::allocation::EvictionCause::{GangReleased, Overran, Preempted, QueueDrained, Reclaimed};
     for cause in [Preempted, Reclaimed, Overran, GangReleased, QueueDrained] {
         METRICS.evictions.get_or_create(&[("cause", format!("{cause:?}"))]).inc_by(0);
     }

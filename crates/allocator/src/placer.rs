@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use berth_bus::pb;
 use berth_ledger::{Epoch, Feed, Interest, Ledger, Result};
-use berth_model::{Batch, Group, Plan, Verdict};
+use berth_model::batch::{Batch, Group, Plan, GroupResult};
 
 use crate::observe::{self, Times};
 use crate::wire::Shapes;
@@ -24,7 +24,7 @@ pub struct Placer {
 /// What the core makes of a group, were it left to it.
 pub enum Trial {
     Plan(Plan),
-    Verdict(Verdict),
+    GroupResult(GroupResult),
 }
 
 impl Placer {
@@ -59,7 +59,7 @@ impl Placer {
     }
 
     /// Gives the verdicts, if they are the effect.
-    fn heed(&mut self, effect: Effect) -> Option<Vec<Verdict>> {
+    fn heed(&mut self, effect: Effect) -> Option<Vec<GroupResult>> {
         match effect {
             Effect::Commit(_) => {}
             Effect::Reread { nodes, pods, holds } => {
@@ -78,7 +78,7 @@ impl Placer {
         epoch: Epoch,
         batch: Batch,
         received: SystemTime,
-    ) -> Result<(Vec<Verdict>, pb::BatchAnswer)> {
+    ) -> Result<(Vec<GroupResult>, pb::BatchAnswer)> {
         let (mut effects, mut answer, mut committed) =
             (self.offer(batch), pb::BatchAnswer::default(), Ok(None));
         while let Some(effect) = effects.pop_front() {
@@ -113,7 +113,7 @@ impl Placer {
                     .for_each(|effect| drop(self.heed(effect)));
                 self.catch_up().await.map(|()| Trial::Plan(plan))
             }
-            Some(Effect::Answer(mut verdicts)) => Ok(Trial::Verdict(verdicts.remove(0))),
+            Some(Effect::Answer(mut verdicts)) => Ok(Trial::GroupResult(verdicts.remove(0))),
             _ => unreachable!("the core commits or answers"),
         }
     }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use berth_bus::pb::batch_answer::{self, verdict::Outcome};
 use berth_bus::{Failure, pb, uuid_from};
 use berth_ledger::Ledger;
-use berth_model::{
-    Batch, BindingKey, Group, HashMap, HoldOutlook, LaneId, MayHold, Member, Order, PodUid, Shape,
-    Verdict,
-};
+use berth_model::batch::{Batch, Group, ReservationNeed, MayReserve, Member, Directive, GroupResult};
+use berth_model::pod::{LaneId, PodUid};
+use berth_model::queue::BindingKey;
+use berth_model::shape::Shape;
+use berth_model::HashMap;
 
 /// A lane's shape never changes, so the cache needs no invalidation, only a bound.
 const SHAPES_KEPT: usize = 20_000;
@@ -71,10 +72,10 @@ impl Shapes {
                 priority: group.priority,
                 gang: group.gang.clone().map(gang),
                 waiting: group.waiting as usize,
-                may_hold: match group.may_hold() {
-                    pb::place_batch::MayHold::No => MayHold::No,
-                    pb::place_batch::MayHold::WithinBound => MayHold::WithinBound,
-                    pb::place_batch::MayHold::Always => MayHold::Always,
+                may_reserve: match group.may_reserve() {
+                    pb::place_batch::MayReserve::No => MayReserve::No,
+                    pb::place_batch::MayReserve::WithinBound => MayReserve::WithinBound,
+                    pb::place_batch::MayReserve::Always => MayReserve::Always,
                 },
                 since: group.waiting_since,
                 explain: group.explain,
@@ -89,29 +90,29 @@ fn gang(pb::place_batch::Gang { namespace, name }: pb::place_batch::Gang) -> Arc
     Arc::new(BindingKey { namespace, name })
 }
 
-fn order(order: &pb::place_batch::Order) -> Result<Order, Failure> {
+fn order(order: &pb::place_batch::Directive) -> Result<Directive, Failure> {
     use pb::place_batch::order::Kind;
     Ok(match order.kind.clone().ok_or_else(|| Failure::invalid("orders: one is empty"))? {
-        Kind::EndHold(id) => Order::EndHold(PodUid(uuid_from("end_hold", &id)?)),
-        Kind::ReleaseGang(key) => Order::ReleaseGang(gang(key)),
-        Kind::Drain(queue) => Order::Drain(queue.into()),
+        Kind::EndHold(id) => Directive::EndHold(PodUid(uuid_from("end_hold", &id)?)),
+        Kind::ReleaseGang(key) => Directive::ReleaseGang(gang(key)),
+        Kind::Drain(queue) => Directive::Drain(queue.into()),
     })
 }
 
 /// Reasons make up most of an answer, which must fit in one message.
 const REASON_BYTES_MAX: usize = 300_000;
 
-pub fn verdicts(verdicts: Vec<Verdict>) -> Vec<batch_answer::Verdict> {
+pub fn verdicts(verdicts: Vec<GroupResult>) -> Vec<batch_answer::GroupResult> {
     let mut reason_bytes = 0;
     let verdict = |verdict| {
         let outcome = match verdict {
-            Verdict::Retry => None,
-            Verdict::Done => Some(Outcome::Done(batch_answer::Nothing {})),
-            Verdict::Deferred => Some(Outcome::Deferred(batch_answer::Nothing {})),
-            Verdict::Placed(uids) => Some(Outcome::Placed(batch_answer::Placed {
+            GroupResult::Retry => None,
+            GroupResult::Done => Some(Outcome::Done(batch_answer::Nothing {})),
+            GroupResult::Deferred => Some(Outcome::Deferred(batch_answer::Nothing {})),
+            GroupResult::Placed(uids) => Some(Outcome::Placed(batch_answer::Placed {
                 uids: uids.into_iter().map(|uid: PodUid| uid.0.into()).collect(),
             })),
-            Verdict::Refused { wait_for, reason } => {
+            GroupResult::Refused { wait_for, reason } => {
                 let (cause, message) = reason
                     .map(|reason| (reason.cause.to_string(), reason.message))
                     .unwrap_or_default();
@@ -120,10 +121,10 @@ pub fn verdicts(verdicts: Vec<Verdict>) -> Vec<batch_answer::Verdict> {
                     waits_for_room: wait_for.room,
                     waits_for_quota: wait_for.quota,
                     waits_for_victims: wait_for.victims,
-                    outranks_some: wait_for.outranks_some,
+                    has_lower_priority_pods: wait_for.has_lower_priority_pods,
                     waits_for_neighbours: wait_for.neighbours,
-                    wants_hold: wait_for.hold == HoldOutlook::Wanted,
-                    waits_for_held_nodes: wait_for.hold == HoldOutlook::Crowded,
+                    wants_hold: wait_for.hold == ReservationNeed::Wanted,
+                    waits_for_held_nodes: wait_for.hold == ReservationNeed::Crowded,
                     waits_until: wait_for.time,
                     backfill_until: wait_for.backfill_until,
                     cause,
@@ -132,7 +133,7 @@ pub fn verdicts(verdicts: Vec<Verdict>) -> Vec<batch_answer::Verdict> {
                 (reason_bytes <= REASON_BYTES_MAX).then_some(Outcome::Refused(refused))
             }
         };
-        batch_answer::Verdict { outcome }
+        batch_answer::GroupResult { outcome }
     };
     verdicts.into_iter().map(verdict).collect()
 }

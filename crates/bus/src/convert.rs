@@ -1,6 +1,8 @@
 //! The messages that several services share, to and from the model.
 
-use berth_model::{Answer, Caller, Fault, Publication, Refusal, TokenRole};
+use berth_model::access::{Caller, TokenRole};
+use berth_model::error::{FieldError, Refusal};
+use berth_model::request::{PublishResponse, Publication};
 use uuid::Uuid;
 
 use crate::{Code, Failure, pb};
@@ -35,7 +37,7 @@ impl From<Refusal> for pb::Refusal {
 impl From<pb::Refusal> for Refusal {
     fn from(refusal: pb::Refusal) -> Self {
         let pb::Refusal { index, object, field, cause, forbidden } = refusal;
-        Fault { field, cause, forbidden }.of(index as usize, object)
+        FieldError { field, cause, forbidden }.of(index as usize, object)
     }
 }
 
@@ -85,10 +87,10 @@ impl TryFrom<pb::Publication> for Publication {
     }
 }
 
-impl From<Result<Answer, Refusal>> for pb::Published {
-    fn from(answer: Result<Answer, Refusal>) -> Self {
+impl From<Result<PublishResponse, Refusal>> for pb::Published {
+    fn from(answer: Result<PublishResponse, Refusal>) -> Self {
         match answer {
-            Ok(Answer { results, warnings }) => Self {
+            Ok(PublishResponse { results, warnings }) => Self {
                 refusal: None,
                 results,
                 warnings: warnings.into_iter().map(Into::into).collect(),
@@ -98,10 +100,10 @@ impl From<Result<Answer, Refusal>> for pb::Published {
     }
 }
 
-impl From<pb::Published> for Result<Answer, Refusal> {
+impl From<pb::Published> for Result<PublishResponse, Refusal> {
     fn from(published: pb::Published) -> Self {
         let warnings = published.warnings.into_iter().map(Into::into).collect();
-        published.refusal.map_or(Ok(Answer { results: published.results, warnings }), |refusal| {
+        published.refusal.map_or(Ok(PublishResponse { results: published.results, warnings }), |refusal| {
             Err(refusal.into())
         })
     }

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use berth_manifest::{Document, Input, ReadOptions};
 pub use berth_manifest::{locate, set_namespace};
-use berth_model::{Snapshot, Warning, limits};
+use berth_model::error::Warning;
+use berth_model::snapshot::Snapshot;
+use berth_model::limits;
 
 use crate::output;
 

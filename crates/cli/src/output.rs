@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
 use berth_manifest::render::{LIST_END, LIST_START};
-pub use berth_model::format_span as span;
+pub use berth_model::time::format_span as span;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::Sample;
+use berth_model::cluster_view::Sample;
 use berth_planner::GpuUse;
 use maud::{Markup, html};
 

@@ -1,6 +1,6 @@
 //! The pages that ask for something, or say what went wrong.
 
-use berth_model::counted;
+use berth_model::reason::counted;
 use berth_simulator::Forecast;
 use maud::{Markup, html};
 

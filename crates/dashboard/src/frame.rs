@@ -1,6 +1,6 @@
 //! What is around every page.
 
-use berth_model::{Caller, TokenRole};
+use berth_model::access::{Caller, TokenRole};
 use maud::{DOCTYPE, Markup, html};
 
 use crate::parts::span;

@@ -16,7 +16,8 @@ pub mod report;
 
 use std::collections::BTreeMap;
 
-use berth_model::{CardFault, CardShares, NodeState, QueueStanding};
+use berth_model::changes::NodeState;
+use berth_model::cluster_view::{CardFault, CardShares, QueueSummary};
 use berth_planner::GpuUse;
 pub use frame::{Page, Section, Viewer};
 pub use maud::Markup;
@@ -35,7 +36,7 @@ pub struct Picture {
     pub faults: Vec<CardFault>,
     pub gpus: BTreeMap<String, GpuUse>,
     /// By name.
-    pub queues: Vec<QueueStanding>,
+    pub queues: Vec<QueueSummary>,
 }
 
 /// A key by which `gpu-2` comes before `gpu-10`.

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_model::{Card, CardCharge, CardShares, NodeState, Portion};
+use berth_model::cards::{Card, Portion};
+use berth_model::changes::NodeState;
+use berth_model::cluster_view::CardShares;
+use berth_model::usage::CardCharge;
 use maud::{Markup, html};
 
 use crate::Picture;
@@ -27,7 +30,7 @@ pub fn allocated(node: &NodeState) -> f64 {
         .cards
         .iter()
         .filter(|card| card.present)
-        .fold(0.0, |sum, card| sum + 1.0 - f64::from(card.unbooked().usable_milli()) / 1000.0)
+        .fold(0.0, |sum, card| sum + 1.0 - f64::from(card.unallocated().usable_milli()) / 1000.0)
 }
 
 pub struct Map<'a> {

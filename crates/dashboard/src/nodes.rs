@@ -2,7 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_model::{CardShares, NodeId, NodeState, PodRecord, counted, format_amount, names};
+use berth_model::amounts::format_amount;
+use berth_model::changes::NodeState;
+use berth_model::cluster_view::CardShares;
+use berth_model::node::NodeId;
+use berth_model::reason::counted;
+use berth_model::records::PodRecord;
+use berth_model::names;
 use maud::{Markup, html};
 use serde::Deserialize;
 

@@ -1,6 +1,7 @@
 //! `/`.
 
-use berth_model::{Sample, counted};
+use berth_model::cluster_view::Sample;
+use berth_model::reason::counted;
 use maud::html;
 
 use crate::chart::{by_model, over_time, total_of};

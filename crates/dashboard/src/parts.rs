@@ -58,7 +58,7 @@ pub fn number(value: f64) -> String {
 }
 
 pub fn span(seconds: f64) -> String {
-    berth_model::format_span(seconds.round())
+    berth_model::time::format_span(seconds.round())
 }
 
 /// As an SVG length.

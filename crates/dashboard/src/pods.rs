@@ -1,7 +1,10 @@
 //! `/pods`, and one pod.
 
 use berth_manifest::{labels_in, render};
-use berth_model::{BindingRecord, EventRecord, Outcome, PodRecord, counted, names};
+use berth_model::pod::Outcome;
+use berth_model::reason::counted;
+use berth_model::records::{BindingRecord, EventRecord, PodRecord};
+use berth_model::names;
 use berth_simulator::Explanation;
 use maud::{Markup, html};
 use serde::Deserialize;

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{QueueMode, QueueStanding, UsageRecord, counted};
+use berth_model::cluster_view::QueueSummary;
+use berth_model::queue::QueueMode;
+use berth_model::reason::counted;
+use berth_model::records::UsageRecord;
 use berth_simulator::InLine;
 use maud::{Markup, html};
 
@@ -21,13 +24,13 @@ const DEPTH_SHOWN: usize = 6;
 pub type Lines = BTreeMap<String, Vec<InLine>>;
 
 /// Each with its depth, parents first.
-fn walk<'q>(queues: &'q [QueueStanding], top: Option<&str>) -> Vec<(usize, &'q QueueStanding)> {
-    let mut children = BTreeMap::<Option<&str>, Vec<&QueueStanding>>::new();
+fn walk<'q>(queues: &'q [QueueSummary], top: Option<&str>) -> Vec<(usize, &'q QueueSummary)> {
+    let mut children = BTreeMap::<Option<&str>, Vec<&QueueSummary>>::new();
     queues
         .iter()
         .for_each(|queue| children.entry(queue.parent.as_deref()).or_default().push(queue));
     let is_top =
-        |queue: &&QueueStanding| top.map_or(queue.parent.is_none(), |top| queue.name == top);
+        |queue: &&QueueSummary| top.map_or(queue.parent.is_none(), |top| queue.name == top);
     let (mut stack, mut rows): (Vec<_>, Vec<_>) =
         (queues.iter().filter(is_top).rev().map(|queue| (0, queue)).collect(), Vec::new());
     while let Some((depth, queue)) = stack.pop() {
@@ -44,7 +47,7 @@ fn walk<'q>(queues: &'q [QueueStanding], top: Option<&str>) -> Vec<(usize, &'q Q
     rows
 }
 
-fn flags(queue: &QueueStanding) -> Markup {
+fn flags(queue: &QueueSummary) -> Markup {
     html! {
         @if queue.mode != QueueMode::Active { " " (badge(Tone::Waiting, &format!("{:?}", queue.mode).to_lowercase())) }
         @if queue.is_closed { " " (badge(Tone::Bad, "closed")) }
@@ -52,7 +55,7 @@ fn flags(queue: &QueueStanding) -> Markup {
     }
 }
 
-pub(crate) fn tree(queues: &[QueueStanding], top: Option<&str>, has_links: bool) -> Markup {
+pub(crate) fn tree(queues: &[QueueSummary], top: Option<&str>, has_links: bool) -> Markup {
     let rows = walk(queues, top);
     let most =
         rows.iter().flat_map(|(_, own)| [own.guarantee, own.share, own.used]).fold(1.0, f64::max);
@@ -125,7 +128,7 @@ pub(crate) fn start(in_seconds: Option<f64>) -> String {
 pub struct QueuesView<'a> {
     pub picture: &'a Picture,
     /// Only this queue, and those below it.
-    pub top: Option<&'a QueueStanding>,
+    pub top: Option<&'a QueueSummary>,
     /// These two are `None` while they are being worked out.
     pub lines: Option<&'a Lines>,
     pub usage: Option<&'a [UsageRecord]>,

@@ -1,6 +1,6 @@
 //! A simulation, as one page that needs nothing else.
 
-use berth_model::counted;
+use berth_model::reason::counted;
 use berth_simulator::{Report, Scene, Waits};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 

@@ -7,7 +7,10 @@ use berth_bus::pb::maintain_node::Action;
 use berth_bus::{Bus, Code, Failure, Topic, pb, uuid_from};
 use berth_ledger::{Leases, Ledger, NodeAction};
 use berth_manifest::{check_key, check_name, check_short_name};
-use berth_model::{Fault, NodeFacts, Report, RunNews, limits, names};
+use berth_model::error::FieldError;
+use berth_model::node_info::NodeInfo;
+use berth_model::run::{Report, RunEvent};
+use berth_model::{limits, names};
 
 pub async fn take_report(
     (ledger, bus): (Ledger, Bus),
@@ -61,11 +64,11 @@ pub async fn maintain(
     Ok(pb::NodeMaintained { pods: pods as u64 })
 }
 
-fn check_report(report: &Report) -> Result<(), Fault> {
+fn check_report(report: &Report) -> Result<(), FieldError> {
     report.machine.iter().try_for_each(|machine| check_word("machine", machine))?;
     report.facts.iter().try_for_each(check_facts)?;
     let booked = report.runs.iter().flat_map(|(_, news)| match news {
-        RunNews::Booked(allocations) => &allocations[..],
+        RunEvent::Booked(allocations) => &allocations[..],
         _ => &[],
     });
     for allocation in booked {
@@ -76,26 +79,26 @@ fn check_report(report: &Report) -> Result<(), Fault> {
     Ok(())
 }
 
-fn check_facts(facts: &NodeFacts) -> Result<(), Fault> {
+fn check_facts(facts: &NodeInfo) -> Result<(), FieldError> {
     check_short_name("facts.architecture", &facts.architecture)?;
     for (resource, amount) in facts.capacity.iter() {
         check_key("facts.capacity", resource)?;
         if resource.contains('/') || !(0..=i64::MAX.into()).contains(&amount) {
-            return Err(Fault::new(
+            return Err(FieldError::new(
                 "facts.capacity",
                 format!("cannot hold {amount} of {resource}"),
             ));
         }
     }
-    if facts.cores.keys().any(|core| *core >= berth_model::CORES_MAX) {
-        return Err(Fault::new(
+    if facts.cores.keys().any(|core| *core >= berth_model::cpu_pinning::CORES_MAX) {
+        return Err(FieldError::new(
             "facts.cores",
-            format!("are numbered below {}", berth_model::CORES_MAX),
+            format!("are numbered below {}", berth_model::cpu_pinning::CORES_MAX),
         ));
     }
     let devices: usize = facts.devices.values().map(Vec::len).sum();
     if devices > limits::DEVICES_PER_NODE || facts.cards().len() > limits::CARDS_PER_NODE as usize {
-        return Err(Fault::new(
+        return Err(FieldError::new(
             "facts.devices",
             format!("{devices} are more than a node may have"),
         ));
@@ -105,7 +108,7 @@ fn check_facts(facts: &NodeFacts) -> Result<(), Fault> {
         devices.iter().try_for_each(|device| check_word("facts.devices", &device.id))?;
         let ids: BTreeSet<&String> = devices.iter().map(|device| &device.id).collect();
         if ids.len() < devices.len() || !resource.contains('/') || names::is_model(resource) {
-            return Err(Fault::new(
+            return Err(FieldError::new(
                 "facts.devices",
                 format!("{resource} is no device, or lists one twice"),
             ));
@@ -114,10 +117,10 @@ fn check_facts(facts: &NodeFacts) -> Result<(), Fault> {
     Ok(())
 }
 
-fn check_word(field: &str, word: &str) -> Result<(), Fault> {
-    match berth_model::is_device_id(word) {
+fn check_word(field: &str, word: &str) -> Result<(), FieldError> {
+    match berth_model::node_info::is_device_id(word) {
         true => Ok(()),
-        false => Err(Fault::new(
+        false => Err(FieldError::new(
             field,
             format!("needs 1 to {} visible ASCII characters", limits::DEVICE_ID_BYTES),
         )),

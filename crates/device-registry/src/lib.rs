@@ -7,7 +7,8 @@ mod agents;
 
 use berth_bus::{Bus, Failure, Server, Topic, pb, uuid_from};
 use berth_ledger::Ledger;
-use berth_model::{Inventory, Spec};
+use berth_model::node::Inventory;
+use berth_model::object::Spec;
 use berth_runtime::Shutdown;
 use tokio::task::JoinSet;
 

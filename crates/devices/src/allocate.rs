@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_model::{Allocation, Health, Role, RunId, RunOptions, names};
+use berth_model::cards::ContainerRole;
+use berth_model::node_info::Health;
+use berth_model::run::{DeviceAllocation, RunId, RunOptions};
+use berth_model::names;
 
 use crate::manager::{Device, Holder, Manager};
 use crate::plugin::Plugin;
@@ -21,7 +24,7 @@ pub struct PodAsk {
 #[derive(Clone, Debug)]
 pub struct ContainerAsk {
     pub name: String,
-    pub role: Role,
+    pub role: ContainerRole,
     /// Counts of the resources whose devices are chosen here.
     pub limits: BTreeMap<String, usize>,
     /// The allocator chose these, so no preference is asked for.
@@ -44,8 +47,8 @@ pub enum AllocationError {
 type Ids = BTreeSet<String>;
 
 impl PodAsk {
-    pub fn holding(&self, allocations: Vec<Allocation>) -> Holder {
-        let lasting = self.containers.iter().filter(|own| own.role != Role::Init);
+    pub fn holding(&self, allocations: Vec<DeviceAllocation>) -> Holder {
+        let lasting = self.containers.iter().filter(|own| own.role != ContainerRole::Init);
         let containers = lasting.map(|own| own.name.clone()).collect();
         Holder {
             namespace: self.namespace.clone(),
@@ -58,7 +61,7 @@ impl PodAsk {
 
 impl Manager {
     /// Asking again gives the same devices, and calls no plugin.
-    pub async fn allocate(&self, pod: &PodAsk) -> Result<Vec<Allocation>, AllocationError> {
+    pub async fn allocate(&self, pod: &PodAsk) -> Result<Vec<DeviceAllocation>, AllocationError> {
         let counted =
             pod.containers.iter().flat_map(|own| &own.limits).filter(|(_, count)| **count > 0);
         let resources: BTreeSet<&String> = counted.map(|(resource, _)| resource).collect();
@@ -105,7 +108,7 @@ impl Manager {
                     }
                 };
                 match container.role {
-                    Role::Init => pool.extend(ids),
+                    ContainerRole::Init => pool.extend(ids),
                     _ => pool.retain(|id| !ids.contains(id)),
                 }
             }
@@ -123,11 +126,11 @@ impl Manager {
 
     async fn allocate_one(
         &self,
-        (pod, so_far): (&PodAsk, &[Allocation]),
+        (pod, so_far): (&PodAsk, &[DeviceAllocation]),
         container: &ContainerAsk,
         (resource, count): (&str, usize),
         pool: &Ids,
-    ) -> Result<Allocation, AllocationError> {
+    ) -> Result<DeviceAllocation, AllocationError> {
         let (mut free, mut plugin) = {
             let state = self.state();
             let mut free = state.devices_of(resource).cloned().unwrap_or_default();
@@ -167,7 +170,7 @@ impl Manager {
                 ..RunOptions::default()
             },
         };
-        Ok(Allocation {
+        Ok(DeviceAllocation {
             container: container.name.clone(),
             resource: resource.to_owned(),
             ids,

@@ -5,7 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{Allocation, Health, RunId, RunOptions, is_device_id, limits, names};
+use berth_model::node_info::{Health, is_device_id};
+use berth_model::run::{DeviceAllocation, RunId, RunOptions};
+use berth_model::{limits, names};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -39,7 +41,7 @@ pub struct Holder {
     pub name: String,
     /// Those that keep running.
     pub containers: Vec<String>,
-    pub allocations: Vec<Allocation>,
+    pub allocations: Vec<DeviceAllocation>,
 }
 
 pub(crate) struct Resource {
@@ -263,7 +265,7 @@ impl Manager {
         plugin: Plugin,
         registration: &CancellationToken,
     ) -> Result<std::convert::Infallible, String> {
-        let failed = |status: tonic::Status| berth_model::tidy(status.message());
+        let failed = |status: tonic::Status| berth_model::run::sanitize(status.message());
         let mut lists = plugin.watch().await.map_err(failed)?;
         loop {
             let list = lists.message().await.map_err(failed)?.ok_or("it ended its list")?;

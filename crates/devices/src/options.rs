@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{HostDevice, HostMount, RunOptions};
+use berth_model::run::{HostDevice, HostMount, RunOptions};
 
 use crate::pb::plugin::ContainerAllocateResponse;
 

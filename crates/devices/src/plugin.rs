@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use berth_model::{RunOptions, tidy};
+use berth_model::run::{RunOptions, sanitize};
 use prost::Message;
 use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
@@ -31,7 +31,7 @@ pub async fn within<T>(
 ) -> Result<T, String> {
     match tokio::time::timeout(limit, answer).await {
         Ok(Ok(answer)) => Ok(answer.into_inner()),
-        Ok(Err(status)) => Err(tidy(&format!("{call} failed: {}", status.message()))),
+        Ok(Err(status)) => Err(sanitize(&format!("{call} failed: {}", status.message()))),
         Err(_) => Err(format!("{call} was not answered within {limit:?}")),
     }
 }
@@ -100,7 +100,7 @@ impl Plugin {
             return Err(format!("Allocate answered with more than {} KiB", ANSWER_BYTES_MAX >> 10));
         }
         crate::options::checked(answer)
-            .map_err(|cause| tidy(&format!("in its answer to Allocate, {cause}")))
+            .map_err(|cause| sanitize(&format!("in its answer to Allocate, {cause}")))
     }
 
     pub fn needs_pre_start(&self) -> bool {

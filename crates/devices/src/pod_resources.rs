@@ -1,6 +1,6 @@
 //! The pod-resources API, by which monitoring tools learn which pod has which device.
 
-use berth_model::Health;
+use berth_model::node_info::Health;
 use tonic::{Request, Response, Status};
 
 use crate::manager::{Device, Holder, Manager, State};

@@ -97,7 +97,7 @@ pub fn sockets_in(dir: &Path) -> Vec<PathBuf> {
 
 pub fn check_offer(versions: &[String], resource: &str) -> Result<(), String> {
     if !versions.iter().any(|version| version == VERSION) {
-        return Err(berth_model::tidy(&format!(
+        return Err(berth_model::run::sanitize(&format!(
             "version {versions:?} is not supported; only {VERSION} is"
         )));
     }
@@ -109,7 +109,7 @@ pub fn check_offer(versions: &[String], resource: &str) -> Result<(), String> {
         && berth_manifest::check_key("", &format!("requests.{resource}")).is_ok()
     {
         true => Ok(()),
-        false => Err(berth_model::tidy(&format!(
+        false => Err(berth_model::run::sanitize(&format!(
             "the resource name {resource:?} is invalid; write it as vendor.example/device"
         ))),
     }

@@ -1,6 +1,7 @@
 //! How much more a queue may use, whatever room the nodes have.
 
-use berth_model::{Amounts, Cause, Reason, format_amount};
+use berth_model::amounts::{Amounts, format_amount};
+use berth_model::reason::{Cause, Reason};
 
 use crate::tree::{Branch, ROOT};
 use crate::{Seat, Tree};
@@ -35,8 +36,8 @@ pub struct Unusable {
 
 impl Tree {
     /// Whether a pod's ceilings depend on what is [`Unusable`].
-    pub fn minds_unusable(&self, is_fixed: bool) -> bool {
-        self.withholds || is_fixed
+    pub fn minds_unusable(&self, non_preemptible: bool) -> bool {
+        self.withholds || non_preemptible
     }
 
     /// The lowest ceiling on each resource that has one. `right_now` counts the pods that are
@@ -44,7 +45,7 @@ impl Tree {
     pub fn ceilings(
         &self,
         seat: Seat,
-        is_fixed: bool,
+        non_preemptible: bool,
         unusable: &Unusable,
         right_now: bool,
     ) -> Vec<Ceiling> {
@@ -64,7 +65,7 @@ impl Tree {
                 lower(resource, limit - branch.used.get(resource).max(booked), Bound::Limit, at);
             }
             let sizes = if at == ROOT { &self.capacity } else { &branch.limit };
-            for (resource, size) in sizes.iter().filter(|_| self.minds_unusable(is_fixed)) {
+            for (resource, size) in sizes.iter().filter(|_| self.minds_unusable(non_preemptible)) {
                 let less =
                     |part: &Amounts| if at == ROOT { size - part.get(resource) } else { size };
                 let left = |size, parts| self.left_above_floors(seat, at, (resource, size), parts);
@@ -77,7 +78,7 @@ impl Tree {
                     lower(resource, left, Bound::Unlent, at);
                 }
                 let is_promised = |child: &usize| self.branches[*child].guarantee.get(resource) > 0;
-                if is_fixed && branch.children.iter().any(is_promised) {
+                if non_preemptible && branch.children.iter().any(is_promised) {
                     let left = left(less(&unusable.reclaimable), |b| (&b.promised, &b.guarantee));
                     lower(resource, left, Bound::Promised, at);
                 }

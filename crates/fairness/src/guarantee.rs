@@ -1,6 +1,7 @@
 //! What a queue's guarantee says of one pod. Each resource is judged by itself.
 
-use berth_model::{Amounts, names};
+use berth_model::amounts::Amounts;
+use berth_model::names;
 
 use crate::tree::Branch;
 

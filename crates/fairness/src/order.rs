@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use berth_model::{Amounts, HashMap};
+use berth_model::amounts::Amounts;
+use berth_model::HashMap;
 
 use crate::tree::ROOT;
 use crate::{Rank, Seat, Shortage, Tree, Wealth};

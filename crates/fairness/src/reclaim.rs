@@ -3,7 +3,8 @@
 //! Taking for a fair share must leave the taker no better off than the loser, so it cannot be
 //! undone by the same rule, and equals never evict each other.
 
-use berth_model::{Amounts, names};
+use berth_model::amounts::Amounts;
+use berth_model::names;
 
 use crate::{Seat, Shortage, Tree};
 

@@ -3,7 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Amounts, names};
+use berth_model::amounts::Amounts;
+use berth_model::names;
 
 use crate::tree::ROOT;
 use crate::{Seat, Tree};

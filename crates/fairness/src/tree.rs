@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use berth_model::{Amounts, HashMap, Millis, QueueMode, QueueState, names};
+use berth_model::amounts::Amounts;
+use berth_model::changes::QueueState;
+use berth_model::queue::QueueMode;
+use berth_model::time::Timestamp;
+use berth_model::{HashMap, names};
 
 const RESERVE_AFTER_DEFAULT: Millis = 300_000;
 
@@ -225,7 +229,7 @@ impl Tree {
     }
 
     /// Counts `charge` as in use, or with a `sign` of -1 stops counting it.
-    pub fn charge(&mut self, seat: Seat, charge: &Amounts, is_fixed: bool, sign: i128) {
+    pub fn charge(&mut self, seat: Seat, charge: &Amounts, non_preemptible: bool, sign: i128) {
         if self.withholds {
             self.charge_above_floors(seat, charge, sign, |b| (&mut b.unavailable, &b.unlent));
         }
@@ -240,7 +244,7 @@ impl Tree {
             at = self.branches[at].parent;
         }
         self.branches[ROOT].used.add_all(charge, sign);
-        if is_fixed {
+        if non_preemptible {
             self.charge_above_floors(seat, charge, sign, |b| (&mut b.promised, &b.guarantee));
         }
     }

@@ -10,7 +10,7 @@ use anyhow::Context;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use berth_model::TokenRole;
+use berth_model::access::TokenRole;
 use berth_runtime::{Settings, describe, files, network, tls};
 use rustls::pki_types::ServerName;
 use serde::{Deserialize, Serialize};

@@ -8,7 +8,10 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use berth_bus::{CallError, Code, Failure, pb};
-use berth_model::{HashMap, NodeId, Printed, ReportAnswer, RunId, TokenRole};
+use berth_model::access::TokenRole;
+use berth_model::node::NodeId;
+use berth_model::run::{LogLine, ReportResponse, RunId};
+use berth_model::HashMap;
 use berth_runtime::Settings;
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -60,7 +63,7 @@ fn check_speaker<'s>(session: &'s Session, node: &str) -> Result<&'s str, ApiErr
     let caller =
         session.require(&[TokenRole::Administrator, TokenRole::Node], "speak for a node")?;
     berth_manifest::check_name("node", node).map_err(ApiError::bad_request)?;
-    match caller.speaks_for_any_node() || caller.node.as_deref() == Some(node) {
+    match caller.may_act_as_any_node() || caller.node.as_deref() == Some(node) {
         true => Ok(&caller.name),
         false => Err(ApiError::forbidden(format!(
             "token {:?} is not that of node {node:?}",
@@ -156,14 +159,14 @@ pub async fn report(
     Extension(session): Extension<Session>,
     Path(node): Path<String>,
     body: Bytes,
-) -> Result<Json<ReportAnswer>, ApiError> {
+) -> Result<Json<ReportResponse>, ApiError> {
     let actor = check_speaker(&session, &node)?.to_owned();
     match gateway
         .bus
         .call(&pb::ReportNode { node, actor, report_json: body.into() }, ANSWER_WITHIN)
         .await
     {
-        Ok(taken) => Ok(Json(ReportAnswer { stands: taken.stands })),
+        Ok(taken) => Ok(Json(ReportResponse { stands: taken.stands })),
         Err(CallError::Failed { failure, .. }) => Err(for_agent(failure)),
         Err(error) => Err(error.into()),
     }
@@ -198,7 +201,7 @@ pub async fn output(
     let id = RunId::parse(&run).filter(|id| id.attempt >= 0 && start < OFFSET_MAX);
     let id = id.ok_or_else(|| ApiError::bad_request("run, or start, is not valid"))?;
     if !lines.ends_with('\n')
-        || lines.lines().any(|line| serde_json::from_str::<Printed>(line).is_err())
+        || lines.lines().any(|line| serde_json::from_str::<LogLine>(line).is_err())
     {
         return Err(ApiError::bad_request("the body is not whole lines of output"));
     }

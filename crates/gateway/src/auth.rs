@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use berth_ledger::Token;
-use berth_model::{Caller, TokenRole};
+use berth_model::access::{Caller, TokenRole};
 use sha2::{Digest, Sha256};
 
 use crate::error::ApiError;

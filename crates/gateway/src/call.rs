@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use backon::{ExponentialBuilder, Retryable};
 use berth_bus::{CallError, Code, pb};
 use berth_ledger::Content;
-use berth_model::{Answer, Caller, Publication, Refusal};
+use berth_model::access::Caller;
+use berth_model::error::Refusal;
+use berth_model::request::{PublishResponse, Publication};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tokio::task::JoinHandle;
@@ -101,7 +103,7 @@ impl<'a> Call<'a> {
     }
 
     /// `staged` is how many documents were read, or why reading them stopped.
-    pub async fn finish(mut self, staged: Result<usize, ApiError>) -> Result<Answer, ApiError> {
+    pub async fn finish(mut self, staged: Result<usize, ApiError>) -> Result<PublishResponse, ApiError> {
         let answer = match staged {
             Ok(documents) => self.publish(documents).await,
             Err(error) => Err(error),
@@ -114,7 +116,7 @@ impl<'a> Call<'a> {
         answer
     }
 
-    async fn publish(&mut self, documents: usize) -> Result<Answer, ApiError> {
+    async fn publish(&mut self, documents: usize) -> Result<PublishResponse, ApiError> {
         while let Some(&content) = self.open.keys().next() {
             self.close_part(content).await?;
         }
@@ -138,7 +140,7 @@ impl<'a> Call<'a> {
             true => self.ask(&pb::PublishNodes { publication }).await?,
             false => self.ask(&pb::Publish { publication }).await?,
         };
-        Ok(Result::<Answer, Refusal>::from(published)?)
+        Ok(Result::<PublishResponse, Refusal>::from(published)?)
     }
 
     async fn prepare(&self, number: usize) -> Result<(), ApiError> {

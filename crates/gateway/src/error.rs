@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use berth_bus::{CallError, Code, Failure};
-use berth_model::Refusal;
+use berth_model::error::Refusal;
 
 use crate::api::Problem;
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use berth_bus::NewsListener;
 use berth_ledger::Ledger;
-use berth_model::{HashMap, NodeId};
+use berth_model::node::NodeId;
+use berth_model::HashMap;
 use futures_util::{Stream, StreamExt};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
@@ -57,10 +58,10 @@ impl Hub {
             }
             let with_pods = wanted.iter().any(is_pod);
             match stirs.next(with_pods).await {
-                Ok(stirred) if stirred.everything => self.wake(self.wanted().into_iter()),
-                Ok(stirred) => {
-                    self.wake(stirred.nodes.into_iter().map(Subject::Node));
-                    self.wake(stirred.pods.into_iter().map(Subject::Pod));
+                Ok(has_writes) if has_writes.everything => self.wake(self.wanted().into_iter()),
+                Ok(has_writes) => {
+                    self.wake(has_writes.nodes.into_iter().map(Subject::Node));
+                    self.wake(has_writes.pods.into_iter().map(Subject::Pod));
                     if !with_pods {
                         // Those that came meanwhile may have missed something.
                         self.wake(self.wanted().into_iter().filter(is_pod));

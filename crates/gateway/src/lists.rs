@@ -9,7 +9,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use berth_ledger::{Filter, Key, Ledger, Records};
 use berth_manifest::render;
-use berth_model::Caller;
+use berth_model::access::Caller;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -123,7 +123,7 @@ async fn query(
         Resource::QueueBindings => rendered(ledger.bindings(filter, None), render::binding),
         Resource::Rules => rendered(ledger.rule_records(filter), render::rule),
         Resource::PriorityClasses => rendered(
-            ledger.stored_objects(berth_model::Kind::PriorityClass, filter),
+            ledger.stored_objects(berth_model::object::Kind::PriorityClass, filter),
             render::stored,
         ),
         Resource::Events => rendered(ledger.events(filter), render::event),

@@ -10,7 +10,10 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use berth_bus::Topic;
 use berth_ledger::{Filter, OutputPiece};
-use berth_model::{ContainerState, Outcome, PodRecord, Printed, TokenRole};
+use berth_model::access::TokenRole;
+use berth_model::pod::Outcome;
+use berth_model::records::PodRecord;
+use berth_model::run::{ContainerState, LogLine};
 use futures_util::{TryStreamExt, stream};
 use serde::Deserialize;
 use tokio::sync::{mpsc, watch};
@@ -176,7 +179,7 @@ impl Teller {
         self.cursor = Cursor { attempt, offset: start };
         for line in lines.split_inclusive('\n') {
             self.cursor.offset += line.len() as i64;
-            let Ok(Printed { container, is_stderr, data }) = serde_json::from_str(line) else {
+            let Ok(LogLine { container, is_stderr, data }) = serde_json::from_str(line) else {
                 continue;
             };
             if self.cursor.offset > known

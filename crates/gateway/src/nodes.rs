@@ -6,7 +6,7 @@ use axum::extract::{Path, Query, State};
 use axum::{Extension, Json};
 use berth_bus::pb::maintain_node::Action;
 use berth_bus::{CallError, Code, pb};
-use berth_model::TokenRole;
+use berth_model::access::TokenRole;
 use serde::Deserialize;
 use utoipa::IntoParams;
 

@@ -6,7 +6,8 @@
 use std::time::{Duration, Instant};
 
 use berth_ledger::{Ledger, OutputTable};
-use berth_model::{HashMap, RunId};
+use berth_model::run::RunId;
+use berth_model::HashMap;
 use berth_runtime::Settings;
 use parking_lot::Mutex;
 use tokio::sync::Notify;

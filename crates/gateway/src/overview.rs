@@ -8,7 +8,7 @@ use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use berth_bus::Topic;
 use berth_ledger::Audit;
-use berth_model::TokenRole;
+use berth_model::access::TokenRole;
 use serde::Serialize;
 use utoipa::ToSchema;
 

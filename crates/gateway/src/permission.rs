@@ -1,9 +1,9 @@
 //! What a token may read and write. Its queues are checked later, in the ledger's transaction.
 
 use berth_ledger::Filter;
-use berth_model::{
-    Caller, Fault, Kind, Object, ObjectKey, Refusal, TokenRole, only_administrators,
-};
+use berth_model::access::{Caller, TokenRole, only_administrators};
+use berth_model::error::{FieldError, Refusal};
+use berth_model::object::{Kind, Object, ObjectKey};
 
 use crate::api::Resource;
 use crate::error::ApiError;
@@ -63,7 +63,7 @@ impl Writer<'_> {
         self.check_key(object.index, &object.key)?;
         let Some((pod, _)) = object.pod() else { return Ok(()) };
         let refuse = |field: String, why: &str| {
-            Err(object.pod_fault(Fault::forbidden(
+            Err(object.pod_error(FieldError::forbidden(
                 field,
                 format!("only an administrator may set it, since {why}"),
             )))

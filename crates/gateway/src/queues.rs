@@ -6,7 +6,9 @@ use axum::{Extension, Json};
 use berth_bus::Topic;
 use berth_ledger::Asker;
 use berth_manifest::check_name;
-use berth_model::{Change, QueueMode, TokenRole};
+use berth_model::access::TokenRole;
+use berth_model::queue::QueueMode;
+use berth_model::request::Change;
 
 use crate::api::{Changed, QueueAction};
 use crate::auth::Session;

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::num::NonZeroU32;
 
-use berth_model::{Caller, HashMap};
+use berth_model::access::Caller;
+use berth_model::HashMap;
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use parking_lot::Mutex;
 
@@ -51,7 +52,7 @@ impl Rates {
     /// One that is forgotten shares its address's allowance for one call.
     pub fn remember(&self, token: Fingerprint, caller: &Caller) {
         let speaks_for = match caller.node.clone() {
-            _ if caller.speaks_for_any_node() => SpeaksFor::AnyNode,
+            _ if caller.may_act_as_any_node() => SpeaksFor::AnyNode,
             Some(node) => SpeaksFor::Node(node),
             None => SpeaksFor::NoNode,
         };

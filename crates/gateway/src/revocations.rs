@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
 use berth_ledger::{ADMIN_TOKEN_NAME, ConfiguredToken, Ledger, RevocationState, TokenDigest};
-use berth_model::{Caller, TokenRole};
+use berth_model::access::{Caller, TokenRole};
 use berth_runtime::{Settings, describe, files};
 use tokio::sync::Mutex;
 use uuid::Uuid;

@@ -7,7 +7,10 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 use berth_ledger::ADMIN_TOKEN_NAME;
 use berth_manifest::{check_name, check_short_name};
-use berth_model::{Caller, Fault, TokenRole, check_account, check_login, limits};
+use berth_model::access::{Caller, TokenRole};
+use berth_model::accounts::{check_account, check_login};
+use berth_model::error::FieldError;
+use berth_model::limits;
 
 use crate::Shared;
 use crate::api::{self, NewToken, Token};
@@ -38,13 +41,13 @@ fn manager(session: &Session) -> Result<&str, ApiError> {
     Ok(&session.require(&[TokenRole::Administrator], "manage tokens")?.name)
 }
 
-fn check(new: &NewToken) -> Result<(), Fault> {
+fn check(new: &NewToken) -> Result<(), FieldError> {
     check_name("name", &new.name)?;
     new.namespaces.iter().try_for_each(|namespace| check_short_name("namespaces", namespace))?;
     new.queues.iter().try_for_each(|queue| check_name("queues", queue))?;
     new.node.iter().try_for_each(|node| check_name("node", node))?;
     if let Some(account) = &new.user {
-        check_account(account).map_err(|cause| Fault::new("user", cause))?;
+        check_account(account).map_err(|cause| FieldError::new("user", cause))?;
     }
     let (is_user, is_node) = (new.role == TokenRole::User, new.role == TokenRole::Node);
     let lifetimes = 1..=limits::DURATION_MILLIS / 1000;
@@ -71,7 +74,7 @@ fn check(new: &NewToken) -> Result<(), Fault> {
     faults
         .into_iter()
         .find(|(is_wrong, ..)| *is_wrong)
-        .map_or(Ok(()), |(_, field, cause)| Err(Fault::new(field, cause)))
+        .map_or(Ok(()), |(_, field, cause)| Err(FieldError::new(field, cause)))
 }
 
 fn check_not_admin(name: &str) -> Result<(), ApiError> {

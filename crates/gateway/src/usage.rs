@@ -5,7 +5,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
-use berth_model::{Caller, Millis, TokenRole, UsageRecord};
+use berth_model::access::{Caller, TokenRole};
+use berth_model::records::UsageRecord;
+use berth_model::time::Timestamp;
 use serde::Deserialize;
 use utoipa::IntoParams;
 

@@ -8,7 +8,11 @@ use axum::http::HeaderMap;
 use axum::{Extension, Json};
 use berth_ledger::Content;
 use berth_manifest::{Intake, identify};
-use berth_model::{Answer, Caller, Change, Fault, HashSet, Kind, Removal, TokenRole, limits};
+use berth_model::access::{Caller, TokenRole};
+use berth_model::error::FieldError;
+use berth_model::object::Kind;
+use berth_model::request::{PublishResponse, Change, Removal};
+use berth_model::{HashSet, limits};
 use berth_runtime::trace::Span;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
@@ -80,7 +84,7 @@ pub async fn apply(
                         "a dry run takes at most {} objects; `berth simulate --live` takes more",
                         limits::DRY_RUN_OBJECTS
                     );
-                    return Err(Fault::new("", cause).of(object.index, &object.key).into());
+                    return Err(FieldError::new("", cause).of(object.index, &object.key).into());
                 }
                 kept.extend(dry_run.then_some(object));
             }
@@ -106,8 +110,8 @@ pub async fn apply(
         }
     });
     // As in a real apply, what only a simulation heeds is passed over.
-    for pod in kept.iter_mut().filter_map(berth_model::Object::pod_mut) {
-        (pod.submit_at_millis, pod.runs_for_millis) = (0, None);
+    for pod in kept.iter_mut().filter_map(berth_model::object::Object::pod_mut) {
+        (pod.submit_after, pod.runs_for) = (0, None);
     }
     let forecast = Some(gateway.forecast(writer.caller, kept).await?);
     Ok(Json(Changed { forecast, ..changed("tried", writer.caller, answer).0 }))
@@ -153,7 +157,7 @@ pub async fn delete(
         let (mut index, mut seen) = (0, HashSet::default());
         while let Some(line) = lines.next().await? {
             let unnamed =
-                |cause: String| Fault::new("", cause).of(index, format!("object {}", index + 1));
+                |cause: String| FieldError::new("", cause).of(index, format!("object {}", index + 1));
             if index >= limits::OBJECTS {
                 return Err(unnamed(limits::too_many_objects()).into());
             }
@@ -173,7 +177,7 @@ pub async fn delete(
     Ok(changed("deleted", writer.caller, call.finish(staged).await?))
 }
 
-fn changed(verb: &str, caller: &Caller, Answer { results, mut warnings }: Answer) -> Json<Changed> {
+fn changed(verb: &str, caller: &Caller, PublishResponse { results, mut warnings }: PublishResponse) -> Json<Changed> {
     tracing::info!(by = caller.name, objects = results.len(), "{verb}");
     let span = Span::current();
     span.set("berth.objects", results.len() as i64);

@@ -6,7 +6,11 @@ use berth_kube::resources::{CLAIM, VOLUME};
 use berth_kube::{Api, ApiError, Call};
 use berth_ledger::MirroredClaim;
 use berth_manifest::{SELECTED_NODE, text};
-use berth_model::{HashSet, NodeSpec, Shape, Supply, format_span, names};
+use berth_model::inter_pod::VolumeSource;
+use berth_model::node::NodeSpec;
+use berth_model::shape::Shape;
+use berth_model::time::format_span;
+use berth_model::{HashSet, names};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -35,8 +39,8 @@ enum Readiness {
     Hopeless(String),
 }
 
-fn unbound(shape: &Shape) -> &[berth_model::Unbound] {
-    shape.presence.manners.as_ref().map_or(&[], |own| &own.storage.unbound)
+fn unbound(shape: &Shape) -> &[berth_model::inter_pod::UnboundClaim] {
+    shape.attributes.inter_pod.as_ref().map_or(&[], |own| &own.storage.unbound)
 }
 
 fn gang_of(pod: &Pod) -> Option<(String, String)> {
@@ -154,11 +158,11 @@ impl Term<'_> {
             };
             let claim_uid = &claim["metadata"]["uid"];
             match own.supply(node, |volume| volumes.iter().any(|(taken, _)| taken == volume)) {
-                Some(Supply::Volume(volume, _)) => {
+                Some(VolumeSource::Volume(volume, _)) => {
                     let reference = json!({"apiVersion": "v1", "kind": CLAIM.kind, "namespace": namespace, "name": name, "uid": claim_uid});
                     volumes.push((volume.to_owned(), reference));
                 }
-                Some(Supply::Provision)
+                Some(VolumeSource::Provision)
                     if claim["metadata"]["annotations"][SELECTED_NODE].is_null() =>
                 {
                     let patch = json!({"metadata": {"uid": claim_uid, "annotations": {SELECTED_NODE: node.name}}});

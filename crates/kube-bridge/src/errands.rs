@@ -147,7 +147,7 @@ impl Term<'_> {
                         format!("Successfully assigned {}/{} to {node}", pod.namespace, pod.name),
                     );
                     self.view.note_bound(uid, node, devices);
-                    self.view.changed.stirred.insert(uid);
+                    self.view.changed.has_writes.insert(uid);
                 }
                 Done::Fenced(attempt) => self.errands.fenced.push((uid, attempt)),
                 Done::Evicted => self.tell_of_eviction(uid),
@@ -179,7 +179,7 @@ impl Term<'_> {
     pub async fn run_errands(&mut self) -> Result<()> {
         self.tell_ledger().await?;
         let now = Instant::now();
-        for uid in std::mem::take(&mut self.view.changed.stirred) {
+        for uid in std::mem::take(&mut self.view.changed.has_writes) {
             if self.booked.digests.contains_key(&uid)
                 && !self.booked.claims.contains_key(&uid)
                 && self.is_misbooked(uid)

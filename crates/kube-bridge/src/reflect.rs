@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use berth_bus::Topic;
 use berth_ledger::{MirroredPod, Result};
-use berth_model::{Kind, ObjectKey, Outcome, Spec};
+use berth_model::object::{Kind, ObjectKey, Spec};
+use berth_model::pod::Outcome;
 use uuid::Uuid;
 
 use crate::term::Term;
@@ -26,7 +27,7 @@ impl Term<'_> {
     pub fn doubt_everything(&mut self) {
         let (view, booked) = (&mut self.view, &self.booked);
         view.changed.pods.extend(view.pods.keys().chain(booked.digests.keys()));
-        view.changed.stirred.extend(view.pods.keys());
+        view.changed.has_writes.extend(view.pods.keys());
         view.changed.nodes.extend(view.nodes.keys().cloned());
         view.catalog.changed = view.catalog.keys().cloned().collect();
         for key in &booked.objects {

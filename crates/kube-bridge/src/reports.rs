@@ -5,7 +5,9 @@ use std::time::{Duration, Instant, SystemTime};
 use berth_kube::Call;
 use berth_ledger::{Filter, Key, Records, Result};
 use berth_manifest::render;
-use berth_model::{Cause, HashMap, Kind, ObjectKey, Reason};
+use berth_model::object::{Kind, ObjectKey};
+use berth_model::reason::{Cause, Reason};
+use berth_model::HashMap;
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 use uuid::Uuid;
@@ -130,7 +132,7 @@ impl Term<'_> {
             let of_lane =
                 pod.understood.as_ref().and_then(|own| waits.by_lane.get(&own.lane)).cloned();
             let reason = match waits.held.get(&uid) {
-                Some((is_preemption, note)) => Some(Reason::of_held(of_lane, *is_preemption, note)),
+                Some((is_preemption, note)) => Some(Reason::of_reserved(of_lane, *is_preemption, note)),
                 None => of_lane,
             };
             // The API server writes the condition of a gated pod itself.

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant, SystemTime};
 use berth_kube::resources::EVENT;
 use berth_kube::{Api, ApiError, Call};
 use berth_manifest::text;
-use berth_model::{HashMap, names, tidy};
+use berth_model::run::sanitize;
+use berth_model::{HashMap, names};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
@@ -141,7 +142,7 @@ impl Scribe {
                     "involvedObject": about,
                     "type": kind,
                     "reason": reason,
-                    "message": tidy(&message),
+                    "message": sanitize(&message),
                     "source": {"component": names::SCHEDULER},
                     "reportingComponent": names::SCHEDULER,
                     "reportingInstance": self.instance,

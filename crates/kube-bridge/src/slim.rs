@@ -2,7 +2,8 @@
 //! container's variables reach the ledger.
 
 use berth_manifest::{items, text};
-use berth_model::{Quantity, names};
+use berth_model::quantity::Quantity;
+use berth_model::names;
 use serde_json::{Value, json};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";

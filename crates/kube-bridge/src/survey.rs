@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use berth_kube::{Api, Sighting};
-use berth_model::{Kind, Object, ObjectKey, Outcome, Spec};
+use berth_model::object::{Kind, Object, ObjectKey, Spec};
+use berth_model::pod::Outcome;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -68,7 +69,7 @@ pub async fn survey(api: &Api) -> anyhow::Result<Survey> {
             .as_ref()
             .is_some_and(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str()))
         {
-            Arc::make_mut(&mut pod.draft.shape).tenure.is_fixed = true;
+            Arc::make_mut(&mut pod.draft.shape).preemption.non_preemptible = true;
             survey.resident.insert(key.clone());
         }
         pod.draft.priority_class.take_if(|_| pod.draft.priority.is_some());

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use berth_bus::NewsListener;
 use berth_ledger::{Error, Mirror, MirrorFeed, MirroredClaim, Result};
-use berth_model::{HashMap, ObjectKey};
+use berth_model::object::ObjectKey;
+use berth_model::HashMap;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -186,12 +187,12 @@ impl<'b> Term<'b> {
             self.doubt_everything();
         }
         for uid in news.unclaimed {
-            self.view.changed.stirred.extend(self.booked.claims.remove(&uid).map(|_| uid));
+            self.view.changed.has_writes.extend(self.booked.claims.remove(&uid).map(|_| uid));
         }
         for claim in
             news.claims.into_iter().filter(|claim| self.booked.digests.contains_key(&claim.pod))
         {
-            self.view.changed.stirred.insert(claim.pod);
+            self.view.changed.has_writes.insert(claim.pod);
             self.booked.claims.insert(claim.pod, claim);
         }
         Ok(())

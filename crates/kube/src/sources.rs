@@ -1,6 +1,6 @@
 //! Every resource that kube-bridge watches, and what it is to Berth. Its role is made from this.
 
-use berth_model::Kind;
+use berth_model::object::Kind;
 
 use crate::resources::*;
 

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::{Amounts, Books, CardUse, HashMap, NodeBook, NodeId, format_amount};
+use berth_model::amounts::{Amounts, format_amount};
+use berth_model::cards::CardUsage;
+use berth_model::node::NodeId;
+use berth_model::usage::{ClusterUsage, NodeUsage};
+use berth_model::HashMap;
 use futures_util::TryStreamExt;
 use sqlx::PgConnection;
 
@@ -91,15 +95,15 @@ async fn recount_books(connection: &mut PgConnection, audit: &mut Audit) -> Resu
     let live: i64 = live.fetch_one(&mut *connection).await.step("counting queues")?;
     (audit.nodes, audit.queues) = (nodes.len() as u64, live as u64);
     let by_id: HashMap<NodeId, _> = nodes.iter().map(|(id, _, book)| (*id, book.clone())).collect();
-    let mut recounted = Locked::of(Books {
+    let mut recounted = Locked::of(ClusterUsage {
         nodes: by_id,
         queues: queues.iter().cloned().collect(),
-        ..Books::default()
+        ..ClusterUsage::default()
     });
 
     let books = &mut recounted.books;
     books.queues.values_mut().for_each(|book| book.used = Amounts::default());
-    books.nodes.values_mut().for_each(|book| *book = book.emptied());
+    books.nodes.values_mut().for_each(|book| *book = book.without_pods());
     let claims = sqlx::query_as(concat!("SELECT ", claim_columns!(), " FROM claims c"));
     let mut claims = claims.fetch(connection);
     while let Some(claim) = claims.try_next().await.step("reading claims")? as Option<ClaimRow> {
@@ -120,12 +124,12 @@ async fn recount_books(connection: &mut PgConnection, audit: &mut Audit) -> Resu
     Ok(recounted)
 }
 
-pub fn compare_node(name: &str, recorded: &NodeBook, counted: &NodeBook) -> Vec<String> {
+pub fn compare_node(name: &str, recorded: &NodeUsage, counted: &NodeUsage) -> Vec<String> {
     let (owner, mut differences) = (format!("node {name}"), Vec::new());
     if recorded == counted {
         return differences;
     }
-    let of_cores = |book: &NodeBook| -> Amounts {
+    let of_cores = |book: &NodeUsage| -> Amounts {
         book.pinned
             .iter()
             .map(|(core, milli)| (format!("core {core}"), i128::from(*milli)))
@@ -133,7 +137,7 @@ pub fn compare_node(name: &str, recorded: &NodeBook, counted: &NodeBook) -> Vec<
     };
     differences.extend(compare(&owner, &recorded.used, &counted.used));
     differences.extend(compare(&owner, &of_cores(recorded), &of_cores(counted)));
-    let of_card = |CardUse { milli, memory_mib, whole }| -> Amounts {
+    let of_card = |CardUsage { milli, memory_mib, whole }| -> Amounts {
         let amounts = [("milli", milli), ("memoryMiB", memory_mib), ("whole claims", whole)];
         amounts.into_iter().map(|(name, amount)| (name, i128::from(amount))).collect()
     };

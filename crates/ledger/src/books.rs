@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::{Books, Capacity, Card, CardUse, MICROS_PER_GPU, NodeBook, NodeId, QueueBook};
+use berth_model::amounts::MICROS_PER_GPU;
+use berth_model::cards::{Card, CardUsage};
+use berth_model::node::{Capacity, NodeId};
+use berth_model::usage::{ClusterUsage, NodeUsage, QueueUsage};
 use sqlx::PgConnection;
 
 use crate::Result;
@@ -13,7 +16,7 @@ use crate::error::{Step, from_json, to_json};
 pub async fn read_nodes(
     connection: &mut PgConnection,
     ids: Option<&[i64]>,
-) -> Result<Vec<(NodeId, String, NodeBook)>> {
+) -> Result<Vec<(NodeId, String, NodeUsage)>> {
     type CardRow = (String, i64, bool, i64, i64, i64);
     type Rare = Option<String>;
     type Row = (i64, String, i64, String, Rare, Rare, Rare, String, String, Vec<CardRow>);
@@ -32,21 +35,21 @@ pub async fn read_nodes(
         id,
         memory_mib: card_mib as u32,
         present,
-        used: CardUse { milli, memory_mib, whole },
+        used: CardUsage { milli, memory_mib, whole },
     };
     let book =
-        |(id, name, generation, model, wiring, pinned, adjustments, capacity, used, cards): Row| {
+        |(id, name, generation, model, device_topology, pinned, adjustments, capacity, used, cards): Row| {
             let cards = cards.into_iter().map(card).collect();
             Ok((
                 NodeId(id),
                 name,
-                NodeBook {
+                NodeUsage {
                     generation,
                     capacity: from_json(&capacity)?,
                     used: from_json(&used)?,
                     cards,
                     model: model.into(),
-                    wiring: wiring.as_deref().map(from_json).transpose()?,
+                    device_topology: device_topology.as_deref().map(from_json).transpose()?,
                     pinned: or_empty(pinned.as_deref())?,
                     adjustments: or_empty(adjustments.as_deref())?,
                 },
@@ -55,7 +58,7 @@ pub async fn read_nodes(
     rows.into_iter().map(book).collect()
 }
 
-pub async fn read_queues(connection: &mut PgConnection) -> Result<Vec<(String, QueueBook)>> {
+pub async fn read_queues(connection: &mut PgConnection) -> Result<Vec<(String, QueueUsage)>> {
     let rows = sqlx::query_as("SELECT name, parent, limits::text, used::text FROM queue_books");
     rows.fetch_all(connection)
         .await
@@ -67,8 +70,8 @@ pub async fn read_queues(connection: &mut PgConnection) -> Result<Vec<(String, Q
 
 fn queue_book(
     (name, parent, limit, used): (String, Option<String>, String, String),
-) -> Result<(String, QueueBook)> {
-    Ok((name, QueueBook { parent, limit: from_json(&limit)?, used: from_json(&used)? }))
+) -> Result<(String, QueueUsage)> {
+    Ok((name, QueueUsage { parent, limit: from_json(&limit)?, used: from_json(&used)? }))
 }
 
 /// What the nodes offer together.
@@ -90,13 +93,13 @@ pub async fn read_capacity(connection: &mut PgConnection) -> Result<Capacity> {
 
 /// Books that this transaction may change. [`Locked::store`] writes what differs.
 pub struct Locked {
-    pub books: Books,
-    before: Books,
+    pub books: ClusterUsage,
+    before: ClusterUsage,
 }
 
 impl Locked {
     /// For books whose tables are locked.
-    pub fn of(books: Books) -> Self {
+    pub fn of(books: ClusterUsage) -> Self {
         Self { before: books.clone(), books }
     }
 
@@ -107,7 +110,7 @@ impl Locked {
         queues: BTreeSet<&str>,
         nodes: BTreeSet<NodeId>,
     ) -> Result<Self> {
-        let mut books = Books::default();
+        let mut books = ClusterUsage::default();
         if !queues.is_empty() {
             let rows = sqlx::query_as(
                 "WITH RECURSIVE wanted (name) AS (
@@ -220,7 +223,7 @@ impl Locked {
         .bind(column(&cards, |(.., card)| card.used.whole))
         .bind(column(&queues, |(_, book)| book.parent.as_deref()))
         .bind(column(&nodes, |(_, book)| &*book.model))
-        .bind(column(&nodes, |(id, book)| (book.wiring != self.before.nodes[*id].wiring).then(|| to_json(&book.wiring))))
+        .bind(column(&nodes, |(id, book)| (book.device_topology != self.before.nodes[*id].device_topology).then(|| to_json(&book.device_topology))))
         .bind(column(&nodes, |(_, book)| unless_empty(&book.pinned)))
         .bind(column(&nodes, |(_, book)| book.adjustments.as_ref().map(to_json)))
         .execute(connection)

@@ -3,7 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use berth_model::{Claim, HashMap, NodeId, Placement, PluginParts, PodUid, Terms};
+use berth_model::allocation::{Allocation, AllocationMeta};
+use berth_model::node::NodeId;
+use berth_model::plugins::PluginParts;
+use berth_model::pod::PodUid;
+use berth_model::usage::Placement;
+use berth_model::HashMap;
 use futures_util::TryStreamExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -23,7 +28,7 @@ pub struct NewClaim<'a> {
     pub duration_ms: Option<i64>,
     pub queue: &'a str,
     pub placement: &'a Placement,
-    pub terms: Terms,
+    pub terms: AllocationMeta,
     pub has_agent: bool,
     pub plugin_parts: Option<&'a PluginParts>,
 }
@@ -138,7 +143,7 @@ pub async fn placed_among(connection: &mut PgConnection, pods: &[Uuid]) -> Resul
 }
 
 /// The claims of `pods`, or all. What many of them repeat is kept once.
-pub async fn read(connection: &mut PgConnection, pods: Option<&[Uuid]>) -> Result<Vec<Arc<Claim>>> {
+pub async fn read(connection: &mut PgConnection, pods: Option<&[Uuid]>) -> Result<Vec<Arc<Allocation>>> {
     fn shared<T: Clone>(
         known: &mut HashMap<String, T>,
         text: &str,
@@ -173,7 +178,7 @@ pub async fn read(connection: &mut PgConnection, pods: Option<&[Uuid]>) -> Resul
             grants: Vec::new(),
             cores: or_empty(row.get(11))?,
         };
-        claims.push(Arc::new(Claim {
+        claims.push(Arc::new(Allocation {
             pod: PodUid(row.get(0)),
             queue: shared(&mut names, row.get(1), |name| Ok(name.into()))?,
             placement,

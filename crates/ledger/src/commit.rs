@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{HashMap, HashSet, Hold, LaneId, Plan, PlannedGroup, PodUid};
+use berth_model::batch::{Plan, PlannedGroup};
+use berth_model::pod::{LaneId, PodUid};
+use berth_model::reservation::Reservation;
+use berth_model::{HashMap, HashSet};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
@@ -131,7 +134,7 @@ struct Check<'p> {
 
 impl<'p> Check<'p> {
     fn passes(&mut self, at: usize, group: &'p PlannedGroup) -> bool {
-        let is_as_planned = |(uid, placement): &(PodUid, berth_model::Placement)| {
+        let is_as_planned = |(uid, placement): &(PodUid, berth_model::usage::Placement)| {
             let book = self.locked.books.nodes.get(&placement.node);
             self.waiting.contains_key(&uid.0)
                 && book.is_some_and(|book| book.generation == placement.generation)
@@ -146,10 +149,10 @@ impl<'p> Check<'p> {
             self.waiting.remove(&member.uid.0).filter(|pod| LaneId(pod.lane) == member.lane)
         });
         let pods: Option<Vec<WaitingPod>> = pods.collect();
-        let Some(pods) = pods.filter(|_| self.locked.books.try_book(group)) else { return false };
+        let Some(pods) = pods.filter(|_| self.locked.books.try_allocate(group)) else { return false };
         for (nth, (pod, (member, placement))) in pods.into_iter().zip(&group.members).enumerate() {
             let WaitingPod { uid, attempt, duration_ms, waited_seconds, .. } = pod;
-            let (queue, terms) = (&group.queue, group.terms_of(member));
+            let (queue, terms) = (&group.queue, group.meta_of(member));
             self.evictable.insert(uid);
             let has_agent = pod.is_mirrored || self.locked.books.nodes[&placement.node].has_agent();
             self.claims.push(NewClaim {
@@ -177,9 +180,9 @@ async fn evict_and_hold(
     groups: &[&PlannedGroup],
     entry: &mut Entry,
 ) -> Result<()> {
-    let (mut holds, mut victims) = (BTreeMap::<PodUid, Option<&Hold>>::new(), Vec::new());
+    let (mut holds, mut victims) = (BTreeMap::<PodUid, Option<&Reservation>>::new(), Vec::new());
     for group in groups {
-        holds.extend(group.ended_holds.iter().map(|id| (*id, None)));
+        holds.extend(group.ended_reservations.iter().map(|id| (*id, None)));
         holds.extend(group.hold.as_deref().map(|hold| (hold.id(), Some(hold))));
         let taker = group.hold.as_ref().map(|hold| hold.id());
         victims.extend(group.evictions.iter().map(|eviction| (eviction, taker)));
@@ -187,13 +190,13 @@ async fn evict_and_hold(
     if !victims.is_empty() {
         evictions::evict(connection, &victims, entry).await?;
     }
-    let (ids, made): (Vec<PodUid>, Vec<&Hold>) =
+    let (ids, made): (Vec<PodUid>, Vec<&Reservation>) =
         (holds.keys().copied().collect(), holds.into_values().flatten().collect());
     let gone = holds::write(connection, &ids, &made).await?;
     holds::raise_edition(connection).await?;
 
     entry.pods.extend(gone.iter().chain(made).flat_map(|hold| &hold.members).map(|(uid, _)| uid.0));
-    entry.touched.eased_nodes.extend(gone.iter().flat_map(Hold::placements).map(|at| at.node));
+    entry.touched.freed_nodes.extend(gone.iter().flat_map(Reservation::placements).map(|at| at.node));
     entry.touched.holds.extend(ids);
     Ok(())
 }
@@ -222,7 +225,7 @@ async fn lock_waiting(
 
 fn entry_for(claims: &[NewClaim]) -> Entry {
     let mut entry = Entry { pending: -(claims.len() as i64), ..Entry::default() };
-    (entry.touched.turnover.started, entry.touched.claims) = (claims.len() as u64, true);
+    (entry.touched.churn.started, entry.touched.claims) = (claims.len() as u64, true);
     for claim in claims {
         entry.pods.push(claim.pod);
         entry.touched.nodes.insert(claim.placement.node);

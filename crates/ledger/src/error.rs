@@ -35,7 +35,7 @@ pub enum Error {
     NotFound(String),
     /// Raised inside a write to roll it back, and turned into its answer.
     #[error(transparent)]
-    Refused(#[from] berth_model::Refusal),
+    Refused(#[from] berth_model::error::Refusal),
 }
 
 impl Error {

@@ -1,6 +1,6 @@
 //! Each pod's story. Nothing is written for it: it is told by the pod's row, claims and holds.
 
-use berth_model::EventRecord;
+use berth_model::records::EventRecord;
 use sqlx::Row;
 
 use crate::{Filter, Ledger, Records};

@@ -1,8 +1,11 @@
 //! Evicting pods, and sending them back to their queues once their grace periods end.
 
-use berth_model::{
-    BindingKey, Eviction, EvictionCause, HashSet, NodeId, PodUid, Terms, limits, tidy,
-};
+use berth_model::allocation::{Eviction, EvictionCause, AllocationMeta};
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::queue::BindingKey;
+use berth_model::run::sanitize;
+use berth_model::{HashSet, limits};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
@@ -131,13 +134,13 @@ impl Write<'_> {
             .await
             .step("looking for pods to evict")?;
         let eviction = |(pod, terms): (Uuid, String)| {
-            let seconds = from_json::<Terms>(&terms)?.tenure.grace_seconds;
+            let seconds = from_json::<AllocationMeta>(&terms)?.preemption.grace_seconds;
             let whose = if pods.contains(&pod) { "" } else { "its gang starts afresh, since " };
             Ok(Eviction {
                 pod: PodUid(pod),
                 grace: u64::from(seconds.unwrap_or(limits::DEFAULT_GRACE_SECONDS)) * 1000,
                 cause,
-                message: tidy(&format!("{whose}{message}")),
+                message: sanitize(&format!("{whose}{message}")),
             })
         };
         let evictions = placed.into_iter().map(eviction).collect::<Result<Vec<_>>>()?;

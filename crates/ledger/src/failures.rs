@@ -1,6 +1,8 @@
 //! Failing pods for a cause that is not their own: their gang's failure, or their Job's deadline.
 
-use berth_model::{HashSet, NodeId, Outcome, limits, names};
+use berth_model::node::NodeId;
+use berth_model::pod::Outcome;
+use berth_model::{HashSet, limits, names};
 use uuid::Uuid;
 
 use crate::Result;

@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use berth_model::{Changes, HashMap, HashSet, NodeId, NodeSpec, NodeState, PodUid};
+use berth_model::changes::{Changes, NodeState};
+use berth_model::node::{NodeId, NodeSpec};
+use berth_model::pod::PodUid;
+use berth_model::{HashMap, HashSet};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
@@ -110,15 +113,15 @@ impl Feed {
         let mut changes = Changes {
             reset,
             now: unseen.position.time(),
-            eased_queues: touched.eased_queues.into_iter().collect(),
-            turnover: touched.turnover,
+            freed_queues: touched.freed_queues.into_iter().collect(),
+            churn: touched.churn,
             neighbours: touched.neighbours,
-            stirred: !unseen.is_empty,
+            has_writes: !unseen.is_empty,
             ..Changes::default()
         };
         let mut nodes = match interest {
             Interest::Counting | Interest::Allocating => touched.nodes,
-            Interest::Queueing { nodes: true } => touched.eased_nodes,
+            Interest::Queueing { nodes: true } => touched.freed_nodes,
             Interest::Queueing { nodes: false } => BTreeSet::new(),
         };
         nodes.extend(&self.doubted.nodes);
@@ -214,7 +217,7 @@ async fn read_claims(
         changes.claims.extend(claims::read(connection, Some(chunk)).await?);
     }
     let found: HashSet<PodUid> = changes.claims.iter().map(|claim| claim.pod).collect();
-    changes.removed_claims =
+    changes.removed_allocations =
         pods.iter().map(|uid| PodUid(*uid)).filter(|uid| !found.contains(uid)).collect();
     Ok(())
 }
@@ -231,6 +234,6 @@ async fn read_holds(
     changes.holds = holds::read(connection, wanted.as_deref()).await?;
     let mut missing = ids.unwrap_or_default();
     changes.holds.iter().for_each(|hold| _ = missing.remove(&hold.id()));
-    changes.removed_holds = missing.into_iter().collect();
+    changes.removed_reservations = missing.into_iter().collect();
     Ok(())
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use berth_model::{Hold, PodUid};
+use berth_model::pod::PodUid;
+use berth_model::reservation::Reservation;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
@@ -10,7 +11,7 @@ use crate::Result;
 use crate::books::column;
 use crate::error::{Step, from_json, to_json};
 
-pub async fn read(connection: &mut PgConnection, ids: Option<&[Uuid]>) -> Result<Vec<Arc<Hold>>> {
+pub async fn read(connection: &mut PgConnection, ids: Option<&[Uuid]>) -> Result<Vec<Arc<Reservation>>> {
     let rows = sqlx::query_scalar(
         "SELECT content FROM holds WHERE $1::uuid[] IS NULL OR id = ANY ($1) ORDER BY id",
     );
@@ -22,8 +23,8 @@ pub async fn read(connection: &mut PgConnection, ids: Option<&[Uuid]>) -> Result
 pub async fn write(
     connection: &mut PgConnection,
     ended: &[PodUid],
-    made: &[&Hold],
-) -> Result<Vec<Hold>> {
+    made: &[&Reservation],
+) -> Result<Vec<Reservation>> {
     let ids = ended.iter().copied().chain(made.iter().map(|hold| hold.id())).map(|id| id.0);
     let gone = sqlx::query_scalar("DELETE FROM holds WHERE id = ANY ($1) RETURNING content");
     let gone: Vec<String> = gone
@@ -31,7 +32,7 @@ pub async fn write(
         .fetch_all(&mut *connection)
         .await
         .step("ending holds")?;
-    let pods = |hold: &&Hold| column(&hold.members, |(uid, _)| uid.0.to_string()).join(",");
+    let pods = |hold: &&Reservation| column(&hold.members, |(uid, _)| uid.0.to_string()).join(",");
     sqlx::query(
         "INSERT INTO holds (id, pods, is_preemption, note, made_at, content)
          SELECT id, string_to_array(pods, ',')::uuid[], is_preemption, note, to_timestamp(made / 1000.0), content

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use berth_model::Outcome;
+use berth_model::pod::Outcome;
 use uuid::Uuid;
 
 use crate::claims::ROWS_AT_ONCE;

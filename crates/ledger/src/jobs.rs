@@ -1,8 +1,11 @@
 //! Keeps each Job's pods coming, in the transaction that ends the ones before.
 
-use berth_model::{
-    BindingKey, HashSet, JobProgress, JobSpec, Kind, Millis, Outcome, job_pod_name, limits, names,
-};
+use berth_model::job::{JobProgress, JobSpec, job_pod_name};
+use berth_model::object::Kind;
+use berth_model::pod::Outcome;
+use berth_model::queue::BindingKey;
+use berth_model::time::Timestamp;
+use berth_model::{HashSet, limits, names};
 use uuid::Uuid;
 
 use crate::books::column;
@@ -71,13 +74,13 @@ impl Write<'_> {
     pub async fn advance_jobs(&mut self) -> Result<()> {
         while !self.jobs_to_advance.is_empty() {
             // As on Kubernetes, a Job that has failed keeps no GPU.
-            for (job, is_overdue) in self.count_ended_pods().await? {
+            for (job, deadline_exceeded) in self.count_ended_pods().await? {
                 let rest = sqlx::query_scalar(
                     "SELECT uid FROM pods WHERE job = $1 AND outcome IS NULL AND failure IS NULL",
                 );
                 let rest = rest.bind(job).fetch_all(&mut *self.connection).await;
                 let rest: Vec<Uuid> = rest.step("finding a failed job's pods")?;
-                if is_overdue {
+                if deadline_exceeded {
                     let message = "its Job ran past its activeDeadlineSeconds";
                     self.fail_pods(&rest, names::DEADLINE_EXCEEDED, message).await?;
                 } else {
@@ -127,7 +130,7 @@ impl Write<'_> {
             pods.extend(maker.start_pods(&mut progress));
             let has_failed = progress.outcome(spec) == Some(Outcome::Failed);
             failed
-                .extend((has_failed && progress.active > 0).then_some((*uid, progress.is_overdue)));
+                .extend((has_failed && progress.active > 0).then_some((*uid, progress.deadline_exceeded)));
             let next_look = progress.retry_at.into_iter().chain(progress.deadline(spec)).min();
             progresses.push((*uid, progress, next_look));
             self.entry.touched.bindings.extend(

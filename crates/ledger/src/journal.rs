@@ -6,7 +6,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use berth_model::{BindingKey, Millis, Neighbours, NodeId, PodUid, Turnover};
+use berth_model::changes::Churn;
+use berth_model::inter_pod::ChangedPods;
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::queue::BindingKey;
+use berth_model::time::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
@@ -24,11 +29,13 @@ pub struct Touched {
     pub everything: bool,
     pub nodes: BTreeSet<NodeId>,
     /// Those of `nodes` that may now take more.
-    pub eased_nodes: BTreeSet<NodeId>,
+    #[serde(rename = "eased_nodes")]
+    pub freed_nodes: BTreeSet<NodeId>,
     /// Their books are as they were, but some pod on each has been told to stop, or interrupted.
     pub evicting_nodes: BTreeSet<NodeId>,
     pub queues: BTreeSet<String>,
-    pub eased_queues: BTreeSet<String>,
+    #[serde(rename = "eased_queues")]
+    pub freed_queues: BTreeSet<String>,
     pub bindings: BTreeSet<BindingKey>,
     pub holds: BTreeSet<PodUid>,
     /// Nodes came, went or were restated.
@@ -38,27 +45,28 @@ pub struct Touched {
     pub rules: bool,
     /// Among the entry's pods are some that were added or edited.
     pub pod_labels: bool,
-    pub turnover: Turnover,
+    #[serde(rename = "turnover")]
+    pub churn: Churn,
     #[serde(skip_serializing_if = "Neighbours::is_empty")]
-    pub neighbours: Neighbours,
+    pub neighbours: ChangedPods,
 }
 
 impl Touched {
     fn absorb(&mut self, other: Self) {
         self.everything |= other.everything;
         self.nodes.extend(other.nodes);
-        self.eased_nodes.extend(other.eased_nodes);
+        self.freed_nodes.extend(other.freed_nodes);
         self.evicting_nodes.extend(other.evicting_nodes);
         self.queues.extend(other.queues);
-        self.eased_queues.extend(other.eased_queues);
+        self.freed_queues.extend(other.freed_queues);
         self.bindings.extend(other.bindings);
         self.holds.extend(other.holds);
         self.inventory |= other.inventory;
         self.rules |= other.rules;
         self.neighbours.absorb(&other.neighbours);
         self.pod_labels |= other.pod_labels;
-        self.turnover.started += other.turnover.started;
-        self.turnover.ended += other.turnover.ended;
+        self.churn.started += other.churn.started;
+        self.churn.ended += other.churn.ended;
     }
 }
 

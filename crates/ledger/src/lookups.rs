@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use berth_model::{BindingKey, Fault, LaneId, NodeBook, PodUid, Shape};
+use berth_model::error::FieldError;
+use berth_model::pod::{LaneId, PodUid};
+use berth_model::queue::BindingKey;
+use berth_model::shape::Shape;
+use berth_model::usage::NodeUsage;
 use uuid::Uuid;
 
 use crate::books::{column, read_nodes};
@@ -47,7 +51,7 @@ impl Ledger {
         &self,
         names: &[String],
         without: Option<&BindingKey>,
-    ) -> Result<Vec<NodeBook>> {
+    ) -> Result<Vec<NodeUsage>> {
         let mut tx = self.begin_reading().await?;
         let ids = sqlx::query_scalar(
             "SELECT id FROM node_books JOIN objects USING (name) WHERE kind = 'Node' AND namespace = '' AND name = ANY ($1)",
@@ -99,7 +103,7 @@ impl Ledger {
         };
         if bytes as usize > ADDED_ANNOTATION_BYTES_MAX {
             let cause = format!("those added would pass {ADDED_ANNOTATION_BYTES_MAX} bytes in all");
-            return Err(Fault::new("metadata.annotations", cause)
+            return Err(FieldError::new("metadata.annotations", cause)
                 .of(0, format!("Pod {namespace}/{name}"))
                 .into());
         }

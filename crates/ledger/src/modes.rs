@@ -1,6 +1,10 @@
 //! Pausing a queue and cordoning a node by a command, and keeping that when its manifest is applied again.
 
-use berth_model::{Change, Fault, Kind, Object, QueueMode, QueueSpec, Spec, Warning, names};
+use berth_model::error::{FieldError, Warning};
+use berth_model::object::{Kind, Object, Spec};
+use berth_model::queue::{QueueMode, QueueSpec};
+use berth_model::request::Change;
+use berth_model::names;
 use serde_json::Value;
 
 use crate::changes::{self, Deed};
@@ -108,7 +112,7 @@ impl Write<'_> {
             manifest["spec"][field] = value.clone();
             mark_stopped(&mut manifest, actor);
             object.manifest = serde_json::value::to_raw_value(&manifest)?;
-            warnings.push(Fault::new("", format!("stays {state}")).of(object.index, &object.key));
+            warnings.push(FieldError::new("", format!("stays {state}")).of(object.index, &object.key));
         }
         Ok(warnings)
     }

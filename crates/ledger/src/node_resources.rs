@@ -1,6 +1,9 @@
 //! Nodes' capacity and usage: read with their differences from the claims, and set by hand.
 
-use berth_model::{Amounts, Fault, NodeBook, NodeId};
+use berth_model::amounts::Amounts;
+use berth_model::error::FieldError;
+use berth_model::node::NodeId;
+use berth_model::usage::NodeUsage;
 use sqlx::PgConnection;
 
 use crate::audit::compare_node;
@@ -24,7 +27,7 @@ pub struct NodePage<'a> {
 pub struct CheckedNode {
     pub name: String,
     /// Once fixed, if it was.
-    pub book: NodeBook,
+    pub book: NodeUsage,
     pub differences: Vec<String>,
 }
 
@@ -48,12 +51,12 @@ async fn find(connection: &mut PgConnection, page: NodePage<'_>) -> Result<Vec<i
 fn touching(nodes: impl IntoIterator<Item = NodeId>) -> Entry {
     let mut entry = Entry::default();
     entry.touched.nodes.extend(nodes);
-    entry.touched.eased_nodes.clone_from(&entry.touched.nodes);
+    entry.touched.freed_nodes.clone_from(&entry.touched.nodes);
     entry
 }
 
 impl Ledger {
-    pub async fn page_of_nodes(&self, page: NodePage<'_>) -> Result<Vec<(String, NodeBook)>> {
+    pub async fn page_of_nodes(&self, page: NodePage<'_>) -> Result<Vec<(String, NodeUsage)>> {
         let mut tx = self.begin_reading().await?;
         let ids = find(&mut tx, page).await?;
         let nodes = read_nodes(&mut tx, Some(&ids)).await?;
@@ -78,8 +81,8 @@ impl Ledger {
         let mut locked = Locked::take(&mut tx, Default::default(), to_lock).await?;
         let mut nodes = read_nodes(&mut tx, Some(&ids)).await?;
         nodes.sort_by(|a, b| a.1.cmp(&b.1));
-        let mut counted: berth_model::HashMap<NodeId, NodeBook> =
-            nodes.iter().map(|(id, _, book)| (*id, book.emptied())).collect();
+        let mut counted: berth_model::HashMap<NodeId, NodeUsage> =
+            nodes.iter().map(|(id, _, book)| (*id, book.without_pods())).collect();
         let claims = sqlx::query_as(concat!(
             "SELECT ",
             claim_columns!(),
@@ -95,9 +98,9 @@ impl Ledger {
         let (mut checked, mut fixed) = (Vec::new(), Vec::new());
         for (id, name, book) in nodes {
             let differences = compare_node(&name, &book, &counted[&id]);
-            let is_fixed = fixer.is_some() && !differences.is_empty();
-            fixed.extend(is_fixed.then(|| (id, name.clone())));
-            let book = if is_fixed { counted[&id].clone() } else { book };
+            let non_preemptible = fixer.is_some() && !differences.is_empty();
+            fixed.extend(non_preemptible.then(|| (id, name.clone())));
+            let book = if non_preemptible { counted[&id].clone() } else { book };
             checked.push(CheckedNode { name, book, differences });
         }
         if let Some(actor) = fixer.filter(|_| !fixed.is_empty()) {
@@ -119,8 +122,8 @@ impl Ledger {
         &self,
         asker: Asker<'_>,
         node: &str,
-        change: impl FnOnce(&NodeBook) -> Result<NodeBook, Fault>,
-        shown: fn(&NodeBook) -> Amounts,
+        change: impl FnOnce(&NodeUsage) -> Result<NodeUsage, FieldError>,
+        shown: fn(&NodeUsage) -> Amounts,
     ) -> Result<(Amounts, Amounts)> {
         let mut tx = self.pool.begin().await.step("beginning to adjust a node")?;
         if let Some(answer) = calls::recall(&mut tx, asker.call).await? {

@@ -1,6 +1,8 @@
 //! The table that holds every kind but Pod.
 
-use berth_model::{Catalog, HashMap, Kind, Object, Spec};
+use berth_model::catalog::Catalog;
+use berth_model::object::{Kind, Object, Spec};
+use berth_model::HashMap;
 use sqlx::PgConnection;
 use uuid::Uuid;
 

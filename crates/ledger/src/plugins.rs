@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use berth_model::{Amounts, NodeId, PluginParts};
+use berth_model::amounts::Amounts;
+use berth_model::node::NodeId;
+use berth_model::plugins::PluginParts;
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -251,7 +253,7 @@ impl PluginTurn {
         changes::record(&mut tx, asker.actor, &[Deed::new("adjusted", "Node", "", name)]).await?;
         calls::remember(&mut tx, asker.call, answer).await?;
         let mut entry = Entry::default();
-        entry.touched.eased_nodes.insert(told.id);
+        entry.touched.freed_nodes.insert(told.id);
         entry.write(&mut tx).await?;
         tx.commit().await.step("committing an adjustment")
     }

@@ -2,10 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::{
-    BindingKey, HashMap, Kind, NodeId, Outcome, PodDraft, Presence, RunId, Terms, limits,
-    queue_to_charge,
-};
+use berth_model::allocation::AllocationMeta;
+use berth_model::inter_pod::PodAttributes;
+use berth_model::node::NodeId;
+use berth_model::object::Kind;
+use berth_model::pod::{Outcome, PodDraft};
+use berth_model::queue::{BindingKey, queue_to_charge};
+use berth_model::run::RunId;
+use berth_model::{HashMap, limits};
 use uuid::Uuid;
 
 use crate::Result;
@@ -144,7 +148,7 @@ impl Write<'_> {
                 shape: draft.shape.clone(),
                 named_cards: draft.named_cards.clone(),
                 duration_ms: duration_ms(draft),
-                terms: Terms::of_fact(&draft.lane(namespace), *priority),
+                terms: AllocationMeta::of_prebound(&draft.lane(namespace), *priority),
             });
         }
         Ok(())
@@ -229,15 +233,15 @@ impl Write<'_> {
     }
 
     /// Tells the claims of these pods, which must be locked, what they now are to their neighbours.
-    pub async fn restate_presence(&mut self, pods: &[(Uuid, &Presence)]) -> Result<()> {
+    pub async fn restate_presence(&mut self, pods: &[(Uuid, &PodAttributes)]) -> Result<()> {
         let changed: Vec<(i64, String, String)> = sqlx::query_as(
-            "UPDATE claims c SET terms = jsonb_set(lenient_jsonb(c.terms), '{presence}', lenient_jsonb(new.presence))::text
+            "UPDATE claims c SET terms = jsonb_set(lenient_jsonb(c.terms), '{attributes}', lenient_jsonb(new.presence))::text
              FROM unnest($1::uuid[], $2::text[]) AS new (pod, presence), LATERAL (SELECT terms FROM claims WHERE pod = new.pod LIMIT 1) AS old
              WHERE c.pod = new.pod AND lenient_jsonb(c.terms)->'presence' IS DISTINCT FROM lenient_jsonb(new.presence)
              RETURNING node, old.terms, c.terms",
         )
         .bind(column(pods, |(uid, _)| *uid))
-        .bind(column(pods, |(_, presence)| to_json(presence)))
+        .bind(column(pods, |(_, attributes)| to_json(attributes)))
         .fetch_all(&mut *self.connection)
         .await
         .step("relabelling claims")?;
@@ -245,9 +249,9 @@ impl Write<'_> {
         for (node, before, after) in changed {
             touched.claims = true;
             touched.nodes.insert(NodeId(node));
-            touched.eased_nodes.insert(NodeId(node));
+            touched.freed_nodes.insert(NodeId(node));
             for terms in [before, after] {
-                touched.neighbours.add(&from_json::<Terms>(&terms)?.presence);
+                touched.neighbours.add(&from_json::<AllocationMeta>(&terms)?.attributes);
             }
         }
         Ok(())
@@ -257,7 +261,7 @@ impl Write<'_> {
         let claims = claims::retire(self.connection, uids).await?;
         let terms: BTreeSet<&str> = claims.iter().map(|claim| claim.terms.as_str()).collect();
         for terms in terms {
-            self.entry.touched.neighbours.add(&from_json::<Terms>(terms)?.presence);
+            self.entry.touched.neighbours.add(&from_json::<AllocationMeta>(terms)?.attributes);
         }
         for claim in &claims {
             self.released.push((claim.queue.clone(), claim.placement()?));

@@ -1,7 +1,11 @@
 //! What a plan takes for granted beyond free room. Its batch may have come late, and another may
 //! have been committed since it was made.
 
-use berth_model::{BindingKey, HashMap, HashSet, NodeId, Plan, PlannedGroup, PodUid};
+use berth_model::batch::{Plan, PlannedGroup};
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::queue::BindingKey;
+use berth_model::{HashMap, HashSet};
 use sqlx::PgConnection;
 use uuid::Uuid;
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use berth_model::{JobProgress, JobSpec};
+use berth_model::job::{JobProgress, JobSpec};
 use berth_runtime::Settings;
 use uuid::Uuid;
 

@@ -1,7 +1,12 @@
 //! The queues as `get` shows them: each with its guarantee, share, use and demand.
 
 use berth_fairness::Tree;
-use berth_model::{Amounts, Budget, Changes, HashMap, QueueRecord, Shape, names};
+use berth_model::amounts::Amounts;
+use berth_model::changes::Changes;
+use berth_model::queue::Budget;
+use berth_model::records::QueueRecord;
+use berth_model::shape::Shape;
+use berth_model::{HashMap, names};
 use futures_util::{StreamExt, TryStreamExt};
 use sqlx::PgConnection;
 
@@ -21,7 +26,7 @@ impl Ledger {
             let record = QueueRecord { stored, ..records.remove(&key.1).unwrap_or_default() };
             (key, record)
         };
-        Ok(self.stored_objects(berth_model::Kind::Queue, filter).map_ok(with_standing).boxed())
+        Ok(self.stored_objects(berth_model::object::Kind::Queue, filter).map_ok(with_standing).boxed())
     }
 }
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use berth_model::{
-    Binding, BindingKey, Changes, HashMap, HashSet, Lane, LaneId, Millis, Outcome, PodUid,
-    QueueState, QueuedPod, Stage,
-};
+use berth_model::changes::{Changes, QueueState};
+use berth_model::pod::{Lane, LaneId, Outcome, PodUid, QueuedPod, PodPhase};
+use berth_model::queue::{Binding, BindingKey};
+use berth_model::time::Timestamp;
+use berth_model::{HashMap, HashSet};
 use futures_util::TryStreamExt;
 use sqlx::postgres::PgRow;
 use sqlx::{PgConnection, Row};
@@ -138,10 +139,10 @@ pub fn queued_pod(row: &PgRow, lanes: &mut HashMap<LaneId, Arc<Lane>>) -> Result
         }
     };
     let stage = match (row.get::<Option<&str>, _>(8).and_then(Outcome::of_phase), row.get(9)) {
-        (Some(outcome), _) => Stage::Finished(outcome),
-        (None, Some("placed")) => Stage::Placed,
-        (None, Some(_)) => Stage::Leaving,
-        (None, None) => Stage::Waiting,
+        (Some(outcome), _) => PodPhase::Finished(outcome),
+        (None, Some("placed")) => PodPhase::Placed,
+        (None, Some(_)) => PodPhase::Leaving,
+        (None, None) => PodPhase::Waiting,
     };
     Ok(QueuedPod {
         uid: PodUid(row.get(0)),

@@ -1,6 +1,7 @@
 //! Which rules match each unfinished pod now.
 
-use berth_model::{Labels, PodUid};
+use berth_model::object::Labels;
+use berth_model::pod::PodUid;
 use uuid::Uuid;
 
 use crate::books::column;

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{
-    CardFault, CardShares, DeviceFacts, HashSet, Health, NodeId, QueueStanding, Sample,
-};
+use berth_model::cluster_view::{CardFault, CardShares, QueueSummary, Sample};
+use berth_model::node::NodeId;
+use berth_model::node_info::{DeviceInfo, Health};
+use berth_model::HashSet;
 use uuid::Uuid;
 
 use crate::claims::ClaimRow;
@@ -82,7 +83,7 @@ impl Ledger {
     }
 
     /// The queues, the room that is held, and the cards that are out of service.
-    pub async fn standings(&self) -> Result<(Vec<QueueStanding>, CardShares, Vec<CardFault>)> {
+    pub async fn standings(&self) -> Result<(Vec<QueueSummary>, CardShares, Vec<CardFault>)> {
         let mut tx = self.begin_reading().await?;
         let (catalog, records) = (read_catalog(&mut tx).await?, queues::standings(&mut tx).await?);
         let mirrored =
@@ -90,8 +91,8 @@ impl Ledger {
         let mirrored: Vec<String> = mirrored.fetch_all(&mut *tx).await.step("reading queues")?;
         let mirrored = HashSet::from_iter(mirrored);
         let queues = catalog.queues.iter().filter_map(|(name, spec)| {
-            let standing = QueueStanding::new(name, spec, records.get(name)?);
-            Some(QueueStanding { is_mirrored: mirrored.contains(name), ..standing })
+            let standing = QueueSummary::new(name, spec, records.get(name)?);
+            Some(QueueSummary { is_mirrored: mirrored.contains(name), ..standing })
         });
         let queues = queues.collect();
         let mut held = CardShares::default();
@@ -105,7 +106,7 @@ impl Ledger {
             sick.fetch_all(&mut *tx).await.step("reading devices' health")?;
         tx.commit().await.step("ending a read")?;
         let fault = |(node, facts): (String, String)| {
-            let DeviceFacts { id, health, .. } = from_json(&facts)?;
+            let DeviceInfo { id, health, .. } = from_json(&facts)?;
             let why = if let Health::Failed(why) = health {
                 why
             } else {

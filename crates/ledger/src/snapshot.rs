@@ -2,10 +2,16 @@
 
 use std::sync::Arc;
 
-use berth_model::{
-    Budget, Changes, Claim, HashMap, Hold, Kind, Lane, NodeId, ObjectKey, Outcome, Placement,
-    PodUid, Snapshot, SnapshotJob, SnapshotNode, SnapshotPod, Stage,
-};
+use berth_model::allocation::Allocation;
+use berth_model::changes::Changes;
+use berth_model::node::NodeId;
+use berth_model::object::{Kind, ObjectKey};
+use berth_model::pod::{Lane, Outcome, PodUid, PodPhase};
+use berth_model::queue::Budget;
+use berth_model::reservation::Reservation;
+use berth_model::snapshot::{Snapshot, SnapshotJob, SnapshotNode, SnapshotPod};
+use berth_model::usage::Placement;
+use berth_model::HashMap;
 use futures_util::TryStreamExt;
 use sqlx::{PgConnection, Row};
 use uuid::Uuid;
@@ -29,11 +35,11 @@ impl Numbers {
         Some(Placement { node: *self.nodes.get(&placement.node)?, ..placement.clone() })
     }
 
-    fn hold(&self, hold: &Hold) -> Option<Arc<Hold>> {
+    fn hold(&self, hold: &Reservation) -> Option<Arc<Reservation>> {
         let members =
             hold.members.iter().map(|(uid, at)| Some((*self.pods.get(uid)?, self.placement(at)?)));
         let awaits = hold.awaits.iter().filter_map(|uid| self.pods.get(uid).copied()).collect();
-        Some(Arc::new(Hold { members: members.collect::<Option<_>>()?, awaits, ..hold.clone() }))
+        Some(Arc::new(Reservation { members: members.collect::<Option<_>>()?, awaits, ..hold.clone() }))
     }
 }
 
@@ -110,7 +116,7 @@ async fn add_pods(
     numbers: &mut Numbers,
 ) -> Result<()> {
     let claims = claims::read(connection, None).await?;
-    let claims: HashMap<PodUid, &Arc<Claim>> =
+    let claims: HashMap<PodUid, &Arc<Allocation>> =
         claims.iter().map(|claim| (claim.pod, claim)).collect();
     let rows = sqlx::query(concat!(
         "SELECT ",
@@ -128,10 +134,10 @@ async fn add_pods(
             snapshot.lanes.len() - 1
         });
         let claim = claims.get(&pod.uid).and_then(|claim| {
-            Some(Arc::new(Claim {
+            Some(Arc::new(Allocation {
                 pod: uid,
                 placement: numbers.placement(&claim.placement)?,
-                ..Claim::clone(claim)
+                ..Allocation::clone(claim)
             }))
         });
         let job = row.get::<Option<Uuid>, _>("job").and_then(|job| numbers.jobs.get(&job).copied());
@@ -144,7 +150,7 @@ async fn add_pods(
             evictions: pod.evictions,
             job: job.zip(row.get::<Option<i32>, _>("job_index").map(|index| index as u32)),
             claim,
-            has_succeeded: pod.stage == Stage::Finished(Outcome::Succeeded),
+            has_succeeded: pod.stage == PodPhase::Finished(Outcome::Succeeded),
         });
     }
     drop(rows);
@@ -167,12 +173,12 @@ async fn add_pods(
             duration: None,
             evictions: 0,
             job: None,
-            claim: Some(Arc::new(Claim {
+            claim: Some(Arc::new(Allocation {
                 pod,
                 placement,
                 ends: leaves,
                 leaves,
-                ..Claim::clone(claim)
+                ..Allocation::clone(claim)
             })),
             has_succeeded: false,
         });

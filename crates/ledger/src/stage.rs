@@ -1,6 +1,7 @@
 //! A call's parts, kept out of sight until one transaction publishes them.
 
-use berth_model::{Object, Rule, Spec};
+use berth_model::object::{Object, Spec};
+use berth_model::rule::Rule;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::PgExecutor;

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use berth_model::Caller;
+use berth_model::access::Caller;
 use sha2::{Digest, Sha256};
 use sqlx::postgres::PgRow;
 use sqlx::{PgConnection, Row};

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use berth_model::{Budget, Millis, QueueSpec, UsageRecord};
+use berth_model::queue::{Budget, QueueSpec};
+use berth_model::records::UsageRecord;
+use berth_model::time::Timestamp;
 use sqlx::PgExecutor;
 
 use crate::error::{Step, from_json};

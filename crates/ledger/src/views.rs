@@ -1,10 +1,15 @@
 //! What `get` shows. Each list is one statement, and so one moment.
 
-use berth_model::{
-    Assignment, Binding, BindingKey, BindingRecord, Card, CardUse, ChangeRecord, DeviceRecord,
-    HashMap, JobProgress, JobRecord, JobSpec, Kind, Lease, NodeRecord, NodeSpec, Outcome,
-    PodRecord, Reason, RuleRecord, Stored, TerminatingPod,
-};
+use berth_model::cards::{Card, CardUsage};
+use berth_model::job::{JobProgress, JobSpec};
+use berth_model::node::NodeSpec;
+use berth_model::node_info::Lease;
+use berth_model::object::Kind;
+use berth_model::pod::{Assignment, Outcome};
+use berth_model::queue::{Binding, BindingKey};
+use berth_model::reason::Reason;
+use berth_model::records::{BindingRecord, ChangeRecord, DeviceRecord, JobRecord, NodeRecord, PodRecord, RuleRecord, Stored, TerminatingPod};
+use berth_model::HashMap;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use serde_json::value::RawValue;
@@ -107,7 +112,7 @@ impl Ledger {
                     row.get::<Option<&str>, _>("cause").and_then(|cause| cause.parse().ok());
                 let mut reason = cause.map(|cause| Reason { cause, message: row.get("message") });
                 if let Some(note) = row.get("note") {
-                    reason = Some(Reason::of_held(reason, row.get("is_preemption"), note));
+                    reason = Some(Reason::of_reserved(reason, row.get("is_preemption"), note));
                 }
                 let mut stored = stored(row);
                 if let Some(template) = row.get("template") {
@@ -139,7 +144,7 @@ impl Ledger {
                     reason,
                     preemptions: row.get::<i32, _>("preemptions") as u32,
                     is_leaving: row.get("is_leaving"),
-                    placed_at_millis: None,
+                    placed_after: None,
                     submitted_by: row.get("submitted_by"),
                     trace_id: row.get("trace_id"),
                     attempt: row.get("attempt"),
@@ -235,7 +240,7 @@ impl Ledger {
              filter,
         );
         self.records(query.bind(filter.node.clone()), |row| {
-            let used = CardUse { milli: row.get(5), memory_mib: row.get(6), whole: row.get(7) };
+            let used = CardUsage { milli: row.get(5), memory_mib: row.get(6), whole: row.get(7) };
             let card = Card {
                 id: row.get(2),
                 memory_mib: row.get::<i64, _>(3) as u32,

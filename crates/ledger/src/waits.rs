@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{LaneId, Reason};
+use berth_model::pod::LaneId;
+use berth_model::reason::Reason;
 
 use crate::error::Step;
 use crate::{Epoch, Ledger, Result};

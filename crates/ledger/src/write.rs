@@ -4,10 +4,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use berth_model::{
-    Fault, HashMap, Inventory, NamedCard, NodeId, Outcome, Placement, QueueSpec, Removal, Shape,
-    Terms, counted, names, place_fact,
-};
+use berth_model::allocation::AllocationMeta;
+use berth_model::error::FieldError;
+use berth_model::node::{Inventory, NodeId};
+use berth_model::pod::Outcome;
+use berth_model::prebound::{NamedCard, place_prebound};
+use berth_model::queue::QueueSpec;
+use berth_model::reason::counted;
+use berth_model::request::Removal;
+use berth_model::shape::Shape;
+use berth_model::usage::Placement;
+use berth_model::{HashMap, names};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
@@ -36,7 +43,7 @@ pub struct Fact {
     pub shape: Arc<Shape>,
     pub named_cards: Vec<NamedCard>,
     pub duration_ms: Option<i64>,
-    pub terms: Terms,
+    pub terms: AllocationMeta,
     pub is_mirrored: bool,
 }
 
@@ -116,25 +123,25 @@ impl<'c> Write<'c> {
                 None => book.generation += 1,
             }
             self.entry.gpus += book.present_cards() as i64;
-            touched.eased_nodes.insert(ids[name]);
+            touched.freed_nodes.insert(ids[name]);
         }
         for (queue, spec) in &self.limits {
             if let Some(book) = books.queues.get_mut(queue) {
                 (book.limit, book.parent) = (spec.limit.clone(), spec.parent.clone());
             }
-            touched.eased_queues.insert(queue.clone());
+            touched.freed_queues.insert(queue.clone());
         }
         self.rebooked.iter().for_each(|(queue, _, new)| books.record(queue, new));
         for (queue, placement) in freed() {
             books.release(queue, placement);
-            touched.eased_nodes.insert(placement.node);
-            touched.eased_queues.insert(queue.clone());
+            touched.freed_nodes.insert(placement.node);
+            touched.freed_queues.insert(queue.clone());
         }
-        touched.turnover.ended = self.released.len() as u64;
+        touched.churn.ended = self.released.len() as u64;
         touched.claims |= freed().next().is_some() || !self.facts.is_empty();
         touched.inventory = !(self.inventories.is_empty() && self.removed_nodes.is_empty());
         // Whoever has room held on one must hear that it has gone.
-        touched.eased_nodes.extend(self.removed_nodes.iter().map(|removal| ids[&removal.key.name]));
+        touched.freed_nodes.extend(self.removed_nodes.iter().map(|removal| ids[&removal.key.name]));
 
         let mut placements = Vec::with_capacity(self.facts.len());
         for fact in &self.facts {
@@ -143,9 +150,9 @@ impl<'c> Write<'c> {
             if fact.is_mirrored {
                 book.expect_cards(&fact.named_cards);
             }
-            let placement = place_fact(ids[&fact.node], book, &fact.shape, &fact.named_cards);
+            let placement = place_prebound(ids[&fact.node], book, &fact.shape, &fact.named_cards);
             books.record(&fact.queue, &placement);
-            touched.neighbours.add(&fact.terms.presence);
+            touched.neighbours.add(&fact.terms.attributes);
             placements.push(placement);
         }
         for removal in &self.removed_nodes {
@@ -158,7 +165,7 @@ impl<'c> Write<'c> {
                     "is in use by {}; delete them first, or pass --force to fail them",
                     counted(running, "running pod")
                 );
-                return Err(Fault::new("", cause).of(removal.index, &removal.key).into());
+                return Err(FieldError::new("", cause).of(removal.index, &removal.key).into());
             }
         }
 

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{PluginPart, Prospect, UNBOUNDED, limits, tidy, total_copies};
+use berth_model::copies::{Fit, UNBOUNDED, total_copies};
+use berth_model::plugins::PluginPart;
+use berth_model::run::sanitize;
+use berth_model::limits;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -19,7 +22,7 @@ pub struct NodeInfo {
 
 pub struct Capacities {
     /// A node that is left out takes none.
-    pub nodes: BTreeMap<String, Prospect>,
+    pub nodes: BTreeMap<String, Fit>,
     /// Less than their sum, if the nodes draw on one pool.
     pub total: u64,
 }
@@ -29,7 +32,7 @@ pub struct Answer(Map<String, Value>);
 
 fn or_default<T: DeserializeOwned + Default>(value: Value) -> Result<T> {
     let read: Option<T> =
-        serde_json::from_value(value).map_err(|error| tidy(&error.to_string()))?;
+        serde_json::from_value(value).map_err(|error| sanitize(&error.to_string()))?;
     Ok(read.unwrap_or_default())
 }
 
@@ -62,7 +65,7 @@ impl Answer {
 
     pub fn info(mut self) -> Result<NodeInfo> {
         let differences: Vec<String> = self.take("diffs")?;
-        let differences = differences.iter().take(DIFFERENCES_MAX).map(|line| tidy(line)).collect();
+        let differences = differences.iter().take(DIFFERENCES_MAX).map(|line| sanitize(line)).collect();
         Ok(NodeInfo { capacity: self.value("capacity")?, usage: self.value("usage")?, differences })
     }
 
@@ -73,7 +76,7 @@ impl Answer {
 
     /// Of just those `nodes` that were asked about.
     pub fn capacities(mut self, nodes: &[String]) -> Result<Capacities> {
-        let (mut given, mut found): (Map<String, Value>, BTreeMap<String, Prospect>) =
+        let (mut given, mut found): (Map<String, Value>, BTreeMap<String, Fit>) =
             (self.take("nodes_deploy_capacity_map")?, BTreeMap::new());
         for (node, own) in nodes.iter().filter_map(|node| given.remove_entry(node)) {
             let mut own = Self::of(own)?;
@@ -81,7 +84,7 @@ impl Answer {
             let [usage, rate, weight] =
                 [own.take::<f64>("usage")?, own.take("rate")?, own.take("weight")?]
                     .map(|own| own.clamp(0.0, 1e9));
-            found.insert(node, Prospect { copies, usage, rate, weight });
+            found.insert(node, Fit { copies, usage, rate, weight });
         }
         let sum = total_copies(found.values().map(|own| own.copies));
         // One that overflows, or gives none, says nothing of a pool.

@@ -1,10 +1,12 @@
 //! Stored objects as Kubernetes-shaped JSON: the manifest as submitted, and what Berth adds.
 
-use berth_model::{
-    BindingPhase, BindingRecord, Cause, ChangeRecord, DeviceRecord, EventRecord, Health, JobRecord,
-    Lease, NodeFacts, NodeRecord, Outcome, PodRecord, QueueMode, QueueRecord, Reason, RuleRecord,
-    Stored, TerminatingPod, format_amount, names,
-};
+use berth_model::amounts::format_amount;
+use berth_model::node_info::{Health, Lease, NodeInfo};
+use berth_model::pod::Outcome;
+use berth_model::queue::{BindingPhase, QueueMode};
+use berth_model::reason::{Cause, Reason};
+use berth_model::records::{BindingRecord, ChangeRecord, DeviceRecord, EventRecord, JobRecord, NodeRecord, PodRecord, QueueRecord, RuleRecord, Stored, TerminatingPod};
+use berth_model::names;
 use serde_json::{Map, Value, json};
 
 /// The field of a node's status that says what is booked on it.
@@ -92,7 +94,7 @@ fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
         (names::MATCHING_RULES, list(&record.assignment.matching)),
         (
             names::PLACED_AT,
-            record.placed_at_millis.map(|millis| (millis as f64 / 1000.0).to_string()),
+            record.placed_after.map(|millis| (millis as f64 / 1000.0).to_string()),
         ),
     ];
     let index = record
@@ -118,14 +120,14 @@ pub fn node(record: &NodeRecord) -> Value {
     if status["allocatable"].as_object().is_none_or(Map::is_empty) {
         status["allocatable"] = status["capacity"].as_object().cloned().unwrap_or_default().into();
     }
-    let capacity = record.book.whole_capacity();
+    let capacity = record.book.capacity_with_gpus();
     for (resource, _) in record.book.adjustments.iter().flat_map(|own| own.capacity.iter()) {
         status["allocatable"][resource] = format_amount(resource, capacity.get(resource)).into();
     }
     let mut allocated = record.book.used.to_quantities();
     let milli = record.book.cards.iter().map(|card| match card.used.milli {
         milli @ 1000.. => i128::from(milli),
-        _ => i128::from(1000 - card.unbooked().usable_milli()),
+        _ => i128::from(1000 - card.unallocated().usable_milli()),
     });
     if !record.book.cards.is_empty() {
         allocated
@@ -135,9 +137,9 @@ pub fn node(record: &NodeRecord) -> Value {
     node
 }
 
-fn add_failed_cards(facts: &NodeFacts, node: &mut Value) {
+fn add_failed_cards(facts: &NodeInfo, node: &mut Value) {
     let failed = facts.cards().iter().filter_map(|card| match &card.health {
-        berth_model::Health::Failed(why) => Some(json!({"id": card.id, "message": why})),
+        berth_model::node_info::Health::Failed(why) => Some(json!({"id": card.id, "message": why})),
         _ => None,
     });
     let failed: Vec<Value> = failed.collect();
@@ -146,7 +148,7 @@ fn add_failed_cards(facts: &NodeFacts, node: &mut Value) {
     }
 }
 
-fn add_agent(lease: Lease, facts: &NodeFacts, node: &mut Value) {
+fn add_agent(lease: Lease, facts: &NodeInfo, node: &mut Value) {
     if facts.serves_kubelet {
         let status = if lease == Lease::Ready { "True" } else { "False" };
         node["status"]["conditions"] = json!([{"type": "Ready", "status": status, "message": format!("its agent is {}", lease.name())}]);
@@ -166,7 +168,7 @@ fn add_agent(lease: Lease, facts: &NodeFacts, node: &mut Value) {
         }
     };
     node["status"] = json!({
-        "capacity": facts.whole_capacity().to_quantities(),
+        "capacity": facts.capacity_with_gpus().to_quantities(),
         "allocatable": facts.allocatable().to_quantities(),
         "conditions": [{"type": "Ready", "status": status, "reason": reason, "message": message}],
         "addresses": [{"type": "InternalIP", "address": facts.address}],
@@ -257,7 +259,7 @@ pub fn job(record: &JobRecord) -> Value {
     let mut job = stored(&record.stored);
     let conditions = record.outcome.iter().map(|outcome| match outcome {
         Outcome::Succeeded => json!({"type": "Complete", "status": "True"}),
-        Outcome::Failed if record.progress.is_overdue => {
+        Outcome::Failed if record.progress.deadline_exceeded => {
             json!({"type": "Failed", "status": "True", "reason": names::DEADLINE_EXCEEDED})
         }
         Outcome::Failed => json!({"type": "Failed", "status": "True"}),

@@ -1,11 +1,12 @@
 //! What an agent says of a pod, as the fields of a Pod's status.
 
-use berth_model::{ContainerState, ContainerStatus, Exit, Role, RunStatus};
+use berth_model::cards::ContainerRole;
+use berth_model::run::{ContainerState, ContainerStatus, Exit, RunStatus};
 use serde_json::{Value, json};
 
 pub fn add(run: &RunStatus, status: &mut Value) {
     let (mains, inits): (Vec<_>, Vec<_>) =
-        run.containers.iter().partition(|own| own.role == Role::Main);
+        run.containers.iter().partition(|own| own.role == ContainerRole::Main);
     for (field, containers) in [("containerStatuses", mains), ("initContainerStatuses", inits)] {
         if !containers.is_empty() {
             status[field] = containers.into_iter().map(container).collect();

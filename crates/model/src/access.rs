@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Fault, Kind, ObjectKey, limits};
+use crate::catalog::Catalog;
+use crate::error::FieldError;
+use crate::object::{Kind, ObjectKey};
+use crate::limits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -69,7 +72,7 @@ impl Caller {
         self.role == TokenRole::Administrator
     }
 
-    pub fn speaks_for_any_node(&self) -> bool {
+    pub fn may_act_as_any_node(&self) -> bool {
         self.is_administrator() || (self.role == TokenRole::Node && self.node.is_none())
     }
 
@@ -84,12 +87,12 @@ impl Caller {
         ))
     }
 
-    pub fn check_write(&self, key: &ObjectKey) -> Result<(), Fault> {
+    pub fn check_write(&self, key: &ObjectKey) -> Result<(), FieldError> {
         match self.role {
             TokenRole::Administrator => Ok(()),
             TokenRole::User if key.kind.is_namespaced() => self
                 .check_namespace(&key.namespace)
-                .map_err(|cause| Fault::forbidden("metadata.namespace", cause)),
+                .map_err(|cause| FieldError::forbidden("metadata.namespace", cause)),
             _ => Err(only_administrators(key.kind)),
         }
     }
@@ -118,7 +121,7 @@ impl Caller {
                 groups.join(", ")
             ));
         }
-        catalog.bar(namespace, queue).map_or(Ok(()), Err)
+        catalog.blocker(namespace, queue).map_or(Ok(()), Err)
     }
 
     /// The priority that this caller gets in `queue` by asking for `wanted`. A user gets no more
@@ -129,7 +132,7 @@ impl Caller {
         catalog: &Catalog,
         queue: Option<&str>,
         wanted: i32,
-    ) -> Result<i32, Fault> {
+    ) -> Result<i32, FieldError> {
         if self.is_administrator() || wanted == catalog.default_priority() {
             return Ok(wanted);
         }
@@ -139,13 +142,13 @@ impl Caller {
                 "a priority above {}, as of a system- class, is for administrators",
                 limits::USER_PRIORITY_MAX
             );
-            return Err(Fault::forbidden("spec.priorityClassName", cause));
+            return Err(FieldError::forbidden("spec.priorityClassName", cause));
         }
         let offered = catalog.highest_offered_priority();
         Ok(wanted.min(cap.map_or(offered, |cap| cap.max(offered))))
     }
 }
 
-pub fn only_administrators(kind: Kind) -> Fault {
-    Fault::forbidden("", format!("only an administrator may write a {}", kind.name()))
+pub fn only_administrators(kind: Kind) -> FieldError {
+    FieldError::forbidden("", format!("only an administrator may write a {}", kind.name()))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Caller;
+use crate::access::Caller;
 
 const LOGIN_BYTES_MAX: usize = 128;
 

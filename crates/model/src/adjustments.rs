@@ -5,10 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Amounts, Card, CardAsk, CardSpec, Fault, Inventory, MICROS_PER_GPU, NodeBook, NodeId,
-    Placement, Role, Shape, Share, format_amount, limits, names,
-};
+use crate::amounts::{Amounts, MICROS_PER_GPU, format_amount};
+use crate::cards::{Card, CardRequest, ContainerRole, Share};
+use crate::error::FieldError;
+use crate::node::{CardSpec, Inventory, NodeId};
+use crate::shape::Shape;
+use crate::usage::{NodeUsage, Placement};
+use crate::{limits, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -16,7 +19,8 @@ pub struct Adjustments {
     /// These win over what the node's manifest or agent states.
     pub capacity: Amounts,
     /// What that last stated, while `capacity` is not empty.
-    stated: Option<Inventory>,
+    #[serde(rename = "stated")]
+    declared: Option<Inventory>,
     /// By name. The book counts them as it does claims.
     pub usage: BTreeMap<String, Placement>,
 }
@@ -39,21 +43,21 @@ impl Setting {
     }
 }
 
-fn refuse<T>(resource: &str, cause: impl Into<String>) -> Result<T, Fault> {
-    Err(Fault::new(resource, cause))
+fn refuse<T>(resource: &str, cause: impl Into<String>) -> Result<T, FieldError> {
+    Err(FieldError::new(resource, cause))
 }
 
 impl Adjustments {
     /// Remembers `stated`, and gives it as adjusted.
-    pub(crate) fn overlay(&mut self, stated: &Inventory) -> Inventory {
-        self.stated = (!self.capacity.is_empty()).then(|| stated.clone());
-        let mut inventory = stated.clone();
+    pub(crate) fn overlay(&mut self, declared: &Inventory) -> Inventory {
+        self.declared = (!self.capacity.is_empty()).then(|| declared.clone());
+        let mut inventory = declared.clone();
         for (resource, amount) in self.capacity.iter() {
-            if stated.wiring.is_some() && resource.contains('/') {
+            if declared.device_topology.is_some() && resource.contains('/') {
                 continue;
             }
             if resource == names::GPU {
-                let memory_mib = stated.cards.first().map_or(0, |card| card.memory_mib);
+                let memory_mib = declared.cards.first().map_or(0, |card| card.memory_mib);
                 let card = |slot| CardSpec { id: Card::counted_id(slot), memory_mib };
                 inventory.cards = (0..(amount / MICROS_PER_GPU) as usize).map(card).collect();
             } else {
@@ -64,15 +68,15 @@ impl Adjustments {
     }
 }
 
-impl NodeBook {
+impl NodeUsage {
     /// With its GPUs.
-    pub fn whole_capacity(&self) -> Amounts {
+    pub fn capacity_with_gpus(&self) -> Amounts {
         let mut capacity = self.capacity.clone();
         capacity.add(names::GPU, self.load(names::GPU).1);
         capacity
     }
 
-    pub fn whole_usage(&self) -> Amounts {
+    pub fn used_with_gpus(&self) -> Amounts {
         let mut usage = self.used.clone();
         usage.add(names::GPU, self.load(names::GPU).0);
         usage
@@ -85,17 +89,17 @@ impl NodeBook {
         result
     }
 
-    fn stated(&self) -> Inventory {
+    fn declared(&self) -> Inventory {
         let card = |card: &Card| CardSpec { id: card.id.clone(), memory_mib: card.memory_mib };
-        self.adjustments.as_ref().and_then(|own| own.stated.clone()).unwrap_or_else(|| Inventory {
+        self.adjustments.as_ref().and_then(|own| own.declared.clone()).unwrap_or_else(|| Inventory {
             capacity: self.capacity.clone(),
             cards: self.cards.iter().filter(|card| card.present).map(card).collect(),
             model: self.model.to_string(),
-            wiring: self.wiring.clone(),
+            device_topology: self.device_topology.clone(),
         })
     }
 
-    fn check_settable(&self, resource: &str) -> Result<(), Fault> {
+    fn check_settable(&self, resource: &str) -> Result<(), FieldError> {
         match self.has_agent() && resource.contains('/') {
             true => refuse(resource, "is counted by the node's agent, device by device"),
             false => Ok(()),
@@ -103,10 +107,10 @@ impl NodeBook {
     }
 
     /// With no `settings`, goes back to what is stated. No capacity may fall below its usage.
-    pub fn with_capacity(&self, settings: &Settings) -> Result<Self, Fault> {
-        let (mut book, stated, present) = (self.clone(), self.stated(), self.whole_capacity());
+    pub fn with_capacity(&self, settings: &Settings) -> Result<Self, FieldError> {
+        let (mut usage, declared, present) = (self.clone(), self.declared(), self.capacity_with_gpus());
         if settings.is_empty() {
-            book.adjust(|own| own.capacity = Amounts::default());
+            usage.adjust(|own| own.capacity = Amounts::default());
         }
         for (resource, setting) in settings {
             self.check_settable(resource)?;
@@ -122,15 +126,15 @@ impl NodeBook {
                 let [amount, most] = [amount, most].map(|own| format_amount(resource, own));
                 return refuse(resource, format!("would be {amount}, not 0 to {most}"));
             }
-            book.adjust(|own| own.capacity.set(resource, amount));
+            usage.adjust(|own| own.capacity.set(resource, amount));
         }
-        book.restate(&stated);
-        book.check_shrunken_from(self)?;
-        let is_same = Self { generation: self.generation, ..book.clone() } == *self;
-        Ok(if is_same { self.clone() } else { book })
+        usage.set_inventory(&declared);
+        usage.check_shrunken_from(self)?;
+        let is_same = Self { generation: self.generation, ..usage.clone() } == *self;
+        Ok(if is_same { self.clone() } else { usage })
     }
 
-    fn check_shrunken_from(&self, before: &Self) -> Result<(), Fault> {
+    fn check_shrunken_from(&self, before: &Self) -> Result<(), FieldError> {
         for (resource, used) in self.used.iter() {
             let free = self.free(resource);
             if free.is_some_and(|free| free < before.free(resource).unwrap_or(0).min(0)) {
@@ -148,7 +152,7 @@ impl NodeBook {
                 format!("would leave out card {}, which is in use", card.id),
             );
         }
-        let has = |book: &Self, core: u32| book.cores().iter().any(|(own, _)| *own == core);
+        let has = |usage: &Self, core: u32| usage.cores().iter().any(|(own, _)| *own == core);
         match self.pinned.keys().find(|core| has(before, **core) && !has(self, **core)) {
             Some(core) => {
                 refuse(names::CPU, format!("would leave out core {core}, which is pinned"))
@@ -158,10 +162,10 @@ impl NodeBook {
     }
 
     /// Changes the adjustment `name` so that the node's usage is as `settings` say. With none, removes it.
-    pub fn with_usage(&self, name: &str, settings: &Settings) -> Result<Self, Fault> {
-        let (mut book, present) = (self.clone(), self.whole_usage());
-        let old = book.adjust(|own| own.usage.remove(name));
-        old.iter().for_each(|old| book.remove(old));
+    pub fn with_usage(&self, name: &str, settings: &Settings) -> Result<Self, FieldError> {
+        let (mut usage, present) = (self.clone(), self.used_with_gpus());
+        let old = usage.adjust(|own| own.usage.remove(name));
+        old.iter().for_each(|old| usage.remove(old));
         let mut wanted = Amounts::default();
         if let Some(old) = old.as_ref().filter(|_| !settings.is_empty()) {
             wanted.add_all(&old.resources, 1);
@@ -190,24 +194,24 @@ impl NodeBook {
             }
         }
         if wanted.is_empty() {
-            return Ok(book);
+            return Ok(usage);
         }
         let micros = wanted.take(names::GPU);
         let cards = match old.filter(|old| old.gpu_micros == micros) {
             Some(old) => old,
-            None => book.cards_for(micros)?,
+            None => usage.cards_for(micros)?,
         };
         let placement = Placement { resources: Arc::new(wanted), ..cards };
-        book.add(&placement);
-        book.adjust(|own| own.usage.insert(name.to_owned(), placement));
-        Ok(book)
+        usage.add(&placement);
+        usage.adjust(|own| own.usage.insert(name.to_owned(), placement));
+        Ok(usage)
     }
 
     /// Whole cards, and a share of one more.
-    fn cards_for(&self, micros: i128) -> Result<Placement, Fault> {
-        let ask = |count, milli| CardAsk {
+    fn cards_for(&self, micros: i128) -> Result<Placement, FieldError> {
+        let ask = |count, milli| CardRequest {
             container: String::new(),
-            role: Role::Main,
+            role: ContainerRole::Main,
             count,
             share: Share { milli, memory_mib: None },
         };
@@ -216,7 +220,7 @@ impl NodeBook {
         let mut cards = vec![ask(whole, None), ask(u32::from(milli > 0), Some(milli))];
         cards.retain(|ask| ask.count > 0);
         let shape = Shape { cards, ..Shape::default() };
-        match crate::any_fit(&shape.cards, &self.card_rooms()) {
+        match crate::card_fit::any_fit(&shape.cards, &self.free_cards()) {
             _ if micros % 1000 != 0 => refuse(names::GPU, "is finer than a thousandth of a card"),
             Some(fit) => {
                 let placement = Placement::exactly(NodeId(0), self, &shape, &fit);

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Quantity, names};
+use crate::quantity::Quantity;
+use crate::names;
 
 /// Quotas count GPUs this finely so that three thirds of a card's memory add up to one card.
 pub const MICROS_PER_GPU: i128 = 1_000_000;

@@ -2,19 +2,26 @@
 
 use std::sync::Arc;
 
-use crate::{BindingKey, Eviction, Hold, LaneId, Millis, Placement, PodUid, Reason, Shape, Terms};
+use crate::allocation::{Eviction, AllocationMeta};
+use crate::pod::{LaneId, PodUid};
+use crate::queue::BindingKey;
+use crate::reason::Reason;
+use crate::reservation::Reservation;
+use crate::shape::Shape;
+use crate::time::Timestamp;
+use crate::usage::Placement;
 
 /// Orders to carry out, or else groups to place in order.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
-    pub orders: Vec<Order>,
+    pub directives: Vec<Directive>,
     pub groups: Vec<Group>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Order {
+pub enum Directive {
     /// Its group no longer waits, or can no longer start.
-    EndHold(PodUid),
+    EndReservation(PodUid),
     /// Evict what is left of it.
     ReleaseGang(Arc<BindingKey>),
     /// Evict what runs in this queue.
@@ -25,14 +32,14 @@ pub enum Order {
 #[derive(Clone, Debug, Default)]
 pub struct Group {
     pub queue: Arc<str>,
-    pub need: usize,
+    pub min_members: usize,
     /// Oldest first.
     pub members: Vec<Member>,
     pub priority: i32,
     pub gang: Option<Arc<BindingKey>>,
     /// All of the gang that wait, whom a topology domain had better have room for.
     pub waiting: usize,
-    pub may_hold: MayHold,
+    pub may_reserve: MayReserve,
     /// When its first pod began to wait. `None` is just now.
     pub since: Option<Millis>,
     /// Whether a refusal should say why, which costs a look at every class of node.
@@ -41,7 +48,7 @@ pub struct Group {
 
 /// Whether room may be held for a group that cannot start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum MayHold {
+pub enum MayReserve {
     #[default]
     No,
     WithinBound,
@@ -65,13 +72,13 @@ pub struct Member {
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     /// Of the holds and evictions that it knew. Any change to those voids the plan.
-    pub edition: i64,
+    pub plan_version: i64,
     pub groups: Vec<PlannedGroup>,
     /// The pods that it knew to be placed on the nodes that it evicts for. Any other there may have
     /// taken room that the victims were to complete.
     pub known_pods: crate::HashSet<PodUid>,
     /// What resource plugins have given to members.
-    pub plugin_parts: crate::HashMap<PodUid, crate::PluginParts>,
+    pub plugin_parts: crate::HashMap<PodUid, crate::plugins::PluginParts>,
 }
 
 /// All that is done for one group or order: it commits whole or not at all.
@@ -80,31 +87,31 @@ pub struct PlannedGroup {
     pub queue: Arc<str>,
     /// Those that start, on `terms` but each with its own tenure.
     pub members: Vec<(Member, Placement)>,
-    pub terms: Terms,
+    pub meta: AllocationMeta,
     pub evictions: Vec<Eviction>,
-    pub ended_holds: Vec<PodUid>,
-    pub hold: Option<Arc<Hold>>,
+    pub ended_reservations: Vec<PodUid>,
+    pub reservation: Option<Arc<Reservation>>,
 }
 
 impl PlannedGroup {
     pub fn only_places(&self) -> bool {
-        self.evictions.is_empty() && self.ended_holds.is_empty() && self.hold.is_none()
+        self.evictions.is_empty() && self.ended_reservations.is_empty() && self.reservation.is_none()
     }
 
     /// How many start, or have room held.
     pub fn size(&self) -> usize {
-        self.members.len() + self.hold.as_ref().map_or(0, |hold| hold.members.len())
+        self.members.len() + self.reservation.as_ref().map_or(0, |reservation| reservation.members.len())
     }
 
     /// Those on which it holds room that pods are evicted for.
-    pub fn preempted_nodes(&self) -> impl Iterator<Item = crate::NodeId> {
-        let holds = self.hold.iter().filter(|hold| hold.is_preemption);
-        holds.flat_map(|hold| hold.placements()).map(|placement| placement.node)
+    pub fn preempted_nodes(&self) -> impl Iterator<Item = crate::node::NodeId> {
+        let reservations = self.reservation.iter().filter(|reservation| reservation.is_preemption);
+        reservations.flat_map(|reservation| reservation.placements()).map(|placement| placement.node)
     }
 
-    pub fn terms_of(&self, member: &Member) -> Terms {
-        let (tenure, presence) = (member.shape.tenure, member.shape.presence.0.clone());
-        Terms { tenure, presence, evictions: member.evictions, ..self.terms.clone() }
+    pub fn meta_of(&self, member: &Member) -> AllocationMeta {
+        let (preemption, attributes) = (member.shape.preemption, member.shape.attributes.0.clone());
+        AllocationMeta { preemption, attributes, evictions: member.evictions, ..self.meta.clone() }
     }
 }
 
@@ -118,8 +125,8 @@ pub struct WaitFor {
     /// It may evict, and found too few victims.
     pub victims: bool,
     /// Some pod of a lower priority runs in its queue.
-    pub outranks_some: bool,
-    pub hold: HoldOutlook,
+    pub has_lower_priority_pods: bool,
+    pub reservation: ReservationNeed,
     /// A victim's minimum run time or a backfill's duration ends then, or an eviction is worth its cost.
     pub time: Option<Millis>,
     /// A pod of its shape that ends by then may fit in held room.
@@ -127,18 +134,18 @@ pub struct WaitFor {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum HoldOutlook {
+pub enum ReservationNeed {
     /// It has a hold, or one would not help.
     #[default]
-    Needless,
+    NotNeeded,
     /// It was not allowed one, or too much is held already.
     Wanted,
     /// The nodes that would do are held for others.
-    Crowded,
+    Contended,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum GroupResult {
     /// Committed.
     Placed(Vec<PodUid>),
     /// A hold, or an order, was committed. The ledger tells the rest.

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MICROS_PER_GPU, counted};
+use crate::amounts::MICROS_PER_GPU;
+use crate::reason::counted;
 
 pub const WHOLE_MILLI: u32 = 1000;
 
@@ -87,7 +88,7 @@ impl Portion {
 /// When a container runs, which decides whose cards it can reuse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Role {
+pub enum ContainerRole {
     Init,
     Sidecar,
     Main,
@@ -95,14 +96,14 @@ pub enum Role {
 
 /// One container's request: `count` distinct cards, and `share` of each.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct CardAsk {
+pub struct CardRequest {
     pub container: String,
-    pub role: Role,
+    pub role: ContainerRole,
     pub count: u32,
     pub share: Share,
 }
 
-impl std::fmt::Display for CardAsk {
+impl std::fmt::Display for CardRequest {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let size = match (self.share.milli, self.share.memory_mib) {
             (None, None) => return f.write_str(&counted(self.count, "whole GPU")),
@@ -119,12 +120,12 @@ impl std::fmt::Display for CardAsk {
 
 /// What is free on a card.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct CardRoom {
+pub struct FreeCard {
     pub free: Portion,
     pub card_mib: u32,
 }
 
-impl CardRoom {
+impl FreeCard {
     pub fn empty(card_mib: u32) -> Self {
         Self { free: Share::default().on(card_mib), card_mib }
     }
@@ -145,7 +146,7 @@ impl CardRoom {
 
 /// The sum of the claims on a card. Facts can take it past the card's size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CardUse {
+pub struct CardUsage {
     pub milli: i64,
     pub memory_mib: i64,
     /// Claims on the whole card, which stay exclusive even if its memory is restated.
@@ -160,7 +161,7 @@ pub struct Card {
     pub memory_mib: u32,
     /// False for a card that the node no longer has, or that only a fact names.
     pub present: bool,
-    pub used: CardUse,
+    pub used: CardUsage,
 }
 
 impl Card {
@@ -170,7 +171,7 @@ impl Card {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.used == CardUse::default()
+        self.used == CardUsage::default()
     }
 
     pub fn is_overbooked(&self) -> bool {
@@ -179,17 +180,17 @@ impl Card {
     }
 
     /// What is not booked, whether or not the card is present.
-    pub fn unbooked(&self) -> CardRoom {
+    pub fn unallocated(&self) -> FreeCard {
         let left = |size: u32, used: i64| match self.used.whole {
             0 => (i64::from(size) - used).clamp(0, size.into()) as u32,
             _ => 0,
         };
         let milli = left(WHOLE_MILLI, self.used.milli);
         let memory_mib = left(self.memory_mib, self.used.memory_mib);
-        CardRoom { free: Portion { milli, memory_mib }, card_mib: self.memory_mib }
+        FreeCard { free: Portion { milli, memory_mib }, card_mib: self.memory_mib }
     }
 
-    pub fn room(&self) -> CardRoom {
-        if self.present { self.unbooked() } else { CardRoom::default() }
+    pub fn room(&self) -> FreeCard {
+        if self.present { self.unallocated() } else { FreeCard::default() }
     }
 }

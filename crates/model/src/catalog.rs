@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    BindingSpec, Fault, Kind, Object, PodDraft, QueueSpec, Refusal, Spec, format_amount, names,
-};
+use crate::amounts::format_amount;
+use crate::error::{FieldError, Refusal};
+use crate::object::{Kind, Object, Spec};
+use crate::pod::PodDraft;
+use crate::queue::{BindingSpec, QueueSpec};
+use crate::names;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PriorityClass {
@@ -51,7 +54,7 @@ impl Catalog {
                     if let Some(old) = old.filter(|old| old.value != class.value) {
                         let cause =
                             format!("is {} and cannot change; delete the class first", old.value);
-                        return Err(Fault::new("value", cause).of(object.index, &object.key));
+                        return Err(FieldError::new("value", cause).of(object.index, &object.key));
                     }
                 }
                 _ => {}
@@ -65,7 +68,7 @@ impl Catalog {
                 }
                 _ => Ok(()),
             };
-            checked.map_err(|fault| fault.of(object.index, &object.key))
+            checked.map_err(|error| error.of(object.index, &object.key))
         })?;
         self.check_guarantees(objects)
     }
@@ -109,14 +112,14 @@ impl Catalog {
                 let cause = format!(
                     "the queues under \"{parent}\" are guaranteed {sum} {resource} in all, which is more than its {field} of {most}"
                 );
-                return Err(Fault::new("spec.guaranteed", cause).of(object.index, &object.key));
+                return Err(FieldError::new("spec.guaranteed", cause).of(object.index, &object.key));
             }
         }
         Ok(())
     }
 
     /// Writes into a pod, a Job or a binding what its class says of preemption.
-    pub fn settle(&self, object: &mut Object) {
+    pub fn apply_preemption_policy(&self, object: &mut Object) {
         let forbids = |class: Option<&PriorityClass>| class.is_some_and(|own| own.never_preempts);
         if let Spec::Binding(binding) = &mut object.spec {
             binding.never_preempts =
@@ -129,11 +132,11 @@ impl Catalog {
             (None, Some(_)) => None,
         };
         if forbids(class) {
-            std::sync::Arc::make_mut(&mut pod.shape).tenure.never_preempts = true;
+            std::sync::Arc::make_mut(&mut pod.shape).preemption.never_preempts = true;
         }
     }
 
-    fn check_ancestry(&self, queue: &str) -> Result<(), Fault> {
+    fn check_ancestry(&self, queue: &str) -> Result<(), FieldError> {
         let mut line = vec![queue];
         let mut parent = self.queues[queue].parent.as_deref();
         while let Some(name) = parent {
@@ -142,25 +145,25 @@ impl Catalog {
             line.push(name);
             if is_cycle || line.len() > crate::limits::NESTING {
                 let problem = if is_cycle { "makes a cycle" } else { "nests queues too deeply" };
-                return Err(Fault::new("spec.parent", format!("{problem}: {}", line.join(" -> "))));
+                return Err(FieldError::new("spec.parent", format!("{problem}: {}", line.join(" -> "))));
             }
             parent = spec.parent.as_deref();
         }
         Ok(())
     }
 
-    fn check_sole_default(&self, name: &str) -> Result<(), Fault> {
+    fn check_sole_default(&self, name: &str) -> Result<(), FieldError> {
         match self.classes.iter().find(|(other, class)| class.global_default && *other != name) {
             Some((other, _)) => {
-                Err(Fault::new("globalDefault", format!("\"{other}\" is the default already")))
+                Err(FieldError::new("globalDefault", format!("\"{other}\" is the default already")))
             }
             None => Ok(()),
         }
     }
 
-    fn class_value(&self, name: &str) -> Result<i32, Fault> {
+    fn class_value(&self, name: &str) -> Result<i32, FieldError> {
         let missing = || {
-            Fault::new("spec.priorityClassName", format!("no PriorityClass is named \"{name}\""))
+            FieldError::new("spec.priorityClassName", format!("no PriorityClass is named \"{name}\""))
         };
         self.classes.get(name).map(|class| class.value).ok_or_else(missing)
     }
@@ -181,14 +184,14 @@ impl Catalog {
         self.ancestry(queue).filter_map(|name| self.queues.get(name)?.max_priority).min()
     }
 
-    pub fn pod_priority(&self, pod: &PodDraft) -> Result<i32, Fault> {
+    pub fn pod_priority(&self, pod: &PodDraft) -> Result<i32, FieldError> {
         let Some(class) = &pod.priority_class else {
             return Ok(pod.priority.unwrap_or_else(|| self.default_priority()));
         };
         match (self.class_value(class), pod.priority) {
             (Ok(value), Some(written)) if value != written => {
                 let cause = format!("is {written}, but PriorityClass \"{class}\" is {value}");
-                Err(Fault::new("spec.priority", cause))
+                Err(FieldError::new("spec.priority", cause))
             }
             // A pod copied from a cluster carries its class's value, but not the class.
             (Err(_), Some(written)) => Ok(written),
@@ -197,38 +200,38 @@ impl Catalog {
     }
 
     /// Checks what a binding refers to, and gives the value of its class if it names one.
-    pub fn binding_priority(&self, binding: &BindingSpec) -> Result<Option<i32>, Fault> {
+    pub fn binding_priority(&self, binding: &BindingSpec) -> Result<Option<i32>, FieldError> {
         self.require_queue("spec.queue", &binding.queue)?;
         binding.priority_class.as_deref().map(|class| self.class_value(class)).transpose()
     }
 
-    pub fn check_job_binding(&self, binding: &BindingSpec) -> Result<(), Fault> {
+    pub fn check_job_binding(&self, binding: &BindingSpec) -> Result<(), FieldError> {
         self.require_queue(&queue_label_field(), &binding.queue)
     }
 
-    fn require_queue(&self, field: &str, queue: &str) -> Result<(), Fault> {
+    fn require_queue(&self, field: &str, queue: &str) -> Result<(), FieldError> {
         self.queues.get(queue).map(drop).ok_or_else(|| no_such_queue(field, queue))
     }
 
     /// Why pods of `namespace` cannot start in `queue`, whatever room there is.
-    pub fn bar(&self, namespace: &str, queue: &str) -> Option<String> {
-        let bar = crate::QueueBar::on_entry(self.queues.get(queue), namespace)?;
-        Some(format!("queue \"{queue}\" {bar}"))
+    pub fn blocker(&self, namespace: &str, queue: &str) -> Option<String> {
+        let blocker = crate::queue::QueueBlocker::on_entry(self.queues.get(queue), namespace)?;
+        Some(format!("queue \"{queue}\" {blocker}"))
     }
 
     /// What its queue will do to a pod that its author may not expect. It is accepted all the same,
     /// since the queue may change.
-    pub fn doubt_about(&self, namespace: &str, pod: &PodDraft) -> Option<Fault> {
+    pub fn warning_for(&self, namespace: &str, pod: &PodDraft) -> Option<FieldError> {
         if pod.node.is_some() || pod.outcome.is_some() {
             return None;
         }
         let queue = pod.queue();
-        if let Some(bar) = self.bar(namespace, queue).filter(|_| pod.binding().is_none()) {
-            return Some(Fault::new(queue_label_field(), format!("{bar}; the pod will wait")));
+        if let Some(blocker) = self.blocker(namespace, queue).filter(|_| pod.binding().is_none()) {
+            return Some(FieldError::new(queue_label_field(), format!("{blocker}; the pod will wait")));
         }
         let (cap, priority) = (self.queues.get(queue)?.max_priority?, self.pod_priority(pod).ok()?);
         let cause = || format!("is {priority}, but queue \"{queue}\" caps it at {cap}");
-        (priority > cap).then(|| Fault::new("spec.priority", cause()))
+        (priority > cap).then(|| FieldError::new("spec.priority", cause()))
     }
 }
 
@@ -236,6 +239,6 @@ pub fn queue_label_field() -> String {
     format!("metadata.labels[{}]", names::QUEUE_LABEL)
 }
 
-fn no_such_queue(field: &str, queue: &str) -> Fault {
-    Fault::new(field, format!("queue \"{queue}\" does not exist"))
+fn no_such_queue(field: &str, queue: &str) -> FieldError {
+    FieldError::new(field, format!("queue \"{queue}\" does not exist"))
 }

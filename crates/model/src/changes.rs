@@ -4,16 +4,21 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Amounts, Binding, BindingKey, Capacity, Claim, Hold, Millis, Neighbours, NodeBook, NodeId,
-    NodeSpec, PodUid, QueueSpec, QueuedPod,
-};
+use crate::allocation::Allocation;
+use crate::amounts::Amounts;
+use crate::inter_pod::ChangedPods;
+use crate::node::{Capacity, NodeId, NodeSpec};
+use crate::pod::{PodUid, QueuedPod};
+use crate::queue::{Binding, BindingKey, QueueSpec};
+use crate::reservation::Reservation;
+use crate::time::Timestamp;
+use crate::usage::NodeUsage;
 
 #[derive(Clone, Debug)]
 pub struct NodeState {
     pub id: NodeId,
     pub spec: Arc<NodeSpec>,
-    pub book: NodeBook,
+    pub usage: NodeUsage,
 }
 
 #[derive(Clone, Debug)]
@@ -27,14 +32,14 @@ pub struct QueueState {
 
 impl QueueState {
     /// Whether only its use differs.
-    pub fn is_set_as(&self, other: &Self) -> bool {
+    pub fn has_same_settings(&self, other: &Self) -> bool {
         self.spec == other.spec && self.is_over_budget == other.is_over_budget
     }
 }
 
 /// How many pods started and ended, which tells the packing policy how long holes last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Turnover {
+pub struct Churn {
     pub started: u64,
     pub ended: u64,
 }
@@ -52,21 +57,21 @@ pub struct Changes {
     pub removed_nodes: Vec<NodeId>,
     pub queues: Vec<QueueState>,
     /// Those of `queues` whose use fell, or that were restated.
-    pub eased_queues: Vec<String>,
+    pub freed_queues: Vec<String>,
     pub removed_queues: Vec<String>,
     pub bindings: Vec<Binding>,
     pub removed_bindings: Vec<BindingKey>,
     pub pods: Vec<QueuedPod>,
     pub removed_pods: Vec<PodUid>,
-    pub claims: Vec<Arc<Claim>>,
-    pub removed_claims: Vec<PodUid>,
+    pub allocations: Vec<Arc<Allocation>>,
+    pub removed_allocations: Vec<PodUid>,
     /// The pods that have left a node, arrived with one, or been relabelled on one.
-    pub neighbours: Neighbours,
-    pub holds: Vec<Arc<Hold>>,
-    pub removed_holds: Vec<PodUid>,
-    /// Given when it may have changed. See [`crate::Plan`].
-    pub edition: Option<i64>,
-    pub turnover: Turnover,
+    pub neighbours: ChangedPods,
+    pub reservations: Vec<Arc<Reservation>>,
+    pub removed_reservations: Vec<PodUid>,
+    /// Given when it may have changed. See [`crate::batch::Plan`].
+    pub plan_version: Option<i64>,
+    pub churn: Churn,
     /// Anything at all was written, so the numbers in a waiting pod's reason may be out of date.
-    pub stirred: bool,
+    pub has_writes: bool,
 }

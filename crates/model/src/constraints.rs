@@ -4,7 +4,10 @@ use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Labels, NodeSpec, RunsAs, Taint, TaintEffect, names};
+use crate::accounts::RunsAs;
+use crate::node::{NodeSpec, Taint, TaintEffect};
+use crate::object::Labels;
+use crate::names;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Operator {
@@ -57,13 +60,13 @@ impl std::fmt::Display for Requirement {
 /// A node selector term: all of its requirements must hold, and an empty one matches nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Term {
+pub struct NodeSelectorTerm {
     pub on_labels: Vec<Requirement>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub on_name: Vec<Requirement>,
 }
 
-impl Term {
+impl NodeSelectorTerm {
     /// With no terms, every node does.
     pub fn any_matches(terms: &[Self], node: &NodeSpec) -> bool {
         terms.is_empty() || terms.iter().any(|term| term.matches(node))
@@ -115,32 +118,33 @@ pub struct Constraints {
     pub selector: Labels,
     /// One of these must match, unless there are none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub required: Vec<Term>,
+    pub required: Vec<NodeSelectorTerm>,
     /// With their weights.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub preferred: Vec<(u32, Term)>,
+    pub preferred: Vec<(u32, NodeSelectorTerm)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
     /// Where each of its volumes can be reached from.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub volumes: Vec<Vec<Term>>,
+    pub volumes: Vec<Vec<NodeSelectorTerm>>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub models: Models,
     #[serde(skip_serializing_if = "crate::is_default")]
-    pub realm: Realm,
+    #[serde(rename = "realm")]
+    pub platform: Platform,
     /// Set if it has plain processes that not every agent can run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runs_as: Option<RunsAs>,
     /// The nodes that its resource plugins rule out, once those have been asked.
     #[serde(skip)]
-    pub barred: Option<std::collections::BTreeSet<String>>,
+    pub plugin_excluded_nodes: Option<std::collections::BTreeSet<String>>,
 }
 
 /// Who runs a pod. A kubelet runs only the pods of its cluster, and nobody else can run those.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
-pub enum Realm {
+pub enum Platform {
     #[default]
     Plain,
     Kubernetes,
@@ -179,7 +183,7 @@ pub struct Preference {
 /// Why a pod does not accept a node.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Mismatch {
-    Realm,
+    Platform,
     Selector,
     Affinity,
     Model,
@@ -193,15 +197,15 @@ pub enum Mismatch {
 }
 
 impl Constraints {
-    pub fn judge(&self, node: &NodeSpec) -> Result<Preference, Mismatch> {
-        if !self.is_in_realm(node) {
-            return Err(Mismatch::Realm);
+    pub fn check(&self, node: &NodeSpec) -> Result<Preference, Mismatch> {
+        if !self.matches_platform(node) {
+            return Err(Mismatch::Platform);
         }
         self.select(node)?;
         if !self.models.accept(node.gpu_model()) {
             return Err(Mismatch::Model);
         }
-        if !self.volumes.iter().all(|terms| Term::any_matches(terms, node)) {
+        if !self.volumes.iter().all(|terms| NodeSelectorTerm::any_matches(terms, node)) {
             return Err(Mismatch::Volume);
         }
         if let Some(runs_as) = &self.runs_as {
@@ -225,15 +229,15 @@ impl Constraints {
                 _ => return Err(Mismatch::Taint(Box::new(taint.clone()))),
             }
         }
-        if self.barred.as_ref().is_some_and(|barred| barred.contains(&node.name)) {
+        if self.plugin_excluded_nodes.as_ref().is_some_and(|plugin_excluded_nodes| plugin_excluded_nodes.contains(&node.name)) {
             return Err(Mismatch::Plugin);
         }
         let matching = self.preferred.iter().filter(|(_, term)| term.matches(node));
         Ok(Preference { soft_taints, affinity: Reverse(matching.map(|(weight, _)| weight).sum()) })
     }
 
-    pub fn is_in_realm(&self, node: &NodeSpec) -> bool {
-        self.realm == Realm::Either || (self.realm == Realm::Kubernetes) == node.is_mirrored()
+    pub fn matches_platform(&self, node: &NodeSpec) -> bool {
+        self.platform == Platform::Either || (self.platform == Platform::Kubernetes) == node.is_mirrored()
     }
 
     /// By its node selector and its node affinity alone.
@@ -241,7 +245,7 @@ impl Constraints {
         if self.selector.iter().any(|(key, value)| node.labels.get(key) != Some(value)) {
             return Err(Mismatch::Selector);
         }
-        Term::any_matches(&self.required, node).then_some(()).ok_or(Mismatch::Affinity)
+        NodeSelectorTerm::any_matches(&self.required, node).then_some(()).ok_or(Mismatch::Affinity)
     }
 
     pub fn tolerates_taints_of(&self, node: &NodeSpec) -> bool {

@@ -2,10 +2,14 @@
 
 use std::ops::ControlFlow;
 
-use crate::{
-    CardFit, CardRoom, MICROS_PER_GPU, NodeBook, NodeId, Pins, Placement, Role, Shape, any_fit,
-    each_fit, names,
-};
+use crate::amounts::MICROS_PER_GPU;
+use crate::card_fit::{CardFit, any_fit, each_fit};
+use crate::cards::{FreeCard, ContainerRole};
+use crate::cpu_pinning::PinnedCores;
+use crate::node::NodeId;
+use crate::shape::Shape;
+use crate::usage::{NodeUsage, Placement};
+use crate::names;
 
 /// No resource bounds the count.
 pub const UNBOUNDED: u64 = i64::MAX as u64;
@@ -19,7 +23,7 @@ const PODS_USUAL: i128 = 110;
 
 /// What one resource, or all together, says of a pod on a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Prospect {
+pub struct Fit {
     pub copies: u64,
     /// The part of the node that is in use, and the part that one copy would add.
     pub usage: f64,
@@ -27,7 +31,7 @@ pub struct Prospect {
     pub weight: f64,
 }
 
-impl Prospect {
+impl Fit {
     /// The fewer copies, and the weighted means.
     pub fn and(self, other: Self) -> Self {
         let weight = self.weight + other.weight;
@@ -50,14 +54,14 @@ pub fn total_copies(each: impl IntoIterator<Item = u64>) -> u64 {
 
 impl Shape {
     /// Whether the cards and cores that one copy takes can change how many more fit.
-    pub fn is_intricate(&self) -> bool {
+    pub fn needs_trial_placement(&self) -> bool {
         let spreads_shares = self.cards.iter().any(|ask| ask.count > 1 && !ask.share.is_whole());
         self.pins_cpu || self.cards.len() > 1 || spreads_shares
     }
 
     /// The tightest fit, unless in another its init containers reuse more.
-    fn plainest_fit(&self, rooms: &[CardRoom]) -> Option<CardFit> {
-        if self.cards.iter().all(|ask| ask.role != Role::Init) {
+    fn plainest_fit(&self, rooms: &[FreeCard]) -> Option<CardFit> {
+        if self.cards.iter().all(|ask| ask.role != ContainerRole::Init) {
             return any_fit(&self.cards, rooms);
         }
         let mut fits = Vec::new();
@@ -75,35 +79,35 @@ impl Shape {
 
 impl Placement {
     /// On the tightest cards. A pinned pod gets cards of one NUMA node if it can, and cores beside them.
-    pub fn on(node: NodeId, book: &NodeBook, shape: &Shape) -> Option<Self> {
-        if !shape.might_fit_in(book) || book.is_overbooked() {
+    pub fn on(node: NodeId, usage: &NodeUsage, shape: &Shape) -> Option<Self> {
+        if !shape.might_fit_in(usage) || usage.is_overbooked() {
             return None;
         }
-        let rooms = book.card_rooms();
+        let rooms = usage.free_cards();
         if !shape.pins_cpu {
-            return Some(Self::new(node, book, shape, &shape.plainest_fit(&rooms)?));
+            return Some(Self::new(node, usage, shape, &shape.plainest_fit(&rooms)?));
         }
-        let numa_nodes = book.numa_nodes().into_iter().filter(|_| !shape.cards.is_empty());
+        let numa_nodes = usage.numa_nodes().into_iter().filter(|_| !shape.cards.is_empty());
         numa_nodes.map(Some).chain([None]).find_map(|numa| {
-            let room = |(slot, room): (usize, &CardRoom)| match numa {
-                Some(_) if book.numa_of_card(slot) != numa => CardRoom::default(),
+            let room = |(slot, room): (usize, &FreeCard)| match numa {
+                Some(_) if usage.numa_of_card(slot) != numa => FreeCard::default(),
                 _ => *room,
             };
-            let rooms: Vec<CardRoom> = rooms.iter().enumerate().map(room).collect();
-            Self::exactly(node, book, shape, &shape.plainest_fit(&rooms)?)
-                .pinned(book, &Pins::new())
+            let rooms: Vec<FreeCard> = rooms.iter().enumerate().map(room).collect();
+            Self::exactly(node, usage, shape, &shape.plainest_fit(&rooms)?)
+                .pinned(usage, &PinnedCores::new())
         })
     }
 
     /// With cores for all its CPU.
-    pub(crate) fn pinned(&self, book: &NodeBook, had: &Pins) -> Option<Self> {
+    pub(crate) fn pinned(&self, usage: &NodeUsage, had: &PinnedCores) -> Option<Self> {
         let slots: Vec<usize> = self.cards.iter().map(|card| card.slot as usize).collect();
-        let cores = book.pin(self.resources.get(names::CPU), &slots, had)?;
+        let cores = usage.pin(self.resources.get(names::CPU), &slots, had)?;
         Some(Self { cores, ..self.clone() })
     }
 }
 
-impl NodeBook {
+impl NodeUsage {
     /// How many more such pods fit, and what runs out first.
     pub fn copies<'s>(&self, shape: &'s Shape) -> (u64, &'s str) {
         let times = |free: i128, each: i128| free.checked_div(each).map(|n| n.max(0) as u64);
@@ -116,7 +120,7 @@ impl NodeBook {
             return (0, "over capacity");
         }
         let finer = match &shape.cards[..] {
-            _ if shape.is_intricate() => self.count_by_placing(shape, by_resource.0),
+            _ if shape.needs_trial_placement() => self.count_by_placing(shape, by_resource.0),
             [ask] => {
                 let on_each = self.cards.iter().filter_map(|card| {
                     let (free, each) = (card.room().free, ask.share.on(card.memory_mib));
@@ -133,12 +137,12 @@ impl NodeBook {
 
     /// `None` if `most` fit.
     fn count_by_placing(&self, shape: &Shape, most: u64) -> Option<(u64, &'static str)> {
-        let mut book = self.clone();
+        let mut usage = self.clone();
         for copies in 0..most {
-            match Placement::on(NodeId(0), &book, shape) {
+            match Placement::on(NodeId(0), &usage, shape) {
                 _ if copies == COPIES_COUNTED_MAX => return Some((copies, "not counted further")),
-                Some(placement) => book.add(&placement),
-                None if any_fit(&shape.cards, &book.card_rooms()).is_none() => {
+                Some(placement) => usage.add(&placement),
+                None if any_fit(&shape.cards, &usage.free_cards()).is_none() => {
                     return Some((copies, names::GPU));
                 }
                 None => return Some((copies, CORES)),
@@ -158,7 +162,7 @@ impl NodeBook {
     }
 
     /// Usage and rate are of the resource that the pod takes the largest part of.
-    pub fn prospect(&self, shape: &Shape, copies: u64) -> Prospect {
+    pub fn fit(&self, shape: &Shape, copies: u64) -> Fit {
         let card_mib = self.cards.first().map_or(0, |card| card.memory_mib);
         let asked = [
             (names::CPU, shape.resources.get(names::CPU)),
@@ -173,6 +177,6 @@ impl NodeBook {
         let (rate, usage) = dominant
             .max_by(|a, b| a.0.total_cmp(&b.0))
             .unwrap_or_else(|| parts(1, (self.used.get(names::PODS), PODS_USUAL)));
-        Prospect { copies, usage, rate, weight: if shape.pins_cpu { 100.0 } else { 1.0 } }
+        Fit { copies, usage, rate, weight: if shape.pins_cpu { 100.0 } else { 1.0 } }
     }
 }

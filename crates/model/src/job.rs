@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{BindingSpec, Millis, Outcome, PodDraft, is_default};
+use crate::pod::{Outcome, PodDraft};
+use crate::queue::BindingSpec;
+use crate::time::Timestamp;
+use crate::is_default;
 
 /// Kubernetes' own, for a Job whose pods fail.
 const BACKOFF_MIN: Millis = 10_000;
@@ -20,7 +23,8 @@ pub struct JobSpec {
     pub suspended: bool,
     /// It fails this long after it was submitted or last resumed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub deadline_millis: Option<Millis>,
+    #[serde(rename = "deadline_millis")]
+    pub deadline: Option<Millis>,
     /// Set if it had already finished when it was submitted.
     #[serde(default)]
     pub outcome: Option<Outcome>,
@@ -33,7 +37,7 @@ pub struct JobSpec {
 
 impl JobSpec {
     /// How many pods it runs at once.
-    pub fn width(&self) -> u32 {
+    pub fn max_active(&self) -> u32 {
         if self.suspended || self.outcome.is_some() {
             0
         } else {
@@ -58,7 +62,8 @@ pub struct JobProgress {
     pub failed: u32,
     next_index: u32,
     /// Indexes whose pod failed or was deleted.
-    again: BTreeSet<u32>,
+    #[serde(rename = "again")]
+    retry_indexes: BTreeSet<u32>,
     /// How often each index that has yet to succeed has failed.
     #[serde(skip_serializing_if = "is_default")]
     failures: BTreeMap<u32, u32>,
@@ -73,7 +78,8 @@ pub struct JobProgress {
     started_at: Option<Millis>,
     /// It has failed by its deadline.
     #[serde(skip_serializing_if = "is_default")]
-    pub is_overdue: bool,
+    #[serde(rename = "is_overdue")]
+    pub deadline_exceeded: bool,
 }
 
 impl JobProgress {
@@ -87,7 +93,7 @@ impl JobProgress {
             self.retries = 0;
             return;
         }
-        self.again.insert(index);
+        self.retry_indexes.insert(index);
         if outcome == Some(Outcome::Failed) {
             *self.failures.entry(index).or_default() += 1;
         }
@@ -107,12 +113,12 @@ impl JobProgress {
     /// Starts the clock of its deadline, or stops that while it is suspended, and fails it once due.
     pub fn keep_time(&mut self, job: &JobSpec, now: Millis) {
         self.started_at = (!job.suspended).then_some(self.started_at.unwrap_or(now));
-        self.is_overdue |= self.deadline(job).is_some_and(|deadline| deadline <= now);
+        self.deadline_exceeded |= self.deadline(job).is_some_and(|deadline| deadline <= now);
     }
 
     /// When it will fail, unless it ends before.
     pub fn deadline(&self, job: &JobSpec) -> Option<Millis> {
-        let deadline = self.started_at? + job.deadline_millis?;
+        let deadline = self.started_at? + job.deadline?;
         self.outcome(job).is_none().then_some(deadline)
     }
 
@@ -123,8 +129,8 @@ impl JobProgress {
     /// The indexes of the pods to create now, which from here on count as active.
     pub fn start(&mut self, job: &JobSpec) -> Vec<u32> {
         let mut indexes = Vec::new();
-        while self.active < job.width() && !self.has_failed(job) {
-            if let Some(index) = self.again.pop_first() {
+        while self.active < job.max_active() && !self.has_failed(job) {
+            if let Some(index) = self.retry_indexes.pop_first() {
                 indexes.push(index);
             } else if self.next_index < job.completions {
                 indexes.push(self.next_index);
@@ -138,7 +144,7 @@ impl JobProgress {
     }
 
     fn has_failed(&self, job: &JobSpec) -> bool {
-        self.is_overdue || self.failed > job.backoff_limit
+        self.deadline_exceeded || self.failed > job.backoff_limit
     }
 
     pub fn outcome(&self, job: &JobSpec) -> Option<Outcome> {

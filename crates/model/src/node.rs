@@ -2,7 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Amounts, Card, Labels, MICROS_PER_GPU, NodeBook, names};
+use crate::amounts::{Amounts, MICROS_PER_GPU};
+use crate::cards::Card;
+use crate::object::Labels;
+use crate::usage::NodeUsage;
+use crate::names;
 
 /// The ledger's number for a node. A node that is deleted and applied again gets a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -41,10 +45,10 @@ pub struct NodeSpec {
     /// It has an agent, which is not heard from or cannot start pods.
     pub is_silent: bool,
     #[serde(skip_serializing_if = "crate::is_default")]
-    pub accounts: crate::NodeAccounts,
+    pub accounts: crate::accounts::NodeAccounts,
     /// What resource plugins are told that it has.
     #[serde(skip_serializing_if = "crate::is_default")]
-    pub plugins: crate::PluginRequests,
+    pub plugins: crate::plugins::PluginRequests,
     /// How many volumes of each driver can be attached.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub attach_limits: std::collections::BTreeMap<String, usize>,
@@ -91,7 +95,7 @@ impl NodeDraft {
             capacity: self.capacity.clone(),
             cards,
             model: self.spec.gpu_model().to_owned(),
-            wiring: None,
+            device_topology: None,
         }
     }
 }
@@ -104,7 +108,8 @@ pub struct Inventory {
     #[serde(default)]
     pub model: String,
     #[serde(default)]
-    pub wiring: Option<std::sync::Arc<crate::Wiring>>,
+    #[serde(rename = "wiring")]
+    pub device_topology: Option<std::sync::Arc<crate::device_topology::DeviceTopology>>,
 }
 
 /// What all the nodes offer together.
@@ -116,12 +121,12 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    pub fn of<'a>(books: impl IntoIterator<Item = &'a NodeBook>) -> Self {
+    pub fn of<'a>(usages: impl IntoIterator<Item = &'a NodeUsage>) -> Self {
         let mut capacity = Self::default();
-        for book in books {
+        for usage in usages {
             capacity.nodes += 1;
-            capacity.amounts.add_all(&book.capacity, 1);
-            capacity.amounts.add_gpus(&book.model, book.present_cards() as i128 * MICROS_PER_GPU);
+            capacity.amounts.add_all(&usage.capacity, 1);
+            capacity.amounts.add_gpus(&usage.model, usage.present_cards() as i128 * MICROS_PER_GPU);
         }
         capacity
     }

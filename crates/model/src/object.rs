@@ -3,7 +3,12 @@
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{BindingSpec, JobSpec, NodeDraft, PodDraft, PriorityClass, QueueSpec, Rule};
+use crate::catalog::PriorityClass;
+use crate::job::JobSpec;
+use crate::node::NodeDraft;
+use crate::pod::PodDraft;
+use crate::queue::{BindingSpec, QueueSpec};
+use crate::rule::Rule;
 
 pub type Labels = std::collections::BTreeMap<String, String>;
 
@@ -109,8 +114,8 @@ impl Object {
     }
 
     /// A fault of this object's pod, which for a Job is its template.
-    pub fn pod_fault(&self, fault: crate::Fault) -> crate::Refusal {
-        let fault = if self.key.kind == Kind::Job { fault.under("spec.template") } else { fault };
-        fault.of(self.index, &self.key)
+    pub fn pod_error(&self, error: crate::error::FieldError) -> crate::error::Refusal {
+        let error = if self.key.kind == Kind::Job { error.under("spec.template") } else { error };
+        error.of(self.index, &self.key)
     }
 }

@@ -7,7 +7,12 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::{BindingKey, Labels, Millis, NamedCard, Shape, names};
+use crate::object::Labels;
+use crate::prebound::NamedCard;
+use crate::queue::BindingKey;
+use crate::shape::Shape;
+use crate::time::Timestamp;
+use crate::names;
 
 /// A pod's identity. Its name is not: a name can be reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -83,13 +88,14 @@ pub struct PodDraft {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority_class: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub duration_millis: Option<u64>,
+    #[serde(rename = "duration_millis")]
+    pub duration: Option<u64>,
     /// When it arrives in a simulation.
     #[serde(skip)]
-    pub submit_at_millis: u64,
+    pub submit_after: u64,
     /// How long it runs in a simulation, if not for its duration.
     #[serde(skip)]
-    pub runs_for_millis: Option<u64>,
+    pub runs_for: Option<u64>,
     /// Set for a fact.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
@@ -146,11 +152,11 @@ impl Lane {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub enum PodPhase {
     Waiting,
     Placed,
     /// Evicted, and in its grace period.
-    Leaving,
+    Terminating,
     Finished(Outcome),
 }
 
@@ -166,5 +172,5 @@ pub struct QueuedPod {
     pub since: Millis,
     pub duration: Option<Millis>,
     pub evictions: u32,
-    pub stage: Stage,
+    pub stage: PodPhase,
 }

@@ -108,7 +108,8 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::{format_amount, names};
+    use crate::amounts::format_amount;
+    use crate::names;
 
     fn millis(text: &str) -> Result<i128, QuantityError> {
         text.parse().map(Quantity::millis)

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Amounts, Cause, Millis, names};
+use crate::amounts::Amounts;
+use crate::reason::Cause;
+use crate::time::Timestamp;
+use crate::names;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -83,7 +86,7 @@ impl Budget {
 /// Why a namespace's pods cannot start in a queue, whatever room there is. It reads on from the
 /// queue's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum QueueBar<'n> {
+pub enum QueueBlocker<'n> {
     #[error("does not exist")]
     Missing,
     #[error("is closed")]
@@ -96,7 +99,7 @@ pub enum QueueBar<'n> {
     Draining,
 }
 
-impl<'n> QueueBar<'n> {
+impl<'n> QueueBlocker<'n> {
     /// What keeps work from joining the queue at all.
     pub fn on_entry(spec: Option<&QueueSpec>, namespace: &'n str) -> Option<Self> {
         let Some(spec) = spec else { return Some(Self::Missing) };
@@ -151,12 +154,12 @@ pub struct BindingSpec {
     pub never_preempts: bool,
     pub topology: Topology,
     pub replace_within: Option<Millis>,
-    pub strategy: Option<crate::Strategy>,
+    pub strategy: Option<crate::strategy::Strategy>,
 }
 
 impl BindingSpec {
     /// How long the rest of a gang waits for a lost member's replacement.
-    pub fn patience(&self) -> Millis {
+    pub fn replacement_timeout(&self) -> Millis {
         self.replace_within.unwrap_or(300_000)
     }
 }

@@ -55,7 +55,7 @@ impl Reason {
     }
 
     /// The reason of a pod for which room is held, given that of its lane.
-    pub fn of_held(of_lane: Option<Self>, is_preemption: bool, note: &str) -> Self {
+    pub fn of_reserved(of_lane: Option<Self>, is_preemption: bool, note: &str) -> Self {
         match of_lane {
             _ if is_preemption => Self::new(Cause::Preempting, note),
             Some(Self { cause, message }) => Self::new(cause, format!("{message}; {note}")),
@@ -66,7 +66,7 @@ impl Reason {
 
 impl Cause {
     /// Whether an allocator gives it. The others need no look at the nodes.
-    pub fn is_about_room(self) -> bool {
+    pub fn needs_allocator(self) -> bool {
         !matches!(
             self,
             Self::QueueNotFound

@@ -2,7 +2,11 @@
 
 use uuid::Uuid;
 
-use crate::{Amounts, Assignment, Grant, JobProgress, NodeBook, Outcome, Reason};
+use crate::amounts::Amounts;
+use crate::job::JobProgress;
+use crate::pod::{Assignment, Outcome};
+use crate::reason::Reason;
+use crate::usage::{Grant, NodeUsage};
 
 /// What every stored object has.
 #[derive(Clone, Debug, Default)]
@@ -29,8 +33,8 @@ pub struct PodRecord {
     pub queue: String,
     pub node: Option<String>,
     pub grants: Vec<Grant>,
-    pub cores: crate::Pins,
-    pub plugin_parts: crate::PluginParts,
+    pub cores: crate::cpu_pinning::PinnedCores,
+    pub plugin_parts: crate::plugins::PluginParts,
     /// Its agent has yet to apply a resize.
     pub is_resizing: bool,
     pub outcome: Option<Outcome>,
@@ -39,13 +43,13 @@ pub struct PodRecord {
     /// It has been evicted, and is in its grace period.
     pub is_leaving: bool,
     /// In a simulation.
-    pub placed_at_millis: Option<u64>,
+    pub placed_after: Option<u64>,
     /// The name of a token.
     pub submitted_by: Option<String>,
     pub trace_id: Option<String>,
     pub attempt: i32,
     /// As its agent last said.
-    pub status: Option<crate::RunStatus>,
+    pub status: Option<crate::run::RunStatus>,
 }
 
 /// All that is left of a pod that has been deleted, until its node has stopped it.
@@ -65,8 +69,8 @@ pub struct TerminatingPod {
 #[derive(Clone, Debug)]
 pub struct NodeRecord {
     pub stored: Stored,
-    pub book: NodeBook,
-    pub agent: Option<(crate::Lease, crate::NodeFacts)>,
+    pub usage: NodeUsage,
+    pub agent: Option<(crate::node_info::Lease, crate::node_info::NodeInfo)>,
 }
 
 #[derive(Clone, Debug)]
@@ -74,9 +78,9 @@ pub struct DeviceRecord {
     pub node: String,
     pub model: String,
     pub resource: String,
-    pub card: crate::Card,
+    pub card: crate::cards::Card,
     /// From its agent.
-    pub facts: Option<crate::DeviceFacts>,
+    pub info: Option<crate::node_info::DeviceInfo>,
     /// `NAMESPACE/NAME` of each pod on it.
     pub pods: Vec<String>,
 }
@@ -85,7 +89,7 @@ pub struct DeviceRecord {
 #[derive(Clone, Debug, Default)]
 pub struct QueueRecord {
     pub stored: Stored,
-    pub mode: crate::QueueMode,
+    pub mode: crate::queue::QueueMode,
     /// Its own, or its children's sum; none once its budget is spent.
     pub guarantee: Amounts,
     pub share: Amounts,
@@ -124,7 +128,7 @@ pub struct UsageRecord {
 #[derive(Clone, Debug)]
 pub struct BindingRecord {
     pub stored: Stored,
-    pub binding: crate::Binding,
+    pub binding: crate::queue::Binding,
     /// Members that have been given a node, finished or not.
     pub scheduled: i64,
     pub pending: i64,

@@ -5,10 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::facts::named_fit;
-use crate::{
-    Amounts, CardCharge, NamedCard, NodeBook, Placement, Portion, Shape, format_amount, names,
-};
+use crate::prebound::named_fit;
+use crate::amounts::{Amounts, format_amount};
+use crate::cards::Portion;
+use crate::prebound::NamedCard;
+use crate::shape::Shape;
+use crate::usage::{CardCharge, NodeUsage, Placement};
+use crate::names;
 
 /// What a container is held to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,14 +22,14 @@ pub struct Limits {
 
 /// What an agent is to apply, and then to confirm by its number.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ResizeOrder {
+pub struct ResizeRequest {
     pub number: u32,
     /// By container.
     pub limits: BTreeMap<String, Limits>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ResizeAnswer {
+pub struct ResizeResult {
     pub number: u32,
     /// If set, the pod is as it was.
     pub failure: Option<String>,
@@ -34,21 +37,21 @@ pub struct ResizeAnswer {
 
 impl Placement {
     /// `book` is the node's without this placement.
-    pub fn resized(&self, book: &NodeBook, shape: &Shape) -> Result<Self, String> {
+    pub fn resized(&self, usage: &NodeUsage, shape: &Shape) -> Result<Self, String> {
         let cards = self.grants.iter().filter(|grant| grant.resource == names::GPU);
         let named =
             cards.map(|own| NamedCard { container: own.container.clone(), id: own.id.clone() });
-        let fit = named_fit(&mut book.clone(), shape, &named.collect::<Vec<_>>());
-        let fit = fit.filter(|fit| fit.taken.len() == book.cards.len());
+        let fit = named_fit(&mut usage.clone(), shape, &named.collect::<Vec<_>>());
+        let fit = fit.filter(|fit| fit.taken.len() == usage.cards.len());
         let fit =
             fit.ok_or("a running pod keeps the cards that it has, and cannot gain or lose one")?;
         let resized =
-            Self { model: self.model.clone(), ..Self::exactly(self.node, book, shape, &fit) };
+            Self { model: self.model.clone(), ..Self::exactly(self.node, usage, shape, &fit) };
         let cpu = resized.resources.get(names::CPU);
         match self.cores.values().map(|milli| i128::from(*milli)).sum::<i128>() {
             0 => Ok(resized),
             pinned if pinned == cpu => Ok(Self { cores: self.cores.clone(), ..resized }),
-            _ => resized.pinned(book, &self.cores).ok_or_else(|| {
+            _ => resized.pinned(usage, &self.cores).ok_or_else(|| {
                 format!("its node has no free cores to pin {} cpu", format_amount(names::CPU, cpu))
             }),
         }
@@ -76,9 +79,9 @@ impl Placement {
     }
 
     /// What a node lacks for this to grow into `larger`. `book` is the node's without this placement.
-    pub fn obstacle_to(&self, larger: &Self, book: &NodeBook) -> Option<String> {
+    pub fn obstacle_to(&self, larger: &Self, usage: &NodeUsage) -> Option<String> {
         let by_resource = larger.resources.iter().find_map(|(resource, needs)| {
-            let most = book.free(resource)?.max(self.resources.get(resource));
+            let most = usage.free(resource)?.max(self.resources.get(resource));
             let [needs, most] =
                 (needs > most).then_some([needs, most])?.map(|n| format_amount(resource, n));
             Some(format!("it needs {needs} {resource}, and its node has room for {most}"))
@@ -86,7 +89,7 @@ impl Placement {
         let mut grown = larger.cards.iter().filter(|charge| !self.cards.contains(charge));
         by_resource.or_else(|| {
             grown.find_map(|&CardCharge { slot, milli, memory_mib, .. }| {
-                let card = book.cards.get(slot as usize)?;
+                let card = usage.cards.get(slot as usize)?;
                 let free = card.room().free;
                 (!Portion { milli, memory_mib }.within(free)).then(|| {
                     format!(

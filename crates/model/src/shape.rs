@@ -4,10 +4,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Amounts, CardAsk, Constraints, Millis, NodeBook, NodeState, Reason, Role, WHOLE_MILLI,
-    is_default,
-};
+use crate::amounts::Amounts;
+use crate::cards::{CardRequest, ContainerRole, WHOLE_MILLI};
+use crate::changes::NodeState;
+use crate::constraints::Constraints;
+use crate::reason::Reason;
+use crate::time::Timestamp;
+use crate::usage::NodeUsage;
+use crate::is_default;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
@@ -16,19 +20,21 @@ pub struct Shape {
     pub resources: Arc<Amounts>,
     /// In the order in which the containers start.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub cards: Vec<CardAsk>,
+    pub cards: Vec<CardRequest>,
     pub constraints: Arc<Constraints>,
     /// Set if the pod must wait whatever room there is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocker: Option<Reason>,
     #[serde(skip_serializing_if = "is_default")]
-    pub tenure: Tenure,
+    #[serde(rename = "tenure")]
+    pub preemption: PreemptionPolicy,
     /// Its CPU is cores of its own.
     #[serde(skip_serializing_if = "is_default")]
     pub pins_cpu: bool,
     #[serde(skip_serializing_if = "is_default")]
-    pub plugins: crate::PluginRequests,
-    pub presence: crate::Badge,
+    pub plugins: crate::plugins::PluginRequests,
+    #[serde(rename = "presence")]
+    pub attributes: crate::inter_pod::Badge,
 }
 
 /// A pod's part in evictions.
@@ -36,10 +42,11 @@ pub struct Shape {
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 #[serde(default)]
-pub struct Tenure {
+pub struct PreemptionPolicy {
     /// It is never evicted.
     #[serde(skip_serializing_if = "is_default")]
-    pub is_fixed: bool,
+    #[serde(rename = "is_fixed")]
+    pub non_preemptible: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub never_preempts: bool,
     #[serde(skip_serializing_if = "is_default")]
@@ -49,7 +56,7 @@ pub struct Tenure {
     pub checkpoint_every: Option<Millis>,
 }
 
-impl Tenure {
+impl PreemptionPolicy {
     /// The part of a run of this length that came after its last checkpoint.
     pub fn unsaved(self, ran: Millis) -> Millis {
         self.checkpoint_every.map_or(ran, |every| ran % every)
@@ -60,16 +67,16 @@ impl Shape {
     /// On such a card, a share is charged the least that it could be anywhere.
     pub const VAST_CARD_MIB: u32 = 1_000_000_000;
 
-    pub fn set_runs_as(&mut self, runs_as: Option<crate::RunsAs>) {
+    pub fn set_runs_as(&mut self, runs_as: Option<crate::accounts::RunsAs>) {
         Arc::make_mut(&mut self.constraints).runs_as = runs_as;
     }
 
     /// The pod's peak, given each container's `size`: as the kubelet sums containers.
-    fn peak(&self, size: impl Fn(&CardAsk) -> i128) -> i128 {
+    fn peak(&self, size: impl Fn(&CardRequest) -> i128) -> i128 {
         let (mut running, mut peak) = (0, 0);
         for ask in &self.cards {
             peak = peak.max(running + size(ask));
-            running += if ask.role == Role::Init { 0 } else { size(ask) };
+            running += if ask.role == ContainerRole::Init { 0 } else { size(ask) };
         }
         peak
     }
@@ -98,17 +105,17 @@ impl Shape {
 
     /// False only if the pod certainly does not fit. Cheap enough to ask for every parked shape.
     pub fn might_fit(&self, node: &NodeState) -> bool {
-        self.might_fit_in(&node.book) && self.constraints.judge(&node.spec).is_ok()
+        self.might_fit_in(&node.usage) && self.constraints.check(&node.spec).is_ok()
     }
 
     /// The same, by room alone.
-    pub fn might_fit_in(&self, book: &NodeBook) -> bool {
-        let has_cards = |ask: &CardAsk| {
-            let cards = book.cards.iter();
+    pub fn might_fit_in(&self, usage: &NodeUsage) -> bool {
+        let has_cards = |ask: &CardRequest| {
+            let cards = usage.cards.iter();
             let fitting =
                 cards.filter(|card| ask.share.on(card.memory_mib).within(card.room().free));
             fitting.count() >= ask.count as usize
         };
-        self.cards.iter().all(has_cards) && book.covers(&self.resources)
+        self.cards.iter().all(has_cards) && usage.covers(&self.resources)
     }
 }

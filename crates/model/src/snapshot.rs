@@ -5,10 +5,17 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Binding, Catalog, Claim, Hold, JobProgress, JobSpec, Lane, Millis, NodeBook, NodeSpec,
-    ObjectKey, Rule,
-};
+use crate::allocation::Allocation;
+use crate::catalog::Catalog;
+use crate::job::{JobProgress, JobSpec};
+use crate::node::NodeSpec;
+use crate::object::ObjectKey;
+use crate::pod::Lane;
+use crate::queue::Binding;
+use crate::reservation::Reservation;
+use crate::rule::Rule;
+use crate::time::Timestamp;
+use crate::usage::NodeUsage;
 
 /// Nodes and pods are numbered by their positions here, in claims and holds too.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,7 +33,8 @@ pub struct Snapshot {
     pub lanes: Vec<Arc<Lane>>,
     /// Those that wait or run, and the members of gangs that have succeeded, oldest first.
     pub pods: Vec<SnapshotPod>,
-    pub holds: Vec<Arc<Hold>>,
+    #[serde(rename = "holds")]
+    pub reservations: Vec<Arc<Reservation>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,7 +42,8 @@ pub struct SnapshotNode {
     pub name: String,
     /// `None` if only facts have named it.
     pub spec: Option<Arc<NodeSpec>>,
-    pub book: NodeBook,
+    #[serde(rename = "book")]
+    pub usage: NodeUsage,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,6 +64,6 @@ pub struct SnapshotPod {
     pub evictions: u32,
     /// Its Job, and its index there.
     pub job: Option<(usize, u32)>,
-    pub claim: Option<Arc<Claim>>,
+    pub claim: Option<Arc<Allocation>>,
     pub has_succeeded: bool,
 }

@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Prospect;
+use crate::copies::Fit;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
@@ -37,8 +37,8 @@ pub struct Strategy {
 
 /// A node, and the replicas that it has already.
 #[derive(Clone, Copy, Debug)]
-pub struct Site {
-    pub prospect: Prospect,
+pub struct NodeReplicas {
+    pub fit: Fit,
     pub count: u64,
 }
 
@@ -73,8 +73,8 @@ impl std::fmt::Display for StrategyKind {
 impl StrategyKind {
     /// For EACH and FILL `need` is for each of `limit` nodes; for AUTO `limit` caps a node. Zero is
     /// no limit. Ties go to the earlier site.
-    pub fn deploy(self, sites: &[Site], need: u64, limit: u64) -> Result<Deployment, Shortfall> {
-        let room = |at: &usize| sites[*at].prospect.copies;
+    pub fn deploy(self, sites: &[NodeReplicas], need: u64, limit: u64) -> Result<Deployment, Shortfall> {
+        let room = |at: &usize| sites[*at].fit.copies;
         let mut order: Vec<usize> = (0..sites.len()).collect();
         let nodes = if limit == 0 { sites.len() } else { limit as usize };
         let enough = |order: &mut Vec<usize>| {
@@ -87,13 +87,13 @@ impl StrategyKind {
             Self::Auto => one_at_a_time(sites, need, |site, added| {
                 let count = site.count + added;
                 (limit == 0 || count < limit)
-                    .then_some((count, Reverse(site.prospect.copies - added)))
+                    .then_some((count, Reverse(site.fit.copies - added)))
             }),
-            Self::Global => one_at_a_time(sites, need, |Site { prospect, .. }, added| {
-                Some(in_billionths(prospect.usage + prospect.rate * (added + 1) as f64))
+            Self::Global => one_at_a_time(sites, need, |NodeReplicas { fit, .. }, added| {
+                Some(in_billionths(fit.usage + fit.rate * (added + 1) as f64))
             }),
-            Self::Drained => one_at_a_time(sites, need, |Site { prospect, .. }, _| {
-                Some((prospect.copies, Reverse(in_billionths(prospect.usage))))
+            Self::Drained => one_at_a_time(sites, need, |NodeReplicas { fit, .. }, _| {
+                Some((fit.copies, Reverse(in_billionths(fit.usage))))
             }),
             Self::Each => {
                 order.retain(|at| room(at) >= need);
@@ -127,12 +127,12 @@ fn in_billionths(part: f64) -> i64 {
 
 /// Each replica to the site of the lowest rank, given how many have been added there.
 fn one_at_a_time<R: Ord>(
-    sites: &[Site],
+    sites: &[NodeReplicas],
     need: u64,
-    rank: impl Fn(&Site, u64) -> Option<R>,
+    rank: impl Fn(&NodeReplicas, u64) -> Option<R>,
 ) -> Result<Deployment, Shortfall> {
     let entry = |at: usize, added: u64| {
-        let rank = (added < sites[at].prospect.copies).then(|| rank(&sites[at], added))??;
+        let rank = (added < sites[at].fit.copies).then(|| rank(&sites[at], added))??;
         Some(Reverse((rank, at, added)))
     };
     let mut best: BinaryHeap<_> = (0..sites.len()).filter_map(|at| entry(at, 0)).collect();

@@ -1,7 +1,7 @@
 //! How a live object differs from what is wanted, in the fields that are wanted.
 
 use berth_manifest::items;
-use berth_model::Quantity;
+use berth_model::quantity::Quantity;
 use serde_json::Value;
 
 /// Lists that a platform or a person may add to, each with what tells its items apart.

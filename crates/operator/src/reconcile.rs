@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Instant, SystemTime};
 
 use berth_manifest::{items, text};
-use berth_model::format_span;
+use berth_model::time::format_span;
 use berth_runtime::describe;
 use berth_runtime::settings::OperatorSettings;
 use serde_json::{Value, json};

@@ -3,7 +3,11 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use berth_model::{Constraints, HashMap, NodeBook, NodeId, NodeState};
+use berth_model::changes::NodeState;
+use berth_model::constraints::Constraints;
+use berth_model::node::NodeId;
+use berth_model::usage::NodeUsage;
+use berth_model::HashMap;
 
 use crate::profiles::{Profile, Profiles, Reach};
 use crate::room::{ResourceNames, Room};
@@ -87,7 +91,7 @@ impl Cluster {
         *self = Self { edition: self.edition, ..Self::new(self.shuffle) };
     }
 
-    pub fn change_book(&mut self, id: NodeId, change: impl FnOnce(&mut NodeBook)) {
+    pub fn change_book(&mut self, id: NodeId, change: impl FnOnce(&mut NodeUsage)) {
         if let Some(&position) = self.positions.get(&id) {
             change(&mut self.nodes[position].book);
             self.refile(position);

@@ -1,9 +1,12 @@
 //! Counts the copies of a pod that each node takes, and places a group by a deploy strategy.
 
-use berth_model::{
-    Cause, HashMap, NodeId, Placement, Prospect, QueueBook, Reason, Shape, Shortfall, Site,
-    Strategy, StrategyKind, counted,
-};
+use berth_model::copies::Fit;
+use berth_model::node::NodeId;
+use berth_model::reason::{Cause, Reason, counted};
+use berth_model::shape::Shape;
+use berth_model::strategy::{Shortfall, NodeReplicas, Strategy, StrategyKind};
+use berth_model::usage::{Placement, QueueUsage};
+use berth_model::HashMap;
 
 use crate::Planner;
 use crate::gang::by_shape;
@@ -19,7 +22,7 @@ pub struct Replicas<'a> {
 pub struct NodeCopies<'s> {
     /// Its position in [`Planner::nodes`].
     pub node: usize,
-    pub prospect: Prospect,
+    pub prospect: Fit,
     /// What runs out first.
     pub limit: &'s str,
 }
@@ -31,7 +34,7 @@ impl Planner {
         let (cluster, mut known) = (&self.cluster, HashMap::default());
         let accepted = cluster.by_name.iter().map(|at| (*at, &cluster.nodes[*at]));
         let accepted = accepted.filter(|(_, node)| shape.constraints.judge(&node.spec).is_ok());
-        let count = |(node, state): (usize, &'_ berth_model::NodeState)| {
+        let count = |(node, state): (usize, &'_ berth_model::changes::NodeState)| {
             let book = &state.book;
             // A class does not know which cores are taken, or where they are.
             let cores = shape.pins_cpu.then(|| book.core_layout());
@@ -55,9 +58,9 @@ impl Planner {
         let copies = self.copies(shape);
         let site = |own: NodeCopies| {
             let count = counts.get(&self.nodes()[own.node].id).copied().unwrap_or(0);
-            (own.node, Site { prospect: own.prospect, count })
+            (own.node, NodeReplicas { prospect: own.prospect, count })
         };
-        let mut sites: Vec<(usize, Site)> = copies.into_iter().map(site).collect();
+        let mut sites: Vec<(usize, NodeReplicas)> = copies.into_iter().map(site).collect();
         sites.retain(|(_, site)| site.prospect.copies > 0 || site.count > 0);
 
         let (each, nodes) = (u64::from(per_node.unwrap_or(1)), u64::from(nodes.unwrap_or(0)));
@@ -68,7 +71,7 @@ impl Planner {
             }
             sites.iter_mut().for_each(|(_, site)| site.prospect.copies += site.count);
         }
-        let (positions, sites): (Vec<usize>, Vec<Site>) = sites.into_iter().unzip();
+        let (positions, sites): (Vec<usize>, Vec<NodeReplicas>) = sites.into_iter().unzip();
         let plan = match kind {
             StrategyKind::Each | StrategyKind::Fill => kind.deploy(&sites, each, nodes)?,
             _ => kind.deploy(&sites, need, per_node.unwrap_or(0).into())?,
@@ -91,7 +94,7 @@ impl Planner {
         replicas: Replicas,
     ) -> Result<Places, Option<Shortfall>> {
         let (mut placed, mut anchors) = (Places::new(), replicas.anchors.to_vec());
-        let mut quota: QueueBook = request.quota.clone();
+        let mut quota: QueueUsage = request.quota.clone();
         let result = by_shape(&request.members[..request.need]).into_iter().try_for_each(|alike| {
             let replicas = Replicas { anchors: &anchors, ..replicas };
             let nodes =
@@ -116,7 +119,7 @@ impl Planner {
 
     pub(crate) fn explain_replicas(&mut self, request: Request, replicas: Replicas) -> Reason {
         let (unlimited, Strategy { kind, per_node, nodes }) =
-            (QueueBook::default(), replicas.strategy);
+            (QueueUsage::default(), replicas.strategy);
         let freely = Request { replicas: None, quota: &unlimited, ..request };
         if self.try_out(freely).is_none() {
             return self.explain(freely);

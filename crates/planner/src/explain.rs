@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{
-    CardAsk, Cause, Mismatch, NodeBook, Realm, Reason, Shape, any_fit, counted, format_amount,
-    names,
-};
+use berth_model::amounts::format_amount;
+use berth_model::card_fit::any_fit;
+use berth_model::cards::CardRequest;
+use berth_model::constraints::{Mismatch, Platform};
+use berth_model::reason::{Cause, Reason, counted};
+use berth_model::shape::Shape;
+use berth_model::usage::NodeUsage;
+use berth_model::names;
 
 use crate::Planner;
 use crate::gang::by_shape;
@@ -35,8 +39,8 @@ impl Shortage {
 struct Shortages<'a> {
     resources: BTreeMap<&'a str, Shortage>,
     /// For each container, the cards that would do.
-    cards: BTreeMap<&'a CardAsk, Shortage>,
-    largest_hole: berth_model::Portion,
+    cards: BTreeMap<&'a CardRequest, Shortage>,
+    largest_hole: berth_model::cards::Portion,
     cards_together: usize,
     overbooked: usize,
     /// Nodes that have all but the cores to pin.
@@ -46,7 +50,7 @@ struct Shortages<'a> {
 }
 
 impl<'a> Shortages<'a> {
-    fn add(&mut self, shape: &'a Shape, (book, room): (&NodeBook, &Room), nodes: usize) {
+    fn add(&mut self, shape: &'a Shape, (book, room): (&NodeUsage, &Room), nodes: usize) {
         if !room.open {
             self.overbooked += nodes;
             return;
@@ -63,7 +67,7 @@ impl<'a> Shortages<'a> {
             }
         }
         let cards = &room.cards;
-        let fitting = |ask: &CardAsk| {
+        let fitting = |ask: &CardRequest| {
             cards.iter().filter(|c| ask.share.on(c.card_mib).within(c.free)).count()
         };
         if let Some(ask) = shape.cards.iter().find(|ask| fitting(ask) < ask.count as usize) {
@@ -134,10 +138,10 @@ fn describe(mismatch: &Mismatch, shape: &Shape) -> String {
             let plugins: Vec<&str> = shape.plugins.keys().map(String::as_str).collect();
             format!("with no capacity in resource plugin {}", plugins.join(" or "))
         }
-        Mismatch::Realm if constraints.realm == Realm::Kubernetes => {
+        Mismatch::Platform if constraints.platform == Platform::Kubernetes => {
             "outside Kubernetes".to_owned()
         }
-        Mismatch::Realm => "of Kubernetes, which runs only pods that are created there".to_owned(),
+        Mismatch::Platform => "of Kubernetes, which runs only pods that are created there".to_owned(),
         Mismatch::Volume => "out of reach of its volumes (their node affinity)".to_owned(),
         Mismatch::NoRoot => {
             "whose agent is not root, and so cannot run processes as their submitter".to_owned()

@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use berth_model::{Placement, Shape, names};
+use berth_model::shape::Shape;
+use berth_model::usage::Placement;
+use berth_model::names;
 
 use crate::Planner;
 use crate::group::Request;

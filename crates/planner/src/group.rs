@@ -1,13 +1,16 @@
 //! Places one group within its quota, or says what stops it.
 
-use berth_model::{Placement, QueueBook, Reason, Shape, names};
+use berth_model::reason::Reason;
+use berth_model::shape::Shape;
+use berth_model::usage::{Placement, QueueUsage};
+use berth_model::names;
 
 use crate::{Company, Locality, Planner, Replicas};
 
 /// `need` of `members` together, or none.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
-    pub quota: &'a QueueBook,
+    pub quota: &'a QueueUsage,
     /// Oldest first.
     pub members: &'a [&'a Shape],
     pub need: usize,
@@ -20,7 +23,7 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    pub fn new(quota: &'a QueueBook, members: &'a [&'a Shape], need: usize) -> Self {
+    pub fn new(quota: &'a QueueUsage, members: &'a [&'a Shape], need: usize) -> Self {
         Self {
             quota,
             members,
@@ -102,7 +105,7 @@ impl Planner {
 
     /// For a refused group that the nodes do have room for: what it would ask too much of.
     pub fn excess_in_place(&mut self, request: Request) -> Option<Excess> {
-        let mut total = QueueBook::default();
+        let mut total = QueueUsage::default();
         let places = self.try_out(Request { quota: &total, ..request })?;
         places.iter().for_each(|(_, placement)| total.add(placement));
         request.quota.exceeded(&total.used).map(|(resource, asked)| (resource.to_owned(), asked))

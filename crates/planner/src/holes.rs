@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::WHOLE_MILLI;
+use berth_model::cards::WHOLE_MILLI;
 
 use crate::cluster::Cluster;
 use crate::mix::PodKind;

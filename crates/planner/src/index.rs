@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use berth_model::{HashMap, Preference, QueueBook};
+use berth_model::constraints::Preference;
+use berth_model::usage::QueueUsage;
+use berth_model::HashMap;
 
 use crate::cluster::Cluster;
 use crate::holes::Holes;
@@ -80,7 +82,7 @@ impl Costs {
         cluster: &Cluster,
         (number, preference): (usize, Preference),
         need: &Need,
-        quota: Option<&QueueBook>,
+        quota: Option<&QueueUsage>,
     ) -> Option<Candidate> {
         let class = &cluster.classes[number];
         // The nodes of a profile have one model.
@@ -97,7 +99,7 @@ impl Costs {
         cluster: &'a Cluster,
         from: usize,
         (need, column): (&'a Need, &'a [Judgement]),
-        quota: Option<&'a QueueBook>,
+        quota: Option<&'a QueueUsage>,
     ) -> impl Iterator<Item = Candidate> + 'a {
         let classes = cluster.classes.iter().enumerate().skip(from);
         classes.filter(|(_, class)| !class.nodes.is_empty()).filter_map(move |(number, class)| {

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use berth_model::{Constraints, Role, Turnover, WHOLE_MILLI};
+use berth_model::cards::{ContainerRole, WHOLE_MILLI};
+use berth_model::changes::Churn;
+use berth_model::constraints::Constraints;
 
 use crate::room::Need;
 
@@ -30,7 +32,7 @@ pub struct PodKind {
 impl PodKind {
     /// A share that names memory is sized on a card with `card_mib`.
     pub fn of(need: &Need, card_mib: u32) -> Self {
-        let lasting = need.cards.iter().filter(|ask| ask.role != Role::Init);
+        let lasting = need.cards.iter().filter(|ask| ask.role != ContainerRole::Init);
         let (count, total) = lasting.fold((0, 0), |(count, total), ask| {
             let milli = (ask.share.on(card_mib).quota_micros(card_mib) as u64).div_ceil(1000);
             let cards = u64::from(ask.count);
@@ -127,14 +129,14 @@ impl Mix {
         &self.shares
     }
 
-    pub fn note(&mut self, turnover: Turnover) {
-        let kept = TURNOVER_KEPT.powi(turnover.started.min(100_000) as i32);
+    pub fn note(&mut self, churn: Churn) {
+        let kept = TURNOVER_KEPT.powi(churn.started.min(100_000) as i32);
         self.starts = self.starts * kept + (1.0 - kept) / (1.0 - TURNOVER_KEPT);
-        self.ends = self.ends * kept + turnover.ended as f64;
+        self.ends = self.ends * kept + churn.ended as f64;
     }
 
     /// 0 while the cluster fills, near 1 in a steady state.
-    pub fn turnover(&self) -> f64 {
+    pub fn churn(&self) -> f64 {
         (self.ends / self.starts.max(1.0)).min(1.0)
     }
 

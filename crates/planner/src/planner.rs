@@ -4,9 +4,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
-use berth_model::{
-    Constraints, NodeBook, NodeId, NodeState, Placement, Preference, QueueBook, Shape, Turnover,
-};
+use berth_model::changes::{NodeState, Churn};
+use berth_model::constraints::{Constraints, Preference};
+use berth_model::node::NodeId;
+use berth_model::shape::Shape;
+use berth_model::usage::{NodeUsage, Placement, QueueUsage};
 
 use crate::cluster::Cluster;
 use crate::index::{Candidate, Index};
@@ -55,7 +57,7 @@ impl Planner {
         planner
     }
 
-    pub fn set_book(&mut self, id: NodeId, book: NodeBook) {
+    pub fn set_book(&mut self, id: NodeId, book: NodeUsage) {
         self.cluster.change_book(id, |old| *old = book);
     }
 
@@ -88,8 +90,8 @@ impl Planner {
         self.cluster.change_book(placement.node, |book| book.remove(placement));
     }
 
-    pub fn note(&mut self, turnover: Turnover) {
-        self.mix.note(turnover);
+    pub fn note(&mut self, churn: Churn) {
+        self.mix.note(churn);
     }
 
     /// Counts `pods` arrivals of `shape`, whether or not they will fit. Retries must not be counted.
@@ -125,11 +127,11 @@ impl Planner {
 
     /// The best place for a pod.
     pub fn choose(&mut self, shape: &Shape) -> Option<Choice> {
-        self.choose_within(shape, &QueueBook::default())
+        self.choose_within(shape, &QueueUsage::default())
     }
 
     /// The same, on cards that `quota` has GPU left for.
-    pub(crate) fn choose_within(&mut self, shape: &Shape, quota: &QueueBook) -> Option<Choice> {
+    pub(crate) fn choose_within(&mut self, shape: &Shape, quota: &QueueUsage) -> Option<Choice> {
         let quota = Some(quota).filter(|quota| !quota.limit.is_empty());
         let (need, reach) = self.prepare(shape);
         let Reach::Column(column) = reach else {
@@ -173,7 +175,7 @@ impl Planner {
         shape: &Shape,
         need: &Need,
         reach: &Reach,
-        quota: Option<&QueueBook>,
+        quota: Option<&QueueUsage>,
     ) -> Option<Choice> {
         let (cluster, costs) = (&self.cluster, &self.index.as_ref()?.costs);
         let score = |node: usize| {
@@ -195,7 +197,7 @@ impl Planner {
     pub(crate) fn score_nodes(
         &mut self,
         shape: &Shape,
-        quota: &QueueBook,
+        quota: &QueueUsage,
     ) -> Vec<(Candidate, usize)> {
         let quota = Some(quota).filter(|quota| !quota.limit.is_empty());
         let (need, reach) = self.prepare(shape);
@@ -218,7 +220,7 @@ impl Planner {
         &mut self,
         shape: &Shape,
         (node, preference): (usize, Preference),
-        quota: &QueueBook,
+        quota: &QueueUsage,
     ) -> Option<Candidate> {
         let (need, _) = self.prepare(shape);
         let class = (self.cluster.class_of(node), preference);
@@ -230,7 +232,7 @@ impl Planner {
         &mut self,
         shape: &Shape,
         node: (usize, Preference),
-        quota: &QueueBook,
+        quota: &QueueUsage,
     ) -> Option<Placement> {
         let (need, _) = self.prepare(shape);
         Some(self.on_node(shape, &need, node, Some(quota))?.placement)
@@ -242,7 +244,7 @@ impl Planner {
         shape: &Shape,
         need: &Need,
         column: usize,
-        quota: Option<&QueueBook>,
+        quota: Option<&QueueUsage>,
     ) -> Option<Choice> {
         let (costs, column) = (&self.index.as_ref()?.costs, self.cluster.profiles.column(column));
         let classes = costs.candidates(&self.cluster, 0, (need, column), quota);
@@ -259,7 +261,7 @@ impl Planner {
         shape: &Shape,
         need: &Need,
         (node, preference): (usize, Preference),
-        quota: Option<&QueueBook>,
+        quota: Option<&QueueUsage>,
     ) -> Option<Choice> {
         let room = Room::of(&self.cluster.nodes[node].book, &mut self.cluster.resources);
         let (costs, state) = (&self.index.as_ref()?.costs, &self.cluster.nodes[node]);
@@ -270,7 +272,7 @@ impl Planner {
         let cost =
             costs.scorer.least_cost(need, valued, gpu_budget, |fit| best = Some(fit.clone()))?;
         // Such a pod takes cards as its copies are counted, so that the count comes true.
-        let as_counted = shape.is_intricate().then(|| Placement::on(state.id, &state.book, shape));
+        let as_counted = shape.needs_trial_placement().then(|| Placement::on(state.id, &state.book, shape));
         let placement = match as_counted.flatten() {
             Some(own) if gpu_budget.is_none_or(|budget| own.gpu_micros <= budget) => own,
             _ if shape.pins_cpu => return None,

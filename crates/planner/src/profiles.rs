@@ -5,7 +5,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use berth_model::{Constraints, HashMap, Mismatch, NodeSpec, Preference};
+use berth_model::constraints::{Constraints, Mismatch, Preference};
+use berth_model::node::NodeSpec;
+use berth_model::HashMap;
 
 pub type Profile = u32;
 pub type Judgement = Result<Preference, Mismatch>;

@@ -2,7 +2,12 @@
 
 use std::sync::Arc;
 
-use berth_model::{CardAsk, CardFit, CardRoom, Constraints, NodeBook, Role, Shape, names};
+use berth_model::card_fit::CardFit;
+use berth_model::cards::{CardRequest, FreeCard, ContainerRole};
+use berth_model::constraints::Constraints;
+use berth_model::shape::Shape;
+use berth_model::usage::NodeUsage;
+use berth_model::names;
 use smallvec::SmallVec;
 
 /// Numbers the resources that nodes offer besides CPU, memory, pods and GPUs.
@@ -38,16 +43,16 @@ pub struct Room {
     /// `None` if there is no cap.
     pub pods: Option<i64>,
     others: SmallVec<[(u32, i64); 2]>,
-    pub cards: SmallVec<[CardRoom; 8]>,
+    pub cards: SmallVec<[FreeCard; 8]>,
 }
 
 impl Room {
     /// With the cards in slot order.
-    pub fn of(book: &NodeBook, resources: &mut ResourceNames) -> Self {
+    pub fn of(book: &NodeUsage, resources: &mut ResourceNames) -> Self {
         if book.is_overbooked() {
             return Self::default();
         }
-        let mut room = Self { open: true, cards: book.card_rooms(), ..Self::default() };
+        let mut room = Self { open: true, cards: book.free_cards(), ..Self::default() };
         for (name, capacity) in book.capacity.iter() {
             let free = narrow(capacity - book.used.get(name));
             match name {
@@ -121,13 +126,13 @@ pub struct Need {
     pub cpu: i64,
     pub memory: i64,
     pub others: SmallVec<[(u32, i64); 2]>,
-    pub cards: SmallVec<[CardAsk; 1]>,
+    pub cards: SmallVec<[CardRequest; 1]>,
     pub constraints: Arc<Constraints>,
 }
 
 impl Need {
     pub fn of(shape: &Shape, resources: &ResourceNames) -> Self {
-        let unnamed = |ask: &CardAsk| CardAsk { container: String::new(), ..*ask };
+        let unnamed = |ask: &CardRequest| CardRequest { container: String::new(), ..*ask };
         let cards = shape.cards.iter().map(unnamed).collect();
         let constraints = shape.constraints.clone();
         let mut need = Self { cpu: 0, memory: 0, others: SmallVec::new(), cards, constraints };
@@ -145,6 +150,6 @@ impl Need {
     }
 
     pub fn has_init_cards(&self) -> bool {
-        self.cards.iter().any(|ask| ask.role == Role::Init)
+        self.cards.iter().any(|ask| ask.role == ContainerRole::Init)
     }
 }

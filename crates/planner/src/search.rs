@@ -6,7 +6,9 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use berth_model::{CardFit, HashMap, HashSet, Placement, QueueBook, each_fit, names};
+use berth_model::card_fit::{CardFit, each_fit};
+use berth_model::usage::{Placement, QueueUsage};
+use berth_model::{HashMap, HashSet, names};
 
 use crate::cluster::Cluster;
 use crate::gang::Alike;
@@ -175,7 +177,7 @@ fn has_enough_in_total(bins: &[Bin], parts: &[Part], request: Request) -> bool {
 struct Search<'a> {
     parts: &'a [Part<'a>],
     bins: &'a mut [Bin],
-    quota: QueueBook,
+    quota: QueueUsage,
     steps: usize,
 }
 

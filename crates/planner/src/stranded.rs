@@ -3,7 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{HashMap, NodeState, Shape};
+use berth_model::changes::NodeState;
+use berth_model::shape::Shape;
+use berth_model::HashMap;
 
 /// Past this many, the rarest shapes are left out.
 const SHAPES_MAX: usize = 512;
@@ -52,7 +54,7 @@ impl<'a> GpuPods<'a> {
 
     /// In cards.
     fn stranded_on(&self, node: &NodeState) -> f64 {
-        let cards = node.book.card_rooms();
+        let cards = node.book.free_cards();
         let is_closed = node.book.is_overbooked();
         let unusable = |shape: &Shape| {
             let fits = !is_closed && shape.might_fit(node);

@@ -2,10 +2,16 @@
 
 use std::sync::Arc;
 
-use berth_model::{
-    Amounts, Books, CardAsk, Constraints, LaneId, Member, NodeBook, NodeDraft, NodeId, NodeSpec,
-    NodeState, Placement, PlannedGroup, PodUid, QueueBook, Role, Shape, Share, Turnover, names,
-};
+use berth_model::amounts::Amounts;
+use berth_model::batch::{Member, PlannedGroup};
+use berth_model::cards::{CardRequest, ContainerRole, Share};
+use berth_model::changes::{NodeState, Churn};
+use berth_model::constraints::Constraints;
+use berth_model::node::{NodeDraft, NodeId, NodeSpec};
+use berth_model::pod::{LaneId, PodUid};
+use berth_model::shape::Shape;
+use berth_model::usage::{ClusterUsage, NodeUsage, Placement, QueueUsage};
+use berth_model::names;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -35,7 +41,7 @@ fn node_state(number: usize, node: &TestNode) -> NodeState {
     let spec = NodeSpec { name: format!("n{number}"), labels, ..NodeSpec::default() };
     let capacity = [(names::CPU, node.cpu * 1000)].into_iter().collect();
     let draft = NodeDraft { spec, capacity, card_count: node.cards, card_mib: CARD_MIB };
-    let mut book = NodeBook::default();
+    let mut book = NodeUsage::default();
     book.restate(&draft.inventory());
     NodeState { id: NodeId(number as i64), spec: Arc::new(draft.spec), book }
 }
@@ -45,7 +51,7 @@ fn shape(pod: &TestPod) -> Shape {
     let ask = |(number, &(count, milli, mib)): (usize, &(u32, u32, u32))| {
         let share =
             Share { milli: (milli > 0).then_some(milli), memory_mib: (mib > 0).then_some(mib) };
-        CardAsk { container: format!("c{number}"), role: Role::Main, count, share }
+        CardRequest { container: format!("c{number}"), role: ContainerRole::Main, count, share }
     };
     let selector = pod.zone.iter().map(|zone| ("zone".into(), zone.to_string())).collect();
     Shape {
@@ -181,11 +187,11 @@ proptest! {
         let need = (gang.len() - spare).max(1);
         let before = bins_of(&planner);
         let limit = limit_milli.iter().map(|milli| (names::GPU, i128::from(*milli) * 1000)).collect();
-        let quota = QueueBook { limit, ..QueueBook::default() };
-        let mut books = Books {
+        let quota = QueueUsage { limit, ..QueueUsage::default() };
+        let mut books = ClusterUsage {
             nodes: planner.nodes().iter().map(|node| (node.id, node.book.clone())).collect(),
             queues: [("q".to_owned(), quota.clone())].into_iter().collect(),
-            ..Books::default()
+            ..ClusterUsage::default()
         };
 
         let shapes: Vec<Shape> = gang.iter().map(shape).collect();
@@ -201,7 +207,7 @@ proptest! {
                     let zone = nodes[placement.node.0 as usize].zone;
                     prop_assert!(gang[*member].zone.is_none_or(|wanted| wanted == zone));
                 }
-                prop_assert!(books.try_book(&as_planned(placed)));
+                prop_assert!(books.try_allocate(&as_planned(placed)));
             }
             None => {
                 prop_assert!(planner.explain(request).message.contains(|c: char| c.is_ascii_digit()));
@@ -226,7 +232,7 @@ proptest! {
         for (pick, action) in steps {
             if action < 3 && !running.is_empty() {
                 planner.release(&running.swap_remove(pick.index(running.len())));
-                planner.note(Turnover { started: 0, ended: 1 });
+                planner.note(Churn { started: 0, ended: 1 });
                 continue;
             }
             let mut pod = shape(pick.get(&kinds));
@@ -238,12 +244,12 @@ proptest! {
             let (scanned, chosen) = (planner.choose_by_scan(&pod), planner.choose(&pod));
             prop_assert_eq!(scanned.map(|choice| choice.cost), chosen.as_ref().map(|choice| choice.cost));
             let fits_somewhere = planner.nodes().iter().any(|node| {
-                pod.might_fit(node) && berth_model::any_fit(&pod.cards, &node.book.card_rooms()).is_some()
+                pod.might_fit(node) && berth_model::card_fit::any_fit(&pod.cards, &node.book.free_cards()).is_some()
             });
             prop_assert_eq!(chosen.is_some(), fits_somewhere);
             if let Some(choice) = chosen {
                 planner.book(&choice.placement);
-                planner.note(Turnover { started: 1, ended: 0 });
+                planner.note(Churn { started: 1, ended: 0 });
                 running.push(choice.placement);
             }
         }

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Cause, NodeId, NodeState, Reason, Topology};
+use berth_model::changes::NodeState;
+use berth_model::node::NodeId;
+use berth_model::queue::Topology;
+use berth_model::reason::{Cause, Reason};
 
 use crate::Planner;
 use crate::gang::by_shape;

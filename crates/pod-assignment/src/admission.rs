@@ -1,7 +1,8 @@
 //! What the admission webhook makes of a pod. Asked again about the result, it changes nothing.
 
 use berth_manifest::{Swap, is_gpu_resource, items, labels_in, text};
-use berth_model::{Fault, names};
+use berth_model::error::FieldError;
+use berth_model::names;
 use berth_rules::RuleSet;
 use berth_runtime::settings::Routes;
 use json_patch::jsonptr::PointerBuf;
@@ -122,7 +123,7 @@ pub fn admit(
     namespace: &str,
     rules: &RuleSet,
     routes: &Routes,
-) -> Result<Admitted, Fault> {
+) -> Result<Admitted, FieldError> {
     let (mut admitted, mut annotations) = (Admitted::default(), Map::new());
     let (metadata, scheduler) = (&pod["metadata"], text(&pod["spec"]["schedulerName"]));
     // A DaemonSet ties each pod to its node by an affinity, which a rule would overwrite.

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use berth_bus::{Code, Failure, pb, uuid_from};
 use berth_ledger::Ledger;
-use berth_model::{Assigned, Fault, HashMap, Object, Refusal, limits};
+use berth_model::error::{FieldError, Refusal};
+use berth_model::object::Object;
+use berth_model::request::RuleOutcome;
+use berth_model::{HashMap, limits};
 use berth_rules::{RuleSet, assign};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
@@ -83,14 +86,14 @@ impl Assigner {
 }
 
 /// Each pod or Job that a rule matches, by its position.
-fn assign_all(rules: &RuleSet, objects: &[Object]) -> Result<Vec<(usize, Assigned)>, Refusal> {
+fn assign_all(rules: &RuleSet, objects: &[Object]) -> Result<Vec<(usize, RuleOutcome)>, Refusal> {
     let mut changed = Vec::new();
     let mut added_bytes = 0;
     for (position, object) in objects.iter().enumerate() {
         let Some(assigned) = assign(rules, object)? else { continue };
         added_bytes += assigned.assignment.bytes();
         if added_bytes > limits::PART_GROWTH_BYTES {
-            return Err(Fault::new("", limits::too_much_growth()).of(object.index, &object.key));
+            return Err(FieldError::new("", limits::too_much_growth()).of(object.index, &object.key));
         }
         changed.push((position, assigned));
     }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use berth_bus::{Bus, Failure, Server, Topic, pb};
 use berth_ledger::Ledger;
-use berth_model::{Labels, names};
+use berth_model::object::Labels;
+use berth_model::names;
 use berth_rules::{PROTECTED_LABEL_KEY, PROTECTED_LABEL_VALUE, RuleSet, is_protected};
 use berth_runtime::{Settings, Shutdown};
 use serde_json::Value;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use berth_bus::NewsListener;
 use berth_ledger::{Ledger, Result, RuleWatch};
-use berth_model::PodUid;
+use berth_model::pod::PodUid;
 use berth_rules::RuleSet;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);

@@ -14,7 +14,9 @@ use axum::{Json, Router};
 use base64::Engine;
 use berth_ledger::Ledger;
 use berth_manifest::text;
-use berth_model::{Fault, HashMap, Rule, limits};
+use berth_model::error::FieldError;
+use berth_model::rule::Rule;
+use berth_model::{HashMap, limits};
 use berth_rules::RuleSet;
 use berth_runtime::settings::{Identity, Routes};
 use berth_runtime::{Shutdown, tls};
@@ -58,13 +60,13 @@ impl Webhook {
     }
 
     /// `None` for what is no concern of Berth's.
-    async fn admit(&self, request: &Value) -> Option<Result<Admitted, Fault>> {
+    async fn admit(&self, request: &Value) -> Option<Result<Admitted, FieldError>> {
         let pod = &request["object"];
         if request["kind"]["kind"] != "Pod" || !request["subResource"].is_null() {
             return None;
         }
         if !(pod["spec"].is_object() && pod["metadata"].is_object()) {
-            return Some(Err(Fault::new(
+            return Some(Err(FieldError::new(
                 "request.object",
                 "must be a Pod, with metadata and a spec",
             )));

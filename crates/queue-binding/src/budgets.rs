@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use berth_bus::{Bus, Topic};
 use berth_ledger::Ledger;
-use berth_model::{Budget, HashMap, Millis};
+use berth_model::queue::Budget;
+use berth_model::time::Timestamp;
+use berth_model::HashMap;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Catches what the estimate cannot foresee: nodes that are added, and queues that are moved.

@@ -5,7 +5,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use berth_bus::{Bus, CallError, Code, NewsListener, pb};
 use berth_ledger::{Feed, Fence, Interest, Ledger};
-use berth_model::{Batch, LaneId, Millis, Reason, Verdict};
+use berth_model::batch::{Batch, GroupResult};
+use berth_model::pod::LaneId;
+use berth_model::reason::Reason;
+use berth_model::time::Timestamp;
 use berth_runtime::describe;
 use berth_runtime::trace::Span;
 
@@ -152,11 +155,11 @@ impl Dispatcher {
                     self.feed
                         .doubt_books([], batch.groups.iter().map(|group| group.queue.to_string()));
                 }
-                let verdicts: Vec<Verdict> =
+                let verdicts: Vec<GroupResult> =
                     answer.verdicts.into_iter().map(wire::verdict).collect();
                 let decided_any = verdicts
                     .iter()
-                    .any(|verdict| !matches!(verdict, Verdict::Retry | Verdict::Deferred));
+                    .any(|verdict| !matches!(verdict, GroupResult::Retry | GroupResult::Deferred));
                 self.step(Event::Answered(verdicts));
                 if decided_any { Round::Progressed } else { Round::Stuck(None) }
             }

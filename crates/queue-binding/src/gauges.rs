@@ -7,7 +7,8 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use berth_ledger::{Interest, Ledger, Result};
-use berth_model::{MICROS_PER_GPU, names};
+use berth_model::amounts::MICROS_PER_GPU;
+use berth_model::names;
 use berth_runtime::metrics::{Labelled, register};
 use prometheus_client::metrics::gauge::Gauge;
 

@@ -3,7 +3,11 @@
 use berth_bus::{Code, Failure, pb, uuid_from};
 use berth_ledger::{Filter, Ledger};
 use berth_manifest::Said;
-use berth_model::{Amounts, BindingKey, BindingPhase, BindingRecord, PodUid, names};
+use berth_model::amounts::Amounts;
+use berth_model::pod::PodUid;
+use berth_model::queue::{BindingKey, BindingPhase};
+use berth_model::records::BindingRecord;
+use berth_model::names;
 use futures_util::{StreamExt, TryStreamExt};
 
 /// A page of bindings must fit in one message.

@@ -4,10 +4,11 @@ use berth_bus::pb::batch_answer::verdict::Outcome;
 use berth_bus::pb::{self, place_batch};
 use berth_bus::uuid_from;
 use berth_ledger::Epoch;
-use berth_model::{
-    Batch, BindingKey, HashMap, HoldOutlook, LaneId, MayHold, Member, Order, PodUid, Reason,
-    Verdict, WaitFor,
-};
+use berth_model::batch::{Batch, ReservationNeed, MayReserve, Member, Directive, GroupResult, WaitFor};
+use berth_model::pod::{LaneId, PodUid};
+use berth_model::queue::BindingKey;
+use berth_model::reason::Reason;
+use berth_model::HashMap;
 
 pub fn request(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
     let mut request = pb::PlaceBatch { epoch: epoch.0, ..Default::default() };
@@ -36,10 +37,10 @@ pub fn request(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
             gang: group.gang.as_deref().map(gang),
             waiting_since: group.since,
             waiting: group.waiting as u32,
-            may_hold: match group.may_hold {
-                MayHold::No => place_batch::MayHold::No,
-                MayHold::WithinBound => place_batch::MayHold::WithinBound,
-                MayHold::Always => place_batch::MayHold::Always,
+            may_reserve: match group.may_reserve {
+                MayReserve::No => place_batch::MayReserve::No,
+                MayReserve::WithinBound => place_batch::MayReserve::WithinBound,
+                MayReserve::Always => place_batch::MayReserve::Always,
             }
             .into(),
         });
@@ -52,35 +53,35 @@ fn gang(key: &BindingKey) -> place_batch::Gang {
     place_batch::Gang { namespace: key.namespace.clone(), name: key.name.clone() }
 }
 
-fn order(order: &Order) -> place_batch::Order {
+fn order(order: &Directive) -> place_batch::Directive {
     use place_batch::order::Kind;
     let kind = match order {
-        Order::EndHold(id) => Kind::EndHold(id.0.into()),
-        Order::ReleaseGang(key) => Kind::ReleaseGang(gang(key)),
-        Order::Drain(queue) => Kind::Drain(queue.to_string()),
+        Directive::EndHold(id) => Kind::EndHold(id.0.into()),
+        Directive::ReleaseGang(key) => Kind::ReleaseGang(gang(key)),
+        Directive::Drain(queue) => Kind::Drain(queue.to_string()),
     };
-    place_batch::Order { kind: Some(kind) }
+    place_batch::Directive { kind: Some(kind) }
 }
 
-pub fn verdict(verdict: pb::batch_answer::Verdict) -> Verdict {
+pub fn verdict(verdict: pb::batch_answer::GroupResult) -> GroupResult {
     match verdict.outcome {
-        None => Verdict::Retry,
-        Some(Outcome::Done(_)) => Verdict::Done,
-        Some(Outcome::Deferred(_)) => Verdict::Deferred,
-        Some(Outcome::Placed(placed)) => Verdict::Placed(
+        None => GroupResult::Retry,
+        Some(Outcome::Done(_)) => GroupResult::Done,
+        Some(Outcome::Deferred(_)) => GroupResult::Deferred,
+        Some(Outcome::Placed(placed)) => GroupResult::Placed(
             placed.uids.iter().filter_map(|uid| uuid_from("uids", uid).ok()).map(PodUid).collect(),
         ),
-        Some(Outcome::Refused(refused)) => Verdict::Refused {
+        Some(Outcome::Refused(refused)) => GroupResult::Refused {
             wait_for: WaitFor {
                 room: refused.waits_for_room,
                 quota: refused.waits_for_quota,
                 victims: refused.waits_for_victims,
-                outranks_some: refused.outranks_some,
+                has_lower_priority_pods: refused.has_lower_priority_pods,
                 neighbours: refused.waits_for_neighbours,
                 hold: match (refused.wants_hold, refused.waits_for_held_nodes) {
-                    (true, _) => HoldOutlook::Wanted,
-                    (_, true) => HoldOutlook::Crowded,
-                    _ => HoldOutlook::Needless,
+                    (true, _) => ReservationNeed::Wanted,
+                    (_, true) => ReservationNeed::Crowded,
+                    _ => ReservationNeed::Needless,
                 },
                 time: refused.waits_until,
                 backfill_until: refused.backfill_until,

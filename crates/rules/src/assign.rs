@@ -2,25 +2,29 @@
 
 use std::sync::Arc;
 
-use berth_model::{Assigned, Assignment, Fault, Object, Refusal, limits};
+use berth_model::error::{FieldError, Refusal};
+use berth_model::object::Object;
+use berth_model::pod::Assignment;
+use berth_model::request::RuleOutcome;
+use berth_model::limits;
 use serde_json::Value;
 
 use crate::RuleSet;
 
 /// `None` if the object is no pod, or no rule matches it. A fact is matched but never changed.
-pub fn assign(rules: &RuleSet, object: &Object) -> Result<Option<Assigned>, Refusal> {
+pub fn assign(rules: &RuleSet, object: &Object) -> Result<Option<RuleOutcome>, Refusal> {
     let Some((pod, manifest)) = object.pod() else { return Ok(None) };
     let matching = rules.matching_references(&object.key.namespace, &pod.labels);
     if matching.is_empty() {
         return Ok(None);
     }
     let mut assigned =
-        Assigned { assignment: Assignment { matching, ..Assignment::default() }, shape: None };
+        RuleOutcome { assignment: Assignment { matching, ..Assignment::default() }, shape: None };
     if pod.node.is_some() {
         return Ok(Some(assigned));
     }
 
-    let refuse = |cause: String| object.pod_fault(Fault::new("spec", cause));
+    let refuse = |cause: String| object.pod_error(FieldError::new("spec", cause));
     let mut manifest: Value =
         serde_json::from_str(manifest.get()).map_err(|error| refuse(error.to_string()))?;
     let patched = rules.patch(&object.key.namespace, &pod.labels, &manifest);
@@ -38,7 +42,7 @@ pub fn assign(rules: &RuleSet, object: &Object) -> Result<Option<Assigned>, Refu
             .map_err(|error| refuse(error.to_string()))?;
         assigned.shape = Some(Arc::new(
             berth_manifest::reshape(&manifest, &pod.shape)
-                .map_err(|fault| object.pod_fault(fault))?,
+                .map_err(|fault| object.pod_error(fault))?,
         ));
         assigned.assignment.patch = Some(patch);
     }

@@ -5,7 +5,8 @@ mod groups;
 mod patch;
 
 pub use assign::assign;
-use berth_model::{Labels, Rule};
+use berth_model::object::Labels;
+use berth_model::rule::Rule;
 pub use groups::{NodeGroup, node_patches};
 pub use patch::Patched;
 use serde_json::Value;

@@ -1,6 +1,7 @@
 //! Folds rules into one JSON patch.
 
-use berth_model::{HashSet, MergeStrategy, Rule};
+use berth_model::rule::{MergeStrategy, Rule};
+use berth_model::HashSet;
 use json_patch::jsonptr::PointerBuf;
 use json_patch::{AddOperation, Patch, PatchOperation};
 use serde_json::{Map, Value};

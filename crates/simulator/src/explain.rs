@@ -3,7 +3,12 @@
 use std::collections::BTreeMap;
 
 use berth_fairness::{Rank, Tree};
-use berth_model::{Amounts, BindingKey, Capacity, Claim, HashMap, MICROS_PER_GPU, Snapshot};
+use berth_model::allocation::Allocation;
+use berth_model::amounts::{Amounts, MICROS_PER_GPU};
+use berth_model::node::Capacity;
+use berth_model::queue::BindingKey;
+use berth_model::snapshot::Snapshot;
+use berth_model::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::world::Pod;
@@ -53,7 +58,7 @@ pub fn explain(
     (namespace, name): (&str, &str),
     outlook: Outlook,
 ) -> Option<Explanation> {
-    let is_it = |pod: &berth_model::SnapshotPod| {
+    let is_it = |pod: &berth_model::snapshot::SnapshotPod| {
         pod.name == name
             && snapshot.lanes[pod.lane].namespace == namespace
             && pod.claim.is_none()
@@ -95,12 +100,12 @@ impl World<'_> {
         let mut tree = Tree::new(&queues, Capacity::of(nodes.map(|node| &node.book)).amounts);
         for claim in self.claims() {
             let (seat, charge) = (tree.seat_of_claim(&claim.queue), claim.placement.charge());
-            tree.charge(seat, &charge, claim.terms.tenure.is_fixed, 1);
+            tree.charge(seat, &charge, claim.terms.preemption.non_preemptible, 1);
         }
         tree
     }
 
-    pub(crate) fn claims(&self) -> impl Iterator<Item = &Claim> {
+    pub(crate) fn claims(&self) -> impl Iterator<Item = &Allocation> {
         self.pods.iter().filter_map(|pod| pod.claim.as_deref())
     }
 
@@ -160,7 +165,7 @@ impl World<'_> {
         total
     }
 
-    fn holder(&self, claim: &Claim, outlook: Outlook) -> Holder {
+    fn holder(&self, claim: &Allocation, outlook: Outlook) -> Holder {
         Holder {
             pod: self.name_of(claim.pod.number(), outlook),
             queue: claim.queue.to_string(),

@@ -3,7 +3,10 @@
 use std::ops::Range;
 
 use berth_allocator::Options;
-use berth_model::{Grant, Object, Refusal, Snapshot};
+use berth_model::error::Refusal;
+use berth_model::object::Object;
+use berth_model::snapshot::Snapshot;
+use berth_model::usage::Grant;
 use serde::{Deserialize, Serialize};
 
 use crate::{Scenario, World};
@@ -106,7 +109,7 @@ impl World<'_> {
         }
         let (seconds, node_of) = (
             |at: u64| at.saturating_sub(start) as f64 / 1000.0,
-            |id: berth_model::NodeId| self.node_names[id.0 as usize].to_owned(),
+            |id: berth_model::node::NodeId| self.node_names[id.0 as usize].to_owned(),
         );
         let starts = pods.clone().zip(messages).filter_map(|(number, message)| {
             let claim = first_claims.get(&number);

@@ -3,9 +3,12 @@
 use std::cmp::Reverse;
 
 use berth_fairness::Tree;
-use berth_model::{
-    Amounts, Cause, Claim, Group, Member, PodUid, Reason, counted, format_amount, names,
-};
+use berth_model::allocation::Allocation;
+use berth_model::amounts::{Amounts, format_amount};
+use berth_model::batch::{Group, Member};
+use berth_model::pod::PodUid;
+use berth_model::reason::{Cause, Reason, counted};
+use berth_model::names;
 
 use crate::World;
 use crate::world::Pod;
@@ -86,7 +89,7 @@ impl World<'_> {
         &mut self,
         number: usize,
         reason: &Reason,
-    ) -> (Vec<Claim>, Vec<String>) {
+    ) -> (Vec<Allocation>, Vec<String>) {
         if let Some(remedy) = remedy_for(reason.cause, &self.pods[number]) {
             return (Vec::new(), vec![remedy]);
         }
@@ -103,7 +106,7 @@ impl World<'_> {
                     .holds
                     .values()
                     .find(|hold| hold.members.iter().any(|(uid, _)| uid.number() == number));
-                let is_there = |claim: &&Claim| {
+                let is_there = |claim: &&Allocation| {
                     hold.is_some_and(|hold| {
                         hold.placements().any(|at| at.node == claim.placement.node)
                     })
@@ -141,10 +144,10 @@ impl World<'_> {
         for node in &self.scenario.start.nodes {
             let is_accepted =
                 node.spec.as_ref().is_some_and(|spec| shape.constraints.judge(spec).is_ok());
-            let Some(wiring) = node.book.wiring.as_ref().filter(|_| is_accepted) else { continue };
+            let Some(device_topology) = node.book.device_topology.as_ref().filter(|_| is_accepted) else { continue };
             let is_present =
                 |id: &String| node.book.cards.iter().any(|card| card.present && card.id == *id);
-            let absent = wiring.cards.keys().filter(|id| !is_present(id));
+            let absent = device_topology.cards.keys().filter(|id| !is_present(id));
             failed.extend(absent.map(|id| format!("{id} of node {}", node.name)));
         }
         let more = if failed.len() > NAMED { ", and others" } else { "" };
@@ -158,8 +161,8 @@ impl World<'_> {
         tree: &Tree,
         group: &Group,
         ask: &Amounts,
-    ) -> (Vec<Claim>, Vec<String>) {
-        let is_fixed = group.members.iter().any(|member| member.shape.tenure.is_fixed);
+    ) -> (Vec<Allocation>, Vec<String>) {
+        let non_preemptible = group.members.iter().any(|member| member.shape.preemption.non_preemptible);
         let asked =
             |resource: &str| ask.get(if names::is_model(resource) { names::GPU } else { resource });
         let mut ceilings = self.allocator.ceilings(group);
@@ -167,16 +170,16 @@ impl World<'_> {
         ceilings.sort_by_key(|ceiling| names::is_model(&ceiling.resource));
         let Some(ceiling) = ceilings.first() else { return Default::default() };
         let (resource, asked) = (&*ceiling.resource, asked(&ceiling.resource));
-        let is_promised = is_fixed && tree.limit_of(ceiling).is_none();
+        let is_promised = non_preemptible && tree.limit_of(ceiling).is_none();
         let holders = self.claims().filter(|claim| {
             let counts = if is_promised {
-                claim.terms.tenure.is_fixed
+                claim.terms.preemption.non_preemptible
             } else {
                 tree.relieves(ceiling, tree.seat_of_claim(&claim.queue))
             };
             counts && claim.placement.amount(resource) > 0
         });
-        let holders: Vec<Claim> = holders.cloned().collect();
+        let holders: Vec<Allocation> = holders.cloned().collect();
         let (short, held) = (
             asked - ceiling.left,
             holders.iter().map(|own| own.placement.amount(resource)).sum::<i128>(),
@@ -207,12 +210,12 @@ impl World<'_> {
         tree: &Tree,
         group: &Group,
         ask: &Amounts,
-    ) -> (Vec<Claim>, Vec<String>) {
+    ) -> (Vec<Allocation>, Vec<String>) {
         let Some(pods) = self.allocator.in_the_way(group) else {
             let remedy = "asking for less, or adding or uncordoning nodes: it would not fit even if the open ones were empty";
             return (Vec::new(), vec![remedy.to_owned()]);
         };
-        let holders: Vec<Claim> = pods
+        let holders: Vec<Allocation> = pods
             .iter()
             .filter_map(|uid| self.pods[uid.number()].claim.as_deref().cloned())
             .collect();
@@ -227,11 +230,11 @@ impl World<'_> {
             vec![format!("the end of the {} in its way", counted(holders.len(), "pod"))];
         let (seat, may_preempt) = (
             tree.seat_of_claim(&group.queue),
-            !group.members.iter().any(|own| own.shape.tenure.never_preempts),
+            !group.members.iter().any(|own| own.shape.preemption.never_preempts),
         );
-        if may_preempt && holders.iter().all(|claim| !claim.terms.tenure.is_fixed) {
+        if may_preempt && holders.iter().all(|claim| !claim.terms.preemption.non_preemptible) {
             let highest = holders.iter().map(|claim| claim.terms.priority).max().unwrap_or(0);
-            let borrows = |claim: &Claim| {
+            let borrows = |claim: &Allocation| {
                 claim.queue != group.queue && tree.borrows(tree.seat_of_claim(&claim.queue))
             };
             if holders.iter().all(|claim| claim.queue == group.queue) && highest >= group.priority {

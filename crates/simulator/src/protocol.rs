@@ -1,7 +1,9 @@
 //! The packing experiments of `docs/packing.md`. They drive the planner alone: there are no
 //! queues, and a pod that is refused is never retried.
 
-use berth_model::{NodeState, Placement, Shape, Turnover};
+use berth_model::changes::{NodeState, Churn};
+use berth_model::shape::Shape;
+use berth_model::usage::Placement;
 use berth_planner::{Planner, Policy};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
@@ -160,7 +162,7 @@ impl<'a> Workload<'a> {
                 wanted -= left;
                 if let Some(placement) = placement {
                     planner.release(&placement);
-                    planner.note(Turnover { started: 0, ended: 1 });
+                    planner.note(Churn { started: 0, ended: 1 });
                     allocated -= left;
                 }
             }
@@ -184,7 +186,7 @@ fn offer(planner: &mut Planner, shape: &Shape) -> Option<Placement> {
     planner.learn(shape, 1);
     let placement = planner.choose(shape)?.placement;
     planner.book(&placement);
-    planner.note(Turnover { started: 1, ended: 0 });
+    planner.note(Churn { started: 1, ended: 0 });
     Some(placement)
 }
 

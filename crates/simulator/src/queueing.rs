@@ -2,7 +2,7 @@
 //! same cores as any simulation.
 
 use berth_allocator::Options;
-use berth_model::Millis;
+use berth_model::time::Timestamp;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 

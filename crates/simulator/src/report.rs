@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Cause, Claim, Millis, Reason, Shape, counted};
+use berth_model::allocation::Allocation;
+use berth_model::reason::{Cause, Reason, counted};
+use berth_model::shape::Shape;
+use berth_model::time::Timestamp;
 
 use berth_planner::{GpuUse, gpu_use_by_model};
 
@@ -111,14 +114,14 @@ impl World<'_> {
             let pod = &self.pods[claim.pod.number()];
             let has_finished =
                 pod.last_claim.as_ref().is_some_and(|last| last.started == claim.started);
-            let unsaved = claim.terms.tenure.unsaved(at - claim.started);
+            let unsaved = claim.terms.preemption.unsaved(at - claim.started);
             (!has_finished)
                 .then(|| (pod, claim.placement.gpu_micros as f64 * unsaved as f64 / 3.6e12))
         })
     }
 
     /// Every claim, with its end if it has come.
-    pub(crate) fn runs(&self) -> impl Iterator<Item = (&Claim, Option<Millis>)> {
+    pub(crate) fn runs(&self) -> impl Iterator<Item = (&Allocation, Option<Millis>)> {
         let present = self.pods.iter().filter_map(|pod| Some((pod.claim.as_deref()?, None)));
         self.past.iter().map(|(claim, end)| (&**claim, Some(*end))).chain(present)
     }
@@ -144,7 +147,7 @@ impl World<'_> {
         )
     }
 
-    pub(crate) fn nodes_at(&self, time: Millis) -> Vec<berth_model::NodeState> {
+    pub(crate) fn nodes_at(&self, time: Millis) -> Vec<berth_model::changes::NodeState> {
         let mut nodes = self.scenario.empty_nodes();
         for (claim, _) in self
             .runs()

@@ -3,10 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use berth_model::{
-    Binding, BindingKey, Fault, HashMap, HashSet, JobProgress, Lane, NodeBook, NodeId, NodeState,
-    Object, ObjectKey, PodDraft, Refusal, Snapshot, SnapshotNode, Spec, Warning, limits,
-};
+use berth_model::changes::NodeState;
+use berth_model::error::{FieldError, Refusal, Warning};
+use berth_model::job::JobProgress;
+use berth_model::node::NodeId;
+use berth_model::object::{Object, ObjectKey, Spec};
+use berth_model::pod::{Lane, PodDraft};
+use berth_model::queue::{Binding, BindingKey};
+use berth_model::snapshot::{Snapshot, SnapshotNode};
+use berth_model::usage::NodeUsage;
+use berth_model::{HashMap, HashSet, limits};
 use berth_rules::RuleSet;
 
 /// Over its whole length, the pods of Jobs included. Each is kept, to be listed at the end.
@@ -35,7 +41,7 @@ pub struct Scenario {
     /// The Jobs of the start, and then the input in order.
     pub(crate) arrivals: Vec<Arrival>,
     node_numbers: HashMap<String, usize>,
-    lanes: HashMap<berth_model::LaneId, Arc<Lane>>,
+    lanes: HashMap<berth_model::pod::LaneId, Arc<Lane>>,
 }
 
 impl Scenario {
@@ -53,8 +59,8 @@ impl Scenario {
         let rules: BTreeMap<_, _> =
             start.rules.drain(..).chain(new_rules).map(|rule| (rule.reference(), rule)).collect();
         let rules = RuleSet::new(rules.into_values());
-        let pod_key = |pod: &berth_model::SnapshotPod| ObjectKey {
-            kind: berth_model::Kind::Pod,
+        let pod_key = |pod: &berth_model::snapshot::SnapshotPod| ObjectKey {
+            kind: berth_model::object::Kind::Pod,
             namespace: start.lanes[pod.lane].namespace.clone(),
             name: pod.name.clone(),
         };
@@ -93,7 +99,7 @@ impl Scenario {
             };
             if pods > PODS_MAX {
                 let cause = format!("takes the simulation past its limit of {PODS_MAX} pods");
-                return Err(Fault::new("spec.completions", cause).of(object.index, &object.key));
+                return Err(FieldError::new("spec.completions", cause).of(object.index, &object.key));
             }
             scenario.add(object, &rules)?;
         }
@@ -102,12 +108,12 @@ impl Scenario {
 
     fn add(&mut self, mut object: Object, rules: &RuleSet) -> Result<(), Refusal> {
         self.start.catalog.settle(&mut object);
-        let refuse = |fault: Fault| fault.of(object.index, &object.key);
+        let refuse = |fault: FieldError| fault.of(object.index, &object.key);
         match &object.spec {
             Spec::Node(node) => {
                 let (name, nodes) = (node.spec.name.clone(), &mut self.start.nodes);
                 let at = *self.node_numbers.entry(name.clone()).or_insert_with(|| {
-                    nodes.push(SnapshotNode { name, spec: None, book: NodeBook::default() });
+                    nodes.push(SnapshotNode { name, spec: None, book: NodeUsage::default() });
                     nodes.len() - 1
                 });
                 nodes[at].spec = Some(Arc::new(node.spec.clone()));
@@ -136,13 +142,13 @@ impl Scenario {
 
         let Some((pod, _)) = object.pod() else { return Ok(()) };
         let priority =
-            self.start.catalog.pod_priority(pod).map_err(|fault| object.pod_fault(fault))?;
+            self.start.catalog.pod_priority(pod).map_err(|fault| object.pod_error(fault))?;
         let doubt = self
             .start
             .catalog
-            .doubt_about(&object.key.namespace, pod)
+            .warning_for(&object.key.namespace, pod)
             .filter(|_| self.warnings.len() < limits::WARNINGS);
-        self.warnings.extend(doubt.map(|doubt| object.pod_fault(doubt)));
+        self.warnings.extend(doubt.map(|doubt| object.pod_error(doubt)));
         if let Some((assigned, pod)) = berth_rules::assign(rules, &object)?.zip(object.pod_mut()) {
             assigned.apply_to(pod);
         }
@@ -164,7 +170,7 @@ impl Scenario {
             Some(NodeState {
                 id: NodeId(at as i64),
                 spec: node.spec.clone()?,
-                book: node.book.emptied(),
+                book: node.book.without_pods(),
             })
         };
         self.start.nodes.iter().enumerate().filter_map(state).collect()

@@ -4,10 +4,14 @@
 use std::collections::BTreeMap;
 
 use berth_fairness::Tree;
-use berth_model::{
-    Capacity, CardShares, MICROS_PER_GPU, Millis, NodeState, QueueRecord, QueueStanding, Sample,
-    Snapshot, names,
-};
+use berth_model::amounts::MICROS_PER_GPU;
+use berth_model::changes::NodeState;
+use berth_model::cluster_view::{CardShares, QueueSummary, Sample};
+use berth_model::node::Capacity;
+use berth_model::records::QueueRecord;
+use berth_model::snapshot::Snapshot;
+use berth_model::time::Timestamp;
+use berth_model::names;
 
 use crate::{Outlook, Scenario, World};
 
@@ -16,7 +20,7 @@ const SAMPLES: u64 = 240;
 pub struct Scene {
     pub nodes: Vec<NodeState>,
     pub shares: CardShares,
-    pub queues: Vec<QueueStanding>,
+    pub queues: Vec<QueueSummary>,
     pub samples: Vec<Sample>,
 }
 
@@ -132,7 +136,7 @@ impl World<'_> {
                 pending,
                 ..QueueRecord::default()
             };
-            Some(QueueStanding::new(&name, spec, &record))
+            Some(QueueSummary::new(&name, spec, &record))
         };
         let queues = tree.shares(&asked).into_iter().filter_map(standing).collect();
 

@@ -8,7 +8,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use berth_model::{CardLoad, DeviceFacts, Health, names};
+use berth_model::node_info::{CardMetrics, DeviceInfo, Health};
+use berth_model::names;
 use berth_runtime::settings::{AgentSettings, FakeGpus};
 use tokio::sync::watch;
 
@@ -21,17 +22,17 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
     /// By resource: cards, and MIG instances.
-    pub devices: BTreeMap<String, Vec<DeviceFacts>>,
+    pub devices: BTreeMap<String, Vec<DeviceInfo>>,
     pub files: DeviceFiles,
     /// Where the files of pretend cards are.
     pub fake_dir: Option<PathBuf>,
-    pub loads: Vec<CardLoad>,
+    pub loads: Vec<CardMetrics>,
     /// `None` if no driver can tell.
     pub processes: Option<Vec<GpuProcess>>,
 }
 
 impl Survey {
-    pub fn cards(&self) -> &[DeviceFacts] {
+    pub fn cards(&self) -> &[DeviceInfo] {
         self.devices.get(names::GPU).map_or(&[], Vec::as_slice)
     }
 }
@@ -100,17 +101,17 @@ async fn watch_for_a_hang(surveys: watch::Sender<Arc<Survey>>) {
 }
 
 fn fake(FakeGpus { count, model, memory_mib }: &FakeGpus) -> Survey {
-    let card = |number| DeviceFacts {
+    let card = |number| DeviceInfo {
         id: format!("fake-gpu-{number}"),
         model: model.clone(),
         memory_mib: *memory_mib,
-        ..DeviceFacts::default()
+        ..DeviceInfo::default()
     };
-    let cards: Vec<DeviceFacts> = (0..*count).map(card).collect();
-    let load = |card: &DeviceFacts| CardLoad {
+    let cards: Vec<DeviceInfo> = (0..*count).map(card).collect();
+    let load = |card: &DeviceInfo| CardMetrics {
         id: card.id.clone(),
         memory_mib: card.memory_mib,
-        ..CardLoad::default()
+        ..CardMetrics::default()
     };
     Survey {
         loads: cards.iter().map(load).collect(),

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use berth_model::{CardLoad, DeviceFacts, Health, names};
+use berth_model::node_info::{CardMetrics, DeviceInfo, Health};
+use berth_model::names;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::enums::device::UsedGpuMemory;
@@ -58,12 +59,12 @@ pub fn survey_for_ever(
 struct Card<'n> {
     device: Device<'n>,
     /// With its links by PCI address, not yet by id.
-    facts: DeviceFacts,
+    facts: DeviceInfo,
     address: String,
     events: Option<EventSet<'n>>,
     last_xid: Option<(String, Instant)>,
     /// If it is split: each with its resource.
-    instances: Option<Vec<(String, DeviceFacts)>>,
+    instances: Option<Vec<(String, DeviceInfo)>>,
     /// In the name of its device file. It need not be NVML's index.
     minor: Option<u32>,
     instance_files: DeviceFiles,
@@ -90,7 +91,7 @@ impl<'n> Surveyor<'n> {
         for device in (0..self.nvml.device_count().unwrap_or(0))
             .filter_map(|at| self.nvml.device_by_index(at).ok())
         {
-            let Some(id) = device.uuid().ok().filter(|id| berth_model::is_device_id(id)) else {
+            let Some(id) = device.uuid().ok().filter(|id| berth_model::node_info::is_device_id(id)) else {
                 continue;
             };
             match self.cards.iter_mut().find(|card| card.facts.id == id) {
@@ -115,7 +116,7 @@ impl<'n> Surveyor<'n> {
             let whole = || {
                 vec![(
                     names::GPU.to_owned(),
-                    DeviceFacts { links: links.collect(), ..card.facts.clone() },
+                    DeviceInfo { links: links.collect(), ..card.facts.clone() },
                 )]
             };
             for (resource, facts) in card.instances.clone().unwrap_or_else(whole) {
@@ -123,9 +124,9 @@ impl<'n> Surveyor<'n> {
                     .devices
                     .entry(resource)
                     .or_default()
-                    .push(DeviceFacts { health: health.clone(), ..facts });
+                    .push(DeviceInfo { health: health.clone(), ..facts });
             }
-            survey.loads.push(CardLoad {
+            survey.loads.push(CardMetrics {
                 id: id.clone(),
                 busy_percent: card.device.utilization_rates().ok().map(|rates| rates.gpu),
                 used_memory_mib: card.device.memory_info().ok().map(|memory| mib(memory.used)),
@@ -144,13 +145,13 @@ impl<'n> Surveyor<'n> {
     }
 }
 
-fn describe(device: &Device, id: String) -> DeviceFacts {
+fn describe(device: &Device, id: String) -> DeviceInfo {
     let memory_mib = device.memory_info().map_or(0, |memory| mib(memory.total) as u32);
-    DeviceFacts {
+    DeviceInfo {
         id,
-        model: berth_model::tidy(&device.name().unwrap_or_default()),
+        model: berth_model::run::sanitize(&device.name().unwrap_or_default()),
         memory_mib,
-        ..DeviceFacts::default()
+        ..DeviceInfo::default()
     }
 }
 
@@ -164,7 +165,7 @@ impl<'n> Card<'n> {
                 .parse()
                 .ok()
         };
-        let mut facts = DeviceFacts {
+        let mut facts = DeviceInfo {
             numa: by_sysfs().or_else(|| device.numa_node_id().ok()),
             ..describe(&device, id)
         };
@@ -229,14 +230,14 @@ impl<'n> Card<'n> {
         let mut instance_files = DeviceFiles::new();
         let instance = |at| {
             let instance = self.device.mig_device_by_index(at).ok()?;
-            let id = instance.uuid().ok().filter(|id| berth_model::is_device_id(id))?;
+            let id = instance.uuid().ok().filter(|id| berth_model::node_info::is_device_id(id))?;
             if let Some((minor, ids)) = self.minor.zip(berth_fence::mig_instance_ids(&instance))
                 && let Some(mut needed) = files::of_instance(minor, ids)
             {
                 needed.push(files::of_card(minor));
                 instance_files.insert(id.clone(), needed);
             }
-            let facts = DeviceFacts { numa: self.facts.numa, ..describe(&instance, id) };
+            let facts = DeviceInfo { numa: self.facts.numa, ..describe(&instance, id) };
             let profile = facts.model.rsplit_once("MIG ")?.1.replace(['+', ','], ".");
             let resource = format!("nvidia.com/mig-{profile}");
             berth_manifest::check_key("", &resource).ok().map(|()| (resource, facts))

@@ -13,7 +13,10 @@ use backon::{ConstantBuilder, Retryable};
 use berth_devices::pb::plugin::ContainerAllocateResponse;
 use berth_devices::pb::resources::PodResources;
 use berth_manifest::{items, text};
-use berth_model::{DeviceFacts, Grant, Orders, names};
+use berth_model::node_info::DeviceInfo;
+use berth_model::run::DesiredState;
+use berth_model::usage::Grant;
+use berth_model::names;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -55,7 +58,7 @@ impl Served {
 
 /// The ledger's last orders, without their pods, for an agent that starts while the gateway is away.
 #[derive(Serialize, Deserialize)]
-pub struct Booked(pub Orders);
+pub struct Booked(pub DesiredState);
 
 impl store::Stored for Booked {
     const FILE: &str = "booked";
@@ -65,9 +68,9 @@ impl store::Stored for Booked {
 /// Only the ledger says which cards a pod has, since anyone can write an annotation. It records a pod
 /// that arrives with its node even if that does not fit, but the pod must not then start.
 fn booked_cards(
-    orders: &Orders,
+    orders: &DesiredState,
     uid: &str,
-    cards: &[DeviceFacts],
+    cards: &[DeviceInfo],
 ) -> Option<Result<Vec<Grant>, String>> {
     let at = orders.runs.iter().position(|run| run.id.pod.0.to_string() == uid)?;
     let earlier = &orders.runs[..at];

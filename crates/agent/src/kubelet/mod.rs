@@ -9,7 +9,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{Health, NodeFacts, Orders, RunNews, RunStatus, names};
+use berth_model::node_info::{Health, NodeInfo};
+use berth_model::run::{DesiredState, RunEvent, RunStatus};
+use berth_model::names;
 use berth_runtime::Shutdown;
 use berth_runtime::settings::AgentSettings;
 use parking_lot::Mutex;
@@ -31,7 +33,7 @@ pub struct KubeletAgent {
     link: Link,
     gpus: Gpus,
     reporter: Reporter,
-    orders: watch::Sender<Orders>,
+    orders: watch::Sender<DesiredState>,
     is_registered: watch::Sender<bool>,
     /// Locked through each call, which the kubelet makes one at a time anyway.
     served: tokio::sync::Mutex<Served>,
@@ -104,7 +106,7 @@ impl KubeletAgent {
         Ok(())
     }
 
-    fn take_orders(&self, mut orders: Orders) {
+    fn take_orders(&self, mut orders: DesiredState) {
         for run in &mut orders.runs {
             run.pod.take();
         }
@@ -115,20 +117,20 @@ impl KubeletAgent {
         self.orders.send_replace(booked.0);
     }
 
-    fn facts(&self) -> NodeFacts {
+    fn facts(&self) -> NodeInfo {
         let mut cards = self.gpus.latest().cards().to_vec();
         let inherited = self.inherited.lock();
         cards
             .iter_mut()
             .filter(|card| card.is_healthy() && inherited.contains(&card.id))
             .for_each(|card| card.health = Health::Unreachable);
-        NodeFacts {
+        NodeInfo {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             architecture: host::architecture(),
             has_fake_cards: self.settings.fake_gpus.is_some(),
             serves_kubelet: true,
             devices: [(names::GPU.to_owned(), cards)].into(),
-            ..NodeFacts::default()
+            ..NodeInfo::default()
         }
     }
 
@@ -147,7 +149,7 @@ impl KubeletAgent {
                 .collect();
             futures_util::future::join_all(
                 new.into_iter()
-                    .map(|id| self.reporter.tell(id, RunNews::Status(RunStatus::default()))),
+                    .map(|id| self.reporter.tell(id, RunEvent::Status(RunStatus::default()))),
             )
             .await;
         }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Fault, HostMount, Quantity, RunOptions};
+use berth_model::error::FieldError;
+use berth_model::quantity::Quantity;
+use berth_model::run::{HostMount, RunOptions};
 use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, VolumeMount};
 use serde::{Deserialize, Serialize};
 
@@ -38,14 +40,14 @@ impl Planner<'_> {
         subject: Subject,
         name: &str,
         options: RunOptions,
-    ) -> Result<Image, Fault> {
+    ) -> Result<Image, FieldError> {
         if !self.settings.allow.containers {
             return Err(not_allowed("image", "containers", "allow_containers"));
         }
         if !name.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@".contains(c))
             || name.contains("..")
         {
-            return Err(Fault::new("image", "is not the name of an image"));
+            return Err(FieldError::new("image", "is not the name of an image"));
         }
         let listed = options
             .envs
@@ -69,17 +71,17 @@ impl Planner<'_> {
         Ok(image)
     }
 
-    fn mount(&self, subject: Subject, mount: &VolumeMount, image: &mut Image) -> Result<(), Fault> {
+    fn mount(&self, subject: Subject, mount: &VolumeMount, image: &mut Image) -> Result<(), FieldError> {
         berth_manifest::check_short_name("name", &mount.name)?;
         if [&mount.sub_path, &mount.sub_path_expr]
             .into_iter()
             .flatten()
             .any(|path| !path.is_empty())
         {
-            return Err(Fault::new("subPath", "is not supported off Kubernetes"));
+            return Err(FieldError::new("subPath", "is not supported off Kubernetes"));
         }
         let volume = subject.spec.volumes.iter().flatten().find(|volume| volume.name == mount.name);
-        let volume = volume.ok_or_else(|| Fault::new("name", "is not among spec.volumes"))?;
+        let volume = volume.ok_or_else(|| FieldError::new("name", "is not among spec.volumes"))?;
         let (path, is_read_only) = (mount.mount_path.clone(), mount.read_only == Some(true));
         match (&volume.host_path, &volume.empty_dir) {
             (Some(_), _) if !self.settings.allow.host_paths => {
@@ -95,7 +97,7 @@ impl Planner<'_> {
                 image.volumes.insert(path, (empty_dir(subject, &mount.name, empty)?, is_read_only));
             }
             _ => {
-                return Err(Fault::new(
+                return Err(FieldError::new(
                     "name",
                     "off Kubernetes, only emptyDir and hostPath volumes can be mounted",
                 ));
@@ -105,8 +107,8 @@ impl Planner<'_> {
     }
 }
 
-fn empty_dir(subject: Subject, name: &str, empty: &EmptyDirVolumeSource) -> Result<Volume, Fault> {
-    let refuse = |cause: &str| Err(Fault::new("name", format!("the volume {name} {cause}")));
+fn empty_dir(subject: Subject, name: &str, empty: &EmptyDirVolumeSource) -> Result<Volume, FieldError> {
+    let refuse = |cause: &str| Err(FieldError::new("name", format!("the volume {name} {cause}")));
     if empty.medium.as_deref() != Some("Memory") {
         return match empty.size_limit {
             Some(_) => refuse("has a sizeLimit, which off Kubernetes only one in memory can have"),

@@ -10,7 +10,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use berth_devices::Manager;
-use berth_model::{Allocation, Fault, Limits, Quantity, Role, RunOrder, limits, names};
+use berth_model::cards::ContainerRole;
+use berth_model::error::FieldError;
+use berth_model::quantity::Quantity;
+use berth_model::resize::Limits;
+use berth_model::run::{DeviceAllocation, DesiredRun};
+use berth_model::{limits, names};
 use berth_runtime::settings::AgentSettings;
 pub use fence::{Fence, ordinals};
 pub use image::{Image, Volume};
@@ -52,7 +57,7 @@ pub enum Restart {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ContainerPlan {
     pub name: String,
-    pub role: Role,
+    pub role: ContainerRole,
     pub command: Vec<String>,
     pub args: Vec<String>,
     pub variables: BTreeMap<String, String>,
@@ -74,7 +79,7 @@ pub struct Planner<'a> {
     pub account: Option<Account>,
     pub network: Network,
     pub survey: &'a Survey,
-    pub allocations: &'a [Allocation],
+    pub allocations: &'a [DeviceAllocation],
     pub manager: &'a Manager,
     pub node: &'a str,
     pub address: &'a str,
@@ -83,19 +88,19 @@ pub struct Planner<'a> {
 /// One container, and the pod that it is in.
 #[derive(Clone, Copy)]
 struct Subject<'a> {
-    order: &'a RunOrder,
+    order: &'a DesiredRun,
     pod: &'a Pod,
     spec: &'a PodSpec,
     container: &'a Container,
 }
 
-fn not_allowed(field: &str, what: &str, setting: &str) -> Fault {
-    Fault::new(field, format!("this node does not allow {what}; its agent's setting is {setting}"))
+fn not_allowed(field: &str, what: &str, setting: &str) -> FieldError {
+    FieldError::new(field, format!("this node does not allow {what}; its agent's setting is {setting}"))
 }
 
 impl Planner<'_> {
     /// Its devices must have been allocated.
-    pub fn plan(&self, order: &RunOrder, pod: &Pod, spec: &PodSpec) -> Result<Plan, Fault> {
+    pub fn plan(&self, order: &DesiredRun, pod: &Pod, spec: &PodSpec) -> Result<Plan, FieldError> {
         let containers = berth_manifest::containers(spec).map(|(field, container, role)| {
             self.container(Subject { order, pod, spec, container }, role)
                 .map_err(|fault| fault.under(&field))
@@ -108,7 +113,7 @@ impl Planner<'_> {
                 Some("OnFailure") => Restart::OnFailure,
                 Some("Never") => Restart::Never,
                 Some(_) => {
-                    return Err(Fault::new(
+                    return Err(FieldError::new(
                         "spec.restartPolicy",
                         "is not Always, OnFailure or Never",
                     ));
@@ -120,17 +125,17 @@ impl Planner<'_> {
             account: self.account.clone(),
             network: self.network.clone(),
             temp_dir: std::env::temp_dir(),
-            cores: order.wishes.cores.clone(),
+            cores: order.controls.cores.clone(),
             docker_socket: self.settings.docker_socket.clone(),
         })
     }
 
-    fn container(&self, subject: Subject, role: Role) -> Result<ContainerPlan, Fault> {
+    fn container(&self, subject: Subject, role: ContainerRole) -> Result<ContainerPlan, FieldError> {
         let Subject { order, pod, spec, container } = subject;
         let options = self
             .manager
             .run_options(order.id, &container.name)
-            .map_err(|cause| Fault::new("resources", cause))?;
+            .map_err(|cause| FieldError::new("resources", cause))?;
         let options = options.unwrap_or_default();
         let image = container.image.as_deref().filter(|image| !image.is_empty());
         let variables = self.variables(subject, &options.envs, image.is_some())?;
@@ -162,15 +167,15 @@ impl Planner<'_> {
         Ok(plan)
     }
 
-    fn check_process(&self, subject: Subject, plan: &ContainerPlan) -> Result<(), Fault> {
+    fn check_process(&self, subject: Subject, plan: &ContainerPlan) -> Result<(), FieldError> {
         if !self.settings.allow.processes {
             return Err(not_allowed("image", "plain processes", "allow_processes"));
         }
         if plan.command.is_empty() && plan.args.is_empty() {
-            return Err(Fault::new("command", "is needed, since there is no image"));
+            return Err(FieldError::new("command", "is needed, since there is no image"));
         }
         if subject.container.volume_mounts.as_ref().is_some_and(|mounts| !mounts.is_empty()) {
-            return Err(Fault::new(
+            return Err(FieldError::new(
                 "volumeMounts",
                 "a plain process cannot mount volumes; give it an image",
             ));
@@ -189,7 +194,7 @@ impl Subject<'_> {
             .map_or(0, |size| size.units())
     }
 
-    fn cards(self) -> impl Iterator<Item = berth_model::Grant> {
+    fn cards(self) -> impl Iterator<Item = berth_model::usage::Grant> {
         self.order.cards.iter().filter(move |card| card.container == self.container.name).cloned()
     }
 }

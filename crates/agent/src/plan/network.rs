@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::Context;
-use berth_model::{Fault, RunOrder};
+use berth_model::error::FieldError;
+use berth_model::run::DesiredRun;
 use berth_runtime::settings::AgentSettings;
 use bollard::models::NetworkCreateRequest;
 use k8s_openapi::api::core::v1::PodSpec;
@@ -28,9 +29,9 @@ pub struct Network {
 
 /// A gang's members call each other on ports that nobody declares, and a pod's containers share
 /// `localhost`. On a network of Docker's, neither could.
-fn needs_the_nodes(order: &RunOrder, spec: &PodSpec) -> bool {
+fn needs_the_nodes(order: &DesiredRun, spec: &PodSpec) -> bool {
     let containers = || berth_manifest::containers(spec);
-    let together = containers().filter(|(.., role)| *role != berth_model::Role::Init).count();
+    let together = containers().filter(|(.., role)| *role != berth_model::cards::ContainerRole::Init).count();
     let mut ports = containers().flat_map(|(_, container, _)| container.ports.iter().flatten());
     order.gang.is_some()
         || together > 1
@@ -69,16 +70,16 @@ impl Network {
     /// For a pod with images. It sets the guard, if the pod needs one.
     pub async fn prepare(
         settings: &AgentSettings,
-        order: &RunOrder,
+        order: &DesiredRun,
         spec: &PodSpec,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, FieldError> {
         let named = |name: &str| Self { name: name.to_owned(), ..Self::default() };
         match &settings.container_network {
             Some(name) => return Ok(named(name)),
             None if !needs_the_nodes(order, spec) => {
                 make_bridge(&settings.docker_socket).await.map_err(|error| {
                     let cause = format!("making Docker's network {BRIDGE}: {error:#}; the agent's setting container_network names another");
-                    Fault::new("spec", cause)
+                    FieldError::new("spec", cause)
                 })?;
                 return Ok(named(BRIDGE));
             }
@@ -91,7 +92,7 @@ impl Network {
             Err(error) if order.is_administrators() => {
                 Ok(Self { unguarded: Some(format!("{error:#}")), ..named(HOST) })
             }
-            Err(error) => Err(Fault::new(
+            Err(error) => Err(FieldError::new(
                 "spec.hostNetwork",
                 format!(
                     "the pod needs the node's network, and {error:#}; the agent's setting container_network = \"host\" allows that"

@@ -1,6 +1,6 @@
 //! A container's security fields. Each is honoured, or refused by name.
 
-use berth_model::Fault;
+use berth_model::error::FieldError;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -71,7 +71,7 @@ fn last_part(path: &str) -> &str {
     path.trim_start_matches("securityContext.")
 }
 
-pub(super) fn check_process(subject: Subject, account: &Account) -> Result<(), Fault> {
+pub(super) fn check_process(subject: Subject, account: &Account) -> Result<(), FieldError> {
     for (path, value) in subject.security_fields() {
         let field = last_part(&path);
         let is_honoured = match field {
@@ -92,7 +92,7 @@ pub(super) fn check_process(subject: Subject, account: &Account) -> Result<(), F
         } else {
             "cannot be honoured for a plain process; give it an image".to_owned()
         };
-        return Err(Fault::new(path, cause));
+        return Err(FieldError::new(path, cause));
     }
     Ok(())
 }
@@ -138,11 +138,11 @@ impl Security {
 }
 
 impl Planner<'_> {
-    pub(super) fn security(&self, subject: Subject) -> Result<Security, Fault> {
+    pub(super) fn security(&self, subject: Subject) -> Result<Security, FieldError> {
         let mut security = Security::default();
         for (path, value) in subject.security_fields() {
             match security.take(last_part(&path), &value) {
-                None => return Err(Fault::new(path, "cannot be honoured off Kubernetes")),
+                None => return Err(FieldError::new(path, "cannot be honoured off Kubernetes")),
                 Some(true) if !self.settings.allow.privileged => {
                     return Err(not_allowed(&path, "privileged containers", "allow_privileged"));
                 }

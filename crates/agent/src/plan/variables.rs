@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Fault, Grant, names};
+use berth_model::error::FieldError;
+use berth_model::usage::Grant;
+use berth_model::names;
 use k8s_openapi::api::core::v1::EnvVar;
 use serde_json::Value;
 
@@ -29,7 +31,7 @@ impl Planner<'_> {
         subject: Subject,
         of_plugins: &Variables,
         has_image: bool,
-    ) -> Result<Variables, Fault> {
+    ) -> Result<Variables, FieldError> {
         let mut all = self.about(subject);
         if !has_image {
             let path =
@@ -44,7 +46,7 @@ impl Planner<'_> {
         }
         all.extend(of_plugins.clone());
         if subject.container.env_from.as_ref().is_some_and(|sources| !sources.is_empty()) {
-            return Err(Fault::new(
+            return Err(FieldError::new(
                 "envFrom",
                 "needs ConfigMaps or Secrets, which only Kubernetes has",
             ));
@@ -52,7 +54,7 @@ impl Planner<'_> {
         for (at, given) in subject.container.env.iter().flatten().enumerate() {
             let value = self
                 .value_of(given, subject, &all)
-                .map_err(|cause| Fault::new(format!("env[{at}]"), cause))?;
+                .map_err(|cause| FieldError::new(format!("env[{at}]"), cause))?;
             all.insert(given.name.clone(), value);
         }
 

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use berth_fence::DeviceNumber;
-use berth_model::{Limits, RunId};
+use berth_model::resize::Limits;
+use berth_model::run::RunId;
 
 use super::launch::SCOPE_PREFIX;
 

@@ -1,7 +1,7 @@
 //! Holds a container to its limits and its cards, and tells of whatever could not be set.
 
 use anyhow::{Context, anyhow};
-use berth_model::Limits;
+use berth_model::resize::Limits;
 
 use super::Supervisor;
 use super::cgroup::Cgroup;
@@ -11,7 +11,7 @@ use crate::plan::{ContainerPlan, ordinals};
 impl Supervisor {
     /// It becomes the pod's condition `LimitsNotEnforced`.
     pub(super) fn note_unenforced(&self, what: &str, why: &str) -> String {
-        let message = berth_model::tidy(&format!("{what} is not enforced: {why}"));
+        let message = berth_model::run::sanitize(&format!("{what} is not enforced: {why}"));
         self.state.send_modify(|state| _ = state.record.status.unenforced.insert(message.clone()));
         message
     }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use backon::Retryable;
-use berth_model::{ContainerState, Exit, Limits, RunId, core_list};
+use berth_model::cpu_pinning::core_list;
+use berth_model::resize::Limits;
+use berth_model::run::{ContainerState, Exit, RunId};
 use bollard::Docker;
 use bollard::container::LogOutput;
 use bollard::errors::Error;

@@ -3,7 +3,8 @@
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, ensure};
-use berth_model::{Limits, core_list};
+use berth_model::cpu_pinning::core_list;
+use berth_model::resize::Limits;
 use bollard::models::{
     ContainerCreateBody, DeviceMapping, DeviceRequest, HostConfig, HostConfigLogConfig, Mount,
     MountTmpfsOptions, MountType,

@@ -17,7 +17,7 @@ use crate::plan::ContainerPlan;
 
 /// As a shell's.
 const NOT_FOUND: u8 = 127;
-const CANNOT_RUN: u8 = berth_model::RunStatus::CANNOT_RUN as u8;
+const CANNOT_RUN: u8 = berth_model::run::RunStatus::CANNOT_RUN as u8;
 
 #[derive(Serialize, Deserialize)]
 pub struct Entry {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use berth_model::{HashSet, Limits, ResizeAnswer};
+use berth_model::resize::{Limits, ResizeResult};
+use berth_model::HashSet;
 use berth_runtime::Process;
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -111,7 +112,7 @@ impl Supervisor {
             let must_retry = failure.is_some() && number.is_none();
             self.state.send_modify(|state| {
                 state.fitting = if failure.is_some() { before } else { wanted };
-                let answer = number.map(|number| ResizeAnswer { number, failure });
+                let answer = number.map(|number| ResizeResult { number, failure });
                 state.record.status.resized = answer.or(state.record.status.resized.take());
             });
             drop(guard);

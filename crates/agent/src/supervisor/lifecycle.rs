@@ -3,7 +3,9 @@
 use std::future::pending;
 use std::time::{Duration, Instant};
 
-use berth_model::{ContainerState, ContainerStatus, Exit, Outcome, Role};
+use berth_model::cards::ContainerRole;
+use berth_model::pod::Outcome;
+use berth_model::run::{ContainerState, ContainerStatus, Exit};
 use rustix::process::Signal;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
@@ -30,11 +32,11 @@ impl State {
 
     fn may_start(&self, at: usize) -> bool {
         self.containers()[..at].iter().all(|earlier| match earlier.role {
-            Role::Init => has_succeeded(earlier),
-            Role::Sidecar => {
+            ContainerRole::Init => has_succeeded(earlier),
+            ContainerRole::Sidecar => {
                 matches!(earlier.state, ContainerState::Running(_)) || earlier.exit.is_some()
             }
-            Role::Main => true,
+            ContainerRole::Main => true,
         })
     }
 
@@ -42,11 +44,11 @@ impl State {
         let (mut all, has_ended) =
             (self.containers().iter(), |own: &ContainerStatus| own.state == ContainerState::Ended);
         match self.containers()[at].role {
-            Role::Sidecar => all.all(|own| own.role == Role::Sidecar || has_ended(own)),
+            ContainerRole::Sidecar => all.all(|own| own.role == ContainerRole::Sidecar || has_ended(own)),
             _ => {
                 self.controls.stop.is_some()
                     || all
-                        .any(|own| own.role == Role::Init && has_ended(own) && !has_succeeded(own))
+                        .any(|own| own.role == ContainerRole::Init && has_ended(own) && !has_succeeded(own))
             }
         }
     }
@@ -100,7 +102,7 @@ impl Supervisor {
             }
             let (began, exit) = (Instant::now(), self.run_once(at).await);
             let goes_again = match (container.role, self.plan.restart) {
-                (Role::Sidecar, _) | (Role::Main, Restart::Always) => true,
+                (ContainerRole::Sidecar, _) | (ContainerRole::Main, Restart::Always) => true,
                 (_, restart) => exit.code != 0 && restart != Restart::Never,
             };
             self.state.send_modify(|state| {
@@ -143,7 +145,7 @@ impl Supervisor {
         let mut passed =
             if own.restarts == 0 { 0 } else { self.state.borrow().controls.interrupts };
         loop {
-            self.until(|state| state.controls.interrupts > passed && own.role != Role::Sidecar)
+            self.until(|state| state.controls.interrupts > passed && own.role != ContainerRole::Sidecar)
                 .await;
             passed = self.state.borrow().controls.interrupts;
             send(Signal::INT);
@@ -155,7 +157,7 @@ impl Supervisor {
         let (began, grace) = (Instant::now(), Duration::from_secs(self.plan.grace_seconds));
         self.until(|state| state.should_end(at)).await;
         send(Signal::TERM);
-        let least = if self.plan.containers[at].role == Role::Sidecar {
+        let least = if self.plan.containers[at].role == ContainerRole::Sidecar {
             SIDECAR_GRACE_MIN.min(grace)
         } else {
             Duration::ZERO
@@ -172,7 +174,7 @@ impl Supervisor {
     pub(super) fn conclude(&self) {
         self.state.send_modify(|State { record, controls, .. }| {
             let status = &mut record.status;
-            let mut counted = status.containers.iter().filter(|own| own.role != Role::Sidecar);
+            let mut counted = status.containers.iter().filter(|own| own.role != ContainerRole::Sidecar);
             let failure = counted.find(|own| !has_succeeded(own)).map(|own| own.exit.clone());
             let exit = failure.clone().flatten();
             status.trouble = match &controls.stop {

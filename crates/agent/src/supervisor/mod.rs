@@ -19,7 +19,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
-use berth_model::{ContainerState, ContainerStatus, Exit, RunStatus};
+use berth_model::run::{ContainerState, ContainerStatus, Exit, RunStatus};
 use berth_runtime::Process;
 pub use cgroup::{ROOT as CGROUP_ROOT, can_limit};
 pub use docker::connect as connect_to_docker;
@@ -224,6 +224,6 @@ fn start_error(error: &anyhow::Error) -> Exit {
     Exit {
         code: RunStatus::CANNOT_RUN,
         reason: "StartError".into(),
-        message: berth_model::tidy(&format!("{error:#}")),
+        message: berth_model::run::sanitize(&format!("{error:#}")),
     }
 }

@@ -10,7 +10,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::Context;
-use berth_model::{Exit, HashMap};
+use berth_model::run::Exit;
+use berth_model::HashMap;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;

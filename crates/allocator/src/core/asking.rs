@@ -3,10 +3,17 @@
 use std::sync::Arc;
 
 use berth_fairness::{Ceiling, Seat, Shortage, Tree, Unusable};
-use berth_model::{
-    Amounts, Claim, Group, Hold, MayHold, Millis, NodeBook, NodeId, Placement, Presence, QueueBook,
-    Shape, Strategy, Tenure, Terms, Topology,
-};
+use berth_model::allocation::{Allocation, AllocationMeta};
+use berth_model::amounts::Amounts;
+use berth_model::batch::{Group, MayReserve};
+use berth_model::inter_pod::PodAttributes;
+use berth_model::node::NodeId;
+use berth_model::queue::Topology;
+use berth_model::reservation::Reservation;
+use berth_model::shape::{Shape, PreemptionPolicy};
+use berth_model::strategy::Strategy;
+use berth_model::time::Timestamp;
+use berth_model::usage::{NodeUsage, Placement, QueueUsage};
 use berth_planner::{Alike, Company, Locality, Places, Replicas, Request, by_shape};
 
 use super::clearing::is_large_enough;
@@ -21,13 +28,13 @@ pub struct Asking<'g> {
     pub group: &'g Group,
     pub seat: Seat,
     /// Of any member.
-    pub tenure: Tenure,
+    pub preemption: PreemptionPolicy,
     /// How often it has been evicted, by the member that has been least.
     pub evictions: u32,
     shapes: Vec<&'g Shape>,
     unusable: Unusable,
     topology: Topology,
-    /// See [`berth_model::QueueSpec::topology_levels`].
+    /// See [`berth_model::queue::QueueSpec::topology_levels`].
     hierarchy: Vec<String>,
     pub strategy: Option<Strategy>,
     anchors: Vec<NodeId>,
@@ -36,13 +43,13 @@ pub struct Asking<'g> {
     least: Option<Vec<usize>>,
 }
 
-pub fn quota_under(ceilings: &[Ceiling]) -> QueueBook {
+pub fn quota_under(ceilings: &[Ceiling]) -> QueueUsage {
     let limit = ceilings.iter().map(|ceiling| (&*ceiling.resource, ceiling.left)).collect();
-    QueueBook { limit, ..QueueBook::default() }
+    QueueUsage { limit, ..QueueUsage::default() }
 }
 
 fn charge_of<'p>(placements: impl Iterator<Item = &'p Placement>) -> Amounts {
-    let mut total = QueueBook::default();
+    let mut total = QueueUsage::default();
     for placement in placements {
         total.add(placement);
     }
@@ -80,11 +87,11 @@ impl<'g> Asking<'g> {
         let shapes: Vec<&Shape> = group.members.iter().map(|member| &*member.shape).collect();
         let binding =
             group.gang.as_ref().and_then(|key| view.bindings.get(key)).map(|own| &own.spec);
-        let tenure = Tenure {
-            is_fixed: shapes.iter().any(|shape| shape.tenure.is_fixed),
-            never_preempts: shapes.iter().any(|shape| shape.tenure.never_preempts)
+        let preemption = PreemptionPolicy {
+            non_preemptible: shapes.iter().any(|shape| shape.preemption.non_preemptible),
+            never_preempts: shapes.iter().any(|shape| shape.preemption.never_preempts)
                 || binding.is_some_and(|spec| spec.never_preempts),
-            ..Tenure::default()
+            ..PreemptionPolicy::default()
         };
         let mut topology = binding.map(|spec| spec.topology.clone()).unwrap_or_default();
         let (strategy, mut anchors) = (binding.and_then(|spec| spec.strategy), Vec::new());
@@ -110,11 +117,11 @@ impl<'g> Asking<'g> {
         if let Some(company) = company.as_ref().filter(|_| group.need > 1 && strategy.is_none()) {
             company.narrow_topology(&shapes, &mut topology);
         }
-        let unusable = view.unusable(&shapes.first()?.constraints, tenure.is_fixed);
+        let unusable = view.unusable(&shapes.first()?.constraints, preemption.non_preemptible);
         (1..=shapes.len()).contains(&group.need).then_some(Self {
             group,
             seat,
-            tenure,
+            preemption,
             evictions: group.members.iter().map(|member| member.evictions).min()?,
             shapes,
             unusable,
@@ -132,7 +139,7 @@ impl<'g> Asking<'g> {
     }
 
     /// Whether evicting `claim` could be one more round of a ring.
-    pub fn spares_often_evicted(&self, claim: &Claim) -> bool {
+    pub fn spares_often_evicted(&self, claim: &Allocation) -> bool {
         self.is_often_evicted() && claim.terms.evictions >= OFTEN_EVICTED
     }
 
@@ -148,7 +155,7 @@ impl<'g> Asking<'g> {
 
     /// `right_now` counts the pods that are leaving too.
     pub fn ceilings(&self, tree: &Tree, right_now: bool) -> Vec<Ceiling> {
-        tree.ceilings(self.seat, self.tenure.is_fixed, &self.unusable, right_now)
+        tree.ceilings(self.seat, self.preemption.non_preemptible, &self.unusable, right_now)
     }
 
     /// Whether its queue could be charged for `placements`, once the pods that are leaving have gone.
@@ -160,7 +167,7 @@ impl<'g> Asking<'g> {
         quota_under(&self.ceilings(tree, false)).exceeded(&charge_of(placements)).is_none()
     }
 
-    pub fn request<'a>(&'a self, quota: &'a QueueBook) -> Request<'a> {
+    pub fn request<'a>(&'a self, quota: &'a QueueUsage) -> Request<'a> {
         let replicas = self.strategy.map(|strategy| Replicas { strategy, anchors: &self.anchors });
         Request {
             locality: self.locality(),
@@ -183,7 +190,7 @@ impl<'g> Asking<'g> {
     }
 
     /// What those would be charged on nodes like this one.
-    pub fn charge_on(&self, model: &str, like: &NodeBook) -> Amounts {
+    pub fn charge_on(&self, model: &str, like: &NodeUsage) -> Amounts {
         self.charge(model, like.cards.first().map_or(0, |card| card.memory_mib))
     }
 
@@ -205,13 +212,13 @@ impl<'g> Asking<'g> {
         self.group.members.iter().try_fold(0, |longest, member| Some(member.duration?.max(longest)))
     }
 
-    pub fn terms(&self) -> Terms {
+    pub fn terms(&self) -> AllocationMeta {
         let (priority, gang) = (self.group.priority, self.group.gang.clone());
-        Terms { priority, gang, tenure: self.tenure, ..Terms::default() }
+        AllocationMeta { priority, gang, preemption: self.preemption, ..AllocationMeta::default() }
     }
 
-    /// See [`Hold::presences`], for a hold on `places`.
-    pub fn presences_in(&self, places: &Places) -> Vec<(Arc<Presence>, Vec<usize>)> {
+    /// See [`Reservation::member_attributes`], for a hold on `places`.
+    pub fn presences_in(&self, places: &Places) -> Vec<(Arc<PodAttributes>, Vec<usize>)> {
         if self.company.is_none() {
             return Vec::new();
         }
@@ -219,14 +226,14 @@ impl<'g> Asking<'g> {
         indexes.sort_unstable();
         let shapes: Vec<&Shape> = indexes.into_iter().map(|index| self.shapes[index]).collect();
         let kinds = by_shape(&shapes).into_iter();
-        kinds.map(|alike| (alike.shape.presence.0.clone(), alike.members)).collect()
+        kinds.map(|alike| (alike.shape.attributes.0.clone(), alike.members)).collect()
     }
 
     /// With no `awaits`, `presences`, `starts` or `note` yet.
-    pub fn hold_on(&self, places: Places, now: Millis) -> Hold {
+    pub fn hold_on(&self, places: Places, now: Millis) -> Reservation {
         let mut members: Vec<_> = places.into_iter().collect();
         members.sort_by_key(|(index, _)| *index);
-        Hold {
+        Reservation {
             members: members
                 .into_iter()
                 .map(|(at, place)| (self.group.members[at].uid, place))
@@ -235,7 +242,7 @@ impl<'g> Asking<'g> {
             terms: self.terms(),
             is_preemption: false,
             awaits: Default::default(),
-            presences: Vec::new(),
+            member_attributes: Vec::new(),
             starts: None,
             made: now,
             note: String::new(),
@@ -243,11 +250,11 @@ impl<'g> Asking<'g> {
     }
 
     /// Whether it outranks the held group: by priority in its own queue, or else by a right to reclaim.
-    pub fn overrides(&self, tree: &mut Tree, hold: &Hold, like: &NodeBook) -> bool {
+    pub fn overrides(&self, tree: &mut Tree, hold: &Reservation, like: &NodeUsage) -> bool {
         let victim = tree.seat_of_claim(&hold.queue);
-        match self.group.may_hold {
+        match self.group.may_reserve {
             _ if hold.is_preemption => return false,
-            MayHold::Always => return true,
+            MayReserve::Always => return true,
             _ if victim == self.seat => return hold.terms.priority < self.group.priority,
             _ => {}
         }

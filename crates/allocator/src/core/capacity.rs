@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use berth_model::{BindingKey, NodeState, QueueBar, Shape, UNBOUNDED, total_copies};
+use berth_model::changes::NodeState;
+use berth_model::copies::{UNBOUNDED, total_copies};
+use berth_model::queue::{BindingKey, QueueBlocker};
+use berth_model::shape::Shape;
 use berth_planner::NodeCopies;
 
 use super::Core;
@@ -46,16 +49,16 @@ impl Core {
         }
         let (spec, seat) =
             (view.queues.get(queue).map(|state| &state.spec), view.tree.seat_of_claim(queue));
-        if let Some(bar) = QueueBar::on_start(spec, view.tree.mode(seat).0, namespace) {
+        if let Some(bar) = QueueBlocker::on_start(spec, view.tree.mode(seat).0, namespace) {
             return barred(&format!("it {bar}"));
         }
 
-        let unusable = view.unusable(&shape.constraints, shape.tenure.is_fixed);
+        let unusable = view.unusable(&shape.constraints, shape.preemption.non_preemptible);
         let mut quota =
-            quota_under(&view.tree.ceilings(seat, shape.tenure.is_fixed, &unusable, true));
+            quota_under(&view.tree.ceilings(seat, shape.preemption.non_preemptible, &unusable, true));
         let card_mib = |node: &NodeState| node.book.cards.first().map_or(0, |card| card.memory_mib);
         let largest = view.planner.nodes().iter().map(card_mib).max().unwrap_or(0);
-        let within = |quota: &berth_model::QueueBook, charge: &berth_model::Amounts| {
+        let within = |quota: &berth_model::usage::QueueUsage, charge: &berth_model::amounts::Amounts| {
             let each = charge.iter().filter_map(|(resource, asked)| {
                 let copies = quota.headroom(resource)?.checked_div(asked)?;
                 Some((copies.clamp(0, UNBOUNDED.into()) as u64, resource.to_owned()))

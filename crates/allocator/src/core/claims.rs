@@ -4,7 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_fairness::Seat;
-use berth_model::{BindingKey, Claim, HashMap, Millis, NodeId, PodUid, names};
+use berth_model::allocation::Allocation;
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::queue::BindingKey;
+use berth_model::time::Timestamp;
+use berth_model::{HashMap, names};
 
 /// In comparing losses, a GPU weighs as much as about 33 cores.
 const GPU_MICROS_PER_MILLICORE: i128 = 30;
@@ -12,18 +17,18 @@ const GPU_MICROS_PER_MILLICORE: i128 = 30;
 /// A claim, with what searches ask of it most.
 #[derive(Clone)]
 pub struct Running {
-    pub claim: Arc<Claim>,
+    pub claim: Arc<Allocation>,
     pub seat: Seat,
     pub cpu: i128,
     /// Thousandths of compute, over all its cards.
     pub gpu_milli: i128,
-    /// See [`Claim::frees`].
+    /// See [`Allocation::frees`].
     pub frees: Option<Millis>,
     pub is_leaving: bool,
 }
 
 impl Running {
-    pub fn new(claim: Arc<Claim>, seat: Seat) -> Self {
+    pub fn new(claim: Arc<Allocation>, seat: Seat) -> Self {
         let cpu = claim.placement.resources.get(names::CPU);
         let gpu_milli = claim.placement.cards.iter().map(|card| i128::from(card.milli)).sum();
         Self {
@@ -47,9 +52,9 @@ pub fn size_of(gpu_micros: i128, millicores: i128) -> i128 {
 }
 
 impl std::ops::Deref for Running {
-    type Target = Claim;
+    type Target = Allocation;
 
-    fn deref(&self) -> &Claim {
+    fn deref(&self) -> &Allocation {
         &self.claim
     }
 }
@@ -66,8 +71,8 @@ pub struct Claims {
     pub neighbourhood: berth_planner::Neighbourhood,
 }
 
-pub fn is_evictable(claim: &Claim) -> bool {
-    claim.leaves.is_none() && !claim.terms.tenure.is_fixed
+pub fn is_evictable(claim: &Allocation) -> bool {
+    claim.leaves.is_none() && !claim.terms.preemption.non_preemptible
 }
 
 impl Claims {

@@ -1,18 +1,21 @@
 //! What must leave one node for a pod to fit there.
 
-use berth_model::{NodeBook, NodeId, Placement, Shape, any_fit};
+use berth_model::card_fit::any_fit;
+use berth_model::node::NodeId;
+use berth_model::shape::Shape;
+use berth_model::usage::{NodeUsage, Placement};
 
 use super::claims::Running;
 
-pub fn fits(book: &NodeBook, shape: &Shape) -> bool {
+pub fn fits(book: &NodeUsage, shape: &Shape) -> bool {
     shape.might_fit_in(book)
         && !book.is_overbooked()
-        && (shape.cards.len() <= 1 || any_fit(&shape.cards, &book.card_rooms()).is_some())
+        && (shape.cards.len() <= 1 || any_fit(&shape.cards, &book.free_cards()).is_some())
         && (!shape.pins_cpu || Placement::on(NodeId(0), book, shape).is_some())
 }
 
 /// False only if the pod would not fit on the node even alone.
-pub fn is_large_enough(book: &NodeBook, shape: &Shape) -> bool {
+pub fn is_large_enough(book: &NodeUsage, shape: &Shape) -> bool {
     shape.cards.iter().all(|ask| ask.count as usize <= book.cards.len())
         && shape.resources.iter().all(|(name, amount)| {
             book.capacity
@@ -22,13 +25,13 @@ pub fn is_large_enough(book: &NodeBook, shape: &Shape) -> bool {
 }
 
 /// Thousandths of GPU compute that the pod lacks on the node, were they all in the right places.
-pub fn gpu_shortfall(book: &NodeBook, gpu_milli: i128) -> i128 {
+pub fn gpu_shortfall(book: &NodeUsage, gpu_milli: i128) -> i128 {
     gpu_milli - book.cards.iter().map(|card| i128::from(card.room().free.milli)).sum::<i128>()
 }
 
 /// The earliest of `claims` that make room, less any that turn out not to be needed.
 pub fn clear<'c>(
-    book: &NodeBook,
+    book: &NodeUsage,
     shape: &Shape,
     claims: impl IntoIterator<Item = &'c Running>,
 ) -> Option<Vec<&'c Running>> {

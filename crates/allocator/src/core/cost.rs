@@ -3,7 +3,7 @@
 //! `docs/sharing.md` gives the rules, and `docs/benchmarks.md` what they come to on a real trace.
 
 use berth_fairness::Seat;
-use berth_model::Millis;
+use berth_model::time::Timestamp;
 
 use super::claims::{Claims, Running};
 
@@ -21,7 +21,7 @@ const DOUBLINGS_MAX: u32 = 20;
 /// How much of its run an eviction at `time` would lose.
 fn at_risk(claim: &Running, time: Millis) -> Millis {
     let ran = time.saturating_sub(claim.started);
-    claim.terms.tenure.checkpoint_every.map_or(ran, |every| ran.min(every))
+    claim.terms.preemption.checkpoint_every.map_or(ran, |every| ran.min(every))
 }
 
 pub fn gpu_hours_at_risk(claim: &Running, now: Millis) -> f64 {

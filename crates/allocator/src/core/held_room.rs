@@ -6,60 +6,66 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use berth_model::{
-    Claim, Entry, Group, HashMap, Hold, Millis, NodeBook, NodeId, NodeState, PodUid,
-};
+use berth_model::allocation::{Allocation, Admission};
+use berth_model::batch::Group;
+use berth_model::changes::NodeState;
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::reservation::Reservation;
+use berth_model::time::Timestamp;
+use berth_model::usage::NodeUsage;
+use berth_model::HashMap;
 
 use super::view::View;
 
 #[derive(Default)]
 pub struct Holds {
-    by_id: BTreeMap<PodUid, Arc<Hold>>,
-    of_pod: HashMap<PodUid, Arc<Hold>>,
-    on_node: BTreeMap<NodeId, Vec<Arc<Hold>>>,
-    /// Those that have [`Hold::presences`], as few do.
+    by_id: BTreeMap<PodUid, Arc<Reservation>>,
+    of_pod: HashMap<PodUid, Arc<Reservation>>,
+    on_node: BTreeMap<NodeId, Vec<Arc<Reservation>>>,
+    /// Those that have [`Reservation::member_attributes`], as few do.
     with_presences: BTreeSet<PodUid>,
 }
 
-pub fn nodes_of(hold: &Hold) -> BTreeSet<NodeId> {
+pub fn nodes_of(hold: &Reservation) -> BTreeSet<NodeId> {
     hold.placements().map(|placement| placement.node).collect()
 }
 
 /// Whether `claim` was let into the room while `hold` stood, so that the hold waits for it too.
-pub fn has_entered(claim: &Claim, hold: &Hold) -> bool {
+pub fn has_entered(claim: &Allocation, hold: &Reservation) -> bool {
     let may_enter = match claim.terms.entry {
-        Entry::Backfill => true,
-        Entry::Override => !hold.is_preemption,
-        Entry::Placed | Entry::Fact => false,
+        Admission::Backfill => true,
+        Admission::Override => !hold.is_preemption,
+        Admission::Placed | Admission::Fact => false,
     };
     may_enter && claim.started >= hold.made
 }
 
 /// If `claim` is backfill in the room of `hold`, when it counts as having overrun.
-pub fn overruns_at(claim: &Claim, hold: &Hold) -> Option<Millis> {
+pub fn overruns_at(claim: &Allocation, hold: &Reservation) -> Option<Millis> {
     /// A pod that ends on time may be reported a moment late.
     const SLACK: Millis = 1000;
-    let is_backfill = claim.terms.entry == Entry::Backfill
+    let is_backfill = claim.terms.entry == Admission::Backfill
         && has_entered(claim, hold)
         && hold.placements().any(|at| at.node == claim.placement.node);
     claim.ends.filter(|_| is_backfill).map(|ends| ends + SLACK)
 }
 
 impl Holds {
-    pub fn all(&self) -> impl Iterator<Item = &Arc<Hold>> {
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Reservation>> {
         self.by_id.values()
     }
 
-    pub fn of(&self, pod: PodUid) -> Option<&Arc<Hold>> {
+    pub fn of(&self, pod: PodUid) -> Option<&Arc<Reservation>> {
         self.of_pod.get(&pod)
     }
 
-    pub fn on(&self, node: NodeId) -> &[Arc<Hold>] {
+    pub fn on(&self, node: NodeId) -> &[Arc<Reservation>] {
         self.on_node.get(&node).map_or(&[], Vec::as_slice)
     }
 
     /// The other groups' holds whose ports and anti-affinity `group` must keep clear of.
-    pub fn expected_beside(&self, group: &Group) -> Vec<&Hold> {
+    pub fn expected_beside(&self, group: &Group) -> Vec<&Reservation> {
         let is_own = |id: PodUid| group.members.iter().any(|member| member.uid == id);
         let others = self.with_presences.iter().filter(|id| !is_own(**id));
         others.map(|id| &*self.by_id[id]).collect()
@@ -72,7 +78,7 @@ impl Holds {
 
 impl View {
     /// It replaces any of the same id.
-    pub fn add_hold(&mut self, hold: Arc<Hold>) {
+    pub fn add_hold(&mut self, hold: Arc<Reservation>) {
         self.end_hold(hold.id());
         self.count_hold(&hold, 1);
         self.holds.of_pod.extend(hold.members.iter().map(|(pod, _)| (*pod, hold.clone())));
@@ -80,13 +86,13 @@ impl View {
             self.holds.on_node.entry(node).or_default().push(hold.clone());
             self.show_unheld_room(node);
         }
-        if !hold.presences.is_empty() {
+        if !hold.member_attributes.is_empty() {
             self.holds.with_presences.insert(hold.id());
         }
         self.holds.by_id.insert(hold.id(), hold);
     }
 
-    pub fn end_hold(&mut self, id: PodUid) -> Option<Arc<Hold>> {
+    pub fn end_hold(&mut self, id: PodUid) -> Option<Arc<Reservation>> {
         let hold = self.holds.by_id.remove(&id)?;
         self.holds.with_presences.remove(&id);
         self.count_hold(&hold, -1);
@@ -107,7 +113,7 @@ impl View {
     }
 
     /// Shows the planner a node's room, less what the holds there need, but for those `ignored`.
-    pub fn show_room(&mut self, id: NodeId, ignored: impl Fn(&Hold) -> bool) {
+    pub fn show_room(&mut self, id: NodeId, ignored: impl Fn(&Reservation) -> bool) {
         let holds = self.holds.on(id);
         if holds.is_empty() {
             self.true_books
@@ -118,7 +124,7 @@ impl View {
         }
         let Some(node) = self.planner.node(id) else { return };
         let mut book = self.true_books.entry(id).or_insert_with(|| node.book.clone()).clone();
-        let heeded: Vec<&Hold> = holds.iter().map(|hold| &**hold).filter(|h| !ignored(h)).collect();
+        let heeded: Vec<&Reservation> = holds.iter().map(|hold| &**hold).filter(|h| !ignored(h)).collect();
         if !heeded.is_empty() {
             book.narrow_to(&self.book_at_start(node, &heeded));
         }
@@ -126,10 +132,10 @@ impl View {
     }
 
     /// A node as it will be once `holds` have started.
-    fn book_at_start(&self, node: &NodeState, holds: &[&Hold]) -> NodeBook {
+    fn book_at_start(&self, node: &NodeState, holds: &[&Reservation]) -> NodeUsage {
         let mut book = self.true_book(node).clone();
         for claim in self.claims.on(node.id) {
-            let is_gone_for = |hold: &&Hold| {
+            let is_gone_for = |hold: &&Reservation| {
                 hold.awaits.contains(&claim.pod)
                     || has_entered(claim, hold)
                     || claim
@@ -147,21 +153,21 @@ impl View {
     }
 
     /// Whether `hold`, beside the others, still has the room that it was promised.
-    pub fn is_sound(&self, hold: &Hold) -> bool {
+    pub fn is_sound(&self, hold: &Reservation) -> bool {
         let is_as_planned = |id, generation| {
             self.planner.node(id).is_some_and(|node| node.book.generation == generation)
         };
         hold.placements().all(|placement| is_as_planned(placement.node, placement.generation))
             && nodes_of(hold).into_iter().filter_map(|id| self.planner.node(id)).all(|node| {
                 let others = self.holds.on(node.id).iter().map(|other| &**other);
-                let holds: Vec<&Hold> =
+                let holds: Vec<&Reservation> =
                     others.filter(|other| other.id() != hold.id()).chain([hold]).collect();
                 !self.book_at_start(node, &holds).is_overbooked()
             })
     }
 
     /// A node as it will be once the evictions already made have played out.
-    pub fn book_after_evictions<'a>(&'a self, node: &'a NodeState) -> Cow<'a, NodeBook> {
+    pub fn book_after_evictions<'a>(&'a self, node: &'a NodeState) -> Cow<'a, NodeUsage> {
         let mut book = Cow::Borrowed(self.true_book(node));
         for claim in self.claims.on(node.id).iter().filter(|claim| claim.is_leaving) {
             book.to_mut().remove(&claim.placement);

@@ -4,7 +4,11 @@
 use std::sync::Arc;
 
 use berth_fairness::{Seat, Siblings, Wealth};
-use berth_model::{Constraints, HashMap, Millis, Reason, Shape};
+use berth_model::constraints::Constraints;
+use berth_model::reason::Reason;
+use berth_model::shape::Shape;
+use berth_model::time::Timestamp;
+use berth_model::HashMap;
 
 use super::cost::Waited;
 

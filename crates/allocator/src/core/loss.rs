@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 
 use berth_fairness::Wealth;
-use berth_model::{Millis, PodUid};
+use berth_model::pod::PodUid;
+use berth_model::time::Timestamp;
 
 use super::claims::Running;
 use super::cost::cost;

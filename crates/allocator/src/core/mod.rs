@@ -19,10 +19,13 @@ mod victims;
 mod view;
 
 use berth_fairness::Ceiling;
-use berth_model::{
-    Batch, Changes, Group, HashMap, HashSet, LaneId, Millis, NodeId, NodeState, Plan, PlannedGroup,
-    PodUid, Shape, Verdict, WaitFor,
-};
+use berth_model::batch::{Batch, Group, Plan, PlannedGroup, GroupResult, WaitFor};
+use berth_model::changes::{Changes, NodeState};
+use berth_model::node::NodeId;
+use berth_model::pod::{LaneId, PodUid};
+use berth_model::shape::Shape;
+use berth_model::time::Timestamp;
+use berth_model::{HashMap, HashSet};
 use berth_planner::Policy;
 
 use self::asking::Asking;
@@ -75,13 +78,13 @@ pub enum Effect {
         holds: Vec<PodUid>,
     },
     /// For each order, and then each group.
-    Answer(Vec<Verdict>),
+    Answer(Vec<GroupResult>),
 }
 
 pub struct Core {
     view: View,
     /// The verdicts that stand if the commit succeeds.
-    verdicts: Vec<Verdict>,
+    verdicts: Vec<GroupResult>,
     /// What is being committed, each with its position among the verdicts.
     uncommitted: Vec<(usize, PlannedGroup)>,
 }
@@ -153,7 +156,7 @@ impl Core {
     fn plan(&mut self, batch: Batch) -> Vec<Effect> {
         for order in &batch.orders {
             let planned = orders::carry_out(&mut self.view, order);
-            self.record(Verdict::Done, Some(planned).filter(|planned| !planned.only_places()));
+            self.record(GroupResult::Done, Some(planned).filter(|planned| !planned.only_places()));
         }
         self.plan_groups(&batch.groups);
         if self.uncommitted.is_empty() {
@@ -168,7 +171,7 @@ impl Core {
         vec![Effect::Commit(Plan { edition, groups, known_pods, ..Plan::default() })]
     }
 
-    fn record(&mut self, verdict: Verdict, planned: Option<PlannedGroup>) {
+    fn record(&mut self, verdict: GroupResult, planned: Option<PlannedGroup>) {
         self.uncommitted.extend(planned.map(|planned| (self.verdicts.len(), planned)));
         self.verdicts.push(verdict);
     }
@@ -190,17 +193,17 @@ impl Core {
             is_over |= refused_gangs >= REFUSED_GANGS_MAX || self.view.effort > EFFORT_MAX;
             let is_out_of_turn = refused_queue.is_some_and(|queue| queue != &group.queue);
             let (verdict, planned) = match lone_lane.and_then(|lane| refused_lanes.get(&lane)) {
-                Some(&wait_for) => (Verdict::Refused { wait_for, reason: None }, None),
-                None if is_over || is_out_of_turn => (Verdict::Deferred, None),
+                Some(&wait_for) => (GroupResult::Refused { wait_for, reason: None }, None),
+                None if is_over || is_out_of_turn => (GroupResult::Deferred, None),
                 None => decide::decide(&mut self.view, group),
             };
             match &verdict {
-                Verdict::Refused { wait_for, .. } => {
+                GroupResult::Refused { wait_for, .. } => {
                     refused_lanes.extend(lone_lane.map(|lane| (lane, *wait_for)));
                     refused_gangs += usize::from(group.members.len() > 1);
                     refused_queue = refused_queue.or(keeps_in_step.then_some(&group.queue));
                 }
-                Verdict::Deferred => {}
+                GroupResult::Deferred => {}
                 // It has taken the turn that its queue was owed.
                 _ => is_over |= refused_queue.is_some() && queues.len() > 1,
             }
@@ -221,16 +224,16 @@ impl Core {
             nodes.extend(group.members.iter().map(|(_, placement)| placement.node));
             pods.extend(group.members.iter().map(|(member, _)| member.uid));
             pods.extend(group.evictions.iter().map(|eviction| eviction.pod));
-            holds.extend(group.ended_holds.into_iter().chain(group.hold.map(|hold| hold.id())));
-            verdicts[position] = Verdict::Retry;
+            holds.extend(group.ended_reservations.into_iter().chain(group.hold.map(|hold| hold.id())));
+            verdicts[position] = GroupResult::Retry;
             first_lost.get_or_insert(position);
         }
         self.view.edition += i64::from(is_new_edition);
         let Some(first_lost) = first_lost else { return vec![Effect::Answer(verdicts)] };
         // These were refused for want of room that turned out not to be taken.
         for verdict in &mut verdicts[first_lost..] {
-            if matches!(verdict, Verdict::Refused { .. }) {
-                *verdict = Verdict::Retry;
+            if matches!(verdict, GroupResult::Refused { .. }) {
+                *verdict = GroupResult::Retry;
             }
         }
         vec![Effect::Reread { nodes, pods, holds }, Effect::Answer(verdicts)]

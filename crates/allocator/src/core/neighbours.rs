@@ -1,6 +1,8 @@
 //! A group's company, as it will be once some pods have gone.
 
-use berth_model::{Hold, NodeSpec, Shape};
+use berth_model::node::NodeSpec;
+use berth_model::reservation::Reservation;
+use berth_model::shape::Shape;
 use berth_planner::Company;
 
 use super::asking::Asking;
@@ -12,7 +14,7 @@ impl View {
     /// Adds a claim's pod to `company`, or with a `sign` of -1 takes it out.
     pub fn count_in(&self, company: &mut Company, claim: &Running, sign: i64) {
         if let Some(node) = self.planner.node(claim.placement.node) {
-            company.count(&claim.terms.presence, &node.spec, sign, claim.is_leaving);
+            company.count(&claim.terms.attributes, &node.spec, sign, claim.is_leaving);
         }
     }
 
@@ -24,7 +26,7 @@ impl View {
     }
 
     /// Whether the group may start in `hold`, once what that waits for has gone.
-    pub fn will_suit(&self, asking: &Asking, hold: &Hold) -> bool {
+    pub fn will_suit(&self, asking: &Asking, hold: &Reservation) -> bool {
         let Some(mut company) = self.company_after_evictions(asking) else { return true };
         for claim in nodes_of(hold).into_iter().flat_map(|node| self.claims.on(node)) {
             if !claim.is_leaving && (hold.awaits.contains(&claim.pod) || has_entered(claim, hold)) {
@@ -47,7 +49,7 @@ pub fn in_conflict<'c>(
     claims: &[&'c Running],
 ) -> Option<Vec<&'c Running>> {
     let count = |company: &mut Company, claim: &Running, sign| {
-        company.count(&claim.terms.presence, node, sign, claim.is_leaving);
+        company.count(&claim.terms.attributes, node, sign, claim.is_leaving);
     };
     if company.admits(member, node) {
         return Some(Vec::new());

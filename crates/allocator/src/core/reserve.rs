@@ -3,10 +3,17 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use berth_model::{
-    Amounts, Group, HashMap, HashSet, Hold, Millis, NodeBook, NodeId, NodeState, Placement, PodUid,
-    QueueBook, Shape, counted, names,
-};
+use berth_model::amounts::Amounts;
+use berth_model::batch::Group;
+use berth_model::changes::NodeState;
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::reason::counted;
+use berth_model::reservation::Reservation;
+use berth_model::shape::Shape;
+use berth_model::time::Timestamp;
+use berth_model::usage::{NodeUsage, Placement, QueueUsage};
+use berth_model::{HashMap, HashSet, names};
 use berth_planner::{Company, Places, Request, by_shape};
 
 use super::asking::{Asking, total_charge};
@@ -37,7 +44,7 @@ impl Wait {
     }
 
     /// For a hold that stands.
-    pub fn left_for(view: &View, hold: &Hold) -> Self {
+    pub fn left_for(view: &View, hold: &Reservation) -> Self {
         let neighbours = nodes_of(hold).into_iter().flat_map(|node| view.claims.on(node));
         let awaited =
             neighbours.filter(|claim| hold.awaits.contains(&claim.pod) || has_entered(claim, hold));
@@ -57,15 +64,15 @@ pub struct Reservation {
 
 impl Reservation {
     /// With no `starts` yet.
-    pub fn into_hold(self, view: &View, asking: &Asking) -> Hold {
+    pub fn into_hold(self, view: &View, asking: &Asking) -> Reservation {
         let hold = asking.hold_on(self.places, view.now);
         let note = format!("room is held for it on {}", place_of(view, &hold));
-        Hold { awaits: self.awaits.into_iter().collect(), note, ..hold }
+        Reservation { awaits: self.awaits.into_iter().collect(), note, ..hold }
     }
 }
 
 /// "node a", or "3 nodes".
-pub fn place_of(view: &View, hold: &Hold) -> String {
+pub fn place_of(view: &View, hold: &Reservation) -> String {
     let nodes = nodes_of(hold);
     match nodes.first().and_then(|id| view.planner.node(*id)).filter(|_| nodes.len() == 1) {
         Some(node) => format!("node {}", node.spec.name),
@@ -91,14 +98,14 @@ pub fn is_within_bound(view: &View, ask: &Amounts) -> bool {
 
 pub fn in_the_way(view: &mut View, group: &Group) -> Option<Vec<PodUid>> {
     let asking = Asking::new(view, group)?;
-    Some(soonest(view, &asking, &QueueBook::default(), true, None)?.awaits)
+    Some(soonest(view, &asking, &QueueUsage::default(), true, None)?.awaits)
 }
 
 /// On nodes that are held for nobody else, unless `anywhere`. It may pass over what does not beat `standing`.
 pub fn soonest(
     view: &mut View,
     asking: &Asking,
-    quota: &QueueBook,
+    quota: &QueueUsage,
     anywhere: bool,
     standing: Option<Wait>,
 ) -> Option<Reservation> {
@@ -133,10 +140,10 @@ pub fn soonest(
 
 struct Drain<'v> {
     view: &'v View,
-    quota: &'v QueueBook,
+    quota: &'v QueueUsage,
     standing: Option<Wait>,
     /// The nodes that members have taken.
-    books: HashMap<NodeId, NodeBook>,
+    books: HashMap<NodeId, NodeUsage>,
     awaits: HashSet<PodUid>,
     company: Option<Company>,
 }
@@ -180,7 +187,7 @@ impl<'v> Drain<'v> {
         Some(Reservation { wait: Wait::of(awaited, self.view.now), places, awaits })
     }
 
-    fn book_of(&self, node: &'v NodeState) -> &NodeBook {
+    fn book_of(&self, node: &'v NodeState) -> &NodeUsage {
         self.books.get(&node.id).unwrap_or_else(|| self.view.true_book(node))
     }
 

@@ -1,11 +1,13 @@
 //! What a group lacks on each node, which decides whose guarantees count there.
 
 use berth_fairness::{Ceiling, Shortage};
-use berth_model::{Amounts, MICROS_PER_GPU, NodeBook, names};
+use berth_model::amounts::{Amounts, MICROS_PER_GPU};
+use berth_model::usage::NodeUsage;
+use berth_model::names;
 
 /// For as many of `members` pods, which ask `ask` in all, as the node could ever take.
 pub fn shortage_on(
-    book: &NodeBook,
+    book: &NodeUsage,
     ask: &Amounts,
     members: usize,
     ceilings: &[Ceiling],

@@ -4,10 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_fairness::Tree;
-use berth_model::{
-    Binding, BindingKey, Capacity, Changes, Claim, Eviction, HashMap, Hold, Millis, NodeBook,
-    NodeId, NodeState, Placement, PlannedGroup, PodUid, QueueState, Shape, Turnover,
-};
+use berth_model::allocation::{Allocation, Eviction};
+use berth_model::batch::PlannedGroup;
+use berth_model::changes::{Changes, NodeState, QueueState, Churn};
+use berth_model::node::{Capacity, NodeId};
+use berth_model::pod::PodUid;
+use berth_model::queue::{Binding, BindingKey};
+use berth_model::reservation::Reservation;
+use berth_model::shape::Shape;
+use berth_model::time::Timestamp;
+use berth_model::usage::{NodeUsage, Placement};
+use berth_model::HashMap;
 use berth_planner::Planner;
 
 use super::Options;
@@ -22,7 +29,7 @@ pub struct View {
     /// Its book of a node with holds shows only the room that no hold needs.
     pub planner: Planner,
     /// The true books of those nodes.
-    pub(super) true_books: HashMap<NodeId, NodeBook>,
+    pub(super) true_books: HashMap<NodeId, NodeUsage>,
     /// Those that are out of service, or have a taint.
     pub(super) restricted_nodes: BTreeSet<NodeId>,
     pub tree: Tree,
@@ -81,7 +88,7 @@ impl View {
         }
         self.now = changes.now;
         self.edition = changes.edition.unwrap_or(self.edition);
-        self.planner.note(changes.turnover);
+        self.planner.note(changes.churn);
         changes.removed_bindings.iter().for_each(|key| drop(self.bindings.remove(key)));
         self.bindings.extend(changes.bindings.into_iter().map(|own| (own.key.clone(), own)));
 
@@ -92,7 +99,7 @@ impl View {
         }
         changes.removed_queues.iter().for_each(|name| drop(self.queues.remove(name)));
         for queue in changes.queues {
-            is_restated |= self.queues.get(&queue.name).is_none_or(|old| !old.is_set_as(&queue));
+            is_restated |= self.queues.get(&queue.name).is_none_or(|old| !old.has_same_settings(&queue));
             self.queues.insert(queue.name.clone(), queue);
         }
         if is_restated {
@@ -110,14 +117,14 @@ impl View {
             self.note_restrictions(&node);
             self.planner.set_node(node);
         }
-        for pod in changes.removed_claims.into_iter().chain(changes.claims.iter().map(|c| c.pod)) {
+        for pod in changes.removed_allocations.into_iter().chain(changes.claims.iter().map(|c| c.pod)) {
             touched.extend(self.remove_claim(pod).map(|claim| claim.placement.node));
         }
         for claim in changes.claims {
             touched.push(claim.placement.node);
             self.add_claim(claim);
         }
-        changes.removed_holds.into_iter().for_each(|id| drop(self.end_hold(id)));
+        changes.removed_reservations.into_iter().for_each(|id| drop(self.end_hold(id)));
         changes.holds.into_iter().for_each(|hold| self.add_hold(hold));
         touched.into_iter().for_each(|node| self.show_unheld_room(node));
     }
@@ -136,19 +143,19 @@ impl View {
         let charge = running.placement.charge();
         self.tree.book(running.seat, &charge, sign);
         if running.leaves.is_none() {
-            self.tree.charge(running.seat, &charge, running.terms.tenure.is_fixed, sign);
+            self.tree.charge(running.seat, &charge, running.terms.preemption.non_preemptible, sign);
         }
     }
 
     /// A group that pods were evicted for counts as running already.
-    pub(super) fn count_hold(&mut self, hold: &Hold, sign: i128) {
+    pub(super) fn count_hold(&mut self, hold: &Reservation, sign: i128) {
         let seat = self.tree.seat_of_claim(&hold.queue);
         for placement in hold.placements().filter(|_| hold.is_preemption) {
-            self.tree.charge(seat, &placement.charge(), hold.terms.tenure.is_fixed, sign);
+            self.tree.charge(seat, &placement.charge(), hold.terms.preemption.non_preemptible, sign);
         }
     }
 
-    fn add_claim(&mut self, claim: Arc<Claim>) {
+    fn add_claim(&mut self, claim: Arc<Allocation>) {
         let seat = self.tree.seat_of_claim(&claim.queue);
         let running = Running::new(claim, seat);
         self.count_claim(&running, 1);
@@ -163,18 +170,18 @@ impl View {
     pub fn start(&mut self, group: &PlannedGroup) {
         for (member, placement) in &group.members {
             self.true_books.entry(placement.node).and_modify(|book| book.add(placement));
-            self.add_claim(Arc::new(Claim {
+            self.add_claim(Arc::new(Allocation {
                 pod: member.uid,
                 queue: group.queue.clone(),
                 placement: Placement { grants: Vec::new(), ..placement.clone() },
-                terms: group.terms_of(member),
+                terms: group.meta_of(member),
                 started: self.now,
                 ends: member.duration.map(|duration| self.now + duration),
                 leaves: None,
             }));
             self.show_unheld_room(placement.node);
         }
-        self.planner.note(Turnover { started: group.members.len() as u64, ended: 0 });
+        self.planner.note(Churn { started: group.members.len() as u64, ended: 0 });
     }
 
     /// Those of the nearest queue, from this one up, that names any.
@@ -185,25 +192,25 @@ impl View {
         levels.find(|levels| !levels.is_empty()).map_or(&[], Vec::as_slice)
     }
 
-    pub fn grace_of(&self, claim: &Claim) -> Millis {
-        let own = claim.terms.tenure.grace_seconds;
+    pub fn grace_of(&self, claim: &Allocation) -> Millis {
+        let own = claim.terms.preemption.grace_seconds;
         own.map_or(self.options.default_grace, |seconds| Millis::from(seconds) * 1000)
     }
 
     pub fn evict(&mut self, eviction: &Eviction) {
         if let Some(running) = self.remove_claim(eviction.pod) {
             let leaves = Some(self.now + eviction.grace);
-            self.add_claim(Arc::new(Claim { leaves, ..Claim::clone(&running) }));
+            self.add_claim(Arc::new(Allocation { leaves, ..Allocation::clone(&running) }));
             self.show_unheld_room(running.placement.node);
         }
     }
 
-    pub fn true_book<'a>(&'a self, node: &'a NodeState) -> &'a NodeBook {
+    pub fn true_book<'a>(&'a self, node: &'a NodeState) -> &'a NodeUsage {
         self.true_books.get(&node.id).unwrap_or(&node.book)
     }
 
     pub fn empty_cluster(&mut self) -> &mut Planner {
-        let emptied = |node: &NodeState| NodeState { book: node.book.emptied(), ..node.clone() };
-        self.empty.get_or_insert_with(|| Planner::scratch(self.planner.nodes().iter().map(emptied)))
+        let without_pods = |node: &NodeState| NodeState { book: node.book.without_pods(), ..node.clone() };
+        self.empty.get_or_insert_with(|| Planner::scratch(self.planner.nodes().iter().map(without_pods)))
     }
 }

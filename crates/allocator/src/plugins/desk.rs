@@ -8,7 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_ledger::Epoch;
-use berth_model::{Cause, Group, HashMap, LaneId, Millis, Reason, Verdict, WaitFor};
+use berth_model::batch::{Group, GroupResult, WaitFor};
+use berth_model::pod::LaneId;
+use berth_model::reason::{Cause, Reason};
+use berth_model::time::Timestamp;
+use berth_model::HashMap;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::mpsc;
 
@@ -41,13 +45,13 @@ struct State {
 }
 
 /// The verdict on a group that the core does not see in its batch.
-pub struct SetAside(Verdict, Millis);
+pub struct SetAside(GroupResult, Millis);
 
 impl SetAside {
-    pub fn timed_from(self, now: Millis) -> Verdict {
-        let Verdict::Refused { mut wait_for, reason } = self.0 else { return self.0 };
+    pub fn timed_from(self, now: Millis) -> GroupResult {
+        let GroupResult::Refused { mut wait_for, reason } = self.0 else { return self.0 };
         wait_for.time = wait_for.time.into_iter().chain([now + self.1]).min();
-        Verdict::Refused { wait_for, reason }
+        GroupResult::Refused { wait_for, reason }
     }
 }
 
@@ -78,7 +82,7 @@ impl State {
                 format!("resource plugin {plugins} has not answered yet"),
             ))
         });
-        SetAside(Verdict::Refused { wait_for: WaitFor::default(), reason }, ASK_AGAIN_WHILE_BUSY)
+        SetAside(GroupResult::Refused { wait_for: WaitFor::default(), reason }, ASK_AGAIN_WHILE_BUSY)
     }
 
     /// Unless the group needs a job.
@@ -87,7 +91,7 @@ impl State {
             && let Some(wait_for) = wait_for.take()
         {
             return Some(SetAside(
-                Verdict::Refused { wait_for, reason: reason.clone() },
+                GroupResult::Refused { wait_for, reason: reason.clone() },
                 ASK_AGAIN_AFTER_REFUSAL,
             ));
         }
@@ -120,7 +124,7 @@ impl Service {
             }
             // The first refusal parks the lane, and its sender passes over the others.
             let at_once = match refused_lanes.contains(&group.members[0].lane) {
-                true => Some(SetAside(Verdict::Deferred, 0)),
+                true => Some(SetAside(GroupResult::Deferred, 0)),
                 false => self.desk.state().at_once(group, &plugins),
             };
             let patience = self.desk.state().patience(&plugins);
@@ -136,7 +140,7 @@ impl Service {
             };
             for verdict in verdicts {
                 refused_lanes.extend(
-                    matches!(verdict.0, Verdict::Refused { .. })
+                    matches!(verdict.0, GroupResult::Refused { .. })
                         .then(|| offered[at].members[0].lane),
                 );
                 set_aside.push((at, verdict));
@@ -146,7 +150,7 @@ impl Service {
                 break;
             }
         }
-        set_aside.extend((at..offered.len()).map(|at| (at, SetAside(Verdict::Deferred, 0))));
+        set_aside.extend((at..offered.len()).map(|at| (at, SetAside(GroupResult::Deferred, 0))));
         set_aside
     }
 
@@ -188,28 +192,28 @@ impl Service {
         self: Arc<Self>,
         epoch: Epoch,
         groups: Vec<Group>,
-        verdicts: mpsc::UnboundedSender<Verdict>,
+        verdicts: mpsc::UnboundedSender<GroupResult>,
     ) {
         let (plugins, began) = (plugins_of(&groups[0]), Instant::now());
         let (mut has_placed, mut refused_lanes, mut turn) = (false, BTreeSet::new(), None);
         for group in groups.into_iter().take_while(|_| began.elapsed() < JOB_LASTS) {
             let lane = group.members[0].lane;
             let verdict = match refused_lanes.contains(&lane) {
-                true => Verdict::Deferred,
+                true => GroupResult::Deferred,
                 false => self.place_with_plugins(epoch, group, &mut turn).await,
             };
-            has_placed |= matches!(verdict, Verdict::Placed(_));
+            has_placed |= matches!(verdict, GroupResult::Placed(_));
             let is_heard = verdicts.send(verdict.clone()).is_ok();
             let mut state = self.desk.state();
             if state.refusals.len() > LANES_KEPT {
                 state.refusals.clear();
             }
             match verdict {
-                Verdict::Refused { wait_for, reason } => {
+                GroupResult::Refused { wait_for, reason } => {
                     refused_lanes.insert(lane);
                     state.refusals.insert(lane, ((!is_heard).then_some(wait_for), reason));
                 }
-                Verdict::Placed(_) => drop(state.refusals.remove(&lane)),
+                GroupResult::Placed(_) => drop(state.refusals.remove(&lane)),
                 _ => {}
             }
         }

@@ -8,7 +8,11 @@ use std::time::SystemTime;
 use berth_bus::{Code, Failure, Topic};
 use berth_ledger::Epoch;
 use berth_manifest::plugin_answer::Capacities;
-use berth_model::{Cause, Group, NodeId, Plan, PodUid, Reason, Shape, Verdict, WaitFor, counted};
+use berth_model::batch::{Group, Plan, GroupResult, WaitFor};
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::reason::{Cause, Reason, counted};
+use berth_model::shape::Shape;
 use serde_json::Value;
 
 use super::desk::plugins_of;
@@ -71,7 +75,7 @@ impl Service {
         epoch: Epoch,
         mut group: Group,
         turn: &mut Option<Turn>,
-    ) -> Verdict {
+    ) -> GroupResult {
         // A policy cannot weigh what a plugin rules out, and a refusal may be passed on later.
         group.members.iter_mut().for_each(|member| member.first_try = false);
         group.explain = true;
@@ -79,11 +83,11 @@ impl Service {
             Ok(verdict) => verdict,
             Err(failure) if failure.code() == Code::Invalid => {
                 let reason = Reason::new(Cause::PluginUnavailable, failure.message);
-                self.refuse(epoch, group, reason).await.unwrap_or(Verdict::Retry)
+                self.refuse(epoch, group, reason).await.unwrap_or(GroupResult::Retry)
             }
             Err(failure) => {
                 tracing::debug!("placing with plugins: {}", failure.message);
-                Verdict::Refused { wait_for: WaitFor::default(), reason: None }
+                GroupResult::Refused { wait_for: WaitFor::default(), reason: None }
             }
         }
     }
@@ -94,14 +98,14 @@ impl Service {
         epoch: Epoch,
         mut group: Group,
         reason: Reason,
-    ) -> Result<Verdict, Failure> {
+    ) -> Result<GroupResult, Failure> {
         for member in group.members.iter_mut().filter(|member| !member.shape.plugins.is_empty()) {
             Arc::make_mut(&mut member.shape).blocker = Some(reason.clone());
         }
         let trial = self.current().await?.try_out(group.clone()).await?;
         match trial {
             Trial::Plan(plan) => self.commit(epoch, &group, &plan, SystemTime::now()).await,
-            Trial::Verdict(verdict) => Ok(verdict),
+            Trial::GroupResult(verdict) => Ok(verdict),
         }
     }
 
@@ -110,7 +114,7 @@ impl Service {
         epoch: Epoch,
         mut group: Group,
         turn: &mut Option<Turn>,
-    ) -> Result<Verdict, Failure> {
+    ) -> Result<GroupResult, Failure> {
         let (names, received) = (plugins_of(&group), SystemTime::now());
         let plugins =
             names.iter().map(|name| self.plugins.get(name)).collect::<Result<Vec<_>, _>>()?;
@@ -129,7 +133,7 @@ impl Service {
         }
         let (mut plan, spread) = match self.plan_within(&mut group, &capacities).await? {
             (Trial::Plan(plan), spread) => (plan, spread),
-            (Trial::Verdict(verdict), _) => return Ok(verdict),
+            (Trial::GroupResult(verdict), _) => return Ok(verdict),
         };
         if plan.groups[0].members.is_empty() {
             return self.commit(epoch, &group, &plan, received).await;
@@ -154,7 +158,7 @@ impl Service {
         }
         turn.check().await?;
         let verdict = self.commit(epoch, &group, &plan, received).await?;
-        if verdict != Verdict::Retry {
+        if verdict != GroupResult::Retry {
             // If this fails, books that are right are repaired.
             let _ = turn.fulfil(&intents).await;
         }
@@ -172,11 +176,11 @@ impl Service {
             capacities[ask].nodes.get(node).map_or(0, |own| own.copies) as usize
         };
         let makes = |shape: &Shape, ask: &Ask| shape.plugins.get(&ask.0) == Some(&ask.1);
-        let verdict = |verdict| Ok((Trial::Verdict(verdict), Spread::new()));
+        let verdict = |verdict| Ok((Trial::GroupResult(verdict), Spread::new()));
         loop {
             let mut placer = self.current().await?;
             if group.members.iter().any(|member| placer.core.is_placed(member.uid)) {
-                return verdict(Verdict::Retry);
+                return verdict(GroupResult::Retry);
             }
             for ask in capacities.keys() {
                 let nodes = placer.core.nodes().iter().map(|node| node.spec.name.as_str());
@@ -188,7 +192,7 @@ impl Service {
             }
             let plan = match placer.try_out(group.clone()).await? {
                 Trial::Plan(plan) => plan,
-                Trial::Verdict(own) => return verdict(own),
+                Trial::GroupResult(own) => return verdict(own),
             };
             let (spread, mut is_within) = (spread(&placer, group, &plan), true);
             for (ask, Capacities { total, .. }) in capacities {
@@ -204,7 +208,7 @@ impl Service {
                         ask.0
                     );
                     let reason = Some(Reason::new(Cause::InsufficientResources, message));
-                    return verdict(Verdict::Refused {
+                    return verdict(GroupResult::Refused {
                         wait_for: WaitFor { room: true, ..WaitFor::default() },
                         reason,
                     });
@@ -216,7 +220,7 @@ impl Service {
                 let (kept, before) = (&pods[..room(ask, node)], group.members.clone());
                 bar(group, &[node], |pod, shape| makes(shape, ask) && !kept.contains(&pod));
                 if before.iter().zip(&group.members).all(|(old, new)| old.shape == new.shape) {
-                    return verdict(Verdict::Retry);
+                    return verdict(GroupResult::Retry);
                 }
                 is_within = false;
             }
@@ -233,12 +237,12 @@ impl Service {
         group: &Group,
         plan: &Plan,
         received: SystemTime,
-    ) -> Result<Verdict, Failure> {
+    ) -> Result<GroupResult, Failure> {
         let times = Times { received, planned: SystemTime::now() };
         // Batches have gone on while the plugins were asked. The lock keeps them out from here on.
         let placer = self.current().await?;
         if !placer.core.still_allows(group, &plan.groups[0]) {
-            return Ok(Verdict::Retry);
+            return Ok(GroupResult::Retry);
         }
         let done = self.ledger.commit(epoch, plan).await?;
         observe::committed(&plan.groups, &done, times, |id| placer.core.node_name(id));
@@ -247,9 +251,9 @@ impl Service {
         let members: Vec<PodUid> =
             plan.groups[0].members.iter().map(|(member, _)| member.uid).collect();
         Ok(match done.placed[..] {
-            [true] if members.is_empty() => Verdict::Done,
-            [true] => Verdict::Placed(members),
-            _ => Verdict::Retry,
+            [true] if members.is_empty() => GroupResult::Done,
+            [true] => GroupResult::Placed(members),
+            _ => GroupResult::Retry,
         })
     }
 }

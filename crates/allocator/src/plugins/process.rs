@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_bus::Failure;
-use berth_model::{limits, tidy};
+use berth_model::run::sanitize;
+use berth_model::limits;
 use berth_runtime::settings::SETTINGS;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -52,7 +53,7 @@ async fn read_output(pipe: impl AsyncRead + Unpin) -> std::io::Result<Vec<u8>> {
 }
 
 fn excerpt(bytes: &[u8]) -> String {
-    tidy(String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(COMPLAINT_BYTES)..]).trim())
+    sanitize(String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(COMPLAINT_BYTES)..]).trim())
 }
 
 impl Plugin {

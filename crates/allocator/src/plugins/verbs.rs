@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use berth_bus::{Failure, pb};
 use berth_ledger::StatedNode;
 use berth_manifest::plugin_answer::{self, Answer, Capacities, NodeInfo};
-use berth_model::{PluginPart, Prospect, UNBOUNDED, names};
+use berth_model::copies::{Fit, UNBOUNDED};
+use berth_model::plugins::PluginPart;
+use berth_model::names;
 use serde_json::{Map, Value, json};
 
 use super::Plugin;
@@ -79,7 +81,7 @@ impl Plugin {
         }
         let request = json!({"nodenames": nodes, "workload_resource": request});
         let answer = self.ask("get-nodes-deploy-capacity", request, |own| own.capacities(nodes));
-        let unbounded = Prospect { copies: UNBOUNDED, ..Prospect::default() };
+        let unbounded = Fit { copies: UNBOUNDED, ..Fit::default() };
         Ok(answer.await?.unwrap_or_else(|| Capacities {
             nodes: nodes.iter().map(|node| (node.clone(), unbounded)).collect(),
             total: UNBOUNDED,

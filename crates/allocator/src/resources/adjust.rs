@@ -5,7 +5,10 @@ use std::sync::Arc;
 use berth_bus::{Failure, Topic, pb};
 use berth_ledger::{Asker, Error};
 use berth_manifest::parse_settings;
-use berth_model::{Amounts, Fault, NodeBook, limits};
+use berth_model::amounts::Amounts;
+use berth_model::error::FieldError;
+use berth_model::usage::NodeUsage;
+use berth_model::limits;
 use serde_json::{Value, json};
 
 use super::{Reply, asker, check_name, has_sign, plugin_request};
@@ -29,8 +32,8 @@ fn one_of(given: &[bool], fields: &str) -> Reply<()> {
     is_one.then_some(()).ok_or_else(|| Failure::invalid(format!("give just one of {fields}")))
 }
 
-fn too_many() -> Fault {
-    Fault::new("name", format!("makes more than {} adjustments", limits::ADJUSTMENTS_PER_NODE))
+fn too_many() -> FieldError {
+    FieldError::new("name", format!("makes more than {} adjustments", limits::ADJUSTMENTS_PER_NODE))
 }
 
 pub async fn set_capacity(
@@ -67,7 +70,7 @@ pub async fn set_capacity(
             asker,
             &request.node,
             |book| book.with_capacity(&settings),
-            NodeBook::whole_capacity,
+            NodeUsage::capacity_with_gpus,
         )
         .await
 }
@@ -89,12 +92,12 @@ pub async fn set_usage(service: Arc<Service>, request: pb::SetNodeUsage) -> Repl
             .await;
     }
     let settings = parse_settings(&request.resources).map_err(Failure::invalid)?;
-    let change = |book: &NodeBook| {
+    let change = |book: &NodeUsage| {
         let book = book.with_usage(name, &settings)?;
         let count = book.adjustments.as_ref().map_or(0, |own| own.usage.len());
         if count > limits::ADJUSTMENTS_PER_NODE { Err(too_many()) } else { Ok(book) }
     };
-    service.adjust(asker, &request.node, change, NodeBook::whole_usage).await
+    service.adjust(asker, &request.node, change, NodeUsage::used_with_gpus).await
 }
 
 impl Service {
@@ -102,8 +105,8 @@ impl Service {
         &self,
         asker: Asker<'_>,
         node: &str,
-        change: impl FnOnce(&NodeBook) -> Result<NodeBook, Fault>,
-        shown: fn(&NodeBook) -> Amounts,
+        change: impl FnOnce(&NodeUsage) -> Result<NodeUsage, FieldError>,
+        shown: fn(&NodeUsage) -> Amounts,
     ) -> Reply<pb::Adjusted> {
         let (before, after) = self.ledger.adjust_node(asker, node, change, shown).await?;
         self.bus.announce(Topic::Objects).await;

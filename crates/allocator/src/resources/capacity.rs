@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use berth_bus::{Failure, pb};
 use berth_manifest::plugin_answer::Capacities;
-use berth_model::{HashSet, Lane, Prospect, Shape};
+use berth_model::copies::Fit;
+use berth_model::pod::Lane;
+use berth_model::shape::Shape;
+use berth_model::HashSet;
 use berth_rules::RuleSet;
 
 use super::{Reply, page};
@@ -18,19 +21,19 @@ async fn lane_of(service: &Service, pod: &pb::Json) -> Reply<Lane> {
     let object = object.ok_or_else(not_a_pod)?;
     let (draft, _) = object.pod().ok_or_else(not_a_pod)?;
     if draft.node.is_some() {
-        let fault = berth_model::Fault::new(
+        let fault = berth_model::error::FieldError::new(
             "spec.nodeName",
             "is set, and such a pod is recorded there whether or not it fits",
         );
-        return Err(Failure::invalid(object.pod_fault(fault)));
+        return Err(Failure::invalid(object.pod_error(fault)));
     }
     let rules = RuleSet::new(service.ledger.rules(None, None).await?);
     let assigned = berth_rules::assign(&rules, &object).map_err(Failure::invalid)?;
     let mut shape =
         Shape::clone(assigned.as_ref().and_then(|own| own.shape.as_ref()).unwrap_or(&draft.shape));
-    Arc::make_mut(&mut shape.constraints).realm = berth_model::Realm::Either;
+    Arc::make_mut(&mut shape.constraints).platform = berth_model::constraints::Platform::Either;
     // A Job's binding is made with it.
-    let binding = draft.binding().filter(|_| object.key.kind == berth_model::Kind::Pod);
+    let binding = draft.binding().filter(|_| object.key.kind == berth_model::object::Kind::Pod);
     Ok(Lane::new(&object.key.namespace, draft.queue(), binding, Arc::new(shape)))
 }
 
@@ -80,7 +83,7 @@ pub async fn deploy_capacity(
             limit = if theirs.copies < prospect.copies { plugin } else { limit };
             prospect = prospect.and(theirs);
         }
-        let Prospect { copies, usage, rate, weight } = prospect;
+        let Fit { copies, usage, rate, weight } = prospect;
         nodes.push(pb::NodeCapacity {
             name: node.spec.name.clone(),
             copies,

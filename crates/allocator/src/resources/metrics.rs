@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_bus::pb;
-use berth_model::{MICROS_PER_GPU, NodeBook, names};
+use berth_model::amounts::MICROS_PER_GPU;
+use berth_model::usage::NodeUsage;
+use berth_model::names;
 use futures_util::future::join_all;
 
 use super::{Reply, next_after, page};
@@ -71,7 +73,7 @@ pub async fn descriptions(
     Ok(pb::MetricDescriptions { metrics })
 }
 
-fn of_book(node: &str, book: &NodeBook) -> Vec<pb::Metric> {
+fn of_book(node: &str, book: &NodeUsage) -> Vec<pb::Metric> {
     let metric = |name: String, value: f64, core: Option<&u32>| {
         let labels = [node.to_owned()].into_iter().chain(core.map(u32::to_string)).collect();
         pb::Metric { plugin: String::new(), name, labels, value }
@@ -92,7 +94,7 @@ fn of_book(node: &str, book: &NodeBook) -> Vec<pb::Metric> {
 async fn of_plugin(
     service: &Service,
     plugin: &Plugin,
-    nodes: &[(String, NodeBook)],
+    nodes: &[(String, NodeUsage)],
 ) -> Reply<Vec<pb::Metric>> {
     let told = service.ledger.told_nodes(&plugin.name).await?;
     let nodes = nodes.iter().map(|(name, _)| name).filter(|name| told.binary_search(name).is_ok());

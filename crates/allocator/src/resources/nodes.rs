@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use berth_bus::{Failure, Topic, pb};
 use berth_ledger::{CheckedNode, Filter};
-use berth_model::{NodeBook, names};
+use berth_model::usage::NodeUsage;
+use berth_model::names;
 use futures_util::TryStreamExt;
 use futures_util::future::join_all;
 use serde_json::json;
@@ -24,15 +25,15 @@ const IDLE_PRIORITY: i64 = 100;
 
 fn described(CheckedNode { name, book, differences }: CheckedNode) -> pb::NodeResources {
     let adjustments = book.adjustments.clone().unwrap_or_default();
-    let adjustment = |(name, own): (&String, &berth_model::Placement)| {
-        let mut amounts = berth_model::Amounts::clone(&own.resources);
+    let adjustment = |(name, own): (&String, &berth_model::usage::Placement)| {
+        let mut amounts = berth_model::amounts::Amounts::clone(&own.resources);
         amounts.add(names::GPU, own.gpu_micros);
         (name.clone(), (&json!(amounts.to_quantities())).into())
     };
     pb::NodeResources {
         name,
-        capacity: book.whole_capacity().to_quantities(),
-        usage: book.whole_usage().to_quantities(),
+        capacity: book.capacity_with_gpus().to_quantities(),
+        usage: book.used_with_gpus().to_quantities(),
         pinned: book.pinned.iter().map(|(core, milli)| (core.to_string(), *milli)).collect(),
         capacity_by_hand: adjustments
             .capacity
@@ -168,7 +169,7 @@ pub async fn remap(service: Arc<Service>, pb::Remap { node }: pb::Remap) -> Repl
     })
 }
 
-fn busyness(book: &NodeBook) -> f64 {
+fn busyness(book: &NodeUsage) -> f64 {
     let loads = [names::CPU, names::MEMORY, names::GPU].map(|resource| book.load(resource));
     let parts: Vec<f64> = loads
         .iter()

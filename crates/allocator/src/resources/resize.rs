@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use berth_bus::{Failure, Topic, pb};
 use berth_ledger::{Asker, ResizeOutcome, ResizeTicket, ResizeWish, RunningPod, Undo};
-use berth_model::PluginParts;
+use berth_model::plugins::PluginParts;
 use serde_json::Value;
 
 use super::{Reply, asker, check_name, has_sign, plugin_request};

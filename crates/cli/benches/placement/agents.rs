@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_agent::Link;
-use berth_model::{DeviceFacts, NodeFacts, Report, names};
+use berth_model::node_info::{DeviceInfo, NodeInfo};
+use berth_model::run::Report;
+use berth_model::names;
 
 use crate::support::agent::Agent;
 use crate::support::cluster::Cluster;
@@ -30,15 +32,15 @@ fn milliseconds(cluster: &Cluster, arguments: &str) -> f64 {
 /// It makes the calls that an idle agent makes, by the agent's own client, until the gateway goes.
 fn pretend_agent(server: &str, token: &str, name: &str, is_wanted: std::sync::Weak<()>) {
     let link = Link::new(server, token, &Default::default(), name).unwrap();
-    let card = |number| DeviceFacts {
+    let card = |number| DeviceInfo {
         id: format!("gpu-{number}"),
         memory_mib: 81_920,
-        ..DeviceFacts::default()
+        ..DeviceInfo::default()
     };
-    let facts = NodeFacts {
+    let facts = NodeInfo {
         architecture: "amd64".into(),
         devices: [(names::GPU.into(), (0..8).map(card).collect())].into(),
-        ..NodeFacts::default()
+        ..NodeInfo::default()
     };
     link.report(&Report {
         machine: Some(name.to_owned()),

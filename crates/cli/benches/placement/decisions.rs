@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use berth_manifest::{Input, Intake, ReadOptions};
-use berth_model::Turnover;
+use berth_model::changes::Churn;
 use berth_planner::Policy;
 use berth_simulator::{Scenario, Workload};
 
@@ -30,7 +30,7 @@ fn fill(workload: &Workload, seed: u64) -> (f64, f64, usize) {
     // Both passes book what the index chooses, so they meet the same states.
     let pass = |by_scan: bool| {
         let (mut planner, mut spent) = (workload.planner(Policy::Room, seed), Duration::ZERO);
-        let decide = |shape: &&berth_model::Shape| {
+        let decide = |shape: &&berth_model::shape::Shape| {
             let started = Instant::now();
             planner.learn(shape, 1);
             let timed = if by_scan { planner.choose_by_scan(shape) } else { planner.choose(shape) };
@@ -38,7 +38,7 @@ fn fill(workload: &Workload, seed: u64) -> (f64, f64, usize) {
             let cost = timed.as_ref().map(|choice| choice.cost);
             if let Some(choice) = if by_scan { planner.choose(shape) } else { timed } {
                 planner.book(&choice.placement);
-                planner.note(Turnover { started: 1, ended: 0 });
+                planner.note(Churn { started: 1, ended: 0 });
             }
             cost
         };

@@ -4,10 +4,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use berth_allocator::{Core, Effect, Event};
-use berth_model::{
-    Batch, Capacity, CardAsk, Changes, Group, Lane, MICROS_PER_GPU, Member, NodeBook, NodeDraft,
-    NodeId, NodeSpec, NodeState, PodUid, QueueSpec, QueueState, Role, Shape, names,
-};
+use berth_model::amounts::MICROS_PER_GPU;
+use berth_model::batch::{Batch, Group, Member};
+use berth_model::cards::{CardRequest, ContainerRole};
+use berth_model::changes::{Changes, NodeState, QueueState};
+use berth_model::node::{Capacity, NodeDraft, NodeId, NodeSpec};
+use berth_model::pod::{Lane, PodUid};
+use berth_model::queue::QueueSpec;
+use berth_model::shape::Shape;
+use berth_model::usage::NodeUsage;
+use berth_model::names;
 
 use crate::{Finding, median};
 
@@ -17,9 +23,9 @@ const CARDS: u32 = 8;
 const BORROWERS: usize = 4;
 
 fn group(queue: &str, cards: u32, pods: std::ops::Range<usize>) -> Group {
-    let ask = CardAsk {
+    let ask = CardRequest {
         container: "main".into(),
-        role: Role::Main,
+        role: ContainerRole::Main,
         count: cards,
         share: Default::default(),
     };
@@ -51,7 +57,7 @@ fn full_cluster(nodes: usize) -> Core {
         let capacity = [(names::CPU, 64_000)].into_iter().collect();
         let (draft, mut book) = (
             NodeDraft { spec, capacity, card_count: CARDS, card_mib: 81_920 },
-            NodeBook::default(),
+            NodeUsage::default(),
         );
         book.restate(&draft.inventory());
         NodeState { id: NodeId(number as i64), spec: Arc::new(draft.spec), book }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use berth_gateway::api;
 use berth_manifest::ReadOptions;
-use berth_model::counted;
+use berth_model::reason::counted;
 use berth_simulator::{Forecast, Start, Victim};
 
 use super::columns::cards;

@@ -2,7 +2,7 @@
 
 use anyhow::bail;
 use berth_gateway::api::{self, AuditReport};
-use berth_model::counted;
+use berth_model::reason::counted;
 
 use crate::client::Connection;
 use crate::output;

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use berth_bus::pb;
-use berth_model::{UNBOUNDED, counted, total_copies};
+use berth_model::copies::{UNBOUNDED, total_copies};
+use berth_model::reason::counted;
 
 use super::JsonOutput;
 use crate::client::Connection;

@@ -3,7 +3,11 @@
 use std::time::SystemTime;
 
 use berth_gateway::api::Resource;
-use berth_model::{Amounts, Grant, Quantity, WHOLE_MILLI, format_amount, names};
+use berth_model::amounts::{Amounts, format_amount};
+use berth_model::cards::WHOLE_MILLI;
+use berth_model::quantity::Quantity;
+use berth_model::usage::Grant;
+use berth_model::names;
 use serde_json::Value;
 
 use crate::output;

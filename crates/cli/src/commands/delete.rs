@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use anyhow::ensure;
 use berth_gateway::api::{self, Resource};
 use berth_manifest::{Document, Origin, ReadOptions};
-use berth_model::{Change, Kind, names};
+use berth_model::object::Kind;
+use berth_model::request::Change;
+use berth_model::names;
 use serde_json::value::RawValue;
 
 use super::kinds::{Target, singular};

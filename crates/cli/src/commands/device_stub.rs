@@ -45,7 +45,7 @@ fn parse(file: &Path, text: &str) -> anyhow::Result<Vec<Device>> {
         match numa {
             Ok(numa)
                 if words.len() <= 3
-                    && berth_model::is_device_id(&id)
+                    && berth_model::node_info::is_device_id(&id)
                     && ["Healthy", "Unhealthy"].contains(&&*health) =>
             {
                 Ok(Device {

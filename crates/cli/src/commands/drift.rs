@@ -2,7 +2,8 @@
 
 use berth_gateway::api::Resource;
 use berth_manifest::{items, labels_in, text};
-use berth_model::{Spec, names};
+use berth_model::object::Spec;
+use berth_model::names;
 use berth_rules::RuleSet;
 use serde_json::Value;
 

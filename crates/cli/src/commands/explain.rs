@@ -1,7 +1,7 @@
 //! `berth explain`.
 
 use berth_gateway::api::{self, Resource};
-use berth_model::counted;
+use berth_model::reason::counted;
 use berth_simulator::{Explanation, Holder};
 
 use super::JsonOutput;

@@ -1,7 +1,7 @@
 //! `berth join`.
 
 use berth_gateway::api::{self, NewToken};
-use berth_model::TokenRole;
+use berth_model::access::TokenRole;
 
 use super::address::RouteArgs;
 use crate::client::Connection;

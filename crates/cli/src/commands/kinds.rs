@@ -47,7 +47,7 @@ pub struct Target {
     pub resource: Resource,
     pub name: Option<String>,
     /// For rules, if the word used says which of their two kinds is meant.
-    pub rule_kind: Option<berth_model::Kind>,
+    pub rule_kind: Option<berth_model::object::Kind>,
 }
 
 impl std::str::FromStr for Target {
@@ -65,8 +65,8 @@ impl std::str::FromStr for Target {
         })?;
         let rule_kind = match word.as_bytes() {
             _ if resource != Resource::Rules => None,
-            [b'c', ..] => Some(berth_model::Kind::ClusterPodAssignmentRule),
-            [b'p', ..] => Some(berth_model::Kind::PodAssignmentRule),
+            [b'c', ..] => Some(berth_model::object::Kind::ClusterPodAssignmentRule),
+            [b'p', ..] => Some(berth_model::object::Kind::PodAssignmentRule),
             _ => None,
         };
         Ok(Self { resource, name, rule_kind })

@@ -73,6 +73,6 @@ impl Logs {
 }
 
 fn note(pod: &str, message: String) -> bool {
-    output::note(format_args!("berth: pod/{pod}: {}", berth_model::tidy(&message)));
+    output::note(format_args!("berth: pod/{pod}: {}", berth_model::run::sanitize(&message)));
     true
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::ensure;
 use berth_bus::pb;
-use berth_model::counted;
+use berth_model::reason::counted;
 use serde_json::Value;
 
 use super::{JsonOutput, new_call, plugin_json};

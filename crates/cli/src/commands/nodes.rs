@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use berth_gateway::api::Maintained;
-use berth_model::counted;
+use berth_model::reason::counted;
 
 use crate::client::{Client, Connection};
 use crate::output;

@@ -90,7 +90,7 @@ impl Operator {
                     ensure!(
                         lines.is_empty(),
                         "{}",
-                        berth_model::counted(lines.len(), "difference")
+                        berth_model::reason::counted(lines.len(), "difference")
                     );
                     Ok(())
                 }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use berth_model::counted;
+use berth_model::reason::counted;
 use berth_planner::Policy;
 use berth_simulator::{Figure, Protocol, QueueFigures, QueueTrial, Trial, Workload};
 use serde::Serialize;

@@ -1,6 +1,6 @@
 //! A simulation's report, as text.
 
-use berth_model::counted;
+use berth_model::reason::counted;
 use berth_planner::GpuUse;
 use berth_planner::Policy;
 use berth_simulator::{Report, Waits};

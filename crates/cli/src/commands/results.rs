@@ -43,7 +43,7 @@ pub fn print(documents: &[Document], changed: &Changed) -> anyhow::Result<()> {
     let found = documents
         .iter()
         .zip(&changed.results)
-        .filter(|(_, result)| *result != berth_model::Change::NotFound.word());
+        .filter(|(_, result)| *result != berth_model::request::Change::NotFound.word());
     let mut results = found.map(|(document, result)| (Head::of(&document.json), result));
     let suffix = if changed.forecast.is_some() { " (dry run)" } else { "" };
     if documents.len() <= LINES_MAX {

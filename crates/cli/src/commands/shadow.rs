@@ -6,7 +6,12 @@ use std::path::PathBuf;
 use anyhow::anyhow;
 use berth_kube_bridge::Survey;
 use berth_manifest::Intake;
-use berth_model::{Catalog, Cause, Object, PodRecord, QueueSpec, Reason, Snapshot, Spec, counted};
+use berth_model::catalog::Catalog;
+use berth_model::object::{Object, Spec};
+use berth_model::queue::QueueSpec;
+use berth_model::reason::{Cause, Reason, counted};
+use berth_model::records::PodRecord;
+use berth_model::snapshot::Snapshot;
 use berth_simulator::{Options, Scenario, World};
 use serde::Serialize;
 

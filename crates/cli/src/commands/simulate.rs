@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, ensure};
 use berth_dashboard::report::Run;
 use berth_gateway::api::{self, LiveState};
 use berth_manifest::{Intake, ReadOptions, render};
-use berth_model::Snapshot;
+use berth_model::snapshot::Snapshot;
 use berth_planner::Policy;
 use berth_simulator::{Durations, Options, Protocol, QueueTrial, Scenario, Workload, World};
 

@@ -1,7 +1,7 @@
 //! `berth token`.
 
 use berth_gateway::api::{self, NewToken};
-use berth_model::TokenRole;
+use berth_model::access::TokenRole;
 
 use super::JsonOutput;
 use crate::client::Connection;
@@ -98,7 +98,7 @@ impl Token {
             }
             Self::Revoke { name, release, connection } => {
                 // A person's has their source before it, as in `unix:LOGIN`.
-                berth_model::check_login(&name.replacen(':', "-", 1))
+                berth_model::accounts::check_login(&name.replacen(':', "-", 1))
                     .or_else(|_| berth_manifest::check_name("the token's name", &name))?;
                 let _: api::Token = connection
                     .client()?
@@ -110,7 +110,7 @@ impl Token {
                     connection.client()?.post(api::RESUMED_TOKENS, &())?;
                 output::print(format_args!(
                     "{} resumed",
-                    berth_model::counted(resumed.len(), "token")
+                    berth_model::reason::counted(resumed.len(), "token")
                 ))
             }
         }

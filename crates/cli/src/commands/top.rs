@@ -1,7 +1,7 @@
 //! `berth top`.
 
 use berth_gateway::api::{self, NodeTop};
-use berth_model::{CardLoad, PodUse};
+use berth_model::node_info::{CardMetrics, PodMetrics};
 
 use super::JsonOutput;
 use crate::client::Connection;
@@ -52,12 +52,12 @@ fn node_row(NodeTop { node, usage }: &NodeTop) -> [String; 6] {
     ]
 }
 
-fn card_row(node: &str, card: &CardLoad) -> [String; 4] {
+fn card_row(node: &str, card: &CardMetrics) -> [String; 4] {
     let memory = format!("{}/{}Mi", known(card.used_memory_mib, ""), card.memory_mib);
     [node.to_owned(), card.id.clone(), known(card.busy_percent, "%"), memory]
 }
 
-fn pod_row(node: &str, pod: &PodUse) -> [String; 6] {
+fn pod_row(node: &str, pod: &PodMetrics) -> [String; 6] {
     let gpu_memory = format!("{}/{}Mi", known(pod.gpu_memory_mib, ""), pod.gpu_share_mib);
     let cpu = output::number(pod.cpu_milli as f64 / 1000.0);
     [

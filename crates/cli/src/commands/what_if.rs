@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Millis, counted};
+use berth_model::reason::counted;
+use berth_model::time::Timestamp;
 use berth_simulator::{Options, Report, Scenario, Waits, World};
 use serde_json::json;
 

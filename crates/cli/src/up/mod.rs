@@ -223,7 +223,7 @@ impl Down {
         if let pods @ 1.. = berth_agent::running_pods(&dir.agent()) {
             output::note(format_args!(
                 "This machine still runs {}, which the next `berth up` adopts.",
-                berth_model::counted(pods, "pod")
+                berth_model::reason::counted(pods, "pod")
             ));
         }
         output::print(format_args!("Berth {state} in {}.", dir.path().display()))

@@ -1,6 +1,6 @@
 //! The bodies of the routes for tokens, signing in and the gateway's address.
 
-use berth_model::{Caller, TokenRole};
+use berth_model::access::{Caller, TokenRole};
 use berth_runtime::tls::PinnedCa;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

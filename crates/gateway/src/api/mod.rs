@@ -2,7 +2,7 @@
 
 mod access;
 
-use berth_model::{Refusal, Warning};
+use berth_model::error::{Refusal, Warning};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -121,7 +121,7 @@ pub struct LiveState {
     pub policy: String,
     pub hold_percent: f64,
     #[schema(value_type = Object)]
-    pub state: berth_model::Snapshot,
+    pub state: berth_model::snapshot::Snapshot,
 }
 
 /// The body of every error.
@@ -244,7 +244,7 @@ pub struct Maintained {
 pub struct NodeTop {
     pub node: String,
     #[schema(value_type = Object)]
-    pub usage: berth_model::NodeUse,
+    pub usage: berth_model::node_info::NodeMetrics,
 }
 
 /// One line of a pod's stream.

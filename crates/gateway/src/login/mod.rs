@@ -5,7 +5,8 @@ mod provider;
 pub mod sso;
 
 use berth_ledger::Token;
-use berth_model::{Caller, TokenRole, names};
+use berth_model::access::{Caller, TokenRole};
+use berth_model::names;
 use berth_runtime::settings::{LoginSettings, SSO_PREFIX};
 use sha2::{Digest, Sha256};
 
@@ -71,7 +72,7 @@ impl Person {
 impl Gateway {
     async fn sign_in(&self, person: Person) -> Result<Token, ApiError> {
         let login = &person.login;
-        berth_model::check_login(login)
+        berth_model::accounts::check_login(login)
             .map_err(|cause| ApiError::forbidden(format!("the name {login:?} {cause}")))?;
         let role = person.role(&self.login).ok_or_else(|| {
             ApiError::forbidden(format!(

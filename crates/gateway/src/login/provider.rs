@@ -223,7 +223,7 @@ impl Provider {
         };
         let account = self.settings.account_claim.as_ref().map(|claim| {
             let account = text(claim, "oidc_account_claim")?;
-            berth_model::check_account(&account)
+            berth_model::accounts::check_account(&account)
                 .map_err(|cause| anyhow!("the account {account:?} {cause}"))?;
             anyhow::Ok(account)
         });

@@ -46,7 +46,7 @@ impl Gateway {
 }
 
 fn refusal(error: anyhow::Error) -> ApiError {
-    let cause = berth_model::tidy(&berth_runtime::describe(&*error));
+    let cause = berth_model::run::sanitize(&berth_runtime::describe(&*error));
     ApiError::forbidden(format!("the sign-on provider did not sign you in: {cause}"))
 }
 

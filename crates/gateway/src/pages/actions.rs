@@ -7,7 +7,7 @@ use axum::{Extension, Form};
 use berth_dashboard::forms::{self, Tried};
 use berth_dashboard::{node_url, queue_url};
 use berth_manifest::{Input, locate, text};
-use berth_model::TokenRole;
+use berth_model::access::TokenRole;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -11,7 +11,7 @@ use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::{Extension, Form, Json};
 use axum_extra::extract::cookie::{Cookie, CookieJar, SameSite};
 use berth_dashboard::{Viewer, forms};
-use berth_model::TokenRole;
+use berth_model::access::TokenRole;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 

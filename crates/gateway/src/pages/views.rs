@@ -13,7 +13,9 @@ use berth_dashboard::pods::{PER_PAGE, PodView, PodsQuery};
 use berth_dashboard::queues::QueuesView;
 use berth_dashboard::{self as dashboard, Page};
 use berth_ledger::{Filter, Key, PodSearch};
-use berth_model::{CardShares, PodRecord, Printed, Sample};
+use berth_model::cluster_view::{CardShares, Sample};
+use berth_model::records::PodRecord;
+use berth_model::run::LogLine;
 use futures_util::TryStreamExt;
 use serde::Deserialize;
 
@@ -284,7 +286,7 @@ pub async fn pods(State(gateway): Shared, visit: Visit, Query(query): Query<Pods
 fn readable(lines: &str) -> String {
     let pieces = lines.lines().filter_map(|line| {
         base64::prelude::BASE64_STANDARD
-            .decode(serde_json::from_str::<Printed>(line).ok()?.data)
+            .decode(serde_json::from_str::<LogLine>(line).ok()?.data)
             .ok()
     });
     let bytes: Vec<u8> = pieces.flatten().collect();

@@ -124,7 +124,7 @@ impl Collector for PluginMetrics {
                 continue;
             }
             let (help, kind) = (
-                berth_model::tidy(help).replace(['\\', '"'], " "),
+                berth_model::run::sanitize(help).replace(['\\', '"'], " "),
                 if is_counter { MetricType::Counter } else { MetricType::Gauge },
             );
             let mut family = encoder.encode_descriptor(&name, &help, None, kind)?;

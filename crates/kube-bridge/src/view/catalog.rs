@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use berth_manifest::{Surroundings, text};
-use berth_model::{Fault, HashSet, Object, ObjectKey};
+use berth_model::error::FieldError;
+use berth_model::object::{Object, ObjectKey};
+use berth_model::HashSet;
 use serde_json::Value;
 
 use crate::slim;
@@ -15,7 +17,7 @@ pub struct Declared {
     pub status: Value,
     /// `None` if it cannot be read.
     object: Option<Object>,
-    pub fault: Option<Fault>,
+    pub fault: Option<FieldError>,
 }
 
 #[derive(Default)]
@@ -106,7 +108,7 @@ impl Catalog {
     }
 
     /// What the ledger said of one that could be read.
-    pub fn judge(&mut self, key: &ObjectKey, fault: Option<Fault>) {
+    pub fn judge(&mut self, key: &ObjectKey, fault: Option<FieldError>) {
         let Some(declared) =
             self.declared.get_mut(key).and_then(|sources| sources.values_mut().next())
         else {

@@ -9,7 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use berth_kube::{ApiError, Sighting};
 use berth_manifest::{Surroundings, text};
-use berth_model::{HashMap, HashSet, NodeSpec, Object, ObjectKey, Refusal, Spec};
+use berth_model::error::Refusal;
+use berth_model::node::NodeSpec;
+use berth_model::object::{Object, ObjectKey, Spec};
+use berth_model::{HashMap, HashSet};
 pub use catalog::Catalog;
 pub use owners::{Fetched, OwnerRef, Owners, fetch_owner};
 pub use pods::Pod;
@@ -54,7 +57,7 @@ pub struct Changed {
     pub pods: HashSet<Uuid>,
     pub nodes: BTreeSet<String>,
     /// Pods of which anything at all was heard.
-    pub stirred: HashSet<Uuid>,
+    pub has_writes: HashSet<Uuid>,
     pub labelling: bool,
 }
 

@@ -6,10 +6,17 @@ use std::time::Instant;
 
 use berth_ledger::MirroredPod;
 use berth_manifest::{Around, Decoded, Said, Surroundings, decode, decode_owner, items, text};
-use berth_model::{
-    Cause, Fault, Guard, LaneId, MICROS_PER_GPU, NamedCard, Object, Outcome, PodDraft, Reason,
-    Shape, Spec, is_device_id, names, tidy,
-};
+use berth_model::amounts::MICROS_PER_GPU;
+use berth_model::error::FieldError;
+use berth_model::inter_pod::DisruptionBudget;
+use berth_model::node_info::is_device_id;
+use berth_model::object::{Object, Spec};
+use berth_model::pod::{LaneId, Outcome, PodDraft};
+use berth_model::prebound::NamedCard;
+use berth_model::reason::{Cause, Reason};
+use berth_model::run::sanitize;
+use berth_model::shape::Shape;
+use berth_model::names;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
@@ -117,7 +124,7 @@ impl View {
         if before.as_ref().map(gist) != pod.as_ref().map(gist) {
             self.changed.pods.insert(uid);
         }
-        self.changed.stirred.extend((before.is_some() || pod.is_some()).then_some(uid));
+        self.changed.has_writes.extend((before.is_some() || pod.is_some()).then_some(uid));
         self.pods.extend(pod.map(|pod| (uid, pod)));
     }
 
@@ -130,7 +137,7 @@ impl View {
     }
 
     /// With the warnings for a pod that is new and waits. `None` while its owners are being fetched.
-    pub fn read_pod(&mut self, uid: Uuid) -> Option<(MirroredPod, Vec<Fault>)> {
+    pub fn read_pod(&mut self, uid: Uuid) -> Option<(MirroredPod, Vec<FieldError>)> {
         let pod = self.pods.get_mut(&uid)?;
         let parsed = || serde_json::from_str::<Value>(&pod.manifest).unwrap_or_default();
         let Some(owners) = self.owners.objects(&pod.namespace, pod.owner.as_ref()) else {
@@ -147,7 +154,7 @@ impl View {
         let applied = text(&manifest["metadata"]["annotations"][names::APPLIED_RULES])
             .split(',')
             .filter(|own| !own.is_empty());
-        let applied = applied.map(tidy).collect();
+        let applied = applied.map(sanitize).collect();
         let (mut draft, mut notes) = match read(pod, manifest, &owners, &self.surroundings) {
             Ok((draft, implied, notes)) => {
                 let own = implied
@@ -159,7 +166,7 @@ impl View {
             Err(fault) => (unreadable(pod, &fault, &self.surroundings), Vec::new()),
         };
         if !pod.is_ours {
-            (draft.binding, Arc::make_mut(&mut draft.shape).tenure.is_fixed) = (None, true);
+            (draft.binding, Arc::make_mut(&mut draft.shape).preemption.non_preemptible) = (None, true);
         }
         (draft.node, draft.named_cards, draft.outcome) =
             (pod.node.clone(), pod.named_cards(), pod.outcome);
@@ -240,11 +247,11 @@ fn read(
     manifest: Value,
     owners: &[&Value],
     surroundings: &Surroundings,
-) -> Result<(PodDraft, Vec<Object>, Vec<Fault>), Fault> {
+) -> Result<(PodDraft, Vec<Object>, Vec<FieldError>), FieldError> {
     let (mut inherited, mut implied) = (Said::default(), Vec::new());
     for owner in owners {
-        let whose = |fault: Fault| {
-            Fault::new(
+        let whose = |fault: FieldError| {
+            FieldError::new(
                 "",
                 format!("its {} {}: {fault}", text(&owner["kind"]), owner["metadata"]["name"]),
             )
@@ -254,7 +261,7 @@ fn read(
         implied.extend(binding);
     }
     let guard = match pod.refused_at {
-        Some(_) => Some(Guard { budget: format!("{}/(refused)", pod.namespace), allowed: 0 }),
+        Some(_) => Some(DisruptionBudget { budget: format!("{}/(refused)", pod.namespace), allowed: 0 }),
         None => {
             (pod.is_ours && pod.node.is_some()).then(|| surroundings.guard(&manifest)).flatten()
         }
@@ -269,12 +276,12 @@ fn read(
 }
 
 /// It waits, and says why. If it runs already, it is charged all that can be made out.
-fn unreadable(pod: &Pod, fault: &Fault, surroundings: &Surroundings) -> PodDraft {
+fn unreadable(pod: &Pod, fault: &FieldError, surroundings: &Surroundings) -> PodDraft {
     let bare = slim::bare_pod(serde_json::from_str(&pod.manifest).unwrap_or_default());
     let mut draft = decode(0, bare, surroundings, |_| {}).map(draft_of).unwrap_or_default();
     let shape = Arc::make_mut(&mut draft.shape);
     Arc::make_mut(&mut shape.resources).set(names::PODS, 1);
     shape.blocker =
-        Some(Reason::new(Cause::NotAdmitted, tidy(&format!("Berth cannot read it: {fault}"))));
+        Some(Reason::new(Cause::NotAdmitted, sanitize(&format!("Berth cannot read it: {fault}"))));
     draft
 }

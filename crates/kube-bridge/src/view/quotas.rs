@@ -4,7 +4,9 @@
 use std::collections::BTreeMap;
 
 use berth_manifest::{items, text};
-use berth_model::{Cause, HashMap, HashSet, Quantity, Reason, names};
+use berth_model::quantity::Quantity;
+use berth_model::reason::{Cause, Reason};
+use berth_model::{HashMap, HashSet, names};
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -64,7 +66,7 @@ impl Quotas {
         let (quota, limit) = known.limits.iter().min_by_key(|(_, limit)| **limit)?;
         if more > 0 && !has_node && known.charged + more > *limit {
             known.waiting.insert(uid);
-            let limit = berth_model::format_amount(names::GPU, *limit);
+            let limit = berth_model::amounts::format_amount(names::GPU, *limit);
             let message = format!(
                 "with the shares and cards of its namespace's other pods, it would pass the ResourceQuota \"{quota}\" of {limit} {}",
                 names::GPU

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use berth_model::{EvictionCause, Lease};
+use berth_model::allocation::EvictionCause;
+use berth_model::node_info::Lease;
 use sqlx::PgExecutor;
 use uuid::Uuid;
 
@@ -117,7 +118,7 @@ impl Write<'_> {
         );
         let pods: Vec<Uuid> =
             pods.bind(node).fetch_all(&mut *self.connection).await.step("finding a node's pods")?;
-        let silence = berth_model::format_span(leases.lost_after.as_secs_f64());
+        let silence = berth_model::time::format_span(leases.lost_after.as_secs_f64());
         let message = format!("node {node} has been silent for {silence}");
         self.evict_with_gangs(&pods, EvictionCause::NodeLost, &message).await?;
         self.requeue(&pods).await

@@ -1,6 +1,10 @@
 //! Cordoning and draining a node, with or without an agent.
 
-use berth_model::{EvictionCause, Fault, Kind, NodeSpec, Terms, counted};
+use berth_model::allocation::{EvictionCause, AllocationMeta};
+use berth_model::error::FieldError;
+use berth_model::node::NodeSpec;
+use berth_model::object::Kind;
+use berth_model::reason::counted;
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -69,7 +73,7 @@ impl Ledger {
                     "runs {} that may not be evicted, counting its pods' gangs; pass --force to evict those too",
                     counted(fixed, "pod")
                 );
-                return Err(Fault::new("", cause).of(0, format!("Node {node}")).into());
+                return Err(FieldError::new("", cause).of(0, format!("Node {node}")).into());
             }
             let message = format!("node {node} is being drained");
             write.evict_with_gangs(&staying, EvictionCause::NodeDrained, &message).await?;
@@ -91,8 +95,8 @@ impl Write<'_> {
         let terms = terms.bind(self.with_gangs(pods).await?);
         let terms: Vec<String> =
             terms.fetch_all(&mut *self.connection).await.step("reading pods' terms")?;
-        let is_fixed =
-            |terms: &&String| from_json::<Terms>(terms).is_ok_and(|terms| terms.tenure.is_fixed);
-        Ok(terms.iter().filter(is_fixed).count())
+        let non_preemptible =
+            |terms: &&String| from_json::<AllocationMeta>(terms).is_ok_and(|terms| terms.preemption.non_preemptible);
+        Ok(terms.iter().filter(non_preemptible).count())
     }
 }

@@ -6,10 +6,13 @@ mod orders;
 mod output;
 mod runs;
 
-use berth_model::{
-    Amounts, EvictionCause, HashMap, Health, Inventory, Kind, Lease, NodeFacts, NodeSpec, Report,
-    ReportAnswer, names,
-};
+use berth_model::allocation::EvictionCause;
+use berth_model::amounts::Amounts;
+use berth_model::node::{Inventory, NodeSpec};
+use berth_model::node_info::{Health, Lease, NodeInfo};
+use berth_model::object::Kind;
+use berth_model::run::{Report, ReportResponse};
+use berth_model::{HashMap, names};
 pub use leases::Leases;
 pub use maintenance::NodeAction;
 pub use orders::{Stirred, Stirs};
@@ -27,7 +30,7 @@ pub struct Agent {
     machine: String,
     process: Option<Uuid>,
     pub lease: Lease,
-    facts: NodeFacts,
+    facts: NodeInfo,
 }
 
 impl Agent {
@@ -59,7 +62,7 @@ impl Ledger {
         node: &str,
         actor: &str,
         report: Report,
-    ) -> Result<ReportAnswer> {
+    ) -> Result<ReportResponse> {
         let is_known = sqlx::query("SELECT FROM agents WHERE node = $1").bind(node);
         let is_first = report.machine.is_some()
             && is_known.fetch_optional(&self.pool).await.step("looking for an agent")?.is_none();
@@ -101,7 +104,7 @@ impl Ledger {
             write.store_devices(node, &agent.facts).await?;
             write.evict_from_failed_cards(node, &agent.facts).await?;
         }
-        let mut answer = ReportAnswer::default();
+        let mut answer = ReportResponse::default();
         for (id, news) in &report.runs {
             answer.stands.push(write.take_run_news(node, *id, news).await?);
         }
@@ -217,7 +220,7 @@ impl Write<'_> {
         Ok(())
     }
 
-    async fn store_devices(&mut self, node: &str, facts: &NodeFacts) -> Result<()> {
+    async fn store_devices(&mut self, node: &str, facts: &NodeInfo) -> Result<()> {
         let devices = facts
             .devices
             .iter()
@@ -236,7 +239,7 @@ impl Write<'_> {
             .step("storing a node's devices")
     }
 
-    async fn evict_from_failed_cards(&mut self, node: &str, facts: &NodeFacts) -> Result<()> {
+    async fn evict_from_failed_cards(&mut self, node: &str, facts: &NodeInfo) -> Result<()> {
         for card in facts.cards() {
             let Health::Failed(why) = &card.health else { continue };
             let pods = sqlx::query_scalar(

@@ -2,10 +2,13 @@
 
 use std::net::IpAddr;
 
-use berth_model::{
-    GangPlace, Grant, HashMap, NodeFacts, NodeId, NodeUse, Orders, PodUid, RunId, RunOrder, RunsAs,
-    Submitter, Wishes, names,
-};
+use berth_model::accounts::RunsAs;
+use berth_model::node::NodeId;
+use berth_model::node_info::{NodeInfo, NodeMetrics};
+use berth_model::pod::PodUid;
+use berth_model::run::{GangRank, DesiredState, RunId, DesiredRun, Submitter, RunControls};
+use berth_model::usage::Grant;
+use berth_model::{HashMap, names};
 use futures_util::TryStreamExt;
 use sha2::{Digest, Sha256};
 use sqlx::Row;
@@ -36,7 +39,7 @@ impl Ledger {
     }
 
     /// An agent that runs pods is never told of a kubelet's, nor the other way about.
-    pub async fn orders(&self, node: NodeId) -> Result<Orders> {
+    pub async fn orders(&self, node: NodeId) -> Result<DesiredState> {
         let claims = sqlx::query(
             "SELECT pod, attempt, state, interrupts, grants, checkpoint, status IS NOT NULL AS has_started, cores, resize,
                     lenient_jsonb(terms) ? 'gang' AS is_in_gang
@@ -75,7 +78,7 @@ impl Ledger {
                 (RunId { pod: PodUid(uid), attempt: claim.get("attempt") }, pods.remove(&uid));
             let (resize, pins) = or_empty::<Resizing>(claim.get("resize"))?.order().unzip();
             let pins = pins.map_or_else(|| or_empty(claim.get("cores")), Ok)?;
-            let wishes = Wishes {
+            let controls = RunControls {
                 cores: if pins.is_empty() {
                     shared_cores.clone()
                 } else {
@@ -87,19 +90,19 @@ impl Ledger {
             };
             let mut cards: Vec<Grant> = from_json(claim.get("grants"))?;
             cards.retain(|grant| grant.resource == names::GPU);
-            digest.update(to_json(&(id, &wishes, &cards)));
-            runs.push(RunOrder {
+            digest.update(to_json(&(id, &controls, &cards)));
+            runs.push(DesiredRun {
                 id,
                 pod: pod.unwrap_or_default(),
                 submitter: submitters.remove(&uid),
                 cards,
                 gang: gangs.remove(&uid),
-                wishes,
+                controls,
                 checkpoint: from_json(claim.get::<Option<&str>, _>("checkpoint").unwrap_or("[]"))?,
                 has_started: claim.get("has_started"),
             });
         }
-        Ok(Orders { digest: hex::encode(&digest.finalize()[..12]), runs })
+        Ok(DesiredState { digest: hex::encode(&digest.finalize()[..12]), runs })
     }
 
     /// A pod's account is the one that its token had at submission, whoever has the name by now.
@@ -122,7 +125,7 @@ impl Ledger {
     }
 
     /// Members are ranked as they stood when the pod was placed, so every agent is told the same.
-    async fn gang_places(&self, pods: &[Uuid]) -> Result<HashMap<Uuid, GangPlace>> {
+    async fn gang_places(&self, pods: &[Uuid]) -> Result<HashMap<Uuid, GangRank>> {
         let rows = sqlx::query_as(
             "WITH own AS (
                  SELECT p.uid, p.namespace, p.binding, c.placed_at, b.uid AS gang, (b.spec::jsonb->>'min_member')::int AS size,
@@ -146,12 +149,12 @@ impl Ledger {
         let rows: Vec<Row> =
             rows.bind(pods).fetch_all(&self.pool).await.step("ranking gangs' members")?;
         let place = |(pod, gang, size, rank, facts, first_elsewhere): Row| {
-            let address = from_json::<NodeFacts>(facts.as_deref().unwrap_or("{}"))?.address;
+            let address = from_json::<NodeInfo>(facts.as_deref().unwrap_or("{}"))?.address;
             // On another machine a loopback address would lead to that machine itself.
             let is_loopback = address.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
             let address = first_elsewhere.filter(|_| is_loopback).unwrap_or(address);
             let port = PORTS.start + (gang.as_u128() % PORTS.len() as u128) as u16;
-            Ok((pod, GangPlace { rank: rank as u32, size: size as u32, address, port }))
+            Ok((pod, GangRank { rank: rank as u32, size: size as u32, address, port }))
         };
         rows.into_iter().map(place).collect()
     }
@@ -177,7 +180,7 @@ impl Ledger {
     }
 
     /// Of each node that is ready.
-    pub async fn node_use(&self) -> Result<Vec<(String, NodeUse)>> {
+    pub async fn node_use(&self) -> Result<Vec<(String, NodeMetrics)>> {
         let rows = sqlx::query_as(
             "SELECT node, coalesce(usage, '{}') FROM agents WHERE state = 'ready' ORDER BY node",
         );

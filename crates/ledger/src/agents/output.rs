@@ -1,6 +1,6 @@
 //! What pods print.
 
-use berth_model::RunId;
+use berth_model::run::RunId;
 use uuid::Uuid;
 
 use crate::error::Step;
@@ -8,7 +8,7 @@ use crate::{Ledger, Result};
 
 const PIECES_AT_ONCE: i64 = 16;
 
-/// Whole lines, each a [`berth_model::Printed`].
+/// Whole lines, each a [`berth_model::run::LogLine`].
 #[derive(sqlx::FromRow)]
 pub struct OutputPiece {
     pub attempt: i32,
@@ -86,7 +86,7 @@ impl Ledger {
         let empty = sqlx::raw_sql("SET LOCAL lock_timeout = '100ms'; TRUNCATE output_overflow");
         match empty.execute(&self.pool).await.step("emptying the overflow of output") {
             Err(error) if error.is_contention() => Ok(false),
-            emptied => emptied.map(|_| true),
+            without_pods => without_pods.map(|_| true),
         }
     }
 

@@ -1,10 +1,12 @@
 //! What an agent reports of each pod that it runs.
 
 use berth_manifest::Intake;
-use berth_model::{
-    Allocation, EvictionCause, Grant, Outcome, PodDraft, RunId, RunNews, RunStatus, WHOLE_MILLI,
-    names,
-};
+use berth_model::allocation::EvictionCause;
+use berth_model::cards::WHOLE_MILLI;
+use berth_model::pod::{Outcome, PodDraft};
+use berth_model::run::{DeviceAllocation, RunId, RunEvent, RunStatus};
+use berth_model::usage::Grant;
+use berth_model::names;
 use serde_json::Value;
 
 use crate::Result;
@@ -27,13 +29,13 @@ impl Write<'_> {
         &mut self,
         node: &str,
         id: RunId,
-        news: &RunNews,
+        news: &RunEvent,
     ) -> Result<bool> {
         let pod = [id.pod.0];
         // A failure may take the gang with it, and its members often fail together. Each report
         // would otherwise hold one of them, and wait for the others.
         let has_failed =
-            matches!(news, RunNews::Status(status) if status.outcome == Some(Outcome::Failed));
+            matches!(news, RunEvent::Status(status) if status.outcome == Some(Outcome::Failed));
         let touched = if has_failed { self.with_gangs(&pod).await? } else { pod.to_vec() };
         self.lock_pods(&touched).await?;
         let claim = sqlx::query_as(
@@ -43,14 +45,14 @@ impl Write<'_> {
         let claim: Option<Claimed> =
             claim.fetch_optional(&mut *self.connection).await.step("reading a claim")?;
         match (news, claim) {
-            (RunNews::Unlisted(pod), None) => self.recover(node, id, pod.as_ref()).await,
+            (RunEvent::Unlisted(pod), None) => self.recover(node, id, pod.as_ref()).await,
             (_, None) => Ok(false),
-            (RunNews::Unlisted(_), Some(_)) => Ok(true),
-            (RunNews::Booked(allocations), Some(claim)) => {
+            (RunEvent::Unlisted(_), Some(_)) => Ok(true),
+            (RunEvent::Booked(allocations), Some(claim)) => {
                 self.book_devices(id, &claim, allocations).await
             }
-            (RunNews::Status(status), Some(claim)) => self.take_status(id, &claim, status).await,
-            (RunNews::Returned(why), Some(_)) => {
+            (RunEvent::Status(status), Some(claim)) => self.take_status(id, &claim, status).await,
+            (RunEvent::Returned(why), Some(_)) => {
                 let message = format!("node {node} gave a pod back: {why}");
                 self.evict_with_gangs(&pod, EvictionCause::Returned, &message).await?;
                 self.requeue(&pod).await.map(|()| false)
@@ -91,9 +93,9 @@ impl Write<'_> {
         &mut self,
         id: RunId,
         claim: &Claimed,
-        allocations: &[Allocation],
+        allocations: &[DeviceAllocation],
     ) -> Result<bool> {
-        let grant = |own: &Allocation, device: &String| Grant {
+        let grant = |own: &DeviceAllocation, device: &String| Grant {
             container: own.container.clone(),
             resource: own.resource.clone(),
             id: device.clone(),

@@ -1,6 +1,10 @@
 //! What the bridge must carry out, and tell.
 
-use berth_model::{HashMap, Kind, Labels, LaneId, NodeFacts, ObjectKey, Reason};
+use berth_model::node_info::NodeInfo;
+use berth_model::object::{Kind, Labels, ObjectKey};
+use berth_model::pod::LaneId;
+use berth_model::reason::Reason;
+use berth_model::HashMap;
 use uuid::Uuid;
 
 use super::Mirror;
@@ -86,7 +90,7 @@ impl Mirror {
             rows.fetch_all(&self.ledger.pool).await.step("reading agents")?;
         rows.into_iter()
             .map(|(node, facts)| {
-                Ok(KubeletAgent { labels: from_json::<NodeFacts>(&facts)?.labels(&node), node })
+                Ok(KubeletAgent { labels: from_json::<NodeInfo>(&facts)?.labels(&node), node })
             })
             .collect()
     }

@@ -38,6 +38,6 @@ async fn commit(tx: Transaction<'_, Postgres>) -> Result<()> {
 }
 
 /// Why Berth's own commands may not change it.
-pub(crate) fn belongs_to_kubernetes() -> berth_model::Fault {
-    berth_model::Fault::new("", "is mirrored from Kubernetes; change it there, as with kubectl")
+pub(crate) fn belongs_to_kubernetes() -> berth_model::error::FieldError {
+    berth_model::error::FieldError::new("", "is mirrored from Kubernetes; change it there, as with kubectl")
 }

@@ -1,8 +1,12 @@
 //! Kubernetes' nodes, queues, bindings, classes and rules.
 
-use berth_model::{
-    BindingKey, Catalog, Fault, Kind, Lease, NodeDraft, Object, ObjectKey, Spec, names,
-};
+use berth_model::catalog::Catalog;
+use berth_model::error::FieldError;
+use berth_model::node::NodeDraft;
+use berth_model::node_info::Lease;
+use berth_model::object::{Kind, Object, ObjectKey, Spec};
+use berth_model::queue::BindingKey;
+use berth_model::names;
 
 use super::{Mirror, commit};
 use crate::books::column;
@@ -13,7 +17,7 @@ use crate::write::{References, Write};
 use crate::{Error, Result};
 
 /// A queue that does not fit the tree is left out, and stays as it was.
-fn admit_queues(catalog: &mut Catalog, objects: &mut Vec<Object>) -> Vec<(ObjectKey, Fault)> {
+fn admit_queues(catalog: &mut Catalog, objects: &mut Vec<Object>) -> Vec<(ObjectKey, FieldError)> {
     for (index, object) in objects.iter_mut().enumerate() {
         object.index = index;
         if let Spec::PriorityClass(class) = &object.spec {
@@ -38,7 +42,7 @@ fn admit_queues(catalog: &mut Catalog, objects: &mut Vec<Object>) -> Vec<(Object
 impl Mirror {
     /// Anything but nodes and pods. Gives what is wrong with each that refers to something that is
     /// missing. Such a binding is stored all the same, so that its pods say what they wait for.
-    pub async fn store_catalog(&self, mut objects: Vec<Object>) -> Result<Vec<(ObjectKey, Fault)>> {
+    pub async fn store_catalog(&self, mut objects: Vec<Object>) -> Result<Vec<(ObjectKey, FieldError)>> {
         let are_bindings = objects.iter().all(|object| object.key.kind == Kind::QueueBinding);
         let mut tx = self.begin().await?;
         let references = if are_bindings { References::Uses } else { References::Changes };

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::{Grant, HashMap, NodeId, Outcome, Placement, PodDraft, PodUid, RunId, limits};
+use berth_model::node::NodeId;
+use berth_model::pod::{Outcome, PodDraft, PodUid};
+use berth_model::run::RunId;
+use berth_model::usage::{Grant, Placement};
+use berth_model::{HashMap, limits};
 use uuid::Uuid;
 
 use super::{Mirror, commit};
@@ -99,7 +103,7 @@ async fn mark_leaving(connection: &mut sqlx::PgConnection, pods: &[&MirroredPod]
         return Ok(());
     }
     let grace = |pod: &&MirroredPod| {
-        i64::from(pod.draft.shape.tenure.grace_seconds.unwrap_or(limits::DEFAULT_GRACE_SECONDS))
+        i64::from(pod.draft.shape.preemption.grace_seconds.unwrap_or(limits::DEFAULT_GRACE_SECONDS))
     };
     sqlx::query(
         "UPDATE claims c SET state = 'releasing', leaves_at = now() + grace * interval '1 s'
@@ -181,7 +185,7 @@ impl Write<'_> {
     async fn restate_pods(&mut self, pods: Vec<(Uuid, NewPod<'_>)>) -> Result<()> {
         let uids = column(&pods, |(uid, _)| *uid);
         self.update_rows(&pods).await?;
-        self.restate_presence(&column(&pods, |(uid, pod)| (*uid, &*pod.draft.shape.presence)))
+        self.restate_presence(&column(&pods, |(uid, pod)| (*uid, &*pod.draft.shape.attributes)))
             .await?;
         let placed = sqlx::query_as(concat!(
             "SELECT ",

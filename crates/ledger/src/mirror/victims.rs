@@ -1,6 +1,9 @@
 //! What the ledger decided, and Kubernetes would not do.
 
-use berth_model::{EvictionCause, Hold, NodeId, PodUid};
+use berth_model::allocation::EvictionCause;
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::reservation::Reservation;
 use uuid::Uuid;
 
 use super::{Mirror, commit};
@@ -65,7 +68,7 @@ impl Mirror {
                 .map(|(uid, _)| uid.0)
                 .chain(victims.iter().copied()),
         );
-        entry.touched.eased_nodes.extend(void.iter().flat_map(Hold::placements).map(|at| at.node));
+        entry.touched.freed_nodes.extend(void.iter().flat_map(Reservation::placements).map(|at| at.node));
         entry.touched.evicting_nodes.extend(nodes.into_iter().map(NodeId));
         entry.touched.holds.extend(ids);
         entry.touched.claims = true;

@@ -1,6 +1,10 @@
 //! The kinds that an apply simply replaces: queues, bindings, classes, rules and nodes.
 
-use berth_model::{BindingKey, Change, Fault, Inventory, Kind, Object, Spec};
+use berth_model::error::FieldError;
+use berth_model::node::Inventory;
+use berth_model::object::{Kind, Object, Spec};
+use berth_model::queue::BindingKey;
+use berth_model::request::Change;
 
 use super::{Publisher, names_of};
 use crate::Result;
@@ -89,7 +93,7 @@ impl Publisher<'_> {
 
     fn row_for(&self, object: &Object) -> Result<ObjectRow> {
         let Spec::Binding(binding) = &object.spec else { return Ok(ObjectRow::of(object)) };
-        let refuse = |fault: Fault| fault.of(object.index, &object.key);
+        let refuse = |fault: FieldError| fault.of(object.index, &object.key);
         let grant = |wanted| {
             self.origin.caller.granted_priority(&self.catalog, Some(&binding.queue), wanted)
         };

@@ -7,10 +7,12 @@ mod removals;
 mod submitted_jobs;
 mod submitted_pods;
 
-use berth_model::{
-    Answer, Assigned, Catalog, Change, Fault, Inventory, Object, ObjectKey, Publication, Refusal,
-    Spec, Warning, limits,
-};
+use berth_model::catalog::Catalog;
+use berth_model::error::{FieldError, Refusal, Warning};
+use berth_model::node::Inventory;
+use berth_model::object::{Object, ObjectKey, Spec};
+use berth_model::request::{PublishResponse, RuleOutcome, Change, Publication};
+use berth_model::limits;
 use serde::de::DeserializeOwned;
 use sqlx::{Acquire, PgConnection};
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -28,7 +30,7 @@ const SMALL_CALL_PARTS: u32 = 4;
 
 impl Ledger {
     /// Returns once the call is durable, or refused with nothing changed. A repeat gets the same answer.
-    pub async fn publish(&self, publication: Publication) -> Result<Result<Answer, Refusal>> {
+    pub async fn publish(&self, publication: Publication) -> Result<Result<PublishResponse, Refusal>> {
         let mut tx = self.pool.begin().await.step("beginning a publication")?;
         if let Some(answer) = calls::recall(&mut tx, Some(publication.call)).await? {
             tx.rollback().await.step("rolling back")?;
@@ -70,7 +72,7 @@ struct Publisher<'c> {
     added_bytes: usize,
 }
 
-async fn run(connection: &mut PgConnection, publication: &Publication) -> Result<Answer> {
+async fn run(connection: &mut PgConnection, publication: &Publication) -> Result<PublishResponse> {
     let Publication { stage, parts, documents, .. } = *publication;
     let origin = Origin::of(publication);
     let listed = sqlx::query_as("SELECT part, content FROM staged WHERE stage = $1 ORDER BY part")
@@ -126,7 +128,7 @@ async fn run(connection: &mut PgConnection, publication: &Publication) -> Result
     }
     for part in parts_of(Content::Removals) {
         removals.extend(
-            read_part::<berth_model::Removal>(&mut *publisher.write.connection, stage, part)
+            read_part::<berth_model::request::Removal>(&mut *publisher.write.connection, stage, part)
                 .await?
                 .0,
         );
@@ -136,7 +138,7 @@ async fn run(connection: &mut PgConnection, publication: &Publication) -> Result
     let Publisher { write, results, warnings, deeds, .. } = publisher;
     changes::record(write.connection, &origin.caller.name, &deeds).await?;
     write.finish().await?;
-    Ok(Answer {
+    Ok(PublishResponse {
         results: results.into_iter().map(|change| char::from(change as u8)).collect(),
         warnings,
     })
@@ -153,7 +155,7 @@ pub async fn remove_mirrored(connection: &mut PgConnection, key: &ObjectKey) -> 
         warnings: Vec::new(),
         added_bytes: 0,
     };
-    publisher.remove(&[berth_model::Removal { index: 0, key: key.clone(), force: false }]).await?;
+    publisher.remove(&[berth_model::request::Removal { index: 0, key: key.clone(), force: false }]).await?;
     publisher.write.finish().await
 }
 
@@ -165,7 +167,7 @@ fn prepared<T: DeserializeOwned>(json: Option<Vec<u8>>) -> Result<Vec<T>> {
 /// A part's pods and Jobs, as the rules left them.
 fn workloads(body: &[u8], assigned: Option<Vec<u8>>) -> Result<Vec<Object>> {
     let mut objects: Vec<Object> = serde_json::from_slice(body)?;
-    for (position, assigned) in prepared::<(usize, Assigned)>(assigned)? {
+    for (position, assigned) in prepared::<(usize, RuleOutcome)>(assigned)? {
         if let Some(pod) = objects.get_mut(position).and_then(Object::pod_mut) {
             assigned.apply_to(pod);
         }
@@ -202,7 +204,7 @@ impl Publisher<'_> {
                 _ => 0,
             };
             if self.added_bytes > limits::EXPANDED_BYTES {
-                return Err(Fault::new("", limits::too_much_growth())
+                return Err(FieldError::new("", limits::too_much_growth())
                     .of(object.index, &object.key)
                     .into());
             }

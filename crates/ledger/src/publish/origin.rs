@@ -1,6 +1,8 @@
 //! Whose call this is, and which of its pods are followed in its trace.
 
-use berth_model::{Caller, Publication, limits};
+use berth_model::access::Caller;
+use berth_model::request::Publication;
+use berth_model::limits;
 use berth_runtime::trace::Span;
 
 pub struct Origin {

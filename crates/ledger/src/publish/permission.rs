@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use berth_model::{Fault, Kind, Object, PodDraft, RunsAs, Spec, queue_label_field};
+use berth_model::accounts::RunsAs;
+use berth_model::catalog::queue_label_field;
+use berth_model::error::FieldError;
+use berth_model::object::{Kind, Object, Spec};
+use berth_model::pod::PodDraft;
 
 use super::Publisher;
 use crate::Result;
@@ -25,7 +29,7 @@ impl Publisher<'_> {
             _ => pod.binding().is_none().then(|| pod.queue()),
         };
         let granted = self.origin.caller.granted_priority(&self.catalog, queue, wanted);
-        Ok(granted.map_err(|fault| object.pod_fault(fault))?)
+        Ok(granted.map_err(|fault| object.pod_error(fault))?)
     }
 
     /// For work that is edited. It must not take one queue's priority along to another.
@@ -39,21 +43,21 @@ impl Publisher<'_> {
             return Ok(());
         }
         let cause = "is more than it would get in this queue; delete it first";
-        Err(object.pod_fault(Fault::forbidden("spec.priority", cause)).into())
+        Err(object.pod_error(FieldError::forbidden("spec.priority", cause)).into())
     }
 
     /// The priority of a new pod or Job. It warns of whatever the pod will not get.
     pub(super) fn admit_priority(&mut self, object: &Object, pod: &PodDraft) -> Result<i32> {
-        let wanted = self.catalog.pod_priority(pod).map_err(|fault| object.pod_fault(fault))?;
+        let wanted = self.catalog.pod_priority(pod).map_err(|fault| object.pod_error(fault))?;
         let granted = self.granted_priority(object, pod, wanted)?;
         let lowered = (granted < wanted).then(|| {
             let cause = format!(
                 "is {wanted}, and counts as {granted}, the most that a PriorityClass or the queue's maxPriority offers"
             );
-            Fault::new("spec.priority", cause)
+            FieldError::new("spec.priority", cause)
         });
-        if let Some(doubt) = self.catalog.doubt_about(&object.key.namespace, pod).or(lowered) {
-            self.warn(object.pod_fault(doubt));
+        if let Some(doubt) = self.catalog.warning_for(&object.key.namespace, pod).or(lowered) {
+            self.warn(object.pod_error(doubt));
         }
         Ok(granted)
     }
@@ -73,7 +77,7 @@ impl Publisher<'_> {
             let check = |field: String, queue: &str| {
                 let checked = caller.check_queue(&self.catalog, namespace, queue);
                 checked
-                    .map_err(|cause| Fault::forbidden(field, cause).of(object.index, &object.key))
+                    .map_err(|cause| FieldError::forbidden(field, cause).of(object.index, &object.key))
             };
             match &object.spec {
                 Spec::Binding(binding) => check("spec.queue".into(), &binding.queue)?,

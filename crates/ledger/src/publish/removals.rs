@@ -1,6 +1,12 @@
 //! Deleting objects. What uses an object goes first, so one call can remove both.
 
-use berth_model::{BindingKey, Change, Fault, Kind, Outcome, Removal, counted, names};
+use berth_model::error::FieldError;
+use berth_model::object::Kind;
+use berth_model::pod::Outcome;
+use berth_model::queue::BindingKey;
+use berth_model::reason::counted;
+use berth_model::request::{Change, Removal};
+use berth_model::names;
 use uuid::Uuid;
 
 use super::Publisher;
@@ -185,12 +191,12 @@ impl Publisher<'_> {
             .get("", names::DEFAULT_QUEUE)
             .is_some_and(|stored| stored.spec == NOTHING_APPLIED && !stored.is_mirrored)
         {
-            return Err(Fault::new("", "always exists, and has no settings to remove")
+            return Err(FieldError::new("", "always exists, and has no settings to remove")
                 .of(removal.index, &removal.key)
                 .into());
         }
         self.warn(
-            Fault::new("", "always exists; only its settings were removed")
+            FieldError::new("", "always exists; only its settings were removed")
                 .of(removal.index, &removal.key),
         );
         self.write.store_objects(Kind::Queue, &[row]).await
@@ -207,5 +213,5 @@ fn refuse_if_used(removal: &Removal, users: &[(i64, &str)]) -> Result<()> {
         return Ok(());
     }
     let cause = format!("is in use by {}, so nothing was deleted", users.join(" and "));
-    Err(Fault::new("", cause).of(removal.index, &removal.key).into())
+    Err(FieldError::new("", cause).of(removal.index, &removal.key).into())
 }

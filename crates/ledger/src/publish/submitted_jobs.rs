@@ -1,8 +1,10 @@
 //! Jobs in an apply, with their bindings and their first pods.
 
-use berth_model::{
-    BindingKey, Change, Fault, JobBinding, JobProgress, JobSpec, Kind, Object, Spec,
-};
+use berth_model::error::FieldError;
+use berth_model::job::{JobBinding, JobProgress, JobSpec};
+use berth_model::object::{Kind, Object, Spec};
+use berth_model::queue::BindingKey;
+use berth_model::request::Change;
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -66,7 +68,7 @@ impl<'c> Publisher<'c> {
                     pods.extend(
                         job.start_pods(&mut progress).into_iter().map(|pod| (object.index, pod)),
                     );
-                    if spec.deadline_millis.is_some() {
+                    if spec.deadline.is_some() {
                         // That starts its clock, by the database's time.
                         self.write.jobs_to_advance.entry(row.uid).or_default();
                     }
@@ -114,7 +116,7 @@ impl<'c> Publisher<'c> {
         if !caller.is_administrator() && submitter.as_ref() != Some(&caller.name) {
             let cause =
                 "is taken by a Job that another token submitted, and only that may change it";
-            return Err(Fault::forbidden("metadata.name", cause)
+            return Err(FieldError::forbidden("metadata.name", cause)
                 .of(object.index, &object.key)
                 .into());
         }
@@ -125,7 +127,7 @@ impl<'c> Publisher<'c> {
         }
         if let Some(field) = fixed_field_changed(&old, new)? {
             let cause = "differs from what was submitted before; of a Job's pods only parallelism, suspend and activeDeadlineSeconds can change";
-            return Err(Fault::new(field, cause).of(object.index, &object.key).into());
+            return Err(FieldError::new(field, cause).of(object.index, &object.key).into());
         }
         if new.suspended {
             let active =

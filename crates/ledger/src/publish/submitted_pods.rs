@@ -1,6 +1,11 @@
 //! Pods in an apply: new ones, repeats, and edits of their labels and annotations.
 
-use berth_model::{Caller, Change, Fault, Lane, Object, PodDraft, Shape, Spec};
+use berth_model::access::Caller;
+use berth_model::error::FieldError;
+use berth_model::object::{Object, Spec};
+use berth_model::pod::{Lane, PodDraft};
+use berth_model::request::Change;
+use berth_model::shape::Shape;
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -141,12 +146,12 @@ impl<'c> Publisher<'c> {
         for edit in edits {
             if edit.reschedules && started.contains(&edit.uid) {
                 let cause = "changes the queue, binding, duration or preemptibility of a pod that has been placed; delete the pod first";
-                return Err(edit.object.pod_fault(Fault::new("metadata", cause)).into());
+                return Err(edit.object.pod_error(FieldError::new("metadata", cause)).into());
             }
             self.record(edit.object.index, &edit.object.key, Change::Configured);
         }
         self.write
-            .restate_presence(&column(edits, |edit| (edit.uid, &*edit.lane.shape.presence)))
+            .restate_presence(&column(edits, |edit| (edit.uid, &*edit.lane.shape.attributes)))
             .await?;
         self.write.entry.pods.extend(uids);
         self.write.entry.touched.pod_labels = true;
@@ -160,9 +165,9 @@ fn edit_of<'a>(
     stored: &StoredPod,
     caller: &Caller,
 ) -> Result<Edit<'a>> {
-    let refuse = |field: String, cause| Err(object.pod_fault(Fault::new(field, cause)).into());
+    let refuse = |field: String, cause| Err(object.pod_error(FieldError::new(field, cause)).into());
     if stored.is_mirrored {
-        return Err(object.pod_fault(crate::mirror::belongs_to_kubernetes()).into());
+        return Err(object.pod_error(crate::mirror::belongs_to_kubernetes()).into());
     }
     if stored.job.is_some() {
         return refuse("metadata.name".into(), "is taken by a pod of a Job");
@@ -170,7 +175,7 @@ fn edit_of<'a>(
     // Its annotations say which folder it starts in, and it runs as its submitter.
     if !caller.is_administrator() && stored.submitted_by.as_ref() != Some(&caller.name) {
         let cause = "is taken by a pod that another token submitted, and only that may change it";
-        return Err(object.pod_fault(Fault::forbidden("metadata.name", cause)).into());
+        return Err(object.pod_error(FieldError::forbidden("metadata.name", cause)).into());
     }
     if let Some(field) =
         berth_manifest::first_spec_difference(&stored.manifest, object.manifest.get())
@@ -186,7 +191,7 @@ fn edit_of<'a>(
     json_patch::patch(&mut effective, &patch).expect("a rule's patch only adds fields to the spec");
     let before: Shape = from_json(&stored.shape)?;
     let mut shape = berth_manifest::reshape(&effective, &draft.shape)
-        .map_err(|fault| object.pod_fault(fault))?;
+        .map_err(|fault| object.pod_error(fault))?;
     shape.set_runs_as(before.constraints.runs_as.clone());
     let reschedules = shape != before
         || (draft.queue(), draft.binding()) != (&stored.queue, stored.binding.as_deref())

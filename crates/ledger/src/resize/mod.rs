@@ -5,9 +5,13 @@ mod running;
 
 use std::collections::BTreeMap;
 
-use berth_model::{
-    Fault, Limits, NodeId, Pins, Placement, PluginParts, ResizeAnswer, ResizeOrder, Shape,
-};
+use berth_model::cpu_pinning::PinnedCores;
+use berth_model::error::FieldError;
+use berth_model::node::NodeId;
+use berth_model::plugins::PluginParts;
+use berth_model::resize::{Limits, ResizeResult, ResizeRequest};
+use berth_model::shape::Shape;
+use berth_model::usage::Placement;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
@@ -24,7 +28,7 @@ use crate::{Error, Ledger, Result};
 pub(crate) struct Resizing {
     number: u32,
     pub(crate) pending: Option<Pending>,
-    failure: Option<ResizeAnswer>,
+    failure: Option<ResizeResult>,
     undo: Option<Undo>,
 }
 
@@ -49,7 +53,7 @@ struct Size {
 pub enum Undo {
     Size {
         patch: Vec<Value>,
-        cores: Pins,
+        cores: PinnedCores,
     },
     /// The parts as they were, and by plugin what was added to its usage.
     Plugins {
@@ -92,9 +96,9 @@ pub struct RunningPod {
 
 impl Resizing {
     /// What its agent is to apply, with the pod's cores by then.
-    pub(crate) fn order(self) -> Option<(ResizeOrder, Pins)> {
+    pub(crate) fn order(self) -> Option<(ResizeRequest, PinnedCores)> {
         let Pending { size, limits, .. } = self.pending?;
-        Some((ResizeOrder { number: self.number, limits }, size.placement.cores))
+        Some((ResizeRequest { number: self.number, limits }, size.placement.cores))
     }
 }
 
@@ -120,7 +124,7 @@ impl Ledger {
         }
         let mut write = Write::begin(&mut tx, References::Uses).await?;
         let running = write.lock_running(pod).await?;
-        let refuse = |fault: Fault| Error::from(fault.of(0, format!("Pod {}/{}", pod.0, pod.1)));
+        let refuse = |fault: FieldError| Error::from(fault.of(0, format!("Pod {}/{}", pod.0, pod.1)));
         let ticket = write.resize(&running, wish, refuse).await?;
         if ticket.is_change {
             write.finish_resize(asker.actor, pod).await?;
@@ -186,7 +190,7 @@ impl Ledger {
             .bind(to_json(parts));
         store.execute(&mut *write.connection).await.step("storing a pod's parts")?;
         write.store_resizing(was.pod, &Resizing { undo, ..resizing }).await?;
-        write.entry.touched.eased_nodes.insert(running.claim.placement()?.node);
+        write.entry.touched.freed_nodes.insert(running.claim.placement()?.node);
         write.finish_resize(asker.actor, pod).await?;
         calls::remember(&mut tx, asker.call, &was).await?;
         tx.commit().await.step("committing a resize")

@@ -2,9 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{
-    Amounts, Fault, Grant, Lane, Pins, Placement, ResizeAnswer, Shape, format_amount, names, tidy,
-};
+use berth_model::amounts::{Amounts, format_amount};
+use berth_model::cpu_pinning::PinnedCores;
+use berth_model::error::FieldError;
+use berth_model::pod::Lane;
+use berth_model::resize::ResizeResult;
+use berth_model::run::sanitize;
+use berth_model::shape::Shape;
+use berth_model::usage::{Grant, Placement};
+use berth_model::names;
 use serde_json::json;
 use uuid::Uuid;
 
@@ -21,7 +27,7 @@ impl Write<'_> {
         &mut self,
         running: &Running,
         wish: ResizeWish<'_>,
-        refuse: impl Fn(Fault) -> Error,
+        refuse: impl Fn(FieldError) -> Error,
     ) -> Result<ResizeTicket> {
         let (mut resizing, booked, present) =
             (running.resizing()?, running.booked()?, running.patch()?);
@@ -45,13 +51,13 @@ impl Write<'_> {
                         return Ok(ResizeTicket { is_change: true, ..unchanged });
                     }
                     Some(_) => {
-                        return Err(refuse(Fault::new(
+                        return Err(refuse(FieldError::new(
                             "",
                             "has a resize that its agent has yet to answer",
                         )));
                     }
                     None if running.has_agent && !running.is_heard => {
-                        return Err(refuse(Fault::new(
+                        return Err(refuse(FieldError::new(
                             "",
                             format!("is on node {}, whose agent is silent", running.node_name),
                         )));
@@ -73,14 +79,14 @@ impl Write<'_> {
         };
         if resizing.pending.is_some() {
             let why = "its agent had not answered, so it was rolled back".to_owned();
-            resizing.failure = Some(ResizeAnswer { number: resizing.number, failure: Some(why) });
+            resizing.failure = Some(ResizeResult { number: resizing.number, failure: Some(why) });
         }
 
         let pod = running.patched(&patch)?;
         let shape = berth_manifest::reshape(&pod, &from_json(&running.shape)?).map_err(&refuse)?;
         let sized = self.make_room(&running.claim.queue, &booked, (&shape, cores)).await?;
         let placement =
-            sized.map_err(|why| refuse(Fault::new("", format!("was not resized: {why}"))))?;
+            sized.map_err(|why| refuse(FieldError::new("", format!("was not resized: {why}"))))?;
         let size = Size { patch, shape, placement };
         resizing.number += 1;
         if running.has_agent {
@@ -99,7 +105,7 @@ impl Write<'_> {
         &mut self,
         queue: &str,
         booked: &Placement,
-        (shape, cores): (&Shape, Pins),
+        (shape, cores): (&Shape, PinnedCores),
     ) -> Result<Result<Placement, String>> {
         let mut locked =
             Locked::take(self.connection, [queue].into(), [booked.node].into()).await?;
@@ -132,7 +138,7 @@ impl Write<'_> {
     pub(crate) async fn take_resize_answer(
         &mut self,
         pod: Uuid,
-        answer: &ResizeAnswer,
+        answer: &ResizeResult,
     ) -> Result<()> {
         let Some(running) = self.read_running(pod).await? else { return Ok(()) };
         let mut resizing = running.resizing()?;
@@ -143,8 +149,8 @@ impl Write<'_> {
         match &answer.failure {
             None => self.take_size(&running, pending.size).await?,
             Some(why) => {
-                let failure = Some(format!("its agent could not apply it: {}", tidy(why)));
-                (resizing.failure, resizing.undo) = (Some(ResizeAnswer { number, failure }), None);
+                let failure = Some(format!("its agent could not apply it: {}", sanitize(why)));
+                (resizing.failure, resizing.undo) = (Some(ResizeResult { number, failure }), None);
                 self.rebook(&running, &pending.fallback).await?;
             }
         }

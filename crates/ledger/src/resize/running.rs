@@ -1,6 +1,7 @@
 //! A running pod, with all that a resize must know of it.
 
-use berth_model::{Fault, Placement};
+use berth_model::error::FieldError;
+use berth_model::usage::Placement;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -77,7 +78,7 @@ impl Write<'_> {
                 .into());
         }
         let refusal = || {
-            Fault::new("", "is not running, or is leaving").of(0, format!("Pod {namespace}/{name}"))
+            FieldError::new("", "is not running, or is leaving").of(0, format!("Pod {namespace}/{name}"))
         };
         Ok(self.read_running(uid).await?.ok_or_else(refusal)?)
     }

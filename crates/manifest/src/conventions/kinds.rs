@@ -1,6 +1,7 @@
 //! Other schedulers' kinds that stand for one of Berth's.
 
-use berth_model::{Fault, names};
+use berth_model::error::FieldError;
+use berth_model::names;
 use serde_json::{Value, json};
 
 use super::Said;
@@ -15,7 +16,7 @@ pub fn group_of(manifest: &Value) -> &str {
 }
 
 /// The same object as one of Berth's, and what is lost on the way. `None` for any other kind.
-pub fn adopt(manifest: &Value) -> Option<(Value, Result<Vec<Fault>, Fault>)> {
+pub fn adopt(manifest: &Value) -> Option<(Value, Result<Vec<FieldError>, FieldError>)> {
     let metadata = json!({"name": manifest["metadata"]["name"], "namespace": manifest["metadata"]["namespace"]});
     match (manifest["kind"].as_str()?, group_of(manifest)) {
         ("PodGroup", group) if POD_GROUP_APIS.contains(&group) => {
@@ -31,14 +32,14 @@ pub fn adopt(manifest: &Value) -> Option<(Value, Result<Vec<Fault>, Fault>)> {
     }
 }
 
-fn fill_binding(group: &Value, spec: &mut Value) -> Result<Vec<Fault>, Fault> {
+fn fill_binding(group: &Value, spec: &mut Value) -> Result<Vec<FieldError>, FieldError> {
     let (said, given) = (Said::of(group)?, &group["spec"]);
     let is_hard =
         given["networkTopology"].is_object() && given["networkTopology"]["mode"] != "soft";
     if let Some(field) =
         said.unsupported.first().map(String::as_str).or(is_hard.then_some("spec.networkTopology"))
     {
-        return Err(Fault::new(
+        return Err(FieldError::new(
             field,
             "is a hard constraint that Berth cannot honour, and will not ignore",
         ));
@@ -57,5 +58,5 @@ fn fill_binding(group: &Value, spec: &mut Value) -> Result<Vec<Fault>, Fault> {
         POD_GROUP_FIELDS.iter().any(|(from, _)| from[1..].split('/').next() == Some(key))
     };
     let others = given.as_object().into_iter().flatten().filter(|(key, _)| !is_read(key));
-    Ok(others.map(|(key, _)| Fault::new(entry("spec", key), "is ignored")).collect())
+    Ok(others.map(|(key, _)| FieldError::new(entry("spec", key), "is ignored")).collect())
 }

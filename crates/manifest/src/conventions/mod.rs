@@ -4,7 +4,9 @@ mod kinds;
 mod shares;
 mod table;
 
-use berth_model::{Fault, Labels, names};
+use berth_model::error::FieldError;
+use berth_model::object::Labels;
+use berth_model::names;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -27,7 +29,7 @@ pub struct Said {
     pub declares_gang: bool,
     /// The fields of hard constraints that cannot be honoured.
     pub unsupported: Vec<String>,
-    pub warnings: Vec<Fault>,
+    pub warnings: Vec<FieldError>,
 }
 
 /// Some schedulers take any text as a gang's name.
@@ -39,7 +41,7 @@ fn gang_name(text: &str) -> String {
 }
 
 impl Said {
-    pub fn new(labels: Labels, annotations: Labels, manifest: &Value) -> Result<Self, Fault> {
+    pub fn new(labels: Labels, annotations: Labels, manifest: &Value) -> Result<Self, FieldError> {
         let mut said = Self { labels, annotations, ..Self::default() };
         for (place, key, meaning) in METADATA {
             let text = match place {
@@ -64,16 +66,16 @@ impl Said {
     }
 
     /// For an object whose metadata has been checked by an API server.
-    pub fn of(manifest: &Value) -> Result<Self, Fault> {
+    pub fn of(manifest: &Value) -> Result<Self, FieldError> {
         let [labels, annotations] =
             ["labels", "annotations"].map(|map| labels_in(&manifest["metadata"][map]));
         Self::new(labels, annotations, manifest)
     }
 
-    fn take_in(&mut self, meaning: Meaning, field: &str, text: String) -> Result<(), Fault> {
+    fn take_in(&mut self, meaning: Meaning, field: &str, text: String) -> Result<(), FieldError> {
         let count = || match text.trim().parse::<u32>() {
             Ok(count @ 1..) => Ok(count),
-            _ => Err(Fault::new(field, format!("{} is not a whole number above 0", quoted(&text)))),
+            _ => Err(FieldError::new(field, format!("{} is not a whole number above 0", quoted(&text)))),
         };
         match meaning {
             Meaning::GangQueue => drop(self.label(names::QUEUE_LABEL, text)),
@@ -96,7 +98,7 @@ impl Said {
                 self.label(names::PREEMPTIBLE_LABEL, (text == yes).to_string());
             }
             Meaning::Preemptible(yes, no) => {
-                return Err(Fault::new(
+                return Err(FieldError::new(
                     field,
                     format!("is {}, not {yes:?} or {no:?}", quoted(&text)),
                 ));
@@ -104,14 +106,14 @@ impl Said {
             Meaning::SecondsAtMost => {
                 self.annotate(names::DURATION, format!("{}s", count()?));
                 self.warnings
-                    .push(Fault::new(field, "is taken as its duration, and is not enforced"));
+                    .push(FieldError::new(field, "is taken as its duration, and is not enforced"));
             }
             Meaning::Models => self.annotate(names::GPU_MODELS, text),
             Meaning::NotModels => self.annotate(names::NOT_GPU_MODELS, text),
             Meaning::Unsupported(harmless) if text == harmless => {}
             Meaning::Unsupported(_) => self.unsupported.push(field.to_owned()),
             Meaning::Ignored(why) => {
-                self.warnings.push(Fault::new(field, format!("is ignored: {why}")))
+                self.warnings.push(FieldError::new(field, format!("is ignored: {why}")))
             }
         }
         Ok(())

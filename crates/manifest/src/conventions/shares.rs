@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Fault, Labels, WHOLE_MILLI, names};
+use berth_model::cards::WHOLE_MILLI;
+use berth_model::error::FieldError;
+use berth_model::object::Labels;
+use berth_model::names;
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
@@ -45,13 +48,13 @@ fn set_limit(container: &mut Container, name: &str, amount: Quantity) {
 pub fn in_berths_resources(
     spec: &mut PodSpec,
     annotations: &Labels,
-    warnings: &mut Vec<Fault>,
-) -> Result<Vec<Swap>, Fault> {
+    warnings: &mut Vec<FieldError>,
+) -> Result<Vec<Swap>, FieldError> {
     let swapped =
         annotations.get(names::GPU_SHARES).map(|text| serde_json::from_str(text)).transpose();
     let mut swapped: BTreeMap<String, ResourceList> = swapped
         .map_err(|error| {
-            Fault::new(entry("metadata.annotations", names::GPU_SHARES), error.to_string())
+            FieldError::new(entry("metadata.annotations", names::GPU_SHARES), error.to_string())
         })?
         .unwrap_or_default();
     let mut fraction = fraction(spec, annotations)?;
@@ -80,7 +83,7 @@ pub fn in_berths_resources(
         let field = format!("spec.{list}[{at}].resources.limits");
         let ask = match own_fraction {
             Some(_) if !original.is_empty() => {
-                return Err(Fault::new(
+                return Err(FieldError::new(
                     field,
                     format!(
                         "cannot ask for GPUs beside the annotation {FRACTION} or {FRACTION_MIB}"
@@ -108,7 +111,7 @@ pub fn in_berths_resources(
             lists(container).find(|(name, _)| *name == wanted).map(|(_, own)| own.0.clone())
         };
         let milli = amount_of(names::GPU_MILLI);
-        let is_whole = milli.as_ref().and_then(|milli| milli.parse::<berth_model::Quantity>().ok());
+        let is_whole = milli.as_ref().and_then(|milli| milli.parse::<berth_model::quantity::Quantity>().ok());
         let is_whole = is_whole.is_some_and(|milli| milli.units() == i128::from(WHOLE_MILLI));
         let cards = |otherwise: &str| amount_of(names::GPU).unwrap_or_else(|| otherwise.to_owned());
         // Whole cards keep their name, which a ResourceQuota and an autoscaler count.
@@ -128,13 +131,13 @@ pub fn in_berths_resources(
 }
 
 /// What the resources of other schedulers among `given` ask.
-fn ask_of(field: &str, given: &ResourceList, warnings: &mut Vec<Fault>) -> Result<Ask, Fault> {
+fn ask_of(field: &str, given: &ResourceList, warnings: &mut Vec<FieldError>) -> Result<Ask, FieldError> {
     let (mut ask, mut memory_milli, mut is_whole, mut last) = (Ask::default(), None, false, None);
     for (name, measure) in RESOURCES {
         let Some(Quantity(text)) = given.get(*name) else { continue };
         let quantity = parse_quantity(field, name, text)?;
         let refuse = |rule: &str| {
-            Err(Fault::new(entry(field, name), format!("{} is not {rule}", quoted(text))))
+            Err(FieldError::new(entry(field, name), format!("{} is not {rule}", quoted(text))))
         };
         let amount = quantity.units();
         match measure {
@@ -142,7 +145,7 @@ fn ask_of(field: &str, given: &ResourceList, warnings: &mut Vec<Fault>) -> Resul
             _ if !quantity.is_whole() || text.ends_with('i') => {
                 return refuse("a plain whole number");
             }
-            Measure::Nothing => warnings.push(Fault::new(entry(field, name), "is ignored")),
+            Measure::Nothing => warnings.push(FieldError::new(entry(field, name), "is ignored")),
             _ if amount == 0 => continue,
             Measure::Cards => ask.cards = Some(amount),
             Measure::ComputePercent | Measure::MemoryPercent if amount > 100 => {
@@ -160,7 +163,7 @@ fn ask_of(field: &str, given: &ResourceList, warnings: &mut Vec<Fault>) -> Resul
         last = Some(*name).filter(|_| *measure != Measure::Nothing).or(last);
     }
     let mut warn =
-        |cause: &str| warnings.extend(last.map(|name| Fault::new(entry(field, name), cause)));
+        |cause: &str| warnings.extend(last.map(|name| FieldError::new(entry(field, name), cause)));
     const UNCAPPED: &str = "is booked, but Berth does not cap a container's GPU memory or compute";
     match (ask.milli, ask.memory_mib, memory_milli) {
         _ if is_whole => (ask.milli, ask.memory_mib) = (None, None),
@@ -180,8 +183,8 @@ fn ask_of(field: &str, given: &ResourceList, warnings: &mut Vec<Fault>) -> Resul
 }
 
 /// With the container that it is for.
-fn fraction(spec: &PodSpec, annotations: &Labels) -> Result<Option<(String, Ask)>, Fault> {
-    let refuse = |key: &str, cause: String| Fault::new(entry("metadata.annotations", key), cause);
+fn fraction(spec: &PodSpec, annotations: &Labels) -> Result<Option<(String, Ask)>, FieldError> {
+    let refuse = |key: &str, cause: String| FieldError::new(entry("metadata.annotations", key), cause);
     let read = |key: &str, rule: &str, parse: fn(&str) -> Option<i128>| {
         let parse = |text: &String| {
             parse(text.trim()).ok_or_else(|| refuse(key, format!("{} is not {rule}", quoted(text))))

@@ -1,7 +1,7 @@
 //! What keeps a pod waiting whatever room there is: a gate, or a hard constraint that Berth cannot
 //! honour and so must not ignore.
 
-use berth_model::{Cause, Reason, counted};
+use berth_model::reason::{Cause, Reason, counted};
 use k8s_openapi::api::core::v1::PodSpec;
 
 use super::syntax::quoted;

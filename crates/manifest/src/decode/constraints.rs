@@ -1,8 +1,8 @@
 //! Node selectors, node affinity and tolerations.
 
-use berth_model::{
-    Constraints, Fault, Labels, Operator, Requirement, Term, Toleration, TolerationOperator,
-};
+use berth_model::constraints::{Constraints, Operator, Requirement, NodeSelectorTerm, Toleration, TolerationOperator};
+use berth_model::error::FieldError;
+use berth_model::object::Labels;
 use k8s_openapi::api::core::v1 as core;
 
 use super::syntax::{check_key, check_label_value, check_labels, check_name, one_of, quoted};
@@ -16,7 +16,7 @@ pub fn constraints(
     selector: &Option<Labels>,
     affinity: &Option<core::Affinity>,
     tolerations: &Option<Vec<core::Toleration>>,
-) -> Result<Constraints, Fault> {
+) -> Result<Constraints, FieldError> {
     let selector = selector.clone().unwrap_or_default();
     check_labels("nodeSelector", &selector)?;
     let affinity = affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
@@ -24,7 +24,7 @@ pub fn constraints(
     let required = affinity
         .and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
     if required.is_some_and(|required| required.node_selector_terms.is_empty()) {
-        return Err(Fault::new(REQUIRED, "needs at least one term"));
+        return Err(FieldError::new(REQUIRED, "needs at least one term"));
     }
     let required = each(REQUIRED, required.map(|required| &required.node_selector_terms), term)?;
 
@@ -36,7 +36,7 @@ pub fn constraints(
             preferred.weight as u32,
             term(&preferred.preference).map_err(|fault| fault.under("preference"))?,
         )),
-        weight => Err(Fault::new("weight", format!("is {weight}, not 1 to 100"))),
+        weight => Err(FieldError::new("weight", format!("is {weight}, not 1 to 100"))),
     })?;
     Ok(Constraints {
         selector,
@@ -51,15 +51,15 @@ pub fn constraints(
 pub fn each<T, U>(
     field: &str,
     items: Option<&Vec<T>>,
-    convert: impl Fn(&T) -> Result<U, Fault>,
-) -> Result<Vec<U>, Fault> {
+    convert: impl Fn(&T) -> Result<U, FieldError>,
+) -> Result<Vec<U>, FieldError> {
     let items = items.into_iter().flatten().enumerate();
     items
         .map(|(at, item)| convert(item).map_err(|fault| fault.under(&format!("{field}[{at}]"))))
         .collect()
 }
 
-pub fn label_requirement(given: &core::NodeSelectorRequirement) -> Result<Requirement, Fault> {
+pub fn label_requirement(given: &core::NodeSelectorRequirement) -> Result<Requirement, FieldError> {
     let wanted = requirement(given)?;
     check_key("key", &wanted.key)?;
     if matches!(wanted.operator, Operator::In | Operator::NotIn) {
@@ -68,27 +68,27 @@ pub fn label_requirement(given: &core::NodeSelectorRequirement) -> Result<Requir
     Ok(wanted)
 }
 
-pub fn terms_in(list: &serde_json::Value) -> Result<Vec<Term>, Fault> {
+pub fn terms_in(list: &serde_json::Value) -> Result<Vec<NodeSelectorTerm>, FieldError> {
     each("", super::typed::typed::<Option<Vec<_>>>(list)?.0.as_ref(), term)
 }
 
-fn term(term: &core::NodeSelectorTerm) -> Result<Term, Fault> {
+fn term(term: &core::NodeSelectorTerm) -> Result<NodeSelectorTerm, FieldError> {
     let on_labels = each("matchExpressions", term.match_expressions.as_ref(), label_requirement)?;
     let on_name = each("matchFields", term.match_fields.as_ref(), |given| {
         let wanted = requirement(given)?;
         if wanted.key != "metadata.name" {
-            return Err(Fault::new("key", "must be metadata.name"));
+            return Err(FieldError::new("key", "must be metadata.name"));
         }
         if !matches!(wanted.operator, Operator::In | Operator::NotIn) {
-            return Err(Fault::new("operator", "must be In or NotIn"));
+            return Err(FieldError::new("operator", "must be In or NotIn"));
         }
         wanted.values.iter().try_for_each(|name| check_name("values", name))?;
         Ok(wanted)
     })?;
-    Ok(Term { on_labels, on_name })
+    Ok(NodeSelectorTerm { on_labels, on_name })
 }
 
-fn requirement(given: &core::NodeSelectorRequirement) -> Result<Requirement, Fault> {
+fn requirement(given: &core::NodeSelectorRequirement) -> Result<Requirement, FieldError> {
     let operator = one_of("operator", &given.operator)?;
     let values = given.values.clone().unwrap_or_default();
     let needs = match (operator, &values[..]) {
@@ -101,10 +101,10 @@ fn requirement(given: &core::NodeSelectorRequirement) -> Result<Requirement, Fau
         }
         _ => return Ok(Requirement { key: given.key.clone(), operator, values }),
     };
-    Err(Fault::new("values", format!("{operator:?} takes {needs}")))
+    Err(FieldError::new("values", format!("{operator:?} takes {needs}")))
 }
 
-fn toleration(given: &core::Toleration) -> Result<Toleration, Fault> {
+fn toleration(given: &core::Toleration) -> Result<Toleration, FieldError> {
     let text = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
     let operator = text(&given.operator)
         .map_or(Ok(TolerationOperator::Equal), |word| one_of("operator", &word))?;
@@ -113,14 +113,14 @@ fn toleration(given: &core::Toleration) -> Result<Toleration, Fault> {
         (text(&given.key).unwrap_or_default(), text(&given.value).unwrap_or_default());
     match operator {
         TolerationOperator::Exists if !value.is_empty() => {
-            return Err(Fault::new("value", "must be empty with Exists"));
+            return Err(FieldError::new("value", "must be empty with Exists"));
         }
         TolerationOperator::Exists if key.is_empty() => {}
         _ if key.is_empty() => {
-            return Err(Fault::new("operator", "must be Exists when there is no key"));
+            return Err(FieldError::new("operator", "must be Exists when there is no key"));
         }
         TolerationOperator::Gt | TolerationOperator::Lt if value.parse::<i64>().is_err() => {
-            return Err(Fault::new("value", format!("{} is not a whole number", quoted(&value))));
+            return Err(FieldError::new("value", format!("{} is not a whole number", quoted(&value))));
         }
         _ => check_key("key", &key)?,
     }

@@ -1,6 +1,11 @@
 //! What annotations ask for beyond Kubernetes' resources: pinned CPUs, plugins and strategies.
 
-use berth_model::{Amounts, Fault, Labels, PluginRequests, Strategy, StrategyKind, limits, names};
+use berth_model::amounts::Amounts;
+use berth_model::error::FieldError;
+use berth_model::object::Labels;
+use berth_model::plugins::PluginRequests;
+use berth_model::strategy::{Strategy, StrategyKind};
+use berth_model::{limits, names};
 use serde_json::Value;
 
 use super::syntax::{one_of, quoted};
@@ -10,18 +15,18 @@ fn field(annotation: &str) -> String {
     entry("metadata.annotations", annotation)
 }
 
-pub fn pins_cpu(annotations: &Labels, charge: &Amounts) -> Result<bool, Fault> {
+pub fn pins_cpu(annotations: &Labels, charge: &Amounts) -> Result<bool, FieldError> {
     let cause = match annotations.get(names::CPU_BIND).map(String::as_str) {
         None | Some("false") => return Ok(false),
         Some("true") if charge.get(names::CPU) > 0 => return Ok(true),
         Some("true") => "needs a cpu request, which says how many cores to pin".to_owned(),
         Some(other) => format!("is {}, not \"true\" or \"false\"", quoted(other)),
     };
-    Err(Fault::new(field(names::CPU_BIND), cause))
+    Err(FieldError::new(field(names::CPU_BIND), cause))
 }
 
 /// A request to a plugin, as it is stored.
-pub fn plugin_request(field: &str, request: &Value) -> Result<String, Fault> {
+pub fn plugin_request(field: &str, request: &Value) -> Result<String, FieldError> {
     let text = request.to_string();
     let cause = match () {
         () if !request.is_object() => "must be a JSON object, such as {\"seats\": 1}".to_owned(),
@@ -30,19 +35,19 @@ pub fn plugin_request(field: &str, request: &Value) -> Result<String, Fault> {
         }
         () => return Ok(text),
     };
-    Err(Fault::new(field, cause))
+    Err(FieldError::new(field, cause))
 }
 
-pub fn plugin_requests(annotations: &Labels) -> Result<PluginRequests, Fault> {
+pub fn plugin_requests(annotations: &Labels) -> Result<PluginRequests, FieldError> {
     let mut requests = PluginRequests::new();
     for (key, text) in annotations {
         let Some(plugin) = key.strip_prefix(names::PLUGIN_PREFIX) else { continue };
         let request = serde_json::from_str(text)
-            .map_err(|error| Fault::new(field(key), format!("is not JSON: {error}")))?;
+            .map_err(|error| FieldError::new(field(key), format!("is not JSON: {error}")))?;
         requests.insert(plugin.to_owned(), plugin_request(&field(key), &request)?);
         if requests.len() > limits::PLUGINS_PER_POD {
             let cause = format!("makes more than {} resource plugins", limits::PLUGINS_PER_POD);
-            return Err(Fault::new(field(key), cause));
+            return Err(FieldError::new(field(key), cause));
         }
     }
     Ok(requests)
@@ -52,11 +57,11 @@ pub fn plugin_requests(annotations: &Labels) -> Result<PluginRequests, Fault> {
 pub fn strategy(
     kind: (&str, Option<&str>),
     counts: [(&str, Option<String>); 2],
-) -> Result<Option<Strategy>, Fault> {
+) -> Result<Option<Strategy>, FieldError> {
     let Some(name) = kind.1 else {
         let given = counts.iter().find(|(_, text)| text.is_some());
         return given
-            .map_or(Ok(None), |(field, _)| Err(Fault::new(*field, format!("needs {}", kind.0))));
+            .map_or(Ok(None), |(field, _)| Err(FieldError::new(*field, format!("needs {}", kind.0))));
     };
     let kind: StrategyKind = one_of(kind.0, name)?;
     let by_node = matches!(kind, StrategyKind::Each | StrategyKind::Fill);
@@ -64,8 +69,8 @@ pub fn strategy(
         let Some(text) = text else { return Ok(None) };
         let most = limits::JOB_PARALLELISM;
         match text.trim().parse().ok().filter(|count| (1..=most).contains(count)) {
-            _ if !is_taken => Err(Fault::new(*field, format!("has no meaning for {kind}"))),
-            None => Err(Fault::new(
+            _ if !is_taken => Err(FieldError::new(*field, format!("has no meaning for {kind}"))),
+            None => Err(FieldError::new(
                 *field,
                 format!("{} is not a whole number from 1 to {most}", quoted(text)),
             )),
@@ -76,7 +81,7 @@ pub fn strategy(
     Ok(Some(Strategy { kind, per_node, nodes: count(&counts[1], by_node)? }))
 }
 
-pub fn strategy_of_job(annotations: &Labels) -> Result<Option<Strategy>, Fault> {
+pub fn strategy_of_job(annotations: &Labels) -> Result<Option<Strategy>, FieldError> {
     let keys = [names::STRATEGY, names::STRATEGY_PER_NODE, names::STRATEGY_NODES];
     let (fields, text) = (keys.map(field), |at: usize| annotations.get(keys[at]));
     let counts = [1, 2].map(|at| (fields[at].as_str(), text(at).cloned()));

@@ -1,7 +1,11 @@
 //! The bindings that no manifest spells out: that of a Job or another owner, and that which a pod
 //! describes in its own annotations.
 
-use berth_model::{BindingSpec, Fault, JobBinding, Labels, limits, names};
+use berth_model::error::FieldError;
+use berth_model::job::JobBinding;
+use berth_model::object::Labels;
+use berth_model::queue::BindingSpec;
+use berth_model::{limits, names};
 use serde_json::{Value, json};
 
 use super::extras::strategy_of_job;
@@ -20,18 +24,18 @@ pub fn owned_by(owner: &Value) -> Value {
     json!([{"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": owner["metadata"]["name"], "controller": true}])
 }
 
-fn min_member(annotations: &Labels, width: u32) -> Result<u32, Fault> {
+fn min_member(annotations: &Labels, width: u32) -> Result<u32, FieldError> {
     let width = width.max(1);
     let most = width.min(limits::GANG_MEMBERS);
     match annotations.get(names::MIN_MEMBER) {
         None if width == most => Ok(width),
         None => {
             let cause = format!("makes a gang of {width}, and the limit is {most}; set the annotation {}", names::MIN_MEMBER);
-            Err(Fault::new("spec.parallelism", cause))
+            Err(FieldError::new("spec.parallelism", cause))
         }
         Some(text) => text.trim().parse().ok().filter(|n| (1..=most).contains(n)).ok_or_else(|| {
             let cause = format!("{} is not a whole number from 1 to {most}, the most pods that can start together", quoted(text));
-            Fault::new(field(names::MIN_MEMBER), cause)
+            FieldError::new(field(names::MIN_MEMBER), cause)
         }),
     }
 }
@@ -42,7 +46,7 @@ fn binding(
     annotations: &Labels,
     min_member: u32,
     owner: Option<&Value>,
-) -> Result<JobBinding, Fault> {
+) -> Result<JobBinding, FieldError> {
     let given = |key| annotations.get(key).map(String::as_str);
     let preferred =
         given(names::PREFERRED_TOPOLOGY).unwrap_or_default().split(',').map(str::trim).collect();
@@ -82,7 +86,7 @@ fn binding(
     Ok(JobBinding { name, spec, manifest: raw(&manifest) })
 }
 
-pub fn of_pod(namespace: &str, said: &Said) -> Result<Option<JobBinding>, Fault> {
+pub fn of_pod(namespace: &str, said: &Said) -> Result<Option<JobBinding>, FieldError> {
     let Some(name) = said.binding().filter(|_| said.declares_gang) else { return Ok(None) };
     let (queue, size) =
         (said.queue().unwrap_or(names::DEFAULT_QUEUE), min_member(&said.annotations, u32::MAX)?);
@@ -123,8 +127,8 @@ pub fn of_owner(
     owner: &Value,
     said: &mut Said,
     surroundings: &Surroundings,
-    warnings: &mut Vec<Fault>,
-) -> Result<Option<JobBinding>, Fault> {
+    warnings: &mut Vec<FieldError>,
+) -> Result<Option<JobBinding>, FieldError> {
     let (namespace, (templates, width)) = (text(&owner["metadata"]["namespace"]), members(owner));
     let templates: Vec<Said> = templates.into_iter().filter_map(|own| Said::of(own).ok()).collect();
     let (is_job, mut annotations) = (owner["kind"] == "Job", said.annotations.clone());
@@ -140,12 +144,12 @@ pub fn of_owner(
             match annotations.remove(key) {
                 // Running its pods anywhere would ignore a hard constraint.
                 Some(_) if key == names::REQUIRED_TOPOLOGY => {
-                    return Err(Fault::new(
+                    return Err(FieldError::new(
                         field(key),
                         format!("needs a gang: label the Job with {label}"),
                     ));
                 }
-                Some(_) => warnings.push(Fault::new(
+                Some(_) => warnings.push(FieldError::new(
                     field(key),
                     format!("has no effect: only a Job with the label {label} is a gang"),
                 )),

@@ -1,6 +1,8 @@
 //! An object's kind, namespace and name.
 
-use berth_model::{Fault, Kind, ObjectKey, Refusal, names};
+use berth_model::error::{FieldError, Refusal};
+use berth_model::object::{Kind, ObjectKey};
+use berth_model::names;
 use serde_json::Value;
 
 use super::queueing::MOIRAI_API_VERSION;
@@ -43,7 +45,7 @@ pub fn identify(index: usize, manifest: &Value) -> Result<Option<ObjectKey>, Ref
 }
 
 /// A missing field is empty. If its neighbour is a misspelling of it, that is the fault.
-fn text<'a>(parent: &'a Value, path: &str, field: &str) -> Result<&'a str, Fault> {
+fn text<'a>(parent: &'a Value, path: &str, field: &str) -> Result<&'a str, FieldError> {
     let misspelt = || {
         let mut keys = parent.as_object()?.keys();
         keys.find(|key| {
@@ -59,7 +61,7 @@ fn text<'a>(parent: &'a Value, path: &str, field: &str) -> Result<&'a str, Fault
             .0
             .unwrap_or("")),
         (None, misspelt) => match misspelt().filter(|_| field != "namespace") {
-            Some(key) => Err(Fault::new(
+            Some(key) => Err(FieldError::new(
                 format!("{path}{}", key.escape_debug()),
                 format!("unknown field; did you mean \"{field}\"?"),
             )),
@@ -68,12 +70,12 @@ fn text<'a>(parent: &'a Value, path: &str, field: &str) -> Result<&'a str, Fault
     }
 }
 
-fn key_of(manifest: &Value) -> Result<ObjectKey, Fault> {
+fn key_of(manifest: &Value) -> Result<ObjectKey, FieldError> {
     if !manifest.is_object() {
-        return Err(Fault::new("", "must be a map with apiVersion, kind and metadata"));
+        return Err(FieldError::new("", "must be a map with apiVersion, kind and metadata"));
     }
     if is_foreign_queue(manifest) {
-        return Err(Fault::new("kind", "is another scheduler's; `berth import` converts it"));
+        return Err(FieldError::new("kind", "is another scheduler's; `berth import` converts it"));
     }
     let kind = kind_of(text(manifest, "", "kind")?)?;
     let (version, known) = (text(manifest, "", "apiVersion")?, api_versions(kind));
@@ -83,7 +85,7 @@ fn key_of(manifest: &Value) -> Result<ObjectKey, Fault> {
         } else {
             format!("{} is not supported", quoted(version))
         };
-        return Err(Fault::new(
+        return Err(FieldError::new(
             "apiVersion",
             format!("{problem}; a {} has {}", kind.name(), known.join(" or ")),
         ));
@@ -91,7 +93,7 @@ fn key_of(manifest: &Value) -> Result<ObjectKey, Fault> {
     let metadata = &manifest["metadata"];
     let name = text(metadata, "metadata.", "name")?;
     if name.is_empty() && metadata["generateName"].is_string() {
-        return Err(Fault::new(
+        return Err(FieldError::new(
             "metadata.name",
             "is required: with generateName, applying twice would make two",
         ));
@@ -105,7 +107,7 @@ fn key_of(manifest: &Value) -> Result<ObjectKey, Fault> {
     Ok(ObjectKey { kind, namespace: namespace.to_owned(), name: name.to_owned() })
 }
 
-fn kind_of(name: &str) -> Result<Kind, Fault> {
+fn kind_of(name: &str) -> Result<Kind, FieldError> {
     Kind::named(name).ok_or_else(|| {
         let known = Kind::ALL.map(Kind::name);
         let problem = if name.is_empty() {
@@ -113,7 +115,7 @@ fn kind_of(name: &str) -> Result<Kind, Fault> {
         } else {
             format!("{} is not supported", quoted(name))
         };
-        Fault::new(
+        FieldError::new(
             "kind",
             format!(
                 "{problem}; Berth takes {}{}",

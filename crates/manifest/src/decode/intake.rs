@@ -1,8 +1,9 @@
 //! The documents of one call, checked in order.
 
-use berth_model::{
-    Fault, HashMap, JobBinding, Kind, Object, ObjectKey, Refusal, Spec, Warning, limits,
-};
+use berth_model::error::{FieldError, Refusal, Warning};
+use berth_model::job::JobBinding;
+use berth_model::object::{Kind, Object, ObjectKey, Spec};
+use berth_model::{HashMap, limits};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -53,7 +54,7 @@ impl Intake {
         let index = self.documents;
         self.documents += 1;
         let unnamed =
-            |cause: String| Fault::new("", cause).of(index, format!("object {}", index + 1));
+            |cause: String| FieldError::new("", cause).of(index, format!("object {}", index + 1));
         if self.documents > limits::OBJECTS {
             return Err(unnamed(limits::too_many_objects()));
         }
@@ -73,7 +74,7 @@ impl Intake {
                 )));
             }
             let note =
-                Fault::new("", "is not stored, and counts only for what follows it in this call");
+                FieldError::new("", "is not stored, and counts only for what follows it in this call");
             self.warn((kind != "Namespace").then(|| note.of(index, kind)));
             self.surroundings.insert(manifest);
             return Ok(None);
@@ -83,7 +84,7 @@ impl Intake {
             decode(index, manifest, &self.surroundings, |_| {})?;
         let is_new = self.register(&object).map_err(|fault| fault.of(index, &object.key))?;
         if !is_new {
-            notes = vec![Fault::new("", "is given twice, and is applied once")];
+            notes = vec![FieldError::new("", "is given twice, and is applied once")];
         }
         self.warn(notes.into_iter().map(|fault| fault.of(index, &object.key)));
         if let Some(binding) = implied {
@@ -103,12 +104,12 @@ impl Intake {
         self.warnings.extend(warnings.into_iter().take(room));
     }
 
-    fn register(&mut self, object: &Object) -> Result<bool, Fault> {
+    fn register(&mut self, object: &Object) -> Result<bool, FieldError> {
         let digest = Sha256::digest(object.manifest.get())[..16].try_into().expect("16 bytes");
         match self.digests.insert(object.key.clone(), digest) {
             Some(earlier) if earlier == digest => return Ok(false),
             Some(_) => {
-                return Err(Fault::new("metadata.name", "is given twice, with different contents"));
+                return Err(FieldError::new("metadata.name", "is given twice, with different contents"));
             }
             None => {}
         }
@@ -117,7 +118,7 @@ impl Intake {
             _ => 1,
         };
         if self.made > limits::OBJECTS {
-            Err(Fault::new("", limits::too_many_objects()))
+            Err(FieldError::new("", limits::too_many_objects()))
         } else {
             Ok(true)
         }

@@ -1,6 +1,10 @@
 //! Jobs, with the pod and the binding that they stand for.
 
-use berth_model::{Fault, JobBinding, JobSpec, Labels, ObjectKey, Outcome, limits, names};
+use berth_model::error::FieldError;
+use berth_model::job::{JobBinding, JobSpec};
+use berth_model::object::{Labels, ObjectKey};
+use berth_model::pod::Outcome;
+use berth_model::{limits, names};
 use k8s_openapi::api::batch::v1::Job;
 use serde_json::{Value, json};
 
@@ -20,18 +24,18 @@ pub fn decode(
     status: &Value,
     surroundings: &Surroundings,
     notes: &mut Notes,
-) -> Result<JobSpec, Fault> {
+) -> Result<JobSpec, FieldError> {
     let job: Job = notes.lenient(typed(manifest))?;
     let (labels, annotations) = check_metadata(job.metadata)?;
     let spec = job.spec.unwrap_or_default();
     if key.name.len() > NAME_MAX {
-        return Err(Fault::new(
+        return Err(FieldError::new(
             "metadata.name",
             format!("a Job's name has at most {NAME_MAX} characters"),
         ));
     }
     if spec.scheduling.is_some() {
-        return Err(Fault::new(
+        return Err(FieldError::new(
             "spec.scheduling",
             format!("is not supported; label the Job with {}", names::QUEUE_LABEL),
         ));
@@ -68,7 +72,7 @@ pub fn decode(
             .unwrap_or(BACKOFF_LIMIT_DEFAULT),
         // Kueue's Jobs are written suspended, for their queue to resume.
         suspended: spec.suspend == Some(true) && !is_kueues,
-        deadline_millis: spec.active_deadline_seconds.map(deadline_millis).transpose()?,
+        deadline: spec.active_deadline_seconds.map(deadline).transpose()?,
         outcome: outcome(status),
         pod,
         pod_manifest: raw(&pod_manifest),
@@ -76,20 +80,20 @@ pub fn decode(
     })
 }
 
-fn count(field: &str, given: Option<i32>, most: u32) -> Result<Option<u32>, Fault> {
+fn count(field: &str, given: Option<i32>, most: u32) -> Result<Option<u32>, FieldError> {
     let check = |n: i32| {
         u32::try_from(n)
             .ok()
             .filter(|n| *n <= most)
-            .ok_or_else(|| Fault::new(field, format!("is {n}, not 0 to {most}")))
+            .ok_or_else(|| FieldError::new(field, format!("is {n}, not 0 to {most}")))
     };
     given.map(check).transpose()
 }
 
-fn deadline_millis(seconds: i64) -> Result<u64, Fault> {
+fn deadline(seconds: i64) -> Result<u64, FieldError> {
     let millis = u64::try_from(seconds).ok().and_then(|seconds| seconds.checked_mul(1000));
     millis.filter(|millis| *millis <= limits::DURATION_MILLIS).ok_or_else(|| {
-        Fault::new("spec.activeDeadlineSeconds", format!("is {seconds}, not 0 to 100 years"))
+        FieldError::new("spec.activeDeadlineSeconds", format!("is {seconds}, not 0 to 100 years"))
     })
 }
 
@@ -109,7 +113,7 @@ fn template_as_pod(
     job: &Value,
     annotations: &Labels,
     binding: Option<&JobBinding>,
-) -> Result<Value, Fault> {
+) -> Result<Value, FieldError> {
     let template = &job["spec"]["template"];
     let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"], "spec": template["spec"]});
     let metadata = &mut pod["metadata"];

@@ -1,8 +1,11 @@
 //! Host ports, pod affinity and topology spread.
 
-use berth_model::{
-    Fault, Labels, Manners, Operator, Peers, Port, Requirement, Role, Selector, Spread, names,
-};
+use berth_model::cards::ContainerRole;
+use berth_model::constraints::{Operator, Requirement};
+use berth_model::error::FieldError;
+use berth_model::inter_pod::{InterPodRules, PodAffinityTerm, Port, Selector, Spread};
+use berth_model::object::Labels;
+use berth_model::names;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::Deserialize;
@@ -16,7 +19,7 @@ use super::typed::typed;
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
-fn selector(given: &Option<LabelSelector>) -> Result<Selector, Fault> {
+fn selector(given: &Option<LabelSelector>) -> Result<Selector, FieldError> {
     let Some(given) = given else { return Ok(None) };
     let labels = given.match_labels.clone().unwrap_or_default();
     check_labels("matchLabels", &labels)?;
@@ -25,7 +28,7 @@ fn selector(given: &Option<LabelSelector>) -> Result<Selector, Fault> {
         let wanted = label_requirement(&core::NodeSelectorRequirement { key, operator, values })?;
         match wanted.operator {
             Operator::Gt | Operator::Lt => {
-                Err(Fault::new("operator", "must be In, NotIn, Exists or DoesNotExist"))
+                Err(FieldError::new("operator", "must be In, NotIn, Exists or DoesNotExist"))
             }
             _ => Ok(wanted),
         }
@@ -38,7 +41,7 @@ fn selector(given: &Option<LabelSelector>) -> Result<Selector, Fault> {
     Ok(Some(all))
 }
 
-pub fn selector_in(value: &Value) -> Result<Selector, Fault> {
+pub fn selector_in(value: &Value) -> Result<Selector, FieldError> {
     selector(&typed(value)?.0)
 }
 
@@ -54,7 +57,7 @@ impl Owner<'_> {
         &self,
         given: &Option<LabelSelector>,
         keys: [&Option<Vec<String>>; 2],
-    ) -> Result<Selector, Fault> {
+    ) -> Result<Selector, FieldError> {
         let mut all = selector(given).map_err(|fault| fault.under("labelSelector"))?;
         for (keys, operator) in keys.into_iter().zip([Operator::In, Operator::NotIn]) {
             let own = keys.iter().flatten().filter_map(|key| self.labels.get_key_value(key));
@@ -68,7 +71,7 @@ impl Owner<'_> {
         Ok(all)
     }
 
-    fn peers(&self, term: &core::PodAffinityTerm) -> Result<Peers, Fault> {
+    fn peers(&self, term: &core::PodAffinityTerm) -> Result<PodAffinityTerm, FieldError> {
         check_key("topologyKey", &term.topology_key)?;
         let namespace_selector =
             selector(&term.namespace_selector).map_err(|fault| fault.under("namespaceSelector"))?;
@@ -79,16 +82,16 @@ impl Owner<'_> {
         );
         let selector = self
             .selector(&term.label_selector, [&term.match_label_keys, &term.mismatch_label_keys])?;
-        Ok(Peers { selector, namespaces, namespace_selector, topology: term.topology_key.clone() })
+        Ok(PodAffinityTerm { selector, namespaces, namespace_selector, topology: term.topology_key.clone() })
     }
 
     fn leaning(
         &self,
         given: &core::WeightedPodAffinityTerm,
         sign: i32,
-    ) -> Result<(i32, Peers), Fault> {
+    ) -> Result<(i32, PodAffinityTerm), FieldError> {
         if !(1..=100).contains(&given.weight) {
-            return Err(Fault::new("weight", format!("is {}, not 1 to 100", given.weight)));
+            return Err(FieldError::new("weight", format!("is {}, not 1 to 100", given.weight)));
         }
         Ok((
             sign * given.weight,
@@ -96,7 +99,7 @@ impl Owner<'_> {
         ))
     }
 
-    fn spread(&self, given: &core::TopologySpreadConstraint) -> Result<Spread, Fault> {
+    fn spread(&self, given: &core::TopologySpreadConstraint) -> Result<Spread, FieldError> {
         #[derive(Deserialize, PartialEq)]
         enum Unmet {
             DoNotSchedule,
@@ -109,7 +112,7 @@ impl Owner<'_> {
         }
         let heeds = |field, word: &Option<String>, usual| {
             word.as_ref().map_or(Ok(usual), |word| {
-                Ok::<_, Fault>(one_of::<Policy>(field, word)? == Policy::Honor)
+                Ok::<_, FieldError>(one_of::<Policy>(field, word)? == Policy::Honor)
             })
         };
         check_key("topologyKey", &given.topology_key)?;
@@ -117,7 +120,7 @@ impl Owner<'_> {
             [("maxSkew", given.max_skew), ("minDomains", given.min_domains.unwrap_or(1))]
         {
             if number < 1 {
-                return Err(Fault::new(field, format!("is {number}, not 1 or more")));
+                return Err(FieldError::new(field, format!("is {number}, not 1 or more")));
             }
         }
         Ok(Spread {
@@ -127,15 +130,15 @@ impl Owner<'_> {
             min_domains: given.min_domains.unwrap_or(1) as usize,
             is_hard: one_of::<Unmet>("whenUnsatisfiable", &given.when_unsatisfiable)?
                 == Unmet::DoNotSchedule,
-            heeds_affinity: heeds("nodeAffinityPolicy", &given.node_affinity_policy, true)?,
-            heeds_taints: heeds("nodeTaintsPolicy", &given.node_taints_policy, false)?,
+            honors_node_affinity: heeds("nodeAffinityPolicy", &given.node_affinity_policy, true)?,
+            honors_taints: heeds("nodeTaintsPolicy", &given.node_taints_policy, false)?,
         })
     }
 }
 
 /// A plain init container has ended before its port could matter.
 fn ports(spec: &core::PodSpec) -> Vec<Port> {
-    let lasting = containers(spec).filter(|(.., role)| *role != Role::Init);
+    let lasting = containers(spec).filter(|(.., role)| *role != ContainerRole::Init);
     let port = |given: &core::ContainerPort| {
         let on_host_network = (spec.host_network == Some(true)).then_some(given.container_port);
         Some(Port {
@@ -155,19 +158,19 @@ fn ports(spec: &core::PodSpec) -> Vec<Port> {
 }
 
 /// Faults are named from the spec.
-pub fn manners(spec: &core::PodSpec, namespace: &str, labels: &Labels) -> Result<Manners, Fault> {
-    let (owner, mut manners) =
-        (Owner { namespace, labels }, Manners { ports: ports(spec), ..Manners::default() });
+pub fn inter_pod(spec: &core::PodSpec, namespace: &str, labels: &Labels) -> Result<InterPodRules, FieldError> {
+    let (owner, mut inter_pod) =
+        (Owner { namespace, labels }, InterPodRules { ports: ports(spec), ..InterPodRules::default() });
     if let Some(own) = spec.affinity.as_ref().and_then(|own| own.pod_affinity.as_ref()) {
         let (required, preferred) = (
             &own.required_during_scheduling_ignored_during_execution,
             &own.preferred_during_scheduling_ignored_during_execution,
         );
-        manners.seeks =
+        inter_pod.seeks =
             each(&format!("affinity.podAffinity.{REQUIRED}"), required.as_ref(), |own| {
                 owner.peers(own)
             })?;
-        manners.leanings =
+        inter_pod.leanings =
             each(&format!("affinity.podAffinity.{PREFERRED}"), preferred.as_ref(), |own| {
                 owner.leaning(own, 1)
             })?;
@@ -177,28 +180,28 @@ pub fn manners(spec: &core::PodSpec, namespace: &str, labels: &Labels) -> Result
             &own.required_during_scheduling_ignored_during_execution,
             &own.preferred_during_scheduling_ignored_during_execution,
         );
-        manners.shuns =
+        inter_pod.shuns =
             each(&format!("affinity.podAntiAffinity.{REQUIRED}"), required.as_ref(), |own| {
                 owner.peers(own)
             })?;
-        manners.leanings.extend(each(
+        inter_pod.leanings.extend(each(
             &format!("affinity.podAntiAffinity.{PREFERRED}"),
             preferred.as_ref(),
             |own| owner.leaning(own, -1),
         )?);
     }
-    manners.spreads =
+    inter_pod.spreads =
         each("topologySpreadConstraints", spec.topology_spread_constraints.as_ref(), |own| {
             owner.spread(own)
         })?;
-    Ok(manners)
+    Ok(inter_pod)
 }
 
 /// Whether a hard constraint selects on the one label that Berth does not keep. That part of it is
 /// dropped, so that a pod that already runs shuns more pods, never fewer.
-pub fn forget_completion_index(manners: &mut Manners) -> bool {
-    let peers = manners.seeks.iter_mut().chain(&mut manners.shuns).map(|own| &mut own.selector);
-    let spreads = manners.spreads.iter_mut().filter(|own| own.is_hard).map(|own| &mut own.selector);
+pub fn forget_completion_index(inter_pod: &mut InterPodRules) -> bool {
+    let peers = inter_pod.seeks.iter_mut().chain(&mut inter_pod.shuns).map(|own| &mut own.selector);
+    let spreads = inter_pod.spreads.iter_mut().filter(|own| own.is_hard).map(|own| &mut own.selector);
     let dropped = peers
         .chain(spreads)
         .flatten()

@@ -7,7 +7,7 @@ mod gang;
 mod identity;
 mod intake;
 mod job;
-mod manners;
+mod inter_pod;
 mod node;
 mod nul;
 mod pod;
@@ -18,14 +18,16 @@ mod rule;
 mod syntax;
 mod typed;
 
-use berth_model::{Fault, JobBinding, Kind, Labels, Object, ObjectKey, Refusal, Spec};
+use berth_model::error::{FieldError, Refusal};
+use berth_model::job::JobBinding;
+use berth_model::object::{Kind, Labels, Object, ObjectKey, Spec};
 pub use constraints::terms_in;
 pub use extras::plugin_request;
 pub use identity::{api_versions, identify};
 pub use intake::Intake;
 use intake::binding_object;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-pub use manners::selector_in;
+pub use inter_pod::selector_in;
 pub use pod::{reshape, swaps_for};
 pub use resize::{limits_by_container, limits_of, parse_settings, resized_resources};
 pub use resources::{GPU_RESOURCES, ResourceList, containers, parse_amounts, parse_quantity};
@@ -45,7 +47,7 @@ pub struct Decoded {
     /// The binding that a pod describes itself.
     pub implied: Option<Object>,
     /// Warnings.
-    pub notes: Vec<Fault>,
+    pub notes: Vec<FieldError>,
 }
 
 /// One document that is not among the surroundings. `amend` adds to what they say of a pod.
@@ -55,11 +57,11 @@ pub fn decode(
     surroundings: &Surroundings,
     amend: impl FnOnce(&mut Around),
 ) -> Result<Decoded, Refusal> {
-    let unstored = || Fault::new("kind", "is not one that Berth stores").of(index, "object");
+    let unstored = || FieldError::new("kind", "is not one that Berth stores").of(index, "object");
     let (key, mut notes) = (identify(index, &manifest)?.ok_or_else(unstored)?, Notes::default());
     // Kubernetes has accepted the object, which may hold room already, so there it is not refused.
     if let Some(field) = nul::replace(&mut manifest).filter(|_| !surroundings.is_on_kubernetes) {
-        return Err(Fault::new(field, nul::CAUSE).of(index, &key));
+        return Err(FieldError::new(field, nul::CAUSE).of(index, &key));
     }
     if let Some((native, lost)) = crate::conventions::adopt(&manifest) {
         (manifest, notes.0) = (native, lost.map_err(|fault| fault.of(index, &key))?);
@@ -78,7 +80,7 @@ pub fn decode(
 pub fn decode_owner(
     owner: &Value,
     surroundings: &Surroundings,
-) -> Result<(Said, Option<Object>), Fault> {
+) -> Result<(Said, Option<Object>), FieldError> {
     let mut said = Said::of(owner)?;
     let binding = gang::of_owner(owner, &mut said, surroundings, &mut Vec::new())?;
     Ok((
@@ -93,7 +95,7 @@ fn spec_of(
     manifest: &mut Value,
     (surroundings, amend): (&Surroundings, impl FnOnce(&mut Around)),
     notes: &mut Notes,
-) -> Result<(Spec, Option<JobBinding>), Fault> {
+) -> Result<(Spec, Option<JobBinding>), FieldError> {
     let metadata = &mut manifest["metadata"];
     drop_server_fields(metadata);
     match key.kind.is_namespaced() {
@@ -146,7 +148,7 @@ fn raw(value: &Value) -> Box<RawValue> {
 }
 
 /// Gives the labels and the annotations.
-fn check_metadata(metadata: ObjectMeta) -> Result<(Labels, Labels), Fault> {
+fn check_metadata(metadata: ObjectMeta) -> Result<(Labels, Labels), FieldError> {
     let (labels, annotations) =
         (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
     syntax::check_labels("metadata.labels", &labels)?;
@@ -155,7 +157,7 @@ fn check_metadata(metadata: ObjectMeta) -> Result<(Labels, Labels), Fault> {
 }
 
 /// The spec of one of Berth's own kinds, where an unknown field is an error.
-fn own_spec<S: DeserializeOwned + Default>(manifest: &Value) -> Result<S, Fault> {
+fn own_spec<S: DeserializeOwned + Default>(manifest: &Value) -> Result<S, FieldError> {
     #[derive(Deserialize)]
     struct Own<S> {
         #[serde(rename = "apiVersion")]
@@ -173,15 +175,15 @@ fn own_spec<S: DeserializeOwned + Default>(manifest: &Value) -> Result<S, Fault>
 
 /// Warnings about one object.
 #[derive(Default)]
-struct Notes(Vec<Fault>);
+struct Notes(Vec<FieldError>);
 
 impl Notes {
     fn warn(&mut self, field: &str, cause: impl Into<String>) {
-        self.0.push(Fault::new(field, cause));
+        self.0.push(FieldError::new(field, cause));
     }
 
     /// In Kubernetes' kinds an unknown field is only a warning: the cluster may be newer than Berth.
-    fn lenient<T>(&mut self, read: Result<(T, Vec<Fault>), Fault>) -> Result<T, Fault> {
+    fn lenient<T>(&mut self, read: Result<(T, Vec<FieldError>), FieldError>) -> Result<T, FieldError> {
         read.map(|(typed, unknown)| {
             self.0.extend(unknown);
             typed
@@ -189,7 +191,7 @@ impl Notes {
     }
 
     /// A field is often missing because it was misspelt.
-    fn hint(&self, mut fault: Fault) -> Fault {
+    fn hint(&self, mut fault: FieldError) -> FieldError {
         if let Some(unknown) = self.0.iter().find(|note| note.cause.contains("did you mean")) {
             fault.cause += &format!(" (also {unknown})");
         }

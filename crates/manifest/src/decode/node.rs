@@ -1,6 +1,9 @@
 //! Nodes.
 
-use berth_model::{Amounts, Fault, NodeDraft, NodeSpec, Taint, limits, names};
+use berth_model::amounts::Amounts;
+use berth_model::error::FieldError;
+use berth_model::node::{NodeDraft, NodeSpec, Taint};
+use berth_model::{limits, names};
 use k8s_openapi::api::core::v1 as core;
 use serde_json::Value;
 
@@ -16,7 +19,7 @@ pub fn decode(
     manifest: &Value,
     surroundings: &Surroundings,
     notes: &mut Notes,
-) -> Result<NodeDraft, Fault> {
+) -> Result<NodeDraft, FieldError> {
     let node: core::Node = notes.lenient(typed(manifest))?;
     let (labels, annotations) = check_metadata(node.metadata)?;
     let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
@@ -46,7 +49,7 @@ pub fn decode(
                 quoted(&text.0),
                 limits::CARDS_PER_NODE
             );
-            return Err(Fault::new(entry(field, resource), cause));
+            return Err(FieldError::new(entry(field, resource), cause));
         }
     }
     let card_mib = labels
@@ -69,7 +72,7 @@ pub fn decode(
     Ok(NodeDraft { spec, capacity, card_count, card_mib })
 }
 
-fn taint(given: &core::Taint) -> Result<Taint, Fault> {
+fn taint(given: &core::Taint) -> Result<Taint, FieldError> {
     let value = given.value.clone().unwrap_or_default();
     check_key("key", &given.key)?;
     check_label_value(|| "value".into(), &value)?;

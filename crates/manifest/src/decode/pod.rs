@@ -2,17 +2,23 @@
 
 use std::sync::Arc;
 
-use berth_model::{
-    Badge, Cause, Fault, HashSet, JobBinding, Labels, Manners, Models, NamedCard, Outcome,
-    PodDraft, Presence, Realm, Reason, Shape, Tenure, limits, names,
-};
+use berth_model::constraints::{Models, Platform};
+use berth_model::error::FieldError;
+use berth_model::inter_pod::{Badge, InterPodRules, PodAttributes};
+use berth_model::job::JobBinding;
+use berth_model::object::Labels;
+use berth_model::pod::{Outcome, PodDraft};
+use berth_model::prebound::NamedCard;
+use berth_model::reason::{Cause, Reason};
+use berth_model::shape::{Shape, PreemptionPolicy};
+use berth_model::{HashSet, limits, names};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::Value;
 
 use super::blockers::blocker;
 use super::constraints::constraints;
 use super::extras::{pins_cpu, plugin_requests};
-use super::manners::{forget_completion_index, manners};
+use super::inter_pod::{forget_completion_index, inter_pod};
 use super::resources::{charge, containers};
 use super::syntax::{check_name, check_short_name, duration_annotation, quoted};
 use super::typed::{entry, typed};
@@ -30,7 +36,7 @@ struct Native {
     swaps: Vec<Swap>,
 }
 
-fn native(manifest: &Value, around: &Around, notes: &mut Notes) -> Result<Native, Fault> {
+fn native(manifest: &Value, around: &Around, notes: &mut Notes) -> Result<Native, FieldError> {
     let mut pod: Pod = notes.lenient(typed(manifest))?;
     let namespace =
         pod.metadata.namespace.take().unwrap_or_else(|| names::DEFAULT_NAMESPACE.into());
@@ -53,7 +59,7 @@ pub fn decode(
     status: &Value,
     around: Around,
     notes: &mut Notes,
-) -> Result<(PodDraft, Option<JobBinding>), Fault> {
+) -> Result<(PodDraft, Option<JobBinding>), FieldError> {
     let pod = native(manifest, &around, notes)?;
     let implied = gang::of_pod(&pod.namespace, &pod.said)?;
     let shape = shape(&pod, around)?;
@@ -96,8 +102,8 @@ pub fn decode(
         priority,
         priority_class,
         duration_millis: duration_annotation(annotations, names::DURATION)?,
-        submit_at_millis: duration_annotation(annotations, names::SUBMIT_AT)?.unwrap_or(0),
-        runs_for_millis: duration_annotation(annotations, names::RUNS_FOR)?,
+        submit_after: duration_annotation(annotations, names::SUBMIT_AT)?.unwrap_or(0),
+        runs_for: duration_annotation(annotations, names::RUNS_FOR)?,
         node,
         named_cards,
         outcome,
@@ -107,18 +113,18 @@ pub fn decode(
 }
 
 /// The shape of a pod whose spec has been changed, as by rules, since it had the shape `before`.
-pub fn reshape(manifest: &Value, before: &Shape) -> Result<Shape, Fault> {
+pub fn reshape(manifest: &Value, before: &Shape) -> Result<Shape, FieldError> {
     let around = Around::of(before);
     let mut shape = shape(&native(manifest, &around, &mut Notes::default())?, around)?;
     // These, and a blocker, may have come from its owner, its class or its token.
     Arc::make_mut(&mut shape.constraints).models = before.constraints.models.clone();
     shape.set_runs_as(before.constraints.runs_as.clone());
     let inherited = before.blocker.clone().filter(|own| own.cause == Cause::UnsupportedConstraint);
-    Ok(Shape { tenure: before.tenure, blocker: shape.blocker.take().or(inherited), ..shape })
+    Ok(Shape { preemption: before.preemption, blocker: shape.blocker.take().or(inherited), ..shape })
 }
 
 /// The containers whose GPU resources a kubelet cannot be given, and what the pod should be told.
-pub fn swaps_for(manifest: &Value) -> Result<(Vec<Swap>, Vec<Fault>), Fault> {
+pub fn swaps_for(manifest: &Value) -> Result<(Vec<Swap>, Vec<FieldError>), FieldError> {
     let (around, mut notes) = (Around::default(), Notes::default());
     let pod = native(manifest, &around, &mut notes)?;
     charge(&pod.spec)?;
@@ -137,29 +143,29 @@ fn models(annotations: &Labels) -> Models {
     Models { wanted, refused }
 }
 
-fn shape(pod: &Native, around: Around) -> Result<Shape, Fault> {
+fn shape(pod: &Native, around: Around) -> Result<Shape, FieldError> {
     let Native { namespace, said, spec, .. } = pod;
     if spec.containers.is_empty() {
-        return Err(Fault::new("spec.containers", "needs at least one container"));
+        return Err(FieldError::new("spec.containers", "needs at least one container"));
     }
     let mut names = HashSet::default();
     for (field, container, _) in containers(spec) {
         check_short_name("name", &container.name).map_err(|fault| fault.under(&field))?;
         if !names.insert(&container.name) {
-            return Err(Fault::new("name", format!("{} is used twice", quoted(&container.name)))
+            return Err(FieldError::new("name", format!("{} is used twice", quoted(&container.name)))
                 .under(&field));
         }
     }
     let (resources, cards) = charge(spec)?;
     let constraints = constraints(&spec.node_selector, &spec.affinity, &spec.tolerations);
     let mut constraints = constraints.map_err(|fault| fault.under("spec"))?;
-    constraints.realm = if around.is_on_kubernetes { Realm::Kubernetes } else { Realm::Plain };
+    constraints.platform = if around.is_on_kubernetes { Platform::Kubernetes } else { Platform::Plain };
     (constraints.volumes, constraints.models) = (around.volumes, models(&said.annotations));
 
-    let manners = manners(spec, namespace, &pod.labels).map_err(|fault| fault.under("spec"))?;
-    let (mut manners, mut unsupported) =
-        (Manners { storage: around.storage, ..manners }, said.unsupported.clone());
-    if forget_completion_index(&mut manners) {
+    let inter_pod = inter_pod(spec, namespace, &pod.labels).map_err(|fault| fault.under("spec"))?;
+    let (mut inter_pod, mut unsupported) =
+        (InterPodRules { storage: around.storage, ..inter_pod }, said.unsupported.clone());
+    if forget_completion_index(&mut inter_pod) {
         unsupported.push(format!("a selector on the label {}", names::COMPLETION_INDEX));
     }
     let mut labels = pod.labels.clone();
@@ -179,24 +185,24 @@ fn shape(pod: &Native, around: Around) -> Result<Shape, Fault> {
         cards,
         constraints: Arc::new(constraints),
         blocker: blocker(spec, unsupported).or(around.blocker).or(unswapped),
-        tenure: tenure(spec, &said.labels, &said.annotations)?,
-        presence: Badge(Arc::new(Presence {
+        preemption: preemption(spec, &said.labels, &said.annotations)?,
+        attributes: Badge(Arc::new(PodAttributes {
             namespace: namespace.clone(),
             labels,
             namespace_labels: around.namespace_labels,
             guard: around.guard,
-            manners: (manners != Manners::default()).then(|| Box::new(manners)),
+            inter_pod: (inter_pod != InterPodRules::default()).then(|| Box::new(inter_pod)),
         })),
     })
 }
 
-fn tenure(spec: &PodSpec, labels: &Labels, annotations: &Labels) -> Result<Tenure, Fault> {
-    let is_fixed = match labels.get(names::PREEMPTIBLE_LABEL).map(String::as_str) {
+fn preemption(spec: &PodSpec, labels: &Labels, annotations: &Labels) -> Result<PreemptionPolicy, FieldError> {
+    let non_preemptible = match labels.get(names::PREEMPTIBLE_LABEL).map(String::as_str) {
         None | Some("true") => false,
         Some("false") => true,
         Some(other) => {
             let cause = format!("is {}, not \"true\" or \"false\"", quoted(other));
-            return Err(Fault::new(entry("metadata.labels", names::PREEMPTIBLE_LABEL), cause));
+            return Err(FieldError::new(entry("metadata.labels", names::PREEMPTIBLE_LABEL), cause));
         }
     };
     let grace = |seconds: i64| {
@@ -204,7 +210,7 @@ fn tenure(spec: &PodSpec, labels: &Labels, annotations: &Labels) -> Result<Tenur
             .ok()
             .filter(|own| u64::from(*own) * 1000 <= limits::DURATION_MILLIS);
         within_limit.ok_or_else(|| {
-            Fault::new(
+            FieldError::new(
                 "spec.terminationGracePeriodSeconds",
                 format!("is {seconds}, not 0 to 100 years"),
             )
@@ -213,10 +219,10 @@ fn tenure(spec: &PodSpec, labels: &Labels, annotations: &Labels) -> Result<Tenur
     let checkpoint_every = duration_annotation(annotations, names::CHECKPOINT_EVERY)?;
     if checkpoint_every == Some(0) {
         let field = entry("metadata.annotations", names::CHECKPOINT_EVERY);
-        return Err(Fault::new(field, "is zero; leave it out if the pod saves no checkpoints"));
+        return Err(FieldError::new(field, "is zero; leave it out if the pod saves no checkpoints"));
     }
-    Ok(Tenure {
-        is_fixed,
+    Ok(PreemptionPolicy {
+        non_preemptible,
         checkpoint_every,
         never_preempts: super::queueing::never_preempts(
             "spec.preemptionPolicy",
@@ -227,17 +233,17 @@ fn tenure(spec: &PodSpec, labels: &Labels, annotations: &Labels) -> Result<Tenur
 }
 
 /// Only a fact's devices annotation is believed: on any other pod it is left from an old attempt.
-fn check_fact(shape: &Shape, annotations: &Labels) -> Result<Vec<NamedCard>, Fault> {
+fn check_fact(shape: &Shape, annotations: &Labels) -> Result<Vec<NamedCard>, FieldError> {
     let cards: u64 = shape.cards.iter().map(|ask| u64::from(ask.count)).sum();
     if cards > limits::CARDS_PER_NODE.into() {
         let cause = format!(
             "the pod would hold {cards} cards, and a node has at most {}",
             limits::CARDS_PER_NODE
         );
-        return Err(Fault::new("spec.nodeName", cause));
+        return Err(FieldError::new("spec.nodeName", cause));
     }
     let Some(text) = annotations.get(names::DEVICES) else { return Ok(Vec::new()) };
     serde_json::from_str(text).map_err(|error| {
-        Fault::new(entry("metadata.annotations", names::DEVICES), error.to_string())
+        FieldError::new(entry("metadata.annotations", names::DEVICES), error.to_string())
     })
 }

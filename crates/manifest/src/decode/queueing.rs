@@ -1,10 +1,12 @@
 //! Queues, bindings and priority classes.
 
 use berth_model::limits::USER_PRIORITY_MAX;
-use berth_model::{
-    Amounts, BindingSpec, Budget, Fault, Millis, PriorityClass, QueueMode, QueueSpec, Topology,
-    format_amount, limits, names,
-};
+use berth_model::amounts::{Amounts, format_amount};
+use berth_model::catalog::PriorityClass;
+use berth_model::error::FieldError;
+use berth_model::queue::{BindingSpec, Budget, QueueMode, QueueSpec, Topology};
+use berth_model::time::Timestamp;
+use berth_model::{limits, names};
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::scheduling::v1 as scheduling;
 use serde::Deserialize;
@@ -44,28 +46,28 @@ struct BudgetFields {
     period: String,
 }
 
-fn duration(field: &str, text: Option<&str>) -> Result<Option<Millis>, Fault> {
-    text.map(parse_duration).transpose().map_err(|cause| Fault::new(field, cause))
+fn duration(field: &str, text: Option<&str>) -> Result<Option<Millis>, FieldError> {
+    text.map(parse_duration).transpose().map_err(|cause| FieldError::new(field, cause))
 }
 
-fn budget(BudgetFields { gpu_hours, period }: BudgetFields) -> Result<Budget, Fault> {
+fn budget(BudgetFields { gpu_hours, period }: BudgetFields) -> Result<Budget, FieldError> {
     if gpu_hours < 0.0 {
-        return Err(Fault::new("spec.budget.gpuHours", "is negative"));
+        return Err(FieldError::new("spec.budget.gpuHours", "is negative"));
     }
     match duration("spec.budget.period", Some(&period))? {
         Some(period @ 1000..=limits::BUDGET_PERIOD_MILLIS) => Ok(Budget { gpu_hours, period }),
-        _ => Err(Fault::new("spec.budget.period", "must be from 1s to 92d")),
+        _ => Err(FieldError::new("spec.budget.period", "must be from 1s to 92d")),
     }
 }
 
-fn check_guarantee(guaranteed: &Amounts, limit: &Amounts) -> Result<(), Fault> {
+fn check_guarantee(guaranteed: &Amounts, limit: &Amounts) -> Result<(), FieldError> {
     for (resource, amount) in guaranteed.iter() {
         let in_all = limit.named(names::GPU).filter(|_| names::is_model(resource));
         if let Some(limit) =
             limit.named(resource).into_iter().chain(in_all).find(|limit| *limit < amount)
         {
             let cause = format!("is more than the limit of {}", format_amount(resource, limit));
-            return Err(Fault::new(entry("spec.guaranteed", resource), cause));
+            return Err(FieldError::new(entry("spec.guaranteed", resource), cause));
         }
     }
     Ok(())
@@ -76,7 +78,7 @@ struct MoiraiQueueFields {
     capacity: Option<ResourceList>,
 }
 
-pub fn queue(manifest: &mut Value) -> Result<QueueSpec, Fault> {
+pub fn queue(manifest: &mut Value) -> Result<QueueSpec, FieldError> {
     if manifest["apiVersion"] == MOIRAI_API_VERSION {
         let limit =
             parse_list("spec.capacity", &own_spec::<MoiraiQueueFields>(manifest)?.capacity)?;
@@ -98,10 +100,10 @@ pub fn queue(manifest: &mut Value) -> Result<QueueSpec, Fault> {
     let is_unguaranteed = |name: &&str| !guaranteed.is_empty() && guaranteed.named(name).is_none();
     if let Some(resource) = lending_limit.iter().map(|(name, _)| name).find(is_unguaranteed) {
         let cause = "caps what is lent of a guarantee, and the queue has none of this resource";
-        return Err(Fault::new(entry("spec.lendingLimit", resource), cause));
+        return Err(FieldError::new(entry("spec.lendingLimit", resource), cause));
     }
     if fields.weight.is_some_and(|weight| weight < 0.0) {
-        return Err(Fault::new("spec.weight", "is negative"));
+        return Err(FieldError::new("spec.weight", "is negative"));
     }
     let namespaces = each("spec.namespaces", fields.namespaces.as_ref(), |name| {
         check_short_name("", name).map(|()| name.clone())
@@ -150,9 +152,9 @@ struct StrategyFields {
     nodes: Option<i64>,
 }
 
-pub fn check_sole_layout(field: &str, spec: &BindingSpec) -> Result<(), Fault> {
+pub fn check_sole_layout(field: &str, spec: &BindingSpec) -> Result<(), FieldError> {
     match spec.strategy.is_some() && !spec.topology.is_empty() {
-        true => Err(Fault::new(
+        true => Err(FieldError::new(
             field,
             "cannot be combined with a topology, which also chooses the nodes",
         )),
@@ -171,10 +173,10 @@ struct TopologyFields {
 pub fn topology(
     required: (&str, Option<&str>),
     preferred: (&str, Vec<&str>),
-) -> Result<Topology, Fault> {
+) -> Result<Topology, FieldError> {
     let key = |field: &str, key: &str| check_key(field, key).map(|()| key.to_owned());
     if preferred.1.len() > limits::TOPOLOGY_LEVELS {
-        return Err(Fault::new(
+        return Err(FieldError::new(
             preferred.0,
             format!("has more than {} levels", limits::TOPOLOGY_LEVELS),
         ));
@@ -190,7 +192,7 @@ pub fn topology(
     })
 }
 
-pub fn binding(manifest: &mut Value, default_queue: Option<&str>) -> Result<BindingSpec, Fault> {
+pub fn binding(manifest: &mut Value, default_queue: Option<&str>) -> Result<BindingSpec, FieldError> {
     let fields: BindingFields = own_spec(manifest)?;
     let given = |text: Option<String>| text.filter(|text| !text.is_empty());
     let queue = given(fields.queue)
@@ -202,7 +204,7 @@ pub fn binding(manifest: &mut Value, default_queue: Option<&str>) -> Result<Bind
     let min_member = match fields.min_member.unwrap_or(1) {
         n if (1..=limits::GANG_MEMBERS.into()).contains(&n) => n as u32,
         n => {
-            return Err(Fault::new(
+            return Err(FieldError::new(
                 "spec.minMember",
                 format!("is {n}, not 1 to {}", limits::GANG_MEMBERS),
             ));
@@ -217,7 +219,7 @@ pub fn binding(manifest: &mut Value, default_queue: Option<&str>) -> Result<Bind
         Some(key) => key.as_str().map(|key| vec![key]),
     };
     let levels =
-        levels.ok_or_else(|| Fault::new(field, "must be a node label key, or a list of them"))?;
+        levels.ok_or_else(|| FieldError::new(field, "must be a node label key, or a list of them"))?;
     let topology = topology(("spec.topology.required", required.as_deref()), (field, levels))?;
     let replace_within = duration("spec.replaceWithin", fields.replace_within.as_deref())?;
     manifest["spec"]["queue"] = queue.as_str().into();
@@ -241,18 +243,18 @@ pub fn priority_class(
     name: &str,
     manifest: &Value,
     notes: &mut Notes,
-) -> Result<PriorityClass, Fault> {
+) -> Result<PriorityClass, FieldError> {
     let class: scheduling::PriorityClass = notes.lenient(typed(manifest))?;
     check_metadata(class.metadata)?;
-    let value = class.value.ok_or_else(|| Fault::new("value", "is required"))?;
+    let value = class.value.ok_or_else(|| FieldError::new("value", "is required"))?;
     if value > USER_PRIORITY_MAX && !name.starts_with("system-") {
-        return Err(Fault::new("value", format!("is {value}; the most is {USER_PRIORITY_MAX}")));
+        return Err(FieldError::new("value", format!("is {value}; the most is {USER_PRIORITY_MAX}")));
     }
     let never_preempts = never_preempts("preemptionPolicy", class.preemption_policy.as_deref())?;
     Ok(PriorityClass { value, global_default: class.global_default == Some(true), never_preempts })
 }
 
-pub fn never_preempts(field: &str, policy: Option<&str>) -> Result<bool, Fault> {
+pub fn never_preempts(field: &str, policy: Option<&str>) -> Result<bool, FieldError> {
     #[derive(Deserialize, PartialEq)]
     enum Policy {
         PreemptLowerPriority,

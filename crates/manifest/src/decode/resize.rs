@@ -2,9 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{
-    Amounts, Fault, Limits, Quantity, Role, Setting, Settings, WHOLE_MILLI, format_amount, names,
-};
+use berth_model::adjustments::{Setting, Settings};
+use berth_model::amounts::{Amounts, format_amount};
+use berth_model::cards::{ContainerRole, WHOLE_MILLI};
+use berth_model::error::FieldError;
+use berth_model::quantity::Quantity;
+use berth_model::resize::Limits;
+use berth_model::names;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use serde_json::{Value, json};
 
@@ -15,7 +19,7 @@ use super::typed::typed;
 const RESIZABLE: [&str; 4] = [names::CPU, names::MEMORY, names::GPU_MILLI, names::GPU_MEMORY];
 
 /// With a sign, an amount is a change.
-fn setting(text: &str, amount: impl Fn(&str) -> Result<i128, Fault>) -> Result<Setting, Fault> {
+fn setting(text: &str, amount: impl Fn(&str) -> Result<i128, FieldError>) -> Result<Setting, FieldError> {
     Ok(match text.trim().split_at_checked(1) {
         Some(("+", rest)) => Setting::By(amount(rest)?),
         Some(("-", rest)) => Setting::By(-amount(rest)?),
@@ -24,10 +28,10 @@ fn setting(text: &str, amount: impl Fn(&str) -> Result<i128, Fault>) -> Result<S
 }
 
 /// Of a node's capacity or usage.
-pub fn parse_settings(given: &BTreeMap<String, String>) -> Result<Settings, Fault> {
+pub fn parse_settings(given: &BTreeMap<String, String>) -> Result<Settings, FieldError> {
     let parse = |(name, text): (&String, &String)| {
         if names::is_model(name) {
-            return Err(Fault::new(name, format!("is for queues; a node has {}", names::GPU)));
+            return Err(FieldError::new(name, format!("is for queues; a node has {}", names::GPU)));
         }
         let amount =
             |text: &str| Ok(parse_amounts("resources", [(name, &text.to_owned())])?.get(name));
@@ -36,7 +40,7 @@ pub fn parse_settings(given: &BTreeMap<String, String>) -> Result<Settings, Faul
     given.iter().map(parse).collect()
 }
 
-fn amount_of(name: &str, text: &str) -> Result<i128, Fault> {
+fn amount_of(name: &str, text: &str) -> Result<i128, FieldError> {
     match name {
         names::GPU_MEMORY | names::GPU_MILLI => Ok(parse_card_mib("resources", name, text)?.into()),
         _ => Ok(Amounts::in_unit(name, parse_quantity("resources", name, text)?)),
@@ -57,7 +61,7 @@ pub fn limits_of(spec: &PodSpec, container: &Container) -> Limits {
     }
 }
 
-pub fn limits_by_container(pod: &Value) -> Result<BTreeMap<String, Limits>, Fault> {
+pub fn limits_by_container(pod: &Value) -> Result<BTreeMap<String, Limits>, FieldError> {
     let spec = typed::<Pod>(pod)?.0.spec.unwrap_or_default();
     Ok(containers(&spec).map(|(_, own, _)| (own.name.clone(), limits_of(&spec, own))).collect())
 }
@@ -68,16 +72,16 @@ pub fn resized_resources(
     pod: &Value,
     name: &str,
     changes: &BTreeMap<String, String>,
-) -> Result<(String, Value), Fault> {
+) -> Result<(String, Value), FieldError> {
     let spec = typed::<Pod>(pod)?.0.spec.unwrap_or_default();
-    let running: Vec<_> = containers(&spec).filter(|(.., role)| *role != Role::Init).collect();
+    let running: Vec<_> = containers(&spec).filter(|(.., role)| *role != ContainerRole::Init).collect();
     let chosen: Vec<_> = running
         .iter()
-        .filter(|(_, own, role)| own.name == name || (name.is_empty() && *role == Role::Main))
+        .filter(|(_, own, role)| own.name == name || (name.is_empty() && *role == ContainerRole::Main))
         .collect();
     let [(field, container, _)] = chosen[..] else {
         let all: Vec<&str> = running.iter().map(|(_, own, _)| own.name.as_str()).collect();
-        return Err(Fault::new("container", format!("must be one of {}", all.join(", "))));
+        return Err(FieldError::new("container", format!("must be one of {}", all.join(", "))));
     };
     let pointer = format!("/{}/resources", field.replace(['.', '['], "/").replace(']', ""));
     let mut resources = json!(container.resources.clone().unwrap_or_default());
@@ -88,10 +92,10 @@ pub fn resized_resources(
 }
 
 /// A limit that equalled the request follows it, and no limit stays below it.
-fn resize_one(resources: &mut Value, name: &str, text: &str) -> Result<(), Fault> {
+fn resize_one(resources: &mut Value, name: &str, text: &str) -> Result<(), FieldError> {
     if !RESIZABLE.contains(&name) {
         let cause = format!("{} cannot be resized; {} can", quoted(name), RESIZABLE.join(", "));
-        return Err(Fault::new("resources", cause));
+        return Err(FieldError::new("resources", cause));
     }
     let given =
         |list: &str| resources[list][name].as_str().map(|own| amount_of(name, own)).transpose();
@@ -103,7 +107,7 @@ fn resize_one(resources: &mut Value, name: &str, text: &str) -> Result<(), Fault
     let amount = setting(text, |text| amount_of(name, text))?.applied_to(present);
     if amount <= 0 {
         let cause = format!("would be {}, and must be above 0", format_amount(name, amount));
-        return Err(Fault::new(name, cause));
+        return Err(FieldError::new(name, cause));
     }
     if amount == present {
         return Ok(());

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{
-    Amounts, CardAsk, Fault, Quantity, Role, Share, WHOLE_MILLI, format_amount, names,
-};
+use berth_model::amounts::{Amounts, format_amount};
+use berth_model::cards::{CardRequest, ContainerRole, Share, WHOLE_MILLI};
+use berth_model::error::FieldError;
+use berth_model::quantity::Quantity;
+use berth_model::names;
 use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as QuantityText;
 
@@ -17,14 +19,14 @@ pub const GPU_RESOURCES: [&str; 3] = [names::GPU, names::GPU_MILLI, names::GPU_M
 /// 16 TiB. Anything larger was meant as bytes.
 const CARD_MIB_MAX: i128 = 1 << 24;
 
-pub fn parse_quantity(field: &str, name: &str, text: &str) -> Result<Quantity, Fault> {
+pub fn parse_quantity(field: &str, name: &str, text: &str) -> Result<Quantity, FieldError> {
     text.trim()
         .parse()
-        .map_err(|error| Fault::new(entry(field, name), format!("{} {error}", quoted(text))))
+        .map_err(|error| FieldError::new(entry(field, name), format!("{} {error}", quoted(text))))
 }
 
 /// Names that a pod can ask for, and `pods`.
-fn check_resource_name(field: &str, name: &str) -> Result<(), Fault> {
+fn check_resource_name(field: &str, name: &str) -> Result<(), FieldError> {
     const STANDARD: [&str; 4] = [names::CPU, names::MEMORY, names::EPHEMERAL_STORAGE, names::PODS];
     check_key(field, name)?;
     let is_extended = name.contains('/')
@@ -41,35 +43,35 @@ fn check_resource_name(field: &str, name: &str) -> Result<(), Fault> {
         "gpu" | "gpus" => suggestion(names::GPU, [names::GPU].into_iter()),
         bare => suggestion(bare, STANDARD.into_iter().chain(GPU_RESOURCES)),
     };
-    Err(Fault::new(entry(field, name), format!("is not a resource that a pod can ask for{hint}")))
+    Err(FieldError::new(entry(field, name), format!("is not a resource that a pod can ask for{hint}")))
 }
 
 /// A queue's limit or guarantee, where a fraction of a GPU is allowed.
 pub fn parse_amounts<'a>(
     field: &str,
     list: impl IntoIterator<Item = (&'a String, &'a String)>,
-) -> Result<Amounts, Fault> {
+) -> Result<Amounts, FieldError> {
     let parse = |(name, text): (&'a String, &String)| {
         check_resource_name(field, name)?;
         if [names::GPU_MILLI, names::GPU_MEMORY].contains(&name.as_str()) {
             let cause = format!("shares are counted under {}, such as \"0.5\"", names::GPU);
-            return Err(Fault::new(entry(field, name), cause));
+            return Err(FieldError::new(entry(field, name), cause));
         }
         Ok((name.as_str(), Amounts::in_unit(name, parse_quantity(field, name, text)?)))
     };
     list.into_iter().map(parse).collect()
 }
 
-pub fn parse_list(field: &str, list: &Option<ResourceList>) -> Result<Amounts, Fault> {
+pub fn parse_list(field: &str, list: &Option<ResourceList>) -> Result<Amounts, FieldError> {
     parse_amounts(field, list.iter().flatten().map(|(name, text)| (name, &text.0)))
 }
 
 /// What a node offers or a pod asks must fit the planner's 64 bits.
-pub fn check_size(field: &str, name: &str, amount: i128) -> Result<(), Fault> {
+pub fn check_size(field: &str, name: &str, amount: i128) -> Result<(), FieldError> {
     let most = i128::from(i64::MAX);
     match amount <= most {
         true => Ok(()),
-        false => Err(Fault::new(
+        false => Err(FieldError::new(
             entry(field, name),
             format!("is too large; the most is {}", format_amount(name, most)),
         )),
@@ -77,18 +79,18 @@ pub fn check_size(field: &str, name: &str, amount: i128) -> Result<(), Fault> {
 }
 
 /// MiB of one card, which is easily mistaken for a quantity of bytes.
-pub fn parse_card_mib(field: &str, name: &str, text: &str) -> Result<u32, Fault> {
+pub fn parse_card_mib(field: &str, name: &str, text: &str) -> Result<u32, FieldError> {
     let quantity = parse_quantity(field, name, text)?;
     if text.trim().ends_with('i') || !quantity.is_whole() || quantity.units() >= CARD_MIB_MAX {
         let cause =
             format!("{} is not a plain number of MiB; for 16 GiB write 16384", quoted(text));
-        return Err(Fault::new(entry(field, name), cause));
+        return Err(FieldError::new(entry(field, name), cause));
     }
     Ok(quantity.units() as u32)
 }
 
 /// In thousandths, as the API server keeps them; they are rounded to units only once summed.
-fn parse_millis(field: &str, list: &Option<ResourceList>) -> Result<Amounts, Fault> {
+fn parse_millis(field: &str, list: &Option<ResourceList>) -> Result<Amounts, FieldError> {
     let mut amounts = Amounts::default();
     for (name, QuantityText(text)) in list.iter().flatten() {
         check_resource_name(field, name)?;
@@ -98,7 +100,7 @@ fn parse_millis(field: &str, list: &Option<ResourceList>) -> Result<Amounts, Fau
             name,
             if name == names::CPU { quantity.millis() } else { quantity.units() },
         )?;
-        let refuse = |cause: String| Err(Fault::new(entry(field, name), cause));
+        let refuse = |cause: String| Err(FieldError::new(entry(field, name), cause));
         match name.as_str() {
             names::PODS => return refuse("is not a resource that a pod can ask for".into()),
             _ if names::is_model(name) => {
@@ -138,7 +140,7 @@ fn parse_millis(field: &str, list: &Option<ResourceList>) -> Result<Amounts, Fau
 /// (requests, limits), in thousandths.
 fn parse_requirements(
     resources: &Option<ResourceRequirements>,
-) -> Result<(Amounts, Amounts), Fault> {
+) -> Result<(Amounts, Amounts), FieldError> {
     let Some(resources) = resources else { return Ok(Default::default()) };
     let requests = parse_millis("resources.requests", &resources.requests)?;
     let limits = parse_millis("resources.limits", &resources.limits)?;
@@ -150,13 +152,13 @@ fn parse_requirements(
             }
             _ => continue,
         };
-        return Err(Fault::new(entry("resources.requests", name), cause));
+        return Err(FieldError::new(entry("resources.requests", name), cause));
     }
     Ok((requests, limits))
 }
 
 /// A missing request takes the limit.
-fn container_requests(container: &Container) -> Result<Amounts, Fault> {
+fn container_requests(container: &Container) -> Result<Amounts, FieldError> {
     let (requests, mut merged) = parse_requirements(&container.resources)?;
     requests.iter().for_each(|(name, amount)| merged.set(name, amount));
     Ok(merged)
@@ -164,32 +166,32 @@ fn container_requests(container: &Container) -> Result<Amounts, Fault> {
 
 fn take_card_ask(
     container: &Container,
-    role: Role,
+    role: ContainerRole,
     requests: &mut Amounts,
-) -> Result<Option<CardAsk>, Fault> {
+) -> Result<Option<CardRequest>, FieldError> {
     let [count, milli, memory_mib] = GPU_RESOURCES.map(|name| {
         let amount = requests.named(name).map(|millis| millis / 1000);
         requests.take(name);
         amount
     });
     let share = Share { milli: milli.map(|n| n as u32), memory_mib: memory_mib.map(|n| n as u32) };
-    let refuse = |cause: String| Fault::new(entry("resources.limits", names::GPU), cause);
+    let refuse = |cause: String| FieldError::new(entry("resources.limits", names::GPU), cause);
     let count = match count {
         None | Some(0) if share.is_whole() => return Ok(None),
         Some(0) => return Err(refuse("is 0, but a share of a card is asked for".into())),
         count => u32::try_from(count.unwrap_or(1))
             .map_err(|_| refuse(format!("is too large; the most is {}", u32::MAX)))?,
     };
-    Ok(Some(CardAsk { container: container.name.clone(), role, count, share }))
+    Ok(Some(CardRequest { container: container.name.clone(), role, count, share }))
 }
 
 /// The containers in the order in which they start, each with its field.
-pub fn containers(spec: &PodSpec) -> impl Iterator<Item = (String, &Container, Role)> {
+pub fn containers(spec: &PodSpec) -> impl Iterator<Item = (String, &Container, ContainerRole)> {
     let inits = spec.init_containers.iter().flatten().enumerate().map(|(at, container)| {
         let role = if container.restart_policy.as_deref() == Some("Always") {
-            Role::Sidecar
+            ContainerRole::Sidecar
         } else {
-            Role::Init
+            ContainerRole::Init
         };
         (format!("spec.initContainers[{at}]"), container, role)
     });
@@ -197,12 +199,12 @@ pub fn containers(spec: &PodSpec) -> impl Iterator<Item = (String, &Container, R
         spec.containers
             .iter()
             .enumerate()
-            .map(|(at, c)| (format!("spec.containers[{at}]"), c, Role::Main)),
+            .map(|(at, c)| (format!("spec.containers[{at}]"), c, ContainerRole::Main)),
     )
 }
 
 /// What the pod is charged besides GPUs, and what its containers ask of cards.
-pub fn charge(spec: &PodSpec) -> Result<(Amounts, Vec<CardAsk>), Fault> {
+pub fn charge(spec: &PodSpec) -> Result<(Amounts, Vec<CardRequest>), FieldError> {
     let (mut running, mut peak, mut cards) = (Amounts::default(), Amounts::default(), Vec::new());
     let mut named_by_containers = Amounts::default();
     for (field, container, role) in containers(spec) {
@@ -213,7 +215,7 @@ pub fn charge(spec: &PodSpec) -> Result<(Amounts, Vec<CardAsk>), Fault> {
         if spec.resources.is_some() {
             requests.iter().for_each(|(name, _)| named_by_containers.set(name, 0));
         }
-        if role == Role::Init {
+        if role == ContainerRole::Init {
             requests.add_all(&running, 1);
             peak.raise_to(&requests);
         } else {
@@ -225,7 +227,7 @@ pub fn charge(spec: &PodSpec) -> Result<(Amounts, Vec<CardAsk>), Fault> {
 
     let overhead = parse_millis("spec.overhead", &spec.overhead)?;
     if let Some(name) = GPU_RESOURCES.iter().find(|name| overhead.get(name) > 0) {
-        return Err(Fault::new(
+        return Err(FieldError::new(
             entry("spec.overhead", name),
             "GPUs can be asked for only by containers",
         ));
@@ -247,19 +249,19 @@ fn apply_pod_level(
     spec: &PodSpec,
     named_by_containers: &Amounts,
     total: &mut Amounts,
-) -> Result<(), Fault> {
+) -> Result<(), FieldError> {
     let (requests, limits) = parse_requirements(&spec.resources)?;
     for (list, amounts) in [("resources.limits", &limits), ("resources.requests", &requests)] {
         for (name, amount) in amounts.iter() {
             let is_hugepages = name.starts_with(names::HUGEPAGES_PREFIX);
             if !(is_hugepages || name == names::CPU || name == names::MEMORY) {
-                return Err(Fault::new(
+                return Err(FieldError::new(
                     entry(list, name),
                     "only cpu, memory and hugepages can be set for a whole pod",
                 ));
             }
             if amount < total.get(name) {
-                return Err(Fault::new(
+                return Err(FieldError::new(
                     entry(list, name),
                     "is less than its containers request together",
                 ));

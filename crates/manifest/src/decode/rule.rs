@@ -1,6 +1,8 @@
 //! Pod assignment rules.
 
-use berth_model::{Fault, Labels, MergeStrategy, ObjectKey, Rule, Scheduling};
+use berth_model::error::FieldError;
+use berth_model::object::{Labels, ObjectKey};
+use berth_model::rule::{MergeStrategy, Rule, Scheduling};
 use k8s_openapi::api::core::v1::{Affinity, Toleration};
 use serde::Deserialize;
 use serde_json::Value;
@@ -28,7 +30,7 @@ struct SchedulingFields {
     tolerations: Option<Vec<Toleration>>,
 }
 
-pub fn decode(key: &ObjectKey, manifest: &Value) -> Result<Rule, Fault> {
+pub fn decode(key: &ObjectKey, manifest: &Value) -> Result<Rule, FieldError> {
     let fields: RuleFields = own_spec(manifest)?;
     let target_labels = fields.target_labels.unwrap_or_default();
     check_labels("spec.targetLabels", &target_labels)?;

@@ -1,6 +1,8 @@
 //! Kubernetes' rules for names, labels and durations.
 
-use berth_model::{Fault, Labels, limits};
+use berth_model::error::FieldError;
+use berth_model::object::Labels;
+use berth_model::limits;
 use serde::de::DeserializeOwned;
 
 use super::typed::{entry, typed};
@@ -33,12 +35,12 @@ fn require(
     field: impl FnOnce() -> String,
     text: &str,
     rule: &str,
-) -> Result<(), Fault> {
+) -> Result<(), FieldError> {
     match (is_valid, text) {
         (true, _) => Ok(()),
-        (false, "") => Err(Fault::new(field(), "is required")),
+        (false, "") => Err(FieldError::new(field(), "is required")),
         (false, _) => {
-            Err(Fault::new(field(), format!("{} is not valid: use {rule}", quoted(text))))
+            Err(FieldError::new(field(), format!("{} is not valid: use {rule}", quoted(text))))
         }
     }
 }
@@ -51,20 +53,20 @@ pub fn quoted(text: &str) -> String {
 }
 
 /// The name of most objects.
-pub fn check_name(field: &str, name: &str) -> Result<(), Fault> {
+pub fn check_name(field: &str, name: &str) -> Result<(), FieldError> {
     let rule =
         "up to 253 lower-case letters, digits, '-' and '.', with a letter or digit at each end";
     require(is_subdomain(name), || field.into(), name, rule)
 }
 
 /// The name of a namespace or a container.
-pub fn check_short_name(field: &str, name: &str) -> Result<(), Fault> {
+pub fn check_short_name(field: &str, name: &str) -> Result<(), FieldError> {
     let rule = "up to 63 lower-case letters, digits and '-', with a letter or digit at each end";
     require(is_made_of(name, 63, is_lower_alphanumeric, b"-"), || field.into(), name, rule)
 }
 
 /// The key of a label, annotation or taint, or the name of a resource.
-pub fn check_key(field: &str, key: &str) -> Result<(), Fault> {
+pub fn check_key(field: &str, key: &str) -> Result<(), FieldError> {
     let is_valid = match key.split_once('/') {
         Some((domain, name)) => is_subdomain(domain) && is_label_text(name),
         None => is_label_text(key),
@@ -73,27 +75,27 @@ pub fn check_key(field: &str, key: &str) -> Result<(), Fault> {
     require(is_valid, || field.into(), key, rule)
 }
 
-pub fn check_annotation_key(key: &str) -> Result<(), Fault> {
+pub fn check_annotation_key(key: &str) -> Result<(), FieldError> {
     check_key("metadata.annotations", &key.to_lowercase())
 }
 
-pub fn check_label_value(field: impl FnOnce() -> String, value: &str) -> Result<(), Fault> {
+pub fn check_label_value(field: impl FnOnce() -> String, value: &str) -> Result<(), FieldError> {
     let rule = "up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
     require(value.is_empty() || is_label_text(value), field, value, rule)
 }
 
-pub fn check_labels(field: &str, labels: &Labels) -> Result<(), Fault> {
+pub fn check_labels(field: &str, labels: &Labels) -> Result<(), FieldError> {
     labels.iter().try_for_each(|(key, value)| {
         check_key(field, key)?;
         check_label_value(|| entry(field, key), value)
     })
 }
 
-pub fn check_annotations(annotations: &Labels) -> Result<(), Fault> {
+pub fn check_annotations(annotations: &Labels) -> Result<(), FieldError> {
     annotations.keys().try_for_each(|key| check_annotation_key(key))?;
     match annotations.iter().map(|(key, value)| key.len() + value.len()).sum() {
         ..=ANNOTATION_BYTES_MAX => Ok(()),
-        bytes => Err(Fault::new(
+        bytes => Err(FieldError::new(
             "metadata.annotations",
             format!("hold {bytes} bytes; the limit is {ANNOTATION_BYTES_MAX}"),
         )),
@@ -101,7 +103,7 @@ pub fn check_annotations(annotations: &Labels) -> Result<(), Fault> {
 }
 
 /// A word that must be one of an enum's variants.
-pub fn one_of<T: DeserializeOwned>(field: &str, word: &str) -> Result<T, Fault> {
+pub fn one_of<T: DeserializeOwned>(field: &str, word: &str) -> Result<T, FieldError> {
     typed(&word.into()).map(|(variant, _)| variant).map_err(|fault| fault.under(field))
 }
 
@@ -120,7 +122,7 @@ pub fn parse_duration(text: &str) -> Result<u64, String> {
     within_limit.ok_or_else(|| format!("{} is longer than 100 years", quoted(text)))
 }
 
-pub fn duration_annotation(annotations: &Labels, key: &str) -> Result<Option<u64>, Fault> {
+pub fn duration_annotation(annotations: &Labels, key: &str) -> Result<Option<u64>, FieldError> {
     let parsed = annotations.get(key).map(|text| parse_duration(text)).transpose();
-    parsed.map_err(|cause| Fault::new(entry("metadata.annotations", key), cause))
+    parsed.map_err(|cause| FieldError::new(entry("metadata.annotations", key), cause))
 }

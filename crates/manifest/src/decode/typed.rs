@@ -2,17 +2,17 @@
 
 use std::cell::RefCell;
 
-use berth_model::Fault;
+use berth_model::error::FieldError;
 use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{self, Deserialize, DeserializeSeed, Unexpected, Visitor};
 use serde_json::Value;
 
 /// The value, and a fault for each field that its type does not have.
-pub fn typed<'de, T: Deserialize<'de>>(value: &'de Value) -> Result<(T, Vec<Fault>), Fault> {
+pub fn typed<'de, T: Deserialize<'de>>(value: &'de Value) -> Result<(T, Vec<FieldError>), FieldError> {
     let unknown = RefCell::default();
     match T::deserialize(At { value, path: &Path::Root, unknown: &unknown }) {
         Ok(typed) => Ok((typed, unknown.into_inner())),
-        Err(Error { path, cause }) => Err(Fault::new(path.unwrap_or_default(), cause)),
+        Err(Error { path, cause }) => Err(FieldError::new(path.unwrap_or_default(), cause)),
     }
 }
 
@@ -105,7 +105,7 @@ impl de::Error for Error {
 struct At<'a, 'de> {
     value: &'de Value,
     path: &'a Path<'a>,
-    unknown: &'a RefCell<Vec<Fault>>,
+    unknown: &'a RefCell<Vec<FieldError>>,
 }
 
 impl<'de> At<'_, 'de> {
@@ -189,7 +189,7 @@ impl<'de> de::Deserializer<'de> for At<'_, 'de> {
             }
             self.unknown
                 .borrow_mut()
-                .push(Fault::new(Path::Key(self.path, key).text(), format!("unknown field{hint}")));
+                .push(FieldError::new(Path::Key(self.path, key).text(), format!("unknown field{hint}")));
         }
         self.deserialize_any(visitor)
     }

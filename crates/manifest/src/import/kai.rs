@@ -1,6 +1,8 @@
 //! KAI's Queue.
 
-use berth_model::{Fault, MICROS_PER_GPU, names};
+use berth_model::amounts::MICROS_PER_GPU;
+use berth_model::error::FieldError;
+use berth_model::names;
 
 use super::{Drafts, Source};
 use crate::parse_duration;
@@ -12,7 +14,7 @@ const RESOURCES: [(&str, &str, f64); 3] = [
     ("memory", names::MEMORY, 1e6),
 ];
 
-pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), Fault> {
+pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
     let draft = drafts.entry(source.name.clone()).or_default();
     source.take("/spec/displayName");
     draft.spec.insert("parent".into(), source.take("/spec/parentQueue"));
@@ -26,7 +28,7 @@ pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), Fault> {
         source.accept(&format!("{pointer}/overQuotaWeight"), weight.as_i64().unwrap_or(1));
         let [quota, limit] = ["quota", "limit"].map(|key| {
             let given = source.take(&format!("{pointer}/{key}"));
-            let unread = || Fault::new(format!("{field}.{key}"), "must be a number");
+            let unread = || FieldError::new(format!("{field}.{key}"), "must be a number");
             (!given.is_null())
                 .then(|| given.as_f64().map(|own| (own * unit).round() as i128).ok_or_else(unread))
                 .transpose()

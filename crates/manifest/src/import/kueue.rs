@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_model::{Amounts, Fault, names};
+use berth_model::amounts::Amounts;
+use berth_model::error::FieldError;
+use berth_model::names;
 use serde_json::{Value, json};
 
 use super::{Draft, Drafts, KUEUE, Source, amount, topologies_of};
@@ -22,7 +24,7 @@ pub struct Kueue {
     cohorts: BTreeSet<String>,
 }
 
-fn take_common(source: &mut Source, draft: &mut Draft) -> Result<(), Fault> {
+fn take_common(source: &mut Source, draft: &mut Draft) -> Result<(), FieldError> {
     let weight = source.take("/spec/fairSharing/weight");
     if !weight.is_null() {
         draft.spec.insert(
@@ -41,7 +43,7 @@ fn take_common(source: &mut Source, draft: &mut Draft) -> Result<(), Fault> {
     Ok(())
 }
 
-pub fn cohort(source: &mut Source, drafts: &mut Drafts) -> Result<(), Fault> {
+pub fn cohort(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
     let parent = source.take("/spec/parentName");
     drafts.extend(
         parent
@@ -94,7 +96,7 @@ impl Kueue {
         }
     }
 
-    pub fn cluster_queue(&mut self, source: &mut Source, drafts: &mut Drafts) -> Result<(), Fault> {
+    pub fn cluster_queue(&mut self, source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
         let cohort = ["/spec/cohort", "/spec/cohortName"].map(|field| source.take(field));
         let cohort = cohort.iter().find_map(|own| own.as_str().filter(|own| !own.is_empty()));
         if let Some(cohort) = cohort {
@@ -130,7 +132,7 @@ impl Kueue {
         source: &mut Source,
         draft: &mut Draft,
         can_borrow: bool,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), FieldError> {
         let (mut unlimited, mut lendable) = (BTreeSet::new(), Amounts::default());
         for (at, group) in items(&source.take("/spec/resourceGroups")).iter().enumerate() {
             let flavors = items(&group["flavors"]);
@@ -180,7 +182,7 @@ impl Kueue {
     }
 
     /// As a child of its ClusterQueue, so that the label which names it works without it.
-    pub fn local_queue(&self, source: &mut Source, drafts: &mut Drafts) -> Result<(), Fault> {
+    pub fn local_queue(&self, source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
         let parent = source.take("/spec/clusterQueue");
         if parent == *source.name {
             return Ok(());

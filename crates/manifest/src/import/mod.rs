@@ -8,7 +8,9 @@ mod volcano;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_model::{Amounts, Fault, Refusal, Warning, limits, names};
+use berth_model::amounts::Amounts;
+use berth_model::error::{FieldError, Refusal, Warning};
+use berth_model::{limits, names};
 use serde_json::{Value, json};
 
 use crate::conventions::{adopt, group_of};
@@ -96,7 +98,7 @@ type Drafts = BTreeMap<String, Draft>;
 struct Source {
     name: String,
     object: Value,
-    notes: Vec<Fault>,
+    notes: Vec<FieldError>,
 }
 
 impl Source {
@@ -112,16 +114,16 @@ impl Source {
     }
 
     fn note(&mut self, field: &str, cause: impl Into<String>) {
-        self.notes.push(Fault::new(field, cause));
+        self.notes.push(FieldError::new(field, cause));
     }
 }
 
-fn amount(field: &str, resource: &str, value: &Value) -> Result<i128, Fault> {
+fn amount(field: &str, resource: &str, value: &Value) -> Result<i128, FieldError> {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     Ok(Amounts::in_unit(resource, parse_quantity(field, resource, &text)?))
 }
 
-fn leftovers(path: String, value: &Value, notes: &mut Vec<Fault>) {
+fn leftovers(path: String, value: &Value, notes: &mut Vec<FieldError>) {
     match value {
         Value::Null => {}
         Value::Object(fields) => {
@@ -131,7 +133,7 @@ fn leftovers(path: String, value: &Value, notes: &mut Vec<Fault>) {
             .iter()
             .enumerate()
             .for_each(|(at, own)| leftovers(format!("{path}[{at}]"), own, notes)),
-        scalar => notes.push(Fault::new(
+        scalar => notes.push(FieldError::new(
             path,
             format!("is {:.80}, which Berth cannot honour", scalar.to_string()),
         )),
@@ -149,7 +151,7 @@ pub fn import(objects: Vec<Value>) -> Result<Imported, Refusal> {
             (format!("{} {}", kind.escape_debug(), quoted(&name)), group_of(&object).to_owned());
         let mut source = Source { name, object, notes: Vec::new() };
         let converted = match (group.as_str(), kind.as_str()) {
-            _ if source.name.is_empty() => Err(Fault::new("metadata.name", "is required")),
+            _ if source.name.is_empty() => Err(FieldError::new("metadata.name", "is required")),
             (KUEUE, "ClusterQueue") => kueue.cluster_queue(&mut source, &mut drafts),
             (KUEUE, "Cohort") => kueue::cohort(&mut source, &mut drafts),
             (KUEUE, "LocalQueue") => kueue.local_queue(&mut source, &mut drafts),

@@ -1,11 +1,12 @@
 //! Volcano's Queue.
 
-use berth_model::{Amounts, Fault};
+use berth_model::amounts::Amounts;
+use berth_model::error::FieldError;
 use serde_json::Value;
 
 use super::{Drafts, Source, amount};
 
-fn list(source: &mut Source, field: &str) -> Result<Amounts, Fault> {
+fn list(source: &mut Source, field: &str) -> Result<Amounts, FieldError> {
     let given = source.take(&format!("/{}", field.replace('.', "/")));
     given
         .as_object()
@@ -15,7 +16,7 @@ fn list(source: &mut Source, field: &str) -> Result<Amounts, Fault> {
         .collect()
 }
 
-pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), Fault> {
+pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
     source.accept("/spec/reclaimable", true);
     source.accept("/spec/parent", "root");
     source.accept("/spec/dequeueStrategy", "traverse");

@@ -1,6 +1,6 @@
 //! What is done with documents once they have been read.
 
-use berth_model::Refusal;
+use berth_model::error::Refusal;
 
 use super::{Document, ReadError};
 

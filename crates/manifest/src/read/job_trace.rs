@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 use std::time::UNIX_EPOCH;
 
-use berth_model::{Millis, limits, names};
+use berth_model::time::Timestamp;
+use berth_model::{limits, names};
 use serde_json::{Value, json};
 
 use super::table::{Header, Row};
@@ -139,8 +140,8 @@ impl Input {
                 queues.insert(text(&object["metadata"]["name"]).to_owned());
             } else if object["kind"] == "Node" {
                 let node = crate::Intake::default().admit(document.json.as_bytes());
-                if let Ok(Some(berth_model::Object {
-                    spec: berth_model::Spec::Node(node), ..
+                if let Ok(Some(berth_model::object::Object {
+                    spec: berth_model::object::Spec::Node(node), ..
                 })) = node
                 {
                     largest_node = largest_node.max(node.card_count.into());

@@ -1,6 +1,7 @@
 //! The CSV files of Alibaba's openb trace.
 
-use berth_model::{WHOLE_MILLI, names};
+use berth_model::cards::WHOLE_MILLI;
+use berth_model::names;
 use serde_json::{Value, json};
 
 use super::table::{Header, Row};

@@ -5,7 +5,12 @@ mod storage;
 
 use std::collections::BTreeMap;
 
-use berth_model::{Cause, Guard, Labels, Reason, Shape, Storage, Term, names, selects};
+use berth_model::constraints::NodeSelectorTerm;
+use berth_model::inter_pod::{DisruptionBudget, Storage, selects};
+use berth_model::object::Labels;
+use berth_model::reason::{Cause, Reason};
+use berth_model::shape::Shape;
+use berth_model::names;
 use serde_json::Value;
 
 pub use self::storage::SELECTED_NODE;
@@ -17,9 +22,9 @@ use crate::decode::selector_in;
 pub struct Around {
     pub is_on_kubernetes: bool,
     pub namespace_labels: Labels,
-    pub guard: Option<Guard>,
+    pub guard: Option<DisruptionBudget>,
     /// Where each of its volumes can be reached from.
-    pub volumes: Vec<Vec<Term>>,
+    pub volumes: Vec<Vec<NodeSelectorTerm>>,
     pub storage: Storage,
     pub blocker: Option<Reason>,
     /// What its owners and its namespace say.
@@ -40,11 +45,11 @@ impl Around {
     /// As much as a shape has kept.
     pub fn of(shape: &Shape) -> Self {
         Self {
-            namespace_labels: shape.presence.namespace_labels.clone(),
+            namespace_labels: shape.attributes.namespace_labels.clone(),
             volumes: shape.constraints.volumes.clone(),
             storage: shape
-                .presence
-                .manners
+                .attributes
+                .inter_pod
                 .as_ref()
                 .map(|own| own.storage.clone())
                 .unwrap_or_default(),
@@ -73,7 +78,7 @@ pub fn items(list: &Value) -> &[Value] {
 
 /// For every kind that a call may hold.
 pub fn is_namespaced(kind: &str) -> bool {
-    let is_own = berth_model::Kind::named(kind).is_some_and(berth_model::Kind::is_namespaced);
+    let is_own = berth_model::object::Kind::named(kind).is_some_and(berth_model::object::Kind::is_namespaced);
     is_own || kind == "PodGroup" || Surroundings::KINDS.contains(&(kind, true))
 }
 
@@ -174,7 +179,7 @@ impl Surroundings {
     }
 
     /// Kubernetes evicts no running pod that several budgets cover.
-    pub fn guard(&self, pod: &Value) -> Option<Guard> {
+    pub fn guard(&self, pod: &Value) -> Option<DisruptionBudget> {
         let namespace = text(&pod["metadata"]["namespace"]);
         let mut covering = self.all("PodDisruptionBudget", Some(namespace)).filter(|budget| {
             let labels = labels_in(&pod["metadata"]["labels"]);
@@ -185,7 +190,7 @@ impl Surroundings {
         let allowed =
             budget["status"]["disruptionsAllowed"].as_u64().filter(|_| covering.next().is_none());
         let budget = format!("{namespace}/{}", text(&budget["metadata"]["name"]));
-        Some(Guard { budget, allowed: allowed.unwrap_or(0) as u32 })
+        Some(DisruptionBudget { budget, allowed: allowed.unwrap_or(0) as u32 })
     }
 
     pub fn attach_limits(&self, node: &str) -> BTreeMap<String, usize> {

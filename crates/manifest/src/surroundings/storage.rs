@@ -1,6 +1,9 @@
 //! What a pod's volumes ask of its node, as kube-scheduler's volume plugins judge it.
 
-use berth_model::{Operator, Quantity, Requirement, Term, Unbound, limits, selects};
+use berth_model::constraints::{Operator, Requirement, NodeSelectorTerm};
+use berth_model::inter_pod::{UnboundClaim, selects};
+use berth_model::quantity::Quantity;
+use berth_model::limits;
 use serde_json::Value;
 
 use super::{Around, Surroundings, items, text};
@@ -33,10 +36,10 @@ fn requirement(key: &str, operator: Operator, values: Vec<String>) -> Requiremen
 }
 
 /// An empty term matches no node, so one with no requirements is written as one that always holds.
-fn on_labels(on_labels: Vec<Requirement>) -> Term {
+fn on_labels(on_labels: Vec<Requirement>) -> NodeSelectorTerm {
     let always =
         on_labels.is_empty().then(|| requirement("metadata.name", Operator::Exists, Vec::new()));
-    Term { on_labels, on_name: always.into_iter().collect() }
+    NodeSelectorTerm { on_labels, on_name: always.into_iter().collect() }
 }
 
 /// For a volume of a pod, or the spec of a PersistentVolume.
@@ -50,13 +53,13 @@ fn attachment(source: &Value) -> Option<(String, String)> {
 }
 
 /// One that cannot be read is reached from nowhere.
-fn reach(volume: &Value) -> Vec<Term> {
+fn reach(volume: &Value) -> Vec<NodeSelectorTerm> {
     terms_in(&volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"])
-        .unwrap_or_else(|_| vec![Term::default()])
+        .unwrap_or_else(|_| vec![NodeSelectorTerm::default()])
 }
 
 /// A node with no such label at all is in every zone.
-fn zones(volume: &Value) -> impl Iterator<Item = Vec<Term>> {
+fn zones(volume: &Value) -> impl Iterator<Item = Vec<NodeSelectorTerm>> {
     ZONE_LABELS.iter().filter_map(|keys| {
         let named = keys.iter().find_map(|key| volume["metadata"]["labels"][key].as_str())?;
         let values: Vec<String> = named.split("__").map(str::to_owned).collect();
@@ -108,7 +111,7 @@ impl Surroundings {
         let claim = self.get("PersistentVolumeClaim", namespace, name).ok_or("was not found")?;
         let (spec, reference) = (&claim["spec"], format!("{namespace}/{name}"));
         if items(&spec["accessModes"]).iter().any(|mode| mode == "ReadWriteOncePod") {
-            around.storage.sole_claims.push(reference.clone());
+            around.storage.exclusive_claims.push(reference.clone());
         }
         let volume_name = text(&spec["volumeName"]);
         if volume_name.is_empty() {
@@ -154,11 +157,11 @@ impl Surroundings {
         }
     }
 
-    fn unbound(&self, reference: String, claim: &Value, class: &Value) -> Unbound {
+    fn unbound(&self, reference: String, claim: &Value, class: &Value) -> UnboundClaim {
         if let Some(node) = claim["metadata"]["annotations"][SELECTED_NODE].as_str() {
             let on_name = vec![requirement("metadata.name", Operator::In, vec![node.to_owned()])];
-            let provision = Some(vec![Term { on_labels: Vec::new(), on_name }]);
-            return Unbound { claim: reference, volumes: Vec::new(), provision };
+            let provision = Some(vec![NodeSelectorTerm { on_labels: Vec::new(), on_name }]);
+            return UnboundClaim { claim: reference, volumes: Vec::new(), provision };
         }
         let (spec, size) =
             (&claim["spec"], bytes(&claim["spec"]["resources"]["requests"]["storage"]));
@@ -191,7 +194,7 @@ impl Surroundings {
         );
         volumes.sort_by_cached_key(|volume| bytes(&volume["spec"]["capacity"]["storage"]));
         let named = |volume: &&Value| (text(&volume["metadata"]["name"]).to_owned(), reach(volume));
-        Unbound {
+        UnboundClaim {
             volumes: volumes.iter().take(limits::VOLUMES_CONSIDERED).map(named).collect(),
             provision: self.provision(class, size).filter(|_| promised.is_none()),
             claim: reference,
@@ -199,7 +202,7 @@ impl Surroundings {
     }
 
     /// Where the class may make a volume, and where its driver says that it has room for one.
-    fn provision(&self, class: &Value, size: i128) -> Option<Vec<Term>> {
+    fn provision(&self, class: &Value, size: i128) -> Option<Vec<NodeSelectorTerm>> {
         let driver = class["provisioner"].as_str().filter(|own| *own != NO_PROVISIONER)?;
         let allowed = items(&class["allowedTopologies"]).iter().map(|term| {
             let each = items(&term["matchLabelExpressions"]).iter().map(|own| {

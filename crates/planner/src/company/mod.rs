@@ -10,7 +10,11 @@ mod volumes;
 
 use std::sync::Arc;
 
-use berth_model::{HashMap, NodeSpec, Peers, Presence, Shape, Topology};
+use berth_model::inter_pod::{PodAffinityTerm, PodAttributes};
+use berth_model::node::NodeSpec;
+use berth_model::queue::Topology;
+use berth_model::shape::Shape;
+use berth_model::HashMap;
 
 pub use self::neighbourhood::Neighbourhood;
 use self::outlook::{Objection, Outlook, Standing, manners_of};
@@ -29,7 +33,7 @@ pub struct Company {
 }
 
 fn address_of(member: &Shape) -> (usize, usize) {
-    (Arc::as_ptr(&member.presence.0).addr(), Arc::as_ptr(&member.constraints).addr())
+    (Arc::as_ptr(&member.attributes.0).addr(), Arc::as_ptr(&member.constraints).addr())
 }
 
 impl Company {
@@ -50,15 +54,15 @@ impl Company {
     /// Members that need each other nearby go wherever the first of them does, and placing them one
     /// by one never undoes that choice. As a topology, every domain is tried.
     pub fn narrow_topology(&self, members: &[&Shape], topology: &mut Topology) {
-        let is_sought = |term: &Peers, member: &Shape| term.include(&member.presence);
+        let is_sought = |term: &PodAffinityTerm, member: &Shape| term.include(&member.attributes);
         let unanchored = self.outlooks.iter().filter(|outlook| !outlook.has_sought_pods());
-        for term in unanchored.flat_map(|outlook| &manners_of(&outlook.presence).seeks) {
+        for term in unanchored.flat_map(|outlook| &manners_of(&outlook.attributes).seeks) {
             let sought = members.iter().filter(|member| is_sought(term, member)).count();
             if sought == 0 || topology.levels().contains(&term.topology.as_str()) {
                 continue;
             }
             let is_tied = |member: &&Shape| {
-                manners_of(&member.presence).seeks.contains(term)
+                manners_of(&member.attributes).seeks.contains(term)
                     || (sought == 1 && is_sought(term, member))
             };
             if topology.is_empty() && members.iter().all(is_tied) {
@@ -74,7 +78,7 @@ impl Company {
     }
 
     /// Adds `pods` like this one to a node, or takes them away. Spread passes over those that are leaving.
-    pub fn count(&mut self, pod: &Presence, node: &NodeSpec, pods: i64, is_leaving: bool) {
+    pub fn count(&mut self, pod: &PodAttributes, node: &NodeSpec, pods: i64, is_leaving: bool) {
         self.outlooks.iter_mut().for_each(|own| own.count(pod, node, pods, is_leaving));
         if pods > 0 {
             self.supplies.take(pod, node);
@@ -82,7 +86,7 @@ impl Company {
     }
 
     pub fn seat(&mut self, member: &Shape, node: &NodeSpec) {
-        self.count(&member.presence, node, 1, false);
+        self.count(&member.attributes, node, 1, false);
     }
 
     /// Whether these members could take these nodes, one after another in some order.

@@ -3,7 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use berth_model::{Claim, HashMap, HashSet, Hold, NodeId, Presence, Shape};
+use berth_model::allocation::Allocation;
+use berth_model::inter_pod::PodAttributes;
+use berth_model::node::NodeId;
+use berth_model::reservation::Reservation;
+use berth_model::shape::Shape;
+use berth_model::{HashMap, HashSet};
 
 use super::{Company, Outlook, address_of, manners_of};
 use crate::Planner;
@@ -11,13 +16,13 @@ use crate::Planner;
 #[derive(Default)]
 pub struct Neighbourhood {
     /// How many are on each node, by whether they are leaving.
-    whereabouts: HashMap<Arc<Presence>, BTreeMap<(NodeId, bool), i64>>,
+    whereabouts: HashMap<Arc<PodAttributes>, BTreeMap<(NodeId, bool), i64>>,
     /// Those that shun other pods, or lean toward or away from them.
-    opinionated: HashSet<Arc<Presence>>,
+    opinionated: HashSet<Arc<PodAttributes>>,
 }
 
 /// The keys of the pod labels that its rules read.
-fn selected_labels(pod: &Presence) -> impl Iterator<Item = &String> {
+fn selected_labels(pod: &PodAttributes) -> impl Iterator<Item = &String> {
     let rules = manners_of(pod);
     let terms =
         rules.seeks.iter().chain(&rules.shuns).chain(rules.leanings.iter().map(|(_, term)| term));
@@ -26,41 +31,41 @@ fn selected_labels(pod: &Presence) -> impl Iterator<Item = &String> {
     selectors.flatten().flatten().map(|requirement| &requirement.key)
 }
 
-fn bears_on<'a>(others: impl Iterator<Item = &'a Arc<Presence>>, pod: &Presence) -> bool {
-    pod.manners.is_some()
-        || others.flat_map(|other| &other.manners).any(|other| {
+fn bears_on<'a>(others: impl Iterator<Item = &'a Arc<PodAttributes>>, pod: &PodAttributes) -> bool {
+    pod.inter_pod.is_some()
+        || others.flat_map(|other| &other.inter_pod).any(|other| {
             let mut all = other.shuns.iter().chain(other.leanings.iter().map(|(_, own)| own));
             all.any(|peers| peers.include(pod))
         })
 }
 
 /// Counts the members of `hold` against every member of `company`.
-fn count_expected(company: &mut Company, hold: &Hold, planner: &Planner) {
-    for (presence, positions) in &hold.presences {
+fn count_expected(company: &mut Company, hold: &Reservation, planner: &Planner) {
+    for (attributes, positions) in &hold.member_attributes {
         for node in positions.iter().filter_map(|at| planner.node(hold.members[*at].1.node)) {
             for outlook in &mut company.outlooks {
-                outlook.count_conflicts(presence, &node.spec, 1);
+                outlook.count_conflicts(attributes, &node.spec, 1);
             }
         }
     }
 }
 
 impl Neighbourhood {
-    pub fn count(&mut self, claim: &Claim, sign: i64) {
-        let (presence, place) =
-            (&claim.terms.presence, (claim.placement.node, claim.leaves.is_some()));
-        let places = self.whereabouts.entry(presence.clone()).or_default();
+    pub fn count(&mut self, claim: &Allocation, sign: i64) {
+        let (attributes, place) =
+            (&claim.terms.attributes, (claim.placement.node, claim.leaves.is_some()));
+        let places = self.whereabouts.entry(attributes.clone()).or_default();
         let pods = places.entry(place).or_default();
         *pods += sign;
         if *pods == 0 {
             places.remove(&place);
         }
-        let manners = presence.manners.as_ref();
+        let inter_pod = attributes.inter_pod.as_ref();
         if places.is_empty() {
-            self.whereabouts.remove(presence);
-            self.opinionated.remove(presence);
-        } else if manners.is_some_and(|own| !(own.shuns.is_empty() && own.leanings.is_empty())) {
-            self.opinionated.insert(presence.clone());
+            self.whereabouts.remove(attributes);
+            self.opinionated.remove(attributes);
+        } else if inter_pod.is_some_and(|own| !(own.shuns.is_empty() && own.leanings.is_empty())) {
+            self.opinionated.insert(attributes.clone());
         }
     }
 
@@ -74,15 +79,15 @@ impl Neighbourhood {
     pub fn company(
         &self,
         members: &[&Shape],
-        holds: &[&Hold],
+        holds: &[&Reservation],
         planner: &Planner,
     ) -> Option<Company> {
-        let expected = holds.iter().flat_map(|hold| &hold.presences).map(|(presence, _)| presence);
+        let expected = holds.iter().flat_map(|hold| &hold.member_attributes).map(|(attributes, _)| attributes);
         let opinionated = self.opinionated.iter().chain(expected);
-        if !members.iter().any(|member| bears_on(opinionated.clone(), &member.presence)) {
+        if !members.iter().any(|member| bears_on(opinionated.clone(), &member.attributes)) {
             return None;
         }
-        let in_play = members.iter().map(|member| &member.presence.0).chain(opinionated);
+        let in_play = members.iter().map(|member| &member.attributes.0).chain(opinionated);
         let selected: BTreeSet<&String> = in_play.flat_map(|pod| selected_labels(pod)).collect();
         let selected_labels = Arc::new(selected.into_iter().cloned().collect());
         let mut company = Company { selected_labels, ..Company::default() };

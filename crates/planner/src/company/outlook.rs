@@ -4,16 +4,19 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock};
 
-use berth_model::{
-    Constraints, HashMap, Manners, NodeSpec, NodeState, Peers, Presence, Shape, Spread, selects,
-};
+use berth_model::changes::NodeState;
+use berth_model::constraints::Constraints;
+use berth_model::inter_pod::{InterPodRules, PodAffinityTerm, PodAttributes, Spread, selects};
+use berth_model::node::NodeSpec;
+use berth_model::shape::Shape;
+use berth_model::HashMap;
 
 use super::volumes::{Attached, Supplies};
 
-static NO_MANNERS: LazyLock<Manners> = LazyLock::new(Manners::default);
+static NO_MANNERS: LazyLock<InterPodRules> = LazyLock::new(InterPodRules::default);
 
-pub fn manners_of(pod: &Presence) -> &Manners {
-    pod.manners.as_deref().unwrap_or(&NO_MANNERS)
+pub fn manners_of(pod: &PodAttributes) -> &InterPodRules {
+    pod.inter_pod.as_deref().unwrap_or(&NO_MANNERS)
 }
 
 /// How well a node suits the pod's wishes. The lowest wins.
@@ -23,7 +26,7 @@ pub struct Standing {
     crowding: i64,
 }
 
-/// Why a node will not do. The numbers are positions in the pod's [`Manners`].
+/// Why a node will not do. The numbers are positions in the pod's [`InterPodRules`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Objection {
     Port,
@@ -45,7 +48,7 @@ impl Objection {
     }
 
     /// To follow a number of nodes.
-    pub fn describe(self, pod: &Presence) -> String {
+    pub fn describe(self, pod: &PodAttributes) -> String {
         let own = manners_of(pod);
         match self {
             Self::Port => {
@@ -124,7 +127,7 @@ impl Domains {
 
 #[derive(Clone)]
 pub struct Outlook {
-    pub presence: Arc<Presence>,
+    pub attributes: Arc<PodAttributes>,
     constraints: Arc<Constraints>,
     /// By node, the pods with a port of its own.
     port_holders: HashMap<String, i64>,
@@ -140,7 +143,7 @@ pub struct Outlook {
 impl Outlook {
     pub fn new(member: &Shape, nodes: &[NodeState]) -> Self {
         let mut outlook = Self {
-            presence: member.presence.0.clone(),
+            attributes: member.attributes.0.clone(),
             constraints: member.constraints.clone(),
             port_holders: HashMap::default(),
             sought: Tally::default(),
@@ -151,7 +154,7 @@ impl Outlook {
             domains: Vec::new(),
             attached: Attached::default(),
         };
-        for spread in &manners_of(&member.presence).spreads {
+        for spread in &manners_of(&member.attributes).spreads {
             let domains = nodes.iter().filter_map(|node| outlook.domain_of(spread, &node.spec));
             let pods: HashMap<String, i64> = domains.map(|domain| (domain.clone(), 0)).collect();
             outlook.domains.push(Domains { sizes: [(0, pods.len())].into(), pods });
@@ -161,10 +164,10 @@ impl Outlook {
 
     /// Of the pods' labels, only those that are `selected` are compared.
     pub fn is_of(&self, member: &Shape, selected: &[String]) -> bool {
-        let (known, other) = (&*self.presence, &*member.presence);
+        let (known, other) = (&*self.attributes, &*member.attributes);
         known.namespace == other.namespace
             && selected.iter().all(|key| known.labels.get(key) == other.labels.get(key))
-            && known.manners == other.manners
+            && known.inter_pod == other.inter_pod
             && self.constraints == member.constraints
     }
 
@@ -174,14 +177,14 @@ impl Outlook {
 
     /// Whether its required affinity can be met nowhere, until another pod starts.
     pub fn lacks_sought_pods(&self) -> bool {
-        let mut seeks = manners_of(&self.presence).seeks.iter();
-        !self.has_sought_pods() && !seeks.all(|term| term.include(&self.presence))
+        let mut seeks = manners_of(&self.attributes).seeks.iter();
+        !self.has_sought_pods() && !seeks.all(|term| term.include(&self.attributes))
     }
 
     /// The node labels by which a node can rise or fall in its regard as pods are added. By any other,
     /// a node can only be ruled out for good.
     pub fn domain_labels(&self) -> BTreeSet<&str> {
-        let rules = manners_of(&self.presence);
+        let rules = manners_of(&self.attributes);
         let terms = rules.seeks.iter().chain(rules.leanings.iter().map(|(_, term)| term));
         let keys = terms
             .map(|term| &term.topology)
@@ -192,35 +195,35 @@ impl Outlook {
     /// `None` for a node whose pods do not count.
     fn domain_of<'n>(&self, spread: &Spread, node: &'n NodeSpec) -> Option<&'n String> {
         let mut alike =
-            manners_of(&self.presence).spreads.iter().filter(|own| own.is_hard == spread.is_hard);
-        let counts = self.constraints.is_in_realm(node)
+            manners_of(&self.attributes).spreads.iter().filter(|own| own.is_hard == spread.is_hard);
+        let counts = self.constraints.matches_platform(node)
             && alike.all(|own| node.labels.contains_key(&own.topology))
-            && (!spread.heeds_affinity || self.constraints.select(node).is_ok())
-            && (!spread.heeds_taints || self.constraints.tolerates_taints_of(node));
+            && (!spread.honors_node_affinity || self.constraints.select(node).is_ok())
+            && (!spread.honors_taints || self.constraints.tolerates_taints_of(node));
         node.labels.get(&spread.topology).filter(|_| counts)
     }
 
     /// An empty selector counts no pod, though it matches all.
-    fn spreads_with(&self, spread: &Spread, other: &Presence) -> bool {
-        other.namespace == self.presence.namespace
+    fn spreads_with(&self, spread: &Spread, other: &PodAttributes) -> bool {
+        other.namespace == self.attributes.namespace
             && spread.selector.as_ref().is_some_and(|all| !all.is_empty())
             && selects(&spread.selector, &other.labels)
     }
 
     /// False only if counting such a pod changes nothing.
-    pub fn minds(&self, other: &Presence) -> bool {
-        let own = manners_of(&self.presence);
+    pub fn minds(&self, other: &PodAttributes) -> bool {
+        let own = manners_of(&self.attributes);
         let mut peers =
             own.seeks.iter().chain(&own.shuns).chain(own.leanings.iter().map(|(_, at)| at));
-        other.manners.is_some()
+        other.inter_pod.is_some()
             || peers.any(|peers| peers.include(other))
             || own.spreads.iter().any(|spread| self.spreads_with(spread, other))
     }
 
     /// Only its ports and anti-affinity.
-    pub fn count_conflicts(&mut self, other: &Presence, node: &NodeSpec, pods: i64) {
-        let presence = self.presence.clone();
-        let our_rules = manners_of(&presence);
+    pub fn count_conflicts(&mut self, other: &PodAttributes, node: &NodeSpec, pods: i64) {
+        let attributes = self.attributes.clone();
+        let our_rules = manners_of(&attributes);
         let their_rules = manners_of(other);
         if our_rules
             .ports
@@ -232,24 +235,24 @@ impl Outlook {
         for peers in our_rules.shuns.iter().filter(|peers| peers.include(other)) {
             self.shuns.add(&peers.topology, node, pods);
         }
-        for peers in their_rules.shuns.iter().filter(|peers| peers.include(&presence)) {
+        for peers in their_rules.shuns.iter().filter(|peers| peers.include(&attributes)) {
             self.shunned.add(&peers.topology, node, pods);
         }
     }
 
-    pub fn count(&mut self, other: &Presence, node: &NodeSpec, pods: i64, is_leaving: bool) {
-        let presence = self.presence.clone();
-        let our_rules = manners_of(&presence);
+    pub fn count(&mut self, other: &PodAttributes, node: &NodeSpec, pods: i64, is_leaving: bool) {
+        let attributes = self.attributes.clone();
+        let our_rules = manners_of(&attributes);
         let their_rules = manners_of(other);
         self.count_conflicts(other, node, pods);
         // A pod is sought only if it matches every term.
         if our_rules.seeks.iter().all(|peers| peers.include(other)) {
-            for Peers { topology, .. } in &our_rules.seeks {
+            for PodAffinityTerm { topology, .. } in &our_rules.seeks {
                 self.sought.add(topology, node, pods);
                 self.sought_anywhere += pods * i64::from(node.labels.contains_key(topology));
             }
         }
-        for (leanings, toward) in [(&our_rules.leanings, other), (&their_rules.leanings, &presence)]
+        for (leanings, toward) in [(&our_rules.leanings, other), (&their_rules.leanings, &attributes)]
         {
             for (weight, peers) in leanings.iter().filter(|(_, peers)| peers.include(toward)) {
                 self.leaning.add(&peers.topology, node, i64::from(*weight) * pods);
@@ -267,7 +270,7 @@ impl Outlook {
     }
 
     pub fn judge(&self, node: &NodeSpec, supplies: &Supplies) -> Result<Standing, Objection> {
-        let own = manners_of(&self.presence);
+        let own = manners_of(&self.attributes);
         if self.port_holders.get(&node.name).is_some_and(|pods| *pods > 0) {
             return Err(Objection::Port);
         }
@@ -276,8 +279,8 @@ impl Outlook {
         let crowding = self.judge_spread(node)?;
         // The first of a set of pods that seek each other may go anywhere.
         let is_first = self.sought_anywhere == 0
-            && own.seeks.iter().all(|peers| peers.include(&self.presence));
-        let is_met = |Peers { topology, .. }: &Peers| {
+            && own.seeks.iter().all(|peers| peers.include(&self.attributes));
+        let is_met = |PodAffinityTerm { topology, .. }: &PodAffinityTerm| {
             node.labels.contains_key(topology) && (is_first || self.sought.of(topology, node) > 0)
         };
         match own.seeks.iter().position(|peers| !is_met(peers)) {
@@ -291,7 +294,7 @@ impl Outlook {
     /// Gives how many pods the soft constraints find around the node.
     fn judge_spread(&self, node: &NodeSpec) -> Result<i64, Objection> {
         const UNLABELLED: i64 = 1 << 32;
-        let (spreads, mut crowding) = (&manners_of(&self.presence).spreads, 0);
+        let (spreads, mut crowding) = (&manners_of(&self.attributes).spreads, 0);
         for (at, (spread, domains)) in spreads.iter().zip(&self.domains).enumerate() {
             let pods = node
                 .labels
@@ -303,7 +306,7 @@ impl Outlook {
             }
             let least =
                 domains.sizes.keys().next().filter(|_| domains.pods.len() >= spread.min_domains);
-            let itself = i64::from(selects(&spread.selector, &self.presence.labels));
+            let itself = i64::from(selects(&spread.selector, &self.attributes.labels));
             if pods.ok_or(Objection::Unlabelled(at))? + itself - least.unwrap_or(&0)
                 > spread.max_skew
             {

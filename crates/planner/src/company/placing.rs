@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Cause, Placement, Reason, Shape, counted};
+use berth_model::reason::{Cause, Reason, counted};
+use berth_model::shape::Shape;
+use berth_model::usage::Placement;
 
 use super::Company;
 use super::ranking::Ranking;
@@ -130,7 +132,7 @@ impl Planner {
                 }
             }
             for (objection, nodes) in counts {
-                *objections.entry(objection.describe(&shape.presence)).or_insert(0) += nodes;
+                *objections.entry(objection.describe(&shape.attributes)).or_insert(0) += nodes;
             }
         }
         self.unbook(&places);

@@ -4,7 +4,10 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use berth_model::{HashMap, Placement, Preference, QueueBook, Shape};
+use berth_model::constraints::Preference;
+use berth_model::shape::Shape;
+use berth_model::usage::{Placement, QueueUsage};
+use berth_model::HashMap;
 
 use super::{Company, Standing};
 use crate::Planner;
@@ -32,7 +35,7 @@ impl<'s> Ranking<'s> {
         planner: &mut Planner,
         company: &Company,
         member: &'s Shape,
-        quota: &QueueBook,
+        quota: &QueueUsage,
     ) -> Self {
         let scored = planner.score_nodes(member, quota);
         let labels = company.outlook(member).domain_labels();
@@ -68,7 +71,7 @@ impl<'s> Ranking<'s> {
         planner: &mut Planner,
         company: &mut Company,
         member: &Shape,
-        quota: &QueueBook,
+        quota: &QueueUsage,
     ) -> Option<Placement> {
         if self.domains.len() <= DOMAINS_REJUDGED_MAX {
             self.set_aside.extend(self.heads.drain().map(|Reverse((.., domain))| domain));

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_model::{HashMap, HashSet, NodeSpec, Presence, Storage, Supply, Term};
+use berth_model::constraints::NodeSelectorTerm;
+use berth_model::inter_pod::{PodAttributes, Storage, VolumeSource};
+use berth_model::node::NodeSpec;
+use berth_model::{HashMap, HashSet};
 
 use super::outlook::{Objection, manners_of};
 
@@ -32,7 +35,7 @@ impl Attached {
         if own.disks.iter().any(clashes) {
             *self.disk_holders.entry(node.name.clone()).or_default() += pods;
         }
-        if own.sole_claims.iter().any(|claim| theirs.sole_claims.contains(claim)) {
+        if own.exclusive_claims.iter().any(|claim| theirs.exclusive_claims.contains(claim)) {
             self.claim_holders += pods;
         }
     }
@@ -60,7 +63,7 @@ impl Attached {
 
 #[derive(Clone)]
 enum Whereabouts {
-    Within(Vec<Term>),
+    Within(Vec<NodeSelectorTerm>),
     BeingMadeOn(String),
 }
 
@@ -72,13 +75,13 @@ pub struct Supplies {
 }
 
 impl Supplies {
-    pub fn take(&mut self, pod: &Presence, node: &NodeSpec) {
+    pub fn take(&mut self, pod: &PodAttributes, node: &NodeSpec) {
         for claim in &manners_of(pod).storage.unbound {
             if self.of_claim.contains_key(&claim.claim) {
                 continue;
             }
             let whereabouts = match claim.supply(node, |volume| self.taken.contains(volume)) {
-                Some(Supply::Volume(name, terms)) => {
+                Some(VolumeSource::Volume(name, terms)) => {
                     self.taken.insert(name.to_owned());
                     Whereabouts::Within(terms.to_vec())
                 }
@@ -91,12 +94,12 @@ impl Supplies {
     pub fn judge(&self, own: &Storage, node: &NodeSpec) -> Result<(), Objection> {
         let mut chosen = Vec::new();
         let unmet = own.unbound.iter().position(|claim| match self.of_claim.get(&claim.claim) {
-            Some(Whereabouts::Within(terms)) => !Term::any_matches(terms, node),
+            Some(Whereabouts::Within(terms)) => !NodeSelectorTerm::any_matches(terms, node),
             Some(Whereabouts::BeingMadeOn(name)) => *name != node.name,
             None => {
                 let supply =
                     claim.supply(node, |own| self.taken.contains(own) || chosen.contains(&own));
-                if let Some(Supply::Volume(name, _)) = supply {
+                if let Some(VolumeSource::Volume(name, _)) = supply {
                     chosen.push(name);
                 }
                 supply.is_none()

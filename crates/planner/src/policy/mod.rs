@@ -5,7 +5,8 @@ mod room;
 
 use std::ops::ControlFlow;
 
-use berth_model::{CardFit, CardRoom, each_fit};
+use berth_model::card_fit::{CardFit, each_fit};
+use berth_model::cards::FreeCard;
 
 use crate::cluster::Cluster;
 use crate::mix::{Mix, PodKind};
@@ -67,7 +68,7 @@ struct Free<'a> {
     profile: Profile,
     cpu: i64,
     memory: i64,
-    cards: &'a [CardRoom],
+    cards: &'a [FreeCard],
 }
 
 /// A policy, tuned to the cluster and the mix as they were at one moment.

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{CardRoom, WHOLE_MILLI};
+use berth_model::cards::{FreeCard, WHOLE_MILLI};
 use smallvec::SmallVec;
 
 use super::{Arrivals, Free};
@@ -62,19 +62,19 @@ impl Tables {
         let mix: Vec<&Arrivals> =
             arrivals.iter().chain(&unseen).filter(|arrivals| arrivals.kind.count > 0).collect();
 
-        let turnover = seen.turnover();
+        let churn = seen.churn();
         let smallness = IMPATIENCE_WHEN_SMALL / (cluster.card_count.max(1) as f64).sqrt();
-        let fill = fill_table(seen.shares(), turnover.max(smallness).clamp(IMPATIENCE_MIN, 1.0));
-        let drain = ((DRAIN * turnover).max(DRAIN_MIN) / 1000.0) as f32;
+        let fill = fill_table(seen.shares(), churn.max(smallness).clamp(IMPATIENCE_MIN, 1.0));
+        let drain = ((DRAIN * churn).max(DRAIN_MIN) / 1000.0) as f32;
         let mut tables = Self { fill, terms_by_profile: Vec::new(), drain };
-        let weights = tables.weights(cluster, &mix, turnover);
+        let weights = tables.weights(cluster, &mix, churn);
         let terms = (0..cluster.profiles.count()).map(|profile| terms_for(profile, &mix, &weights));
         tables.terms_by_profile = terms.collect();
         tables
     }
 
     /// Summed in whole numbers of 1/256, so that the cards' order cannot change the result.
-    fn usable(&self, cards: &[CardRoom]) -> f32 {
+    fn usable(&self, cards: &[FreeCard]) -> f32 {
         cards
             .iter()
             .map(|card| (self.fill[card.usable_milli() as usize] * 256.0) as u32)
@@ -83,7 +83,7 @@ impl Tables {
     }
 
     /// A kind weighs more the more it arrives, and the less of the cluster it still fits.
-    fn weights(&self, cluster: &Cluster, mix: &[&Arrivals], turnover: f64) -> Vec<f64> {
+    fn weights(&self, cluster: &Cluster, mix: &[&Arrivals], churn: f64) -> Vec<f64> {
         let mut everywhere = 0.0;
         let mut where_it_fits = vec![0.0; mix.len()];
         for class in cluster.live_classes() {
@@ -103,7 +103,7 @@ impl Tables {
                 *sum += if fits { usable } else { 0.0 };
             }
         }
-        let share = |arrivals: &&Arrivals| arrivals.count * arrivals.kind.demand().powf(turnover);
+        let share = |arrivals: &&Arrivals| arrivals.count * arrivals.kind.demand().powf(churn);
         let total: f64 = mix.iter().map(share).sum();
         let scarcity =
             where_it_fits.iter().map(|fitting| (1000.0 + everywhere) / (1000.0 + fitting));

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_fairness::Rank;
-use berth_model::{
-    Binding, BindingKey, HashMap, HashSet, Hold, Lane, LaneId, Millis, Outcome, PodUid, QueuedPod,
-    Stage,
-};
+use berth_model::pod::{Lane, LaneId, Outcome, PodUid, QueuedPod, PodPhase};
+use berth_model::queue::{Binding, BindingKey};
+use berth_model::reservation::Reservation;
+use berth_model::time::Timestamp;
+use berth_model::{HashMap, HashSet};
 
 /// What takes a turn.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -98,9 +99,9 @@ impl Gang {
     fn count(&mut self, pod: &QueuedPod, by: isize) {
         let add = |count: &mut usize| *count = count.saturating_add_signed(by);
         match pod.stage {
-            Stage::Finished(_) => return add(&mut self.succeeded),
-            Stage::Placed => add(&mut self.placed),
-            Stage::Waiting | Stage::Leaving => {}
+            PodPhase::Finished(_) => return add(&mut self.succeeded),
+            PodPhase::Placed => add(&mut self.placed),
+            PodPhase::Waiting | PodPhase::Leaving => {}
         }
         add(self.priorities.entry(pod.priority).or_default());
         if self.priorities[&pod.priority] == 0 {
@@ -125,7 +126,7 @@ pub struct Backlog {
     /// The lone lanes and the gangs that have changed since they were last reviewed.
     pub changed: BTreeSet<Turn>,
     pub emptied_lanes: Vec<LaneId>,
-    pub holds: BTreeMap<PodUid, Arc<Hold>>,
+    pub holds: BTreeMap<PodUid, Arc<Reservation>>,
     held_pods: HashSet<PodUid>,
     /// By queue.
     priority_caps: HashMap<String, i32>,
@@ -154,11 +155,11 @@ impl Backlog {
         let offered = self.remove(pod.uid).is_some_and(|old| old.offered);
         let gang_key = pod.lane.gang();
         let matters = match pod.stage {
-            Stage::Waiting => true,
-            Stage::Placed | Stage::Leaving | Stage::Finished(Outcome::Succeeded) => {
+            PodPhase::Waiting => true,
+            PodPhase::Placed | PodPhase::Leaving | PodPhase::Finished(Outcome::Succeeded) => {
                 gang_key.is_some()
             }
-            Stage::Finished(Outcome::Failed) => false,
+            PodPhase::Finished(Outcome::Failed) => false,
         };
         if !matters {
             return;
@@ -168,7 +169,7 @@ impl Backlog {
             pod.arrival,
         );
         let is_held = self.held_pods.contains(&pod.uid);
-        if pod.stage == Stage::Waiting {
+        if pod.stage == PodPhase::Waiting {
             let new_lane =
                 || WaitingLane { lane: pod.lane.clone(), pods: BTreeMap::new(), held: 0 };
             let waiting = self.lanes.entry(pod.lane.id).or_insert_with(new_lane);
@@ -182,7 +183,7 @@ impl Backlog {
         if let Some(key) = &gang_key {
             let gang = self.gangs.entry(key.clone()).or_default();
             gang.count(&pod, 1);
-            gang.lanes.extend((pod.stage == Stage::Waiting).then_some(pod.lane.id));
+            gang.lanes.extend((pod.stage == PodPhase::Waiting).then_some(pod.lane.id));
         }
         self.changed.insert(gang_key.map_or(Turn::Lane(pod.lane.id), Turn::Gang));
         self.pods.insert(pod.uid, Tracked { pod, offered, rank, is_held });
@@ -195,20 +196,20 @@ impl Backlog {
     fn remove(&mut self, uid: PodUid) -> Option<Tracked> {
         let tracked = self.pods.remove(&uid)?;
         let (pod, lane) = (&tracked.pod, tracked.pod.lane.id);
-        let waiting = self.lanes.get_mut(&lane).filter(|_| pod.stage == Stage::Waiting);
-        let emptied = waiting.is_some_and(|waiting| {
+        let waiting = self.lanes.get_mut(&lane).filter(|_| pod.stage == PodPhase::Waiting);
+        let without_pods = waiting.is_some_and(|waiting| {
             waiting.held -= usize::from(tracked.is_held);
             waiting.pods.remove(&tracked.rank);
             waiting.pods.is_empty() && waiting.held == 0
         });
-        if emptied {
+        if without_pods {
             self.lanes.remove(&lane);
             self.emptied_lanes.push(lane);
         }
         let gang_key = pod.lane.gang();
         if let Some(gang) = gang_key.as_ref().and_then(|key| self.gangs.get_mut(key)) {
             gang.count(pod, -1);
-            if emptied {
+            if without_pods {
                 gang.lanes.remove(&lane);
             }
         }
@@ -219,9 +220,9 @@ impl Backlog {
     /// A late word about a pod that has since moved on, or gone, changes nothing.
     pub fn mark_placed(&mut self, uid: PodUid) {
         if let Some(tracked) =
-            self.pods.get(&uid).filter(|tracked| tracked.pod.stage == Stage::Waiting)
+            self.pods.get(&uid).filter(|tracked| tracked.pod.stage == PodPhase::Waiting)
         {
-            self.set_pod(QueuedPod { stage: Stage::Placed, ..tracked.pod.clone() });
+            self.set_pod(QueuedPod { stage: PodPhase::Placed, ..tracked.pod.clone() });
         }
     }
 
@@ -250,14 +251,14 @@ impl Backlog {
 
     /// A pod that waits, with its key in its lane.
     pub fn waiting(&self, uid: PodUid) -> Option<(&QueuedPod, Rank)> {
-        let tracked = self.pods.get(&uid).filter(|tracked| tracked.pod.stage == Stage::Waiting)?;
+        let tracked = self.pods.get(&uid).filter(|tracked| tracked.pod.stage == PodPhase::Waiting)?;
         Some((&tracked.pod, tracked.rank))
     }
 
     /// Sets, replaces or removes a hold, which takes its pods out of their lanes or puts them back.
-    pub fn set_hold(&mut self, id: PodUid, hold: Option<Arc<Hold>>) {
+    pub fn set_hold(&mut self, id: PodUid, hold: Option<Arc<Reservation>>) {
         let old = self.holds.remove(&id);
-        let members = |hold: &Option<Arc<Hold>>| -> Vec<PodUid> {
+        let members = |hold: &Option<Arc<Reservation>>| -> Vec<PodUid> {
             hold.iter().flat_map(|hold| &hold.members).map(|(uid, _)| *uid).collect()
         };
         let (before, after) = (members(&old), members(&hold));

@@ -4,7 +4,11 @@
 //! groups would fill the bound for ever.
 
 use berth_fairness::Line;
-use berth_model::{Changes, Hold, MayHold, Millis, Order, PodUid};
+use berth_model::batch::{MayReserve, Directive};
+use berth_model::changes::Changes;
+use berth_model::pod::PodUid;
+use berth_model::reservation::Reservation;
+use berth_model::time::Timestamp;
 
 use super::Core;
 use super::backlog::Turn;
@@ -20,7 +24,7 @@ pub struct Hopefuls {
 
 impl Core {
     pub(super) fn take_in_holds(&mut self, changes: &Changes) {
-        changes.removed_holds.iter().for_each(|id| self.forget_hold(*id));
+        changes.removed_reservations.iter().for_each(|id| self.forget_hold(*id));
         for hold in &changes.holds {
             self.uncount_former(hold);
             self.queues.count_hold(hold, 1);
@@ -31,11 +35,11 @@ impl Core {
     /// Whether a hold that kept ports or anti-affinity clear ends or moves. Ask before taking it in.
     pub(super) fn ends_hold_with_presences(&self, changes: &Changes) -> bool {
         let restated = changes.holds.iter().map(|hold| hold.id());
-        let mut ids = changes.removed_holds.iter().copied().chain(restated);
-        ids.any(|id| self.backlog.holds.get(&id).is_some_and(|hold| !hold.presences.is_empty()))
+        let mut ids = changes.removed_reservations.iter().copied().chain(restated);
+        ids.any(|id| self.backlog.holds.get(&id).is_some_and(|hold| !hold.member_attributes.is_empty()))
     }
 
-    fn uncount_former(&mut self, hold: &Hold) {
+    fn uncount_former(&mut self, hold: &Reservation) {
         if let Some(old) = self.backlog.holds.get(&hold.id()) {
             self.queues.count_hold(old, -1);
             if old.is_preemption != hold.is_preemption {
@@ -50,7 +54,7 @@ impl Core {
             self.queues.count_hold(hold, -1);
             self.backlog.set_hold(id, None);
             self.withdraw(&Turn::Held(id));
-            self.orders.remove(&Order::EndHold(id));
+            self.orders.remove(&Directive::EndHold(id));
             self.hopefuls.denied = None;
         }
     }
@@ -61,16 +65,16 @@ impl Core {
             holds.map(|hold| (hold.id(), self.is_wanted(hold))).collect::<Vec<_>>()
         {
             if is_wanted {
-                self.orders.remove(&Order::EndHold(id));
+                self.orders.remove(&Directive::EndHold(id));
                 self.line_up(&Turn::Held(id));
             } else {
                 self.withdraw(&Turn::Held(id));
-                self.orders.insert(Order::EndHold(id));
+                self.orders.insert(Directive::EndHold(id));
             }
         }
     }
 
-    fn is_wanted(&self, hold: &Hold) -> bool {
+    fn is_wanted(&self, hold: &Reservation) -> bool {
         let gang =
             hold.terms.gang.as_ref().and_then(|key| Some((key, self.backlog.gangs.get(key)?)));
         let still_waits = |uid: PodUid| {
@@ -91,13 +95,13 @@ impl Core {
         offer.since + self.queues.reserve_after(&offer.group.queue)
     }
 
-    pub(super) fn may_hold(&self, offer: &Offer) -> MayHold {
+    pub(super) fn may_reserve(&self, offer: &Offer) -> MayReserve {
         let first_other =
             || self.hopefuls.line.contenders().find(|(_, other)| **other != offer.turn);
         let is_next = self.hold_due(offer) <= self.now
             && !matches!(offer.turn, Turn::Backfill(_))
             && first_other().is_none_or(|(first, _)| offer.rank < first);
-        if is_next { MayHold::WithinBound } else { MayHold::No }
+        if is_next { MayReserve::WithinBound } else { MayReserve::No }
     }
 
     /// Lets the first in line for a hold ask again, if it might now get one.

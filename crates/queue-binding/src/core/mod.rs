@@ -15,10 +15,14 @@ mod verdicts;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use berth_model::{
-    Batch, BindingKey, Changes, HashMap, HashSet, LaneId, Millis, Order, PodUid, Presence,
-    QueueMode, Reason, Stage, Verdict,
-};
+use berth_model::batch::{Batch, Directive, GroupResult};
+use berth_model::changes::Changes;
+use berth_model::inter_pod::PodAttributes;
+use berth_model::pod::{LaneId, PodUid, PodPhase};
+use berth_model::queue::{BindingKey, QueueMode};
+use berth_model::reason::Reason;
+use berth_model::time::Timestamp;
+use berth_model::{HashMap, HashSet};
 
 use self::backlog::{Backlog, Turn};
 use self::holding::Hopefuls;
@@ -37,7 +41,7 @@ pub enum Event {
     /// A batch can be sent.
     Ready,
     /// One verdict for each order or group of the batch that is out.
-    Answered(Vec<Verdict>),
+    Answered(Vec<GroupResult>),
     /// The batch may or may not have been placed; the ledger will tell.
     Unanswered,
     /// Time to bring the numbers in up to this many reasons up to date.
@@ -61,7 +65,7 @@ pub struct Core {
     parking: Parking,
     hopefuls: Hopefuls,
     /// To be sent ahead of any group.
-    orders: BTreeSet<Order>,
+    orders: BTreeSet<Directive>,
     /// When each gang that has lost a member is released, unless that is replaced.
     deadlines: BTreeMap<Arc<BindingKey>, Millis>,
     reasons: HashMap<LaneId, Reason>,
@@ -130,7 +134,7 @@ impl Core {
             *self = Self::new(self.batch_size_max);
         }
         self.now = changes.now;
-        self.parking.stirs += u64::from(changes.stirred);
+        self.parking.stirs += u64::from(changes.has_writes);
         let is_restated = self.queues.take_in(&changes);
         let frees_neighbours = self.ends_hold_with_presences(&changes);
         self.take_in_holds(&changes);
@@ -146,12 +150,12 @@ impl Core {
         }
         // A pod that no longer waits may have been placed, by a commit whose answer was lost.
         let placed =
-            changes.pods.iter().filter(|pod| pod.stage == Stage::Placed).map(|pod| pod.uid);
+            changes.pods.iter().filter(|pod| pod.stage == PodPhase::Placed).map(|pod| pod.uid);
         let arrived: Vec<PodUid> = placed.chain(changes.removed_pods.iter().copied()).collect();
         self.wake_neighbours_of(&arrived);
         changes.removed_pods.drain(..).for_each(|uid| self.backlog.remove_pod(uid));
         for pod in changes.pods.drain(..) {
-            if pod.stage == Stage::Placed {
+            if pod.stage == PodPhase::Placed {
                 self.queues.note_priority(self.backlog.queue_of(&pod.lane), pod.priority);
             }
             self.backlog.set_pod(pod);
@@ -167,12 +171,12 @@ impl Core {
         if is_restated {
             self.parking.forget_all();
             self.backlog.mark_all_changed();
-            self.orders.retain(|order| !matches!(order, Order::Drain(_)));
+            self.orders.retain(|order| !matches!(order, Directive::Drain(_)));
         }
         let restated = self.queues.states.values().take_while(|_| is_restated);
         for queue in restated.chain(&changes.queues).filter(|queue| !queue.used.is_empty()) {
             if self.queues.mode(&queue.name) == QueueMode::Draining {
-                self.orders.insert(Order::Drain(queue.name.as_str().into()));
+                self.orders.insert(Directive::Drain(queue.name.as_str().into()));
             }
         }
         self.review_changed();
@@ -184,7 +188,7 @@ impl Core {
             return;
         }
         let lanes = pods.iter().filter_map(|uid| Some(&self.backlog.waiting(*uid)?.0.lane));
-        let arrived: HashSet<&Presence> = lanes.map(|lane| &*lane.shape.presence).collect();
+        let arrived: HashSet<&PodAttributes> = lanes.map(|lane| &*lane.shape.attributes).collect();
         let woken = self
             .parking
             .wake_mindful(|pod| arrived.iter().any(|other| pod.is_constrained_by(other)));

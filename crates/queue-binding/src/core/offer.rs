@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use berth_fairness::{Line, Rank};
-use berth_model::{Amounts, Batch, Group, Lane, MayHold, Member, Millis, Order, Shape};
+use berth_model::amounts::Amounts;
+use berth_model::batch::{Batch, Group, MayReserve, Member, Directive};
+use berth_model::pod::Lane;
+use berth_model::shape::Shape;
+use berth_model::time::Timestamp;
 
 use super::Core;
 use super::backlog::{Gang, Turn, Waiting};
@@ -13,7 +17,7 @@ const SPARE_MEMBERS_MAX: usize = 1000;
 const ORDERS_MAX: usize = 1024;
 
 pub enum Sent {
-    Orders(Vec<Order>),
+    Orders(Vec<Directive>),
     Offers(Vec<Offer>),
 }
 
@@ -51,8 +55,8 @@ impl Core {
             .orders
             .iter()
             .cloned()
-            .chain(due.map(|(gang, _)| Order::ReleaseGang(gang.clone())));
-        let orders: Vec<Order> = orders.take(ORDERS_MAX).collect();
+            .chain(due.map(|(gang, _)| Directive::ReleaseGang(gang.clone())));
+        let orders: Vec<Directive> = orders.take(ORDERS_MAX).collect();
         if !orders.is_empty() {
             self.sent = Some(Sent::Orders(orders.clone()));
             return Some(Batch { orders, groups: Vec::new() });
@@ -108,8 +112,8 @@ impl Core {
             tree.interleave(lines.collect(), take);
             self.queues.tree = tree;
         }
-        for offer in offers.iter_mut().filter(|offer| offer.group.may_hold == MayHold::No) {
-            offer.group.may_hold = self.may_hold(offer);
+        for offer in offers.iter_mut().filter(|offer| offer.group.may_reserve == MayReserve::No) {
+            offer.group.may_reserve = self.may_reserve(offer);
         }
         offers
     }
@@ -141,7 +145,7 @@ impl Core {
 
     fn short_enough(
         &self,
-        lane: berth_model::LaneId,
+        lane: berth_model::pod::LaneId,
     ) -> Option<impl Iterator<Item = (&Rank, &Waiting)>> {
         let longest = self.parking.backfill_until(lane)?.checked_sub(self.now)?;
         let pods = self.backlog.lanes.get(&lane)?.pods.iter();
@@ -168,7 +172,7 @@ impl Core {
             need: 1,
             gang: lane.gang(),
             waiting,
-            may_hold: if is_urgent { MayHold::Always } else { MayHold::No },
+            may_reserve: if is_urgent { MayReserve::Always } else { MayReserve::No },
             ..Group::default()
         };
         let offer = move |need: usize, pods: Vec<(Rank, &Lane, Waiting)>| {

@@ -4,10 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_fairness::Rank;
-use berth_model::{
-    Amounts, Changes, HashMap, HashSet, Hold, HoldOutlook, LaneId, Millis, NodeId, PodUid,
-    Presence, Shape, WaitFor,
-};
+use berth_model::amounts::Amounts;
+use berth_model::batch::{ReservationNeed, WaitFor};
+use berth_model::changes::Changes;
+use berth_model::inter_pod::PodAttributes;
+use berth_model::node::NodeId;
+use berth_model::pod::{LaneId, PodUid};
+use berth_model::reservation::Reservation;
+use berth_model::shape::Shape;
+use berth_model::time::Timestamp;
+use berth_model::{HashMap, HashSet};
 
 use super::backlog::Turn;
 use super::standing::Queues;
@@ -32,7 +38,7 @@ pub struct Parked {
     pub ask: Amounts,
     /// A digest of a lone pod's shape, unless its quota, its evictions or other pods have a part in its refusal.
     pub likeness: Option<u64>,
-    pub hold: Option<Arc<Hold>>,
+    pub hold: Option<Arc<Reservation>>,
     /// When its first pod began to wait.
     pub since: Millis,
     pub at: Millis,
@@ -138,14 +144,14 @@ impl Parking {
     /// Lets go of the turns that `changes` could help, and gives them.
     pub fn wake(&mut self, changes: &Changes, queues: &Queues) -> Vec<Turn> {
         self.use_has_risen |= !(changes.queues.is_empty() && changes.holds.is_empty());
-        let holds_ended = !changes.removed_holds.is_empty();
+        let holds_ended = !changes.removed_reservations.is_empty();
         let is_eased = holds_ended
             || changes.capacity.is_some()
-            || !(changes.nodes.is_empty() && changes.eased_queues.is_empty());
+            || !(changes.nodes.is_empty() && changes.freed_queues.is_empty());
         let mut woken = Vec::new();
         if is_eased {
-            let eased_queues: HashSet<&str> =
-                changes.eased_queues.iter().map(String::as_str).collect();
+            let freed_queues: HashSet<&str> =
+                changes.freed_queues.iter().map(String::as_str).collect();
             let nodes = changes
                 .nodes
                 .iter()
@@ -157,8 +163,8 @@ impl Parking {
                     || changes.nodes.iter().any(|node| shape.might_fit(node))
             };
             let has_quota = |parked: &Parked| {
-                eased_queues.contains(&*parked.queue)
-                    || parked.shapes.iter().any(|shape| shape.tenure.is_fixed)
+                freed_queues.contains(&*parked.queue)
+                    || parked.shapes.iter().any(|shape| shape.preemption.non_preemptible)
                     || queues.tree.is_bound_by_others(queues.tree.seat_of_claim(&parked.queue))
                     || holds_ended
             };
@@ -166,7 +172,7 @@ impl Parking {
                 let wait_for = &parked.wait_for;
                 (wait_for.quota && has_quota(parked))
                     || (wait_for.room && parked.shapes.iter().any(has_room))
-                    || (wait_for.hold == HoldOutlook::Crowded
+                    || (wait_for.hold == ReservationNeed::Crowded
                         && (holds_ended || !changes.holds.is_empty()))
                     || parked
                         .hold
@@ -174,7 +180,7 @@ impl Parking {
                         .flat_map(|hold| hold.placements())
                         .any(|at| nodes.contains(&at.node))
                     || (wait_for.victims
-                        && queues.outranks_some(&parked.queue, parked.rank.priority()))
+                        && queues.has_lower_priority_pods(&parked.queue, parked.rank.priority()))
             };
             woken.extend(
                 self.parked
@@ -196,9 +202,9 @@ impl Parking {
     }
 
     /// Lets go of the turns whose ports, affinity or spread take account of a pod that has changed.
-    pub fn wake_mindful(&mut self, is_affected: impl Fn(&Presence) -> bool) -> Vec<Turn> {
+    pub fn wake_mindful(&mut self, is_affected: impl Fn(&PodAttributes) -> bool) -> Vec<Turn> {
         let waits_for_it = |turn: &&Turn| {
-            self.parked[*turn].shapes.iter().any(|shape| is_affected(&shape.presence))
+            self.parked[*turn].shapes.iter().any(|shape| is_affected(&shape.attributes))
         };
         let mut woken: Vec<Turn> = self.mindful.iter().filter(waits_for_it).cloned().collect();
         woken.retain(|turn| self.unpark(turn));
@@ -215,8 +221,8 @@ impl Parking {
     fn holders_past_quota(&self, queues: &Queues) -> Vec<Turn> {
         let is_past_quota = |parked: &Parked| {
             let seat = queues.tree.seat_of_claim(&parked.queue);
-            let is_fixed = parked.shapes.iter().any(|shape| shape.tenure.is_fixed);
-            let ceilings = queues.tree.ceilings(seat, is_fixed, &Default::default(), false);
+            let non_preemptible = parked.shapes.iter().any(|shape| shape.preemption.non_preemptible);
+            let ceilings = queues.tree.ceilings(seat, non_preemptible, &Default::default(), false);
             ceilings.iter().any(|ceiling| parked.ask.get(&ceiling.resource) > ceiling.left)
         };
         self.reservations()
@@ -254,8 +260,8 @@ impl Parking {
     fn reclaimers(&mut self, queues: &Queues, now: Millis) -> Vec<Turn> {
         let tree = &queues.tree;
         // By preempting lower priorities, a turn may gain a right that it lacks as things stand.
-        let outranks_some =
-            |parked: &Parked| queues.outranks_some(&parked.queue, parked.rank.priority());
+        let has_lower_priority_pods =
+            |parked: &Parked| queues.has_lower_priority_pods(&parked.queue, parked.rank.priority());
         let mut turns = Vec::new();
         let mut poorest = HashMap::default();
         for (turn, parked) in self
@@ -264,7 +270,7 @@ impl Parking {
             .filter(|(_, parked)| parked.wait_for.victims && queues.states.len() > 1)
         {
             let seat = tree.seat_of_claim(&parked.queue);
-            let likeness = parked.likeness.filter(|_| !outranks_some(parked));
+            let likeness = parked.likeness.filter(|_| !has_lower_priority_pods(parked));
             match likeness
                 .and_then(|likeness| Some((likeness, tree.among_siblings(seat, &parked.ask)?)))
             {
@@ -281,7 +287,7 @@ impl Parking {
             // This tree has only each queue's sums, so it can miss that a queue borrows.
             tree.might_reclaim(*seat, &parked.ask)
                 || tree.might_be_guaranteed(*seat, &parked.ask)
-                || outranks_some(parked)
+                || has_lower_priority_pods(parked)
         });
         let with_time = |(turn, seat): (&Turn, _)| {
             let parked = &self.parked[turn];

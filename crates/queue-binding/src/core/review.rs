@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use berth_model::{BindingKey, Group, LaneId, Reason};
+use berth_model::batch::Group;
+use berth_model::pod::LaneId;
+use berth_model::queue::BindingKey;
+use berth_model::reason::Reason;
 
 use super::Core;
 use super::backlog::{Gang, Turn, WaitingLane};
@@ -105,7 +108,7 @@ impl Core {
             self.withdraw(&turn)
         }
         if bar.is_some()
-            || self.reasons.get(&id).is_some_and(|reason| !reason.cause.is_about_room())
+            || self.reasons.get(&id).is_some_and(|reason| !reason.cause.needs_allocator())
         {
             self.set_reason(id, bar);
         }

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 
 use berth_fairness::Tree;
-use berth_model::{
-    Amounts, BindingKey, Cause, Changes, HashMap, Hold, Millis, PodUid, QueueBar, QueueMode,
-    QueueSpec, QueueState, Reason, counted,
-};
+use berth_model::amounts::Amounts;
+use berth_model::changes::{Changes, QueueState};
+use berth_model::pod::PodUid;
+use berth_model::queue::{BindingKey, QueueBlocker, QueueMode, QueueSpec};
+use berth_model::reason::{Cause, Reason, counted};
+use berth_model::reservation::Reservation;
+use berth_model::time::Timestamp;
+use berth_model::HashMap;
 
 use super::backlog::Gang;
 
@@ -31,7 +35,7 @@ impl Queues {
         }
         for queue in &changes.queues {
             match self.states.insert(queue.name.clone(), queue.clone()) {
-                Some(old) if old.is_set_as(queue) => {
+                Some(old) if old.has_same_settings(queue) => {
                     self.charge(&queue.name, &old.used, -1);
                     self.charge(&queue.name, &queue.used, 1);
                 }
@@ -58,7 +62,7 @@ impl Queues {
         self.tree.charge(self.tree.seat_of_claim(queue), amounts, false, sign);
     }
 
-    pub fn count_hold(&mut self, hold: &Hold, sign: i128) {
+    pub fn count_hold(&mut self, hold: &Reservation, sign: i128) {
         if hold.is_preemption {
             let mut ask = Amounts::default();
             hold.placements().for_each(|placement| ask.add_all(&placement.charge(), 1));
@@ -78,16 +82,16 @@ impl Queues {
     }
 
     /// An allocator has seen whether anything runs in the queue below `priority`.
-    pub fn note_outranking(&mut self, queue: &str, priority: i32, outranks_some: bool) {
+    pub fn note_outranking(&mut self, queue: &str, priority: i32, has_lower_priority_pods: bool) {
         let lowest = self.lowest_priorities.entry(queue.to_owned()).or_insert(priority);
-        *lowest = if outranks_some {
+        *lowest = if has_lower_priority_pods {
             (*lowest).min(priority.saturating_sub(1))
         } else {
             priority.max(*lowest)
         };
     }
 
-    pub fn outranks_some(&self, queue: &str, priority: i32) -> bool {
+    pub fn has_lower_priority_pods(&self, queue: &str, priority: i32) -> bool {
         self.lowest_priorities.get(queue).is_some_and(|lowest| *lowest < priority)
     }
 
@@ -103,14 +107,14 @@ impl Queues {
     pub fn bar(&self, queue: &str, namespace: &str) -> Option<Reason> {
         let spec = self.states.get(queue).map(|state| &state.spec);
         let (mode, set_by) = self.tree.mode(self.tree.seat_of_claim(queue));
-        let bar = QueueBar::on_start(spec, mode, namespace)?;
+        let bar = QueueBlocker::on_start(spec, mode, namespace)?;
         let message = match (bar, spec) {
-            (QueueBar::NotOpenTo(_), Some(QueueSpec { namespaces, .. })) => format!(
+            (QueueBlocker::NotOpenTo(_), Some(QueueSpec { namespaces, .. })) => format!(
                 "queue \"{queue}\" {bar}, only to {} ({})",
                 counted(namespaces.len(), "namespace"),
                 namespaces[..namespaces.len().min(5)].join(", ")
             ),
-            (QueueBar::Paused | QueueBar::Draining, _) if set_by != queue => {
+            (QueueBlocker::Paused | QueueBlocker::Draining, _) if set_by != queue => {
                 format!("queue \"{set_by}\", above queue \"{queue}\", {bar}")
             }
             _ => format!("queue \"{queue}\" {bar}"),

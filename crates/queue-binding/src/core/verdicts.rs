@@ -2,7 +2,10 @@
 
 use std::hash::BuildHasher;
 
-use berth_model::{Cause, HashMap, HoldOutlook, MayHold, Order, PodUid, Reason, Verdict, WaitFor};
+use berth_model::batch::{ReservationNeed, MayReserve, Directive, GroupResult, WaitFor};
+use berth_model::pod::PodUid;
+use berth_model::reason::{Cause, Reason};
+use berth_model::HashMap;
 
 use super::backlog::Turn;
 use super::offer::{Offer, Sent};
@@ -11,12 +14,12 @@ use super::{BATCH_SIZE_MIN, Core};
 
 impl Core {
     /// Gives the pods that an allocator could not decide on.
-    pub(super) fn take_verdicts(&mut self, verdicts: Vec<Verdict>) -> Option<Vec<PodUid>> {
+    pub(super) fn take_verdicts(&mut self, verdicts: Vec<GroupResult>) -> Option<Vec<PodUid>> {
         let offers = match self.sent.take()? {
             Sent::Offers(offers) => offers,
             Sent::Orders(orders) => {
                 let done =
-                    orders.iter().zip(verdicts).filter(|(_, verdict)| *verdict == Verdict::Done);
+                    orders.iter().zip(verdicts).filter(|(_, verdict)| *verdict == GroupResult::Done);
                 done.for_each(|(order, _)| self.order_is_done(order));
                 return None;
             }
@@ -25,27 +28,27 @@ impl Core {
         let mut placed = Vec::new();
         for (offer, verdict) in offers.into_iter().zip(verdicts) {
             match verdict {
-                Verdict::Placed(uids) => {
+                GroupResult::Placed(uids) => {
                     useful += uids.len();
                     self.parking.stirs += 1;
                     self.hopefuls.line.leave(&offer.turn);
                     self.queues.note_priority(&offer.group.queue, offer.group.priority);
                     placed.extend(uids);
                 }
-                Verdict::Done => {
+                GroupResult::Done => {
                     useful += 1;
                     self.hopefuls.line.leave(&offer.turn);
                 }
-                Verdict::Refused { wait_for, .. } if matches!(offer.turn, Turn::Backfill(_)) => {
+                GroupResult::Refused { wait_for, .. } if matches!(offer.turn, Turn::Backfill(_)) => {
                     self.narrow_backfill(&offer, wait_for);
                 }
-                Verdict::Refused { .. } if self.parking.holds(&offer.turn) => {}
-                Verdict::Refused { wait_for, reason } => {
+                GroupResult::Refused { .. } if self.parking.holds(&offer.turn) => {}
+                GroupResult::Refused { wait_for, reason } => {
                     useful += 1;
                     self.park(offer, wait_for, reason);
                 }
-                Verdict::Deferred => {}
-                Verdict::Retry => {
+                GroupResult::Deferred => {}
+                GroupResult::Retry => {
                     doubted.extend(offer.group.members.iter().map(|member| member.uid))
                 }
             }
@@ -59,15 +62,15 @@ impl Core {
         (!doubted.is_empty()).then_some(doubted)
     }
 
-    fn order_is_done(&mut self, order: &Order) {
+    fn order_is_done(&mut self, order: &Directive) {
         self.orders.remove(order);
         match order {
-            Order::EndHold(id) => self.forget_hold(*id),
-            Order::ReleaseGang(key) => {
+            Directive::EndHold(id) => self.forget_hold(*id),
+            Directive::ReleaseGang(key) => {
                 self.backlog.gangs.get_mut(key).into_iter().for_each(|gang| gang.settle_loss());
                 self.backlog.changed.insert(Turn::Gang(key.clone()));
             }
-            Order::Drain(_) => {}
+            Directive::Drain(_) => {}
         }
     }
 
@@ -91,21 +94,21 @@ impl Core {
             self.explain_group(group, reason);
         }
         if wait_for.victims {
-            self.queues.note_outranking(&group.queue, group.priority, wait_for.outranks_some);
+            self.queues.note_outranking(&group.queue, group.priority, wait_for.has_lower_priority_pods);
         }
         self.hopefuls.line.leave(turn);
         let (due, mut wakes) = (self.hold_due(&offer), wait_for.time);
         match wait_for.hold {
-            HoldOutlook::Wanted if due > self.now => wakes = wakes.into_iter().chain([due]).min(),
-            HoldOutlook::Wanted => {
+            ReservationNeed::Wanted if due > self.now => wakes = wakes.into_iter().chain([due]).min(),
+            ReservationNeed::Wanted => {
                 self.hopefuls.line.enter(turn.clone(), offer.rank);
                 let is_first =
                     self.hopefuls.line.contenders().next().is_some_and(|(_, first)| first == turn);
-                if is_first && group.may_hold != MayHold::No {
+                if is_first && group.may_reserve != MayReserve::No {
                     self.hopefuls.denied = Some(turn.clone());
                 }
             }
-            HoldOutlook::Needless | HoldOutlook::Crowded => {}
+            ReservationNeed::Needless | ReservationNeed::Crowded => {}
         }
 
         let shapes: HashMap<_, _> =

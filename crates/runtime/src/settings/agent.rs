@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use berth_model::{Quantity, limits};
+use berth_model::quantity::Quantity;
+use berth_model::limits;
 
 use super::{Secret, SettingsError, Sources};
 use crate::http::Trust;

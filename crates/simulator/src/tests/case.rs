@@ -37,7 +37,7 @@ pub struct Group {
     pub at: u32,
     pub lasts: u32,
     pub grace: u32,
-    pub is_fixed: bool,
+    pub non_preemptible: bool,
     pub checkpoint_every: Option<u32>,
     /// The one node that its selector accepts.
     pub node: Option<Index>,
@@ -99,7 +99,7 @@ pub fn any_group(sizes: &[u32], cores: u32, fixed: f64) -> impl Strategy<Value =
                 elastic,
                 priority,
                 (at, lasts, grace, checkpoint_every),
-                is_fixed,
+                non_preemptible,
             )| Group {
                 queue,
                 members,
@@ -108,7 +108,7 @@ pub fn any_group(sizes: &[u32], cores: u32, fixed: f64) -> impl Strategy<Value =
                 at,
                 lasts,
                 grace,
-                is_fixed,
+                non_preemptible,
                 checkpoint_every,
                 node: None,
             },
@@ -206,7 +206,7 @@ impl Case {
                     limits["berth.dev/gpu-milli"] = (*milli).into();
                 }
                 let mut metadata = json!({
-                    "labels": {"berth.dev/queue": spec["queue"], "berth.dev/preemptible": (!group.is_fixed).to_string()},
+                    "labels": {"berth.dev/queue": spec["queue"], "berth.dev/preemptible": (!group.non_preemptible).to_string()},
                     "annotations": {"berth.dev/submit-at": time(group.at)},
                 });
                 if group.members.len() > 1 {
@@ -278,7 +278,7 @@ impl Case {
                 *staying +=
                     usize::from(pod.claim.as_ref().is_some_and(|claim| claim.leaves.is_none()));
                 *succeeded += usize::from(pod.outcome.is_some());
-                assert!(!(pod.lane.shape.tenure.is_fixed && pod.preemptions > 0));
+                assert!(!(pod.lane.shape.preemption.non_preemptible && pod.preemptions > 0));
             }
             for (group, (staying, succeeded)) in counts {
                 assert!(

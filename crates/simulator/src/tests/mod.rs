@@ -132,7 +132,7 @@ proptest! {
         let for_taker = world.evicted.iter().filter(|evicted| group_named_in(&world.pods[evicted.taker.unwrap()].name) == taker_number);
         let victims: Vec<usize> = for_taker.map(|evicted| evicted.claim.pod.number()).collect();
         let is_victim = |number: usize| victims.contains(&number);
-        prop_assert_eq!(fits_without(&is_victim), fits_without(&|number| !world.pods[number].lane.shape.tenure.is_fixed));
+        prop_assert_eq!(fits_without(&is_victim), fits_without(&|number| !world.pods[number].lane.shape.preemption.non_preemptible));
         prop_assert_eq!(fits_without(&is_victim), !victims.is_empty());
         for &victim in &victims {
             let group_of = |number: usize| group_named_in(&world.pods[number].name);

@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use berth_model::{Books, Budget, Millis, Snapshot, names};
+use berth_model::queue::Budget;
+use berth_model::snapshot::Snapshot;
+use berth_model::time::Timestamp;
+use berth_model::usage::ClusterUsage;
+use berth_model::names;
 
 /// GPU millionths times milliseconds.
 const GPU_HOUR: f64 = 3.6e12;
@@ -23,7 +27,7 @@ impl Account {
         (self.budget.gpu_hours * GPU_HOUR).round() as i128 - self.spent
     }
 
-    fn rate(&self, books: &Books) -> i128 {
+    fn rate(&self, books: &ClusterUsage) -> i128 {
         self.subtree.iter().map(|name| books.queues[name].used.get(names::GPU)).sum()
     }
 }
@@ -62,7 +66,7 @@ impl Budgets {
     }
 
     /// `books` must be as they have been since the last call. Gives the queues that have gone over, or back.
-    pub fn advance(&mut self, now: Millis, books: &Books) -> Vec<Arc<str>> {
+    pub fn advance(&mut self, now: Millis, books: &ClusterUsage) -> Vec<Arc<str>> {
         let (before, mut changed) = (std::mem::replace(&mut self.counted_to, now), Vec::new());
         for account in &mut self.accounts {
             let (was_over, start) =
@@ -76,7 +80,7 @@ impl Budgets {
         changed
     }
 
-    pub fn next_change(&self, books: &Books, has_end: bool, is_busy: bool) -> Option<Millis> {
+    pub fn next_change(&self, books: &ClusterUsage, has_end: bool, is_busy: bool) -> Option<Millis> {
         let changes = self.accounts.iter().filter_map(|account| {
             let (period, rate) = (account.budget.period, account.rate(books));
             let renews = account.budget.period_start(self.origin, self.counted_to) + period;

@@ -1,6 +1,9 @@
 //! Jobs that run past their `activeDeadlineSeconds`.
 
-use berth_model::{JobSpec, Millis, Outcome, Spec};
+use berth_model::job::JobSpec;
+use berth_model::object::Spec;
+use berth_model::pod::Outcome;
+use berth_model::time::Timestamp;
 
 use super::World;
 
@@ -37,7 +40,7 @@ impl<'a> World<'a> {
         while let Some(&(_, source)) = self.deadlines.first().filter(|(at, _)| *at <= self.now) {
             self.deadlines.pop_first();
             self.keep_time(source);
-            overdue.extend(self.jobs[&source].is_overdue.then_some(source));
+            overdue.extend(self.jobs[&source].deadline_exceeded.then_some(source));
         }
         if overdue.is_empty() {
             return;

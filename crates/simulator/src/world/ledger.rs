@@ -5,9 +5,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use berth_allocator as allocator;
-use berth_model::{
-    Changes, Claim, Neighbours, NodeId, NodeState, PlannedGroup, PodUid, QueueState, Turnover,
-};
+use berth_model::allocation::Allocation;
+use berth_model::batch::PlannedGroup;
+use berth_model::changes::{Changes, NodeState, QueueState, Churn};
+use berth_model::inter_pod::ChangedPods;
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
 use berth_queue_binding as queues;
 
 use super::{Departure, Evicted, World};
@@ -21,19 +24,19 @@ pub struct Unheard {
     /// The pods among those whose claims changed.
     pub claims: Vec<usize>,
     pub holds: BTreeSet<PodUid>,
-    pub neighbours: Neighbours,
+    pub neighbours: ChangedPods,
     pub ended: u64,
 }
 
 impl World<'_> {
     pub(super) fn commit(&mut self, group: PlannedGroup) {
         assert!(
-            self.books.try_book(&group),
+            self.books.try_allocate(&group),
             "with no rival, a plan must pass the ledger's check: {group:?}"
         );
         self.unheard.queues.extend((!group.members.is_empty()).then(|| group.queue.clone()));
         for (member, placement) in &group.members {
-            self.start(member.uid.number(), placement.clone(), group.terms_of(member));
+            self.start(member.uid.number(), placement.clone(), group.meta_of(member));
         }
         let taker = group.hold.as_ref().map(|hold| hold.id().number());
         for eviction in group.evictions {
@@ -44,14 +47,14 @@ impl World<'_> {
                 .take()
                 .filter(|claim| claim.leaves.is_none())
                 .expect("a victim is placed");
-            pod.claim = Some(Arc::new(Claim { leaves: Some(leaves), ..Claim::clone(&claim) }));
+            pod.claim = Some(Arc::new(Allocation { leaves: Some(leaves), ..Allocation::clone(&claim) }));
             pod.preemptions += 1;
             pod.keep_checkpoint(self.now - claim.started);
             self.departures.push(Reverse((leaves, Departure::Requeues, number, pod.attempt)));
             self.unheard.pods.push(number);
             self.evicted.push(Evicted { at: self.now, claim, eviction, taker });
         }
-        for id in group.ended_holds.into_iter().chain(group.hold.as_ref().map(|hold| hold.id())) {
+        for id in group.ended_reservations.into_iter().chain(group.hold.as_ref().map(|hold| hold.id())) {
             let gone = self.holds.remove(&id);
             self.unheard
                 .nodes
@@ -81,15 +84,15 @@ impl World<'_> {
             nodes: nodes.collect(),
             queues: unheard.queues.iter().filter_map(|name| self.queue_state(name)).collect(),
             holds: unheard.holds.iter().filter_map(|id| self.holds.get(id).cloned()).collect(),
-            removed_holds: unheard
+            removed_reservations: unheard
                 .holds
                 .iter()
                 .filter(|id| !self.holds.contains_key(id))
                 .copied()
                 .collect(),
-            turnover: Turnover { started: 0, ended: unheard.ended },
+            churn: Churn { started: 0, ended: unheard.ended },
             neighbours: unheard.neighbours.clone(),
-            stirred: true,
+            has_writes: true,
             ..rest
         }
     }
@@ -101,10 +104,10 @@ impl World<'_> {
             unheard.claims.iter().partition(|pod| self.pods[**pod].claim.is_some());
         self.allocator.step(allocator::Event::Changed(Changes {
             claims: held.into_iter().filter_map(|pod| self.pods[pod].claim.clone()).collect(),
-            removed_claims: gone.into_iter().map(PodUid::numbered).collect(),
+            removed_allocations: gone.into_iter().map(PodUid::numbered).collect(),
             ..changes.clone()
         }));
-        changes.eased_queues = changes.queues.iter().map(|queue| queue.name.clone()).collect();
+        changes.freed_queues = changes.queues.iter().map(|queue| queue.name.clone()).collect();
         changes.pods = unheard.pods.iter().map(|number| self.queued(*number)).collect();
         self.tell_queues(queues::Event::Changed(changes));
     }

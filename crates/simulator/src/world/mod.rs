@@ -10,10 +10,17 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::sync::Arc;
 
 use berth_allocator::{self as allocator, Options};
-use berth_model::{
-    Books, Capacity, Changes, Claim, Eviction, HashMap, HashSet, Hold, JobProgress, LaneId, Millis,
-    NodeId, PodUid, QueueBook, Reason, Verdict,
-};
+use berth_model::allocation::{Allocation, Eviction};
+use berth_model::batch::GroupResult;
+use berth_model::changes::Changes;
+use berth_model::job::JobProgress;
+use berth_model::node::{Capacity, NodeId};
+use berth_model::pod::{LaneId, PodUid};
+use berth_model::reason::Reason;
+use berth_model::reservation::Reservation;
+use berth_model::time::Timestamp;
+use berth_model::usage::{ClusterUsage, QueueUsage};
+use berth_model::{HashMap, HashSet};
 use berth_queue_binding as queues;
 
 use self::budgets::Budgets;
@@ -34,7 +41,7 @@ enum Departure {
 
 pub(crate) struct Evicted {
     pub at: Millis,
-    pub claim: Arc<Claim>,
+    pub claim: Arc<Allocation>,
     pub eviction: Eviction,
     /// The first pod of the group that it made room for.
     pub taker: Option<usize>,
@@ -47,11 +54,11 @@ pub struct World<'a> {
     pub(crate) last_activity: Millis,
     pub(crate) pods: Vec<Pod>,
     /// The claims that have ended, and when.
-    pub(crate) past: Vec<(Arc<Claim>, Millis)>,
+    pub(crate) past: Vec<(Arc<Allocation>, Millis)>,
     pub(crate) evicted: Vec<Evicted>,
-    pub(crate) holds: BTreeMap<PodUid, Arc<Hold>>,
+    pub(crate) holds: BTreeMap<PodUid, Arc<Reservation>>,
     pub(crate) reasons: HashMap<LaneId, Arc<Reason>>,
-    pub(crate) books: Books,
+    pub(crate) books: ClusterUsage,
     pub(crate) budgets: Budgets,
     pub(crate) allocator: allocator::Core,
     queues: queues::Core,
@@ -87,13 +94,13 @@ impl<'a> World<'a> {
     ) -> Self {
         let start = &scenario.start;
         submissions.sort_by_key(|submission| submission.at);
-        let queue_book = |(name, spec): (&String, &berth_model::QueueSpec)| {
+        let queue_book = |(name, spec): (&String, &berth_model::queue::QueueSpec)| {
             (
                 name.clone(),
-                QueueBook {
+                QueueUsage {
                     parent: spec.parent.clone(),
                     limit: spec.limit.clone(),
-                    ..QueueBook::default()
+                    ..QueueUsage::default()
                 },
             )
         };
@@ -108,8 +115,8 @@ impl<'a> World<'a> {
             evicted: Vec::new(),
             holds: start.holds.iter().map(|hold| (hold.id(), hold.clone())).collect(),
             reasons: HashMap::default(),
-            books: Books {
-                nodes: ids().zip(start.nodes.iter().map(|node| node.book.emptied())).collect(),
+            books: ClusterUsage {
+                nodes: ids().zip(start.nodes.iter().map(|node| node.book.without_pods())).collect(),
                 queues: start.catalog.queues.iter().map(queue_book).collect(),
                 below: parents.map(|parent| (parent, Default::default())).collect(),
             },
@@ -223,7 +230,7 @@ impl<'a> World<'a> {
         }
     }
 
-    fn tell_queues(&mut self, event: queues::Event) -> Option<berth_model::Batch> {
+    fn tell_queues(&mut self, event: queues::Event) -> Option<berth_model::batch::Batch> {
         let mut batch = None;
         for effect in self.queues.step(event) {
             match effect {
@@ -240,7 +247,7 @@ impl<'a> World<'a> {
         batch
     }
 
-    fn allocate(&mut self, mut batch: berth_model::Batch) -> Vec<Verdict> {
+    fn allocate(&mut self, mut batch: berth_model::batch::Batch) -> Vec<GroupResult> {
         batch.groups.iter_mut().for_each(|group| group.explain &= self.wants_reasons);
         let mut event = allocator::Event::Offered(batch);
         loop {

@@ -4,10 +4,17 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use berth_model::{
-    Claim, Lane, Millis, NodeId, Outcome, Placement, PodRecord, PodUid, QueuedPod, Reason, Spec,
-    Stage, Stored, Terms, job_pod_name, place_fact, queue_to_charge,
-};
+use berth_model::allocation::{Allocation, AllocationMeta};
+use berth_model::job::job_pod_name;
+use berth_model::node::NodeId;
+use berth_model::object::Spec;
+use berth_model::pod::{Lane, Outcome, PodUid, QueuedPod, PodPhase};
+use berth_model::prebound::place_prebound;
+use berth_model::queue::queue_to_charge;
+use berth_model::reason::Reason;
+use berth_model::records::{PodRecord, Stored};
+use berth_model::time::Timestamp;
+use berth_model::usage::Placement;
 
 use super::{Departure, World};
 use crate::Scenario;
@@ -27,8 +34,8 @@ pub struct Submission {
 impl Submission {
     pub fn as_written(scenario: &Scenario, source: usize) -> Self {
         let pod = scenario.arrivals[source].pod();
-        let (at, duration) = (scenario.start.now + pod.submit_at_millis, pod.duration_millis);
-        Self { source, at, duration, runs_for: pod.runs_for_millis.or(duration), is_drawn: false }
+        let (at, duration) = (scenario.start.now + pod.submit_after, pod.duration_millis);
+        Self { source, at, duration, runs_for: pod.runs_for.or(duration), is_drawn: false }
     }
 }
 
@@ -48,9 +55,9 @@ pub struct Pod {
     pub since: Millis,
     /// Its waits that are over, counted from the start of the run. `None` if it has had none.
     pub waited: Option<Millis>,
-    pub claim: Option<Arc<Claim>>,
+    pub claim: Option<Arc<Allocation>>,
     /// The claim that it finished with.
-    pub last_claim: Option<Arc<Claim>>,
+    pub last_claim: Option<Arc<Allocation>>,
     pub outcome: Option<Outcome>,
     pub attempt: u32,
     /// In this simulation.
@@ -68,7 +75,7 @@ impl Pod {
 
     /// It will go on from the last checkpoint of a run of this length.
     pub(super) fn keep_checkpoint(&mut self, ran: Millis) {
-        let saved = ran - self.lane.shape.tenure.unsaved(ran);
+        let saved = ran - self.lane.shape.preemption.unsaved(ran);
         self.runs_for = self.runs_for.map(|left| left.saturating_sub(saved));
     }
 
@@ -142,14 +149,14 @@ impl<'a> World<'a> {
     }
 
     /// Frees the room of a claim that has been taken from its pod.
-    pub(super) fn release(&mut self, number: usize, claim: &Arc<Claim>) {
+    pub(super) fn release(&mut self, number: usize, claim: &Arc<Allocation>) {
         self.books.release(&claim.queue, &claim.placement);
         self.unheard.nodes.insert(claim.placement.node);
         self.unheard.queues.insert(claim.queue.clone());
         self.unheard.pods.push(number);
         self.unheard.claims.push(number);
         self.unheard.ended += 1;
-        self.unheard.neighbours.add(&claim.terms.presence);
+        self.unheard.neighbours.add(&claim.terms.attributes);
         self.past.push((claim.clone(), self.now));
         self.last_activity = self.now;
     }
@@ -217,7 +224,7 @@ impl<'a> World<'a> {
             NodeId(self.node_names.len() as i64 - 1)
         });
         let book = self.books.nodes.entry(node).or_default();
-        let placement = place_fact(node, book, &draft.shape, &draft.named_cards);
+        let placement = place_prebound(node, book, &draft.shape, &draft.named_cards);
         let queues = &self.scenario.start.catalog.queues;
         let queue: Arc<str> =
             queue_to_charge(queues, &arrival.lane.namespace, &self.pods[number].queue).into();
@@ -226,17 +233,17 @@ impl<'a> World<'a> {
         self.unheard.nodes.insert(node);
         self.unheard.queues.insert(queue);
         self.unheard.claims.push(number);
-        self.unheard.neighbours.add(&draft.shape.presence.0);
-        self.start(number, placement, Terms::of_fact(&arrival.lane, arrival.priority));
+        self.unheard.neighbours.add(&draft.shape.attributes.0);
+        self.start(number, placement, AllocationMeta::of_prebound(&arrival.lane, arrival.priority));
         // It never stood in line.
         self.pods[number].waited = None;
     }
 
-    pub(super) fn start(&mut self, number: usize, placement: Placement, terms: Terms) {
+    pub(super) fn start(&mut self, number: usize, placement: Placement, terms: AllocationMeta) {
         let (pod, now) = (&mut self.pods[number], self.now);
         assert!(pod.is_waiting(), "only a pod that waits can start");
         pod.waited = Some(pod.waited.unwrap_or(0) + now - pod.since.max(pod.submitted));
-        pod.claim = Some(Arc::new(Claim {
+        pod.claim = Some(Arc::new(Allocation {
             pod: PodUid::numbered(number),
             queue: pod.queue.clone(),
             placement,
@@ -255,10 +262,10 @@ impl<'a> World<'a> {
     pub(super) fn queued(&self, number: usize) -> QueuedPod {
         let pod = &self.pods[number];
         let stage = match (pod.outcome, &pod.claim) {
-            (Some(outcome), _) => Stage::Finished(outcome),
-            (None, Some(claim)) if claim.leaves.is_some() => Stage::Leaving,
-            (None, Some(_)) => Stage::Placed,
-            (None, None) => Stage::Waiting,
+            (Some(outcome), _) => PodPhase::Finished(outcome),
+            (None, Some(claim)) if claim.leaves.is_some() => PodPhase::Leaving,
+            (None, Some(_)) => PodPhase::Placed,
+            (None, None) => PodPhase::Waiting,
         };
         QueuedPod {
             uid: PodUid::numbered(number),
@@ -283,7 +290,7 @@ impl<'a> World<'a> {
             let of_lane =
                 self.reasons.get(&self.pods[number].lane.id).map(|reason| Reason::clone(reason));
             match held.get(&number) {
-                Some(hold) => Some(Reason::of_held(of_lane, hold.is_preemption, &hold.note)),
+                Some(hold) => Some(Reason::of_reserved(of_lane, hold.is_preemption, &hold.note)),
                 None => of_lane,
             }
         }
@@ -319,7 +326,7 @@ impl<'a> World<'a> {
                 reason: pod.is_waiting().then(|| reason_of(number)).flatten(),
                 preemptions: pod.preemptions,
                 is_leaving: pod.claim.as_ref().is_some_and(|claim| claim.leaves.is_some()),
-                placed_at_millis: claim
+                placed_after: claim
                     .map(|claim| claim.started - self.scenario.start.now.min(claim.started)),
                 ..PodRecord::default()
             })

@@ -3,7 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use berth_model::{HashSet, Hold, HoldOutlook, MayHold, PlannedGroup, PodUid, counted};
+use berth_model::batch::{ReservationNeed, MayReserve, PlannedGroup};
+use berth_model::pod::PodUid;
+use berth_model::reason::counted;
+use berth_model::reservation::Reservation;
+use berth_model::HashSet;
 
 use crate::core::cost::Waited;
 use crate::core::held_room::{nodes_of, overruns_at};
@@ -32,23 +36,23 @@ impl Decision<'_> {
         let (asking, view) = (self.asking, &*self.view);
         let lowest = view.claims.lowest_priority(asking.seat);
         let cap = view.tree.max_priority(asking.seat).unwrap_or(i32::MAX);
-        self.wait_for.victims = !asking.tenure.never_preempts;
-        self.wait_for.outranks_some =
+        self.wait_for.victims = !asking.preemption.never_preempts;
+        self.wait_for.has_lower_priority_pods =
             lowest.is_some_and(|low| low.min(cap) < asking.group.priority);
         let might_reclaim = || view.tree.might_reclaim(asking.seat, &asking.least_charge());
         let overrun = self.first_overrun();
         self.wait_for.time = overrun.filter(|at| *at > view.now);
         let has_hope = overrun.is_some_and(|at| at <= view.now)
-            || (self.wait_for.victims && (self.wait_for.outranks_some || might_reclaim()));
+            || (self.wait_for.victims && (self.wait_for.has_lower_priority_pods || might_reclaim()));
         if !has_hope {
             return None;
         }
 
         let since = asking.group.since.unwrap_or(view.now).min(view.now);
         let waited = Waited::new(&view.claims, asking.seat, since, view.now);
-        let is_usual = !self.wait_for.outranks_some
+        let is_usual = !self.wait_for.has_lower_priority_pods
             && !asking.is_often_evicted()
-            && asking.group.may_hold != MayHold::Always;
+            && asking.group.may_reserve != MayReserve::Always;
         let lesson = self.plain_shape().filter(|_| is_usual).and_then(|shape| {
             let (siblings, wealth) =
                 view.tree.among_siblings(asking.seat, &asking.least_charge())?;
@@ -82,7 +86,7 @@ impl Decision<'_> {
         };
 
         let mut planned = PlannedGroup { evictions, ..self.planned() };
-        let presences = asking.presences_in(&places);
+        let member_attributes = asking.presences_in(&places);
         let hold = asking.hold_on(places, self.view.now);
         let nodes = nodes_of(&hold);
         let holds_there = nodes.iter().flat_map(|node| self.view.holds.on(*node));
@@ -90,7 +94,7 @@ impl Decision<'_> {
             holds_there.filter(|other| !other.is_preemption).map(|other| other.id()).collect();
         for id in overridden {
             self.view.end_hold(id);
-            planned.ended_holds.push(id);
+            planned.ended_reservations.push(id);
         }
         planned.evictions.iter().for_each(|eviction| self.view.evict(eviction));
         let victims =
@@ -105,13 +109,13 @@ impl Decision<'_> {
             "room is held for it on {}, until the grace period of the {evicted} ends",
             place_of(self.view, &hold)
         );
-        Some(self.holding(Hold { is_preemption: true, presences, starts, note, ..hold }, planned))
+        Some(self.holding(Reservation { is_preemption: true, member_attributes, starts, note, ..hold }, planned))
     }
 
     /// It evicts nobody.
     pub(super) fn search_victims(&mut self, waited: Waited) -> Outcome {
         let mut barred = HashSet::default();
-        let reservations: Vec<Arc<Hold>> =
+        let reservations: Vec<Arc<Reservation>> =
             self.view.holds.all().filter(|hold| !hold.is_preemption).cloned().collect();
         for hold in reservations {
             if !self.overrides(&hold, hold.members[0].1.node) {
@@ -136,7 +140,7 @@ impl Decision<'_> {
             [self.wait_for.time, failure.unprotected_at, again].into_iter().flatten().min();
     }
 
-    fn holding(&mut self, hold: Hold, planned: PlannedGroup) -> PlannedGroup {
+    fn holding(&mut self, hold: Reservation, planned: PlannedGroup) -> PlannedGroup {
         let hold = Arc::new(hold);
         self.view.add_hold(hold.clone());
         PlannedGroup { hold: Some(hold), ..planned }
@@ -144,14 +148,14 @@ impl Decision<'_> {
 
     /// Makes a hold, or moves its own to room that frees sooner.
     pub(super) fn reserve(&mut self) -> Option<PlannedGroup> {
-        let (asking, may_hold) = (self.asking, self.asking.group.may_hold);
+        let (asking, may_reserve) = (self.asking, self.asking.group.may_reserve);
         let own = self.own.clone().filter(|hold| !hold.is_preemption);
-        if own.is_none() && may_hold != MayHold::Always {
+        if own.is_none() && may_reserve != MayReserve::Always {
             if self.view.options.hold_percent == 0.0 {
                 return None;
             }
-            self.wait_for.hold = HoldOutlook::Wanted;
-            if may_hold == MayHold::No {
+            self.wait_for.hold = ReservationNeed::Wanted;
+            if may_reserve == MayReserve::No {
                 return None;
             }
             self.view.holds_are_full |= !is_within_bound(self.view, &asking.least_charge());
@@ -165,7 +169,7 @@ impl Decision<'_> {
         // Judged as it would be once it stood, or it could seem better for ever.
         let found = found.map(|found| found.into_hold(self.view, asking));
         let found = found.filter(|hold| self.view.will_suit(asking, hold)).map(|hold| {
-            let hold = Hold { made: own.as_ref().map_or(hold.made, |own| own.made), ..hold };
+            let hold = Reservation { made: own.as_ref().map_or(hold.made, |own| own.made), ..hold };
             let wait = Wait::left_for(self.view, &hold);
             (hold, wait)
         });
@@ -174,11 +178,11 @@ impl Decision<'_> {
                 if found.as_ref().is_none_or(|(_, other)| wait <= *other) =>
             {
                 (wait.end() != hold.starts)
-                    .then(|| Hold { starts: wait.end(), ..Hold::clone(hold) })?
+                    .then(|| Reservation { starts: wait.end(), ..Reservation::clone(hold) })?
             }
-            (_, Some((hold, wait))) => Hold { starts: wait.end(), ..hold },
+            (_, Some((hold, wait))) => Reservation { starts: wait.end(), ..hold },
             (_, None) => {
-                self.wait_for.hold = HoldOutlook::Crowded;
+                self.wait_for.hold = ReservationNeed::Crowded;
                 return None;
             }
         };

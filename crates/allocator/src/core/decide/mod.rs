@@ -7,16 +7,20 @@ mod start;
 use std::sync::Arc;
 
 use berth_fairness::Ceiling;
-use berth_model::{
-    Cause, Group, Hold, PlannedGroup, QueueBook, Reason, Shape, Strategy, Verdict, WaitFor, names,
-};
+use berth_model::batch::{Group, PlannedGroup, GroupResult, WaitFor};
+use berth_model::reason::{Cause, Reason};
+use berth_model::reservation::Reservation;
+use berth_model::shape::Shape;
+use berth_model::strategy::Strategy;
+use berth_model::usage::QueueUsage;
+use berth_model::names;
 use berth_planner::{Request, ShutOut};
 
 use super::asking::{Asking, quota_under};
 use super::cost::Waited;
 use super::view::View;
 
-type Decided = (Verdict, Option<PlannedGroup>);
+type Decided = (GroupResult, Option<PlannedGroup>);
 
 pub fn decide(view: &mut View, group: &Group) -> Decided {
     // Its own hold is lifted, and put back only if it is still wanted.
@@ -24,7 +28,7 @@ pub fn decide(view: &mut View, group: &Group) -> Decided {
     let own = own.and_then(|id| view.end_hold(id));
     let Some(asking) = Asking::new(view, group) else {
         own.into_iter().for_each(|hold| view.add_hold(hold));
-        return (Verdict::Retry, None);
+        return (GroupResult::Retry, None);
     };
     let ceilings = asking.ceilings(&view.tree, true);
     let (quota, wait_for) = (quota_under(&ceilings), WaitFor::default());
@@ -56,9 +60,9 @@ fn plugin_trouble(shape: &Shape) -> Option<Reason> {
 struct Decision<'a> {
     view: &'a mut View,
     asking: &'a Asking<'a>,
-    own: Option<Arc<Hold>>,
+    own: Option<Arc<Reservation>>,
     ceilings: Vec<Ceiling>,
-    quota: &'a QueueBook,
+    quota: &'a QueueUsage,
     wait_for: WaitFor,
     could_evict: bool,
     /// Set if some victims were passed over, since so short a wait is not worth their work.
@@ -70,7 +74,7 @@ impl Decision<'_> {
         if let Some(reason) = self.asking.shapes().iter().find_map(|shape| plugin_trouble(shape)) {
             // Room is not kept idle for a pod that could not use it.
             return match self.own {
-                Some(_) => (Verdict::Done, Some(self.planned())),
+                Some(_) => (GroupResult::Done, Some(self.planned())),
                 None => self.refuse(Some(reason)),
             };
         }
@@ -88,7 +92,7 @@ impl Decision<'_> {
         }
         if let Some(planned) = self.start() {
             let uids = planned.members.iter().map(|(member, _)| member.uid).collect();
-            return (Verdict::Placed(uids), Some(planned));
+            return (GroupResult::Placed(uids), Some(planned));
         }
         let request = self.asking.request(self.quota);
         let excess = self.view.planner.certain_excess(request);
@@ -105,7 +109,7 @@ impl Decision<'_> {
             if let Some(planned) =
                 overrun.filter(|at| *at <= self.view.now).and_then(|_| self.evict())
             {
-                return (Verdict::Done, Some(planned));
+                return (GroupResult::Done, Some(planned));
             }
             let time = overrun.filter(|at| *at > self.view.now);
             let neighbours = self.wait_for.neighbours;
@@ -118,14 +122,14 @@ impl Decision<'_> {
             && shut_out != Some(ShutOut::NeighbourMissing);
         if can_make_room && self.could_ever_fit() {
             if let Some(planned) = self.evict() {
-                return (Verdict::Done, Some(planned));
+                return (GroupResult::Done, Some(planned));
             }
             if let Some(planned) = excess.is_none().then(|| self.reserve()).flatten() {
-                return (Verdict::Done, Some(planned));
+                return (GroupResult::Done, Some(planned));
             }
         }
         if self.own.as_ref().is_some_and(|hold| excess.is_some() || !self.is_still_good(hold)) {
-            return (Verdict::Done, Some(self.planned()));
+            return (GroupResult::Done, Some(self.planned()));
         }
         let reason = match excess {
             Some(excess) => self.over_ceiling(excess),
@@ -137,7 +141,7 @@ impl Decision<'_> {
 
     fn refuse(self, reason: Option<Reason>) -> Decided {
         self.own.into_iter().for_each(|hold| self.view.add_hold(hold));
-        (Verdict::Refused { wait_for: self.wait_for, reason }, None)
+        (GroupResult::Refused { wait_for: self.wait_for, reason }, None)
     }
 
     /// It ends the group's own hold.
@@ -145,7 +149,7 @@ impl Decision<'_> {
         PlannedGroup {
             queue: self.asking.group.queue.clone(),
             terms: self.asking.terms(),
-            ended_holds: self.own.iter().map(|hold| hold.id()).collect(),
+            ended_reservations: self.own.iter().map(|hold| hold.id()).collect(),
             ..PlannedGroup::default()
         }
     }
@@ -162,14 +166,14 @@ impl Decision<'_> {
             && claims.all(|claim| claim.leaves.is_some())
     }
 
-    fn is_still_good(&self, hold: &Hold) -> bool {
+    fn is_still_good(&self, hold: &Reservation) -> bool {
         self.view.is_sound(hold)
             && self.plugins_allow(hold)
             && self.view.will_suit(self.asking, hold)
             && self.asking.has_quota_for(&self.view.tree, hold.placements())
     }
 
-    fn plugins_allow(&self, hold: &Hold) -> bool {
+    fn plugins_allow(&self, hold: &Reservation) -> bool {
         self.asking.group.members.iter().zip(hold.placements()).all(|(member, placement)| {
             let node = self.view.planner.node(placement.node);
             let barred = member.shape.constraints.barred.as_ref().zip(node);
@@ -195,7 +199,7 @@ impl Decision<'_> {
         if let Some(known) = shape.as_ref().and_then(|shape| self.view.ever_fits.get(shape)) {
             return *known;
         }
-        let unlimited = QueueBook::default();
+        let unlimited = QueueUsage::default();
         let alone = Request { company: None, ..self.asking.request(&unlimited) };
         let fits = self.view.empty_cluster().try_out(alone).is_some();
         self.view.ever_fits.extend(shape.map(|shape| (shape, fits)));

@@ -3,7 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use berth_model::{Cause, NodeId, Realm, Reason, counted, format_span, names};
+use berth_model::constraints::Platform;
+use berth_model::node::NodeId;
+use berth_model::reason::{Cause, Reason, counted};
+use berth_model::time::format_span;
+use berth_model::names;
 use berth_planner::{Excess, Places};
 
 use crate::core::cost::gpu_hours_at_risk;
@@ -50,7 +54,7 @@ impl Decision<'_> {
     /// Only for Kubernetes, whose users may see nothing of Berth but this message.
     fn holders(&mut self) -> String {
         let constraints = &self.asking.group.members[0].shape.constraints;
-        if constraints.realm != Realm::Kubernetes {
+        if constraints.platform != Platform::Kubernetes {
             return String::new();
         }
         if let Some(known) = self.view.lessons.holders.get(constraints) {
@@ -128,7 +132,7 @@ impl Decision<'_> {
         };
         let backfill = match hold
             .starts
-            .filter(|starts| *starts > self.view.now && !self.asking.tenure.is_fixed)
+            .filter(|starts| *starts > self.view.now && !self.asking.preemption.non_preemptible)
         {
             Some(starts) => format!(
                 "; a pod whose {} is under {} may use it",

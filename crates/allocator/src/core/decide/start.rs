@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use berth_model::{Entry, HashSet, Hold, NodeId, PlannedGroup, Terms};
+use berth_model::allocation::{Admission, AllocationMeta};
+use berth_model::batch::PlannedGroup;
+use berth_model::node::NodeId;
+use berth_model::reservation::Reservation;
+use berth_model::HashSet;
 use berth_planner::Places;
 
 use crate::core::asking::total_charge;
@@ -15,17 +19,17 @@ impl Decision<'_> {
         let places =
             self.in_own_hold().or_else(|| self.view.planner.place(self.asking.request(self.quota)));
         match places {
-            Some(places) => Some(self.started(places, Entry::Placed)),
+            Some(places) => Some(self.started(places, Admission::Placed)),
             None => self.start_in_held_room(),
         }
     }
 
-    fn started(&mut self, places: Places, entry: Entry) -> PlannedGroup {
+    fn started(&mut self, places: Places, entry: Admission) -> PlannedGroup {
         let members =
             places.into_iter().map(|(at, place)| (self.asking.group.members[at].clone(), place));
         let planned = PlannedGroup {
             members: members.collect(),
-            terms: Terms { entry, ..self.asking.terms() },
+            terms: AllocationMeta { entry, ..self.asking.terms() },
             ..self.planned()
         };
         self.view.start(&planned);
@@ -76,7 +80,7 @@ impl Decision<'_> {
         with_room.map(|node| node.id).collect()
     }
 
-    pub(super) fn overrides(&mut self, hold: &Hold, node: NodeId) -> bool {
+    pub(super) fn overrides(&mut self, hold: &Reservation, node: NodeId) -> bool {
         let View { planner, tree, .. } = &mut *self.view;
         planner.node(node).is_some_and(|node| self.asking.overrides(tree, hold, &node.book))
     }
@@ -87,9 +91,9 @@ impl Decision<'_> {
         let holds = nodes
             .iter()
             .flat_map(|node| self.view.holds.on(*node).iter().map(|hold| (*node, hold.clone())));
-        let holds: Vec<(NodeId, Arc<Hold>)> = holds.collect();
+        let holds: Vec<(NodeId, Arc<Reservation>)> = holds.collect();
         // One that could not be evicted for overrunning is not taken at its word.
-        let may_backfill = !self.asking.tenure.is_fixed;
+        let may_backfill = !self.asking.preemption.non_preemptible;
         self.wait_for.backfill_until = holds
             .iter()
             .filter_map(|(_, hold)| hold.starts)
@@ -97,17 +101,17 @@ impl Decision<'_> {
             .max();
         let ends = self.asking.duration().filter(|_| may_backfill).map(|duration| now + duration);
         let ends_before =
-            |hold: &Hold| ends.zip(hold.starts).is_some_and(|(ends, starts)| ends <= starts);
+            |hold: &Reservation| ends.zip(hold.starts).is_some_and(|(ends, starts)| ends <= starts);
         let overridden =
             holds.iter().filter(|(node, hold)| !ends_before(hold) && self.overrides(hold, *node));
         let overridden: HashSet<_> = overridden.map(|(_, hold)| hold.id()).collect();
         let (can_backfill, can_override) =
             (holds.iter().any(|(_, hold)| ends_before(hold)), !overridden.is_empty());
 
-        let ways = [(can_backfill, Entry::Backfill), (can_override, Entry::Override)];
+        let ways = [(can_backfill, Admission::Backfill), (can_override, Admission::Override)];
         let planned = ways.into_iter().filter(|(is_open, _)| *is_open).find_map(|(_, entry)| {
-            let ignored = |hold: &Hold| {
-                ends_before(hold) || (entry == Entry::Override && overridden.contains(&hold.id()))
+            let ignored = |hold: &Reservation| {
+                ends_before(hold) || (entry == Admission::Override && overridden.contains(&hold.id()))
             };
             nodes.iter().for_each(|node| self.view.show_room(*node, ignored));
             let places = self.view.planner.place(self.asking.request(self.quota))?;

@@ -4,7 +4,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
 use berth_fairness::Seat;
-use berth_model::{HashSet, NodeId, NodeState, Placement, Shape};
+use berth_model::changes::NodeState;
+use berth_model::node::NodeId;
+use berth_model::shape::Shape;
+use berth_model::usage::Placement;
+use berth_model::HashSet;
 use berth_planner::by_shape;
 
 use crate::core::claims::Running;

@@ -9,9 +9,14 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use berth_fairness::{Right, Tree};
-use berth_model::{
-    Eviction, EvictionCause, HashMap, HashSet, Hold, Millis, NodeBook, NodeId, NodeState, Shape,
-};
+use berth_model::allocation::{Eviction, EvictionCause};
+use berth_model::changes::NodeState;
+use berth_model::node::NodeId;
+use berth_model::reservation::Reservation;
+use berth_model::shape::Shape;
+use berth_model::time::Timestamp;
+use berth_model::usage::NodeUsage;
+use berth_model::{HashMap, HashSet};
 use berth_planner::{Company, Places, Planner, Request, by_shape};
 
 use super::asking::{Asking, quota_under, total_charge};
@@ -44,7 +49,7 @@ pub struct Outcome {
 pub fn preempt(
     (view, tree): (&View, &mut Tree),
     asking: &Asking,
-    own_hold: Option<&Hold>,
+    own_hold: Option<&Reservation>,
     barred: &HashSet<NodeId>,
     waited: Waited,
 ) -> Outcome {
@@ -97,7 +102,7 @@ struct Hunt<'v> {
     /// Indexes in the group, and shapes.
     members: (Vec<usize>, Vec<&'v Shape>),
     /// The nodes that victims have left, or members have taken.
-    books: HashMap<NodeId, NodeBook>,
+    books: HashMap<NodeId, NodeUsage>,
     /// By position in `members`.
     places: Places,
     /// What room for the shape in hand last cost on a node, if any victims made it.
@@ -173,11 +178,11 @@ impl<'v> Hunt<'v> {
             .is_none_or(|company| self.view.planner.suits(company, places))
     }
 
-    fn book_of(&self, node: &'v NodeState) -> Cow<'_, NodeBook> {
+    fn book_of(&self, node: &'v NodeState) -> Cow<'_, NodeUsage> {
         self.books.get(&node.id).map_or_else(|| self.view.book_after_evictions(node), Cow::Borrowed)
     }
 
-    fn book_mut(&mut self, id: NodeId) -> Option<&mut NodeBook> {
+    fn book_mut(&mut self, id: NodeId) -> Option<&mut NodeUsage> {
         let (view, node) = (self.view, self.view.planner.node(id)?);
         Some(self.books.entry(id).or_insert_with(|| view.book_after_evictions(node).into_owned()))
     }

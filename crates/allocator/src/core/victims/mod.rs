@@ -5,9 +5,15 @@ mod reclaim;
 use std::sync::Arc;
 
 use berth_fairness::{Ceiling, Right, Seat, Shortage, Tree, Wealth};
-use berth_model::{
-    Amounts, BindingKey, Guard, HashMap, HashSet, Hold, Millis, NodeId, PodUid, QueueBook, names,
-};
+use berth_model::amounts::Amounts;
+use berth_model::inter_pod::DisruptionBudget;
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::queue::BindingKey;
+use berth_model::reservation::Reservation;
+use berth_model::time::Timestamp;
+use berth_model::usage::QueueUsage;
+use berth_model::{HashMap, HashSet, names};
 
 use self::reclaim::UseByPriority;
 use super::asking::Asking;
@@ -55,7 +61,7 @@ pub struct Victims<'v> {
     ask: Amounts,
     /// Of `ask`.
     size: i128,
-    own_hold: Option<&'v Hold>,
+    own_hold: Option<&'v Reservation>,
     waited: Waited,
     /// Before any victim is taken.
     first_ceilings: Vec<Ceiling>,
@@ -89,7 +95,7 @@ impl<'v> Victims<'v> {
         (view, tree): (&'v View, &'v mut Tree),
         asking: &'v Asking<'v>,
         ask: Amounts,
-        own_hold: Option<&'v Hold>,
+        own_hold: Option<&'v Reservation>,
         waited: Waited,
     ) -> Self {
         let first_ceilings = asking.ceilings(tree, false);
@@ -126,7 +132,7 @@ impl<'v> Victims<'v> {
             Gang {
                 minimum: binding.map_or(1, |binding| binding.spec.min_member as usize),
                 priority: priorities.chain(binding.and_then(|own| own.priority)).max().unwrap_or(0),
-                has_fixed: staying.iter().any(|claim| claim.terms.tenure.is_fixed),
+                has_fixed: staying.iter().any(|claim| claim.terms.preemption.non_preemptible),
                 work: Loss::of_work(&staying, view.now),
                 worthwhile_at: waited.may_evict_at(size, &staying, view.now),
                 staying,
@@ -153,7 +159,7 @@ impl<'v> Victims<'v> {
             .is_some_and(|at| at <= self.view.now);
         let (ground, right) = match claim.seat {
             _ if is_overrun => (Ground::Overrun, None),
-            _ if asking.tenure.never_preempts => return None,
+            _ if asking.preemption.never_preempts => return None,
             seat if seat == asking.seat => (Ground::Priority, None),
             _ => (Ground::Reclaim, Some(self.right_to(claim)?)),
         };
@@ -161,10 +167,10 @@ impl<'v> Victims<'v> {
             return None;
         }
         let is_own_gang = terms.gang.is_some() && terms.gang == asking.group.gang;
-        if terms.tenure.is_fixed
+        if terms.preemption.non_preemptible
             || claim.leaves.is_some()
             || is_own_gang
-            || terms.presence.guard.as_ref().is_some_and(|guard| self.disruptions_left(guard) <= 0)
+            || terms.attributes.guard.as_ref().is_some_and(|guard| self.disruptions_left(guard) <= 0)
             || self.taken_pods.contains(&claim.pod)
         {
             return None;
@@ -200,7 +206,7 @@ impl<'v> Victims<'v> {
         Some(loss)
     }
 
-    fn disruptions_left(&self, guard: &Guard) -> i64 {
+    fn disruptions_left(&self, guard: &DisruptionBudget) -> i64 {
         i64::from(guard.allowed)
             - i64::from(self.disrupted.get(&*guard.budget).copied().unwrap_or(0))
     }
@@ -286,7 +292,7 @@ impl<'v> Victims<'v> {
                 }
             }
             let loss = loss.with_work(Loss::of_work(&members, self.view.now));
-            let mut charge = QueueBook::default();
+            let mut charge = QueueUsage::default();
             members.iter().for_each(|member| charge.add(&member.placement));
             victims.push(Victim { claims: members, loss, right: None, charge: charge.used });
         }
@@ -309,7 +315,7 @@ impl<'v> Victims<'v> {
             }
             self.count(&victim, true);
             let mut guards =
-                victim.claims.iter().filter_map(|claim| claim.terms.presence.guard.as_ref());
+                victim.claims.iter().filter_map(|claim| claim.terms.attributes.guard.as_ref());
             let breaks_budget = guards.any(|guard| self.disruptions_left(guard) < 0);
             self.taken.push(victim);
             if breaks_budget {
@@ -330,7 +336,7 @@ impl<'v> Victims<'v> {
                 let gang = self.gang(key);
                 gang.taken = gang.taken.saturating_add_signed(by);
             }
-            if let Some(guard) = &claim.claim.terms.presence.guard {
+            if let Some(guard) = &claim.claim.terms.attributes.guard {
                 let pods = self.disrupted.entry(&guard.budget).or_default();
                 *pods = pods.saturating_add_signed(by as i32);
             }

@@ -8,7 +8,11 @@
 use std::collections::BTreeMap;
 
 use berth_fairness::{Right, Seat};
-use berth_model::{Amounts, Entry, HashMap, Millis, NodeId};
+use berth_model::allocation::Admission;
+use berth_model::amounts::Amounts;
+use berth_model::node::NodeId;
+use berth_model::time::Timestamp;
+use berth_model::HashMap;
 
 use crate::core::claims::{Running, is_evictable};
 use crate::core::shortage::shortage_on;
@@ -60,7 +64,7 @@ impl Victims<'_> {
             |slack: &Amounts| slack.iter().any(|(name, most)| claim.placement.amount(name) <= most);
         // Someone chose a fact's node, which evening out shares is too little reason to undo.
         let may_lose = *right == Right::Guarantee
-            || (slack.as_ref().is_none_or(is_within) && claim.terms.entry != Entry::Fact);
+            || (slack.as_ref().is_none_or(is_within) && claim.terms.entry != Admission::Fact);
         may_lose.then_some(*right)
     }
 

@@ -145,7 +145,7 @@ fn follow_pod(
         (String::new(), false, [Vec::new(), Vec::new()]);
     let mut say = |message: String| {
         if last_said != message {
-            output::note(format_args!("berth: pod/{}: {}", pod.1, berth_model::tidy(&message)));
+            output::note(format_args!("berth: pod/{}: {}", pod.1, berth_model::run::sanitize(&message)));
             last_said = message;
         }
     };

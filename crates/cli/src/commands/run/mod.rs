@@ -6,7 +6,9 @@ mod manifests;
 use std::process::ExitCode;
 
 use berth_gateway::api::{self, Resource};
-use berth_model::{Quantity, WHOLE_MILLI, limits};
+use berth_model::cards::WHOLE_MILLI;
+use berth_model::quantity::Quantity;
+use berth_model::limits;
 
 use super::kinds::{Target, singular};
 use crate::client::Connection;

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Millis, Outcome, Placement, RunId};
+use berth_model::pod::Outcome;
+use berth_model::run::RunId;
+use berth_model::time::Timestamp;
+use berth_model::usage::Placement;
 use rand::RngExt;
 
 use super::ledger::{Ending, node_id};

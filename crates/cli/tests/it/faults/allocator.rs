@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use berth_allocator::{Core, Effect, Event, Options};
 use berth_ledger::Interest;
-use berth_model::Millis;
+use berth_model::time::Timestamp;
 
 use super::ledger::{Committed, Feed};
 use super::network::{Answer, Message, Request, Surroundings};

@@ -3,7 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use berth_model::{Claim, EvictionCause, Hold, NodeId, Placement, PodUid, RunId};
+use berth_model::allocation::{Allocation, EvictionCause};
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::reservation::Reservation;
+use berth_model::run::RunId;
+use berth_model::usage::Placement;
 
 use super::agent::Agent;
 use super::ledger::{ClaimRow, Model, node_id};
@@ -20,7 +25,7 @@ pub fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Verdict {
 pub struct Checker {
     claims: BTreeSet<RunId>,
     victims: BTreeSet<RunId>,
-    holds: BTreeMap<PodUid, Arc<Hold>>,
+    holds: BTreeMap<PodUid, Arc<Reservation>>,
     /// How many pods that spread have ever started on each node.
     spread: BTreeMap<NodeId, usize>,
     /// Those that have had a pod. A plan may be older than any other node.
@@ -84,7 +89,7 @@ impl Checker {
         let mut spreading = Vec::new();
         let before = std::mem::replace(&mut self.holds, model.holds.clone());
         let is_new =
-            |hold: &&Arc<Hold>| before.get(&hold.id()).is_none_or(|old| !Arc::ptr_eq(old, hold));
+            |hold: &&Arc<Reservation>| before.get(&hold.id()).is_none_or(|old| !Arc::ptr_eq(old, hold));
         let takers: Vec<_> =
             model.holds.values().filter(is_new).filter(|hold| hold.is_preemption).collect();
         takers.iter().try_for_each(|hold| will_fit(workload, model, hold))?;
@@ -155,12 +160,12 @@ fn guarantees_can_be_served(workload: &Workload, model: &Model) -> Verdict {
         // A deleted pod's room comes back within its grace period, as a victim's does.
         let staying = model.claims.values().filter(|row| row.stays());
         let groups = staying.map(|row| workload.group_of(&row.name));
-        let fixed = groups.filter(|group| group.is_fixed && group.queue == queue);
+        let fixed = groups.filter(|group| group.non_preemptible && group.queue == queue);
         let held: u32 = fixed.map(|group| group.cards as u32 * group.milli_of_each).sum();
         beyond_reach += held.max(guaranteed);
     }
     ensure(beyond_reach as usize <= workload.nodes * CARDS * 1000, || {
-        let fixed = model.claims.values().filter(|row| workload.group_of(&row.name).is_fixed);
+        let fixed = model.claims.values().filter(|row| workload.group_of(&row.name).non_preemptible);
         let held = fixed.map(|row| {
             (&row.name, workload.group_of(&row.name).queue, row.claim.placement.gpu_micros)
         });
@@ -195,17 +200,17 @@ fn may_be_evicted(workload: &Workload, row: &ClaimRow, has_taker: bool) -> Verdi
         return Ok(());
     }
     let name = &row.name;
-    ensure(!workload.group_of(name).is_fixed, || format!("{name} may not be evicted"))?;
+    ensure(!workload.group_of(name).non_preemptible, || format!("{name} may not be evicted"))?;
     ensure(has_taker, || format!("{name} was evicted, and its room is held for nobody"))
 }
 
 /// Once the victims have gone, and the pods whose durations end before then.
-fn will_fit(workload: &Workload, model: &Model, hold: &Hold) -> Verdict {
+fn will_fit(workload: &Workload, model: &Model, hold: &Reservation) -> Verdict {
     // A commit that is late puts off its pods' ends, and the end of its victims' grace, alike.
-    let lateness = |claim: &Claim| {
+    let lateness = |claim: &Allocation| {
         if claim.started == model.clock { model.clock.saturating_sub(hold.made) } else { 0 }
     };
-    let ends_first = |claim: &Claim| {
+    let ends_first = |claim: &Allocation| {
         claim.ends.zip(hold.starts).is_some_and(|(ends, starts)| ends <= starts + lateness(claim))
     };
     let staying = model.claims.values().filter(|row| row.stays() && !ends_first(&row.claim));
@@ -219,7 +224,7 @@ fn will_fit(workload: &Workload, model: &Model, hold: &Hold) -> Verdict {
 pub fn work_left(workload: &Workload, model: &Model) -> Vec<String> {
     let could_start = |pod: &str| {
         let members = model.pods.values().filter(|other| number_in(&other.name) == number_in(pod));
-        members.filter(|other| other.outcome != Some(berth_model::Outcome::Failed)).count()
+        members.filter(|other| other.outcome != Some(berth_model::pod::Outcome::Failed)).count()
             >= workload.group_of(pod).minimum
     };
     let waiting = model.pods.values().filter(|pod| pod.outcome.is_none() && could_start(&pod.name));

@@ -1,7 +1,8 @@
 //! queue-binding's core, in a shell that does as the real one does, a step at a time.
 
 use berth_ledger::Interest;
-use berth_model::{Batch, Millis, Verdict};
+use berth_model::batch::{Batch, GroupResult};
+use berth_model::time::Timestamp;
 use berth_queue_binding::{Core, Effect, Event};
 
 use super::ledger::Feed;
@@ -103,7 +104,7 @@ impl Term {
                     self.feed.skip(transaction);
                     self.feed.doubt_books(Vec::new(), out.queues);
                 }
-                if verdicts.iter().any(|own| !matches!(own, Verdict::Retry | Verdict::Deferred)) {
+                if verdicts.iter().any(|own| !matches!(own, GroupResult::Retry | GroupResult::Deferred)) {
                     self.look_due = now;
                 }
                 self.tell(Event::Answered(verdicts))

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::{Batch, Millis, Plan, RunId, Verdict};
+use berth_model::batch::{Batch, Plan, GroupResult};
+use berth_model::run::RunId;
+use berth_model::time::Timestamp;
 use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
 
@@ -19,7 +21,7 @@ pub struct Request {
 #[derive(Clone)]
 pub enum Answer {
     /// With its transaction, if that only placed pods.
-    Verdicts(Vec<Verdict>, Option<Transaction>),
+    Verdicts(Vec<GroupResult>, Option<Transaction>),
     Deposed,
     Failed,
 }

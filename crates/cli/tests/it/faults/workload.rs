@@ -1,6 +1,8 @@
 //! A small cluster and its work, made from a seed. Every group fits the cluster when that is empty.
 
-use berth_model::{DeviceFacts, Millis, NodeFacts, names};
+use berth_model::node_info::{DeviceInfo, NodeInfo};
+use berth_model::time::Timestamp;
+use berth_model::names;
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
@@ -56,7 +58,7 @@ pub struct Group {
     pub cores: u32,
     pub only_on: Option<usize>,
     pub rule: Option<Rule>,
-    pub is_fixed: bool,
+    pub non_preemptible: bool,
     pub arrives: Millis,
     pub runs_for: Millis,
     pub objects: Vec<Value>,
@@ -99,19 +101,19 @@ pub fn node_name(node: usize) -> String {
     format!("n{node}")
 }
 
-pub fn facts() -> NodeFacts {
-    let card = |slot| DeviceFacts {
+pub fn facts() -> NodeInfo {
+    let card = |slot| DeviceInfo {
         id: format!("card-{slot}"),
         model: "A100".into(),
         memory_mib: 40_000,
-        ..DeviceFacts::default()
+        ..DeviceInfo::default()
     };
-    NodeFacts {
+    NodeInfo {
         capacity: [("cpu", i128::from(CORES) * 1000)].into_iter().collect(),
         runs_processes: true,
         runs_containers: true,
         devices: [(names::GPU.to_owned(), (0..CARDS).map(card).collect())].into(),
-        ..NodeFacts::default()
+        ..NodeInfo::default()
     }
 }
 
@@ -120,7 +122,7 @@ impl Group {
         let size: usize = *[1, 1, 2, 3, 3].choose(random).unwrap();
         let (cards, milli_of_each) =
             *[(1, 300), (1, 600), (1, 1000), (1, 1000), (2, 1000)].choose(random).unwrap();
-        let is_fixed = size == 1 && random.random_bool(0.3);
+        let non_preemptible = size == 1 && random.random_bool(0.3);
         let mut group = Self {
             queue: ["left", "right", "apart"].choose(random).unwrap(),
             size,
@@ -133,7 +135,7 @@ impl Group {
                 .choose(random)
                 .copied()
                 .filter(|_| size <= nodes && random.random()),
-            is_fixed,
+            non_preemptible,
             arrives: random.random_range(0..LAST_ARRIVAL),
             runs_for: random.random_range(1000..15_000),
             objects: Vec::new(),
@@ -162,7 +164,7 @@ impl Group {
             if let Some(rule) = self.rule {
                 pod = rule.put_on(pod);
             }
-            if self.is_fixed { pod.fixed() } else { pod }
+            if self.non_preemptible { pod.fixed() } else { pod }
         };
         let spec = format!("queue: {}, minMember: {}, replaceWithin: 3s", self.queue, self.minimum);
         if self.size == 1 { pods(name, 1, member) } else { gang(name, self.size, &spec, member) }

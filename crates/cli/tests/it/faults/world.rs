@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::Millis;
+use berth_model::time::Timestamp;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;

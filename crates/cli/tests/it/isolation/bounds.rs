@@ -31,7 +31,7 @@ fn by_default_the_node_keeps_a_reserve_and_pods_go_first_when_memory_runs_out() 
     let bound = number("", &show("memory", "memory.limit_in_bytes", "memory.max"));
     assert!(bound >= total / 2 && bound <= total - (1 << 30).min(total / 4), "{bound} of {total}");
     let offered = cluster.get("node n1")[0]["status"]["allocatable"]["memory"].take();
-    let offered: berth_model::Quantity = offered.as_str().unwrap().parse().unwrap();
+    let offered: berth_model::quantity::Quantity = offered.as_str().unwrap().parse().unwrap();
     assert_eq!(offered.units(), i128::from(bound));
 
     assert!(number("", &show("pids", "pids.max", "pids.max")) <= 32_768);

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use berth_allocator::{Core, Effect, Event};
 use berth_ledger::{Epoch, Error, Interest, Ledger, Post};
-use berth_model::{Batch, Group, Member, Plan, QueuedPod};
+use berth_model::batch::{Batch, Group, Member, Plan};
+use berth_model::pod::QueuedPod;
 use rustix::process::Signal;
 use serde_json::Value;
 

@@ -109,8 +109,8 @@ fn a_job_fails_at_its_deadline_whether_its_pods_run_or_wait() {
     for name in ["runs-0", "waits-0"] {
         assert_eq!(cluster.until_phase(name, "Failed")["status"]["reason"], "DeadlineExceeded");
     }
-    let is_overdue = |name| cluster.get(name)[0]["status"].to_string().contains("DeadlineExceeded");
-    assert_eq!(["job runs", "job waits", "job held"].map(is_overdue), [true, true, false]);
+    let deadline_exceeded = |name| cluster.get(name)[0]["status"].to_string().contains("DeadlineExceeded");
+    assert_eq!(["job runs", "job waits", "job held"].map(deadline_exceeded), [true, true, false]);
     assert_eq!(cluster.pods().0.len(), 2);
     cluster.assert_audit_is_clean();
 

@@ -9,7 +9,9 @@ use berth_devices::pb::plugin::*;
 use berth_devices::{
     AllocationError, Capacity, ContainerAsk, Dirs, Manager, PluginServer, PodAsk, SOCKET, Sockets,
 };
-use berth_model::{PodUid, Role, RunId};
+use berth_model::cards::ContainerRole;
+use berth_model::pod::PodUid;
+use berth_model::run::RunId;
 use tempfile::TempDir;
 
 const GPU: &str = "acme.io/gpu";
@@ -37,8 +39,8 @@ fn run(number: usize) -> RunId {
     RunId { pod: PodUid::numbered(number), attempt: 0 }
 }
 
-fn ask(number: usize, containers: &[(&str, Role, usize)]) -> PodAsk {
-    let container = |(name, role, count): &(&str, Role, usize)| ContainerAsk {
+fn ask(number: usize, containers: &[(&str, ContainerRole, usize)]) -> PodAsk {
+    let container = |(name, role, count): &(&str, ContainerRole, usize)| ContainerAsk {
         name: (*name).into(),
         role: *role,
         limits: [(GPU.into(), *count)].into(),
@@ -55,7 +57,7 @@ fn ask(number: usize, containers: &[(&str, Role, usize)]) -> PodAsk {
 }
 
 fn main(number: usize, count: usize) -> PodAsk {
-    ask(number, &[("main", Role::Main, count)])
+    ask(number, &[("main", ContainerRole::Main, count)])
 }
 
 /// The ids of each call to Allocate.
@@ -185,7 +187,7 @@ async fn containers_reuse_the_devices_of_init_containers_but_not_of_sidecars() {
     let calls = count_calls(&stub);
     let pod = ask(
         0,
-        &[("i1", Role::Init, 2), ("i2", Role::Init, 1), ("a", Role::Main, 1), ("b", Role::Main, 2)],
+        &[("i1", ContainerRole::Init, 2), ("i2", ContainerRole::Init, 1), ("a", ContainerRole::Main, 1), ("b", ContainerRole::Main, 2)],
     );
     assert_eq!(node.allocate(&pod).await.unwrap(), ["g0 g1", "g0", "g0", "g1 g2"]);
     assert_eq!(*calls.lock().unwrap(), ["g0 g1", "g0", "g0", "g1 g2"]);
@@ -193,7 +195,7 @@ async fn containers_reuse_the_devices_of_init_containers_but_not_of_sidecars() {
 
     node.manager.release(run(0));
     assert_eq!(
-        node.allocate(&ask(2, &[("s", Role::Sidecar, 1), ("a", Role::Main, 1)])).await.unwrap(),
+        node.allocate(&ask(2, &[("s", ContainerRole::Sidecar, 1), ("a", ContainerRole::Main, 1)])).await.unwrap(),
         ["g0", "g1"]
     );
 }
@@ -290,7 +292,7 @@ async fn a_failed_allocation_leaves_nothing_even_of_earlier_containers() {
     let node = Node::start().await;
     let stub = node.plugin().await;
     stub.on_allocate(|ids| if ids.len() == 1 { Ok(Default::default()) } else { Err("no".into()) });
-    for pod in [main(0, 4), ask(0, &[("a", Role::Main, 1), ("b", Role::Main, 2)])] {
+    for pod in [main(0, 4), ask(0, &[("a", ContainerRole::Main, 1), ("b", ContainerRole::Main, 2)])] {
         assert!(matches!(node.allocate(&pod).await, Err(AllocationError::Plugin { .. })));
         assert_eq!(node.manager.run_options(run(0), "a"), Ok(None));
     }

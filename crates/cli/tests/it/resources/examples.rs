@@ -1,6 +1,6 @@
 //! Each operation on small numbers that can be checked by hand.
 
-use berth_model::Prospect;
+use berth_model::copies::Fit;
 use serde_json::{Value, json};
 
 use crate::support::cluster::Cluster;
@@ -140,7 +140,7 @@ fn a_fix_sets_usage_to_the_claims_and_still_tells_what_differed() {
 
 #[test]
 fn capacities_merge_to_the_least_with_weighted_means() {
-    let prospect = |copies, usage, rate, weight| Prospect { copies, usage, rate, weight };
+    let prospect = |copies, usage, rate, weight| Fit { copies, usage, rate, weight };
     let both = prospect(10, 0.4, 0.2, 3.0).and(prospect(3, 0.8, 0.6, 1.0));
     assert_eq!((both.copies, both.weight), (3, 4.0));
     assert!((both.usage - 0.5).abs() + (both.rate - 0.3).abs() < 1e-9, "{both:?}");

@@ -103,7 +103,7 @@ fn cores_are_on_the_numa_node_of_the_pods_cards() {
         "devices": {"nvidia.com/gpu": [card(0), card(1)]},
     });
     let facts = Some(serde_json::from_value(facts).unwrap());
-    link.report(&berth_model::Report {
+    link.report(&berth_model::run::Report {
         machine: Some("m".to_owned()),
         facts,
         ..Default::default()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::Quantity;
+use berth_model::quantity::Quantity;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};

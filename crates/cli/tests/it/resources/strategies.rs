@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::StrategyKind::{self, Auto, Drained, Each, Fill, Global};
-use berth_model::{Prospect, Shortfall, Site, UNBOUNDED};
+use berth_model::strategy::StrategyKind::{self, Auto, Drained, Each, Fill, Global};
+use berth_model::copies::{Fit, UNBOUNDED};
+use berth_model::strategy::{Shortfall, NodeReplicas};
 use serde_json::{Value, json};
 
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
 use crate::support::{Pods, simulate, try_simulate};
 
-fn site(copies: u64, count: u64, usage: f64, rate: f64) -> Site {
-    Site { prospect: Prospect { copies, usage, rate, weight: 1.0 }, count }
+fn site(copies: u64, count: u64, usage: f64, rate: f64) -> NodeReplicas {
+    NodeReplicas { prospect: Fit { copies, usage, rate, weight: 1.0 }, count }
 }
 
 fn deploy(
-    sites: [Site; 3],
+    sites: [NodeReplicas; 3],
     kind: StrategyKind,
     need: u64,
     limit: u64,

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use berth_model::{Claim, Outcome, Plan, PlannedGroup, PodUid};
+use berth_model::allocation::Allocation;
+use berth_model::batch::{Plan, PlannedGroup};
+use berth_model::pod::{Outcome, PodUid};
 
 use super::journal::Entry;
 use super::model::{ClaimRow, Model};
@@ -28,7 +30,7 @@ impl Model {
                 && stands
                 && self.may_evict_and_hold(group, &waiting)
                 && group.members.iter().all(|(member, _)| waiting.remove(&member.uid));
-            let passes = is_valid && self.books.try_book(group);
+            let passes = is_valid && self.books.try_allocate(group);
             self.refusals_for_room += usize::from(is_valid && !passes);
             if passes {
                 self.carry_out(group, &mut entry);
@@ -69,25 +71,25 @@ impl Model {
     fn carry_out(&mut self, group: &PlannedGroup, entry: &mut Entry) {
         for (member, placement) in &group.members {
             let pod = &self.pods[&member.uid];
-            let claim = Arc::new(Claim {
+            let claim = Arc::new(Allocation {
                 pod: member.uid,
                 queue: group.queue.clone(),
                 placement: placement.clone(),
-                terms: group.terms_of(member),
+                terms: group.meta_of(member),
                 started: self.clock,
                 ends: pod.queued.duration.map(|duration| self.clock + duration),
                 leaves: None,
             });
             entry.note(&claim);
-            entry.turnover.started += 1;
+            entry.churn.started += 1;
             let (name, attempt) = (pod.name.clone(), pod.attempt);
             self.claims.insert(member.uid, ClaimRow { claim, name, attempt, evicted_for: None });
         }
         group.evictions.iter().for_each(|eviction| self.evict(eviction, entry));
-        for id in group.ended_holds.iter().copied().chain(group.hold.iter().map(|hold| hold.id())) {
+        for id in group.ended_reservations.iter().copied().chain(group.hold.iter().map(|hold| hold.id())) {
             for (uid, placement) in self.holds.remove(&id).iter().flat_map(|gone| &gone.members) {
                 entry.pods.insert(*uid);
-                entry.eased_nodes.insert(placement.node);
+                entry.freed_nodes.insert(placement.node);
             }
             entry.holds.insert(id);
         }

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 
 use berth_ledger::Interest;
-use berth_model::{
-    BindingKey, Capacity, Changes, Claim, Neighbours, NodeId, NodeState, PodUid, QueueState,
-    QueuedPod, Stage, Turnover,
-};
+use berth_model::allocation::Allocation;
+use berth_model::changes::{Changes, NodeState, QueueState, Churn};
+use berth_model::inter_pod::ChangedPods;
+use berth_model::node::{Capacity, NodeId};
+use berth_model::pod::{PodUid, QueuedPod, PodPhase};
+use berth_model::queue::BindingKey;
 
 use super::model::Model;
 
@@ -14,21 +16,21 @@ use super::model::Model;
 #[derive(Clone, Default)]
 pub struct Entry {
     pub nodes: BTreeSet<NodeId>,
-    pub eased_nodes: BTreeSet<NodeId>,
+    pub freed_nodes: BTreeSet<NodeId>,
     pub queues: BTreeSet<String>,
-    pub eased_queues: BTreeSet<String>,
+    pub freed_queues: BTreeSet<String>,
     pub bindings: BTreeSet<BindingKey>,
     pub holds: BTreeSet<PodUid>,
     pub pods: BTreeSet<PodUid>,
     pub inventory: bool,
     pub claims: bool,
-    pub turnover: Turnover,
-    pub neighbours: Neighbours,
+    pub churn: Churn,
+    pub neighbours: ChangedPods,
 }
 
 impl Entry {
     /// The claim was made, or released.
-    pub fn note(&mut self, claim: &Claim) {
+    pub fn note(&mut self, claim: &Allocation) {
         self.nodes.insert(claim.placement.node);
         self.queues.insert(claim.queue.to_string());
         self.pods.insert(claim.pod);
@@ -55,24 +57,24 @@ impl Model {
         let next = Cursor { seen: Some(self.journal.len()), ..Cursor::default() };
         let Cursor { seen, skipped, doubted: mut wanted } = std::mem::replace(cursor, next);
         let (is_allocating, reset) = (interest == Interest::Allocating, seen.is_none());
-        let mut changes = Changes { reset, stirred: reset, now: self.clock, ..Changes::default() };
+        let mut changes = Changes { reset, has_writes: reset, now: self.clock, ..Changes::default() };
         let unseen = seen.unwrap_or(self.journal.len())..self.journal.len();
         for entry in unseen.filter(|at| !skipped.contains(at)).map(|at| self.journal[at].clone()) {
             wanted.nodes.extend(match interest {
-                Interest::Queueing { nodes: true } => entry.eased_nodes,
+                Interest::Queueing { nodes: true } => entry.freed_nodes,
                 Interest::Queueing { nodes: false } => BTreeSet::new(),
                 _ => entry.nodes,
             });
             wanted.pods.extend(entry.pods.into_iter().filter(|_| entry.claims || !is_allocating));
             wanted.queues.extend(entry.queues);
-            wanted.eased_queues.extend(entry.eased_queues);
+            wanted.freed_queues.extend(entry.freed_queues);
             wanted.bindings.extend(entry.bindings);
             wanted.holds.extend(entry.holds);
             wanted.inventory |= entry.inventory;
-            changes.turnover.started += entry.turnover.started;
-            changes.turnover.ended += entry.turnover.ended;
+            changes.churn.started += entry.churn.started;
+            changes.churn.ended += entry.churn.ended;
             changes.neighbours.absorb(&entry.neighbours);
-            changes.stirred = true;
+            changes.has_writes = true;
         }
         if reset {
             wanted = self.everything(is_allocating);
@@ -80,16 +82,16 @@ impl Model {
 
         if !is_allocating {
             (changes.pods, changes.removed_pods) = look_up(wanted.pods, |uid| self.queued(*uid));
-        } else if changes.stirred || wanted.claims {
-            (changes.claims, changes.removed_claims) =
+        } else if changes.has_writes || wanted.claims {
+            (changes.claims, changes.removed_allocations) =
                 look_up(wanted.pods, |uid| Some(self.claims.get(uid)?.claim.clone()));
             changes.edition = Some(self.edition);
         }
-        (changes.holds, changes.removed_holds) =
+        (changes.holds, changes.removed_reservations) =
             look_up(wanted.holds, |id| self.holds.get(id).cloned());
         changes.bindings = wanted.bindings.iter().map(|key| self.bindings[key].clone()).collect();
         changes.capacity = wanted.inventory.then(|| Capacity::of(self.books.nodes.values()));
-        changes.eased_queues = wanted.eased_queues.into_iter().collect();
+        changes.freed_queues = wanted.freed_queues.into_iter().collect();
         let queue = |name: String| QueueState {
             spec: self.catalog.queues[&name].clone(),
             used: self.books.queues[&name].used.clone(),
@@ -127,12 +129,12 @@ impl Model {
     fn queued(&self, uid: PodUid) -> Option<QueuedPod> {
         let pod = self.pods.get(&uid)?;
         let stage = match (pod.outcome, self.claims.get(&uid)) {
-            (Some(outcome), _) => Stage::Finished(outcome),
-            (None, Some(claim)) if claim.stays() => Stage::Placed,
-            (None, Some(_)) => Stage::Leaving,
-            (None, None) => Stage::Waiting,
+            (Some(outcome), _) => PodPhase::Finished(outcome),
+            (None, Some(claim)) if claim.stays() => PodPhase::Placed,
+            (None, Some(_)) => PodPhase::Leaving,
+            (None, None) => PodPhase::Waiting,
         };
-        let matters = stage == Stage::Waiting || pod.queued.lane.binding.is_some();
+        let matters = stage == PodPhase::Waiting || pod.queued.lane.binding.is_some();
         matters.then(|| QueuedPod { stage, ..pod.queued.clone() })
     }
 }

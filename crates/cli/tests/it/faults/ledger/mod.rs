@@ -7,7 +7,12 @@ mod model;
 mod postgres;
 
 use berth_ledger::{Error, Interest};
-use berth_model::{Changes, Millis, NodeId, Plan, PodUid, RunId};
+use berth_model::batch::Plan;
+use berth_model::changes::Changes;
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+use berth_model::run::RunId;
+use berth_model::time::Timestamp;
 use serde_json::Value;
 
 use self::journal::Cursor;
@@ -179,7 +184,7 @@ impl Ledger {
                 .map(|(own, at)| format!("{} on {}", name(&own.uid), at.node.0 - 1));
             let evicts =
                 group.evictions.iter().map(|own| format!("{} {:?}", name(&own.pod), own.cause));
-            let ends = group.ended_holds.iter().map(|id| format!("no hold for {}", name(id)));
+            let ends = group.ended_reservations.iter().map(|id| format!("no hold for {}", name(id)));
             let holds = group.hold.iter().flat_map(|hold| &hold.members);
             let holds = holds.map(|(uid, at)| format!("hold {} on {}", name(uid), at.node.0 - 1));
             Vec::from_iter(starts.chain(evicts).chain(ends).chain(holds)).join(", ")

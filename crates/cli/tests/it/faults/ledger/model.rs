@@ -4,10 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use berth_manifest::Intake;
-use berth_model::{
-    Binding, BindingKey, Books, Catalog, Claim, Eviction, EvictionCause, Hold, Millis, NodeFacts,
-    NodeId, NodeSpec, Outcome, PodUid, QueueBook, QueuedPod, RunId, Spec, Stage, names,
-};
+use berth_model::allocation::{Allocation, Eviction, EvictionCause};
+use berth_model::catalog::Catalog;
+use berth_model::node::{NodeId, NodeSpec};
+use berth_model::node_info::NodeInfo;
+use berth_model::object::Spec;
+use berth_model::pod::{Outcome, PodUid, QueuedPod, PodPhase};
+use berth_model::queue::{Binding, BindingKey};
+use berth_model::reservation::Reservation;
+use berth_model::run::RunId;
+use berth_model::time::Timestamp;
+use berth_model::usage::{ClusterUsage, QueueUsage};
+use berth_model::names;
 use serde_json::Value;
 
 use super::journal::Entry;
@@ -20,7 +28,7 @@ pub struct PodRow {
 }
 
 pub struct ClaimRow {
-    pub claim: Arc<Claim>,
+    pub claim: Arc<Allocation>,
     /// Of its pod, which may have been deleted.
     pub name: String,
     pub attempt: i32,
@@ -47,13 +55,13 @@ pub struct Model {
     pub epoch: i64,
     pub lease_until: Millis,
     pub edition: i64,
-    pub books: Books,
+    pub books: ClusterUsage,
     pub nodes: BTreeMap<NodeId, Arc<NodeSpec>>,
     pub catalog: Catalog,
     pub bindings: BTreeMap<BindingKey, Binding>,
     pub pods: BTreeMap<PodUid, PodRow>,
     pub claims: BTreeMap<PodUid, ClaimRow>,
-    pub holds: BTreeMap<PodUid, Arc<Hold>>,
+    pub holds: BTreeMap<PodUid, Arc<Reservation>>,
     pub journal: Vec<Entry>,
     pub refusals_for_room: usize,
     arrivals: usize,
@@ -67,17 +75,17 @@ impl Model {
     pub fn new() -> Self {
         let mut model = Self::default();
         model.catalog.queues.entry(names::DEFAULT_QUEUE.into()).or_default();
-        model.books.queues.insert(names::DEFAULT_QUEUE.into(), QueueBook::default());
+        model.books.queues.insert(names::DEFAULT_QUEUE.into(), QueueUsage::default());
         model
     }
 
-    pub fn join(&mut self, id: NodeId, name: &str, facts: &NodeFacts) {
+    pub fn join(&mut self, id: NodeId, name: &str, facts: &NodeInfo) {
         let spec =
             NodeSpec { name: name.into(), labels: facts.labels(name), ..NodeSpec::default() };
         self.nodes.insert(id, Arc::new(spec));
         self.books.nodes.entry(id).or_default().restate(&facts.inventory());
-        let (nodes, eased_nodes) = ([id].into(), [id].into());
-        self.journal.push(Entry { nodes, eased_nodes, inventory: true, ..Entry::default() });
+        let (nodes, freed_nodes) = ([id].into(), [id].into());
+        self.journal.push(Entry { nodes, freed_nodes, inventory: true, ..Entry::default() });
     }
 
     pub fn apply(&mut self, manifests: &[Value], uid_of: impl Fn(&str) -> Option<PodUid>) {
@@ -95,9 +103,9 @@ impl Model {
                     self.books.below.extend(parent.clone().map(|name| (name, Default::default())));
                     self.books
                         .queues
-                        .insert(name.clone(), QueueBook { parent, limit, ..Default::default() });
+                        .insert(name.clone(), QueueUsage { parent, limit, ..Default::default() });
                     entry.queues.insert(name.clone());
-                    entry.eased_queues.insert(name);
+                    entry.freed_queues.insert(name);
                 }
                 Spec::Binding(spec) => {
                     let key = BindingKey::new(namespace, &name);
@@ -116,7 +124,7 @@ impl Model {
                         since: self.clock,
                         duration: draft.duration_millis,
                         evictions: 0,
-                        stage: Stage::Waiting,
+                        stage: PodPhase::Waiting,
                     };
                     entry.pods.insert(queued.uid);
                     self.pods
@@ -172,10 +180,10 @@ impl Model {
         let claim = self.claims.remove(&uid).unwrap().claim;
         self.books.release(&claim.queue, &claim.placement);
         entry.note(&claim);
-        entry.eased_nodes.insert(claim.placement.node);
-        entry.eased_queues.insert(claim.queue.to_string());
-        entry.turnover.ended += 1;
-        entry.neighbours.add(&claim.terms.presence);
+        entry.freed_nodes.insert(claim.placement.node);
+        entry.freed_queues.insert(claim.queue.to_string());
+        entry.churn.ended += 1;
+        entry.neighbours.add(&claim.terms.attributes);
         match self.pods.get_mut(&uid) {
             Some(pod) if outcome.is_some() => pod.outcome = outcome,
             Some(pod) => (pod.attempt, pod.queued.since) = (pod.attempt + 1, self.clock),
@@ -225,6 +233,6 @@ impl Model {
     }
 }
 
-fn grace_of(claim: &Claim) -> Millis {
-    Millis::from(claim.terms.tenure.grace_seconds.unwrap()) * 1000
+fn grace_of(claim: &Allocation) -> Millis {
+    Millis::from(claim.terms.preemption.grace_seconds.unwrap()) * 1000
 }

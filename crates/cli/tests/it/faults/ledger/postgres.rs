@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use berth_ledger::Epoch;
-use berth_model::{Changes, NodeFacts, Outcome, PodUid, Report, RunId, RunNews, RunStatus};
+use berth_model::changes::Changes;
+use berth_model::node_info::NodeInfo;
+use berth_model::pod::{Outcome, PodUid};
+use berth_model::run::{Report, RunId, RunEvent, RunStatus};
 
 use super::model::Ending;
 use crate::support::cluster::Cluster;
@@ -41,14 +44,14 @@ impl Postgres {
         PodUid(self.cluster.value(&format!("SELECT uid FROM pods WHERE name = '{pod}'")))
     }
 
-    pub fn join(&self, node: &str, facts: &NodeFacts) {
+    pub fn join(&self, node: &str, facts: &NodeInfo) {
         let (machine, facts) = (Some(node.to_owned()), Some(facts.clone()));
         self.report(node, Report { machine, facts, ..Report::default() });
     }
 
     pub fn end_run(&self, node: &str, run: RunId, ending: Ending) {
         let ended = |outcome, was_stopped| {
-            RunNews::Status(RunStatus {
+            RunEvent::Status(RunStatus {
                 outcome: Some(outcome),
                 was_stopped,
                 ..RunStatus::default()
@@ -57,7 +60,7 @@ impl Postgres {
         let news = match ending {
             Ending::Exited(outcome) => ended(outcome, false),
             Ending::Stopped => ended(Outcome::Failed, true),
-            Ending::Returned => RunNews::Returned("a card would not open".into()),
+            Ending::Returned => RunEvent::Returned("a card would not open".into()),
         };
         self.report(node, Report { runs: vec![(run, news)], ..Report::default() });
     }
@@ -72,12 +75,12 @@ pub fn gist(changes: &Changes) -> BTreeSet<String> {
     fn each<T>(all: &[T], line: impl Fn(&T) -> String) -> Vec<String> {
         all.iter().map(line).collect()
     }
-    let Changes { reset, capacity, edition, turnover, stirred, .. } = changes;
+    let Changes { reset, capacity, edition, churn, has_writes, .. } = changes;
     let lines = [
-        vec![format!("{reset} {capacity:?} {edition:?} {turnover:?} {stirred}")],
+        vec![format!("{reset} {capacity:?} {edition:?} {churn:?} {has_writes}")],
         each(&changes.nodes, |node| format!("{node:?}")),
         each(&changes.queues, |queue| format!("{queue:?}")),
-        each(&changes.eased_queues, |name| format!("eased {name}")),
+        each(&changes.freed_queues, |name| format!("eased {name}")),
         each(&changes.bindings, |own| {
             format!("{} {:?} {}", own.key, own.spec, own.lost_at.is_some())
         }),
@@ -96,8 +99,8 @@ pub fn gist(changes: &Changes) -> BTreeSet<String> {
         }),
         each(&changes.holds, |hold| format!("{hold:?}")),
         each(&changes.removed_pods, |uid| format!("no pod {uid:?}")),
-        each(&changes.removed_claims, |uid| format!("no claim {uid:?}")),
-        each(&changes.removed_holds, |uid| format!("no hold {uid:?}")),
+        each(&changes.removed_allocations, |uid| format!("no claim {uid:?}")),
+        each(&changes.removed_reservations, |uid| format!("no hold {uid:?}")),
     ];
     lines.into_iter().flatten().collect()
 }

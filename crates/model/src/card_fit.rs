@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::{CardAsk, CardRoom, Portion, Role};
+use crate::cards::{CardRequest, FreeCard, Portion, ContainerRole};
 
 type PerCard<T> = SmallVec<[T; 8]>;
 
@@ -26,15 +26,15 @@ impl CardFit {
     }
 
     /// What the pod would book on `slot` if `ask` used it too. Init containers must come last.
-    pub(crate) fn peak_with(&self, asks: &[CardAsk], ask: usize, slot: usize, mib: u32) -> Portion {
+    pub(crate) fn peak_with(&self, asks: &[CardRequest], ask: usize, slot: usize, mib: u32) -> Portion {
         let portion = asks[ask].share.on(mib);
-        if asks[ask].role != Role::Init {
+        if asks[ask].role != ContainerRole::Init {
             return self.taken[slot].plus(portion);
         }
         let running_beside = self.picks.iter().filter(|&&(other, at)| {
             at as usize == slot
                 && (other as usize) < ask
-                && asks[other as usize].role == Role::Sidecar
+                && asks[other as usize].role == ContainerRole::Sidecar
         });
         let sum = running_beside
             .fold(portion, |sum, &(other, _)| sum.plus(asks[other as usize].share.on(mib)));
@@ -47,10 +47,10 @@ impl CardFit {
     }
 
     /// What a quota counts: each share by itself, or the cards booked if init containers need more.
-    pub fn quota_micros(&self, asks: &[CardAsk], mib_of_slot: impl Fn(usize) -> u32) -> i128 {
+    pub fn quota_micros(&self, asks: &[CardRequest], mib_of_slot: impl Fn(usize) -> u32) -> i128 {
         let by_share = self.picks.iter().filter_map(|&(ask, slot)| {
             let (ask, mib) = (&asks[ask as usize], mib_of_slot(slot as usize));
-            (ask.role != Role::Init).then(|| ask.share.on(mib).quota_micros(mib))
+            (ask.role != ContainerRole::Init).then(|| ask.share.on(mib).quota_micros(mib))
         });
         let by_card = self
             .taken
@@ -60,8 +60,8 @@ impl CardFit {
         by_share.sum::<i128>().max(by_card.sum())
     }
 
-    pub fn left_on(&self, cards: &[CardRoom]) -> PerCard<CardRoom> {
-        let left = |(card, taken): (&CardRoom, &Portion)| CardRoom {
+    pub fn left_on(&self, cards: &[FreeCard]) -> PerCard<FreeCard> {
+        let left = |(card, taken): (&FreeCard, &Portion)| FreeCard {
             free: card.free.minus(*taken),
             ..*card
         };
@@ -70,19 +70,19 @@ impl CardFit {
 }
 
 /// Indexes of `asks`, with the containers that keep running ahead of the init containers.
-pub(crate) fn booking_order(asks: &[CardAsk]) -> PerCard<usize> {
+pub(crate) fn allocation_order(asks: &[CardRequest]) -> PerCard<usize> {
     let mut order: PerCard<usize> = (0..asks.len()).collect();
-    order.sort_by_key(|&ask| asks[ask].role == Role::Init);
+    order.sort_by_key(|&ask| asks[ask].role == ContainerRole::Init);
     order
 }
 
 /// Visits each distinct fit, tightest cards first. Of cards that are alike, the first is taken.
 pub fn each_fit(
-    asks: &[CardAsk],
-    cards: &[CardRoom],
+    asks: &[CardRequest],
+    cards: &[FreeCard],
     visit: &mut dyn FnMut(&CardFit) -> ControlFlow<()>,
 ) {
-    let has_enough = |ask: &CardAsk| {
+    let has_enough = |ask: &CardRequest| {
         let fitting = cards.iter().filter(|card| ask.share.on(card.card_mib).within(card.free));
         fitting.count() >= ask.count as usize
     };
@@ -93,11 +93,11 @@ pub fn each_fit(
     slots.sort_by_key(|&slot| cards[slot]);
     let fit = CardFit::new(cards.len());
     let mut search =
-        Search { asks, cards, order: booking_order(asks), slots, fit, steps: 0, visit };
+        Search { asks, cards, order: allocation_order(asks), slots, fit, steps: 0, visit };
     let _ = search.next_ask(0);
 }
 
-pub fn any_fit(asks: &[CardAsk], cards: &[CardRoom]) -> Option<CardFit> {
+pub fn any_fit(asks: &[CardRequest], cards: &[FreeCard]) -> Option<CardFit> {
     let mut found = None;
     each_fit(asks, cards, &mut |fit| {
         found = Some(fit.clone());
@@ -107,8 +107,8 @@ pub fn any_fit(asks: &[CardAsk], cards: &[CardRoom]) -> Option<CardFit> {
 }
 
 struct Search<'a> {
-    asks: &'a [CardAsk],
-    cards: &'a [CardRoom],
+    asks: &'a [CardRequest],
+    cards: &'a [FreeCard],
     order: PerCard<usize>,
     slots: PerCard<usize>,
     fit: CardFit,
@@ -120,7 +120,7 @@ impl Search<'_> {
     fn next_ask(&mut self, turn: usize) -> ControlFlow<()> {
         match self.order.get(turn) {
             None => (self.visit)(&self.fit),
-            Some(&ask) if self.asks[ask].role == Role::Init => self.reuse(turn, ask),
+            Some(&ask) if self.asks[ask].role == ContainerRole::Init => self.reuse(turn, ask),
             Some(&ask) => self.next_card(turn, self.asks[ask].count as usize, 0),
         }
     }

@@ -4,91 +4,109 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BindingKey, Lane, Millis, Placement, PodUid, Tenure, is_default};
+use crate::pod::{Lane, PodUid};
+use crate::queue::BindingKey;
+use crate::shape::PreemptionPolicy;
+use crate::time::Timestamp;
+use crate::usage::Placement;
+use crate::is_default;
 
 /// What decides whether, and at what loss, a claim can be evicted.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Terms {
+pub struct AllocationMeta {
     /// Its group's, when it was placed.
     #[serde(skip_serializing_if = "is_default")]
     pub priority: i32,
     #[serde(skip_serializing_if = "is_default")]
     pub gang: Option<Arc<BindingKey>>,
     #[serde(skip_serializing_if = "is_default")]
-    pub tenure: Tenure,
+    #[serde(rename = "tenure")]
+    pub preemption: PreemptionPolicy,
     #[serde(skip_serializing_if = "is_default")]
-    pub entry: Entry,
+    #[serde(rename = "entry")]
+    pub admission: Admission,
     /// How often its pod was evicted before this run.
     #[serde(skip_serializing_if = "is_default")]
     pub evictions: u32,
     #[serde(skip_serializing_if = "is_default")]
-    pub presence: Arc<crate::Presence>,
+    #[serde(rename = "presence")]
+    pub attributes: Arc<crate::inter_pod::PodAttributes>,
 }
 
 /// How a pod came by its room.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Entry {
+pub enum Admission {
     #[default]
     Placed,
     /// It arrived with its node.
-    Fact,
+    #[serde(rename = "Fact")]
+    Prebound,
     /// In held room, because of its duration.
     Backfill,
     /// In held room, because it outranks the group that that is held for.
     Override,
 }
 
-impl Terms {
-    pub fn of_fact(lane: &Lane, priority: i32) -> Self {
-        let (tenure, presence) = (lane.shape.tenure, lane.shape.presence.0.clone());
-        Self { priority, gang: lane.gang(), tenure, entry: Entry::Fact, evictions: 0, presence }
+impl AllocationMeta {
+    pub fn of_prebound(lane: &Lane, priority: i32) -> Self {
+        let (preemption, attributes) = (lane.shape.preemption, lane.shape.attributes.0.clone());
+        Self { priority, gang: lane.gang(), preemption, admission: Admission::Prebound, evictions: 0, attributes }
     }
 }
 
 /// A pod's place.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Claim {
+pub struct Allocation {
     pub pod: PodUid,
     pub queue: Arc<str>,
     pub placement: Placement,
-    pub terms: Terms,
-    pub started: Millis,
+    #[serde(rename = "terms")]
+    pub meta: AllocationMeta,
+    #[serde(rename = "started")]
+    pub started_at: Millis,
     /// By its duration.
-    pub ends: Option<Millis>,
+    #[serde(rename = "ends")]
+    pub ends_at: Option<Millis>,
     /// Once it is evicted, the end of its grace period.
-    pub leaves: Option<Millis>,
+    #[serde(rename = "leaves")]
+    pub grace_ends_at: Option<Millis>,
 }
 
-impl Claim {
+impl Allocation {
     /// When its room is expected back.
-    pub fn frees(&self) -> Option<Millis> {
-        self.ends.into_iter().chain(self.leaves).min()
+    pub fn frees_at(&self) -> Option<Millis> {
+        self.ends_at.into_iter().chain(self.grace_ends_at).min()
     }
 }
 
 /// Room kept for a waiting group. It overlaps the claims that it waits for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Hold {
+pub struct Reservation {
     /// Never empty.
     pub members: Vec<(PodUid, Placement)>,
     pub queue: Arc<str>,
-    pub terms: Terms,
+    #[serde(rename = "terms")]
+    pub meta: AllocationMeta,
     /// Pods were evicted for it. Otherwise it waits for them to end, and may be moved or overridden.
     pub is_preemption: bool,
-    pub awaits: std::collections::BTreeSet<PodUid>,
+    #[serde(rename = "awaits")]
+    pub awaited_pods: std::collections::BTreeSet<PodUid>,
     /// For a preemption whose members have ports or anti-affinity to keep clear: what they are to
     /// other pods, each with its positions in `members`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub presences: Vec<(Arc<crate::Presence>, Vec<usize>)>,
+    #[serde(rename = "presences")]
+    pub member_attributes: Vec<(Arc<crate::inter_pod::PodAttributes>, Vec<usize>)>,
     /// When all the room will be free, if durations tell.
-    pub starts: Option<Millis>,
-    pub made: Millis,
+    #[serde(rename = "starts")]
+    pub starts_at: Option<Millis>,
+    #[serde(rename = "made")]
+    pub created_at: Millis,
     /// For the waiting pods' reason.
     pub note: String,
 }
 
-impl Hold {
+impl Reservation {
     /// A hold goes by the UID of its first member.
     pub fn id(&self) -> PodUid {
         self.members[0].0

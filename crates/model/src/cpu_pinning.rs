@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use crate::{NodeBook, names};
+use crate::usage::NodeUsage;
+use crate::names;
 
 const CORE_MILLI: u32 = 1000;
 /// As many as Linux's affinity mask holds.
 pub const CORES_MAX: u32 = 1024;
 
 /// Thousandths of each core, by its number.
-pub type Pins = BTreeMap<u32, u32>;
+pub type PinnedCores = BTreeMap<u32, u32>;
 
-impl NodeBook {
+impl NodeUsage {
     /// Each with its NUMA node. A node with no agent has as many as its whole CPUs, in no NUMA node.
     pub fn cores(&self) -> Vec<(u32, Option<u32>)> {
-        match &self.wiring {
-            Some(wiring) => wiring.cores.iter().map(|(core, numa)| (*core, *numa)).collect(),
+        match &self.device_topology {
+            Some(device_topology) => device_topology.cores.iter().map(|(core, numa)| (*core, *numa)).collect(),
             None => {
                 let count = self.capacity.get(names::CPU) / i128::from(CORE_MILLI);
                 (0..count.min(CORES_MAX.into()) as u32).map(|core| (core, None)).collect()
@@ -39,12 +40,12 @@ impl NodeBook {
     }
 
     pub(crate) fn numa_of_card(&self, slot: usize) -> Option<u32> {
-        self.wiring.as_ref()?.cards.get(&self.cards.get(slot)?.id)?.numa
+        self.device_topology.as_ref()?.cards.get(&self.cards.get(slot)?.id)?.numa
     }
 
     /// Of its cores, in order.
     pub(crate) fn numa_nodes(&self) -> Vec<u32> {
-        let cores = self.wiring.iter().flat_map(|wiring| wiring.cores.values());
+        let cores = self.device_topology.iter().flat_map(|device_topology| device_topology.cores.values());
         Vec::from_iter(cores.flatten().copied().collect::<std::collections::BTreeSet<u32>>())
     }
 
@@ -52,7 +53,7 @@ impl NodeBook {
         (i64::from(CORE_MILLI) - self.pinned.get(&core).unwrap_or(&0)).max(0) as u32
     }
 
-    pub(crate) fn admits_pins(&self, pins: &Pins) -> bool {
+    pub(crate) fn admits_pins(&self, pins: &PinnedCores) -> bool {
         pins.iter().all(|(core, milli)| *milli <= self.core_room(*core))
     }
 
@@ -62,7 +63,7 @@ impl NodeBook {
 
     /// Cores for `milli` CPU on the NUMA nodes of the cards in `slots`, or with no such cards on one
     /// NUMA node if any will do. Those that the pod `had` come first.
-    pub fn pin(&self, milli: i128, slots: &[usize], had: &Pins) -> Option<Pins> {
+    pub fn pin(&self, milli: i128, slots: &[usize], had: &PinnedCores) -> Option<PinnedCores> {
         let (milli, cores, all) = (u32::try_from(milli).ok()?, self.cores(), self.numa_nodes());
         let within = |wanted: &[u32]| {
             let is_wanted = |numa: &Option<u32>| numa.is_some_and(|numa| wanted.contains(&numa));
@@ -81,7 +82,7 @@ impl NodeBook {
 }
 
 /// Whole cores, lowest first, and any remainder on the tightest core. `rooms` is what each has free.
-fn choose(mut rooms: Vec<(u32, u32)>, milli: u32, had: &Pins) -> Option<Pins> {
+fn choose(mut rooms: Vec<(u32, u32)>, milli: u32, had: &PinnedCores) -> Option<PinnedCores> {
     let (whole, rest) = ((milli / CORE_MILLI) as usize, milli % CORE_MILLI);
     let had_of = |core: &u32| had.get(core).copied().unwrap_or(0);
     rooms.sort_by_key(|(core, _)| std::cmp::Reverse(had_of(core)));
@@ -89,7 +90,7 @@ fn choose(mut rooms: Vec<(u32, u32)>, milli: u32, had: &Pins) -> Option<Pins> {
     let spare = idle().count().checked_sub(whole)?;
     let kept: Vec<u32> = idle().take(whole).filter(|core| had_of(core) == CORE_MILLI).collect();
 
-    let mut pins = Pins::new();
+    let mut pins = PinnedCores::new();
     if rest > 0 {
         let open = rooms.iter().filter(|(core, room)| {
             *room >= rest && (*room < CORE_MILLI || spare > 0) && !kept.contains(core)

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Amounts, CardSpec, CardWiring, Inventory, Labels, MICROS_PER_GPU, Wiring, is_default, names,
-};
+use crate::amounts::{Amounts, MICROS_PER_GPU};
+use crate::device_topology::{CardTopology, DeviceTopology};
+use crate::node::{CardSpec, Inventory};
+use crate::object::Labels;
+use crate::{is_default, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Health {
@@ -30,7 +32,7 @@ impl Health {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct DeviceFacts {
+pub struct DeviceInfo {
     pub id: String,
     #[serde(skip_serializing_if = "is_default")]
     pub model: String,
@@ -53,7 +55,7 @@ pub fn is_device_id(text: &str) -> bool {
         && text.bytes().all(|c| c.is_ascii_graphic())
 }
 
-impl DeviceFacts {
+impl DeviceInfo {
     pub fn is_healthy(&self) -> bool {
         self.health == Health::Healthy
     }
@@ -61,7 +63,7 @@ impl DeviceFacts {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct NodeFacts {
+pub struct NodeInfo {
     pub version: String,
     /// Where other nodes reach it.
     pub address: String,
@@ -78,15 +80,16 @@ pub struct NodeFacts {
     pub serves_kubelet: bool,
     /// Why it cannot start pods for now.
     #[serde(skip_serializing_if = "is_default")]
-    pub trouble: Option<String>,
+    #[serde(rename = "trouble")]
+    pub problem: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub accounts: crate::NodeAccounts,
+    pub accounts: crate::accounts::NodeAccounts,
     /// By resource.
-    pub devices: BTreeMap<String, Vec<DeviceFacts>>,
+    pub devices: BTreeMap<String, Vec<DeviceInfo>>,
 }
 
-impl NodeFacts {
-    pub fn cards(&self) -> &[DeviceFacts] {
+impl NodeInfo {
+    pub fn cards(&self) -> &[DeviceInfo] {
         self.devices.get(names::GPU).map_or(&[], Vec::as_slice)
     }
 
@@ -119,7 +122,7 @@ impl NodeFacts {
         given.filter(|(_, value)| !value.is_empty()).collect()
     }
 
-    fn amounts(&self, counts: impl Fn(&DeviceFacts) -> bool) -> Amounts {
+    fn amounts(&self, counts: impl Fn(&DeviceInfo) -> bool) -> Amounts {
         let mut amounts = self.capacity.clone();
         for (resource, devices) in &self.devices {
             let unit = if resource == names::GPU { MICROS_PER_GPU } else { 1 };
@@ -129,12 +132,12 @@ impl NodeFacts {
     }
 
     /// As a Node's status gives it: with every device.
-    pub fn whole_capacity(&self) -> Amounts {
+    pub fn capacity_with_gpus(&self) -> Amounts {
         self.amounts(|_| true)
     }
 
     pub fn allocatable(&self) -> Amounts {
-        self.amounts(DeviceFacts::is_healthy)
+        self.amounts(DeviceInfo::is_healthy)
     }
 
     /// Stranded devices count, so that what is left is just the healthy ones that are free.
@@ -142,8 +145,8 @@ impl NodeFacts {
         let mut capacity = self.amounts(|device| device.is_healthy() || device.is_stranded);
         capacity.take(names::GPU);
         let healthy = self.cards().iter().filter(|card| card.is_healthy());
-        let wiring = |card: &DeviceFacts| {
-            (card.id.clone(), CardWiring { numa: card.numa, links: card.links.clone() })
+        let device_topology = |card: &DeviceInfo| {
+            (card.id.clone(), CardTopology { numa: card.numa, links: card.links.clone() })
         };
         Inventory {
             capacity,
@@ -151,8 +154,8 @@ impl NodeFacts {
                 .map(|card| CardSpec { id: card.id.clone(), memory_mib: card.memory_mib })
                 .collect(),
             model: self.model(),
-            wiring: Some(Arc::new(Wiring {
-                cards: self.cards().iter().map(wiring).collect(),
+            device_topology: Some(Arc::new(DeviceTopology {
+                cards: self.cards().iter().map(device_topology).collect(),
                 cores: self.cores.clone(),
             })),
         }
@@ -185,14 +188,14 @@ impl Lease {
 /// What is in use at one moment, as against what is booked.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct NodeUse {
-    pub cards: Vec<CardLoad>,
-    pub pods: Vec<PodUse>,
+pub struct NodeMetrics {
+    pub cards: Vec<CardMetrics>,
+    pub pods: Vec<PodMetrics>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct CardLoad {
+pub struct CardMetrics {
     pub id: String,
     pub busy_percent: Option<u32>,
     pub used_memory_mib: Option<u64>,
@@ -201,7 +204,7 @@ pub struct CardLoad {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct PodUse {
+pub struct PodMetrics {
     pub namespace: String,
     pub name: String,
     pub cpu_milli: u64,

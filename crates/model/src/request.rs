@@ -3,12 +3,15 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Assignment, ObjectKey, Shape, Warning};
+use crate::error::Warning;
+use crate::object::ObjectKey;
+use crate::pod::Assignment;
+use crate::shape::Shape;
 
 /// A call whose parts are all staged.
 #[derive(Clone, Debug)]
 pub struct Publication {
-    pub caller: crate::Caller,
+    pub caller: crate::access::Caller,
     /// The same for every attempt at the call.
     pub call: Uuid,
     pub stage: Uuid,
@@ -47,7 +50,7 @@ impl Change {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Answer {
+pub struct PublishResponse {
     /// A [`Change`]'s letter for each document, so that the largest call's answer fits one message.
     pub results: String,
     pub warnings: Vec<Warning>,
@@ -64,14 +67,14 @@ pub struct Removal {
 
 /// What the rules make of one pod.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Assigned {
+pub struct RuleOutcome {
     pub assignment: Assignment,
     /// Set if they changed it.
     pub shape: Option<std::sync::Arc<Shape>>,
 }
 
-impl Assigned {
-    pub fn apply_to(self, pod: &mut crate::PodDraft) {
+impl RuleOutcome {
+    pub fn apply_to(self, pod: &mut crate::pod::PodDraft) {
         pod.assignment = self.assignment;
         if let Some(shape) = self.shape {
             pod.shape = shape;

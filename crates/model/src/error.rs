@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// What is wrong with one field of an object.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{field}{}{cause}", if field.is_empty() { "" } else { ": " })]
-pub struct Fault {
+pub struct FieldError {
     /// A path such as `spec.containers[0].name`; empty for the object as a whole.
     pub field: String,
     pub cause: String,
@@ -14,7 +14,7 @@ pub struct Fault {
     pub forbidden: bool,
 }
 
-impl Fault {
+impl FieldError {
     pub fn new(field: impl Into<String>, cause: impl Into<String>) -> Self {
         Self { field: field.into(), cause: cause.into(), forbidden: false }
     }
@@ -30,18 +30,18 @@ impl Fault {
     }
 
     pub fn of(self, index: usize, object: impl ToString) -> Refusal {
-        Refusal { index, object: object.to_string(), fault: self }
+        Refusal { index, object: object.to_string(), error: self }
     }
 }
 
 /// A fault in the `index`th object of a call. The caller knows which file and line that is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("{object}: {fault}")]
+#[error("{object}: {error}")]
 pub struct Refusal {
     pub index: usize,
     pub object: String,
     #[serde(flatten)]
-    pub fault: Fault,
+    pub error: FieldError,
 }
 
 /// Said like a refusal, of an object that is accepted.

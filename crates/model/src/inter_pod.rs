@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Labels, NodeSpec, Requirement, Term, is_default, names};
+use crate::constraints::{Requirement, NodeSelectorTerm};
+use crate::node::NodeSpec;
+use crate::object::Labels;
+use crate::{is_default, names};
 
 /// A label selector: every requirement must hold. `None` selects nothing.
 pub type Selector = Option<Vec<Requirement>>;
@@ -15,7 +18,7 @@ pub fn selects(selector: &Selector, labels: &Labels) -> bool {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Presence {
+pub struct PodAttributes {
     pub namespace: String,
     /// Without [`names::COMPLETION_INDEX`], which would give each pod of a Job a lane of its own.
     #[serde(skip_serializing_if = "is_default")]
@@ -24,18 +27,20 @@ pub struct Presence {
     #[serde(skip_serializing_if = "is_default")]
     pub namespace_labels: Labels,
     #[serde(skip_serializing_if = "is_default")]
-    pub guard: Option<Guard>,
+    #[serde(rename = "guard")]
+    pub disruption_budget: Option<DisruptionBudget>,
     #[serde(skip_serializing_if = "is_default")]
-    pub manners: Option<Box<Manners>>,
+    #[serde(rename = "manners")]
+    pub inter_pod: Option<Box<InterPodRules>>,
 }
 
-impl Presence {
+impl PodAttributes {
     /// Whether the coming or going of `other` could change where this pod is allowed to run.
     pub fn is_constrained_by(&self, other: &Self) -> bool {
         let is_shunned =
-            other.manners.iter().flat_map(|its| &its.shuns).any(|term| term.include(self));
-        let Some(rules) = &self.manners else { return is_shunned };
-        let competes = other.manners.as_ref().is_some_and(|its| {
+            other.inter_pod.iter().flat_map(|its| &its.anti_affinity).any(|term| term.matches(self));
+        let Some(rules) = &self.inter_pod else { return is_shunned };
+        let competes = other.inter_pod.as_ref().is_some_and(|its| {
             rules.ports.iter().any(|port| its.ports.iter().any(|taken| port.clashes(taken)))
                 || !(is_default(&rules.storage) || is_default(&its.storage))
         });
@@ -46,7 +51,7 @@ impl Presence {
         };
         is_shunned
             || competes
-            || rules.seeks.iter().chain(&rules.shuns).any(|term| term.include(other))
+            || rules.affinity.iter().chain(&rules.anti_affinity).any(|term| term.matches(other))
             || rules.spreads.iter().any(spreads_with)
     }
 }
@@ -54,17 +59,17 @@ impl Presence {
 /// Placed pods that have changed, by what other pods' rules can see of them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Neighbours {
-    listed: Vec<Arc<Presence>>,
+pub struct ChangedPods {
+    listed: Vec<Arc<PodAttributes>>,
     /// Some are not listed, and could be any pod.
     is_partial: bool,
 }
 
-impl Neighbours {
+impl ChangedPods {
     /// The list is written to the journal, and tested against every pod that waits for a neighbour.
     const LISTED_MAX: usize = 256;
 
-    pub fn add(&mut self, pod: &Arc<Presence>) {
+    pub fn add(&mut self, pod: &Arc<PodAttributes>) {
         if self.is_partial || self.listed.contains(pod) {
             return;
         }
@@ -75,7 +80,7 @@ impl Neighbours {
         }
     }
 
-    pub fn absorb(&mut self, other: &Self) {
+    pub fn merge(&mut self, other: &Self) {
         self.is_partial |= other.is_partial;
         for pod in &other.listed {
             self.add(pod);
@@ -86,14 +91,14 @@ impl Neighbours {
         self.listed.is_empty() && !self.is_partial
     }
 
-    pub fn constrain(&self, pod: &Presence) -> bool {
+    pub fn constrain(&self, pod: &PodAttributes) -> bool {
         self.is_partial || self.listed.iter().any(|other| pod.is_constrained_by(other))
     }
 }
 
 /// The disruption budget that covers a running pod.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Guard {
+pub struct DisruptionBudget {
     pub budget: String,
     /// How many of its pods may be evicted now.
     pub allowed: u32,
@@ -101,18 +106,21 @@ pub struct Guard {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Manners {
+pub struct InterPodRules {
     #[serde(skip_serializing_if = "is_default")]
     pub ports: Vec<Port>,
     /// Required pod affinity.
     #[serde(skip_serializing_if = "is_default")]
-    pub seeks: Vec<Peers>,
+    #[serde(rename = "seeks")]
+    pub affinity: Vec<PodAffinityTerm>,
     /// Required pod anti-affinity.
     #[serde(skip_serializing_if = "is_default")]
-    pub shuns: Vec<Peers>,
+    #[serde(rename = "shuns")]
+    pub anti_affinity: Vec<PodAffinityTerm>,
     /// Preferred ones of both, the latter with negative weights.
     #[serde(skip_serializing_if = "is_default")]
-    pub leanings: Vec<(i32, Peers)>,
+    #[serde(rename = "leanings")]
+    pub preferred: Vec<(i32, PodAffinityTerm)>,
     #[serde(skip_serializing_if = "is_default")]
     pub spreads: Vec<Spread>,
     #[serde(skip_serializing_if = "is_default")]
@@ -136,15 +144,15 @@ impl Port {
 
 /// Some pods, and the node label whose value says what is near them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Peers {
+pub struct PodAffinityTerm {
     pub selector: Selector,
     pub namespaces: Vec<String>,
     pub namespace_selector: Selector,
     pub topology: String,
 }
 
-impl Peers {
-    pub fn include(&self, pod: &Presence) -> bool {
+impl PodAffinityTerm {
+    pub fn matches(&self, pod: &PodAttributes) -> bool {
         let holds = |wanted: &Requirement| {
             wanted.accepts(match wanted.key.as_str() {
                 names::NAMESPACE_NAME_LABEL => Some(&pod.namespace),
@@ -165,8 +173,10 @@ pub struct Spread {
     pub min_domains: usize,
     pub is_hard: bool,
     /// Whether only the nodes that the pod selects, or tolerates, make up the domains.
-    pub heeds_affinity: bool,
-    pub heeds_taints: bool,
+    #[serde(rename = "heeds_affinity")]
+    pub honors_node_affinity: bool,
+    #[serde(rename = "heeds_taints")]
+    pub honors_taints: bool,
 }
 
 /// What a pod's volumes take from the pods around it.
@@ -181,48 +191,49 @@ pub struct Storage {
     pub disks: Vec<(String, bool)>,
     /// Claims that one pod at a time may use.
     #[serde(skip_serializing_if = "is_default")]
-    pub sole_claims: Vec<String>,
+    #[serde(rename = "sole_claims")]
+    pub exclusive_claims: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub unbound: Vec<Unbound>,
+    pub unbound: Vec<UnboundClaim>,
 }
 
 /// A claim that gets its volume once its first pod has a node. No terms means any node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Unbound {
+pub struct UnboundClaim {
     /// `NAMESPACE/NAME`.
     pub claim: String,
     /// Those that would do, smallest first.
-    pub volumes: Vec<(String, Vec<Term>)>,
+    pub volumes: Vec<(String, Vec<NodeSelectorTerm>)>,
     /// Where a new one could be made.
-    pub provision: Option<Vec<Term>>,
+    pub provision: Option<Vec<NodeSelectorTerm>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Supply<'a> {
-    Volume(&'a str, &'a [Term]),
+pub enum VolumeSource<'a> {
+    Volume(&'a str, &'a [NodeSelectorTerm]),
     Provision,
 }
 
-impl Unbound {
-    pub fn supply(&self, node: &NodeSpec, is_taken: impl Fn(&str) -> bool) -> Option<Supply<'_>> {
+impl UnboundClaim {
+    pub fn source_on(&self, node: &NodeSpec, is_taken: impl Fn(&str) -> bool) -> Option<VolumeSource<'_>> {
         let mut free = self.volumes.iter().filter(|(name, _)| !is_taken(name));
-        match free.find(|(_, terms)| Term::any_matches(terms, node)) {
-            Some((name, terms)) => Some(Supply::Volume(name, terms)),
-            None => Term::any_matches(self.provision.as_ref()?, node).then_some(Supply::Provision),
+        match free.find(|(_, terms)| NodeSelectorTerm::any_matches(terms, node)) {
+            Some((name, terms)) => Some(VolumeSource::Volume(name, terms)),
+            None => NodeSelectorTerm::any_matches(self.provision.as_ref()?, node).then_some(VolumeSource::Provision),
         }
     }
 }
 
-/// A shape's [`Presence`]. It makes a lane, but takes no part in comparing shapes: pods that differ
+/// A shape's [`PodAttributes`]. It makes a lane, but takes no part in comparing shapes: pods that differ
 /// only in their labels need the same room.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Badge(pub Arc<Presence>);
+pub struct Badge(pub Arc<PodAttributes>);
 
 impl std::ops::Deref for Badge {
-    type Target = Presence;
+    type Target = PodAttributes;
 
-    fn deref(&self) -> &Presence {
+    fn deref(&self) -> &PodAttributes {
         &self.0
     }
 }

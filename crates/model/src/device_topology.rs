@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CardFit, NodeBook, Portion};
+use crate::card_fit::CardFit;
+use crate::cards::Portion;
+use crate::usage::NodeUsage;
 
 /// Enough for every set of a node with 16 cards. On a larger one, the best found by then is taken.
 const SETS_TRIED_MAX: usize = 13_000;
@@ -13,21 +15,21 @@ const LINK_WORTH: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Wiring {
-    pub cards: BTreeMap<String, CardWiring>,
+pub struct DeviceTopology {
+    pub cards: BTreeMap<String, CardTopology>,
     /// Each with its NUMA node.
     pub cores: BTreeMap<u32, Option<u32>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct CardWiring {
+pub struct CardTopology {
     pub numa: Option<u32>,
     /// How many NVLinks it has to each peer.
     pub links: BTreeMap<String, u32>,
 }
 
-impl Wiring {
+impl DeviceTopology {
     fn closeness(&self, card: &str, peer: &str) -> u64 {
         let (Some(own), Some(other)) = (self.cards.get(card), self.cards.get(peer)) else {
             return 0;
@@ -39,18 +41,18 @@ impl Wiring {
 
 impl CardFit {
     /// The same fit on the best-linked of the cards that have the same room, which packs alike.
-    pub(crate) fn best_linked(&self, book: &NodeBook) -> Option<Self> {
-        let wiring = book.wiring.as_ref()?;
+    pub(crate) fn best_linked(&self, usage: &NodeUsage) -> Option<Self> {
+        let device_topology = usage.device_topology.as_ref()?;
         let is_used = |slot: &usize| self.taken[*slot] != Portion::default();
         let used: Vec<usize> = (0..self.taken.len()).filter(is_used).collect();
-        let room = book.cards[*used.get(1)?].room();
+        let room = usage.cards[*used.get(1)?].room();
         let alike: Vec<usize> =
-            (0..self.taken.len()).filter(|slot| book.cards[*slot].room() == room).collect();
+            (0..self.taken.len()).filter(|slot| usage.cards[*slot].room() == room).collect();
         if !used.iter().all(|slot| alike.contains(slot)) {
             return None;
         }
-        let id = |slot: &usize| book.cards[*slot].id.as_str();
-        let row = |own| alike.iter().map(|peer| wiring.closeness(id(own), id(peer))).collect();
+        let id = |slot: &usize| usage.cards[*slot].id.as_str();
+        let row = |own| alike.iter().map(|peer| device_topology.closeness(id(own), id(peer))).collect();
         let closeness: Vec<Vec<u64>> = alike.iter().map(row).collect();
         let chosen = closest_set(&closeness, used.len());
 

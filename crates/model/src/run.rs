@@ -6,7 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::{Grant, NodeFacts, NodeUse, Outcome, PodUid, Role, is_default};
+use crate::cards::ContainerRole;
+use crate::node_info::{NodeInfo, NodeMetrics};
+use crate::pod::{Outcome, PodUid};
+use crate::usage::Grant;
+use crate::is_default;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RunId {
@@ -29,21 +33,21 @@ impl RunId {
 
 /// All that a node should be running.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Orders {
+pub struct DesiredState {
     /// Changes whenever the agent has something new to do.
     pub digest: String,
-    pub runs: Vec<RunOrder>,
+    pub runs: Vec<DesiredRun>,
 }
 
-impl Orders {
-    pub fn of(&self, id: RunId) -> Option<&RunOrder> {
+impl DesiredState {
+    pub fn of(&self, id: RunId) -> Option<&DesiredRun> {
         self.runs.iter().find(|order| order.id == id)
     }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct RunOrder {
+pub struct DesiredRun {
     pub id: RunId,
     /// As `berth get` shows it; null once it has been deleted.
     pub pod: Value,
@@ -51,14 +55,15 @@ pub struct RunOrder {
     #[serde(default)]
     pub submitter: Option<Submitter>,
     pub cards: Vec<Grant>,
-    pub gang: Option<GangPlace>,
-    pub wishes: Wishes,
+    pub gang: Option<GangRank>,
+    #[serde(rename = "wishes")]
+    pub controls: RunControls,
     /// What the ledger has of this run already.
-    pub checkpoint: Vec<Allocation>,
+    pub checkpoint: Vec<DeviceAllocation>,
     pub has_started: bool,
 }
 
-impl RunOrder {
+impl DesiredRun {
     pub fn is_administrators(&self) -> bool {
         self.submitter.as_ref().is_none_or(|submitter| submitter.runs_as.is_administrator)
     }
@@ -69,23 +74,23 @@ impl RunOrder {
 pub struct Submitter {
     /// It belongs to the token's name, and to no account.
     pub uid: u32,
-    pub runs_as: crate::RunsAs,
+    pub runs_as: crate::accounts::RunsAs,
 }
 
 /// What may change while a pod runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Wishes {
+pub struct RunControls {
     pub should_stop: bool,
     /// How often it has been sent a Ctrl-C.
     pub interrupts: u32,
     /// Its own if it is pinned, or else those that nobody has. Empty for all.
     pub cores: Vec<u32>,
-    pub resize: Option<crate::ResizeOrder>,
+    pub resize: Option<crate::resize::ResizeRequest>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct GangPlace {
+pub struct GangRank {
     pub rank: u32,
     pub size: u32,
     /// Of the first member.
@@ -95,7 +100,7 @@ pub struct GangPlace {
 
 /// The devices of one resource that a container has, and how their plugin exposes them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Allocation {
+pub struct DeviceAllocation {
     pub container: String,
     pub resource: String,
     pub ids: Vec<String>,
@@ -137,15 +142,17 @@ pub struct Report {
     /// Given to join, with `facts`.
     pub machine: Option<String>,
     pub is_leaving: bool,
-    pub facts: Option<NodeFacts>,
-    pub runs: Vec<(RunId, RunNews)>,
-    pub usage: Option<NodeUse>,
+    #[serde(rename = "facts")]
+    pub info: Option<NodeInfo>,
+    pub runs: Vec<(RunId, RunEvent)>,
+    pub usage: Option<NodeMetrics>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum RunNews {
+pub enum RunEvent {
     /// It starts only once the ledger has agreed.
-    Booked(Vec<Allocation>),
+    #[serde(rename = "Booked")]
+    DevicesAllocated(Vec<DeviceAllocation>),
     /// With an outcome, its room is free.
     Status(RunStatus),
     /// It does not run, through no fault of its own, and should wait again.
@@ -155,9 +162,10 @@ pub enum RunNews {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct ReportAnswer {
+pub struct ReportResponse {
     /// For each run reported, whether it should go on.
-    pub stands: Vec<bool>,
+    #[serde(rename = "stands")]
+    pub should_continue: Vec<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -169,14 +177,15 @@ pub struct RunStatus {
     /// It ended because it was told to.
     pub was_stopped: bool,
     /// A word and a sentence, if it failed other than by its own exit code.
-    pub trouble: Option<(String, String)>,
+    #[serde(rename = "trouble")]
+    pub problem: Option<(String, String)>,
     /// Set while it uses more GPU memory than its share.
     pub overrun: Option<String>,
     /// The limits that could not be set on it, each with why.
     #[serde(skip_serializing_if = "is_default")]
     pub unenforced: std::collections::BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub resized: Option<crate::ResizeAnswer>,
+    pub resized: Option<crate::resize::ResizeResult>,
 }
 
 impl RunStatus {
@@ -187,7 +196,7 @@ impl RunStatus {
         Self {
             outcome: Some(Outcome::Failed),
             exit_code: Some(Self::CANNOT_RUN),
-            trouble: Some((reason.to_owned(), message.into())),
+            problem: Some((reason.to_owned(), message.into())),
             ..Self::default()
         }
     }
@@ -197,7 +206,7 @@ impl RunStatus {
 #[serde(rename_all = "camelCase")]
 pub struct ContainerStatus {
     pub name: String,
-    pub role: Role,
+    pub role: ContainerRole,
     pub state: ContainerState,
     pub restarts: u32,
     /// Of its last run.
@@ -224,7 +233,7 @@ pub struct Exit {
 /// A piece of what a container printed. Stored as a line of JSON.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Printed {
+pub struct LogLine {
     pub container: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_stderr: bool,
@@ -233,7 +242,7 @@ pub struct Printed {
 }
 
 /// Text from a node or a plugin, made safe to store and to show.
-pub fn tidy(text: &str) -> String {
+pub fn sanitize(text: &str) -> String {
     const CHARACTERS_MAX: usize = 1000;
     text.chars().take(CHARACTERS_MAX).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::{
-    Amounts, CardCharge, HashMap, MICROS_PER_GPU, NodeId, Placement, QueueMode, QueueRecord,
-    QueueSpec, names,
-};
+use crate::amounts::{Amounts, MICROS_PER_GPU};
+use crate::node::NodeId;
+use crate::queue::{QueueMode, QueueSpec};
+use crate::records::QueueRecord;
+use crate::usage::{CardCharge, Placement};
+use crate::{HashMap, names};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sample {
@@ -46,7 +48,7 @@ pub struct CardFault {
 
 /// Its amounts take in the queues below it.
 #[derive(Clone, Debug)]
-pub struct QueueStanding {
+pub struct QueueSummary {
     pub name: String,
     pub parent: Option<String>,
     pub mode: QueueMode,
@@ -63,7 +65,7 @@ pub struct QueueStanding {
     pub waiting: i64,
 }
 
-impl QueueStanding {
+impl QueueSummary {
     pub fn new(name: &str, spec: &QueueSpec, record: &QueueRecord) -> Self {
         let cards = |micros: i128| micros as f64 / MICROS_PER_GPU as f64;
         let gpus = |amounts: &Amounts| {

@@ -6,10 +6,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{
-    Adjustments, Amounts, Card, CardFit, CardRoom, CardUse, HashMap, Inventory, NodeId, Pins,
-    PlannedGroup, Portion, Shape, names,
-};
+use crate::adjustments::Adjustments;
+use crate::amounts::Amounts;
+use crate::batch::PlannedGroup;
+use crate::card_fit::CardFit;
+use crate::cards::{Card, FreeCard, CardUsage, Portion};
+use crate::cpu_pinning::PinnedCores;
+use crate::node::{Inventory, NodeId};
+use crate::shape::Shape;
+use crate::{HashMap, names};
 
 /// What a pod books on one card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,22 +50,22 @@ pub struct Placement {
     pub model: Arc<str>,
     pub grants: Vec<Grant>,
     #[serde(default, skip_serializing_if = "Pins::is_empty")]
-    pub cores: Pins,
+    pub cores: PinnedCores,
 }
 
 impl Placement {
     /// On the cards of `fit`, or on equal ones that are better linked.
-    pub fn new(node: NodeId, book: &NodeBook, shape: &Shape, fit: &CardFit) -> Self {
-        Self::exactly(node, book, shape, fit.best_linked(book).as_ref().unwrap_or(fit))
+    pub fn new(node: NodeId, usage: &NodeUsage, shape: &Shape, fit: &CardFit) -> Self {
+        Self::exactly(node, usage, shape, fit.best_linked(usage).as_ref().unwrap_or(fit))
     }
 
-    pub(crate) fn exactly(node: NodeId, book: &NodeBook, shape: &Shape, fit: &CardFit) -> Self {
+    pub(crate) fn exactly(node: NodeId, usage: &NodeUsage, shape: &Shape, fit: &CardFit) -> Self {
         let mut picks = fit.picks.clone();
         picks.sort_unstable();
         let mut cards: Vec<CardCharge> = Vec::new();
         let mut grants = Vec::with_capacity(picks.len());
         for (ask, slot) in picks {
-            let (ask, card) = (&shape.cards[ask as usize], &book.cards[slot as usize]);
+            let (ask, card) = (&shape.cards[ask as usize], &usage.cards[slot as usize]);
             let Portion { milli, memory_mib } = ask.share.on(card.memory_mib);
             let (container, id) = (ask.container.clone(), card.id.clone());
             grants.push(Grant { container, resource: names::GPU.into(), id, milli, memory_mib });
@@ -78,9 +83,9 @@ impl Placement {
                 });
             }
         }
-        let gpu_micros = fit.quota_micros(&shape.cards, |slot| book.cards[slot].memory_mib);
-        let (resources, model) = (shape.resources.clone(), book.model.clone());
-        let (generation, cores) = (book.generation, Pins::new());
+        let gpu_micros = fit.quota_micros(&shape.cards, |slot| usage.cards[slot].memory_mib);
+        let (resources, model) = (shape.resources.clone(), usage.model.clone());
+        let (generation, cores) = (usage.generation, PinnedCores::new());
         Self { node, generation, resources, cards, gpu_micros, model, grants, cores }
     }
 
@@ -100,7 +105,7 @@ impl Placement {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NodeBook {
+pub struct NodeUsage {
     /// Rises whenever the node is restated, which voids plans made before.
     pub generation: i64,
     /// Everything but GPUs.
@@ -111,7 +116,8 @@ pub struct NodeBook {
     pub model: Arc<str>,
     /// Set on just the nodes that have an agent.
     #[serde(default)]
-    pub wiring: Option<Arc<crate::Wiring>>,
+    #[serde(rename = "wiring")]
+    pub device_topology: Option<Arc<crate::device_topology::DeviceTopology>>,
     /// Thousandths of each core that is pinned at all.
     #[serde(default)]
     pub pinned: BTreeMap<u32, i64>,
@@ -119,18 +125,18 @@ pub struct NodeBook {
     pub adjustments: Option<Arc<Adjustments>>,
 }
 
-impl NodeBook {
+impl NodeUsage {
     pub fn has_agent(&self) -> bool {
-        self.wiring.is_some()
+        self.device_topology.is_some()
     }
 
     /// Takes on a new inventory. Cards that are gone keep their slots and their claims.
-    pub fn restate(&mut self, inventory: &Inventory) {
+    pub fn set_inventory(&mut self, inventory: &Inventory) {
         let inventory = self.adjust(|own| own.overlay(inventory));
         self.generation += 1;
         self.capacity = inventory.capacity.clone();
         self.model = inventory.model.as_str().into();
-        self.wiring = inventory.wiring.clone();
+        self.device_topology = inventory.device_topology.clone();
         for card in &mut self.cards {
             card.present = false;
         }
@@ -142,7 +148,7 @@ impl NodeBook {
                     id,
                     memory_mib,
                     present: true,
-                    used: CardUse::default(),
+                    used: CardUsage::default(),
                 }),
             }
         }
@@ -190,16 +196,16 @@ impl NodeBook {
         resources.iter().all(|(name, amount)| self.free(name).is_none_or(|free| amount <= free))
     }
 
-    pub fn card_rooms(&self) -> SmallVec<[CardRoom; 8]> {
+    pub fn free_cards(&self) -> SmallVec<[FreeCard; 8]> {
         self.cards.iter().map(Card::room).collect()
     }
 
     /// The same node with no pod on it.
-    pub fn emptied(&self) -> Self {
-        let mut book = Self { used: Amounts::default(), pinned: BTreeMap::new(), ..self.clone() };
-        book.cards.iter_mut().for_each(|card| card.used = CardUse::default());
-        self.adjustments.iter().flat_map(|own| own.usage.values()).for_each(|own| book.add(own));
-        book
+    pub fn without_pods(&self) -> Self {
+        let mut usage = Self { used: Amounts::default(), pinned: BTreeMap::new(), ..self.clone() };
+        usage.cards.iter_mut().for_each(|card| card.used = CardUsage::default());
+        self.adjustments.iter().flat_map(|own| own.usage.values()).for_each(|own| usage.add(own));
+        usage
     }
 
     /// Leaves free only what is free in `other`, a book of the same node, too.
@@ -257,13 +263,13 @@ impl NodeBook {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct QueueBook {
+pub struct QueueUsage {
     pub parent: Option<String>,
     pub limit: Amounts,
     pub used: Amounts,
 }
 
-impl QueueBook {
+impl QueueUsage {
     /// What is left under the limit, if it names `resource`.
     pub fn headroom(&self, resource: &str) -> Option<i128> {
         self.limit.named(resource).map(|limit| limit - self.used.get(resource))
@@ -297,17 +303,17 @@ impl QueueBook {
 
 /// The books that a write may change: rows locked in Postgres, or all of them in a simulation.
 #[derive(Clone, Debug, Default)]
-pub struct Books {
-    pub nodes: HashMap<NodeId, NodeBook>,
+pub struct ClusterUsage {
+    pub nodes: HashMap<NodeId, NodeUsage>,
     /// Each counts its own pods only.
-    pub queues: HashMap<String, QueueBook>,
+    pub queues: HashMap<String, QueueUsage>,
     /// What the queues below a queue use, wherever a limit is to be checked against that.
     pub below: HashMap<String, Amounts>,
 }
 
-impl Books {
+impl ClusterUsage {
     /// Books the whole group if every card, node resource and limit allows it, else nothing.
-    pub fn try_book(&mut self, group: &PlannedGroup) -> bool {
+    pub fn try_allocate(&mut self, group: &PlannedGroup) -> bool {
         let placements = || group.members.iter().map(|(_, placement)| placement);
         for (booked, placement) in placements().enumerate() {
             if !self.admits(&group.queue, placement) {
@@ -320,24 +326,24 @@ impl Books {
     }
 
     fn admits(&self, queue: &str, placement: &Placement) -> bool {
-        self.lineage(queue).all(|(name, book)| {
-            book.is_some_and(|book| {
-                book.limit.is_empty() || self.passed(name, &placement.charge()).is_none()
+        self.ancestry(queue).all(|(name, usage)| {
+            usage.is_some_and(|usage| {
+                usage.limit.is_empty() || self.exceeded_limit(name, &placement.charge()).is_none()
             })
         }) && self.nodes.get(&placement.node).is_some_and(|node| node.admits(placement))
     }
 
     /// A queue, and those above it.
-    pub fn lineage<'a>(
+    pub fn ancestry<'a>(
         &'a self,
         queue: &'a str,
-    ) -> impl Iterator<Item = (&'a str, Option<&'a QueueBook>)> {
+    ) -> impl Iterator<Item = (&'a str, Option<&'a QueueUsage>)> {
         std::iter::successors(Some(queue), |name| self.queues.get(*name)?.parent.as_deref())
             .map(|name| (name, self.queues.get(name)))
     }
 
     /// A resource of which `asked` would pass the queue's own limit, and what is left of that.
-    pub fn passed<'a>(&self, queue: &str, asked: &'a Amounts) -> Option<(&'a str, i128)> {
+    pub fn exceeded_limit<'a>(&self, queue: &str, asked: &'a Amounts) -> Option<(&'a str, i128)> {
         asked.iter().find_map(|(resource, asked)| {
             let below = self.below.get(queue).map_or(0, |below| below.get(resource));
             let left = self.queues.get(queue)?.headroom(resource)? - below;
