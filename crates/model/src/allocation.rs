@@ -1,5 +1,6 @@
 //! Room that is taken, room that is held for a waiting group, and evictions.
 
+use std::time::Duration;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,9 @@ use crate::time::Timestamp;
 use crate::usage::Placement;
 use crate::is_default;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AllocationId(pub uuid::Uuid);
+
 /// What decides whether, and at what loss, a claim can be evicted.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -20,17 +24,14 @@ pub struct AllocationMeta {
     pub priority: i32,
     #[serde(skip_serializing_if = "is_default")]
     pub gang: Option<Arc<BindingKey>>,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "tenure")]
+    #[serde(skip_serializing_if = "is_default", rename = "tenure")]
     pub preemption: PreemptionPolicy,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "entry")]
+    #[serde(skip_serializing_if = "is_default", rename = "entry")]
     pub admission: Admission,
     /// How often its pod was evicted before this run.
     #[serde(skip_serializing_if = "is_default")]
     pub evictions: u32,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "presence")]
+    #[serde(skip_serializing_if = "is_default", rename = "presence")]
     pub attributes: Arc<crate::inter_pod::PodAttributes>,
 }
 
@@ -50,7 +51,7 @@ pub enum Admission {
 
 impl AllocationMeta {
     pub fn of_prebound(lane: &Lane, priority: i32) -> Self {
-        let (preemption, attributes) = (lane.shape.preemption, lane.shape.attributes.0.clone());
+        let (preemption, attributes) = (lane.shape.preemption, lane.shape.attributes.clone());
         Self { priority, gang: lane.gang(), preemption, admission: Admission::Prebound, evictions: 0, attributes }
     }
 }
@@ -64,68 +65,31 @@ pub struct Allocation {
     #[serde(rename = "terms")]
     pub meta: AllocationMeta,
     #[serde(rename = "started")]
-    pub started_at: Millis,
+    pub started_at: Timestamp,
     /// By its duration.
     #[serde(rename = "ends")]
-    pub ends_at: Option<Millis>,
+    pub ends_at: Option<Timestamp>,
     /// Once it is evicted, the end of its grace period.
     #[serde(rename = "leaves")]
-    pub grace_ends_at: Option<Millis>,
+    pub grace_ends_at: Option<Timestamp>,
 }
 
 impl Allocation {
     /// When its room is expected back.
-    pub fn frees_at(&self) -> Option<Millis> {
+    pub fn frees_at(&self) -> Option<Timestamp> {
         self.ends_at.into_iter().chain(self.grace_ends_at).min()
-    }
-}
-
-/// Room kept for a waiting group. It overlaps the claims that it waits for.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Reservation {
-    /// Never empty.
-    pub members: Vec<(PodUid, Placement)>,
-    pub queue: Arc<str>,
-    #[serde(rename = "terms")]
-    pub meta: AllocationMeta,
-    /// Pods were evicted for it. Otherwise it waits for them to end, and may be moved or overridden.
-    pub is_preemption: bool,
-    #[serde(rename = "awaits")]
-    pub awaited_pods: std::collections::BTreeSet<PodUid>,
-    /// For a preemption whose members have ports or anti-affinity to keep clear: what they are to
-    /// other pods, each with its positions in `members`.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[serde(rename = "presences")]
-    pub member_attributes: Vec<(Arc<crate::inter_pod::PodAttributes>, Vec<usize>)>,
-    /// When all the room will be free, if durations tell.
-    #[serde(rename = "starts")]
-    pub starts_at: Option<Millis>,
-    #[serde(rename = "made")]
-    pub created_at: Millis,
-    /// For the waiting pods' reason.
-    pub note: String,
-}
-
-impl Reservation {
-    /// A hold goes by the UID of its first member.
-    pub fn id(&self) -> PodUid {
-        self.members[0].0
-    }
-
-    pub fn placements(&self) -> impl Iterator<Item = &Placement> {
-        self.members.iter().map(|(_, placement)| placement)
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct Eviction {
     pub pod: PodUid,
-    pub grace: Millis,
+    pub grace: Duration,
     pub cause: EvictionCause,
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum EvictionCause {
     /// By a higher priority in its own queue.
     Preempted,

@@ -1,12 +1,13 @@
 //! What queue-binding asks of an allocator, and what comes back.
 
+use std::time::Duration;
 use std::sync::Arc;
 
 use crate::allocation::{Eviction, AllocationMeta};
 use crate::pod::{LaneId, PodUid};
 use crate::queue::BindingKey;
 use crate::reason::Reason;
-use crate::reservation::Reservation;
+use crate::reservation::{Reservation, ReservationId};
 use crate::shape::Shape;
 use crate::time::Timestamp;
 use crate::usage::Placement;
@@ -21,7 +22,7 @@ pub struct Batch {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Directive {
     /// Its group no longer waits, or can no longer start.
-    EndReservation(PodUid),
+    EndReservation(ReservationId),
     /// Evict what is left of it.
     ReleaseGang(Arc<BindingKey>),
     /// Evict what runs in this queue.
@@ -41,7 +42,7 @@ pub struct Group {
     pub waiting: usize,
     pub may_reserve: MayReserve,
     /// When its first pod began to wait. `None` is just now.
-    pub since: Option<Millis>,
+    pub queued_at: Option<Timestamp>,
     /// Whether a refusal should say why, which costs a look at every class of node.
     pub explain: bool,
 }
@@ -61,7 +62,7 @@ pub struct Member {
     pub uid: PodUid,
     pub lane: LaneId,
     pub shape: Arc<Shape>,
-    pub duration: Option<Millis>,
+    pub duration: Option<Duration>,
     /// How often it has been evicted.
     pub evictions: u32,
     /// It has not been offered before, so the policy should learn from it.
@@ -89,7 +90,7 @@ pub struct PlannedGroup {
     pub members: Vec<(Member, Placement)>,
     pub meta: AllocationMeta,
     pub evictions: Vec<Eviction>,
-    pub ended_reservations: Vec<PodUid>,
+    pub ended_reservations: Vec<ReservationId>,
     pub reservation: Option<Arc<Reservation>>,
 }
 
@@ -110,7 +111,7 @@ impl PlannedGroup {
     }
 
     pub fn meta_of(&self, member: &Member) -> AllocationMeta {
-        let (preemption, attributes) = (member.shape.preemption, member.shape.attributes.0.clone());
+        let (preemption, attributes) = (member.shape.preemption, member.shape.attributes.clone());
         AllocationMeta { preemption, attributes, evictions: member.evictions, ..self.meta.clone() }
     }
 }
@@ -118,19 +119,19 @@ impl PlannedGroup {
 /// The changes that could let a refused group start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WaitFor {
-    pub room: bool,
+    pub capacity: bool,
     pub quota: bool,
     /// A pod that its ports, affinity or spread take account of, to start, end or be relabelled.
-    pub neighbours: bool,
+    pub other_pods: bool,
     /// It may evict, and found too few victims.
     pub victims: bool,
     /// Some pod of a lower priority runs in its queue.
     pub has_lower_priority_pods: bool,
     pub reservation: ReservationNeed,
     /// A victim's minimum run time or a backfill's duration ends then, or an eviction is worth its cost.
-    pub time: Option<Millis>,
+    pub time: Option<Timestamp>,
     /// A pod of its shape that ends by then may fit in held room.
-    pub backfill_until: Option<Millis>,
+    pub backfill_until: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

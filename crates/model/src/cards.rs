@@ -190,7 +190,7 @@ impl Card {
         FreeCard { free: Portion { milli, memory_mib }, card_mib: self.memory_mib }
     }
 
-    pub fn room(&self) -> FreeCard {
+    pub fn free(&self) -> FreeCard {
         if self.present { self.unallocated() } else { FreeCard::default() }
     }
 }

@@ -10,7 +10,7 @@ use crate::inter_pod::ChangedPods;
 use crate::node::{Capacity, NodeId, NodeSpec};
 use crate::pod::{PodUid, QueuedPod};
 use crate::queue::{Binding, BindingKey, QueueSpec};
-use crate::reservation::Reservation;
+use crate::reservation::{Reservation, ReservationId};
 use crate::time::Timestamp;
 use crate::usage::NodeUsage;
 
@@ -50,7 +50,7 @@ pub struct Churn {
 pub struct Changes {
     /// This is everything: forget what came before.
     pub reset: bool,
-    pub now: Millis,
+    pub now: Timestamp,
     /// Given when nodes have come, gone or been restated.
     pub capacity: Option<Capacity>,
     pub nodes: Vec<NodeState>,
@@ -66,9 +66,9 @@ pub struct Changes {
     pub allocations: Vec<Arc<Allocation>>,
     pub removed_allocations: Vec<PodUid>,
     /// The pods that have left a node, arrived with one, or been relabelled on one.
-    pub neighbours: ChangedPods,
+    pub changed_pods: ChangedPods,
     pub reservations: Vec<Arc<Reservation>>,
-    pub removed_reservations: Vec<PodUid>,
+    pub removed_reservations: Vec<ReservationId>,
     /// Given when it may have changed. See [`crate::batch::Plan`].
     pub plan_version: Option<i64>,
     pub churn: Churn,

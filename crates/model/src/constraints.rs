@@ -129,8 +129,7 @@ pub struct Constraints {
     pub volumes: Vec<Vec<NodeSelectorTerm>>,
     #[serde(skip_serializing_if = "crate::is_default")]
     pub models: Models,
-    #[serde(skip_serializing_if = "crate::is_default")]
-    #[serde(rename = "realm")]
+    #[serde(skip_serializing_if = "crate::is_default", rename = "realm")]
     pub platform: Platform,
     /// Set if it has plain processes that not every agent can run.
     #[serde(skip_serializing_if = "Option::is_none")]

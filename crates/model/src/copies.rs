@@ -123,7 +123,7 @@ impl NodeUsage {
             _ if shape.needs_trial_placement() => self.count_by_placing(shape, by_resource.0),
             [ask] => {
                 let on_each = self.cards.iter().filter_map(|card| {
-                    let (free, each) = (card.room().free, ask.share.on(card.memory_mib));
+                    let (free, each) = (card.free().free, ask.share.on(card.memory_mib));
                     let by_milli = times(free.milli.into(), each.milli.into());
                     let by_memory = times(free.memory_mib.into(), each.memory_mib.into());
                     by_milli.into_iter().chain(by_memory).min()
@@ -157,7 +157,7 @@ impl NodeUsage {
             return (self.used.get(resource), self.capacity.get(resource));
         }
         let all = self.present_cards() as i128 * MICROS_PER_GPU;
-        let free = self.cards.iter().map(|card| i128::from(card.room().usable_milli()) * 1000);
+        let free = self.cards.iter().map(|card| i128::from(card.free().usable_milli()) * 1000);
         (all - free.sum::<i128>(), all)
     }
 

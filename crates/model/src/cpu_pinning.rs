@@ -35,7 +35,7 @@ impl NodeUsage {
     pub fn core_layout(&self) -> impl std::hash::Hash + Eq + use<> {
         let cards = self.cards.iter().enumerate();
         let cards: Vec<_> =
-            cards.map(|(slot, card)| (card.room(), self.numa_of_card(slot))).collect();
+            cards.map(|(slot, card)| (card.free(), self.numa_of_card(slot))).collect();
         (self.cores(), self.pinned.clone(), cards)
     }
 

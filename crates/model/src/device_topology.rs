@@ -45,9 +45,9 @@ impl CardFit {
         let device_topology = usage.device_topology.as_ref()?;
         let is_used = |slot: &usize| self.taken[*slot] != Portion::default();
         let used: Vec<usize> = (0..self.taken.len()).filter(is_used).collect();
-        let room = usage.cards[*used.get(1)?].room();
+        let room = usage.cards[*used.get(1)?].free();
         let alike: Vec<usize> =
-            (0..self.taken.len()).filter(|slot| usage.cards[*slot].room() == room).collect();
+            (0..self.taken.len()).filter(|slot| usage.cards[*slot].free() == room).collect();
         if !used.iter().all(|slot| alike.contains(slot)) {
             return None;
         }

@@ -26,11 +26,9 @@ pub struct PodAttributes {
     /// Without the one that holds its name.
     #[serde(skip_serializing_if = "is_default")]
     pub namespace_labels: Labels,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "guard")]
+    #[serde(skip_serializing_if = "is_default", rename = "guard")]
     pub disruption_budget: Option<DisruptionBudget>,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "manners")]
+    #[serde(skip_serializing_if = "is_default", rename = "manners")]
     pub inter_pod: Option<Box<InterPodRules>>,
 }
 
@@ -110,16 +108,13 @@ pub struct InterPodRules {
     #[serde(skip_serializing_if = "is_default")]
     pub ports: Vec<Port>,
     /// Required pod affinity.
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "seeks")]
+    #[serde(skip_serializing_if = "is_default", rename = "seeks")]
     pub affinity: Vec<PodAffinityTerm>,
     /// Required pod anti-affinity.
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "shuns")]
+    #[serde(skip_serializing_if = "is_default", rename = "shuns")]
     pub anti_affinity: Vec<PodAffinityTerm>,
     /// Preferred ones of both, the latter with negative weights.
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "leanings")]
+    #[serde(skip_serializing_if = "is_default", rename = "leanings")]
     pub preferred: Vec<(i32, PodAffinityTerm)>,
     #[serde(skip_serializing_if = "is_default")]
     pub spreads: Vec<Spread>,
@@ -190,8 +185,7 @@ pub struct Storage {
     #[serde(skip_serializing_if = "is_default")]
     pub disks: Vec<(String, bool)>,
     /// Claims that one pod at a time may use.
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "sole_claims")]
+    #[serde(skip_serializing_if = "is_default", rename = "sole_claims")]
     pub exclusive_claims: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub unbound: Vec<UnboundClaim>,
@@ -224,40 +218,3 @@ impl UnboundClaim {
     }
 }
 
-/// A shape's [`PodAttributes`]. It makes a lane, but takes no part in comparing shapes: pods that differ
-/// only in their labels need the same room.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Badge(pub Arc<PodAttributes>);
-
-impl std::ops::Deref for Badge {
-    type Target = PodAttributes;
-
-    fn deref(&self) -> &PodAttributes {
-        &self.0
-    }
-}
-
-impl PartialEq for Badge {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
-
-impl Eq for Badge {}
-
-impl Ord for Badge {
-    fn cmp(&self, _: &Self) -> std::cmp::Ordering {
-        std::cmp::Ordering::Equal
-    }
-}
-
-impl PartialOrd for Badge {
-    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl std::hash::Hash for Badge {
-    fn hash<H: std::hash::Hasher>(&self, _: &mut H) {}
-}

@@ -1,5 +1,6 @@
 //! Limits on input. Each is above what a real cluster brings; `docs/limits.md` lists them.
 
+use std::time::Duration;
 pub const INPUT_BYTES: usize = 256 << 20;
 /// Objects in one call. The pods that a Job starts at once count too.
 pub const OBJECTS: usize = 500_000;
@@ -12,7 +13,7 @@ pub const GANG_MEMBERS: u32 = 20_000;
 pub const JOB_PARALLELISM: u32 = 100_000;
 pub const JOB_COMPLETIONS: u32 = 1_000_000;
 /// A century, which keeps every sum of times far from overflow.
-pub const DURATION_MILLIS: u64 = 100 * 366 * 24 * 3600 * 1000;
+pub const DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 /// The input once it is JSON, with its CSV rows and YAML aliases expanded.
 pub const EXPANDED_BYTES: usize = 2 * INPUT_BYTES;
 /// What rules may add to one staged part of 1 MiB, all of which is held in memory.
@@ -49,7 +50,7 @@ pub const PODS_TRACED: usize = 100;
 
 pub const TOPOLOGY_LEVELS: usize = 8;
 /// No longer than GPU use is kept by default.
-pub const BUDGET_PERIOD_MILLIS: u64 = 92 * 24 * 3600 * 1000;
+pub const BUDGET_PERIOD: Duration = Duration::from_secs(92 * 24 * 3600);
 /// The gateway keeps them all in memory.
 pub const DRY_RUN_OBJECTS: usize = 20_000;
 
@@ -62,7 +63,7 @@ pub const DEVICE_ID_BYTES: usize = 63;
 pub const DEFAULT_GRACE_SECONDS: u32 = 30;
 
 /// Namespaces and storage objects in one `apply`, which the gateway keeps in memory.
-pub const SURROUNDINGS: usize = 20_000;
+pub const RELATED_OBJECTS: usize = 20_000;
 /// Of the volumes that would do for one unbound claim, the smallest this many are considered.
 pub const VOLUMES_CONSIDERED: usize = 500;
 

@@ -107,8 +107,7 @@ pub struct Inventory {
     pub cards: Vec<CardSpec>,
     #[serde(default)]
     pub model: String,
-    #[serde(default)]
-    #[serde(rename = "wiring")]
+    #[serde(default, rename = "wiring")]
     pub device_topology: Option<std::sync::Arc<crate::device_topology::DeviceTopology>>,
 }
 

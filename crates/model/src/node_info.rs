@@ -79,8 +79,7 @@ pub struct NodeInfo {
     #[serde(skip_serializing_if = "is_default")]
     pub serves_kubelet: bool,
     /// Why it cannot start pods for now.
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "trouble")]
+    #[serde(skip_serializing_if = "is_default", rename = "trouble")]
     pub problem: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub accounts: crate::accounts::NodeAccounts,

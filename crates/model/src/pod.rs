@@ -1,5 +1,6 @@
 //! Pods, as submitted and as queued.
 
+use std::time::Duration;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -87,15 +88,14 @@ pub struct PodDraft {
     pub priority: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority_class: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[serde(rename = "duration_millis")]
-    pub duration: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none", rename = "duration_millis", default, with = "crate::time::as_optional_millis")]
+    pub duration: Option<Duration>,
     /// When it arrives in a simulation.
     #[serde(skip)]
-    pub submit_after: u64,
+    pub submit_after: Duration,
     /// How long it runs in a simulation, if not for its duration.
     #[serde(skip)]
-    pub runs_for: Option<u64>,
+    pub runs_for: Option<Duration>,
     /// Set for a fact.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
@@ -169,8 +169,8 @@ pub struct QueuedPod {
     /// Unique, and lower for older pods.
     pub arrival: i64,
     /// When it arrived, or came back from an eviction.
-    pub since: Millis,
-    pub duration: Option<Millis>,
+    pub queued_at: Timestamp,
+    pub duration: Option<Duration>,
     pub evictions: u32,
     pub stage: PodPhase,
 }

@@ -1,5 +1,6 @@
 //! Queues, and the bindings that tie gangs to them.
 
+use std::time::Duration;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -30,8 +31,10 @@ pub struct QueueSpec {
     /// A higher priority counts as this.
     pub max_priority: Option<i32>,
     /// This and the next are its parent's if absent.
-    pub reserve_after: Option<Millis>,
-    pub min_run_time: Option<Millis>,
+    #[serde(default, with = "crate::time::as_optional_millis")]
+    pub reserve_after: Option<Duration>,
+    #[serde(default, with = "crate::time::as_optional_millis")]
+    pub min_run_time: Option<Duration>,
     pub budget: Option<Budget>,
     /// Node label keys, widest first, each of which names a domain only within the one before.
     /// Its parent's if empty.
@@ -71,15 +74,16 @@ pub fn queue_to_charge<'q>(
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Budget {
     pub gpu_hours: f64,
-    pub period: Millis,
+    #[serde(with = "crate::time::as_millis")]
+    pub period: Duration,
 }
 
 impl Budget {
     /// The first Monday of 1970, from which a live cluster counts periods.
-    pub const CALENDAR_ORIGIN: Millis = 4 * 86_400_000;
+    pub const CALENDAR_ORIGIN: Timestamp = Timestamp::from_millis(4 * 86_400_000);
 
-    pub fn period_start(&self, origin: Millis, now: Millis) -> Millis {
-        now - now.saturating_sub(origin) % self.period
+    pub fn period_start(&self, origin: Timestamp, now: Timestamp) -> Timestamp {
+        now - crate::time::remainder(now.since(origin), self.period)
     }
 }
 
@@ -153,14 +157,15 @@ pub struct BindingSpec {
     /// By its class.
     pub never_preempts: bool,
     pub topology: Topology,
-    pub replace_within: Option<Millis>,
+    #[serde(default, with = "crate::time::as_optional_millis")]
+    pub replace_within: Option<Duration>,
     pub strategy: Option<crate::strategy::Strategy>,
 }
 
 impl BindingSpec {
     /// How long the rest of a gang waits for a lost member's replacement.
-    pub fn replacement_timeout(&self) -> Millis {
-        self.replace_within.unwrap_or(300_000)
+    pub fn replacement_timeout(&self) -> Duration {
+        self.replace_within.unwrap_or(Duration::from_secs(300))
     }
 }
 
@@ -196,7 +201,7 @@ pub struct Binding {
     /// Pods of its Job that have succeeded, even if they have since been deleted.
     pub job_succeeded: u32,
     /// When a running member last failed or was deleted.
-    pub lost_at: Option<Millis>,
+    pub lost_at: Option<Timestamp>,
 }
 
 impl Binding {

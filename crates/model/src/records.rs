@@ -1,5 +1,6 @@
 //! Stored objects with their present state, as the ledger or a simulation reports them.
 
+use std::time::Duration;
 use uuid::Uuid;
 
 use crate::amounts::Amounts;
@@ -41,9 +42,9 @@ pub struct PodRecord {
     pub reason: Option<Reason>,
     pub preemptions: u32,
     /// It has been evicted, and is in its grace period.
-    pub is_leaving: bool,
-    /// In a simulation.
-    pub placed_after: Option<u64>,
+    pub is_terminating: bool,
+    /// How long after the start of a simulation the pod was placed.
+    pub placed_after: Option<Duration>,
     /// The name of a token.
     pub submitted_by: Option<String>,
     pub trace_id: Option<String>,

@@ -13,7 +13,7 @@ use crate::shape::Shape;
 pub struct Publication {
     pub caller: crate::access::Caller,
     /// The same for every attempt at the call.
-    pub call: Uuid,
+    pub request_id: Uuid,
     pub stage: Uuid,
     pub parts: u32,
     pub documents: usize,

@@ -90,7 +90,7 @@ impl Placement {
         by_resource.or_else(|| {
             grown.find_map(|&CardCharge { slot, milli, memory_mib, .. }| {
                 let card = usage.cards.get(slot as usize)?;
-                let free = card.room().free;
+                let free = card.free().free;
                 (!Portion { milli, memory_mib }.within(free)).then(|| {
                     format!(
                         "it needs {milli} gpu-milli and {memory_mib} MiB of card {}, which has room for {} and {} MiB",

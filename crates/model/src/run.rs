@@ -141,11 +141,13 @@ pub struct Report {
     pub process: Uuid,
     /// Given to join, with `facts`.
     pub machine: Option<String>,
-    pub is_leaving: bool,
+    #[serde(rename = "isLeaving")]
+    pub is_shutting_down: bool,
     #[serde(rename = "facts")]
     pub info: Option<NodeInfo>,
     pub runs: Vec<(RunId, RunEvent)>,
-    pub usage: Option<NodeMetrics>,
+    #[serde(rename = "usage")]
+    pub metrics: Option<NodeMetrics>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

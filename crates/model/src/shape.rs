@@ -1,5 +1,6 @@
 //! What a pod needs from a node, without who it is.
 
+use std::time::Duration;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -9,11 +10,10 @@ use crate::cards::{CardRequest, ContainerRole, WHOLE_MILLI};
 use crate::changes::NodeState;
 use crate::constraints::Constraints;
 use crate::reason::Reason;
-use crate::time::Timestamp;
 use crate::usage::NodeUsage;
 use crate::is_default;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Shape {
     /// What the kubelet would charge, with one of `pods` and without GPUs. No amount is zero.
@@ -25,8 +25,7 @@ pub struct Shape {
     /// Set if the pod must wait whatever room there is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocker: Option<Reason>,
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "tenure")]
+    #[serde(skip_serializing_if = "is_default", rename = "tenure")]
     pub preemption: PreemptionPolicy,
     /// Its CPU is cores of its own.
     #[serde(skip_serializing_if = "is_default")]
@@ -34,7 +33,20 @@ pub struct Shape {
     #[serde(skip_serializing_if = "is_default")]
     pub plugins: crate::plugins::PluginRequests,
     #[serde(rename = "presence")]
-    pub attributes: crate::inter_pod::Badge,
+    pub attributes: Arc<crate::inter_pod::PodAttributes>,
+}
+
+/// A [`Shape`] without its pod's attributes. Pods with one key need the same capacity, and differ
+/// at most in their labels and inter-pod rules.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FitKey {
+    resources: Arc<Amounts>,
+    cards: Vec<CardRequest>,
+    constraints: Arc<Constraints>,
+    blocker: Option<Reason>,
+    preemption: PreemptionPolicy,
+    pins_cpu: bool,
+    plugins: crate::plugins::PluginRequests,
 }
 
 /// A pod's part in evictions.
@@ -44,28 +56,39 @@ pub struct Shape {
 #[serde(default)]
 pub struct PreemptionPolicy {
     /// It is never evicted.
-    #[serde(skip_serializing_if = "is_default")]
-    #[serde(rename = "is_fixed")]
+    #[serde(skip_serializing_if = "is_default", rename = "is_fixed")]
     pub non_preemptible: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub never_preempts: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub grace_seconds: Option<u32>,
     /// How often it saves its work. Never zero.
-    #[serde(skip_serializing_if = "is_default")]
-    pub checkpoint_every: Option<Millis>,
+    #[serde(skip_serializing_if = "is_default", default, with = "crate::time::as_optional_millis")]
+    pub checkpoint_every: Option<Duration>,
 }
 
 impl PreemptionPolicy {
     /// The part of a run of this length that came after its last checkpoint.
-    pub fn unsaved(self, ran: Millis) -> Millis {
-        self.checkpoint_every.map_or(ran, |every| ran % every)
+    pub fn unsaved(self, ran: Duration) -> Duration {
+        self.checkpoint_every.map_or(ran, |every| crate::time::remainder(ran, every))
+    }
+
+    /// How long the pod has to stop, once it is asked to.
+    pub fn grace_period(self) -> Duration {
+        let seconds = self.grace_seconds.unwrap_or(crate::limits::DEFAULT_GRACE_SECONDS);
+        Duration::from_secs(seconds.into())
     }
 }
 
 impl Shape {
     /// On such a card, a share is charged the least that it could be anywhere.
     pub const VAST_CARD_MIB: u32 = 1_000_000_000;
+
+    pub fn fit_key(&self) -> FitKey {
+        let Self { resources, cards, constraints, blocker, preemption, pins_cpu, plugins, attributes: _ } =
+            self.clone();
+        FitKey { resources, cards, constraints, blocker, preemption, pins_cpu, plugins }
+    }
 
     pub fn set_runs_as(&mut self, runs_as: Option<crate::accounts::RunsAs>) {
         Arc::make_mut(&mut self.constraints).runs_as = runs_as;
@@ -113,7 +136,7 @@ impl Shape {
         let has_cards = |ask: &CardRequest| {
             let cards = usage.cards.iter();
             let fitting =
-                cards.filter(|card| ask.share.on(card.memory_mib).within(card.room().free));
+                cards.filter(|card| ask.share.on(card.memory_mib).within(card.free().free));
             fitting.count() >= ask.count as usize
         };
         self.cards.iter().all(has_cards) && usage.covers(&self.resources)

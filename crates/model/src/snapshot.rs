@@ -1,5 +1,6 @@
 //! A cluster at one moment, from which a simulation can go on.
 
+use std::time::Duration;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -20,9 +21,9 @@ use crate::usage::NodeUsage;
 /// Nodes and pods are numbered by their positions here, in claims and holds too.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
-    pub now: Millis,
+    pub now: Timestamp,
     /// From which budgets' periods are counted.
-    pub origin: Millis,
+    pub origin: Timestamp,
     pub catalog: Catalog,
     /// GPU-hours so far in this period, for each queue that has a budget.
     pub spent: BTreeMap<String, f64>,
@@ -59,11 +60,14 @@ pub struct SnapshotPod {
     pub name: String,
     pub lane: usize,
     pub priority: i32,
-    pub since: Millis,
-    pub duration: Option<Millis>,
+    #[serde(rename = "since")]
+    pub queued_at: Timestamp,
+    #[serde(default, with = "crate::time::as_optional_millis")]
+    pub duration: Option<Duration>,
     pub evictions: u32,
     /// Its Job, and its index there.
     pub job: Option<(usize, u32)>,
-    pub claim: Option<Arc<Allocation>>,
+    #[serde(rename = "claim")]
+    pub allocation: Option<Arc<Allocation>>,
     pub has_succeeded: bool,
 }

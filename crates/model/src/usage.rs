@@ -115,8 +115,7 @@ pub struct NodeUsage {
     /// Of the cards; empty if unknown.
     pub model: Arc<str>,
     /// Set on just the nodes that have an agent.
-    #[serde(default)]
-    #[serde(rename = "wiring")]
+    #[serde(default, rename = "wiring")]
     pub device_topology: Option<Arc<crate::device_topology::DeviceTopology>>,
     /// Thousandths of each core that is pinned at all.
     #[serde(default)]
@@ -171,7 +170,7 @@ impl NodeUsage {
         let left = |(name, capacity): (_, i128)| (name, (capacity - self.used.get(name)).max(0));
         let mut available: Amounts = self.capacity.iter().map(left).collect();
         if self.present_cards() > 0 {
-            let milli = self.cards.iter().map(|card| i128::from(card.room().usable_milli()));
+            let milli = self.cards.iter().map(|card| i128::from(card.free().usable_milli()));
             available.set(names::GPU, milli.sum::<i128>() * 1000);
         }
         available
@@ -227,7 +226,7 @@ impl NodeUsage {
             let portion = Portion { milli: charge.milli, memory_mib: charge.memory_mib };
             self.cards
                 .get(charge.slot as usize)
-                .is_some_and(|card| portion.within(card.room().free))
+                .is_some_and(|card| portion.within(card.free().free))
         };
         placement.generation == self.generation
             && !self.is_overbooked()

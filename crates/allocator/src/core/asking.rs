@@ -226,7 +226,7 @@ impl<'g> Asking<'g> {
         indexes.sort_unstable();
         let shapes: Vec<&Shape> = indexes.into_iter().map(|index| self.shapes[index]).collect();
         let kinds = by_shape(&shapes).into_iter();
-        kinds.map(|alike| (alike.shape.attributes.0.clone(), alike.members)).collect()
+        kinds.map(|alike| (alike.shape.attributes.clone(), alike.members)).collect()
     }
 
     /// With no `awaits`, `presences`, `starts` or `note` yet.

@@ -33,7 +33,7 @@ pub struct Company {
 }
 
 fn address_of(member: &Shape) -> (usize, usize) {
-    (Arc::as_ptr(&member.attributes.0).addr(), Arc::as_ptr(&member.constraints).addr())
+    (Arc::as_ptr(&member.attributes).addr(), Arc::as_ptr(&member.constraints).addr())
 }
 
 impl Company {

@@ -87,7 +87,7 @@ impl Neighbourhood {
         if !members.iter().any(|member| bears_on(opinionated.clone(), &member.attributes)) {
             return None;
         }
-        let in_play = members.iter().map(|member| &member.attributes.0).chain(opinionated);
+        let in_play = members.iter().map(|member| &member.attributes).chain(opinionated);
         let selected: BTreeSet<&String> = in_play.flat_map(|pod| selected_labels(pod)).collect();
         let selected_labels = Arc::new(selected.into_iter().cloned().collect());
         let mut company = Company { selected_labels, ..Company::default() };

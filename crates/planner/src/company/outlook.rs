@@ -143,7 +143,7 @@ pub struct Outlook {
 impl Outlook {
     pub fn new(member: &Shape, nodes: &[NodeState]) -> Self {
         let mut outlook = Self {
-            attributes: member.attributes.0.clone(),
+            attributes: member.attributes.clone(),
             constraints: member.constraints.clone(),
             port_holders: HashMap::default(),
             sought: Tally::default(),

@@ -233,7 +233,7 @@ impl<'a> World<'a> {
         self.unheard.nodes.insert(node);
         self.unheard.queues.insert(queue);
         self.unheard.claims.push(number);
-        self.unheard.neighbours.add(&draft.shape.attributes.0);
+        self.unheard.neighbours.add(&draft.shape.attributes);
         self.start(number, placement, AllocationMeta::of_prebound(&arrival.lane, arrival.priority));
         // It never stood in line.
         self.pods[number].waited = None;
