@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use berth_model::amounts::Amounts;
 use berth_model::names;
-use berth_runtime::settings::AgentSettings;
+use berth_settings::AgentSettings;
 use berth_runtime::{host_name, http, network};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};

@@ -7,7 +7,7 @@ use anyhow::Context;
 use backon::ExponentialBuilder;
 use berth_model::run::{DesiredState, Report, ReportResponse, RunId};
 use berth_runtime::http::{Trust, bearer};
-use berth_runtime::settings::AgentSettings;
+use berth_settings::AgentSettings;
 use serde::de::DeserializeOwned;
 use ureq::http::Response;
 use uuid::Uuid;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use berth_devices::{Dirs, Manager, Sockets};
 use berth_model::node_info::NodeInfo;
 use berth_model::run::{DesiredState, RunId, DesiredRun};
-use berth_runtime::settings::AgentSettings;
+use berth_settings::AgentSettings;
 use berth_runtime::{Process, Shutdown};
 use futures_util::StreamExt;
 use inotify::{Inotify, WatchDescriptor, Watches};

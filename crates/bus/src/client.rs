@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::{ConnectOptions, Request, RequestErrorKind, ServerAddr};
-use berth_runtime::settings::{Endpoint, NatsSecurity};
+use berth_settings::{Endpoint, NatsSecurity};
 use berth_runtime::trace::{self, Span};
 use percent_encoding::percent_decode_str;
 use prost::Message;

@@ -12,7 +12,7 @@ use berth_model::access::TokenRole;
 use berth_model::node::NodeId;
 use berth_model::run::{LogLine, ReportResponse, RunId};
 use berth_model::HashMap;
-use berth_runtime::Settings;
+use berth_settings::Settings;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::sync::watch;

@@ -44,7 +44,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use berth_bus::{Bus, Server, Topic};
 use berth_ledger::Ledger;
-use berth_runtime::settings::LoginSettings;
+use berth_settings::LoginSettings;
 use berth_runtime::{Settings, Shutdown};
 use tokio::task::JoinSet;
 

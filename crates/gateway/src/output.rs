@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use berth_ledger::{Ledger, OutputTable};
 use berth_model::run::RunId;
 use berth_model::HashMap;
-use berth_runtime::Settings;
+use berth_settings::Settings;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 

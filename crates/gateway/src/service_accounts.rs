@@ -8,7 +8,7 @@ use berth_kube::{Api, Call};
 use berth_ledger::{Token, TokenDigest};
 use berth_model::access::{Caller, TokenRole};
 use berth_model::{HashMap, names};
-use berth_runtime::Settings;
+use berth_settings::Settings;
 use parking_lot::Mutex;
 use serde_json::json;
 use sha2::{Digest, Sha256};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use berth_kube::resources::WEBHOOKS;
 use berth_kube::{Api, ApiError, Call, WEBHOOK_NAME, webhook_entries};
 use berth_manifest::items;
-use berth_runtime::settings::Routes;
+use berth_settings::Routes;
 use serde_json::{Value, json};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use berth_model::names;
-use berth_runtime::settings::Routes;
+use berth_settings::Routes;
 use serde_json::{Value, json};
 
 pub const WEBHOOK_NAME: &str = "berth";

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use berth_runtime::settings::Endpoint;
+use berth_settings::Endpoint;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgConnection};
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use berth_model::job::{JobProgress, JobSpec};
-use berth_runtime::Settings;
+use berth_settings::Settings;
 use uuid::Uuid;
 
 use crate::claims::ROWS_AT_ONCE;

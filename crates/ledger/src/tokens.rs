@@ -38,7 +38,7 @@ impl Token {
 /// One that a gateway's settings give.
 pub struct ConfiguredToken {
     pub holder: Caller,
-    pub secret: berth_runtime::Secret,
+    pub secret: berth_settings::Secret,
 }
 
 /// What [`token`] reads.

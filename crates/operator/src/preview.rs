@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use berth_kube::Api;
-use berth_runtime::settings::OperatorSettings;
+use berth_settings::OperatorSettings;
 use serde_json::{Value, json};
 
 use crate::compare::differences;

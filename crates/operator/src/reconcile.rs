@@ -6,7 +6,7 @@ use std::time::{Instant, SystemTime};
 use berth_manifest::{items, text};
 use berth_model::time::format_span;
 use berth_runtime::describe;
-use berth_runtime::settings::OperatorSettings;
+use berth_settings::OperatorSettings;
 use serde_json::{Value, json};
 
 use crate::operations::{Overruled, title};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use berth_kube::resources::MANAGER;
 use berth_kube::{Api, Sighting};
 use berth_manifest::text;
-use berth_runtime::settings::OperatorSettings;
+use berth_settings::OperatorSettings;
 use serde_json::Value;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;

@@ -4,7 +4,7 @@ use berth_manifest::{Swap, is_gpu_resource, items, labels_in, text};
 use berth_model::error::FieldError;
 use berth_model::names;
 use berth_rules::RuleSet;
-use berth_runtime::settings::Routes;
+use berth_settings::Routes;
 use json_patch::jsonptr::PointerBuf;
 use json_patch::{AddOperation, Patch, PatchOperation, RemoveOperation};
 use serde_json::{Map, Value, json};

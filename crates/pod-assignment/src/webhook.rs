@@ -18,7 +18,7 @@ use berth_model::error::FieldError;
 use berth_model::rule::Rule;
 use berth_model::{HashMap, limits};
 use berth_rules::RuleSet;
-use berth_runtime::settings::{Identity, Routes};
+use berth_settings::{Identity, Routes};
 use berth_runtime::{Shutdown, tls};
 use parking_lot::Mutex;
 use serde_json::{Value, json};

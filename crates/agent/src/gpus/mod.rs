@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use berth_model::node_info::{CardMetrics, DeviceInfo, Health};
 use berth_model::names;
-use berth_runtime::settings::{AgentSettings, FakeGpus};
+use berth_settings::{AgentSettings, FakeGpus};
 use tokio::sync::watch;
 
 use self::files::DeviceFiles;

@@ -13,7 +13,7 @@ use berth_model::node_info::{Health, NodeInfo};
 use berth_model::run::{DesiredState, RunEvent, RunStatus};
 use berth_model::names;
 use berth_runtime::Shutdown;
-use berth_runtime::settings::AgentSettings;
+use berth_settings::AgentSettings;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 

@@ -16,7 +16,7 @@ use berth_model::quantity::Quantity;
 use berth_model::resize::Limits;
 use berth_model::run::{DeviceAllocation, DesiredRun};
 use berth_model::{limits, names};
-use berth_runtime::settings::AgentSettings;
+use berth_settings::AgentSettings;
 pub use fence::{Fence, ordinals};
 pub use image::{Image, Volume};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};

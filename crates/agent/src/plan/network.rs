@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Context;
 use berth_model::error::FieldError;
 use berth_model::run::DesiredRun;
-use berth_runtime::settings::AgentSettings;
+use berth_settings::AgentSettings;
 use bollard::models::NetworkCreateRequest;
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::{Deserialize, Serialize};

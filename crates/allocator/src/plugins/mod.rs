@@ -16,7 +16,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use berth_bus::Failure;
 use berth_model::names;
-use berth_runtime::Settings;
+use berth_settings::Settings;
 pub use desk::Desk;
 pub use process::Plugin;
 pub use repair::Turn;

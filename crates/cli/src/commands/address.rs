@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use berth_gateway::api::{self, NewAddress};
+use berth_api::{self as api, NewAddress};
 use berth_runtime::http::{Trust, host_of, is_exposed, is_loopback, parse_server};
 use berth_runtime::tls::{PinnedCa, read_certificates};
 

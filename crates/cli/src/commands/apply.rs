@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use berth_gateway::api;
+use berth_api as api;
 use berth_manifest::ReadOptions;
 use berth_model::reason::counted;
 use berth_simulator::{Forecast, Start, Victim};

@@ -1,7 +1,7 @@
 //! `berth audit`.
 
 use anyhow::bail;
-use berth_gateway::api::{self, AuditReport};
+use berth_api::{self as api, AuditReport};
 use berth_model::reason::counted;
 
 use crate::client::Connection;

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use berth_gateway::api::Resource;
+use berth_api::Resource;
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::cards::WHOLE_MILLI;
 use berth_model::quantity::Quantity;

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use berth_runtime::SettingsError;
-use berth_runtime::settings::{SETTINGS, Setting, Sources};
+use berth_settings::SettingsError;
+use berth_settings::{SETTINGS, Setting, Sources};
 use clap::{Arg, ArgMatches, Command};
 
 use crate::output;

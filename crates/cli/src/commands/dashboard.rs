@@ -1,6 +1,6 @@
 //! `berth dashboard`.
 
-use berth_gateway::api::{self, SignInLink};
+use berth_api::{self as api, SignInLink};
 
 use crate::client::{Client, Connection};
 use crate::output;

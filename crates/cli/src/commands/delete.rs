@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::ensure;
-use berth_gateway::api::{self, Resource};
+use berth_api::{self as api, Resource};
 use berth_manifest::{Document, Origin, ReadOptions};
 use berth_model::object::Kind;
 use berth_model::request::Change;

@@ -1,7 +1,7 @@
 //! `berth describe`.
 
 use anyhow::{Context, ensure};
-use berth_gateway::api::Resource;
+use berth_api::Resource;
 use serde_json::Value;
 
 use super::columns::Layout;

@@ -1,6 +1,6 @@
 //! `berth drift`.
 
-use berth_gateway::api::Resource;
+use berth_api::Resource;
 use berth_manifest::{items, labels_in, text};
 use berth_model::object::Spec;
 use berth_model::names;

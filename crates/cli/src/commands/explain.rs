@@ -1,6 +1,6 @@
 //! `berth explain`.
 
-use berth_gateway::api::{self, Resource};
+use berth_api::{self as api, Resource};
 use berth_model::reason::counted;
 use berth_simulator::{Explanation, Holder};
 

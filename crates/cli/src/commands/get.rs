@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use anyhow::ensure;
-use berth_gateway::api::{Event, Resource};
+use berth_api::{Event, Resource};
 use serde_json::Value;
 
 use super::columns::Layout;

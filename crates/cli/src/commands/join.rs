@@ -1,6 +1,6 @@
 //! `berth join`.
 
-use berth_gateway::api::{self, NewToken};
+use berth_api::{self as api, NewToken};
 use berth_model::access::TokenRole;
 
 use super::address::RouteArgs;

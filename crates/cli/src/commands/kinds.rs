@@ -1,6 +1,6 @@
 //! The names by which `get` and `delete` know each kind.
 
-use berth_gateway::api::Resource;
+use berth_api::Resource;
 
 fn other_names(resource: Resource) -> &'static [&'static str] {
     match resource {

@@ -4,7 +4,7 @@ use std::io::{BufRead, IsTerminal, Read};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
-use berth_gateway::api;
+use berth_api as api;
 use berth_model::names::DEFAULT_NAMESPACE;
 use berth_runtime::http::Trust;
 

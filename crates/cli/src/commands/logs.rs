@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use anyhow::ensure;
-use berth_gateway::api::{LogEvent, Resource};
+use berth_api::{LogEvent, Resource};
 use serde_json::Value;
 
 use super::kinds::Target;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use berth_gateway::api::Maintained;
+use berth_api::Maintained;
 use berth_model::reason::counted;
 
 use crate::client::{Client, Connection};

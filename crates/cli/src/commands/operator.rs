@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use berth_kube::Api;
-use berth_runtime::settings::Sources;
+use berth_settings::Sources;
 use serde_json::{Value, json};
 
 use crate::{input, output};

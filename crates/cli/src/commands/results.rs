@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_gateway::api::Changed;
+use berth_api::Changed;
 use berth_manifest::Document;
 use serde::{Deserialize, Serialize};
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, ensure};
 use berth_dashboard::report::Run;
-use berth_gateway::api::{self, LiveState};
+use berth_api::{self as api, LiveState};
 use berth_manifest::{Intake, ReadOptions, render};
 use berth_model::snapshot::Snapshot;
 use berth_planner::Policy;

@@ -1,6 +1,6 @@
 //! `berth status`.
 
-use berth_gateway::api;
+use berth_api as api;
 use clap::ValueEnum;
 
 use super::JsonOutput;

@@ -1,6 +1,6 @@
 //! `berth top`.
 
-use berth_gateway::api::{self, NodeTop};
+use berth_api::{self as api, NodeTop};
 use berth_model::node_info::{CardMetrics, PodMetrics};
 
 use super::JsonOutput;

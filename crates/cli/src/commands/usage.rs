@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_gateway::api::{self, UsageItem};
+use berth_api::{self as api, UsageItem};
 use clap::ValueEnum;
 use serde_json::{Map, Value, json};
 

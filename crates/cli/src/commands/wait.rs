@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail};
-use berth_gateway::api::Resource;
+use berth_api::Resource;
 use serde_json::Value;
 
 use super::kinds::{Target, is_namespaced, query, singular};

@@ -7,7 +7,7 @@ pub mod sso;
 use berth_ledger::Token;
 use berth_model::access::{Caller, TokenRole};
 use berth_model::names;
-use berth_runtime::settings::{LoginSettings, SSO_PREFIX};
+use berth_settings::{LoginSettings, SSO_PREFIX};
 use sha2::{Digest, Sha256};
 
 pub use self::provider::Provider;

@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use berth_runtime::http::Trust;
-use berth_runtime::settings::{OidcSettings, SSO_PREFIX};
+use berth_settings::{OidcSettings, SSO_PREFIX};
 use openidconnect::core::{self, CoreClient, CoreDeviceAuthorizationResponse, CoreTokenResponse};
 use openidconnect::{
     AdditionalClaims, AdditionalProviderMetadata, AsyncHttpClient, AuthorizationCode, ClientId,

@@ -14,7 +14,7 @@ use berth_model::changes::NodeState;
 use berth_model::node::NodeId;
 use berth_model::records::UsageRecord;
 use berth_model::HashMap;
-use berth_runtime::Settings;
+use berth_settings::Settings;
 use berth_simulator::{Explanation, Outlook};
 use uuid::Uuid;
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use berth_gateway::api::{self, Cursor, LogEvent};
+use berth_api::{self as api, Cursor, LogEvent};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::manifests::Work;

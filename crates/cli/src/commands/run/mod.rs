@@ -5,7 +5,7 @@ mod manifests;
 
 use std::process::ExitCode;
 
-use berth_gateway::api::{self, Resource};
+use berth_api::{self as api, Resource};
 use berth_model::cards::WHOLE_MILLI;
 use berth_model::quantity::Quantity;
 use berth_model::limits;

@@ -1,0 +1,1 @@
+//! Every transition of pods, gangs, Jobs, leases and resizes.
