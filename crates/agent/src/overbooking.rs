@@ -4,7 +4,7 @@
 use berth_model::cards::WHOLE_MILLI;
 use berth_model::node_info::DeviceInfo;
 use berth_model::run::DesiredRun;
-use berth_model::usage::Grant;
+use berth_model::placement::Grant;
 
 /// A card of `order` that cannot hold it beside `runs`. `cards` are those whose memory is known.
 pub fn overbooked_card<'o, 'r>(

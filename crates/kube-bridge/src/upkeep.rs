@@ -140,7 +140,7 @@ impl Term<'_> {
                     .as_str()
                     .is_none_or(|own| own != value && present[DISCOVERED].is_null())
             };
-            let due: berth_model::object::Labels =
+            let due: berth_model::labels::Labels =
                 labels.clone().into_iter().filter(|(key, value)| is_due(key, value)).collect();
             if !due.is_empty() {
                 are_right = false;

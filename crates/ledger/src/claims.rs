@@ -7,7 +7,7 @@ use berth_model::allocation::{Allocation, AllocationMeta};
 use berth_model::node::NodeId;
 use berth_model::plugins::PluginParts;
 use berth_model::pod::PodUid;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 use berth_model::HashMap;
 use futures_util::TryStreamExt;
 use serde::Serialize;

@@ -134,7 +134,7 @@ struct Check<'p> {
 
 impl<'p> Check<'p> {
     fn passes(&mut self, at: usize, group: &'p PlannedGroup) -> bool {
-        let is_as_planned = |(uid, placement): &(PodUid, berth_model::usage::Placement)| {
+        let is_as_planned = |(uid, placement): &(PodUid, berth_model::placement::Placement)| {
             let book = self.locked.books.nodes.get(&placement.node);
             self.waiting.contains_key(&uid.0)
                 && book.is_some_and(|book| book.generation == placement.generation)

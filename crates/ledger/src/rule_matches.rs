@@ -1,6 +1,6 @@
 //! Which rules match each unfinished pod now.
 
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::pod::PodUid;
 use uuid::Uuid;
 

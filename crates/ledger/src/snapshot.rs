@@ -10,7 +10,7 @@ use berth_model::pod::{Lane, Outcome, PodUid, PodPhase};
 use berth_model::queue::Budget;
 use berth_model::reservation::Reservation;
 use berth_model::snapshot::{Snapshot, SnapshotJob, SnapshotNode, SnapshotPod};
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 use berth_model::HashMap;
 use futures_util::TryStreamExt;
 use sqlx::{PgConnection, Row};

@@ -13,7 +13,7 @@ use berth_model::queue::QueueSpec;
 use berth_model::reason::counted;
 use berth_model::request::Removal;
 use berth_model::shape::Shape;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 use berth_model::{HashMap, names};
 use sqlx::PgConnection;
 use uuid::Uuid;

@@ -10,7 +10,8 @@ use crate::cards::{Card, CardRequest, ContainerRole, Share};
 use crate::error::FieldError;
 use crate::node::{CardSpec, Inventory, NodeId};
 use crate::shape::Shape;
-use crate::usage::{NodeUsage, Placement};
+use crate::usage::NodeUsage;
+use crate::placement::Placement;
 use crate::{limits, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

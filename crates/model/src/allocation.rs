@@ -9,7 +9,7 @@ use crate::pod::{Lane, PodUid};
 use crate::queue::BindingKey;
 use crate::shape::PreemptionPolicy;
 use crate::time::Timestamp;
-use crate::usage::Placement;
+use crate::placement::Placement;
 use crate::is_default;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -10,7 +10,7 @@ use crate::reason::Reason;
 use crate::reservation::{Reservation, ReservationId};
 use crate::shape::Shape;
 use crate::time::Timestamp;
-use crate::usage::Placement;
+use crate::placement::Placement;
 
 /// Orders to carry out, or else groups to place in order.
 #[derive(Clone, Debug, Default)]

@@ -6,7 +6,7 @@ use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::node::NodeId;
 use crate::queue::{QueueMode, QueueSpec};
 use crate::records::QueueRecord;
-use crate::usage::{CardCharge, Placement};
+use crate::placement::{CardCharge, Placement};
 use crate::{HashMap, names};
 
 #[derive(Clone, Copy, Debug, Default)]

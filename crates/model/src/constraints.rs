@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::accounts::RunsAs;
 use crate::node::{NodeSpec, Taint, TaintEffect};
-use crate::object::Labels;
+use crate::labels::Labels;
 use crate::names;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

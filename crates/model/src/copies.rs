@@ -8,7 +8,8 @@ use crate::cards::{FreeCard, ContainerRole};
 use crate::cpu_pinning::PinnedCores;
 use crate::node::NodeId;
 use crate::shape::Shape;
-use crate::usage::{NodeUsage, Placement};
+use crate::usage::NodeUsage;
+use crate::placement::Placement;
 use crate::names;
 
 /// No resource bounds the count.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::constraints::{Requirement, NodeSelectorTerm};
 use crate::node::NodeSpec;
-use crate::object::Labels;
+use crate::labels::Labels;
 use crate::{is_default, names};
 
 /// A label selector: every requirement must hold. `None` selects nothing.

@@ -86,6 +86,6 @@ pub fn is_model(resource: &str) -> bool {
 }
 
 /// An empty value counts as none.
-pub fn label<'a>(labels: &'a crate::object::Labels, key: &str) -> Option<&'a str> {
+pub fn label<'a>(labels: &'a crate::labels::Labels, key: &str) -> Option<&'a str> {
     labels.get(key).map(String::as_str).filter(|value| !value.is_empty())
 }

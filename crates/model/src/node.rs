@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::cards::Card;
-use crate::object::Labels;
+use crate::labels::Labels;
 use crate::usage::NodeUsage;
 use crate::names;
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::device_topology::{CardTopology, DeviceTopology};
 use crate::node::{CardSpec, Inventory};
-use crate::object::Labels;
+use crate::labels::Labels;
 use crate::{is_default, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,8 +10,6 @@ use crate::pod::PodDraft;
 use crate::queue::{BindingSpec, QueueSpec};
 use crate::rule::Rule;
 
-pub type Labels = std::collections::BTreeMap<String, String>;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Kind {
     Node,

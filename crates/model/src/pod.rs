@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::object::Labels;
+use crate::labels::Labels;
 use crate::prebound::NamedCard;
 use crate::queue::BindingKey;
 use crate::shape::Shape;

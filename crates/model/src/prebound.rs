@@ -9,7 +9,8 @@ use crate::card_fit::{CardFit, any_fit};
 use crate::cards::{Card, FreeCard, CardUsage};
 use crate::node::NodeId;
 use crate::shape::Shape;
-use crate::usage::{NodeUsage, Placement};
+use crate::usage::NodeUsage;
+use crate::placement::Placement;
 use crate::limits;
 
 /// A card that the pod's own `berth.dev/devices` annotation says it has.

@@ -7,7 +7,8 @@ use crate::amounts::Amounts;
 use crate::job::JobProgress;
 use crate::pod::{Assignment, Outcome};
 use crate::reason::Reason;
-use crate::usage::{Grant, NodeUsage};
+use crate::placement::Grant;
+use crate::usage::NodeUsage;
 
 /// What every stored object has.
 #[derive(Clone, Debug, Default)]

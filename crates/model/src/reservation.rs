@@ -8,7 +8,7 @@ use uuid::Uuid;
 use crate::allocation::AllocationMeta;
 use crate::pod::PodUid;
 use crate::time::Timestamp;
-use crate::usage::Placement;
+use crate::placement::Placement;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ReservationId(pub Uuid);

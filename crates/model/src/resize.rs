@@ -10,7 +10,8 @@ use crate::amounts::{Amounts, format_amount};
 use crate::cards::Portion;
 use crate::prebound::NamedCard;
 use crate::shape::Shape;
-use crate::usage::{CardCharge, NodeUsage, Placement};
+use crate::placement::{CardCharge, Placement};
+use crate::usage::NodeUsage;
 use crate::names;
 
 /// What a container is held to.

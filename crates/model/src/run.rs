@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::cards::ContainerRole;
 use crate::node_info::{NodeInfo, NodeMetrics};
 use crate::pod::{Outcome, PodUid};
-use crate::usage::Grant;
+use crate::placement::Grant;
 use crate::is_default;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

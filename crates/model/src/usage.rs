@@ -8,7 +8,6 @@ use smallvec::SmallVec;
 
 use crate::adjustments::Adjustments;
 use crate::amounts::Amounts;
-use crate::batch::PlannedGroup;
 use crate::card_fit::CardFit;
 use crate::cards::{Card, FreeCard, CardUsage, Portion};
 use crate::cpu_pinning::PinnedCores;
@@ -16,42 +15,7 @@ use crate::node::{Inventory, NodeId};
 use crate::shape::Shape;
 use crate::{HashMap, names};
 
-/// What a pod books on one card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CardCharge {
-    pub slot: u32,
-    pub milli: u32,
-    pub memory_mib: u32,
-    pub whole: bool,
-}
-
-/// An entry of the `berth.dev/devices` annotation: one container on one card.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
-    pub container: String,
-    pub resource: String,
-    pub id: String,
-    pub milli: u32,
-    #[serde(rename = "memoryMiB")]
-    pub memory_mib: u32,
-}
-
-/// Everything that one pod takes from one node.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placement {
-    pub node: NodeId,
-    /// The node's generation when this was planned.
-    pub generation: i64,
-    /// Everything but GPUs.
-    pub resources: Arc<Amounts>,
-    pub cards: Vec<CardCharge>,
-    /// What the cards count for in a quota.
-    pub gpu_micros: i128,
-    pub model: Arc<str>,
-    pub grants: Vec<Grant>,
-    #[serde(default, skip_serializing_if = "Pins::is_empty")]
-    pub cores: PinnedCores,
-}
+use crate::placement::{CardCharge, Grant, Placement};
 
 impl Placement {
     /// On the cards of `fit`, or on equal ones that are better linked.
@@ -311,20 +275,8 @@ pub struct ClusterUsage {
 }
 
 impl ClusterUsage {
-    /// Books the whole group if every card, node resource and limit allows it, else nothing.
-    pub fn try_allocate(&mut self, group: &PlannedGroup) -> bool {
-        let placements = || group.members.iter().map(|(_, placement)| placement);
-        for (booked, placement) in placements().enumerate() {
-            if !self.admits(&group.queue, placement) {
-                placements().take(booked).for_each(|booked| self.release(&group.queue, booked));
-                return false;
-            }
-            self.record(&group.queue, placement);
-        }
-        true
-    }
-
-    fn admits(&self, queue: &str, placement: &Placement) -> bool {
+    /// Whether every card, node resource and queue limit allows the placement.
+    pub fn admits(&self, queue: &str, placement: &Placement) -> bool {
         self.ancestry(queue).all(|(name, usage)| {
             usage.is_some_and(|usage| {
                 usage.limit.is_empty() || self.exceeded_limit(name, &placement.charge()).is_none()

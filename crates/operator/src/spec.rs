@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use berth_manifest::text;
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_settings::{OperatorSettings, Routes, SETTINGS, Sources};
 use serde::Deserialize;
 use serde_json::{Map, Value};

@@ -5,7 +5,8 @@ use berth_model::node::NodeId;
 use berth_model::reason::{Cause, Reason, counted};
 use berth_model::shape::Shape;
 use berth_model::strategy::{Shortfall, NodeReplicas, Strategy, StrategyKind};
-use berth_model::usage::{Placement, QueueUsage};
+use berth_model::placement::Placement;
+use berth_model::usage::QueueUsage;
 use berth_model::HashMap;
 
 use crate::Planner;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use berth_model::shape::Shape;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 use berth_model::names;
 
 use crate::Planner;

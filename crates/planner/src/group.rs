@@ -2,7 +2,8 @@
 
 use berth_model::reason::Reason;
 use berth_model::shape::Shape;
-use berth_model::usage::{Placement, QueueUsage};
+use berth_model::placement::Placement;
+use berth_model::usage::QueueUsage;
 use berth_model::names;
 
 use crate::{Company, Locality, Planner, Replicas};

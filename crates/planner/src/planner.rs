@@ -8,7 +8,8 @@ use berth_model::changes::{NodeState, Churn};
 use berth_model::constraints::{Constraints, Preference};
 use berth_model::node::NodeId;
 use berth_model::shape::Shape;
-use berth_model::usage::{NodeUsage, Placement, QueueUsage};
+use berth_model::usage::{NodeUsage, QueueUsage};
+use berth_model::placement::Placement;
 
 use crate::cluster::Cluster;
 use crate::index::{Candidate, Index};

@@ -7,7 +7,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use berth_model::card_fit::{CardFit, each_fit};
-use berth_model::usage::{Placement, QueueUsage};
+use berth_model::placement::Placement;
+use berth_model::usage::QueueUsage;
 use berth_model::{HashMap, HashSet, names};
 
 use crate::cluster::Cluster;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use berth_bus::{Bus, Failure, Server, Topic, pb};
 use berth_ledger::Ledger;
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::names;
 use berth_rules::{PROTECTED_LABEL_KEY, PROTECTED_LABEL_VALUE, RuleSet, is_protected};
 use berth_runtime::{Settings, Shutdown};

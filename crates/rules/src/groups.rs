@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

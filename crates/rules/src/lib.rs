@@ -5,7 +5,7 @@ mod groups;
 mod patch;
 
 pub use assign::assign;
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::rule::Rule;
 pub use groups::{NodeGroup, node_patches};
 pub use patch::Patched;

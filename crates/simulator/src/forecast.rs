@@ -6,7 +6,7 @@ use berth_allocator::Options;
 use berth_model::error::Refusal;
 use berth_model::object::Object;
 use berth_model::snapshot::Snapshot;
-use berth_model::usage::Grant;
+use berth_model::placement::Grant;
 use serde::{Deserialize, Serialize};
 
 use crate::{Scenario, World};

@@ -3,7 +3,7 @@
 
 use berth_model::changes::{NodeState, Churn};
 use berth_model::shape::Shape;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 use berth_planner::{Planner, Policy};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};

@@ -15,7 +15,7 @@ use berth_devices::pb::resources::PodResources;
 use berth_manifest::{items, text};
 use berth_model::node_info::DeviceInfo;
 use berth_model::run::DesiredState;
-use berth_model::usage::Grant;
+use berth_model::placement::Grant;
 use berth_model::names;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

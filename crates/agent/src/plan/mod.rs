@@ -194,7 +194,7 @@ impl Subject<'_> {
             .map_or(0, |size| size.units())
     }
 
-    fn cards(self) -> impl Iterator<Item = berth_model::usage::Grant> {
+    fn cards(self) -> impl Iterator<Item = berth_model::placement::Grant> {
         self.order.cards.iter().filter(move |card| card.container == self.container.name).cloned()
     }
 }

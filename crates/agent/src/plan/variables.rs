@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_model::error::FieldError;
-use berth_model::usage::Grant;
+use berth_model::placement::Grant;
 use berth_model::names;
 use k8s_openapi::api::core::v1::EnvVar;
 use serde_json::Value;

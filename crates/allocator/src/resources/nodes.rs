@@ -25,7 +25,7 @@ const IDLE_PRIORITY: i64 = 100;
 
 fn described(CheckedNode { name, book, differences }: CheckedNode) -> pb::NodeResources {
     let adjustments = book.adjustments.clone().unwrap_or_default();
-    let adjustment = |(name, own): (&String, &berth_model::usage::Placement)| {
+    let adjustment = |(name, own): (&String, &berth_model::placement::Placement)| {
         let mut amounts = berth_model::amounts::Amounts::clone(&own.resources);
         amounts.add(names::GPU, own.gpu_micros);
         (name.clone(), (&json!(amounts.to_quantities())).into())

@@ -6,7 +6,7 @@ use berth_api::Resource;
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::cards::WHOLE_MILLI;
 use berth_model::quantity::Quantity;
-use berth_model::usage::Grant;
+use berth_model::placement::Grant;
 use berth_model::names;
 use serde_json::Value;
 

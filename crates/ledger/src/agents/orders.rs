@@ -7,7 +7,7 @@ use berth_model::node::NodeId;
 use berth_model::node_info::{NodeInfo, NodeMetrics};
 use berth_model::pod::PodUid;
 use berth_model::run::{GangRank, DesiredState, RunId, DesiredRun, Submitter, RunControls};
-use berth_model::usage::Grant;
+use berth_model::placement::Grant;
 use berth_model::{HashMap, names};
 use futures_util::TryStreamExt;
 use sha2::{Digest, Sha256};

@@ -5,7 +5,7 @@ use berth_model::allocation::EvictionCause;
 use berth_model::cards::WHOLE_MILLI;
 use berth_model::pod::{Outcome, PodDraft};
 use berth_model::run::{DeviceAllocation, RunId, RunEvent, RunStatus};
-use berth_model::usage::Grant;
+use berth_model::placement::Grant;
 use berth_model::names;
 use serde_json::Value;
 

@@ -1,7 +1,8 @@
 //! What the bridge must carry out, and tell.
 
 use berth_model::node_info::NodeInfo;
-use berth_model::object::{Kind, Labels, ObjectKey};
+use berth_model::object::{Kind, ObjectKey};
+use berth_model::labels::Labels;
 use berth_model::pod::LaneId;
 use berth_model::reason::Reason;
 use berth_model::HashMap;

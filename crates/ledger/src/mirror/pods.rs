@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use berth_model::node::NodeId;
 use berth_model::pod::{Outcome, PodDraft, PodUid};
 use berth_model::run::RunId;
-use berth_model::usage::{Grant, Placement};
+use berth_model::placement::{Grant, Placement};
 use berth_model::{HashMap, limits};
 use uuid::Uuid;
 

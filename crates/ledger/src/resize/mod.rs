@@ -11,7 +11,7 @@ use berth_model::node::NodeId;
 use berth_model::plugins::PluginParts;
 use berth_model::resize::{Limits, ResizeResult, ResizeRequest};
 use berth_model::shape::Shape;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;

@@ -9,7 +9,7 @@ use berth_model::pod::Lane;
 use berth_model::resize::ResizeResult;
 use berth_model::run::sanitize;
 use berth_model::shape::Shape;
-use berth_model::usage::{Grant, Placement};
+use berth_model::placement::{Grant, Placement};
 use berth_model::names;
 use serde_json::json;
 use uuid::Uuid;

@@ -1,7 +1,7 @@
 //! A running pod, with all that a resize must know of it.
 
 use berth_model::error::FieldError;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 use serde_json::{Value, json};
 use uuid::Uuid;
 

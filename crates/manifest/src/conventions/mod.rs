@@ -5,7 +5,7 @@ mod shares;
 mod table;
 
 use berth_model::error::FieldError;
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::names;
 use serde_json::Value;
 use sha2::{Digest, Sha256};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_model::cards::WHOLE_MILLI;
 use berth_model::error::FieldError;
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::names;
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;

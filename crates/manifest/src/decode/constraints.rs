@@ -2,7 +2,7 @@
 
 use berth_model::constraints::{Constraints, Operator, Requirement, NodeSelectorTerm, Toleration, TolerationOperator};
 use berth_model::error::FieldError;
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use k8s_openapi::api::core::v1 as core;
 
 use super::syntax::{check_key, check_label_value, check_labels, check_name, one_of, quoted};

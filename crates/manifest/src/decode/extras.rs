@@ -2,7 +2,7 @@
 
 use berth_model::amounts::Amounts;
 use berth_model::error::FieldError;
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::plugins::PluginRequests;
 use berth_model::strategy::{Strategy, StrategyKind};
 use berth_model::{limits, names};

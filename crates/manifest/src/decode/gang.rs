@@ -3,7 +3,7 @@
 
 use berth_model::error::FieldError;
 use berth_model::job::JobBinding;
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::queue::BindingSpec;
 use berth_model::{limits, names};
 use serde_json::{Value, json};

@@ -2,7 +2,8 @@
 
 use berth_model::error::FieldError;
 use berth_model::job::{JobBinding, JobSpec};
-use berth_model::object::{Labels, ObjectKey};
+use berth_model::labels::Labels;
+use berth_model::object::ObjectKey;
 use berth_model::pod::Outcome;
 use berth_model::{limits, names};
 use k8s_openapi::api::batch::v1::Job;

@@ -4,7 +4,7 @@ use berth_model::cards::ContainerRole;
 use berth_model::constraints::{Operator, Requirement};
 use berth_model::error::FieldError;
 use berth_model::inter_pod::{InterPodRules, PodAffinityTerm, Port, Selector, Spread};
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::names;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;

@@ -20,7 +20,8 @@ mod typed;
 
 use berth_model::error::{FieldError, Refusal};
 use berth_model::job::JobBinding;
-use berth_model::object::{Kind, Labels, Object, ObjectKey, Spec};
+use berth_model::object::{Kind, Object, ObjectKey, Spec};
+use berth_model::labels::Labels;
 pub use constraints::terms_in;
 pub use extras::plugin_request;
 pub use identity::{api_versions, identify};

@@ -6,7 +6,7 @@ use berth_model::constraints::{Models, Platform};
 use berth_model::error::FieldError;
 use berth_model::inter_pod::{Badge, InterPodRules, PodAttributes};
 use berth_model::job::JobBinding;
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::pod::{Outcome, PodDraft};
 use berth_model::prebound::NamedCard;
 use berth_model::reason::{Cause, Reason};

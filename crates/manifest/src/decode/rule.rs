@@ -1,7 +1,8 @@
 //! Pod assignment rules.
 
 use berth_model::error::FieldError;
-use berth_model::object::{Labels, ObjectKey};
+use berth_model::labels::Labels;
+use berth_model::object::ObjectKey;
 use berth_model::rule::{MergeStrategy, Rule, Scheduling};
 use k8s_openapi::api::core::v1::{Affinity, Toleration};
 use serde::Deserialize;

@@ -1,7 +1,7 @@
 //! Kubernetes' rules for names, labels and durations.
 
 use berth_model::error::FieldError;
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::limits;
 use serde::de::DeserializeOwned;
 

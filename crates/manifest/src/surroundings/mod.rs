@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use berth_model::constraints::NodeSelectorTerm;
 use berth_model::inter_pod::{DisruptionBudget, Storage, selects};
-use berth_model::object::Labels;
+use berth_model::labels::Labels;
 use berth_model::reason::{Cause, Reason};
 use berth_model::shape::Shape;
 use berth_model::names;

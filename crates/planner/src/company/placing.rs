@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_model::reason::{Cause, Reason, counted};
 use berth_model::shape::Shape;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 
 use super::Company;
 use super::ranking::Ranking;

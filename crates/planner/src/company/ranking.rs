@@ -6,7 +6,8 @@ use std::collections::BinaryHeap;
 
 use berth_model::constraints::Preference;
 use berth_model::shape::Shape;
-use berth_model::usage::{Placement, QueueUsage};
+use berth_model::placement::Placement;
+use berth_model::usage::QueueUsage;
 use berth_model::HashMap;
 
 use super::{Company, Standing};

@@ -13,7 +13,8 @@ use berth_model::reservation::Reservation;
 use berth_model::shape::{Shape, PreemptionPolicy};
 use berth_model::strategy::Strategy;
 use berth_model::time::Timestamp;
-use berth_model::usage::{NodeUsage, Placement, QueueUsage};
+use berth_model::usage::{NodeUsage, QueueUsage};
+use berth_model::placement::Placement;
 use berth_planner::{Alike, Company, Locality, Places, Replicas, Request, by_shape};
 
 use super::clearing::is_large_enough;

@@ -3,7 +3,8 @@
 use berth_model::card_fit::any_fit;
 use berth_model::node::NodeId;
 use berth_model::shape::Shape;
-use berth_model::usage::{NodeUsage, Placement};
+use berth_model::usage::NodeUsage;
+use berth_model::placement::Placement;
 
 use super::claims::Running;
 

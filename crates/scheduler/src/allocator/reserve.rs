@@ -12,7 +12,8 @@ use berth_model::reason::counted;
 use berth_model::reservation::Reservation;
 use berth_model::shape::Shape;
 use berth_model::time::Timestamp;
-use berth_model::usage::{NodeUsage, Placement, QueueUsage};
+use berth_model::usage::{NodeUsage, QueueUsage};
+use berth_model::placement::Placement;
 use berth_model::{HashMap, HashSet, names};
 use berth_planner::{Company, Places, Request, by_shape};
 

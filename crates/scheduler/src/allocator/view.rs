@@ -13,7 +13,8 @@ use berth_model::queue::{Binding, BindingKey};
 use berth_model::reservation::Reservation;
 use berth_model::shape::Shape;
 use berth_model::time::Timestamp;
-use berth_model::usage::{NodeUsage, Placement};
+use berth_model::usage::NodeUsage;
+use berth_model::placement::Placement;
 use berth_model::HashMap;
 use berth_planner::Planner;
 

@@ -14,7 +14,7 @@ use berth_model::queue::queue_to_charge;
 use berth_model::reason::Reason;
 use berth_model::records::{PodRecord, Stored};
 use berth_model::time::Timestamp;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 
 use super::{Departure, World};
 use crate::Scenario;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use berth_model::pod::Outcome;
 use berth_model::run::RunId;
 use berth_model::time::Timestamp;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 use rand::RngExt;
 
 use super::ledger::{Ending, node_id};

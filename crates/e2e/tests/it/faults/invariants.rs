@@ -8,7 +8,7 @@ use berth_model::node::NodeId;
 use berth_model::pod::PodUid;
 use berth_model::reservation::Reservation;
 use berth_model::run::RunId;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 
 use super::agent::Agent;
 use super::ledger::{ClaimRow, Model, node_id};

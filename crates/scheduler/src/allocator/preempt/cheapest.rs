@@ -7,7 +7,7 @@ use berth_fairness::Seat;
 use berth_model::changes::NodeState;
 use berth_model::node::NodeId;
 use berth_model::shape::Shape;
-use berth_model::usage::Placement;
+use berth_model::placement::Placement;
 use berth_model::HashSet;
 use berth_planner::by_shape;
 

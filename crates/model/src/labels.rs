@@ -1,0 +1,3 @@
+//! Labels of objects.
+
+pub type Labels = std::collections::BTreeMap<String, String>;

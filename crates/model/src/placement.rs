@@ -1,0 +1,47 @@
+//! What one pod takes from one node.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::amounts::Amounts;
+use crate::cpu_pinning::PinnedCores;
+use crate::node::NodeId;
+
+/// What a pod books on one card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardCharge {
+    pub slot: u32,
+    pub milli: u32,
+    pub memory_mib: u32,
+    pub whole: bool,
+}
+
+/// An entry of the `berth.dev/devices` annotation: one container on one card.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub container: String,
+    pub resource: String,
+    pub id: String,
+    pub milli: u32,
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: u32,
+}
+
+/// Everything that one pod takes from one node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    pub node: NodeId,
+    /// The node's generation when this was planned.
+    pub generation: i64,
+    /// Everything but GPUs.
+    pub resources: Arc<Amounts>,
+    pub cards: Vec<CardCharge>,
+    /// What the cards count for in a quota.
+    pub gpu_micros: i128,
+    pub model: Arc<str>,
+    pub grants: Vec<Grant>,
+    #[serde(default, skip_serializing_if = "Pins::is_empty")]
+    pub cores: PinnedCores,
+}
+
