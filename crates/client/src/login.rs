@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Login {
+pub struct SavedLogin {
     pub server: String,
     pub token: String,
     #[serde(flatten)]
@@ -22,7 +22,7 @@ fn path() -> Option<PathBuf> {
     Some(given.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("berth/login.json"))
 }
 
-impl Login {
+impl SavedLogin {
     pub fn read() -> anyhow::Result<Option<Self>> {
         let Some(path) = path().filter(|path| path.exists()) else { return Ok(None) };
         let login = std::fs::read(&path).and_then(|json| Ok(serde_json::from_slice(&json)?));
@@ -31,18 +31,23 @@ impl Login {
             .with_context(|| format!("reading {} (`berth logout` removes it)", path.display()))
     }
 
+    /// Returns the file, which only its owner can read.
     pub fn save(&self) -> anyhow::Result<PathBuf> {
         let path =
             path().context("there is no home folder to save the login in; set XDG_CONFIG_HOME")?;
-        path.parent()
-            .map_or(Ok(()), std::fs::create_dir_all)
-            .with_context(|| format!("writing {}", path.display()))?;
-        crate::up::write_private(&path, &serde_json::to_string_pretty(self)?)?;
+        let json = serde_json::to_string_pretty(self)?;
+        let write = || {
+            if let Some(folder) = path.parent() {
+                std::fs::create_dir_all(folder)?;
+            }
+            berth_runtime::files::replace(&path, json.as_bytes(), true)
+        };
+        write().with_context(|| format!("writing {}", path.display()))?;
         Ok(path)
     }
 
-    /// Whether there was one.
-    pub fn forget() -> anyhow::Result<bool> {
+    /// Returns whether there was a login to remove.
+    pub fn remove() -> anyhow::Result<bool> {
         let Some(path) = path() else { return Ok(false) };
         match std::fs::remove_file(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),

@@ -1,78 +1,65 @@
-//! Follows one pod's output and fate, through broken streams and restarts of the gateway.
+//! Follows one pod's output and state, through broken streams and restarts of the gateway.
 
-use std::io::{BufRead, Write};
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use base64::Engine;
 use berth_api::{Cursor, LogEvent};
 
-use super::watch::{OUTAGE_MAX, PAUSE};
-use super::{Client, PATIENCE};
+use crate::client::Client;
+use crate::retry::RETRY_TIMEOUT;
+use crate::stream::{RECONNECT_DELAY, RECONNECT_TIMEOUT};
+
+pub struct LogRequest<'a> {
+    /// The namespace and the pod's name go into the URL unescaped, so the caller checks them.
+    pub namespace: &'a str,
+    pub pod: &'a str,
+    pub query: &'a [(&'a str, &'a str)],
+    /// Where to begin, if not at the start of the pod's latest run.
+    pub after: Option<Cursor>,
+    /// Wait for the gateway however long it is down.
+    pub retry_forever: bool,
+}
 
 impl Client {
-    /// Calls `hear` with each event, and with no output twice, until it breaks off. A follower that
-    /// `outlasts` outages waits for the gateway however long it takes.
+    /// Calls `on_event` with each event until it breaks off. No output is delivered twice.
     pub fn logs<T>(
         &self,
-        (namespace, name): (&str, &str),
-        query: &[(&str, &str)],
-        (mut after, outlasts): (Option<Cursor>, bool),
-        mut hear: impl FnMut(LogEvent) -> anyhow::Result<ControlFlow<T>>,
+        request: LogRequest,
+        mut on_event: impl FnMut(LogEvent) -> anyhow::Result<ControlFlow<T>>,
     ) -> anyhow::Result<T> {
-        berth_manifest::check_short_name("the namespace", namespace)?;
-        berth_manifest::check_name("the pod's name", name)?;
-        let (path, mut known, mut patience) =
-            (format!("/v1/logs/{namespace}/{name}"), None, PATIENCE);
+        let path = format!("/v1/logs/{}/{}", request.namespace, request.pod);
+        let mut after = request.after;
+        // A reconnection must not follow a newer pod of the same name.
+        let mut pod_uid: Option<uuid::Uuid> = None;
+        let mut retry_timeout = RETRY_TIMEOUT;
         loop {
-            patience = if outlasts { Duration::MAX } else { patience };
-            let (cursor, uid) =
-                (after.map(String::from), known.as_ref().map(uuid::Uuid::to_string));
-            let more = [("after", cursor.as_deref()), ("uid", uid.as_deref())];
-            let more = more.into_iter().filter_map(|(key, value)| Some((key, value?)));
-            let query: Vec<(&str, &str)> = query.iter().copied().chain(more).collect();
-            for line in self.open(&path, &query, patience)?.lines().map_while(Result::ok) {
+            if request.retry_forever {
+                retry_timeout = Duration::MAX;
+            }
+            let cursor = after.map(String::from);
+            let uid = pod_uid.map(|uid| uid.to_string());
+            let mut query = request.query.to_vec();
+            if let Some(cursor) = &cursor {
+                query.push(("after", cursor));
+            }
+            if let Some(uid) = &uid {
+                query.push(("uid", uid));
+            }
+            for line in self.stream_lines(&path, &query, retry_timeout)? {
                 let Ok(event) = serde_json::from_str(&line) else { continue };
                 match &event {
                     LogEvent::Output { cursor, .. } => after = Some(*cursor),
                     LogEvent::Waiting { uid, .. } | LogEvent::Placed { uid, .. } => {
-                        known = Some(*uid)
+                        pod_uid = Some(*uid)
                     }
                     _ => {}
                 }
-                if let ControlFlow::Break(result) = hear(event)? {
+                if let ControlFlow::Break(result) = on_event(event)? {
                     return Ok(result);
                 }
             }
-            patience = OUTAGE_MAX;
-            std::thread::sleep(PAUSE);
+            retry_timeout = RECONNECT_TIMEOUT;
+            std::thread::sleep(RECONNECT_DELAY);
         }
     }
-}
-
-/// To the stream that the pod wrote it to. With `unfinished`, only whole lines are written, so that
-/// several pods' do not mix; the rest is kept there. False once nobody reads it.
-pub fn write_output(
-    is_stderr: bool,
-    data: &str,
-    unfinished: Option<&mut Vec<u8>>,
-) -> anyhow::Result<bool> {
-    const LINE_BYTES_MAX: usize = 64 << 10;
-    let mut bytes = base64::engine::general_purpose::STANDARD.decode(data)?;
-    if let Some(unfinished) = unfinished {
-        let is_final = bytes.is_empty();
-        unfinished.append(&mut bytes);
-        let end = unfinished
-            .iter()
-            .rposition(|byte| matches!(byte, b'\n' | b'\r'))
-            .map_or(0, |at| at + 1);
-        bytes.extend(unfinished.drain(
-            ..if is_final || unfinished.len() > LINE_BYTES_MAX { unfinished.len() } else { end },
-        ));
-    }
-    if is_stderr {
-        let _ = std::io::stderr().write_all(&bytes);
-        return Ok(true);
-    }
-    crate::output::print_now(bytes)
 }

@@ -7,13 +7,24 @@ use std::time::Duration;
 
 use anyhow::Context;
 use backon::{BlockingRetryable, ConstantBuilder};
+use berth_client::Client;
 use berth_runtime::http::{Trust, is_exposed, parse_server};
 
-use super::process::Recorded;
-use super::supervisor::SUPERVISOR;
-use crate::client::Client;
-
 const LOG_LINES_SHOWN: usize = 12;
+
+/// The gateway's URL and the administrator's token, as the env file has them.
+pub struct GatewayAccess {
+    pub server: String,
+    pub token: String,
+}
+
+impl GatewayAccess {
+    /// Plain HTTP is allowed, since `berth up` checked the address before it wrote the env file.
+    pub fn client(&self) -> anyhow::Result<Client> {
+        let allow_plain_http = is_exposed(&parse_server(&self.server)?);
+        Client::new(&self.server, &self.token, &Trust { allow_plain_http, ..Trust::default() })
+    }
+}
 
 #[derive(Clone)]
 pub struct DataDir(PathBuf);
@@ -43,59 +54,64 @@ impl DataDir {
     }
 
     pub fn create(&self) -> anyhow::Result<()> {
-        let create = |path: PathBuf| {
+        for path in [self.run_dir(), self.log_dir()] {
             DirBuilder::new()
                 .recursive(true)
                 .mode(0o700)
                 .create(&path)
-                .with_context(|| format!("creating {}", path.display()))
-        };
-        create(self.run()).and_then(|()| create(self.logs()))
+                .with_context(|| format!("creating {}", path.display()))?;
+        }
+        Ok(())
     }
 
-    pub fn env(&self) -> PathBuf {
+    /// A shell script that points commands and services at this cluster.
+    pub fn env_file(&self) -> PathBuf {
         self.0.join("env")
     }
 
-    pub fn run(&self) -> PathBuf {
-        self.0.join("run")
-    }
-
-    /// Those that the running supervisor was given.
-    pub fn options(&self) -> PathBuf {
-        self.run().join("options")
-    }
-
-    pub fn agent(&self) -> PathBuf {
+    pub fn agent_dir(&self) -> PathBuf {
         self.0.join("agent")
     }
 
-    pub fn gateway(&self) -> PathBuf {
+    pub fn plugin_dir(&self) -> PathBuf {
+        self.agent_dir().join("device-plugins")
+    }
+
+    pub(crate) fn gateway_dir(&self) -> PathBuf {
         self.0.join("gateway")
     }
 
-    pub fn plugins(&self) -> PathBuf {
-        self.agent().join("device-plugins")
+    pub(crate) fn run_dir(&self) -> PathBuf {
+        self.0.join("run")
     }
 
-    pub fn logs(&self) -> PathBuf {
+    /// The options that the running supervisor was given.
+    pub(crate) fn options_file(&self) -> PathBuf {
+        self.run_dir().join("options")
+    }
+
+    pub(crate) fn ready_file(&self) -> PathBuf {
+        self.run_dir().join("ready")
+    }
+
+    pub(crate) fn log_dir(&self) -> PathBuf {
         self.0.join("log")
     }
 
-    pub fn log(&self, name: &str) -> PathBuf {
-        self.logs().join(format!("{name}.log"))
+    pub(crate) fn log_file(&self, name: &str) -> PathBuf {
+        self.log_dir().join(format!("{name}.log"))
     }
 
-    pub fn log_tail(&self, name: &str) -> String {
-        let log =
-            String::from_utf8_lossy(&fs::read(self.log(name)).unwrap_or_default()).into_owned();
+    pub(crate) fn log_tail(&self, name: &str) -> String {
+        let log = String::from_utf8_lossy(&fs::read(self.log_file(name)).unwrap_or_default())
+            .into_owned();
         let lines: Vec<&str> = log.lines().collect();
         lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n")
     }
 
-    /// Held by the supervisor for as long as it lives. `None` if another process has it.
-    pub fn lock(&self) -> anyhow::Result<Option<File>> {
-        let path = self.run().join("lock");
+    /// The supervisor keeps this lock for life. `None` if another process has the lock.
+    pub(crate) fn lock(&self) -> anyhow::Result<Option<File>> {
+        let path = self.run_dir().join("lock");
         let file = File::create(&path).with_context(|| format!("opening {}", path.display()))?;
         match (|| file.try_lock())
             .retry(ConstantBuilder::new().with_delay(Duration::from_millis(20)).with_max_times(15))
@@ -110,62 +126,44 @@ impl DataDir {
     }
 
     /// The supervised processes that have a pid file.
-    pub fn recorded_names(&self) -> Vec<String> {
-        let files = self.run().read_dir().into_iter().flatten().flatten();
+    pub(crate) fn process_names(&self) -> Vec<String> {
+        let files = self.run_dir().read_dir().into_iter().flatten().flatten();
         files
             .filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".pid")?.to_owned()))
             .collect()
     }
 
-    fn announcement(&self) -> PathBuf {
-        self.run().join("ready")
-    }
-
-    /// Says that the supervisor, which is this process, has seen everything become ready.
-    pub fn announce(&self) -> anyhow::Result<()> {
-        write_private(&self.announcement(), &std::process::id().to_string())
-    }
-
-    pub fn is_announced(&self) -> bool {
-        let by = fs::read_to_string(self.announcement()).ok();
-        Recorded::find(self, SUPERVISOR)
-            .is_some_and(|supervisor| by == Some(supervisor.pid().to_string()))
-    }
-
-    pub fn write_env(&self, variables: &[(&str, &str)]) -> anyhow::Result<()> {
+    pub(crate) fn write_env(&self, variables: &[(&str, String)]) -> anyhow::Result<()> {
         let lines: String = variables
             .iter()
             .map(|(name, value)| format!("export {name}={}\n", shell_word(value)))
             .collect();
-        write_private(&self.env(), &lines)
+        write_private(&self.env_file(), &lines)
     }
 
-    /// For the server of an env file, whose address `berth up` has checked.
-    pub fn client(server: &str, token: &str) -> anyhow::Result<Client> {
-        let allow_plain_http = is_exposed(&parse_server(server)?);
-        Client::new(server, token, &Trust { allow_plain_http, ..Trust::default() })
-    }
-
-    /// The server and its token.
-    pub fn read_env(&self) -> Option<(String, String)> {
-        let text = fs::read_to_string(self.env()).ok()?;
+    pub fn read_env(&self) -> Option<GatewayAccess> {
+        let text = fs::read_to_string(self.env_file()).ok()?;
         let value = |prefix| {
             text.lines()
                 .find_map(|line| Some(line.strip_prefix(prefix)?.trim_matches('\'').to_owned()))
         };
-        value("export BERTH_SERVER=").zip(value("export BERTH_TOKEN="))
+        Some(GatewayAccess {
+            server: value("export BERTH_SERVER=")?,
+            token: value("export BERTH_TOKEN=")?,
+        })
     }
 }
 
-/// Quoted for a shell, if it needs to be.
+/// `text` as one word of a shell, quoted only if necessary.
 pub fn shell_word(text: &str) -> String {
-    match text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:@".contains(c)) {
-        true => text.to_owned(),
-        false => format!("'{}'", text.replace('\'', r"'\''")),
+    if text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:@".contains(c)) {
+        text.to_owned()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
     }
 }
 
-/// Readable by its owner alone, and never seen half written.
+/// Writes a file that only its owner can read, and that is never seen half written.
 pub fn write_private(path: &Path, text: &str) -> anyhow::Result<()> {
     berth_runtime::files::replace(path, text.as_bytes(), true)
         .with_context(|| format!("writing {}", path.display()))

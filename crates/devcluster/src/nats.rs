@@ -3,12 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::dir::{DataDir, write_private};
-use super::state::State;
+use crate::dir::{DataDir, write_private};
+use crate::state::State;
 
-pub const NAME: &str = "nats";
-
-/// Debian installs it in /usr/sbin, which is not on a plain user's PATH.
+/// Debian installs nats-server in /usr/sbin, which is not on a plain user's PATH.
 pub fn find() -> Option<PathBuf> {
     match std::env::var_os("BERTH_NATS_SERVER") {
         Some(given) => which::which(given).ok(),
@@ -19,7 +17,8 @@ pub fn find() -> Option<PathBuf> {
 /// The password goes in a file, since arguments are visible to every user.
 pub fn command(program: &Path, dir: &DataDir, state: &State) -> anyhow::Result<Command> {
     let path = dir.path().join("nats.conf");
-    let (port, password) = (state.nats_port, &state.nats_password);
+    let port = state.nats_port;
+    let password = &state.nats_password;
     write_private(
         &path,
         &format!(

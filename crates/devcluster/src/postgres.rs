@@ -9,10 +9,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 
-use super::dir::{DataDir, write_private};
-use super::state::State;
+use crate::dir::{DataDir, write_private};
+use crate::state::State;
 
-pub const NAME: &str = "postgres";
 const VERSION_MIN: u32 = 14;
 const NOBODY: u32 = 65534;
 /// Each service keeps a pool of up to ten, and one more to watch the server.
@@ -27,7 +26,7 @@ pub fn data_version(dir: &DataDir) -> Option<u32> {
     fs::read_to_string(home_in(dir).join("data/PG_VERSION")).ok()?.trim().parse().ok()
 }
 
-/// The folder that holds `initdb` and `postgres`. Debian keeps it off the PATH, one for each version.
+/// The folder that holds `initdb` and `postgres`. Debian has one for each version, off the PATH.
 pub fn find(dir: &DataDir) -> Option<PathBuf> {
     let is_complete =
         |bin: &PathBuf| ["initdb", "postgres"].iter().all(|program| bin.join(program).is_file());
@@ -39,7 +38,8 @@ pub fn find(dir: &DataDir) -> Option<PathBuf> {
         Some((entry.file_name().to_str()?.parse::<u32>().ok()?, entry.path().join("bin")))
     });
     let usable = versions.filter(|(version, bin)| {
-        data_version(dir).map_or(*version >= VERSION_MIN, |own| own == *version) && is_complete(bin)
+        data_version(dir).map_or(*version >= VERSION_MIN, |needed| needed == *version)
+            && is_complete(bin)
     });
     let on_path = || {
         Some(which::which("initdb").ok()?.canonicalize().ok()?.parent()?.to_owned())
@@ -51,14 +51,14 @@ pub fn find(dir: &DataDir) -> Option<PathBuf> {
 pub struct Postgres {
     bin: PathBuf,
     home: PathBuf,
-    /// Set when root runs it, since Postgres refuses to run as root.
+    /// Set when root runs `berth up`, since Postgres refuses to run as root.
     other_user: Option<OtherUser>,
 }
 
 struct OtherUser {
     uid: u32,
     gid: u32,
-    /// That user may not be able to pass through the folders above `home`, such as /root, so
+    /// The user may not be able to pass through the folders above `home`, such as /root, so
     /// Postgres inherits this handle and reaches its data through /proc.
     home: File,
 }
@@ -94,8 +94,8 @@ impl Postgres {
         Ok(postgres)
     }
 
-    /// As Postgres must spell it.
-    fn inside(&self, name: &str) -> PathBuf {
+    /// The path by which Postgres reaches `name` in its home.
+    fn path_for_server(&self, name: &str) -> PathBuf {
         let through_handle =
             |user: &OtherUser| PathBuf::from(format!("/proc/self/fd/{}", user.home.as_raw_fd()));
         self.other_user.as_ref().map_or(self.home.clone(), through_handle).join(name)
@@ -104,21 +104,24 @@ impl Postgres {
     fn program(&self, name: &str) -> Command {
         let mut command = Command::new(self.bin.join(name));
         command.current_dir("/").env_clear().env("LC_ALL", "C").env("PATH", "/usr/bin:/bin");
-        command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
+        if let Some(path) = std::env::var_os("LD_LIBRARY_PATH") {
+            command.env("LD_LIBRARY_PATH", path);
+        }
         if let Some(user) = &self.other_user {
             command.uid(user.uid).gid(user.gid);
         }
         command
     }
 
-    /// Made aside and then renamed, so that an interrupted start leaves no half of one.
+    /// The database is made aside and then renamed, so that an interrupted start leaves no half.
     fn create_database(&self, state: &State) -> anyhow::Result<()> {
-        let (draft, password) = (self.home.join("draft"), self.home.join("password"));
+        let draft = self.home.join("draft");
+        let password = self.home.join("password");
         let _ = fs::remove_dir_all(&draft);
         write_private(&password, &state.postgres_password)?;
-        self.other_user
-            .iter()
-            .try_for_each(|user| chown(&password, Some(user.uid), Some(user.gid)))?;
+        if let Some(user) = &self.other_user {
+            chown(&password, Some(user.uid), Some(user.gid))?;
+        }
         let mut initdb = self.program("initdb");
         initdb.args([
             "--username=berth",
@@ -128,8 +131,8 @@ impl Postgres {
             "--pwfile",
         ]);
         let output = initdb
-            .arg(self.inside("password"))
-            .arg(self.inside("draft"))
+            .arg(self.path_for_server("password"))
+            .arg(self.path_for_server("draft"))
             .stdin(Stdio::null())
             .output();
         fs::remove_file(&password)?;
@@ -145,11 +148,11 @@ impl Postgres {
 
     /// Only for when no Postgres of this folder runs.
     pub fn command(&self, state: &State, clients: usize) -> Command {
-        // The pid in it may now be a zombie's or a stranger's. Postgres still checks, through its
-        // shared memory, that none of the old server's children lives.
+        // The pid in this file may now be a zombie's or a stranger's. Postgres still checks, through
+        // its shared memory, that none of the old server's children lives.
         let _ = fs::remove_file(self.home.join("data/postmaster.pid"));
         let mut command = self.program("postgres");
-        command.arg("-D").arg(self.inside("data"));
+        command.arg("-D").arg(self.path_for_server("data"));
         let settings = [
             format!("port={}", state.postgres_port),
             format!("max_connections={}", 50 + CONNECTIONS_PER_PROCESS * clients),

@@ -10,23 +10,22 @@ use anyhow::{Context, ensure};
 use berth_runtime::Process;
 use rustix::process::Signal;
 
-use super::dir::DataDir;
-use super::plan::AGENT;
-use super::supervisor::SUPERVISOR;
-use super::{nats, postgres};
+use crate::dir::DataDir;
+use crate::names::{AGENT, GATEWAY, NATS, POSTGRES, SUPERVISOR};
 
-pub const STOP_WITHIN: Duration = Duration::from_secs(15);
+const GRACE_PERIOD: Duration = Duration::from_secs(15);
+/// The supervisor first stops its children, one at a time.
+const SUPERVISOR_GRACE_PERIOD: Duration = Duration::from_secs(60);
 
-pub struct Recorded(Process);
+/// A live process that the run folder names.
+pub struct TrackedProcess(Process);
 
-impl Recorded {
+impl TrackedProcess {
     /// The supervisor gets no pid file: `run/*.pid` are the processes that it restarts.
-    pub fn write(dir: &DataDir, name: &str, pid: u32) -> anyhow::Result<()> {
+    pub fn record(dir: &DataDir, name: &str, pid: u32) -> anyhow::Result<()> {
         let write = |extension, text: String| {
-            let (draft, path) = (
-                dir.run().join(format!("{name}.new")),
-                dir.run().join(format!("{name}.{extension}")),
-            );
+            let draft = dir.run_dir().join(format!("{name}.new"));
+            let path = dir.run_dir().join(format!("{name}.{extension}"));
             fs::write(&draft, text)
                 .and_then(|()| fs::rename(&draft, &path))
                 .with_context(|| format!("writing {}", path.display()))
@@ -37,7 +36,7 @@ impl Recorded {
 
     /// The process, if it still runs.
     pub fn find(dir: &DataDir, name: &str) -> Option<Self> {
-        let identity = fs::read_to_string(dir.run().join(format!("{name}.identity"))).ok()?;
+        let identity = fs::read_to_string(dir.run_dir().join(format!("{name}.identity"))).ok()?;
         Some(Self(Process(identity))).filter(Self::is_running)
     }
 
@@ -53,44 +52,51 @@ impl Recorded {
         self.0.signal(signal).with_context(|| format!("signalling process {}", self.pid()))
     }
 
-    fn has_ended_within(&self, patience: Duration) -> bool {
+    fn has_ended_within(&self, timeout: Duration) -> bool {
         let started = Instant::now();
-        while self.is_running() && started.elapsed() < patience {
+        while self.is_running() && started.elapsed() < timeout {
             std::thread::sleep(Duration::from_millis(10));
         }
         !self.is_running()
     }
 
-    /// Asks with `signal`, and after `patience` insists.
-    pub fn stop(&self, signal: Signal, patience: Duration) -> anyhow::Result<()> {
+    /// Sends `signal`, and SIGKILL after `grace_period`.
+    fn stop(&self, signal: Signal, grace_period: Duration) -> anyhow::Result<()> {
         self.signal(signal)?;
         self.signal(Signal::CONT)?;
-        if !self.has_ended_within(patience) {
+        if !self.has_ended_within(grace_period) {
             self.signal(Signal::KILL)?;
-            ensure!(self.has_ended_within(STOP_WITHIN), "process {} does not stop", self.pid());
+            ensure!(self.has_ended_within(GRACE_PERIOD), "process {} does not stop", self.pid());
         }
         Ok(())
     }
 }
 
-/// Stops the services, then NATS and Postgres, and removes their pid files. Gives how many ran.
-pub fn stop_all(dir: &DataDir) -> anyhow::Result<usize> {
-    let mut names = dir.recorded_names();
-    names.sort_by_key(|name| {
-        (name == postgres::NAME, name == nats::NAME, name != AGENT, name != "gateway")
-    });
+/// Stops the cluster in `dir`. Returns whether any of its processes was running.
+pub fn stop(dir: &DataDir) -> anyhow::Result<bool> {
+    let supervisor = TrackedProcess::find(dir, SUPERVISOR);
+    if let Some(supervisor) = &supervisor {
+        supervisor.stop(Signal::TERM, SUPERVISOR_GRACE_PERIOD)?;
+    }
+    // A supervisor that was killed leaves its children behind.
+    let orphans = stop_children(dir)?;
+    Ok(supervisor.is_some() || orphans > 0)
+}
+
+/// Stops the services, then NATS and Postgres, and removes their pid files. Returns how many ran.
+pub fn stop_children(dir: &DataDir) -> anyhow::Result<usize> {
+    let mut names = dir.process_names();
+    names.sort_by_key(|name| (name == POSTGRES, name == NATS, name != AGENT, name != GATEWAY));
     let mut stopped = 0;
     for name in names {
-        if let Some(process) = Recorded::find(dir, &name) {
+        if let Some(process) = TrackedProcess::find(dir, &name) {
             // SIGTERM would have Postgres wait for its clients.
-            process.stop(
-                if name == postgres::NAME { Signal::INT } else { Signal::TERM },
-                STOP_WITHIN,
-            )?;
+            let signal = if name == POSTGRES { Signal::INT } else { Signal::TERM };
+            process.stop(signal, GRACE_PERIOD)?;
             stopped += 1;
         }
         for extension in ["pid", "identity"] {
-            let _ = fs::remove_file(dir.run().join(format!("{name}.{extension}")));
+            let _ = fs::remove_file(dir.run_dir().join(format!("{name}.{extension}")));
         }
     }
     Ok(stopped)

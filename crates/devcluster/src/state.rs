@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use super::dir::{DataDir, write_private};
+use crate::dir::{DataDir, write_private};
 
 const GATEWAY_PORT: u16 = 7420;
 /// Below the ports that Linux gives to outgoing connections, one of which could otherwise take a
@@ -15,8 +15,9 @@ const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 #[derive(Serialize, Deserialize)]
 pub struct State {
+    /// The administrator's token.
     pub token: String,
-    /// Of its own agent, which may speak for its node alone.
+    /// The local agent's token, which may act for that one node.
     #[serde(default = "secret")]
     pub node_token: String,
     pub postgres_password: String,
@@ -30,58 +31,54 @@ fn secret() -> String {
     hex::encode(rand::random::<[u8; 24]>())
 }
 
-/// Keeps the port bound, so that the next choice differs.
-fn claim_port(ip: IpAddr, preferred: u16, claimed: &mut Vec<TcpListener>) -> anyhow::Result<u16> {
+/// Keeps the port's listener in `bound`, so that the next choice differs.
+fn bind_free_port(ip: IpAddr, preferred: u16, bound: &mut Vec<TcpListener>) -> anyhow::Result<u16> {
     let others = std::iter::repeat_with(|| rand::random_range(PORTS)).take(200);
     let mut ports = Some(preferred).filter(|port| *port != 0).into_iter().chain(others);
     let listener = ports
         .find_map(|port| TcpListener::bind((ip, port)).ok())
         .with_context(|| format!("cannot listen on any port of {ip}"))?;
     let port = listener.local_addr()?.port();
-    claimed.push(listener);
+    bound.push(listener);
     Ok(port)
 }
 
 impl State {
     /// The state of the last run, with any port that has been taken since replaced.
-    pub fn settle(dir: &DataDir, listen: Option<SocketAddr>) -> anyhow::Result<Self> {
+    pub fn prepare(dir: &DataDir, listen: Option<SocketAddr>) -> anyhow::Result<Self> {
         let path = dir.path().join("state.json");
         let mut state = match std::fs::read(&path) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Self::fresh(),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Self::generate(),
             read => read
                 .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
                 .with_context(|| format!("reading {}", path.display()))?,
         };
 
-        let mut claimed = Vec::new();
+        let mut bound = Vec::new();
         let last_port = state.gateway.port();
         state.gateway = match listen {
             Some(address) if address.port() != 0 => {
-                claimed.push(
+                bound.push(
                     TcpListener::bind(address)
                         .with_context(|| format!("cannot listen on {address}"))?,
                 );
                 address
             }
             Some(address) => {
-                SocketAddr::new(address.ip(), claim_port(address.ip(), last_port, &mut claimed)?)
+                SocketAddr::new(address.ip(), bind_free_port(address.ip(), last_port, &mut bound)?)
             }
-            None => SocketAddr::new(
-                LOOPBACK,
-                claim_port(
-                    LOOPBACK,
-                    if last_port == 0 { GATEWAY_PORT } else { last_port },
-                    &mut claimed,
-                )?,
-            ),
+            None => {
+                let preferred = if last_port == 0 { GATEWAY_PORT } else { last_port };
+                SocketAddr::new(LOOPBACK, bind_free_port(LOOPBACK, preferred, &mut bound)?)
+            }
         };
-        state.postgres_port = claim_port(LOOPBACK, state.postgres_port, &mut claimed)?;
-        state.nats_port = claim_port(LOOPBACK, state.nats_port, &mut claimed)?;
+        state.postgres_port = bind_free_port(LOOPBACK, state.postgres_port, &mut bound)?;
+        state.nats_port = bind_free_port(LOOPBACK, state.nats_port, &mut bound)?;
         write_private(&path, &serde_json::to_string_pretty(&state)?)?;
         Ok(state)
     }
 
-    fn fresh() -> Self {
+    fn generate() -> Self {
         let gateway = SocketAddr::new(LOOPBACK, 0);
         Self {
             token: secret(),

@@ -1,135 +1,153 @@
 //! Starts each process, and starts it again whenever it ends.
 
 use std::fs::File;
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
-use berth_runtime::Shutdown;
+use anyhow::{Context, anyhow, bail};
+use futures_util::future::join_all;
 use tokio::sync::mpsc;
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::spawn_blocking;
 
-use super::dir::{DataDir, write_private};
-use super::plan::{Launcher, Plan, launchers};
-use super::process::{self, Recorded};
-use super::{POLL_EVERY, READY_WITHIN, is_ready};
-use crate::output;
+use crate::dir::{DataDir, write_private};
+use crate::launch::{Launcher, Process};
+use crate::names::SUPERVISOR;
+use crate::plan::Plan;
+use crate::process::{self, TrackedProcess};
+use crate::readiness::{self, POLL_INTERVAL, READY_TIMEOUT};
 
-pub const SUPERVISOR: &str = "supervisor";
-const RESTART_PAUSE_MIN: Duration = Duration::from_millis(20);
-const RESTART_PAUSE_MAX: Duration = Duration::from_secs(1);
-/// A process that fails this often before everything is ready is not going to start. Postgres
-/// refuses to until the children of a killed predecessor have gone.
+const BACKOFF_MIN: Duration = Duration::from_millis(20);
+const BACKOFF_MAX: Duration = Duration::from_secs(1);
+/// A process that fails this often before everything is ready is not going to start. A few failures
+/// are normal: Postgres refuses to start until the children of a killed predecessor have gone.
 const FAILED_STARTS_MAX: u32 = 8;
-/// A log this large is set aside.
+/// A larger log is rotated.
 const LOG_BYTES_MAX: u64 = 32 << 20;
-const LOOK_AT_LOGS_EVERY: Duration = Duration::from_secs(10);
+const LOG_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The caller holds the folder's lock. Returns after SIGTERM or SIGINT, with everything stopped.
-pub fn run(
+/// Runs the cluster until SIGTERM or SIGINT, and returns with everything stopped.
+///
+/// `note` shows a line to the user.
+pub fn supervise(
     dir: &DataDir,
     plan: &Plan,
-    on_ready: impl FnOnce() -> anyhow::Result<()>,
+    note: fn(String),
+    on_ready: &dyn Fn() -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
+    let Some(_lock) = dir.lock()? else {
+        bail!("Berth is already running in {}", dir.path().display())
+    };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let shutdown = runtime.block_on(async { berth_runtime::shutdown_on_signal() })?;
-    Recorded::write(dir, SUPERVISOR, std::process::id())?;
-    process::stop_all(dir)?;
-    write_private(&dir.options(), &plan.options().join("\n"))?;
-    let launchers = launchers(dir, plan)?;
-    let result = runtime.block_on(supervise(dir, launchers, &shutdown, on_ready));
-    process::stop_all(dir)?;
+    TrackedProcess::record(dir, SUPERVISOR, std::process::id())?;
+    process::stop_children(dir)?;
+    write_private(&dir.options_file(), &plan.options.lines().join("\n"))?;
+    let (failures, mut failed) = mpsc::channel(1);
+    let supervisor = &Supervisor { dir, launcher: Launcher::prepare(dir, plan)?, failures, note };
+    let processes = Process::all_of(plan);
+
+    let children = join_all(processes.iter().map(|&process| async move {
+        tokio::join!(rotate_log(dir.log_file(process.name())), supervisor.keep_running(process))
+    }));
+    let startup = async {
+        tokio::select! {
+            Some(name) = failed.recv() => Err(does_not_start(dir, &name)),
+            ready = wait_until_ready(dir, processes.len()) => ready.and_then(|()| on_ready()),
+        }
+    };
+    let result = runtime.block_on(async {
+        tokio::select! {
+            () = shutdown.cancelled() => Ok(()),
+            Err(error) = startup => Err(error),
+            _ = children => unreachable!("processes are restarted for ever"),
+        }
+    });
+    process::stop_children(dir)?;
     // The children are reaped here, in case nothing above this process would.
     while let Ok(Some(_)) = rustix::process::wait(rustix::process::WaitOptions::NOHANG) {}
     result
 }
 
-async fn supervise(
-    dir: &DataDir,
-    launchers: Vec<(String, Launcher)>,
-    shutdown: &Shutdown,
-    on_ready: impl FnOnce() -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
-    let (failures, mut failed) = mpsc::channel(1);
-    let (mut keepers, count) = (JoinSet::new(), launchers.len());
-    for (name, launcher) in launchers {
-        keepers.spawn(keep_small(dir.log(&name)));
-        keepers.spawn(keep_running(dir.clone(), name, launcher, failures.clone()));
-    }
-    let became_ready = async {
-        loop {
-            let dir = dir.clone();
-            if spawn_blocking(move || dir.recorded_names().len() == count && is_ready(&dir)).await?
-            {
-                return anyhow::Ok(());
-            }
-            tokio::time::sleep(POLL_EVERY).await;
-        }
-    };
-    let started = tokio::select! {
-        () = shutdown.cancelled() => Ok(()),
-        Some(name) = failed.recv() => Err(anyhow!("{name} does not start. The end of {}:\n{}", dir.log(&name).display(), dir.log_tail(&name))),
-        ready = tokio::time::timeout(READY_WITHIN, became_ready) => {
-            let late = |_| Err(anyhow!("Berth did not become ready; see the logs in {}", dir.logs().display()));
-            ready.unwrap_or_else(late).and_then(|()| dir.announce()).and_then(|()| on_ready())
-        }
-    };
-    if started.is_ok() {
-        shutdown.cancelled().await;
-    }
-    keepers.shutdown().await;
-    started
+fn does_not_start(dir: &DataDir, name: &str) -> anyhow::Error {
+    let log = dir.log_file(name);
+    anyhow!("{name} does not start. The end of {}:\n{}", log.display(), dir.log_tail(name))
 }
 
-/// Its process has it open for appending, so it is copied and emptied, not renamed.
-async fn keep_small(log: PathBuf) {
+async fn wait_until_ready(dir: &DataDir, process_count: usize) -> anyhow::Result<()> {
+    let poll = async {
+        loop {
+            let dir = dir.clone();
+            let is_ready =
+                move || dir.process_names().len() == process_count && readiness::is_ready(&dir);
+            if spawn_blocking(is_ready).await? {
+                return anyhow::Ok(());
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    };
+    tokio::time::timeout(READY_TIMEOUT, poll).await.map_err(|_| readiness::timed_out(dir))??;
+    readiness::mark_ready(dir)
+}
+
+/// A process has its log open for appending, so the log is copied and emptied, not renamed.
+async fn rotate_log(log: PathBuf) {
     loop {
         if log.metadata().is_ok_and(|log| log.len() > LOG_BYTES_MAX) {
-            // On a full disk the copy fails, and the room is wanted all the more.
+            // On a full disk the copy fails, and emptying the log matters all the more.
             let _ = std::fs::copy(&log, log.with_added_extension("old"));
             let _ = File::create(&log);
         }
-        tokio::time::sleep(LOOK_AT_LOGS_EVERY).await;
+        tokio::time::sleep(LOG_CHECK_INTERVAL).await;
     }
 }
 
-async fn keep_running(
-    dir: DataDir,
-    name: String,
-    launcher: Launcher,
+struct Supervisor<'a> {
+    dir: &'a DataDir,
+    launcher: Launcher<'a>,
+    /// Gets the name of each process that reaches [`FAILED_STARTS_MAX`].
     failures: mpsc::Sender<String>,
-) {
-    let (mut pause, mut failed_starts) = (RESTART_PAUSE_MIN, 0);
-    loop {
-        let started = Instant::now();
-        let ended = match launcher().and_then(|command| start(&dir, &name, command)) {
-            Ok(mut child) => child
-                .wait()
-                .await
-                .map_or_else(|error| error.to_string(), |status| status.to_string()),
-            Err(error) => berth_runtime::describe(&*error),
-        };
-        if dir.is_announced() {
-            output::note(format_args!("{name} ended ({ended}); starting it again"));
+    note: fn(String),
+}
+
+impl Supervisor<'_> {
+    async fn keep_running(&self, process: Process<'_>) {
+        let name = process.name();
+        let mut backoff = BACKOFF_MIN;
+        let mut failed_starts = 0;
+        loop {
+            let started = Instant::now();
+            let child =
+                self.launcher.command(process).and_then(|command| spawn(self.dir, name, command));
+            let outcome = match child {
+                Ok(mut child) => match child.wait().await {
+                    Ok(status) => status.to_string(),
+                    Err(error) => error.to_string(),
+                },
+                Err(error) => berth_runtime::describe(&*error),
+            };
+            if readiness::is_marked_ready(self.dir) {
+                (self.note)(format!("{name} ended ({outcome}); starting it again"));
+            }
+            if started.elapsed() > BACKOFF_MAX {
+                backoff = BACKOFF_MIN;
+            }
+            failed_starts += 1;
+            if failed_starts == FAILED_STARTS_MAX {
+                let _ = self.failures.try_send(name.to_owned());
+            }
+            tokio::time::sleep(backoff).await;
+            backoff = (backoff * 2).min(BACKOFF_MAX);
         }
-        if started.elapsed() > RESTART_PAUSE_MAX {
-            pause = RESTART_PAUSE_MIN;
-        }
-        failed_starts += 1;
-        if failed_starts == FAILED_STARTS_MAX {
-            let _ = failures.try_send(name.clone());
-        }
-        tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(RESTART_PAUSE_MAX);
     }
 }
 
-/// In a process group of its own, so that Ctrl-C reaches only the supervisor, which stops things in
-/// order. It outlives a killed supervisor, and the next `up` or `down` finds it by its pid file.
-fn start(dir: &DataDir, name: &str, mut command: Command) -> anyhow::Result<tokio::process::Child> {
-    let path = dir.log(name);
+/// The child gets a new process group, so that Ctrl-C reaches only the supervisor, which stops things
+/// in order. A child outlives a killed supervisor, and the next `up` or `down` finds it by pid file.
+fn spawn(dir: &DataDir, name: &str, mut command: Command) -> anyhow::Result<tokio::process::Child> {
+    let path = dir.log_file(name);
     let mut log = File::options()
         .create(true)
         .append(true)
@@ -138,13 +156,12 @@ fn start(dir: &DataDir, name: &str, mut command: Command) -> anyhow::Result<toki
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?).process_group(0);
     let program = command.get_program().to_owned();
     let mut child = tokio::process::Command::from(command).spawn().inspect_err(|error| {
-        let _ = std::io::Write::write_fmt(
-            &mut log,
-            format_args!("running {}: {error}\n", program.display()),
-        );
+        let _ = writeln!(log, "running {}: {error}", program.display());
     })?;
-    // A process that cannot be found again must not be left running.
-    Recorded::write(dir, name, child.id().unwrap_or_default())
-        .inspect_err(|_| drop(child.start_kill()))?;
+    if let Err(error) = TrackedProcess::record(dir, name, child.id().unwrap_or_default()) {
+        // A process that cannot be found again must not be left running.
+        let _ = child.start_kill();
+        return Err(error);
+    }
     Ok(child)
 }

@@ -1,0 +1,124 @@
+//! An agent's requests. Each is tried once: the agent decides what to retry, and for how long.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use berth_model::run::{DesiredState, Report, ReportResponse, RunId};
+use berth_runtime::http::{Trust, bearer};
+use serde::de::DeserializeOwned;
+use ureq::http::Response;
+use uuid::Uuid;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// Longer than the gateway keeps a long poll for the desired state open.
+const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    #[error("{0}")]
+    Unreachable(String),
+    /// The token does not work, or not for this node.
+    #[error("{0}")]
+    Denied(String),
+    /// Another agent process acts for this node.
+    #[error("{0}")]
+    OtherAgent(String),
+    #[error("the node has not joined")]
+    NotJoined,
+    /// The request is invalid or too large, so sending it again will not help.
+    #[error("{0}")]
+    Refused(String),
+}
+
+#[derive(Clone)]
+pub struct AgentClient {
+    http: ureq::Agent,
+    /// The URL under which this node's routes lie.
+    base_url: String,
+    authorization: String,
+    token_file: Option<PathBuf>,
+    /// Distinguishes this process from any other that acts for the node.
+    process: Uuid,
+}
+
+impl AgentClient {
+    pub fn new(server: &str, token: &str, trust: &Trust, node: &str) -> anyhow::Result<Self> {
+        Ok(Self {
+            http: berth_runtime::http::client(server, trust)?,
+            base_url: format!("{}/v1/agents/{node}", server.trim_end_matches('/')),
+            authorization: bearer(token)?,
+            token_file: None,
+            process: Uuid::now_v7(),
+        })
+    }
+
+    /// The file is read for each request, since Kubernetes rotates the token in it.
+    pub fn with_token_file(self, token_file: Option<PathBuf>) -> Self {
+        Self { token_file, ..self }
+    }
+
+    /// A long poll, which also renews the node's lease. Returns once the desired state differs
+    /// from the version that is `known`, or with `None` after a while.
+    pub fn desired_state(&self, known: &str) -> Result<Option<DesiredState>, AgentError> {
+        let request = self
+            .http
+            .get(format!("{}/orders", self.base_url))
+            .header("authorization", self.authorization())
+            .query("process", self.process.to_string())
+            .query("known", known);
+        parse(request.config().timeout_global(Some(LONG_POLL_TIMEOUT)).build().call())
+    }
+
+    pub fn report(&self, report: &Report) -> Result<ReportResponse, AgentError> {
+        let json = serde_json::to_vec(&Report { process: self.process, ..report.clone() });
+        self.post("report", "application/json", &json.expect("a report has only string keys"))
+    }
+
+    /// Sends a run's log from the offset `start`. Returns the offset to send from next.
+    pub fn send_output(&self, run: RunId, start: u64, lines: &[u8]) -> Result<u64, AgentError> {
+        self.post(&format!("output?run={run}&start={start}"), "application/x-ndjson", lines)
+    }
+
+    fn post<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        content_type: &str,
+        body: &[u8],
+    ) -> Result<T, AgentError> {
+        let request = self
+            .http
+            .post(format!("{}/{route}", self.base_url))
+            .header("authorization", self.authorization())
+            .content_type(content_type);
+        parse(request.config().timeout_global(Some(REQUEST_TIMEOUT)).build().send(body))
+    }
+
+    fn authorization(&self) -> String {
+        let in_file = self.token_file.as_ref().and_then(|file| std::fs::read_to_string(file).ok());
+        in_file.and_then(|token| bearer(&token).ok()).unwrap_or_else(|| self.authorization.clone())
+    }
+}
+
+fn parse<T: DeserializeOwned>(
+    response: Result<Response<ureq::Body>, ureq::Error>,
+) -> Result<T, AgentError> {
+    let unreachable = |error: ureq::Error| AgentError::Unreachable(error.to_string());
+    let (head, body) = response.map_err(unreachable)?.into_parts();
+    let body = body.into_with_config().read_to_vec().map_err(unreachable)?;
+    if head.status.is_success() {
+        let json = if body.is_empty() { &b"null"[..] } else { &body };
+        return serde_json::from_slice(json)
+            .map_err(|_| AgentError::Unreachable("it does not answer as Berth does".into()));
+    }
+    let problem: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+    let message = problem["message"]
+        .as_str()
+        .map_or_else(|| format!("it answered {}", head.status), str::to_owned);
+    Err(match head.status.as_u16() {
+        401 | 403 => AgentError::Denied(message),
+        409 => AgentError::OtherAgent(message),
+        410 => AgentError::NotJoined,
+        400 | 413 | 422 => AgentError::Refused(message),
+        _ => AgentError::Unreachable(message),
+    })
+}
