@@ -1,10 +1,11 @@
-//! Tells whether a pod's spec is the one that was submitted before.
+//! Compares a pod's spec with the spec that was submitted before.
 
 use serde_json::Value;
 
 /// The path of a field under `spec` in which two manifests differ.
 pub fn first_spec_difference(old: &str, new: &str) -> Option<String> {
-    let [old, new] = [old, new].map(|text| serde_json::from_str::<Value>(text).unwrap_or_default());
+    let old: Value = serde_json::from_str(old).unwrap_or_default();
+    let new: Value = serde_json::from_str(new).unwrap_or_default();
     difference(&old["spec"], &new["spec"]).map(|path| format!("spec{path}"))
 }
 

@@ -1,25 +1,33 @@
-//! Manifests in and out.
+//! Reads, checks and writes manifests.
 //!
 //! [`read`] turns a file of any format into JSON documents. An [`Intake`] checks each document and
 //! gives an object of the model. [`render`] writes stored objects as Kubernetes would.
 
 mod compare;
+mod constraints;
 mod conventions;
 mod decode;
 mod import;
+mod inter_pod;
+mod json;
 pub mod plugin_answer;
 mod read;
+mod related;
 pub mod render;
+mod resources;
 mod run_status;
-mod surroundings;
+mod syntax;
+mod typed;
 
 pub use compare::first_spec_difference;
-pub use conventions::{KUEUE_QUEUE, Said, Swap, is_gpu_resource, labels_in};
+pub use conventions::{KUEUE_QUEUE, Metadata, ResourceRewrite, is_gpu_resource};
 pub use decode::{
-    Decoded, Intake, api_versions, check_annotation_key, check_key, check_name, check_short_name,
-    containers, decode, decode_owner, identify, limits_by_container, limits_of, parse_amounts,
-    parse_duration, parse_settings, plugin_request, reshape, resized_resources, swaps_for,
+    Decoded, Intake, api_versions, decode, decode_owner, identify, limits_by_container, limits_of,
+    parse_settings, plugin_request, reshape, resized_resources, resource_rewrites,
 };
 pub use import::{Imported, import};
+pub use json::{items, labels_in, text};
 pub use read::{Document, Input, Origin, ReadError, ReadOptions, locate, read, set_namespace};
-pub use surroundings::{Around, SELECTED_NODE, Surroundings, is_namespaced, items, text};
+pub use related::{PodContext, RelatedObjects, SELECTED_NODE, is_namespaced};
+pub use resources::{containers, parse_amounts};
+pub use syntax::{check_annotation_key, check_key, check_name, check_short_name, parse_duration};

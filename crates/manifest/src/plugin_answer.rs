@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use berth_model::copies::{Fit, UNBOUNDED, total_copies};
+use berth_model::limits;
 use berth_model::plugins::PluginPart;
 use berth_model::run::sanitize;
-use berth_model::limits;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -14,20 +14,20 @@ const DIFFERENCES_MAX: usize = 16;
 pub type Result<T> = std::result::Result<T, String>;
 
 #[derive(Default)]
-pub struct NodeInfo {
+pub struct PluginNodeInfo {
     pub capacity: Value,
     pub usage: Value,
     pub differences: Vec<String>,
 }
 
 pub struct Capacities {
-    /// A node that is left out takes none.
+    /// A node that is absent takes no pods.
     pub nodes: BTreeMap<String, Fit>,
-    /// Less than their sum, if the nodes draw on one pool.
+    /// Less than the sum over `nodes`, if the nodes share one pool.
     pub total: u64,
 }
 
-/// A JSON object whose keys match in any case. Null is an empty one.
+/// A JSON object with case-insensitive keys. Null reads as an empty object.
 pub struct Answer(Map<String, Value>);
 
 fn or_default<T: DeserializeOwned + Default>(value: Value) -> Result<T> {
@@ -37,10 +37,10 @@ fn or_default<T: DeserializeOwned + Default>(value: Value) -> Result<T> {
 }
 
 fn bounded(key: &str, value: Value) -> Result<Value> {
-    match value.to_string().len() <= limits::PLUGIN_VALUE_BYTES {
-        true => Ok(value),
-        false => Err(format!("{key}: is over {} KiB", limits::PLUGIN_VALUE_BYTES >> 10)),
+    if value.to_string().len() > limits::PLUGIN_VALUE_BYTES {
+        return Err(format!("{key}: is over {} KiB", limits::PLUGIN_VALUE_BYTES >> 10));
     }
+    Ok(value)
 }
 
 impl Answer {
@@ -58,41 +58,47 @@ impl Answer {
             .map_err(|cause| format!("{key}: {cause}"))
     }
 
-    /// Any JSON, which Berth keeps for the plugin.
+    /// Takes an opaque JSON value, which Berth stores for the plugin.
     pub fn value(&mut self, key: &str) -> Result<Value> {
         bounded(key, self.take(key)?)
     }
 
-    pub fn info(mut self) -> Result<NodeInfo> {
+    pub fn info(mut self) -> Result<PluginNodeInfo> {
         let differences: Vec<String> = self.take("diffs")?;
-        let differences = differences.iter().take(DIFFERENCES_MAX).map(|line| sanitize(line)).collect();
-        Ok(NodeInfo { capacity: self.value("capacity")?, usage: self.value("usage")?, differences })
+        let differences =
+            differences.iter().take(DIFFERENCES_MAX).map(|line| sanitize(line)).collect();
+        Ok(PluginNodeInfo {
+            capacity: self.value("capacity")?,
+            usage: self.value("usage")?,
+            differences,
+        })
     }
 
-    pub fn info_by_node(mut self) -> Result<BTreeMap<String, NodeInfo>> {
+    pub fn info_by_node(mut self) -> Result<BTreeMap<String, PluginNodeInfo>> {
         let all: Map<String, Value> = self.take("node_resource_info_map")?;
-        all.into_iter().map(|(node, own)| Ok((node, Self::of(own)?.info()?))).collect()
+        all.into_iter().map(|(node, info)| Ok((node, Self::of(info)?.info()?))).collect()
     }
 
-    /// Of just those `nodes` that were asked about.
+    /// Reads the capacities of `nodes`, and ignores any other node in the answer.
     pub fn capacities(mut self, nodes: &[String]) -> Result<Capacities> {
-        let (mut given, mut found): (Map<String, Value>, BTreeMap<String, Fit>) =
-            (self.take("nodes_deploy_capacity_map")?, BTreeMap::new());
-        for (node, own) in nodes.iter().filter_map(|node| given.remove_entry(node)) {
-            let mut own = Self::of(own)?;
-            let copies = (own.take::<f64>("capacity")? as u64).min(UNBOUNDED);
-            let [usage, rate, weight] =
-                [own.take::<f64>("usage")?, own.take("rate")?, own.take("weight")?]
-                    .map(|own| own.clamp(0.0, 1e9));
+        let mut given: Map<String, Value> = self.take("nodes_deploy_capacity_map")?;
+        let mut found = BTreeMap::new();
+        for (node, fields) in nodes.iter().filter_map(|node| given.remove_entry(node)) {
+            let mut fields = Self::of(fields)?;
+            let copies = (fields.take::<f64>("capacity")? as u64).min(UNBOUNDED);
+            let mut clamped = |key| fields.take::<f64>(key).map(|number| number.clamp(0.0, 1e9));
+            let usage = clamped("usage")?;
+            let rate = clamped("rate")?;
+            let weight = clamped("weight")?;
             found.insert(node, Fit { copies, usage, rate, weight });
         }
-        let sum = total_copies(found.values().map(|own| own.copies));
-        // One that overflows, or gives none, says nothing of a pool.
+        let sum = total_copies(found.values().map(|fit| fit.copies));
+        // A total that has overflowed or is missing does not describe a shared pool.
         let total = Some(self.take::<f64>("total")? as u64).filter(|total| *total > 0);
         Ok(Capacities { nodes: found, total: total.unwrap_or(sum).min(sum) })
     }
 
-    /// One for each of `count` pods.
+    /// Reads one part for each of `count` pods.
     pub fn parts(mut self, count: usize) -> Result<Vec<PluginPart>> {
         let mut list = |key| {
             let items: Vec<Value> = self.take(key)?;
@@ -108,9 +114,11 @@ impl Answer {
         Ok(parts.map(|(workload, params)| PluginPart { workload, params }).collect())
     }
 
-    /// A metric's, which comes as text.
+    /// Reads a metric's value, which plugins print as a string.
     pub fn number(&mut self) -> Result<f64> {
         let number = self.take::<String>("value")?.trim().parse::<f64>().ok();
-        number.filter(|own| own.is_finite()).ok_or_else(|| "value: is not a number".to_owned())
+        number
+            .filter(|number| number.is_finite())
+            .ok_or_else(|| "value: is not a number".to_owned())
     }
 }

@@ -1,15 +1,22 @@
 //! Stored objects as Kubernetes-shaped JSON: the manifest as submitted, and what Berth adds.
 
 use berth_model::amounts::format_amount;
+use berth_model::names;
 use berth_model::node_info::{Health, Lease, NodeInfo};
 use berth_model::pod::Outcome;
 use berth_model::queue::{BindingPhase, QueueMode};
 use berth_model::reason::{Cause, Reason};
-use berth_model::records::{BindingRecord, ChangeRecord, DeviceRecord, EventRecord, JobRecord, NodeRecord, PodRecord, QueueRecord, RuleRecord, Stored, TerminatingPod};
-use berth_model::names;
+use berth_model::records::{
+    BindingRecord, ChangeRecord, DeviceRecord, EventRecord, JobRecord, NodeRecord, PodRecord,
+    QueueRecord, RuleRecord, Stored, TerminatingPod,
+};
+use berth_model::time::millis;
 use serde_json::{Map, Value, json};
 
-/// The field of a node's status that says what is booked on it.
+use crate::json::take;
+use crate::run_status;
+
+/// The field of a node's status that lists the resources allocated on the node.
 pub const NODE_ALLOCATED: &str = "allocated";
 
 /// A `List` is written in pieces, so that its items need not all be in memory.
@@ -38,9 +45,9 @@ pub fn pod(record: &PodRecord) -> Value {
     pod["metadata"]["name"] = record.name.as_str().into();
     let submitted = pod["metadata"]["annotations"].take();
     pod["metadata"]["annotations"] = pod_annotations(record, submitted).into();
-    let names_one =
+    let declares_priority =
         pod["spec"]["priorityClassName"].is_string() || pod["spec"]["priority"].is_i64();
-    if record.priority != 0 || names_one {
+    if record.priority != 0 || declares_priority {
         pod["spec"]["priority"] = record.priority.into();
     }
 
@@ -54,21 +61,25 @@ pub fn pod(record: &PodRecord) -> Value {
             Reason::new(Cause::Queued, format!("waiting its turn in queue \"{}\"", record.queue))
         };
         condition["status"] = "False".into();
-        // It may have arrived with a node, and have been evicted from there.
-        pod["spec"].as_object_mut().into_iter().for_each(|spec| drop(spec.remove("nodeName")));
+        // An evicted prebound pod's manifest still names the node that the pod has left.
+        take(&mut pod["spec"], "nodeName");
         if record.outcome.is_none() {
             let reason = record.reason.clone().unwrap_or_else(queued);
             condition["reason"] = reason.cause.to_string().into();
             condition["message"] = reason.message.into();
         }
     }
-    let leaving = json!({"type": "DisruptionTarget", "status": "True", "reason": "Evicted", "message": "it keeps its place until its grace period ends"});
-    let resizing = || json!({"type": "PodResizeInProgress", "status": "True", "message": "its agent has yet to apply a resize"});
-    let others =
-        record.is_leaving.then_some(leaving).into_iter().chain(record.is_resizing.then(resizing));
-    let conditions: Vec<Value> = [condition].into_iter().chain(others).collect();
+    let mut conditions = vec![condition];
+    if record.is_terminating {
+        conditions.push(json!({"type": "DisruptionTarget", "status": "True", "reason": "Evicted", "message": "it keeps its place until its grace period ends"}));
+    }
+    if record.is_resizing {
+        conditions.push(json!({"type": "PodResizeInProgress", "status": "True", "message": "its agent has yet to apply a resize"}));
+    }
     pod["status"] = json!({"phase": phase.unwrap_or("Pending"), "conditions": conditions});
-    record.status.iter().for_each(|run| crate::run_status::add(run, &mut pod["status"]));
+    if let Some(run) = &record.status {
+        run_status::add(run, &mut pod["status"]);
+    }
     pod
 }
 
@@ -94,7 +105,7 @@ fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
         (names::MATCHING_RULES, list(&record.assignment.matching)),
         (
             names::PLACED_AT,
-            record.placed_after.map(|millis| (millis as f64 / 1000.0).to_string()),
+            record.placed_after.map(|delay| (millis(delay) as f64 / 1000.0).to_string()),
         ),
     ];
     let index = record
@@ -112,24 +123,26 @@ fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
 
 pub fn node(record: &NodeRecord) -> Value {
     let mut node = stored(&record.stored);
-    if let Some((lease, facts)) = &record.agent {
-        add_agent(*lease, facts, &mut node);
-        add_failed_cards(facts, &mut node);
+    if let Some((lease, info)) = &record.agent {
+        add_agent(*lease, info, &mut node);
+        add_failed_cards(info, &mut node);
     }
     let status = &mut node["status"];
     if status["allocatable"].as_object().is_none_or(Map::is_empty) {
         status["allocatable"] = status["capacity"].as_object().cloned().unwrap_or_default().into();
     }
-    let capacity = record.book.capacity_with_gpus();
-    for (resource, _) in record.book.adjustments.iter().flat_map(|own| own.capacity.iter()) {
+    let capacity = record.usage.capacity_with_gpus();
+    for (resource, _) in
+        record.usage.adjustments.iter().flat_map(|adjustment| adjustment.capacity.iter())
+    {
         status["allocatable"][resource] = format_amount(resource, capacity.get(resource)).into();
     }
-    let mut allocated = record.book.used.to_quantities();
-    let milli = record.book.cards.iter().map(|card| match card.used.milli {
+    let mut allocated = record.usage.used.to_quantities();
+    let milli = record.usage.cards.iter().map(|card| match card.used.milli {
         milli @ 1000.. => i128::from(milli),
         _ => i128::from(1000 - card.unallocated().usable_milli()),
     });
-    if !record.book.cards.is_empty() {
+    if !record.usage.cards.is_empty() {
         allocated
             .insert(names::GPU.to_owned(), format_amount(names::GPU, milli.sum::<i128>() * 1000));
     }
@@ -137,9 +150,9 @@ pub fn node(record: &NodeRecord) -> Value {
     node
 }
 
-fn add_failed_cards(facts: &NodeInfo, node: &mut Value) {
-    let failed = facts.cards().iter().filter_map(|card| match &card.health {
-        berth_model::node_info::Health::Failed(why) => Some(json!({"id": card.id, "message": why})),
+fn add_failed_cards(info: &NodeInfo, node: &mut Value) {
+    let failed = info.cards().iter().filter_map(|card| match &card.health {
+        Health::Failed(why) => Some(json!({"id": card.id, "message": why})),
         _ => None,
     });
     let failed: Vec<Value> = failed.collect();
@@ -148,18 +161,18 @@ fn add_failed_cards(facts: &NodeInfo, node: &mut Value) {
     }
 }
 
-fn add_agent(lease: Lease, facts: &NodeInfo, node: &mut Value) {
-    if facts.serves_kubelet {
+fn add_agent(lease: Lease, info: &NodeInfo, node: &mut Value) {
+    if info.serves_kubelet {
         let status = if lease == Lease::Ready { "True" } else { "False" };
         node["status"]["conditions"] = json!([{"type": "Ready", "status": status, "message": format!("its agent is {}", lease.name())}]);
         return;
     }
-    for (key, value) in facts.labels(node["metadata"]["name"].as_str().unwrap_or_default()) {
+    for (key, value) in info.labels(node["metadata"]["name"].as_str().unwrap_or_default()) {
         node["metadata"]["labels"][key] = value.into();
     }
     let (status, reason, message) = match lease {
-        Lease::Ready => match &facts.trouble {
-            Some(trouble) => ("False", "CannotStartPods", trouble.as_str()),
+        Lease::Ready => match &info.problem {
+            Some(problem) => ("False", "CannotStartPods", problem.as_str()),
             None => ("True", "AgentReady", "its agent is heard from"),
         },
         Lease::Silent => ("False", "AgentSilent", "its agent is silent, so it takes no new pods"),
@@ -168,14 +181,14 @@ fn add_agent(lease: Lease, facts: &NodeInfo, node: &mut Value) {
         }
     };
     node["status"] = json!({
-        "capacity": facts.capacity_with_gpus().to_quantities(),
-        "allocatable": facts.allocatable().to_quantities(),
+        "capacity": info.capacity_with_gpus().to_quantities(),
+        "allocatable": info.allocatable().to_quantities(),
         "conditions": [{"type": "Ready", "status": status, "reason": reason, "message": message}],
-        "addresses": [{"type": "InternalIP", "address": facts.address}],
+        "addresses": [{"type": "InternalIP", "address": info.address}],
     });
 }
 
-pub fn device(DeviceRecord { node, model, resource, card, facts, pods }: &DeviceRecord) -> Value {
+pub fn device(DeviceRecord { node, model, resource, card, info, pods }: &DeviceRecord) -> Value {
     let kind =
         if resource == names::GPU { String::new() } else { resource.replace('/', ".") + "." };
     let mut device = json!({
@@ -185,12 +198,12 @@ pub fn device(DeviceRecord { node, model, resource, card, facts, pods }: &Device
         "spec": {"nodeName": node, "id": card.id, "resource": resource, "model": model, "memoryMiB": card.memory_mib},
         "status": {"present": card.present, "milli": card.used.milli, "memoryMiB": card.used.memory_mib, "pods": pods},
     });
-    if let Some(facts) = facts {
-        device["spec"]["model"] = facts.model.as_str().into();
-        device["spec"]["numaNode"] = facts.numa.into();
-        device["spec"]["links"] = json!(facts.links);
-        device["status"]["health"] = facts.health.word().into();
-        if let Health::Failed(why) = &facts.health {
+    if let Some(info) = info {
+        device["spec"]["model"] = info.model.as_str().into();
+        device["spec"]["numaNode"] = info.numa.into();
+        device["spec"]["links"] = json!(info.links);
+        device["status"]["health"] = info.health.word().into();
+        if let Health::Failed(why) = &info.health {
             device["status"]["message"] = why.as_str().into();
         }
     }
@@ -273,7 +286,7 @@ pub fn job(record: &JobRecord) -> Value {
         "conditions": conditions.collect::<Vec<_>>(),
     });
     if let Some(at) = progress.retry_at.filter(|_| record.outcome.is_none()) {
-        let at = std::time::UNIX_EPOCH + std::time::Duration::from_millis(at);
+        let at = std::time::UNIX_EPOCH + std::time::Duration::from_millis(at.as_millis());
         job["status"]["retryTime"] = humantime::format_rfc3339_seconds(at).to_string().into();
     }
     job

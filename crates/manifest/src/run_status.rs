@@ -1,4 +1,4 @@
-//! What an agent says of a pod, as the fields of a Pod's status.
+//! Renders an agent's report on a pod as fields of the Pod's status.
 
 use berth_model::cards::ContainerRole;
 use berth_model::run::{ContainerState, ContainerStatus, Exit, RunStatus};
@@ -6,14 +6,15 @@ use serde_json::{Value, json};
 
 pub fn add(run: &RunStatus, status: &mut Value) {
     let (mains, inits): (Vec<_>, Vec<_>) =
-        run.containers.iter().partition(|own| own.role == ContainerRole::Main);
+        run.containers.iter().partition(|container| container.role == ContainerRole::Main);
     for (field, containers) in [("containerStatuses", mains), ("initContainerStatuses", inits)] {
         if !containers.is_empty() {
-            status[field] = containers.into_iter().map(container).collect();
+            status[field] = containers.into_iter().map(container_status).collect();
         }
     }
-    if let Some((reason, message)) = &run.trouble {
-        (status["reason"], status["message"]) = (reason.as_str().into(), message.as_str().into());
+    if let Some((reason, message)) = &run.problem {
+        status["reason"] = reason.as_str().into();
+        status["message"] = message.as_str().into();
     }
     let unenforced = Vec::from_iter(run.unenforced.iter().map(String::as_str)).join("; ");
     let overrun = run.overrun.clone().unwrap_or_default();
@@ -27,19 +28,19 @@ pub fn add(run: &RunStatus, status: &mut Value) {
     }
 }
 
-fn container(own: &ContainerStatus) -> Value {
-    let ended = own.exit.as_ref().map_or(json!({}), |Exit { code, reason, message }| {
+fn container_status(status: &ContainerStatus) -> Value {
+    let ended = status.exit.as_ref().map_or(json!({}), |Exit { code, reason, message }| {
         json!({"terminated": {"exitCode": code, "reason": reason, "message": message}})
     });
-    let (state, last) = match &own.state {
+    let (state, last) = match &status.state {
         ContainerState::Waiting(reason) => (json!({"waiting": {"reason": reason}}), ended),
         ContainerState::Running(since) => (json!({"running": {"startedAt": since}}), ended),
         ContainerState::Ended => (ended, json!({})),
     };
     json!({
-        "name": own.name,
-        "ready": matches!(own.state, ContainerState::Running(_)),
-        "restartCount": own.restarts,
+        "name": status.name,
+        "ready": matches!(status.state, ContainerState::Running(_)),
+        "restartCount": status.restarts,
         "state": state,
         "lastState": last,
     })

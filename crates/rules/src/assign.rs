@@ -1,27 +1,28 @@
-//! What the rules make of one submitted object.
+//! Applies the rules to one submitted object.
 
 use std::sync::Arc;
 
 use berth_model::error::{FieldError, Refusal};
+use berth_model::limits;
 use berth_model::object::Object;
 use berth_model::pod::Assignment;
 use berth_model::request::RuleOutcome;
-use berth_model::limits;
 use serde_json::Value;
 
 use crate::RuleSet;
 
-/// `None` if the object is no pod, or no rule matches it. A fact is matched but never changed.
+/// `None` if the object has no pod, or no rule matches. A prebound pod is matched but never
+/// changed.
 pub fn assign(rules: &RuleSet, object: &Object) -> Result<Option<RuleOutcome>, Refusal> {
     let Some((pod, manifest)) = object.pod() else { return Ok(None) };
     let matching = rules.matching_references(&object.key.namespace, &pod.labels);
     if matching.is_empty() {
         return Ok(None);
     }
-    let mut assigned =
+    let mut outcome =
         RuleOutcome { assignment: Assignment { matching, ..Assignment::default() }, shape: None };
     if pod.node.is_some() {
-        return Ok(Some(assigned));
+        return Ok(Some(outcome));
     }
 
     let refuse = |cause: String| object.pod_error(FieldError::new("spec", cause));
@@ -40,12 +41,12 @@ pub fn assign(rules: &RuleSet, object: &Object) -> Result<Option<RuleOutcome>, R
         }
         json_patch::patch(&mut manifest, &patched.patch)
             .map_err(|error| refuse(error.to_string()))?;
-        assigned.shape = Some(Arc::new(
+        outcome.shape = Some(Arc::new(
             berth_manifest::reshape(&manifest, &pod.shape)
-                .map_err(|fault| object.pod_error(fault))?,
+                .map_err(|error| object.pod_error(error))?,
         ));
-        assigned.assignment.patch = Some(patch);
+        outcome.assignment.patch = Some(patch);
     }
-    assigned.assignment.applied = patched.applied;
-    Ok(Some(assigned))
+    outcome.assignment.applied = patched.applied;
+    Ok(Some(outcome))
 }

@@ -35,7 +35,7 @@ impl RuleSet {
         Self(rules)
     }
 
-    /// A measure of the most work that they can be for one pod.
+    /// An upper bound on the work of applying the rules to one pod, in arbitrary units.
     pub fn size(&self) -> usize {
         let size = |rule: &Rule| {
             1 + rule.scheduling.tolerations.len() + rule.scheduling.node_selector.len()
@@ -47,14 +47,14 @@ impl RuleSet {
         self.0.is_empty()
     }
 
-    /// Whether or not the pod is protected.
+    /// The rules that match a pod, whether or not the pod is protected.
     pub fn matching<'a>(
         &'a self,
         namespace: &'a str,
         labels: &'a Labels,
     ) -> impl Iterator<Item = &'a Rule> {
         self.0.iter().filter(move |rule| {
-            rule.namespace.as_deref().is_none_or(|own| own == namespace)
+            rule.namespace.as_deref().is_none_or(|scope| scope == namespace)
                 && rule.target_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
         })
     }

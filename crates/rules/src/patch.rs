@@ -1,7 +1,7 @@
 //! Folds rules into one JSON patch.
 
-use berth_model::rule::{MergeStrategy, Rule};
 use berth_model::HashSet;
+use berth_model::rule::{MergeStrategy, Rule};
 use json_patch::jsonptr::PointerBuf;
 use json_patch::{AddOperation, Patch, PatchOperation};
 use serde_json::{Map, Value};
@@ -46,9 +46,10 @@ pub fn apply_all<'a>(rules: impl Iterator<Item = &'a Rule>, spec: &'a Value) -> 
             applied.push(rule.reference());
         }
     }
-    let tolerations = match tolerations.listed.is_empty() {
-        true => spec["tolerations"].clone(),
-        false => tolerations.listed.into_iter().cloned().collect(),
+    let tolerations = if tolerations.listed.is_empty() {
+        spec["tolerations"].clone()
+    } else {
+        tolerations.listed.into_iter().cloned().collect()
     };
     let fields = FIELDS.into_iter().zip([selector, affinity, tolerations]);
     let changed = fields.zip(submitted).filter(|((_, new), old)| new != *old);
@@ -58,7 +59,7 @@ pub fn apply_all<'a>(rules: impl Iterator<Item = &'a Rule>, spec: &'a Value) -> 
     Patched { patch: Patch(changed.map(add).collect()), applied }
 }
 
-/// Gives whether that changed the map. It costs what is given, and not what the map has.
+/// Returns whether the map changed. The cost grows with `given`, and not with the map.
 fn set_entries<'a>(
     map: &mut Value,
     given: impl Iterator<Item = (&'a String, Value)>,
@@ -88,7 +89,7 @@ impl<'a> Tolerations<'a> {
         Self { distinct: listed.iter().copied().collect(), listed }
     }
 
-    /// Gives whether that changed them.
+    /// Returns whether the list of tolerations changed.
     fn set(&mut self, given: &'a [Value], merges: bool) -> bool {
         let replaced = (!merges).then(|| std::mem::take(self).listed);
         let count = self.listed.len();

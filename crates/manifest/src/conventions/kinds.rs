@@ -4,25 +4,27 @@ use berth_model::error::FieldError;
 use berth_model::names;
 use serde_json::{Value, json};
 
-use super::Said;
+use super::metadata::Metadata;
 use super::table::{POD_GROUP_APIS, POD_GROUP_FIELDS};
-use crate::decode::entry;
+use crate::json::take;
+use crate::typed::entry;
 
-pub fn group_of(manifest: &Value) -> &str {
+pub fn api_group(manifest: &Value) -> &str {
     manifest["apiVersion"]
         .as_str()
         .and_then(|api| api.split_once('/'))
         .map_or("", |(group, _)| group)
 }
 
-/// The same object as one of Berth's, and what is lost on the way. `None` for any other kind.
-pub fn adopt(manifest: &Value) -> Option<(Value, Result<Vec<FieldError>, FieldError>)> {
+/// Converts another scheduler's object to Berth's equivalent kind, with a warning for each field
+/// that is ignored. `None` for any other kind.
+pub fn to_native_kind(manifest: &Value) -> Option<(Value, Result<Vec<FieldError>, FieldError>)> {
     let metadata = json!({"name": manifest["metadata"]["name"], "namespace": manifest["metadata"]["namespace"]});
-    match (manifest["kind"].as_str()?, group_of(manifest)) {
+    match (manifest["kind"].as_str()?, api_group(manifest)) {
         ("PodGroup", group) if POD_GROUP_APIS.contains(&group) => {
             let mut binding = json!({"apiVersion": names::API_VERSION, "kind": "QueueBinding", "metadata": metadata, "spec": {}});
-            let lost = fill_binding(manifest, &mut binding["spec"]);
-            Some((binding, lost))
+            let ignored = fill_binding(manifest, &mut binding["spec"]);
+            Some((binding, ignored))
         }
         ("WorkloadPriorityClass", "kueue.x-k8s.io") => {
             let class = json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": metadata, "value": manifest["value"]});
@@ -33,11 +35,15 @@ pub fn adopt(manifest: &Value) -> Option<(Value, Result<Vec<FieldError>, FieldEr
 }
 
 fn fill_binding(group: &Value, spec: &mut Value) -> Result<Vec<FieldError>, FieldError> {
-    let (said, given) = (Said::of(group)?, &group["spec"]);
+    let metadata = Metadata::of(group)?;
+    let given = &group["spec"];
     let is_hard =
         given["networkTopology"].is_object() && given["networkTopology"]["mode"] != "soft";
-    if let Some(field) =
-        said.unsupported.first().map(String::as_str).or(is_hard.then_some("spec.networkTopology"))
+    if let Some(field) = metadata
+        .unsupported
+        .first()
+        .map(String::as_str)
+        .or(is_hard.then_some("spec.networkTopology"))
     {
         return Err(FieldError::new(
             field,
@@ -49,9 +55,9 @@ fn fill_binding(group: &Value, spec: &mut Value) -> Result<Vec<FieldError>, Fiel
             *to[1..].split('/').fold(&mut *spec, |parent, key| &mut parent[key]) = value.clone();
         }
     }
-    // Berth only checks these, and they may name what no pod can ask for.
-    spec.as_object_mut().into_iter().for_each(|fields| drop(fields.remove("resources")));
-    if let Some(queue) = said.queue().filter(|_| spec.get("queue").is_none()) {
+    // Berth would only validate `resources`, and a PodGroup may list names that no pod can request.
+    take(spec, "resources");
+    if let Some(queue) = metadata.queue().filter(|_| spec.get("queue").is_none()) {
         spec["queue"] = queue.into();
     }
     let is_read = |key: &str| {

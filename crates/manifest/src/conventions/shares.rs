@@ -12,11 +12,13 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use super::table::{
     FRACTION, FRACTION_CARDS, FRACTION_CONTAINER, FRACTION_MIB, Measure, RESOURCES,
 };
-use crate::decode::{GPU_RESOURCES, ResourceList, entry, parse_quantity, quoted};
+use crate::resources::{GPU_RESOURCES, ResourceList, parse_quantity};
+use crate::syntax::quoted;
+use crate::typed::entry;
 
-/// A container whose GPU resources no kubelet can be given as they are.
+/// A container whose GPU resources must be rewritten before a kubelet can accept them.
 #[derive(Clone, Debug)]
-pub struct Swap {
+pub struct ResourceRewrite {
     pub container: String,
     /// What to ask the kubelet for: a slot for each card, or whole cards.
     pub resource: &'static str,
@@ -25,18 +27,23 @@ pub struct Swap {
 }
 
 pub fn is_gpu_resource(name: &str) -> bool {
-    GPU_RESOURCES.contains(&name) || RESOURCES.iter().any(|(own, _)| *own == name)
+    GPU_RESOURCES.contains(&name) || RESOURCES.iter().any(|(known, _)| *known == name)
 }
 
 #[derive(Default)]
-struct Ask {
+struct GpuRequest {
     cards: Option<i128>,
     milli: Option<i128>,
     memory_mib: Option<i128>,
 }
 
 fn lists(container: &Container) -> impl Iterator<Item = (&String, &Quantity)> {
-    container.resources.iter().flat_map(|own| [&own.requests, &own.limits]).flatten().flatten()
+    container
+        .resources
+        .iter()
+        .flat_map(|resources| [&resources.requests, &resources.limits])
+        .flatten()
+        .flatten()
 }
 
 fn set_limit(container: &mut Container, name: &str, amount: Quantity) {
@@ -44,29 +51,34 @@ fn set_limit(container: &mut Container, name: &str, amount: Quantity) {
     limits.insert(name.to_owned(), amount);
 }
 
-/// Rewrites each container's GPU resources as Berth's own, and gives those that need a swap.
-pub fn in_berths_resources(
+/// Translates each container's GPU resources into Berth's. Returns the rewrites that a kubelet
+/// would need.
+pub fn translate_gpu_resources(
     spec: &mut PodSpec,
     annotations: &Labels,
     warnings: &mut Vec<FieldError>,
-) -> Result<Vec<Swap>, FieldError> {
-    let swapped =
+) -> Result<Vec<ResourceRewrite>, FieldError> {
+    let originals =
         annotations.get(names::GPU_SHARES).map(|text| serde_json::from_str(text)).transpose();
-    let mut swapped: BTreeMap<String, ResourceList> = swapped
+    let mut originals: BTreeMap<String, ResourceList> = originals
         .map_err(|error| {
             FieldError::new(entry("metadata.annotations", names::GPU_SHARES), error.to_string())
         })?
         .unwrap_or_default();
     let mut fraction = fraction(spec, annotations)?;
-    let inits =
-        spec.init_containers.iter_mut().flatten().enumerate().map(|own| ("initContainers", own));
-    let mut swaps = Vec::new();
+    let inits = spec
+        .init_containers
+        .iter_mut()
+        .flatten()
+        .enumerate()
+        .map(|indexed| ("initContainers", indexed));
+    let mut rewrites = Vec::new();
     for (list, (at, container)) in
-        inits.chain(spec.containers.iter_mut().enumerate().map(|own| ("containers", own)))
+        inits.chain(spec.containers.iter_mut().enumerate().map(|indexed| ("containers", indexed)))
     {
         let has_slot = lists(container).any(|(name, _)| name == names::GPU_SLOT);
         for (name, amount) in
-            swapped.remove(&container.name).filter(|_| has_slot).into_iter().flatten()
+            originals.remove(&container.name).filter(|_| has_slot).into_iter().flatten()
         {
             if is_gpu_resource(&name) {
                 set_limit(container, &name, amount);
@@ -75,13 +87,13 @@ pub fn in_berths_resources(
         let original = lists(container).filter(|(name, _)| is_gpu_resource(name));
         let original: ResourceList =
             original.map(|(name, amount)| (name.clone(), amount.clone())).collect();
-        let own_fraction =
-            fraction.take_if(|(name, _)| *name == container.name).map(|(_, ask)| ask);
-        if own_fraction.is_none() && original.keys().all(|name| name == names::GPU) {
+        let container_fraction =
+            fraction.take_if(|(name, _)| *name == container.name).map(|(_, request)| request);
+        if container_fraction.is_none() && original.keys().all(|name| name == names::GPU) {
             continue;
         }
         let field = format!("spec.{list}[{at}].resources.limits");
-        let ask = match own_fraction {
+        let request = match container_fraction {
             Some(_) if !original.is_empty() => {
                 return Err(FieldError::new(
                     field,
@@ -90,28 +102,30 @@ pub fn in_berths_resources(
                     ),
                 ));
             }
-            Some(ask) => ask,
-            None => ask_of(&field, &original, warnings)?,
+            Some(request) => request,
+            None => foreign_request(&field, &original, warnings)?,
         };
         for list in container
             .resources
             .iter_mut()
-            .flat_map(|own| [&mut own.requests, &mut own.limits])
+            .flat_map(|resources| [&mut resources.requests, &mut resources.limits])
             .flatten()
         {
-            list.retain(|name, _| RESOURCES.iter().all(|(own, _)| own != name));
+            list.retain(|name, _| RESOURCES.iter().all(|(foreign, _)| foreign != name));
         }
-        for (name, amount) in GPU_RESOURCES.into_iter().zip([ask.cards, ask.milli, ask.memory_mib])
+        for (name, amount) in
+            GPU_RESOURCES.into_iter().zip([request.cards, request.milli, request.memory_mib])
         {
-            amount
-                .into_iter()
-                .for_each(|amount| set_limit(container, name, Quantity(amount.to_string())));
+            if let Some(amount) = amount {
+                set_limit(container, name, Quantity(amount.to_string()));
+            }
         }
         let amount_of = |wanted: &str| {
-            lists(container).find(|(name, _)| *name == wanted).map(|(_, own)| own.0.clone())
+            lists(container).find(|(name, _)| *name == wanted).map(|(_, amount)| amount.0.clone())
         };
         let milli = amount_of(names::GPU_MILLI);
-        let is_whole = milli.as_ref().and_then(|milli| milli.parse::<berth_model::quantity::Quantity>().ok());
+        let is_whole =
+            milli.as_ref().and_then(|milli| milli.parse::<berth_model::quantity::Quantity>().ok());
         let is_whole = is_whole.is_some_and(|milli| milli.units() == i128::from(WHOLE_MILLI));
         let cards = |otherwise: &str| amount_of(names::GPU).unwrap_or_else(|| otherwise.to_owned());
         // Whole cards keep their name, which a ResourceQuota and an autoscaler count.
@@ -120,19 +134,28 @@ pub fn in_berths_resources(
             Some(_) => (names::GPU_SLOT, cards("1")),
             None => (names::GPU, cards("0")),
         };
-        swaps.extend((!has_slot).then(|| Swap {
-            container: container.name.clone(),
-            resource,
-            amount,
-            original,
-        }));
+        if !has_slot {
+            rewrites.push(ResourceRewrite {
+                container: container.name.clone(),
+                resource,
+                amount,
+                original,
+            });
+        }
     }
-    Ok(swaps)
+    Ok(rewrites)
 }
 
-/// What the resources of other schedulers among `given` ask.
-fn ask_of(field: &str, given: &ResourceList, warnings: &mut Vec<FieldError>) -> Result<Ask, FieldError> {
-    let (mut ask, mut memory_milli, mut is_whole, mut last) = (Ask::default(), None, false, None);
+/// The request that other schedulers' resources in `given` add up to.
+fn foreign_request(
+    field: &str,
+    given: &ResourceList,
+    warnings: &mut Vec<FieldError>,
+) -> Result<GpuRequest, FieldError> {
+    let mut request = GpuRequest::default();
+    let mut memory_milli = None;
+    let mut is_whole = false;
+    let mut last = None;
     for (name, measure) in RESOURCES {
         let Some(Quantity(text)) = given.get(*name) else { continue };
         let quantity = parse_quantity(field, name, text)?;
@@ -147,44 +170,57 @@ fn ask_of(field: &str, given: &ResourceList, warnings: &mut Vec<FieldError>) -> 
             }
             Measure::Nothing => warnings.push(FieldError::new(entry(field, name), "is ignored")),
             _ if amount == 0 => continue,
-            Measure::Cards => ask.cards = Some(amount),
+            Measure::Cards => request.cards = Some(amount),
             Measure::ComputePercent | Measure::MemoryPercent if amount > 100 => {
                 return refuse("a percentage");
             }
-            Measure::ComputePercent => ask.milli = Some(amount * 10),
+            Measure::ComputePercent => request.milli = Some(amount * 10),
             Measure::MemoryPercent => memory_milli = Some(amount * 10),
-            Measure::Memory(unit) => ask.memory_mib = Some(amount * unit),
-            Measure::Hundredths if amount < 100 => ask.milli = Some(amount * 10),
+            Measure::Memory(unit) => request.memory_mib = Some(amount * unit),
+            Measure::Hundredths if amount < 100 => request.milli = Some(amount * 10),
             Measure::Hundredths if amount % 100 == 0 => {
-                (ask.cards, is_whole) = (Some(amount / 100), true)
+                request.cards = Some(amount / 100);
+                is_whole = true;
             }
             Measure::Hundredths => return refuse("under 100, or a multiple of 100"),
         }
-        last = Some(*name).filter(|_| *measure != Measure::Nothing).or(last);
+        if *measure != Measure::Nothing {
+            last = Some(*name);
+        }
     }
-    let mut warn =
-        |cause: &str| warnings.extend(last.map(|name| FieldError::new(entry(field, name), cause)));
+    let mut warn = |cause: &str| {
+        if let Some(name) = last {
+            warnings.push(FieldError::new(entry(field, name), cause));
+        }
+    };
     const UNCAPPED: &str = "is booked, but Berth does not cap a container's GPU memory or compute";
-    match (ask.milli, ask.memory_mib, memory_milli) {
-        _ if is_whole => (ask.milli, ask.memory_mib) = (None, None),
+    match (request.milli, request.memory_mib, memory_milli) {
+        _ if is_whole => {
+            request.milli = None;
+            request.memory_mib = None;
+        }
         (_, Some(_), _) => warn(UNCAPPED),
         (compute, None, Some(memory)) => {
-            ask.milli = compute.max(Some(memory));
+            request.milli = compute.max(Some(memory));
             warn(&format!("{UNCAPPED}; the larger of the two percentages is booked of both"));
         }
         (Some(_), None, None) => {
-            ask.milli = None;
-            ask.cards = ask.cards.or((!given.contains_key(names::GPU)).then_some(1));
+            request.milli = None;
+            request.cards = request.cards.or((!given.contains_key(names::GPU)).then_some(1));
             warn("names no memory, which means all of it, so whole cards are booked");
         }
         (None, None, None) => {}
     }
-    Ok(ask)
+    Ok(request)
 }
 
-/// With the container that it is for.
-fn fraction(spec: &PodSpec, annotations: &Labels) -> Result<Option<(String, Ask)>, FieldError> {
-    let refuse = |key: &str, cause: String| FieldError::new(entry("metadata.annotations", key), cause);
+/// The request in KAI's annotations, and the name of the container that gets the share.
+fn fraction(
+    spec: &PodSpec,
+    annotations: &Labels,
+) -> Result<Option<(String, GpuRequest)>, FieldError> {
+    let refuse =
+        |key: &str, cause: String| FieldError::new(entry("metadata.annotations", key), cause);
     let read = |key: &str, rule: &str, parse: fn(&str) -> Option<i128>| {
         let parse = |text: &String| {
             parse(text.trim()).ok_or_else(|| refuse(key, format!("{} is not {rule}", quoted(text))))
@@ -211,10 +247,10 @@ fn fraction(spec: &PodSpec, annotations: &Labels) -> Result<Option<(String, Ask)
     let mut all = spec.containers.iter().chain(spec.init_containers.iter().flatten());
     let container = match annotations.get(FRACTION_CONTAINER) {
         None => all.next(),
-        Some(name) => Some(all.find(|own| own.name == *name).ok_or_else(|| {
+        Some(name) => Some(all.find(|container| container.name == *name).ok_or_else(|| {
             refuse(FRACTION_CONTAINER, format!("no container is named {}", quoted(name)))
         })?),
     };
-    let ask = Ask { cards: count(FRACTION_CARDS)?, milli, memory_mib };
-    Ok(container.map(|own| (own.name.clone(), ask)))
+    let request = GpuRequest { cards: count(FRACTION_CARDS)?, milli, memory_mib };
+    Ok(container.map(|container| (container.name.clone(), request)))
 }

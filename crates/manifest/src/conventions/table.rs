@@ -1,6 +1,6 @@
 //! Every label, annotation, resource and kind of another scheduler that Berth reads.
 //!
-//! Of two rows with one meaning the earlier wins, and Berth's own name wins over all.
+//! Of two rows with one meaning the earlier wins, and Berth's name wins over all.
 
 use Meaning::*;
 use Measure::*;
@@ -16,9 +16,9 @@ pub enum Place {
 
 #[derive(Clone, Copy)]
 pub enum Meaning {
-    /// A Job that names it is a gang.
+    /// Names a queue, and makes a Job a gang.
     GangQueue,
-    /// A Job's pods stay independent.
+    /// Names a queue, and leaves a Job's pods independent.
     Queue,
     Group,
     GroupSize,
@@ -30,15 +30,15 @@ pub enum Meaning {
     SecondsAtMost,
     Models,
     NotModels,
-    /// A hard constraint that Berth cannot honour, unless it has this value.
+    /// A hard constraint that Berth cannot honour, and the one value that is harmless.
     Unsupported(&'static str),
-    /// A wish that Berth passes over, and what it does in its place.
+    /// A preference that Berth ignores, and what Berth does instead.
     Ignored(&'static str),
 }
 
 pub const KUEUE_QUEUE: &str = "kueue.x-k8s.io/queue-name";
 pub const KAI_QUEUES: [&str; 2] = ["kai.scheduler/queue", "runai/queue"];
-/// KAI's own priority classes. It never evicts a pod of 100 or more.
+/// KAI's built-in priority classes. KAI never evicts a pod of 100 or more.
 pub const KAI_CLASSES: [(&str, i32); 4] =
     [("train", 50), ("build-preemptible", 75), ("build", 100), ("inference", 125)];
 
@@ -108,10 +108,10 @@ pub const METADATA: &[(Place, &str, Meaning)] = &[
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Measure {
     Cards,
-    /// Of each card.
+    /// A percentage of each card.
     ComputePercent,
     MemoryPercent,
-    /// In units of this many MiB.
+    /// GPU memory, in units of this many MiB.
     Memory(i128),
     /// Under 100, percent of one card; otherwise hundredths of whole cards.
     Hundredths,

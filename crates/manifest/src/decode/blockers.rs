@@ -1,10 +1,10 @@
-//! What keeps a pod waiting whatever room there is: a gate, or a hard constraint that Berth cannot
-//! honour and so must not ignore.
+//! What keeps a pod waiting regardless of free capacity: a scheduling gate, or a hard constraint
+//! that Berth cannot honour and must not ignore.
 
 use berth_model::reason::{Cause, Reason, counted};
 use k8s_openapi::api::core::v1::PodSpec;
 
-use super::syntax::quoted;
+use crate::syntax::quoted;
 
 pub fn blocker(spec: &PodSpec, mut unsupported: Vec<String>) -> Option<Reason> {
     if let Some(gates @ [first, ..]) = spec.scheduling_gates.as_deref() {
@@ -19,7 +19,8 @@ pub fn blocker(spec: &PodSpec, mut unsupported: Vec<String>) -> Option<Reason> {
         unsupported.push("a ResourceClaim (spec.resourceClaims)".to_owned());
     }
     let message = || {
-        let (count, all) = (counted(unsupported.len(), "hard constraint"), unsupported.join(", "));
+        let count = counted(unsupported.len(), "hard constraint");
+        let all = unsupported.join(", ");
         format!("it has {count} that Berth does not support and will not ignore: {all}")
     };
     (!unsupported.is_empty()).then(|| Reason::new(Cause::UnsupportedConstraint, message()))

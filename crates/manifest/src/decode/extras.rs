@@ -8,8 +8,8 @@ use berth_model::strategy::{Strategy, StrategyKind};
 use berth_model::{limits, names};
 use serde_json::Value;
 
-use super::syntax::{one_of, quoted};
-use super::typed::entry;
+use crate::syntax::{one_of, quoted};
+use crate::typed::entry;
 
 fn field(annotation: &str) -> String {
     entry("metadata.annotations", annotation)
@@ -25,17 +25,17 @@ pub fn pins_cpu(annotations: &Labels, charge: &Amounts) -> Result<bool, FieldErr
     Err(FieldError::new(field(names::CPU_BIND), cause))
 }
 
-/// A request to a plugin, as it is stored.
+/// Checks a request to a plugin, and returns the text to store.
 pub fn plugin_request(field: &str, request: &Value) -> Result<String, FieldError> {
+    if !request.is_object() {
+        return Err(FieldError::new(field, "must be a JSON object, such as {\"seats\": 1}"));
+    }
     let text = request.to_string();
-    let cause = match () {
-        () if !request.is_object() => "must be a JSON object, such as {\"seats\": 1}".to_owned(),
-        () if text.len() > limits::PLUGIN_VALUE_BYTES => {
-            format!("is larger than the limit of {} KiB", limits::PLUGIN_VALUE_BYTES >> 10)
-        }
-        () => return Ok(text),
-    };
-    Err(FieldError::new(field, cause))
+    if text.len() > limits::PLUGIN_VALUE_BYTES {
+        let cause = format!("is larger than the limit of {} KiB", limits::PLUGIN_VALUE_BYTES >> 10);
+        return Err(FieldError::new(field, cause));
+    }
+    Ok(text)
 }
 
 pub fn plugin_requests(annotations: &Labels) -> Result<PluginRequests, FieldError> {
@@ -53,15 +53,16 @@ pub fn plugin_requests(annotations: &Labels) -> Result<PluginRequests, FieldErro
     Ok(requests)
 }
 
-/// Each value comes with the field that it was written in.
+/// Each value is paired with the path of its field, for errors. `counts` are `perNode` and `nodes`.
 pub fn strategy(
     kind: (&str, Option<&str>),
     counts: [(&str, Option<String>); 2],
 ) -> Result<Option<Strategy>, FieldError> {
     let Some(name) = kind.1 else {
         let given = counts.iter().find(|(_, text)| text.is_some());
-        return given
-            .map_or(Ok(None), |(field, _)| Err(FieldError::new(*field, format!("needs {}", kind.0))));
+        return given.map_or(Ok(None), |(field, _)| {
+            Err(FieldError::new(*field, format!("needs {}", kind.0)))
+        });
     };
     let kind: StrategyKind = one_of(kind.0, name)?;
     let by_node = matches!(kind, StrategyKind::Each | StrategyKind::Fill);
@@ -83,7 +84,8 @@ pub fn strategy(
 
 pub fn strategy_of_job(annotations: &Labels) -> Result<Option<Strategy>, FieldError> {
     let keys = [names::STRATEGY, names::STRATEGY_PER_NODE, names::STRATEGY_NODES];
-    let (fields, text) = (keys.map(field), |at: usize| annotations.get(keys[at]));
+    let fields = keys.map(field);
+    let text = |at: usize| annotations.get(keys[at]);
     let counts = [1, 2].map(|at| (fields[at].as_str(), text(at).cloned()));
     strategy((&fields[0], text(0).map(String::as_str)), counts)
 }

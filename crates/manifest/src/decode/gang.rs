@@ -1,5 +1,5 @@
-//! The bindings that no manifest spells out: that of a Job or another owner, and that which a pod
-//! describes in its own annotations.
+//! Implied bindings: the binding of a Job or another owner, and the binding that a pod's
+//! annotations declare.
 
 use berth_model::error::FieldError;
 use berth_model::job::JobBinding;
@@ -9,12 +9,13 @@ use berth_model::{limits, names};
 use serde_json::{Value, json};
 
 use super::extras::strategy_of_job;
-use super::queueing::{check_sole_layout, topology};
+use super::queueing::{check_strategy_without_topology, topology};
 use super::raw;
-use super::syntax::{duration_annotation, quoted};
-use super::typed::entry;
-use crate::conventions::Said;
-use crate::{Surroundings, text};
+use crate::conventions::Metadata;
+use crate::json::text;
+use crate::related::RelatedObjects;
+use crate::syntax::{duration_annotation, quoted};
+use crate::typed::entry;
 
 fn field(annotation: &str) -> String {
     entry("metadata.annotations", annotation)
@@ -24,13 +25,13 @@ pub fn owned_by(owner: &Value) -> Value {
     json!([{"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": owner["metadata"]["name"], "controller": true}])
 }
 
-fn min_member(annotations: &Labels, width: u32) -> Result<u32, FieldError> {
-    let width = width.max(1);
-    let most = width.min(limits::GANG_MEMBERS);
+fn min_member(annotations: &Labels, pod_count: u32) -> Result<u32, FieldError> {
+    let pod_count = pod_count.max(1);
+    let most = pod_count.min(limits::GANG_MEMBERS);
     match annotations.get(names::MIN_MEMBER) {
-        None if width == most => Ok(width),
+        None if pod_count == most => Ok(pod_count),
         None => {
-            let cause = format!("makes a gang of {width}, and the limit is {most}; set the annotation {}", names::MIN_MEMBER);
+            let cause = format!("makes a gang of {pod_count}, and the limit is {most}; set the annotation {}", names::MIN_MEMBER);
             Err(FieldError::new("spec.parallelism", cause))
         }
         Some(text) => text.trim().parse().ok().filter(|n| (1..=most).contains(n)).ok_or_else(|| {
@@ -41,7 +42,8 @@ fn min_member(annotations: &Labels, width: u32) -> Result<u32, FieldError> {
 }
 
 fn binding(
-    (namespace, name): (&str, String),
+    namespace: &str,
+    name: String,
     queue: &str,
     annotations: &Labels,
     min_member: u32,
@@ -61,7 +63,7 @@ fn binding(
         strategy: strategy_of_job(annotations)?,
         ..BindingSpec::default()
     };
-    check_sole_layout(&field(names::STRATEGY), &spec)?;
+    check_strategy_without_topology(&field(names::STRATEGY), &spec)?;
     let mut manifest = json!({
         "apiVersion": names::API_VERSION,
         "kind": "QueueBinding",
@@ -86,17 +88,17 @@ fn binding(
     Ok(JobBinding { name, spec, manifest: raw(&manifest) })
 }
 
-pub fn of_pod(namespace: &str, said: &Said) -> Result<Option<JobBinding>, FieldError> {
-    let Some(name) = said.binding().filter(|_| said.declares_gang) else { return Ok(None) };
-    let (queue, size) =
-        (said.queue().unwrap_or(names::DEFAULT_QUEUE), min_member(&said.annotations, u32::MAX)?);
-    binding((namespace, name.to_owned()), queue, &said.annotations, size, None).map(Some)
+pub fn of_pod(namespace: &str, metadata: &Metadata) -> Result<Option<JobBinding>, FieldError> {
+    let Some(name) = metadata.binding().filter(|_| metadata.declares_gang) else { return Ok(None) };
+    let queue = metadata.queue().unwrap_or(names::DEFAULT_QUEUE);
+    let size = min_member(&metadata.annotations, u32::MAX)?;
+    binding(namespace, name.to_owned(), queue, &metadata.annotations, size, None).map(Some)
 }
 
-/// The templates of an owner's pods, and how many pods it starts together, if it is of a kind that does.
+/// An owner's pod templates, and how many pods start together if the owner's kind defines that.
 fn members(owner: &Value) -> (Vec<&Value>, Option<u32>) {
-    let (spec, count) =
-        (&owner["spec"], |value: &Value| value.as_u64().map(|n| n.min(u32::MAX.into()) as u32));
+    let spec = &owner["spec"];
+    let count = |value: &Value| value.as_u64().map(|n| n.min(u32::MAX.into()) as u32);
     if owner["kind"] == "Job" && owner["apiVersion"] == "batch/v1" {
         let parallelism = count(&spec["parallelism"]).unwrap_or(1);
         return (
@@ -108,7 +110,7 @@ fn members(owner: &Value) -> (Vec<&Value>, Option<u32>) {
     let lists =
         spec.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("ReplicaSpecs"));
     let roles: Vec<&Value> =
-        lists.filter_map(|(_, roles)| roles.as_object()).flat_map(|own| own.values()).collect();
+        lists.filter_map(|(_, roles)| roles.as_object()).flat_map(|roles| roles.values()).collect();
     if roles.is_empty() {
         return (vec![&spec["template"]], None);
     }
@@ -118,22 +120,25 @@ fn members(owner: &Value) -> (Vec<&Value>, Option<u32>) {
         roles.iter().map(|role| count(&role["replicas"]).unwrap_or(1)).fold(0, u32::saturating_add);
     let least = count(&spec["runPolicy"]["schedulingPolicy"]["minAvailable"])
         .or(count(&spec["elasticPolicy"]["minReplicas"]));
-    let width = least.unwrap_or(replicas.saturating_sub(launches_late.into()));
-    (roles.into_iter().map(|role| &role["template"]).collect(), Some(width))
+    let pod_count = least.unwrap_or(replicas.saturating_sub(launches_late.into()));
+    (roles.into_iter().map(|role| &role["template"]).collect(), Some(pod_count))
 }
 
-/// `said` is the owner's own, and is left naming the binding and the queue that its pods get.
+/// `metadata` is the owner's, and is updated to name the binding and queue of the owner's pods.
 pub fn of_owner(
     owner: &Value,
-    said: &mut Said,
-    surroundings: &Surroundings,
+    metadata: &mut Metadata,
+    related: &RelatedObjects,
     warnings: &mut Vec<FieldError>,
 ) -> Result<Option<JobBinding>, FieldError> {
-    let (namespace, (templates, width)) = (text(&owner["metadata"]["namespace"]), members(owner));
-    let templates: Vec<Said> = templates.into_iter().filter_map(|own| Said::of(own).ok()).collect();
-    let (is_job, mut annotations) = (owner["kind"] == "Job", said.annotations.clone());
-    let makes_gang = width.is_some() && (said.queue().is_some() || !is_job);
-    if !makes_gang && !said.declares_gang {
+    let namespace = text(&owner["metadata"]["namespace"]);
+    let (templates, pod_count) = members(owner);
+    let templates: Vec<Metadata> =
+        templates.into_iter().filter_map(|template| Metadata::of(template).ok()).collect();
+    let is_job = owner["kind"] == "Job";
+    let mut annotations = metadata.annotations.clone();
+    let makes_gang = pod_count.is_some() && (metadata.queue().is_some() || !is_job);
+    if !makes_gang && !metadata.declares_gang {
         for key in [
             names::MIN_MEMBER,
             names::REQUIRED_TOPOLOGY,
@@ -142,7 +147,7 @@ pub fn of_owner(
         ] {
             let label = names::QUEUE_LABEL;
             match annotations.remove(key) {
-                // Running its pods anywhere would ignore a hard constraint.
+                // Running the pods anywhere would ignore a hard constraint.
                 Some(_) if key == names::REQUIRED_TOPOLOGY => {
                     return Err(FieldError::new(
                         field(key),
@@ -157,33 +162,36 @@ pub fn of_owner(
             }
         }
     }
-    let named = [&*said].into_iter().chain(&templates).find(|own| own.queue().is_some());
-    let queue = named.and_then(|own| {
-        surroundings.cluster_queue(namespace, own).or(own.queue().map(str::to_owned))
+    let named = [&*metadata].into_iter().chain(&templates).find(|source| source.queue().is_some());
+    let queue = named.and_then(|source| {
+        related.cluster_queue(namespace, source).or(source.queue().map(str::to_owned))
     });
-    said.labels.extend(queue.clone().map(|queue| (names::QUEUE_LABEL.to_owned(), queue)));
-    // With a strategy alone its pods stay independent, and have a binding only to be counted by.
-    if !makes_gang && !said.declares_gang && strategy_of_job(&annotations)?.is_none() {
+    if let Some(queue) = &queue {
+        metadata.labels.insert(names::QUEUE_LABEL.to_owned(), queue.clone());
+    }
+    // A strategy alone leaves the pods independent, but needs a binding to count them by.
+    if !makes_gang && !metadata.declares_gang && strategy_of_job(&annotations)?.is_none() {
         return Ok(None);
     }
     for key in [names::REQUIRED_TOPOLOGY, names::PREFERRED_TOPOLOGY] {
-        let of_template = templates.iter().find_map(|own| own.annotations.get(key));
-        of_template
-            .into_iter()
-            .for_each(|value| _ = annotations.entry(key.to_owned()).or_insert(value.clone()));
+        if let Some(value) = templates.iter().find_map(|template| template.annotations.get(key)) {
+            annotations.entry(key.to_owned()).or_insert(value.clone());
+        }
     }
-    let is_whole = makes_gang && !(is_job && said.is_loose);
-    let size = match is_whole || annotations.contains_key(names::MIN_MEMBER) {
-        true => min_member(&annotations, width.unwrap_or(u32::MAX))?,
-        false => 1,
+    let is_whole = makes_gang && !(is_job && metadata.has_independent_pods);
+    let size = if is_whole || annotations.contains_key(names::MIN_MEMBER) {
+        min_member(&annotations, pod_count.unwrap_or(u32::MAX))?
+    } else {
+        1
     };
     let name = format!("queuebinding-{}", text(&owner["metadata"]["name"]));
-    said.labels.entry(names::BINDING_LABEL.to_owned()).or_insert(name.clone());
+    metadata.labels.entry(names::BINDING_LABEL.to_owned()).or_insert(name.clone());
     binding(
-        (namespace, name),
+        namespace,
+        name,
         queue
             .as_ref()
-            .or(surroundings.default_queue.as_ref())
+            .or(related.default_queue.as_ref())
             .map_or(names::DEFAULT_QUEUE, String::as_str),
         &annotations,
         size,

@@ -1,19 +1,19 @@
 //! An object's kind, namespace and name.
 
 use berth_model::error::{FieldError, Refusal};
-use berth_model::object::{Kind, ObjectKey};
 use berth_model::names;
+use berth_model::object::{Kind, ObjectKey};
 use serde_json::Value;
 
 use super::queueing::MOIRAI_API_VERSION;
 use super::rule::KUBE_VALET_API_VERSION;
-use super::syntax::{check_name, check_short_name, quoted};
-use super::typed::{suggestion, typed};
-use crate::Surroundings;
-use crate::conventions::adopt;
+use crate::conventions::to_native_kind;
 use crate::import::is_foreign_queue;
+use crate::related::RelatedObjects;
+use crate::syntax::{check_name, check_short_name, quoted};
+use crate::typed::{suggestion, typed};
 
-/// The first is the one that Berth writes.
+/// The API versions accepted for a kind. Berth writes the first.
 pub fn api_versions(kind: Kind) -> &'static [&'static str] {
     match kind {
         Kind::Node | Kind::Pod => &["v1"],
@@ -26,25 +26,26 @@ pub fn api_versions(kind: Kind) -> &'static [&'static str] {
     }
 }
 
-/// The key of the `index`th document of a call; `None` for one of the [`Surroundings`], which are not stored.
+/// The key of the `index`th document of a request. `None` for [`RelatedObjects`], which are not
+/// stored.
 pub fn identify(index: usize, manifest: &Value) -> Result<Option<ObjectKey>, Refusal> {
-    if manifest["kind"].as_str().is_some_and(Surroundings::takes) {
+    if manifest["kind"].as_str().is_some_and(RelatedObjects::accepts_kind) {
         return Ok(None);
     }
-    key_of(adopt(manifest).as_ref().map_or(manifest, |(native, _)| native)).map(Some).map_err(
-        |fault| {
+    key_of(to_native_kind(manifest).as_ref().map_or(manifest, |(native, _)| native))
+        .map(Some)
+        .map_err(|error| {
             let kind = manifest["kind"]
                 .as_str()
                 .filter(|kind| kind.len() < 64 && kind.chars().all(char::is_alphanumeric));
             let name = manifest["metadata"]["name"]
                 .as_str()
                 .map_or_else(|| "with no name".to_owned(), quoted);
-            fault.of(index, format!("{} {name}", kind.unwrap_or("object")))
-        },
-    )
+            error.of(index, format!("{} {name}", kind.unwrap_or("object")))
+        })
 }
 
-/// A missing field is empty. If its neighbour is a misspelling of it, that is the fault.
+/// A missing field reads as empty, unless a sibling key looks like a misspelling of the field.
 fn text<'a>(parent: &'a Value, path: &str, field: &str) -> Result<&'a str, FieldError> {
     let misspelt = || {
         let mut keys = parent.as_object()?.keys();
@@ -55,12 +56,12 @@ fn text<'a>(parent: &'a Value, path: &str, field: &str) -> Result<&'a str, Field
             ) <= 1
         })
     };
-    match (parent.get(field), misspelt) {
-        (Some(value), _) => Ok(typed::<Option<&str>>(value)
-            .map_err(|fault| fault.under(&format!("{path}{field}")))?
+    match parent.get(field) {
+        Some(value) => Ok(typed::<Option<&str>>(value)
+            .map_err(|error| error.under(&format!("{path}{field}")))?
             .0
             .unwrap_or("")),
-        (None, misspelt) => match misspelt().filter(|_| field != "namespace") {
+        None => match misspelt().filter(|_| field != "namespace") {
             Some(key) => Err(FieldError::new(
                 format!("{path}{}", key.escape_debug()),
                 format!("unknown field; did you mean \"{field}\"?"),
@@ -78,7 +79,8 @@ fn key_of(manifest: &Value) -> Result<ObjectKey, FieldError> {
         return Err(FieldError::new("kind", "is another scheduler's; `berth import` converts it"));
     }
     let kind = kind_of(text(manifest, "", "kind")?)?;
-    let (version, known) = (text(manifest, "", "apiVersion")?, api_versions(kind));
+    let version = text(manifest, "", "apiVersion")?;
+    let known = api_versions(kind);
     if !known.contains(&version) {
         let problem = if version.is_empty() {
             "is required".to_owned()

@@ -1,31 +1,25 @@
-//! The documents of one call, checked in order.
+//! Checks the documents of one request, in order.
 
 use berth_model::error::{FieldError, Refusal, Warning};
-use berth_model::job::JobBinding;
-use berth_model::object::{Kind, Object, ObjectKey, Spec};
+
+use berth_model::object::{Object, ObjectKey, Spec};
 use berth_model::{HashMap, limits};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::{Decoded, decode};
-use crate::Surroundings;
+use crate::related::RelatedObjects;
 
 #[derive(Default)]
 pub struct Intake {
     pub warnings: Vec<Warning>,
     documents: usize,
     /// Objects, and the pods that Jobs start at once.
-    made: usize,
+    object_count: usize,
     digests: HashMap<ObjectKey, [u8; 16]>,
-    surroundings: Surroundings,
-    has_foreseen: bool,
-    implied: std::collections::BTreeMap<ObjectKey, Object>,
-}
-
-pub fn binding_object(index: usize, namespace: &str, binding: JobBinding) -> Object {
-    let key =
-        ObjectKey { kind: Kind::QueueBinding, namespace: namespace.to_owned(), name: binding.name };
-    Object { index, key, manifest: binding.manifest, spec: Spec::Binding(binding.spec) }
+    related: RelatedObjects,
+    is_prescanned: bool,
+    implied_bindings: std::collections::BTreeMap<ObjectKey, Object>,
 }
 
 impl Intake {
@@ -34,74 +28,82 @@ impl Intake {
     }
 
     pub fn set_default_queue(&mut self, queue: &str) {
-        self.surroundings.default_queue = Some(queue.to_owned());
+        self.related.default_queue = Some(queue.to_owned());
     }
 
-    /// Shown every document first, it lets namespaces and volumes come after the pods that they bear on.
-    pub fn foresee(&mut self, json: &str) {
+    /// Records a related object ahead of time. Call this for every document before the first
+    /// `admit`, so that namespaces and volumes may come after the pods that they affect.
+    pub fn prescan(&mut self, json: &str) {
         #[derive(serde::Deserialize)]
         struct Head<'a> {
             kind: &'a str,
         }
-        self.has_foreseen = true;
-        if serde_json::from_str(json).is_ok_and(|Head { kind }| Surroundings::takes(kind)) {
-            self.surroundings.insert(serde_json::from_str(json).unwrap_or_default());
+        self.is_prescanned = true;
+        if serde_json::from_str(json).is_ok_and(|Head { kind }| RelatedObjects::accepts_kind(kind))
+        {
+            self.related.insert(serde_json::from_str(json).unwrap_or_default());
         }
     }
 
-    /// The next document's object; `None` if it adds nothing.
+    /// Decodes the next document. `None` for a related object, or an exact duplicate.
     pub fn admit(&mut self, json: &[u8]) -> Result<Option<Object>, Refusal> {
         let index = self.documents;
         self.documents += 1;
-        let unnamed =
+        let refuse =
             |cause: String| FieldError::new("", cause).of(index, format!("object {}", index + 1));
         if self.documents > limits::OBJECTS {
-            return Err(unnamed(limits::too_many_objects()));
+            return Err(refuse(limits::too_many_objects()));
         }
         if json.len() > limits::OBJECT_BYTES {
-            return Err(unnamed(limits::object_too_large()));
+            return Err(refuse(limits::object_too_large()));
         }
         let manifest: Value =
-            serde_json::from_slice(json).map_err(|error| unnamed(error.to_string()))?;
-        if let Some(kind) = manifest["kind"].as_str().filter(|kind| Surroundings::takes(kind)) {
-            if self.has_foreseen {
+            serde_json::from_slice(json).map_err(|error| refuse(error.to_string()))?;
+        if let Some(kind) =
+            manifest["kind"].as_str().filter(|kind| RelatedObjects::accepts_kind(kind))
+        {
+            if self.is_prescanned {
                 return Ok(None);
             }
-            if self.surroundings.count() >= limits::SURROUNDINGS {
-                return Err(unnamed(format!(
+            if self.related.count() >= limits::RELATED_OBJECTS {
+                return Err(refuse(format!(
                     "one call takes at most {} namespaces and storage objects",
-                    limits::SURROUNDINGS
+                    limits::RELATED_OBJECTS
                 )));
             }
-            let note =
-                FieldError::new("", "is not stored, and counts only for what follows it in this call");
-            self.warn((kind != "Namespace").then(|| note.of(index, kind)));
-            self.surroundings.insert(manifest);
+            let warning = FieldError::new(
+                "",
+                "is not stored, and counts only for what follows it in this call",
+            );
+            if kind != "Namespace" {
+                self.warn([warning.of(index, kind)]);
+            }
+            self.related.insert(manifest);
             return Ok(None);
         }
 
-        let Decoded { object, implied, mut notes } =
-            decode(index, manifest, &self.surroundings, |_| {})?;
-        let is_new = self.register(&object).map_err(|fault| fault.of(index, &object.key))?;
+        let Decoded { object, implied_binding, mut warnings } =
+            decode(index, manifest, &self.related, |_| {})?;
+        let is_new = self.register(&object).map_err(|error| error.of(index, &object.key))?;
         if !is_new {
-            notes = vec![FieldError::new("", "is given twice, and is applied once")];
+            warnings = vec![FieldError::new("", "is given twice, and is applied once")];
         }
-        self.warn(notes.into_iter().map(|fault| fault.of(index, &object.key)));
-        if let Some(binding) = implied {
-            self.implied.entry(binding.key.clone()).or_insert(binding);
+        self.warn(warnings.into_iter().map(|error| error.of(index, &object.key)));
+        if let Some(binding) = implied_binding {
+            self.implied_bindings.entry(binding.key.clone()).or_insert(binding);
         }
         Ok(is_new.then_some(object))
     }
 
-    /// After the last document: the bindings that pods have described, and no document has given.
-    pub fn implied(&mut self) -> Vec<Object> {
-        let all = std::mem::take(&mut self.implied).into_values();
+    /// The bindings that pods declare and no document defines. Call after the last `admit`.
+    pub fn implied_bindings(&mut self) -> Vec<Object> {
+        let all = std::mem::take(&mut self.implied_bindings).into_values();
         all.filter(|binding| !self.digests.contains_key(&binding.key)).collect()
     }
 
     fn warn(&mut self, warnings: impl IntoIterator<Item = Warning>) {
-        let room = limits::WARNINGS.saturating_sub(self.warnings.len());
-        self.warnings.extend(warnings.into_iter().take(room));
+        let remaining = limits::WARNINGS.saturating_sub(self.warnings.len());
+        self.warnings.extend(warnings.into_iter().take(remaining));
     }
 
     fn register(&mut self, object: &Object) -> Result<bool, FieldError> {
@@ -109,15 +111,18 @@ impl Intake {
         match self.digests.insert(object.key.clone(), digest) {
             Some(earlier) if earlier == digest => return Ok(false),
             Some(_) => {
-                return Err(FieldError::new("metadata.name", "is given twice, with different contents"));
+                return Err(FieldError::new(
+                    "metadata.name",
+                    "is given twice, with different contents",
+                ));
             }
             None => {}
         }
-        self.made += match &object.spec {
-            Spec::Job(job) => job.width().max(1) as usize,
+        self.object_count += match &object.spec {
+            Spec::Job(job) => job.max_active().max(1) as usize,
             _ => 1,
         };
-        if self.made > limits::OBJECTS {
+        if self.object_count > limits::OBJECTS {
             Err(FieldError::new("", limits::too_many_objects()))
         } else {
             Ok(true)

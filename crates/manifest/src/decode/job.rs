@@ -1,5 +1,7 @@
 //! Jobs, with the pod and the binding that they stand for.
 
+use std::time::Duration;
+
 use berth_model::error::FieldError;
 use berth_model::job::{JobBinding, JobSpec};
 use berth_model::labels::Labels;
@@ -9,24 +11,24 @@ use berth_model::{limits, names};
 use k8s_openapi::api::batch::v1::Job;
 use serde_json::{Value, json};
 
-use super::syntax::duration_annotation;
-use super::typed::typed;
-use super::{Notes, check_metadata, gang, raw};
-use crate::Surroundings;
-use crate::conventions::{KUEUE_QUEUE, Said};
+use super::{Warnings, check_metadata, gang, raw};
+use crate::conventions::{KUEUE_QUEUE, Metadata};
+use crate::related::RelatedObjects;
+use crate::syntax::duration_annotation;
+use crate::typed::typed;
 
 const BACKOFF_LIMIT_DEFAULT: u32 = 6;
-/// Its name becomes a label's value.
+/// A Job's name becomes a label's value, so it has the same limit.
 const NAME_MAX: usize = 63;
 
 pub fn decode(
     key: &ObjectKey,
     manifest: &Value,
     status: &Value,
-    surroundings: &Surroundings,
-    notes: &mut Notes,
+    related: &RelatedObjects,
+    warnings: &mut Warnings,
 ) -> Result<JobSpec, FieldError> {
-    let job: Job = notes.lenient(typed(manifest))?;
+    let job: Job = warnings.lenient(typed(manifest))?;
     let (labels, annotations) = check_metadata(job.metadata)?;
     let spec = job.spec.unwrap_or_default();
     if key.name.len() > NAME_MAX {
@@ -42,7 +44,7 @@ pub fn decode(
         ));
     }
     if spec.pod_failure_policy.is_some() {
-        notes.warn(
+        warnings.warn(
             "spec.podFailurePolicy",
             "is read only on Kubernetes; here no eviction counts as a failure",
         );
@@ -52,19 +54,22 @@ pub fn decode(
     let completions = count("spec.completions", spec.completions, limits::JOB_COMPLETIONS)?
         .unwrap_or(parallelism.max(1));
 
-    let mut said = Said::new(labels, annotations, manifest)?;
-    notes.0.append(&mut said.warnings);
-    let is_kueues = said.labels.contains_key(KUEUE_QUEUE);
-    let binding = gang::of_owner(manifest, &mut said, surroundings, &mut notes.0)?;
+    let mut metadata = Metadata::new(labels, annotations, manifest)?;
+    warnings.0.append(&mut metadata.warnings);
+    let is_kueue_job = metadata.labels.contains_key(KUEUE_QUEUE);
+    let binding = gang::of_owner(manifest, &mut metadata, related, &mut warnings.0)?;
 
-    let pod_manifest = template_as_pod(key, manifest, &said.annotations, binding.as_ref())?;
-    let (mut around, mut pod_notes) = (surroundings.around(&pod_manifest), Notes::default());
-    around.inherit_first(said);
-    let (pod, implied) = super::pod::decode(&pod_manifest, &Value::Null, around, &mut pod_notes)
-        .map_err(|f| f.under("spec.template"))?;
-    // Unknown fields of the template have been noted with the Job's own.
-    let others = pod_notes.0.into_iter().filter(|fault| !fault.cause.starts_with("unknown field"));
-    notes.0.extend(others.map(|fault| fault.under("spec.template")));
+    let pod_manifest = template_as_pod(key, manifest, &metadata.annotations, binding.as_ref())?;
+    let mut context = related.pod_context(&pod_manifest);
+    let mut pod_warnings = Warnings::default();
+    context.inherit_from_owner(metadata);
+    let (pod, implied) =
+        super::pod::decode(&pod_manifest, &Value::Null, context, &mut pod_warnings)
+            .map_err(|error| error.under("spec.template"))?;
+    // Decoding the Job has already warned of the template's unknown fields.
+    let others =
+        pod_warnings.0.into_iter().filter(|error| !error.cause.starts_with("unknown field"));
+    warnings.0.extend(others.map(|error| error.under("spec.template")));
 
     Ok(JobSpec {
         completions,
@@ -72,7 +77,7 @@ pub fn decode(
         backoff_limit: count("spec.backoffLimit", spec.backoff_limit, u32::MAX)?
             .unwrap_or(BACKOFF_LIMIT_DEFAULT),
         // Kueue's Jobs are written suspended, for their queue to resume.
-        suspended: spec.suspend == Some(true) && !is_kueues,
+        suspended: spec.suspend == Some(true) && !is_kueue_job,
         deadline: spec.active_deadline_seconds.map(deadline).transpose()?,
         outcome: outcome(status),
         pod,
@@ -91,9 +96,9 @@ fn count(field: &str, given: Option<i32>, most: u32) -> Result<Option<u32>, Fiel
     given.map(check).transpose()
 }
 
-fn deadline(seconds: i64) -> Result<u64, FieldError> {
-    let millis = u64::try_from(seconds).ok().and_then(|seconds| seconds.checked_mul(1000));
-    millis.filter(|millis| *millis <= limits::DURATION_MILLIS).ok_or_else(|| {
+fn deadline(seconds: i64) -> Result<Duration, FieldError> {
+    let span = u64::try_from(seconds).ok().map(Duration::from_secs);
+    span.filter(|span| *span <= limits::DURATION).ok_or_else(|| {
         FieldError::new("spec.activeDeadlineSeconds", format!("is {seconds}, not 0 to 100 years"))
     })
 }
@@ -128,7 +133,7 @@ fn template_as_pod(
     if let Some(binding) = binding {
         let labels = &mut metadata["labels"];
         labels[names::QUEUE_LABEL] = binding.spec.queue.as_str().into();
-        if Said::of(template).is_ok_and(|said| said.binding().is_none()) {
+        if Metadata::of(template).is_ok_and(|metadata| metadata.binding().is_none()) {
             labels[names::BINDING_LABEL] = binding.name.as_str().into();
         }
     }

@@ -1,127 +1,134 @@
 //! JSON documents to checked objects of the model.
 
 mod blockers;
-mod constraints;
 mod extras;
 mod gang;
 mod identity;
 mod intake;
 mod job;
-mod inter_pod;
 mod node;
 mod nul;
 mod pod;
 mod queueing;
 mod resize;
-mod resources;
 mod rule;
-mod syntax;
-mod typed;
 
 use berth_model::error::{FieldError, Refusal};
 use berth_model::job::JobBinding;
-use berth_model::object::{Kind, Object, ObjectKey, Spec};
 use berth_model::labels::Labels;
-pub use constraints::terms_in;
-pub use extras::plugin_request;
-pub use identity::{api_versions, identify};
-pub use intake::Intake;
-use intake::binding_object;
+use berth_model::object::{Kind, Object, ObjectKey, Spec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-pub use inter_pod::selector_in;
-pub use pod::{reshape, swaps_for};
-pub use resize::{limits_by_container, limits_of, parse_settings, resized_resources};
-pub use resources::{GPU_RESOURCES, ResourceList, containers, parse_amounts, parse_quantity};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use serde_json::value::RawValue;
-pub use syntax::{
-    check_annotation_key, check_key, check_name, check_short_name, parse_duration, quoted,
-};
-pub(crate) use typed::{entry, suggestion};
 
-use crate::{Around, Said, Surroundings};
+pub use self::extras::plugin_request;
+pub use self::identity::{api_versions, identify};
+pub use self::intake::Intake;
+pub use self::pod::{reshape, resource_rewrites};
+pub use self::resize::{limits_by_container, limits_of, parse_settings, resized_resources};
+use crate::conventions::{Metadata, to_native_kind};
+use crate::json::{take, text};
+use crate::related::{PodContext, RelatedObjects};
+use crate::{syntax, typed};
 
 pub struct Decoded {
     pub object: Object,
-    /// The binding that a pod describes itself.
-    pub implied: Option<Object>,
-    /// Warnings.
-    pub notes: Vec<FieldError>,
+    /// The binding that a pod's annotations declare.
+    pub implied_binding: Option<Object>,
+
+    pub warnings: Vec<FieldError>,
 }
 
-/// One document that is not among the surroundings. `amend` adds to what they say of a pod.
+/// Decodes the `index`th document of a request, which must be of a kind that Berth stores. For a
+/// pod, `amend` may add to the context that `related` gives.
 pub fn decode(
     index: usize,
+    manifest: Value,
+    related: &RelatedObjects,
+    amend: impl FnOnce(&mut PodContext),
+) -> Result<Decoded, Refusal> {
+    decode_boxed(index, manifest, related, Box::new(amend))
+}
+
+type Amend<'a> = Box<dyn FnOnce(&mut PodContext) + 'a>;
+
+/// Not generic, so that callers do not compile the decoders again.
+fn decode_boxed(
+    index: usize,
     mut manifest: Value,
-    surroundings: &Surroundings,
-    amend: impl FnOnce(&mut Around),
+    related: &RelatedObjects,
+    amend: Amend,
 ) -> Result<Decoded, Refusal> {
     let unstored = || FieldError::new("kind", "is not one that Berth stores").of(index, "object");
-    let (key, mut notes) = (identify(index, &manifest)?.ok_or_else(unstored)?, Notes::default());
-    // Kubernetes has accepted the object, which may hold room already, so there it is not refused.
-    if let Some(field) = nul::replace(&mut manifest).filter(|_| !surroundings.is_on_kubernetes) {
+    let key = identify(index, &manifest)?.ok_or_else(unstored)?;
+    let mut warnings = Warnings::default();
+    // On Kubernetes the object is not refused: it has been accepted, and may already be running.
+    if let Some(field) = nul::replace(&mut manifest).filter(|_| !related.is_on_kubernetes) {
         return Err(FieldError::new(field, nul::CAUSE).of(index, &key));
     }
-    if let Some((native, lost)) = crate::conventions::adopt(&manifest) {
-        (manifest, notes.0) = (native, lost.map_err(|fault| fault.of(index, &key))?);
+    if let Some((native, ignored)) = to_native_kind(&manifest) {
+        warnings.0 = ignored.map_err(|error| error.of(index, &key))?;
+        manifest = native;
     }
-    let (spec, implied) = spec_of(&key, &mut manifest, (surroundings, amend), &mut notes)
-        .map_err(|fault| notes.hint(fault).of(index, &key))?;
-    let implied = implied.map(|binding| binding_object(index, &key.namespace, binding));
+    let (spec, implied) = spec_of(&key, &mut manifest, related, amend, &mut warnings)
+        .map_err(|error| warnings.hint(error).of(index, &key))?;
+    let implied_binding = implied.map(|binding| binding_object(index, &key.namespace, binding));
     Ok(Decoded {
         object: Object { index, manifest: raw(&manifest), key, spec },
-        implied,
-        notes: notes.0,
+        implied_binding,
+        warnings: warnings.0,
     })
 }
 
-/// What an owner says of its pods, and the binding that it makes for them, if any.
+/// Returns the metadata that an owner's pods inherit, and the binding for those pods, if any.
 pub fn decode_owner(
     owner: &Value,
-    surroundings: &Surroundings,
-) -> Result<(Said, Option<Object>), FieldError> {
-    let mut said = Said::of(owner)?;
-    let binding = gang::of_owner(owner, &mut said, surroundings, &mut Vec::new())?;
+    related: &RelatedObjects,
+) -> Result<(Metadata, Option<Object>), FieldError> {
+    let mut metadata = Metadata::of(owner)?;
+    let binding = gang::of_owner(owner, &mut metadata, related, &mut Vec::new())?;
     Ok((
-        said,
-        binding.map(|own| binding_object(0, crate::text(&owner["metadata"]["namespace"]), own)),
+        metadata,
+        binding.map(|binding| binding_object(0, text(&owner["metadata"]["namespace"]), binding)),
     ))
 }
 
-/// Also leaves `manifest` as it will be stored.
+/// Also normalises `manifest` to the form that is stored.
 fn spec_of(
     key: &ObjectKey,
     manifest: &mut Value,
-    (surroundings, amend): (&Surroundings, impl FnOnce(&mut Around)),
-    notes: &mut Notes,
+    related: &RelatedObjects,
+    amend: Amend,
+    warnings: &mut Warnings,
 ) -> Result<(Spec, Option<JobBinding>), FieldError> {
     let metadata = &mut manifest["metadata"];
     drop_server_fields(metadata);
-    match key.kind.is_namespaced() {
-        true => metadata["namespace"] = key.namespace.as_str().into(),
-        false => drop(take(metadata, "namespace")),
+    if key.kind.is_namespaced() {
+        metadata["namespace"] = key.namespace.as_str().into();
+    } else {
+        take(metadata, "namespace");
     }
     let status = match (key.kind, manifest.get_mut("status")) {
         (Kind::Node, Some(status)) => take(status, crate::render::NODE_ALLOCATED),
         _ => take(manifest, "status"),
     };
     let spec = match key.kind {
-        Kind::Node => Spec::Node(node::decode(&key.name, manifest, surroundings, notes)?),
+        Kind::Node => Spec::Node(node::decode(&key.name, manifest, related, warnings)?),
         Kind::Pod => {
-            let mut around = surroundings.around(manifest);
-            amend(&mut around);
-            return pod::decode(manifest, &status, around, notes)
+            let mut context = related.pod_context(manifest);
+            amend(&mut context);
+            return pod::decode(manifest, &status, context, warnings)
                 .map(|(pod, implied)| (Spec::Pod(pod), implied));
         }
-        Kind::Job => Spec::Job(Box::new(job::decode(key, manifest, &status, surroundings, notes)?)),
+        Kind::Job => Spec::Job(Box::new(job::decode(key, manifest, &status, related, warnings)?)),
         Kind::Queue => Spec::Queue(queueing::queue(manifest)?),
         Kind::QueueBinding => {
-            Spec::Binding(queueing::binding(manifest, surroundings.default_queue.as_deref())?)
+            Spec::Binding(queueing::binding(manifest, related.default_queue.as_deref())?)
         }
         Kind::PriorityClass => {
-            Spec::PriorityClass(queueing::priority_class(&key.name, manifest, notes)?)
+            Spec::PriorityClass(queueing::priority_class(&key.name, manifest, warnings)?)
         }
         Kind::PodAssignmentRule | Kind::ClusterPodAssignmentRule => {
             Spec::Rule(rule::decode(key, manifest)?)
@@ -131,11 +138,13 @@ fn spec_of(
     Ok((spec, None))
 }
 
-fn take(parent: &mut Value, field: &str) -> Value {
-    parent.as_object_mut().and_then(|fields| fields.remove(field)).unwrap_or_default()
+fn binding_object(index: usize, namespace: &str, binding: JobBinding) -> Object {
+    let key =
+        ObjectKey { kind: Kind::QueueBinding, namespace: namespace.to_owned(), name: binding.name };
+    Object { index, key, manifest: binding.manifest, spec: Spec::Binding(binding.spec) }
 }
 
-/// What `kubectl get -o yaml` shows of the server that an object came from.
+/// Removes the fields that an API server adds, which `kubectl get -o yaml` shows.
 fn drop_server_fields(metadata: &mut Value) {
     for field in
         ["uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"]
@@ -148,19 +157,19 @@ fn raw(value: &Value) -> Box<RawValue> {
     serde_json::value::to_raw_value(value).expect("a JSON value can be written")
 }
 
-/// Gives the labels and the annotations.
+/// Returns the labels and the annotations.
 fn check_metadata(metadata: ObjectMeta) -> Result<(Labels, Labels), FieldError> {
-    let (labels, annotations) =
-        (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+    let labels = metadata.labels.unwrap_or_default();
+    let annotations = metadata.annotations.unwrap_or_default();
     syntax::check_labels("metadata.labels", &labels)?;
     syntax::check_annotations(&annotations)?;
     Ok((labels, annotations))
 }
 
-/// The spec of one of Berth's own kinds, where an unknown field is an error.
-fn own_spec<S: DeserializeOwned + Default>(manifest: &Value) -> Result<S, FieldError> {
+/// Reads the spec of one of Berth's kinds, where an unknown field is an error.
+fn strict_spec<S: DeserializeOwned + Default>(manifest: &Value) -> Result<S, FieldError> {
     #[derive(Deserialize)]
-    struct Own<S> {
+    struct Envelope<S> {
         #[serde(rename = "apiVersion")]
         _api_version: IgnoredAny,
         #[serde(rename = "kind")]
@@ -168,34 +177,40 @@ fn own_spec<S: DeserializeOwned + Default>(manifest: &Value) -> Result<S, FieldE
         metadata: ObjectMeta,
         spec: Option<S>,
     }
-    let (own, unknown): (Own<S>, _) = typed::typed(manifest)?;
-    unknown.into_iter().next().map_or(Ok(()), Err)?;
-    check_metadata(own.metadata)?;
-    Ok(own.spec.unwrap_or_default())
+    let (envelope, unknown): (Envelope<S>, _) = typed::typed(manifest)?;
+    if let Some(first) = unknown.into_iter().next() {
+        return Err(first);
+    }
+    check_metadata(envelope.metadata)?;
+    Ok(envelope.spec.unwrap_or_default())
 }
 
 /// Warnings about one object.
 #[derive(Default)]
-struct Notes(Vec<FieldError>);
+struct Warnings(Vec<FieldError>);
 
-impl Notes {
+impl Warnings {
     fn warn(&mut self, field: &str, cause: impl Into<String>) {
         self.0.push(FieldError::new(field, cause));
     }
 
     /// In Kubernetes' kinds an unknown field is only a warning: the cluster may be newer than Berth.
-    fn lenient<T>(&mut self, read: Result<(T, Vec<FieldError>), FieldError>) -> Result<T, FieldError> {
+    fn lenient<T>(
+        &mut self,
+        read: Result<(T, Vec<FieldError>), FieldError>,
+    ) -> Result<T, FieldError> {
         read.map(|(typed, unknown)| {
             self.0.extend(unknown);
             typed
         })
     }
 
-    /// A field is often missing because it was misspelt.
-    fn hint(&self, mut fault: FieldError) -> FieldError {
-        if let Some(unknown) = self.0.iter().find(|note| note.cause.contains("did you mean")) {
-            fault.cause += &format!(" (also {unknown})");
+    /// Adds any "did you mean" warning to an error: a missing field is often a misspelt field.
+    fn hint(&self, mut error: FieldError) -> FieldError {
+        if let Some(unknown) = self.0.iter().find(|warning| warning.cause.contains("did you mean"))
+        {
+            error.cause += &format!(" (also {unknown})");
         }
-        fault
+        error
     }
 }

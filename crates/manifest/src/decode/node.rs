@@ -7,34 +7,36 @@ use berth_model::{limits, names};
 use k8s_openapi::api::core::v1 as core;
 use serde_json::Value;
 
-use super::constraints::each;
-use super::resources::{check_size, parse_card_mib, parse_quantity};
-use super::syntax::{check_key, check_label_value, one_of, quoted};
-use super::typed::{entry, typed};
-use super::{Notes, check_metadata};
-use crate::Surroundings;
+use super::{Warnings, check_metadata};
+use crate::constraints::each;
+use crate::related::RelatedObjects;
+use crate::resources::{check_size, parse_card_mib, parse_quantity};
+use crate::syntax::{check_key, check_label_value, one_of, quoted};
+use crate::typed::{entry, typed};
 
 pub fn decode(
     name: &str,
     manifest: &Value,
-    surroundings: &Surroundings,
-    notes: &mut Notes,
+    related: &RelatedObjects,
+    warnings: &mut Warnings,
 ) -> Result<NodeDraft, FieldError> {
-    let node: core::Node = notes.lenient(typed(manifest))?;
+    let node: core::Node = warnings.lenient(typed(manifest))?;
     let (labels, annotations) = check_metadata(node.metadata)?;
-    let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+    let spec = node.spec.unwrap_or_default();
+    let status = node.status.unwrap_or_default();
 
     let (field, offered) = match status.allocatable.filter(|list| !list.is_empty()) {
         Some(allocatable) => ("status.allocatable", allocatable),
         None => ("status.capacity", status.capacity.unwrap_or_default()),
     };
     if offered.is_empty() {
-        notes.warn(
+        warnings.warn(
             "status.allocatable",
             "is missing, so the node offers only what its agent finds, and nothing if it has no agent",
         );
     }
-    let (mut capacity, mut card_count) = (Amounts::default(), 0);
+    let mut capacity = Amounts::default();
+    let mut card_count = 0;
     for (resource, text) in &offered {
         check_key(field, resource)?;
         let quantity = parse_quantity(field, resource, &text.0)?;
@@ -66,8 +68,8 @@ pub fn decode(
         is_silent: false,
         accounts: Default::default(),
         plugins: super::extras::plugin_requests(&annotations)?,
-        attach_limits: surroundings.attach_limits(name),
-        kubelet: surroundings.is_on_kubernetes.then(|| capacity.clone()),
+        attach_limits: related.attach_limits(name),
+        kubelet: related.is_on_kubernetes.then(|| capacity.clone()),
     };
     Ok(NodeDraft { spec, capacity, card_count, card_mib })
 }

@@ -2,24 +2,24 @@
 
 use serde_json::Value;
 
-use super::typed::entry;
+use crate::typed::entry;
 
 pub const CAUSE: &str = r#"holds a NUL character; in YAML's double quotes, write "\\0" for \0"#;
 
-fn holds_nul(value: &Value) -> bool {
+fn contains_nul(value: &Value) -> bool {
     match value {
         Value::String(text) => text.contains('\0'),
-        Value::Array(items) => items.iter().any(holds_nul),
+        Value::Array(items) => items.iter().any(contains_nul),
         Value::Object(fields) => {
-            fields.iter().any(|(key, field)| key.contains('\0') || holds_nul(field))
+            fields.iter().any(|(key, field)| key.contains('\0') || contains_nul(field))
         }
         _ => false,
     }
 }
 
-/// Turns every NUL into a space, and gives the first field that held one.
+/// Turns every NUL into a space, and returns the path of the first field that had a NUL.
 pub fn replace(manifest: &mut Value) -> Option<String> {
-    holds_nul(manifest).then(|| replace_under(String::new(), manifest))?
+    contains_nul(manifest).then(|| replace_under(String::new(), manifest))?
 }
 
 fn replace_under(path: String, value: &mut Value) -> Option<String> {

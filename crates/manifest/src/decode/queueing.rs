@@ -1,22 +1,24 @@
 //! Queues, bindings and priority classes.
 
-use berth_model::limits::USER_PRIORITY_MAX;
+use std::time::Duration;
+
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::catalog::PriorityClass;
 use berth_model::error::FieldError;
+use berth_model::limits::USER_PRIORITY_MAX;
 use berth_model::queue::{BindingSpec, Budget, QueueMode, QueueSpec, Topology};
-use berth_model::time::Timestamp;
+
 use berth_model::{limits, names};
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::scheduling::v1 as scheduling;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::constraints::each;
-use super::resources::{ResourceList, parse_list};
-use super::syntax::{check_key, check_name, check_short_name, one_of, parse_duration};
-use super::typed::{entry, typed};
-use super::{Notes, check_metadata, own_spec};
+use super::{Warnings, check_metadata, strict_spec};
+use crate::constraints::each;
+use crate::resources::{ResourceList, parse_list};
+use crate::syntax::{check_key, check_name, check_short_name, one_of, parse_duration};
+use crate::typed::{entry, typed};
 
 pub const MOIRAI_API_VERSION: &str = "scheduling.moirai.io/v1alpha1";
 
@@ -46,7 +48,7 @@ struct BudgetFields {
     period: String,
 }
 
-fn duration(field: &str, text: Option<&str>) -> Result<Option<Millis>, FieldError> {
+fn duration(field: &str, text: Option<&str>) -> Result<Option<Duration>, FieldError> {
     text.map(parse_duration).transpose().map_err(|cause| FieldError::new(field, cause))
 }
 
@@ -55,7 +57,9 @@ fn budget(BudgetFields { gpu_hours, period }: BudgetFields) -> Result<Budget, Fi
         return Err(FieldError::new("spec.budget.gpuHours", "is negative"));
     }
     match duration("spec.budget.period", Some(&period))? {
-        Some(period @ 1000..=limits::BUDGET_PERIOD_MILLIS) => Ok(Budget { gpu_hours, period }),
+        Some(period) if (Duration::from_secs(1)..=limits::BUDGET_PERIOD).contains(&period) => {
+            Ok(Budget { gpu_hours, period })
+        }
         _ => Err(FieldError::new("spec.budget.period", "must be from 1s to 92d")),
     }
 }
@@ -81,7 +85,7 @@ struct MoiraiQueueFields {
 pub fn queue(manifest: &mut Value) -> Result<QueueSpec, FieldError> {
     if manifest["apiVersion"] == MOIRAI_API_VERSION {
         let limit =
-            parse_list("spec.capacity", &own_spec::<MoiraiQueueFields>(manifest)?.capacity)?;
+            parse_list("spec.capacity", &strict_spec::<MoiraiQueueFields>(manifest)?.capacity)?;
         if let Some(capacity) =
             manifest["spec"].as_object_mut().and_then(|spec| spec.remove("capacity"))
         {
@@ -89,14 +93,16 @@ pub fn queue(manifest: &mut Value) -> Result<QueueSpec, FieldError> {
         }
         return Ok(QueueSpec { limit, ..QueueSpec::default() });
     }
-    let fields: QueueFields = own_spec(manifest)?;
+    let fields: QueueFields = strict_spec(manifest)?;
     let parent = fields.parent.filter(|parent| !parent.is_empty());
-    parent.iter().try_for_each(|parent| check_name("spec.parent", parent))?;
+    if let Some(parent) = &parent {
+        check_name("spec.parent", parent)?;
+    }
     let limit = parse_list("spec.limit", &fields.limit)?;
     let guaranteed = parse_list("spec.guaranteed", &fields.guaranteed)?;
     check_guarantee(&guaranteed, &limit)?;
     let lending_limit = parse_list("spec.lendingLimit", &fields.lending_limit)?;
-    // With no guarantee of its own, it may have its children's.
+    // A queue with no guarantee at all may take on the sum of its children's.
     let is_unguaranteed = |name: &&str| !guaranteed.is_empty() && guaranteed.named(name).is_none();
     if let Some(resource) = lending_limit.iter().map(|(name, _)| name).find(is_unguaranteed) {
         let cause = "caps what is lent of a guarantee, and the queue has none of this resource";
@@ -152,14 +158,14 @@ struct StrategyFields {
     nodes: Option<i64>,
 }
 
-pub fn check_sole_layout(field: &str, spec: &BindingSpec) -> Result<(), FieldError> {
-    match spec.strategy.is_some() && !spec.topology.is_empty() {
-        true => Err(FieldError::new(
+pub fn check_strategy_without_topology(field: &str, spec: &BindingSpec) -> Result<(), FieldError> {
+    if spec.strategy.is_some() && !spec.topology.is_empty() {
+        return Err(FieldError::new(
             field,
             "cannot be combined with a topology, which also chooses the nodes",
-        )),
-        false => Ok(()),
+        ));
     }
+    Ok(())
 }
 
 #[derive(Default, Deserialize)]
@@ -169,37 +175,41 @@ struct TopologyFields {
     preferred: Option<Value>,
 }
 
-/// Each list of keys comes with the field that it was written in. Empty keys are passed over.
+/// Each argument is paired with the path of its field, for errors. Empty keys are skipped.
 pub fn topology(
-    required: (&str, Option<&str>),
-    preferred: (&str, Vec<&str>),
+    (required_field, required): (&str, Option<&str>),
+    (preferred_field, preferred): (&str, Vec<&str>),
 ) -> Result<Topology, FieldError> {
     let key = |field: &str, key: &str| check_key(field, key).map(|()| key.to_owned());
-    if preferred.1.len() > limits::TOPOLOGY_LEVELS {
+    if preferred.len() > limits::TOPOLOGY_LEVELS {
         return Err(FieldError::new(
-            preferred.0,
+            preferred_field,
             format!("has more than {} levels", limits::TOPOLOGY_LEVELS),
         ));
     }
-    let levels = preferred.1.into_iter().filter(|level| !level.is_empty());
+    let levels = preferred.into_iter().filter(|level| !level.is_empty());
     Ok(Topology {
         required: required
-            .1
-            .filter(|own| !own.is_empty())
-            .map(|own| key(required.0, own))
+            .filter(|level| !level.is_empty())
+            .map(|level| key(required_field, level))
             .transpose()?,
-        preferred: levels.map(|level| key(preferred.0, level)).collect::<Result<_, _>>()?,
+        preferred: levels.map(|level| key(preferred_field, level)).collect::<Result<_, _>>()?,
     })
 }
 
-pub fn binding(manifest: &mut Value, default_queue: Option<&str>) -> Result<BindingSpec, FieldError> {
-    let fields: BindingFields = own_spec(manifest)?;
+pub fn binding(
+    manifest: &mut Value,
+    default_queue: Option<&str>,
+) -> Result<BindingSpec, FieldError> {
+    let fields: BindingFields = strict_spec(manifest)?;
     let given = |text: Option<String>| text.filter(|text| !text.is_empty());
     let queue = given(fields.queue)
         .unwrap_or_else(|| default_queue.unwrap_or(names::DEFAULT_QUEUE).to_owned());
     check_name("spec.queue", &queue)?;
     let priority_class = given(fields.priority_class_name);
-    priority_class.iter().try_for_each(|class| check_name("spec.priorityClassName", class))?;
+    if let Some(class) = &priority_class {
+        check_name("spec.priorityClassName", class)?;
+    }
     parse_list("spec.resources", &fields.resources)?;
     let min_member = match fields.min_member.unwrap_or(1) {
         n if (1..=limits::GANG_MEMBERS.into()).contains(&n) => n as u32,
@@ -218,8 +228,8 @@ pub fn binding(manifest: &mut Value, default_queue: Option<&str>) -> Result<Bind
         Some(Value::Array(keys)) => keys.iter().map(Value::as_str).collect(),
         Some(key) => key.as_str().map(|key| vec![key]),
     };
-    let levels =
-        levels.ok_or_else(|| FieldError::new(field, "must be a node label key, or a list of them"))?;
+    let levels = levels
+        .ok_or_else(|| FieldError::new(field, "must be a node label key, or a list of them"))?;
     let topology = topology(("spec.topology.required", required.as_deref()), (field, levels))?;
     let replace_within = duration("spec.replaceWithin", fields.replace_within.as_deref())?;
     manifest["spec"]["queue"] = queue.as_str().into();
@@ -236,19 +246,22 @@ pub fn binding(manifest: &mut Value, default_queue: Option<&str>) -> Result<Bind
         replace_within,
         strategy: super::extras::strategy(("spec.strategy.type", kind.as_deref()), counts)?,
     };
-    check_sole_layout("spec.strategy", &spec).map(|()| spec)
+    check_strategy_without_topology("spec.strategy", &spec).map(|()| spec)
 }
 
 pub fn priority_class(
     name: &str,
     manifest: &Value,
-    notes: &mut Notes,
+    warnings: &mut Warnings,
 ) -> Result<PriorityClass, FieldError> {
-    let class: scheduling::PriorityClass = notes.lenient(typed(manifest))?;
+    let class: scheduling::PriorityClass = warnings.lenient(typed(manifest))?;
     check_metadata(class.metadata)?;
     let value = class.value.ok_or_else(|| FieldError::new("value", "is required"))?;
     if value > USER_PRIORITY_MAX && !name.starts_with("system-") {
-        return Err(FieldError::new("value", format!("is {value}; the most is {USER_PRIORITY_MAX}")));
+        return Err(FieldError::new(
+            "value",
+            format!("is {value}; the most is {USER_PRIORITY_MAX}"),
+        ));
     }
     let never_preempts = never_preempts("preemptionPolicy", class.preemption_policy.as_deref())?;
     Ok(PriorityClass { value, global_default: class.global_default == Some(true), never_preempts })

@@ -6,20 +6,23 @@ use berth_model::adjustments::{Setting, Settings};
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::cards::{ContainerRole, WHOLE_MILLI};
 use berth_model::error::FieldError;
+use berth_model::names;
 use berth_model::quantity::Quantity;
 use berth_model::resize::Limits;
-use berth_model::names;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use serde_json::{Value, json};
 
-use super::resources::{containers, parse_amounts, parse_card_mib, parse_quantity};
-use super::syntax::quoted;
-use super::typed::typed;
+use crate::resources::{containers, parse_amounts, parse_card_mib, parse_quantity};
+use crate::syntax::quoted;
+use crate::typed::typed;
 
 const RESIZABLE: [&str; 4] = [names::CPU, names::MEMORY, names::GPU_MILLI, names::GPU_MEMORY];
 
-/// With a sign, an amount is a change.
-fn setting(text: &str, amount: impl Fn(&str) -> Result<i128, FieldError>) -> Result<Setting, FieldError> {
+/// An amount with a sign is relative, and one without is absolute.
+fn setting(
+    text: &str,
+    amount: impl Fn(&str) -> Result<i128, FieldError>,
+) -> Result<Setting, FieldError> {
     Ok(match text.trim().split_at_checked(1) {
         Some(("+", rest)) => Setting::By(amount(rest)?),
         Some(("-", rest)) => Setting::By(-amount(rest)?),
@@ -27,7 +30,7 @@ fn setting(text: &str, amount: impl Fn(&str) -> Result<i128, FieldError>) -> Res
     })
 }
 
-/// Of a node's capacity or usage.
+/// Parses settings of a node's capacity or usage.
 pub fn parse_settings(given: &BTreeMap<String, String>) -> Result<Settings, FieldError> {
     let parse = |(name, text): (&String, &String)| {
         if names::is_model(name) {
@@ -47,12 +50,14 @@ fn amount_of(name: &str, text: &str) -> Result<i128, FieldError> {
     }
 }
 
-/// What a container is held to: its own limits, or else its pod's.
+/// The limits that apply to a container: the container's, or else the pod's.
 pub fn limits_of(spec: &PodSpec, container: &Container) -> Limits {
     let limit = |name: &str| {
         let lists = [&container.resources, &spec.resources].into_iter().flatten();
         lists
-            .filter_map(|own| own.limits.as_ref()?.get(name)?.0.trim().parse::<Quantity>().ok())
+            .filter_map(|resources| {
+                resources.limits.as_ref()?.get(name)?.0.trim().parse::<Quantity>().ok()
+            })
             .find(|amount| amount.millis() > 0)
     };
     Limits {
@@ -63,24 +68,30 @@ pub fn limits_of(spec: &PodSpec, container: &Container) -> Limits {
 
 pub fn limits_by_container(pod: &Value) -> Result<BTreeMap<String, Limits>, FieldError> {
     let spec = typed::<Pod>(pod)?.0.spec.unwrap_or_default();
-    Ok(containers(&spec).map(|(_, own, _)| (own.name.clone(), limits_of(&spec, own))).collect())
+    Ok(containers(&spec)
+        .map(|(_, container, _)| (container.name.clone(), limits_of(&spec, container)))
+        .collect())
 }
 
-/// Where a container's `resources` are in `pod`, as a JSON pointer, and what they become. With no
-/// name, it is the pod's only container.
+/// Returns the JSON pointer to a container's `resources` in `pod`, and their value after `changes`.
+/// An empty `name` means the pod's only container.
 pub fn resized_resources(
     pod: &Value,
     name: &str,
     changes: &BTreeMap<String, String>,
 ) -> Result<(String, Value), FieldError> {
     let spec = typed::<Pod>(pod)?.0.spec.unwrap_or_default();
-    let running: Vec<_> = containers(&spec).filter(|(.., role)| *role != ContainerRole::Init).collect();
+    let running: Vec<_> =
+        containers(&spec).filter(|(.., role)| *role != ContainerRole::Init).collect();
     let chosen: Vec<_> = running
         .iter()
-        .filter(|(_, own, role)| own.name == name || (name.is_empty() && *role == ContainerRole::Main))
+        .filter(|(_, container, role)| {
+            container.name == name || (name.is_empty() && *role == ContainerRole::Main)
+        })
         .collect();
     let [(field, container, _)] = chosen[..] else {
-        let all: Vec<&str> = running.iter().map(|(_, own, _)| own.name.as_str()).collect();
+        let all: Vec<&str> =
+            running.iter().map(|(_, container, _)| container.name.as_str()).collect();
         return Err(FieldError::new("container", format!("must be one of {}", all.join(", "))));
     };
     let pointer = format!("/{}/resources", field.replace(['.', '['], "/").replace(']', ""));
@@ -91,15 +102,16 @@ pub fn resized_resources(
     Ok((pointer, resources))
 }
 
-/// A limit that equalled the request follows it, and no limit stays below it.
+/// A limit that equalled the request follows the request, and no limit stays below the request.
 fn resize_one(resources: &mut Value, name: &str, text: &str) -> Result<(), FieldError> {
     if !RESIZABLE.contains(&name) {
         let cause = format!("{} cannot be resized; {} can", quoted(name), RESIZABLE.join(", "));
         return Err(FieldError::new("resources", cause));
     }
     let given =
-        |list: &str| resources[list][name].as_str().map(|own| amount_of(name, own)).transpose();
-    let (request, limit) = (given("requests")?, given("limits")?);
+        |list: &str| resources[list][name].as_str().map(|text| amount_of(name, text)).transpose();
+    let request = given("requests")?;
+    let limit = given("limits")?;
     let has =
         |name: &str| ["requests", "limits"].iter().any(|list| !resources[list][name].is_null());
     let is_whole_card = name == names::GPU_MILLI && has(names::GPU) && !has(names::GPU_MEMORY);

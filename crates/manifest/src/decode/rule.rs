@@ -8,9 +8,9 @@ use k8s_openapi::api::core::v1::{Affinity, Toleration};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::constraints::constraints;
-use super::own_spec;
-use super::syntax::check_labels;
+use super::strict_spec;
+use crate::constraints::constraints;
+use crate::syntax::check_labels;
 
 pub const KUBE_VALET_API_VERSION: &str = "assignments.kube-valet.io/v1alpha1";
 
@@ -32,12 +32,12 @@ struct SchedulingFields {
 }
 
 pub fn decode(key: &ObjectKey, manifest: &Value) -> Result<Rule, FieldError> {
-    let fields: RuleFields = own_spec(manifest)?;
+    let fields: RuleFields = strict_spec(manifest)?;
     let target_labels = fields.target_labels.unwrap_or_default();
     check_labels("spec.targetLabels", &target_labels)?;
     let given = fields.scheduling.unwrap_or_default();
     constraints(&given.node_selector, &given.affinity, &given.tolerations)
-        .map_err(|fault| fault.under("spec.scheduling"))?;
+        .map_err(|error| error.under("spec.scheduling"))?;
 
     let written = &manifest["spec"]["scheduling"];
     let scheduling = Scheduling {

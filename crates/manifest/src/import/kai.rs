@@ -5,7 +5,7 @@ use berth_model::error::FieldError;
 use berth_model::names;
 
 use super::{Drafts, Source};
-use crate::parse_duration;
+use crate::syntax::parse_duration;
 
 /// KAI's name, Berth's, and how many of Berth's units make one of KAI's.
 const RESOURCES: [(&str, &str, f64); 3] = [
@@ -19,34 +19,37 @@ pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError>
     source.take("/spec/displayName");
     draft.spec.insert("parent".into(), source.take("/spec/parentQueue"));
     let weight = source.take("/spec/resources/gpu/overQuotaWeight");
-    for (theirs, ours, unit) in RESOURCES {
-        let (field, pointer) =
-            (format!("spec.resources.{theirs}"), format!("/spec/resources/{theirs}"));
+    for (kai_name, resource, unit) in RESOURCES {
+        let field = format!("spec.resources.{kai_name}");
+        let pointer = format!("/spec/resources/{kai_name}");
         if source.object.pointer(&pointer).is_none() {
             continue;
         }
         source.accept(&format!("{pointer}/overQuotaWeight"), weight.as_i64().unwrap_or(1));
-        let [quota, limit] = ["quota", "limit"].map(|key| {
+        let mut take_amount = |key: &str| {
             let given = source.take(&format!("{pointer}/{key}"));
-            let unread = || FieldError::new(format!("{field}.{key}"), "must be a number");
-            (!given.is_null())
-                .then(|| given.as_f64().map(|own| (own * unit).round() as i128).ok_or_else(unread))
-                .transpose()
-        });
-        match quota? {
-            Some(..0) => source.note(
+            match given.as_f64() {
+                Some(number) => Ok(Some((number * unit).round() as i128)),
+                None if given.is_null() => Ok(None),
+                None => Err(FieldError::new(format!("{field}.{key}"), "must be a number")),
+            }
+        };
+        let quota = take_amount("quota")?;
+        let limit = take_amount("limit")?;
+        match quota {
+            Some(..0) => source.warn(
                 &format!("{field}.quota"),
                 "is unlimited, and a guarantee cannot be; none is given",
             ),
             None => {}
-            Some(quota) => draft.guaranteed.set(ours, quota),
+            Some(quota) => draft.guaranteed.set(resource, quota),
         }
-        match limit? {
+        match limit {
             Some(..0) => {}
-            Some(limit) => draft.limit.set(ours, limit.max(draft.guaranteed.get(ours))),
+            Some(limit) => draft.limit.set(resource, limit.max(draft.guaranteed.get(resource))),
             None => {
-                draft.limit.set(ours, draft.guaranteed.get(ours));
-                source.note(
+                draft.limit.set(resource, draft.guaranteed.get(resource));
+                source.warn(
                     &format!("{field}.limit"),
                     "is not set, which KAI takes as 0, so the queue is limited to its quota",
                 );
@@ -57,13 +60,14 @@ pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError>
     let times =
         ["preemptMinRuntime", "reclaimMinRuntime"].map(|key| source.take(&format!("/spec/{key}")));
     if times[0] != times[1] {
-        source.note(
+        source.warn(
             "spec.preemptMinRuntime",
             "differs from reclaimMinRuntime; Berth has one minRunTime, and takes the longer",
         );
     }
-    let longest =
-        times.into_iter().max_by_key(|own| own.as_str().and_then(|own| parse_duration(own).ok()));
+    let longest = times
+        .into_iter()
+        .max_by_key(|time| time.as_str().and_then(|time| parse_duration(time).ok()));
     draft.spec.insert("minRunTime".into(), longest.unwrap_or_default());
     Ok(())
 }

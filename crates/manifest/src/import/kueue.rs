@@ -8,18 +8,18 @@ use berth_model::names;
 use serde_json::{Value, json};
 
 use super::{Draft, Drafts, KUEUE, Source, amount, topologies_of};
-use crate::{items, text};
+use crate::json::{items, text};
 
 const PRODUCT: &str = "/spec/nodeLabels/nvidia.com~1gpu.product";
 
 pub struct Kueue {
-    /// By flavor.
+    /// The GPU model that each flavor selects.
     models: BTreeMap<String, String>,
-    /// By flavor, the levels of the Topology that it names.
+    /// The levels of the Topology that each flavor names.
     levels: BTreeMap<String, Vec<String>>,
-    /// For each name of a LocalQueue, the ClusterQueues that it stands for.
+    /// The ClusterQueues that LocalQueues of each name point to.
     targets: BTreeMap<String, BTreeSet<String>>,
-    /// Of ClusterQueues and Cohorts.
+    /// The names of all ClusterQueues and Cohorts.
     names: BTreeSet<String>,
     cohorts: BTreeSet<String>,
 }
@@ -45,12 +45,9 @@ fn take_common(source: &mut Source, draft: &mut Draft) -> Result<(), FieldError>
 
 pub fn cohort(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
     let parent = source.take("/spec/parentName");
-    drafts.extend(
-        parent
-            .as_str()
-            .filter(|own| !drafts.contains_key(*own))
-            .map(|own| (own.to_owned(), Draft::default())),
-    );
+    if let Some(parent) = parent.as_str() {
+        drafts.entry(parent.to_owned()).or_default();
+    }
     let draft = drafts.entry(source.name.clone()).or_default();
     draft.spec.insert("parent".into(), parent);
     take_common(source, draft)
@@ -72,17 +69,18 @@ impl Kueue {
                 kueue.levels.insert(name.clone(), levels.clone());
             }
             match text(&object["kind"]) {
-                "ResourceFlavor" => kueue
-                    .models
-                    .extend(object.pointer(PRODUCT).map(|own| (name, text(own).to_owned()))),
-                "LocalQueue" => {
-                    _ = kueue
-                        .targets
-                        .entry(name)
-                        .or_default()
-                        .insert(text(&object["spec"]["clusterQueue"]).into())
+                "ResourceFlavor" => {
+                    if let Some(model) = object.pointer(PRODUCT) {
+                        kueue.models.insert(name, text(model).to_owned());
+                    }
                 }
-                "ClusterQueue" | "Cohort" => _ = kueue.names.insert(name),
+                "LocalQueue" => {
+                    let target = text(&object["spec"]["clusterQueue"]);
+                    kueue.targets.entry(name).or_default().insert(target.into());
+                }
+                "ClusterQueue" | "Cohort" => {
+                    kueue.names.insert(name);
+                }
                 _ => {}
             }
         }
@@ -96,9 +94,13 @@ impl Kueue {
         }
     }
 
-    pub fn cluster_queue(&mut self, source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
+    pub fn cluster_queue(
+        &mut self,
+        source: &mut Source,
+        drafts: &mut Drafts,
+    ) -> Result<(), FieldError> {
         let cohort = ["/spec/cohort", "/spec/cohortName"].map(|field| source.take(field));
-        let cohort = cohort.iter().find_map(|own| own.as_str().filter(|own| !own.is_empty()));
+        let cohort = cohort.iter().find_map(|name| name.as_str().filter(|name| !name.is_empty()));
         if let Some(cohort) = cohort {
             drafts.entry(cohort.to_owned()).or_default();
             self.cohorts.insert(cohort.to_owned());
@@ -114,14 +116,14 @@ impl Kueue {
         self.take_quotas(source, draft, cohort.is_some())?;
         let namespace =
             source.take("/spec/namespaceSelector/matchLabels/kubernetes.io~1metadata.name");
-        draft
-            .spec
-            .extend(namespace.is_string().then(|| ("namespaces".to_owned(), json!([namespace]))));
+        if namespace.is_string() {
+            draft.spec.insert("namespaces".to_owned(), json!([namespace]));
+        }
         source.accept("/spec/queueingStrategy", "BestEffortFIFO");
         source.accept("/spec/preemption/reclaimWithinCohort", "Any");
         source.accept("/spec/preemption/withinClusterQueue", "LowerPriority");
         if source.object["spec"]["preemption"].is_null() {
-            source.note("spec.preemption", "is not set, so Kueue never evicts; Berth reclaims guarantees, and evicts lower priorities");
+            source.warn("spec.preemption", "is not set, so Kueue never evicts; Berth reclaims guarantees, and evicts lower priorities");
         }
         take_common(source, draft)
     }
@@ -133,62 +135,68 @@ impl Kueue {
         draft: &mut Draft,
         can_borrow: bool,
     ) -> Result<(), FieldError> {
-        let (mut unlimited, mut lendable) = (BTreeSet::new(), Amounts::default());
+        let mut unlimited = BTreeSet::new();
+        let mut lendable = Amounts::default();
         for (at, group) in items(&source.take("/spec/resourceGroups")).iter().enumerate() {
             let flavors = items(&group["flavors"]);
             if flavors.len() > 1 {
                 let cause = "has several flavors, whose quotas are summed; only GPUs keep a quota for each model";
-                source.note(&format!("spec.resourceGroups[{at}].flavors"), cause);
+                source.warn(&format!("spec.resourceGroups[{at}].flavors"), cause);
             }
-            for (flavor, quota) in flavors
-                .iter()
-                .flat_map(|own| items(&own["resources"]).iter().map(move |quota| (own, quota)))
-            {
-                let (resource, field) =
-                    (text(&quota["name"]), format!("spec.resourceGroups[{at}].flavors"));
+            for (flavor, quota) in flavors.iter().flat_map(|flavor| {
+                items(&flavor["resources"]).iter().map(move |quota| (flavor, quota))
+            }) {
+                let resource = text(&quota["name"]);
+                let field = format!("spec.resourceGroups[{at}].flavors");
                 let read = |key: &str| {
                     (!quota[key].is_null())
                         .then(|| amount(&field, resource, &quota[key]))
                         .transpose()
                 };
-                let (nominal, lent) = (read("nominalQuota")?.unwrap_or(0), read("lendingLimit")?);
+                let nominal = read("nominalQuota")?.unwrap_or(0);
+                let lent = read("lendingLimit")?;
                 let borrowed = if can_borrow { read("borrowingLimit")? } else { Some(0) };
                 let model =
                     self.models.get(text(&flavor["name"])).filter(|_| resource == names::GPU);
                 for name in [resource.to_owned()]
                     .into_iter()
-                    .chain(model.map(|own| names::gpu_of_model(own)))
+                    .chain(model.map(|model| names::gpu_of_model(model)))
                 {
                     draft.guaranteed.set(&name, draft.guaranteed.get(&name) + nominal);
                     draft
                         .limit
                         .set(&name, draft.limit.get(&name) + nominal + borrowed.unwrap_or(0));
                     lendable.set(&name, lendable.get(&name) + lent.unwrap_or(nominal));
-                    unlimited.extend(borrowed.is_none().then_some(name));
+                    if borrowed.is_none() {
+                        unlimited.insert(name);
+                    }
                 }
             }
         }
-        // With all of its GPUs guaranteed by model, it has none of the models that it does not list.
+        // A queue whose GPUs are all guaranteed by model has no guarantee of an unlisted model.
         let by_model = draft.guaranteed.iter().filter(|(name, _)| names::is_model(name));
         if Some(by_model.map(|(_, amount)| amount).sum()) == draft.guaranteed.named(names::GPU) {
             for model in self.models.values().map(|model| names::gpu_of_model(model)) {
                 draft.guaranteed.set(&model, draft.guaranteed.get(&model));
             }
         }
-        unlimited.iter().for_each(|name| _ = draft.limit.take(name));
+        for name in &unlimited {
+            draft.limit.take(name);
+        }
         draft.lending_limit =
             lendable.iter().filter(|(name, lent)| *lent < draft.guaranteed.get(name)).collect();
         Ok(())
     }
 
-    /// As a child of its ClusterQueue, so that the label which names it works without it.
+    /// Converts a LocalQueue to a child of its ClusterQueue, so that pods' queue labels still work
+    /// once the LocalQueue is gone.
     pub fn local_queue(&self, source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
         let parent = source.take("/spec/clusterQueue");
         if parent == *source.name {
             return Ok(());
         }
         if self.targets[&source.name].len() > 1 || self.names.contains(&source.name) {
-            source.note(
+            source.warn(
                 "metadata.name",
                 "stands for several queues, so keep this LocalQueue: Berth reads it on Kubernetes",
             );
@@ -200,21 +208,17 @@ impl Kueue {
             .into();
         let draft = drafts.entry(source.name.clone()).or_default();
         draft.spec.insert("parent".into(), parent);
-        draft
-            .spec
-            .entry("namespaces")
-            .or_insert(json!([]))
-            .as_array_mut()
-            .into_iter()
-            .for_each(|all| all.push(Value::clone(&namespace)));
+        if let Value::Array(namespaces) = draft.spec.entry("namespaces").or_insert(json!([])) {
+            namespaces.push(namespace);
+        }
         take_common(source, draft)
     }
 
     /// In Kueue a cohort has only what its members bring.
     pub fn limit_cohorts(&self, drafts: &mut Drafts) {
         let root_of = |name: &str| {
-            let above = std::iter::successors(Some(name), |own| {
-                drafts.get(*own)?.spec.get("parent")?.as_str()
+            let above = std::iter::successors(Some(name), |queue| {
+                drafts.get(*queue)?.spec.get("parent")?.as_str()
             });
             above.take(berth_model::limits::NESTING).last().unwrap_or(name).to_owned()
         };
@@ -224,11 +228,13 @@ impl Kueue {
                 .spec
                 .get("parent")
                 .and_then(Value::as_str)
-                .is_some_and(|own| self.cohorts.contains(own))
+                .is_some_and(|parent| self.cohorts.contains(parent))
             {
                 totals.entry(root_of(name)).or_default().add_all(&draft.guaranteed, 1);
             }
         }
-        totals.into_iter().for_each(|(name, total)| drafts.entry(name).or_default().limit = total);
+        for (name, total) in totals {
+            drafts.entry(name).or_default().limit = total;
+        }
     }
 }

@@ -13,9 +13,11 @@ use berth_model::error::{FieldError, Refusal, Warning};
 use berth_model::{limits, names};
 use serde_json::{Value, json};
 
-use crate::conventions::{adopt, group_of};
-use crate::decode::{entry, parse_quantity, quoted};
-use crate::{items, text};
+use crate::conventions::{api_group, to_native_kind};
+use crate::json::{items, text};
+use crate::resources::parse_quantity;
+use crate::syntax::quoted;
+use crate::typed::entry;
 
 const KUEUE: &str = "kueue.x-k8s.io";
 const VOLCANO: &str = "scheduling.volcano.sh";
@@ -25,7 +27,7 @@ const KAI_TOPOLOGY: &str = "kai.scheduler";
 pub(crate) fn is_foreign_queue(manifest: &Value) -> bool {
     let kind = text(&manifest["kind"]);
     matches!(kind, "Queue" | "ClusterQueue" | "Cohort" | "ResourceFlavor")
-        && [KUEUE, VOLCANO, KAI].contains(&group_of(manifest))
+        && [KUEUE, VOLCANO, KAI].contains(&api_group(manifest))
 }
 
 #[derive(Default)]
@@ -39,7 +41,7 @@ struct Draft {
     guaranteed: Amounts,
     limit: Amounts,
     lending_limit: Amounts,
-    /// The other fields of its spec.
+    /// The other fields of the Queue's spec.
     spec: serde_json::Map<String, Value>,
 }
 
@@ -50,16 +52,16 @@ impl Draft {
         if topologies.len() > 1 {
             let cause =
                 format!("has several topologies, and a queue has one: {}", levels.join(", "));
-            source.note("", cause);
+            source.warn("", cause);
         }
         self.spec.insert("topologyLevels".into(), json!(levels));
     }
 }
 
-/// The levels of each Topology of an API group, by its name.
+/// The levels of each Topology of an API group, by the Topology's name.
 fn topologies_of(group: &str, objects: &[Value]) -> BTreeMap<String, Vec<String>> {
     let topologies =
-        objects.iter().filter(|object| object["kind"] == "Topology" && group_of(object) == group);
+        objects.iter().filter(|object| object["kind"] == "Topology" && api_group(object) == group);
     let with_levels = |topology: &Value| {
         let levels = items(&topology["spec"]["levels"])
             .iter()
@@ -69,9 +71,9 @@ fn topologies_of(group: &str, objects: &[Value]) -> BTreeMap<String, Vec<String>
     topologies.map(with_levels).collect()
 }
 
-/// A guarantee of zero says that a resource is borrowed while others are not. It is dropped where it
-/// says nothing, and where it would contradict a queue below.
-fn drop_needless_zeros(drafts: &mut Drafts) {
+/// A guarantee of zero marks a resource as borrowed while other resources are guaranteed. A zero is
+/// dropped if the queue has no other guarantee, or if a descendant is guaranteed the resource.
+fn drop_redundant_zeros(drafts: &mut Drafts) {
     let parent = |name: &str| drafts.get(name)?.spec.get("parent")?.as_str();
     let mut guaranteed_below = BTreeSet::new();
     for (name, draft) in drafts.iter() {
@@ -98,7 +100,7 @@ type Drafts = BTreeMap<String, Draft>;
 struct Source {
     name: String,
     object: Value,
-    notes: Vec<FieldError>,
+    warnings: Vec<FieldError>,
 }
 
 impl Source {
@@ -106,15 +108,15 @@ impl Source {
         self.object.pointer_mut(pointer).map(Value::take).unwrap_or_default()
     }
 
-    /// For a field whose value `usual` is what Berth does anyway.
+    /// Takes the field if its value is `usual`, which is what Berth does anyway.
     fn accept(&mut self, pointer: &str, usual: impl Into<Value>) {
         if self.object.pointer(pointer) == Some(&usual.into()) {
             self.take(pointer);
         }
     }
 
-    fn note(&mut self, field: &str, cause: impl Into<String>) {
-        self.notes.push(FieldError::new(field, cause));
+    fn warn(&mut self, field: &str, cause: impl Into<String>) {
+        self.warnings.push(FieldError::new(field, cause));
     }
 }
 
@@ -123,17 +125,20 @@ fn amount(field: &str, resource: &str, value: &Value) -> Result<i128, FieldError
     Ok(Amounts::in_unit(resource, parse_quantity(field, resource, &text)?))
 }
 
-fn leftovers(path: String, value: &Value, notes: &mut Vec<FieldError>) {
+fn warn_of_leftovers(path: String, value: &Value, warnings: &mut Vec<FieldError>) {
     match value {
         Value::Null => {}
         Value::Object(fields) => {
-            fields.iter().for_each(|(key, own)| leftovers(entry(&path, key), own, notes))
+            for (key, field) in fields {
+                warn_of_leftovers(entry(&path, key), field, warnings);
+            }
         }
-        Value::Array(items) => items
-            .iter()
-            .enumerate()
-            .for_each(|(at, own)| leftovers(format!("{path}[{at}]"), own, notes)),
-        scalar => notes.push(FieldError::new(
+        Value::Array(items) => {
+            for (at, item) in items.iter().enumerate() {
+                warn_of_leftovers(format!("{path}[{at}]"), item, warnings);
+            }
+        }
+        scalar => warnings.push(FieldError::new(
             path,
             format!("is {:.80}, which Berth cannot honour", scalar.to_string()),
         )),
@@ -141,15 +146,16 @@ fn leftovers(path: String, value: &Value, notes: &mut Vec<FieldError>) {
 }
 
 pub fn import(objects: Vec<Value>) -> Result<Imported, Refusal> {
-    let (mut drafts, mut imported) = (Drafts::new(), Imported::default());
+    let mut drafts = Drafts::new();
+    let mut imported = Imported::default();
     let mut kueue = kueue::Kueue::new(&objects);
     let kai_topologies = topologies_of(KAI_TOPOLOGY, &objects);
     for (index, object) in objects.into_iter().enumerate() {
-        let (name, kind) =
-            (text(&object["metadata"]["name"]).to_owned(), text(&object["kind"]).to_owned());
-        let (label, group) =
-            (format!("{} {}", kind.escape_debug(), quoted(&name)), group_of(&object).to_owned());
-        let mut source = Source { name, object, notes: Vec::new() };
+        let name = text(&object["metadata"]["name"]).to_owned();
+        let kind = text(&object["kind"]).to_owned();
+        let label = format!("{} {}", kind.escape_debug(), quoted(&name));
+        let group = api_group(&object).to_owned();
+        let mut source = Source { name, object, warnings: Vec::new() };
         let converted = match (group.as_str(), kind.as_str()) {
             _ if source.name.is_empty() => Err(FieldError::new("metadata.name", "is required")),
             (KUEUE, "ClusterQueue") => kueue.cluster_queue(&mut source, &mut drafts),
@@ -166,32 +172,31 @@ pub fn import(objects: Vec<Value>) -> Result<Imported, Refusal> {
                 Ok(())
             }
             (KUEUE, "WorkloadPriorityClass") => {
-                let class = adopt(&source.object).map(|(class, _)| class);
-                imported.manifests.extend(class.map(|mut class| {
+                if let Some((mut class, _)) = to_native_kind(&source.object) {
                     class["metadata"] = json!({"name": source.name});
-                    class
-                }));
+                    imported.manifests.push(class);
+                }
                 Ok(())
             }
             (VOLCANO, "Queue") => volcano::queue(&mut source, &mut drafts),
             (KAI, "Queue") => {
-                // KAI's work names its Topology itself, whatever its queue.
+                // In KAI a workload names a Topology directly, so any queue may use any Topology.
                 let draft = drafts.entry(source.name.clone()).or_default();
                 draft.take_topology(&mut source, kai_topologies.values().collect());
                 kai::queue(&mut source, &mut drafts)
             }
             _ => {
                 source.take("/spec");
-                source.note("", "is not a queue of Kueue, Volcano or KAI, and is left out");
+                source.warn("", "is not a queue of Kueue, Volcano or KAI, and is left out");
                 Ok(())
             }
         };
-        converted.map_err(|fault| fault.of(index, &label))?;
-        leftovers("spec".into(), &source.object["spec"], &mut source.notes);
-        imported.warnings.extend(source.notes.into_iter().map(|fault| fault.of(index, &label)));
+        converted.map_err(|error| error.of(index, &label))?;
+        warn_of_leftovers("spec".into(), &source.object["spec"], &mut source.warnings);
+        imported.warnings.extend(source.warnings.into_iter().map(|error| error.of(index, &label)));
     }
     kueue.limit_cohorts(&mut drafts);
-    drop_needless_zeros(&mut drafts);
+    drop_redundant_zeros(&mut drafts);
     for (name, Draft { guaranteed, limit, lending_limit, mut spec }) in drafts {
         let lists = [("guaranteed", guaranteed), ("limit", limit), ("lendingLimit", lending_limit)];
         let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());

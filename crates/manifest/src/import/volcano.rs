@@ -12,7 +12,7 @@ fn list(source: &mut Source, field: &str) -> Result<Amounts, FieldError> {
         .as_object()
         .into_iter()
         .flatten()
-        .map(|(name, own)| Ok((name.clone(), amount(field, name, own)?)))
+        .map(|(name, value)| Ok((name.clone(), amount(field, name, value)?)))
         .collect()
 }
 
@@ -25,18 +25,17 @@ pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError>
         return Ok(());
     }
     let draft = drafts.entry(source.name.clone()).or_default();
-    (draft.limit, draft.guaranteed) =
-        (list(source, "spec.capability")?, list(source, "spec.deserved")?);
-    // What it deserves can be taken back; what it is guaranteed is never lent.
+    draft.limit = list(source, "spec.capability")?;
+    draft.guaranteed = list(source, "spec.deserved")?;
+    // Volcano lends and reclaims a queue's `deserved` amount, and never lends its `guarantee`.
     let kept = list(source, "spec.guarantee.resource")?;
     draft.guaranteed.raise_to(&kept);
     draft.lending_limit =
         kept.iter().map(|(name, kept)| (name, draft.guaranteed.get(name) - kept)).collect();
     draft.spec.insert("parent".into(), source.take("/spec/parent"));
     draft.spec.insert("weight".into(), source.take("/spec/weight"));
-    draft.spec.extend(
-        (source.object["status"]["state"] == "Closed")
-            .then(|| ("closed".to_owned(), Value::Bool(true))),
-    );
+    if source.object["status"]["state"] == "Closed" {
+        draft.spec.insert("closed".to_owned(), Value::Bool(true));
+    }
     Ok(())
 }

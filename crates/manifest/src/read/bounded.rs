@@ -10,13 +10,14 @@ use serde_json::{Map, Value};
 pub struct TopLevel {
     /// Everything but the items.
     pub value: Value,
-    /// Each as JSON, if it is a List or an array.
+    /// Each item as JSON, if the document is a List or an array.
     pub items: Option<Vec<String>>,
 }
 
 impl<'de> Deserialize<'de> for TopLevel {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (mut items, mut bytes) = (None, 0);
+        let mut items = None;
+        let mut bytes = 0;
         let value = Bounded { bytes: &mut bytes, depth: 0, items: Some(&mut items) }
             .deserialize(deserializer)?;
         Ok(Self { value, items })
@@ -109,7 +110,8 @@ impl<'de> Visitor<'de> for Bounded<'_> {
             }
             return Ok(values.into());
         };
-        let (items, mut total) = (items.insert(Vec::new()), 0);
+        let items = items.insert(Vec::new());
+        let mut total = 0;
         while let Some(item) =
             sequence.next_element_seed(Bounded { bytes: &mut 0, depth: 0, items: None })?
         {

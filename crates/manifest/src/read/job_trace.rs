@@ -2,17 +2,20 @@
 //! Philly trace, and others like them.
 
 use std::collections::BTreeSet;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
-use berth_model::time::Timestamp;
+use berth_model::object::{Object, Spec};
+use berth_model::time::{Timestamp, millis};
 use berth_model::{limits, names};
 use serde_json::{Value, json};
 
 use super::table::{Header, Row};
 use super::{Input, Origin, ReadError, ReadOptions, check_totals};
-use crate::{check_name, text};
+use crate::decode::Intake;
+use crate::json::text;
+use crate::syntax::check_name;
 
-/// Each column by the names that it may have.
+/// The names that each column may have.
 const ARRIVAL: &[&str] = &["submit_time", "timestamp"];
 const DURATION: &[&str] = &["duration"];
 const GPUS: &[&str] = &["gpus", "num_gpus"];
@@ -20,13 +23,13 @@ const QUEUE: &[&str] = &["queue", "team", "cluster"];
 const OTHERS: &[&str] = &["name", "gpu_time"];
 const MACHINE_COLUMNS: [&str; 3] = ["machineid", "number_of_gpus", "single_gpu_mem"];
 /// A spreadsheet may save a date as a count of days, which must not be taken for seconds.
-const EARLIEST_TIMESTAMP: Millis = 100_000_000_000;
+const EARLIEST_TIMESTAMP: Timestamp = Timestamp::from_millis(100_000_000_000);
 
 pub struct TraceJob {
     origin: Origin,
     name: Option<String>,
-    arrives: Millis,
-    runs_for: Millis,
+    arrives: Timestamp,
+    runs_for: Duration,
     gpus: u64,
     queue: String,
 }
@@ -95,14 +98,15 @@ fn job(
     [arrival, duration, gpus, queue]: [&str; 4],
 ) -> Result<TraceJob, String> {
     row.check_width()?;
-    check_name(queue, row.text(queue)).map_err(|fault| fault.to_string())?;
+    check_name(queue, row.text(queue)).map_err(|error| error.to_string())?;
     let date = humantime::parse_rfc3339_weak(row.text(arrival)).ok();
-    let arrives = match date.and_then(|date| date.duration_since(UNIX_EPOCH).ok()) {
-        Some(since_1970) => since_1970.as_millis() as Millis,
-        None => row
-            .seconds(arrival)
-            .map_err(|cause| format!("{cause}, nor a time such as 2017-10-09 07:01:55"))?,
-    };
+    let arrives = Timestamp::ZERO
+        + match date.and_then(|date| date.duration_since(UNIX_EPOCH).ok()) {
+            Some(since_1970) => since_1970,
+            None => row
+                .seconds(arrival)
+                .map_err(|cause| format!("{cause}, nor a time such as 2017-10-09 07:01:55"))?,
+        };
     if arrival == "timestamp" && arrives < EARLIEST_TIMESTAMP {
         return Err(format!(
             "{arrival}: {:.40?} is neither a time such as 2017-10-09 07:01:55 nor a Unix time; for seconds from the start, name the column submit_time",
@@ -124,9 +128,9 @@ fn object(kind: &str, name: &str, spec: Value) -> String {
 }
 
 impl Input {
-    /// Once every file has been read, makes pods of the traces' jobs, and the queues that they name
-    /// unless those are given. A job with more GPUs than any node has becomes a gang. `largest_node`
-    /// and `queues` are those of the cluster that the input is added to.
+    /// Turns the traces' jobs into pods, and creates each queue that a job names and no manifest
+    /// defines. Call after every file has been read. A job with more GPUs than any node has becomes
+    /// a gang. `largest_node` and `queues` describe the cluster that the input is added to.
     pub fn expand_trace(
         &mut self,
         mut largest_node: u64,
@@ -139,11 +143,8 @@ impl Input {
             if object["kind"] == "Queue" {
                 queues.insert(text(&object["metadata"]["name"]).to_owned());
             } else if object["kind"] == "Node" {
-                let node = crate::Intake::default().admit(document.json.as_bytes());
-                if let Ok(Some(berth_model::object::Object {
-                    spec: berth_model::object::Spec::Node(node), ..
-                })) = node
-                {
+                let node = Intake::default().admit(document.json.as_bytes());
+                if let Ok(Some(Object { spec: Spec::Node(node), .. })) = node {
                     largest_node = largest_node.max(node.card_count.into());
                 }
             }
@@ -153,7 +154,7 @@ impl Input {
                 self.push(job.origin.clone(), object("Queue", &job.queue, json!({})))?;
             }
             let name = job.name.clone().unwrap_or_else(|| format!("job-{}", number + 1));
-            self.push_job(job, &name, job.arrives - start, largest_node)?;
+            self.push_job(job, &name, job.arrives.since(start), largest_node)?;
         }
         Ok(())
     }
@@ -162,7 +163,7 @@ impl Input {
         &mut self,
         job: &TraceJob,
         name: &str,
-        arrives: Millis,
+        submit_after: Duration,
         largest_node: u64,
     ) -> Result<(), ReadError> {
         let members = if largest_node == 0 { 1 } else { job.gpus.div_ceil(largest_node).max(1) };
@@ -177,8 +178,8 @@ impl Input {
         let mut metadata = json!({
             "name": name,
             "labels": {names::QUEUE_LABEL: job.queue},
-            // Not its duration, which nobody knew when it was submitted.
-            "annotations": {names::SUBMIT_AT: format!("{arrives}ms"), names::RUNS_FOR: format!("{}ms", job.runs_for)},
+            // The run time is not a declared duration: nobody knew it when the job was submitted.
+            "annotations": {names::SUBMIT_AT: format!("{}ms", millis(submit_after)), names::RUNS_FOR: format!("{}ms", millis(job.runs_for))},
         });
         if members > 1 {
             self.push(

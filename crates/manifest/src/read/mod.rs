@@ -21,22 +21,27 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 pub struct Origin {
     pub file: Arc<str>,
     pub line: Option<u64>,
-    /// Its position in a List, or among the documents of a JSON file, from 1.
+    /// The document's position in a List or in a JSON file, from 1.
     pub item: Option<usize>,
 }
 
 impl std::fmt::Display for Origin {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.file)?;
-        self.line.map_or(Ok(()), |line| write!(f, ":{line}"))?;
-        self.item.map_or(Ok(()), |item| write!(f, " (item {item})"))
+        if let Some(line) = self.line {
+            write!(f, ":{line}")?;
+        }
+        if let Some(item) = self.item {
+            write!(f, " (item {item})")?;
+        }
+        Ok(())
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct Document {
     pub origin: Origin,
-    /// On one line.
+    /// The document as one line of JSON.
     pub json: String,
 }
 
@@ -53,12 +58,12 @@ pub struct ReadOptions {
     pub replay: bool,
 }
 
-/// The documents of one call, from any number of files.
+/// The documents of one request, from any number of files.
 #[derive(Default)]
 pub struct Input {
     pub documents: Vec<Document>,
     pub warnings: Vec<String>,
-    /// Not yet among the documents. See [`Self::expand_trace`].
+    /// Jobs from traces that [`Self::expand_trace`] has yet to turn into documents.
     trace: Vec<job_trace::TraceJob>,
     file_bytes: usize,
     json_bytes: usize,
@@ -88,7 +93,7 @@ fn check_totals(objects: usize, json_bytes: usize) -> Result<(), String> {
     Ok(())
 }
 
-/// Adds the documents of one file to `input`. The format is told from the content.
+/// Adds the documents of one file to `input`. The format is detected from the content.
 pub fn read(
     file: &str,
     bytes: &[u8],

@@ -63,7 +63,8 @@ fn check(header: &Header, lists_nodes: bool, options: ReadOptions) -> Result<(),
 
 impl Row<'_> {
     fn cpu_and_memory(&self) -> Result<Value, String> {
-        let (cpu, memory) = (self.number("cpu_milli")?, self.number("memory_mib")?);
+        let cpu = self.number("cpu_milli")?;
+        let memory = self.number("memory_mib")?;
         Ok(json!({"cpu": format!("{cpu}m"), "memory": format!("{memory}Mi")}))
     }
 

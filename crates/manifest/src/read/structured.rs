@@ -11,7 +11,8 @@ pub fn read(origin: &Origin, text: &str, input: &mut Input) -> Result<(), ReadEr
     if !text.trim_start().starts_with(['{', '[']) {
         return read_yaml(origin, text, input);
     }
-    let (documents, json_bytes) = (input.documents.len(), input.json_bytes);
+    let documents = input.documents.len();
+    let json_bytes = input.json_bytes;
     match read_json(origin, text, input) {
         // YAML in flow style begins the same way.
         Err(JsonError::Syntax(as_json)) => {

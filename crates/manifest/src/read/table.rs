@@ -1,5 +1,7 @@
 //! A CSV table, also as a spreadsheet saves it.
 
+use std::time::Duration;
+
 use csv::StringRecord;
 
 use super::{Origin, ReadError};
@@ -13,7 +15,7 @@ pub struct Header<'a> {
     columns: Vec<String>,
     separator: u8,
     line: u64,
-    /// The header and all that follows it.
+    /// The text from the header on.
     table: &'a str,
 }
 
@@ -34,7 +36,8 @@ fn column_name(cell: &str) -> String {
 
 /// The first row whose columns `is_known`.
 pub fn find_header(text: &str, is_known: fn(&[String]) -> bool) -> Option<Header<'_>> {
-    let (mut offset, mut line) = (0, 1);
+    let mut offset = 0;
+    let mut line = 1;
     for row in text.split_inclusive(['\n', '\r']).take(2 * HEADER_WITHIN_LINES) {
         let begins_manifest = ["apiVersion", "kind:", "{", "- "]
             .iter()
@@ -61,7 +64,7 @@ pub fn find_header(text: &str, is_known: fn(&[String]) -> bool) -> Option<Header
 
 impl Header<'_> {
     pub fn has(&self, column: &str) -> bool {
-        self.columns.iter().any(|own| own == column)
+        self.columns.iter().any(|name| name == column)
     }
 
     pub fn refuse(&self, origin: &Origin, cause: String) -> ReadError {
@@ -77,7 +80,7 @@ impl Header<'_> {
                 return Err(self.refuse(origin, format!("the column {column:?} is given twice")));
             }
             if !known.contains(&column.as_str()) {
-                let hint = crate::decode::suggestion(column, known.iter().copied());
+                let hint = crate::typed::suggestion(column, known.iter().copied());
                 warnings.push(format!(
                     "{}: the column {column:?} is ignored{hint}",
                     origin.at(self.line)
@@ -110,7 +113,7 @@ impl Header<'_> {
         Ok(())
     }
 
-    /// The parser dates a record from the end of the one before, ahead of any blank lines.
+    /// The parser positions a record at the end of the previous record, before any blank lines.
     fn line_of(&self, cells: &StringRecord) -> u64 {
         let Some(position) = cells.position() else { return self.line };
         let gap = self.table.as_bytes()[position.byte() as usize..]
@@ -127,18 +130,14 @@ pub struct Row<'a> {
 
 impl Row<'_> {
     pub fn check_width(&self) -> Result<(), String> {
-        match self.cells.iter().skip(self.columns.len()).all(str::is_empty) {
-            true => Ok(()),
-            false => Err(format!(
-                "has {} cells, but the header has {}",
-                self.cells.len(),
-                self.columns.len()
-            )),
+        if self.cells.iter().skip(self.columns.len()).all(str::is_empty) {
+            return Ok(());
         }
+        Err(format!("has {} cells, but the header has {}", self.cells.len(), self.columns.len()))
     }
 
     pub fn text(&self, column: &str) -> &str {
-        let position = self.columns.iter().position(|own| own == column);
+        let position = self.columns.iter().position(|name| name == column);
         position.and_then(|position| self.cells.get(position)).map_or("", unquoted)
     }
 
@@ -162,12 +161,12 @@ impl Row<'_> {
         })
     }
 
-    /// In milliseconds. `1,500` is refused, since it is either 1.5 or 1500.
-    pub fn seconds(&self, column: &str) -> Result<u64, String> {
+    /// Rounds to milliseconds. `1,500` is refused, since it is either 1.5 or 1500.
+    pub fn seconds(&self, column: &str) -> Result<Duration, String> {
         let text = self.text(column);
         let is_grouped = text.split_once(',').is_some_and(|(_, rest)| rest.len() == 3);
         match decimal(text).filter(|_| !is_grouped).map(|seconds| (seconds * 1000.0).round()) {
-            Some(millis) if millis < EXACT_MAX => Ok(millis as u64),
+            Some(millis) if millis < EXACT_MAX => Ok(Duration::from_millis(millis as u64)),
             Some(_) => Err(format!("{column}: {text:.40} is too large")),
             None => {
                 Err(format!("{column}: {text:.40?} is not a number of seconds, such as 90 or 0.5"))
@@ -179,7 +178,7 @@ impl Row<'_> {
 /// Below this, an `f64` holds every whole number.
 const EXACT_MAX: f64 = (1_u64 << 53) as f64;
 
-/// Of 0 or more, with a decimal point or a decimal comma.
+/// Parses a number of 0 or more, with a decimal point or a decimal comma.
 fn decimal(text: &str) -> Option<f64> {
     text.replacen(',', ".", 1)
         .parse()

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::cards::{CardRequest, ContainerRole, Share, WHOLE_MILLI};
 use berth_model::error::FieldError;
-use berth_model::quantity::Quantity;
 use berth_model::names;
+use berth_model::quantity::Quantity;
 use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as QuantityText;
 
-use super::syntax::{check_key, quoted};
-use super::typed::{entry, suggestion};
+use crate::syntax::{check_key, quoted};
+use crate::typed::{entry, suggestion};
 
 pub type ResourceList = BTreeMap<String, QuantityText>;
 
@@ -43,7 +43,10 @@ fn check_resource_name(field: &str, name: &str) -> Result<(), FieldError> {
         "gpu" | "gpus" => suggestion(names::GPU, [names::GPU].into_iter()),
         bare => suggestion(bare, STANDARD.into_iter().chain(GPU_RESOURCES)),
     };
-    Err(FieldError::new(entry(field, name), format!("is not a resource that a pod can ask for{hint}")))
+    Err(FieldError::new(
+        entry(field, name),
+        format!("is not a resource that a pod can ask for{hint}"),
+    ))
 }
 
 /// A queue's limit or guarantee, where a fraction of a GPU is allowed.
@@ -69,13 +72,11 @@ pub fn parse_list(field: &str, list: &Option<ResourceList>) -> Result<Amounts, F
 /// What a node offers or a pod asks must fit the planner's 64 bits.
 pub fn check_size(field: &str, name: &str, amount: i128) -> Result<(), FieldError> {
     let most = i128::from(i64::MAX);
-    match amount <= most {
-        true => Ok(()),
-        false => Err(FieldError::new(
-            entry(field, name),
-            format!("is too large; the most is {}", format_amount(name, most)),
-        )),
+    if amount > most {
+        let cause = format!("is too large; the most is {}", format_amount(name, most));
+        return Err(FieldError::new(entry(field, name), cause));
     }
+    Ok(())
 }
 
 /// MiB of one card, which is easily mistaken for a quantity of bytes.
@@ -89,7 +90,7 @@ pub fn parse_card_mib(field: &str, name: &str, text: &str) -> Result<u32, FieldE
     Ok(quantity.units() as u32)
 }
 
-/// In thousandths, as the API server keeps them; they are rounded to units only once summed.
+/// Parses amounts in thousandths, as the API server does. They are rounded only after summing.
 fn parse_millis(field: &str, list: &Option<ResourceList>) -> Result<Amounts, FieldError> {
     let mut amounts = Amounts::default();
     for (name, QuantityText(text)) in list.iter().flatten() {
@@ -137,7 +138,7 @@ fn parse_millis(field: &str, list: &Option<ResourceList>) -> Result<Amounts, Fie
     Ok(amounts)
 }
 
-/// (requests, limits), in thousandths.
+/// Returns the requests and the limits, in thousandths.
 fn parse_requirements(
     resources: &Option<ResourceRequirements>,
 ) -> Result<(Amounts, Amounts), FieldError> {
@@ -160,11 +161,13 @@ fn parse_requirements(
 /// A missing request takes the limit.
 fn container_requests(container: &Container) -> Result<Amounts, FieldError> {
     let (requests, mut merged) = parse_requirements(&container.resources)?;
-    requests.iter().for_each(|(name, amount)| merged.set(name, amount));
+    for (name, amount) in requests.iter() {
+        merged.set(name, amount);
+    }
     Ok(merged)
 }
 
-fn take_card_ask(
+fn take_card_request(
     container: &Container,
     role: ContainerRole,
     requests: &mut Amounts,
@@ -185,7 +188,7 @@ fn take_card_ask(
     Ok(Some(CardRequest { container: container.name.clone(), role, count, share }))
 }
 
-/// The containers in the order in which they start, each with its field.
+/// The containers in starting order, each with the path of its field.
 pub fn containers(spec: &PodSpec) -> impl Iterator<Item = (String, &Container, ContainerRole)> {
     let inits = spec.init_containers.iter().flatten().enumerate().map(|(at, container)| {
         let role = if container.restart_policy.as_deref() == Some("Always") {
@@ -205,15 +208,20 @@ pub fn containers(spec: &PodSpec) -> impl Iterator<Item = (String, &Container, C
 
 /// What the pod is charged besides GPUs, and what its containers ask of cards.
 pub fn charge(spec: &PodSpec) -> Result<(Amounts, Vec<CardRequest>), FieldError> {
-    let (mut running, mut peak, mut cards) = (Amounts::default(), Amounts::default(), Vec::new());
+    let mut running = Amounts::default();
+    let mut peak = Amounts::default();
+    let mut cards = Vec::new();
     let mut named_by_containers = Amounts::default();
     for (field, container, role) in containers(spec) {
-        let mut requests = container_requests(container).map_err(|fault| fault.under(&field))?;
+        let mut requests = container_requests(container).map_err(|error| error.under(&field))?;
         cards.extend(
-            take_card_ask(container, role, &mut requests).map_err(|fault| fault.under(&field))?,
+            take_card_request(container, role, &mut requests)
+                .map_err(|error| error.under(&field))?,
         );
         if spec.resources.is_some() {
-            requests.iter().for_each(|(name, _)| named_by_containers.set(name, 0));
+            for (name, _) in requests.iter() {
+                named_by_containers.set(name, 0);
+            }
         }
         if role == ContainerRole::Init {
             requests.add_all(&running, 1);
@@ -223,7 +231,7 @@ pub fn charge(spec: &PodSpec) -> Result<(Amounts, Vec<CardRequest>), FieldError>
         }
     }
     peak.raise_to(&running);
-    apply_pod_level(spec, &named_by_containers, &mut peak).map_err(|fault| fault.under("spec"))?;
+    apply_pod_level(spec, &named_by_containers, &mut peak).map_err(|error| error.under("spec"))?;
 
     let overhead = parse_millis("spec.overhead", &spec.overhead)?;
     if let Some(name) = GPU_RESOURCES.iter().find(|name| overhead.get(name) > 0) {
@@ -244,7 +252,7 @@ pub fn charge(spec: &PodSpec) -> Result<(Amounts, Vec<CardRequest>), FieldError>
 }
 
 /// A pod-level request replaces the containers' sum. A pod-level limit stands in for a missing
-/// request only if no container names the resource, or if it cannot be overcommitted.
+/// request only if no container names the resource, or if the resource cannot be overcommitted.
 fn apply_pod_level(
     spec: &PodSpec,
     named_by_containers: &Amounts,
@@ -273,6 +281,8 @@ fn apply_pod_level(
             total.set(name, limit);
         }
     }
-    requests.iter().for_each(|(name, request)| total.set(name, request));
+    for (name, request) in requests.iter() {
+        total.set(name, request);
+    }
     Ok(())
 }

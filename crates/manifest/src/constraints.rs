@@ -1,17 +1,20 @@
 //! Node selectors, node affinity and tolerations.
 
-use berth_model::constraints::{Constraints, Operator, Requirement, NodeSelectorTerm, Toleration, TolerationOperator};
+use berth_model::constraints::{
+    Constraints, NodeSelectorTerm, Operator, Requirement, Toleration, TolerationOperator,
+};
 use berth_model::error::FieldError;
 use berth_model::labels::Labels;
 use k8s_openapi::api::core::v1 as core;
 
-use super::syntax::{check_key, check_label_value, check_labels, check_name, one_of, quoted};
+use crate::syntax::{check_key, check_label_value, check_labels, check_name, one_of, quoted};
 
 const REQUIRED: &str =
     "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms";
 const PREFERRED: &str = "affinity.nodeAffinity.preferredDuringSchedulingIgnoredDuringExecution";
 
-/// Faults are named from the spec, or from a rule's `scheduling`, which has the same fields.
+/// Errors' paths are relative to a pod's spec, or to a rule's `scheduling`, which has the same
+/// fields.
 pub fn constraints(
     selector: &Option<Labels>,
     affinity: &Option<core::Affinity>,
@@ -34,7 +37,7 @@ pub fn constraints(
     let preferred = each(PREFERRED, preferred, |preferred| match preferred.weight {
         1..=100 => Ok((
             preferred.weight as u32,
-            term(&preferred.preference).map_err(|fault| fault.under("preference"))?,
+            term(&preferred.preference).map_err(|error| error.under("preference"))?,
         )),
         weight => Err(FieldError::new("weight", format!("is {weight}, not 1 to 100"))),
     })?;
@@ -55,7 +58,7 @@ pub fn each<T, U>(
 ) -> Result<Vec<U>, FieldError> {
     let items = items.into_iter().flatten().enumerate();
     items
-        .map(|(at, item)| convert(item).map_err(|fault| fault.under(&format!("{field}[{at}]"))))
+        .map(|(at, item)| convert(item).map_err(|error| error.under(&format!("{field}[{at}]"))))
         .collect()
 }
 
@@ -63,13 +66,15 @@ pub fn label_requirement(given: &core::NodeSelectorRequirement) -> Result<Requir
     let wanted = requirement(given)?;
     check_key("key", &wanted.key)?;
     if matches!(wanted.operator, Operator::In | Operator::NotIn) {
-        wanted.values.iter().try_for_each(|value| check_label_value(|| "values".into(), value))?;
+        for value in &wanted.values {
+            check_label_value(|| "values".into(), value)?;
+        }
     }
     Ok(wanted)
 }
 
 pub fn terms_in(list: &serde_json::Value) -> Result<Vec<NodeSelectorTerm>, FieldError> {
-    each("", super::typed::typed::<Option<Vec<_>>>(list)?.0.as_ref(), term)
+    each("", crate::typed::typed::<Option<Vec<_>>>(list)?.0.as_ref(), term)
 }
 
 fn term(term: &core::NodeSelectorTerm) -> Result<NodeSelectorTerm, FieldError> {
@@ -82,7 +87,9 @@ fn term(term: &core::NodeSelectorTerm) -> Result<NodeSelectorTerm, FieldError> {
         if !matches!(wanted.operator, Operator::In | Operator::NotIn) {
             return Err(FieldError::new("operator", "must be In or NotIn"));
         }
-        wanted.values.iter().try_for_each(|name| check_name("values", name))?;
+        for name in &wanted.values {
+            check_name("values", name)?;
+        }
         Ok(wanted)
     })?;
     Ok(NodeSelectorTerm { on_labels, on_name })
@@ -109,8 +116,8 @@ fn toleration(given: &core::Toleration) -> Result<Toleration, FieldError> {
     let operator = text(&given.operator)
         .map_or(Ok(TolerationOperator::Equal), |word| one_of("operator", &word))?;
     let effect = text(&given.effect).map(|word| one_of("effect", &word)).transpose()?;
-    let (key, value) =
-        (text(&given.key).unwrap_or_default(), text(&given.value).unwrap_or_default());
+    let key = text(&given.key).unwrap_or_default();
+    let value = text(&given.value).unwrap_or_default();
     match operator {
         TolerationOperator::Exists if !value.is_empty() => {
             return Err(FieldError::new("value", "must be empty with Exists"));
@@ -120,7 +127,10 @@ fn toleration(given: &core::Toleration) -> Result<Toleration, FieldError> {
             return Err(FieldError::new("operator", "must be Exists when there is no key"));
         }
         TolerationOperator::Gt | TolerationOperator::Lt if value.parse::<i64>().is_err() => {
-            return Err(FieldError::new("value", format!("{} is not a whole number", quoted(&value))));
+            return Err(FieldError::new(
+                "value",
+                format!("{} is not a whole number", quoted(&value)),
+            ));
         }
         _ => check_key("key", &key)?,
     }

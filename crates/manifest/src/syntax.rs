@@ -1,11 +1,13 @@
 //! Kubernetes' rules for names, labels and durations.
 
+use std::time::Duration;
+
 use berth_model::error::FieldError;
 use berth_model::labels::Labels;
 use berth_model::limits;
 use serde::de::DeserializeOwned;
 
-use super::typed::{entry, typed};
+use crate::typed::{entry, typed};
 
 const ANNOTATION_BYTES_MAX: usize = 256 << 10;
 
@@ -85,14 +87,17 @@ pub fn check_label_value(field: impl FnOnce() -> String, value: &str) -> Result<
 }
 
 pub fn check_labels(field: &str, labels: &Labels) -> Result<(), FieldError> {
-    labels.iter().try_for_each(|(key, value)| {
+    for (key, value) in labels {
         check_key(field, key)?;
-        check_label_value(|| entry(field, key), value)
-    })
+        check_label_value(|| entry(field, key), value)?;
+    }
+    Ok(())
 }
 
 pub fn check_annotations(annotations: &Labels) -> Result<(), FieldError> {
-    annotations.keys().try_for_each(|key| check_annotation_key(key))?;
+    for key in annotations.keys() {
+        check_annotation_key(key)?;
+    }
     match annotations.iter().map(|(key, value)| key.len() + value.len()).sum() {
         ..=ANNOTATION_BYTES_MAX => Ok(()),
         bytes => Err(FieldError::new(
@@ -104,11 +109,11 @@ pub fn check_annotations(annotations: &Labels) -> Result<(), FieldError> {
 
 /// A word that must be one of an enum's variants.
 pub fn one_of<T: DeserializeOwned>(field: &str, word: &str) -> Result<T, FieldError> {
-    typed(&word.into()).map(|(variant, _)| variant).map_err(|fault| fault.under(field))
+    typed(&word.into()).map(|(variant, _)| variant).map_err(|error| error.under(field))
 }
 
-/// In milliseconds, rounded up.
-pub fn parse_duration(text: &str) -> Result<u64, String> {
+/// Rounds up to whole milliseconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let unreadable = |_| {
         format!(
             "{} is not a duration; write it with a unit, such as 90s, 1500ms or 1h30m",
@@ -117,12 +122,17 @@ pub fn parse_duration(text: &str) -> Result<u64, String> {
     };
     let millis =
         humantime::parse_duration(text).map_err(unreadable)?.as_nanos().div_ceil(1_000_000);
-    let within_limit =
-        u64::try_from(millis).ok().filter(|millis| *millis <= limits::DURATION_MILLIS);
+    let within_limit = u64::try_from(millis)
+        .ok()
+        .map(Duration::from_millis)
+        .filter(|span| *span <= limits::DURATION);
     within_limit.ok_or_else(|| format!("{} is longer than 100 years", quoted(text)))
 }
 
-pub fn duration_annotation(annotations: &Labels, key: &str) -> Result<Option<u64>, FieldError> {
+pub fn duration_annotation(
+    annotations: &Labels,
+    key: &str,
+) -> Result<Option<Duration>, FieldError> {
     let parsed = annotations.get(key).map(|text| parse_duration(text)).transpose();
     parsed.map_err(|cause| FieldError::new(entry("metadata.annotations", key), cause))
 }

@@ -1,23 +1,24 @@
-//! What a pod's volumes ask of its node, as kube-scheduler's volume plugins judge it.
+//! What a pod's volumes require of a node, following kube-scheduler's volume plugins.
 
-use berth_model::constraints::{Operator, Requirement, NodeSelectorTerm};
+use berth_model::constraints::{NodeSelectorTerm, Operator, Requirement};
 use berth_model::inter_pod::{UnboundClaim, selects};
-use berth_model::quantity::Quantity;
 use berth_model::limits;
+use berth_model::quantity::Quantity;
 use serde_json::Value;
 
-use super::{Around, Surroundings, items, text};
-use crate::conventions::labels_in;
-use crate::decode::{selector_in, terms_in};
+use super::{PodContext, RelatedObjects};
+use crate::constraints::terms_in;
+use crate::inter_pod::selector_in;
+use crate::json::{items, labels_in, text};
 
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
-/// Each under its present name and its former one.
+/// Each label's current name and deprecated name.
 const ZONE_LABELS: [[&str; 2]; 2] = [
     ["topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"],
     ["topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region"],
 ];
-/// A kind of disk, the field that names one, and the driver whose limit counts it.
+/// A kind of disk, the field that names the disk, and the driver whose attach limit applies.
 const DISKS: [(&str, &str, Option<&str>); 5] = [
     ("gcePersistentDisk", "pdName", Some("pd.csi.storage.gke.io")),
     ("awsElasticBlockStore", "volumeID", Some("ebs.csi.aws.com")),
@@ -35,14 +36,14 @@ fn requirement(key: &str, operator: Operator, values: Vec<String>) -> Requiremen
     Requirement { key: key.to_owned(), operator, values }
 }
 
-/// An empty term matches no node, so one with no requirements is written as one that always holds.
+/// An empty term matches no node, so "no requirements" is written as an always true requirement.
 fn on_labels(on_labels: Vec<Requirement>) -> NodeSelectorTerm {
     let always =
         on_labels.is_empty().then(|| requirement("metadata.name", Operator::Exists, Vec::new()));
     NodeSelectorTerm { on_labels, on_name: always.into_iter().collect() }
 }
 
-/// For a volume of a pod, or the spec of a PersistentVolume.
+/// The driver and volume id of a pod's volume, or of a PersistentVolume's spec.
 fn attachment(source: &Value) -> Option<(String, String)> {
     let of_csi =
         || Some((source["csi"]["driver"].as_str()?, source["csi"]["volumeHandle"].as_str()?));
@@ -52,13 +53,13 @@ fn attachment(source: &Value) -> Option<(String, String)> {
     of_csi().or_else(in_tree).map(|(driver, id)| (driver.to_owned(), id.to_owned()))
 }
 
-/// One that cannot be read is reached from nowhere.
-fn reach(volume: &Value) -> Vec<NodeSelectorTerm> {
+/// A volume whose affinity cannot be parsed is reachable from no node.
+fn node_affinity(volume: &Value) -> Vec<NodeSelectorTerm> {
     terms_in(&volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"])
         .unwrap_or_else(|_| vec![NodeSelectorTerm::default()])
 }
 
-/// A node with no such label at all is in every zone.
+/// A node with no zone or region label counts as being in every zone.
 fn zones(volume: &Value) -> impl Iterator<Item = Vec<NodeSelectorTerm>> {
     ZONE_LABELS.iter().filter_map(|keys| {
         let named = keys.iter().find_map(|key| volume["metadata"]["labels"][key].as_str())?;
@@ -73,74 +74,80 @@ fn zones(volume: &Value) -> impl Iterator<Item = Vec<NodeSelectorTerm>> {
     })
 }
 
-impl Surroundings {
-    /// Their names, in the pod's namespace.
-    pub fn claims_of(pod: &Value) -> impl Iterator<Item = String> {
+impl RelatedObjects {
+    /// The names of a pod's PersistentVolumeClaims, which are in the pod's namespace.
+    pub fn volume_claims_of(pod: &Value) -> impl Iterator<Item = String> {
         items(&pod["spec"]["volumes"]).iter().filter_map(|volume| {
-            let made_for_it =
+            let ephemeral_name =
                 || format!("{}-{}", text(&pod["metadata"]["name"]), text(&volume["name"]));
             let named = volume["persistentVolumeClaim"]["claimName"].as_str().map(str::to_owned);
-            named.or_else(|| volume["ephemeral"].is_object().then(made_for_it))
+            named.or_else(|| volume["ephemeral"].is_object().then(ephemeral_name))
         })
     }
 
-    pub(super) fn add_volumes(&self, pod: &Value, around: &mut Around) -> Result<(), String> {
+    pub(super) fn add_volumes(&self, pod: &Value, context: &mut PodContext) -> Result<(), String> {
         for volume in items(&pod["spec"]["volumes"]) {
-            around.storage.attachments.extend(attachment(volume));
+            context.storage.attachments.extend(attachment(volume));
             for (kind, id, _) in DISKS.iter().filter(|(kind, ..)| *kind != "azureDisk") {
                 let only_reads =
                     volume[kind]["readOnly"] == true && *kind != "awsElasticBlockStore";
                 let name = volume[kind][id]
                     .as_str()
                     .map(|id| format!("{kind}/{}/{id}", text(&volume[kind]["pool"])));
-                around.storage.disks.extend(name.map(|name| (name, only_reads)));
+                context.storage.disks.extend(name.map(|name| (name, only_reads)));
             }
         }
         let namespace = text(&pod["metadata"]["namespace"]);
-        // All are looked at, since a pod that runs keeps those that are there.
-        let added: Vec<_> = Self::claims_of(pod)
-            .map(|name| {
-                self.add_claim(namespace, &name, around)
-                    .map_err(|why| format!("its persistentVolumeClaim {name:?} {why}"))
-            })
-            .collect();
-        added.into_iter().collect()
+        // A running pod keeps the claims that exist, so one bad claim must not hide the rest.
+        let mut result = Ok(());
+        for name in Self::volume_claims_of(pod) {
+            let added = self.add_volume_claim(namespace, &name, context);
+            result = result
+                .and(added.map_err(|why| format!("its persistentVolumeClaim {name:?} {why}")));
+        }
+        result
     }
 
-    fn add_claim(&self, namespace: &str, name: &str, around: &mut Around) -> Result<(), String> {
+    fn add_volume_claim(
+        &self,
+        namespace: &str,
+        name: &str,
+        context: &mut PodContext,
+    ) -> Result<(), String> {
         let claim = self.get("PersistentVolumeClaim", namespace, name).ok_or("was not found")?;
-        let (spec, reference) = (&claim["spec"], format!("{namespace}/{name}"));
+        let spec = &claim["spec"];
+        let reference = format!("{namespace}/{name}");
         if items(&spec["accessModes"]).iter().any(|mode| mode == "ReadWriteOncePod") {
-            around.storage.exclusive_claims.push(reference.clone());
+            context.storage.exclusive_claims.push(reference.clone());
         }
         let volume_name = text(&spec["volumeName"]);
         if volume_name.is_empty() {
             let class = self
                 .class_of(claim)
-                .filter(|own| own["volumeBindingMode"] == "WaitForFirstConsumer");
+                .filter(|class| class["volumeBindingMode"] == "WaitForFirstConsumer");
             let class = class.ok_or("is not bound yet")?;
             let driver = text(&class["provisioner"]);
-            around.storage.attachments.push((driver.to_owned(), reference.clone()));
-            around.storage.unbound.push(self.unbound(reference, claim, class));
+            context.storage.attachments.push((driver.to_owned(), reference.clone()));
+            context.storage.unbound.push(self.unbound(reference, claim, class));
         } else {
             let volume = self.get("PersistentVolume", "", volume_name);
             let volume = volume
                 .ok_or_else(|| format!("names the volume {volume_name:?}, which was not found"))?;
-            around.storage.attachments.extend(attachment(&volume["spec"]));
-            around
-                .volumes
-                .extend(zones(volume).chain([reach(volume)]).filter(|terms| !terms.is_empty()));
-            let is_settled = claim["metadata"]["annotations"]["pv.kubernetes.io/bind-completed"]
+            context.storage.attachments.extend(attachment(&volume["spec"]));
+            context.volumes.extend(
+                zones(volume).chain([node_affinity(volume)]).filter(|terms| !terms.is_empty()),
+            );
+            let is_bound = claim["metadata"]["annotations"]["pv.kubernetes.io/bind-completed"]
                 .is_string()
                 || claim["status"]["phase"] == "Bound";
-            if self.is_on_kubernetes && !is_settled {
+            if self.is_on_kubernetes && !is_bound {
                 return Err("is not bound yet".into());
             }
         }
-        match claim["metadata"]["deletionTimestamp"].is_string() {
-            true => Err("is being deleted".into()),
-            false => Ok(()),
+        if claim["metadata"]["deletionTimestamp"].is_string() {
+            return Err("is being deleted".into());
         }
+        Ok(())
     }
 
     fn class_of(&self, claim: &Value) -> Option<&Value> {
@@ -150,7 +157,7 @@ impl Surroundings {
         };
         match claim["spec"]["storageClassName"].as_str() {
             Some(name) => self.get("StorageClass", "", name),
-            // An API server would have written the default one in.
+            // On Kubernetes, the API server would already have filled in the default class.
             None => {
                 self.all("StorageClass", None).find(is_default).filter(|_| !self.is_on_kubernetes)
             }
@@ -163,69 +170,77 @@ impl Surroundings {
             let provision = Some(vec![NodeSelectorTerm { on_labels: Vec::new(), on_name }]);
             return UnboundClaim { claim: reference, volumes: Vec::new(), provision };
         }
-        let (spec, size) =
-            (&claim["spec"], bytes(&claim["spec"]["resources"]["requests"]["storage"]));
+        let spec = &claim["spec"];
+        let size = bytes(&claim["spec"]["resources"]["requests"]["storage"]);
         let selector = selector_in(&spec["selector"]).unwrap_or_default();
         let mode = |spec: &Value| spec["volumeMode"].as_str().unwrap_or("Filesystem").to_owned();
-        let is_promised = |volume: &&Value| {
-            let (to, uid) = (&volume["spec"]["claimRef"], &claim["metadata"]["uid"]);
+        let is_prebound = |volume: &&Value| {
+            let to = &volume["spec"]["claimRef"];
+            let uid = &claim["metadata"]["uid"];
             format!("{}/{}", text(&to["namespace"]), text(&to["name"])) == reference
                 && (text(&to["uid"]).is_empty() || to["uid"] == *uid)
         };
-        let would_do = |volume: &&Value| {
-            let own = &volume["spec"];
-            own["claimRef"].is_null()
-                && own["storageClassName"] == class["metadata"]["name"]
+        let is_match = |volume: &&Value| {
+            let volume_spec = &volume["spec"];
+            volume_spec["claimRef"].is_null()
+                && volume_spec["storageClassName"] == class["metadata"]["name"]
                 && volume["metadata"]["deletionTimestamp"].is_null()
                 && volume["status"]["phase"].as_str().is_none_or(|phase| phase == "Available")
-                && bytes(&own["capacity"]["storage"]) >= size
-                && mode(own) == mode(spec)
-                && own["volumeAttributesClassName"] == spec["volumeAttributesClassName"]
+                && bytes(&volume_spec["capacity"]["storage"]) >= size
+                && mode(volume_spec) == mode(spec)
+                && volume_spec["volumeAttributesClassName"] == spec["volumeAttributesClassName"]
                 && items(&spec["accessModes"])
                     .iter()
-                    .all(|mode| items(&own["accessModes"]).contains(mode))
+                    .all(|mode| items(&volume_spec["accessModes"]).contains(mode))
                 && (selector.is_none()
                     || selects(&selector, &labels_in(&volume["metadata"]["labels"])))
         };
-        let promised = self.all("PersistentVolume", None).find(is_promised);
-        let mut volumes: Vec<&Value> = promised.map_or_else(
-            || self.all("PersistentVolume", None).filter(would_do).collect(),
-            |own| vec![own],
+        let prebound = self.all("PersistentVolume", None).find(is_prebound);
+        let mut volumes: Vec<&Value> = prebound.map_or_else(
+            || self.all("PersistentVolume", None).filter(is_match).collect(),
+            |volume| vec![volume],
         );
         volumes.sort_by_cached_key(|volume| bytes(&volume["spec"]["capacity"]["storage"]));
-        let named = |volume: &&Value| (text(&volume["metadata"]["name"]).to_owned(), reach(volume));
+        let named =
+            |volume: &&Value| (text(&volume["metadata"]["name"]).to_owned(), node_affinity(volume));
         UnboundClaim {
             volumes: volumes.iter().take(limits::VOLUMES_CONSIDERED).map(named).collect(),
-            provision: self.provision(class, size).filter(|_| promised.is_none()),
+            provision: self.provision(class, size).filter(|_| prebound.is_none()),
             claim: reference,
         }
     }
 
-    /// Where the class may make a volume, and where its driver says that it has room for one.
+    /// The nodes for which the class allows a new volume, and its driver reports enough capacity.
     fn provision(&self, class: &Value, size: i128) -> Option<Vec<NodeSelectorTerm>> {
-        let driver = class["provisioner"].as_str().filter(|own| *own != NO_PROVISIONER)?;
+        let driver = class["provisioner"].as_str().filter(|driver| *driver != NO_PROVISIONER)?;
         let allowed = items(&class["allowedTopologies"]).iter().map(|term| {
-            let each = items(&term["matchLabelExpressions"]).iter().map(|own| {
-                let values = items(&own["values"]).iter().map(|value| text(value).to_owned());
-                requirement(text(&own["key"]), Operator::In, values.collect())
+            let each = items(&term["matchLabelExpressions"]).iter().map(|expression| {
+                let values =
+                    items(&expression["values"]).iter().map(|value| text(value).to_owned());
+                requirement(text(&expression["key"]), Operator::In, values.collect())
             });
             each.collect::<Vec<_>>()
         });
         let mut allowed: Vec<Vec<Requirement>> = allowed.collect();
-        allowed.extend(allowed.is_empty().then(Vec::new));
+        if allowed.is_empty() {
+            allowed.push(Vec::new());
+        }
         if self
             .get("CSIDriver", "", driver)
-            .is_some_and(|own| own["spec"]["storageCapacity"] == true)
+            .is_some_and(|driver| driver["spec"]["storageCapacity"] == true)
         {
-            let roomy = self.all("CSIStorageCapacity", None).filter(|own| {
-                let most = Some(&own["maximumVolumeSize"])
-                    .filter(|own| !own.is_null())
-                    .unwrap_or(&own["capacity"]);
-                own["storageClassName"] == class["metadata"]["name"] && bytes(most) >= size
+            let large_enough = self.all("CSIStorageCapacity", None).filter(|capacity| {
+                let most = Some(&capacity["maximumVolumeSize"])
+                    .filter(|size| !size.is_null())
+                    .unwrap_or(&capacity["capacity"]);
+                capacity["storageClassName"] == class["metadata"]["name"] && bytes(most) >= size
             });
-            let places = roomy.filter_map(|own| selector_in(&own["nodeTopology"]).ok()?);
-            allowed = places
-                .flat_map(|place| allowed.iter().map(move |own| [&own[..], &place].concat()))
+            let topologies =
+                large_enough.filter_map(|capacity| selector_in(&capacity["nodeTopology"]).ok()?);
+            allowed = topologies
+                .flat_map(|topology| {
+                    allowed.iter().map(move |term| [&term[..], &topology].concat())
+                })
                 .collect();
         }
         (!allowed.is_empty()).then(|| allowed.into_iter().map(on_labels).collect())

@@ -7,10 +7,12 @@ use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{self, Deserialize, DeserializeSeed, Unexpected, Visitor};
 use serde_json::Value;
 
-/// The value, and a fault for each field that its type does not have.
-pub fn typed<'de, T: Deserialize<'de>>(value: &'de Value) -> Result<(T, Vec<FieldError>), FieldError> {
+/// Returns the value, and an error for each field that the type does not have.
+pub fn typed<'de, T: Deserialize<'de>>(
+    value: &'de Value,
+) -> Result<(T, Vec<FieldError>), FieldError> {
     let unknown = RefCell::default();
-    match T::deserialize(At { value, path: &Path::Root, unknown: &unknown }) {
+    match T::deserialize(PathDeserializer { value, path: &Path::Root, unknown: &unknown }) {
         Ok(typed) => Ok((typed, unknown.into_inner())),
         Err(Error { path, cause }) => Err(FieldError::new(path.unwrap_or_default(), cause)),
     }
@@ -19,12 +21,12 @@ pub fn typed<'de, T: Deserialize<'de>>(value: &'de Value) -> Result<(T, Vec<Fiel
 /// `; did you mean "x"?`, if one of `known` is close to `word`.
 pub fn suggestion<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> String {
     let word = word.chars().take(100).collect::<String>().to_lowercase();
-    // One slip in a short word changes too much of it for a measure of likeness.
-    let likeness = |known: &str| match strsim::osa_distance(&word, known) {
+    // Jaro-Winkler scores a single typo in a short word too low.
+    let similarity = |known: &str| match strsim::osa_distance(&word, known) {
         1 => 1.0,
         _ => strsim::jaro_winkler(&word, known),
     };
-    let scored = known.map(|known| (likeness(&known.to_lowercase()), known));
+    let scored = known.map(|known| (similarity(&known.to_lowercase()), known));
     let best = scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0));
     best.map(|(_, known)| format!("; did you mean \"{known}\"?")).unwrap_or_default()
 }
@@ -102,25 +104,25 @@ impl de::Error for Error {
 }
 
 #[derive(Clone, Copy)]
-struct At<'a, 'de> {
+struct PathDeserializer<'a, 'de> {
     value: &'de Value,
     path: &'a Path<'a>,
     unknown: &'a RefCell<Vec<FieldError>>,
 }
 
-impl<'de> At<'_, 'de> {
+impl<'de> PathDeserializer<'_, 'de> {
     fn child<S: DeserializeSeed<'de>>(
         &self,
         seed: S,
         value: &'de Value,
         path: Path,
     ) -> Result<S::Value, Error> {
-        let read = seed.deserialize(At { value, path: &path, unknown: self.unknown });
+        let read = seed.deserialize(PathDeserializer { value, path: &path, unknown: self.unknown });
         read.map_err(|error| Error { path: error.path.or_else(|| Some(path.text())), ..error })
     }
 }
 
-impl<'de> de::Deserializer<'de> for At<'_, 'de> {
+impl<'de> de::Deserializer<'de> for PathDeserializer<'_, 'de> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -134,10 +136,10 @@ impl<'de> de::Deserializer<'de> for At<'_, 'de> {
                 _ => visitor.visit_f64(number.as_f64().unwrap_or(f64::NAN)),
             },
             Value::Array(items) => {
-                visitor.visit_seq(Items { at: self, items: items.iter().enumerate() })
+                visitor.visit_seq(Items { parent: self, items: items.iter().enumerate() })
             }
             Value::Object(map) => {
-                visitor.visit_map(Entries { at: self, entries: map.iter(), current: None })
+                visitor.visit_map(Entries { parent: self, entries: map.iter(), current: None })
             }
         }
     }
@@ -187,9 +189,10 @@ impl<'de> de::Deserializer<'de> for At<'_, 'de> {
             if hint.is_empty() && fields.len() <= 8 {
                 hint = format!("; the fields here are {}", fields.join(", "));
             }
-            self.unknown
-                .borrow_mut()
-                .push(FieldError::new(Path::Key(self.path, key).text(), format!("unknown field{hint}")));
+            self.unknown.borrow_mut().push(FieldError::new(
+                Path::Key(self.path, key).text(),
+                format!("unknown field{hint}"),
+            ));
         }
         self.deserialize_any(visitor)
     }
@@ -205,7 +208,7 @@ impl<'de> de::Deserializer<'de> for At<'_, 'de> {
 }
 
 struct Items<'a, 'de> {
-    at: At<'a, 'de>,
+    parent: PathDeserializer<'a, 'de>,
     items: std::iter::Enumerate<std::slice::Iter<'de, Value>>,
 }
 
@@ -217,13 +220,15 @@ impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
         seed: S,
     ) -> Result<Option<S::Value>, Error> {
         let next = self.items.next();
-        next.map(|(index, item)| self.at.child(seed, item, Path::Index(self.at.path, index)))
-            .transpose()
+        next.map(|(index, item)| {
+            self.parent.child(seed, item, Path::Index(self.parent.path, index))
+        })
+        .transpose()
     }
 }
 
 struct Entries<'a, 'de> {
-    at: At<'a, 'de>,
+    parent: PathDeserializer<'a, 'de>,
     entries: serde_json::map::Iter<'de>,
     current: Option<(&'de String, &'de Value)>,
 }
@@ -241,6 +246,6 @@ impl<'de> de::MapAccess<'de> for Entries<'_, 'de> {
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Error> {
         let (key, value) = self.current.take().expect("serde reads a key before its value");
-        self.at.child(seed, value, Path::Key(self.at.path, key))
+        self.parent.child(seed, value, Path::Key(self.parent.path, key))
     }
 }

@@ -1,4 +1,4 @@
-//! The objects that Berth does not keep, but that bear on a pod or a node: namespaces, storage,
+//! Objects that Berth does not store, but that affect a pod or a node: namespaces, storage,
 //! disruption budgets and Kueue's LocalQueues.
 
 mod storage;
@@ -8,41 +8,43 @@ use std::collections::BTreeMap;
 use berth_model::constraints::NodeSelectorTerm;
 use berth_model::inter_pod::{DisruptionBudget, Storage, selects};
 use berth_model::labels::Labels;
+use berth_model::names;
+use berth_model::object::Kind;
 use berth_model::reason::{Cause, Reason};
 use berth_model::shape::Shape;
-use berth_model::names;
 use serde_json::Value;
 
 pub use self::storage::SELECTED_NODE;
-use crate::conventions::{KUEUE_QUEUE, Said, labels_in};
-use crate::decode::selector_in;
+use crate::conventions::{KUEUE_QUEUE, Metadata};
+use crate::inter_pod::selector_in;
+use crate::json::{items, labels_in, text};
 
-/// What other objects say of one pod.
+/// What related objects contribute to one pod.
 #[derive(Clone, Debug, Default)]
-pub struct Around {
+pub struct PodContext {
     pub is_on_kubernetes: bool,
     pub namespace_labels: Labels,
-    pub guard: Option<DisruptionBudget>,
-    /// Where each of its volumes can be reached from.
+    pub disruption_budget: Option<DisruptionBudget>,
+    /// For each of the pod's volumes, the nodes that can reach the volume.
     pub volumes: Vec<Vec<NodeSelectorTerm>>,
     pub storage: Storage,
     pub blocker: Option<Reason>,
-    /// What its owners and its namespace say.
-    pub inherited: Said,
-    /// The ClusterQueue of the LocalQueue that it names.
+    /// The metadata of the pod's owners and namespace.
+    pub inherited: Metadata,
+    /// The ClusterQueue of the LocalQueue that the pod names.
     pub queue: Option<String>,
-    /// See [`Surroundings::default_queue`].
+    /// See [`RelatedObjects::default_queue`].
     pub default_queue: Option<String>,
 }
 
-impl Around {
-    /// For an owner, which counts for more than the namespace.
-    pub fn inherit_first(&mut self, mut owner: Said) {
+impl PodContext {
+    /// Inherits an owner's metadata, which takes precedence over the namespace's.
+    pub fn inherit_from_owner(&mut self, mut owner: Metadata) {
         owner.inherit(&self.inherited);
         self.inherited = owner;
     }
 
-    /// As much as a shape has kept.
+    /// Recovers the part of the context that a shape records.
     pub fn of(shape: &Shape) -> Self {
         Self {
             namespace_labels: shape.attributes.namespace_labels.clone(),
@@ -51,39 +53,34 @@ impl Around {
                 .attributes
                 .inter_pod
                 .as_ref()
-                .map(|own| own.storage.clone())
+                .map(|rules| rules.storage.clone())
                 .unwrap_or_default(),
-            blocker: shape.blocker.clone().filter(|own| own.cause == Cause::VolumeUnavailable),
+            blocker: shape
+                .blocker
+                .clone()
+                .filter(|blocker| blocker.cause == Cause::VolumeUnavailable),
             ..Self::default()
         }
     }
 }
 
 #[derive(Default)]
-pub struct Surroundings {
+pub struct RelatedObjects {
     pub is_on_kubernetes: bool,
-    /// For work that names no queue, in place of `default`.
+    /// The queue for work that names none, in place of `default`.
     pub default_queue: Option<String>,
     /// By kind, namespace and name.
     objects: BTreeMap<(String, String, String), Value>,
 }
 
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-/// For every kind that a call may hold.
+/// Covers every kind that a request may contain, stored or not.
 pub fn is_namespaced(kind: &str) -> bool {
-    let is_own = berth_model::object::Kind::named(kind).is_some_and(berth_model::object::Kind::is_namespaced);
-    is_own || kind == "PodGroup" || Surroundings::KINDS.contains(&(kind, true))
+    let is_stored = Kind::named(kind).is_some_and(Kind::is_namespaced);
+    is_stored || kind == "PodGroup" || RelatedObjects::KINDS.contains(&(kind, true))
 }
 
-impl Surroundings {
-    /// Each with whether it has a namespace.
+impl RelatedObjects {
+    /// Each kind, and whether the kind is namespaced.
     const KINDS: [(&str, bool); 9] = [
         ("Namespace", false),
         ("PersistentVolumeClaim", true),
@@ -96,17 +93,18 @@ impl Surroundings {
         ("LocalQueue", true),
     ];
 
-    pub fn takes(kind: &str) -> bool {
-        Self::KINDS.iter().any(|(own, _)| *own == kind)
+    pub fn accepts_kind(kind: &str) -> bool {
+        Self::KINDS.iter().any(|(known, _)| *known == kind)
     }
 
     pub fn count(&self) -> usize {
         self.objects.len()
     }
 
-    /// Whether it differs from what was there.
+    /// Returns whether the object is new or has changed.
     pub fn insert(&mut self, object: Value) -> bool {
-        let (kind, metadata) = (text(&object["kind"]), &object["metadata"]);
+        let kind = text(&object["kind"]);
+        let metadata = &object["metadata"];
         let namespace = match text(&metadata["namespace"]) {
             _ if Self::KINDS.contains(&(kind, false)) => "",
             "" => names::DEFAULT_NAMESPACE,
@@ -123,8 +121,11 @@ impl Surroundings {
     }
 
     pub fn get(&self, kind: &str, namespace: &str, name: &str) -> Option<&Value> {
-        let key = || (kind.to_owned(), namespace.to_owned(), name.to_owned());
-        (!self.objects.is_empty()).then(|| self.objects.get(&key()))?
+        // Most calls have no related objects, and building a key allocates.
+        if self.objects.is_empty() {
+            return None;
+        }
+        self.objects.get(&(kind.to_owned(), namespace.to_owned(), name.to_owned()))
     }
 
     fn all<'a>(
@@ -135,51 +136,56 @@ impl Surroundings {
         let first = (kind.to_owned(), namespace.unwrap_or_default().to_owned(), String::new());
         let objects = self.objects.range(first..);
         objects
-            .take_while(move |((own, within, _), _)| {
-                own == kind && namespace.is_none_or(|own| own == within)
+            .take_while(move |((object_kind, object_namespace, _), _)| {
+                object_kind == kind
+                    && namespace.is_none_or(|namespace| namespace == object_namespace)
             })
             .map(|(_, object)| object)
     }
 
-    /// The ClusterQueue of the LocalQueue that `said` names, if there is such a one.
-    pub fn cluster_queue(&self, namespace: &str, said: &Said) -> Option<String> {
-        let local =
-            said.labels.get(KUEUE_QUEUE).filter(|own| Some(own.as_str()) == said.queue())?;
+    /// The ClusterQueue of the LocalQueue that `metadata` names, if that LocalQueue exists.
+    pub fn cluster_queue(&self, namespace: &str, metadata: &Metadata) -> Option<String> {
+        let local = metadata
+            .labels
+            .get(KUEUE_QUEUE)
+            .filter(|local| Some(local.as_str()) == metadata.queue())?;
         Some(self.get("LocalQueue", namespace, local)?["spec"]["clusterQueue"].as_str()?.to_owned())
     }
 
-    pub fn around(&self, pod: &Value) -> Around {
+    pub fn pod_context(&self, pod: &Value) -> PodContext {
         let namespace = text(&pod["metadata"]["namespace"]);
-        let mut around = Around {
+        let mut context = PodContext {
             is_on_kubernetes: self.is_on_kubernetes,
             default_queue: self.default_queue.clone(),
-            ..Around::default()
+            ..PodContext::default()
         };
         if let Some(object) = self.get("Namespace", "", namespace) {
-            around.namespace_labels = labels_in(&object["metadata"]["labels"]);
-            around.namespace_labels.remove(names::NAMESPACE_NAME_LABEL);
+            context.namespace_labels = labels_in(&object["metadata"]["labels"]);
+            context.namespace_labels.remove(names::NAMESPACE_NAME_LABEL);
             let annotations = labels_in(&object["metadata"]["annotations"]);
-            let said = Said::new(Labels::new(), annotations, &Value::Null).unwrap_or_default();
-            around
-                .inherited
-                .labels
-                .extend(said.queue().map(|own| (names::QUEUE_LABEL.into(), own.into())));
+            let metadata =
+                Metadata::new(Labels::new(), annotations, &Value::Null).unwrap_or_default();
+            if let Some(queue) = metadata.queue() {
+                context.inherited.labels.insert(names::QUEUE_LABEL.into(), queue.into());
+            }
         }
         if pod["metadata"]["labels"][KUEUE_QUEUE].is_string() {
-            around.queue = Said::of(pod).ok().and_then(|said| self.cluster_queue(namespace, &said));
+            context.queue = Metadata::of(pod)
+                .ok()
+                .and_then(|metadata| self.cluster_queue(namespace, &metadata));
         }
-        if let Err(why) = self.add_volumes(pod, &mut around) {
-            around.blocker = Some(Reason::new(Cause::VolumeUnavailable, why));
+        if let Err(why) = self.add_volumes(pod, &mut context) {
+            context.blocker = Some(Reason::new(Cause::VolumeUnavailable, why));
         }
-        around
+        context
     }
 
     pub fn has_budgets_in(&self, namespace: &str) -> bool {
         self.all("PodDisruptionBudget", Some(namespace)).next().is_some()
     }
 
-    /// Kubernetes evicts no running pod that several budgets cover.
-    pub fn guard(&self, pod: &Value) -> Option<DisruptionBudget> {
+    /// The budget that covers a pod. Kubernetes never evicts a pod that several budgets cover.
+    pub fn disruption_budget(&self, pod: &Value) -> Option<DisruptionBudget> {
         let namespace = text(&pod["metadata"]["namespace"]);
         let mut covering = self.all("PodDisruptionBudget", Some(namespace)).filter(|budget| {
             let labels = labels_in(&pod["metadata"]["labels"]);
@@ -194,10 +200,14 @@ impl Surroundings {
     }
 
     pub fn attach_limits(&self, node: &str) -> BTreeMap<String, usize> {
-        let drivers =
-            self.get("CSINode", "", node).map_or(&[][..], |own| items(&own["spec"]["drivers"]));
-        let limit = |own: &Value| {
-            Some((own["name"].as_str()?.to_owned(), own["allocatable"]["count"].as_u64()? as usize))
+        let drivers = self
+            .get("CSINode", "", node)
+            .map_or(&[][..], |csi_node| items(&csi_node["spec"]["drivers"]));
+        let limit = |driver: &Value| {
+            Some((
+                driver["name"].as_str()?.to_owned(),
+                driver["allocatable"]["count"].as_u64()? as usize,
+            ))
         };
         drivers.iter().filter_map(limit).collect()
     }

@@ -1,0 +1,173 @@
+//! Translates other schedulers' labels and annotations into Berth's.
+
+use berth_model::error::FieldError;
+use berth_model::labels::Labels;
+use berth_model::names;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use super::table::{KAI_CLASSES, KAI_QUEUES, METADATA, Meaning, Place};
+use crate::json::labels_in;
+use crate::syntax::{check_key, check_name, quoted};
+use crate::typed::entry;
+
+/// An object's labels and annotations, with Berth's equivalent added for each one that belongs to
+/// another scheduler.
+#[derive(Clone, Debug, Default)]
+pub struct Metadata {
+    pub labels: Labels,
+    pub annotations: Labels,
+    /// The class's name, and its value if the class is built into KAI.
+    pub priority_class: Option<(String, Option<i32>)>,
+    /// The queue is named by a convention under which a Job is not a gang.
+    pub has_independent_pods: bool,
+    /// The metadata states the gang's size, with no PodGroup or QueueBinding.
+    pub declares_gang: bool,
+    /// The fields of hard constraints that cannot be honoured.
+    pub unsupported: Vec<String>,
+    pub warnings: Vec<FieldError>,
+}
+
+/// Some schedulers take any text as a gang's name.
+fn gang_name(text: &str) -> String {
+    match check_name("", text) {
+        Ok(()) => text.to_owned(),
+        Err(_) => format!("gang-{}", hex::encode(&Sha256::digest(text)[..8])),
+    }
+}
+
+impl Metadata {
+    pub fn new(labels: Labels, annotations: Labels, manifest: &Value) -> Result<Self, FieldError> {
+        let mut metadata = Self { labels, annotations, ..Self::default() };
+        for (place, key, meaning) in METADATA {
+            let text = match place {
+                Place::Label => metadata.labels.get(*key).map(String::as_str),
+                Place::Annotation => metadata.annotations.get(*key).map(String::as_str),
+                Place::Field => manifest.pointer(key).and_then(Value::as_str),
+            };
+            let Some(text) = text.filter(|text| !text.is_empty()).map(str::to_owned) else {
+                continue;
+            };
+            let field = match place {
+                Place::Label => entry("metadata.labels", key),
+                Place::Annotation => entry("metadata.annotations", key),
+                Place::Field => key[1..].replace('/', "."),
+            };
+            metadata.apply(*meaning, &field, text)?;
+        }
+        if KAI_QUEUES.iter().any(|key| metadata.labels.contains_key(*key)) {
+            metadata.apply_kai_class(manifest);
+        }
+        Ok(metadata)
+    }
+
+    /// Reads an object's metadata without checking the syntax, as suits one from an API server.
+    pub fn of(manifest: &Value) -> Result<Self, FieldError> {
+        let labels = labels_in(&manifest["metadata"]["labels"]);
+        let annotations = labels_in(&manifest["metadata"]["annotations"]);
+        Self::new(labels, annotations, manifest)
+    }
+
+    fn apply(&mut self, meaning: Meaning, field: &str, text: String) -> Result<(), FieldError> {
+        let count = || match text.trim().parse::<u32>() {
+            Ok(count @ 1..) => Ok(count),
+            _ => Err(FieldError::new(
+                field,
+                format!("{} is not a whole number above 0", quoted(&text)),
+            )),
+        };
+        match meaning {
+            Meaning::GangQueue => self.default_label(names::QUEUE_LABEL, text),
+            Meaning::Queue => {
+                self.has_independent_pods |= self.queue().is_none();
+                self.default_label(names::QUEUE_LABEL, text);
+            }
+            Meaning::Group => self.default_label(names::BINDING_LABEL, gang_name(&text)),
+            Meaning::GroupSize => {
+                self.default_annotation(names::MIN_MEMBER, count()?.to_string());
+                self.declares_gang = true;
+            }
+            Meaning::RequiredTopology => {
+                check_key(field, &text)?;
+                self.default_annotation(names::REQUIRED_TOPOLOGY, text);
+            }
+            Meaning::PreferredTopology => {
+                check_key(field, &text)?;
+                self.default_annotation(names::PREFERRED_TOPOLOGY, text);
+            }
+            Meaning::PriorityClass => {
+                self.priority_class.get_or_insert((text, None));
+            }
+            Meaning::Preemptible(yes, no) if text == yes || text == no => {
+                self.default_label(names::PREEMPTIBLE_LABEL, (text == yes).to_string());
+            }
+            Meaning::Preemptible(yes, no) => {
+                return Err(FieldError::new(
+                    field,
+                    format!("is {}, not {yes:?} or {no:?}", quoted(&text)),
+                ));
+            }
+            Meaning::SecondsAtMost => {
+                self.default_annotation(names::DURATION, format!("{}s", count()?));
+                self.warnings
+                    .push(FieldError::new(field, "is taken as its duration, and is not enforced"));
+            }
+            Meaning::Models => self.default_annotation(names::GPU_MODELS, text),
+            Meaning::NotModels => self.default_annotation(names::NOT_GPU_MODELS, text),
+            Meaning::Unsupported(harmless) if text == harmless => {}
+            Meaning::Unsupported(_) => self.unsupported.push(field.to_owned()),
+            Meaning::Ignored(why) => {
+                self.warnings.push(FieldError::new(field, format!("is ignored: {why}")))
+            }
+        }
+        Ok(())
+    }
+
+    fn apply_kai_class(&mut self, manifest: &Value) {
+        let of_spec = || manifest["spec"]["priorityClassName"].as_str();
+        let name = self.priority_class.as_ref().map(|(name, _)| name.as_str()).or_else(of_spec);
+        if let Some(&(name, value)) = KAI_CLASSES.iter().find(|(class, _)| Some(*class) == name) {
+            self.priority_class = Some((name.to_owned(), Some(value)));
+            self.default_label(names::PREEMPTIBLE_LABEL, (value < 100).to_string());
+        }
+    }
+
+    /// Sets a label, unless the label has a value already.
+    fn default_label(&mut self, key: &str, value: String) {
+        if names::label(&self.labels, key).is_none() {
+            self.labels.insert(key.to_owned(), value);
+        }
+    }
+
+    /// Sets an annotation, unless the annotation is present already.
+    fn default_annotation(&mut self, key: &str, value: String) {
+        self.annotations.entry(key.to_owned()).or_insert(value);
+    }
+
+    pub fn queue(&self) -> Option<&str> {
+        names::label(&self.labels, names::QUEUE_LABEL)
+    }
+
+    pub fn binding(&self) -> Option<&str> {
+        names::label(&self.labels, names::BINDING_LABEL)
+    }
+
+    /// Fills in whatever is unset from an owner's metadata.
+    pub fn inherit(&mut self, owner: &Self) {
+        for key in [names::QUEUE_LABEL, names::BINDING_LABEL, names::PREEMPTIBLE_LABEL] {
+            if let Some(value) = owner.labels.get(key) {
+                self.default_label(key, value.clone());
+            }
+        }
+        for key in
+            [names::DURATION, names::CHECKPOINT_EVERY, names::GPU_MODELS, names::NOT_GPU_MODELS]
+        {
+            if let Some(value) = owner.annotations.get(key) {
+                self.default_annotation(key, value.clone());
+            }
+        }
+        self.priority_class = self.priority_class.take().or_else(|| owner.priority_class.clone());
+        self.unsupported
+            .extend(owner.unsupported.iter().map(|field| format!("its owner's {field}")));
+    }
+}

@@ -1,0 +1,23 @@
+//! Lenient accessors for JSON values. A missing value, or one of another type, reads as empty.
+
+use berth_model::labels::Labels;
+use serde_json::Value;
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The entries of a JSON map whose values are strings.
+pub fn labels_in(map: &Value) -> Labels {
+    let entries = map.as_object().into_iter().flatten();
+    entries.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned()))).collect()
+}
+
+/// Removes a field from an object, and returns the field's value.
+pub fn take(parent: &mut Value, field: &str) -> Value {
+    parent.as_object_mut().and_then(|fields| fields.remove(field)).unwrap_or_default()
+}
