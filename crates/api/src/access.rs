@@ -1,18 +1,17 @@
 //! The bodies of the routes for tokens, signing in and the gateway's address.
 
 use berth_model::access::{Caller, TokenRole};
-use berth_runtime::tls::PinnedCa;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::schemas;
+use crate::model_schemas::{CallerSchema, TokenRoleSchema};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct NewToken {
     #[schema(example = "vision-team", max_length = 253)]
     pub name: String,
-    #[schema(value_type = schemas::Role)]
+    #[schema(value_type = TokenRoleSchema)]
     pub role: TokenRole,
     /// Required for a user. A viewer with none sees all.
     #[serde(default)]
@@ -32,8 +31,8 @@ pub struct NewToken {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Token {
     #[serde(flatten)]
-    #[schema(value_type = schemas::Holder)]
-    pub holder: Caller,
+    #[schema(value_type = CallerSchema)]
+    pub caller: Caller,
     /// active, expired, revoked or suspended.
     pub state: String,
     /// RFC 3339.
@@ -93,6 +92,5 @@ pub struct Address {
     /// Where other machines reach it under its own authority. Null until it has been opened.
     pub url: Option<String>,
     /// That authority's certificate: DER, in URL-safe base64.
-    #[schema(value_type = Option<String>)]
-    pub ca: Option<PinnedCa>,
+    pub ca: Option<String>,
 }

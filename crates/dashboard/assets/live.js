@@ -23,7 +23,7 @@ function morph(old, fresh) {
   let next = old.firstChild;
   for (const child of wanted) {
     // Moving an element would take its focus, so what stands before it goes instead.
-    const kept = child.id && [...old.children].find((own) => own.id === child.id);
+    const kept = child.id && [...old.children].find((element) => element.id === child.id);
     while (kept && next && next !== kept && !next.id) {
       const gone = next;
       next = next.nextSibling;

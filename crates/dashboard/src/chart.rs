@@ -3,70 +3,92 @@
 use std::collections::BTreeMap;
 
 use berth_model::cluster_view::Sample;
-use berth_planner::GpuUse;
+use berth_planner::GpuUsage;
 use maud::{Markup, html};
 
 use crate::parts::{legend, model_name, number, percent, span, table};
 
-/// Title, what is drawn, the least top of its scale, and how a value is written.
-type Measure = (&'static str, fn(&Sample) -> f64, fn(&Sample) -> f64, fn(f64) -> String);
+/// One chart.
+struct Measure {
+    title: &'static str,
+    value: fn(&Sample) -> f64,
+    /// The top of the scale is at least this.
+    min_top: fn(&Sample) -> f64,
+    format: fn(f64) -> String,
+}
 
 const MEASURES: [Measure; 3] = [
-    ("GPUs allocated", |own| own.allocated, |own| own.gpus, number),
-    ("Pods waiting", |own| own.waiting, |_| 1.0, number),
-    ("Longest wait", |own| own.longest_wait, |_| 1.0, span),
+    Measure {
+        title: "GPUs allocated",
+        value: |sample| sample.allocated,
+        min_top: |sample| sample.gpus,
+        format: number,
+    },
+    Measure {
+        title: "Pods waiting",
+        value: |sample| sample.waiting,
+        min_top: |_| 1.0,
+        format: number,
+    },
+    Measure {
+        title: "Longest wait",
+        value: |sample| sample.longest_wait,
+        min_top: |_| 1.0,
+        format: span,
+    },
 ];
 
-/// Each series with its name. Negative times are before now.
+/// Draws each named series on the same charts. A negative time is before now.
 pub fn over_time(series: &[(&str, &[Sample])]) -> Markup {
     let all = || series.iter().flat_map(|(_, samples)| *samples);
-    let (from, until) = all()
-        .fold((f64::MAX, f64::MIN), |(from, until), own| (from.min(own.at), until.max(own.at)));
+    let (from, until) = all().fold((f64::MAX, f64::MIN), |(from, until), sample| {
+        (from.min(sample.at), until.max(sample.at))
+    });
     if until - from <= 0.0 {
         return html! { p.quiet { "No time has passed yet, so there is nothing to draw." } };
     }
-    let moment = |at: f64| match at {
+    let time_label = |at: f64| match at {
         _ if from >= 0.0 => span(at),
         ..-0.5 => format!("{} ago", span(-at)),
         _ => "now".to_owned(),
     };
     html! {
         div.charts {
-            @for (title, value, least, write) in MEASURES {
-                @let top = all().map(|own| value(own).max(least(own))).fold(f64::MIN_POSITIVE, f64::max);
+            @for Measure { title, value, min_top, format } in MEASURES {
+                @let top = all().map(|sample| value(sample).max(min_top(sample))).fold(f64::MIN_POSITIVE, f64::max);
                 figure {
-                    figcaption { (title) span.quiet { "0 to " (write(top)) } }
+                    figcaption { (title) span.quiet { "0 to " (format(top)) } }
                     svg viewBox="0 0 1000 100" preserveAspectRatio="none" role="img"
-                        aria-label={ (title) ": at most " (write(all().map(value).fold(0.0, f64::max))) } {
-                        @for (at, (_, samples)) in series.iter().enumerate() {
-                            @let x = |own: &Sample| 1000.0 * (own.at - from) / (until - from);
-                            @let steps: String = samples.iter().map(|own| format!("H{:.0}V{:.1}", x(own), 99.0 - 97.0 * value(own) / top)).collect();
+                        aria-label={ (title) ": at most " (format(all().map(value).fold(0.0, f64::max))) } {
+                        @for (index, (_, samples)) in series.iter().enumerate() {
+                            @let x = |sample: &Sample| 1000.0 * (sample.at - from) / (until - from);
+                            @let steps: String = samples.iter().map(|sample| format!("H{:.0}V{:.1}", x(sample), 99.0 - 97.0 * value(sample) / top)).collect();
                             @let line = format!("M{:.0} 99{steps}", samples.first().map_or(0.0, x));
                             @if series.len() == 1 { path.area d={ (line) "V100Z" } {} }
-                            path class={ "line s" (at) } d=(line) {}
+                            path class={ "line s" (index) } d=(line) {}
                         }
                     }
-                    div.axis { span { (moment(from)) } span { (moment(until)) } }
+                    div.axis { span { (time_label(from)) } span { (time_label(until)) } }
                 }
             }
         }
         @if series.len() > 1 {
-            ul.legend.lines { @for (at, (name, _)) in series.iter().enumerate() { li { svg aria-hidden="true" { path class={ "line s" (at) } d="M0 6H40" {} } (name) } } }
+            ul.legend.lines { @for (index, (name, _)) in series.iter().enumerate() { li { svg aria-hidden="true" { path class={ "line s" (index) } d="M0 6H40" {} } (name) } } }
         }
     }
 }
 
-pub fn total_of(gpus: &BTreeMap<String, GpuUse>) -> GpuUse {
-    gpus.values().fold(GpuUse::default(), |sum, own| GpuUse {
-        total: sum.total + own.total,
-        idle: sum.idle + own.idle,
-        stranded: sum.stranded + own.stranded,
+pub fn total_of(gpus: &BTreeMap<String, GpuUsage>) -> GpuUsage {
+    gpus.values().fold(GpuUsage::default(), |sum, usage| GpuUsage {
+        total: sum.total + usage.total,
+        idle: sum.idle + usage.idle,
+        stranded: sum.stranded + usage.stranded,
     })
 }
 
-pub fn by_model(gpus: &BTreeMap<String, GpuUse>) -> Markup {
+pub fn by_model(gpus: &BTreeMap<String, GpuUsage>) -> Markup {
     let rows = html! {
-        @for (model, GpuUse { total, idle, stranded }) in gpus {
+        @for (model, GpuUsage { total, idle, stranded }) in gpus {
             tr {
                 th scope="row" { (model_name(model)) }
                 td.picture {

@@ -1,11 +1,12 @@
 //! The pages that ask for something, or say what went wrong.
 
+use berth_api::Forecast;
 use berth_model::reason::counted;
-use berth_simulator::Forecast;
+
 use maud::{Markup, html};
 
 use crate::parts::*;
-use crate::queues::start;
+
 use crate::{Page, Section, Viewer};
 
 const ROWS_SHOWN: usize = 200;
@@ -34,11 +35,11 @@ pub fn sign_in(problem: Option<&str>, next: &str, sign_on: Option<&str>) -> Page
             p.quiet { "Or run " code { "berth dashboard" } ", which prints a link that signs you in." }
         }
     };
-    Page::still(None, "Sign in", body)
+    Page::without_refresh(None, "Sign in", body)
 }
 
 pub fn problem(title: &str, message: &str) -> Page {
-    Page::still(
+    Page::without_refresh(
         None,
         title,
         html! { section.narrow { h1 { (title) } p role="alert" { (message) } p { a href="/" { "Back to the overview" } } } },
@@ -49,19 +50,20 @@ fn confirm(
     viewer: &Viewer,
     question: String,
     consequence: &str,
-    (back, verb): (String, &str),
+    back: String,
+    verb: &str,
     fields: Markup,
 ) -> Page {
     let buttons = html! { (fields) div.actions { button.danger { (verb) } a.button href=(back) autofocus { "Cancel" } } };
     let form = viewer.form(&format!("{back}/{}", verb.to_lowercase()), buttons);
-    Page::still(
+    Page::without_refresh(
         None,
         &question,
         html! { section.narrow { h1 { (question) } p { (consequence) } (form) } },
     )
 }
 
-/// `uid` keeps a later pod of the same name safe.
+/// The form sends `uid` back, so that a later pod of the same name is not deleted by mistake.
 pub fn confirm_deletion(viewer: &Viewer, namespace: &str, name: &str, uid: &str) -> Page {
     let consequence =
         "It is stopped, and its output goes with it. A Job replaces a pod that it loses.";
@@ -70,7 +72,8 @@ pub fn confirm_deletion(viewer: &Viewer, namespace: &str, name: &str, uid: &str)
         viewer,
         format!("Delete pod {namespace}/{name}?"),
         consequence,
-        (pod_url(namespace, name), "Delete"),
+        pod_url(namespace, name),
+        "Delete",
         fields,
     )
 }
@@ -78,33 +81,33 @@ pub fn confirm_deletion(viewer: &Viewer, namespace: &str, name: &str, uid: &str)
 pub fn confirm_drain(viewer: &Viewer, node: &str) -> Page {
     let consequence = "It is cordoned, and its pods are evicted with the rest of their gangs. They return to their queues, and start afresh.";
     let fields = html! { label.check { input type="checkbox" name="force" value="true"; "Also evict the pods that are not preemptible" } };
-    confirm(viewer, format!("Drain node {node}?"), consequence, (node_url(node), "Drain"), fields)
+    confirm(viewer, format!("Drain node {node}?"), consequence, node_url(node), "Drain", fields)
 }
 
-/// What a dry run found.
-pub struct Tried {
-    /// Each object, and what would become of it.
+/// The result of a dry run.
+pub struct DryRun {
+    /// Each object's kind and name, with what an apply would do to the object.
     pub results: Vec<(String, String)>,
     pub warnings: Vec<String>,
     pub forecast: Forecast,
 }
 
-fn more(count: usize) -> Markup {
+fn hidden_rows_note(count: usize) -> Markup {
     html! { @if count > ROWS_SHOWN { p.quiet { "And " (count - ROWS_SHOWN) " more." } } }
 }
 
-fn tried(Tried { results, warnings, forecast }: &Tried) -> Markup {
+fn dry_run_result(DryRun { results, warnings, forecast }: &DryRun) -> Markup {
     html! {
         @if !warnings.is_empty() { ul.warnings { @for warning in warnings { li { (badge(Tone::Waiting, "warning")) " " (warning) } } } }
         ul.chips { @for (object, result) in results.iter().take(ROWS_SHOWN) { li { (object) ": " (result) } } }
-        (more(results.len()))
+        (hidden_rows_note(results.len()))
         @if !forecast.pods.is_empty() {
             (table(&["New pod", "Queue", "Starts", "Where, or why it waits"], html! {
                 @for pod in forecast.pods.iter().take(ROWS_SHOWN) {
-                    tr { td { (pod.pod) } td { (pod.queue) } td { (start(pod.in_seconds)) } td.why { (pod.message.as_deref().or(pod.node.as_deref()).unwrap_or_default()) } }
+                    tr { td { (pod.pod) } td { (pod.queue) } td { (time_until(pod.in_seconds)) } td.why { (pod.message.as_deref().or(pod.node.as_deref()).unwrap_or_default()) } }
                 }
             }))
-            (more(forecast.pods.len()))
+            (hidden_rows_note(forecast.pods.len()))
         }
         @if forecast.victims.is_empty() { p { "Nobody would be evicted." } } @else {
             h3 { (badge(Tone::Bad, &format!("{} would be evicted", counted(forecast.victims.len(), "pod")))) }
@@ -113,13 +116,13 @@ fn tried(Tried { results, warnings, forecast }: &Tried) -> Markup {
                     tr { td { (pod_link(victim.pod.as_deref())) } td { (victim.queue) } td { (victim.node) } td.why { (victim.message) } }
                 }
             }))
-            (more(forecast.victims.len()))
+            (hidden_rows_note(forecast.victims.len()))
         }
     }
 }
 
-/// What is submitted is the text that was tried, whatever has been typed since.
-pub fn submit(viewer: &Viewer, manifest: &str, outcome: Option<Result<Tried, String>>) -> Page {
+/// The Submit button sends the text of the dry run, whatever has been typed in the editor since.
+pub fn submit(viewer: &Viewer, manifest: &str, outcome: Option<Result<DryRun, String>>) -> Page {
     let editor = html! {
         label { "Manifests, as YAML or JSON" textarea name="manifest" rows="14" required spellcheck="false" placeholder=(EXAMPLE) { "\n" (manifest) } }
         button.primary[!matches!(outcome, Some(Ok(_)))] { "Dry run" }
@@ -128,9 +131,9 @@ pub fn submit(viewer: &Viewer, manifest: &str, outcome: Option<Result<Tried, Str
         h1 { "Submit" }
         @match &outcome {
             Some(Err(problem)) => p.trouble role="alert" { "Nothing was applied. " (problem) },
-            Some(Ok(found)) => section.reason #tried {
+            Some(Ok(dry_run)) => section.reason #tried {
                 h2 { "What would happen" }
-                (tried(found))
+                (dry_run_result(dry_run))
                 (viewer.form("/submit", html! {
                     input type="hidden" name="manifest" value=(manifest);
                     button.primary name="for_real" value="true" { "Submit" }
@@ -140,5 +143,5 @@ pub fn submit(viewer: &Viewer, manifest: &str, outcome: Option<Result<Tried, Str
         }
         section { (viewer.form("/submit", editor)) }
     };
-    Page::still(Some(Section::Submit), "Submit", body)
+    Page::without_refresh(Some(Section::Submit), "Submit", body)
 }

@@ -1,16 +1,19 @@
-//! What is around every page.
+//! The header and navigation that every page has.
+
+use std::time::Duration;
 
 use berth_model::access::{Caller, TokenRole};
 use maud::{DOCTYPE, Markup, html};
 
 use crate::parts::span;
 
-/// Older figures say how old they are.
-const FRESH_SECONDS: f64 = 5.0;
+/// A page whose figures are older than this says how old they are.
+const FRESH_FOR: Duration = Duration::from_secs(5);
 
 pub struct Viewer {
     pub caller: Caller,
-    /// What its forms must send back. `None` with a bearer token, which no other site can use.
+    /// The value that each form must send back. `None` with a bearer token, which no other site can
+    /// make a browser send.
     pub csrf: Option<String>,
 }
 
@@ -47,21 +50,32 @@ pub struct Page {
     pub section: Option<Section>,
     pub body: Markup,
     pub is_live: bool,
-    /// Of its oldest figures, in seconds.
-    pub age: f64,
+    /// The age of the page's oldest figures.
+    pub age: Duration,
 }
 
 impl Page {
+    /// A page that refreshes itself.
     pub(crate) fn live(section: Section, title: impl Into<String>, body: Markup) -> Self {
-        Self { title: title.into(), section: Some(section), body, is_live: true, age: 0.0 }
+        Self {
+            title: title.into(),
+            section: Some(section),
+            body,
+            is_live: true,
+            age: Duration::ZERO,
+        }
     }
 
-    pub(crate) fn still(section: Option<Section>, title: impl Into<String>, body: Markup) -> Self {
-        Self { title: title.into(), section, body, is_live: false, age: 0.0 }
+    pub(crate) fn without_refresh(
+        section: Option<Section>,
+        title: impl Into<String>,
+        body: Markup,
+    ) -> Self {
+        Self { title: title.into(), section, body, is_live: false, age: Duration::ZERO }
     }
 
-    pub fn aged(self, age: std::time::Duration) -> Self {
-        Self { age: age.as_secs_f64(), ..self }
+    pub fn with_age(self, age: Duration) -> Self {
+        Self { age, ..self }
     }
 
     pub fn render(&self, viewer: Option<&Viewer>) -> String {
@@ -104,7 +118,7 @@ impl Page {
                     p #connection role="status" {}
                     main #main data-live[self.is_live] {
                         (self.body)
-                        @if self.age > FRESH_SECONDS { p.quiet { "These figures are from " (span(self.age)) " ago." } }
+                        @if self.age > FRESH_FOR { p.quiet { "These figures are from " (span(self.age.as_secs_f64())) " ago." } }
                     }
                 }
             }

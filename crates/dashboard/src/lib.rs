@@ -1,5 +1,5 @@
-//! The pages of the dashboard, and a simulation's report, as HTML. Pure: the gateway gathers what
-//! they show. Everything that is put in a page is escaped.
+//! The pages of the dashboard, and a simulation's report, as HTML. This crate does no I/O: the
+//! gateway gathers the data. Every value that is put in a page is escaped.
 //!
 //! A page has no inline style or script, so bars and charts are SVG, sized by attributes.
 
@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 
 use berth_model::changes::NodeState;
 use berth_model::cluster_view::{CardFault, CardShares, QueueSummary};
-use berth_planner::GpuUse;
+use berth_planner::GpuUsage;
 pub use frame::{Page, Section, Viewer};
 pub use maud::Markup;
 pub use parts::{node_url, pod_url, queue_url};
@@ -29,13 +29,13 @@ pub const ICON: &str = include_str!("../assets/icon.svg");
 
 /// What anyone who is signed in may see of the whole cluster.
 #[derive(Default)]
-pub struct Picture {
-    /// By name.
+pub struct ClusterState {
+    /// Sorted by [`natural_order`].
     pub nodes: Vec<NodeState>,
-    pub held: CardShares,
+    pub reserved: CardShares,
     pub faults: Vec<CardFault>,
-    pub gpus: BTreeMap<String, GpuUse>,
-    /// By name.
+    pub gpus: BTreeMap<String, GpuUsage>,
+    /// Sorted by name.
     pub queues: Vec<QueueSummary>,
 }
 
@@ -45,10 +45,12 @@ pub fn natural_order(name: &str) -> (String, usize, String) {
     (stem.to_owned(), name.len(), name.to_owned())
 }
 
-/// Where what was submitted can be watched.
-pub fn page_after_submitting(objects: impl Iterator<Item = serde_json::Value>) -> String {
-    let work: Vec<_> =
-        objects.filter(|own| own["kind"] == "Pod" || own["kind"] == "Job").take(2).collect();
+/// The URL of the page on which the submitted objects can be watched.
+pub fn url_after_submitting(objects: impl Iterator<Item = serde_json::Value>) -> String {
+    let work: Vec<_> = objects
+        .filter(|object| object["kind"] == "Pod" || object["kind"] == "Job")
+        .take(2)
+        .collect();
     let Some(first) = work.first() else { return "/".to_owned() };
     let namespace =
         first["metadata"]["namespace"].as_str().unwrap_or(berth_model::names::DEFAULT_NAMESPACE);

@@ -5,20 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use berth_model::amounts::format_amount;
 use berth_model::changes::NodeState;
 use berth_model::cluster_view::CardShares;
+use berth_model::names;
 use berth_model::node::NodeId;
 use berth_model::reason::counted;
 use berth_model::records::PodRecord;
-use berth_model::names;
 use maud::{Markup, html};
 use serde::Deserialize;
 
 use crate::map::{Map, allocated, fits_as_tiles};
 use crate::parts::*;
-use crate::{Page, Picture, Section, Viewer, overview, pods};
+use crate::{ClusterState, Page, Section, Viewer, overview, pods};
 
 const NODES_PER_PAGE: usize = 6000;
 const LABELS_OFFERED: usize = 100;
-/// With more, a group would cost more of the page than its nodes.
+/// With more groups than this, their headings would take up more of the page than the nodes.
 const GROUPS_MAX: usize = 600;
 
 #[derive(Default, Deserialize)]
@@ -28,15 +28,15 @@ pub struct MapQuery {
     q: String,
     /// A label's key.
     group: String,
-    /// idle, held or faults.
+    /// `idle`, `held` or `faults`.
     show: String,
     page: usize,
 }
 
 impl MapQuery {
-    fn matching<'p>(&self, picture: &'p Picture) -> Vec<&'p NodeState> {
-        let none = CardShares::default();
-        let map = Map::new(picture, &none, true);
+    fn matching<'p>(&self, cluster: &'p ClusterState) -> Vec<&'p NodeState> {
+        let no_shares = CardShares::default();
+        let map = Map::new(cluster, &no_shares, true);
         let matches = |node: &&NodeState| {
             let has = |word: &str| match word.split_once('=') {
                 Some((key, value)) => node.spec.labels.get(key).map_or("", String::as_str) == value,
@@ -44,23 +44,22 @@ impl MapQuery {
             };
             self.q.split_whitespace().all(has)
                 && match self.show.as_str() {
-                    "idle" => allocated(node) < node.book.present_cards() as f64,
-                    "held" => map.is_held(node),
+                    "idle" => allocated(node) < node.usage.present_cards() as f64,
+                    "held" => map.has_reservation(node),
                     "faults" => map.has_fault(node),
                     _ => true,
                 }
         };
-        picture.nodes.iter().filter(matches).collect()
+        cluster.nodes.iter().filter(matches).collect()
     }
 
-    /// Those whose cards the page will draw.
-    pub fn detailed(&self, picture: &Picture) -> Vec<NodeId> {
-        Some(self.matching(picture))
-            .filter(|nodes| fits_as_tiles(nodes))
-            .into_iter()
-            .flatten()
-            .map(|node| node.id)
-            .collect()
+    /// The nodes whose cards the page will draw. A heat map draws none.
+    pub fn tiled_nodes(&self, cluster: &ClusterState) -> Vec<NodeId> {
+        let nodes = self.matching(cluster);
+        if !fits_as_tiles(&nodes) {
+            return Vec::new();
+        }
+        nodes.iter().map(|node| node.id).collect()
     }
 
     fn url(&self, q: &str, page: usize) -> String {
@@ -72,38 +71,37 @@ impl MapQuery {
     }
 }
 
-fn usage(nodes: &[&NodeState]) -> Markup {
+fn allocation_summary(nodes: &[&NodeState]) -> Markup {
     let (used, cards) = nodes.iter().fold((0.0, 0), |(used, cards), node| {
-        (used + allocated(node), cards + node.book.present_cards())
+        (used + allocated(node), cards + node.usage.present_cards())
     });
     html! { (counted(nodes.len(), "node")) ", " (number(used)) " of " (counted(cards, "GPU")) " allocated" }
 }
 
-pub fn map(viewer: &Viewer, picture: &Picture, shares: &CardShares, query: &MapQuery) -> Page {
-    let (nodes, map) = (query.matching(picture), Map::new(picture, shares, true));
+pub fn map(viewer: &Viewer, cluster: &ClusterState, shares: &CardShares, query: &MapQuery) -> Page {
+    let nodes = query.matching(cluster);
+    let map = Map::new(cluster, shares, true);
     let is_heat = !fits_as_tiles(&nodes);
     let mut groups = BTreeMap::<&str, Vec<&NodeState>>::new();
     let shown = nodes.chunks(NODES_PER_PAGE).nth(query.page).unwrap_or_default();
-    shown.iter().for_each(|node| {
-        groups
-            .entry(node.spec.labels.get(&query.group).map_or("", String::as_str))
-            .or_default()
-            .push(node)
-    });
+    for node in shown {
+        let value = node.spec.labels.get(&query.group).map_or("", String::as_str);
+        groups.entry(value).or_default().push(node);
+    }
     let is_grouped = !query.group.is_empty() && groups.len() <= GROUPS_MAX;
     if !is_grouped {
         groups = [("", shown.to_vec())].into();
     }
-    let keys: BTreeSet<&String> = picture
+    let keys: BTreeSet<&String> = cluster
         .nodes
         .iter()
-        .step_by(picture.nodes.len() / 500 + 1)
+        .step_by(cluster.nodes.len() / 500 + 1)
         .flat_map(|node| node.spec.labels.keys())
         .collect();
     let body = html! {
         (patterns())
         h1 { "Cluster map" }
-        @if picture.nodes.is_empty() { (overview::first_steps(viewer)) } @else {
+        @if cluster.nodes.is_empty() { (overview::first_steps(viewer)) } @else {
             form.filter #filter action="/nodes" {
                 label { "Name or label" input type="search" name="q" value=(query.q) placeholder="gpu-1, or key=value"; }
                 label { "Group by label" input name="group" value=(query.group) list="labels"; }
@@ -115,17 +113,17 @@ pub fn map(viewer: &Viewer, picture: &Picture, shares: &CardShares, query: &MapQ
                 } }
                 button { "Filter" }
             }
-            p #count { (usage(&nodes)) "." @if is_heat { " Narrow the filter, or pick a group, to see their cards." } }
+            p #count { (allocation_summary(&nodes)) "." @if is_heat { " Narrow the filter, or pick a group, to see their cards." } }
             @if !is_grouped && !query.group.is_empty() { p.quiet { "That label has too many values to group by." } }
             (map.legend(is_heat))
             @for (value, nodes) in &groups {
                 @if is_grouped {
                     h2.group {
                         a href=(query.url(&format!("{} {}={value}", query.q, query.group), 0)) { (if value.is_empty() { "without that label" } else { value }) }
-                        " " small { (usage(nodes)) }
+                        " " small { (allocation_summary(nodes)) }
                     }
                 }
-                (if is_heat { map.heat(nodes) } else { map.tiles(nodes) })
+                (if is_heat { map.heat_map(nodes) } else { map.tiles(nodes) })
             }
             @if nodes.len() > (query.page.saturating_add(1)).saturating_mul(NODES_PER_PAGE) { p { a.button href=(query.url(&query.q, query.page + 1)) { "Next page" } } }
         }
@@ -134,16 +132,19 @@ pub fn map(viewer: &Viewer, picture: &Picture, shares: &CardShares, query: &MapQ
 }
 
 pub struct NodeView<'a> {
-    pub picture: &'a Picture,
+    pub cluster: &'a ClusterState,
     pub node: &'a NodeState,
     pub shares: &'a CardShares,
-    /// Those that the viewer may see, each with its namespace.
+    /// The node's pods that the viewer may see, each with its namespace.
     pub pods: &'a [(String, PodRecord)],
 }
 
-pub fn node(viewer: &Viewer, NodeView { picture, node, shares, pods }: NodeView) -> Page {
-    let (map, name, book) = (Map::new(picture, shares, true), &node.spec.name, &node.book);
-    let (cards, here) = (map.cards_of(node), node_url(name));
+pub fn node(viewer: &Viewer, NodeView { cluster, node, shares, pods }: NodeView) -> Page {
+    let map = Map::new(cluster, shares, true);
+    let name = &node.spec.name;
+    let usage = &node.usage;
+    let cards = map.cards_of(node);
+    let page_url = node_url(name);
     let body = html! {
         (patterns())
         div.heading {
@@ -151,8 +152,8 @@ pub fn node(viewer: &Viewer, NodeView { picture, node, shares, pods }: NodeView)
             @if viewer.caller.is_administrator() && !node.spec.is_mirrored() {
                 div.actions {
                     @let (action, text) = if node.spec.cordoned { ("uncordon", "Uncordon") } else { ("cordon", "Cordon") };
-                    (viewer.form(&format!("{here}/{action}"), html! { button { (text) } }))
-                    a.button.danger href={ (here) "/drain" } { "Drain…" }
+                    (viewer.form(&format!("{page_url}/{action}"), html! { button { (text) } }))
+                    a.button.danger href={ (page_url) "/drain" } { "Drain…" }
                 }
             }
         }
@@ -175,8 +176,8 @@ pub fn node(viewer: &Viewer, NodeView { picture, node, shares, pods }: NodeView)
         section #resources {
             h2 { "Resources" }
             (table(&["Resource", "Use", "#Booked", "#Capacity"], html! {
-                @for (resource, capacity) in book.capacity.iter().filter(|(resource, capacity)| *capacity > 0 && *resource != names::GPU) {
-                    @let used = book.used.get(resource);
+                @for (resource, capacity) in usage.capacity.iter().filter(|(resource, capacity)| *capacity > 0 && *resource != names::GPU) {
+                    @let used = usage.used.get(resource);
                     tr {
                         th scope="row" { (resource) }
                         td.picture { svg.bar aria-hidden="true" { rect.free width="100%" height="100%" {} rect.used width=(percent(used as f64, capacity as f64)) height="100%" {} } }
@@ -200,13 +201,16 @@ pub fn node(viewer: &Viewer, NodeView { picture, node, shares, pods }: NodeView)
 }
 
 /// `None` if the node has no such card.
-pub fn card(NodeView { picture, node, shares, pods }: NodeView, id: &str) -> Option<Page> {
-    let (map, name) = (Map::new(picture, shares, true), &node.spec.name);
-    let fault = picture.faults.iter().find(|fault| fault.node == *name && fault.card == id);
-    let found = node.book.cards.iter().enumerate().find(|(_, card)| card.id == id);
-    found.map(drop).or(fault.map(drop))?;
+pub fn card(NodeView { cluster, node, shares, pods }: NodeView, id: &str) -> Option<Page> {
+    let map = Map::new(cluster, shares, true);
+    let name = &node.spec.name;
+    let fault = cluster.faults.iter().find(|fault| fault.node == *name && fault.card == id);
+    let found = node.usage.cards.iter().enumerate().find(|(_, card)| card.id == id);
+    if found.is_none() && fault.is_none() {
+        return None;
+    }
     let grants = pods.iter().flat_map(|(namespace, pod)| {
-        pod.grants.iter().filter(|own| own.id == id).map(move |grant| (namespace, pod, grant))
+        pod.grants.iter().filter(|grant| grant.id == id).map(move |grant| (namespace, pod, grant))
     });
     let grants: Vec<_> = grants.collect();
     let body = html! {

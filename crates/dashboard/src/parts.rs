@@ -1,4 +1,4 @@
-//! Small things that many pages have.
+//! The URLs, formats and widgets that many pages share.
 
 use maud::{Markup, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -25,7 +25,7 @@ pub fn pod_url(namespace: &str, name: &str) -> String {
     format!("/pods/{}/{}", escaped(namespace), escaped(name))
 }
 
-/// Empty values are left out.
+/// Adds a query string to `path`, leaving out empty values.
 pub fn url(path: &str, query: &[(&str, &str)]) -> String {
     let given: Vec<String> = query
         .iter()
@@ -35,7 +35,7 @@ pub fn url(path: &str, query: &[(&str, &str)]) -> String {
     if given.is_empty() { path.to_owned() } else { format!("{path}?{}", given.join("&")) }
 }
 
-/// For `NAMESPACE/NAME`, or for a pod that the viewer may not see.
+/// A link to the pod `NAMESPACE/NAME`. `None` stands for a pod that the viewer may not see.
 pub fn pod_link(pod: Option<&str>) -> Markup {
     match pod.and_then(|pod| Some((pod, pod.split_once('/')?))) {
         Some((pod, (namespace, name))) => html! { a href=(pod_url(namespace, name)) { (pod) } },
@@ -51,17 +51,25 @@ pub fn node_link(name: &str) -> Markup {
     html! { a href=(node_url(name)) { (name) } }
 }
 
-/// With up to two decimals, and none from a hundred up.
+/// Formats a number with up to two decimals, and with none from a hundred up.
 pub fn number(value: f64) -> String {
     let scale = if value.abs() < 100.0 { 100.0 } else { 1.0 };
     ((value * scale).round() / scale + 0.0).to_string()
+}
+
+pub fn time_until(in_seconds: Option<f64>) -> String {
+    match in_seconds {
+        Some(..0.5) => "at once".to_owned(),
+        Some(seconds) => format!("in about {}", span(seconds)),
+        None => "unknown".to_owned(),
+    }
 }
 
 pub fn span(seconds: f64) -> String {
     berth_model::time::format_span(seconds.round())
 }
 
-/// As an SVG length.
+/// Formats a ratio as a percentage, which is also a valid SVG length.
 pub fn percent(part: f64, whole: f64) -> String {
     format!(
         "{}%",
@@ -74,7 +82,7 @@ pub fn model_name(model: &str) -> &str {
     if model.is_empty() { "no model" } else { model }
 }
 
-/// A heading that begins with `#` is that of a column of numbers.
+/// A heading that begins with `#` marks a column of numbers.
 pub fn table(headings: &[&str], rows: Markup) -> Markup {
     html! {
         div.scroll tabindex="0" {
@@ -117,7 +125,7 @@ pub fn patterns() -> Markup {
     }
 }
 
-/// Each with its class of fill.
+/// Each entry is a CSS class for the fill, and a label.
 pub fn legend(entries: &[(&str, &str)]) -> Markup {
     html! { ul.legend { @for (class, text) in entries { li { svg aria-hidden="true" { rect class=(class) width="100%" height="100%" {} } (text) } } } }
 }

@@ -1,20 +1,21 @@
 //! `/pods`, and one pod.
 
+use berth_api::Explanation;
 use berth_manifest::{labels_in, render};
+use berth_model::names;
 use berth_model::pod::Outcome;
 use berth_model::reason::counted;
 use berth_model::records::{BindingRecord, EventRecord, PodRecord};
-use berth_model::names;
-use berth_simulator::Explanation;
+
 use maud::{Markup, html};
 use serde::Deserialize;
 
 use crate::parts::*;
-use crate::queues::start;
+
 use crate::{Page, Section, Viewer};
 
 pub const PER_PAGE: usize = 50;
-/// Of a label's or an annotation's value.
+/// A label's or an annotation's value is cut to this length.
 const VALUE_CHARACTERS: usize = 2000;
 
 #[derive(Default, Deserialize)]
@@ -33,13 +34,13 @@ fn phase(pod: &PodRecord) -> Markup {
     match (pod.outcome, &pod.node) {
         (Some(Outcome::Succeeded), _) => badge(Tone::Plain, "Succeeded"),
         (Some(Outcome::Failed), _) => badge(Tone::Bad, "Failed"),
-        (None, Some(_)) if pod.is_leaving => badge(Tone::Waiting, "Leaving"),
+        (None, Some(_)) if pod.is_terminating => badge(Tone::Waiting, "Leaving"),
         (None, Some(_)) => badge(Tone::Good, "Running"),
         (None, None) => badge(Tone::Waiting, "Waiting"),
     }
 }
 
-fn why(pod: &PodRecord) -> &str {
+fn waiting_message(pod: &PodRecord) -> &str {
     pod.reason.as_ref().map_or("waiting its turn", |reason| &reason.message)
 }
 
@@ -48,19 +49,19 @@ fn is_waiting(pod: &PodRecord) -> bool {
 }
 
 fn cards_in_words(pod: &PodRecord) -> String {
-    let cards: Vec<_> = pod.grants.iter().filter(|own| own.resource == names::GPU).collect();
+    let cards: Vec<_> = pod.grants.iter().filter(|grant| grant.resource == names::GPU).collect();
     match cards[..] {
         [] => String::new(),
         [one] if one.milli == 0 => format!("{} MiB of a GPU", one.memory_mib),
         [one] if one.milli < 1000 => format!("{}% of a GPU", number(f64::from(one.milli) / 10.0)),
         _ => counted(
-            cards.iter().map(|own| &own.id).collect::<std::collections::BTreeSet<_>>().len(),
+            cards.iter().map(|grant| &grant.id).collect::<std::collections::BTreeSet<_>>().len(),
             "GPU",
         ),
     }
 }
 
-/// Each with its namespace.
+/// A table of pods, each of which is given with its namespace.
 pub(crate) fn list(pods: &[(String, PodRecord)]) -> Markup {
     if pods.is_empty() {
         return html! { p.quiet { "None that you may see." } };
@@ -71,21 +72,21 @@ pub(crate) fn list(pods: &[(String, PodRecord)]) -> Markup {
                 td { (pod_link(Some(&format!("{namespace}/{}", pod.name)))) }
                 td { (phase(pod)) }
                 td { (queue_link(&pod.queue)) }
-                td.why { @if let Some(node) = &pod.node { (node_link(node)) " " span.quiet { (cards_in_words(pod)) } } @else if is_waiting(pod) { (why(pod)) } }
+                td.why { @if let Some(node) = &pod.node { (node_link(node)) " " span.quiet { (cards_in_words(pod)) } } @else if is_waiting(pod) { (waiting_message(pod)) } }
             }
         }
     };
     table(&["Pod", "State", "Queue", "Where, or why it waits"], rows)
 }
 
-/// One pod more than a page holds shows that there is another.
+/// If `pods` has more than [`PER_PAGE`], the page links to a next one.
 pub fn search(
     viewer: &Viewer,
     query: &PodsQuery,
     pods: &[(String, PodRecord)],
     gang: Option<&BindingRecord>,
 ) -> Page {
-    let given = [
+    let filters = [
         ("q", &*query.q),
         ("phase", &query.phase),
         ("namespace", &query.namespace),
@@ -97,7 +98,7 @@ pub fn search(
         .last()
         .filter(|_| pods.len() > PER_PAGE)
         .map(|(namespace, pod)| format!("{namespace}/{}", pod.name));
-    let title = gang.map_or("Pods".to_owned(), |own| format!("Gang {}", own.binding.key));
+    let title = gang.map_or("Pods".to_owned(), |gang| format!("Gang {}", gang.binding.key));
     let body = html! {
         h1 { (title) }
         @if let Some(BindingRecord { binding, scheduled, pending, .. }) = gang {
@@ -121,7 +122,7 @@ pub fn search(
             button { "Search" }
         }
         @if !pods.is_empty() { section #pods { (list(shown)) } }
-        @else if given.iter().any(|(_, value)| !value.is_empty()) || !query.after.is_empty() { p { "No pod matches. " a href="/pods" { "Show all" } } }
+        @else if filters.iter().any(|(_, value)| !value.is_empty()) || !query.after.is_empty() { p { "No pod matches. " a href="/pods" { "Show all" } } }
         @else {
             section.empty {
                 h2 { "There are no pods yet" }
@@ -129,8 +130,8 @@ pub fn search(
             }
         }
         p.actions #pages {
-            @if !query.after.is_empty() { a.button href=(url("/pods", &given)) { "First page" } }
-            @if let Some(last) = &last { a.button rel="next" href=(url("/pods", &[&given[..], &[("after", last)]].concat())) { "Next page" } }
+            @if !query.after.is_empty() { a.button href=(url("/pods", &filters)) { "First page" } }
+            @if let Some(last) = &last { a.button rel="next" href=(url("/pods", &[&filters[..], &[("after", last)]].concat())) { "Next page" } }
         }
     };
     Page::live(Section::Pods, title, body)
@@ -139,36 +140,38 @@ pub fn search(
 pub struct PodView<'a> {
     pub namespace: &'a str,
     pub pod: &'a PodRecord,
-    /// `None` while it is being worked out.
+    /// `None` while the explanation is being computed.
     pub explanation: Option<&'a Explanation>,
     pub events: &'a [EventRecord],
-    /// The end of what it has printed.
+    /// The tail of the pod's output.
     pub output: &'a str,
-    /// Followed by a trace's id.
+    /// A trace's id is appended to this URL to make a link.
     pub trace_url: Option<&'a str>,
 }
 
-fn explanation(pod: &PodRecord, found: Option<&Explanation>) -> Markup {
-    let Some((own, reason)) = found.and_then(|own| Some((own, own.reason.as_ref()?))) else {
-        return html! { p.lead { (why(pod)) } @if found.is_none() { p.quiet { "Working out who holds what it needs, and when it may start…" } } };
+fn why_it_waits(pod: &PodRecord, found: Option<&Explanation>) -> Markup {
+    let Some((explanation, reason)) =
+        found.and_then(|explanation| Some((explanation, explanation.reason.as_ref()?)))
+    else {
+        return html! { p.lead { (waiting_message(pod)) } @if found.is_none() { p.quiet { "Working out who holds what it needs, and when it may start…" } } };
     };
     html! {
-        p.lead { strong { (reason) ": " } (own.message) }
+        p.lead { strong { (reason) ": " } (explanation.message) }
         dl {
-            dt { "Waited" } dd { (span(own.waited_seconds)) }
+            dt { "Waited" } dd { (span(explanation.waited_seconds)) }
             dt { "In line" }
             dd {
-                (own.position) " of " (own.waiting_in_queue) " in " (queue_link(&own.queue))
-                @if !own.queues_ahead.is_empty() { ", behind " (counted(own.queues_ahead.len(), "queue")) }
+                (explanation.position) " of " (explanation.waiting_in_queue) " in " (queue_link(&explanation.queue))
+                @if !explanation.queues_ahead.is_empty() { ", behind " (counted(explanation.queues_ahead.len(), "queue")) }
             }
-            @for (at, remedy) in own.remedies.iter().enumerate() { dt { (if at == 0 { "To unblock it" } else { "or" }) } dd { (remedy) } }
-            dt { "Starts" } dd { (start(own.starts_in_seconds)) @if let Some(node) = &own.starts_on { ", on " (node_link(node)) ", if nothing else arrives" } }
+            @for (index, remedy) in explanation.remedies.iter().enumerate() { dt { (if index == 0 { "To unblock it" } else { "or" }) } dd { (remedy) } }
+            dt { "Starts" } dd { (time_until(explanation.starts_in_seconds)) @if let Some(node) = &explanation.starts_on { ", on " (node_link(node)) ", if nothing else arrives" } }
         }
-        @if !own.holders.is_empty() {
-            h3 { "What it needs is held by" @if own.holder_count > own.holders.len() { " " small { "the first " (own.holders.len()) " of " (own.holder_count) } } }
+        @if !explanation.blocking_pods.is_empty() {
+            h3 { "What it needs is held by" @if explanation.blocking_pod_count > explanation.blocking_pods.len() { " " small { "the first " (explanation.blocking_pods.len()) " of " (explanation.blocking_pod_count) } } }
             (table(&["Pod", "Queue", "Node", "#GPUs", "#Priority", "Ends"], html! {
-                @for holder in &own.holders {
-                    tr { td { (pod_link(holder.pod.as_deref())) } td { (queue_link(&holder.queue)) } td { (node_link(&holder.node)) } td.n { (number(holder.gpus)) } td.n { (holder.priority) } td { (start(holder.ends_in_seconds)) } }
+                @for blocker in &explanation.blocking_pods {
+                    tr { td { (pod_link(blocker.pod.as_deref())) } td { (queue_link(&blocker.queue)) } td { (node_link(&blocker.node)) } td.n { (number(blocker.gpus)) } td.n { (blocker.priority) } td { (time_until(blocker.ends_in_seconds)) } }
                 }
             }))
         }
@@ -185,9 +188,10 @@ fn pairs(map: &serde_json::Value) -> Markup {
 
 pub fn pod(
     viewer: &Viewer,
-    PodView { namespace, pod, explanation: found, events, output, trace_url }: PodView,
+    PodView { namespace, pod, explanation, events, output, trace_url }: PodView,
 ) -> Page {
-    let (object, title) = (render::pod(pod), format!("{namespace}/{}", pod.name));
+    let object = render::pod(pod);
+    let title = format!("{namespace}/{}", pod.name);
     let rules =
         |names: &[String]| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
     let body = html! {
@@ -195,8 +199,8 @@ pub fn pod(
             h1 { (title) " " (phase(pod)) }
             @if viewer.may_write() && !pod.is_mirrored { div.actions { a.button.danger href={ (pod_url(namespace, &pod.name)) "/delete" } { "Delete…" } } }
         }
-        @if is_waiting(pod) { section.reason #why { h2 { "Why it waits" } (explanation(pod, found)) } }
-        section #facts {
+        @if is_waiting(pod) { section.reason #why { h2 { "Why it waits" } (why_it_waits(pod, explanation)) } }
+        section id="facts" {
             dl {
                 dt { "Queue" } dd { (queue_link(&pod.queue)) }
                 @if let Some(gang) = &pod.binding { dt { "Gang" } dd { a href=(url("/pods", &[("namespace", namespace), ("gang", gang)])) { (gang) } } }

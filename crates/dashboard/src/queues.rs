@@ -6,33 +6,36 @@ use berth_model::cluster_view::QueueSummary;
 use berth_model::queue::QueueMode;
 use berth_model::reason::counted;
 use berth_model::records::UsageRecord;
-use berth_simulator::InLine;
+use berth_simulator::PendingPod;
 use maud::{Markup, html};
 
 use crate::parts::*;
-use crate::{Page, Picture, Section, Viewer};
+use crate::{ClusterState, Page, Section, Viewer};
 
 pub const PERIODS: [&str; 3] = ["24h", "7d", "30d"];
-/// Of one queue's own page.
-pub const LINE_LENGTH: usize = 100;
+/// How many pending pods the page of one queue lists.
+pub const PENDING_PODS_MAX: usize = 100;
 const ROWS_MAX: usize = 600;
-const LINES_SHOWN: usize = 20;
-const HEADS_SHOWN: usize = 5;
-const USERS_SHOWN: usize = 100;
+const QUEUES_WITH_PODS_SHOWN: usize = 20;
+const PODS_SHOWN_PER_QUEUE: usize = 5;
+const USAGE_ROWS_SHOWN: usize = 100;
 const DEPTH_SHOWN: usize = 6;
 
-pub type Lines = BTreeMap<String, Vec<InLine>>;
+pub type PendingByQueue = BTreeMap<String, Vec<PendingPod>>;
 
-/// Each with its depth, parents first.
-fn walk<'q>(queues: &'q [QueueSummary], top: Option<&str>) -> Vec<(usize, &'q QueueSummary)> {
+/// The queues at or below `root`, each with its depth, parents first.
+fn flatten_tree<'q>(
+    queues: &'q [QueueSummary],
+    root: Option<&str>,
+) -> Vec<(usize, &'q QueueSummary)> {
     let mut children = BTreeMap::<Option<&str>, Vec<&QueueSummary>>::new();
-    queues
-        .iter()
-        .for_each(|queue| children.entry(queue.parent.as_deref()).or_default().push(queue));
-    let is_top =
-        |queue: &&QueueSummary| top.map_or(queue.parent.is_none(), |top| queue.name == top);
-    let (mut stack, mut rows): (Vec<_>, Vec<_>) =
-        (queues.iter().filter(is_top).rev().map(|queue| (0, queue)).collect(), Vec::new());
+    for queue in queues {
+        children.entry(queue.parent.as_deref()).or_default().push(queue);
+    }
+    let is_root =
+        |queue: &&QueueSummary| root.map_or(queue.parent.is_none(), |root| queue.name == root);
+    let mut stack: Vec<_> = queues.iter().filter(is_root).rev().map(|queue| (0, queue)).collect();
+    let mut rows = Vec::new();
     while let Some((depth, queue)) = stack.pop() {
         rows.push((depth, queue));
         stack.extend(
@@ -55,32 +58,34 @@ fn flags(queue: &QueueSummary) -> Markup {
     }
 }
 
-pub(crate) fn tree(queues: &[QueueSummary], top: Option<&str>, has_links: bool) -> Markup {
-    let rows = walk(queues, top);
-    let most =
-        rows.iter().flat_map(|(_, own)| [own.guarantee, own.share, own.used]).fold(1.0, f64::max);
+pub(crate) fn tree(queues: &[QueueSummary], root: Option<&str>, has_links: bool) -> Markup {
+    let rows = flatten_tree(queues, root);
+    let largest = rows
+        .iter()
+        .flat_map(|(_, queue)| [queue.guarantee, queue.share, queue.used])
+        .fold(1.0, f64::max);
     // A limit far beyond all else would squash the rest.
     let scale = rows
         .iter()
-        .filter_map(|(_, own)| own.limit)
-        .filter(|limit| *limit <= 3.0 * most)
-        .fold(most, f64::max)
+        .filter_map(|(_, queue)| queue.limit)
+        .filter(|limit| *limit <= 3.0 * largest)
+        .fold(largest, f64::max)
         * 1.03;
     let body = html! {
         @for (depth, queue) in rows.iter().take(ROWS_MAX) {
-            @let own = queue.used.min(queue.guarantee);
+            @let guaranteed_use = queue.used.min(queue.guarantee);
             tr {
                 th class={ "d" (depth.min(&DEPTH_SHOWN)) } scope="row" { a href=[has_links.then(|| queue_url(&queue.name))] { (queue.name) } (flags(queue)) }
                 td.picture {
                     svg.bar.tall aria-hidden="true" {
                         rect.promised width=(percent(queue.guarantee, scale)) height="100%" {}
-                        rect.used y="25%" width=(percent(own, scale)) height="50%" {}
-                        @if queue.used > own { rect.borrowed y="25%" x=(percent(own, scale)) width=(percent(queue.used - own, scale)) height="50%" {} }
+                        rect.used y="25%" width=(percent(guaranteed_use, scale)) height="50%" {}
+                        @if queue.used > guaranteed_use { rect.borrowed y="25%" x=(percent(guaranteed_use, scale)) width=(percent(queue.used - guaranteed_use, scale)) height="50%" {} }
                         @if let Some(limit) = queue.limit.filter(|limit| *limit <= scale) { rect.limit x=(percent(limit, scale)) width="3" height="100%" {} }
                         @if queue.share > 0.0 { circle.share cx=(percent(queue.share, scale)) cy="50%" r="4" {} }
                     }
                 }
-                @for value in [queue.guarantee, queue.share, queue.used, queue.used - own] { td.n { (number(value)) } }
+                @for value in [queue.guarantee, queue.share, queue.used, queue.used - guaranteed_use] { td.n { (number(value)) } }
                 td.n { (queue.limit.map_or("none".to_owned(), number)) }
                 td.n { (queue.running) }
                 td.n { (queue.waiting) }
@@ -97,18 +102,18 @@ pub(crate) fn tree(queues: &[QueueSummary], top: Option<&str>, has_links: bool) 
     }
 }
 
-fn line(viewer: &Viewer, pods: &[InLine]) -> Markup {
+fn pending_table(viewer: &Viewer, pods: &[PendingPod]) -> Markup {
     let rows = html! {
-        @for (at, pod) in pods.iter().enumerate() {
-            @let is_seen = viewer.may_see(&pod.namespace);
+        @for (index, pod) in pods.iter().enumerate() {
+            @let is_visible = viewer.may_see(&pod.namespace);
             tr {
-                td.n { (at + 1) }
-                td { (pod_link(is_seen.then(|| format!("{}/{}", pod.namespace, pod.name)).as_deref())) }
-                @if is_seen {
+                td.n { (index + 1) }
+                td { (pod_link(is_visible.then(|| format!("{}/{}", pod.namespace, pod.name)).as_deref())) }
+                @if is_visible {
                     td.n { (number(pod.gpus)) }
                     td.n { (pod.priority) }
                     td.n { (span(pod.waited_seconds)) }
-                    td { (start(pod.starts_in_seconds)) }
+                    td { (time_until(pod.starts_in_seconds)) }
                     td.why { (pod.message.as_deref().unwrap_or_default()) }
                 } @else { td colspan="5" {} }
             }
@@ -117,61 +122,54 @@ fn line(viewer: &Viewer, pods: &[InLine]) -> Markup {
     table(&["#Place", "Pod", "#GPUs", "#Priority", "#Waited", "Starts", "Why it waits"], rows)
 }
 
-pub(crate) fn start(in_seconds: Option<f64>) -> String {
-    match in_seconds {
-        Some(..0.5) => "at once".to_owned(),
-        Some(seconds) => format!("in about {}", span(seconds)),
-        None => "unknown".to_owned(),
-    }
-}
-
 pub struct QueuesView<'a> {
-    pub picture: &'a Picture,
-    /// Only this queue, and those below it.
-    pub top: Option<&'a QueueSummary>,
-    /// These two are `None` while they are being worked out.
-    pub lines: Option<&'a Lines>,
+    pub cluster: &'a ClusterState,
+    /// If set, the page shows only this queue and its descendants.
+    pub root: Option<&'a QueueSummary>,
+    /// `pending` and `usage` are `None` while they are being computed.
+    pub pending: Option<&'a PendingByQueue>,
     pub usage: Option<&'a [UsageRecord]>,
     pub period: &'a str,
 }
 
 pub fn page(
     viewer: &Viewer,
-    QueuesView { picture, top, lines, usage, period }: QueuesView,
+    QueuesView { cluster, root, pending, usage, period }: QueuesView,
 ) -> Page {
-    let name = top.map(|queue| queue.name.as_str());
-    let (here, rows) = (name.map_or("/queues".to_owned(), queue_url), walk(&picture.queues, name));
+    let name = root.map(|queue| queue.name.as_str());
+    let page_url = name.map_or("/queues".to_owned(), queue_url);
+    let rows = flatten_tree(&cluster.queues, name);
     let within: std::collections::BTreeSet<&str> =
         rows.iter().map(|(_, queue)| queue.name.as_str()).collect();
-    let is_within = |queue: &str| top.is_none() || within.contains(queue);
-    let mut users: Vec<&UsageRecord> =
-        usage.into_iter().flatten().filter(|own| is_within(&own.queue)).collect();
-    users.sort_by(|a, b| b.gpu_hours.total_cmp(&a.gpu_hours));
+    let is_within = |queue: &str| root.is_none() || within.contains(queue);
+    let mut records: Vec<&UsageRecord> =
+        usage.into_iter().flatten().filter(|record| is_within(&record.queue)).collect();
+    records.sort_by(|a, b| b.gpu_hours.total_cmp(&a.gpu_hours));
     let title = name.map_or("Queues".to_owned(), |name| format!("Queue {name}"));
     let body = html! {
         (patterns())
         div.heading {
             h1 { (title) }
-            @if let Some(queue) = top {
+            @if let Some(queue) = root {
                 div.actions {
                     a.button href=(url("/pods", &[("queue", &queue.name)])) { "Its pods" }
                     @if viewer.caller.is_administrator() && !queue.is_mirrored {
                         @let (action, text) = if queue.mode == QueueMode::Active { ("pause", "Pause") } else { ("resume", "Resume") };
-                        (viewer.form(&format!("{here}/{action}"), html! { button { (text) } }))
+                        (viewer.form(&format!("{page_url}/{action}"), html! { button { (text) } }))
                     }
                 }
             }
         }
-        @if let Some(parent) = top.and_then(|queue| queue.parent.as_ref()) { p { "Below " (queue_link(parent)) "." } }
-        section #tree { (tree(&picture.queues, name, true)) }
-        section #lines {
+        @if let Some(parent) = root.and_then(|queue| queue.parent.as_ref()) { p { "Below " (queue_link(parent)) "." } }
+        section #tree { (tree(&cluster.queues, name, true)) }
+        section id="lines" {
             h2 { "In line" }
             @if rows.iter().all(|(_, queue)| queue.waiting == 0) { p.quiet { "Nothing waits." } }
-            @else if let Some(lines) = lines {
-                @for (queue, pods) in lines.iter().filter(|(queue, _)| is_within(queue)).take(LINES_SHOWN) {
-                    @let shown = if name == Some(queue) { pods.len() } else { pods.len().min(HEADS_SHOWN) };
-                    h3 { (queue_link(queue)) @if shown < pods.len() || shown == LINE_LENGTH { " " small { "the first " (shown) } } }
-                    (line(viewer, &pods[..shown]))
+            @else if let Some(pending) = pending {
+                @for (queue, pods) in pending.iter().filter(|(queue, _)| is_within(queue)).take(QUEUES_WITH_PODS_SHOWN) {
+                    @let shown = if name == Some(queue) { pods.len() } else { pods.len().min(PODS_SHOWN_PER_QUEUE) };
+                    h3 { (queue_link(queue)) @if shown < pods.len() || shown == PENDING_PODS_MAX { " " small { "the first " (shown) } } }
+                    (pending_table(viewer, &pods[..shown]))
                 }
                 p.quiet { "Starts are estimates: they hold if nothing else arrives and every duration is kept." }
             } @else { p.quiet { "Working out the lines…" } }
@@ -179,11 +177,11 @@ pub fn page(
         section #usage {
             div.heading {
                 h2 { "GPU-hours" }
-                div.actions { (choices(&here, "period", period, &PERIODS)) a.button href=(url("/usage.csv", &[("period", period)])) download { "Download CSV" } }
+                div.actions { (choices(&page_url, "period", period, &PERIODS)) a.button href=(url("/usage.csv", &[("period", period)])) download { "Download CSV" } }
             }
-            @if usage.is_none() { p.quiet { "Adding them up…" } } @else if users.is_empty() { p.quiet { "No GPUs were allocated in that time." } } @else {
+            @if usage.is_none() { p.quiet { "Adding them up…" } } @else if records.is_empty() { p.quiet { "No GPUs were allocated in that time." } } @else {
                 (table(&["Queue", "Namespace", "Model", "#GPU-hours", "#Lost to eviction"], html! {
-                    @for own in users.iter().take(USERS_SHOWN) { tr { td { (own.queue) } td { (own.namespace) } td { (model_name(&own.model)) } td.n { (number(own.gpu_hours)) } td.n { (number(own.lost_gpu_hours)) } } }
+                    @for record in records.iter().take(USAGE_ROWS_SHOWN) { tr { td { (record.queue) } td { (record.namespace) } td { (model_name(&record.model)) } td.n { (number(record.gpu_hours)) } td.n { (number(record.lost_gpu_hours)) } } }
                 }))
             }
         }

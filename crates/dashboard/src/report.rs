@@ -1,24 +1,24 @@
-//! A simulation, as one page that needs nothing else.
+//! A simulation's report, as one self-contained HTML page.
 
 use berth_model::reason::counted;
-use berth_simulator::{Report, Scene, Waits};
+use berth_simulator::{ClusterView, Report, Waits};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use crate::chart::{by_model, over_time, total_of};
 use crate::map::{Map, fits_as_tiles};
 use crate::parts::*;
-use crate::{Picture, STYLE, queues};
+use crate::{ClusterState, STYLE, queues};
 
 pub struct Run {
     pub policy: &'static str,
     pub report: Report,
-    pub scene: Scene,
+    pub cluster: ClusterView,
 }
 
 fn waits(by: &str, groups: &[(String, Waits)]) -> Markup {
     let rows = html! {
-        @for (name, own) in groups {
-            tr { th scope="row" { (name) } td.n { (own.pods) } td.n { (own.still_waiting) } @for wait in [own.mean, own.p99] { td.n { (span(wait)) } } td.n { (own.evictions) } }
+        @for (name, group) in groups {
+            tr { th scope="row" { (name) } td.n { (group.pods) } td.n { (group.still_waiting) } @for wait in [group.mean, group.p99] { td.n { (span(wait)) } } td.n { (group.evictions) } }
         }
     };
     table(&[by, "#Pods", "#Still waiting", "#Mean wait", "#99th percentile", "#Evictions"], rows)
@@ -27,29 +27,30 @@ fn waits(by: &str, groups: &[(String, Waits)]) -> Markup {
 type Figure = (&'static str, fn(&Report) -> String);
 
 const FIGURES: [Figure; 9] = [
-    ("GPUs allocated at the peak", |own| {
-        number(total_of(&own.gpus).total - total_of(&own.gpus).idle)
+    ("GPUs allocated at the peak", |report| {
+        number(total_of(&report.gpus).total - total_of(&report.gpus).idle)
     }),
-    ("Idle at the peak", |own| number(total_of(&own.gpus).idle)),
-    ("Stranded at the peak", |own| number(total_of(&own.gpus).stranded)),
-    ("Allocated on average", |own| percent(own.mean_allocated, total_of(&own.gpus).total)),
-    ("Mean wait", |own| {
-        let (sum, pods) = own.waits_by_queue.iter().fold((0.0, 0), |(sum, pods), (_, own)| {
-            (sum + own.mean * own.pods as f64, pods + own.pods)
+    ("Idle at the peak", |report| number(total_of(&report.gpus).idle)),
+    ("Stranded at the peak", |report| number(total_of(&report.gpus).stranded)),
+    ("Allocated on average", |report| percent(report.mean_allocated, total_of(&report.gpus).total)),
+    ("Mean wait", |report| {
+        let (sum, pods) = report.waits_by_queue.iter().fold((0.0, 0), |(sum, pods), (_, waits)| {
+            (sum + waits.mean * waits.pods as f64, pods + waits.pods)
         });
         span(sum / pods.max(1) as f64)
     }),
-    ("Pods still waiting", |own| own.waiting.to_string()),
-    ("Evictions", |own| own.evictions.to_string()),
-    ("GPU-hours lost to them", |own| number(own.gpu_hours_lost)),
-    ("Time simulated", |own| span(own.seconds)),
+    ("Pods still waiting", |report| report.waiting.to_string()),
+    ("Evictions", |report| report.evictions.to_string()),
+    ("GPU-hours lost to them", |report| number(report.gpu_hours_lost)),
+    ("Time simulated", |report| span(report.seconds)),
 ];
 
-fn column(Run { policy, report, scene }: Run) -> Markup {
-    let mut picture = Picture { nodes: scene.nodes, queues: scene.queues, ..Picture::default() };
-    picture.nodes.sort_by_cached_key(|node| crate::natural_order(&node.spec.name));
-    let (map, nodes) =
-        (Map::new(&picture, &scene.shares, false), picture.nodes.iter().collect::<Vec<_>>());
+fn column(Run { policy, report, cluster }: Run) -> Markup {
+    let mut state =
+        ClusterState { nodes: cluster.nodes, queues: cluster.queues, ..ClusterState::default() };
+    state.nodes.sort_by_cached_key(|node| crate::natural_order(&node.spec.name));
+    let map = Map::new(&state, &cluster.shares, false);
+    let nodes = state.nodes.iter().collect::<Vec<_>>();
     let is_heat = !fits_as_tiles(&nodes);
     html! {
         section {
@@ -57,30 +58,31 @@ fn column(Run { policy, report, scene }: Run) -> Markup {
             (by_model(&report.gpus))
             h3 { "Cluster map" }
             (map.legend(is_heat))
-            (if is_heat { map.heat(&nodes) } else { map.tiles(&nodes) })
+            (if is_heat { map.heat_map(&nodes) } else { map.tiles(&nodes) })
             h3 { "Queues" }
-            (queues::tree(&picture.queues, None, false))
+            (queues::tree(&state.queues, None, false))
             h3 { "Waits, over the whole run" }
             (waits("Queue", &report.waits_by_queue))
             (waits("Size", &report.waits_by_size))
             @if !report.reasons.is_empty() {
                 (table(&["Reason", "#Pods", "For example"], html! {
-                    @for own in report.reasons.iter().take(5) { tr { th scope="row" { (own.cause.to_string()) } td.n { (own.pods) } td.why { (own.example) } } }
+                    @for reason in report.reasons.iter().take(5) { tr { th scope="row" { (reason.cause.to_string()) } td.n { (reason.pods) } td.why { (reason.example) } } }
                 }))
             }
         }
     }
 }
 
-/// There is at least one run.
+/// `runs` must not be empty.
 pub fn page(runs: Vec<Run>) -> String {
     let Report { nodes, running, waiting, finished, .. } = runs[0].report;
     let headings: Vec<String> = runs.iter().map(|run| format!("#{}", run.policy)).collect();
     let headings: Vec<&str> =
         ["Policy"].into_iter().chain(headings.iter().map(String::as_str)).collect();
     let figures = html! { @for (name, figure) in FIGURES { tr { th scope="row" { (name) } @for run in &runs { td.n { (figure(&run.report)) } } } } };
-    let course =
-        over_time(&runs.iter().map(|run| (run.policy, &run.scene.samples[..])).collect::<Vec<_>>());
+    let charts = over_time(
+        &runs.iter().map(|run| (run.policy, &run.cluster.samples[..])).collect::<Vec<_>>(),
+    );
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -96,7 +98,7 @@ pub fn page(runs: Vec<Run>) -> String {
                     (patterns())
                     h1 { "Simulation of " (counted(running + waiting + finished, "pod")) " on " (counted(nodes, "node")) }
                     section { (table(&headings, figures)) }
-                    section { h2 { "Over time" } (course) }
+                    section { h2 { "Over time" } (charts) }
                     div.columns { @for run in runs { (column(run)) } }
                 }
             }

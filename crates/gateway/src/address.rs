@@ -1,5 +1,5 @@
-//! Where other machines reach the gateway, under its own authority. Nothing listens there until an
-//! administrator asks, or `tls_listen` does.
+//! The TLS address at which other machines reach the gateway, with a certificate from the gateway's
+//! CA. Nothing listens there until an administrator opens it, or `tls_listen` is set.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -10,15 +10,16 @@ use anyhow::Context;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
+use berth_api::{self as api, Address, NewAddress};
 use berth_model::access::TokenRole;
-use berth_runtime::{Settings, describe, files, network, tls};
+use berth_runtime::{describe, files, network, tls};
+use berth_settings::GatewaySettings;
 use rustls::pki_types::ServerName;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, mpsc};
 
-use crate::Shared;
-use crate::api::{self, Address, NewAddress};
+use crate::GatewayState;
 use crate::auth::Session;
 use crate::authority::Authority;
 use crate::error::ApiError;
@@ -26,20 +27,20 @@ use crate::listen::TlsSocket;
 
 const FILE: &str = "address.json";
 const DEFAULT_PORT: u16 = 7443;
-/// Each is a name in the certificate.
+/// Each host is a name in the certificate.
 const HOSTS_MAX: usize = 100;
 
-/// What has been asked for, which holds through a restart.
+/// The port and hosts that administrators have asked for. They are saved, and so survive a restart.
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct Asked {
+struct SavedAddress {
     port: Option<u16>,
     hosts: BTreeSet<String>,
 }
 
-struct Open {
+struct OpenAddress {
     address: SocketAddr,
     authority: Arc<Authority>,
-    asked: Asked,
+    saved: SavedAddress,
 }
 
 pub struct Addresses {
@@ -48,11 +49,11 @@ pub struct Addresses {
     tls_listen: Option<SocketAddr>,
     /// The URL of `listen`.
     local: String,
-    open: Mutex<Option<Open>>,
+    open: Mutex<Option<OpenAddress>>,
     sockets: mpsc::UnboundedSender<TlsSocket>,
 }
 
-/// An address that listens on every interface is reached by that of the default route.
+/// An address on every interface is replaced by the address of the default route.
 fn url_of(scheme: &str, mut address: SocketAddr) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(network::outward_address().unwrap_or(Ipv4Addr::LOCALHOST.into()));
@@ -61,20 +62,19 @@ fn url_of(scheme: &str, mut address: SocketAddr) -> String {
 }
 
 impl Addresses {
-    /// Whatever it opens, now or later, goes to `sockets` to be served.
+    /// Reopens the saved address, if any. A socket that is opened, now or later, goes to `sockets`
+    /// to be served.
     pub async fn restore(
-        settings: &Settings,
+        settings: &GatewaySettings,
         sockets: mpsc::UnboundedSender<TlsSocket>,
     ) -> anyhow::Result<Self> {
         anyhow::ensure!(
-            settings.tls_listen.is_none()
-                || settings.tls.is_some()
-                || settings.gateway_dir.is_some(),
+            settings.tls_listen.is_none() || settings.tls.is_some() || settings.dir.is_some(),
             "tls_listen needs tls_cert_file, or gateway_dir for an authority of the gateway's own"
         );
         let is_tls = settings.tls.is_some() && settings.tls_listen.is_none();
         let addresses = Self {
-            dir: settings.gateway_dir.clone().filter(|_| settings.tls.is_none()),
+            dir: settings.dir.clone().filter(|_| settings.tls.is_none()),
             tls_listen: settings.tls_listen,
             local: url_of(if is_tls { "https" } else { "http" }, settings.listen),
             open: Mutex::default(),
@@ -82,18 +82,18 @@ impl Addresses {
         };
         let Some(dir) = &addresses.dir else { return Ok(addresses) };
         let path = dir.join(FILE);
-        let asked: Asked = match std::fs::read(&path) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Asked::default(),
+        let saved: SavedAddress = match std::fs::read(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => SavedAddress::default(),
             read => read
                 .and_then(|json| Ok(serde_json::from_slice(&json)?))
                 .with_context(|| format!("reading {}", path.display()))?,
         };
-        let kept = asked.port.map(|port| (Ipv4Addr::UNSPECIFIED, port).into());
-        if let Some(address) = settings.tls_listen.or(kept) {
+        let saved_address = saved.port.map(|port| (Ipv4Addr::UNSPECIFIED, port).into());
+        if let Some(address) = settings.tls_listen.or(saved_address) {
             let listener = TcpListener::bind(address).await.with_context(|| {
                 format!("listening on {address}, where other machines expect this gateway; tls_listen moves it")
             })?;
-            *addresses.open.lock().await = Some(addresses.serve(dir, listener, asked)?);
+            *addresses.open.lock().await = Some(addresses.serve(dir, listener, saved)?);
         }
         Ok(addresses)
     }
@@ -102,13 +102,13 @@ impl Addresses {
         &self,
         dir: &std::path::Path,
         listener: TcpListener,
-        asked: Asked,
-    ) -> anyhow::Result<Open> {
+        saved: SavedAddress,
+    ) -> anyhow::Result<OpenAddress> {
         let address = listener.local_addr()?;
-        let authority = Arc::new(Authority::open(dir, asked.hosts.clone())?);
+        let authority = Arc::new(Authority::open(dir, saved.hosts.clone())?);
         let _ =
             self.sockets.send(TlsSocket { listener, config: tls::server_with(authority.clone())? });
-        Ok(Open { address, authority, asked })
+        Ok(OpenAddress { address, authority, saved })
     }
 
     async fn open(&self, NewAddress { host, port }: NewAddress) -> anyhow::Result<()> {
@@ -122,45 +122,45 @@ impl Addresses {
                 closed.insert(self.serve(
                     dir,
                     TcpListener::bind(&choices[..]).await?,
-                    Asked::default(),
+                    SavedAddress::default(),
                 )?)
             }
         };
-        let mut asked = open.asked.clone();
-        asked.hosts.extend(host);
+        let mut saved = open.saved.clone();
+        saved.hosts.extend(host);
         anyhow::ensure!(
-            asked.hosts.len() <= HOSTS_MAX,
+            saved.hosts.len() <= HOSTS_MAX,
             "the gateway has {HOSTS_MAX} names already"
         );
         if self.tls_listen.is_none() {
-            asked.port = Some(open.address.port());
+            saved.port = Some(open.address.port());
         }
-        open.authority.certify(asked.hosts.clone())?;
-        files::replace(&dir.join(FILE), &serde_json::to_vec(&asked)?, true)?;
-        open.asked = asked;
+        open.authority.certify(saved.hosts.clone())?;
+        files::replace(&dir.join(FILE), &serde_json::to_vec(&saved)?, true)?;
+        open.saved = saved;
         Ok(())
     }
 
-    async fn shown(&self) -> Address {
+    async fn current(&self) -> Address {
         let open = self.open.lock().await;
         Address {
             local: self.local.clone(),
             url: open.as_ref().map(|open| url_of("https", open.address)),
-            ca: open.as_ref().map(|open| open.authority.pinned()),
+            ca: open.as_ref().map(|open| open.authority.pinned().into()),
         }
     }
 }
 
 /// Where the gateway listens.
 #[utoipa::path(get, path = api::ADDRESS, operation_id = "get_address", responses((status = OK, body = Address)))]
-pub async fn get(State(gateway): Shared) -> Json<Address> {
-    Json(gateway.addresses.shown().await)
+pub async fn get(State(gateway): GatewayState) -> Json<Address> {
+    Json(gateway.addresses.current().await)
 }
 
 /// Opens the gateway to other machines, with TLS by an authority of its own, if it has a folder for one.
 #[utoipa::path(post, path = api::ADDRESS, operation_id = "open_address", responses((status = OK, body = Address)))]
 pub async fn open(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Json(new): Json<NewAddress>,
 ) -> Result<Json<Address>, ApiError> {
@@ -170,5 +170,5 @@ pub async fn open(
         return Err(refuse("host: is neither a name nor an address".to_owned()));
     }
     gateway.addresses.open(new).await.map_err(|error| refuse(describe(&*error)))?;
-    Ok(Json(gateway.addresses.shown().await))
+    Ok(Json(gateway.addresses.current().await))
 }

@@ -1,4 +1,4 @@
-//! The routes that agents call. Asking for orders is also how an agent keeps its lease.
+//! The routes that agents call. Polling for the desired state also renews an agent's lease.
 
 use std::time::Duration;
 
@@ -8,11 +8,11 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use berth_bus::{CallError, Code, Failure, pb};
+use berth_model::HashMap;
 use berth_model::access::TokenRole;
 use berth_model::node::NodeId;
 use berth_model::run::{LogLine, ReportResponse, RunId};
-use berth_model::HashMap;
-use berth_settings::Settings;
+use berth_settings::GatewaySettings;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::sync::watch;
@@ -20,60 +20,60 @@ use tokio::time::{Instant, timeout_at};
 use utoipa::IntoParams;
 use uuid::Uuid;
 
-use crate::Shared;
+use crate::GatewayState;
 use crate::auth::Session;
 use crate::error::ApiError;
-use crate::hub::Subject;
-use crate::leases::Heard;
+use crate::leases::PendingRenewals;
+use crate::notifier::Subject;
 
-const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What an agent was last told. While nothing stirs its node, its next call needs no read.
-struct Told {
+/// The desired state last sent to an agent. Until the node changes, the agent's next poll needs no
+/// read of the ledger.
+struct LastSent {
     process: Uuid,
     node: NodeId,
     digest: String,
-    stirs: watch::Receiver<()>,
+    changes: watch::Receiver<()>,
     at: Instant,
 }
 
 pub struct Agents {
     pub silent_after: Duration,
     pub lost_after: Duration,
-    pub heard: Heard,
-    told: Mutex<HashMap<String, Told>>,
+    pub renewals: PendingRenewals,
+    last_sent: Mutex<HashMap<String, LastSent>>,
 }
 
 impl Agents {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &GatewaySettings) -> Self {
         Self {
             silent_after: settings.node_silent_after,
             lost_after: settings.node_lost_after,
-            heard: Heard::default(),
-            told: Mutex::default(),
+            renewals: PendingRenewals::default(),
+            last_sent: Mutex::default(),
         }
     }
 
     pub fn forget_silent(&self) {
-        self.told.lock().retain(|_, told| told.at.elapsed() < self.silent_after);
+        self.last_sent.lock().retain(|_, last_sent| last_sent.at.elapsed() < self.silent_after);
     }
 }
 
-fn check_speaker<'s>(session: &'s Session, node: &str) -> Result<&'s str, ApiError> {
+/// Returns the token's name, if the token may act as `node`.
+fn authorize_node<'s>(session: &'s Session, node: &str) -> Result<&'s str, ApiError> {
     let caller =
         session.require(&[TokenRole::Administrator, TokenRole::Node], "speak for a node")?;
     berth_manifest::check_name("node", node).map_err(ApiError::bad_request)?;
-    match caller.may_act_as_any_node() || caller.node.as_deref() == Some(node) {
-        true => Ok(&caller.name),
-        false => Err(ApiError::forbidden(format!(
-            "token {:?} is not that of node {node:?}",
-            caller.name
-        ))),
+    if caller.may_act_as_any_node() || caller.node.as_deref() == Some(node) {
+        Ok(&caller.name)
+    } else {
+        Err(ApiError::forbidden(format!("token {:?} is not that of node {node:?}", caller.name)))
     }
 }
 
 /// An agent joins again after a 410, and stops after a 409.
-fn for_agent(failure: Failure) -> ApiError {
+fn agent_error(failure: Failure) -> ApiError {
     match failure.code() {
         Code::NotFound => ApiError::new(StatusCode::GONE, failure.message),
         Code::Deposed => ApiError::new(StatusCode::CONFLICT, failure.message),
@@ -83,7 +83,7 @@ fn for_agent(failure: Failure) -> ApiError {
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub struct Asking {
+pub struct DesiredStateQuery {
     /// As the agent gave it when it joined.
     #[param(value_type = String, format = "uuid")]
     process: Uuid,
@@ -96,54 +96,58 @@ pub struct Asking {
 #[utoipa::path(
     get,
     path = "/v1/agents/{node}/orders",
-    params(("node" = String, Path), Asking),
+    operation_id = "orders",
+    params(("node" = String, Path), DesiredStateQuery),
     responses((status = OK, body = Object), (status = NO_CONTENT, description = "Nothing has changed. Ask again."))
 )]
-pub async fn orders(
-    State(gateway): Shared,
+pub async fn desired_state(
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Path(name): Path<String>,
-    Query(Asking { process, known }): Query<Asking>,
+    Query(DesiredStateQuery { process, known }): Query<DesiredStateQuery>,
 ) -> Result<Response, ApiError> {
-    check_speaker(&session, &name)?;
-    let (agents, ledger) = (&gateway.agents, &gateway.ledger);
+    authorize_node(&session, &name)?;
+    let agents = &gateway.agents;
+    let ledger = &gateway.ledger;
     let find = async || {
-        ledger.node_of_agent(&name, process).await.map_err(|error| for_agent(error.into()))
+        ledger.node_of_agent(&name, process).await.map_err(|error| agent_error(error.into()))
     };
     let deadline = Instant::now() + (agents.silent_after / 3).min(Duration::from_secs(20));
-    let told = agents
-        .told
+    let last_sent = agents
+        .last_sent
         .lock()
         .remove(&name)
-        .filter(|told| told.process == process && told.digest == known);
-    let mut told = match told {
-        Some(told) => told,
+        .filter(|last_sent| last_sent.process == process && last_sent.digest == known);
+    let mut last_sent = match last_sent {
+        Some(last_sent) => last_sent,
         None => {
             let node = find().await?;
-            let mut stirs = gateway.hub.listen(Subject::Node(node));
-            stirs.mark_changed();
-            Told { process, node, digest: known, stirs, at: deadline }
+            let mut changes = gateway.notifier.subscribe(Subject::Node(node));
+            changes.mark_changed();
+            LastSent { process, node, digest: known, changes, at: deadline }
         }
     };
-    agents.heard.note(name.clone(), process);
+    agents.renewals.insert(name.clone(), process);
 
-    let mut answer = StatusCode::NO_CONTENT.into_response();
-    while let Some(Ok(Ok(()))) =
-        gateway.shutdown.run_until_cancelled(timeout_at(deadline, told.stirs.changed())).await
+    let mut response = StatusCode::NO_CONTENT.into_response();
+    while let Some(Ok(Ok(()))) = gateway
+        .shutdown
+        .run_until_cancelled(timeout_at(deadline, last_sent.changes.changed()))
+        .await
     {
-        let (node, orders) = tokio::join!(find(), ledger.orders(told.node));
-        if node? != told.node {
-            return Ok(answer);
+        let (node, desired) = tokio::join!(find(), ledger.orders(last_sent.node));
+        if node? != last_sent.node {
+            return Ok(response);
         }
-        let orders = orders?;
-        if orders.digest != told.digest {
-            told.digest.clone_from(&orders.digest);
-            answer = Json(orders).into_response();
+        let desired = desired?;
+        if desired.digest != last_sent.digest {
+            last_sent.digest.clone_from(&desired.digest);
+            response = Json(desired).into_response();
             break;
         }
     }
-    agents.told.lock().insert(name, Told { at: Instant::now(), ..told });
-    Ok(answer)
+    agents.last_sent.lock().insert(name, LastSent { at: Instant::now(), ..last_sent });
+    Ok(response)
 }
 
 /// For agents: joins, or reports the node's devices and its pods' states.
@@ -155,26 +159,26 @@ pub async fn orders(
     responses((status = OK, body = Object))
 )]
 pub async fn report(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Path(node): Path<String>,
     body: Bytes,
 ) -> Result<Json<ReportResponse>, ApiError> {
-    let actor = check_speaker(&session, &node)?.to_owned();
+    let actor = authorize_node(&session, &node)?.to_owned();
     match gateway
         .bus
-        .call(&pb::ReportNode { node, actor, report_json: body.into() }, ANSWER_WITHIN)
+        .call(&pb::ReportNode { node, actor, report_json: body.into() }, REPLY_TIMEOUT)
         .await
     {
-        Ok(taken) => Ok(Json(ReportResponse { stands: taken.stands })),
-        Err(CallError::Failed { failure, .. }) => Err(for_agent(failure)),
+        Ok(reply) => Ok(Json(ReportResponse { should_continue: reply.stands })),
+        Err(CallError::Failed { failure, .. }) => Err(agent_error(failure)),
         Err(error) => Err(error.into()),
     }
 }
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub struct Piece {
+pub struct OutputQuery {
     /// `UID-ATTEMPT`.
     run: String,
     /// The offset of the first line in all that the run has printed.
@@ -185,19 +189,19 @@ pub struct Piece {
 #[utoipa::path(
     post,
     path = "/v1/agents/{node}/output",
-    params(("node" = String, Path), Piece),
+    params(("node" = String, Path), OutputQuery),
     request_body(content = String, content_type = "application/x-ndjson"),
     responses((status = OK, body = i64, content_type = "application/json"))
 )]
 pub async fn output(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Path(node): Path<String>,
-    Query(Piece { run, start }): Query<Piece>,
+    Query(OutputQuery { run, start }): Query<OutputQuery>,
     lines: String,
 ) -> Result<Json<i64>, ApiError> {
     const OFFSET_MAX: u64 = 1 << 60;
-    check_speaker(&session, &node)?;
+    authorize_node(&session, &node)?;
     let id = RunId::parse(&run).filter(|id| id.attempt >= 0 && start < OFFSET_MAX);
     let id = id.ok_or_else(|| ApiError::bad_request("run, or start, is not valid"))?;
     if !lines.ends_with('\n')
@@ -206,6 +210,6 @@ pub async fn output(
         return Err(ApiError::bad_request("the body is not whole lines of output"));
     }
     let next = gateway.output.add(&gateway.ledger, &node, id, start as i64, &lines).await?;
-    gateway.bus.announce_output(id.pod.0).await;
+    gateway.bus.notify_output(id.pod.0).await;
     Ok(Json(next))
 }

@@ -1,4 +1,4 @@
-//! Who is calling.
+//! Authenticates each request.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,26 +14,26 @@ use sha2::{Digest, Sha256};
 use crate::error::ApiError;
 use crate::listen::PeerUid;
 use crate::login::SECRET_PREFIX;
-use crate::rates::Fingerprint;
-use crate::{Gateway, Shared};
+use crate::rate_limits::Fingerprint;
+use crate::{Gateway, GatewayState};
 
 /// A caller whose token has been checked.
 #[derive(Clone)]
 pub struct Session {
     pub token: Arc<Token>,
-    pub proof: Proof,
+    pub auth_method: AuthMethod,
 }
 
 #[derive(Clone)]
-pub enum Proof {
+pub enum AuthMethod {
     Bearer(Arc<str>),
-    /// A browser's, which only pages take.
+    /// A browser's session, which only the dashboard accepts.
     Cookie(Arc<str>),
     /// The uid at the other end of the local socket, as the kernel gives it.
     Peer(u32),
 }
 
-impl Proof {
+impl AuthMethod {
     pub fn bearer(secret: &str) -> Self {
         Self::Bearer(secret.trim().into())
     }
@@ -41,7 +41,7 @@ impl Proof {
     fn fingerprint(&self) -> Fingerprint {
         match self {
             Self::Bearer(secret) | Self::Cookie(secret) => Sha256::digest(&**secret).into(),
-            // No header holds a line end, so no secret has this fingerprint.
+            // No header can contain a newline, so no secret has this fingerprint.
             Self::Peer(uid) => Sha256::digest(format!("\n{uid}")).into(),
         }
     }
@@ -52,49 +52,51 @@ impl Session {
         &self.token.caller
     }
 
-    pub fn require(&self, roles: &[TokenRole], deed: &str) -> Result<&Caller, ApiError> {
+    pub fn require(&self, roles: &[TokenRole], action: &str) -> Result<&Caller, ApiError> {
         let Caller { name, role, .. } = self.caller();
-        match roles.contains(role) {
-            true => Ok(self.caller()),
-            false => Err(ApiError::forbidden(format!(
-                "token {name:?} has the role {}, which may not {deed}",
+        if roles.contains(role) {
+            Ok(self.caller())
+        } else {
+            Err(ApiError::forbidden(format!(
+                "token {name:?} has the role {}, which may not {action}",
                 role.name()
-            ))),
+            )))
         }
     }
 
-    /// For what tells of every namespace.
-    pub fn require_overview(&self, deed: &str) -> Result<(), ApiError> {
-        let caller = self.require(&[TokenRole::Administrator, TokenRole::Viewer], deed)?;
-        match caller.namespaces.is_empty() {
-            true => Ok(()),
-            false => Err(ApiError::forbidden(format!(
-                "token {:?} is held to some namespaces, so may not {deed}",
+    /// Requires a token that may read every namespace.
+    pub fn require_all_namespaces(&self, action: &str) -> Result<(), ApiError> {
+        let caller = self.require(&[TokenRole::Administrator, TokenRole::Viewer], action)?;
+        if caller.namespaces.is_empty() {
+            Ok(())
+        } else {
+            Err(ApiError::forbidden(format!(
+                "token {:?} is held to some namespaces, so may not {action}",
                 caller.name
-            ))),
+            )))
         }
     }
 
-    /// For a call that lasts, and so may outlive its token.
-    pub async fn check_again(&self, gateway: &Gateway) -> Result<(), ApiError> {
-        gateway.valid_token(&self.proof).await.map(drop)
+    /// Checks the token again, for a stream that may outlive it.
+    pub async fn revalidate(&self, gateway: &Gateway) -> Result<(), ApiError> {
+        gateway.valid_token(&self.auth_method).await.map(drop)
     }
 }
 
 pub async fn require_token(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let local = || request.extensions().get().map(|PeerUid(uid)| Proof::Peer(*uid));
-    let proof =
-        bearer_in(request.headers()).map(Proof::bearer).or_else(local).ok_or_else(|| {
+    let local = || request.extensions().get().map(|PeerUid(uid)| AuthMethod::Peer(*uid));
+    let auth_method =
+        bearer_in(request.headers()).map(AuthMethod::bearer).or_else(local).ok_or_else(|| {
             ApiError::unauthorized(
                 "a token is needed: send the header `Authorization: Bearer TOKEN`",
             )
         })?;
-    let session = gateway.authenticate(proof, peer, request.uri().path()).await?;
+    let session = gateway.authenticate(auth_method, peer, request.uri().path()).await?;
     request.extensions_mut().insert(session);
     Ok(next.run(request).await)
 }
@@ -107,33 +109,33 @@ pub fn bearer_in(headers: &HeaderMap) -> Option<&str> {
 impl Gateway {
     pub async fn authenticate(
         &self,
-        proof: Proof,
+        auth_method: AuthMethod,
         peer: SocketAddr,
         path: &str,
     ) -> Result<Session, ApiError> {
-        let fingerprint = proof.fingerprint();
-        self.rates.admit(fingerprint, peer.ip(), path)?;
-        let token = self.valid_token(&proof).await.inspect_err(|error| {
+        let fingerprint = auth_method.fingerprint();
+        self.rate_limits.admit(fingerprint, peer.ip(), path)?;
+        let token = self.valid_token(&auth_method).await.inspect_err(|error| {
             if error.status == StatusCode::UNAUTHORIZED {
-                self.rates.distrust(fingerprint);
+                self.rate_limits.distrust(fingerprint);
             }
         })?;
-        self.rates.remember(fingerprint, &token.caller);
+        self.rate_limits.remember(fingerprint, &token.caller);
         berth_runtime::trace::Span::current().set("user.name", token.caller.name.clone());
-        Ok(Session { token: Arc::new(token), proof })
+        Ok(Session { token: Arc::new(token), auth_method })
     }
 
-    async fn find_token(&self, proof: &Proof) -> Result<Option<Token>, ApiError> {
-        Ok(match proof {
-            Proof::Peer(uid) => Some(self.sign_in_peer(*uid).await?),
-            Proof::Cookie(secret) => match self.ledger.token_of_session(secret).await? {
-                Some(token) => Some(self.with_present_groups(token).await?),
+    async fn find_token(&self, auth_method: &AuthMethod) -> Result<Option<Token>, ApiError> {
+        Ok(match auth_method {
+            AuthMethod::Peer(uid) => Some(self.sign_in_peer(*uid).await?),
+            AuthMethod::Cookie(secret) => match self.ledger.token_of_session(secret).await? {
+                Some(token) => Some(self.with_current_groups(token).await?),
                 None => None,
             },
-            Proof::Bearer(secret) if secret.starts_with(SECRET_PREFIX) => {
+            AuthMethod::Bearer(secret) if secret.starts_with(SECRET_PREFIX) => {
                 self.ledger.token_of_session(secret).await?
             }
-            Proof::Bearer(secret) => match &self.service_accounts {
+            AuthMethod::Bearer(secret) => match &self.service_accounts {
                 Some(accounts) if accounts.may_have_issued(secret) => {
                     accounts.review(secret).await?
                 }
@@ -142,16 +144,16 @@ impl Gateway {
         })
     }
 
-    async fn valid_token(&self, proof: &Proof) -> Result<Token, ApiError> {
-        let mut found = self.find_token(proof).await?;
+    async fn valid_token(&self, auth_method: &AuthMethod) -> Result<Token, ApiError> {
+        let mut found = self.find_token(auth_method).await?;
         // A restore may have brought this token back, or taken away one from the settings.
         if found.as_ref().is_none_or(|token| token.is_unchecked) {
             self.revocations.check(&self.ledger).await?;
-            found = self.find_token(proof).await?;
+            found = self.find_token(auth_method).await?;
         }
-        let why = match (found, proof) {
-            (None, Proof::Cookie(_)) => "the session has ended; sign in again",
-            (None, Proof::Bearer(secret)) if secret.starts_with(SECRET_PREFIX) => {
+        let message = match (found, auth_method) {
+            (None, AuthMethod::Cookie(_)) => "the session has ended; sign in again",
+            (None, AuthMethod::Bearer(secret)) if secret.starts_with(SECRET_PREFIX) => {
                 "the login has ended; run `berth login` again"
             }
             (None, _) => "the token is not valid",
@@ -162,6 +164,6 @@ impl Gateway {
             }
             (Some(token), _) => return Ok(token),
         };
-        Err(ApiError::unauthorized(why))
+        Err(ApiError::unauthorized(message))
     }
 }

@@ -1,4 +1,4 @@
-//! The gateway's own certificate authority, and the certificate that it issues itself.
+//! The gateway's certificate authority, and the server certificate that the authority issues.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -21,10 +21,11 @@ use rustls::sign::CertifiedKey;
 /// The authority's key, and then its certificate.
 const FILE: &str = "authority.pem";
 const DAY: Duration = Duration::from_secs(24 * 3600);
-/// Every join line pins it, so it must outlast the machines.
+/// Every `berth join` command pins the authority's certificate, which must therefore outlast the
+/// machines.
 const AUTHORITY_DAYS: u32 = 30 * 365;
 const CERTIFICATE_DAYS: u32 = 90;
-/// That also takes in any address that the machine has gained.
+/// A renewal also picks up any address that the machine has gained.
 const RENEW_AFTER: Duration = Duration::from_secs(3600);
 
 pub struct Authority {
@@ -34,13 +35,13 @@ pub struct Authority {
 }
 
 struct Issued {
-    /// Beside the machine's own name and addresses.
+    /// The names in the certificate, other than the machine's name and addresses.
     hosts: BTreeSet<String>,
     key: Arc<CertifiedKey>,
     at: SystemTime,
 }
 
-/// Valid from yesterday, for clocks that disagree.
+/// A certificate is valid from yesterday, to allow for clock skew.
 fn params(name: &str, hosts: Vec<String>, days: u32) -> Result<CertificateParams, rcgen::Error> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name.push(DnType::CommonName, name);
@@ -71,7 +72,7 @@ fn issue(issuer: &Issuer<KeyPair>, hosts: BTreeSet<String>) -> anyhow::Result<Is
 }
 
 impl Authority {
-    /// Makes one, if the folder has none.
+    /// Opens the authority in `dir`, and first creates one if there is none.
     pub fn open(dir: &Path, hosts: BTreeSet<String>) -> anyhow::Result<Self> {
         let path = dir.join(FILE);
         let open = || {

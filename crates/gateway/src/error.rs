@@ -1,14 +1,13 @@
-//! Errors as HTTP answers.
+//! Errors as HTTP responses.
 
 use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use berth_api::Problem;
 use berth_bus::{CallError, Code, Failure};
 use berth_model::error::Refusal;
 
-use crate::api::Problem;
-
-/// More than any of axum's own messages.
+/// Longer than any error message that axum makes.
 const MESSAGE_BYTES_MAX: usize = 1 << 16;
 
 #[derive(Debug)]
@@ -50,7 +49,7 @@ impl ApiError {
         let status = match code {
             Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
             Code::Invalid | Code::NoLabel => StatusCode::BAD_REQUEST,
-            // What a write can fail to find is its own stage, and sending it again mends that.
+            // A write can only fail to find its staged parts, which a retry stages again.
             Code::NotFound | Code::Unavailable | Code::Busy | Code::Deposed => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
@@ -61,7 +60,7 @@ impl ApiError {
 
 impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
-        let status = if refusal.fault.forbidden {
+        let status = if refusal.error.forbidden {
             StatusCode::FORBIDDEN
         } else {
             StatusCode::UNPROCESSABLE_ENTITY
@@ -102,21 +101,21 @@ impl IntoResponse for ApiError {
             berth_runtime::trace::Span::current().fail(&self.problem.message);
         }
         let mut response = (self.status, Json(self.problem)).into_response();
-        let advice = match self.status {
+        let extra_header = match self.status {
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 Some((header::RETRY_AFTER, "1"))
             }
             _ => None,
         };
-        response
-            .headers_mut()
-            .extend(advice.map(|(name, value)| (name, header::HeaderValue::from_static(value))));
+        if let Some((name, value)) = extra_header {
+            response.headers_mut().insert(name, header::HeaderValue::from_static(value));
+        }
         response
     }
 }
 
-/// Gives the errors that axum makes by itself, such as a bad query or method, the same shape.
+/// Turns the errors that axum makes, such as for a bad query or method, into a [`Problem`] too.
 pub async fn as_problem(response: Response) -> Response {
     let is_json =
         response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
@@ -131,8 +130,8 @@ pub async fn as_problem(response: Response) -> Response {
         String::from_utf8_lossy(&text).into_owned()
     };
     let mut response = ApiError::new(head.status, message).into_response();
-    response
-        .headers_mut()
-        .extend(head.headers.get(header::ALLOW).map(|allowed| (header::ALLOW, allowed.clone())));
+    if let Some(allowed) = head.headers.get(header::ALLOW) {
+        response.headers_mut().insert(header::ALLOW, allowed.clone());
+    }
     response
 }

@@ -1,17 +1,16 @@
 //! The HTTP API in front of the services, and the dashboard. Every route needs a token, but for
 //! health, signing in and the OpenAPI document.
 //!
-//! Reads go straight to Postgres, so a command sees whatever an earlier one was told is done.
+//! Reads go straight to Postgres, so a read sees every write that has been acknowledged.
 
 mod address;
 mod agents;
-pub mod api;
+
 mod auth;
 mod authority;
-mod call;
 mod error;
-mod foresight;
-mod hub;
+mod forecast;
+mod instances;
 mod leases;
 mod lines;
 mod listen;
@@ -19,21 +18,22 @@ mod lists;
 mod login;
 mod logs;
 mod nodes;
+mod notifier;
 mod observe;
 mod output;
 mod overview;
 mod pages;
 mod permission;
 mod queues;
-mod rates;
+mod rate_limits;
 mod resources;
 mod revocations;
-mod roster;
 mod routes;
-mod schemas;
+mod staged_write;
+
+mod concurrency;
 mod service_accounts;
 mod tokens;
-mod turns;
 mod usage;
 mod watch;
 mod writes;
@@ -44,94 +44,108 @@ use std::sync::Arc;
 use anyhow::Context;
 use berth_bus::{Bus, Server, Topic};
 use berth_ledger::Ledger;
-use berth_settings::LoginSettings;
-use berth_runtime::{Settings, Shutdown};
+use berth_runtime::Shutdown;
+use berth_settings::{GatewaySettings, LoginSettings, Settings};
+use futures_util::future::LocalBoxFuture;
 use tokio::task::JoinSet;
 
 use crate::address::Addresses;
 use crate::agents::Agents;
-use crate::hub::Hub;
+use crate::concurrency::ConcurrencyLimit;
+use crate::instances::Instances;
 use crate::login::{Provider, sso};
-use crate::rates::Rates;
+use crate::notifier::Notifier;
+use crate::rate_limits::RateLimits;
 use crate::revocations::{AGENTS_TOKEN_NAME, Revocations};
-use crate::roster::Roster;
 use crate::service_accounts::ServiceAccounts;
-use crate::turns::Turns;
 
 struct Gateway {
     ledger: Ledger,
     bus: Bus,
-    roster: Arc<Roster>,
+    instances: Arc<Instances>,
     addresses: Addresses,
     revocations: Revocations,
     service_accounts: Option<ServiceAccounts>,
     login: LoginSettings,
     provider: Option<Provider>,
-    sign_ons: Turns,
-    rates: Rates,
-    short_reads: Turns,
-    long_reads: Turns,
-    forecasts: Turns,
-    writes: Turns,
-    /// The allocators', which forecasts take to be this gateway's too.
+    sign_ons: ConcurrencyLimit,
+    rate_limits: RateLimits,
+    short_reads: ConcurrencyLimit,
+    long_reads: ConcurrencyLimit,
+    forecasts: ConcurrencyLimit,
+    writes: ConcurrencyLimit,
+    /// The allocators' options, for forecasts. They are assumed to match this gateway's settings.
     options: berth_simulator::Options,
-    watches: Turns,
+    watches: ConcurrencyLimit,
     output: output::Store,
-    hub: Arc<Hub>,
+    notifier: Arc<Notifier>,
     agents: Agents,
     dashboard: pages::Dashboard,
     enforce_rules: bool,
     shutdown: Shutdown,
 }
 
-type Shared = axum::extract::State<Arc<Gateway>>;
+type GatewayState = axum::extract::State<Arc<Gateway>>;
 
-/// Returns once it listens; its tasks run until `shutdown`.
-pub async fn start(
+/// Returns once the gateway listens. The returned tasks run until `shutdown`.
+///
+/// The future is boxed so that its body is compiled here, and not again in the caller's crate.
+pub fn start<'a>(
     ledger: Ledger,
     bus: Bus,
-    settings: &Settings,
+    settings: &'a Settings,
+    shutdown: &'a Shutdown,
+) -> LocalBoxFuture<'a, anyhow::Result<JoinSet<()>>> {
+    Box::pin(start_tasks(ledger, bus, settings, shutdown))
+}
+
+async fn start_tasks(
+    ledger: Ledger,
+    bus: Bus,
+    all_settings: &Settings,
     shutdown: &Shutdown,
 ) -> anyhow::Result<JoinSet<()>> {
-    if let Some(dir) = &settings.gateway_dir {
+    let settings = &all_settings.gateway;
+    if let Some(dir) = &settings.dir {
         let created = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(dir);
         created.with_context(|| format!("gateway_dir: creating {}", dir.display()))?;
     }
     let revocations = Revocations::new(settings);
-    settle_tokens(&ledger, &revocations, settings).await?;
+    configure_tokens(&ledger, &revocations, settings).await?;
     let oidc = settings.login.oidc.clone();
     let provider = oidc.map(|oidc| Provider::new(oidc, settings.allow_plain_http));
     let (sockets, opened) = tokio::sync::mpsc::unbounded_channel();
 
     let mut server = Server::new(&bus, shutdown);
-    let roster = Arc::new(Roster::default());
-    server.tasks.spawn(roster.clone().follow(bus.heartbeats().await?, shutdown.clone()));
-    let hub = Arc::new(Hub::default());
-    let news = bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await?;
-    let followers = (
-        hub.clone().follow_journal(ledger.clone(), news),
-        hub.clone().follow_output(bus.printers().await?),
-    );
+    let instances = Arc::new(Instances::default());
+    server.tasks.spawn(instances.clone().follow(bus.heartbeats().await?, shutdown.clone()));
+    let notifier = Arc::new(Notifier::default());
+    let notifications = bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await?;
+    let follow_journal = notifier.clone().follow_journal(ledger.clone(), notifications);
+    let follow_output = notifier.clone().follow_output(bus.output_notifications().await?);
     let gateway = Arc::new(Gateway {
-        hub,
+        notifier,
         agents: Agents::new(settings),
         dashboard: pages::Dashboard::new(&ledger, settings),
         ledger,
         bus,
-        roster,
+        instances,
         addresses: Addresses::restore(settings, sockets).await?,
         revocations,
-        service_accounts: ServiceAccounts::connect(settings).await?,
+        service_accounts: ServiceAccounts::connect(all_settings).await?,
         login: settings.login.clone(),
         provider: provider.transpose().context("oidc_issuer")?,
-        sign_ons: Turns::new(sso::AT_ONCE, sso::PER_ADDRESS),
-        rates: Rates::new(settings.calls_per_second),
-        short_reads: Turns::new(lists::SHORT_READS_MAX, lists::READS_PER_TOKEN),
-        long_reads: Turns::new(lists::LONG_READS_MAX, lists::READS_PER_TOKEN),
-        forecasts: Turns::new(foresight::AT_ONCE, foresight::PER_TOKEN),
-        writes: Turns::new(call::AT_ONCE, call::PER_TOKEN),
-        options: berth_simulator::Options::of(settings),
-        watches: Turns::new(tokio::sync::Semaphore::MAX_PERMITS, watch::WATCHES_PER_TOKEN),
+        sign_ons: ConcurrencyLimit::new(sso::CONCURRENT_MAX, sso::PER_ADDRESS),
+        rate_limits: RateLimits::new(settings.calls_per_second),
+        short_reads: ConcurrencyLimit::new(lists::SHORT_READS_MAX, lists::READS_PER_TOKEN),
+        long_reads: ConcurrencyLimit::new(lists::LONG_READS_MAX, lists::READS_PER_TOKEN),
+        forecasts: ConcurrencyLimit::new(forecast::CONCURRENT_MAX, forecast::PER_TOKEN),
+        writes: ConcurrencyLimit::new(staged_write::CONCURRENT_MAX, staged_write::PER_TOKEN),
+        options: berth_simulator::Options::of(all_settings),
+        watches: ConcurrencyLimit::new(
+            tokio::sync::Semaphore::MAX_PERMITS,
+            watch::WATCHES_PER_TOKEN,
+        ),
         output: output::Store::new(settings),
         enforce_rules: settings.enforce_rules,
         shutdown: shutdown.clone(),
@@ -140,29 +154,27 @@ pub async fn start(
     resources::publish_plugin_metrics(gateway.bus.clone()).await;
     let mut tasks = server.tasks;
     listen::start(settings, opened, &routes::router(gateway.clone()), shutdown, &mut tasks).await?;
-    let (chores, shutdown) = (
-        async move {
-            tokio::join!(
-                followers.0,
-                followers.1,
-                leases::keep(&gateway),
-                gateway.revocations.follow(&gateway.ledger),
-                gateway.output.keep_within_total(&gateway.ledger)
-            )
-        },
-        shutdown.clone(),
-    );
-    tasks.spawn(async move { _ = shutdown.run_until_cancelled(chores).await });
+    let background = async move {
+        tokio::join!(
+            follow_journal,
+            follow_output,
+            leases::renew_forever(&gateway),
+            gateway.revocations.follow(&gateway.ledger),
+            gateway.output.keep_within_total(&gateway.ledger)
+        )
+    };
+    let shutdown = shutdown.clone();
+    tasks.spawn(async move { _ = shutdown.run_until_cancelled(background).await });
     Ok(tasks)
 }
 
-async fn settle_tokens(
+async fn configure_tokens(
     ledger: &Ledger,
     revocations: &Revocations,
-    settings: &Settings,
+    settings: &GatewaySettings,
 ) -> anyhow::Result<()> {
     ledger.configure_tokens(&revocations.configured).await?;
-    // Agents that each have a token of their own must not leave the shared one behind.
+    // Once each agent has a service account's token, the shared token must stop working.
     if settings.agents_service_account.is_some() && settings.agents_token.is_none() {
         ledger.revoke_token("(settings)", AGENTS_TOKEN_NAME).await?;
     }

@@ -1,5 +1,5 @@
-//! The body of an apply or a delete: JSON, one object a line. It is read as it comes, so a large
-//! one is never held whole.
+//! The body of an apply or a delete: JSON, one object a line. A body is read as it arrives, so a
+//! large one is never in memory whole.
 
 use std::io;
 
@@ -61,10 +61,12 @@ impl Lines {
         loop {
             self.line.clear();
             let mut bounded = (&mut self.reader).take(limits::OBJECT_BYTES as u64 + 3);
-            // An object that only trickles in is cut off too, since it holds a place among the writes.
-            let read = match self.is_single {
-                true => timeout(SILENCE_MAX, bounded.read_to_end(&mut self.line)).await,
-                false => timeout(SILENCE_MAX, bounded.read_until(b'\n', &mut self.line)).await,
+            // An object that only trickles in is cut off too, since its request takes up a write
+            // permit.
+            let read = if self.is_single {
+                timeout(SILENCE_MAX, bounded.read_to_end(&mut self.line)).await
+            } else {
+                timeout(SILENCE_MAX, bounded.read_until(b'\n', &mut self.line)).await
             };
             let length =
                 read.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
@@ -90,7 +92,8 @@ impl Lines {
         }
     }
 
-    /// A client that is cut off while it sends never reads why it was refused.
+    /// Discards the rest of the body. A client that is cut off while sending never reads why it was
+    /// refused.
     pub async fn drain(&mut self) {
         let _ = timeout(SILENCE_MAX, tokio::io::copy_buf(&mut self.reader, &mut tokio::io::sink()))
             .await;

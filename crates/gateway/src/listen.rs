@@ -1,4 +1,4 @@
-//! The gateway's sockets: plain, with TLS, and the local one that knows who calls.
+//! The gateway's sockets: plain TCP, TLS, and the Unix socket that identifies callers by uid.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -11,7 +11,8 @@ use axum::Router;
 use axum::extract::ConnectInfo;
 use axum::http::Extensions;
 use axum::serve::Listener;
-use berth_runtime::{Settings, Shutdown, tls};
+use berth_runtime::{Shutdown, tls};
+use berth_settings::GatewaySettings;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
@@ -24,14 +25,14 @@ use tokio::task::JoinSet;
 use tower::ServiceBuilder;
 use tower_http::timeout::RequestBodyTimeoutLayer;
 
-/// Before a request, or in the middle of one.
+/// The longest that a client may be silent, before a request or in the middle of one.
 pub const SILENCE_MAX: Duration = Duration::from_secs(60);
 
-/// On the requests that came over TLS.
+/// An extension of each request that came over TLS.
 #[derive(Clone, Copy)]
 pub struct IsTls;
 
-/// On those that came over the local socket.
+/// An extension of each request that came over the Unix socket.
 #[derive(Clone, Copy)]
 pub struct PeerUid(pub u32);
 
@@ -44,8 +45,8 @@ async fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))
 }
 
-/// Anyone may connect, since the kernel says who they are.
-async fn bind_local(path: &Path) -> anyhow::Result<UnixListener> {
+/// Anyone may connect, since the kernel identifies the caller.
+async fn bind_unix(path: &Path) -> anyhow::Result<UnixListener> {
     ensure!(UnixStream::connect(path).await.is_err(), "another gateway listens there");
     if let Some(folder) = path.parent().filter(|folder| !folder.exists()) {
         std::fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
@@ -57,46 +58,47 @@ async fn bind_local(path: &Path) -> anyhow::Result<UnixListener> {
     Ok(listener)
 }
 
-fn about_tcp(socket: &TcpStream, from: SocketAddr) -> Extensions {
+fn tcp_extensions(socket: &TcpStream, from: SocketAddr) -> Extensions {
     let _ = socket.set_nodelay(true);
-    let mut about = Extensions::new();
-    about.insert(ConnectInfo(from));
-    about
+    let mut extensions = Extensions::new();
+    extensions.insert(ConnectInfo(from));
+    extensions
 }
 
-fn about_local(socket: &UnixStream) -> Extensions {
-    let mut about = Extensions::new();
-    about.insert(ConnectInfo(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))));
+fn unix_extensions(socket: &UnixStream) -> Extensions {
+    let mut extensions = Extensions::new();
+    extensions.insert(ConnectInfo(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))));
     if let Ok(peer) = socket.peer_cred() {
-        about.insert(PeerUid(peer.uid()));
+        extensions.insert(PeerUid(peer.uid()));
     }
-    about
+    extensions
 }
 
-/// In place of `axum::serve`, which waits for ever on a client that says nothing. What is known
-/// `about` a connection goes with each of its requests.
+/// Replaces `axum::serve`, which waits for ever on a silent client. Each request gets the
+/// extensions that `extensions_of` makes for its connection.
 async fn serve<L: Listener>(
     mut listener: L,
-    about: fn(&L::Io, L::Addr) -> Extensions,
+    extensions_of: fn(&L::Io, L::Addr) -> Extensions,
     routes: Router,
     shutdown: Shutdown,
 ) {
-    let (mut http, open) = (http1::Builder::new(), GracefulShutdown::new());
+    let mut http = http1::Builder::new();
+    let connections = GracefulShutdown::new();
     http.timer(TokioTimer::new()).header_read_timeout(SILENCE_MAX);
     while let Some((connection, from)) = shutdown.run_until_cancelled(listener.accept()).await {
-        let about = about(&connection, from);
+        let extensions = extensions_of(&connection, from);
         let service = ServiceBuilder::new()
             .map_request(move |mut request: axum::http::Request<hyper::body::Incoming>| {
-                request.extensions_mut().extend(about.clone());
+                request.extensions_mut().extend(extensions.clone());
                 request
             })
             .layer(RequestBodyTimeoutLayer::new(SILENCE_MAX))
             .service(routes.clone());
         let service = TowerToHyperService::new(service);
-        tokio::spawn(open.watch(http.serve_connection(TokioIo::new(connection), service)));
+        tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(connection), service)));
     }
     drop(listener);
-    open.shutdown().await;
+    connections.shutdown().await;
 }
 
 async fn serve_tls(TlsSocket { listener, config }: TlsSocket, routes: Router, shutdown: Shutdown) {
@@ -105,12 +107,13 @@ async fn serve_tls(TlsSocket { listener, config }: TlsSocket, routes: Router, sh
     }
     let listener = TlsListener::new(TlsAcceptor::from(config), listener);
     let routes = routes.layer(axum::Extension(IsTls));
-    serve(listener, |stream, from| about_tcp(stream.get_ref().0, from), routes, shutdown).await;
+    serve(listener, |stream, from| tcp_extensions(stream.get_ref().0, from), routes, shutdown)
+        .await;
 }
 
-/// `opened` gives the socket of the gateway's own authority, if that is ever opened.
+/// `opened` yields the socket that uses the gateway's CA, if an administrator ever opens one.
 pub async fn start(
-    settings: &Settings,
+    settings: &GatewaySettings,
     mut opened: mpsc::UnboundedReceiver<TlsSocket>,
     routes: &Router,
     shutdown: &Shutdown,
@@ -125,16 +128,17 @@ pub async fn start(
         settings.check_plain_listen(settings.listen)?;
         let listener = bind(settings.listen).await?;
         tracing::info!("listening on http://{}", listener.local_addr()?);
-        tasks.spawn(serve(listener, about_tcp, routes.clone(), shutdown.clone()));
+        tasks.spawn(serve(listener, tcp_extensions, routes.clone(), shutdown.clone()));
     }
-    if settings.login.names_a_unix_group() {
+    if settings.login.has_unix_group() {
         let path = &settings.login.socket;
-        // Tokens still work without it, and only one of a machine's gateways can have it.
-        match bind_local(path).await {
+        // Failure is not fatal: tokens work without the socket, and only one gateway on a machine
+        // can bind it.
+        match bind_unix(path).await {
             Ok(listener) => {
                 tracing::info!("listening on {}", path.display());
-                let about = |socket: &UnixStream, _| about_local(socket);
-                tasks.spawn(serve(listener, about, routes.clone(), shutdown.clone()));
+                let extensions = |socket: &UnixStream, _| unix_extensions(socket);
+                tasks.spawn(serve(listener, extensions, routes.clone(), shutdown.clone()));
             }
             Err(error) => {
                 tracing::warn!("login_socket: listening on {}: {error:#}", path.display())

@@ -7,6 +7,7 @@ use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use berth_api::{List, NextPage, Resource};
 use berth_ledger::{Filter, Key, Ledger, Records};
 use berth_manifest::render;
 use berth_model::access::Caller;
@@ -16,39 +17,38 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use utoipa::IntoParams;
 
-use crate::api::Resource;
 use crate::auth::Session;
 use crate::error::ApiError;
-use crate::turns::{Turn, Turns};
-use crate::{Gateway, Shared, permission, schemas};
+use crate::limit::{ConcurrencyLimit, Permit};
+use crate::{Gateway, GatewayState, permission};
 
 const PAGE_MAX: u32 = 5000;
-/// Each holds one of the gateway's ten connections to Postgres, and writes need some too. A long read
-/// lasts as long as its reader takes, and a short one never waits for its reader.
+/// Each read takes one of the gateway's ten connections to Postgres, and writes need some too. A
+/// long read lasts as long as its client takes; a short read never waits for its client.
 pub const LONG_READS_MAX: usize = 5;
 pub const SHORT_READS_MAX: usize = 3;
 pub const READS_PER_TOKEN: usize = 2;
-/// A list of this size is read whole before any of it is sent.
+/// A list up to this size is read whole before any of it is sent.
 const SHORT_LIST_BYTES: usize = 4 << 20;
-const TURN_WITHIN: Duration = Duration::from_secs(20);
-/// A reader that takes nothing for this long is dropped, and gives its connection back.
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(20);
+/// A client that reads nothing for this long is dropped, which frees its connection to Postgres.
 pub const STALL_MAX: Duration = Duration::from_secs(15);
-/// An answer is sent in pieces of about this size, and only so many wait for its reader.
-pub const PIECE_BYTES: usize = 64 << 10;
-pub const PIECES_WAITING: usize = 4;
+/// A response is sent in chunks of about this size, with a bounded number queued for the client.
+pub const CHUNK_BYTES: usize = 64 << 10;
+pub const CHUNKS_QUEUED: usize = 4;
 
-async fn turn_to_read(turns: &Turns, caller: &Caller) -> Result<Turn, ApiError> {
-    let turn = turns.take_within(&caller.name, TURN_WITHIN).await;
-    turn.ok_or_else(|| ApiError::too_many("too many lists are being read at once"))
+async fn read_permit(limit: &ConcurrencyLimit, caller: &Caller) -> Result<Permit, ApiError> {
+    let permit = limit.acquire_within(&caller.name, PERMIT_TIMEOUT).await;
+    permit.ok_or_else(|| ApiError::too_many("too many lists are being read at once"))
 }
 
 impl Gateway {
-    pub async fn short_read(&self, caller: &Caller) -> Result<Turn, ApiError> {
-        turn_to_read(&self.short_reads, caller).await
+    pub async fn short_read(&self, caller: &Caller) -> Result<Permit, ApiError> {
+        read_permit(&self.short_reads, caller).await
     }
 
-    pub async fn long_read(&self, caller: &Caller) -> Result<Turn, ApiError> {
-        turn_to_read(&self.long_reads, caller).await
+    pub async fn long_read(&self, caller: &Caller) -> Result<Permit, ApiError> {
+        read_permit(&self.long_reads, caller).await
     }
 }
 
@@ -70,7 +70,7 @@ pub struct Selection {
     terminating: bool,
 }
 
-/// What `session` asks for, and may see.
+/// Parses a selection, and narrows it to what `session` may see.
 pub fn select(
     session: &Session,
     plural: &str,
@@ -89,21 +89,22 @@ fn rendered<T: 'static>(records: Records<T>, render: fn(&T) -> Value) -> Records
     records.map_ok(move |(key, record)| (key, render(&record))).boxed()
 }
 
-/// A list that is broken off stops its query, but only once Postgres has begun to send. Until then,
-/// the query keeps `turn` even if the caller hangs up.
+/// Dropping the stream stops the query, but only once Postgres has begun to send. Until then, the
+/// query keeps `permit` even if the caller hangs up.
 pub async fn objects(
     ledger: &Ledger,
-    turn: &Turn,
+    permit: &Permit,
     resource: Resource,
     filter: Filter,
 ) -> Result<Records<Value>, ApiError> {
     let ledger = ledger.clone();
-    turn.run(async move {
-        let mut objects = Box::pin(query(&ledger, resource, &filter).await?.peekable());
-        objects.as_mut().peek().await;
-        Ok(objects as Records<Value>)
-    })
-    .await
+    permit
+        .run(async move {
+            let mut objects = Box::pin(query(&ledger, resource, &filter).await?.peekable());
+            objects.as_mut().peek().await;
+            Ok(objects as Records<Value>)
+        })
+        .await
 }
 
 async fn query(
@@ -131,7 +132,7 @@ async fn query(
     })
 }
 
-fn key_in(cursor: &str) -> Result<Key, ApiError> {
+fn parse_cursor(cursor: &str) -> Result<Key, ApiError> {
     let key: Option<Key> =
         hex::decode(cursor).ok().and_then(|json| serde_json::from_slice(&json).ok());
     key.filter(|key| !(key.0.contains('\0') || key.1.contains('\0')))
@@ -143,10 +144,10 @@ fn key_in(cursor: &str) -> Result<Key, ApiError> {
     get,
     path = "/v1/{resource}",
     params(("resource" = Resource, Path), Selection),
-    responses((status = OK, body = schemas::List))
+    responses((status = OK, body = List))
 )]
 pub async fn list(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Path(plural): Path<String>,
     Query(Selection { namespace, name, limit, cursor, terminating }): Query<Selection>,
@@ -155,67 +156,68 @@ pub async fn list(
     if limit.is_some_and(|limit| !(1..=PAGE_MAX).contains(&limit)) {
         return Err(ApiError::bad_request(format!("limit: must be 1 to {PAGE_MAX}")));
     }
-    // One more than the page shows whether there is another.
+    // Reading one extra object shows whether there is a next page.
     filter.limit = limit.map(|limit| limit + 1);
-    filter.after = cursor.as_deref().filter(|cursor| !cursor.is_empty()).map(key_in).transpose()?;
+    filter.after =
+        cursor.as_deref().filter(|cursor| !cursor.is_empty()).map(parse_cursor).transpose()?;
     filter.terminating = terminating;
 
-    let open = async |turn: &Turn| {
-        let objects = objects(&gateway.ledger, turn, resource, filter.clone()).await?;
+    let open = async |permit: &Permit| {
+        let objects = objects(&gateway.ledger, permit, resource, filter.clone()).await?;
         Ok::<_, ApiError>(ListWriter::new(objects, limit))
     };
     let json = [(header::CONTENT_TYPE, "application/json")];
 
-    let short_turn = gateway.short_read(session.caller()).await?;
-    let mut list = open(&short_turn).await?;
-    let mut first = list.next_piece(SHORT_LIST_BYTES).await?;
-    drop(short_turn);
-    if list.is_over {
+    let short_permit = gateway.short_read(session.caller()).await?;
+    let mut list = open(&short_permit).await?;
+    let mut first = list.next_chunk(SHORT_LIST_BYTES).await?;
+    drop(short_permit);
+    if list.is_done {
         return Ok((json, first).into_response());
     }
-    let turn = match gateway.long_reads.try_take(&session.caller().name) {
-        Some(turn) => turn,
+    let permit = match gateway.long_reads.try_acquire(&session.caller().name) {
+        Some(permit) => permit,
         None => {
-            // It may not keep its connection while it waits, so it begins again.
+            // The list must not keep its connection while waiting for a permit, so it starts again.
             drop((list, first));
-            let turn = gateway.long_read(session.caller()).await?;
-            list = open(&turn).await?;
-            first = list.next_piece(PIECE_BYTES).await?;
-            turn
+            let permit = gateway.long_read(session.caller()).await?;
+            list = open(&permit).await?;
+            first = list.next_chunk(CHUNK_BYTES).await?;
+            permit
         }
     };
-    let (sender, mut pieces) = mpsc::channel(PIECES_WAITING);
+    let (sender, mut chunks) = mpsc::channel(CHUNKS_QUEUED);
     tokio::spawn(async move {
         list.send_rest(first, &sender).await;
-        drop(turn);
+        drop(permit);
     });
-    Ok((json, Body::from_stream(stream::poll_fn(move |context| pieces.poll_recv(context))))
+    Ok((json, Body::from_stream(stream::poll_fn(move |context| chunks.poll_recv(context))))
         .into_response())
 }
 
-/// Writes a list in pieces, so that a large one costs the gateway no memory. A list that is broken
-/// off is not valid JSON, so a client cannot take a part for the whole.
+/// Writes a [`List`] in chunks, so that a large one costs the gateway no memory. A truncated list
+/// is not valid JSON, so a client cannot take a part for the whole.
 struct ListWriter {
     objects: Records<Value>,
     limit: Option<u32>,
     count: u32,
     last: Key,
-    is_over: bool,
+    is_done: bool,
 }
 
 impl ListWriter {
     fn new(objects: Records<Value>, limit: Option<u32>) -> Self {
-        Self { objects, limit, count: 0, last: Key::default(), is_over: false }
+        Self { objects, limit, count: 0, last: Key::default(), is_done: false }
     }
 
-    /// At least `size` bytes, unless it is the last.
-    async fn next_piece(&mut self, size: usize) -> berth_ledger::Result<Vec<u8>> {
+    /// Every chunk but the last has at least `size` bytes.
+    async fn next_chunk(&mut self, size: usize) -> berth_ledger::Result<Vec<u8>> {
         let mut bytes = if self.count == 0 { Vec::from(render::LIST_START) } else { Vec::new() };
         let mut end = render::LIST_END.to_owned();
         while let Some((key, object)) = self.objects.try_next().await? {
             if self.limit == Some(self.count) {
                 let cursor = hex::encode(json!(self.last).to_string());
-                end = format!(r#"],"metadata":{}}}"#, json!({"continue": cursor}));
+                end = format!(r#"],"metadata":{}}}"#, json!(NextPage { cursor }));
                 continue;
             }
             if self.count > 0 {
@@ -228,7 +230,7 @@ impl ListWriter {
                 return Ok(bytes);
             }
         }
-        self.is_over = true;
+        self.is_done = true;
         bytes.extend(end.bytes());
         Ok(bytes)
     }
@@ -238,15 +240,15 @@ impl ListWriter {
         first: Vec<u8>,
         sender: &mpsc::Sender<berth_ledger::Result<Vec<u8>>>,
     ) -> Option<()> {
-        // In small pieces, since each has only so long to be taken.
-        for piece in first.chunks(PIECE_BYTES) {
-            sender.send_timeout(Ok(piece.to_vec()), STALL_MAX).await.ok()?;
+        // The first chunk is split, since the client has only [`STALL_MAX`] to read each.
+        for chunk in first.chunks(CHUNK_BYTES) {
+            sender.send_timeout(Ok(chunk.to_vec()), STALL_MAX).await.ok()?;
         }
         drop(first);
-        while !self.is_over {
-            let piece = self.next_piece(PIECE_BYTES).await;
-            self.is_over |= piece.is_err();
-            sender.send_timeout(piece, STALL_MAX).await.ok()?;
+        while !self.is_done {
+            let chunk = self.next_chunk(CHUNK_BYTES).await;
+            self.is_done |= chunk.is_err();
+            sender.send_timeout(chunk, STALL_MAX).await.ok()?;
         }
         Some(())
     }

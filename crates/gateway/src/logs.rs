@@ -1,4 +1,4 @@
-//! One pod's output and fate as a stream, and passing it a Ctrl-C.
+//! Streams one pod's output and state, and passes a Ctrl-C on to the pod.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,6 +8,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use berth_api::{Cursor, LogEvent, Resource};
 use berth_bus::Topic;
 use berth_ledger::{Filter, OutputPiece};
 use berth_model::access::TokenRole;
@@ -21,21 +22,20 @@ use tokio::time::timeout;
 use utoipa::IntoParams;
 use uuid::Uuid;
 
-use crate::api::{Cursor, LogEvent, Resource};
 use crate::auth::Session;
 use crate::error::ApiError;
-use crate::hub::Subject;
 use crate::lists::{STALL_MAX, select};
-use crate::{Gateway, Shared};
+use crate::notifier::Subject;
+use crate::{Gateway, GatewayState};
 
-/// Why a pod waits is not in the journal.
-const LOOK_WHILE_WAITING: Duration = Duration::from_millis(400);
-const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// A waiting pod is polled more often, since the journal does not record why it waits.
+const POLL_WHILE_WAITING: Duration = Duration::from_millis(400);
+const POLL_EVERY: Duration = Duration::from_secs(2);
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub struct Wanted {
+pub struct LogOptions {
     /// Go on until the pod ends.
     #[serde(default)]
     follow: bool,
@@ -56,52 +56,53 @@ pub struct Wanted {
 #[utoipa::path(
     get,
     path = "/v1/logs/{namespace}/{name}",
-    params(("namespace" = String, Path), ("name" = String, Path), Wanted),
+    params(("namespace" = String, Path), ("name" = String, Path), LogOptions),
     responses((status = OK, body = LogEvent, content_type = "application/x-ndjson"))
 )]
 pub async fn logs(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Path((namespace, name)): Path<(String, String)>,
-    Query(wanted): Query<Wanted>,
+    Query(options): Query<LogOptions>,
 ) -> Result<Response, ApiError> {
     session.require(&TokenRole::PEOPLE, "read a pod's output")?;
     let missing = format!("pod {name:?} was not found in namespace {namespace:?}");
     let (_, filter) = select(&session, Resource::Pods.plural(), Some(namespace), Some(name))?;
     let pod = gateway.ledger.pods(&filter).try_next().await?.map(|(_, pod)| pod);
-    let uid = wanted
+    let uid = options
         .uid
         .or(pod.as_ref().map(|pod| pod.stored.uid))
         .ok_or_else(|| ApiError::not_found(missing))?;
     let last_run = pod.map_or(0, |pod| pod.attempt - i32::from(pod.node.is_none()));
-    let cursor = wanted
+    let cursor = options
         .after
-        .unwrap_or(Cursor { attempt: last_run - i32::from(wanted.previous), offset: 0 });
-    let place = gateway.admit_watch(&session)?;
+        .unwrap_or(Cursor { attempt: last_run - i32::from(options.previous), offset: 0 });
+    let permit = gateway.admit_watch(&session)?;
 
     let (sender, mut lines) = mpsc::channel(8);
-    let (stirs, shutdown, reader) =
-        (gateway.hub.listen(Subject::Pod(uid)), gateway.shutdown.clone(), sender.clone());
+    let changes = gateway.notifier.subscribe(Subject::Pod(uid));
+    let shutdown = gateway.shutdown.clone();
+    let reader = sender.clone();
     let filter = Filter { uids: Some(vec![uid]), ..filter };
-    let mut teller = Teller {
+    let mut log_stream = LogStream {
         gateway,
         session,
-        wanted,
+        options,
         filter,
         uid,
         cursor,
         sender,
-        said: Vec::new(),
-        spoke: Instant::now(),
+        last_state: Vec::new(),
+        last_sent_at: Instant::now(),
     };
     tokio::spawn(async move {
-        // After an error the stream just ends, and opening the next says what is wrong.
+        // After an error the stream just ends. The client's next request then gets the error.
         tokio::select! {
-            _ = teller.run(stirs) => {}
+            _ = log_stream.run(changes) => {}
             () = reader.closed() => {}
             () = shutdown.cancelled() => {}
         }
-        drop(place);
+        drop(permit);
     });
     let lines = stream::poll_fn(move |context| {
         lines.poll_recv(context).map(|line| line.map(Ok::<String, std::io::Error>))
@@ -109,54 +110,54 @@ pub async fn logs(
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response())
 }
 
-struct Teller {
+struct LogStream {
     gateway: Arc<Gateway>,
     session: Session,
-    wanted: Wanted,
+    options: LogOptions,
     filter: Filter,
     uid: Uuid,
     cursor: Cursor,
     sender: mpsc::Sender<String>,
-    /// How the pod stood at the last look.
-    said: Vec<LogEvent>,
-    spoke: Instant,
+    /// The events that described the pod's state at the last poll.
+    last_state: Vec<LogEvent>,
+    last_sent_at: Instant,
 }
 
-impl Teller {
-    async fn run(&mut self, mut stirs: watch::Receiver<()>) -> Result<(), ApiError> {
-        let mut checked = Instant::now();
+impl LogStream {
+    async fn run(&mut self, mut changes: watch::Receiver<()>) -> Result<(), ApiError> {
+        let mut validated_at = Instant::now();
         loop {
-            // Read first: all that a pod printed is stored before its end is.
+            // Read the pod before its output: all the output is stored before the pod's end is.
             let Some((_, pod)) = self.gateway.ledger.pods(&self.filter).try_next().await? else {
                 return self.send(&[LogEvent::Deleted]).await;
             };
-            let standing = standing(&pod);
-            let news: Vec<LogEvent> =
-                standing.iter().filter(|event| !self.said.contains(event)).cloned().collect();
-            self.said = standing;
-            self.send(&news).await?;
-            self.pass_on_output().await?;
+            let state = state_events(&pod);
+            let new_events: Vec<LogEvent> =
+                state.iter().filter(|event| !self.last_state.contains(event)).cloned().collect();
+            self.last_state = state;
+            self.send(&new_events).await?;
+            self.send_output().await?;
             match pod.outcome {
-                Some(outcome) => return self.send(&[ending(outcome, pod)]).await,
-                None if !self.wanted.follow => return self.send(&[LogEvent::Synced]).await,
-                None if self.spoke.elapsed() > KEEP_ALIVE_EVERY => {
+                Some(outcome) => return self.send(&[end_event(outcome, pod)]).await,
+                None if !self.options.follow => return self.send(&[LogEvent::Synced]).await,
+                None if self.last_sent_at.elapsed() > KEEP_ALIVE_EVERY => {
                     self.send(&[LogEvent::Synced]).await?
                 }
                 None => {}
             }
             let _ = timeout(
-                if pod.node.is_none() { LOOK_WHILE_WAITING } else { LOOK_EVERY },
-                stirs.changed(),
+                if pod.node.is_none() { POLL_WHILE_WAITING } else { POLL_EVERY },
+                changes.changed(),
             )
             .await;
-            if checked.elapsed() > LOOK_EVERY {
-                self.session.check_again(&self.gateway).await?;
-                checked = Instant::now();
+            if validated_at.elapsed() > POLL_EVERY {
+                self.session.revalidate(&self.gateway).await?;
+                validated_at = Instant::now();
             }
         }
     }
 
-    async fn pass_on_output(&mut self) -> Result<(), ApiError> {
+    async fn send_output(&mut self) -> Result<(), ApiError> {
         loop {
             let Cursor { attempt, offset } = self.cursor;
             let pieces = self.gateway.ledger.output_after(self.uid, attempt, offset).await?;
@@ -171,19 +172,22 @@ impl Teller {
     }
 
     fn events_of(&mut self, OutputPiece { attempt, start, lines }: OutputPiece) -> Vec<LogEvent> {
-        let known = if attempt == self.cursor.attempt { self.cursor.offset } else { 0 };
+        let sent_offset = if attempt == self.cursor.attempt { self.cursor.offset } else { 0 };
         let gap = LogEvent::Notice {
             message: "some output here was more than Berth keeps, and is left out".into(),
         };
-        let mut events = Vec::from_iter((start > known).then_some(gap));
+        let mut events = Vec::new();
+        if start > sent_offset {
+            events.push(gap);
+        }
         self.cursor = Cursor { attempt, offset: start };
         for line in lines.split_inclusive('\n') {
             self.cursor.offset += line.len() as i64;
             let Ok(LogLine { container, is_stderr, data }) = serde_json::from_str(line) else {
                 continue;
             };
-            if self.cursor.offset > known
-                && self.wanted.container.as_ref().is_none_or(|own| *own == container)
+            if self.cursor.offset > sent_offset
+                && self.options.container.as_ref().is_none_or(|name| *name == container)
             {
                 events.push(LogEvent::Output { container, is_stderr, data, cursor: self.cursor });
             }
@@ -199,14 +203,14 @@ impl Teller {
             .iter()
             .map(|event| serde_json::to_string(event).map(|line| line + "\n"))
             .collect();
-        self.spoke = Instant::now();
+        self.last_sent_at = Instant::now();
         let sent =
             self.sender.send_timeout(lines.map_err(berth_ledger::Error::from)?, STALL_MAX).await;
         sent.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the output is not being read"))
     }
 }
 
-fn standing(pod: &PodRecord) -> Vec<LogEvent> {
+fn state_events(pod: &PodRecord) -> Vec<LogEvent> {
     let uid = pod.stored.uid;
     let Some(node) = pod.node.clone() else {
         let reason = pod.reason.as_ref().filter(|_| pod.outcome.is_none());
@@ -216,35 +220,35 @@ fn standing(pod: &PodRecord) -> Vec<LogEvent> {
         }];
     };
     let containers = pod.status.iter().flat_map(|status| &status.containers);
-    let held_up = containers.filter_map(|own| match &own.state {
+    let waiting = containers.filter_map(|container| match &container.state {
         ContainerState::Waiting(why) if why != "PodInitializing" => {
-            Some(format!("container {} waits: {why}", own.name))
+            Some(format!("container {} waits: {why}", container.name))
         }
         _ => None,
     });
     let evicted = pod
-        .is_leaving
+        .is_terminating
         .then(|| "it has been evicted, and will wait again once it has stopped".to_owned());
     let notices =
-        held_up.chain(pod.status.as_ref().and_then(|status| status.overrun.clone())).chain(evicted);
+        waiting.chain(pod.status.as_ref().and_then(|status| status.overrun.clone())).chain(evicted);
     let placed = LogEvent::Placed { uid, node, attempt: pod.attempt };
     [placed].into_iter().chain(notices.map(|message| LogEvent::Notice { message })).collect()
 }
 
-fn ending(outcome: Outcome, pod: PodRecord) -> LogEvent {
+fn end_event(outcome: Outcome, pod: PodRecord) -> LogEvent {
     let status = pod.status.filter(|status| status.outcome.is_some());
     let message = match &status {
         None if outcome == Outcome::Failed => {
             Some("it was ended from outside, as when its node is deleted".to_owned())
         }
         status => {
-            status.as_ref().and_then(|status| status.trouble.clone()).map(|(_, message)| message)
+            status.as_ref().and_then(|status| status.problem.clone()).map(|(_, message)| message)
         }
     };
     let has_failed = outcome == Outcome::Failed;
-    // One that was failed from outside may have answered its SIGTERM with 0.
+    // A pod that was failed from outside may have answered its SIGTERM with exit code 0.
     let exit_code = status.as_ref().and_then(|status| status.exit_code).filter(|code| *code != 0);
-    let reason = status.and_then(|status| status.trouble).map(|(reason, _)| reason);
+    let reason = status.and_then(|status| status.problem).map(|(reason, _)| reason);
     LogEvent::Ended { exit_code: exit_code.unwrap_or(has_failed.into()), reason, message }
 }
 
@@ -256,13 +260,13 @@ fn ending(outcome: Outcome, pod: PodRecord) -> LogEvent {
     responses((status = OK, body = bool, content_type = "application/json"))
 )]
 pub async fn interrupt(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Path((namespace, name)): Path<(String, String)>,
 ) -> Result<Json<bool>, ApiError> {
     session.require(&[TokenRole::Administrator, TokenRole::User], "interrupt a pod")?;
     select(&session, Resource::Pods.plural(), Some(namespace.clone()), Some(name.clone()))?;
     let is_running = gateway.ledger.interrupt(&namespace, &name).await?;
-    gateway.bus.announce(Topic::Objects).await;
+    gateway.bus.notify(Topic::Objects).await;
     Ok(Json(is_running))
 }

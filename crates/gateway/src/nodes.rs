@@ -1,17 +1,17 @@
-//! Cordoning and draining nodes, and what is in use on them.
+//! Cordoning and draining nodes, and their measured use.
 
 use std::time::Duration;
 
 use axum::extract::{Path, Query, State};
 use axum::{Extension, Json};
+use berth_api::{self as api, NodeAction, NodeActionResponse, NodeTop};
 use berth_bus::pb::maintain_node::Action;
 use berth_bus::{CallError, Code, pb};
 use berth_model::access::TokenRole;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::Shared;
-use crate::api::{self, Maintained, NodeAction, NodeTop};
+use crate::GatewayState;
 use crate::auth::Session;
 use crate::error::ApiError;
 
@@ -28,14 +28,14 @@ pub struct DrainOptions {
     post,
     path = "/v1/nodes/{name}/{action}",
     params(("name" = String, Path), ("action" = inline(NodeAction), Path), DrainOptions),
-    responses((status = OK, body = Maintained))
+    responses((status = OK, body = NodeActionResponse))
 )]
 pub async fn maintain(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Path((node, action)): Path<(String, NodeAction)>,
     Query(DrainOptions { force }): Query<DrainOptions>,
-) -> Result<Json<Maintained>, ApiError> {
+) -> Result<Json<NodeActionResponse>, ApiError> {
     let actor = session.require(&[TokenRole::Administrator], "change a node")?.name.clone();
     let action = match action {
         NodeAction::Cordon => Action::Cordon,
@@ -44,7 +44,7 @@ pub async fn maintain(
     };
     let request = pb::MaintainNode { node, action: action.into(), force, actor };
     match gateway.bus.call(&request, Duration::from_secs(10)).await {
-        Ok(done) => Ok(Json(Maintained { pods: done.pods })),
+        Ok(done) => Ok(Json(NodeActionResponse { pods: done.pods })),
         Err(CallError::Failed { failure, .. }) => Err(match failure.code() {
             Code::NotFound => ApiError::not_found(failure.message),
             code => ApiError::of_code(code, failure.message),
@@ -56,7 +56,7 @@ pub async fn maintain(
 /// What is in use on each node whose agent is ready, as measured in the last few seconds.
 #[utoipa::path(get, path = api::TOP, responses((status = OK, body = Vec<NodeTop>)))]
 pub async fn top(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
 ) -> Result<Json<Vec<NodeTop>>, ApiError> {
     let caller = session.require(&TokenRole::PEOPLE, "see what is in use")?;

@@ -1,4 +1,4 @@
-//! Times every call, and starts or continues a trace for each write.
+//! Times every request, and starts or continues a trace for each write.
 
 use std::sync::LazyLock;
 use std::time::Instant;
@@ -17,7 +17,7 @@ static REQUESTS: LazyLock<Labelled<3, Histogram>> = LazyLock::new(|| {
 });
 
 pub async fn observe(request: Request, next: Next) -> Response {
-    // Nothing that a caller can make up may become a label or a span's name.
+    // No text that a caller chooses may become a metric's label or a span's name.
     let route =
         request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
     let is_write = [Method::POST, Method::DELETE].contains(request.method());
@@ -28,14 +28,15 @@ pub async fn observe(request: Request, next: Next) -> Response {
     };
     let parent = request.headers().get(trace::HEADER).and_then(|value| value.to_str().ok());
     let span =
-        match parent.is_some() || (is_write && !route.starts_with(crate::rates::AGENT_ROUTES)) {
-            true => Span::from_traceparent(parent.unwrap_or_default())
-                .child(format!("{method} {route}"), SpanKind::Server),
-            false => Span::default(),
+        if parent.is_some() || (is_write && !route.starts_with(crate::rate_limits::AGENT_ROUTES)) {
+            Span::from_traceparent(parent.unwrap_or_default())
+                .child(format!("{method} {route}"), SpanKind::Server)
+        } else {
+            Span::default()
         };
 
     let started = Instant::now();
-    let response = span.around(next.run(request)).await;
+    let response = span.instrument(next.run(request)).await;
     let status = response.status().as_u16();
     span.set("http.request.method", method.clone()).set("http.route", route.clone());
     span.set("http.response.status_code", i64::from(status));

@@ -1,25 +1,23 @@
 //! Routes about the cluster as a whole: status, audit, health and metrics.
 
-use std::collections::BTreeMap;
-
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
+use berth_api::{
+    self as api, AuditReport, GpuCounts, PodCounts, Problem, Service, Status, TargetGroup,
+};
 use berth_bus::Topic;
 use berth_ledger::Audit;
 use berth_model::access::TokenRole;
-use serde::Serialize;
-use utoipa::ToSchema;
 
-use crate::api::{self, AuditReport, GpuCounts, PodCounts, Problem, Service, Status};
 use crate::auth::Session;
 use crate::error::ApiError;
-use crate::{Gateway, Shared, resources};
+use crate::{Gateway, GatewayState, resources};
 
 /// Counts of pods, nodes and GPUs, and the services that are up. Cheap at any size.
 #[utoipa::path(get, path = api::STATUS, responses((status = OK, body = Status)))]
-pub async fn status(State(gateway): Shared) -> Result<Json<Status>, ApiError> {
+pub async fn status(State(gateway): GatewayState) -> Result<Json<Status>, ApiError> {
     let summary = gateway.ledger.summary().await?;
     Ok(Json(Status {
         pods: PodCounts {
@@ -37,60 +35,55 @@ pub async fn status(State(gateway): Shared) -> Result<Json<Status>, ApiError> {
         kubernetes: summary
             .has_bridge
             .then_some(api::BridgeStatus { bridge: summary.bridge, notes: summary.bridge_notes }),
-        install: gateway.bus.install().to_owned(),
-        services: gateway.roster.services(),
+        install: gateway.bus.install_id().to_owned(),
+        services: gateway.instances.services(),
     }))
 }
 
 /// Recomputes every counter from the allocations.
 #[utoipa::path(get, path = api::AUDIT, responses((status = OK, body = AuditReport)))]
 pub async fn audit(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
 ) -> Result<Json<AuditReport>, ApiError> {
-    session.require_overview("audit the ledger")?;
-    let turn = gateway.long_read(session.caller()).await?;
-    turn.run(async move { report(&gateway, None).await }).await
+    session.require_all_namespaces("audit the ledger")?;
+    let permit = gateway.long_read(session.caller()).await?;
+    permit.run(async move { report(&gateway, None).await }).await
 }
 
 /// Audits, and sets each counter that disagrees to what the allocations add up to.
 #[utoipa::path(post, path = api::AUDIT, responses((status = OK, body = AuditReport)))]
 pub async fn fix(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
 ) -> Result<Json<AuditReport>, ApiError> {
     let caller = session.require(&[TokenRole::Administrator], "fix the ledger")?;
     report(&gateway, Some(&caller.name)).await
 }
 
-async fn report(gateway: &Gateway, fixer: Option<&str>) -> Result<Json<AuditReport>, ApiError> {
-    let Audit { claims, nodes, queues, differences } = gateway.ledger.audit(fixer).await?;
-    if fixer.is_some() {
-        gateway.bus.announce(Topic::Objects).await;
+/// With `fixed_by`, the name of a token, the audit also corrects the counters.
+async fn report(gateway: &Gateway, fixed_by: Option<&str>) -> Result<Json<AuditReport>, ApiError> {
+    let Audit { allocations, nodes, queues, differences } = gateway.ledger.audit(fixed_by).await?;
+    if fixed_by.is_some() {
+        gateway.bus.notify(Topic::Objects).await;
     }
     let mut report =
-        AuditReport { claims, nodes, queues, differences, unchecked: Default::default() };
-    resources::audit_plugins(gateway, fixer, &mut report).await.map(|()| Json(report))
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct TargetGroup {
-    targets: Vec<String>,
-    labels: BTreeMap<String, String>,
+        AuditReport { allocations, nodes, queues, differences, unchecked: Default::default() };
+    resources::audit_plugins(gateway, fixed_by, &mut report).await.map(|()| Json(report))
 }
 
 /// Where each process's metrics are, for Prometheus's `http_sd_configs`.
 #[utoipa::path(get, path = "/v1/targets", responses((status = OK, body = Vec<TargetGroup>)))]
 pub async fn targets(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
 ) -> Result<Json<Vec<TargetGroup>>, ApiError> {
-    session.require_overview("read metrics")?;
+    session.require_all_namespaces("read metrics")?;
     let group = |Service { instance, monitor, .. }| TargetGroup {
         targets: vec![monitor],
         labels: [("instance".to_owned(), instance)].into(),
     };
-    Ok(Json(gateway.roster.services().into_iter().map(group).collect()))
+    Ok(Json(gateway.instances.services().into_iter().map(group).collect()))
 }
 
 /// This gateway's own metrics.
@@ -98,7 +91,7 @@ pub async fn targets(
 pub async fn metrics(
     Extension(session): Extension<Session>,
 ) -> Result<impl IntoResponse, ApiError> {
-    session.require_overview("read metrics")?;
+    session.require_all_namespaces("read metrics")?;
     Ok((
         [(header::CONTENT_TYPE, berth_runtime::metrics::CONTENT_TYPE)],
         berth_runtime::metrics::scrape().await,

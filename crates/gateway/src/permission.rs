@@ -1,11 +1,12 @@
-//! What a token may read and write. Its queues are checked later, in the ledger's transaction.
+//! What a token may read and write. A token's queues are checked later, in the ledger's
+//! transaction.
 
+use berth_api::Resource;
 use berth_ledger::Filter;
 use berth_model::access::{Caller, TokenRole, only_administrators};
 use berth_model::error::{FieldError, Refusal};
 use berth_model::object::{Kind, Object, ObjectKey};
 
-use crate::api::Resource;
 use crate::error::ApiError;
 
 /// Narrows a listing to what `caller` may see. Asking for anything else by name is refused.
@@ -15,14 +16,13 @@ pub fn visible(
     namespace: Option<String>,
     name: Option<String>,
 ) -> Result<Filter, ApiError> {
-    namespace
-        .iter()
-        .try_for_each(|namespace| caller.check_namespace(namespace))
-        .map_err(ApiError::forbidden)?;
-    let own = Some(caller.namespaces.clone()).filter(|own| !own.is_empty());
+    if let Some(namespace) = &namespace {
+        caller.check_namespace(namespace).map_err(ApiError::forbidden)?;
+    }
+    let allowed = Some(caller.namespaces.clone()).filter(|namespaces| !namespaces.is_empty());
     let mut filter = Filter {
-        namespaces: namespace.map(|one| vec![one]).or(own.clone()),
-        visible: own,
+        namespaces: namespace.map(|one| vec![one]).or(allowed.clone()),
+        visible: allowed,
         name,
         ..Filter::default()
     };
@@ -52,11 +52,11 @@ pub struct Writer<'a> {
 
 impl Writer<'_> {
     pub fn check_key(&self, index: usize, key: &ObjectKey) -> Result<(), Refusal> {
-        // A namespace's rule runs after the cluster's, and so could undo it.
-        if self.is_held_to_rules() && key.kind == Kind::PodAssignmentRule {
+        // A namespace's rules run after the cluster's, and so could undo them.
+        if self.is_subject_to_rules() && key.kind == Kind::PodAssignmentRule {
             return Err(only_administrators(key.kind).of(index, key));
         }
-        self.caller.check_write(key).map_err(|fault| fault.of(index, key))
+        self.caller.check_write(key).map_err(|error| error.of(index, key))
     }
 
     pub fn check_object(&self, object: &Object) -> Result<(), Refusal> {
@@ -74,7 +74,7 @@ impl Writer<'_> {
                 "such a pod skips the rules and its queue's limits",
             );
         }
-        if self.is_held_to_rules() && berth_rules::is_protected(&pod.labels) {
+        if self.is_subject_to_rules() && berth_rules::is_protected(&pod.labels) {
             return refuse(
                 format!("metadata.labels[{}]", berth_rules::PROTECTED_LABEL_KEY),
                 "such a pod skips the rules",
@@ -83,7 +83,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn is_held_to_rules(&self) -> bool {
+    fn is_subject_to_rules(&self) -> bool {
         self.enforce_rules && !self.caller.is_administrator()
     }
 }

@@ -6,7 +6,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use berth_ledger::{ADMIN_TOKEN_NAME, ConfiguredToken, Ledger, RevocationState, TokenDigest};
 use berth_model::access::{Caller, TokenRole};
-use berth_runtime::{Settings, describe, files};
+use berth_runtime::{describe, files};
+use berth_settings::GatewaySettings;
 use tokio::sync::Mutex;
 use uuid::Uuid;
 
@@ -16,15 +17,16 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 const WRITTEN_WITHIN_SECONDS: u64 = 2;
 
 pub struct Revocations {
-    /// Without it, they are remembered only while this gateway runs.
+    /// Without a directory, revocations are remembered only while this gateway runs.
     dir: Option<PathBuf>,
     pub configured: Vec<ConfiguredToken>,
     last_seen: Mutex<Option<(RevocationState, Vec<TokenDigest>)>>,
 }
 
-fn configured_tokens(settings: &Settings) -> Vec<ConfiguredToken> {
+fn configured_tokens(settings: &GatewaySettings) -> Vec<ConfiguredToken> {
     let of_node = |name, node| Caller { node, ..Caller::new(name, TokenRole::Node) };
-    let (local_node, local_secret) = settings.local_node.clone().unzip();
+    let (local_node, local_secret) =
+        settings.local_node.clone().map(|node| (node.name, node.token)).unzip();
     let tokens = [
         (Caller::administrator(ADMIN_TOKEN_NAME), settings.admin_token.clone()),
         (of_node(AGENTS_TOKEN_NAME, None), settings.agents_token.clone()),
@@ -35,21 +37,21 @@ fn configured_tokens(settings: &Settings) -> Vec<ConfiguredToken> {
 }
 
 impl Revocations {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &GatewaySettings) -> Self {
         Self {
-            dir: settings.gateway_dir.clone(),
+            dir: settings.dir.clone(),
             configured: configured_tokens(settings),
             last_seen: Mutex::default(),
         }
     }
 
-    /// It holds the Unix time at which it was written, and then one digest a line.
+    /// The file has the Unix time at which it was written, and then one digest a line.
     fn file_of(&self, ledger: Uuid) -> Option<PathBuf> {
         Some(self.dir.as_ref()?.join(format!("revoked-{ledger}")))
     }
 
-    /// `None` if there is no such file, if it is damaged, or if it comes from a backup itself. The
-    /// time of a file's last change is one that no copy can keep.
+    /// `None` if the file is missing, is damaged, or was itself restored from a backup. No copy can
+    /// keep a file's ctime, so a restored file's differs from the time written in it.
     fn read(&self, ledger: Uuid) -> Option<Vec<TokenDigest>> {
         let file = self.file_of(ledger)?;
         let text = std::fs::read_to_string(&file).ok()?;

@@ -5,21 +5,22 @@ use std::sync::Arc;
 use axum::extract::DefaultBodyLimit;
 use axum::routing::get;
 use axum::{Json, Router, middleware};
+use berth_api::{Problem, Resource};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::api::{Problem, Resource};
 use crate::error::{ApiError, as_problem};
 use crate::login::sso;
 use crate::{
-    Gateway, address, agents, auth, foresight, lists, logs, nodes, observe, overview, pages,
-    queues, resources, tokens, usage, watch, writes,
+    Gateway, address, agents, auth, forecast, lists, logs, nodes, observe, overview, pages, queues,
+    resources, tokens, usage, watch, writes,
 };
 
-/// For bodies that are read whole. `apply` and `delete` stream theirs, under limits of their own.
+/// The limit for bodies that are read whole. `apply` and `delete` stream theirs, under other
+/// limits.
 const BODY_BYTES_MAX: usize = 64 << 10;
 
 #[derive(OpenApi)]
@@ -31,17 +32,17 @@ struct Document;
 
 pub fn router(gateway: Arc<Gateway>) -> Router {
     let for_agents = OpenApiRouter::new()
-        .routes(routes!(agents::orders))
+        .routes(routes!(agents::desired_state))
         .routes(routes!(agents::report))
         .routes(routes!(agents::output))
         .layer(DefaultBodyLimit::max(berth_model::limits::REPORT_BYTES));
-    let mut guarded = OpenApiRouter::with_openapi(Document::openapi())
+    let mut authenticated = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(writes::apply))
         .routes(routes!(writes::delete))
         .routes(routes!(lists::list))
         .routes(routes!(watch::watch))
-        .routes(routes!(foresight::explain))
-        .routes(routes!(foresight::snapshot))
+        .routes(routes!(forecast::explain))
+        .routes(routes!(forecast::snapshot))
         .routes(routes!(usage::usage))
         .routes(routes!(overview::status))
         .routes(routes!(overview::audit, overview::fix))
@@ -62,9 +63,9 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .merge(resources::router().layer(DefaultBodyLimit::max(resources::BODY_BYTES_MAX)))
         .fallback(async || ApiError::not_found("there is no such route"))
         .layer(middleware::from_fn_with_state(gateway.clone(), auth::require_token));
-    describe_tokens_and_errors(guarded.get_openapi_mut());
+    describe_tokens_and_errors(authenticated.get_openapi_mut());
 
-    let (routes, document) = guarded
+    let (routes, document) = authenticated
         .routes(routes!(overview::healthz))
         .routes(routes!(overview::readyz))
         .routes(routes!(sso::begin_on_device))

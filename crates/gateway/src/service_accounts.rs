@@ -1,4 +1,5 @@
-//! Agents on Kubernetes. Each shows the token of its own pod, which says what node the pod is on.
+//! Authenticates agents on Kubernetes. Each agent sends its pod's token, which names the pod's
+//! node.
 
 use std::time::{Duration, Instant};
 
@@ -21,15 +22,15 @@ const REVIEW_LASTS: Duration = Duration::from_secs(60);
 
 pub struct ServiceAccounts {
     api: Api,
-    /// As Kubernetes names the agents' account.
+    /// The user name that Kubernetes gives the agents' service account.
     user: String,
-    /// The node of each token, and when Kubernetes said so.
+    /// The node of each token, and when Kubernetes confirmed it.
     reviewed: Mutex<HashMap<TokenDigest, (String, Instant)>>,
 }
 
 impl ServiceAccounts {
     pub async fn connect(settings: &Settings) -> anyhow::Result<Option<Self>> {
-        let Some(account) = &settings.agents_service_account else { return Ok(None) };
+        let Some(account) = &settings.gateway.agents_service_account else { return Ok(None) };
         let (namespace, name) = account
             .split_once('/')
             .context("agents_service_account: write it as NAMESPACE/NAME")?;
@@ -40,7 +41,7 @@ impl ServiceAccounts {
         }))
     }
 
-    /// Whether it has the form of a JSON Web Token. No other secret is shown to Kubernetes.
+    /// Whether `secret` has the form of a JSON Web Token. No other secret is sent to Kubernetes.
     pub fn may_have_issued(&self, secret: &str) -> bool {
         secret.starts_with("eyJ") && secret.matches('.').count() == 2
     }

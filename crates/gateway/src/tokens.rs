@@ -5,6 +5,7 @@ use std::time::Duration;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
+use berth_api::{self as api, NewToken, Token};
 use berth_ledger::ADMIN_TOKEN_NAME;
 use berth_manifest::{check_name, check_short_name};
 use berth_model::access::{Caller, TokenRole};
@@ -12,16 +13,15 @@ use berth_model::accounts::{check_account, check_login};
 use berth_model::error::FieldError;
 use berth_model::limits;
 
-use crate::Shared;
-use crate::api::{self, NewToken, Token};
+use crate::GatewayState;
 use crate::auth::Session;
 use crate::error::ApiError;
 use crate::login::login_in;
 
-/// So that a scanner for leaked secrets can know one.
+/// Begins every token, so that a scanner for leaked secrets can recognise one.
 const PREFIX: &str = "berth_";
 
-fn shown(token: &berth_ledger::Token) -> Token {
+fn token_body(token: &berth_ledger::Token) -> Token {
     let state = match token {
         _ if token.is_revoked => "revoked",
         _ if token.is_expired => "expired",
@@ -29,7 +29,7 @@ fn shown(token: &berth_ledger::Token) -> Token {
         _ => "active",
     };
     Token {
-        holder: token.caller.clone(),
+        caller: token.caller.clone(),
         state: state.to_owned(),
         created: token.created.clone(),
         expires: token.expires.clone(),
@@ -37,21 +37,28 @@ fn shown(token: &berth_ledger::Token) -> Token {
     }
 }
 
-fn manager(session: &Session) -> Result<&str, ApiError> {
+fn require_administrator(session: &Session) -> Result<&str, ApiError> {
     Ok(&session.require(&[TokenRole::Administrator], "manage tokens")?.name)
 }
 
 fn check(new: &NewToken) -> Result<(), FieldError> {
     check_name("name", &new.name)?;
-    new.namespaces.iter().try_for_each(|namespace| check_short_name("namespaces", namespace))?;
-    new.queues.iter().try_for_each(|queue| check_name("queues", queue))?;
-    new.node.iter().try_for_each(|node| check_name("node", node))?;
+    for namespace in &new.namespaces {
+        check_short_name("namespaces", namespace)?;
+    }
+    for queue in &new.queues {
+        check_name("queues", queue)?;
+    }
+    if let Some(node) = &new.node {
+        check_name("node", node)?;
+    }
     if let Some(account) = &new.user {
         check_account(account).map_err(|cause| FieldError::new("user", cause))?;
     }
-    let (is_user, is_node) = (new.role == TokenRole::User, new.role == TokenRole::Node);
-    let lifetimes = 1..=limits::DURATION_MILLIS / 1000;
-    let faults = [
+    let is_user = new.role == TokenRole::User;
+    let is_node = new.role == TokenRole::Node;
+    let lifetimes = 1..=limits::DURATION.as_secs();
+    let checks = [
         (is_user && new.namespaces.is_empty(), "namespaces", "a user needs at least one"),
         (
             !(is_user || new.role == TokenRole::Viewer || new.namespaces.is_empty()),
@@ -71,7 +78,7 @@ fn check(new: &NewToken) -> Result<(), FieldError> {
             "must be 1 second to 100 years",
         ),
     ];
-    faults
+    checks
         .into_iter()
         .find(|(is_wrong, ..)| *is_wrong)
         .map_or(Ok(()), |(_, field, cause)| Err(FieldError::new(field, cause)))
@@ -90,63 +97,61 @@ fn check_not_admin(name: &str) -> Result<(), ApiError> {
 /// Makes a token. Its secret is in this answer, and is kept nowhere.
 #[utoipa::path(post, path = api::TOKENS, operation_id = "create_token", responses((status = OK, body = Token)))]
 pub async fn create(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Json(new): Json<NewToken>,
 ) -> Result<Json<Token>, ApiError> {
-    let actor = manager(&session)?;
-    check(&new).map_err(|fault| ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, fault))?;
+    let actor = require_administrator(&session)?;
+    check(&new).map_err(|error| ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, error))?;
     check_not_admin(&new.name)?;
     let NewToken { name, role, namespaces, queues, node, user, expires_in_seconds } = new;
-    let (holder, secret) = (
-        Caller { name, role, namespaces, queues, node, account: user },
-        format!("{PREFIX}{}", hex::encode(rand::random::<[u8; 24]>())),
-    );
+    let caller = Caller { name, role, namespaces, queues, node, account: user };
+    let secret = format!("{PREFIX}{}", hex::encode(rand::random::<[u8; 24]>()));
     let created = gateway
         .ledger
-        .create_token(actor, &holder, &secret, expires_in_seconds.map(Duration::from_secs))
+        .create_token(actor, &caller, &secret, expires_in_seconds.map(Duration::from_secs))
         .await?;
     let taken = || {
         ApiError::new(
             StatusCode::CONFLICT,
             format!(
                 "a token named {:?} is active; revoke it first, or choose another name",
-                holder.name
+                caller.name
             ),
         )
     };
-    let token = shown(&created.ok_or_else(taken)?);
-    tracing::info!(by = actor, name = holder.name, role = role.name(), "token created");
+    let token = token_body(&created.ok_or_else(taken)?);
+    tracing::info!(by = actor, name = caller.name, role = role.name(), "token created");
     Ok(Json(Token { secret: Some(secret), ..token }))
 }
 
 /// Every token, without its secret.
 #[utoipa::path(get, path = api::TOKENS, operation_id = "list_tokens", responses((status = OK, body = Vec<Token>)))]
 pub async fn list(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
 ) -> Result<Json<Vec<Token>>, ApiError> {
-    manager(&session)?;
-    Ok(Json(gateway.ledger.tokens().await?.iter().map(shown).collect()))
+    require_administrator(&session)?;
+    Ok(Json(gateway.ledger.tokens().await?.iter().map(token_body).collect()))
 }
 
 #[derive(serde::Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Revocation {
+pub struct RevokeOptions {
     /// Let another person sign in under this name, and have its namespace and its files.
     #[serde(default)]
     release: bool,
 }
 
 /// Revokes a token, at once and on every gateway. Its watches end within a second or two.
-#[utoipa::path(delete, path = "/v1/tokens/{name}", operation_id = "revoke_token", params(Revocation), responses((status = OK, body = Token)))]
+#[utoipa::path(delete, path = "/v1/tokens/{name}", operation_id = "revoke_token", params(RevokeOptions), responses((status = OK, body = Token)))]
 pub async fn revoke(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Path(name): Path<String>,
-    Query(Revocation { release }): Query<Revocation>,
+    Query(RevokeOptions { release }): Query<RevokeOptions>,
 ) -> Result<Json<Token>, ApiError> {
-    let actor = manager(&session)?;
+    let actor = require_administrator(&session)?;
     if login_in(&name).is_none_or(|login| check_login(login).is_err()) {
         check_name("name", &name).map_err(ApiError::bad_request)?;
     }
@@ -159,21 +164,21 @@ pub async fn revoke(
         gateway.ledger.release_name(&name).await?;
     }
     tracing::info!(by = actor, name, release, "token revoked");
-    Ok(Json(shown(&token)))
+    Ok(Json(token_body(&token)))
 }
 
 /// Lets the tokens that a restore suspended work again, and gives them.
 #[utoipa::path(post, path = api::RESUMED_TOKENS, operation_id = "resume_tokens", responses((status = OK, body = Vec<Token>)))]
 pub async fn resume(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
 ) -> Result<Json<Vec<Token>>, ApiError> {
-    let resumed = gateway.ledger.resume_tokens(manager(&session)?).await?;
-    Ok(Json(resumed.iter().map(shown).collect()))
+    let resumed = gateway.ledger.resume_tokens(require_administrator(&session)?).await?;
+    Ok(Json(resumed.iter().map(token_body).collect()))
 }
 
 /// The token that makes this call.
 #[utoipa::path(get, path = api::WHOAMI, responses((status = OK, body = Token)))]
 pub async fn whoami(Extension(session): Extension<Session>) -> Json<Token> {
-    Json(shown(&session.token))
+    Json(token_body(&session.token))
 }

@@ -1,20 +1,20 @@
 //! GPU time, by queue, namespace and model.
 
 use std::ops::Range;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
+use berth_api::{self as api, Usage, UsageItem};
 use berth_model::access::{Caller, TokenRole};
 use berth_model::records::UsageRecord;
 use berth_model::time::Timestamp;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::api::{self, Usage, UsageItem};
 use crate::auth::Session;
 use crate::error::ApiError;
-use crate::{Gateway, Shared, lists};
+use crate::{Gateway, GatewayState, lists};
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -27,24 +27,28 @@ pub struct Period {
     namespace: Option<String>,
 }
 
-fn moment(field: &str, text: &str, now: SystemTime) -> Result<SystemTime, ApiError> {
+fn parse_time(field: &str, text: &str, now: SystemTime) -> Result<SystemTime, ApiError> {
     let ago = humantime::parse_duration(text)
         .ok()
         .map(|ago| now.checked_sub(ago).unwrap_or(UNIX_EPOCH).max(UNIX_EPOCH));
-    let written = || {
+    let absolute = || {
         [text.to_owned(), format!("{text} 00:00:00")]
             .iter()
             .find_map(|text| humantime::parse_rfc3339_weak(text).ok())
     };
-    ago.or_else(written).ok_or_else(|| {
+    ago.or_else(absolute).ok_or_else(|| {
         ApiError::bad_request(format!("{field}: write how long ago, such as 24h, or a time in UTC, such as 2026-03-01 or 2026-03-01T12:00:00Z"))
     })
+}
+
+pub fn timestamp(time: SystemTime) -> Timestamp {
+    Timestamp::ZERO + time.duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
 /// GPU-hours over a period. A share counts as quotas count it.
 #[utoipa::path(get, path = api::USAGE, params(Period), responses((status = OK, body = Usage)))]
 pub async fn usage(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Query(period): Query<Period>,
 ) -> Result<Json<Usage>, ApiError> {
@@ -52,16 +56,13 @@ pub async fn usage(
         .require(&[TokenRole::Administrator, TokenRole::User, TokenRole::Viewer], "read GPU use")?;
     let (_, filter) = lists::select(&session, "pods", period.namespace, None)?;
     let now = SystemTime::now();
-    let since = moment("since", period.since.as_deref().unwrap_or("7d"), now)?;
-    let until = moment("until", period.until.as_deref().unwrap_or("0s"), now)?;
+    let since = parse_time("since", period.since.as_deref().unwrap_or("7d"), now)?;
+    let until = parse_time("until", period.until.as_deref().unwrap_or("0s"), now)?;
     if since > until {
         return Err(ApiError::bad_request("since: is later than until"));
     }
-    let millis = |time: SystemTime| {
-        time.duration_since(UNIX_EPOCH).unwrap_or(Duration::ZERO).as_millis() as u64
-    };
-    let records =
-        gateway.usage(session.caller(), millis(since)..millis(until), filter.namespaces).await?;
+    let range = timestamp(since)..timestamp(until);
+    let records = gateway.usage(session.caller(), range, filter.namespaces).await?;
     let item = |UsageRecord { queue, namespace, model, gpu_hours, lost_gpu_hours }| UsageItem {
         lost_gpu_hours,
         queue,
@@ -69,8 +70,8 @@ pub async fn usage(
         model,
         gpu_hours,
     };
-    let [since, until] =
-        [since, until].map(|time| humantime::format_rfc3339_seconds(time).to_string());
+    let since = humantime::format_rfc3339_seconds(since).to_string();
+    let until = humantime::format_rfc3339_seconds(until).to_string();
     Ok(Json(Usage { since, until, items: records.into_iter().map(item).collect() }))
 }
 
@@ -78,13 +79,13 @@ impl Gateway {
     pub async fn usage(
         &self,
         caller: &Caller,
-        period: Range<Millis>,
+        period: Range<Timestamp>,
         namespaces: Option<Vec<String>>,
     ) -> Result<Vec<UsageRecord>, ApiError> {
-        let turn = self.long_read(caller).await?;
+        let permit = self.long_read(caller).await?;
         let ledger = self.ledger.clone();
         let read =
             async move { ledger.usage(period.start, period.end, namespaces.as_deref()).await };
-        Ok(turn.run(read).await?)
+        Ok(permit.run(read).await?)
     }
 }

@@ -9,7 +9,8 @@ use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use berth_bus::{NewsListener, Topic};
+use berth_api::{Event, EventKind, Resource, identity_of};
+use berth_bus::{NotificationListener, Topic};
 use berth_ledger::{Filter, Stale};
 use berth_model::{HashMap, HashSet};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -18,22 +19,21 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use utoipa::IntoParams;
 
-use crate::api::{Event, EventKind, Resource, identity_of};
 use crate::auth::Session;
+use crate::concurrency::Permit;
 use crate::error::ApiError;
-use crate::lists::{PIECE_BYTES, PIECES_WAITING, STALL_MAX, objects, select};
-use crate::turns::Turn;
-use crate::{Gateway, Shared};
+use crate::lists::{CHUNK_BYTES, CHUNKS_QUEUED, STALL_MAX, objects, select};
+use crate::{Gateway, GatewayState};
 
 pub const WATCHES_PER_TOKEN: usize = 64;
 const SECONDS_MAX: u64 = 3600;
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_EVERY: Duration = Duration::from_secs(1);
 const PAUSE_MIN: Duration = Duration::from_millis(50);
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(15);
 
 impl Gateway {
-    pub fn admit_watch(&self, session: &Session) -> Result<Turn, ApiError> {
-        self.watches.try_take(&session.caller().name).ok_or_else(|| {
+    pub fn admit_watch(&self, session: &Session) -> Result<Permit, ApiError> {
+        self.watches.try_acquire(&session.caller().name).ok_or_else(|| {
             ApiError::too_many(format!(
                 "a token may have {WATCHES_PER_TOKEN} watches and streams of output at once"
             ))
@@ -63,7 +63,7 @@ pub struct Selection {
     responses((status = OK, body = Event, content_type = "application/x-ndjson"))
 )]
 pub async fn watch(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Path(plural): Path<String>,
     Query(Selection { namespace, name, timeout_seconds }): Query<Selection>,
@@ -76,12 +76,14 @@ pub async fn watch(
     if !(1..=SECONDS_MAX).contains(&seconds) {
         return Err(ApiError::bad_request(format!("timeoutSeconds: must be 1 to {SECONDS_MAX}")));
     }
-    let place = gateway.admit_watch(&session)?;
-    let news = gateway.bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await;
-    let news = news.map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
+    let permit = gateway.admit_watch(&session)?;
+    let notifications = gateway.bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await;
+    let notifications =
+        notifications.map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
 
-    let (sender, mut pieces) = mpsc::channel(PIECES_WAITING);
-    let (shutdown, reader) = (gateway.shutdown.clone(), sender.clone());
+    let (sender, mut chunks) = mpsc::channel(CHUNKS_QUEUED);
+    let shutdown = gateway.shutdown.clone();
+    let reader = sender.clone();
     let mut watcher = Watcher {
         gateway,
         session,
@@ -94,23 +96,25 @@ pub async fn watch(
     };
     tokio::spawn(async move {
         tokio::select! {
-            Err(error) = watcher.run(news) => drop(watcher.send(EventKind::Error, json!(error.problem)).await),
+            Err(error) = watcher.run(notifications) => {
+                let _ = watcher.send(EventKind::Error, json!(error.problem)).await;
+            }
             () = tokio::time::sleep(Duration::from_secs(seconds)) => {}
             () = reader.closed() => {}
             () = shutdown.cancelled() => {}
         }
-        drop(place);
+        drop(permit);
     });
-    let pieces = stream::poll_fn(move |context| pieces.poll_recv(context));
-    let body = Body::from_stream(pieces.map(Ok::<_, std::io::Error>));
+    let chunks = stream::poll_fn(move |context| chunks.poll_recv(context));
+    let body = Body::from_stream(chunks.map(Ok::<_, std::io::Error>));
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response())
 }
 
-/// What the client was last told of an object.
+/// What was last sent to the client for one object.
 struct Sent {
     digest: u64,
-    /// JSON: enough of the object to say that it is gone.
-    names: String,
+    /// The object's kind and names as JSON, for its `DELETED` event.
+    tombstone: String,
 }
 
 struct Watcher {
@@ -125,30 +129,34 @@ struct Watcher {
 }
 
 impl Watcher {
-    async fn run(&mut self, mut news: NewsListener) -> Result<std::convert::Infallible, ApiError> {
+    async fn run(
+        &mut self,
+        mut notifications: NotificationListener,
+    ) -> Result<std::convert::Infallible, ApiError> {
         let mut watch = self.gateway.ledger.watch(self.resource == Resource::Pods);
-        let mut synced: Option<Instant> = None;
+        let mut synced_at: Option<Instant> = None;
         loop {
-            news.clear();
+            notifications.clear();
             let started = Instant::now();
-            self.session.check_again(&self.gateway).await?;
+            self.session.revalidate(&self.gateway).await?;
             let has_changed = match watch.next().await? {
                 Stale::Nothing => false,
-                Stale::Pods(uids) => self.compare(Some(uids)).await?,
-                Stale::Everything => self.compare(None).await?,
+                Stale::Pods(uids) => self.send_differences(Some(uids)).await?,
+                Stale::Everything => self.send_differences(None).await?,
             };
-            if has_changed || synced.is_none_or(|at| at.elapsed() > KEEP_ALIVE_EVERY) {
+            if has_changed || synced_at.is_none_or(|at| at.elapsed() > KEEP_ALIVE_EVERY) {
                 self.send(EventKind::Synced, Value::Null).await?;
-                synced = Some(Instant::now());
+                synced_at = Some(Instant::now());
             }
             // However busy the cluster, a watch works for at most a third of the time.
             tokio::time::sleep((2 * started.elapsed()).max(PAUSE_MIN)).await;
-            news.wait(LOOK_EVERY).await;
+            notifications.wait(POLL_EVERY).await;
         }
     }
 
-    /// Reads the list again, or only the pods `among`, and tells what differs.
-    async fn compare(&mut self, among: Option<Vec<uuid::Uuid>>) -> Result<bool, ApiError> {
+    /// Reads the list again, or only the pods `among`, and sends the differences. Returns whether
+    /// there were any.
+    async fn send_differences(&mut self, among: Option<Vec<uuid::Uuid>>) -> Result<bool, ApiError> {
         let mut missing: HashSet<String> = match &among {
             Some(uids) => uids
                 .iter()
@@ -157,16 +165,17 @@ impl Watcher {
                 .collect(),
             None => self.sent.keys().cloned().collect(),
         };
-        let turn = self.gateway.long_read(self.session.caller()).await?;
+        let permit = self.gateway.long_read(self.session.caller()).await?;
         let filter = Filter { uids: among, ..self.filter.clone() };
-        let mut objects = objects(&self.gateway.ledger, &turn, self.resource, filter).await?;
+        let mut objects = objects(&self.gateway.ledger, &permit, self.resource, filter).await?;
         let mut has_changed = false;
         while let Some((_, object)) = objects.try_next().await? {
-            let (identity, digest) = (identity_of(&object), self.hasher.hash_one(&object));
+            let identity = identity_of(&object);
+            let digest = self.hasher.hash_one(&object);
             missing.remove(identity);
             let kind = match self
                 .sent
-                .insert(identity.to_owned(), Sent { digest, names: names_of(&object) })
+                .insert(identity.to_owned(), Sent { digest, tombstone: tombstone_of(&object) })
             {
                 None => EventKind::Added,
                 Some(before) if before.digest != digest => EventKind::Modified,
@@ -176,8 +185,10 @@ impl Watcher {
             self.send(kind, object).await?;
         }
         for identity in &missing {
-            let names = self.sent.remove(identity).map(|sent| sent.names).unwrap_or_default();
-            self.send(EventKind::Deleted, serde_json::from_str(&names).unwrap_or_default()).await?;
+            let tombstone =
+                self.sent.remove(identity).map(|sent| sent.tombstone).unwrap_or_default();
+            self.send(EventKind::Deleted, serde_json::from_str(&tombstone).unwrap_or_default())
+                .await?;
         }
         Ok(has_changed || !missing.is_empty())
     }
@@ -187,7 +198,7 @@ impl Watcher {
         serde_json::to_writer(&mut self.unsent, &Event { kind, object })
             .map_err(berth_ledger::Error::from)?;
         self.unsent.push(b'\n');
-        if !is_last && self.unsent.len() < PIECE_BYTES {
+        if !is_last && self.unsent.len() < CHUNK_BYTES {
             return Ok(());
         }
         let sent = self.sender.send_timeout(std::mem::take(&mut self.unsent), STALL_MAX).await;
@@ -195,7 +206,7 @@ impl Watcher {
     }
 }
 
-fn names_of(object: &Value) -> String {
+fn tombstone_of(object: &Value) -> String {
     let mut metadata = object["metadata"].as_object().cloned().unwrap_or_default();
     metadata.retain(|field, _| ["name", "namespace", "uid"].contains(&field.as_str()));
     json!({"apiVersion": object["apiVersion"], "kind": object["kind"], "metadata": metadata})

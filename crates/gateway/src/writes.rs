@@ -1,17 +1,19 @@
 //! `apply` and `delete`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Query, State};
 use axum::http::HeaderMap;
 use axum::{Extension, Json};
+use berth_api::{self as api, IDEMPOTENCY_KEY_HEADER, Manifest, WriteResponse};
 use berth_ledger::Content;
 use berth_manifest::{Intake, identify};
 use berth_model::access::{Caller, TokenRole};
 use berth_model::error::FieldError;
 use berth_model::object::Kind;
-use berth_model::request::{PublishResponse, Change, Removal};
+use berth_model::request::{Change, PublishResponse, Removal};
 use berth_model::{HashSet, limits};
 use berth_runtime::trace::Span;
 use serde::Deserialize;
@@ -19,24 +21,23 @@ use sha2::{Digest, Sha256};
 use utoipa::IntoParams;
 use uuid::Uuid;
 
-use crate::api::{self, CALL_ID_HEADER, Changed};
 use crate::auth::Session;
-use crate::call::Call;
 use crate::error::ApiError;
 use crate::lines::Lines;
 use crate::permission::Writer;
-use crate::{Gateway, Shared, schemas};
+use crate::write::StagedWrite;
+use crate::{Gateway, GatewayState};
 
 fn begin<'a>(
     gateway: &'a Gateway,
     session: &'a Session,
     headers: &HeaderMap,
-) -> Result<(Writer<'a>, Call<'a>), ApiError> {
+) -> Result<(Writer<'a>, StagedWrite<'a>), ApiError> {
     let caller =
         session.require(&[TokenRole::Administrator, TokenRole::User], "change anything")?;
     Ok((
         Writer { caller, enforce_rules: gateway.enforce_rules },
-        Call::new(gateway, caller, call_id(caller, headers, "")?)?,
+        StagedWrite::new(gateway, caller, request_id(caller, headers, "")?)?,
     ))
 }
 
@@ -55,76 +56,88 @@ pub struct ApplyOptions {
     post,
     path = api::APPLY,
     params(ApplyOptions, ("idempotency-key" = Option<String>, Header, format = "uuid", description = "A repeat with the same one is answered, not run again.")),
-    request_body(content((schemas::Manifest = "application/json"), (String = "application/x-ndjson"))),
-    responses((status = OK, body = Changed))
+    request_body(content((Manifest = "application/json"), (String = "application/x-ndjson"))),
+    responses((status = OK, body = WriteResponse))
 )]
 pub async fn apply(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Query(ApplyOptions { dry_run }): Query<ApplyOptions>,
     headers: HeaderMap,
     body: Body,
-) -> Result<Json<Changed>, ApiError> {
-    let (writer, mut call) = begin(&gateway, &session, &headers)?;
-    let (mut lines, mut intake) = (Lines::new(&headers, body)?, Intake::default());
+) -> Result<Json<WriteResponse>, ApiError> {
+    let (writer, mut write) = begin(&gateway, &session, &headers)?;
+    let mut lines = Lines::new(&headers, body)?;
+    let mut intake = Intake::default();
     if let [queue] = &writer.caller.queues[..] {
         intake.set_default_queue(queue);
     }
-    let mut kept = Vec::new();
+    let mut to_forecast = Vec::new();
     if dry_run {
-        call.make_dry();
+        write.make_dry();
     }
     let staged = async {
         while let Some(line) = lines.next().await? {
             if let Some(object) = intake.admit(line)? {
                 writer.check_object(&object)?;
-                call.add(Content::of(&object), object.key.kind == Kind::Node, &object).await?;
-                if dry_run && kept.len() >= limits::DRY_RUN_OBJECTS {
+                write.add(Content::of(&object), object.key.kind == Kind::Node, &object).await?;
+                if dry_run && to_forecast.len() >= limits::DRY_RUN_OBJECTS {
                     let cause = format!(
                         "a dry run takes at most {} objects; `berth simulate --live` takes more",
                         limits::DRY_RUN_OBJECTS
                     );
                     return Err(FieldError::new("", cause).of(object.index, &object.key).into());
                 }
-                kept.extend(dry_run.then_some(object));
+                if dry_run {
+                    to_forecast.push(object);
+                }
             }
         }
-        for binding in intake.implied() {
-            call.add(Content::of(&binding), false, &binding).await?;
-            kept.extend(dry_run.then_some(binding));
+        for binding in intake.implied_bindings() {
+            write.add(Content::of(&binding), false, &binding).await?;
+            if dry_run {
+                to_forecast.push(binding);
+            }
         }
         Ok(intake.documents())
     };
     let staged = staged.await;
     lines.drain().await;
-    let mut answer = call.finish(staged).await?;
-    answer.warnings.append(&mut intake.warnings);
+    let mut published = write.finish(staged).await?;
+    published.warnings.append(&mut intake.warnings);
     if !dry_run {
-        return Ok(changed("applied", writer.caller, answer));
+        return Ok(write_response("applied", writer.caller, published));
     }
-    kept.retain(|object| {
-        match answer.results.as_bytes().get(object.index).and_then(|own| Change::of_letter(*own)) {
+    to_forecast.retain(|object| {
+        match published
+            .results
+            .as_bytes()
+            .get(object.index)
+            .and_then(|letter| Change::of_letter(*letter))
+        {
             Some(Change::Created) => true,
             Some(Change::Configured) => object.pod().is_none(),
             _ => false,
         }
     });
-    // As in a real apply, what only a simulation heeds is passed over.
-    for pod in kept.iter_mut().filter_map(berth_model::object::Object::pod_mut) {
-        (pod.submit_after, pod.runs_for) = (0, None);
+    // A real apply ignores the annotations that only a simulation reads, so a dry run does too.
+    for pod in to_forecast.iter_mut().filter_map(berth_model::object::Object::pod_mut) {
+        pod.submit_after = Duration::ZERO;
+        pod.runs_for = None;
     }
-    let forecast = Some(gateway.forecast(writer.caller, kept).await?);
-    Ok(Json(Changed { forecast, ..changed("tried", writer.caller, answer).0 }))
+    let forecast = Some(gateway.forecast(writer.caller, to_forecast).await?);
+    Ok(Json(WriteResponse { forecast, ..write_response("tried", writer.caller, published).0 }))
 }
 
-/// `apply`, for objects that the gateway has put together itself, one a line.
+/// Runs [`apply`] on objects that the gateway has put together, one a line.
 pub async fn apply_lines(
     gateway: Arc<Gateway>,
     session: Session,
     lines: String,
     options: ApplyOptions,
-) -> Result<Changed, ApiError> {
-    let (state, session) = (State(gateway), Extension(session));
+) -> Result<WriteResponse, ApiError> {
+    let state = State(gateway);
+    let session = Extension(session);
     Ok(apply(state, session, Query(options), HeaderMap::new(), lines.into()).await?.0)
 }
 
@@ -141,23 +154,25 @@ pub struct DeleteOptions {
     post,
     path = api::DELETE,
     params(DeleteOptions, ("idempotency-key" = Option<String>, Header, format = "uuid")),
-    request_body(content((schemas::Manifest = "application/json"), (String = "application/x-ndjson"))),
-    responses((status = OK, body = Changed))
+    request_body(content((Manifest = "application/json"), (String = "application/x-ndjson"))),
+    responses((status = OK, body = WriteResponse))
 )]
 pub async fn delete(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Query(DeleteOptions { force }): Query<DeleteOptions>,
     headers: HeaderMap,
     body: Body,
-) -> Result<Json<Changed>, ApiError> {
-    let (writer, mut call) = begin(&gateway, &session, &headers)?;
+) -> Result<Json<WriteResponse>, ApiError> {
+    let (writer, mut write) = begin(&gateway, &session, &headers)?;
     let mut lines = Lines::new(&headers, body)?;
     let staged = async {
-        let (mut index, mut seen) = (0, HashSet::default());
+        let mut index = 0;
+        let mut seen = HashSet::default();
         while let Some(line) = lines.next().await? {
-            let unnamed =
-                |cause: String| FieldError::new("", cause).of(index, format!("object {}", index + 1));
+            let unnamed = |cause: String| {
+                FieldError::new("", cause).of(index, format!("object {}", index + 1))
+            };
             if index >= limits::OBJECTS {
                 return Err(unnamed(limits::too_many_objects()).into());
             }
@@ -165,7 +180,8 @@ pub async fn delete(
                 serde_json::from_slice(line).map_err(|error| unnamed(error.to_string()))?;
             if let Some(key) = identify(index, &manifest)?.filter(|key| seen.insert(key.clone())) {
                 writer.check_key(index, &key)?;
-                call.add(Content::Removals, key.kind == Kind::Node, &Removal { index, key, force })
+                write
+                    .add(Content::Removals, key.kind == Kind::Node, &Removal { index, key, force })
                     .await?;
             }
             index += 1;
@@ -174,17 +190,21 @@ pub async fn delete(
     };
     let staged = staged.await;
     lines.drain().await;
-    Ok(changed("deleted", writer.caller, call.finish(staged).await?))
+    Ok(write_response("deleted", writer.caller, write.finish(staged).await?))
 }
 
-fn changed(verb: &str, caller: &Caller, PublishResponse { results, mut warnings }: PublishResponse) -> Json<Changed> {
+fn write_response(
+    verb: &str,
+    caller: &Caller,
+    PublishResponse { results, mut warnings }: PublishResponse,
+) -> Json<WriteResponse> {
     tracing::info!(by = caller.name, objects = results.len(), "{verb}");
     let span = Span::current();
     span.set("berth.objects", results.len() as i64);
     warnings.sort_by_key(|warning| warning.index);
     let results =
         results.bytes().filter_map(Change::of_letter).map(|change| change.word().into()).collect();
-    Json(Changed {
+    Json(WriteResponse {
         results,
         warnings,
         trace_id: span.trace_id().filter(|_| span.is_exported()),
@@ -192,12 +212,13 @@ fn changed(verb: &str, caller: &Caller, PublishResponse { results, mut warnings 
     })
 }
 
-/// Mixed with the token's name, so that nobody can be given, or can spoil, another's answer, and
-/// with a `route` whose answers are of another kind than an apply's.
-pub fn call_id(caller: &Caller, headers: &HeaderMap, route: &str) -> Result<Uuid, ApiError> {
-    let Some(given) = headers.get(CALL_ID_HEADER) else { return Ok(Uuid::now_v7()) };
+/// Derives a request's id from its idempotency key. The token's name is mixed in, so that nobody
+/// can read or spoil another's response. So is `route`, for a route whose responses differ in kind
+/// from an apply's.
+pub fn request_id(caller: &Caller, headers: &HeaderMap, route: &str) -> Result<Uuid, ApiError> {
+    let Some(given) = headers.get(IDEMPOTENCY_KEY_HEADER) else { return Ok(Uuid::now_v7()) };
     let given = Uuid::try_parse_ascii(given.as_bytes())
-        .map_err(|_| ApiError::bad_request(format!("{CALL_ID_HEADER}: must be a UUID")))?;
+        .map_err(|_| ApiError::bad_request(format!("{IDEMPOTENCY_KEY_HEADER}: must be a UUID")))?;
     let digest =
         Sha256::new().chain_update(given).chain_update(&caller.name).chain_update(route).finalize();
     Ok(Uuid::from_slice(&digest[..16]).expect("16 bytes"))

@@ -1,4 +1,4 @@
-//! People who sign in with no token handed to them. Their groups decide what they may do.
+//! Signs in people who were handed no token. A person's groups decide the role and the queues.
 
 mod peer;
 mod provider;
@@ -10,24 +10,30 @@ use berth_model::names;
 use berth_settings::{LoginSettings, SSO_PREFIX};
 use sha2::{Digest, Sha256};
 
-pub use self::provider::Provider;
+pub use self::provider::{Attempt, Provider};
 use crate::Gateway;
 use crate::error::ApiError;
 
-/// Begins the secret that `berth login` gets by single sign-on. It is a session, not a token.
+/// The prefix of the secret that `berth login` gets by single sign-on. That secret names a session,
+/// not a token.
 pub const SECRET_PREFIX: &str = "berth_login_";
 const UNIX_PREFIX: &str = "unix:";
-/// Leaves room in a namespace's 63 characters for a prefix and a digest.
-const LOGIN_SHOWN: usize = 40;
+/// How much of a login goes in a namespace's name, whose 63 characters must also fit a prefix and a
+/// digest.
+const LOGIN_CHARACTERS_MAX: usize = 40;
 
 pub struct Person {
     /// [`UNIX_PREFIX`] or [`SSO_PREFIX`].
     source: &'static str,
     login: String,
-    /// What the source knows them by, whatever they are called.
+    /// The source's stable id for the person, which survives a change of login.
     subject: String,
     account: Option<String>,
     groups: Vec<String>,
+}
+
+pub fn new_secret() -> String {
+    hex::encode(rand::random::<[u8; 24]>())
 }
 
 /// The person's login, if `token` is the name of a person's token.
@@ -35,15 +41,16 @@ pub fn login_in(token: &str) -> Option<&str> {
     token.strip_prefix(UNIX_PREFIX).or(token.strip_prefix(SSO_PREFIX))
 }
 
-/// No two logins get the same one. Only those that had to be respelt have `--` in it.
+/// No two logins get the same namespace: only a name that had to be respelt has `--` in it, before
+/// a digest.
 fn namespace_for(prefix: &str, login: &str) -> String {
     let plain = format!("{prefix}-{login}");
     if berth_manifest::check_short_name("", &plain).is_ok() && !plain.contains("--") {
         return plain;
     }
-    let spelt = login.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let respelt_login = login.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let digest = hex::encode(&Sha256::digest(login)[..8]);
-    format!("{prefix}-{spelt:.LOGIN_SHOWN$}--{digest}")
+    format!("{prefix}-{respelt_login:.LOGIN_SHOWN$}--{digest}")
 }
 
 impl Person {
@@ -58,7 +65,7 @@ impl Person {
             (TokenRole::User, self.is_in(&settings.user_groups)),
             (TokenRole::Viewer, self.is_in(&settings.viewer_groups)),
         ];
-        roles.into_iter().find(|(_, is_theirs)| *is_theirs).map(|(role, _)| role)
+        roles.into_iter().find(|(_, is_granted)| *is_granted).map(|(role, _)| role)
     }
 
     fn namespace(&self) -> String {
@@ -80,16 +87,16 @@ impl Gateway {
             ))
         })?;
         let name = format!("{}{login}", person.source);
-        let mut holder = Caller { account: person.account.clone(), ..Caller::new(&name, role) };
+        let mut caller = Caller { account: person.account.clone(), ..Caller::new(&name, role) };
         if role == TokenRole::User {
-            holder.namespaces = vec![person.namespace()];
-            holder.queues = self.queues_of(&person).await?;
+            caller.namespaces = vec![person.namespace()];
+            caller.queues = self.queues_of(&person).await?;
             // A user's token that names no queue would be open to all of them.
-            if holder.queues.is_empty() {
-                holder.role = TokenRole::Viewer;
+            if caller.queues.is_empty() {
+                caller.role = TokenRole::Viewer;
             }
         }
-        let token = self.ledger.sign_in(&holder, &person.subject, self.login.lasts).await?;
+        let token = self.ledger.sign_in(&caller, &person.subject, self.login.session_ttl).await?;
         token.ok_or_else(|| {
             ApiError::forbidden(format!(
                 "somebody else has signed in as {login} before; an administrator can pass the name on with `berth token revoke --release {name}`"
@@ -97,7 +104,8 @@ impl Gateway {
         })
     }
 
-    /// Those of their teams. With no team it is the default queue, unless that is a team's.
+    /// The queues of the person's groups. With none it is the default queue, unless that belongs to
+    /// a group.
     async fn queues_of(&self, person: &Person) -> Result<Vec<String>, ApiError> {
         let mut teams = self.ledger.queues_of_groups().await?;
         let is_default_taken = teams.iter().any(|(queue, _)| queue == names::DEFAULT_QUEUE);

@@ -1,4 +1,4 @@
-//! People on the gateway's own machine, who are known by the uid that calls its socket.
+//! Signs in people on the gateway's machine, by the uid that connects to the Unix socket.
 
 use std::ffi::CString;
 
@@ -30,7 +30,7 @@ impl Gateway {
     }
 
     /// A browser's session must not keep the rights of a group that its owner has left.
-    pub async fn with_present_groups(&self, token: Token) -> Result<Token, ApiError> {
+    pub async fn with_current_groups(&self, token: Token) -> Result<Token, ApiError> {
         let login = token.caller.name.strip_prefix(UNIX_PREFIX).filter(|_| token.is_active());
         let Some(login) = login else { return Ok(token) };
         let wanted = login.to_owned();

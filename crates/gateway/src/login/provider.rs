@@ -1,4 +1,5 @@
-//! The calls to an OpenID Connect provider. Nothing is kept between two, so any gateway can make the next.
+//! The requests to an OpenID Connect provider. No state is kept between two, so any gateway can
+//! make the next.
 
 use std::pin::Pin;
 use std::time::Duration;
@@ -20,7 +21,7 @@ use serde_json::{Map, Value};
 
 use super::Person;
 
-const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct DeviceEndpoint {
@@ -70,7 +71,7 @@ impl<'c> AsyncHttpClient<'c> for Http {
     fn call(&'c self, request: HttpRequest) -> Self::Future {
         let agent = self.0.clone();
         let call = move || {
-            let request = agent.configure_request(request).timeout_global(Some(ANSWER_WITHIN));
+            let request = agent.configure_request(request).timeout_global(Some(REPLY_TIMEOUT));
             let (head, mut body) = agent.run(request.build())?.into_parts();
             Ok(HttpResponse::from_parts(head, body.read_to_vec()?))
         };
@@ -87,8 +88,8 @@ pub struct Attempt {
     redirect: RedirectUrl,
 }
 
-pub enum Polled {
-    /// With how long to wait before asking again.
+pub enum PollResult {
+    /// Not approved yet. Poll again after this long.
     Pending(Duration),
     Done(Person),
 }
@@ -100,9 +101,9 @@ pub struct Provider {
 }
 
 impl Provider {
-    /// Nothing is sent, so the gateway starts while the provider is away.
+    /// Sends nothing, so that the gateway starts while the provider is down.
     pub fn new(settings: OidcSettings, allow_plain_http: bool) -> anyhow::Result<Self> {
-        let trust = Trust { allow_plain_http, ..Trust::of_file(settings.ca_file.as_deref()) };
+        let trust = Trust { allow_plain_http, ..Trust::from_ca_file(settings.ca_file.as_deref()) };
         Ok(Self {
             http: Http(berth_runtime::http::client(&settings.issuer, &trust)?),
             issuer: IssuerUrl::new(settings.issuer.clone())?,
@@ -110,7 +111,7 @@ impl Provider {
         })
     }
 
-    /// With its keys as they are now.
+    /// Reads the provider's metadata, with its current keys.
     async fn discover(&self) -> anyhow::Result<(Client, Option<DeviceAuthorizationUrl>)> {
         let metadata = Metadata::discover_async(self.issuer.clone(), &self.http).await;
         let metadata = metadata.with_context(|| format!("reading {}", self.settings.issuer))?;
@@ -128,7 +129,7 @@ impl Provider {
         self.settings.scopes.iter().cloned().map(Scope::new).collect()
     }
 
-    /// Gives where to send the browser, which comes back to `redirect`.
+    /// Returns the URL to send the browser to. The browser comes back to `redirect`.
     pub async fn begin_in_browser(&self, redirect: String) -> anyhow::Result<(String, Attempt)> {
         let redirect = RedirectUrl::new(redirect)?;
         let client = self.discover().await?.0.set_redirect_uri(redirect.clone());
@@ -163,20 +164,24 @@ impl Provider {
     }
 
     /// Asks once whether the person has approved.
-    pub async fn poll(&self, grant: &CoreDeviceAuthorizationResponse) -> anyhow::Result<Polled> {
+    pub async fn poll(
+        &self,
+        grant: &CoreDeviceAuthorizationResponse,
+    ) -> anyhow::Result<PollResult> {
         let (client, _) = self.discover().await?;
-        // The library would sleep and ask again. That is left to the command, which holds no turn meanwhile.
-        let (pauses, mut pause) = tokio::sync::mpsc::unbounded_channel();
+        // The library would sleep and poll again. The CLI does that instead, and takes no permit
+        // meanwhile.
+        let (interval_sender, mut intervals) = tokio::sync::mpsc::unbounded_channel();
         let sleep = move |interval| {
-            let _ = pauses.send(interval);
+            let _ = interval_sender.send(interval);
             std::future::pending()
         };
-        let asking = client.exchange_device_access_token(grant)?;
+        let exchange = client.exchange_device_access_token(grant)?;
         let tokens = tokio::select! {
-            tokens = asking.request_async(&self.http, sleep, None) => tokens?,
-            Some(interval) = pause.recv() => return Ok(Polled::Pending(interval)),
+            tokens = exchange.request_async(&self.http, sleep, None) => tokens?,
+            Some(interval) = intervals.recv() => return Ok(PollResult::Pending(interval)),
         };
-        self.person(&client, &tokens, None).await.map(Polled::Done)
+        self.person(&client, &tokens, None).await.map(PollResult::Done)
     }
 
     /// The device flow has no `nonce`.

@@ -4,26 +4,26 @@ use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::{Extension, Form};
-use berth_dashboard::forms::{self, Tried};
+use berth_api::{Manifest, NodeAction, QueueAction};
+use berth_dashboard::forms::{self, DryRun};
 use berth_dashboard::{node_url, queue_url};
 use berth_manifest::{Input, locate, text};
 use berth_model::access::TokenRole;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Problem, Shown, Visit};
-use crate::api::{NodeAction, QueueAction};
+use super::{ErrorPage, PageRequest, PageResult};
 use crate::error::ApiError;
 use crate::nodes::DrainOptions;
 use crate::writes::{ApplyOptions, DeleteOptions};
-use crate::{Gateway, Shared, nodes, queues, writes};
+use crate::{Gateway, GatewayState, nodes, queues, writes};
 
 const WRITERS: [TokenRole; 2] = [TokenRole::Administrator, TokenRole::User];
 
-/// Of every form.
+/// The fields of all the forms. Each form sends only some.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Fields {
+pub struct FormFields {
     csrf: String,
     manifest: String,
     for_real: bool,
@@ -31,25 +31,26 @@ pub struct Fields {
     uid: String,
 }
 
-fn done(gateway: &Gateway, next: &str) -> Result<Redirect, Problem> {
-    gateway.dashboard.note_action();
+/// Redirects after an action, to a page that shows the action's result.
+fn redirect_after_action(gateway: &Gateway, next: &str) -> Result<Redirect, ErrorPage> {
+    gateway.dashboard.invalidate_cluster();
     Ok(Redirect::to(next))
 }
 
-pub async fn editor(visit: Visit) -> Shown {
-    visit.session.require(&WRITERS, "change anything")?;
-    visit.show(forms::submit(&visit.viewer, "", None))
+pub async fn editor(request: PageRequest) -> PageResult {
+    request.session.require(&WRITERS, "change anything")?;
+    request.show(forms::submit(&request.viewer, "", None))
 }
 
 pub async fn submit(
-    State(gateway): Shared,
-    visit: Visit,
-    Form(form): Form<Fields>,
-) -> Result<Response, Problem> {
-    visit.check(&form.csrf)?;
-    let caller = visit.session.require(&WRITERS, "change anything")?;
-    let answer = |status: StatusCode, outcome| {
-        Ok((status, visit.show(forms::submit(&visit.viewer, &form.manifest, Some(outcome)))?)
+    State(gateway): GatewayState,
+    request: PageRequest,
+    Form(form): Form<FormFields>,
+) -> Result<Response, ErrorPage> {
+    request.check_csrf(&form.csrf)?;
+    let caller = request.session.require(&WRITERS, "change anything")?;
+    let respond = |status: StatusCode, outcome| {
+        Ok((status, request.show(forms::submit(&request.viewer, &form.manifest, Some(outcome)))?)
             .into_response())
     };
     let mut input = Input::default();
@@ -62,28 +63,31 @@ pub async fn submit(
                     caller.namespaces.first().map(String::as_str),
                 )
             });
-    if let Some(problem) = read
-        .err()
-        .map(|error| error.to_string())
-        .or(input.documents.is_empty().then(|| "There is no object in the text.".to_owned()))
-    {
-        return answer(StatusCode::UNPROCESSABLE_ENTITY, Err(problem));
+    if let Err(error) = read {
+        return respond(StatusCode::UNPROCESSABLE_ENTITY, Err(error.to_string()));
+    }
+    if input.documents.is_empty() {
+        let problem = "There is no object in the text.".to_owned();
+        return respond(StatusCode::UNPROCESSABLE_ENTITY, Err(problem));
     }
     let documents = &input.documents;
     let lines = documents.iter().flat_map(|document| [&*document.json, "\n"]).collect();
     let options = ApplyOptions { dry_run: !form.for_real };
-    match writes::apply_lines(gateway.clone(), visit.session.clone(), lines, options).await {
-        Err(ApiError { status, problem }) => answer(
+    match writes::apply_lines(gateway.clone(), request.session.clone(), lines, options).await {
+        Err(ApiError { status, problem }) => respond(
             status,
             Err(problem.refusal.map_or(problem.message, |refusal| locate(documents, &refusal))),
         ),
-        Ok(changed) => {
+        Ok(response) => {
             let objects = documents
                 .iter()
                 .map(|document| serde_json::from_str::<Value>(&document.json).unwrap_or_default());
-            let Some(forecast) = changed.forecast else {
-                return Ok(done(&gateway, &berth_dashboard::page_after_submitting(objects))?
-                    .into_response());
+            let Some(forecast) = response.forecast else {
+                return Ok(redirect_after_action(
+                    &gateway,
+                    &berth_dashboard::url_after_submitting(objects),
+                )?
+                .into_response());
             };
             let names = objects.map(|object| {
                 format!("{} {}", text(&object["kind"]), text(&object["metadata"]["name"]))
@@ -92,12 +96,12 @@ pub async fn submit(
                 .warnings
                 .iter()
                 .cloned()
-                .chain(changed.warnings.iter().map(|warning| locate(documents, warning)))
+                .chain(response.warnings.iter().map(|warning| locate(documents, warning)))
                 .collect();
-            answer(
+            respond(
                 StatusCode::OK,
-                Ok(Tried {
-                    results: names.zip(changed.results.into_iter().map(Into::into)).collect(),
+                Ok(DryRun {
+                    results: names.zip(response.results.into_iter().map(Into::into)).collect(),
                     warnings,
                     forecast,
                 }),
@@ -106,43 +110,41 @@ pub async fn submit(
     }
 }
 
-pub async fn ask_to_delete(
-    State(gateway): Shared,
-    visit: Visit,
+pub async fn confirm_delete(
+    State(gateway): GatewayState,
+    request: PageRequest,
     Path((namespace, name)): Path<(String, String)>,
-) -> Shown {
-    visit.session.require(&WRITERS, "change anything")?;
-    let uid = gateway.find_pod(&visit, &namespace, &name).await?.stored.uid;
-    visit.show(forms::confirm_deletion(&visit.viewer, &namespace, &name, &uid.to_string()))
+) -> PageResult {
+    request.session.require(&WRITERS, "change anything")?;
+    let uid = gateway.find_pod(&request, &namespace, &name).await?.stored.uid;
+    request.show(forms::confirm_deletion(&request.viewer, &namespace, &name, &uid.to_string()))
 }
 
 pub async fn delete(
-    State(gateway): Shared,
-    visit: Visit,
+    State(gateway): GatewayState,
+    request: PageRequest,
     Path((namespace, name)): Path<(String, String)>,
-    Form(form): Form<Fields>,
-) -> Result<Redirect, Problem> {
-    visit.check(&form.csrf)?;
-    if gateway.find_pod(&visit, &namespace, &name).await?.stored.uid.to_string() != form.uid {
+    Form(form): Form<FormFields>,
+) -> Result<Redirect, ErrorPage> {
+    request.check_csrf(&form.csrf)?;
+    if gateway.find_pod(&request, &namespace, &name).await?.stored.uid.to_string() != form.uid {
         return Err(ApiError::new(
             StatusCode::CONFLICT,
             "another pod has that name by now, so nothing was deleted",
         )
         .into());
     }
-    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": namespace, "name": name}}).to_string();
+    let pod = json!(Manifest::named("v1", "Pod", Some(&namespace), &name)).to_string();
     let options = Query(DeleteOptions { force: false });
-    drop(
-        writes::delete(
-            State(gateway.clone()),
-            Extension(visit.session),
-            options,
-            HeaderMap::new(),
-            pod.into(),
-        )
-        .await?,
-    );
-    done(&gateway, "/pods")
+    let _ = writes::delete(
+        State(gateway.clone()),
+        Extension(request.session),
+        options,
+        HeaderMap::new(),
+        pod.into(),
+    )
+    .await?;
+    redirect_after_action(&gateway, "/pods")
 }
 
 #[derive(Deserialize)]
@@ -151,45 +153,42 @@ pub enum Drain {
     Drain,
 }
 
-pub async fn ask_to_drain(
-    visit: Visit,
+pub async fn confirm_drain(
+    request: PageRequest,
     Path((node, Drain::Drain)): Path<(String, Drain)>,
-) -> Shown {
-    visit.session.require(&[TokenRole::Administrator], "change a node")?;
-    visit.show(forms::confirm_drain(&visit.viewer, &node))
+) -> PageResult {
+    request.session.require(&[TokenRole::Administrator], "change a node")?;
+    request.show(forms::confirm_drain(&request.viewer, &node))
 }
 
 pub async fn maintain(
-    State(gateway): Shared,
-    visit: Visit,
+    State(gateway): GatewayState,
+    request: PageRequest,
     path: Path<(String, NodeAction)>,
-    Form(form): Form<Fields>,
-) -> Result<Redirect, Problem> {
-    visit.check(&form.csrf)?;
+    Form(form): Form<FormFields>,
+) -> Result<Redirect, ErrorPage> {
+    request.check_csrf(&form.csrf)?;
     let next = node_url(&path.0.0);
-    drop(
-        nodes::maintain(
-            State(gateway.clone()),
-            Extension(visit.session),
-            path,
-            Query(DrainOptions { force: form.force }),
-        )
-        .await?,
-    );
-    done(&gateway, &next)
+    let options = Query(DrainOptions { force: form.force });
+    let _ =
+        nodes::maintain(State(gateway.clone()), Extension(request.session), path, options).await?;
+    redirect_after_action(&gateway, &next)
 }
 
-pub async fn pause(
-    State(gateway): Shared,
-    visit: Visit,
+pub async fn set_queue_mode(
+    State(gateway): GatewayState,
+    request: PageRequest,
     path: Path<(String, QueueAction)>,
-    Form(form): Form<Fields>,
-) -> Result<Redirect, Problem> {
-    visit.check(&form.csrf)?;
+    Form(form): Form<FormFields>,
+) -> Result<Redirect, ErrorPage> {
+    request.check_csrf(&form.csrf)?;
     let next = queue_url(&path.0.0);
-    drop(
-        queues::set_mode(State(gateway.clone()), Extension(visit.session), path, HeaderMap::new())
-            .await?,
-    );
-    done(&gateway, &next)
+    let _ = queues::set_mode(
+        State(gateway.clone()),
+        Extension(request.session),
+        path,
+        HeaderMap::new(),
+    )
+    .await?;
+    redirect_after_action(&gateway, &next)
 }

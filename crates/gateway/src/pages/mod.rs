@@ -1,10 +1,11 @@
-//! The dashboard's routes. Each gathers what the caller could read through the API, and each action
-//! is a call of the API's own handler.
+//! The dashboard's routes. A page shows only what the caller could read through the API, and an
+//! action calls the API's handler.
 
 mod actions;
-mod memo;
-mod sights;
+mod cache;
+mod page_data;
 pub mod sign_in;
+mod sso;
 mod views;
 
 use std::sync::Arc;
@@ -16,14 +17,13 @@ use axum::middleware::{self, Next};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use berth_dashboard::{Page, forms};
-pub use sights::Dashboard;
+pub use page_data::Dashboard;
 
-use self::sign_in::Visit;
+use self::sign_in::PageRequest;
 use crate::Gateway;
 use crate::error::ApiError;
-use crate::login::sso;
 
-/// A manifest that is pasted, as a form encodes it.
+/// Enough for a pasted manifest, as a form encodes it.
 const FORM_BYTES_MAX: usize = 2 << 20;
 /// Sent by a page that refreshes itself.
 const LIVE_HEADER: &str = "berth-live";
@@ -46,19 +46,22 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/nodes", get(views::map))
         .route("/nodes/{name}", get(views::node))
         .route("/nodes/{name}/cards/{id}", get(views::card))
-        .route("/nodes/{name}/{action}", get(actions::ask_to_drain).post(actions::maintain))
+        .route("/nodes/{name}/{action}", get(actions::confirm_drain).post(actions::maintain))
         .route("/queues", get(views::queues))
         .route("/queues/{name}", get(views::queues))
-        .route("/queues/{name}/{action}", post(actions::pause))
+        .route("/queues/{name}/{action}", post(actions::set_queue_mode))
         .route("/usage.csv", get(views::usage))
         .route("/pods", get(views::pods))
         .route("/pods/{namespace}/{name}", get(views::pod))
-        .route("/pods/{namespace}/{name}/delete", get(actions::ask_to_delete).post(actions::delete))
+        .route(
+            "/pods/{namespace}/{name}/delete",
+            get(actions::confirm_delete).post(actions::delete),
+        )
         .route("/submit", get(actions::editor).post(actions::submit))
         .route("/login", get(sign_in::by_link).post(sign_in::by_token))
         .route("/login/sso", get(sso::begin_in_browser))
         .route(sso::CALLBACK_PATH, get(sso::finish_in_browser))
-        .route("/logout", post(sign_in::out))
+        .route("/logout", post(sign_in::sign_out))
         .route("/assets/style.css", asset("text/css; charset=utf-8", berth_dashboard::STYLE))
         .route("/assets/live.js", asset("text/javascript; charset=utf-8", berth_dashboard::SCRIPT))
         .route("/assets/icon.svg", asset("image/svg+xml", berth_dashboard::ICON))
@@ -66,36 +69,36 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route_layer(middleware::from_fn_with_state(gateway.clone(), guard))
 }
 
-/// Pages that refresh themselves are told that there is nothing new once they have had their share
-/// of the time, so that no number of them slows placement.
-async fn guard(gateway: crate::Shared, request: Request, next: Next) -> Response {
-    let (is_live, thrift) =
-        (request.headers().contains_key(LIVE_HEADER), &gateway.dashboard.refreshing);
+/// Adds the security headers. Once refreshes have used up their budget they get "nothing new", so
+/// that no number of open pages slows placement.
+async fn guard(gateway: crate::GatewayState, request: Request, next: Next) -> Response {
+    let is_live = request.headers().contains_key(LIVE_HEADER);
+    let budget = &gateway.dashboard.refresh_budget;
     let mut response = if request.uri().to_string().contains("%00") {
-        Problem(ApiError::bad_request("a name cannot hold a NUL character")).into_response()
+        ErrorPage(ApiError::bad_request("a name cannot hold a NUL character")).into_response()
     } else if !is_live {
         next.run(request).await
-    } else if let Some(_turn) = thrift.try_spend() {
+    } else if let Some(_permit) = budget.try_spend() {
         next.run(request).await
     } else {
         StatusCode::NO_CONTENT.into_response()
     };
-    HEADERS.into_iter().for_each(|(name, value)| {
-        drop(response.headers_mut().insert(name, HeaderValue::from_static(value)))
-    });
+    for (name, value) in HEADERS {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
     response
 }
 
 /// An error, as a page.
-pub struct Problem(ApiError);
+pub struct ErrorPage(ApiError);
 
-impl<E: Into<ApiError>> From<E> for Problem {
+impl<E: Into<ApiError>> From<E> for ErrorPage {
     fn from(error: E) -> Self {
         Self(error.into())
     }
 }
 
-impl IntoResponse for Problem {
+impl IntoResponse for ErrorPage {
     fn into_response(self) -> Response {
         let ApiError { status, problem } = self.0;
         (
@@ -109,10 +112,10 @@ impl IntoResponse for Problem {
     }
 }
 
-type Shown = Result<Html<String>, Problem>;
+type PageResult = Result<Html<String>, ErrorPage>;
 
-impl Visit {
-    fn show(&self, page: Page) -> Shown {
+impl PageRequest {
+    fn show(&self, page: Page) -> PageResult {
         Ok(Html(page.render(Some(&self.viewer))))
     }
 }

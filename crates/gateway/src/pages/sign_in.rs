@@ -1,4 +1,4 @@
-//! Who is looking. A page takes the bearer token, or a cookie that stands for one.
+//! Authenticates browsers. A page accepts a bearer token, or a session cookie that stands for one.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,53 +10,51 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::{Extension, Form, Json};
 use axum_extra::extract::cookie::{Cookie, CookieJar, SameSite};
+use berth_api::{self as api, SignInLink};
 use berth_dashboard::{Viewer, forms};
 use berth_model::access::TokenRole;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use super::Problem;
-use crate::api::{self, SignInLink};
-use crate::auth::{Proof, Session, bearer_in};
+use super::ErrorPage;
+use crate::auth::{AuthMethod, Session, bearer_in};
 use crate::error::ApiError;
 use crate::listen::IsTls;
-use crate::{Gateway, Shared};
+use crate::login::new_secret;
+use crate::{Gateway, GatewayState};
 
 const COOKIE: &str = "berth_session";
 const SESSION_LASTS: Duration = Duration::from_secs(7 * 24 * 3600);
 const LINK_LASTS: Duration = Duration::from_secs(3600);
-const DEED: &str = "see the dashboard";
+const ACTION: &str = "see the dashboard";
 
-pub struct Visit {
+/// An authenticated request for a page.
+pub struct PageRequest {
     pub session: Session,
     pub viewer: Viewer,
 }
 
-impl Visit {
-    /// For each form that is posted.
-    pub fn check(&self, csrf: &str) -> Result<(), ApiError> {
-        match self
-            .viewer
-            .csrf
-            .as_ref()
-            .is_none_or(|own| Sha256::digest(own) == Sha256::digest(csrf))
-        {
-            true => Ok(()),
-            false => Err(ApiError::forbidden(
+impl PageRequest {
+    /// Every handler of a posted form must call this.
+    pub fn check_csrf(&self, csrf: &str) -> Result<(), ApiError> {
+        let expected = self.viewer.csrf.as_ref();
+        if expected.is_some_and(|expected| Sha256::digest(expected) != Sha256::digest(csrf)) {
+            return Err(ApiError::forbidden(
                 "the form is not from a page of this sign-in; load the page again",
-            )),
+            ));
         }
+        Ok(())
     }
 }
 
-/// Where a browser calls from, and how, before it is known whose it is.
-pub struct Visitor {
+/// A browser's address and scheme, which are known before it is authenticated.
+pub struct Browser {
     pub address: SocketAddr,
     host: String,
     is_secure: bool,
 }
 
-impl FromRequestParts<Arc<Gateway>> for Visitor {
+impl FromRequestParts<Arc<Gateway>> for Browser {
     type Rejection = Response;
 
     async fn from_request_parts(
@@ -76,8 +74,8 @@ impl FromRequestParts<Arc<Gateway>> for Visitor {
     }
 }
 
-impl Visitor {
-    /// The gateway, as the browser has it.
+impl Browser {
+    /// The gateway's origin, as the browser sees it.
     pub fn origin(&self) -> String {
         format!("{}://{}", if self.is_secure { "https" } else { "http" }, self.host)
     }
@@ -88,16 +86,21 @@ impl Visitor {
     }
 
     pub fn signed_in(&self, secret: String, next: &str) -> Response {
-        // Anything else could lead to another site.
-        let is_own = next.starts_with('/')
+        // Any `next` but a plain local path could lead to another site.
+        let is_local = next.starts_with('/')
             && !next.starts_with("//")
             && next.bytes().all(|c| c.is_ascii_graphic() && c != b'\\');
         let jar = CookieJar::new().add(self.cookie(COOKIE, secret));
-        (jar, Redirect::to(if is_own { next } else { "/" })).into_response()
+        (jar, Redirect::to(if is_local { next } else { "/" })).into_response()
     }
 }
 
-fn asking(gateway: &Gateway, status: StatusCode, problem: Option<&str>, next: &str) -> Response {
+fn sign_in_form(
+    gateway: &Gateway,
+    status: StatusCode,
+    problem: Option<&str>,
+    next: &str,
+) -> Response {
     let sign_on = gateway.provider.as_ref().map(|_| {
         let next: String = url::form_urlencoded::byte_serialize(next.as_bytes()).collect();
         format!("/login/sso?next={next}")
@@ -106,56 +109,59 @@ fn asking(gateway: &Gateway, status: StatusCode, problem: Option<&str>, next: &s
     (status, [(header::WWW_AUTHENTICATE, "Bearer")], Html(page.render(None))).into_response()
 }
 
-fn refusal(gateway: &Gateway, error: ApiError, next: &str) -> Response {
+fn error_response(gateway: &Gateway, error: ApiError, next: &str) -> Response {
     match error.status {
         StatusCode::UNAUTHORIZED => {
-            asking(gateway, error.status, Some(&error.problem.message), next)
+            sign_in_form(gateway, error.status, Some(&error.problem.message), next)
         }
-        _ => Problem(error).into_response(),
+        _ => ErrorPage(error).into_response(),
     }
 }
 
-async fn admit(gateway: &Gateway, proof: Proof, peer: SocketAddr) -> Result<Session, ApiError> {
-    let session = gateway.authenticate(proof, peer, "").await?;
-    session.require(&TokenRole::PEOPLE, DEED)?;
+async fn authenticate_person(
+    gateway: &Gateway,
+    auth_method: AuthMethod,
+    peer: SocketAddr,
+) -> Result<Session, ApiError> {
+    let session = gateway.authenticate(auth_method, peer, "").await?;
+    session.require(&TokenRole::PEOPLE, ACTION)?;
     Ok(session)
 }
 
-impl FromRequestParts<Arc<Gateway>> for Visit {
+impl FromRequestParts<Arc<Gateway>> for PageRequest {
     type Rejection = Response;
 
     async fn from_request_parts(
         parts: &mut Parts,
         gateway: &Arc<Gateway>,
     ) -> Result<Self, Response> {
-        let visitor = Visitor::from_request_parts(parts, gateway).await?;
+        let browser = Browser::from_request_parts(parts, gateway).await?;
         let jar = CookieJar::from_headers(&parts.headers);
         let next = if parts.method == "GET" { parts.uri.to_string() } else { "/".to_owned() };
-        let (proof, csrf) = match (bearer_in(&parts.headers), jar.get(COOKIE).map(Cookie::value)) {
-            (Some(token), _) => (Proof::bearer(token), None),
-            (None, Some(secret)) => {
-                let csrf = Sha256::new().chain_update("csrf").chain_update(secret).finalize();
-                (Proof::Cookie(secret.into()), Some(hex::encode(csrf)))
-            }
-            (None, None) => return Err(asking(gateway, StatusCode::UNAUTHORIZED, None, &next)),
-        };
-        let session = admit(gateway, proof, visitor.address).await;
-        let session = session.map_err(|error| refusal(gateway, error, &next))?;
+        let (auth_method, csrf) =
+            match (bearer_in(&parts.headers), jar.get(COOKIE).map(Cookie::value)) {
+                (Some(token), _) => (AuthMethod::bearer(token), None),
+                (None, Some(secret)) => {
+                    let csrf = Sha256::new().chain_update("csrf").chain_update(secret).finalize();
+                    (AuthMethod::Cookie(secret.into()), Some(hex::encode(csrf)))
+                }
+                (None, None) => {
+                    return Err(sign_in_form(gateway, StatusCode::UNAUTHORIZED, None, &next));
+                }
+            };
+        let session = authenticate_person(gateway, auth_method, browser.address).await;
+        let session = session.map_err(|error| error_response(gateway, error, &next))?;
         Ok(Self { viewer: Viewer { caller: session.caller().clone(), csrf }, session })
     }
-}
-
-pub fn new_secret() -> String {
-    hex::encode(rand::random::<[u8; 24]>())
 }
 
 /// A link that signs a browser in to the dashboard, as this token.
 #[utoipa::path(post, path = api::SIGN_IN_LINKS, responses((status = OK, body = SignInLink)))]
 pub async fn link(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
 ) -> Result<Json<SignInLink>, ApiError> {
-    session.require(&TokenRole::PEOPLE, DEED)?;
+    session.require(&TokenRole::PEOPLE, ACTION)?;
     let code = new_secret();
     gateway.ledger.open_session(&code, &session.token.digest, true, LINK_LASTS).await?;
     Ok(Json(SignInLink { path: format!("/login?code={code}") }))
@@ -163,7 +169,7 @@ pub async fn link(
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Given {
+pub struct SignInFields {
     code: String,
     token: String,
     next: String,
@@ -171,62 +177,60 @@ pub struct Given {
 }
 
 pub async fn by_link(
-    State(gateway): Shared,
-    visitor: Visitor,
-    visit: Result<Visit, Response>,
-    Query(Given { code, .. }): Query<Given>,
-) -> Result<Response, Problem> {
+    State(gateway): GatewayState,
+    browser: Browser,
+    request: Result<PageRequest, Response>,
+    Query(SignInFields { code, .. }): Query<SignInFields>,
+) -> Result<Response, ErrorPage> {
     if code.is_empty() {
-        return Ok(asking(&gateway, StatusCode::OK, None, "/"));
+        return Ok(sign_in_form(&gateway, StatusCode::OK, None, "/"));
     }
     let secret = new_secret();
-    gateway.rates.admit(Default::default(), visitor.address.ip(), "")?;
-    Ok(match gateway.ledger.exchange_link(&code, &secret, SESSION_LASTS).await? {
-        true => visitor.signed_in(secret, "/"),
-        false if visit.is_ok() => Redirect::to("/").into_response(),
-        false => asking(
-            &gateway,
-            StatusCode::UNAUTHORIZED,
-            Some("that link has been used, or is over an hour old"),
-            "/",
-        ),
-    })
+    gateway.rate_limits.authenticate_person(Default::default(), browser.address.ip(), "")?;
+    if gateway.ledger.exchange_link(&code, &secret, SESSION_LASTS).await? {
+        return Ok(browser.signed_in(secret, "/"));
+    }
+    if request.is_ok() {
+        return Ok(Redirect::to("/").into_response());
+    }
+    let problem = "that link has been used, or is over an hour old";
+    Ok(sign_in_form(&gateway, StatusCode::UNAUTHORIZED, Some(problem), "/"))
 }
 
 pub async fn by_token(
-    State(gateway): Shared,
-    visitor: Visitor,
+    State(gateway): GatewayState,
+    browser: Browser,
     headers: HeaderMap,
-    Form(Given { token, next, .. }): Form<Given>,
-) -> Result<Response, Problem> {
+    Form(SignInFields { token, next, .. }): Form<SignInFields>,
+) -> Result<Response, ErrorPage> {
     // Another site must not sign the reader in as somebody else.
-    let host = &visitor.host;
+    let host = &browser.host;
     let is_foreign = match (headers.get("sec-fetch-site"), headers.get(header::ORIGIN)) {
         (Some(site), _) => site != "same-origin" && site != "none",
-        (None, origin) => {
-            origin.is_some_and(|own| !own.as_bytes().ends_with(format!("://{host}").as_bytes()))
-        }
+        (None, origin) => origin
+            .is_some_and(|origin| !origin.as_bytes().ends_with(format!("://{host}").as_bytes())),
     };
     if is_foreign {
         return Err(ApiError::forbidden("sign in from Berth's own page").into());
     }
-    let session = match admit(&gateway, Proof::bearer(&token), visitor.address).await {
-        Ok(session) => session,
-        Err(error) => return Ok(refusal(&gateway, error, &next)),
-    };
+    let session =
+        match authenticate_person(&gateway, AuthMethod::bearer(&token), browser.address).await {
+            Ok(session) => session,
+            Err(error) => return Ok(error_response(&gateway, error, &next)),
+        };
     let secret = new_secret();
     gateway.ledger.open_session(&secret, &session.token.digest, false, SESSION_LASTS).await?;
-    Ok(visitor.signed_in(secret, &next))
+    Ok(browser.signed_in(secret, &next))
 }
 
-pub async fn out(
-    State(gateway): Shared,
+pub async fn sign_out(
+    State(gateway): GatewayState,
     jar: CookieJar,
-    visit: Visit,
-    Form(Given { csrf, .. }): Form<Given>,
-) -> Result<Response, Problem> {
-    visit.check(&csrf)?;
-    if let Proof::Cookie(secret) = &visit.session.proof {
+    request: PageRequest,
+    Form(SignInFields { csrf, .. }): Form<SignInFields>,
+) -> Result<Response, ErrorPage> {
+    request.check_csrf(&csrf)?;
+    if let AuthMethod::Cookie(secret) = &request.session.auth_method {
         gateway.ledger.close_session(secret).await?;
     }
     Ok((jar.remove(Cookie::build(COOKIE).path("/")), Redirect::to("/login")).into_response())

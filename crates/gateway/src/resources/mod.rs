@@ -1,6 +1,6 @@
-//! The resource interface over HTTP: each route checks the token, and passes its message on.
+//! The resource interface over HTTP. Each route checks the token, and forwards its body to the bus.
 
-mod composed;
+mod bus_handlers;
 mod plugin_metrics;
 
 use std::sync::Arc;
@@ -9,26 +9,26 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
+use berth_api::AuditReport;
 use berth_bus::{Bus, Call, CallError, Code, pb};
 use berth_model::access::{Caller, TokenRole};
 use berth_model::names;
-pub use composed::serve;
+pub use bus_handlers::serve;
 pub use plugin_metrics::publish_plugin_metrics;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::api::AuditReport;
 use crate::auth::Session;
 use crate::error::ApiError;
-use crate::{Gateway, Shared};
+use crate::{Gateway, GatewayState};
 
-/// Long enough for an agent, or a plugin, to be given up on.
-const ANSWER_WITHIN: Duration = Duration::from_secs(45);
+/// Long enough for the service to give up on an agent or a plugin first.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(45);
 /// A request travels in one NATS message.
 pub const BODY_BYTES_MAX: usize = 512 << 10;
 
-async fn ask<C: Call>(bus: &Bus, request: &C) -> Result<C::Reply, ApiError> {
-    bus.call(request, ANSWER_WITHIN).await.map_err(|error| match error {
+async fn call_bus<C: Call>(bus: &Bus, request: &C) -> Result<C::Reply, ApiError> {
+    bus.call(request, REPLY_TIMEOUT).await.map_err(|error| match error {
         CallError::Failed { failure, .. } => match failure.code() {
             Code::NotFound => ApiError::not_found(failure.message),
             Code::Invalid => ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, failure.message),
@@ -42,29 +42,31 @@ fn or_default(namespace: &str) -> &str {
     if namespace.is_empty() { names::DEFAULT_NAMESPACE } else { namespace }
 }
 
-/// Each gives the token's name.
-fn administrator(session: &Session) -> Result<String, ApiError> {
+/// Returns the token's name.
+fn require_administrator(session: &Session) -> Result<String, ApiError> {
     Ok(session
         .require(&[TokenRole::Administrator], "change a node, or allocate on one")?
         .name
         .clone())
 }
 
-fn owner(session: &Session, namespace: &str) -> Result<String, ApiError> {
+/// Returns the token's name.
+fn require_pod_writer(session: &Session, namespace: &str) -> Result<String, ApiError> {
     let caller = session.require(&[TokenRole::Administrator, TokenRole::User], "resize a pod")?;
     caller.check_namespace(or_default(namespace)).map_err(ApiError::forbidden)?;
     Ok(caller.name.clone())
 }
 
-fn reader(session: &Session) -> Result<&Caller, ApiError> {
+fn require_reader(session: &Session) -> Result<&Caller, ApiError> {
     session.require(&TokenRole::PEOPLE, "read nodes' resources")
 }
 
-/// The rules that it would meet are those of its namespace.
-fn check_asker(session: &Session, pod: &Option<pb::Json>) -> Result<(), ApiError> {
+/// The answer depends on the rules of the pod's namespace, so the caller needs access to that
+/// namespace.
+fn require_pod_namespace(session: &Session, pod: &Option<pb::Json>) -> Result<(), ApiError> {
     let pod = pod.as_ref().and_then(|pod| pod.value("pod").ok()).unwrap_or_default();
     let namespace = or_default(pod["metadata"]["namespace"].as_str().unwrap_or_default());
-    reader(session)?.check_namespace(namespace).map_err(ApiError::forbidden)
+    require_reader(session)?.check_namespace(namespace).map_err(ApiError::forbidden)
 }
 
 macro_rules! operations {
@@ -73,13 +75,13 @@ macro_rules! operations {
             #[doc = $about]
             #[utoipa::path(post, path = $path, request_body = pb::$request, responses((status = OK, body = pb::$reply)))]
             async fn $name(
-                State(gateway): Shared,
+                State(gateway): GatewayState,
                 Extension($session): Extension<Session>,
                 Json(mut request): Json<pb::$request>,
             ) -> Result<Json<pb::$reply>, ApiError> {
                 let $body = &mut request;
                 $check;
-                ask(&gateway.bus, &request).await.map(Json)
+                call_bus(&gateway.bus, &request).await.map(Json)
             }
         )*
 
@@ -91,52 +93,54 @@ macro_rules! operations {
 
 operations! {
     /// Creates a node, unless there is one of that name.
-    add_node: "/v1/resources/add-node", AddNode -> NodeResources, |session, body| body.actor = administrator(&session)?;
+    add_node: "/v1/resources/add-node", AddNode -> NodeResources, |session, body| body.actor = require_administrator(&session)?;
     /// Deletes a node.
-    remove_node: "/v1/resources/remove-node", RemoveNode -> Removed, |session, body| body.actor = administrator(&session)?;
+    remove_node: "/v1/resources/remove-node", RemoveNode -> Removed, |session, body| body.actor = require_administrator(&session)?;
     /// How many more copies of a pod could start now, and where.
-    deploy_capacity: "/v1/resources/deploy-capacity", GetDeployCapacity -> DeployCapacity, |session, body| check_asker(&session, &body.pod)?;
+    deploy_capacity: "/v1/resources/deploy-capacity", GetDeployCapacity -> DeployCapacity, |session, body| require_pod_namespace(&session, &body.pod)?;
     /// Starts copies of a pod on one node: all of them, or none.
-    allocate: "/v1/resources/allocate", Allocate -> Allocated, |session, body| body.actor = administrator(&session)?;
+    allocate: "/v1/resources/allocate", Allocate -> Allocated, |session, body| body.actor = require_administrator(&session)?;
     /// Deletes what an allocation started.
-    roll_back_allocation: "/v1/resources/roll-back-allocation", RollBackAllocation -> Removed, |session, body| body.actor = administrator(&session)?;
+    roll_back_allocation: "/v1/resources/roll-back-allocation", RollBackAllocation -> Removed, |session, body| body.actor = require_administrator(&session)?;
     /// Changes a running pod in place.
-    resize: "/v1/resources/resize", Resize -> Resized, |session, body| body.actor = owner(&session, &body.namespace)?;
+    resize: "/v1/resources/resize", Resize -> Resized, |session, body| body.actor = require_pod_writer(&session, &body.namespace)?;
     /// Takes back a pod's last resize.
-    roll_back_resize: "/v1/resources/roll-back-resize", RollBackResize -> Resized, |session, body| body.actor = owner(&session, &body.namespace)?;
+    roll_back_resize: "/v1/resources/roll-back-resize", RollBackResize -> Resized, |session, body| body.actor = require_pod_writer(&session, &body.namespace)?;
     /// The cores that a node's pods run on, if they are not pinned.
-    remap: "/v1/resources/remap", Remap -> Remapped, |session, _body| session.require_overview("read every pod of a node")?;
+    remap: "/v1/resources/remap", Remap -> Remapped, |session, _body| session.require_all_namespaces("read every pod of a node")?;
     /// Sets a node's capacity by hand.
-    set_capacity: "/v1/resources/set-capacity", SetNodeCapacity -> Adjusted, |session, body| body.actor = administrator(&session)?;
+    set_capacity: "/v1/resources/set-capacity", SetNodeCapacity -> Adjusted, |session, body| body.actor = require_administrator(&session)?;
     /// Records usage that no pod accounts for.
-    set_usage: "/v1/resources/set-usage", SetNodeUsage -> Adjusted, |session, body| body.actor = administrator(&session)?;
+    set_usage: "/v1/resources/set-usage", SetNodeUsage -> Adjusted, |session, body| body.actor = require_administrator(&session)?;
     /// Nodes' capacity and usage, with their differences from the claims. Only an administrator may fix those.
-    node_resources: "/v1/resources/nodes", GetNodeResources -> NodeResourceList, |session, body| match body.fix {
-        true => body.actor = administrator(&session)?,
-        false => session.require_overview("audit nodes")?,
+    node_resources: "/v1/resources/nodes", GetNodeResources -> NodeResourceList, |session, body| if body.fix {
+        body.actor = require_administrator(&session)?
+    } else {
+        session.require_all_namespaces("audit nodes")?
     };
     /// The node with the least in use.
-    most_idle_node: "/v1/resources/most-idle-node", GetMostIdleNode -> MostIdleNode, |session, _body| reader(&session)?;
+    most_idle_node: "/v1/resources/most-idle-node", GetMostIdleNode -> MostIdleNode, |session, _body| require_reader(&session)?;
     /// What each metric of a node means.
-    metrics_description: "/v1/resources/metrics-description", GetMetricsDescription -> MetricDescriptions, |session, _body| session.require_overview("read metrics")?;
+    metrics_description: "/v1/resources/metrics-description", GetMetricsDescription -> MetricDescriptions, |session, _body| session.require_all_namespaces("read metrics")?;
     /// Nodes' metrics.
-    nodes_metrics: "/v1/resources/metrics", GetNodesMetrics -> NodeMetrics, |session, _body| session.require_overview("read metrics")?;
+    nodes_metrics: "/v1/resources/metrics", GetNodesMetrics -> NodeMetrics, |session, _body| session.require_all_namespaces("read metrics")?;
 }
 
-/// Adds what resource plugins' books differ in. Without plugins it needs no allocator.
+/// Adds the differences in resource plugins' usage to `report`. Without plugins, no allocator is
+/// needed.
 pub async fn audit_plugins(
     gateway: &Gateway,
-    fixer: Option<&str>,
+    fixed_by: Option<&str>,
     report: &mut AuditReport,
 ) -> Result<(), ApiError> {
     let mut request = pb::GetNodeResources {
-        fix: fixer.is_some(),
-        actor: fixer.unwrap_or_default().to_owned(),
+        fix: fixed_by.is_some(),
+        actor: fixed_by.unwrap_or_default().to_owned(),
         ..Default::default()
     };
     let known: berth_model::HashSet<String> = report.differences.iter().cloned().collect();
     while gateway.ledger.has_plugin_nodes().await? {
-        let page = match ask(&gateway.bus, &request).await {
+        let page = match call_bus(&gateway.bus, &request).await {
             Ok(page) => page,
             Err(error) => {
                 report.unchecked.insert(format!("resource plugins: {}", error.problem.message));

@@ -1,19 +1,20 @@
-//! How often each caller may call.
+//! Limits how many requests each caller may make in a second.
 
 use std::net::IpAddr;
 use std::num::NonZeroU32;
 
-use berth_model::access::Caller;
 use berth_model::HashMap;
+use berth_model::access::Caller;
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use parking_lot::Mutex;
 
 use crate::error::ApiError;
 
 pub const AGENT_ROUTES: &str = "/v1/agents/";
-/// Past this many, the senders that have gone quiet are forgotten.
+/// Past this many senders, those that have gone quiet are forgotten.
 const SENDERS_KEPT: usize = 10_000;
-/// More than the largest cluster has nodes. Past it, a sixteenth of them are forgotten.
+/// More than the largest cluster has nodes. Past this many, a sixteenth of the tokens are
+/// forgotten.
 const TOKENS_KEPT: usize = 500_000;
 
 pub type Fingerprint = [u8; 32];
@@ -27,20 +28,21 @@ enum Sender {
     Address(IpAddr),
 }
 
-enum SpeaksFor {
+/// The nodes that a token may act as.
+enum NodeScope {
     NoNode,
     Node(String),
     AnyNode,
 }
 
-/// Asked before Postgres is, so that no flood of calls, valid or not, gets that far.
-pub struct Rates {
+/// Checked before Postgres is, so that no flood of requests, valid or not, gets that far.
+pub struct RateLimits {
     per_second: NonZeroU32,
     limiter: DefaultKeyedRateLimiter<Sender>,
-    known: Mutex<HashMap<Fingerprint, SpeaksFor>>,
+    known: Mutex<HashMap<Fingerprint, NodeScope>>,
 }
 
-impl Rates {
+impl RateLimits {
     pub fn new(per_second: NonZeroU32) -> Self {
         Self {
             per_second,
@@ -49,39 +51,40 @@ impl Rates {
         }
     }
 
-    /// One that is forgotten shares its address's allowance for one call.
+    /// Records a valid token. A token that was forgotten shares its address's allowance for one
+    /// request.
     pub fn remember(&self, token: Fingerprint, caller: &Caller) {
-        let speaks_for = match caller.node.clone() {
-            _ if caller.may_act_as_any_node() => SpeaksFor::AnyNode,
-            Some(node) => SpeaksFor::Node(node),
-            None => SpeaksFor::NoNode,
+        let scope = match caller.node.clone() {
+            _ if caller.may_act_as_any_node() => NodeScope::AnyNode,
+            Some(node) => NodeScope::Node(node),
+            None => NodeScope::NoNode,
         };
         let mut known = self.known.lock();
         if known.len() >= TOKENS_KEPT {
             known.retain(|other, _| !(other[0] ^ token[0]).is_multiple_of(16));
         }
-        known.insert(token, speaks_for);
+        known.insert(token, scope);
     }
 
-    /// One that has been revoked is exempt from no limit.
+    /// A token that has been revoked is exempt from no limit.
     pub fn distrust(&self, token: Fingerprint) {
-        self.known.lock().entry(token).and_modify(|known| *known = SpeaksFor::NoNode);
+        self.known.lock().entry(token).and_modify(|known| *known = NodeScope::NoNode);
     }
 
     pub fn admit(&self, token: Fingerprint, address: IpAddr, path: &str) -> Result<(), ApiError> {
         if self.limiter.len() > SENDERS_KEPT {
             self.limiter.retain_recent();
         }
-        let of_agent = path.strip_prefix(AGENT_ROUTES).and_then(|rest| rest.split_once('/'));
-        let is_its_node = |speaks_for: &SpeaksFor, node: &str| match speaks_for {
-            SpeaksFor::NoNode => false,
-            SpeaksFor::Node(allowed) => allowed == node,
-            SpeaksFor::AnyNode => true,
+        let agent_route = path.strip_prefix(AGENT_ROUTES).and_then(|rest| rest.split_once('/'));
+        let covers = |scope: &NodeScope, node: &str| match scope {
+            NodeScope::NoNode => false,
+            NodeScope::Node(allowed) => allowed == node,
+            NodeScope::AnyNode => true,
         };
-        let sender = match (self.known.lock().get(&token), of_agent) {
-            (Some(speaks_for), Some((node, route))) if is_its_node(speaks_for, node) => match route
-            {
-                // An agent makes one of each at a time, and its lease and its pods' ends hang on them.
+        let sender = match (self.known.lock().get(&token), agent_route) {
+            (Some(scope), Some((node, route))) if covers(scope, node) => match route {
+                // An agent makes one of each at a time, and its lease and its pods' exits depend on
+                // them.
                 "orders" | "report" => return Ok(()),
                 _ => Sender::Agent(token, node.to_owned()),
             },

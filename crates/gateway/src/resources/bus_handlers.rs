@@ -1,8 +1,10 @@
-//! The operations that are an apply or a delete, so that nodes and pods have one way in and out.
+//! The bus requests that the gateway serves. Each is an apply or a delete, so that nodes and pods
+//! have one way in and one way out.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use berth_api::Manifest;
 use berth_bus::{Failure, Server, Topic, pb};
 use berth_ledger::{Content, Filter};
 use berth_manifest::{Intake, identify};
@@ -17,16 +19,16 @@ use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::{ask, or_default};
+use super::{call_bus, or_default};
 use crate::Gateway;
-use crate::call::Call;
 use crate::error::ApiError;
+use crate::write::StagedWrite;
 
 const PLACED_WITHIN: Duration = Duration::from_secs(10);
-const LOOK_EVERY: Duration = Duration::from_millis(20);
+const POLL_EVERY: Duration = Duration::from_millis(20);
 /// Marks the Jobs that a rollback may delete.
 const ALLOCATED_ON: &str = "berth.dev/allocated-on";
-/// Of a machine's memory, what is offered unless more is said.
+/// The share of a machine's memory that a node offers, unless the request gives a capacity.
 const MEMORY_PERCENT: u128 = 80;
 
 pub async fn serve(server: &mut Server, gateway: &Arc<Gateway>) -> anyhow::Result<()> {
@@ -42,18 +44,18 @@ fn caller(actor: &str) -> Caller {
 }
 
 fn job_named(namespace: &str, name: &str) -> Value {
-    json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"namespace": or_default(namespace), "name": name}})
+    json!(Manifest::named("batch/v1", "Job", Some(or_default(namespace)), name))
 }
 
 impl Gateway {
-    /// Gives whether this call created it.
+    /// Returns whether the object was created.
     async fn apply_one(&self, actor: &str, manifest: &Value) -> Result<bool, ApiError> {
         let caller = caller(actor);
-        let mut call = Call::new(self, &caller, Uuid::now_v7())?;
+        let mut write = StagedWrite::new(self, &caller, Uuid::now_v7())?;
         if let Some(object) = Intake::default().admit(manifest.to_string().as_bytes())? {
-            call.add(Content::of(&object), object.key.kind == Kind::Node, &object).await?;
+            write.add(Content::of(&object), object.key.kind == Kind::Node, &object).await?;
         }
-        Ok(call.finish(Ok(1)).await?.results.as_bytes() == [Change::Created as u8])
+        Ok(write.finish(Ok(1)).await?.results.as_bytes() == [Change::Created as u8])
     }
 
     async fn delete_one(
@@ -63,13 +65,14 @@ impl Gateway {
         force: bool,
     ) -> Result<pb::Removed, ApiError> {
         let caller = caller(actor);
-        let mut call = Call::new(self, &caller, Uuid::now_v7())?;
+        let mut write = StagedWrite::new(self, &caller, Uuid::now_v7())?;
         if let Some(key) = identify(0, manifest)? {
-            call.add(Content::Removals, key.kind == Kind::Node, &Removal { index: 0, key, force })
+            write
+                .add(Content::Removals, key.kind == Kind::Node, &Removal { index: 0, key, force })
                 .await?;
         }
         Ok(pb::Removed {
-            existed: call.finish(Ok(1)).await?.results.as_bytes() == [Change::Deleted as u8],
+            existed: write.finish(Ok(1)).await?.results.as_bytes() == [Change::Deleted as u8],
         })
     }
 
@@ -99,7 +102,7 @@ async fn add_node(
     let annotations = request
         .plugins
         .iter()
-        .map(|(name, own)| (format!("{}{name}", names::PLUGIN_PREFIX), json!(own.text)));
+        .map(|(name, resource)| (format!("{}{name}", names::PLUGIN_PREFIX), json!(resource.text)));
     let metadata = json!({"name": request.name, "labels": request.labels, "annotations": Value::from_iter(annotations)});
     let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": {"allocatable": request.capacity}});
     if gateway.stored(&node).await?.is_none() {
@@ -107,18 +110,18 @@ async fn add_node(
     }
     let wanted =
         pb::GetNodeResources { nodes: vec![request.name], brief: true, ..Default::default() };
-    Ok(ask(&gateway.bus, &wanted).await?.nodes.pop().unwrap_or_default())
+    Ok(call_bus(&gateway.bus, &wanted).await?.nodes.pop().unwrap_or_default())
 }
 
 async fn remove_node(
     gateway: Arc<Gateway>,
     request: pb::RemoveNode,
 ) -> Result<pb::Removed, Failure> {
-    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": request.name}});
+    let node = json!(Manifest::named("v1", "Node", None, &request.name));
     Ok(gateway.delete_one(&request.actor, &node, request.force).await?)
 }
 
-/// A gang of the pod's copies, in its queue, which evicts nobody.
+/// A Job whose gang is `count` copies of the pod, in the pod's queue. The gang evicts nobody.
 fn job_for(request: &pb::Allocate) -> Result<Value, Failure> {
     let pod = request.pod.clone().unwrap_or_default();
     let object = Intake::default().admit(pod.text.as_bytes()).map_err(Failure::invalid)?;
@@ -139,18 +142,19 @@ fn job_for(request: &pb::Allocate) -> Result<Value, Failure> {
             "pod: may not name a QueueBinding, since its copies get their own",
         ));
     }
-    let (mut pod, mut job) = (pod.value("pod")?, job_named(&request.namespace, &request.name));
+    let mut pod = pod.value("pod")?;
+    let mut job = job_named(&request.namespace, &request.name);
     pod["spec"]["preemptionPolicy"] = "Never".into();
     let terms = &mut pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
         ["nodeSelectorTerms"];
-    let here = json!({"key": "metadata.name", "operator": "In", "values": [request.node]});
+    let on_this_node = json!({"key": "metadata.name", "operator": "In", "values": [request.node]});
     let narrowed =
         terms.as_array().cloned().unwrap_or_else(|| vec![json!({})]).into_iter().map(|mut term| {
             term["matchFields"] = term["matchFields"]
                 .as_array()
                 .into_iter()
                 .flatten()
-                .chain([&here])
+                .chain([&on_this_node])
                 .cloned()
                 .collect();
             term
@@ -164,30 +168,34 @@ fn job_for(request: &pb::Allocate) -> Result<Value, Failure> {
     Ok(job)
 }
 
-async fn check_room(gateway: &Gateway, request: &pb::Allocate, job: &Value) -> Result<(), Failure> {
-    let room = ask(
+async fn check_capacity(
+    gateway: &Gateway,
+    request: &pb::Allocate,
+    job: &Value,
+) -> Result<(), Failure> {
+    let free = call_bus(
         &gateway.bus,
         &pb::GetDeployCapacity { pod: Some(job.into()), nodes: vec![request.node.clone()] },
     )
     .await?;
-    let limit = match room.nodes.first() {
-        _ if room.total >= request.count.into() => return Ok(()),
-        _ if !room.blocker.is_empty() => room.blocker,
+    let limit = match free.nodes.first() {
+        _ if free.total >= request.count.into() => return Ok(()),
+        _ if !free.blocker.is_empty() => free.blocker,
         None => "the pod does not accept that node".to_owned(),
         Some(node) if node.copies < request.count.into() => format!("{} runs out", node.limit),
-        Some(_) => format!("queue {:?}: {}", room.queue, room.queue_limit),
+        Some(_) => format!("queue {:?}: {}", free.queue, free.queue_limit),
     };
     let wanted = counted(request.count, "pod");
     Err(Failure::invalid(format!(
         "insufficient capacity for {wanted} on node {}, which takes {}: {limit}",
-        request.node, room.total
+        request.node, free.total
     )))
 }
 
 async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Allocated, Failure> {
     let job = job_for(&request)?;
     match gateway.stored(&job).await? {
-        None => check_room(&gateway, &request, &job).await?,
+        None => check_capacity(&gateway, &request, &job).await?,
         Some(stored) if stored["spec"] == job["spec"] => {}
         Some(_) => {
             return Err(Failure::invalid(format!(
@@ -198,7 +206,8 @@ async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Al
     }
     let is_new = gateway.apply_one(&request.actor, &job).await?;
 
-    let (namespace, began) = (or_default(&request.namespace), Instant::now());
+    let namespace = or_default(&request.namespace);
+    let started_at = Instant::now();
     let filter = Filter {
         namespaces: Some(vec![namespace.to_owned()]),
         job: Some(request.name.clone()),
@@ -208,7 +217,7 @@ async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Al
         let mut pods: Vec<PodRecord> =
             gateway.ledger.pods(&filter).map_ok(|(_, pod)| pod).try_collect().await?;
         let has_run = is_new && pods.iter().all(|pod| pod.node.is_some());
-        // A short pod may have ended before the first look of the very call that made it.
+        // A short pod may have ended before the first poll of the very request that created it.
         pods.retain(|pod| {
             pod.outcome.is_none() || (has_run && pod.outcome == Some(Outcome::Succeeded))
         });
@@ -220,7 +229,7 @@ async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Al
                 counted(request.count, "pod")
             )));
         }
-        let Some(waiting) = pods.iter().find(|pod| pod.node.is_none() || pod.is_leaving) else {
+        let Some(waiting) = pods.iter().find(|pod| pod.node.is_none() || pod.is_terminating) else {
             let params = |pod: PodRecord| pb::EngineParams {
                 pod: format!("{namespace}/{}", pod.name),
                 cards: pod.grants.into_iter().map(|grant| grant.id).collect(),
@@ -233,7 +242,7 @@ async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Al
             };
             return Ok(pb::Allocated { pods: pods.into_iter().map(params).collect() });
         };
-        if began.elapsed() > PLACED_WITHIN {
+        if started_at.elapsed() > PLACED_WITHIN {
             let why = waiting
                 .reason
                 .as_ref()
@@ -242,7 +251,7 @@ async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Al
             if is_new
                 && gateway.ledger.delete_unstarted_job(namespace, &request.name, &actor).await?
             {
-                gateway.bus.announce(Topic::Objects).await;
+                gateway.bus.notify(Topic::Objects).await;
                 return Err(Failure::invalid(format!(
                     "it was not placed in time, and was rolled back: {why}"
                 )));
@@ -252,7 +261,7 @@ async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Al
                 waiting.name
             )));
         }
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_EVERY).await;
     }
 }
 

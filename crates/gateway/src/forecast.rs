@@ -1,40 +1,40 @@
-//! Answers that come from running the scheduler's own cores on a snapshot of the cluster.
+//! Forecasts and explanations, which come from running the scheduler on a snapshot of the cluster.
 
 use std::time::{Duration, Instant};
 
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
+use berth_api::{self as api, Explanation, Forecast, LiveSnapshot};
 use berth_model::access::{Caller, TokenRole};
+use berth_model::names;
 use berth_model::object::Object;
 use berth_model::snapshot::Snapshot;
-use berth_model::names;
-use berth_simulator::{Explanation, Forecast, Outlook};
+use berth_simulator::ForecastOptions;
 use futures_util::TryStreamExt;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::api::{self, LiveState};
 use crate::auth::Session;
 use crate::error::ApiError;
-use crate::{Gateway, Shared, lists, schemas};
+use crate::{Gateway, GatewayState, lists};
 
-/// Each holds a copy of the cluster, and a core.
-pub const AT_ONCE: usize = 3;
+/// Each forecast takes a copy of the cluster, and a CPU core.
+pub const CONCURRENT_MAX: usize = 3;
 pub const PER_TOKEN: usize = 2;
-/// For looking past the present.
-const FORESEE_FOR: Duration = Duration::from_secs(2);
-const TURN_WITHIN: Duration = Duration::from_secs(20);
+/// The real time that a forecast may spend on simulating the future.
+const SIMULATE_FOR: Duration = Duration::from_secs(2);
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 impl Gateway {
     pub async fn with_snapshot<T: Send + 'static>(
         &self,
         caller: &Caller,
-        work: impl FnOnce(Snapshot, Outlook) -> T + Send + 'static,
+        work: impl FnOnce(Snapshot, ForecastOptions) -> T + Send + 'static,
     ) -> Result<T, ApiError> {
-        let turn = self
+        let permit = self
             .forecasts
-            .take_within(&caller.name, TURN_WITHIN)
+            .acquire_within(&caller.name, PERMIT_TIMEOUT)
             .await
             .ok_or_else(|| ApiError::too_many("too many forecasts are being made at once"))?;
         let ledger = self.ledger.clone();
@@ -44,16 +44,17 @@ impl Gateway {
             let deadline = std::sync::OnceLock::new();
             let may_see = |namespace: &str| caller.check_namespace(namespace).is_ok();
             let has_time =
-                || Instant::now() < *deadline.get_or_init(|| Instant::now() + FORESEE_FOR);
-            work(snapshot, Outlook { options, may_see: &may_see, has_time: &has_time })
+                || Instant::now() < *deadline.get_or_init(|| Instant::now() + SIMULATE_FOR);
+            work(snapshot, ForecastOptions { options, may_see: &may_see, has_time: &has_time })
         };
-        turn.run(async move {
-            let snapshot = ledger.snapshot().await?;
-            let failed =
-                |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the forecast failed");
-            tokio::task::spawn_blocking(move || simulate(snapshot)).await.map_err(failed)
-        })
-        .await
+        permit
+            .run(async move {
+                let snapshot = ledger.snapshot().await?;
+                let failed =
+                    |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the forecast failed");
+                tokio::task::spawn_blocking(move || simulate(snapshot)).await.map_err(failed)
+            })
+            .await
     }
 
     pub async fn forecast(
@@ -61,8 +62,9 @@ impl Gateway {
         caller: &Caller,
         objects: Vec<Object>,
     ) -> Result<Forecast, ApiError> {
-        let forecast =
-            |snapshot, outlook: Outlook<'_>| berth_simulator::forecast(snapshot, objects, outlook);
+        let forecast = |snapshot, forecast_options: ForecastOptions<'_>| {
+            berth_simulator::forecast(snapshot, objects, forecast_options)
+        };
         Ok(self.with_snapshot(caller, forecast).await??)
     }
 }
@@ -75,9 +77,9 @@ pub struct PodName {
 }
 
 /// Why a pod waits, behind whom, what would let it start, and when that may be.
-#[utoipa::path(get, path = api::EXPLAIN, params(PodName), responses((status = OK, body = schemas::Explanation)))]
+#[utoipa::path(get, path = api::EXPLAIN, params(PodName), responses((status = OK, body = Explanation)))]
 pub async fn explain(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
     Query(PodName { namespace, name }): Query<PodName>,
 ) -> Result<Json<Explanation>, ApiError> {
@@ -93,13 +95,14 @@ pub async fn explain(
     let mut pod = find().await?;
     // A simulation runs no plugins, so only the allocator can say why such a pod waits.
     let annotations = &berth_manifest::render::stored(&pod.stored)["metadata"]["annotations"];
-    let asks_plugin = annotations
+    let uses_plugin = annotations
         .as_object()
         .is_some_and(|all| all.keys().any(|key| key.starts_with(names::PLUGIN_PREFIX)));
-    if pod.node.is_none() && pod.outcome.is_none() && !asks_plugin {
-        let (namespace, name) = (namespace.clone(), name.clone());
-        let explain = move |snapshot, outlook: Outlook<'_>| {
-            berth_simulator::explain(snapshot, (&namespace, &name), outlook)
+    if pod.node.is_none() && pod.outcome.is_none() && !uses_plugin {
+        let namespace = namespace.clone();
+        let name = name.clone();
+        let explain = move |snapshot, forecast_options: ForecastOptions<'_>| {
+            berth_simulator::explain(snapshot, (&namespace, &name), forecast_options)
         };
         if let Some(explanation) = gateway.with_snapshot(caller, explain).await? {
             return Ok(Json(explanation));
@@ -108,12 +111,12 @@ pub async fn explain(
     }
     let message = match (pod.outcome, &pod.node) {
         (Some(outcome), _) => format!("it has {}", outcome.phase().to_lowercase()),
-        (_, Some(node)) if pod.is_leaving => {
+        (_, Some(node)) if pod.is_terminating => {
             format!("it has been evicted, and leaves node {node} when its grace period ends")
         }
         (_, Some(node)) => format!("it is running on node {node}"),
-        (None, None) if asks_plugin => {
-            pod.reason.map_or("it is waiting its turn".to_owned(), |own| own.message)
+        (None, None) if uses_plugin => {
+            pod.reason.map_or("it is waiting its turn".to_owned(), |reason| reason.message)
         }
         (None, None) => "it has just returned to its queue; ask again".to_owned(),
     };
@@ -126,16 +129,16 @@ pub async fn explain(
 }
 
 /// The whole cluster at one moment, for `berth simulate --live`.
-#[utoipa::path(get, path = api::SNAPSHOT, responses((status = OK, body = LiveState)))]
+#[utoipa::path(get, path = api::SNAPSHOT, responses((status = OK, body = LiveSnapshot)))]
 pub async fn snapshot(
-    State(gateway): Shared,
+    State(gateway): GatewayState,
     Extension(session): Extension<Session>,
-) -> Result<Json<LiveState>, ApiError> {
-    session.require_overview("read the whole cluster")?;
-    let live = |state, outlook: Outlook<'_>| LiveState {
+) -> Result<Json<LiveSnapshot>, ApiError> {
+    session.require_all_namespaces("read the whole cluster")?;
+    let live = |state, forecast_options: ForecastOptions<'_>| LiveSnapshot {
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        policy: outlook.options.policy.name().to_owned(),
-        hold_percent: outlook.options.hold_percent,
+        policy: forecast_options.options.policy.name().to_owned(),
+        reservation_percent: forecast_options.options.reservation_percent,
         state,
     };
     Ok(Json(gateway.with_snapshot(session.caller(), live).await?))

@@ -1,0 +1,86 @@
+//! Wakes the requests that wait on one node or one pod. One reader of the journal serves them all.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_bus::NotificationListener;
+use berth_ledger::Ledger;
+use berth_model::HashMap;
+use berth_model::node::NodeId;
+use futures_util::{Stream, StreamExt};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::watch;
+use uuid::Uuid;
+
+const POLL_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Subject {
+    Node(NodeId),
+    Pod(Uuid),
+}
+
+#[derive(Default)]
+pub struct Notifier(Mutex<HashMap<Subject, watch::Sender<()>>>);
+
+impl Notifier {
+    fn subjects(&self) -> MutexGuard<'_, HashMap<Subject, watch::Sender<()>>> {
+        self.0.lock()
+    }
+
+    /// Subscribe before reading the ledger, or a change between the two is missed.
+    pub fn subscribe(&self, subject: Subject) -> watch::Receiver<()> {
+        self.subjects().entry(subject).or_default().subscribe()
+    }
+
+    fn wake(&self, woken: impl Iterator<Item = Subject>) {
+        let subjects = self.subjects();
+        for sender in woken.filter_map(|subject| subjects.get(&subject)) {
+            sender.send_replace(());
+        }
+    }
+
+    fn subscribed(&self) -> Vec<Subject> {
+        let mut subjects = self.subjects();
+        subjects.retain(|_, sender| !sender.is_closed());
+        subjects.keys().copied().collect()
+    }
+
+    pub async fn follow_journal(
+        self: Arc<Self>,
+        ledger: Ledger,
+        mut notifications: NotificationListener,
+    ) {
+        let mut feed = ledger.stirs();
+        let is_pod = |subject: &Subject| matches!(subject, Subject::Pod(_));
+        loop {
+            notifications.wait(POLL_EVERY).await;
+            let subscribed = self.subscribed();
+            if subscribed.is_empty() {
+                feed = ledger.stirs();
+                continue;
+            }
+            let with_pods = subscribed.iter().any(is_pod);
+            match feed.next(with_pods).await {
+                Ok(changed) if changed.everything => self.wake(self.subscribed().into_iter()),
+                Ok(changed) => {
+                    self.wake(changed.nodes.into_iter().map(Subject::Node));
+                    self.wake(changed.pods.into_iter().map(Subject::Pod));
+                    if !with_pods {
+                        // A pod's subscriber that arrived during this read may have missed a
+                        // change.
+                        self.wake(self.subscribed().into_iter().filter(is_pod));
+                    }
+                }
+                Err(error) => tracing::debug!("{}", berth_runtime::describe(&error)),
+            }
+        }
+    }
+
+    pub async fn follow_output(self: Arc<Self>, pods_with_output: impl Stream<Item = Uuid>) {
+        let mut pods_with_output = std::pin::pin!(pods_with_output);
+        while let Some(pod) = pods_with_output.next().await {
+            self.wake([Subject::Pod(pod)].into_iter());
+        }
+    }
+}
