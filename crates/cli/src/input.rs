@@ -1,4 +1,4 @@
-//! The files given with `-f`, and what is said about their objects.
+//! The files given with `-f`, and the warnings about their objects.
 
 use std::fs::File;
 use std::io::Read;
@@ -8,12 +8,11 @@ use anyhow::{Context, bail, ensure};
 use berth_manifest::{Document, Input, ReadOptions};
 pub use berth_manifest::{locate, set_namespace};
 use berth_model::error::Warning;
-use berth_model::snapshot::Snapshot;
 use berth_model::limits;
+use berth_model::snapshot::Snapshot;
 
 use crate::output;
 
-/// More are counted, not shown.
 const WARNINGS_SHOWN: usize = 20;
 const EXTENSIONS: [&str; 4] = ["yaml", "yml", "json", "csv"];
 
@@ -28,7 +27,7 @@ pub fn read_for(
     options: ReadOptions,
 ) -> anyhow::Result<Vec<Document>> {
     if paths.iter().filter(|path| path.as_os_str() == "-").count() > 1 {
-        return Err(crate::wrong_call("standard input (-f -) can be read only once"));
+        return Err(crate::usage_error("standard input (-f -) can be read only once"));
     }
     let files =
         paths.iter().map(|path| files_at(path)).collect::<anyhow::Result<Vec<_>>>()?.concat();
@@ -45,7 +44,8 @@ pub fn read_for(
         );
     }
 
-    let (mut input, bar) = (Input::default(), output::progress("reading", total));
+    let mut input = Input::default();
+    let bar = output::progress("reading", total);
     for (file, size) in files.iter().zip(sizes) {
         let name = if file.as_os_str() == "-" {
             "standard input".to_owned()
@@ -57,7 +57,7 @@ pub fn read_for(
         bar.inc(size);
     }
     let largest_node =
-        cluster.nodes.iter().map(|node| node.book.present_cards()).max().unwrap_or(0);
+        cluster.nodes.iter().map(|node| node.usage.present_cards()).max().unwrap_or(0);
     input.expand_trace(largest_node as u64, cluster.catalog.queues.keys().cloned().collect())?;
     drop(bar);
     show_warnings(input.warnings);
@@ -70,7 +70,7 @@ pub fn read_for(
     Ok(input.documents)
 }
 
-/// A folder stands for its manifests, by name.
+/// The file at `path`, or the manifests in the folder at `path`, sorted by name.
 fn files_at(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
@@ -80,9 +80,9 @@ fn files_at(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let mut files: Vec<PathBuf> = entries.with_context(|| format!("reading {}", path.display()))?;
     files.retain(|file| {
         file.is_file()
-            && file
-                .extension()
-                .is_some_and(|own| EXTENSIONS.iter().any(|known| own.eq_ignore_ascii_case(known)))
+            && file.extension().is_some_and(|extension| {
+                EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known))
+            })
     });
     files.sort();
     Ok(files)
@@ -105,10 +105,9 @@ pub fn warn(documents: &[Document], warnings: &[Warning]) {
 }
 
 fn show_warnings(warnings: Vec<String>) {
-    warnings
-        .iter()
-        .take(WARNINGS_SHOWN)
-        .for_each(|warning| output::note(format_args!("warning: {warning}")));
+    for warning in warnings.iter().take(WARNINGS_SHOWN) {
+        output::note(format_args!("warning: {warning}"));
+    }
     if warnings.len() > WARNINGS_SHOWN {
         output::note("warning: there are more warnings, which are not shown");
     }

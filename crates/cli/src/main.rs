@@ -1,10 +1,14 @@
 //! `berth`: the commands, and through `berth serve` every service.
 
-mod client;
+mod change;
+mod columns;
 mod commands;
+mod connection;
+mod header;
 mod input;
+mod kinds;
 mod output;
-mod up;
+mod pod_output;
 
 use std::process::ExitCode;
 
@@ -12,9 +16,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
     address, apply, audit, bundled, capacity, config, dashboard, delete, describe, device_stub,
-    drift, explain, get, health, import, join, login, logs, migrate, node_resources, nodes,
-    operator, queue, resize, run, serve, shadow, simulate, status, token, top, usage, wait,
-    webhook,
+    drift, explain, get, health, import, join, login, logs, maintenance, migrate, node, operator,
+    queue, resize, run, serve, shadow, simulate, status, token, top, up, usage, wait, webhook,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -54,14 +57,14 @@ enum Command {
     Queue(queue::Queue),
     Join(join::Join),
     Address(address::Address),
-    Node(node_resources::Node),
+    Node(node::Node),
     /// Let a node take no new pods
     #[command(after_help = "Examples:\n  berth cordon gpu-1")]
-    Cordon(nodes::Named),
+    Cordon(maintenance::NodeArgs),
     /// Let a node take pods again
     #[command(after_help = "Examples:\n  berth uncordon gpu-1")]
-    Uncordon(nodes::Named),
-    Drain(nodes::Drain),
+    Uncordon(maintenance::NodeArgs),
+    Drain(maintenance::Drain),
     DeviceStub(device_stub::DeviceStub),
     Usage(usage::Usage),
     Status(status::Status),
@@ -114,8 +117,8 @@ fn main() -> ExitCode {
         Command::Top(command) => command.run(),
         Command::Join(command) => command.run(),
         Command::Address(command) => command.run(),
-        Command::Cordon(nodes) => nodes.change("cordon"),
-        Command::Uncordon(nodes) => nodes.change("uncordon"),
+        Command::Cordon(nodes) => nodes.run("cordon"),
+        Command::Uncordon(nodes) => nodes.run("uncordon"),
         Command::Drain(command) => command.run(),
         Command::DeviceStub(command) => command.run(),
         Command::SupervisePod { dir } => berth_agent::supervise(dir),
@@ -152,7 +155,7 @@ fn main() -> ExitCode {
     };
     match result.map_err(anyhow::Error::downcast::<clap::Error>) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(Ok(wrong_call)) => wrong_call.exit(),
+        Err(Ok(usage)) => usage.exit(),
         Err(Err(error)) => {
             output::note(format_args!("error: {}", berth_runtime::describe(&*error)));
             ExitCode::FAILURE
@@ -161,6 +164,10 @@ fn main() -> ExitCode {
 }
 
 /// A mistake in the arguments that clap cannot see, which also exits with 2.
-fn wrong_call(message: impl std::fmt::Display) -> anyhow::Error {
+fn usage_error(message: impl std::fmt::Display) -> anyhow::Error {
     clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).into()
+}
+
+fn current_thread_runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }

@@ -25,11 +25,25 @@ pub fn print(text: impl Display) -> anyhow::Result<()> {
     emit(|out| writeln!(out, "{text}"))
 }
 
-/// For output that goes on. False once nobody reads it.
+/// Writes and flushes one piece of a stream. Returns false once stdout has no reader.
 pub fn print_now(text: impl AsRef<[u8]>) -> anyhow::Result<bool> {
     let mut is_read = false;
-    emit(|out| out.write_all(text.as_ref()).and_then(|()| out.flush()).map(|()| is_read = true))?;
+    emit(|out| {
+        out.write_all(text.as_ref())?;
+        out.flush()?;
+        is_read = true;
+        Ok(())
+    })?;
     Ok(is_read)
+}
+
+pub fn print_lines(lines: impl IntoIterator<Item = impl Display>) -> anyhow::Result<()> {
+    emit(|out| {
+        for line in lines {
+            writeln!(out, "{line}")?;
+        }
+        Ok(())
+    })
 }
 
 pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
@@ -91,22 +105,24 @@ impl GrowingTable {
             .get_or_insert_with(|| self.header.iter().map(ToString::to_string).collect());
         let text = table(&[], std::iter::once(&*widest).chain(&rows));
         for row in rows {
-            let wider =
-                widest.iter_mut().zip(row).filter(|(widest, cell)| cell.len() > widest.len());
-            wider.for_each(|(widest, cell)| *widest = cell);
+            for (widest, cell) in widest.iter_mut().zip(row) {
+                if cell.len() > widest.len() {
+                    *widest = cell;
+                }
+            }
         }
         text.lines().skip(skipped).map(|line| format!("{line}\n")).collect()
     }
 }
 
-/// Drawn only on a terminal, and gone when dropped.
-pub fn progress(doing: &'static str, total: u64) -> ProgressBar {
+/// A bar that is drawn only on a terminal, and cleared when dropped.
+pub fn progress(label: &'static str, total: u64) -> ProgressBar {
     let style =
         ProgressStyle::with_template("{spinner} {msg:12} {wide_bar} {percent:>3}% {elapsed}")
             .expect("a valid template");
     let bar = ProgressBar::new(total)
         .with_style(style)
-        .with_message(doing)
+        .with_message(label)
         .with_finish(ProgressFinish::AndClear);
     if !bar.is_hidden() {
         bar.enable_steady_tick(Duration::from_millis(100));
@@ -118,7 +134,7 @@ pub fn percent(part: f64, whole: f64) -> String {
     if whole > 0.0 { format!("{:.1}%", 100.0 * part / whole) } else { "-".to_owned() }
 }
 
-/// With up to two decimals.
+/// `value` with up to two decimals.
 pub fn number(value: f64) -> String {
     ((value * 100.0).round() / 100.0 + 0.0).to_string()
 }
@@ -135,5 +151,10 @@ pub fn yaml(value: &impl Serialize) -> io::Result<String> {
 pub fn print_manifests<'a>(
     objects: impl IntoIterator<Item = &'a serde_json::Value>,
 ) -> anyhow::Result<()> {
-    emit(|out| objects.into_iter().try_for_each(|object| write!(out, "---\n{}", yaml(object)?)))
+    emit(|out| {
+        for object in objects {
+            write!(out, "---\n{}", yaml(object)?)?;
+        }
+        Ok(())
+    })
 }

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use anyhow::anyhow;
-use berth_api::{self as api, Changed, Problem};
+use berth_api::{self as api, Problem, WriteResponse};
 use berth_model::error::Refusal;
 use ureq::SendBody;
 
@@ -30,7 +30,7 @@ impl Client {
         path: &str,
         objects: &[&str],
         on_progress: &dyn Fn(u64),
-    ) -> Result<Changed, ChangeError> {
+    ) -> Result<WriteResponse, ChangeError> {
         let mut lines = Vec::with_capacity(objects.iter().map(|json| json.len() + 1).sum());
         for json in objects {
             lines.extend_from_slice(json.as_bytes());
@@ -42,7 +42,7 @@ impl Client {
             on_progress(0);
             let request = self
                 .post_request(path)
-                .header(api::CALL_ID_HEADER, &request_id)
+                .header(api::IDEMPOTENCY_KEY_HEADER, &request_id)
                 .header("content-length", lines.len())
                 .content_type("application/x-ndjson")
                 .header("expect", "100-continue");

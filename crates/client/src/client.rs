@@ -62,8 +62,8 @@ impl Client {
             token_origin: "as this machine's user",
             default_namespace: None,
         };
-        let api::Token { holder, .. } = client.get(api::WHOAMI)?;
-        Ok(client.with_default_namespace(holder.namespaces.into_iter().next()))
+        let api::Token { caller, .. } = client.get(api::WHOAMI)?;
+        Ok(client.with_default_namespace(caller.namespaces.into_iter().next()))
     }
 
     pub fn with_token_origin(self, token_origin: &'static str) -> Self {

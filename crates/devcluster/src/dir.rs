@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use backon::{BlockingRetryable, ConstantBuilder};
 use berth_client::Client;
-use berth_runtime::http::{Trust, is_exposed, parse_server};
+use berth_runtime::http::{Trust, is_remote_plain_http, parse_server};
 
 const LOG_LINES_SHOWN: usize = 12;
 
@@ -21,7 +21,7 @@ pub struct GatewayAccess {
 impl GatewayAccess {
     /// Plain HTTP is allowed, since `berth up` checked the address before it wrote the env file.
     pub fn client(&self) -> anyhow::Result<Client> {
-        let allow_plain_http = is_exposed(&parse_server(&self.server)?);
+        let allow_plain_http = is_remote_plain_http(&parse_server(&self.server)?);
         Client::new(&self.server, &self.token, &Trust { allow_plain_http, ..Trust::default() })
     }
 }

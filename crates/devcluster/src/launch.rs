@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use berth_runtime::http::{is_exposed, parse_server};
+use berth_runtime::http::{is_remote_plain_http, parse_server};
 
 use crate::dir::DataDir;
 use crate::names::{AGENT, GATEWAY, NATS, POSTGRES};
@@ -52,7 +52,7 @@ impl<'a> Launcher<'a> {
             ("BERTH_DATABASE_URL", state.database_url()),
             ("BERTH_NATS_URL", state.nats_url()),
         ];
-        if is_exposed(&parse_server(&state.server())?) {
+        if is_remote_plain_http(&parse_server(&state.server())?) {
             variables.push(("BERTH_ALLOW_PLAIN_HTTP", "true".to_owned()));
         }
         dir.write_env(&variables)?;

@@ -91,9 +91,10 @@ impl Plan {
             warn(format!("warning: {name} is not a setting, and is ignored"));
         }
         check_settings(&settings)?;
-        let listen = options.listen.or(sources.is_given("listen").then_some(settings.listen));
+        let listen =
+            options.listen.or(sources.is_given("listen").then_some(settings.gateway.listen));
         if let Some(listen) = listen {
-            settings.check_plain_listen(listen)?;
+            settings.gateway.check_plain_listen(listen)?;
         }
         let monitor_ip =
             settings.monitor_listen.map_or(Ipv4Addr::LOCALHOST.into(), |address| address.ip());
@@ -126,7 +127,7 @@ impl Plan {
             instances,
             local_node,
             plugin_dir: (!sources.is_given("plugin_dir")).then(|| dir.plugin_dir()),
-            gateway_dir: settings.gateway_dir.unwrap_or_default(),
+            gateway_dir: settings.gateway.dir.unwrap_or_default(),
         })
     }
 
@@ -175,7 +176,7 @@ fn find_servers(dir: &DataDir) -> anyhow::Result<(PathBuf, PathBuf)> {
 
 fn check_settings(settings: &Settings) -> anyhow::Result<()> {
     anyhow::ensure!(
-        settings.tls.is_none() || settings.tls_listen.is_some(),
+        settings.gateway.tls.is_none() || settings.gateway.tls_listen.is_some(),
         "`berth up` keeps a plain port for this machine, so a certificate needs tls_listen too, such as 0.0.0.0:7443"
     );
     let Settings { database, nats, nats_security: security, .. } = settings;

@@ -3,12 +3,15 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use berth_api::{self as api, NewAddress};
-use berth_runtime::http::{Trust, host_of, is_exposed, is_loopback, parse_server};
+use berth_client::Client;
+use berth_devcluster::shell_word;
+use berth_runtime::http::{
+    Trust, check_transport, host_of, is_loopback, is_remote_plain_http, parse_server,
+};
 use berth_runtime::tls::{PinnedCa, read_certificates};
 
-use crate::client::{Client, Connection};
+use crate::connection::Connection;
 use crate::output;
-use crate::up::shell_word;
 
 const PEM_LINE_BYTES: usize = 64;
 
@@ -26,26 +29,27 @@ pub struct RouteArgs {
 pub struct Route {
     pub server: String,
     pub ca: Option<PinnedCa>,
-    /// It is plain HTTP on a network.
-    pub is_exposed: bool,
+    /// The route crosses a network without TLS.
+    pub is_remote_plain_http: bool,
 }
 
-/// The authority that this command trusts, if that is just one.
-fn trusted(trust: &Trust) -> anyhow::Result<Option<PinnedCa>> {
+/// The authority that this command trusts, if it trusts just one.
+fn sole_trusted_ca(trust: &Trust) -> anyhow::Result<Option<PinnedCa>> {
     let in_file = trust.ca_file.as_deref().map(read_certificates).transpose()?;
     let sole = in_file.filter(|all| all.len() == 1).and_then(|mut all| all.pop());
     Ok(trust.ca.clone().or(sole.map(PinnedCa)))
 }
 
 impl RouteArgs {
-    /// Opens the gateway to other machines, if that is what the route needs.
+    /// Opens the gateway to other machines, if the route needs that.
     pub fn find(&self, client: &Client, allow_plain_http: bool) -> anyhow::Result<Route> {
         let given = self.address.as_deref().map(parse_server).transpose()?;
         let needs_opening = match &given {
             Some(address) => address.scheme_str() == Some("https") && !self.behind_proxy,
             None => client.is_local() || is_loopback(&parse_server(client.server())?),
         };
-        let (mut server, mut ca) = (client.server().to_owned(), trusted(&client.trust)?);
+        let mut server = client.server().to_owned();
+        let mut ca = sole_trusted_ca(client.trust())?;
         if needs_opening {
             let host = given.as_ref().map(|address| host_of(address).to_owned());
             let port = given.as_ref().map(|address| address.port_u16().unwrap_or(443));
@@ -59,20 +63,26 @@ impl RouteArgs {
             }
             let fallback = if client.is_local() { opened.local } else { server };
             server = opened.url.unwrap_or(fallback);
-            ca = opened.ca.or(ca);
+            if let Some(text) = opened.ca {
+                ca = Some(text.parse::<PinnedCa>().map_err(anyhow::Error::msg)?);
+            }
         }
         let server = self.address.clone().unwrap_or(server);
         let uri = parse_server(&server)?;
         let allow_plain_http =
-            allow_plain_http || (given.is_none() && client.trust.allow_plain_http);
-        Trust { allow_plain_http, ..Trust::default() }.check(&uri)?;
+            allow_plain_http || (given.is_none() && client.trust().allow_plain_http);
+        check_transport(&uri, &Trust { allow_plain_http, ..Trust::default() })?;
         if is_loopback(&uri) {
             output::note(
                 "warning: other machines cannot reach this address; see tls_listen in `berth config`, and --address",
             );
         }
         let is_pinned = uri.scheme_str() == Some("https") && !self.behind_proxy;
-        Ok(Route { server, ca: ca.filter(|_| is_pinned), is_exposed: is_exposed(&uri) })
+        Ok(Route {
+            server,
+            ca: ca.filter(|_| is_pinned),
+            is_remote_plain_http: is_remote_plain_http(&uri),
+        })
     }
 }
 
@@ -108,8 +118,12 @@ impl Address {
             ));
         }
         let mut words = vec!["berth login".to_owned(), shell_word(&route.server)];
-        words.extend(route.ca.map(|ca| format!("--ca {}", String::from(ca))));
-        words.extend(route.is_exposed.then(|| "--allow-plain-http".to_owned()));
+        if let Some(ca) = route.ca {
+            words.push(format!("--ca {}", String::from(ca)));
+        }
+        if route.is_remote_plain_http {
+            words.push("--allow-plain-http".to_owned());
+        }
         output::print(words.join(" "))
     }
 }

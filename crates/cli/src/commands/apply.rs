@@ -2,16 +2,15 @@
 
 use std::path::PathBuf;
 
-use berth_api as api;
+use berth_api::{self as api, Forecast, PodStart, Victim};
 use berth_manifest::ReadOptions;
 use berth_model::reason::counted;
-use berth_simulator::{Forecast, Start, Victim};
 
-use super::columns::cards;
-use crate::client::Connection;
-use crate::{input, output};
+use crate::columns::cards;
+use crate::connection::Connection;
+use crate::{change, input, output};
 
-/// In each of a dry run's tables.
+/// The most rows in each of a dry run's tables.
 const ROWS_MAX: usize = 100;
 
 /// Create or update objects, all of them or none
@@ -42,12 +41,12 @@ impl Apply {
         input::set_namespace(
             &mut documents,
             self.namespace.as_deref(),
-            client.namespace.as_deref(),
+            client.default_namespace(),
         )?;
         let path = format!("{}{}", api::APPLY, if self.dry_run { "?dryRun=true" } else { "" });
-        let changed = client.change(&path, &documents)?;
-        super::results::print(&documents, &changed)?;
-        match (&changed.forecast, &changed.trace_id) {
+        let response = change::send(&client, &path, &documents)?;
+        change::print_results(&documents, &response)?;
+        match (&response.forecast, &response.trace_id) {
             (Some(forecast), _) => output::print(forecast_text(forecast)),
             (None, Some(id)) => output::print(format_args!("trace id: {id}")),
             (None, None) => Ok(()),
@@ -71,7 +70,7 @@ fn forecast_text(Forecast { pods, victims }: &Forecast) -> String {
     };
     let mut text = String::new();
     if !pods.is_empty() {
-        let row = |start: &Start| {
+        let row = |start: &PodStart| {
             let starts = start.in_seconds.map_or("<unknown>".to_owned(), when);
             vec![
                 start.pod.clone(),
@@ -104,7 +103,8 @@ fn forecast_text(Forecast { pods, victims }: &Forecast) -> String {
         );
     }
     let at_once = pods.iter().filter(|start| start.in_seconds == Some(0.0)).count();
-    let (pods, victims) = (counted(pods.len(), "new pod"), counted(victims.len(), "pod"));
+    let pods = counted(pods.len(), "new pod");
+    let victims = counted(victims.len(), "pod");
     format!(
         "{text}\nOf {pods}, {at_once} would start at once; {victims} would be evicted. Nothing was changed."
     )

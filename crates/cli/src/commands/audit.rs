@@ -4,7 +4,7 @@ use anyhow::bail;
 use berth_api::{self as api, AuditReport};
 use berth_model::reason::counted;
 
-use crate::client::Connection;
+use crate::connection::Connection;
 use crate::output;
 
 /// Recompute every counter from the allocations, and exit 1 if any disagrees
@@ -23,15 +23,17 @@ pub struct Audit {
 impl Audit {
     pub fn run(self) -> anyhow::Result<()> {
         let client = self.connection.client()?;
-        let AuditReport { claims, nodes, queues, differences, unchecked } =
+        let AuditReport { allocations, nodes, queues, differences, unchecked } =
             if self.fix { client.post(api::AUDIT, &())? } else { client.get(api::AUDIT)? };
-        unchecked.iter().for_each(|why| output::note(format_args!("warning: not checked: {why}")));
-        output::emit(|out| differences.iter().try_for_each(|line| writeln!(out, "{line}")))?;
+        for why in &unchecked {
+            output::note(format_args!("warning: not checked: {why}"));
+        }
+        output::print_lines(&differences)?;
         let count = counted(differences.len(), "difference");
         match (differences.is_empty(), self.fix) {
             (true, _) => output::print(format_args!(
                 "The ledger is clean: {} on {} in {}.",
-                counted(claims, "allocation"),
+                counted(allocations, "allocation"),
                 counted(nodes, "node"),
                 counted(queues, "queue")
             )),

@@ -7,7 +7,7 @@ pub fn example() -> anyhow::Result<()> {
 }
 
 pub fn crds() -> anyhow::Result<()> {
-    output::emit(|out| out.write_all(berth_kube::CRDS.as_bytes()))
+    output::emit(|out| out.write_all(berth_kube::crds().as_bytes()))
 }
 
 pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> anyhow::Result<()> {

@@ -9,7 +9,7 @@ use berth_model::copies::{UNBOUNDED, total_copies};
 use berth_model::reason::counted;
 
 use super::JsonOutput;
-use crate::client::Connection;
+use crate::connection::Connection;
 use crate::{input, output};
 
 /// Count how many more copies of a pod could start now, and where
@@ -33,7 +33,7 @@ pub struct Capacity {
     connection: Connection,
 }
 
-fn shown(copies: u64) -> String {
+fn format_copies(copies: u64) -> String {
     if copies >= UNBOUNDED { "unbounded".to_owned() } else { copies.to_string() }
 }
 
@@ -44,7 +44,7 @@ impl Capacity {
         input::set_namespace(
             &mut documents,
             self.namespace.as_deref(),
-            client.namespace.as_deref(),
+            client.default_namespace(),
         )?;
         let [document] = &documents[..] else {
             bail!(
@@ -62,43 +62,52 @@ impl Capacity {
             pod: Some(pb::Json { text: document.json.clone() }),
             nodes: self.nodes,
         };
-        let room: pb::DeployCapacity =
+        let capacity: pb::DeployCapacity =
             client.post("/v1/resources/deploy-capacity", &request).context("counting copies")?;
         if self.output.is_some() {
-            let nodes = room.nodes.iter().filter(|node| node.copies > 0);
+            let nodes = capacity.nodes.iter().filter(|node| node.copies > 0);
             let nodes: BTreeMap<&str, u64> =
                 nodes.map(|node| (node.name.as_str(), node.copies)).collect();
-            return output::print_json(&serde_json::json!({"nodes": nodes, "total": room.total}));
+            return output::print_json(
+                &serde_json::json!({"nodes": nodes, "total": capacity.total}),
+            );
         }
-        output::print(report(&room))
+        output::print(report(&capacity))
     }
 }
 
-fn report(room: &pb::DeployCapacity) -> String {
+fn report(capacity: &pb::DeployCapacity) -> String {
     let mut lines = Vec::new();
-    if !room.nodes.is_empty() {
-        let row =
-            |node: &pb::NodeCapacity| [node.name.clone(), shown(node.copies), node.limit.clone()];
+    if !capacity.nodes.is_empty() {
+        let row = |node: &pb::NodeCapacity| {
+            [node.name.clone(), format_copies(node.copies), node.limit.clone()]
+        };
         lines.push(
-            output::table(&["NODE", "COPIES", "RUNS-OUT"], room.nodes.iter().map(row)) + "\n",
+            output::table(&["NODE", "COPIES", "RUNS-OUT"], capacity.nodes.iter().map(row)) + "\n",
         );
     }
-    if !room.blocker.is_empty() {
-        return format!("Total: 0, since {}.", room.blocker);
+    if !capacity.blocker.is_empty() {
+        return format!("Total: 0, since {}.", capacity.blocker);
     }
-    let (on_nodes, queue) = (total_copies(room.nodes.iter().map(|node| node.copies)), &room.queue);
-    let ruled_out = (room.ruled_out > 0).then(|| {
-        format!("; its selectors, affinity or taints rule out {}", counted(room.ruled_out, "node"))
+    let on_nodes = total_copies(capacity.nodes.iter().map(|node| node.copies));
+    let queue = &capacity.queue;
+    let ruled_out = (capacity.ruled_out > 0).then(|| {
+        format!(
+            "; its selectors, affinity or taints rule out {}",
+            counted(capacity.ruled_out, "node")
+        )
     });
-    lines.push(format!("Nodes: {}{}", shown(on_nodes), ruled_out.unwrap_or_default()));
-    lines.push(match room.queue_allows {
-        Some(copies) => format!("Queue: {} in \"{queue}\" ({})", shown(copies), room.queue_limit),
+    lines.push(format!("Nodes: {}{}", format_copies(on_nodes), ruled_out.unwrap_or_default()));
+    lines.push(match capacity.queue_allows {
+        Some(copies) => {
+            format!("Queue: {} in \"{queue}\" ({})", format_copies(copies), capacity.queue_limit)
+        }
         None => format!("Queue: \"{queue}\" sets no limit"),
     });
-    let is_pooled = room.total < on_nodes.min(room.queue_allows.unwrap_or(UNBOUNDED));
+    let is_pooled = capacity.total < on_nodes.min(capacity.queue_allows.unwrap_or(UNBOUNDED));
     lines.push(format!(
         "Total: {}{}",
-        shown(room.total),
+        format_copies(capacity.total),
         if is_pooled { ", since the nodes share a plugin's pool" } else { "" }
     ));
     lines.join("\n")

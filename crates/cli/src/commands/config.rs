@@ -2,8 +2,7 @@
 
 use std::path::PathBuf;
 
-use berth_settings::SettingsError;
-use berth_settings::{SETTINGS, Setting, Sources};
+use berth_settings::{SETTINGS, Setting, SettingsError, Sources};
 use clap::{Arg, ArgMatches, Command};
 
 use crate::output;
@@ -11,14 +10,14 @@ use crate::output;
 /// A flag for each setting that is no secret.
 struct Flags(Vec<(&'static Setting, String)>);
 
-fn with_flags() -> impl Iterator<Item = &'static Setting> {
+fn settings_with_flags() -> impl Iterator<Item = &'static Setting> {
     SETTINGS.iter().filter(|setting| !setting.is_secret)
 }
 
 impl clap::FromArgMatches for Flags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         Ok(Self(
-            with_flags()
+            settings_with_flags()
                 .filter_map(|setting| {
                     Some((setting, matches.get_one::<String>(setting.key)?.clone()))
                 })
@@ -27,13 +26,14 @@ impl clap::FromArgMatches for Flags {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|flags| self.0.extend(flags.0))
+        self.0.extend(Self::from_arg_matches(matches)?.0);
+        Ok(())
     }
 }
 
 impl clap::Args for Flags {
     fn augment_args(command: Command) -> Command {
-        command.args(with_flags().map(|setting| {
+        command.args(settings_with_flags().map(|setting| {
             let default =
                 setting.default.map(|default| format!(" [default: {default}]")).unwrap_or_default();
             let flag = Arg::new(setting.key)
@@ -84,8 +84,10 @@ impl Config {
     pub fn run(self) -> anyhow::Result<()> {
         let sources = self.settings.read()?;
         sources.settings_without_servers()?;
-        warn_of_ignored(&sources);
-        let rows = SETTINGS.iter().map(|setting| match sources.shown(setting) {
+        for name in &sources.ignored {
+            output::note(format_args!("warning: {name} is not a setting, and is ignored"));
+        }
+        let rows = SETTINGS.iter().map(|setting| match sources.display_value(setting) {
             Some((text, origin)) => [
                 format!("{} = {}", setting.key, serde_json::Value::from(text)),
                 format!("# {origin}"),
@@ -94,10 +96,4 @@ impl Config {
         });
         output::print(output::table(&[], rows))
     }
-}
-
-pub fn warn_of_ignored(sources: &Sources) {
-    sources.ignored.iter().for_each(|name| {
-        output::note(format_args!("warning: {name} is not a setting, and is ignored"))
-    });
 }

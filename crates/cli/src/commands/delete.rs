@@ -4,18 +4,19 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use berth_api::{self as api, Resource};
-use berth_manifest::{Document, Origin, ReadOptions};
+use berth_client::Client;
+use berth_manifest::ReadOptions;
+use berth_model::names;
 use berth_model::object::Kind;
 use berth_model::request::Change;
-use berth_model::names;
 use serde_json::value::RawValue;
 
-use super::kinds::{Target, singular};
-use super::results::{self, Head, Names};
-use crate::client::{Client, Connection};
-use crate::{input, output, wrong_call};
+use crate::connection::Connection;
+use crate::header::{ObjectHeader, ObjectName};
+use crate::kinds::{Target, singular};
+use crate::{change, input, output, usage_error};
 
-const MISSING_NAMED: usize = 10;
+const MISSING_SHOWN: usize = 10;
 
 /// Delete objects and free what they hold
 ///
@@ -64,25 +65,24 @@ impl Delete {
             Some(target) => {
                 let names: Vec<&String> = target.name.iter().chain(&self.names).collect();
                 if target.resource == Resource::Devices {
-                    return Err(wrong_call(
+                    return Err(usage_error(
                         "a device cannot be deleted; apply its node with fewer GPUs",
                     ));
                 }
                 if matches!(target.resource, Resource::Changes | Resource::Events) {
-                    return Err(wrong_call("the record of what has happened cannot be deleted"));
+                    return Err(usage_error("the record of what has happened cannot be deleted"));
                 }
                 if names.is_empty() != self.all {
-                    return Err(wrong_call(format!(
+                    return Err(usage_error(format!(
                         "name the {} to delete, or pass --all",
                         target.resource.plural()
                     )));
                 }
                 let client = self.connection.client()?;
-                let heads = self.heads(&client, target, &names)?;
-                let origin = Origin { file: "".into(), line: None, item: None };
-                let documents = heads.iter().map(|head| {
-                    Ok(Document { origin: origin.clone(), json: serde_json::to_string(head)? })
-                });
+                let headers = self.headers(&client, target, &names)?;
+                let documents = headers
+                    .iter()
+                    .map(|header| Ok(change::document(serde_json::to_string(header)?)));
                 (client, documents.collect::<anyhow::Result<Vec<_>>>()?)
             }
             None => {
@@ -91,7 +91,7 @@ impl Delete {
                 input::set_namespace(
                     &mut documents,
                     self.namespace.as_deref(),
-                    client.namespace.as_deref(),
+                    client.default_namespace(),
                 )?;
                 (client, documents)
             }
@@ -101,29 +101,33 @@ impl Delete {
             return Ok(());
         }
 
-        let changed =
-            client.change(&format!("{}?force={}", api::DELETE, self.force), &documents)?;
-        results::print(&documents, &changed)?;
+        let response =
+            change::send(&client, &format!("{}?force={}", api::DELETE, self.force), &documents)?;
+        change::print_results(&documents, &response)?;
         let missing = documents
             .iter()
-            .zip(&changed.results)
+            .zip(&response.results)
             .filter(|(_, result)| *result == Change::NotFound.word());
         let missing: Vec<String> = missing
-            .take(MISSING_NAMED + 1)
-            .map(|(document, _)| Head::of(&document.json).reference())
+            .take(MISSING_SHOWN + 1)
+            .map(|(document, _)| ObjectHeader::parse(&document.json).reference())
             .collect();
-        let more = if missing.len() > MISSING_NAMED { " and more" } else { "" };
+        let more = if missing.len() > MISSING_SHOWN { " and more" } else { "" };
         ensure!(
             missing.is_empty() || self.ignore_not_found || self.all,
             "not found: {}{more}",
-            missing[..missing.len().min(MISSING_NAMED)].join(", ")
+            missing[..missing.len().min(MISSING_SHOWN)].join(", ")
         );
         Ok(())
     }
 
-    fn keep_own_work(&self, client: &Client, items: &mut Vec<Box<RawValue>>) -> anyhow::Result<()> {
-        let api::Token { holder, .. } = client.get(api::WHOAMI)?;
-        if self.everyone || (self.all_namespaces && holder.is_administrator()) {
+    fn retain_callers_objects(
+        &self,
+        client: &Client,
+        items: &mut Vec<Box<RawValue>>,
+    ) -> anyhow::Result<()> {
+        let api::Token { caller, .. } = client.get(api::WHOAMI)?;
+        if self.everyone || (self.all_namespaces && caller.is_administrator()) {
             return Ok(());
         }
         let listed = items.len();
@@ -133,7 +137,7 @@ impl Delete {
                 Some("Job") => &object["status"]["submittedBy"],
                 _ => &object["metadata"]["annotations"][names::SUBMITTED_BY],
             };
-            *submitter == *holder.name
+            *submitter == *caller.name
         });
         if items.len() < listed {
             output::note(format_args!(
@@ -144,37 +148,37 @@ impl Delete {
         Ok(())
     }
 
-    fn heads(
+    fn headers(
         &self,
         client: &Client,
         target: &Target,
         names: &[&String],
-    ) -> anyhow::Result<Vec<Head>> {
-        let namespace = client.namespace_or(&self.namespace);
+    ) -> anyhow::Result<Vec<ObjectHeader>> {
+        let namespace = client.namespace_or_default(&self.namespace);
         let fetch = || target.fetch(client, Some(namespace).filter(|_| !self.all_namespaces), None);
-        let heads_of = |items: Vec<Box<RawValue>>| {
-            Vec::from_iter(items.iter().map(|item| Head::of(item.get())))
+        let headers_of = |items: Vec<Box<RawValue>>| {
+            Vec::from_iter(items.iter().map(|item| ObjectHeader::parse(item.get())))
         };
         if self.all {
             let mut items = fetch()?;
             if matches!(target.resource, Resource::Pods | Resource::Jobs) {
-                self.keep_own_work(client, &mut items)?;
+                self.retain_callers_objects(client, &mut items)?;
             }
-            let mut heads = heads_of(items);
-            heads.retain(|head| {
-                !(head.kind == Kind::Queue.name() && head.metadata.name == names::DEFAULT_QUEUE)
+            let mut headers = headers_of(items);
+            headers.retain(|header| {
+                !(header.kind == Kind::Queue.name() && header.metadata.name == names::DEFAULT_QUEUE)
             });
             // Rules of the whole cluster are not "all" of one namespace.
-            heads.retain(|head| {
-                head.kind != Kind::ClusterPodAssignmentRule.name()
+            headers.retain(|header| {
+                header.kind != Kind::ClusterPodAssignmentRule.name()
                     || self.all_namespaces
                     || target.rule_kind.is_some()
             });
-            return Ok(heads);
+            return Ok(headers);
         }
         let rules =
-            if target.resource == Resource::Rules { heads_of(fetch()?) } else { Vec::new() };
-        let head = |name: &&String| {
+            if target.resource == Resource::Rules { headers_of(fetch()?) } else { Vec::new() };
+        let header = |name: &&String| {
             let is_namespaced_rule = rules
                 .iter()
                 .any(|rule| rule.metadata.name == **name && rule.metadata.namespace.is_some());
@@ -188,13 +192,14 @@ impl Delete {
                     .find(|kind| kind.name().eq_ignore_ascii_case(singular(other)))
                     .unwrap_or(Kind::Pod),
             });
-            let metadata = Names { name: (*name).clone(), namespace: Some(namespace.to_owned()) };
-            Head {
+            let metadata =
+                ObjectName { name: (*name).clone(), namespace: Some(namespace.to_owned()) };
+            ObjectHeader {
                 api_version: berth_manifest::api_versions(kind)[0].to_owned(),
                 kind: kind.name().to_owned(),
                 metadata,
             }
         };
-        Ok(names.iter().map(head).collect())
+        Ok(names.iter().map(header).collect())
     }
 }

@@ -4,10 +4,10 @@ use anyhow::{Context, ensure};
 use berth_api::Resource;
 use serde_json::Value;
 
-use super::columns::Layout;
-use super::kinds::{Target, is_namespaced, singular};
-use crate::client::Connection;
-use crate::{output, wrong_call};
+use crate::columns::Layout;
+use crate::connection::Connection;
+use crate::kinds::{Target, is_namespaced, singular};
+use crate::{output, usage_error};
 
 /// Show one object in full, and for a pod its story
 #[derive(clap::Args)]
@@ -30,11 +30,11 @@ impl Describe {
     pub fn run(self) -> anyhow::Result<()> {
         let resource = self.target.resource;
         let name = self.name.as_deref().or(self.target.name.as_deref());
-        let name =
-            name.ok_or_else(|| wrong_call(format!("name the {} to describe", singular(resource))))?;
+        let name = name
+            .ok_or_else(|| usage_error(format!("name the {} to describe", singular(resource))))?;
         let client = self.connection.client()?;
         let namespace =
-            Some(client.namespace_or(&self.namespace)).filter(|_| is_namespaced(resource));
+            Some(client.namespace_or_default(&self.namespace)).filter(|_| is_namespaced(resource));
         let fetch = |target: &Target| -> anyhow::Result<Vec<Value>> {
             let items = target.fetch(&client, namespace, Some(name))?;
             items
@@ -50,8 +50,8 @@ impl Describe {
         let mut sections: Vec<String> =
             objects.iter().map(|object| fields(resource, object)).collect();
         if resource == Resource::Pods {
-            let (events, layout) =
-                (Target::of(Resource::Events), Layout::new(Resource::Events, false, false));
+            let events = Target::of(Resource::Events);
+            let layout = Layout::new(Resource::Events, false, false);
             let rows: Vec<_> = fetch(&events)?.iter().map(|event| layout.row(event)).collect();
             sections.push(format!("Events\n{}", output::table(&layout.header(), rows)));
         }

@@ -10,7 +10,7 @@ use berth_devices::{PluginServer, SOCKET};
 
 use crate::output;
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Run a fake device plugin, for demos and tests
 ///
@@ -39,8 +39,8 @@ pub struct DeviceStub {
 fn parse(file: &Path, text: &str) -> anyhow::Result<Vec<Device>> {
     let device = |line: &str| {
         let words: Vec<&str> = line.split_whitespace().collect();
-        let (id, health) =
-            (words[0].to_owned(), words.get(1).copied().unwrap_or("Healthy").to_owned());
+        let id = words[0].to_owned();
+        let health = words.get(1).copied().unwrap_or("Healthy").to_owned();
         let numa = words.get(2).map(|numa| numa.parse::<u16>()).transpose();
         match numa {
             Ok(numa)
@@ -67,19 +67,17 @@ fn parse(file: &Path, text: &str) -> anyhow::Result<Vec<Device>> {
 
 impl DeviceStub {
     pub fn run(self) -> anyhow::Result<()> {
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-            berth_runtime::shutdown_on_signal()?
-                .run_until_cancelled(self.serve())
-                .await
-                .transpose()
-                .map(drop)
+        crate::current_thread_runtime()?.block_on(async {
+            let shutdown = berth_runtime::shutdown_on_signal()?;
+            shutdown.run_until_cancelled(self.serve()).await.transpose()?;
+            Ok(())
         })
     }
 
     fn plugin_dir(&self) -> anyhow::Result<PathBuf> {
-        let local = crate::up::DataDir::new(None)
+        let local = berth_devcluster::DataDir::new(None)
             .ok()
-            .map(|dir| dir.plugins())
+            .map(|dir| dir.plugin_dir())
             .filter(|dir| dir.join(SOCKET).exists());
         let standalone = || {
             berth_agent::default_state_dir().map(|state| berth_agent::default_plugin_dir(&state))
@@ -88,8 +86,8 @@ impl DeviceStub {
     }
 
     async fn serve(&self) -> anyhow::Result<std::convert::Infallible> {
-        let (dir, file) =
-            (self.plugin_dir()?, self.devices_file.as_deref().unwrap_or(Path::new("")));
+        let dir = self.plugin_dir()?;
+        let file = self.devices_file.as_deref().unwrap_or(Path::new(""));
         let mut text: String =
             (0..self.devices).map(|number| format!("dev-{number} Healthy\n")).collect();
         if self.devices_file.is_some() {
@@ -111,7 +109,9 @@ impl DeviceStub {
             })
         });
 
-        let (mut has_registered, mut is_registered, mut seen) = (false, false, text.clone());
+        let mut has_registered = false;
+        let mut is_registered = false;
+        let mut last_read = text.clone();
         loop {
             if !(is_registered && stub.has_socket()) {
                 stub.start()?;
@@ -128,11 +128,12 @@ impl DeviceStub {
                 }
                 has_registered = true;
             }
-            // Only once it has stayed the same for a look, since an editor may empty it first.
-            let now = std::fs::read_to_string(file).unwrap_or_else(|_| text.clone());
-            if std::mem::replace(&mut seen, now.clone()) == now
-                && std::mem::replace(&mut text, now) != text
-            {
+            // A change counts once two reads agree, since an editor may empty the file first.
+            let current = std::fs::read_to_string(file).unwrap_or_else(|_| text.clone());
+            let is_stable = current == last_read;
+            last_read = current;
+            if is_stable && last_read != text {
+                text.clone_from(&last_read);
                 match parse(file, &text) {
                     Ok(devices) => stub.update(devices),
                     Err(error) => output::note(format_args!(
@@ -140,7 +141,7 @@ impl DeviceStub {
                     )),
                 }
             }
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }

@@ -2,13 +2,13 @@
 
 use berth_api::Resource;
 use berth_manifest::{items, labels_in, text};
-use berth_model::object::Spec;
 use berth_model::names;
+use berth_model::object::Spec;
 use berth_rules::RuleSet;
 use serde_json::Value;
 
 use super::JsonOutput;
-use crate::client::Connection;
+use crate::connection::Connection;
 use crate::output;
 
 /// List the running pods that no longer match their rules
@@ -33,24 +33,25 @@ pub struct Drift {
 struct Drifted {
     namespace: String,
     name: String,
-    /// Rules that would change it now.
+    /// Rules that would change the pod now.
     not_applied: Vec<String>,
-    /// Rules that changed it, and are gone or no longer match it.
+    /// Rules that changed the pod, and are gone or no longer match.
     no_longer_matching: Vec<String>,
 }
 
 fn drift_of(rules: &RuleSet, mut pod: Value) -> Option<Drifted> {
-    // Kubernetes adds these to every pod, whatever a rule says.
+    // Kubernetes adds these tolerations to every pod, whatever a rule says.
     if let Some(tolerations) = pod["spec"]["tolerations"].as_array_mut() {
-        tolerations.retain(|own| {
-            !(own["tolerationSeconds"].is_number()
-                && text(&own["key"]).starts_with("node.kubernetes.io/"))
+        tolerations.retain(|toleration| {
+            !(toleration["tolerationSeconds"].is_number()
+                && text(&toleration["key"]).starts_with("node.kubernetes.io/"))
         });
     }
     let metadata = &pod["metadata"];
-    let (namespace, labels) = (text(&metadata["namespace"]), labels_in(&metadata["labels"]));
-    let (patched, matching) =
-        (rules.patch(namespace, &labels, &pod), rules.matching_references(namespace, &labels));
+    let namespace = text(&metadata["namespace"]);
+    let labels = labels_in(&metadata["labels"]);
+    let patched = rules.patch(namespace, &labels, &pod);
+    let matching = rules.matching_references(namespace, &labels);
     let applied =
         text(&metadata["annotations"][names::APPLIED_RULES]).split(',').map(str::to_owned);
     let drifted = Drifted {
@@ -74,9 +75,7 @@ impl Drift {
         let query: Vec<_> =
             self.namespace.iter().map(|namespace| ("namespace", namespace.as_str())).collect();
         let list = |resource| -> anyhow::Result<Vec<Value>> {
-            Ok(serde_json::from_value(
-                serde_json::from_slice::<Value>(&client.list(resource, &query)?)?["items"].take(),
-            )?)
+            Ok(serde_json::from_slice::<berth_api::List>(&client.list(resource, &query)?)?.items)
         };
         let mut rules = Vec::new();
         for rule in list(Resource::Rules)? {
@@ -97,8 +96,8 @@ impl Drift {
         }
         let listed =
             |rules: Vec<String>| if rules.is_empty() { "-".to_owned() } else { rules.join(",") };
-        let rows = drifted.into_iter().map(|own| {
-            [own.namespace, own.name, listed(own.not_applied), listed(own.no_longer_matching)]
+        let rows = drifted.into_iter().map(|pod| {
+            [pod.namespace, pod.name, listed(pod.not_applied), listed(pod.no_longer_matching)]
         });
         output::print(output::table(
             &["NAMESPACE", "NAME", "NOT APPLIED", "NO LONGER MATCHING"],

@@ -1,16 +1,15 @@
 //! `berth explain`.
 
-use berth_api::{self as api, Resource};
+use berth_api::{self as api, BlockingPod, Explanation, Resource};
 use berth_model::reason::counted;
-use berth_simulator::{Explanation, Holder};
 
 use super::JsonOutput;
-use super::kinds::{Target, query};
-use crate::client::Connection;
+use crate::connection::Connection;
+use crate::kinds::{Target, query};
 use crate::output::{self, number, span};
-use crate::wrong_call;
+use crate::usage_error;
 
-const QUEUES_NAMED: usize = 5;
+const QUEUES_SHOWN: usize = 5;
 
 /// Say why a pod waits, behind whom, what would let it start, and when that may be
 #[derive(clap::Args)]
@@ -35,9 +34,9 @@ impl Explain {
     pub fn run(self) -> anyhow::Result<()> {
         let name = self.name.as_deref().or(self.target.name.as_deref());
         let name = name.filter(|_| self.target.resource == Resource::Pods);
-        let name = name.ok_or_else(|| wrong_call("name a pod, as in `berth explain pod NAME`"))?;
+        let name = name.ok_or_else(|| usage_error("name a pod, as in `berth explain pod NAME`"))?;
         let client = self.connection.client()?;
-        let pod = query(Some(client.namespace_or(&self.namespace)), Some(name));
+        let pod = query(Some(client.namespace_or_default(&self.namespace)), Some(name));
         let explanation: Explanation = client.get_with(api::EXPLAIN, &pod)?;
         match self.output {
             Some(JsonOutput::Json) => output::print_json(&explanation),
@@ -54,8 +53,8 @@ fn text(explanation: &Explanation) -> String {
     let ahead = match &explanation.queues_ahead[..] {
         [] => "no other queue goes before it".to_owned(),
         queues => {
-            let more = if queues.len() > QUEUES_NAMED { ", ..." } else { "" };
-            let named = queues[..queues.len().min(QUEUES_NAMED)].join(", ");
+            let more = if queues.len() > QUEUES_SHOWN { ", ..." } else { "" };
+            let named = queues[..queues.len().min(QUEUES_SHOWN)].join(", ");
             format!("it is behind {} ({named}{more})", counted(queues.len(), "queue"))
         }
     };
@@ -81,24 +80,27 @@ fn text(explanation: &Explanation) -> String {
         span(explanation.waited_seconds.round()),
         output::table(&[], rows)
     );
-    if !explanation.holders.is_empty() {
-        text += &format!("\n\nWhat it needs is held by\n{}", holders(&explanation.holders));
+    if !explanation.blocking_pods.is_empty() {
+        text += &format!(
+            "\n\nWhat it needs is held by\n{}",
+            blocking_pod_table(&explanation.blocking_pods)
+        );
     }
-    match explanation.holder_count - explanation.holders.len() {
+    match explanation.blocking_pod_count - explanation.blocking_pods.len() {
         0 => text,
         more => format!("{text}\nand {more} more"),
     }
 }
 
-fn holders(holders: &[Holder]) -> String {
-    let rows = holders.iter().map(|holder| {
+fn blocking_pod_table(blocking_pods: &[BlockingPod]) -> String {
+    let rows = blocking_pods.iter().map(|blocker| {
         [
-            holder.pod.clone().unwrap_or_else(|| "<hidden>".to_owned()),
-            holder.queue.clone(),
-            holder.node.clone(),
-            number(holder.gpus),
-            holder.priority.to_string(),
-            holder.ends_in_seconds.map_or("<unknown>".to_owned(), |seconds| span(seconds.round())),
+            blocker.pod.clone().unwrap_or_else(|| "<hidden>".to_owned()),
+            blocker.queue.clone(),
+            blocker.node.clone(),
+            number(blocker.gpus),
+            blocker.priority.to_string(),
+            blocker.ends_in_seconds.map_or("<unknown>".to_owned(), |seconds| span(seconds.round())),
         ]
     });
     output::table(&["POD", "QUEUE", "NODE", "GPUS", "PRIORITY", "ENDS-IN"], rows)

@@ -4,11 +4,12 @@ use std::ops::ControlFlow;
 
 use anyhow::ensure;
 use berth_api::{Event, Resource};
+use berth_client::Client;
 use serde_json::Value;
 
-use super::columns::Layout;
-use super::kinds::{Target, is_namespaced, items_in, query, singular};
-use crate::client::{Client, Connection};
+use crate::columns::Layout;
+use crate::connection::Connection;
+use crate::kinds::{Target, is_namespaced, items_in, query, singular};
 use crate::output;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -50,19 +51,19 @@ pub struct Get {
 
 impl Get {
     pub fn run(self) -> anyhow::Result<()> {
-        let (resource, name) =
-            (self.target.resource, self.name.as_deref().or(self.target.name.as_deref()));
+        let resource = self.target.resource;
+        let name = self.name.as_deref().or(self.target.name.as_deref());
         let client = self.connection.client()?;
         let is_everywhere =
             self.all_namespaces || (resource == Resource::Changes && self.namespace.is_none());
-        let namespace = Some(client.namespace_or(&self.namespace))
+        let namespace = Some(client.namespace_or_default(&self.namespace))
             .filter(|_| is_namespaced(resource) && !is_everywhere);
         let layout = Layout::new(resource, self.all_namespaces, self.output == Some(Format::Wide));
         if self.watch {
             return self.follow(&client, &query(namespace, name), &layout);
         }
         let mut items = self.target.fetch(&client, namespace, name)?;
-        // Only people see these: to a script, a pod that has been deleted is gone.
+        // Only a table shows terminating pods: to a script, a pod that has been deleted is gone.
         let is_table = matches!(self.output, None | Some(Format::Wide));
         if resource == Resource::Pods && is_table && name.is_none() {
             let query = [query(namespace, None), vec![("terminating", "true")]].concat();
@@ -148,10 +149,10 @@ fn as_tree(queues: Vec<Value>) -> Vec<(String, Value)> {
     let mut undrawn: Vec<_> = roots.map(|queue| (String::new(), String::new(), queue)).collect();
     let mut rows = Vec::new();
     while let Some((branch, indent, queue)) = undrawn.pop() {
-        let own = children.remove(&Some(name_of(&queue))).unwrap_or_default();
-        for (from_last, child) in own.into_iter().rev().enumerate() {
-            let (branch, below) =
-                if from_last == 0 { ("└─", "  ") } else { ("├─", "│ ") };
+        let subqueues = children.remove(&Some(name_of(&queue))).unwrap_or_default();
+        for (from_last, child) in subqueues.into_iter().rev().enumerate() {
+            let branch = if from_last == 0 { "└─" } else { "├─" };
+            let below = if from_last == 0 { "  " } else { "│ " };
             undrawn.push((indent.clone() + branch, indent.clone() + below, child));
         }
         rows.push((branch, queue));

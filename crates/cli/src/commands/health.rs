@@ -26,10 +26,10 @@ impl Health {
             .config()
             .proxy(None)
             .http_status_as_error(false);
-        let answer = request.timeout_global(Some(Duration::from_secs(5))).build().call();
-        let mut answer = answer.with_context(|| format!("asking {}", self.address))?;
-        let text = answer.body_mut().read_to_string()?;
-        ensure!(answer.status().is_success(), "not ready: {}", text.trim());
+        let response = request.timeout_global(Some(Duration::from_secs(5))).build().call();
+        let mut response = response.with_context(|| format!("asking {}", self.address))?;
+        let text = response.body_mut().read_to_string()?;
+        ensure!(response.status().is_success(), "not ready: {}", text.trim());
         output::print("ready")
     }
 }

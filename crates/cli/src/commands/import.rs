@@ -28,9 +28,9 @@ impl Import {
             .collect::<Result<_, _>>()?;
         let imported = berth_manifest::import(objects)
             .map_err(|refusal| anyhow!(input::locate(&documents, &refusal)))?;
-        imported.warnings.iter().for_each(|warning| {
-            output::note(format_args!("warning: {}", input::locate(&documents, warning)))
-        });
+        for warning in &imported.warnings {
+            output::note(format_args!("warning: {}", input::locate(&documents, warning)));
+        }
         anyhow::ensure!(
             !imported.manifests.is_empty(),
             "there is no queue of Kueue, Volcano or KAI in the input"

@@ -1,12 +1,12 @@
 //! `berth join`.
 
 use berth_api::{self as api, NewToken};
+use berth_devcluster::shell_word;
 use berth_model::access::TokenRole;
 
 use super::address::RouteArgs;
-use crate::client::Connection;
+use crate::connection::Connection;
 use crate::output;
-use crate::up::shell_word;
 
 /// Make a token for a new node, and print the one command that joins it
 ///
@@ -47,8 +47,12 @@ impl Join {
             self.node, new.name
         ));
         let mut variables = vec![format!("BERTH_SERVER={}", shell_word(&route.server))];
-        variables.extend(route.ca.map(|ca| format!("BERTH_CA={}", String::from(ca))));
-        variables.extend(route.is_exposed.then(|| "BERTH_ALLOW_PLAIN_HTTP=true".to_owned()));
+        if let Some(ca) = route.ca {
+            variables.push(format!("BERTH_CA={}", String::from(ca)));
+        }
+        if route.is_remote_plain_http {
+            variables.push("BERTH_ALLOW_PLAIN_HTTP=true".to_owned());
+        }
         variables.push(format!("BERTH_TOKEN={secret}"));
         if self.env_file {
             variables.push(format!("BERTH_NODE_NAME={}", self.node));

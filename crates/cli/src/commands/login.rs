@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use berth_api as api;
+use berth_client::{Client, SavedLogin};
 use berth_model::names::DEFAULT_NAMESPACE;
 use berth_runtime::http::Trust;
 
-use crate::client::{self, Client, TrustArgs};
+use crate::connection::TrustArgs;
 use crate::output;
 
 const TOKEN_BYTES_MAX: u64 = 4096;
@@ -39,7 +40,7 @@ fn read_token() -> std::io::Result<String> {
     std::io::stdin().lock().take(TOKEN_BYTES_MAX).read_line(&mut line).map(|_| line)
 }
 
-/// By the device flow. It returns once the person has approved, or can no longer do so.
+/// Single sign-on by the OAuth device flow. Returns once the person has approved, or can no longer do so.
 fn sign_on(client: &Client) -> anyhow::Result<String> {
     let login: api::DeviceLogin = client.post(api::DEVICE_LOGINS, &())?;
     output::note(format_args!(
@@ -64,7 +65,7 @@ fn sign_on(client: &Client) -> anyhow::Result<String> {
 impl Login {
     pub fn run(self) -> anyhow::Result<()> {
         let server = self.server.trim_end_matches('/').to_owned();
-        let mut trust = self.trust.over(Trust::default());
+        let mut trust = self.trust.overriding(Trust::default());
         trust.ca_file = trust.ca_file.as_deref().map(std::path::absolute).transpose()?;
         let anonymous = Client::anonymous(&server, &trust)?;
         let token = match read_token().context("reading the token")?.trim() {
@@ -73,22 +74,21 @@ impl Login {
         };
         let client =
             Client::new(&server, &token, &trust)?.with_token_origin("as given; nothing was saved");
-        let api::Token { holder, .. } = client.get(api::WHOAMI)?;
+        let api::Token { caller, .. } = client.get(api::WHOAMI)?;
 
-        self.namespace
-            .iter()
-            .try_for_each(|namespace| holder.check_namespace(namespace))
-            .map_err(|cause| anyhow!(cause))?;
-        let own = holder
+        if let Some(namespace) = &self.namespace {
+            caller.check_namespace(namespace).map_err(|cause| anyhow!(cause))?;
+        }
+        let token_namespace = caller
             .namespaces
             .first()
-            .filter(|_| holder.check_namespace(DEFAULT_NAMESPACE).is_err());
-        let namespace = self.namespace.or(own.cloned());
+            .filter(|_| caller.check_namespace(DEFAULT_NAMESPACE).is_err());
+        let namespace = self.namespace.or(token_namespace.cloned());
         let place = namespace
             .as_ref()
             .map(|namespace| format!(", in namespace {namespace}"))
             .unwrap_or_default();
-        let path = client::Login { server: server.clone(), token, trust, namespace }.save()?;
+        let path = SavedLogin { server: server.clone(), token, trust, namespace }.save()?;
         if let Some(name) = ["BERTH_SERVER", "BERTH_TOKEN", "BERTH_DIR"]
             .into_iter()
             .find(|name| std::env::var_os(name).is_some())
@@ -97,13 +97,13 @@ impl Login {
         }
         output::print(format_args!(
             "Logged in to {server} as {} ({}){place}. Saved in {}.",
-            holder.name,
-            holder.role.name(),
+            caller.name,
+            caller.role.name(),
             path.display()
         ))
     }
 }
 
 pub fn logout() -> anyhow::Result<()> {
-    output::print(if client::Login::forget()? { "Logged out." } else { "There is no login." })
+    output::print(if SavedLogin::remove()? { "Logged out." } else { "There is no login." })
 }

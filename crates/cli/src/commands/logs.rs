@@ -4,11 +4,12 @@ use std::ops::ControlFlow;
 
 use anyhow::ensure;
 use berth_api::{LogEvent, Resource};
+use berth_client::LogRequest;
 use serde_json::Value;
 
-use super::kinds::Target;
-use crate::client::{Connection, write_output};
-use crate::output;
+use crate::connection::Connection;
+use crate::kinds::Target;
+use crate::pod_output::{PodOutput, note};
 
 /// Show what a pod has printed, on the streams that it printed it to
 #[derive(clap::Args)]
@@ -37,8 +38,8 @@ pub struct Logs {
 impl Logs {
     pub fn run(self) -> anyhow::Result<()> {
         let client = self.connection.client()?;
-        let (namespace, name) =
-            (client.namespace_or(&self.namespace), self.name.trim_start_matches("pod/"));
+        let namespace = client.namespace_or_default(&self.namespace);
+        let name = self.name.trim_start_matches("pod/");
         let word = |is_set| if is_set { "true" } else { "false" };
         let mut query = vec![("follow", word(self.follow)), ("previous", word(self.previous))];
         if let Some(container) = &self.container {
@@ -49,30 +50,38 @@ impl Logs {
                     .filter_map(|kind| spec[kind].as_array())
                     .flatten();
                 ensure!(
-                    all.any(|own| own["name"] == **container),
+                    all.any(|candidate| candidate["name"] == **container),
                     "pod {name:?} has no container {container:?}"
                 );
             }
             query.push(("container", container));
         }
-        client.logs((namespace, name), &query, (None, false), |event| {
+        berth_manifest::check_short_name("the namespace", namespace)?;
+        berth_manifest::check_name("the pod's name", name)?;
+        let request =
+            LogRequest { namespace, pod: name, query: &query, after: None, retry_forever: false };
+        client.logs(request, |event| {
             let goes_on = match event {
-                LogEvent::Output { is_stderr, data, .. } => write_output(is_stderr, &data, None)?,
-                LogEvent::Waiting { message: Some(message), .. } => {
-                    note(name, format!("it waits: {message}"))
+                LogEvent::Output { is_stderr, data, .. } => {
+                    PodOutput::Unbuffered.write(is_stderr, &data)?
                 }
-                LogEvent::Notice { message } => note(name, message),
+                LogEvent::Waiting { message: Some(message), .. } => {
+                    note(name, &format!("it waits: {message}"));
+                    true
+                }
+                LogEvent::Notice { message } => {
+                    note(name, &message);
+                    true
+                }
                 LogEvent::Waiting { .. } | LogEvent::Placed { .. } => true,
                 LogEvent::Synced => self.follow,
-                LogEvent::Ended { message: Some(message), .. } => !note(name, message),
+                LogEvent::Ended { message: Some(message), .. } => {
+                    note(name, &message);
+                    false
+                }
                 LogEvent::Ended { .. } | LogEvent::Deleted => false,
             };
             Ok(if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })
     }
-}
-
-fn note(pod: &str, message: String) -> bool {
-    output::note(format_args!("berth: pod/{pod}: {}", berth_model::run::sanitize(&message)));
-    true
 }

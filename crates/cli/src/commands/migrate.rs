@@ -16,10 +16,8 @@ impl Migrate {
     pub fn run(self) -> anyhow::Result<()> {
         let mut sources = self.settings.read()?;
         sources.set("nats_url", String::new(), "");
-        let (settings, runtime) = (
-            sources.settings("migrate")?,
-            tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-        );
+        let settings = sources.settings("migrate")?;
+        let runtime = crate::current_thread_runtime()?;
         runtime.block_on(berth_ledger::Ledger::connect(&settings.database, &settings.instance))?;
         output::print("The database is up to date.")
     }

@@ -5,7 +5,6 @@ pub mod apply;
 pub mod audit;
 pub mod bundled;
 pub mod capacity;
-mod columns;
 pub mod config;
 pub mod dashboard;
 pub mod delete;
@@ -17,18 +16,14 @@ pub mod get;
 pub mod health;
 pub mod import;
 pub mod join;
-mod kinds;
 pub mod login;
 pub mod logs;
+pub mod maintenance;
 pub mod migrate;
-pub mod node_resources;
-pub mod nodes;
+pub mod node;
 pub mod operator;
-mod protocols;
 pub mod queue;
-mod report;
 pub mod resize;
-mod results;
 pub mod run;
 pub mod serve;
 pub mod shadow;
@@ -36,10 +31,10 @@ pub mod simulate;
 pub mod status;
 pub mod token;
 pub mod top;
+pub mod up;
 pub mod usage;
 pub mod wait;
 pub mod webhook;
-mod what_if;
 
 /// For the commands whose only other output is for people.
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -47,8 +42,8 @@ pub enum JsonOutput {
     Json,
 }
 
-/// So that a write which is sent again is not run again.
-fn new_call() -> String {
+/// The gateway runs a write once for each id, however often the write is retried.
+fn new_request_id() -> String {
     uuid::Uuid::now_v7().to_string()
 }
 

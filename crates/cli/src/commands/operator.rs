@@ -45,7 +45,7 @@ pub enum Operator {
     },
 }
 
-/// With where it is.
+/// The GPUManager in `file`, and its location for error messages.
 fn manager_in(file: PathBuf) -> anyhow::Result<(Value, String)> {
     let documents = input::read(std::slice::from_ref(&file), Default::default())?;
     ensure!(
@@ -60,16 +60,16 @@ fn manager_in(file: PathBuf) -> anyhow::Result<(Value, String)> {
 impl Operator {
     pub fn run(self) -> anyhow::Result<()> {
         let settings = Sources::read(None, &[])?.settings_without_servers()?.operator;
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        crate::current_thread_runtime()?.block_on(async {
             match self {
                 Self::Render { file } => {
-                    let trial = || {
+                    let empty_manager = || {
                         Ok((
                             json!({"kind": "GPUManager", "metadata": {"name": "berth"}}),
                             String::new(),
                         ))
                     };
-                    let (manager, origin) = file.map_or_else(trial, manager_in)?;
+                    let (manager, origin) = file.map_or_else(empty_manager, manager_in)?;
                     output::print_manifests(
                         &berth_operator::render(&manager, &settings).await.context(origin)?,
                     )
@@ -86,7 +86,7 @@ impl Operator {
                         &settings,
                     )
                     .await?;
-                    lines.iter().try_for_each(output::print)?;
+                    output::print_lines(&lines)?;
                     ensure!(
                         lines.is_empty(),
                         "{}",

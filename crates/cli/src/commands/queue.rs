@@ -1,7 +1,7 @@
 //! `berth queue`.
 
-use crate::client::Connection;
-use crate::output;
+use crate::connection::Connection;
+use crate::{change, output};
 
 /// Pause, drain or resume a queue and those below it
 #[derive(clap::Subcommand)]
@@ -12,15 +12,15 @@ use crate::output;
 Each sets the Queue's spec.mode. Applying its manifest again keeps that, unless the manifest has a mode.")]
 pub enum Queue {
     /// Start nothing more; what runs goes on, and new work waits
-    Pause(Named),
+    Pause(QueueArgs),
     /// Pause it, and send what runs back to wait, unless that is not preemptible
-    Drain(Named),
+    Drain(QueueArgs),
     /// Start its work again
-    Resume(Named),
+    Resume(QueueArgs),
 }
 
 #[derive(clap::Args)]
-pub struct Named {
+pub struct QueueArgs {
     name: String,
     #[command(flatten)]
     connection: Connection,
@@ -28,13 +28,13 @@ pub struct Named {
 
 impl Queue {
     pub fn run(self) -> anyhow::Result<()> {
-        let (Named { name, connection }, action, done) = match self {
-            Self::Pause(named) => (named, "pause", "paused"),
-            Self::Drain(named) => (named, "drain", "draining"),
-            Self::Resume(named) => (named, "resume", "resumed"),
+        let (QueueArgs { name, connection }, action, done) = match self {
+            Self::Pause(args) => (args, "pause", "paused"),
+            Self::Drain(args) => (args, "drain", "draining"),
+            Self::Resume(args) => (args, "resume", "resumed"),
         };
         berth_manifest::check_name("the queue's name", &name)?;
-        connection.client()?.change(&format!("/v1/queues/{name}/{action}"), &[])?;
+        change::send(&connection.client()?, &format!("/v1/queues/{name}/{action}"), &[])?;
         output::print(format_args!("queue/{name} {done}"))
     }
 }

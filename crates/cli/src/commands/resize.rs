@@ -3,8 +3,8 @@
 use berth_bus::pb;
 use berth_model::names;
 
-use super::{new_call, plugin_json};
-use crate::client::Connection;
+use super::{new_request_id, plugin_json};
+use crate::connection::Connection;
 use crate::output;
 
 /// Change a running pod's CPU, memory or GPU share in place. An amount with a sign is a change
@@ -53,13 +53,13 @@ impl Resize {
             None => joined.clone(),
             Some(("pod" | "pods" | "po", name)) => name.to_owned(),
             Some(_) => {
-                return Err(crate::wrong_call(
+                return Err(crate::usage_error(
                     "only a pod can be resized; give its namespace with -n",
                 ));
             }
         };
         let client = self.connection.client()?;
-        let namespace = client.namespace_or(&self.namespace).to_owned();
+        let namespace = client.namespace_or_default(&self.namespace).to_owned();
         let amounts = [
             (names::CPU, self.cpu),
             (names::MEMORY, self.memory),
@@ -81,7 +81,7 @@ impl Resize {
                     .filter_map(|(name, amount)| Some((name.to_owned(), amount?)))
                     .collect(),
                 plugins: self.plugin.into_iter().collect(),
-                call: new_call(),
+                call: new_request_id(),
                 ..Default::default()
             };
             client.post("/v1/resources/resize", &request)?

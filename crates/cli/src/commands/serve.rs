@@ -18,9 +18,10 @@ use tokio::time::timeout;
 
 use super::config::SettingsArgs;
 
-const RETRY_EVERY: Duration = Duration::from_millis(100);
-/// Work that is cut off after this is rolled back, and done again by whoever comes next.
-const STOP_WITHIN: Duration = Duration::from_secs(4);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const LEDGER_CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
+/// Work that is cut off after this is rolled back, and done again by the next process.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Service {
@@ -92,12 +93,12 @@ impl Serve {
             _ => sources.settings(&instance)?,
         };
         berth_runtime::start_logging(&settings);
-        sources
-            .ignored
-            .iter()
-            .for_each(|name| tracing::warn!("{name} is not a setting, and is ignored"));
+        for name in &sources.ignored {
+            tracing::warn!("{name} is not a setting, and is ignored");
+        }
         if self.service != Service::Gateway {
-            // After a panic the view cannot be trusted, and a new process rebuilds it. The gateway has none.
+            // After a panic a service cannot trust its state in memory, and a new process rebuilds
+            // that state. The gateway has no such state.
             let report = std::panic::take_hook();
             std::panic::set_hook(Box::new(move |panic| {
                 report(panic);
@@ -105,7 +106,7 @@ impl Serve {
             }));
         }
         if [Service::Agent, Service::Operator].contains(&self.service) {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let runtime = crate::current_thread_runtime()?;
             let result = match self.service {
                 Service::Agent => runtime.block_on(serve_agent(&settings)),
                 _ => runtime.block_on(serve_operator(&settings)),
@@ -134,13 +135,17 @@ async fn serve_agent(settings: &Settings) -> anyhow::Result<()> {
     if let Some(kubelet_dir) = settings.agent.kubelet_dir.clone() {
         let agent = berth_agent::KubeletAgent::new(settings.agent.clone(), kubelet_dir).await?;
         let probed = agent.clone();
-        monitor.await?.follow(move || Box::pin(std::future::ready(probed.needs())));
+        monitor
+            .await?
+            .set_readiness_probe(move || Box::pin(std::future::ready(probed.readiness())));
         return agent.run(&shutdown).await;
     }
     let agent = berth_agent::Agent::new(settings.agent.clone()).await?;
     let monitor = monitor.await?;
     let probed = agent.clone();
-    monitor.follow(move || Box::pin(std::future::ready(vec![("Gateway", probed.is_connected())])));
+    monitor.set_readiness_probe(move || {
+        Box::pin(std::future::ready(vec![("Gateway", probed.is_connected())]))
+    });
     agent.run(&shutdown).await?;
     tracing::info!("agent has stopped; its pods go on running");
     Ok(())
@@ -157,7 +162,7 @@ async fn serve_operator(settings: &Settings) -> anyhow::Result<()> {
     .await?;
     let is_watching = Arc::new(AtomicBool::new(false));
     let probed = is_watching.clone();
-    monitor.follow(move || {
+    monitor.set_readiness_probe(move || {
         Box::pin(std::future::ready(vec![("Kubernetes", probed.load(Ordering::Relaxed))]))
     });
     shutdown
@@ -173,9 +178,9 @@ async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
     else {
         return Ok(());
     };
-    let (ledger, bus, mut tasks) = started?;
+    let Running { ledger, bus, mut tasks } = started?;
     let probed = (ledger.clone(), bus.clone());
-    monitor.follow(move || {
+    monitor.set_readiness_probe(move || {
         let (ledger, bus) = probed.clone();
         Box::pin(async move {
             vec![("Postgres", ledger.is_reachable().await), ("NATS", bus.is_connected())]
@@ -191,29 +196,37 @@ async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
         leaving: false,
         monitor: monitor.address(),
     };
-    let mut beating = std::pin::pin!(bus.beat_until(&shutdown, heartbeat));
+    let mut heartbeats = std::pin::pin!(bus.send_heartbeats(&shutdown, heartbeat));
     tokio::select! {
-        () = &mut beating => {}
-        () = ledger.until_connections_are_void() => return start_afresh(),
-        _ = tasks.join_next() => match shutdown.is_cancelled() {
-            true => beating.await,
-            false => bail!("a task of {} ended unexpectedly", service.name()),
-        },
+        () = &mut heartbeats => {}
+        () = ledger.until_connections_are_void() => return restart_process(),
+        _ = tasks.join_next() => {
+            if !shutdown.is_cancelled() {
+                bail!("a task of {} ended unexpectedly", service.name());
+            }
+            heartbeats.await;
+        }
     }
-    if timeout(STOP_WITHIN, tasks.join_all()).await.is_err() {
+    if timeout(SHUTDOWN_TIMEOUT, tasks.join_all()).await.is_err() {
         tracing::warn!("stopping with work unfinished; it will be rolled back");
     }
     bus.flush().await;
-    let _ = timeout(5 * RETRY_EVERY, ledger.close()).await;
+    let _ = timeout(LEDGER_CLOSE_TIMEOUT, ledger.close()).await;
     tracing::info!("{} has stopped", service.name());
     Ok(())
 }
 
-/// In place of this process, which loses nothing that a kill would not.
-fn start_afresh() -> anyhow::Result<()> {
+/// Replaces this process with a new one, which loses nothing that a kill would not.
+fn restart_process() -> anyhow::Result<()> {
     tracing::warn!("Postgres is back, perhaps as another server; starting afresh");
     let program = std::env::current_exe().context("finding the berth program")?;
     Err(Command::new(program).args(std::env::args_os().skip(1)).exec()).context("starting afresh")
+}
+
+struct Running {
+    ledger: Ledger,
+    bus: Bus,
+    tasks: JoinSet<()>,
 }
 
 /// Waits for Postgres and NATS for as long as it takes, but not through a wrong password.
@@ -221,25 +234,27 @@ async fn start(
     service: Service,
     settings: &Settings,
     shutdown: &Shutdown,
-) -> anyhow::Result<(Ledger, Bus, JoinSet<()>)> {
-    let pauses = ConstantBuilder::new().with_delay(RETRY_EVERY).without_max_times();
-    let mut last_said = String::new();
-    let mut say = |error: &(dyn std::error::Error + 'static)| {
-        if std::mem::replace(&mut last_said, describe(error)) != last_said {
-            tracing::info!("waiting: {last_said}");
+) -> anyhow::Result<Running> {
+    let backoff = ConstantBuilder::new().with_delay(RETRY_INTERVAL).without_max_times();
+    let mut last_reason = String::new();
+    let mut log_wait = |error: &(dyn std::error::Error + 'static)| {
+        let reason = describe(error);
+        if reason != last_reason {
+            tracing::info!("waiting: {reason}");
+            last_reason = reason;
         }
     };
     let is_transient = |error: &berth_ledger::Error| error.is_outage() || error.is_contention();
 
     let connect = || Bus::connect(&settings.nats, &settings.nats_security, &settings.instance);
     let bus = connect
-        .retry(pauses)
+        .retry(backoff)
         .when(ConnectError::is_transient)
-        .notify(|error, _| say(error))
+        .notify(|error, _| log_wait(error))
         .await?;
     let attempt = || async {
         let ledger = Ledger::connect(&settings.database, &settings.instance).await?;
-        let install_bus = bus.of_install(ledger.install().await?).await?;
+        let install_bus = bus.for_install(ledger.install().await?).await?;
         let store = ledger.clone();
         let bus = install_bus.clone();
         let tasks = match service {
@@ -253,11 +268,13 @@ async fn start(
             }
             Service::Allocator => berth_allocator::start(store, bus, settings, shutdown).await,
             Service::DeviceRegistry => berth_device_registry::start(store, bus, shutdown).await,
-            Service::Agent | Service::Operator => unreachable!("it has no ledger"),
+            Service::Agent | Service::Operator => {
+                unreachable!("the agent and the operator have no ledger")
+            }
         };
-        anyhow::Ok((ledger, install_bus, tasks?))
+        anyhow::Ok(Running { ledger, bus: install_bus, tasks: tasks? })
     };
     let attempts =
-        attempt.retry(pauses).when(|error| error.downcast_ref().is_some_and(is_transient));
-    attempts.notify(|error, _| say(&**error)).await
+        attempt.retry(backoff).when(|error| error.downcast_ref().is_some_and(is_transient));
+    attempts.notify(|error, _| log_wait(&**error)).await
 }

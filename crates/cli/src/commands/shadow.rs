@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::anyhow;
-use berth_kube_bridge::Survey;
+use berth_kube_bridge::ClusterSnapshot;
 use berth_manifest::Intake;
 use berth_model::catalog::Catalog;
 use berth_model::object::{Object, Spec};
@@ -18,7 +18,7 @@ use serde::Serialize;
 use super::JsonOutput;
 use crate::{input, output};
 
-/// More are counted, and listed only as JSON.
+/// Further pods are counted, and listed only as JSON.
 const PODS_SHOWN: usize = 20;
 
 /// Read a Kubernetes cluster, and report its stranded GPUs and what Berth would have done
@@ -39,14 +39,14 @@ pub struct Shadow {
     output: Option<JsonOutput>,
 }
 
-/// In cards.
+/// GPUs are counted in cards.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Standing {
+struct GpuSummary {
     gpus: f64,
     allocated: f64,
     stranded: f64,
-    /// Those with a pod on any card.
+    /// The nodes with a pod on any card.
     gpu_nodes_in_use: usize,
     waiting: usize,
 }
@@ -61,7 +61,7 @@ struct Decision {
 }
 
 #[derive(Serialize)]
-struct Holder {
+struct GpuPod {
     pod: String,
     node: String,
     gpus: f64,
@@ -70,14 +70,15 @@ struct Holder {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Findings {
-    today: Standing,
+    today: GpuSummary,
     /// With the pods that run left where they are.
-    from_now_on: Standing,
+    from_now_on: GpuSummary,
     /// With every GPU pod placed by Berth, in the order of their creation.
-    from_the_start: Standing,
+    from_the_start: GpuSummary,
     decisions: Vec<Decision>,
     /// The pods that have GPUs today.
-    holders: Vec<Holder>,
+    #[serde(rename = "holders")]
+    gpu_pods: Vec<GpuPod>,
 }
 
 fn full_name(record: &PodRecord) -> String {
@@ -85,27 +86,30 @@ fn full_name(record: &PodRecord) -> String {
     format!("{}/{}", berth_manifest::text(&rendered["metadata"]["namespace"]), record.name)
 }
 
-fn holder(record: &PodRecord) -> Option<Holder> {
+fn gpu_pod(record: &PodRecord) -> Option<GpuPod> {
     let milli: u32 = record.grants.iter().map(|grant| grant.milli).sum();
     let node = record.node.clone().filter(|_| milli > 0 && record.outcome.is_none())?;
-    Some(Holder { pod: full_name(record), node, gpus: f64::from(milli) / 1000.0 })
+    Some(GpuPod { pod: full_name(record), node, gpus: f64::from(milli) / 1000.0 })
 }
 
-/// Makes up the queues that are named and missing, and forgets such classes.
-fn complete(objects: &mut [Object]) -> anyhow::Result<Catalog> {
-    let (mut catalog, mut missing) = (Catalog::default(), BTreeSet::new());
+/// Adds each queue that an object names and that is missing, and drops references to missing classes.
+fn build_catalog(objects: &mut [Object]) -> anyhow::Result<Catalog> {
+    let mut catalog = Catalog::default();
+    let mut missing = BTreeSet::new();
     catalog.extend(objects)?;
     for object in objects {
         let (queue, class) = match &mut object.spec {
             Spec::Pod(pod) => {
-                pod.duration_millis = None;
+                pod.duration = None;
                 (pod.queue().to_owned(), &mut pod.priority_class)
             }
             Spec::Binding(binding) => (binding.queue.clone(), &mut binding.priority_class),
             _ => continue,
         };
         class.take_if(|name| !catalog.classes.contains_key(name));
-        missing.extend((!catalog.queues.contains_key(&queue)).then_some(queue));
+        if !catalog.queues.contains_key(&queue) {
+            missing.insert(queue);
+        }
     }
     for queue in missing {
         output::note(format_args!(
@@ -116,51 +120,58 @@ fn complete(objects: &mut [Object]) -> anyhow::Result<Catalog> {
     Ok(catalog)
 }
 
-fn simulate(catalog: &Catalog, objects: Vec<Object>) -> anyhow::Result<(Standing, Vec<PodRecord>)> {
+fn simulate(
+    catalog: &Catalog,
+    objects: Vec<Object>,
+) -> anyhow::Result<(GpuSummary, Vec<PodRecord>)> {
     let scenario =
         Scenario::on(Snapshot { catalog: catalog.clone(), ..Snapshot::default() }, objects)?;
     let world = World::new(&scenario, Options::default()).run(None, |_| {});
-    let (report, records) = (world.report(), world.records().collect::<Vec<_>>());
+    let report = world.report();
+    let records: Vec<_> = world.records().collect();
     let in_use: BTreeSet<_> = records
         .iter()
         .filter(|pod| !pod.grants.is_empty() && pod.outcome.is_none())
         .map(|pod| &pod.node)
         .collect();
-    let standing = Standing {
-        gpus: report.gpus.values().fold(0.0, |sum, own| sum + own.total),
+    let summary = GpuSummary {
+        gpus: report.gpus.values().fold(0.0, |sum, model| sum + model.total),
         allocated: report.allocated_at_end,
-        stranded: report.gpus.values().fold(0.0, |sum, own| sum + own.stranded),
+        stranded: report.gpus.values().fold(0.0, |sum, model| sum + model.stranded),
         gpu_nodes_in_use: in_use.len(),
         waiting: report.waiting,
     };
-    Ok((standing, records))
+    Ok((summary, records))
 }
 
-fn findings(Survey { mut objects, resident, .. }: Survey) -> anyhow::Result<Findings> {
-    let catalog = complete(&mut objects)?;
-    let waits = |object: &Object| {
+fn findings(
+    ClusterSnapshot { mut objects, node_owned_pods, .. }: ClusterSnapshot,
+) -> anyhow::Result<Findings> {
+    let catalog = build_catalog(&mut objects)?;
+    let is_pending = |object: &Object| {
         object.pod().is_some_and(|(pod, _)| pod.node.is_none() && pod.outcome.is_none())
     };
     let waiting: BTreeSet<String> = objects
         .iter()
-        .filter(|own| waits(own))
-        .map(|own| format!("{}/{}", own.key.namespace, own.key.name))
+        .filter(|object| is_pending(object))
+        .map(|object| format!("{}/{}", object.key.namespace, object.key.name))
         .collect();
-    // They stay in the workload, since what is stranded depends on what is asked for.
+    // Pending pods stay in the workload, since what is stranded depends on what is asked for.
     let mut frozen = objects.clone();
-    for pod in frozen.iter_mut().filter(|own| waits(own)).filter_map(Object::pod_mut) {
+    for pod in frozen.iter_mut().filter(|object| is_pending(object)).filter_map(Object::pod_mut) {
         std::sync::Arc::make_mut(&mut pod.shape).blocker =
             Some(Reason::new(Cause::SchedulingGated, ""));
     }
     let (today, records) = simulate(&catalog, frozen)?;
-    let holders = records.iter().filter_map(holder).collect();
+    let gpu_pods = records.iter().filter_map(gpu_pod).collect();
     let (from_now_on, records) = simulate(&catalog, objects.clone())?;
-    for object in objects.iter_mut().filter(|own| !resident.contains(&own.key)) {
-        object
-            .pod_mut()
-            .filter(|pod| !pod.shape.cards.is_empty() && pod.outcome.is_none())
-            .into_iter()
-            .for_each(|pod| pod.node = None);
+    for object in objects.iter_mut().filter(|object| !node_owned_pods.contains(&object.key)) {
+        if let Some(pod) = object.pod_mut()
+            && !pod.shape.cards.is_empty()
+            && pod.outcome.is_none()
+        {
+            pod.node = None;
+        }
     }
     let (from_the_start, _) = simulate(&catalog, objects)?;
 
@@ -171,22 +182,22 @@ fn findings(Survey { mut objects, resident, .. }: Survey) -> anyhow::Result<Find
                 (record.preemptions > 0).then(|| ("evict", "to make room".to_owned()))?
             }
             Some(node) => ("start", format!("on node {node}")),
-            None => ("wait", record.reason.map(|own| own.message).unwrap_or_default()),
+            None => ("wait", record.reason.map(|reason| reason.message).unwrap_or_default()),
         };
         Some(Decision { pod, action, detail })
     };
     let mut decisions: Vec<Decision> = records.into_iter().filter_map(decision).collect();
-    decisions.sort_by_key(|own| own.action);
-    Ok(Findings { today, from_now_on, from_the_start, decisions, holders })
+    decisions.sort_by_key(|decision| decision.action);
+    Ok(Findings { today, from_now_on, from_the_start, decisions, gpu_pods })
 }
 
 impl Shadow {
-    fn tried(&self) -> anyhow::Result<Vec<Object>> {
+    fn extra_objects(&self) -> anyhow::Result<Vec<Object>> {
         if self.files.is_empty() {
             return Ok(Vec::new());
         }
-        let (documents, mut intake) =
-            (input::read(&self.files, Default::default())?, Intake::default());
+        let documents = input::read(&self.files, Default::default())?;
+        let mut intake = Intake::default();
         let objects = documents
             .iter()
             .filter_map(|document| intake.admit(document.json.as_bytes()).transpose());
@@ -196,15 +207,19 @@ impl Shadow {
     }
 
     pub fn run(self) -> anyhow::Result<()> {
-        let (tried, runtime) =
-            (self.tried()?, tokio::runtime::Builder::new_current_thread().enable_all().build()?);
-        let mut survey = runtime.block_on(async {
-            berth_kube_bridge::survey(&berth_kube::Api::connect(self.kubeconfig.as_deref()).await?)
-                .await
+        let extra_objects = self.extra_objects()?;
+        let runtime = crate::current_thread_runtime()?;
+        let mut snapshot = runtime.block_on(async {
+            berth_kube_bridge::snapshot_cluster(
+                &berth_kube::Api::connect(self.kubeconfig.as_deref()).await?,
+            )
+            .await
         })?;
-        survey.notes.iter().for_each(|note| output::note(format_args!("note: {note}")));
-        survey.objects.extend(tried);
-        let findings = findings(survey)?;
+        for note in &snapshot.notes {
+            output::note(format_args!("note: {note}"));
+        }
+        snapshot.objects.extend(extra_objects);
+        let findings = findings(snapshot)?;
         if self.output.is_some() {
             return output::print_json(&findings);
         }
@@ -213,16 +228,14 @@ impl Shadow {
             ("Berth from now on", &findings.from_now_on),
             ("Berth from the start", &findings.from_the_start),
         ];
-        let rows = rows.map(|(name, own)| {
-            let [gpus, allocated, stranded] =
-                [own.gpus, own.allocated, own.stranded].map(output::number);
+        let rows = rows.map(|(name, summary)| {
             [
                 name.to_owned(),
-                gpus,
-                allocated,
-                stranded,
-                own.gpu_nodes_in_use.to_string(),
-                own.waiting.to_string(),
+                output::number(summary.gpus),
+                output::number(summary.allocated),
+                output::number(summary.stranded),
+                summary.gpu_nodes_in_use.to_string(),
+                summary.waiting.to_string(),
             ]
         });
         output::print(output::table(
@@ -234,14 +247,14 @@ impl Shadow {
         )?;
         output::print(format_args!(
             "GPUs are held by {}; -o json lists them.",
-            counted(findings.holders.len(), "pod")
+            counted(findings.gpu_pods.len(), "pod")
         ))?;
         if !findings.decisions.is_empty() {
             let rows = findings
                 .decisions
                 .iter()
                 .take(PODS_SHOWN)
-                .map(|own| [own.pod.as_str(), own.action, &own.detail]);
+                .map(|decision| [decision.pod.as_str(), decision.action, &decision.detail]);
             output::print(format_args!(
                 "\n{}",
                 output::table(&["POD", "BERTH WOULD", "DETAIL"], rows)

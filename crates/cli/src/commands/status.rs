@@ -5,7 +5,7 @@ use clap::ValueEnum;
 
 use super::JsonOutput;
 use super::serve::Service;
-use crate::client::Connection;
+use crate::connection::Connection;
 use crate::output::{self, number, percent};
 
 /// Count pods, nodes and GPUs, and show which services are up
@@ -33,7 +33,7 @@ impl Status {
             _ => true,
         };
         let replicas = Service::value_variants().iter().filter(is_expected).map(|service| {
-            match services.iter().filter(|heard| heard.service == service.name()).count() {
+            match services.iter().filter(|replica| replica.service == service.name()).count() {
                 0 => format!("{} DOWN", service.name()),
                 1 => service.name().to_owned(),
                 count => format!("{} x{count}", service.name()),

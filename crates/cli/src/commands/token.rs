@@ -4,8 +4,8 @@ use berth_api::{self as api, NewToken};
 use berth_model::access::TokenRole;
 
 use super::JsonOutput;
-use crate::client::Connection;
-use crate::{output, wrong_call};
+use crate::connection::Connection;
+use crate::{output, usage_error};
 
 /// Create, list and revoke the tokens that let people in
 #[derive(clap::Subcommand)]
@@ -97,7 +97,7 @@ impl Token {
                 output::print(output::table(&header, tokens.into_iter().map(row)))
             }
             Self::Revoke { name, release, connection } => {
-                // A person's has their source before it, as in `unix:LOGIN`.
+                // The name of a person's token begins with how they signed in, as in `unix:LOGIN`.
                 berth_model::accounts::check_login(&name.replacen(':', "-", 1))
                     .or_else(|_| berth_manifest::check_name("the token's name", &name))?;
                 let _: api::Token = connection
@@ -117,20 +117,20 @@ impl Token {
     }
 }
 
-fn row(api::Token { holder, state, created, expires, .. }: api::Token) -> [String; 9] {
+fn row(api::Token { caller, state, created, expires, .. }: api::Token) -> [String; 9] {
     let list = |names: Vec<String>| if names.is_empty() { "-".to_owned() } else { names.join(",") };
-    let (node, expires) =
-        (list(Vec::from_iter(holder.node)), expires.unwrap_or_else(|| "never".to_owned()));
+    let node = list(Vec::from_iter(caller.node));
+    let expires = expires.unwrap_or_else(|| "never".to_owned());
     [
-        holder.name,
-        holder.role.name().to_owned(),
+        caller.name,
+        caller.role.name().to_owned(),
         state,
-        list(holder.namespaces),
-        list(holder.queues),
+        list(caller.namespaces),
+        list(caller.queues),
         node,
         created,
         expires,
-        list(Vec::from_iter(holder.account)),
+        list(Vec::from_iter(caller.account)),
     ]
 }
 
@@ -150,7 +150,7 @@ impl Create {
         let lifetime =
             (expires != "never").then(|| humantime::parse_duration(&expires)).transpose();
         let lifetime =
-            lifetime.map_err(|error| wrong_call(format!("--expires {expires:?}: {error}")))?;
+            lifetime.map_err(|error| usage_error(format!("--expires {expires:?}: {error}")))?;
         let new = NewToken {
             name,
             role,

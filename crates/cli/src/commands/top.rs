@@ -4,7 +4,7 @@ use berth_api::{self as api, NodeTop};
 use berth_model::node_info::{CardMetrics, PodMetrics};
 
 use super::JsonOutput;
-use crate::client::Connection;
+use crate::connection::Connection;
 use crate::output;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -36,7 +36,7 @@ pub struct Top {
     connection: Connection,
 }
 
-fn known(value: Option<impl ToString>, unit: &str) -> String {
+fn or_dash(value: Option<impl ToString>, unit: &str) -> String {
     value.map_or("-".to_owned(), |value| value.to_string() + unit)
 }
 
@@ -48,17 +48,17 @@ fn node_row(NodeTop { node, usage }: &NodeTop) -> [String; 6] {
         output::number(usage.pods.iter().map(|pod| pod.cpu_milli).sum::<u64>() as f64 / 1000.0),
         format!("{}Mi", usage.pods.iter().map(|pod| pod.memory_mib).sum::<u64>()),
         usage.cards.len().to_string(),
-        known(busy.iter().sum::<u32>().checked_div(busy.len() as u32), "%"),
+        or_dash(busy.iter().sum::<u32>().checked_div(busy.len() as u32), "%"),
     ]
 }
 
 fn card_row(node: &str, card: &CardMetrics) -> [String; 4] {
-    let memory = format!("{}/{}Mi", known(card.used_memory_mib, ""), card.memory_mib);
-    [node.to_owned(), card.id.clone(), known(card.busy_percent, "%"), memory]
+    let memory = format!("{}/{}Mi", or_dash(card.used_memory_mib, ""), card.memory_mib);
+    [node.to_owned(), card.id.clone(), or_dash(card.busy_percent, "%"), memory]
 }
 
 fn pod_row(node: &str, pod: &PodMetrics) -> [String; 6] {
-    let gpu_memory = format!("{}/{}Mi", known(pod.gpu_memory_mib, ""), pod.gpu_share_mib);
+    let gpu_memory = format!("{}/{}Mi", or_dash(pod.gpu_memory_mib, ""), pod.gpu_share_mib);
     let cpu = output::number(pod.cpu_milli as f64 / 1000.0);
     [
         pod.namespace.clone(),
@@ -73,8 +73,8 @@ fn pod_row(node: &str, pod: &PodMetrics) -> [String; 6] {
 impl Top {
     pub fn run(self) -> anyhow::Result<()> {
         let mut nodes: Vec<NodeTop> = self.connection.client()?.get(api::TOP)?;
-        for own in &mut nodes {
-            own.usage.pods.retain(|pod| {
+        for top in &mut nodes {
+            top.usage.pods.retain(|pod| {
                 self.namespace.as_ref().is_none_or(|wanted| *wanted == pod.namespace)
             });
         }
@@ -87,9 +87,9 @@ impl Top {
         }
         let cards = nodes
             .iter()
-            .flat_map(|own| own.usage.cards.iter().map(|card| card_row(&own.node, card)));
+            .flat_map(|top| top.usage.cards.iter().map(|card| card_row(&top.node, card)));
         let pods =
-            nodes.iter().flat_map(|own| own.usage.pods.iter().map(|pod| pod_row(&own.node, pod)));
+            nodes.iter().flat_map(|top| top.usage.pods.iter().map(|pod| pod_row(&top.node, pod)));
         let tables = [
             (
                 Kind::Nodes,

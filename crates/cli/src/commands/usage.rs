@@ -6,7 +6,7 @@ use berth_api::{self as api, UsageItem};
 use clap::ValueEnum;
 use serde_json::{Map, Value, json};
 
-use crate::client::Connection;
+use crate::connection::Connection;
 use crate::output;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

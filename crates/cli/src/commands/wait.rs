@@ -6,16 +6,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail};
 use berth_api::Resource;
+use berth_client::Objects;
 use serde_json::Value;
 
-use super::kinds::{Target, is_namespaced, query, singular};
-use crate::client::{Connection, Objects};
-use crate::{output, wrong_call};
+use crate::connection::Connection;
+use crate::kinds::{Target, is_namespaced, query, singular};
+use crate::{output, usage_error};
 
 /// More objects than this are counted, not named.
 const NAMED_MAX: usize = 10;
-/// The first look is waited for even by a timeout of zero.
-const FIRST_LOOK_WITHIN: Duration = Duration::from_secs(60);
+/// The first list is waited for even when `--timeout` is zero.
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Goal {
@@ -27,7 +28,7 @@ enum Goal {
     Deleted,
 }
 
-/// With kubectl's spellings too.
+/// Accepts kubectl's spellings too.
 fn parse_goal(text: &str) -> Result<Goal, String> {
     match text.to_lowercase().as_str() {
         "scheduled" | "condition=podscheduled" => Ok(Goal::Scheduled),
@@ -65,7 +66,7 @@ pub struct Wait {
     goal: Option<Goal>,
     /// How long to wait; 0 looks once [default: no limit]
     #[arg(long, value_name = "TIME", value_parser = berth_manifest::parse_duration)]
-    timeout: Option<u64>,
+    timeout: Option<Duration>,
     /// [default: the login's, or default]
     #[arg(short, long)]
     namespace: Option<String>,
@@ -82,7 +83,7 @@ pub struct Wait {
 /// What is being waited for.
 struct Watch {
     resource: Resource,
-    /// All, if empty.
+    /// Empty means every object.
     names: Vec<String>,
     goal: Goal,
 }
@@ -92,7 +93,7 @@ impl Wait {
         let Target { resource, name, .. } = self.target;
         let names: Vec<String> = name.into_iter().chain(self.names).collect();
         if names.is_empty() != self.all {
-            return Err(wrong_call(format!(
+            return Err(usage_error(format!(
                 "name the {} to wait for, or pass --all",
                 resource.plural()
             )));
@@ -108,7 +109,7 @@ impl Wait {
             | (Resource::QueueBindings, Goal::Scheduled) => {}
             (Resource::Jobs, Goal::Succeeded | Goal::Failed | Goal::Finished) => {}
             _ => {
-                return Err(wrong_call(format!(
+                return Err(usage_error(format!(
                     "a {} is never {}",
                     singular(resource),
                     goal.word()
@@ -118,10 +119,11 @@ impl Wait {
 
         let client = self.connection.client()?;
         let namespace = (is_namespaced(resource) && !self.all_namespaces)
-            .then(|| client.namespace_or(&self.namespace).to_owned());
-        let deadline = self.timeout.map(|millis| Instant::now() + Duration::from_millis(millis));
-        let (watch, (sender, looks)) = (Watch { resource, names, goal }, mpsc::channel());
-        // On a thread, so that the deadline holds whatever the gateway does.
+            .then(|| client.namespace_or_default(&self.namespace).to_owned());
+        let deadline = self.timeout.map(|timeout| Instant::now() + timeout);
+        let watch = Watch { resource, names, goal };
+        let (sender, updates) = mpsc::channel();
+        // The watch has a thread, so that the deadline holds whatever the gateway does.
         std::thread::spawn(move || {
             let only = watch.names.first().filter(|_| watch.names.len() == 1);
             let ended = client.watch(
@@ -135,20 +137,22 @@ impl Wait {
             sender.send(ended.map(|()| Vec::new()))
         });
 
-        let mut outstanding = looks
-            .recv_timeout(FIRST_LOOK_WITHIN)
+        let mut outstanding = updates
+            .recv_timeout(FIRST_LIST_TIMEOUT)
             .map_err(|_| anyhow!("the gateway does not answer"))??;
         while !outstanding.is_empty() {
             let left = deadline.map_or(Duration::MAX, |deadline| {
                 deadline.saturating_duration_since(Instant::now())
             });
-            let Ok(look) = looks.recv_timeout(left) else {
+            let Ok(update) = updates.recv_timeout(left) else {
                 let more = outstanding.len().saturating_sub(NAMED_MAX);
                 outstanding.truncate(NAMED_MAX);
-                outstanding.extend((more > 0).then(|| format!("and {more} more")));
+                if more > 0 {
+                    outstanding.push(format!("and {more} more"));
+                }
                 bail!("timed out; not {} yet:\n  {}", goal.word(), outstanding.join("\n  "));
             };
-            outstanding = look?;
+            outstanding = update?;
         }
         output::print(goal.word())
     }
@@ -168,7 +172,7 @@ impl Goal {
 }
 
 impl Watch {
-    /// A line for each object that is not there yet; an error for one that never will be.
+    /// A line for each object that has yet to reach the goal; an error for one that never will.
     fn outstanding(&self, objects: &Objects) -> anyhow::Result<Vec<String>> {
         let name_of =
             |object: &Value| object["metadata"]["name"].as_str().unwrap_or_default().to_owned();
@@ -190,7 +194,7 @@ impl Watch {
                 .or(condition["type"].as_str())
                 .unwrap_or("Active");
             let has_ended = matches!(state, "Succeeded" | "Complete" | "Failed");
-            let is_there = match self.goal {
+            let has_reached_goal = match self.goal {
                 Goal::Scheduled => state == "Scheduled" || object["spec"]["nodeName"].is_string(),
                 Goal::Running => state == "Running",
                 Goal::Succeeded => has_ended && state != "Failed",
@@ -202,13 +206,14 @@ impl Watch {
                 .as_str()
                 .map(|message| format!(": {message}"))
                 .unwrap_or_default();
-            match format!("{kind}/{} is {state}{why}", name_of(object)) {
-                _ if is_there => {}
-                line if has_ended && self.goal != Goal::Deleted => {
-                    bail!("{line}, and will never be {}", self.goal.word())
-                }
-                line => lines.push(line),
+            if has_reached_goal {
+                continue;
             }
+            let line = format!("{kind}/{} is {state}{why}", name_of(object));
+            if has_ended && self.goal != Goal::Deleted {
+                bail!("{line}, and will never be {}", self.goal.word());
+            }
+            lines.push(line);
         }
         Ok(lines)
     }

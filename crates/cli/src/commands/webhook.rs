@@ -34,10 +34,8 @@ pub struct Webhook {
 
 impl Webhook {
     pub fn run(self) -> anyhow::Result<()> {
-        let (certificate, host) = (
-            self.cert_dir.join("tls.crt"),
-            self.url.host().unwrap_or_default().trim_matches(['[', ']']),
-        );
+        let certificate = self.cert_dir.join("tls.crt");
+        let host = berth_runtime::http::host_of(&self.url);
         if !certificate.exists() {
             let made = Certificate::new(vec![host.to_owned()], 1)?;
             std::fs::create_dir_all(&self.cert_dir)
@@ -48,7 +46,7 @@ impl Webhook {
                 .with_context(|| format!("writing a certificate in {}", self.cert_dir.display()))?;
         }
         let authority =
-            Some(self.cert_dir.join("ca.crt")).filter(|own| own.exists()).unwrap_or(certificate);
+            Some(self.cert_dir.join("ca.crt")).filter(|file| file.exists()).unwrap_or(certificate);
         berth_runtime::tls::read_certificates(&authority)?;
         let address = serde_json::json!({"url": format!("{}mutate", self.url)});
         output::print_manifests([&webhook_configuration(

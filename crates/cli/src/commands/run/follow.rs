@@ -7,189 +7,207 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use berth_api::{self as api, Cursor, LogEvent};
+use berth_client::{Client, LogRequest};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::manifests::Work;
-use crate::client::{Client, write_output};
-use crate::output;
+use super::manifests::Submission;
+use crate::pod_output::{self, PodOutput};
+use crate::{change, output};
 
-/// Each takes a stream, of which a token has only so many. `berth logs` shows the rest.
+/// Each followed pod takes a stream, of which a token has only so many. `berth logs` shows the rest.
 const FOLLOWED_MAX: usize = 32;
-const INTERRUPTED: u8 = 130;
-const TERMINATED: u8 = 143;
-const BROKEN_PIPE: u8 = 141;
+const EXIT_INTERRUPTED: u8 = 130;
+const EXIT_TERMINATED: u8 = 143;
+const EXIT_BROKEN_PIPE: u8 = 141;
 
-/// After so many, it ends even if the gateway never answers.
-const SIGNALS_HEEDED: usize = 3;
-const LAST_DELETION_WITHIN: Duration = Duration::from_secs(3);
+/// After this many signals, the command exits even if the gateway never answers.
+const SIGNALS_MAX: usize = 3;
+const LAST_DELETE_TIMEOUT: Duration = Duration::from_secs(3);
 
-enum News {
+enum Event {
     Interrupt,
     Terminate,
-    /// With the pod's rank. There is no ending if nobody reads its output any more.
-    Ended(usize, anyhow::Result<Option<Ending>>),
+    PodEnded { rank: usize, outcome: anyhow::Result<Outcome> },
 }
 
-enum Ending {
+enum Outcome {
     Exited(i32),
-    /// Another member failed, and that one's code is the gang's.
-    WithGang,
+    /// Another member failed, and the gang's exit code is that member's.
+    GangFailed,
     Deleted,
+    /// The pod still runs, but stdout has no reader any more.
+    BrokenPipe,
 }
 
-/// Signals are caught before anything is submitted, so that none leaves a pod behind.
+/// Signals are caught before anything is submitted, so that no signal leaves a pod behind.
 pub fn follow(
     client: &Client,
-    work: &Work,
+    submission: &Submission,
     submit: impl FnOnce() -> anyhow::Result<()>,
 ) -> anyhow::Result<ExitCode> {
-    let (sender, news) = mpsc::channel();
+    let (sender, events) = mpsc::channel();
     catch_signals(sender.clone())?;
     submit()?;
-    let mut unfinished: BTreeSet<usize> = (0..work.pods.len()).collect();
-    let start = |rank: usize| {
-        let (client, sender) = (client.clone(), sender.clone());
-        let (namespace, name, is_gang) =
-            (work.namespace.clone(), work.pods[rank].clone(), work.pods.len() > 1);
+    let start_following = |rank: usize| {
+        let client = client.clone();
+        let sender = sender.clone();
+        let namespace = submission.namespace.clone();
+        let pod = submission.pods[rank].clone();
+        let is_gang = submission.pods.len() > 1;
         std::thread::spawn(move || {
-            sender
-                .send(News::Ended(rank, follow_pod(&client, (&namespace, &name), (rank, is_gang))))
+            let outcome = follow_pod(&client, &namespace, &pod, rank, is_gang);
+            sender.send(Event::PodEnded { rank, outcome })
         });
     };
-    let mut unfollowed = 0..work.pods.len();
-    unfollowed.by_ref().take(FOLLOWED_MAX).for_each(start);
+    let mut unfollowed = 0..submission.pods.len();
+    for rank in unfollowed.by_ref().take(FOLLOWED_MAX) {
+        start_following(rank);
+    }
 
-    let delete = |ranks: &BTreeSet<usize>| {
-        let binding = work.objects.get(work.pods.len());
-        let objects: Vec<_> =
-            ranks.iter().map(|rank| &work.objects[*rank]).chain(binding).cloned().collect();
-        if objects.is_empty() {
-            Ok(())
-        } else {
-            client.change_objects(api::DELETE, &objects).map(drop)
-        }
-    };
-    let mut failure = None;
+    let mut unfinished: BTreeSet<usize> = (0..submission.pods.len()).collect();
+    let mut first_failure = None;
     let mut has_gang_failed = false;
     let mut was_interrupted = false;
-    while !unfinished.is_empty() {
-        match news.recv()? {
-            News::Ended(rank, ending) => {
-                unfinished.remove(&rank);
-                match ending? {
-                    Some(Ending::Exited(code)) => failure = failure.or((code != 0).then_some(code)),
-                    Some(Ending::WithGang) => has_gang_failed = true,
-                    // Nothing here would replace it, so the rest would wait for ever.
-                    Some(Ending::Deleted) => {
-                        return delete(&unfinished).map(|()| ExitCode::FAILURE);
-                    }
-                    None => {
-                        unfinished.insert(rank);
-                        return delete(&unfinished).map(|()| BROKEN_PIPE.into());
-                    }
-                }
-                unfollowed.next().into_iter().for_each(start);
-            }
-            News::Interrupt
-                if !std::mem::replace(&mut was_interrupted, true)
-                    && interrupt(client, work, &unfinished)? => {}
-            News::Interrupt => return delete(&unfinished).map(|()| INTERRUPTED.into()),
-            News::Terminate => return delete(&unfinished).map(|()| TERMINATED.into()),
+    let exit_code = loop {
+        if unfinished.is_empty() {
+            break u8::try_from(first_failure.unwrap_or(has_gang_failed.into())).unwrap_or(1);
         }
-    }
-    delete(&unfinished)?;
-    Ok(u8::try_from(failure.unwrap_or(has_gang_failed.into())).unwrap_or(1).into())
+        match events.recv()? {
+            Event::PodEnded { rank, outcome } => {
+                match outcome? {
+                    Outcome::Exited(0) => {}
+                    Outcome::Exited(code) => first_failure = first_failure.or(Some(code)),
+                    Outcome::GangFailed => has_gang_failed = true,
+                    // Nothing would replace a deleted member, so the rest would wait for ever.
+                    Outcome::Deleted => {
+                        unfinished.remove(&rank);
+                        break 1;
+                    }
+                    Outcome::BrokenPipe => break EXIT_BROKEN_PIPE,
+                }
+                unfinished.remove(&rank);
+                if let Some(next) = unfollowed.next() {
+                    start_following(next);
+                }
+            }
+            Event::Interrupt => {
+                if was_interrupted || !interrupt(client, submission, &unfinished)? {
+                    break EXIT_INTERRUPTED;
+                }
+                was_interrupted = true;
+            }
+            Event::Terminate => break EXIT_TERMINATED,
+        }
+    };
+    delete(client, submission, &unfinished)?;
+    Ok(exit_code.into())
 }
 
-fn catch_signals(sender: mpsc::Sender<News>) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    let [interrupt, terminate] =
-        runtime.block_on(async { [SignalKind::interrupt(), SignalKind::terminate()].map(signal) });
-    let (mut interrupt, mut terminate) = (interrupt?, terminate?);
+/// Deletes the pods of these ranks, and the gang's binding if there is one.
+fn delete(client: &Client, submission: &Submission, ranks: &BTreeSet<usize>) -> anyhow::Result<()> {
+    let pods = ranks.iter().map(|rank| &submission.objects[*rank]);
+    let binding = submission.objects.get(submission.pods.len());
+    let objects: Vec<_> = pods.chain(binding).cloned().collect();
+    if objects.is_empty() {
+        return Ok(());
+    }
+    change::send_objects(client, api::DELETE, &objects)
+}
+
+fn catch_signals(sender: mpsc::Sender<Event>) -> anyhow::Result<()> {
+    let runtime = crate::current_thread_runtime()?;
+    let mut interrupt = runtime.block_on(async { signal(SignalKind::interrupt()) })?;
+    let mut terminate = runtime.block_on(async { signal(SignalKind::terminate()) })?;
     std::thread::spawn(move || {
-        for _ in 0..SIGNALS_HEEDED {
-            let news = runtime.block_on(async {
+        for _ in 0..SIGNALS_MAX {
+            let event = runtime.block_on(async {
                 tokio::select! {
-                    _ = interrupt.recv() => News::Interrupt,
-                    _ = terminate.recv() => News::Terminate,
+                    _ = interrupt.recv() => Event::Interrupt,
+                    _ = terminate.recv() => Event::Terminate,
                 }
             });
-            let _ = sender.send(news);
+            let _ = sender.send(event);
         }
-        std::thread::sleep(LAST_DELETION_WITHIN);
+        std::thread::sleep(LAST_DELETE_TIMEOUT);
         output::note(
             "berth: the gateway does not answer, so its pods may still run; see `berth get pods`",
         );
-        std::process::exit(INTERRUPTED.into());
+        std::process::exit(EXIT_INTERRUPTED.into());
     });
     Ok(())
 }
 
-/// False if none of them runs, so that there is nobody to pass it to.
-fn interrupt(client: &Client, work: &Work, ranks: &BTreeSet<usize>) -> anyhow::Result<bool> {
-    let mut was_passed = false;
+/// Passes SIGINT on to the pods of these ranks. Returns false if none of them is running.
+fn interrupt(
+    client: &Client,
+    submission: &Submission,
+    ranks: &BTreeSet<usize>,
+) -> anyhow::Result<bool> {
+    let mut was_delivered = false;
     for rank in ranks {
-        was_passed |= client
-            .post::<bool>(&format!("/v1/interrupt/{}/{}", work.namespace, work.pods[*rank]), &())?;
+        let path = format!("/v1/interrupt/{}/{}", submission.namespace, submission.pods[*rank]);
+        was_delivered |= client.post::<bool>(&path, &())?;
     }
-    Ok(was_passed)
+    Ok(was_delivered)
 }
 
-/// The first member tells why a whole gang waits.
 fn follow_pod(
     client: &Client,
-    pod: (&str, &str),
-    (rank, is_gang): (usize, bool),
-) -> anyhow::Result<Option<Ending>> {
-    let (mut last_said, mut has_waited, mut unfinished) =
-        (String::new(), false, [Vec::new(), Vec::new()]);
-    let mut say = |message: String| {
-        if last_said != message {
-            output::note(format_args!("berth: pod/{}: {}", pod.1, berth_model::run::sanitize(&message)));
-            last_said = message;
+    namespace: &str,
+    pod: &str,
+    rank: usize,
+    is_gang: bool,
+) -> anyhow::Result<Outcome> {
+    let mut output = if is_gang { PodOutput::line_buffered() } else { PodOutput::Unbuffered };
+    let mut has_waited = false;
+    let mut last_note = String::new();
+    let mut note = |message: String| {
+        if last_note != message {
+            pod_output::note(pod, &message);
+            last_note = message;
         }
     };
-    let ending =
-        client.logs(pod, &[("follow", "true")], (Some(Cursor::default()), true), |event| {
-            match event {
-                LogEvent::Output { is_stderr, data, .. } => {
-                    if !write_output(
-                        is_stderr,
-                        &data,
-                        Some(&mut unfinished[usize::from(is_stderr)]).filter(|_| is_gang),
-                    )? {
-                        return Ok(ControlFlow::Break(None));
-                    }
+    let request = LogRequest {
+        namespace,
+        pod,
+        query: &[("follow", "true")],
+        after: Some(Cursor::default()),
+        retry_forever: true,
+    };
+    let outcome = client.logs(request, |event| {
+        match event {
+            LogEvent::Output { is_stderr, data, .. } => {
+                if !output.write(is_stderr, &data)? {
+                    return Ok(ControlFlow::Break(Outcome::BrokenPipe));
                 }
-                LogEvent::Waiting { message: Some(message), .. } if rank == 0 => {
-                    has_waited = true;
-                    say(format!("it waits: {message}"));
-                }
-                LogEvent::Placed { node, attempt, .. } if has_waited || attempt > 0 => {
-                    say(format!(
-                        "it starts{} on node {node}",
-                        if attempt > 0 { " afresh" } else { "" }
-                    ));
-                }
-                LogEvent::Notice { message } => say(message),
-                LogEvent::Ended { exit_code, reason, message } => {
-                    message.into_iter().for_each(&mut say);
-                    let ending = match reason.as_deref() {
-                        Some(berth_model::names::GANG_FAILED) => Ending::WithGang,
-                        _ => Ending::Exited(exit_code),
-                    };
-                    return Ok(ControlFlow::Break(Some(ending)));
-                }
-                LogEvent::Deleted => {
-                    say("it has been deleted".into());
-                    return Ok(ControlFlow::Break(Some(Ending::Deleted)));
-                }
-                LogEvent::Waiting { .. } | LogEvent::Placed { .. } | LogEvent::Synced => {}
             }
-            Ok(ControlFlow::Continue(()))
-        })?;
-    for (at, rest) in unfinished.iter_mut().enumerate() {
-        write_output(at == 1, "", Some(rest))?;
-    }
-    Ok(ending)
+            // A gang waits for one reason, so only its first member shows the reason.
+            LogEvent::Waiting { message: Some(message), .. } if rank == 0 => {
+                has_waited = true;
+                note(format!("it waits: {message}"));
+            }
+            LogEvent::Placed { node, attempt, .. } if has_waited || attempt > 0 => {
+                let afresh = if attempt > 0 { " afresh" } else { "" };
+                note(format!("it starts{afresh} on node {node}"));
+            }
+            LogEvent::Notice { message } => note(message),
+            LogEvent::Ended { exit_code, reason, message } => {
+                if let Some(message) = message {
+                    note(message);
+                }
+                return Ok(ControlFlow::Break(match reason.as_deref() {
+                    Some(berth_model::names::GANG_FAILED) => Outcome::GangFailed,
+                    _ => Outcome::Exited(exit_code),
+                }));
+            }
+            LogEvent::Deleted => {
+                note("it has been deleted".into());
+                return Ok(ControlFlow::Break(Outcome::Deleted));
+            }
+            LogEvent::Waiting { .. } | LogEvent::Placed { .. } | LogEvent::Synced => {}
+        }
+        Ok(ControlFlow::Continue(()))
+    })?;
+    output.flush()?;
+    Ok(outcome)
 }

@@ -8,20 +8,22 @@ use serde_json::{Value, json};
 
 use super::{Gpus, Run};
 
-pub struct Work {
+pub struct Submission {
     pub namespace: String,
-    /// By rank.
+    /// The pods' names, by rank.
     pub pods: Vec<String>,
     /// The pods, and then a gang's binding.
     pub objects: Vec<Value>,
 }
 
 /// In a manifest, `$$` is one `$`, and a lone one may begin a reference.
-fn literal(text: &str) -> String {
+fn escape_dollars(text: &str) -> String {
     text.replace('$', "$$")
 }
 
-fn given<const N: usize>(entries: [(&str, Option<&String>); N]) -> BTreeMap<String, String> {
+fn entries_with_values<const N: usize>(
+    entries: [(&str, Option<&String>); N],
+) -> BTreeMap<String, String> {
     entries.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.clone()))).collect()
 }
 
@@ -32,8 +34,8 @@ fn current_dir() -> anyhow::Result<String> {
 }
 
 impl Run {
-    pub(super) fn work(&self, namespace: &str) -> anyhow::Result<Work> {
-        let name = self.name.clone().unwrap_or_else(|| self.made_up_name());
+    pub(super) fn submission(&self, namespace: &str) -> anyhow::Result<Submission> {
+        let name = self.name.clone().unwrap_or_else(|| self.generate_name());
         let gang = Some(&name).filter(|_| self.nodes > 1);
         let pods = match gang {
             Some(name) => (0..self.nodes).map(|rank| format!("{name}-{rank}")).collect(),
@@ -41,17 +43,19 @@ impl Run {
         };
         let here =
             (self.image.is_none() && self.workdir.is_none()).then(current_dir).transpose()?;
-        let mut annotations = given([
+        let mut annotations = entries_with_values([
             (names::DURATION, self.duration.as_ref()),
             (names::PREFERRED_DIR, here.as_ref()),
         ]);
-        annotations.extend(self.cpu_bind.then(|| (names::CPU_BIND.to_owned(), "true".to_owned())));
+        if self.cpu_bind {
+            annotations.insert(names::CPU_BIND.to_owned(), "true".to_owned());
+        }
         for (plugin, request) in &self.plugins {
             annotations.insert(format!("{}{plugin}", names::PLUGIN_PREFIX), request.text.clone());
         }
         let metadata = json!({
             "namespace": namespace,
-            "labels": given([(names::QUEUE_LABEL, self.queue.as_ref()), (names::BINDING_LABEL, gang)]),
+            "labels": entries_with_values([(names::QUEUE_LABEL, self.queue.as_ref()), (names::BINDING_LABEL, gang)]),
             "annotations": annotations,
         });
         let template =
@@ -69,14 +73,14 @@ impl Run {
                 "spec": {"queue": self.queue, "minMember": self.nodes},
             })
         });
-        Ok(Work {
+        Ok(Submission {
             namespace: namespace.to_owned(),
             objects: pods.iter().map(pod).chain(binding).collect(),
             pods,
         })
     }
 
-    fn made_up_name(&self) -> String {
+    fn generate_name(&self) -> String {
         let program = self
             .command
             .first()
@@ -93,13 +97,13 @@ impl Run {
     }
 
     fn spec(&self) -> anyhow::Result<Value> {
-        let runs = if self.image.is_some() {
+        let runtime_label = if self.image.is_some() {
             names::RUNS_CONTAINERS_LABEL
         } else {
             names::RUNS_PROCESSES_LABEL
         };
         let selector: BTreeMap<String, String> =
-            self.selectors.iter().cloned().chain([(runs.into(), "true".into())]).collect();
+            self.selectors.iter().cloned().chain([(runtime_label.into(), "true".into())]).collect();
         let mut spec = json!({"restartPolicy": "Never", "nodeSelector": selector, "containers": [self.container()?]});
         if let Some(class) = &self.priority_class {
             spec["priorityClassName"] = class.as_str().into();
@@ -116,39 +120,46 @@ impl Run {
     }
 
     fn container(&self) -> anyhow::Result<Value> {
-        let mut limits = given([
+        let mut limits = entries_with_values([
             (names::CPU, self.cpu.as_ref()),
             (names::MEMORY, self.memory.as_ref()),
             (names::GPU_MEMORY, self.gpu_memory.as_ref()),
         ]);
-        limits.extend(self.gpus.map(|gpus| match gpus {
-            Gpus::Whole(count) => (names::GPU.to_owned(), count.to_string()),
-            Gpus::Milli(milli) => (names::GPU_MILLI.to_owned(), milli.to_string()),
-        }));
+        if let Some(gpus) = self.gpus {
+            let (resource, amount) = match gpus {
+                Gpus::Whole(count) => (names::GPU, count),
+                Gpus::Milli(milli) => (names::GPU_MILLI, milli),
+            };
+            limits.insert(resource.to_owned(), amount.to_string());
+        }
         limits.extend(self.resources.iter().cloned());
 
-        let mut variables =
-            given([("PATH", std::env::var("PATH").ok().as_ref().filter(|_| self.image.is_none()))]);
+        let mut variables = entries_with_values([(
+            "PATH",
+            std::env::var("PATH").ok().as_ref().filter(|_| self.image.is_none()),
+        )]);
         for word in &self.environment {
-            let own = || {
+            let inherited = || {
                 std::env::var(word)
                     .map(|value| (word.clone(), value))
                     .with_context(|| format!("--env {word}"))
             };
-            variables.extend([super::parse_pair(word).or_else(|_| own())?]);
+            let (name, value) = super::parse_pair(word).or_else(|_| inherited())?;
+            variables.insert(name, value);
         }
         let variables: Vec<Value> = variables
             .iter()
-            .map(|(name, value)| json!({"name": name, "value": literal(value)}))
+            .map(|(name, value)| json!({"name": name, "value": escape_dollars(value)}))
             .collect();
         let mut container =
             json!({"name": "main", "env": variables, "resources": {"limits": limits}});
         if !self.command.is_empty() {
-            container["command"] = self.command.iter().map(|word| literal(word)).collect();
+            container["command"] = self.command.iter().map(|word| escape_dollars(word)).collect();
         }
-        for (field, value) in
-            given([("image", self.image.as_ref()), ("workingDir", self.workdir.as_ref())])
-        {
+        for (field, value) in entries_with_values([
+            ("image", self.image.as_ref()),
+            ("workingDir", self.workdir.as_ref()),
+        ]) {
             container[field] = value.into();
         }
         Ok(container)

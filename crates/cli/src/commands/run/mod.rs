@@ -6,13 +6,15 @@ mod manifests;
 use std::process::ExitCode;
 
 use berth_api::{self as api, Resource};
+use berth_client::Client;
 use berth_model::cards::WHOLE_MILLI;
-use berth_model::quantity::Quantity;
 use berth_model::limits;
+use berth_model::quantity::Quantity;
 
-use super::kinds::{Target, singular};
-use crate::client::Connection;
-use crate::output;
+use self::manifests::Submission;
+use crate::connection::Connection;
+use crate::kinds::{Target, singular};
+use crate::{change, output};
 
 /// Queue a command, show its output, and exit with its code
 ///
@@ -116,28 +118,33 @@ fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
 impl Run {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let client = self.connection.client()?;
-        let work = self.work(client.namespace_or(&self.namespace))?;
+        let submission = self.submission(client.namespace_or_default(&self.namespace))?;
         let submit = || {
-            // An apply would take an equal pod for its own, and change a gang that runs.
-            for (resource, name) in [
-                (Resource::Pods, Some(&work.pods[0])),
-                (Resource::QueueBindings, self.name.as_ref()),
-            ] {
-                let Some(name) = name.filter(|_| self.name.is_some()) else { continue };
-                let taken =
-                    Target::of(resource).fetch(&client, Some(&work.namespace), Some(name))?;
-                anyhow::ensure!(
-                    taken.is_empty(),
-                    "{} {name:?} already exists; delete it, or choose another --name",
-                    singular(resource)
-                );
-            }
-            client.change_objects(api::APPLY, &work.objects).map(drop)
+            self.check_name_is_free(&client, &submission)?;
+            change::send_objects(&client, api::APPLY, &submission.objects)
         };
         if !self.detach {
-            return follow::follow(&client, &work, submit);
+            return follow::follow(&client, &submission, submit);
         }
         submit()?;
-        output::print(work.pods.join("\n")).map(|()| ExitCode::SUCCESS)
+        output::print(submission.pods.join("\n"))?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// An apply would adopt an equal pod of the same name, and would change a gang that is running.
+    fn check_name_is_free(&self, client: &Client, submission: &Submission) -> anyhow::Result<()> {
+        let Some(given) = &self.name else { return Ok(()) };
+        for (resource, name) in
+            [(Resource::Pods, &submission.pods[0]), (Resource::QueueBindings, given)]
+        {
+            let existing =
+                Target::of(resource).fetch(client, Some(&submission.namespace), Some(name))?;
+            anyhow::ensure!(
+                existing.is_empty(),
+                "{} {name:?} already exists; delete it, or choose another --name",
+                singular(resource)
+            );
+        }
+        Ok(())
     }
 }

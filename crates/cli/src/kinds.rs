@@ -1,8 +1,13 @@
 //! The names by which `get` and `delete` know each kind.
 
 use berth_api::Resource;
+use berth_client::Client;
+use berth_model::object::Kind;
+use serde_json::value::RawValue;
 
-fn other_names(resource: Resource) -> &'static [&'static str] {
+use crate::header::ObjectHeader;
+
+fn aliases(resource: Resource) -> &'static [&'static str] {
     match resource {
         Resource::Nodes => &["node", "no"],
         Resource::Devices => &["device", "gpus", "gpu"],
@@ -26,7 +31,7 @@ fn other_names(resource: Resource) -> &'static [&'static str] {
 }
 
 pub fn singular(resource: Resource) -> &'static str {
-    other_names(resource)[0]
+    aliases(resource)[0]
 }
 
 pub fn is_namespaced(resource: Resource) -> bool {
@@ -47,7 +52,7 @@ pub struct Target {
     pub resource: Resource,
     pub name: Option<String>,
     /// For rules, if the word used says which of their two kinds is meant.
-    pub rule_kind: Option<berth_model::object::Kind>,
+    pub rule_kind: Option<Kind>,
 }
 
 impl std::str::FromStr for Target {
@@ -59,24 +64,24 @@ impl std::str::FromStr for Target {
         let word = word.to_lowercase();
         let resource = Resource::ALL
             .into_iter()
-            .find(|resource| resource.plural() == word || other_names(*resource).contains(&&*word));
+            .find(|resource| resource.plural() == word || aliases(*resource).contains(&&*word));
         let resource = resource.ok_or_else(|| {
             format!("choose from {}", Resource::ALL.map(Resource::plural).join(", "))
         })?;
         let rule_kind = match word.as_bytes() {
             _ if resource != Resource::Rules => None,
-            [b'c', ..] => Some(berth_model::object::Kind::ClusterPodAssignmentRule),
-            [b'p', ..] => Some(berth_model::object::Kind::PodAssignmentRule),
+            [b'c', ..] => Some(Kind::ClusterPodAssignmentRule),
+            [b'p', ..] => Some(Kind::PodAssignmentRule),
             _ => None,
         };
         Ok(Self { resource, name, rule_kind })
     }
 }
 
-pub fn items_in(list: &[u8]) -> anyhow::Result<Vec<Box<serde_json::value::RawValue>>> {
+pub fn items_in(list: &[u8]) -> anyhow::Result<Vec<Box<RawValue>>> {
     #[derive(serde::Deserialize)]
     struct List {
-        items: Vec<Box<serde_json::value::RawValue>>,
+        items: Vec<Box<RawValue>>,
     }
     Ok(serde_json::from_slice::<List>(list)?.items)
 }
@@ -97,16 +102,16 @@ impl Target {
     /// The objects of this kind in `namespace`, or in all, each as JSON.
     pub fn fetch(
         &self,
-        client: &crate::client::Client,
+        client: &Client,
         namespace: Option<&str>,
         name: Option<&str>,
-    ) -> anyhow::Result<Vec<Box<serde_json::value::RawValue>>> {
+    ) -> anyhow::Result<Vec<Box<RawValue>>> {
         let mut items = items_in(&client.list(self.resource, &query(namespace, name))?)?;
         if let Some(kind) = self.rule_kind {
-            items.retain(|item| super::results::Head::of(item.get()).kind == kind.name());
+            items.retain(|item| ObjectHeader::parse(item.get()).kind == kind.name());
         }
         if self.resource == Resource::Rules {
-            // The order in which they apply. The rest of it is the gateway's own.
+            // Rules are listed in the order in which they apply. Ties keep the gateway's order.
             items.sort_by_cached_key(|item| {
                 serde_json::from_str::<serde_json::Value>(item.get())
                     .ok()

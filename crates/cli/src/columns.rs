@@ -5,9 +5,9 @@ use std::time::SystemTime;
 use berth_api::Resource;
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::cards::WHOLE_MILLI;
-use berth_model::quantity::Quantity;
-use berth_model::placement::Grant;
 use berth_model::names;
+use berth_model::placement::Grant;
+use berth_model::quantity::Quantity;
 use serde_json::Value;
 
 use crate::output;
@@ -20,8 +20,13 @@ const NAMESPACE: Column = ("NAMESPACE", |o| text(&o["metadata"]["namespace"]));
 const NAME: Column = ("NAME", |o| text(&o["metadata"]["name"]));
 const AGE: Column = ("AGE", age);
 
-/// The usual columns, and those that `-o wide` adds.
-fn columns(resource: Resource) -> (&'static [Column], &'static [Column]) {
+struct Columns {
+    usual: &'static [Column],
+    /// The columns that `-o wide` adds.
+    wide: &'static [Column],
+}
+
+fn columns(resource: Resource) -> Columns {
     match resource {
         Resource::Nodes => NODES,
         Resource::Devices => DEVICES,
@@ -40,11 +45,11 @@ pub struct Layout(Vec<Column>);
 
 impl Layout {
     pub fn new(resource: Resource, all_namespaces: bool, wide: bool) -> Self {
-        let (usual, more) = columns(resource);
+        let Columns { usual, wide: more } = columns(resource);
         let shows_namespace = match resource {
             Resource::Rules => true,
             Resource::Changes => false,
-            _ => all_namespaces && super::kinds::is_namespaced(resource),
+            _ => all_namespaces && crate::kinds::is_namespaced(resource),
         };
         let namespace = shows_namespace.then_some(&NAMESPACE).into_iter();
         Self(namespace.chain(usual).chain(more.iter().filter(|_| wide)).copied().collect())
@@ -59,8 +64,8 @@ impl Layout {
     }
 }
 
-const NODES: (&[Column], &[Column]) = (
-    &[
+const NODES: Columns = Columns {
+    usual: &[
         NAME,
         ("STATUS", |o| {
             match (
@@ -89,7 +94,7 @@ const NODES: (&[Column], &[Column]) = (
         ("PODS", |o| allocated(o, names::PODS)),
         AGE,
     ],
-    &[
+    wide: &[
         ("ADDRESS", |o| text(&o["status"]["addresses"][0]["address"])),
         ("TAINTS", |o| {
             joined(
@@ -107,17 +112,17 @@ const NODES: (&[Column], &[Column]) = (
             joined(conditions.map(|condition| text(&condition["message"])).chain(cards))
         }),
     ],
-);
+};
 
-const DEVICES: (&[Column], &[Column]) = (
-    &[
+const DEVICES: Columns = Columns {
+    usual: &[
         ("NODE", |o| text(&o["spec"]["nodeName"])),
         ("RESOURCE", |o| text(&o["spec"]["resource"])),
         ("ID", |o| text(&o["spec"]["id"])),
         ("MODEL", |o| text(&o["spec"]["model"])),
         ("STATUS", |o| {
-            let by_presence = if o["status"]["present"] == true { "Healthy" } else { "Gone" };
-            o["status"]["health"].as_str().unwrap_or(by_presence).to_owned()
+            let fallback = if o["status"]["present"] == true { "Healthy" } else { "Gone" };
+            o["status"]["health"].as_str().unwrap_or(fallback).to_owned()
         }),
         ("COMPUTE", |o| format!("{}/{WHOLE_MILLI}", o["status"]["milli"])),
         ("MEMORY", |o| match o["spec"]["memoryMiB"].as_u64() {
@@ -126,27 +131,30 @@ const DEVICES: (&[Column], &[Column]) = (
         }),
         ("PODS", |o| joined(items(&o["status"]["pods"]).map(text))),
     ],
-    &[
+    wide: &[
         ("NUMA", |o| text(&o["spec"]["numaNode"])),
         ("LINKS", |o| pairs(&o["spec"]["links"])),
         ("MESSAGE", |o| text(&o["status"]["message"])),
     ],
-);
+};
 
-const PODS: (&[Column], &[Column]) = (
-    &[
+const PODS: Columns = Columns {
+    usual: &[
         NAME,
-        ("STATUS", |o| match o["metadata"]["deletionTimestamp"].is_string() {
-            true => "Terminating".to_owned(),
-            false => text(&o["status"]["phase"]),
+        ("STATUS", |o| {
+            if o["metadata"]["deletionTimestamp"].is_string() {
+                "Terminating".to_owned()
+            } else {
+                text(&o["status"]["phase"])
+            }
         }),
         ("QUEUE", |o| text(&o["metadata"]["annotations"][names::ASSIGNED_QUEUE])),
         ("NODE", |o| text(&o["spec"]["nodeName"])),
         ("DEVICES", devices),
-        ("REASON", |o| text(&latest_word(o)["reason"])),
+        ("REASON", |o| text(&main_reason(o)["reason"])),
         AGE,
     ],
-    &[
+    wide: &[
         ("PRIORITY", |o| o["spec"]["priority"].as_i64().unwrap_or(0).to_string()),
         ("RULES", |o| text(&o["metadata"]["annotations"][names::APPLIED_RULES])),
         ("BY", |o| text(&o["metadata"]["annotations"][names::SUBMITTED_BY])),
@@ -155,14 +163,17 @@ const PODS: (&[Column], &[Column]) = (
             o["metadata"]["annotations"][names::PREEMPTIONS].as_str().unwrap_or("0").to_owned()
         }),
         ("RESTARTS", |o| {
-            containers(o).filter_map(|own| own["restartCount"].as_u64()).sum::<u64>().to_string()
+            containers(o)
+                .filter_map(|container| container["restartCount"].as_u64())
+                .sum::<u64>()
+                .to_string()
         }),
-        ("MESSAGE", |o| text(&latest_word(o)["message"])),
+        ("MESSAGE", |o| text(&main_reason(o)["message"])),
     ],
-);
+};
 
-const JOBS: (&[Column], &[Column]) = (
-    &[
+const JOBS: Columns = Columns {
+    usual: &[
         NAME,
         ("STATUS", |o| match o["status"]["conditions"][0]["type"].as_str() {
             Some(outcome) => outcome.to_owned(),
@@ -181,11 +192,11 @@ const JOBS: (&[Column], &[Column]) = (
         ("FAILED", |o| text(&o["status"]["failed"])),
         AGE,
     ],
-    &[],
-);
+    wide: &[],
+};
 
-const QUEUES: (&[Column], &[Column]) = (
-    &[
+const QUEUES: Columns = Columns {
+    usual: &[
         NAME,
         ("STATE", |o| text(&o["status"]["state"])),
         ("WEIGHT", |o| o["spec"]["weight"].as_f64().unwrap_or(1.0).to_string()),
@@ -198,7 +209,7 @@ const QUEUES: (&[Column], &[Column]) = (
         ("PENDING", |o| text(&o["status"]["pending"])),
         AGE,
     ],
-    &[
+    wide: &[
         ("CPU", |o| within_limit(o, names::CPU)),
         ("MEMORY", |o| within_limit(o, names::MEMORY)),
         ("GPU-HOURS", |o| match o["status"]["gpuHoursSpent"].as_f64() {
@@ -225,10 +236,10 @@ const QUEUES: (&[Column], &[Column]) = (
         ("GUARANTEES", |o| pairs(&o["status"]["guaranteed"])),
         ("LIMITS", |o| pairs(&o["spec"]["limit"])),
     ],
-);
+};
 
-const BINDINGS: (&[Column], &[Column]) = (
-    &[
+const BINDINGS: Columns = Columns {
+    usual: &[
         NAME,
         ("QUEUE", |o| text(&o["spec"]["queue"])),
         ("MIN", |o| text(&o["spec"]["minMember"])),
@@ -237,14 +248,14 @@ const BINDINGS: (&[Column], &[Column]) = (
         ("PENDING", |o| text(&o["status"]["pending"])),
         AGE,
     ],
-    &[
+    wide: &[
         ("CLASS", |o| text(&o["spec"]["priorityClassName"])),
         ("JOB", |o| text(&o["spec"]["jobRef"]["name"])),
     ],
-);
+};
 
-const RULES: (&[Column], &[Column]) = (
-    &[
+const RULES: Columns = Columns {
+    usual: &[
         NAME,
         ("ORDER", |o| o["spec"]["order"].as_i64().unwrap_or(0).to_string()),
         ("STRATEGY", |o| {
@@ -258,31 +269,31 @@ const RULES: (&[Column], &[Column]) = (
         ("MATCHING", |o| text(&o["status"]["matchingPods"])),
         AGE,
     ],
-    &[("SELECTOR", |o| pairs(&o["spec"]["scheduling"]["nodeSelector"]))],
-);
+    wide: &[("SELECTOR", |o| pairs(&o["spec"]["scheduling"]["nodeSelector"]))],
+};
 
-const CLASSES: (&[Column], &[Column]) = (
-    &[
+const CLASSES: Columns = Columns {
+    usual: &[
         NAME,
         ("VALUE", |o| text(&o["value"])),
         ("GLOBAL-DEFAULT", |o| (o["globalDefault"] == true).to_string()),
         AGE,
     ],
-    &[],
-);
+    wide: &[],
+};
 
-const EVENTS: (&[Column], &[Column]) = (
-    &[
+const EVENTS: Columns = Columns {
+    usual: &[
         AGE,
         ("POD", |o| text(&o["involvedObject"]["name"])),
         ("REASON", |o| text(&o["reason"])),
         ("MESSAGE", |o| text(&o["message"])),
     ],
-    &[("TIME", |o| text(&o["metadata"]["creationTimestamp"]))],
-);
+    wide: &[("TIME", |o| text(&o["metadata"]["creationTimestamp"]))],
+};
 
-const CHANGES: (&[Column], &[Column]) = (
-    &[
+const CHANGES: Columns = Columns {
+    usual: &[
         ("TIME", |o| text(&o["metadata"]["creationTimestamp"])),
         ("BY", |o| text(&o["actor"])),
         ("ACTION", |o| text(&o["action"])),
@@ -290,8 +301,8 @@ const CHANGES: (&[Column], &[Column]) = (
         ("NAMESPACE", |o| text(&o["object"]["namespace"])),
         ("NAME", |o| text(&o["object"]["name"])),
     ],
-    &[("TRACE", |o| text(&o["traceId"]))],
-);
+    wide: &[("TRACE", |o| text(&o["traceId"]))],
+};
 
 fn text(value: &Value) -> String {
     match value {
@@ -305,15 +316,15 @@ fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
     items(&pod["status"]["initContainerStatuses"]).chain(items(&pod["status"]["containerStatuses"]))
 }
 
-/// The part of a pod's status that best says what is the matter with it.
-fn latest_word(pod: &Value) -> &Value {
-    let states =
-        containers(pod).flat_map(|own| [&own["state"]["waiting"], &own["state"]["terminated"]]);
+/// The part of a pod's status that has the most useful reason and message.
+fn main_reason(pod: &Value) -> &Value {
+    let states = containers(pod)
+        .flat_map(|container| [&container["state"]["waiting"], &container["state"]["terminated"]]);
     let mut all = [&pod["status"]]
         .into_iter()
         .chain(items(&pod["status"]["conditions"]).last())
         .chain(states);
-    all.find(|own| own["reason"].as_str().is_some_and(|reason| reason != "Completed"))
+    all.find(|state| state["reason"].as_str().is_some_and(|reason| reason != "Completed"))
         .unwrap_or(&Value::Null)
 }
 
@@ -358,13 +369,13 @@ fn amount(list: &Value, resource: &str) -> Option<String> {
     })
 }
 
-/// In all, or else the sum of the models that are named.
+/// The GPUs in `list`, or else the sum of the GPU models that it names.
 fn gpus(list: &Value) -> Option<String> {
     amount(list, names::GPU).or_else(|| {
         let models = list.as_object()?.iter().filter(|(name, _)| names::is_model(name));
         let micros =
-            models.filter_map(|(_, own)| Some(text(own).parse::<Quantity>().ok()?.micros()));
-        Some(output::number(micros.reduce(|sum, own| sum + own)? as f64 / 1e6))
+            models.filter_map(|(_, amount)| Some(text(amount).parse::<Quantity>().ok()?.micros()));
+        Some(output::number(micros.reduce(|sum, amount| sum + amount)? as f64 / 1e6))
     })
 }
 

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::ensure;
 use berth_bus::pb;
+use berth_client::Client;
 use berth_model::reason::counted;
 use serde_json::Value;
 
-use super::{JsonOutput, new_call, plugin_json};
-use crate::client::{Client, Connection};
+use super::{JsonOutput, new_request_id, plugin_json};
+use crate::connection::Connection;
 use crate::output;
 
 /// Show nodes' resources, and set their capacity or usage by hand
@@ -25,7 +26,7 @@ pub struct Node {
 }
 
 #[derive(clap::Args)]
-struct Common {
+struct CommonArgs {
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<JsonOutput>,
     #[command(flatten)]
@@ -33,22 +34,22 @@ struct Common {
 }
 
 #[derive(clap::Args)]
-struct Several {
+struct NodeSelection {
     /// [default: all]
     #[arg(value_name = "NODE")]
     nodes: Vec<String>,
     #[command(flatten)]
-    common: Common,
+    common: CommonArgs,
 }
 
 #[derive(clap::Args)]
-struct Change {
+struct AdjustArgs {
     node: String,
     /// With a sign, an amount is added to the present one
     #[arg(value_name = "RESOURCE=AMOUNT", value_parser = amount)]
     amounts: Vec<(String, String)>,
     #[command(flatten)]
-    common: Common,
+    common: CommonArgs,
 }
 
 #[derive(clap::Subcommand)]
@@ -56,7 +57,7 @@ enum Action {
     /// Capacity and usage, plugins' included, and how they differ from the claims; exit 1 if they do
     Info {
         #[command(flatten)]
-        some: Several,
+        selection: NodeSelection,
         /// Set usage to what the claims add up to
         #[arg(long)]
         fix: bool,
@@ -64,7 +65,7 @@ enum Action {
     /// Set capacity, which then wins over the node's manifest or agent
     SetCapacity {
         #[command(flatten)]
-        change: Change,
+        change: AdjustArgs,
         /// Forget what was set by hand
         #[arg(long)]
         reset: bool,
@@ -75,7 +76,7 @@ enum Action {
     /// Record usage that no pod accounts for, as a named adjustment
     SetUsage {
         #[command(flatten)]
-        change: Change,
+        change: AdjustArgs,
         #[arg(long, default_value = "by-hand")]
         name: String,
         /// Remove the adjustment; a plugin's is named PLUGIN/NAME
@@ -86,7 +87,7 @@ enum Action {
         plugin: Option<(String, pb::Json)>,
     },
     /// Print the name of the node with the least in use
-    Idlest(Several),
+    Idlest(NodeSelection),
 }
 
 fn amount(text: &str) -> Result<(String, String), &'static str> {
@@ -96,11 +97,12 @@ fn amount(text: &str) -> Result<(String, String), &'static str> {
 }
 
 /// A flat object as `a=1, b=2`.
-fn spelt(json: Option<&pb::Json>) -> String {
+fn format_json(json: Option<&pb::Json>) -> String {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     match json.and_then(|json| json.value("").ok()).unwrap_or_default() {
         Value::Object(all) if !all.is_empty() => {
-            Vec::from_iter(all.iter().map(|(key, own)| format!("{key}={}", text(own)))).join(", ")
+            Vec::from_iter(all.iter().map(|(key, value)| format!("{key}={}", text(value))))
+                .join(", ")
         }
         Value::Object(_) | Value::Null => "-".to_owned(),
         other => text(&other),
@@ -110,8 +112,8 @@ fn spelt(json: Option<&pb::Json>) -> String {
 impl Node {
     pub fn run(self) -> anyhow::Result<()> {
         match self.action {
-            Action::Info { some, fix } => info(some, fix),
-            Action::Idlest(Several { nodes, common }) => {
+            Action::Info { selection, fix } => info(selection, fix),
+            Action::Idlest(NodeSelection { nodes, common }) => {
                 let found: pb::MostIdleNode = common
                     .connection
                     .client()?
@@ -122,7 +124,7 @@ impl Node {
                     output::print(found.node)
                 }
             }
-            Action::SetCapacity { change: Change { node, amounts, common }, reset, plugin } => {
+            Action::SetCapacity { change: AdjustArgs { node, amounts, common }, reset, plugin } => {
                 let (plugin, request) = plugin.unzip();
                 let plugin = plugin.unwrap_or_default();
                 let request = pb::SetNodeCapacity {
@@ -133,14 +135,19 @@ impl Node {
                     delta: plugin.ends_with(['+', '-']),
                     decrease: plugin.ends_with('-'),
                     plugin: plugin.trim_end_matches(['+', '-']).to_owned(),
-                    call: new_call(),
+                    call: new_request_id(),
                     ..Default::default()
                 };
                 common.adjust("/v1/resources/set-capacity", &request)
             }
-            Action::SetUsage { change: Change { node, amounts, common }, name, remove, plugin } => {
-                let ((plugin, workload), (owner, name)) =
-                    (plugin.unzip(), name.split_once('/').unwrap_or(("", &name)));
+            Action::SetUsage {
+                change: AdjustArgs { node, amounts, common },
+                name,
+                remove,
+                plugin,
+            } => {
+                let (plugin, workload) = plugin.unzip();
+                let (owner, name) = name.split_once('/').unwrap_or(("", &name));
                 let request = pb::SetNodeUsage {
                     node,
                     name: name.to_owned(),
@@ -148,7 +155,7 @@ impl Node {
                     remove,
                     plugin: plugin.unwrap_or_else(|| owner.to_owned()),
                     workload,
-                    call: new_call(),
+                    call: new_request_id(),
                     ..Default::default()
                 };
                 common.adjust("/v1/resources/set-usage", &request)
@@ -157,7 +164,7 @@ impl Node {
     }
 }
 
-impl Common {
+impl CommonArgs {
     fn adjust(self, route: &str, request: &impl serde::Serialize) -> anyhow::Result<()> {
         let adjusted: pb::Adjusted = self.connection.client()?.post(route, request)?;
         if self.output.is_some() {
@@ -166,7 +173,7 @@ impl Common {
         let rows = [("Before:", &adjusted.before), ("After:", &adjusted.after)];
         output::print(output::table(
             &[],
-            rows.map(|(when, own)| [when.to_owned(), spelt(own.as_ref())]),
+            rows.map(|(when, amounts)| [when.to_owned(), format_json(amounts.as_ref())]),
         ))
     }
 }
@@ -191,34 +198,42 @@ fn rows(node: &pb::NodeResources) -> Vec<[String; 4]> {
     let row = |resource: &str, capacity: String, used: String| {
         [node.name.clone(), resource.to_owned(), capacity, used]
     };
-    let of = |amounts: &BTreeMap<String, String>, resource: &String, none: &str| {
+    let amount_of = |amounts: &BTreeMap<String, String>, resource: &String, none: &str| {
         amounts.get(resource).map_or(none, String::as_str).to_owned()
     };
     let resources: BTreeSet<&String> = node.capacity.keys().chain(node.usage.keys()).collect();
-    let own = resources.into_iter().map(|resource| {
+    let builtin = resources.into_iter().map(|resource| {
         let by_hand = if node.capacity_by_hand.contains(resource) { " (by hand)" } else { "" };
-        row(resource, of(&node.capacity, resource, "-") + by_hand, of(&node.usage, resource, "0"))
+        row(
+            resource,
+            amount_of(&node.capacity, resource, "-") + by_hand,
+            amount_of(&node.usage, resource, "0"),
+        )
     });
     let pinned = (!node.pinned.is_empty()).then(|| {
-        row("pinned cores", "-".to_owned(), spelt(Some(&(&serde_json::json!(node.pinned)).into())))
+        row(
+            "pinned cores",
+            "-".to_owned(),
+            format_json(Some(&(&serde_json::json!(node.pinned)).into())),
+        )
     });
-    let plugins = node
-        .plugins
-        .iter()
-        .map(|(name, own)| row(name, spelt(own.capacity.as_ref()), spelt(own.usage.as_ref())));
-    let adjustments = node
-        .adjustments
-        .iter()
-        .map(|(name, own)| row(&format!("adjustment {name}"), "-".to_owned(), spelt(own.into())));
-    own.chain(pinned).chain(plugins).chain(adjustments).collect()
+    let plugins = node.plugins.iter().map(|(name, plugin)| {
+        row(name, format_json(plugin.capacity.as_ref()), format_json(plugin.usage.as_ref()))
+    });
+    let adjustments = node.adjustments.iter().map(|(name, amounts)| {
+        row(&format!("adjustment {name}"), "-".to_owned(), format_json(amounts.into()))
+    });
+    builtin.chain(pinned).chain(plugins).chain(adjustments).collect()
 }
 
-fn info(Several { nodes, common }: Several, fix: bool) -> anyhow::Result<()> {
+fn info(NodeSelection { nodes, common }: NodeSelection, fix: bool) -> anyhow::Result<()> {
     let list = all_pages(
         &common.connection.client()?,
         pb::GetNodeResources { nodes, fix, ..Default::default() },
     )?;
-    list.unchecked.values().for_each(|why| output::note(format_args!("warning: {why}")));
+    for why in list.unchecked.values() {
+        output::note(format_args!("warning: {why}"));
+    }
     let differences: Vec<&String> = list.nodes.iter().flat_map(|node| &node.differences).collect();
     if common.output.is_some() {
         output::print_json(&list)?;
@@ -227,10 +242,12 @@ fn info(Several { nodes, common }: Several, fix: bool) -> anyhow::Result<()> {
             &["NODE", "RESOURCE", "CAPACITY", "USED"],
             list.nodes.iter().flat_map(rows),
         ))?;
-        differences.iter().try_for_each(output::print)?;
+        output::print_lines(&differences)?;
     }
     let count = counted(differences.len(), "difference");
     ensure!(fix || differences.is_empty(), "found {count}; --fix mends them");
-    differences.first().into_iter().for_each(|_| output::note(format_args!("Fixed {count}.")));
+    if !differences.is_empty() {
+        output::note(format_args!("Fixed {count}."));
+    }
     Ok(())
 }

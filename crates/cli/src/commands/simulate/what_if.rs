@@ -1,9 +1,9 @@
 //! Compares a live cluster's future as it is, and with some changes.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use berth_model::reason::counted;
-use berth_model::time::Timestamp;
 use berth_simulator::{Options, Report, Scenario, Waits, World};
 use serde_json::json;
 
@@ -12,15 +12,17 @@ use crate::output::{self, number, span};
 pub fn compare(
     scenarios: [Scenario; 2],
     options: Options,
-    length: Option<Millis>,
+    length: Option<Duration>,
     as_json: bool,
 ) -> anyhow::Result<()> {
     let mut worlds = scenarios.each_ref().map(|scenario| {
         let bar = output::progress("simulating", scenario.pods());
         World::new(scenario, options).run(length, |pods| bar.set_position(pods))
     });
-    let longest = worlds.iter().map(World::elapsed).max().unwrap_or(0);
-    worlds.iter_mut().for_each(|world| world.wait_out(longest));
+    let longest = worlds.iter().map(World::elapsed).max().unwrap_or_default();
+    for world in &mut worlds {
+        world.extend_to(longest);
+    }
     let reports = worlds.map(|world| world.report());
 
     if as_json {
@@ -40,7 +42,7 @@ pub fn compare(
     output::print(text(&reports))
 }
 
-fn change<T>(pair: &[T; 2], show: impl Fn(&T) -> String) -> String {
+fn before_and_after<T>(pair: &[T; 2], show: impl Fn(&T) -> String) -> String {
     let [before, after] = pair.each_ref().map(show);
     if before == after { before } else { format!("{before} -> {after}") }
 }
@@ -53,23 +55,29 @@ fn text(reports: &[Report; 2]) -> String {
         }
     }
     let totals = [
-        ["Nodes:".to_owned(), change(reports, |own| own.nodes.to_string())],
+        ["Nodes:".to_owned(), before_and_after(reports, |report| report.nodes.to_string())],
         [
             "GPUs allocated, on average:".to_owned(),
-            change(reports, |own| number(own.mean_allocated)),
+            before_and_after(reports, |report| number(report.mean_allocated)),
         ],
-        ["Pods waiting at the end:".to_owned(), change(reports, |own| own.waiting.to_string())],
-        ["Evictions:".to_owned(), change(reports, |own| own.evictions.to_string())],
-        ["GPU-hours of work lost:".to_owned(), change(reports, |own| number(own.gpu_hours_lost))],
+        [
+            "Pods waiting at the end:".to_owned(),
+            before_and_after(reports, |report| report.waiting.to_string()),
+        ],
+        ["Evictions:".to_owned(), before_and_after(reports, |report| report.evictions.to_string())],
+        [
+            "GPU-hours of work lost:".to_owned(),
+            before_and_after(reports, |report| number(report.gpu_hours_lost)),
+        ],
     ];
     let rows = queues.iter().map(|(queue, waits)| {
         [
             (*queue).to_owned(),
-            change(waits, |own| own.pods.to_string()),
-            change(waits, |own| own.still_waiting.to_string()),
-            change(waits, |own| span(own.mean.round())),
-            change(waits, |own| span(own.p99.round())),
-            change(waits, |own| own.evictions.to_string()),
+            before_and_after(waits, |side| side.pods.to_string()),
+            before_and_after(waits, |side| side.still_waiting.to_string()),
+            before_and_after(waits, |side| span(side.mean.round())),
+            before_and_after(waits, |side| span(side.p99.round())),
+            before_and_after(waits, |side| side.evictions.to_string()),
         ]
     });
     let header = ["QUEUE", "PODS-THAT-WAIT", "STILL-WAITING", "MEAN-WAIT", "P99-WAIT", "EVICTIONS"];

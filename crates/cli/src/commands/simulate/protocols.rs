@@ -81,35 +81,38 @@ pub fn compare(
 #[serde(rename_all = "camelCase")]
 struct QueueMean {
     policy: &'static str,
-    hold_percent: f64,
+    #[serde(rename = "holdPercent")]
+    reservation_percent: f64,
     allocated_percent: f64,
     mean_wait_seconds: f64,
     largest_p99_wait_seconds: f64,
 }
 
-/// Runs each of `kinds`, which share a load and differ in their options, with each seed.
+/// Runs each of `variants`, which share a load and differ in their options, with each seed.
 pub fn compare_queueing(
     workload: &Workload,
-    kinds: &[QueueTrial],
+    variants: &[QueueTrial],
     seeds: u64,
     as_json: bool,
 ) -> anyhow::Result<()> {
-    workload.check_queue_length(kinds[0].load)?;
-    let trials = kinds.iter().flat_map(|kind| (1..=seeds).map(|seed| QueueTrial { seed, ..*kind }));
+    workload.check_queue_length(variants[0].load)?;
+    let trials =
+        variants.iter().flat_map(|variant| (1..=seeds).map(|seed| QueueTrial { seed, ..*variant }));
     let figures = run_all(&trials.collect::<Vec<_>>(), |trial| workload.run_queue(trial));
-    let means = kinds.iter().zip(figures.chunks(seeds as usize)).map(|(kind, by_seed)| {
+    let means = variants.iter().zip(figures.chunks(seeds as usize)).map(|(variant, by_seed)| {
         let mean = |figure: fn(&QueueFigures) -> f64| {
             by_seed.iter().map(figure).sum::<f64>() / seeds as f64
         };
         QueueMean {
-            policy: kind.options.policy.name(),
-            hold_percent: kind.options.hold_percent,
-            allocated_percent: 100.0 * mean(|own| own.allocated_gpus) / workload.gpus() as f64,
-            mean_wait_seconds: mean(|own| own.mean_wait),
-            largest_p99_wait_seconds: mean(|own| own.largest_p99_wait),
+            policy: variant.options.policy.name(),
+            reservation_percent: variant.options.reservation_percent,
+            allocated_percent: 100.0 * mean(|trial| trial.allocated_gpus) / workload.gpus() as f64,
+            mean_wait_seconds: mean(|trial| trial.mean_wait),
+            largest_p99_wait_seconds: mean(|trial| trial.largest_p99_wait),
         }
     });
-    let (means, largest) = (means.collect::<Vec<_>>(), &figures[0].largest_size);
+    let means: Vec<_> = means.collect();
+    let largest = &figures[0].largest_size;
     if as_json {
         return output::print_json(&serde_json::json!({
             "protocol": "queue", "gpus": workload.gpus(), "seeds": seeds, "largest": largest, "results": means,
@@ -118,7 +121,7 @@ pub fn compare_queueing(
     let rows = means.iter().map(|mean| {
         [
             mean.policy.to_owned(),
-            format!("{}%", mean.hold_percent),
+            format!("{}%", mean.reservation_percent),
             format!("{:.2}%", mean.allocated_percent),
             format!("{:.1}s", mean.mean_wait_seconds),
             format!("{:.0}s", mean.largest_p99_wait_seconds),
@@ -127,7 +130,7 @@ pub fn compare_queueing(
     output::print(format_args!(
         "The queue protocol on {} at {:.0}% load, as the mean of {}. The largest pods take {largest}.\n\n{}",
         counted(workload.gpus(), "GPU"),
-        kinds[0].load * 100.0,
+        variants[0].load * 100.0,
         counted(seeds, "seed"),
         output::table(
             &["POLICY", "HELD-AT-MOST", "ALLOCATED", "MEAN-WAIT", "P99-WAIT-OF-LARGEST"],
@@ -136,13 +139,14 @@ pub fn compare_queueing(
     ))
 }
 
-/// On every core, with the results in the order of `trials`.
+/// Runs the trials on every core. The results are in the order of `trials`.
 fn run_all<T: Copy + Sync, R: Clone + Send + Sync>(
     trials: &[T],
     run: impl Fn(T) -> R + Sync,
 ) -> Vec<R> {
     let bar = output::progress("simulating", trials.len() as u64);
-    let (next, results) = (AtomicUsize::new(0), vec![OnceLock::new(); trials.len()]);
+    let next = AtomicUsize::new(0);
+    let results = vec![OnceLock::new(); trials.len()];
     let work = || {
         while let Some((trial, result)) =
             trials.iter().zip(&results).nth(next.fetch_add(1, Ordering::Relaxed))
@@ -152,6 +156,10 @@ fn run_all<T: Copy + Sync, R: Clone + Send + Sync>(
         }
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(trials.len());
-    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    std::thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(work);
+        }
+    });
     results.into_iter().filter_map(OnceLock::into_inner).collect()
 }

@@ -1,8 +1,7 @@
 //! A simulation's report, as text.
 
 use berth_model::reason::counted;
-use berth_planner::GpuUse;
-use berth_planner::Policy;
+use berth_planner::{GpuUsage, Policy};
 use berth_simulator::{Report, Waits};
 
 use crate::output::{number, percent, span, table};
@@ -46,7 +45,7 @@ pub fn text(report: &Report, policy: Policy) -> String {
 }
 
 fn gpus(report: &Report) -> String {
-    let all = report.gpus.values().fold(GpuUse::default(), |sum, model| GpuUse {
+    let all = report.gpus.values().fold(GpuUsage::default(), |sum, model| GpuUsage {
         total: sum.total + model.total,
         idle: sum.idle + model.idle,
         stranded: sum.stranded + model.stranded,
@@ -56,7 +55,7 @@ fn gpus(report: &Report) -> String {
         .iter()
         .map(|(model, gpus)| (if model.is_empty() { "<none>" } else { model }, *gpus));
     let rows = models.chain((report.gpus.len() > 1).then_some(("all", all))).map(
-        |(model, GpuUse { total, idle, stranded })| {
+        |(model, GpuUsage { total, idle, stranded })| {
             [
                 model.to_owned(),
                 number(total),
@@ -67,13 +66,14 @@ fn gpus(report: &Report) -> String {
             ]
         },
     );
-    let over_time = match report.seconds > 0.0 {
-        true => format!(
+    let over_time = if report.seconds > 0.0 {
+        format!(
             "\nAllocation was {} on average, and {} at the end.",
             percent(report.mean_allocated, all.total),
             percent(report.allocated_at_end, all.total)
-        ),
-        false => String::new(),
+        )
+    } else {
+        String::new()
     };
     format!(
         "GPU allocation at its peak ({})\n{}\nStranded is the part of idle that a typical GPU pod of this input could not use.{over_time}",

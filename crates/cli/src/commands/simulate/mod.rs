@@ -1,18 +1,23 @@
 //! `berth simulate`.
 
+mod protocols;
+mod report;
+mod what_if;
+
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
+use berth_api::{self as api, LiveSnapshot};
 use berth_dashboard::report::Run;
-use berth_api::{self as api, LiveState};
 use berth_manifest::{Intake, ReadOptions, render};
 use berth_model::snapshot::Snapshot;
 use berth_planner::Policy;
 use berth_simulator::{Durations, Options, Protocol, QueueTrial, Scenario, Workload, World};
 
-use super::{JsonOutput, protocols, report, what_if};
-use crate::client::Connection;
-use crate::{input, output, wrong_call};
+use super::JsonOutput;
+use crate::connection::Connection;
+use crate::{input, output, usage_error};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum ProtocolName {
@@ -36,7 +41,7 @@ fn parse_percent(text: &str) -> Result<f64, &'static str> {
     text.trim_end_matches('%')
         .parse()
         .ok()
-        .filter(|own| (0.0..=100.0).contains(own))
+        .filter(|percent| (0.0..=100.0).contains(percent))
         .ok_or("write a number from 0 to 100")
 }
 
@@ -62,7 +67,7 @@ pub struct Simulate {
     live: bool,
     /// Stop after what happens at this time, such as 90s [default: when nothing more can happen]
     #[arg(long, value_name = "TIME", value_parser = berth_manifest::parse_duration, conflicts_with = "protocol")]
-    until: Option<u64>,
+    until: Option<Duration>,
     /// Run a trace's jobs at their own times, and for as long as they took
     #[arg(long, conflicts_with = "protocol")]
     replay: bool,
@@ -73,8 +78,8 @@ pub struct Simulate {
     #[arg(long)]
     protocol: Option<ProtocolName>,
     /// How much of the cluster may be held for groups that have waited long; for the queue protocol, several [default: 2]
-    #[arg(long, value_name = "PERCENT", value_delimiter = ',', value_parser = parse_percent)]
-    hold_percent: Vec<f64>,
+    #[arg(long = "hold-percent", value_name = "PERCENT", value_delimiter = ',', value_parser = parse_percent)]
+    reservation_percent: Vec<f64>,
     /// For the queue protocol, the share of the GPUs that the arriving pods would keep busy [default: 95]
     #[arg(long, value_name = "PERCENT", requires = "protocol", value_parser = parse_percent)]
     load: Option<f64>,
@@ -98,14 +103,16 @@ impl Simulate {
     pub fn run(self) -> anyhow::Result<()> {
         let is_queue = matches!(self.protocol, Some(ProtocolName::Queue));
         if self.protocol.is_none() && self.html.is_none() && self.policy.len() > 1 {
-            return Err(wrong_call(
+            return Err(usage_error(
                 "several policies can be compared only with --protocol or --html",
             ));
         }
         if !is_queue
-            && (self.hold_percent.len() > 1 || self.load.is_some() || self.durations.is_some())
+            && (self.reservation_percent.len() > 1
+                || self.load.is_some()
+                || self.durations.is_some())
         {
-            return Err(wrong_call(
+            return Err(usage_error(
                 "--load, --durations and several --hold-percent are for --protocol queue",
             ));
         }
@@ -113,7 +120,7 @@ impl Simulate {
             return self.what_if();
         }
         let scenario = self.scenario(Snapshot::default())?;
-        let options = self.options(Options { default_grace: 0, ..Options::default() });
+        let options = self.options(Options { default_grace: Duration::ZERO, ..Options::default() });
         if let Some(name) = self.protocol {
             return self.run_protocol(name, &Workload::of(&scenario)?, options);
         }
@@ -128,7 +135,7 @@ impl Simulate {
             let run = |policy: Policy, world: &World| Run {
                 policy: policy.name(),
                 report: world.report(),
-                scene: world.scene(),
+                cluster: world.cluster_view(),
             };
             let others = self.policy.iter().skip(1).map(|policy| run(*policy, &simulate(*policy)));
             let page = berth_dashboard::report::page(
@@ -144,11 +151,15 @@ impl Simulate {
         }
     }
 
-    fn options(&self, usual: Options) -> Options {
+    fn options(&self, defaults: Options) -> Options {
         Options {
-            policy: self.policy.first().copied().unwrap_or(usual.policy),
-            hold_percent: self.hold_percent.first().copied().unwrap_or(usual.hold_percent),
-            ..usual
+            policy: self.policy.first().copied().unwrap_or(defaults.policy),
+            reservation_percent: self
+                .reservation_percent
+                .first()
+                .copied()
+                .unwrap_or(defaults.reservation_percent),
+            ..defaults
         }
     }
 
@@ -158,7 +169,8 @@ impl Simulate {
         workload: &Workload,
         options: Options,
     ) -> anyhow::Result<()> {
-        let (seeds, as_json) = (self.seeds.unwrap_or(10), self.output.is_some());
+        let seeds = self.seeds.unwrap_or(10);
+        let as_json = self.output.is_some();
         let policies = if self.policy.is_empty() { &Policy::ALL[..] } else { &self.policy };
         match name {
             ProtocolName::Fill => {
@@ -173,34 +185,40 @@ impl Simulate {
                     DurationsName::Overstated => Durations::Overstated,
                     DurationsName::None => Durations::None,
                 };
-                let (load, mut kinds) = (self.load.unwrap_or(95.0) / 100.0, Vec::new());
+                let load = self.load.unwrap_or(95.0) / 100.0;
+                let mut trials = Vec::new();
                 for &policy in if self.policy.is_empty() { &[Policy::Room] } else { policies } {
-                    let bounds = self.hold_percent.iter().copied().skip(1);
-                    for hold_percent in [options.hold_percent].into_iter().chain(bounds) {
-                        kinds.push(QueueTrial {
-                            options: Options { policy, hold_percent, ..options },
+                    let bounds = self.reservation_percent.iter().copied().skip(1);
+                    for reservation_percent in
+                        [options.reservation_percent].into_iter().chain(bounds)
+                    {
+                        trials.push(QueueTrial {
+                            options: Options { policy, reservation_percent, ..options },
                             load,
                             durations,
                             seed: 0,
                         });
                     }
                 }
-                protocols::compare_queueing(workload, &kinds, seeds, as_json)
+                protocols::compare_queueing(workload, &trials, seeds, as_json)
             }
         }
     }
 
     fn what_if(&self) -> anyhow::Result<()> {
-        let live: LiveState = self.connection.client()?.get(api::SNAPSHOT)?;
-        let own_version = env!("CARGO_PKG_VERSION");
+        let live: LiveSnapshot = self.connection.client()?.get(api::SNAPSHOT)?;
+        let this_version = env!("CARGO_PKG_VERSION");
         ensure!(
-            live.version == own_version,
-            "--live needs the cluster's own version of berth, {}, and this is {own_version}",
+            live.version == this_version,
+            "--live needs the cluster's own version of berth, {}, and this is {this_version}",
             live.version
         );
         let policy = live.policy.parse().map_err(|error: String| anyhow!(error))?;
-        let options =
-            self.options(Options { policy, hold_percent: live.hold_percent, ..Options::default() });
+        let options = self.options(Options {
+            policy,
+            reservation_percent: live.reservation_percent,
+            ..Options::default()
+        });
         let scenarios = [Scenario::on(live.state.clone(), Vec::new())?, self.scenario(live.state)?];
         what_if::compare(scenarios, options, self.until, self.output.is_some())
     }
@@ -211,15 +229,17 @@ impl Simulate {
         }
         let mut documents =
             input::read_for(&start, &self.files, ReadOptions { replay: self.replay })?;
-        let (mut intake, bar) =
-            (Intake::default(), output::progress("checking", documents.len() as u64));
-        documents.iter().for_each(|document| intake.foresee(&document.json));
+        let mut intake = Intake::default();
+        let bar = output::progress("checking", documents.len() as u64);
+        for document in &documents {
+            intake.prescan(&document.json);
+        }
         let admitted = bar.wrap_iter(documents.iter_mut()).filter_map(|document| {
             intake.admit(std::mem::take(&mut document.json).as_bytes()).transpose()
         });
         let admitted = admitted.collect::<Result<Vec<_>, _>>();
         let scenario = admitted.and_then(|objects| {
-            Scenario::on(start, objects.into_iter().chain(intake.implied()).collect())
+            Scenario::on(start, objects.into_iter().chain(intake.implied_bindings()).collect())
         });
         drop(bar);
         let mut scenario =

@@ -3,35 +3,37 @@
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use berth_api::Maintained;
+use berth_api::NodeActionResponse;
+use berth_client::Client;
 use berth_model::reason::counted;
 
-use crate::client::{Client, Connection};
+use crate::connection::Connection;
 use crate::output;
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
-pub struct Named {
+pub struct NodeArgs {
     #[arg(value_name = "NODE", required = true)]
     nodes: Vec<String>,
     #[command(flatten)]
     connection: Connection,
 }
 
-/// Gives how many pods are still on the node.
-fn act(client: &Client, node: &str, action: &str) -> anyhow::Result<u64> {
+/// Returns how many pods are still on the node.
+fn send_action(client: &Client, node: &str, action: &str) -> anyhow::Result<u64> {
     berth_manifest::check_name("the node's name", node)?;
-    Ok(client.post::<Maintained>(&format!("/v1/nodes/{node}/{action}"), &())?.pods)
+    Ok(client.post::<NodeActionResponse>(&format!("/v1/nodes/{node}/{action}"), &())?.pods)
 }
 
-impl Named {
-    pub fn change(self, action: &str) -> anyhow::Result<()> {
+impl NodeArgs {
+    pub fn run(self, action: &str) -> anyhow::Result<()> {
         let client = self.connection.client()?;
-        self.nodes.iter().try_for_each(|node| {
-            act(&client, node, action)
-                .and_then(|_| output::print(format_args!("node/{node} {action}ed")))
-        })
+        for node in &self.nodes {
+            send_action(&client, node, action)?;
+            output::print(format_args!("node/{node} {action}ed"))?;
+        }
+        Ok(())
     }
 }
 
@@ -42,7 +44,7 @@ impl Named {
   berth uncordon gpu-1")]
 pub struct Drain {
     #[command(flatten)]
-    named: Named,
+    args: NodeArgs,
     /// Evict even the pods that are not preemptible
     #[arg(long)]
     force: bool,
@@ -56,21 +58,22 @@ pub struct Drain {
 
 impl Drain {
     pub fn run(self) -> anyhow::Result<()> {
-        let (client, began, action) = (
-            self.named.connection.client()?,
-            Instant::now(),
-            format!("drain?force={}", self.force),
-        );
-        for node in &self.named.nodes {
-            if let pods @ 1.. = act(&client, node, &action)? {
+        let client = self.args.connection.client()?;
+        let started = Instant::now();
+        let action = format!("drain?force={}", self.force);
+        for node in &self.args.nodes {
+            if let pods @ 1.. = send_action(&client, node, &action)? {
                 output::note(format_args!("node/{node}: evicting {}", counted(pods, "pod")));
             }
         }
-        for node in self.named.nodes.iter().filter(|_| !self.no_wait) {
-            while let pods @ 1.. = act(&client, node, &action)? {
-                let has_time = self.timeout.is_none_or(|timeout| began.elapsed() < *timeout);
+        if self.no_wait {
+            return Ok(());
+        }
+        for node in &self.args.nodes {
+            while let pods @ 1.. = send_action(&client, node, &action)? {
+                let has_time = self.timeout.is_none_or(|timeout| started.elapsed() < *timeout);
                 ensure!(has_time, "timed out; node {node} still has {}", counted(pods, "pod"));
-                std::thread::sleep(LOOK_EVERY);
+                std::thread::sleep(POLL_INTERVAL);
             }
             output::print(format_args!("node/{node} drained"))?;
         }
