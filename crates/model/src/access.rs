@@ -2,19 +2,20 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::accounts::RunsAs;
 use crate::catalog::Catalog;
 use crate::error::FieldError;
-use crate::object::{Kind, ObjectKey};
 use crate::limits;
+use crate::object::{Kind, ObjectKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TokenRole {
     Administrator,
-    /// Submits work in its own namespaces, to its permitted queues.
+    /// Submits work in the token's namespaces, to the token's queues.
     User,
     Viewer,
-    /// Reads one node, and the pods on it.
+    /// Reads one node, and the pods on that node.
     Node,
 }
 
@@ -33,26 +34,26 @@ impl TokenRole {
     }
 }
 
-/// What a token stands for.
+/// The identity and permissions of a token.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Caller {
     pub name: String,
     pub role: TokenRole,
-    /// All, if empty.
+    /// Empty means all namespaces.
     #[serde(default)]
     pub namespaces: Vec<String>,
-    /// If empty, every queue that is open to the namespace.
+    /// Empty means every queue that is open to the namespace.
     #[serde(default)]
     pub queues: Vec<String>,
     #[serde(default)]
     pub node: Option<String>,
-    /// The Unix login that its processes run as.
+    /// The Unix login that the caller's processes run as.
     #[serde(default, rename = "user")]
     pub account: Option<String>,
 }
 
 impl Caller {
-    /// With no bounds but those of its role.
+    /// A caller that is restricted only by `role`.
     pub fn new(name: &str, role: TokenRole) -> Self {
         Self {
             name: name.to_owned(),
@@ -77,7 +78,8 @@ impl Caller {
     }
 
     pub fn check_namespace(&self, namespace: &str) -> Result<(), String> {
-        if self.namespaces.is_empty() || self.namespaces.iter().any(|own| own == namespace) {
+        if self.namespaces.is_empty() || self.namespaces.iter().any(|allowed| allowed == namespace)
+        {
             return Ok(());
         }
         Err(format!(
@@ -97,7 +99,7 @@ impl Caller {
         }
     }
 
-    /// An administrator's work is accepted whatever its queue, and waits if it must.
+    /// An administrator's work is accepted in any queue, and waits if the queue is blocked.
     pub fn check_queue(
         &self,
         catalog: &Catalog,
@@ -107,7 +109,7 @@ impl Caller {
         if self.is_administrator() {
             return Ok(());
         }
-        if !self.queues.is_empty() && !self.queues.iter().any(|own| own == queue) {
+        if !self.queues.is_empty() && !self.queues.iter().any(|allowed| allowed == queue) {
             return Err(format!(
                 "token {:?} may not use queue {queue:?}; it may use {}",
                 self.name,
@@ -126,7 +128,7 @@ impl Caller {
 
     /// The priority that this caller gets in `queue` by asking for `wanted`. A user gets no more
     /// than an administrator has offered, by a PriorityClass or by the queue's `maxPriority`.
-    /// `queue` is `None` where it is not the pod's own to name.
+    /// `queue` is `None` if the pod does not choose its queue.
     pub fn granted_priority(
         &self,
         catalog: &Catalog,
@@ -151,4 +153,13 @@ impl Caller {
 
 pub fn only_administrators(kind: Kind) -> FieldError {
     FieldError::forbidden("", format!("only an administrator may write a {}", kind.name()))
+}
+
+impl RunsAs {
+    /// `None` if every node can run this caller's processes.
+    pub fn of(caller: &Caller) -> Option<Self> {
+        let runs_as =
+            Self { account: caller.account.clone(), is_administrator: caller.is_administrator() };
+        (runs_as.account.is_some() || !runs_as.is_administrator).then_some(runs_as)
+    }
 }

@@ -1,38 +1,27 @@
-//! Whom a pod's plain processes run as, and which nodes can run them so.
+//! The Unix account that a pod's plain processes run as, and the nodes that have the account.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::access::Caller;
-
 const LOGIN_BYTES_MAX: usize = 128;
 
-/// What a pod's token said when the pod was submitted.
+/// The identity of the token that submitted a pod, as of that moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RunsAs {
-    /// A Unix login. Without one, it is the token's own uid.
+    /// A Unix login. Without one, the processes run under the token's uid.
     pub account: Option<String>,
     pub is_administrator: bool,
 }
 
-impl RunsAs {
-    /// `None` if every node can run this caller's processes.
-    pub fn of(caller: &Caller) -> Option<Self> {
-        let runs_as =
-            Self { account: caller.account.clone(), is_administrator: caller.is_administrator() };
-        (runs_as.account.is_some() || !runs_as.is_administrator).then_some(runs_as)
-    }
-}
-
-/// What a node's agent says of the accounts that it can use.
+/// The accounts that a node's agent can use.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeAccounts {
-    /// The agent's own, if it is not root and so can become no other.
+    /// The agent's account, if the agent is not root and so cannot switch to another.
     pub only: Option<String>,
-    /// Those that pods have asked for, and that the machine does not have.
+    /// Accounts that pods have asked for, and that the machine does not have.
     pub missing: BTreeSet<String>,
 }
 
@@ -47,10 +36,14 @@ impl NodeAccounts {
     }
 }
 
-/// Checks a person's name, as a machine or a sign-on provider gives it.
+/// Checks a person's login, from a machine or from a sign-on provider.
 pub fn check_login(login: &str) -> Result<(), String> {
-    let is_spelt_well = login.chars().all(|c| c.is_ascii_alphanumeric() || "._-@+".contains(c));
-    if is_spelt_well && (1..=LOGIN_BYTES_MAX).contains(&login.len()) && !login.starts_with('-') {
+    let has_valid_characters =
+        login.chars().all(|c| c.is_ascii_alphanumeric() || "._-@+".contains(c));
+    if has_valid_characters
+        && (1..=LOGIN_BYTES_MAX).contains(&login.len())
+        && !login.starts_with('-')
+    {
         return Ok(());
     }
     Err(format!("is not 1 to {LOGIN_BYTES_MAX} letters, digits, and '.', '_', '-', '@' or '+'"))

@@ -1,25 +1,26 @@
-//! Room that is taken, room that is held for a waiting group, and evictions.
+//! Allocations, which are the capacity that placed pods occupy, and their eviction.
 
-use std::time::Duration;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::inter_pod::PodAttributes;
+use crate::is_default;
+use crate::placement::Placement;
 use crate::pod::{Lane, PodUid};
 use crate::queue::BindingKey;
 use crate::shape::PreemptionPolicy;
 use crate::time::Timestamp;
-use crate::placement::Placement;
-use crate::is_default;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AllocationId(pub uuid::Uuid);
 
-/// What decides whether, and at what loss, a claim can be evicted.
+/// What decides whether an allocation can be evicted, and at what cost.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct AllocationMeta {
-    /// Its group's, when it was placed.
+    /// The group's priority at the time of placement.
     #[serde(skip_serializing_if = "is_default")]
     pub priority: i32,
     #[serde(skip_serializing_if = "is_default")]
@@ -28,35 +29,41 @@ pub struct AllocationMeta {
     pub preemption: PreemptionPolicy,
     #[serde(skip_serializing_if = "is_default", rename = "entry")]
     pub admission: Admission,
-    /// How often its pod was evicted before this run.
+    /// How often the pod was evicted before this run.
     #[serde(skip_serializing_if = "is_default")]
     pub evictions: u32,
     #[serde(skip_serializing_if = "is_default", rename = "presence")]
-    pub attributes: Arc<crate::inter_pod::PodAttributes>,
+    pub attributes: Arc<PodAttributes>,
 }
 
-/// How a pod came by its room.
+/// How a pod got its allocation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Admission {
     #[default]
     Placed,
-    /// It arrived with its node.
+    /// The pod arrived already bound to a node.
     #[serde(rename = "Fact")]
     Prebound,
-    /// In held room, because of its duration.
+    /// In reserved capacity, because the pod's duration ends before the reservation starts.
     Backfill,
-    /// In held room, because it outranks the group that that is held for.
+    /// In reserved capacity, because the pod outranks the group that has the reservation.
     Override,
 }
 
 impl AllocationMeta {
     pub fn of_prebound(lane: &Lane, priority: i32) -> Self {
-        let (preemption, attributes) = (lane.shape.preemption, lane.shape.attributes.clone());
-        Self { priority, gang: lane.gang(), preemption, admission: Admission::Prebound, evictions: 0, attributes }
+        Self {
+            priority,
+            gang: lane.gang(),
+            preemption: lane.shape.preemption,
+            admission: Admission::Prebound,
+            evictions: 0,
+            attributes: lane.shape.attributes.clone(),
+        }
     }
 }
 
-/// A pod's place.
+/// The capacity that one pod occupies on one node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Allocation {
     pub pod: PodUid,
@@ -66,16 +73,16 @@ pub struct Allocation {
     pub meta: AllocationMeta,
     #[serde(rename = "started")]
     pub started_at: Timestamp,
-    /// By its duration.
+    /// Set if the pod declares a duration.
     #[serde(rename = "ends")]
     pub ends_at: Option<Timestamp>,
-    /// Once it is evicted, the end of its grace period.
+    /// Set once the pod is evicted.
     #[serde(rename = "leaves")]
     pub grace_ends_at: Option<Timestamp>,
 }
 
 impl Allocation {
-    /// When its room is expected back.
+    /// When the capacity is expected to be free again.
     pub fn frees_at(&self) -> Option<Timestamp> {
         self.ends_at.into_iter().chain(self.grace_ends_at).min()
     }
@@ -91,18 +98,18 @@ pub struct Eviction {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum EvictionCause {
-    /// By a higher priority in its own queue.
+    /// By a higher priority in the same queue.
     Preempted,
-    /// By another queue, for its guarantee or its fair share.
+    /// By another queue, for that queue's guarantee or fair share.
     Reclaimed,
-    /// It was backfill, and ran past its duration.
+    /// A backfilled pod ran past its duration.
     Overran,
-    /// Its gang lost a member that was not replaced in time.
+    /// The pod's gang lost a member that was not replaced in time.
     GangReleased,
     QueueDrained,
     NodeDrained,
     DeviceFailed,
     NodeLost,
-    /// Its agent gave it back, or Kubernetes would not bind it.
+    /// The agent gave the pod back, or Kubernetes would not bind the pod.
     Returned,
 }

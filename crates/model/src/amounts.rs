@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::quantity::Quantity;
 use crate::names;
+use crate::quantity::Quantity;
 
 /// Quotas count GPUs this finely so that three thirds of a card's memory add up to one card.
 pub const MICROS_PER_GPU: i128 = 1_000_000;
 
 /// CPU is in millicores, GPUs in millionths of a card, and the rest in whole units.
 ///
-/// No quantity exceeds 1e30 of these, so sums cannot wrap.
+/// No quantity exceeds 1e30 units, so sums cannot wrap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Amounts(BTreeMap<String, i128>);
@@ -48,7 +48,9 @@ impl Amounts {
     /// Adds `amount`, and forgets a resource that comes to zero.
     pub fn add(&mut self, resource: &str, amount: i128) {
         match self.0.get_mut(resource) {
-            Some(total) if *total == -amount => drop(self.0.remove(resource)),
+            Some(total) if *total == -amount => {
+                self.0.remove(resource);
+            }
             Some(total) => *total += amount,
             None if amount != 0 => self.set(resource, amount),
             None => {}
@@ -61,7 +63,7 @@ impl Amounts {
         }
     }
 
-    /// Adds GPUs as a quota counts them: in all, and under their model if that is known.
+    /// Adds GPUs as a quota counts them: to the total, and to their model if the model is known.
     pub fn add_gpus(&mut self, model: &str, micros: i128) {
         self.add(names::GPU, micros);
         if micros != 0 && !model.is_empty() {

@@ -1,18 +1,21 @@
-//! What queue-binding asks of an allocator, and what comes back.
+//! What queue-binding asks of an allocator, and what the allocator answers.
 
-use std::time::Duration;
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::allocation::{Eviction, AllocationMeta};
+use crate::allocation::{AllocationMeta, Eviction};
+use crate::node::NodeId;
+use crate::placement::Placement;
+use crate::plugins::PluginParts;
 use crate::pod::{LaneId, PodUid};
 use crate::queue::BindingKey;
 use crate::reason::Reason;
 use crate::reservation::{Reservation, ReservationId};
 use crate::shape::Shape;
 use crate::time::Timestamp;
-use crate::placement::Placement;
+use crate::{HashMap, HashSet};
 
-/// Orders to carry out, or else groups to place in order.
+/// Directives to carry out, or else groups to place in order.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub directives: Vec<Directive>,
@@ -21,15 +24,15 @@ pub struct Batch {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Directive {
-    /// Its group no longer waits, or can no longer start.
+    /// The reservation's group no longer waits, or can no longer start.
     EndReservation(ReservationId),
-    /// Evict what is left of it.
+    /// Evict the gang's remaining members.
     ReleaseGang(Arc<BindingKey>),
     /// Evict what runs in this queue.
     Drain(Arc<str>),
 }
 
-/// `need` of these members are placed together, or none is. A lone pod is a group of one.
+/// `min_members` of the members are placed together, or none is. A lone pod is a group of one.
 #[derive(Clone, Debug, Default)]
 pub struct Group {
     pub queue: Arc<str>,
@@ -38,22 +41,22 @@ pub struct Group {
     pub members: Vec<Member>,
     pub priority: i32,
     pub gang: Option<Arc<BindingKey>>,
-    /// All of the gang that wait, whom a topology domain had better have room for.
+    /// How many members of the gang wait. A topology domain that fits all of them is preferred.
     pub waiting: usize,
     pub may_reserve: MayReserve,
-    /// When its first pod began to wait. `None` is just now.
+    /// When the group's first pod began to wait. `None` means just now.
     pub queued_at: Option<Timestamp>,
     /// Whether a refusal should say why, which costs a look at every class of node.
     pub explain: bool,
 }
 
-/// Whether room may be held for a group that cannot start.
+/// Whether capacity may be reserved for a group that cannot start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MayReserve {
     #[default]
     No,
     WithinBound,
-    /// It replaces lost members of a running gang.
+    /// The group replaces lost members of a running gang.
     Always,
 }
 
@@ -63,30 +66,30 @@ pub struct Member {
     pub lane: LaneId,
     pub shape: Arc<Shape>,
     pub duration: Option<Duration>,
-    /// How often it has been evicted.
+    /// How often the pod has been evicted.
     pub evictions: u32,
-    /// It has not been offered before, so the policy should learn from it.
+    /// The pod has not been offered before, so the packing policy should count its arrival.
     pub first_try: bool,
 }
 
 /// What an allocator would commit.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    /// Of the holds and evictions that it knew. Any change to those voids the plan.
+    /// The version of the reservations and evictions that the plan saw. A later one voids the plan.
     pub plan_version: i64,
     pub groups: Vec<PlannedGroup>,
-    /// The pods that it knew to be placed on the nodes that it evicts for. Any other there may have
-    /// taken room that the victims were to complete.
-    pub known_pods: crate::HashSet<PodUid>,
+    /// The pods that the plan saw on its preempted nodes. Any other pod on those nodes may have
+    /// taken capacity that the preemptor needs beside the victims'.
+    pub known_pods: HashSet<PodUid>,
     /// What resource plugins have given to members.
-    pub plugin_parts: crate::HashMap<PodUid, crate::plugins::PluginParts>,
+    pub plugin_parts: HashMap<PodUid, PluginParts>,
 }
 
-/// All that is done for one group or order: it commits whole or not at all.
+/// The writes for one group or directive. They commit together or not at all.
 #[derive(Clone, Debug, Default)]
 pub struct PlannedGroup {
     pub queue: Arc<str>,
-    /// Those that start, on `terms` but each with its own tenure.
+    /// The members that start. [`Self::meta_of`] gives each one's metadata.
     pub members: Vec<(Member, Placement)>,
     pub meta: AllocationMeta,
     pub evictions: Vec<Eviction>,
@@ -96,23 +99,32 @@ pub struct PlannedGroup {
 
 impl PlannedGroup {
     pub fn only_places(&self) -> bool {
-        self.evictions.is_empty() && self.ended_reservations.is_empty() && self.reservation.is_none()
+        self.evictions.is_empty()
+            && self.ended_reservations.is_empty()
+            && self.reservation.is_none()
     }
 
-    /// How many start, or have room held.
+    /// How many members start or get a reservation.
     pub fn size(&self) -> usize {
-        self.members.len() + self.reservation.as_ref().map_or(0, |reservation| reservation.members.len())
+        self.members.len()
+            + self.reservation.as_ref().map_or(0, |reservation| reservation.members.len())
     }
 
-    /// Those on which it holds room that pods are evicted for.
-    pub fn preempted_nodes(&self) -> impl Iterator<Item = crate::node::NodeId> {
+    /// The nodes on which the group reserves capacity that pods are evicted from.
+    pub fn preempted_nodes(&self) -> impl Iterator<Item = NodeId> {
         let reservations = self.reservation.iter().filter(|reservation| reservation.is_preemption);
-        reservations.flat_map(|reservation| reservation.placements()).map(|placement| placement.node)
+        reservations
+            .flat_map(|reservation| reservation.placements())
+            .map(|placement| placement.node)
     }
 
     pub fn meta_of(&self, member: &Member) -> AllocationMeta {
-        let (preemption, attributes) = (member.shape.preemption, member.shape.attributes.clone());
-        AllocationMeta { preemption, attributes, evictions: member.evictions, ..self.meta.clone() }
+        AllocationMeta {
+            preemption: member.shape.preemption,
+            attributes: member.shape.attributes.clone(),
+            evictions: member.evictions,
+            ..self.meta.clone()
+        }
     }
 }
 
@@ -121,27 +133,28 @@ impl PlannedGroup {
 pub struct WaitFor {
     pub capacity: bool,
     pub quota: bool,
-    /// A pod that its ports, affinity or spread take account of, to start, end or be relabelled.
+    /// The start, end or relabelling of a pod that the group's ports, affinity or spread depend on.
     pub other_pods: bool,
-    /// It may evict, and found too few victims.
+    /// The group may evict, and found too few victims.
     pub victims: bool,
-    /// Some pod of a lower priority runs in its queue.
+    /// Some pod of a lower priority runs in the group's queue.
     pub has_lower_priority_pods: bool,
     pub reservation: ReservationNeed,
-    /// A victim's minimum run time or a backfill's duration ends then, or an eviction is worth its cost.
+    /// When a victim's minimum run time or a backfill's duration ends, or an eviction becomes worth
+    /// its cost.
     pub time: Option<Timestamp>,
-    /// A pod of its shape that ends by then may fit in held room.
+    /// A pod of the same shape that ends by this time may fit in reserved capacity.
     pub backfill_until: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ReservationNeed {
-    /// It has a hold, or one would not help.
+    /// The group has a reservation, or a reservation would not help.
     #[default]
     NotNeeded,
-    /// It was not allowed one, or too much is held already.
+    /// The group was not allowed a reservation, or too much is reserved already.
     Wanted,
-    /// The nodes that would do are held for others.
+    /// The suitable nodes are reserved for other groups.
     Contended,
 }
 
@@ -149,13 +162,13 @@ pub enum ReservationNeed {
 pub enum GroupResult {
     /// Committed.
     Placed(Vec<PodUid>),
-    /// A hold, or an order, was committed. The ledger tells the rest.
+    /// A reservation or a directive was committed. The details arrive as changes from the ledger.
     Done,
     Refused {
         wait_for: WaitFor,
         reason: Option<Reason>,
     },
-    /// Not looked at, because the order of the batch no longer held or it ran long.
+    /// Not looked at, because the batch's order had become stale or the batch ran long.
     Deferred,
     /// Nothing was decided, because the ledger had moved on.
     Retry,

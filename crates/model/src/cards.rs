@@ -1,4 +1,4 @@
-//! GPU cards: what a container asks of one, and what is booked on one.
+//! GPU cards: what a container requests of a card, and what is allocated on a card.
 
 use serde::{Deserialize, Serialize};
 
@@ -23,10 +23,10 @@ impl Share {
         self == Self::default()
     }
 
-    /// What this takes of a card with `card_mib` of memory (0 if unknown).
+    /// What this share takes of a card with `card_mib` of memory (0 if unknown).
     pub fn on(self, card_mib: u32) -> Portion {
         match (self.milli, self.memory_mib) {
-            // With all of its compute booked, the rest of its memory is of use to nobody.
+            // Once all of a card's compute is allocated, nobody can use the remaining memory.
             (Some(WHOLE_MILLI), Some(memory_mib)) => {
                 Portion { milli: WHOLE_MILLI, memory_mib: memory_mib.max(card_mib) }
             }
@@ -70,8 +70,8 @@ impl Portion {
         }
     }
 
-    pub fn within(self, room: Self) -> bool {
-        self.milli <= room.milli && self.memory_mib <= room.memory_mib
+    pub fn within(self, free: Self) -> bool {
+        self.milli <= free.milli && self.memory_mib <= free.memory_mib
     }
 
     /// What a quota counts: the larger of the two fractions, in millionths of a card.
@@ -79,13 +79,15 @@ impl Portion {
         let by_memory = match (self.memory_mib, card_mib) {
             (0, _) => 0,
             (_, 0) => MICROS_PER_GPU,
-            (asked, total) => (i128::from(asked) * MICROS_PER_GPU / i128::from(total)).max(1),
+            (requested, total) => {
+                (i128::from(requested) * MICROS_PER_GPU / i128::from(total)).max(1)
+            }
         };
         by_memory.max(i128::from(self.milli) * 1000)
     }
 }
 
-/// When a container runs, which decides whose cards it can reuse.
+/// When a container runs, which decides whose cards the container can reuse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ContainerRole {
@@ -144,22 +146,22 @@ impl FreeCard {
     }
 }
 
-/// The sum of the claims on a card. Facts can take it past the card's size.
+/// The sum of the allocations on a card. Prebound pods can take the sum past the card's size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CardUsage {
     pub milli: i64,
     pub memory_mib: i64,
-    /// Claims on the whole card, which stay exclusive even if its memory is restated.
+    /// Allocations of the whole card, which stay exclusive even if the card's memory size changes.
     pub whole: i64,
 }
 
-/// A card in a node's book. Its position there is its slot, which claims refer to.
+/// A card of a node. Allocations refer to a card by its slot: its index among the node's cards.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Card {
     pub id: String,
     /// 0 if unknown.
     pub memory_mib: u32,
-    /// False for a card that the node no longer has, or that only a fact names.
+    /// False for a card that the node no longer has, or that only a prebound pod names.
     pub present: bool,
     pub used: CardUsage,
 }
@@ -179,7 +181,7 @@ impl Card {
         self.used.milli > WHOLE_MILLI.into() || too_much_memory || !(self.present || self.is_idle())
     }
 
-    /// What is not booked, whether or not the card is present.
+    /// What is not allocated, whether or not the card is present.
     pub fn unallocated(&self) -> FreeCard {
         let left = |size: u32, used: i64| match self.used.whole {
             0 => (i64::from(size) - used).clamp(0, size.into()) as u32,

@@ -1,6 +1,7 @@
-//! The queues and priority classes that other objects refer to, and the checks on those references.
+//! The queues and priority classes that other objects refer to, and checks of the references.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -8,16 +9,10 @@ use crate::amounts::format_amount;
 use crate::error::{FieldError, Refusal};
 use crate::object::{Kind, Object, Spec};
 use crate::pod::PodDraft;
-use crate::queue::{BindingSpec, QueueSpec};
-use crate::names;
+use crate::queue::{BindingSpec, QueueBlocker, QueueSpec};
+use crate::{limits, names};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PriorityClass {
-    pub value: i32,
-    pub global_default: bool,
-    #[serde(default)]
-    pub never_preempts: bool,
-}
+pub use crate::priority_class::PriorityClass;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Catalog {
@@ -43,12 +38,14 @@ impl Default for Catalog {
 }
 
 impl Catalog {
-    /// Takes in the queues and classes among `objects`, which may refer to each other in any order.
+    /// Adds the queues and classes among `objects`, which may refer to each other in any order.
     pub fn extend(&mut self, objects: &[Object]) -> Result<(), Refusal> {
         for object in objects {
             let name = &object.key.name;
             match &object.spec {
-                Spec::Queue(queue) => drop(self.queues.insert(name.clone(), queue.clone())),
+                Spec::Queue(queue) => {
+                    self.queues.insert(name.clone(), queue.clone());
+                }
                 Spec::PriorityClass(class) => {
                     let old = self.classes.insert(name.clone(), *class);
                     if let Some(old) = old.filter(|old| old.value != class.value) {
@@ -60,7 +57,7 @@ impl Catalog {
                 _ => {}
             }
         }
-        objects.iter().try_for_each(|object| {
+        for object in objects {
             let checked = match &object.spec {
                 Spec::Queue(_) => self.check_ancestry(&object.key.name),
                 Spec::PriorityClass(class) if class.global_default => {
@@ -68,8 +65,8 @@ impl Catalog {
                 }
                 _ => Ok(()),
             };
-            checked.map_err(|error| error.of(object.index, &object.key))
-        })?;
+            checked.map_err(|error| error.of(object.index, &object.key))?;
+        }
         self.check_guarantees(objects)
     }
 
@@ -77,26 +74,26 @@ impl Catalog {
         std::iter::successors(Some(queue), |name| self.queues.get(*name)?.parent.as_deref())
     }
 
-    /// `queue` and every queue below it.
+    /// `queue` and its descendants.
     pub fn subtree<'a>(&'a self, queue: &'a str) -> impl Iterator<Item = &'a str> {
         let names = self.queues.keys().map(String::as_str);
         names.filter(move |name| self.ancestry(name).any(|ancestor| ancestor == queue))
     }
 
-    /// No queue guarantees less, or has a lower limit, than the guarantees below it add up to.
+    /// A queue's guarantee, or else its limit, must cover the sum of its descendants' guarantees.
     fn check_guarantees(&self, objects: &[Object]) -> Result<(), Refusal> {
-        let mut promised: BTreeMap<(&str, &str), i128> = BTreeMap::new();
+        let mut guaranteed_below: BTreeMap<(&str, &str), i128> = BTreeMap::new();
         for (name, spec) in &self.queues {
             for (resource, amount) in spec.guaranteed.iter() {
                 for ancestor in self.ancestry(name).skip(1) {
-                    *promised.entry((ancestor, resource)).or_default() += amount;
+                    *guaranteed_below.entry((ancestor, resource)).or_default() += amount;
                     if self.queues[ancestor].guaranteed.named(resource).is_some() {
                         break;
                     }
                 }
             }
         }
-        for ((parent, resource), sum) in promised {
+        for ((parent, resource), sum) in guaranteed_below {
             let spec = &self.queues[parent];
             let (field, most) = match spec.guaranteed.named(resource) {
                 Some(guarantee) => ("guarantee", Some(guarantee)),
@@ -108,7 +105,8 @@ impl Catalog {
                     && self.ancestry(&object.key.name).any(|name| name == parent)
             };
             if let Some(object) = objects.iter().rfind(is_to_blame) {
-                let [sum, most] = [sum, most].map(|amount| format_amount(resource, amount));
+                let sum = format_amount(resource, sum);
+                let most = format_amount(resource, most);
                 let cause = format!(
                     "the queues under \"{parent}\" are guaranteed {sum} {resource} in all, which is more than its {field} of {most}"
                 );
@@ -118,9 +116,10 @@ impl Catalog {
         Ok(())
     }
 
-    /// Writes into a pod, a Job or a binding what its class says of preemption.
+    /// Copies `never_preempts` from the PriorityClass into a pod, a Job or a binding.
     pub fn apply_preemption_policy(&self, object: &mut Object) {
-        let forbids = |class: Option<&PriorityClass>| class.is_some_and(|own| own.never_preempts);
+        let forbids =
+            |class: Option<&PriorityClass>| class.is_some_and(|class| class.never_preempts);
         if let Spec::Binding(binding) = &mut object.spec {
             binding.never_preempts =
                 forbids(binding.priority_class.as_ref().and_then(|name| self.classes.get(name)));
@@ -132,20 +131,23 @@ impl Catalog {
             (None, Some(_)) => None,
         };
         if forbids(class) {
-            std::sync::Arc::make_mut(&mut pod.shape).preemption.never_preempts = true;
+            Arc::make_mut(&mut pod.shape).preemption.never_preempts = true;
         }
     }
 
     fn check_ancestry(&self, queue: &str) -> Result<(), FieldError> {
-        let mut line = vec![queue];
+        let mut chain = vec![queue];
         let mut parent = self.queues[queue].parent.as_deref();
         while let Some(name) = parent {
             let spec = self.queues.get(name).ok_or_else(|| no_such_queue("spec.parent", name))?;
-            let is_cycle = line.contains(&name);
-            line.push(name);
-            if is_cycle || line.len() > crate::limits::NESTING {
+            let is_cycle = chain.contains(&name);
+            chain.push(name);
+            if is_cycle || chain.len() > limits::NESTING {
                 let problem = if is_cycle { "makes a cycle" } else { "nests queues too deeply" };
-                return Err(FieldError::new("spec.parent", format!("{problem}: {}", line.join(" -> "))));
+                return Err(FieldError::new(
+                    "spec.parent",
+                    format!("{problem}: {}", chain.join(" -> ")),
+                ));
             }
             parent = spec.parent.as_deref();
         }
@@ -163,7 +165,10 @@ impl Catalog {
 
     fn class_value(&self, name: &str) -> Result<i32, FieldError> {
         let missing = || {
-            FieldError::new("spec.priorityClassName", format!("no PriorityClass is named \"{name}\""))
+            FieldError::new(
+                "spec.priorityClassName",
+                format!("no PriorityClass is named \"{name}\""),
+            )
         };
         self.classes.get(name).map(|class| class.value).ok_or_else(missing)
     }
@@ -172,14 +177,14 @@ impl Catalog {
         self.classes.values().find(|class| class.global_default).map_or(0, |class| class.value)
     }
 
-    /// The highest that a pod gets by default, or by a class that is not the system's.
+    /// The highest priority that a pod gets by default, or by a class that is not a system class.
     pub fn highest_offered_priority(&self) -> i32 {
         let values = self.classes.values().map(|class| class.value);
-        let offered = values.filter(|value| *value <= crate::limits::USER_PRIORITY_MAX);
+        let offered = values.filter(|value| *value <= limits::USER_PRIORITY_MAX);
         offered.fold(self.default_priority(), i32::max)
     }
 
-    /// The lowest `maxPriority` of `queue` and the queues above it.
+    /// The lowest `maxPriority` of `queue` and its ancestors.
     pub fn max_priority(&self, queue: &str) -> Option<i32> {
         self.ancestry(queue).filter_map(|name| self.queues.get(name)?.max_priority).min()
     }
@@ -199,7 +204,7 @@ impl Catalog {
         }
     }
 
-    /// Checks what a binding refers to, and gives the value of its class if it names one.
+    /// Checks a binding's references, and returns the value of its PriorityClass, if any.
     pub fn binding_priority(&self, binding: &BindingSpec) -> Result<Option<i32>, FieldError> {
         self.require_queue("spec.queue", &binding.queue)?;
         binding.priority_class.as_deref().map(|class| self.class_value(class)).transpose()
@@ -213,23 +218,27 @@ impl Catalog {
         self.queues.get(queue).map(drop).ok_or_else(|| no_such_queue(field, queue))
     }
 
-    /// Why pods of `namespace` cannot start in `queue`, whatever room there is.
+    /// Why pods of `namespace` cannot start in `queue`, however much capacity is free.
     pub fn blocker(&self, namespace: &str, queue: &str) -> Option<String> {
-        let blocker = crate::queue::QueueBlocker::on_entry(self.queues.get(queue), namespace)?;
+        let blocker = QueueBlocker::on_entry(self.queues.get(queue), namespace)?;
         Some(format!("queue \"{queue}\" {blocker}"))
     }
 
-    /// What its queue will do to a pod that its author may not expect. It is accepted all the same,
-    /// since the queue may change.
+    /// A warning if the pod's queue will block the pod or cap its priority. The pod is accepted all
+    /// the same, since the queue may change.
     pub fn warning_for(&self, namespace: &str, pod: &PodDraft) -> Option<FieldError> {
         if pod.node.is_some() || pod.outcome.is_some() {
             return None;
         }
         let queue = pod.queue();
         if let Some(blocker) = self.blocker(namespace, queue).filter(|_| pod.binding().is_none()) {
-            return Some(FieldError::new(queue_label_field(), format!("{blocker}; the pod will wait")));
+            return Some(FieldError::new(
+                queue_label_field(),
+                format!("{blocker}; the pod will wait"),
+            ));
         }
-        let (cap, priority) = (self.queues.get(queue)?.max_priority?, self.pod_priority(pod).ok()?);
+        let cap = self.queues.get(queue)?.max_priority?;
+        let priority = self.pod_priority(pod).ok()?;
         let cause = || format!("is {priority}, but queue \"{queue}\" caps it at {cap}");
         (priority > cap).then(|| FieldError::new("spec.priority", cause()))
     }

@@ -1,4 +1,4 @@
-//! News from the ledger. It carries whole state, so hearing it twice is harmless.
+//! Changes read from the ledger. Each carries whole state, so applying one twice is harmless.
 
 use std::sync::Arc;
 
@@ -25,13 +25,13 @@ pub struct NodeState {
 pub struct QueueState {
     pub name: String,
     pub spec: QueueSpec,
-    /// By its own pods, not those of the queues below it.
+    /// The usage of this queue's pods, without the pods of its descendants.
     pub used: Amounts,
     pub is_over_budget: bool,
 }
 
 impl QueueState {
-    /// Whether only its use differs.
+    /// Whether the two differ at most in usage.
     pub fn has_same_settings(&self, other: &Self) -> bool {
         self.spec == other.spec && self.is_over_budget == other.is_over_budget
     }
@@ -44,19 +44,19 @@ pub struct Churn {
     pub ended: u64,
 }
 
-/// What differs from the last look. The allocator hears of every node that changed;
-/// queue-binding, only of those that could now take more.
+/// What has changed since the last read. The allocator gets every node that changed; queue-binding
+/// gets only the nodes that could now take more.
 #[derive(Clone, Debug, Default)]
 pub struct Changes {
-    /// This is everything: forget what came before.
+    /// These changes are the whole state, and replace everything that came before.
     pub reset: bool,
     pub now: Timestamp,
-    /// Given when nodes have come, gone or been restated.
+    /// Set when nodes have been added, removed or updated.
     pub capacity: Option<Capacity>,
     pub nodes: Vec<NodeState>,
     pub removed_nodes: Vec<NodeId>,
     pub queues: Vec<QueueState>,
-    /// Those of `queues` whose use fell, or that were restated.
+    /// The names among `queues` whose usage fell, or whose settings were updated.
     pub freed_queues: Vec<String>,
     pub removed_queues: Vec<String>,
     pub bindings: Vec<Binding>,
@@ -65,11 +65,11 @@ pub struct Changes {
     pub removed_pods: Vec<PodUid>,
     pub allocations: Vec<Arc<Allocation>>,
     pub removed_allocations: Vec<PodUid>,
-    /// The pods that have left a node, arrived with one, or been relabelled on one.
+    /// The pods that have left a node, arrived prebound, or been relabelled while placed.
     pub changed_pods: ChangedPods,
     pub reservations: Vec<Arc<Reservation>>,
     pub removed_reservations: Vec<ReservationId>,
-    /// Given when it may have changed. See [`crate::batch::Plan`].
+    /// Set when the version may have changed. See [`crate::batch::Plan`].
     pub plan_version: Option<i64>,
     pub churn: Churn,
     /// Anything at all was written, so the numbers in a waiting pod's reason may be out of date.

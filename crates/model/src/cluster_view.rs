@@ -1,12 +1,13 @@
-//! The cluster as it is drawn, live or from a simulation. GPUs are in cards, and times in seconds.
+//! The cluster as the dashboard draws it, live or simulated. GPUs are in cards, and times in
+//! seconds.
 
 use std::sync::Arc;
 
 use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::node::NodeId;
+use crate::placement::{CardCharge, Placement};
 use crate::queue::{QueueMode, QueueSpec};
 use crate::records::QueueRecord;
-use crate::placement::{CardCharge, Placement};
 use crate::{HashMap, names};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,13 +47,13 @@ pub struct CardFault {
     pub why: String,
 }
 
-/// Its amounts take in the queues below it.
+/// A queue's figures, including its descendants'.
 #[derive(Clone, Debug)]
 pub struct QueueSummary {
     pub name: String,
     pub parent: Option<String>,
     pub mode: QueueMode,
-    /// Only Kubernetes may change it.
+    /// Only Kubernetes may change the queue.
     pub is_mirrored: bool,
     pub is_closed: bool,
     pub is_over_budget: bool,

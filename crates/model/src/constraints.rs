@@ -1,13 +1,14 @@
-//! Which nodes a pod accepts and prefers, as kube-scheduler judges it.
+//! Which nodes a pod accepts and prefers, by the same rules as kube-scheduler.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
 use crate::accounts::RunsAs;
-use crate::node::{NodeSpec, Taint, TaintEffect};
 use crate::labels::Labels;
-use crate::names;
+use crate::node::{NodeSpec, Taint, TaintEffect};
+use crate::{is_default, names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Operator {
@@ -26,7 +27,7 @@ pub struct Requirement {
     pub values: Vec<String>,
 }
 
-fn compare_numbers(left: &str, right: &str) -> Option<std::cmp::Ordering> {
+fn compare_numbers(left: &str, right: &str) -> Option<Ordering> {
     Some(left.parse::<i64>().ok()?.cmp(&right.parse().ok()?))
 }
 
@@ -57,7 +58,7 @@ impl std::fmt::Display for Requirement {
     }
 }
 
-/// A node selector term: all of its requirements must hold, and an empty one matches nothing.
+/// All of a term's requirements must be met, and an empty term matches nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeSelectorTerm {
@@ -67,7 +68,7 @@ pub struct NodeSelectorTerm {
 }
 
 impl NodeSelectorTerm {
-    /// With no terms, every node does.
+    /// With no terms, every node matches.
     pub fn any_matches(terms: &[Self], node: &NodeSpec) -> bool {
         terms.is_empty() || terms.iter().any(|term| term.matches(node))
     }
@@ -101,7 +102,7 @@ impl Toleration {
     fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
         let order = || compare_numbers(value, &self.value);
         (self.key.is_empty() || self.key == key)
-            && self.effect.is_none_or(|own| own == effect)
+            && self.effect.is_none_or(|tolerated| tolerated == effect)
             && match self.operator {
                 TolerationOperator::Exists => true,
                 TolerationOperator::Equal => self.value == value,
@@ -116,30 +117,30 @@ impl Toleration {
 pub struct Constraints {
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub selector: Labels,
-    /// One of these must match, unless there are none.
+    /// Required node affinity: one term must match, unless there are none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub required: Vec<NodeSelectorTerm>,
-    /// With their weights.
+    /// Preferred node affinity, with each term's weight.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub preferred: Vec<(u32, NodeSelectorTerm)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
-    /// Where each of its volumes can be reached from.
+    /// For each of the pod's volumes, the nodes that can reach the volume.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<Vec<NodeSelectorTerm>>,
-    #[serde(skip_serializing_if = "crate::is_default")]
+    #[serde(skip_serializing_if = "is_default")]
     pub models: Models,
-    #[serde(skip_serializing_if = "crate::is_default", rename = "realm")]
+    #[serde(skip_serializing_if = "is_default", rename = "realm")]
     pub platform: Platform,
-    /// Set if it has plain processes that not every agent can run.
+    /// Set if the pod has plain processes that not every agent can run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runs_as: Option<RunsAs>,
-    /// The nodes that its resource plugins rule out, once those have been asked.
+    /// The nodes that the pod's resource plugins rule out, once the plugins have answered.
     #[serde(skip)]
-    pub plugin_excluded_nodes: Option<std::collections::BTreeSet<String>>,
+    pub plugin_excluded_nodes: Option<BTreeSet<String>>,
 }
 
-/// Who runs a pod. A kubelet runs only the pods of its cluster, and nobody else can run those.
+/// Who runs a pod. A kubelet runs only its cluster's pods, and nobody else can run such pods.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -147,7 +148,7 @@ pub enum Platform {
     #[default]
     Plain,
     Kubernetes,
-    /// For a pod that is only asked about.
+    /// For a hypothetical pod, which is never run.
     Either,
 }
 
@@ -155,7 +156,7 @@ pub enum Platform {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Models {
-    /// One of these, unless there are none.
+    /// The model must match one of these, unless there are none.
     pub wanted: Vec<String>,
     pub refused: Vec<String>,
 }
@@ -163,12 +164,14 @@ pub struct Models {
 impl Models {
     /// A part does not match where a digit follows it, so `h20` does not select an H200.
     fn accept(&self, model: &str) -> bool {
-        let names = |part: &String| {
+        let is_named = |part: &String| {
             let model = model.to_lowercase();
-            let is_whole = |at: usize| !model[at..].starts_with(|c: char| c.is_ascii_digit());
-            model.match_indices(part).any(|(at, _)| is_whole(at + part.len()))
+            let is_whole =
+                |offset: usize| !model[offset..].starts_with(|c: char| c.is_ascii_digit());
+            model.match_indices(part).any(|(offset, _)| is_whole(offset + part.len()))
         };
-        (self.wanted.is_empty() || self.wanted.iter().any(names)) && !self.refused.iter().any(names)
+        (self.wanted.is_empty() || self.wanted.iter().any(is_named))
+            && !self.refused.iter().any(is_named)
     }
 }
 
@@ -228,7 +231,7 @@ impl Constraints {
                 _ => return Err(Mismatch::Taint(Box::new(taint.clone()))),
             }
         }
-        if self.plugin_excluded_nodes.as_ref().is_some_and(|plugin_excluded_nodes| plugin_excluded_nodes.contains(&node.name)) {
+        if self.plugin_excluded_nodes.as_ref().is_some_and(|nodes| nodes.contains(&node.name)) {
             return Err(Mismatch::Plugin);
         }
         let matching = self.preferred.iter().filter(|(_, term)| term.matches(node));
@@ -236,10 +239,11 @@ impl Constraints {
     }
 
     pub fn matches_platform(&self, node: &NodeSpec) -> bool {
-        self.platform == Platform::Either || (self.platform == Platform::Kubernetes) == node.is_mirrored()
+        self.platform == Platform::Either
+            || (self.platform == Platform::Kubernetes) == node.is_mirrored()
     }
 
-    /// By its node selector and its node affinity alone.
+    /// Checks only the node selector and the required node affinity.
     pub fn select(&self, node: &NodeSpec) -> Result<(), Mismatch> {
         if self.selector.iter().any(|(key, value)| node.labels.get(key) != Some(value)) {
             return Err(Mismatch::Selector);

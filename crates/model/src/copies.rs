@@ -1,44 +1,48 @@
-//! One pod's place on one node, where no policy has a say, and how many copies of it fit there.
+//! Places one pod on one node without a packing policy, and counts the copies that fit a node.
 
 use std::ops::ControlFlow;
 
 use crate::amounts::MICROS_PER_GPU;
 use crate::card_fit::{CardFit, any_fit, each_fit};
-use crate::cards::{FreeCard, ContainerRole};
+use crate::cards::{ContainerRole, FreeCard};
 use crate::cpu_pinning::PinnedCores;
+use crate::names;
 use crate::node::NodeId;
+use crate::placement::Placement;
 use crate::shape::Shape;
 use crate::usage::NodeUsage;
-use crate::placement::Placement;
-use crate::names;
 
 /// No resource bounds the count.
 pub const UNBOUNDED: u64 = i64::MAX as u64;
 /// Where copies must be counted by placing them, counting stops here.
 pub const COPIES_COUNTED_MAX: u64 = 10_000;
-/// What a count says has run out, if the CPU is there but the cores to pin are not.
+/// The limiting resource of a count, if enough CPU is free but too few cores are free to pin.
 pub const CORES: &str = "cores";
 const FITS_COMPARED: usize = 32;
-/// Stands in for a node's cap, in weighing pods that ask for nothing else.
-const PODS_USUAL: i128 = 110;
+/// Stands in for a node's pod limit, in weighing pods that request nothing else.
+const TYPICAL_POD_LIMIT: i128 = 110;
 
-/// What one resource, or all together, says of a pod on a node.
+/// How a pod fits a node, by one resource or by all together.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Fit {
     pub copies: u64,
-    /// The part of the node that is in use, and the part that one copy would add.
+    /// The fraction of the node that is in use.
     pub usage: f64,
+    /// The fraction of the node that one copy would add.
     pub rate: f64,
     pub weight: f64,
 }
 
 impl Fit {
-    /// The fewer copies, and the weighted means.
+    /// Combines two resources: the lower count of copies, and the weighted means of the rest.
     pub fn and(self, other: Self) -> Self {
         let weight = self.weight + other.weight;
-        let mean = |own: f64, theirs: f64| match weight > 0.0 {
-            true => (own * self.weight + theirs * other.weight) / weight,
-            false => own.midpoint(theirs),
+        let mean = |left: f64, right: f64| {
+            if weight > 0.0 {
+                (left * self.weight + right * other.weight) / weight
+            } else {
+                left.midpoint(right)
+            }
         };
         Self {
             copies: self.copies.min(other.copies),
@@ -56,17 +60,18 @@ pub fn total_copies(each: impl IntoIterator<Item = u64>) -> u64 {
 impl Shape {
     /// Whether the cards and cores that one copy takes can change how many more fit.
     pub fn needs_trial_placement(&self) -> bool {
-        let spreads_shares = self.cards.iter().any(|ask| ask.count > 1 && !ask.share.is_whole());
+        let spreads_shares =
+            self.cards.iter().any(|request| request.count > 1 && !request.share.is_whole());
         self.pins_cpu || self.cards.len() > 1 || spreads_shares
     }
 
-    /// The tightest fit, unless in another its init containers reuse more.
-    fn plainest_fit(&self, rooms: &[FreeCard]) -> Option<CardFit> {
-        if self.cards.iter().all(|ask| ask.role != ContainerRole::Init) {
-            return any_fit(&self.cards, rooms);
+    /// The tightest fit, unless another lets the init containers reuse more cards.
+    fn default_fit(&self, free_cards: &[FreeCard]) -> Option<CardFit> {
+        if self.cards.iter().all(|request| request.role != ContainerRole::Init) {
+            return any_fit(&self.cards, free_cards);
         }
         let mut fits = Vec::new();
-        each_fit(&self.cards, rooms, &mut |fit| {
+        each_fit(&self.cards, free_cards, &mut |fit| {
             fits.push(fit.clone());
             if fits.len() < FITS_COMPARED {
                 ControlFlow::Continue(())
@@ -74,42 +79,45 @@ impl Shape {
                 ControlFlow::Break(())
             }
         });
-        fits.into_iter().min_by_key(|fit| fit.quota_micros(&self.cards, |at| rooms[at].card_mib))
+        fits.into_iter()
+            .min_by_key(|fit| fit.quota_micros(&self.cards, |slot| free_cards[slot].card_mib))
     }
 }
 
 impl Placement {
-    /// On the tightest cards. A pinned pod gets cards of one NUMA node if it can, and cores beside them.
+    /// Places the pod on the tightest cards. A pinned pod gets cards of one NUMA node if possible,
+    /// and cores on that NUMA node.
     pub fn on(node: NodeId, usage: &NodeUsage, shape: &Shape) -> Option<Self> {
         if !shape.might_fit_in(usage) || usage.is_overbooked() {
             return None;
         }
-        let rooms = usage.free_cards();
+        let free_cards = usage.free_cards();
         if !shape.pins_cpu {
-            return Some(Self::new(node, usage, shape, &shape.plainest_fit(&rooms)?));
+            return Some(Self::new(node, usage, shape, &shape.default_fit(&free_cards)?));
         }
         let numa_nodes = usage.numa_nodes().into_iter().filter(|_| !shape.cards.is_empty());
         numa_nodes.map(Some).chain([None]).find_map(|numa| {
-            let room = |(slot, room): (usize, &FreeCard)| match numa {
+            let if_on_numa_node = |(slot, card): (usize, &FreeCard)| match numa {
                 Some(_) if usage.numa_of_card(slot) != numa => FreeCard::default(),
-                _ => *room,
+                _ => *card,
             };
-            let rooms: Vec<FreeCard> = rooms.iter().enumerate().map(room).collect();
-            Self::exactly(node, usage, shape, &shape.plainest_fit(&rooms)?)
+            let free_cards: Vec<FreeCard> =
+                free_cards.iter().enumerate().map(if_on_numa_node).collect();
+            Self::exactly(node, usage, shape, &shape.default_fit(&free_cards)?)
                 .pinned(usage, &PinnedCores::new())
         })
     }
 
-    /// With cores for all its CPU.
-    pub(crate) fn pinned(&self, usage: &NodeUsage, had: &PinnedCores) -> Option<Self> {
+    /// This placement with cores for all of its CPU, preferring the `previous` cores.
+    pub(crate) fn pinned(&self, usage: &NodeUsage, previous: &PinnedCores) -> Option<Self> {
         let slots: Vec<usize> = self.cards.iter().map(|card| card.slot as usize).collect();
-        let cores = usage.pin(self.resources.get(names::CPU), &slots, had)?;
+        let cores = usage.pin(self.resources.get(names::CPU), &slots, previous)?;
         Some(Self { cores, ..self.clone() })
     }
 }
 
 impl NodeUsage {
-    /// How many more such pods fit, and what runs out first.
+    /// How many more pods of `shape` fit, and the resource that runs out first.
     pub fn copies<'s>(&self, shape: &'s Shape) -> (u64, &'s str) {
         let times = |free: i128, each: i128| free.checked_div(each).map(|n| n.max(0) as u64);
         let by_resource = shape
@@ -120,23 +128,24 @@ impl NodeUsage {
         if self.is_overbooked() {
             return (0, "over capacity");
         }
-        let finer = match &shape.cards[..] {
+        let by_cards_or_cores = match &shape.cards[..] {
             _ if shape.needs_trial_placement() => self.count_by_placing(shape, by_resource.0),
-            [ask] => {
+            [request] => {
                 let on_each = self.cards.iter().filter_map(|card| {
-                    let (free, each) = (card.free().free, ask.share.on(card.memory_mib));
+                    let free = card.free().free;
+                    let each = request.share.on(card.memory_mib);
                     let by_milli = times(free.milli.into(), each.milli.into());
                     let by_memory = times(free.memory_mib.into(), each.memory_mib.into());
                     by_milli.into_iter().chain(by_memory).min()
                 });
-                Some((on_each.sum::<u64>() / u64::from(ask.count), names::GPU))
+                Some((on_each.sum::<u64>() / u64::from(request.count), names::GPU))
             }
             _ => None,
         };
-        finer.filter(|(copies, _)| *copies <= by_resource.0).unwrap_or(by_resource)
+        by_cards_or_cores.filter(|(copies, _)| *copies <= by_resource.0).unwrap_or(by_resource)
     }
 
-    /// `None` if `most` fit.
+    /// `None` if `most` copies fit.
     fn count_by_placing(&self, shape: &Shape, most: u64) -> Option<(u64, &'static str)> {
         let mut usage = self.clone();
         for copies in 0..most {
@@ -152,7 +161,7 @@ impl NodeUsage {
         None
     }
 
-    /// (in use, in all), of CPU, memory or GPUs.
+    /// (used, capacity) of CPU, memory or GPUs.
     pub fn load(&self, resource: &str) -> (i128, i128) {
         if resource != names::GPU {
             return (self.used.get(resource), self.capacity.get(resource));
@@ -162,22 +171,22 @@ impl NodeUsage {
         (all - free.sum::<i128>(), all)
     }
 
-    /// Usage and rate are of the resource that the pod takes the largest part of.
+    /// `usage` and `rate` are those of the pod's dominant resource.
     pub fn fit(&self, shape: &Shape, copies: u64) -> Fit {
         let card_mib = self.cards.first().map_or(0, |card| card.memory_mib);
-        let asked = [
+        let requested = [
             (names::CPU, shape.resources.get(names::CPU)),
             (names::MEMORY, shape.resources.get(names::MEMORY)),
             (names::GPU, shape.gpu_micros_on(card_mib)),
         ];
-        let parts = |asked: i128, (used, all): (i128, i128)| {
-            (asked as f64 / all.max(1) as f64, used as f64 / all.max(1) as f64)
+        let parts = |requested: i128, (used, all): (i128, i128)| {
+            (requested as f64 / all.max(1) as f64, used as f64 / all.max(1) as f64)
         };
-        let asked = asked.into_iter().filter(|(_, asked)| *asked > 0);
-        let dominant = asked.map(|(resource, asked)| parts(asked, self.load(resource)));
+        let requested = requested.into_iter().filter(|(_, requested)| *requested > 0);
+        let dominant = requested.map(|(resource, requested)| parts(requested, self.load(resource)));
         let (rate, usage) = dominant
             .max_by(|a, b| a.0.total_cmp(&b.0))
-            .unwrap_or_else(|| parts(1, (self.used.get(names::PODS), PODS_USUAL)));
+            .unwrap_or_else(|| parts(1, (self.used.get(names::PODS), TYPICAL_POD_LIMIT)));
         Fit { copies, usage, rate, weight: if shape.pins_cpu { 100.0 } else { 1.0 } }
     }
 }

@@ -1,4 +1,4 @@
-//! What Berth says about input that it refuses or doubts.
+//! Errors and warnings about submitted objects.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ pub struct FieldError {
     /// A path such as `spec.containers[0].name`; empty for the object as a whole.
     pub field: String,
     pub cause: String,
-    /// The object is sound, but this caller may not write it.
+    /// The object is valid, but this caller may not write it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub forbidden: bool,
 }
@@ -23,7 +23,7 @@ impl FieldError {
         Self { forbidden: true, ..Self::new(field, cause) }
     }
 
-    /// The same fault, seen from the object that holds this one at `parent`.
+    /// The same error, with `parent` put before the field's path.
     pub fn under(self, parent: &str) -> Self {
         let dot = if self.field.is_empty() || self.field.starts_with('[') { "" } else { "." };
         Self { field: format!("{parent}{dot}{}", self.field), ..self }
@@ -34,7 +34,7 @@ impl FieldError {
     }
 }
 
-/// A fault in the `index`th object of a call. The caller knows which file and line that is.
+/// An error in the `index`th object of a request. The client maps the index to a file and line.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{object}: {error}")]
 pub struct Refusal {
@@ -44,5 +44,5 @@ pub struct Refusal {
     pub error: FieldError,
 }
 
-/// Said like a refusal, of an object that is accepted.
+/// The same form as a refusal, for an object that is accepted.
 pub type Warning = Refusal;

@@ -1,29 +1,31 @@
-//! What a pod is to the pods around it, and what it asks of them.
+//! Inter-pod rules, and the attributes of a pod that other pods' rules can see.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::constraints::{Requirement, NodeSelectorTerm};
-use crate::node::NodeSpec;
+use crate::constraints::{NodeSelectorTerm, Requirement};
 use crate::labels::Labels;
+use crate::node::NodeSpec;
 use crate::{is_default, names};
 
-/// A label selector: every requirement must hold. `None` selects nothing.
+/// A label selector: every requirement must be met. `None` selects nothing.
 pub type Selector = Option<Vec<Requirement>>;
 
 pub fn selects(selector: &Selector, labels: &Labels) -> bool {
-    selector.as_ref().is_some_and(|all| all.iter().all(|own| own.accepts(labels.get(&own.key))))
+    selector
+        .as_ref()
+        .is_some_and(|all| all.iter().all(|wanted| wanted.accepts(labels.get(&wanted.key))))
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PodAttributes {
     pub namespace: String,
-    /// Without [`names::COMPLETION_INDEX`], which would give each pod of a Job a lane of its own.
+    /// Without [`names::COMPLETION_INDEX`], which would give each pod of a Job a separate lane.
     #[serde(skip_serializing_if = "is_default")]
     pub labels: Labels,
-    /// Without the one that holds its name.
+    /// Without [`names::NAMESPACE_NAME_LABEL`], which `namespace` stands for.
     #[serde(skip_serializing_if = "is_default")]
     pub namespace_labels: Labels,
     #[serde(skip_serializing_if = "is_default", rename = "guard")]
@@ -35,36 +37,39 @@ pub struct PodAttributes {
 impl PodAttributes {
     /// Whether the coming or going of `other` could change where this pod is allowed to run.
     pub fn is_constrained_by(&self, other: &Self) -> bool {
-        let is_shunned =
-            other.inter_pod.iter().flat_map(|its| &its.anti_affinity).any(|term| term.matches(self));
-        let Some(rules) = &self.inter_pod else { return is_shunned };
-        let competes = other.inter_pod.as_ref().is_some_and(|its| {
-            rules.ports.iter().any(|port| its.ports.iter().any(|taken| port.clashes(taken)))
-                || !(is_default(&rules.storage) || is_default(&its.storage))
+        let is_repelled = other
+            .inter_pod
+            .iter()
+            .flat_map(|other_rules| &other_rules.anti_affinity)
+            .any(|term| term.matches(self));
+        let Some(rules) = &self.inter_pod else { return is_repelled };
+        let competes = other.inter_pod.as_ref().is_some_and(|other_rules| {
+            rules.ports.iter().any(|port| other_rules.ports.iter().any(|taken| port.clashes(taken)))
+                || !(is_default(&rules.storage) || is_default(&other_rules.storage))
         });
         let spreads_with = |spread: &Spread| {
             spread.is_hard
                 && other.namespace == self.namespace
                 && selects(&spread.selector, &other.labels)
         };
-        is_shunned
+        is_repelled
             || competes
             || rules.affinity.iter().chain(&rules.anti_affinity).any(|term| term.matches(other))
             || rules.spreads.iter().any(spreads_with)
     }
 }
 
-/// Placed pods that have changed, by what other pods' rules can see of them.
+/// The attributes of placed pods that have changed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ChangedPods {
     listed: Vec<Arc<PodAttributes>>,
-    /// Some are not listed, and could be any pod.
+    /// Some changed pods are not listed, and could be any pod.
     is_partial: bool,
 }
 
 impl ChangedPods {
-    /// The list is written to the journal, and tested against every pod that waits for a neighbour.
+    /// The list is written to the journal, and tested against every pod that waits for other pods.
     const LISTED_MAX: usize = 256;
 
     pub fn add(&mut self, pod: &Arc<PodAttributes>) {
@@ -98,7 +103,7 @@ impl ChangedPods {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DisruptionBudget {
     pub budget: String,
-    /// How many of its pods may be evicted now.
+    /// How many of the budget's pods may be evicted now.
     pub allowed: u32,
 }
 
@@ -113,7 +118,7 @@ pub struct InterPodRules {
     /// Required pod anti-affinity.
     #[serde(skip_serializing_if = "is_default", rename = "shuns")]
     pub anti_affinity: Vec<PodAffinityTerm>,
-    /// Preferred ones of both, the latter with negative weights.
+    /// Preferred affinity, and preferred anti-affinity with negative weights.
     #[serde(skip_serializing_if = "is_default", rename = "leanings")]
     pub preferred: Vec<(i32, PodAffinityTerm)>,
     #[serde(skip_serializing_if = "is_default")]
@@ -137,7 +142,7 @@ impl Port {
     }
 }
 
-/// Some pods, and the node label whose value says what is near them.
+/// A set of pods, and the node label whose value defines "near" them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PodAffinityTerm {
     pub selector: Selector,
@@ -148,14 +153,14 @@ pub struct PodAffinityTerm {
 
 impl PodAffinityTerm {
     pub fn matches(&self, pod: &PodAttributes) -> bool {
-        let holds = |wanted: &Requirement| {
+        let is_met = |wanted: &Requirement| {
             wanted.accepts(match wanted.key.as_str() {
                 names::NAMESPACE_NAME_LABEL => Some(&pod.namespace),
                 key => pod.namespace_labels.get(key),
             })
         };
         (self.namespaces.contains(&pod.namespace)
-            || self.namespace_selector.as_ref().is_some_and(|all| all.iter().all(holds)))
+            || self.namespace_selector.as_ref().is_some_and(|all| all.iter().all(is_met)))
             && selects(&self.selector, &pod.labels)
     }
 }
@@ -167,38 +172,39 @@ pub struct Spread {
     pub max_skew: i64,
     pub min_domains: usize,
     pub is_hard: bool,
-    /// Whether only the nodes that the pod selects, or tolerates, make up the domains.
+    /// Whether only the nodes that the pod selects make up the domains.
     #[serde(rename = "heeds_affinity")]
     pub honors_node_affinity: bool,
+    /// Whether only the nodes whose taints the pod tolerates make up the domains.
     #[serde(rename = "heeds_taints")]
     pub honors_taints: bool,
 }
 
-/// What a pod's volumes take from the pods around it.
+/// The volumes that a pod competes for with other pods.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Storage {
-    /// (driver, volume), each counted once against a node's limit for that driver.
+    /// (driver, volume), each counted once against a node's limit for the driver.
     #[serde(skip_serializing_if = "is_default")]
     pub attachments: Vec<(String, String)>,
-    /// (disk, whether it is only read). Pods on one node share a disk only if all just read it.
+    /// (disk, read-only). Pods on one node can share a disk only if all of them only read.
     #[serde(skip_serializing_if = "is_default")]
     pub disks: Vec<(String, bool)>,
-    /// Claims that one pod at a time may use.
+    /// `ReadWriteOncePod` volume claims.
     #[serde(skip_serializing_if = "is_default", rename = "sole_claims")]
     pub exclusive_claims: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub unbound: Vec<UnboundClaim>,
 }
 
-/// A claim that gets its volume once its first pod has a node. No terms means any node.
+/// A volume claim that is bound once its first pod has a node. Empty terms mean any node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct UnboundClaim {
     /// `NAMESPACE/NAME`.
     pub claim: String,
-    /// Those that would do, smallest first.
+    /// The volumes that could be bound, smallest first.
     pub volumes: Vec<(String, Vec<NodeSelectorTerm>)>,
-    /// Where a new one could be made.
+    /// Where a new volume could be provisioned.
     pub provision: Option<Vec<NodeSelectorTerm>>,
 }
 
@@ -209,12 +215,16 @@ pub enum VolumeSource<'a> {
 }
 
 impl UnboundClaim {
-    pub fn source_on(&self, node: &NodeSpec, is_taken: impl Fn(&str) -> bool) -> Option<VolumeSource<'_>> {
+    pub fn source_on(
+        &self,
+        node: &NodeSpec,
+        is_taken: impl Fn(&str) -> bool,
+    ) -> Option<VolumeSource<'_>> {
         let mut free = self.volumes.iter().filter(|(name, _)| !is_taken(name));
         match free.find(|(_, terms)| NodeSelectorTerm::any_matches(terms, node)) {
             Some((name, terms)) => Some(VolumeSource::Volume(name, terms)),
-            None => NodeSelectorTerm::any_matches(self.provision.as_ref()?, node).then_some(VolumeSource::Provision),
+            None => NodeSelectorTerm::any_matches(self.provision.as_ref()?, node)
+                .then_some(VolumeSource::Provision),
         }
     }
 }
-

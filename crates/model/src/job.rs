@@ -1,38 +1,43 @@
-//! Jobs, and which of their pods should exist.
+//! Jobs and their progress.
 
-use std::time::Duration;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::is_default;
 use crate::pod::{Outcome, PodDraft};
 use crate::queue::BindingSpec;
-use crate::time::Timestamp;
-use crate::is_default;
+use crate::time::{Timestamp, as_optional_millis};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobSpec {
     pub completions: u32,
     pub parallelism: u32,
-    /// It gives up after more failures than this.
+    /// The Job fails after more pod failures than this.
     pub backoff_limit: u32,
     pub suspended: bool,
-    /// It fails this long after it was submitted or last resumed.
-    #[serde(skip_serializing_if = "Option::is_none", rename = "deadline_millis", default, with = "crate::time::as_optional_millis")]
+    /// The Job fails this long after being submitted or last resumed.
+    #[serde(
+        skip_serializing_if = "Option::is_none",
+        rename = "deadline_millis",
+        default,
+        with = "as_optional_millis"
+    )]
     pub deadline: Option<Duration>,
-    /// Set if it had already finished when it was submitted.
+    /// Set if the Job had already finished when submitted.
     #[serde(default)]
     pub outcome: Option<Outcome>,
     pub pod: PodDraft,
     /// The template as a Pod.
     pub pod_manifest: Box<RawValue>,
-    /// Set if a label names its queue.
+    /// Set if a label names the Job's queue.
     pub binding: Option<JobBinding>,
 }
 
 impl JobSpec {
-    /// How many pods it runs at once.
+    /// How many pods the Job runs at once.
     pub fn max_active(&self) -> u32 {
         if self.suspended || self.outcome.is_some() {
             0
@@ -66,19 +71,18 @@ pub struct JobProgress {
     /// The retries since a pod last succeeded. Pods that fail during one pause count as one.
     #[serde(skip_serializing_if = "is_default")]
     pub retries: u32,
-    /// While it backs off, when it may make pods again.
+    /// During a back-off, when the Job may create pods again.
     #[serde(skip_serializing_if = "is_default")]
     pub retry_at: Option<Timestamp>,
-    /// When it was submitted or last resumed.
+    /// When the Job was submitted or last resumed.
     #[serde(skip_serializing_if = "is_default")]
     pub started_at: Option<Timestamp>,
-    /// It has failed by its deadline.
     #[serde(skip_serializing_if = "is_default", rename = "is_overdue")]
     pub deadline_exceeded: bool,
 }
 
 impl JobProgress {
-    /// When it will fail, unless it ends before.
+    /// When the Job will fail, unless it ends before.
     pub fn deadline(&self, job: &JobSpec) -> Option<Timestamp> {
         let deadline = self.started_at? + job.deadline?;
         self.outcome(job).is_none().then_some(deadline)
@@ -94,4 +98,3 @@ impl JobProgress {
             .or((self.succeeded >= job.completions).then_some(Outcome::Succeeded))
     }
 }
-

@@ -1,3 +1,5 @@
 //! Labels of objects.
 
-pub type Labels = std::collections::BTreeMap<String, String>;
+use std::collections::BTreeMap;
+
+pub type Labels = BTreeMap<String, String>;

@@ -1,8 +1,9 @@
 //! Limits on input. Each is above what a real cluster brings; `docs/limits.md` lists them.
 
 use std::time::Duration;
+
 pub const INPUT_BYTES: usize = 256 << 20;
-/// Objects in one call. The pods that a Job starts at once count too.
+/// Objects in one request. The pods that a Job starts at once count too.
 pub const OBJECTS: usize = 500_000;
 /// One object as JSON. etcd refuses objects over 1.5 MiB.
 pub const OBJECT_BYTES: usize = 3 << 20;
@@ -14,9 +15,9 @@ pub const JOB_PARALLELISM: u32 = 100_000;
 pub const JOB_COMPLETIONS: u32 = 1_000_000;
 /// A century, which keeps every sum of times far from overflow.
 pub const DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
-/// The input once it is JSON, with its CSV rows and YAML aliases expanded.
+/// The input as JSON, with CSV rows and YAML aliases expanded.
 pub const EXPANDED_BYTES: usize = 2 * INPUT_BYTES;
-/// What rules may add to one staged part of 1 MiB, all of which is held in memory.
+/// What rules may add to one staged part of 1 MiB. The whole result is kept in memory.
 pub const PART_GROWTH_BYTES: usize = 256 << 20;
 
 pub fn too_many_objects() -> String {
@@ -41,17 +42,17 @@ pub fn object_too_large() -> String {
     format!("an object is larger than the limit of {} MiB", OBJECT_BYTES >> 20)
 }
 
-/// A mistake made in every pod of a large file is not worth saying more often than this.
+/// A mistake made in every pod of a large file is not worth reporting more often than this.
 pub const WARNINGS: usize = 100;
 
-/// A call has its pods followed in its trace up to this many objects, and past that an even sample
-/// of this many. So has each Job.
+/// The most pods that are traced for one request, or for one Job. Past this many, an even sample is
+/// traced.
 pub const PODS_TRACED: usize = 100;
 
 pub const TOPOLOGY_LEVELS: usize = 8;
-/// No longer than GPU use is kept by default.
+/// No longer than GPU usage is kept by default.
 pub const BUDGET_PERIOD: Duration = Duration::from_secs(92 * 24 * 3600);
-/// The gateway keeps them all in memory.
+/// The gateway keeps all of a dry run's objects in memory.
 pub const DRY_RUN_OBJECTS: usize = 20_000;
 
 /// A report from an agent travels in one NATS message.
@@ -59,12 +60,12 @@ pub const REPORT_BYTES: usize = 1_000_000;
 pub const DEVICES_PER_PLUGIN: usize = 2048;
 pub const DEVICES_PER_NODE: usize = 4096;
 pub const DEVICE_ID_BYTES: usize = 63;
-/// For a pod that names none.
+/// The grace period of a pod that names none.
 pub const DEFAULT_GRACE_SECONDS: u32 = 30;
 
 /// Namespaces and storage objects in one `apply`, which the gateway keeps in memory.
 pub const RELATED_OBJECTS: usize = 20_000;
-/// Of the volumes that would do for one unbound claim, the smallest this many are considered.
+/// Of the volumes that could be bound to one claim, the smallest this many are considered.
 pub const VOLUMES_CONSIDERED: usize = 500;
 
 pub const PLUGINS_PER_POD: usize = 8;
@@ -75,5 +76,5 @@ pub const PLUGIN_OUTPUT_BYTES: usize = 16 << 20;
 pub const ALLOCATED_AT_ONCE: u32 = 500;
 pub const ADJUSTMENTS_PER_NODE: usize = 64;
 
-/// Kubernetes keeps higher values for its own classes.
+/// Kubernetes keeps higher values for its system classes.
 pub const USER_PRIORITY_MAX: i32 = 1_000_000_000;

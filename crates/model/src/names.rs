@@ -1,5 +1,7 @@
 //! The resource names, labels and annotations that Berth gives a meaning to.
 
+use crate::labels::Labels;
+
 pub const CPU: &str = "cpu";
 pub const MEMORY: &str = "memory";
 pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
@@ -8,10 +10,10 @@ pub const PODS: &str = "pods";
 pub const GPU: &str = "nvidia.com/gpu";
 pub const GPU_MILLI: &str = "berth.dev/gpu-milli";
 pub const GPU_MEMORY: &str = "berth.dev/gpu-memory";
-/// On Kubernetes, what a container asks of the kubelet in place of its share.
+/// On Kubernetes, what a container requests from the kubelet in place of a GPU share.
 pub const GPU_SLOT: &str = "berth.dev/gpu-slot";
 
-/// Followed by a model, a quota's name for GPUs of that model.
+/// With a model appended, a quota's name for GPUs of that model.
 pub const GPU_MODEL_PREFIX: &str = "gpu.berth.dev/";
 
 pub const GPU_PRODUCT_LABEL: &str = "nvidia.com/gpu.product";
@@ -33,7 +35,8 @@ pub const DURATION: &str = "berth.dev/duration";
 pub const SUBMIT_AT: &str = "berth.dev/submit-at";
 pub const MIN_MEMBER: &str = "berth.dev/min-member";
 pub const CHECKPOINT_EVERY: &str = "berth.dev/checkpoint-every";
-/// On a Queue or a Node: who paused, drained or cordoned it by a command, which an apply then keeps.
+/// On a Queue or a Node: who paused, drained or cordoned it by a command. An apply keeps that
+/// state.
 pub const STOPPED_BY: &str = "berth.dev/stopped-by";
 pub const RUNS_FOR: &str = "berth.dev/runs-for";
 pub const REQUIRED_TOPOLOGY: &str = "berth.dev/required-topology";
@@ -56,7 +59,7 @@ pub const STRATEGY_NODES: &str = "berth.dev/strategy-nodes";
 pub const RESOURCE_PARAMS: &str = "berth.dev/resource-params";
 pub const GPU_MODELS: &str = "berth.dev/gpu-models";
 pub const NOT_GPU_MODELS: &str = "berth.dev/not-gpu-models";
-/// Each container's GPU resources, from before they were swapped for a slot.
+/// Each container's GPU resources as submitted, before the swap for [`GPU_SLOT`].
 pub const GPU_SHARES: &str = "berth.dev/gpu-shares";
 /// The annotations that say which cards a pod has, and so may not be edited.
 pub const FIXED_ON_KUBERNETES: [&str; 2] = [DEVICES, GPU_SHARES];
@@ -70,7 +73,7 @@ pub const NVIDIA_VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
 pub const API_VERSION: &str = "berth.dev/v1alpha1";
 pub const SCHEDULER: &str = "berth";
-/// Whom the Kubernetes token of an agent is for.
+/// The audience of an agent's Kubernetes token.
 pub const TOKEN_AUDIENCE: &str = "berth";
 pub const DEFAULT_QUEUE: &str = "default";
 /// No Queue can have this name.
@@ -86,6 +89,6 @@ pub fn is_model(resource: &str) -> bool {
 }
 
 /// An empty value counts as none.
-pub fn label<'a>(labels: &'a crate::labels::Labels, key: &str) -> Option<&'a str> {
+pub fn label<'a>(labels: &'a Labels, key: &str) -> Option<&'a str> {
     labels.get(key).map(String::as_str).filter(|value| !value.is_empty())
 }

@@ -1,12 +1,17 @@
 //! Nodes.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use crate::amounts::{Amounts, MICROS_PER_GPU};
+use crate::accounts::NodeAccounts;
+use crate::amounts::Amounts;
 use crate::cards::Card;
+use crate::device_topology::DeviceTopology;
 use crate::labels::Labels;
-use crate::usage::NodeUsage;
-use crate::names;
+use crate::plugins::PluginRequests;
+use crate::{is_default, names};
 
 /// The ledger's number for a node. A node that is deleted and applied again gets a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -34,7 +39,7 @@ impl std::fmt::Display for Taint {
     }
 }
 
-/// What a pod's constraints are judged against.
+/// What a pod's constraints are checked against.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeSpec {
@@ -42,17 +47,17 @@ pub struct NodeSpec {
     pub labels: Labels,
     pub taints: Vec<Taint>,
     pub cordoned: bool,
-    /// It has an agent, which is not heard from or cannot start pods.
+    /// The node's agent has stopped reporting, or cannot start pods.
     pub is_silent: bool,
-    #[serde(skip_serializing_if = "crate::is_default")]
-    pub accounts: crate::accounts::NodeAccounts,
-    /// What resource plugins are told that it has.
-    #[serde(skip_serializing_if = "crate::is_default")]
-    pub plugins: crate::plugins::PluginRequests,
+    #[serde(skip_serializing_if = "is_default")]
+    pub accounts: NodeAccounts,
+    /// The node's resources, as passed to resource plugins.
+    #[serde(skip_serializing_if = "is_default")]
+    pub plugins: PluginRequests,
     /// How many volumes of each driver can be attached.
-    #[serde(skip_serializing_if = "crate::is_default")]
-    pub attach_limits: std::collections::BTreeMap<String, usize>,
-    /// Set for a node of Kubernetes: all that its kubelet offers but GPUs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub attach_limits: BTreeMap<String, usize>,
+    /// Set for a Kubernetes node: all that the kubelet offers but GPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kubelet: Option<Amounts>,
 }
@@ -62,7 +67,7 @@ impl NodeSpec {
         self.kubelet.is_some()
     }
 
-    /// It takes no pods for now, whatever they tolerate as a rule.
+    /// Whether the node takes no ordinary pods for now.
     pub fn is_out_of_service(&self) -> bool {
         let is_condition = |taint: &Taint| {
             taint.effect != TaintEffect::PreferNoSchedule
@@ -83,7 +88,7 @@ pub struct NodeDraft {
     /// Everything but GPUs.
     pub capacity: Amounts,
     pub card_count: u32,
-    /// Of each card; 0 if unknown.
+    /// The memory of each card; 0 if unknown.
     pub card_mib: u32,
 }
 
@@ -108,27 +113,15 @@ pub struct Inventory {
     #[serde(default)]
     pub model: String,
     #[serde(default, rename = "wiring")]
-    pub device_topology: Option<std::sync::Arc<crate::device_topology::DeviceTopology>>,
+    pub device_topology: Option<Arc<DeviceTopology>>,
 }
 
 /// What all the nodes offer together.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Capacity {
-    /// As quotas count them.
+    /// Named as quotas name them, with GPUs also by model.
     pub amounts: Amounts,
     pub nodes: usize,
-}
-
-impl Capacity {
-    pub fn of<'a>(usages: impl IntoIterator<Item = &'a NodeUsage>) -> Self {
-        let mut capacity = Self::default();
-        for usage in usages {
-            capacity.nodes += 1;
-            capacity.amounts.add_all(&usage.capacity, 1);
-            capacity.amounts.add_gpus(&usage.model, usage.present_cards() as i128 * MICROS_PER_GPU);
-        }
-        capacity
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

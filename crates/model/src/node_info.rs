@@ -1,22 +1,23 @@
-//! What an agent says of its machine.
+//! What an agent reports about its machine.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::accounts::NodeAccounts;
 use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::device_topology::{CardTopology, DeviceTopology};
-use crate::node::{CardSpec, Inventory};
 use crate::labels::Labels;
-use crate::{is_default, names};
+use crate::node::{CardSpec, Inventory};
+use crate::{is_default, limits, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Health {
     #[default]
     Healthy,
     Failed(String),
-    /// Its plugin is away, which says nothing against the device.
+    /// The device's plugin is away, so the device's health is unknown.
     Unreachable,
 }
 
@@ -40,18 +41,18 @@ pub struct DeviceInfo {
     pub memory_mib: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub numa: Option<u32>,
-    /// How many NVLinks it has to each peer.
+    /// The number of NVLinks to each peer.
     #[serde(skip_serializing_if = "is_default")]
     pub links: BTreeMap<String, u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub health: Health,
-    /// It is not healthy, and a pod still has it.
+    /// The device is not healthy, and a pod still has it.
     #[serde(skip_serializing_if = "is_default")]
     pub is_stranded: bool,
 }
 
 pub fn is_device_id(text: &str) -> bool {
-    (1..=crate::limits::DEVICE_ID_BYTES).contains(&text.len())
+    (1..=limits::DEVICE_ID_BYTES).contains(&text.len())
         && text.bytes().all(|c| c.is_ascii_graphic())
 }
 
@@ -65,25 +66,25 @@ impl DeviceInfo {
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeInfo {
     pub version: String,
-    /// Where other nodes reach it.
+    /// The address at which other nodes reach this one.
     pub address: String,
     pub architecture: String,
     /// Everything but devices.
     pub capacity: Amounts,
-    /// Those that pods may run on, each with its NUMA node.
+    /// The cores that pods may run on, each with its NUMA node.
     pub cores: BTreeMap<u32, Option<u32>>,
     pub runs_processes: bool,
     pub runs_containers: bool,
     pub has_fake_cards: bool,
-    /// It only hands out cards, and a kubelet runs the pods.
+    /// The agent only hands out cards, and a kubelet runs the pods.
     #[serde(skip_serializing_if = "is_default")]
     pub serves_kubelet: bool,
-    /// Why it cannot start pods for now.
+    /// Why the agent cannot start pods for now.
     #[serde(skip_serializing_if = "is_default", rename = "trouble")]
     pub problem: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub accounts: crate::accounts::NodeAccounts,
-    /// By resource.
+    pub accounts: NodeAccounts,
+    /// Keyed by resource name.
     pub devices: BTreeMap<String, Vec<DeviceInfo>>,
 }
 
@@ -92,15 +93,17 @@ impl NodeInfo {
         self.devices.get(names::GPU).map_or(&[], Vec::as_slice)
     }
 
-    /// Cards of several models make one name of all, which no selector of one model matches.
+    /// Several models are joined into one name, which no selector of a single model matches.
     fn model(&self) -> String {
         let models: BTreeSet<&str> = self.cards().iter().map(|card| card.model.as_str()).collect();
-        let spelt = |c: char| if c.is_ascii_alphanumeric() || "._".contains(c) { c } else { '-' };
-        let name: String = Vec::from_iter(models).join("_").chars().map(spelt).take(63).collect();
+        let label_char =
+            |c: char| if c.is_ascii_alphanumeric() || "._".contains(c) { c } else { '-' };
+        let name: String =
+            Vec::from_iter(models).join("_").chars().map(label_char).take(63).collect();
         name.trim_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
     }
 
-    /// They win over those of the node's manifest.
+    /// The labels that the agent sets. They override the labels in the node's manifest.
     pub fn labels(&self, node: &str) -> Labels {
         let flag = |is_set: bool| is_set.then(|| "true".to_owned());
         let memory = self.cards().iter().map(|card| card.memory_mib).min().filter(|mib| *mib > 0);
@@ -125,12 +128,15 @@ impl NodeInfo {
         let mut amounts = self.capacity.clone();
         for (resource, devices) in &self.devices {
             let unit = if resource == names::GPU { MICROS_PER_GPU } else { 1 };
-            amounts.set(resource, unit * devices.iter().filter(|own| counts(own)).count() as i128);
+            amounts.set(
+                resource,
+                unit * devices.iter().filter(|device| counts(device)).count() as i128,
+            );
         }
         amounts
     }
 
-    /// As a Node's status gives it: with every device.
+    /// The capacity in a Node's status, which counts every device.
     pub fn capacity_with_gpus(&self) -> Amounts {
         self.amounts(|_| true)
     }
@@ -139,7 +145,7 @@ impl NodeInfo {
         self.amounts(DeviceInfo::is_healthy)
     }
 
-    /// Stranded devices count, so that what is left is just the healthy ones that are free.
+    /// Stranded devices count, so that capacity minus usage is just the free healthy devices.
     pub fn inventory(&self) -> Inventory {
         let mut capacity = self.amounts(|device| device.is_healthy() || device.is_stranded);
         capacity.take(names::GPU);
@@ -164,9 +170,9 @@ impl NodeInfo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lease {
     Ready,
-    /// It takes no new pods, and keeps its room booked.
+    /// The node takes no new pods, and keeps its allocations.
     Silent,
-    /// Its pods have been requeued.
+    /// The node's pods have been requeued.
     Lost,
 }
 
@@ -180,11 +186,14 @@ impl Lease {
     }
 
     pub fn named(name: &str) -> Self {
-        [Self::Ready, Self::Lost].into_iter().find(|own| own.name() == name).unwrap_or(Self::Silent)
+        [Self::Ready, Self::Lost]
+            .into_iter()
+            .find(|lease| lease.name() == name)
+            .unwrap_or(Self::Silent)
     }
 }
 
-/// What is in use at one moment, as against what is booked.
+/// Measured use at one moment, as opposed to what is allocated.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeMetrics {
@@ -208,7 +217,7 @@ pub struct PodMetrics {
     pub name: String,
     pub cpu_milli: u64,
     pub memory_mib: u64,
-    /// `None` if no driver can tell.
+    /// `None` if no driver reports the figure.
     pub gpu_memory_mib: Option<u64>,
     pub gpu_share_mib: u64,
 }

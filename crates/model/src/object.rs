@@ -1,12 +1,13 @@
-//! A submitted object, checked and in Berth's own terms.
+//! A submitted object, checked and converted to Berth's types.
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::catalog::PriorityClass;
+use crate::error::{FieldError, Refusal};
 use crate::job::JobSpec;
 use crate::node::NodeDraft;
 use crate::pod::PodDraft;
+use crate::priority_class::PriorityClass;
 use crate::queue::{BindingSpec, QueueSpec};
 use crate::rule::Rule;
 
@@ -85,7 +86,7 @@ pub enum Spec {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Object {
-    /// Its position in the call.
+    /// The object's position in the request.
     pub index: usize,
     pub key: ObjectKey,
     /// As submitted, with sorted keys and without the fields that a server owns.
@@ -94,7 +95,7 @@ pub struct Object {
 }
 
 impl Object {
-    /// The pod that this is, or that it makes, with that pod's manifest.
+    /// The pod, or a Job's pod template, with its manifest.
     pub fn pod(&self) -> Option<(&PodDraft, &RawValue)> {
         match &self.spec {
             Spec::Pod(pod) => Some((pod, &self.manifest)),
@@ -111,8 +112,8 @@ impl Object {
         }
     }
 
-    /// A fault of this object's pod, which for a Job is its template.
-    pub fn pod_error(&self, error: crate::error::FieldError) -> crate::error::Refusal {
+    /// Attributes `error` to this object's pod, which for a Job is the template.
+    pub fn pod_error(&self, error: FieldError) -> Refusal {
         let error = if self.key.kind == Kind::Job { error.under("spec.template") } else { error };
         error.of(self.index, &self.key)
     }

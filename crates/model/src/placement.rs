@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::amounts::Amounts;
 use crate::cpu_pinning::PinnedCores;
+use crate::names;
 use crate::node::NodeId;
 
-/// What a pod books on one card.
+/// What a pod is allocated on one card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CardCharge {
     pub slot: u32,
@@ -32,7 +33,7 @@ pub struct Grant {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
     pub node: NodeId,
-    /// The node's generation when this was planned.
+    /// The node's generation at the time of planning.
     pub generation: i64,
     /// Everything but GPUs.
     pub resources: Arc<Amounts>,
@@ -41,7 +42,22 @@ pub struct Placement {
     pub gpu_micros: i128,
     pub model: Arc<str>,
     pub grants: Vec<Grant>,
-    #[serde(default, skip_serializing_if = "Pins::is_empty")]
+    #[serde(default, skip_serializing_if = "PinnedCores::is_empty")]
     pub cores: PinnedCores,
 }
 
+impl Placement {
+    /// What a quota counts of one resource.
+    pub fn amount(&self, resource: &str) -> i128 {
+        let is_gpu = resource == names::GPU
+            || resource.strip_prefix(names::GPU_MODEL_PREFIX) == Some(&self.model);
+        if is_gpu { self.gpu_micros } else { self.resources.get(resource) }
+    }
+
+    /// What a quota counts of all resources.
+    pub fn charge(&self) -> Amounts {
+        let mut charge = Amounts::clone(&self.resources);
+        charge.add_gpus(&self.model, self.gpu_micros);
+        charge
+    }
+}

@@ -1,4 +1,4 @@
-//! What resource plugins are asked for, and what they give. Berth reads neither.
+//! The requests to resource plugins, and their answers. Both are opaque to Berth.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ pub type PluginRequests = BTreeMap<String, String>;
 pub struct PluginPart {
     /// What the plugin sums its usage from.
     pub workload: Value,
-    /// What the pod is told.
+    /// What is passed to the pod.
     pub params: Value,
 }
 

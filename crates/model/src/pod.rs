@@ -1,7 +1,7 @@
 //! Pods, as submitted and as queued.
 
-use std::time::Duration;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -12,10 +12,10 @@ use crate::labels::Labels;
 use crate::prebound::NamedCard;
 use crate::queue::BindingKey;
 use crate::shape::Shape;
-use crate::time::Timestamp;
-use crate::names;
+use crate::time::{Timestamp, as_optional_millis};
+use crate::{is_default, names};
 
-/// A pod's identity. Its name is not: a name can be reused.
+/// A pod's identity. A name is not an identity, because a name can be reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PodUid(pub Uuid);
 
@@ -53,10 +53,10 @@ impl Outcome {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Assignment {
-    /// A JSON patch from the submitted manifest to the effective one.
+    /// A JSON patch from the submitted manifest to the effective manifest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub patch: Option<Box<RawValue>>,
-    /// The rules that changed it, in order.
+    /// The rules that changed the pod, in order.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub applied: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -64,7 +64,8 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    /// About how much more is stored for the pod. What the rules add is in its shape too.
+    /// About how many more bytes are stored for the pod. The patch counts twice, because its effect
+    /// is in the shape too.
     pub fn bytes(&self) -> usize {
         let patch = self.patch.as_ref().map_or(0, |patch| patch.get().len());
         2 * patch + self.applied.iter().chain(&self.matching).map(String::len).sum::<usize>()
@@ -81,27 +82,32 @@ pub struct PodDraft {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binding: Option<String>,
     pub shape: Arc<Shape>,
-    /// Some container of it has no image.
-    #[serde(skip_serializing_if = "crate::is_default")]
+    /// Some container has no image, and so runs as a plain process.
+    #[serde(skip_serializing_if = "is_default")]
     pub has_processes: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority_class: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none", rename = "duration_millis", default, with = "crate::time::as_optional_millis")]
+    #[serde(
+        skip_serializing_if = "Option::is_none",
+        rename = "duration_millis",
+        default,
+        with = "as_optional_millis"
+    )]
     pub duration: Option<Duration>,
-    /// When it arrives in a simulation.
+    /// When the pod arrives in a simulation, counted from the start.
     #[serde(skip)]
     pub submit_after: Duration,
-    /// How long it runs in a simulation, if not for its duration.
+    /// How long the pod runs in a simulation, if not for `duration`.
     #[serde(skip)]
     pub runs_for: Option<Duration>,
-    /// Set for a fact.
+    /// `spec.nodeName`, if the pod arrived already bound. Such a pod skips scheduling.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub named_cards: Vec<NamedCard>,
-    /// Set if it had already finished when it was submitted.
+    /// Set if the pod had already finished when submitted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
     pub assignment: Assignment,
@@ -131,7 +137,7 @@ pub struct LaneId(pub Uuid);
 pub struct Lane {
     pub id: LaneId,
     pub namespace: String,
-    /// As labelled. A binding's queue overrides it.
+    /// The queue in the pods' label. A binding's queue overrides this one.
     pub queue: String,
     pub binding: Option<String>,
     pub shape: Arc<Shape>,
@@ -168,7 +174,7 @@ pub struct QueuedPod {
     pub priority: i32,
     /// Unique, and lower for older pods.
     pub arrival: i64,
-    /// When it arrived, or came back from an eviction.
+    /// When the pod arrived, or came back from an eviction.
     pub queued_at: Timestamp,
     pub duration: Option<Duration>,
     pub evictions: u32,

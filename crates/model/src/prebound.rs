@@ -1,19 +1,19 @@
-//! Pods that arrive with a node. They are recorded there whether or not they fit.
+//! Pods that arrive already bound to a node. They are recorded there whether or not they fit.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::card_fit::allocation_order;
-use crate::card_fit::{CardFit, any_fit};
-use crate::cards::{Card, FreeCard, CardUsage};
+use crate::card_fit::{CardFit, allocation_order, any_fit};
+use crate::cards::{Card, CardUsage, FreeCard};
+use crate::limits;
 use crate::node::NodeId;
+use crate::placement::Placement;
 use crate::shape::Shape;
 use crate::usage::NodeUsage;
-use crate::placement::Placement;
-use crate::limits;
 
-/// A card that the pod's own `berth.dev/devices` annotation says it has.
+/// A card that the pod's `berth.dev/devices` annotation names.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NamedCard {
     pub container: String,
@@ -21,10 +21,10 @@ pub struct NamedCard {
     pub id: String,
 }
 
-/// Chooses a fact's cards: those it names, else any that fit, else the emptiest.
+/// Chooses a prebound pod's cards: the named cards, else any that fit, else the emptiest.
 ///
-/// A node with too few cards gains absent ones, and takes nothing more while they are in use. A
-/// fact for which no cores are free is not pinned.
+/// A node with too few cards gains absent cards, and takes nothing more while one is in use. A
+/// prebound pod for which no cores are free is not pinned.
 pub fn place_prebound(
     node: NodeId,
     usage: &mut NodeUsage,
@@ -35,20 +35,21 @@ pub fn place_prebound(
         .or_else(|| any_fit(&shape.cards, &usage.free_cards()))
         .unwrap_or_else(|| forced_fit(usage, shape));
     let placement = Placement::exactly(node, usage, shape, &fit);
-    shape
-        .pins_cpu
-        .then(|| placement.pinned(usage, &Default::default()))
-        .flatten()
-        .unwrap_or(placement)
+    if shape.pins_cpu
+        && let Some(pinned) = placement.pinned(usage, &Default::default())
+    {
+        return pinned;
+    }
+    placement
 }
 
 impl NodeUsage {
-    /// Until its agent has joined, the cards that pods name are taken to be there.
+    /// Until the node's agent has joined, the cards that pods name are assumed to exist.
     pub fn expect_cards(&mut self, named: &[NamedCard]) {
         let memory_mib = self.cards.first().map_or(0, |card| card.memory_mib);
         for NamedCard { id, .. } in named {
-            let has_room = self.cards.len() < limits::CARDS_PER_NODE as usize;
-            if has_room && !self.has_agent() && self.cards.iter().all(|card| card.id != *id) {
+            let is_below_limit = self.cards.len() < limits::CARDS_PER_NODE as usize;
+            if is_below_limit && !self.has_agent() && self.cards.iter().all(|card| card.id != *id) {
                 self.cards.push(Card {
                     id: id.clone(),
                     memory_mib,
@@ -76,18 +77,20 @@ pub(crate) fn named_fit(
     add_absent_cards(usage, counted_slots.max().map_or(0, |slot: u16| usize::from(slot) + 1));
 
     let mut fit = CardFit::new(usage.cards.len());
-    for ask in allocation_order(&shape.cards) {
-        let own = named.iter().filter(|card| card.container == shape.cards[ask].container);
-        let slots = own.map(|named| usage.cards.iter().position(|card| card.id == named.id));
-        let slots = slots.collect::<Option<std::collections::BTreeSet<usize>>>()?;
-        if slots.len() != shape.cards[ask].count as usize {
+    for request in allocation_order(&shape.cards) {
+        let of_container =
+            named.iter().filter(|card| card.container == shape.cards[request].container);
+        let slots =
+            of_container.map(|named| usage.cards.iter().position(|card| card.id == named.id));
+        let slots = slots.collect::<Option<BTreeSet<usize>>>()?;
+        if slots.len() != shape.cards[request].count as usize {
             return None;
         }
         for slot in slots {
             fit.pick(
-                ask,
+                request,
                 slot,
-                fit.peak_with(&shape.cards, ask, slot, usage.cards[slot].memory_mib),
+                fit.peak_with(&shape.cards, request, slot, usage.cards[slot].memory_mib),
             );
         }
     }
@@ -95,30 +98,30 @@ pub(crate) fn named_fit(
 }
 
 fn forced_fit(usage: &mut NodeUsage, shape: &Shape) -> CardFit {
-    let counts = || shape.cards.iter().map(|ask| ask.count as usize);
+    let counts = || shape.cards.iter().map(|request| request.count as usize);
     if usage.cards.iter().all(|card| !card.present) {
-        // The node is not known yet: assume that it has enough, so that facts do not pile up.
+        // The node is not known yet. Assume enough cards, so that prebound pods do not pile up.
         let in_use = usage.cards.iter().filter(|card| !card.is_idle()).count();
         add_absent_cards(usage, in_use + counts().sum::<usize>());
-        let rooms: Vec<FreeCard> = usage.cards.iter().map(Card::unallocated).collect();
-        if let Some(fit) = any_fit(&shape.cards, &rooms) {
+        let unallocated: Vec<FreeCard> = usage.cards.iter().map(Card::unallocated).collect();
+        if let Some(fit) = any_fit(&shape.cards, &unallocated) {
             return fit;
         }
     }
     add_absent_cards(usage, counts().max().unwrap_or(0));
 
     let mut fit = CardFit::new(usage.cards.len());
-    for ask in allocation_order(&shape.cards) {
+    for request in allocation_order(&shape.cards) {
         let mut slots: Vec<usize> = (0..usage.cards.len()).collect();
         slots.sort_by_key(|&slot| {
             let card = &usage.cards[slot];
             Reverse((card.present, card.unallocated().free.minus(fit.taken[slot])))
         });
-        for &slot in slots.iter().take(shape.cards[ask].count as usize) {
+        for &slot in slots.iter().take(shape.cards[request].count as usize) {
             fit.pick(
-                ask,
+                request,
                 slot,
-                fit.peak_with(&shape.cards, ask, slot, usage.cards[slot].memory_mib),
+                fit.peak_with(&shape.cards, request, slot, usage.cards[slot].memory_mib),
             );
         }
     }

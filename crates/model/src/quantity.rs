@@ -73,7 +73,8 @@ impl FromStr for Quantity {
         let (tens, twos) = scale_of(suffix)?;
 
         let mut exponent = tens + 6 - fraction.len() as i64;
-        let (mut mantissa, mut dropped_any) = (0_i128, false);
+        let mut mantissa = 0_i128;
+        let mut dropped_any = false;
         let digits = whole.bytes().chain(fraction.bytes()).skip_while(|digit| *digit == b'0');
         for (position, digit) in digits.enumerate() {
             if position < SIGNIFICANT_DIGITS {

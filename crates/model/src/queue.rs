@@ -1,14 +1,15 @@
 //! Queues, and the bindings that tie gangs to them.
 
-use std::time::Duration;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::Amounts;
-use crate::reason::Cause;
-use crate::time::Timestamp;
 use crate::names;
+use crate::reason::Cause;
+use crate::strategy::Strategy;
+use crate::time::{Timestamp, as_millis, as_optional_millis, remainder};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -16,38 +17,39 @@ pub struct QueueSpec {
     pub parent: Option<String>,
     pub guaranteed: Amounts,
     pub limit: Amounts,
-    /// The most of its guarantee that others may use while it is idle.
+    /// The most of the guarantee that other queues may borrow while this queue is idle.
     pub lending_limit: Amounts,
     /// 1 if absent.
     pub weight: Option<f64>,
-    /// Who may use it; everyone if empty.
+    /// The namespaces that may use the queue. Empty means all.
     pub namespaces: Vec<String>,
-    /// Whose members may use it when they sign in. A token must then name it.
+    /// The sign-on groups whose members may use the queue. If set, a token must name the queue.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<String>,
-    /// It takes no work from users, and nothing more starts in it.
+    /// The queue takes no work from users, and starts nothing more.
     pub closed: bool,
     pub mode: QueueMode,
-    /// A higher priority counts as this.
+    /// A higher priority is lowered to this.
     pub max_priority: Option<i32>,
-    /// This and the next are its parent's if absent.
-    #[serde(default, with = "crate::time::as_optional_millis")]
+    /// Inherited from the parent if absent.
+    #[serde(default, with = "as_optional_millis")]
     pub reserve_after: Option<Duration>,
-    #[serde(default, with = "crate::time::as_optional_millis")]
+    /// Inherited from the parent if absent.
+    #[serde(default, with = "as_optional_millis")]
     pub min_run_time: Option<Duration>,
     pub budget: Option<Budget>,
     /// Node label keys, widest first, each of which names a domain only within the one before.
-    /// Its parent's if empty.
+    /// Inherited from the parent if empty.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub topology_levels: Vec<String>,
 }
 
-/// The strictest of a queue's and its ancestors' holds.
+/// A queue's effective mode is the strictest among the queue and its ancestors.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum QueueMode {
     #[default]
     Active,
-    /// It takes work, and starts none.
+    /// The queue takes work, and starts none.
     Paused,
     /// Paused, and what runs is evicted.
     Draining,
@@ -59,8 +61,8 @@ impl QueueSpec {
     }
 }
 
-/// The queue that pays for a pod that arrives with its node and names `queue`. Nobody has checked
-/// that name, so it counts only if the queue is open to the pod's namespace.
+/// The queue that is charged for a prebound pod that names `queue`. Nobody has checked the name, so
+/// `queue` is used only if it is open to the pod's namespace.
 pub fn queue_to_charge<'q>(
     queues: &BTreeMap<String, QueueSpec>,
     namespace: &str,
@@ -74,7 +76,7 @@ pub fn queue_to_charge<'q>(
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Budget {
     pub gpu_hours: f64,
-    #[serde(with = "crate::time::as_millis")]
+    #[serde(with = "as_millis")]
     pub period: Duration,
 }
 
@@ -83,12 +85,12 @@ impl Budget {
     pub const CALENDAR_ORIGIN: Timestamp = Timestamp::from_millis(4 * 86_400_000);
 
     pub fn period_start(&self, origin: Timestamp, now: Timestamp) -> Timestamp {
-        now - crate::time::remainder(now.since(origin), self.period)
+        now - remainder(now.since(origin), self.period)
     }
 }
 
-/// Why a namespace's pods cannot start in a queue, whatever room there is. It reads on from the
-/// queue's name.
+/// Why a namespace's pods cannot start in a queue, however much capacity is free. The message
+/// follows the queue's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum QueueBlocker<'n> {
     #[error("does not exist")]
@@ -154,12 +156,12 @@ pub struct BindingSpec {
     pub queue: String,
     pub min_member: u32,
     pub priority_class: Option<String>,
-    /// By its class.
+    /// Copied from the PriorityClass.
     pub never_preempts: bool,
     pub topology: Topology,
-    #[serde(default, with = "crate::time::as_optional_millis")]
+    #[serde(default, with = "as_optional_millis")]
     pub replace_within: Option<Duration>,
-    pub strategy: Option<crate::strategy::Strategy>,
+    pub strategy: Option<Strategy>,
 }
 
 impl BindingSpec {
@@ -169,7 +171,7 @@ impl BindingSpec {
     }
 }
 
-/// Node label keys whose values a gang's nodes must, or had better, share.
+/// Node label keys whose values a gang's nodes must, or should, share.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Topology {
@@ -196,9 +198,9 @@ impl Topology {
 pub struct Binding {
     pub key: BindingKey,
     pub spec: BindingSpec,
-    /// Its class's. Without one, its members' highest counts.
+    /// The PriorityClass's value. Without a class, the members' highest priority counts.
     pub priority: Option<i32>,
-    /// Pods of its Job that have succeeded, even if they have since been deleted.
+    /// Pods of the binding's Job that have succeeded, even if they have since been deleted.
     pub job_succeeded: u32,
     /// When a running member last failed or was deleted.
     pub lost_at: Option<Timestamp>,
@@ -214,9 +216,9 @@ impl Binding {
 pub enum BindingPhase {
     /// No member is placed.
     Ready,
-    /// Some are.
+    /// Some members are placed.
     Pending,
-    /// All are.
+    /// All members are placed.
     Scheduled,
 }
 

@@ -14,7 +14,7 @@ pub enum Cause {
     QueueClosed,
     QueuePaused,
     QueueLimit,
-    /// The room is guaranteed to other queues, and not lent to this pod.
+    /// The free capacity is guaranteed to other queues, and not lent to this pod.
     GuaranteedToOthers,
     BindingNotFound,
     GangIncomplete,
@@ -25,21 +25,21 @@ pub enum Cause {
     NodesUnavailable,
     InsufficientResources,
     InsufficientGpu,
-    /// There is room, but not beside the pods that are there.
+    /// Capacity is free, but inter-pod rules exclude the nodes that have it.
     NeighbourConflict,
     /// A volume claim is missing, or is not bound yet.
     VolumeUnavailable,
-    /// Something that only Kubernetes can give it is missing.
+    /// The pod lacks something that only Kubernetes can provide.
     NotAdmitted,
     TopologyUnmet,
     StrategyUnmet,
     /// A resource plugin is not loaded, has failed, or has yet to answer.
     PluginUnavailable,
-    /// It would fit, in room that is held for others.
+    /// The pod would fit, in capacity that is reserved for other pods.
     RoomHeld,
-    /// It could evict for its fair share, but that would destroy more than its wait has cost.
+    /// The pod could evict for a fair share, but would destroy more work than its wait has cost.
     EvictionTooCostly,
-    /// Its victims are in their grace periods.
+    /// The pod's victims are in their grace periods.
     Preempting,
 }
 
@@ -54,7 +54,7 @@ impl Reason {
         Self { cause, message: message.into() }
     }
 
-    /// The reason of a pod for which room is held, given that of its lane.
+    /// The reason of a pod that has a reservation, given the reason of its lane.
     pub fn of_reserved(of_lane: Option<Self>, is_preemption: bool, note: &str) -> Self {
         match of_lane {
             _ if is_preemption => Self::new(Cause::Preempting, note),
@@ -65,7 +65,7 @@ impl Reason {
 }
 
 impl Cause {
-    /// Whether an allocator gives it. The others need no look at the nodes.
+    /// Whether this cause comes from an allocator. The other causes need no look at the nodes.
     pub fn needs_allocator(self) -> bool {
         !matches!(
             self,

@@ -1,13 +1,21 @@
 //! Stored objects with their present state, as the ledger or a simulation reports them.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
+
 use uuid::Uuid;
 
 use crate::amounts::Amounts;
+use crate::cards::Card;
+use crate::cpu_pinning::PinnedCores;
 use crate::job::JobProgress;
-use crate::pod::{Assignment, Outcome};
-use crate::reason::Reason;
+use crate::node_info::{DeviceInfo, Lease, NodeInfo};
 use crate::placement::Grant;
+use crate::plugins::PluginParts;
+use crate::pod::{Assignment, Outcome};
+use crate::queue::{Binding, QueueMode};
+use crate::reason::Reason;
+use crate::run::RunStatus;
 use crate::usage::NodeUsage;
 
 /// What every stored object has.
@@ -28,21 +36,21 @@ pub struct PodRecord {
     pub binding: Option<String>,
     pub is_mirrored: bool,
     pub assignment: Assignment,
-    /// Annotations set after it was submitted; `None` removes one.
-    pub annotations: std::collections::BTreeMap<String, Option<String>>,
+    /// Annotations set after submission; `None` removes one.
+    pub annotations: BTreeMap<String, Option<String>>,
     pub priority: i32,
-    /// Its binding's, if it has one.
+    /// The binding's queue, if the pod has a binding.
     pub queue: String,
     pub node: Option<String>,
     pub grants: Vec<Grant>,
-    pub cores: crate::cpu_pinning::PinnedCores,
-    pub plugin_parts: crate::plugins::PluginParts,
-    /// Its agent has yet to apply a resize.
+    pub cores: PinnedCores,
+    pub plugin_parts: PluginParts,
+    /// The agent has yet to apply a resize.
     pub is_resizing: bool,
     pub outcome: Option<Outcome>,
     pub reason: Option<Reason>,
     pub preemptions: u32,
-    /// It has been evicted, and is in its grace period.
+    /// The pod has been evicted, and is in its grace period.
     pub is_terminating: bool,
     /// How long after the start of a simulation the pod was placed.
     pub placed_after: Option<Duration>,
@@ -50,11 +58,11 @@ pub struct PodRecord {
     pub submitted_by: Option<String>,
     pub trace_id: Option<String>,
     pub attempt: i32,
-    /// As its agent last said.
-    pub status: Option<crate::run::RunStatus>,
+    /// The agent's last report.
+    pub status: Option<RunStatus>,
 }
 
-/// All that is left of a pod that has been deleted, until its node has stopped it.
+/// What remains of a deleted pod until the node has stopped it.
 #[derive(Clone, Debug)]
 pub struct TerminatingPod {
     pub uid: Uuid,
@@ -64,7 +72,7 @@ pub struct TerminatingPod {
     pub node: String,
     /// The `berth.dev/devices` annotation.
     pub devices: String,
-    /// The end of its grace period, in RFC 3339.
+    /// The end of the grace period, in RFC 3339.
     pub deadline: String,
 }
 
@@ -72,7 +80,7 @@ pub struct TerminatingPod {
 pub struct NodeRecord {
     pub stored: Stored,
     pub usage: NodeUsage,
-    pub agent: Option<(crate::node_info::Lease, crate::node_info::NodeInfo)>,
+    pub agent: Option<(Lease, NodeInfo)>,
 }
 
 #[derive(Clone, Debug)]
@@ -80,31 +88,31 @@ pub struct DeviceRecord {
     pub node: String,
     pub model: String,
     pub resource: String,
-    pub card: crate::cards::Card,
-    /// From its agent.
-    pub info: Option<crate::node_info::DeviceInfo>,
-    /// `NAMESPACE/NAME` of each pod on it.
+    pub card: Card,
+    /// Reported by the node's agent.
+    pub info: Option<DeviceInfo>,
+    /// `NAMESPACE/NAME` of each pod on the device.
     pub pods: Vec<String>,
 }
 
-/// Its amounts take in the queues below it.
+/// A queue's state. The amounts include its descendants'.
 #[derive(Clone, Debug, Default)]
 pub struct QueueRecord {
     pub stored: Stored,
-    pub mode: crate::queue::QueueMode,
-    /// Its own, or its children's sum; none once its budget is spent.
+    pub mode: QueueMode,
+    /// The queue's guarantee, or else the sum of its children's. Empty once the budget is spent.
     pub guarantee: Amounts,
     pub share: Amounts,
     pub used: Amounts,
     /// What runs and what waits.
     pub demand: Amounts,
     pub pending: i64,
-    /// GPU-hours so far in this period, if it has a budget.
+    /// GPU-hours so far in this period, if the queue has a budget.
     pub spent: Option<f64>,
     pub is_over_budget: bool,
 }
 
-/// One step in a pod's story.
+/// One event in a pod's history.
 #[derive(Clone, Debug)]
 pub struct EventRecord {
     pub id: String,
@@ -130,7 +138,7 @@ pub struct UsageRecord {
 #[derive(Clone, Debug)]
 pub struct BindingRecord {
     pub stored: Stored,
-    pub binding: crate::queue::Binding,
+    pub binding: Binding,
     /// Members that have been given a node, finished or not.
     pub scheduled: i64,
     pub pending: i64,
@@ -148,7 +156,7 @@ pub struct JobRecord {
 #[derive(Clone, Debug)]
 pub struct RuleRecord {
     pub stored: Stored,
-    /// Unfinished pods that it matches now.
+    /// Unfinished pods that the rule matches now.
     pub matching_pods: i64,
 }
 

@@ -1,23 +1,26 @@
-//! One `apply` or `delete`: all of it happens, or none.
+//! One `apply` or `delete` request, which happens whole or not at all.
+
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::access::Caller;
 use crate::error::Warning;
 use crate::object::ObjectKey;
-use crate::pod::Assignment;
+use crate::pod::{Assignment, PodDraft};
 use crate::shape::Shape;
 
-/// A call whose parts are all staged.
+/// A request whose parts are all staged.
 #[derive(Clone, Debug)]
 pub struct Publication {
-    pub caller: crate::access::Caller,
-    /// The same for every attempt at the call.
+    pub caller: Caller,
+    /// The same for every retry of the request.
     pub request_id: Uuid,
     pub stage: Uuid,
     pub parts: u32,
     pub documents: usize,
-    /// Check it and answer, but change nothing.
+    /// Check the request and answer, but change nothing.
     pub is_dry_run: bool,
 }
 
@@ -51,7 +54,7 @@ impl Change {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PublishResponse {
-    /// A [`Change`]'s letter for each document, so that the largest call's answer fits one message.
+    /// A [`Change`]'s letter for each document, so that the largest response fits one message.
     pub results: String,
     pub warnings: Vec<Warning>,
 }
@@ -61,7 +64,7 @@ pub struct PublishResponse {
 pub struct Removal {
     pub index: usize,
     pub key: ObjectKey,
-    /// For a node: fail the pods on it rather than refuse.
+    /// For a node: fail its pods rather than refuse.
     pub force: bool,
 }
 
@@ -69,12 +72,12 @@ pub struct Removal {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RuleOutcome {
     pub assignment: Assignment,
-    /// Set if they changed it.
-    pub shape: Option<std::sync::Arc<Shape>>,
+    /// Set if the rules changed the shape.
+    pub shape: Option<Arc<Shape>>,
 }
 
 impl RuleOutcome {
-    pub fn apply_to(self, pod: &mut crate::pod::PodDraft) {
+    pub fn apply_to(self, pod: &mut PodDraft) {
         pod.assignment = self.assignment;
         if let Some(shape) = self.shape {
             pod.shape = shape;

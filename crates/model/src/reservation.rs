@@ -1,14 +1,16 @@
 //! Capacity that is reserved for a waiting group.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::allocation::AllocationMeta;
+use crate::inter_pod::PodAttributes;
+use crate::placement::Placement;
 use crate::pod::PodUid;
 use crate::time::Timestamp;
-use crate::placement::Placement;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ReservationId(pub Uuid);
@@ -21,7 +23,7 @@ impl ReservationId {
     }
 }
 
-/// Room kept for a waiting group. It overlaps the claims that it waits for.
+/// Capacity kept for a waiting group. A reservation overlaps the allocations that it waits for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reservation {
     /// Never empty.
@@ -29,20 +31,21 @@ pub struct Reservation {
     pub queue: Arc<str>,
     #[serde(rename = "terms")]
     pub meta: AllocationMeta,
-    /// Pods were evicted for it. Otherwise it waits for them to end, and may be moved or overridden.
+    /// Pods were evicted for this reservation. Otherwise the reservation waits for pods to end, and
+    /// may be moved or overridden.
     pub is_preemption: bool,
     #[serde(rename = "awaits")]
-    pub awaited_pods: std::collections::BTreeSet<PodUid>,
-    /// For a preemption whose members have ports or anti-affinity to keep clear: what they are to
-    /// other pods, each with its positions in `members`.
+    pub awaited_pods: BTreeSet<PodUid>,
+    /// For a preemption whose members have ports or anti-affinity to keep clear: each distinct set
+    /// of attributes, with the indexes in `members` that have it.
     #[serde(default, skip_serializing_if = "Vec::is_empty", rename = "presences")]
-    pub member_attributes: Vec<(Arc<crate::inter_pod::PodAttributes>, Vec<usize>)>,
-    /// When all the room will be free, if durations tell.
+    pub member_attributes: Vec<(Arc<PodAttributes>, Vec<usize>)>,
+    /// When all the capacity will be free, if the awaited pods have durations.
     #[serde(rename = "starts")]
     pub starts_at: Option<Timestamp>,
     #[serde(rename = "made")]
     pub created_at: Timestamp,
-    /// For the waiting pods' reason.
+    /// Shown in the waiting pods' reason.
     pub note: String,
 }
 
@@ -59,4 +62,3 @@ impl Reservation {
         self.members.iter().map(|(_, placement)| placement)
     }
 }
-

@@ -1,47 +1,46 @@
-//! A pod at another size, on the cards that it has.
+//! Resizing a running pod on the cards that it already has.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::prebound::named_fit;
 use crate::amounts::{Amounts, format_amount};
 use crate::cards::Portion;
-use crate::prebound::NamedCard;
-use crate::shape::Shape;
-use crate::placement::{CardCharge, Placement};
-use crate::usage::NodeUsage;
 use crate::names;
+use crate::placement::{CardCharge, Placement};
+use crate::prebound::{NamedCard, named_fit};
+use crate::shape::Shape;
+use crate::usage::NodeUsage;
 
-/// What a container is held to.
+/// A container's CPU and memory limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     pub cpu_milli: Option<i64>,
     pub memory_bytes: Option<i64>,
 }
 
-/// What an agent is to apply, and then to confirm by its number.
+/// A resize that an agent is to apply, and then to confirm by `number`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResizeRequest {
     pub number: u32,
-    /// By container.
+    /// Keyed by container name.
     pub limits: BTreeMap<String, Limits>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResizeResult {
     pub number: u32,
-    /// If set, the pod is as it was.
+    /// If set, the pod keeps its old size.
     pub failure: Option<String>,
 }
 
 impl Placement {
-    /// `book` is the node's without this placement.
+    /// `usage` is the node's usage without this placement.
     pub fn resized(&self, usage: &NodeUsage, shape: &Shape) -> Result<Self, String> {
         let cards = self.grants.iter().filter(|grant| grant.resource == names::GPU);
-        let named =
-            cards.map(|own| NamedCard { container: own.container.clone(), id: own.id.clone() });
+        let named = cards
+            .map(|grant| NamedCard { container: grant.container.clone(), id: grant.id.clone() });
         let fit = named_fit(&mut usage.clone(), shape, &named.collect::<Vec<_>>());
         let fit = fit.filter(|fit| fit.taken.len() == usage.cards.len());
         let fit =
@@ -58,33 +57,39 @@ impl Placement {
         }
     }
 
-    /// Room for either size. The two are on the same cards, and its grants stay this one's.
+    /// A placement large enough for either size, with the grants of `self`. Both sizes must be on
+    /// the same cards.
     pub fn covering(&self, other: &Self) -> Self {
-        let (mut resources, mut both) = (Amounts::clone(&self.resources), self.clone());
+        let mut resources = Amounts::clone(&self.resources);
+        let mut both = self.clone();
         resources.raise_to(&other.resources);
         both.resources = Arc::new(resources);
         both.gpu_micros = self.gpu_micros.max(other.gpu_micros);
-        for own in &mut both.cards {
-            let slot = own.slot;
+        for charge in &mut both.cards {
+            let slot = charge.slot;
             for other in other.cards.iter().filter(|other| other.slot == slot) {
-                let (milli, memory_mib) =
-                    (own.milli.max(other.milli), own.memory_mib.max(other.memory_mib));
-                *own = CardCharge { slot, milli, memory_mib, whole: own.whole || other.whole };
+                charge.milli = charge.milli.max(other.milli);
+                charge.memory_mib = charge.memory_mib.max(other.memory_mib);
+                charge.whole |= other.whole;
             }
         }
         for (core, milli) in &other.cores {
-            let own = both.cores.entry(*core).or_default();
-            *own = *milli.max(own);
+            let pinned = both.cores.entry(*core).or_default();
+            *pinned = *milli.max(pinned);
         }
         both
     }
 
-    /// What a node lacks for this to grow into `larger`. `book` is the node's without this placement.
+    /// What the node lacks for this placement to grow into `larger`. `usage` is the node's usage
+    /// without this placement.
     pub fn obstacle_to(&self, larger: &Self, usage: &NodeUsage) -> Option<String> {
         let by_resource = larger.resources.iter().find_map(|(resource, needs)| {
             let most = usage.free(resource)?.max(self.resources.get(resource));
-            let [needs, most] =
-                (needs > most).then_some([needs, most])?.map(|n| format_amount(resource, n));
+            if needs <= most {
+                return None;
+            }
+            let needs = format_amount(resource, needs);
+            let most = format_amount(resource, most);
             Some(format!("it needs {needs} {resource}, and its node has room for {most}"))
         });
         let mut grown = larger.cards.iter().filter(|charge| !self.cards.contains(charge));

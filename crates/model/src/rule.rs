@@ -13,7 +13,7 @@ pub enum MergeStrategy {
     Merge,
 }
 
-/// What a rule sets, in Kubernetes' own JSON.
+/// What a rule sets, as Kubernetes JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Scheduling {
@@ -38,7 +38,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// How a pod's annotations name it: `NAME` for a cluster rule, else `NAMESPACE/NAME`.
+    /// The rule's name in a pod's annotations: `NAME` for a cluster rule, else `NAMESPACE/NAME`.
     pub fn reference(&self) -> String {
         match &self.namespace {
             Some(namespace) => format!("{namespace}/{}", self.name),

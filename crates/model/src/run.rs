@@ -1,16 +1,18 @@
-//! One placement of a pod on a node with an agent: what the agent is told, and what it reports.
+//! A run is one attempt of a pod on a node with an agent. These types pass to and from the agent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 
+use crate::accounts::RunsAs;
 use crate::cards::ContainerRole;
-use crate::node_info::{NodeInfo, NodeMetrics};
-use crate::pod::{Outcome, PodUid};
-use crate::placement::Grant;
 use crate::is_default;
+use crate::node_info::{NodeInfo, NodeMetrics};
+use crate::placement::Grant;
+use crate::pod::{Outcome, PodUid};
+use crate::resize::{ResizeRequest, ResizeResult};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RunId {
@@ -41,7 +43,7 @@ pub struct DesiredState {
 
 impl DesiredState {
     pub fn of(&self, id: RunId) -> Option<&DesiredRun> {
-        self.runs.iter().find(|order| order.id == id)
+        self.runs.iter().find(|run| run.id == id)
     }
 }
 
@@ -49,16 +51,16 @@ impl DesiredState {
 #[serde(rename_all = "camelCase")]
 pub struct DesiredRun {
     pub id: RunId,
-    /// As `berth get` shows it; null once it has been deleted.
+    /// The pod as `berth get` shows it. Null once the pod has been deleted.
     pub pod: Value,
-    /// `None` if no token submitted it, which takes the bus's credentials.
+    /// `None` if the pod was submitted without a token, which takes the bus's credentials.
     #[serde(default)]
     pub submitter: Option<Submitter>,
     pub cards: Vec<Grant>,
     pub gang: Option<GangRank>,
     #[serde(rename = "wishes")]
     pub controls: RunControls,
-    /// What the ledger has of this run already.
+    /// The device allocations that the ledger already has for this run.
     pub checkpoint: Vec<DeviceAllocation>,
     pub has_started: bool,
 }
@@ -72,9 +74,9 @@ impl DesiredRun {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Submitter {
-    /// It belongs to the token's name, and to no account.
+    /// A uid that belongs to the token's name, and to no account.
     pub uid: u32,
-    pub runs_as: crate::accounts::RunsAs,
+    pub runs_as: RunsAs,
 }
 
 /// What may change while a pod runs.
@@ -82,18 +84,18 @@ pub struct Submitter {
 #[serde(default, rename_all = "camelCase")]
 pub struct RunControls {
     pub should_stop: bool,
-    /// How often it has been sent a Ctrl-C.
+    /// How many Ctrl-Cs the pod has been sent.
     pub interrupts: u32,
-    /// Its own if it is pinned, or else those that nobody has. Empty for all.
+    /// The pod's pinned cores, or else the node's shared cores. Empty means all.
     pub cores: Vec<u32>,
-    pub resize: Option<crate::resize::ResizeRequest>,
+    pub resize: Option<ResizeRequest>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GangRank {
     pub rank: u32,
     pub size: u32,
-    /// Of the first member.
+    /// The first member's address.
     pub address: String,
     pub port: u16,
 }
@@ -111,11 +113,11 @@ pub struct DeviceAllocation {
 #[serde(default, rename_all = "camelCase")]
 pub struct RunOptions {
     pub envs: BTreeMap<String, String>,
-    /// These two are by their path in the container.
+    /// Keyed by the path in the container, as `devices` is.
     pub mounts: BTreeMap<String, HostMount>,
     pub devices: BTreeMap<String, HostDevice>,
     pub annotations: BTreeMap<String, String>,
-    pub cdi_devices: std::collections::BTreeSet<String>,
+    pub cdi_devices: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,13 +135,13 @@ pub struct HostDevice {
     pub permissions: String,
 }
 
-/// Whole state, so that sending it twice is harmless.
+/// An agent's report. It carries whole state, so sending one twice is harmless.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Report {
     /// New each time that the agent starts.
     pub process: Uuid,
-    /// Given to join, with `facts`.
+    /// Set, together with `info`, when the agent joins.
     pub machine: Option<String>,
     #[serde(rename = "isLeaving")]
     pub is_shutting_down: bool,
@@ -152,20 +154,20 @@ pub struct Report {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum RunEvent {
-    /// It starts only once the ledger has agreed.
+    /// The run starts only once the ledger has accepted these devices.
     #[serde(rename = "Booked")]
     DevicesAllocated(Vec<DeviceAllocation>),
-    /// With an outcome, its room is free.
+    /// A status with an outcome frees the run's allocation.
     Status(RunStatus),
-    /// It does not run, through no fault of its own, and should wait again.
+    /// The pod does not run, through no fault of its own, and should be requeued.
     Returned(String),
-    /// It runs, and the orders leave it out. With the pod, if the agent still has that.
+    /// The run is live, but missing from the desired state. With the pod, if the agent has it.
     Unlisted(Option<Value>),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ReportResponse {
-    /// For each run reported, whether it should go on.
+    /// One entry for each run in the report.
     #[serde(rename = "stands")]
     pub should_continue: Vec<bool>,
 }
@@ -176,22 +178,22 @@ pub struct RunStatus {
     pub containers: Vec<ContainerStatus>,
     pub outcome: Option<Outcome>,
     pub exit_code: Option<i32>,
-    /// It ended because it was told to.
+    /// The run ended because it was asked to stop.
     pub was_stopped: bool,
-    /// A word and a sentence, if it failed other than by its own exit code.
+    /// (reason, message), if the run failed other than by an exit code.
     #[serde(rename = "trouble")]
     pub problem: Option<(String, String)>,
-    /// Set while it uses more GPU memory than its share.
+    /// Set while the pod uses more GPU memory than its share.
     pub overrun: Option<String>,
-    /// The limits that could not be set on it, each with why.
+    /// The limits that could not be set on the pod, each with the reason.
     #[serde(skip_serializing_if = "is_default")]
-    pub unenforced: std::collections::BTreeSet<String>,
+    pub unenforced: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub resized: Option<crate::resize::ResizeResult>,
+    pub resized: Option<ResizeResult>,
 }
 
 impl RunStatus {
-    /// As a shell says of a command that it cannot run.
+    /// A shell's exit code for a command that cannot be run.
     pub const CANNOT_RUN: i32 = 126;
 
     pub fn failed(reason: &str, message: impl Into<String>) -> Self {
@@ -211,13 +213,13 @@ pub struct ContainerStatus {
     pub role: ContainerRole,
     pub state: ContainerState,
     pub restarts: u32,
-    /// Of its last run.
+    /// How the container last ended.
     pub exit: Option<Exit>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ContainerState {
-    /// With a word for why.
+    /// With a one-word reason.
     Waiting(String),
     /// Since a time in RFC 3339.
     Running(String),

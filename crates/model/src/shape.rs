@@ -1,17 +1,19 @@
-//! What a pod needs from a node, without who it is.
+//! What a pod needs from a node, apart from the pod's identity.
 
-use std::time::Duration;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::accounts::RunsAs;
 use crate::amounts::Amounts;
 use crate::cards::{CardRequest, ContainerRole, WHOLE_MILLI};
-use crate::changes::NodeState;
 use crate::constraints::Constraints;
+use crate::inter_pod::PodAttributes;
+use crate::plugins::PluginRequests;
 use crate::reason::Reason;
-use crate::usage::NodeUsage;
-use crate::is_default;
+use crate::time::{as_optional_millis, remainder};
+use crate::{is_default, limits};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -22,18 +24,18 @@ pub struct Shape {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cards: Vec<CardRequest>,
     pub constraints: Arc<Constraints>,
-    /// Set if the pod must wait whatever room there is.
+    /// Set if the pod must wait however much capacity is free.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocker: Option<Reason>,
     #[serde(skip_serializing_if = "is_default", rename = "tenure")]
     pub preemption: PreemptionPolicy,
-    /// Its CPU is cores of its own.
+    /// The pod's CPU is pinned to dedicated cores.
     #[serde(skip_serializing_if = "is_default")]
     pub pins_cpu: bool,
     #[serde(skip_serializing_if = "is_default")]
-    pub plugins: crate::plugins::PluginRequests,
+    pub plugins: PluginRequests,
     #[serde(rename = "presence")]
-    pub attributes: Arc<crate::inter_pod::PodAttributes>,
+    pub attributes: Arc<PodAttributes>,
 }
 
 /// A [`Shape`] without its pod's attributes. Pods with one key need the same capacity, and differ
@@ -46,7 +48,19 @@ pub struct FitKey {
     blocker: Option<Reason>,
     preemption: PreemptionPolicy,
     pins_cpu: bool,
-    plugins: crate::plugins::PluginRequests,
+    plugins: PluginRequests,
+}
+
+/// A borrowed [`FitKey`], which costs nothing to make. Both forms sort in the same order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FitKeyRef<'a> {
+    resources: &'a Arc<Amounts>,
+    cards: &'a [CardRequest],
+    constraints: &'a Arc<Constraints>,
+    blocker: &'a Option<Reason>,
+    preemption: &'a PreemptionPolicy,
+    pins_cpu: &'a bool,
+    plugins: &'a PluginRequests,
 }
 
 /// A pod's part in evictions.
@@ -55,63 +69,88 @@ pub struct FitKey {
 )]
 #[serde(default)]
 pub struct PreemptionPolicy {
-    /// It is never evicted.
+    /// The pod is never evicted.
     #[serde(skip_serializing_if = "is_default", rename = "is_fixed")]
     pub non_preemptible: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub never_preempts: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub grace_seconds: Option<u32>,
-    /// How often it saves its work. Never zero.
-    #[serde(skip_serializing_if = "is_default", default, with = "crate::time::as_optional_millis")]
+    /// How often the pod saves its work. Never zero.
+    #[serde(skip_serializing_if = "is_default", default, with = "as_optional_millis")]
     pub checkpoint_every: Option<Duration>,
 }
 
 impl PreemptionPolicy {
-    /// The part of a run of this length that came after its last checkpoint.
+    /// How much of a run that lasted `ran` came after the last checkpoint.
     pub fn unsaved(self, ran: Duration) -> Duration {
-        self.checkpoint_every.map_or(ran, |every| crate::time::remainder(ran, every))
+        self.checkpoint_every.map_or(ran, |every| remainder(ran, every))
     }
 
-    /// How long the pod has to stop, once it is asked to.
+    /// How long the pod has to stop, once asked.
     pub fn grace_period(self) -> Duration {
-        let seconds = self.grace_seconds.unwrap_or(crate::limits::DEFAULT_GRACE_SECONDS);
+        let seconds = self.grace_seconds.unwrap_or(limits::DEFAULT_GRACE_SECONDS);
         Duration::from_secs(seconds.into())
     }
 }
 
 impl Shape {
-    /// On such a card, a share is charged the least that it could be anywhere.
+    /// A card so large that a share is charged the least that it could be anywhere.
     pub const VAST_CARD_MIB: u32 = 1_000_000_000;
 
     pub fn fit_key(&self) -> FitKey {
-        let Self { resources, cards, constraints, blocker, preemption, pins_cpu, plugins, attributes: _ } =
-            self.clone();
+        let Self {
+            resources,
+            cards,
+            constraints,
+            blocker,
+            preemption,
+            pins_cpu,
+            plugins,
+            attributes: _,
+        } = self.clone();
         FitKey { resources, cards, constraints, blocker, preemption, pins_cpu, plugins }
     }
 
-    pub fn set_runs_as(&mut self, runs_as: Option<crate::accounts::RunsAs>) {
+    pub fn fit_key_ref(&self) -> FitKeyRef<'_> {
+        let Self {
+            resources,
+            cards,
+            constraints,
+            blocker,
+            preemption,
+            pins_cpu,
+            plugins,
+            attributes: _,
+        } = self;
+        FitKeyRef { resources, cards, constraints, blocker, preemption, pins_cpu, plugins }
+    }
+
+    pub fn set_runs_as(&mut self, runs_as: Option<RunsAs>) {
         Arc::make_mut(&mut self.constraints).runs_as = runs_as;
     }
 
-    /// The pod's peak, given each container's `size`: as the kubelet sums containers.
+    /// The pod's peak, given each container's `size`, summed as the kubelet sums containers.
     fn peak(&self, size: impl Fn(&CardRequest) -> i128) -> i128 {
-        let (mut running, mut peak) = (0, 0);
-        for ask in &self.cards {
-            peak = peak.max(running + size(ask));
-            running += if ask.role == ContainerRole::Init { 0 } else { size(ask) };
+        let mut running = 0;
+        let mut peak = 0;
+        for request in &self.cards {
+            peak = peak.max(running + size(request));
+            running += if request.role == ContainerRole::Init { 0 } else { size(request) };
         }
         peak
     }
 
-    /// Thousandths of GPU compute asked. A share that names only memory asks none.
+    /// Thousandths of GPU compute requested. A share that names only memory requests none.
     pub fn gpu_milli(&self) -> i128 {
-        self.peak(|ask| i128::from(ask.count) * i128::from(ask.share.on(0).milli))
+        self.peak(|request| i128::from(request.count) * i128::from(request.share.on(0).milli))
     }
 
     /// Millionths of a GPU that a quota counts, on cards with `card_mib` of memory.
     pub fn gpu_micros_on(&self, card_mib: u32) -> i128 {
-        self.peak(|ask| i128::from(ask.count) * ask.share.on(card_mib).quota_micros(card_mib))
+        self.peak(|request| {
+            i128::from(request.count) * request.share.on(card_mib).quota_micros(card_mib)
+        })
     }
 
     /// What a quota would count, on cards of `model` with `card_mib` of memory.
@@ -123,22 +162,6 @@ impl Shape {
 
     /// Whether the pod asks for nothing less than whole cards.
     pub fn takes_whole_cards(&self) -> bool {
-        self.cards.iter().all(|ask| ask.share.on(0).milli == WHOLE_MILLI)
-    }
-
-    /// False only if the pod certainly does not fit. Cheap enough to ask for every parked shape.
-    pub fn might_fit(&self, node: &NodeState) -> bool {
-        self.might_fit_in(&node.usage) && self.constraints.check(&node.spec).is_ok()
-    }
-
-    /// The same, by room alone.
-    pub fn might_fit_in(&self, usage: &NodeUsage) -> bool {
-        let has_cards = |ask: &CardRequest| {
-            let cards = usage.cards.iter();
-            let fitting =
-                cards.filter(|card| ask.share.on(card.memory_mib).within(card.free().free));
-            fitting.count() >= ask.count as usize
-        };
-        self.cards.iter().all(has_cards) && usage.covers(&self.resources)
+        self.cards.iter().all(|request| request.share.on(0).milli == WHOLE_MILLI)
     }
 }

@@ -1,8 +1,8 @@
 //! A cluster at one moment, from which a simulation can go on.
 
-use std::time::Duration;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,14 +15,14 @@ use crate::pod::Lane;
 use crate::queue::Binding;
 use crate::reservation::Reservation;
 use crate::rule::Rule;
-use crate::time::Timestamp;
+use crate::time::{Timestamp, as_optional_millis};
 use crate::usage::NodeUsage;
 
-/// Nodes and pods are numbered by their positions here, in claims and holds too.
+/// Node ids and pod UIDs are positions in `nodes` and `pods`, in allocations and reservations too.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
     pub now: Timestamp,
-    /// From which budgets' periods are counted.
+    /// The moment from which budget periods are counted.
     pub origin: Timestamp,
     pub catalog: Catalog,
     /// GPU-hours so far in this period, for each queue that has a budget.
@@ -32,7 +32,7 @@ pub struct Snapshot {
     pub bindings: Vec<Binding>,
     pub jobs: Vec<SnapshotJob>,
     pub lanes: Vec<Arc<Lane>>,
-    /// Those that wait or run, and the members of gangs that have succeeded, oldest first.
+    /// The pods that wait or run, and the members of gangs that have succeeded, oldest first.
     pub pods: Vec<SnapshotPod>,
     #[serde(rename = "holds")]
     pub reservations: Vec<Arc<Reservation>>,
@@ -41,7 +41,7 @@ pub struct Snapshot {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SnapshotNode {
     pub name: String,
-    /// `None` if only facts have named it.
+    /// `None` if only prebound pods have named the node.
     pub spec: Option<Arc<NodeSpec>>,
     #[serde(rename = "book")]
     pub usage: NodeUsage,
@@ -62,10 +62,10 @@ pub struct SnapshotPod {
     pub priority: i32,
     #[serde(rename = "since")]
     pub queued_at: Timestamp,
-    #[serde(default, with = "crate::time::as_optional_millis")]
+    #[serde(default, with = "as_optional_millis")]
     pub duration: Option<Duration>,
     pub evictions: u32,
-    /// Its Job, and its index there.
+    /// The Job's position in `jobs`, and the pod's completion index.
     pub job: Option<(usize, u32)>,
     #[serde(rename = "claim")]
     pub allocation: Option<Arc<Allocation>>,

@@ -10,13 +10,13 @@ use crate::copies::Fit;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum StrategyKind {
-    /// To the node with the fewest.
+    /// To the node with the fewest replicas.
     Auto,
     /// To the node that would be least used.
     Global,
-    /// Filling the node with the least room first.
+    /// Filling the node with the least free capacity first.
     Drained,
-    /// So many on each of the largest nodes.
+    /// A fixed number on each of the largest nodes.
     Each,
     /// Topping up the nodes that have most already.
     Fill,
@@ -30,12 +30,12 @@ pub struct Strategy {
     /// For AUTO the most on a node, and for EACH and FILL how many.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub per_node: Option<u32>,
-    /// For EACH and FILL. Without it, every node that has room for one.
+    /// For EACH and FILL, how many nodes. If absent, every node that fits a replica.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nodes: Option<u32>,
 }
 
-/// A node, and the replicas that it has already.
+/// How replicas fit a node, and how many the node has already.
 #[derive(Clone, Copy, Debug)]
 pub struct NodeReplicas {
     pub fit: Fit,
@@ -44,21 +44,21 @@ pub struct NodeReplicas {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortfall {
-    /// There are just so many places, or for EACH and FILL so many nodes, of those needed.
+    /// Too few replicas fit, or for EACH and FILL too few nodes qualify.
     Resource {
         found: u64,
         needed: u64,
     },
-    /// No node has room for its part.
+    /// No node fits its number of replicas.
     Capacity,
     AlreadyFilled,
 }
 
-/// New replicas by position among the sites, in the order chosen.
+/// (index of the node, new replicas), in the order chosen.
 pub type Deployment = Vec<(usize, u64)>;
 
 impl Strategy {
-    /// Whether it rules places out, and does not merely rank them.
+    /// Whether the strategy rules nodes out, and does not merely rank them.
     pub fn is_binding(self) -> bool {
         self.per_node.is_some() || matches!(self.kind, StrategyKind::Each | StrategyKind::Fill)
     }
@@ -71,45 +71,54 @@ impl std::fmt::Display for StrategyKind {
 }
 
 impl StrategyKind {
-    /// For EACH and FILL `need` is for each of `limit` nodes; for AUTO `limit` caps a node. Zero is
-    /// no limit. Ties go to the earlier site.
-    pub fn deploy(self, sites: &[NodeReplicas], need: u64, limit: u64) -> Result<Deployment, Shortfall> {
-        let room = |at: &usize| sites[*at].fit.copies;
-        let mut order: Vec<usize> = (0..sites.len()).collect();
-        let nodes = if limit == 0 { sites.len() } else { limit as usize };
-        let enough = |order: &mut Vec<usize>| {
+    /// For EACH and FILL, `replicas` go on each of `limit` nodes. For AUTO, `limit` caps one node.
+    /// A `limit` of zero is no limit. Ties go to the earlier node.
+    pub fn deploy(
+        self,
+        candidates: &[NodeReplicas],
+        replicas: u64,
+        limit: u64,
+    ) -> Result<Deployment, Shortfall> {
+        let copies = |index: &usize| candidates[*index].fit.copies;
+        let mut order: Vec<usize> = (0..candidates.len()).collect();
+        let nodes = if limit == 0 { candidates.len() } else { limit as usize };
+        let take_enough = |order: &mut Vec<usize>| {
             order.truncate(nodes);
             let short =
                 Shortfall::Resource { found: order.len() as u64, needed: nodes.max(1) as u64 };
             if order.len() < nodes.max(1) { Err(short) } else { Ok(()) }
         };
         match self {
-            Self::Auto => one_at_a_time(sites, need, |site, added| {
-                let count = site.count + added;
-                (limit == 0 || count < limit)
-                    .then_some((count, Reverse(site.fit.copies - added)))
+            Self::Auto => one_at_a_time(candidates, replicas, |node, added| {
+                let count = node.count + added;
+                (limit == 0 || count < limit).then_some((count, Reverse(node.fit.copies - added)))
             }),
-            Self::Global => one_at_a_time(sites, need, |NodeReplicas { fit, .. }, added| {
-                Some(in_billionths(fit.usage + fit.rate * (added + 1) as f64))
-            }),
-            Self::Drained => one_at_a_time(sites, need, |NodeReplicas { fit, .. }, _| {
+            Self::Global => {
+                one_at_a_time(candidates, replicas, |NodeReplicas { fit, .. }, added| {
+                    Some(in_billionths(fit.usage + fit.rate * (added + 1) as f64))
+                })
+            }
+            Self::Drained => one_at_a_time(candidates, replicas, |NodeReplicas { fit, .. }, _| {
                 Some((fit.copies, Reverse(in_billionths(fit.usage))))
             }),
             Self::Each => {
-                order.retain(|at| room(at) >= need);
-                if order.is_empty() && nodes <= sites.len() {
+                order.retain(|index| copies(index) >= replicas);
+                if order.is_empty() && nodes <= candidates.len() {
                     return Err(Shortfall::Capacity);
                 }
-                order.sort_by_key(|at| Reverse(room(at)));
-                enough(&mut order)?;
-                Ok(order.into_iter().map(|at| (at, need)).collect())
+                order.sort_by_key(|index| Reverse(copies(index)));
+                take_enough(&mut order)?;
+                Ok(order.into_iter().map(|index| (index, replicas)).collect())
             }
             Self::Fill => {
-                order.retain(|at| sites[*at].count.saturating_add(room(at)) >= need);
-                order.sort_by_key(|at| Reverse((sites[*at].count, room(at))));
-                enough(&mut order)?;
-                let lack = |at: usize| (at, need.saturating_sub(sites[at].count));
-                let plan: Deployment = order.into_iter().map(lack).collect();
+                order.retain(|index| {
+                    candidates[*index].count.saturating_add(copies(index)) >= replicas
+                });
+                order.sort_by_key(|index| Reverse((candidates[*index].count, copies(index))));
+                take_enough(&mut order)?;
+                let top_up =
+                    |index: usize| (index, replicas.saturating_sub(candidates[index].count));
+                let plan: Deployment = order.into_iter().map(top_up).collect();
                 if plan.iter().all(|(_, new)| *new == 0) {
                     Err(Shortfall::AlreadyFilled)
                 } else {
@@ -125,23 +134,27 @@ fn in_billionths(part: f64) -> i64 {
     (part * 1e9).round() as i64
 }
 
-/// Each replica to the site of the lowest rank, given how many have been added there.
+/// Gives each replica to the node of the lowest `rank`, which sees how many the node has gained.
 fn one_at_a_time<R: Ord>(
-    sites: &[NodeReplicas],
-    need: u64,
+    candidates: &[NodeReplicas],
+    replicas: u64,
     rank: impl Fn(&NodeReplicas, u64) -> Option<R>,
 ) -> Result<Deployment, Shortfall> {
-    let entry = |at: usize, added: u64| {
-        let rank = (added < sites[at].fit.copies).then(|| rank(&sites[at], added))??;
-        Some(Reverse((rank, at, added)))
+    let entry = |index: usize, added: u64| {
+        let rank =
+            (added < candidates[index].fit.copies).then(|| rank(&candidates[index], added))??;
+        Some(Reverse((rank, index, added)))
     };
-    let mut best: BinaryHeap<_> = (0..sites.len()).filter_map(|at| entry(at, 0)).collect();
+    let mut best: BinaryHeap<_> =
+        (0..candidates.len()).filter_map(|index| entry(index, 0)).collect();
     let mut plan = Deployment::new();
-    for found in 0..need {
-        let Reverse((_, at, added)) =
-            best.pop().ok_or(Shortfall::Resource { found, needed: need })?;
-        best.extend(entry(at, added + 1));
-        plan.push((at, 1));
+    for found in 0..replicas {
+        let Reverse((_, index, added)) =
+            best.pop().ok_or(Shortfall::Resource { found, needed: replicas })?;
+        if let Some(next) = entry(index, added + 1) {
+            best.push(next);
+        }
+        plan.push((index, 1));
     }
     Ok(plan)
 }

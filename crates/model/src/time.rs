@@ -57,7 +57,7 @@ pub fn millis(span: Duration) -> u64 {
     span.as_secs().saturating_mul(1000).saturating_add(span.subsec_millis().into())
 }
 
-/// What is left of `span` after as many whole `period`s as fit in it.
+/// What is left of `span` after removing all whole `period`s.
 pub fn remainder(span: Duration, period: Duration) -> Duration {
     Duration::from_millis(millis(span) % millis(period))
 }

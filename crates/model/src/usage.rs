@@ -1,4 +1,9 @@
-//! What is booked on nodes, cards and queues, and the check that guards every placement.
+//! What is allocated on nodes, cards and queues, and the check that guards every placement.
+
+mod adjust;
+mod cores;
+mod linked_cards;
+mod place;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,80 +12,26 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::adjustments::Adjustments;
-use crate::amounts::Amounts;
-use crate::card_fit::CardFit;
-use crate::cards::{Card, FreeCard, CardUsage, Portion};
-use crate::cpu_pinning::PinnedCores;
-use crate::node::{Inventory, NodeId};
-use crate::shape::Shape;
+use crate::amounts::{Amounts, MICROS_PER_GPU};
+use crate::cards::{Card, CardUsage, FreeCard, Portion};
+use crate::device_topology::DeviceTopology;
+use crate::node::{Capacity, Inventory, NodeId};
+use crate::placement::{CardCharge, Placement};
 use crate::{HashMap, names};
-
-use crate::placement::{CardCharge, Grant, Placement};
-
-impl Placement {
-    /// On the cards of `fit`, or on equal ones that are better linked.
-    pub fn new(node: NodeId, usage: &NodeUsage, shape: &Shape, fit: &CardFit) -> Self {
-        Self::exactly(node, usage, shape, fit.best_linked(usage).as_ref().unwrap_or(fit))
-    }
-
-    pub(crate) fn exactly(node: NodeId, usage: &NodeUsage, shape: &Shape, fit: &CardFit) -> Self {
-        let mut picks = fit.picks.clone();
-        picks.sort_unstable();
-        let mut cards: Vec<CardCharge> = Vec::new();
-        let mut grants = Vec::with_capacity(picks.len());
-        for (ask, slot) in picks {
-            let (ask, card) = (&shape.cards[ask as usize], &usage.cards[slot as usize]);
-            let Portion { milli, memory_mib } = ask.share.on(card.memory_mib);
-            let (container, id) = (ask.container.clone(), card.id.clone());
-            grants.push(Grant { container, resource: names::GPU.into(), id, milli, memory_mib });
-
-            let whole = ask.share.is_whole();
-            if let Some(charge) = cards.iter_mut().find(|charge| charge.slot == slot) {
-                charge.whole |= whole;
-            } else {
-                let taken = fit.taken[slot as usize];
-                cards.push(CardCharge {
-                    slot,
-                    milli: taken.milli,
-                    memory_mib: taken.memory_mib,
-                    whole,
-                });
-            }
-        }
-        let gpu_micros = fit.quota_micros(&shape.cards, |slot| usage.cards[slot].memory_mib);
-        let (resources, model) = (shape.resources.clone(), usage.model.clone());
-        let (generation, cores) = (usage.generation, PinnedCores::new());
-        Self { node, generation, resources, cards, gpu_micros, model, grants, cores }
-    }
-
-    /// What a quota counts of one resource.
-    pub fn amount(&self, resource: &str) -> i128 {
-        let is_gpu = resource == names::GPU
-            || resource.strip_prefix(names::GPU_MODEL_PREFIX) == Some(&self.model);
-        if is_gpu { self.gpu_micros } else { self.resources.get(resource) }
-    }
-
-    /// What a quota counts.
-    pub fn charge(&self) -> Amounts {
-        let mut charge = Amounts::clone(&self.resources);
-        charge.add_gpus(&self.model, self.gpu_micros);
-        charge
-    }
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeUsage {
-    /// Rises whenever the node is restated, which voids plans made before.
+    /// Rises whenever the inventory is set, which voids earlier plans.
     pub generation: i64,
     /// Everything but GPUs.
     pub capacity: Amounts,
     pub used: Amounts,
     pub cards: Vec<Card>,
-    /// Of the cards; empty if unknown.
+    /// The cards' model; empty if unknown.
     pub model: Arc<str>,
     /// Set on just the nodes that have an agent.
     #[serde(default, rename = "wiring")]
-    pub device_topology: Option<Arc<crate::device_topology::DeviceTopology>>,
+    pub device_topology: Option<Arc<DeviceTopology>>,
     /// Thousandths of each core that is pinned at all.
     #[serde(default)]
     pub pinned: BTreeMap<u32, i64>,
@@ -93,9 +44,9 @@ impl NodeUsage {
         self.device_topology.is_some()
     }
 
-    /// Takes on a new inventory. Cards that are gone keep their slots and their claims.
+    /// Cards that are gone from `inventory` keep their slots and their allocations.
     pub fn set_inventory(&mut self, inventory: &Inventory) {
-        let inventory = self.adjust(|own| own.overlay(inventory));
+        let inventory = self.adjust(|adjustments| adjustments.overlay(inventory));
         self.generation += 1;
         self.capacity = inventory.capacity.clone();
         self.model = inventory.model.as_str().into();
@@ -104,12 +55,14 @@ impl NodeUsage {
             card.present = false;
         }
         for spec in &inventory.cards {
-            let (id, memory_mib) = (spec.id.clone(), spec.memory_mib);
-            match self.cards.iter_mut().find(|card| card.id == id) {
-                Some(card) => (card.memory_mib, card.present) = (memory_mib, true),
+            match self.cards.iter_mut().find(|card| card.id == spec.id) {
+                Some(card) => {
+                    card.memory_mib = spec.memory_mib;
+                    card.present = true;
+                }
                 None => self.cards.push(Card {
-                    id,
-                    memory_mib,
+                    id: spec.id.clone(),
+                    memory_mib: spec.memory_mib,
                     present: true,
                     used: CardUsage::default(),
                 }),
@@ -121,7 +74,7 @@ impl NodeUsage {
         self.cards.iter().filter(|card| card.present).count()
     }
 
-    /// Negative if overbooked. `None` means no cap, which holds only for pods.
+    /// Negative if overcommitted. `None` means no cap, which is possible only for `pods`.
     pub fn free(&self, resource: &str) -> Option<i128> {
         match self.capacity.named(resource) {
             None if resource == names::PODS => None,
@@ -140,8 +93,8 @@ impl NodeUsage {
         available
     }
 
-    /// A node over capacity in anything takes nothing more. Where an agent looks after the devices,
-    /// one that fails under its pod stops only what needs it.
+    /// A node over capacity in anything takes nothing more. On a node with an agent, a device that
+    /// fails under its pod stops only the pods that need the device.
     pub fn is_overbooked(&self) -> bool {
         let is_over = |resource: &str| {
             self.free(resource).is_some_and(|free| free < 0)
@@ -160,23 +113,29 @@ impl NodeUsage {
     }
 
     pub fn free_cards(&self) -> SmallVec<[FreeCard; 8]> {
-        self.cards.iter().map(Card::room).collect()
+        self.cards.iter().map(Card::free).collect()
     }
 
-    /// The same node with no pod on it.
+    /// The same node with no pods. Manual usage stays.
     pub fn without_pods(&self) -> Self {
         let mut usage = Self { used: Amounts::default(), pinned: BTreeMap::new(), ..self.clone() };
-        usage.cards.iter_mut().for_each(|card| card.used = CardUsage::default());
-        self.adjustments.iter().flat_map(|own| own.usage.values()).for_each(|own| usage.add(own));
+        for card in &mut usage.cards {
+            card.used = CardUsage::default();
+        }
+        if let Some(adjustments) = &self.adjustments {
+            for placement in adjustments.usage.values() {
+                usage.add(placement);
+            }
+        }
         usage
     }
 
-    /// Leaves free only what is free in `other`, a book of the same node, too.
+    /// Leaves free only what is also free in `other`, another state of the same node.
     pub fn narrow_to(&mut self, other: &Self) {
         self.used.raise_to(&other.used);
         for (core, milli) in &other.pinned {
-            let own = self.pinned.entry(*core).or_default();
-            *own = *milli.max(own);
+            let pinned = self.pinned.entry(*core).or_default();
+            *pinned = *milli.max(pinned);
         }
         for (Card { used, .. }, other) in self.cards.iter_mut().zip(&other.cards) {
             used.milli = used.milli.max(other.used.milli);
@@ -214,7 +173,7 @@ impl NodeUsage {
             self.pinned.retain(|_, milli| *milli != 0);
         }
         for charge in &placement.cards {
-            // Only a damaged ledger lacks the card, and an audit must still be able to count it.
+            // Only a damaged ledger lacks the card, and an audit must still be able to run.
             let Some(Card { used, .. }) = self.cards.get_mut(charge.slot as usize) else {
                 continue;
             };
@@ -222,6 +181,18 @@ impl NodeUsage {
             used.memory_mib += sign * i64::from(charge.memory_mib);
             used.whole += sign * i64::from(charge.whole);
         }
+    }
+}
+
+impl Capacity {
+    pub fn of<'a>(usages: impl IntoIterator<Item = &'a NodeUsage>) -> Self {
+        let mut capacity = Self::default();
+        for usage in usages {
+            capacity.nodes += 1;
+            capacity.amounts.add_all(&usage.capacity, 1);
+            capacity.amounts.add_gpus(&usage.model, usage.present_cards() as i128 * MICROS_PER_GPU);
+        }
+        capacity
     }
 }
 
@@ -233,19 +204,19 @@ pub struct QueueUsage {
 }
 
 impl QueueUsage {
-    /// What is left under the limit, if it names `resource`.
+    /// What is left under the limit, if the limit names `resource`.
     pub fn headroom(&self, resource: &str) -> Option<i128> {
         self.limit.named(resource).map(|limit| limit - self.used.get(resource))
     }
 
-    /// A resource for which `asked` would pass the limit, and the amount asked.
-    pub fn exceeded<'a>(&self, asked: &'a Amounts) -> Option<(&'a str, i128)> {
-        asked.iter().find(|&(name, amount)| {
+    /// A resource of which `requested` would exceed the limit, and the amount requested.
+    pub fn exceeded<'a>(&self, requested: &'a Amounts) -> Option<(&'a str, i128)> {
+        requested.iter().find(|&(name, amount)| {
             amount > 0 && self.headroom(name).is_some_and(|left| amount > left)
         })
     }
 
-    /// How much GPU of `model` is left under the limits, if any names it.
+    /// How much GPU of `model` is left, if any limit applies to the model.
     pub fn gpu_budget(&self, model: &str) -> Option<i128> {
         let limits = self.limit.iter().filter(|(name, _)| {
             *name == names::GPU || name.strip_prefix(names::GPU_MODEL_PREFIX) == Some(model)
@@ -264,13 +235,13 @@ impl QueueUsage {
     }
 }
 
-/// The books that a write may change: rows locked in Postgres, or all of them in a simulation.
+/// The usage that a write may change: the rows locked in Postgres, or everything in a simulation.
 #[derive(Clone, Debug, Default)]
 pub struct ClusterUsage {
     pub nodes: HashMap<NodeId, NodeUsage>,
-    /// Each counts its own pods only.
+    /// A queue's usage leaves out its descendants' pods.
     pub queues: HashMap<String, QueueUsage>,
-    /// What the queues below a queue use, wherever a limit is to be checked against that.
+    /// The usage of a queue's descendants, for each queue whose limit is to be checked.
     pub below: HashMap<String, Amounts>,
 }
 
@@ -284,7 +255,7 @@ impl ClusterUsage {
         }) && self.nodes.get(&placement.node).is_some_and(|node| node.admits(placement))
     }
 
-    /// A queue, and those above it.
+    /// A queue, and then its ancestors.
     pub fn ancestry<'a>(
         &'a self,
         queue: &'a str,
@@ -293,25 +264,37 @@ impl ClusterUsage {
             .map(|name| (name, self.queues.get(name)))
     }
 
-    /// A resource of which `asked` would pass the queue's own limit, and what is left of that.
-    pub fn exceeded_limit<'a>(&self, queue: &str, asked: &'a Amounts) -> Option<(&'a str, i128)> {
-        asked.iter().find_map(|(resource, asked)| {
+    /// A resource of which `requested` would exceed this one queue's limit, and what is left of it.
+    pub fn exceeded_limit<'a>(
+        &self,
+        queue: &str,
+        requested: &'a Amounts,
+    ) -> Option<(&'a str, i128)> {
+        requested.iter().find_map(|(resource, requested)| {
             let below = self.below.get(queue).map_or(0, |below| below.get(resource));
             let left = self.queues.get(queue)?.headroom(resource)? - below;
-            (asked > left).then_some((resource, left))
+            (requested > left).then_some((resource, left))
         })
     }
 
-    /// Books without a check.
+    /// Adds the placement without checking that it fits.
     pub fn record(&mut self, queue: &str, placement: &Placement) {
-        self.nodes.get_mut(&placement.node).into_iter().for_each(|node| node.add(placement));
-        self.queues.get_mut(queue).into_iter().for_each(|queue| queue.add(placement));
+        if let Some(node) = self.nodes.get_mut(&placement.node) {
+            node.add(placement);
+        }
+        if let Some(queue) = self.queues.get_mut(queue) {
+            queue.add(placement);
+        }
         self.count_below(queue, placement, 1);
     }
 
     pub fn release(&mut self, queue: &str, placement: &Placement) {
-        self.nodes.get_mut(&placement.node).into_iter().for_each(|node| node.remove(placement));
-        self.queues.get_mut(queue).into_iter().for_each(|queue| queue.remove(placement));
+        if let Some(node) = self.nodes.get_mut(&placement.node) {
+            node.remove(placement);
+        }
+        if let Some(queue) = self.queues.get_mut(queue) {
+            queue.remove(placement);
+        }
         self.count_below(queue, placement, -1);
     }
 
