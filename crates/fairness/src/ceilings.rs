@@ -1,18 +1,17 @@
-//! How much more a queue may use, whatever room the nodes have.
+//! How much more a queue may use, however much capacity the nodes have free.
 
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::reason::{Cause, Reason};
 
-use crate::tree::{Branch, ROOT};
-use crate::{Seat, Tree};
+use crate::tree::{Branch, LeafId, QueueTree, ROOT};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Bound {
     Limit,
-    /// The rest is other queues' guarantees, which they do not lend.
-    Unlent,
-    /// The rest is other queues' guarantees, which a pod that cannot be evicted may not borrow.
-    Promised,
+    /// The rest is other queues' guarantees, which those queues do not lend.
+    LendingLimit,
+    /// The rest is other queues' guarantees, which a non-preemptible pod may not borrow.
+    OthersGuarantee,
 }
 
 #[derive(Clone, Debug)]
@@ -21,154 +20,180 @@ pub struct Ceiling {
     /// Never negative.
     pub left: i128,
     bound: Bound,
-    at: usize,
+    /// The branch that sets the bound.
+    branch: usize,
 }
 
-/// What the cluster has, but could not serve a guarantee with.
+/// Capacity that the cluster has, but could not serve a guarantee with.
 #[derive(Clone, Debug, Default)]
-pub struct Unusable {
+pub struct UnusableCapacity {
     /// What is idle on nodes that are out of service.
     pub idle: Amounts,
-    /// For a pod that cannot be evicted: all of the nodes that it cannot use, less what such pods
-    /// hold there.
+    /// For a non-preemptible pod: the capacity of the nodes that the pod cannot use, less what
+    /// non-preemptible pods have there.
     pub reclaimable: Amounts,
 }
 
-impl Tree {
-    /// Whether a pod's ceilings depend on what is [`Unusable`].
-    pub fn minds_unusable(&self, non_preemptible: bool) -> bool {
+impl QueueTree {
+    /// Whether a pod's ceilings depend on [`UnusableCapacity`].
+    pub fn depends_on_unusable(&self, non_preemptible: bool) -> bool {
         self.withholds || non_preemptible
     }
 
-    /// The lowest ceiling on each resource that has one. `right_now` counts the pods that are
-    /// leaving too.
+    /// The lowest ceiling on each resource that has one. `with_terminating` counts terminating pods
+    /// too.
     pub fn ceilings(
         &self,
-        seat: Seat,
+        leaf: LeafId,
         non_preemptible: bool,
-        unusable: &Unusable,
-        right_now: bool,
+        unusable: &UnusableCapacity,
+        with_terminating: bool,
     ) -> Vec<Ceiling> {
         let mut ceilings: Vec<Ceiling> = Vec::new();
-        let mut lower = |resource: &str, left: i128, bound, at| {
-            let ceiling = Ceiling { resource: resource.to_owned(), left: left.max(0), bound, at };
+        let mut lower = |resource: &str, left: i128, bound, index| {
+            let ceiling =
+                Ceiling { resource: resource.to_owned(), left: left.max(0), bound, branch: index };
             match ceilings.iter_mut().find(|known| known.resource == resource) {
                 Some(known) if known.left <= ceiling.left => {}
                 Some(known) => *known = ceiling,
                 None => ceilings.push(ceiling),
             }
         };
-        for at in self.path(seat.0).chain([ROOT]) {
-            let branch = &self.branches[at];
+        for index in self.path(leaf.0).chain([ROOT]) {
+            let branch = &self.branches[index];
             for (resource, limit) in branch.limit.iter() {
-                let booked = if right_now { branch.booked.get(resource) } else { 0 };
-                lower(resource, limit - branch.used.get(resource).max(booked), Bound::Limit, at);
+                let allocated = if with_terminating { branch.allocated.get(resource) } else { 0 };
+                lower(
+                    resource,
+                    limit - branch.used.get(resource).max(allocated),
+                    Bound::Limit,
+                    index,
+                );
             }
-            let sizes = if at == ROOT { &self.capacity } else { &branch.limit };
-            for (resource, size) in sizes.iter().filter(|_| self.minds_unusable(non_preemptible)) {
+            let sizes = if index == ROOT { &self.capacity } else { &branch.limit };
+            for (resource, size) in
+                sizes.iter().filter(|_| self.depends_on_unusable(non_preemptible))
+            {
                 let less =
-                    |part: &Amounts| if at == ROOT { size - part.get(resource) } else { size };
-                let left = |size, parts| self.left_above_floors(seat, at, (resource, size), parts);
-                // Where nothing is kept back, only the nodes can say that there is no room.
+                    |part: &Amounts| if index == ROOT { size - part.get(resource) } else { size };
+                let left =
+                    |size, parts| self.left_above_floors(leaf, index, (resource, size), parts);
+                // Where no queue withholds anything, only the nodes can say that nothing is free.
                 let idle = less(&unusable.idle) - branch.used.get(resource);
-                let unlent = self
+                let withheld = self
                     .withholds
-                    .then(|| left(less(&unusable.idle), |b| (&b.unavailable, &b.unlent)));
-                if let Some(left) = unlent.filter(|left| *left < idle) {
-                    lower(resource, left, Bound::Unlent, at);
+                    .then(|| left(less(&unusable.idle), |b| (&b.unavailable, &b.withheld)));
+                if let Some(left) = withheld.filter(|left| *left < idle) {
+                    lower(resource, left, Bound::LendingLimit, index);
                 }
-                let is_promised = |child: &usize| self.branches[*child].guarantee.get(resource) > 0;
-                if non_preemptible && branch.children.iter().any(is_promised) {
-                    let left = left(less(&unusable.reclaimable), |b| (&b.promised, &b.guarantee));
-                    lower(resource, left, Bound::Promised, at);
+                let has_guarantee =
+                    |child: &usize| self.branches[*child].guarantee.get(resource) > 0;
+                if non_preemptible && branch.children.iter().any(has_guarantee) {
+                    let left =
+                        left(less(&unusable.reclaimable), |b| (&b.unreclaimable, &b.guarantee));
+                    lower(resource, left, Bound::OthersGuarantee, index);
                 }
             }
         }
         ceilings
     }
 
-    /// What is left of `size` at `top`, and of the floors on the way there.
+    /// What is left of `size` at `top`, plus what is left of the floors from `leaf` up to `top`.
     fn left_above_floors(
         &self,
-        seat: Seat,
+        leaf: LeafId,
         top: usize,
         (resource, size): (&str, i128),
-        tally_and_floor: fn(&Branch) -> (&Amounts, &Amounts),
+        usage_and_floor: fn(&Branch) -> (&Amounts, &Amounts),
     ) -> i128 {
-        let own = self.path(seat.0).take_while(|at| *at != top).map(|at| {
-            let (tally, floor) = tally_and_floor(&self.branches[at]);
-            (floor.get(resource) - tally.get(resource)).max(0)
+        let below_floors = self.path(leaf.0).take_while(|index| *index != top).map(|index| {
+            let (usage, floor) = usage_and_floor(&self.branches[index]);
+            (floor.get(resource) - usage.get(resource)).max(0)
         });
-        let (tally, _) = tally_and_floor(&self.branches[top]);
-        (size - tally.get(resource)).max(0) + own.sum::<i128>()
+        let (usage, _) = usage_and_floor(&self.branches[top]);
+        (size - usage.get(resource)).max(0) + below_floors.sum::<i128>()
     }
 
     /// Whether evicting a pod of `victim` could raise `ceiling`.
-    pub fn relieves(&self, ceiling: &Ceiling, victim: Seat) -> bool {
-        ceiling.bound != Bound::Promised
-            && self.path(victim.0).chain([ROOT]).any(|at| at == ceiling.at)
+    pub fn eviction_may_raise(&self, ceiling: &Ceiling, victim: LeafId) -> bool {
+        ceiling.bound != Bound::OthersGuarantee
+            && self.path(victim.0).chain([ROOT]).any(|index| index == ceiling.branch)
     }
 
-    /// If the ceiling is a queue's limit: that queue, and how much of the resource it uses.
+    /// If the ceiling is a queue's limit: the queue's name, and its usage of the resource.
     pub fn limit_of(&self, ceiling: &Ceiling) -> Option<(&str, i128)> {
-        let branch = &self.branches[ceiling.at];
+        let branch = &self.branches[ceiling.branch];
         (ceiling.bound == Bound::Limit).then(|| (&*branch.name, branch.used.get(&ceiling.resource)))
     }
 
-    /// Whether what other queues use can raise a ceiling of `seat`.
-    pub fn is_bound_by_others(&self, seat: Seat) -> bool {
-        self.withholds || self.path(seat.0).skip(1).any(|at| !self.branches[at].limit.is_empty())
+    /// Whether a change in other queues' usage can raise a ceiling of `leaf`.
+    pub fn is_bound_by_others(&self, leaf: LeafId) -> bool {
+        self.withholds
+            || self.path(leaf.0).skip(1).any(|index| !self.branches[index].limit.is_empty())
     }
 
-    /// Why `who`, of `seat`, cannot have `asked` under `ceiling`.
-    pub fn explain(&self, seat: Seat, ceiling: &Ceiling, who: &str, asked: i128) -> Reason {
-        let (resource, branch) = (&*ceiling.resource, &self.branches[ceiling.at]);
-        let (queue, above) = (&self.branches[seat.0].name, &branch.name);
+    /// Why `who`, which waits in `leaf`, cannot have `requested` under `ceiling`.
+    pub fn explain(&self, leaf: LeafId, ceiling: &Ceiling, who: &str, requested: i128) -> Reason {
+        let resource = &*ceiling.resource;
+        let branch = &self.branches[ceiling.branch];
+        let queue = &self.branches[leaf.0].name;
+        let above = &branch.name;
         let amount = |amount| format_amount(resource, amount);
-        let (left, needs) = (amount(ceiling.left), format!("{who} needs {}", amount(asked)));
-        let among = if ceiling.at == ROOT { String::new() } else { format!(" under \"{above}\"") };
+        let left = amount(ceiling.left);
+        let needs = format!("{who} needs {}", amount(requested));
+        let among =
+            if ceiling.branch == ROOT { String::new() } else { format!(" under \"{above}\"") };
         match ceiling.bound {
             Bound::Limit => {
                 let limit = branch.limit.get(resource);
-                let used = branch.used.get(resource).max(branch.booked.get(resource));
-                let outlook = if asked > limit { ", so the limit must be raised" } else { "" };
+                let used = branch.used.get(resource).max(branch.allocated.get(resource));
+                let advice = if requested > limit { ", so the limit must be raised" } else { "" };
                 let place = if above == queue {
                     String::new()
                 } else {
                     format!(", above queue \"{queue}\",")
                 };
-                let (limit, used) = (amount(limit), amount(used));
+                let limit = amount(limit);
+                let used = amount(used);
                 let message = format!(
-                    "queue \"{above}\"{place} is limited to {limit} {resource}: {used} in use, and {needs}{outlook}"
+                    "queue \"{above}\"{place} is limited to {limit} {resource}: {used} in use, and {needs}{advice}"
                 );
                 Reason::new(Cause::QueueLimit, message)
             }
-            Bound::Unlent => Reason::new(
+            Bound::LendingLimit => Reason::new(
                 Cause::GuaranteedToOthers,
                 format!(
                     "queue \"{queue}\" may take {left} more {resource}, and {needs}: the rest is in use, or is kept by the lendingLimit of {}{among}",
-                    self.keepers(seat, ceiling, |branch| &branch.unlent)
+                    self.withholding_queues(leaf, ceiling, |branch| &branch.withheld)
                 ),
             ),
-            Bound::Promised => Reason::new(
+            Bound::OthersGuarantee => Reason::new(
                 Cause::GuaranteedToOthers,
                 format!(
                     "pods of queue \"{queue}\" that are not preemptible may take {left} more {resource}, and {needs}: the rest of the usable nodes is held by such pods, or is guaranteed to {}{among}",
-                    self.keepers(seat, ceiling, |branch| &branch.guarantee)
+                    self.withholding_queues(leaf, ceiling, |branch| &branch.guarantee)
                 ),
             ),
         }
     }
 
-    fn keepers(&self, seat: Seat, ceiling: &Ceiling, floor: fn(&Branch) -> &Amounts) -> String {
+    /// Names the other queues whose `floor` lowers `ceiling`.
+    fn withholding_queues(
+        &self,
+        leaf: LeafId,
+        ceiling: &Ceiling,
+        floor: fn(&Branch) -> &Amounts,
+    ) -> String {
         const NAMED: usize = 3;
-        let keepers = self.branches.iter().enumerate().filter(|(at, branch)| {
+        let withholding_queues = self.branches.iter().enumerate().filter(|(index, branch)| {
             floor(branch).get(&ceiling.resource) > 0
-                && self.path(*at).skip(1).chain([ROOT]).any(|above| above == ceiling.at)
-                && self.path(seat.0).all(|own| own != *at)
+                && self.path(*index).skip(1).chain([ROOT]).any(|above| above == ceiling.branch)
+                && self.path(leaf.0).all(|on_path| on_path != *index)
         });
-        let names: Vec<String> =
-            keepers.take(NAMED + 1).map(|(_, branch)| format!("\"{}\"", branch.name)).collect();
+        let names: Vec<String> = withholding_queues
+            .take(NAMED + 1)
+            .map(|(_, branch)| format!("\"{}\"", branch.name))
+            .collect();
         match names.len() {
             0 => "no other queue".to_owned(),
             1 => format!("queue {}", names[0]),

@@ -1,18 +1,18 @@
-//! Who goes next, how much each queue may use, and who may take room back from whom. Pure.
+//! Who goes next, how much each queue may use, and who may reclaim capacity from whom. Pure.
 //!
 //! `docs/sharing.md` gives the rules.
 
 mod ceilings;
 mod guarantee;
-mod line;
 mod order;
+mod pending;
 mod reclaim;
 mod shares;
 mod tree;
 
-pub use ceilings::{Ceiling, Unusable};
+pub use ceilings::{Ceiling, UnusableCapacity};
 pub use guarantee::Shortage;
-pub use line::{Line, Rank};
-pub use reclaim::{Right, Siblings, Wealth};
+pub use pending::{PendingQueue, Rank};
+pub use reclaim::{ReclaimReason, ShareRatio, SiblingGroup};
 pub use shares::QueueShare;
-pub use tree::{Seat, Tree};
+pub use tree::{LeafId, QueueTree};

@@ -3,99 +3,110 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use berth_model::amounts::Amounts;
 use berth_model::HashMap;
+use berth_model::amounts::Amounts;
 
-use crate::tree::ROOT;
-use crate::{Rank, Seat, Shortage, Tree, Wealth};
+use crate::guarantee::Shortage;
+use crate::pending::Rank;
+use crate::reclaim::ShareRatio;
+use crate::tree::{LeafId, QueueTree, ROOT};
 
-/// A branch's claim to go next, with the first item of the best line under it. The lowest wins.
+/// A branch's rank among its siblings, by the next item of its best leaf. The lowest wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Bid {
+struct QueueRank {
     borrows: bool,
-    /// For work within a guarantee, how much of that is used.
-    wealth: Wealth,
+    /// For work within a guarantee, the fraction of the guarantee that is used.
+    share_ratio: ShareRatio,
     rank: Rank,
-    line: usize,
+    /// The index of the leaf's items among the sources of the merge.
+    source: usize,
 }
 
 type Head<T> = Option<(Rank, Amounts, T)>;
 
-struct Contest<'t, T> {
-    tree: &'t mut Tree,
-    /// For each branch, its children's bids.
-    bids: HashMap<usize, BinaryHeap<Reverse<Bid>>>,
+struct Merge<'t, T> {
+    tree: &'t mut QueueTree,
+    /// For each branch, the ranks of its children.
+    ranks: HashMap<usize, BinaryHeap<Reverse<QueueRank>>>,
     heads: Vec<Head<T>>,
 }
 
-impl<T> Contest<'_, T> {
-    /// Enters a branch's bid with its parent. A leaf bids for `line`.
-    fn bid(&mut self, at: usize, line: Option<usize>) {
-        let below = self.bids.get(&at).and_then(|bids| Some(bids.peek()?.0));
-        let Some(line) = line.or(below.map(|bid| bid.line)) else { return };
-        let Some((rank, ask, _)) = &self.heads[line] else { return };
-        let branch = &self.tree.branches[at];
-        let borrows =
-            below.is_none_or(|bid| bid.borrows) && !branch.guarantees(ask, 1, &Shortage::default());
-        let wealth = if borrows {
-            self.tree.wealth(at)
+impl<T> Merge<'_, T> {
+    /// Ranks a branch among its siblings. `source` is set for a leaf.
+    fn rank_branch(&mut self, index: usize, source: Option<usize>) {
+        let below = self.ranks.get(&index).and_then(|ranks| Some(ranks.peek()?.0));
+        let Some(source) = source.or(below.map(|queue_rank| queue_rank.source)) else { return };
+        let Some((rank, request, _)) = &self.heads[source] else { return };
+        let branch = &self.tree.branches[index];
+        let borrows = below.is_none_or(|queue_rank| queue_rank.borrows)
+            && !branch.guarantees(request, 1, &Shortage::default());
+        let share_ratio = if borrows {
+            self.tree.share_ratio(index)
         } else {
             let guarantee = branch.guarantee.iter().filter(|(_, amount)| *amount > 0);
             let used = guarantee.map(|(name, amount)| branch.used.get(name) as f64 / amount as f64);
-            Wealth::of_fraction(used.fold(0.0, f64::max))
+            ShareRatio::of_fraction(used.fold(0.0, f64::max))
         };
-        let bid = Bid { borrows, wealth, rank: *rank, line };
-        self.bids.entry(branch.parent).or_default().push(Reverse(bid));
+        let queue_rank = QueueRank { borrows, share_ratio, rank: *rank, source };
+        self.ranks.entry(branch.parent).or_default().push(Reverse(queue_rank));
     }
 }
 
-impl Tree {
-    /// Gives `take` the items of every line in the order in which they would start if all fitted,
-    /// until it returns false. Each item comes with what it asks. The tree ends as it began.
+impl QueueTree {
+    /// Gives `take` the items of every source, in the order in which they would start if all
+    /// fitted, until `take` returns false. Each item comes with its request. The tree is left
+    /// unchanged.
     pub fn interleave<T>(
         &mut self,
-        mut lines: Vec<(Seat, impl Iterator<Item = (Rank, Amounts, T)>)>,
+        mut sources: Vec<(LeafId, impl Iterator<Item = (Rank, Amounts, T)>)>,
         mut take: impl FnMut(T) -> bool,
     ) {
-        let lines_count = lines.len();
-        let mut next = |tree: &Tree, line: usize| {
-            let (seat, items) = &mut lines[line];
-            let head = items
-                .next()
-                .map(|(rank, ask, item)| (rank, tree.at_best(*seat, &ask).unwrap_or(ask), item));
-            (*seat, head)
+        let source_count = sources.len();
+        let mut next = |tree: &QueueTree, source: usize| {
+            let (leaf, items) = &mut sources[source];
+            let head = items.next().map(|(rank, request, item)| {
+                (rank, tree.on_guaranteed_model(*leaf, &request).unwrap_or(request), item)
+            });
+            (*leaf, head)
         };
-        let (seats, heads): (Vec<Seat>, Vec<Head<T>>) =
-            (0..lines_count).map(|line| next(self, line)).unzip();
+        let (leaves, heads): (Vec<LeafId>, Vec<Head<T>>) =
+            (0..source_count).map(|source| next(self, source)).unzip();
         let mut inner: Vec<usize> =
-            seats.iter().flat_map(|seat| self.path(seat.0).skip(1)).collect();
+            leaves.iter().flat_map(|leaf| self.path(leaf.0).skip(1)).collect();
         inner.sort_unstable();
         inner.dedup();
 
-        let mut contest = Contest { tree: self, bids: HashMap::default(), heads };
-        seats.iter().enumerate().for_each(|(line, seat)| contest.bid(seat.0, Some(line)));
-        inner.into_iter().rev().for_each(|at| contest.bid(at, None));
+        let mut merge = Merge { tree: self, ranks: HashMap::default(), heads };
+        for (source, leaf) in leaves.iter().enumerate() {
+            merge.rank_branch(leaf.0, Some(source));
+        }
+        for index in inner.into_iter().rev() {
+            merge.rank_branch(index, None);
+        }
 
         let mut charged = Vec::new();
-        while let Some(&Reverse(Bid { line, .. })) =
-            contest.bids.get(&ROOT).and_then(BinaryHeap::peek)
+        while let Some(&Reverse(QueueRank { source, .. })) =
+            merge.ranks.get(&ROOT).and_then(BinaryHeap::peek)
         {
-            let (_, ask, item) = contest.heads[line].take().expect("a line that bids has a head");
+            let (_, request, item) =
+                merge.heads[source].take().expect("a ranked source has a head");
             if !take(item) {
                 break;
             }
-            let seat = seats[line];
-            contest.tree.charge(seat, &ask, false, 1);
-            charged.push((seat, ask));
-            contest.heads[line] = next(contest.tree, line).1;
-            let mut at = seat.0;
-            while at != ROOT {
-                let parent = contest.tree.branches[at].parent;
-                contest.bids.entry(parent).or_default().pop();
-                contest.bid(at, (at == seat.0).then_some(line));
-                at = parent;
+            let leaf = leaves[source];
+            merge.tree.charge(leaf, &request, false, 1);
+            charged.push((leaf, request));
+            merge.heads[source] = next(merge.tree, source).1;
+            let mut index = leaf.0;
+            while index != ROOT {
+                let parent = merge.tree.branches[index].parent;
+                merge.ranks.entry(parent).or_default().pop();
+                merge.rank_branch(index, (index == leaf.0).then_some(source));
+                index = parent;
             }
         }
-        charged.iter().for_each(|(seat, ask)| self.charge(*seat, ask, false, -1));
+        for (leaf, request) in &charged {
+            self.charge(*leaf, request, false, -1);
+        }
     }
 }

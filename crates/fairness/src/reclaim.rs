@@ -1,180 +1,212 @@
-//! Who may take room from whom. Two queues are compared where their paths to the root meet.
+//! Who may reclaim capacity from whom. Two queues are compared where their paths to the root meet.
 //!
-//! Taking for a fair share must leave the taker no better off than the loser, so it cannot be
-//! undone by the same rule, and equals never evict each other.
+//! A reclaim for a fair share must leave the reclaimer's ratio no higher than the victim's. The
+//! same rule therefore cannot undo the reclaim, and equals never evict each other.
 
 use berth_model::amounts::Amounts;
 use berth_model::names;
 
-use crate::{Seat, Shortage, Tree};
+use crate::guarantee::Shortage;
+use crate::tree::{LeafId, QueueTree};
 
-/// A gap under both of these, of the cluster and of the richer side's level, evicts nobody. With many
-/// queues, evening out every last pod would stop a large part of all work.
-const SMALL_OF_CLUSTER: f64 = 0.001;
-const SMALL_OF_LEVEL: f64 = 0.25;
+/// A gap that is under both of these fractions, of the cluster and of the higher share, evicts
+/// nobody. With many queues, evening out every last pod would stop a large part of all work.
+const MIN_GAP_OF_CLUSTER: f64 = 0.001;
+const MIN_GAP_OF_SHARE: f64 = 0.25;
 
-/// On what ground a queue takes room.
+/// Why a queue may reclaim capacity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Right {
+pub enum ReclaimReason {
     Guarantee,
     FairShare,
 }
 
-/// How far above its share a branch is. A branch with no weight has no share, and so is above
-/// every branch that has one.
+/// What a branch borrows, relative to its weight. A branch with no weight has no share, and so
+/// ranks above every branch that has one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Wealth {
+pub struct ShareRatio {
     is_weightless: bool,
-    /// The bits of an `f32`, which rounds away the noise of two ways to one number.
-    level: u32,
+    /// The bits of an `f32`, which rounds away the noise between two ways of computing one number.
+    weighted_share: u32,
 }
 
 /// The children of one branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Siblings(usize);
+pub struct SiblingGroup(usize);
 
-impl Wealth {
+impl ShareRatio {
     pub(crate) fn of_fraction(fraction: f64) -> Self {
-        Self { is_weightless: false, level: (fraction as f32).to_bits() }
+        Self { is_weightless: false, weighted_share: (fraction as f32).to_bits() }
     }
 }
 
-impl Tree {
-    pub(crate) fn wealth_at(&self, at: usize, level: f64) -> Wealth {
-        Wealth { is_weightless: self.branches[at].weight == 0.0, ..Wealth::of_fraction(level) }
+impl QueueTree {
+    pub(crate) fn share_ratio_at(&self, index: usize, weighted_share: f64) -> ShareRatio {
+        ShareRatio {
+            is_weightless: self.branches[index].weight == 0.0,
+            ..ShareRatio::of_fraction(weighted_share)
+        }
     }
 
-    pub(crate) fn wealth(&self, at: usize) -> Wealth {
-        self.wealth_at(at, self.branches[at].level)
+    pub(crate) fn share_ratio(&self, index: usize) -> ShareRatio {
+        self.share_ratio_at(index, self.branches[index].weighted_share)
     }
 
-    /// The branches from `seat` up to, but not including, the first that `other` is under too.
-    fn apart(&self, seat: Seat, other: Seat) -> impl Iterator<Item = usize> {
-        self.path(seat.0).take_while(move |at| self.path(other.0).all(|common| common != *at))
+    /// The branches from `leaf` up to, but not including, its lowest common ancestor with `other`.
+    fn path_to_common_ancestor(&self, leaf: LeafId, other: LeafId) -> impl Iterator<Item = usize> {
+        self.path(leaf.0).take_while(move |index| self.path(other.0).all(|common| common != *index))
     }
 
-    fn side(&self, seat: Seat, other: Seat) -> usize {
-        self.apart(seat, other).last().unwrap_or(seat.0)
+    /// The highest branch that contains `leaf` but not `other`.
+    fn side(&self, leaf: LeafId, other: LeafId) -> usize {
+        self.path_to_common_ancestor(leaf, other).last().unwrap_or(leaf.0)
     }
 
-    /// The wealth of `victim`'s side of the tree, and then its own. Of equal victims, the richest loses first.
-    pub fn wealth_beside(&self, victim: Seat, taker: Seat) -> (Wealth, Wealth) {
-        (self.wealth(self.side(victim, taker)), self.wealth(victim.0))
-    }
-
-    /// Whether `victim` only scavenges beside `taker`: its side of the tree has no weight.
-    pub fn has_no_share(&self, victim: Seat, taker: Seat) -> bool {
-        self.wealth(self.side(victim, taker)).is_weightless
-    }
-
-    /// On what ground `taker`, which has been charged `ask` already, might take from `victim`.
-    pub fn right(
+    /// The ratio of `victim`'s side of the tree, and then of `victim` itself. Of equal victims, the
+    /// one with the highest ratios is evicted first.
+    pub fn victim_share_ratios(
         &self,
-        taker: Seat,
-        ask: &Amounts,
+        victim: LeafId,
+        reclaimer: LeafId,
+    ) -> (ShareRatio, ShareRatio) {
+        (self.share_ratio(self.side(victim, reclaimer)), self.share_ratio(victim.0))
+    }
+
+    /// Whether `victim`'s side of the tree has no weight, and so gets only what `reclaimer` leaves.
+    pub fn has_no_share(&self, victim: LeafId, reclaimer: LeafId) -> bool {
+        self.share_ratio(self.side(victim, reclaimer)).is_weightless
+    }
+
+    /// Why `reclaimer`, which has been charged `request` already, might reclaim from `victim`.
+    pub fn reclaim_reason(
+        &self,
+        reclaimer: LeafId,
+        request: &Amounts,
         shortage: &Shortage,
-        victim: Seat,
-    ) -> Option<Right> {
-        let borrows = |at: usize| self.branches[at].level > 0.0;
-        if taker == victim || !self.apart(victim, taker).all(borrows) {
+        victim: LeafId,
+    ) -> Option<ReclaimReason> {
+        let borrows = |index: usize| self.branches[index].weighted_share > 0.0;
+        if reclaimer == victim || !self.path_to_common_ancestor(victim, reclaimer).all(borrows) {
             return None;
         }
-        if self.apart(taker, victim).any(|at| self.branches[at].guarantees(ask, 0, shortage)) {
-            return Some(Right::Guarantee);
+        if self
+            .path_to_common_ancestor(reclaimer, victim)
+            .any(|index| self.branches[index].guarantees(request, 0, shortage))
+        {
+            return Some(ReclaimReason::Guarantee);
         }
-        let (own, theirs) = (self.side(taker, victim), self.side(victim, taker));
-        self.is_well_below(own, self.branches[own].level, theirs).then_some(Right::FairShare)
+        let reclaimer_side = self.side(reclaimer, victim);
+        let victim_side = self.side(victim, reclaimer);
+        self.is_well_below(
+            reclaimer_side,
+            self.branches[reclaimer_side].weighted_share,
+            victim_side,
+        )
+        .then_some(ReclaimReason::FairShare)
     }
 
-    /// Whether `own`, at `level`, is far enough below its sibling `other` to take from it.
-    fn is_well_below(&self, own: usize, level: f64, other: usize) -> bool {
-        let (wealth, theirs) = (self.wealth_at(own, level), &self.branches[other]);
-        let gap = theirs.level - level;
-        let is_small = theirs.weight > 0.0
-            && gap * theirs.weight < SMALL_OF_CLUSTER
-            && gap < SMALL_OF_LEVEL * theirs.level;
-        !wealth.is_weightless && wealth < self.wealth(other) && !is_small
+    /// Whether branch `index`, at `weighted_share`, is far enough below sibling `other` to reclaim.
+    fn is_well_below(&self, index: usize, weighted_share: f64, other: usize) -> bool {
+        let ratio = self.share_ratio_at(index, weighted_share);
+        let sibling = &self.branches[other];
+        let gap = sibling.weighted_share - weighted_share;
+        let is_small = sibling.weight > 0.0
+            && gap * sibling.weight < MIN_GAP_OF_CLUSTER
+            && gap < MIN_GAP_OF_SHARE * sibling.weighted_share;
+        !ratio.is_weightless && ratio < self.share_ratio(other) && !is_small
     }
 
-    /// Whether a guarantee keeps `taker` from a running pod of `victim` that is charged `loss`.
+    /// Whether a guarantee protects a running pod of `victim`, charged `loss`, from `reclaimer`.
     pub fn is_guaranteed_against(
         &self,
-        taker: Seat,
+        reclaimer: LeafId,
         shortage: &Shortage,
-        victim: Seat,
+        victim: LeafId,
         loss: &Amounts,
     ) -> bool {
-        self.apart(victim, taker).any(|at| self.branches[at].guarantees(loss, 0, shortage))
+        self.path_to_common_ancestor(victim, reclaimer)
+            .any(|index| self.branches[index].guarantees(loss, 0, shortage))
     }
 
-    /// Takes `loss` off `victim`, if `right` allows that much.
-    pub fn take(
+    /// Takes `loss` off `victim`, if `reason` allows that much.
+    pub fn try_reclaim(
         &mut self,
-        taker: Seat,
-        right: Right,
+        reclaimer: LeafId,
+        reason: ReclaimReason,
         shortage: &Shortage,
-        victim: Seat,
+        victim: LeafId,
         loss: &Amounts,
     ) -> bool {
-        if self.is_guaranteed_against(taker, shortage, victim, loss) {
+        if self.is_guaranteed_against(reclaimer, shortage, victim, loss) {
             return false;
         }
         self.charge(victim, loss, false, -1);
-        let keeps_guarantee = |at: usize| self.branches[at].keeps_guarantee(loss, shortage);
-        let is_fair = right == Right::Guarantee
-            || (self.wealth(self.side(taker, victim)) <= self.wealth(self.side(victim, taker))
-                && self.apart(victim, taker).all(keeps_guarantee));
+        let keeps_guarantee = |index: usize| self.branches[index].keeps_guarantee(loss, shortage);
+        let is_fair = reason == ReclaimReason::Guarantee
+            || (self.share_ratio(self.side(reclaimer, victim))
+                <= self.share_ratio(self.side(victim, reclaimer))
+                && self.path_to_common_ancestor(victim, reclaimer).all(keeps_guarantee));
         if !is_fair {
             self.charge(victim, loss, false, 1);
         }
         is_fair
     }
 
-    /// A pod of `victim` can be taken for a fair share only if it holds no more than this of some
-    /// resource that is named. `None` if there is no such bound.
-    pub fn slack(&self, taker: Seat, victim: Seat) -> Option<Amounts> {
-        let (own, theirs) =
-            (&self.branches[self.side(taker, victim)], &self.branches[self.side(victim, taker)]);
-        let slack = theirs.used.iter().filter_map(|(resource, used)| {
-            // A little less, since levels are compared after rounding.
-            let keeps = 0.999_99 * own.level * theirs.weight * self.capacity.get(resource) as f64;
+    /// A pod of `victim` can be reclaimed for a fair share only if it uses no more than this of
+    /// some named resource. `None` if there is no such bound.
+    pub fn max_reclaimable(&self, reclaimer: LeafId, victim: LeafId) -> Option<Amounts> {
+        let reclaimer_side = &self.branches[self.side(reclaimer, victim)];
+        let victim_side = &self.branches[self.side(victim, reclaimer)];
+        let slack = victim_side.used.iter().filter_map(|(resource, used)| {
+            // A little less, since weighted shares are compared after rounding.
+            let keeps = 0.999_99
+                * reclaimer_side.weighted_share
+                * victim_side.weight
+                * self.capacity.get(resource) as f64;
             let is_shared = resource != names::PODS && !names::is_model(resource);
-            let counts = is_shared || theirs.guarantee.named(resource).is_some();
+            let counts = is_shared || victim_side.guarantee.named(resource).is_some();
             Some((resource, used - keeps as i128)).filter(|(_, slack)| counts && *slack >= 0)
         });
-        (theirs.weight > 0.0 && own.level > 0.0).then(|| slack.collect())
+        (victim_side.weight > 0.0 && reclaimer_side.weighted_share > 0.0).then(|| slack.collect())
     }
 
-    /// Among siblings that ask the same and have no guarantee for it, a poorer one can take whatever
-    /// a richer one that has waited no longer can. This gives which siblings `taker` has, and how rich it would be.
-    pub fn among_siblings(&self, taker: Seat, ask: &Amounts) -> Option<(Siblings, Wealth)> {
-        let is_guaranteed = self.path(taker.0).any(|at| self.branches[at].guarantees_part_of(ask));
-        (!is_guaranteed && !self.minds_models(taker)).then(|| {
+    /// The siblings of `reclaimer`, and its ratio with `request` added. Among siblings with the
+    /// same request and no guarantee for it, a lower ratio can reclaim whatever a higher ratio can
+    /// that has waited no longer.
+    pub fn sibling_share_ratio(
+        &self,
+        reclaimer: LeafId,
+        request: &Amounts,
+    ) -> Option<(SiblingGroup, ShareRatio)> {
+        let is_guaranteed =
+            self.path(reclaimer.0).any(|index| self.branches[index].guarantees_part_of(request));
+        (!is_guaranteed && !self.has_model_quota(reclaimer)).then(|| {
             (
-                Siblings(self.branches[taker.0].parent),
-                self.wealth_at(taker.0, self.level_with(taker.0, ask)),
+                SiblingGroup(self.branches[reclaimer.0].parent),
+                self.share_ratio_at(reclaimer.0, self.weighted_share_with(reclaimer.0, request)),
             )
         })
     }
 
-    /// False only if no guarantee lets `taker` take anything for `ask`, which it has not been charged.
-    pub fn might_be_guaranteed(&self, taker: Seat, ask: &Amounts) -> bool {
-        let best = self.at_best(taker, ask);
-        self.path(taker.0)
-            .any(|at| self.branches[at].guarantees_part_of(best.as_ref().unwrap_or(ask)))
+    /// False only if no guarantee lets `reclaimer` reclaim for `request`, which is not charged yet.
+    pub fn might_be_guaranteed(&self, reclaimer: LeafId, request: &Amounts) -> bool {
+        let best = self.on_guaranteed_model(reclaimer, request);
+        self.path(reclaimer.0)
+            .any(|index| self.branches[index].guarantees_part_of(best.as_ref().unwrap_or(request)))
     }
 
-    /// False only if `taker` can take nothing for `ask`, which it has not been charged.
-    pub fn might_reclaim(&self, taker: Seat, ask: &Amounts) -> bool {
-        let best = self.at_best(taker, ask);
-        let (ask, mut is_guaranteed) = (best.as_ref().unwrap_or(ask), false);
-        self.path(taker.0).any(|at| {
-            is_guaranteed |= self.branches[at].guarantees_part_of(ask);
-            let siblings = self.branches[self.branches[at].parent].children.iter();
-            let level = self.level_with(at, ask);
+    /// False only if `reclaimer` can reclaim nothing for `request`, which is not charged yet.
+    pub fn might_reclaim(&self, reclaimer: LeafId, request: &Amounts) -> bool {
+        let best = self.on_guaranteed_model(reclaimer, request);
+        let request = best.as_ref().unwrap_or(request);
+        let mut is_guaranteed = false;
+        self.path(reclaimer.0).any(|index| {
+            is_guaranteed |= self.branches[index].guarantees_part_of(request);
+            let siblings = self.branches[self.branches[index].parent].children.iter();
+            let weighted_share = self.weighted_share_with(index, request);
             siblings
-                .filter(|other| **other != at && self.branches[**other].level > 0.0)
-                .any(|other| is_guaranteed || self.is_well_below(at, level, *other))
+                .filter(|other| **other != index && self.branches[**other].weighted_share > 0.0)
+                .any(|other| is_guaranteed || self.is_well_below(index, weighted_share, *other))
         })
     }
 }

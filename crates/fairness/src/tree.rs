@@ -1,24 +1,25 @@
-//! The queue tree, and what each part of it uses.
+//! The queue tree, and the usage of each branch.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use berth_model::amounts::Amounts;
 use berth_model::changes::QueueState;
 use berth_model::queue::QueueMode;
-use berth_model::time::Timestamp;
 use berth_model::{HashMap, names};
 
-const RESERVE_AFTER_DEFAULT: Millis = 300_000;
+const RESERVE_AFTER_DEFAULT: Duration = Duration::from_secs(300);
 
-/// A leaf of the tree: where one queue's own pods are counted. A parent's own pods sit beside its
-/// children, with a weight of 1 and no guarantee.
+/// A leaf of the tree, where the pods that name one queue are counted. A queue with children gets
+/// an extra leaf beside them, with a weight of 1 and no guarantee.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Seat(pub(crate) usize);
+pub struct LeafId(pub(crate) usize);
 
 pub(crate) const ROOT: usize = 0;
-/// For facts that name a queue that does not exist.
-const STRAYS: usize = 1;
+/// The leaf for prebound pods that name a queue that does not exist.
+const UNKNOWN_QUEUE: usize = 1;
 
+/// A queue with its descendants, or the extra leaf of a queue that has children.
 #[derive(Clone, Default)]
 pub(crate) struct Branch {
     pub name: Arc<str>,
@@ -28,44 +29,46 @@ pub(crate) struct Branch {
     pub guarantee: Amounts,
     pub limit: Amounts,
     /// The part of the guarantee that is never lent.
-    pub unlent: Amounts,
-    /// By the pods that will stay, and those that pods are being evicted for.
+    pub withheld: Amounts,
+    /// The usage of the pods that will stay, and of preemptors that wait for their victims.
     pub used: Amounts,
     /// The part of `used` whose pods the guarantee does not cover.
     uncovered: Amounts,
-    /// By all pods that are placed, those that are leaving too. Kept only under a limit.
-    pub booked: Amounts,
-    /// Use, with each child counted for at least what it does not lend.
+    /// The usage of all placed pods, terminating ones too. Kept only under a limit.
+    pub allocated: Amounts,
+    /// Usage, with each child counted for at least what the child does not lend.
     pub unavailable: Amounts,
-    /// Use by fixed pods, with each child counted for at least its guarantee.
-    pub promised: Amounts,
-    /// See [`Tree::level_with`].
-    pub level: f64,
+    /// The usage of non-preemptible pods, with each child counted for at least its guarantee.
+    pub unreclaimable: Amounts,
+    /// See [`QueueTree::weighted_share_with`].
+    pub weighted_share: f64,
+    /// The effective mode, and the branch that set it.
     mode: (QueueMode, usize),
-    reserve_after: Millis,
-    min_run_time: Millis,
+    reserve_after: Duration,
+    min_run_time: Duration,
     max_priority: Option<i32>,
 }
 
 #[derive(Clone)]
-pub struct Tree {
+pub struct QueueTree {
     /// Parents come before their children.
     pub(crate) branches: Vec<Branch>,
-    /// Each queue's branch, and its seat.
-    pub(crate) by_name: HashMap<Arc<str>, (usize, Seat)>,
+    /// Each queue's branch and leaf.
+    pub(crate) by_name: HashMap<Arc<str>, (usize, LeafId)>,
     pub(crate) capacity: Amounts,
+    /// Some queue does not lend all of its guarantee.
     pub(crate) withholds: bool,
     guarantees_more_than_gpus: bool,
 }
 
-impl Default for Tree {
+impl Default for QueueTree {
     fn default() -> Self {
         Self::new([], Amounts::default())
     }
 }
 
-impl Tree {
-    /// With nothing in use. A queue whose parent is missing is left out.
+impl QueueTree {
+    /// A tree with nothing in use. A queue whose parent is missing is left out.
     pub fn new<'a>(queues: impl IntoIterator<Item = &'a QueueState>, capacity: Amounts) -> Self {
         let root = Branch { reserve_after: RESERVE_AFTER_DEFAULT, ..Branch::default() };
         let mut tree = Self {
@@ -75,32 +78,32 @@ impl Tree {
             withholds: false,
             guarantees_more_than_gpus: false,
         };
-        tree.sprout(ROOT, "".into());
+        tree.add_branch(ROOT, "".into());
 
         let mut children: HashMap<Option<&str>, Vec<&QueueState>> = HashMap::default();
         for queue in queues {
             children.entry(queue.spec.parent.as_deref()).or_default().push(queue);
         }
-        let mut unplanted = vec![(None, ROOT, false)];
-        while let Some((name, parent, is_spent)) = unplanted.pop() {
+        let mut to_visit = vec![(None, ROOT, false)];
+        while let Some((name, parent, is_over_budget)) = to_visit.pop() {
             for queue in children.remove(&name).unwrap_or_default() {
-                let is_spent = is_spent || queue.is_over_budget;
-                let at = tree.plant(queue, parent, is_spent);
-                let name = tree.branches[at].name.clone();
+                let is_over_budget = is_over_budget || queue.is_over_budget;
+                let index = tree.add_queue(queue, parent, is_over_budget);
+                let name = tree.branches[index].name.clone();
                 let has_children = children.contains_key(&Some(&*queue.name));
-                let seat = if has_children { tree.sprout(at, name.clone()) } else { at };
-                tree.by_name.insert(name, (at, Seat(seat)));
-                unplanted.push((Some(&queue.name), at, is_spent));
+                let leaf = if has_children { tree.add_branch(index, name.clone()) } else { index };
+                tree.by_name.insert(name, (index, LeafId(leaf)));
+                to_visit.push((Some(&queue.name), index, is_over_budget));
             }
         }
         tree.sum_guarantees();
         tree
     }
 
-    fn sprout(&mut self, parent: usize, name: Arc<str>) -> usize {
-        let at = self.branches.len();
+    fn add_branch(&mut self, parent: usize, name: Arc<str>) -> usize {
+        let index = self.branches.len();
         let Branch { mode, reserve_after, min_run_time, max_priority, .. } = self.branches[parent];
-        self.branches[parent].children.push(at);
+        self.branches[parent].children.push(index);
         self.branches.push(Branch {
             name,
             parent,
@@ -111,39 +114,42 @@ impl Tree {
             max_priority,
             ..Branch::default()
         });
-        at
+        index
     }
 
-    fn plant(&mut self, queue: &QueueState, parent: usize, is_spent: bool) -> usize {
-        let at = self.sprout(parent, queue.name.as_str().into());
-        let (branch, spec) = (&mut self.branches[at], &queue.spec);
+    fn add_queue(&mut self, queue: &QueueState, parent: usize, is_over_budget: bool) -> usize {
+        let index = self.add_branch(parent, queue.name.as_str().into());
+        let branch = &mut self.branches[index];
+        let spec = &queue.spec;
         branch.weight = spec.weight.unwrap_or(1.0);
         branch.limit = spec.limit.clone();
-        if !is_spent {
+        if !is_over_budget {
             branch.guarantee = spec.guaranteed.clone();
-            // Until the guarantees are summed, this holds the lending limit.
-            branch.unlent = spec.lending_limit.clone();
+            // Until `sum_guarantees` runs, `withheld` is the lending limit.
+            branch.withheld = spec.lending_limit.clone();
         }
         if spec.mode > branch.mode.0 {
-            branch.mode = (spec.mode, at);
+            branch.mode = (spec.mode, index);
         }
         branch.reserve_after = spec.reserve_after.unwrap_or(branch.reserve_after);
         branch.min_run_time = spec.min_run_time.unwrap_or(branch.min_run_time);
         branch.max_priority = spec.max_priority.into_iter().chain(branch.max_priority).min();
-        at
+        index
     }
 
     fn sum_guarantees(&mut self) {
         let mut sums = vec![Amounts::default(); self.branches.len()];
-        for at in (STRAYS..self.branches.len()).rev() {
-            let branch = &mut self.branches[at];
+        for index in (UNKNOWN_QUEUE..self.branches.len()).rev() {
+            let branch = &mut self.branches[index];
             if branch.guarantee.is_empty() {
-                branch.guarantee = std::mem::take(&mut sums[at]);
+                branch.guarantee = std::mem::take(&mut sums[index]);
             }
-            let unlent =
-                branch.unlent.iter().map(|(name, lent)| (name, branch.guarantee.get(name) - lent));
-            branch.unlent = unlent.filter(|(_, unlent)| *unlent > 0).collect();
-            self.withholds |= !branch.unlent.is_empty();
+            let withheld = branch
+                .withheld
+                .iter()
+                .map(|(name, lent)| (name, branch.guarantee.get(name) - lent));
+            branch.withheld = withheld.filter(|(_, withheld)| *withheld > 0).collect();
+            self.withholds |= !branch.withheld.is_empty();
 
             for (resource, amount) in branch.guarantee.iter() {
                 // A guarantee of zero is kept, since it says that all of the resource is borrowed.
@@ -152,74 +158,74 @@ impl Tree {
                 self.guarantees_more_than_gpus |=
                     resource != names::GPU && !names::is_model(resource);
             }
-            let (mut unavailable, mut promised) =
-                (branch.unavailable.clone(), branch.promised.clone());
-            unavailable.raise_to(&branch.unlent);
-            promised.raise_to(&branch.guarantee);
+            let mut unavailable = branch.unavailable.clone();
+            let mut unreclaimable = branch.unreclaimable.clone();
+            unavailable.raise_to(&branch.withheld);
+            unreclaimable.raise_to(&branch.guarantee);
             let parent = branch.parent;
             self.branches[parent].unavailable.add_all(&unavailable, 1);
-            self.branches[parent].promised.add_all(&promised, 1);
+            self.branches[parent].unreclaimable.add_all(&unreclaimable, 1);
         }
     }
 
-    pub fn seat(&self, queue: &str) -> Option<Seat> {
-        self.by_name.get(queue).map(|(_, seat)| *seat)
+    pub fn leaf(&self, queue: &str) -> Option<LeafId> {
+        self.by_name.get(queue).map(|(_, leaf)| *leaf)
     }
 
-    /// For a pod that runs, whose queue may be missing.
-    pub fn seat_of_claim(&self, queue: &str) -> Seat {
-        self.seat(queue).unwrap_or(Seat(STRAYS))
+    /// The leaf of a running pod, whose queue may be missing.
+    pub fn leaf_of_running(&self, queue: &str) -> LeafId {
+        self.leaf(queue).unwrap_or(LeafId(UNKNOWN_QUEUE))
     }
 
     pub fn capacity(&self) -> &Amounts {
         &self.capacity
     }
 
-    /// If not, what a group is short of makes no difference to whom it may evict.
+    /// If false, a group's shortage makes no difference to whom the group may evict.
     pub fn guarantees_more_than_gpus(&self) -> bool {
         self.guarantees_more_than_gpus
     }
 
     /// From a branch up to, but not including, the root.
     pub(crate) fn path(&self, from: usize) -> impl Iterator<Item = usize> {
-        std::iter::successors(Some(from), |at| Some(self.branches[*at].parent))
-            .take_while(|at| *at != ROOT)
+        std::iter::successors(Some(from), |index| Some(self.branches[*index].parent))
+            .take_while(|index| *index != ROOT)
     }
 
-    pub fn used(&self, seat: Seat) -> &Amounts {
-        &self.branches[seat.0].used
+    pub fn used(&self, leaf: LeafId) -> &Amounts {
+        &self.branches[leaf.0].used
     }
 
-    pub fn borrows(&self, seat: Seat) -> bool {
-        self.branches[seat.0].level > 0.0
+    pub fn borrows(&self, leaf: LeafId) -> bool {
+        self.branches[leaf.0].weighted_share > 0.0
     }
 
-    /// With the queue that set it.
-    pub fn mode(&self, seat: Seat) -> (QueueMode, &str) {
-        let (mode, set_by) = self.branches[seat.0].mode;
+    /// The effective mode, and the name of the queue that set it.
+    pub fn mode(&self, leaf: LeafId) -> (QueueMode, &str) {
+        let (mode, set_by) = self.branches[leaf.0].mode;
         (mode, &self.branches[set_by].name)
     }
 
-    pub fn reserve_after(&self, seat: Seat) -> Millis {
-        self.branches[seat.0].reserve_after
+    pub fn reserve_after(&self, leaf: LeafId) -> Duration {
+        self.branches[leaf.0].reserve_after
     }
 
-    pub fn min_run_time(&self, seat: Seat) -> Millis {
-        self.branches[seat.0].min_run_time
+    pub fn min_run_time(&self, leaf: LeafId) -> Duration {
+        self.branches[leaf.0].min_run_time
     }
 
-    pub fn max_priority(&self, seat: Seat) -> Option<i32> {
-        self.branches[seat.0].max_priority
+    pub fn max_priority(&self, leaf: LeafId) -> Option<i32> {
+        self.branches[leaf.0].max_priority
     }
 
-    /// Its own, or that of a queue above it.
-    pub fn has_guarantee(&self, seat: Seat) -> bool {
-        self.path(seat.0).any(|at| !self.branches[at].guarantee.is_empty())
+    /// Whether the queue or any ancestor has a guarantee.
+    pub fn has_guarantee(&self, leaf: LeafId) -> bool {
+        self.path(leaf.0).any(|index| !self.branches[index].guarantee.is_empty())
     }
 
-    /// Whether a guarantee or a limit over `seat` names a GPU model.
-    pub fn minds_models(&self, seat: Seat) -> bool {
-        self.path(seat.0).map(|at| &self.branches[at]).any(|branch| {
+    /// Whether a guarantee or a limit over `leaf` names a GPU model.
+    pub fn has_model_quota(&self, leaf: LeafId) -> bool {
+        self.path(leaf.0).map(|index| &self.branches[index]).any(|branch| {
             branch
                 .guarantee
                 .iter()
@@ -229,76 +235,83 @@ impl Tree {
     }
 
     /// Counts `charge` as in use, or with a `sign` of -1 stops counting it.
-    pub fn charge(&mut self, seat: Seat, charge: &Amounts, non_preemptible: bool, sign: i128) {
+    pub fn charge(&mut self, leaf: LeafId, charge: &Amounts, non_preemptible: bool, sign: i128) {
         if self.withholds {
-            self.charge_above_floors(seat, charge, sign, |b| (&mut b.unavailable, &b.unlent));
+            self.charge_above_floors(leaf, charge, sign, |b| (&mut b.unavailable, &b.withheld));
         }
-        let mut at = seat.0;
-        while at != ROOT {
-            let branch = &mut self.branches[at];
+        let mut index = leaf.0;
+        while index != ROOT {
+            let branch = &mut self.branches[index];
             branch.used.add_all(charge, sign);
             if !branch.guarantee.is_empty() && !branch.covers(charge) {
                 branch.uncovered.add_all(charge, sign);
             }
-            self.branches[at].level = self.level_with(at, &Amounts::default());
-            at = self.branches[at].parent;
+            self.branches[index].weighted_share =
+                self.weighted_share_with(index, &Amounts::default());
+            index = self.branches[index].parent;
         }
         self.branches[ROOT].used.add_all(charge, sign);
         if non_preemptible {
-            self.charge_above_floors(seat, charge, sign, |b| (&mut b.promised, &b.guarantee));
+            self.charge_above_floors(leaf, charge, sign, |b| (&mut b.unreclaimable, &b.guarantee));
         }
     }
 
-    /// A parent feels only the part of a change that lies above its child's floor.
+    /// A parent is charged only the part of a change that lies above its child's floor.
     fn charge_above_floors(
         &mut self,
-        seat: Seat,
+        leaf: LeafId,
         charge: &Amounts,
         sign: i128,
-        tally_and_floor: fn(&mut Branch) -> (&mut Amounts, &Amounts),
+        usage_and_floor: fn(&mut Branch) -> (&mut Amounts, &Amounts),
     ) {
         for (resource, amount) in charge.iter() {
-            let (mut at, mut change) = (seat.0, sign * amount);
+            let mut index = leaf.0;
+            let mut change = sign * amount;
             while change != 0 {
-                let (tally, floor) = tally_and_floor(&mut self.branches[at]);
-                let (before, floor) = (tally.get(resource), floor.get(resource));
-                tally.add(resource, change);
-                change =
-                    if at == ROOT { 0 } else { (before + change).max(floor) - before.max(floor) };
-                at = self.branches[at].parent;
+                let (usage, floor) = usage_and_floor(&mut self.branches[index]);
+                let before = usage.get(resource);
+                let floor = floor.get(resource);
+                usage.add(resource, change);
+                change = if index == ROOT {
+                    0
+                } else {
+                    (before + change).max(floor) - before.max(floor)
+                };
+                index = self.branches[index].parent;
             }
         }
     }
 
     /// Counts `charge` against the hard limits, which bind until a pod is gone.
-    pub fn book(&mut self, seat: Seat, charge: &Amounts, sign: i128) {
-        let mut at = seat.0;
-        while at != ROOT {
-            let branch = &mut self.branches[at];
+    pub fn charge_limits(&mut self, leaf: LeafId, charge: &Amounts, sign: i128) {
+        let mut index = leaf.0;
+        while index != ROOT {
+            let branch = &mut self.branches[index];
             if !branch.limit.is_empty() {
-                branch.booked.add_all(charge, sign);
+                branch.allocated.add_all(charge, sign);
             }
-            at = branch.parent;
+            index = branch.parent;
         }
     }
 
-    /// What a branch would borrow with `more` in use: its largest share of any of the cluster's
-    /// resources, over its weight. Of a resource that the guarantee does not name, the pods that it
-    /// covers borrow the same fraction as they do of one that it does.
-    pub(crate) fn level_with(&self, at: usize, more: &Amounts) -> f64 {
-        let branch = &self.branches[at];
+    /// With `more` in use, the largest share that the branch borrows of any cluster resource,
+    /// divided by the branch's weight. Pods that the guarantee covers borrow the same
+    /// fraction of a resource that the guarantee does not name as of one that it names.
+    pub(crate) fn weighted_share_with(&self, index: usize, more: &Amounts) -> f64 {
+        let branch = &self.branches[index];
         let used = |resource: &str| (branch.used.get(resource) + more.get(resource)) as f64;
         let of_cluster = |resource: &str, amount: f64| match self.capacity.get(resource) {
             0 => 0.0,
             capacity => amount / capacity as f64,
         };
-        let (mut share, mut fraction) = (0.0_f64, f64::from(branch.guarantee.is_empty()));
+        let mut share = 0.0_f64;
+        let mut fraction = f64::from(branch.guarantee.is_empty());
         for (resource, guarantee) in branch.guarantee.iter() {
-            let spoken_for = branch.spoken_for(resource, more.get(resource)) as f64;
-            let borrowed = spoken_for - guarantee as f64;
+            let committed = branch.committed(resource, more.get(resource)) as f64;
+            let borrowed = committed - guarantee as f64;
             if borrowed > 0.0 {
                 share = share.max(of_cluster(resource, borrowed));
-                fraction = fraction.max(borrowed / spoken_for);
+                fraction = fraction.max(borrowed / committed);
             }
         }
         if !branch.guarantee.is_empty() && branch.guarantee.named(names::GPU).is_none() {
@@ -317,17 +330,17 @@ impl Tree {
         if branch.weight > 0.0 { share / branch.weight } else { share }
     }
 
-    /// `ask`, as it would be charged on a GPU model that its queue still has a guarantee of.
-    pub(crate) fn at_best(&self, seat: Seat, ask: &Amounts) -> Option<Amounts> {
-        let gpus = ask.named(names::GPU)?;
-        let (model, _) = self.path(seat.0).find_map(|at| {
-            let branch = &self.branches[at];
+    /// `request`, as it would be charged on a GPU model that the queue has guarantee left for.
+    pub(crate) fn on_guaranteed_model(&self, leaf: LeafId, request: &Amounts) -> Option<Amounts> {
+        let gpus = request.named(names::GPU)?;
+        let (model, _) = self.path(leaf.0).find_map(|index| {
+            let branch = &self.branches[index];
             branch.guarantee.iter().find(|(resource, guarantee)| {
                 names::is_model(resource) && branch.used.get(resource) + gpus <= *guarantee
             })
         })?;
-        let mut ask = ask.clone();
-        ask.set(model, gpus);
-        Some(ask)
+        let mut request = request.clone();
+        request.set(model, gpus);
+        Some(request)
     }
 }

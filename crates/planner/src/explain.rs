@@ -1,26 +1,26 @@
 //! Says, with numbers, why no node fits.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use berth_model::amounts::format_amount;
 use berth_model::card_fit::any_fit;
-use berth_model::cards::CardRequest;
+use berth_model::cards::{CardRequest, Portion};
 use berth_model::constraints::{Mismatch, Platform};
+use berth_model::names;
 use berth_model::reason::{Cause, Reason, counted};
 use berth_model::shape::Shape;
 use berth_model::usage::NodeUsage;
-use berth_model::names;
 
-use crate::Planner;
-use crate::gang::by_shape;
-use crate::group::Request;
-use crate::profiles::Reach;
-use crate::room::Room;
+use crate::capacity::FreeCapacity;
+use crate::planner::Planner;
+use crate::profiles::EligibleNodes;
+use crate::request::{Request, group_by_shape};
 
 /// A message lists this many obstacles, commonest first.
 const OBSTACLES_SHOWN: usize = 6;
 
-/// How many nodes lack something, and the most of it that any of them has.
+/// How many nodes lack a resource, and the most that any of those nodes has free.
 #[derive(Default)]
 struct Shortage {
     nodes: usize,
@@ -34,52 +34,58 @@ impl Shortage {
     }
 }
 
-/// What the nodes that a pod accepts are short of.
+/// What a pod's eligible nodes are short of.
 #[derive(Default)]
 struct Shortages<'a> {
     resources: BTreeMap<&'a str, Shortage>,
-    /// For each container, the cards that would do.
+    /// For each container, the count of cards that fit its share.
     cards: BTreeMap<&'a CardRequest, Shortage>,
-    largest_hole: berth_model::cards::Portion,
+    largest_fragment: Portion,
+    /// Nodes whose cards fit each container, but not all containers at once.
     cards_together: usize,
-    overbooked: usize,
-    /// Nodes that have all but the cores to pin.
+    over_capacity: usize,
+    /// Nodes that have everything but cores to pin.
     without_cores: usize,
     /// Some node has the cards, but not the rest.
     has_cards: bool,
 }
 
 impl<'a> Shortages<'a> {
-    fn add(&mut self, shape: &'a Shape, (book, room): (&NodeUsage, &Room), nodes: usize) {
-        if !room.open {
-            self.overbooked += nodes;
+    fn add(&mut self, shape: &'a Shape, usage: &NodeUsage, free: &FreeCapacity, nodes: usize) {
+        if !free.is_schedulable {
+            self.over_capacity += nodes;
             return;
         }
         for (resource, amount) in shape.resources.iter() {
-            let free = match resource {
-                names::CPU => Some(room.cpu.into()),
-                names::MEMORY => Some(room.memory.into()),
-                names::PODS => room.pods.map(i128::from),
-                _ => book.free(resource),
+            let left = match resource {
+                names::CPU => Some(free.cpu.into()),
+                names::MEMORY => Some(free.memory.into()),
+                names::PODS => free.pods.map(i128::from),
+                _ => usage.free(resource),
             };
-            if let Some(free) = free.filter(|free| *free < amount) {
-                self.resources.entry(resource).or_default().add(nodes, free);
+            if let Some(left) = left.filter(|left| *left < amount) {
+                self.resources.entry(resource).or_default().add(nodes, left);
             }
         }
-        let cards = &room.cards;
-        let fitting = |ask: &CardRequest| {
-            cards.iter().filter(|c| ask.share.on(c.card_mib).within(c.free)).count()
+        let cards = &free.cards;
+        let fitting = |card_request: &CardRequest| {
+            cards.iter().filter(|c| card_request.share.on(c.card_mib).within(c.free)).count()
         };
-        if let Some(ask) = shape.cards.iter().find(|ask| fitting(ask) < ask.count as usize) {
-            self.cards.entry(ask).or_default().add(nodes, fitting(ask) as i128);
-            self.largest_hole =
-                cards.iter().fold(self.largest_hole, |most, card| most.raised_to(card.free));
+        if let Some(card_request) = shape
+            .cards
+            .iter()
+            .find(|card_request| fitting(card_request) < card_request.count as usize)
+        {
+            self.cards.entry(card_request).or_default().add(nodes, fitting(card_request) as i128);
+            self.largest_fragment =
+                cards.iter().fold(self.largest_fragment, |most, card| most.raised_to(card.free));
         } else if shape.cards.len() > 1 && any_fit(&shape.cards, cards).is_none() {
             self.cards_together += nodes;
         } else {
             self.has_cards = true;
-            self.without_cores +=
-                if shape.pins_cpu && book.covers(&shape.resources) { nodes } else { 0 };
+            if shape.pins_cpu && usage.covers(&shape.resources) {
+                self.without_cores += nodes;
+            }
         }
     }
 
@@ -89,14 +95,14 @@ impl<'a> Shortages<'a> {
         } else if self.cards_together > 0 || !self.cards.is_empty() {
             Some(Cause::InsufficientGpu)
         } else {
-            (self.overbooked > 0).then_some(Cause::NodesUnavailable)
+            (self.over_capacity > 0).then_some(Cause::NodesUnavailable)
         }
     }
 
     fn obstacles(&self, shape: &Shape) -> Vec<(usize, String)> {
         let resources = self.resources.iter().map(|(&resource, shortage)| {
-            let [needs, most] =
-                [shape.resources.get(resource), shortage.most].map(|n| format_amount(resource, n));
+            let needs = format_amount(resource, shape.resources.get(resource));
+            let most = format_amount(resource, shortage.most);
             let text = match resource {
                 names::PODS => "with no room for more pods (needs 1, most free 0)".to_owned(),
                 names::GPU_SLOT if shortage.most == 0 => {
@@ -106,17 +112,22 @@ impl<'a> Shortages<'a> {
             };
             (shortage.nodes, text)
         });
-        let cards = self.cards.iter().map(|(ask, shortage)| {
-            let hole = self.largest_hole;
-            let most = match (ask.share.milli, ask.share.memory_mib) {
-                _ if ask.share.is_whole() || shortage.most > 0 => shortage.most.to_string(),
-                (_, None) => format!("{} gpu-milli", hole.milli),
-                (None, _) => format!("{} MiB", hole.memory_mib),
-                _ => format!("{} gpu-milli, {} MiB", hole.milli, hole.memory_mib),
+        let cards = self.cards.iter().map(|(card_request, shortage)| {
+            let fragment = self.largest_fragment;
+            let most = match (card_request.share.milli, card_request.share.memory_mib) {
+                _ if card_request.share.is_whole() || shortage.most > 0 => {
+                    shortage.most.to_string()
+                }
+                (_, None) => format!("{} gpu-milli", fragment.milli),
+                (None, _) => format!("{} MiB", fragment.memory_mib),
+                _ => format!("{} gpu-milli, {} MiB", fragment.milli, fragment.memory_mib),
             };
             (
                 shortage.nodes,
-                format!("with insufficient {} (needs {ask}, most free {most})", names::GPU),
+                format!(
+                    "with insufficient {} (needs {card_request}, most free {most})",
+                    names::GPU
+                ),
             )
         });
         let together = format!("without GPU room for all {} containers at once", shape.cards.len());
@@ -125,7 +136,7 @@ impl<'a> Shortages<'a> {
         let rest = [
             (self.without_cores, format!("without free cores to pin {cpu} cpu{beside}")),
             (self.cards_together, together),
-            (self.overbooked, "already over capacity".to_owned()),
+            (self.over_capacity, "already over capacity".to_owned()),
         ];
         cards.chain(resources).chain(rest).filter(|(nodes, _)| *nodes > 0).collect()
     }
@@ -141,7 +152,9 @@ fn describe(mismatch: &Mismatch, shape: &Shape) -> String {
         Mismatch::Platform if constraints.platform == Platform::Kubernetes => {
             "outside Kubernetes".to_owned()
         }
-        Mismatch::Platform => "of Kubernetes, which runs only pods that are created there".to_owned(),
+        Mismatch::Platform => {
+            "of Kubernetes, which runs only pods that are created there".to_owned()
+        }
         Mismatch::Volume => "out of reach of its volumes (their node affinity)".to_owned(),
         Mismatch::NoRoot => {
             "whose agent is not root, and so cannot run processes as their submitter".to_owned()
@@ -176,19 +189,19 @@ fn describe(mismatch: &Mismatch, shape: &Shape) -> String {
 }
 
 impl Planner {
-    /// For a shape that does not fit.
+    /// Explains a shape that fits no node.
     pub(crate) fn explain_pod(&mut self, shape: &Shape) -> Reason {
-        self.cluster.settle();
-        let reach = self.cluster.reach(&shape.constraints);
+        self.cluster.refresh();
+        let eligible = self.cluster.eligible(&shape.constraints);
         let total = self.cluster.nodes.len();
         if total == 0 {
             return Reason::new(Cause::NoNodes, "the cluster has 0 nodes");
         }
         let mut shortages = Shortages::default();
-        for (room, nodes) in self.cluster.rooms_in(&reach) {
-            shortages.add(shape, (&self.cluster.nodes[nodes[0]].book, room), nodes.len());
+        for (free, nodes) in self.cluster.capacities_of(&eligible) {
+            shortages.add(shape, &self.cluster.nodes[nodes[0]].usage, free, nodes.len());
         }
-        let mismatches = self.mismatches(&reach);
+        let mismatches = self.mismatches(&eligible);
         let cause = shortages.cause().unwrap_or(match mismatches.last_key_value() {
             Some((Mismatch::Plugin, _)) => Cause::InsufficientResources,
             Some((Mismatch::Taint(_), _)) => Cause::UntoleratedTaint,
@@ -199,7 +212,7 @@ impl Planner {
         let mut obstacles = shortages.obstacles(shape);
         obstacles
             .extend(mismatches.iter().map(|(mismatch, nodes)| (*nodes, describe(mismatch, shape))));
-        obstacles.sort_by_key(|(nodes, _)| std::cmp::Reverse(*nodes));
+        obstacles.sort_by_key(|(nodes, _)| Reverse(*nodes));
         let shown =
             obstacles.iter().take(OBSTACLES_SHOWN).map(|(nodes, text)| format!("{nodes} {text}"));
         let more = if obstacles.len() > OBSTACLES_SHOWN { "; and more" } else { "" };
@@ -209,45 +222,49 @@ impl Planner {
         )
     }
 
-    fn mismatches(&self, reach: &Reach) -> BTreeMap<Mismatch, usize> {
-        let column = match reach {
-            Reach::Pinned(pinned) => return pinned.mismatches.clone(),
-            Reach::Column(column) => self.cluster.profiles.column(*column),
+    fn mismatches(&self, eligible: &EligibleNodes) -> BTreeMap<Mismatch, usize> {
+        let column = match eligible {
+            EligibleNodes::Listed(listed) => return listed.mismatches.clone(),
+            EligibleNodes::Column(column) => self.cluster.profiles.column(*column),
         };
         let mut nodes_by_profile = vec![0; column.len()];
         for class in &self.cluster.classes {
             nodes_by_profile[class.profile as usize] += class.nodes.len();
         }
         let mut mismatches = BTreeMap::new();
-        for (judgement, nodes) in column.iter().zip(nodes_by_profile) {
-            if let Err(mismatch) = judgement {
+        for (result, nodes) in column.iter().zip(nodes_by_profile) {
+            if let Err(mismatch) = result {
                 *mismatches.entry(mismatch.clone()).or_default() += nodes;
             }
         }
         mismatches
     }
 
-    /// Books as many members as fit, and tells what stops the first that does not.
+    /// Allocates as many members as fit, explains the first that does not, and releases them all.
     pub(crate) fn explain_gang(&mut self, request: Request) -> Reason {
-        let mut booked = Vec::new();
+        let mut allocated = Vec::new();
         let mut obstacle = None;
-        for alike in by_shape(request.members) {
-            for _ in alike.members.iter().take(request.need - booked.len()) {
-                let Some(choice) = self.choose(alike.shape) else {
-                    obstacle = obstacle.or_else(|| Some(self.explain_pod(alike.shape)));
+        for group in group_by_shape(request.members) {
+            for _ in group.members.iter().take(request.min_members - allocated.len()) {
+                let Some(choice) = self.choose(group.shape) else {
+                    obstacle = obstacle.or_else(|| Some(self.explain_pod(group.shape)));
                     break;
                 };
-                self.book(&choice.placement);
-                booked.push(choice.placement);
+                self.allocate(&choice.placement);
+                allocated.push(choice.placement);
             }
         }
-        booked.iter().rev().for_each(|placement| self.release(placement));
+        for placement in allocated.iter().rev() {
+            self.release(placement);
+        }
         let mut message = format!(
             "{} must start together, and there is room for {}",
-            counted(request.need, "pod"),
-            booked.len()
+            counted(request.min_members, "pod"),
+            allocated.len()
         );
-        message.extend(obstacle.map(|next| format!("; for the next, {}", next.message)));
+        if let Some(next) = obstacle {
+            message += &format!("; for the next, {}", next.message);
+        }
         Reason::new(Cause::GangDoesNotFit, message)
     }
 }

@@ -1,25 +1,25 @@
-//! For each need, its classes in order of cost.
+//! For each demand, the classes in order of cost.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use berth_model::HashMap;
 use berth_model::constraints::Preference;
 use berth_model::usage::QueueUsage;
-use berth_model::HashMap;
 
-use crate::cluster::Cluster;
-use crate::holes::Holes;
-use crate::policy::Scorer;
-use crate::profiles::Judgement;
-use crate::room::Need;
+use crate::capacity::Demand;
+use crate::cluster::{Cluster, NodeClass};
+use crate::fragments::Fragments;
+use crate::policy::{Scorer, ValuedCapacity};
+use crate::profiles::FilterResult;
 
 /// About 24 MB. Past this the heaps start again, which costs time but changes no answer.
 const ENTRIES_MAX: usize = 1 << 20;
-/// The length of a rare need's shortlist. Longer ones pack no better.
-const LEADERS_LISTED: usize = 8;
-const HOLES_LISTED: usize = 24;
-/// A hole's node may lack the CPU or the labels, so the search for ones that fit has a bound too.
-const HOLES_TRIED: usize = 512;
+/// The length of a rare demand's shortlist. Longer lists pack no better.
+const CHEAPEST_LISTED: usize = 8;
+const FRAGMENTS_LISTED: usize = 24;
+/// A fragment's node may lack the CPU or the labels, so the search for fragments is bounded too.
+const FRAGMENTS_TRIED: usize = 512;
 
 /// Field order is the ranking: the lowest wins, and of equals the oldest class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,26 +48,26 @@ impl Heap {
         None
     }
 
-    fn leaders(&mut self, cluster: &Cluster, count: usize) -> Vec<Candidate> {
+    fn cheapest(&mut self, cluster: &Cluster, count: usize) -> Vec<Candidate> {
         let next = || self.top(cluster).and_then(|_| Some(self.candidates.pop()?.0));
-        let leaders: Vec<Candidate> = std::iter::from_fn(next).take(count).collect();
-        self.candidates.extend(leaders.iter().copied().map(Reverse));
-        leaders
+        let cheapest: Vec<Candidate> = std::iter::from_fn(next).take(count).collect();
+        self.candidates.extend(cheapest.iter().copied().map(Reverse));
+        cheapest
     }
 }
 
-/// Costs under one tuning of the policy and one edition of the cluster.
+/// Costs under one tuning of the policy and one version of the cluster.
 pub struct Costs {
     pub scorer: Scorer,
-    /// Of each class, as far as any has been asked for.
+    /// The value of each class, up to the last call of `catch_up`.
     values: Vec<f32>,
 }
 
 impl Costs {
     fn catch_up(&mut self, cluster: &Cluster) {
-        let value = |class: &crate::cluster::Class| match class.nodes[..] {
+        let value = |class: &NodeClass| match class.nodes[..] {
             [] => 0.0,
-            _ => self.scorer.value_of(class.profile, &class.room),
+            _ => self.scorer.value_of(class.profile, &class.free),
         };
         let new = cluster.classes[self.values.len()..].iter().map(value);
         self.values.extend(new);
@@ -80,16 +80,21 @@ impl Costs {
     pub fn candidate(
         &self,
         cluster: &Cluster,
-        (number, preference): (usize, Preference),
-        need: &Need,
+        number: usize,
+        preference: Preference,
+        demand: &Demand,
         quota: Option<&QueueUsage>,
     ) -> Option<Candidate> {
         let class = &cluster.classes[number];
         // The nodes of a profile have one model.
         let gpu_budget =
-            quota.and_then(|quota| quota.gpu_budget(&cluster.nodes[class.nodes[0]].book.model));
-        let room = (class.profile, &class.room, self.values[number]);
-        let cost = self.scorer.least_cost(need, room, gpu_budget, |_| {})?;
+            quota.and_then(|quota| quota.gpu_budget(&cluster.nodes[class.nodes[0]].usage.model));
+        let before = ValuedCapacity {
+            profile: class.profile,
+            free: &class.free,
+            value: self.values[number],
+        };
+        let cost = self.scorer.least_cost(demand, before, gpu_budget, |_| {})?;
         Some(Candidate { preference, cost, tie: class.tie, class: number as u32 })
     }
 
@@ -98,33 +103,34 @@ impl Costs {
         &'a self,
         cluster: &'a Cluster,
         from: usize,
-        (need, column): (&'a Need, &'a [Judgement]),
+        demand: &'a Demand,
+        column: &'a [FilterResult],
         quota: Option<&'a QueueUsage>,
     ) -> impl Iterator<Item = Candidate> + 'a {
         let classes = cluster.classes.iter().enumerate().skip(from);
         classes.filter(|(_, class)| !class.nodes.is_empty()).filter_map(move |(number, class)| {
             let preference = *column[class.profile as usize].as_ref().ok()?;
-            self.candidate(cluster, (number, preference), need, quota)
+            self.candidate(cluster, number, preference, demand, quota)
         })
     }
 }
 
 pub struct Index {
     pub costs: Costs,
-    pub edition: u64,
-    heaps: HashMap<Need, Heap>,
+    pub version: u64,
+    heaps: HashMap<Demand, Heap>,
     entries: usize,
-    holes: Holes,
+    fragments: Fragments,
 }
 
 impl Index {
-    pub fn new(scorer: Scorer, edition: u64) -> Self {
+    pub fn new(scorer: Scorer, version: u64) -> Self {
         Self {
             costs: Costs { scorer, values: Vec::new() },
-            edition,
+            version,
             heaps: HashMap::default(),
             entries: 0,
-            holes: Holes::default(),
+            fragments: Fragments::default(),
         }
     }
 
@@ -136,43 +142,48 @@ impl Index {
         }
     }
 
-    /// The best class for `need`: what a scan of every class would give.
+    /// The best class for `demand`, exactly as a scan of every class would find.
     pub fn best(
         &mut self,
         cluster: &Cluster,
-        need: &Need,
-        column: &[Judgement],
+        demand: &Demand,
+        column: &[FilterResult],
     ) -> Option<Candidate> {
-        self.heap(cluster, need, column).top(cluster)
+        self.heap(cluster, demand, column).top(cluster)
     }
 
-    /// For a need too rare to earn a heap: its best among the classes that suit a `larger` need,
-    /// and those with the tightest holes, which the larger one may just miss.
+    /// For a demand too rare to get a heap. The shortlist is the best classes for a `larger`
+    /// demand, and the classes with the tightest fragments, which the larger demand may just miss.
     pub fn best_of_shortlist(
         &mut self,
         cluster: &Cluster,
-        (need, larger): (&Need, &Need),
-        column: &[Judgement],
+        demand: &Demand,
+        larger: &Demand,
+        column: &[FilterResult],
     ) -> Option<Candidate> {
-        let leaders = self.heap(cluster, larger, column).leaders(cluster, LEADERS_LISTED);
+        let cheapest = self.heap(cluster, larger, column).cheapest(cluster, CHEAPEST_LISTED);
         let costs = &self.costs;
         let score = |class: usize| {
             let preference = *column[cluster.classes[class].profile as usize].as_ref().ok()?;
-            costs.candidate(cluster, (class, preference), need, None)
+            costs.candidate(cluster, class, preference, demand, None)
         };
         let tightest = self
-            .holes
-            .tightest_for(cluster, need)
-            .take(HOLES_TRIED)
+            .fragments
+            .tightest_for(cluster, demand)
+            .take(FRAGMENTS_TRIED)
             .filter_map(score)
-            .take(HOLES_LISTED);
-        leaders.iter().filter_map(|leader| score(leader.class as usize)).chain(tightest).min()
+            .take(FRAGMENTS_LISTED);
+        cheapest
+            .iter()
+            .filter_map(|candidate| score(candidate.class as usize))
+            .chain(tightest)
+            .min()
     }
 
-    fn heap(&mut self, cluster: &Cluster, need: &Need, column: &[Judgement]) -> &mut Heap {
-        let heap = self.heaps.entry(need.clone()).or_default();
+    fn heap(&mut self, cluster: &Cluster, demand: &Demand, column: &[FilterResult]) -> &mut Heap {
+        let heap = self.heaps.entry(demand.clone()).or_default();
         let before = heap.candidates.len();
-        let new = self.costs.candidates(cluster, heap.cursor, (need, column), None);
+        let new = self.costs.candidates(cluster, heap.cursor, demand, column, None);
         heap.candidates.extend(new.map(Reverse));
         self.entries += heap.candidates.len() - before + usize::from(heap.cursor == 0);
         heap.cursor = cluster.classes.len();

@@ -1,4 +1,4 @@
-//! The mix of pods that has been arriving: faded counts of a bounded number of kinds.
+//! The mix of pods that has been arriving: decayed counts of a bounded number of kinds.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,17 +7,17 @@ use berth_model::cards::{ContainerRole, WHOLE_MILLI};
 use berth_model::changes::Churn;
 use berth_model::constraints::Constraints;
 
-use crate::room::Need;
+use crate::capacity::Demand;
 
 /// Above this many kinds, the rare ones are rounded and merged until there are [`KINDS_ROUNDED`].
 const KINDS_EXACT: usize = 512;
 const KINDS_ROUNDED: usize = 160;
 /// A kind with this share of arrivals keeps its exact size.
 const COMMON_SHARE: f64 = 1.0 / 100.0;
-/// A kind that has faded to this fraction of one arrival is forgotten.
-const FORGOTTEN: f64 = 0.05;
-/// Each placement keeps this much of the turnover seen before it.
-const TURNOVER_KEPT: f64 = 0.999;
+/// A kind that has decayed to this fraction of one arrival is forgotten.
+const COUNT_MIN: f64 = 0.05;
+/// Each placement keeps this much of the churn seen before it.
+const CHURN_KEPT: f64 = 0.999;
 
 /// A pod as the policies see it: `count` cards, and `milli` thousandths of each.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,89 +31,95 @@ pub struct PodKind {
 
 impl PodKind {
     /// A share that names memory is sized on a card with `card_mib`.
-    pub fn of(need: &Need, card_mib: u32) -> Self {
-        let lasting = need.cards.iter().filter(|ask| ask.role != ContainerRole::Init);
-        let (count, total) = lasting.fold((0, 0), |(count, total), ask| {
-            let milli = (ask.share.on(card_mib).quota_micros(card_mib) as u64).div_ceil(1000);
-            let cards = u64::from(ask.count);
+    pub fn of(demand: &Demand, card_mib: u32) -> Self {
+        let long_running =
+            demand.cards.iter().filter(|request| request.role != ContainerRole::Init);
+        let (count, total) = long_running.fold((0, 0), |(count, total), request| {
+            let milli = (request.share.on(card_mib).quota_micros(card_mib) as u64).div_ceil(1000);
+            let cards = u64::from(request.count);
             (count + cards, total + cards * milli.min(WHOLE_MILLI.into()))
         });
         let milli = total.checked_div(count).unwrap_or(0) as u32;
         let count = count.min(u16::MAX.into()) as u32;
         Self {
-            cpu: need.cpu,
+            cpu: demand.cpu,
             milli,
             count,
-            memory: need.memory,
-            constraints: need.constraints.clone(),
+            memory: demand.memory,
+            constraints: demand.constraints.clone(),
         }
     }
 
-    pub fn demand(&self) -> f64 {
+    pub fn total_milli(&self) -> f64 {
         f64::from(self.count) * f64::from(self.milli)
     }
 }
 
-/// How coarsely rare sizes are rounded. 0 is not at all.
+/// How coarsely rare sizes are rounded: an index into [`ROUNDINGS`]. 0 is no rounding.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Grain(usize);
+struct Rounding(usize);
 
-/// For each grain: the leading bits kept of CPU and memory, and the step of a share.
-const GRAINS: [(u32, u32); 6] = [(63, 1), (5, 5), (4, 10), (3, 20), (2, 50), (1, 100)];
+/// For each level of rounding: the leading bits kept of CPU and memory, and the step of a share.
+const ROUNDINGS: [(u32, u32); 6] = [(63, 1), (5, 5), (4, 10), (3, 20), (2, 50), (1, 100)];
 
-impl Grain {
+impl Rounding {
     fn size(self, amount: i64) -> i64 {
-        let step = 1_i64 << (64 - amount.leading_zeros()).saturating_sub(GRAINS[self.0].0);
+        let step = 1_i64 << (64 - amount.leading_zeros()).saturating_sub(ROUNDINGS[self.0].0);
         amount.saturating_add(step / 2) / step * step
     }
 
     fn milli(self, milli: u32) -> u32 {
-        let step = GRAINS[self.0].1;
+        let step = ROUNDINGS[self.0].1;
         if milli == 0 { 0 } else { ((milli + step / 2) / step * step).max(step) }
     }
 
     fn nearest(self, kind: PodKind) -> PodKind {
-        let (cpu, memory) = (self.size(kind.cpu), self.size(kind.memory));
-        PodKind { cpu, memory, milli: self.milli(kind.milli), ..kind }
+        PodKind {
+            cpu: self.size(kind.cpu),
+            memory: self.size(kind.memory),
+            milli: self.milli(kind.milli),
+            ..kind
+        }
     }
 }
 
 #[derive(Default)]
-pub struct Mix {
+pub struct WorkloadMix {
     counts: BTreeMap<PodKind, f64>,
-    /// Arrivals by the share of a card asked, never rounded: a hole is only as good as its exact size.
+    /// Arrivals by the share of a card. Never rounded, because a fragment's use depends on exact
+    /// sizes.
     shares: BTreeMap<u32, f64>,
-    grain: Grain,
-    unfaded_arrivals: u64,
+    rounding: Rounding,
+    arrivals_since_decay: u64,
     starts: f64,
     ends: f64,
 }
 
-impl Mix {
+impl WorkloadMix {
     pub fn count(&mut self, kind: PodKind, arrivals: u64) {
         if kind.count > 0 {
             *self.shares.entry(kind.milli).or_default() += arrivals as f64;
         }
-        let kind = if self.is_exact(&kind) { kind } else { self.grain.nearest(kind) };
+        let kind = if self.is_exact(&kind) { kind } else { self.rounding.nearest(kind) };
         *self.counts.entry(kind).or_default() += arrivals as f64;
-        self.unfaded_arrivals += arrivals;
+        self.arrivals_since_decay += arrivals;
     }
 
     fn is_exact(&self, kind: &PodKind) -> bool {
-        self.grain == Grain::default() || self.counts.contains_key(kind)
+        self.rounding == Rounding::default() || self.counts.contains_key(kind)
     }
 
-    /// For a pod of a rare size in a very varied mix, a larger need that many such pods share, so
-    /// that they can share a heap.
-    pub fn stand_in(&self, need: &Need, card_mib: u32) -> Option<Need> {
-        if self.is_exact(&PodKind::of(need, card_mib)) {
+    /// For a pod of a rare size in a very varied mix: a larger demand that many such pods have in
+    /// common, so that they can share a heap.
+    pub fn rounded_up(&self, demand: &Demand, card_mib: u32) -> Option<Demand> {
+        if self.is_exact(&PodKind::of(demand, card_mib)) {
             return None;
         }
-        let doubled =
+        let round_up =
             |amount: i64| i64::try_from((amount as u64).next_power_of_two()).unwrap_or(amount);
         let mut larger =
-            Need { cpu: doubled(need.cpu), memory: doubled(need.memory), ..need.clone() };
-        for share in larger.cards.iter_mut().map(|ask| &mut ask.share) {
+            Demand { cpu: round_up(demand.cpu), memory: round_up(demand.memory), ..demand.clone() };
+        for share in larger.cards.iter_mut().map(|request| &mut request.share) {
             share.milli = share.milli.map(|milli| milli.next_multiple_of(WHOLE_MILLI / 2));
             share.memory_mib =
                 share.memory_mib.map(|mib| mib.checked_next_power_of_two().unwrap_or(mib));
@@ -129,9 +135,9 @@ impl Mix {
         &self.shares
     }
 
-    pub fn note(&mut self, churn: Churn) {
-        let kept = TURNOVER_KEPT.powi(churn.started.min(100_000) as i32);
-        self.starts = self.starts * kept + (1.0 - kept) / (1.0 - TURNOVER_KEPT);
+    pub fn record_churn(&mut self, churn: Churn) {
+        let kept = CHURN_KEPT.powi(churn.started.min(100_000) as i32);
+        self.starts = self.starts * kept + (1.0 - kept) / (1.0 - CHURN_KEPT);
         self.ends = self.ends * kept + churn.ended as f64;
     }
 
@@ -141,34 +147,35 @@ impl Mix {
     }
 
     /// Halves the counts for every `half_life` arrivals since the last call, and bounds the kinds.
-    pub fn fade(&mut self, half_life: f64) {
-        let kept =
-            0.5_f64.powf(std::mem::take(&mut self.unfaded_arrivals) as f64 / half_life).max(0.5);
-        let fade = |count: &mut f64| {
+    pub fn decay(&mut self, half_life: f64) {
+        let kept = 0.5_f64
+            .powf(std::mem::take(&mut self.arrivals_since_decay) as f64 / half_life)
+            .max(0.5);
+        let decay = |count: &mut f64| {
             *count *= kept;
-            *count >= FORGOTTEN
+            *count >= COUNT_MIN
         };
-        self.counts.retain(|_, count| fade(count));
-        self.shares.retain(|_, count| fade(count));
-        self.bound();
+        self.counts.retain(|_, count| decay(count));
+        self.shares.retain(|_, count| decay(count));
+        self.bound_kinds();
     }
 
     /// Rounds and merges rare kinds while there are too many, and less coarsely once there are few.
-    pub fn bound(&mut self) {
-        let is_rounded = self.grain != Grain::default();
+    pub fn bound_kinds(&mut self) {
+        let is_rounded = self.rounding != Rounding::default();
         if self.counts.len() > if is_rounded { 2 * KINDS_ROUNDED } else { KINDS_EXACT } {
             self.merge_rare_kinds();
         } else if is_rounded && self.counts.len() < KINDS_ROUNDED / 4 {
-            self.grain.0 -= 1;
+            self.rounding.0 -= 1;
         }
     }
 
     fn merge_rare_kinds(&mut self) {
         let common = COMMON_SHARE * self.counts.values().sum::<f64>();
-        while self.counts.len() > KINDS_ROUNDED && self.grain.0 + 1 < GRAINS.len() {
-            self.grain.0 += 1;
+        while self.counts.len() > KINDS_ROUNDED && self.rounding.0 + 1 < ROUNDINGS.len() {
+            self.rounding.0 += 1;
             for (kind, count) in std::mem::take(&mut self.counts) {
-                let kind = if count >= common { kind } else { self.grain.nearest(kind) };
+                let kind = if count >= common { kind } else { self.rounding.nearest(kind) };
                 *self.counts.entry(kind).or_default() += count;
             }
         }

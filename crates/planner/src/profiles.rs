@@ -1,45 +1,46 @@
-//! Sorts nodes into profiles: nodes that every constraint now in use judges alike.
+//! Sorts nodes into profiles. A profile is the nodes that no constraint now in use can tell apart.
 //!
-//! Going by all labels instead would make each node its own class, through its hostname.
+//! Going by all labels instead would make each node a class by itself, through its hostname.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use berth_model::HashMap;
 use berth_model::constraints::{Constraints, Mismatch, Preference};
 use berth_model::node::NodeSpec;
-use berth_model::HashMap;
 
 pub type Profile = u32;
-pub type Judgement = Result<Preference, Mismatch>;
+pub type FilterResult = Result<Preference, Mismatch>;
 
-/// Past this many constraints, the profiles are worked out again from those still asked for.
+/// Past this many constraints, the profiles are rebuilt from the constraints still in use.
 const COLUMNS_MAX: usize = 256;
-/// A constraint that singles out this few nodes of a large cluster lists them instead.
-const PINNED_NODES_MAX: usize = 8;
+/// A constraint that accepts this few nodes of a large cluster gets a list, and splits no profile.
+const LISTED_NODES_MAX: usize = 8;
 const SMALL_CLUSTER: usize = 64;
-const PINNED_KEPT: usize = 4096;
+const LISTS_KEPT: usize = 4096;
 
 /// Which nodes a constraint accepts.
 #[derive(Clone)]
-pub enum Reach {
-    /// Look the node's profile up in this column.
+pub enum EligibleNodes {
+    /// The constraint's column, which has a result for each profile.
     Column(usize),
-    Pinned(Arc<Pinned>),
+    Listed(Arc<Listed>),
 }
 
-pub struct Pinned {
-    /// By position in the cluster.
+pub struct Listed {
+    /// Positions in the cluster.
     pub nodes: Vec<(usize, Preference)>,
     pub mismatches: BTreeMap<Mismatch, usize>,
 }
 
+/// A table with a row for each profile and a column for each constraint.
 #[derive(Default)]
 pub struct Profiles {
     of_node: Vec<Profile>,
     count: usize,
-    /// For each constraint in use, its judgement of each profile.
-    columns: Vec<Vec<Judgement>>,
-    reaches: HashMap<Arc<Constraints>, Reach>,
+    /// A column for each constraint in use, with the constraint's result for each profile.
+    columns: Vec<Vec<FilterResult>>,
+    eligible_sets: HashMap<Arc<Constraints>, EligibleNodes>,
 }
 
 impl Profiles {
@@ -61,64 +62,69 @@ impl Profiles {
         self.of_node[node]
     }
 
-    pub fn is_crowded(&self) -> bool {
+    pub fn has_too_many_columns(&self) -> bool {
         self.columns.len() >= COLUMNS_MAX
     }
 
-    pub fn column(&self, column: usize) -> &[Judgement] {
+    pub fn column(&self, column: usize) -> &[FilterResult] {
         &self.columns[column]
     }
 
-    pub fn known(&self, constraints: &Constraints) -> Option<Reach> {
-        self.reaches.get(constraints).cloned()
+    pub fn known(&self, constraints: &Constraints) -> Option<EligibleNodes> {
+        self.eligible_sets.get(constraints).cloned()
     }
 
-    pub fn preference(&self, reach: &Reach, node: usize) -> Option<Preference> {
-        match reach {
-            Reach::Column(column) => {
+    pub fn preference(&self, eligible: &EligibleNodes, node: usize) -> Option<Preference> {
+        match eligible {
+            EligibleNodes::Column(column) => {
                 self.columns[*column][self.of_node[node] as usize].as_ref().ok().copied()
             }
-            Reach::Pinned(pinned) => {
-                pinned.nodes.iter().find(|(at, _)| *at == node).map(|(_, p)| *p)
-            }
+            EligibleNodes::Listed(listed) => listed
+                .nodes
+                .iter()
+                .find(|(listed, _)| *listed == node)
+                .map(|(_, preference)| *preference),
         }
     }
 
-    /// Takes a new constraint into use, splitting the profiles that it tells apart.
+    /// Adds a new constraint, and splits the profiles whose nodes it treats differently.
     pub fn add<'a>(
         &mut self,
         constraints: &Arc<Constraints>,
         nodes: impl Iterator<Item = &'a NodeSpec>,
-    ) -> Reach {
-        let judgements: Vec<Judgement> = nodes.map(|node| constraints.judge(node)).collect();
-        let mut first_of_profile: Vec<Option<&Judgement>> = vec![None; self.count];
+    ) -> EligibleNodes {
+        let results: Vec<FilterResult> = nodes.map(|node| constraints.check(node)).collect();
+        let mut first_of_profile: Vec<Option<&FilterResult>> = vec![None; self.count];
         let mut splits = false;
-        for (judgement, &profile) in judgements.iter().zip(&self.of_node) {
-            splits |= *first_of_profile[profile as usize].get_or_insert(judgement) != judgement;
+        for (result, &profile) in results.iter().zip(&self.of_node) {
+            splits |= *first_of_profile[profile as usize].get_or_insert(result) != result;
         }
-        let accepted = judgements.iter().filter(|judgement| judgement.is_ok()).count();
-        let reach = if splits && accepted <= PINNED_NODES_MAX && judgements.len() > SMALL_CLUSTER {
-            if self.reaches.len() >= PINNED_KEPT {
-                self.reaches.retain(|_, reach| matches!(reach, Reach::Column(_)));
+        let accepted = results.iter().filter(|result| result.is_ok()).count();
+        let eligible = if splits && accepted <= LISTED_NODES_MAX && results.len() > SMALL_CLUSTER {
+            if self.eligible_sets.len() >= LISTS_KEPT {
+                self.eligible_sets
+                    .retain(|_, eligible| matches!(eligible, EligibleNodes::Column(_)));
             }
-            Reach::Pinned(Arc::new(pin(judgements)))
+            EligibleNodes::Listed(Arc::new(list_nodes(results)))
         } else {
             let column = first_of_profile.into_iter().flatten().cloned().collect();
-            self.split(column, &judgements);
-            Reach::Column(self.columns.len() - 1)
+            self.split(column, &results);
+            EligibleNodes::Column(self.columns.len() - 1)
         };
-        self.reaches.insert(constraints.clone(), reach.clone());
-        reach
+        self.eligible_sets.insert(constraints.clone(), eligible.clone());
+        eligible
     }
 
-    fn split(&mut self, mut column: Vec<Judgement>, judgements: &[Judgement]) {
-        let mut offshoots: HashMap<(Profile, &Judgement), Profile> = HashMap::default();
-        for (judgement, profile) in judgements.iter().zip(&mut self.of_node) {
+    fn split(&mut self, mut column: Vec<FilterResult>, results: &[FilterResult]) {
+        let mut new_profiles: HashMap<(Profile, &FilterResult), Profile> = HashMap::default();
+        for (result, profile) in results.iter().zip(&mut self.of_node) {
             let old = *profile as usize;
-            if column[old] != *judgement {
-                *profile = *offshoots.entry((*profile, judgement)).or_insert_with(|| {
-                    self.columns.iter_mut().for_each(|other| other.push(other[old].clone()));
-                    column.push(judgement.clone());
+            if column[old] != *result {
+                *profile = *new_profiles.entry((*profile, result)).or_insert_with(|| {
+                    for other in &mut self.columns {
+                        other.push(other[old].clone());
+                    }
+                    column.push(result.clone());
                     column.len() as Profile - 1
                 });
             }
@@ -128,13 +134,13 @@ impl Profiles {
     }
 }
 
-fn pin(judgements: Vec<Judgement>) -> Pinned {
-    let mut pinned = Pinned { nodes: Vec::new(), mismatches: BTreeMap::new() };
-    for (node, judgement) in judgements.into_iter().enumerate() {
-        match judgement {
-            Ok(preference) => pinned.nodes.push((node, preference)),
-            Err(mismatch) => *pinned.mismatches.entry(mismatch).or_default() += 1,
+fn list_nodes(results: Vec<FilterResult>) -> Listed {
+    let mut listed = Listed { nodes: Vec::new(), mismatches: BTreeMap::new() };
+    for (node, result) in results.into_iter().enumerate() {
+        match result {
+            Ok(preference) => listed.nodes.push((node, preference)),
+            Err(mismatch) => *listed.mismatches.entry(mismatch).or_default() += 1,
         }
     }
-    pinned
+    listed
 }

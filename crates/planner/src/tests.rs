@@ -3,16 +3,15 @@
 use std::sync::Arc;
 
 use berth_model::amounts::Amounts;
-use berth_model::batch::{Member, PlannedGroup};
+use berth_model::card_fit::any_fit;
 use berth_model::cards::{CardRequest, ContainerRole, Share};
-use berth_model::changes::{NodeState, Churn};
+use berth_model::changes::{Churn, NodeState};
 use berth_model::constraints::Constraints;
+use berth_model::names;
 use berth_model::node::{NodeDraft, NodeId, NodeSpec};
-use berth_model::pod::{LaneId, PodUid};
+use berth_model::placement::Placement;
 use berth_model::shape::Shape;
 use berth_model::usage::{ClusterUsage, NodeUsage, QueueUsage};
-use berth_model::placement::Placement;
-use berth_model::names;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -28,7 +27,7 @@ struct TestNode {
     zone: u8,
 }
 
-/// Each container asks (cards, thousandths of compute, MiB); zeros for both mean whole cards.
+/// Each container requests (cards, thousandths of compute, MiB); zeros for both mean whole cards.
 #[derive(Clone, Debug)]
 struct TestPod {
     cpu: i128,
@@ -42,14 +41,14 @@ fn node_state(number: usize, node: &TestNode) -> NodeState {
     let spec = NodeSpec { name: format!("n{number}"), labels, ..NodeSpec::default() };
     let capacity = [(names::CPU, node.cpu * 1000)].into_iter().collect();
     let draft = NodeDraft { spec, capacity, card_count: node.cards, card_mib: CARD_MIB };
-    let mut book = NodeUsage::default();
-    book.restate(&draft.inventory());
-    NodeState { id: NodeId(number as i64), spec: Arc::new(draft.spec), book }
+    let mut usage = NodeUsage::default();
+    usage.set_inventory(&draft.inventory());
+    NodeState { id: NodeId(number as i64), spec: Arc::new(draft.spec), usage }
 }
 
 fn shape(pod: &TestPod) -> Shape {
     let resources: Amounts = [(names::CPU, pod.cpu * 1000), (names::PODS, 1)].into_iter().collect();
-    let ask = |(number, &(count, milli, mib)): (usize, &(u32, u32, u32))| {
+    let card_request = |(number, &(count, milli, mib)): (usize, &(u32, u32, u32))| {
         let share =
             Share { milli: (milli > 0).then_some(milli), memory_mib: (mib > 0).then_some(mib) };
         CardRequest { container: format!("c{number}"), role: ContainerRole::Main, count, share }
@@ -57,7 +56,7 @@ fn shape(pod: &TestPod) -> Shape {
     let selector = pod.zone.iter().map(|zone| ("zone".into(), zone.to_string())).collect();
     Shape {
         resources: Arc::new(resources),
-        cards: pod.containers.iter().enumerate().map(ask).collect(),
+        cards: pod.containers.iter().enumerate().map(card_request).collect(),
         constraints: Arc::new(Constraints { selector, ..Constraints::default() }),
         ..Shape::default()
     }
@@ -65,7 +64,9 @@ fn shape(pod: &TestPod) -> Shape {
 
 fn planner_for(policy: Policy, nodes: &[TestNode]) -> Planner {
     let mut planner = Planner::new(policy, 1);
-    nodes.iter().enumerate().for_each(|(number, node)| planner.set_node(node_state(number, node)));
+    for (number, node) in nodes.iter().enumerate() {
+        planner.set_node(node_state(number, node));
+    }
     planner
 }
 
@@ -77,11 +78,11 @@ fn brute_force(
     nodes: &[TestNode],
     bins: &[Bin],
     pods: &[TestPod],
-    need: usize,
+    min_members: usize,
     milli_left: i64,
 ) -> bool {
-    let [pod, rest @ ..] = pods else { return need == 0 };
-    if need == 0 {
+    let [pod, rest @ ..] = pods else { return min_members == 0 };
+    if min_members == 0 {
         return true;
     }
     let quota: u32 = pod
@@ -89,17 +90,19 @@ fn brute_force(
         .iter()
         .map(|&(n, milli, mib)| n * if milli + mib == 0 { 1000 } else { milli.max(mib) })
         .sum();
-    let on_some_node = (0..nodes.len()).any(|at| {
-        let allowed = pod.zone.is_none_or(|zone| zone == nodes[at].zone) && bins[at].0 >= pod.cpu;
+    let on_some_node = (0..nodes.len()).any(|position| {
+        let allowed =
+            pod.zone.is_none_or(|zone| zone == nodes[position].zone) && bins[position].0 >= pod.cpu;
         allowed
             && i64::from(quota) <= milli_left
-            && card_outcomes(&bins[at].1, &pod.containers).into_iter().any(|cards| {
+            && card_outcomes(&bins[position].1, &pod.containers).into_iter().any(|cards| {
                 let mut bins = bins.to_vec();
-                bins[at] = (bins[at].0 - pod.cpu, cards);
-                brute_force(nodes, &bins, rest, need - 1, milli_left - i64::from(quota))
+                bins[position] = (bins[position].0 - pod.cpu, cards);
+                brute_force(nodes, &bins, rest, min_members - 1, milli_left - i64::from(quota))
             })
     });
-    on_some_node || (rest.len() >= need && brute_force(nodes, bins, rest, need, milli_left))
+    on_some_node
+        || (rest.len() >= min_members && brute_force(nodes, bins, rest, min_members, milli_left))
 }
 
 fn card_outcomes(cards: &[(u32, u32)], containers: &[(u32, u32, u32)]) -> Vec<Vec<(u32, u32)>> {
@@ -125,10 +128,10 @@ fn card_outcomes(cards: &[(u32, u32)], containers: &[(u32, u32, u32)]) -> Vec<Ve
 fn bins_of(planner: &Planner) -> Vec<Bin> {
     let bin = |node: &NodeState| {
         let cards =
-            node.book.cards.iter().map(|card| {
+            node.usage.cards.iter().map(|card| {
                 (1000 - card.used.milli as u32, CARD_MIB - card.used.memory_mib as u32)
             });
-        (node.book.free(names::CPU).unwrap() / 1000, cards.collect())
+        (node.usage.free(names::CPU).unwrap() / 1000, cards.collect())
     };
     planner.nodes().iter().map(bin).collect()
 }
@@ -157,17 +160,6 @@ fn config(cases: u32) -> ProptestConfig {
     }
 }
 
-fn as_planned(placed: Vec<(usize, Placement)>) -> PlannedGroup {
-    let (uid, lane) = (PodUid(Default::default()), LaneId(Default::default()));
-    let member =
-        Member { uid, lane, shape: Arc::default(), duration: None, evictions: 0, first_try: false };
-    PlannedGroup {
-        queue: "q".into(),
-        members: placed.into_iter().map(|(_, at)| (member.clone(), at)).collect(),
-        ..PlannedGroup::default()
-    }
-}
-
 proptest! {
     #![proptest_config(config(3000))]
 
@@ -182,33 +174,34 @@ proptest! {
     ) {
         let mut planner = planner_for(policy, &nodes);
         for pod in running.iter().map(shape) {
-            planner.learn(&pod, 1);
-            planner.choose(&pod).into_iter().for_each(|choice| planner.book(&choice.placement));
+            planner.record_arrivals(&pod, 1);
+            if let Some(choice) = planner.choose(&pod) { planner.allocate(&choice.placement); }
         }
-        let need = (gang.len() - spare).max(1);
+        let min_members = (gang.len() - spare).max(1);
         let before = bins_of(&planner);
         let limit = limit_milli.iter().map(|milli| (names::GPU, i128::from(*milli) * 1000)).collect();
         let quota = QueueUsage { limit, ..QueueUsage::default() };
-        let mut books = ClusterUsage {
-            nodes: planner.nodes().iter().map(|node| (node.id, node.book.clone())).collect(),
+        let mut usage = ClusterUsage {
+            nodes: planner.nodes().iter().map(|node| (node.id, node.usage.clone())).collect(),
             queues: [("q".to_owned(), quota.clone())].into_iter().collect(),
             ..ClusterUsage::default()
         };
 
         let shapes: Vec<Shape> = gang.iter().map(shape).collect();
         let members: Vec<&Shape> = shapes.iter().collect();
-        let request = Request::new(&quota, &members, need);
+        let request = Request::new(&quota, &members, min_members);
         let outcome = planner.place(request);
 
-        prop_assert_eq!(outcome.is_some(), brute_force(&nodes, &before, &gang, need, limit_milli.unwrap_or(i64::MAX)));
+        prop_assert_eq!(outcome.is_some(), brute_force(&nodes, &before, &gang, min_members, limit_milli.unwrap_or(i64::MAX)));
         match outcome {
             Some(placed) => {
-                prop_assert_eq!(placed.len(), need);
+                prop_assert_eq!(placed.len(), min_members);
                 for (member, placement) in &placed {
                     let zone = nodes[placement.node.0 as usize].zone;
                     prop_assert!(gang[*member].zone.is_none_or(|wanted| wanted == zone));
+                prop_assert!(usage.admits("q", placement));
+                usage.record("q", placement);
                 }
-                prop_assert!(books.try_allocate(&as_planned(placed)));
             }
             None => {
                 prop_assert!(planner.explain(request).message.contains(|c: char| c.is_ascii_digit()));
@@ -233,7 +226,7 @@ proptest! {
         for (pick, action) in steps {
             if action < 3 && !running.is_empty() {
                 planner.release(&running.swap_remove(pick.index(running.len())));
-                planner.note(Churn { started: 0, ended: 1 });
+                planner.record_churn(Churn { started: 0, ended: 1 });
                 continue;
             }
             let mut pod = shape(pick.get(&kinds));
@@ -241,16 +234,17 @@ proptest! {
                 let selector = [("host".into(), pick.index(nodes.len()).to_string())].into();
                 pod.constraints = Arc::new(Constraints { selector, ..Constraints::default() });
             }
-            planner.learn(&pod, 1);
-            let (scanned, chosen) = (planner.choose_by_scan(&pod), planner.choose(&pod));
+            planner.record_arrivals(&pod, 1);
+            let scanned = planner.choose_by_scan(&pod);
+            let chosen = planner.choose(&pod);
             prop_assert_eq!(scanned.map(|choice| choice.cost), chosen.as_ref().map(|choice| choice.cost));
             let fits_somewhere = planner.nodes().iter().any(|node| {
-                pod.might_fit(node) && berth_model::card_fit::any_fit(&pod.cards, &node.book.free_cards()).is_some()
+                pod.might_fit(node) && any_fit(&pod.cards, &node.usage.free_cards()).is_some()
             });
             prop_assert_eq!(chosen.is_some(), fits_somewhere);
             if let Some(choice) = chosen {
-                planner.book(&choice.placement);
-                planner.note(Churn { started: 1, ended: 0 });
+                planner.allocate(&choice.placement);
+                planner.record_churn(Churn { started: 1, ended: 0 });
                 running.push(choice.placement);
             }
         }
@@ -258,15 +252,15 @@ proptest! {
 }
 
 #[test]
-fn a_pod_of_a_rare_size_still_takes_the_last_room_that_fits_it() {
+fn a_pod_of_a_rare_size_still_takes_the_last_capacity_that_fits_it() {
     let nodes = vec![TestNode { cpu: 100_000, cards: 1, zone: 0 }; 1];
     let mut planner = planner_for(Policy::Room, &nodes);
     let pod = |cpu, milli| shape(&TestPod { cpu, containers: vec![(1, milli, 0)], zone: None });
     for cpu in 1..3000 {
-        planner.learn(&pod(cpu * 7, 1 + cpu as u32 % 999), 1);
+        planner.record_arrivals(&pod(cpu * 7, 1 + cpu as u32 % 999), 1);
     }
     let first = planner.choose(&pod(30_001, 333)).unwrap();
-    planner.book(&first.placement);
+    planner.allocate(&first.placement);
 
     assert!(planner.choose(&pod(69_999, 667)).is_some());
     assert!(planner.choose(&pod(69_999, 668)).is_none());

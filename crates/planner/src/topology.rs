@@ -1,33 +1,21 @@
-//! Places a gang in the tightest domain of nodes that has room for it.
+//! Places a gang in the tightest topology domain that fits the gang.
 
 use std::collections::BTreeMap;
 
+use berth_model::HashSet;
 use berth_model::changes::NodeState;
 use berth_model::node::NodeId;
-use berth_model::queue::Topology;
 use berth_model::reason::{Cause, Reason};
 
-use crate::Planner;
-use crate::gang::by_shape;
-use crate::group::{Places, Request};
-use crate::room::Need;
+use crate::capacity::Demand;
+use crate::planner::Planner;
+use crate::request::{Locality, Placements, Request, group_by_shape};
 
-/// Domains that seem to have room can still fail, each at the cost of a search. Past this many,
-/// the rest get only the policy's own arrangement.
+/// A domain that seems to fit can still fail, at the cost of a search. Past this many failures, the
+/// other domains get only the policy's arrangement.
 const SEARCHES_MAX: usize = 8;
 /// Keeps the sums of a pod that asks for next to nothing from overflowing.
 const COPIES_MAX: u64 = 1 << 20;
-
-#[derive(Clone, Copy)]
-pub struct Locality<'a> {
-    pub topology: &'a Topology,
-    /// Label keys, widest first, each of which names a domain only within the one before.
-    pub hierarchy: &'a [String],
-    /// The nodes of the members that have a place already.
-    pub anchors: &'a [NodeId],
-    /// How many members would like to start.
-    pub wanted: usize,
-}
 
 impl<'a> Locality<'a> {
     /// For each of the topology's levels, widest first, the labels that together name a domain.
@@ -43,7 +31,7 @@ impl<'a> Locality<'a> {
 /// Positions among the planner's nodes.
 type Domain = Vec<usize>;
 
-/// By the values of some labels. A node that lacks one is in no part.
+/// Splits `domain` by the values of the labels in `path`. A node that lacks one is in no part.
 fn split(nodes: &[NodeState], domain: &[usize], path: &[&str]) -> Vec<Domain> {
     let Some((key, narrower)) = path.split_first() else { return vec![domain.to_vec()] };
     let mut parts: BTreeMap<&String, Domain> = BTreeMap::new();
@@ -61,38 +49,43 @@ impl Planner {
     pub fn domains(&self, locality: Option<Locality>) -> Vec<Vec<Vec<usize>>> {
         let nodes = self.nodes();
         let mut levels = vec![vec![(0..nodes.len()).collect::<Domain>()]];
-        let Some(locality @ Locality { topology, anchors, .. }) = locality else { return levels };
-        let anchors: berth_model::HashSet<NodeId> = anchors.iter().copied().collect();
-        let is_anchored =
-            |domain: &Domain| domain.iter().any(|at| anchors.contains(&nodes[*at].id));
+        let Some(locality @ Locality { topology, placed_nodes, .. }) = locality else {
+            return levels;
+        };
+        let placed_nodes: HashSet<NodeId> = placed_nodes.iter().copied().collect();
+        let has_placed_member = |domain: &Domain| {
+            domain.iter().any(|position| placed_nodes.contains(&nodes[*position].id))
+        };
         for path in locality.paths() {
             let wider = &levels[levels.len() - 1];
             let mut parts: Vec<Domain> =
                 wider.iter().flat_map(|domain| split(nodes, domain, &path)).collect();
-            if parts.iter().any(is_anchored) {
-                parts.retain(is_anchored);
+            if parts.iter().any(has_placed_member) {
+                parts.retain(has_placed_member);
             }
             levels.push(parts);
         }
         levels.into_iter().skip(usize::from(topology.required.is_some())).rev().collect()
     }
 
-    /// For each node, no more of the members than this fit on it.
+    /// For each node, an upper bound on how many members fit.
     fn copies_by_node(&mut self, request: Request) -> Vec<u64> {
-        self.cluster.settle();
+        self.cluster.refresh();
         let mut copies = vec![0; self.nodes().len()];
-        for alike in by_shape(request.members) {
-            let reach = self.cluster.reach(&alike.shape.constraints);
-            let need = Need::of(alike.shape, &self.cluster.resources);
+        for group in group_by_shape(request.members) {
+            let eligible = self.cluster.eligible(&group.shape.constraints);
+            let demand = Demand::of(group.shape, &self.cluster.resources);
             // Beside the workers, a launcher that fits everywhere says nothing of tightness.
-            let most = if alike.members.len() < request.members.len() {
-                alike.members.len() as u64
+            let most = if group.members.len() < request.members.len() {
+                group.members.len() as u64
             } else {
                 COPIES_MAX
             };
-            for (room, nodes) in self.cluster.rooms_in(&reach) {
-                let fitting = room.copies_at_most(&need).min(most);
-                nodes.iter().for_each(|node| copies[*node] += fitting);
+            for (free, nodes) in self.cluster.capacities_of(&eligible) {
+                let fitting = free.copies_at_most(&demand).min(most);
+                for node in nodes {
+                    copies[*node] += fitting;
+                }
             }
         }
         copies
@@ -106,29 +99,33 @@ impl Planner {
         &mut self,
         request: Request,
         locality: Locality,
-    ) -> Option<Places> {
+    ) -> Option<Placements> {
         let copies = self.copies_by_node(request);
-        let room = |domain: &[usize]| domain.iter().map(|node| copies[*node]).sum::<u64>();
-        let (need, wanted) = (request.need as u64, locality.wanted.max(request.need) as u64);
-        let (levels, keys) = (self.domains(Some(locality)), locality.paths());
+        let slots = |domain: &[usize]| domain.iter().map(|node| copies[*node]).sum::<u64>();
+        let min_members = request.min_members as u64;
+        let wanted = locality.desired_members.max(request.min_members) as u64;
+        let levels = self.domains(Some(locality));
+        let keys = locality.paths();
         let mut failures = 0;
         for (narrower, mut domains) in levels.into_iter().enumerate() {
-            domains.retain(|domain| room(domain) >= need);
-            // The least room that takes every member; failing that, the most.
+            domains.retain(|domain| slots(domain) >= min_members);
+            // The smallest domain that takes every member comes first; failing that, the largest.
             domains.sort_by_cached_key(|domain| {
-                (room(domain) < wanted, room(domain).abs_diff(wanted))
+                (slots(domain) < wanted, slots(domain).abs_diff(wanted))
             });
             for domain in domains {
                 let fewest =
-                    self.fewest_parts(&domain, &keys[keys.len() - narrower..], need, &room);
+                    self.fewest_parts(&domain, &keys[keys.len() - narrower..], min_members, &slots);
                 let whole = (fewest.len() < domain.len()).then_some(domain);
                 for mut nodes in [fewest].into_iter().chain(whole) {
                     nodes.retain(|node| copies[*node] > 0);
-                    let is_thorough = request.is_thorough && failures < SEARCHES_MAX;
-                    let request = Request { locality: None, is_thorough, ..request };
-                    if let Some(places) = self.scratch_of(&nodes).place(request) {
-                        places.iter().for_each(|(_, placement)| self.book(placement));
-                        return Some(places);
+                    let may_search = request.may_search && failures < SEARCHES_MAX;
+                    let request = Request { locality: None, may_search, ..request };
+                    if let Some(placements) = self.scratch_of(&nodes).place(request) {
+                        for (_, placement) in &placements {
+                            self.allocate(placement);
+                        }
+                        return Some(placements);
                     }
                     failures += 1;
                 }
@@ -137,25 +134,25 @@ impl Planner {
         None
     }
 
-    /// The nodes of as few of a domain's parts as have room for `need`, level by level.
+    /// The nodes of the fewest parts of `domain` that fit `members`, level by level.
     fn fewest_parts(
         &self,
         domain: &[usize],
         keys: &[Vec<&str>],
-        mut need: u64,
-        room: &impl Fn(&[usize]) -> u64,
+        mut members: u64,
+        slots: &impl Fn(&[usize]) -> u64,
     ) -> Domain {
         let Some((key, narrower)) = keys.split_first() else { return domain.to_vec() };
         let mut parts = split(self.nodes(), domain, key);
-        parts.sort_by_cached_key(|part| room(part));
+        parts.sort_by_cached_key(|part| slots(part));
         let mut chosen = Vec::new();
         loop {
-            if let Some(last) = parts.iter().find(|part| room(part) >= need) {
-                chosen.extend(self.fewest_parts(last, narrower, need, room));
+            if let Some(last) = parts.iter().find(|part| slots(part) >= members) {
+                chosen.extend(self.fewest_parts(last, narrower, members, slots));
                 return chosen;
             }
             let Some(largest) = parts.pop() else { return domain.to_vec() };
-            need -= room(&largest);
+            members -= slots(&largest);
             chosen.extend(largest);
         }
     }
@@ -165,23 +162,23 @@ impl Planner {
         let Some(key) = &locality.topology.required else { return self.explain(anywhere) };
         let copies = self.copies_by_node(request);
         let domains = self.domains(Some(locality)).pop().unwrap_or_default();
-        let room = |domain: &&Domain| domain.iter().map(|node| copies[*node]).sum::<u64>();
-        let Some(roomiest) = domains.iter().rev().max_by_key(room) else {
+        let slots = |domain: &&Domain| domain.iter().map(|node| copies[*node]).sum::<u64>();
+        let Some(largest_domain) = domains.iter().rev().max_by_key(slots) else {
             let message = format!(
                 "it must start within one {key}, and 0/{} nodes have that label",
                 copies.len()
             );
             return Reason::new(Cause::TopologyUnmet, message);
         };
-        let value = &self.nodes()[roomiest[0]].spec.labels[key];
-        let place = match locality.anchors {
+        let value = &self.nodes()[largest_domain[0]].spec.labels[key];
+        let place = match locality.placed_nodes {
             [] => format!(
                 "it must start within one {key}, and 0/{} have room; in {value}, which has most",
                 domains.len()
             ),
             _ => format!("it must start beside its gang, in {key}={value}; there"),
         };
-        let there = self.scratch_of(roomiest).explain(anywhere);
+        let there = self.scratch_of(largest_domain).explain(anywhere);
         Reason::new(Cause::TopologyUnmet, format!("{place}, {}", there.message))
     }
 }

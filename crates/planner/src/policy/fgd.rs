@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 
-use super::{Arrivals, Free};
+use super::{Arrivals, PolicyInput};
 
 /// The commonest kinds that cover this share of the pods stand for the workload.
 const COVERAGE: f64 = 0.95;
 
-struct Typical {
+struct TypicalPod {
     cpu: i64,
     milli: u32,
     count: usize,
@@ -17,7 +17,7 @@ struct Typical {
     accepts_profile: Vec<bool>,
 }
 
-pub struct Workload(Vec<Typical>);
+pub struct Workload(Vec<TypicalPod>);
 
 impl Workload {
     pub fn new(profiles: usize, mix: &[Arrivals]) -> Self {
@@ -33,14 +33,15 @@ impl Workload {
         groups.sort_by(|(_, a), (_, b)| f64::total_cmp(&b.0, &a.0));
 
         let wanted = COVERAGE * mix.iter().map(|arrivals| arrivals.count).sum::<f64>();
-        let (mut covered, mut typical) = (0.0, Vec::new());
+        let mut covered = 0.0;
+        let mut typical = Vec::new();
         for ((cpu, milli, count, _), (pods, column)) in groups {
             if covered >= wanted {
                 break;
             }
             covered += pods;
             let accepts_profile = (0..profiles).map(|profile| column[profile].is_ok()).collect();
-            typical.push(Typical {
+            typical.push(TypicalPod {
                 cpu,
                 milli,
                 count: count as usize,
@@ -48,32 +49,34 @@ impl Workload {
                 accepts_profile,
             });
         }
-        typical.iter_mut().for_each(|kind| kind.share /= covered as f32);
+        for kind in &mut typical {
+            kind.share /= covered as f32;
+        }
         Self(typical)
     }
 
     /// The free GPU that a pod drawn from the workload could not use.
-    pub(super) fn fragmentation(&self, free: Free) -> f32 {
-        let holes = free.cards.iter().map(|card| card.usable_milli());
-        let holes: SmallVec<[u32; 8]> = holes.filter(|hole| *hole > 0).collect();
-        let all: u32 = holes.iter().sum();
-        let unusable = |kind: &Typical| {
+    pub(super) fn fragmentation(&self, free: PolicyInput) -> f32 {
+        let fragments = free.cards.iter().map(|card| card.usable_milli());
+        let fragments: SmallVec<[u32; 8]> = fragments.filter(|fragment| *fragment > 0).collect();
+        let all: u32 = fragments.iter().sum();
+        let unusable = |kind: &TypicalPod| {
             if kind.count == 0
                 || kind.cpu > free.cpu
                 || !kind.accepts_profile[free.profile as usize]
             {
                 return all;
             }
-            let too_small = holes.iter().filter(|hole| **hole < kind.milli);
+            let too_small = fragments.iter().filter(|fragment| **fragment < kind.milli);
             let (cards, milli) =
-                too_small.fold((0, 0), |(cards, milli), hole| (cards + 1, milli + hole));
-            if holes.len() - cards < kind.count { all } else { milli }
+                too_small.fold((0, 0), |(cards, milli), fragment| (cards + 1, milli + fragment));
+            if fragments.len() - cards < kind.count { all } else { milli }
         };
         self.0.iter().map(|kind| kind.share * unusable(kind) as f32).sum()
     }
 }
 
-/// The rounding is the paper's, and its results depend on it.
+/// The rounding is the paper's, and the paper's results depend on it.
 pub fn score(fragmentation_removed: f32) -> i64 {
     (100.0 / (1.0 + f64::from(-fragmentation_removed / 1000.0).exp())).floor() as i64
 }

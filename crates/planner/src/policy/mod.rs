@@ -1,4 +1,4 @@
-//! Packing policies. Each puts a value on a node's state, and a cost on changing it.
+//! Packing policies. Each puts a value on a node's state, and a cost on a change of state.
 
 mod fgd;
 mod room;
@@ -7,13 +7,14 @@ use std::ops::ControlFlow;
 
 use berth_model::card_fit::{CardFit, each_fit};
 use berth_model::cards::FreeCard;
+use berth_model::names;
 
+use crate::capacity::{Demand, FreeCapacity};
 use crate::cluster::Cluster;
-use crate::mix::{Mix, PodKind};
-use crate::profiles::{Judgement, Profile};
-use crate::room::{Need, Room};
+use crate::mix::{PodKind, WorkloadMix};
+use crate::profiles::{FilterResult, Profile};
 
-/// A pod with several containers or shares can fit a node in very many ways; these are scored.
+/// A pod with several containers or shares can fit a node in very many ways. This many are scored.
 const FITS_SCORED: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,16 +56,24 @@ impl std::str::FromStr for Policy {
     }
 }
 
-/// A kind of pod, how often it arrives, and which profiles it accepts.
+/// A kind of pod, how often that kind arrives, and which profiles it accepts.
 pub struct Arrivals<'a> {
     pub kind: &'a PodKind,
     pub count: f64,
-    pub column: &'a [Judgement],
+    pub column: &'a [FilterResult],
 }
 
-/// The part of a node's room that policies weigh.
+/// A node's free capacity, with the value that the policy puts on it.
 #[derive(Clone, Copy)]
-struct Free<'a> {
+pub struct ValuedCapacity<'a> {
+    pub profile: Profile,
+    pub free: &'a FreeCapacity,
+    pub value: f32,
+}
+
+/// The part of a node's free capacity that policies weigh.
+#[derive(Clone, Copy)]
+struct PolicyInput<'a> {
     profile: Profile,
     cpu: i64,
     memory: i64,
@@ -73,47 +82,47 @@ struct Free<'a> {
 
 /// A policy, tuned to the cluster and the mix as they were at one moment.
 pub enum Scorer {
-    Room(room::Tables),
+    Room(room::ValueTables),
     Fgd(fgd::Workload),
-    BestFit(Largest),
-    Spread(Largest),
+    BestFit(LargestNode),
+    Spread(LargestNode),
 }
 
 /// The most that any node offers.
-pub struct Largest {
+pub struct LargestNode {
     cpu: f32,
     gpu_milli: f32,
 }
 
-impl Largest {
+impl LargestNode {
     fn of(cluster: &Cluster) -> Self {
-        let books = || cluster.nodes.iter().map(|node| &node.book);
-        let cpu = books().map(|book| book.capacity.get(berth_model::names::CPU)).fold(1, i128::max);
-        let cards = books().map(|book| book.cards.len()).fold(1, usize::max);
+        let usages = || cluster.nodes.iter().map(|node| &node.usage);
+        let cpu = usages().map(|usage| usage.capacity.get(names::CPU)).fold(1, i128::max);
+        let cards = usages().map(|usage| usage.cards.len()).fold(1, usize::max);
         Self { cpu: cpu as f32, gpu_milli: cards as f32 * 1000.0 }
     }
 
-    fn share_left(&self, free: Free) -> f32 {
+    fn share_left(&self, free: PolicyInput) -> f32 {
         let gpu_milli: u32 = free.cards.iter().map(|card| card.usable_milli()).sum();
         free.cpu as f32 / self.cpu + gpu_milli as f32 / self.gpu_milli
     }
 }
 
 impl Scorer {
-    pub fn tune(policy: Policy, cluster: &Cluster, mix: &[Arrivals], seen: &Mix) -> Self {
+    pub fn tune(policy: Policy, cluster: &Cluster, mix: &[Arrivals], seen: &WorkloadMix) -> Self {
         match policy {
-            Policy::Room => Self::Room(room::Tables::new(cluster, mix, seen)),
+            Policy::Room => Self::Room(room::ValueTables::new(cluster, mix, seen)),
             Policy::Fgd => Self::Fgd(fgd::Workload::new(cluster.profiles.count(), mix)),
-            Policy::BestFit => Self::BestFit(Largest::of(cluster)),
-            Policy::Spread => Self::Spread(Largest::of(cluster)),
+            Policy::BestFit => Self::BestFit(LargestNode::of(cluster)),
+            Policy::Spread => Self::Spread(LargestNode::of(cluster)),
         }
     }
 
-    pub fn value_of(&self, profile: Profile, room: &Room) -> f32 {
-        self.value(Free { profile, cpu: room.cpu, memory: room.memory, cards: &room.cards })
+    pub fn value_of(&self, profile: Profile, free: &FreeCapacity) -> f32 {
+        self.value(PolicyInput { profile, cpu: free.cpu, memory: free.memory, cards: &free.cards })
     }
 
-    fn value(&self, free: Free) -> f32 {
+    fn value(&self, free: PolicyInput) -> f32 {
         match self {
             Self::Room(tables) => tables.value(free),
             Self::Fgd(workload) => workload.fragmentation(free),
@@ -130,7 +139,7 @@ impl Scorer {
         }
     }
 
-    /// Among one node's fits of equal cost, the lowest wins. They are visited tightest first.
+    /// Breaks a tie among one node's fits, which are visited tightest first. The lowest wins.
     fn tie(&self, fit: &CardFit, visited: usize) -> i64 {
         match self {
             Self::Room(_) | Self::BestFit(_) => visited as i64,
@@ -139,30 +148,33 @@ impl Scorer {
         }
     }
 
-    /// The least cost of putting `need` in a room of `value`, passing `keep` each better fit found.
+    /// The least cost of placing `demand` on a node. `keep` is called with each better fit found.
     pub fn least_cost(
         &self,
-        need: &Need,
-        (profile, room, value): (Profile, &Room, f32),
+        demand: &Demand,
+        ValuedCapacity { profile, free, value }: ValuedCapacity,
         gpu_budget: Option<i128>,
         mut keep: impl FnMut(&CardFit),
     ) -> Option<i64> {
-        if !room.covers(need) {
+        if !free.covers(demand) {
             return None;
         }
-        let (cpu, memory) = (room.cpu - need.cpu, room.memory - need.memory);
-        let takes_one_card = matches!(&need.cards[..], [ask] if ask.count == 1);
-        let has_init_cards = need.has_init_cards();
-        let (mut best, mut visited) = (None, 0);
-        each_fit(&need.cards, &room.cards, &mut |fit| {
-            let quota = || fit.quota_micros(&need.cards, |slot| room.cards[slot].card_mib);
+        let cpu = free.cpu - demand.cpu;
+        let memory = free.memory - demand.memory;
+        let takes_one_card = matches!(&demand.cards[..], [request] if request.count == 1);
+        let has_init_cards = demand.has_init_cards();
+        let mut best = None;
+        let mut visited = 0;
+        each_fit(&demand.cards, &free.cards, &mut |fit| {
+            let quota = || fit.quota_micros(&demand.cards, |slot| free.cards[slot].card_mib);
             if gpu_budget.is_some_and(|budget| quota() > budget) {
                 return ControlFlow::Continue(());
             }
-            let after = self.value(Free { profile, cpu, memory, cards: &fit.left_on(&room.cards) });
+            let after =
+                self.value(PolicyInput { profile, cpu, memory, cards: &fit.left_on(&free.cards) });
             // Init containers reuse their pod's cards, whatever the policy would like.
-            let booked = if has_init_cards { quota() } else { 0 };
-            let rank = (booked, self.cost(value, after), self.tie(fit, visited));
+            let allocated = if has_init_cards { quota() } else { 0 };
+            let rank = (allocated, self.cost(value, after), self.tie(fit, visited));
             if best.is_none_or(|best| rank < best) {
                 best = Some(rank);
                 keep(fit);

@@ -1,4 +1,4 @@
-//! The room policy: a node is worth what the arriving mix could still use of its GPUs.
+//! The `room` policy: a node is worth what the arriving mix could still use of the node's GPUs.
 //!
 //! `docs/packing.md` gives the formulas. The constants are empirical.
 
@@ -7,54 +7,55 @@ use std::collections::BTreeMap;
 use berth_model::cards::{FreeCard, WHOLE_MILLI};
 use smallvec::SmallVec;
 
-use super::{Arrivals, Free};
+use super::{Arrivals, PolicyInput};
 use crate::cluster::Cluster;
-use crate::mix::{Mix, PodKind};
+use crate::mix::{PodKind, WorkloadMix};
 
-/// The least chance of giving up on a hole each time a pod is too big for it.
-const IMPATIENCE_MIN: f64 = 0.02;
-/// How strongly turnover sends pods to fuller nodes, so that emptier ones drain.
+/// The least chance of giving up on a fragment each time a pod is too big for it.
+const GIVE_UP_CHANCE_MIN: f64 = 0.02;
+/// How strongly churn sends pods to fuller nodes, so that emptier nodes drain.
 const DRAIN: f64 = 0.05;
 /// Even a filling cluster prefers the fuller of two nodes that are otherwise as good.
 const DRAIN_MIN: f64 = 0.002;
-/// A small cluster is full before a rare pod comes for a hole: impatience is this over √cards.
-const IMPATIENCE_WHEN_SMALL: f64 = 1.2;
-/// The share of a GPU's value that it keeps when its node has too little CPU or memory to feed it.
-/// Without it, such a node looks worthless and its last CPU is given away.
-const UNFED_VALUE: f32 = 0.3;
+/// A small cluster fills before a rare pod comes for a fragment, so the chance of giving up is at
+/// least this over √cards.
+const GIVE_UP_CHANCE_WHEN_SMALL: f64 = 1.2;
+/// The share of its value that a GPU keeps when its node has too little CPU or memory to use it.
+/// With none, such a node would look worthless and its last CPU would be given away.
+const STARVED_GPU_VALUE: f32 = 0.3;
 /// Arrivals assumed of each size of whole-card pod, so that the first pods do not break up every
 /// large node before a large pod has been seen.
 const ASSUMED_ARRIVALS: f64 = 0.1;
-const LANES: usize = 8;
+const SIMD_LANES: usize = 8;
 const MIB: f32 = 1024.0 * 1024.0;
 /// Stands in for "no limit" without the NaN that infinity times zero would give.
 const UNLIMITED: f32 = 1e12;
 
-/// Eight terms of a node's value, laid out so that they vectorise. Unused lanes weigh nothing.
+/// Eight terms of a node's value, laid out for SIMD. Unused SIMD lanes weigh nothing.
 #[derive(Clone, Default)]
-struct Terms {
-    weight: [f32; LANES],
-    cpu: [f32; LANES],
-    memory: [f32; LANES],
+struct ValueTerms {
+    weight: [f32; SIMD_LANES],
+    cpu: [f32; SIMD_LANES],
+    memory: [f32; SIMD_LANES],
     /// The empty cards that a pod of several whole cards takes; 0 for any other pod.
-    whole_cards: [f32; LANES],
+    whole_cards: [f32; SIMD_LANES],
     /// Just over `1 / whole_cards`.
-    pods_per_card: [f32; LANES],
-    gpu_per_cpu: [f32; LANES],
-    gpu_per_memory: [f32; LANES],
+    pods_per_card: [f32; SIMD_LANES],
+    gpu_per_cpu: [f32; SIMD_LANES],
+    gpu_per_memory: [f32; SIMD_LANES],
 }
 
-pub struct Tables {
-    /// For each size of hole, how much of it the mix will use.
+pub struct ValueTables {
+    /// For each size of fragment, how many thousandths the mix will use.
     fill: Vec<f32>,
-    terms_by_profile: Vec<Vec<Terms>>,
+    terms_by_profile: Vec<Vec<ValueTerms>>,
     drain: f32,
 }
 
-impl Tables {
-    pub fn new(cluster: &Cluster, arrivals: &[Arrivals], seen: &Mix) -> Self {
-        let (unseen, anywhere) =
-            (whole_card_kinds(cluster), vec![Ok(Default::default()); cluster.profiles.count()]);
+impl ValueTables {
+    pub fn new(cluster: &Cluster, arrivals: &[Arrivals], seen: &WorkloadMix) -> Self {
+        let unseen = whole_card_kinds(cluster);
+        let anywhere = vec![Ok(Default::default()); cluster.profiles.count()];
         let unseen: Vec<_> = unseen
             .iter()
             .map(|kind| Arrivals { kind, count: ASSUMED_ARRIVALS, column: &anywhere })
@@ -63,8 +64,8 @@ impl Tables {
             arrivals.iter().chain(&unseen).filter(|arrivals| arrivals.kind.count > 0).collect();
 
         let churn = seen.churn();
-        let smallness = IMPATIENCE_WHEN_SMALL / (cluster.card_count.max(1) as f64).sqrt();
-        let fill = fill_table(seen.shares(), churn.max(smallness).clamp(IMPATIENCE_MIN, 1.0));
+        let smallness = GIVE_UP_CHANCE_WHEN_SMALL / (cluster.card_count.max(1) as f64).sqrt();
+        let fill = fill_table(seen.shares(), churn.max(smallness).clamp(GIVE_UP_CHANCE_MIN, 1.0));
         let drain = ((DRAIN * churn).max(DRAIN_MIN) / 1000.0) as f32;
         let mut tables = Self { fill, terms_by_profile: Vec::new(), drain };
         let weights = tables.weights(cluster, &mix, churn);
@@ -82,28 +83,30 @@ impl Tables {
             / 256.0
     }
 
-    /// A kind weighs more the more it arrives, and the less of the cluster it still fits.
+    /// A kind weighs more the more often it arrives, and the less of the cluster it still fits.
     fn weights(&self, cluster: &Cluster, mix: &[&Arrivals], churn: f64) -> Vec<f64> {
         let mut everywhere = 0.0;
         let mut where_it_fits = vec![0.0; mix.len()];
         for class in cluster.live_classes() {
-            let usable = f64::from(self.usable(&class.room.cards)) * class.nodes.len() as f64;
+            let usable = f64::from(self.usable(&class.free.cards)) * class.nodes.len() as f64;
             if usable == 0.0 {
                 continue;
             }
             everywhere += usable;
-            let mut holes: SmallVec<[u32; 8]> =
-                class.room.cards.iter().map(|c| c.usable_milli()).collect();
-            holes.sort_unstable_by(|a, b| b.cmp(a));
+            let mut fragments: SmallVec<[u32; 8]> =
+                class.free.cards.iter().map(|c| c.usable_milli()).collect();
+            fragments.sort_unstable_by(|a, b| b.cmp(a));
             for (Arrivals { kind, column, .. }, sum) in mix.iter().zip(&mut where_it_fits) {
-                let fits = kind.cpu <= class.room.cpu
-                    && kind.memory <= class.room.memory
-                    && holes.get(kind.count as usize - 1).is_some_and(|hole| *hole >= kind.milli)
+                let fits = kind.cpu <= class.free.cpu
+                    && kind.memory <= class.free.memory
+                    && fragments
+                        .get(kind.count as usize - 1)
+                        .is_some_and(|fragment| *fragment >= kind.milli)
                     && column[class.profile as usize].is_ok();
                 *sum += if fits { usable } else { 0.0 };
             }
         }
-        let share = |arrivals: &&Arrivals| arrivals.count * arrivals.kind.demand().powf(churn);
+        let share = |arrivals: &&Arrivals| arrivals.count * arrivals.kind.total_milli().powf(churn);
         let total: f64 = mix.iter().map(share).sum();
         let scarcity =
             where_it_fits.iter().map(|fitting| (1000.0 + everywhere) / (1000.0 + fitting));
@@ -113,28 +116,31 @@ impl Tables {
             .collect()
     }
 
-    pub(super) fn value(&self, free: Free) -> f32 {
+    pub(super) fn value(&self, free: PolicyInput) -> f32 {
         let usable = self.usable(free.cards);
         if usable == 0.0 {
             return 0.0;
         }
         let whole_cards = free.cards.iter().filter(|card| card.is_empty()).count() as f32;
-        let (cpu, memory) = ((free.cpu as f32).max(1e-3), (free.memory as f32 / MIB).max(1e-3));
+        let cpu = (free.cpu as f32).max(1e-3);
+        let memory = (free.memory as f32 / MIB).max(1e-3);
         let least = |a: f32, b: f32| if a < b { a } else { b };
-        let mut sums = [0.0_f32; LANES];
+        let mut sums = [0.0_f32; SIMD_LANES];
         for terms in &self.terms_by_profile[free.profile as usize] {
             for (lane, sum) in sums.iter_mut().enumerate() {
-                let is_open = (terms.cpu[lane] <= cpu)
+                let fits = (terms.cpu[lane] <= cpu)
                     & (terms.memory[lane] <= memory)
                     & (terms.whole_cards[lane] <= whole_cards);
-                let fed = least(cpu * terms.gpu_per_cpu[lane], memory * terms.gpu_per_memory[lane]);
+                let supported =
+                    least(cpu * terms.gpu_per_cpu[lane], memory * terms.gpu_per_memory[lane]);
                 let in_whole_pods = floor(whole_cards * terms.pods_per_card[lane])
                     * terms.whole_cards[lane]
                     * 1000.0;
                 let offered = if terms.whole_cards[lane] > 0.0 { in_whole_pods } else { usable };
                 let value = terms.weight[lane]
-                    * ((1.0 - UNFED_VALUE) * least(offered, fed) + UNFED_VALUE * offered);
-                *sum += if is_open { value } else { 0.0 };
+                    * ((1.0 - STARVED_GPU_VALUE) * least(offered, supported)
+                        + STARVED_GPU_VALUE * offered);
+                *sum += if fits { value } else { 0.0 };
             }
         }
         sums.iter().sum::<f32>() + self.drain * usable * usable
@@ -150,7 +156,7 @@ fn floor(number: f32) -> f32 {
 /// Pods of 1, 2, 4 and so on whole cards, up to the largest node.
 fn whole_card_kinds(cluster: &Cluster) -> Vec<PodKind> {
     let widest =
-        cluster.live_classes().map(|class| class.room.cards.len() as u32).max().unwrap_or(0);
+        cluster.live_classes().map(|class| class.free.cards.len() as u32).max().unwrap_or(0);
     let counts = (0..).map(|power| 1 << power).take_while(|count| *count <= widest);
     counts
         .map(|count| PodKind {
@@ -163,32 +169,41 @@ fn whole_card_kinds(cluster: &Cluster) -> Vec<PodKind> {
         .collect()
 }
 
-fn fill_table(shares: &BTreeMap<u32, f64>, impatience: f64) -> Vec<f32> {
+fn fill_table(shares: &BTreeMap<u32, f64>, give_up_chance: f64) -> Vec<f32> {
     let total: f64 = shares.values().sum();
     let shares: Vec<(usize, f64)> =
         shares.iter().map(|(size, count)| (*size as usize, count / total)).collect();
     let mut fill = vec![0.0_f64; WHOLE_MILLI as usize + 1];
-    for hole in 1..fill.len() {
-        let (mut fitting, mut used, mut if_split) = (0.0, 0.0, 0.0_f64);
-        for &(size, share) in shares.iter().take_while(|(size, _)| *size <= hole) {
+    for fragment in 1..fill.len() {
+        let mut fitting = 0.0;
+        let mut used = 0.0;
+        let mut if_split = 0.0_f64;
+        for &(size, share) in shares.iter().take_while(|(size, _)| *size <= fragment) {
             fitting += share;
-            used += share * (size as f64 + fill[hole - size]);
-            if_split = if_split.max(fill[size] + fill[hole - size]);
+            used += share * (size as f64 + fill[fragment - size]);
+            if_split = if_split.max(fill[size] + fill[fragment - size]);
         }
-        // A hole is worth at least its two parts, or a pod would pass over an exact fit.
-        fill[hole] = (used / (fitting + impatience * (1.0 - fitting))).max(if_split);
+        // A fragment is worth at least its two parts, or a pod would pass over an exact fit.
+        fill[fragment] = (used / (fitting + give_up_chance * (1.0 - fitting))).max(if_split);
     }
     fill.into_iter().map(|used| used as f32).collect()
 }
 
-/// A kind's CPU, memory, cards and share of each.
-type Size = (i64, i64, u32, u32);
+/// A [`PodKind`] without its constraints.
+#[derive(Clone, Copy, PartialEq)]
+struct Size {
+    cpu: i64,
+    memory: i64,
+    count: u32,
+    milli: u32,
+}
 
-fn terms_for(profile: usize, mix: &[&Arrivals], weights: &[f64]) -> Vec<Terms> {
+fn terms_for(profile: usize, mix: &[&Arrivals], weights: &[f64]) -> Vec<ValueTerms> {
     // Kinds that differ only in the nodes they accept make one term.
     let mut merged: Vec<(Size, f64)> = Vec::new();
     for (Arrivals { kind, column, .. }, weight) in mix.iter().zip(weights) {
-        let size = (kind.cpu, kind.memory, kind.count, kind.milli);
+        let size =
+            Size { cpu: kind.cpu, memory: kind.memory, count: kind.count, milli: kind.milli };
         match merged.last_mut() {
             _ if column[profile].is_err() => {}
             Some((last, sum)) if *last == size => *sum += weight,
@@ -196,13 +211,15 @@ fn terms_for(profile: usize, mix: &[&Arrivals], weights: &[f64]) -> Vec<Terms> {
         }
     }
     let lay_out = |chunk: &[(Size, f64)]| {
-        let mut terms = Terms::default();
-        for (lane, &((cpu, memory, count, milli), weight)) in chunk.iter().enumerate() {
-            let (cpu, memory, demand) =
-                (cpu as f32, memory as f32 / MIB, count as f32 * milli as f32);
+        let mut terms = ValueTerms::default();
+        for (lane, &(Size { cpu, memory, count, milli }, weight)) in chunk.iter().enumerate() {
+            let cpu = cpu as f32;
+            let memory = memory as f32 / MIB;
+            let demand = count as f32 * milli as f32;
             terms.weight[lane] = weight as f32;
             terms.pods_per_card[lane] = 1.0001 / count as f32;
-            (terms.cpu[lane], terms.memory[lane]) = (cpu, memory);
+            terms.cpu[lane] = cpu;
+            terms.memory[lane] = memory;
             terms.whole_cards[lane] =
                 if count > 1 && milli == WHOLE_MILLI { count as f32 } else { 0.0 };
             terms.gpu_per_cpu[lane] = (demand / cpu).min(UNLIMITED);
@@ -210,5 +227,5 @@ fn terms_for(profile: usize, mix: &[&Arrivals], weights: &[f64]) -> Vec<Terms> {
         }
         terms
     };
-    merged.chunks(LANES).map(lay_out).collect()
+    merged.chunks(SIMD_LANES).map(lay_out).collect()
 }

@@ -6,7 +6,7 @@ use std::hash::Hash;
 
 use berth_model::HashMap;
 
-/// A place in line. The lowest goes first; arrivals are unique, so no two are equal.
+/// A position in a queue. The lowest goes first. Arrivals are unique, so no two ranks are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     priority: Reverse<i32>,
@@ -27,47 +27,47 @@ impl Rank {
     }
 }
 
-/// Contenders in order of their first waiting item. Those that cannot go are kept out of it, so
-/// finding who is next never looks at them.
+/// Keys, such as lanes and gangs, in order of each key's first waiting item. A key that cannot go
+/// is kept out, so finding the next item never looks at that key.
 #[derive(Debug)]
-pub struct Line<K> {
+pub struct PendingQueue<K> {
     by_rank: BTreeMap<Rank, K>,
     ranks: HashMap<K, Rank>,
 }
 
-impl<K> Default for Line<K> {
+impl<K> Default for PendingQueue<K> {
     fn default() -> Self {
         Self { by_rank: BTreeMap::new(), ranks: HashMap::default() }
     }
 }
 
-impl<K: Clone + Eq + Hash> Line<K> {
-    /// Joins the line, or moves within it.
-    pub fn enter(&mut self, contender: K, rank: Rank) {
-        self.leave(&contender);
-        self.ranks.insert(contender.clone(), rank);
-        if let Some(displaced) = self.by_rank.insert(rank, contender) {
-            // Its first item has passed to the newcomer, so its own rank is about to be restated.
+impl<K: Clone + Eq + Hash> PendingQueue<K> {
+    /// Adds `key`, or changes its rank.
+    pub fn insert(&mut self, key: K, rank: Rank) {
+        self.remove(&key);
+        self.ranks.insert(key.clone(), rank);
+        if let Some(displaced) = self.by_rank.insert(rank, key) {
+            // The displaced key's first item has moved to `key`, so a new rank will follow.
             self.ranks.remove(&displaced);
         }
     }
 
-    pub fn leave(&mut self, contender: &K) {
-        if let Some(rank) = self.ranks.remove(contender) {
+    pub fn remove(&mut self, key: &K) {
+        if let Some(rank) = self.ranks.remove(key) {
             self.by_rank.remove(&rank);
         }
     }
 
-    pub fn contenders(&self) -> impl Iterator<Item = (Rank, &K)> {
-        self.by_rank.iter().map(|(rank, contender)| (*rank, contender))
+    pub fn iter(&self) -> impl Iterator<Item = (Rank, &K)> {
+        self.by_rank.iter().map(|(rank, key)| (*rank, key))
     }
 
     pub fn is_empty(&self) -> bool {
         self.by_rank.is_empty()
     }
 
-    /// Every contender's items, merged in rank order. `items` gives one contender's, in order, and
-    /// is called only once that contender's turn has come.
+    /// Every key's items, merged in rank order. `items` gives one key's items in order, and is
+    /// called only once the key's first item is due.
     pub fn in_order<'a, T, I>(
         &'a self,
         mut items: impl FnMut(&'a K) -> I,
@@ -79,16 +79,20 @@ impl<K: Clone + Eq + Hash> Line<K> {
         let mut opened: Vec<std::iter::Peekable<I>> = Vec::new();
         let mut heads: BinaryHeap<Reverse<(Rank, usize)>> = BinaryHeap::new();
         std::iter::from_fn(move || {
-            while let Some((_, contender)) = unopened
+            while let Some((_, key)) = unopened
                 .next_if(|(rank, _)| heads.peek().is_none_or(|Reverse((head, _))| *rank < head))
             {
-                let mut items = items(contender).peekable();
-                heads.extend(items.peek().map(|(rank, _)| Reverse((*rank, opened.len()))));
+                let mut items = items(key).peekable();
+                if let Some((rank, _)) = items.peek() {
+                    heads.push(Reverse((*rank, opened.len())));
+                }
                 opened.push(items);
             }
             let Reverse((_, from)) = heads.pop()?;
             let item = opened[from].next()?;
-            heads.extend(opened[from].peek().map(|(rank, _)| Reverse((*rank, from))));
+            if let Some((rank, _)) = opened[from].peek() {
+                heads.push(Reverse((*rank, from)));
+            }
             Some(item)
         })
     }
@@ -98,17 +102,15 @@ impl<K: Clone + Eq + Hash> Line<K> {
 mod tests {
     use super::*;
 
-    fn order(contenders: &[&[(&'static str, i32, i64)]]) -> Vec<&'static str> {
+    fn order(lanes: &[&[(&'static str, i32, i64)]]) -> Vec<&'static str> {
         let ranked = |&(name, priority, arrival): &(&'static str, i32, i64)| {
             (Rank::new(priority, arrival), name)
         };
-        let mut line = Line::default();
-        for (number, items) in contenders.iter().enumerate() {
-            line.enter(number, ranked(&items[0]).0);
+        let mut pending = PendingQueue::default();
+        for (number, items) in lanes.iter().enumerate() {
+            pending.insert(number, ranked(&items[0]).0);
         }
-        line.in_order(|&number| contenders[number].iter().map(ranked))
-            .map(|(_, name)| name)
-            .collect()
+        pending.in_order(|&number| lanes[number].iter().map(ranked)).map(|(_, name)| name).collect()
     }
 
     #[test]
@@ -118,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn contenders_items_are_interleaved_by_rank() {
+    fn the_items_of_different_keys_are_interleaved_by_rank() {
         let lanes: [&[_]; 2] =
             [&[("a1", 5, 4), ("a2", 0, 1), ("a3", 0, 5)], &[("b1", 0, 0), ("b2", 0, 2)]];
         assert_eq!(order(&lanes), ["a1", "b1", "a2", "b2", "a3"]);
