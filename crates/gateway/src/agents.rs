@@ -135,7 +135,7 @@ pub async fn desired_state(
         .run_until_cancelled(timeout_at(deadline, last_sent.changes.changed()))
         .await
     {
-        let (node, desired) = tokio::join!(find(), ledger.orders(last_sent.node));
+        let (node, desired) = tokio::join!(find(), ledger.desired_state(last_sent.node));
         if node? != last_sent.node {
             return Ok(response);
         }

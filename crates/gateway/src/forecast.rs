@@ -10,7 +10,9 @@ use berth_model::access::{Caller, TokenRole};
 use berth_model::names;
 use berth_model::object::Object;
 use berth_model::snapshot::Snapshot;
-use berth_simulator::ForecastOptions;
+use berth_planner::Policy;
+use berth_settings::{AllocatorSettings, PackingPolicy};
+use berth_simulator::{ForecastOptions, Options};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -25,6 +27,16 @@ pub const PER_TOKEN: usize = 2;
 /// The real time that a forecast may spend on simulating the future.
 const SIMULATE_FOR: Duration = Duration::from_secs(2);
 const PERMIT_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub fn allocator_options(settings: &AllocatorSettings) -> Options {
+    let policy = match settings.policy {
+        PackingPolicy::Room => Policy::Room,
+        PackingPolicy::BestFit => Policy::BestFit,
+        PackingPolicy::Spread => Policy::Spread,
+        PackingPolicy::Fgd => Policy::Fgd,
+    };
+    Options { policy, reservation_percent: settings.reservation_percent, ..Options::default() }
+}
 
 impl Gateway {
     pub async fn with_snapshot<T: Send + 'static>(

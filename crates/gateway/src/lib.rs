@@ -141,7 +141,7 @@ async fn start_tasks(
         long_reads: ConcurrencyLimit::new(lists::LONG_READS_MAX, lists::READS_PER_TOKEN),
         forecasts: ConcurrencyLimit::new(forecast::CONCURRENT_MAX, forecast::PER_TOKEN),
         writes: ConcurrencyLimit::new(staged_write::CONCURRENT_MAX, staged_write::PER_TOKEN),
-        options: berth_simulator::Options::of(all_settings),
+        options: forecast::allocator_options(&all_settings.allocator),
         watches: ConcurrencyLimit::new(
             tokio::sync::Semaphore::MAX_PERMITS,
             watch::WATCHES_PER_TOKEN,

@@ -60,7 +60,7 @@ pub async fn top(
     Extension(session): Extension<Session>,
 ) -> Result<Json<Vec<NodeTop>>, ApiError> {
     let caller = session.require(&TokenRole::PEOPLE, "see what is in use")?;
-    let mut nodes = gateway.ledger.node_use().await?;
+    let mut nodes = gateway.ledger.node_metrics().await?;
     for (_, usage) in &mut nodes {
         usage.pods.retain(|pod| caller.check_namespace(&pod.namespace).is_ok());
     }

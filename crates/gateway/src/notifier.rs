@@ -51,13 +51,13 @@ impl Notifier {
         ledger: Ledger,
         mut notifications: NotificationListener,
     ) {
-        let mut feed = ledger.stirs();
+        let mut feed = ledger.change_feed();
         let is_pod = |subject: &Subject| matches!(subject, Subject::Pod(_));
         loop {
             notifications.wait(POLL_EVERY).await;
             let subscribed = self.subscribed();
             if subscribed.is_empty() {
-                feed = ledger.stirs();
+                feed = ledger.change_feed();
                 continue;
             }
             let with_pods = subscribed.iter().any(is_pod);

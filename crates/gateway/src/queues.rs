@@ -5,7 +5,7 @@ use axum::http::HeaderMap;
 use axum::{Extension, Json};
 use berth_api::{QueueAction, WriteResponse};
 use berth_bus::Topic;
-use berth_ledger::Asker;
+use berth_ledger::RequestId;
 use berth_manifest::check_name;
 use berth_model::access::TokenRole;
 use berth_model::queue::QueueMode;
@@ -36,7 +36,7 @@ pub async fn set_mode(
         QueueAction::Resume => QueueMode::Active,
     };
     let request =
-        Asker { actor: &caller.name, call: Some(writes::request_id(caller, &headers, " mode")?) };
+        RequestId { actor: &caller.name, id: Some(writes::request_id(caller, &headers, " mode")?) };
     let change = match berth_submission::set_queue_mode(&gateway.ledger, &name, mode, request).await
     {
         Ok(Change::NotFound) => Err(ApiError::not_found(format!("queue {name:?} was not found"))),

@@ -85,7 +85,7 @@ impl Gateway {
         let permit = self.long_read(caller).await?;
         let ledger = self.ledger.clone();
         let read =
-            async move { ledger.usage(period.start, period.end, namespaces.as_deref()).await };
+            async move { ledger.gpu_time(period.start, period.end, namespaces.as_deref()).await };
         Ok(permit.run(read).await?)
     }
 }

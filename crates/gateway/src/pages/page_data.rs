@@ -10,7 +10,8 @@ use axum::http::StatusCode;
 use berth_api::Explanation;
 use berth_dashboard::ClusterState;
 use berth_dashboard::queues::{PENDING_PODS_MAX, PendingByQueue};
-use berth_ledger::{Feed, Interest, Ledger};
+use berth_ledger::{Feed, Ledger, Overview};
+use berth_lifecycle::feed::Interest;
 use berth_model::HashMap;
 use berth_model::access::Caller;
 use berth_model::changes::NodeState;
@@ -70,7 +71,7 @@ impl Gateway {
         known.extend(changes.nodes.into_iter().map(|node| (node.id, node)));
         let mut nodes: Vec<NodeState> = known.values().cloned().collect();
         let shapes = self.ledger.recent_shapes(TYPICAL_PODS).await?;
-        let (queues, reserved, faults) = self.ledger.standings().await?;
+        let Overview { queues, reserved, card_faults: faults } = self.ledger.overview().await?;
         let finish = move || {
             nodes.sort_by_cached_key(|node| berth_dashboard::natural_order(&node.spec.name));
             let gpus = berth_planner::gpu_usage_by_model(
