@@ -12,7 +12,7 @@ use crate::placement::Placement;
 use crate::pod::PodUid;
 use crate::time::Timestamp;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ReservationId(pub Uuid);
 
 impl ReservationId {
