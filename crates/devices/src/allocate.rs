@@ -3,31 +3,31 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use berth_model::cards::ContainerRole;
+use berth_model::names;
 use berth_model::node_info::Health;
 use berth_model::run::{DeviceAllocation, RunId, RunOptions};
-use berth_model::names;
 
-use crate::manager::{Device, Holder, Manager};
+use crate::manager::{Device, Manager, PodDevices};
 use crate::plugin::Plugin;
 
 #[derive(Clone, Debug)]
-pub struct PodAsk {
+pub struct PodRequest {
     pub id: RunId,
     pub namespace: String,
     pub name: String,
-    /// In the order in which they start.
-    pub containers: Vec<ContainerAsk>,
-    /// The NUMA nodes on which it would rather have its devices.
+    /// In start order.
+    pub containers: Vec<ContainerRequest>,
+    /// The NUMA nodes on which the pod prefers to have its devices.
     pub numa: BTreeSet<i64>,
 }
 
 #[derive(Clone, Debug)]
-pub struct ContainerAsk {
+pub struct ContainerRequest {
     pub name: String,
     pub role: ContainerRole,
-    /// Counts of the resources whose devices are chosen here.
+    /// Counts of the resources whose devices the manager chooses.
     pub limits: BTreeMap<String, usize>,
-    /// The allocator chose these, so no preference is asked for.
+    /// The cards that the allocator chose, so no plugin is asked for a preference.
     pub cards: Vec<String>,
 }
 
@@ -46,107 +46,114 @@ pub enum AllocationError {
 
 type Ids = BTreeSet<String>;
 
-impl PodAsk {
-    pub fn holding(&self, allocations: Vec<DeviceAllocation>) -> Holder {
-        let lasting = self.containers.iter().filter(|own| own.role != ContainerRole::Init);
-        let containers = lasting.map(|own| own.name.clone()).collect();
-        Holder {
+impl PodRequest {
+    pub fn with_allocations(&self, allocations: Vec<DeviceAllocation>) -> PodDevices {
+        let long_running =
+            self.containers.iter().filter(|container| container.role != ContainerRole::Init);
+        PodDevices {
             namespace: self.namespace.clone(),
             name: self.name.clone(),
-            containers,
+            containers: long_running.map(|container| container.name.clone()).collect(),
             allocations,
         }
     }
 }
 
+/// One container's request for one resource.
+struct ResourceRequest<'a> {
+    pod: &'a PodRequest,
+    container: &'a ContainerRequest,
+    resource: &'a str,
+    count: usize,
+}
+
 impl Manager {
     /// Asking again gives the same devices, and calls no plugin.
-    pub async fn allocate(&self, pod: &PodAsk) -> Result<Vec<DeviceAllocation>, AllocationError> {
-        let counted =
-            pod.containers.iter().flat_map(|own| &own.limits).filter(|(_, count)| **count > 0);
-        let resources: BTreeSet<&String> = counted.map(|(resource, _)| resource).collect();
-        let mut turns = Vec::new();
+    pub async fn allocate(
+        &self,
+        pod: &PodRequest,
+    ) -> Result<Vec<DeviceAllocation>, AllocationError> {
+        let limits = pod.containers.iter().flat_map(|container| &container.limits);
+        let resources: BTreeSet<&String> =
+            limits.filter(|(_, count)| **count > 0).map(|(resource, _)| resource).collect();
+        let mut locks = Vec::new();
         for resource in resources {
-            let turn = self.state().turn_at(resource);
-            turns.push(turn.lock_owned().await);
+            let lock = self.state().resource_lock(resource);
+            locks.push(lock.lock_owned().await);
         }
-        let mut all = self
-            .state()
-            .holders
-            .get(&pod.id)
-            .map(|own| own.allocations.clone())
-            .unwrap_or_default();
+        let mut allocations = self.state().allocations_of(pod.id).to_vec();
+        // By resource, the devices of init containers, which later containers may use again.
         let mut reusable: BTreeMap<&str, Ids> = BTreeMap::new();
         for container in &pod.containers {
-            let cards = Some((names::GPU, container.cards.len()));
-            let limits = container
-                .limits
-                .iter()
-                .map(|(resource, count)| (resource.as_str(), *count))
-                .chain(cards);
-            for (resource, count) in limits.collect::<BTreeMap<_, _>>() {
-                let pool = reusable.entry(resource).or_default();
-                let ids = match all
-                    .iter()
-                    .find(|own| own.container == container.name && own.resource == resource)
-                {
-                    Some(known) if known.ids.len() == count => known.ids.clone(),
-                    Some(known) => {
+            let limits = container.limits.iter().map(|(name, count)| (name.as_str(), *count));
+            let mut counts: BTreeMap<&str, usize> = limits.collect();
+            counts.insert(names::GPU, container.cards.len());
+            for (resource, count) in counts {
+                let reusable = reusable.entry(resource).or_default();
+                let existing = allocations.iter().find(|allocation| {
+                    allocation.container == container.name && allocation.resource == resource
+                });
+                let ids = match existing {
+                    Some(existing) if existing.ids.len() == count => existing.ids.clone(),
+                    Some(existing) => {
                         return Err(AllocationError::Changed {
                             resource: resource.into(),
-                            from: known.ids.len(),
+                            from: existing.ids.len(),
                             to: count,
                         });
                     }
                     None if count == 0 => continue,
                     None => {
-                        let made = self
-                            .allocate_one((pod, &all), container, (resource, count), pool)
-                            .await?;
-                        all.push(made.clone());
-                        made.ids
+                        let request = ResourceRequest { pod, container, resource, count };
+                        let allocation = self.allocate_one(request, &allocations, reusable).await?;
+                        allocations.push(allocation.clone());
+                        allocation.ids
                     }
                 };
                 match container.role {
-                    ContainerRole::Init => pool.extend(ids),
-                    _ => pool.retain(|id| !ids.contains(id)),
+                    ContainerRole::Init => reusable.extend(ids),
+                    _ => reusable.retain(|id| !ids.contains(id)),
                 }
             }
-            let own =
-                all.iter().filter(|own| own.container == container.name).map(|own| &own.options);
-            crate::options::merged(own).map_err(|cause| AllocationError::Conflict {
-                container: container.name.clone(),
-                cause,
+            crate::options::merge(&allocations, &container.name).map_err(|cause| {
+                AllocationError::Conflict { container: container.name.clone(), cause }
             })?;
         }
-        // Nothing was marked until now, so a failure or a cancellation leaves nothing behind.
-        self.restore(pod.id, pod.holding(all.clone()));
-        Ok(all)
+        // Nothing was recorded until now, so a failure or a cancellation leaves nothing behind.
+        self.restore(pod.id, pod.with_allocations(allocations.clone()));
+        Ok(allocations)
     }
 
+    /// `pending` has the pod's allocations so far, which the manager has yet to record.
     async fn allocate_one(
         &self,
-        (pod, so_far): (&PodAsk, &[DeviceAllocation]),
-        container: &ContainerAsk,
-        (resource, count): (&str, usize),
-        pool: &Ids,
+        ResourceRequest { pod, container, resource, count }: ResourceRequest<'_>,
+        pending: &[DeviceAllocation],
+        reusable: &Ids,
     ) -> Result<DeviceAllocation, AllocationError> {
-        let (mut free, mut plugin) = {
+        let mut free;
+        let mut plugin;
+        {
             let state = self.state();
-            let mut free = state.devices_of(resource).cloned().unwrap_or_default();
+            free = state.devices_of(resource).cloned().unwrap_or_default();
             free.retain(|_, device| device.health == Health::Healthy);
-            let held = state.holders.values().flat_map(|holder| &holder.allocations).chain(so_far);
-            let held = held.filter(|own| own.resource == resource && resource != names::GPU);
-            held.flat_map(|own| &own.ids).for_each(|id| drop(free.remove(id)));
-            (free, state.resources.get(resource).and_then(|known| known.plugin.clone()))
-        };
-        let of_plugin = |cause| AllocationError::Plugin { resource: resource.to_owned(), cause };
-        let mut taken = Ids::new();
+            for allocation in state.pods.values().flat_map(|pod| &pod.allocations).chain(pending) {
+                // Pods may share a card.
+                if allocation.resource == resource && resource != names::GPU {
+                    for id in &allocation.ids {
+                        free.remove(id);
+                    }
+                }
+            }
+            plugin = state.resources.get(resource).and_then(|known| known.plugin.clone());
+        }
+        let plugin_error = |cause| AllocationError::Plugin { resource: resource.to_owned(), cause };
+        let mut chosen = Ids::new();
         match resource {
             names::GPU => free.retain(|id, _| container.cards.contains(id)),
-            _ => taken.extend(pool.iter().take(count).cloned()),
+            _ => chosen.extend(reusable.iter().take(count).cloned()),
         }
-        let requested = count - taken.len();
+        let requested = count - chosen.len();
         if free.len() < requested {
             return Err(AllocationError::Unavailable {
                 resource: resource.to_owned(),
@@ -156,14 +163,14 @@ impl Manager {
         }
         let ids: Vec<String> = match resource {
             names::GPU => container.cards.clone(),
-            _ => choose(taken, &free, count, &pod.numa, plugin.as_mut())
+            _ => choose(chosen, &free, count, &pod.numa, plugin.as_mut())
                 .await
-                .map_err(of_plugin)?
+                .map_err(plugin_error)?
                 .into_iter()
                 .collect(),
         };
         let options = match &mut plugin {
-            Some(plugin) => plugin.allocate(&ids).await.map_err(of_plugin)?,
+            Some(plugin) => plugin.allocate(&ids).await.map_err(plugin_error)?,
             None if resource == names::GPU => RunOptions::default(),
             None => RunOptions {
                 envs: [("NVIDIA_VISIBLE_DEVICES".to_owned(), ids.join(","))].into(),
@@ -179,35 +186,37 @@ impl Manager {
     }
 }
 
-/// Adds to `taken`: devices on the `hint`ed NUMA nodes first, then the plugin's preference, then the lowest ids.
+/// Adds to `chosen` until there are `count`: devices on the NUMA nodes of `numa_hint` first, then the
+/// plugin's preference, then the lowest ids.
 async fn choose(
-    mut taken: Ids,
+    mut chosen: Ids,
     free: &BTreeMap<String, Device>,
-    size: usize,
-    hint: &BTreeSet<i64>,
+    count: usize,
+    numa_hint: &BTreeSet<i64>,
     plugin: Option<&mut Plugin>,
 ) -> Result<Ids, String> {
-    let those = |is_wanted: &dyn Fn(&Device) -> bool| -> Ids {
+    let ids_where = |is_wanted: &dyn Fn(&Device) -> bool| -> Ids {
         free.iter().filter(|(_, device)| is_wanted(device)).map(|(id, _)| id.clone()).collect()
     };
-    let aligned = those(&|device| !device.numa.is_disjoint(hint));
-    let candidates: Vec<String> = if size - taken.len() < aligned.len() {
+    let aligned = ids_where(&|device| !device.numa.is_disjoint(numa_hint));
+    let candidates: Vec<String> = if count - chosen.len() < aligned.len() {
         aligned.into_iter().collect()
     } else {
-        taken.extend(aligned);
-        let unaligned = those(&|device| !device.numa.is_empty() && device.numa.is_disjoint(hint));
-        unaligned.into_iter().chain(those(&|device| device.numa.is_empty())).collect()
+        chosen.extend(aligned);
+        let unaligned =
+            ids_where(&|device| !device.numa.is_empty() && device.numa.is_disjoint(numa_hint));
+        unaligned.into_iter().chain(ids_where(&|device| device.numa.is_empty())).collect()
     };
     let available: Ids = candidates.iter().cloned().collect();
-    let mut preferred = match plugin.filter(|_| taken.len() < size) {
-        Some(plugin) => plugin.preferred(available.clone(), &taken, size).await?,
+    let mut preferred = match plugin.filter(|_| chosen.len() < count) {
+        Some(plugin) => plugin.preferred(available.clone(), &chosen, count).await?,
         None => Vec::new(),
     };
     preferred.retain(|id| available.contains(id));
     for id in preferred.into_iter().chain(candidates) {
-        if taken.len() < size {
-            taken.insert(id);
+        if chosen.len() < count {
+            chosen.insert(id);
         }
     }
-    Ok(taken)
+    Ok(chosen)
 }

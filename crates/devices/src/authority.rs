@@ -9,7 +9,7 @@ use loona_hpack::{Decoder, Encoder};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const PREFACE_BYTES: usize = 24;
-/// HTTP/2's default, which the server does not raise. It bounds a whole header block too.
+/// HTTP/2's default, which the server does not raise. The same limit applies to a whole header block.
 const FRAME_BYTES_MAX: usize = 16_384;
 const TABLE_BYTES_MAX: usize = 4096;
 const HEADERS: u8 = 0x1;
@@ -33,10 +33,13 @@ fn malformed() -> Error {
 impl Frame {
     async fn read(from: &mut (impl AsyncRead + Unpin)) -> Result<Self> {
         let [high, middle, low, kind] = from.read_u32().await?.to_be_bytes();
-        let (flags, stream) = (from.read_u8().await?, from.read_u32().await?);
+        let flags = from.read_u8().await?;
+        let stream = from.read_u32().await?;
         let length = u32::from_be_bytes([0, high, middle, low]) as usize;
-        let mut payload =
-            vec![0; Some(length).filter(|own| *own <= FRAME_BYTES_MAX).ok_or_else(malformed)?];
+        if length > FRAME_BYTES_MAX {
+            return Err(malformed());
+        }
+        let mut payload = vec![0; length];
         from.read_exact(&mut payload).await?;
         Ok(Self { kind, flags, stream, payload })
     }
@@ -46,7 +49,7 @@ impl Frame {
         [&length[1..], &[self.kind, self.flags], &self.stream.to_be_bytes(), &self.payload].concat()
     }
 
-    /// Of a HEADERS frame: without its padding and priority.
+    /// The payload of a HEADERS frame, without padding and priority.
     fn header_block(&self) -> Option<&[u8]> {
         let (padding, rest) = match self.flags & PADDED {
             0 => (&0, &self.payload[..]),
@@ -62,16 +65,18 @@ pub async fn rewrite(
     client: impl AsyncRead + Unpin,
     mut server: impl AsyncWrite + Unpin,
 ) -> Result<()> {
-    let (mut client, mut preface) = (tokio::io::BufReader::new(client), [0; PREFACE_BYTES]);
+    let mut client = tokio::io::BufReader::new(client);
+    let mut preface = [0; PREFACE_BYTES];
     client.read_exact(&mut preface).await?;
     server.write_all(&preface).await?;
-    let (mut decoder, mut encoder) = (Decoder::new(), Encoder::new());
+    let mut decoder = Decoder::new();
+    let mut encoder = Encoder::new();
     decoder.set_max_allowed_table_size(TABLE_BYTES_MAX);
     loop {
         let mut frame = Frame::read(&mut client).await?;
         if frame.kind == HEADERS {
-            let (mut block, mut flags) =
-                (frame.header_block().ok_or_else(malformed)?.to_vec(), frame.flags);
+            let mut block = frame.header_block().ok_or_else(malformed)?.to_vec();
+            let mut flags = frame.flags;
             while flags & END_HEADERS == 0 {
                 let next = Frame::read(&mut client).await?;
                 if next.kind != CONTINUATION || block.len() + next.payload.len() > FRAME_BYTES_MAX {
@@ -81,13 +86,14 @@ pub async fn rewrite(
                 flags = next.flags;
             }
             let headers = decoder.decode(&block).map_err(|_| malformed())?;
-            let mended = headers.iter().map(|(name, value)| match &name[..] {
+            let rewritten = headers.iter().map(|(name, value)| match &name[..] {
                 b":authority" => (&name[..], &b"localhost"[..]),
                 _ => (&name[..], &value[..]),
             });
-            frame.payload = Some(encoder.encode(mended))
-                .filter(|own| own.len() <= FRAME_BYTES_MAX)
-                .ok_or_else(malformed)?;
+            frame.payload = encoder.encode(rewritten);
+            if frame.payload.len() > FRAME_BYTES_MAX {
+                return Err(malformed());
+            }
             frame.flags = frame.flags & END_STREAM | END_HEADERS;
         }
         server.write_all(&frame.bytes()).await?;

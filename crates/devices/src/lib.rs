@@ -1,8 +1,8 @@
 //! A device manager, as the kubelet's: unmodified Kubernetes device plugins register with it.
 //!
 //! A [`Manager`] knows which devices there are, and which pod has each. [`Sockets`] let plugins and
-//! monitoring tools reach it. Without them it is the manager that does nothing, but for the devices
-//! that the agent offers by itself.
+//! monitoring tools reach it. Without sockets, a manager has only the built-in devices, which the
+//! agent finds with no plugin.
 
 mod allocate;
 mod authority;
@@ -10,16 +10,17 @@ mod manager;
 mod options;
 mod plugin;
 mod pod_resources;
+mod registration;
 mod server;
 mod sockets;
 mod transport;
 mod watcher;
 
-pub use allocate::{AllocationError, ContainerAsk, PodAsk};
-pub use manager::{Capacity, Device, Holder, Manager};
+pub use allocate::{AllocationError, ContainerRequest, PodRequest};
+pub use manager::{Capacity, Device, Manager, PodDevices};
 pub use pod_resources::list_pod_resources;
 pub use server::PluginServer;
-pub use sockets::{Dirs, Sockets};
+pub use sockets::{SocketDirs, Sockets};
 pub use transport::connect;
 
 /// The messages of `proto/kubelet`.

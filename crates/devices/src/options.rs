@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::run::{HostDevice, HostMount, RunOptions};
+use berth_model::run::{DeviceAllocation, HostDevice, HostMount, RunOptions};
 
 use crate::pb::plugin::ContainerAllocateResponse;
 
@@ -19,13 +19,13 @@ fn add<T: PartialEq>(
 }
 
 fn absolute(path: String) -> Result<String, String> {
-    match path.starts_with('/') && !path.contains('\0') {
-        true => Ok(path),
-        false => Err(format!("the path {path:?} is not absolute")),
+    if !path.starts_with('/') || path.contains('\0') {
+        return Err(format!("the path {path:?} is not absolute"));
     }
+    Ok(path)
 }
 
-pub fn checked(answer: ContainerAllocateResponse) -> Result<RunOptions, String> {
+pub fn parse(answer: ContainerAllocateResponse) -> Result<RunOptions, String> {
     let is_bad = |(name, value): &(&String, &String)| {
         name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
     };
@@ -63,18 +63,31 @@ pub fn checked(answer: ContainerAllocateResponse) -> Result<RunOptions, String> 
     Ok(options)
 }
 
-/// `None` if there are none.
-pub fn merged<'a>(all: impl Iterator<Item = &'a RunOptions>) -> Result<Option<RunOptions>, String> {
-    let mut sum: Option<RunOptions> = None;
-    for own in all.cloned() {
-        let sum = sum.get_or_insert_default();
-        own.envs.into_iter().try_for_each(|entry| add(&mut sum.envs, "variable", entry))?;
-        own.mounts.into_iter().try_for_each(|entry| add(&mut sum.mounts, "mount", entry))?;
-        own.devices.into_iter().try_for_each(|entry| add(&mut sum.devices, "device", entry))?;
-        own.annotations
-            .into_iter()
-            .try_for_each(|entry| add(&mut sum.annotations, "annotation", entry))?;
-        sum.cdi_devices.extend(own.cdi_devices);
+fn add_all<T: Clone + PartialEq>(
+    all: &mut BTreeMap<String, T>,
+    kind: &str,
+    entries: &BTreeMap<String, T>,
+) -> Result<(), String> {
+    for (key, value) in entries {
+        add(all, kind, (key.clone(), value.clone()))?;
     }
-    Ok(sum)
+    Ok(())
+}
+
+/// The options of all of `container`'s allocations. `None` if the container has no allocation.
+pub fn merge(
+    allocations: &[DeviceAllocation],
+    container: &str,
+) -> Result<Option<RunOptions>, String> {
+    let mut merged: Option<RunOptions> = None;
+    for allocation in allocations.iter().filter(|allocation| allocation.container == container) {
+        let options = &allocation.options;
+        let merged = merged.get_or_insert_default();
+        add_all(&mut merged.envs, "variable", &options.envs)?;
+        add_all(&mut merged.mounts, "mount", &options.mounts)?;
+        add_all(&mut merged.devices, "device", &options.devices)?;
+        add_all(&mut merged.annotations, "annotation", &options.annotations)?;
+        merged.cdi_devices.extend(options.cdi_devices.iter().cloned());
+    }
+    Ok(merged)
 }

@@ -11,9 +11,10 @@ use tonic::{Response, Status, Streaming};
 
 use crate::pb::plugin::device_plugin_client::DevicePluginClient;
 use crate::pb::plugin::*;
+use crate::transport::{call_within, connect_within};
 
 /// Kubernetes' own limit, which plugins count on.
-const PRE_START_WITHIN: Duration = Duration::from_secs(30);
+const PRE_START_TIMEOUT: Duration = Duration::from_secs(30);
 /// An answer is kept in the pod's checkpoint.
 const ANSWER_BYTES_MAX: usize = 64 << 10;
 
@@ -24,32 +25,15 @@ pub struct Plugin {
     timeout: Duration,
 }
 
-pub async fn within<T>(
-    limit: Duration,
-    call: &str,
-    answer: impl Future<Output = Result<Response<T>, Status>>,
-) -> Result<T, String> {
-    match tokio::time::timeout(limit, answer).await {
-        Ok(Ok(answer)) => Ok(answer.into_inner()),
-        Ok(Err(status)) => Err(sanitize(&format!("{call} failed: {}", status.message()))),
-        Err(_) => Err(format!("{call} was not answered within {limit:?}")),
-    }
-}
-
-pub async fn reach(socket: &Path, timeout: Duration) -> Result<Channel, String> {
-    let channel = tokio::time::timeout(timeout, crate::connect(socket)).await;
-    channel
-        .ok()
-        .and_then(Result::ok)
-        .ok_or_else(|| format!("nothing answers on {}", socket.display()))
-}
-
 impl Plugin {
     pub async fn connect(socket: &Path, timeout: Duration) -> Result<Self, String> {
-        let mut client = DevicePluginClient::new(reach(socket, timeout).await?);
-        let options =
-            within(timeout, "GetDevicePluginOptions", client.get_device_plugin_options(Empty {}))
-                .await?;
+        let mut client = DevicePluginClient::new(connect_within(socket, timeout).await?);
+        let options = call_within(
+            timeout,
+            "GetDevicePluginOptions",
+            client.get_device_plugin_options(Empty {}),
+        )
+        .await?;
         Ok(Self { client, options, timeout })
     }
 
@@ -57,24 +41,24 @@ impl Plugin {
         self.client.list_and_watch(Empty {}).await.map(Response::into_inner)
     }
 
-    /// None, if it has no preferences.
+    /// Empty if the plugin has no preferences.
     pub async fn preferred(
         &mut self,
         available: BTreeSet<String>,
-        taken: &BTreeSet<String>,
+        must_include: &BTreeSet<String>,
         size: usize,
     ) -> Result<Vec<String>, String> {
         if !self.options.get_preferred_allocation_available {
             return Ok(Vec::new());
         }
         let container_requests = vec![ContainerPreferredAllocationRequest {
-            available_device_i_ds: available.union(taken).cloned().collect(),
-            must_include_device_i_ds: taken.iter().cloned().collect(),
+            available_device_i_ds: available.union(must_include).cloned().collect(),
+            must_include_device_i_ds: must_include.iter().cloned().collect(),
             allocation_size: size as i32,
         }];
         let call =
             self.client.get_preferred_allocation(PreferredAllocationRequest { container_requests });
-        let answer = within(self.timeout, "GetPreferredAllocation", call).await?;
+        let answer = call_within(self.timeout, "GetPreferredAllocation", call).await?;
         Ok(answer
             .container_responses
             .into_iter()
@@ -85,7 +69,7 @@ impl Plugin {
 
     pub async fn allocate(&mut self, ids: &[String]) -> Result<RunOptions, String> {
         let container_requests = vec![ContainerAllocateRequest { devices_ids: ids.to_vec() }];
-        let answer = within(
+        let answer = call_within(
             self.timeout,
             "Allocate",
             self.client.allocate(AllocateRequest { container_requests }),
@@ -99,7 +83,7 @@ impl Plugin {
         if answer.encoded_len() > ANSWER_BYTES_MAX {
             return Err(format!("Allocate answered with more than {} KiB", ANSWER_BYTES_MAX >> 10));
         }
-        crate::options::checked(answer)
+        crate::options::parse(answer)
             .map_err(|cause| sanitize(&format!("in its answer to Allocate, {cause}")))
     }
 
@@ -113,6 +97,6 @@ impl Plugin {
         }
         let call =
             self.client.pre_start_container(PreStartContainerRequest { devices_ids: ids.to_vec() });
-        within(PRE_START_WITHIN, "PreStartContainer", call).await.map(drop)
+        call_within(PRE_START_TIMEOUT, "PreStartContainer", call).await.map(drop)
     }
 }

@@ -3,23 +3,24 @@
 use berth_model::node_info::Health;
 use tonic::{Request, Response, Status};
 
-use crate::manager::{Device, Holder, Manager, State};
+use crate::manager::{Device, Manager, PodDevices, State};
 use crate::pb::resources::pod_resources_lister_server::PodResourcesLister;
 use crate::pb::resources::*;
-use crate::plugin::{reach, within};
+use crate::transport::{call_within, connect_within};
 
 /// Asks a kubelet, at `socket`.
 pub async fn list_pod_resources(socket: &std::path::Path) -> Result<Vec<PodResources>, String> {
-    const WITHIN: std::time::Duration = std::time::Duration::from_secs(5);
-    let mut client =
-        pod_resources_lister_client::PodResourcesListerClient::new(reach(socket, WITHIN).await?);
-    Ok(within(WITHIN, "List", client.list(ListPodResourcesRequest {})).await?.pod_resources)
+    const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
+    let mut client = pod_resources_lister_client::PodResourcesListerClient::new(
+        connect_within(socket, TIMEOUT).await?,
+    );
+    Ok(call_within(TIMEOUT, "List", client.list(ListPodResourcesRequest {})).await?.pod_resources)
 }
 
 /// One entry for each device, as the kubelet gives them.
 fn entry(resource: &str, id: &str, device: Option<&Device>) -> ContainerDevices {
     let nodes: Vec<NumaNode> =
-        device.into_iter().flat_map(|own| &own.numa).map(|id| NumaNode { id: *id }).collect();
+        device.into_iter().flat_map(|device| &device.numa).map(|id| NumaNode { id: *id }).collect();
     let topology = (!nodes.is_empty()).then_some(TopologyInfo { nodes });
     ContainerDevices {
         resource_name: resource.to_owned(),
@@ -28,21 +29,21 @@ fn entry(resource: &str, id: &str, device: Option<&Device>) -> ContainerDevices 
     }
 }
 
-fn resources_of(state: &State, holder: &Holder) -> PodResources {
+fn resources_of(state: &State, pod: &PodDevices) -> PodResources {
     let container = |name: &String| {
-        let allocations = holder.allocations.iter().filter(|own| own.container == *name);
-        let devices = allocations.flat_map(|own| {
-            let known = state.devices_of(&own.resource);
-            own.ids
-                .iter()
-                .map(move |id| entry(&own.resource, id, known.and_then(|known| known.get(id))))
+        let allocations = pod.allocations.iter().filter(|allocation| allocation.container == *name);
+        let devices = allocations.flat_map(|allocation| {
+            let known = state.devices_of(&allocation.resource);
+            allocation.ids.iter().map(move |id| {
+                entry(&allocation.resource, id, known.and_then(|known| known.get(id)))
+            })
         });
         ContainerResources { name: name.clone(), devices: devices.collect(), cpu_ids: Vec::new() }
     };
     PodResources {
-        name: holder.name.clone(),
-        namespace: holder.namespace.clone(),
-        containers: holder.containers.iter().map(container).collect(),
+        name: pod.name.clone(),
+        namespace: pod.namespace.clone(),
+        containers: pod.containers.iter().map(container).collect(),
         cpu_ids: Vec::new(),
     }
 }
@@ -54,8 +55,7 @@ impl PodResourcesLister for Manager {
         _: Request<ListPodResourcesRequest>,
     ) -> Result<Response<ListPodResourcesResponse>, Status> {
         let state = self.state();
-        let pod_resources =
-            state.holders.values().map(|holder| resources_of(&state, holder)).collect();
+        let pod_resources = state.pods.values().map(|pod| resources_of(&state, pod)).collect();
         Ok(Response::new(ListPodResourcesResponse { pod_resources }))
     }
 
@@ -75,15 +75,13 @@ impl PodResourcesLister for Manager {
         &self,
         request: Request<GetPodResourcesRequest>,
     ) -> Result<Response<GetPodResourcesResponse>, Status> {
-        let (GetPodResourcesRequest { pod_name, pod_namespace }, state) =
-            (request.into_inner(), self.state());
-        let holder = state
-            .holders
-            .values()
-            .rfind(|own| own.name == pod_name && own.namespace == pod_namespace);
-        let holder = holder.ok_or_else(|| Status::not_found("no such pod runs on this node"))?;
+        let GetPodResourcesRequest { pod_name, pod_namespace } = request.into_inner();
+        let state = self.state();
+        let pod =
+            state.pods.values().rfind(|pod| pod.name == pod_name && pod.namespace == pod_namespace);
+        let pod = pod.ok_or_else(|| Status::not_found("no such pod runs on this node"))?;
         Ok(Response::new(GetPodResourcesResponse {
-            pod_resources: Some(resources_of(&state, holder)),
+            pod_resources: Some(resources_of(&state, pod)),
         }))
     }
 }

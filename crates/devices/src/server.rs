@@ -1,4 +1,4 @@
-//! The plugin's side of the protocol. Its devices and its answers can be changed while it runs.
+//! The plugin's side of the protocol. A running plugin's devices and answers can be changed.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,71 +16,71 @@ use tonic::{Request, Response, Status};
 use crate::pb::plugin::device_plugin_server::{DevicePlugin, DevicePluginServer};
 use crate::pb::plugin::registration_client::RegistrationClient;
 use crate::pb::plugin::*;
-use crate::plugin::{reach, within};
+use crate::transport::{call_within, connect_within};
 use crate::{VERSION, transport};
 
-const REGISTER_WITHIN: Duration = Duration::from_secs(15);
+const REGISTER_TIMEOUT: Duration = Duration::from_secs(15);
 
-type Allocator = Box<
+type AllocateHandler = Box<
     dyn FnMut(&[String]) -> BoxFuture<'static, Result<ContainerAllocateResponse, String>> + Send,
 >;
-type Chooser = Box<dyn FnMut(&ContainerPreferredAllocationRequest) -> Vec<String> + Send>;
+type PreferenceHandler = Box<dyn FnMut(&ContainerPreferredAllocationRequest) -> Vec<String> + Send>;
 
-struct Behaviour {
+struct Handlers {
     devices: watch::Sender<Vec<Device>>,
-    allocate: Mutex<Allocator>,
-    prefer: Mutex<Option<Chooser>>,
+    allocate: Mutex<AllocateHandler>,
+    prefer: Mutex<Option<PreferenceHandler>>,
 }
 
 pub struct PluginServer {
     socket: PathBuf,
-    behaviour: Arc<Behaviour>,
+    handlers: Arc<Handlers>,
     server: Option<JoinSet<()>>,
 }
 
 impl PluginServer {
-    /// Until told otherwise, it answers each container with nothing, and has no preferences.
+    /// By default the plugin answers each container with nothing, and has no preferences.
     pub fn new(devices: Vec<Device>, socket: PathBuf) -> Self {
-        let allocate: Allocator =
+        let allocate: AllocateHandler =
             Box::new(|_| Box::pin(async { Ok(ContainerAllocateResponse::default()) }));
-        let behaviour = Behaviour {
+        let handlers = Handlers {
             devices: watch::Sender::new(devices),
             allocate: allocate.into(),
             prefer: Mutex::default(),
         };
-        Self { socket, behaviour: Arc::new(behaviour), server: None }
+        Self { socket, handlers: Arc::new(handlers), server: None }
     }
 
     pub fn on_allocate(
         &self,
         mut answer: impl FnMut(&[String]) -> Result<ContainerAllocateResponse, String> + Send + 'static,
     ) {
-        self.on_allocate_await(move |ids| std::future::ready(answer(ids)));
+        self.on_allocate_async(move |ids| std::future::ready(answer(ids)));
     }
 
-    pub fn on_allocate_await<F>(&self, mut answer: impl FnMut(&[String]) -> F + Send + 'static)
+    pub fn on_allocate_async<F>(&self, mut answer: impl FnMut(&[String]) -> F + Send + 'static)
     where
         F: Future<Output = Result<ContainerAllocateResponse, String>> + Send + 'static,
     {
-        *self.behaviour.allocate.lock() = Box::new(move |ids| Box::pin(answer(ids)));
+        *self.handlers.allocate.lock() = Box::new(move |ids| Box::pin(answer(ids)));
     }
 
-    /// Set it before it registers.
+    /// Call this before [`Self::register`], since a manager reads a plugin's options only once.
     pub fn on_preference(
         &self,
         answer: impl FnMut(&ContainerPreferredAllocationRequest) -> Vec<String> + Send + 'static,
     ) {
-        *self.behaviour.prefer.lock() = Some(Box::new(answer));
+        *self.handlers.prefer.lock() = Some(Box::new(answer));
     }
 
-    /// Every stream gets the list, and so does each later one.
+    /// Sends the list on every open stream, and on each that opens later.
     pub fn update(&self, devices: Vec<Device>) {
-        self.behaviour.devices.send_replace(devices);
+        self.handlers.devices.send_replace(devices);
     }
 
-    /// It is ready when this returns.
+    /// The socket accepts connections once this returns.
     pub fn start(&mut self) -> anyhow::Result<()> {
-        let routes = Routes::new(DevicePluginServer::from_arc(self.behaviour.clone()));
+        let routes = Routes::new(DevicePluginServer::from_arc(self.handlers.clone()));
         self.server =
             Some(JoinSet::from_iter([transport::serve(transport::listen(&self.socket)?, routes)]));
         Ok(())
@@ -92,7 +92,7 @@ impl PluginServer {
         }
     }
 
-    /// If not, a manager has started anew, and it should start and register again.
+    /// A manager that restarts removes the socket. The plugin should then start and register again.
     pub fn has_socket(&self) -> bool {
         self.server.is_some() && self.socket.exists()
     }
@@ -104,8 +104,8 @@ impl PluginServer {
             resource_name: resource.to_owned(),
             options: None,
         };
-        let mut client = RegistrationClient::new(reach(manager, REGISTER_WITHIN).await?);
-        within(REGISTER_WITHIN, "Register", client.register(request)).await.map(drop)
+        let mut client = RegistrationClient::new(connect_within(manager, REGISTER_TIMEOUT).await?);
+        call_within(REGISTER_TIMEOUT, "Register", client.register(request)).await.map(drop)
     }
 }
 
@@ -116,7 +116,7 @@ impl Drop for PluginServer {
 }
 
 #[tonic::async_trait]
-impl DevicePlugin for Behaviour {
+impl DevicePlugin for Handlers {
     type ListAndWatchStream = BoxStream<'static, Result<ListAndWatchResponse, Status>>;
 
     async fn get_device_plugin_options(
@@ -149,8 +149,8 @@ impl DevicePlugin for Behaviour {
         request: Request<PreferredAllocationRequest>,
     ) -> Result<Response<PreferredAllocationResponse>, Status> {
         let mut prefer = self.prefer.lock();
-        let answer = |asked| ContainerPreferredAllocationResponse {
-            device_i_ds: prefer.as_mut().map(|prefer| prefer(asked)).unwrap_or_default(),
+        let answer = |request| ContainerPreferredAllocationResponse {
+            device_i_ds: prefer.as_mut().map(|prefer| prefer(request)).unwrap_or_default(),
         };
         let container_responses = request.get_ref().container_requests.iter().map(answer).collect();
         Ok(Response::new(PreferredAllocationResponse { container_responses }))
@@ -161,8 +161,8 @@ impl DevicePlugin for Behaviour {
         request: Request<AllocateRequest>,
     ) -> Result<Response<AllocateResponse>, Status> {
         let mut container_responses = Vec::new();
-        for asked in &request.get_ref().container_requests {
-            let answer = self.allocate.lock()(&asked.devices_ids);
+        for request in &request.get_ref().container_requests {
+            let answer = self.allocate.lock()(&request.devices_ids);
             container_responses.push(answer.await.map_err(Status::internal)?);
         }
         Ok(Response::new(AllocateResponse { container_responses }))

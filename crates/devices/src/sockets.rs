@@ -1,29 +1,30 @@
 //! The sockets by which plugins register, and monitoring tools ask.
 
 use std::fs::DirBuilder;
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use tokio::task::JoinSet;
 use tonic::service::Routes;
-use tonic::{Request, Response, Status};
 
-use crate::pb::plugin::registration_server::{Registration, RegistrationServer};
-use crate::pb::plugin::{Empty, RegisterRequest};
+use crate::manager::Manager;
+use crate::pb::plugin::registration_server::RegistrationServer;
 use crate::pb::resources::pod_resources_lister_server::PodResourcesListerServer;
-use crate::{Manager, SOCKET, VERSION, transport, watcher};
+use crate::registration::Registrar;
+use crate::transport::{self, sockets_in};
+use crate::{SOCKET, watcher};
 
 #[derive(Clone, Debug)]
-pub struct Dirs {
+pub struct SocketDirs {
     pub plugins: PathBuf,
     pub registry: PathBuf,
     pub pod_resources: PathBuf,
 }
 
-impl Dirs {
-    /// The others are beside a folder that is named as the kubelet's is, and inside any other.
-    pub fn around(plugins: PathBuf) -> Self {
+impl SocketDirs {
+    /// The other folders are beside `plugins` if its name is the kubelet's, and otherwise inside.
+    pub fn from_plugin_dir(plugins: PathBuf) -> Self {
         let root =
             plugins.parent().filter(|_| plugins.ends_with("device-plugins")).unwrap_or(&plugins);
         Self {
@@ -34,7 +35,7 @@ impl Dirs {
     }
 }
 
-/// Dropping it stops the servers, and closes every plugin's connection.
+/// The manager's gRPC servers. Dropping this value stops the servers, and closes every plugin's connection.
 pub struct Sockets {
     manager: Manager,
     paths: [PathBuf; 2],
@@ -42,8 +43,8 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    /// Removes the plugins' sockets, which is their cue to register again. Other files stay.
-    pub async fn open(manager: &Manager, dirs: &Dirs) -> anyhow::Result<Self> {
+    /// Removes the plugins' sockets, which makes the plugins register again. Other files stay.
+    pub async fn open(manager: &Manager, dirs: &SocketDirs) -> anyhow::Result<Self> {
         for dir in [&dirs.plugins, &dirs.registry, &dirs.pod_resources] {
             ensure!(dir.is_absolute(), "the folder {dir:?} is not an absolute path");
             DirBuilder::new()
@@ -75,7 +76,7 @@ impl Sockets {
             transport::listen(&paths[1])?,
             Routes::new(PodResourcesListerServer::new(manager.clone())),
         ));
-        tasks.spawn(watcher::watch(manager.clone(), dirs.clone()));
+        tasks.spawn(watcher::watch(manager.clone(), dirs.registry.clone()));
         Ok(Self { manager: manager.clone(), paths, _tasks: tasks })
     }
 }
@@ -83,59 +84,8 @@ impl Sockets {
 impl Drop for Sockets {
     fn drop(&mut self) {
         self.manager.disconnect();
-        self.paths.iter().for_each(|path| drop(std::fs::remove_file(path)));
-    }
-}
-
-pub fn sockets_in(dir: &Path) -> Vec<PathBuf> {
-    let entries = dir.read_dir().into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket()))
-        .map(|entry| entry.path())
-        .collect()
-}
-
-pub fn check_offer(versions: &[String], resource: &str) -> Result<(), String> {
-    if !versions.iter().any(|version| version == VERSION) {
-        return Err(berth_model::run::sanitize(&format!(
-            "version {versions:?} is not supported; only {VERSION} is"
-        )));
-    }
-    let is_reserved = resource.contains("kubernetes.io/")
-        || resource.starts_with("requests.")
-        || resource.contains("berth.dev/");
-    match resource.contains('/')
-        && !is_reserved
-        && berth_manifest::check_key("", &format!("requests.{resource}")).is_ok()
-    {
-        true => Ok(()),
-        false => Err(berth_model::run::sanitize(&format!(
-            "the resource name {resource:?} is invalid; write it as vendor.example/device"
-        ))),
-    }
-}
-
-struct Registrar {
-    manager: Manager,
-    dir: PathBuf,
-}
-
-#[tonic::async_trait]
-impl Registration for Registrar {
-    async fn register(&self, request: Request<RegisterRequest>) -> Result<Response<Empty>, Status> {
-        let RegisterRequest { version, endpoint, resource_name, .. } = request.into_inner();
-        check_offer(&[version], &resource_name).map_err(Status::invalid_argument)?;
-        if Path::new(&endpoint).file_name().is_none_or(|name| *name != *endpoint)
-            || endpoint == SOCKET
-        {
-            return Err(Status::invalid_argument(
-                "the endpoint must be the bare name of the plugin's own socket",
-            ));
+        for path in &self.paths {
+            let _ = std::fs::remove_file(path);
         }
-        self.manager
-            .register(&resource_name, &self.dir.join(endpoint))
-            .await
-            .map_err(Status::unavailable)?;
-        Ok(Response::new(Empty {}))
     }
 }

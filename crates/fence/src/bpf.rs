@@ -22,7 +22,7 @@ const EXIT: u8 = 0x95;
 
 /// The registers. The program is called with `REQUEST` pointing at three words: the device's type
 /// in the low half of the first, its major and its minor.
-const VERDICT: u8 = 0;
+const RETURN_VALUE: u8 = 0;
 const REQUEST: u8 = 1;
 const TYPE: u8 = 2;
 const MAJOR: u8 = 3;
@@ -45,11 +45,11 @@ fn instruction(code: u8, destination: u8, source: u8, offset: i16, value: i32) -
     Instruction { code, registers, offset, value }
 }
 
-fn verdict(is_allowed: bool) -> [Instruction; 2] {
-    [instruction(MOVE, VERDICT, 0, 0, is_allowed.into()), instruction(EXIT, 0, 0, 0, 0)]
+fn return_with(is_allowed: bool) -> [Instruction; 2] {
+    [instruction(MOVE, RETURN_VALUE, 0, 0, is_allowed.into()), instruction(EXIT, 0, 0, 0, 0)]
 }
 
-/// A program that allows every device but these.
+/// A program that allows every device but `devices`.
 pub fn denying(devices: &[DeviceNumber]) -> Vec<Instruction> {
     let mut program = vec![
         instruction(LOAD_WORD, TYPE, REQUEST, 0, 0),
@@ -58,13 +58,13 @@ pub fn denying(devices: &[DeviceNumber]) -> Vec<Instruction> {
         instruction(AND, TYPE, 0, 0, 0xffff),
         instruction(JUMP_IF_EQUAL, TYPE, 0, 2, DEVICE_IS_CHARACTER),
     ];
-    program.extend(verdict(true));
+    program.extend(return_with(true));
     for device in devices {
         program.push(instruction(JUMP_UNLESS_EQUAL, MAJOR, 0, 3, device.major as i32));
         program.push(instruction(JUMP_UNLESS_EQUAL, MINOR, 0, 2, device.minor as i32));
-        program.extend(verdict(false));
+        program.extend(return_with(false));
     }
-    program.extend(verdict(true));
+    program.extend(return_with(true));
     program
 }
 
@@ -108,8 +108,8 @@ pub fn attach_device_program(program: &OwnedFd, cgroup: &File) -> io::Result<()>
         cgroup: cgroup.as_raw_fd() as u32,
         program: program.as_raw_fd() as u32,
         attach_type: ATTACH_CGROUP_DEVICE,
-        // It replaces the cgroup's own last program, of which a restarting container would pile up
-        // too many. Those that systemd or Docker gave the cgroups above go on running.
+        // With no flags the program replaces the cgroup's last one; a restarting container would
+        // otherwise pile up too many. Programs that systemd or Docker gave parent cgroups still run.
         flags: 0,
     };
     // SAFETY: the kernel only reads the request, which holds no pointer.

@@ -1,6 +1,7 @@
 //! Keeps the processes of a cgroup from opening character devices, under either version of cgroups.
 //!
-//! A fence acts when a device is opened. It lasts as long as its cgroup, whoever set it.
+//! A fence acts when a device is opened. A fence lasts as long as its cgroup, even if the process
+//! that set the fence ends.
 
 mod bpf;
 mod mig;
@@ -22,14 +23,14 @@ pub struct DeviceNumber {
 /// For a cgroup of the `devices` controller of version 1.
 pub fn deny_in_v1(cgroup: &Path, devices: &[DeviceNumber]) -> io::Result<()> {
     let mut rules = File::options().write(true).open(cgroup.join("devices.deny"))?;
-    // Each is denied by itself, since one minor cannot be allowed again once its major is denied.
+    // Each device is denied by itself, since one minor cannot be allowed again once its major is denied.
     for DeviceNumber { major, minor } in devices {
         rules.write_all(format!("c {major}:{minor} rwm").as_bytes())?;
     }
     Ok(())
 }
 
-/// For a cgroup of version 2, which has a BPF program in place of that controller.
+/// For a cgroup of version 2, which has a BPF program in place of the `devices` controller.
 pub fn deny_in_v2(cgroup: &Path, devices: &[DeviceNumber]) -> io::Result<()> {
     let program = bpf::load_device_program(&bpf::denying(devices))?;
     bpf::attach_device_program(&program, &File::open(cgroup)?)
