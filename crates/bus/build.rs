@@ -8,9 +8,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         protox::compile(files.map(|file| format!("berth/v1/{file}.proto")), ["../../proto"])?;
     let mut config = prost_build::Config::new();
 
-    // These are the HTTP API's bodies too, where a token names the actor.
+    // The resource messages are the HTTP API's bodies too, where a token names the actor.
     let resources = descriptors.file.iter().filter(|file| file.name().ends_with("resources.proto"));
-    for message in resources.flat_map(|file| &file.message_type).filter(|own| own.name() != "Json")
+    for message in
+        resources.flat_map(|file| &file.message_type).filter(|message| message.name() != "Json")
     {
         let path = format!(".berth.v1.{}", message.name());
         config.type_attribute(

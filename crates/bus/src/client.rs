@@ -3,21 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::{ConnectOptions, Request, RequestErrorKind, ServerAddr};
-use berth_settings::{Endpoint, NatsSecurity};
+use async_nats::{
+    ConnectOptions, HeaderMap, Request, RequestErrorKind, ServerAddr, SubscribeError,
+};
 use berth_runtime::trace::{self, Span};
+use berth_settings::{Endpoint, NatsSecurity};
 use percent_encoding::percent_decode_str;
 use prost::Message;
 
 use crate::install::Install;
-use crate::subjects::FAILURE_HEADER;
+use crate::subjects::{FAILURE_HEADER, INSTALL_HEADER};
 use crate::{Call, Code, Failure};
 
-/// A frozen server is noticed after a few of these.
-const PING_EVERY: Duration = Duration::from_secs(1);
-/// What a vanished server costs when it is the first to be tried.
-const CONNECT_WITHIN: Duration = Duration::from_secs(1);
-/// The client's own back-off would stay away for seconds after a short outage.
+/// A frozen server is noticed after a few unanswered pings.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+/// The time lost when the first server tried is gone.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// async-nats's default back-off would stay away for seconds after a short outage.
 const RECONNECT_DELAY_MAX: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
@@ -66,7 +68,8 @@ impl CallError {
 }
 
 impl Bus {
-    /// The URL may be a cluster's several, separated by commas. Once connected, it reconnects for ever.
+    /// The URL may list a cluster's servers, separated by commas. Once connected, the client
+    /// reconnects for ever.
     pub async fn connect(
         endpoint: &Endpoint,
         security: &NatsSecurity,
@@ -75,10 +78,10 @@ impl Bus {
         let servers: Result<Vec<ServerAddr>, _> =
             endpoint.url.expose().split(',').map(|url| url.trim().parse()).collect();
         let servers = servers.map_err(|_| ConnectError::Url)?;
-        let options = secured(&servers, endpoint, security)?
+        let options = security_options(&servers, endpoint, security)?
             .name(name)
-            .ping_interval(PING_EVERY)
-            .connection_timeout(CONNECT_WITHIN)
+            .ping_interval(PING_INTERVAL)
+            .connection_timeout(CONNECT_TIMEOUT)
             .reconnect_delay_callback(|attempts| {
                 (Duration::from_millis(20) * attempts.saturating_sub(1).min(100) as u32)
                     .min(RECONNECT_DELAY_MAX)
@@ -90,6 +93,30 @@ impl Bus {
                 }
             });
         Ok(Self { client: options.connect(servers).await?, install: None })
+    }
+
+    /// The same connection, for a service of the install `id`.
+    pub async fn for_install(&self, id: String) -> Result<Self, SubscribeError> {
+        let install = Install::start(&self.client, id).await?;
+        Ok(Self { client: self.client.clone(), install: Some(Arc::new(install)) })
+    }
+
+    /// Empty for a caller that is not a service.
+    pub fn install_id(&self) -> &str {
+        self.install.as_ref().map_or("", |install| &install.id)
+    }
+
+    /// The headers that every message carries.
+    pub(crate) fn headers(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        if let Some(install) = &self.install {
+            headers.insert(INSTALL_HEADER, install.id.as_str());
+        }
+        headers
+    }
+
+    pub(crate) fn is_foreign(&self, headers: Option<&HeaderMap>) -> bool {
+        self.install.as_ref().is_some_and(|install| install.is_foreign(headers))
     }
 
     pub fn is_connected(&self) -> bool {
@@ -110,7 +137,7 @@ impl Bus {
         }
         let message =
             Request::new().payload(request.encode_to_vec().into()).headers(headers).timeout(None);
-        // While the server is down the client's own timeout does not fire.
+        // While the server is down async-nats's timeout does not fire.
         let reply =
             match tokio::time::timeout(deadline, self.client.send_request(C::SUBJECT, message))
                 .await
@@ -133,21 +160,21 @@ impl Bus {
     }
 }
 
-fn secured(
+fn security_options(
     servers: &[ServerAddr],
     endpoint: &Endpoint,
     security: &NatsSecurity,
 ) -> Result<ConnectOptions, ConnectError> {
-    // The servers that a cluster tells of have no scheme, and must not be reached in the clear.
+    // The servers that a cluster advertises have no scheme, and must not be reached in the clear.
     let needs_tls = servers.iter().any(ServerAddr::tls_required)
         || security.ca_file.is_some()
         || security.identity.is_some();
     let mut options = ConnectOptions::new().require_tls(needs_tls);
     let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let in_file = endpoint.password.as_ref().map(|password| password.expose().to_owned());
+    let file_password = endpoint.password.as_ref().map(|password| password.expose().to_owned());
     options = match (
         servers[0].username().map(decoded),
-        in_file.or(servers[0].password().map(decoded)),
+        file_password.or(servers[0].password().map(decoded)),
     ) {
         (Some(user), Some(password)) => options.user_and_password(user, password),
         (Some(token), None) | (None, Some(token)) => options.token(token),

@@ -2,20 +2,10 @@
 
 use berth_model::access::{Caller, TokenRole};
 use berth_model::error::{FieldError, Refusal};
-use berth_model::request::{PublishResponse, Publication};
+use berth_model::request::{Publication, PublishResponse};
 use uuid::Uuid;
 
-use crate::{Code, Failure, pb};
-
-impl Failure {
-    pub fn new(code: Code, message: impl ToString) -> Self {
-        Self { code: code.into(), message: message.to_string() }
-    }
-
-    pub fn invalid(message: impl ToString) -> Self {
-        Self::new(Code::Invalid, message)
-    }
-}
+use crate::{Failure, pb};
 
 pub fn uuid_from(field: &str, bytes: &[u8]) -> Result<Uuid, Failure> {
     Uuid::from_slice(bytes)
@@ -23,13 +13,13 @@ pub fn uuid_from(field: &str, bytes: &[u8]) -> Result<Uuid, Failure> {
 }
 
 impl From<Refusal> for pb::Refusal {
-    fn from(Refusal { index, object, fault }: Refusal) -> Self {
+    fn from(Refusal { index, object, error }: Refusal) -> Self {
         Self {
             index: index as u64,
             object,
-            field: fault.field,
-            cause: fault.cause,
-            forbidden: fault.forbidden,
+            field: error.field,
+            cause: error.cause,
+            forbidden: error.forbidden,
         }
     }
 }
@@ -43,7 +33,7 @@ impl From<pb::Refusal> for Refusal {
 
 impl From<Publication> for pb::Publication {
     fn from(
-        Publication { caller, call, stage, parts, documents, is_dry_run }: Publication,
+        Publication { caller, request_id, stage, parts, documents, is_dry_run }: Publication,
     ) -> Self {
         let caller = pb::Caller {
             administrator: caller.is_administrator(),
@@ -52,7 +42,7 @@ impl From<Publication> for pb::Publication {
             account: caller.account.unwrap_or_default(),
         };
         Self {
-            call: call.into(),
+            call: request_id.into(),
             stage: stage.into(),
             parts,
             documents: documents as u64,
@@ -65,11 +55,11 @@ impl From<Publication> for pb::Publication {
 impl TryFrom<pb::Publication> for Publication {
     type Error = Failure;
 
-    fn try_from(given: pb::Publication) -> Result<Self, Failure> {
-        let documents = usize::try_from(given.documents)
+    fn try_from(message: pb::Publication) -> Result<Self, Failure> {
+        let documents = usize::try_from(message.documents)
             .ok()
             .filter(|count| *count <= berth_model::limits::OBJECTS);
-        let caller = given.caller.ok_or_else(|| Failure::invalid("caller: is required"))?;
+        let caller = message.caller.ok_or_else(|| Failure::invalid("caller: is required"))?;
         let role = if caller.administrator { TokenRole::Administrator } else { TokenRole::User };
         Ok(Self {
             caller: Caller {
@@ -77,10 +67,10 @@ impl TryFrom<pb::Publication> for Publication {
                 account: Some(caller.account).filter(|account| !account.is_empty()),
                 ..Caller::new(&caller.name, role)
             },
-            call: uuid_from("call", &given.call)?,
-            stage: uuid_from("stage", &given.stage)?,
-            parts: given.parts,
-            is_dry_run: given.dry_run,
+            request_id: uuid_from("call", &message.call)?,
+            stage: uuid_from("stage", &message.stage)?,
+            parts: message.parts,
+            is_dry_run: message.dry_run,
             documents: documents
                 .ok_or_else(|| Failure::invalid(berth_model::limits::too_many_objects()))?,
         })
@@ -88,8 +78,8 @@ impl TryFrom<pb::Publication> for Publication {
 }
 
 impl From<Result<PublishResponse, Refusal>> for pb::Published {
-    fn from(answer: Result<PublishResponse, Refusal>) -> Self {
-        match answer {
+    fn from(response: Result<PublishResponse, Refusal>) -> Self {
+        match response {
             Ok(PublishResponse { results, warnings }) => Self {
                 refusal: None,
                 results,
@@ -103,8 +93,10 @@ impl From<Result<PublishResponse, Refusal>> for pb::Published {
 impl From<pb::Published> for Result<PublishResponse, Refusal> {
     fn from(published: pb::Published) -> Self {
         let warnings = published.warnings.into_iter().map(Into::into).collect();
-        published.refusal.map_or(Ok(PublishResponse { results: published.results, warnings }), |refusal| {
-            Err(refusal.into())
-        })
+        published
+            .refusal
+            .map_or(Ok(PublishResponse { results: published.results, warnings }), |refusal| {
+                Err(refusal.into())
+            })
     }
 }

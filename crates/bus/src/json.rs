@@ -8,7 +8,7 @@ use utoipa::openapi::{RefOr, Schema};
 use crate::{Failure, pb};
 
 impl pb::Json {
-    /// `field` is named if it cannot be read.
+    /// Parses the text. A failure names `field`.
     pub fn value(&self, field: &str) -> Result<Value, Failure> {
         serde_json::from_str(&self.text)
             .map_err(|error| Failure::invalid(format!("{field}: is not JSON: {error}")))

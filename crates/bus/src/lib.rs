@@ -1,19 +1,20 @@
-//! Protobuf over NATS. The bus carries requests and news, and may lose any of them: every request
-//! is safe to repeat, and all state is in Postgres.
+//! Protobuf over NATS. The bus carries requests and notifications, and may lose any of them: every
+//! request is safe to repeat, and all state is in Postgres.
 
 mod client;
 mod convert;
+mod failure;
 mod install;
 mod json;
-mod news;
+mod notifications;
 mod server;
 mod subjects;
 
 pub use client::{Bus, CallError, ConnectError};
 pub use convert::uuid_from;
-pub use news::{HEARTBEAT_EVERY, NewsListener};
+pub use notifications::NotificationListener;
 pub use server::Server;
-pub use subjects::{Call, SUBJECTS};
+pub use subjects::{Call, HEARTBEAT_INTERVAL, SUBJECTS};
 
 /// The messages of `proto/berth/v1`.
 pub mod pb {

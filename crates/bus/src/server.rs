@@ -3,11 +3,12 @@
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use async_nats::HeaderMap;
+use async_nats::{HeaderMap, SubscribeError};
 use berth_runtime::Shutdown;
 use berth_runtime::metrics::{self, Labelled};
 use berth_runtime::trace::{self, Span, SpanKind};
-use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt};
 use prometheus_client::metrics::histogram::Histogram;
 use prost::Message;
 use tokio::task::JoinSet;
@@ -15,7 +16,7 @@ use tokio::task::JoinSet;
 use crate::subjects::FAILURE_HEADER;
 use crate::{Bus, Call, Code, Failure};
 
-/// Requests of one kind that a process works on at once. Beyond it, callers are told to ask again.
+/// The most requests of one kind that a process works on at once. Further callers get `Busy`.
 const IN_FLIGHT_MAX: usize = 64;
 
 static REQUESTS: LazyLock<Labelled<2, Histogram>> = LazyLock::new(|| {
@@ -23,7 +24,22 @@ static REQUESTS: LazyLock<Labelled<2, Histogram>> = LazyLock::new(|| {
     metrics::register("bus_request_seconds", "Time to answer a request on the bus", family)
 });
 
-/// The tasks of one service. At shutdown each finishes the requests that it has begun.
+/// A handler at work. The output is the encoded reply.
+type PendingReply = BoxFuture<'static, Result<Vec<u8>, Failure>>;
+
+/// Takes a request's payload, and how many requests are in flight. Types are erased here so that
+/// the serving loop is compiled once, not for each kind of request.
+type Handler = Box<dyn Fn(&[u8], usize) -> Result<PendingReply, Failure> + Send>;
+
+/// The names of one kind of request.
+#[derive(Clone, Copy)]
+struct Route {
+    subject: &'static str,
+    service: &'static str,
+    name: &'static str,
+}
+
+/// The tasks of one service. At shutdown each task finishes the requests in flight.
 pub struct Server {
     bus: Bus,
     shutdown: Shutdown,
@@ -36,95 +52,123 @@ impl Server {
     }
 
     /// Answers each `C` with `handle` and a copy of `state`. Replicas share the requests.
-    pub async fn serve<S, C, F>(
+    pub fn serve<S, C, F>(
         &mut self,
         state: S,
         handle: fn(S, C) -> F,
-    ) -> Result<(), async_nats::SubscribeError>
+    ) -> BoxFuture<'_, Result<(), SubscribeError>>
     where
         S: Clone + Send + 'static,
         C: Call,
         F: Future<Output = Result<C::Reply, Failure>> + Send + 'static,
     {
-        let group = format!("{}-{}", C::service(), self.bus.install());
-        let mut requests = self.bus.client.queue_subscribe(C::SUBJECT, group).await?;
-        let (bus, shutdown) = (self.bus.clone(), self.shutdown.clone());
-        self.tasks.spawn(async move {
-            let mut working = JoinSet::new();
-            while let Some(Some(message)) = shutdown.run_until_cancelled(requests.next()).await {
-                while working.try_join_next().is_some() {}
-                let is_foreign = bus.is_foreign(message.headers.as_ref());
-                let Some(reply_to) = message.reply.filter(|_| !is_foreign) else { continue };
-                let work = match C::decode(message.payload) {
-                    Ok(_) if working.len() >= IN_FLIGHT_MAX => {
-                        Err(Failure::new(Code::Busy, "too many requests at once"))
-                    }
-                    Ok(request) => Ok(handle(state.clone(), request)),
-                    Err(error) => {
-                        Err(Failure::invalid(format!("the request cannot be read: {error}")))
-                    }
-                };
-                let (bus, span) = (bus.clone(), span_for::<C>(message.headers.as_ref()));
-                working.spawn(async move {
-                    let checked = async {
-                        bus.check_addressed(message.headers.as_ref()).await?;
-                        work?.await
-                    };
-                    bus.reply(reply_to, span.around(observed::<C>(checked)).await).await
-                });
+        let handler = move |payload: &[u8], in_flight: usize| {
+            let request = C::decode(payload).map_err(|error| {
+                Failure::invalid(format!("the request cannot be read: {error}"))
+            })?;
+            if in_flight >= IN_FLIGHT_MAX {
+                return Err(Failure::new(Code::Busy, "too many requests at once"));
             }
-            drop(requests);
-            working.join_all().await;
-        });
-        Ok(())
+            let reply = handle(state.clone(), request);
+            Ok(reply.map(|reply| Ok(reply?.encode_to_vec())).boxed())
+        };
+        let route = Route { subject: C::SUBJECT, service: C::service(), name: C::name() };
+        self.subscribe(route, Box::new(handler))
+    }
+
+    fn subscribe(
+        &mut self,
+        route: Route,
+        handler: Handler,
+    ) -> BoxFuture<'_, Result<(), SubscribeError>> {
+        Box::pin(async move {
+            let group = format!("{}-{}", route.service, self.bus.install_id());
+            let requests = self.bus.client.queue_subscribe(route.subject, group).await?;
+            let bus = self.bus.clone();
+            self.tasks.spawn(serve_requests(bus, self.shutdown.clone(), route, handler, requests));
+            Ok(())
+        })
     }
 }
 
+async fn serve_requests(
+    bus: Bus,
+    shutdown: Shutdown,
+    route: Route,
+    handler: Handler,
+    mut requests: async_nats::Subscriber,
+) {
+    let mut in_flight = JoinSet::new();
+    while let Some(Some(message)) = shutdown.run_until_cancelled(requests.next()).await {
+        while in_flight.try_join_next().is_some() {}
+        let is_foreign = bus.is_foreign(message.headers.as_ref());
+        let Some(reply_to) = message.reply.filter(|_| !is_foreign) else { continue };
+        let pending = handler(&message.payload, in_flight.len());
+        let span = span_for(route, message.headers.as_ref());
+        let bus = bus.clone();
+        in_flight.spawn(async move {
+            let work = async {
+                if let Some(install) = &bus.install {
+                    install.check_addressed(message.headers.as_ref()).await?;
+                }
+                pending?.await
+            };
+            let reply = span.instrument(with_metrics(route, work)).await;
+            send_reply(&bus, reply_to, reply).await;
+        });
+    }
+    drop(requests);
+    in_flight.join_all().await;
+}
+
 /// Only a request that is part of a trace gets a span.
-fn span_for<C: Call>(headers: Option<&HeaderMap>) -> Span {
+fn span_for(route: Route, headers: Option<&HeaderMap>) -> Span {
     let Some(parent) = headers.and_then(|headers| headers.get(trace::HEADER)) else {
         return Span::default();
     };
-    let span = Span::from_traceparent(parent.as_str()).child(C::name(), SpanKind::Server);
-    span.set("messaging.system", "nats").set("messaging.destination.name", C::SUBJECT);
+    let span = Span::from_traceparent(parent.as_str()).child(route.name, SpanKind::Server);
+    span.set("messaging.system", "nats").set("messaging.destination.name", route.subject);
     span
 }
 
-async fn observed<C: Call>(
-    work: impl Future<Output = Result<C::Reply, Failure>>,
-) -> Result<C::Reply, Failure> {
+async fn with_metrics(
+    route: Route,
+    work: impl Future<Output = Result<Vec<u8>, Failure>>,
+) -> Result<Vec<u8>, Failure> {
     let started = Instant::now();
-    let answer = work.await;
-    let outcome = match &answer {
+    let reply = work.await;
+    let outcome = match &reply {
         Ok(_) => "ok".to_owned(),
         Err(failure) => {
             Span::current().fail(&failure.message);
             failure.code().as_str_name().trim_start_matches("CODE_").to_lowercase()
         }
     };
-    tracing::debug!(request = C::name(), outcome, "answered");
-    let labels = [("request", C::name().to_owned()), ("outcome", outcome)];
+    tracing::debug!(request = route.name, outcome, "answered");
+    let labels = [("request", route.name.to_owned()), ("outcome", outcome)];
     REQUESTS.get_or_create(&labels).observe(started.elapsed().as_secs_f64());
-    answer
+    reply
 }
 
-impl Bus {
-    async fn reply(&self, to: async_nats::Subject, answer: Result<impl Message, Failure>) {
-        let fits = |reply: &Vec<u8>| reply.len() <= self.client.server_info().max_payload;
-        let too_large =
-            || Failure::new(Code::Internal, "the answer is larger than NATS's max_payload");
-        let sent = match answer
-            .and_then(|reply| Some(reply.encode_to_vec()).filter(fits).ok_or_else(too_large))
-        {
-            Ok(reply) => self.client.publish(to, reply.into()).await,
-            Err(failure) => {
-                let mut headers = HeaderMap::new();
-                headers.insert(FAILURE_HEADER, failure.code().as_str_name());
-                self.client.publish_with_headers(to, headers, failure.encode_to_vec().into()).await
-            }
-        };
-        if let Err(error) = sent {
-            tracing::warn!("sending an answer: {error}");
+async fn send_reply(bus: &Bus, to: async_nats::Subject, reply: Result<Vec<u8>, Failure>) {
+    let reply = reply.and_then(|payload| {
+        if payload.len() > bus.client.server_info().max_payload {
+            return Err(Failure::new(
+                Code::Internal,
+                "the answer is larger than NATS's max_payload",
+            ));
         }
+        Ok(payload)
+    });
+    let sent = match reply {
+        Ok(payload) => bus.client.publish(to, payload.into()).await,
+        Err(failure) => {
+            let mut headers = HeaderMap::new();
+            headers.insert(FAILURE_HEADER, failure.code().as_str_name());
+            bus.client.publish_with_headers(to, headers, failure.encode_to_vec().into()).await
+        }
+    };
+    if let Err(error) = sent {
+        tracing::warn!("sending an answer: {error}");
     }
 }

@@ -1,12 +1,15 @@
-//! Every subject. They are constants, so no user's text can end up in one.
+//! Every subject. Subjects are constants, so no user's text can end up in one.
+
+use std::time::Duration;
 
 use prost::Message;
 
 use crate::pb;
 
-pub const NEWS: &str = "berth.v1.news";
-pub const PRINTED: &str = "berth.v1.printed";
+pub const LEDGER_CHANGED: &str = "berth.v1.news";
+pub const OUTPUT_STORED: &str = "berth.v1.printed";
 pub const HEARTBEAT: &str = "berth.v1.heartbeat";
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// Names the install that a message is from, or for.
 pub const INSTALL_HEADER: &str = "Berth-Install";
 /// Marks a reply whose payload is a `Failure`.
@@ -17,7 +20,7 @@ pub trait Call: Message + Default + 'static {
     const SUBJECT: &'static str;
     type Reply: Message + Default;
 
-    /// The name of the service that answers it.
+    /// The name of the service that answers the request.
     fn service() -> &'static str {
         Self::SUBJECT.split('.').nth(2).unwrap_or_default()
     }
@@ -29,9 +32,9 @@ pub trait Call: Message + Default + 'static {
 
 macro_rules! calls {
     ($($service:literal { $($request:ident -> $reply:ident,)* })*) => {
-        /// Every subject, with the message that answers it if it is a request.
+        /// Every subject, with the name of a request's reply message.
         pub const SUBJECTS: &[(&str, &str)] =
-            &[(NEWS, ""), (PRINTED, ""), (HEARTBEAT, ""), $($((pb::$request::SUBJECT, stringify!($reply)),)*)*];
+            &[(LEDGER_CHANGED, ""), (OUTPUT_STORED, ""), (HEARTBEAT, ""), $($((pb::$request::SUBJECT, stringify!($reply)),)*)*];
     $($(
         impl Call for pb::$request {
             const SUBJECT: &'static str = concat!("berth.v1.", $service, ".", stringify!($request));

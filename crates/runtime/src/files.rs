@@ -1,18 +1,19 @@
-//! Writing a file so that it is never seen half written.
+//! Atomic file writes.
 
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-/// Readable by its owner alone. Only with `sync` does it survive a loss of power.
+/// Replaces the file atomically, with mode 0600. The new contents survive a power loss only with
+/// `sync`.
 pub fn replace(path: &Path, bytes: &[u8], sync: bool) -> std::io::Result<()> {
-    let draft = path.with_added_extension("new");
+    let temporary = path.with_added_extension("new");
     let mut file =
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
     file.write_all(bytes)?;
     if sync {
         file.sync_all()?;
     }
-    fs::rename(&draft, path)
+    fs::rename(&temporary, path)
 }

@@ -1,5 +1,6 @@
-//! What every service needs: settings, logs, traces, metrics, health and shutdown.
+//! What every service needs: logs, traces, metrics, health and shutdown.
 
+pub mod failure;
 pub mod files;
 pub mod http;
 mod logging;
@@ -7,22 +8,21 @@ pub mod metrics;
 mod monitor;
 pub mod network;
 mod process;
-pub mod settings;
 pub mod tls;
 pub mod trace;
 mod unix_transport;
 
+pub use berth_settings::Settings;
 pub use logging::start_logging;
 pub use monitor::{Monitor, Readiness, readiness};
 pub use process::Process;
-pub use settings::{Secret, Settings, SettingsError};
 use tokio::signal::unix::{SignalKind, signal};
 pub use tokio_util::sync::CancellationToken as Shutdown;
 
 /// Cancelled by SIGTERM or SIGINT.
 pub fn shutdown_on_signal() -> std::io::Result<Shutdown> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let shutdown = Shutdown::new();
     let trigger = shutdown.clone().drop_guard();
     tokio::spawn(async move {

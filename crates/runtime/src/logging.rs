@@ -2,10 +2,8 @@
 
 use std::io::IsTerminal;
 
+use berth_settings::{LogFormat, Settings};
 use tracing_subscriber::EnvFilter;
-
-use crate::Settings;
-use crate::settings::LogFormat;
 
 /// At their lower levels these libraries log what they send, passwords and tokens included.
 const QUIET_LIBRARIES: &str = "sqlx=error,async_nats=warn,h2=warn,hyper=warn,rustls=warn,tonic=warn,\

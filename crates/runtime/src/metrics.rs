@@ -19,7 +19,7 @@ static REGISTRY: LazyLock<Mutex<Registry>> =
     LazyLock::new(|| Mutex::new(Registry::with_prefix("berth")));
 static REFRESHES: tokio::sync::Mutex<Vec<Refresh>> = tokio::sync::Mutex::const_new(Vec::new());
 
-/// Call it once for each name, as from a `LazyLock`.
+/// Register each name once, as from a `LazyLock`.
 pub fn register<M: Metric + Clone>(name: &str, help: &str, metric: M) -> M {
     REGISTRY.lock().register(name, help, metric.clone());
     metric
@@ -30,7 +30,7 @@ pub fn register_collector(collector: impl prometheus_client::collector::Collecto
     REGISTRY.lock().register_collector(Box::new(collector));
 }
 
-/// For gauges that cost something to work out, so that nobody pays unless somebody looks.
+/// Runs `refresh` before each scrape, so that costly gauges are computed only on demand.
 pub async fn before_each_scrape(refresh: impl FnMut() -> BoxFuture<'static, ()> + Send + 'static) {
     REFRESHES.lock().await.push(Box::new(refresh));
 }
@@ -41,7 +41,7 @@ pub fn latency() -> Histogram {
 }
 
 pub async fn scrape() -> String {
-    // Held to the end, so that no scrape sees another's refresh half done.
+    // The lock is kept to the end, so that no scrape sees another's refresh half done.
     let mut refreshes = REFRESHES.lock().await;
     futures_util::future::join_all(refreshes.iter_mut().map(|refresh| refresh())).await;
     let registry = REGISTRY.lock();

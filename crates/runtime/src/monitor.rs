@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 use crate::Settings;
 use crate::metrics::{self, Labelled};
 
-/// Each thing that the process needs, and whether it can reach that.
+/// Each of the process's dependencies, and whether it is reachable.
 pub type Readiness = Vec<(&'static str, bool)>;
 
 type Probe = Box<dyn Fn() -> BoxFuture<'static, Readiness> + Send + Sync>;
@@ -29,13 +29,15 @@ static DEPENDENCY_UP: LazyLock<Labelled<1, Gauge>> = LazyLock::new(|| {
     )
 });
 
-/// Why this process is not ready, if it is not.
+/// The error says why this process is not ready.
 pub async fn readiness() -> Result<(), String> {
     let Some(probe) = PROBE.get() else { return Err("starting".to_owned()) };
     let mut missing = Vec::new();
     for (dependency, is_up) in probe().await {
         DEPENDENCY_UP.get_or_create(&[("dependency", dependency.to_lowercase())]).set(is_up.into());
-        missing.extend((!is_up).then_some(dependency));
+        if !is_up {
+            missing.push(dependency);
+        }
     }
     match missing[..] {
         [] => Ok(()),
@@ -46,7 +48,8 @@ pub async fn readiness() -> Result<(), String> {
 pub struct Monitor(SocketAddr);
 
 impl Monitor {
-    /// Live at once, but not ready. The default port gives way to a free one, for a second replica.
+    /// The process is live from now on, but not yet ready. If the default port is taken, as by
+    /// another replica, a free one is used.
     pub async fn start(
         settings: &Settings,
         service: &str,
@@ -91,15 +94,15 @@ impl Monitor {
         Ok(Self(address))
     }
 
-    /// Says that the service has started. From now on `probe` decides whether it is ready.
-    pub fn follow(
+    /// Marks the service as started. From now on `probe` decides its readiness.
+    pub fn set_readiness_probe(
         &self,
         probe: impl Fn() -> BoxFuture<'static, Readiness> + Send + Sync + 'static,
     ) {
         PROBE.get_or_init(|| Box::new(probe));
     }
 
-    /// `HOST:PORT`, as another machine would have to spell it.
+    /// `HOST:PORT`, as seen from another machine.
     pub fn address(&self) -> String {
         if !self.0.ip().is_unspecified() {
             return self.0.to_string();

@@ -1,9 +1,9 @@
-//! This machine's own addresses.
+//! This machine's addresses.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
-/// Of the ranges that are kept for documentation. Only their routes are looked up.
-const FAR_AWAY: [&str; 2] = ["203.0.113.1:9", "[2001:db8::1]:9"];
+/// Addresses from the ranges reserved for documentation. Only their routes are looked up.
+const ROUTE_PROBES: [&str; 2] = ["203.0.113.1:9", "[2001:db8::1]:9"];
 
 /// This machine's address on the way to `destination`. Nothing is sent.
 pub fn address_toward(destination: SocketAddr) -> Option<IpAddr> {
@@ -13,13 +13,19 @@ pub fn address_toward(destination: SocketAddr) -> Option<IpAddr> {
     Some(socket.local_addr().ok()?.ip())
 }
 
-/// Those of every interface, IPv4 first, but for IPv6's link-local ones.
+/// The addresses of every interface, IPv4 first. IPv6 link-local addresses are left out.
 pub fn addresses() -> Vec<IpAddr> {
     let mut addresses = Vec::new();
-    for address in nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|one| one.address) {
-        addresses.extend(address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip())));
-        let v6 = address.as_sockaddr_in6().map(|v6| v6.ip());
-        addresses.extend(v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::from));
+    for address in
+        nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| interface.address)
+    {
+        if let Some(v4) = address.as_sockaddr_in() {
+            addresses.push(IpAddr::from(v4.ip()));
+        } else if let Some(v6) = address.as_sockaddr_in6()
+            && !v6.ip().is_unicast_link_local()
+        {
+            addresses.push(IpAddr::from(v6.ip()));
+        }
     }
     addresses.sort_by_key(IpAddr::is_ipv6);
     addresses
@@ -27,6 +33,6 @@ pub fn addresses() -> Vec<IpAddr> {
 
 /// Where other machines are likeliest to reach this one: the address of its default route.
 pub fn outward_address() -> Option<IpAddr> {
-    let routed = FAR_AWAY.into_iter().filter_map(|far| address_toward(far.parse().ok()?));
+    let routed = ROUTE_PROBES.into_iter().filter_map(|probe| address_toward(probe.parse().ok()?));
     routed.chain(addresses()).find(|ip| !ip.is_loopback())
 }

@@ -1,19 +1,21 @@
-//! A process that can be told from a later one with the same pid.
+//! A process's identity, which survives the reuse of its pid.
 
 use std::fs;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Its pid, its start time and the boot, as text.
+/// `PID START_TIME BOOT_ID`.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Process(pub String);
 
 impl Process {
-    /// `None` once it has ended, even if nobody has reaped it.
+    /// `None` once the process has exited, even if not yet reaped.
     pub fn of(pid: u32) -> Option<Self> {
         let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
         let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-        let (state, threads, started) = (*fields.first()?, *fields.get(17)?, *fields.get(19)?);
+        let state = *fields.first()?;
+        let threads = *fields.get(17)?;
+        let started = *fields.get(19)?;
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         (state != "Z" || threads != "1").then(|| Self(format!("{pid} {started} {}", boot.trim())))
     }
@@ -24,14 +26,14 @@ impl Process {
 
     pub fn is_of_this_boot(&self) -> bool {
         Self::of(std::process::id())
-            .is_some_and(|own| own.0.rsplit(' ').next() == self.0.rsplit(' ').next())
+            .is_some_and(|current| current.0.rsplit(' ').next() == self.0.rsplit(' ').next())
     }
 
     pub fn is_running(&self) -> bool {
         Self::of(self.pid()).as_ref() == Some(self)
     }
 
-    /// One that has ended is no error.
+    /// Signalling a process that has exited is not an error.
     pub fn signal(&self, signal: Signal) -> std::io::Result<()> {
         let pid = Pid::from_raw(self.pid() as i32).filter(|_| self.is_running());
         match pid.map(|pid| kill_process(pid, signal)) {

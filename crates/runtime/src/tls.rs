@@ -1,23 +1,19 @@
-//! The certificate that a server shows, and the servers that a client believes.
+//! The certificate that a server presents, and the servers that a client trusts.
 
 use std::path::Path;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use anyhow::Context;
-use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+pub use berth_settings::PinnedCa;
+use berth_settings::{Identity, Trust};
 use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use serde::{Deserialize, Serialize};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::describe;
-use crate::http::Trust;
-use crate::settings::Identity;
 
 pub fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let certificates =
@@ -29,39 +25,10 @@ pub fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'stat
 
 #[allow(
     deprecated,
-    reason = "it lacks post-quantum key exchange, but the NATS and Postgres clients use it too"
+    reason = "ring lacks post-quantum key exchange, but the NATS and Postgres clients use it too"
 )]
 pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
-}
-
-/// An authority's certificate, which is written as one word so that it fits a command line.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct PinnedCa(pub CertificateDer<'static>);
-
-impl FromStr for PinnedCa {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let der = BASE64_URL_SAFE_NO_PAD.decode(text).ok().map(CertificateDer::from);
-        let der = der.filter(|der| rustls::RootCertStore::empty().add(der.clone()).is_ok());
-        der.map(Self).ok_or("is not a certificate as `berth join` prints it; was the line cut?")
-    }
-}
-
-impl TryFrom<String> for PinnedCa {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
-    }
-}
-
-impl From<PinnedCa> for String {
-    fn from(ca: PinnedCa) -> Self {
-        BASE64_URL_SAFE_NO_PAD.encode(ca.0)
-    }
 }
 
 pub fn client(trust: &Trust) -> anyhow::Result<TlsConfig> {
@@ -77,9 +44,9 @@ pub fn client(trust: &Trust) -> anyhow::Result<TlsConfig> {
         .build())
 }
 
-/// The files are read for each handshake, so that a renewed certificate counts at once.
+/// The files are read for each handshake, so that a renewed certificate takes effect at once.
 pub fn server(files: Identity) -> anyhow::Result<Arc<rustls::ServerConfig>> {
-    server_with(Arc::new(Renewable { last_sound: read_identity(&files)?.into(), files }))
+    server_with(Arc::new(ReloadingResolver { last_valid: read_identity(&files)?.into(), files }))
 }
 
 pub fn server_with(
@@ -91,26 +58,26 @@ pub fn server_with(
 }
 
 fn read_identity(Identity { certificate, key }: &Identity) -> anyhow::Result<Arc<CertifiedKey>> {
-    let (chain, private) =
-        (read_certificates(certificate)?, PrivateKeyDer::from_pem_file(key).ok());
+    let chain = read_certificates(certificate)?;
+    let private = PrivateKeyDer::from_pem_file(key).ok();
     let private = private.with_context(|| format!("{} holds no PEM key", key.display()))?;
-    let both = || format!("{} and {}", certificate.display(), key.display());
-    Ok(Arc::new(CertifiedKey::from_der(chain, private, &provider()).with_context(both)?))
+    let both_paths = || format!("{} and {}", certificate.display(), key.display());
+    Ok(Arc::new(CertifiedKey::from_der(chain, private, &provider()).with_context(both_paths)?))
 }
 
 #[derive(Debug)]
-struct Renewable {
+struct ReloadingResolver {
     files: Identity,
-    last_sound: Mutex<Arc<CertifiedKey>>,
+    last_valid: Mutex<Arc<CertifiedKey>>,
 }
 
-impl ResolvesServerCert for Renewable {
+impl ResolvesServerCert for ReloadingResolver {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
-        let mut last_sound = self.last_sound.lock();
+        let mut last_valid = self.last_valid.lock();
         match read_identity(&self.files) {
-            Ok(read) => *last_sound = read,
+            Ok(read) => *last_valid = read,
             Err(error) => tracing::warn!("keeping the certificate: {}", describe(&*error)),
         }
-        Some(last_sound.clone())
+        Some(last_valid.clone())
     }
 }

@@ -32,7 +32,7 @@ impl Connector for UnixConnector {
     }
 }
 
-fn failure(error: std::io::Error, timeout: NextTimeout) -> Error {
+fn to_ureq_error(error: std::io::Error, timeout: NextTimeout) -> Error {
     match error.kind() {
         std::io::ErrorKind::WouldBlock => Error::Timeout(timeout.reason),
         _ => error.into(),
@@ -48,7 +48,7 @@ impl Transport for UnixTransport {
         let timeout = timeout.for_write();
         self.stream.set_write_timeout(timeout.not_zero().map(|after| *after))?;
         let output = &self.buffers.output()[..amount];
-        self.stream.write_all(output).map_err(|error| failure(error, timeout))
+        self.stream.write_all(output).map_err(|error| to_ureq_error(error, timeout))
     }
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
@@ -57,14 +57,14 @@ impl Transport for UnixTransport {
         let amount = loop {
             match self.stream.read(self.buffers.input_append_buf()) {
                 Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
-                read => break read.map_err(|error| failure(error, timeout))?,
+                read => break read.map_err(|error| to_ureq_error(error, timeout))?,
             }
         };
         self.buffers.input_appended(amount);
         Ok(amount > 0)
     }
 
-    /// Connecting again costs no more than finding out.
+    /// Connections are not reused: reconnecting costs no more than probing one.
     fn is_open(&mut self) -> bool {
         false
     }

@@ -5,18 +5,16 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use berth_model::quantity::Quantity;
 use berth_model::limits;
+use berth_model::quantity::Quantity;
 
-use super::{Secret, SettingsError, Sources};
-use crate::http::Trust;
+use crate::{Secret, SettingsError, Sources, Trust};
 
-/// [`super::SETTINGS`] describes each.
 #[derive(Clone, Debug)]
 pub struct AgentSettings {
     pub server: Option<String>,
     pub token: Option<Secret>,
-    /// Set if the token is read from there, and so may change.
+    /// Set only if the token came from this file, and so may be rotated.
     pub token_file: Option<PathBuf>,
     pub trust: Trust,
     pub node_name: Option<String>,
@@ -32,7 +30,8 @@ pub struct AgentSettings {
     pub plugin_timeout: Duration,
     pub fake_gpus: Option<FakeGpus>,
     pub nvml_library: PathBuf,
-    pub gpu_fault_hold: Duration,
+    /// The setting `gpu_fault_hold`.
+    pub gpu_fault_cooldown: Duration,
     pub stop_overruns: bool,
     pub pod_user: Option<String>,
     pub pod_memory: Option<Quantity>,
@@ -90,7 +89,7 @@ impl FromStr for FakeGpus {
                     KNOWN_MIB
                         .iter()
                         .find(|(model, _)| *model == rest)
-                        .map_or(OTHER_MIB, |known| known.1),
+                        .map_or(OTHER_MIB, |(_, mib)| *mib),
                 ),
             };
             let is_name =
@@ -107,12 +106,10 @@ impl FromStr for FakeGpus {
 }
 
 impl Sources {
-    pub(super) fn agent_settings(&self) -> Result<AgentSettings, SettingsError> {
+    pub(crate) fn agent_settings(&self) -> Result<AgentSettings, SettingsError> {
         Ok(AgentSettings {
             server: self.optional("server")?,
-            token: self
-                .optional("token")?
-                .map_or_else(|| self.secret_in("token_file"), |token| Ok(Some(token)))?,
+            token: self.secret_or_file("token", "token_file")?,
             token_file: self.optional("token_file")?.filter(|_| !self.is_given("token")),
             trust: Trust {
                 ca: self.optional("ca")?,
@@ -129,10 +126,10 @@ impl Sources {
             plugin_dir: self.optional("plugin_dir")?,
             plugin_registry_dir: self.optional("plugin_registry_dir")?,
             pod_resources_dir: self.optional("pod_resources_dir")?,
-            plugin_timeout: self.period("plugin_timeout")?,
+            plugin_timeout: self.duration("plugin_timeout")?,
             fake_gpus: self.optional("fake_gpus")?,
             nvml_library: self.get("nvml_library")?,
-            gpu_fault_hold: self.period("gpu_fault_hold")?,
+            gpu_fault_cooldown: self.duration("gpu_fault_hold")?,
             stop_overruns: self.get("stop_overruns")?,
             pod_user: self.optional("pod_user")?,
             pod_memory: self.optional("pod_memory")?,

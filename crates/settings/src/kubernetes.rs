@@ -7,17 +7,21 @@ use std::time::Duration;
 
 use berth_model::names;
 
-use super::{SettingsError, Sources};
+use crate::{SettingsError, Sources};
 
-/// [`super::SETTINGS`] describes each.
 #[derive(Clone, Debug)]
 pub struct KubernetesSettings {
     pub kubeconfig: Option<PathBuf>,
     pub bind_deadline: Duration,
     pub status_writes_per_second: NonZeroU32,
     pub routes: Routes,
-    /// With the folder of its certificate.
-    pub webhook: Option<(SocketAddr, PathBuf)>,
+    pub webhook: Option<WebhookSettings>,
+}
+
+#[derive(Clone, Debug)]
+pub struct WebhookSettings {
+    pub listen: SocketAddr,
+    pub cert_dir: PathBuf,
 }
 
 /// The pods that the webhook gives to Berth.
@@ -32,19 +36,19 @@ impl Routes {
         self.namespaces.is_empty() && self.schedulers.is_empty()
     }
 
-    pub fn lead_to_berth(&self, namespace: &str, scheduler: &str) -> bool {
+    pub fn is_routed_to_berth(&self, namespace: &str, scheduler: &str) -> bool {
         let is_default = ["", "default-scheduler"].contains(&scheduler);
         scheduler == names::SCHEDULER
-            || self.schedulers.iter().any(|own| own == scheduler)
-            || (is_default && self.namespaces.iter().any(|own| own == namespace))
+            || self.schedulers.iter().any(|routed| routed == scheduler)
+            || (is_default && self.namespaces.iter().any(|routed| routed == namespace))
     }
 }
 
 impl Sources {
-    pub(super) fn kubernetes_settings(&self) -> Result<KubernetesSettings, SettingsError> {
+    pub(crate) fn kubernetes_settings(&self) -> Result<KubernetesSettings, SettingsError> {
         Ok(KubernetesSettings {
             kubeconfig: self.optional("kubeconfig")?,
-            bind_deadline: self.period("bind_deadline")?,
+            bind_deadline: self.duration("bind_deadline")?,
             status_writes_per_second: self.get("status_writes_per_second")?,
             routes: Routes {
                 namespaces: self.list("route_namespaces")?,
@@ -52,9 +56,10 @@ impl Sources {
             },
             webhook: match (self.optional("webhook_listen")?, self.optional("webhook_cert_dir")?) {
                 (Some(_), None) => {
-                    return Err(self.bad("webhook_cert_dir", "is required with webhook_listen"));
+                    return Err(self.invalid("webhook_cert_dir", "is required with webhook_listen"));
                 }
-                (listen, folder) => listen.zip(folder),
+                (Some(listen), Some(cert_dir)) => Some(WebhookSettings { listen, cert_dir }),
+                (None, _) => None,
             },
         })
     }

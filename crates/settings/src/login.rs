@@ -3,20 +3,19 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Secret, SettingsError, Sources};
+use crate::{Secret, SettingsError, Sources};
 
-/// Before the name of a sign-on provider's group, so that it is never taken for a Unix group.
+/// Prefixes a sign-on provider's groups, so that none is mistaken for a Unix group.
 pub const SSO_PREFIX: &str = "sso:";
-pub const DEFAULT_LOGIN_SOCKET: &str = "/run/berth/socket";
 
-/// [`super::SETTINGS`] describes each.
 #[derive(Clone, Debug)]
 pub struct LoginSettings {
     pub admin_groups: Vec<String>,
     pub user_groups: Vec<String>,
     pub viewer_groups: Vec<String>,
     pub socket: PathBuf,
-    pub lasts: Duration,
+    /// The setting `login_lasts`.
+    pub session_ttl: Duration,
     pub oidc: Option<OidcSettings>,
 }
 
@@ -33,7 +32,7 @@ pub struct OidcSettings {
 }
 
 impl LoginSettings {
-    pub fn names_a_unix_group(&self) -> bool {
+    pub fn has_unix_group(&self) -> bool {
         let mut groups =
             self.admin_groups.iter().chain(&self.user_groups).chain(&self.viewer_groups);
         groups.any(|group| !group.starts_with(SSO_PREFIX))
@@ -41,10 +40,10 @@ impl LoginSettings {
 }
 
 impl Sources {
-    pub(super) fn login_settings(&self) -> Result<LoginSettings, SettingsError> {
-        let lasts = self.period("login_lasts")?;
-        if lasts.is_zero() {
-            return Err(self.bad("login_lasts", "is zero"));
+    pub(crate) fn login_settings(&self) -> Result<LoginSettings, SettingsError> {
+        let session_ttl = self.duration("login_lasts")?;
+        if session_ttl.is_zero() {
+            return Err(self.invalid("login_lasts", "is zero"));
         }
         let issuer = self.optional("oidc_issuer")?;
         Ok(LoginSettings {
@@ -52,7 +51,7 @@ impl Sources {
             user_groups: self.list("user_groups")?,
             viewer_groups: self.list("viewer_groups")?,
             socket: self.get("login_socket")?,
-            lasts,
+            session_ttl,
             oidc: issuer.map(|issuer| self.oidc_settings(issuer)).transpose()?,
         })
     }
@@ -61,8 +60,8 @@ impl Sources {
         Ok(OidcSettings {
             issuer,
             client_id: self.get("oidc_client_id")?,
-            client_secret: self.secret_in("oidc_client_secret_file")?,
-            ca_file: self.file("oidc_ca_file")?,
+            client_secret: self.secret_from_file("oidc_client_secret_file")?,
+            ca_file: self.readable_file("oidc_ca_file")?,
             scopes: self.list("oidc_scopes")?,
             name_claim: self.get("oidc_name_claim")?,
             groups_claim: self.get("oidc_groups_claim")?,

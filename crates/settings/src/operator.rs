@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::{SettingsError, Sources};
+use crate::{SettingsError, Sources};
 
-/// [`super::SETTINGS`] describes each, with `operator_` before its name.
+/// The `operator_*` settings.
 #[derive(Clone, Debug)]
 pub struct OperatorSettings {
     pub image: String,
@@ -14,12 +14,12 @@ pub struct OperatorSettings {
 }
 
 impl Sources {
-    pub(super) fn operator_settings(&self) -> Result<OperatorSettings, SettingsError> {
+    pub(crate) fn operator_settings(&self) -> Result<OperatorSettings, SettingsError> {
         Ok(OperatorSettings {
             image: self.get("operator_image")?,
             namespace: self.get("operator_namespace")?,
-            step_timeout: self.period("operator_step_timeout")?,
-            gone_after: self.period("operator_gone_after")?,
+            step_timeout: self.duration("operator_step_timeout")?,
+            gone_after: self.duration("operator_gone_after")?,
         })
     }
 }

@@ -4,11 +4,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
-use super::table::{SETTINGS, Setting};
-use super::{Secret, SettingsError};
+use crate::table::{SETTINGS, Setting};
+use crate::{Secret, SettingsError};
 
 /// The `BERTH_*` variables that are not settings of a service.
 const OTHER_VARIABLES: [&str; 8] = [
@@ -21,19 +22,20 @@ const OTHER_VARIABLES: [&str; 8] = [
     "nats_server",
     "postgres_bin",
 ];
-/// A variable this close to a setting's name is a slip. Others may belong to someone else.
-const SLIP_EDITS_MAX: usize = 2;
+/// A variable this close to a setting's name is a typo. Others may belong to another program.
+const TYPO_EDITS_MAX: usize = 2;
+const DURATION_MAX: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 
 #[derive(Clone)]
-struct Given {
+struct RawValue {
     text: String,
-    /// Where it was given, as a person would look for it.
+    /// The file, variable or flag that gave the value.
     origin: String,
 }
 
 #[derive(Clone, Default)]
 pub struct Sources {
-    given: BTreeMap<&'static str, Given>,
+    given: BTreeMap<&'static str, RawValue>,
     /// `BERTH_*` variables that mean nothing to Berth.
     pub ignored: Vec<String>,
 }
@@ -44,6 +46,7 @@ fn read(
     config::Config::builder().add_source(source).build()?.try_deserialize()
 }
 
+/// The setting whose key is nearest to `key`, and the edit distance.
 fn closest(key: &str) -> (usize, &'static Setting) {
     let distances =
         SETTINGS.iter().map(|setting| (strsim::osa_distance(key, setting.key), setting));
@@ -94,7 +97,7 @@ impl Sources {
             let name = format!("BERTH_{}", key.to_uppercase());
             match closest(&key) {
                 (0, setting) => sources.set(setting.key, text, name),
-                (edits, setting) if edits <= SLIP_EDITS_MAX.min(key.len() / 3) => {
+                (edits, setting) if edits <= TYPO_EDITS_MAX.min(key.len() / 3) => {
                     return Err(SettingsError::Unknown { name, closest: setting.variable() });
                 }
                 _ => sources.ignored.push(name),
@@ -107,15 +110,15 @@ impl Sources {
     }
 
     pub fn set(&mut self, key: &'static str, text: String, origin: impl Display) {
-        self.given.insert(key, Given { text, origin: origin.to_string() });
+        self.given.insert(key, RawValue { text, origin: origin.to_string() });
     }
 
     pub fn is_given(&self, key: &str) -> bool {
         self.given.contains_key(key)
     }
 
-    /// A setting's text, fit to print, and where it came from.
-    pub fn shown(&self, setting: &Setting) -> Option<(String, &str)> {
+    /// A setting's text with secrets hidden, and its origin.
+    pub fn display_value(&self, setting: &Setting) -> Option<(String, &str)> {
         match self.given.get(setting.key) {
             Some(given) if setting.is_secret => Some((without_secrets(&given.text), &given.origin)),
             Some(given) => Some((given.text.clone(), &given.origin)),
@@ -123,7 +126,7 @@ impl Sources {
         }
     }
 
-    pub(super) fn bad(&self, key: &'static str, cause: impl Display) -> SettingsError {
+    pub(crate) fn invalid(&self, key: &'static str, cause: impl Display) -> SettingsError {
         let origin = self
             .given
             .get(key)
@@ -131,58 +134,89 @@ impl Sources {
         SettingsError::Bad { key, origin, cause: cause.to_string() }
     }
 
-    pub(super) fn optional<T: FromStr<Err: Display>>(
+    pub(crate) fn optional<T: FromStr<Err: Display>>(
         &self,
         key: &'static str,
     ) -> Result<Option<T>, SettingsError> {
         let text = self.given.get(key).map(|given| given.text.as_str()).or(closest(key).1.default);
-        text.map(|text| text.parse().map_err(|error| self.bad(key, format!("{text:?}: {error}"))))
-            .transpose()
+        text.map(|text| {
+            text.parse().map_err(|error| self.invalid(key, format!("{text:?}: {error}")))
+        })
+        .transpose()
     }
 
-    pub(super) fn get<T: FromStr<Err: Display>>(
+    pub(crate) fn get<T: FromStr<Err: Display>>(
         &self,
         key: &'static str,
     ) -> Result<T, SettingsError> {
-        self.optional(key)?.ok_or_else(|| self.bad(key, "is required"))
+        self.optional(key)?.ok_or_else(|| self.invalid(key, "is required"))
     }
 
-    /// The items between its commas.
-    pub(super) fn list(&self, key: &'static str) -> Result<Vec<String>, SettingsError> {
+    /// A comma-separated list.
+    pub(crate) fn list(&self, key: &'static str) -> Result<Vec<String>, SettingsError> {
         let text: String = self.optional(key)?.unwrap_or_default();
         let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
         Ok(items.map(str::to_owned).collect())
     }
 
-    /// What is in the file that `key` names, less its line end.
-    pub(super) fn secret_in(&self, key: &'static str) -> Result<Option<Secret>, SettingsError> {
-        let read = |given: &Given| match std::fs::read_to_string(&given.text) {
+    /// The contents of the file that `key` names, without the final newline.
+    pub(crate) fn secret_from_file(
+        &self,
+        key: &'static str,
+    ) -> Result<Option<Secret>, SettingsError> {
+        let read = |given: &RawValue| match std::fs::read_to_string(&given.text) {
             Ok(text) => Ok(Secret(text.trim_end_matches(['\r', '\n']).to_owned())),
-            Err(error) => Err(self.bad(key, format!("reading {}: {error}", given.text))),
+            Err(error) => Err(self.invalid(key, format!("reading {}: {error}", given.text))),
         };
         self.given.get(key).map(read).transpose()
     }
+
+    /// The secret in `key`, or else in the file that `file_key` names.
+    pub(crate) fn secret_or_file(
+        &self,
+        key: &'static str,
+        file_key: &'static str,
+    ) -> Result<Option<Secret>, SettingsError> {
+        match self.optional(key)? {
+            Some(secret) => Ok(Some(secret)),
+            None => self.secret_from_file(file_key),
+        }
+    }
+
+    /// Reads the file once, so that a wrong path fails at startup.
+    pub(crate) fn readable_file(
+        &self,
+        key: &'static str,
+    ) -> Result<Option<PathBuf>, SettingsError> {
+        self.secret_from_file(key)?;
+        self.optional(key)
+    }
+
+    pub(crate) fn duration(&self, key: &'static str) -> Result<Duration, SettingsError> {
+        let duration: Duration = self.get::<humantime::Duration>(key)?.into();
+        if duration > DURATION_MAX {
+            return Err(self.invalid(key, "is longer than 100 years"));
+        }
+        Ok(duration)
+    }
 }
 
-/// Of URLs, where they lead; of anything else, nothing.
+/// Keeps the scheme, host, port and path of a list of URLs. Any other text is hidden whole.
 fn without_secrets(text: &str) -> String {
-    let place = |text: &str| {
-        let url = url::Url::parse(text.trim()).ok()?;
-        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-        // A password that was not escaped can pass for a host, a path or a query.
-        let is_clear = !url[url::Position::BeforeHost..].contains('@');
-        let credentials =
-            if url.username().is_empty() && url.password().is_none() { "" } else { "(hidden)@" };
-        let query = if url.query().is_some() { "?(hidden)" } else { "" };
-        is_clear.then(|| {
-            Some(format!(
-                "{}://{credentials}{}{port}{}{query}",
-                url.scheme(),
-                url.host_str()?,
-                url.path()
-            ))
-        })?
-    };
-    let places: Option<Vec<String>> = text.split(',').map(place).collect();
-    places.map_or_else(|| "(hidden)".to_owned(), |places| places.join(","))
+    let urls: Option<Vec<String>> = text.split(',').map(redact_url).collect();
+    urls.map_or_else(|| "(hidden)".to_owned(), |urls| urls.join(","))
+}
+
+fn redact_url(text: &str) -> Option<String> {
+    let url = url::Url::parse(text.trim()).ok()?;
+    // A password that was not escaped can pass for a host, a path or a query.
+    if url[url::Position::BeforeHost..].contains('@') {
+        return None;
+    }
+    let has_credentials = !url.username().is_empty() || url.password().is_some();
+    let credentials = if has_credentials { "(hidden)@" } else { "" };
+    let host = url.host_str()?;
+    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+    let query = if url.query().is_some() { "?(hidden)" } else { "" };
+    Some(format!("{}://{credentials}{host}{port}{}{query}", url.scheme(), url.path()))
 }

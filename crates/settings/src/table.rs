@@ -1,10 +1,12 @@
-//! Every setting. `docs/settings.md` is checked against this.
+//! Every setting. `docs/settings.md` is checked against this table.
+
+pub const DEFAULT_LOGIN_SOCKET: &str = "/run/berth/socket";
 
 pub struct Setting {
     pub key: &'static str,
     pub default: Option<&'static str>,
     pub help: &'static str,
-    /// It is never printed, and has no flag, since any user can read a process's arguments.
+    /// A secret is never printed, and has no flag, since any user can read a process's arguments.
     pub is_secret: bool,
 }
 
@@ -62,7 +64,7 @@ pub const SETTINGS: &[Setting] = &[
     optional("viewer_groups", "Groups whose members are viewers"),
     plain(
         "login_socket",
-        super::DEFAULT_LOGIN_SOCKET,
+        DEFAULT_LOGIN_SOCKET,
         "Where the members of those Unix groups are known by their uid",
     ),
     plain("login_lasts", "24h", "How long a person stays signed in"),

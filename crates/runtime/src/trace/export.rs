@@ -1,5 +1,5 @@
-//! Sends spans by OTLP, as the standard `OTEL_*` variables say. A thread of its own does the
-//! sending from a bounded queue, so a collector that is down costs spans and nothing else.
+//! Sends spans by OTLP, as the standard `OTEL_*` variables say. A dedicated thread sends
+//! from a bounded queue, so a collector that is down costs spans and nothing else.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,8 +14,8 @@ use opentelemetry_sdk::trace::{BatchConfigBuilder, BatchSpanProcessor, SdkTracer
 use tonic::transport::{Certificate, ClientTlsConfig};
 
 /// Shorter than the standard 5 s: a trace can be opened at once, and a killed process loses less.
-const SEND_EVERY: Duration = Duration::from_secs(1);
-const FLUSH_WITHIN: Duration = Duration::from_millis(500);
+const EXPORT_INTERVAL: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 static IS_EXPORTING: AtomicBool = AtomicBool::new(false);
 
@@ -28,7 +28,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 /// The variable for traces alone wins over the one for every signal.
-fn otlp(option: &str) -> Option<String> {
+fn otlp_variable(option: &str) -> Option<String> {
     variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{option}"))
         .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{option}")))
 }
@@ -43,10 +43,10 @@ impl Tracing {
             .with_attribute(KeyValue::new("service.instance.id", instance.to_owned()))
             .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
         let mut provider = SdkTracerProvider::builder().with_resource(resource.build());
-        if is_wanted()? {
+        if is_export_enabled()? {
             let mut batches = BatchConfigBuilder::default();
             if variable("OTEL_BSP_SCHEDULE_DELAY").is_none() {
-                batches = batches.with_scheduled_delay(SEND_EVERY);
+                batches = batches.with_scheduled_delay(EXPORT_INTERVAL);
             }
             let exporter = exporter().context("setting up traces from the OTEL_* variables")?;
             provider = provider.with_span_processor(
@@ -59,18 +59,18 @@ impl Tracing {
         Ok(Self(provider))
     }
 
-    /// Sends what is queued, if the collector takes it quickly.
+    /// Flushes the queued spans, unless the collector is slow.
     pub fn stop(self) {
-        let _ = self.0.shutdown_with_timeout(FLUSH_WITHIN);
+        let _ = self.0.shutdown_with_timeout(FLUSH_TIMEOUT);
     }
 }
 
-fn is_wanted() -> anyhow::Result<bool> {
+fn is_export_enabled() -> anyhow::Result<bool> {
     let is_disabled =
         variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
     match variable("OTEL_TRACES_EXPORTER").as_deref() {
         _ if is_disabled => Ok(false),
-        None => Ok(otlp("ENDPOINT").is_some()),
+        None => Ok(otlp_variable("ENDPOINT").is_some()),
         Some("otlp") => Ok(true),
         Some("none") => Ok(false),
         Some(other) => {
@@ -80,27 +80,27 @@ fn is_wanted() -> anyhow::Result<bool> {
 }
 
 fn exporter() -> anyhow::Result<SpanExporter> {
-    let ca_file = otlp("CERTIFICATE");
-    match otlp("PROTOCOL").as_deref() {
+    let ca_file = otlp_variable("CERTIFICATE");
+    match otlp_variable("PROTOCOL").as_deref() {
         None | Some("http/protobuf") => {
-            let millis = otlp("TIMEOUT")
+            let millis = otlp_variable("TIMEOUT")
                 .map_or(Ok(10_000), |text| text.parse())
                 .context("OTEL_EXPORTER_OTLP_TIMEOUT")?;
             let config = ureq::Agent::config_builder()
                 .http_status_as_error(false)
                 .proxy(None)
                 .timeout_global(Some(Duration::from_millis(millis)))
-                .tls_config(crate::tls::client(&crate::http::Trust::of_file(
+                .tls_config(crate::tls::client(&berth_settings::Trust::from_ca_file(
                     ca_file.as_deref().map(Path::new),
                 ))?);
             Ok(SpanExporter::builder()
                 .with_http()
-                .with_http_client(Blocking(config.build().into()))
+                .with_http_client(BlockingClient(config.build().into()))
                 .build()?)
         }
         Some("grpc") => {
             let mut builder = SpanExporter::builder().with_tonic();
-            if otlp("ENDPOINT").is_some_and(|endpoint| endpoint.starts_with("https:")) {
+            if otlp_variable("ENDPOINT").is_some_and(|endpoint| endpoint.starts_with("https:")) {
                 let tls = ClientTlsConfig::new();
                 builder = builder.with_tls_config(match ca_file {
                     Some(path) => tls
@@ -116,13 +116,13 @@ fn exporter() -> anyhow::Result<SpanExporter> {
     }
 }
 
-/// The command line's HTTP client, so that the binary needs no second one. It may block, since the
+/// The command line's HTTP client, so that the binary needs no second one. Blocking is safe: the
 /// exporter's thread does nothing else.
 #[derive(Debug)]
-struct Blocking(ureq::Agent);
+struct BlockingClient(ureq::Agent);
 
 #[async_trait::async_trait]
-impl HttpClient for Blocking {
+impl HttpClient for BlockingClient {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let (head, body) = request.into_parts();
         let (head, mut body) = self.0.run(Request::from_parts(head, &body[..]))?.into_parts();

@@ -43,12 +43,12 @@ impl Span {
         span.span_context().is_valid().then(|| span.span_context().trace_id().to_string())
     }
 
-    /// Whether it will reach a collector.
+    /// Whether the span will reach a collector.
     pub fn is_exported(&self) -> bool {
         is_exporting() && self.0.span().span_context().is_sampled()
     }
 
-    /// It ends when its last copy is dropped.
+    /// The child ends when its last clone is dropped.
     pub fn child(&self, name: impl Into<Cow<'static, str>>, kind: SpanKind) -> Self {
         let tracer = global::tracer("berth");
         Self(self.0.with_span(
@@ -56,8 +56,8 @@ impl Span {
         ))
     }
 
-    /// For work that was done for many pods at once, and is put in their traces afterwards.
-    pub fn child_since<'a>(
+    /// A child that began at `start`: work done for a batch is added to each pod's trace afterwards.
+    pub fn backdated_child<'a>(
         &self,
         name: &'static str,
         start: SystemTime,
@@ -85,11 +85,11 @@ impl Span {
     }
 
     /// Makes this the current span of `work`, and puts its trace id in what `work` logs.
-    pub fn around<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+    pub fn instrument<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         work.with_context(self.0.clone()).instrument(self.log_span())
     }
 
-    /// At the highest level, so that no filter that shows a line hides its trace id.
+    /// The log span has the highest level, so that no filter shows a line but hides its trace id.
     pub fn log_span(&self) -> tracing::Span {
         self.trace_id()
             .map_or_else(tracing::Span::none, |trace_id| tracing::error_span!("trace", %trace_id))

@@ -1,4 +1,4 @@
-//! What is said to everyone: that the ledger changed, and that a process is alive.
+//! Broadcasts: the ledger changed, a pod has more output, a process is alive.
 
 use std::time::Duration;
 
@@ -8,36 +8,35 @@ use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt};
 use prost::Message;
 
-use crate::subjects::{HEARTBEAT, NEWS, PRINTED};
+use crate::subjects::{HEARTBEAT, HEARTBEAT_INTERVAL, LEDGER_CHANGED, OUTPUT_STORED};
 use crate::{Bus, Topic, pb};
 
-pub const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
-/// Publishing blocks once the client's buffer is full, and nobody should wait for news to leave.
-const SEND_WITHIN: Duration = Duration::from_millis(100);
+/// Publishing blocks once the client's buffer is full, and no caller should wait on a broadcast.
+const SEND_TIMEOUT: Duration = Duration::from_millis(100);
 
-pub struct NewsListener {
+pub struct NotificationListener {
     messages: BoxStream<'static, async_nats::Message>,
     topics: &'static [Topic],
 }
 
-impl NewsListener {
-    /// Returns on news, or after `at_most`, so that lost news only delays.
-    pub async fn wait(&mut self, at_most: Duration) {
-        let heard = async {
+impl NotificationListener {
+    /// Returns on a notification, or after `timeout`, so that a lost notification only delays.
+    pub async fn wait(&mut self, timeout: Duration) {
+        let notified = async {
             while let Some(message) = self.messages.next().await {
                 if pb::News::decode(message.payload)
-                    .is_ok_and(|news| self.topics.contains(&news.topic()))
+                    .is_ok_and(|notification| self.topics.contains(&notification.topic()))
                 {
                     return;
                 }
             }
             std::future::pending().await
         };
-        let _ = tokio::time::timeout(at_most, heard).await;
+        let _ = tokio::time::timeout(timeout, notified).await;
         self.clear();
     }
 
-    /// Drops the news that has come so far. Call it before reading the ledger, not after.
+    /// Drops the notifications received so far. Call this before reading the ledger, not after.
     pub fn clear(&mut self) {
         while let Some(Some(_)) = self.messages.next().now_or_never() {}
     }
@@ -46,7 +45,7 @@ impl NewsListener {
 impl Bus {
     async fn broadcast(&self, subject: &'static str, message: impl Message) {
         let _ = tokio::time::timeout(
-            SEND_WITHIN,
+            SEND_TIMEOUT,
             self.client.publish_with_headers(
                 subject,
                 self.headers(),
@@ -56,49 +55,55 @@ impl Bus {
         .await;
     }
 
-    /// What this install says on `subject`.
+    /// This install's messages on `subject`.
     async fn subscribe(
         &self,
         subject: &'static str,
     ) -> Result<BoxStream<'static, async_nats::Message>, SubscribeError> {
         let bus = self.clone();
-        let is_ours = move |message: &async_nats::Message| {
+        let is_from_this_install = move |message: &async_nats::Message| {
             std::future::ready(!bus.is_foreign(message.headers.as_ref()))
         };
-        Ok(self.client.subscribe(subject).await?.filter(is_ours).boxed())
+        Ok(self.client.subscribe(subject).await?.filter(is_from_this_install).boxed())
     }
 
-    pub async fn announce(&self, topic: Topic) {
-        self.broadcast(NEWS, pb::News { topic: topic.into() }).await;
+    pub async fn notify(&self, topic: Topic) {
+        self.broadcast(LEDGER_CHANGED, pb::News { topic: topic.into() }).await;
     }
 
-    pub async fn listen(&self, topics: &'static [Topic]) -> Result<NewsListener, SubscribeError> {
-        Ok(NewsListener { messages: self.subscribe(NEWS).await?, topics })
+    pub async fn listen(
+        &self,
+        topics: &'static [Topic],
+    ) -> Result<NotificationListener, SubscribeError> {
+        Ok(NotificationListener { messages: self.subscribe(LEDGER_CHANGED).await?, topics })
     }
 
-    pub async fn announce_output(&self, pod: uuid::Uuid) {
-        self.broadcast(PRINTED, pb::Printed { pod: pod.into() }).await;
+    pub async fn notify_output(&self, pod: uuid::Uuid) {
+        self.broadcast(OUTPUT_STORED, pb::Printed { pod: pod.into() }).await;
     }
 
-    /// The pods that have printed more.
-    pub async fn printers(&self) -> Result<impl Stream<Item = uuid::Uuid> + use<>, SubscribeError> {
+    /// The UIDs of pods, as more of their output is stored.
+    pub async fn output_notifications(
+        &self,
+    ) -> Result<impl Stream<Item = uuid::Uuid> + use<>, SubscribeError> {
         let pod = |message: async_nats::Message| {
             uuid::Uuid::from_slice(&pb::Printed::decode(message.payload).ok()?.pod).ok()
         };
         Ok(self
-            .subscribe(PRINTED)
+            .subscribe(OUTPUT_STORED)
             .await?
             .filter_map(move |message| std::future::ready(pod(message))))
     }
 
-    /// The server sees this process's subscriptions before its first beat, so a beat means ready.
-    pub async fn beat_until(&self, shutdown: &Shutdown, heartbeat: pb::Heartbeat) {
+    /// Runs until `shutdown`. NATS sees this process's subscriptions before its first heartbeat, so
+    /// a heartbeat means ready.
+    pub async fn send_heartbeats(&self, shutdown: &Shutdown, heartbeat: pb::Heartbeat) {
         // Quick at first, for a gateway that is starting at the same time.
         let mut pause = Duration::from_millis(20);
         while !shutdown.is_cancelled() {
             self.broadcast(HEARTBEAT, heartbeat.clone()).await;
             shutdown.run_until_cancelled(tokio::time::sleep(pause)).await;
-            pause = (pause * 3 / 2).min(HEARTBEAT_EVERY);
+            pause = (pause * 3 / 2).min(HEARTBEAT_INTERVAL);
         }
         self.broadcast(HEARTBEAT, pb::Heartbeat { leaving: true, ..heartbeat }).await;
     }
@@ -111,8 +116,8 @@ impl Bus {
             .filter_map(|message| std::future::ready(pb::Heartbeat::decode(message.payload).ok())))
     }
 
-    /// Sends what is still buffered, if the server is there to take it.
+    /// Sends what is still buffered, if NATS is reachable.
     pub async fn flush(&self) {
-        let _ = tokio::time::timeout(5 * SEND_WITHIN, self.client.flush()).await;
+        let _ = tokio::time::timeout(5 * SEND_TIMEOUT, self.client.flush()).await;
     }
 }
