@@ -24,7 +24,7 @@ use crate::GatewayState;
 use crate::auth::Session;
 use crate::error::ApiError;
 use crate::leases::PendingRenewals;
-use crate::notifier::Subject;
+use crate::notifier::Watched;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -122,7 +122,7 @@ pub async fn desired_state(
         Some(last_sent) => last_sent,
         None => {
             let node = find().await?;
-            let mut changes = gateway.notifier.subscribe(Subject::Node(node));
+            let mut changes = gateway.notifier.subscribe(Watched::Node(node));
             changes.mark_changed();
             LastSent { process, node, digest: known, changes, at: deadline }
         }

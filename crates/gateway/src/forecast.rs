@@ -28,6 +28,7 @@ pub const PER_TOKEN: usize = 2;
 const SIMULATE_FOR: Duration = Duration::from_secs(2);
 const PERMIT_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// The options that an allocator with the same settings runs with.
 pub fn allocator_options(settings: &AllocatorSettings) -> Options {
     let policy = match settings.policy {
         PackingPolicy::Room => Policy::Room,
@@ -51,7 +52,7 @@ impl Gateway {
             .ok_or_else(|| ApiError::too_many("too many forecasts are being made at once"))?;
         let ledger = self.ledger.clone();
         let caller = caller.clone();
-        let options = self.options;
+        let options = self.allocator_options;
         let simulate = move |snapshot| {
             let deadline = std::sync::OnceLock::new();
             let may_see = |namespace: &str| caller.check_namespace(namespace).is_ok();

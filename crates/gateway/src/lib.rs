@@ -2,12 +2,15 @@
 //! health, signing in and the OpenAPI document.
 //!
 //! Reads go straight to Postgres, so a read sees every write that has been acknowledged.
+//!
+//! The doc comments of handlers and of query parameters are published in the OpenAPI document, and
+//! a handler's name is its operation id unless `operation_id` gives another.
 
 mod address;
 mod agents;
-
 mod auth;
 mod authority;
+mod concurrency;
 mod error;
 mod forecast;
 mod instances;
@@ -29,10 +32,8 @@ mod rate_limits;
 mod resources;
 mod revocations;
 mod routes;
-mod staged_write;
-
-mod concurrency;
 mod service_accounts;
+mod staged_write;
 mod tokens;
 mod usage;
 mod watch;
@@ -75,7 +76,7 @@ struct Gateway {
     forecasts: ConcurrencyLimit,
     writes: ConcurrencyLimit,
     /// The allocators' options, for forecasts. They are assumed to match this gateway's settings.
-    options: berth_simulator::Options,
+    allocator_options: berth_simulator::Options,
     watches: ConcurrencyLimit,
     output: output::Store,
     notifier: Arc<Notifier>,
@@ -141,7 +142,7 @@ async fn start_tasks(
         long_reads: ConcurrencyLimit::new(lists::LONG_READS_MAX, lists::READS_PER_TOKEN),
         forecasts: ConcurrencyLimit::new(forecast::CONCURRENT_MAX, forecast::PER_TOKEN),
         writes: ConcurrencyLimit::new(staged_write::CONCURRENT_MAX, staged_write::PER_TOKEN),
-        options: forecast::allocator_options(&all_settings.allocator),
+        allocator_options: forecast::allocator_options(&all_settings.allocator),
         watches: ConcurrencyLimit::new(
             tokio::sync::Semaphore::MAX_PERMITS,
             watch::WATCHES_PER_TOKEN,

@@ -25,7 +25,7 @@ use uuid::Uuid;
 use crate::auth::Session;
 use crate::error::ApiError;
 use crate::lists::{STALL_MAX, select};
-use crate::notifier::Subject;
+use crate::notifier::Watched;
 use crate::{Gateway, GatewayState};
 
 /// A waiting pod is polled more often, since the journal does not record why it waits.
@@ -80,7 +80,7 @@ pub async fn logs(
     let permit = gateway.admit_watch(&session)?;
 
     let (sender, mut lines) = mpsc::channel(8);
-    let changes = gateway.notifier.subscribe(Subject::Pod(uid));
+    let changes = gateway.notifier.subscribe(Watched::Pod(uid));
     let shutdown = gateway.shutdown.clone();
     let reader = sender.clone();
     let filter = Filter { uids: Some(vec![uid]), ..filter };

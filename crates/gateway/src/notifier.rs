@@ -15,35 +15,35 @@ use uuid::Uuid;
 const POLL_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Subject {
+pub enum Watched {
     Node(NodeId),
     Pod(Uuid),
 }
 
 #[derive(Default)]
-pub struct Notifier(Mutex<HashMap<Subject, watch::Sender<()>>>);
+pub struct Notifier(Mutex<HashMap<Watched, watch::Sender<()>>>);
 
 impl Notifier {
-    fn subjects(&self) -> MutexGuard<'_, HashMap<Subject, watch::Sender<()>>> {
+    fn senders(&self) -> MutexGuard<'_, HashMap<Watched, watch::Sender<()>>> {
         self.0.lock()
     }
 
     /// Subscribe before reading the ledger, or a change between the two is missed.
-    pub fn subscribe(&self, subject: Subject) -> watch::Receiver<()> {
-        self.subjects().entry(subject).or_default().subscribe()
+    pub fn subscribe(&self, watched: Watched) -> watch::Receiver<()> {
+        self.senders().entry(watched).or_default().subscribe()
     }
 
-    fn wake(&self, woken: impl Iterator<Item = Subject>) {
-        let subjects = self.subjects();
-        for sender in woken.filter_map(|subject| subjects.get(&subject)) {
+    fn wake(&self, woken: impl Iterator<Item = Watched>) {
+        let senders = self.senders();
+        for sender in woken.filter_map(|watched| senders.get(&watched)) {
             sender.send_replace(());
         }
     }
 
-    fn subscribed(&self) -> Vec<Subject> {
-        let mut subjects = self.subjects();
-        subjects.retain(|_, sender| !sender.is_closed());
-        subjects.keys().copied().collect()
+    fn subscribed(&self) -> Vec<Watched> {
+        let mut senders = self.senders();
+        senders.retain(|_, sender| !sender.is_closed());
+        senders.keys().copied().collect()
     }
 
     pub async fn follow_journal(
@@ -52,7 +52,7 @@ impl Notifier {
         mut notifications: NotificationListener,
     ) {
         let mut feed = ledger.change_feed();
-        let is_pod = |subject: &Subject| matches!(subject, Subject::Pod(_));
+        let is_pod = |watched: &Watched| matches!(watched, Watched::Pod(_));
         loop {
             notifications.wait(POLL_EVERY).await;
             let subscribed = self.subscribed();
@@ -64,8 +64,8 @@ impl Notifier {
             match feed.next(with_pods).await {
                 Ok(changed) if changed.everything => self.wake(self.subscribed().into_iter()),
                 Ok(changed) => {
-                    self.wake(changed.nodes.into_iter().map(Subject::Node));
-                    self.wake(changed.pods.into_iter().map(Subject::Pod));
+                    self.wake(changed.nodes.into_iter().map(Watched::Node));
+                    self.wake(changed.pods.into_iter().map(Watched::Pod));
                     if !with_pods {
                         // A pod's subscriber that arrived during this read may have missed a
                         // change.
@@ -80,7 +80,7 @@ impl Notifier {
     pub async fn follow_output(self: Arc<Self>, pods_with_output: impl Stream<Item = Uuid>) {
         let mut pods_with_output = std::pin::pin!(pods_with_output);
         while let Some(pod) = pods_with_output.next().await {
-            self.wake([Subject::Pod(pod)].into_iter());
+            self.wake([Watched::Pod(pod)].into_iter());
         }
     }
 }
