@@ -1,250 +1,278 @@
-//! Finds the room that will free soonest, to hold for a group that has waited long.
+//! Finds the capacity that will be free soonest, to reserve for a group that has waited long.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeSet, BinaryHeap};
 
 use berth_model::amounts::Amounts;
 use berth_model::batch::Group;
 use berth_model::changes::NodeState;
 use berth_model::node::NodeId;
+use berth_model::placement::Placement;
 use berth_model::pod::PodUid;
 use berth_model::reason::counted;
 use berth_model::reservation::Reservation;
 use berth_model::shape::Shape;
 use berth_model::time::Timestamp;
 use berth_model::usage::{NodeUsage, QueueUsage};
-use berth_model::placement::Placement;
 use berth_model::{HashMap, HashSet, names};
-use berth_planner::{Company, Places, Request, by_shape};
+use berth_planner::{InterPodState, Placements, Request, ShapeGroup, group_by_shape};
 
-use super::asking::{Asking, total_charge};
-use super::claims::Running;
-use super::clearing::{clear, gpu_shortfall, is_large_enough};
-use super::held_room::{has_entered, nodes_of};
-use super::neighbours::in_conflict;
+use super::allocations::Running;
+use super::node_victims::{
+    conflicting_pods, gpu_shortfall, is_large_enough, select_victims, select_victims_after,
+};
+use super::request::{GroupRequest, RequiredMembers, total_charge};
+use super::reservations::{is_awaited, nodes_of};
 use super::view::View;
 
-/// Field order is the ranking. A known end beats an unknown one, and few unknown ones beat many.
+/// When some pods will all have ended. Field order is the ranking: a known end beats an unknown
+/// one, and few unknown ends beat many.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Wait {
-    unknown: usize,
-    last_end: Millis,
+pub struct StartEstimate {
+    unknown_ends: usize,
+    last_end: Timestamp,
 }
 
-impl Wait {
-    /// A pod that has overrun could end at any time.
-    fn and(self, claim: &Running, now: Millis) -> Self {
-        match claim.frees.filter(|at| *at >= now || claim.is_leaving) {
+impl StartEstimate {
+    /// A pod that has overrun could end at any time, so its end counts as unknown.
+    fn and_after(self, running: &Running, now: Timestamp) -> Self {
+        match running.frees_at.filter(|at| *at >= now || running.is_terminating) {
             Some(end) => Self { last_end: self.last_end.max(end), ..self },
-            None => Self { unknown: self.unknown + 1, ..self },
+            None => Self { unknown_ends: self.unknown_ends + 1, ..self },
         }
     }
 
-    fn of<'a>(claims: impl IntoIterator<Item = &'a Running>, now: Millis) -> Self {
-        claims.into_iter().fold(Self::default(), |wait, claim| wait.and(claim, now))
+    fn after<'a>(awaited: impl IntoIterator<Item = &'a Running>, now: Timestamp) -> Self {
+        awaited.into_iter().fold(Self::default(), |start, running| start.and_after(running, now))
     }
 
-    /// For a hold that stands.
-    pub fn left_for(view: &View, hold: &Reservation) -> Self {
-        let neighbours = nodes_of(hold).into_iter().flat_map(|node| view.claims.on(node));
-        let awaited =
-            neighbours.filter(|claim| hold.awaits.contains(&claim.pod) || has_entered(claim, hold));
-        Self::of(awaited, view.now)
+    pub fn of(view: &View, reservation: &Reservation) -> Self {
+        let on_nodes = nodes_of(reservation).into_iter().flat_map(|node| view.allocations.on(node));
+        Self::after(on_nodes.filter(|running| is_awaited(running, reservation)), view.now)
     }
 
-    pub fn end(self) -> Option<Millis> {
-        (self.unknown == 0).then_some(self.last_end)
+    pub fn time(self) -> Option<Timestamp> {
+        (self.unknown_ends == 0).then_some(self.last_end)
     }
 }
 
-pub struct Reservation {
-    wait: Wait,
-    places: Places,
-    awaits: Vec<PodUid>,
+/// Where a group could start, once some pods have ended.
+pub struct FutureFit {
+    start: StartEstimate,
+    placements: Placements,
+    awaited_pods: Vec<PodUid>,
 }
 
-impl Reservation {
-    /// With no `starts` yet.
-    pub fn into_hold(self, view: &View, asking: &Asking) -> Reservation {
-        let hold = asking.hold_on(self.places, view.now);
-        let note = format!("room is held for it on {}", place_of(view, &hold));
-        Reservation { awaits: self.awaits.into_iter().collect(), note, ..hold }
+impl FutureFit {
+    /// The caller fills in `starts_at`.
+    pub fn into_reservation(self, view: &View, request: &GroupRequest) -> Reservation {
+        let reservation = request.reservation_of(self.placements, view.now);
+        let note = format!("room is held for it on {}", describe_nodes(view, &reservation));
+        Reservation { awaited_pods: self.awaited_pods.into_iter().collect(), note, ..reservation }
     }
 }
 
 /// "node a", or "3 nodes".
-pub fn place_of(view: &View, hold: &Reservation) -> String {
-    let nodes = nodes_of(hold);
+pub fn describe_nodes(view: &View, reservation: &Reservation) -> String {
+    let nodes = nodes_of(reservation);
     match nodes.first().and_then(|id| view.planner.node(*id)).filter(|_| nodes.len() == 1) {
         Some(node) => format!("node {}", node.spec.name),
         None => counted(nodes.len(), "node"),
     }
 }
 
-/// Whether `ask` may be held too. One group always may.
+/// Whether reserving `ask` too would stay within `reservation_percent`. One group always may reserve.
 pub fn is_within_bound(view: &View, ask: &Amounts) -> bool {
-    let part = |charge: &Amounts, resource| {
+    let fraction = |charge: &Amounts, resource| {
         charge.get(resource) as f64 / view.capacity.amounts.get(resource).max(1) as f64
     };
-    let share = |charge: &Amounts| match part(charge, names::GPU) {
-        0.0 => part(charge, names::CPU).max(part(charge, names::MEMORY)),
+    let share = |charge: &Amounts| match fraction(charge, names::GPU) {
+        0.0 => fraction(charge, names::CPU).max(fraction(charge, names::MEMORY)),
         of_gpus => of_gpus,
     };
-    let reserved =
-        || view.holds.all().filter(|hold| !hold.is_preemption).flat_map(|hold| hold.placements());
+    let reserved = || {
+        let waiting = view.reservations.all().filter(|reservation| !reservation.is_preemption);
+        waiting.flat_map(|reservation| reservation.placements())
+    };
     reserved().next().is_none()
-        || reserved().map(|at| share(&at.charge())).sum::<f64>() + share(ask)
-            <= view.options.hold_percent / 100.0
+        || reserved().map(|placement| share(&placement.charge())).sum::<f64>() + share(ask)
+            <= view.options.reservation_percent / 100.0
 }
 
-pub fn in_the_way(view: &mut View, group: &Group) -> Option<Vec<PodUid>> {
-    let asking = Asking::new(view, group)?;
-    Some(soonest(view, &asking, &QueueUsage::default(), true, None)?.awaits)
+pub fn blocking_pods(view: &mut View, group: &Group) -> Option<Vec<PodUid>> {
+    let request = GroupRequest::new(view, group)?;
+    let fit = earliest_fit(view, &request, &QueueUsage::default(), &HashSet::default(), None)?;
+    Some(fit.awaited_pods)
 }
 
-/// On nodes that are held for nobody else, unless `anywhere`. It may pass over what does not beat `standing`.
-pub fn soonest(
+/// The search avoids `excluded_nodes`, and may skip any fit that would start after `to_beat`.
+pub fn earliest_fit(
     view: &mut View,
-    asking: &Asking,
+    request: &GroupRequest,
     quota: &QueueUsage,
-    anywhere: bool,
-    standing: Option<Wait>,
-) -> Option<Reservation> {
-    let (members, shapes) = asking.least_members();
-    let domains = view.planner.domains(asking.locality()).pop()?;
+    excluded_nodes: &HashSet<NodeId>,
+    to_beat: Option<StartEstimate>,
+) -> Option<FutureFit> {
+    let RequiredMembers { indexes, shapes } = request.required_members();
+    let domains = view.planner.domains(request.locality()).pop()?;
     view.effort += 4 * view.planner.nodes().len();
-    let held: HashSet<NodeId> = view.holds.nodes().filter(|_| !anywhere).collect();
-    let is_open = |id| !held.contains(&id);
-    let found = domains.into_iter().filter_map(|domain| {
-        let nodes = domain.into_iter().map(|at| &view.planner.nodes()[at]);
-        let nodes: Vec<&NodeState> = nodes.filter(|node| is_open(node.id)).collect();
-        let (books, awaits, company) =
-            (HashMap::default(), HashSet::default(), asking.company.clone());
-        Drain { view, quota, standing, books, awaits, company }.plan(&nodes, &shapes)
+    let fits = domains.into_iter().filter_map(|domain| {
+        let nodes = domain.into_iter().map(|index| &view.planner.nodes()[index]);
+        let nodes: Vec<_> = nodes.filter(|node| !excluded_nodes.contains(&node.id)).collect();
+        let search = FutureFitSearch {
+            view,
+            quota,
+            to_beat,
+            usages: HashMap::default(),
+            awaited_pods: HashSet::default(),
+            inter_pod: request.inter_pod.clone(),
+        };
+        search.run(&nodes, &shapes)
     });
-    let found = found.filter(|found| quota.exceeded(&total_charge(&found.places)).is_none());
-    if let Some(found) = found.min_by_key(|found| found.wait) {
-        let places = found.places.into_iter().map(|(at, place)| (members[at], place)).collect();
-        return Some(Reservation { places, ..found });
+    let fits = fits.filter(|fit| quota.exceeded(&total_charge(&fit.placements)).is_none());
+    if let Some(mut fit) = fits.min_by_key(|fit| fit.start) {
+        for (member, _) in &mut fit.placements {
+            *member = indexes[*member];
+        }
+        return Some(fit);
     }
-    // Unlike members may fit only as they would in an empty cluster.
-    let alone = Request { company: None, ..asking.request(quota) };
-    let places = (by_shape(&shapes).len() > 1).then(|| view.empty_cluster().try_out(alone))??;
-    let nodes: std::collections::BTreeSet<NodeId> = places.iter().map(|(_, at)| at.node).collect();
-    let claims = || nodes.iter().flat_map(|node| view.claims.on(*node));
-    nodes.iter().all(|node| is_open(*node)).then(|| Reservation {
-        wait: Wait::of(claims(), view.now),
-        awaits: claims().map(|claim| claim.pod).collect(),
-        places,
+
+    // Members of different shapes may fit only as they would in an empty cluster.
+    if group_by_shape(&shapes).len() <= 1 {
+        return None;
+    }
+    let alone = Request { inter_pod: None, ..request.for_planner(quota) };
+    let placements = view.empty_cluster().dry_run(alone)?;
+    let nodes: BTreeSet<NodeId> = placements.iter().map(|(_, placement)| placement.node).collect();
+    if nodes.iter().any(|node| excluded_nodes.contains(node)) {
+        return None;
+    }
+    let awaited = || nodes.iter().flat_map(|node| view.allocations.on(*node));
+    Some(FutureFit {
+        start: StartEstimate::after(awaited(), view.now),
+        awaited_pods: awaited().map(|running| running.pod).collect(),
+        placements,
     })
 }
 
-struct Drain<'v> {
+/// Gives each member in turn the node, within one topology domain, where it could start soonest.
+struct FutureFitSearch<'v> {
     view: &'v View,
     quota: &'v QueueUsage,
-    standing: Option<Wait>,
-    /// The nodes that members have taken.
-    books: HashMap<NodeId, NodeUsage>,
-    awaits: HashSet<PodUid>,
-    company: Option<Company>,
+    to_beat: Option<StartEstimate>,
+    /// The future usage of the nodes that members have taken.
+    usages: HashMap<NodeId, NodeUsage>,
+    awaited_pods: HashSet<PodUid>,
+    inter_pod: Option<InterPodState>,
 }
 
-impl<'v> Drain<'v> {
-    fn plan(mut self, nodes: &[&'v NodeState], shapes: &[&Shape]) -> Option<Reservation> {
-        let (mut places, mut awaited) = (Places::new(), Vec::new());
-        for alike in by_shape(shapes) {
-            let (shape, asks) =
-                (alike.shape, (alike.shape.gpu_milli(), alike.shape.resources.get(names::CPU)));
-            let bounded = nodes.iter().enumerate().filter_map(|(at, node)| {
-                let wait = self.wait_at_least(node, asks)?;
-                is_large_enough(&node.book, shape).then_some(Reverse((wait, at)))
+impl<'v> FutureFitSearch<'v> {
+    fn run(mut self, nodes: &[&'v NodeState], shapes: &[&Shape]) -> Option<FutureFit> {
+        let view = self.view;
+        let mut placements = Placements::new();
+        let mut awaited = Vec::new();
+        for ShapeGroup { shape, members, .. } in group_by_shape(shapes) {
+            let gpu_milli = shape.gpu_milli();
+            let cpu = shape.resources.get(names::CPU);
+            let lower_bounds = nodes.iter().enumerate().filter_map(|(index, node)| {
+                let start = self.start_lower_bound(node, gpu_milli, cpu)?;
+                is_large_enough(&node.usage, shape).then_some(Reverse((start, index)))
             });
-            let mut leads: BinaryHeap<_> = bounded.collect();
-            for member in alike.members {
-                let (node, claims) = loop {
-                    let Reverse((_, at)) = leads.pop()?;
-                    let Some(claims) = self.clearing(nodes[at], shapes[member]) else { continue };
-                    let entry = Reverse((Wait::of(claims.iter().copied(), self.view.now), at));
-                    leads.push(entry);
-                    if leads.peek() == Some(&entry) {
-                        break (nodes[at], claims);
+            let mut candidates: BinaryHeap<_> = lower_bounds.collect();
+            for member in members {
+                let (node, blocking) = loop {
+                    let Reverse((_, index)) = candidates.pop()?;
+                    let Some(blocking) = self.blocking_on(nodes[index], shapes[member]) else {
+                        continue;
+                    };
+                    let start = StartEstimate::after(blocking.iter().copied(), view.now);
+                    candidates.push(Reverse((start, index)));
+                    if candidates.peek() == Some(&Reverse((start, index))) {
+                        break (nodes[index], blocking);
                     }
                 };
-                let book =
-                    self.books.entry(node.id).or_insert_with(|| self.view.true_book(node).clone());
-                claims.iter().for_each(|claim| book.remove(&claim.placement));
-                let placement = Placement::on(node.id, book, shape)?;
-                book.add(&placement);
-                places.push((member, placement));
-                if let Some(company) = &mut self.company {
-                    claims.iter().for_each(|claim| self.view.count_in(company, claim, -1));
-                    company.seat(shapes[member], &node.spec);
+                let usage =
+                    self.usages.entry(node.id).or_insert_with(|| view.actual_usage(node).clone());
+                for running in &blocking {
+                    usage.remove(&running.placement);
                 }
-                self.awaits.extend(claims.iter().map(|claim| claim.pod));
-                awaited.extend(claims);
+                let placement = Placement::on(node.id, usage, shape)?;
+                usage.add(&placement);
+                placements.push((member, placement));
+                if let Some(inter_pod) = &mut self.inter_pod {
+                    for running in &blocking {
+                        view.count_pod(inter_pod, running, -1);
+                    }
+                    inter_pod.add_member(shapes[member], &node.spec);
+                }
+                self.awaited_pods.extend(blocking.iter().map(|running| running.pod));
+                awaited.extend(blocking);
             }
         }
-        let awaits = awaited.iter().map(|claim| claim.pod).collect();
-        Some(Reservation { wait: Wait::of(awaited, self.view.now), places, awaits })
+        let awaited_pods = awaited.iter().map(|running| running.pod).collect();
+        Some(FutureFit { start: StartEstimate::after(awaited, view.now), placements, awaited_pods })
     }
 
-    fn book_of(&self, node: &'v NodeState) -> &NodeUsage {
-        self.books.get(&node.id).unwrap_or_else(|| self.view.true_book(node))
+    fn usage_of(&self, node: &'v NodeState) -> &NodeUsage {
+        self.usages.get(&node.id).unwrap_or_else(|| self.view.actual_usage(node))
     }
 
-    /// Soonest to end first.
-    fn staying(&self, node: NodeId) -> impl Iterator<Item = &'v Running> {
-        let claims = self.view.claims.on(node);
-        let overrun = claims
+    /// The node's pods that are not awaited yet: earliest end first, and overrunning pods last.
+    fn remaining_on(&self, node: NodeId) -> impl Iterator<Item = &'v Running> {
+        let on_node = self.view.allocations.on(node);
+        let overrun = on_node
             .iter()
-            .take_while(|claim| claim.frees.is_some_and(|at| at < self.view.now))
+            .take_while(|running| running.frees_at.is_some_and(|at| at < self.view.now))
             .count();
-        let claims = claims[overrun..].iter().chain(&claims[..overrun]);
-        claims.filter(|claim| self.awaits.is_empty() || !self.awaits.contains(&claim.pod))
+        on_node[overrun..].iter().chain(&on_node[..overrun]).filter(|running| {
+            self.awaited_pods.is_empty() || !self.awaited_pods.contains(&running.pod)
+        })
     }
 
-    /// Going only by the sums of GPU and CPU.
-    fn wait_at_least(&self, node: &'v NodeState, (gpu_milli, cpu): (i128, i128)) -> Option<Wait> {
-        let (book, mut claims, mut wait) =
-            (self.book_of(node), self.staying(node.id), Wait::default());
-        if gpu_milli > 1000 * book.cards.len() as i128 {
+    /// The earliest that a pod could start on `node`, going only by the sums of GPU and CPU.
+    fn start_lower_bound(
+        &self,
+        node: &'v NodeState,
+        gpu_milli: i128,
+        mut cpu: i128,
+    ) -> Option<StartEstimate> {
+        let usage = self.usage_of(node);
+        if gpu_milli > 1000 * usage.cards.len() as i128 {
             return None;
         }
-        let (mut gpu_milli, mut cpu) = (gpu_shortfall(book, gpu_milli), cpu);
-        // The CPU is dearer to look up, and most nodes are ruled out before that.
+        let mut remaining = self.remaining_on(node.id);
+        let mut start = StartEstimate::default();
+        let mut gpu_lacking = gpu_shortfall(usage, gpu_milli);
+        // The free CPU is dearer to look up, and the GPUs alone rule out most nodes.
         let mut free_cpu = None;
-        while gpu_milli > 0
-            || cpu > *free_cpu.get_or_insert_with(|| book.free(names::CPU).unwrap_or(0))
+        while gpu_lacking > 0
+            || cpu > *free_cpu.get_or_insert_with(|| usage.free(names::CPU).unwrap_or(0))
         {
-            let claim = claims.next()?;
-            (gpu_milli, cpu) = (gpu_milli - claim.gpu_milli, cpu - claim.cpu);
-            wait = wait.and(claim, self.view.now);
-            if self.standing.is_some_and(|standing| wait > standing) {
+            let running = remaining.next()?;
+            gpu_lacking -= running.gpu_milli;
+            cpu -= running.cpu;
+            start = start.and_after(running, self.view.now);
+            if self.to_beat.is_some_and(|to_beat| start > to_beat) {
                 return None;
             }
         }
-        Some(wait)
+        Some(start)
     }
 
-    fn clearing(&mut self, node: &'v NodeState, shape: &Shape) -> Option<Vec<&'v Running>> {
-        shape.constraints.judge(&node.spec).ok()?;
-        let card_mib = node.book.cards.first().map_or(0, |card| card.memory_mib);
-        if self
-            .quota
-            .gpu_budget(&node.book.model)
-            .is_some_and(|left| shape.gpu_micros_on(card_mib) > left)
-        {
+    /// The pods that must end before `shape` can start on `node`.
+    fn blocking_on(&mut self, node: &'v NodeState, shape: &Shape) -> Option<Vec<&'v Running>> {
+        shape.constraints.check(&node.spec).ok()?;
+        let card_mib = node.usage.cards.first().map_or(0, |card| card.memory_mib);
+        let gpu_quota = self.quota.gpu_budget(&node.usage.model);
+        if gpu_quota.is_some_and(|left| shape.gpu_micros_on(card_mib) > left) {
             return None;
         }
-        if self.company.is_none() {
-            return clear(self.book_of(node), shape, self.staying(node.id));
+        if self.inter_pod.is_none() {
+            return select_victims(self.usage_of(node), shape, self.remaining_on(node.id));
         }
-        let (mut claims, mut book): (Vec<_>, _) =
-            (self.staying(node.id).collect(), self.book_of(node).clone());
-        let mut gone = in_conflict(self.company.as_mut()?, (shape, &node.spec), &claims)?;
-        gone.iter().for_each(|claim| book.remove(&claim.placement));
-        claims.retain(|claim| gone.iter().all(|other| other.pod != claim.pod));
-        gone.extend(clear(&book, shape, claims)?);
-        Some(gone)
+        let remaining: Vec<_> = self.remaining_on(node.id).collect();
+        let conflicting =
+            conflicting_pods(self.inter_pod.as_mut()?, shape, &node.spec, &remaining)?;
+        select_victims_after(self.usage_of(node).clone(), shape, conflicting, remaining)
     }
 }

@@ -2,12 +2,12 @@
 
 use berth_fairness::{Ceiling, Shortage};
 use berth_model::amounts::{Amounts, MICROS_PER_GPU};
-use berth_model::usage::NodeUsage;
 use berth_model::names;
+use berth_model::usage::NodeUsage;
 
-/// For as many of `members` pods, which ask `ask` in all, as the node could ever take.
+/// The shortage for as many members as the node could ever take. `ask` is the total of all `members`.
 pub fn shortage_on(
-    book: &NodeUsage,
+    usage: &NodeUsage,
     ask: &Amounts,
     members: usize,
     ceilings: &[Ceiling],
@@ -16,14 +16,14 @@ pub fn shortage_on(
     let asked =
         || ask.iter().filter(|(resource, amount)| *amount > 0 && !names::is_model(resource));
     let capacity = |resource: &str| match resource {
-        names::GPU => Some(book.present_cards() as i128 * MICROS_PER_GPU),
-        _ => book.capacity.named(resource),
+        names::GPU => Some(usage.present_cards() as i128 * MICROS_PER_GPU),
+        _ => usage.capacity.named(resource),
     };
-    // A share may not fit beside another, so only idle cards are sure to be of use.
-    let idle_cards = book.cards.iter().filter(|card| card.present && card.is_idle()).count();
+    // A GPU share may not fit beside another, so only idle cards are sure to be of use.
+    let idle_cards = usage.cards.iter().filter(|card| card.present && card.is_idle()).count();
     let free = |resource: &str| match resource {
         names::GPU => Some(idle_cards as i128 * MICROS_PER_GPU),
-        _ => book.free(resource),
+        _ => usage.free(resource),
     };
     let fitting =
         asked().filter_map(|(resource, amount)| Some(capacity(resource)? * members / amount));

@@ -2,62 +2,68 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use berth_fairness::Rank;
-use berth_model::pod::{Lane, LaneId, Outcome, PodUid, QueuedPod, PodPhase};
+use berth_model::pod::{Lane, LaneId, Outcome, PodPhase, PodUid, QueuedPod};
 use berth_model::queue::{Binding, BindingKey};
-use berth_model::reservation::Reservation;
+use berth_model::reservation::{Reservation, ReservationId};
 use berth_model::time::Timestamp;
 use berth_model::{HashMap, HashSet};
 
-/// What takes a turn.
+/// What is ranked in a queue, offered to an allocator, and parked if refused.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Turn {
+pub enum QueueItem {
     /// The pods of a lane, one by one.
     Lane(LaneId),
     /// A gang that has yet to start.
     Gang(Arc<BindingKey>),
-    /// The group that a hold is for.
-    Held(PodUid),
-    /// Those pods of a parked lane that are short enough for held room.
+    /// The group that a reservation is for.
+    Reserved(ReservationId),
+    /// The pods of a parked lane that are short enough to run in reserved capacity.
     Backfill(LaneId),
 }
 
 #[derive(Clone, Copy)]
-pub struct Waiting {
+pub struct WaitingPod {
     pub uid: PodUid,
-    pub since: Millis,
-    pub duration: Option<Millis>,
+    pub queued_at: Timestamp,
+    pub duration: Option<Duration>,
     pub evictions: u32,
 }
 
-impl Waiting {
+impl WaitingPod {
     pub fn of(pod: &QueuedPod) -> Self {
-        Self { uid: pod.uid, since: pod.since, duration: pod.duration, evictions: pod.evictions }
+        Self {
+            uid: pod.uid,
+            queued_at: pod.queued_at,
+            duration: pod.duration,
+            evictions: pod.evictions,
+        }
     }
 }
 
 pub struct WaitingLane {
     pub lane: Arc<Lane>,
-    /// Those that have no hold. A gang's members rank by age alone here, since they share the
-    /// gang's priority.
-    pub pods: BTreeMap<Rank, Waiting>,
-    /// How many more have one.
-    pub held: usize,
+    /// The pods that have no reservation. A gang's members rank by age alone here, since they share
+    /// the gang's priority.
+    pub pods: BTreeMap<Rank, WaitingPod>,
+    /// How many further pods have a reservation.
+    pub reserved: usize,
 }
 
-/// The pods that name one binding, whether or not it exists.
+/// The pods that name one binding, whether or not the binding exists.
 #[derive(Default)]
 pub struct Gang {
     pub binding: Option<Binding>,
-    /// Those with pods that wait.
+    /// The lanes in which members wait.
     pub lanes: BTreeSet<LaneId>,
     placed: usize,
     succeeded: usize,
-    /// The loss that it has since got over, or has been released for.
-    settled_loss: Option<Millis>,
-    /// Further losses do not put its release off.
-    pub first_loss: Option<Millis>,
+    /// The last loss of a member that the gang has recovered from, or has been released for.
+    resolved_loss: Option<Timestamp>,
+    /// The first unresolved loss of a member. Further losses do not put off the gang's release.
+    pub first_loss: Option<Timestamp>,
     /// How many unfinished members have each priority.
     priorities: BTreeMap<i32, usize>,
 }
@@ -69,22 +75,22 @@ impl Gang {
         self.placed + self.succeeded.max(of_job)
     }
 
-    /// How many more must start together.
-    pub fn need(&self) -> usize {
+    /// How many more members must start together.
+    pub fn missing_members(&self) -> usize {
         self.binding
             .as_ref()
             .map_or(0, |binding| (binding.spec.min_member as usize).saturating_sub(self.started()))
     }
 
-    /// When it lost a member that it cannot run without, if the rest still do.
-    pub fn broken_at(&self) -> Option<Millis> {
-        let lost_at = self.binding.as_ref()?.lost_at.filter(|at| Some(*at) != self.settled_loss);
-        lost_at.filter(|_| self.placed > 0 && self.need() > 0)
+    /// When the gang lost a member that it cannot run without, if other members still run.
+    pub fn broken_at(&self) -> Option<Timestamp> {
+        let lost_at = self.binding.as_ref()?.lost_at.filter(|at| Some(*at) != self.resolved_loss);
+        lost_at.filter(|_| self.placed > 0 && self.missing_members() > 0)
     }
 
-    pub fn settle_loss(&mut self) {
+    pub fn resolve_loss(&mut self) {
         self.first_loss = None;
-        self.settled_loss = self.binding.as_ref().and_then(|binding| binding.lost_at);
+        self.resolved_loss = self.binding.as_ref().and_then(|binding| binding.lost_at);
     }
 
     pub fn queue(&self) -> Option<&str> {
@@ -96,12 +102,15 @@ impl Gang {
         self.binding.as_ref().and_then(|binding| binding.priority).or_else(of_members).unwrap_or(0)
     }
 
-    fn count(&mut self, pod: &QueuedPod, by: isize) {
-        let add = |count: &mut usize| *count = count.saturating_add_signed(by);
+    fn count(&mut self, pod: &QueuedPod, sign: isize) {
+        let add = |count: &mut usize| *count = count.saturating_add_signed(sign);
         match pod.stage {
-            PodPhase::Finished(_) => return add(&mut self.succeeded),
+            PodPhase::Finished(_) => {
+                add(&mut self.succeeded);
+                return;
+            }
             PodPhase::Placed => add(&mut self.placed),
-            PodPhase::Waiting | PodPhase::Leaving => {}
+            PodPhase::Waiting | PodPhase::Terminating => {}
         }
         add(self.priorities.entry(pod.priority).or_default());
         if self.priorities[&pod.priority] == 0 {
@@ -110,25 +119,25 @@ impl Gang {
     }
 }
 
-struct Tracked {
+struct TrackedPod {
     pod: QueuedPod,
-    offered: bool,
-    /// Its key in its lane.
+    was_offered: bool,
+    /// The pod's key in its lane.
     rank: Rank,
-    is_held: bool,
+    has_reservation: bool,
 }
 
 #[derive(Default)]
 pub struct Backlog {
-    pods: HashMap<PodUid, Tracked>,
+    pods: HashMap<PodUid, TrackedPod>,
     pub lanes: HashMap<LaneId, WaitingLane>,
     pub gangs: HashMap<Arc<BindingKey>, Gang>,
-    /// The lone lanes and the gangs that have changed since they were last reviewed.
-    pub changed: BTreeSet<Turn>,
+    /// The items that have changed since they were last reconciled.
+    pub changed: BTreeSet<QueueItem>,
     pub emptied_lanes: Vec<LaneId>,
-    pub holds: BTreeMap<PodUid, Arc<Reservation>>,
-    held_pods: HashSet<PodUid>,
-    /// By queue.
+    pub reservations: BTreeMap<ReservationId, Arc<Reservation>>,
+    reserved_pods: HashSet<PodUid>,
+    /// Each queue's `max_priority`, for the queues that have one.
     priority_caps: HashMap<String, i32>,
 }
 
@@ -138,104 +147,106 @@ impl Backlog {
     }
 
     pub fn priority_of(&self, gang: &Gang) -> i32 {
-        gang.binding
-            .as_ref()
-            .map_or(gang.priority(), |binding| self.capped(&binding.spec.queue, gang.priority()))
+        gang.queue().map_or(gang.priority(), |queue| self.capped(queue, gang.priority()))
     }
 
     pub fn set_priority_caps(&mut self, caps: HashMap<String, i32>) {
-        if std::mem::replace(&mut self.priority_caps, caps) != self.priority_caps {
-            let pods: Vec<QueuedPod> =
-                self.pods.values().map(|tracked| tracked.pod.clone()).collect();
-            pods.into_iter().for_each(|pod| self.set_pod(pod));
+        if caps == self.priority_caps {
+            return;
+        }
+        self.priority_caps = caps;
+        let pods: Vec<QueuedPod> = self.pods.values().map(|tracked| tracked.pod.clone()).collect();
+        for pod in pods {
+            self.set_pod(pod);
         }
     }
 
     pub fn set_pod(&mut self, mut pod: QueuedPod) {
-        let offered = self.remove(pod.uid).is_some_and(|old| old.offered);
+        let was_offered = self.remove(pod.uid).is_some_and(|old| old.was_offered);
         let gang_key = pod.lane.gang();
-        let matters = match pod.stage {
+        let is_tracked = match pod.stage {
             PodPhase::Waiting => true,
-            PodPhase::Placed | PodPhase::Leaving | PodPhase::Finished(Outcome::Succeeded) => {
+            PodPhase::Placed | PodPhase::Terminating | PodPhase::Finished(Outcome::Succeeded) => {
                 gang_key.is_some()
             }
             PodPhase::Finished(Outcome::Failed) => false,
         };
-        if !matters {
+        if !is_tracked {
             return;
         }
-        let rank = Rank::new(
-            if gang_key.is_some() { 0 } else { self.capped(&pod.lane.queue, pod.priority) },
-            pod.arrival,
-        );
-        let is_held = self.held_pods.contains(&pod.uid);
+        let priority =
+            if gang_key.is_some() { 0 } else { self.capped(&pod.lane.queue, pod.priority) };
+        let rank = Rank::new(priority, pod.arrival);
+        let has_reservation = self.reserved_pods.contains(&pod.uid);
         if pod.stage == PodPhase::Waiting {
             let new_lane =
-                || WaitingLane { lane: pod.lane.clone(), pods: BTreeMap::new(), held: 0 };
+                || WaitingLane { lane: pod.lane.clone(), pods: BTreeMap::new(), reserved: 0 };
             let waiting = self.lanes.entry(pod.lane.id).or_insert_with(new_lane);
-            if is_held {
-                waiting.held += 1;
+            if has_reservation {
+                waiting.reserved += 1;
             } else {
-                waiting.pods.insert(rank, Waiting::of(&pod));
+                waiting.pods.insert(rank, WaitingPod::of(&pod));
             }
             pod.lane = waiting.lane.clone();
         }
         if let Some(key) = &gang_key {
             let gang = self.gangs.entry(key.clone()).or_default();
             gang.count(&pod, 1);
-            gang.lanes.extend((pod.stage == PodPhase::Waiting).then_some(pod.lane.id));
+            if pod.stage == PodPhase::Waiting {
+                gang.lanes.insert(pod.lane.id);
+            }
         }
-        self.changed.insert(gang_key.map_or(Turn::Lane(pod.lane.id), Turn::Gang));
-        self.pods.insert(pod.uid, Tracked { pod, offered, rank, is_held });
+        self.changed.insert(gang_key.map_or(QueueItem::Lane(pod.lane.id), QueueItem::Gang));
+        self.pods.insert(pod.uid, TrackedPod { pod, was_offered, rank, has_reservation });
     }
 
     pub fn remove_pod(&mut self, uid: PodUid) {
         self.remove(uid);
     }
 
-    fn remove(&mut self, uid: PodUid) -> Option<Tracked> {
+    fn remove(&mut self, uid: PodUid) -> Option<TrackedPod> {
         let tracked = self.pods.remove(&uid)?;
-        let (pod, lane) = (&tracked.pod, tracked.pod.lane.id);
-        let waiting = self.lanes.get_mut(&lane).filter(|_| pod.stage == PodPhase::Waiting);
-        let without_pods = waiting.is_some_and(|waiting| {
-            waiting.held -= usize::from(tracked.is_held);
+        let pod = &tracked.pod;
+        let lane = pod.lane.id;
+        let mut is_emptied = false;
+        if pod.stage == PodPhase::Waiting
+            && let Some(waiting) = self.lanes.get_mut(&lane)
+        {
+            waiting.reserved -= usize::from(tracked.has_reservation);
             waiting.pods.remove(&tracked.rank);
-            waiting.pods.is_empty() && waiting.held == 0
-        });
-        if without_pods {
+            is_emptied = waiting.pods.is_empty() && waiting.reserved == 0;
+        }
+        if is_emptied {
             self.lanes.remove(&lane);
             self.emptied_lanes.push(lane);
         }
         let gang_key = pod.lane.gang();
         if let Some(gang) = gang_key.as_ref().and_then(|key| self.gangs.get_mut(key)) {
             gang.count(pod, -1);
-            if without_pods {
+            if is_emptied {
                 gang.lanes.remove(&lane);
             }
         }
-        self.changed.insert(gang_key.map_or(Turn::Lane(lane), Turn::Gang));
+        self.changed.insert(gang_key.map_or(QueueItem::Lane(lane), QueueItem::Gang));
         Some(tracked)
     }
 
-    /// A late word about a pod that has since moved on, or gone, changes nothing.
+    /// Does nothing for a pod that no longer waits, so a late result is harmless.
     pub fn mark_placed(&mut self, uid: PodUid) {
-        if let Some(tracked) =
-            self.pods.get(&uid).filter(|tracked| tracked.pod.stage == PodPhase::Waiting)
-        {
-            self.set_pod(QueuedPod { stage: PodPhase::Placed, ..tracked.pod.clone() });
+        if let Some((pod, _)) = self.waiting(uid) {
+            self.set_pod(QueuedPod { stage: PodPhase::Placed, ..pod.clone() });
         }
     }
 
-    /// Whether this is the first time.
+    /// Returns whether this is the pod's first offer.
     pub fn mark_offered(&mut self, uid: PodUid) -> bool {
-        self.pods
-            .get_mut(&uid)
-            .is_some_and(|tracked| !std::mem::replace(&mut tracked.offered, true))
+        let Some(tracked) = self.pods.get_mut(&uid) else { return false };
+        !std::mem::replace(&mut tracked.was_offered, true)
     }
 
     pub fn set_binding(&mut self, key: BindingKey, binding: Option<Binding>) -> &Gang {
         let key = Arc::new(key);
-        self.changed.insert(Turn::Gang(key.clone()));
+        self.changed.insert(QueueItem::Gang(key.clone()));
         let gang = self.gangs.entry(key).or_default();
         gang.binding = binding;
         gang
@@ -249,28 +260,51 @@ impl Backlog {
         self.gang_of(lane).and_then(Gang::queue).unwrap_or(&lane.queue)
     }
 
+    /// A gang's lanes whose shapes have no blocker.
+    pub fn unblocked_lanes<'a>(&'a self, gang: &'a Gang) -> impl Iterator<Item = &'a WaitingLane> {
+        let lanes = gang.lanes.iter().map(|id| &self.lanes[id]);
+        lanes.filter(|waiting| waiting.lane.shape.blocker.is_none())
+    }
+
+    /// How many of a gang's members wait with no blocker.
+    pub fn unblocked_members(&self, gang: &Gang) -> usize {
+        self.unblocked_lanes(gang).map(|waiting| waiting.pods.len() + waiting.reserved).sum()
+    }
+
+    pub fn has_reservation(&self, gang: &Gang) -> bool {
+        self.unblocked_lanes(gang).any(|waiting| waiting.reserved > 0)
+    }
+
     /// A pod that waits, with its key in its lane.
     pub fn waiting(&self, uid: PodUid) -> Option<(&QueuedPod, Rank)> {
-        let tracked = self.pods.get(&uid).filter(|tracked| tracked.pod.stage == PodPhase::Waiting)?;
+        let tracked =
+            self.pods.get(&uid).filter(|tracked| tracked.pod.stage == PodPhase::Waiting)?;
         Some((&tracked.pod, tracked.rank))
     }
 
-    /// Sets, replaces or removes a hold, which takes its pods out of their lanes or puts them back.
-    pub fn set_hold(&mut self, id: PodUid, hold: Option<Arc<Reservation>>) {
-        let old = self.holds.remove(&id);
-        let members = |hold: &Option<Arc<Reservation>>| -> Vec<PodUid> {
-            hold.iter().flat_map(|hold| &hold.members).map(|(uid, _)| *uid).collect()
+    /// Sets, replaces or removes a reservation, which takes its pods out of their lanes or puts
+    /// them back.
+    pub fn set_reservation(&mut self, id: ReservationId, reservation: Option<Arc<Reservation>>) {
+        let members = |reservation: &Arc<Reservation>| -> Vec<PodUid> {
+            reservation.members.iter().map(|(uid, _)| *uid).collect()
         };
-        let (before, after) = (members(&old), members(&hold));
-        before.iter().for_each(|uid| _ = self.held_pods.remove(uid));
-        self.held_pods.extend(&after);
-        self.changed.insert(Turn::Held(id));
-        self.holds.extend(hold.map(|hold| (id, hold)));
-        for uid in before.iter().chain(&after).filter(|_| before != after) {
-            self.waiting(*uid)
-                .map(|(pod, _)| pod.clone())
-                .into_iter()
-                .for_each(|pod| self.set_pod(pod));
+        let before = self.reservations.remove(&id).as_ref().map(members).unwrap_or_default();
+        let after = reservation.as_ref().map(members).unwrap_or_default();
+        for uid in &before {
+            self.reserved_pods.remove(uid);
+        }
+        self.reserved_pods.extend(&after);
+        self.changed.insert(QueueItem::Reserved(id));
+        if let Some(reservation) = reservation {
+            self.reservations.insert(id, reservation);
+        }
+        if before == after {
+            return;
+        }
+        for uid in before.into_iter().chain(after) {
+            if let Some((pod, _)) = self.waiting(uid) {
+                self.set_pod(pod.clone());
+            }
         }
     }
 
@@ -284,7 +318,7 @@ impl Backlog {
 
     pub fn mark_all_changed(&mut self) {
         let lone = self.lanes.iter().filter(|(_, waiting)| waiting.lane.binding.is_none());
-        self.changed.extend(lone.map(|(id, _)| Turn::Lane(*id)));
-        self.changed.extend(self.gangs.keys().cloned().map(Turn::Gang));
+        self.changed.extend(lone.map(|(id, _)| QueueItem::Lane(*id)));
+        self.changed.extend(self.gangs.keys().cloned().map(QueueItem::Gang));
     }
 }

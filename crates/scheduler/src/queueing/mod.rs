@@ -1,16 +1,16 @@
 //! The deciding part of queue-binding: order, gangs, and what waits for what.
 //!
-//! One batch is out at a time, and holds the best-ranked groups in order, so nothing ranked lower
+//! One batch is in flight at a time, with the best-ranked groups in order, so nothing ranked lower
 //! overtakes a group that an allocator has not refused.
 
 mod backlog;
-mod holding;
-mod lines;
 mod offer;
 mod parking;
-mod review;
-mod standing;
-mod verdicts;
+mod queues;
+mod ready;
+mod reconcile;
+mod reservations;
+mod results;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,18 +18,18 @@ use std::sync::Arc;
 use berth_model::batch::{Batch, Directive, GroupResult};
 use berth_model::changes::Changes;
 use berth_model::inter_pod::PodAttributes;
-use berth_model::pod::{LaneId, PodUid, PodPhase};
+use berth_model::pod::{LaneId, PodPhase, PodUid};
 use berth_model::queue::{BindingKey, QueueMode};
 use berth_model::reason::Reason;
 use berth_model::time::Timestamp;
 use berth_model::{HashMap, HashSet};
 
-use self::backlog::{Backlog, Turn};
-use self::holding::Hopefuls;
-use self::lines::Lines;
-use self::offer::Sent;
+use self::backlog::{Backlog, QueueItem};
+use self::offer::InFlight;
 use self::parking::Parking;
-use self::standing::Queues;
+use self::queues::Queues;
+use self::ready::ReadyItems;
+use self::reservations::ReservationQueue;
 
 /// Batches start this small and grow while they are of use, so that one freed card does not send
 /// a thousand pods to be refused.
@@ -40,17 +40,17 @@ pub enum Event {
     Changed(Changes),
     /// A batch can be sent.
     Ready,
-    /// One verdict for each order or group of the batch that is out.
+    /// One result for each directive or group of the batch in flight.
     Answered(Vec<GroupResult>),
-    /// The batch may or may not have been placed; the ledger will tell.
+    /// The batch may or may not have been committed; a later `Changed` will show which.
     Unanswered,
-    /// Time to bring the numbers in up to this many reasons up to date.
+    /// Bring the numbers in up to this many reasons up to date.
     Refresh(usize),
 }
 
 pub enum Effect {
     Place(Batch),
-    /// `None` clears a lane's reason.
+    /// Store why each lane waits. `None` clears a lane's reason.
     Explain(BTreeMap<LaneId, Option<Reason>>),
     /// The view of these pods may be wrong.
     Reread(Vec<PodUid>),
@@ -58,22 +58,21 @@ pub enum Effect {
 
 #[derive(Default)]
 pub struct Core {
-    now: Millis,
+    now: Timestamp,
     backlog: Backlog,
     queues: Queues,
-    lines: Lines,
+    ready: ReadyItems,
     parking: Parking,
-    hopefuls: Hopefuls,
-    /// To be sent ahead of any group.
-    orders: BTreeSet<Directive>,
-    /// When each gang that has lost a member is released, unless that is replaced.
-    deadlines: BTreeMap<Arc<BindingKey>, Millis>,
+    reservation_queue: ReservationQueue,
+    /// Directives are sent ahead of any group.
+    directives: BTreeSet<Directive>,
+    /// When each gang that has lost a member is released, unless the member is replaced.
+    release_deadlines: BTreeMap<Arc<BindingKey>, Timestamp>,
     reasons: HashMap<LaneId, Reason>,
-    unsaid_reasons: BTreeMap<LaneId, Option<Reason>>,
-    /// The batch that is out.
-    sent: Option<Sent>,
-    /// Changes heard while it is out. They are taken in after its verdicts, so that they wake what
-    /// it parks.
+    unsent_reasons: BTreeMap<LaneId, Option<Reason>>,
+    in_flight: Option<InFlight>,
+    /// Changes that arrived while a batch was in flight. They are applied after the batch's results,
+    /// so that they wake the items that the batch parks.
     deferred: Vec<Changes>,
     batch_size: usize,
     batch_size_max: usize,
@@ -84,7 +83,7 @@ impl Core {
         Self { batch_size: BATCH_SIZE_MIN.min(batch_size_max), batch_size_max, ..Self::default() }
     }
 
-    /// If not, it has no use for news of nodes.
+    /// With nothing parked, the core has no use for changes to nodes.
     pub fn has_parked(&self) -> bool {
         !self.parking.is_empty()
     }
@@ -93,9 +92,9 @@ impl Core {
         self.backlog.lanes.keys().copied()
     }
 
-    /// When it next needs a `Changed`, even if nothing has.
-    pub fn next_timer(&self) -> Option<Millis> {
-        let deadlines = self.deadlines.values().copied().filter(|at| *at > self.now);
+    /// When the core next needs a `Changed`, even if the ledger has not changed.
+    pub fn next_timer(&self) -> Option<Timestamp> {
+        let deadlines = self.release_deadlines.values().copied().filter(|at| *at > self.now);
         deadlines.chain(self.parking.next_timer()).min()
     }
 
@@ -103,97 +102,123 @@ impl Core {
         let mut effects = Vec::new();
         match event {
             Event::Changed(changes) => self.deferred.push(changes),
-            Event::Ready if self.sent.is_none() => {
-                effects.extend(self.next_batch().map(Effect::Place))
+            Event::Ready | Event::Refresh(_) if self.in_flight.is_some() => {}
+            Event::Ready => {
+                if let Some(batch) = self.next_batch() {
+                    effects.push(Effect::Place(batch));
+                }
             }
-            Event::Answered(verdicts) => {
-                effects.extend(self.take_verdicts(verdicts).map(Effect::Reread))
+            Event::Answered(results) => {
+                let stale_pods = self.apply_results(results);
+                if !stale_pods.is_empty() {
+                    effects.push(Effect::Reread(stale_pods));
+                }
             }
             Event::Unanswered => {
-                (self.sent, self.batch_size) = (None, BATCH_SIZE_MIN.min(self.batch_size_max))
+                self.in_flight = None;
+                self.batch_size = BATCH_SIZE_MIN.min(self.batch_size_max);
             }
-            Event::Refresh(most) if self.sent.is_none() => {
-                self.parking.refresh(most).iter().for_each(|turn| self.line_up(turn));
+            Event::Refresh(limit) => {
+                for item in self.parking.refresh(limit) {
+                    self.enqueue(&item);
+                }
             }
-            Event::Ready | Event::Refresh(_) => {}
         }
-        if self.sent.is_none() {
-            self.review_changed();
+        if self.in_flight.is_none() {
+            self.reconcile_changed();
             for changes in std::mem::take(&mut self.deferred) {
-                self.take_in(changes);
+                self.apply(changes);
             }
         }
-        if !self.unsaid_reasons.is_empty() {
-            effects.push(Effect::Explain(std::mem::take(&mut self.unsaid_reasons)));
+        if !self.unsent_reasons.is_empty() {
+            effects.push(Effect::Explain(std::mem::take(&mut self.unsent_reasons)));
         }
         effects
     }
 
-    fn take_in(&mut self, mut changes: Changes) {
+    fn apply(&mut self, mut changes: Changes) {
         if changes.reset {
             *self = Self::new(self.batch_size_max);
         }
         self.now = changes.now;
-        self.parking.stirs += u64::from(changes.has_writes);
-        let is_restated = self.queues.take_in(&changes);
-        let frees_neighbours = self.ends_hold_with_presences(&changes);
-        self.take_in_holds(&changes);
-        if is_restated {
+        self.parking.change_count += u64::from(changes.has_writes);
+        let are_queues_reconfigured = self.queues.apply(&changes);
+        let lifts_inter_pod_reservation = self.lifts_inter_pod_reservation(&changes);
+        self.apply_reservations(&changes);
+        if are_queues_reconfigured {
             self.backlog.set_priority_caps(self.queues.priority_caps());
         }
-        let removed = changes.removed_bindings.drain(..).map(|key| (key, None));
-        for (key, binding) in
-            removed.chain(changes.bindings.drain(..).map(|own| (own.key.clone(), Some(own))))
-        {
-            let gang = self.backlog.set_binding(key, binding);
-            gang.lanes.iter().for_each(|lane| self.parking.forget(&Turn::Lane(*lane)));
+        self.apply_bindings(&mut changes);
+        self.apply_pods(&mut changes);
+
+        // Waking comes before reconciling, which withdraws any woken item that these changes block.
+        let mut woken = self.parking.wake(&changes, &self.queues);
+        if changes.capacity.is_some() || lifts_inter_pod_reservation {
+            woken.extend(self.parking.wake_awaiting_affinity(|_| true));
+        } else if !changes.changed_pods.is_empty() {
+            woken.extend(
+                self.parking.wake_awaiting_affinity(|pod| changes.changed_pods.constrain(pod)),
+            );
         }
+        for item in woken {
+            self.enqueue(&item);
+        }
+        if are_queues_reconfigured {
+            self.parking.forget_all();
+            self.backlog.mark_all_changed();
+            self.directives.retain(|directive| !matches!(directive, Directive::Drain(_)));
+        }
+        let reconfigured = self.queues.states.values().take_while(|_| are_queues_reconfigured);
+        for queue in reconfigured.chain(&changes.queues).filter(|queue| !queue.used.is_empty()) {
+            if self.queues.mode(&queue.name) == QueueMode::Draining {
+                self.directives.insert(Directive::Drain(queue.name.as_str().into()));
+            }
+        }
+        self.reconcile_changed();
+    }
+
+    fn apply_bindings(&mut self, changes: &mut Changes) {
+        let removed = changes.removed_bindings.drain(..).map(|key| (key, None));
+        let updated =
+            changes.bindings.drain(..).map(|binding| (binding.key.clone(), Some(binding)));
+        for (key, binding) in removed.chain(updated) {
+            for lane in &self.backlog.set_binding(key, binding).lanes {
+                self.parking.forget(&QueueItem::Lane(*lane));
+            }
+        }
+    }
+
+    fn apply_pods(&mut self, changes: &mut Changes) {
         // A pod that no longer waits may have been placed, by a commit whose answer was lost.
         let placed =
             changes.pods.iter().filter(|pod| pod.stage == PodPhase::Placed).map(|pod| pod.uid);
-        let arrived: Vec<PodUid> = placed.chain(changes.removed_pods.iter().copied()).collect();
-        self.wake_neighbours_of(&arrived);
-        changes.removed_pods.drain(..).for_each(|uid| self.backlog.remove_pod(uid));
+        let maybe_placed: Vec<PodUid> =
+            placed.chain(changes.removed_pods.iter().copied()).collect();
+        self.wake_constrained_by(&maybe_placed);
+        for uid in changes.removed_pods.drain(..) {
+            self.backlog.remove_pod(uid);
+        }
         for pod in changes.pods.drain(..) {
             if pod.stage == PodPhase::Placed {
-                self.queues.note_priority(self.backlog.queue_of(&pod.lane), pod.priority);
+                self.queues.record_start(self.backlog.queue_of(&pod.lane), pod.priority);
             }
             self.backlog.set_pod(pod);
         }
-        // Before the review, which withdraws any of them that these same changes bar.
-        let mut woken = self.parking.wake(&changes, &self.queues);
-        if changes.capacity.is_some() || frees_neighbours {
-            woken.extend(self.parking.wake_mindful(|_| true));
-        } else if !changes.neighbours.is_empty() {
-            woken.extend(self.parking.wake_mindful(|pod| changes.neighbours.constrain(pod)));
-        }
-        woken.iter().for_each(|turn| self.line_up(turn));
-        if is_restated {
-            self.parking.forget_all();
-            self.backlog.mark_all_changed();
-            self.orders.retain(|order| !matches!(order, Directive::Drain(_)));
-        }
-        let restated = self.queues.states.values().take_while(|_| is_restated);
-        for queue in restated.chain(&changes.queues).filter(|queue| !queue.used.is_empty()) {
-            if self.queues.mode(&queue.name) == QueueMode::Draining {
-                self.orders.insert(Directive::Drain(queue.name.as_str().into()));
-            }
-        }
-        self.review_changed();
     }
 
-    /// For waiting pods that are being placed.
-    fn wake_neighbours_of(&mut self, pods: &[PodUid]) {
-        if !self.parking.has_mindful() {
+    /// Wakes the items whose inter-pod rules take account of `pods`, which are being placed and
+    /// must still be in the backlog.
+    fn wake_constrained_by(&mut self, pods: &[PodUid]) {
+        if !self.parking.any_awaits_affinity() {
             return;
         }
         let lanes = pods.iter().filter_map(|uid| Some(&self.backlog.waiting(*uid)?.0.lane));
-        let arrived: HashSet<&PodAttributes> = lanes.map(|lane| &*lane.shape.attributes).collect();
+        let placed: HashSet<&PodAttributes> = lanes.map(|lane| &*lane.shape.attributes).collect();
         let woken = self
             .parking
-            .wake_mindful(|pod| arrived.iter().any(|other| pod.is_constrained_by(other)));
-        for turn in woken {
-            self.line_up(&turn);
+            .wake_awaiting_affinity(|pod| placed.iter().any(|other| pod.is_constrained_by(other)));
+        for item in woken {
+            self.enqueue(&item);
         }
     }
 
@@ -203,7 +228,7 @@ impl Core {
                 Some(reason) => self.reasons.insert(lane, reason.clone()),
                 None => self.reasons.remove(&lane),
             };
-            self.unsaid_reasons.insert(lane, reason);
+            self.unsent_reasons.insert(lane, reason);
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Turns that were refused, kept out of line until a change, or a time, could help them.
+//! Refused items, which are not offered again until a change, or a time, could help them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use berth_fairness::Rank;
 use berth_model::amounts::Amounts;
@@ -9,326 +10,360 @@ use berth_model::batch::{ReservationNeed, WaitFor};
 use berth_model::changes::Changes;
 use berth_model::inter_pod::PodAttributes;
 use berth_model::node::NodeId;
-use berth_model::pod::{LaneId, PodUid};
-use berth_model::reservation::Reservation;
+use berth_model::pod::LaneId;
+use berth_model::reservation::{Reservation, ReservationId};
 use berth_model::shape::Shape;
 use berth_model::time::Timestamp;
 use berth_model::{HashMap, HashSet};
 
-use super::backlog::Turn;
-use super::standing::Queues;
+use super::backlog::QueueItem;
+use super::queues::Queues;
 
-/// With more eased nodes than this, asking an allocator is cheaper than testing each.
+/// With more freed nodes than this, asking an allocator is cheaper than testing each node.
 const NODES_TESTED_MAX: usize = 64;
-/// Moving a hold costs a look at every node, so the more there are, the longer it stays put.
-const HOLD_STAYS_PER_NODE: Millis = 25;
-const HOLD_STAYS_MAX: Millis = 60_000;
-/// A search for victims or for room to hold looks at every node, and one that has long failed seldom
-/// succeeds after the next pod's end. So it is repeated only after this part of the wait so far.
-const BACKOFF_PARTS: Millis = 16;
-const BACKOFF_MAX: Millis = 30 * 60_000;
+/// Moving a reservation costs a look at every node, so on a larger cluster it moves less often.
+const MOVE_DELAY_PER_NODE: Duration = Duration::from_millis(25);
+const MOVE_DELAY_MAX: Duration = Duration::from_secs(60);
+/// A search for victims or for a reservation looks at every node, and one that has long failed
+/// seldom succeeds after the next pod's end. So the backoff is the wait so far divided by this.
+const BACKOFF_DIVISOR: u32 = 16;
+const BACKOFF_MAX: Duration = Duration::from_secs(30 * 60);
 /// A group that has waited less than this searches again after every change.
-const BACKOFF_AFTER: Millis = 10 * 60_000;
+const BACKOFF_AFTER: Duration = Duration::from_secs(10 * 60);
 
 pub struct Parked {
     pub wait_for: WaitFor,
     pub queue: Arc<str>,
     pub rank: Rank,
     pub shapes: Vec<Arc<Shape>>,
-    pub ask: Amounts,
-    /// A digest of a lone pod's shape, unless its quota, its evictions or other pods have a part in its refusal.
-    pub likeness: Option<u64>,
-    pub hold: Option<Arc<Reservation>>,
-    /// When its first pod began to wait.
-    pub since: Millis,
-    pub at: Millis,
-    /// The count of stirs that its reason is from, if it came with the refusal.
-    pub explained_at: Option<u64>,
-    pub wakes: Option<Millis>,
+    pub min_charge: Amounts,
+    /// A hash of a lone pod's fit key. `None` if quota, earlier evictions or other pods have a part
+    /// in the refusal.
+    pub fit_key_hash: Option<u64>,
+    pub reservation: Option<Arc<Reservation>>,
+    /// When the item's first pod began to wait.
+    pub queued_at: Timestamp,
+    pub parked_at: Timestamp,
+    /// The [`Parking::change_count`] at the refusal, if the refusal came with a reason.
+    pub explained_at_change: Option<u64>,
+    pub wakes_at: Option<Timestamp>,
 }
 
 impl Parked {
-    fn backoff(&self) -> Millis {
-        (self.at.saturating_sub(self.since + BACKOFF_AFTER) / BACKOFF_PARTS).min(BACKOFF_MAX)
+    fn backoff(&self) -> Duration {
+        (self.parked_at.since(self.queued_at + BACKOFF_AFTER) / BACKOFF_DIVISOR).min(BACKOFF_MAX)
+    }
+
+    fn is_non_preemptible(&self) -> bool {
+        self.shapes.iter().any(|shape| shape.preemption.non_preemptible)
+    }
+
+    fn outranks_running_pods(&self, queues: &Queues) -> bool {
+        queues.has_lower_priority_pods(&self.queue, self.rank.priority())
     }
 }
 
 #[derive(Default)]
 pub struct Parking {
-    parked: BTreeMap<Turn, Parked>,
-    timers: BTreeSet<(Millis, Turn)>,
-    /// Those that other pods' coming or going could help.
-    mindful: BTreeSet<Turn>,
-    /// Turns whose reason is recent enough to stand if they are refused again.
-    explained: HashSet<Turn>,
-    /// Parked turns whose reasons are being brought up to date, a few at a time.
-    /// Like ones come together, since an allocator explains those at one stroke.
-    to_refresh: BTreeSet<(Option<u64>, Turn)>,
-    /// How often the ledger has changed, and how often it had when `to_refresh` was last filled.
-    pub stirs: u64,
-    refreshed: u64,
-    /// Some queue's use has risen, which may have given another the right to reclaim.
-    use_has_risen: bool,
+    parked: BTreeMap<QueueItem, Parked>,
+    timers: BTreeSet<(Timestamp, QueueItem)>,
+    /// The items that another pod's start or end could help, through ports, affinity or spread.
+    awaits_affinity: BTreeSet<QueueItem>,
+    /// The items whose reason is recent enough to be kept if they are refused again.
+    explained: HashSet<QueueItem>,
+    /// The parked items whose reasons are being brought up to date, a few at a time. Items with one
+    /// fit key come together, since an allocator explains all such items at once.
+    to_refresh: BTreeSet<(Option<u64>, QueueItem)>,
+    /// How often the ledger has changed.
+    pub change_count: u64,
+    /// The `change_count` when `to_refresh` was last filled.
+    refreshed_at_change: u64,
+    /// Some queue's usage has risen, which may entitle another queue to reclaim.
+    usage_has_risen: bool,
 }
 
 impl Parking {
-    pub fn holds(&self, turn: &Turn) -> bool {
-        self.parked.contains_key(turn)
+    pub fn contains(&self, item: &QueueItem) -> bool {
+        self.parked.contains_key(item)
     }
 
     pub fn is_empty(&self) -> bool {
         self.parked.is_empty()
     }
 
-    pub fn has_mindful(&self) -> bool {
-        !self.mindful.is_empty()
+    pub fn any_awaits_affinity(&self) -> bool {
+        !self.awaits_affinity.is_empty()
     }
 
-    pub fn park(&mut self, turn: Turn, parked: Parked) {
-        self.timers.extend(parked.wakes.map(|at| (at, turn.clone())));
-        self.mindful.extend(parked.wait_for.neighbours.then(|| turn.clone()));
-        self.parked.insert(turn, parked);
+    pub fn park(&mut self, item: QueueItem, parked: Parked) {
+        if let Some(at) = parked.wakes_at {
+            self.timers.insert((at, item.clone()));
+        }
+        if parked.wait_for.other_pods {
+            self.awaits_affinity.insert(item.clone());
+        }
+        self.parked.insert(item, parked);
     }
 
-    /// Whether it was parked. Its reason still stands.
-    pub fn unpark(&mut self, turn: &Turn) -> bool {
-        let Some(parked) = self.parked.remove(turn) else { return false };
-        self.mindful.remove(turn);
-        parked.wakes.into_iter().for_each(|at| _ = self.timers.remove(&(at, turn.clone())));
+    /// Returns whether the item was parked. The item keeps its reason.
+    pub fn unpark(&mut self, item: &QueueItem) -> bool {
+        let Some(parked) = self.parked.remove(item) else { return false };
+        self.awaits_affinity.remove(item);
+        if let Some(at) = parked.wakes_at {
+            self.timers.remove(&(at, item.clone()));
+        }
         true
     }
 
-    /// A pod ahead of the one that was refused may be able to evict more.
-    pub fn unpark_if_outranked(&mut self, turn: &Turn, rank: Rank) {
-        if self.parked.get(turn).is_some_and(|parked| rank < parked.rank) {
-            self.unpark(turn);
+    /// Unparks `items`, and returns the ones that were parked, each once.
+    fn unpark_all(&mut self, mut items: Vec<QueueItem>) -> Vec<QueueItem> {
+        items.retain(|item| self.unpark(item));
+        items
+    }
+
+    /// A pod that ranks ahead of the refused pod may be able to evict more.
+    pub fn unpark_if_outranked(&mut self, item: &QueueItem, rank: Rank) {
+        if self.parked.get(item).is_some_and(|parked| rank < parked.rank) {
+            self.unpark(item);
         }
     }
 
-    pub fn next_timer(&self) -> Option<Millis> {
+    pub fn next_timer(&self) -> Option<Timestamp> {
         self.timers.first().map(|(at, _)| *at)
     }
 
-    pub fn backfill_until(&self, lane: LaneId) -> Option<Millis> {
-        self.parked.get(&Turn::Lane(lane))?.wait_for.backfill_until
+    pub fn backfill_until(&self, lane: LaneId) -> Option<Timestamp> {
+        self.parked.get(&QueueItem::Lane(lane))?.wait_for.backfill_until
     }
 
-    pub fn narrow_backfill(&mut self, lane: LaneId, until: Option<Millis>) {
-        if let Some(Parked { wait_for, .. }) = self.parked.get_mut(&Turn::Lane(lane)) {
+    pub fn narrow_backfill(&mut self, lane: LaneId, until: Option<Timestamp>) {
+        if let Some(Parked { wait_for, .. }) = self.parked.get_mut(&QueueItem::Lane(lane)) {
             wait_for.backfill_until = wait_for.backfill_until.min(until);
         }
     }
 
-    pub fn is_explained(&self, turn: &Turn) -> bool {
-        matches!(turn, Turn::Backfill(_)) || self.explained.contains(turn)
+    pub fn is_explained(&self, item: &QueueItem) -> bool {
+        matches!(item, QueueItem::Backfill(_)) || self.explained.contains(item)
     }
 
-    pub fn set_explained(&mut self, turn: &Turn, is_explained: bool) {
+    pub fn set_explained(&mut self, item: &QueueItem, is_explained: bool) {
         if is_explained {
-            self.explained.insert(turn.clone())
+            self.explained.insert(item.clone());
         } else {
-            self.explained.remove(turn)
-        };
+            self.explained.remove(item);
+        }
     }
 
-    /// The turn itself has changed, so its refusal and its reason no longer hold.
-    pub fn forget(&mut self, turn: &Turn) {
-        self.unpark(turn);
-        self.explained.remove(turn);
+    /// Drops the refusal and the reason of an item that has itself changed.
+    pub fn forget(&mut self, item: &QueueItem) {
+        self.unpark(item);
+        self.explained.remove(item);
     }
 
     pub fn forget_all(&mut self) {
         *self = Self::default();
     }
 
-    /// Lets go of the turns that `changes` could help, and gives them.
-    pub fn wake(&mut self, changes: &Changes, queues: &Queues) -> Vec<Turn> {
-        self.use_has_risen |= !(changes.queues.is_empty() && changes.holds.is_empty());
-        let holds_ended = !changes.removed_reservations.is_empty();
-        let is_eased = holds_ended
+    /// Unparks and returns the items that `changes` could help.
+    pub fn wake(&mut self, changes: &Changes, queues: &Queues) -> Vec<QueueItem> {
+        self.usage_has_risen |= !changes.queues.is_empty() || !changes.reservations.is_empty();
+        let is_anything_freed = !changes.removed_reservations.is_empty()
             || changes.capacity.is_some()
-            || !(changes.nodes.is_empty() && changes.freed_queues.is_empty());
+            || !changes.nodes.is_empty()
+            || !changes.freed_queues.is_empty();
         let mut woken = Vec::new();
-        if is_eased {
-            let freed_queues: HashSet<&str> =
-                changes.freed_queues.iter().map(String::as_str).collect();
-            let nodes = changes
-                .nodes
-                .iter()
-                .map(|node| node.id)
-                .chain(changes.removed_nodes.iter().copied());
-            let nodes: HashSet<NodeId> = nodes.collect();
-            let has_room = |shape: &Arc<Shape>| {
-                changes.nodes.len() > NODES_TESTED_MAX
-                    || changes.nodes.iter().any(|node| shape.might_fit(node))
-            };
-            let has_quota = |parked: &Parked| {
-                freed_queues.contains(&*parked.queue)
-                    || parked.shapes.iter().any(|shape| shape.preemption.non_preemptible)
-                    || queues.tree.is_bound_by_others(queues.tree.seat_of_claim(&parked.queue))
-                    || holds_ended
-            };
-            let could_go = |parked: &Parked| {
-                let wait_for = &parked.wait_for;
-                (wait_for.quota && has_quota(parked))
-                    || (wait_for.room && parked.shapes.iter().any(has_room))
-                    || (wait_for.hold == ReservationNeed::Crowded
-                        && (holds_ended || !changes.holds.is_empty()))
-                    || parked
-                        .hold
-                        .iter()
-                        .flat_map(|hold| hold.placements())
-                        .any(|at| nodes.contains(&at.node))
-                    || (wait_for.victims
-                        && queues.has_lower_priority_pods(&parked.queue, parked.rank.priority()))
-            };
-            woken.extend(
-                self.parked
-                    .iter()
-                    .filter(|(_, parked)| could_go(parked))
-                    .map(|(turn, _)| turn.clone()),
-            );
+        if is_anything_freed {
+            woken = self.helped_by(changes, queues);
             woken.extend(self.reclaimers(queues, changes.now));
-            self.let_holds_move(queues.nodes);
+            self.schedule_reservation_moves(queues.node_count);
         }
-        woken.extend(
-            self.timers
-                .iter()
-                .take_while(|(at, _)| *at <= changes.now)
-                .map(|(_, turn)| turn.clone()),
-        );
-        woken.retain(|turn| self.unpark(turn));
-        woken
+        let due = self.timers.iter().take_while(|(at, _)| *at <= changes.now);
+        woken.extend(due.map(|(_, item)| item.clone()));
+        self.unpark_all(woken)
     }
 
-    /// Lets go of the turns whose ports, affinity or spread take account of a pod that has changed.
-    pub fn wake_mindful(&mut self, is_affected: impl Fn(&PodAttributes) -> bool) -> Vec<Turn> {
-        let waits_for_it = |turn: &&Turn| {
-            self.parked[*turn].shapes.iter().any(|shape| is_affected(&shape.attributes))
+    /// The items that wait for the capacity, quota or reservations that `changes` free.
+    fn helped_by(&self, changes: &Changes, queues: &Queues) -> Vec<QueueItem> {
+        let reservations_ended = !changes.removed_reservations.is_empty();
+        let reservations_changed = reservations_ended || !changes.reservations.is_empty();
+        let freed_queues: HashSet<&str> = changes.freed_queues.iter().map(String::as_str).collect();
+        let changed_nodes: HashSet<NodeId> = changes
+            .nodes
+            .iter()
+            .map(|node| node.id)
+            .chain(changes.removed_nodes.iter().copied())
+            .collect();
+        let might_fit = |shape: &Arc<Shape>| {
+            changes.nodes.len() > NODES_TESTED_MAX
+                || changes.nodes.iter().any(|node| shape.might_fit(node))
         };
-        let mut woken: Vec<Turn> = self.mindful.iter().filter(waits_for_it).cloned().collect();
-        woken.retain(|turn| self.unpark(turn));
-        woken
-    }
-
-    /// The turns that have room held, and have evicted nobody for it.
-    fn reservations(&self) -> impl Iterator<Item = (&Turn, &Parked)> {
-        let held = self.parked.range(Turn::Held(PodUid(Default::default()))..);
-        held.filter(|(_, parked)| parked.hold.as_ref().is_some_and(|hold| !hold.is_preemption))
-    }
-
-    /// Pods that started since have used up the quota that these need, so their room must be let go.
-    fn holders_past_quota(&self, queues: &Queues) -> Vec<Turn> {
-        let is_past_quota = |parked: &Parked| {
-            let seat = queues.tree.seat_of_claim(&parked.queue);
-            let non_preemptible = parked.shapes.iter().any(|shape| shape.preemption.non_preemptible);
-            let ceilings = queues.tree.ceilings(seat, non_preemptible, &Default::default(), false);
-            ceilings.iter().any(|ceiling| parked.ask.get(&ceiling.resource) > ceiling.left)
+        let might_have_quota = |parked: &Parked| {
+            freed_queues.contains(&*parked.queue)
+                || parked.is_non_preemptible()
+                || queues.tree.is_bound_by_others(queues.tree.leaf_of_running(&parked.queue))
+                || reservations_ended
         };
-        self.reservations()
-            .filter(|(_, parked)| is_past_quota(parked))
-            .map(|(turn, _)| turn.clone())
+        let is_on_changed_node = |reservation: &Reservation| {
+            reservation.placements().any(|placement| changed_nodes.contains(&placement.node))
+        };
+        let is_helped = |parked: &Parked| {
+            let wait_for = &parked.wait_for;
+            (wait_for.quota && might_have_quota(parked))
+                || (wait_for.capacity && parked.shapes.iter().any(might_fit))
+                || (wait_for.reservation == ReservationNeed::Contended && reservations_changed)
+                || parked.reservation.as_deref().is_some_and(is_on_changed_node)
+                || (wait_for.victims && parked.outranks_running_pods(queues))
+        };
+        let helped = self.parked.iter().filter(|(_, parked)| is_helped(parked));
+        helped.map(|(item, _)| item.clone()).collect()
+    }
+
+    /// Unparks and returns the items whose ports, affinity or spread are affected by a changed pod.
+    pub fn wake_awaiting_affinity(
+        &mut self,
+        is_affected: impl Fn(&PodAttributes) -> bool,
+    ) -> Vec<QueueItem> {
+        let affected = self.awaits_affinity.iter().filter(|item| {
+            self.parked[*item].shapes.iter().any(|shape| is_affected(&shape.attributes))
+        });
+        self.unpark_all(affected.cloned().collect())
+    }
+
+    /// The items that have a reservation, and have evicted nobody for it.
+    fn with_movable_reservations(&self) -> impl Iterator<Item = (&QueueItem, &Parked)> {
+        let reserved = self.parked.range(QueueItem::Reserved(ReservationId(Default::default()))..);
+        reserved.filter(|(_, parked)| {
+            parked.reservation.as_ref().is_some_and(|reservation| !reservation.is_preemption)
+        })
+    }
+
+    /// The items that must give up their reservations, since later pods have used up their quota.
+    fn reserved_over_quota(&self, queues: &Queues) -> Vec<QueueItem> {
+        let is_over_quota = |parked: &Parked| {
+            let leaf = queues.tree.leaf_of_running(&parked.queue);
+            let ceilings =
+                queues.tree.ceilings(leaf, parked.is_non_preemptible(), &Default::default(), false);
+            ceilings.iter().any(|ceiling| parked.min_charge.get(&ceiling.resource) > ceiling.left)
+        };
+        self.with_movable_reservations()
+            .filter(|(_, parked)| is_over_quota(parked))
+            .map(|(item, _)| item.clone())
             .collect()
     }
 
-    /// Other room may now free sooner than what they hold.
-    fn let_holds_move(&mut self, nodes: usize) {
-        let stays = (HOLD_STAYS_PER_NODE * nodes as Millis).min(HOLD_STAYS_MAX);
-        let due: Vec<_> = self
-            .reservations()
-            .map(|(turn, parked)| (turn.clone(), parked.at + stays.max(parked.backoff())))
+    /// Sets a timer for each reserved group, since other capacity may now be free sooner.
+    fn schedule_reservation_moves(&mut self, node_count: usize) {
+        let delay = (MOVE_DELAY_PER_NODE * node_count as u32).min(MOVE_DELAY_MAX);
+        let timers: Vec<_> = self
+            .with_movable_reservations()
+            .map(|(item, parked)| (item.clone(), parked.parked_at + delay.max(parked.backoff())))
             .collect();
-        for (turn, at) in due {
-            self.wake_by(turn, at);
+        for (item, at) in timers {
+            self.wake_by(item, at);
         }
     }
 
-    fn wake_by(&mut self, turn: Turn, at: Millis) {
-        let Some(parked) = self.parked.get_mut(&turn) else { return };
-        if parked.wakes.is_some_and(|wakes| wakes <= at) {
+    fn wake_by(&mut self, item: QueueItem, at: Timestamp) {
+        let Some(parked) = self.parked.get_mut(&item) else { return };
+        if parked.wakes_at.is_some_and(|wakes_at| wakes_at <= at) {
             return;
         }
-        if let Some(later) = parked.wakes.replace(at) {
-            self.timers.remove(&(later, turn.clone()));
+        if let Some(later) = parked.wakes_at.replace(at) {
+            self.timers.remove(&(later, item.clone()));
         }
-        self.timers.insert((at, turn));
+        self.timers.insert((at, item));
     }
 
-    /// The turns that might now take room from another queue. Of like pods in sibling queues only the
-    /// poorest is given: if that succeeds, its queue's use rises and the next has its turn.
-    /// A turn that has no guarantee to claim, and is backing off, gets a timer instead.
-    fn reclaimers(&mut self, queues: &Queues, now: Millis) -> Vec<Turn> {
-        let tree = &queues.tree;
-        // By preempting lower priorities, a turn may gain a right that it lacks as things stand.
-        let has_lower_priority_pods =
-            |parked: &Parked| queues.has_lower_priority_pods(&parked.queue, parked.rank.priority());
-        let mut turns = Vec::new();
-        let mut poorest = HashMap::default();
-        for (turn, parked) in self
-            .parked
-            .iter()
-            .filter(|(_, parked)| parked.wait_for.victims && queues.states.len() > 1)
-        {
-            let seat = tree.seat_of_claim(&parked.queue);
-            let likeness = parked.likeness.filter(|_| !has_lower_priority_pods(parked));
-            match likeness
-                .and_then(|likeness| Some((likeness, tree.among_siblings(seat, &parked.ask)?)))
-            {
-                Some((likeness, (siblings, wealth))) => {
-                    let first = poorest.entry((likeness, siblings)).or_insert((wealth, turn, seat));
-                    *first = (wealth, turn, seat).min(*first);
-                }
-                None => turns.push((turn, seat)),
-            }
-        }
-        turns.extend(poorest.into_values().map(|(_, turn, seat)| (turn, seat)));
-        turns.retain(|(turn, seat)| {
-            let parked = &self.parked[turn];
-            // This tree has only each queue's sums, so it can miss that a queue borrows.
-            tree.might_reclaim(*seat, &parked.ask)
-                || tree.might_be_guaranteed(*seat, &parked.ask)
-                || has_lower_priority_pods(parked)
-        });
-        let with_time = |(turn, seat): (&Turn, _)| {
-            let parked = &self.parked[turn];
-            let backoff =
-                if tree.might_be_guaranteed(seat, &parked.ask) { 0 } else { parked.backoff() };
-            (turn.clone(), parked.at + backoff)
-        };
-        let (due, later): (Vec<_>, Vec<_>) =
-            turns.into_iter().map(with_time).partition(|(_, at)| *at <= now);
-        for (turn, at) in later {
-            self.wake_by(turn, at);
-        }
-        due.into_iter().map(|(turn, _)| turn).collect()
-    }
-
-    /// For when nothing else is left to offer, since use rises with every batch.
-    pub fn wake_reclaimers(&mut self, queues: &Queues, now: Millis) -> Vec<Turn> {
-        if !std::mem::take(&mut self.use_has_risen) {
+    /// The items that might now reclaim from another queue.
+    ///
+    /// Of pods with one fit key in sibling queues, only the pod of the lowest share is returned: if
+    /// that pod starts, its queue's usage rises and the next has its turn. An item that is backing
+    /// off, and has no guarantee to reclaim, gets a timer instead.
+    fn reclaimers(&mut self, queues: &Queues, now: Timestamp) -> Vec<QueueItem> {
+        if queues.states.len() <= 1 {
             return Vec::new();
         }
-        // A pod that has started in held room may have put off the time when that frees.
-        self.let_holds_move(queues.nodes);
-        let mut woken = [self.reclaimers(queues, now), self.holders_past_quota(queues)].concat();
-        woken.retain(|turn| self.unpark(turn));
-        woken
+        let tree = &queues.tree;
+        let mut candidates = Vec::new();
+        let mut lowest_shares = HashMap::default();
+        for (item, parked) in self.parked.iter().filter(|(_, parked)| parked.wait_for.victims) {
+            let leaf = tree.leaf_of_running(&parked.queue);
+            // An item that preempts lower priorities may reclaim more than its share suggests.
+            if let Some(hash) = parked.fit_key_hash
+                && !parked.outranks_running_pods(queues)
+                && let Some((siblings, share_ratio)) =
+                    tree.sibling_share_ratio(leaf, &parked.min_charge)
+            {
+                let entry = (share_ratio, item, leaf);
+                let lowest = lowest_shares.entry((hash, siblings)).or_insert(entry);
+                *lowest = entry.min(*lowest);
+            } else {
+                candidates.push((item, leaf));
+            }
+        }
+        candidates.extend(lowest_shares.into_values().map(|(_, item, leaf)| (item, leaf)));
+
+        let mut due = Vec::new();
+        let mut timers = Vec::new();
+        for (item, leaf) in candidates {
+            let parked = &self.parked[item];
+            // This tree has only each queue's sums, so `might_reclaim` can miss that a queue borrows.
+            let at = if tree.might_be_guaranteed(leaf, &parked.min_charge) {
+                parked.parked_at
+            } else if tree.might_reclaim(leaf, &parked.min_charge)
+                || parked.outranks_running_pods(queues)
+            {
+                parked.parked_at + parked.backoff()
+            } else {
+                continue;
+            };
+            if at <= now {
+                due.push(item.clone());
+            } else {
+                timers.push((item.clone(), at));
+            }
+        }
+        for (item, at) in timers {
+            self.wake_by(item, at);
+        }
+        due
     }
 
-    /// Lets go of up to `most` turns whose reasons may be out of date, and gives them.
-    pub fn refresh(&mut self, most: usize) -> Vec<Turn> {
-        if self.to_refresh.is_empty()
-            && std::mem::replace(&mut self.refreshed, self.stirs) != self.stirs
-        {
-            self.to_refresh =
-                self.parked.iter().map(|(turn, parked)| (parked.likeness, turn.clone())).collect();
+    /// Unparks and returns the items that a rise in usage affects. Usage rises with every batch, so
+    /// call this only when nothing else is left to offer.
+    pub fn wake_reclaimers(&mut self, queues: &Queues, now: Timestamp) -> Vec<QueueItem> {
+        if !std::mem::take(&mut self.usage_has_risen) {
+            return Vec::new();
         }
-        let is_stale = |turn: &Turn| {
-            self.parked.get(turn).is_some_and(|own| own.explained_at != Some(self.stirs))
-        };
-        let due = std::iter::from_fn(|| Some(self.to_refresh.pop_first()?.1));
-        let turns: Vec<Turn> = due.filter(is_stale).take(most).collect();
-        turns.iter().for_each(|turn| self.forget(turn));
-        turns
+        // A pod that has started in reserved capacity may have put off the reservation's start.
+        self.schedule_reservation_moves(queues.node_count);
+        let mut woken = self.reclaimers(queues, now);
+        woken.extend(self.reserved_over_quota(queues));
+        self.unpark_all(woken)
+    }
+
+    /// Unparks and returns up to `limit` items whose reasons may be out of date.
+    pub fn refresh(&mut self, limit: usize) -> Vec<QueueItem> {
+        if self.to_refresh.is_empty() && self.refreshed_at_change != self.change_count {
+            self.refreshed_at_change = self.change_count;
+            self.to_refresh = self
+                .parked
+                .iter()
+                .map(|(item, parked)| (parked.fit_key_hash, item.clone()))
+                .collect();
+        }
+        let mut items = Vec::new();
+        while items.len() < limit
+            && let Some((_, item)) = self.to_refresh.pop_first()
+        {
+            let parked = self.parked.get(&item);
+            if parked.is_some_and(|parked| parked.explained_at_change != Some(self.change_count)) {
+                items.push(item);
+            }
+        }
+        for item in &items {
+            self.forget(item);
+        }
+        items
     }
 }

@@ -1,53 +1,63 @@
-//! What becomes of one group: it starts, it evicts, room is held for it, or it is told why not.
+//! What becomes of one group: it starts, evicts, gets a reservation, or is refused with a reason.
 
-mod make_room;
+mod evict;
 mod reasons;
+mod reserve;
 mod start;
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use berth_fairness::Ceiling;
-use berth_model::batch::{Group, PlannedGroup, GroupResult, WaitFor};
+use berth_model::batch::{Group, GroupResult, PlannedGroup, WaitFor};
+use berth_model::names;
+use berth_model::node::NodeId;
 use berth_model::reason::{Cause, Reason};
 use berth_model::reservation::Reservation;
-use berth_model::shape::Shape;
+use berth_model::shape::{FitKey, Shape};
 use berth_model::strategy::Strategy;
 use berth_model::usage::QueueUsage;
-use berth_model::names;
-use berth_planner::{Request, ShutOut};
+use berth_planner::{InterPodBlocker, Request};
 
-use super::asking::{Asking, quota_under};
-use super::cost::Waited;
+use super::lost_work::FairShareWait;
+use super::request::{GroupRequest, quota_under};
 use super::view::View;
 
+/// A group's result, and what must be committed for the result to be true.
 type Decided = (GroupResult, Option<PlannedGroup>);
 
 pub fn decide(view: &mut View, group: &Group) -> Decided {
-    // Its own hold is lifted, and put back only if it is still wanted.
-    let own = group.members.iter().find_map(|member| Some(view.holds.of(member.uid)?.id()));
-    let own = own.and_then(|id| view.end_hold(id));
-    let Some(asking) = Asking::new(view, group) else {
-        own.into_iter().for_each(|hold| view.add_hold(hold));
+    // The group's reservation is lifted, and put back only if the group still needs it.
+    let id = group.members.iter().find_map(|member| Some(view.reservations.of(member.uid)?.id()));
+    let reservation = id.and_then(|id| view.end_reservation(id));
+    let Some(request) = GroupRequest::new(view, group) else {
+        if let Some(reservation) = reservation {
+            view.add_reservation(reservation);
+        }
         return (GroupResult::Retry, None);
     };
-    let ceilings = asking.ceilings(&view.tree, true);
-    let (quota, wait_for) = (quota_under(&ceilings), WaitFor::default());
+    let ceilings = request.ceilings(&view.tree, true);
+    let quota = quota_under(&ceilings);
     Decision {
         view,
-        asking: &asking,
-        own,
+        request: &request,
+        reservation,
         ceilings,
         quota: &quota,
-        wait_for,
-        could_evict: false,
-        spares_costly_work: None,
+        wait_for: WaitFor::default(),
+        fit_key: OnceCell::new(),
+        had_candidates: false,
+        too_short_wait: None,
     }
     .make()
 }
 
-/// The shell asks a pod's plugins before it offers the pod, or says why it could not.
-fn plugin_trouble(shape: &Shape) -> Option<Reason> {
-    let plugin = shape.plugins.keys().next().filter(|_| shape.constraints.barred.is_none())?;
+/// The service asks a pod's plugins before it offers the pod, or else sets a blocker that says why not.
+fn plugin_blocker(shape: &Shape) -> Option<Reason> {
+    let plugin = shape.plugins.keys().next()?;
+    if shape.constraints.plugin_excluded_nodes.is_some() {
+        return None;
+    }
     shape.blocker.clone().or_else(|| {
         let message = format!(
             "it asks for resource plugin {plugin} ({}{plugin}), which is not loaded: a simulation runs 0 plugins",
@@ -59,150 +69,201 @@ fn plugin_trouble(shape: &Shape) -> Option<Reason> {
 
 struct Decision<'a> {
     view: &'a mut View,
-    asking: &'a Asking<'a>,
-    own: Option<Arc<Reservation>>,
+    request: &'a GroupRequest<'a>,
+    /// The reservation that the group had, which is out of the view during the decision.
+    reservation: Option<Arc<Reservation>>,
     ceilings: Vec<Ceiling>,
     quota: &'a QueueUsage,
     wait_for: WaitFor,
-    could_evict: bool,
+    /// See [`Self::lone_fit_key`].
+    fit_key: OnceCell<Arc<FitKey>>,
+    /// A search found pods that the group may evict, though too few.
+    had_candidates: bool,
     /// Set if some victims were passed over, since so short a wait is not worth their work.
-    spares_costly_work: Option<Waited>,
+    too_short_wait: Option<FairShareWait>,
 }
 
 impl Decision<'_> {
     fn make(mut self) -> Decided {
-        if let Some(reason) = self.asking.shapes().iter().find_map(|shape| plugin_trouble(shape)) {
-            // Room is not kept idle for a pod that could not use it.
-            return match self.own {
-                Some(_) => (GroupResult::Done, Some(self.planned())),
+        if let Some(reason) = self.request.shapes().iter().find_map(|shape| plugin_blocker(shape)) {
+            // Capacity is not kept idle for a pod that could not use it.
+            return match self.reservation {
+                Some(_) => (GroupResult::Done, Some(self.empty_plan())),
                 None => self.refuse(Some(reason)),
             };
         }
-        if self.asking.strategy.is_some() {
-            self.view.effort += 8 * self.view.planner.nodes().len();
+        let nodes = self.view.planner.nodes().len();
+        if self.request.strategy.is_some() {
+            self.view.effort += 8 * nodes;
         }
-        if self.asking.company.is_some() {
-            let (nodes, kinds) =
-                (self.view.planner.nodes().len(), self.view.claims.neighbourhood.kinds());
-            self.view.effort += 40 * (nodes + self.asking.group.need) + kinds;
+        if self.request.inter_pod.is_some() {
+            let kinds = self.view.allocations.pod_index.kinds();
+            self.view.effort += 40 * (nodes + self.request.group.min_members) + kinds;
         }
-        if self.gang_is_leaving() {
-            self.wait_for.room = true;
+        if self.gang_is_terminating() {
+            self.wait_for.capacity = true;
             return self.refuse(None);
         }
         if let Some(planned) = self.start() {
             let uids = planned.members.iter().map(|(member, _)| member.uid).collect();
             return (GroupResult::Placed(uids), Some(planned));
         }
-        let request = self.asking.request(self.quota);
-        let excess = self.view.planner.certain_excess(request);
+        let request = self.request.for_planner(self.quota);
+        let excess = self.view.planner.min_quota_excess(request);
         let limit_may_matter = !self.ceilings.is_empty() && request.charge_varies();
-        self.wait_for.room = excess.is_none() || request.charge_varies();
+        let blocker =
+            request.inter_pod.and_then(|state| self.view.planner.inter_pod_blocker(request, state));
+        self.wait_for.capacity = (excess.is_none() || request.charge_varies()) && blocker.is_none();
         self.wait_for.quota = excess.is_some() || limit_may_matter;
-        self.wait_for.neighbours = request.company.is_some();
-        let shut_out =
-            request.company.and_then(|company| self.view.planner.shuts_out(request, company));
-        self.wait_for.room &= shut_out.is_none();
+        self.wait_for.other_pods = request.inter_pod.is_some();
 
-        if self.own.as_ref().is_some_and(|hold| hold.is_preemption && self.is_still_good(hold)) {
-            let overrun = self.first_overrun();
-            if let Some(planned) =
-                overrun.filter(|at| *at <= self.view.now).and_then(|_| self.evict())
-            {
-                return (GroupResult::Done, Some(planned));
-            }
-            let time = overrun.filter(|at| *at > self.view.now);
-            let neighbours = self.wait_for.neighbours;
-            self.wait_for =
-                WaitFor { room: true, quota: true, neighbours, time, ..WaitFor::default() };
-            return self.refuse(None);
+        if let Some(reservation) = &self.reservation
+            && reservation.is_preemption
+            && self.is_still_valid(reservation)
+        {
+            return self.await_victims();
         }
-        // Victims and held room are chosen with no regard to a strategy.
-        let can_make_room = !self.asking.strategy.is_some_and(Strategy::is_binding)
-            && shut_out != Some(ShutOut::NeighbourMissing);
-        if can_make_room && self.could_ever_fit() {
+        // Victims and reservations are chosen with no regard to a strategy.
+        let can_free_capacity = !self.request.strategy.is_some_and(Strategy::is_binding)
+            && blocker != Some(InterPodBlocker::AffinityUnmet);
+        if can_free_capacity && self.could_ever_fit() {
             if let Some(planned) = self.evict() {
                 return (GroupResult::Done, Some(planned));
             }
-            if let Some(planned) = excess.is_none().then(|| self.reserve()).flatten() {
+            if excess.is_none()
+                && let Some(planned) = self.reserve()
+            {
                 return (GroupResult::Done, Some(planned));
             }
         }
-        if self.own.as_ref().is_some_and(|hold| excess.is_some() || !self.is_still_good(hold)) {
-            return (GroupResult::Done, Some(self.planned()));
+        if let Some(reservation) = &self.reservation
+            && (excess.is_some() || !self.is_still_valid(reservation))
+        {
+            return (GroupResult::Done, Some(self.empty_plan()));
         }
         let reason = match excess {
             Some(excess) => self.over_ceiling(excess),
-            None if self.asking.group.explain => self.explain(limit_may_matter),
+            None if self.request.group.explain => self.explain(limit_may_matter),
             None => None,
         };
         self.refuse(reason)
     }
 
+    /// A group that has already evicted evicts again only if backfill overruns in its reservation.
+    fn await_victims(mut self) -> Decided {
+        let overrun = self.first_overrun();
+        if overrun.is_some_and(|at| at <= self.view.now)
+            && let Some(planned) = self.evict()
+        {
+            return (GroupResult::Done, Some(planned));
+        }
+        self.wait_for = WaitFor {
+            capacity: true,
+            quota: true,
+            other_pods: self.wait_for.other_pods,
+            time: overrun.filter(|at| *at > self.view.now),
+            ..WaitFor::default()
+        };
+        self.refuse(None)
+    }
+
     fn refuse(self, reason: Option<Reason>) -> Decided {
-        self.own.into_iter().for_each(|hold| self.view.add_hold(hold));
+        if let Some(reservation) = self.reservation {
+            self.view.add_reservation(reservation);
+        }
         (GroupResult::Refused { wait_for: self.wait_for, reason }, None)
     }
 
-    /// It ends the group's own hold.
-    fn planned(&self) -> PlannedGroup {
+    /// A plan that does nothing but end the reservation that the group had.
+    fn empty_plan(&self) -> PlannedGroup {
         PlannedGroup {
-            queue: self.asking.group.queue.clone(),
-            terms: self.asking.terms(),
-            ended_reservations: self.own.iter().map(|hold| hold.id()).collect(),
+            queue: self.request.group.queue.clone(),
+            meta: self.request.meta(),
+            ended_reservations: self
+                .reservation
+                .iter()
+                .map(|reservation| reservation.id())
+                .collect(),
             ..PlannedGroup::default()
         }
     }
 
-    /// The sender has not heard yet that the gang was evicted, and offers too few of it.
-    fn gang_is_leaving(&self) -> bool {
-        let group = self.asking.group;
+    /// Adds `reservation` both to the plan and to the view.
+    fn with_reservation(
+        &mut self,
+        planned: PlannedGroup,
+        reservation: Reservation,
+    ) -> PlannedGroup {
+        let reservation = Arc::new(reservation);
+        self.view.add_reservation(reservation.clone());
+        PlannedGroup { reservation: Some(reservation), ..planned }
+    }
+
+    /// Whether queue-binding offers too few members because it has yet to see the gang's eviction.
+    fn gang_is_terminating(&self) -> bool {
+        let group = self.request.group;
         let Some(binding) = group.gang.as_ref().and_then(|key| self.view.bindings.get(key)) else {
             return false;
         };
-        let mut claims = self.view.claims.of_gang(&binding.key).peekable();
-        group.need < binding.spec.min_member as usize
-            && claims.peek().is_some()
-            && claims.all(|claim| claim.leaves.is_some())
+        let mut members = self.view.allocations.of_gang(&binding.key).peekable();
+        group.min_members < binding.spec.min_member as usize
+            && members.peek().is_some()
+            && members.all(|running| running.is_terminating)
     }
 
-    fn is_still_good(&self, hold: &Reservation) -> bool {
-        self.view.is_sound(hold)
-            && self.plugins_allow(hold)
-            && self.view.will_suit(self.asking, hold)
-            && self.asking.has_quota_for(&self.view.tree, hold.placements())
+    fn is_still_valid(&self, reservation: &Reservation) -> bool {
+        self.view.still_fits(reservation)
+            && self.plugins_allow(reservation)
+            && self.view.will_satisfy_inter_pod(self.request, reservation)
+            && self.request.has_quota_for(&self.view.tree, reservation.placements())
     }
 
-    fn plugins_allow(&self, hold: &Reservation) -> bool {
-        self.asking.group.members.iter().zip(hold.placements()).all(|(member, placement)| {
-            let node = self.view.planner.node(placement.node);
-            let barred = member.shape.constraints.barred.as_ref().zip(node);
-            barred.is_none_or(|(barred, node)| !barred.contains(&node.spec.name))
-        })
+    fn plugins_allow(&self, reservation: &Reservation) -> bool {
+        self.request.group.members.iter().zip(reservation.placements()).all(
+            |(member, placement)| {
+                let node = self.view.planner.node(placement.node);
+                let excluded = member.shape.constraints.plugin_excluded_nodes.as_ref();
+                excluded
+                    .zip(node)
+                    .is_none_or(|(excluded, node)| !excluded.contains(&node.spec.name))
+            },
+        )
     }
 
-    /// Set for a lone pod whose lot depends on nothing but its shape and its queue's level.
-    fn plain_shape(&self) -> Option<Arc<Shape>> {
-        let [member] = &self.asking.group.members[..] else { return None };
-        let is_plain = self.own.is_none()
-            && self.asking.group.gang.is_none()
-            && self.asking.company.is_none()
+    fn overrides(&mut self, reservation: &Reservation, node: NodeId) -> bool {
+        let View { planner, tree, .. } = &mut *self.view;
+        planner
+            .node(node)
+            .is_some_and(|node| self.request.overrides(tree, reservation, &node.usage))
+    }
+
+    /// The fit key of the group's only member, built once for all the caches that use it.
+    fn lone_fit_key(&self) -> Option<Arc<FitKey>> {
+        let [member] = &self.request.group.members[..] else { return None };
+        Some(self.fit_key.get_or_init(|| Arc::new(member.shape.fit_key())).clone())
+    }
+
+    /// The key in the failure cache of a lone pod whose refusal depends only on the pod's fit key
+    /// and its queue's level.
+    fn cache_key(&self) -> Option<Arc<FitKey>> {
+        let is_plain = self.reservation.is_none()
+            && self.request.group.gang.is_none()
+            && self.request.inter_pod.is_none()
             && !self.wait_for.quota;
-        is_plain.then(|| member.shape.clone())
+        if is_plain { self.lone_fit_key() } else { None }
     }
 
     fn could_ever_fit(&mut self) -> bool {
-        let shape = match &self.asking.group.members[..] {
-            [member] if self.asking.locality().is_none() => Some(member.shape.clone()),
-            _ => None,
-        };
-        if let Some(known) = shape.as_ref().and_then(|shape| self.view.ever_fits.get(shape)) {
-            return *known;
+        let key = self.lone_fit_key().filter(|_| self.request.locality().is_none());
+        if let Some(fits) = key.as_ref().and_then(|key| self.view.fits_when_empty.get(key)) {
+            return *fits;
         }
         let unlimited = QueueUsage::default();
-        let alone = Request { company: None, ..self.asking.request(&unlimited) };
-        let fits = self.view.empty_cluster().try_out(alone).is_some();
-        self.view.ever_fits.extend(shape.map(|shape| (shape, fits)));
+        let alone = Request { inter_pod: None, ..self.request.for_planner(&unlimited) };
+        let fits = self.view.empty_cluster().dry_run(alone).is_some();
+        if let Some(key) = key {
+            self.view.fits_when_empty.insert(key, fits);
+        }
         fits
     }
 }

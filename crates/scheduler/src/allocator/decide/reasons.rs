@@ -1,78 +1,80 @@
-//! Saying why a group must wait.
+//! Says why a group must wait.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use berth_model::constraints::Platform;
+use berth_model::names;
 use berth_model::node::NodeId;
 use berth_model::reason::{Cause, Reason, counted};
 use berth_model::time::format_span;
-use berth_model::names;
-use berth_planner::{Excess, Places};
-
-use crate::allocator::cost::gpu_hours_at_risk;
-use crate::allocator::reserve::place_of;
+use berth_planner::{Placements, QuotaExcess};
 
 use super::Decision;
+use crate::allocator::lost_work::gpu_hours_at_risk;
+use crate::allocator::preempt::Preemption;
+use crate::allocator::reserve::describe_nodes;
 
-const HOLDERS_NAMED: usize = 3;
+const TOP_GPU_USERS: usize = 3;
 
 impl Decision<'_> {
-    pub(super) fn over_ceiling(&self, (resource, asked): Excess) -> Option<Reason> {
+    pub(super) fn over_ceiling(&self, (resource, asked): QuotaExcess) -> Option<Reason> {
         let ceiling = self.ceilings.iter().find(|ceiling| ceiling.resource == resource)?;
-        let who = match self.asking.group.need {
+        let who = match self.request.group.min_members {
             1 => "this pod".to_owned(),
-            need => format!("this gang of {need}"),
+            members => format!("this gang of {members}"),
         };
-        Some(self.view.tree.explain(self.asking.seat, ceiling, &who, asked))
+        Some(self.view.tree.explain(self.request.leaf, ceiling, &who, asked))
     }
 
     pub(super) fn explain(&mut self, limit_may_matter: bool) -> Option<Reason> {
-        let shape = self.plain_shape();
-        let known = shape.as_ref().and_then(|shape| self.view.lessons.reasons.get(shape)).cloned();
-        let mut reason = known.or_else(|| self.explain_by_true_books(limit_may_matter))?;
-        self.view.lessons.reasons.extend(shape.map(|shape| (shape, reason.clone())));
-        if matches!(reason.cause, Cause::InsufficientGpu | Cause::GangDoesNotFit) {
-            reason.message += &self.holders();
+        let key = self.cache_key();
+        let cached = key.as_ref().and_then(|key| self.view.failures.reasons.get(key)).cloned();
+        let mut reason = cached.or_else(|| self.explain_by_actual_usage(limit_may_matter))?;
+        if let Some(key) = key {
+            self.view.failures.reasons.insert(key, reason.clone());
         }
-        if let Some(loss) = self.loss_in_the_way() {
+        if matches!(reason.cause, Cause::InsufficientGpu | Cause::GangDoesNotFit) {
+            reason.message += &self.describe_top_gpu_users();
+        }
+        if let Some(loss) = self.describe_lost_work() {
             reason.cause = Cause::EvictionTooCostly;
             reason.message += &format!(
                 "; evicting for its queue's fair share would lose {loss}, which its wait is not worth yet"
             );
-        } else if self.asking.is_often_evicted() {
+        } else if self.request.is_often_evicted() {
             reason.message += &format!(
                 "; it has been evicted {} times, so it spares other pods that are evicted again and again",
-                self.asking.evictions
+                self.request.evictions
             );
-        } else if self.could_evict {
+        } else if self.had_candidates {
             reason.message += "; evicting what it may would not make enough room";
         }
         Some(reason)
     }
 
-    /// Only for Kubernetes, whose users may see nothing of Berth but this message.
-    fn holders(&mut self) -> String {
-        let constraints = &self.asking.group.members[0].shape.constraints;
+    /// Empty except on Kubernetes, whose users may see nothing of Berth but the reason's message.
+    fn describe_top_gpu_users(&mut self) -> String {
+        let constraints = &self.request.group.members[0].shape.constraints;
         if constraints.platform != Platform::Kubernetes {
             return String::new();
         }
-        if let Some(known) = self.view.lessons.holders.get(constraints) {
-            return known.clone();
+        if let Some(cached) = self.view.failures.top_gpu_users.get(constraints) {
+            return cached.clone();
         }
-        let mut held: BTreeMap<&str, i128> = BTreeMap::new();
-        for node in
-            self.view.planner.nodes().iter().filter(|node| constraints.judge(&node.spec).is_ok())
-        {
-            for claim in
-                self.view.claims.on(node.id).iter().filter(|claim| claim.placement.gpu_micros > 0)
-            {
-                *held.entry(&claim.queue).or_default() += claim.placement.gpu_micros;
+        let mut gpus_by_queue: BTreeMap<&str, i128> = BTreeMap::new();
+        let nodes = self.view.planner.nodes().iter();
+        for node in nodes.filter(|node| constraints.check(&node.spec).is_ok()) {
+            for running in self.view.allocations.on(node.id) {
+                if running.placement.gpu_micros > 0 {
+                    *gpus_by_queue.entry(&running.queue).or_default() +=
+                        running.placement.gpu_micros;
+                }
             }
         }
-        let mut queues = Vec::from_iter(held);
+        let mut queues = Vec::from_iter(gpus_by_queue);
         queues.sort_by_key(|(_, gpus)| Reverse(*gpus));
-        let named = queues.iter().take(HOLDERS_NAMED).map(|(queue, _)| format!("\"{queue}\""));
+        let named = queues.iter().take(TOP_GPU_USERS).map(|(queue, _)| format!("\"{queue}\""));
         let named = Vec::from_iter(named).join(", ");
         let text = match queues.len() {
             0 => String::new(),
@@ -80,71 +82,77 @@ impl Decision<'_> {
             _ => format!("; most of the GPUs in use are held by queues {named}"),
         };
         self.view.effort += self.view.planner.nodes().len();
-        self.view.lessons.holders.insert(constraints.clone(), text.clone());
+        self.view.failures.top_gpu_users.insert(constraints.clone(), text.clone());
         text
     }
 
-    /// The work that it would evict, if it had waited long enough.
-    fn loss_in_the_way(&mut self) -> Option<String> {
-        let waited = self.spares_costly_work?;
-        let key = self.plain_shape().map(|shape| (shape, self.asking.seat));
-        if let Some(known) = key.as_ref().and_then(|key| self.view.lessons.losses.get(key)) {
-            return known.clone();
+    /// The work that the group would evict, if it had waited long enough.
+    fn describe_lost_work(&mut self) -> Option<String> {
+        let wait = self.too_short_wait?;
+        let key = self.cache_key().map(|fit_key| (fit_key, self.request.leaf));
+        if let Some(cached) = key.as_ref().and_then(|key| self.view.failures.lost_work.get(key)) {
+            return cached.clone();
         }
-        let found = self.search_victims(waited.past_its_deadline()).found;
-        let loss = found.map(|(evictions, _)| {
+        let preemption = self.search_victims(wait.past_deadline()).preemption;
+        let text = preemption.map(|Preemption { evictions, .. }| {
             let victims =
-                evictions.iter().filter_map(|eviction| self.view.claims.get(eviction.pod));
-            let hours: f64 = victims.map(|claim| gpu_hours_at_risk(claim, self.view.now)).sum();
+                evictions.iter().filter_map(|eviction| self.view.allocations.get(eviction.pod));
+            let hours: f64 = victims.map(|victim| gpu_hours_at_risk(victim, self.view.now)).sum();
             let pods = counted(evictions.len(), "pod");
             match hours.round() as usize {
                 0 => format!("the work of {pods}"),
                 hours => format!("the work of {pods}, about {}", counted(hours, "GPU-hour")),
             }
         });
-        self.view.lessons.losses.extend(key.map(|key| (key, loss.clone())));
-        loss
+        if let Some(key) = key {
+            self.view.failures.lost_work.insert(key, text.clone());
+        }
+        text
     }
 
-    fn explain_by_true_books(&mut self, limit_may_matter: bool) -> Option<Reason> {
-        let (held, request): (Vec<NodeId>, _) =
-            (self.view.holds.nodes().collect(), self.asking.request(self.quota));
-        let might_fit = !self.held_nodes_with_room().is_empty();
-        held.iter().for_each(|node| self.view.show_room(*node, |_| true));
-        let reason = match might_fit.then(|| self.view.planner.try_out(request)).flatten() {
-            Some(places) => Some(self.held_for_others(&places)),
-            None => {
-                match limit_may_matter.then(|| self.view.planner.excess_in_place(request)).flatten()
-                {
-                    Some(excess) => self.over_ceiling(excess),
-                    None => Some(self.view.planner.explain(request)),
-                }
-            }
+    /// Explains with reservations lifted, so that reserved capacity is not reported as in use.
+    fn explain_by_actual_usage(&mut self, limit_may_matter: bool) -> Option<Reason> {
+        let reserved_nodes: Vec<NodeId> = self.view.reservations.nodes().collect();
+        let request = self.request.for_planner(self.quota);
+        let might_fit = !self.reserved_nodes_that_fit().is_empty();
+        for node in &reserved_nodes {
+            self.view.hide_reserved_except(*node, |_| true);
+        }
+        let reason = if might_fit && let Some(placements) = self.view.planner.dry_run(request) {
+            Some(self.reserved_for_others(&placements))
+        } else if limit_may_matter
+            && let Some(excess) = self.view.planner.quota_excess_if_placed(request)
+        {
+            self.over_ceiling(excess)
+        } else {
+            Some(self.view.planner.explain(request))
         };
-        held.iter().for_each(|node| self.view.show_unheld_room(*node));
+        for node in reserved_nodes {
+            self.view.hide_reserved(node);
+        }
         reason
     }
 
-    fn held_for_others(&self, places: &Places) -> Reason {
-        let mut holds = places.iter().flat_map(|(_, at)| self.view.holds.on(at.node));
-        let Some(hold) = holds.next() else {
+    fn reserved_for_others(&self, placements: &Placements) -> Reason {
+        let mut reservations =
+            placements.iter().flat_map(|(_, placement)| self.view.reservations.on(placement.node));
+        let Some(reservation) = reservations.next() else {
             return Reason::new(Cause::RoomHeld, "its room is held for others");
         };
-        let backfill = match hold
-            .starts
-            .filter(|starts| *starts > self.view.now && !self.asking.preemption.non_preemptible)
-        {
-            Some(starts) => format!(
+        let may_backfill = !self.request.preemption.non_preemptible;
+        let backfill = match reservation.starts_at {
+            Some(starts_at) if may_backfill && starts_at > self.view.now => format!(
                 "; a pod whose {} is under {} may use it",
                 names::DURATION,
-                format_span(((starts - self.view.now) / 1000) as f64)
+                format_span(starts_at.since(self.view.now).as_secs() as f64)
             ),
-            None => String::new(),
+            _ => String::new(),
         };
-        let (place, pods) = (place_of(self.view, hold), counted(hold.members.len(), "pod"));
+        let nodes = describe_nodes(self.view, reservation);
+        let pods = counted(reservation.members.len(), "pod");
         let message = format!(
-            "it fits only in room on {place} that is held for {pods} of queue \"{}\"{backfill}",
-            hold.queue
+            "it fits only in room on {nodes} that is held for {pods} of queue \"{}\"{backfill}",
+            reservation.queue
         );
         Reason::new(Cause::RoomHeld, message)
     }

@@ -1,124 +1,143 @@
-//! Starting a group now: in its own hold, in free room, or in room that is held for others.
+//! Starts a group now: in its reservation, in free capacity, or in capacity reserved for others.
 
 use std::sync::Arc;
 
+use berth_model::HashSet;
 use berth_model::allocation::{Admission, AllocationMeta};
 use berth_model::batch::PlannedGroup;
 use berth_model::node::NodeId;
 use berth_model::reservation::Reservation;
-use berth_model::HashSet;
-use berth_planner::Places;
-
-use crate::allocator::asking::total_charge;
-use crate::allocator::view::View;
+use berth_planner::Placements;
 
 use super::Decision;
+use crate::allocator::request::total_charge;
 
 impl Decision<'_> {
     pub(super) fn start(&mut self) -> Option<PlannedGroup> {
-        let places =
-            self.in_own_hold().or_else(|| self.view.planner.place(self.asking.request(self.quota)));
-        match places {
-            Some(places) => Some(self.started(places, Admission::Placed)),
-            None => self.start_in_held_room(),
+        match self.place_in_reservation().or_else(|| self.place()) {
+            Some(placements) => Some(self.start_on(placements, Admission::Placed)),
+            None => self.start_in_reserved_capacity(),
         }
     }
 
-    fn started(&mut self, places: Places, entry: Admission) -> PlannedGroup {
-        let members =
-            places.into_iter().map(|(at, place)| (self.asking.group.members[at].clone(), place));
+    fn place(&mut self) -> Option<Placements> {
+        self.view.planner.place(self.request.for_planner(self.quota))
+    }
+
+    fn start_on(&mut self, placements: Placements, admission: Admission) -> PlannedGroup {
+        let members = placements
+            .into_iter()
+            .map(|(index, placement)| (self.request.group.members[index].clone(), placement));
         let planned = PlannedGroup {
             members: members.collect(),
-            terms: AllocationMeta { entry, ..self.asking.terms() },
-            ..self.planned()
+            meta: AllocationMeta { admission, ..self.request.meta() },
+            ..self.empty_plan()
         };
         self.view.start(&planned);
         planned
     }
 
-    /// A lone pod that merely waited is left to the policy, which may know better cards.
-    fn in_own_hold(&mut self) -> Option<Places> {
-        let group = self.asking.group;
-        let hold = self.own.as_ref().filter(|hold| hold.is_preemption || group.need > 1)?;
-        let is_for_these =
-            hold.members.iter().map(|(uid, _)| *uid).eq(group.members.iter().map(|own| own.uid));
-        let places: Places = hold.placements().cloned().enumerate().collect();
-        let shapes = || group.members.iter().map(|member| &*member.shape).zip(hold.placements());
-        if !is_for_these
-            || self
-                .asking
-                .company
-                .clone()
-                .is_some_and(|own| !self.view.planner.suits(own, shapes()))
-            || !self.plugins_allow(hold)
-            || self.quota.exceeded(&total_charge(&places)).is_some()
-        {
+    /// A lone pod that evicted nobody is left to the policy, which may know better cards.
+    fn place_in_reservation(&mut self) -> Option<Placements> {
+        let group = self.request.group;
+        let reservation = self.reservation.as_ref()?;
+        if !reservation.is_preemption && group.min_members <= 1 {
+            return None;
+        }
+        let offered = group.members.iter().map(|member| member.uid);
+        let has_same_members = reservation.members.iter().map(|(uid, _)| *uid).eq(offered);
+        let placements: Placements = reservation.placements().cloned().enumerate().collect();
+        let members =
+            group.members.iter().map(|member| &*member.shape).zip(reservation.placements());
+        let is_usable = has_same_members
+            && (self.request.inter_pod.clone())
+                .is_none_or(|inter_pod| self.view.planner.satisfies_inter_pod(inter_pod, members))
+            && self.plugins_allow(reservation)
+            && self.quota.exceeded(&total_charge(&placements)).is_none();
+        if !is_usable {
             return None;
         }
         let planner = &mut self.view.planner;
-        for (booked, placement) in &places {
-            if !planner.node(placement.node).is_some_and(|node| node.book.admits(placement)) {
-                places[..*booked].iter().for_each(|(_, placement)| planner.release(placement));
+        for (index, placement) in &placements {
+            if !planner.node(placement.node).is_some_and(|node| node.usage.admits(placement)) {
+                for (_, allocated) in &placements[..*index] {
+                    planner.release(allocated);
+                }
                 return None;
             }
-            planner.book(placement);
+            planner.allocate(placement);
         }
-        Some(places)
+        Some(placements)
     }
 
-    /// The held nodes on which a member would fit, were they not held.
-    pub(super) fn held_nodes_with_room(&self) -> Vec<NodeId> {
-        let nodes = self.view.holds.nodes().filter_map(|id| self.view.planner.node(id));
-        let mut shapes = self.asking.shapes().to_vec();
+    /// The reserved nodes on which some member would fit, but for the reservations.
+    pub(super) fn reserved_nodes_that_fit(&self) -> Vec<NodeId> {
+        let nodes = self.view.reservations.nodes().filter_map(|id| self.view.planner.node(id));
+        let mut shapes = self.request.shapes().to_vec();
         shapes.dedup_by(|a, b| std::ptr::eq(*a, *b));
-        let with_room = nodes.filter(|node| {
-            let book = self.view.true_book(node);
+        let fitting = nodes.filter(|node| {
+            let usage = self.view.actual_usage(node);
             shapes.iter().any(|shape| {
-                shape.might_fit_in(book) && shape.constraints.judge(&node.spec).is_ok()
+                shape.might_fit_in(usage) && shape.constraints.check(&node.spec).is_ok()
             })
         });
-        with_room.map(|node| node.id).collect()
+        fitting.map(|node| node.id).collect()
     }
 
-    pub(super) fn overrides(&mut self, hold: &Reservation, node: NodeId) -> bool {
-        let View { planner, tree, .. } = &mut *self.view;
-        planner.node(node).is_some_and(|node| self.asking.overrides(tree, hold, &node.book))
-    }
-
-    /// As backfill, or else ahead of the groups that it outranks.
-    fn start_in_held_room(&mut self) -> Option<PlannedGroup> {
-        let (nodes, now) = (self.held_nodes_with_room(), self.view.now);
-        let holds = nodes
+    /// Starts the group as backfill, or else ahead of the groups that it outranks.
+    fn start_in_reserved_capacity(&mut self) -> Option<PlannedGroup> {
+        let nodes = self.reserved_nodes_that_fit();
+        let now = self.view.now;
+        let mut reservations: Vec<(NodeId, Arc<Reservation>)> = Vec::new();
+        for &node in &nodes {
+            let on_node = self.view.reservations.on(node).iter();
+            reservations.extend(on_node.map(|reservation| (node, reservation.clone())));
+        }
+        // A pod that could not be evicted for overrunning is not trusted to keep to its duration.
+        let may_backfill = !self.request.preemption.non_preemptible;
+        self.wait_for.backfill_until = reservations
             .iter()
-            .flat_map(|node| self.view.holds.on(*node).iter().map(|hold| (*node, hold.clone())));
-        let holds: Vec<(NodeId, Arc<Reservation>)> = holds.collect();
-        // One that could not be evicted for overrunning is not taken at its word.
-        let may_backfill = !self.asking.preemption.non_preemptible;
-        self.wait_for.backfill_until = holds
-            .iter()
-            .filter_map(|(_, hold)| hold.starts)
-            .filter(|at| may_backfill && *at > now)
+            .filter_map(|(_, reservation)| reservation.starts_at)
+            .filter(|starts_at| may_backfill && *starts_at > now)
             .max();
-        let ends = self.asking.duration().filter(|_| may_backfill).map(|duration| now + duration);
-        let ends_before =
-            |hold: &Reservation| ends.zip(hold.starts).is_some_and(|(ends, starts)| ends <= starts);
-        let overridden =
-            holds.iter().filter(|(node, hold)| !ends_before(hold) && self.overrides(hold, *node));
-        let overridden: HashSet<_> = overridden.map(|(_, hold)| hold.id()).collect();
-        let (can_backfill, can_override) =
-            (holds.iter().any(|(_, hold)| ends_before(hold)), !overridden.is_empty());
+        let ends_at =
+            self.request.duration().filter(|_| may_backfill).map(|duration| now + duration);
+        let ends_before = |reservation: &Reservation| {
+            ends_at
+                .zip(reservation.starts_at)
+                .is_some_and(|(ends_at, starts_at)| ends_at <= starts_at)
+        };
+        let mut can_backfill = false;
+        let mut overridden = HashSet::default();
+        for (node, reservation) in &reservations {
+            if ends_before(reservation) {
+                can_backfill = true;
+            } else if self.overrides(reservation, *node) {
+                overridden.insert(reservation.id());
+            }
+        }
+        let can_override = !overridden.is_empty();
+        if !can_backfill && !can_override {
+            return None;
+        }
 
-        let ways = [(can_backfill, Admission::Backfill), (can_override, Admission::Override)];
-        let planned = ways.into_iter().filter(|(is_open, _)| *is_open).find_map(|(_, entry)| {
-            let ignored = |hold: &Reservation| {
-                ends_before(hold) || (entry == Admission::Override && overridden.contains(&hold.id()))
+        let mut start_as = |admission| {
+            let is_ignored = |reservation: &Reservation| {
+                ends_before(reservation)
+                    || (admission == Admission::Override && overridden.contains(&reservation.id()))
             };
-            nodes.iter().for_each(|node| self.view.show_room(*node, ignored));
-            let places = self.view.planner.place(self.asking.request(self.quota))?;
-            Some(self.started(places, entry))
-        });
-        if can_backfill || can_override {
-            nodes.iter().for_each(|node| self.view.show_unheld_room(*node));
+            for node in &nodes {
+                self.view.hide_reserved_except(*node, is_ignored);
+            }
+            let placements = self.place()?;
+            Some(self.start_on(placements, admission))
+        };
+        let mut planned = if can_backfill { start_as(Admission::Backfill) } else { None };
+        if planned.is_none() && can_override {
+            planned = start_as(Admission::Override);
+        }
+        for node in nodes {
+            self.view.hide_reserved(node);
         }
         planned
     }

@@ -1,198 +1,231 @@
-//! Gives each member in turn the node that costs least to clear.
+//! Gives each member in turn the node whose victims cost least.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use berth_fairness::Seat;
+use berth_fairness::LeafId;
+use berth_model::HashSet;
 use berth_model::changes::NodeState;
 use berth_model::node::NodeId;
-use berth_model::shape::Shape;
 use berth_model::placement::Placement;
-use berth_model::HashSet;
-use berth_planner::by_shape;
+use berth_model::shape::Shape;
+use berth_planner::group_by_shape;
 
-use crate::allocator::claims::Running;
-use crate::allocator::clearing::{clear, fits, gpu_shortfall, is_large_enough};
-use crate::allocator::loss::{Ground, Loss, Preference};
-use crate::allocator::neighbours::in_conflict;
+use super::VictimSearch;
+use crate::allocator::allocations::Running;
+use crate::allocator::eviction_cost::{EvictionCost, VictimRank};
+use crate::allocator::node_victims::{
+    conflicting_pods, fits, gpu_shortfall, is_large_enough, select_victims, select_victims_after,
+};
 
-use super::Hunt;
-
-/// Of queues whose victims cost the same, this many are compared for each member.
+/// Of queues whose victims would lose the same work, this many are compared for each member.
 const QUEUES_COMPARED: usize = 8;
 
-/// How one node could be cleared for one member.
-struct Offer<'v> {
-    rank: Preference,
+/// The victims that would let one member fit on one node.
+struct NodeVictims<'v> {
+    rank: VictimRank,
     node: NodeId,
-    claims: Vec<&'v Running>,
+    allocations: Vec<&'v Running>,
 }
 
-/// For each queue that may lose, its nodes by the least that they could cost.
-type Leads = BTreeMap<Seat, BinaryHeap<Reverse<(Loss, NodeId)>>>;
+/// Nodes, ordered by a lower bound on the cost of their victims.
+type CandidateNodes = BinaryHeap<Reverse<(EvictionCost, NodeId)>>;
+/// The candidate nodes of each queue that may lose pods.
+type Candidates = BTreeMap<LeafId, CandidateNodes>;
 
-impl<'v> Hunt<'v> {
+/// The nodes of a domain, as one shape sees them.
+#[derive(Default)]
+struct NodeScan {
+    /// The nodes that are large enough, and meet the shape's constraints.
+    feasible: HashSet<NodeId>,
+    /// The nodes on which the shape may fit with no further victims. The last is tried first.
+    free: Vec<NodeId>,
+    candidates: Candidates,
+}
+
+impl<'v> VictimSearch<'v> {
     pub(super) fn member_by_member(&mut self, domain: &[&'v NodeState]) -> bool {
-        let shapes = self.members.1.clone();
-        by_shape(&shapes).into_iter().all(|alike| {
-            self.weighed.clear();
-            let (accepted, mut roomy, mut leads) = self.survey(domain, alike.shape);
-            alike.members.into_iter().all(|member| {
-                let shape = shapes[member];
-                loop {
-                    let Some(&id) = roomy.last() else {
-                        let offer = self.best_offer(&mut leads, shape);
-                        let Some(eased) = offer.and_then(|offer| self.take(&offer.claims)) else {
-                            return false;
-                        };
-                        roomy.extend(eased.into_iter().filter(|id| accepted.contains(id)));
-                        continue;
-                    };
-                    let node = self.view.planner.node(id).expect("it is in the domain");
-                    let is_welcome =
-                        self.company.as_ref().is_none_or(|own| own.admits(shape, &node.spec));
-                    let Some(placement) =
-                        Placement::on(id, &self.book_of(node), shape).filter(|_| is_welcome)
-                    else {
-                        roomy.pop();
-                        continue;
-                    };
-                    self.book_mut(id).into_iter().for_each(|book| book.add(&placement));
-                    self.company.iter_mut().for_each(|company| company.seat(shape, &node.spec));
-                    self.places.push((member, placement));
-                    return true;
-                }
-            })
-        })
-    }
-
-    /// The nodes that a shape accepts, those that have room for it, and where victims could make some.
-    fn survey(
-        &mut self,
-        domain: &[&'v NodeState],
-        shape: &Shape,
-    ) -> (HashSet<NodeId>, Vec<NodeId>, Leads) {
-        let (mut accepted, mut roomy, mut leads) = (HashSet::default(), Vec::new(), Leads::new());
-        let (gpu_milli, mut least) = (shape.gpu_milli(), Vec::<(Seat, Loss)>::new());
-        for node in domain.iter().rev().filter(|node| is_large_enough(&node.book, shape)) {
-            if shape.constraints.judge(&node.spec).is_err() {
-                continue;
-            }
-            accepted.insert(node.id);
-            let book = self.book_of(node);
-            roomy.extend(fits(&book, shape).then_some(node.id));
-            let (claims, mut shortfall) =
-                (self.view.claims.on(node.id), gpu_shortfall(&book, gpu_milli));
-            self.effort += 1 + claims.len();
-            for claim in claims {
-                let Some(loss) = self.victims.least_loss(claim) else { continue };
-                self.had_candidates = true;
-                shortfall -= claim.gpu_milli;
-                match least.iter_mut().find(|(seat, _)| *seat == claim.seat) {
-                    Some((_, least)) => *least = loss.min(*least),
-                    None => least.push((claim.seat, loss)),
-                }
-            }
-            for (seat, loss) in least.drain(..).filter(|_| shortfall <= 0) {
-                leads.entry(seat).or_default().push(Reverse((loss, node.id)));
+        let shapes = self.members.shapes.clone();
+        for same_shape in group_by_shape(&shapes) {
+            self.node_costs.clear();
+            let mut scan = self.scan(domain, same_shape.shape);
+            for member in same_shape.members {
+                let Some(placement) = self.place_member(&mut scan, shapes[member]) else {
+                    return false;
+                };
+                self.placements.push((member, placement));
             }
         }
-        (accepted, roomy, leads)
+        true
     }
 
-    /// Each queue offers what it would give up first, and the cheapest of those is taken. The group's
-    /// own queue loses only if no other will do.
-    fn best_offer(&mut self, leads: &mut Leads, shape: &Shape) -> Option<Offer<'v>> {
-        leads.retain(|_, nodes| !nodes.is_empty());
-        let hope = |(seat, nodes): (&Seat, &BinaryHeap<Reverse<(Loss, NodeId)>>)| {
-            let Reverse((loss, _)) = *nodes.peek()?;
-            let wealth = (loss.ground == Ground::Reclaim).then(|| self.victims.wealth_of(*seat));
-            Some((Preference::new(loss, wealth), *seat))
-        };
-        let mut hopes: Vec<_> = leads.iter().filter_map(hope).collect();
-        hopes.sort_unstable();
-        let (mut best, mut compared) = (None::<Offer>, 0);
-        for (hope, seat) in hopes {
-            let is_settled = |best: &Offer| {
-                best.rank <= hope || (compared >= QUEUES_COMPARED && best.rank.cost <= hope.cost)
+    fn place_member(&mut self, scan: &mut NodeScan, shape: &Shape) -> Option<Placement> {
+        loop {
+            let Some(&id) = scan.free.last() else {
+                let victims = self.cheapest_victims(&mut scan.candidates, shape)?;
+                let freed = self.take(&victims.allocations)?;
+                scan.free.extend(freed.into_iter().filter(|id| scan.feasible.contains(id)));
+                continue;
             };
-            if best.as_ref().is_some_and(is_settled) {
+            let node = self.view.planner.node(id).expect("it is in the domain");
+            if self.inter_pod.as_ref().is_none_or(|inter_pod| inter_pod.admits(shape, &node.spec))
+                && let Some(placement) = Placement::on(id, &self.usage_of(node), shape)
+            {
+                if let Some(usage) = self.usage_mut(id) {
+                    usage.add(&placement);
+                }
+                if let Some(inter_pod) = &mut self.inter_pod {
+                    inter_pod.add_member(shape, &node.spec);
+                }
+                return Some(placement);
+            }
+            scan.free.pop();
+        }
+    }
+
+    fn scan(&mut self, domain: &[&'v NodeState], shape: &Shape) -> NodeScan {
+        let mut scan = NodeScan::default();
+        let gpu_milli = shape.gpu_milli();
+        let mut cheapest_by_queue: Vec<(LeafId, EvictionCost)> = Vec::new();
+        for node in domain.iter().rev().filter(|node| is_large_enough(&node.usage, shape)) {
+            if shape.constraints.check(&node.spec).is_err() {
+                continue;
+            }
+            scan.feasible.insert(node.id);
+            let usage = self.usage_of(node);
+            if fits(&usage, shape) {
+                scan.free.push(node.id);
+            }
+            let mut shortfall = gpu_shortfall(&usage, gpu_milli);
+            let on_node = self.view.allocations.on(node.id);
+            self.effort += 1 + on_node.len();
+            cheapest_by_queue.clear();
+            for running in on_node {
+                let Some(cost) = self.victims.min_cost(running) else { continue };
+                self.had_candidates = true;
+                shortfall -= running.gpu_milli;
+                match cheapest_by_queue.iter_mut().find(|(leaf, _)| *leaf == running.leaf) {
+                    Some((_, cheapest)) => *cheapest = cost.min(*cheapest),
+                    None => cheapest_by_queue.push((running.leaf, cost)),
+                }
+            }
+            if shortfall <= 0 {
+                for &(leaf, cost) in &cheapest_by_queue {
+                    scan.candidates.entry(leaf).or_default().push(Reverse((cost, node.id)));
+                }
+            }
+        }
+        scan
+    }
+
+    /// Compares the victims that each queue would give up first, and picks the cheapest. The
+    /// preemptor's queue loses pods only if no other queue's will do.
+    fn cheapest_victims(
+        &mut self,
+        candidates: &mut Candidates,
+        shape: &Shape,
+    ) -> Option<NodeVictims<'v>> {
+        candidates.retain(|_, nodes| !nodes.is_empty());
+        let lower_bound = |(leaf, nodes): (&LeafId, &CandidateNodes)| {
+            let Reverse((cost, _)) = *nodes.peek()?;
+            Some((self.victims.rank(cost, *leaf), *leaf))
+        };
+        let mut lower_bounds: Vec<_> = candidates.iter().filter_map(lower_bound).collect();
+        lower_bounds.sort_unstable();
+        let mut best: Option<NodeVictims> = None;
+        let mut compared = 0;
+        for (bound, leaf) in lower_bounds {
+            let is_good_enough = |best: &NodeVictims| {
+                best.rank <= bound
+                    || (compared >= QUEUES_COMPARED
+                        && best.rank.reclaimed_work <= bound.reclaimed_work)
+            };
+            if best.as_ref().is_some_and(is_good_enough) {
                 break;
             }
-            let Some(offer) = self.best_offer_among(leads.get_mut(&seat)?, shape) else { continue };
+            let Some(victims) = self.cheapest_among(candidates.get_mut(&leaf)?, shape) else {
+                continue;
+            };
             compared += 1;
-            best = best.filter(|best| best.rank <= offer.rank).or(Some(offer));
+            if best.as_ref().is_none_or(|best| victims.rank < best.rank) {
+                best = Some(victims);
+            }
         }
         best
     }
 
-    /// A node is weighed only once its lower bound comes to the top.
-    fn best_offer_among(
+    /// A node's exact cost is worked out only once its lower bound comes to the top.
+    fn cheapest_among(
         &mut self,
-        nodes: &mut BinaryHeap<Reverse<(Loss, NodeId)>>,
+        nodes: &mut CandidateNodes,
         shape: &Shape,
-    ) -> Option<Offer<'v>> {
+    ) -> Option<NodeVictims<'v>> {
         loop {
             let Reverse((bound, node)) = nodes.pop()?;
-            match self.weighed.get(&node) {
+            match self.node_costs.get(&node) {
                 Some(None) => continue,
-                Some(Some(loss)) if *loss > bound => {
-                    nodes.push(Reverse((*loss, node)));
+                Some(Some(cost)) if *cost > bound => {
+                    nodes.push(Reverse((*cost, node)));
                     continue;
                 }
                 _ => {}
             }
-            let offer = self.offer_on(node, shape);
-            self.weighed.insert(node, offer.as_ref().map(|offer| offer.rank.loss));
-            let Some(offer) = offer else { continue };
-            let entry = Reverse((offer.rank.loss, offer.node));
+            let victims = self.cheapest_on(node, shape);
+            self.node_costs.insert(node, victims.as_ref().map(|victims| victims.rank.cost));
+            let Some(victims) = victims else { continue };
+            let entry = Reverse((victims.rank.cost, victims.node));
             nodes.push(entry);
             if nodes.peek() == Some(&entry) {
-                return Some(offer);
+                return Some(victims);
             }
         }
     }
 
-    fn offer_on(&mut self, id: NodeId, shape: &Shape) -> Option<Offer<'v>> {
-        let (mut claims, node) =
-            (self.victims.in_order(self.view.claims.on(id).iter()), self.view.planner.node(id)?);
-        self.effort += 20 * claims.len();
-        let mut book = self.book_of(node).into_owned();
-        if let Some(company) = &mut self.company {
-            let mut gone = in_conflict(company, (shape, &node.spec), &claims)?;
-            if !gone.is_empty() {
-                gone.iter().for_each(|claim| book.remove(&claim.placement));
-                claims.retain(|claim| gone.iter().all(|other| other.pod != claim.pod));
-                gone.extend(clear(&book, shape, claims)?);
-                return self.best_way(id, vec![gone]);
+    fn cheapest_on(&mut self, id: NodeId, shape: &Shape) -> Option<NodeVictims<'v>> {
+        let candidates = self.victims.cheapest_first(self.view.allocations.on(id).iter());
+        let node = self.view.planner.node(id)?;
+        self.effort += 20 * candidates.len();
+        let usage = self.usage_of(node).into_owned();
+        if let Some(inter_pod) = &mut self.inter_pod {
+            let conflicting = conflicting_pods(inter_pod, shape, &node.spec, &candidates)?;
+            if !conflicting.is_empty() {
+                let victims = select_victims_after(usage, shape, conflicting, candidates)?;
+                return self.cheapest_set(id, vec![victims]);
             }
         }
-        let mut ways = vec![clear(&book, shape, claims.iter().copied())?];
-        let shortfall = gpu_shortfall(&book, shape.gpu_milli());
-        let large = claims.iter().filter(|claim| claim.gpu_milli >= shortfall);
-        ways.extend(large.filter_map(|claim| clear(&book, shape, [*claim])));
-        ways.dedup_by_key(|way| way.iter().map(|claim| claim.pod).collect::<Vec<_>>());
-        self.best_way(id, ways).or_else(|| {
-            // The cheapest were more than their queues may lose: go by what they may.
-            let before = self.victims.taken.len();
-            let mut smallest = claims.clone();
-            smallest.retain(|claim| self.victims.may_lose_alone(claim));
-            let by_loss = clear(&book, shape, smallest.iter().copied())?;
-            smallest.retain(|claim| self.victims.take(&[claim]));
-            self.victims.spare_from(before);
-            self.best_way(id, [by_loss].into_iter().chain(clear(&book, shape, smallest)).collect())
-        })
+        let mut sets = vec![select_victims(&usage, shape, candidates.iter().copied())?];
+        let shortfall = gpu_shortfall(&usage, shape.gpu_milli());
+        let large = candidates.iter().filter(|running| running.gpu_milli >= shortfall);
+        sets.extend(large.filter_map(|running| select_victims(&usage, shape, [*running])));
+        sets.dedup_by_key(|set| set.iter().map(|running| running.pod).collect::<Vec<_>>());
+        if let Some(victims) = self.cheapest_set(id, sets) {
+            return Some(victims);
+        }
+
+        // The cheapest pods were more than their queues may lose, so go by what the queues may lose.
+        let before = self.victims.taken.len();
+        let mut allowed = candidates;
+        allowed.retain(|running| self.victims.may_evict_alone(running));
+        let each_allowed = select_victims(&usage, shape, allowed.iter().copied())?;
+        allowed.retain(|running| self.victims.take(&[running]));
+        self.victims.spare_from(before);
+        let all_allowed = select_victims(&usage, shape, allowed);
+        self.cheapest_set(id, [each_allowed].into_iter().chain(all_allowed).collect())
     }
 
-    fn best_way(&mut self, node: NodeId, ways: Vec<Vec<&'v Running>>) -> Option<Offer<'v>> {
-        let mut of_queue: BTreeMap<Seat, Offer> = BTreeMap::new();
-        for claims in ways {
-            let Some(seat) = claims.last().map(|claim| claim.seat) else { continue };
-            let Some(rank) = self.victims.weigh(&claims) else { continue };
-            if of_queue.get(&seat).is_none_or(|known| rank.loss < known.rank.loss) {
-                of_queue.insert(seat, Offer { rank, node, claims });
+    fn cheapest_set(
+        &mut self,
+        node: NodeId,
+        sets: Vec<Vec<&'v Running>>,
+    ) -> Option<NodeVictims<'v>> {
+        let mut by_queue: BTreeMap<LeafId, NodeVictims> = BTreeMap::new();
+        for allocations in sets {
+            let Some(leaf) = allocations.last().map(|running| running.leaf) else { continue };
+            let Some(rank) = self.victims.rank_if_taken(&allocations) else { continue };
+            if by_queue.get(&leaf).is_none_or(|known| rank.cost < known.rank.cost) {
+                by_queue.insert(leaf, NodeVictims { rank, node, allocations });
             }
         }
-        of_queue.into_values().min_by_key(|offer| offer.rank)
+        by_queue.into_values().min_by_key(|victims| victims.rank)
     }
 }

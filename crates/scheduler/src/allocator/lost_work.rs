@@ -1,0 +1,103 @@
+//! The work that an eviction would throw away, and when a fair share is worth the loss.
+//!
+//! `docs/sharing.md` gives the rules, and `docs/benchmarks.md` their effect on a real trace.
+
+use std::time::Duration;
+
+use berth_fairness::LeafId;
+use berth_model::time::{Timestamp, millis};
+
+use super::allocations::{Allocations, Running};
+
+const HOUR: Duration = Duration::from_secs(3600);
+/// A pod that would lose no more than this much of its run can be evicted at once.
+const NEGLIGIBLE_LOSS: Duration = Duration::from_secs(10 * 60);
+/// A wait must be this many times the work that an eviction would destroy. Most waits end by
+/// themselves, and an evicted pod has to wait again too.
+const WAIT_PER_LOSS: i128 = 4;
+/// After this long a wait, work of any age can be evicted, so shares converge.
+const WAIT_MAX: Duration = Duration::from_secs(14 * 24 * 3600);
+const DOUBLINGS_MAX: u32 = 20;
+
+/// How much of a pod's run an eviction at `time` would lose.
+fn time_at_risk(running: &Running, time: Timestamp) -> Duration {
+    let ran = time.since(running.started_at);
+    running.meta.preemption.checkpoint_every.map_or(ran, |every| ran.min(every))
+}
+
+pub fn gpu_hours_at_risk(running: &Running, now: Timestamp) -> f64 {
+    running.placement.gpu_micros as f64 / 1e6 * millis(time_at_risk(running, now)) as f64
+        / millis(HOUR) as f64
+}
+
+/// A pod's size times the milliseconds that it would lose, doubled for each earlier eviction.
+fn weight(running: &Running, time: Timestamp) -> i128 {
+    let at_risk = time_at_risk(running, time).max(NEGLIGIBLE_LOSS);
+    let lost = running.size().saturating_mul(millis(at_risk).into());
+    lost.saturating_mul(1 << running.meta.evictions.min(DOUBLINGS_MAX))
+}
+
+/// The weight of the work that an eviction would lose. Zero for a young pod that has never been
+/// evicted.
+pub fn lost_work(running: &Running, now: Timestamp) -> i128 {
+    let is_free = time_at_risk(running, now) <= NEGLIGIBLE_LOSS && running.meta.evictions == 0;
+    if is_free { 0 } else { weight(running, now) }
+}
+
+/// How long a group has waited for its queue's fair share.
+#[derive(Clone, Copy)]
+pub struct FairShareWait {
+    pub queued_at: Timestamp,
+    /// Since this moment the group has waited, and its queue has started no pod that still runs.
+    stalled_since: Timestamp,
+    /// From this moment the group may evict work of any age.
+    pub deadline: Timestamp,
+}
+
+impl FairShareWait {
+    pub fn new(
+        allocations: &Allocations,
+        leaf: LeafId,
+        queued_at: Timestamp,
+        now: Timestamp,
+    ) -> Self {
+        // The latest starts are left out, so that the first pod to evict does not delay the rest.
+        let last_start = allocations.last_start_before(leaf, now - NEGLIGIBLE_LOSS);
+        Self {
+            queued_at,
+            stalled_since: last_start.unwrap_or(Timestamp::ZERO).max(queued_at),
+            deadline: queued_at + WAIT_MAX,
+        }
+    }
+
+    pub fn past_deadline(self) -> Self {
+        Self { deadline: Timestamp::ZERO, ..self }
+    }
+
+    pub fn is_at_least(self, other: Self) -> bool {
+        self.queued_at <= other.queued_at && self.stalled_since <= other.stalled_since
+    }
+
+    /// When a group of `size` may evict `victims`, which go together.
+    pub fn may_evict_at(self, size: i128, victims: &[&Running], now: Timestamp) -> Timestamp {
+        if victims.iter().all(|victim| lost_work(victim, now) == 0) {
+            return Timestamp::ZERO;
+        }
+        // A wait costs the capacity that the eviction would put to use.
+        let gained = size.min(victims.iter().map(|victim| victim.size()).sum()).max(1);
+        let required_wait = |weigh: &dyn Fn(&Running) -> i128| {
+            let total = victims.iter().map(|victim| weigh(victim)).fold(0, i128::saturating_add);
+            let wait = (total / gained).saturating_mul(WAIT_PER_LOSS).min(millis(WAIT_MAX).into());
+            Duration::from_millis(wait as u64)
+        };
+        // Work that was there first ages as fast as the wait grows. So for a stalled queue, such
+        // work counts at the age that it had when the stall began.
+        let weight_at_stall = |victim: &Running| {
+            let was_there_first = victim.started_at < self.stalled_since;
+            weight(victim, if was_there_first { self.stalled_since } else { now })
+        };
+        let by_wait = self.queued_at + required_wait(&|victim| weight(victim, now));
+        let by_stall = self.stalled_since + required_wait(&weight_at_stall);
+        by_wait.min(by_stall).min(self.deadline)
+    }
+}
