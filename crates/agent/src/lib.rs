@@ -1,34 +1,40 @@
 //! One node: its GPUs, its device plugins, and the pods that run on it.
 //!
-//! The agent talks only to the gateway. Each pod has a supervisor, a process of its own that
-//! outlives the agent, and the two share only the files of a [`store::RunDir`]. On a node of
-//! Kubernetes it is a [`KubeletAgent`] instead, which runs nothing.
+//! The agent talks only to the gateway. Each pod has a supervisor, a process that outlives the agent,
+//! and the two share only the files of a [`store::RunDir`]. A Kubernetes node has a [`KubeletAgent`]
+//! instead, which runs no pods.
+//!
+//! A module uses only the modules below it in this list.
+//!
+//! - `agent`, `kubelet`: the two kinds of agent, and their background tasks.
+//! - `reconcile`: gives each desired run, and each run found on disk, a worker.
+//! - `pod_worker`: one task for each run, from admission to the last report.
+//! - `node`: the state that those tasks share, and what the node reports about itself.
+//! - `gateway`: the long poll for desired state, and the queue of reports.
+//! - `supervisor`: the process that runs one pod's containers.
+//! - `store`: the agent's folder, whose format is released.
+//! - `run_spec`: a pod, resolved for this node.
+//! - `gpus`, `host`, `overcommit`, `retry`: the machine, and helpers.
+//!
+//! A pod field that only the agent reads is resolved in `run_spec` and used in `supervisor`. The
+//! modules between the two pass the manifest and the `RunSpec` along whole.
 
-mod accounts;
-mod admit;
-mod facts;
+mod agent;
+mod gateway;
 mod gpus;
 mod host;
 mod kubelet;
-mod link;
-mod loopback;
 mod node;
-mod orders;
-mod output;
-mod overbooking;
-mod plan;
-mod processes;
-mod readiness;
-mod reporter;
+mod overcommit;
+mod pod_worker;
+mod reconcile;
+mod retry;
+mod run_spec;
 mod store;
 mod supervisor;
-mod tend;
-mod usage;
 
+pub use agent::Agent;
 pub use host::{default_plugin_dir, default_state_dir, node_name};
 pub use kubelet::KubeletAgent;
-pub use link::Link;
-pub use node::Agent;
-pub use orders::JOINED_FILE;
-pub use store::running_pods;
+pub use store::{JOINED_FILE, running_pods};
 pub use supervisor::{ENTER_COMMAND, SUPERVISE_COMMAND, enter, supervise};

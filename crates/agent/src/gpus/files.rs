@@ -9,9 +9,9 @@ use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use serde::{Deserialize, Serialize};
 
 const NVIDIA_MAJOR: u32 = 195;
-/// The two after these are common to all cards, and stay open.
+/// Minors 254 and 255 are common to all cards, and stay open.
 const NVIDIA_MINORS: std::ops::Range<u32> = 0..254;
-/// Linux keeps it for local use, so no driver has it.
+/// Linux keeps this major for local use, so no driver has it.
 const FAKE_MAJOR: u32 = 120;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -20,14 +20,14 @@ pub struct DeviceFile {
     pub path: PathBuf,
 }
 
-/// For each card and MIG instance, the files that it takes to use it.
+/// For each card and MIG instance, the files that a process must open to use the device.
 pub type DeviceFiles = BTreeMap<String, Vec<DeviceFile>>;
 
 pub fn has_nvidia_driver() -> bool {
     Path::new("/dev/nvidiactl").exists()
 }
 
-/// Every number that a card can have, so that one which NVML does not list is fenced too.
+/// Every number that a card can have, so that a card which NVML does not list is fenced too.
 pub fn all_nvidia_cards() -> BTreeSet<DeviceNumber> {
     NVIDIA_MINORS.map(|minor| DeviceNumber { major: NVIDIA_MAJOR, minor }).collect()
 }
@@ -37,7 +37,7 @@ pub fn of_card(minor: u32) -> DeviceFile {
     DeviceFile { number, path: format!("/dev/nvidia{minor}").into() }
 }
 
-/// Those that an instance needs beside its card's.
+/// The files that a MIG instance needs beside its card's.
 pub fn of_instance(card_minor: u32, ids: (u32, u32)) -> Option<Vec<DeviceFile>> {
     let read = |path| std::fs::read_to_string(path).ok();
     let minors = read("/proc/driver/nvidia-caps/mig-minors")?;
@@ -63,8 +63,8 @@ fn capabilities(
     names.iter().map(file).collect()
 }
 
-/// Makes a file for each pretend card, which takes root, and gives their folder. It is in /dev, since
-/// most other file systems are mounted so that no device opens. Agents with as many cards share it.
+/// Makes a file for each fake card, which takes root, and gives their folder. The folder is in /dev,
+/// since most other file systems are mounted `nodev`. Agents with as many cards share one folder.
 pub fn make_fake(ids: &[&str]) -> std::io::Result<(PathBuf, DeviceFiles)> {
     let dir = PathBuf::from(format!("/dev/berth-fake-gpus-{}", ids.len()));
     std::fs::create_dir_all(&dir)?;

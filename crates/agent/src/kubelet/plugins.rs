@@ -14,15 +14,15 @@ use tokio::time::{sleep, timeout};
 
 use super::KubeletAgent;
 
-pub const FOLDER: &str = "device-plugins";
+pub const PLUGIN_DIR: &str = "device-plugins";
 const PLUGINS: [(&str, &str); 2] =
     [(names::GPU, "berth-gpus.sock"), (names::GPU_SLOT, "berth-slots.sock")];
-/// Each container with a share takes a slot, so they must not run out before the cards do.
+/// Each container with a share takes a slot, so slots must not run out before the cards do.
 const SLOTS_PER_POD: u32 = 2;
-const REGISTER_WITHIN: Duration = Duration::from_secs(3);
-const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// For a kubelet that is starting to finish deleting the old sockets.
-const SETTLE: Duration = Duration::from_millis(5);
+const REGISTER_TIMEOUT: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Time for a kubelet that is starting to finish deleting the old sockets.
+const CLEANUP_DELAY: Duration = Duration::from_millis(5);
 
 impl KubeletAgent {
     fn devices(&self) -> [Vec<Device>; 2] {
@@ -31,8 +31,8 @@ impl KubeletAgent {
             health: if is_healthy { "Healthy" } else { "Unhealthy" }.into(),
             topology: None,
         };
-        let survey = self.gpus.latest();
-        let cards = survey.cards();
+        let sample = self.gpus.latest();
+        let cards = sample.cards();
         let slots = if cards.is_empty() {
             0
         } else {
@@ -48,53 +48,54 @@ impl KubeletAgent {
     pub(super) async fn serve_kubelet(
         self: &Arc<Self>,
     ) -> anyhow::Result<std::convert::Infallible> {
-        let folder = self.kubelet_dir.join(FOLDER);
-        let (kubelet, mut events) = (
-            folder.join(berth_devices::SOCKET),
-            Inotify::init()?.into_event_stream(vec![0; 4096])?,
-        );
+        let folder = self.kubelet_dir.join(PLUGIN_DIR);
+        let kubelet = folder.join(berth_devices::SOCKET);
+        let mut events = Inotify::init()?.into_event_stream(vec![0; 4096])?;
         events.watches().add(&folder, WatchMask::CREATE | WatchMask::DELETE)?;
         let mut plugins = PLUGINS.map(|(resource, socket)| {
-            let (plugin, agent) =
-                (PluginServer::new(Vec::new(), folder.join(socket)), self.clone());
-            plugin.on_allocate_await(move |_| agent.clone().allocate(resource));
+            let plugin = PluginServer::new(Vec::new(), folder.join(socket));
+            let agent = self.clone();
+            plugin.on_allocate_async(move |_| agent.clone().allocate(resource));
             plugin
         });
-        let (mut registered_with, mut offered) = (None, None);
+        let mut registered_with = None;
+        let mut offered = None;
         loop {
             let devices = self.devices();
             if offered.replace(devices.clone()).as_ref() != Some(&devices) {
-                plugins.iter().zip(devices).for_each(|(plugin, devices)| plugin.update(devices));
+                for (plugin, devices) in plugins.iter().zip(devices) {
+                    plugin.update(devices);
+                }
             }
-            let present =
-                kubelet.metadata().ok().map(|own| (own.ino(), own.mtime(), own.mtime_nsec()));
+            // A kubelet that restarts makes a new socket under the same name.
+            let kubelet_socket_id =
+                kubelet.metadata().ok().map(|file| (file.ino(), file.mtime(), file.mtime_nsec()));
             registered_with.take_if(|known| {
-                Some(*known) != present || !plugins.iter().all(PluginServer::has_socket)
+                Some(*known) != kubelet_socket_id || !plugins.iter().all(PluginServer::has_socket)
             });
             self.is_registered.send_replace(registered_with.is_some());
-            if registered_with.is_none() && present.is_some() {
-                plugins
-                    .iter_mut()
-                    .filter(|plugin| !plugin.has_socket())
-                    .try_for_each(PluginServer::start)?;
+            if registered_with.is_none() && kubelet_socket_id.is_some() {
+                for plugin in plugins.iter_mut().filter(|plugin| !plugin.has_socket()) {
+                    plugin.start()?;
+                }
                 let registering = plugins
                     .iter()
                     .zip(PLUGINS)
                     .map(|(plugin, (resource, _))| plugin.register(&kubelet, resource));
-                match timeout(REGISTER_WITHIN, try_join_all(registering))
+                match timeout(REGISTER_TIMEOUT, try_join_all(registering))
                     .await
                     .unwrap_or(Err("it does not answer".into()))
                 {
                     Ok(_) => {
                         tracing::info!("registered with the kubelet");
-                        registered_with = present;
+                        registered_with = kubelet_socket_id;
                         continue;
                     }
                     Err(why) => tracing::warn!("registering with the kubelet: {why}"),
                 }
             }
-            if timeout(LOOK_EVERY, events.next()).await.is_ok() && present.is_some() {
-                sleep(SETTLE).await;
+            if timeout(POLL_INTERVAL, events.next()).await.is_ok() && kubelet_socket_id.is_some() {
+                sleep(CLEANUP_DELAY).await;
             }
         }
     }

@@ -8,33 +8,34 @@ use berth_fence::DeviceNumber;
 use berth_model::resize::Limits;
 use berth_model::run::RunId;
 
-use super::launch::SCOPE_PREFIX;
+use crate::host::CGROUP_ROOT;
 
-pub const ROOT: &str = "/sys/fs/cgroup";
+/// Begins the name of each supervisor's systemd scope.
+pub const SCOPE_PREFIX: &str = "berth-pod-";
 const CONTROLLERS: [&str; 4] = ["cpu", "memory", "pids", "devices"];
 const PERIOD_MICROS: i64 = 100_000;
 const QUOTA_MICROS_MIN: i64 = 1000;
 
-/// Those of one container: a folder for each controller in version 1, and one for all in version 2.
+/// The cgroups of one container: a folder for each controller in version 1, and one for all in version 2.
 pub struct Cgroup {
     name: String,
-    /// The ones that something has been set in, for the process to join.
+    /// The folders in which something has been set, for the process to join.
     pub dirs: Vec<PathBuf>,
-    kills_before: u64,
+    oom_kills_before: u64,
 }
 
 fn is_version_2() -> bool {
-    Path::new(ROOT).join("cgroup.controllers").exists()
+    Path::new(CGROUP_ROOT).join("cgroup.controllers").exists()
 }
 
-/// This process's own. Version 2 names no controller.
+/// The calling process's cgroup. Version 2 names no controller.
 fn current(controller: Option<&str>) -> Option<PathBuf> {
     let all = procfs::process::Process::myself().and_then(|process| process.cgroups()).ok()?;
     let found = all.into_iter().find(|cgroup| match controller {
         Some(name) => cgroup.controllers.iter().any(|listed| listed == name),
         None => cgroup.hierarchy == 0,
     })?;
-    let root = Path::new(ROOT).join(controller.unwrap_or_default());
+    let root = Path::new(CGROUP_ROOT).join(controller.unwrap_or_default());
     Some(root.join(found.pathname.trim_start_matches('/'))).filter(|dir| dir.is_dir())
 }
 
@@ -46,12 +47,13 @@ fn scope() -> Option<PathBuf> {
     current(None)?.ancestors().find(is_scope).map(Path::to_owned)
 }
 
-/// In version 2 a cgroup with processes cannot limit its children, so with no scope it is at the root.
+/// In version 2 a cgroup with processes cannot limit its children, so with no scope the
+/// parent is directly below the root.
 fn parent(controller: &str) -> PathBuf {
     if is_version_2() {
-        return scope().unwrap_or_else(|| Path::new(ROOT).join("berth"));
+        return scope().unwrap_or_else(|| Path::new(CGROUP_ROOT).join("berth"));
     }
-    current(Some(controller)).unwrap_or_else(|| Path::new(ROOT).join(controller))
+    current(Some(controller)).unwrap_or_else(|| Path::new(CGROUP_ROOT).join(controller))
 }
 
 /// Lets the children of `parent` have a controller of version 2.
@@ -63,17 +65,17 @@ fn enable(parent: &Path, controller: &str) -> std::io::Result<()> {
         fs::create_dir_all(&leaf)?;
         fs::write(leaf.join("cgroup.procs"), "0")?;
     } else {
-        enable_below(Path::new(ROOT))?;
+        enable_below(Path::new(CGROUP_ROOT))?;
     }
     enable_below(parent)
 }
 
-pub fn can_limit() -> bool {
-    let root = if is_version_2() { PathBuf::from(ROOT) } else { parent("memory") };
+pub fn can_create_cgroups() -> bool {
+    let root = if is_version_2() { PathBuf::from(CGROUP_ROOT) } else { parent("memory") };
     rustix::fs::access(root, rustix::fs::Access::WRITE_OK).is_ok()
 }
 
-/// systemd removes those in a scope.
+/// Removes a run's cgroups. In a scope, systemd removes them.
 pub fn remove_all(id: RunId) {
     let prefix = format!("berth-{id}-");
     for controller in CONTROLLERS {
@@ -89,8 +91,8 @@ impl Cgroup {
     /// Nothing is made until something is set.
     pub fn of(id: RunId, container: &str) -> Self {
         let mut cgroup =
-            Self { name: format!("berth-{id}-{container}"), dirs: Vec::new(), kills_before: 0 };
-        cgroup.kills_before = cgroup.kills();
+            Self { name: format!("berth-{id}-{container}"), dirs: Vec::new(), oom_kills_before: 0 };
+        cgroup.oom_kills_before = cgroup.oom_kills();
         cgroup
     }
 
@@ -126,21 +128,26 @@ impl Cgroup {
 
     pub fn limit_cpu(&mut self, milli: i64) -> anyhow::Result<()> {
         let quota = milli.saturating_mul(PERIOD_MICROS / 1000).max(QUOTA_MICROS_MIN);
-        self.make("cpu", |dir| match is_version_2() {
-            true => fs::write(dir.join("cpu.max"), format!("{quota} {PERIOD_MICROS}")),
-            false => fs::write(dir.join("cpu.cfs_quota_us"), quota.to_string()),
+        self.make("cpu", |dir| {
+            if is_version_2() {
+                fs::write(dir.join("cpu.max"), format!("{quota} {PERIOD_MICROS}"))
+            } else {
+                fs::write(dir.join("cpu.cfs_quota_us"), quota.to_string())
+            }
         })
     }
 
     /// Where there is swap, the limit cannot be met by swapping.
     pub fn limit_memory(&mut self, bytes: i64) -> anyhow::Result<()> {
         let bytes = bytes.to_string();
-        let (file, swap_file, swap) = match is_version_2() {
-            true => ("memory.max", "memory.swap.max", "0"),
-            false => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", &*bytes),
-        };
+        let file = if is_version_2() { "memory.max" } else { "memory.limit_in_bytes" };
+        let swap_file =
+            if is_version_2() { "memory.swap.max" } else { "memory.memsw.limit_in_bytes" };
+        // Version 2 limits swap alone, and version 1 the sum of memory and swap.
+        let swap = if is_version_2() { "0" } else { &bytes };
         self.make("memory", |dir| {
-            // The limit with swap may never be the lower, so it goes first to rise, and last to fall.
+            // The limit with swap may never be below the plain limit, so the swap file is written
+            // first for a raise, and last for a cut.
             let _ = fs::write(dir.join(swap_file), swap);
             fs::write(dir.join(file), &bytes)?;
             let _ = fs::write(dir.join(swap_file), swap);
@@ -148,18 +155,16 @@ impl Cgroup {
         })
     }
 
-    pub fn limit_pids(&mut self, most: i64) -> anyhow::Result<()> {
-        self.make("pids", |dir| fs::write(dir.join("pids.max"), most.to_string()))
+    pub fn limit_pids(&mut self, count_max: i64) -> anyhow::Result<()> {
+        self.make("pids", |dir| fs::write(dir.join("pids.max"), count_max.to_string()))
     }
 
     pub fn fence(&mut self, denied: &[DeviceNumber]) -> anyhow::Result<()> {
-        self.make("devices", |dir| match is_version_2() {
-            true => berth_fence::deny_in_v2(dir, denied),
-            false => berth_fence::deny_in_v1(dir, denied),
-        })
+        let deny = if is_version_2() { berth_fence::deny_in_v2 } else { berth_fence::deny_in_v1 };
+        self.make("devices", |dir| deny(dir, denied))
     }
 
-    /// Changes the limits that a running container has. One that could not be set at its start stays unset.
+    /// Changes a running container's limits. A limit that could not be set at the start stays unset.
     pub fn update(&mut self, limits: Limits) -> anyhow::Result<()> {
         let cpu_file = if is_version_2() { "cpu.max" } else { "cpu.cfs_quota_us" };
         if let Some(milli) = limits.cpu_milli.filter(|_| self.dir("cpu").join(cpu_file).exists()) {
@@ -173,13 +178,13 @@ impl Cgroup {
         Ok(())
     }
 
-    fn kills(&self) -> u64 {
+    fn oom_kills(&self) -> u64 {
         let file = if is_version_2() { "memory.events" } else { "memory.oom_control" };
         let text = fs::read_to_string(self.dir("memory").join(file)).unwrap_or_default();
         text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
     }
 
     pub fn was_out_of_memory(&self) -> bool {
-        self.kills() > self.kills_before
+        self.oom_kills() > self.oom_kills_before
     }
 }

@@ -1,44 +1,61 @@
-//! Holds a container to its limits and its cards, and tells of whatever could not be set.
+//! Confines a plain process to its limits and its cards, and reports whatever could not be enforced.
 
 use anyhow::{Context, anyhow};
 use berth_model::resize::Limits;
 
 use super::Supervisor;
 use super::cgroup::Cgroup;
-use crate::plan::variables::CUDA;
-use crate::plan::{ContainerPlan, ordinals};
+use crate::run_spec::env::CUDA_VISIBLE_DEVICES;
+use crate::run_spec::{ContainerSpec, visible_ordinals};
+
+struct LimitAttempt {
+    what: &'static str,
+    /// Whether the pod set the limit. If so, a failure is printed in the pod's output too.
+    was_requested: bool,
+    result: anyhow::Result<()>,
+}
 
 impl Supervisor {
-    /// It becomes the pod's condition `LimitsNotEnforced`.
-    pub(super) fn note_unenforced(&self, what: &str, why: &str) -> String {
+    /// Adds a message to the pod's condition `LimitsNotEnforced`, and gives the message.
+    pub(super) fn record_unenforced(&self, what: &str, why: &str) -> String {
         let message = berth_model::run::sanitize(&format!("{what} is not enforced: {why}"));
-        self.state.send_modify(|state| _ = state.record.status.unenforced.insert(message.clone()));
+        self.state.send_modify(|state| {
+            state.record.status.unenforced.insert(message.clone());
+        });
         message
     }
 
-    /// For a plain process. Gives it as it is to run, and the cgroups that it must join.
+    /// Gives the container's spec, adjusted for its fence, and the cgroups that its process must join.
     pub(super) async fn confine(
         &self,
-        at: usize,
+        index: usize,
         limits: Limits,
-    ) -> anyhow::Result<(ContainerPlan, Cgroup)> {
-        let mut container = self.plan.containers[at].clone();
+    ) -> anyhow::Result<(ContainerSpec, Cgroup)> {
+        let mut container = self.spec.containers[index].clone();
         let mut cgroup = Cgroup::of(self.dir.id, &container.name);
-        let memory_bytes = limits.memory_bytes.unwrap_or(container.bounds.memory_bytes);
-        let outcomes = [
-            (
-                "its CPU limit",
-                true,
-                limits.cpu_milli.map_or(Ok(()), |milli| cgroup.limit_cpu(milli)),
-            ),
-            ("its memory limit", limits.memory_bytes.is_some(), cgroup.limit_memory(memory_bytes)),
-            ("its limit on processes", false, cgroup.limit_pids(container.bounds.pids)),
+        let memory_bytes = limits.memory_bytes.unwrap_or(container.default_limits.memory_bytes);
+        let attempts = [
+            LimitAttempt {
+                what: "its CPU limit",
+                was_requested: true,
+                result: limits.cpu_milli.map_or(Ok(()), |milli| cgroup.limit_cpu(milli)),
+            },
+            LimitAttempt {
+                what: "its memory limit",
+                was_requested: limits.memory_bytes.is_some(),
+                result: cgroup.limit_memory(memory_bytes),
+            },
+            LimitAttempt {
+                what: "its limit on processes",
+                was_requested: false,
+                result: cgroup.limit_pids(container.default_limits.pids),
+            },
         ];
-        for (what, was_asked_for, outcome) in outcomes {
-            let Err(error) = outcome else { continue };
-            let message = self.note_unenforced(what, &format!("{error:#}"));
-            if was_asked_for {
-                self.print(at, true, format!("berth: {message}\n").as_bytes()).await;
+        for LimitAttempt { what, was_requested, result } in attempts {
+            let Err(error) = result else { continue };
+            let message = self.record_unenforced(what, &format!("{error:#}"));
+            if was_requested {
+                self.print(index, true, format!("berth: {message}\n").as_bytes()).await;
             }
         }
 
@@ -46,9 +63,9 @@ impl Supervisor {
         let denied = fence.denied.clone().map_err(|why| anyhow!(why));
         match denied.and_then(|denied| cgroup.fence(&denied)) {
             Ok(()) => {
-                container
-                    .variables
-                    .extend(fence.cards.map(|cards| (CUDA.to_owned(), ordinals(cards))));
+                if let Some(cards) = fence.cards {
+                    container.env.insert(CUDA_VISIBLE_DEVICES.to_owned(), visible_ordinals(cards));
+                }
                 container.fence = Some(fence);
             }
             Err(error) if fence.is_required => {
@@ -57,7 +74,7 @@ impl Supervisor {
                 );
             }
             Err(error) => {
-                _ = self.note_unenforced("the fence round its cards", &format!("{error:#}"))
+                self.record_unenforced("the fence round its cards", &format!("{error:#}"));
             }
         }
         Ok((container, cgroup))

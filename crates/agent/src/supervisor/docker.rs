@@ -21,28 +21,17 @@ use rustix::process::Signal;
 use tokio::sync::{MutexGuard, mpsc};
 
 use super::docker_config::{RUN_LABEL, cpu_quota};
-use super::stopping::stop_behind_wrapper;
+use super::stopping::terminate_wrapped;
 use super::{Supervisor, exit_of};
-use crate::link::pauses;
-use crate::plan::{ContainerPlan, Image};
-
-const ANSWER_WITHIN_SECONDS: u64 = 120;
-
-pub async fn connect(socket: &Path) -> Result<Docker, Error> {
-    Docker::connect_with_unix(
-        &socket.to_string_lossy(),
-        ANSWER_WITHIN_SECONDS,
-        bollard::API_DEFAULT_VERSION,
-    )?
-    .negotiate_version()
-    .await
-}
+use crate::host::docker::connect;
+use crate::retry::backoff_policy;
+use crate::run_spec::{ContainerSpec, Image};
 
 fn is_missing(error: &Error) -> bool {
     matches!(error, Error::DockerResponseServerError { status_code: 404, .. })
 }
 
-/// Through any outage of the daemon, since the container may be running meanwhile.
+/// Retries through any outage of the daemon, since the container may be running meanwhile.
 async fn remove(docker: &Docker, name: &str) {
     let remove = || {
         docker.remove_container(
@@ -50,16 +39,14 @@ async fn remove(docker: &Docker, name: &str) {
             Some(RemoveContainerOptions { force: true, v: true, link: false }),
         )
     };
-    let _ = remove.retry(pauses()).when(|error| !is_missing(error)).await;
+    let _ = remove.retry(backoff_policy()).when(|error| !is_missing(error)).await;
 }
 
-/// If the run `is_known` to have containers, it waits for the daemon.
-pub async fn remove_all(socket: &Path, id: RunId, is_known: bool) {
+/// Removes a run's containers. Waits for the daemon only if the run is known to have containers.
+pub async fn remove_all(socket: &Path, id: RunId, has_containers: bool) {
     let list = async || {
-        let (docker, filters) = (
-            connect(socket).await?,
-            Some([("label".to_owned(), vec![format!("{RUN_LABEL}={id}")])].into()),
-        );
+        let docker = connect(socket).await?;
+        let filters = Some([("label".to_owned(), vec![format!("{RUN_LABEL}={id}")])].into());
         docker
             .list_containers(Some(ListContainersOptions {
                 all: true,
@@ -69,7 +56,9 @@ pub async fn remove_all(socket: &Path, id: RunId, is_known: bool) {
             .await
             .map(|all| (all, docker))
     };
-    let Ok((listed, docker)) = list.retry(pauses()).when(|_| is_known).await else { return };
+    let Ok((listed, docker)) = list.retry(backoff_policy()).when(|_| has_containers).await else {
+        return;
+    };
     for name in listed.into_iter().filter_map(|container| container.id) {
         remove(&docker, &name).await;
     }
@@ -78,48 +67,55 @@ pub async fn remove_all(socket: &Path, id: RunId, is_known: bool) {
 impl Supervisor {
     pub(super) async fn run_in_docker(
         &self,
-        at: usize,
+        index: usize,
         image: &Image,
         mut signals: mpsc::UnboundedReceiver<Signal>,
     ) -> anyhow::Result<Exit> {
-        let (container, socket) = (&self.plan.containers[at], &self.plan.docker_socket);
+        let container = &self.spec.containers[index];
+        let socket = &self.spec.docker_socket;
         let docker = connect(socket)
             .await
             .with_context(|| format!("reaching Docker at {}", socket.display()))?;
         let found = tokio::select! {
-            pulled = self.pull(at, &docker, image) => pulled.with_context(|| format!("getting the image {}", image.name))?,
+            pulled = self.pull(index, &docker, image) => pulled.with_context(|| format!("getting the image {}", image.name))?,
             Some(signal) = signals.recv() => return Ok(exit_of(128 + signal.as_raw(), false)),
         };
         let user_of_image = found.config.and_then(|config| config.user).unwrap_or_default();
-        if let Some(why) = &self.plan.network.unguarded {
-            self.note_unenforced("the guard on its network", why);
+        if let Some(why) = &self.spec.network.unfiltered_reason {
+            self.record_unenforced("the guard on its network", why);
         }
-        let (name, (fitting, starting)) = (self.name_of(container), self.fitting_for_start().await);
+        let name = self.name_of(container);
+        let (applied, resize_lock) = self.limits_for_start().await;
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        let body =
-            self.body(container, image, &user_of_image, (fitting.limits[at], &fitting.cores))?;
+        let body = self.create_body(
+            container,
+            image,
+            &user_of_image,
+            applied.limits[index],
+            &applied.cores,
+        )?;
         let exit = async {
             let created = docker.create_container(Some(options), body).await;
             // Docker drops a limit that its kernel lacks, with only a warning.
             for warning in created.context("creating the container")?.warnings {
                 if warning.contains("discarded") {
-                    self.note_unenforced("a limit", &warning);
+                    self.record_unenforced("a limit", &warning);
                 }
             }
-            self.run_created(at, &docker, &name, (signals, starting)).await
+            self.run_created(index, &docker, &name, signals, resize_lock).await
         };
         let exit = exit.await;
         remove(&docker, &name).await;
         exit
     }
 
-    fn name_of(&self, container: &ContainerPlan) -> String {
+    fn name_of(&self, container: &ContainerSpec) -> String {
         format!("berth-{}-{}", self.dir.id, container.name)
     }
 
     pub(super) async fn update_container(
         &self,
-        container: &ContainerPlan,
+        container: &ContainerSpec,
         limits: Option<Limits>,
         cores: Option<&Vec<u32>>,
     ) -> anyhow::Result<()> {
@@ -131,7 +127,7 @@ impl Supervisor {
             cpuset_cpus: cores.map(core_list),
             ..Default::default()
         };
-        match connect(&self.plan.docker_socket)
+        match connect(&self.spec.docker_socket)
             .await?
             .update_container(&self.name_of(container), update)
             .await
@@ -145,7 +141,7 @@ impl Supervisor {
     /// serves if the registry does not answer, and an image that was built here is left alone.
     async fn pull(
         &self,
-        at: usize,
+        index: usize,
         docker: &Docker,
         image: &Image,
     ) -> anyhow::Result<ImageInspect> {
@@ -160,15 +156,19 @@ impl Supervisor {
             ("", Some(found)) if is_latest && is_from_registry(&found) => Some(found),
             (_, Some(found)) => return Ok(found),
         };
-        self.set_state(at, ContainerState::Waiting("PullingImage".into()));
-        // With no tag, Docker would pull every one.
+        self.set_state(index, ContainerState::Waiting("PullingImage".into()));
+        // With no tag, Docker would pull every tag.
         let options = CreateImageOptions {
             from_image: Some(image.name.clone()),
             tag: (!has_tag).then(|| "latest".into()),
             ..Default::default()
         };
-        let pulled = docker.create_image(Some(options), None, None).try_for_each(async |_| Ok(()));
-        match pulled.await {
+        let pulling = async {
+            let mut progress = std::pin::pin!(docker.create_image(Some(options), None, None));
+            while progress.try_next().await?.is_some() {}
+            Ok::<_, Error>(())
+        };
+        match pulling.await {
             Ok(()) => Ok(docker.inspect_image(&image.name).await?),
             Err(error) => fallback.ok_or(error.into()),
         }
@@ -176,10 +176,11 @@ impl Supervisor {
 
     async fn run_created(
         &self,
-        at: usize,
+        index: usize,
         docker: &Docker,
         name: &str,
-        (mut signals, starting): (mpsc::UnboundedReceiver<Signal>, MutexGuard<'_, ()>),
+        mut signals: mpsc::UnboundedReceiver<Signal>,
+        resize_lock: MutexGuard<'_, ()>,
     ) -> anyhow::Result<Exit> {
         let options = AttachContainerOptions {
             stream: true,
@@ -197,15 +198,21 @@ impl Supervisor {
             docker.inspect_container(name, None).await.map(|found| found.state.unwrap_or_default())
         };
         let init = state().await.ok().and_then(|state| state.pid).unwrap_or(0) as u32;
-        if self.plan.network.guard.as_ref().is_some_and(|guard| !guard.covers(init)) {
+        if self
+            .spec
+            .network
+            .loopback_filter
+            .as_ref()
+            .is_some_and(|loopback_filter| !loopback_filter.covers(init))
+        {
             bail!("Docker did not put it in the cgroup that keeps it from the node's loopback");
         }
-        self.has_started(at, init);
-        drop(starting);
+        self.mark_running(index, init);
+        drop(resize_lock);
 
         let ending = async {
-            while let Some(Ok(printed)) = output.next().await {
-                self.print(at, matches!(printed, LogOutput::StdErr { .. }), printed.as_ref()).await;
+            while let Some(Ok(chunk)) = output.next().await {
+                self.print(index, matches!(chunk, LogOutput::StdErr { .. }), chunk.as_ref()).await;
             }
             loop {
                 let _ = docker.wait_container(name, None).next().await;
@@ -227,7 +234,7 @@ impl Supervisor {
             while let Some(mut signal) = signals.recv().await {
                 if signal == Signal::TERM && init != 0 {
                     tokio::select! {
-                        is_done = stop_behind_wrapper(init) => if is_done { continue },
+                        is_done = terminate_wrapped(init) => if is_done { continue },
                         () = async { while signals.recv().await.is_some_and(|next| next != Signal::KILL) {} } => signal = Signal::KILL,
                     }
                 }
@@ -237,7 +244,7 @@ impl Supervisor {
                         Some(KillContainerOptions { signal: signal.as_raw().to_string() }),
                     )
                 };
-                let _ = kill.retry(pauses()).await;
+                let _ = kill.retry(backoff_policy()).await;
             }
             std::future::pending().await
         };

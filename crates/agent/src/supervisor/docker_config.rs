@@ -1,4 +1,4 @@
-//! What Docker is asked to make of a container.
+//! The request with which Docker creates a container.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -11,14 +11,15 @@ use bollard::models::{
 };
 
 use super::Supervisor;
-use crate::host::Bounds;
-use crate::plan::{ContainerPlan, Image, Network, Security, Volume};
+use crate::host::DefaultLimits;
+use crate::run_spec::{ContainerSpec, Image, Network, Security, Volume};
 
 pub const RUN_LABEL: &str = "berth.dev/run";
-/// Docker's own 64 MiB is too little for PyTorch's data loaders. What is used counts as memory.
+/// Docker's default of 64 MiB is too little for PyTorch's data loaders. Shared memory in use counts
+/// toward the memory limit.
 const SHARED_MEMORY_BYTES: i64 = 1 << 30;
 
-/// As Docker takes it. `of_image` is the image's own, which may be a name, and have a group.
+/// The user, in Docker's form. `of_image` is the image's user, which may be a name, and have a group.
 fn user(security: &Security, of_image: &str) -> anyhow::Result<Option<String>> {
     let of_image = of_image.split(':').next().filter(|user| !user.is_empty()).unwrap_or("0");
     let user = security.user.map_or(of_image.to_owned(), |uid| uid.to_string());
@@ -33,14 +34,15 @@ fn user(security: &Security, of_image: &str) -> anyhow::Result<Option<String>> {
 }
 
 impl Supervisor {
-    pub(super) fn body(
+    pub(super) fn create_body(
         &self,
-        container: &ContainerPlan,
+        container: &ContainerSpec,
         image: &Image,
         user_of_image: &str,
-        (limits, cores): (Limits, &[u32]),
+        limits: Limits,
+        cores: &[u32],
     ) -> anyhow::Result<ContainerCreateBody> {
-        let given = |words: &Vec<String>| Some(words.clone()).filter(|words| !words.is_empty());
+        let non_empty = |words: &Vec<String>| Some(words.clone()).filter(|words| !words.is_empty());
         let labels = image
             .options
             .annotations
@@ -49,10 +51,10 @@ impl Supervisor {
             .chain([(RUN_LABEL.to_owned(), self.dir.id.to_string())]);
         Ok(ContainerCreateBody {
             image: Some(image.name.clone()),
-            entrypoint: given(&container.command),
-            cmd: given(&container.args),
+            entrypoint: non_empty(&container.command),
+            cmd: non_empty(&container.args),
             env: Some(
-                container.variables.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+                container.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
             ),
             working_dir: container.working_dir.clone(),
             user: user(&image.security, user_of_image)?,
@@ -60,7 +62,7 @@ impl Supervisor {
             host_config: Some(HostConfig {
                 mounts: Some(self.mounts(image)?),
                 cpuset_cpus: (!cores.is_empty()).then(|| core_list(cores)),
-                ..host_config(limits, container.bounds, image, &self.plan.network)
+                ..host_config(limits, container.default_limits, image, &self.spec.network)
             }),
             ..Default::default()
         })
@@ -74,11 +76,10 @@ impl Supervisor {
             read_only: Some(is_read_only),
             ..Default::default()
         };
-        let of_host = image
-            .options
-            .mounts
-            .iter()
-            .map(|(target, own)| mount(target, Some(own.host_path.clone()), own.is_read_only));
+        let of_host =
+            image.options.mounts.iter().map(|(target, host)| {
+                mount(target, Some(host.host_path.clone()), host.is_read_only)
+            });
         let mut mounts: Vec<Mount> = of_host.collect();
         for (target, (volume, is_read_only)) in &image.volumes {
             let Volume::Empty(name) = volume else {
@@ -91,7 +92,7 @@ impl Supervisor {
                 continue;
             };
             let dir = self.dir.path.join("volumes").join(name);
-            crate::store::create(&dir)?;
+            crate::store::create_dir(&dir)?;
             std::fs::set_permissions(&dir, PermissionsExt::from_mode(0o777))
                 .context("opening a volume to the container")?;
             mounts.push(mount(target, Some(dir.display().to_string()), *is_read_only));
@@ -105,17 +106,23 @@ pub fn cpu_quota(limits: Limits) -> Option<i64> {
     limits.cpu_milli.map(|milli| milli.max(CPU_MILLI_MIN).saturating_mul(100))
 }
 
-/// Raw sockets read and forge any traffic of their network. A low port on the node's passes for root's.
+/// Raw sockets read and forge any traffic of their network. A service on a low port of the host
+/// network passes for root's.
 fn dropped_capabilities(security: &Security, network: &Network) -> Vec<String> {
     let unsafe_here =
-        ["NET_RAW"].into_iter().chain(network.is_the_nodes().then_some("NET_BIND_SERVICE"));
+        ["NET_RAW"].into_iter().chain(network.is_host().then_some("NET_BIND_SERVICE"));
     let is_added =
         |name: &str| security.added_capabilities.iter().any(|added| added.ends_with(name));
     let dropped = unsafe_here.filter(|name| !is_added(name)).map(str::to_owned);
     dropped.chain(security.dropped_capabilities.clone()).collect()
 }
 
-fn host_config(limits: Limits, bounds: Bounds, image: &Image, network: &Network) -> HostConfig {
+fn host_config(
+    limits: Limits,
+    default_limits: DefaultLimits,
+    image: &Image,
+    network: &Network,
+) -> HostConfig {
     let security = &image.security;
     let devices = image.options.devices.iter().map(|(path, device)| DeviceMapping {
         path_on_host: Some(device.host_path.clone()),
@@ -142,7 +149,7 @@ fn host_config(limits: Limits, bounds: Bounds, image: &Image, network: &Network)
     let requests =
         Vec::from_iter(by_cdi.into_iter().chain(by_toolkit.filter(|_| !has_cards_by_cdi)));
     let host = |is_shared: bool| is_shared.then(|| "host".to_owned());
-    let memory_bytes = limits.memory_bytes.unwrap_or(bounds.memory_bytes);
+    let memory_bytes = limits.memory_bytes.unwrap_or(default_limits.memory_bytes);
     let mut options =
         Vec::from_iter(security.unconfined.iter().map(|name| format!("{name}=unconfined")));
     if !(security.is_privileged || security.may_escalate) {
@@ -152,20 +159,23 @@ fn host_config(limits: Limits, bounds: Bounds, image: &Image, network: &Network)
         // As process 1, a program would ignore any signal that it has no handler for.
         init: Some(true),
         network_mode: Some(network.name.clone()),
-        cgroup_parent: network.guard.as_ref().map(|guard| guard.cgroup_parent.clone()),
+        cgroup_parent: network
+            .loopback_filter
+            .as_ref()
+            .map(|loopback_filter| loopback_filter.cgroup_parent.clone()),
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
         cpu_quota: cpu_quota(limits),
         memory: Some(memory_bytes),
         memory_swap: Some(memory_bytes),
-        pids_limit: Some(bounds.pids),
-        oom_score_adj: Some(bounds.oom_score_adjustment),
+        pids_limit: Some(default_limits.pids),
+        oom_score_adj: Some(default_limits.oom_score_adjustment),
         shm_size: Some(limits.memory_bytes.unwrap_or(SHARED_MEMORY_BYTES)),
         devices: Some(devices.collect()),
         device_requests: (!requests.is_empty()).then_some(requests),
         annotations: Some(image.options.annotations.clone().into_iter().collect()),
         privileged: Some(security.is_privileged),
         security_opt: Some(options),
-        group_add: Some(security.more_groups.iter().map(i64::to_string).collect()),
+        group_add: Some(security.supplemental_groups.iter().map(i64::to_string).collect()),
         readonly_rootfs: Some(security.has_read_only_root),
         pid_mode: host(security.shares_host_pids),
         ipc_mode: host(security.shares_host_ipc),
@@ -183,7 +193,8 @@ mod tests {
     fn drivers_beside(cdi_device: &str) -> Vec<String> {
         let mut image = Image { nvidia_devices: vec!["GPU-0".into()], ..Image::default() };
         image.options.cdi_devices.extend([cdi_device.to_owned()]);
-        let config = host_config(Limits::default(), Bounds::default(), &image, &Network::default());
+        let config =
+            host_config(Limits::default(), DefaultLimits::default(), &image, &Network::default());
         let requests = config.device_requests.unwrap();
         requests.into_iter().filter_map(|request| request.driver).collect()
     }

@@ -1,4 +1,5 @@
-//! The first moments of a plain process: it joins its cgroups, tries its fence, gives up root, and becomes the command.
+//! The first moments of a plain process: the process joins its cgroups, tests its fence, gives up
+//! root, and becomes the command.
 //!
 //! The pod's variables are set only at that last step, so none of them can act on a privileged process.
 
@@ -12,30 +13,31 @@ use nix::unistd::{Uid, initgroups, setgid, setuid};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::accounts::Account;
-use crate::plan::ContainerPlan;
+use crate::host::accounts::Account;
+use crate::run_spec::ContainerSpec;
 
-/// As a shell's.
+/// The exit codes that a shell uses.
 const NOT_FOUND: u8 = 127;
 const CANNOT_RUN: u8 = berth_model::run::RunStatus::CANNOT_RUN as u8;
 
+/// What a supervisor sends to a new process, on the process's standard input.
 #[derive(Serialize, Deserialize)]
-pub struct Entry {
-    pub container: ContainerPlan,
+pub struct ExecSpec {
+    pub container: ContainerSpec,
     pub account: Account,
     pub scratch: PathBuf,
     pub cgroups: Vec<PathBuf>,
 }
 
-/// Reads an [`Entry`] from standard input. Returns only if the command cannot be run.
+/// Reads an [`ExecSpec`] from standard input. Returns only if the command cannot be run.
 pub fn enter() -> ExitCode {
-    let Err(error) = become_the_command();
+    let Err(error) = exec_command();
     eprintln!("berth: {error:#}");
     ExitCode::from(if error.is::<which::Error>() { NOT_FOUND } else { CANNOT_RUN })
 }
 
-fn become_the_command() -> anyhow::Result<std::convert::Infallible> {
-    let Entry { container, account, scratch, cgroups } =
+fn exec_command() -> anyhow::Result<std::convert::Infallible> {
+    let ExecSpec { container, account, scratch, cgroups } =
         serde_json::from_reader(std::io::stdin().lock())?;
     let words = [container.command, container.args].concat();
     for cgroup in cgroups {
@@ -48,7 +50,8 @@ fn become_the_command() -> anyhow::Result<std::convert::Infallible> {
     }
     std::env::set_current_dir(&scratch).context("entering the pod's folder")?;
     if Uid::effective().as_raw() != account.uid {
-        let (name, gid) = (CString::new(account.name.as_str())?, account.gid.into());
+        let name = CString::new(account.name.as_str())?;
+        let gid = account.gid.into();
         let changed = initgroups(&name, gid)
             .and_then(|()| setgid(gid))
             .and_then(|()| setuid(account.uid.into()));
@@ -64,19 +67,20 @@ fn become_the_command() -> anyhow::Result<std::convert::Infallible> {
             )
         })?;
     }
-    let (name, here) = (&words[0], std::env::current_dir().unwrap_or_else(|_| scratch.clone()));
-    let program =
-        match name.contains('/') && Path::new(name).exists() {
-            true => PathBuf::from(name),
-            false => which::which_in(name, container.variables.get("PATH"), &here).with_context(
-                || format!("{name} was not found, or the user {} cannot reach it", account.name),
-            )?,
-        };
+    let name = &words[0];
+    let here = std::env::current_dir().unwrap_or_else(|_| scratch.clone());
+    let program = if name.contains('/') && Path::new(name).exists() {
+        PathBuf::from(name)
+    } else {
+        which::which_in(name, container.env.get("PATH"), &here).with_context(|| {
+            format!("{name} was not found, or the user {} cannot reach it", account.name)
+        })?
+    };
     let mut command = Command::new(program);
     command.arg0(name).args(&words[1..]).stdin(Stdio::null()).env_clear();
     command
         .env("HOME", account.home.as_ref().unwrap_or(&scratch))
         .env("POD_SCRATCH_DIR", &scratch)
         .env("PWD", here);
-    Err(command.envs(container.variables).exec()).with_context(|| format!("running {name}"))
+    Err(command.envs(container.env).exec()).with_context(|| format!("running {name}"))
 }

@@ -1,4 +1,5 @@
-//! Starting a supervisor. Under systemd, which owns the cgroups, each gets a scope that is delegated to it.
+//! Starting a supervisor. Under systemd, which owns the cgroups, each supervisor gets a delegated
+//! scope.
 
 use std::fs::File;
 use std::process::{Command, Stdio};
@@ -6,13 +7,13 @@ use std::process::{Command, Stdio};
 use anyhow::Context;
 use berth_runtime::Process;
 
-use super::{SUPERVISE_COMMAND, own_command};
+use super::cgroup::SCOPE_PREFIX;
+use super::{SUPERVISE_COMMAND, self_command};
 use crate::host;
 use crate::store::RunDir;
 
-pub const SCOPE_PREFIX: &str = "berth-pod-";
-
-/// This same program, even if it has been replaced on disk. `systemd-run` becomes it, so it keeps the pid.
+/// Runs this same program in a new scope, even if the program's file has been replaced. `systemd-run`
+/// execs the program, so the pid stays the same.
 fn in_scope(name: &str) -> std::io::Result<Command> {
     let mut command = Command::new("systemd-run");
     command.args(["--scope", "--quiet", "--collect", "--slice=berth.slice"]);
@@ -23,12 +24,12 @@ fn in_scope(name: &str) -> std::io::Result<Command> {
     ]);
     command.arg(format!("--unit={SCOPE_PREFIX}{name}"));
     command.env_clear().env("PATH", "/usr/bin:/bin").current_dir("/");
-    // The agent's own /proc/PID/exe is closed to other processes.
+    // The agent's /proc/PID/exe is closed to other processes.
     command.stdin(File::open("/proc/self/exe")?).arg("/proc/self/fd/0");
     Ok(command)
 }
 
-pub async fn can_have_scopes() -> bool {
+pub async fn can_create_scopes() -> bool {
     if !(host::is_root() && host::has_systemd()) {
         return false;
     }
@@ -46,9 +47,9 @@ pub async fn can_have_scopes() -> bool {
     has_worked
 }
 
-/// The folder must hold the plan.
+/// The run's spec must already be stored in `dir`.
 pub fn launch(dir: &RunDir, has_scopes: bool) -> anyhow::Result<Process> {
-    let mut command = own_command(SUPERVISE_COMMAND);
+    let mut command = self_command(SUPERVISE_COMMAND);
     command.stdin(Stdio::null());
     if has_scopes {
         command = in_scope(&dir.id.to_string()).context("opening the agent's own program")?;
@@ -57,7 +58,7 @@ pub fn launch(dir: &RunDir, has_scopes: bool) -> anyhow::Result<Process> {
     command.arg(&dir.path).stdout(Stdio::null()).stderr(Stdio::null());
     let mut child =
         tokio::process::Command::from(command).spawn().context("starting the pod's supervisor")?;
-    let process = child.id().and_then(Process::of).unwrap_or(Process(String::new()));
+    let process = child.id().and_then(Process::of).unwrap_or_else(host::processes::no_process);
     tokio::spawn(async move { child.wait().await });
     Ok(process)
 }

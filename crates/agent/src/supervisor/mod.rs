@@ -1,91 +1,76 @@
 //! A pod's supervisor: the process that runs its containers, in order and again as its policy says.
 //!
-//! It needs no agent, and leaves the pod's exit code behind for whichever comes next.
+//! A supervisor needs no agent, and leaves the pod's exit code on disk for the next agent.
+//! `launch` and `recovery` run in the agent, and `enter` in a container's new process.
 
 mod cgroup;
 mod confine;
 mod docker;
 mod docker_config;
 mod enter;
-mod fitting;
 mod launch;
 mod lifecycle;
 mod process;
+mod reaper;
+mod recovery;
+mod resize;
 mod stopping;
 
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
 use berth_model::run::{ContainerState, ContainerStatus, Exit, RunStatus};
 use berth_runtime::Process;
-pub use cgroup::{ROOT as CGROUP_ROOT, can_limit};
-pub use docker::connect as connect_to_docker;
+pub use cgroup::can_create_cgroups;
 pub use enter::enter;
-pub use launch::{can_have_scopes, launch};
+pub use launch::{can_create_scopes, launch};
+pub use recovery::{clean_up, find_all};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, watch};
 
-use self::fitting::Fitting;
-use self::process::Reaper;
-use crate::output::Writer;
-use crate::plan::{ContainerPlan, Plan};
-use crate::store::{self, Controls, Record, RunDir, Stop};
+use self::reaper::Reaper;
+use self::resize::CgroupLimits;
+use crate::run_spec::{ContainerSpec, RunSpec};
+use crate::store::output::Writer;
+use crate::store::{self, Controls, RunDir, Stop, SupervisorRecord};
 
 pub const SUPERVISE_COMMAND: &str = "supervise-pod";
 pub const ENTER_COMMAND: &str = "enter-pod";
-/// Why a container waits while its plugins are asked.
-pub const AWAITING_PLUGINS: &str = "PreStartContainer";
-/// Tells a supervisor to read its controls. It is ignored by default, so it can be sent at once.
-pub const WAKE: Signal = Signal::WINCH;
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// The reason of a container that waits for its device plugins' `PreStartContainer`.
+pub const AWAITING_PRE_START: &str = "PreStartContainer";
+/// Makes a supervisor read its controls. The signal is ignored by default, so it is safe to send
+/// before the supervisor has set its handlers.
+pub const RELOAD_SIGNAL: Signal = Signal::WINCH;
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// This same program, even if it has been replaced on disk, with nothing of this one's environment.
-fn own_command(name: &str) -> Command {
+/// Runs this same program, even if its file has been replaced, with an empty environment.
+fn self_command(name: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("berth").arg(name).env_clear().current_dir("/");
     command
 }
 
-/// Removes whatever a supervisor that died has left. Returns only once none of it runs.
-pub async fn clean_up(dir: &RunDir, docker_socket: &Path) {
-    let record: Option<Record> = store::read(&dir.path);
-    let has_images = store::read::<Plan>(&dir.path)
-        .map(|plan| plan.containers.iter().any(|own| own.image.is_some()));
-    if has_images != Some(false) {
-        docker::remove_all(docker_socket, dir.id, has_images.is_some() && docker_socket.exists())
-            .await;
-    }
-    while crate::processes::kill_leftovers(dir.id, record.as_ref()) > 0 {
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-    cgroup::remove_all(dir.id);
-    record
-        .and_then(|record| record.scratch)
-        .into_iter()
-        .for_each(|scratch| drop(std::fs::remove_dir_all(scratch)));
-}
-
-/// All that the containers of a pod coordinate by.
+/// The state that the tasks of a pod's containers share, and wait on.
 #[derive(Clone)]
 struct State {
-    record: Record,
+    record: SupervisorRecord,
     controls: Controls,
-    /// As applied.
-    fitting: Fitting,
+    /// The cores and limits in force.
+    applied: CgroupLimits,
 }
 
 struct Supervisor {
     dir: RunDir,
-    plan: Plan,
+    spec: RunSpec,
     state: watch::Sender<State>,
     output: Mutex<Writer>,
     reaper: Reaper,
-    /// Held while a container starts, and while the running ones are changed.
-    refitting: Mutex<()>,
+    /// Locked while a container starts, and while the running containers are resized.
+    resize_lock: Mutex<()>,
 }
 
 pub fn supervise(path: PathBuf) -> anyhow::Result<()> {
@@ -93,43 +78,43 @@ pub fn supervise(path: PathBuf) -> anyhow::Result<()> {
     let _ = rustix::process::setsid();
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let dir = RunDir::at(path).context("this is not a pod's folder")?;
-    crate::processes::mark_as(dir.id);
-    let plan: Plan = store::read(&dir.path).context("the pod's plan cannot be read")?;
-    let waiting = |own: &ContainerPlan| ContainerStatus {
-        name: own.name.clone(),
-        role: own.role,
+    recovery::mark_process(dir.id);
+    let spec: RunSpec = store::read(&dir.path).context("the pod's plan cannot be read")?;
+    let waiting = |container: &ContainerSpec| ContainerStatus {
+        name: container.name.clone(),
+        role: container.role,
         state: ContainerState::Waiting("PodInitializing".into()),
         restarts: 0,
         exit: None,
     };
-    let record = Record {
+    let record = SupervisorRecord {
         supervisor: Process::of(std::process::id()).context("/proc cannot be read")?,
         status: RunStatus {
-            containers: plan.containers.iter().map(waiting).collect(),
+            containers: spec.containers.iter().map(waiting).collect(),
             ..RunStatus::default()
         },
-        roots: Default::default(),
+        main_processes: Default::default(),
         scratch: None,
     };
     store::write(&dir.path, &record)?;
-    let limits = plan.containers.iter().map(|own| own.limits).collect();
-    let fitting = Fitting { cores: plan.cores.clone(), limits };
-    let state = watch::Sender::new(State { record, controls: Controls::default(), fitting });
+    let limits = spec.containers.iter().map(|container| container.limits).collect();
+    let applied = CgroupLimits { cores: spec.cores.clone(), limits };
+    let state = watch::Sender::new(State { record, controls: Controls::default(), applied });
     let supervisor = Supervisor {
         output: Writer::new(&dir.path).into(),
         dir,
-        plan,
+        spec,
         state,
         reaper: Reaper::default(),
-        refitting: Mutex::default(),
+        resize_lock: Mutex::default(),
     };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(supervisor.run())
 }
 
 impl Supervisor {
     async fn run(&self) -> anyhow::Result<()> {
-        let (mut woken, mut terminated) =
-            (signal(SignalKind::window_change())?, signal(SignalKind::terminate())?);
+        let mut reloads = signal(SignalKind::window_change())?;
+        let mut terminated = signal(SignalKind::terminate())?;
         // A signal that was inherited as ignored would stay ignored in the pod, unless it is handled here.
         let _handled =
             [SignalKind::interrupt(), SignalKind::hangup(), SignalKind::quit()].map(signal);
@@ -139,35 +124,37 @@ impl Supervisor {
             let mut changes = self.state.subscribe();
             loop {
                 tokio::select! {
-                    _ = woken.recv() => self.read_controls(),
-                    _ = terminated.recv() => self.stop(Stop::Asked),
+                    _ = reloads.recv() => self.read_controls(),
+                    _ = terminated.recv() => self.stop(Stop::Requested),
                     _ = changes.changed() => {}
-                    () = tokio::time::sleep(LOOK_EVERY) => self.read_controls(),
+                    () = tokio::time::sleep(POLL_INTERVAL) => self.read_controls(),
                 }
                 let _ = self.write_record();
             }
         };
         tokio::select! {
-            () = async { self.run_containers().await; self.reaper.kill_the_rest().await } => {}
+            () = async { self.run_containers().await; self.reaper.kill_remaining().await } => {}
             () = listening => {}
-            () = self.keep_fitting() => {}
+            () = self.reconcile_limits() => {}
             () = self.reaper.reap(children) => {}
         }
         let scratch = self.state.borrow().record.scratch.clone();
-        scratch.into_iter().for_each(|scratch| drop(std::fs::remove_dir_all(scratch)));
+        if let Some(scratch) = scratch {
+            let _ = std::fs::remove_dir_all(scratch);
+        }
         cgroup::remove_all(self.dir.id);
-        self.conclude();
+        self.set_outcome();
         // On a full disk, the exit code is worth waiting for.
         while self.write_record().is_err() {
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    /// Also mends one that has been damaged or removed.
+    /// Also repairs a record that has been damaged or removed.
     fn write_record(&self) -> anyhow::Result<()> {
         let record = &self.state.borrow().record;
-        if store::read::<Record>(&self.dir.path).as_ref() == Some(record) {
+        if store::read::<SupervisorRecord>(&self.dir.path).as_ref() == Some(record) {
             Ok(())
         } else {
             store::write(&self.dir.path, record)
@@ -186,26 +173,32 @@ impl Supervisor {
     }
 
     fn stop(&self, stop: Stop) {
-        self.state.send_modify(|state| _ = state.controls.stop.get_or_insert(stop));
+        self.state.send_modify(|state| {
+            state.controls.stop.get_or_insert(stop);
+        });
     }
 
-    fn set_state(&self, at: usize, new: ContainerState) {
-        self.state.send_modify(|state| state.record.status.containers[at].state = new);
+    fn set_state(&self, index: usize, new: ContainerState) {
+        self.state.send_modify(|state| state.record.status.containers[index].state = new);
     }
 
-    fn has_started(&self, at: usize, pid: u32) {
-        let root = Process::of(pid).map(|root| (self.plan.containers[at].name.clone(), root));
-        self.state.send_modify(|state| state.record.roots.extend(root));
+    fn mark_running(&self, index: usize, pid: u32) {
+        if let Some(process) = Process::of(pid) {
+            let name = self.spec.containers[index].name.clone();
+            self.state.send_modify(|state| {
+                state.record.main_processes.insert(name, process);
+            });
+        }
         self.set_state(
-            at,
+            index,
             ContainerState::Running(
                 humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
             ),
         );
     }
 
-    async fn print(&self, at: usize, is_stderr: bool, bytes: &[u8]) {
-        self.output.lock().await.print(&self.plan.containers[at].name, is_stderr, bytes).await;
+    async fn print(&self, index: usize, is_stderr: bool, bytes: &[u8]) {
+        self.output.lock().await.print(&self.spec.containers[index].name, is_stderr, bytes).await;
     }
 }
 

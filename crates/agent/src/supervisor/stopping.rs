@@ -1,6 +1,6 @@
 //! Stopping all of a container's processes, and not only its first.
 //!
-//! That one is often a shell, which dies of SIGTERM at once, while the program that it started is
+//! The first process is often a shell, which dies of SIGTERM at once, while the shell's child is
 //! still saving its work.
 
 use std::time::Duration;
@@ -9,25 +9,25 @@ use berth_model::HashSet;
 use procfs::process::{Process, Stat};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use crate::processes;
+use crate::host::processes;
 
-const LOOK_EVERY: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SHELLS: [&str; 6] = ["sh", "bash", "dash", "zsh", "ksh", "busybox"];
 
-/// The children of `parent` that have yet to end. If it reaps orphans, any process below it has one
-/// of these above it, or is one.
-pub fn living_children(parent: i32) -> Vec<Stat> {
+/// The children of `parent` that have yet to end. If `parent` reaps orphans, each of its descendants is
+/// one of these children, or descends from one.
+pub fn live_children(parent: i32) -> Vec<Stat> {
     let all = processes::stats().into_values();
     all.filter(|stat| stat.ppid == parent && stat.state != 'Z').collect()
 }
 
 /// The process groups that have been sent SIGTERM.
 #[derive(Default)]
-pub struct Told(HashSet<i32>);
+pub struct TerminatedGroups(HashSet<i32>);
 
-impl Told {
-    /// Each group is told once, since many programs take a second SIGTERM as the order to quit now.
-    pub fn tell(&mut self, group: i32) {
+impl TerminatedGroups {
+    /// Each group gets one SIGTERM, since many programs quit at once on a second.
+    pub fn terminate(&mut self, group: i32) {
         if let Some(leader) = Pid::from_raw(group).filter(|_| self.0.insert(group)) {
             let _ = kill_process_group(leader, Signal::TERM);
         }
@@ -44,7 +44,8 @@ fn ignores_sigterm(pid: i32) -> bool {
         .is_ok_and(|status| has_sigterm(status.sigign))
 }
 
-/// Whether SIGTERM would end it without a word to its children. A shell catches it for any `trap`.
+/// Whether SIGTERM would end the process without reaching its children. A shell always counts, since
+/// a shell catches SIGTERM for any `trap`.
 fn is_wrapper(pid: i32) -> procfs::ProcResult<bool> {
     let process = Process::new(pid)?;
     let program = process.exe()?;
@@ -53,32 +54,32 @@ fn is_wrapper(pid: i32) -> procfs::ProcResult<bool> {
     Ok(is_shell || !has_sigterm(status.sigcgt | status.sigign))
 }
 
-/// Docker ends a container with its first process. If that is a wrapper, it is frozen until the others
-/// have had their SIGTERM and have ended. Otherwise, or if it is out of this supervisor's reach, this
-/// does nothing and gives false.
-pub async fn stop_behind_wrapper(init: u32) -> bool {
-    let children = living_children(init as i32);
+/// Docker ends a container with its first process. If the first process is a wrapper, it is frozen
+/// until the other processes have had their SIGTERM and have ended. Does nothing, and gives false, if
+/// there is no wrapper or the supervisor may not signal the wrapper.
+pub async fn terminate_wrapped(init: u32) -> bool {
+    let children = live_children(init as i32);
     let Some(first) = children.iter().min_by_key(|stat| stat.starttime) else { return false };
     let Some(wrapper) = Pid::from_raw(first.pid) else { return false };
     if !is_wrapper(first.pid).unwrap_or(false) || kill_process(wrapper, Signal::STOP).is_err() {
         return false;
     }
-    // Such a helper, as Python's multiprocessing has, ends only with its parent.
-    let mut helpers = living_children(first.pid);
+    // A helper that ignores SIGTERM, as Python's multiprocessing has, ends only with its parent.
+    let mut helpers = live_children(first.pid);
     helpers.retain(|stat| ignores_sigterm(stat.pid));
-    let mut told = Told::default();
+    let mut terminated = TerminatedGroups::default();
     loop {
-        let mut rest = living_children(init as i32);
+        let mut rest = live_children(init as i32);
         rest.retain(|stat| stat.pid != first.pid);
-        rest.extend(living_children(first.pid));
+        rest.extend(live_children(first.pid));
         rest.retain(|stat| helpers.iter().all(|helper| helper.pid != stat.pid));
         if rest.is_empty() {
             break;
         }
         for stat in rest {
-            told.tell(stat.pgrp);
+            terminated.terminate(stat.pgrp);
         }
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
     let _ = kill_process(wrapper, Signal::TERM);
     let _ = kill_process(wrapper, Signal::CONT);

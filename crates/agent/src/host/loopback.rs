@@ -1,8 +1,8 @@
-//! Keeps containers on the node's own network from its loopback services.
+//! Keeps containers on the host network from the node's loopback services.
 //!
-//! Each submitter's containers are below one cgroup. A rule of nftables lets them reach, on loopback,
-//! only the sockets of that cgroup. Both stay until the machine restarts, and are made again for each
-//! pod, in case a firewall has been reloaded.
+//! Each submitter's containers are below one cgroup. A rule of nftables lets the containers reach, on
+//! loopback, only the sockets of their cgroup. The cgroup and the rule stay until the machine
+//! restarts, and are made again for each pod, in case a firewall has been reloaded.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use crate::supervisor::{CGROUP_ROOT, connect_to_docker};
+use super::{CGROUP_ROOT, docker, is_root};
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Guard {
-    /// As Docker takes it.
+pub struct LoopbackFilter {
+    /// The cgroup, in the form that Docker's cgroup driver takes.
     pub cgroup_parent: String,
     /// The same cgroup, from the root of version 2.
     pub cgroup: String,
@@ -57,38 +57,38 @@ async fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<(
     command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
     let mut child = command.spawn().with_context(|| format!("running {program}"))?;
     if let Some(mut stdin) = child.stdin.take() {
-        // If it has ended already, its status says why.
+        // If the program has ended already, its status says why.
         let _ = stdin.write_all(input.as_bytes()).await;
     }
     let output = child.wait_with_output().await?;
-    let said = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{program}: {}", said.lines().next().unwrap_or_default());
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{program}: {}", stderr.lines().next().unwrap_or_default());
     Ok(())
 }
 
-/// For the containers of the submitter with this `uid`.
-pub async fn guard(uid: u32, docker_socket: &Path) -> anyhow::Result<Guard> {
-    ensure!(crate::host::is_root(), "the agent is not root");
+/// Sets up the filter for the containers of the submitter with this `uid`.
+pub async fn install(uid: u32, docker_socket: &Path) -> anyhow::Result<LoopbackFilter> {
+    ensure!(is_root(), "the agent is not root");
     let root = Path::new(CGROUP_ROOT);
-    let is_version_2 = |place: &&str| root.join(place).join("cgroup.controllers").exists();
+    let is_version_2 = |mount: &&str| root.join(mount).join("cgroup.controllers").exists();
     let mount = ["", "unified/"].into_iter().find(is_version_2);
     let mount = mount.context("the machine has no cgroups of version 2")?;
-    let driver = connect_to_docker(docker_socket).await?.info().await?.cgroup_driver;
-    let guard = if driver == Some(SystemInfoCgroupDriverEnum::SYSTEMD) {
+    let driver = docker::connect(docker_socket).await?.info().await?.cgroup_driver;
+    let filter = if driver == Some(SystemInfoCgroupDriverEnum::SYSTEMD) {
         let slice = format!("berth-{uid}.slice");
         run("systemctl", &["start", &slice], "").await?;
-        Guard { cgroup: format!("berth.slice/{slice}"), cgroup_parent: slice }
+        LoopbackFilter { cgroup: format!("berth.slice/{slice}"), cgroup_parent: slice }
     } else {
         let cgroup = format!("berth-containers/{uid}");
         std::fs::create_dir_all(root.join(mount).join(&cgroup)).context("making a cgroup")?;
-        Guard { cgroup_parent: format!("/{cgroup}"), cgroup }
+        LoopbackFilter { cgroup_parent: format!("/{cgroup}"), cgroup }
     };
-    run("nft", &["--file", "-"], &rules(uid, &format!("{mount}{}", guard.cgroup))).await?;
-    Ok(guard)
+    run("nft", &["--file", "-"], &rules(uid, &format!("{mount}{}", filter.cgroup))).await?;
+    Ok(filter)
 }
 
-impl Guard {
-    /// False only if the process is known to be outside it.
+impl LoopbackFilter {
+    /// False only if the process is known to be outside the filter's cgroup.
     pub fn covers(&self, pid: u32) -> bool {
         let Ok(cgroups) = std::fs::read_to_string(format!("/proc/{pid}/cgroup")) else {
             return true;

@@ -4,19 +4,20 @@ use berth_model::error::FieldError;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Planner, Subject, not_allowed};
-use crate::accounts::Account;
+use super::{ContainerContext, Resolver, not_allowed};
+use crate::host::accounts::Account;
 
-/// They only say how other fields are applied, or are for another system.
-const WITHOUT_EFFECT: [&str; 3] = ["fsGroupChangePolicy", "seLinuxChangePolicy", "windowsOptions"];
+/// These fields only say how other fields are applied, or are for another system.
+const IGNORED_FIELDS: [&str; 3] = ["fsGroupChangePolicy", "seLinuxChangePolicy", "windowsOptions"];
 
-/// Those of a container with an image.
+/// The security settings of a container with an image.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Security {
     pub user: Option<i64>,
     pub group: Option<i64>,
-    pub more_groups: Vec<i64>,
+    #[serde(rename = "more_groups")]
+    pub supplemental_groups: Vec<i64>,
     pub must_not_be_root: bool,
     pub is_privileged: bool,
     pub may_escalate: bool,
@@ -33,14 +34,14 @@ fn is_set(value: &Value) -> bool {
     ![json!(null), json!(""), json!([]), json!({})].contains(value)
 }
 
-impl Subject<'_> {
-    /// Each with its path. A container's own `securityContext` wins over its pod's.
+impl ContainerContext<'_> {
+    /// The fields that are set, each with its path. A container's `securityContext` wins over its pod's.
     fn security_fields(self) -> Vec<(String, Value)> {
-        let mut context = Map::new();
+        let mut merged = Map::new();
         for given in [json!(self.spec.security_context), json!(self.container.security_context)] {
-            context.extend(given.as_object().cloned().unwrap_or_default());
+            merged.extend(given.as_object().cloned().unwrap_or_default());
         }
-        context.retain(|field, _| !WITHOUT_EFFECT.contains(&field.as_str()));
+        merged.retain(|field, _| !IGNORED_FIELDS.contains(&field.as_str()));
         let of_pod = [
             ("hostPID", json!(self.spec.host_pid)),
             ("hostIPC", json!(self.spec.host_ipc)),
@@ -48,15 +49,15 @@ impl Subject<'_> {
             ("shareProcessNamespace", json!(self.spec.share_process_namespace)),
             ("runtimeClassName", json!(self.spec.runtime_class_name)),
         ];
-        let context =
-            context.into_iter().map(|(field, value)| (format!("securityContext.{field}"), value));
-        let all = context.chain(of_pod.map(|(field, value)| (field.to_owned(), value)));
+        let merged =
+            merged.into_iter().map(|(field, value)| (format!("securityContext.{field}"), value));
+        let all = merged.chain(of_pod.map(|(field, value)| (field.to_owned(), value)));
         all.filter(|(_, value)| is_set(value)).collect()
     }
 }
 
-/// Whether the value only says what holds anyway, for a process and a container alike.
-fn is_usual(field: &str, value: &Value) -> bool {
+/// Whether the value is what applies anyway, to a process and a container alike.
+fn is_default(field: &str, value: &Value) -> bool {
     match field {
         "hostUsers" => value == true,
         "runtimeClassName" => value == "nvidia",
@@ -67,13 +68,16 @@ fn is_usual(field: &str, value: &Value) -> bool {
     }
 }
 
-fn last_part(path: &str) -> &str {
+fn field_name(path: &str) -> &str {
     path.trim_start_matches("securityContext.")
 }
 
-pub(super) fn check_process(subject: Subject, account: &Account) -> Result<(), FieldError> {
-    for (path, value) in subject.security_fields() {
-        let field = last_part(&path);
+pub(super) fn check_process(
+    context: ContainerContext,
+    account: &Account,
+) -> Result<(), FieldError> {
+    for (path, value) in context.security_fields() {
+        let field = field_name(&path);
         let is_honoured = match field {
             "runAsUser" => value == account.uid,
             "runAsGroup" => value == account.gid,
@@ -81,7 +85,7 @@ pub(super) fn check_process(subject: Subject, account: &Account) -> Result<(), F
             "capabilities" => !is_set(&value["add"]) && account.uid != 0,
             "seccompProfile" | "appArmorProfile" => value["type"] == "Unconfined",
             "hostPID" | "hostIPC" | "shareProcessNamespace" => true,
-            _ => is_usual(field, &value),
+            _ => is_default(field, &value),
         };
         if is_honoured {
             continue;
@@ -97,32 +101,41 @@ pub(super) fn check_process(subject: Subject, account: &Account) -> Result<(), F
     Ok(())
 }
 
+/// What honouring a security field takes.
+enum Support {
+    Unprivileged,
+    /// The node must allow privileged containers.
+    Privileged,
+    Unsupported,
+}
+
 impl Security {
-    /// Takes one field in, and gives whether that takes privileges. `None` if it cannot be honoured.
-    fn take(&mut self, field: &str, value: &Value) -> Option<bool> {
+    fn apply(&mut self, field: &str, value: &Value) -> Support {
         let words = |list: &Value| serde_json::from_value(list.clone()).unwrap_or_default();
         match field {
-            _ if is_usual(field, value) => {}
+            _ if is_default(field, value) => {}
             "runAsUser" => self.user = value.as_i64(),
             "runAsGroup" => self.group = value.as_i64(),
-            "fsGroup" => self.more_groups.extend(value.as_i64()),
+            "fsGroup" => self.supplemental_groups.extend(value.as_i64()),
             "supplementalGroups" => self
-                .more_groups
+                .supplemental_groups
                 .extend(berth_manifest::items(value).iter().filter_map(Value::as_i64)),
             "runAsNonRoot" => self.must_not_be_root = true,
             "readOnlyRootFilesystem" => self.has_read_only_root = true,
             "capabilities" => {
                 self.added_capabilities = words(&value["add"]);
                 self.dropped_capabilities = words(&value["drop"]);
-                return Some(!self.added_capabilities.is_empty());
+                if !self.added_capabilities.is_empty() {
+                    return Support::Privileged;
+                }
             }
             "seccompProfile" | "appArmorProfile" if value["type"] == "RuntimeDefault" => {}
-            _ => return self.take_privilege(field, value).map(|()| true),
+            _ => return self.apply_privileged(field, value),
         }
-        Some(false)
+        Support::Unprivileged
     }
 
-    fn take_privilege(&mut self, field: &str, value: &Value) -> Option<()> {
+    fn apply_privileged(&mut self, field: &str, value: &Value) -> Support {
         let is_unconfined = value["type"] == "Unconfined";
         match field {
             "privileged" => self.is_privileged = true,
@@ -131,22 +144,24 @@ impl Security {
             "hostIPC" => self.shares_host_ipc = true,
             "seccompProfile" if is_unconfined => self.unconfined.push("seccomp".into()),
             "appArmorProfile" if is_unconfined => self.unconfined.push("apparmor".into()),
-            _ => return None,
+            _ => return Support::Unsupported,
         }
-        Some(())
+        Support::Privileged
     }
 }
 
-impl Planner<'_> {
-    pub(super) fn security(&self, subject: Subject) -> Result<Security, FieldError> {
+impl Resolver<'_> {
+    pub(super) fn security(&self, context: ContainerContext) -> Result<Security, FieldError> {
         let mut security = Security::default();
-        for (path, value) in subject.security_fields() {
-            match security.take(last_part(&path), &value) {
-                None => return Err(FieldError::new(path, "cannot be honoured off Kubernetes")),
-                Some(true) if !self.settings.allow.privileged => {
+        for (path, value) in context.security_fields() {
+            match security.apply(field_name(&path), &value) {
+                Support::Unsupported => {
+                    return Err(FieldError::new(path, "cannot be honoured off Kubernetes"));
+                }
+                Support::Privileged if !self.settings.allow.privileged => {
                     return Err(not_allowed(&path, "privileged containers", "allow_privileged"));
                 }
-                Some(_) => {}
+                Support::Privileged | Support::Unprivileged => {}
             }
         }
         Ok(security)

@@ -1,4 +1,5 @@
-//! Whether this node can start pods. One that cannot says so, or it would take and fail every pod in line.
+//! Whether this node can start pods. A node that cannot must say so, or it would take and fail every
+//! pending pod.
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -9,15 +10,16 @@ use berth_model::run::sanitize;
 use parking_lot::Mutex;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
-/// Room for a pod's files to be written, though not for much of its output.
+/// Enough for a pod's files to be written, though not for much of its output.
 const FREE_BYTES_MIN: u64 = 256 << 10;
 const FREE_FILES_MIN: u64 = 16;
-/// After a start that failed for a cause that no check shows. It doubles while starts keep failing.
-const PAUSE_MIN: Duration = Duration::from_secs(5);
-const PAUSE_MAX: Duration = Duration::from_secs(300);
+/// How long the node is out of service after a start that failed for a cause that no check shows.
+/// The time doubles while starts keep failing.
+const BACKOFF_MIN: Duration = Duration::from_secs(5);
+const BACKOFF_MAX: Duration = Duration::from_secs(300);
 
 pub struct Readiness {
-    /// Those that every start writes to.
+    /// The folders that every start writes to.
     folders: Vec<PathBuf>,
     docker_socket: PathBuf,
     state: Mutex<State>,
@@ -25,11 +27,11 @@ pub struct Readiness {
 
 #[derive(Default)]
 struct State {
-    trouble: Option<String>,
-    /// The last failed start's cause, and until when it counts.
+    problem: Option<String>,
+    /// The last failed start's cause, and the end of its backoff.
     failure: Option<(String, Instant)>,
-    pause: Duration,
-    /// A pod has found Docker down. Until one does, a socket that nobody listens on is no fault.
+    backoff: Duration,
+    /// A pod has found Docker down. Until then, a socket that nobody listens on is no problem.
     awaits_docker: bool,
 }
 
@@ -50,9 +52,9 @@ impl Readiness {
         Self { folders, docker_socket, state: Mutex::default() }
     }
 
-    /// As last checked.
-    pub fn trouble(&self) -> Option<String> {
-        self.state.lock().trouble.clone()
+    /// Why the node cannot start pods, as of the last check.
+    pub fn problem(&self) -> Option<String> {
+        self.state.lock().problem.clone()
     }
 
     fn is_docker_down(&self) -> bool {
@@ -60,7 +62,7 @@ impl Readiness {
         connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
     }
 
-    /// Gives the trouble, if there is any.
+    /// Gives the reason why the node cannot start pods, if there is one.
     pub fn check(&self, needs_docker: bool) -> Option<String> {
         let mut state = self.state.lock();
         state.awaits_docker = (state.awaits_docker || needs_docker) && self.is_docker_down();
@@ -71,27 +73,27 @@ impl Readiness {
             .map(|error| format!("{error:#}"))
             .or(state.awaits_docker.then_some(of_docker))
             .or(state.failure.as_ref().map(|(cause, _)| cause.clone()));
-        let trouble = cause.map(|cause| sanitize(&format!("it cannot start pods: {cause}")));
-        match &trouble {
-            _ if trouble == state.trouble => {}
-            Some(trouble) => tracing::warn!("the node is out of service, since {trouble}"),
+        let problem = cause.map(|cause| sanitize(&format!("it cannot start pods: {cause}")));
+        match &problem {
+            _ if problem == state.problem => {}
+            Some(problem) => tracing::warn!("the node is out of service, since {problem}"),
             None => tracing::info!("the node can start pods again"),
         }
-        state.trouble.clone_from(&trouble);
-        trouble
+        state.problem.clone_from(&problem);
+        problem
     }
 
-    /// For a cause that is the node's, and not the pod's. Gives the trouble.
-    pub fn note_failure(&self, error: &anyhow::Error) -> String {
+    /// Records a start that failed because of the node, not the pod. Gives the node's problem.
+    pub fn record_failure(&self, error: &anyhow::Error) -> String {
         {
             let mut state = self.state.lock();
-            state.pause = (2 * state.pause).clamp(PAUSE_MIN, PAUSE_MAX);
-            state.failure = Some((format!("{error:#}"), Instant::now() + state.pause));
+            state.backoff = (2 * state.backoff).clamp(BACKOFF_MIN, BACKOFF_MAX);
+            state.failure = Some((format!("{error:#}"), Instant::now() + state.backoff));
         }
         self.check(false).unwrap_or_default()
     }
 
-    pub fn note_start(&self) {
-        self.state.lock().pause = Duration::ZERO;
+    pub fn record_start(&self) {
+        self.state.lock().backoff = Duration::ZERO;
     }
 }

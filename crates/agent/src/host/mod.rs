@@ -1,4 +1,9 @@
-//! What the agent reads from its machine, where the settings are silent.
+//! The agent's machine, and the defaults that are derived from it.
+
+pub mod accounts;
+pub mod docker;
+pub mod loopback;
+pub mod processes;
 
 use std::collections::BTreeMap;
 use std::net::ToSocketAddrs;
@@ -7,20 +12,22 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use berth_model::amounts::Amounts;
 use berth_model::names;
-use berth_settings::AgentSettings;
 use berth_runtime::{host_name, http, network};
+use berth_settings::AgentSettings;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 const GIB: i128 = 1 << 30;
 
-/// What a container is held to, unless it names a limit of its own.
+/// The limits of a container that sets none itself.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Bounds {
+pub struct DefaultLimits {
     pub memory_bytes: i64,
     /// Processes and threads.
     pub pids: i64,
-    /// When the machine runs out of memory, pods go before the agent: first those that booked none.
+    /// When the machine runs out of memory, pods are killed before the agent, and first the pods
+    /// that requested no memory.
     pub oom_score_adjustment: i64,
 }
 
@@ -34,21 +41,22 @@ pub fn has_systemd() -> bool {
 }
 
 pub fn node_name() -> String {
-    let spelt =
+    let sanitized =
         host_name().to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
-    Some(spelt.trim_matches(['-', '.']))
+    Some(sanitized.trim_matches(['-', '.']))
         .filter(|name| !name.is_empty())
         .unwrap_or("localhost")
         .to_owned()
 }
 
-/// The same for every agent that this machine ever runs.
-pub fn machine() -> String {
+/// An id that is the same for every agent that this machine ever runs.
+pub fn machine_id() -> String {
     let id = std::fs::read("/etc/machine-id").unwrap_or_default();
     hex::encode(&Sha256::new().chain_update(id).chain_update(host_name()).finalize()[..16])
 }
 
-/// Where other nodes reach this one: its address on the way to the gateway, unless that is loopback.
+/// Where other nodes reach this node: the source address of its route to the gateway, unless that
+/// address is loopback.
 pub fn address(server: &str) -> String {
     let toward_gateway = || {
         let uri = http::parse_server(server).ok()?;
@@ -62,7 +70,7 @@ pub fn address(server: &str) -> String {
     found.map_or_else(host_name, |ip| ip.to_string())
 }
 
-/// As Kubernetes spells it.
+/// The CPU architecture, as Kubernetes spells it.
 pub fn architecture() -> String {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
@@ -80,34 +88,34 @@ pub fn cores() -> BTreeMap<u32, Option<u32>> {
             .flatten()
             .find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok())
     };
-    own_cores().into_iter().map(|core| (core, numa_of(core))).collect()
+    allowed_cores().into_iter().map(|core| (core, numa_of(core))).collect()
 }
 
-pub fn own_cores() -> Vec<u32> {
+pub fn allowed_cores() -> Vec<u32> {
     let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
     (0..berth_model::cpu_pinning::CORES_MAX).filter(|core| allowed.is_set(*core as usize)).collect()
 }
 
-/// In bytes. By default a twentieth is kept for the system, from 1 GiB to 16 GiB.
-fn offered_memory(settings: &AgentSettings) -> i128 {
+/// The memory for pods, in bytes. By default a twentieth is kept for the system, from 1 GiB to 16 GiB.
+fn allocatable_memory(settings: &AgentSettings) -> i128 {
     let system = rustix::system::sysinfo();
     let total = i128::from(system.totalram) * i128::from(system.mem_unit);
     let reserve = (total / 20).clamp(GIB, 16 * GIB).min(total / 4);
     settings.node_memory.map_or((total - reserve) >> 20 << 20, |memory| memory.units())
 }
 
-pub fn bounds(settings: &AgentSettings, booked_memory_bytes: i128) -> Bounds {
+pub fn default_limits(settings: &AgentSettings, requested_memory_bytes: i128) -> DefaultLimits {
     const PIDS_MAX: i64 = 32_768;
     let kernel_limit = |name: &str| {
         let text = std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?;
         text.trim().parse::<i64>().ok()
     };
     let eighths =
-        ["pid_max", "threads-max"].into_iter().filter_map(kernel_limit).map(|most| most / 8);
-    let memory = settings.pod_memory.map_or(offered_memory(settings), |memory| memory.units());
-    Bounds {
-        memory_bytes: memory.max(booked_memory_bytes).try_into().unwrap_or(i64::MAX),
-        oom_score_adjustment: if booked_memory_bytes > 0 { 100 } else { 1000 },
+        ["pid_max", "threads-max"].into_iter().filter_map(kernel_limit).map(|limit| limit / 8);
+    let memory = settings.pod_memory.map_or(allocatable_memory(settings), |memory| memory.units());
+    DefaultLimits {
+        memory_bytes: memory.max(requested_memory_bytes).try_into().unwrap_or(i64::MAX),
+        oom_score_adjustment: if requested_memory_bytes > 0 { 100 } else { 1000 },
         pids: settings.pod_pids.map_or(eighths.fold(PIDS_MAX, i64::min), |pids| pids.get().into()),
     }
 }
@@ -116,7 +124,7 @@ pub fn capacity(settings: &AgentSettings) -> Amounts {
     let cores = std::thread::available_parallelism().map_or(1, usize::from) as i128;
     let amounts = [
         (names::CPU, settings.node_cpu.map_or(cores * 1000, |cpu| cpu.millis())),
-        (names::MEMORY, offered_memory(settings)),
+        (names::MEMORY, allocatable_memory(settings)),
         (names::PODS, settings.node_pods.into()),
     ];
     let disk = rustix::fs::statvfs(std::env::temp_dir())
@@ -133,7 +141,7 @@ pub fn default_state_dir() -> anyhow::Result<PathBuf> {
     Ok(home.join(".local/state/berth-agent"))
 }
 
-/// Unmodified plugins look where the kubelet's is, which only root can make.
+/// Unmodified plugins use the kubelet's folder, which only root can create.
 pub fn default_plugin_dir(state_dir: &Path) -> PathBuf {
     let root = if is_root() { Path::new("/var/lib/kubelet") } else { state_dir };
     root.join("device-plugins")

@@ -1,6 +1,6 @@
 //! A pod's output on its way to the ledger: files that the supervisor writes, and the agent sends and removes.
 //!
-//! Each is named for the offset of its first line in all that the run has printed.
+//! Each file, a segment, is named for the offset of its first line in all that the run has printed.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -13,28 +13,28 @@ use berth_model::run::LogLine;
 const PREFIX: &str = "output-";
 const SEGMENT_BYTES: u64 = 4 << 20;
 const SEGMENTS_MAX: usize = 16;
-const PIECE_BYTES: u64 = 512 << 10;
-/// A pod that prints faster than it can be sent is slowed. If nothing is sent for this long, as
-/// while the node is cut off, the oldest is dropped instead.
+const CHUNK_BYTES: u64 = 512 << 10;
+/// A pod that prints faster than its output can be sent is slowed. If nothing is sent for this long,
+/// as while the node is cut off, the oldest segment is dropped instead.
 const STALL_MAX: Duration = Duration::from_secs(2);
-/// The most that one line holds.
+/// The most output that one line carries.
 pub const PRINT_BYTES: usize = 48 << 10;
 
 fn segment(dir: &Path, start: u64) -> PathBuf {
     dir.join(format!("{PREFIX}{start}"))
 }
 
-fn starts(dir: &Path) -> Vec<u64> {
+fn segment_offsets(dir: &Path) -> Vec<u64> {
     let names = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let mut starts: Vec<u64> =
+    let mut segment_offsets: Vec<u64> =
         names.filter_map(|name| name.to_str()?.strip_prefix(PREFIX)?.parse().ok()).collect();
-    starts.sort_unstable();
-    starts
+    segment_offsets.sort_unstable();
+    segment_offsets
 }
 
 pub struct Writer {
     dir: PathBuf,
-    /// With its start.
+    /// The segment being written, with its first offset.
     open: Option<(File, u64)>,
     offset: u64,
     is_dropping: bool,
@@ -45,7 +45,7 @@ impl Writer {
         Self { dir: dir.to_owned(), open: None, offset: 0, is_dropping: false }
     }
 
-    /// What cannot be written, as on a full disk, leaves a gap that readers are told of.
+    /// What cannot be written, as on a full disk, leaves a gap that is reported to readers.
     pub async fn print(&mut self, container: &str, is_stderr: bool, bytes: &[u8]) {
         for bytes in bytes.chunks(PRINT_BYTES) {
             let data = base64::engine::general_purpose::STANDARD.encode(bytes);
@@ -55,27 +55,32 @@ impl Writer {
                     + "\n";
             self.open.take_if(|(_, start)| self.offset - *start >= SEGMENT_BYTES);
             if self.open.is_none() {
-                self.make_room().await;
+                self.wait_for_space().await;
                 self.open = File::create(segment(&self.dir, self.offset))
                     .ok()
                     .map(|file| (file, self.offset));
             }
-            self.open.take_if(|(file, _)| file.write_all(line.as_bytes()).is_err());
+            if let Some((file, _)) = &mut self.open
+                && file.write_all(line.as_bytes()).is_err()
+            {
+                self.open = None;
+            }
             self.offset += line.len() as u64;
         }
     }
 
-    async fn make_room(&mut self) {
+    /// Returns once another segment may be created.
+    async fn wait_for_space(&mut self) {
         let began = Instant::now();
         loop {
-            let starts = starts(&self.dir);
-            if starts.len() < SEGMENTS_MAX {
+            let segment_offsets = segment_offsets(&self.dir);
+            if segment_offsets.len() < SEGMENTS_MAX {
                 self.is_dropping = false;
                 return;
             }
             self.is_dropping |= began.elapsed() > STALL_MAX;
             if self.is_dropping {
-                let _ = std::fs::remove_file(segment(&self.dir, starts[0]));
+                let _ = std::fs::remove_file(segment(&self.dir, segment_offsets[0]));
                 return;
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
@@ -83,20 +88,21 @@ impl Writer {
     }
 }
 
-/// The first whole lines from `offset` on, with where they start. Removes the files before them.
-pub fn next_piece(dir: &Path, offset: u64) -> Option<(u64, Vec<u8>)> {
-    let starts = starts(dir);
-    for start in &starts {
-        let (from, mut lines) = (offset.max(*start), Vec::new());
+/// The first whole lines from `offset` on, with their offset. Removes the segments before the lines.
+pub fn next_chunk(dir: &Path, offset: u64) -> Option<(u64, Vec<u8>)> {
+    let segment_offsets = segment_offsets(dir);
+    for start in &segment_offsets {
+        let from = offset.max(*start);
+        let mut lines = Vec::new();
         let read = File::open(segment(dir, *start)).and_then(|mut file| {
             file.seek(SeekFrom::Start(from - start))?;
-            file.take(PIECE_BYTES).read_to_end(&mut lines)
+            file.take(CHUNK_BYTES).read_to_end(&mut lines)
         });
         if let Some(last) = read.ok().and(lines.iter().rposition(|byte| *byte == b'\n')) {
             lines.truncate(last + 1);
             return Some((from, lines));
         }
-        if Some(start) != starts.last() {
+        if Some(start) != segment_offsets.last() {
             let _ = std::fs::remove_file(segment(dir, *start));
         }
     }

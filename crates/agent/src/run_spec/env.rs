@@ -1,38 +1,38 @@
-//! A container's environment. Nothing of the agent's own is in it, but for its PATH.
+//! A container's environment. Of the agent's environment, only PATH is passed on.
 
 use std::collections::BTreeMap;
 
 use berth_model::error::FieldError;
-use berth_model::placement::Grant;
 use berth_model::names;
+use berth_model::placement::Grant;
 use k8s_openapi::api::core::v1::EnvVar;
 use serde_json::Value;
 
-use super::{Planner, Subject, ordinals};
+use super::{ContainerContext, Resolver, visible_ordinals};
 
-/// Marks every process of a run, so that it can be found if its supervisor dies.
-pub const RUN_VARIABLE: &str = "POD_RUN_ID";
-pub const NVIDIA: &str = names::NVIDIA_VISIBLE_DEVICES;
-pub const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+/// Marks every process of a run, so that the processes can be found if the supervisor dies.
+pub const RUN_ID: &str = "POD_RUN_ID";
+pub const NVIDIA_VISIBLE_DEVICES: &str = names::NVIDIA_VISIBLE_DEVICES;
+pub const CUDA_VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 
-type Variables = BTreeMap<String, String>;
+type Env = BTreeMap<String, String>;
 
-pub fn share_variables(card: &Grant) -> [(&'static str, String); 2] {
+pub fn share_env(card: &Grant) -> [(&'static str, String); 2] {
     [
         ("BERTH_GPU_MILLI", card.milli.to_string()),
         ("BERTH_GPU_MEMORY_MIB", card.memory_mib.to_string()),
     ]
 }
 
-impl Planner<'_> {
-    /// The pod's own win over its plugins', as with the kubelet, but cannot show it other cards.
-    pub(super) fn variables(
+impl Resolver<'_> {
+    /// The pod's variables win over its plugins', as with the kubelet, but cannot expose other cards.
+    pub(super) fn env(
         &self,
-        subject: Subject,
-        of_plugins: &Variables,
+        context: ContainerContext,
+        of_plugins: &Env,
         has_image: bool,
-    ) -> Result<Variables, FieldError> {
-        let mut all = self.about(subject);
+    ) -> Result<Env, FieldError> {
+        let mut all = self.downward_env(context);
         if !has_image {
             let path =
                 std::env::var("PATH").unwrap_or_else(|_| "/usr/local/bin:/usr/bin:/bin".into());
@@ -40,66 +40,67 @@ impl Planner<'_> {
             if let Some(account) = &self.account {
                 all.extend(["USER", "LOGNAME"].map(|name| (name.into(), account.name.clone())));
             }
-            if let Some(dir) = &self.survey.fake_dir {
+            if let Some(dir) = &self.gpus.fake_dir {
                 all.insert("BERTH_FAKE_GPU_DIR".into(), dir.display().to_string());
             }
         }
         all.extend(of_plugins.clone());
-        if subject.container.env_from.as_ref().is_some_and(|sources| !sources.is_empty()) {
+        if context.container.env_from.as_ref().is_some_and(|sources| !sources.is_empty()) {
             return Err(FieldError::new(
                 "envFrom",
                 "needs ConfigMaps or Secrets, which only Kubernetes has",
             ));
         }
-        for (at, given) in subject.container.env.iter().flatten().enumerate() {
+        for (index, given) in context.container.env.iter().flatten().enumerate() {
             let value = self
-                .value_of(given, subject, &all)
-                .map_err(|cause| FieldError::new(format!("env[{at}]"), cause))?;
+                .value_of(given, context, &all)
+                .map_err(|cause| FieldError::new(format!("env[{index}]"), cause))?;
             all.insert(given.name.clone(), value);
         }
 
-        let cards = subject.cards().map(|card| card.id).collect::<Vec<_>>().join(",");
+        let cards = context.cards().map(|card| card.id).collect::<Vec<_>>().join(",");
         let visible = of_plugins
-            .get(NVIDIA)
+            .get(NVIDIA_VISIBLE_DEVICES)
             .cloned()
             .unwrap_or_else(|| if cards.is_empty() { "void".into() } else { cards.clone() });
-        // A plugin may show devices that are not cards, such as MIG instances. In a container those are all that there are.
-        let for_cuda = match of_plugins.get(NVIDIA) {
+        // A plugin may show devices that are not cards, such as MIG instances. A container with an
+        // image sees only the plugin's devices anyway.
+        let for_cuda = match of_plugins.get(NVIDIA_VISIBLE_DEVICES) {
             Some(_) if has_image => None,
             Some(_) if cards.is_empty() => Some(visible.clone()),
             // Only a privileged container is shown the cards of others.
-            None if has_image && !self.security(subject)?.is_privileged => {
-                Some(ordinals(subject.cards().count()))
+            None if has_image && !self.security(context)?.is_privileged => {
+                Some(visible_ordinals(context.cards().count()))
             }
             _ => Some(cards),
         };
-        all.extend(of_plugins.get(CUDA).cloned().or(for_cuda).map(|ids| (CUDA.to_owned(), ids)));
+        if let Some(ids) = of_plugins.get(CUDA_VISIBLE_DEVICES).cloned().or(for_cuda) {
+            all.insert(CUDA_VISIBLE_DEVICES.to_owned(), ids);
+        }
         all.extend([
-            (NVIDIA.to_owned(), visible),
-            (RUN_VARIABLE.to_owned(), subject.order.id.to_string()),
+            (NVIDIA_VISIBLE_DEVICES.to_owned(), visible),
+            (RUN_ID.to_owned(), context.desired.id.to_string()),
         ]);
         Ok(all)
     }
 
-    fn about(&self, subject: Subject) -> Variables {
-        let metadata = &subject.pod.metadata;
+    fn downward_env(&self, context: ContainerContext) -> Env {
+        let metadata = &context.pod.metadata;
         let mut all = vec![
             ("POD_NAME", metadata.name.clone().unwrap_or_default()),
             ("POD_NAMESPACE", metadata.namespace.clone().unwrap_or_default()),
-            ("NODE_NAME", self.node.to_owned()),
+            ("NODE_NAME", self.node_name.to_owned()),
         ];
         let index = metadata
             .annotations
             .as_ref()
             .and_then(|all| all.get("batch.kubernetes.io/job-completion-index"));
         all.extend(index.map(|index| ("JOB_COMPLETION_INDEX", index.clone())));
-        all.extend(
-            subject.cards().min_by_key(|card| card.memory_mib).iter().flat_map(share_variables),
-        );
-        if let Some(gang) = &subject.order.gang {
+        all.extend(context.cards().min_by_key(|card| card.memory_mib).iter().flat_map(share_env));
+        if let Some(gang) = &context.desired.gang {
             // On one host NCCL would open the other members' cards, which the fence refuses.
-            all.push(("NCCL_HOSTID", subject.order.id.to_string()));
-            // torchrun reads the PET_ names; a program that is started without it reads the others.
+            all.push(("NCCL_HOSTID", context.desired.id.to_string()));
+            // torchrun reads the PET_ names; a program started without torchrun reads the others.
             let named: [(&[&str], String); 4] = [
                 (&["RANK", "NODE_RANK", "PET_NODE_RANK"], gang.rank.to_string()),
                 (&["WORLD_SIZE", "NNODES", "PET_NNODES"], gang.size.to_string()),
@@ -114,15 +115,15 @@ impl Planner<'_> {
         }
         all.into_iter()
             .map(|(name, value)| (name.to_owned(), value))
-            .chain(of_resource_plugins(subject))
+            .chain(of_resource_plugins(context))
             .collect()
     }
 
     fn value_of(
         &self,
         given: &EnvVar,
-        subject: Subject,
-        so_far: &Variables,
+        context: ContainerContext,
+        so_far: &Env,
     ) -> Result<String, &'static str> {
         let text = given.value.as_deref().unwrap_or_default();
         if given.name.is_empty() || given.name.contains(['=', '\0']) || text.contains('\0') {
@@ -134,14 +135,14 @@ impl Planner<'_> {
             .as_ref()
             .ok_or("of valueFrom, only fieldRef works off Kubernetes")?
             .field_path;
-        let metadata = &subject.order.pod["metadata"];
+        let metadata = &context.desired.pod["metadata"];
         let value =
             match path.strip_prefix("metadata.").map(|field| (field, field.split_once("['"))) {
                 Some((_, Some((map, key)))) => {
                     Some(metadata[map][key.trim_end_matches("']")].as_str().unwrap_or_default())
                 }
                 Some((field, None)) => metadata[field].as_str(),
-                None if path == "spec.nodeName" => Some(self.node),
+                None if path == "spec.nodeName" => Some(self.node_name),
                 None => ["status.hostIP", "status.podIP"]
                     .contains(&path.as_str())
                     .then_some(self.address),
@@ -150,33 +151,34 @@ impl Planner<'_> {
     }
 }
 
-/// Each plugin's parameters as JSON, and whatever variables those name under `env`.
-fn of_resource_plugins(subject: Subject) -> Variables {
-    let text = subject.order.pod["metadata"]["annotations"][names::RESOURCE_PARAMS].as_str();
+/// Each plugin's parameters as JSON, and the variables that the parameters name under `env`.
+fn of_resource_plugins(context: ContainerContext) -> Env {
+    let text = context.desired.pod["metadata"]["annotations"][names::RESOURCE_PARAMS].as_str();
     let all: BTreeMap<String, Value> =
         text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-    let mut variables = Variables::new();
+    let mut env = Env::new();
     for (plugin, params) in all {
         let given = params["env"].as_object().into_iter().flatten();
         let given = given.filter(|(name, _)| !name.is_empty() && !name.contains('='));
-        variables.extend(
+        env.extend(
             given.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned()))),
         );
         let name = plugin.to_uppercase().replace(['-', '.'], "_");
-        variables.insert(format!("BERTH_RESOURCE_{name}"), params.to_string());
+        env.insert(format!("BERTH_RESOURCE_{name}"), params.to_string());
     }
-    variables
+    env
 }
 
 /// As Kubernetes does: `$(NAME)` is replaced if it is set, and `$$` is one `$`.
-pub fn expand(text: &str, variables: &Variables) -> String {
-    // A few variables that each repeat the one before would otherwise fill the memory. Linux refuses less than this.
+pub fn expand(text: &str, env: &Env) -> String {
+    // A few variables that each repeat the one before would otherwise fill the memory. Linux's
+    // limit on one variable is lower than this.
     const BYTES_MAX: usize = 256 << 10;
-    let (mut done, mut rest) = (String::new(), text);
+    let mut done = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once('$').filter(|_| done.len() < BYTES_MAX) {
         let reference = after.strip_prefix('(').and_then(|inside| inside.split_once(')'));
-        let found =
-            reference.and_then(|(name, after)| Some((variables.get(name)?.as_str(), after)));
+        let found = reference.and_then(|(name, after)| Some((env.get(name)?.as_str(), after)));
         let (value, after) = found.unwrap_or(("$", after.strip_prefix('$').unwrap_or(after)));
         done.extend([before, value]);
         rest = after;

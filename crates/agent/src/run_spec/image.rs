@@ -9,17 +9,17 @@ use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, VolumeMount};
 use serde::{Deserialize, Serialize};
 
 use super::security::Security;
-use super::{Planner, Subject, not_allowed};
+use super::{ContainerContext, Resolver, not_allowed};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Image {
     pub name: String,
     pub pull_policy: Option<String>,
-    /// Its plugins', with the pod's own host paths.
+    /// What the container's device plugins answered, plus the pod's hostPath mounts.
     pub options: RunOptions,
-    /// By their path in the container, each with whether it is read-only.
+    /// By their path in the container, each with whether the mount is read-only.
     pub volumes: BTreeMap<String, (Volume, bool)>,
-    /// For NVIDIA's container toolkit to expose.
+    /// The devices for NVIDIA's container toolkit to expose.
     pub nvidia_devices: Vec<String>,
     #[serde(default)]
     pub security: Security,
@@ -27,17 +27,17 @@ pub struct Image {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Volume {
-    /// By its name. The pod's containers share it.
+    /// An emptyDir on disk, by name, which the pod's containers share.
     Empty(String),
     Memory,
-    /// With the most bytes that it may hold.
+    /// An emptyDir in memory, with its size limit in bytes.
     BoundedMemory(i64),
 }
 
-impl Planner<'_> {
+impl Resolver<'_> {
     pub(super) fn image(
         &self,
-        subject: Subject,
+        context: ContainerContext,
         name: &str,
         options: RunOptions,
     ) -> Result<Image, FieldError> {
@@ -54,24 +54,29 @@ impl Planner<'_> {
             .get("NVIDIA_VISIBLE_DEVICES")
             .map(|ids| ids.split(',').map(str::to_owned).collect());
         let mut nvidia_devices: Vec<String> =
-            listed.unwrap_or_else(|| subject.cards().map(|card| card.id).collect());
+            listed.unwrap_or_else(|| context.cards().map(|card| card.id).collect());
         nvidia_devices.retain(|id| id.starts_with("GPU-") || id.starts_with("MIG-"));
         let mut image = Image {
             name: name.to_owned(),
-            pull_policy: subject.container.image_pull_policy.clone(),
+            pull_policy: context.container.image_pull_policy.clone(),
             options,
             volumes: BTreeMap::new(),
             nvidia_devices,
-            security: self.security(subject)?,
+            security: self.security(context)?,
         };
-        for (at, mount) in subject.container.volume_mounts.iter().flatten().enumerate() {
-            self.mount(subject, mount, &mut image)
-                .map_err(|fault| fault.under(&format!("volumeMounts[{at}]")))?;
+        for (index, mount) in context.container.volume_mounts.iter().flatten().enumerate() {
+            self.mount(context, mount, &mut image)
+                .map_err(|error| error.under(&format!("volumeMounts[{index}]")))?;
         }
         Ok(image)
     }
 
-    fn mount(&self, subject: Subject, mount: &VolumeMount, image: &mut Image) -> Result<(), FieldError> {
+    fn mount(
+        &self,
+        context: ContainerContext,
+        mount: &VolumeMount,
+        image: &mut Image,
+    ) -> Result<(), FieldError> {
         berth_manifest::check_short_name("name", &mount.name)?;
         if [&mount.sub_path, &mount.sub_path_expr]
             .into_iter()
@@ -80,21 +85,20 @@ impl Planner<'_> {
         {
             return Err(FieldError::new("subPath", "is not supported off Kubernetes"));
         }
-        let volume = subject.spec.volumes.iter().flatten().find(|volume| volume.name == mount.name);
+        let volume = context.spec.volumes.iter().flatten().find(|volume| volume.name == mount.name);
         let volume = volume.ok_or_else(|| FieldError::new("name", "is not among spec.volumes"))?;
-        let (path, is_read_only) = (mount.mount_path.clone(), mount.read_only == Some(true));
+        let path = mount.mount_path.clone();
+        let is_read_only = mount.read_only == Some(true);
         match (&volume.host_path, &volume.empty_dir) {
             (Some(_), _) if !self.settings.allow.host_paths => {
                 return Err(not_allowed("name", "host paths", "allow_host_paths"));
             }
-            (Some(host), _) => drop(
-                image
-                    .options
-                    .mounts
-                    .insert(path, HostMount { host_path: host.path.clone(), is_read_only }),
-            ),
+            (Some(host), _) => {
+                let mount = HostMount { host_path: host.path.clone(), is_read_only };
+                image.options.mounts.insert(path, mount);
+            }
             (_, Some(empty)) => {
-                image.volumes.insert(path, (empty_dir(subject, &mount.name, empty)?, is_read_only));
+                image.volumes.insert(path, (empty_dir(context, &mount.name, empty)?, is_read_only));
             }
             _ => {
                 return Err(FieldError::new(
@@ -107,7 +111,11 @@ impl Planner<'_> {
     }
 }
 
-fn empty_dir(subject: Subject, name: &str, empty: &EmptyDirVolumeSource) -> Result<Volume, FieldError> {
+fn empty_dir(
+    context: ContainerContext,
+    name: &str,
+    empty: &EmptyDirVolumeSource,
+) -> Result<Volume, FieldError> {
     let refuse = |cause: &str| Err(FieldError::new("name", format!("the volume {name} {cause}")));
     if empty.medium.as_deref() != Some("Memory") {
         return match empty.size_limit {
@@ -115,7 +123,7 @@ fn empty_dir(subject: Subject, name: &str, empty: &EmptyDirVolumeSource) -> Resu
             None => Ok(Volume::Empty(name.to_owned())),
         };
     }
-    let containers = berth_manifest::containers(subject.spec);
+    let containers = berth_manifest::containers(context.spec);
     let mounts = containers.flat_map(|(_, container, _)| container.volume_mounts.iter().flatten());
     if mounts.filter(|mount| mount.name == name).count() > 1 {
         return refuse("has the medium Memory, so off Kubernetes it can be mounted only once");

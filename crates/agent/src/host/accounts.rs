@@ -1,4 +1,4 @@
-//! Whom a pod's plain processes run as.
+//! The Unix account that a pod's plain processes run as.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use nix::unistd::{Gid, Uid, User};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::host::is_root;
+use super::is_root;
 
 const NOBODY: u32 = 65_534;
 
@@ -19,7 +19,7 @@ pub struct Account {
     pub name: String,
     pub uid: u32,
     pub gid: u32,
-    /// If it is a folder.
+    /// `None` unless the home folder exists.
     pub home: Option<PathBuf>,
 }
 
@@ -32,17 +32,20 @@ impl From<User> for Account {
 
 impl Account {
     /// For a uid that the machine has no account for.
-    fn bare(uid: u32, gid: u32) -> Self {
+    fn without_passwd_entry(uid: u32, gid: u32) -> Self {
         Self { name: uid.to_string(), uid, gid, home: None }
     }
 
     fn of_uid(uid: u32, gid: u32) -> Self {
-        User::from_uid(uid.into()).ok().flatten().map_or_else(|| Self::bare(uid, gid), Self::from)
+        User::from_uid(uid.into())
+            .ok()
+            .flatten()
+            .map_or_else(|| Self::without_passwd_entry(uid, gid), Self::from)
     }
 }
 
-pub enum Refusal {
-    /// Another node may have the account, or this one later.
+pub enum AccountError {
+    /// The pod may yet run: another node may have the account, or this node may get it later.
     Missing(String),
     Forbidden(String),
 }
@@ -53,7 +56,7 @@ pub struct Accounts {
     missing: Mutex<BTreeSet<String>>,
 }
 
-/// The accounts may be on a directory server, which must not hold up the agent.
+/// The accounts may be on a directory server, whose delays must not block the agent.
 async fn look_up(
     find: impl FnOnce() -> nix::Result<Option<User>> + Send + 'static,
 ) -> Option<Account> {
@@ -61,7 +64,7 @@ async fn look_up(
     found.await.expect("a look-up does not panic")
 }
 
-async fn named(name: &str) -> Option<Account> {
+async fn find_by_name(name: &str) -> Option<Account> {
     let name = name.to_owned();
     look_up(move || User::from_name(&name)).await
 }
@@ -83,29 +86,29 @@ impl Accounts {
         Ok(Self { agent, pod_user, missing: Mutex::default() })
     }
 
-    /// What placement needs to know, so that it sends no pod that would be refused.
-    pub fn facts(&self) -> NodeAccounts {
+    /// What the allocator needs to know, to place no pod here that would be refused.
+    pub fn info(&self) -> NodeAccounts {
         NodeAccounts {
             only: (!is_root()).then(|| self.agent.name.clone()),
             missing: self.missing.lock().clone(),
         }
     }
 
-    /// Forgets the missing accounts that have since been made.
-    pub async fn look_again(&self) {
+    /// Forgets the missing accounts that have since been created.
+    pub async fn recheck_missing(&self) {
         let missing = self.missing.lock().clone();
         for name in missing {
-            if named(&name).await.is_some() {
+            if find_by_name(&name).await.is_some() {
                 self.missing.lock().remove(&name);
             }
         }
     }
 
     /// A pod with no `submitter` came over the bus, whose callers are administrators.
-    pub async fn of(&self, submitter: Option<&Submitter>) -> Result<Account, Refusal> {
+    pub async fn resolve(&self, submitter: Option<&Submitter>) -> Result<Account, AccountError> {
         if !is_root() {
-            if submitter.is_some_and(|submitter| self.facts().lacks_root_for(&submitter.runs_as)) {
-                return Err(Refusal::Forbidden(format!(
+            if submitter.is_some_and(|submitter| self.info().lacks_root_for(&submitter.runs_as)) {
+                return Err(AccountError::Forbidden(format!(
                     "this node's agent is not root, so it runs plain processes only for administrators, and for tokens with --user {}",
                     self.agent.name
                 )));
@@ -116,13 +119,13 @@ impl Accounts {
             return Ok(self.pod_user.clone().unwrap_or_else(|| Account::of_uid(NOBODY, NOBODY)));
         };
         match (&runs_as.account, &self.pod_user) {
-            (Some(name), _) => self.of_login(name).await,
+            (Some(name), _) => self.resolve_login(name).await,
             (None, Some(pod_user)) if runs_as.is_administrator => Ok(pod_user.clone()),
             (None, _) => {
                 let uid = *uid;
                 match look_up(move || User::from_uid(uid.into())).await {
-                    None => Ok(Account::bare(uid, uid)),
-                    Some(Account { name, .. }) => Err(Refusal::Forbidden(format!(
+                    None => Ok(Account::without_passwd_entry(uid, uid)),
+                    Some(Account { name, .. }) => Err(AccountError::Forbidden(format!(
                         "its token's uid, {uid}, is that of the account {name} on this node; make a token with another name"
                     ))),
                 }
@@ -130,15 +133,15 @@ impl Accounts {
         }
     }
 
-    async fn of_login(&self, name: &str) -> Result<Account, Refusal> {
-        match named(name).await {
-            Some(Account { uid: 0, .. }) => Err(Refusal::Forbidden(format!(
+    async fn resolve_login(&self, name: &str) -> Result<Account, AccountError> {
+        match find_by_name(name).await {
+            Some(Account { uid: 0, .. }) => Err(AccountError::Forbidden(format!(
                 "the account {name} is root on this node, which no work may run as"
             ))),
             Some(account) => Ok(account),
             None => {
                 self.missing.lock().insert(name.to_owned());
-                Err(Refusal::Missing(format!("it has no account {name}")))
+                Err(AccountError::Missing(format!("it has no account {name}")))
             }
         }
     }
