@@ -1,89 +1,62 @@
-//! What would become of some pods, if nothing else arrived and every duration were kept.
+//! Forecasts when and where pods would start, if nothing else arrived and every pod ran for its
+//! declared duration.
 
 use std::ops::Range;
 
-use berth_allocator::Options;
+use berth_api::{Forecast, PodStart, Victim};
+use berth_model::HashMap;
 use berth_model::error::Refusal;
 use berth_model::object::Object;
 use berth_model::snapshot::Snapshot;
-use berth_model::placement::Grant;
-use serde::{Deserialize, Serialize};
+use berth_model::time::Timestamp;
+use berth_scheduler::allocator::Options;
 
-use crate::{Scenario, World};
+use crate::report::seconds;
+use crate::scenario::Scenario;
+use crate::world::{Pod, World};
 
-/// Who asks, and how long they will wait for an answer.
+/// What the caller may see, and how long the caller will wait for an answer.
 #[derive(Clone, Copy)]
-pub struct Outlook<'a> {
+pub struct ForecastOptions<'a> {
     pub options: Options,
-    /// The pods of other namespaces are not named.
+    /// Whether pods in a namespace may be named in the answer.
     pub may_see: &'a dyn Fn(&str) -> bool,
-    /// Asked before each instant. Once it says no, what has not started has no estimate.
+    /// Called before each instant. Once this returns false, pods that have not started get no
+    /// estimate.
     pub has_time: &'a dyn Fn() -> bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Forecast {
-    pub pods: Vec<Start>,
-    pub victims: Vec<Victim>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Start {
-    /// `NAMESPACE/NAME`.
-    pub pod: String,
-    pub queue: String,
-    /// These three are absent if no start can be foreseen.
-    pub in_seconds: Option<f64>,
-    pub node: Option<String>,
-    pub devices: Vec<Grant>,
-    /// Why it would not start at once.
-    pub message: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Victim {
-    /// Absent if the caller may not see it.
-    pub pod: Option<String>,
-    pub queue: String,
-    pub node: String,
-    pub in_seconds: f64,
-    pub message: String,
-}
-
-/// For the pods that applying `objects` would create.
+/// The forecast for the pods that applying `objects` would create.
 pub fn forecast(
     snapshot: Snapshot,
     objects: Vec<Object>,
-    outlook: Outlook,
+    options: ForecastOptions,
 ) -> Result<Forecast, Refusal> {
     let scenario = Scenario::on(snapshot, objects)?;
-    let mut world = World::new(&scenario, outlook.options);
-    world.settle_now();
-    let is_new = |pod: &crate::world::Pod| {
-        pod.source.is_some_and(|at| scenario.arrivals[at].progress.is_none())
-    };
+    let mut world = World::new(&scenario, options.options);
+    world.run_first_instant();
+    let is_new = |pod: &Pod| pod.source.is_some_and(|at| scenario.arrivals[at].progress.is_none());
     let end = world.pods.len();
     let first = world.pods.iter().position(is_new).unwrap_or(end);
-    Ok(world.foresee(first..end, outlook))
+    Ok(world.forecast(first..end, options))
 }
 
 impl World<'_> {
-    /// Does all that happens at the start.
-    pub(crate) fn settle_now(&mut self) {
+    /// Processes everything that happens at the scenario's start time.
+    pub(crate) fn run_first_instant(&mut self) {
         while self.advance(Some(self.scenario.start.now)) {}
         self.refresh_reasons();
     }
 
-    pub(crate) fn name_of(&self, number: usize, outlook: Outlook) -> Option<String> {
+    pub(crate) fn name_of(&self, number: usize, options: ForecastOptions) -> Option<String> {
         let pod = &self.pods[number];
-        (outlook.may_see)(&pod.lane.namespace)
+        (options.may_see)(&pod.lane.namespace)
             .then(|| format!("{}/{}", pod.lane.namespace, pod.name))
     }
 
-    /// Runs on until all of `pods` have started. The victims are theirs, and any at the start.
-    pub(crate) fn foresee(mut self, pods: Range<usize>, outlook: Outlook) -> Forecast {
+    /// Runs until all of `pods` have started. The victims are the pods evicted for `pods`, and any
+    /// evicted in the first instant.
+    pub(crate) fn forecast(mut self, pods: Range<usize>, options: ForecastOptions) -> Forecast {
         let start = self.scenario.start.now;
         let reason_of = self.reason_finder();
         let waits =
@@ -97,40 +70,42 @@ impl World<'_> {
             let has_started =
                 |pod: &usize| !self.pods[*pod].is_waiting() || self.pods[*pod].attempt > 0;
             while unstarted.next_if(has_started).is_some() {}
-            if !(unstarted.peek().is_some() && (outlook.has_time)() && self.advance(None)) {
+            if !(unstarted.peek().is_some() && (options.has_time)() && self.advance(None)) {
                 break;
             }
         }
 
-        let mut first_claims = berth_model::HashMap::default();
-        let present = self.pods[pods.clone()].iter().filter_map(|pod| pod.claim.as_ref());
-        for claim in self.past.iter().map(|(claim, _)| claim).chain(present) {
-            first_claims.entry(claim.pod.number()).or_insert(claim);
+        let mut first_allocations = HashMap::default();
+        let present = self.pods[pods.clone()].iter().filter_map(|pod| pod.allocation.as_ref());
+        for allocation in
+            self.past_allocations.iter().map(|(allocation, _)| allocation).chain(present)
+        {
+            first_allocations.entry(allocation.pod.number()).or_insert(allocation);
         }
-        let (seconds, node_of) = (
-            |at: u64| at.saturating_sub(start) as f64 / 1000.0,
-            |id: berth_model::node::NodeId| self.node_names[id.0 as usize].to_owned(),
-        );
+        let in_seconds = |at: Timestamp| seconds(at.since(start));
+        let node_of = |id| self.node_name(id).to_owned();
         let starts = pods.clone().zip(messages).filter_map(|(number, message)| {
-            let claim = first_claims.get(&number);
-            Some(Start {
-                pod: self.name_of(number, outlook)?,
+            let allocation = first_allocations.get(&number);
+            Some(PodStart {
+                pod: self.name_of(number, options)?,
                 queue: self.pods[number].queue.to_string(),
-                in_seconds: claim.map(|claim| seconds(claim.started)),
-                node: claim.map(|claim| node_of(claim.placement.node)),
-                devices: claim.map(|claim| claim.placement.grants.clone()).unwrap_or_default(),
+                in_seconds: allocation.map(|allocation| in_seconds(allocation.started_at)),
+                node: allocation.map(|allocation| node_of(allocation.placement.node)),
+                devices: allocation
+                    .map(|allocation| allocation.placement.grants.clone())
+                    .unwrap_or_default(),
                 message,
             })
         });
-        let evicted = self
-            .evicted
-            .iter()
-            .filter(|own| own.at == start || own.taker.is_some_and(|taker| pods.contains(&taker)));
+        let evicted = self.evicted.iter().filter(|evicted| {
+            evicted.at == start
+                || evicted.preemptor.is_some_and(|preemptor| pods.contains(&preemptor))
+        });
         let victims = evicted.map(|evicted| Victim {
-            pod: self.name_of(evicted.claim.pod.number(), outlook),
-            queue: evicted.claim.queue.to_string(),
-            node: node_of(evicted.claim.placement.node),
-            in_seconds: seconds(evicted.at),
+            pod: self.name_of(evicted.allocation.pod.number(), options),
+            queue: evicted.allocation.queue.to_string(),
+            node: node_of(evicted.allocation.placement.node),
+            in_seconds: in_seconds(evicted.at),
             message: evicted.eviction.message.clone(),
         });
         Forecast { pods: starts.collect(), victims: victims.collect() }

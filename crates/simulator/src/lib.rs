@@ -1,23 +1,27 @@
-//! The services' own decision cores, in virtual time and with no servers. Deterministic.
+//! Runs the services' decision cores and the pod lifecycle in virtual time, with no servers.
+//! Deterministic.
 
+mod cluster_view;
 mod explain;
 mod forecast;
 mod obstacles;
+mod pending;
 mod protocol;
 mod queueing;
 mod report;
 mod scenario;
-mod scene;
 #[cfg(test)]
 mod tests;
 mod world;
 
-pub use berth_allocator::Options;
-pub use explain::{Explanation, Holder, explain};
-pub use forecast::{Forecast, Outlook, Start, Victim, forecast};
+pub use berth_api::{BlockingPod, Explanation, Forecast, PodStart, Victim};
+pub use berth_scheduler::allocator::Options;
+pub use cluster_view::ClusterView;
+pub use explain::explain;
+pub use forecast::{ForecastOptions, forecast};
+pub use pending::{PendingPod, pending_by_queue};
 pub use protocol::{Figure, Protocol, ProtocolError, Trial, Workload};
 pub use queueing::{Durations, QueueFigures, QueueTrial};
 pub use report::{ReasonCount, Report, Waits};
 pub use scenario::Scenario;
-pub use scene::{InLine, Scene, lines};
 pub use world::World;

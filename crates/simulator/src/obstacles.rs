@@ -1,22 +1,22 @@
-//! Who has what a waiting pod needs, and what would let it start.
+//! The pods that occupy what a waiting pod needs, and what would let the waiting pod start.
 
 use std::cmp::Reverse;
 
-use berth_fairness::Tree;
+use berth_fairness::QueueTree;
 use berth_model::allocation::Allocation;
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::batch::{Group, Member};
+use berth_model::names;
 use berth_model::pod::PodUid;
 use berth_model::reason::{Cause, Reason, counted};
-use berth_model::names;
+use berth_model::time::Timestamp;
 
-use crate::World;
-use crate::world::Pod;
+use crate::world::{Pod, World};
 
-/// For a cause that the nodes' use has no part in.
+/// The remedy for a cause that does not depend on what is running.
 fn remedy_for(cause: Cause, pod: &Pod) -> Option<String> {
-    let (queue, gang) =
-        (&pod.queue, pod.lane.gang().map(|key| key.to_string()).unwrap_or_default());
+    let queue = &pod.queue;
+    let gang = pod.lane.gang().map(|key| key.to_string()).unwrap_or_default();
     Some(match cause {
         Cause::SchedulingGated => "submit it again without spec.schedulingGates".to_owned(),
         Cause::UnsupportedConstraint => "submit it again without that constraint".to_owned(),
@@ -46,10 +46,11 @@ fn remedy_for(cause: Cause, pod: &Pod) -> Option<String> {
 }
 
 impl World<'_> {
-    /// The pod, or the oldest members of its gang that must start with it.
+    /// The pod alone, or as many of the oldest members of its gang as must start together.
     fn group_of(&self, number: usize, priority: i32) -> Group {
         let pod = &self.pods[number];
-        let (gang, mut members) = (pod.lane.gang(), vec![number]);
+        let gang = pod.lane.gang();
+        let mut members = vec![number];
         if let Some(binding) = gang.as_ref().and_then(|key| self.scenario.bindings.get(key)) {
             let is_member = |other: &Pod| {
                 other.lane.binding == pod.lane.binding && other.lane.namespace == pod.lane.namespace
@@ -57,9 +58,9 @@ impl World<'_> {
             let (waiting, started): (Vec<usize>, Vec<usize>) = (0..self.pods.len())
                 .filter(|at| is_member(&self.pods[*at]))
                 .partition(|at| self.pods[*at].is_waiting());
-            let need = (binding.spec.min_member as usize).saturating_sub(started.len());
-            if need > 1 {
-                members = waiting.into_iter().take(need).collect();
+            let min_members = (binding.spec.min_member as usize).saturating_sub(started.len());
+            if min_members > 1 {
+                members = waiting.into_iter().take(min_members).collect();
             }
         }
         let member = |number: usize| {
@@ -76,7 +77,7 @@ impl World<'_> {
         let members: Vec<Member> = members.into_iter().map(member).collect();
         Group {
             queue: pod.queue.clone(),
-            need: members.len(),
+            min_members: members.len(),
             members,
             priority,
             gang,
@@ -84,7 +85,8 @@ impl World<'_> {
         }
     }
 
-    /// The claims that have what it needs, soonest to end first, and what would let it start.
+    /// The allocations that block a waiting pod, soonest to end first, and what would let the pod
+    /// start.
     pub(crate) fn obstacles(
         &mut self,
         number: usize,
@@ -93,31 +95,33 @@ impl World<'_> {
         if let Some(remedy) = remedy_for(reason.cause, &self.pods[number]) {
             return (Vec::new(), vec![remedy]);
         }
-        let tree = self.tree();
+        let tree = self.queue_tree();
         let group = self.group_of(number, self.ranks(&tree)[&number].priority());
-        let ask = self
+        let request = self
             .charge_of(&group.members.iter().map(|member| member.uid.number()).collect::<Vec<_>>());
-        let (mut holders, mut remedies) = match reason.cause {
+        let (mut blocking_pods, mut remedies) = match reason.cause {
             Cause::QueueLimit | Cause::GuaranteedToOthers => {
-                self.quota_obstacles(&tree, &group, &ask)
+                self.quota_obstacles(&tree, &group, &request)
             }
             Cause::Preempting => {
-                let hold = self
-                    .holds
-                    .values()
-                    .find(|hold| hold.members.iter().any(|(uid, _)| uid.number() == number));
-                let is_there = |claim: &&Allocation| {
-                    hold.is_some_and(|hold| {
-                        hold.placements().any(|at| at.node == claim.placement.node)
+                let reservation = self.reservations().find(|reservation| {
+                    reservation.members.iter().any(|(uid, _)| uid.number() == number)
+                });
+                let is_there = |allocation: &&Allocation| {
+                    reservation.is_some_and(|reservation| {
+                        reservation.placements().any(|at| at.node == allocation.placement.node)
                     })
                 };
-                let leaving = self.claims().filter(|claim| claim.leaves.is_some()).filter(is_there);
+                let leaving = self
+                    .allocations()
+                    .filter(|allocation| allocation.grace_ends_at.is_some())
+                    .filter(is_there);
                 (
                     leaving.cloned().collect(),
                     vec!["the end of its victims' grace periods".to_owned()],
                 )
             }
-            _ => self.room_obstacles(&tree, &group, &ask),
+            _ => self.capacity_obstacles(&tree, &group, &request),
         };
         if reason.cause == Cause::EvictionTooCostly {
             remedies.push(format!(
@@ -125,15 +129,18 @@ impl World<'_> {
                 names::CHECKPOINT_EVERY
             ));
         }
-        remedies.extend(self.mending_cards(&group));
-        holders.sort_by_key(|claim| {
-            (claim.frees().unwrap_or(u64::MAX), Reverse(claim.placement.gpu_micros))
+        remedies.extend(self.card_repair_remedy(&group));
+        blocking_pods.sort_by_key(|allocation| {
+            (
+                allocation.frees_at().unwrap_or(Timestamp::MAX),
+                Reverse(allocation.placement.gpu_micros),
+            )
         });
-        (holders, remedies)
+        (blocking_pods, remedies)
     }
 
-    /// The cards that are out of service on nodes that the group accepts.
-    fn mending_cards(&self, group: &Group) -> Option<String> {
+    /// The remedy of repairing failed cards, if the nodes that the group accepts have any.
+    fn card_repair_remedy(&self, group: &Group) -> Option<String> {
         const NAMED: usize = 3;
         let shape = group
             .members
@@ -143,10 +150,13 @@ impl World<'_> {
         let mut failed = Vec::new();
         for node in &self.scenario.start.nodes {
             let is_accepted =
-                node.spec.as_ref().is_some_and(|spec| shape.constraints.judge(spec).is_ok());
-            let Some(device_topology) = node.book.device_topology.as_ref().filter(|_| is_accepted) else { continue };
+                node.spec.as_ref().is_some_and(|spec| shape.constraints.check(spec).is_ok());
+            let Some(device_topology) = node.usage.device_topology.as_ref().filter(|_| is_accepted)
+            else {
+                continue;
+            };
             let is_present =
-                |id: &String| node.book.cards.iter().any(|card| card.present && card.id == *id);
+                |id: &String| node.usage.cards.iter().any(|card| card.present && card.id == *id);
             let absent = device_topology.cards.keys().filter(|id| !is_present(id));
             failed.extend(absent.map(|id| format!("{id} of node {}", node.name)));
         }
@@ -158,36 +168,41 @@ impl World<'_> {
 
     fn quota_obstacles(
         &self,
-        tree: &Tree,
+        tree: &QueueTree,
         group: &Group,
-        ask: &Amounts,
+        request: &Amounts,
     ) -> (Vec<Allocation>, Vec<String>) {
-        let non_preemptible = group.members.iter().any(|member| member.shape.preemption.non_preemptible);
-        let asked =
-            |resource: &str| ask.get(if names::is_model(resource) { names::GPU } else { resource });
+        let non_preemptible =
+            group.members.iter().any(|member| member.shape.preemption.non_preemptible);
+        let asked = |resource: &str| {
+            request.get(if names::is_model(resource) { names::GPU } else { resource })
+        };
         let mut ceilings = self.allocator.ceilings(group);
         ceilings.retain(|ceiling| asked(&ceiling.resource) > ceiling.left);
         ceilings.sort_by_key(|ceiling| names::is_model(&ceiling.resource));
         let Some(ceiling) = ceilings.first() else { return Default::default() };
-        let (resource, asked) = (&*ceiling.resource, asked(&ceiling.resource));
-        let is_promised = non_preemptible && tree.limit_of(ceiling).is_none();
-        let holders = self.claims().filter(|claim| {
-            let counts = if is_promised {
-                claim.terms.preemption.non_preemptible
+        let resource = &*ceiling.resource;
+        let asked = asked(&ceiling.resource);
+        let needs_guarantee = non_preemptible && tree.limit_of(ceiling).is_none();
+        let blocking_pods = self.allocations().filter(|allocation| {
+            let counts = if needs_guarantee {
+                allocation.meta.preemption.non_preemptible
             } else {
-                tree.relieves(ceiling, tree.seat_of_claim(&claim.queue))
+                tree.eviction_may_raise(ceiling, tree.leaf_of_running(&allocation.queue))
             };
-            counts && claim.placement.amount(resource) > 0
+            counts && allocation.placement.amount(resource) > 0
         });
-        let holders: Vec<Allocation> = holders.cloned().collect();
-        let (short, held) = (
-            asked - ceiling.left,
-            holders.iter().map(|own| own.placement.amount(resource)).sum::<i128>(),
-        );
+        let blocking_pods: Vec<Allocation> = blocking_pods.cloned().collect();
+        let short = asked - ceiling.left;
+        let occupied = blocking_pods
+            .iter()
+            .map(|allocation| allocation.placement.amount(resource))
+            .sum::<i128>();
         let amount = |amount| format!("{} {resource}", format_amount(resource, amount));
-        let mut remedies = Vec::from_iter(
-            (held >= short).then(|| format!("the end of pods that hold {} of it", amount(short))),
-        );
+        let mut remedies = Vec::new();
+        if occupied >= short {
+            remedies.push(format!("the end of pods that hold {} of it", amount(short)));
+        }
         remedies.push(match tree.limit_of(ceiling) {
             Some((queue, used)) => {
                 format!("a limit of {} on queue \"{queue}\"", amount(used + asked))
@@ -198,56 +213,61 @@ impl World<'_> {
                 amount(short)
             ),
         });
-        remedies.extend(
-            is_promised
-                .then(|| format!("submitting it without the label {}", names::PREEMPTIBLE_LABEL)),
-        );
-        (holders, remedies)
+        if needs_guarantee {
+            remedies.push(format!("submitting it without the label {}", names::PREEMPTIBLE_LABEL));
+        }
+        (blocking_pods, remedies)
     }
 
-    fn room_obstacles(
+    fn capacity_obstacles(
         &mut self,
-        tree: &Tree,
+        tree: &QueueTree,
         group: &Group,
-        ask: &Amounts,
+        request: &Amounts,
     ) -> (Vec<Allocation>, Vec<String>) {
-        let Some(pods) = self.allocator.in_the_way(group) else {
+        let Some(pods) = self.allocator.blocking_pods(group) else {
             let remedy = "asking for less, or adding or uncordoning nodes: it would not fit even if the open ones were empty";
             return (Vec::new(), vec![remedy.to_owned()]);
         };
-        let holders: Vec<Allocation> = pods
+        let blocking_pods: Vec<Allocation> = pods
             .iter()
-            .filter_map(|uid| self.pods[uid.number()].claim.as_deref().cloned())
+            .filter_map(|uid| self.pods[uid.number()].allocation.as_deref().cloned())
             .collect();
-        if holders.is_empty() {
+        if blocking_pods.is_empty() {
             let remedy = format!(
                 "the start of the group that the room is held for, or a {} that ends before then",
                 names::DURATION
             );
-            return (holders, vec![remedy]);
+            return (blocking_pods, vec![remedy]);
         }
         let mut remedies =
-            vec![format!("the end of the {} in its way", counted(holders.len(), "pod"))];
-        let (seat, may_preempt) = (
-            tree.seat_of_claim(&group.queue),
-            !group.members.iter().any(|own| own.shape.preemption.never_preempts),
-        );
-        if may_preempt && holders.iter().all(|claim| !claim.terms.preemption.non_preemptible) {
-            let highest = holders.iter().map(|claim| claim.terms.priority).max().unwrap_or(0);
-            let borrows = |claim: &Allocation| {
-                claim.queue != group.queue && tree.borrows(tree.seat_of_claim(&claim.queue))
+            vec![format!("the end of the {} in its way", counted(blocking_pods.len(), "pod"))];
+        let leaf = tree.leaf_of_running(&group.queue);
+        let may_preempt =
+            !group.members.iter().any(|member| member.shape.preemption.never_preempts);
+        if may_preempt
+            && blocking_pods.iter().all(|allocation| !allocation.meta.preemption.non_preemptible)
+        {
+            let highest =
+                blocking_pods.iter().map(|allocation| allocation.meta.priority).max().unwrap_or(0);
+            let borrows = |allocation: &Allocation| {
+                allocation.queue != group.queue
+                    && tree.borrows(tree.leaf_of_running(&allocation.queue))
             };
-            if holders.iter().all(|claim| claim.queue == group.queue) && highest >= group.priority {
+            if blocking_pods.iter().all(|allocation| allocation.queue == group.queue)
+                && highest >= group.priority
+            {
                 remedies.push(format!(
                     "a priority above {highest}, which could evict what is in its way"
                 ));
-            } else if let Some(gpus) = ask.named(names::GPU).filter(|_| holders.iter().all(borrows))
+            } else if let Some(gpus) =
+                request.named(names::GPU).filter(|_| blocking_pods.iter().all(borrows))
             {
-                let enough = format_amount(names::GPU, tree.used(seat).get(names::GPU) + gpus);
+                let enough = format_amount(names::GPU, tree.used(leaf).get(names::GPU) + gpus);
                 remedies.push(format!("a guarantee of {enough} {} for queue \"{}\", which could reclaim what they borrow", names::GPU, group.queue));
             }
         }
         remedies.push("more nodes that it fits".to_owned());
-        (holders, remedies)
+        (blocking_pods, remedies)
     }
 }

@@ -1,15 +1,15 @@
 //! The packing experiments of `docs/packing.md`. They drive the planner alone: there are no
 //! queues, and a pod that is refused is never retried.
 
-use berth_model::changes::{NodeState, Churn};
-use berth_model::shape::Shape;
+use berth_model::changes::{Churn, NodeState};
 use berth_model::placement::Placement;
+use berth_model::shape::Shape;
 use berth_planner::{Planner, Policy};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::Scenario;
+use crate::scenario::Scenario;
 
 const FILL_TO_PERCENT: u64 = 130;
 const DROP_LENGTH: usize = 5;
@@ -67,7 +67,7 @@ impl<'a> Workload<'a> {
         let shapes: Vec<&Shape> =
             scenario.arrivals.iter().map(|arrival| &*arrival.pod().shape).collect();
         let nodes = scenario.empty_nodes();
-        let capacity = nodes.iter().map(|node| node.book.cards.len() as u64 * 1000).sum();
+        let capacity = nodes.iter().map(|node| node.usage.cards.len() as u64 * 1000).sum();
         match shapes.iter().map(|shape| demand(shape)).sum::<u64>() {
             _ if capacity == 0 => Err(ProtocolError::NoGpus),
             0 => Err(ProtocolError::NoDemand),
@@ -82,15 +82,17 @@ impl<'a> Workload<'a> {
         self.capacity / 1000
     }
 
-    /// An empty cluster.
+    /// A planner over the empty cluster.
     pub fn planner(&self, policy: Policy, seed: u64) -> Planner {
         let mut planner = Planner::new(policy, seed);
-        self.nodes.iter().for_each(|node| planner.set_node(node.clone()));
-        planner.foresee(self.shapes.iter().copied());
+        for node in &self.nodes {
+            planner.set_node(node.clone());
+        }
+        planner.preload_workload(self.shapes.iter().copied());
         planner
     }
 
-    /// The list shuffled, then padded with draws from it, or thinned, to 130% of capacity.
+    /// The input's pods shuffled, then padded with random draws, or thinned, to 130% of capacity.
     pub fn fill_order(&self, seed: u64) -> Vec<&'a Shape> {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let target = self.capacity * FILL_TO_PERCENT / 100;
@@ -104,9 +106,11 @@ impl<'a> Workload<'a> {
             }
             return pods;
         }
-        // As in the paper's own code, the test is on one card's share and not the pod's whole demand.
-        let share =
-            |shape: &Shape| shape.cards.first().map_or(0, |ask| u64::from(ask.share.on(0).milli));
+        // As in the FGD paper's code, the test is on one card's share and not the pod's whole
+        // demand.
+        let share = |shape: &Shape| {
+            shape.cards.first().map_or(0, |request| u64::from(request.share.on(0).milli))
+        };
         while let Some(&shape) =
             self.shapes.choose(&mut random).filter(|shape| total + share(shape) <= target)
         {
@@ -119,13 +123,14 @@ impl<'a> Workload<'a> {
     pub fn run(&self, Trial { protocol, policy, seed }: Trial) -> Vec<Figure> {
         let planner = self.planner(policy, seed);
         match protocol {
-            Protocol::Fill => self.fill(planner, seed),
-            Protocol::Drop => vec![self.drop(planner, seed)],
+            Protocol::Fill => self.run_fill(planner, seed),
+            Protocol::Drop => vec![self.run_drop(planner, seed)],
         }
     }
 
-    fn fill(&self, mut planner: Planner, seed: u64) -> Vec<Figure> {
-        let (mut arrived, mut allocated) = (0, 0);
+    fn run_fill(&self, mut planner: Planner, seed: u64) -> Vec<Figure> {
+        let mut arrived = 0;
+        let mut allocated = 0;
         let mut after_each = Vec::new();
         for shape in self.fill_order(seed) {
             arrived += demand(shape);
@@ -148,12 +153,14 @@ impl<'a> Workload<'a> {
         vec![figure(100), figure(FILL_TO_PERCENT)]
     }
 
-    fn drop(&self, mut planner: Planner, seed: u64) -> Figure {
+    fn run_drop(&self, mut planner: Planner, seed: u64) -> Figure {
         let offers = DROP_LENGTH * self.fill_order(seed).len();
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(1);
         let mut present: Vec<(u64, Option<Placement>)> = Vec::new();
-        let (mut arrived, mut wanted, mut allocated) = (0, 0, 0);
+        let mut arrived = 0;
+        let mut wanted = 0;
+        let mut allocated = 0;
         let mut measured = Vec::new();
         for _ in 0..offers {
             let Some(&shape) = self.shapes.choose(&mut random) else { break };
@@ -162,7 +169,7 @@ impl<'a> Workload<'a> {
                 wanted -= left;
                 if let Some(placement) = placement {
                     planner.release(&placement);
-                    planner.note(Churn { started: 0, ended: 1 });
+                    planner.record_churn(Churn { started: 0, ended: 1 });
                     allocated -= left;
                 }
             }
@@ -171,9 +178,9 @@ impl<'a> Workload<'a> {
             wanted += demand(shape);
             allocated += placement.as_ref().map_or(0, |_| demand(shape));
             present.push((demand(shape), placement));
-            measured.extend(
-                (arrived * 100 >= self.capacity * DROP_MEASURED_FROM_PERCENT).then_some(allocated),
-            );
+            if arrived * 100 >= self.capacity * DROP_MEASURED_FROM_PERCENT {
+                measured.push(allocated);
+            }
         }
         if measured.is_empty() {
             measured.push(allocated);
@@ -183,10 +190,10 @@ impl<'a> Workload<'a> {
 }
 
 fn offer(planner: &mut Planner, shape: &Shape) -> Option<Placement> {
-    planner.learn(shape, 1);
+    planner.record_arrivals(shape, 1);
     let placement = planner.choose(shape)?.placement;
-    planner.book(&placement);
-    planner.note(Churn { started: 1, ended: 0 });
+    planner.allocate(&placement);
+    planner.record_churn(Churn { started: 1, ended: 0 });
     Some(placement)
 }
 

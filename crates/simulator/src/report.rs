@@ -1,16 +1,18 @@
 //! What a capacity planner wants to know of a run.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use berth_model::allocation::Allocation;
+use berth_model::amounts::MICROS_PER_GPU;
+use berth_model::changes::NodeState;
 use berth_model::reason::{Cause, Reason, counted};
 use berth_model::shape::Shape;
-use berth_model::time::Timestamp;
+use berth_model::time::{Timestamp, millis};
 
-use berth_planner::{GpuUse, gpu_use_by_model};
+use berth_planner::{GpuUsage, gpu_usage_by_model};
 
-use crate::World;
-use crate::world::{Evicted, Pod};
+use crate::world::{Evicted, Pod, World};
 
 /// Times are in seconds, and GPUs in cards.
 #[derive(Debug)]
@@ -26,7 +28,7 @@ pub struct Report {
     /// When the most GPU was allocated; the last such moment.
     pub peak_at: f64,
     /// By model, at the peak.
-    pub gpus: BTreeMap<String, GpuUse>,
+    pub gpus: BTreeMap<String, GpuUsage>,
     pub mean_allocated: f64,
     pub allocated_at_end: f64,
     pub waits_by_queue: Vec<(String, Waits)>,
@@ -57,11 +59,23 @@ pub struct ReasonCount {
     pub example: String,
 }
 
-fn seconds(millis: u64) -> f64 {
-    millis as f64 / 1000.0
+/// How much GPU was allocated over a stretch of a run, in millionths of a GPU.
+pub(crate) struct AllocationSummary {
+    pub peak_at: Timestamp,
+    pub mean_micros: f64,
+    pub last_micros: i128,
 }
 
-/// Sizes in order, with their names.
+/// Divides whole milliseconds: `Duration::as_secs_f64` can differ in the last digit.
+pub(crate) fn seconds(span: Duration) -> f64 {
+    millis(span) as f64 / 1000.0
+}
+
+pub(crate) fn gpus(micros: i128) -> f64 {
+    micros as f64 / MICROS_PER_GPU as f64
+}
+
+/// A sort key for a shape's size class, and the name of the class.
 pub(crate) fn size_of(shape: &Shape) -> (i128, String) {
     match (shape.gpu_milli() + 999) / 1000 {
         _ if shape.cards.is_empty() => (-1, "no GPU".to_owned()),
@@ -71,19 +85,20 @@ pub(crate) fn size_of(shape: &Shape) -> (i128, String) {
 }
 
 impl World<'_> {
-    /// Since the start.
-    pub fn elapsed(&self) -> Millis {
-        self.now - self.scenario.start.now
+    /// The virtual time since the start.
+    pub fn elapsed(&self) -> Duration {
+        self.now.since(self.scenario.start.now)
     }
 
-    /// For a run that is over, so that waits that never end are counted as far as in another.
-    pub fn wait_out(&mut self, length: Millis) {
+    /// Moves a finished run's clock on to `length`, so that waits that never end count for as long
+    /// as in a longer run.
+    pub fn extend_to(&mut self, length: Duration) {
         self.now = self.now.max(self.scenario.start.now + length);
     }
 
     pub fn report(&self) -> Report {
         let start = self.scenario.start.now;
-        let (peak_at, mean_micros, micros_at_end) = self.allocation_since(start);
+        let AllocationSummary { peak_at, mean_micros, last_micros } = self.allocation_since(start);
         let finished = self.pods.iter().filter(|pod| pod.outcome.is_some()).count();
         let waiting = self.pods.iter().filter(|pod| pod.is_waiting()).count();
         Report {
@@ -94,10 +109,10 @@ impl World<'_> {
             finished,
             evictions: self.evicted.len(),
             gpu_hours_lost: self.losses().fold(0.0, |sum, (_, gpu_hours)| sum + gpu_hours),
-            peak_at: seconds(peak_at - start),
+            peak_at: seconds(peak_at.since(start)),
             gpus: self.gpus_at(peak_at),
             mean_allocated: mean_micros / 1e6,
-            allocated_at_end: micros_at_end as f64 / 1e6,
+            allocated_at_end: last_micros as f64 / 1e6,
             waits_by_queue: self.waits_by(|pod| Some(pod.queue.to_string())),
             waits_by_size: self
                 .waits_by(|pod| Some(size_of(&pod.lane.shape)))
@@ -110,63 +125,78 @@ impl World<'_> {
 
     /// The GPU-hours that each eviction threw away. A pod that finished in its grace period lost none.
     fn losses(&self) -> impl Iterator<Item = (&Pod, f64)> {
-        self.evicted.iter().filter_map(|Evicted { at, claim, .. }| {
-            let pod = &self.pods[claim.pod.number()];
-            let has_finished =
-                pod.last_claim.as_ref().is_some_and(|last| last.started == claim.started);
-            let unsaved = claim.terms.preemption.unsaved(at - claim.started);
-            (!has_finished)
-                .then(|| (pod, claim.placement.gpu_micros as f64 * unsaved as f64 / 3.6e12))
+        self.evicted.iter().filter_map(|Evicted { at, allocation, .. }| {
+            let pod = &self.pods[allocation.pod.number()];
+            let has_finished = pod
+                .last_allocation
+                .as_ref()
+                .is_some_and(|last| last.started_at == allocation.started_at);
+            let unsaved = allocation.meta.preemption.unsaved(at.since(allocation.started_at));
+            (!has_finished).then(|| {
+                (pod, allocation.placement.gpu_micros as f64 * millis(unsaved) as f64 / 3.6e12)
+            })
         })
     }
 
-    /// Every claim, with its end if it has come.
-    pub(crate) fn runs(&self) -> impl Iterator<Item = (&Allocation, Option<Millis>)> {
-        let present = self.pods.iter().filter_map(|pod| Some((pod.claim.as_deref()?, None)));
-        self.past.iter().map(|(claim, end)| (&**claim, Some(*end))).chain(present)
+    /// Every allocation, past and present, with its end if it has ended.
+    pub(crate) fn runs(&self) -> impl Iterator<Item = (&Allocation, Option<Timestamp>)> {
+        let present = self.pods.iter().filter_map(|pod| Some((pod.allocation.as_deref()?, None)));
+        self.past_allocations
+            .iter()
+            .map(|(allocation, end)| (&**allocation, Some(*end)))
+            .chain(present)
     }
 
-    /// The time of the peak, the mean, and the last value.
-    pub(crate) fn allocation_since(&self, from: Millis) -> (Millis, f64, i128) {
-        let mut steps: BTreeMap<Millis, i128> = BTreeMap::new();
-        for (claim, end) in self.runs() {
-            let micros = claim.placement.gpu_micros;
-            *steps.entry(claim.started.max(from)).or_default() += micros;
-            end.into_iter().for_each(|end| *steps.entry(end.max(from)).or_default() -= micros);
+    pub(crate) fn allocation_since(&self, from: Timestamp) -> AllocationSummary {
+        let mut steps: BTreeMap<Timestamp, i128> = BTreeMap::new();
+        for (allocation, end) in self.runs() {
+            let micros = allocation.placement.gpu_micros;
+            *steps.entry(allocation.started_at.max(from)).or_default() += micros;
+            if let Some(end) = end {
+                *steps.entry(end.max(from)).or_default() -= micros;
+            }
         }
-        let (mut allocated, mut area, mut peak) = (0, 0.0, (0, from));
+        let mut allocated = 0;
+        let mut area = 0.0;
+        let mut peak = (0, from);
         for (at, step) in steps {
             allocated += step;
-            area += step as f64 * (self.now - at) as f64;
+            area += step as f64 * millis(self.now.since(at)) as f64;
             peak = peak.max((allocated, at));
         }
-        (
-            peak.1,
-            if self.now == from { allocated as f64 } else { area / (self.now - from) as f64 },
-            allocated,
-        )
+        let mean_micros = if self.now == from {
+            allocated as f64
+        } else {
+            area / millis(self.now.since(from)) as f64
+        };
+        AllocationSummary { peak_at: peak.1, mean_micros, last_micros: allocated }
     }
 
-    pub(crate) fn nodes_at(&self, time: Millis) -> Vec<berth_model::changes::NodeState> {
+    pub(crate) fn allocations_at(&self, time: Timestamp) -> impl Iterator<Item = &Allocation> {
+        self.runs()
+            .filter(move |(allocation, end)| {
+                allocation.started_at <= time && end.is_none_or(|end| time < end)
+            })
+            .map(|(allocation, _)| allocation)
+    }
+
+    pub(crate) fn nodes_at(&self, time: Timestamp) -> Vec<NodeState> {
         let mut nodes = self.scenario.empty_nodes();
-        for (claim, _) in self
-            .runs()
-            .filter(|(claim, end)| claim.started <= time && end.is_none_or(|end| end > time))
-        {
-            if let Ok(at) = nodes.binary_search_by_key(&claim.placement.node, |node| node.id) {
-                nodes[at].book.add(&claim.placement);
+        for allocation in self.allocations_at(time) {
+            if let Ok(at) = nodes.binary_search_by_key(&allocation.placement.node, |node| node.id) {
+                nodes[at].usage.add(&allocation.placement);
             }
         }
         nodes
     }
 
-    fn gpus_at(&self, time: Millis) -> BTreeMap<String, GpuUse> {
-        gpu_use_by_model(&self.nodes_at(time), self.pods.iter().map(|pod| (&*pod.lane.shape, 1)))
+    fn gpus_at(&self, time: Timestamp) -> BTreeMap<String, GpuUsage> {
+        gpu_usage_by_model(&self.nodes_at(time), self.pods.iter().map(|pod| (&*pod.lane.shape, 1)))
     }
 
-    /// Of the pods that have stood in line or been evicted, and that have a key.
+    /// Groups by `key` the pods that have been queued or evicted. A pod with no key is left out.
     pub(crate) fn waits_by<K: Ord>(&self, key: impl Fn(&Pod) -> Option<K>) -> Vec<(K, Waits)> {
-        let mut groups: BTreeMap<K, (Vec<Millis>, Waits)> = BTreeMap::new();
+        let mut groups: BTreeMap<K, (Vec<Duration>, Waits)> = BTreeMap::new();
         for pod in self
             .pods
             .iter()
@@ -174,8 +204,8 @@ impl World<'_> {
         {
             let Some(key) = key(pod) else { continue };
             let (waits, counts) = groups.entry(key).or_default();
-            let so_far = if pod.is_waiting() { self.now - pod.since.max(pod.submitted) } else { 0 };
-            waits.push(pod.waited.unwrap_or(0) + so_far);
+            let so_far = if pod.is_waiting() { pod.wait_until(self.now) } else { Duration::ZERO };
+            waits.push(pod.waited.unwrap_or_default() + so_far);
             counts.still_waiting += usize::from(pod.is_waiting());
             counts.evictions += pod.preemptions as usize;
         }
@@ -184,18 +214,20 @@ impl World<'_> {
                 counts.lost_gpu_hours += gpu_hours;
             }
         }
-        let summarise = |(key, (mut waits, counts)): (K, (Vec<Millis>, Waits))| {
+        let summarise = |(key, (mut waits, counts)): (K, (Vec<Duration>, Waits))| {
             waits.sort_unstable();
             let percentile =
                 |percent: usize| seconds(waits[(waits.len() * percent).div_ceil(100) - 1]);
             let mean = waits.iter().map(|wait| seconds(*wait)).sum::<f64>() / waits.len() as f64;
-            let (median, p99, longest) = (percentile(50), percentile(99), percentile(100));
+            let median = percentile(50);
+            let p99 = percentile(99);
+            let longest = percentile(100);
             (key, Waits { pods: waits.len(), mean, median, p99, longest, ..counts })
         };
         groups.into_iter().map(summarise).collect()
     }
 
-    /// A pod that still waits counts with its present reason, and any other with its first.
+    /// A waiting pod counts under its present reason, and any other pod under its first reason.
     fn reason_counts(&self) -> Vec<ReasonCount> {
         let mut counts: BTreeMap<Cause, ReasonCount> = BTreeMap::new();
         for pod in &self.pods {

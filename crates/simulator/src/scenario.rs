@@ -1,21 +1,23 @@
-//! A simulation's input, checked and with the rules run, as an `apply` would have it.
+//! A simulation's input, checked and with the rules applied, as an `apply` would leave it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use berth_lifecycle::pod::PodTemplate;
 use berth_model::changes::NodeState;
 use berth_model::error::{FieldError, Refusal, Warning};
 use berth_model::job::JobProgress;
 use berth_model::node::NodeId;
-use berth_model::object::{Object, ObjectKey, Spec};
-use berth_model::pod::{Lane, PodDraft};
+use berth_model::object::{Kind, Object, ObjectKey, Spec};
+use berth_model::pod::{Lane, LaneId, PodDraft};
 use berth_model::queue::{Binding, BindingKey};
-use berth_model::snapshot::{Snapshot, SnapshotNode};
+use berth_model::snapshot::{Snapshot, SnapshotNode, SnapshotPod};
 use berth_model::usage::NodeUsage;
 use berth_model::{HashMap, HashSet, limits};
 use berth_rules::RuleSet;
 
-/// Over its whole length, the pods of Jobs included. Each is kept, to be listed at the end.
+/// The most pods in one simulation, those of Jobs included. Every pod is kept, to be listed at the
+/// end.
 const PODS_MAX: u64 = 2_000_000;
 
 /// A Pod or a Job.
@@ -31,17 +33,22 @@ impl Arrival {
     pub fn pod(&self) -> &PodDraft {
         self.object.pod().expect("only pods and jobs arrive").0
     }
+
+    pub fn template(&self) -> PodTemplate {
+        PodTemplate::without_source(self.lane.clone(), self.pod(), self.priority)
+    }
 }
 
 pub struct Scenario {
     pub warnings: Vec<Warning>,
-    /// With the input's queues and nodes in place of its own. Its rules, bindings and Jobs are taken out.
+    /// The starting cluster, with the input's queues and nodes applied. Its rules, bindings and
+    /// Jobs have been moved out.
     pub(crate) start: Snapshot,
     pub(crate) bindings: BTreeMap<BindingKey, Binding>,
-    /// The Jobs of the start, and then the input in order.
+    /// The starting cluster's Jobs, and then the input's Pods and Jobs in order.
     pub(crate) arrivals: Vec<Arrival>,
     node_numbers: HashMap<String, usize>,
-    lanes: HashMap<berth_model::pod::LaneId, Arc<Lane>>,
+    lanes: HashMap<LaneId, Arc<Lane>>,
 }
 
 impl Scenario {
@@ -49,7 +56,8 @@ impl Scenario {
         Self::on(Snapshot::default(), objects)
     }
 
-    /// `objects` as if applied to a cluster. Pods and Jobs that it has already are left as they are.
+    /// Applies `objects` to a cluster. Pods and Jobs that the cluster has already are left
+    /// unchanged.
     pub fn on(mut start: Snapshot, mut objects: Vec<Object>) -> Result<Self, Refusal> {
         start.catalog.extend(&objects)?;
         let new_rules = objects.iter().filter_map(|object| match &object.spec {
@@ -59,8 +67,8 @@ impl Scenario {
         let rules: BTreeMap<_, _> =
             start.rules.drain(..).chain(new_rules).map(|rule| (rule.reference(), rule)).collect();
         let rules = RuleSet::new(rules.into_values());
-        let pod_key = |pod: &berth_model::snapshot::SnapshotPod| ObjectKey {
-            kind: berth_model::object::Kind::Pod,
+        let pod_key = |pod: &SnapshotPod| ObjectKey {
+            kind: Kind::Pod,
             namespace: start.lanes[pod.lane].namespace.clone(),
             name: pod.name.clone(),
         };
@@ -75,7 +83,11 @@ impl Scenario {
         let jobs = std::mem::take(&mut start.jobs);
         let mut scenario = Self {
             warnings: Vec::new(),
-            bindings: start.bindings.drain(..).map(|own| (own.key.clone(), own)).collect(),
+            bindings: start
+                .bindings
+                .drain(..)
+                .map(|binding| (binding.key.clone(), binding))
+                .collect(),
             arrivals: Vec::new(),
             node_numbers: start
                 .nodes
@@ -99,7 +111,9 @@ impl Scenario {
             };
             if pods > PODS_MAX {
                 let cause = format!("takes the simulation past its limit of {PODS_MAX} pods");
-                return Err(FieldError::new("spec.completions", cause).of(object.index, &object.key));
+                return Err(
+                    FieldError::new("spec.completions", cause).of(object.index, &object.key)
+                );
             }
             scenario.add(object, &rules)?;
         }
@@ -107,17 +121,18 @@ impl Scenario {
     }
 
     fn add(&mut self, mut object: Object, rules: &RuleSet) -> Result<(), Refusal> {
-        self.start.catalog.settle(&mut object);
-        let refuse = |fault: FieldError| fault.of(object.index, &object.key);
+        self.start.catalog.apply_preemption_policy(&mut object);
+        let refuse = |error: FieldError| error.of(object.index, &object.key);
         match &object.spec {
             Spec::Node(node) => {
-                let (name, nodes) = (node.spec.name.clone(), &mut self.start.nodes);
+                let name = node.spec.name.clone();
+                let nodes = &mut self.start.nodes;
                 let at = *self.node_numbers.entry(name.clone()).or_insert_with(|| {
-                    nodes.push(SnapshotNode { name, spec: None, book: NodeUsage::default() });
+                    nodes.push(SnapshotNode { name, spec: None, usage: NodeUsage::default() });
                     nodes.len() - 1
                 });
                 nodes[at].spec = Some(Arc::new(node.spec.clone()));
-                nodes[at].book.restate(&node.inventory());
+                nodes[at].usage.set_inventory(&node.inventory());
             }
             Spec::Binding(spec) => {
                 let key = BindingKey::new(&object.key.namespace, &object.key.name);
@@ -127,7 +142,8 @@ impl Scenario {
                     spec.clone(),
                     None,
                 ));
-                (binding.spec, binding.priority) = (spec.clone(), priority);
+                binding.spec = spec.clone();
+                binding.priority = priority;
             }
             Spec::Job(job) => {
                 if let Some(binding) = &job.binding {
@@ -142,18 +158,18 @@ impl Scenario {
 
         let Some((pod, _)) = object.pod() else { return Ok(()) };
         let priority =
-            self.start.catalog.pod_priority(pod).map_err(|fault| object.pod_error(fault))?;
-        let doubt = self
+            self.start.catalog.pod_priority(pod).map_err(|error| object.pod_error(error))?;
+        let warning = self
             .start
             .catalog
             .warning_for(&object.key.namespace, pod)
             .filter(|_| self.warnings.len() < limits::WARNINGS);
-        self.warnings.extend(doubt.map(|doubt| object.pod_error(doubt)));
+        self.warnings.extend(warning.map(|warning| object.pod_error(warning)));
         if let Some((assigned, pod)) = berth_rules::assign(rules, &object)?.zip(object.pod_mut()) {
             assigned.apply_to(pod);
         }
-        // The rules have made the shape anew.
-        self.start.catalog.settle(&mut object);
+        // A rule may have rebuilt the shape, without the priority class's policy.
+        self.start.catalog.apply_preemption_policy(&mut object);
         self.arrive(object, priority, None);
         Ok(())
     }
@@ -164,13 +180,13 @@ impl Scenario {
         self.arrivals.push(Arrival { object, priority, lane, progress });
     }
 
-    /// Those that pods can be placed on, with nothing on them.
+    /// The nodes that pods can be placed on, with nothing allocated.
     pub(crate) fn empty_nodes(&self) -> Vec<NodeState> {
         let state = |(at, node): (usize, &SnapshotNode)| {
             Some(NodeState {
                 id: NodeId(at as i64),
                 spec: node.spec.clone()?,
-                book: node.book.without_pods(),
+                usage: node.usage.without_pods(),
             })
         };
         self.start.nodes.iter().enumerate().filter_map(state).collect()
@@ -179,7 +195,7 @@ impl Scenario {
     /// How many pods there will be if every Job runs to its end.
     pub fn pods(&self) -> u64 {
         let pods = |arrival: &Arrival| match &arrival.object.spec {
-            Spec::Job(job) if job.width() == 0 => 0,
+            Spec::Job(job) if job.max_active() == 0 => 0,
             Spec::Job(job) => job.completions.into(),
             _ => 1,
         };

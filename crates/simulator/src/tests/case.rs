@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use berth_manifest::Intake;
+use berth_model::time::Timestamp;
 use proptest::collection::vec;
 use proptest::option::weighted;
 use proptest::prelude::*;
@@ -19,7 +20,7 @@ const INSTANTS_MAX: usize = 2000;
 pub struct Queue {
     pub parent: Option<Index>,
     pub guarantee: u32,
-    /// Above its guarantee.
+    /// How far the queue's limit is above its guarantee.
     pub limit: Option<u32>,
     pub lends: Option<u32>,
     pub weight: u32,
@@ -39,7 +40,7 @@ pub struct Group {
     pub grace: u32,
     pub non_preemptible: bool,
     pub checkpoint_every: Option<u32>,
-    /// The one node that its selector accepts.
+    /// The one node that the group's selector accepts.
     pub node: Option<Index>,
 }
 
@@ -55,13 +56,14 @@ pub struct Case {
     pub nodes: Vec<(u32, u32)>,
     pub queues: Vec<Queue>,
     pub groups: Vec<Group>,
-    /// Of all its times. In the longer ones, work grows too old to be evicted at once.
+    /// The unit of every time in the case. With longer units, work grows too old to be evicted at
+    /// once.
     pub unit: &'static str,
-    /// If not, they run for ever.
+    /// If false, the pods run for ever.
     pub pods_end: bool,
 }
 
-/// Its manifests, so that `berth simulate` can replay a case that fails.
+/// Prints the manifests, so that `berth simulate` can replay a case that fails.
 impl fmt::Debug for Case {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         for manifest in self.manifests() {
@@ -142,7 +144,7 @@ impl Case {
         std::iter::successors(Some(queue), |at| self.parent(*at)).any(|at| at == top)
     }
 
-    /// Its own part, and its children's.
+    /// The sum of the guarantees of a queue and its descendants.
     pub fn guarantee(&self, top: usize) -> u32 {
         (0..self.queues.len())
             .filter(|at| self.is_under(*at, top))
@@ -196,10 +198,9 @@ impl Case {
         }
         for (at, group) in self.groups.iter().enumerate() {
             let spec = json!({"queue": format!("q{}", self.queue_of(group)), "minMember": group.minimum()});
-            objects.extend(
-                (group.members.len() > 1)
-                    .then(|| object("QueueBinding", format!("g{at}"), json!({"spec": spec}))),
-            );
+            if group.members.len() > 1 {
+                objects.push(object("QueueBinding", format!("g{at}"), json!({"spec": spec})));
+            }
             for (nth, (milli, cores)) in group.members.iter().enumerate() {
                 let mut limits = json!({"cpu": cores, "nvidia.com/gpu": milli.div_ceil(1000)});
                 if milli % 1000 > 0 {
@@ -243,16 +244,20 @@ impl Case {
         Scenario::new(objects.collect()).unwrap()
     }
 
-    /// Each pod's group, and its thousandths and cores, by its name.
+    /// A pod's group, and its thousandths of a GPU and cores, by the pod's name.
     pub fn member(&self, name: &str) -> (usize, (u32, u32)) {
-        let (group, nth) = (group_named_in(name), name.split_once('-').unwrap().1);
+        let group = group_named_in(name);
+        let nth = name.split_once('-').unwrap().1;
         (group, self.groups[group].members[nth.parse::<usize>().unwrap()])
     }
 
-    /// In thousandths, by the pods that have a place.
+    /// The thousandths of a GPU that placed pods use in a queue and its descendants.
     pub fn used_under(&self, world: &World, top: usize) -> u32 {
-        let placed =
-            world.pods.iter().filter(|pod| pod.claim.is_some()).map(|pod| self.member(&pod.name));
+        let placed = world
+            .pods
+            .iter()
+            .filter(|pod| pod.allocation.is_some())
+            .map(|pod| self.member(&pod.name));
         placed
             .filter(|(group, _)| self.is_under(self.queue_of(&self.groups[*group]), top))
             .map(|(_, (milli, _))| milli)
@@ -260,8 +265,9 @@ impl Case {
     }
 
     /// Checks, at every instant, each limit and that no gang runs short of its minimum.
-    pub fn run<'a>(&self, scenario: &'a Scenario, until: Option<u64>) -> World<'a> {
-        let mut world = World::new(scenario, Options { hold_percent: 30.0, ..Options::default() });
+    pub fn run<'a>(&self, scenario: &'a Scenario, until: Option<Timestamp>) -> World<'a> {
+        let mut world =
+            World::new(scenario, Options { reservation_percent: 30.0, ..Options::default() });
         for _ in 0..INSTANTS_MAX {
             if !world.advance(until) {
                 return world;
@@ -275,8 +281,11 @@ impl Case {
             let mut counts: BTreeMap<usize, (usize, usize)> = BTreeMap::new();
             for pod in &world.pods {
                 let (staying, succeeded) = counts.entry(self.member(&pod.name).0).or_default();
-                *staying +=
-                    usize::from(pod.claim.as_ref().is_some_and(|claim| claim.leaves.is_none()));
+                *staying += usize::from(
+                    pod.allocation
+                        .as_ref()
+                        .is_some_and(|allocation| allocation.grace_ends_at.is_none()),
+                );
                 *succeeded += usize::from(pod.outcome.is_some());
                 assert!(!(pod.lane.shape.preemption.non_preemptible && pod.preemptions > 0));
             }
@@ -287,12 +296,12 @@ impl Case {
                 );
             }
         }
-        let last = world.evicted.iter().rev().take(8).map(|own| {
+        let last = world.evicted.iter().rev().take(8).map(|evicted| {
             (
-                own.at,
-                &world.pods[own.claim.pod.number()].name,
-                own.taker.map(|at| &world.pods[at].name),
-                &own.eviction.message,
+                evicted.at,
+                &world.pods[evicted.allocation.pod.number()].name,
+                evicted.preemptor.map(|at| &world.pods[at].name),
+                &evicted.eviction.message,
             )
         });
         panic!("the run does not end; the last evictions: {:#?}", last.collect::<Vec<_>>());

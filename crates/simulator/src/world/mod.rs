@@ -1,88 +1,127 @@
-//! Keeps the clock, and stands in for the ledger and the bus between the two cores.
+//! A simulated cluster: a ledger in memory, the two scheduler cores, and a virtual clock.
+//!
+//! Every change to a pod is a lifecycle command. The world plays the parts around the ledger: the
+//! submitter, the executor that runs pods, the timers, and the bus between the cores.
 
 mod budgets;
-mod deadlines;
-mod ledger;
+mod commands;
+mod jobs;
+mod load;
+mod notifications;
 mod pods;
+mod ranking;
+mod scheduling;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
+use std::collections::{BTreeSet, BinaryHeap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
-use berth_allocator::{self as allocator, Options};
+use berth_lifecycle::MemoryLedger;
+use berth_model::HashMap;
 use berth_model::allocation::{Allocation, Eviction};
-use berth_model::batch::GroupResult;
-use berth_model::changes::Changes;
-use berth_model::job::JobProgress;
+use berth_model::changes::{Changes, QueueState};
 use berth_model::node::{Capacity, NodeId};
-use berth_model::pod::{LaneId, PodUid};
+use berth_model::pod::LaneId;
 use berth_model::reason::Reason;
 use berth_model::reservation::Reservation;
 use berth_model::time::Timestamp;
-use berth_model::usage::{ClusterUsage, QueueUsage};
-use berth_model::{HashMap, HashSet};
-use berth_queue_binding as queues;
+use berth_scheduler::allocator::{self, Options};
+use berth_scheduler::queueing;
 
 use self::budgets::Budgets;
-use self::ledger::Unheard;
-pub(crate) use self::pods::{Pod, Submission};
-use crate::Scenario;
+use self::notifications::PendingChanges;
+pub(crate) use self::pods::Pod;
+use crate::scenario::Scenario;
 
 const BATCH_SIZE: usize = 1024;
-/// In one instant. Only a bug gets there, and had better fail than hang.
-const ROUNDS_PER_POD_MAX: usize = 1000;
 
-/// At one instant, completions come first.
+/// One of the scenario's arrivals, with its times.
+#[derive(Clone, Copy)]
+pub(crate) struct Submission {
+    /// The position in the scenario's arrivals.
+    pub source: usize,
+    pub at: Timestamp,
+    /// The declared duration, which the scheduler sees.
+    pub duration: Option<Duration>,
+    /// The real run time. `None` runs for ever.
+    pub runs_for: Option<Duration>,
+    /// Submit a single pod like the arrival's, even if the arrival is a Job.
+    pub is_drawn: bool,
+}
+
+impl Submission {
+    fn as_written(scenario: &Scenario, source: usize) -> Self {
+        let pod = scenario.arrivals[source].pod();
+        Self {
+            source,
+            at: scenario.start.now + pod.submit_after,
+            duration: pod.duration,
+            runs_for: pod.runs_for.or(pod.duration),
+            is_drawn: false,
+        }
+    }
+}
+
+/// An exit that the simulated executor will report. The order of the fields is the order of exits.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Departure {
-    Succeeds,
-    Requeues,
+struct ScheduledExit {
+    at: Timestamp,
+    cause: ExitCause,
+    pod: usize,
+    attempt: i32,
+}
+
+/// A pod whose work and grace period end at the same instant has completed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum ExitCause {
+    Completed,
+    GraceExpired,
 }
 
 pub(crate) struct Evicted {
-    pub at: Millis,
-    pub claim: Arc<Allocation>,
+    pub at: Timestamp,
+    pub allocation: Arc<Allocation>,
     pub eviction: Eviction,
-    /// The first pod of the group that it made room for.
-    pub taker: Option<usize>,
+    /// The first pod of the group that the eviction was for.
+    pub preemptor: Option<usize>,
 }
 
 pub struct World<'a> {
     pub(crate) scenario: &'a Scenario,
-    pub(crate) now: Millis,
-    /// When a pod last arrived, started or ended.
-    pub(crate) last_activity: Millis,
-    pub(crate) pods: Vec<Pod>,
-    /// The claims that have ended, and when.
-    pub(crate) past: Vec<(Arc<Allocation>, Millis)>,
-    pub(crate) evicted: Vec<Evicted>,
-    pub(crate) holds: BTreeMap<PodUid, Arc<Reservation>>,
-    pub(crate) reasons: HashMap<LaneId, Arc<Reason>>,
-    pub(crate) books: ClusterUsage,
-    pub(crate) budgets: Budgets,
-    pub(crate) allocator: allocator::Core,
-    queues: queues::Core,
-    /// The scenario's nodes, and then any that only facts name.
-    node_ids: HashMap<&'a str, NodeId>,
-    pub(crate) node_names: Vec<&'a str>,
-    pod_names: HashSet<(&'a str, String)>,
-    jobs: HashMap<usize, JobProgress>,
+    pub(crate) now: Timestamp,
+    has_begun: bool,
+    ledger: MemoryLedger,
+    budgets: Budgets,
+    /// By node id: the scenario's nodes, and then any that only prebound pods name.
+    node_names: Vec<&'a str>,
+
     /// In order of time.
     submissions: VecDeque<Submission>,
-    /// Each with its pod, and how often that had been requeued when it was placed.
-    departures: BinaryHeap<Reverse<(Millis, Departure, usize, u32)>>,
-    /// Of Jobs, each with its place among the scenario's arrivals.
-    deadlines: BTreeSet<(Millis, usize)>,
-    unheard: Unheard,
-    has_begun: bool,
-    /// Saying why a pod waits costs a look at every class of node.
+    exits: BinaryHeap<Reverse<ScheduledExit>>,
+    /// Each Job's deadline, and the Job's position in the scenario's arrivals.
+    job_deadlines: BTreeSet<(Timestamp, usize)>,
+
+    pub(crate) allocator: allocator::Core,
+    queueing: queueing::Core,
+    pending_changes: PendingChanges,
+    /// Whether refusals say why, which costs a look at every class of node.
     pub(crate) wants_reasons: bool,
+    pub(crate) reasons: HashMap<LaneId, Arc<Reason>>,
+
+    /// By pod number, which is the order of arrival.
+    pub(crate) pods: Vec<Pod>,
+    /// The allocations that have ended, and when.
+    pub(crate) past_allocations: Vec<(Arc<Allocation>, Timestamp)>,
+    pub(crate) evicted: Vec<Evicted>,
+    /// When a pod last arrived, started or ended.
+    last_activity: Timestamp,
 }
 
 impl<'a> World<'a> {
     pub fn new(scenario: &'a Scenario, options: Options) -> Self {
         let arrivals =
-            scenario.arrivals.iter().enumerate().filter(|(_, own)| own.progress.is_none());
+            scenario.arrivals.iter().enumerate().filter(|(_, arrival)| arrival.progress.is_none());
         let submissions = arrivals.map(|(source, _)| Submission::as_written(scenario, source));
         Self::with(scenario, options, submissions.collect())
     }
@@ -94,67 +133,45 @@ impl<'a> World<'a> {
     ) -> Self {
         let start = &scenario.start;
         submissions.sort_by_key(|submission| submission.at);
-        let queue_book = |(name, spec): (&String, &berth_model::queue::QueueSpec)| {
-            (
-                name.clone(),
-                QueueUsage {
-                    parent: spec.parent.clone(),
-                    limit: spec.limit.clone(),
-                    ..QueueUsage::default()
-                },
-            )
-        };
-        let ids = || (0..).map(NodeId);
-        let parents = start.catalog.queues.values().filter_map(|spec| spec.parent.clone());
         let mut world = Self {
             scenario,
             now: start.now,
-            last_activity: start.now,
-            pods: Vec::new(),
-            past: Vec::new(),
-            evicted: Vec::new(),
-            holds: start.holds.iter().map(|hold| (hold.id(), hold.clone())).collect(),
-            reasons: HashMap::default(),
-            books: ClusterUsage {
-                nodes: ids().zip(start.nodes.iter().map(|node| node.book.without_pods())).collect(),
-                queues: start.catalog.queues.iter().map(queue_book).collect(),
-                below: parents.map(|parent| (parent, Default::default())).collect(),
-            },
-            budgets: Budgets::new(start),
-            allocator: allocator::Core::new(options),
-            queues: queues::Core::new(BATCH_SIZE),
-            node_ids: start.nodes.iter().map(|node| node.name.as_str()).zip(ids()).collect(),
-            node_names: start.nodes.iter().map(|node| node.name.as_str()).collect(),
-            pod_names: HashSet::default(),
-            jobs: HashMap::default(),
-            submissions: submissions.into(),
-            departures: BinaryHeap::new(),
-            deadlines: BTreeSet::new(),
-            unheard: Unheard::default(),
             has_begun: false,
+            ledger: MemoryLedger::default(),
+            budgets: Budgets::new(start),
+            node_names: start.nodes.iter().map(|node| node.name.as_str()).collect(),
+            pods: Vec::with_capacity(start.pods.len() + submissions.len()),
+            submissions: submissions.into(),
+            exits: BinaryHeap::new(),
+            job_deadlines: BTreeSet::new(),
+            allocator: allocator::Core::new(options),
+            queueing: queueing::Core::new(BATCH_SIZE),
+            pending_changes: PendingChanges::default(),
             wants_reasons: true,
+            reasons: HashMap::default(),
+            past_allocations: Vec::new(),
+            evicted: Vec::new(),
+            last_activity: start.now,
         };
-        world.resume_pods();
-        world.unheard.nodes = ids().take(start.nodes.len()).collect();
-        world.unheard.queues =
-            start.catalog.queues.keys().map(|name| name.as_str().into()).collect();
-        world.unheard.holds = world.holds.keys().copied().collect();
+        world.load_snapshot();
         let listed = start.nodes.iter().filter(|node| node.spec.is_some());
-        world.spread_news(Changes {
-            capacity: Some(Capacity::of(listed.map(|node| &node.book))),
+        world.notify_cores(Changes {
+            capacity: Some(Capacity::of(listed.map(|node| &node.usage))),
             bindings: scenario.bindings.values().cloned().collect(),
             ..Changes::default()
         });
         for pod in world.pods.iter().filter(|pod| !pod.is_waiting()) {
-            world.allocator.remember(&pod.lane.shape, 1);
+            world.allocator.record_past_demand(&pod.lane.shape, 1);
         }
-        world.allocator.foresee(scenario.arrivals.iter().map(|arrival| &*arrival.pod().shape));
+        world
+            .allocator
+            .set_expected_workload(scenario.arrivals.iter().map(|arrival| &*arrival.pod().shape));
         world
     }
 
-    /// Runs until nothing more can happen, or for `length`. `progress` hears how many pods have
-    /// been submitted.
-    pub fn run(mut self, length: Option<Millis>, progress: impl Fn(u64)) -> Self {
+    /// Runs until nothing more can happen, or for `length`. After each instant, `progress` is called
+    /// with the number of pods submitted so far.
+    pub fn run(mut self, length: Option<Duration>, progress: impl Fn(u64)) -> Self {
         let until = length.map(|length| self.scenario.start.now + length);
         while self.advance(until) {
             progress(self.pods.len() as u64);
@@ -165,27 +182,20 @@ impl<'a> World<'a> {
         self
     }
 
-    pub(crate) fn refresh_reasons(&mut self) {
-        self.spread_news(Changes::default());
-        self.tell_queues(queues::Event::Refresh(usize::MAX));
-        self.schedule();
-    }
-
-    /// Goes to the next instant at which something happens, and does it. False if there is none.
-    pub(crate) fn advance(&mut self, until: Option<Millis>) -> bool {
-        let Some(now) =
-            self.next_instant(until.is_some()).filter(|at| until.is_none_or(|until| *at <= until))
-        else {
+    /// Processes the next instant at which something happens. False if there is none by `until`.
+    pub(crate) fn advance(&mut self, until: Option<Timestamp>) -> bool {
+        let next = self.next_instant(until.is_some());
+        let Some(now) = next.filter(|at| until.is_none_or(|until| *at <= until)) else {
             return false;
         };
-        (self.now, self.has_begun) = (now, true);
-        self.unheard.queues.extend(self.budgets.advance(now, &self.books));
+        self.now = now;
+        self.has_begun = true;
+        let changed_budgets = self.budgets.advance(now, &self.ledger.state.usage);
+        self.pending_changes.touched.queues.extend(changed_budgets);
         let first_new = self.pods.len();
-        self.depart_due();
+        self.exit_due_runs();
         self.fail_overdue_jobs();
-        while let Some(submission) = self.submissions.pop_front_if(|next| next.at <= now) {
-            self.submit(submission);
-        }
+        self.submit_due_work();
         self.schedule();
         for pod in self.pods[first_new..].iter_mut().filter(|pod| pod.is_waiting()) {
             pod.first_reason = self.reasons.get(&pod.lane.id).cloned();
@@ -193,73 +203,48 @@ impl<'a> World<'a> {
         true
     }
 
-    fn next_instant(&mut self, has_end: bool) -> Option<Millis> {
+    fn next_instant(&mut self, has_end: bool) -> Option<Timestamp> {
         if !self.has_begun {
             return Some(self.now);
         }
-        while self
-            .departures
-            .peek()
-            .is_some_and(|Reverse((.., pod, attempt))| !self.pods[*pod].runs(*attempt))
-        {
-            self.departures.pop();
-        }
-        let departure = self.departures.peek().map(|Reverse((at, ..))| *at);
         let submission = self.submissions.front().map(|next| next.at);
-        let next = departure.into_iter().chain(submission).chain(self.next_deadline()).min();
-        let of_budgets = self.budgets.next_change(&self.books, has_end, next.is_some());
-        next.into_iter()
-            .chain(self.queues.next_timer())
-            .chain(of_budgets)
-            .min()
-            .map(|at| at.max(self.now))
+        let work =
+            [self.next_exit(), submission, self.next_job_deadline()].into_iter().flatten().min();
+        let budget = self.budgets.next_change(&self.ledger.state.usage, has_end, work.is_some());
+        let next = [work, self.queueing.next_timer(), budget].into_iter().flatten().min()?;
+        Some(next.max(self.now))
     }
 
-    fn schedule(&mut self) {
-        self.spread_news(Changes::default());
-        let mut rounds = 0_usize;
-        while let Some(batch) = self.tell_queues(queues::Event::Ready) {
-            rounds += 1;
-            assert!(
-                rounds <= ROUNDS_PER_POD_MAX * (self.pods.len() + 1),
-                "scheduling does not settle: {batch:?}"
-            );
-            let verdicts = self.allocate(batch);
-            self.tell_queues(queues::Event::Answered(verdicts));
-            self.tell_queues_of_commit();
-        }
-    }
-
-    fn tell_queues(&mut self, event: queues::Event) -> Option<berth_model::batch::Batch> {
-        let mut batch = None;
-        for effect in self.queues.step(event) {
-            match effect {
-                queues::Effect::Place(next) => batch = Some(next),
-                queues::Effect::Explain(reasons) => {
-                    reasons.into_iter().for_each(|(lane, reason)| match reason {
-                        Some(reason) => drop(self.reasons.insert(lane, Arc::new(reason))),
-                        None => drop(self.reasons.remove(&lane)),
-                    })
-                }
-                queues::Effect::Reread(_) => unreachable!("here the cores' views are never behind"),
+    /// Discards the exits of runs that have already ended in another way.
+    fn next_exit(&mut self) -> Option<Timestamp> {
+        while let Some(Reverse(exit)) = self.exits.peek() {
+            if self.pods[exit.pod].is_running(exit.attempt) {
+                return Some(exit.at);
             }
+            self.exits.pop();
         }
-        batch
+        None
     }
 
-    fn allocate(&mut self, mut batch: berth_model::batch::Batch) -> Vec<GroupResult> {
-        batch.groups.iter_mut().for_each(|group| group.explain &= self.wants_reasons);
-        let mut event = allocator::Event::Offered(batch);
-        loop {
-            event = match self.allocator.step(event).pop() {
-                Some(allocator::Effect::Commit(plan)) => {
-                    let done = vec![true; plan.groups.len()];
-                    plan.groups.into_iter().for_each(|group| self.commit(group));
-                    allocator::Event::Committed(done)
-                }
-                Some(allocator::Effect::Answer(verdicts)) => return verdicts,
-                _ => unreachable!("the allocator ends each step with a commit or an answer"),
-            };
-        }
+    pub(crate) fn node_name(&self, node: NodeId) -> &'a str {
+        self.node_names[node.0 as usize]
+    }
+
+    /// In order of pod number.
+    pub(crate) fn allocations(&self) -> impl Iterator<Item = &Allocation> {
+        self.pods.iter().filter_map(|pod| pod.allocation.as_deref())
+    }
+
+    pub(crate) fn reservations(&self) -> impl Iterator<Item = &Arc<Reservation>> {
+        self.ledger.state.reservations.values()
+    }
+
+    pub(crate) fn queue_state(&self, name: &str) -> Option<QueueState> {
+        Some(QueueState {
+            name: name.to_owned(),
+            spec: self.ledger.state.queues.get(name)?.clone(),
+            used: self.ledger.state.usage.queues[name].used.clone(),
+            is_over_budget: self.budgets.is_over(name),
+        })
     }
 }

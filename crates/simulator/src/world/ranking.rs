@@ -1,0 +1,62 @@
+//! The queue tree and the order of waiting pods, as queue-binding would see them now.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use berth_fairness::{QueueTree, Rank};
+use berth_model::HashMap;
+use berth_model::amounts::Amounts;
+use berth_model::node::Capacity;
+use berth_model::queue::BindingKey;
+
+use super::{Pod, World};
+
+impl World<'_> {
+    pub(crate) fn queue_tree(&self) -> QueueTree {
+        let start = &self.scenario.start;
+        let queues: Vec<_> =
+            start.catalog.queues.keys().filter_map(|name| self.queue_state(name)).collect();
+        let nodes = start.nodes.iter().filter(|node| node.spec.is_some());
+        let mut tree = QueueTree::new(&queues, Capacity::of(nodes.map(|node| &node.usage)).amounts);
+        for allocation in self.allocations() {
+            let leaf = tree.leaf_of_running(&allocation.queue);
+            tree.charge(
+                leaf,
+                &allocation.placement.charge(),
+                allocation.meta.preemption.non_preemptible,
+                1,
+            );
+        }
+        tree
+    }
+
+    /// The rank of each waiting pod, by pod number. A gang's members have the gang's priority.
+    pub(crate) fn ranks(&self, tree: &QueueTree) -> BTreeMap<usize, Rank> {
+        let mut gang_priorities: HashMap<Arc<BindingKey>, i32> = HashMap::default();
+        for pod in self.pods.iter().filter(|pod| pod.outcome.is_none()) {
+            let Some(key) = pod.lane.gang() else { continue };
+            let binding = self.scenario.bindings.get(&key);
+            let priority = binding.and_then(|binding| binding.priority).unwrap_or(pod.priority);
+            let highest = gang_priorities.entry(key).or_insert(priority);
+            *highest = priority.max(*highest);
+        }
+        let waiting = self.pods.iter().enumerate().filter(|(_, pod)| pod.is_waiting());
+        let rank = |(number, pod): (usize, &Pod)| {
+            let cap = tree.max_priority(tree.leaf_of_running(&pod.queue)).unwrap_or(i32::MAX);
+            let priority = pod.lane.gang().map_or(pod.priority, |key| gang_priorities[&key]);
+            (number, Rank::new(priority.min(cap), number as i64))
+        };
+        waiting.map(rank).collect()
+    }
+
+    /// What a quota would count for these pods on the cluster's largest cards.
+    pub(crate) fn charge_of(&self, pods: &[usize]) -> Amounts {
+        let cards = self.scenario.start.nodes.iter().filter_map(|node| node.usage.cards.first());
+        let card_mib = cards.map(|card| card.memory_mib).max().unwrap_or(0);
+        let mut total = Amounts::default();
+        for pod in pods {
+            total.add_all(&self.pods[*pod].lane.shape.charge_on("", card_mib), 1);
+        }
+        total
+    }
+}
