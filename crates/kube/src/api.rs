@@ -7,20 +7,21 @@ use anyhow::Context;
 use http::Method;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
+use serde::Serialize;
 use serde_json::Value;
 
-const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
-    /// 0 if there was no answer, and then the call may have worked.
+    /// The HTTP status. 0 means no response, and then the call may have worked.
     pub code: u16,
     pub message: String,
 }
 
 impl ApiError {
-    /// It says nothing against the call.
+    /// Whether the failure is an outage or throttling, and not a rejection of the call.
     pub fn is_transient(&self) -> bool {
         matches!(self.code, 0 | 401 | 502..=504)
             || (self.code == 429 && !self.message.contains("disruption budget"))
@@ -43,37 +44,37 @@ pub struct Call {
     method: Method,
     pub path: String,
     content_type: &'static str,
-    body: Value,
+    body: Vec<u8>,
 }
 
 impl Call {
     pub fn get(path: String) -> Self {
-        Self { method: Method::GET, path, content_type: "application/json", body: Value::Null }
+        Self { method: Method::GET, path, content_type: "application/json", body: Vec::new() }
     }
 
-    pub fn create(path: String, body: Value) -> Self {
-        Self { method: Method::POST, body, ..Self::get(path) }
+    pub fn create(path: String, object: impl Serialize) -> Self {
+        Self { method: Method::POST, body: encode(object), ..Self::get(path) }
     }
 
-    pub fn delete(path: String, options: Value) -> Self {
-        Self { method: Method::DELETE, body: options, ..Self::get(path) }
+    pub fn delete(path: String, options: impl Serialize) -> Self {
+        Self { method: Method::DELETE, body: encode(options), ..Self::get(path) }
     }
 
     fn patch(path: String, content_type: &'static str, body: Value) -> Self {
-        Self { method: Method::PATCH, path, content_type, body }
+        Self { method: Method::PATCH, path, content_type, body: encode(body) }
     }
 
-    /// A `metadata.resourceVersion` in it is a precondition.
+    /// A JSON merge patch. A `metadata.resourceVersion` in the patch is a precondition.
     pub fn merge(path: String, patch: Value) -> Self {
         Self::patch(path, "application/merge-patch+json", patch)
     }
 
-    /// The same, but lists such as conditions are merged by their keys.
-    pub fn merge_by_key(path: String, patch: Value) -> Self {
+    /// Like [`Self::merge`], but lists such as conditions are merged by their keys.
+    pub fn strategic_merge(path: String, patch: Value) -> Self {
         Self::patch(path, "application/strategic-merge-patch+json", patch)
     }
 
-    /// Of the object at `path`.
+    /// Replaces the status of the object at `path`.
     pub fn set_status(path: String, status: Value) -> Self {
         let patch = serde_json::json!([{"op": "add", "path": "/status", "value": status}]);
         Self::patch(path + "/status", "application/json-patch+json", patch)
@@ -89,56 +90,66 @@ impl Call {
     }
 }
 
+/// A null is sent as no body.
+fn encode(body: impl Serialize) -> Vec<u8> {
+    let json = serde_json::to_vec(&body).expect("Kubernetes objects have only string keys");
+    if json == b"null" { Vec::new() } else { json }
+}
+
 #[derive(Clone)]
 pub struct Api {
-    /// It waits as long as a 429 says, and calls again.
-    pub(crate) patient: Client,
-    prompt: Client,
+    /// Retries after a 429, once the delay that the server names has passed.
+    pub(crate) retrying: Client,
+    non_retrying: Client,
 }
 
 impl Api {
-    /// With no file, by `KUBECONFIG`, the user's own file, or the pod's account. Nothing is sent.
+    /// With no file, uses `KUBECONFIG`, the user's kubeconfig or the pod's service account. Makes
+    /// no call.
     pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Self> {
         let Some(file) = kubeconfig else {
-            return Self::with(
+            return Self::from_config(
                 Config::infer()
                     .await
                     .context("finding a cluster; pass --kubeconfig or set KUBECONFIG")?,
             );
         };
-        let read = async { Self::of(Kubeconfig::read_from(file)?).await };
+        let read = async { Self::from_kubeconfig(Kubeconfig::read_from(file)?).await };
         read.await.with_context(|| format!("reading the kubeconfig {}", file.display()))
     }
 
     /// The caller has made sure that `text` names no command and no file.
     pub async fn from_text(text: &str) -> anyhow::Result<Self> {
-        Self::of(Kubeconfig::from_yaml(text)?).await
+        Self::from_kubeconfig(Kubeconfig::from_yaml(text)?).await
     }
 
-    async fn of(kubeconfig: Kubeconfig) -> anyhow::Result<Self> {
-        Self::with(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?)
+    async fn from_kubeconfig(kubeconfig: Kubeconfig) -> anyhow::Result<Self> {
+        Self::from_config(
+            Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?,
+        )
     }
 
-    fn with(mut config: Config) -> anyhow::Result<Self> {
+    fn from_config(mut config: Config) -> anyhow::Result<Self> {
         if berth_runtime::http::is_loopback(&config.cluster_url) {
             config.proxy_url = None;
         }
-        (config.connect_timeout, config.default_retry) = (Some(Duration::from_secs(5)), true);
-        let patient = config.clone().try_into()?;
+        config.connect_timeout = Some(Duration::from_secs(5));
+        config.default_retry = true;
+        let retrying = config.clone().try_into()?;
         config.default_retry = false;
-        Ok(Self { patient, prompt: config.try_into()? })
+        Ok(Self { retrying, non_retrying: config.try_into()? })
     }
 
     pub async fn send(&self, call: &Call) -> Result<Value, ApiError> {
-        send(&self.patient, call).await
+        send(&self.retrying, call).await
     }
 
-    /// For an eviction, whose 429 is usually an answer.
+    /// Does not retry after a 429, which for an eviction usually means a disruption budget.
     pub async fn send_once(&self, call: &Call) -> Result<Value, ApiError> {
-        send(&self.prompt, call).await
+        send(&self.non_retrying, call).await
     }
 
-    /// `None` if it is not there.
+    /// `None` if the object does not exist.
     pub async fn find(&self, path: String) -> Result<Option<Value>, ApiError> {
         match self.send(&Call::get(path)).await {
             Err(ApiError { code: 404, .. }) => Ok(None),
@@ -148,16 +159,15 @@ impl Api {
 }
 
 async fn send(client: &Client, call: &Call) -> Result<Value, ApiError> {
-    let body = if call.body.is_null() { Vec::new() } else { call.body.to_string().into_bytes() };
     let request = http::Request::builder()
         .method(call.method.clone())
         .uri(&call.path)
         .header(http::header::CONTENT_TYPE, call.content_type)
         .header(http::header::USER_AGENT, concat!("berth/", env!("CARGO_PKG_VERSION")))
-        .body(body)
+        .body(call.body.clone())
         .map_err(|error| ApiError { code: 400, message: error.to_string() })?;
-    match tokio::time::timeout(ANSWER_WITHIN, client.request(request)).await {
-        Ok(answer) => Ok(answer?),
+    match tokio::time::timeout(CALL_TIMEOUT, client.request(request)).await {
+        Ok(response) => Ok(response?),
         Err(_) => {
             Err(ApiError { code: 0, message: "the API server did not answer in time".into() })
         }

@@ -1,8 +1,9 @@
-//! What kube-bridge and the operator share: a client of the Kubernetes API whose objects are plain
-//! JSON, watches that miss no deletion, and the objects that install Berth's own API.
+//! What kube-bridge and the operator share: a client of the Kubernetes API, watches that miss no
+//! deletion, and Berth's CRDs and webhook configuration.
 
 mod api;
 mod certificate;
+pub mod crd;
 pub mod resources;
 pub mod sources;
 mod watch;
@@ -10,8 +11,7 @@ mod webhook;
 
 pub use api::{Api, ApiError, Call};
 pub use certificate::Certificate;
+pub use crd::crds;
 pub use resources::Resource;
-pub use watch::{Sighting, watch};
+pub use watch::{WatchEvent, watch};
 pub use webhook::{WEBHOOK_NAME, webhook_configuration, webhook_entries};
-
-pub const CRDS: &str = include_str!("../../../deploy/helm/berth/crds/berth.yaml");

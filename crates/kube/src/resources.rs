@@ -15,21 +15,22 @@ pub const fn resource<'a>(api_version: &'a str, kind: &'a str, plural: &'a str) 
     Resource { api_version, kind, plural }
 }
 
-const OWN: &str = berth_model::names::API_VERSION;
+const BERTH: &str = berth_model::names::API_VERSION;
 
 pub const POD: Resource = resource("v1", "Pod", "pods");
 pub const NODE: Resource = resource("v1", "Node", "nodes");
 pub const EVENT: Resource = resource("v1", "Event", "events");
 pub const NAMESPACE: Resource = resource("v1", "Namespace", "namespaces");
 pub const VOLUME: Resource = resource("v1", "PersistentVolume", "persistentvolumes");
-pub const CLAIM: Resource = resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
+pub const VOLUME_CLAIM: Resource =
+    resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 pub const JOB: Resource = resource("batch/v1", "Job", "jobs");
-pub const QUEUE: Resource = resource(OWN, "Queue", "queues");
-pub const BINDING: Resource = resource(OWN, "QueueBinding", "queuebindings");
-pub const RULE: Resource = resource(OWN, "PodAssignmentRule", "podassignmentrules");
+pub const QUEUE: Resource = resource(BERTH, "Queue", "queues");
+pub const BINDING: Resource = resource(BERTH, "QueueBinding", "queuebindings");
+pub const RULE: Resource = resource(BERTH, "PodAssignmentRule", "podassignmentrules");
 pub const CLUSTER_RULE: Resource =
-    resource(OWN, "ClusterPodAssignmentRule", "clusterpodassignmentrules");
-pub const NODE_GROUP: Resource = resource(OWN, "NodeAssignmentGroup", "nodeassignmentgroups");
+    resource(BERTH, "ClusterPodAssignmentRule", "clusterpodassignmentrules");
+pub const NODE_GROUP: Resource = resource(BERTH, "NodeAssignmentGroup", "nodeassignmentgroups");
 
 pub const TOKEN_REVIEW: Resource =
     resource("authentication.k8s.io/v1", "TokenReview", "tokenreviews");
@@ -39,7 +40,7 @@ pub const WEBHOOKS: Resource = resource(
     "mutatingwebhookconfigurations",
 );
 
-pub const MANAGER: Resource = resource(OWN, "GPUManager", "gpumanagers");
+pub const MANAGER: Resource = resource(BERTH, "GPUManager", "gpumanagers");
 
 fn segment(text: &str) -> String {
     format!("/{}", utf8_percent_encode(text, UNSAFE_IN_PATHS))
@@ -59,7 +60,7 @@ impl<'a> Resource<'a> {
             .chain(self.api_version.splitn(2, '/'))
             .chain(within)
             .chain([self.plural, name]);
-        segments.filter(|own| !own.is_empty()).map(segment).collect()
+        segments.filter(|part| !part.is_empty()).map(segment).collect()
     }
 }
 

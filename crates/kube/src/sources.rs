@@ -1,4 +1,5 @@
-//! Every resource that kube-bridge watches, and what it is to Berth. Its role is made from this.
+//! Every resource that kube-bridge watches, and what each means to Berth. The operator derives
+//! kube-bridge's ClusterRole from this list.
 
 use berth_model::object::Kind;
 
@@ -10,7 +11,7 @@ pub enum Role {
     Node,
     Job,
     NodeGroup,
-    Surrounding,
+    RelatedObject,
     Quota,
     Declares(Kind),
 }
@@ -18,12 +19,16 @@ pub enum Role {
 pub struct Source {
     pub resource: Resource<'static>,
     pub role: Role,
-    /// What is off without it. Empty for what most clusters lack.
-    pub lacking: &'static str,
+    /// What stops working without this resource. Empty for a resource that most clusters lack.
+    pub effect_if_missing: &'static str,
 }
 
-const fn needed(resource: Resource<'static>, role: Role, lacking: &'static str) -> Source {
-    Source { resource, role, lacking }
+const fn expected(
+    resource: Resource<'static>,
+    role: Role,
+    effect_if_missing: &'static str,
+) -> Source {
+    Source { resource, role, effect_if_missing }
 }
 
 const fn foreign(
@@ -32,11 +37,15 @@ const fn foreign(
     plural: &'static str,
     role: Role,
 ) -> Source {
-    Source { resource: resource(api_version, kind, plural), role, lacking: "" }
+    Source { resource: resource(api_version, kind, plural), role, effect_if_missing: "" }
 }
 
-const fn storage(kind: &'static str, plural: &'static str, lacking: &'static str) -> Source {
-    needed(resource("storage.k8s.io/v1", kind, plural), Role::Surrounding, lacking)
+const fn storage(
+    kind: &'static str,
+    plural: &'static str,
+    effect_if_missing: &'static str,
+) -> Source {
+    expected(resource("storage.k8s.io/v1", kind, plural), Role::RelatedObject, effect_if_missing)
 }
 
 const fn pod_group(api_version: &'static str) -> Source {
@@ -47,19 +56,19 @@ const MOIRAI: &str = "scheduling.moirai.io/v1alpha1";
 const VALET: &str = "assignments.kube-valet.io/v1alpha1";
 const NO_VOLUMES: &str = "pods with volume claims wait";
 
-/// Of two objects that declare the same thing, that of the earlier source counts.
+/// If two objects declare the same thing, the object from the earlier source wins.
 pub const SOURCES: &[Source] = &[
-    needed(POD, Role::Pod, "nothing is scheduled"),
-    needed(NODE, Role::Node, "nothing is scheduled"),
-    needed(JOB, Role::Job, "Jobs get no QueueBinding objects"),
-    needed(NAMESPACE, Role::Surrounding, "namespaces' labels count for nothing"),
-    needed(
+    expected(POD, Role::Pod, "nothing is scheduled"),
+    expected(NODE, Role::Node, "nothing is scheduled"),
+    expected(JOB, Role::Job, "Jobs get no QueueBinding objects"),
+    expected(NAMESPACE, Role::RelatedObject, "namespaces' labels count for nothing"),
+    expected(
         resource("v1", "ResourceQuota", "resourcequotas"),
         Role::Quota,
         "shares of GPUs do not count toward ResourceQuotas",
     ),
-    needed(CLAIM, Role::Surrounding, NO_VOLUMES),
-    needed(VOLUME, Role::Surrounding, NO_VOLUMES),
+    expected(VOLUME_CLAIM, Role::RelatedObject, NO_VOLUMES),
+    expected(VOLUME, Role::RelatedObject, NO_VOLUMES),
     storage("StorageClass", "storageclasses", "pods with unbound volume claims wait"),
     storage("CSINode", "csinodes", "attach limits are not known"),
     storage("CSIDriver", "csidrivers", "storage capacity is not checked"),
@@ -68,33 +77,33 @@ pub const SOURCES: &[Source] = &[
         "csistoragecapacities",
         "drivers that report their capacity make no volumes",
     ),
-    needed(
+    expected(
         resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"),
-        Role::Surrounding,
+        Role::RelatedObject,
         "victims are chosen without regard to budgets, which Kubernetes still enforces",
     ),
-    needed(
+    expected(
         resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses"),
         Role::Declares(Kind::PriorityClass),
         "a QueueBinding's class counts for nothing",
     ),
-    needed(QUEUE, Role::Declares(Kind::Queue), "queues come only from `berth apply`"),
-    needed(
+    expected(QUEUE, Role::Declares(Kind::Queue), "queues come only from `berth apply`"),
+    expected(
         BINDING,
         Role::Declares(Kind::QueueBinding),
         "gangs come only from Jobs and other schedulers' conventions",
     ),
-    needed(
+    expected(
         RULE,
         Role::Declares(Kind::PodAssignmentRule),
         "namespaces' rules come only from `berth apply`",
     ),
-    needed(
+    expected(
         CLUSTER_RULE,
         Role::Declares(Kind::ClusterPodAssignmentRule),
         "cluster rules come only from `berth apply`",
     ),
-    needed(NODE_GROUP, Role::NodeGroup, "node groups are off"),
+    expected(NODE_GROUP, Role::NodeGroup, "node groups are off"),
     foreign(MOIRAI, "Queue", "queues", Role::Declares(Kind::Queue)),
     foreign(MOIRAI, "QueueBinding", "queuebindings", Role::Declares(Kind::QueueBinding)),
     foreign(VALET, RULE.kind, RULE.plural, Role::Declares(Kind::PodAssignmentRule)),
@@ -105,8 +114,8 @@ pub const SOURCES: &[Source] = &[
         Role::Declares(Kind::ClusterPodAssignmentRule),
     ),
     foreign(VALET, NODE_GROUP.kind, NODE_GROUP.plural, Role::NodeGroup),
-    foreign("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues", Role::Surrounding),
-    foreign("kueue.x-k8s.io/v1beta1", "LocalQueue", "localqueues", Role::Surrounding),
+    foreign("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues", Role::RelatedObject),
+    foreign("kueue.x-k8s.io/v1beta1", "LocalQueue", "localqueues", Role::RelatedObject),
     foreign(
         "kueue.x-k8s.io/v1beta2",
         "WorkloadPriorityClass",
@@ -131,7 +140,7 @@ impl Source {
         matches!(self.role, Role::Pod | Role::Node)
     }
 
-    pub fn is_berths(&self) -> bool {
+    pub fn is_berth_crd(&self) -> bool {
         self.resource.api_version == QUEUE.api_version
     }
 }

@@ -1,4 +1,4 @@
-//! Follows one resource. After a lost watch it lists again, and tells of what went meanwhile.
+//! Watches one resource. A lost watch is followed by a new list, which reveals missed deletions.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -17,25 +17,26 @@ use tokio::time::sleep;
 use crate::{Api, ApiError, Resource};
 
 /// How soon a CRD that has been installed, or a right that has been granted, is noticed.
-const ASK_AGAIN_AFTER: Duration = Duration::from_secs(10);
-/// A watch is renewed this often, so that one which is cut off without a word is noticed.
+const MISSING_RETRY_INTERVAL: Duration = Duration::from_secs(10);
+/// A watch is renewed this often, so that a silently dropped connection is noticed.
 const WATCH_SECONDS: u32 = 60;
 
 #[derive(Debug)]
-pub enum Sighting {
-    /// With its kind, and without `managedFields`.
-    Seen(Value),
-    Gone {
+pub enum WatchEvent {
+    /// An object that was created or changed, with its `kind` and without `managedFields`.
+    Applied(Value),
+    Deleted {
         namespace: String,
         name: String,
         uid: String,
     },
-    /// All that there is has been told, and the watch works.
-    Current,
-    /// With 404, all its objects have been told as gone.
-    Trouble(ApiError),
+    /// Every existing object has been sent, and the watch is running.
+    Synced,
+    /// On a 404, every object of the resource has already been sent as deleted.
+    Failed(ApiError),
 }
 
+/// An object as JSON. The watcher reads only the `resourceVersion` of `metadata`.
 #[derive(Clone, Debug)]
 struct Raw {
     metadata: ObjectMeta,
@@ -45,10 +46,9 @@ struct Raw {
 impl<'de> Deserialize<'de> for Raw {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut object = Value::deserialize(deserializer)?;
-        object
-            .get_mut("metadata")
-            .and_then(Value::as_object_mut)
-            .map(|own| own.remove("managedFields"));
+        if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
+            metadata.remove("managedFields");
+        }
         let resource_version = object["metadata"]["resourceVersion"].as_str().map(str::to_owned);
         Ok(Self { metadata: ObjectMeta { resource_version, ..ObjectMeta::default() }, object })
     }
@@ -58,20 +58,20 @@ impl kube::Resource for Raw {
     type DynamicType = ApiResource;
     type Scope = DynamicResourceScope;
 
-    fn kind(of: &ApiResource) -> Cow<'_, str> {
-        (&of.kind).into()
+    fn kind(resource: &ApiResource) -> Cow<'_, str> {
+        (&resource.kind).into()
     }
 
-    fn group(of: &ApiResource) -> Cow<'_, str> {
-        (&of.group).into()
+    fn group(resource: &ApiResource) -> Cow<'_, str> {
+        (&resource.group).into()
     }
 
-    fn version(of: &ApiResource) -> Cow<'_, str> {
-        (&of.version).into()
+    fn version(resource: &ApiResource) -> Cow<'_, str> {
+        (&resource.version).into()
     }
 
-    fn plural(of: &ApiResource) -> Cow<'_, str> {
-        (&of.plural).into()
+    fn plural(resource: &ApiResource) -> Cow<'_, str> {
+        (&resource.plural).into()
     }
 
     fn meta(&self) -> &ObjectMeta {
@@ -83,52 +83,62 @@ impl kube::Resource for Raw {
     }
 }
 
-/// Each object's UID, by namespace and name, and the listing in which it was last seen.
-#[derive(Default)]
-struct Known {
-    objects: HashMap<(String, String), (String, u64)>,
-    listing: u64,
+struct Tracked {
+    uid: String,
+    /// The number of the last list that included the object.
+    list: u64,
 }
 
-impl Known {
-    fn take(&mut self, resource: Resource, event: Event<Raw>) -> Vec<Sighting> {
-        let key = |object: &Value| {
-            (
-                text(&object["metadata"]["namespace"]).to_owned(),
-                text(&object["metadata"]["name"]).to_owned(),
-            )
-        };
-        let gone = |((namespace, name), (uid, _))| Sighting::Gone { namespace, name, uid };
+/// The objects that have been sent, so that a new list reveals the deletions that were missed.
+#[derive(Default)]
+struct Tracker {
+    /// By namespace and name.
+    objects: HashMap<(String, String), Tracked>,
+    list: u64,
+}
+
+fn key_of(object: &Value) -> (String, String) {
+    let metadata = &object["metadata"];
+    (text(&metadata["namespace"]).to_owned(), text(&metadata["name"]).to_owned())
+}
+
+fn deleted(((namespace, name), tracked): ((String, String), Tracked)) -> WatchEvent {
+    WatchEvent::Deleted { namespace, name, uid: tracked.uid }
+}
+
+impl Tracker {
+    fn apply(&mut self, resource: Resource, event: Event<Raw>) -> Vec<WatchEvent> {
         match event {
             Event::Init => {
-                self.listing += 1;
+                self.list += 1;
                 Vec::new()
             }
             Event::InitDone => {
-                self.objects.extract_if(|_, own| own.1 != self.listing).map(gone).collect()
+                let missing = self.objects.extract_if(|_, tracked| tracked.list != self.list);
+                missing.map(deleted).chain([WatchEvent::Synced]).collect()
             }
             Event::Delete(raw) => {
-                self.objects.remove_entry(&key(&raw.object)).map(gone).into_iter().collect()
+                self.objects.remove_entry(&key_of(&raw.object)).map(deleted).into_iter().collect()
             }
             Event::Apply(Raw { mut object, .. }) | Event::InitApply(Raw { mut object, .. }) => {
                 let uid = text(&object["metadata"]["uid"]).to_owned();
-                let replaced = self
-                    .objects
-                    .insert(key(&object), (uid.clone(), self.listing))
-                    .filter(|old| old.0 != uid);
-                (object["apiVersion"], object["kind"]) =
-                    (resource.api_version.into(), resource.kind.into());
-                replaced
-                    .map(|old| gone((key(&object), old)))
-                    .into_iter()
-                    .chain([Sighting::Seen(object)])
-                    .collect()
+                let tracked = Tracked { uid: uid.clone(), list: self.list };
+                let replaced = self.objects.insert(key_of(&object), tracked);
+                let replaced = replaced.filter(|old| old.uid != uid);
+                let deletion = replaced.map(|old| deleted((key_of(&object), old)));
+                object["apiVersion"] = resource.api_version.into();
+                object["kind"] = resource.kind.into();
+                deletion.into_iter().chain([WatchEvent::Applied(object)]).collect()
             }
         }
     }
+
+    fn delete_all(&mut self) -> Vec<WatchEvent> {
+        self.objects.drain().map(deleted).collect()
+    }
 }
 
-fn cause(error: watcher::Error) -> ApiError {
+fn to_api_error(error: watcher::Error) -> ApiError {
     use watcher::Error::*;
     match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error.into(),
@@ -137,12 +147,12 @@ fn cause(error: watcher::Error) -> ApiError {
     }
 }
 
-/// Until nobody listens.
+/// Sends each event with `tag`, until the receiver is dropped.
 pub async fn watch<T: Copy>(
     api: Api,
     resource: Resource<'static>,
     tag: T,
-    sightings: mpsc::Sender<(T, Sighting)>,
+    sender: mpsc::Sender<(T, WatchEvent)>,
 ) {
     let version = resource.api_version.rsplit('/').next().unwrap_or_default();
     let kind = ApiResource::from_gvk_with_plural(
@@ -151,47 +161,45 @@ pub async fn watch<T: Copy>(
     );
     let config = watcher::Config::default().timeout(WATCH_SECONDS);
     let start = || {
-        watcher::watcher(kube::Api::<Raw>::all_with(api.patient.clone(), &kind), config.clone())
+        watcher::watcher(kube::Api::<Raw>::all_with(api.retrying.clone(), &kind), config.clone())
             .boxed()
     };
     let pauses = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(100))
         .with_max_delay(Duration::from_secs(2));
     let pauses = pauses.with_jitter().without_max_times();
-    let (mut known, mut events, mut backoff) = (Known::default(), start(), pauses.build());
-    while let Some(event) = events.next().await {
-        let (mut told, mut pause) = (Vec::new(), None);
-        match event.map_err(cause) {
+    let mut tracker = Tracker::default();
+    let mut stream = start();
+    let mut backoff = pauses.build();
+    while let Some(item) = stream.next().await {
+        let mut events = Vec::new();
+        let mut pause = None;
+        match item.map_err(to_api_error) {
             Ok(event) => {
-                let is_whole = matches!(event, Event::InitDone);
-                told = known.take(resource, event);
-                told.extend(is_whole.then_some(Sighting::Current));
-                // Each start says `Init` before it has asked the server anything.
-                if is_whole {
+                // Each start yields `Init` before any call to the server, so only `InitDone` is a success.
+                if matches!(event, Event::InitDone) {
                     backoff = pauses.build();
                 }
+                events = tracker.apply(resource, event);
             }
             // The watcher lists again by itself.
             Err(ApiError { code: 410, .. }) => {}
             Err(error) => {
                 if error.code == 404 {
-                    told = [Event::Init, Event::InitDone]
-                        .into_iter()
-                        .flat_map(|event| known.take(resource, event))
-                        .collect();
+                    events = tracker.delete_all();
                 }
                 // The API server may have been restored from a backup, and a resumed watch would not say so.
-                events = start();
+                stream = start();
                 pause = if [403, 404].contains(&error.code) {
-                    Some(ASK_AGAIN_AFTER)
+                    Some(MISSING_RETRY_INTERVAL)
                 } else {
                     backoff.next()
                 };
-                told.push(Sighting::Trouble(error));
+                events.push(WatchEvent::Failed(error));
             }
         }
-        for sighting in told {
-            if sightings.send((tag, sighting)).await.is_err() {
+        for event in events {
+            if sender.send((tag, event)).await.is_err() {
                 return;
             }
         }

@@ -1,4 +1,4 @@
-//! How the API server is told of the admission webhook.
+//! The MutatingWebhookConfiguration that registers the admission webhook.
 
 use base64::Engine;
 use berth_model::names;
@@ -8,17 +8,17 @@ use serde_json::{Value, json};
 pub const WEBHOOK_NAME: &str = "berth";
 
 /// `address` is a `clientConfig` without its authority. The webhook is never asked about the
-/// system's pods, or those of `own_namespace`, so it cannot lock the cluster or itself out.
+/// system's pods, or the pods in `berth_namespace`, so it cannot lock out the cluster or itself.
 pub fn webhook_configuration(
     mut address: Value,
     authority: &str,
-    own_namespace: Option<&str>,
+    berth_namespace: Option<&str>,
     routes: &Routes,
 ) -> Value {
     address["caBundle"] = base64::prelude::BASE64_STANDARD.encode(authority).into();
-    let spared: Vec<&str> = ["kube-system", "kube-public", "kube-node-lease"]
+    let exempt: Vec<&str> = ["kube-system", "kube-public", "kube-node-lease"]
         .into_iter()
-        .chain(own_namespace)
+        .chain(berth_namespace)
         .collect();
     let common = json!({
         "admissionReviewVersions": ["v1"],
@@ -27,7 +27,7 @@ pub fn webhook_configuration(
         "sideEffects": "None",
         "timeoutSeconds": 5,
         "namespaceSelector": {"matchExpressions": [
-            {"key": names::NAMESPACE_NAME_LABEL, "operator": "NotIn", "values": spared},
+            {"key": names::NAMESPACE_NAME_LABEL, "operator": "NotIn", "values": exempt},
             {"key": "berth.dev/ignore", "operator": "DoesNotExist"},
             {"key": "kube-valet.io/ignore", "operator": "DoesNotExist"},
         ]},
@@ -40,10 +40,10 @@ pub fn webhook_configuration(
     })
 }
 
-/// While Berth is away, a pod that would pass its quota or see others' cards without the webhook is
+/// While Berth is down, a pod that would pass its quota or see others' cards without the webhook is
 /// refused, and its controller tries again. Every other pod is let through.
 pub fn webhook_entries(common: &Value, routes: &Routes) -> [Value; 3] {
-    let needs_it = format!("({}) || ({})", is_routed(routes), is_unsafe_as_written());
+    let needs_webhook = format!("({}) || ({})", is_routed(routes), is_unsafe_as_written());
     let entry = |name: &str, operation: &str, condition: String, policy: &str| {
         let mut entry = common.clone();
         entry["name"] = format!("{name}.berth.dev").into();
@@ -53,13 +53,13 @@ pub fn webhook_entries(common: &Value, routes: &Routes) -> [Value; 3] {
         entry
     };
     [
-        entry("pods", "CREATE", format!("!({needs_it})"), "Ignore"),
-        entry("routed-pods", "CREATE", needs_it, "Fail"),
-        entry("cards", "UPDATE", changes_its_cards(), "Fail"),
+        entry("pods", "CREATE", format!("!({needs_webhook})"), "Ignore"),
+        entry("routed-pods", "CREATE", needs_webhook, "Fail"),
+        entry("cards", "UPDATE", changes_cards(), "Fail"),
     ]
 }
 
-/// This and the next two are in CEL, whose lists of strings are JSON's.
+/// A CEL expression. A JSON list of strings is also a CEL list.
 fn is_routed(Routes { namespaces, schedulers }: &Routes) -> String {
     format!(
         "object.spec.?nodeName.orValue('') == '' \
@@ -70,7 +70,8 @@ fn is_routed(Routes { namespaces, schedulers }: &Routes) -> String {
     )
 }
 
-/// Only a pod whose every container has whole cards, and names none itself, needs no change.
+/// A CEL expression. A pod needs no change only if every container asks for whole cards, and names
+/// no card itself.
 fn is_unsafe_as_written() -> String {
     format!(
         "object.spec.schedulerName == '{}' && ({} != '' \
@@ -84,7 +85,8 @@ fn is_unsafe_as_written() -> String {
     )
 }
 
-fn changes_its_cards() -> String {
+/// A CEL expression.
+fn changes_cards() -> String {
     let changes =
         |key| format!("{} != {}", annotation("object", key), annotation("oldObject", key));
     let changes = names::FIXED_ON_KUBERNETES.map(changes).join(" || ");

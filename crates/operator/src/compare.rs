@@ -4,8 +4,9 @@ use berth_manifest::items;
 use berth_model::quantity::Quantity;
 use serde_json::Value;
 
-/// Lists that a platform or a person may add to, each with what tells its items apart.
-const OPEN_LISTS: [(&str, &str); 9] = [
+/// Lists that a platform or a person may add to, each with the key that identifies an item.
+/// With no key, items are compared whole.
+const EXTENSIBLE_LISTS: [(&str, &str); 9] = [
     ("containers", "name"),
     ("env", "name"),
     ("imagePullSecrets", "name"),
@@ -30,7 +31,7 @@ pub fn differences(live: &Value, wanted: &Value) -> Vec<Difference> {
     found
 }
 
-/// The API server drops these.
+/// The API server drops empty values.
 fn is_empty(value: &Value) -> bool {
     value.is_null()
         || *value == ""
@@ -44,35 +45,32 @@ fn quantity(value: &Value) -> Option<Quantity> {
 }
 
 fn compare(field: &str, live: &Value, wanted: &Value, found: &mut Vec<Difference>) {
-    let open = OPEN_LISTS.iter().find(|(list, _)| field.rsplit('.').next() == Some(list));
-    match (wanted, open) {
+    let extensible =
+        EXTENSIBLE_LISTS.iter().find(|(list, _)| field.rsplit('.').next() == Some(list));
+    match (wanted, extensible) {
         (Value::Object(fields), _) => {
             let dot = if field.is_empty() { "" } else { "." };
-            fields.iter().for_each(|(key, own)| {
-                compare(&format!("{field}{dot}{key}"), &live[key], own, found)
-            });
-        }
-        (Value::Array(all), Some((_, key))) => {
-            for (at, own) in all.iter().enumerate() {
-                let is_it = |item: &&Value| {
-                    if key.is_empty() {
-                        differences(item, own).is_empty()
-                    } else {
-                        item[key] == own[key]
-                    }
-                };
-                compare(
-                    &format!("{field}[{at}]"),
-                    items(live).iter().find(is_it).unwrap_or(&Value::Null),
-                    own,
-                    found,
-                );
+            for (key, value) in fields {
+                compare(&format!("{field}{dot}{key}"), &live[key], value, found);
             }
         }
-        (Value::Array(all), None) if all.len() == items(live).len() => {
-            all.iter()
-                .enumerate()
-                .for_each(|(at, own)| compare(&format!("{field}[{at}]"), &live[at], own, found));
+        (Value::Array(wanted_items), Some((_, key))) => {
+            for (index, wanted_item) in wanted_items.iter().enumerate() {
+                let matches = |item: &&Value| {
+                    if key.is_empty() {
+                        differences(item, wanted_item).is_empty()
+                    } else {
+                        item[key] == wanted_item[key]
+                    }
+                };
+                let live_item = items(live).iter().find(matches).unwrap_or(&Value::Null);
+                compare(&format!("{field}[{index}]"), live_item, wanted_item, found);
+            }
+        }
+        (Value::Array(wanted_items), None) if wanted_items.len() == items(live).len() => {
+            for (index, item) in wanted_items.iter().enumerate() {
+                compare(&format!("{field}[{index}]"), &live[index], item, found);
+            }
         }
         _ if live == wanted || (live.is_null() && is_empty(wanted)) => {}
         _ if field.contains(".resources.")
@@ -94,7 +92,7 @@ pub fn keep_added_terms(live: &Value, wanted: &mut Value) {
     {
         let added: Vec<Value> = items(live)
             .iter()
-            .filter(|term| wanted.iter().all(|own| own["key"] != term["key"]))
+            .filter(|term| wanted.iter().all(|wanted_term| wanted_term["key"] != term["key"]))
             .cloned()
             .collect();
         wanted.extend(added);

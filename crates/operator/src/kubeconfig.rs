@@ -4,14 +4,14 @@ use berth_kube::Api;
 use berth_manifest::items;
 use serde_json::Value;
 
-use crate::render::named;
-use crate::secrets::decoded;
+use crate::object::reference;
+use crate::secrets::decode_data;
 use crate::{Cluster, Failure};
 
-/// Our own, and Cluster API's.
+/// The Secret's key, as Berth and as Cluster API name it.
 const KEYS: [&str; 2] = ["kubeconfig", "value"];
-/// Any other field runs a command, reads a file of the operator's, or is unknown.
-const HARMLESS: [(&str, &str, &[&str]); 2] = [
+/// The allowed fields of each list's entries. Any other field runs a command, reads a file of the operator's, or is unknown.
+const ALLOWED_FIELDS: [(&str, &str, &[&str]); 2] = [
     (
         "users",
         "user",
@@ -42,14 +42,14 @@ const HARMLESS: [(&str, &str, &[&str]); 2] = [
 
 /// `None` if there is no such Secret.
 pub async fn read(
-    home: &dyn Cluster,
+    management: &dyn Cluster,
     namespace: &str,
     name: &str,
 ) -> Result<Option<String>, Failure> {
-    let secret = named("v1", "Secret", namespace, name);
-    let found = home.get(&secret).await.map_err(Failure::of("reading", &secret))?;
-    Ok(found.map(|own| {
-        let mut data = decoded(Some(own));
+    let secret = reference("v1", "Secret", namespace, name);
+    let found = management.get(&secret).await.map_err(Failure::from_api("reading", &secret))?;
+    Ok(found.map(|secret| {
+        let mut data = decode_data(Some(secret));
         KEYS.iter().find_map(|key| data.remove(*key)).unwrap_or_default()
     }))
 }
@@ -59,18 +59,18 @@ pub async fn connect(text: &str) -> Result<Api, String> {
     let unreadable =
         || format!("holds no kubeconfig that can be read, under the key {:?}", KEYS[0]);
     let config: Value = serde_saphyr::from_str(text).map_err(|_| unreadable())?;
-    for (list, entry, harmless) in HARMLESS {
-        for (at, item) in items(&config[list]).iter().enumerate() {
+    for (list, entry, allowed) in ALLOWED_FIELDS {
+        for (index, item) in items(&config[list]).iter().enumerate() {
             let mut given =
                 item[entry].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-            if let Some((key, _)) = given.find(|(key, _)| !harmless.contains(&key.as_str())) {
+            if let Some((key, _)) = given.find(|(key, _)| !allowed.contains(&key.as_str())) {
                 let key: String = key.escape_debug().take(40).collect();
                 return Err(format!(
-                    "is refused: {list}[{at}].{entry}.{key} could run a command or read a local file; embed a token or a certificate"
+                    "is refused: {list}[{index}].{entry}.{key} could run a command or read a local file; embed a token or a certificate"
                 ));
             }
         }
     }
-    // What was checked, in case the two parsers disagree about the text.
+    // Pass on the value that was checked, in case the two parsers disagree about the text.
     Api::from_text(&config.to_string()).await.map_err(|_| unreadable())
 }

@@ -1,14 +1,15 @@
-//! What is done to one object of one GPUManager. Each operation may be repeated, and none touches
+//! Operations on one object of one GPUManager. Each is idempotent, and none touches
 //! an object that belongs to anyone else.
 
 use std::collections::BTreeMap;
 
 use berth_kube::ApiError;
-use berth_manifest::{items, text};
 use serde_json::Value;
 
+use crate::Cluster;
 use crate::compare::{Difference, differences, keep_added_terms};
-use crate::{Cluster, MANAGED_BY, OPERATOR, OWNER};
+use crate::names::{MANAGED_BY_LABEL, OPERATOR, OWNER_ANNOTATION};
+use crate::object::{annotation, label, metadata, title};
 
 #[derive(Clone, Debug)]
 pub struct Failure {
@@ -21,8 +22,8 @@ impl Failure {
         Self { message, is_unreachable: false }
     }
 
-    pub(crate) fn of(doing: &str, object: &Value) -> impl FnOnce(ApiError) -> Self + use<> {
-        let what = format!("{doing} {}", title(object));
+    pub(crate) fn from_api(action: &str, object: &Value) -> impl FnOnce(ApiError) -> Self + use<> {
+        let what = format!("{action} {}", title(object));
         move |error| match error.code {
             0 | 401 => Self {
                 message: format!("the cluster cannot be reached: {error}"),
@@ -33,12 +34,9 @@ impl Failure {
     }
 }
 
-pub fn title(object: &Value) -> String {
-    format!("{} {}", text(&object["kind"]), text(&object["metadata"]["name"]))
-}
-
-/// What the platform changed straight back when each object was last applied. It is not fought over.
-pub type Overruled = BTreeMap<String, Vec<Difference>>;
+/// By object: the differences that remained right after the last apply. The platform has made them,
+/// so applying again would only start a fight.
+pub type PlatformOverrides = BTreeMap<String, Vec<Difference>>;
 
 pub struct Operations<'a> {
     pub cluster: &'a dyn Cluster,
@@ -48,19 +46,21 @@ pub struct Operations<'a> {
 
 impl Operations<'_> {
     fn owns(&self, live: &Value) -> bool {
-        let metadata = &live["metadata"];
-        let was_applied =
-            items(&metadata["managedFields"]).iter().any(|own| own["manager"] == OPERATOR);
-        let is_ours = metadata["annotations"][OWNER].as_str().is_none_or(|own| own == self.owner);
-        (was_applied || metadata["labels"][MANAGED_BY] == OPERATOR) && is_ours
+        let was_applied = metadata(live)
+            .managed_fields
+            .iter()
+            .flatten()
+            .any(|entry| entry.manager.as_deref() == Some(OPERATOR));
+        let is_ours = annotation(live, OWNER_ANNOTATION).is_none_or(|owner| owner == self.owner);
+        (was_applied || label(live, MANAGED_BY_LABEL) == Some(OPERATOR)) && is_ours
     }
 
-    /// Whoever owns it.
+    /// Finds the object, whoever owns it.
     pub async fn find(&self, object: &Value) -> Result<Option<Value>, Failure> {
-        self.cluster.get(object).await.map_err(Failure::of("reading", object))
+        self.cluster.get(object).await.map_err(Failure::from_api("reading", object))
     }
 
-    /// A missing one is a failure, here and in the next two.
+    /// Fails if the object is missing, as do `diff` and `update`.
     pub async fn get(&self, object: &Value) -> Result<Value, Failure> {
         self.find(object)
             .await?
@@ -76,10 +76,10 @@ impl Operations<'_> {
     }
 
     async fn apply(&self, live: Option<&Value>, wanted: &Value) -> Result<Value, Failure> {
-        // The data that an earlier GPUManager has left is taken over.
+        // A volume that an earlier GPUManager left behind is adopted.
         let is_kept_data = |live: &Value| {
             live["kind"] == "PersistentVolumeClaim"
-                && live["metadata"]["labels"][MANAGED_BY] == OPERATOR
+                && label(live, MANAGED_BY_LABEL) == Some(OPERATOR)
         };
         if live.is_some_and(|live| !self.owns(live) && !is_kept_data(live)) {
             return Err(Failure::new(format!(
@@ -88,41 +88,46 @@ impl Operations<'_> {
             )));
         }
         let mut object = wanted.clone();
-        live.into_iter().for_each(|live| keep_added_terms(live, &mut object));
+        if let Some(live) = live {
+            keep_added_terms(live, &mut object);
+        }
         tracing::info!(manager = self.owner, "applying {}", title(wanted));
-        self.cluster.apply(&object).await.map_err(Failure::of("applying", wanted))
+        self.cluster.apply(&object).await.map_err(Failure::from_api("applying", wanted))
     }
 
-    /// Creates it, or updates it if it differs. Gives it as it then is.
+    /// Creates the object, or updates it if it differs. Returns the live object.
     pub async fn ensure(
         &self,
         wanted: &Value,
-        overruled: &mut Overruled,
+        overrides: &mut PlatformOverrides,
     ) -> Result<Value, Failure> {
         let live = self.find(wanted).await?;
         if let Some(live) = live.as_ref().filter(|live| self.owns(live)) {
             let found = differences(live, wanted);
-            if found.is_empty() || overruled.get(&title(wanted)) == Some(&found) {
+            if found.is_empty() || overrides.get(&title(wanted)) == Some(&found) {
                 return Ok(live.clone());
             }
         }
         let applied = self.apply(live.as_ref(), wanted).await?;
-        overruled.insert(title(wanted), differences(&applied, wanted));
+        overrides.insert(title(wanted), differences(&applied, wanted));
         Ok(applied)
     }
 
-    /// Whether it has gone, or never was this GPUManager's. A volume claim that only waits for its
-    /// pod to stop counts as gone.
+    /// Returns whether the object is gone, or never was this GPUManager's. A volume claim that only
+    /// waits for its pod to stop counts as gone.
     pub async fn delete(&self, object: &Value) -> Result<bool, Failure> {
         let Some(live) = self.find(object).await?.filter(|live| self.owns(live)) else {
             return Ok(true);
         };
-        if live["metadata"]["deletionTimestamp"].is_null() {
+        let metadata = metadata(&live);
+        if metadata.deletion_timestamp.is_none() {
             tracing::info!(manager = self.owner, "deleting {}", title(object));
-            self.cluster.delete(&live).await.map_err(Failure::of("deleting", object))?;
+            self.cluster.delete(&live).await.map_err(Failure::from_api("deleting", object))?;
         }
-        Ok(items(&live["metadata"]["finalizers"])
+        Ok(metadata
+            .finalizers
             .iter()
-            .all(|own| own == "kubernetes.io/pvc-protection"))
+            .flatten()
+            .all(|finalizer| finalizer == "kubernetes.io/pvc-protection"))
     }
 }

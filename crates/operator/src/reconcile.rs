@@ -3,89 +3,97 @@
 use std::collections::BTreeSet;
 use std::time::{Instant, SystemTime};
 
-use berth_manifest::{items, text};
+use berth_kube::crd::gpu_manager::DataPolicy;
 use berth_model::time::format_span;
 use berth_runtime::describe;
 use berth_settings::OperatorSettings;
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
-use crate::operations::{Overruled, title};
-use crate::render::{DIGEST, IMAGE, Part, Renderer, Stage, named};
+use crate::names::{DIGEST_ANNOTATION, IMAGE_ANNOTATION, OWNER_ANNOTATION};
+use crate::object::{annotation, metadata, title};
+use crate::operations::PlatformOverrides;
+use crate::render::{DesiredObject, Renderer, Stage};
+use crate::rollout::{NotReady, check_rollout};
 use crate::secrets::Secrets;
-use crate::spec::DataPolicy;
-use crate::status::{Lag, Phase, Verdict, condition_of, lag};
-use crate::{Cluster, Failure, Manager, OWNER, Operations};
+use crate::status::{Outcome, Phase, find_condition, status_of};
+use crate::{Cluster, Failure, Manager, Operations};
 
 const FINALIZER: &str = "berth.dev/installed";
-/// After so many failed passes it is called failed, and counts no further.
-const RETRIES: u64 = 5;
+/// After this many failed passes the phase is `Failed`, and `retryCount` stops growing.
+const RETRIES: i64 = 5;
 
 pub struct Reconciler {
     settings: OperatorSettings,
-    overruled: Overruled,
+    overrides: PlatformOverrides,
     unreachable_since: Option<Instant>,
 }
 
 pub enum Target<'a> {
     Reachable(&'a dyn Cluster),
-    /// Its kubeconfig is missing or refused, which blocks no deletion.
+    /// The kubeconfig is missing or rejected. This does not block deletion.
     Gone(String),
-    /// An older GPUManager names it too.
+    /// The named, older GPUManager has the same cluster.
     Taken(String),
 }
 
 impl Reconciler {
     pub fn new(settings: OperatorSettings) -> Self {
-        Self { settings, overruled: Overruled::new(), unreachable_since: None }
+        Self { settings, overrides: PlatformOverrides::new(), unreachable_since: None }
     }
 
-    /// For a GPUManager in `home` that is to be installed in `cluster`. Gives whether it has settled.
-    pub async fn pass(
+    /// One pass for the GPUManager `object`, which is stored in `management` and installs Berth in
+    /// `cluster`. Returns whether the install has settled.
+    pub async fn reconcile(
         &mut self,
-        home: &dyn Cluster,
+        management: &dyn Cluster,
         cluster: &dyn Cluster,
         object: &Value,
     ) -> Result<bool, Failure> {
-        self.pass_with(home, Target::Reachable(cluster), object).await
+        self.reconcile_target(management, Target::Reachable(cluster), object).await
     }
 
-    pub(crate) async fn pass_with(
+    pub(crate) async fn reconcile_target(
         &mut self,
-        home: &dyn Cluster,
+        management: &dyn Cluster,
         target: Target<'_>,
         object: &Value,
     ) -> Result<bool, Failure> {
         let manager = Manager::read(object, &self.settings);
-        let is_held = items(&object["metadata"]["finalizers"]).iter().any(|own| own == FINALIZER);
-        let verdict = match (object["metadata"]["deletionTimestamp"].is_string(), &manager, target)
-        {
-            (true, ..) if !is_held => return Ok(true),
-            (_, Err(error), _) => Verdict::new(Phase::Failed, "InvalidSpec", describe(&**error)),
+        let metadata = metadata(object);
+        let has_finalizer = metadata.finalizers.iter().flatten().any(|name| name == FINALIZER);
+        let is_deleted = metadata.deletion_timestamp.is_some();
+        let outcome = match (is_deleted, &manager, target) {
+            (true, ..) if !has_finalizer => return Ok(true),
+            (_, Err(error), _) => Outcome::new(Phase::Failed, "InvalidSpec", describe(&**error)),
             (true, Ok(manager), Target::Reachable(cluster)) => {
                 match self.remove(cluster, manager).await {
-                    None => return set_finalizer(home, object, false).await.map(|()| true),
-                    Some(verdict) => verdict,
+                    None => return set_finalizer(management, object, false).await.map(|()| true),
+                    Some(outcome) => outcome,
                 }
             }
-            (true, ..) => return set_finalizer(home, object, false).await.map(|()| true),
-            (false, _, Target::Gone(why)) => Verdict::new(Phase::Failed, "NoCluster", why),
+            (true, ..) => return set_finalizer(management, object, false).await.map(|()| true),
+            (false, _, Target::Gone(why)) => Outcome::new(Phase::Failed, "NoCluster", why),
             (false, _, Target::Taken(other)) => idle(&other),
             (false, Ok(manager), Target::Reachable(cluster)) => {
-                if !is_held {
-                    set_finalizer(home, object, true).await?;
+                if !has_finalizer {
+                    set_finalizer(management, object, true).await?;
                 }
                 self.install(cluster, manager, object)
                     .await
                     .unwrap_or_else(|failure| failed(object, failure))
             }
         };
-        let status = verdict.status(object, manager.as_ref().map_or("", |own| &own.image));
+        let image = manager.as_ref().map_or("", |manager| &manager.image);
+        let status = json!(outcome.status(object, image));
         if status != object["status"] {
-            home.set_status(object, status)
+            management
+                .set_status(object, status)
                 .await
-                .map_err(Failure::of("writing the status of", object))?;
+                .map_err(Failure::from_api("writing the status of", object))?;
         }
-        Ok(matches!(verdict.phase, Phase::Running | Phase::Idle | Phase::Failed))
+        Ok(matches!(outcome.phase, Phase::Running | Phase::Idle | Phase::Failed))
     }
 
     async fn install(
@@ -93,44 +101,48 @@ impl Reconciler {
         cluster: &dyn Cluster,
         manager: &Manager,
         object: &Value,
-    ) -> Result<Verdict, Failure> {
+    ) -> Result<Outcome, Failure> {
         if let Err(error) = manager.check_settings() {
-            return Ok(Verdict::new(Phase::Failed, "InvalidSpec", describe(&*error)));
+            return Ok(Outcome::new(Phase::Failed, "InvalidSpec", describe(&*error)));
         }
         let operations = Operations { cluster, owner: &manager.name };
-        if let Some(other) = claim(&operations, manager).await? {
+        if let Some(other) = acquire_cluster(&operations, manager).await? {
             return Ok(idle(&other));
         }
-        let secrets = Secrets::gather(&operations, manager).await?;
-        let parts_with = |image: &str| Renderer { manager, secrets: &secrets, image }.parts();
-        let running = object["status"]["image"].as_str();
-        let old = running.filter(|running| *running != manager.image);
+        let secrets = Secrets::load(&operations, manager).await?;
+        let objects_with = |image: &str| Renderer { manager, secrets: &secrets, image }.objects();
+        let running = status_of(object).image;
+        let old = running.as_deref().filter(|running| *running != manager.image);
 
-        let (parts, mut lags, mut failures) =
-            (parts_with(&manager.image), Vec::<(Stage, Lag)>::new(), Vec::new());
+        let objects = objects_with(&manager.image);
         let begun = if old.is_some() {
-            stages_begun(&operations, &parts, &manager.image).await?
+            stages_begun(&operations, &objects, &manager.image).await?
         } else {
             BTreeSet::new()
         };
-        for (at, mut part) in parts.into_iter().enumerate() {
-            let stage = part.stage;
-            // It waits for every step before it, and is meanwhile kept as it was.
-            let is_held = !begun.contains(&stage)
+        let mut not_ready = Vec::<(Stage, NotReady)>::new();
+        let mut failures = Vec::new();
+        for (index, mut desired) in objects.into_iter().enumerate() {
+            let stage = desired.stage;
+            // A stage waits for every earlier stage, and meanwhile keeps its old image.
+            let is_waiting = !begun.contains(&stage)
                 && (!failures.is_empty()
-                    || lags.iter().any(|(of, _)| (Stage::Migrations..stage).contains(of)));
+                    || not_ready
+                        .iter()
+                        .any(|(earlier, _)| (Stage::Migrations..stage).contains(earlier)));
             match (old, stage) {
-                (Some(_), Stage::Migrations) => part.is_wanted = !begun.contains(&Stage::Services),
-                (Some(old), Stage::Services | Stage::Agents) if is_held => {
-                    let live = operations.find(&part.object).await?.unwrap_or_default();
-                    part =
-                        parts_with(live["metadata"]["annotations"][IMAGE].as_str().unwrap_or(old))
-                            .swap_remove(at);
+                (Some(_), Stage::Migrations) => {
+                    desired.is_wanted = !begun.contains(&Stage::Services)
+                }
+                (Some(old), Stage::Services | Stage::Agents) if is_waiting => {
+                    let live = operations.find(&desired.object).await?.unwrap_or_default();
+                    let image = annotation(&live, IMAGE_ANNOTATION).unwrap_or(old);
+                    desired = objects_with(image).swap_remove(index);
                 }
                 _ => {}
             }
-            match self.settle(&operations, &part).await {
-                Ok(lag) => lags.extend(lag.map(|lag| (stage, lag))),
+            match self.reconcile_object(&operations, &desired).await {
+                Ok(workload) => not_ready.extend(workload.map(|workload| (stage, workload))),
                 Err(failure) if failure.is_unreachable => return Err(failure),
                 Err(failure) => failures.push(failure),
             }
@@ -147,70 +159,73 @@ impl Reconciler {
             )));
         }
         Ok(match old {
-            Some(_) if !lags.is_empty() => self.upgrading(object, &lags),
-            _ => standing(running.is_some(), &lags),
+            Some(_) if !not_ready.is_empty() => self.upgrading(object, &not_ready),
+            _ => steady_state(running.is_some(), &not_ready),
         })
     }
 
-    async fn settle(
+    async fn reconcile_object(
         &mut self,
         operations: &Operations<'_>,
-        part: &Part,
-    ) -> Result<Option<Lag>, Failure> {
-        if !part.is_wanted {
-            return if part.is_data() {
+        desired: &DesiredObject,
+    ) -> Result<Option<NotReady>, Failure> {
+        if !desired.is_wanted {
+            return if desired.is_data() {
                 Ok(None)
             } else {
-                operations.delete(&part.object).await.map(|_| None)
+                operations.delete(&desired.object).await.map(|_| None)
             };
         }
         // A Job's pod cannot be changed.
-        if part.stage == Stage::Migrations
-            && let Some(live) = operations.find(&part.object).await?
-            && live["metadata"]["annotations"][DIGEST]
-                != part.object["metadata"]["annotations"][DIGEST]
+        if desired.stage == Stage::Migrations
+            && let Some(live) = operations.find(&desired.object).await?
+            && annotation(&live, DIGEST_ANNOTATION)
+                != annotation(&desired.object, DIGEST_ANNOTATION)
         {
             operations.delete(&live).await?;
         }
-        Ok(lag(&operations.ensure(&part.object, &mut self.overruled).await?))
+        Ok(check_rollout(&operations.ensure(&desired.object, &mut self.overrides).await?))
     }
 
-    fn upgrading(&self, object: &Value, lags: &[(Stage, Lag)]) -> Verdict {
-        let (stage, lag) = lags.iter().find(|(stage, _)| *stage > Stage::Base).unwrap_or(&lags[0]);
+    fn upgrading(&self, object: &Value, not_ready: &[(Stage, NotReady)]) -> Outcome {
+        let (stage, workload) =
+            not_ready.iter().find(|(stage, _)| *stage > Stage::Base).unwrap_or(&not_ready[0]);
         let step = match stage {
             Stage::Base => "Stores",
             Stage::Migrations => "Migrations",
             Stage::Services => "Services",
             Stage::Agents => "Agents",
         };
-        let timed = condition_of(object, "Upgrading").filter(|own| {
-            own["reason"] == step && own["observedGeneration"] == object["metadata"]["generation"]
-        });
-        let since =
-            timed.and_then(|own| humantime::parse_rfc3339(text(&own["lastTransitionTime"])).ok());
-        let (limit, step_name) = (self.settings.step_timeout, step.to_lowercase());
-        let verdict = match since.is_some_and(|since| since + limit < SystemTime::now()) {
-            false => Verdict::new(
-                Phase::Upgrading,
-                "Upgrading",
-                format!("upgrading the {step_name}: {}", lag.message),
-            ),
-            true => {
-                let limit = format_span(limit.as_secs_f64());
-                let reason = format!(
-                    "the upgrade has stopped at the {step_name}, not ready after {limit}: {}; it goes on once they are",
-                    lag.message
-                );
-                Verdict::new(Phase::Failed, "UpgradeStalled", reason)
-            }
+        let status = status_of(object);
+        let generation = metadata(object).generation;
+        let started_at = find_condition(&status, "Upgrading")
+            .filter(|condition| {
+                condition.reason.as_deref() == Some(step)
+                    && condition.observed_generation == generation
+            })
+            .and_then(|condition| condition.last_transition_time.as_deref())
+            .and_then(|time| humantime::parse_rfc3339(time).ok());
+        let limit = self.settings.step_timeout;
+        let step_name = step.to_lowercase();
+        let outcome = if started_at.is_some_and(|started_at| started_at + limit < SystemTime::now())
+        {
+            let limit = format_span(limit.as_secs_f64());
+            let reason = format!(
+                "the upgrade has stopped at the {step_name}, not ready after {limit}: {}; it goes on once they are",
+                workload.message
+            );
+            Outcome::new(Phase::Failed, "UpgradeStalled", reason)
+        } else {
+            let reason = format!("upgrading the {step_name}: {}", workload.message);
+            Outcome::new(Phase::Upgrading, "Upgrading", reason)
         };
-        Verdict { step: Some(step), ..verdict }
+        Outcome { step: Some(step), ..outcome }
     }
 
     /// `None` once nothing is left, or the cluster has been out of reach for too long.
-    async fn remove(&mut self, cluster: &dyn Cluster, manager: &Manager) -> Option<Verdict> {
-        let outcome = remove_all(&Operations { cluster, owner: &manager.name }, manager).await;
-        let is_unreachable = outcome.as_ref().is_err_and(|failure| failure.is_unreachable)
+    async fn remove(&mut self, cluster: &dyn Cluster, manager: &Manager) -> Option<Outcome> {
+        let result = remove_all(&Operations { cluster, owner: &manager.name }, manager).await;
+        let is_unreachable = result.as_ref().is_err_and(|failure| failure.is_unreachable)
             && manager.spec.cluster_name.is_some();
         self.unreachable_since =
             is_unreachable.then(|| self.unreachable_since.unwrap_or_else(Instant::now));
@@ -221,42 +236,68 @@ impl Reconciler {
             );
             return None;
         }
-        let reason = outcome.map_or_else(
-            |failure| Some(failure.message),
-            |left| Some(format!("waiting for {} to go", left?)),
-        )?;
-        Some(Verdict::new(Phase::Deleting, "Deleting", reason))
+        let reason = match result {
+            Ok(remaining) => format!("waiting for {} to go", remaining?),
+            Err(failure) => failure.message,
+        };
+        Some(Outcome::new(Phase::Deleting, "Deleting", reason))
     }
 }
 
-async fn set_finalizer(home: &dyn Cluster, object: &Value, is_held: bool) -> Result<(), Failure> {
-    let others =
-        items(&object["metadata"]["finalizers"]).iter().map(text).filter(|own| *own != FINALIZER);
-    let finalizers: Vec<&str> = others.chain(is_held.then_some(FINALIZER)).collect();
-    let patch = json!({"metadata": {"finalizers": finalizers, "resourceVersion": object["metadata"]["resourceVersion"]}});
-    home.merge(object, patch).await.map_err(Failure::of("changing the finalizer of", object))
+async fn set_finalizer(
+    management: &dyn Cluster,
+    object: &Value,
+    is_set: bool,
+) -> Result<(), Failure> {
+    let ObjectMeta { finalizers, resource_version, .. } = metadata(object);
+    let mut finalizers = finalizers.unwrap_or_default();
+    finalizers.retain(|name| name != FINALIZER);
+    if is_set {
+        finalizers.push(FINALIZER.to_owned());
+    }
+    let patch =
+        json!({"metadata": {"finalizers": finalizers, "resourceVersion": resource_version}});
+    management
+        .merge(object, patch)
+        .await
+        .map_err(Failure::from_api("changing the finalizer of", object))
 }
 
-/// Gives the GPUManager that has the cluster, if that is another. The namespace, and the CRDs in
-/// another cluster, are made if they are missing and never deleted, since they hold others' objects.
-async fn claim(operations: &Operations<'_>, manager: &Manager) -> Result<Option<String>, Failure> {
-    let anchor = Renderer { manager, secrets: &Secrets::default(), image: "" }.anchor();
-    if let Some(live) = operations.find(&anchor).await? {
-        return Ok(live["metadata"]["annotations"][OWNER]
-            .as_str()
-            .filter(|own| *own != manager.name)
-            .map(str::to_owned));
+/// Takes the cluster for `manager`, or returns the other GPUManager that owns the cluster.
+///
+/// Creates the namespace, and a remote cluster's CRDs, if they are missing. They are never deleted,
+/// since they hold other people's objects.
+async fn acquire_cluster(
+    operations: &Operations<'_>,
+    manager: &Manager,
+) -> Result<Option<String>, Failure> {
+    let ownership_marker =
+        Renderer { manager, secrets: &Secrets::default(), image: "" }.ownership_marker();
+    if let Some(live) = operations.find(&ownership_marker).await? {
+        let owner = annotation(&live, OWNER_ANNOTATION);
+        return Ok(owner.filter(|owner| *owner != manager.name).map(str::to_owned));
     }
-    let mut needed = vec![named("v1", "Namespace", "", &manager.namespace)];
-    needed[0]["metadata"]["labels"] = json!({"pod-security.kubernetes.io/enforce": "privileged"});
+    let pod_security = ("pod-security.kubernetes.io/enforce".into(), "privileged".into());
+    let namespace = Namespace {
+        metadata: ObjectMeta {
+            name: Some(manager.namespace.clone()),
+            labels: Some([pod_security].into()),
+            ..ObjectMeta::default()
+        },
+        ..Namespace::default()
+    };
+    let mut needed = vec![json!(namespace)];
     if manager.spec.cluster_name.is_some() {
-        let crds: Vec<Value> =
-            serde_saphyr::from_multiple(berth_kube::CRDS).expect("the CRDs are YAML");
-        needed.extend(crds.into_iter().filter(|own| own["spec"]["names"]["kind"] != "GPUManager"));
+        let crds = berth_kube::crd::definitions().into_iter();
+        needed.extend(crds.filter(|crd| crd["spec"]["names"]["kind"] != "GPUManager"));
     }
-    for object in needed.iter().chain([&anchor]) {
-        if *object == anchor || operations.find(object).await?.is_none() {
-            operations.cluster.create(object).await.map_err(Failure::of("creating", object))?;
+    for object in needed.iter().chain([&ownership_marker]) {
+        if *object == ownership_marker || operations.find(object).await?.is_none() {
+            operations
+                .cluster
+                .create(object)
+                .await
+                .map_err(Failure::from_api("creating", object))?;
         }
     }
     Ok(None)
@@ -264,69 +305,73 @@ async fn claim(operations: &Operations<'_>, manager: &Manager) -> Result<Option<
 
 async fn stages_begun(
     operations: &Operations<'_>,
-    parts: &[Part],
+    objects: &[DesiredObject],
     image: &str,
 ) -> Result<BTreeSet<Stage>, Failure> {
     let mut begun = BTreeSet::new();
-    for part in parts {
-        if part.stage >= Stage::Services
+    for desired in objects {
+        if desired.stage >= Stage::Services
             && operations
-                .find(&part.object)
+                .find(&desired.object)
                 .await?
-                .is_some_and(|live| live["metadata"]["annotations"][IMAGE] == image)
+                .is_some_and(|live| annotation(&live, IMAGE_ANNOTATION) == Some(image))
         {
-            begun.insert(part.stage);
+            begun.insert(desired.stage);
         }
     }
     Ok(begun)
 }
 
-/// Gives an object that has yet to go. The anchor goes last, so that no other GPUManager starts early.
+/// Returns an object that is not yet gone. The ownership marker is deleted last, so that no other
+/// GPUManager starts early.
 async fn remove_all(
     operations: &Operations<'_>,
     manager: &Manager,
 ) -> Result<Option<String>, Failure> {
-    let (renderer, mut left) =
-        (Renderer { manager, secrets: &Secrets::default(), image: "" }, None);
-    let mut parts = renderer.parts();
-    parts.retain(|part| !part.is_data() || manager.spec.data_policy == DataPolicy::Delete);
-    for part in parts.iter().rev() {
-        if !operations.delete(&part.object).await? {
-            left = Some(title(&part.object));
+    let renderer = Renderer { manager, secrets: &Secrets::default(), image: "" };
+    let mut remaining = None;
+    let mut objects = renderer.objects();
+    objects.retain(|desired| !desired.is_data() || manager.spec.data_policy == DataPolicy::Delete);
+    for desired in objects.iter().rev() {
+        if !operations.delete(&desired.object).await? {
+            remaining = Some(title(&desired.object));
         }
     }
-    if left.is_none() && !operations.delete(&renderer.anchor()).await? {
-        left = Some(title(&renderer.anchor()));
+    if remaining.is_none() && !operations.delete(&renderer.ownership_marker()).await? {
+        remaining = Some(title(&renderer.ownership_marker()));
     }
-    Ok(left)
+    Ok(remaining)
 }
 
-fn idle(other: &str) -> Verdict {
-    Verdict::new(
+fn idle(other: &str) -> Outcome {
+    Outcome::new(
         Phase::Idle,
         "ClusterTaken",
         format!("GPUManager {other:?} has this cluster; this one takes over when that is deleted"),
     )
 }
 
-fn failed(object: &Value, Failure { message, is_unreachable }: Failure) -> Verdict {
-    let tried = object["status"]["retryCount"].as_u64().unwrap_or(0);
-    let phase = match (tried < RETRIES, object["status"]["image"].is_string()) {
+fn failed(object: &Value, Failure { message, is_unreachable }: Failure) -> Outcome {
+    let status = status_of(object);
+    let tried = status.retry_count.unwrap_or(0);
+    let phase = match (tried < RETRIES, status.image.is_some()) {
         (true, false) => Phase::Pending,
         (true, true) => Phase::Unhealthy,
         (false, _) => Phase::Failed,
     };
-    Verdict {
+    Outcome {
         retry_count: (tried + 1).min(RETRIES),
-        ..Verdict::new(phase, if is_unreachable { "Unreachable" } else { "ApplyFailed" }, message)
+        ..Outcome::new(phase, if is_unreachable { "Unreachable" } else { "ApplyFailed" }, message)
     }
 }
 
-fn standing(has_run: bool, lags: &[(Stage, Lag)]) -> Verdict {
-    let Some((_, first)) = lags.first() else { return Verdict::new(Phase::Running, "Ready", "") };
-    match lags.iter().find(|(_, lag)| lag.is_rolling) {
-        _ if !has_run => Verdict::new(Phase::Pending, "Starting", &first.message),
-        Some((_, lag)) => Verdict::new(Phase::Upgrading, "RollingOut", &lag.message),
-        None => Verdict::new(Phase::Unhealthy, "PodsUnavailable", &first.message),
+fn steady_state(has_run: bool, not_ready: &[(Stage, NotReady)]) -> Outcome {
+    let Some((_, first)) = not_ready.first() else {
+        return Outcome::new(Phase::Running, "Ready", "");
+    };
+    match not_ready.iter().find(|(_, workload)| workload.is_rolling) {
+        _ if !has_run => Outcome::new(Phase::Pending, "Starting", &first.message),
+        Some((_, workload)) => Outcome::new(Phase::Upgrading, "RollingOut", &workload.message),
+        None => Outcome::new(Phase::Unhealthy, "PodsUnavailable", &first.message),
     }
 }

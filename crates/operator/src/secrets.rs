@@ -1,66 +1,62 @@
-//! The passwords, token and certificates. Each is made once, and then read back from its Secret.
+//! The passwords, token and certificates. Each is generated once, and then read from its Secret.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use berth_kube::Certificate;
-use berth_manifest::text;
-use serde_json::{Value, json};
+use k8s_openapi::ByteString;
+use serde_json::Value;
 
-use crate::render::{self, CREDENTIALS, TLS, TLS_SERVERS, WEBHOOK};
+use crate::names::{CREDENTIALS_SECRET, GATEWAY, NATS, POSTGRES, TLS_SECRET, WEBHOOK};
+use crate::object::{field, reference};
 use crate::{Failure, Manager, Operations};
 
 const GENERATED: [&str; 3] = ["admin-token", "nats-password", "postgres-password"];
-/// Renewing that of the gateway and the stores restarts every pod, so it is rare.
+/// Renewing the certificate of the gateway and the stores restarts every pod, so it lasts long.
 const TLS_YEARS: u32 = 10;
-const RENEW_WITH: Duration = Duration::from_secs(120 * 24 * 3600);
+const RENEW_BEFORE_EXPIRY: Duration = Duration::from_secs(120 * 24 * 3600);
 
-/// Each as a Secret's data, decoded.
+/// A Secret's data, decoded.
+pub type SecretData = BTreeMap<String, String>;
+
 #[derive(Default)]
 pub struct Secrets {
-    pub credentials: BTreeMap<String, String>,
-    /// The webhook's.
-    pub certificate: BTreeMap<String, String>,
-    /// That of the gateway, and of its own Postgres and NATS.
-    pub tls: BTreeMap<String, String>,
-    /// Those of an outside Postgres, NATS and sign-on provider, by name. A change must roll the pods too.
-    pub outside: BTreeMap<String, BTreeMap<String, String>>,
+    pub credentials: SecretData,
+    pub webhook_tls: SecretData,
+    /// The certificate of the gateway, and of the Postgres and NATS that the operator runs.
+    pub tls: SecretData,
+    /// The Secrets of an external Postgres, NATS and sign-on provider, by name. A change to one
+    /// must roll the pods too.
+    pub external: BTreeMap<String, SecretData>,
 }
 
-pub fn encoded(data: &BTreeMap<String, String>) -> Value {
-    json!(
-        data.iter()
-            .map(|(key, value)| (key, BASE64_STANDARD.encode(value)))
-            .collect::<BTreeMap<_, _>>()
-    )
+pub fn encode_data(data: &SecretData) -> BTreeMap<String, ByteString> {
+    data.iter().map(|(key, value)| (key.clone(), ByteString(value.clone().into()))).collect()
 }
 
-/// Of no Secret, none.
-pub fn decoded(secret: Option<Value>) -> BTreeMap<String, String> {
-    let data = secret.iter().filter_map(|own| own["data"].as_object()).flatten();
-    let decode = |value: &Value| {
-        String::from_utf8(BASE64_STANDARD.decode(text(value)).ok()?)
-            .ok()
-            .filter(|own| !own.is_empty())
-    };
-    data.filter_map(|(key, value)| Some((key.clone(), decode(value)?))).collect()
+/// A missing Secret has no data. Values that are empty or not UTF-8 are left out.
+pub fn decode_data(secret: Option<Value>) -> SecretData {
+    let data: BTreeMap<String, ByteString> = field(&secret.unwrap_or_default(), "data");
+    data.into_iter()
+        .filter_map(|(key, value)| Some((key, String::from_utf8(value.0).ok()?)))
+        .filter(|(_, value)| !value.is_empty())
+        .collect()
 }
 
 impl Secrets {
-    pub async fn gather(operations: &Operations<'_>, manager: &Manager) -> Result<Self, Failure> {
-        let named = |name: &str| render::named("v1", "Secret", &manager.namespace, name);
-        let mut credentials = decoded(operations.find(&named(CREDENTIALS)).await?);
-        let mut kept = |key: &str| {
+    pub async fn load(operations: &Operations<'_>, manager: &Manager) -> Result<Self, Failure> {
+        let named = |name: &str| reference("v1", "Secret", &manager.namespace, name);
+        let mut credentials = decode_data(operations.find(&named(CREDENTIALS_SECRET)).await?);
+        let mut existing_or_random = |key: &str| {
             credentials.remove(key).unwrap_or_else(|| hex::encode(rand::random::<[u8; 24]>()))
         };
-        let credentials = GENERATED.into_iter().map(|key| (key.to_owned(), kept(key))).collect();
-        let certificate = decoded(operations.find(&named(WEBHOOK)).await?);
-        let certificate = renewed(certificate, manager, &[WEBHOOK], 1)?;
-        let tls = decoded(operations.find(&named(TLS)).await?);
-        let tls = renewed(tls, manager, &TLS_SERVERS, TLS_YEARS)?;
-        let mut outside = BTreeMap::new();
+        let credentials =
+            GENERATED.into_iter().map(|key| (key.to_owned(), existing_or_random(key))).collect();
+        let webhook_tls = decode_data(operations.find(&named(WEBHOOK)).await?);
+        let webhook_tls = renew_if_due(webhook_tls, manager, &[WEBHOOK], 1)?;
+        let tls = decode_data(operations.find(&named(TLS_SECRET)).await?);
+        let tls = renew_if_due(tls, manager, &[GATEWAY, POSTGRES, NATS], TLS_YEARS)?;
+        let mut external = BTreeMap::new();
         for (field, name) in [
             ("postgres", &manager.spec.postgres.secret_name),
             ("nats", &manager.spec.nats.secret_name),
@@ -72,37 +68,39 @@ impl Secrets {
                     manager.namespace
                 ))
             };
-            let data = decoded(operations.find(&named(name)).await?);
+            let data = decode_data(operations.find(&named(name)).await?);
             data.get("url").ok_or_else(missing)?;
-            outside.insert(name.clone(), data);
+            external.insert(name.clone(), data);
         }
         if let Some(name) = &manager.spec.oidc.secret_name {
             let secret = operations.find(&named(name)).await?.ok_or_else(|| {
                 let namespace = &manager.namespace;
                 Failure::new(format!("spec.oidc.secretName: there is no Secret {namespace}/{name}"))
             })?;
-            outside.insert(name.clone(), decoded(Some(secret)));
+            external.insert(name.clone(), decode_data(Some(secret)));
         }
-        Ok(Self { credentials, certificate, tls, outside })
+        Ok(Self { credentials, webhook_tls, tls, external })
     }
 }
 
-fn renewed(
-    mut data: BTreeMap<String, String>,
+fn renew_if_due(
+    mut data: SecretData,
     manager: &Manager,
     services: &[&str],
     years: u32,
-) -> Result<BTreeMap<String, String>, Failure> {
-    let expires = data.get("expires").and_then(|own| humantime::parse_rfc3339(own).ok());
-    let is_whole = ["ca.crt", "tls.crt", "tls.key"].iter().all(|key| data.contains_key(*key));
-    if is_whole && expires.is_some_and(|expires| expires > SystemTime::now() + RENEW_WITH) {
+) -> Result<SecretData, Failure> {
+    let expires = data.get("expires").and_then(|text| humantime::parse_rfc3339(text).ok());
+    let is_complete = ["ca.crt", "tls.crt", "tls.key"].iter().all(|key| data.contains_key(*key));
+    if is_complete
+        && expires.is_some_and(|expires| expires > SystemTime::now() + RENEW_BEFORE_EXPIRY)
+    {
         return Ok(data);
     }
     let hosts = services.iter().map(|service| format!("{service}.{}.svc", manager.namespace));
     let new = Certificate::new(hosts.collect(), years);
     let Certificate { certificate, key, expires } =
         new.map_err(|error| Failure::new(format!("making a certificate: {error}")))?;
-    // The old one is served until the kubelets have refreshed their copies.
+    // The old certificate stays trusted: pods serve it until their kubelets refresh the Secret.
     let trusted = format!("{certificate}{}", data.remove("tls.crt").unwrap_or_default());
     let expires = humantime::format_rfc3339_seconds(expires).to_string();
     Ok([("ca.crt", trusted), ("tls.crt", certificate), ("tls.key", key), ("expires", expires)]

@@ -1,49 +1,56 @@
 //! Watches GPUManagers. Each has a task and a client of its own, so that none can delay another or
 //! reach another's cluster.
+//!
+//! The management cluster is the one that stores the GPUManagers.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use berth_kube::resources::MANAGER;
-use berth_kube::{Api, Sighting};
-use berth_manifest::text;
+use berth_kube::{Api, WatchEvent};
 use berth_settings::OperatorSettings;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde_json::Value;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
+use crate::object::{metadata, name};
 use crate::reconcile::Target;
 use crate::{Cluster, Failure, Reconciler, kubeconfig};
 
-const LOOK_EVERY: Duration = Duration::from_secs(5);
-const LOOK_WHILE_CHANGING: Duration = Duration::from_secs(1);
+const SETTLED_INTERVAL: Duration = Duration::from_secs(5);
+const UNSETTLED_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The fields of a GPUManager whose change starts a pass at once.
 #[derive(Clone, PartialEq)]
-struct Cue {
-    /// What tells it from others, and what its author may change.
-    metadata: (Value, Value, Value),
-    /// An older one that names the same cluster.
+struct Trigger {
+    generation: Option<i64>,
+    deletion_timestamp: Option<Time>,
+    /// An older GPUManager that names the same cluster.
     rival: Option<String>,
 }
 
+/// A GPUManager as last seen, and the task that runs its controller.
 struct Worker {
-    object: Value,
-    cues: watch::Sender<Option<Cue>>,
+    metadata: ObjectMeta,
+    cluster_name: Option<String>,
+    triggers: watch::Sender<Option<Trigger>>,
     _task: JoinSet<()>,
 }
 
-/// Never returns. `is_watching` says whether GPUManagers can be seen.
-pub async fn run(home: Api, settings: OperatorSettings, is_watching: Arc<AtomicBool>) {
-    let (sender, mut sightings) = mpsc::channel(64);
-    let _watch = JoinSet::from_iter([berth_kube::watch(home.clone(), MANAGER, (), sender)]);
-    let (mut workers, mut trouble) = (Vec::<Worker>::new(), String::new());
-    while let Some(((), sighting)) = sightings.recv().await {
-        match sighting {
-            Sighting::Current => is_watching.store(true, Ordering::Relaxed),
-            Sighting::Trouble(error) => {
+/// Never returns. `is_watching` says whether the watch on GPUManagers works.
+pub async fn run(management: Api, settings: OperatorSettings, is_watching: Arc<AtomicBool>) {
+    let (sender, mut events) = mpsc::channel(64);
+    let _watch = JoinSet::from_iter([berth_kube::watch(management.clone(), MANAGER, (), sender)]);
+    let mut workers = Vec::<Worker>::new();
+    let mut last_error = String::new();
+    while let Some(((), event)) = events.recv().await {
+        match event {
+            WatchEvent::Synced => is_watching.store(true, Ordering::Relaxed),
+            WatchEvent::Failed(error) => {
                 is_watching.store(false, Ordering::Relaxed);
-                if std::mem::replace(&mut trouble, error.to_string()) != trouble {
+                if std::mem::replace(&mut last_error, error.to_string()) != last_error {
                     let hint = if error.code == 404 {
                         "; `berth crds | kubectl apply -f -` installs it"
                     } else {
@@ -52,112 +59,95 @@ pub async fn run(home: Api, settings: OperatorSettings, is_watching: Arc<AtomicB
                     tracing::warn!("watching {MANAGER}: {error}{hint}");
                 }
             }
-            Sighting::Gone { uid, .. } => {
-                workers.retain(|own| own.object["metadata"]["uid"] != *uid)
+            WatchEvent::Deleted { uid, .. } => {
+                workers.retain(|worker| worker.metadata.uid.as_ref() != Some(&uid))
             }
-            Sighting::Seen(object) => match workers
-                .iter_mut()
-                .find(|own| own.object["metadata"]["uid"] == object["metadata"]["uid"])
-            {
-                Some(worker) => worker.object = object,
-                None => {
-                    let (cues, cued) = watch::channel(None);
-                    let _task = JoinSet::from_iter([work(
-                        home.clone(),
-                        settings.clone(),
-                        object.clone(),
-                        cued,
-                    )]);
-                    workers.push(Worker { object, cues, _task });
+            WatchEvent::Applied(object) => {
+                let metadata = metadata(&object);
+                let cluster_name = object["spec"]["clusterName"].as_str().map(str::to_owned);
+                match workers.iter_mut().find(|worker| worker.metadata.uid == metadata.uid) {
+                    Some(worker) => {
+                        worker.metadata = metadata;
+                        worker.cluster_name = cluster_name;
+                    }
+                    None => {
+                        let (triggers, receiver) = watch::channel(None);
+                        let controller = Controller::new(management.clone(), settings.clone());
+                        let _task = JoinSet::from_iter([controller.run(object, receiver)]);
+                        workers.push(Worker { metadata, cluster_name, triggers, _task });
+                    }
                 }
-            },
+            }
         }
-        // Until all are listed, it is not known which is the oldest.
+        // The oldest GPUManager is not known until all have been listed.
         if is_watching.load(Ordering::Relaxed) {
-            cue(&mut workers);
+            send_triggers(&mut workers);
         }
     }
 }
 
-fn cue(workers: &mut [Worker]) {
-    workers.sort_by(|a, b| {
-        text(&a.object["metadata"]["creationTimestamp"])
-            .cmp(text(&b.object["metadata"]["creationTimestamp"]))
-    });
-    let has_begun = |object: &Value| object["metadata"]["finalizers"].is_array();
-    for (at, Worker { object, cues, .. }) in workers.iter().enumerate() {
-        let older = workers[..at]
-            .iter()
-            .find(|own| own.object["spec"]["clusterName"] == object["spec"]["clusterName"]);
-        let rival = older
-            .filter(|_| !has_begun(object))
-            .map(|own| text(&own.object["metadata"]["name"]).to_owned());
-        let metadata = &object["metadata"];
-        let cue = Some(Cue {
-            metadata: (
-                metadata["uid"].clone(),
-                metadata["generation"].clone(),
-                metadata["deletionTimestamp"].clone(),
-            ),
-            rival,
+fn send_triggers(workers: &mut [Worker]) {
+    workers.sort_by(|a, b| a.metadata.creation_timestamp.cmp(&b.metadata.creation_timestamp));
+    for (index, Worker { metadata, cluster_name, triggers, .. }) in workers.iter().enumerate() {
+        let has_begun = metadata.finalizers.is_some();
+        let older = workers[..index].iter().find(|other| other.cluster_name == *cluster_name);
+        let trigger = Some(Trigger {
+            generation: metadata.generation,
+            deletion_timestamp: metadata.deletion_timestamp.clone(),
+            rival: older.filter(|_| !has_begun).and_then(|older| older.metadata.name.clone()),
         });
-        cues.send_if_modified(|known| std::mem::replace(known, cue) != *known);
+        triggers.send_if_modified(|last| std::mem::replace(last, trigger) != *last);
     }
 }
 
-struct Keeper {
-    home: Api,
+/// Reconciles one GPUManager.
+struct Controller {
+    management: Api,
     namespace: String,
     reconciler: Reconciler,
-    /// With the kubeconfig that it was made from.
+    /// A remote cluster's kubeconfig, and the client made from that text.
     remote: Option<(String, Result<Api, String>)>,
 }
 
-async fn work(
-    home: Api,
-    settings: OperatorSettings,
-    object: Value,
-    mut cues: watch::Receiver<Option<Cue>>,
-) {
-    let mut keeper = Keeper {
-        home,
-        namespace: settings.namespace.clone(),
-        reconciler: Reconciler::new(settings),
-        remote: None,
-    };
-    let mut trouble = String::new();
-    loop {
-        let cue = cues.borrow_and_update().clone();
-        let mut is_settled = true;
-        if let Some(cue) = cue {
-            let outcome = keeper.pass(&object, cue.rival).await;
-            let message = outcome.as_ref().err().map(|own| own.message.clone()).unwrap_or_default();
-            if std::mem::replace(&mut trouble, message) != trouble && !trouble.is_empty() {
-                tracing::warn!(manager = text(&object["metadata"]["name"]), "{trouble}");
-            }
-            is_settled = outcome.unwrap_or(false);
-        }
-        let _ = tokio::time::timeout(
-            if is_settled { LOOK_EVERY } else { LOOK_WHILE_CHANGING },
-            cues.changed(),
-        )
-        .await;
+impl Controller {
+    fn new(management: Api, settings: OperatorSettings) -> Self {
+        let namespace = settings.namespace.clone();
+        Self { management, namespace, reconciler: Reconciler::new(settings), remote: None }
     }
-}
 
-impl Keeper {
-    async fn pass(&mut self, named: &Value, rival: Option<String>) -> Result<bool, Failure> {
-        let found = self.home.get(named).await.map_err(Failure::of("reading", named))?;
-        let Some(object) = found.filter(|own| own["metadata"]["uid"] == named["metadata"]["uid"])
-        else {
+    async fn run(mut self, object: Value, mut triggers: watch::Receiver<Option<Trigger>>) {
+        let mut last_error = String::new();
+        loop {
+            let trigger = triggers.borrow_and_update().clone();
+            let mut is_settled = true;
+            if let Some(trigger) = trigger {
+                let result = self.reconcile(&object, trigger.rival).await;
+                let failure = result.as_ref().err();
+                let message = failure.map(|failure| failure.message.clone()).unwrap_or_default();
+                if std::mem::replace(&mut last_error, message) != last_error
+                    && !last_error.is_empty()
+                {
+                    tracing::warn!(manager = name(&object), "{last_error}");
+                }
+                is_settled = result.unwrap_or(false);
+            }
+            let interval = if is_settled { SETTLED_INTERVAL } else { UNSETTLED_INTERVAL };
+            let _ = tokio::time::timeout(interval, triggers.changed()).await;
+        }
+    }
+
+    async fn reconcile(&mut self, named: &Value, rival: Option<String>) -> Result<bool, Failure> {
+        let found =
+            self.management.get(named).await.map_err(Failure::from_api("reading", named))?;
+        let Some(object) = found.filter(|live| metadata(live).uid == metadata(named).uid) else {
             return Ok(true);
         };
         let target = match (rival, object["spec"]["clusterName"].as_str()) {
-            (Some(rival), _) if object["metadata"]["finalizers"].is_null() => Target::Taken(rival),
-            (_, None) => Target::Reachable(&self.home),
+            (Some(rival), _) if metadata(&object).finalizers.is_none() => Target::Taken(rival),
+            (_, None) => Target::Reachable(&self.management),
             (_, Some(name)) => {
                 let secret = format!("spec.clusterName: the Secret {}/{name}", self.namespace);
-                match kubeconfig::read(&self.home, &self.namespace, name).await? {
+                match kubeconfig::read(&self.management, &self.namespace, name).await? {
                     None => Target::Gone(format!("{secret} was not found")),
                     Some(text) => {
                         let remote = match self.remote.take().filter(|(known, _)| *known == text) {
@@ -172,6 +162,6 @@ impl Keeper {
                 }
             }
         };
-        self.reconciler.pass_with(&self.home, target, &object).await
+        self.reconciler.reconcile_target(&self.management, target, &object).await
     }
 }

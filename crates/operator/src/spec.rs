@@ -1,14 +1,16 @@
 //! A GPUManager, read and checked.
 
 use anyhow::{Context, ensure};
+use berth_kube::crd::gpu_manager::Spec;
 use berth_manifest::text;
-use berth_model::labels::Labels;
 use berth_settings::{OperatorSettings, Routes, SETTINGS, Sources};
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
+
+use crate::object;
 
 /// The settings that a spec may give. Each has a schema in the CRD.
-const OF_SERVICES: [&str; 26] = [
+const SERVICE_SETTINGS: [&str; 26] = [
     "allow_plain_http",
     "trace_url",
     "policy",
@@ -36,66 +38,23 @@ const OF_SERVICES: [&str; 26] = [
     "oidc_groups_claim",
     "oidc_account_claim",
 ];
-const OF_AGENTS: [&str; 3] = ["fake_gpus", "gpu_fault_hold", "node_pods"];
-const OF_BOTH: [&str; 2] = ["log", "log_format"];
+const AGENT_SETTINGS: [&str; 3] = ["fake_gpus", "gpu_fault_hold", "node_pods"];
+const COMMON_SETTINGS: [&str; 2] = ["log", "log_format"];
 
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Spec {
-    pub cluster_name: Option<String>,
-    pub version: Option<String>,
-    pub image: Option<String>,
-    pub image_pull_policy: Option<String>,
-    pub image_pull_secrets: Vec<Value>,
-    pub replicas: Option<u32>,
-    pub node_selector: Labels,
-    pub tolerations: Vec<Value>,
-    pub resources: Option<Value>,
-    pub agent: AgentSpec,
-    pub postgres: PostgresSpec,
-    pub nats: NatsSpec,
-    pub oidc: OidcSpec,
-    pub settings: Map<String, Value>,
-    pub data_policy: DataPolicy,
+/// The pods that read a settings file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SettingsFile {
+    Services,
+    Agents,
 }
 
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct AgentSpec {
-    pub node_selector: Labels,
-    pub tolerations: Vec<Value>,
-    pub resources: Option<Value>,
-    pub runtime_class_name: Option<String>,
-    pub kubelet_dir: Option<String>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct PostgresSpec {
-    pub secret_name: Option<String>,
-    pub image: Option<String>,
-    pub storage: Option<String>,
-    pub storage_class_name: Option<String>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct NatsSpec {
-    pub secret_name: Option<String>,
-    pub image: Option<String>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct OidcSpec {
-    pub secret_name: Option<String>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-pub enum DataPolicy {
-    #[default]
-    Keep,
-    Delete,
+impl SettingsFile {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Services => "services.toml",
+            Self::Agents => "agents.toml",
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -103,11 +62,11 @@ pub struct Manager {
     pub name: String,
     pub namespace: String,
     pub spec: Spec,
-    /// With its tag.
+    /// Includes the tag or digest.
     pub image: String,
 }
 
-/// The repository, and the tag or digest if it has one.
+/// The repository, and the tag or digest if the image has one.
 pub fn split_image(image: &str) -> (&str, Option<&str>) {
     let (named, digest) =
         image.split_once('@').map_or((image, None), |(named, digest)| (named, Some(digest)));
@@ -134,7 +93,7 @@ impl Manager {
             }
         };
         Ok(Self {
-            name: text(&object["metadata"]["name"]).to_owned(),
+            name: object::name(object).to_owned(),
             namespace: settings.namespace.clone(),
             spec,
             image,
@@ -142,11 +101,11 @@ impl Manager {
     }
 
     fn settings(&self) -> impl Iterator<Item = (&str, String)> {
-        let spelt = |value: &Value| match value {
-            Value::Array(all) => all.iter().map(text).collect::<Vec<_>>().join(","),
+        let to_text = |value: &Value| match value {
+            Value::Array(items) => items.iter().map(text).collect::<Vec<_>>().join(","),
             other => other.as_str().map_or_else(|| other.to_string(), str::to_owned),
         };
-        self.spec.settings.iter().map(move |(key, value)| (key.as_str(), spelt(value)))
+        self.spec.settings.iter().map(move |(key, value)| (key.as_str(), to_text(value)))
     }
 
     pub fn routes(&self) -> Routes {
@@ -161,27 +120,32 @@ impl Manager {
         self.spec.settings.get("allow_plain_http").is_some_and(|allowed| allowed == true)
     }
 
-    /// A service would otherwise stop on them.
+    /// Rejects the settings that would stop a service from starting.
     pub fn check_settings(&self) -> anyhow::Result<()> {
         let mut sources = Sources::default();
         for (key, text) in self.settings() {
-            let is_open =
-                [&OF_SERVICES[..], &OF_AGENTS, &OF_BOTH].iter().any(|keys| keys.contains(&key));
-            let setting = SETTINGS.iter().find(|own| is_open && own.key == key);
+            let is_allowed = [&SERVICE_SETTINGS[..], &AGENT_SETTINGS, &COMMON_SETTINGS]
+                .iter()
+                .any(|keys| keys.contains(&key));
+            let setting = SETTINGS.iter().find(|setting| is_allowed && setting.key == key);
             sources.set(
                 setting.with_context(|| format!("spec.settings: {key:?} cannot be set here"))?.key,
                 text,
                 "spec.settings",
             );
         }
-        Ok(sources.settings_without_servers().map(drop)?)
+        sources.settings_without_servers()?;
+        Ok(())
     }
 
-    /// As TOML, whose strings are JSON's.
-    pub fn settings_file(&self, is_for_agents: bool) -> String {
-        let own = self
-            .settings()
-            .filter(|(key, _)| OF_BOTH.contains(key) || OF_AGENTS.contains(key) == is_for_agents);
-        own.map(|(key, text)| format!("{key} = {}\n", Value::from(text))).collect()
+    /// The file's TOML. A JSON string is also a TOML string.
+    pub(crate) fn settings_file(&self, file: SettingsFile) -> String {
+        let is_for_agents = file == SettingsFile::Agents;
+        self.settings()
+            .filter(|(key, _)| {
+                COMMON_SETTINGS.contains(key) || AGENT_SETTINGS.contains(key) == is_for_agents
+            })
+            .map(|(key, text)| format!("{key} = {}\n", Value::from(text)))
+            .collect()
     }
 }

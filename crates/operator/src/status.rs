@@ -1,11 +1,11 @@
-//! A GPUManager's status, and when a workload counts as ready.
+//! A GPUManager's status.
 
 use std::time::SystemTime;
 
-use berth_manifest::items;
-use serde_json::{Value, json};
+use berth_kube::crd::gpu_manager::{Condition, Status};
+use serde_json::Value;
 
-use crate::operations::title;
+use crate::object::{field, metadata};
 use crate::spec::split_image;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,119 +14,77 @@ pub enum Phase {
     Running,
     Upgrading,
     Unhealthy,
-    /// It is still tried again.
+    /// The operator keeps retrying.
     Failed,
     /// Another GPUManager has the cluster.
     Idle,
     Deleting,
 }
 
-pub struct Verdict {
+/// The result of one pass.
+pub struct Outcome {
     pub phase: Phase,
-    /// One word, for the conditions.
+    /// One word: the `reason` of the Ready condition.
     pub cause: &'static str,
     pub reason: String,
     /// The step of an upgrade.
     pub step: Option<&'static str>,
-    pub retry_count: u64,
+    pub retry_count: i64,
 }
 
-impl Verdict {
+impl Outcome {
     pub fn new(phase: Phase, cause: &'static str, reason: impl Into<String>) -> Self {
         Self { phase, cause, reason: reason.into(), step: None, retry_count: 0 }
     }
 
-    /// `image` is the one that is wanted.
-    pub fn status(&self, object: &Value, image: &str) -> Value {
-        let (before, generation) = (&object["status"], &object["metadata"]["generation"]);
+    /// The new status of the GPUManager `object`.
+    pub fn status(&self, object: &Value, wanted_image: &str) -> Status {
+        let previous = status_of(object);
+        let generation = metadata(object).generation;
         let condition = |kind: &str, is_true: bool, cause: &str| {
-            let mut own = json!({"type": kind, "status": if is_true { "True" } else { "False" }, "reason": cause, "observedGeneration": generation});
+            let is_ready_condition = kind == "Ready";
+            let status = if is_true { "True" } else { "False" };
             // Each step of an upgrade is timed from its own start.
-            let is_same = |old: &&Value| {
-                old["status"] == own["status"]
-                    && (kind == "Ready"
-                        || old["reason"] == own["reason"]
-                            && old["observedGeneration"] == *generation)
+            let is_unchanged = |old: &&Condition| {
+                let is_same_step =
+                    old.reason.as_deref() == Some(cause) && old.observed_generation == generation;
+                old.status.as_deref() == Some(status) && (is_ready_condition || is_same_step)
             };
-            let since = condition_of(object, kind)
-                .filter(is_same)
-                .map(|old| old["lastTransitionTime"].clone());
-            own["lastTransitionTime"] = since.unwrap_or_else(|| {
-                humantime::format_rfc3339_seconds(SystemTime::now()).to_string().into()
-            });
-            own["message"] = if kind == "Ready" || is_true { &self.reason } else { "" }.into();
-            own
+            let last_transition_time = match find_condition(&previous, kind).filter(is_unchanged) {
+                Some(old) => old.last_transition_time.clone(),
+                None => Some(humantime::format_rfc3339_seconds(SystemTime::now()).to_string()),
+            };
+            let message = if is_ready_condition || is_true { &self.reason } else { "" };
+            Condition {
+                r#type: Some(kind.to_owned()),
+                status: Some(status.to_owned()),
+                reason: Some(cause.to_owned()),
+                message: Some(message.to_owned()),
+                observed_generation: generation,
+                last_transition_time,
+            }
         };
-        let conditions = [
-            condition("Ready", self.phase == Phase::Running, self.cause),
-            condition("Upgrading", self.step.is_some(), self.step.unwrap_or("None")),
-        ];
-        let mut status = json!({
-            "phase": format!("{:?}", self.phase),
-            "reason": self.reason,
-            "retryCount": self.retry_count,
-            "observedGeneration": generation,
-            "conditions": conditions,
-        });
-        if let Some(running) =
-            (self.phase == Phase::Running).then_some(image).or(before["image"].as_str())
-        {
-            (status["image"], status["version"]) =
-                (running.into(), split_image(running).1.unwrap_or_default().into());
+        let is_running = self.phase == Phase::Running;
+        let image = if is_running { Some(wanted_image) } else { previous.image.as_deref() };
+        Status {
+            phase: Some(format!("{:?}", self.phase)),
+            reason: Some(self.reason.clone()),
+            retry_count: Some(self.retry_count),
+            observed_generation: generation,
+            version: image.map(|image| split_image(image).1.unwrap_or_default().to_owned()),
+            image: image.map(str::to_owned),
+            conditions: Some(vec![
+                condition("Ready", is_running, self.cause),
+                condition("Upgrading", self.step.is_some(), self.step.unwrap_or("None")),
+            ]),
         }
-        status
     }
 }
 
-pub fn condition_of<'o>(object: &'o Value, kind: &str) -> Option<&'o Value> {
-    items(&object["status"]["conditions"]).iter().find(|own| own["type"] == kind)
+pub fn status_of(manager: &Value) -> Status {
+    field(manager, "status")
 }
 
-pub struct Lag {
-    pub message: String,
-    /// Its pods are being replaced.
-    pub is_rolling: bool,
-}
-
-/// `None` if it is ready, or is no workload. Old pods that are available do not count.
-pub fn lag(live: &Value) -> Option<Lag> {
-    let (status, count) = (&live["status"], |value: &Value| value.as_u64().unwrap_or(0));
-    let [wanted, all, updated, available] = match live["kind"].as_str()? {
-        "Deployment" | "StatefulSet" => [
-            &live["spec"]["replicas"],
-            &status["replicas"],
-            &status["updatedReplicas"],
-            &status["availableReplicas"],
-        ],
-        "DaemonSet" => [
-            &status["desiredNumberScheduled"],
-            &status["updatedNumberScheduled"],
-            &status["updatedNumberScheduled"],
-            &status["numberAvailable"],
-        ],
-        "Job" => {
-            return (count(&status["succeeded"]) == 0).then(|| Lag {
-                message: format!("{} has not succeeded", title(live)),
-                is_rolling: true,
-            });
-        }
-        _ => return None,
-    }
-    .map(count);
-    let (observed, generation) =
-        (count(&status["observedGeneration"]), count(&live["metadata"]["generation"]));
-    let is_rolling = observed < generation || updated < wanted || all > updated;
-    let state = if observed < generation {
-        "has yet to be acted on".to_owned()
-    } else if is_rolling {
-        format!("is replacing its pods: {updated} of {wanted} are new")
-    } else if available < wanted {
-        format!("has {available} of {wanted} pods available")
-    } else {
-        return None;
-    };
-    Some(Lag {
-        message: format!("{} {state}", title(live)),
-        is_rolling: is_rolling && generation > 1,
-    })
+pub fn find_condition<'a>(status: &'a Status, kind: &str) -> Option<&'a Condition> {
+    status.conditions.iter().flatten().find(|condition| condition.r#type.as_deref() == Some(kind))
 }

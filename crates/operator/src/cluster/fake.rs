@@ -1,4 +1,4 @@
-//! A cluster in memory. Nothing in it becomes ready unless it is given a status.
+//! A cluster in memory. No workload becomes ready unless a status is set for it.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use super::{Cluster, path_of};
 struct Stored {
     object: Value,
     last_applied: Value,
-    /// Its place in the order of creation.
+    /// The object's position in the order of creation.
     number: u64,
 }
 
@@ -27,7 +27,7 @@ struct State {
 #[derive(Default)]
 pub struct FakeCluster(Mutex<State>);
 
-fn refusal(code: u16, object: &Value, what: &str) -> ApiError {
+fn api_error(code: u16, object: &Value, what: &str) -> ApiError {
     ApiError {
         code,
         message: format!(
@@ -43,15 +43,18 @@ fn prune(object: &mut Value, before: &Value, now: &Value) {
     let Some((fields, before)) = object.as_object_mut().zip(before.as_object()) else { return };
     for (key, before) in before {
         match (fields.get_mut(key), now.get(key)) {
-            (Some(own), Some(now)) => prune(own, before, now),
-            _ => drop(fields.remove(key)),
+            (Some(value), Some(now)) => prune(value, before, now),
+            _ => {
+                fields.remove(key);
+            }
         }
     }
 }
 
 impl State {
     fn change(&mut self, named: &Value, change: impl FnOnce(&mut Stored)) -> Value {
-        let (path, number) = (path_of(named), self.version);
+        let path = path_of(named);
+        let number = self.version;
         let stored = self
             .objects
             .entry(path.clone())
@@ -60,12 +63,12 @@ impl State {
         change(stored);
         if stored.object != before {
             self.version += 1;
-            let generation = before["metadata"]["generation"]
-                .as_u64()
-                .map_or(1, |own| own + u64::from(before["spec"] != stored.object["spec"]));
+            let generation = before["metadata"]["generation"].as_u64().map_or(1, |generation| {
+                generation + u64::from(before["spec"] != stored.object["spec"])
+            });
             let metadata = &mut stored.object["metadata"];
-            (metadata["generation"], metadata["resourceVersion"]) =
-                (generation.into(), self.version.to_string().into());
+            metadata["generation"] = generation.into();
+            metadata["resourceVersion"] = self.version.to_string().into();
             metadata["uid"] = stored.number.to_string().into();
         }
         let object = stored.object.clone();
@@ -83,15 +86,15 @@ impl FakeCluster {
         self.0.lock()
     }
 
-    /// As they were last applied, oldest first.
+    /// The objects as last applied, oldest first.
     pub fn applied(&self) -> Vec<Value> {
         let state = self.state();
         let by_age: BTreeMap<u64, &Value> =
-            state.objects.values().map(|own| (own.number, &own.last_applied)).collect();
-        by_age.into_values().filter(|own| !own.is_null()).cloned().collect()
+            state.objects.values().map(|stored| (stored.number, &stored.last_applied)).collect();
+        by_age.into_values().filter(|object| !object.is_null()).cloned().collect()
     }
 
-    fn change_if_there(&self, named: &Value, change: impl FnOnce(&mut Value)) {
+    fn change_if_exists(&self, named: &Value, change: impl FnOnce(&mut Value)) {
         let mut state = self.state();
         if state.objects.contains_key(&path_of(named)) {
             state.change(named, |stored| change(&mut stored.object));
@@ -108,7 +111,7 @@ impl Cluster for FakeCluster {
     async fn create(&self, object: &Value) -> Result<(), ApiError> {
         let mut state = self.state();
         if state.objects.contains_key(&path_of(object)) {
-            return Err(refusal(409, object, "already exists"));
+            return Err(api_error(409, object, "already exists"));
         }
         state.change(object, |stored| stored.object = object.clone());
         Ok(())
@@ -123,25 +126,25 @@ impl Cluster for FakeCluster {
     }
 
     async fn merge(&self, object: &Value, patch: Value) -> Result<(), ApiError> {
-        let live = self.get(object).await?.ok_or_else(|| refusal(404, object, "not found"))?;
+        let live = self.get(object).await?.ok_or_else(|| api_error(404, object, "not found"))?;
         if patch["metadata"]
             .get("resourceVersion")
-            .is_some_and(|own| *own != live["metadata"]["resourceVersion"])
+            .is_some_and(|version| *version != live["metadata"]["resourceVersion"])
         {
-            return Err(refusal(409, object, "has been modified"));
+            return Err(api_error(409, object, "has been modified"));
         }
-        self.change_if_there(object, |own| json_patch::merge(own, &patch));
+        self.change_if_exists(object, |live| json_patch::merge(live, &patch));
         Ok(())
     }
 
     async fn delete(&self, object: &Value) -> Result<(), ApiError> {
         let now = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
-        self.change_if_there(object, |own| own["metadata"]["deletionTimestamp"] = now.into());
+        self.change_if_exists(object, |live| live["metadata"]["deletionTimestamp"] = now.into());
         Ok(())
     }
 
     async fn set_status(&self, object: &Value, status: Value) -> Result<(), ApiError> {
-        self.change_if_there(object, |own| own["status"] = status);
+        self.change_if_exists(object, |live| live["status"] = status);
         Ok(())
     }
 }

@@ -8,19 +8,25 @@ use berth_kube::resources::resource;
 use berth_kube::{Api, ApiError, Call};
 use berth_manifest::text;
 pub use fake::FakeCluster;
-use serde_json::{Value, json};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, Preconditions};
+use serde_json::Value;
+
+use crate::names::OPERATOR;
+use crate::object::metadata;
 
 #[async_trait]
 pub trait Cluster: Send + Sync {
     async fn get(&self, object: &Value) -> Result<Option<Value>, ApiError>;
-    /// Fails with 409 if it exists.
+    /// Fails with 409 if the object exists.
     async fn create(&self, object: &Value) -> Result<(), ApiError>;
-    /// Sets its fields, drops those that the last apply had and this lacks, and leaves all others.
+    /// Server-side apply: sets the given fields, drops the fields that only the last apply had, and
+    /// leaves all others.
     async fn apply(&self, object: &Value) -> Result<Value, ApiError>;
-    /// Fails with 404 if it is missing, and with 409 if the patch names a `resourceVersion` that is past.
+    /// Fails with 404 if the object is missing, and with 409 if the patch's `resourceVersion` is stale.
     async fn merge(&self, object: &Value, patch: Value) -> Result<(), ApiError>;
-    /// These two succeed if it is missing.
+    /// Succeeds if the object is missing.
     async fn delete(&self, object: &Value) -> Result<(), ApiError>;
+    /// Succeeds if the object is missing.
     async fn set_status(&self, object: &Value, status: Value) -> Result<(), ApiError>;
 }
 
@@ -34,8 +40,8 @@ fn path_of(object: &Value) -> String {
     path(object, &object["metadata"]["name"])
 }
 
-fn unless_missing(answer: Result<Value, ApiError>) -> Result<(), ApiError> {
-    answer.map(drop).or_else(|error| if error.code == 404 { Ok(()) } else { Err(error) })
+fn ignore_not_found(response: Result<Value, ApiError>) -> Result<(), ApiError> {
+    response.map(drop).or_else(|error| if error.code == 404 { Ok(()) } else { Err(error) })
 }
 
 #[async_trait]
@@ -45,11 +51,11 @@ impl Cluster for Api {
     }
 
     async fn create(&self, object: &Value) -> Result<(), ApiError> {
-        self.send(&Call::create(path(object, &Value::Null), object.clone())).await.map(drop)
+        self.send(&Call::create(path(object, &Value::Null), object)).await.map(drop)
     }
 
     async fn apply(&self, object: &Value) -> Result<Value, ApiError> {
-        self.send(&Call::apply(path_of(object), crate::OPERATOR, object.clone())).await
+        self.send(&Call::apply(path_of(object), OPERATOR, object.clone())).await
     }
 
     async fn merge(&self, object: &Value, patch: Value) -> Result<(), ApiError> {
@@ -57,11 +63,18 @@ impl Cluster for Api {
     }
 
     async fn delete(&self, object: &Value) -> Result<(), ApiError> {
-        let options = json!({"propagationPolicy": "Background", "preconditions": {"uid": object["metadata"]["uid"]}});
-        unless_missing(self.send(&Call::delete(path_of(object), options)).await)
+        let options = DeleteOptions {
+            propagation_policy: Some("Background".into()),
+            preconditions: Some(Preconditions {
+                uid: metadata(object).uid,
+                resource_version: None,
+            }),
+            ..DeleteOptions::default()
+        };
+        ignore_not_found(self.send(&Call::delete(path_of(object), options)).await)
     }
 
     async fn set_status(&self, object: &Value, status: Value) -> Result<(), ApiError> {
-        unless_missing(self.send(&Call::set_status(path_of(object), status)).await)
+        ignore_not_found(self.send(&Call::set_status(path_of(object), status)).await)
     }
 }

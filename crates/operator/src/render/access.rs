@@ -3,18 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use berth_kube::sources::SOURCES;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, RoleRef, Subject};
 use serde_json::{Value, json};
 
-use super::Renderer;
-use super::workloads::GATEWAY;
+use super::{Renderer, strings};
+use crate::names::{AGENT_ACCOUNT, BRIDGE_ACCOUNT, GATEWAY, UNPRIVILEGED_ACCOUNT};
 
-pub const NOBODY: &str = "berth";
-pub const BRIDGE: &str = "berth-kube-bridge";
-pub const AGENT: &str = "berth-agent";
-const RBAC: &str = "rbac.authorization.k8s.io";
-
-/// Group, resources and verbs, besides watching its sources.
-const OF_BRIDGE: [(&str, &str, &str); 10] = [
+/// kube-bridge's rights besides watching its sources, as group, resources and verbs.
+const BRIDGE_RULES: [(&str, &str, &str); 10] = [
     ("", "pods/binding pods/eviction events", "create"),
     ("", "pods/status nodes persistentvolumeclaims", "patch"),
     ("", "persistentvolumes", "get patch"),
@@ -32,45 +29,54 @@ const OF_BRIDGE: [(&str, &str, &str); 10] = [
     ("jobset.x-k8s.io", "jobsets", "get"),
 ];
 
-fn rule(group: &str, resources: impl IntoIterator<Item = impl ToString>, verbs: &str) -> Value {
-    let resources: Vec<String> = resources.into_iter().map(|own| own.to_string()).collect();
-    json!({"apiGroups": [group], "resources": resources, "verbs": verbs.split(' ').collect::<Vec<_>>()})
+fn rule<'a>(group: &str, resources: impl IntoIterator<Item = &'a str>, verbs: &str) -> PolicyRule {
+    PolicyRule {
+        api_groups: strings(&[group]),
+        resources: Some(resources.into_iter().map(str::to_owned).collect()),
+        verbs: verbs.split(' ').map(str::to_owned).collect(),
+        ..PolicyRule::default()
+    }
 }
 
-fn rules_of_bridge() -> Vec<Value> {
+fn bridge_rules() -> Vec<PolicyRule> {
     let mut watched = BTreeMap::<&str, BTreeSet<&str>>::new();
-    SOURCES.iter().for_each(|source| {
-        _ = watched.entry(source.resource.group()).or_default().insert(source.resource.plural)
-    });
+    for source in SOURCES {
+        watched.entry(source.resource.group()).or_default().insert(source.resource.plural);
+    }
     let watching =
         watched.into_iter().map(|(group, resources)| rule(group, resources, "list watch"));
-    watching
-        .chain(OF_BRIDGE.map(|(group, resources, verbs)| rule(group, resources.split(' '), verbs)))
-        .collect()
+    let others =
+        BRIDGE_RULES.map(|(group, resources, verbs)| rule(group, resources.split(' '), verbs));
+    watching.chain(others).collect()
 }
 
 impl Renderer<'_> {
     pub(super) fn access(&self) -> Vec<Value> {
-        let mut objects = Vec::from(
-            [NOBODY, BRIDGE, AGENT, GATEWAY]
-                .map(|name| self.object("v1", "ServiceAccount", name, json!({}))),
-        );
+        let accounts = [UNPRIVILEGED_ACCOUNT, BRIDGE_ACCOUNT, AGENT_ACCOUNT, GATEWAY];
+        let mut objects =
+            Vec::from(accounts.map(|name| self.namespaced(name, ServiceAccount::default())));
         for (name, rules) in [
-            (BRIDGE, rules_of_bridge()),
-            (AGENT, vec![rule("", ["nodes/pods"], "get")]),
+            (BRIDGE_ACCOUNT, bridge_rules()),
+            (AGENT_ACCOUNT, vec![rule("", ["nodes/pods"], "get")]),
             (GATEWAY, vec![rule("authentication.k8s.io", ["tokenreviews"], "create")]),
         ] {
-            let binding = json!({
-                "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": name},
-                "subjects": [{"kind": "ServiceAccount", "namespace": self.manager.namespace, "name": name}],
-            });
-            objects.push(self.object(
-                &format!("{RBAC}/v1"),
-                "ClusterRole",
-                name,
-                json!({"rules": rules}),
-            ));
-            objects.push(self.object(&format!("{RBAC}/v1"), "ClusterRoleBinding", name, binding));
+            let role = ClusterRole { rules: Some(rules), ..ClusterRole::default() };
+            let binding = ClusterRoleBinding {
+                role_ref: RoleRef {
+                    api_group: Some("rbac.authorization.k8s.io".into()),
+                    kind: "ClusterRole".into(),
+                    name: name.into(),
+                },
+                subjects: Some(vec![Subject {
+                    api_group: None,
+                    kind: "ServiceAccount".into(),
+                    namespace: Some(self.manager.namespace.clone()),
+                    name: name.into(),
+                }]),
+                ..ClusterRoleBinding::default()
+            };
+            objects.push(self.finish(name, json!(role)));
+            objects.push(self.finish(name, json!(binding)));
         }
         objects
     }
