@@ -1,14 +1,15 @@
 //! Plans placements and commits them, and answers for resources. Any number of replicas may run.
 //!
-//! [`Core`] decides, synchronously; `service` connects it to NATS, Postgres and resource plugins.
+//! [`berth_scheduler::allocator::Core`] decides; this crate connects it to NATS, Postgres and
+//! resource plugins.
 
-mod core;
 mod observe;
 mod placer;
+mod plugin_worker;
 mod plugins;
 mod resources;
 mod service;
+mod start;
 mod wire;
 
-pub use crate::core::{Allowance, Core, Effect, Event, Options};
-pub use service::start;
+pub use start::start;

@@ -1,18 +1,21 @@
-//! What the allocator tells Prometheus and the pods' traces about a batch.
+//! The metrics and traces of a batch.
 
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use berth_bus::pb::batch_answer::Traced;
 use berth_ledger::Committed;
+use berth_model::allocation::EvictionCause::{
+    GangReleased, Overran, Preempted, QueueDrained, Reclaimed,
+};
 use berth_model::batch::PlannedGroup;
-use berth_model::node::NodeId;
 use berth_runtime::metrics::{Labelled, latency, register};
 use berth_runtime::trace::Span;
+use berth_scheduler::allocator::Core;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
-/// They travel in the batch's answer, which must fit in one message.
+/// Traced pods travel in the batch's answer, which must fit in one message.
 const TRACED_MAX: usize = 256;
 
 struct Metrics {
@@ -49,9 +52,8 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
     evictions: register("evictions", "Pods evicted, by cause", Labelled::default()),
 });
 
-/// So that they are there, at zero, before the first batch.
+/// Registers the metrics, so that they show zero before the first batch.
 pub fn register_metrics() {
-    use berth_model::allocation::EvictionCause::{GangReleased, Overran, Preempted, QueueDrained, Reclaimed};
     for cause in [Preempted, Reclaimed, Overran, GangReleased, QueueDrained] {
         METRICS.evictions.get_or_create(&[("cause", format!("{cause:?}"))]).inc_by(0);
     }
@@ -64,23 +66,28 @@ pub fn planned(groups: usize, pods: usize, took: Duration) {
 
 /// When a batch arrived, and when its commit began.
 #[derive(Clone, Copy)]
-pub struct Times {
+pub struct BatchTimes {
     pub received: SystemTime,
     pub planned: SystemTime,
 }
 
-/// Each followed pod gets the batch's work in its own trace, and the batch a trace that links to them.
-pub fn committed<'a>(
+/// Each traced pod gets the batch's work in its trace, and the batch gets a trace that links to the pods'.
+pub fn committed(
     groups: &[PlannedGroup],
     committed: &Committed,
-    Times { received, planned }: Times,
-    node_name: impl Fn(NodeId) -> Option<&'a str>,
+    times: BatchTimes,
+    core: &Core,
 ) -> Vec<Traced> {
+    let BatchTimes { received, planned } = times;
     let ended = SystemTime::now();
     let seconds = |from, to: SystemTime| to.duration_since(from).unwrap_or_default().as_secs_f64();
     METRICS.commit.observe(seconds(planned, ended));
-    METRICS.conflicts.inc_by(committed.placed.iter().filter(|placed| !**placed).count() as u64);
-    for (group, _) in groups.iter().zip(&committed.placed).filter(|(_, is_done)| **is_done) {
+    METRICS
+        .conflicts
+        .inc_by(committed.accepted.iter().filter(|is_accepted| !**is_accepted).count() as u64);
+    for (group, _) in
+        groups.iter().zip(&committed.accepted).filter(|(_, is_accepted)| **is_accepted)
+    {
         for eviction in &group.evictions {
             METRICS.evictions.get_or_create(&[("cause", format!("{:?}", eviction.cause))]).inc();
         }
@@ -89,14 +96,15 @@ pub fn committed<'a>(
         }
     }
     let add_commit = |parent: &Span| {
-        let span = parent.child_since("commit", planned, []);
+        let span = parent.backdated_child("commit", planned, []);
         span.set("db.system.name", "postgresql")
             .set("berth.batch.pods", committed.started.len() as i64);
         span.set("berth.transaction", committed.transaction.unwrap_or_default()).end_at(ended);
         parent.end_at(ended);
     };
 
-    let (mut traced, mut spans) = (Vec::new(), Vec::new());
+    let mut traced = Vec::new();
+    let mut spans = Vec::new();
     for started in &committed.started {
         let group = &groups[started.position.0];
         METRICS
@@ -108,10 +116,10 @@ pub fn committed<'a>(
             continue;
         };
         let (_, placement) = &group.members[started.position.1];
-        let (node, queue) =
-            (node_name(placement.node).unwrap_or_default(), group.queue.to_string());
+        let node = core.node_name(placement.node).unwrap_or_default();
+        let queue = group.queue.to_string();
         let cards: Vec<&str> = placement.grants.iter().map(|grant| grant.id.as_str()).collect();
-        let span = Span::from_traceparent(&traceparent).child_since("place pod", received, []);
+        let span = Span::from_traceparent(&traceparent).backdated_child("place pod", received, []);
         span.set("berth.pod", pod.clone()).set("berth.queue", queue.clone());
         span.set("berth.node", node.to_owned()).set("berth.devices", cards.join(","));
         span.log_span().in_scope(|| tracing::info!(pod, node, "placed"));
@@ -123,7 +131,7 @@ pub fn committed<'a>(
     if !spans.is_empty() {
         add_commit(
             Span::default()
-                .child_since("place batch", received, &spans)
+                .backdated_child("place batch", received, &spans)
                 .set("berth.batch.groups", groups.len() as i64),
         );
     }

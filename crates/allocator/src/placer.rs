@@ -1,30 +1,32 @@
-//! Keeps the core in step with the ledger, and carries out what it decides.
+//! Keeps the core in step with the ledger, and carries out the core's decisions.
 
 use std::collections::VecDeque;
 use std::time::{Instant, SystemTime};
 
 use berth_bus::pb;
-use berth_ledger::{Epoch, Feed, Interest, Ledger, Result};
-use berth_model::batch::{Batch, Group, Plan, GroupResult};
+use berth_ledger::{Epoch, Feed, Ledger, Result};
+use berth_lifecycle::feed::Interest;
+use berth_model::batch::{Batch, Group, GroupResult, Plan};
+use berth_scheduler::allocator::{Core, Effect, Event, Options};
 
-use crate::observe::{self, Times};
-use crate::wire::Shapes;
-use crate::{Core, Effect, Event, Options};
+use crate::observe::{self, BatchTimes};
+use crate::wire::ShapeCache;
 
-/// How many of the newest pods a starting allocator learns the mix from.
-const PODS_REMEMBERED: usize = 10_000;
+/// How many of the newest pods a starting allocator learns the workload's mix from.
+const PODS_SAMPLED: usize = 10_000;
 
 pub struct Placer {
     pub core: Core,
-    pub shapes: Shapes,
+    pub shapes: ShapeCache,
     feed: Feed,
     ledger: Ledger,
 }
 
-/// What the core makes of a group, were it left to it.
-pub enum Trial {
-    Plan(Plan),
-    GroupResult(GroupResult),
+/// What the core would do with a group.
+pub enum DryRun {
+    WouldCommit(Plan),
+    /// The group's result needs no commit.
+    Decided(GroupResult),
 }
 
 impl Placer {
@@ -32,12 +34,12 @@ impl Placer {
         let mut placer = Self {
             core: Core::new(options),
             feed: ledger.feed(),
-            shapes: Shapes::default(),
+            shapes: ShapeCache::default(),
             ledger,
         };
         placer.catch_up().await?;
-        for (shape, pods) in placer.ledger.recent_shapes(PODS_REMEMBERED).await? {
-            placer.core.remember(&shape, pods);
+        for (shape, pods) in placer.ledger.recent_shapes(PODS_SAMPLED).await? {
+            placer.core.record_past_demand(&shape, pods);
         }
         Ok(placer)
     }
@@ -49,72 +51,82 @@ impl Placer {
     }
 
     fn offer(&mut self, batch: Batch) -> VecDeque<Effect> {
-        let (groups, pods) =
-            (batch.groups.len(), batch.groups.iter().map(|group| group.members.len()).sum());
-        let planning = Instant::now();
-        // Planning can take a while, and must not hold up the heartbeat.
+        let groups = batch.groups.len();
+        let pods = batch.groups.iter().map(|group| group.members.len()).sum();
+        let began = Instant::now();
+        // Planning can take a while, and must not delay the heartbeat.
         let effects = tokio::task::block_in_place(|| self.core.step(Event::Offered(batch)));
-        observe::planned(groups, pods, planning.elapsed());
+        observe::planned(groups, pods, began.elapsed());
         effects.into()
     }
 
-    /// Gives the verdicts, if they are the effect.
-    fn heed(&mut self, effect: Effect) -> Option<Vec<GroupResult>> {
-        match effect {
-            Effect::Commit(_) => {}
-            Effect::Reread { nodes, pods, holds } => {
-                self.feed.doubt_books(nodes, []);
-                self.feed.doubt_pods(pods);
-                self.feed.doubt_holds(holds);
-            }
-            Effect::Answer(verdicts) => return Some(verdicts),
+    /// Has the next catch-up read again whatever a `Reread` names. Ignores other effects.
+    fn invalidate(&mut self, effect: Effect) {
+        if let Effect::Reread { nodes, pods, reservations } = effect {
+            self.feed.invalidate_usage(nodes, []);
+            self.feed.invalidate_pods(pods);
+            self.feed.invalidate_reservations(reservations);
         }
-        None
     }
 
-    /// The answer's own verdicts are left empty.
+    /// Plans and commits a batch. The caller encodes the results into the answer.
     pub async fn place(
         &mut self,
         epoch: Epoch,
         batch: Batch,
         received: SystemTime,
     ) -> Result<(Vec<GroupResult>, pb::BatchAnswer)> {
-        let (mut effects, mut answer, mut committed) =
-            (self.offer(batch), pb::BatchAnswer::default(), Ok(None));
+        let mut effects = self.offer(batch);
+        let mut answer = pb::BatchAnswer::default();
+        // A failed commit is returned only once the core has finished the batch.
+        let mut commit_error = None;
         while let Some(effect) = effects.pop_front() {
-            if let Effect::Commit(plan) = &effect {
-                answer.did_more = !plan.groups.iter().all(|group| group.only_places());
-                let (times, mut placed) =
-                    (Times { received, planned: SystemTime::now() }, Vec::new());
-                committed = self.ledger.commit(epoch, plan).await.map(|done| {
-                    answer.traced = observe::committed(&plan.groups, &done, times, |id| {
-                        self.core.node_name(id)
-                    });
-                    placed = done.placed;
-                    done.transaction
-                });
-                effects.extend(self.core.step(Event::Committed(placed)));
-            } else if let Some(verdicts) = self.heed(effect) {
-                answer.transaction = committed?;
-                answer.transaction.into_iter().for_each(|transaction| self.feed.skip(transaction));
-                return Ok((verdicts, answer));
+            match effect {
+                Effect::Commit(plan) => {
+                    answer.did_more = !plan.groups.iter().all(|group| group.only_places());
+                    let times = BatchTimes { received, planned: SystemTime::now() };
+                    let accepted = match self.ledger.commit(epoch, &plan).await {
+                        Ok(committed) => {
+                            answer.traced =
+                                observe::committed(&plan.groups, &committed, times, &self.core);
+                            answer.transaction = committed.transaction;
+                            committed.accepted
+                        }
+                        Err(error) => {
+                            commit_error = Some(error);
+                            Vec::new()
+                        }
+                    };
+                    effects.extend(self.core.step(Event::Committed(accepted)));
+                }
+                Effect::Reread { .. } => self.invalidate(effect),
+                Effect::Answer(results) => {
+                    if let Some(error) = commit_error {
+                        return Err(error);
+                    }
+                    if let Some(transaction) = answer.transaction {
+                        self.feed.skip(transaction);
+                    }
+                    return Ok((results, answer));
+                }
             }
         }
         unreachable!("the core answers every batch")
     }
 
-    /// Leaves the view as the ledger has it. Whoever commits the plan later has it checked again.
-    pub async fn try_out(&mut self, group: Group) -> Result<Trial> {
-        match self.offer(Batch { orders: Vec::new(), groups: vec![group] }).pop_front() {
+    /// Plans a group, and leaves the view as the ledger has it. The plan must be checked again
+    /// before a later commit.
+    pub async fn dry_run(&mut self, group: Group) -> Result<DryRun> {
+        match self.offer(Batch { directives: Vec::new(), groups: vec![group] }).pop_front() {
             Some(Effect::Commit(plan)) => {
-                self.core
-                    .step(Event::Committed(Vec::new()))
-                    .into_iter()
-                    .for_each(|effect| drop(self.heed(effect)));
-                self.catch_up().await.map(|()| Trial::Plan(plan))
+                for effect in self.core.step(Event::Committed(Vec::new())) {
+                    self.invalidate(effect);
+                }
+                self.catch_up().await?;
+                Ok(DryRun::WouldCommit(plan))
             }
-            Some(Effect::Answer(mut verdicts)) => Ok(Trial::GroupResult(verdicts.remove(0))),
-            _ => unreachable!("the core commits or answers"),
+            Some(Effect::Answer(mut results)) => Ok(DryRun::Decided(results.remove(0))),
+            Some(Effect::Reread { .. }) | None => unreachable!("the core commits or answers"),
         }
     }
 }

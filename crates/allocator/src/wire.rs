@@ -1,26 +1,31 @@
-//! Batches in, and verdicts out.
+//! Decodes batches, and encodes their results.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use berth_bus::pb::batch_answer::{self, verdict::Outcome};
 use berth_bus::{Failure, pb, uuid_from};
 use berth_ledger::Ledger;
-use berth_model::batch::{Batch, Group, ReservationNeed, MayReserve, Member, Directive, GroupResult};
+use berth_model::batch::{
+    Batch, Directive, Group, GroupResult, MayReserve, Member, ReservationNeed,
+};
 use berth_model::pod::{LaneId, PodUid};
 use berth_model::queue::BindingKey;
+use berth_model::reservation::ReservationId;
 use berth_model::shape::Shape;
-use berth_model::HashMap;
+use berth_model::time::Timestamp;
+use berth_model::{HashMap, limits};
 
 /// A lane's shape never changes, so the cache needs no invalidation, only a bound.
 const SHAPES_KEPT: usize = 20_000;
 
 /// The shapes of the lanes that batches have named.
 #[derive(Default)]
-pub struct Shapes(HashMap<LaneId, Arc<Shape>>);
+pub struct ShapeCache(HashMap<LaneId, Arc<Shape>>);
 
-impl Shapes {
+impl ShapeCache {
     /// A member whose pod has been deleted is left out.
-    pub async fn resolve(
+    pub async fn decode_batch(
         &mut self,
         ledger: &Ledger,
         batch: pb::PlaceBatch,
@@ -60,29 +65,29 @@ impl Shapes {
                     shape: self.0.get(&lane)?.clone(),
                     duration: member
                         .duration_millis
-                        .map(|millis| millis.min(berth_model::limits::DURATION_MILLIS)),
+                        .map(|millis| Duration::from_millis(millis).min(limits::DURATION)),
                     evictions: member.evictions,
                     first_try: member.first_try,
                 })
             });
             Group {
                 queue: group.queue.as_str().into(),
-                need: group.need as usize,
+                min_members: group.need as usize,
                 members: members.collect(),
                 priority: group.priority,
                 gang: group.gang.clone().map(gang),
                 waiting: group.waiting as usize,
-                may_reserve: match group.may_reserve() {
-                    pb::place_batch::MayReserve::No => MayReserve::No,
-                    pb::place_batch::MayReserve::WithinBound => MayReserve::WithinBound,
-                    pb::place_batch::MayReserve::Always => MayReserve::Always,
+                may_reserve: match group.may_hold() {
+                    pb::place_batch::MayHold::No => MayReserve::No,
+                    pb::place_batch::MayHold::WithinBound => MayReserve::WithinBound,
+                    pb::place_batch::MayHold::Always => MayReserve::Always,
                 },
-                since: group.waiting_since,
+                queued_at: group.waiting_since.map(Timestamp::from_millis),
                 explain: group.explain,
             }
         };
-        let orders = batch.orders.iter().map(order).collect::<Result<_, _>>()?;
-        Ok(Batch { orders, groups: batch.groups.iter().map(group).collect() })
+        let directives = batch.orders.iter().map(directive).collect::<Result<_, _>>()?;
+        Ok(Batch { directives, groups: batch.groups.iter().map(group).collect() })
     }
 }
 
@@ -90,10 +95,10 @@ fn gang(pb::place_batch::Gang { namespace, name }: pb::place_batch::Gang) -> Arc
     Arc::new(BindingKey { namespace, name })
 }
 
-fn order(order: &pb::place_batch::Directive) -> Result<Directive, Failure> {
+fn directive(message: &pb::place_batch::Order) -> Result<Directive, Failure> {
     use pb::place_batch::order::Kind;
-    Ok(match order.kind.clone().ok_or_else(|| Failure::invalid("orders: one is empty"))? {
-        Kind::EndHold(id) => Directive::EndHold(PodUid(uuid_from("end_hold", &id)?)),
+    Ok(match message.kind.clone().ok_or_else(|| Failure::invalid("orders: one is empty"))? {
+        Kind::EndHold(id) => Directive::EndReservation(ReservationId(uuid_from("end_hold", &id)?)),
         Kind::ReleaseGang(key) => Directive::ReleaseGang(gang(key)),
         Kind::Drain(queue) => Directive::Drain(queue.into()),
     })
@@ -102,10 +107,10 @@ fn order(order: &pb::place_batch::Directive) -> Result<Directive, Failure> {
 /// Reasons make up most of an answer, which must fit in one message.
 const REASON_BYTES_MAX: usize = 300_000;
 
-pub fn verdicts(verdicts: Vec<GroupResult>) -> Vec<batch_answer::GroupResult> {
+pub fn encode_results(results: Vec<GroupResult>) -> Vec<batch_answer::Verdict> {
     let mut reason_bytes = 0;
-    let verdict = |verdict| {
-        let outcome = match verdict {
+    let encode = |result| {
+        let outcome = match result {
             GroupResult::Retry => None,
             GroupResult::Done => Some(Outcome::Done(batch_answer::Nothing {})),
             GroupResult::Deferred => Some(Outcome::Deferred(batch_answer::Nothing {})),
@@ -118,22 +123,22 @@ pub fn verdicts(verdicts: Vec<GroupResult>) -> Vec<batch_answer::GroupResult> {
                     .unwrap_or_default();
                 reason_bytes += message.len();
                 let refused = batch_answer::Refused {
-                    waits_for_room: wait_for.room,
+                    waits_for_room: wait_for.capacity,
                     waits_for_quota: wait_for.quota,
                     waits_for_victims: wait_for.victims,
-                    has_lower_priority_pods: wait_for.has_lower_priority_pods,
-                    waits_for_neighbours: wait_for.neighbours,
-                    wants_hold: wait_for.hold == ReservationNeed::Wanted,
-                    waits_for_held_nodes: wait_for.hold == ReservationNeed::Crowded,
-                    waits_until: wait_for.time,
-                    backfill_until: wait_for.backfill_until,
+                    outranks_some: wait_for.has_lower_priority_pods,
+                    waits_for_neighbours: wait_for.other_pods,
+                    wants_hold: wait_for.reservation == ReservationNeed::Wanted,
+                    waits_for_held_nodes: wait_for.reservation == ReservationNeed::Contended,
+                    waits_until: wait_for.time.map(Timestamp::as_millis),
+                    backfill_until: wait_for.backfill_until.map(Timestamp::as_millis),
                     cause,
                     message,
                 };
                 (reason_bytes <= REASON_BYTES_MAX).then_some(Outcome::Refused(refused))
             }
         };
-        batch_answer::GroupResult { outcome }
+        batch_answer::Verdict { outcome }
     };
-    verdicts.into_iter().map(verdict).collect()
+    results.into_iter().map(encode).collect()
 }

@@ -4,58 +4,66 @@ use std::time::Duration;
 
 use berth_bus::{Bus, Topic};
 use berth_ledger::Ledger;
+use berth_model::HashMap;
 use berth_model::queue::Budget;
 use berth_model::time::Timestamp;
-use berth_model::HashMap;
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// Catches what the estimate cannot foresee: nodes that are added, and queues that are moved.
-const RECOUNT_WITHIN: Millis = 60_000;
+const RECOUNT_WITHIN: Duration = Duration::from_secs(60);
 
-/// For each queue, the budget that it was counted against, and when to count again.
-type Counted = HashMap<String, (Budget, Millis)>;
+/// A queue's last count of its GPU time.
+#[derive(Clone, Copy)]
+struct Count {
+    budget: Budget,
+    recount_at: Timestamp,
+}
 
 pub async fn watch(ledger: &Ledger, bus: &Bus) {
-    let mut counted = Counted::default();
+    let mut counts = HashMap::default();
     loop {
-        match look(ledger, &mut counted).await {
-            Ok(true) => bus.announce(Topic::Objects).await,
+        match reconcile(ledger, &mut counts).await {
+            Ok(true) => bus.notify(Topic::Objects).await,
             Ok(false) => {}
             Err(error) => tracing::warn!("{}", berth_runtime::describe(&error)),
         }
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(CHECK_EVERY).await;
     }
 }
 
-/// Counting reads a period's history, so a queue is left alone for as long as even every GPU in
-/// the cluster could not spend the rest. Gives whether any mark changed.
-async fn look(ledger: &Ledger, counted: &mut Counted) -> berth_ledger::Result<bool> {
-    let (mut has_changed, before) = (false, std::mem::take(counted));
+/// Returns whether any mark changed.
+///
+/// Counting reads a period's history, so a queue is left alone for as long as even every GPU in the
+/// cluster could not spend the rest of the queue's budget.
+async fn reconcile(
+    ledger: &Ledger,
+    counts: &mut HashMap<String, Count>,
+) -> berth_ledger::Result<bool> {
+    let earlier_counts = std::mem::take(counts);
+    let mut has_changed = false;
     for queue in ledger.budgeted_queues().await? {
-        let (name, now) = (queue.name, queue.now);
-        let known =
-            before.get(&name).filter(|(budget, due)| Some(*budget) == queue.budget && now < *due);
-        if let Some(known) = known {
-            counted.insert(name, *known);
+        if let Some(count) = earlier_counts.get(&queue.name)
+            && Some(count.budget) == queue.budget
+            && queue.now < count.recount_at
+        {
+            counts.insert(queue.name, *count);
             continue;
         }
         let mut is_over = false;
         if let Some(budget) = queue.budget {
-            let start = budget.period_start(Budget::CALENDAR_ORIGIN, now);
-            let left = budget.gpu_hours - ledger.gpu_hours_since(&name, start).await?;
-            is_over = left <= 0.0;
-            let lasts = if is_over {
+            let start = budget.period_start(Budget::CALENDAR_ORIGIN, queue.now);
+            let hours_left = budget.gpu_hours - ledger.gpu_hours_since(&queue.name, start).await?;
+            is_over = hours_left <= 0.0;
+            let valid_for = if is_over {
                 RECOUNT_WITHIN
             } else {
-                (left * 3.6e6 / queue.gpus.max(1) as f64) as Millis
+                Duration::from_millis((hours_left * 3.6e6 / queue.gpus.max(1) as f64) as u64)
             };
-            counted.insert(
-                name.clone(),
-                (budget, (now + lasts.min(RECOUNT_WITHIN)).min(start + budget.period)),
-            );
+            let recount_at = (queue.now + valid_for.min(RECOUNT_WITHIN)).min(start + budget.period);
+            counts.insert(queue.name.clone(), Count { budget, recount_at });
         }
         if is_over != queue.is_over_budget {
-            ledger.set_over_budget(&name, is_over).await?;
+            ledger.set_over_budget(&queue.name, is_over).await?;
             has_changed = true;
         }
     }

@@ -1,4 +1,4 @@
-//! The state of the whole cluster, for Prometheus. Only the leader reports it, so that sums over
+//! The state of the whole cluster, for Prometheus. Only the leader reports these gauges, so that sums over
 //! replicas are right.
 
 use std::collections::BTreeMap;
@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use berth_ledger::{Interest, Ledger, Result};
+use berth_ledger::{Ledger, Result};
+use berth_lifecycle::feed::Interest;
 use berth_model::amounts::MICROS_PER_GPU;
 use berth_model::names;
 use berth_runtime::metrics::{Labelled, register};
@@ -14,10 +15,10 @@ use prometheus_client::metrics::gauge::Gauge;
 
 /// What counts as stranded depends on the mix, which is taken from this many of the newest pods.
 const PODS_SAMPLED: usize = 10_000;
-/// Less than Prometheus's usual patience, so that a slow count does not fail the whole scrape.
-const COUNT_WITHIN: Duration = Duration::from_secs(8);
+/// Less than Prometheus's usual timeout, so that a slow count does not fail the whole scrape.
+const COUNT_TIMEOUT: Duration = Duration::from_secs(8);
 
-const LOSSES_OVER: Duration = Duration::from_secs(24 * 3600);
+const LOST_WORK_WINDOW: Duration = Duration::from_secs(24 * 3600);
 
 type Gauges<const N: usize> = Labelled<N, Gauge<f64, AtomicU64>>;
 
@@ -62,16 +63,16 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| Cluster {
     ),
 });
 
-/// What cannot be counted is left out, not left as it was.
+/// Recounts the gauges. A gauge that cannot be counted is left out, not left stale.
 pub async fn refresh(ledger: Ledger) {
     let Cluster { pending, longest_wait, running, queue_gpus, lost, gpus, allocated, stranded } =
         &*CLUSTER;
     pending.clear();
-    [longest_wait, running, queue_gpus, lost, gpus, allocated, stranded]
-        .into_iter()
-        .for_each(Gauges::clear);
+    for gauges in [longest_wait, running, queue_gpus, lost, gpus, allocated, stranded] {
+        gauges.clear();
+    }
     if IS_LEADER.get() == 1 {
-        match tokio::time::timeout(COUNT_WITHIN, CLUSTER.count(&ledger)).await {
+        match tokio::time::timeout(COUNT_TIMEOUT, CLUSTER.count(&ledger)).await {
             Ok(Ok(())) => {}
             Ok(Err(error)) => {
                 tracing::warn!("counting for metrics: {}", berth_runtime::describe(&error))
@@ -100,7 +101,7 @@ impl Cluster {
                 queue.used.get(names::GPU) as f64 / MICROS_PER_GPU as f64,
             );
         }
-        for (queue, gpu_hours) in ledger.lost_gpu_hours(LOSSES_OVER).await? {
+        for (queue, gpu_hours) in ledger.lost_gpu_hours(LOST_WORK_WINDOW).await? {
             set(&self.lost, "queue", &queue, gpu_hours);
         }
         for backlog in ledger.backlogs().await? {
@@ -110,15 +111,15 @@ impl Cluster {
                 .get_or_create(&[("queue", backlog.queue), ("reason", backlog.reason)])
                 .set(backlog.pods as f64);
         }
-        longest
-            .iter()
-            .for_each(|(queue, seconds)| set(&self.longest_wait, "queue", queue, *seconds));
+        for (queue, seconds) in longest {
+            set(&self.longest_wait, "queue", &queue, seconds);
+        }
 
         let recent = ledger.recent_shapes(PODS_SAMPLED).await?;
         let workload = recent.iter().map(|(shape, pods)| (shape, *pods));
-        for (model, usage) in
-            tokio::task::block_in_place(|| berth_planner::gpu_use_by_model(&state.nodes, workload))
-        {
+        for (model, usage) in tokio::task::block_in_place(|| {
+            berth_planner::gpu_usage_by_model(&state.nodes, workload)
+        }) {
             set(&self.gpus, "model", &model, usage.total);
             set(&self.allocated, "model", &model, usage.total - usage.idle);
             set(&self.stranded, "model", &model, usage.stranded);

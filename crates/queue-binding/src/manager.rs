@@ -2,12 +2,12 @@
 
 use berth_bus::{Code, Failure, pb, uuid_from};
 use berth_ledger::{Filter, Ledger};
-use berth_manifest::Said;
+use berth_manifest::Metadata;
 use berth_model::amounts::Amounts;
+use berth_model::names;
 use berth_model::pod::PodUid;
 use berth_model::queue::{BindingKey, BindingPhase};
 use berth_model::records::BindingRecord;
-use berth_model::names;
 use futures_util::{StreamExt, TryStreamExt};
 
 /// A page of bindings must fit in one message.
@@ -51,8 +51,9 @@ impl Manager {
                 format!("pod {} has no label {}", pod.name, names::BINDING_LABEL),
             )
         };
-        let said = Said::new(pod.labels.clone(), Default::default(), &Default::default()).ok();
-        let name = said.as_ref().and_then(Said::binding).ok_or_else(no_label)?.to_owned();
+        let metadata =
+            Metadata::new(pod.labels.clone(), Default::default(), &Default::default()).ok();
+        let name = metadata.as_ref().and_then(Metadata::binding).ok_or_else(no_label)?.to_owned();
         self.binding_by_name(pb::GetQueueBindingByName { namespace: pod.namespace, name }).await
     }
 
@@ -78,7 +79,8 @@ impl Manager {
         request: pb::GetQueueBindingListFromQueue,
     ) -> Result<pb::QueueBindingList, Failure> {
         let mut records = self.0.bindings(&Filter::default(), Some(&request.queue)).enumerate();
-        let (mut list, mut bytes) = (pb::QueueBindingList::default(), 0);
+        let mut list = pb::QueueBindingList::default();
+        let mut bytes = 0;
         while let Some((position, record)) = records.next().await {
             let (_, record) = record?;
             if bytes > PAGE_BYTES {
@@ -95,12 +97,9 @@ impl Manager {
     }
 
     pub async fn annotate(self, request: pb::AnnotatePod) -> Result<pb::Annotated, Failure> {
-        request
-            .set
-            .keys()
-            .chain(&request.remove)
-            .try_for_each(|key| berth_manifest::check_annotation_key(key))
-            .map_err(Failure::invalid)?;
+        for key in request.set.keys().chain(&request.remove) {
+            berth_manifest::check_annotation_key(key).map_err(Failure::invalid)?;
+        }
         if request.set.values().any(|value| value.contains('\0'))
             || request.set.values().map(String::len).sum::<usize>() > ANNOTATION_BYTES_MAX
         {
@@ -116,10 +115,10 @@ impl Manager {
         let patch =
             removed.chain(request.set.into_iter().map(|(key, value)| (key, Some(value)))).collect();
         let namespace = or_default(request.namespace);
-        match self.0.annotate_pod((&namespace, &request.name), uid, &patch).await? {
-            true => Ok(pb::Annotated {}),
-            false => Err(not_found("Pod", format_args!("{namespace}/{}", request.name))),
+        if !self.0.annotate_pod((&namespace, &request.name), uid, &patch).await? {
+            return Err(not_found("Pod", format_args!("{namespace}/{}", request.name)));
         }
+        Ok(pb::Annotated {})
     }
 
     pub async fn available(
@@ -143,21 +142,21 @@ impl Manager {
         node: String,
         binding: Option<&BindingKey>,
     ) -> Result<pb::Resources, Failure> {
-        let books = self.0.node_books(std::slice::from_ref(&node), binding).await?;
-        let book = books.first().ok_or_else(|| not_found("Node", &node))?;
-        Ok(pb::Resources { resources: book.available().to_quantities() })
+        let usages = self.0.node_usages(std::slice::from_ref(&node), binding).await?;
+        let usage = usages.first().ok_or_else(|| not_found("Node", &node))?;
+        Ok(pb::Resources { resources: usage.available().to_quantities() })
     }
 
     pub async fn check(self, request: pb::CheckResources) -> Result<pb::ResourceCheck, Failure> {
-        let mut short = berth_manifest::parse_amounts("resources", &request.resources)
+        let mut shortfall = berth_manifest::parse_amounts("resources", &request.resources)
             .map_err(Failure::invalid)?;
-        for book in self.0.node_books(&request.nodes, None).await? {
-            short.add_all(&book.available(), -1);
-            if book.free(names::PODS).is_none() {
-                short.take(names::PODS);
+        for usage in self.0.node_usages(&request.nodes, None).await? {
+            shortfall.add_all(&usage.available(), -1);
+            if usage.free(names::PODS).is_none() {
+                shortfall.take(names::PODS);
             }
         }
-        let short: Amounts = short.iter().filter(|(_, amount)| *amount > 0).collect();
-        Ok(pb::ResourceCheck { shortfall: short.to_quantities() })
+        let shortfall: Amounts = shortfall.iter().filter(|(_, amount)| *amount > 0).collect();
+        Ok(pb::ResourceCheck { shortfall: shortfall.to_quantities() })
     }
 }

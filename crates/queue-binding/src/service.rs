@@ -2,47 +2,58 @@
 
 use berth_bus::{Bus, Failure, Server, Topic, pb};
 use berth_ledger::Ledger;
-use berth_runtime::{Settings, Shutdown};
+use berth_runtime::Shutdown;
+use berth_settings::Settings;
+use futures_util::future::LocalBoxFuture;
 use tokio::task::JoinSet;
 
 use crate::leader::Candidate;
 use crate::manager::Manager;
 
-/// Returns once the service is ready; its tasks run until `shutdown`.
-pub async fn start(
+/// Completes once the service is ready; the returned tasks run until `shutdown`.
+///
+/// The future is boxed so that it is compiled here, and not again in each caller.
+pub fn start<'a>(
     ledger: Ledger,
     bus: Bus,
-    settings: &Settings,
-    shutdown: &Shutdown,
-) -> anyhow::Result<JoinSet<()>> {
-    let mut server = Server::new(&bus, shutdown);
-    server.serve((ledger.clone(), bus.clone()), publish).await?;
-    let manager = Manager(ledger.clone());
-    server.serve(manager.clone(), Manager::binding_of_pod).await?;
-    server.serve(manager.clone(), Manager::binding_by_name).await?;
-    server.serve(manager.clone(), Manager::bindings_of_queue).await?;
-    server.serve(manager.clone(), Manager::annotate).await?;
-    server.serve(manager.clone(), Manager::available).await?;
-    server.serve(manager.clone(), Manager::available_to_binding).await?;
-    server.serve(manager, Manager::check).await?;
+    settings: &'a Settings,
+    shutdown: &'a Shutdown,
+) -> LocalBoxFuture<'a, anyhow::Result<JoinSet<()>>> {
+    Box::pin(async move {
+        let mut server = Server::new(&bus, shutdown);
+        server.serve((ledger.clone(), bus.clone()), publish).await?;
+        let manager = Manager(ledger.clone());
+        server.serve(manager.clone(), Manager::binding_of_pod).await?;
+        server.serve(manager.clone(), Manager::binding_by_name).await?;
+        server.serve(manager.clone(), Manager::bindings_of_queue).await?;
+        server.serve(manager.clone(), Manager::annotate).await?;
+        server.serve(manager.clone(), Manager::available).await?;
+        server.serve(manager.clone(), Manager::available_to_binding).await?;
+        server.serve(manager, Manager::check).await?;
 
-    let news = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
-    let counted = ledger.clone();
-    berth_runtime::metrics::before_each_scrape(move || {
-        Box::pin(crate::gauges::refresh(counted.clone()))
+        let notifications = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
+        let gauge_ledger = ledger.clone();
+        berth_runtime::metrics::before_each_scrape(move || {
+            Box::pin(crate::gauges::refresh(gauge_ledger.clone()))
+        })
+        .await;
+        let candidate = Candidate {
+            instance: settings.instance.clone(),
+            settings: settings.queue_binding.clone(),
+            ledger,
+            bus,
+        };
+        server.tasks.spawn(candidate.run(notifications, shutdown.clone()));
+        Ok(server.tasks)
     })
-    .await;
-    server
-        .tasks
-        .spawn(Candidate { settings: settings.clone(), ledger, bus }.run(news, shutdown.clone()));
-    Ok(server.tasks)
 }
 
 async fn publish(
     (ledger, bus): (Ledger, Bus),
     request: pb::Publish,
 ) -> Result<pb::Published, Failure> {
-    let answer = ledger.publish(request.publication.unwrap_or_default().try_into()?).await?;
-    bus.announce(Topic::Objects).await;
-    Ok(answer.into())
+    let publication = request.publication.unwrap_or_default().try_into()?;
+    let response = berth_submission::publish(&ledger, publication).await?;
+    bus.notify(Topic::Objects).await;
+    Ok(response.into())
 }

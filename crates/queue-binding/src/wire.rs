@@ -1,16 +1,19 @@
-//! Batches out, and verdicts in.
+//! Encodes batches, and decodes their results.
 
 use berth_bus::pb::batch_answer::verdict::Outcome;
 use berth_bus::pb::{self, place_batch};
 use berth_bus::uuid_from;
 use berth_ledger::Epoch;
-use berth_model::batch::{Batch, ReservationNeed, MayReserve, Member, Directive, GroupResult, WaitFor};
+use berth_model::HashMap;
+use berth_model::batch::{
+    Batch, Directive, GroupResult, MayReserve, Member, ReservationNeed, WaitFor,
+};
 use berth_model::pod::{LaneId, PodUid};
 use berth_model::queue::BindingKey;
 use berth_model::reason::Reason;
-use berth_model::HashMap;
+use berth_model::time::{Timestamp, millis};
 
-pub fn request(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
+pub fn encode_batch(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
     let mut request = pb::PlaceBatch { epoch: epoch.0, ..Default::default() };
     let mut positions: HashMap<LaneId, u32> = HashMap::default();
     for group in &batch.groups {
@@ -23,29 +26,29 @@ pub fn request(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
                 uid: member.uid.0.into(),
                 lane,
                 first_try: member.first_try,
-                duration_millis: member.duration,
+                duration_millis: member.duration.map(millis),
                 evictions: member.evictions,
             }
         };
         let members = group.members.iter().map(member).collect();
         request.groups.push(place_batch::Group {
             queue: group.queue.to_string(),
-            need: group.need as u32,
+            need: group.min_members as u32,
             members,
             explain: group.explain,
             priority: group.priority,
             gang: group.gang.as_deref().map(gang),
-            waiting_since: group.since,
+            waiting_since: group.queued_at.map(Timestamp::as_millis),
             waiting: group.waiting as u32,
-            may_reserve: match group.may_reserve {
-                MayReserve::No => place_batch::MayReserve::No,
-                MayReserve::WithinBound => place_batch::MayReserve::WithinBound,
-                MayReserve::Always => place_batch::MayReserve::Always,
+            may_hold: match group.may_reserve {
+                MayReserve::No => place_batch::MayHold::No,
+                MayReserve::WithinBound => place_batch::MayHold::WithinBound,
+                MayReserve::Always => place_batch::MayHold::Always,
             }
             .into(),
         });
     }
-    request.orders = batch.orders.iter().map(order).collect();
+    request.orders = batch.directives.iter().map(directive).collect();
     request
 }
 
@@ -53,18 +56,18 @@ fn gang(key: &BindingKey) -> place_batch::Gang {
     place_batch::Gang { namespace: key.namespace.clone(), name: key.name.clone() }
 }
 
-fn order(order: &Directive) -> place_batch::Directive {
+fn directive(directive: &Directive) -> place_batch::Order {
     use place_batch::order::Kind;
-    let kind = match order {
-        Directive::EndHold(id) => Kind::EndHold(id.0.into()),
+    let kind = match directive {
+        Directive::EndReservation(id) => Kind::EndHold(id.0.into()),
         Directive::ReleaseGang(key) => Kind::ReleaseGang(gang(key)),
         Directive::Drain(queue) => Kind::Drain(queue.to_string()),
     };
-    place_batch::Directive { kind: Some(kind) }
+    place_batch::Order { kind: Some(kind) }
 }
 
-pub fn verdict(verdict: pb::batch_answer::GroupResult) -> GroupResult {
-    match verdict.outcome {
+pub fn decode_result(message: pb::batch_answer::Verdict) -> GroupResult {
+    match message.outcome {
         None => GroupResult::Retry,
         Some(Outcome::Done(_)) => GroupResult::Done,
         Some(Outcome::Deferred(_)) => GroupResult::Deferred,
@@ -73,18 +76,20 @@ pub fn verdict(verdict: pb::batch_answer::GroupResult) -> GroupResult {
         ),
         Some(Outcome::Refused(refused)) => GroupResult::Refused {
             wait_for: WaitFor {
-                room: refused.waits_for_room,
+                capacity: refused.waits_for_room,
                 quota: refused.waits_for_quota,
                 victims: refused.waits_for_victims,
-                has_lower_priority_pods: refused.has_lower_priority_pods,
-                neighbours: refused.waits_for_neighbours,
-                hold: match (refused.wants_hold, refused.waits_for_held_nodes) {
-                    (true, _) => ReservationNeed::Wanted,
-                    (_, true) => ReservationNeed::Crowded,
-                    _ => ReservationNeed::Needless,
+                has_lower_priority_pods: refused.outranks_some,
+                other_pods: refused.waits_for_neighbours,
+                reservation: if refused.wants_hold {
+                    ReservationNeed::Wanted
+                } else if refused.waits_for_held_nodes {
+                    ReservationNeed::Contended
+                } else {
+                    ReservationNeed::NotNeeded
                 },
-                time: refused.waits_until,
-                backfill_until: refused.backfill_until,
+                time: refused.waits_until.map(Timestamp::from_millis),
+                backfill_until: refused.backfill_until.map(Timestamp::from_millis),
             },
             reason: refused.cause.parse().ok().map(|cause| Reason::new(cause, refused.message)),
         },

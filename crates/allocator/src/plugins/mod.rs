@@ -1,12 +1,11 @@
-//! Resource plugins: executables that keep the books of a resource that Berth knows nothing of.
+//! Resource plugins: executables that account for a resource that Berth knows nothing of.
 //!
-//! Their books are a copy. Every write to one is preceded by an intent in the ledger, and whatever
-//! is in doubt is repaired from the claims before the plugin is asked anything else.
+//! A plugin's records are a copy. Every write to a plugin is preceded by an intent in the ledger, and
+//! a record that may be wrong is repaired from the allocations before the plugin is asked anything else.
 
-mod desk;
-mod placing;
+mod lease;
 mod process;
-mod repair;
+mod sync;
 mod verbs;
 
 use std::collections::BTreeMap;
@@ -16,21 +15,22 @@ use std::sync::Arc;
 use anyhow::Context;
 use berth_bus::Failure;
 use berth_model::names;
-use berth_settings::Settings;
-pub use desk::Desk;
-pub use process::Plugin;
-pub use repair::Turn;
-pub use verbs::UsageChange;
+use berth_settings::AllocatorSettings;
 
-/// Of Berth's own resources.
-const TAKEN_NAMES: [&str; 2] = ["cpumem", "devices"];
+pub use self::lease::LeaseGuard;
+pub use self::process::Plugin;
+pub use self::verbs::UsageChange;
+
+/// The names of Berth's built-in resources, which no plugin may take.
+const BUILT_IN_NAMES: [&str; 2] = ["cpumem", "devices"];
 
 #[derive(Default)]
 pub struct Plugins(BTreeMap<String, Arc<Plugin>>);
 
 impl Plugins {
-    /// Each file in the folder that everyone may run. None is run yet, so none can hold up the start.
-    pub fn load(settings: &Settings) -> anyhow::Result<Self> {
+    /// Loads each file in the folder that everyone may run. No plugin is run yet, so none can delay
+    /// the start.
+    pub fn load(settings: &AllocatorSettings) -> anyhow::Result<Self> {
         let Some(dir) = &settings.resource_plugin_dir else { return Ok(Self::default()) };
         let paths = std::path::absolute(dir).and_then(|dir| {
             dir.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, _>>()
@@ -44,7 +44,7 @@ impl Plugins {
             let annotation = format!("{}{name}", names::PLUGIN_PREFIX);
             let problem = match file.map_or(0, |file| file.permissions().mode() & 0o111) {
                 0 => continue,
-                0o111 if TAKEN_NAMES.contains(&name.as_str()) => {
+                0o111 if BUILT_IN_NAMES.contains(&name.as_str()) => {
                     "Berth has a resource of that name"
                 }
                 0o111 if berth_manifest::check_annotation_key(&annotation).is_err() => {

@@ -1,18 +1,17 @@
-//! The verbs of the plugin protocol. A verb that a plugin does not offer changes nothing and says
+//! The verbs of the plugin protocol. A verb that a plugin does not offer changes nothing and returns
 //! nothing.
 
 use std::collections::BTreeMap;
 
 use berth_bus::{Failure, pb};
-use berth_ledger::StatedNode;
-use berth_manifest::plugin_answer::{self, Answer, Capacities, NodeInfo};
+use berth_ledger::DeclaredNode;
+use berth_manifest::plugin_answer::{self, Answer, Capacities, PluginNodeInfo};
 use berth_model::copies::{Fit, UNBOUNDED};
-use berth_model::plugins::PluginPart;
 use berth_model::names;
+use berth_model::plugins::PluginPart;
 use serde_json::{Map, Value, json};
 
-use super::Plugin;
-use super::process::BATCH_INFO;
+use super::process::{BATCH_INFO, Plugin};
 
 /// What the protocol calls a pod is a group of nodes, of which Berth has one.
 const NODE_GROUP: &str = "default";
@@ -27,7 +26,7 @@ pub enum UsageChange {
 }
 
 impl Plugin {
-    async fn ask<T>(
+    async fn query<T>(
         &self,
         verb: &str,
         request: Value,
@@ -37,7 +36,7 @@ impl Plugin {
         answer.transpose().map_err(|cause| self.failure(verb, cause))
     }
 
-    async fn ask_for_list<T>(
+    async fn query_list<T>(
         &self,
         verb: &str,
         request: Value,
@@ -48,31 +47,31 @@ impl Plugin {
             .map_err(|cause| self.failure(verb, cause))
     }
 
-    async fn tell(&self, verb: &str, request: Value) -> Result<()> {
-        self.ask(verb, request, |_| Ok(())).await.map(drop)
+    async fn send(&self, verb: &str, request: Value) -> Result<()> {
+        self.query(verb, request, |_| Ok(())).await.map(drop)
     }
 
-    /// Gives its capacity.
+    /// Returns the node's capacity.
     pub async fn add_node(
         &self,
         node: &str,
-        stated: &StatedNode,
+        declared: &DeclaredNode,
         request: &Value,
     ) -> Result<Value> {
-        let amount = |resource| stated.capacity.get(resource) as i64;
+        let amount = |resource| declared.capacity.get(resource) as i64;
         let info = json!({
             "Type": "berth", "ID": node, "NCPU": amount(names::CPU) / 1000, "MemTotal": amount(names::MEMORY),
             "StorageTotal": amount(names::EPHEMERAL_STORAGE), "Resources": null,
         });
         let request = json!({"nodename": node, "resource": request, "info": info});
         Ok(self
-            .ask("add-node", request, |mut own| own.value("capacity"))
+            .query("add-node", request, |mut answer| answer.value("capacity"))
             .await?
             .unwrap_or_default())
     }
 
     pub async fn remove_node(&self, node: &str) -> Result<()> {
-        self.tell("remove-node", json!({"nodename": node})).await
+        self.send("remove-node", json!({"nodename": node})).await
     }
 
     pub async fn capacities(&self, nodes: &[String], request: &Value) -> Result<Capacities> {
@@ -80,7 +79,8 @@ impl Plugin {
             return Ok(Capacities { nodes: BTreeMap::new(), total: 0 });
         }
         let request = json!({"nodenames": nodes, "workload_resource": request});
-        let answer = self.ask("get-nodes-deploy-capacity", request, |own| own.capacities(nodes));
+        let answer =
+            self.query("get-nodes-deploy-capacity", request, |answer| answer.capacities(nodes));
         let unbounded = Fit { copies: UNBOUNDED, ..Fit::default() };
         Ok(answer.await?.unwrap_or_else(|| Capacities {
             nodes: nodes.iter().map(|node| (node.clone(), unbounded)).collect(),
@@ -96,11 +96,11 @@ impl Plugin {
     ) -> Result<Vec<PluginPart>> {
         let request =
             json!({"nodename": node, "deploy_count": count, "workload_resource_request": request});
-        let parts = self.ask("calculate-deploy", request, |own| own.parts(count)).await?;
+        let parts = self.query("calculate-deploy", request, |answer| answer.parts(count)).await?;
         Ok(parts.unwrap_or_else(|| vec![PluginPart::default(); count]))
     }
 
-    /// The new part, and what it adds to the usage.
+    /// Returns the new part, and what the change adds to the usage.
     pub async fn realloc(
         &self,
         node: &str,
@@ -109,35 +109,37 @@ impl Plugin {
     ) -> Result<(PluginPart, Value)> {
         let verb = "calculate-realloc";
         let request = json!({"nodename": node, "workload_resource": part.workload, "workload_resource_request": change});
-        let read = |mut own: Answer| {
-            let (workload, params) = (own.value("workload_resource")?, own.value("engine_params")?);
-            Ok((PluginPart { workload, params }, own.value("delta_resource")?))
+        let read = |mut answer: Answer| {
+            let workload = answer.value("workload_resource")?;
+            let params = answer.value("engine_params")?;
+            Ok((PluginPart { workload, params }, answer.value("delta_resource")?))
         };
-        self.ask(verb, request, read).await?.ok_or_else(|| self.failure(verb, "is not offered"))
+        self.query(verb, request, read).await?.ok_or_else(|| self.failure(verb, "is not offered"))
     }
 
-    /// Parameters by pod.
+    /// Returns the engine parameters of each pod.
     pub async fn remap(
         &self,
         node: &str,
         workloads: &BTreeMap<String, Value>,
     ) -> Result<Map<String, Value>> {
         let request = json!({"nodename": node, "workloads_resource": workloads});
-        let answer = self.ask("calculate-remap", request, |mut own| own.take("engine_params_map"));
+        let answer =
+            self.query("calculate-remap", request, |mut answer| answer.take("engine_params_map"));
         Ok(answer.await?.unwrap_or_default())
     }
 
-    /// Gives it before and after.
+    /// Returns the value before and after the change.
     async fn set(
         &self,
         verb: &str,
         mut request: Value,
         change: UsageChange,
     ) -> Result<(Value, Value)> {
-        (request["delta"], request["incr"]) =
-            ((change != UsageChange::Replace).into(), (change == UsageChange::Add).into());
-        let read = |mut own: Answer| Ok((own.value("before")?, own.value("after")?));
-        Ok(self.ask(verb, request, read).await?.unwrap_or_default())
+        request["delta"] = (change != UsageChange::Replace).into();
+        request["incr"] = (change == UsageChange::Add).into();
+        let read = |mut answer: Answer| Ok((answer.value("before")?, answer.value("after")?));
+        Ok(self.query(verb, request, read).await?.unwrap_or_default())
     }
 
     pub async fn set_capacity(
@@ -160,25 +162,28 @@ impl Plugin {
         self.set("set-node-resource-usage", request, change).await
     }
 
-    /// With how its usage differs from the sum of `workloads`.
-    pub async fn info(&self, node: &str, workloads: &[&Value]) -> Result<NodeInfo> {
+    /// A node's capacity and usage, and how the usage differs from the sum of `workloads`.
+    pub async fn info(&self, node: &str, workloads: &[&Value]) -> Result<PluginNodeInfo> {
         let request = json!({"nodename": node, "workloads_resource": workloads});
-        Ok(self.ask("get-node-resource-info", request, Answer::info).await?.unwrap_or_default())
+        Ok(self.query("get-node-resource-info", request, Answer::info).await?.unwrap_or_default())
     }
 
-    /// `None` if it must be asked node by node.
-    pub async fn info_of_many(&self, nodes: &[&str]) -> Result<Option<BTreeMap<String, NodeInfo>>> {
-        self.ask(BATCH_INFO, json!({"nodenames": nodes}), Answer::info_by_node).await
+    /// `None` if the plugin must be asked node by node.
+    pub async fn info_of_many(
+        &self,
+        nodes: &[&str],
+    ) -> Result<Option<BTreeMap<String, PluginNodeInfo>>> {
+        self.query(BATCH_INFO, json!({"nodenames": nodes}), Answer::info_by_node).await
     }
 
-    /// Sets its usage to the sum of `workloads`.
-    pub async fn fix(&self, node: &str, workloads: &[&Value]) -> Result<NodeInfo> {
+    /// Sets a node's usage to the sum of `workloads`.
+    pub async fn fix(&self, node: &str, workloads: &[&Value]) -> Result<PluginNodeInfo> {
         let request = json!({"nodename": node, "workloads_resource": workloads});
-        if let Some(info) = self.ask("fix-node-resource", request, Answer::info).await? {
+        if let Some(info) = self.query("fix-node-resource", request, Answer::info).await? {
             return Ok(info);
         }
         let info = self.info(node, workloads).await?;
-        Ok(NodeInfo {
+        Ok(PluginNodeInfo {
             usage: self.set_usage(node, workloads, UsageChange::Replace).await?.1,
             ..info
         })
@@ -186,27 +191,27 @@ impl Plugin {
 
     pub async fn restore(&self, node: &str, capacity: &Value, usage: &Value) -> Result<()> {
         let request = json!({"nodename": node, "capacity": capacity, "usage": usage});
-        self.tell("set-node-resource-info", request).await
+        self.send("set-node-resource-info", request).await
     }
 
-    /// With its priority.
+    /// The priority of the plugin's choice, and the node chosen.
     pub async fn most_idle(&self, nodes: &[String]) -> Result<Option<(i64, String)>> {
-        let read = |mut own: Answer| Ok((own.take("priority")?, own.take("nodename")?));
-        let found = self.ask("get-most-idle-node", json!({"nodenames": nodes}), read).await?;
+        let read = |mut answer: Answer| Ok((answer.take("priority")?, answer.take("nodename")?));
+        let found = self.query("get-most-idle-node", json!({"nodenames": nodes}), read).await?;
         Ok(found.filter(|(_, node)| nodes.contains(node)))
     }
 
     pub async fn metric_descriptions(&self) -> Result<Vec<pb::MetricDescription>> {
-        let description = |mut own: Answer| {
+        let description = |mut answer: Answer| {
             Ok(pb::MetricDescription {
                 plugin: self.name.clone(),
-                name: own.take("name")?,
-                help: own.take("help")?,
-                r#type: own.take("type")?,
-                labels: own.take("labels")?,
+                name: answer.take("name")?,
+                help: answer.take("help")?,
+                r#type: answer.take("type")?,
+                labels: answer.take("labels")?,
             })
         };
-        self.ask_for_list("get-metrics-description", json!({}), description).await
+        self.query_list("get-metrics-description", json!({}), description).await
     }
 
     pub async fn metrics(&self, nodes: &[&String]) -> Result<Vec<pb::Metric>> {
@@ -215,13 +220,19 @@ impl Plugin {
         if !nodes.is_empty() && self.verbs().await?.is_some() {
             requests = vec![json!({"nodes": requests})];
         }
-        let metric = |mut own: Answer| {
-            let (plugin, value) = (self.name.clone(), own.number()?);
-            Ok(pb::Metric { plugin, name: own.take("name")?, labels: own.take("labels")?, value })
+        let metric = |mut answer: Answer| {
+            let plugin = self.name.clone();
+            let value = answer.number()?;
+            Ok(pb::Metric {
+                plugin,
+                name: answer.take("name")?,
+                labels: answer.take("labels")?,
+                value,
+            })
         };
         let mut metrics = Vec::new();
         for request in requests {
-            metrics.extend(self.ask_for_list("get-metrics", request, metric).await?);
+            metrics.extend(self.query_list("get-metrics", request, metric).await?);
         }
         Ok(metrics)
     }

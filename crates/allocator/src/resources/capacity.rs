@@ -4,16 +4,21 @@ use std::sync::Arc;
 
 use berth_bus::{Failure, pb};
 use berth_manifest::plugin_answer::Capacities;
+use berth_model::HashSet;
+use berth_model::constraints::Platform;
 use berth_model::copies::Fit;
+use berth_model::error::FieldError;
+use berth_model::object::Kind;
 use berth_model::pod::Lane;
 use berth_model::shape::Shape;
-use berth_model::HashSet;
+use berth_planner::NodeCopies;
 use berth_rules::RuleSet;
 
 use super::{Reply, page};
+use crate::plugins::LeaseGuard;
 use crate::service::Service;
 
-/// As it would be once applied, rules and all.
+/// The lane that `pod` would join if it were applied, once the rules have changed it.
 async fn lane_of(service: &Service, pod: &pb::Json) -> Reply<Lane> {
     let object =
         berth_manifest::Intake::default().admit(pod.text.as_bytes()).map_err(Failure::invalid)?;
@@ -21,33 +26,33 @@ async fn lane_of(service: &Service, pod: &pb::Json) -> Reply<Lane> {
     let object = object.ok_or_else(not_a_pod)?;
     let (draft, _) = object.pod().ok_or_else(not_a_pod)?;
     if draft.node.is_some() {
-        let fault = berth_model::error::FieldError::new(
+        let error = FieldError::new(
             "spec.nodeName",
             "is set, and such a pod is recorded there whether or not it fits",
         );
-        return Err(Failure::invalid(object.pod_error(fault)));
+        return Err(Failure::invalid(object.pod_error(error)));
     }
     let rules = RuleSet::new(service.ledger.rules(None, None).await?);
     let assigned = berth_rules::assign(&rules, &object).map_err(Failure::invalid)?;
-    let mut shape =
-        Shape::clone(assigned.as_ref().and_then(|own| own.shape.as_ref()).unwrap_or(&draft.shape));
-    Arc::make_mut(&mut shape.constraints).platform = berth_model::constraints::Platform::Either;
-    // A Job's binding is made with it.
-    let binding = draft.binding().filter(|_| object.key.kind == berth_model::object::Kind::Pod);
+    let mut shape = Shape::clone(
+        assigned.as_ref().and_then(|outcome| outcome.shape.as_ref()).unwrap_or(&draft.shape),
+    );
+    Arc::make_mut(&mut shape.constraints).platform = Platform::Either;
+    // A Job's binding is created with the Job, so it need not exist yet.
+    let binding = draft.binding().filter(|_| object.key.kind == Kind::Pod);
     Ok(Lane::new(&object.key.namespace, draft.queue(), binding, Arc::new(shape)))
 }
 
-async fn of_plugins<'s>(
+async fn plugin_capacities<'s>(
     service: &Service,
     shape: &'s Shape,
 ) -> Reply<Vec<(&'s String, Capacities)>> {
     let mut all = Vec::new();
     for (name, request) in &shape.plugins {
-        let (plugin, turn) = (service.plugins.get(name)?, service.turn([name]).await?);
-        let (nodes, request) = (
-            service.settled_nodes(&turn, plugin).await?,
-            serde_json::from_str(request).unwrap_or_default(),
-        );
+        let plugin = service.plugins.get(name)?;
+        let lease = LeaseGuard::acquire(&service.ledger, [name]).await?;
+        let nodes = plugin.synced_nodes(&service.ledger, &lease).await?;
+        let request = serde_json::from_str(request).unwrap_or_default();
         all.push((name, plugin.capacities(&nodes, &request).await?));
     }
     Ok(all)
@@ -62,28 +67,31 @@ pub async fn deploy_capacity(
         service.ledger.page_of_nodes(page(&request.nodes, "", 0)?).await?;
     }
     let unloaded = lane.shape.plugins.keys().find_map(|name| service.plugins.get(name).err());
-    if let Some(blocker) =
-        lane.shape.blocker.clone().map(|own| own.message).or(unloaded.map(|own| own.message))
-    {
+    let blocker = lane.shape.blocker.clone().map(|reason| reason.message);
+    if let Some(blocker) = blocker.or(unloaded.map(|failure| failure.message)) {
         return Ok(pb::DeployCapacity { queue: lane.queue, blocker, ..Default::default() });
     }
-    let plugins = of_plugins(&service, &lane.shape).await?;
+    let plugins = plugin_capacities(&service, &lane.shape).await?;
 
-    let mut placer = service.current().await?;
+    let mut placer = service.synced_placer().await?;
     let copies = tokio::task::block_in_place(|| placer.core.copies(&lane.shape));
-    let (core, wanted) = (&placer.core, HashSet::from_iter(&request.nodes));
-    let (mut nodes, mut room) = (Vec::new(), Vec::new());
-    for own in copies {
-        let (node, mut prospect, mut limit) = (&core.nodes()[own.node], own.prospect, own.limit);
+    let core = &placer.core;
+    let wanted = HashSet::from_iter(&request.nodes);
+    let mut nodes = Vec::new();
+    let mut copies_by_node = Vec::new();
+    for NodeCopies { node, mut fit, mut limit } in copies {
+        let node = &core.nodes()[node];
         if !(wanted.is_empty() || wanted.contains(&node.spec.name)) {
             continue;
         }
         for (plugin, capacities) in &plugins {
-            let theirs = capacities.nodes.get(&node.spec.name).copied().unwrap_or_default();
-            limit = if theirs.copies < prospect.copies { plugin } else { limit };
-            prospect = prospect.and(theirs);
+            let plugin_fit = capacities.nodes.get(&node.spec.name).copied().unwrap_or_default();
+            if plugin_fit.copies < fit.copies {
+                limit = plugin;
+            }
+            fit = fit.and(plugin_fit);
         }
-        let Fit { copies, usage, rate, weight } = prospect;
+        let Fit { copies, usage, rate, weight } = fit;
         nodes.push(pb::NodeCapacity {
             name: node.spec.name.clone(),
             copies,
@@ -92,14 +100,18 @@ pub async fn deploy_capacity(
             rate,
             weight,
         });
-        room.push((node, copies));
+        copies_by_node.push((node, copies));
     }
-    let allowance = core.allowance((&lane.namespace, &lane.queue, lane.gang()), &lane.shape, &room);
+    let allowance =
+        core.allowance(&lane.namespace, &lane.queue, lane.gang(), &lane.shape, &copies_by_node);
+    let considered = if wanted.is_empty() { core.nodes().len() } else { wanted.len() };
     Ok(pb::DeployCapacity {
-        ruled_out: (if wanted.is_empty() { core.nodes().len() } else { wanted.len() } - nodes.len())
-            as u64,
+        ruled_out: (considered - nodes.len()) as u64,
         nodes,
-        total: plugins.iter().map(|(_, own)| own.total).fold(allowance.total, u64::min),
+        total: plugins
+            .iter()
+            .map(|(_, capacities)| capacities.total)
+            .fold(allowance.total, u64::min),
         queue: allowance.queue,
         queue_allows: allowance.copies,
         queue_limit: allowance.limit,

@@ -1,12 +1,12 @@
-//! Each node's resources as metrics: Berth's own, and its plugins'.
+//! Each node's resources as metrics: the built-in resources, and the plugins'.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use berth_bus::pb;
 use berth_model::amounts::MICROS_PER_GPU;
-use berth_model::usage::NodeUsage;
 use berth_model::names;
+use berth_model::usage::NodeUsage;
 use futures_util::future::join_all;
 
 use super::{Reply, next_after, page};
@@ -14,24 +14,31 @@ use crate::plugins::Plugin;
 use crate::service::Service;
 
 const PAGE: u32 = 250;
-/// The first generation takes a call for each node.
+/// A first-generation plugin takes a call for each node.
 const PAGE_WITH_OLD_PLUGINS: u32 = 10;
 /// A scrape must not wait out a plugin that hangs.
-const PLUGIN_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
-/// Each with what it is counted in, and how many of the books' units make one.
-const RESOURCES: [(&str, &str, &str, i128); 3] = [
-    ("cpu", names::CPU, "Cores", 1000),
-    ("memory", names::MEMORY, "Bytes of memory", 1),
-    ("gpu", names::GPU, "GPUs", MICROS_PER_GPU),
+const PLUGIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+struct BuiltIn {
+    metric: &'static str,
+    resource: &'static str,
+    /// The metric's unit, for its help text.
+    unit: &'static str,
+    /// The amount of the resource that makes one `unit`.
+    scale: i128,
+}
+
+const BUILT_IN: [BuiltIn; 3] = [
+    BuiltIn { metric: "cpu", resource: names::CPU, unit: "Cores", scale: 1000 },
+    BuiltIn { metric: "memory", resource: names::MEMORY, unit: "Bytes of memory", scale: 1 },
+    BuiltIn { metric: "gpu", resource: names::GPU, unit: "GPUs", scale: MICROS_PER_GPU },
 ];
 const PINNED: &str = "cpu_pinned";
 
-async fn promptly<T>(plugin: &Plugin, asking: impl Future<Output = Reply<T>>) -> Reply<T> {
-    let late = |_| {
-        Err(plugin
-            .failure("get-metrics", format!("did not answer within {PLUGIN_ANSWERS_WITHIN:?}")))
-    };
-    tokio::time::timeout(PLUGIN_ANSWERS_WITHIN, asking).await.unwrap_or_else(late)
+async fn with_timeout<T>(plugin: &Plugin, call: impl Future<Output = Reply<T>>) -> Reply<T> {
+    let timed_out =
+        |_| Err(plugin.failure("get-metrics", format!("did not answer within {PLUGIN_TIMEOUT:?}")));
+    tokio::time::timeout(PLUGIN_TIMEOUT, call).await.unwrap_or_else(timed_out)
 }
 
 /// A plugin that fails is left out.
@@ -48,7 +55,7 @@ pub async fn descriptions(
     };
     let mut metrics = Vec::new();
     if !request.plugins_only {
-        for (name, _, unit, _) in RESOURCES {
+        for BuiltIn { metric: name, unit, .. } in BUILT_IN {
             metrics.push(gauge(
                 format!("{name}_capacity"),
                 format!("{unit} that the node offers"),
@@ -66,39 +73,40 @@ pub async fn descriptions(
             &["nodename", "cpuid"],
         ));
     }
-    let asking = Vec::from_iter(
-        service.plugins.all().map(|plugin| promptly(plugin, plugin.metric_descriptions())),
+    let calls = Vec::from_iter(
+        service.plugins.all().map(|plugin| with_timeout(plugin, plugin.metric_descriptions())),
     );
-    metrics.extend(join_all(asking).await.into_iter().flatten().flatten());
+    metrics.extend(join_all(calls).await.into_iter().flatten().flatten());
     Ok(pb::MetricDescriptions { metrics })
 }
 
-fn of_book(node: &str, book: &NodeUsage) -> Vec<pb::Metric> {
+fn built_in_metrics(node: &str, usage: &NodeUsage) -> Vec<pb::Metric> {
     let metric = |name: String, value: f64, core: Option<&u32>| {
         let labels = [node.to_owned()].into_iter().chain(core.map(u32::to_string)).collect();
         pb::Metric { plugin: String::new(), name, labels, value }
     };
-    let loads = RESOURCES.into_iter().flat_map(|(name, resource, _, unit)| {
-        let (used, all) = book.load(resource);
-        [("capacity", all), ("used", used)].map(|(what, amount)| {
-            metric(format!("{name}_{what}"), amount as f64 / unit as f64, None)
-        })
-    });
-    let pinned = book
+    let loads =
+        BUILT_IN.into_iter().flat_map(|BuiltIn { metric: name, resource, scale, .. }| {
+            let (used, all) = usage.load(resource);
+            [("capacity", all), ("used", used)].map(|(what, amount)| {
+                metric(format!("{name}_{what}"), amount as f64 / scale as f64, None)
+            })
+        });
+    let pinned = usage
         .pinned
         .iter()
         .map(|(core, milli)| metric(PINNED.to_owned(), *milli as f64 / 1000.0, Some(core)));
     loads.chain(pinned).collect()
 }
 
-async fn of_plugin(
+async fn plugin_metrics(
     service: &Service,
     plugin: &Plugin,
     nodes: &[(String, NodeUsage)],
 ) -> Reply<Vec<pb::Metric>> {
-    let told = service.ledger.told_nodes(&plugin.name).await?;
-    let nodes = nodes.iter().map(|(name, _)| name).filter(|name| told.binary_search(name).is_ok());
-    promptly(plugin, plugin.metrics(&nodes.collect::<Vec<_>>())).await
+    let sent = service.ledger.nodes_sent_to_plugin(&plugin.name).await?;
+    let nodes = nodes.iter().map(|(name, _)| name).filter(|name| sent.binary_search(name).is_ok());
+    with_timeout(plugin, plugin.metrics(&nodes.collect::<Vec<_>>())).await
 }
 
 pub async fn of_nodes(
@@ -109,7 +117,7 @@ pub async fn of_nodes(
         return Ok(pb::NodeMetrics::default());
     }
     let generations = join_all(Vec::from_iter(
-        service.plugins.all().map(|plugin| promptly(plugin, plugin.verbs())),
+        service.plugins.all().map(|plugin| with_timeout(plugin, plugin.verbs())),
     ))
     .await;
     let has_old = generations.iter().any(|verbs| matches!(verbs, Ok(None)));
@@ -121,20 +129,25 @@ pub async fn of_nodes(
         next: next_after(page, nodes.iter().map(|(name, _)| name)),
         ..Default::default()
     };
-    answer.metrics.extend(
-        nodes.iter().filter(|_| !request.plugins_only).flat_map(|(name, book)| of_book(name, book)),
-    );
-    let (service, nodes) = (&*service, &nodes);
-    let asking = service.plugins.all().zip(generations).map(|(plugin, verbs)| async move {
+    if !request.plugins_only {
+        answer.metrics.extend(nodes.iter().flat_map(|(name, usage)| built_in_metrics(name, usage)));
+    }
+    let service = &*service;
+    let nodes = &nodes;
+    let calls = service.plugins.all().zip(generations).map(|(plugin, verbs)| async move {
         verbs?;
-        of_plugin(service, plugin, nodes).await
+        plugin_metrics(service, plugin, nodes).await
     });
-    let answers = join_all(Vec::from_iter(asking)).await;
+    let answers = join_all(Vec::from_iter(calls)).await;
     for (plugin, metrics) in service.plugins.all().zip(answers) {
-        let failure = metrics.map(|metrics| answer.metrics.extend(metrics)).err();
-        answer
-            .plugins
-            .insert(plugin.name.clone(), failure.map(|own| own.message).unwrap_or_default());
+        let failure = match metrics {
+            Ok(metrics) => {
+                answer.metrics.extend(metrics);
+                String::new()
+            }
+            Err(failure) => failure.message,
+        };
+        answer.plugins.insert(plugin.name.clone(), failure);
     }
     Ok(answer)
 }

@@ -9,7 +9,7 @@ mod resize;
 use std::sync::Arc;
 
 use berth_bus::{Failure, Server};
-use berth_ledger::{Asker, NodePage};
+use berth_ledger::{NodePage, RequestId};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
@@ -36,26 +36,30 @@ fn check_name(field: &str, name: &str) -> Reply<()> {
 }
 
 fn page<'a>(names: &'a [String], after: &'a str, limit: u32) -> Reply<NodePage<'a>> {
-    names.iter().try_for_each(|name| check_name("nodes", name))?;
+    for name in names {
+        check_name("nodes", name)?;
+    }
     if !after.is_empty() {
         check_name("after", after)?;
     }
     Ok(NodePage { names, after, limit })
 }
 
-/// Where the next page begins, if this one is full.
+/// Where the next page begins, if `page` is full.
 fn next_after<'a>(page: NodePage, names: impl ExactSizeIterator<Item = &'a String>) -> String {
     let is_full = names.len() == page.limit as usize;
     names.last().filter(|_| is_full).cloned().unwrap_or_default()
 }
 
-/// A repeat is the same request with the same `call`, which a change that adds up cannot do without.
-fn asker<'a, C: berth_bus::Call>(
+/// Identifies a request by its digest, so that a repeat with the same `call` is recognised. A
+/// relative change must have a `call`, since applying it twice would add up.
+fn request_id<'a, C: berth_bus::Call>(
     request: &C,
-    (actor, call): (&'a str, &str),
-    adds_up: bool,
-) -> Reply<Asker<'a>> {
-    if adds_up && call.is_empty() {
+    actor: &'a str,
+    call: &str,
+    is_relative: bool,
+) -> Reply<RequestId<'a>> {
+    if is_relative && call.is_empty() {
         return Err(Failure::invalid(
             "call: is needed with a change by an amount, so that a repeat is harmless",
         ));
@@ -63,9 +67,9 @@ fn asker<'a, C: berth_bus::Call>(
     let digest =
         Sha256::new().chain_update(C::SUBJECT).chain_update(request.encode_to_vec()).finalize();
     let id = Uuid::from_slice(&digest[..16]).ok();
-    Ok(Asker {
+    Ok(RequestId {
         actor: if actor.is_empty() { "(bus)" } else { actor },
-        call: id.filter(|_| !call.is_empty()),
+        id: id.filter(|_| !call.is_empty()),
     })
 }
 
