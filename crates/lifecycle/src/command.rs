@@ -1,0 +1,179 @@
+//! What can be asked of the lifecycle. Commands carry batches, so that SQL stays set-based.
+//!
+//! Each command says what its [`State`](crate::State) must have. A pod always comes with its
+//! allocation, and is locked unless the command only reads it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use berth_model::allocation::EvictionCause;
+use berth_model::batch::Plan;
+use berth_model::error::Refusal;
+use berth_model::job::JobSpec;
+use berth_model::node::Inventory;
+use berth_model::placement::Placement;
+use berth_model::plugins::PluginParts;
+use berth_model::pod::{Outcome, PodUid};
+use berth_model::queue::QueueSpec;
+use berth_model::request::Removal;
+use berth_model::run::{Report, RunEvent, RunId};
+use uuid::Uuid;
+
+use crate::agent::LeaseTimeouts;
+use crate::job::{EndedIndex, JobRow};
+use crate::pod::{JobUid, PodTemplate};
+use crate::resize::{ResizeAction, ResizeTicket, Undo};
+
+#[derive(Clone, Debug)]
+pub enum Command<'a> {
+    /// Creates pods and Jobs, which arrive in the order given. Needs no rows.
+    Submit(Vec<Workload>),
+    /// Changes pods' labels and annotations. Needs the pods.
+    Edit(Vec<PodEdit>),
+    /// Places, evicts and reserves, group by group, checking each again. Needs the plan's pods,
+    /// usage, reservations and gangs, the plan version, and the pods on the nodes that it preempts.
+    Commit(&'a Plan),
+    /// Ends runs. Needs the pods.
+    Exit(Vec<(RunId, PodExit)>),
+    /// Ends those of these pods that have no executor, and whose duration or grace period is over.
+    Expire(Vec<PodUid>),
+    /// Evicts pods and the rest of their gangs. Needs both.
+    Evict { pods: Vec<PodUid>, cause: EvictionCause, message: &'a str },
+    /// Frees evicted runs that Kubernetes will never bind. Needs the pods.
+    RequeueEvicted(Vec<RunId>),
+    /// Takes evictions back. Needs the pods, and every reservation.
+    CancelEvictions(Vec<PodUid>),
+    /// Needs the pods.
+    Delete(Vec<PodUid>),
+
+    /// Gives a Job a new spec. Needs the Job, and its unfinished pods if the spec suspends it.
+    UpdateJob { job: JobUid, spec: Arc<JobSpec> },
+    /// Needs all the Jobs' pods.
+    DeleteJobs(Vec<JobUid>),
+    /// Deletes a Job if none of its pods has ever been placed. Needs all its pods.
+    DeleteUnstartedJob(JobUid),
+    /// Counts Jobs' ended pods, checks their timers, and creates the pods that are due. Needs the Jobs.
+    AdvanceJobs(BTreeMap<JobUid, Vec<EndedIndex>>),
+    /// Ends what is left of Jobs that have failed. Needs the Jobs and their unfinished pods.
+    StopFailedJobs(Vec<JobUid>),
+    /// Fails the gangs that these failed pods have left too small. Needs their bindings and members.
+    FailIncompleteGangs(Vec<PodUid>),
+
+    /// Stores what an agent says of itself and its machine. Needs the agent, the node's spec, and
+    /// the pods on failed cards with their gangs.
+    ReportNode { node: &'a str, report: &'a Report },
+    /// Applies what an agent says of its pods. Needs those pods, and the gangs of any that it gives
+    /// back; the node's other pods, for devices; the history of unlisted runs; and the templates of
+    /// pods with a pending resize.
+    ReportRuns { node: &'a str, events: &'a [(RunId, RunEvent)] },
+    /// Needs the nodes' agents and specs, the heartbeat window, and the pods of the nodes that are
+    /// not ready, with their gangs.
+    CheckLeases { nodes: &'a [String], heartbeats: &'a [(String, Uuid)], timeouts: LeaseTimeouts },
+    /// Evicts a node's pods. With `force`, also those that are not preemptible. Needs them and their gangs.
+    Drain { node: &'a str, force: bool },
+    /// Needs the nodes' agents and pods.
+    RemoveAgents(Vec<String>),
+    /// Needs the nodes' agents and pods.
+    RemoveNodes(Vec<Removal>),
+    /// Hands the pods on these nodes to the agents that have just joined. Needs those pods.
+    AdoptPods(Vec<String>),
+
+    /// Needs the pod, its template, its node's agent, the usage of its node and queue, and every reservation.
+    Resize { pod: PodUid, action: ResizeAction<'a> },
+    /// Stores what resource plugins now give a pod, which must be as `ticket` found it. Needs the pod.
+    SetPluginParts { ticket: ResizeTicket, parts: &'a PluginParts, undo: Option<Undo> },
+
+    /// Deletes the pods that are `gone` from Kubernetes, and those that are `alive` there but have
+    /// finished in the ledger. Needs both.
+    RemoveMirrored { gone: Vec<PodUid>, alive: Vec<PodUid> },
+    /// Makes the ledger agree with Kubernetes about these pods. Needs them.
+    Mirror(Vec<MirroredPod>),
+
+    /// Changes the usage of nodes and queues. Needs that usage, and for prebound pods their rows,
+    /// their bindings and every queue's spec.
+    UpdateUsage(UsageUpdate),
+}
+
+#[derive(Clone, Debug)]
+pub enum Workload {
+    Pod { name: String, template: Arc<PodTemplate>, trace: Option<String> },
+    Job(JobRow),
+}
+
+#[derive(Clone, Debug)]
+pub struct PodEdit {
+    pub uid: PodUid,
+    pub template: Arc<PodTemplate>,
+    /// Set if the edit changes how the pod is scheduled, which is too late once it has been placed.
+    pub refusal_if_started: Option<Refusal>,
+}
+
+/// How a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PodExit {
+    /// It ended by itself.
+    Finished(Outcome),
+    /// It ended because it was asked to.
+    Stopped,
+}
+
+/// A pod as Kubernetes has it now.
+#[derive(Clone, Debug)]
+pub struct MirroredPod {
+    pub uid: PodUid,
+    pub name: String,
+    pub template: Arc<PodTemplate>,
+    pub is_terminating: bool,
+}
+
+/// All that a transaction does to the usage of nodes and queues, but for a commit's placements.
+/// Those rows are the contended ones, so they are changed once, and last.
+#[derive(Clone, Debug, Default)]
+pub struct UsageUpdate {
+    /// Nodes that have changed. One with no inventory keeps the one that it has.
+    pub nodes: Vec<(String, Option<Inventory>)>,
+    /// Queues that have changed. A deleted one has the default spec.
+    pub queues: Vec<(String, QueueSpec)>,
+    /// Each placement with its queue. A resize releases the old size and charges the new.
+    pub released: Vec<(Arc<str>, Placement)>,
+    pub charged: Vec<(Arc<str>, Placement)>,
+    pub prebound: Vec<PreboundPod>,
+    pub removed_nodes: Vec<Removal>,
+}
+
+/// A pod that arrived with a node. It is allocated there whether or not it fits.
+#[derive(Clone, Debug)]
+pub struct PreboundPod {
+    pub uid: PodUid,
+    pub node: String,
+    pub template: Arc<PodTemplate>,
+    pub is_terminating: bool,
+}
+
+impl UsageUpdate {
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+            && self.queues.is_empty()
+            && self.released.is_empty()
+            && self.charged.is_empty()
+            && self.prebound.is_empty()
+            && self.removed_nodes.is_empty()
+    }
+
+    pub fn append(&mut self, other: Self) {
+        self.nodes.extend(other.nodes);
+        self.queues.extend(other.queues);
+        self.released.extend(other.released);
+        self.charged.extend(other.charged);
+        self.prebound.extend(other.prebound);
+        self.removed_nodes.extend(other.removed_nodes);
+    }
+
+    /// The nodes that are given by name, in order. A ledger makes a usage row for any that has none.
+    pub fn node_names(&self) -> impl Iterator<Item = &str> {
+        let changed = self.nodes.iter().map(|(name, _)| name.as_str());
+        let prebound = self.prebound.iter().map(|pod| pod.node.as_str());
+        let removed = self.removed_nodes.iter().map(|removal| removal.key.name.as_str());
+        changed.chain(prebound).chain(removed)
+    }
+}

@@ -1,0 +1,61 @@
+//! The commands that a transition calls for, which run later in the same transaction.
+//!
+//! They are separate commands so that a ledger loads a whole gang or Job only when one fails, and
+//! takes its locks in one order: pods, then Jobs, then usage.
+
+use std::collections::BTreeMap;
+use std::mem::take;
+
+use berth_model::pod::PodUid;
+
+use crate::command::{Command, UsageUpdate};
+use crate::job::EndedIndex;
+use crate::pod::JobUid;
+
+#[derive(Clone, Debug, Default)]
+pub struct FollowUps {
+    /// Running members of gangs that have failed, and that no controller replaces.
+    pub(crate) failed_gang_members: Vec<PodUid>,
+    pub(crate) failed_jobs: Vec<JobUid>,
+    pub(crate) jobs_to_advance: BTreeMap<JobUid, Vec<EndedIndex>>,
+    pub usage: UsageUpdate,
+    pub(crate) joined_nodes: Vec<String>,
+}
+
+impl FollowUps {
+    pub fn append(&mut self, other: Self) {
+        self.failed_gang_members.extend(other.failed_gang_members);
+        self.failed_jobs.extend(other.failed_jobs);
+        for (job, ended) in other.jobs_to_advance {
+            self.jobs_to_advance.entry(job).or_default().extend(ended);
+        }
+        self.usage.append(other.usage);
+        self.joined_nodes.extend(other.joined_nodes);
+    }
+
+    /// The next command that may create or end pods.
+    pub fn pop_for_pods(&mut self) -> Option<Command<'static>> {
+        if !self.failed_gang_members.is_empty() {
+            Some(Command::FailIncompleteGangs(take(&mut self.failed_gang_members)))
+        } else if !self.failed_jobs.is_empty() {
+            Some(Command::StopFailedJobs(take(&mut self.failed_jobs)))
+        } else if !self.jobs_to_advance.is_empty() {
+            Some(Command::AdvanceJobs(take(&mut self.jobs_to_advance)))
+        } else {
+            None
+        }
+    }
+
+    pub fn pop(&mut self) -> Option<Command<'static>> {
+        if let Some(command) = self.pop_for_pods() {
+            Some(command)
+        } else if !self.usage.is_empty() {
+            Some(Command::UpdateUsage(take(&mut self.usage)))
+        } else if !self.joined_nodes.is_empty() {
+            // Once the node's usage is locked, no placement can come between.
+            Some(Command::AdoptPods(take(&mut self.joined_nodes)))
+        } else {
+            None
+        }
+    }
+}

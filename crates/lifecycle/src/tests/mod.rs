@@ -1,0 +1,1 @@
+//! Every command, by tables, on a ledger in memory.

@@ -1,0 +1,123 @@
+//! Committing an allocator's plan. Each group is checked again, and is done whole or not at all.
+//!
+//! The plan's batch may have come late, and other writes may have come since it was made.
+
+use berth_model::HashSet;
+use berth_model::batch::{Plan, PlannedGroup};
+use berth_model::placement::Placement;
+use berth_model::pod::{Outcome, PodPhase, PodUid};
+
+use super::overlay::Overlay;
+use crate::state::State;
+
+impl Overlay<'_> {
+    pub fn commit(&mut self, plan: &Plan) {
+        let is_current = plan.plan_version == self.state.plan_version;
+        let mut any_failed = false;
+        for group in &plan.groups {
+            // Victims and reservations were chosen on the strength of all the groups before them.
+            let rests_on_failure =
+                any_failed && (group.reservation.is_some() || !group.evictions.is_empty());
+            let is_accepted = is_current
+                && !rests_on_failure
+                && completes_its_gang(self.state, group)
+                && knows_preempted_nodes(self.state, plan, group)
+                && self.are_pods_as_planned(group)
+                && self.try_charge(group);
+            if is_accepted {
+                self.carry_out(plan, group);
+            }
+            any_failed |= !is_accepted;
+            self.delta.accepted.push(is_accepted);
+        }
+    }
+
+    fn are_pods_as_planned(&self, group: &PlannedGroup) -> bool {
+        let is_waiting = |uid: PodUid| self.phase(uid) == Some(PodPhase::Waiting);
+        let mut listed = HashSet::default();
+        let members_wait = group.members.iter().all(|(member, _)| {
+            let is_in_lane = self.pod(member.uid).is_some_and(|pod| pod.lane == member.lane);
+            is_in_lane && is_waiting(member.uid) && listed.insert(member.uid)
+        });
+        let victims_run = group
+            .evictions
+            .iter()
+            .all(|eviction| self.is_placed(eviction.pod) && listed.insert(eviction.pod));
+        let can_reserve = |(uid, placement): &(PodUid, Placement)| {
+            let node = self.state.usage.nodes.get(&placement.node);
+            is_waiting(*uid) && node.is_some_and(|node| node.generation == placement.generation)
+        };
+        let mut reserved = group.reservation.iter().flat_map(|reservation| &reservation.members);
+        members_wait && victims_run && reserved.all(can_reserve)
+    }
+
+    /// Charges the whole group if every card, node resource and queue limit allows it, else nothing.
+    fn try_charge(&mut self, group: &PlannedGroup) -> bool {
+        if !group.members.is_empty() {
+            self.copy_queue_usage(&group.queue);
+        }
+        for (position, (_, placement)) in group.members.iter().enumerate() {
+            self.copy_node_usage(placement.node);
+            let usage = &mut self.delta.usage;
+            if !usage.admits(&group.queue, placement) {
+                for (_, charged) in &group.members[..position] {
+                    usage.release(&group.queue, charged);
+                }
+                return false;
+            }
+            usage.record(&group.queue, placement);
+        }
+        true
+    }
+
+    fn carry_out(&mut self, plan: &Plan, group: &PlannedGroup) {
+        for (member, placement) in &group.members {
+            let meta = group.meta_of(member);
+            let allocation =
+                self.allocate(member.uid, group.queue.clone(), placement.clone(), meta);
+            allocation.plugin_parts = plan.plugin_parts.get(&member.uid).cloned();
+        }
+        let preemptor = group.reservation.as_ref().map(|reservation| reservation.first_pod());
+        for eviction in &group.evictions {
+            self.evict(eviction, preemptor);
+        }
+        for id in &group.ended_reservations {
+            self.delta.reservations.insert(*id, None);
+        }
+        if let Some(reservation) = &group.reservation {
+            self.delta.reservations.insert(reservation.id(), Some(reservation.clone()));
+        }
+        self.delta.raises_plan_version |= !group.only_places();
+    }
+}
+
+/// A part of a gang may start only if the members that run or have succeeded make up its minimum.
+fn completes_its_gang(state: &State, group: &PlannedGroup) -> bool {
+    let Some(binding) = group.meta.gang.as_deref().and_then(|gang| state.bindings.get(gang)) else {
+        return true;
+    };
+    let minimum = binding.spec.min_member as usize;
+    if group.size() == 0 || group.size() >= minimum {
+        return true;
+    }
+    let mut placed = 0;
+    let mut succeeded = 0;
+    for member in state.gang_members(&binding.key) {
+        match state.phase_of(member) {
+            Some(PodPhase::Placed) => placed += 1,
+            Some(PodPhase::Finished(Outcome::Succeeded)) => succeeded += 1,
+            _ => {}
+        }
+    }
+    group.size() + placed + succeeded.max(binding.job_succeeded as usize) >= minimum
+}
+
+/// A pod that the plan did not know of may have taken capacity that the victims were to complete.
+fn knows_preempted_nodes(state: &State, plan: &Plan, group: &PlannedGroup) -> bool {
+    let nodes: HashSet<_> = group.preempted_nodes().collect();
+    let mut pods = nodes.into_iter().flat_map(|node| state.pods_on(node));
+    pods.all(|pod| {
+        plan.known_pods.contains(&pod)
+            || state.allocation_of(pod).is_none_or(|allocation| !allocation.is_placed())
+    })
+}

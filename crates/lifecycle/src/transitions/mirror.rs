@@ -1,0 +1,92 @@
+//! Pods of Kubernetes. It is the truth about them, so they are recorded and never refused.
+
+use std::collections::BTreeSet;
+
+use berth_model::pod::PodUid;
+
+use super::overlay::Overlay;
+use crate::allocation::{AllocationRow, AllocationState};
+use crate::command::MirroredPod;
+use crate::pod::{NameClash, PodTemplate};
+
+impl Overlay<'_> {
+    pub fn remove_mirrored(&mut self, gone: &[PodUid], alive: &[PodUid]) {
+        let state = self.state;
+        let has_finished =
+            |uid: &&PodUid| state.pod(**uid).is_some_and(|pod| pod.outcome.is_some());
+        for uid in gone.iter().chain(alive.iter().filter(has_finished)) {
+            self.delete(*uid);
+            self.release(*uid);
+        }
+    }
+
+    pub fn mirror(&mut self, pods: Vec<MirroredPod>) {
+        for pod in pods {
+            let prebound_before = self.delta.follow_ups.usage.prebound.len();
+            if self.pod(pod.uid).is_some() {
+                self.update_mirrored(&pod);
+            } else {
+                // A pod that runs off Kubernetes keeps its name.
+                let other_name = format!("{}.{}", pod.name, pod.uid.0);
+                let created = self.create_pod(pod.uid, pod.name.clone(), &pod.template);
+                created.if_name_is_taken = NameClash::Use(other_name);
+            }
+            if pod.is_terminating {
+                self.mark_terminating(pod.uid, &pod.template);
+                if let Some(prebound) =
+                    self.delta.follow_ups.usage.prebound.get_mut(prebound_before)
+                {
+                    prebound.is_terminating = true;
+                }
+            }
+        }
+    }
+
+    fn update_mirrored(&mut self, MirroredPod { uid, template, .. }: &MirroredPod) {
+        self.set_template(*uid, template.clone());
+        if let Some(outcome) = template.outcome {
+            return self.finish(*uid, outcome);
+        }
+        let Some(node) = &template.node else { return };
+        match self.allocation(*uid) {
+            Some(allocation) if self.is_bound_as_allocated(allocation, node, template) => {
+                // The kubelet has decided any resize, so it is recorded whether or not it fits.
+                let resources = &template.lane.shape.resources;
+                if allocation.placement.resources != *resources
+                    && let Some(allocation) = self.allocation_mut(*uid)
+                {
+                    allocation.placement.resources = resources.clone();
+                }
+            }
+            Some(_) => {
+                self.requeue(*uid);
+                self.allocate_if_prebound(*uid, template);
+            }
+            None => self.allocate_if_prebound(*uid, template),
+        }
+    }
+
+    /// False if Kubernetes has the pod on another node, or on other cards.
+    fn is_bound_as_allocated(
+        &self,
+        allocation: &AllocationRow,
+        node: &str,
+        template: &PodTemplate,
+    ) -> bool {
+        let grants = allocation.placement.grants.iter();
+        let granted: BTreeSet<_> = grants.map(|grant| (&grant.container, &grant.id)).collect();
+        let named: BTreeSet<_> =
+            template.named_cards.iter().map(|card| (&card.container, &card.id)).collect();
+        self.state.node_ids.get(node) == Some(&allocation.placement.node)
+            && (named.is_empty() || named == granted)
+    }
+
+    pub fn mark_terminating(&mut self, uid: PodUid, template: &PodTemplate) {
+        let deadline = self.now + template.lane.shape.preemption.grace_period();
+        if self.is_placed(uid)
+            && let Some(allocation) = self.allocation_mut(uid)
+        {
+            allocation.state = AllocationState::Stopping { deadline };
+        }
+    }
+}
