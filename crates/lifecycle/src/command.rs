@@ -83,9 +83,9 @@ pub enum Command<'a> {
     /// Stores what resource plugins now give a pod, which must be as `ticket` found it. Needs the pod.
     SetPluginParts { ticket: ResizeTicket, parts: &'a PluginParts, undo: Option<Undo> },
 
-    /// Deletes the pods that are `gone` from Kubernetes, and those that are `alive` there but have
-    /// finished in the ledger. Needs both.
-    RemoveMirrored { gone: Vec<PodUid>, alive: Vec<PodUid> },
+    /// Deletes the pods that are `gone` from Kubernetes, and those that have finished in the ledger
+    /// but are `present` in Kubernetes with no outcome. Needs both.
+    RemoveMirrored { gone: Vec<PodUid>, present: Vec<(PodUid, Option<Outcome>)> },
     /// Makes the ledger agree with Kubernetes about these pods. Needs them.
     Mirror(Vec<MirroredPod>),
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::pod::PodUid;
+use berth_model::pod::{Outcome, PodUid};
 
 use super::overlay::Overlay;
 use crate::allocation::{AllocationRow, AllocationState};
@@ -10,13 +10,16 @@ use crate::command::MirroredPod;
 use crate::pod::{NameClash, PodTemplate};
 
 impl Overlay<'_> {
-    pub fn remove_mirrored(&mut self, gone: &[PodUid], alive: &[PodUid]) {
-        let state = self.state;
-        let has_finished =
-            |uid: &&PodUid| state.pod(**uid).is_some_and(|pod| pod.outcome.is_some());
-        for uid in gone.iter().chain(alive.iter().filter(has_finished)) {
-            self.delete(*uid);
-            self.release(*uid);
+    pub fn remove_mirrored(&mut self, gone: &[PodUid], present: &[(PodUid, Option<Outcome>)]) {
+        let mut removed = gone.to_vec();
+        for (uid, outcome) in present {
+            if outcome.is_none() && self.pod(*uid).is_some_and(|pod| pod.outcome.is_some()) {
+                removed.push(*uid);
+            }
+        }
+        for uid in removed {
+            self.delete(uid);
+            self.release(uid);
         }
     }
 

@@ -53,7 +53,7 @@ pub fn transition(state: &State, command: Command, now: Timestamp) -> Result<Del
         Command::SetPluginParts { ticket, parts, undo } => {
             rows.set_plugin_parts(ticket, parts, undo)?;
         }
-        Command::RemoveMirrored { gone, alive } => rows.remove_mirrored(&gone, &alive),
+        Command::RemoveMirrored { gone, present } => rows.remove_mirrored(&gone, &present),
         Command::Mirror(pods) => rows.mirror(pods),
         Command::UpdateUsage(update) => rows.update_usage(update)?,
     }

@@ -1,0 +1,139 @@
+//! Whole transactions of one command each: a commit, and what is due by the clock.
+
+use std::time::Duration;
+
+use berth_lifecycle::Command;
+use berth_lifecycle::pod::JobUid;
+use berth_model::batch::Plan;
+use berth_model::object::Kind;
+use berth_model::pod::PodUid;
+use berth_model::time::Timestamp;
+use futures_util::future::BoxFuture;
+
+use super::References;
+use super::load::Loaded;
+use crate::audit_log::AuditEvent;
+use crate::error::{Step, within};
+use crate::sql::ROWS_AT_ONCE;
+use crate::{Epoch, LeaderRole, Ledger, Result};
+
+const COMMIT_WITHIN: Duration = Duration::from_secs(30);
+const JOBS_AT_ONCE: i64 = 100;
+
+/// A pod that a commit has placed.
+pub struct Started {
+    /// The position of the pod's group in the plan, and of the pod in its group.
+    pub position: (usize, usize),
+    pub waited_seconds: f64,
+    /// The pod's traceparent and `NAMESPACE/NAME`, if it is followed in a trace.
+    pub trace: Option<(String, String)>,
+}
+
+#[derive(Default)]
+pub struct Committed {
+    pub started: Vec<Started>,
+    /// For each group, whether all of it was done. If not, none of it was.
+    pub accepted: Vec<bool>,
+    /// `None` if nothing was written.
+    pub transaction: Option<i64>,
+}
+
+impl Ledger {
+    /// Checks each group again against the locked rows, and commits those that pass. After an
+    /// error it is unknown whether they were committed.
+    pub fn commit<'a>(&'a self, epoch: Epoch, plan: &'a Plan) -> BoxFuture<'a, Result<Committed>> {
+        Box::pin(within(COMMIT_WITHIN, async move {
+            let mut tx = self.begin_unlocked().await?;
+            tx.check_epoch(LeaderRole::QueueBinding, epoch).await?;
+            let (loaded, delta) = tx.run_on_rows(Command::Commit(plan)).await?;
+            let started = started_pods(plan, &delta.accepted, loaded, tx.now().await?);
+            let transaction = tx.finish().await?;
+            match transaction {
+                Some(_) => tx.commit().await?,
+                None => tx.rollback().await?,
+            }
+            Ok(Committed { started, accepted: delta.accepted, transaction })
+        }))
+    }
+
+    /// Runs a command and its follow-ups as one transaction.
+    pub async fn run(&self, command: Command<'_>) -> Result<()> {
+        let mut tx = self.begin(References::Uses).await?;
+        tx.run(command).await?;
+        tx.commit().await
+    }
+
+    /// How long until a pod reaches its duration or the end of its grace period, or a Job its retry
+    /// or its deadline, by the database's clock.
+    pub async fn next_due(&self) -> Result<Option<Duration>> {
+        let seconds = sqlx::query_scalar!(
+            "SELECT extract(epoch FROM least((SELECT min(ends_at) FROM claims WHERE ends_at IS NOT NULL AND NOT has_agent),
+                                             (SELECT min(leaves_at) FROM claims WHERE leaves_at IS NOT NULL AND NOT has_agent),
+                                             (SELECT min(retry_at) FROM jobs WHERE retry_at IS NOT NULL)) - now())::float8"
+        );
+        let seconds = seconds.fetch_one(&self.pool).await.step("looking for pods that end")?;
+        Ok(seconds.map(|seconds| Duration::from_secs_f64(seconds.max(0.0))))
+    }
+
+    /// Expires the pods and advances the Jobs that are due, a bounded number at a time.
+    pub async fn run_due(&self) -> Result<()> {
+        let pods = sqlx::query_scalar!(
+            r#"(SELECT pod AS "pod!" FROM claims WHERE ends_at <= now() AND NOT has_agent ORDER BY ends_at LIMIT $1) UNION ALL
+               (SELECT pod FROM claims WHERE leaves_at <= now() AND ends_at IS NULL AND NOT has_agent ORDER BY leaves_at LIMIT $1)"#,
+            ROWS_AT_ONCE as i64,
+        );
+        let pods = pods.fetch_all(&self.pool).await.step("finding pods that end")?;
+        if !pods.is_empty() {
+            self.run(Command::Expire(pods.into_iter().map(PodUid).collect())).await?;
+        }
+        let jobs = sqlx::query_scalar!(
+            "SELECT uid FROM jobs WHERE retry_at <= now() ORDER BY retry_at LIMIT $1",
+            JOBS_AT_ONCE,
+        );
+        let jobs = jobs.fetch_all(&self.pool).await.step("finding jobs to retry")?;
+        if !jobs.is_empty() {
+            let jobs = jobs.into_iter().map(|job| (JobUid(job), Vec::new()));
+            self.run(Command::AdvanceJobs(jobs.collect())).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes a Job only if none of its pods has ever been placed. Gives whether it did.
+    pub async fn delete_unstarted_job(
+        &self,
+        namespace: &str,
+        name: &str,
+        actor: &str,
+    ) -> Result<bool> {
+        let mut tx = self.begin(References::Changes).await?;
+        let Some(job) = tx.object(Kind::Job, namespace, name).await? else { return Ok(false) };
+        if tx.run(Command::DeleteUnstartedJob(JobUid(job.uid))).await?.accepted != [true] {
+            return Ok(false);
+        }
+        tx.delete_job_objects(&[job.uid]).await?;
+        tx.audit(actor, &[AuditEvent::new("deleted", "Job", namespace, name)]).await?;
+        tx.commit().await?;
+        Ok(true)
+    }
+}
+
+fn started_pods(
+    plan: &Plan,
+    accepted: &[bool],
+    mut loaded: Loaded,
+    now: Timestamp,
+) -> Vec<Started> {
+    let mut started = Vec::new();
+    for (at, group) in plan.groups.iter().enumerate().filter(|(at, _)| accepted[*at]) {
+        for (nth, (member, _)) in group.members.iter().enumerate() {
+            let Some(pod) = loaded.state.pod(member.uid) else { continue };
+            let trace = loaded.traces.remove(&member.uid);
+            started.push(Started {
+                position: (at, nth),
+                waited_seconds: now.since(pod.queued_at).as_secs_f64(),
+                trace: trace.map(|trace| (trace, format!("{}/{}", pod.namespace, pod.name))),
+            });
+        }
+    }
+    started
+}

@@ -1,0 +1,158 @@
+//! One request that is being published: whose it is, and what has become of its objects so far.
+
+use std::sync::Arc;
+
+use berth_ledger::{AuditEvent, Result, Transaction};
+use berth_lifecycle::Command;
+use berth_lifecycle::pod::PodTemplate;
+use berth_model::access::Caller;
+use berth_model::catalog::Catalog;
+use berth_model::error::{FieldError, Warning};
+use berth_model::limits;
+use berth_model::object::{Object, ObjectKey, Spec};
+use berth_model::pod::PodDraft;
+use berth_model::request::{Change, Publication, PublishResponse};
+use berth_runtime::trace::Span;
+
+use crate::to_json;
+
+/// Whose request this is, and which of its pods are followed in its trace.
+pub struct Origin {
+    pub caller: Caller,
+    pub is_kubernetes: bool,
+    traceparent: Option<String>,
+    /// One object in this many is followed.
+    stride: usize,
+}
+
+impl Origin {
+    /// The current span becomes the parent of whatever happens to the pods later.
+    pub fn of(publication: &Publication) -> Self {
+        let span = Span::current();
+        Self {
+            caller: publication.caller.clone(),
+            is_kubernetes: false,
+            traceparent: span.traceparent().filter(|_| span.is_exported()),
+            stride: publication.documents.div_ceil(limits::PODS_TRACED).max(1),
+        }
+    }
+
+    pub fn of_kubernetes() -> Self {
+        let caller = Caller::administrator("kubernetes");
+        Self { caller, is_kubernetes: true, traceparent: None, stride: 1 }
+    }
+
+    pub fn trace_of(&self, object: &Object) -> Option<String> {
+        self.traceparent.as_ref().filter(|_| object.index.is_multiple_of(self.stride)).cloned()
+    }
+}
+
+pub struct Publisher<'t> {
+    pub tx: &'t mut Transaction,
+    pub origin: Origin,
+    pub catalog: Catalog,
+    events: Vec<AuditEvent>,
+    results: Vec<Change>,
+    warnings: Vec<Warning>,
+    added_bytes: usize,
+}
+
+impl<'t> Publisher<'t> {
+    pub fn new(
+        tx: &'t mut Transaction,
+        origin: Origin,
+        catalog: Catalog,
+        documents: usize,
+    ) -> Self {
+        Self {
+            tx,
+            origin,
+            catalog,
+            events: Vec::new(),
+            results: vec![Change::Unchanged; documents],
+            warnings: Vec::new(),
+            added_bytes: 0,
+        }
+    }
+
+    pub fn record(&mut self, index: usize, key: &ObjectKey, change: Change) {
+        if !matches!(change, Change::Unchanged | Change::NotFound) {
+            self.events.push(AuditEvent::new(
+                change.word(),
+                key.kind.name(),
+                &key.namespace,
+                &key.name,
+            ));
+        }
+        if let Some(result) = self.results.get_mut(index) {
+            *result = change;
+        }
+    }
+
+    pub fn warn(&mut self, warning: Warning) {
+        if self.warnings.len() < limits::WARNINGS {
+            self.warnings.push(warning);
+        }
+    }
+
+    /// Pods and Jobs, which arrive in the order given.
+    pub async fn submit(&mut self, mut objects: Vec<Object>) -> Result<()> {
+        for object in &mut objects {
+            self.catalog.apply_preemption_policy(object);
+            self.set_runs_as(object);
+        }
+        self.check_queues(&objects).await?;
+        for object in &objects {
+            self.count_growth(object)?;
+        }
+        let mut workloads = self.submit_pods(&objects).await?;
+        workloads.extend(self.submit_jobs(&objects).await?);
+        workloads.sort_by_key(|(index, _)| *index);
+        let workloads = workloads.into_iter().map(|(_, workload)| workload).collect();
+        self.tx.run(Command::Submit(workloads)).await.map(drop)
+    }
+
+    /// The template of a new Pod or Job, with the priority that it is granted.
+    pub fn admit(
+        &mut self,
+        object: &Object,
+        pod: &PodDraft,
+        manifest: &str,
+    ) -> Result<Arc<PodTemplate>> {
+        let priority = self.admit_priority(object, pod)?;
+        let mut template = PodTemplate::new(&object.key.namespace, pod, priority, manifest);
+        template.source.submitted_by = Some(self.origin.caller.name.clone());
+        self.record(object.index, &object.key, Change::Created);
+        Ok(Arc::new(template))
+    }
+
+    /// The gateway has bounded what was sent, but rules add to each pod, and a Job repeats its pod.
+    fn count_growth(&mut self, object: &Object) -> Result<()> {
+        self.added_bytes += match &object.spec {
+            Spec::Pod(pod) => pod.assignment.bytes(),
+            Spec::Job(job) => {
+                let each =
+                    job.pod.assignment.bytes() + to_json(&(&job.pod.shape, &job.pod.labels)).len();
+                job.parallelism.min(job.completions) as usize * each
+            }
+            _ => 0,
+        };
+        if self.added_bytes > limits::EXPANDED_BYTES {
+            return Err(FieldError::new("", limits::too_much_growth())
+                .of(object.index, &object.key)
+                .into());
+        }
+        Ok(())
+    }
+
+    pub async fn finish(self) -> Result<PublishResponse> {
+        self.tx.audit(&self.origin.caller.name, &self.events).await?;
+        self.tx.finish().await?;
+        let results = self.results.into_iter().map(|change| char::from(change as u8)).collect();
+        Ok(PublishResponse { results, warnings: self.warnings })
+    }
+}
+
+pub fn name_of(key: &ObjectKey) -> (&str, &str) {
+    (&key.namespace, &key.name)
+}
