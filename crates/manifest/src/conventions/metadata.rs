@@ -6,7 +6,7 @@ use berth_model::names;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::table::{KAI_CLASSES, KAI_QUEUES, METADATA, Meaning, Place};
+use super::table::{KAI_CLASSES, KAI_QUEUES, Location, METADATA, Meaning};
 use crate::json::labels_in;
 use crate::syntax::{check_key, check_name, quoted};
 use crate::typed::entry;
@@ -39,19 +39,19 @@ fn gang_name(text: &str) -> String {
 impl Metadata {
     pub fn new(labels: Labels, annotations: Labels, manifest: &Value) -> Result<Self, FieldError> {
         let mut metadata = Self { labels, annotations, ..Self::default() };
-        for (place, key, meaning) in METADATA {
-            let text = match place {
-                Place::Label => metadata.labels.get(*key).map(String::as_str),
-                Place::Annotation => metadata.annotations.get(*key).map(String::as_str),
-                Place::Field => manifest.pointer(key).and_then(Value::as_str),
+        for (location, key, meaning) in METADATA {
+            let text = match location {
+                Location::Label => metadata.labels.get(*key).map(String::as_str),
+                Location::Annotation => metadata.annotations.get(*key).map(String::as_str),
+                Location::Field => manifest.pointer(key).and_then(Value::as_str),
             };
             let Some(text) = text.filter(|text| !text.is_empty()).map(str::to_owned) else {
                 continue;
             };
-            let field = match place {
-                Place::Label => entry("metadata.labels", key),
-                Place::Annotation => entry("metadata.annotations", key),
-                Place::Field => key[1..].replace('/', "."),
+            let field = match location {
+                Location::Label => entry("metadata.labels", key),
+                Location::Annotation => entry("metadata.annotations", key),
+                Location::Field => key[1..].replace('/', "."),
             };
             metadata.apply(*meaning, &field, text)?;
         }
@@ -107,13 +107,13 @@ impl Metadata {
                     format!("is {}, not {yes:?} or {no:?}", quoted(&text)),
                 ));
             }
-            Meaning::SecondsAtMost => {
+            Meaning::MaxRunSeconds => {
                 self.default_annotation(names::DURATION, format!("{}s", count()?));
                 self.warnings
                     .push(FieldError::new(field, "is taken as its duration, and is not enforced"));
             }
             Meaning::Models => self.default_annotation(names::GPU_MODELS, text),
-            Meaning::NotModels => self.default_annotation(names::NOT_GPU_MODELS, text),
+            Meaning::ExcludedModels => self.default_annotation(names::NOT_GPU_MODELS, text),
             Meaning::Unsupported(harmless) if text == harmless => {}
             Meaning::Unsupported(_) => self.unsupported.push(field.to_owned()),
             Meaning::Ignored(why) => {

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{Container, PodSpec};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::table::{
-    FRACTION, FRACTION_CARDS, FRACTION_CONTAINER, FRACTION_MIB, Measure, RESOURCES,
+    FRACTION, FRACTION_CARDS, FRACTION_CONTAINER, FRACTION_MIB, RESOURCES, ResourceUnit,
 };
 use crate::resources::{GPU_RESOURCES, ResourceList, parse_quantity};
 use crate::syntax::quoted;
@@ -156,35 +156,39 @@ fn foreign_request(
     let mut memory_milli = None;
     let mut is_whole = false;
     let mut last = None;
-    for (name, measure) in RESOURCES {
+    for (name, resource_unit) in RESOURCES {
         let Some(Quantity(text)) = given.get(*name) else { continue };
         let quantity = parse_quantity(field, name, text)?;
         let refuse = |rule: &str| {
             Err(FieldError::new(entry(field, name), format!("{} is not {rule}", quoted(text))))
         };
         let amount = quantity.units();
-        match measure {
-            Measure::Memory(1) if text.ends_with('i') => return refuse("a plain number of MiB"),
+        match resource_unit {
+            ResourceUnit::Memory(1) if text.ends_with('i') => {
+                return refuse("a plain number of MiB");
+            }
             _ if !quantity.is_whole() || text.ends_with('i') => {
                 return refuse("a plain whole number");
             }
-            Measure::Nothing => warnings.push(FieldError::new(entry(field, name), "is ignored")),
+            ResourceUnit::Nothing => {
+                warnings.push(FieldError::new(entry(field, name), "is ignored"))
+            }
             _ if amount == 0 => continue,
-            Measure::Cards => request.cards = Some(amount),
-            Measure::ComputePercent | Measure::MemoryPercent if amount > 100 => {
+            ResourceUnit::Cards => request.cards = Some(amount),
+            ResourceUnit::ComputePercent | ResourceUnit::MemoryPercent if amount > 100 => {
                 return refuse("a percentage");
             }
-            Measure::ComputePercent => request.milli = Some(amount * 10),
-            Measure::MemoryPercent => memory_milli = Some(amount * 10),
-            Measure::Memory(unit) => request.memory_mib = Some(amount * unit),
-            Measure::Hundredths if amount < 100 => request.milli = Some(amount * 10),
-            Measure::Hundredths if amount % 100 == 0 => {
+            ResourceUnit::ComputePercent => request.milli = Some(amount * 10),
+            ResourceUnit::MemoryPercent => memory_milli = Some(amount * 10),
+            ResourceUnit::Memory(unit) => request.memory_mib = Some(amount * unit),
+            ResourceUnit::Hundredths if amount < 100 => request.milli = Some(amount * 10),
+            ResourceUnit::Hundredths if amount % 100 == 0 => {
                 request.cards = Some(amount / 100);
                 is_whole = true;
             }
-            Measure::Hundredths => return refuse("under 100, or a multiple of 100"),
+            ResourceUnit::Hundredths => return refuse("under 100, or a multiple of 100"),
         }
-        if *measure != Measure::Nothing {
+        if *resource_unit != ResourceUnit::Nothing {
             last = Some(*name);
         }
     }

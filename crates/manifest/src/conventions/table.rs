@@ -2,12 +2,12 @@
 //!
 //! Of two rows with one meaning the earlier wins, and Berth's name wins over all.
 
+use Location::*;
 use Meaning::*;
-use Measure::*;
-use Place::*;
+use ResourceUnit::*;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
+pub enum Location {
     Label,
     Annotation,
     /// The key is a JSON pointer.
@@ -27,9 +27,9 @@ pub enum Meaning {
     PriorityClass,
     /// The words for yes and for no.
     Preemptible(&'static str, &'static str),
-    SecondsAtMost,
+    MaxRunSeconds,
     Models,
-    NotModels,
+    ExcludedModels,
     /// A hard constraint that Berth cannot honour, and the one value that is harmless.
     Unsupported(&'static str),
     /// A preference that Berth ignores, and what Berth does instead.
@@ -42,7 +42,7 @@ pub const KAI_QUEUES: [&str; 2] = ["kai.scheduler/queue", "runai/queue"];
 pub const KAI_CLASSES: [(&str, i32); 4] =
     [("train", 50), ("build-preemptible", 75), ("build", 100), ("inference", 125)];
 
-pub const METADATA: &[(Place, &str, Meaning)] = &[
+pub const METADATA: &[(Location, &str, Meaning)] = &[
     // Moirai
     (Label, "moirai.io/queue", GangQueue),
     (Label, "moirai.io/queue-binding", Group),
@@ -55,7 +55,7 @@ pub const METADATA: &[(Place, &str, Meaning)] = &[
     (Annotation, "kueue.x-k8s.io/podset-required-topology", RequiredTopology),
     (Annotation, "kueue.x-k8s.io/podset-preferred-topology", PreferredTopology),
     (Annotation, "kueue.x-k8s.io/podset-slice-required-topology", Unsupported("")),
-    (Label, "kueue.x-k8s.io/max-exec-time-seconds", SecondsAtMost),
+    (Label, "kueue.x-k8s.io/max-exec-time-seconds", MaxRunSeconds),
     // Volcano
     (Annotation, "scheduling.volcano.sh/queue-name", Queue),
     (Label, "volcano.sh/queue-name", Queue),
@@ -95,7 +95,7 @@ pub const METADATA: &[(Place, &str, Meaning)] = &[
     (Annotation, "armadaproject.io/gangNodeUniformityLabel", RequiredTopology),
     // HAMi and vcuda
     (Annotation, "nvidia.com/use-gputype", Models),
-    (Annotation, "nvidia.com/nouse-gputype", NotModels),
+    (Annotation, "nvidia.com/nouse-gputype", ExcludedModels),
     (Annotation, "nvidia.com/use-gpuuuid", Unsupported("")),
     (Annotation, "nvidia.com/nouse-gpuuuid", Unsupported("")),
     (Annotation, "nvidia.com/numa-bind", Unsupported("false")),
@@ -106,7 +106,7 @@ pub const METADATA: &[(Place, &str, Meaning)] = &[
 
 /// What a container's resource counts.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Measure {
+pub enum ResourceUnit {
     Cards,
     /// A percentage of each card.
     ComputePercent,
@@ -118,7 +118,7 @@ pub enum Measure {
     Nothing,
 }
 
-pub const RESOURCES: &[(&str, Measure)] = &[
+pub const RESOURCES: &[(&str, ResourceUnit)] = &[
     ("nvidia.com/gpucores", ComputePercent),
     ("nvidia.com/gpumem", Memory(1)),
     ("nvidia.com/gpumem-percentage", MemoryPercent),

@@ -8,7 +8,7 @@ use berth_model::queue::BindingSpec;
 use berth_model::{limits, names};
 use serde_json::{Value, json};
 
-use super::extras::strategy_of_job;
+use super::annotations::strategy_of_job;
 use super::queueing::{check_strategy_without_topology, topology};
 use super::raw;
 use crate::conventions::Metadata;

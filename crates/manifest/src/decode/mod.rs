@@ -1,7 +1,7 @@
 //! JSON documents to checked objects of the model.
 
+mod annotations;
 mod blockers;
-mod extras;
 mod gang;
 mod identity;
 mod intake;
@@ -23,7 +23,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-pub use self::extras::plugin_request;
+pub use self::annotations::plugin_request;
 pub use self::identity::{api_versions, identify};
 pub use self::intake::Intake;
 pub use self::pod::{reshape, resource_rewrites};

@@ -67,7 +67,7 @@ pub fn decode(
         cordoned: spec.unschedulable == Some(true),
         is_silent: false,
         accounts: Default::default(),
-        plugins: super::extras::plugin_requests(&annotations)?,
+        plugins: super::annotations::plugin_requests(&annotations)?,
         attach_limits: related.attach_limits(name),
         kubelet: related.is_on_kubernetes.then(|| capacity.clone()),
     };

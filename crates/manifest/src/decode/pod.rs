@@ -16,8 +16,8 @@ use berth_model::{HashSet, limits, names};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::Value;
 
+use super::annotations::{pins_cpu, plugin_requests};
 use super::blockers::blocker;
-use super::extras::{pins_cpu, plugin_requests};
 use super::{Warnings, check_metadata, gang};
 use crate::constraints::constraints;
 use crate::conventions::{Metadata, ResourceRewrite, translate_gpu_resources};

@@ -244,7 +244,7 @@ pub fn binding(
         never_preempts: false,
         topology,
         replace_within,
-        strategy: super::extras::strategy(("spec.strategy.type", kind.as_deref()), counts)?,
+        strategy: super::annotations::strategy(("spec.strategy.type", kind.as_deref()), counts)?,
     };
     check_strategy_without_topology("spec.strategy", &spec).map(|()| spec)
 }
