@@ -1,6 +1,7 @@
-//! What the admission webhook makes of a pod. Asked again about the result, it changes nothing.
+//! The admission webhook's mutations of a pod. They are idempotent, since the API server may call
+//! the webhook again with the result.
 
-use berth_manifest::{Swap, is_gpu_resource, items, labels_in, text};
+use berth_manifest::{ResourceRewrite, is_gpu_resource, items, labels_in, text};
 use berth_model::error::FieldError;
 use berth_model::names;
 use berth_rules::RuleSet;
@@ -10,12 +11,12 @@ use json_patch::{AddOperation, Patch, PatchOperation, RemoveOperation};
 use serde_json::{Map, Value, json};
 
 #[derive(Default)]
-pub struct Admitted {
+pub struct Mutation {
     pub patch: Patch,
     pub warnings: Vec<String>,
 }
 
-impl Admitted {
+impl Mutation {
     fn set(&mut self, path: &[&str], value: Value) {
         self.patch.0.push(PatchOperation::Add(AddOperation {
             path: PointerBuf::from_tokens(path.iter().copied()),
@@ -28,9 +29,10 @@ impl Admitted {
         self.patch.0.push(PatchOperation::Remove(RemoveOperation { path }));
     }
 
-    /// NVIDIA's runtime shows a container whichever cards this variable names, and CUDA's images set
-    /// it to `all`. A container with cards must get it from its plugin, and any other gets `void`.
-    fn hide_other_cards(&mut self, pod: &Value, swaps: &[Swap]) {
+    /// NVIDIA's runtime exposes whichever cards `NVIDIA_VISIBLE_DEVICES` names, and CUDA's images
+    /// set the variable to `all`. A container with cards must get the value from its device plugin,
+    /// and any other container gets `void`.
+    fn hide_other_cards(&mut self, pod: &Value, rewrites: &[ResourceRewrite]) {
         let name = names::NVIDIA_VISIBLE_DEVICES;
         let void = json!({"name": name, "value": "void"});
         for list in ["initContainers", "containers"] {
@@ -39,7 +41,7 @@ impl Admitted {
                 let mut variables = given.to_vec();
                 variables.retain(|variable| variable["name"] != name);
                 let named = given.iter().filter(|variable| variable["name"] == name);
-                if !has_cards(container, swaps) {
+                if !has_cards(container, rewrites) {
                     if named.clone().eq([&void]) {
                         continue;
                     }
@@ -58,116 +60,126 @@ impl Admitted {
 
     fn annotate(&mut self, pod: &Value, annotations: Map<String, Value>) {
         if pod["metadata"]["annotations"].is_object() {
-            annotations
-                .into_iter()
-                .for_each(|(key, value)| self.set(&["metadata", "annotations", &key], value));
+            for (key, value) in annotations {
+                self.set(&["metadata", "annotations", &key], value);
+            }
         } else if !annotations.is_empty() {
             self.set(&["metadata", "annotations"], annotations.into());
         }
     }
 
-    fn swap(&mut self, pod: &Value, Swap { container, resource, amount, .. }: &Swap) {
+    fn rewrite(
+        &mut self,
+        pod: &Value,
+        ResourceRewrite { container, resource, amount, .. }: &ResourceRewrite,
+    ) {
         for list in ["initContainers", "containers"] {
-            let Some(at) =
-                items(&pod["spec"][list]).iter().position(|own| own["name"] == container.as_str())
+            let Some(at) = items(&pod["spec"][list])
+                .iter()
+                .position(|candidate| candidate["name"] == container.as_str())
             else {
                 continue;
             };
             let mut resources = pod["spec"][list][at]["resources"].clone();
             for amounts in ["requests", "limits"] {
                 resources[amounts][resource] = amount.as_str().into();
-                let kept = resources[amounts].as_object_mut();
-                kept.into_iter().for_each(|all| {
-                    all.retain(|name, _| name == resource || !is_gpu_resource(name))
-                });
+                if let Some(amounts) = resources[amounts].as_object_mut() {
+                    amounts.retain(|name, _| name == resource || !is_gpu_resource(name));
+                }
             }
             self.set(&["spec", list, &at.to_string(), "resources"], resources);
         }
     }
 }
 
-fn has_cards(container: &Value, swaps: &[Swap]) -> bool {
-    if let Some(swap) = swaps.iter().find(|swap| container["name"] == *swap.container) {
-        return swap.amount != "0";
+fn has_cards(container: &Value, rewrites: &[ResourceRewrite]) -> bool {
+    if let Some(rewrite) = rewrites.iter().find(|rewrite| container["name"] == *rewrite.container) {
+        return rewrite.amount != "0";
     }
     let mut limits = container["resources"]["limits"].as_object().into_iter().flatten();
     limits.any(|(resource, amount)| {
-        let is_of_cards = [names::GPU, names::GPU_SLOT].contains(&resource.as_str())
+        let is_gpu = [names::GPU, names::GPU_SLOT].contains(&resource.as_str())
             || ["nvidia.com/mig-", "nvidia.com/gpu."].iter().any(|kind| resource.starts_with(kind));
-        is_of_cards && amount != "0"
+        is_gpu && amount != "0"
     })
 }
 
-/// For an update of a pod. It takes back any change to which cards the pod has.
-pub fn keep_cards(pod: &Value, before: &Value) -> Admitted {
-    let (mut admitted, mut restored) = (Admitted::default(), Map::new());
+/// Mutates an update of a pod, undoing any change to the annotations that say which cards the pod
+/// has.
+pub fn revert_card_changes(pod: &Value, before: &Value) -> Mutation {
+    let mut mutation = Mutation::default();
+    let mut restored = Map::new();
     for key in names::FIXED_ON_KUBERNETES {
-        let [now, kept] = [pod, before].map(|pod| &pod["metadata"]["annotations"][key]);
-        if now == kept {
+        let kept = &before["metadata"]["annotations"][key];
+        if pod["metadata"]["annotations"][key] == *kept {
             continue;
         }
-        admitted.warnings.push(format!("metadata.annotations[{key}] cannot change"));
+        mutation.warnings.push(format!("metadata.annotations[{key}] cannot change"));
         if kept.is_null() {
-            admitted.remove_annotation(key);
+            mutation.remove_annotation(key);
         } else {
             restored.insert(key.to_owned(), kept.clone());
         }
     }
-    admitted.annotate(pod, restored);
-    admitted
+    mutation.annotate(pod, restored);
+    mutation
 }
 
-/// Fails only for a pod of Berth's that could never run.
+/// Mutates a new pod. Fails only for a pod that Berth schedules and that could never run.
 pub fn admit(
     pod: &Value,
     namespace: &str,
     rules: &RuleSet,
     routes: &Routes,
-) -> Result<Admitted, FieldError> {
-    let (mut admitted, mut annotations) = (Admitted::default(), Map::new());
-    let (metadata, scheduler) = (&pod["metadata"], text(&pod["spec"]["schedulerName"]));
+) -> Result<Mutation, FieldError> {
+    let mut mutation = Mutation::default();
+    let mut annotations = Map::new();
+    let metadata = &pod["metadata"];
+    let scheduler = text(&pod["spec"]["schedulerName"]);
     // A DaemonSet ties each pod to its node by an affinity, which a rule would overwrite.
-    let has_home = pod["spec"]["nodeName"].as_str().is_some_and(|own| !own.is_empty())
+    let is_tied_to_node = pod["spec"]["nodeName"].as_str().is_some_and(|node| !node.is_empty())
         || items(&metadata["ownerReferences"]).iter().any(|owner| owner["kind"] == "DaemonSet");
-    if !has_home {
+    if !is_tied_to_node {
         let patched = rules.patch(namespace, &labels_in(&metadata["labels"]), pod);
         if !patched.patch.is_empty() {
             let earlier =
                 text(&metadata["annotations"][names::APPLIED_RULES]).split(',').map(str::to_owned);
-            let earlier: Vec<String> =
-                earlier.filter(|own| !own.is_empty() && !patched.applied.contains(own)).collect();
+            let earlier: Vec<String> = earlier
+                .filter(|rule| !rule.is_empty() && !patched.applied.contains(rule))
+                .collect();
             annotations.insert(
                 names::APPLIED_RULES.into(),
                 [earlier, patched.applied].concat().join(",").into(),
             );
         }
-        admitted.patch = patched.patch;
+        mutation.patch = patched.patch;
     }
-    let is_routed =
-        !has_home && scheduler != names::SCHEDULER && routes.lead_to_berth(namespace, scheduler);
+    let is_routed = !is_tied_to_node
+        && scheduler != names::SCHEDULER
+        && routes.is_routed_to_berth(namespace, scheduler);
     if is_routed {
-        admitted.set(&["spec", "schedulerName"], names::SCHEDULER.into());
+        mutation.set(&["spec", "schedulerName"], names::SCHEDULER.into());
     }
     if is_routed || scheduler == names::SCHEDULER {
-        let (swaps, warnings) = berth_manifest::swaps_for(pod)?;
+        let (rewrites, warnings) = berth_manifest::resource_rewrites(pod)?;
         let mut originals: Map<String, Value> =
             serde_json::from_str(text(&metadata["annotations"][names::GPU_SHARES]))
                 .unwrap_or_default();
-        for swap in &swaps {
-            admitted.swap(pod, swap);
-            originals.insert(swap.container.clone(), json!(swap.original));
+        for rewrite in &rewrites {
+            mutation.rewrite(pod, rewrite);
+            originals.insert(rewrite.container.clone(), json!(rewrite.original));
         }
-        annotations.extend(
-            (!swaps.is_empty())
-                .then(|| (names::GPU_SHARES.into(), json!(originals).to_string().into())),
-        );
-        admitted.warnings = warnings.iter().map(ToString::to_string).collect();
-        admitted.hide_other_cards(pod, &swaps);
-        // It is copied with a running pod's manifest, and would name that pod's cards.
+        if !rewrites.is_empty() {
+            annotations.insert(names::GPU_SHARES.into(), json!(originals).to_string().into());
+        }
+        mutation.warnings = warnings.iter().map(ToString::to_string).collect();
+        mutation.hide_other_cards(pod, &rewrites);
+        // The annotation comes along when a running pod's manifest is copied, and names that pod's
+        // cards.
         if !metadata["annotations"][names::DEVICES].is_null() {
-            admitted.remove_annotation(names::DEVICES);
+            mutation.remove_annotation(names::DEVICES);
         }
     }
-    admitted.annotate(pod, annotations);
-    Ok(admitted)
+    mutation.annotate(pod, annotations);
+    Ok(mutation)
 }

@@ -1,4 +1,5 @@
-//! Runs the rules on a staged part. Heavy parts take turns on one core, so that light ones pass them.
+//! Runs the rules on a staged part. Heavy parts run one at a time, so that light parts are not held
+//! up.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,38 +16,42 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use uuid::Uuid;
 
-/// Pods times the size of their rules: some tens of milliseconds.
+/// The most work, as pods times the size of their rules, that counts as light: some tens of
+/// milliseconds.
 const LIGHT_WORK_MAX: usize = 10_000;
-/// Within the gateway's patience. It is then told to ask again, and the work goes on.
-const ANSWER_WITHIN: Duration = Duration::from_millis(1500);
-/// For a caller that was told to ask again.
-const ANSWER_KEPT_FOR: Duration = Duration::from_secs(5);
+/// Shorter than the gateway's timeout. After this the gateway is asked to retry, and the work goes
+/// on.
+const RESPONSE_TIMEOUT: Duration = Duration::from_millis(1500);
+/// How long a result is kept for a caller that was asked to retry.
+const RESULT_TTL: Duration = Duration::from_secs(5);
 
+/// A stage's id, and the number of one part of that stage.
 type Part = (Uuid, u32);
 type Answer = Option<Result<pb::Prepared, Failure>>;
 
 pub struct Assigner {
     ledger: Ledger,
     heavy_work: Semaphore,
-    under_way: Mutex<HashMap<Part, watch::Receiver<Answer>>>,
+    in_flight: Mutex<HashMap<Part, watch::Receiver<Answer>>>,
 }
 
 impl Assigner {
     pub fn new(ledger: Ledger) -> Self {
-        Self { ledger, heavy_work: Semaphore::new(1), under_way: Mutex::default() }
+        Self { ledger, heavy_work: Semaphore::new(1), in_flight: Mutex::default() }
     }
 
-    /// A repeat waits for the work that is under way, and does not begin it again.
+    /// A repeated request waits for the work in flight, and does not start the work again.
     pub async fn assign(self: Arc<Self>, request: pb::AssignPods) -> Result<pb::Prepared, Failure> {
         let pb::StagedPart { stage, part } = request.part.unwrap_or_default();
         let part = (uuid_from("stage", &stage)?, part);
         let mut answer =
-            self.under_way.lock().entry(part).or_insert_with(|| self.clone().begin(part)).clone();
-        let answered = tokio::time::timeout(ANSWER_WITHIN, answer.wait_for(Option::is_some)).await;
+            self.in_flight.lock().entry(part).or_insert_with(|| self.clone().begin(part)).clone();
+        let answered =
+            tokio::time::timeout(RESPONSE_TIMEOUT, answer.wait_for(Option::is_some)).await;
         let Some(answer) = answered.ok().and_then(|answered| answered.ok()?.clone()) else {
             return Err(Failure::new(Code::Busy, "the rules are still being applied"));
         };
-        self.under_way.lock().remove(&part);
+        self.in_flight.lock().remove(&part);
         answer
     }
 
@@ -54,8 +59,8 @@ impl Assigner {
         let (sender, answer) = watch::channel(None);
         tokio::spawn(async move {
             sender.send_replace(Some(self.prepare(part).await));
-            if tokio::time::timeout(ANSWER_KEPT_FOR, sender.closed()).await.is_err() {
-                self.under_way.lock().remove(&part);
+            if tokio::time::timeout(RESULT_TTL, sender.closed()).await.is_err() {
+                self.in_flight.lock().remove(&part);
             }
         });
         answer
@@ -70,9 +75,10 @@ impl Assigner {
             let rules = RuleSet::new(
                 self.ledger.rules(Some(&Vec::from_iter(namespaces)), Some(stage)).await?,
             );
-            let _turn = match objects.len() * rules.size() > LIGHT_WORK_MAX {
-                true => self.heavy_work.acquire().await.ok(),
-                false => None,
+            let _permit = if objects.len() * rules.size() > LIGHT_WORK_MAX {
+                self.heavy_work.acquire().await.ok()
+            } else {
+                None
             };
             let assigned = tokio::task::spawn_blocking(move || assign_all(&rules, &objects)).await;
             match assigned.map_err(|error| Failure::new(Code::Internal, error.to_string()))? {
@@ -85,7 +91,7 @@ impl Assigner {
     }
 }
 
-/// Each pod or Job that a rule matches, by its position.
+/// The outcome for each pod or Job that a rule matches, with the object's position.
 fn assign_all(rules: &RuleSet, objects: &[Object]) -> Result<Vec<(usize, RuleOutcome)>, Refusal> {
     let mut changed = Vec::new();
     let mut added_bytes = 0;
@@ -93,7 +99,9 @@ fn assign_all(rules: &RuleSet, objects: &[Object]) -> Result<Vec<(usize, RuleOut
         let Some(assigned) = assign(rules, object)? else { continue };
         added_bytes += assigned.assignment.bytes();
         if added_bytes > limits::PART_GROWTH_BYTES {
-            return Err(FieldError::new("", limits::too_much_growth()).of(object.index, &object.key));
+            return Err(
+                FieldError::new("", limits::too_much_growth()).of(object.index, &object.key)
+            );
         }
         changed.push((position, assigned));
     }

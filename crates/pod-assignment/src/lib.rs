@@ -1,5 +1,5 @@
-//! Applies assignment rules to new pods, on Kubernetes as its admission webhook, and keeps track of which rules match each pod now. Any
-//! number of replicas may run.
+//! Applies assignment rules to new pods, on Kubernetes as an admission webhook, and tracks which
+//! rules match each pod now. Any number of replicas may run.
 
 mod admission;
 mod assigner;

@@ -1,5 +1,5 @@
-//! pod-assignment's requests. Rules are read for each one, so it never answers from a stale or
-//! partial set: if they cannot be read, the request fails.
+//! pod-assignment's request handlers. Each request reads the rules afresh and fails if the read
+//! fails, so no answer comes from a stale or partial set.
 
 use std::sync::Arc;
 
@@ -27,12 +27,14 @@ pub async fn start(
     server.serve((), protection).await?;
     server.serve(ledger.clone(), scheduling_blocks).await?;
     server.serve(ledger.clone(), patches).await?;
-    if let Some(place) = &settings.kubernetes.webhook {
+    if let Some(webhook_settings) = &settings.kubernetes.webhook {
         let routes = settings.kubernetes.routes.clone();
-        server.tasks.spawn(webhook::listen(place, ledger.clone(), routes, shutdown.clone()).await?);
+        server.tasks.spawn(
+            webhook::listen(webhook_settings, ledger.clone(), routes, shutdown.clone()).await?,
+        );
     }
-    let news = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
-    let tracking = shutdown.clone().run_until_cancelled_owned(tracker::run(ledger, news));
+    let notifications = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
+    let tracking = shutdown.clone().run_until_cancelled_owned(tracker::run(ledger, notifications));
     server.tasks.spawn(async { tracking.await.unwrap_or_default() });
     Ok(server.tasks)
 }

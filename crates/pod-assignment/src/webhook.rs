@@ -1,7 +1,5 @@
 //! The admission webhook's server.
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,30 +16,31 @@ use berth_model::error::FieldError;
 use berth_model::rule::Rule;
 use berth_model::{HashMap, limits};
 use berth_rules::RuleSet;
-use berth_settings::{Identity, Routes};
 use berth_runtime::{Shutdown, tls};
+use berth_settings::{Identity, Routes, WebhookSettings};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tls_listener::TlsListener;
 use tls_listener::rustls::TlsAcceptor;
 use tokio::time::timeout;
 
-use crate::admission::{Admitted, admit, keep_cards};
+use crate::admission::{Mutation, admit, revert_card_changes};
 
-/// Well within the API server's patience.
-const RULES_WITHIN: Duration = Duration::from_secs(2);
+/// Well within the API server's timeout for a webhook.
+const RULES_READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Webhook {
     ledger: Ledger,
     routes: Routes,
-    /// By namespace, with the cluster's under "".
+    /// The rules that were last read, by namespace. Cluster rules are under "".
     last_rules: Mutex<HashMap<String, Vec<Rule>>>,
 }
 
 impl Webhook {
-    /// While Postgres is away, those that were last read. A pod must be routed all the same.
+    /// Falls back to the rules that were last read while Postgres is down, since a pod must still
+    /// be routed.
     async fn rules(&self, namespace: &str) -> RuleSet {
-        let read = timeout(RULES_WITHIN, self.ledger.rules(Some(&[namespace]), None)).await;
+        let read = timeout(RULES_READ_TIMEOUT, self.ledger.rules(Some(&[namespace]), None)).await;
         let mut last_rules = self.last_rules.lock();
         if let Ok(Ok(rules)) = read {
             last_rules.remove("");
@@ -59,8 +58,8 @@ impl Webhook {
         RuleSet::new(known.flatten().cloned())
     }
 
-    /// `None` for what is no concern of Berth's.
-    async fn admit(&self, request: &Value) -> Option<Result<Admitted, FieldError>> {
+    /// `None` for a request that Berth does not mutate.
+    async fn admit(&self, request: &Value) -> Option<Result<Mutation, FieldError>> {
         let pod = &request["object"];
         if request["kind"]["kind"] != "Pod" || !request["subResource"].is_null() {
             return None;
@@ -74,22 +73,22 @@ impl Webhook {
         let namespace = text(&request["namespace"]);
         match text(&request["operation"]) {
             "CREATE" => Some(admit(pod, namespace, &self.rules(namespace).await, &self.routes)),
-            "UPDATE" => Some(Ok(keep_cards(pod, &request["oldObject"]))),
+            "UPDATE" => Some(Ok(revert_card_changes(pod, &request["oldObject"]))),
             _ => None,
         }
     }
 }
 
-/// It listens when this returns, and serves while the future runs.
+/// Binds the listener before returning. The returned future serves requests.
 pub async fn listen(
-    (address, folder): &(SocketAddr, PathBuf),
+    WebhookSettings { listen: address, cert_dir }: &WebhookSettings,
     ledger: Ledger,
     routes: Routes,
     shutdown: Shutdown,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
     let state = Arc::new(Webhook { ledger, routes, last_rules: Mutex::default() });
     state.rules("").await;
-    let files = Identity { certificate: folder.join("tls.crt"), key: folder.join("tls.key") };
+    let files = Identity { certificate: cert_dir.join("tls.crt"), key: cert_dir.join("tls.key") };
     let acceptor = TlsAcceptor::from(tls::server(files).context("webhook_cert_dir")?);
     let listener = tokio::net::TcpListener::bind(address)
         .await
@@ -121,17 +120,17 @@ async fn review(
         ));
     }
     let mut response = json!({"uid": request["uid"], "allowed": true});
-    if let Some(admitted) = webhook.admit(request).await {
-        match admitted {
-            Ok(admitted) => {
+    if let Some(mutation) = webhook.admit(request).await {
+        match mutation {
+            Ok(mutation) => {
                 response["patchType"] = "JSONPatch".into();
                 response["patch"] =
-                    base64::prelude::BASE64_STANDARD.encode(admitted.patch.to_string()).into();
-                response["warnings"] = admitted.warnings.into();
+                    base64::prelude::BASE64_STANDARD.encode(mutation.patch.to_string()).into();
+                response["warnings"] = mutation.warnings.into();
             }
-            Err(fault) => {
-                (response["allowed"], response["status"]) =
-                    (false.into(), json!({"code": 422, "message": fault.to_string()}))
+            Err(error) => {
+                response["allowed"] = false.into();
+                response["status"] = json!({"code": 422, "message": error.to_string()});
             }
         }
     }
