@@ -157,7 +157,7 @@ impl Plugin {
     /// Sets a node's usage to the sum of its allocations, and adds the node again if the plugin has
     /// lost it.
     pub async fn repair(&self, name: &str, node: &PluginNode) -> Result<PluginNodeInfo, Failure> {
-        let (Some(declared), Some(sent)) = (&node.declared, &node.last_sent) else {
+        let Some((declared, sent)) = node.declared.as_ref().zip(node.last_sent.as_ref()) else {
             return Ok(PluginNodeInfo::default());
         };
         let failure = match self.fix(name, &node.usage()).await {

@@ -75,13 +75,13 @@ impl Decision<'_> {
         let nodes = self.view.reservations.nodes().filter_map(|id| self.view.planner.node(id));
         let mut shapes = self.request.shapes().to_vec();
         shapes.dedup_by(|a, b| std::ptr::eq(*a, *b));
-        let fitting = nodes.filter(|node| {
+        let with_capacity = nodes.filter(|node| {
             let usage = self.view.actual_usage(node);
             shapes.iter().any(|shape| {
                 shape.might_fit_in(usage) && shape.constraints.check(&node.spec).is_ok()
             })
         });
-        fitting.map(|node| node.id).collect()
+        with_capacity.map(|node| node.id).collect()
     }
 
     /// Starts the group as backfill, or else ahead of the groups that it outranks.
