@@ -1,21 +1,18 @@
 //! Kubernetes objects in; bindings, evictions and status out.
 //!
-//! The replica that acts keeps a [`view::View`] of Kubernetes and a copy of the ledger's claims, and
-//! works on whatever differs between them. So it can start anew at any moment.
+//! The leading replica keeps a [`view::View`] of Kubernetes and a cache of the ledger's allocations,
+//! and acts on the differences between the two. So a new leader can start at any moment.
 
-mod binds;
-mod errands;
-mod evictions;
-mod reflect;
-mod reports;
-mod scribe;
+mod bridge;
+mod interval;
+mod leader;
+mod pod_actions;
 mod service;
 mod slim;
-mod survey;
-mod term;
-mod upkeep;
+mod snapshot;
+mod status_writer;
 mod view;
 mod webhook;
 
 pub use service::start;
-pub use survey::{Survey, survey};
+pub use snapshot::{ClusterSnapshot, snapshot_cluster};

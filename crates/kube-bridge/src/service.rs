@@ -1,23 +1,19 @@
-//! Standing by, and acting while the lease lasts.
+//! Leader election: a replica stands by, and leads while it has the lease.
 
 use std::time::Duration;
 
-use berth_bus::{Bus, NewsListener, Topic};
+use berth_bus::{Bus, NotificationListener, Topic};
 use berth_kube::Api;
-use berth_ledger::{Candidacy, Ledger, Mirror, Post};
-use berth_runtime::{Settings, Shutdown};
+use berth_ledger::{Election, LeaderRole, Ledger};
+use berth_runtime::Shutdown;
+use berth_settings::Settings;
+use berth_submission::Mirror;
 use tokio::task::JoinSet;
 
-use crate::term::Term;
+use crate::bridge::Bridge;
+use crate::leader::Leader;
 
 const LEASE: Duration = Duration::from_secs(3);
-
-pub struct Bridge {
-    pub api: Api,
-    pub ledger: Ledger,
-    pub bus: Bus,
-    pub settings: Settings,
-}
 
 /// Returns once the service is ready; its tasks run until `shutdown`.
 pub async fn start(
@@ -27,25 +23,31 @@ pub async fn start(
     shutdown: &Shutdown,
 ) -> anyhow::Result<JoinSet<()>> {
     let api = Api::connect(settings.kubernetes.kubeconfig.as_deref()).await?;
-    let news = bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await?;
-    let bridge = Bridge { api, ledger, bus, settings: settings.clone() };
-    Ok(JoinSet::from_iter([bridge.run(news, shutdown.clone())]))
+    let listener = bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await?;
+    let bridge = Bridge {
+        api,
+        ledger,
+        bus,
+        instance: settings.instance.clone(),
+        settings: settings.kubernetes.clone(),
+    };
+    Ok(JoinSet::from_iter([run(bridge, listener, shutdown.clone())]))
 }
 
-impl Bridge {
-    async fn run(self, mut news: NewsListener, shutdown: Shutdown) {
-        let mut candidacy =
-            Candidacy::new(&self.ledger, Post::Bridge, &self.settings.instance, LEASE);
-        while let Some(mut office) = shutdown.run_until_cancelled(candidacy.win(&mut news)).await {
-            tracing::info!("acting");
-            let term = Term::new(&self, Mirror::new(self.ledger.clone(), office.fence.epoch()));
-            tokio::select! {
-                () = term.run(&mut news, office.notes.clone()) => {}
-                () = office.lost() => {}
-                () = shutdown.cancelled() => {}
-            }
-            office.resign().await;
-            tracing::info!("no longer acting");
+async fn run(bridge: Bridge, mut listener: NotificationListener, shutdown: Shutdown) {
+    let mut election =
+        Election::new(&bridge.ledger, LeaderRole::KubeBridge, &bridge.instance, LEASE);
+    while let Some(mut guard) =
+        shutdown.run_until_cancelled(election.win(|| listener.clear())).await
+    {
+        tracing::info!("acting");
+        let leader = Leader::new(&bridge, Mirror::new(bridge.ledger.clone(), guard.fence.epoch()));
+        tokio::select! {
+            () = leader.run(&mut listener, guard.notes.clone()) => {}
+            () = guard.lost() => {}
+            () = shutdown.cancelled() => {}
         }
+        guard.resign().await;
+        tracing::info!("no longer acting");
     }
 }

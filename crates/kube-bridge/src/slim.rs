@@ -1,9 +1,9 @@
-//! Objects cut down to what bears on scheduling, so that other changes cause no work, and no
+//! Objects cut down to what affects scheduling, so that other changes cause no work, and no
 //! container's variables reach the ledger.
 
 use berth_manifest::{items, text};
-use berth_model::quantity::Quantity;
 use berth_model::names;
+use berth_model::quantity::Quantity;
 use serde_json::{Value, json};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
@@ -12,10 +12,9 @@ const LOCAL_VOLUMES: [&str; 7] =
     ["projected", "configMap", "secret", "emptyDir", "downwardAPI", "hostPath", "image"];
 
 fn keep(object: Option<&mut Value>, is_kept: impl Fn(&str) -> bool) {
-    object
-        .and_then(Value::as_object_mut)
-        .into_iter()
-        .for_each(|fields| fields.retain(|key, _| is_kept(key)));
+    if let Some(fields) = object.and_then(Value::as_object_mut) {
+        fields.retain(|key, _| is_kept(key));
+    }
 }
 
 fn metadata(object: &mut Value, more: &[&str]) {
@@ -29,7 +28,7 @@ fn metadata(object: &mut Value, more: &[&str]) {
     }
 }
 
-/// As JSON, without its node and its status.
+/// The pod as JSON, without its node and its status.
 pub fn pod(mut pod: Value) -> String {
     let status = pod["status"].take();
     keep(Some(&mut pod), |key| key != "status");
@@ -44,10 +43,10 @@ pub fn pod(mut pod: Value) -> String {
             pod["spec"].get_mut(list).and_then(Value::as_array_mut).into_iter().flatten()
         {
             keep(Some(container), |key| CONTAINER_FIELDS.contains(&key));
-            if let Some(own) =
-                items(&status[statuses]).iter().find(|own| own["name"] == container["name"])
+            if let Some(container_status) =
+                items(&status[statuses]).iter().find(|entry| entry["name"] == container["name"])
             {
-                charge_resize(container, own, &status);
+                charge_resize(container, container_status, &status);
             }
         }
     }
@@ -58,21 +57,21 @@ pub fn pod(mut pod: Value) -> String {
     pod.to_string().replace("\\u0000", "\\ufffd")
 }
 
-/// While a resize is under way the larger size counts, unless the kubelet has refused it for good.
-fn charge_resize(container: &mut Value, status: &Value, of_pod: &Value) {
-    let is_infeasible = items(&of_pod["conditions"])
-        .iter()
-        .any(|own| own["type"] == "PodResizePending" && own["reason"] == "Infeasible");
+/// While a resize is under way the larger size counts, unless the kubelet has refused the resize for good.
+fn charge_resize(container: &mut Value, status: &Value, pod_status: &Value) {
+    let is_infeasible = items(&pod_status["conditions"]).iter().any(|condition| {
+        condition["type"] == "PodResizePending" && condition["reason"] == "Infeasible"
+    });
     for resource in [names::CPU, names::MEMORY] {
         let size = |amount: &&Value| text(amount).parse::<Quantity>().ok();
-        let asked = &container["resources"]["requests"][resource];
+        let requested = &container["resources"]["requests"][resource];
         let actual =
             [&status["resources"]["requests"][resource], &status["allocatedResources"][resource]]
                 .into_iter()
                 .max_by_key(size);
-        let Some(actual) =
-            actual.filter(|own| size(own) > size(&asked) || (is_infeasible && own.is_string()))
-        else {
+        let Some(actual) = actual.filter(|actual| {
+            size(actual) > size(&requested) || (is_infeasible && actual.is_string())
+        }) else {
             continue;
         };
         container["resources"]["requests"][resource] = actual.clone();
@@ -97,7 +96,7 @@ pub fn declared(mut object: Value) -> Value {
     object
 }
 
-pub fn surrounding(mut object: Value) -> Value {
+pub fn related_object(mut object: Value) -> Value {
     metadata(&mut object, &["uid", "deletionTimestamp"]);
     keep(object.get_mut("status"), |key| ["phase", "disruptionsAllowed"].contains(&key));
     object
@@ -107,23 +106,33 @@ pub fn owner(mut object: Value) -> Value {
     fn drop_containers(value: &mut Value) {
         keep(Some(value), |key| !["containers", "initContainers", "volumes"].contains(&key));
         match value {
-            Value::Object(fields) => fields.values_mut().for_each(drop_containers),
-            Value::Array(all) => all.iter_mut().for_each(drop_containers),
+            Value::Object(fields) => {
+                for field in fields.values_mut() {
+                    drop_containers(field);
+                }
+            }
+            Value::Array(items) => {
+                for item in items {
+                    drop_containers(item);
+                }
+            }
             _ => {}
         }
     }
-    let has_ended = |own: &Value| {
-        own["status"] == "True" && ["Complete", "Failed"].contains(&text(&own["type"]))
+    let has_ended = |condition: &Value| {
+        condition["status"] == "True" && ["Complete", "Failed"].contains(&text(&condition["type"]))
     };
     let is_over = items(&object["status"]["conditions"]).iter().any(has_ended)
         || object["metadata"]["deletionTimestamp"].is_string();
     object["status"] = json!({"isOver": is_over});
     metadata(&mut object, &["uid", "ownerReferences"]);
-    object.get_mut("spec").into_iter().for_each(drop_containers);
+    if let Some(spec) = object.get_mut("spec") {
+        drop_containers(spec);
+    }
     object
 }
 
-/// What still counts of a pod that Berth cannot read: what the kubelet charges it.
+/// Of a pod that Berth cannot parse, the fields by which the kubelet charges resources.
 pub fn bare_pod(mut pod: Value) -> Value {
     keep(pod.get_mut("metadata"), |key| ["name", "namespace"].contains(&key));
     keep(pod.get_mut("spec"), |key| {

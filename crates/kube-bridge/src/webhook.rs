@@ -1,4 +1,4 @@
-//! Keeps the API server's list of the pods that must not pass a webhook that is away.
+//! Reconciles the webhook's match conditions, which say which pods are rejected while it is down.
 
 use std::time::Duration;
 
@@ -8,16 +8,16 @@ use berth_manifest::items;
 use berth_settings::Routes;
 use serde_json::{Value, json};
 
-const LOOK_EVERY: Duration = Duration::from_secs(2);
-/// Under the operator the bridge has no such right, and needs none.
-const LOOK_WHILE_FORBIDDEN: Duration = Duration::from_secs(600);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// Under the operator the bridge has no right to the configuration, and needs none.
+const POLL_INTERVAL_WHILE_FORBIDDEN: Duration = Duration::from_secs(600);
 
 /// For a configuration from `berth webhook`, which does not know the routes.
-pub async fn keep_routes(api: Api, routes: Routes) {
+pub async fn reconcile_routes(api: Api, routes: Routes) {
     loop {
         let pause = match write_routes(&api, &routes).await {
-            Err(ApiError { code: 403, .. }) => LOOK_WHILE_FORBIDDEN,
-            _ => LOOK_EVERY,
+            Err(ApiError { code: 403, .. }) => POLL_INTERVAL_WHILE_FORBIDDEN,
+            _ => POLL_INTERVAL,
         };
         tokio::time::sleep(pause).await;
     }

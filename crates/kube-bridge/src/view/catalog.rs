@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_manifest::{Surroundings, text};
+use berth_manifest::{RelatedObjects, text};
+use berth_model::HashSet;
 use berth_model::error::FieldError;
 use berth_model::object::{Object, ObjectKey};
-use berth_model::HashSet;
 use serde_json::Value;
 
 use crate::slim;
@@ -15,39 +15,42 @@ pub struct Declared {
     pub uid: String,
     pub manifest: Value,
     pub status: Value,
-    /// `None` if it cannot be read.
+    /// `None` if the manifest cannot be parsed.
     object: Option<Object>,
-    pub fault: Option<FieldError>,
+    pub error: Option<FieldError>,
 }
 
 #[derive(Default)]
 pub struct Catalog {
-    /// By source.
+    /// The inner map is by source.
     declared: BTreeMap<ObjectKey, BTreeMap<usize, Declared>>,
     implied: BTreeMap<ObjectKey, Object>,
     pub changed: BTreeSet<ObjectKey>,
-    /// Those with a fault that has yet to be told.
-    pub faulty: BTreeSet<ObjectKey>,
+    /// The objects whose error has yet to be reported in an Event.
+    pub unreported_errors: BTreeSet<ObjectKey>,
     pub has_new_status: bool,
 }
 
 impl Catalog {
-    pub fn take(&mut self, source: usize, key: ObjectKey, object: Option<Value>) {
+    /// `object` is `None` for a deletion.
+    pub fn apply(&mut self, source: usize, key: ObjectKey, object: Option<Value>) {
         let sources = self.declared.entry(key.clone()).or_default();
         self.has_new_status = true;
         if let Some(mut object) = object {
-            let (uid, status) =
-                (text(&object["metadata"]["uid"]).to_owned(), object["status"].take());
+            let uid = text(&object["metadata"]["uid"]).to_owned();
+            let status = object["status"].take();
             let manifest = slim::declared(object);
             if let Some(known) = sources.get_mut(&source).filter(|known| known.manifest == manifest)
             {
                 known.status = status;
                 return;
             }
-            let read =
-                berth_manifest::decode(0, manifest.clone(), &Surroundings::default(), |_| {});
-            let fault = read.as_ref().err().map(|refusal| refusal.fault.clone());
-            self.faulty.extend(fault.is_some().then(|| key.clone()));
+            let decoded =
+                berth_manifest::decode(0, manifest.clone(), &RelatedObjects::default(), |_| {});
+            let error = decoded.as_ref().err().map(|refusal| refusal.error.clone());
+            if error.is_some() {
+                self.unreported_errors.insert(key.clone());
+            }
             sources.insert(
                 source,
                 Declared {
@@ -55,11 +58,11 @@ impl Catalog {
                     uid,
                     manifest,
                     status,
-                    object: read.ok().map(|own| own.object),
-                    fault,
+                    object: decoded.ok().map(|decoded| decoded.object),
+                    error,
                 },
             );
-        } else if sources.keys().all(|own| *own == source) {
+        } else if sources.keys().all(|other| *other == source) {
             self.declared.remove(&key);
         } else {
             sources.remove(&source);
@@ -67,7 +70,7 @@ impl Catalog {
         self.changed.insert(key);
     }
 
-    /// For a binding that no object need spell out.
+    /// Adds a binding that a pod or its owner implies, with no QueueBinding object.
     pub fn imply(&mut self, binding: &Object) {
         if self
             .implied
@@ -79,7 +82,8 @@ impl Catalog {
         }
     }
 
-    pub fn keep_implied(&mut self, gangs: &HashSet<(&str, &str)>) {
+    /// Drops the implied bindings that are not in `gangs`, given as namespace and name.
+    pub fn retain_implied(&mut self, gangs: &HashSet<(&str, &str)>) {
         let unused = self
             .implied
             .extract_if(.., |key, _| !gangs.contains(&(key.namespace.as_str(), key.name.as_str())));
@@ -102,21 +106,22 @@ impl Catalog {
         self.declared.iter().filter_map(|(key, sources)| Some((key, sources.values().next()?)))
     }
 
-    /// `None` too for one that cannot be read, which stays in the ledger as it was.
+    /// Also `None` for an object that cannot be parsed, whose earlier version stays in the ledger.
     pub fn object(&self, key: &ObjectKey) -> Option<&Object> {
-        self.declared(key).map_or_else(|| self.implied.get(key), |own| own.object.as_ref())
+        self.declared(key)
+            .map_or_else(|| self.implied.get(key), |declared| declared.object.as_ref())
     }
 
-    /// What the ledger said of one that could be read.
-    pub fn judge(&mut self, key: &ObjectKey, fault: Option<FieldError>) {
+    /// Records whether the ledger rejected an object that could be parsed.
+    pub fn set_error(&mut self, key: &ObjectKey, error: Option<FieldError>) {
         let Some(declared) =
             self.declared.get_mut(key).and_then(|sources| sources.values_mut().next())
         else {
             return;
         };
-        if std::mem::replace(&mut declared.fault, fault) != declared.fault {
+        if std::mem::replace(&mut declared.error, error) != declared.error {
             self.has_new_status = true;
-            self.faulty.insert(key.clone());
+            self.unreported_errors.insert(key.clone());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Kubernetes as last seen, and which parts of it the ledger has yet to hear of.
+//! Kubernetes as last seen, and which changes have yet to be written to the ledger.
 
 mod catalog;
 mod owners;
@@ -7,26 +7,27 @@ mod quotas;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_kube::{ApiError, Sighting};
-use berth_manifest::{Surroundings, text};
+use berth_kube::sources::{Role, SOURCES};
+use berth_kube::{ApiError, Resource, WatchEvent};
+use berth_manifest::{RelatedObjects, text};
 use berth_model::error::Refusal;
 use berth_model::node::NodeSpec;
 use berth_model::object::{Object, ObjectKey, Spec};
 use berth_model::{HashMap, HashSet};
 pub use catalog::Catalog;
-pub use owners::{Fetched, OwnerRef, Owners, fetch_owner};
+use k8s_openapi::api::core::v1::ObjectReference;
+pub use owners::{FetchedOwner, OwnerRef, Owners, fetch_owner};
 pub use pods::Pod;
 use serde_json::Value;
 use uuid::Uuid;
 
 use self::quotas::Quotas;
 use crate::slim;
-use berth_kube::sources::{Role, SOURCES};
 
 pub struct Node {
     pub version: String,
     pub manifest: Value,
-    /// Once it has been read.
+    /// Set once the manifest has been parsed.
     pub spec: Option<NodeSpec>,
 }
 
@@ -36,104 +37,145 @@ pub struct View {
     pub nodes: BTreeMap<String, Node>,
     pub catalog: Catalog,
     pub owners: Owners,
-    pub surroundings: Surroundings,
+    pub related: RelatedObjects,
     quotas: Quotas,
     /// By name and source.
     pub node_groups: BTreeMap<(String, usize), Value>,
-    /// By source. One that is missing has not answered yet.
-    health: BTreeMap<usize, Option<ApiError>>,
-    /// The sources that have been listed, or are known to be off.
-    settled: BTreeSet<usize>,
+    /// By source: the error of its watch, if any. A source that has not yet answered has no entry.
+    watch_errors: BTreeMap<usize, Option<ApiError>>,
+    /// The sources that have been listed, or are known to be unavailable.
+    synced: BTreeSet<usize>,
     pub changed: Changed,
-    /// Kinds of surroundings that changed, each with a namespace.
-    disturbed: BTreeSet<(&'static str, String)>,
-    /// In shadow mode every pod is.
-    pub takes_all_pods: bool,
+    /// The kinds of related objects that changed, each with a namespace.
+    changed_related: BTreeSet<(&'static str, String)>,
+    /// In shadow mode, every pod counts as Berth's.
+    pub schedules_all_pods: bool,
 }
 
-/// These include what is gone.
+/// What has changed, deletions included, and has yet to be acted on.
 #[derive(Default)]
 pub struct Changed {
+    /// The pods to write to the ledger.
     pub pods: HashSet<Uuid>,
     pub nodes: BTreeSet<String>,
-    /// Pods of which anything at all was heard.
-    pub has_writes: HashSet<Uuid>,
-    pub labelling: bool,
+    /// The pods with any watch event or change of allocation. Each may need a bind or an eviction.
+    pub pods_to_check: HashSet<Uuid>,
+    /// Whether the labels that Berth puts on nodes must be checked.
+    pub node_labels: bool,
+}
+
+pub fn object_reference(
+    resource: Resource,
+    namespace: &str,
+    name: &str,
+    uid: &str,
+) -> ObjectReference {
+    ObjectReference {
+        api_version: Some(resource.api_version.into()),
+        kind: Some(resource.kind.into()),
+        namespace: Some(namespace.into()),
+        name: Some(name.into()),
+        uid: Some(uid.into()),
+        ..ObjectReference::default()
+    }
 }
 
 impl View {
     pub fn of_kubernetes() -> Self {
         let mut view = Self::default();
-        view.surroundings.is_on_kubernetes = true;
+        view.related.is_on_kubernetes = true;
         view
     }
 
-    pub fn take(&mut self, source: usize, sighting: Sighting) {
-        let (role, kind) = (SOURCES[source].role, SOURCES[source].resource.kind);
-        let (namespace, name, uid, object) = match sighting {
-            Sighting::Current => {
-                self.settled.insert(source);
-                self.health.insert(source, None);
-                return;
+    /// `source` is an index into `SOURCES`.
+    pub fn apply(&mut self, source: usize, event: WatchEvent) {
+        match event {
+            WatchEvent::Synced => {
+                self.synced.insert(source);
+                self.watch_errors.insert(source, None);
             }
-            Sighting::Trouble(error) => {
-                let is_off = [403, 404].contains(&error.code)
-                    || SOURCES[source].lacking.is_empty() && error.code == 500;
-                self.settled.extend((is_off && !SOURCES[source].is_required()).then_some(source));
-                self.health.insert(source, Some(error));
-                return;
+            WatchEvent::Failed(error) => {
+                let is_unavailable = [403, 404].contains(&error.code)
+                    || SOURCES[source].effect_if_missing.is_empty() && error.code == 500;
+                if is_unavailable && !SOURCES[source].is_required() {
+                    self.synced.insert(source);
+                }
+                self.watch_errors.insert(source, Some(error));
             }
-            Sighting::Gone { namespace, name, uid } => (namespace, name, uid, None),
-            Sighting::Seen(object) => {
-                let [namespace, name, uid] = ["namespace", "name", "uid"]
-                    .map(|key| text(&object["metadata"][key]).to_owned());
-                (namespace, name, uid, Some(object))
+            WatchEvent::Deleted { namespace, name, uid } => {
+                self.apply_object(source, namespace, name, &uid, None)
             }
-        };
+            WatchEvent::Applied(object) => {
+                let metadata = &object["metadata"];
+                let namespace = text(&metadata["namespace"]).to_owned();
+                let name = text(&metadata["name"]).to_owned();
+                let uid = text(&metadata["uid"]).to_owned();
+                self.apply_object(source, namespace, name, &uid, Some(object));
+            }
+        }
+    }
+
+    /// `object` is `None` for a deletion.
+    fn apply_object(
+        &mut self,
+        source: usize,
+        namespace: String,
+        name: String,
+        uid: &str,
+        object: Option<Value>,
+    ) {
+        let kind = SOURCES[source].resource.kind;
         let uid = uid.parse().unwrap_or_default();
-        match role {
-            Role::Pod => self.take_pod(uid, object),
-            Role::Node => self.take_node(name, object),
-            Role::Job => self.owners.take_job(uid, object),
+        match SOURCES[source].role {
+            Role::Pod => self.apply_pod(uid, object),
+            Role::Node => self.apply_node(name, object),
+            Role::Job => self.owners.apply_job(uid, object),
             Role::Declares(kind) => {
-                self.catalog.take(source, ObjectKey { kind, namespace, name }, object)
+                self.catalog.apply(source, ObjectKey { kind, namespace, name }, object)
             }
             Role::NodeGroup => {
                 match object {
                     Some(group) => self.node_groups.insert((name, source), group),
                     None => self.node_groups.remove(&(name, source)),
                 };
-                self.changed.labelling = true;
+                self.changed.node_labels = true;
             }
             Role::Quota => {
-                if self.quotas.take(&namespace, name, object.as_ref()) {
-                    self.disturbed.insert((kind, namespace));
-                    // At once, so that no new pod is weighed before those that run have been charged.
-                    self.spread_changes();
+                if self.quotas.apply(&namespace, name, object.as_ref()) {
+                    self.changed_related.insert((kind, namespace));
+                    // At once, so that running pods are charged before any new pod is checked.
+                    self.propagate_changes();
                 }
             }
-            Role::Surrounding => {
-                match object.map(|object| self.surroundings.insert(slim::surrounding(object))) {
-                    Some(false) => return,
-                    Some(true) => {}
-                    None => self.surroundings.remove(kind, &namespace, &name),
-                }
-                match kind {
-                    "CSINode" => {
-                        self.changed.nodes.extend(self.nodes.contains_key(&name).then_some(name))
+            Role::RelatedObject => {
+                if let Some(object) = object {
+                    let has_changed = self.related.insert(slim::related_object(object));
+                    if !has_changed {
+                        return;
                     }
-                    "Namespace" => drop(self.disturbed.insert((kind, name))),
-                    "CSIStorageCapacity" => drop(self.disturbed.insert((kind, String::new()))),
-                    _ => drop(self.disturbed.insert((kind, namespace))),
+                } else {
+                    self.related.remove(kind, &namespace, &name);
                 }
+                let affected_namespace = match kind {
+                    "CSINode" => {
+                        if self.nodes.contains_key(&name) {
+                            self.changed.nodes.insert(name);
+                        }
+                        return;
+                    }
+                    "Namespace" => name,
+                    "CSIStorageCapacity" => String::new(),
+                    _ => namespace,
+                };
+                self.changed_related.insert((kind, affected_namespace));
             }
         }
     }
 
-    fn take_node(&mut self, name: String, object: Option<Value>) {
+    fn apply_node(&mut self, name: String, object: Option<Value>) {
         if let Some(object) = object {
-            let (version, manifest) =
-                (text(&object["metadata"]["resourceVersion"]).to_owned(), slim::node(object));
+            let version = text(&object["metadata"]["resourceVersion"]).to_owned();
+            let manifest = slim::node(object);
             if let Some(known) =
                 self.nodes.get_mut(&name).filter(|known| known.manifest == manifest)
             {
@@ -145,73 +187,78 @@ impl View {
             self.nodes.remove(&name);
         }
         self.changed.nodes.insert(name);
-        self.changed.labelling = true;
+        self.changed.node_labels = true;
     }
 
-    /// `None` if it is gone.
-    pub fn read_node(&mut self, name: &str) -> Option<Result<Object, Refusal>> {
+    /// `None` if the node is gone.
+    pub fn parse_node(&mut self, name: &str) -> Option<Result<Object, Refusal>> {
         let node = self.nodes.get_mut(name)?;
-        let read = berth_manifest::decode(0, node.manifest.clone(), &self.surroundings, |_| {})
-            .map(|own| own.object);
-        if let Ok(Object { spec: Spec::Node(draft), .. }) = &read {
+        let parsed = berth_manifest::decode(0, node.manifest.clone(), &self.related, |_| {})
+            .map(|decoded| decoded.object);
+        if let Ok(Object { spec: Spec::Node(draft), .. }) = &parsed {
             node.spec = Some(draft.spec.clone());
         }
-        Some(read)
+        Some(parsed)
     }
 
-    /// Marks the pods that changes to other objects bear on.
-    pub fn spread_changes(&mut self) {
-        self.changed.pods.extend(self.quotas.woken());
-        let (disturbed, owners) =
-            (std::mem::take(&mut self.disturbed), std::mem::take(&mut self.owners.changed));
-        if disturbed.is_empty() && owners.is_empty() {
+    /// Marks as changed the pods that are affected by changes to other objects.
+    pub fn propagate_changes(&mut self) {
+        self.changed.pods.extend(self.quotas.take_unblocked());
+        let related = std::mem::take(&mut self.changed_related);
+        let owners = std::mem::take(&mut self.owners.changed);
+        if related.is_empty() && owners.is_empty() {
             return;
         }
-        let bears_on = |kind: &str, namespace: &str, pod: &Pod| match kind {
+        let affects = |kind: &str, namespace: &str, pod: &Pod| match kind {
             "Namespace" | "ResourceQuota" => pod.namespace == namespace,
             "LocalQueue" => pod.namespace == namespace && pod.node.is_none(),
             "PodDisruptionBudget" => {
                 pod.namespace == namespace && pod.is_ours && pod.node.is_some()
             }
-            "PersistentVolumeClaim" => pod.has_claims && pod.namespace == namespace,
-            _ => pod.has_claims && pod.understood.as_ref().is_none_or(|own| own.shape.is_some()),
+            "PersistentVolumeClaim" => pod.has_volume_claims && pod.namespace == namespace,
+            _ => {
+                pod.has_volume_claims
+                    && pod.parsed.as_ref().is_none_or(|parsed| parsed.shape.is_some())
+            }
         };
         let is_touched = |pod: &Pod| {
-            disturbed.iter().any(|(kind, namespace)| bears_on(kind, namespace, pod))
-                || self.owners.lineage(pod.owner.as_ref()).any(|own| owners.contains(&own.uid))
+            related.iter().any(|(kind, namespace)| affects(kind, namespace, pod))
+                || self.owners.ancestry(pod.owner.as_ref()).any(|owner| owners.contains(&owner.uid))
         };
-        // The end of a pod that has yet to be read is still news.
-        let matters = |pod: &Pod| pod.outcome.is_none() || pod.understood.is_none();
+        // A finished pod that was never parsed has yet to reach the ledger.
+        let matters = |pod: &Pod| pod.outcome.is_none() || pod.parsed.is_none();
         let touched = self.pods.iter().filter(|(_, pod)| matters(pod) && is_touched(pod));
         self.changed.pods.extend(touched.map(|(uid, _)| *uid));
     }
 
     /// Drops the owners and the implied bindings that no pod has any more.
     pub fn sweep(&mut self) {
-        self.owners.keep_those_of(self.pods.values().filter_map(|pod| pod.owner.as_ref()));
+        self.owners.retain_used_by(self.pods.values().filter_map(|pod| pod.owner.as_ref()));
         let gangs = self.pods.values().filter_map(|pod| {
-            Some((pod.namespace.as_str(), pod.understood.as_ref()?.binding.as_deref()?))
+            Some((pod.namespace.as_str(), pod.parsed.as_ref()?.binding.as_deref()?))
         });
-        self.catalog.keep_implied(&gangs.collect());
+        self.catalog.retain_implied(&gangs.collect());
     }
 
-    /// Until then, what is missing cannot be taken to be gone.
-    pub fn is_whole(&self) -> bool {
-        self.settled.len() == SOURCES.len()
+    /// Until every source is synced, a missing object cannot be treated as deleted.
+    pub fn is_synced(&self) -> bool {
+        self.synced.len() == SOURCES.len()
     }
 
-    pub fn is_served(&self, resource: berth_kube::Resource) -> bool {
-        self.health
+    pub fn is_served(&self, resource: Resource) -> bool {
+        self.watch_errors
             .iter()
-            .any(|(source, trouble)| SOURCES[*source].resource == resource && trouble.is_none())
+            .any(|(source, error)| SOURCES[*source].resource == resource && error.is_none())
     }
 
-    /// What is off, and why.
+    /// What is not working, and why.
     pub fn notes(&self) -> Vec<String> {
-        let note = |(source, trouble): (&usize, &Option<ApiError>)| {
-            let (source, error) = (&SOURCES[*source], trouble.as_ref()?);
-            let (resource, lacking) = (source.resource, source.lacking);
-            let hint = if source.is_berths() {
+        let note = |(source, error): (&usize, &Option<ApiError>)| {
+            let source = &SOURCES[*source];
+            let error = error.as_ref()?;
+            let resource = source.resource;
+            let effect = source.effect_if_missing;
+            let hint = if source.is_berth_crd() {
                 "; `berth crds | kubectl apply -f -` installs it"
             } else {
                 ""
@@ -220,14 +267,14 @@ impl View {
                 0 => source
                     .is_required()
                     .then(|| format!("the API server cannot be reached: {error}")),
-                403 | 404 if lacking.is_empty() => None,
-                404 => Some(format!("{resource} is not served, so {lacking}{hint}")),
-                403 => Some(format!("{resource} may not be listed, so {lacking}")),
+                403 | 404 if effect.is_empty() => None,
+                404 => Some(format!("{resource} is not served, so {effect}{hint}")),
+                403 => Some(format!("{resource} may not be listed, so {effect}")),
                 _ => Some(format!("{resource} cannot be watched: {error}")),
             }
         };
         let mut notes: Vec<String> =
-            self.health.iter().filter_map(note).chain(self.owners.notes()).collect();
+            self.watch_errors.iter().filter_map(note).chain(self.owners.notes()).collect();
         notes.dedup();
         notes
     }

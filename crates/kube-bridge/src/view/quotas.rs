@@ -3,10 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use berth_manifest::{items, text};
 use berth_model::quantity::Quantity;
 use berth_model::reason::{Cause, Reason};
 use berth_model::{HashMap, HashSet, names};
+use k8s_openapi::api::core::v1::ResourceQuotaSpec;
+use serde::Deserialize;
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -26,17 +27,19 @@ struct Namespace {
     has_freed: bool,
 }
 
-/// `None` if it does not bound GPUs, or bounds only some of the namespace's pods.
+/// `None` if the quota does not limit GPUs, or covers only some of the namespace's pods.
 fn limit_of(quota: &Value) -> Option<i128> {
-    let spec = &quota["spec"];
-    let is_scoped = !items(&spec["scopes"]).is_empty() || spec["scopeSelector"].is_object();
-    let hard = text(&spec["hard"][format!("requests.{}", names::GPU)]).parse::<Quantity>().ok();
-    hard.filter(|_| !is_scoped).map(|gpus| gpus.micros())
+    let spec = ResourceQuotaSpec::deserialize(&quota["spec"]).ok()?;
+    if spec.scopes.is_some_and(|scopes| !scopes.is_empty()) || spec.scope_selector.is_some() {
+        return None;
+    }
+    let gpus = spec.hard?.remove(&format!("requests.{}", names::GPU))?;
+    Some(gpus.0.parse::<Quantity>().ok()?.micros())
 }
 
 impl Quotas {
-    /// Gives whether the namespace's pods must be read again.
-    pub fn take(&mut self, namespace: &str, name: String, quota: Option<&Value>) -> bool {
+    /// Returns whether the namespace's pods must be parsed again.
+    pub fn apply(&mut self, namespace: &str, name: String, quota: Option<&Value>) -> bool {
         let limit = quota.and_then(limit_of);
         let known = self.by_namespace.entry(namespace.to_owned()).or_default();
         let before = match limit {
@@ -49,11 +52,11 @@ impl Quotas {
         before != limit
     }
 
-    pub fn bounds(&self, namespace: &str) -> bool {
+    pub fn has_limit(&self, namespace: &str) -> bool {
         self.by_namespace.contains_key(namespace)
     }
 
-    /// Charges a pod, or gives why it must wait. One that has a node is charged whether or not it fits.
+    /// Charges a pod, or returns why the pod must wait. A bound pod is charged even over the limit.
     pub fn charge(
         &mut self,
         namespace: &str,
@@ -91,14 +94,14 @@ impl Quotas {
         }
     }
 
-    /// The pods that wait in a namespace where room has been freed since the last call.
-    pub fn woken(&mut self) -> Vec<Uuid> {
-        let mut woken = Vec::new();
+    /// The pods that wait in a namespace where quota has been freed since the last call.
+    pub fn take_unblocked(&mut self) -> Vec<Uuid> {
+        let mut unblocked = Vec::new();
         for known in self.by_namespace.values_mut() {
             if std::mem::take(&mut known.has_freed) {
-                woken.extend(&known.waiting);
+                unblocked.extend(&known.waiting);
             }
         }
-        woken
+        unblocked
     }
 }

@@ -1,9 +1,10 @@
-//! What the bridge keeps true of objects that are not its own: Jobs' bindings, and nodes' labels.
+//! Reconciles what Berth adds to other people's objects: Jobs' QueueBindings, and nodes' labels.
 
 use std::time::Duration;
 
 use berth_kube::Call;
 use berth_kube::resources::{BINDING, JOB, NODE};
+use berth_kube::sources::SOURCES;
 use berth_ledger::{KubeletAgent, Result};
 use berth_manifest::{KUEUE_QUEUE, decode_owner, items, text};
 use berth_model::names;
@@ -11,70 +12,72 @@ use berth_rules::NodeGroup;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::term::{Every, Term};
-use berth_kube::sources::SOURCES;
+use super::Leader;
+use crate::interval::Interval;
+use crate::view::object_reference;
 
 /// Marks a Job that Berth has resumed, so that suspending it later is honoured.
 const RESUMED: &str = "berth.dev/resumed";
-/// Where NVIDIA's feature discovery has set this, its labels are left as they are.
-const DISCOVERED: &str = "nvidia.com/gpu.count";
-const RESYNC_EVERY: Duration = Duration::from_secs(300);
+/// NVIDIA's feature discovery sets this label. On such a node, existing labels are not overwritten.
+const GPU_COUNT_LABEL: &str = "nvidia.com/gpu.count";
+const NODE_RESYNC_INTERVAL: Duration = Duration::from_secs(300);
 
-pub struct Upkeep {
+pub struct Resync {
     pub has_new_inventory: bool,
     agents: Vec<KubeletAgent>,
-    labelling: Every,
-    resync: Every,
+    label_interval: Interval,
+    node_interval: Interval,
 }
 
-impl Default for Upkeep {
+impl Default for Resync {
     fn default() -> Self {
-        let mut resync = Every::new(RESYNC_EVERY);
-        resync.is_due();
         Self {
             has_new_inventory: true,
             agents: Vec::new(),
-            labelling: Every::new(Duration::from_secs(1)),
-            resync,
+            label_interval: Interval::new(Duration::from_secs(1)),
+            node_interval: Interval::delayed(NODE_RESYNC_INTERVAL),
         }
     }
 }
 
-impl Term<'_> {
-    pub async fn keep_up(&mut self) -> Result<()> {
+impl Leader<'_> {
+    pub(super) async fn resync(&mut self) -> Result<()> {
         for uid in self.view.owners.due_jobs.clone() {
-            if self.keep_job(uid) {
+            if self.reconcile_job(uid) {
                 self.view.owners.due_jobs.remove(&uid);
             }
         }
-        // The ledger gives up on an agent only when it is told of its node.
-        if self.upkeep.resync.is_due() {
+        // The ledger gives up on a silent agent only when the agent's node is stored again.
+        if self.resync.node_interval.tick() {
             self.view.changed.nodes.extend(self.view.nodes.keys().cloned());
         }
-        if (self.upkeep.has_new_inventory || self.view.changed.labelling)
-            && self.upkeep.labelling.is_due()
+        if (self.resync.has_new_inventory || self.view.changed.node_labels)
+            && self.resync.label_interval.tick()
         {
-            if self.upkeep.has_new_inventory {
-                self.upkeep.agents = self.mirror.kubelet_agents().await?;
+            if self.resync.has_new_inventory {
+                self.resync.agents = self.bridge.ledger.kubelet_agents().await?;
             }
-            self.upkeep.has_new_inventory = false;
-            self.view.changed.labelling = !(self.label_cards() & self.label_groups());
+            self.resync.has_new_inventory = false;
+            let are_cards_labelled = self.label_cards();
+            let are_groups_labelled = self.label_groups();
+            self.view.changed.node_labels = !(are_cards_labelled && are_groups_labelled);
         }
         Ok(())
     }
 
-    /// Whether all that it needs has been sent. If that fails, the next sweep finds out.
-    fn keep_job(&mut self, uid: Uuid) -> bool {
+    /// Returns whether every call that the Job needs was sent. The next sweep repeats a failed call.
+    fn reconcile_job(&mut self, uid: Uuid) -> bool {
         let Some(job) = self.view.owners.live_job(uid) else { return true };
-        let (metadata, scheduler) =
-            (&job["metadata"], text(&job["spec"]["template"]["spec"]["schedulerName"]));
-        let (namespace, name) = (text(&metadata["namespace"]), text(&metadata["name"]));
-        let is_ours = self.bridge.settings.kubernetes.routes.lead_to_berth(namespace, scheduler)
+        let metadata = &job["metadata"];
+        let namespace = text(&metadata["namespace"]);
+        let name = text(&metadata["name"]);
+        let scheduler = text(&job["spec"]["template"]["spec"]["schedulerName"]);
+        let is_ours = self.bridge.settings.routes.is_routed_to_berth(namespace, scheduler)
             || self.view.owners.in_use.contains(&uid);
         if !is_ours && metadata["labels"][names::QUEUE_LABEL].is_null() {
             return true;
         }
-        if !self.scribe.has_room() {
+        if !self.writer.can_send() {
             return false;
         }
         // Kueue's Jobs are written suspended, for their queue to resume.
@@ -83,23 +86,23 @@ impl Term<'_> {
             && metadata["annotations"][RESUMED].is_null()
         {
             let patch = json!({"metadata": {"uid": uid, "annotations": {RESUMED: "true"}}, "spec": {"suspend": false}});
-            self.scribe.offer(Call::merge(JOB.path(namespace, name), patch));
+            self.writer.try_send(Call::merge(JOB.path(namespace, name), patch));
         }
-        let Ok((_, Some(binding))) = decode_owner(job, &self.view.surroundings) else {
+        let Ok((_, Some(binding))) = decode_owner(job, &self.view.related) else {
             return true;
         };
         let mut wanted: Value = serde_json::from_str(binding.manifest.get()).unwrap_or_default();
         wanted["metadata"]["ownerReferences"][0]["uid"] = json!(uid);
         match self.view.catalog.declared(&binding.key) {
             None if self.view.is_served(BINDING) => {
-                let frailty = frailty(&job["spec"], &wanted["spec"]);
-                self.scribe.send(Call::create(BINDING.path(namespace, ""), wanted));
-                let about = json!({"apiVersion": JOB.api_version, "kind": JOB.kind, "namespace": namespace, "name": name, "uid": uid});
-                if let Some(message) = frailty {
-                    self.scribe.warn(about.clone(), "FailsIfEvicted", message);
+                let warning = backoff_limit_warning(&job["spec"], &wanted["spec"]);
+                self.writer.send(Call::create(BINDING.path(namespace, ""), wanted));
+                let reference = object_reference(JOB, namespace, name, &uid.to_string());
+                if let Some(message) = warning {
+                    self.writer.record_warning(reference.clone(), "FailsIfEvicted", message);
                 }
-                self.scribe.tell(
-                    about,
+                self.writer.record_normal(
+                    reference,
                     "CreatedQueueBinding",
                     format!("Created QueueBinding {}", binding.key.name),
                 );
@@ -107,7 +110,7 @@ impl Term<'_> {
             Some(found)
                 if items(&found.manifest["metadata"]["ownerReferences"])
                     .iter()
-                    .any(|own| own["uid"] == json!(uid)) =>
+                    .any(|owner| owner["uid"] == json!(uid)) =>
             {
                 let differs = |field: &&str| found.manifest["spec"][field] != wanted["spec"][field];
                 let fields = ["queue", "minMember", "topology", "strategy", "replaceWithin"]
@@ -116,7 +119,7 @@ impl Term<'_> {
                 let spec: serde_json::Map<_, _> =
                     fields.map(|field| (field.to_owned(), wanted["spec"][field].clone())).collect();
                 return spec.is_empty()
-                    || self.scribe.offer(Call::merge(
+                    || self.writer.try_send(Call::merge(
                         BINDING.path(namespace, &binding.key.name),
                         json!({"spec": spec}),
                     ));
@@ -126,10 +129,11 @@ impl Term<'_> {
         true
     }
 
-    /// A pod can select only the labels that its kubelet sees too. Gives whether all were right.
+    /// A pod can select only the labels that its kubelet sees too. Returns whether every node was
+    /// already labelled.
     fn label_cards(&mut self) -> bool {
-        let mut are_right = true;
-        for KubeletAgent { node: name, labels } in &self.upkeep.agents {
+        let mut are_current = true;
+        for KubeletAgent { node: name, labels } in &self.resync.agents {
             let Some(present) =
                 self.view.nodes.get(name).map(|node| &node.manifest["metadata"]["labels"])
             else {
@@ -138,38 +142,42 @@ impl Term<'_> {
             let is_due = |key: &str, value: &str| {
                 present[key]
                     .as_str()
-                    .is_none_or(|own| own != value && present[DISCOVERED].is_null())
+                    .is_none_or(|current| current != value && present[GPU_COUNT_LABEL].is_null())
             };
             let due: berth_model::labels::Labels =
                 labels.clone().into_iter().filter(|(key, value)| is_due(key, value)).collect();
             if !due.is_empty() {
-                are_right = false;
-                self.scribe
-                    .offer(Call::merge(NODE.path("", name), json!({"metadata": {"labels": due}})));
+                are_current = false;
+                self.writer.try_send(Call::merge(
+                    NODE.path("", name),
+                    json!({"metadata": {"labels": due}}),
+                ));
             }
         }
-        are_right
+        are_current
     }
 
+    /// Returns whether every node and every group's status was already current.
     fn label_groups(&mut self) -> bool {
-        // Groups that cannot be seen must not be taken to be gone.
+        // Groups that cannot be listed must not be treated as deleted.
         if !self.view.is_served(berth_kube::resources::NODE_GROUP)
             && self.view.node_groups.is_empty()
         {
             return true;
         }
         let nodes: Vec<&Value> = self.view.nodes.values().map(|node| &node.manifest).collect();
-        let (mut groups, mut are_right) = (Vec::<NodeGroup>::new(), true);
+        let mut groups = Vec::<NodeGroup>::new();
+        let mut are_current = true;
         for ((name, source), object) in &self.view.node_groups {
             if groups.last().is_some_and(|last| last.name == *name) {
                 continue;
             }
             let group = NodeGroup::read(name, &object["spec"]);
             let status = group.status(&nodes);
-            if SOURCES[*source].is_berths() && status != object["status"] {
-                are_right = false;
-                self.scribe
-                    .offer(Call::set_status(SOURCES[*source].resource.path("", name), status));
+            if SOURCES[*source].is_berth_crd() && status != object["status"] {
+                are_current = false;
+                self.writer
+                    .try_send(Call::set_status(SOURCES[*source].resource.path("", name), status));
             }
             groups.push(group);
         }
@@ -177,17 +185,18 @@ impl Term<'_> {
             self.view.nodes.iter().zip(berth_rules::node_patches(&groups, &nodes))
         {
             let Some(mut patch) = patch else { continue };
-            are_right = false;
+            are_current = false;
             patch["metadata"]["resourceVersion"] = node.version.as_str().into();
-            self.scribe.offer(Call::merge(NODE.path("", name), patch));
+            self.writer.try_send(Call::merge(NODE.path("", name), patch));
         }
-        are_right
+        are_current
     }
 }
 
 /// A gang is evicted whole, and Kubernetes counts each evicted pod of a Job as a failure.
-fn frailty(job: &Value, binding: &Value) -> Option<String> {
-    let (members, allowed) = (binding["minMember"].as_u64()?, job["backoffLimit"].as_u64()?);
+fn backoff_limit_warning(job: &Value, binding: &Value) -> Option<String> {
+    let members = binding["minMember"].as_u64()?;
+    let allowed = job["backoffLimit"].as_u64()?;
     (members > allowed && job["podFailurePolicy"].is_null()).then(|| {
         format!(
             "one eviction of its gang of {members} would pass its backoffLimit of {allowed}, and fail it; \

@@ -1,10 +1,11 @@
-//! Reads a cluster once, for shadow mode. It only ever lists and gets.
+//! Reads a cluster once, for shadow mode. Nothing is written.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::bail;
-use berth_kube::{Api, Sighting};
+use berth_kube::sources::SOURCES;
+use berth_kube::{Api, WatchEvent};
 use berth_model::object::{Kind, Object, ObjectKey, Spec};
 use berth_model::pod::Outcome;
 use serde_json::value::RawValue;
@@ -12,33 +13,32 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::view::{View, fetch_owner};
-use berth_kube::sources::SOURCES;
 
 #[derive(Default)]
-pub struct Survey {
+pub struct ClusterSnapshot {
     /// Queues, bindings, classes and nodes, and then every scheduler's pods, oldest first.
     pub objects: Vec<Object>,
-    /// The pods that belong to their nodes: those of DaemonSets, and static ones.
-    pub resident: BTreeSet<ObjectKey>,
+    /// The pods that belong to their nodes: DaemonSet pods and static pods.
+    pub node_owned_pods: BTreeSet<ObjectKey>,
     pub notes: Vec<String>,
 }
 
-pub async fn survey(api: &Api) -> anyhow::Result<Survey> {
+pub async fn snapshot_cluster(api: &Api) -> anyhow::Result<ClusterSnapshot> {
     let mut view = View::default();
-    view.takes_all_pods = true;
-    let (sender, mut sightings) = mpsc::channel(1024);
+    view.schedules_all_pods = true;
+    let (sender, mut events) = mpsc::channel(1024);
     let watch = |source: usize| {
         berth_kube::watch(api.clone(), SOURCES[source].resource, source, sender.clone())
     };
     let watches: JoinSet<()> = (0..SOURCES.len()).map(watch).collect();
-    while !view.is_whole()
-        && let Some((source, sighting)) = sightings.recv().await
+    while !view.is_synced()
+        && let Some((source, event)) = events.recv().await
     {
-        match sighting {
-            Sighting::Trouble(error) if SOURCES[source].is_required() || error.is_transient() => {
+        match event {
+            WatchEvent::Failed(error) if SOURCES[source].is_required() || error.is_transient() => {
                 bail!("listing {}: {error}", SOURCES[source].resource)
             }
-            sighting => view.take(source, sighting),
+            event => view.apply(source, event),
         }
     }
     drop(watches);
@@ -52,15 +52,15 @@ pub async fn survey(api: &Api) -> anyhow::Result<Survey> {
     uids.sort_by_key(|uid| {
         (&view.pods[uid].created, &view.pods[uid].namespace, &view.pods[uid].name)
     });
-    let (mut survey, mut pods) = (Survey::default(), Vec::new());
+    let mut snapshot = ClusterSnapshot::default();
+    let mut pods = Vec::new();
     for uid in uids {
         let mut pod = loop {
-            if let Some((pod, _)) = view.read_pod(uid) {
+            if let Some((pod, _)) = view.parse_pod(uid) {
                 break pod;
             }
-            for (namespace, owner) in std::mem::take(&mut view.owners.wanted) {
-                let fetched = fetch_owner(api, &namespace, &owner).await;
-                view.owners.take_fetched((namespace, owner, fetched));
+            for (namespace, owner) in std::mem::take(&mut view.owners.to_fetch) {
+                view.owners.apply_fetched(fetch_owner(api.clone(), namespace, owner).await);
             }
         };
         let key = ObjectKey { kind: Kind::Pod, namespace: pod.namespace, name: pod.name };
@@ -70,7 +70,7 @@ pub async fn survey(api: &Api) -> anyhow::Result<Survey> {
             .is_some_and(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str()))
         {
             Arc::make_mut(&mut pod.draft.shape).preemption.non_preemptible = true;
-            survey.resident.insert(key.clone());
+            snapshot.node_owned_pods.insert(key.clone());
         }
         pod.draft.priority_class.take_if(|_| pod.draft.priority.is_some());
         pods.push(Object {
@@ -80,17 +80,20 @@ pub async fn survey(api: &Api) -> anyhow::Result<Survey> {
             spec: Spec::Pod(pod.draft),
         });
     }
-    // Rules have run already, if they were going to.
+    // Rules are left out: they ran when the pods were created.
     let keys: BTreeSet<&ObjectKey> = view.catalog.keys().collect();
     let declared = keys.into_iter().filter_map(|key| view.catalog.object(key));
-    survey.objects.extend(declared.filter(|object| !matches!(object.spec, Spec::Rule(_))).cloned());
+    snapshot
+        .objects
+        .extend(declared.filter(|object| !matches!(object.spec, Spec::Rule(_))).cloned());
     for name in view.nodes.keys().cloned().collect::<Vec<_>>() {
-        match view.read_node(&name) {
-            Some(Err(refusal)) => survey.notes.push(format!("{refusal}; it is left out")),
-            node => survey.objects.extend(node.and_then(Result::ok)),
+        match view.parse_node(&name) {
+            Some(Err(refusal)) => snapshot.notes.push(format!("{refusal}; it is left out")),
+            Some(Ok(node)) => snapshot.objects.push(node),
+            None => {}
         }
     }
-    survey.objects.append(&mut pods);
-    survey.notes.extend(view.notes().into_iter().filter(|note| !note.contains("berth crds")));
-    Ok(survey)
+    snapshot.objects.append(&mut pods);
+    snapshot.notes.extend(view.notes().into_iter().filter(|note| !note.contains("berth crds")));
+    Ok(snapshot)
 }

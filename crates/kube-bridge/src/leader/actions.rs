@@ -1,0 +1,125 @@
+//! Starts the binds and evictions that are due, and applies their results.
+
+use std::time::Instant;
+
+use berth_bus::Topic;
+use berth_ledger::{MirroredAllocation, Result};
+
+use super::Leader;
+use super::binds::PendingBind;
+use crate::pod_actions::{ActionResult, LedgerWrites, PodAction, PodActions};
+use crate::view::Pod;
+
+fn needs_action(pod: &Pod, allocation: &MirroredAllocation) -> bool {
+    pod.outcome.is_none()
+        && !pod.is_terminating
+        && (pod.node.is_none() || allocation.cause.is_some())
+}
+
+impl Leader<'_> {
+    pub(super) fn apply_action_results(&mut self) {
+        for (uid, result) in self.actions.take_results() {
+            let Some(pod) = self.view.pods.get_mut(&uid) else { continue };
+            match result {
+                ActionResult::Bound { node, devices } => {
+                    let message =
+                        format!("Successfully assigned {}/{} to {node}", pod.namespace, pod.name);
+                    self.writer.record_normal(pod.reference(uid), "Scheduled", message);
+                    self.view.mark_bound(uid, node, devices);
+                    self.view.changed.pods_to_check.insert(uid);
+                }
+                ActionResult::Fenced { attempt } => {
+                    self.actions.ledger_writes.fenced.push((uid, attempt))
+                }
+                ActionResult::Evicted => self.record_eviction(uid),
+                ActionResult::EvictionCancelled { was_refused } => {
+                    if was_refused {
+                        pod.eviction_refused_at.get_or_insert_with(Instant::now);
+                    }
+                    self.view.changed.pods.insert(uid);
+                    self.actions.ledger_writes.cancelled_evictions.push(uid);
+                }
+                ActionResult::RetryLater => {}
+                ActionResult::Failed(error) => {
+                    let Some(action) = self.actions.by_pod.get_mut(&uid) else { continue };
+                    if error.is_transient() {
+                        // An outage does not count toward the bind's deadline.
+                        action.started_at = Instant::now();
+                        action.refused_since = None;
+                        action.refusal = None;
+                    } else if [404, 409].contains(&error.code) {
+                        // The watch will bring the pod's deletion or its new version.
+                        action.refusal = None;
+                    } else if action.refusal.replace(error.message.clone()).is_none() {
+                        action.refused_since.get_or_insert_with(Instant::now);
+                        let reason =
+                            if pod.node.is_some() { "FailedEviction" } else { "FailedBinding" };
+                        self.writer.record_warning(pod.reference(uid), reason, error.message);
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) async fn run_actions(&mut self) -> Result<()> {
+        self.flush_ledger_writes().await?;
+        let now = Instant::now();
+        for uid in std::mem::take(&mut self.view.changed.pods_to_check) {
+            if self.cache.digests.contains_key(&uid)
+                && !self.cache.allocations.contains_key(&uid)
+                && self.differs_from_allocation(uid)
+            {
+                self.view.changed.pods.insert(uid);
+            }
+            self.actions.wake(uid, now);
+        }
+        let mut binds = Vec::new();
+        let mut evictions = Vec::new();
+        let PodActions { by_pod, idle, .. } = &mut self.actions;
+        idle.retain(|&uid| {
+            let found = self.view.pods.get(&uid).zip(self.cache.allocations.get(&uid));
+            let Some((_, allocation)) =
+                found.filter(|(pod, allocation)| needs_action(pod, allocation))
+            else {
+                by_pod.remove(&uid);
+                return false;
+            };
+            if by_pod.get(&uid).is_none_or(|action| action.attempt != allocation.attempt) {
+                by_pod.insert(uid, PodAction::new(allocation.attempt, now));
+            }
+            let is_due = by_pod[&uid].retry_at <= now;
+            if !allocation.is_terminating {
+                binds.push(PendingBind { uid, is_due });
+            } else if is_due {
+                evictions.push(uid);
+            }
+            true
+        });
+        self.evict(evictions);
+        self.bind(binds);
+        self.flush_ledger_writes().await
+    }
+
+    /// An outcome is dropped only once it is written, so that the next pass retries after an error.
+    async fn flush_ledger_writes(&mut self) -> Result<()> {
+        let LedgerWrites { given_back, fenced, cancelled_evictions } =
+            &mut self.actions.ledger_writes;
+        if given_back.is_empty() && fenced.is_empty() && cancelled_evictions.is_empty() {
+            return Ok(());
+        }
+        while let Some((uid, reason)) = given_back.last() {
+            self.mirror.give_back(&[*uid], reason).await?;
+            given_back.pop();
+        }
+        if !fenced.is_empty() {
+            self.mirror.requeue(fenced).await?;
+            fenced.clear();
+        }
+        if !cancelled_evictions.is_empty() {
+            self.mirror.cancel_evictions(cancelled_evictions).await?;
+            cancelled_evictions.clear();
+        }
+        self.bridge.bus.notify(Topic::Objects).await;
+        self.read_ledger().await
+    }
+}

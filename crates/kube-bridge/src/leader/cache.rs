@@ -1,0 +1,40 @@
+//! The leader's copy of the part of the ledger that mirrors Kubernetes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use berth_ledger::MirroredAllocation;
+use berth_model::HashMap;
+use berth_model::object::ObjectKey;
+use serde_json::{Map, Value, json};
+use uuid::Uuid;
+
+#[derive(Default)]
+pub struct LedgerCache {
+    /// The digest of each stored pod, by UID.
+    pub digests: HashMap<Uuid, Uuid>,
+    pub allocations: HashMap<Uuid, MirroredAllocation>,
+    pub objects: BTreeSet<ObjectKey>,
+    /// The objects that Kubernetes no longer has, each with the time of the next attempt to remove it.
+    pub pending_removals: BTreeMap<ObjectKey, Instant>,
+    /// The node of each running pod that has no allocation yet, because its owners are being fetched.
+    pub unparsed_pods: HashMap<Uuid, String>,
+    /// The nodes that have been closed to new pods because of `unparsed_pods`.
+    pub closed_nodes: BTreeSet<String>,
+}
+
+/// The pod's `berth.dev/devices` annotation. It has no card ids on a node without an agent, where a
+/// vendor's plugin chooses the cards.
+pub fn devices_annotation(allocation: &MirroredAllocation) -> Option<String> {
+    if allocation.grants == "[]" {
+        return None;
+    }
+    if allocation.node_has_agent {
+        return Some(allocation.grants.clone());
+    }
+    let mut grants: Vec<Map<String, Value>> = serde_json::from_str(&allocation.grants).ok()?;
+    for grant in &mut grants {
+        grant.remove("id");
+    }
+    Some(json!(grants).to_string())
+}

@@ -1,0 +1,197 @@
+//! The leading replica's loop. Each submodule is one step of a pass.
+
+mod actions;
+mod binds;
+mod cache;
+mod evictions;
+mod reports;
+mod resync;
+mod sync;
+
+use std::time::Duration;
+
+use berth_bus::NotificationListener;
+use berth_kube::sources::SOURCES;
+use berth_ledger::{Error, MirrorFeed, Result};
+use berth_submission::Mirror;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use self::cache::LedgerCache;
+use self::reports::Reports;
+use self::resync::Resync;
+use crate::bridge::Bridge;
+use crate::interval::Interval;
+use crate::pod_actions::PodActions;
+use crate::status_writer::StatusWriter;
+use crate::view::{FetchedOwner, View, fetch_owner};
+
+const EVENTS_PER_PASS: usize = 2048;
+const OWNER_FETCHES_MAX: usize = 16;
+/// Lets work accumulate, so that each pass handles a larger batch.
+const PAUSE_BETWEEN_PASSES: Duration = Duration::from_millis(5);
+/// A connection to Postgres that is cut off gives no error.
+const PASS_TIMEOUT: Duration = Duration::from_secs(120);
+const TICK: Duration = Duration::from_millis(250);
+const READ_INTERVAL: Duration = Duration::from_secs(1);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct Leader<'b> {
+    bridge: &'b Bridge,
+    mirror: Mirror,
+    feed: MirrorFeed,
+    view: View,
+    cache: LedgerCache,
+    actions: PodActions,
+    writer: StatusWriter,
+    reports: Reports,
+    resync: Resync,
+    owner_fetches: JoinSet<FetchedOwner>,
+    read_interval: Interval,
+    status_interval: Interval,
+    sweep_interval: Interval,
+}
+
+impl<'b> Leader<'b> {
+    pub fn new(bridge: &'b Bridge, mirror: Mirror) -> Self {
+        Self {
+            bridge,
+            mirror,
+            feed: bridge.ledger.mirror_feed(),
+            view: View::of_kubernetes(),
+            cache: LedgerCache::default(),
+            actions: PodActions::default(),
+            writer: StatusWriter::new(bridge),
+            reports: Reports::default(),
+            resync: Resync::default(),
+            owner_fetches: JoinSet::new(),
+            read_interval: Interval::new(READ_INTERVAL),
+            status_interval: Interval::new(TICK),
+            sweep_interval: Interval::new(SWEEP_INTERVAL),
+        }
+    }
+
+    /// Returns once another replica leads. `notes` gets the warnings that `berth status` shows.
+    pub async fn run(
+        mut self,
+        listener: &mut NotificationListener,
+        notes: watch::Sender<Vec<String>>,
+    ) {
+        let api = &self.bridge.api;
+        let (sender, mut receiver) = mpsc::channel(EVENTS_PER_PASS);
+        let watch = |source: usize| {
+            berth_kube::watch(api.clone(), SOURCES[source].resource, source, sender.clone())
+        };
+        let mut tasks: JoinSet<()> = (0..SOURCES.len()).map(watch).collect();
+        let routes = self.bridge.settings.routes.clone();
+        tasks.spawn(crate::webhook::reconcile_routes(api.clone(), routes));
+        let mut events = Vec::new();
+        let mut last_error = String::new();
+        loop {
+            let has_more = self.view.is_synced() && !self.view.changed.pods.is_empty();
+            tokio::select! {
+                biased;
+                () = listener.wait(READ_INTERVAL) => self.read_interval.make_due(),
+                _ = receiver.recv_many(&mut events, EVENTS_PER_PASS) => {}
+                () = self.actions.wait() => {}
+                Some(Ok(fetched)) = self.owner_fetches.join_next() => self.view.owners.apply_fetched(fetched),
+                () = sleep(if has_more { Duration::ZERO } else { TICK }) => {}
+            }
+            events.extend(std::iter::from_fn(|| receiver.try_recv().ok()).take(EVENTS_PER_PASS));
+            // A bind's result goes before its watch event, so that the event changes nothing.
+            self.apply_action_results();
+            for (source, event) in events.drain(..) {
+                self.view.apply(source, event);
+            }
+            let current_notes = self.view.notes();
+            for note in &current_notes {
+                if !notes.borrow().contains(note) {
+                    tracing::warn!("{note}");
+                }
+            }
+            notes.send_replace(current_notes);
+            if !self.view.is_synced() {
+                continue;
+            }
+            match timeout(PASS_TIMEOUT, Box::pin(self.pass())).await.unwrap_or(Err(Error::NoAnswer))
+            {
+                Ok(()) => last_error.clear(),
+                Err(Error::Deposed) => return,
+                Err(error) => {
+                    let message = berth_runtime::describe(&error);
+                    if message != last_error {
+                        tracing::warn!("{message}");
+                        last_error = message;
+                    }
+                    self.read_interval.make_due();
+                    sleep(TICK).await;
+                }
+            }
+            sleep(PAUSE_BETWEEN_PASSES).await;
+        }
+    }
+
+    /// After an error, the next pass repeats the unfinished work.
+    async fn pass(&mut self) -> Result<()> {
+        if self.read_interval.tick() {
+            self.read_ledger().await?;
+        }
+        let is_tick = self.status_interval.tick();
+        if is_tick || !self.view.owners.changed.is_empty() {
+            self.view.propagate_changes();
+        }
+        self.sync().await?;
+        self.fetch_owners();
+        self.run_actions().await?;
+        // The bindings that pods imply are not known until every pod has been parsed.
+        if self.view.changed.pods.is_empty() && self.sweep_interval.tick() {
+            self.view.sweep();
+            self.expire_eviction_refusals();
+        }
+        if is_tick {
+            self.writer.refill(self.actions.has_backlog());
+            self.resync().await?;
+            self.report().await?;
+            self.writer.send_events();
+        }
+        Ok(())
+    }
+
+    async fn read_ledger(&mut self) -> Result<()> {
+        let changes = self.feed.next().await?;
+        self.reports.are_statuses_stale |= changes.has_writes;
+        self.resync.has_new_inventory |= changes.has_new_inventory;
+        if let Some(contents) = changes.contents {
+            self.cache = LedgerCache {
+                digests: contents.pod_digests,
+                objects: contents.objects.into_iter().collect(),
+                ..LedgerCache::default()
+            };
+            self.invalidate_all();
+        }
+        for uid in changes.unallocated {
+            if self.cache.allocations.remove(&uid).is_some() {
+                self.view.changed.pods_to_check.insert(uid);
+            }
+        }
+        for allocation in changes.allocations {
+            if self.cache.digests.contains_key(&allocation.pod) {
+                self.view.changed.pods_to_check.insert(allocation.pod);
+                self.cache.allocations.insert(allocation.pod, allocation);
+            }
+        }
+        Ok(())
+    }
+
+    fn fetch_owners(&mut self) {
+        while let Some(Ok(fetched)) = self.owner_fetches.try_join_next() {
+            self.view.owners.apply_fetched(fetched);
+        }
+        while self.owner_fetches.len() < OWNER_FETCHES_MAX
+            && let Some((namespace, owner)) = self.view.owners.to_fetch.pop()
+        {
+            self.owner_fetches.spawn(fetch_owner(self.bridge.api.clone(), namespace, owner));
+        }
+    }
+}

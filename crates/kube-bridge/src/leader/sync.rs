@@ -1,0 +1,265 @@
+//! Writes Kubernetes' changes to the ledger.
+//!
+//! Whatever uses capacity is written before whatever offers capacity, so that no pod is placed on a
+//! node that only seems free.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use berth_bus::Topic;
+use berth_ledger::Result;
+use berth_model::object::{Kind, ObjectKey, Spec};
+use berth_model::pod::Outcome;
+use berth_submission::MirroredPod;
+use uuid::Uuid;
+
+use super::Leader;
+use super::cache::devices_annotation;
+
+const PODS_PER_WRITE: usize = 2000;
+const NODES_PER_WRITE: usize = 1000;
+const REMOVALS_PER_PASS: usize = 200;
+const RETRY_REMOVAL_AFTER: Duration = Duration::from_secs(2);
+
+/// Whether a stored node takes new pods.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum NodeState {
+    Open,
+    Closed,
+}
+
+fn node_key(name: &str) -> ObjectKey {
+    ObjectKey { kind: Kind::Node, namespace: String::new(), name: name.to_owned() }
+}
+
+impl Leader<'_> {
+    /// Marks everything in Kubernetes or in the ledger as changed.
+    pub(super) fn invalidate_all(&mut self) {
+        let view = &mut self.view;
+        view.changed.pods.extend(view.pods.keys().chain(self.cache.digests.keys()));
+        view.changed.pods_to_check.extend(view.pods.keys());
+        view.changed.nodes.extend(view.nodes.keys().cloned());
+        view.catalog.changed = view.catalog.keys().cloned().collect();
+        for key in &self.cache.objects {
+            if key.kind == Kind::Node {
+                view.changed.nodes.insert(key.name.clone());
+            } else {
+                view.catalog.changed.insert(key.clone());
+            }
+        }
+    }
+
+    pub(super) async fn sync(&mut self) -> Result<()> {
+        let mut bound = Vec::new();
+        let mut unbound = Vec::new();
+        let mut deleted = Vec::new();
+        for uid in &self.view.changed.pods {
+            match self.view.pods.get(uid) {
+                Some(pod) if pod.node.is_some() => bound.push(*uid),
+                Some(_) => unbound.push(*uid),
+                None => deleted.push(*uid),
+            }
+        }
+        unbound.sort_unstable_by_key(|uid| {
+            let pod = &self.view.pods[uid];
+            (&pod.created, pod.version.len(), &pod.version)
+        });
+        unbound.truncate(PODS_PER_WRITE);
+
+        // A prebound pod's cards and their model are known only from its node. So a new node is
+        // stored first, and stays closed until its pods are stored.
+        let new_nodes: BTreeSet<String> = bound
+            .iter()
+            .filter_map(|uid| self.view.pods[uid].node.clone())
+            .filter(|name| {
+                self.view.changed.nodes.contains(name)
+                    && !self.cache.objects.contains(&node_key(name))
+            })
+            .collect();
+        self.store_nodes(new_nodes, NodeState::Closed).await?;
+        for uids in bound.chunks(PODS_PER_WRITE) {
+            self.store_pods(uids).await?;
+        }
+        self.store_catalog().await?;
+        // A node with an unparsed pod has unknown free capacity. It stays marked as changed, so that
+        // a later pass reopens it.
+        let closed: BTreeSet<String> = self.cache.unparsed_pods.values().cloned().collect();
+        self.view.changed.nodes.extend(closed.iter().cloned());
+        self.store_nodes(&closed - &self.cache.closed_nodes, NodeState::Closed).await?;
+        self.store_nodes(&self.view.changed.nodes - &closed, NodeState::Open).await?;
+        self.cache.closed_nodes = closed.clone();
+        self.view.changed.nodes = closed;
+        for uids in deleted.chunks(PODS_PER_WRITE).chain([&unbound[..]]) {
+            self.store_pods(uids).await?;
+        }
+        self.remove_deleted_objects().await
+    }
+
+    /// Notifies the other services of a write, and makes the next pass read the ledger.
+    async fn notify(&mut self) {
+        self.bridge.bus.notify(Topic::Objects).await;
+        self.read_interval.make_due();
+    }
+
+    async fn store_nodes(&mut self, names: BTreeSet<String>, state: NodeState) -> Result<()> {
+        let mut nodes = Vec::new();
+        for name in names {
+            match self.view.parse_node(&name) {
+                Some(Ok(mut node)) => {
+                    if let Spec::Node(draft) = &mut node.spec {
+                        draft.spec.is_silent = state == NodeState::Closed;
+                    }
+                    self.cache.pending_removals.remove(&node.key);
+                    nodes.push(node);
+                }
+                Some(Err(refusal)) => {
+                    tracing::warn!("{refusal}; it takes no pods");
+                    self.schedule_removal(node_key(&name));
+                }
+                None => self.schedule_removal(node_key(&name)),
+            }
+        }
+        for nodes in nodes.chunks(NODES_PER_WRITE) {
+            self.cache.objects.extend(nodes.iter().map(|node| node.key.clone()));
+            self.mirror.store_nodes(nodes).await?;
+            self.notify().await;
+        }
+        Ok(())
+    }
+
+    fn schedule_removal(&mut self, key: ObjectKey) {
+        if self.cache.objects.contains(&key) {
+            self.cache.pending_removals.insert(key, Instant::now());
+        }
+    }
+
+    async fn store_catalog(&mut self) -> Result<()> {
+        let catalog = &mut self.view.catalog;
+        if catalog.changed.is_empty() {
+            return Ok(());
+        }
+        // A changed queue or class may fix the error of another object.
+        if catalog.changed.iter().any(|key| matches!(key.kind, Kind::Queue | Kind::PriorityClass)) {
+            let has_new_class = catalog.changed.iter().any(|key| key.kind == Kind::PriorityClass);
+            let affected: Vec<ObjectKey> = catalog
+                .all_declared()
+                .filter(|(key, declared)| {
+                    declared.error.is_some() || has_new_class && key.kind == Kind::QueueBinding
+                })
+                .map(|(key, _)| key.clone())
+                .collect();
+            catalog.changed.extend(affected);
+        }
+        let objects: Vec<_> =
+            catalog.changed.iter().filter_map(|key| catalog.object(key).cloned()).collect();
+        let stored: Vec<ObjectKey> = objects.iter().map(|object| object.key.clone()).collect();
+        self.cache.objects.extend(stored.iter().cloned());
+        let mut errors: BTreeMap<_, _> =
+            self.mirror.store_catalog(objects).await?.into_iter().collect();
+        for key in &stored {
+            self.view.catalog.set_error(key, errors.remove(key));
+        }
+        for key in std::mem::take(&mut self.view.catalog.changed) {
+            if self.view.catalog.has(&key) {
+                self.cache.pending_removals.remove(&key);
+            } else {
+                self.schedule_removal(key);
+            }
+        }
+        self.notify().await;
+        Ok(())
+    }
+
+    fn needs_storing(&self, pod: &MirroredPod) -> bool {
+        let stored_digest = self.cache.digests.get(&pod.uid);
+        match pod.draft.outcome {
+            // A gang's members that have succeeded count toward its minimum.
+            Some(outcome) if stored_digest.is_none() => {
+                outcome == Outcome::Succeeded && pod.draft.binding.is_some()
+            }
+            _ => stored_digest != Some(&pod.digest) || self.differs_from_allocation(pod.uid),
+        }
+    }
+
+    /// Whether the pod runs, and has no allocation or one with another node or other cards.
+    pub(super) fn differs_from_allocation(&self, uid: Uuid) -> bool {
+        let Some(pod) =
+            self.view.pods.get(&uid).filter(|pod| pod.node.is_some() && pod.outcome.is_none())
+        else {
+            return false;
+        };
+        self.cache.allocations.get(&uid).is_none_or(|allocation| {
+            pod.node.as_ref() != Some(&allocation.node)
+                || pod.devices.is_some() && pod.devices != devices_annotation(allocation)
+        })
+    }
+
+    async fn store_pods(&mut self, uids: &[Uuid]) -> Result<()> {
+        let mut pods = Vec::new();
+        let mut deleted = Vec::new();
+        for &uid in uids {
+            let parsed = self.view.parse_pod(uid);
+            self.cache.unparsed_pods.remove(&uid);
+            let Some(seen) = self.view.pods.get(&uid) else {
+                if self.cache.digests.contains_key(&uid) {
+                    deleted.push(uid);
+                }
+                continue;
+            };
+            match (parsed, &seen.node) {
+                (None, Some(node)) if self.differs_from_allocation(uid) => {
+                    self.cache.unparsed_pods.insert(uid, node.clone());
+                }
+                (Some((pod, warnings)), _) if self.needs_storing(&pod) => {
+                    for warning in warnings {
+                        self.writer.record_warning(
+                            seen.reference(uid),
+                            "NotHonoured",
+                            warning.to_string(),
+                        );
+                    }
+                    pods.push(pod);
+                }
+                _ => {}
+            }
+        }
+        if !(pods.is_empty() && deleted.is_empty()) {
+            // The bindings that the pods imply must be stored first.
+            self.store_catalog().await?;
+            // If the write's response is lost, the pods may have been stored all the same.
+            self.cache.digests.extend(pods.iter().map(|pod| (pod.uid, Uuid::nil())));
+            self.mirror.store_pods(&pods, &deleted).await?;
+            self.cache.digests.extend(pods.iter().map(|pod| (pod.uid, pod.digest)));
+            for uid in &deleted {
+                self.cache.digests.remove(uid);
+                self.cache.allocations.remove(uid);
+            }
+            self.notify().await;
+        }
+        for uid in uids {
+            self.view.changed.pods.remove(uid);
+        }
+        Ok(())
+    }
+
+    async fn remove_deleted_objects(&mut self) -> Result<()> {
+        let now = Instant::now();
+        let due = self
+            .cache
+            .pending_removals
+            .iter()
+            .filter(|(_, at)| **at <= now)
+            .map(|(key, _)| key.clone());
+        // In reverse order of kind, so that a binding is removed before its queue.
+        for key in due.rev().take(REMOVALS_PER_PASS).collect::<Vec<_>>() {
+            if self.mirror.remove(&key).await? {
+                self.cache.pending_removals.remove(&key);
+                self.cache.objects.remove(&key);
+            } else {
+                self.cache.pending_removals.insert(key, now + RETRY_REMOVAL_AFTER);
+            }
+            self.notify().await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! The binds and evictions that the ledger has decided and Kubernetes has yet to carry out. Each pod
+//! has at most one call in flight.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use berth_kube::ApiError;
+use berth_model::{HashMap, HashSet};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use uuid::Uuid;
+
+/// A backlog drains about a third faster than with 32.
+const CONCURRENT_CALLS: usize = 128;
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// The progress of one pod's bind or eviction.
+pub struct PodAction {
+    /// The attempt number of the pod's allocation.
+    pub attempt: i32,
+    pub started_at: Instant,
+    pub retry_at: Instant,
+    /// Why Kubernetes last refused.
+    pub refusal: Option<String>,
+    pub refused_since: Option<Instant>,
+}
+
+impl PodAction {
+    pub fn new(attempt: i32, now: Instant) -> Self {
+        Self { attempt, started_at: now, retry_at: now, refusal: None, refused_since: None }
+    }
+}
+
+pub enum ActionResult {
+    Bound {
+        node: String,
+        devices: Option<String>,
+    },
+    /// No bind that was sent for this attempt can succeed any more.
+    Fenced {
+        attempt: i32,
+    },
+    Evicted,
+    /// The preemption is cancelled. `was_refused` marks the pod that Kubernetes would not evict.
+    EvictionCancelled {
+        was_refused: bool,
+    },
+    RetryLater,
+    Failed(ApiError),
+}
+
+pub struct PodActions {
+    pub by_pod: HashMap<Uuid, PodAction>,
+    /// The pods to examine in the next pass. None has a call in flight.
+    pub idle: HashSet<Uuid>,
+    in_flight: HashSet<Uuid>,
+    /// The pods whose call in flight binds or provisions their volumes.
+    pub binding_volumes: HashSet<Uuid>,
+    calls: JoinSet<Vec<(Uuid, ActionResult)>>,
+    permits: Arc<Semaphore>,
+    results: Vec<(Uuid, ActionResult)>,
+    pub ledger_writes: LedgerWrites,
+}
+
+/// The outcomes that have yet to be written to the ledger.
+#[derive(Default)]
+pub struct LedgerWrites {
+    /// The pods that cannot be bound, each with the reason.
+    pub given_back: Vec<(Uuid, String)>,
+    /// The pods that can be requeued, each with its fenced attempt.
+    pub fenced: Vec<(Uuid, i32)>,
+    pub cancelled_evictions: Vec<Uuid>,
+}
+
+impl Default for PodActions {
+    fn default() -> Self {
+        Self {
+            by_pod: HashMap::default(),
+            idle: HashSet::default(),
+            in_flight: HashSet::default(),
+            binding_volumes: HashSet::default(),
+            calls: JoinSet::new(),
+            permits: Arc::new(Semaphore::new(CONCURRENT_CALLS)),
+            results: Vec::new(),
+            ledger_writes: LedgerWrites::default(),
+        }
+    }
+}
+
+impl PodActions {
+    /// Whether some calls are waiting for a permit.
+    pub fn has_backlog(&self) -> bool {
+        self.calls.len() > CONCURRENT_CALLS
+    }
+
+    /// Returns when a call ends.
+    pub async fn wait(&mut self) {
+        match self.calls.join_next().await {
+            Some(results) => self.results.extend(results.unwrap_or_default()),
+            None => std::future::pending().await,
+        }
+    }
+
+    /// `calls` must return a result for each of `pods`.
+    pub fn start(
+        &mut self,
+        pods: &[Uuid],
+        calls: impl Future<Output = Vec<(Uuid, ActionResult)>> + Send + 'static,
+    ) {
+        for uid in pods {
+            self.idle.remove(uid);
+            self.in_flight.insert(*uid);
+        }
+        let permits = self.permits.clone();
+        self.calls.spawn(async move {
+            let _permit = permits.acquire().await;
+            Box::pin(calls).await
+        });
+    }
+
+    pub fn start_one(
+        &mut self,
+        uid: Uuid,
+        call: impl Future<Output = Result<ActionResult, ApiError>> + Send + 'static,
+    ) {
+        self.start(
+            &[uid],
+            async move { vec![(uid, call.await.unwrap_or_else(ActionResult::Failed))] },
+        );
+    }
+
+    /// The results of the calls that have ended. Their pods become idle, and are retried after a pause.
+    pub fn take_results(&mut self) -> Vec<(Uuid, ActionResult)> {
+        while let Some(results) = self.calls.try_join_next() {
+            self.results.extend(results.unwrap_or_default());
+        }
+        for (uid, _) in &self.results {
+            self.in_flight.remove(uid);
+            self.binding_volumes.remove(uid);
+            self.idle.insert(*uid);
+            if let Some(action) = self.by_pod.get_mut(uid) {
+                action.retry_at = Instant::now() + RETRY_AFTER;
+            }
+        }
+        std::mem::take(&mut self.results)
+    }
+
+    /// Makes a pod's action due at `now`, unless a call is in flight.
+    pub fn wake(&mut self, uid: Uuid, now: Instant) {
+        if self.in_flight.contains(&uid) {
+            return;
+        }
+        self.idle.insert(uid);
+        if let Some(action) = self.by_pod.get_mut(&uid) {
+            action.retry_at = now;
+        }
+    }
+}
