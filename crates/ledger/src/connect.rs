@@ -1,15 +1,16 @@
-//! Connecting and migrating.
+//! Connects to Postgres, and migrates the schema.
 
 use std::time::Duration;
 
 use berth_settings::Endpoint;
+use futures_util::future::{BoxFuture, LocalBoxFuture};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgConnection};
 
 use crate::error::{Step, within};
 use crate::{Error, Ledger, Result};
 
-const SESSION: [(&str, &str); 7] = [
+const SESSION_SETTINGS: [(&str, &str); 7] = [
     // Accepted means durable, whatever the server's default is.
     ("synchronous_commit", "on"),
     // No lock outlives its owner: a replica that is cut off must not stall a queue.
@@ -22,14 +23,21 @@ const SESSION: [(&str, &str); 7] = [
     ("jit", "off"),
 ];
 const CONNECTIONS_MAX: u32 = 10;
-const CONNECT_WITHIN: Duration = Duration::from_secs(10);
-const ACQUIRE_WITHIN: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(2);
+const BEGIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection used this recently is trusted without a round trip.
-const TRUSTED_FOR: Duration = Duration::from_millis(200);
+const PING_AFTER_IDLE: Duration = Duration::from_millis(200);
 
 impl Ledger {
     /// Connects and brings the schema up to date. Any number of processes may do so at once.
-    pub async fn connect(endpoint: &Endpoint, name: &str) -> Result<Self> {
+    pub fn connect<'a>(endpoint: &'a Endpoint, name: &'a str) -> LocalBoxFuture<'a, Result<Self>> {
+        // Boxed, so that no caller compiles the driver's handshake and the migrator again.
+        // The migrator's future is not `Send`.
+        Box::pin(Self::connect_and_migrate(endpoint, name))
+    }
+
+    async fn connect_and_migrate(endpoint: &Endpoint, name: &str) -> Result<Self> {
         let url = endpoint.url.expose();
         let is_postgres =
             ["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme));
@@ -38,10 +46,11 @@ impl Ledger {
         if let Some(password) = &endpoint.password {
             options = options.password(password.expose());
         }
-        let options = options.application_name(name).options(SESSION).disable_statement_logging();
+        let options =
+            options.application_name(name).options(SESSION_SETTINGS).disable_statement_logging();
 
-        // On a connection of its own, so that the migrator's lock cannot linger in the pool.
-        let mut connection = within(CONNECT_WITHIN, async {
+        // A separate connection, so that the migrator's lock cannot linger in the pool.
+        let mut connection = within(CONNECT_TIMEOUT, async {
             PgConnection::connect_with(&options).await.step("connecting to Postgres")
         })
         .await?;
@@ -50,27 +59,43 @@ impl Ledger {
 
         let pool = PgPoolOptions::new()
             .max_connections(CONNECTIONS_MAX)
-            .acquire_timeout(ACQUIRE_WITHIN)
+            .acquire_timeout(ACQUIRE_TIMEOUT)
             .idle_timeout(Duration::from_secs(60))
             .test_before_acquire(false)
             .before_acquire(|connection, metadata| {
                 Box::pin(async move {
-                    Ok(metadata.idle_for < TRUSTED_FOR || connection.ping().await.is_ok())
+                    Ok(metadata.idle_for < PING_AFTER_IDLE || connection.ping().await.is_ok())
                 })
             })
             .connect_lazy_with(options);
         Ok(Self { pool })
     }
 
-    pub async fn is_reachable(&self) -> bool {
-        within(ACQUIRE_WITHIN, async {
-            sqlx::query("SELECT").execute(&self.pool).await.step("probing")
+    /// A read-only transaction that sees one snapshot, and blocks nobody.
+    pub(crate) async fn begin_reading(&self) -> Result<sqlx::PgTransaction<'static>> {
+        let begin = self.pool.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY");
+        within(BEGIN_TIMEOUT, async {
+            let mut tx = begin.await.step("beginning a read")?;
+            // Waits out a restore before the snapshot is taken. An earlier snapshot would see the
+            // restored tables as empty.
+            let lock = sqlx::query("LOCK TABLE journal IN ACCESS SHARE MODE");
+            lock.execute(&mut *tx).await.step("beginning a read")?;
+            Ok(tx)
         })
         .await
-        .is_ok()
     }
 
-    /// Says goodbye, so that Postgres does not log each connection as lost.
+    pub fn is_reachable(&self) -> BoxFuture<'_, bool> {
+        Box::pin(async move {
+            within(ACQUIRE_TIMEOUT, async {
+                sqlx::query_scalar!("SELECT 1").fetch_one(&self.pool).await.step("probing")
+            })
+            .await
+            .is_ok()
+        })
+    }
+
+    /// Closes each connection cleanly, so that Postgres does not log it as lost.
     pub async fn close(&self) {
         self.pool.close().await;
     }

@@ -1,8 +1,7 @@
-//! What can go wrong in the ledger, and what that means to a caller.
+//! The ledger's errors, and how a caller should treat each.
 
-use berth_bus::{Code, Failure};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use berth_lifecycle::Rejection;
+use berth_runtime::failure::{Classify, FailureKind};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -16,7 +15,7 @@ pub enum Error {
     Migrate(#[from] sqlx::migrate::MigrateError),
     #[error("the database holds a record that this version cannot read")]
     Unreadable(#[from] serde_json::Error),
-    // The URL is left out, since it holds the password.
+    // The URL is left out, since it contains the password.
     #[error(
         "the database URL is not valid; write it as postgres://USER:PASSWORD@HOST:PORT/DATABASE"
     )]
@@ -33,7 +32,7 @@ pub enum Error {
     OtherAgent(String),
     #[error("{0}")]
     NotFound(String),
-    /// Raised inside a write to roll it back, and turned into its answer.
+    /// Rolls a write back, and becomes the response to the request.
     #[error(transparent)]
     Refused(#[from] berth_model::error::Refusal),
 }
@@ -56,13 +55,13 @@ impl Error {
         Some(self.sql()?.as_database_error()?.code()?.into_owned())
     }
 
-    /// It lost to another write: a lock timeout, a deadlock, or a name taken meanwhile.
+    /// The write lost a race: a lock timeout, a deadlock, or a name taken meanwhile.
     pub fn is_contention(&self) -> bool {
         matches!(self, Self::Raced)
             || matches!(self.sql_state().as_deref(), Some("55P03" | "40P01" | "40001" | "23505"))
     }
 
-    /// Postgres is down, starting, stopping or out of something.
+    /// Postgres is down, starting, stopping or out of a resource.
     pub fn is_outage(&self) -> bool {
         let by_state =
             |state: String| ["08", "53", "57", "25"].iter().any(|class| state.starts_with(class));
@@ -74,26 +73,32 @@ impl Error {
     }
 }
 
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        let message = berth_runtime::describe(&error);
-        let code = match error {
-            Error::Deposed | Error::OtherAgent(_) => Code::Deposed,
-            Error::StageLost | Error::NotJoined | Error::NotFound(_) => Code::NotFound,
-            Error::Refused(_) => Code::Invalid,
-            _ if error.is_contention() => Code::Busy,
-            _ if error.is_outage() => Code::Unavailable,
-            _ => {
-                tracing::error!("{message}");
-                Code::Internal
-            }
-        };
-        Self::new(code, message)
+impl From<Rejection> for Error {
+    fn from(rejection: Rejection) -> Self {
+        match rejection {
+            Rejection::Refused(refusal) => Self::Refused(refusal),
+            Rejection::NotJoined => Self::NotJoined,
+            Rejection::OtherAgent(message) => Self::OtherAgent(message),
+            Rejection::Raced => Self::Raced,
+        }
+    }
+}
+
+impl Classify for Error {
+    fn kind(&self) -> FailureKind {
+        match self {
+            Self::Deposed | Self::OtherAgent(_) => FailureKind::Deposed,
+            Self::StageLost | Self::NotJoined | Self::NotFound(_) => FailureKind::NotFound,
+            Self::Refused(_) => FailureKind::Invalid,
+            _ if self.is_contention() => FailureKind::Busy,
+            _ if self.is_outage() => FailureKind::Unavailable,
+            _ => FailureKind::Internal,
+        }
     }
 }
 
 pub(crate) trait Step<T> {
-    /// Names what was being done.
+    /// Names the operation that failed.
     fn step(self, step: &'static str) -> Result<T>;
 }
 
@@ -103,20 +108,12 @@ impl<T> Step<T> for sqlx::Result<T> {
     }
 }
 
-/// A connection that is cut off gives no error, so whatever a service cannot do without needs this.
+/// Adds a timeout. A severed connection gives no error, so a query that blocks a service needs one.
 pub(crate) fn within<T>(
     limit: std::time::Duration,
     work: impl Future<Output = Result<T>>,
 ) -> impl Future<Output = Result<T>> {
-    // Unboxed, each caller's future would hold the work's twice over, and outgrow the stack.
+    // Unboxed, each caller's future would contain `work` twice, and overflow the stack.
     let work = Box::pin(work);
     async move { tokio::time::timeout(limit, work).await.unwrap_or(Err(Error::NoAnswer)) }
-}
-
-pub(crate) fn to_json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("the model has only string keys")
-}
-
-pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> Result<T> {
-    Ok(serde_json::from_str(text)?)
 }

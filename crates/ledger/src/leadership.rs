@@ -1,5 +1,5 @@
-//! Which queue-binding leads, and which kube-bridge acts. The lease only says when another may take
-//! over; what makes a deposed one harmless is the epoch, which each of its writes checks.
+//! Leader leases. A lease only says when another replica may take over. A deposed leader is made
+//! harmless by the epoch, which each of its writes checks.
 
 use std::time::Duration;
 
@@ -9,120 +9,137 @@ use crate::error::{Step, within};
 use crate::{Error, Ledger, Result};
 
 /// Just longer than the lock timeout.
-const ANSWER_WITHIN: Duration = Duration::from_secs(3);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Agents take about a second to learn of a restore and to report the pods that it has forgotten.
+/// Agents take about a second to notice a restore and to report the pods missing from the backup.
 const PAUSE_AFTER_RESTORE: Duration = Duration::from_secs(5);
 
-/// One term of one leader, up to the next batch that it gives up on. It is never reused, even by a database restored from a backup.
+/// A fencing token. It rises with each new leader, and with each batch that a leader gives up on.
+/// No epoch is ever reused, even by a database restored from a backup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Epoch(pub i64);
 
-/// A table of one row, which says who acts and until when.
+/// A service that elects a leader. Each has a table of one row for its lease.
 #[derive(Clone, Copy)]
-pub enum Post {
-    Leader,
-    Bridge,
-}
-
-/// SQL on the row of a [`Post`]. A restore ends the leader's term.
-macro_rules! of_post {
-    ($post:expr, $verb:literal, $to_condition:literal, $rest:literal) => {
-        match $post {
-            Post::Leader => {
-                concat!($verb, " leadership ", $to_condition, " AND table_oid = tableoid ", $rest)
-            }
-            Post::Bridge => concat!($verb, " bridge ", $to_condition, " ", $rest),
-        }
-    };
+pub enum LeaderRole {
+    /// A restore ends this leader's term: `table_oid` then no longer matches.
+    QueueBinding,
+    KubeBridge,
 }
 
 impl Ledger {
-    /// Begins a new term if the lease has run out. With `reclaim`, also if `holder` has it: a
-    /// process that has been restarted need not wait for its own old lease.
-    pub async fn take_post(
+    /// Begins a new term if the lease has expired. With `reclaim`, also if `holder` already has the
+    /// lease, so that a restarted process need not wait for its previous one.
+    pub async fn acquire_leadership(
         &self,
-        post: Post,
+        role: LeaderRole,
         holder: &str,
         lease: Duration,
         reclaim: bool,
     ) -> Result<Option<Epoch>> {
-        if matches!(post, Post::Leader) {
-            self.pause_if_restored().await?;
-        }
-        let epoch = sqlx::query_scalar(of_post!(
-            post,
-            "UPDATE",
-            "SET epoch = greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint),
-                 holder = $1, expires_at = now() + make_interval(secs => $2)
-             WHERE (expires_at < now() OR ($3 AND holder = $1))",
-            "RETURNING epoch"
-        ));
-        let epoch =
-            epoch.bind(holder).bind(lease.as_secs_f64()).bind(reclaim).fetch_optional(&self.pool);
-        Ok(within(ANSWER_WITHIN, async { epoch.await.step("taking a lease") }).await?.map(Epoch))
+        let query = match role {
+            LeaderRole::QueueBinding => {
+                self.pause_if_restored().await?;
+                sqlx::query_scalar!(
+                    "UPDATE leadership SET epoch = greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint),
+                         holder = $1, expires_at = now() + make_interval(secs => $2)
+                     WHERE (expires_at < now() OR ($3 AND holder = $1)) AND table_oid = tableoid RETURNING epoch",
+                    holder,
+                    lease.as_secs_f64(),
+                    reclaim,
+                )
+            }
+            LeaderRole::KubeBridge => sqlx::query_scalar!(
+                "UPDATE bridge SET epoch = greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint),
+                     holder = $1, expires_at = now() + make_interval(secs => $2)
+                 WHERE expires_at < now() OR ($3 AND holder = $1) RETURNING epoch",
+                holder,
+                lease.as_secs_f64(),
+                reclaim,
+            ),
+        };
+        let acquire = async { query.fetch_optional(&self.pool).await.step("taking a lease") };
+        Ok(within(QUERY_TIMEOUT, acquire).await?.map(Epoch))
     }
 
-    /// A pod that waits in a backup may be running by now. Nobody leads until its agent has had
-    /// time to say so, or it would be placed a second time.
+    /// A pod that is pending in a backup may be running by now. Nobody leads until the agents have
+    /// had time to report, or the pod would be placed twice.
     async fn pause_if_restored(&self) -> Result<()> {
-        let pause = sqlx::query(
+        let query = sqlx::query!(
             "UPDATE leadership SET table_oid = tableoid, epoch = epoch + 1, holder = 'nobody, after a restore',
-                 expires_at = now() + make_interval(secs => $1 * EXISTS (SELECT FROM agents)::int)
+                 expires_at = now() + make_interval(secs => $1::float8 * EXISTS (SELECT FROM agents)::int)
              WHERE table_oid <> tableoid",
+            PAUSE_AFTER_RESTORE.as_secs_f64(),
         );
-        let pause = pause.bind(PAUSE_AFTER_RESTORE.as_secs_f64()).execute(&self.pool);
-        let paused = within(ANSWER_WITHIN, async { pause.await.step("looking for a restore") });
-        if paused.await?.rows_affected() > 0 {
+        let pause = async { query.execute(&self.pool).await.step("looking for a restore") };
+        if within(QUERY_TIMEOUT, pause).await?.rows_affected() > 0 {
             tracing::warn!("the database has been restored from a backup");
         }
         Ok(())
     }
 
-    /// Makes the leader's epoch one higher, once the commits that are under way have ended. It is
-    /// safe to repeat. A later term's epoch is a time in microseconds, and so is far higher.
+    /// Raises queue-binding's epoch by one, once the commits in progress have ended. Safe to
+    /// repeat. A later term's epoch is a time in microseconds, and so is far higher.
     pub async fn advance_epoch(&self, Epoch(epoch): Epoch, holder: &str) -> Result<Epoch> {
-        let advance = sqlx::query(
-            "UPDATE leadership SET epoch = $1 + 1 WHERE epoch IN ($1, $1 + 1) AND holder = $2 AND table_oid = tableoid",
+        let query = sqlx::query!(
+            "UPDATE leadership SET epoch = $1 + 1
+             WHERE epoch IN ($1::bigint, $1 + 1) AND holder = $2 AND table_oid = tableoid",
+            epoch,
+            holder,
         );
-        let advance = advance.bind(epoch).bind(holder).execute(&self.pool);
-        let advanced = within(ANSWER_WITHIN, async { advance.await.step("fencing off a batch") });
-        if advanced.await?.rows_affected() == 1 {
-            Ok(Epoch(epoch + 1))
-        } else {
-            Err(Error::Deposed)
-        }
+        let advance = async { query.execute(&self.pool).await.step("fencing off a batch") };
+        let advanced = within(QUERY_TIMEOUT, advance).await?;
+        if advanced.rows_affected() == 1 { Ok(Epoch(epoch + 1)) } else { Err(Error::Deposed) }
     }
 
-    /// A lease of zero resigns. Only a bridge's `notes` are kept, for `berth status`.
-    pub async fn renew_post(
+    /// A lease of zero resigns. Only kube-bridge's `notes` are stored, for `berth status`.
+    pub async fn renew_leadership(
         &self,
-        post: Post,
+        role: LeaderRole,
         epoch: Epoch,
         lease: Duration,
         notes: &[String],
     ) -> Result<()> {
-        let renewal = sqlx::query(match post {
-            Post::Leader => {
+        let query = match role {
+            LeaderRole::QueueBinding => sqlx::query!(
                 "UPDATE leadership SET expires_at = now() + make_interval(secs => $2)
-                 WHERE epoch = $1 AND table_oid = tableoid"
-            }
-            Post::Bridge => {
-                "UPDATE bridge SET expires_at = now() + make_interval(secs => $2), notes = $3 WHERE epoch = $1"
-            }
-        });
-        let renewal =
-            renewal.bind(epoch.0).bind(lease.as_secs_f64()).bind(notes).execute(&self.pool);
-        let renewed = within(ANSWER_WITHIN, async { renewal.await.step("renewing a lease") });
-        if renewed.await?.rows_affected() == 1 { Ok(()) } else { Err(Error::Deposed) }
+                 WHERE epoch = $1 AND table_oid = tableoid",
+                epoch.0,
+                lease.as_secs_f64(),
+            ),
+            LeaderRole::KubeBridge => sqlx::query!(
+                "UPDATE bridge SET expires_at = now() + make_interval(secs => $2), notes = $3 WHERE epoch = $1",
+                epoch.0,
+                lease.as_secs_f64(),
+                notes,
+            ),
+        };
+        let renew = async { query.execute(&self.pool).await.step("renewing a lease") };
+        let renewed = within(QUERY_TIMEOUT, renew).await?;
+        if renewed.rows_affected() == 1 { Ok(()) } else { Err(Error::Deposed) }
     }
 }
 
-impl Post {
-    /// Keeps `epoch` current until the transaction ends, or fails.
-    pub(crate) async fn hold(self, connection: &mut PgConnection, epoch: Epoch) -> Result<()> {
-        let row = sqlx::query(of_post!(self, "SELECT FROM", "WHERE epoch = $1", "FOR KEY SHARE"));
-        let row = row.bind(epoch.0).fetch_optional(connection).await.step("checking the epoch")?;
-        row.map(drop).ok_or(Error::Deposed)
+impl LeaderRole {
+    /// Fails unless `epoch` is current, and keeps it current until the transaction ends.
+    pub(crate) async fn check_epoch(
+        self,
+        connection: &mut PgConnection,
+        epoch: Epoch,
+    ) -> Result<()> {
+        let query = match self {
+            Self::QueueBinding => sqlx::query_scalar!(
+                "SELECT epoch FROM leadership WHERE epoch = $1 AND table_oid = tableoid FOR KEY SHARE",
+                epoch.0,
+            ),
+            Self::KubeBridge => {
+                sqlx::query_scalar!(
+                    "SELECT epoch FROM bridge WHERE epoch = $1 FOR KEY SHARE",
+                    epoch.0
+                )
+            }
+        };
+        let current = query.fetch_optional(connection).await.step("checking the epoch")?;
+        if current.is_some() { Ok(()) } else { Err(Error::Deposed) }
     }
 }

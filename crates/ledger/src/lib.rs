@@ -1,108 +1,92 @@
 //! The ledger: every read and write of Postgres, the only source of truth.
 //!
-//! Each write is one transaction that also records, in the journal, what it touched. Services keep
-//! their views current by following that journal with a [`Feed`].
-
-/// SQL for a time as RFC 3339 text.
-macro_rules! rfc3339 {
-    ($column:literal) => {
-        concat!("to_char(", $column, r#" AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"')"#)
-    };
-}
-
-/// SQL for a time as milliseconds since 1970.
-macro_rules! millis {
-    ($column:literal) => {
-        concat!("(date_part('epoch', ", $column, ") * 1000)::bigint")
-    };
-}
-
-/// What the queues know of a pod `p`, with its claim `c`.
-macro_rules! queued_columns {
-    () => {
-        concat!(
-            "uid, lane, namespace, p.queue, binding, shape, priority, arrival, outcome, c.state, ",
-            millis!("coalesce(requeued_at, created_at)"),
-            ", duration_ms, preemptions"
-        )
-    };
-}
-
-/// Those of a `ClaimRow`, from `c`.
-macro_rules! claim_columns {
-    () => {
-        "pod, c.queue, c.node, c.resources::text, cards::text, gpu_micros, c.model, cores"
-    };
-}
+//! Each write is one transaction that also records what it touched in the journal. Services keep
+//! their views current by following the journal with a [`Feed`].
+//!
+//! Queries are checked at compile time against `.sqlx`; run `scripts/prepare-sql` after changing
+//! one. sqlx infers nullability from the query plan, so mark every outer-joined column with `?`.
+//!
+//! Some tables are named differently from their types:
+//!
+//! | Table | Contents |
+//! |---|---|
+//! | `claims`, `claim_history` | current and ended allocations |
+//! | `holds` | reservations |
+//! | `node_books`, `queue_books` | usage |
+//! | `edition` | the plan version |
+//! | `tallies` | counts of pods, nodes and GPUs |
+//! | `calls` | responses to recent requests |
+//! | `changes` | the audit log |
+//! | `plugin_turns`, `plugin_doubts` | plugin leases and invalidations |
 
 mod agents;
+mod allocations;
 mod audit;
-mod books;
-mod calls;
-mod candidacy;
-mod census;
-mod changes;
-mod claims;
-mod commit;
+mod audit_log;
+mod change_feed;
 mod connect;
+mod counts;
+mod dashboard_queries;
+mod election;
 mod error;
 mod events;
-mod evictions;
-mod failures;
+mod failover;
 mod feed;
-mod holds;
-mod housekeeping;
-mod jobs;
+mod gpu_time;
 mod journal;
+mod json;
 mod leadership;
+mod listing;
 mod lookups;
-mod mirror;
-mod modes;
+mod mirror_feed;
+mod node_records;
 mod node_resources;
+mod object_records;
 mod objects;
 mod plugins;
-mod pods;
-mod premises;
+mod pod_records;
 mod pruning;
-mod publish;
-mod queues;
+mod queue_records;
 mod reading;
-mod resize;
+mod requests;
+mod reservations;
 mod revocations;
-mod row_stream;
 mod rule_matches;
 mod sessions;
-mod sights;
 mod snapshot;
+mod sql;
 mod stage;
 mod tokens;
+mod transaction;
 mod usage;
-mod vanishing;
-mod views;
-mod waits;
+mod wait_reasons;
 mod watch;
-mod write;
 
-pub use agents::{Leases, NodeAction, OutputPiece, OutputTable, Stirred, Stirs};
+pub use agents::{OutputPiece, OutputTable};
 pub use audit::Audit;
-pub use calls::Asker;
-pub use candidacy::{Candidacy, Fence, Office};
-pub use census::{Backlog, Summary};
-pub use commit::{Committed, Started};
+pub use audit_log::AuditEvent;
+pub use change_feed::{ChangeFeed, ChangedObjects};
+pub use counts::{Backlog, Summary};
+pub use dashboard_queries::{Overview, PodSearch};
+pub use election::{Election, Fence, LeaderGuard};
 pub use error::{Error, Result};
-pub use feed::{Feed, Interest};
-pub use leadership::{Epoch, Post};
-pub use mirror::{KubeletAgent, Mirror, MirrorFeed, MirrorNews, MirroredClaim, MirroredPod, Waits};
+pub use feed::Feed;
+pub use gpu_time::BudgetedQueue;
+pub use leadership::{Epoch, LeaderRole};
+pub use listing::{Filter, Key, Records};
+pub use mirror_feed::{
+    KubeletAgent, MirrorChanges, MirrorContents, MirrorFeed, MirroredAllocation,
+};
 pub use node_resources::{CheckedNode, NodePage};
-pub use plugins::{PluginNode, PluginTurn, StatedNode, TURN_LASTS, ToldNode};
-pub use resize::{ResizeOutcome, ResizeTicket, ResizeWish, RunningPod, Undo};
-pub use revocations::{RevocationState, TokenDigest};
+pub use objects::{ByName, ObjectRow};
+pub use plugins::{DeclaredNode, PLUGIN_LEASE_DURATION, PluginLease, PluginNode, SentNode};
+pub use requests::RequestId;
+pub use revocations::RevocationState;
 pub use rule_matches::{LabelledPod, PodEvents, RuleWatch};
-pub use sights::PodSearch;
 pub use stage::Content;
-pub use tokens::{ADMIN_TOKEN_NAME, ConfiguredToken, Token};
-pub use usage::BudgetedQueue;
-pub use views::{Filter, Key, Records};
+pub use tokens::{ADMIN_TOKEN_NAME, ConfiguredToken, Token, TokenDigest};
+pub use transaction::*;
+pub use wait_reasons::{ReservationNote, WaitReasons};
 pub use watch::{Stale, Watch};
 
 #[derive(Clone)]

@@ -1,24 +1,27 @@
-//! Nodes' capacity and usage: read with their differences from the claims, and set by hand.
+//! Nodes' capacity and usage: listed, checked against the allocations, and adjusted by hand.
 
+use std::collections::BTreeSet;
+
+use berth_lifecycle::journal::JournalEntry;
+use berth_model::HashMap;
 use berth_model::amounts::Amounts;
 use berth_model::error::FieldError;
 use berth_model::node::NodeId;
 use berth_model::usage::NodeUsage;
 use sqlx::PgConnection;
 
+use crate::allocations::ChargeRow;
 use crate::audit::compare_node;
-use crate::books::{Locked, column, read_nodes};
-use crate::calls::{self, Asker};
-use crate::changes::{self, Deed};
-use crate::claims::ClaimRow;
+use crate::audit_log::{self, AuditEvent};
 use crate::error::Step;
-use crate::journal::Entry;
-use crate::{Error, Ledger, Result};
+use crate::requests::{self, RequestId};
+use crate::usage::{LockedUsage, read_nodes};
+use crate::{Error, Ledger, Result, journal};
 
-/// Some nodes, in order of name.
+/// A page of nodes, in order of name.
 #[derive(Clone, Copy)]
 pub struct NodePage<'a> {
-    /// All, if empty.
+    /// Empty for all nodes.
     pub names: &'a [String],
     pub after: &'a str,
     pub limit: u32,
@@ -26,47 +29,60 @@ pub struct NodePage<'a> {
 
 pub struct CheckedNode {
     pub name: String,
-    /// Once fixed, if it was.
-    pub book: NodeUsage,
+    /// After the fix, if there was one.
+    pub usage: NodeUsage,
     pub differences: Vec<String>,
 }
 
-/// A name that is no node's is an error, on whichever page.
-async fn find(connection: &mut PgConnection, page: NodePage<'_>) -> Result<Vec<i64>> {
-    let missing = sqlx::query_scalar(
-        "SELECT unnest($1::text[]) COLLATE \"C\" EXCEPT SELECT name FROM node_books WHERE generation > 0 AND name = ANY ($1)",
-    );
-    let missing = missing.bind(page.names).fetch_optional(&mut *connection).await;
-    if let Some::<String>(name) = missing.step("looking for nodes")? {
+/// Fails if any of the names is unknown, even one that sorts on another page.
+async fn find_ids(connection: &mut PgConnection, page: NodePage<'_>) -> Result<Vec<i64>> {
+    let unknown = sqlx::query_scalar!(
+        r#"SELECT unnest($1::text[]) COLLATE "C" AS "name!"
+           EXCEPT SELECT name FROM node_books WHERE generation > 0 AND name = ANY ($1)"#,
+        page.names,
+    )
+    .fetch_optional(&mut *connection)
+    .await
+    .step("looking for nodes")?;
+    if let Some(name) = unknown {
         return Err(Error::no_node(&name));
     }
-    let ids = sqlx::query_scalar(
+    sqlx::query_scalar!(
         "SELECT id FROM node_books WHERE generation > 0 AND name > $2 AND (cardinality($1::text[]) = 0 OR name = ANY ($1))
          ORDER BY name LIMIT $3",
-    );
-    let ids = ids.bind(page.names).bind(page.after).bind(i64::from(page.limit));
-    ids.fetch_all(connection).await.step("finding nodes")
+        page.names,
+        page.after,
+        i64::from(page.limit),
+    )
+    .fetch_all(connection)
+    .await
+    .step("finding nodes")
 }
 
-fn touching(nodes: impl IntoIterator<Item = NodeId>) -> Entry {
-    let mut entry = Entry::default();
-    entry.touched.nodes.extend(nodes);
-    entry.touched.freed_nodes.clone_from(&entry.touched.nodes);
+async fn lock_nodes(connection: &mut PgConnection, ids: &[i64]) -> Result<LockedUsage> {
+    LockedUsage::lock(connection, BTreeSet::new(), ids.iter().copied().map(NodeId).collect()).await
+}
+
+/// Marks the nodes as freed too, since a change by hand may add free capacity.
+fn entry_for_nodes(nodes: BTreeSet<NodeId>) -> JournalEntry {
+    let mut entry = JournalEntry::default();
+    entry.touched.freed_nodes = nodes.clone();
+    entry.touched.nodes = nodes;
     entry
 }
 
 impl Ledger {
     pub async fn page_of_nodes(&self, page: NodePage<'_>) -> Result<Vec<(String, NodeUsage)>> {
         let mut tx = self.begin_reading().await?;
-        let ids = find(&mut tx, page).await?;
-        let nodes = read_nodes(&mut tx, Some(&ids)).await?;
+        let ids = find_ids(&mut tx, page).await?;
+        let mut nodes = read_nodes(&mut tx, Some(&ids)).await?;
         tx.commit().await.step("ending a read")?;
-        let nodes: std::collections::BTreeMap<_, _> =
-            nodes.into_iter().map(|(_, name, book)| (name, book)).collect();
-        Ok(nodes.into_iter().collect())
+        nodes.sort_by(|a, b| a.1.cmp(&b.1));
+        Ok(nodes.into_iter().map(|(_, name, usage)| (name, usage)).collect())
     }
 
-    /// With a `fixer`, sets their usage to what their claims and adjustments add up to.
+    /// With a `fixer`, the name of a token, sets each node's usage to the sum of its allocations
+    /// and adjustments.
     pub async fn check_nodes(
         &self,
         page: NodePage<'_>,
@@ -76,79 +92,81 @@ impl Ledger {
             Some(_) => self.pool.begin().await.step("beginning to fix nodes")?,
             None => self.begin_reading().await?,
         };
-        let ids = find(&mut tx, page).await?;
-        let to_lock = ids.iter().copied().map(NodeId).filter(|_| fixer.is_some()).collect();
-        let mut locked = Locked::take(&mut tx, Default::default(), to_lock).await?;
+        let ids = find_ids(&mut tx, page).await?;
+        let mut locked = lock_nodes(&mut tx, if fixer.is_some() { &ids } else { &[] }).await?;
         let mut nodes = read_nodes(&mut tx, Some(&ids)).await?;
         nodes.sort_by(|a, b| a.1.cmp(&b.1));
-        let mut counted: berth_model::HashMap<NodeId, NodeUsage> =
-            nodes.iter().map(|(id, _, book)| (*id, book.without_pods())).collect();
-        let claims = sqlx::query_as(concat!(
-            "SELECT ",
-            claim_columns!(),
-            " FROM claims c WHERE node = ANY ($1)"
-        ));
-        let claims: Vec<ClaimRow> =
-            claims.bind(&ids).fetch_all(&mut *tx).await.step("reading claims")?;
-        for claim in claims {
-            let placement = claim.placement()?;
-            counted.entry(placement.node).and_modify(|book| book.add(&placement));
+        let mut counted: HashMap<NodeId, NodeUsage> =
+            nodes.iter().map(|(id, _, usage)| (*id, usage.without_pods())).collect();
+        let charges = sqlx::query_as!(
+            ChargeRow,
+            r#"SELECT queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model, cores
+               FROM claims WHERE node = ANY ($1)"#,
+            &ids,
+        )
+        .fetch_all(&mut *tx)
+        .await
+        .step("reading claims")?;
+        for charge in charges {
+            let placement = charge.placement()?;
+            if let Some(usage) = counted.get_mut(&placement.node) {
+                usage.add(&placement);
+            }
         }
 
-        let (mut checked, mut fixed) = (Vec::new(), Vec::new());
-        for (id, name, book) in nodes {
-            let differences = compare_node(&name, &book, &counted[&id]);
-            let non_preemptible = fixer.is_some() && !differences.is_empty();
-            fixed.extend(non_preemptible.then(|| (id, name.clone())));
-            let book = if non_preemptible { counted[&id].clone() } else { book };
-            checked.push(CheckedNode { name, book, differences });
+        let mut checked = Vec::new();
+        let mut fixed = BTreeSet::new();
+        let mut events = Vec::new();
+        for (id, name, mut usage) in nodes {
+            let differences = compare_node(&name, &usage, &counted[&id]);
+            if fixer.is_some() && !differences.is_empty() {
+                usage = counted[&id].clone();
+                fixed.insert(id);
+                events.push(AuditEvent::new("fixed", "Node", "", &name));
+            }
+            checked.push(CheckedNode { name, usage, differences });
         }
         if let Some(actor) = fixer.filter(|_| !fixed.is_empty()) {
-            locked.books.nodes = counted;
+            locked.usage.nodes = counted;
             locked.store(&mut tx).await?;
-            changes::record(
-                &mut tx,
-                actor,
-                &column(&fixed, |(_, name)| Deed::new("fixed", "Node", "", name)),
-            )
-            .await?;
-            touching(fixed.iter().map(|(id, _)| *id)).write(&mut tx).await?;
+            audit_log::record(&mut tx, actor, &events).await?;
+            journal::write(&mut tx, &entry_for_nodes(fixed)).await?;
         }
-        tx.commit().await.map(|()| checked).step("ending a check of nodes")
+        tx.commit().await.step("ending a check of nodes")?;
+        Ok(checked)
     }
 
-    /// Replaces a node's book with what `change` makes of it, and gives `shown` of it before and after.
+    /// Applies `change` to a node's usage. Returns the result of `summarize` before and after.
     pub async fn adjust_node(
         &self,
-        asker: Asker<'_>,
+        request: RequestId<'_>,
         node: &str,
         change: impl FnOnce(&NodeUsage) -> Result<NodeUsage, FieldError>,
-        shown: fn(&NodeUsage) -> Amounts,
+        summarize: fn(&NodeUsage) -> Amounts,
     ) -> Result<(Amounts, Amounts)> {
         let mut tx = self.pool.begin().await.step("beginning to adjust a node")?;
-        if let Some(answer) = calls::recall(&mut tx, asker.call).await? {
-            return Ok(answer);
+        if let Some(response) = requests::earlier_response(&mut tx, request.id).await? {
+            return Ok(response);
         }
         let ids =
-            find(&mut tx, NodePage { names: &[node.to_owned()], after: "", limit: 1 }).await?;
-        let mut locked =
-            Locked::take(&mut tx, Default::default(), ids.into_iter().map(NodeId).collect())
-                .await?;
-        let (id, book) =
-            locked.books.nodes.iter_mut().next().ok_or_else(|| Error::no_node(node))?;
-        let changed = change(book).map_err(|fault| fault.of(0, format!("Node {node}")))?;
-        let answer = (shown(book), shown(&changed));
-        if changed != *book {
-            let mut entry = touching([*id]);
-            entry.touched.inventory = changed.generation != book.generation;
-            entry.gpus = changed.present_cards() as i64 - book.present_cards() as i64;
-            *book = changed;
+            find_ids(&mut tx, NodePage { names: &[node.to_owned()], after: "", limit: 1 }).await?;
+        let mut locked = lock_nodes(&mut tx, &ids).await?;
+        let (id, usage) =
+            locked.usage.nodes.iter_mut().next().ok_or_else(|| Error::no_node(node))?;
+        let changed = change(usage).map_err(|error| error.of(0, format!("Node {node}")))?;
+        let response = (summarize(usage), summarize(&changed));
+        if changed != *usage {
+            let mut entry = entry_for_nodes(BTreeSet::from([*id]));
+            entry.touched.inventory = changed.generation != usage.generation;
+            entry.counts.gpus = changed.present_cards() as i64 - usage.present_cards() as i64;
+            *usage = changed;
             locked.store(&mut tx).await?;
-            changes::record(&mut tx, asker.actor, &[Deed::new("adjusted", "Node", "", node)])
-                .await?;
-            entry.write(&mut tx).await?;
+            let event = AuditEvent::new("adjusted", "Node", "", node);
+            audit_log::record(&mut tx, request.actor, &[event]).await?;
+            journal::write(&mut tx, &entry).await?;
         }
-        calls::remember(&mut tx, asker.call, &answer).await?;
-        tx.commit().await.map(|()| answer).step("committing an adjustment")
+        requests::store_response(&mut tx, request.id, &response).await?;
+        tx.commit().await.step("committing an adjustment")?;
+        Ok(response)
     }
 }

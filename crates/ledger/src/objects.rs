@@ -1,39 +1,37 @@
-//! The table that holds every kind but Pod.
+//! The `objects` table, which stores every kind but Pod.
 
-use berth_model::catalog::Catalog;
-use berth_model::object::{Kind, Object, Spec};
 use berth_model::HashMap;
+use berth_model::catalog::Catalog;
+use berth_model::object::{Object, Spec};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
 use crate::Result;
-use crate::books::column;
-use crate::claims::ROWS_AT_ONCE;
-use crate::error::{Step, from_json, to_json};
-use crate::write::Write;
+use crate::error::Step;
+use crate::json::{from_json, to_json};
 
-#[derive(Clone, sqlx::FromRow)]
+#[derive(Clone)]
 pub struct ObjectRow {
     pub namespace: String,
     pub name: String,
     pub uid: Uuid,
     pub manifest: String,
     pub spec: String,
+    /// A binding's queue, or a queue's parent.
     pub queue: Option<String>,
     pub priority: Option<i32>,
+    /// The Job that a binding was made for.
     pub owner: Option<Uuid>,
     pub is_mirrored: bool,
 }
 
 impl ObjectRow {
     pub fn new(namespace: &str, name: &str, manifest: &str, spec: String) -> Self {
-        let (namespace, name, manifest) =
-            (namespace.to_owned(), name.to_owned(), manifest.to_owned());
         Self {
-            namespace,
-            name,
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
             uid: Uuid::now_v7(),
-            manifest,
+            manifest: manifest.to_owned(),
             spec,
             queue: None,
             priority: None,
@@ -42,7 +40,7 @@ impl ObjectRow {
         }
     }
 
-    /// Without a binding's priority. Not for pods and Jobs.
+    /// Leaves a binding's priority unset. Panics for a pod or a Job.
     pub fn of(object: &Object) -> Self {
         let row =
             |spec| Self::new(&object.key.namespace, &object.key.name, object.manifest.get(), spec);
@@ -60,7 +58,7 @@ impl ObjectRow {
 }
 
 /// Rows by namespace and name.
-pub struct ByName<T>(HashMap<(String, String), T>);
+pub struct ByName<T>(pub HashMap<(String, String), T>);
 
 impl<T> ByName<T> {
     pub fn get(&self, namespace: &str, name: &str) -> Option<&T> {
@@ -73,66 +71,19 @@ impl<T> ByName<T> {
     }
 }
 
-impl Write<'_> {
-    /// The stored objects among `names`, which are (namespace, name).
-    pub async fn existing(
-        &mut self,
-        kind: Kind,
-        names: &[(&str, &str)],
-    ) -> Result<ByName<ObjectRow>> {
-        let mut rows: Vec<ObjectRow> = Vec::new();
-        for names in names.chunks(ROWS_AT_ONCE) {
-            let found = sqlx::query_as(
-                "SELECT o.* FROM unnest($2::text[], $3::text[]) AS wanted (namespace, name)
-                 JOIN objects o ON o.kind = $1 AND o.namespace = wanted.namespace AND o.name = wanted.name",
-            )
-            .bind(kind.name())
-            .bind(column(names, |(namespace, _)| *namespace))
-            .bind(column(names, |(_, name)| *name));
-            rows.extend(found.fetch_all(&mut *self.connection).await.step("reading objects")?);
-        }
-        Ok(ByName::new(rows, |row| (&row.namespace, &row.name)))
-    }
-
-    /// An object that exists keeps its UID and its age.
-    pub async fn store_objects(&mut self, kind: Kind, rows: &[ObjectRow]) -> Result<()> {
-        for rows in rows.chunks(ROWS_AT_ONCE) {
-            sqlx::query(
-                "INSERT INTO objects (kind, namespace, name, uid, manifest, spec, queue, priority, owner, is_mirrored)
-                 SELECT $1, * FROM unnest($2::text[], $3::text[], $4::uuid[], $5::text[], $6::text[], $7::text[], $8::int[], $9::uuid[], $10::bool[])
-                 ON CONFLICT (kind, namespace, name) DO UPDATE
-                 SET manifest = excluded.manifest, spec = excluded.spec, queue = excluded.queue,
-                     priority = excluded.priority, owner = excluded.owner, is_mirrored = excluded.is_mirrored",
-            )
-            .bind(kind.name())
-            .bind(column(rows, |row| row.namespace.as_str()))
-            .bind(column(rows, |row| row.name.as_str()))
-            .bind(column(rows, |row| row.uid))
-            .bind(column(rows, |row| row.manifest.as_str()))
-            .bind(column(rows, |row| row.spec.as_str()))
-            .bind(column(rows, |row| row.queue.as_deref()))
-            .bind(column(rows, |row| row.priority))
-            .bind(column(rows, |row| row.owner))
-            .bind(column(rows, |row| row.is_mirrored))
-            .execute(&mut *self.connection)
-            .await
-            .step("storing objects")?;
-        }
-        Ok(())
-    }
-}
-
 pub async fn read_catalog(connection: &mut PgConnection) -> Result<Catalog> {
-    let rows = sqlx::query_as(
-        "SELECT kind = 'Queue', name, spec FROM objects WHERE kind IN ('Queue', 'PriorityClass')",
-    );
-    let rows: Vec<(bool, String, String)> =
-        rows.fetch_all(connection).await.step("reading queues and classes")?;
+    let rows = sqlx::query!(
+        r#"SELECT kind = 'Queue' AS "is_queue!", name, spec FROM objects WHERE kind IN ('Queue', 'PriorityClass')"#,
+    )
+    .fetch_all(connection)
+    .await
+    .step("reading queues and classes")?;
     let mut catalog = Catalog::default();
-    for (is_queue, name, spec) in rows {
-        match is_queue {
-            true => drop(catalog.queues.insert(name, from_json(&spec)?)),
-            false => drop(catalog.classes.insert(name, from_json(&spec)?)),
+    for row in rows {
+        if row.is_queue {
+            catalog.queues.insert(row.name, from_json(&row.spec)?);
+        } else {
+            catalog.classes.insert(row.name, from_json(&row.spec)?);
         }
     }
     Ok(catalog)

@@ -1,51 +1,58 @@
-//! The ledger's side of resource plugins: whose turn it is, and what their books should say.
+//! Resource plugins: who may write to a plugin, and what state the plugin should have.
+//!
+//! A plugin's state is a copy of the ledger's. An invalidation marks a node on which the two may
+//! differ. An intent is an invalidation that is recorded before a write to the plugin.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use berth_lifecycle::journal::JournalEntry;
 use berth_model::amounts::Amounts;
 use berth_model::node::NodeId;
 use berth_model::plugins::PluginParts;
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::books::column;
-use crate::calls::{self, Asker};
-use crate::changes::{self, Deed};
-use crate::error::{Step, from_json, to_json};
-use crate::journal::Entry;
-use crate::{Ledger, Result};
+use crate::audit_log::{self, AuditEvent};
+use crate::error::Step;
+use crate::json::{from_json, to_json};
+use crate::requests::{self, RequestId};
+use crate::sql::column;
+use crate::{Ledger, Result, journal};
 
-/// How long a killed or frozen allocator keeps its plugins from the others.
-pub const TURN_LASTS: Duration = Duration::from_secs(3);
+/// How long a killed or frozen allocator keeps other allocators from its plugins.
+pub const PLUGIN_LEASE_DURATION: Duration = Duration::from_secs(3);
 
-/// The right to write some plugins' books.
-pub struct PluginTurn {
+/// The exclusive right to write to some plugins.
+pub struct PluginLease {
     ledger: Ledger,
     holder: Uuid,
     plugins: Vec<String>,
 }
 
-/// One node, as a plugin should have it.
+/// The state that a plugin should have for one node.
 pub struct PluginNode {
     /// `None` if the node has been deleted.
-    pub stated: Option<StatedNode>,
-    /// `None` if the plugin has not been told of it.
-    pub told: Option<ToldNode>,
+    pub declared: Option<DeclaredNode>,
+    /// `None` if the node has never been sent to the plugin.
+    pub last_sent: Option<SentNode>,
     /// By `NAMESPACE/NAME`, or by UID for a pod that is deleted and still stopping.
     pub workloads: BTreeMap<String, Value>,
-    pub doubts: Vec<i64>,
-    pub doubts_capacity: bool,
+    /// The ids of the invalidations that are due.
+    pub invalidations: Vec<i64>,
+    pub is_capacity_invalid: bool,
 }
 
-pub struct StatedNode {
+/// A node as the ledger has it now.
+pub struct DeclaredNode {
     pub id: NodeId,
     pub generation: i64,
     pub capacity: Amounts,
     pub request: Option<String>,
 }
 
-pub struct ToldNode {
+/// A node as it was last sent to a plugin.
+pub struct SentNode {
     pub id: NodeId,
     pub generation: i64,
     pub request: Option<String>,
@@ -54,207 +61,291 @@ pub struct ToldNode {
 }
 
 impl PluginNode {
-    /// All that its usage is the sum of.
+    /// The workloads and adjustments that add up to the node's usage.
     pub fn usage(&self) -> Vec<&Value> {
-        self.workloads
-            .values()
-            .chain(self.told.iter().flat_map(|told| told.adjustments.values()))
-            .collect()
+        let adjustments = self.last_sent.iter().flat_map(|sent| sent.adjustments.values());
+        self.workloads.values().chain(adjustments).collect()
     }
 }
 
-impl Ledger {
-    /// For all of them, or `None` if another has any.
-    pub async fn take_plugin_turn(&self, plugins: Vec<String>) -> Result<Option<PluginTurn>> {
-        let turn = PluginTurn { ledger: self.clone(), holder: Uuid::now_v7(), plugins };
-        let taken = sqlx::query(
-            "INSERT INTO plugin_turns SELECT plugin, $2, now() + make_interval(secs => $3) FROM unnest($1::text[]) AS plugin ORDER BY 1
-             ON CONFLICT (plugin) DO UPDATE SET holder = $2, expires_at = excluded.expires_at WHERE plugin_turns.expires_at < now()",
-        );
-        let taken = taken.bind(&turn.plugins).bind(turn.holder).bind(TURN_LASTS.as_secs_f64());
-        match taken.execute(&self.pool).await.step("taking a plugin's turn")?.rows_affected() {
-            0 => Ok(None),
-            count if count == turn.plugins.len() as u64 => Ok(Some(turn)),
-            _ => turn.end().await.map(|()| None),
-        }
-    }
+// These four are anonymous SQL records, so the order of their fields matters.
 
-    pub async fn has_plugin_nodes(&self) -> Result<bool> {
-        let any = sqlx::query_scalar("SELECT EXISTS (SELECT FROM plugin_nodes)");
-        any.fetch_one(&self.pool).await.step("looking for plugins' nodes")
-    }
+#[derive(Debug, sqlx::Type)]
+#[sqlx(type_name = "record")]
+struct DeclaredRow {
+    id: i64,
+    generation: i64,
+    capacity: String,
+    request: Option<String>,
+}
 
-    pub async fn told_nodes(&self, plugin: &str) -> Result<Vec<String>> {
-        let names =
-            sqlx::query_scalar("SELECT name FROM plugin_nodes WHERE plugin = $1 ORDER BY name");
-        names.bind(plugin).fetch_all(&self.pool).await.step("listing a plugin's nodes")
-    }
+#[derive(Debug, sqlx::Type)]
+#[sqlx(type_name = "record")]
+struct SentRow {
+    id: i64,
+    generation: i64,
+    request: Option<String>,
+    capacity: String,
+    adjustments: String,
+}
 
-    /// The nodes of which the plugin has something to hear: those in doubt first, and otherwise in no fixed order.
-    pub async fn unsettled_nodes(&self, plugin: &str) -> Result<Vec<String>> {
-        let names = sqlx::query_scalar(
-            "SELECT name FROM (SELECT * FROM node_books WHERE generation > 0) AS n
-             FULL JOIN (SELECT * FROM plugin_nodes WHERE plugin = $1) AS p USING (name)
-             WHERE (p.node, p.generation) IS DISTINCT FROM (n.id, n.generation)
-                OR p.node IN (SELECT node FROM plugin_doubts WHERE plugin = $1 AND due_at <= now())
-             ORDER BY p.node IS NULL, random()",
-        );
-        names.bind(plugin).fetch_all(&self.pool).await.step("finding a plugin's unsettled nodes")
-    }
+#[derive(Debug, sqlx::Type)]
+#[sqlx(type_name = "record")]
+struct WorkloadRow {
+    pod: String,
+    plugin_parts: String,
+}
 
-    /// One statement, so that a release is seen with its doubt or not at all.
-    pub async fn plugin_node(&self, plugin: &str, name: &str) -> Result<PluginNode> {
-        type Stated = Option<(i64, i64, String, Option<String>)>;
-        type Told = Option<(i64, i64, Option<String>, String, String)>;
-        type Row = (Stated, Told, Vec<(String, String)>, Vec<(i64, bool)>);
-        let row = sqlx::query_as(
-            "SELECT (SELECT (id, generation, capacity::text, lenient_jsonb(spec)->'plugins'->>$1) FROM node_books n
-                     JOIN objects o ON o.kind = 'Node' AND o.namespace = '' AND o.name = n.name WHERE n.name = $2),
-                    CASE WHEN p.node IS NOT NULL THEN (p.node, p.generation, request, p.capacity, p.adjustments) END,
-                    ARRAY(SELECT (coalesce(namespace || '/' || pods.name, pod::text), plugins)
-                          FROM claims c LEFT JOIN pods ON uid = pod WHERE c.node = p.node AND plugins IS NOT NULL),
-                    ARRAY(SELECT (id, of_capacity) FROM plugin_doubts d WHERE d.plugin = $1 AND d.node = p.node AND due_at <= now())
-             FROM (SELECT) AS always LEFT JOIN plugin_nodes p ON p.plugin = $1 AND p.name = $2",
-        );
-        let (stated, told, claims, doubts): Row = row
-            .bind(plugin)
-            .bind(name)
-            .fetch_one(&self.pool)
-            .await
-            .step("reading a plugin's node")?;
-        let stated = stated.map(|(id, generation, capacity, request)| {
-            from_json(&capacity).map(|capacity| StatedNode {
-                id: NodeId(id),
-                generation,
-                capacity,
-                request,
-            })
-        });
-        let told = told.map(|(id, generation, request, capacity, adjustments)| {
-            let (capacity, adjustments) = (from_json(&capacity)?, from_json(&adjustments)?);
-            Result::<_>::Ok(ToldNode { id: NodeId(id), generation, request, capacity, adjustments })
-        });
-        let mut workloads = BTreeMap::new();
-        for (pod, parts) in claims {
-            workloads.extend(
-                from_json::<PluginParts>(&parts)?.remove(plugin).map(|part| (pod, part.workload)),
-            );
-        }
-        Ok(PluginNode {
-            stated: stated.transpose()?,
-            told: told.transpose()?,
-            workloads,
-            doubts_capacity: doubts.iter().any(|(_, of_capacity)| *of_capacity),
-            doubts: column(&doubts, |(id, _)| *id),
+#[derive(Debug, sqlx::Type)]
+#[sqlx(type_name = "record")]
+struct InvalidationRow {
+    id: i64,
+    of_capacity: bool,
+}
+
+impl DeclaredRow {
+    fn parse(self) -> Result<DeclaredNode> {
+        Ok(DeclaredNode {
+            id: NodeId(self.id),
+            generation: self.generation,
+            capacity: from_json(&self.capacity)?,
+            request: self.request,
         })
     }
 }
 
-impl PluginTurn {
-    /// False if it has passed to another.
+impl SentRow {
+    fn parse(self) -> Result<SentNode> {
+        Ok(SentNode {
+            id: NodeId(self.id),
+            generation: self.generation,
+            request: self.request,
+            capacity: from_json(&self.capacity)?,
+            adjustments: from_json(&self.adjustments)?,
+        })
+    }
+}
+
+impl Ledger {
+    /// `None` if another holder has any of the plugins.
+    pub async fn acquire_plugin_lease(&self, plugins: Vec<String>) -> Result<Option<PluginLease>> {
+        let lease = PluginLease { ledger: self.clone(), holder: Uuid::now_v7(), plugins };
+        let acquired = sqlx::query!(
+            "INSERT INTO plugin_turns
+             SELECT plugin, $2::uuid, now() + make_interval(secs => $3) FROM unnest($1::text[]) AS plugin ORDER BY 1
+             ON CONFLICT (plugin) DO UPDATE SET holder = $2, expires_at = excluded.expires_at
+             WHERE plugin_turns.expires_at < now()",
+            &lease.plugins,
+            lease.holder,
+            PLUGIN_LEASE_DURATION.as_secs_f64(),
+        )
+        .execute(&self.pool)
+        .await
+        .step("taking a plugin's turn")?;
+        match acquired.rows_affected() {
+            0 => Ok(None),
+            count if count == lease.plugins.len() as u64 => Ok(Some(lease)),
+            _ => {
+                lease.release().await?;
+                Ok(None)
+            }
+        }
+    }
+
+    pub async fn has_plugin_nodes(&self) -> Result<bool> {
+        sqlx::query_scalar!(r#"SELECT EXISTS (SELECT FROM plugin_nodes) AS "exists!""#)
+            .fetch_one(&self.pool)
+            .await
+            .step("looking for plugins' nodes")
+    }
+
+    pub async fn nodes_sent_to_plugin(&self, plugin: &str) -> Result<Vec<String>> {
+        sqlx::query_scalar!("SELECT name FROM plugin_nodes WHERE plugin = $1 ORDER BY name", plugin)
+            .fetch_all(&self.pool)
+            .await
+            .step("listing a plugin's nodes")
+    }
+
+    /// The nodes on which the plugin is out of date, in random order, with new nodes last.
+    pub async fn nodes_to_sync(&self, plugin: &str) -> Result<Vec<String>> {
+        sqlx::query_scalar!(
+            r#"SELECT name AS "name!" FROM (SELECT * FROM node_books WHERE generation > 0) AS n
+               FULL JOIN (SELECT * FROM plugin_nodes WHERE plugin = $1) AS p USING (name)
+               WHERE (p.node, p.generation) IS DISTINCT FROM (n.id, n.generation)
+                  OR p.node IN (SELECT node FROM plugin_doubts WHERE plugin = $1 AND due_at <= now())
+               ORDER BY p.node IS NULL, random()"#,
+            plugin,
+        )
+        .fetch_all(&self.pool)
+        .await
+        .step("finding a plugin's unsettled nodes")
+    }
+
+    /// One statement, so that a freed allocation is never seen without its invalidation.
+    pub async fn plugin_node(&self, plugin: &str, name: &str) -> Result<PluginNode> {
+        let row = sqlx::query!(
+            r#"SELECT (SELECT (id, generation, capacity::text, lenient_jsonb(spec)->'plugins'->>$1::text) FROM node_books n
+                       JOIN objects o ON o.kind = 'Node' AND o.namespace = '' AND o.name = n.name WHERE n.name = $2)
+                        AS "declared?: DeclaredRow",
+                      CASE WHEN p.node IS NOT NULL THEN (p.node, p.generation, request, p.capacity, p.adjustments) END
+                        AS "last_sent?: SentRow",
+                      ARRAY(SELECT (coalesce(namespace || '/' || pods.name, pod::text), plugins)
+                            FROM claims c LEFT JOIN pods ON uid = pod WHERE c.node = p.node AND plugins IS NOT NULL)
+                        AS "workloads!: Vec<WorkloadRow>",
+                      ARRAY(SELECT (id, of_capacity) FROM plugin_doubts d WHERE d.plugin = $1 AND d.node = p.node AND due_at <= now())
+                        AS "invalidations!: Vec<InvalidationRow>"
+               FROM (SELECT) AS always LEFT JOIN plugin_nodes p ON p.plugin = $1 AND p.name = $2"#,
+            plugin,
+            name,
+        )
+        .fetch_one(&self.pool)
+        .await
+        .step("reading a plugin's node")?;
+        let mut workloads = BTreeMap::new();
+        for workload in row.workloads {
+            if let Some(part) = from_json::<PluginParts>(&workload.plugin_parts)?.remove(plugin) {
+                workloads.insert(workload.pod, part.workload);
+            }
+        }
+        Ok(PluginNode {
+            declared: row.declared.map(DeclaredRow::parse).transpose()?,
+            last_sent: row.last_sent.map(SentRow::parse).transpose()?,
+            workloads,
+            invalidations: column(&row.invalidations, |invalidation| invalidation.id),
+            is_capacity_invalid: row
+                .invalidations
+                .iter()
+                .any(|invalidation| invalidation.of_capacity),
+        })
+    }
+}
+
+impl PluginLease {
+    /// False if another holder has taken over.
     pub async fn renew(&self) -> Result<bool> {
-        let renew = sqlx::query(
+        let renewed = sqlx::query!(
             "UPDATE plugin_turns SET expires_at = now() + make_interval(secs => $2) WHERE holder = $1",
-        );
-        let renewed =
-            renew.bind(self.holder).bind(TURN_LASTS.as_secs_f64()).execute(&self.ledger.pool).await;
-        Ok(renewed.step("renewing a plugin's turn")?.rows_affected() == self.plugins.len() as u64)
+            self.holder,
+            PLUGIN_LEASE_DURATION.as_secs_f64(),
+        )
+        .execute(&self.ledger.pool)
+        .await
+        .step("renewing a plugin's turn")?;
+        Ok(renewed.rows_affected() == self.plugins.len() as u64)
     }
 
-    pub async fn end(&self) -> Result<()> {
-        let end = sqlx::query("DELETE FROM plugin_turns WHERE holder = $1").bind(self.holder);
-        end.execute(&self.ledger.pool).await.map(drop).step("ending a plugin's turn")
-    }
-
-    /// Comes before any write to a plugin. Unless it is fulfilled, those books are repaired.
-    pub async fn intend(&self, places: &[(&str, NodeId)], of_capacity: bool) -> Result<Vec<i64>> {
-        let intents = sqlx::query_scalar(
-            "INSERT INTO plugin_doubts (plugin, node, is_intent, of_capacity)
-             SELECT *, true, $3 FROM unnest($1::text[], $2::bigint[]) RETURNING id",
-        );
-        let intents = intents.bind(column(places, |own| own.0)).bind(column(places, |own| own.1.0));
-        intents.bind(of_capacity).fetch_all(&self.ledger.pool).await.step("recording an intent")
-    }
-
-    /// The plugin and the ledger have both been written. That counts only if nobody came between.
-    pub async fn fulfil(&self, intents: &[i64]) -> Result<()> {
-        let clear = sqlx::query(
-            "DELETE FROM plugin_doubts WHERE id = ANY ($1) AND plugin IN (SELECT plugin FROM plugin_turns WHERE holder = $2)",
-        );
-        clear
-            .bind(intents)
-            .bind(self.holder)
+    pub async fn release(&self) -> Result<()> {
+        sqlx::query!("DELETE FROM plugin_turns WHERE holder = $1", self.holder)
             .execute(&self.ledger.pool)
             .await
-            .map(drop)
-            .step("fulfilling an intent")
+            .step("ending a plugin's turn")?;
+        Ok(())
     }
 
-    /// The plugin now has the node as `node` says. The call of an intent that was left behind may
-    /// still be running, so its node is repaired once more `later`.
-    pub async fn settle(
+    /// Must precede any write to a plugin. Each pair of plugin and node is synced again, unless its
+    /// intent is cleared.
+    pub async fn record_intents(
+        &self,
+        targets: &[(&str, NodeId)],
+        of_capacity: bool,
+    ) -> Result<Vec<i64>> {
+        sqlx::query_scalar!(
+            "INSERT INTO plugin_doubts (plugin, node, is_intent, of_capacity)
+             SELECT *, true, $3 FROM unnest($1::text[], $2::bigint[]) RETURNING id",
+            column(targets, |(plugin, _)| *plugin) as _,
+            &column(targets, |(_, node)| node.0),
+            of_capacity,
+        )
+        .fetch_all(&self.ledger.pool)
+        .await
+        .step("recording an intent")
+    }
+
+    /// Call once the plugin and the ledger have both been written. If the lease was lost meanwhile,
+    /// the intents stay.
+    pub async fn clear_intents(&self, intents: &[i64]) -> Result<()> {
+        sqlx::query!(
+            "DELETE FROM plugin_doubts WHERE id = ANY ($1) AND plugin IN (SELECT plugin FROM plugin_turns WHERE holder = $2)",
+            intents,
+            self.holder,
+        )
+        .execute(&self.ledger.pool)
+        .await
+        .step("fulfilling an intent")?;
+        Ok(())
+    }
+
+    /// Records that the plugin's state now matches `node`. The plugin call of an abandoned intent
+    /// may still be running, so such a node is synced once more after `resync_after`.
+    pub async fn mark_synced(
         &self,
         (plugin, name): (&str, &str),
         node: &PluginNode,
-        later: Duration,
+        resync_after: Duration,
     ) -> Result<()> {
-        let Some((stated, told)) = node.stated.as_ref().zip(node.told.as_ref()) else {
-            let forget = sqlx::query(
-                "WITH gone AS (DELETE FROM plugin_nodes WHERE plugin = $1 AND name = $2 RETURNING node)
-                 DELETE FROM plugin_doubts WHERE plugin = $1 AND node IN (SELECT node FROM gone)",
-            );
-            return forget
-                .bind(plugin)
-                .bind(name)
-                .execute(&self.ledger.pool)
-                .await
-                .map(drop)
-                .step("forgetting a plugin's node");
+        let Some((declared, sent)) = node.declared.as_ref().zip(node.last_sent.as_ref()) else {
+            return self.forget_node(plugin, name).await;
         };
-        sqlx::query(
-            "WITH settled AS (DELETE FROM plugin_doubts WHERE id = ANY ($7) AND NOT is_intent), postponed AS (
-                 UPDATE plugin_doubts SET is_intent = false, due_at = now() + make_interval(secs => $8) WHERE id = ANY ($7) AND is_intent
+        sqlx::query!(
+            "WITH cleared AS (DELETE FROM plugin_doubts WHERE id = ANY ($7) AND NOT is_intent), postponed AS (
+                 UPDATE plugin_doubts SET is_intent = false, due_at = now() + make_interval(secs => $8)
+                 WHERE id = ANY ($7) AND is_intent
              )
              INSERT INTO plugin_nodes (plugin, name, node, generation, request, capacity) VALUES ($1, $2, $3, $4, $5, $6)
              ON CONFLICT (plugin, name) DO UPDATE SET node = $3, generation = $4, request = $5, capacity = $6",
+            plugin,
+            name,
+            declared.id.0,
+            declared.generation,
+            sent.request,
+            to_json(&sent.capacity),
+            &node.invalidations,
+            resync_after.as_secs_f64(),
         )
-        .bind(plugin)
-        .bind(name)
-        .bind(stated.id.0)
-        .bind(stated.generation)
-        .bind(&told.request)
-        .bind(to_json(&told.capacity))
-        .bind(&node.doubts)
-        .bind(later.as_secs_f64())
         .execute(&self.ledger.pool)
         .await
-        .map(drop)
-        .step("settling a plugin's node")
+        .step("settling a plugin's node")?;
+        Ok(())
     }
 
-    /// Records capacity or usage that has been set by hand, with the answer to that call.
+    async fn forget_node(&self, plugin: &str, name: &str) -> Result<()> {
+        sqlx::query!(
+            "WITH gone AS (DELETE FROM plugin_nodes WHERE plugin = $1 AND name = $2 RETURNING node)
+             DELETE FROM plugin_doubts WHERE plugin = $1 AND node IN (SELECT node FROM gone)",
+            plugin,
+            name,
+        )
+        .execute(&self.ledger.pool)
+        .await
+        .step("forgetting a plugin's node")?;
+        Ok(())
+    }
+
+    /// Records capacity or usage that was set by hand, with the response to the request.
     pub async fn adjust(
         &self,
-        asker: Asker<'_>,
+        request: RequestId<'_>,
         (plugin, name): (&str, &str),
-        told: &ToldNode,
-        answer: &(Value, Value),
+        sent: &SentNode,
+        response: &(Value, Value),
     ) -> Result<()> {
         let mut tx = self.ledger.pool.begin().await.step("beginning to adjust a node")?;
-        let store = sqlx::query(
+        sqlx::query!(
             "UPDATE plugin_nodes SET capacity = $3, adjustments = $4 WHERE plugin = $1 AND name = $2",
-        );
-        let store = store
-            .bind(plugin)
-            .bind(name)
-            .bind(to_json(&told.capacity))
-            .bind(to_json(&told.adjustments));
-        store.execute(&mut *tx).await.step("adjusting a plugin's node")?;
-        changes::record(&mut tx, asker.actor, &[Deed::new("adjusted", "Node", "", name)]).await?;
-        calls::remember(&mut tx, asker.call, answer).await?;
-        let mut entry = Entry::default();
-        entry.touched.freed_nodes.insert(told.id);
-        entry.write(&mut tx).await?;
+            plugin,
+            name,
+            to_json(&sent.capacity),
+            to_json(&sent.adjustments),
+        )
+        .execute(&mut *tx)
+        .await
+        .step("adjusting a plugin's node")?;
+        let event = AuditEvent::new("adjusted", "Node", "", name);
+        audit_log::record(&mut tx, request.actor, &[event]).await?;
+        requests::store_response(&mut tx, request.id, response).await?;
+        let mut entry = JournalEntry::default();
+        entry.touched.freed_nodes.insert(sent.id);
+        journal::write(&mut tx, &entry).await?;
         tx.commit().await.step("committing an adjustment")
     }
 }

@@ -1,134 +1,213 @@
-//! Deleting what is older than the settings keep, and spent bookkeeping.
+//! Deletes rows that are past their retention, and rows that nothing refers to.
 
 use std::time::{Duration, Instant};
 
+use berth_lifecycle::Command;
 use berth_model::job::{JobProgress, JobSpec};
-use berth_settings::Settings;
-use uuid::Uuid;
+use berth_model::pod::PodUid;
+use berth_settings::Retention;
+use sqlx::Postgres;
+use sqlx::postgres::PgArguments;
+use sqlx::query::Query;
 
-use crate::claims::ROWS_AT_ONCE;
-use crate::error::{Step, from_json};
-use crate::pods::End;
-use crate::write::{References, Write};
+use crate::error::Step;
+use crate::json::from_json;
+use crate::sql::ROWS_AT_ONCE;
+use crate::transaction::References;
 use crate::{Ledger, Result, journal};
 
-/// Longer than any client goes on repeating a call, or takes to send one.
-const CALLS_KEPT_FOR: Duration = Duration::from_secs(3600);
-/// Every service follows each deletion, and new pods wait behind that, so these go few at a time.
+/// Longer than any client keeps retrying a request, or takes to send one.
+const REQUEST_RETENTION: Duration = Duration::from_secs(3600);
+/// Every service applies each deletion, and new pods wait behind that work, so batches are small.
 const PODS_AT_ONCE: usize = 500;
-const ORPHANS: [&str; 3] = [
-    "DELETE FROM gang_losses l WHERE NOT EXISTS (
-         SELECT FROM objects WHERE kind = 'QueueBinding' AND namespace = l.namespace AND name = l.name
-     )",
-    "DELETE FROM output WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)",
-    "DELETE FROM output_overflow WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)",
-];
 
-/// SQL that deletes up to `$2` rows whose time in that column is over `$1` seconds ago.
-macro_rules! older {
-    ($table:literal, $column:literal) => {
-        concat!(
-            "DELETE FROM ",
-            $table,
-            " WHERE ctid = ANY (ARRAY(SELECT ctid FROM ",
-            $table,
-            " WHERE ",
-            $column,
-            " < now() - make_interval(secs => $1) LIMIT $2))"
-        )
-    };
+/// Rows that expire by age alone.
+#[derive(Clone, Copy)]
+enum Expiring {
+    JournalEntries,
+    StagedParts,
+    Responses,
+    AuditEvents,
+    EndedAllocationsWithoutGpus,
+    EndedAllocations,
+    SizeCorrections,
+}
+
+impl Expiring {
+    /// Deletes up to [`ROWS_AT_ONCE`] rows.
+    fn delete_older_than(self, age: Duration) -> Query<'static, Postgres, PgArguments> {
+        let seconds = age.as_secs_f64();
+        let limit = ROWS_AT_ONCE as i64;
+        match self {
+            Self::JournalEntries => sqlx::query!(
+                "DELETE FROM journal WHERE ctid = ANY (ARRAY(
+                     SELECT ctid FROM journal WHERE at < now() - make_interval(secs => $1) LIMIT $2
+                 ))",
+                seconds,
+                limit,
+            ),
+            Self::StagedParts => sqlx::query!(
+                "DELETE FROM staged WHERE ctid = ANY (ARRAY(
+                     SELECT ctid FROM staged WHERE at < now() - make_interval(secs => $1) LIMIT $2
+                 ))",
+                seconds,
+                limit,
+            ),
+            Self::Responses => sqlx::query!(
+                "DELETE FROM calls WHERE ctid = ANY (ARRAY(
+                     SELECT ctid FROM calls WHERE at < now() - make_interval(secs => $1) LIMIT $2
+                 ))",
+                seconds,
+                limit,
+            ),
+            Self::AuditEvents => sqlx::query!(
+                "DELETE FROM changes WHERE ctid = ANY (ARRAY(
+                     SELECT ctid FROM changes WHERE at < now() - make_interval(secs => $1) LIMIT $2
+                 ))",
+                seconds,
+                limit,
+            ),
+            Self::EndedAllocationsWithoutGpus => sqlx::query!(
+                "DELETE FROM claim_history WHERE ctid = ANY (ARRAY(
+                     SELECT ctid FROM claim_history WHERE gpu_micros = 0 AND ended_at < now() - make_interval(secs => $1) LIMIT $2
+                 ))",
+                seconds,
+                limit,
+            ),
+            Self::EndedAllocations => sqlx::query!(
+                "DELETE FROM claim_history WHERE ctid = ANY (ARRAY(
+                     SELECT ctid FROM claim_history WHERE ended_at < now() - make_interval(secs => $1) LIMIT $2
+                 ))",
+                seconds,
+                limit,
+            ),
+            Self::SizeCorrections => sqlx::query!(
+                "DELETE FROM size_corrections WHERE ctid = ANY (ARRAY(
+                     SELECT ctid FROM size_corrections WHERE resized_at < now() - make_interval(secs => $1) LIMIT $2
+                 ))",
+                seconds,
+                limit,
+            ),
+        }
+    }
 }
 
 impl Ledger {
-    /// In small steps, so that no backlog makes a long transaction, and the hottest table first.
-    pub async fn prune(&self, settings: &Settings) -> Result<()> {
-        let Settings { history, change_history, usage_history, .. } = *settings;
-        for (delete, kept_for) in [
-            (older!("journal", "at"), journal::KEPT_FOR),
-            (older!("staged", "at"), CALLS_KEPT_FOR),
-            (older!("calls", "at"), CALLS_KEPT_FOR),
-            (older!("changes", "at"), change_history),
-            (older!("claim_history", "gpu_micros = 0 AND ended_at"), history),
-            (older!("claim_history", "ended_at"), history.max(usage_history)),
-            (older!("size_corrections", "resized_at"), history.max(usage_history)),
+    /// Works in batches, so that no backlog makes a long transaction. The busiest table goes first.
+    pub async fn prune(&self, retention: Retention) -> Result<()> {
+        let gpu_time_retention = retention.history.max(retention.usage_history);
+        for (rows, age) in [
+            (Expiring::JournalEntries, journal::RETENTION),
+            (Expiring::StagedParts, REQUEST_RETENTION),
+            (Expiring::Responses, REQUEST_RETENTION),
+            (Expiring::AuditEvents, retention.change_history),
+            (Expiring::EndedAllocationsWithoutGpus, retention.history),
+            (Expiring::EndedAllocations, gpu_time_retention),
+            (Expiring::SizeCorrections, gpu_time_retention),
         ] {
-            let step =
-                || sqlx::query(delete).bind(kept_for.as_secs_f64()).bind(ROWS_AT_ONCE as i64);
-            while step().execute(&self.pool).await.step("pruning")?.rows_affected()
-                == ROWS_AT_ONCE as u64
-            {}
+            self.prune_expired(rows, age).await?;
         }
-        self.prune_pods(history).await?;
-        self.prune_jobs(history).await?;
-        self.prune_queue_books().await?;
-        for delete in ORPHANS {
-            sqlx::query(delete).execute(&self.pool).await.step("pruning")?;
-        }
-        Ok(())
+        self.prune_pods(retention.history).await?;
+        self.prune_jobs(retention.history).await?;
+        self.prune_queue_usage().await?;
+        self.prune_orphans().await
     }
 
-    async fn prune_pods(&self, kept_for: Duration) -> Result<()> {
+    async fn prune_expired(&self, rows: Expiring, age: Duration) -> Result<()> {
+        loop {
+            let deleted = rows.delete_older_than(age).execute(&self.pool).await.step("pruning")?;
+            if deleted.rows_affected() < ROWS_AT_ONCE as u64 {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn prune_pods(&self, retention: Duration) -> Result<()> {
         loop {
             let began = Instant::now();
-            let old = sqlx::query_scalar(
-                // Members that have succeeded count toward their gang's minimum for as long as it lasts.
+            // A member that has succeeded counts towards its gang's minimum while the gang runs.
+            let expired = sqlx::query_scalar!(
                 "SELECT uid FROM pods p WHERE finished_at < now() - make_interval(secs => $1)
                  AND (job IS NOT NULL OR outcome <> 'Succeeded' OR NOT EXISTS (
                      SELECT FROM pods WHERE namespace = p.namespace AND binding = p.binding AND outcome IS NULL
                  )) LIMIT $2",
-            );
-            let old = old.bind(kept_for.as_secs_f64()).bind(PODS_AT_ONCE as i64);
-            let old: Vec<Uuid> = old.fetch_all(&self.pool).await.step("finding old pods")?;
-            let is_last = old.len() < PODS_AT_ONCE;
-            if !old.is_empty() {
-                self.end(old, End::Delete, Vec::new()).await?;
+                retention.as_secs_f64(),
+                PODS_AT_ONCE as i64,
+            )
+            .fetch_all(&self.pool)
+            .await
+            .step("finding old pods")?;
+            let is_last = expired.len() < PODS_AT_ONCE;
+            if !expired.is_empty() {
+                let mut tx = self.begin(References::Uses).await?;
+                tx.run(Command::Delete(expired.into_iter().map(PodUid).collect())).await?;
+                tx.commit().await?;
             }
             if is_last {
                 return Ok(());
             }
-            // Half of the time is left to placement.
+            // Leaves half of the time to placement.
             tokio::time::sleep(began.elapsed()).await;
         }
     }
 
-    /// A Job that has ended goes with the last of its pods.
-    async fn prune_jobs(&self, kept_for: Duration) -> Result<()> {
-        let bare = sqlx::query_as(
-            "SELECT uid, spec, progress::text FROM jobs JOIN objects o USING (uid)
-             WHERE created_at < now() - make_interval(secs => $1) AND NOT EXISTS (SELECT FROM pods WHERE job = o.uid)
-             ORDER BY (lenient_jsonb(spec)->>'suspended')::bool LIMIT $2",
-        );
-        let bare =
-            bare.bind(kept_for.as_secs_f64()).bind(ROWS_AT_ONCE as i64).fetch_all(&self.pool);
-        let mut ended = Vec::new();
-        for (uid, spec, progress) in
-            bare.await.step("finding old jobs")? as Vec<(Uuid, String, String)>
-        {
-            let (spec, progress): (JobSpec, JobProgress) =
-                (from_json(&spec)?, from_json(&progress)?);
-            ended.extend(progress.outcome(&spec).map(|_| uid));
+    /// A finished Job is deleted after the last of its pods.
+    async fn prune_jobs(&self, retention: Duration) -> Result<()> {
+        let without_pods = sqlx::query!(
+            r#"SELECT uid, spec, progress::text AS "progress!" FROM jobs JOIN objects o USING (uid)
+               WHERE created_at < now() - make_interval(secs => $1) AND NOT EXISTS (SELECT FROM pods WHERE job = o.uid)
+               ORDER BY (lenient_jsonb(spec)->>'suspended')::bool LIMIT $2"#,
+            retention.as_secs_f64(),
+            ROWS_AT_ONCE as i64,
+        )
+        .fetch_all(&self.pool)
+        .await
+        .step("finding old jobs")?;
+        let mut finished = Vec::new();
+        for job in without_pods {
+            let spec: JobSpec = from_json(&job.spec)?;
+            let progress: JobProgress = from_json(&job.progress)?;
+            if progress.outcome(&spec).is_some() {
+                finished.push(job.uid);
+            }
         }
-        if !ended.is_empty() {
-            let mut tx = self.pool.begin().await.step("beginning to prune jobs")?;
-            let mut write = Write::begin(&mut tx, References::Changes).await?;
-            write.delete_jobs(&ended).await?;
-            write.finish().await?;
-            tx.commit().await.step("committing pruned jobs")?;
+        if !finished.is_empty() {
+            let mut tx = self.begin(References::Changes).await?;
+            tx.delete_jobs(&finished).await?;
+            tx.commit().await?;
         }
         Ok(())
     }
 
-    /// Those that only facts had named, or whose queue was deleted before its last pod had stopped.
-    async fn prune_queue_books(&self) -> Result<()> {
-        let orphan = sqlx::query(
+    /// A usage row has no queue if only prebound pods named the queue, or if the queue was deleted
+    /// before its last pod had stopped.
+    async fn prune_queue_usage(&self) -> Result<()> {
+        let unused = sqlx::query_scalar!(
             "SELECT name FROM queue_books WHERE used = '{}' EXCEPT SELECT name FROM objects WHERE kind = 'Queue' LIMIT 1",
-        );
-        if orphan.fetch_optional(&self.pool).await.step("finding unused books")?.is_some() {
-            let mut tx = self.pool.begin().await.step("beginning to prune books")?;
-            let mut write = Write::begin(&mut tx, References::Changes).await?;
-            write.removes_queues = true;
-            write.finish().await?;
-            tx.commit().await.step("committing pruned books")?;
+        )
+        .fetch_optional(&self.pool)
+        .await
+        .step("finding unused books")?;
+        if unused.is_some() {
+            let mut tx = self.begin(References::Changes).await?;
+            tx.delete_unused_queue_usage();
+            tx.commit().await?;
+        }
+        Ok(())
+    }
+
+    async fn prune_orphans(&self) -> Result<()> {
+        let deletes = [
+            sqlx::query!(
+                "DELETE FROM gang_losses l WHERE NOT EXISTS (
+                     SELECT FROM objects WHERE kind = 'QueueBinding' AND namespace = l.namespace AND name = l.name
+                 )",
+            ),
+            sqlx::query!("DELETE FROM output WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)"),
+            sqlx::query!("DELETE FROM output_overflow WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)"),
+        ];
+        for delete in deletes {
+            delete.execute(&self.pool).await.step("pruning")?;
         }
         Ok(())
     }

@@ -2,14 +2,15 @@
 
 use berth_model::labels::Labels;
 use berth_model::pod::PodUid;
-use uuid::Uuid;
 
-use crate::books::column;
-use crate::error::{Step, from_json};
+use crate::error::Step;
 use crate::journal::{self, PodsWanted, Position};
+use crate::json::from_json;
+use crate::sql::column;
 use crate::{Ledger, Result};
 
-/// Follows the journal for what can change a match. A deleted pod takes its matches with it.
+/// Follows the journal for changes to rules and labels. Matches are in the pod's row, so a
+/// deletion needs no event.
 pub struct RuleWatch {
     ledger: Ledger,
     position: Option<Position>,
@@ -18,7 +19,7 @@ pub struct RuleWatch {
 pub struct PodEvents {
     /// The rules changed, or events were missed: look at every pod.
     pub all: bool,
-    /// Each once, however often it was written. Applying a pod unchanged is no event.
+    /// Lists each pod once, however often it was written. Applying a pod unchanged is no event.
     pub added_or_updated: Vec<PodUid>,
     position: Position,
 }
@@ -40,7 +41,7 @@ impl RuleWatch {
         })
     }
 
-    /// Until this is called, the same events are given again.
+    /// Acknowledges `events`. Until then, [`RuleWatch::events`] returns them again.
     pub fn handled(&mut self, events: PodEvents) {
         self.position = Some(events.position);
     }
@@ -53,7 +54,7 @@ pub struct LabelledPod {
     pub matching: Vec<String>,
 }
 
-pub(crate) fn rule_list(joined: &str) -> Vec<String> {
+pub(crate) fn split_rules(joined: &str) -> Vec<String> {
     joined.split_terminator(',').map(str::to_owned).collect()
 }
 
@@ -62,45 +63,47 @@ impl Ledger {
         RuleWatch { ledger: self.clone(), position: None }
     }
 
-    /// Up to `limit` unfinished pods in UID order, after `after`, and only those `among` if given.
+    /// Up to `limit` unfinished pods in UID order, after `after`, limited to `among` if given.
     pub async fn labelled_pods(
         &self,
         among: Option<&[PodUid]>,
         after: PodUid,
         limit: usize,
     ) -> Result<Vec<LabelledPod>> {
-        let rows: Vec<(Uuid, String, String, String)> = sqlx::query_as(
+        let among = among.map(|uids| column(uids, |uid| uid.0));
+        let rows = sqlx::query!(
             "SELECT uid, namespace, labels, matching_rules FROM pods
              WHERE outcome IS NULL AND ($1::uuid[] IS NULL OR uid = ANY ($1)) AND uid > $2 ORDER BY uid LIMIT $3",
+            among.as_deref(),
+            after.0,
+            limit as i64,
         )
-        .bind(among.map(|uids| column(uids, |uid| uid.0)))
-        .bind(after.0)
-        .bind(limit as i64)
         .fetch_all(&self.pool)
         .await
         .step("reading pods' labels")?;
-        let pod = |(uid, namespace, labels, matching): (_, _, String, String)| {
-            Ok(LabelledPod {
-                uid: PodUid(uid),
-                namespace,
-                labels: from_json(&labels)?,
-                matching: rule_list(&matching),
+        rows.into_iter()
+            .map(|row| {
+                Ok(LabelledPod {
+                    uid: PodUid(row.uid),
+                    namespace: row.namespace,
+                    labels: from_json(&row.labels)?,
+                    matching: split_rules(&row.matching_rules),
+                })
             })
-        };
-        rows.into_iter().map(pod).collect()
+            .collect()
     }
 
     pub async fn set_matching_rules(&self, pods: &[LabelledPod]) -> Result<()> {
-        sqlx::query(
+        sqlx::query!(
             "WITH locked AS (SELECT uid FROM pods WHERE uid = ANY ($1) ORDER BY uid FOR NO KEY UPDATE)
              UPDATE pods SET matching_rules = new.rules
              FROM locked JOIN unnest($1::uuid[], $2::text[]) AS new (uid, rules) USING (uid) WHERE pods.uid = new.uid",
+            &column(pods, |pod| pod.uid.0),
+            &column(pods, |pod| pod.matching.join(",")),
         )
-        .bind(column(pods, |pod| pod.uid.0))
-        .bind(column(pods, |pod| pod.matching.join(",")))
         .execute(&self.pool)
         .await
-        .map(drop)
-        .step("recording which rules match")
+        .step("recording which rules match")?;
+        Ok(())
     }
 }

@@ -1,77 +1,91 @@
-//! The whole cluster at one moment, for a simulation to go on from.
+//! The whole cluster at one moment, as the starting state of a simulation.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use berth_model::HashMap;
 use berth_model::allocation::Allocation;
 use berth_model::changes::Changes;
 use berth_model::node::NodeId;
 use berth_model::object::{Kind, ObjectKey};
-use berth_model::pod::{Lane, Outcome, PodUid, PodPhase};
+use berth_model::placement::Placement;
+use berth_model::pod::{Lane, LaneId, PodUid};
 use berth_model::queue::Budget;
 use berth_model::reservation::Reservation;
 use berth_model::snapshot::{Snapshot, SnapshotJob, SnapshotNode, SnapshotPod};
-use berth_model::placement::Placement;
-use berth_model::HashMap;
 use futures_util::TryStreamExt;
-use sqlx::{PgConnection, Row};
+use sqlx::PgConnection;
 use uuid::Uuid;
 
-use crate::books::read_nodes;
-use crate::error::{Step, from_json};
+use crate::error::Step;
+use crate::json::from_json;
 use crate::objects::read_catalog;
-use crate::reading::{queued_pod, read_bindings};
-use crate::{Ledger, Result, claims, holds, usage};
+use crate::reading::read_bindings;
+use crate::sql::{duration, timestamp};
+use crate::usage::read_nodes;
+use crate::{Ledger, Result, allocations, gpu_time, reservations};
 
-/// From the ledger's ids to positions in the snapshot.
+type AllocationsByPod = HashMap<PodUid, Arc<Allocation>>;
+
+/// Maps the ledger's ids to indexes in the snapshot.
 #[derive(Default)]
-struct Numbers {
+struct Indexes {
     nodes: HashMap<NodeId, NodeId>,
     jobs: HashMap<Uuid, usize>,
     pods: HashMap<PodUid, PodUid>,
 }
 
-impl Numbers {
+impl Indexes {
     fn placement(&self, placement: &Placement) -> Option<Placement> {
         Some(Placement { node: *self.nodes.get(&placement.node)?, ..placement.clone() })
     }
 
-    fn hold(&self, hold: &Reservation) -> Option<Arc<Reservation>> {
-        let members =
-            hold.members.iter().map(|(uid, at)| Some((*self.pods.get(uid)?, self.placement(at)?)));
-        let awaits = hold.awaits.iter().filter_map(|uid| self.pods.get(uid).copied()).collect();
-        Some(Arc::new(Reservation { members: members.collect::<Option<_>>()?, awaits, ..hold.clone() }))
+    fn reservation(&self, reservation: &Reservation) -> Option<Arc<Reservation>> {
+        let members = reservation
+            .members
+            .iter()
+            .map(|(uid, placement)| Some((*self.pods.get(uid)?, self.placement(placement)?)))
+            .collect::<Option<_>>()?;
+        let awaited_pods =
+            reservation.awaited_pods.iter().filter_map(|uid| self.pods.get(uid).copied()).collect();
+        Some(Arc::new(Reservation { members, awaited_pods, ..reservation.clone() }))
     }
 }
 
 impl Ledger {
     pub async fn snapshot(&self) -> Result<Snapshot> {
         let mut tx = self.begin_reading().await?;
-        let now = sqlx::query_scalar(concat!("SELECT ", millis!("clock_timestamp()")));
-        let now: i64 = now.fetch_one(&mut *tx).await.step("reading the time")?;
-        let (catalog, mut read) = (read_catalog(&mut tx).await?, Changes::default());
-        read_bindings(&mut tx, None, &mut read).await?;
+        let now = sqlx::query_scalar!(r#"SELECT epoch_millis(clock_timestamp()) AS "now!""#)
+            .fetch_one(&mut *tx)
+            .await
+            .step("reading the time")?;
+        let catalog = read_catalog(&mut tx).await?;
+        let mut changes = Changes::default();
+        read_bindings(&mut tx, None, &mut changes).await?;
         let mut snapshot = Snapshot {
-            now: now as u64,
+            now: timestamp(now),
             origin: Budget::CALENDAR_ORIGIN,
             catalog,
-            bindings: read.bindings,
+            bindings: changes.bindings,
             ..Snapshot::default()
         };
-        for (name, budget) in
-            snapshot.catalog.queues.iter().filter_map(|(name, spec)| Some((name, spec.budget?)))
-        {
+        for (name, spec) in &snapshot.catalog.queues {
+            let Some(budget) = spec.budget else { continue };
             let since = budget.period_start(snapshot.origin, snapshot.now);
-            snapshot
-                .spent
-                .insert(name.clone(), usage::gpu_hours_since(&mut *tx, name, since).await?);
+            let spent = gpu_time::gpu_hours_since(&mut *tx, name, since).await?;
+            snapshot.spent.insert(name.clone(), spent);
         }
-        let mut numbers = Numbers::default();
-        add_objects(&mut tx, &mut snapshot, &mut numbers).await?;
-        add_pods(&mut tx, &mut snapshot, &mut numbers).await?;
-        snapshot.holds = holds::read(&mut tx, None)
+        let mut indexes = Indexes::default();
+        add_objects(&mut tx, &mut snapshot, &mut indexes).await?;
+        let allocations = allocations::read(&mut tx, None).await?;
+        let allocations: AllocationsByPod =
+            allocations.into_iter().map(|allocation| (allocation.pod, allocation)).collect();
+        add_pods(&mut tx, &allocations, &mut snapshot, &mut indexes).await?;
+        add_deleted_pods(&mut tx, &allocations, &mut snapshot, &mut indexes).await?;
+        snapshot.reservations = reservations::read(&mut tx, None)
             .await?
             .iter()
-            .filter_map(|hold| numbers.hold(hold))
+            .filter_map(|reservation| indexes.reservation(reservation))
             .collect();
         tx.commit().await.step("ending a read")?;
         Ok(snapshot)
@@ -81,108 +95,127 @@ impl Ledger {
 async fn add_objects(
     connection: &mut PgConnection,
     snapshot: &mut Snapshot,
-    numbers: &mut Numbers,
+    indexes: &mut Indexes,
 ) -> Result<()> {
-    let rows = sqlx::query(
-        "SELECT kind, namespace, name, uid, spec, priority, progress::text FROM objects LEFT JOIN jobs USING (uid)
-         WHERE kind IN ('Node', 'Job', 'PodAssignmentRule', 'ClusterPodAssignmentRule') ORDER BY uid",
-    );
-    let mut specs = HashMap::<String, _>::default();
-    for row in rows.fetch_all(&mut *connection).await.step("reading objects")? {
-        match Kind::named(row.get("kind")) {
-            Some(Kind::Node) => drop(specs.insert(row.get("name"), from_json(row.get("spec"))?)),
-            Some(kind @ Kind::Job) => {
-                numbers.jobs.insert(row.get("uid"), snapshot.jobs.len());
+    let rows = sqlx::query!(
+        r#"SELECT kind AS "kind!", namespace AS "namespace!", name AS "name!", uid AS "uid!", spec AS "spec!",
+                  coalesce(priority, 0) AS "priority!", coalesce(progress::text, '') AS "progress!"
+           FROM objects LEFT JOIN jobs USING (uid)
+           WHERE kind IN ('Node', 'Job', 'PodAssignmentRule', 'ClusterPodAssignmentRule') ORDER BY uid"#,
+    )
+    .fetch_all(&mut *connection)
+    .await
+    .step("reading objects")?;
+    let mut node_specs = HashMap::default();
+    for row in rows {
+        match Kind::named(&row.kind) {
+            Some(Kind::Node) => {
+                node_specs.insert(row.name, from_json(&row.spec)?);
+            }
+            Some(Kind::Job) => {
+                indexes.jobs.insert(row.uid, snapshot.jobs.len());
                 snapshot.jobs.push(SnapshotJob {
-                    key: ObjectKey { kind, namespace: row.get("namespace"), name: row.get("name") },
-                    spec: from_json(row.get("spec"))?,
-                    priority: row.get("priority"),
-                    progress: from_json(row.get("progress"))?,
+                    key: ObjectKey { kind: Kind::Job, namespace: row.namespace, name: row.name },
+                    spec: from_json(&row.spec)?,
+                    priority: row.priority,
+                    progress: from_json(&row.progress)?,
                 });
             }
-            _ => snapshot.rules.push(from_json(row.get("spec"))?),
+            _ => snapshot.rules.push(from_json(&row.spec)?),
         }
     }
-    for (id, name, book) in read_nodes(connection, None).await? {
-        numbers.nodes.insert(id, NodeId(snapshot.nodes.len() as i64));
-        snapshot.nodes.push(SnapshotNode { spec: specs.remove(&name), name, book });
+    for (id, name, usage) in read_nodes(connection, None).await? {
+        indexes.nodes.insert(id, NodeId(snapshot.nodes.len() as i64));
+        snapshot.nodes.push(SnapshotNode { spec: node_specs.remove(&name), name, usage });
     }
     Ok(())
 }
 
 async fn add_pods(
     connection: &mut PgConnection,
+    allocations: &AllocationsByPod,
     snapshot: &mut Snapshot,
-    numbers: &mut Numbers,
+    indexes: &mut Indexes,
 ) -> Result<()> {
-    let claims = claims::read(connection, None).await?;
-    let claims: HashMap<PodUid, &Arc<Allocation>> =
-        claims.iter().map(|claim| (claim.pod, claim)).collect();
-    let rows = sqlx::query(concat!(
-        "SELECT ",
-        queued_columns!(),
-        ", name, job, job_index FROM pods p LEFT JOIN claims c ON c.pod = p.uid
-         WHERE outcome IS NULL OR (outcome = 'Succeeded' AND binding IS NOT NULL) ORDER BY arrival"
-    ));
-    let (mut rows, mut lanes, mut lane_numbers) =
-        (rows.fetch(&mut *connection), HashMap::default(), HashMap::default());
+    let mut rows = sqlx::query!(
+        r#"SELECT uid, name, lane, namespace, queue, binding, shape, priority, duration_ms, preemptions, job, job_index,
+                  epoch_millis(coalesce(requeued_at, created_at)) AS "queued_at!", outcome IS NOT NULL AS "has_succeeded!"
+           FROM pods WHERE outcome IS NULL OR (outcome = 'Succeeded' AND binding IS NOT NULL) ORDER BY arrival"#,
+    )
+    .fetch(connection);
+    let mut lane_indexes = HashMap::default();
     while let Some(row) = rows.try_next().await.step("reading pods")? {
-        let (pod, uid) = (queued_pod(&row, &mut lanes)?, PodUid::numbered(snapshot.pods.len()));
-        numbers.pods.insert(pod.uid, uid);
-        let lane = *lane_numbers.entry(pod.lane.id).or_insert_with(|| {
-            snapshot.lanes.push(pod.lane.clone());
-            snapshot.lanes.len() - 1
+        let pod = PodUid::numbered(snapshot.pods.len());
+        indexes.pods.insert(PodUid(row.uid), pod);
+        let lane = *lane_indexes.entry(row.lane).or_insert(snapshot.lanes.len());
+        if lane == snapshot.lanes.len() {
+            snapshot.lanes.push(Arc::new(Lane {
+                id: LaneId(row.lane),
+                namespace: row.namespace,
+                queue: row.queue,
+                binding: row.binding,
+                shape: from_json(&row.shape)?,
+            }));
+        }
+        let allocation = allocations.get(&PodUid(row.uid)).and_then(|allocation| {
+            let placement = indexes.placement(&allocation.placement)?;
+            Some(Arc::new(Allocation { pod, placement, ..Allocation::clone(allocation) }))
         });
-        let claim = claims.get(&pod.uid).and_then(|claim| {
-            Some(Arc::new(Allocation {
-                pod: uid,
-                placement: numbers.placement(&claim.placement)?,
-                ..Allocation::clone(claim)
-            }))
-        });
-        let job = row.get::<Option<Uuid>, _>("job").and_then(|job| numbers.jobs.get(&job).copied());
+        let job = row.job.and_then(|job| indexes.jobs.get(&job).copied());
         snapshot.pods.push(SnapshotPod {
-            name: row.get("name"),
+            name: row.name,
             lane,
-            priority: pod.priority,
-            since: pod.since,
-            duration: pod.duration,
-            evictions: pod.evictions,
-            job: job.zip(row.get::<Option<i32>, _>("job_index").map(|index| index as u32)),
-            claim,
-            has_succeeded: pod.stage == PodPhase::Finished(Outcome::Succeeded),
+            priority: row.priority,
+            queued_at: timestamp(row.queued_at),
+            duration: row.duration_ms.map(duration),
+            evictions: row.preemptions as u32,
+            job: job.zip(row.job_index.map(|index| index as u32)),
+            allocation,
+            has_succeeded: row.has_succeeded,
         });
     }
-    drop(rows);
+    Ok(())
+}
 
-    // A deleted pod keeps its room until it has stopped, and then does not come back.
-    let deleted =
-        sqlx::query_as("SELECT pod, deleted_in FROM claims WHERE state = 'deleted' ORDER BY pod");
-    let deleted: Vec<(Uuid, String)> =
-        deleted.fetch_all(connection).await.step("reading deleted pods")?;
-    for (id, namespace) in deleted {
-        let (claim, pod) = (claims[&PodUid(id)], PodUid::numbered(snapshot.pods.len()));
-        let Some(placement) = numbers.placement(&claim.placement) else { continue };
-        let leaves = claim.leaves.max(Some(snapshot.now + 1));
-        numbers.pods.insert(claim.pod, pod);
+/// A deleted pod keeps its allocation until the end of its grace period, and is not requeued.
+async fn add_deleted_pods(
+    connection: &mut PgConnection,
+    allocations: &AllocationsByPod,
+    snapshot: &mut Snapshot,
+    indexes: &mut Indexes,
+) -> Result<()> {
+    let rows = sqlx::query!(
+        r#"SELECT pod, deleted_in AS "namespace!" FROM claims WHERE state = 'deleted' ORDER BY pod"#,
+    )
+    .fetch_all(connection)
+    .await
+    .step("reading deleted pods")?;
+    for row in rows {
+        let allocation = &allocations[&PodUid(row.pod)];
+        let Some(placement) = indexes.placement(&allocation.placement) else { continue };
+        let pod = PodUid::numbered(snapshot.pods.len());
+        let grace_ends_at =
+            allocation.grace_ends_at.max(Some(snapshot.now + Duration::from_millis(1)));
+        indexes.pods.insert(allocation.pod, pod);
         snapshot.pods.push(SnapshotPod {
-            name: format!("deleted-{id}"),
+            name: format!("deleted-{}", row.pod),
             lane: snapshot.lanes.len(),
-            priority: claim.terms.priority,
-            since: claim.started,
+            priority: allocation.meta.priority,
+            queued_at: allocation.started_at,
             duration: None,
             evictions: 0,
             job: None,
-            claim: Some(Arc::new(Allocation {
+            allocation: Some(Arc::new(Allocation {
                 pod,
                 placement,
-                ends: leaves,
-                leaves,
-                ..Allocation::clone(claim)
+                ends_at: grace_ends_at,
+                grace_ends_at,
+                ..Allocation::clone(allocation)
             })),
             has_succeeded: false,
         });
-        snapshot.lanes.push(Arc::new(Lane::new(&namespace, &claim.queue, None, Arc::default())));
+        let lane = Lane::new(&row.namespace, &allocation.queue, None, Arc::default());
+        snapshot.lanes.push(Arc::new(lane));
     }
     Ok(())
 }

@@ -1,24 +1,24 @@
-//! A call's parts, kept out of sight until one transaction publishes them.
+//! The parts of an apply or a delete, invisible until one transaction publishes them.
 
 use berth_model::object::{Object, Spec};
 use berth_model::rule::Rule;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use sqlx::PgExecutor;
 use uuid::Uuid;
 
-use crate::error::{Step, from_json, to_json};
+use crate::error::Step;
+use crate::json::{from_json, to_json};
 use crate::{Error, Ledger, Result};
 
-/// What a part holds: a JSON array of removals, or of objects of the kinds named.
+/// The type of the items in a part's JSON array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Content {
     /// Queues, bindings and priority classes.
     Catalog,
     Rules,
-    /// Prepared by device-registry, as an inventory for each.
+    /// device-registry prepares an inventory for each node.
     Nodes,
-    /// Pods and Jobs. Prepared by pod-assignment, as (position, what the rules made of it).
+    /// Pods and Jobs. pod-assignment prepares pairs of an index and a rule outcome.
     Workloads,
     Removals,
 }
@@ -46,19 +46,22 @@ impl Content {
 
 impl Ledger {
     pub async fn stage(&self, stage: Uuid, part: u32, content: Content, body: &[u8]) -> Result<()> {
-        sqlx::query("INSERT INTO staged (stage, part, content, body) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING")
-            .bind(stage)
-            .bind(part as i32)
-            .bind(content.name())
-            .bind(body)
-            .execute(&self.pool)
-            .await
-            .map(drop)
-            .step("staging a call")
+        sqlx::query!(
+            "INSERT INTO staged (stage, part, content, body) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
+            stage,
+            part as i32,
+            content.name(),
+            body,
+        )
+        .execute(&self.pool)
+        .await
+        .step("staging a call")?;
+        Ok(())
     }
 
     pub async fn staged_objects(&self, stage: Uuid, part: u32) -> Result<Vec<Object>> {
-        Ok(read_part(&self.pool, stage, part as i32).await?.0)
+        let (body, _) = read_unparsed(&self.pool, stage, part as i32).await?;
+        Ok(serde_json::from_slice(&body)?)
     }
 
     pub async fn set_prepared(
@@ -67,50 +70,63 @@ impl Ledger {
         part: u32,
         prepared: &impl Serialize,
     ) -> Result<()> {
-        let update = sqlx::query("UPDATE staged SET prepared = $3 WHERE stage = $1 AND part = $2");
-        let update = update.bind(stage).bind(part as i32).bind(to_json(prepared).into_bytes());
-        let updated = update.execute(&self.pool).await.step("preparing a staged part")?;
+        let updated = sqlx::query!(
+            "UPDATE staged SET prepared = $3 WHERE stage = $1 AND part = $2",
+            stage,
+            part as i32,
+            to_json(prepared).into_bytes(),
+        )
+        .execute(&self.pool)
+        .await
+        .step("preparing a staged part")?;
         if updated.rows_affected() == 1 { Ok(()) } else { Err(Error::StageLost) }
     }
 
     pub async fn discard(&self, stage: Uuid) -> Result<()> {
-        let delete = sqlx::query("DELETE FROM staged WHERE stage = $1").bind(stage);
-        delete.execute(&self.pool).await.map(drop).step("discarding a staged call")
+        sqlx::query!("DELETE FROM staged WHERE stage = $1", stage)
+            .execute(&self.pool)
+            .await
+            .step("discarding a staged call")?;
+        Ok(())
     }
 
     /// Whether any rule is stored, or is in `stage`.
     pub async fn has_rules(&self, stage: Uuid) -> Result<bool> {
-        let exists = sqlx::query_scalar(
-            "SELECT EXISTS (SELECT FROM objects WHERE kind IN ('PodAssignmentRule', 'ClusterPodAssignmentRule'))
-                 OR EXISTS (SELECT FROM staged WHERE stage = $1 AND content = 'rules')",
-        );
-        exists.bind(stage).fetch_one(&self.pool).await.step("looking for rules")
+        sqlx::query_scalar!(
+            r#"SELECT EXISTS (SELECT FROM objects WHERE kind IN ('PodAssignmentRule', 'ClusterPodAssignmentRule'))
+                   OR EXISTS (SELECT FROM staged WHERE stage = $1 AND content = 'rules') AS "has_rules!""#,
+            stage,
+        )
+        .fetch_one(&self.pool)
+        .await
+        .step("looking for rules")
     }
 
-    /// The cluster's stored rules and those of `namespaces`, or of all; then those in `stage`.
+    /// The stored rules of the cluster and of `namespaces` (default: all), then the rules in `stage`.
     pub async fn rules(
         &self,
         namespaces: Option<&[&str]>,
         stage: Option<Uuid>,
     ) -> Result<Vec<Rule>> {
-        let rows: Vec<(bool, String)> = sqlx::query_as(
-            "SELECT false, spec FROM objects WHERE kind IN ('PodAssignmentRule', 'ClusterPodAssignmentRule')
+        let rows = sqlx::query!(
+            r#"SELECT false AS "is_staged!", spec AS "json!" FROM objects
+               WHERE kind IN ('PodAssignmentRule', 'ClusterPodAssignmentRule')
                  AND ($2::text[] IS NULL OR namespace = ANY ($2 || ''::text))
-             UNION ALL SELECT true, convert_from(body, 'UTF8') FROM staged WHERE stage = $1 AND content = 'rules'
-             ORDER BY 1",
+               UNION ALL SELECT true, convert_from(body, 'UTF8') FROM staged WHERE stage = $1 AND content = 'rules'
+               ORDER BY 1"#,
+            stage,
+            namespaces as _,
         )
-        .bind(stage)
-        .bind(namespaces)
         .fetch_all(&self.pool)
         .await
         .step("reading rules")?;
         let mut rules = Vec::new();
-        for (is_staged, json) in rows {
-            if !is_staged {
-                rules.push(from_json(&json)?);
+        for row in rows {
+            if !row.is_staged {
+                rules.push(from_json(&row.json)?);
                 continue;
             }
-            for object in from_json::<Vec<Object>>(&json)? {
+            for object in from_json::<Vec<Object>>(&row.json)? {
                 if let Spec::Rule(rule) = object.spec {
                     rules.push(rule);
                 }
@@ -120,23 +136,20 @@ impl Ledger {
     }
 }
 
-/// A part's items, and what was prepared from them.
-pub(crate) async fn read_part<T: DeserializeOwned>(
-    executor: impl PgExecutor<'_>,
-    stage: Uuid,
-    part: i32,
-) -> Result<(Vec<T>, Option<Vec<u8>>)> {
-    let (body, prepared) = read_unparsed(executor, stage, part).await?;
-    Ok((serde_json::from_slice(&body)?, prepared))
-}
-
-pub(crate) async fn read_unparsed(
-    executor: impl PgExecutor<'_>,
+/// The JSON of a part's items, and of what a service prepared from them.
+pub async fn read_unparsed(
+    database: impl PgExecutor<'_>,
     stage: Uuid,
     part: i32,
 ) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
-    let row = sqlx::query_as("SELECT body, prepared FROM staged WHERE stage = $1 AND part = $2")
-        .bind(stage)
-        .bind(part);
-    row.fetch_optional(executor).await.step("reading a staged part")?.ok_or(Error::StageLost)
+    let row = sqlx::query!(
+        "SELECT body, prepared FROM staged WHERE stage = $1 AND part = $2",
+        stage,
+        part
+    )
+    .fetch_optional(database)
+    .await
+    .step("reading a staged part")?
+    .ok_or(Error::StageLost)?;
+    Ok((row.body, row.prepared))
 }

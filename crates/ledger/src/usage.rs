@@ -1,125 +1,295 @@
-//! GPU time, from the claims and their history, and the budgets that it counts against.
+//! Reads, locks and stores the usage of queues, nodes and cards.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
 
-use berth_model::queue::{Budget, QueueSpec};
-use berth_model::records::UsageRecord;
-use berth_model::time::Timestamp;
-use sqlx::PgExecutor;
+use berth_model::amounts::MICROS_PER_GPU;
+use berth_model::cards::{Card, CardUsage};
+use berth_model::node::{Capacity, NodeId};
+use berth_model::usage::{ClusterUsage, NodeUsage, QueueUsage};
+use sqlx::PgConnection;
 
-use crate::error::{Step, from_json};
-use crate::journal::Entry;
-use crate::{Ledger, Result};
+use crate::Result;
+use crate::error::Step;
+use crate::json::{from_json, or_default, to_json, unless_empty};
+use crate::sql::column;
 
-/// A queue that has a budget, or is still marked as over one.
-pub struct BudgetedQueue {
-    pub name: String,
-    pub budget: Option<Budget>,
-    pub is_over_budget: bool,
-    pub now: Millis,
-    /// In the cluster.
-    pub gpus: i64,
+/// An anonymous SQL record, so the order of the fields matters.
+#[derive(Debug, sqlx::Type)]
+#[sqlx(type_name = "record")]
+struct CardRow {
+    id: String,
+    memory_mib: i64,
+    present: bool,
+    used_milli: i64,
+    used_memory_mib: i64,
+    used_whole: i64,
 }
 
-/// With `under`, only that queue and those below it.
-pub(crate) async fn read(
-    database: impl PgExecutor<'_>,
-    (since, until): (Millis, Option<Millis>),
-    namespaces: Option<&[String]>,
-    under: Option<&str>,
-) -> Result<Vec<UsageRecord>> {
-    let rows = sqlx::query_as(
-        "WITH RECURSIVE period AS (
-             SELECT to_timestamp($1 / 1000.0) AS since, least(to_timestamp($2 / 1000.0), now()) AS until
-         ), subtree (name) AS (
-             SELECT $4::text COLLATE \"C\" UNION SELECT q.name FROM queue_books q JOIN subtree s ON q.parent = s.name
-         ), runs AS (
-             SELECT queue COLLATE \"C\", namespace COLLATE \"C\", model, gpu_micros, placed_at, ended_at, lost_ms FROM claim_history
-             WHERE ended_at > to_timestamp($1 / 1000.0)
-             UNION ALL SELECT c.queue, p.namespace, model, gpu_micros, placed_at, now(), NULL FROM claims c JOIN pods p ON p.uid = c.pod
-             UNION ALL SELECT queue, namespace, model, gpu_micros, placed_at, resized_at, NULL FROM size_corrections
-             WHERE resized_at > to_timestamp($1 / 1000.0)
-         )
-         SELECT queue, namespace, model,
-                sum(gpu_micros * date_part('epoch', least(ended_at, until) - greatest(placed_at, since))) / 3.6e9::float8,
-                coalesce(sum(gpu_micros::float8 * lost_ms) FILTER (WHERE ended_at <= until), 0) / 3.6e12::float8
-         FROM runs, period
-         WHERE gpu_micros <> 0 AND least(ended_at, until) > greatest(placed_at, since)
-           AND ($3::text[] IS NULL OR namespace = ANY ($3)) AND ($4 IS NULL OR queue IN (SELECT name FROM subtree))
-         GROUP BY 1, 2, 3 ORDER BY 1, 2, 3",
-    );
-    let rows = rows.bind(since as i64).bind(until.map(|at| at as i64)).bind(namespaces).bind(under);
-    let rows: Vec<(String, String, String, f64, f64)> =
-        rows.fetch_all(database).await.step("summing GPU time")?;
-    let record = |(queue, namespace, model, gpu_hours, lost_gpu_hours)| UsageRecord {
-        queue,
-        namespace,
-        model,
-        gpu_hours,
-        lost_gpu_hours,
-    };
-    Ok(rows.into_iter().map(record).collect())
-}
-
-pub(crate) async fn gpu_hours_since(
-    database: impl PgExecutor<'_>,
-    queue: &str,
-    since: Millis,
-) -> Result<f64> {
-    let records = read(database, (since, None), None, Some(queue)).await?;
-    Ok(records.iter().fold(0.0, |sum, record| sum + record.gpu_hours))
-}
-
-impl Ledger {
-    pub async fn usage(
-        &self,
-        since: Millis,
-        until: Millis,
-        namespaces: Option<&[String]>,
-    ) -> Result<Vec<UsageRecord>> {
-        read(&self.pool, (since, Some(until)), namespaces, None).await
-    }
-
-    /// Of a queue and those below it.
-    pub async fn gpu_hours_since(&self, queue: &str, since: Millis) -> Result<f64> {
-        gpu_hours_since(&self.pool, queue, since).await
-    }
-
-    /// For each queue that has lost any, the GPU-hours that evictions threw away in the last `span`.
-    pub async fn lost_gpu_hours(&self, span: Duration) -> Result<Vec<(String, f64)>> {
-        let lost = sqlx::query_as(
-            "SELECT queue, sum(gpu_micros::float8 * lost_ms) / 3.6e12::float8 FROM claim_history
-             WHERE lost_ms IS NOT NULL AND ended_at > now() - make_interval(secs => $1) GROUP BY queue",
-        );
-        lost.bind(span.as_secs_f64()).fetch_all(&self.pool).await.step("summing lost GPU time")
-    }
-
-    pub async fn budgeted_queues(&self) -> Result<Vec<BudgetedQueue>> {
-        let rows = sqlx::query_as(concat!(
-            "SELECT name, spec, over_budget, ",
-            millis!("now()"),
-            r#", (SELECT sum(gpus)::bigint FROM tallies)
-             FROM (SELECT name FROM objects WHERE kind = 'Queue' AND strpos(spec, '"budget":{') > 0
-                   UNION SELECT name FROM queue_books WHERE over_budget) AS budgeted,
-             LATERAL (SELECT spec FROM objects WHERE kind = 'Queue' AND namespace = '' AND name = budgeted.name LIMIT 1) AS o,
-             LATERAL (SELECT over_budget FROM queue_books WHERE name = budgeted.name LIMIT 1) AS b"#
-        ));
-        let rows: Vec<(String, String, bool, i64, i64)> =
-            rows.fetch_all(&self.pool).await.step("reading budgets")?;
-        let queue = |(name, spec, is_over_budget, now, gpus): (_, String, _, i64, _)| {
-            let budget = from_json::<QueueSpec>(&spec)?.budget;
-            Ok(BudgetedQueue { name, budget, is_over_budget, now: now as Millis, gpus })
+impl CardRow {
+    fn into_card(self) -> Card {
+        let used = CardUsage {
+            milli: self.used_milli,
+            memory_mib: self.used_memory_mib,
+            whole: self.used_whole,
         };
-        rows.into_iter().map(queue).collect()
+        Card { id: self.id, memory_mib: self.memory_mib as u32, present: self.present, used }
+    }
+}
+
+/// The id, name and usage of the nodes in `ids`, or of all. One statement, so one snapshot.
+pub async fn read_nodes(
+    connection: &mut PgConnection,
+    ids: Option<&[i64]>,
+) -> Result<Vec<(NodeId, String, NodeUsage)>> {
+    let rows = sqlx::query!(
+        r#"SELECT id, name, generation, model, wiring AS device_topology, pinned, adjustments,
+                  capacity::text AS "capacity!", used::text AS "used!",
+                  ARRAY(SELECT (d.id, memory_mib, present, used_milli, used_memory_mib, used_whole)
+                        FROM devices d WHERE d.node = n.id ORDER BY slot) AS "cards!: Vec<CardRow>"
+           FROM node_books n WHERE $1::bigint[] IS NULL OR id = ANY ($1) ORDER BY id"#,
+        ids,
+    )
+    .fetch_all(connection)
+    .await
+    .step("reading nodes' books")?;
+    let mut nodes = Vec::with_capacity(rows.len());
+    for row in rows {
+        let usage = NodeUsage {
+            generation: row.generation,
+            capacity: from_json(&row.capacity)?,
+            used: from_json(&row.used)?,
+            cards: row.cards.into_iter().map(CardRow::into_card).collect(),
+            model: row.model.into(),
+            device_topology: or_default(row.device_topology.as_deref())?,
+            pinned: or_default(row.pinned.as_deref())?,
+            adjustments: or_default(row.adjustments.as_deref())?,
+        };
+        nodes.push((NodeId(row.id), row.name, usage));
+    }
+    Ok(nodes)
+}
+
+struct QueueRow {
+    name: String,
+    parent: Option<String>,
+    limits: String,
+    used: String,
+}
+
+impl QueueRow {
+    fn parse(self) -> Result<(String, QueueUsage)> {
+        let usage = QueueUsage {
+            parent: self.parent,
+            limit: from_json(&self.limits)?,
+            used: from_json(&self.used)?,
+        };
+        Ok((self.name, usage))
+    }
+}
+
+pub async fn read_queues(connection: &mut PgConnection) -> Result<Vec<(String, QueueUsage)>> {
+    let rows = sqlx::query_as!(
+        QueueRow,
+        r#"SELECT name, parent, limits::text AS "limits!", used::text AS "used!" FROM queue_books"#,
+    )
+    .fetch_all(connection)
+    .await
+    .step("reading queues' books")?;
+    rows.into_iter().map(QueueRow::parse).collect()
+}
+
+/// The total capacity of all nodes.
+pub async fn read_capacity(connection: &mut PgConnection) -> Result<Capacity> {
+    let rows = sqlx::query!(
+        r#"SELECT model, capacity::text AS "per_node!", count(*) AS "nodes!",
+                  sum((SELECT count(*) FROM devices WHERE node = n.id AND present))::bigint AS "cards!"
+           FROM node_books n WHERE generation > 0 GROUP BY model, capacity"#,
+    )
+    .fetch_all(connection)
+    .await
+    .step("summing the nodes")?;
+    let mut capacity = Capacity::default();
+    for row in rows {
+        capacity.nodes += row.nodes as usize;
+        capacity.amounts.add_all(&from_json(&row.per_node)?, row.nodes.into());
+        capacity.amounts.add_gpus(&row.model, i128::from(row.cards) * MICROS_PER_GPU);
+    }
+    Ok(capacity)
+}
+
+/// Usage that this transaction may change. [`LockedUsage::store`] writes the rows that differ.
+pub struct LockedUsage {
+    pub usage: ClusterUsage,
+    before: ClusterUsage,
+}
+
+struct ChangedNode<'a> {
+    id: NodeId,
+    before: &'a NodeUsage,
+    after: &'a NodeUsage,
+}
+
+struct ChangedCard<'a> {
+    node: NodeId,
+    slot: i32,
+    card: &'a Card,
+}
+
+impl LockedUsage {
+    /// For a caller that has locked the rows or their tables itself.
+    pub fn already_locked(usage: ClusterUsage) -> Self {
+        Self { before: usage.clone(), usage }
     }
 
-    pub async fn set_over_budget(&self, queue: &str, is_over: bool) -> Result<()> {
-        let mut tx = self.pool.begin().await.step("beginning to mark a budget")?;
-        let mark = sqlx::query("UPDATE queue_books SET over_budget = $2 WHERE name = $1");
-        mark.bind(queue).bind(is_over).execute(&mut *tx).await.step("marking a budget")?;
-        let mut entry = Entry::default();
-        entry.touched.queues.insert(queue.to_owned());
-        entry.write(&mut tx).await?;
-        tx.commit().await.step("committing a budget's mark")
+    /// Locks the queues with their ancestors, then the nodes. The order is fixed, so that writers
+    /// never deadlock.
+    pub async fn lock(
+        connection: &mut PgConnection,
+        queues: BTreeSet<&str>,
+        nodes: BTreeSet<NodeId>,
+    ) -> Result<Self> {
+        let mut usage = ClusterUsage::default();
+        if !queues.is_empty() {
+            let rows = sqlx::query_as!(
+                QueueRow,
+                r#"WITH RECURSIVE wanted (name) AS (
+                       SELECT unnest($1::text[]) COLLATE "C"
+                       UNION SELECT parent FROM queue_books JOIN wanted USING (name)
+                   )
+                   SELECT name, parent, limits::text AS "limits!", used::text AS "used!" FROM queue_books
+                   WHERE name = ANY (ARRAY(SELECT name FROM wanted)) ORDER BY name FOR NO KEY UPDATE"#,
+                Vec::from_iter(queues) as _,
+            )
+            .fetch_all(&mut *connection)
+            .await
+            .step("locking queues")?;
+            usage.queues = rows.into_iter().map(QueueRow::parse).collect::<Result<_>>()?;
+        }
+        if !nodes.is_empty() {
+            let ids: Vec<i64> = nodes.into_iter().map(|id| id.0).collect();
+            sqlx::query!(
+                "SELECT count(*) FROM (
+                     SELECT FROM node_books WHERE id = ANY ($1) ORDER BY id FOR NO KEY UPDATE
+                 ) AS locked",
+                &ids,
+            )
+            .fetch_one(&mut *connection)
+            .await
+            .step("locking nodes")?;
+            // Only a later statement sees the cards as the previous lock holder left them.
+            let nodes = read_nodes(connection, Some(&ids)).await?;
+            usage.nodes = nodes.into_iter().map(|(id, _, node)| (id, node)).collect();
+        }
+        Ok(Self::already_locked(usage))
     }
+
+    /// Sums the usage of the descendants of each locked queue that has a limit. A placement in a
+    /// descendant locks the ancestor too, so the sum cannot rise meanwhile.
+    pub async fn sum_below_limits(&mut self, connection: &mut PgConnection) -> Result<()> {
+        let limited = self.usage.queues.iter().filter(|(_, queue)| !queue.limit.is_empty());
+        let limited: Vec<&str> = limited.map(|(name, _)| name.as_str()).collect();
+        if limited.is_empty() {
+            return Ok(());
+        }
+        let rows = sqlx::query!(
+            r#"WITH RECURSIVE below (ancestor, name, used) AS (
+                   SELECT parent, name, used FROM queue_books WHERE parent = ANY ($1::text[])
+                   UNION SELECT ancestor, q.name, q.used FROM below JOIN queue_books q ON q.parent = below.name
+               )
+               SELECT ancestor AS "ancestor!", used::text AS "used!" FROM below"#,
+            limited as _,
+        )
+        .fetch_all(connection)
+        .await
+        .step("summing child queues")?;
+        for row in rows {
+            self.usage.below.entry(row.ancestor).or_default().add_all(&from_json(&row.used)?, 1);
+        }
+        Ok(())
+    }
+
+    pub async fn store(&self, connection: &mut PgConnection) -> Result<()> {
+        if self.usage.queues.is_empty() && self.usage.nodes.is_empty() {
+            return Ok(());
+        }
+        let queues = self.changed_queues();
+        let nodes = self.changed_nodes();
+        let cards = changed_cards(&nodes);
+        sqlx::query!(
+            "WITH queues AS (
+                 UPDATE queue_books q SET limits = new.limits::jsonb, used = new.used::jsonb, parent = new.parent
+                 FROM unnest($1::text[], $2::text[], $3::text[], $4::text[]) AS new (name, limits, used, parent)
+                 WHERE q.name = new.name
+             ), nodes AS (
+                 UPDATE node_books n
+                 SET generation = new.generation, capacity = coalesce(new.capacity::jsonb, n.capacity),
+                     used = new.used::jsonb, model = new.model, wiring = nullif(coalesce(new.wiring, n.wiring), 'null'),
+                     pinned = new.pinned, adjustments = new.adjustments
+                 FROM unnest($5::bigint[], $6::bigint[], $7::text[], $8::text[], $9::text[], $10::text[], $11::text[], $12::text[])
+                   AS new (id, generation, capacity, used, model, wiring, pinned, adjustments)
+                 WHERE n.id = new.id
+             )
+             INSERT INTO devices (node, slot, id, memory_mib, present, used_milli, used_memory_mib, used_whole)
+             SELECT * FROM unnest($13::bigint[], $14::int[], $15::text[], $16::bigint[], $17::bool[],
+                                  $18::bigint[], $19::bigint[], $20::bigint[])
+             ON CONFLICT (node, slot) DO UPDATE
+             SET memory_mib = excluded.memory_mib, present = excluded.present, used_milli = excluded.used_milli,
+                 used_memory_mib = excluded.used_memory_mib, used_whole = excluded.used_whole",
+            column(&queues, |(name, _)| name.as_str()) as _,
+            &column(&queues, |(_, queue)| to_json(&queue.limit)),
+            &column(&queues, |(_, queue)| to_json(&queue.used)),
+            column(&queues, |(_, queue)| queue.parent.as_deref()) as _,
+            &column(&nodes, |node| node.id.0),
+            &column(&nodes, |node| node.after.generation),
+            column(&nodes, |node| json_if_changed(&node.before.capacity, &node.after.capacity)) as _,
+            &column(&nodes, |node| to_json(&node.after.used)),
+            column(&nodes, |node| &*node.after.model) as _,
+            column(&nodes, |node| json_if_changed(&node.before.device_topology, &node.after.device_topology)) as _,
+            column(&nodes, |node| unless_empty(&node.after.pinned)) as _,
+            column(&nodes, |node| node.after.adjustments.as_ref().map(to_json)) as _,
+            &column(&cards, |changed| changed.node.0),
+            &column(&cards, |changed| changed.slot),
+            column(&cards, |changed| changed.card.id.as_str()) as _,
+            &column(&cards, |changed| i64::from(changed.card.memory_mib)),
+            &column(&cards, |changed| changed.card.present),
+            &column(&cards, |changed| changed.card.used.milli),
+            &column(&cards, |changed| changed.card.used.memory_mib),
+            &column(&cards, |changed| changed.card.used.whole),
+        )
+        .execute(connection)
+        .await
+        .step("writing the books")?;
+        Ok(())
+    }
+
+    fn changed_queues(&self) -> Vec<(&String, &QueueUsage)> {
+        let queues = self.usage.queues.iter();
+        queues.filter(|(name, queue)| self.before.queues[*name] != **queue).collect()
+    }
+
+    fn changed_nodes(&self) -> Vec<ChangedNode<'_>> {
+        self.usage
+            .nodes
+            .iter()
+            .map(|(id, after)| ChangedNode { id: *id, before: &self.before.nodes[id], after })
+            .filter(|node| node.before != node.after)
+            .collect()
+    }
+}
+
+fn changed_cards<'a>(nodes: &[ChangedNode<'a>]) -> Vec<ChangedCard<'a>> {
+    let mut cards = Vec::new();
+    for node in nodes {
+        for (slot, card) in node.after.cards.iter().enumerate() {
+            if node.before.cards.get(slot) != Some(card) {
+                cards.push(ChangedCard { node: node.id, slot: slot as i32, card });
+            }
+        }
+    }
+    cards
+}
+
+/// Spares sending a large value that rarely changes.
+fn json_if_changed<T: PartialEq + serde::Serialize>(before: &T, after: &T) -> Option<String> {
+    (before != after).then(|| to_json(after))
 }

@@ -1,4 +1,4 @@
-//! Tells someone who watches a list when to read it again, and for pods, which ones.
+//! Watches on lists: when to read a list again, and for pods, which ones.
 
 use berth_model::HashMap;
 use uuid::Uuid;
@@ -7,6 +7,7 @@ use crate::error::Step;
 use crate::journal::{self, PodsWanted, Position};
 use crate::{Ledger, Result};
 
+/// Which items of a watched list may have changed.
 pub enum Stale {
     Nothing,
     Pods(Vec<Uuid>),
@@ -28,7 +29,7 @@ impl Ledger {
 }
 
 impl Watch {
-    /// Since the last call. The first says everything.
+    /// What changed since the last call. The first call returns [`Stale::Everything`].
     pub async fn next(&mut self) -> Result<Stale> {
         let wanted = if self.of_pods { PodsWanted::All } else { PodsWanted::None };
         let unseen =
@@ -43,27 +44,34 @@ impl Watch {
         }
         let mut pods = unseen.pods;
         if !lanes.is_empty() {
-            let waiting = sqlx::query_scalar(
-                "SELECT uid FROM pods WHERE lane = ANY ($1) AND finished_at IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid)",
-            );
-            let waiting: Vec<Uuid> = waiting
-                .bind(lanes)
-                .fetch_all(&self.ledger.pool)
-                .await
-                .step("finding waiting pods")?;
+            let waiting = sqlx::query_scalar!(
+                "SELECT uid FROM pods
+                 WHERE lane = ANY ($1) AND finished_at IS NULL AND NOT EXISTS (SELECT FROM claims WHERE pod = uid)",
+                &lanes,
+            )
+            .fetch_all(&self.ledger.pool)
+            .await
+            .step("finding waiting pods")?;
             pods.extend(waiting);
         }
         Ok(if pods.is_empty() { Stale::Nothing } else { Stale::Pods(pods) })
     }
 
     async fn lanes_with_new_reasons(&mut self) -> Result<Vec<Uuid>> {
-        let rows = sqlx::query_as("SELECT lane, hashtextextended(cause || message, 0) FROM waits");
-        let rows: Vec<(Uuid, i64)> =
-            rows.fetch_all(&self.ledger.pool).await.step("reading why pods wait")?;
-        let mut before = std::mem::replace(&mut self.reasons, rows.into_iter().collect());
-        let changed =
-            self.reasons.iter().filter(|(lane, digest)| before.remove(*lane) != Some(**digest));
-        let mut lanes: Vec<Uuid> = changed.map(|(lane, _)| *lane).collect();
+        let rows = sqlx::query!(
+            r#"SELECT lane, hashtextextended(cause || message, 0) AS "digest!" FROM waits"#
+        )
+        .fetch_all(&self.ledger.pool)
+        .await
+        .step("reading why pods wait")?;
+        let reasons = rows.into_iter().map(|row| (row.lane, row.digest)).collect();
+        let mut before = std::mem::replace(&mut self.reasons, reasons);
+        let mut lanes = Vec::new();
+        for (lane, digest) in &self.reasons {
+            if before.remove(lane) != Some(*digest) {
+                lanes.push(*lane);
+            }
+        }
         lanes.extend(before.into_keys());
         Ok(lanes)
     }

@@ -1,0 +1,140 @@
+//! GPU time, summed over current and ended allocations, and the budgets that limit it.
+
+use std::time::Duration;
+
+use berth_lifecycle::journal::JournalEntry;
+use berth_model::queue::{Budget, QueueSpec};
+use berth_model::records::UsageRecord;
+use berth_model::time::Timestamp;
+use sqlx::PgExecutor;
+
+use crate::error::Step;
+use crate::json::from_json;
+use crate::sql::timestamp;
+use crate::{Ledger, Result, journal};
+
+/// A queue that has a budget, or is still marked as over one.
+pub struct BudgetedQueue {
+    pub name: String,
+    pub budget: Option<Budget>,
+    pub is_over_budget: bool,
+    pub now: Timestamp,
+    /// The number of GPUs in the cluster.
+    pub gpus: i64,
+}
+
+/// With `subtree`, counts only that queue and its descendants.
+async fn read(
+    database: impl PgExecutor<'_>,
+    since: Timestamp,
+    until: Option<Timestamp>,
+    namespaces: Option<&[String]>,
+    subtree: Option<&str>,
+) -> Result<Vec<UsageRecord>> {
+    sqlx::query_as!(
+        UsageRecord,
+        r#"WITH RECURSIVE period AS (
+               SELECT from_epoch_millis($1) AS since, least(from_epoch_millis($2), now()) AS until
+           ), subtree (name) AS (
+               SELECT $4::text COLLATE "C" UNION SELECT q.name FROM queue_books q JOIN subtree s ON q.parent = s.name
+           ), runs AS (
+               SELECT queue COLLATE "C", namespace COLLATE "C", model, gpu_micros, placed_at, ended_at, lost_ms FROM claim_history
+               WHERE ended_at > from_epoch_millis($1)
+               UNION ALL SELECT c.queue, p.namespace, model, gpu_micros, placed_at, now(), NULL FROM claims c JOIN pods p ON p.uid = c.pod
+               UNION ALL SELECT queue, namespace, model, gpu_micros, placed_at, resized_at, NULL FROM size_corrections
+               WHERE resized_at > from_epoch_millis($1)
+           )
+           SELECT queue AS "queue!", namespace AS "namespace!", model AS "model!",
+                  sum(gpu_micros * date_part('epoch', least(ended_at, until) - greatest(placed_at, since))) / 3.6e9::float8
+                    AS "gpu_hours!",
+                  coalesce(sum(gpu_micros::float8 * lost_ms) FILTER (WHERE ended_at <= until), 0) / 3.6e12::float8
+                    AS "lost_gpu_hours!"
+           FROM runs, period
+           WHERE gpu_micros <> 0 AND least(ended_at, until) > greatest(placed_at, since)
+             AND ($3::text[] IS NULL OR namespace = ANY ($3)) AND ($4 IS NULL OR queue IN (SELECT name FROM subtree))
+           GROUP BY 1, 2, 3 ORDER BY 1, 2, 3"#,
+        since.as_millis() as i64,
+        until.map(|until| until.as_millis() as i64),
+        namespaces,
+        subtree,
+    )
+    .fetch_all(database)
+    .await
+    .step("summing GPU time")
+}
+
+pub async fn gpu_hours_since(
+    database: impl PgExecutor<'_>,
+    queue: &str,
+    since: Timestamp,
+) -> Result<f64> {
+    let records = read(database, since, None, None, Some(queue)).await?;
+    // `sum` of no floats is -0.0, which would be shown with its sign.
+    Ok(records.iter().fold(0.0, |sum, record| sum + record.gpu_hours))
+}
+
+impl Ledger {
+    pub async fn gpu_time(
+        &self,
+        since: Timestamp,
+        until: Timestamp,
+        namespaces: Option<&[String]>,
+    ) -> Result<Vec<UsageRecord>> {
+        read(&self.pool, since, Some(until), namespaces, None).await
+    }
+
+    /// Includes the queue's descendants.
+    pub async fn gpu_hours_since(&self, queue: &str, since: Timestamp) -> Result<f64> {
+        gpu_hours_since(&self.pool, queue, since).await
+    }
+
+    /// The GPU-hours lost to evictions in the last `span`, for each queue that lost any.
+    pub async fn lost_gpu_hours(&self, span: Duration) -> Result<Vec<(String, f64)>> {
+        let rows = sqlx::query!(
+            r#"SELECT queue, sum(gpu_micros::float8 * lost_ms) / 3.6e12::float8 AS "gpu_hours!" FROM claim_history
+               WHERE lost_ms IS NOT NULL AND ended_at > now() - make_interval(secs => $1) GROUP BY queue"#,
+            span.as_secs_f64(),
+        )
+        .fetch_all(&self.pool)
+        .await
+        .step("summing lost GPU time")?;
+        Ok(rows.into_iter().map(|row| (row.queue, row.gpu_hours)).collect())
+    }
+
+    pub async fn budgeted_queues(&self) -> Result<Vec<BudgetedQueue>> {
+        let rows = sqlx::query!(
+            r#"SELECT name AS "name!", spec, over_budget, epoch_millis(now()) AS "now!",
+                      (SELECT sum(gpus)::bigint FROM tallies) AS "gpus!"
+               FROM (SELECT name FROM objects WHERE kind = 'Queue' AND strpos(spec, '"budget":{') > 0
+                     UNION SELECT name FROM queue_books WHERE over_budget) AS budgeted,
+               LATERAL (SELECT spec FROM objects WHERE kind = 'Queue' AND namespace = '' AND name = budgeted.name LIMIT 1) AS o,
+               LATERAL (SELECT over_budget FROM queue_books WHERE name = budgeted.name LIMIT 1) AS b"#,
+        )
+        .fetch_all(&self.pool)
+        .await
+        .step("reading budgets")?;
+        rows.into_iter()
+            .map(|row| {
+                Ok(BudgetedQueue {
+                    name: row.name,
+                    budget: from_json::<QueueSpec>(&row.spec)?.budget,
+                    is_over_budget: row.over_budget,
+                    now: timestamp(row.now),
+                    gpus: row.gpus,
+                })
+            })
+            .collect()
+    }
+
+    pub async fn set_over_budget(&self, queue: &str, is_over: bool) -> Result<()> {
+        let mut tx = self.pool.begin().await.step("beginning to mark a budget")?;
+        sqlx::query!("UPDATE queue_books SET over_budget = $2 WHERE name = $1", queue, is_over)
+            .execute(&mut *tx)
+            .await
+            .step("marking a budget")?;
+        let mut entry = JournalEntry::default();
+        entry.touched.queues.insert(queue.to_owned());
+        journal::write(&mut tx, &entry).await?;
+        tx.commit().await.step("committing a budget's mark")
+    }
+}
