@@ -18,8 +18,8 @@ use tokio::sync::mpsc;
 use utoipa::IntoParams;
 
 use crate::auth::Session;
+use crate::concurrency::{ConcurrencyLimit, Permit};
 use crate::error::ApiError;
-use crate::limit::{ConcurrencyLimit, Permit};
 use crate::{Gateway, GatewayState, permission};
 
 const PAGE_MAX: u32 = 5000;

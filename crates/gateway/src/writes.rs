@@ -25,7 +25,7 @@ use crate::auth::Session;
 use crate::error::ApiError;
 use crate::lines::Lines;
 use crate::permission::Writer;
-use crate::write::StagedWrite;
+use crate::staged_write::StagedWrite;
 use crate::{Gateway, GatewayState};
 
 fn begin<'a>(

@@ -50,7 +50,7 @@ fn namespace_for(prefix: &str, login: &str) -> String {
     }
     let respelt_login = login.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let digest = hex::encode(&Sha256::digest(login)[..8]);
-    format!("{prefix}-{respelt_login:.LOGIN_SHOWN$}--{digest}")
+    format!("{prefix}-{respelt_login:.LOGIN_CHARACTERS_MAX$}--{digest}")
 }
 
 impl Person {

@@ -186,7 +186,7 @@ pub async fn by_link(
         return Ok(sign_in_form(&gateway, StatusCode::OK, None, "/"));
     }
     let secret = new_secret();
-    gateway.rate_limits.authenticate_person(Default::default(), browser.address.ip(), "")?;
+    gateway.rate_limits.admit(Default::default(), browser.address.ip(), "")?;
     if gateway.ledger.exchange_link(&code, &secret, SESSION_LASTS).await? {
         return Ok(browser.signed_in(secret, "/"));
     }

@@ -22,7 +22,7 @@ use uuid::Uuid;
 use super::{call_bus, or_default};
 use crate::Gateway;
 use crate::error::ApiError;
-use crate::write::StagedWrite;
+use crate::staged_write::StagedWrite;
 
 const PLACED_WITHIN: Duration = Duration::from_secs(10);
 const POLL_EVERY: Duration = Duration::from_millis(20);
