@@ -199,7 +199,7 @@ async fn serve(service: Service, settings: &Settings) -> anyhow::Result<()> {
     let mut heartbeats = std::pin::pin!(bus.send_heartbeats(&shutdown, heartbeat));
     tokio::select! {
         () = &mut heartbeats => {}
-        () = ledger.until_connections_are_void() => return restart_process(),
+        () = ledger.wait_for_failover() => return restart_process(),
         _ = tasks.join_next() => {
             if !shutdown.is_cancelled() {
                 bail!("a task of {} ended unexpectedly", service.name());
@@ -254,7 +254,7 @@ async fn start(
         .await?;
     let attempt = || async {
         let ledger = Ledger::connect(&settings.database, &settings.instance).await?;
-        let install_bus = bus.for_install(ledger.install().await?).await?;
+        let install_bus = bus.for_install(ledger.install_id().await?).await?;
         let store = ledger.clone();
         let bus = install_bus.clone();
         let tasks = match service {
