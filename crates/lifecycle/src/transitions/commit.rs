@@ -97,19 +97,22 @@ fn completes_its_gang(state: &State, group: &PlannedGroup) -> bool {
         return true;
     };
     let minimum = binding.spec.min_member as usize;
-    if group.size() == 0 || group.size() >= minimum {
-        return true;
-    }
+    let is_enough = |placed: usize, succeeded: usize| {
+        group.size() + placed + succeeded.max(binding.job_succeeded as usize) >= minimum
+    };
     let mut placed = 0;
     let mut succeeded = 0;
     for member in state.gang_members(&binding.key) {
+        if is_enough(placed, succeeded) {
+            break;
+        }
         match state.phase_of(member) {
             Some(PodPhase::Placed) => placed += 1,
             Some(PodPhase::Finished(Outcome::Succeeded)) => succeeded += 1,
             _ => {}
         }
     }
-    group.size() + placed + succeeded.max(binding.job_succeeded as usize) >= minimum
+    group.size() == 0 || is_enough(placed, succeeded)
 }
 
 /// A pod that the plan did not know of may have taken capacity that the victims were to complete.

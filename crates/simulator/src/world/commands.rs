@@ -41,7 +41,7 @@ impl World<'_> {
             let arrival = &self.scenario.arrivals[submission.source];
             match &arrival.object.spec {
                 Spec::Job(spec) if !submission.is_drawn => {
-                    let job = self.start_job(submission.source, spec, JobProgress::default());
+                    let job = self.job_row(submission.source, spec, JobProgress::default());
                     workloads.push(Workload::Job(job));
                 }
                 _ => {
@@ -61,7 +61,7 @@ impl World<'_> {
         self.last_activity = self.now;
         self.budgets.record_progress(self.now);
         let deltas = self.apply(Command::Submit(workloads));
-        self.record_arrivals(deltas, single_pods);
+        self.record_deltas(deltas, single_pods);
     }
 
     /// Reports every run whose work or grace period is over, as an executor would.
@@ -75,19 +75,20 @@ impl World<'_> {
         if due.is_empty() {
             return;
         }
-        let deltas = self.apply(Command::Exit(due.iter().map(|exit| exit.report()).collect()));
+        let mut deltas = self.apply(Command::Exit(due.iter().map(|exit| exit.report()).collect()));
         for exit in due {
             // A run can have two exits due, of which the ledger has taken the first.
             if self.pods[exit.pod].is_running(exit.attempt) {
                 self.record_end(exit.pod);
             }
         }
-        // Jobs replace the pods that have ended.
-        self.record_arrivals(deltas, Vec::new());
+        let follow_ups = deltas.split_off(1);
+        self.record_deltas(follow_ups, Vec::new());
     }
 
-    /// `single_pods` are the submissions of the new pods that belong to no Job, in order.
-    fn record_arrivals(&mut self, deltas: Vec<Delta>, single_pods: Vec<Submission>) {
+    /// Records the pods that arrive, and those that a Job's deadline stops. `single_pods` are the
+    /// submissions of the new pods that belong to no Job, in order.
+    pub(super) fn record_deltas(&mut self, deltas: Vec<Delta>, single_pods: Vec<Submission>) {
         let mut single_pods = single_pods.into_iter();
         for delta in deltas {
             for pod in delta.new_pods {
@@ -99,8 +100,19 @@ impl World<'_> {
                 };
                 self.record_arrival(pod, submission);
             }
+            for pod in delta.finished_pods {
+                self.record_end(pod.uid.number());
+            }
             for allocation in delta.allocations.into_values() {
-                self.record_prebound(allocation);
+                let number = allocation.owner.pod.number();
+                if let Some(at) = allocation.grace_ends_at() {
+                    self.schedule_exit(number, at, ExitCause::GraceExpired);
+                    self.pending_changes.pods.push(number);
+                    self.pending_changes.allocations.push(number);
+                    self.record_allocation(allocation);
+                } else {
+                    self.record_prebound(allocation);
+                }
             }
         }
     }

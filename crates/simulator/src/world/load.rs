@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use berth_lifecycle::pod::{JobIndex, PodRow, PodSource, PodTemplate};
-use berth_model::job::JobProgress;
 use berth_model::object::Spec;
 use berth_model::pod::{Outcome, PodUid};
 use berth_model::snapshot::SnapshotPod;
@@ -60,13 +59,7 @@ impl World<'_> {
             let key = &arrival.object.key;
             match (&arrival.object.spec, &arrival.progress) {
                 (Spec::Job(spec), Some(progress)) => {
-                    // A simulation models no failures, so it has no back-off and no retry names.
-                    let progress = JobProgress {
-                        retry_at: None,
-                        failures: Default::default(),
-                        ..progress.clone()
-                    };
-                    let job = self.start_job(source, spec, progress);
+                    let job = self.job_row(source, spec, progress.clone());
                     self.ledger.insert_job(job);
                 }
                 // A Job's pod must not take the name of a Pod that arrives later.

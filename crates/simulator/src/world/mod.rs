@@ -13,7 +13,7 @@ mod ranking;
 mod scheduling;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap, VecDeque};
+use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -99,8 +99,6 @@ pub struct World<'a> {
     /// In order of time.
     submissions: VecDeque<Submission>,
     exits: BinaryHeap<Reverse<ScheduledExit>>,
-    /// Each Job's deadline, and the Job's position in the scenario's arrivals.
-    job_deadlines: BTreeSet<(Timestamp, usize)>,
 
     pub(crate) allocator: allocator::Core,
     queueing: queueing::Core,
@@ -143,7 +141,6 @@ impl<'a> World<'a> {
             pods: Vec::with_capacity(start.pods.len() + submissions.len()),
             submissions: submissions.into(),
             exits: BinaryHeap::new(),
-            job_deadlines: BTreeSet::new(),
             allocator: allocator::Core::new(options),
             queueing: queueing::Core::new(BATCH_SIZE),
             pending_changes: PendingChanges::default(),
@@ -194,7 +191,7 @@ impl<'a> World<'a> {
         self.pending_changes.touched.queues.extend(changed_budgets);
         let first_new = self.pods.len();
         self.exit_due_runs();
-        self.fail_overdue_jobs();
+        self.advance_due_jobs();
         self.submit_due_work();
         self.schedule();
         for pod in self.pods[first_new..].iter_mut().filter(|pod| pod.is_waiting()) {
@@ -209,7 +206,7 @@ impl<'a> World<'a> {
         }
         let submission = self.submissions.front().map(|next| next.at);
         let work =
-            [self.next_exit(), submission, self.next_job_deadline()].into_iter().flatten().min();
+            [self.next_exit(), submission, self.ledger.next_due_job()].into_iter().flatten().min();
         let budget = self.budgets.next_change(&self.ledger.state.usage, has_end, work.is_some());
         let next = [work, self.queueing.next_timer(), budget].into_iter().flatten().min()?;
         Some(next.max(self.now))
