@@ -5,10 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use berth_bus::{Bus, Failure, Server, Topic, pb};
 use berth_ledger::{Epoch, Ledger};
-use berth_planner::Policy;
 use berth_runtime::{Shutdown, describe};
 use berth_scheduler::allocator::Options;
-use berth_settings::{AllocatorSettings, PackingPolicy, Settings};
+use berth_settings::{AllocatorSettings, Settings};
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
@@ -23,13 +22,11 @@ use crate::{observe, resources, wire};
 const CATCH_UP_EVERY: Duration = Duration::from_secs(1);
 
 fn options(settings: &AllocatorSettings) -> Options {
-    let policy = match settings.policy {
-        PackingPolicy::Room => Policy::Room,
-        PackingPolicy::BestFit => Policy::BestFit,
-        PackingPolicy::Spread => Policy::Spread,
-        PackingPolicy::Fgd => Policy::Fgd,
-    };
-    Options { policy, reservation_percent: settings.reservation_percent, ..Options::default() }
+    Options {
+        policy: settings.policy,
+        reservation_percent: settings.reservation_percent,
+        ..Options::default()
+    }
 }
 
 /// Completes once the allocator is ready; the returned tasks run until `shutdown`.

@@ -10,8 +10,7 @@ use berth_model::access::{Caller, TokenRole};
 use berth_model::names;
 use berth_model::object::Object;
 use berth_model::snapshot::Snapshot;
-use berth_planner::Policy;
-use berth_settings::{AllocatorSettings, PackingPolicy};
+use berth_settings::AllocatorSettings;
 use berth_simulator::{ForecastOptions, Options};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
@@ -30,13 +29,11 @@ const PERMIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The options that an allocator with the same settings runs with.
 pub fn allocator_options(settings: &AllocatorSettings) -> Options {
-    let policy = match settings.policy {
-        PackingPolicy::Room => Policy::Room,
-        PackingPolicy::BestFit => Policy::BestFit,
-        PackingPolicy::Spread => Policy::Spread,
-        PackingPolicy::Fgd => Policy::Fgd,
-    };
-    Options { policy, reservation_percent: settings.reservation_percent, ..Options::default() }
+    Options {
+        policy: settings.policy,
+        reservation_percent: settings.reservation_percent,
+        ..Options::default()
+    }
 }
 
 impl Gateway {

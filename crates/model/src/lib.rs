@@ -28,6 +28,7 @@ pub mod node;
 mod node_fit;
 pub mod node_info;
 pub mod object;
+pub mod packing;
 pub mod placement;
 pub mod plugins;
 pub mod pod;

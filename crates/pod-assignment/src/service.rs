@@ -9,6 +9,7 @@ use berth_model::labels::Labels;
 use berth_model::names;
 use berth_rules::{PROTECTED_LABEL_KEY, PROTECTED_LABEL_VALUE, RuleSet, is_protected};
 use berth_runtime::{Settings, Shutdown};
+use futures_util::future::LocalBoxFuture;
 use serde_json::Value;
 use tokio::task::JoinSet;
 
@@ -16,27 +17,30 @@ use crate::assigner::Assigner;
 use crate::{tracker, webhook};
 
 /// Returns once the service is ready; its tasks run until `shutdown`.
-pub async fn start(
+pub fn start<'a>(
     ledger: Ledger,
     bus: Bus,
-    settings: &Settings,
-    shutdown: &Shutdown,
-) -> anyhow::Result<JoinSet<()>> {
-    let mut server = Server::new(&bus, shutdown);
-    server.serve(Arc::new(Assigner::new(ledger.clone())), Assigner::assign).await?;
-    server.serve((), protection).await?;
-    server.serve(ledger.clone(), scheduling_blocks).await?;
-    server.serve(ledger.clone(), patches).await?;
-    if let Some(webhook_settings) = &settings.kubernetes.webhook {
-        let routes = settings.kubernetes.routes.clone();
-        server.tasks.spawn(
-            webhook::listen(webhook_settings, ledger.clone(), routes, shutdown.clone()).await?,
-        );
-    }
-    let notifications = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
-    let tracking = shutdown.clone().run_until_cancelled_owned(tracker::run(ledger, notifications));
-    server.tasks.spawn(async { tracking.await.unwrap_or_default() });
-    Ok(server.tasks)
+    settings: &'a Settings,
+    shutdown: &'a Shutdown,
+) -> LocalBoxFuture<'a, anyhow::Result<JoinSet<()>>> {
+    Box::pin(async move {
+        let mut server = Server::new(&bus, shutdown);
+        server.serve(Arc::new(Assigner::new(ledger.clone())), Assigner::assign).await?;
+        server.serve((), protection).await?;
+        server.serve(ledger.clone(), scheduling_blocks).await?;
+        server.serve(ledger.clone(), patches).await?;
+        if let Some(webhook_settings) = &settings.kubernetes.webhook {
+            let routes = settings.kubernetes.routes.clone();
+            server.tasks.spawn(
+                webhook::listen(webhook_settings, ledger.clone(), routes, shutdown.clone()).await?,
+            );
+        }
+        let notifications = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
+        let tracking =
+            shutdown.clone().run_until_cancelled_owned(tracker::run(ledger, notifications));
+        server.tasks.spawn(async { tracking.await.unwrap_or_default() });
+        Ok(server.tasks)
+    })
 }
 
 async fn protection((): (), request: pb::PodIsProtected) -> Result<pb::Protection, Failure> {

@@ -1,53 +1,19 @@
 //! The allocator's settings.
 
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
+
+use berth_model::packing::Policy;
 
 use crate::{SettingsError, Sources};
 
 #[derive(Clone, Debug)]
 pub struct AllocatorSettings {
-    pub policy: PackingPolicy,
+    pub policy: Policy,
     /// The setting `hold_percent`.
     pub reservation_percent: f64,
     pub resource_plugin_dir: Option<PathBuf>,
     pub resource_plugin_timeout: Duration,
-}
-
-/// The values of the setting `policy`. `planner` implements each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PackingPolicy {
-    /// `room`: keeps the most free capacity usable by the pods that have been arriving.
-    Room,
-    BestFit,
-    Spread,
-    /// Fragmentation gradient descent.
-    Fgd,
-}
-
-impl PackingPolicy {
-    pub const ALL: [Self; 4] = [Self::Room, Self::BestFit, Self::Spread, Self::Fgd];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Room => "room",
-            Self::BestFit => "best-fit",
-            Self::Spread => "spread",
-            Self::Fgd => "fgd",
-        }
-    }
-}
-
-impl FromStr for PackingPolicy {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        Self::ALL.into_iter().find(|policy| policy.name() == name).ok_or_else(|| {
-            let names = Self::ALL.map(Self::name).join(", ");
-            format!("\"{name}\" is not a policy; choose from {names}")
-        })
-    }
 }
 
 impl Sources {

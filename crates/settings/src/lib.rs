@@ -18,7 +18,7 @@ mod tls;
 use std::net::SocketAddr;
 
 pub use agent::{AgentSettings, FakeGpus, Permissions};
-pub use allocator::{AllocatorSettings, PackingPolicy};
+pub use allocator::AllocatorSettings;
 pub use endpoint::{Endpoint, NatsSecurity};
 pub use error::SettingsError;
 pub use gateway::{GatewaySettings, LocalNode, OutputSettings};

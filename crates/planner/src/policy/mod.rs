@@ -3,6 +3,7 @@
 mod fgd;
 mod room;
 
+pub use berth_model::packing::Policy;
 use std::ops::ControlFlow;
 
 use berth_model::card_fit::{CardFit, each_fit};
@@ -16,45 +17,6 @@ use crate::profiles::{FilterResult, Profile};
 
 /// A pod with several containers or shares can fit a node in very many ways. This many are scored.
 const FITS_SCORED: usize = 32;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Policy {
-    /// Where the pod destroys the least value for the pods that have been arriving.
-    #[default]
-    Room,
-    /// The node with the least left.
-    BestFit,
-    /// The node with the most left.
-    Spread,
-    /// Fragmentation gradient descent (Weng et al., USENIX ATC 2023).
-    Fgd,
-}
-
-impl Policy {
-    pub const ALL: [Self; 4] = [Self::Room, Self::BestFit, Self::Spread, Self::Fgd];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Room => "room",
-            Self::BestFit => "best-fit",
-            Self::Spread => "spread",
-            Self::Fgd => "fgd",
-        }
-    }
-}
-
-impl std::str::FromStr for Policy {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        Self::ALL.into_iter().find(|policy| policy.name() == name).ok_or_else(|| {
-            format!(
-                "\"{name}\" is not a policy; choose from {}",
-                Self::ALL.map(Self::name).join(", ")
-            )
-        })
-    }
-}
 
 /// A kind of pod, how often that kind arrives, and which profiles it accepts.
 pub struct Arrivals<'a> {
