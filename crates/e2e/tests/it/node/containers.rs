@@ -7,14 +7,14 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::plugins::python_plugin;
-use crate::support::agent::{Agent, Shared};
+use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
 use crate::support::{assert_mentions, eventually, run, tools};
 
 pub const IMAGE: &str = "berth-test-shell";
 
-/// Made of this machine's own programs, so that nothing is pulled.
+/// Builds [`IMAGE`] from this machine's programs, so that nothing is pulled.
 pub fn has_image() -> bool {
     static IS_MADE: OnceLock<bool> = OnceLock::new();
     let script = format!(
@@ -53,7 +53,8 @@ fn a_container_gets_a_plugins_envs_mounts_and_devices_and_its_limits() {
     if !has_image() {
         return;
     }
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let agent = Agent::joined(&cluster, "n1", "--container-network none");
     shared.write("file", "mounted\n");
     let Some(_plugin) = python_plugin(&agent.plugins(), "good", &shared, Some(&shared.path("")))
@@ -62,10 +63,10 @@ fn a_container_gets_a_plugins_envs_mounts_and_devices_and_its_limits() {
     };
     let script =
         "echo $GIVEN; cat /given/file; od -An -N1 -tx1 /dev/given; touch /given/new; exit 3";
-    let ran =
+    let output =
         cluster.run_script(&format!("--name p --image {IMAGE} --resource acme.io/good=2"), script);
-    assert_eq!((ran.code, &*ran.stdout), (Some(3), "d2,d3\nmounted\n 00\n"), "{ran:?}");
-    assert_mentions(&ran.stderr, &["Read-only"]);
+    assert_eq!((output.code, &*output.stdout), (Some(3), "d2,d3\nmounted\n 00\n"), "{output:?}");
+    assert_mentions(&output.stderr, &["Read-only"]);
     assert_eq!(containers_of(cluster.pods().get("p"), 0), 0);
 
     assert_eq!(
@@ -84,7 +85,8 @@ fn what_a_node_does_not_allow_fails_the_pod_and_says_which_setting() {
     if !has_image() {
         return;
     }
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let mut agent =
         Agent::joined(&cluster, "n1", "--container-network none --allow-processes false");
     let mounting = json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]});
@@ -148,7 +150,7 @@ fn a_container_does_not_outlive_its_supervisor_or_its_pod() {
             cluster.pods().evicted().len() == evictions
                 && cluster.pods().get("p").to_string().contains("startedAt")
         };
-        eventually("it has started", || has_started().then_some(()));
+        eventually("the container has started", || has_started().then_some(()));
     };
     until_started(0);
     agent.supervisors()[0].signal(Signal::KILL).unwrap();
@@ -156,6 +158,8 @@ fn a_container_does_not_outlive_its_supervisor_or_its_pod() {
     let pod = cluster.pods().get("p").clone();
     assert_eq!([0, 1].map(|attempt| containers_of(&pod, attempt)), [0, 1]);
     cluster.run("delete pod p").ok();
-    eventually("its room is free", || (cluster.status()["pods"]["running"] == 0).then_some(()));
+    eventually("the pod's capacity is free", || {
+        (cluster.status()["pods"]["running"] == 0).then_some(())
+    });
     assert_eq!(containers_of(&pod, 1), 0);
 }

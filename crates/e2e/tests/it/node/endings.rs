@@ -1,7 +1,7 @@
 //! How work ends: after its grace period, with its gang, or at its Job's deadline.
 
 use super::containers::{contained, has_image};
-use crate::support::agent::{Agent, Shared, until_file};
+use crate::support::agent::{Agent, SharedDir, until_file};
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
 use crate::support::{assert_mentions, eventually, simulate};
@@ -14,13 +14,15 @@ fn behind_wrapper(saving: &str, start: &str) -> String {
 }
 
 fn until_started(cluster: &Cluster, pod: &str) {
-    eventually("it has started", || cluster.run(&format!("logs {pod}")).stdout.find("started"));
+    eventually("the pod has started", || {
+        cluster.run(&format!("logs {pod}")).stdout.find("started")
+    });
 }
 
 #[test]
 fn the_grace_period_lasts_until_every_process_has_ended() {
     let cluster = Cluster::start();
-    let shared = Shared::new();
+    let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xT4");
     for (name, start) in [("child", ""), ("session", "setsid -w")] {
         let saving = format!("echo >{name}-told; {}; echo >{name}-saved", until_file(name));
@@ -70,7 +72,7 @@ fn a_program_behind_a_containers_shell_gets_its_grace_period_too() {
 #[test]
 fn a_gang_fails_with_a_member_that_nothing_replaces_and_keeps_its_output() {
     let cluster = Cluster::start();
-    let shared = Shared::new();
+    let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n1", "--fake-gpus 4xT4");
     let script =
         format!("echo started; [ $RANK = 0 ] && exec sleep 600; {}; exit 3", until_file("fail"));
@@ -95,7 +97,7 @@ fn a_gang_fails_with_a_member_that_nothing_replaces_and_keeps_its_output() {
 #[test]
 fn a_job_fails_at_its_deadline_whether_its_pods_run_or_wait() {
     let cluster = Cluster::start();
-    let shared = Shared::new();
+    let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xT4");
     let timed = |name: &str, more: &str, gpus: &str| {
         job(name, &format!("activeDeadlineSeconds: 2, {more}"), shared.pod("", gpus, "sleep 600"))
@@ -109,7 +111,8 @@ fn a_job_fails_at_its_deadline_whether_its_pods_run_or_wait() {
     for name in ["runs-0", "waits-0"] {
         assert_eq!(cluster.until_phase(name, "Failed")["status"]["reason"], "DeadlineExceeded");
     }
-    let deadline_exceeded = |name| cluster.get(name)[0]["status"].to_string().contains("DeadlineExceeded");
+    let deadline_exceeded =
+        |name| cluster.get(name)[0]["status"].to_string().contains("DeadlineExceeded");
     assert_eq!(["job runs", "job waits", "job held"].map(deadline_exceeded), [true, true, false]);
     assert_eq!(cluster.pods().0.len(), 2);
     cluster.assert_audit_is_clean();

@@ -7,15 +7,15 @@ use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use rustix::process::Signal;
 
 use super::plugins::stub;
-use crate::support::agent::{Agent, Shared, until_file};
+use crate::support::agent::{Agent, SharedDir, until_file};
 use crate::support::cluster::{Cluster, is_alive};
 use crate::support::faults::restores;
 use crate::support::{assert_mentions, eventually, http, tools};
 
 const NIC: &str = "acme.io/nic";
 
-/// Writes its pid and devices to a file of its name, and ends with 3 once `NAME.done` appears.
-fn holder(shared: &Shared, name: &str) -> serde_json::Value {
+/// A pod that writes its pid and devices to the file `NAME`, and exits with 3 once `NAME.done` appears.
+fn nic_pod(shared: &SharedDir, name: &str) -> serde_json::Value {
     let script = format!(
         "echo $$ $ACME_IO_NIC >>{name}; {}; echo last words; exit 3",
         until_file(&format!("{name}.done"))
@@ -23,7 +23,7 @@ fn holder(shared: &Shared, name: &str) -> serde_json::Value {
     shared.pod(name, &format!("{NIC}: 1"), &script)
 }
 
-fn pid_and_device(shared: &Shared, name: &str) -> (u32, String) {
+fn pid_and_device(shared: &SharedDir, name: &str) -> (u32, String) {
     let lines = shared.lines(name, 1);
     assert_eq!(lines.len(), 1, "{name} started again");
     lines[0].split_once(' ').map(|(pid, device)| (pid.parse().unwrap(), device.to_owned())).unwrap()
@@ -31,17 +31,18 @@ fn pid_and_device(shared: &Shared, name: &str) -> (u32, String) {
 
 #[test]
 fn a_restarted_agent_adopts_its_pods_and_learns_how_one_ended() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let mut agent = Agent::joined(&cluster, "n1", "");
     let _stub = stub(&cluster, &agent, NIC, &shared.path("devices"));
-    cluster.apply(&[holder(&shared, "staying"), holder(&shared, "ending")]);
-    let ((staying, device), (ending, _)) =
-        (pid_and_device(&shared, "staying"), pid_and_device(&shared, "ending"));
+    cluster.apply(&[nic_pod(&shared, "staying"), nic_pod(&shared, "ending")]);
+    let (staying, device) = pid_and_device(&shared, "staying");
+    let (ending, _) = pid_and_device(&shared, "ending");
 
     agent.kill();
     shared.write("ending.done", "");
-    eventually("it has ended", || (!is_alive(ending)).then_some(()));
-    // It starts while it is cut off, and the plugin registers again.
+    eventually("the pod has ended", || (!is_alive(ending)).then_some(()));
+    // The agent starts while the gateway is down, and the plugin registers again.
     cluster.down().ok();
     agent.spawn();
     eventually("the plugin is back", || {
@@ -64,16 +65,17 @@ fn a_restarted_agent_adopts_its_pods_and_learns_how_one_ended() {
     );
     assert_eq!(pid_and_device(&shared, "staying"), (staying, device));
     cluster.run("delete pod staying").ok();
-    eventually("it has been stopped", || (!is_alive(staying)).then_some(()));
+    eventually("the pod has been stopped", || (!is_alive(staying)).then_some(()));
     cluster.assert_audit_is_clean();
 }
 
 #[test]
 fn damaged_or_missing_state_is_rebuilt_before_any_device_is_handed_out() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let mut agent = Agent::joined(&cluster, "n1", "");
     let _stub = stub(&cluster, &agent, NIC, &shared.path("devices"));
-    cluster.apply(&[holder(&shared, "first")]);
+    cluster.apply(&[nic_pod(&shared, "first")]);
     let mut seen = vec![pid_and_device(&shared, "first")];
     type Damage<'a> = &'a dyn Fn(&std::path::Path);
     let damages: [(&str, Damage); 3] = [
@@ -82,7 +84,9 @@ fn damaged_or_missing_state_is_rebuilt_before_any_device_is_handed_out() {
                 .unwrap()
         }),
         ("emptied", &|file| std::fs::write(file, "").unwrap()),
-        ("removed", &|file| drop(std::fs::remove_dir_all(file.parent().unwrap()))),
+        ("removed", &|file| {
+            std::fs::remove_dir_all(file.parent().unwrap()).ok();
+        }),
     ];
     for (name, damage) in damages {
         agent.kill();
@@ -90,8 +94,10 @@ fn damaged_or_missing_state_is_rebuilt_before_any_device_is_handed_out() {
         let files: Vec<_> = runs
             .flat_map(|run| ["checkpoint", "record", "plan"].map(|file| run.path().join(file)))
             .collect();
-        files.iter().filter(|file| file.exists()).for_each(|file| damage(file));
-        cluster.apply(&[holder(&shared, name)]);
+        for file in files.iter().filter(|file| file.exists()) {
+            damage(file);
+        }
+        cluster.apply(&[nic_pod(&shared, name)]);
         agent.start();
         seen.push(pid_and_device(&shared, name));
     }
@@ -108,7 +114,8 @@ fn damaged_or_missing_state_is_rebuilt_before_any_device_is_handed_out() {
 
 #[test]
 fn a_pod_whose_supervisor_dies_is_cleared_away_and_starts_afresh() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xT4");
     cluster.apply(&[shared.pod(
         "p",
@@ -116,7 +123,9 @@ fn a_pod_whose_supervisor_dies_is_cleared_away_and_starts_afresh() {
         "(setsid sleep 600 & echo $! >>pids; env -i sleep 600 & echo $! >>pids; env -i setsid sleep 600 & echo $! >>pids); echo $$ >>pids; echo run; sleep 600",
     )]);
     let first: Vec<u32> = shared.lines("pids", 4).iter().map(|pid| pid.parse().unwrap()).collect();
-    eventually("its output is in", || (cluster.run("logs p").ok().stdout == "run\n").then_some(()));
+    eventually("the pod's output is stored", || {
+        (cluster.run("logs p").ok().stdout == "run\n").then_some(())
+    });
     agent.supervisors()[0].signal(Signal::KILL).unwrap();
     shared.lines("pids", 8);
     assert!(!first.into_iter().any(is_alive));
@@ -128,23 +137,25 @@ fn a_pod_whose_supervisor_dies_is_cleared_away_and_starts_afresh() {
 
 #[test]
 fn a_running_pod_that_a_restored_ledger_does_not_know_is_recorded() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let agent = Agent::joined(&cluster, "n1", "");
     let _stub = stub(&cluster, &agent, NIC, &shared.path("devices"));
     cluster.run("cordon n1").ok();
-    cluster.apply(&[holder(&shared, "was-waiting")]);
+    cluster.apply(&[nic_pod(&shared, "was-waiting")]);
     cluster.down().ok();
-    let (data, backup) = (cluster.dir().join("postgres"), cluster.scratch().join("backup"));
+    let data = cluster.dir().join("postgres");
+    let backup = cluster.scratch().join("backup");
     crate::support::run(std::process::Command::new("cp").arg("-a").args([&data, &backup]), "").ok();
     cluster.up().ok();
     cluster.run("uncordon n1").ok();
-    cluster.apply(&[holder(&shared, "was-unknown")]);
+    cluster.apply(&[nic_pod(&shared, "was-unknown")]);
     let before = ["was-waiting", "was-unknown"].map(|name| pid_and_device(&shared, name));
 
     cluster.down().ok();
     std::fs::remove_dir_all(&data).and_then(|()| std::fs::rename(&backup, &data)).unwrap();
     cluster.up().ok();
-    let pods = cluster.until("both are recorded", |pods| {
+    let pods = cluster.until("both pods are recorded", |pods| {
         pods.running().len() == 2 && pods.running().iter().all(|name| pods.devices(name).len() == 1)
     });
     assert_eq!(pods.devices("was-unknown")[0]["id"], before[1].1);
@@ -158,16 +169,16 @@ fn a_running_pod_that_a_restored_ledger_does_not_know_is_recorded() {
     );
 }
 
-/// Stands before the gateway, and gives its own address. `screen` may answer a request's body itself,
-/// and `rewrite` changes the gateway's answers.
+/// Starts a proxy for the gateway, and returns the proxy's URL. `intercept` sees each request's body
+/// and may answer in the gateway's place. `rewrite` changes the gateway's answers.
 fn relay(
     cluster: &Cluster,
-    screen: impl Fn(&str) -> Option<StatusCode> + Clone + Send + Sync + 'static,
+    intercept: impl Fn(&str) -> Option<StatusCode> + Clone + Send + Sync + 'static,
     rewrite: impl Fn(String) -> String + Clone + Send + Sync + 'static,
 ) -> String {
     let gateway = cluster.variable("BERTH_SERVER");
     let relay = async move |method: Method, uri: Uri, headers: HeaderMap, body: String| {
-        if let Some(status) = screen(&body) {
+        if let Some(status) = intercept(&body) {
             return (status, String::new());
         }
         let reply = tokio::task::spawn_blocking(move || {
@@ -184,30 +195,33 @@ fn relay(
     url
 }
 
-/// It puts off news of either exit code until a report has both, and refuses any report with the first.
-fn picky_gateway(cluster: &Cluster, [refused, taken]: [&'static str; 2]) -> String {
+/// A proxy that defers reports of either exit code until one report has both. From then on it
+/// refuses any report with the code `refused`.
+fn refusing_gateway(cluster: &Cluster, [refused, taken]: [&'static str; 2]) -> String {
     let has_seen_both = Arc::new(AtomicBool::new(false));
-    let screen = move |body: &str| {
+    let intercept = move |body: &str| {
         let has = |code: &str| body.contains(&format!(r#""exitCode":{code}"#));
         has_seen_both.fetch_or(has(refused) && has(taken), Ordering::Relaxed);
-        match has_seen_both.load(Ordering::Relaxed) {
-            false if has(refused) || has(taken) => Some(StatusCode::SERVICE_UNAVAILABLE),
-            true if has(refused) => Some(StatusCode::BAD_REQUEST),
-            _ => None,
+        if has_seen_both.load(Ordering::Relaxed) {
+            has(refused).then_some(StatusCode::BAD_REQUEST)
+        } else {
+            (has(refused) || has(taken)).then_some(StatusCode::SERVICE_UNAVAILABLE)
         }
     };
-    relay(cluster, screen, |answer| answer)
+    relay(cluster, intercept, |answer| answer)
 }
 
-/// With the second pod, the orders swap the cards, as a ledger might after a restore.
+/// Once the second pod is placed, the desired state swaps the cards, as a ledger might after a restore.
 #[test]
-fn a_node_starts_no_pod_in_a_cards_memory_that_is_taken_whatever_its_orders_say() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
-    let swap = |orders: String| match orders.contains("second") {
-        true => {
-            orders.replace("gpu-0", "gpu-x").replace("gpu-1", "gpu-0").replace("gpu-x", "gpu-1")
+fn a_node_starts_no_pod_in_a_cards_memory_that_is_taken_whatever_its_desired_state_says() {
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
+    let swap = |state: String| {
+        if state.contains("second") {
+            state.replace("gpu-0", "gpu-x").replace("gpu-1", "gpu-0").replace("gpu-x", "gpu-1")
+        } else {
+            state
         }
-        false => orders,
     };
     let mut agent = Agent::new(&cluster, "n1", "--fake-gpus 2xT4");
     agent.command().env("BERTH_SERVER", relay(&cluster, |_| None, swap));
@@ -216,28 +230,32 @@ fn a_node_starts_no_pod_in_a_cards_memory_that_is_taken_whatever_its_orders_say(
     cluster.apply(&[sharer("first")]);
     shared.lines("first", 1);
     cluster.apply(&[sharer("second")]);
-    eventually("the node gives it back", || {
+    eventually("the node returns the second pod", || {
         cluster.run("get events second").ok().stdout.contains("is still in use").then_some(())
     });
     assert_eq!(shared.read("second"), "");
 }
 
 #[test]
-fn news_that_is_refused_takes_no_other_news_with_it() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+fn a_run_event_that_is_refused_takes_no_other_event_with_it() {
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let mut agent = Agent::new(&cluster, "n1", "");
-    agent.command().env("BERTH_SERVER", picky_gateway(&cluster, ["71", "72"]));
+    agent.command().env("BERTH_SERVER", refusing_gateway(&cluster, ["71", "72"]));
     agent.start();
     let ending = |name, code| shared.pod(name, "", &format!("{}; exit {code}", until_file("end")));
     cluster.apply(&[ending("refused", 71), ending("taken", 72)]);
     cluster.until_running(&["refused", "taken"]);
     shared.write("end", "");
     cluster.until_phase("taken", "Failed");
-    eventually("it says so", || agent.log().contains("a report was refused").then_some(()));
+    eventually("the agent logs the refusal", || {
+        agent.log().contains("a report was refused").then_some(())
+    });
 }
 
 #[test]
 fn restores_under_load_run_no_pod_twice_at_once_and_give_no_card_to_two() {
-    let (Some(pg_dump), Some(psql)) = (tools::find("pg_dump"), tools::find("psql")) else { return };
-    restores::put_through([&pg_dump, &psql], 2, 1);
+    let Some(pg_dump) = tools::find("pg_dump") else { return };
+    let Some(psql) = tools::find("psql") else { return };
+    restores::run_with_faults([&pg_dump, &psql], 2, 1);
 }

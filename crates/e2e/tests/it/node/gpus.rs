@@ -21,15 +21,15 @@ fn cards_are_found_and_a_pod_gets_the_best_linked() {
         (&json!("NVIDIA-A100-SXM4-40GB"), &json!("40960"))
     );
     let devices = cluster.get("devices");
-    let facts = |device: &Value| {
+    let info = |device: &Value| {
         json!(
             ["id", "resource", "memoryMiB", "numaNode", "links"]
                 .map(|field| &device["spec"][field])
         )
     };
     assert_eq!(devices.len(), 10);
-    assert_eq!(facts(&devices[5]), json!(["GPU-5", GPU, 40960, 1, {"GPU-1": 2}]));
-    assert_eq!(facts(&devices[9]), json!(["MIG-1", "nvidia.com/mig-3g.20gb", 20096, 1, {}]));
+    assert_eq!(info(&devices[5]), json!(["GPU-5", GPU, 40960, 1, {"GPU-1": 2}]));
+    assert_eq!(info(&devices[9]), json!(["MIG-1", "nvidia.com/mig-3g.20gb", 20096, 1, {}]));
 
     let visible = |flags: &str| {
         cluster
@@ -53,9 +53,10 @@ fn a_failed_card_requeues_its_gang_once_and_returns_by_itself() {
     let member = |name: &str| shared.pod(name, "gpu: 1", "echo $POD_NAME >>starts; sleep 600");
     cluster.apply(&[gang("g", 2, "", member), vec![member("bystander")]].concat());
     shared.lines("starts", 3);
-    let (failed, used) = (card(&cluster.pods(), "g-0"), card(&cluster.pods(), "bystander"));
+    let failed = card(&cluster.pods(), "g-0");
+    let used = card(&cluster.pods(), "bystander");
 
-    // A program's own fault.
+    // Xid 31 is a program's error, not a card's.
     shared.write(&format!("xid-{used}"), "31");
     shared.write(&format!("ecc-{failed}"), "");
     cluster.until_offered("n1", GPU, (8, 7));
@@ -71,7 +72,9 @@ fn a_failed_card_requeues_its_gang_once_and_returns_by_itself() {
 
     cluster.run("delete pods --all").ok();
     cluster.apply(&[shared.pod("eight", "gpu: 8", "true")]);
-    cluster.until("it is one short", |pods| pods.get("eight").to_string().contains("most free 7"));
+    cluster.until("the pod is one card short", |pods| {
+        pods.get("eight").to_string().contains("most free 7")
+    });
     assert_mentions(&cluster.run("get nodes -o wide").ok().stdout, &["(1 failed)", "ECC"]);
     assert_mentions(
         &cluster.run("explain pod eight").ok().stdout,
@@ -87,7 +90,7 @@ fn a_failed_card_requeues_its_gang_once_and_returns_by_itself() {
     std::fs::remove_file(shared.path("lost-4")).unwrap();
     cluster.until_offered("n1", GPU, (8, 8));
 
-    // It crashes before any survey has seen the fault.
+    // The pod crashes before the agent has sampled the card and seen the fault.
     let crashing =
         "[ -e crashed ] && exit; touch crashed ecc-${NVIDIA_VISIBLE_DEVICES#GPU-}; exit 1";
     cluster.apply(&[shared.pod("crashing", "gpu: 1", crashing)]);
@@ -112,7 +115,7 @@ fn while_the_driver_hangs_its_cards_take_no_new_pods_and_lose_none() {
     cluster.until_phase("new", "Succeeded");
 }
 
-/// A child of the pod's first process takes that much of its card.
+/// A script whose child process uses `mib` of the pod's card.
 fn using(mib: u32) -> String {
     format!("sleep 600 & echo $! {mib} >use-${{NVIDIA_VISIBLE_DEVICES#GPU-}}; wait")
 }
@@ -124,8 +127,9 @@ fn an_overrun_of_a_share_is_only_reported_if_the_node_says_so() {
         shared.pod("modest", "mib: 30000", &using(29_000)),
         shared.pod("greedy", "mib: 30000", &using(31_000)),
     ]);
-    let pods = cluster
-        .until("it is noticed", |pods| pods.get("greedy").to_string().contains("GpuMemoryOverrun"));
+    let pods = cluster.until("the overrun is noticed", |pods| {
+        pods.get("greedy").to_string().contains("GpuMemoryOverrun")
+    });
     assert_mentions(
         &pods.get("greedy")["status"]["conditions"][1].to_string(),
         &["31000 MiB", "30000 MiB"],
@@ -134,7 +138,7 @@ fn an_overrun_of_a_share_is_only_reported_if_the_node_says_so() {
         (pods.running().len(), &pods.get("modest")["status"]["conditions"][1]),
         (2, &Value::Null)
     );
-    let top = eventually("it is measured", || {
+    let top = eventually("the overrun is measured", || {
         Some(cluster.run("top").ok().stdout).filter(|top| top.contains("31000/30000Mi"))
     });
     assert_mentions(&top, &["90%", "31000/40960Mi"]);

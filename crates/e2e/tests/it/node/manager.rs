@@ -7,7 +7,8 @@ use std::time::Duration;
 use berth_devices::pb::plugin::registration_client::RegistrationClient;
 use berth_devices::pb::plugin::*;
 use berth_devices::{
-    AllocationError, Capacity, ContainerAsk, Dirs, Manager, PluginServer, PodAsk, SOCKET, Sockets,
+    AllocationError, Capacity, ContainerRequest, Manager, PluginServer, PodRequest, SOCKET,
+    SocketDirs, Sockets,
 };
 use berth_model::cards::ContainerRole;
 use berth_model::pod::PodUid;
@@ -39,15 +40,15 @@ fn run(number: usize) -> RunId {
     RunId { pod: PodUid::numbered(number), attempt: 0 }
 }
 
-fn ask(number: usize, containers: &[(&str, ContainerRole, usize)]) -> PodAsk {
-    let container = |(name, role, count): &(&str, ContainerRole, usize)| ContainerAsk {
+fn request(number: usize, containers: &[(&str, ContainerRole, usize)]) -> PodRequest {
+    let container = |(name, role, count): &(&str, ContainerRole, usize)| ContainerRequest {
         name: (*name).into(),
         role: *role,
         limits: [(GPU.into(), *count)].into(),
         cards: Vec::new(),
     };
     let containers = containers.iter().map(container).collect();
-    PodAsk {
+    PodRequest {
         id: run(number),
         namespace: "default".into(),
         name: format!("p{number}"),
@@ -56,16 +57,16 @@ fn ask(number: usize, containers: &[(&str, ContainerRole, usize)]) -> PodAsk {
     }
 }
 
-fn main(number: usize, count: usize) -> PodAsk {
-    ask(number, &[("main", ContainerRole::Main, count)])
+fn main_only(number: usize, count: usize) -> PodRequest {
+    request(number, &[("main", ContainerRole::Main, count)])
 }
 
-/// The ids of each call to Allocate.
-fn count_calls(stub: &PluginServer) -> Arc<Mutex<Vec<String>>> {
+/// Records the device ids of each call to Allocate.
+fn record_calls(stub: &PluginServer) -> Arc<Mutex<Vec<String>>> {
     let calls = Arc::<Mutex<Vec<String>>>::default();
-    let noted = calls.clone();
+    let recorded = calls.clone();
     stub.on_allocate(move |ids| {
-        noted.lock().unwrap().push(ids.join(" "));
+        recorded.lock().unwrap().push(ids.join(" "));
         Ok(ContainerAllocateResponse::default())
     });
     calls
@@ -79,7 +80,9 @@ impl Node {
     async fn with(manager: Manager) -> Self {
         let dir = TempDir::new().unwrap();
         Self {
-            _sockets: Sockets::open(&manager, &Dirs::around(dir.path().into())).await.unwrap(),
+            _sockets: Sockets::open(&manager, &SocketDirs::from_plugin_dir(dir.path().into()))
+                .await
+                .unwrap(),
             dir,
             manager,
         }
@@ -106,17 +109,23 @@ impl Node {
     }
 
     async fn until(&self, resource: &str, expected: Option<(usize, usize)>) {
-        let (mut changes, expected) =
-            (self.manager.changes(), expected.map(|(all, healthy)| Capacity { all, healthy }));
+        let mut changes = self.manager.changes();
+        let expected = expected.map(|(total, healthy)| Capacity { total, healthy });
         while self.manager.capacity().get(resource) != expected.as_ref() {
             let changed = tokio::time::timeout(Duration::from_secs(60), changes.changed()).await;
             assert!(changed.is_ok(), "{:?} never became {expected:?}", self.manager.capacity());
         }
     }
 
-    /// For each container, its ids.
-    async fn allocate(&self, pod: &PodAsk) -> Result<Vec<String>, AllocationError> {
-        Ok(self.manager.allocate(pod).await?.iter().map(|own| own.ids.join(" ")).collect())
+    /// Returns each container's device ids.
+    async fn allocate(&self, pod: &PodRequest) -> Result<Vec<String>, AllocationError> {
+        Ok(self
+            .manager
+            .allocate(pod)
+            .await?
+            .iter()
+            .map(|allocation| allocation.ids.join(" "))
+            .collect())
     }
 }
 
@@ -165,37 +174,50 @@ async fn a_registration_needs_the_version_a_valid_name_and_a_bare_endpoint() {
 #[tokio::test]
 async fn capacity_counts_every_device_and_outlives_its_plugin_for_a_time() {
     let node =
-        Node::with(Manager::new(Duration::from_secs(30)).forgetting_after(Duration::from_secs(1)))
+        Node::with(Manager::new(Duration::from_secs(30)).with_grace_period(Duration::from_secs(1)))
             .await;
     let healths = [("g0", "Healthy"), ("g1", "Healthy"), ("g2", "Unhealthy"), ("g3", "healthy")];
     let mut stub = node.stub(healths.map(|(id, health)| device(id, health, None)).into());
     node.register(&stub, GPU, (4, 2)).await;
-    node.allocate(&main(0, 2)).await.unwrap();
+    node.allocate(&main_only(0, 2)).await.unwrap();
     assert_eq!((node.manager.devices()[GPU].len(), node.manager.capacity()[GPU].healthy), (4, 2));
     stub.stop();
     stub.stop();
     node.until(GPU, Some((4, 0))).await;
-    assert_eq!(node.allocate(&main(1, 0)).await.unwrap().len(), 0);
+    assert_eq!(node.allocate(&main_only(1, 0)).await.unwrap().len(), 0);
     node.until(GPU, None).await;
-    assert!(matches!(node.allocate(&main(2, 1)).await, Err(AllocationError::Unavailable { .. })));
+    assert!(matches!(
+        node.allocate(&main_only(2, 1)).await,
+        Err(AllocationError::Unavailable { .. })
+    ));
 }
 
 #[tokio::test]
 async fn containers_reuse_the_devices_of_init_containers_but_not_of_sidecars() {
     let node = Node::start().await;
     let stub = node.plugin().await;
-    let calls = count_calls(&stub);
-    let pod = ask(
+    let calls = record_calls(&stub);
+    let pod = request(
         0,
-        &[("i1", ContainerRole::Init, 2), ("i2", ContainerRole::Init, 1), ("a", ContainerRole::Main, 1), ("b", ContainerRole::Main, 2)],
+        &[
+            ("i1", ContainerRole::Init, 2),
+            ("i2", ContainerRole::Init, 1),
+            ("a", ContainerRole::Main, 1),
+            ("b", ContainerRole::Main, 2),
+        ],
     );
     assert_eq!(node.allocate(&pod).await.unwrap(), ["g0 g1", "g0", "g0", "g1 g2"]);
     assert_eq!(*calls.lock().unwrap(), ["g0 g1", "g0", "g0", "g1 g2"]);
-    assert_eq!(node.allocate(&main(1, 1)).await.unwrap(), ["g3"]);
+    assert_eq!(node.allocate(&main_only(1, 1)).await.unwrap(), ["g3"]);
 
     node.manager.release(run(0));
     assert_eq!(
-        node.allocate(&ask(2, &[("s", ContainerRole::Sidecar, 1), ("a", ContainerRole::Main, 1)])).await.unwrap(),
+        node.allocate(&request(
+            2,
+            &[("s", ContainerRole::Sidecar, 1), ("a", ContainerRole::Main, 1)]
+        ))
+        .await
+        .unwrap(),
         ["g0", "g1"]
     );
 }
@@ -204,11 +226,11 @@ async fn containers_reuse_the_devices_of_init_containers_but_not_of_sidecars() {
 async fn a_repeated_request_calls_no_plugin_and_a_changed_one_is_refused() {
     let node = Node::start().await;
     let stub = node.plugin().await;
-    let first = node.allocate(&main(0, 2)).await.unwrap();
-    let calls = count_calls(&stub);
-    assert_eq!(node.allocate(&main(0, 2)).await.unwrap(), first);
+    let first = node.allocate(&main_only(0, 2)).await.unwrap();
+    let calls = record_calls(&stub);
+    assert_eq!(node.allocate(&main_only(0, 2)).await.unwrap(), first);
     assert_eq!(
-        node.allocate(&main(0, 3)).await,
+        node.allocate(&main_only(0, 3)).await,
         Err(AllocationError::Changed { resource: GPU.into(), from: 2, to: 3 })
     );
     assert!(calls.lock().unwrap().is_empty());
@@ -218,22 +240,24 @@ async fn a_repeated_request_calls_no_plugin_and_a_changed_one_is_refused() {
 async fn a_gone_pods_devices_are_freed_only_once_the_live_pods_are_known() {
     let node = Node::start().await;
     let _stub = node.plugin().await;
-    node.allocate(&main(0, 3)).await.unwrap();
+    node.allocate(&main_only(0, 3)).await.unwrap();
     let unavailable =
         AllocationError::Unavailable { resource: GPU.into(), requested: 2, available: 1 };
-    assert_eq!(node.allocate(&main(1, 2)).await, Err(unavailable));
-    node.manager.keep_only(&[run(1)].into());
-    assert_eq!(node.allocate(&main(1, 2)).await.unwrap(), ["g0 g1"]);
+    assert_eq!(node.allocate(&main_only(1, 2)).await, Err(unavailable));
+    node.manager.retain_pods(&[run(1)].into());
+    assert_eq!(node.allocate(&main_only(1, 2)).await.unwrap(), ["g0 g1"]);
 }
 
 #[tokio::test]
 async fn numa_comes_first_and_then_the_plugins_preference() {
-    let (node, asked) = (Node::start().await, Arc::<Mutex<Vec<String>>>::default());
-    let (stub, noted) = (node.stub(healthy(4)), asked.clone());
+    let node = Node::start().await;
+    let asked = Arc::<Mutex<Vec<String>>>::default();
+    let stub = node.stub(healthy(4));
+    let recorded = asked.clone();
     stub.on_preference(move |request| {
-        let (available, needed) =
-            (request.available_device_i_ds.join(" "), request.must_include_device_i_ds.join(" "));
-        noted
+        let available = request.available_device_i_ds.join(" ");
+        let needed = request.must_include_device_i_ds.join(" ");
+        recorded
             .lock()
             .unwrap()
             .push(format!("{} of [{available}] with [{needed}]", request.allocation_size));
@@ -243,7 +267,7 @@ async fn numa_comes_first_and_then_the_plugins_preference() {
     for (count, hint, expected) in
         [(2, None, "g0 g3"), (2, Some(1), "g2 g3"), (3, Some(1), "g0 g2 g3"), (1, Some(1), "g3")]
     {
-        let pod = PodAsk { numa: hint.into_iter().collect(), ..main(0, count) };
+        let pod = PodRequest { numa: hint.into_iter().collect(), ..main_only(0, count) };
         assert_eq!(node.allocate(&pod).await.unwrap(), [expected]);
         node.manager.release(run(0));
     }
@@ -256,7 +280,8 @@ async fn numa_comes_first_and_then_the_plugins_preference() {
 #[tokio::test]
 async fn answers_are_merged_and_a_conflict_fails_the_pod() {
     let node = Node::start().await;
-    let (first, second) = (node.plugin().await, node.stub(healthy(4)));
+    let first = node.plugin().await;
+    let second = node.stub(healthy(4));
     node.register(&second, "acme.io/nic", (4, 4)).await;
     let answer = |stub: &PluginServer, envs: &'static [(&str, &str)]| {
         let control = DeviceSpec {
@@ -270,7 +295,7 @@ async fn answers_are_merged_and_a_conflict_fails_the_pod() {
         stub.on_allocate(move |_| Ok(answer.clone()));
     };
     let both = |number| {
-        let mut pod = main(number, 1);
+        let mut pod = main_only(number, 1);
         pod.containers[0].limits.insert("acme.io/nic".into(), 1);
         pod
     };
@@ -284,7 +309,7 @@ async fn answers_are_merged_and_a_conflict_fails_the_pod() {
 
     answer(&second, &[("X", "2")]);
     assert!(matches!(node.allocate(&both(1)).await, Err(AllocationError::Conflict { .. })));
-    assert!(!node.manager.holders().contains_key(&run(1)));
+    assert!(!node.manager.pods().contains_key(&run(1)));
 }
 
 #[tokio::test]
@@ -292,34 +317,39 @@ async fn a_failed_allocation_leaves_nothing_even_of_earlier_containers() {
     let node = Node::start().await;
     let stub = node.plugin().await;
     stub.on_allocate(|ids| if ids.len() == 1 { Ok(Default::default()) } else { Err("no".into()) });
-    for pod in [main(0, 4), ask(0, &[("a", ContainerRole::Main, 1), ("b", ContainerRole::Main, 2)])] {
+    for pod in [
+        main_only(0, 4),
+        request(0, &[("a", ContainerRole::Main, 1), ("b", ContainerRole::Main, 2)]),
+    ] {
         assert!(matches!(node.allocate(&pod).await, Err(AllocationError::Plugin { .. })));
         assert_eq!(node.manager.run_options(run(0), "a"), Ok(None));
     }
-    count_calls(&stub);
-    assert_eq!(node.allocate(&main(1, 4)).await.unwrap(), ["g0 g1 g2 g3"]);
+    record_calls(&stub);
+    assert_eq!(node.allocate(&main_only(1, 4)).await.unwrap(), ["g0 g1 g2 g3"]);
 }
 
 #[tokio::test]
 async fn an_old_plugins_exit_does_not_undo_the_new_one() {
     let node = Node::start().await;
-    let (mut old, new) = (node.plugin().await, node.stub(healthy(2)));
+    let mut old = node.plugin().await;
+    let new = node.stub(healthy(2));
     node.register(&new, GPU, (2, 2)).await;
     old.update(healthy(1));
     old.stop();
-    // A round trip through the new one, by which the old one's end has been seen.
+    // After a round trip through the new plugin, the manager has seen the old plugin's exit.
     new.update(healthy(3));
     node.until(GPU, Some((3, 3))).await;
     new.update(healthy(2));
     node.until(GPU, Some((2, 2))).await;
-    assert_eq!(node.allocate(&main(0, 2)).await.unwrap(), ["g0 g1"]);
+    assert_eq!(node.allocate(&main_only(0, 2)).await.unwrap(), ["g0 g1"]);
 }
 
 #[tokio::test]
 async fn starting_removes_only_sockets_and_never_those_of_a_live_manager() {
-    let (root, manager) = (TempDir::new().unwrap(), Manager::new(Duration::from_secs(30)));
+    let root = TempDir::new().unwrap();
+    let manager = Manager::new(Duration::from_secs(30));
     // Longer than a socket's address can be.
-    let dirs = Dirs::around(root.path().join("x".repeat(150)));
+    let dirs = SocketDirs::from_plugin_dir(root.path().join("x".repeat(150)));
     let first = Sockets::open(&manager, &dirs).await.unwrap();
     let mut stub = PluginServer::new(healthy(1), dirs.plugins.join("a.sock"));
     stub.start().unwrap();
@@ -336,5 +366,7 @@ async fn starting_removes_only_sockets_and_never_those_of_a_live_manager() {
     assert!(manager.devices().is_empty());
     let _second = Sockets::open(&manager, &dirs).await.unwrap();
     assert!(!stub.has_socket() && dirs.plugins.join("notes").exists());
-    assert!(Sockets::open(&manager, &Dirs::around("relative".into())).await.is_err());
+    assert!(
+        Sockets::open(&manager, &SocketDirs::from_plugin_dir("relative".into())).await.is_err()
+    );
 }

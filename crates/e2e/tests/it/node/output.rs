@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use crate::support::agent::{Agent, Shared, until_file};
+use crate::support::agent::{Agent, SharedDir, until_file};
 use crate::support::cluster::Cluster;
 use crate::support::{assert_mentions, eventually, eventually_every};
 
 const MIB: i64 = 1 << 20;
 
-/// Prints that many MiB that do not compress, and then a last line.
+/// A script that prints `mib` MiB that do not compress, and then a last line.
 fn printing(mib: u32) -> String {
     format!("base64 -w 1023 /dev/urandom | head -n {}; echo the end", mib * 1024)
 }
@@ -16,11 +16,12 @@ fn printing(mib: u32) -> String {
 #[test]
 fn a_flood_of_output_takes_a_bounded_part_of_the_disk_and_keeps_its_end() {
     let settings = [("BERTH_OUTPUT_OVERFLOW_MIB", "16"), ("BERTH_OUTPUT_KEPT_MIB", "8")];
-    let (cluster, shared) = (Cluster::start_with(1, &settings), Shared::new());
+    let cluster = Cluster::start_with(1, &settings);
+    let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n1", "");
     let wal = || cluster.count("SELECT (pg_current_wal_lsn() - '0/0')::bigint");
     let before = wal();
-    // In steps, since a node drops what it could not send in time.
+    // The pod prints in steps, since a node drops output that it could not send in time.
     let steps = (0..8).map(|step| {
         format!("{}; echo step {step}; {}", printing(15), until_file(&format!("step-{step}")))
     });
@@ -42,8 +43,8 @@ fn a_flood_of_output_takes_a_bounded_part_of_the_disk_and_keeps_its_end() {
 
 #[test]
 fn past_the_total_output_goes_from_the_namespace_that_has_most_and_from_finished_pods_first() {
-    let (cluster, shared) =
-        (Cluster::start_with(1, &[("BERTH_OUTPUT_TOTAL_MIB", "8")]), Shared::new());
+    let cluster = Cluster::start_with(1, &[("BERTH_OUTPUT_TOTAL_MIB", "8")]);
+    let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n1", "");
     cluster.apply(&[
         shared.pod("quiet/early", "", "echo result"),
@@ -55,20 +56,22 @@ fn past_the_total_output_goes_from_the_namespace_that_has_most_and_from_finished
         cluster.until_phase(&format!("p-{number}"), "Succeeded");
     }
     let stored = || cluster.count("SELECT sum(finish - start)::bigint FROM output");
-    eventually("it is within the total, and an eighth", || (stored() <= 9 * MIB).then_some(()));
+    eventually("stored output is within the total, and an eighth", || {
+        (stored() <= 9 * MIB).then_some(())
+    });
     assert_eq!(cluster.run("logs early -n quiet").ok().stdout, "result\n");
     assert_eq!(cluster.run("logs running -n loud").ok().stdout, "progress\n");
     assert_mentions(&cluster.run("logs p-9 -n loud").ok().stdout, &["the end"]);
 }
 
 #[test]
-fn a_node_that_has_used_up_its_rate_on_output_can_still_report_and_take_orders() {
+fn a_node_that_has_used_up_its_rate_on_output_can_still_report_and_fetch_its_desired_state() {
     let cluster = Cluster::start_with(1, &[("BERTH_CALLS_PER_SECOND", "1")]);
     let token = cluster.token("n --role node --node n");
     let status = |route: &str| cluster.request_as(&token, route, "{}").status;
     let output = format!("POST /v1/agents/n/output?run={}-0&start=0", uuid::Uuid::nil());
     for route in ["POST /v1/agents/n/report", "GET /v1/agents/n/orders"] {
-        eventually("its output is turned away", || (status(&output) == 429).then_some(()));
+        eventually("the node's output is throttled", || (status(&output) == 429).then_some(()));
         assert!((0..5).all(|_| status(route) != 429), "{route}");
     }
 }

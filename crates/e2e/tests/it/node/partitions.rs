@@ -4,7 +4,7 @@ use std::process::Command;
 
 use rustix::process::Signal;
 
-use crate::support::agent::{Agent, Shared};
+use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::{Cluster, is_alive};
 use crate::support::objects::*;
 use crate::support::{assert_mentions, eventually, run, tools};
@@ -23,7 +23,7 @@ fn ip(arguments: &str) -> bool {
 impl Network {
     fn make() -> Option<Self> {
         tools::find("ip").and(tools::find("nsenter"))?;
-        // In the range that is set aside for tests of networks.
+        // 198.18.0.0/15 is set aside for tests of networks.
         let network = Self {
             name: format!("bt{}", std::process::id()),
             prefix: format!("198.18.{}", std::process::id() % 256),
@@ -52,7 +52,7 @@ impl Network {
         Some(network)
     }
 
-    /// Off the bridge, its packets are dropped without a word.
+    /// While a node is off the bridge, its packets are silently dropped.
     fn connect(&self, node: usize, is_connected: bool) {
         let place = if is_connected { format!("master {}", self.name) } else { "nomaster".into() };
         assert!(ip(&format!("link set {}-{node} {place}", self.name)));
@@ -61,7 +61,9 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        NODES.iter().for_each(|node| _ = ip(&format!("netns delete {}-{node}", self.name)));
+        for node in NODES {
+            ip(&format!("netns delete {}-{node}", self.name));
+        }
         ip(&format!("link delete {}", self.name));
     }
 }
@@ -75,7 +77,8 @@ fn until_node(cluster: &Cluster, node: &str, reason: &str) {
 
 #[test]
 fn kills_partitions_and_outages_leave_pods_running_and_give_no_card_to_two() {
-    let (Some(network), shared) = (Network::make(), Shared::new()) else { return };
+    let Some(network) = Network::make() else { return };
+    let shared = SharedDir::new();
     let listen = format!("{}.9:0", network.prefix);
     let cluster = Cluster::start_with(
         1,
@@ -96,7 +99,7 @@ fn kills_partitions_and_outages_leave_pods_running_and_give_no_card_to_two() {
         cluster.get("node n1")[0]["status"]["addresses"][0]["address"],
         format!("{}.2", network.prefix)
     );
-    // Each holds a lock on its card for as long as it lives, and is slow to stop.
+    // Each pod holds a lock on its card for as long as it lives, and is slow to stop.
     let script = "exec 9>>$NODE_NAME.$NVIDIA_VISIBLE_DEVICES; flock -n 9 || echo $POD_NAME >>shared-a-card; \
                   echo $NODE_NAME $$ >>starts; trap '' TERM; while :; do sleep 1 9>&-; done";
     let locker = |name: &str| shared.pod(name, "gpu: 1", script).grace(2);
@@ -125,7 +128,7 @@ fn kills_partitions_and_outages_leave_pods_running_and_give_no_card_to_two() {
     cluster.until_phase("new", "Succeeded");
     assert_undisturbed();
 
-    // Postgres stays down, with its supervisor held, and its clock goes on for longer than any lease.
+    // With the supervisor stopped, Postgres stays down for longer than any lease.
     cluster.sql("CREATE TABLE seen (state text); CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS \
                  'BEGIN INSERT INTO seen VALUES (NEW.state); RETURN NEW; END'; \
                  CREATE TRIGGER see AFTER UPDATE ON agents FOR EACH ROW WHEN (NEW.state <> 'ready') EXECUTE FUNCTION see()");
@@ -137,7 +140,7 @@ fn kills_partitions_and_outages_leave_pods_running_and_give_no_card_to_two() {
         (stopped.elapsed().as_secs() > 17).then_some(())
     });
     cluster.signal("supervisor", Signal::CONT);
-    eventually("all are heard again", || {
+    eventually("every agent has reported again", || {
         (cluster.count("SELECT count(*) FROM agents, listening WHERE heard_at > since AND since > pg_postmaster_start_time()") == 3).then_some(())
     });
     assert_eq!(cluster.count("SELECT count(*) FROM seen"), 0);

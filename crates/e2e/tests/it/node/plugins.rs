@@ -5,16 +5,16 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::support::agent::{Agent, Shared, until_file};
+use crate::support::agent::{Agent, SharedDir, until_file};
 use crate::support::cluster::{Cluster, Spawned};
 use crate::support::objects::*;
 use crate::support::{assert_mentions, eventually, run, tools};
 
-/// It offers `acme.io/MODE`, and notes its calls in the file `MODE`.
+/// Starts a plugin that offers `acme.io/MODE`, and records its calls in the file `MODE`.
 pub fn python_plugin(
     dir: &Path,
     mode: &str,
-    shared: &Shared,
+    shared: &SharedDir,
     mounted: Option<&Path>,
 ) -> Option<Spawned> {
     let mut command = Command::new(tools::find("grpc-python")?);
@@ -27,8 +27,9 @@ pub fn python_plugin(
 }
 
 #[test]
-fn a_grpcio_plugin_is_asked_in_order_and_the_ledger_books_its_choice() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+fn a_grpcio_plugin_is_asked_in_order_and_the_ledger_records_its_choice() {
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let agent = Agent::joined(&cluster, "n1", "");
     let Some(_plugin) = python_plugin(&agent.plugins(), "good", &shared, None) else { return };
     let _watched =
@@ -37,8 +38,8 @@ fn a_grpcio_plugin_is_asked_in_order_and_the_ledger_books_its_choice() {
         cluster.run_script("--name p --resource acme.io/good=2", "echo $GIVEN").ok().stdout,
         "d2,d3\n"
     );
-    let booked = |id| json!({"container": "main", "resource": "acme.io/good", "id": id, "milli": 1000, "memoryMiB": 0});
-    assert_eq!(cluster.pods().devices("p"), [booked("d2"), booked("d3")]);
+    let allocated = |id| json!({"container": "main", "resource": "acme.io/good", "id": id, "milli": 1000, "memoryMiB": 0});
+    assert_eq!(cluster.pods().devices("p"), [allocated("d2"), allocated("d3")]);
 
     let script = "echo >>tries; [ $(wc -l <tries) = 2 ]";
     cluster
@@ -52,9 +53,9 @@ fn a_grpcio_plugin_is_asked_in_order_and_the_ledger_books_its_choice() {
         "PreStartContainer d3",
         "PreStartContainer d3",
     ];
-    let mut noted = shared.lines("good", 6);
-    noted.sort_by_key(|call| call != "Registered");
-    assert_eq!(noted, calls);
+    let mut recorded = shared.lines("good", 6);
+    recorded.sort_by_key(|call| call != "Registered");
+    assert_eq!(recorded, calls);
 
     assert_eq!(shared.lines("watched", 1), ["Notified True"]);
     assert_eq!(
@@ -65,12 +66,14 @@ fn a_grpcio_plugin_is_asked_in_order_and_the_ledger_books_its_choice() {
 
 #[test]
 fn a_plugin_that_misbehaves_fails_only_its_own_pods() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let agent = Agent::joined(&cluster, "n1", "--plugin-timeout 5s");
     let modes = ["good", "hang", "crash", "empty", "nonsense", "not-ready", "flood", "too-many"];
     let plugins = modes.map(|mode| {
-        python_plugin(&agent.plugins(), mode, &shared, None)
-            .inspect(|_| drop(shared.lines(mode, 1)))
+        python_plugin(&agent.plugins(), mode, &shared, None).inspect(|_| {
+            shared.lines(mode, 1);
+        })
     });
     if plugins.iter().any(Option::is_none) {
         return;
@@ -85,10 +88,10 @@ fn a_plugin_that_misbehaves_fails_only_its_own_pods() {
         ("nonsense", "cannot be set"),
         ("not-ready", "not ready"),
     ] {
-        let ran = cluster.run_script(&format!("--resource acme.io/{mode}=1"), "echo ran");
-        assert_eq!(&*ran.stdout, "");
-        assert_ne!(ran.code, Some(0));
-        assert_mentions(&ran.stderr, &[&format!("acme.io/{mode}"), words]);
+        let output = cluster.run_script(&format!("--resource acme.io/{mode}=1"), "echo ran");
+        assert_eq!(&*output.stdout, "");
+        assert_ne!(output.code, Some(0));
+        assert_mentions(&output.stderr, &[&format!("acme.io/{mode}"), words]);
         cluster.run_script("--resource acme.io/good=3", "true").ok();
     }
     assert_mentions(
@@ -120,7 +123,8 @@ pub fn stub(cluster: &Cluster, agent: &Agent, resource: &str, file: &Path) -> Sp
 #[test]
 fn a_go_client_reads_which_pod_has_which_device() {
     let Some(grpcurl) = tools::find("grpcurl") else { return };
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xT4");
     shared.write("devices", "a Unhealthy\nb Healthy 1\n");
     let _stub = stub(&cluster, &agent, "acme.io/nic", &shared.path("devices"));
@@ -130,7 +134,7 @@ fn a_go_client_reads_which_pod_has_which_device() {
     let call = |socket: &str, (file, method): (&str, &str), body: Value| {
         let socket = agent.plugins().join(socket).display().to_string();
         let mut command = Command::new(&grpcurl);
-        // As older Go clients do, it gives the socket's path as the authority.
+        // Older Go clients give the socket's path as the authority.
         command.args([
             "-plaintext",
             "-authority",
@@ -173,12 +177,14 @@ fn a_go_client_reads_which_pod_has_which_device() {
 
 #[test]
 fn capacity_may_fall_below_what_is_allocated() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
-    let (agent, _other) =
-        (Agent::joined(&cluster, "n1", ""), Agent::joined(&cluster, "n2", "--fake-gpus 1xT4"));
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
+    let agent = Agent::joined(&cluster, "n1", "");
+    let _other = Agent::joined(&cluster, "n2", "--fake-gpus 1xT4");
     let on_n1 = |pod: Value| pod.spec("nodeSelector: {kubernetes.io/hostname: n1}");
     for (resource, evicted) in [("acme.io/nic", 0), ("nvidia.com/gpu", 1)] {
-        let (limits, file) = (format!("{resource}: 1"), format!("devices-{evicted}"));
+        let limits = format!("{resource}: 1");
+        let file = format!("devices-{evicted}");
         let plugin = stub(&cluster, &agent, resource, &shared.path(&file));
         let script = format!("echo >>started-{evicted}; sleep 600");
         cluster.apply(&pods("p", 4, |name| on_n1(shared.pod(name, &limits, &script))));
@@ -191,7 +197,7 @@ fn capacity_may_fall_below_what_is_allocated() {
         cluster.until_offered("n1", resource, (4, 0));
         cluster.run_script("--node n1", "true").ok();
         cluster.run_script("--gpus 1", "true").ok();
-        let pods = eventually("it has settled", || {
+        let pods = eventually("the evictions have settled", || {
             Some(cluster.settled()).filter(|pods| pods.running().len() == 4 - evicted)
         });
         pods.assert_waits("waiter", &[resource, "most free 0"]);

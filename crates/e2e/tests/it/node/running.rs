@@ -6,14 +6,15 @@ use std::process::Stdio;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::agent::{Agent, Shared, until_file};
+use crate::support::agent::{Agent, SharedDir, until_file};
 use crate::support::cluster::{Cluster, Spawned, is_alive, send};
 use crate::support::objects::*;
 use crate::support::{assert_mentions, berth, eventually, run, tools};
 
 #[test]
 fn up_makes_this_machine_a_node_whose_pods_outlive_it() {
-    let (home, shared) = (tempfile::tempdir().unwrap(), Shared::new());
+    let home = tempfile::tempdir().unwrap();
+    let shared = SharedDir::new();
     let command = |arguments: &str| {
         run(
             berth()
@@ -58,15 +59,18 @@ fn run_gives_a_commands_output_code_cards_and_nothing_secret() {
     let agent = Agent::joined(&cluster, "n1", "--fake-gpus 2xA100");
     cluster.apply(&[node("no-agent", "cpu: 1000, gpu: 1")]);
 
-    let ran = cluster
+    let output = cluster
         .run_script("--name talk", "echo out; echo err >&2; printf '%s' '$$ $(HOME)'; exit 7");
-    assert_eq!((ran.code, &*ran.stdout, &*ran.stderr), (Some(7), "out\n$$ $(HOME)", "err\n"));
+    assert_eq!(
+        (output.code, &*output.stdout, &*output.stderr),
+        (Some(7), "out\n$$ $(HOME)", "err\n")
+    );
     let status = &cluster.pods().get("talk")["status"].clone();
     assert_eq!(
         (&status["phase"], &status["containerStatuses"][0]["state"]["terminated"]["exitCode"]),
         (&json!("Failed"), &json!(7))
     );
-    assert_eq!(cluster.run("logs talk").ok().stdout, ran.stdout);
+    assert_eq!(cluster.run("logs talk").ok().stdout, output.stdout);
     cluster.run("logs talk -c other").refused(&["no container \"other\""]);
     cluster.run("logs nobody").refused(&["not found"]);
     cluster
@@ -92,7 +96,7 @@ fn run_gives_a_commands_output_code_cards_and_nothing_secret() {
         &format!("env; id -u; cat /proc/{}/environ", agent.pid()),
     );
     let card = cluster.pods().devices("half")[0]["id"].as_str().unwrap().to_owned();
-    // Only root can fence it, and so number its cards from 0.
+    // Only root can hide the other cards from a pod, so that the pod's cards are numbered from 0.
     let for_cuda = if rustix::process::geteuid().is_root() { "0" } else { &card };
     let visible =
         [format!("CUDA_VISIBLE_DEVICES={for_cuda}\n"), format!("NVIDIA_VISIBLE_DEVICES={card}\n")];
@@ -131,26 +135,24 @@ fn run_says_why_it_waits_and_passes_on_signals() {
     let start = |name: &str, script: &str| {
         let mut command = cluster.script(&format!("--gpus 1 --name {name}"), script);
         let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (out, err) = (
-            BufReader::new(child.stdout.take().unwrap()).lines(),
-            BufReader::new(child.stderr.take().unwrap()).lines(),
-        );
+        let out = BufReader::new(child.stdout.take().unwrap()).lines();
+        let err = BufReader::new(child.stderr.take().unwrap()).lines();
         (Spawned(child), out.map(Result::unwrap), err.map(Result::unwrap))
     };
     let signal = |process: &mut Spawned, signal| {
         send(process.0.id(), signal);
         process.0.wait().unwrap().code()
     };
-    let (mut first, mut said, _err) =
+    let (mut first, mut printed, _err) =
         start("first", "trap 'echo caught; exit 5' INT; echo ready; while :; do sleep 0.05; done");
-    assert_eq!(said.next().unwrap(), "ready");
+    assert_eq!(printed.next().unwrap(), "ready");
     let (mut unwanted, _out, mut why) = start("unwanted", "true");
     assert_mentions(&why.next().unwrap(), &["waits", "insufficient nvidia.com/gpu"]);
     assert_eq!(signal(&mut unwanted, Signal::INT), Some(130));
 
     let (mut second, mut pids, _err) = start("second", "setsid sleep 600 & echo $!; wait");
     assert_eq!(signal(&mut first, Signal::INT), Some(5));
-    assert_eq!(said.next().unwrap(), "caught");
+    assert_eq!(printed.next().unwrap(), "caught");
     let escaped = pids.next().unwrap().parse().unwrap();
     assert_eq!(signal(&mut second, Signal::TERM), Some(143));
     cluster.run_script("--gpus 1 --name last", "true").ok();
@@ -163,16 +165,16 @@ fn run_gives_up_at_the_third_signal_if_the_gateway_is_silent() {
     let cluster = Cluster::start();
     let mut command = cluster.script("--gpus 1", "true");
     let mut process = Spawned(command.stderr(Stdio::piped()).spawn().unwrap());
-    let mut said = BufReader::new(process.0.stderr.take().unwrap()).lines().map(Result::unwrap);
-    assert_mentions(&said.next().unwrap(), &["waits"]);
+    let mut printed = BufReader::new(process.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert_mentions(&printed.next().unwrap(), &["waits"]);
     let gateway = cluster.signal("gateway", Signal::STOP);
-    let ended = eventually("it has ended", || {
+    let ended = eventually("the command has ended", || {
         send(process.0.id(), Signal::INT);
         process.0.try_wait().unwrap()
     });
     send(gateway, Signal::CONT);
     assert_eq!(ended.code(), Some(130));
-    assert_mentions(&said.last().unwrap(), &["may still run"]);
+    assert_mentions(&printed.last().unwrap(), &["may still run"]);
 }
 
 #[test]
@@ -185,13 +187,13 @@ fn a_gang_gets_its_ranks_and_ends_with_its_first_failure() {
             &format!("--fake-gpus 1xT4 --node-address 192.0.2.{n}"),
         )
     });
-    let ran = cluster
+    let output = cluster
         .run_script(
             "--name g --nodes 2 --gpus 1",
             "echo $RANK $PET_NODE_RANK $WORLD_SIZE $PET_NNODES $MASTER_ADDR $MASTER_PORT",
         )
         .ok();
-    let mut lines: Vec<&str> = ran.stdout.lines().collect();
+    let mut lines: Vec<&str> = output.stdout.lines().collect();
     lines.sort_unstable();
     let first = format!(
         "192.0.2.{} {}",
@@ -212,7 +214,8 @@ fn a_gang_gets_its_ranks_and_ends_with_its_first_failure() {
 
 #[test]
 fn containers_start_in_order_and_again_as_the_policy_says() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n1", "");
     let helper = shared.container(
         "helper",
@@ -269,7 +272,8 @@ fn containers_start_in_order_and_again_as_the_policy_says() {
 
 #[test]
 fn a_card_passes_on_only_once_its_pod_has_really_stopped() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xT4");
     let slow = |name: &str| {
         let ending = format!(
@@ -317,9 +321,9 @@ fn a_card_passes_on_only_once_its_pod_has_really_stopped() {
 
     cluster.apply(&[shared
         .pod("deaf", "", "trap '' TERM; echo $$ >pid; while :; do sleep 0.05; done")
-        .fixed()]);
+        .non_preemptible()]);
     let deaf = shared.lines("pid", 1)[0].parse().unwrap();
-    eventually("top shows them", || {
+    eventually("top shows the pod", || {
         cluster.run("top pods").ok().stdout.contains("deaf").then_some(())
     });
     cluster.run("drain n1").refused(&["1 pod that may not be evicted", "--force"]);

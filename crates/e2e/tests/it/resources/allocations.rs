@@ -1,4 +1,4 @@
-//! `allocate`, sent again.
+//! Repeats of an `allocate` request.
 
 use serde_json::json;
 

@@ -7,7 +7,7 @@ use crate::support::objects::*;
 use crate::support::{assert_mentions, run};
 
 #[test]
-fn it_counts_cards_and_heeds_selectors_taints_and_the_queue() {
+fn capacity_counts_cards_and_honours_selectors_taints_and_the_queue() {
     let cluster = Cluster::start();
     let taint = "taints: [{key: reserved, effect: NoSchedule}]";
     cluster.apply(&[
@@ -33,17 +33,21 @@ fn it_counts_cards_and_heeds_selectors_taints_and_the_queue() {
 }
 
 #[test]
-fn held_room_and_rules_count_as_they_would_for_a_new_pod() {
+fn reservations_and_rules_count_as_they_would_for_a_new_pod() {
     let cluster = Cluster::start();
-    cluster.apply(&[node("n", "gpu: 4"), owner("q", "", "reserveAfter: 0s"), pod("old", "gpu: 1")]);
+    cluster.apply(&[
+        node("n", "gpu: 4"),
+        guaranteed_queue("q", "", "reserveAfter: 0s"),
+        pod("old", "gpu: 1"),
+    ]);
     cluster.until_running(&["old"]);
     assert_eq!(cluster.capacity(&pod("p", "gpu: 1"))["total"], 3);
 
     cluster.apply(&[rule("ml/away", "scheduling: {nodeSelector: {pool: none}}")]);
     assert_eq!(cluster.capacity(&pod("ml/p", "gpu: 1"))["total"], 0);
 
-    cluster.apply(&[pod("big", "gpu: 4").in_queue("q").polite()]);
-    crate::support::eventually("room is held", || {
+    cluster.apply(&[pod("big", "gpu: 4").in_queue("q").never_preempting()]);
+    crate::support::eventually("capacity is reserved", || {
         (cluster.count("SELECT count(*) FROM holds") > 0).then_some(())
     });
     assert_eq!(cluster.capacity(&pod("p", "gpu: 1"))["total"], 0);

@@ -43,10 +43,11 @@ fn a_machine_offers_its_cores_and_most_of_its_memory_and_a_second_add_is_harmles
 
 #[test]
 fn an_allocation_is_whole_and_it_and_its_rollback_can_be_repeated() {
-    let (cluster, ask) = (with_small_machine(), pod("p", "cpu: 1, memory: 3Gi"));
-    let room = cluster.operation("deploy-capacity", json!({"pod": ask}));
+    let cluster = with_small_machine();
+    let ask = pod("p", "cpu: 1, memory: 3Gi");
+    let capacity = cluster.operation("deploy-capacity", json!({"pod": ask}));
     assert_eq!(
-        room["nodes"],
+        capacity["nodes"],
         json!([{"name": "n", "copies": 2, "limit": "memory", "usage": 0.0, "rate": 0.375, "weight": 1.0}])
     );
     cluster.assert_refuses(
@@ -111,17 +112,21 @@ fn unpinned_pods_get_the_cores_that_are_left_and_a_resize_keeps_its_own() {
     assert!(metrics.as_array().unwrap().contains(&pinned), "{metrics}");
     let described = cluster.operation("metrics-description", json!({}))["metrics"].take();
     for metric in metrics.as_array().unwrap() {
-        let own =
-            described.as_array().unwrap().iter().find(|own| own["name"] == metric["name"]).unwrap();
+        let description = described
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|entry| entry["name"] == metric["name"])
+            .unwrap();
         assert_eq!(
-            own["labels"].as_array().unwrap().len(),
+            description["labels"].as_array().unwrap().len(),
             metric["labels"].as_array().unwrap().len()
         );
     }
 }
 
 #[test]
-fn a_fix_sets_usage_to_the_claims_and_still_tells_what_differed() {
+fn a_fix_sets_usage_to_the_allocations_and_still_reports_what_differed() {
     let cluster = with_small_machine();
     cluster.apply(&[pod("p", "cpu: 1, memory: 3Gi")]);
     cluster.until_running(&["p"]);
@@ -140,11 +145,11 @@ fn a_fix_sets_usage_to_the_claims_and_still_tells_what_differed() {
 
 #[test]
 fn capacities_merge_to_the_least_with_weighted_means() {
-    let prospect = |copies, usage, rate, weight| Fit { copies, usage, rate, weight };
-    let both = prospect(10, 0.4, 0.2, 3.0).and(prospect(3, 0.8, 0.6, 1.0));
+    let fit = |copies, usage, rate, weight| Fit { copies, usage, rate, weight };
+    let both = fit(10, 0.4, 0.2, 3.0).and(fit(3, 0.8, 0.6, 1.0));
     assert_eq!((both.copies, both.weight), (3, 4.0));
     assert!((both.usage - 0.5).abs() + (both.rate - 0.3).abs() < 1e-9, "{both:?}");
-    assert_eq!(prospect(1, 0.5, 0.5, 0.0).and(prospect(1, 0.5, 0.5, 0.0)).usage, 0.5);
+    assert_eq!(fit(1, 0.5, 0.5, 0.0).and(fit(1, 0.5, 0.5, 0.0)).usage, 0.5);
 
     let plugins = Plugins::new(&["a", "b"], 100);
     let cluster = plugins.cluster(1, &[]);

@@ -1,9 +1,9 @@
 //! Capacity, pinned CPUs, resizing, strategies and resource plugins.
 
 mod allocations;
-mod by_hand;
 mod capacity;
 mod examples;
+mod overrides;
 mod pinning;
 mod plugin_faults;
 mod plugins;
@@ -44,7 +44,7 @@ impl Cluster {
         self.operation("nodes", json!({"nodes": [node]}))["nodes"][0].take()
     }
 
-    /// As `berth capacity -o json` has it.
+    /// What `berth capacity -o json` prints for `pod`.
     #[track_caller]
     pub fn capacity(&self, pod: &Value) -> Value {
         run(&mut self.command("capacity -f - -o json"), lines(std::slice::from_ref(pod))).json()

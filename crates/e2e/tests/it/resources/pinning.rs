@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use berth_client::agent::AgentClient;
+use berth_model::run::Report;
 use serde_json::{Value, json};
 
 use crate::node::containers::{IMAGE, has_image};
@@ -22,7 +24,7 @@ fn cores_in(status: &str) -> Option<BTreeSet<u32>> {
 fn follows_the_ledger(image: Value) {
     let all = cores_in(&std::fs::read_to_string("/proc/self/status").unwrap()).unwrap();
     if all.len() < 2 {
-        return tools::cannot_run("it needs two cores");
+        return tools::cannot_run("the test needs two cores");
     }
     let cluster = Cluster::start_with(1, &[super::UNTHROTTLED]);
     let _agent = Agent::joined(&cluster, "n", "--container-network none");
@@ -34,10 +36,10 @@ fn follows_the_ledger(image: Value) {
     let output = |name: &str| cluster.run(&format!("logs {name}")).stdout;
     let until_on = |name: &str, cores: &BTreeSet<u32>| {
         eventually(&format!("{name} runs on {cores:?}"), || {
-            cores_in(&output(name)).filter(|own| own == cores)
+            cores_in(&output(name)).filter(|allowed| allowed == cores)
         });
     };
-    let booked = || -> BTreeSet<u32> {
+    let allocated = || -> BTreeSet<u32> {
         cluster
             .until_running(&["free", "pinned"])
             .cores("pinned")
@@ -51,22 +53,22 @@ fn follows_the_ledger(image: Value) {
     until_on("free", &all);
 
     cluster.apply(&[printing("pinned", "cpu: 1").pinned()]);
-    let first = booked();
+    let first = allocated();
     until_on("pinned", &first);
     assert_eq!(
         cores_in(output("pinned").lines().next().unwrap()),
         Some(first.clone()),
-        "it starts pinned"
+        "the pod starts pinned"
     );
     until_on("free", &(&all - &first));
 
     cluster.run("resize pinned --cpu 2").ok();
-    assert_eq!((first.len(), booked().len(), booked().is_superset(&first)), (1, 2, true));
-    until_on("pinned", &booked());
+    assert_eq!((first.len(), allocated().len(), allocated().is_superset(&first)), (1, 2, true));
+    until_on("pinned", &allocated());
     cluster.run("resize pinned --cpu 500m").ok();
-    assert_eq!(booked().len(), 1);
-    until_on("pinned", &booked());
-    until_on("free", &(&all - &booked()));
+    assert_eq!(allocated().len(), 1);
+    until_on("pinned", &allocated());
+    until_on("free", &(&all - &allocated()));
 
     cluster.run("delete pod pinned").ok();
     until_on("free", &all);
@@ -88,7 +90,7 @@ fn a_container_runs_on_the_cores_that_the_ledger_gives_it() {
 #[test]
 fn cores_are_on_the_numa_node_of_the_pods_cards() {
     let cluster = Cluster::start();
-    let link = berth_agent::Link::new(
+    let client = AgentClient::new(
         &cluster.variable("BERTH_SERVER"),
         &cluster.admin(),
         &Default::default(),
@@ -96,19 +98,14 @@ fn cores_are_on_the_numa_node_of_the_pods_cards() {
     )
     .unwrap();
     let card = |numa: u32| json!({"id": format!("gpu-{numa}"), "memoryMib": 16_000, "numa": numa});
-    let facts = json!({
+    let info = json!({
         "architecture": "amd64",
         "capacity": {"cpu": 8000},
         "cores": Value::from_iter((0..8).map(|core| (core.to_string(), json!(core % 2)))),
         "devices": {"nvidia.com/gpu": [card(0), card(1)]},
     });
-    let facts = Some(serde_json::from_value(facts).unwrap());
-    link.report(&berth_model::run::Report {
-        machine: Some("m".to_owned()),
-        facts,
-        ..Default::default()
-    })
-    .unwrap();
+    let info = Some(serde_json::from_value(info).unwrap());
+    client.report(&Report { machine: Some("m".to_owned()), info, ..Default::default() }).unwrap();
 
     let ask = |name: &str| pod(name, "gpu: 1, cpu: 3").pinned();
     assert_eq!(cluster.capacity(&ask("p"))["total"], 2);

@@ -29,9 +29,11 @@ fn a_broken_plugin_affects_only_the_pods_that_ask_for_it() {
         ("after-set-node-resource-usage", "kill -9 $$".to_owned(), "SIGKILL"),
     ];
     for (round, (hook, script, words)) in faults.iter().enumerate() {
-        let [bad, good, plain] = ["bad", "good", "plain"].map(|name| format!("{name}-{round}"));
+        let bad = format!("bad-{round}");
+        let good = format!("good-{round}");
+        let plain = format!("plain-{round}");
         plugins.write("bad", hook, script);
-        // A size of its own, so that the reason is not that of the round before.
+        // Each round has a different size, so that the wait reason is not left from the round before.
         cluster.apply(&[
             pod(&bad, &format!("cpu: {}m", round + 1)).seats("bad", 1),
             pod(&good, "").seats("good", 1),
@@ -55,8 +57,8 @@ fn a_broken_plugin_affects_only_the_pods_that_ask_for_it() {
 fn an_allocator_that_is_killed_during_a_call_leaks_nothing() {
     let plugins = Plugins::new(&["seats"], 2);
     let cluster = plugins.cluster(1, &[]);
-    let held = "echo $$ >written; while [ -e written ] && [ ! -e go ]; do sleep 0.05; done";
-    plugins.write("seats", "after-set-node-resource-usage", held);
+    let blocking = "echo $$ >written; while [ -e written ] && [ ! -e go ]; do sleep 0.05; done";
+    plugins.write("seats", "after-set-node-resource-usage", blocking);
     cluster.apply(&[node("n", "cpu: 8"), pod("asks", "").seats("seats", 2)]);
     eventually("the plugin has written", || {
         plugins.read("seats", "written").trim().parse::<u32>().ok()
@@ -73,25 +75,25 @@ fn an_allocator_that_is_killed_during_a_call_leaks_nothing() {
 }
 
 #[test]
-fn the_audit_finds_and_mends_books_that_have_drifted_or_are_lost() {
+fn the_audit_finds_and_repairs_plugin_usage_that_has_drifted_or_is_lost() {
     let plugins = Plugins::new(&["seats"], 9);
     let cluster = plugins.cluster(1, &[]);
     cluster.apply(&[node("n", "cpu: 8").seats("seats", 4), pod("p", "").seats("seats", 3)]);
     cluster.until_running(&["p"]);
     cluster.run(r#"node set-capacity n --plugin seats={"seats":5}"#).ok();
-    let right = plugins.books("seats");
+    let correct = plugins.stored_state("seats");
 
     plugins.write(
         "seats",
         "licence-seats.books",
-        &right.clone().with(json!({"n": {"usage": {"seats": 1}}})).to_string(),
+        &correct.clone().with(json!({"n": {"usage": {"seats": 1}}})).to_string(),
     );
     let audit = cluster.run("audit");
     assert!(audit.code == Some(1) && audit.stdout.contains("node n plugin seats"), "{audit:?}");
     for _ in 0..2 {
         cluster.run("audit --fix").ok();
         cluster.assert_audit_is_clean();
-        assert_eq!(plugins.books("seats"), right);
+        assert_eq!(plugins.stored_state("seats"), correct);
         plugins.write("seats", "licence-seats.books", "{}");
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::agent::{Agent, Shared};
+use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
 use crate::support::plugins::Plugins;
@@ -23,7 +23,7 @@ fn works_from_end_to_end(plugins: &Plugins) {
     let more = cluster.run(r#"node set-capacity none --plugin seats+={"seats":5} -o json"#).json();
     assert_eq!(more, json!({"before": {"seats": 0}, "after": {"seats": 5}}));
     assert_eq!(cluster.until_running(&["p-0", "p-1", "p-2"]).node("p-2"), Some("none"));
-    eventually("its metrics are served", || {
+    eventually("the plugin's metrics are served", || {
         let metrics = cluster.request_as(&cluster.admin(), "GET /metrics", "").body;
         metrics.contains("berth_plugin_seats_used{nodename=\"two\"} 2").then_some(())
     });
@@ -70,23 +70,29 @@ fn a_plugin_of_the_first_generation_works_too() {
 
 #[test]
 fn a_pod_waits_for_its_plugin_and_then_gets_its_parameters() {
-    let (cluster, shared, plugins) =
-        (Cluster::start(), Shared::new(), Plugins::new(&["licence-seats"], 2));
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
+    let plugins = Plugins::new(&["licence-seats"], 2);
     let _agent = Agent::joined(&cluster, "older", "");
     let script = "echo \"$LM_LICENSE_FILE\" >told; echo \"$BERTH_RESOURCE_LICENCE_SEATS\" >>told";
     cluster.apply(&[shared.pod("p", "", script).seats("licence-seats", 2)]);
     cluster
-        .until("it says why", |pods| pods.get("p")["status"].to_string().contains("not loaded"))
+        .until("the pod has a wait reason", |pods| {
+            pods.get("p")["status"].to_string().contains("not loaded")
+        })
         .assert_waits("p", &["licence-seats"]);
 
     plugins.write("licence-seats", "before-any", "env >environment");
     let mut allocator = cluster.command("serve allocator --monitor-listen 127.0.0.1:0");
     allocator.env("BERTH_RESOURCE_PLUGIN_DIR", plugins.dir()).stderr(std::process::Stdio::null());
     let _allocator = crate::support::cluster::Spawned(allocator.spawn().unwrap());
-    let without = cluster.signal("allocator-0", rustix::process::Signal::STOP);
-    let told = shared.lines("told", 2);
-    crate::support::cluster::send(without, rustix::process::Signal::CONT);
-    assert_eq!((&*told[0], &yaml(&told[1])["seats"]), ("27000@licences.example.com", &json!(2)));
+    let old_allocator = cluster.signal("allocator-0", rustix::process::Signal::STOP);
+    let variables = shared.lines("told", 2);
+    crate::support::cluster::send(old_allocator, rustix::process::Signal::CONT);
+    assert_eq!(
+        (&*variables[0], &yaml(&variables[1])["seats"]),
+        ("27000@licences.example.com", &json!(2))
+    );
     cluster.until_phase("p", "Succeeded");
     plugins.until_used("licence-seats", json!({"older": 0}));
     assert!(!plugins.read("licence-seats", "environment").contains("BERTH_DATABASE_URL"));
@@ -113,7 +119,7 @@ fn a_folder_that_cannot_be_read_stops_the_start() {
     let dir = tempfile::tempdir().unwrap();
     let mut up = berth();
     up.args(["up", "--detach", "--no-agent", "--listen", "127.0.0.1:0", "--dir"]).arg(dir.path());
-    let ran = run(up.env("BERTH_RESOURCE_PLUGIN_DIR", "/nonexistent"), "");
+    let output = run(up.env("BERTH_RESOURCE_PLUGIN_DIR", "/nonexistent"), "");
     run(berth().args(["down", "--dir"]).arg(dir.path()), "");
-    assert_mentions(&ran.stderr, &["resource_plugin_dir", "/nonexistent"]);
+    assert_mentions(&output.stderr, &["resource_plugin_dir", "/nonexistent"]);
 }

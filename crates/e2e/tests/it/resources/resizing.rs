@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::agent::{Agent, Shared};
+use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::{Cluster, Spawned, send};
 use crate::support::objects::*;
 use crate::support::{assert_mentions, eventually};
@@ -49,8 +49,9 @@ fn a_resize_stays_within_its_node_card_and_queue_or_changes_nothing() {
 }
 
 #[test]
-fn room_is_freed_only_once_the_agent_has_applied_it_and_a_silent_agent_changes_nothing() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+fn capacity_is_freed_only_once_the_agent_has_applied_a_resize_and_a_silent_agent_changes_nothing() {
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let agent = Agent::joined(&cluster, "n", "");
     cluster.apply(&[
         shared.pod("p", "cpu: 60", "echo >started; sleep 600"),
@@ -61,7 +62,7 @@ fn room_is_freed_only_once_the_agent_has_applied_it_and_a_silent_agent_changes_n
     send(agent.pid(), Signal::STOP);
     cluster.run("resize p --cpu 62").refused(&["was not resized", "had not answered"]);
     send(agent.pid(), Signal::CONT);
-    eventually("it is as it was", || {
+    eventually("the resize is rolled back", || {
         (cluster.node_info("n")["usage"]["cpu"] == "60").then_some(())
     });
     let is_resizing = |pods: &crate::support::Pods| {
@@ -73,7 +74,7 @@ fn room_is_freed_only_once_the_agent_has_applied_it_and_a_silent_agent_changes_n
     let mut shrinking = Spawned(
         cluster.command("resize p --cpu 4").stdout(std::process::Stdio::null()).spawn().unwrap(),
     );
-    assert_eq!(cluster.until("it is being resized", is_resizing).running(), ["p"]);
+    assert_eq!(cluster.until("the pod is being resized", is_resizing).running(), ["p"]);
     assert_eq!(cluster.node_info("n")["usage"]["cpu"], "60");
     send(agent.pid(), Signal::CONT);
     assert!(shrinking.0.wait().unwrap().success());
@@ -83,11 +84,12 @@ fn room_is_freed_only_once_the_agent_has_applied_it_and_a_silent_agent_changes_n
 
 #[test]
 fn a_resize_that_the_agent_cannot_apply_changes_nothing() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n", "");
-    let holds_memory =
+    let uses_memory =
         "kept=$(head -c 30000000 /dev/zero | tr '\\0' x); echo >started; sleep 600; echo $kept";
-    cluster.apply(&[shared.pod("p", "cpu: 1, memory: 500Mi", holds_memory)]);
+    cluster.apply(&[shared.pod("p", "cpu: 1, memory: 500Mi", uses_memory)]);
     shared.lines("started", 1);
     let before = cluster.node_info("n");
     cluster.run("resize p --cpu 2 --memory 8Mi").refused(&["could not apply", "more than 8 MiB"]);

@@ -37,13 +37,14 @@ fn any_pod() -> impl Strategy<Value = Value> {
         "gpu: 2, milli: 400",
     ]);
     (cpu, 1..4_u32, cards, any::<bool>()).prop_map(|(cpu, gib, cards, is_pinned)| {
-        let pod = pod("p", &format!("cpu: '{cpu}', memory: {gib}Gi, {cards}")).polite();
+        let pod = pod("p", &format!("cpu: '{cpu}', memory: {gib}Gi, {cards}")).never_preempting();
         if is_pinned { pod.pinned() } else { pod }
     })
 }
 
 fn any_step() -> impl Strategy<Value = Step> {
-    let (node, index) = (|| select(NODES.to_vec()), any::<Index>);
+    let node = || select(NODES.to_vec());
+    let index = any::<Index>;
     let amounts = |all: &[&'static str]| select(all.to_vec()).prop_map(resources);
     let sizes = amounts(&[
         "cpu: '+500m'",
@@ -75,24 +76,25 @@ fn millis(amount: &Value) -> i128 {
     amount.as_str().map_or(0, |text| text.parse::<Quantity>().unwrap().millis())
 }
 
-/// Adds the claims up from the pods as a user sees them.
-fn assert_usage_is_the_sum_of_the_claims(cluster: &Cluster) {
+/// Adds the allocations up from the pods as a user sees them.
+fn assert_usage_is_the_sum_of_the_allocations(cluster: &Cluster) {
     let pods = cluster.pods();
     for node in NODES {
-        let (info, mut here) = (cluster.node_info(node), pods.running());
+        let info = cluster.node_info(node);
+        let mut here = pods.running();
         here.retain(|name| pods.node(name) == Some(node));
         for resource in ["cpu", "memory"] {
-            let claimed = here.iter().map(|name| {
+            let allocated = here.iter().map(|name| {
                 millis(&pods.get(name)["spec"]["containers"][0]["resources"]["limits"][resource])
             });
-            assert_eq!(millis(&info["usage"][resource]), claimed.sum(), "{resource} of {info}");
+            assert_eq!(millis(&info["usage"][resource]), allocated.sum(), "{resource} of {info}");
             assert!(
                 millis(&info["usage"][resource]) <= millis(&info["capacity"][resource]),
                 "{info}"
             );
         }
-        let (mut cores, mut cards) =
-            (BTreeMap::<String, u64>::new(), BTreeMap::<String, u64>::new());
+        let mut cores = BTreeMap::<String, u64>::new();
+        let mut cards = BTreeMap::<String, u64>::new();
         for name in here {
             for (core, milli) in pods.cores(name).as_object().unwrap() {
                 *cores.entry(core.clone()).or_default() += milli.as_u64().unwrap();
@@ -111,55 +113,58 @@ fn assert_usage_is_the_sum_of_the_claims(cluster: &Cluster) {
 }
 
 fn assert_capacity_is_what_places(cluster: &Cluster, probe: &Value) {
-    let room = cluster.capacity(probe);
-    let total = room["total"].as_u64().unwrap() as usize;
+    let capacity = cluster.capacity(probe);
+    let total = capacity["total"].as_u64().unwrap() as usize;
     let copies =
         pods("copy", total + 1, |name| probe.clone().with(json!({"metadata": {"name": name}})));
     cluster.apply(&copies);
-    // A reason may be left from the same pod's last refusal, so it is no proof that all were tried.
-    eventually("that many are placed", || {
+    // A wait reason may be left from an earlier refusal, so it does not prove that every copy was tried.
+    eventually("as many copies are placed as were counted", || {
         (cluster.pods().running_of("copy") >= total).then_some(())
     });
-    let (pods, mut placed) = (cluster.settled(), BTreeMap::<String, u64>::new());
+    let pods = cluster.settled();
+    let mut placed = BTreeMap::<String, u64>::new();
     for name in pods.running().into_iter().filter(|name| name.starts_with("copy")) {
         *placed.entry(pods.node(name).unwrap().to_owned()).or_default() += 1;
     }
-    assert_eq!(json!(placed), room["nodes"], "{probe}");
+    assert_eq!(json!(placed), capacity["nodes"], "{probe}");
     cluster.run_as(&cluster.admin(), "delete -f -", &copies).ok();
 }
 
-/// Whether it was carried out.
-fn take(cluster: &Cluster, step: &Step) -> bool {
-    let (pods, call) = (cluster.pods(), uuid::Uuid::now_v7().to_string());
+/// Returns whether the step succeeded.
+fn run_step(cluster: &Cluster, step: &Step) -> bool {
+    let pods = cluster.pods();
+    let request_id = uuid::Uuid::now_v7().to_string();
     let running = pods.running();
     let pick = |index: &Index| if running.is_empty() { "none-0" } else { *index.get(&running) };
     let job_of = |index| pick(index).rsplit_once('-').unwrap().0;
     let (operation, request) = match step {
         Step::Allocate(node, count, pod) => (
             "allocate",
-            json!({"name": format!("j{call}"), "node": node, "count": count, "pod": pod}),
+            json!({"name": format!("j{request_id}"), "node": node, "count": count, "pod": pod}),
         ),
         Step::RollBack(pod) => ("roll-back-allocation", json!({"name": job_of(pod)})),
         Step::Resize(pod, change) => {
-            ("resize", json!({"name": pick(pod), "resources": change, "call": call}))
+            ("resize", json!({"name": pick(pod), "resources": change, "call": request_id}))
         }
         Step::Undo(pod) => ("roll-back-resize", json!({"name": pick(pod)})),
         Step::Release(pod) => {
             return cluster.run(&format!("delete job {}", job_of(pod))).code == Some(0);
         }
         Step::SetCapacity(node, change) => {
-            ("set-capacity", json!({"node": node, "resources": change, "call": call}))
+            ("set-capacity", json!({"node": node, "resources": change, "call": request_id}))
         }
     };
-    let books = || NODES.map(|node| cluster.node_info(node));
-    let (before, status) = (books(), cluster.try_operation(operation, request.clone()).status);
-    let after = books();
+    let node_infos = || NODES.map(|node| cluster.node_info(node));
+    let before = node_infos();
+    let status = cluster.try_operation(operation, request.clone()).status;
+    let after = node_infos();
     assert!(
         status == 200 || ([404, 422].contains(&status) && before == after),
         "{step:?}: {status}"
     );
     assert_eq!(
-        (cluster.try_operation(operation, request).status, books()),
+        (cluster.try_operation(operation, request).status, node_infos()),
         (status, after),
         "a repeat of {step:?}"
     );
@@ -167,7 +172,7 @@ fn take(cluster: &Cluster, step: &Step) -> bool {
 }
 
 #[test]
-fn usage_is_the_sum_of_the_claims_and_capacity_is_what_then_places() {
+fn usage_is_the_sum_of_the_allocations_and_capacity_is_what_then_places() {
     let cases = std::env::var("PROPTEST_CASES").map_or(3, |cases| cases.parse().unwrap());
     let config = ProptestConfig {
         cases,
@@ -182,13 +187,13 @@ fn usage_is_the_sum_of_the_claims_and_capacity_is_what_then_places() {
             node("a", "cpu: 8, memory: 16Gi, gpu: 3").card_mib(16_000),
             node("b", "cpu: 6, memory: 24Gi, gpu: 2").card_mib(12_000),
         ]);
-        let mut taken = 0;
+        let mut succeeded = 0;
         for (step, probe) in &steps {
-            taken += usize::from(take(&cluster, step));
-            assert_usage_is_the_sum_of_the_claims(&cluster);
+            succeeded += usize::from(run_step(&cluster, step));
+            assert_usage_is_the_sum_of_the_allocations(&cluster);
             assert_capacity_is_what_places(&cluster, probe);
         }
-        prop_assert!(taken > 0);
+        prop_assert!(succeeded > 0);
         cluster.assert_audit_is_clean();
         Ok(())
     });

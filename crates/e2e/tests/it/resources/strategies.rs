@@ -2,33 +2,39 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::strategy::StrategyKind::{self, Auto, Drained, Each, Fill, Global};
 use berth_model::copies::{Fit, UNBOUNDED};
-use berth_model::strategy::{Shortfall, NodeReplicas};
+use berth_model::strategy::StrategyKind::{self, Auto, Drained, Each, Fill, Global};
+use berth_model::strategy::{NodeReplicas, Shortfall};
 use serde_json::{Value, json};
 
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
 use crate::support::{Pods, simulate, try_simulate};
 
-fn site(copies: u64, count: u64, usage: f64, rate: f64) -> NodeReplicas {
-    NodeReplicas { prospect: Fit { copies, usage, rate, weight: 1.0 }, count }
+fn node_replicas(copies: u64, count: u64, usage: f64, rate: f64) -> NodeReplicas {
+    NodeReplicas { fit: Fit { copies, usage, rate, weight: 1.0 }, count }
 }
 
 fn deploy(
-    sites: [NodeReplicas; 3],
+    nodes: [NodeReplicas; 3],
     kind: StrategyKind,
-    need: u64,
+    count: u64,
     limit: u64,
 ) -> Result<[u64; 3], Shortfall> {
     let mut added = [0; 3];
-    kind.deploy(&sites, need, limit)?.into_iter().for_each(|(at, more)| added[at] += more);
+    for (at, more) in kind.deploy(&nodes, count, limit)? {
+        added[at] += more;
+    }
     Ok(added)
 }
 
 #[test]
 fn each_strategy_shares_replicas_out_by_its_rule() {
-    let sites = [site(5, 2, 0.5, 0.1), site(3, 0, 0.2, 0.3), site(1, 0, 0.1, 0.05)];
+    let nodes = [
+        node_replicas(5, 2, 0.5, 0.1),
+        node_replicas(3, 0, 0.2, 0.3),
+        node_replicas(1, 0, 0.1, 0.05),
+    ];
     let short = |found, needed| Err(Shortfall::Resource { found, needed });
     let cases = [
         (Auto, 4, 0, Ok([1, 2, 1])),
@@ -42,12 +48,16 @@ fn each_strategy_shares_replicas_out_by_its_rule() {
         (Fill, 2, 1, Err(Shortfall::AlreadyFilled)),
         (Fill, 2, 0, short(2, 3)),
     ];
-    for (kind, need, limit, expected) in cases {
-        assert_eq!(deploy(sites, kind, need, limit), expected, "{kind} {need}, limit {limit}");
+    for (kind, count, limit, expected) in cases {
+        assert_eq!(deploy(nodes, kind, count, limit), expected, "{kind} {count}, limit {limit}");
     }
-    let tied = [site(9, 0, 0.9, 0.1), site(2, 0, 0.1, 0.1), site(2, 0, 0.1, 0.1)];
+    let tied = [
+        node_replicas(9, 0, 0.9, 0.1),
+        node_replicas(2, 0, 0.1, 0.1),
+        node_replicas(2, 0, 0.1, 0.1),
+    ];
     assert_eq!(deploy(tied, Drained, 3, 0), Ok([0, 2, 1]));
-    assert_eq!(deploy([site(UNBOUNDED, 1, 0.0, 0.0); 3], Fill, 2, 0), Ok([1, 1, 1]));
+    assert_eq!(deploy([node_replicas(UNBOUNDED, 1, 0.0, 0.0); 3], Fill, 2, 0), Ok([1, 1, 1]));
 }
 
 fn nodes() -> Vec<Value> {
@@ -61,9 +71,9 @@ fn replicas(strategy: &str, count: u32) -> Value {
 
 fn spread(pods: &Pods) -> Value {
     let mut counts = BTreeMap::<&str, u32>::new();
-    pods.running()
-        .into_iter()
-        .for_each(|name| *counts.entry(pods.node(name).unwrap()).or_default() += 1);
+    for name in pods.running() {
+        *counts.entry(pods.node(name).unwrap()).or_default() += 1;
+    }
     json!(counts)
 }
 
@@ -106,7 +116,7 @@ fn a_wrong_strategy_is_refused_by_its_field() {
 #[test]
 fn replicas_that_are_added_later_count_those_that_run() {
     let cluster = Cluster::start();
-    let running = |count| cluster.until("they run", |pods| pods.running().len() == count);
+    let running = |count| cluster.until("the replicas run", |pods| pods.running().len() == count);
     cluster.apply(&[nodes(), vec![replicas("AUTO", 6).spec("parallelism: 2")]].concat());
     assert_eq!(spread(&running(2)), json!({"a": 1, "b": 1}));
     cluster.apply(&[replicas("AUTO", 6)]);

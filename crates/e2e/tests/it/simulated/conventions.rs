@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use crate::support::objects::*;
 use crate::support::{Pods, assert_mentions, berth, run, simulate, try_simulate};
 
-fn cards() -> Value {
+fn gpu_node() -> Value {
     node("n", "cpu: 8, gpu: 4").card_mib(16_000).label("nvidia.com/gpu.product", "NVIDIA-A100-SXM4")
 }
 
 #[test]
-fn each_way_to_ask_for_a_share_books_it_and_warns_where_berth_gives_less() {
+fn each_way_to_ask_for_a_share_allocates_it_and_warns_where_berth_gives_less() {
     let cases = [
         (
             pod("p", "gpu: 1, nvidia.com/gpumem: 3000, nvidia.com/gpucores: 30"),
@@ -37,9 +37,9 @@ fn each_way_to_ask_for_a_share_books_it_and_warns_where_berth_gives_less() {
         (pod("p", "").annotate("gpu-memory", "1000"), (1, 0, 1000), false),
     ];
     for (pod, (count, milli, mib), is_warned) in cases {
-        let ran = try_simulate(lines(&[cards(), pod.clone()]), &[]);
-        assert_eq!(ran.stderr.contains("does not cap"), is_warned, "{pod}: {}", ran.stderr);
-        let devices = Pods(ran.items()).devices("p");
+        let output = try_simulate(lines(&[gpu_node(), pod.clone()]), &[]);
+        assert_eq!(output.stderr.contains("does not cap"), is_warned, "{pod}: {}", output.stderr);
+        let devices = Pods(output.items()).devices("p");
         assert_eq!(
             (devices.len(), &devices[0]["milli"], &devices[0]["memoryMiB"]),
             (count, &json!(milli), &json!(mib)),
@@ -77,7 +77,7 @@ fn each_way_to_name_a_gang_makes_it_wait_whole() {
     for (objects, join) in cases {
         let running = |limits: &str| {
             simulate(
-                &[vec![cards()], objects.clone(), pods("p", 3, |name| join(pod(name, limits)))]
+                &[vec![gpu_node()], objects.clone(), pods("p", 3, |name| join(pod(name, limits)))]
                     .concat(),
             )
             .running()
@@ -98,7 +98,7 @@ fn queues_models_priorities_and_topology_carry_over() {
         pod("by-uuid", "gpu: 1").annotate("nvidia.com/use-gpuuuid", "GPU-1"),
     ];
     let local = object("kueue.x-k8s.io/v1beta1", "LocalQueue", "local").spec("clusterQueue: q");
-    let ended = simulate(&[&[cards(), queue("q", ""), local], &named[..]].concat());
+    let ended = simulate(&[&[gpu_node(), queue("q", ""), local], &named[..]].concat());
     assert!(
         ["kueue", "volcano", "kai"]
             .iter()
@@ -134,18 +134,19 @@ fn import_converts_queues_that_then_apply_and_names_what_it_cannot_honour() {
             .spec("resources: {gpu: {quota: 2.5, limit: -1, overQuotaWeight: 2}}"),
     ];
     try_simulate(lines(&foreign[3..4]), &[]).refused(&["berth import"]);
-    let ran = run(berth().args(["import", "-f", "-"]), lines(&foreign)).ok();
+    let output = run(berth().args(["import", "-f", "-"]), lines(&foreign)).ok();
     assert_mentions(
-        &ran.stderr,
+        &output.stderr,
         &[
             "ClusterQueue \"vision\": spec.queueingStrategy",
             "Queue \"batch\": spec.priority",
             "cannot honour",
         ],
     );
-    let queues: Vec<Value> = serde_saphyr::from_multiple(&ran.stdout).unwrap();
-    let spec =
-        |name: &str| &queues.iter().find(|own| own["metadata"]["name"] == name).unwrap()["spec"];
+    let queues: Vec<Value> = serde_saphyr::from_multiple(&output.stdout).unwrap();
+    let spec = |name: &str| {
+        &queues.iter().find(|queue| queue["metadata"]["name"] == name).unwrap()["spec"]
+    };
     let gpus = |count: &str| json!({"nvidia.com/gpu": count, "gpu.berth.dev/A100": count});
     assert_eq!(
         *spec("vision"),
@@ -157,5 +158,5 @@ fn import_converts_queues_that_then_apply_and_names_what_it_cannot_honour() {
         json!({"weight": 3, "limit": {"cpu": "64"}, "guaranteed": {"cpu": "16"}})
     );
     assert_eq!(*spec("infer"), json!({"weight": 2, "guaranteed": {"nvidia.com/gpu": "2.5"}}));
-    try_simulate(&ran.stdout, &[]).ok();
+    try_simulate(&output.stdout, &[]).ok();
 }

@@ -1,4 +1,4 @@
-//! What an eviction would throw away decides whom it takes, and how soon.
+//! The work that an eviction would lose decides which pod is evicted, and how soon.
 
 use serde_json::Value;
 
@@ -9,7 +9,7 @@ const HOUR: u64 = 3600;
 const DAY: u64 = 24 * HOUR;
 
 /// Two equal queues on `gpus` cards, and then `work`.
-fn rivals(gpus: usize, work: &[Vec<Value>]) -> Vec<Value> {
+fn two_queues(gpus: usize, work: &[Vec<Value>]) -> Vec<Value> {
     [vec![node("n", &format!("gpu: {gpus}")), queue("a", ""), queue("b", "")], work.concat()]
         .concat()
 }
@@ -26,7 +26,10 @@ fn report(objects: &[Value]) -> String {
 #[test]
 fn young_work_gives_way_at_once_and_older_work_after_a_wait_that_grows_with_its_age() {
     let wait_behind = |age: u64| {
-        let pods = simulate(&rivals(2, &[ones("a", 2, "0s"), ones("b", 1, &format!("{age}s"))]));
+        let pods = simulate(&two_queues(
+            2,
+            &[one_gpu_pods("a", 2, "0s"), one_gpu_pods("b", 1, &format!("{age}s"))],
+        ));
         assert_eq!(pods.evicted().len(), 1);
         started(&pods, "b-0") - age
     };
@@ -39,13 +42,14 @@ fn young_work_gives_way_at_once_and_older_work_after_a_wait_that_grows_with_its_
 fn old_work_that_ends_meanwhile_loses_nothing() {
     let old =
         pods("a", 2, |name| pod(name, "gpu: 1").in_queue("a").annotate("berth.dev/runs-for", "6h"));
-    let pods = simulate(&rivals(2, &[old, ones("b", 1, "5h")]));
+    let pods = simulate(&two_queues(2, &[old, one_gpu_pods("b", 1, "5h")]));
     assert_eq!((pods.evicted().len(), started(&pods, "b-0")), (0, 6 * HOUR));
 }
 
 #[test]
 fn shares_converge_within_two_weeks_however_old_the_work() {
-    let pods = simulate(&rivals(16, &[ones("a", 16, "0s"), ones("b", 16, "100d")]));
+    let pods =
+        simulate(&two_queues(16, &[one_gpu_pods("a", 16, "0s"), one_gpu_pods("b", 16, "100d")]));
     assert_eq!([pods.running_of("a"), pods.running_of("b")], [8, 8]);
     assert_eq!([started(&pods, "b-0"), started(&pods, "b-7")], [114 * DAY; 2]);
 }
@@ -56,33 +60,43 @@ fn a_queue_that_keeps_starting_other_work_waits_longer_but_no_more_than_two_week
         pod(&format!("small-{hour}"), "cpu: 1").in_queue("b").at(&format!("{hour}h")).lasting("2h")
     });
     let work = [
-        ones("a", 4, "0s"),
-        ones("b", 1, "1h"),
+        one_gpu_pods("a", 4, "0s"),
+        one_gpu_pods("b", 1, "1h"),
         trickle.collect(),
         vec![node("cores", "cpu: 1000")],
     ];
-    assert_eq!(started(&simulate(&rivals(4, &work)), "b-0"), HOUR + 14 * DAY);
+    assert_eq!(started(&simulate(&two_queues(4, &work)), "b-0"), HOUR + 14 * DAY);
 }
 
 #[test]
 fn a_guarantee_is_served_at_once_by_whichever_queue_loses_least() {
-    let setting =
-        vec![node("n", "gpu: 8"), owner("own", "gpu: 1", ""), queue("rich", ""), queue("poor", "")];
-    let work = [setting, ones("rich", 6, "0s"), ones("poor", 2, "20h"), ones("own", 1, "21h")];
+    let setup = vec![
+        node("n", "gpu: 8"),
+        guaranteed_queue("own", "gpu: 1", ""),
+        queue("rich", ""),
+        queue("poor", ""),
+    ];
+    let work = [
+        setup,
+        one_gpu_pods("rich", 6, "0s"),
+        one_gpu_pods("poor", 2, "20h"),
+        one_gpu_pods("own", 1, "21h"),
+    ];
     let pods = simulate_until("21h", &work.concat());
     assert_eq!((pods.evicted(), started(&pods, "own-0")), (vec!["poor-1"], 21 * HOUR));
 }
 
 #[test]
 fn a_pod_that_was_evicted_is_spared_while_another_can_go() {
-    let setting = vec![node("n", "gpu: 4"), owner("own", "gpu: 1", ""), queue("other", "")];
+    let setup =
+        vec![node("n", "gpu: 4"), guaranteed_queue("own", "gpu: 1", ""), queue("other", "")];
     let visits = (1..=4).map(|number| {
         pod(&format!("visit-{number}"), "gpu: 1")
             .in_queue("own")
             .at(&format!("{number}m"))
             .lasting("10s")
     });
-    let pods = simulate(&[setting, ones("other", 4, "0s"), visits.collect()].concat());
+    let pods = simulate(&[setup, one_gpu_pods("other", 4, "0s"), visits.collect()].concat());
     assert_eq!(pods.evicted(), ["other-0", "other-1", "other-2", "other-3"]);
 }
 
@@ -94,7 +108,8 @@ fn a_pod_that_was_evicted_is_no_longer_young() {
             .at(&format!("{number}m"))
             .lasting("10s")
     });
-    let pods = simulate_until("10m", &rivals(2, &[ones("a", 2, "0s"), visits.collect()]));
+    let pods =
+        simulate_until("10m", &two_queues(2, &[one_gpu_pods("a", 2, "0s"), visits.collect()]));
     assert_eq!(pods.evicted(), ["a-0", "a-1"]);
 }
 
@@ -105,7 +120,7 @@ fn work_that_saves_checkpoints_goes_first_and_loses_only_what_it_had_not_saved()
         .annotate("berth.dev/checkpoint-every", "8m")
         .lasting("30h");
     let visit = pod("visit", "gpu: 1").in_queue("b").at("1206m").lasting("1h");
-    let objects = rivals(2, &[vec![saving, visit], ones("a", 1, "1h")]);
+    let objects = two_queues(2, &[vec![saving, visit], one_gpu_pods("a", 1, "1h")]);
     let pods = simulate(&objects);
     assert_eq!((pods.evicted(), started(&pods, "visit")), (vec!["saving"], 1206 * 60));
     assert_mentions(&report(&objects), &["1 eviction cost 0.1 GPU-hours"]);
@@ -113,14 +128,18 @@ fn work_that_saves_checkpoints_goes_first_and_loses_only_what_it_had_not_saved()
 
 #[test]
 fn a_pod_that_spares_old_work_says_so_unless_evicting_would_not_help() {
-    let objects =
-        rivals(4, &[ones("a", 4, "0s"), vec![pod("b-0", "gpu: 2").in_queue("b").at("10h")]]);
+    let objects = two_queues(
+        4,
+        &[one_gpu_pods("a", 4, "0s"), vec![pod("b-0", "gpu: 2").in_queue("b").at("10h")]],
+    );
     let pods = simulate_until("11h", &objects);
     assert_eq!(pods.get("b-0")["status"]["conditions"][0]["reason"], "EvictionTooCostly");
     pods.assert_waits("b-0", &["fair share", "2 pods", "22 GPU-hours"]);
 
-    let objects =
-        rivals(4, &[ones("a", 4, "0s"), vec![pod("b-0", "gpu: 3").in_queue("b").at("10h")]]);
+    let objects = two_queues(
+        4,
+        &[one_gpu_pods("a", 4, "0s"), vec![pod("b-0", "gpu: 3").in_queue("b").at("10h")]],
+    );
     let pods = simulate_until("11h", &objects);
     assert_eq!(pods.get("b-0")["status"]["conditions"][0]["reason"], "InsufficientGpu");
 }

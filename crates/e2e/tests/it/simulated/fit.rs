@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::objects::*;
 use crate::support::simulate;
 
-/// The pod fits a node with exactly `amount` of `resource`, and not one with a little less.
+/// Asserts that the pod fits a node with exactly `amount` of `resource`, and not one with a little less.
 #[track_caller]
 fn assert_charged(pod: Value, resource: &str, amount: u64, unit: &str) {
     let on =
@@ -28,7 +28,8 @@ fn a_sidecar_runs_beside_the_containers_that_follow_it() {
     simulate(&[node("n", "gpu: 8"), sixteen_cards.clone()]).assert_waits("p", &["GPU"]);
     assert_eq!(simulate(&[node("n", "gpu: 16"), sixteen_cards]).devices("p").len(), 16);
 
-    let (side, init) = (sidecar("side", "cpu: 1"), container("init", "cpu: 4"));
+    let side = sidecar("side", "cpu: 1");
+    let init = container("init", "cpu: 4");
     assert_charged(pod("p", "cpu: 2").inits(&[side.clone(), init.clone()]), "cpu", 5000, "m");
     assert_charged(pod("p", "cpu: 2").inits(&[init, side]), "cpu", 4000, "m");
 }
@@ -86,7 +87,7 @@ fn allocatable_wins_over_capacity() {
     assert_eq!(simulate(&[with_capacity(node("n", "")), pod("p", "cpu: 8")]).running(), ["p"]);
 }
 
-/// The nodes that take a copy of the pod, when each has room for one.
+/// The nodes that take a copy of the pod, when each node has capacity for one.
 fn accepted_nodes(nodes: &[Value], spec: &str) -> Vec<String> {
     let placed = simulate(
         &[nodes.to_vec(), pods("p", nodes.len(), |name| pod(name, "cpu: 1").spec(spec))].concat(),
@@ -165,7 +166,7 @@ fn preferences_rank_ahead_of_packing() {
         node("tight", "gpu: 1").label("zone", "a"),
         pod("first", "milli: 500").spec("nodeName: tight"),
     ];
-    let roomy = node("roomy", "gpu: 8").label("zone", "b");
+    let empty = node("roomy", "gpu: 8").label("zone", "b");
     let place =
         |more: &[Value]| simulate(&[&half_full[..], more].concat()).node("p").unwrap().to_owned();
     let prefers = |terms: &str| {
@@ -177,18 +178,18 @@ fn preferences_rank_ahead_of_packing() {
         )
     };
 
-    assert_eq!(place(&[roomy.clone(), pod("p", "milli: 500")]), "tight");
-    assert_eq!(place(&[roomy.clone(), prefers(&zone(1, "b"))]), "roomy");
+    assert_eq!(place(&[empty.clone(), pod("p", "milli: 500")]), "tight");
+    assert_eq!(place(&[empty.clone(), prefers(&zone(1, "b"))]), "roomy");
     assert_eq!(
-        place(&[roomy.clone(), prefers(&format!("{}, {}", zone(10, "a"), zone(20, "b")))]),
+        place(&[empty.clone(), prefers(&format!("{}, {}", zone(10, "a"), zone(20, "b")))]),
         "roomy"
     );
-    assert_eq!(place(&[roomy.clone(), prefers(&zone(100, "elsewhere"))]), "tight");
+    assert_eq!(place(&[empty.clone(), prefers(&zone(100, "elsewhere"))]), "tight");
 
-    let shunned = half_full[0].clone().spec("taints: [{key: old, effect: PreferNoSchedule}]");
-    let only_shunned = [shunned, half_full[1].clone(), pod("p", "milli: 500")];
-    assert_eq!(simulate(&only_shunned).node("p"), Some("tight"));
-    assert_eq!(simulate(&[&only_shunned[..], &[roomy]].concat()).node("p"), Some("roomy"));
+    let tainted = half_full[0].clone().spec("taints: [{key: old, effect: PreferNoSchedule}]");
+    let only_tainted = [tainted, half_full[1].clone(), pod("p", "milli: 500")];
+    assert_eq!(simulate(&only_tainted).node("p"), Some("tight"));
+    assert_eq!(simulate(&[&only_tainted[..], &[empty]].concat()).node("p"), Some("roomy"));
 }
 
 #[test]
@@ -223,13 +224,13 @@ fn a_hard_constraint_that_is_not_honoured_keeps_the_pod_waiting() {
 }
 
 #[test]
-fn a_fact_is_recorded_over_capacity_and_closes_its_node() {
-    let fact = |name, limits| pod(name, limits).spec("nodeName: n").in_queue("q");
+fn a_prebound_pod_is_recorded_over_capacity_and_closes_its_node() {
+    let prebound = |name, limits| pod(name, limits).spec("nodeName: n").in_queue("q");
     let objects = [
         node("n", "cpu: 4, gpu: 2").spec("taints: [{key: k, effect: PreferNoSchedule}]"),
         queue("q", "gpu: 2"),
-        fact("small", "gpu: 1"),
-        fact("large", "cpu: 6, gpu: 1").lasting("10s"),
+        prebound("small", "gpu: 1"),
+        prebound("large", "cpu: 6, gpu: 1").lasting("10s"),
         pod("nothing", ""),
         pod("limited", "gpu: 1").in_queue("q"),
     ];

@@ -5,13 +5,12 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use crate::support::objects::*;
-use crate::support::{simulate, simulate_until};
+use crate::support::{Pods, simulate, simulate_until, try_simulate};
 
 #[test]
 fn two_gangs_never_split_the_cluster() {
-    let [a, b] =
-        ["a", "b"].map(|name| gang(name, 4, "", |name| pod(name, "gpu: 8").lasting("60s")));
-    let interleaved = a.into_iter().zip(b).flat_map(|(a, b)| [a, b]).collect();
+    let four = |name| gang(name, 4, "", |name| pod(name, "gpu: 8").lasting("60s"));
+    let interleaved = four("a").into_iter().zip(four("b")).flat_map(|(a, b)| [a, b]).collect();
     let objects = [pods("n", 4, |name| node(name, "gpu: 8")), interleaved].concat();
 
     let early = simulate_until("59s", &objects);
@@ -110,9 +109,7 @@ fn unlike_members_are_placed_in_whatever_order_they_come() {
                     .into_iter()
                     .chain(members)
                     .collect();
-            let pods = crate::support::Pods(
-                crate::support::try_simulate(lines(&objects), &["--policy", policy]).items(),
-            );
+            let pods = Pods(try_simulate(lines(&objects), &["--policy", policy]).items());
             assert_eq!(pods.running().len(), 6, "{policy}, {sizes:?}");
         }
     }

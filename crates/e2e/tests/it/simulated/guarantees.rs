@@ -8,7 +8,7 @@ use crate::support::{Pods, berth, run, simulate, simulate_until, try_simulate};
 const KUEUE: &str = "kueue.x-k8s.io/v1beta2";
 const PRODUCT: &str = "nvidia.com/gpu.product";
 
-/// Late enough that only a guarantee evicts the borrowers.
+/// A pod that arrives so late that only a guarantee evicts the borrowers.
 fn claimant(limits: &str) -> Value {
     pod("claimant", limits).in_queue("own").at("5h")
 }
@@ -33,7 +33,7 @@ fn simulate_imported(foreign: &[Value], objects: &[Value]) -> Pods {
     Pods(try_simulate(queues + &objects.collect::<String>(), &["--until", "6h"]).items())
 }
 
-/// With its quota of GPUs in each flavor.
+/// A Kueue ClusterQueue with a quota of GPUs in each flavor.
 fn cluster_queue(name: &str, quotas: &[(&str, u32)]) -> Value {
     let flavor = |(flavor, quota): &(&str, u32)| json!({"name": flavor, "resources": [{"name": "nvidia.com/gpu", "nominalQuota": quota}]});
     let group = json!({"coveredResources": ["nvidia.com/gpu"], "flavors": Vec::from_iter(quotas.iter().map(flavor))});
@@ -60,12 +60,12 @@ fn borrowing_an_idle_resource_does_not_forfeit_the_guarantee_of_a_scarce_one() {
         for idle in resources.into_iter().filter(|idle| *idle != scarce) {
             let both =
                 |of_scarce: u32, of_idle: u32| format!("{scarce}: {of_scarce}, {idle}: {of_idle}");
-            let setting = vec![
+            let setup = vec![
                 node("n", &both(8, 64)),
-                owner("own", &both(4, 16), ""),
-                owner("other", &both(4, 16), ""),
+                guaranteed_queue("own", &both(4, 16), ""),
+                guaranteed_queue("other", &both(4, 16), ""),
             ];
-            let objects = [setting, borrowers(8, &both(1, 1)), vec![claimant(&both(4, 17))]];
+            let objects = [setup, borrowers(8, &both(1, 1)), vec![claimant(&both(4, 17))]];
             assert_served(&simulate_until("6h", &objects.concat()), 4);
         }
     }
@@ -73,20 +73,23 @@ fn borrowing_an_idle_resource_does_not_forfeit_the_guarantee_of_a_scarce_one() {
 
 #[test]
 fn a_queue_within_its_guarantee_of_the_scarce_resource_keeps_it() {
-    let setting = vec![
+    let setup = vec![
         node("n", "gpu: 4, cpu: 64"),
-        owner("own", "gpu: 4", ""),
-        owner("other", "gpu: 4, cpu: 1", ""),
+        guaranteed_queue("own", "gpu: 4", ""),
+        guaranteed_queue("other", "gpu: 4, cpu: 1", ""),
     ];
-    let objects = [setting, borrowers(4, "gpu: 1, cpu: 8"), vec![claimant("gpu: 1, cpu: 1")]];
+    let objects = [setup, borrowers(4, "gpu: 1, cpu: 8"), vec![claimant("gpu: 1, cpu: 1")]];
     assert!(simulate_until("6h", &objects.concat()).evicted().is_empty());
 }
 
 #[test]
 fn a_guarantee_of_cores_covers_no_gpu() {
-    let setting =
-        vec![node("n", "gpu: 4, cpu: 64"), owner("own", "cpu: 32", ""), queue("other", "")];
-    let objects = [setting, borrowers(4, "gpu: 1, cpu: 1"), vec![claimant("gpu: 4, cpu: 1")]];
+    let setup = vec![
+        node("n", "gpu: 4, cpu: 64"),
+        guaranteed_queue("own", "cpu: 32", ""),
+        queue("other", ""),
+    ];
+    let objects = [setup, borrowers(4, "gpu: 1, cpu: 1"), vec![claimant("gpu: 4, cpu: 1")]];
     assert!(simulate_until("6h", &objects.concat()).evicted().is_empty());
 }
 
@@ -96,7 +99,7 @@ fn borrowing_one_model_does_not_forfeit_the_guarantee_of_another() {
         cluster_queue("own", &[("fast", 2), ("slow", 1)]),
         cluster_queue("other", &[("fast", 2), ("slow", 7)]),
     ]);
-    let slow = ones("own", 8, "0s").into_iter().map(|pod| of_model(pod, "slow"));
+    let slow = one_gpu_pods("own", 8, "0s").into_iter().map(|pod| of_model(pod, "slow"));
     let fast = borrowers(4, "gpu: 1")
         .into_iter()
         .chain([claimant("gpu: 2")])
@@ -139,7 +142,7 @@ fn a_quota_of_zero_holds_in_kais_and_volcanos_spelling() {
 }
 
 #[test]
-fn room_that_nobody_can_use_does_not_let_a_fixed_pod_take_what_is_promised() {
+fn unusable_capacity_does_not_let_a_non_preemptible_pod_take_what_is_guaranteed() {
     let unusable = [
         "unschedulable: true",
         "taints: [{key: node.kubernetes.io/not-ready, effect: NoSchedule}]",
@@ -149,9 +152,9 @@ fn room_that_nobody_can_use_does_not_let_a_fixed_pod_take_what_is_promised() {
         let objects = [
             node("up", "gpu: 8"),
             node("down", "gpu: 8").spec(spec),
-            owner("own", "gpu: 8", ""),
+            guaranteed_queue("own", "gpu: 8", ""),
             queue("other", ""),
-            pod("fixed", "gpu: 8").in_queue("other").fixed(),
+            pod("fixed", "gpu: 8").in_queue("other").non_preemptible(),
             claimant("gpu: 8"),
         ];
         assert_served(&simulate(&objects), 0);
@@ -159,26 +162,26 @@ fn room_that_nobody_can_use_does_not_let_a_fixed_pod_take_what_is_promised() {
 }
 
 #[test]
-fn room_that_nobody_can_use_does_not_count_as_what_a_queue_keeps_back() {
-    let setting = vec![
+fn unusable_capacity_does_not_count_as_what_a_queue_keeps_back() {
+    let setup = vec![
         node("up", "gpu: 8"),
         node("down", "gpu: 8").spec("unschedulable: true"),
-        owner("own", "gpu: 8", "lendingLimit: {nvidia.com/gpu: 2}"),
+        guaranteed_queue("own", "gpu: 8", "lendingLimit: {nvidia.com/gpu: 2}"),
         queue("other", ""),
     ];
-    assert_eq!(simulate(&[setting, borrowers(8, "gpu: 1")].concat()).running_of("lent"), 2);
+    assert_eq!(simulate(&[setup, borrowers(8, "gpu: 1")].concat()).running_of("lent"), 2);
 }
 
 #[test]
 fn what_a_child_keeps_back_does_not_shelter_its_siblings_too() {
-    let setting = vec![
+    let setup = vec![
         node("n", "gpu: 8"),
-        owner("own", "gpu: 4", ""),
+        guaranteed_queue("own", "gpu: 4", ""),
         queue("lab", ""),
-        owner("keeper", "gpu: 4", "parent: lab, lendingLimit: {nvidia.com/gpu: 0}"),
+        guaranteed_queue("keeper", "gpu: 4", "parent: lab, lendingLimit: {nvidia.com/gpu: 0}"),
         queue("other", "").spec("parent: lab"),
     ];
-    let objects = [setting, borrowers(4, "gpu: 1"), vec![claimant("gpu: 4")]];
+    let objects = [setup, borrowers(4, "gpu: 1"), vec![claimant("gpu: 4")]];
     assert_served(&simulate_until("6h", &objects.concat()), 4);
 }
 
@@ -186,15 +189,15 @@ fn what_a_child_keeps_back_does_not_shelter_its_siblings_too() {
 fn what_a_child_keeps_back_does_not_put_its_siblings_first_in_line() {
     let objects = [
         node("n", "gpu: 16"),
-        owner("own", "gpu: 8", ""),
-        owner("lab", "gpu: 8", ""),
-        owner("keeper", "gpu: 4", "parent: lab, lendingLimit: {nvidia.com/gpu: 0}"),
+        guaranteed_queue("own", "gpu: 8", ""),
+        guaranteed_queue("lab", "gpu: 8", ""),
+        guaranteed_queue("keeper", "gpu: 4", "parent: lab, lendingLimit: {nvidia.com/gpu: 0}"),
         queue("other", "").spec("parent: lab"),
         pod("lent", "gpu: 4").in_queue("other"),
         pod("long", "gpu: 6").in_queue("own"),
         pod("short", "gpu: 2").in_queue("own").lasting("2m"),
-        pod("borrower", "gpu: 2").in_queue("other").polite().at("30s"),
-        pod("claimant", "gpu: 2").in_queue("own").polite().at("1m"),
+        pod("borrower", "gpu: 2").in_queue("other").never_preempting().at("30s"),
+        pod("claimant", "gpu: 2").in_queue("own").never_preempting().at("1m"),
     ];
     assert_eq!(simulate_until("1h", &objects).running(), ["claimant", "lent", "long"]);
 }

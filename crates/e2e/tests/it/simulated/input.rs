@@ -39,7 +39,7 @@ b,4000,1024,2,1000,T4,10,30
 c,500,0,0,0,,20,
 ";
 
-fn trace(pods: impl AsRef<[u8]>, flags: &[&str]) -> crate::support::Ran {
+fn trace(pods: impl AsRef<[u8]>, flags: &[&str]) -> crate::support::CommandOutput {
     let nodes = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&nodes, NODES).unwrap();
     try_simulate(pods, &[&["-f", nodes.path().to_str().unwrap()], flags].concat())
@@ -79,9 +79,9 @@ fn json_may_be_a_list_an_array_or_a_stream() {
 
 #[test]
 fn kubectl_output_is_taken_as_it_comes() {
-    let ran = try_simulate(include_str!("../../data/kubectl-get.yaml"), &[]);
-    assert_eq!(ran.stderr, "");
-    let pods = Pods(ran.items());
+    let output = try_simulate(include_str!("../../data/kubectl-get.yaml"), &[]);
+    assert_eq!(output.stderr, "");
+    let pods = Pods(output.items());
     assert_eq!(
         (pods.running(), pods.in_phase("Succeeded")),
         (vec!["serving", "waiting"], vec!["done"])
@@ -162,13 +162,13 @@ fn a_bad_cell_is_named_by_line_and_column() {
 
 #[test]
 fn a_misspelt_field_is_a_warning_in_kubernetes_kinds_and_is_kept() {
-    let ran =
+    let output =
         try_simulate(lines(&[node("n", "cpu: 1"), pod("p", "").spec("nodeSelectr: {a: b}")]), &[]);
     assert_mentions(
-        &ran.stderr,
+        &output.stderr,
         &["warning", "Pod default/p", "spec.nodeSelectr", "did you mean \"nodeSelector\""],
     );
-    let pods = Pods(ran.items());
+    let pods = Pods(output.items());
     assert_eq!(
         (pods.running(), &pods.get("p")["spec"]["nodeSelectr"]),
         (vec!["p"], &json!({"a": "b"}))

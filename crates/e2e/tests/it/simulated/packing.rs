@@ -4,9 +4,9 @@ use serde_json::Value;
 
 use crate::support::recount::recount;
 use crate::support::trace::{self, Mix};
-use crate::support::{Ran, assert_mentions, berth, run};
+use crate::support::{CommandOutput, assert_mentions, berth, run};
 
-fn simulate_trace(nodes: &str, pods: &str, flags: &str) -> Ran {
+fn simulate_trace(nodes: &str, pods: &str, flags: &str) -> CommandOutput {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, nodes).unwrap();
     run(
@@ -21,8 +21,9 @@ fn simulate_trace(nodes: &str, pods: &str, flags: &str) -> Ran {
 }
 
 #[test]
-fn no_policy_overbooks_and_every_run_is_the_same() {
-    let (nodes, pods) = (trace::nodes(60), trace::pods(600, Mix::Lab));
+fn no_policy_overcommits_and_every_run_is_the_same() {
+    let nodes = trace::nodes(60);
+    let pods = trace::pods(600, Mix::Lab);
     let allocated = ["room", "best-fit", "spread", "fgd"].map(|policy| {
         let place = || simulate_trace(&nodes, &pods, &format!("--policy {policy} -o json")).items();
         let placed = place();
@@ -33,8 +34,9 @@ fn no_policy_overbooks_and_every_run_is_the_same() {
 }
 
 #[test]
-fn a_mix_in_which_every_pod_differs_is_placed_without_overbooking() {
-    let (nodes, pods) = (trace::nodes(150), trace::pods(2000, Mix::Varied));
+fn a_mix_in_which_every_pod_differs_is_placed_without_overcommitting() {
+    let nodes = trace::nodes(150);
+    let pods = trace::pods(2000, Mix::Varied);
     assert!(recount(&nodes, &pods, &simulate_trace(&nodes, &pods, "-o json").items()) > 0.95);
 }
 
@@ -81,17 +83,17 @@ fn the_report_gives_allocation_stranding_waits_and_reasons() {
 #[test]
 fn the_sharing_example_reclaims_and_finishes() {
     let input = include_str!("../../../../../examples/sharing.yaml");
-    let ran = run(berth().args(["simulate", "-f", "-"]), input).ok();
-    assert_mentions(&ran.stdout, &["18 finished", "8 evictions cost 1.33 GPU-hours"]);
+    let output = run(berth().args(["simulate", "-f", "-"]), input).ok();
+    assert_mentions(&output.stdout, &["18 finished", "8 evictions cost 1.33 GPU-hours"]);
 }
 
 #[test]
 fn the_example_runs_with_no_warning() {
-    let ran = run(
+    let output = run(
         berth().args(["simulate", "-f", "-"]),
         include_str!("../../../../../examples/lab.yaml"),
     )
     .ok();
-    assert_eq!(ran.stderr, "");
-    assert_mentions(&ran.stdout, &["of 21 pods: 4 running, 0 waiting, 17 finished"]);
+    assert_eq!(output.stderr, "");
+    assert_mentions(&output.stdout, &["of 21 pods: 4 running, 0 waiting, 17 finished"]);
 }

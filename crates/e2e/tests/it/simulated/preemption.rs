@@ -18,24 +18,24 @@ fn assert_victims(objects: &[Value], expected: &[&str]) {
 #[test]
 fn the_lowest_priority_goes_first_and_then_the_least_work() {
     let one = |name| pod(name, "gpu: 1");
-    let setting = [
+    let setup = [
         node("n", "gpu: 3"),
         one("low").priority(1),
         one("old").priority(5),
         one("new").priority(5).at("30s"),
     ];
-    assert_victims(&[&setting[..], &[urgent("gpu: 1")]].concat(), &["low"]);
-    assert_victims(&[&setting[..], &[urgent("gpu: 2")]].concat(), &["low", "new"]);
+    assert_victims(&[&setup[..], &[urgent("gpu: 1")]].concat(), &["low"]);
+    assert_victims(&[&setup[..], &[urgent("gpu: 2")]].concat(), &["low", "new"]);
 }
 
 #[test]
 fn no_victim_is_needless() {
-    let setting = [
+    let setup = [
         node("n", "gpu: 4"),
         pod("small", "gpu: 1").priority(1),
         pod("large", "gpu: 3").priority(2),
     ];
-    assert_victims(&[&setting[..], &[urgent("gpu: 3")]].concat(), &["large"]);
+    assert_victims(&[&setup[..], &[urgent("gpu: 3")]].concat(), &["large"]);
 
     let nodes = pods("n", 2, |name| node(name, "gpu: 4"));
     let full = pods("full", 4, |name| pod(name, "gpu: 1").on("n-0"));
@@ -70,7 +70,7 @@ fn shares_are_evicted_from_one_card() {
             .on("n")
             .annotate("berth.dev/devices", &devices)
             .priority(priority)
-            .polite()
+            .never_preempting()
     };
     let shares = [
         on_card("a", 300, "gpu-0", 1),
@@ -87,11 +87,12 @@ fn shares_are_evicted_from_one_card() {
 
 #[test]
 fn elastic_members_go_before_any_minimum_and_a_gang_goes_whole() {
-    let members = pods("g", 3, |name| pod(name, "gpu: 1").in_gang("g").priority(5).polite());
-    let setting =
+    let members =
+        pods("g", 3, |name| pod(name, "gpu: 1").in_gang("g").priority(5).never_preempting());
+    let setup =
         [vec![node("n", "gpu: 4"), binding("g", "minMember: 2"), pod("lone", "gpu: 1")], members]
             .concat();
-    let with = |limits| [setting.clone(), vec![urgent(limits)]].concat();
+    let with = |limits| [setup.clone(), vec![urgent(limits)]].concat();
     assert_victims(&with("gpu: 1"), &["g-2"]);
     assert_victims(&with("gpu: 2"), &["g-2", "lone"]);
     assert_victims(&with("gpu: 3"), &["g-0", "g-1", "g-2"]);
@@ -114,7 +115,8 @@ fn an_evicted_gang_comes_back_whole_and_starts_afresh() {
 #[test]
 fn nobody_is_evicted_for_a_gang_that_cannot_start() {
     let nodes = pods("n", 3, |name| node(name, "gpu: 4"));
-    let running = vec![pod("a", "gpu: 4"), pod("b", "gpu: 4"), pod("c", "gpu: 4").fixed()];
+    let running =
+        vec![pod("a", "gpu: 4"), pod("b", "gpu: 4"), pod("c", "gpu: 4").non_preemptible()];
     let pods = simulate(
         &[nodes, running, gang("g", 3, "", |name| pod(name, "gpu: 4").priority(9).at("1s"))]
             .concat(),
@@ -124,13 +126,13 @@ fn nobody_is_evicted_for_a_gang_that_cannot_start() {
 }
 
 #[test]
-fn a_victim_keeps_its_room_through_its_grace_and_then_only_the_preemptor_gets_it() {
+fn a_victim_keeps_its_allocation_through_its_grace_and_then_only_the_preemptor_gets_it() {
     let victims = [pod("quick", "gpu: 4").grace(10), pod("slow", "gpu: 4").grace(60)];
     let objects = [
         &[
             node("n", "gpu: 8"),
             urgent("gpu: 8"),
-            pod("rival", "gpu: 1").priority(500).at("80s").lasting("1h").polite(),
+            pod("rival", "gpu: 1").priority(500).at("80s").lasting("1h").never_preempting(),
         ],
         &victims[..],
     ]
@@ -144,7 +146,7 @@ fn a_victim_keeps_its_room_through_its_grace_and_then_only_the_preemptor_gets_it
 }
 
 #[test]
-fn room_that_is_being_freed_is_counted_before_more_is_evicted() {
+fn capacity_that_is_being_freed_is_counted_before_more_is_evicted() {
     let large = pods("large", 2, |name| pod(name, "gpu: 4").grace(30));
     let small = pods("small", 4, |name| pod(name, "gpu: 1").priority(9).at("10s"));
     let pods = simulate(&[pods("n", 2, |name| node(name, "gpu: 4")), large, small].concat());
@@ -162,7 +164,7 @@ fn a_pod_that_finishes_in_its_grace_has_succeeded() {
 }
 
 #[test]
-fn a_limit_is_made_room_under_as_a_node_is() {
+fn a_pod_preempts_to_fit_a_limit_as_it_does_to_fit_a_node() {
     let low = pods("low", 2, |name| pod(name, "gpu: 1").in_queue("q"));
     let other = pod("other", "gpu: 1").priority(-5);
     assert_victims(
@@ -177,14 +179,14 @@ fn a_limit_is_made_room_under_as_a_node_is() {
 
 #[test]
 fn a_queue_gives_up_its_own_low_work_to_come_within_its_guarantee() {
-    let setting = vec![
+    let setup = vec![
         node("n", "gpu: 4"),
-        owner("a", "gpu: 4", "weight: 0"),
-        owner("b", "", ""),
+        guaranteed_queue("a", "gpu: 4", "weight: 0"),
+        guaranteed_queue("b", "", ""),
         urgent("gpu: 4").in_queue("a"),
     ];
     assert_victims(
-        &[setting, ones("a", 2, "0s"), ones("b", 2, "0s")].concat(),
+        &[setup, one_gpu_pods("a", 2, "0s"), one_gpu_pods("b", 2, "0s")].concat(),
         &["a-0", "a-1", "b-0", "b-1"],
     );
 }
@@ -205,7 +207,7 @@ fn unlike_members_evict_where_only_one_arrangement_fits() {
 }
 
 #[test]
-fn room_is_made_for_members_that_can_use_it() {
+fn capacity_is_freed_for_members_that_can_use_it() {
     let members = [
         pod("nowhere", "gpu: 1").spec("nodeSelector: {no: such}"),
         pod("g-0", "gpu: 2"),
@@ -223,9 +225,9 @@ fn room_is_made_for_members_that_can_use_it() {
 fn what_forbids_an_eviction_is_honoured() {
     let never = json!({"preemptionPolicy": "Never"});
     let cases = [
-        vec![pod("low", "gpu: 1").fixed(), urgent("gpu: 1")],
+        vec![pod("low", "gpu: 1").non_preemptible(), urgent("gpu: 1")],
         vec![pod("low", "gpu: 1").priority(100), urgent("gpu: 1")],
-        vec![pod("low", "gpu: 1"), urgent("gpu: 1").polite()],
+        vec![pod("low", "gpu: 1"), urgent("gpu: 1").never_preempting()],
         vec![
             pod("low", "gpu: 1"),
             priority_class("polite", 100).with(never.clone()),
@@ -247,14 +249,14 @@ fn what_forbids_an_eviction_is_honoured() {
 }
 
 #[test]
-fn a_fact_is_evicted_for_a_guarantee_but_not_for_a_fair_share() {
-    let facts = pods("fact", 2, |name| pod(name, "gpu: 1").on("n"));
+fn a_prebound_pod_is_evicted_for_a_guarantee_but_not_for_a_fair_share() {
+    let prebound = pods("fact", 2, |name| pod(name, "gpu: 1").on("n"));
     let run = |guarantee| {
         simulate(
             &[
-                vec![node("n", "gpu: 2"), owner("q", guarantee, "")],
-                facts.clone(),
-                ones("q", 1, "1s"),
+                vec![node("n", "gpu: 2"), guaranteed_queue("q", guarantee, "")],
+                prebound.clone(),
+                one_gpu_pods("q", 1, "1s"),
             ]
             .concat(),
         )
@@ -265,11 +267,14 @@ fn a_fact_is_evicted_for_a_guarantee_but_not_for_a_fair_share() {
 
 #[test]
 fn a_minimum_run_time_puts_an_eviction_off_and_no_longer() {
-    let setting =
-        [node("n", "gpu: 1"), owner("lab", "", "minRunTime: 90s"), owner("q", "", "parent: lab")];
+    let setup = [
+        node("n", "gpu: 1"),
+        guaranteed_queue("lab", "", "minRunTime: 90s"),
+        guaranteed_queue("q", "", "parent: lab"),
+    ];
     let pods = simulate(
         &[
-            &setting[..],
+            &setup[..],
             &[pod("low", "gpu: 1").in_queue("q").at("5s"), urgent("gpu: 1").in_queue("q")],
         ]
         .concat(),
@@ -278,7 +283,7 @@ fn a_minimum_run_time_puts_an_eviction_off_and_no_longer() {
 }
 
 #[test]
-fn a_parked_pod_evicts_once_the_rest_of_its_room_has_freed() {
+fn a_parked_pod_evicts_once_the_rest_of_the_capacity_has_freed() {
     let peer = pod("peer", "gpu: 4").priority(100).lasting("100s");
     let pods =
         simulate(&[node("n", "gpu: 8"), peer, urgent("gpu: 8"), pod("low", "gpu: 4").at("70s")]);

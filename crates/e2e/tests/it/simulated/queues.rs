@@ -9,7 +9,11 @@ use crate::support::{simulate, simulate_until};
 fn higher_priority_goes_first_and_then_the_older() {
     let waiting = [("a", 0, "1s"), ("b", 10, "3s"), ("c", 10, "2s"), ("d", -1, "0s")];
     let waiting = waiting.map(|(name, priority, time)| {
-        pod(name, "gpu: 1").spec(&format!("priority: {priority}")).at(time).lasting("10s").polite()
+        pod(name, "gpu: 1")
+            .spec(&format!("priority: {priority}"))
+            .at(time)
+            .lasting("10s")
+            .never_preempting()
     });
     let pods = simulate(
         &[&[node("n", "gpu: 1"), pod("first", "gpu: 1").lasting("10s")], &waiting[..]].concat(),
@@ -43,10 +47,9 @@ fn priority_comes_from_the_class_the_default_class_or_the_binding() {
         pod("lifted", "gpu: 1").spec("priority: 0").in_gang("members"),
         pod("lifter", "gpu: 99").spec("priority: 50").in_gang("members"),
     ];
-    let setting =
+    let setup =
         [node("n", "gpu: 1"), binding("usual", "priorityClassName: usual"), binding("members", "")];
-    let pods =
-        simulate(&[&classes[..], &setting, &contenders.map(|pod| pod.lasting("1s"))].concat());
+    let pods = simulate(&[&classes[..], &setup, &contenders.map(|pod| pod.lasting("1s"))].concat());
     assert_eq!(
         ["classed", "lifted", "plain", "bound", "low"].map(|name| pods.placed_at(name).unwrap()),
         ["0", "1", "2", "3", "4"]

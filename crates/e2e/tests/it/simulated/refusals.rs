@@ -7,11 +7,11 @@ use crate::support::try_simulate;
 
 #[track_caller]
 fn check(object: Value, words: &[&str]) {
-    let (kind, name) =
-        (object["kind"].as_str().unwrap(), object["metadata"]["name"].as_str().unwrap());
-    let ran = try_simulate(format!("{}\n---\n{object}\n", queue("fine", "")), &[]);
-    assert_eq!(ran.stdout, "");
-    ran.refused(&[&["standard input:3", kind, name], words].concat());
+    let kind = object["kind"].as_str().unwrap();
+    let name = object["metadata"]["name"].as_str().unwrap();
+    let output = try_simulate(format!("{}\n---\n{object}\n", queue("fine", "")), &[]);
+    assert_eq!(output.stdout, "");
+    output.refused(&[&["standard input:3", kind, name], words].concat());
 }
 
 #[test]

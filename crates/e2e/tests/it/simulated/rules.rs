@@ -23,7 +23,7 @@ fn gpu_pod(name: &str) -> Value {
     pod(name, "").label("tier", "gpu").label("app", "x")
 }
 
-/// The pod's scheduling fields after `rules`, and the rules that it says changed it.
+/// The pod's scheduling fields after `rules`, and the rules that its annotation lists as applied.
 fn after(rules: &[Value], pod: Value) -> (Value, String) {
     let pods = simulate(&[rules, &[pod]].concat());
     let fields = ["nodeSelector", "affinity", "tolerations"].into_iter();
@@ -61,11 +61,11 @@ fn a_namespaces_rule_comes_after_the_clusters() {
 
 #[test]
 fn fields_are_overwritten_whole_and_others_left_alone() {
-    let own = gpu_pod("web/p").spec(&format!(
+    let constrained = gpu_pod("web/p").spec(&format!(
         "nodeSelector: {{disk: ssd}}, tolerations: [{{key: u}}], affinity: {AFFINITY}"
     ));
     check(
-        own,
+        constrained,
         &format!(
             "nodeSelector: {{pool: gpu}}, tolerations: [{{key: gpu, operator: Exists}}], affinity: {AFFINITY}"
         ),
@@ -91,26 +91,26 @@ fn only_the_exact_label_protects_a_pod() {
 
 #[test]
 fn of_empty_pieces_only_affinity_counts() {
-    let own = || {
+    let constrained = || {
         pod("p", "").spec(&format!(
             "nodeSelector: {{a: b}}, tolerations: [{{key: u}}], affinity: {AFFINITY}"
         ))
     };
     let empty = rule("r", "scheduling: {nodeSelector: {}, tolerations: [], affinity: {}}");
     assert_eq!(
-        after(std::slice::from_ref(&empty), own()).0,
+        after(std::slice::from_ref(&empty), constrained()).0,
         yaml("{nodeSelector: {a: b}, tolerations: [{key: u}], affinity: {}}")
     );
     assert_eq!(
-        after(&[empty.spec("scheduling: {mergeStrategy: Merge}")], own()),
-        after(&[], own())
+        after(&[empty.spec("scheduling: {mergeStrategy: Merge}")], constrained()),
+        after(&[], constrained())
     );
 }
 
 #[test]
 fn merge_unites_selectors_and_tolerations_and_replaces_each_kind_of_affinity() {
     let soft = "{preferredDuringSchedulingIgnoredDuringExecution: [{weight: 5, podAffinityTerm: {topologyKey: zone}}]}";
-    let own = format!(
+    let pod_fields = format!(
         "nodeSelector: {{a: pod, b: pod}}, tolerations: [{{key: u}}, {{key: t}}], affinity: {{nodeAffinity: {{}}, podAffinity: {soft}}}"
     );
     let merging = format!(
@@ -121,7 +121,7 @@ fn merge_unites_selectors_and_tolerations_and_replaces_each_kind_of_affinity() {
     )
     .with(json!({"affinity": yaml(AFFINITY)}))
     .with(json!({"affinity": {"podAffinity": yaml(soft)}}));
-    assert_eq!(after(&[rule("r", &merging)], pod("p", "").spec(&own)).0, expected);
+    assert_eq!(after(&[rule("r", &merging)], pod("p", "").spec(&pod_fields)).0, expected);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Gangs that must, or had better, stay close.
+//! Gangs with a required or a preferred topology domain.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,7 @@ fn racks(racks: &[(&str, &str, usize)]) -> Vec<Value> {
     racks.iter().flat_map(rack).collect()
 }
 
-fn close(size: usize, topology: &str) -> Vec<Value> {
+fn topology_gang(size: usize, topology: &str) -> Vec<Value> {
     gang("g", size, &format!("topology: {{{topology}}}"), |name| pod(name, "gpu: 1"))
 }
 
@@ -32,7 +32,10 @@ fn racks_of(pods: &Pods) -> Vec<&str> {
 fn a_gang_takes_the_tightest_domain_that_fits() {
     let nodes = racks(&[("z", "a", 8), ("z", "b", 2), ("z", "c", 4)]);
     for topology in ["required: rack", "preferred: rack"] {
-        assert_eq!(racks_of(&simulate(&[nodes.clone(), close(3, topology)].concat())), ["z-c"]);
+        assert_eq!(
+            racks_of(&simulate(&[nodes.clone(), topology_gang(3, topology)].concat())),
+            ["z-c"]
+        );
     }
 }
 
@@ -43,21 +46,25 @@ fn required_waits_where_preferred_spreads_as_little_as_it_can() {
         pods("bare", 9, |name| node(name, "gpu: 1")),
     ]
     .concat();
-    simulate(&[nodes.clone(), close(5, "required: rack")].concat())
+    simulate(&[nodes.clone(), topology_gang(5, "required: rack")].concat())
         .assert_waits("g-0", &["within one rack", "0/4 have room", "in a,", "room for 4"]);
-    simulate(&[nodes.clone(), close(1, "required: row")].concat())
+    simulate(&[nodes.clone(), topology_gang(1, "required: row")].concat())
         .assert_waits("g-0", &["0/19 nodes have that label"]);
     assert_eq!(
-        racks_of(&simulate(&[nodes.clone(), close(5, "preferred: rack")].concat())),
+        racks_of(&simulate(&[nodes.clone(), topology_gang(5, "preferred: rack")].concat())),
         ["z-a", "z-c"]
     );
-    assert_eq!(simulate(&[nodes, close(19, "preferred: rack")].concat()).running().len(), 19);
+    assert_eq!(
+        simulate(&[nodes, topology_gang(19, "preferred: rack")].concat()).running().len(),
+        19
+    );
 }
 
 #[test]
 fn levels_nest_even_where_names_repeat() {
     let nodes = racks(&[("x", "a", 2), ("x", "b", 2), ("y", "a", 2), ("y", "b", 3), ("y", "c", 3)]);
-    let placed = |size, topology| simulate(&[nodes.clone(), close(size, topology)].concat());
+    let placed =
+        |size, topology| simulate(&[nodes.clone(), topology_gang(size, topology)].concat());
     assert_eq!(racks_of(&placed(3, "preferred: [zone, rack]")), ["y-b"]);
     assert_eq!(racks_of(&placed(4, "preferred: [zone, rack]")), ["x-a", "x-b"]);
     assert_eq!(racks_of(&placed(6, "required: zone, preferred: rack")), ["y-b", "y-c"]);
@@ -95,7 +102,7 @@ fn a_job_names_its_topology_in_annotations() {
 #[test]
 fn preemption_clears_one_domain() {
     let busy = |node: &str, priority| {
-        pod(&format!("on-{node}"), "gpu: 1").on(node).priority(priority).polite()
+        pod(&format!("on-{node}"), "gpu: 1").on(node).priority(priority).never_preempting()
     };
     let running = vec![
         busy("z-a-0", -9),
@@ -109,7 +116,7 @@ fn preemption_clears_one_domain() {
             &[
                 racks(&[("z", "a", 2), ("z", "b", 2), ("z", "c", 1)]),
                 running.clone(),
-                close(2, topology),
+                topology_gang(2, topology),
             ]
             .concat(),
         )
@@ -123,7 +130,7 @@ fn preemption_clears_one_domain() {
 }
 
 #[test]
-fn room_is_held_in_one_domain() {
+fn capacity_is_reserved_in_one_domain() {
     let busy = |node: &str, time| pod(&format!("on-{node}"), "gpu: 1").on(node).lasting(time);
     let running = vec![
         busy("z-a-0", "10s"),
@@ -136,7 +143,7 @@ fn room_is_held_in_one_domain() {
         racks(&[("z", "a", 2), ("z", "b", 2)]),
         vec![queue("default", "").spec("reserveAfter: 0s")],
         running,
-        close(2, "required: rack"),
+        topology_gang(2, "required: rack"),
         others,
     ]
     .concat();

@@ -3,22 +3,22 @@
 use std::io::Write;
 
 use crate::support::objects::*;
-use crate::support::{Pods, Ran, assert_mentions, try_simulate};
+use crate::support::{CommandOutput, Pods, assert_mentions, try_simulate};
 
-/// With the columns of Microsoft's Philly trace.
+/// Jobs with the columns of Microsoft's Philly trace.
 const JOBS: &str = "timestamp,duration,num_gpus,gpu_time,cluster
 2017-10-09 07:01:55,100.0,1,100.0,vision
 2017-10-09 07:00:55,600.0,12,7200.0,speech
 2017-10-09 07:02:05,30.5,8,244.0,vision
 ";
 
-fn replay_on(cluster: &str, jobs: impl AsRef<[u8]>, flags: &[&str]) -> Ran {
+fn replay_on(cluster: &str, jobs: impl AsRef<[u8]>, flags: &[&str]) -> CommandOutput {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, cluster).unwrap();
     try_simulate(jobs, &[&["-f", file.path().to_str().unwrap()], flags].concat())
 }
 
-fn replay(jobs: impl AsRef<[u8]>) -> Ran {
+fn replay(jobs: impl AsRef<[u8]>) -> CommandOutput {
     replay_on(&lines(&pods("n", 2, |name| node(name, "gpu: 8"))), jobs, &["--replay"])
 }
 

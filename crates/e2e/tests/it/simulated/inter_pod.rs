@@ -25,7 +25,7 @@ fn near(app: &str) -> String {
 }
 
 #[test]
-fn a_pod_that_waits_on_its_neighbours_says_so_and_starts_when_they_change() {
+fn a_pod_that_waits_on_other_pods_says_so_and_starts_when_they_change() {
     let port = |name: &str| with_port(pod(name, ""));
     let objects = [
         node("n", "cpu: 8").label("zone", "a"),
@@ -43,7 +43,7 @@ fn a_pod_that_waits_on_its_neighbours_says_so_and_starts_when_they_change() {
 }
 
 #[test]
-fn a_gangs_members_count_as_each_others_neighbours() {
+fn a_gangs_members_obey_anti_affinity_to_each_other() {
     let apart = |name: &str| {
         pod(name, "gpu: 1")
             .label("app", "w")
@@ -58,7 +58,7 @@ fn a_gangs_members_count_as_each_others_neighbours() {
 
 #[test]
 fn soft_constraints_rank_ahead_of_packing_and_stop_nobody() {
-    let leaning = |kind: &str| {
+    let preferring = |kind: &str| {
         format!(
             "affinity: {{{kind}: {{{PREFERRED}: [{{weight: 5, podAffinityTerm: {}}}]}}}}",
             near("db")
@@ -75,9 +75,9 @@ fn soft_constraints_rank_ahead_of_packing_and_stop_nobody() {
             .unwrap()
             .to_owned()
     };
-    assert_eq!([where_is(""), where_is(&leaning("podAffinity"))], ["a", "b"]);
+    assert_eq!([where_is(""), where_is(&preferring("podAffinity"))], ["a", "b"]);
     assert_eq!(
-        where_is(&format!("nodeSelector: {{zone: b}}, {}", leaning("podAntiAffinity"))),
+        where_is(&format!("nodeSelector: {{zone: b}}, {}", preferring("podAntiAffinity"))),
         "b"
     );
 
@@ -116,8 +116,8 @@ fn a_volume_ties_its_pods_to_where_it_can_be_reached() {
     let storage = vec![
         user("p", "data"),
         user("early", "unbound"),
-        claim("data", "").spec("volumeName: v"),
-        claim("unbound", ""),
+        volume_claim("data", "").spec("volumeName: v"),
+        volume_claim("unbound", ""),
         volume("v", "", "zone", "c"),
     ];
     let placed = simulate(&[zones("0"), storage].concat());
@@ -148,13 +148,13 @@ fn a_pod_whose_affinity_cannot_be_met_does_not_delay_another_queues_reclaim() {
             .lasting("1000s")
             .spec(&format!("nodeSelector: {{zone: {zone}}}"))
     };
-    let lonely = format!("affinity: {{podAffinity: {{{REQUIRED}: [{}]}}}}", near("nobody"));
+    let unmet_affinity = format!("affinity: {{podAffinity: {{{REQUIRED}: [{}]}}}}", near("nobody"));
     let objects = [
         vec![node("x", "gpu: 1").label("zone", "x"), node("y", "gpu: 4").label("zone", "y")],
         ["a", "b", "c"].map(|name| queue(name, "")).into(),
         vec![
             on("first", "c", "x", "0s"),
-            on("lonely", "a", "x", "1s").spec(&lonely),
+            on("lonely", "a", "x", "1s").spec(&unmet_affinity),
             on("poor", "b", "x", "1s"),
         ],
         pods("more", 4, |name| on(name, "c", "y", "100s")),
@@ -171,14 +171,14 @@ fn a_victim_does_not_return_to_a_port_or_a_node_that_its_preemptor_needs() {
         ))
     };
     for rule in [with_port, with_anti_affinity] {
-        let setting = vec![
+        let setup = vec![
             node("n0", "gpu: 4").label("host", "n0"),
             node("n1", "gpu: 4").label("host", "n1"),
             rule(pod("quick", "gpu: 1")).grace(10),
             rule(pod("slow", "gpu: 1")).grace(25),
         ];
         let urgent = gang("urgent", 2, "", |name| rule(pod(name, "gpu: 1")).priority(9).at("1m"));
-        let pods = simulate_until("1h", &[setting, urgent].concat());
+        let pods = simulate_until("1h", &[setup, urgent].concat());
         assert_eq!(pods.evicted(), ["quick", "slow"]);
         assert_eq!(pods.placed_at("urgent-0"), Some("85"));
     }

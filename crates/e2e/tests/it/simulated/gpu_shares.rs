@@ -1,4 +1,4 @@
-//! Whole cards and shares, booked for each card and container.
+//! Whole cards and shares, allocated for each card and container.
 
 use std::collections::HashSet;
 
@@ -12,8 +12,8 @@ fn on_one_card(mib: u32, pods: Vec<Value>) -> Pods {
 }
 
 fn ids(pods: &Pods, name: &str, container: &str) -> HashSet<String> {
-    let own = pods.devices(name).into_iter().filter(|entry| entry["container"] == container);
-    own.map(|entry| entry["id"].as_str().unwrap().to_owned()).collect()
+    let entries = pods.devices(name).into_iter().filter(|entry| entry["container"] == container);
+    entries.map(|entry| entry["id"].as_str().unwrap().to_owned()).collect()
 }
 
 #[test]
@@ -149,16 +149,16 @@ fn a_share_of_memory_takes_a_card_on_which_it_is_within_the_limit() {
 }
 
 #[test]
-fn only_a_fact_is_believed_about_its_cards() {
-    let claims_card_1 = |pod: Value| {
+fn only_a_prebound_pod_is_believed_about_its_cards() {
+    let annotated_with_card_1 = |pod: Value| {
         pod.annotate("berth.dev/devices", r#"[{"container":"main","resource":"nvidia.com/gpu","id":"gpu-1","milli":1000,"memoryMiB":0}]"#)
     };
-    let fact = claims_card_1(pod("fact", "gpu: 1").spec("nodeName: n"));
+    let prebound = annotated_with_card_1(pod("fact", "gpu: 1").spec("nodeName: n"));
     let pods = simulate(&[
         node("n", "gpu: 2"),
-        fact,
-        claims_card_1(pod("a", "gpu: 1")),
-        claims_card_1(pod("b", "gpu: 1")),
+        prebound,
+        annotated_with_card_1(pod("a", "gpu: 1")),
+        annotated_with_card_1(pod("b", "gpu: 1")),
     ]);
     assert_eq!(
         (&pods.devices("fact")[0]["id"], &pods.devices("a")[0]["id"]),

@@ -7,8 +7,9 @@ use crate::support::objects::*;
 
 #[test]
 fn capacity_set_by_hand_wins_over_the_manifest_until_it_is_reset() {
-    let (cluster, stated) = (Cluster::start(), node("n", "cpu: 4, gpu: 2"));
-    cluster.apply(&[stated.clone(), pod("small", "cpu: 3, gpu: 2"), pod("large", "cpu: 5")]);
+    let cluster = Cluster::start();
+    let declared = node("n", "cpu: 4, gpu: 2");
+    cluster.apply(&[declared.clone(), pod("small", "cpu: 3, gpu: 2"), pod("large", "cpu: 5")]);
     cluster.until_running(&["small"]);
     let more = json!({"node": "n", "resources": {"cpu": "+4"}, "call": "once"});
     let answer = json!({"before": resources("cpu: '4', gpu: '2'"), "after": resources("cpu: '8', gpu: '2'")});
@@ -22,7 +23,7 @@ fn capacity_set_by_hand_wins_over_the_manifest_until_it_is_reset() {
     cluster.assert_refuses("set-capacity", more.with(json!({"call": null})), &["call"]);
     cluster.until_running(&["large", "small"]);
 
-    cluster.apply(&[stated.label("changed", "yes")]);
+    cluster.apply(&[declared.label("changed", "yes")]);
     assert_eq!(cluster.node_info("n")["capacity"]["cpu"], "8");
     cluster.run("node set-capacity n cpu=7").refused(&["cpu", "8 is in use"]);
     cluster.run("node set-capacity n nvidia.com/gpu=1").refused(&["gpu-1", "in use"]);
