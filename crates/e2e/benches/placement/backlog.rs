@@ -8,11 +8,11 @@ use serde_json::Value;
 use crate::support::cluster::Cluster;
 use crate::support::eventually_every;
 use crate::support::objects::*;
-use crate::{Finding, Trace};
+use crate::{Measurement, Trace};
 
 const PODS: usize = 100_000;
 const QUEUES: usize = 1000;
-/// A little under the pace of queue-binding.
+/// A little under the rate at which queue-binding writes wait reasons.
 const REASONS_A_SECOND: u64 = 200;
 const QUIET_FOR: Duration = Duration::from_secs(10);
 const SETTLES_WITHIN: Duration = Duration::from_secs(300);
@@ -27,13 +27,14 @@ struct Run {
     idle_cores: f64,
 }
 
-/// Of Berth's own processes.
+/// The cores that Berth's services use, without Postgres and NATS.
 fn idle_cores(cluster: &Cluster) -> f64 {
-    let own = cluster.processes().into_iter().filter(|name| name != "postgres" && name != "nats");
-    crate::cost::cores(&own.map(|name| cluster.pid(&name)).collect::<Vec<_>>(), IDLE_FOR)
+    let services =
+        cluster.processes().into_iter().filter(|name| name != "postgres" && name != "nats");
+    crate::cost::cores(&services.map(|name| cluster.pid(&name)).collect::<Vec<_>>(), IDLE_FOR)
 }
 
-/// The backlog waits for a paused parent queue, and the clock starts when that is resumed.
+/// The backlog waits for a paused parent queue, and the clock starts when the queue is resumed.
 fn drain(trace: &Trace, shapes: &[Value], queues: usize) -> Run {
     let cluster = Cluster::start_with(1, &[("BERTH_HOLD_PERCENT", "0")]);
     let pod = |number: usize| {
@@ -71,7 +72,8 @@ fn drain(trace: &Trace, shapes: &[Value], queues: usize) -> Run {
     // After the last change, each lane's reason is brought up to date once.
     let lanes = cluster.count("SELECT count(*) FROM waits") as u64;
     std::thread::sleep(Duration::from_secs(lanes / REASONS_A_SECOND));
-    // The first fill, less its last hundredth: those go into holes, found as the rest is refused.
+    // Times the first fill without its last 1% of pods, which go into gaps that are found only while
+    // the rest of the backlog is refused.
     let filled = "SELECT (extract(epoch FROM placed_at) * 1e6)::bigint AS at FROM (
                       SELECT placed_at, eviction FROM claims UNION ALL SELECT placed_at, eviction FROM claim_history
                   ) AS runs WHERE placed_at < coalesce((SELECT min((eviction->>'at')::timestamptz) FROM claim_history), 'infinity')";
@@ -90,16 +92,18 @@ fn drain(trace: &Trace, shapes: &[Value], queues: usize) -> Run {
     }
 }
 
-pub fn measure(trace: &Trace) -> Vec<Finding> {
+pub fn measure(trace: &Trace) -> Vec<Measurement> {
     let mut input = Input::default();
     berth_manifest::read("pods", trace.pods.as_bytes(), ReadOptions::default(), &mut input)
         .unwrap();
     let shapes: Vec<Value> =
         input.documents.iter().map(|pod| serde_json::from_str(&pod.json).unwrap()).collect();
-    let (one, many) = (drain(trace, &shapes, 1), drain(trace, &shapes, QUEUES));
-    let (idle, empty) = (many.idle_cores, idle_cores(&Cluster::start()));
+    let one = drain(trace, &shapes, 1);
+    let many = drain(trace, &shapes, QUEUES);
+    let idle = many.idle_cores;
+    let empty = idle_cores(&Cluster::start());
     vec![
-        Finding {
+        Measurement {
             what: "From 100,000 waiting pods: 1,000 queues against one",
             measured: format!(
                 "{:.0}/s against {:.0}/s, {:.2}x; then {} evictions, over after {:.0} s",
@@ -112,7 +116,7 @@ pub fn measure(trace: &Trace) -> Vec<Finding> {
             target: "0.5x",
             is_met: many.placed_per_second >= 0.5 * one.placed_per_second,
         },
-        Finding {
+        Measurement {
             what: "CPU while the rest wait, against an empty cluster",
             measured: format!("{:.1}% of a core against {:.1}%", 100.0 * idle, 100.0 * empty),
             target: "under a point more",

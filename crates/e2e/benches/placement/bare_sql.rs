@@ -1,5 +1,5 @@
-//! What Postgres allows: pods inserted and claims committed in batches, with nothing decided, parsed
-//! or sent anywhere, on the least tables that would do.
+//! What Postgres allows: pods inserted and allocations committed in batches, with nothing decided, parsed
+//! or sent anywhere, on the smallest schema that would do.
 
 use std::time::Instant;
 
@@ -37,8 +37,10 @@ pub fn pods_per_second(nodes: usize, pods: usize) -> f64 {
     ));
     let url = cluster.variable("BERTH_DATABASE_URL");
     let connect = || cluster.runtime.block_on(PgConnection::connect(&url)).unwrap();
-    let (mut inserter, mut committer) = (connect(), connect());
-    let ((sender, mut inserted), started) = (tokio::sync::mpsc::channel(4), Instant::now());
+    let mut inserter = connect();
+    let mut committer = connect();
+    let (sender, mut inserted) = tokio::sync::mpsc::channel(4);
+    let started = Instant::now();
     let insert = async move {
         for first in (0..pods).step_by(BATCH) {
             let uids: Vec<Uuid> = (0..BATCH).map(|_| Uuid::now_v7()).collect();

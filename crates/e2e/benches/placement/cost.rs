@@ -5,24 +5,24 @@ use std::time::Duration;
 /// Linux reports CPU time in hundredths of a second.
 const TICKS_A_SECOND: f64 = 100.0;
 
-/// With that of the children that it has reaped.
-pub fn own_cpu_seconds(pid: u32) -> f64 {
+/// CPU time of a process and of the children that it has reaped.
+pub fn process_cpu_seconds(pid: u32) -> f64 {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     let fields = stat.rsplit_once(')').map_or("", |(_, fields)| fields).split(' ').skip(12).take(4);
     fields.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS_A_SECOND
 }
 
-/// With its living children's too: Postgres works in those.
+/// CPU time of a process and all its descendants, since Postgres works in child processes.
 pub fn cpu_seconds(pid: u32) -> f64 {
     let children = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
         let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
         (stat.rsplit_once(')')?.1.split(' ').nth(2)? == pid.to_string())
             .then(|| entry.file_name().to_str()?.parse().ok())?
     });
-    own_cpu_seconds(pid) + children.map(cpu_seconds).sum::<f64>()
+    process_cpu_seconds(pid) + children.map(cpu_seconds).sum::<f64>()
 }
 
-/// How many cores they keep busy, over the coming `period`.
+/// How many cores the processes keep busy, over the coming `period`.
 pub fn cores(pids: &[u32], period: Duration) -> f64 {
     let spent = || pids.iter().copied().map(cpu_seconds).sum::<f64>();
     let before = spent();

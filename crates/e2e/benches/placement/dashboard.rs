@@ -7,12 +7,12 @@ use crate::durable::seconds_to_place;
 use crate::support::cluster::Cluster;
 use crate::support::trace::{self, Mix};
 use crate::support::{eventually_every, http};
-use crate::{Finding, median};
+use crate::{Measurement, median};
 
 const NODES: usize = 5000;
 const OPEN_PAGES: usize = 50;
 const RUNS: usize = 3;
-/// As the pages' script waits.
+/// The pause between refreshes in the pages' script.
 const PAUSE: Duration = Duration::from_millis(1500);
 const PAGES: [&str; 11] = [
     "/",
@@ -35,9 +35,10 @@ fn with_nodes() -> Cluster {
 }
 
 fn rate_with(open_pages: usize) -> f64 {
-    let (cluster, is_over) = (with_nodes(), AtomicBool::new(false));
-    let (server, bearer) =
-        (cluster.variable("BERTH_SERVER"), format!("Bearer {}", cluster.admin()));
+    let cluster = with_nodes();
+    let is_over = AtomicBool::new(false);
+    let server = cluster.variable("BERTH_SERVER");
+    let bearer = format!("Bearer {}", cluster.admin());
     let keep_open = |at: usize| {
         std::thread::sleep(PAUSE.mul_f64(at as f64 / open_pages as f64));
         while !is_over.load(Ordering::Relaxed) {
@@ -54,7 +55,9 @@ fn rate_with(open_pages: usize) -> f64 {
         }
     };
     std::thread::scope(|scope| {
-        (0..open_pages).for_each(|at| drop(scope.spawn(move || keep_open(at))));
+        for at in 0..open_pages {
+            scope.spawn(move || keep_open(at));
+        }
         // Pages that have been open for a while have spent their first burst.
         std::thread::sleep(5 * PAUSE);
         let seconds = seconds_to_place(&cluster, &trace::pods(30_000, Mix::Lab));
@@ -63,17 +66,19 @@ fn rate_with(open_pages: usize) -> f64 {
     })
 }
 
-pub fn measure() -> Vec<Finding> {
-    let (alone, watched): (Vec<f64>, Vec<f64>) =
+pub fn measure() -> Vec<Measurement> {
+    let (unwatched, watched): (Vec<f64>, Vec<f64>) =
         (0..RUNS).map(|_| (rate_with(0), rate_with(OPEN_PAGES))).unzip();
-    let (alone, watched) = (median(alone), median(watched));
+    let unwatched = median(unwatched);
+    let watched = median(watched);
 
     let cluster = with_nodes();
     seconds_to_place(&cluster, &trace::pods(150_000, Mix::Lab));
     let seconds_until = |path: &str, words: &str| {
-        let (started, route) = (Instant::now(), format!("GET {path}"));
-        let has_them = || cluster.request_as(&cluster.admin(), &route, "").body.contains(words);
-        eventually_every(PAUSE, words, || has_them().then(|| started.elapsed().as_secs_f64()))
+        let started = Instant::now();
+        let route = format!("GET {path}");
+        let has_words = || cluster.request_as(&cluster.admin(), &route, "").body.contains(words);
+        eventually_every(PAUSE, words, || has_words().then(|| started.elapsed().as_secs_f64()))
     };
     let first = seconds_until("/", "GPUs allocated");
     let forecast = seconds_until("/queues/default", "Starts are estimates");
@@ -90,24 +95,24 @@ pub fn measure() -> Vec<Finding> {
         (median(times), median(sizes))
     });
     let (millis, kilobytes) =
-        served.into_iter().fold((0.0, 0.0), |most, own| (own.0.max(most.0), own.1.max(most.1)));
+        served.into_iter().fold((0.0, 0.0), |most, page| (page.0.max(most.0), page.1.max(most.1)));
     vec![
-        Finding {
+        Measurement {
             what: "The slowest and the largest page, with 150,000 pods",
             measured: format!("{millis:.0} ms, {kilobytes:.0} kB"),
             target: "200 ms, 1,000 kB",
             is_met: millis <= 200.0 && kilobytes < 1000.0,
         },
-        Finding {
+        Measurement {
             what: "Placements with 50 pages open, against none",
             measured: format!(
-                "{watched:.0}/s against {alone:.0}/s, {:+.1}%",
-                100.0 * (watched / alone - 1.0)
+                "{watched:.0}/s against {unwatched:.0}/s, {:+.1}%",
+                100.0 * (watched / unwatched - 1.0)
             ),
             target: "loses under 10%",
-            is_met: watched > 0.9 * alone,
+            is_met: watched > 0.9 * unwatched,
         },
-        Finding {
+        Measurement {
             what: "The first page has its figures, and a queue's page its forecast",
             measured: format!("after {first:.1} s and {forecast:.1} s"),
             target: "within 30 s",

@@ -7,7 +7,7 @@ use crate::support::cluster::Cluster;
 use crate::support::collector::Collector;
 use crate::support::eventually_every;
 use crate::support::recount::recount;
-use crate::{Finding, Trace, median};
+use crate::{Measurement, Trace, median};
 
 const RUNS: usize = 7;
 
@@ -27,22 +27,22 @@ pub fn seconds_to_place(cluster: &Cluster, pods: &str) -> f64 {
     ended as f64 / 1e6 - started.as_secs_f64()
 }
 
-/// Without Postgres and NATS.
-pub fn own_processes(cluster: &Cluster) -> Vec<u32> {
-    let mut own = cluster.processes();
-    own.retain(|name| name != "postgres" && name != "nats");
-    own.push("supervisor".to_owned());
-    own.iter().map(|name| cluster.pid(name)).collect()
+/// Berth's services and their supervisor, without Postgres and NATS.
+pub fn berth_pids(cluster: &Cluster) -> Vec<u32> {
+    let mut names = cluster.processes();
+    names.retain(|name| name != "postgres" && name != "nats");
+    names.push("supervisor".to_owned());
+    names.iter().map(|name| cluster.pid(name)).collect()
 }
 
 pub fn place(trace: &Trace, settings: &[(&str, &str)]) -> Run {
     let cluster = Cluster::start_with(2, settings);
     cluster.apply_text(&trace.nodes).ok();
     if settings.iter().any(|(name, _)| *name == "BERTH_RESOURCE_PLUGIN_DIR") {
-        let untold =
+        let unsent_nodes =
             "SELECT (SELECT count(*) FROM node_books) - (SELECT count(*) FROM plugin_nodes)";
         eventually_every(Duration::from_millis(500), "the plugin has every node", || {
-            (cluster.count(untold) == 0).then_some(())
+            (cluster.count(unsent_nodes) == 0).then_some(())
         });
     }
     let seconds = seconds_to_place(&cluster, &trace.pods);
@@ -51,13 +51,13 @@ pub fn place(trace: &Trace, settings: &[(&str, &str)]) -> Run {
     Run {
         placed_per_second: pods.running().len() as f64 / seconds,
         allocated: recount(&trace.nodes, &trace.pods, &pods.0),
-        resident_mib: own_processes(&cluster).into_iter().map(resident_mib).sum(),
+        resident_mib: berth_pids(&cluster).into_iter().map(resident_mib).sum(),
     }
 }
 
-pub fn measure(trace: &Trace) -> Vec<Finding> {
+pub fn measure(trace: &Trace) -> Vec<Measurement> {
     let collector = Collector::start(None);
-    // In turn, so that a machine that slows down affects both alike.
+    // Plain and traced runs alternate, so that a machine that slows down affects both alike.
     let (runs, traced): (Vec<Run>, Vec<Run>) =
         (0..RUNS).map(|_| (place(trace, &[]), place(trace, &[collector.setting()]))).unzip();
     assert!(!collector.named("place pod").is_empty(), "the traced runs sent no spans");
@@ -67,13 +67,13 @@ pub fn measure(trace: &Trace) -> Vec<Finding> {
     let memory = runs.iter().map(|run| run.resident_mib).fold(0.0, f64::max);
     let allocated = runs.iter().map(|run| run.allocated).fold(1.0, f64::min);
     vec![
-        Finding {
+        Measurement {
             what: "Durable placements: batched against singly",
             measured: format!("{batched:.0}/s against {singly:.0}/s, {:.1}x", batched / singly),
             target: "4x",
             is_met: batched >= 4.0 * singly,
         },
-        Finding {
+        Measurement {
             what: "The same with tracing on, against off",
             measured: format!(
                 "{traced:.0}/s against {batched:.0}/s, {:+.1}%",
@@ -82,13 +82,13 @@ pub fn measure(trace: &Trace) -> Vec<Finding> {
             target: "loses under 10%",
             is_met: traced > 0.9 * batched,
         },
-        Finding {
+        Measurement {
             what: "GPUs allocated, by an independent recount",
             measured: format!("{:.1}%", 100.0 * allocated),
             target: "92%",
             is_met: allocated >= 0.92,
         },
-        Finding {
+        Measurement {
             what: "Resident memory of Berth's processes",
             measured: format!("{memory:.0} MiB"),
             target: "under 300 MiB",

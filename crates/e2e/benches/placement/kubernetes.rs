@@ -4,14 +4,14 @@ use std::process::Stdio;
 use std::time::Instant;
 
 use berth_kube::resources::{NODE, POD};
-use berth_kube::{Call, Sighting};
+use berth_kube::{Call, WatchEvent};
 use futures_util::StreamExt;
 use serde_json::json;
 
-use crate::Finding;
+use crate::Measurement;
 use crate::cost::cpu_seconds;
 use crate::support::cluster::Spawned;
-use crate::support::kube::{Kube, fake_node, ours};
+use crate::support::kube::{Kube, berth_pod, fake_node};
 use crate::support::objects::Edit;
 
 const NODES: usize = 1000;
@@ -28,12 +28,14 @@ async fn send_all(api: berth_kube::Api, calls: Vec<Call>) {
     futures_util::stream::iter(calls)
         .for_each_concurrent(CALLS_AT_ONCE, |call| {
             let api = api.clone();
-            async move { drop(api.send(&call).await.unwrap()) }
+            async move {
+                api.send(&call).await.unwrap();
+            }
         })
         .await;
 }
 
-/// `start` gives the contender, which stops when dropped, and its processes.
+/// `start` returns a guard that stops the scheduler when dropped, and the scheduler's process ids.
 fn drain<T>(nodes: usize, scheduler: &str, start: impl FnOnce(&Kube) -> (T, Vec<u32>)) -> Drained {
     let kube = Kube::start("").expect("there is no Kubernetes to measure on");
     let node = |at| {
@@ -45,7 +47,7 @@ fn drain<T>(nodes: usize, scheduler: &str, start: impl FnOnce(&Kube) -> (T, Vec<
     let pod = |at| {
         Call::create(
             POD.path("default", ""),
-            ours(&format!("p{at}"), "cpu: 4, memory: 16Gi, gpu: 1")
+            berth_pod(&format!("p{at}"), "cpu: 4, memory: 16Gi, gpu: 1")
                 .spec(&format!("schedulerName: {scheduler}")),
         )
     };
@@ -54,13 +56,14 @@ fn drain<T>(nodes: usize, scheduler: &str, start: impl FnOnce(&Kube) -> (T, Vec<
         (0..nodes).map(node).chain((0..PODS).map(pod)).collect(),
     ));
 
-    let (sender, mut sightings) = tokio::sync::mpsc::channel(1024);
+    let (sender, mut events) = tokio::sync::mpsc::channel(1024);
     kube.runtime.spawn(berth_kube::watch(kube.api.clone(), POD, (), sender));
-    while !matches!(sightings.blocking_recv(), Some(((), Sighting::Current))) {}
+    while !matches!(events.blocking_recv(), Some(((), WatchEvent::Synced))) {}
     let watcher = std::thread::spawn(move || {
-        let (mut bound, mut first) = (std::collections::BTreeSet::new(), None);
+        let mut bound = std::collections::BTreeSet::new();
+        let mut first = None;
         while bound.len() < PODS {
-            if let Some(((), Sighting::Seen(pod))) = sightings.blocking_recv()
+            if let Some(((), WatchEvent::Applied(pod))) = events.blocking_recv()
                 && pod["spec"]["nodeName"].is_string()
             {
                 bound.insert(pod["metadata"]["name"].to_string());
@@ -69,7 +72,7 @@ fn drain<T>(nodes: usize, scheduler: &str, start: impl FnOnce(&Kube) -> (T, Vec<
         }
         first.unwrap().elapsed().as_secs_f64()
     });
-    let (_contender, pids) = start(&kube);
+    let (_scheduler, pids) = start(&kube);
     let seconds = watcher.join().unwrap();
     Drained {
         per_second: (PODS - 1) as f64 / seconds,
@@ -77,7 +80,7 @@ fn drain<T>(nodes: usize, scheduler: &str, start: impl FnOnce(&Kube) -> (T, Vec<
     }
 }
 
-/// With its rate limit lifted.
+/// Drains the backlog with kube-scheduler, whose rate limit is lifted.
 pub fn kube_scheduler(nodes: usize) -> Drained {
     drain(nodes, "default-scheduler", |kube| {
         let mut command = kube.program("kube-scheduler");
@@ -90,8 +93,8 @@ pub fn kube_scheduler(nodes: usize) -> Drained {
     })
 }
 
-pub fn measure() -> Vec<Finding> {
-    let theirs = kube_scheduler(NODES);
+pub fn measure() -> Vec<Measurement> {
+    let baseline = kube_scheduler(NODES);
     let bare = drain(NODES, "nobody", |kube| {
         let bind = |at: usize| {
             let binding = json!({"metadata": {"name": format!("p{at}")}, "target": {"name": format!("n{}", at / 8)}});
@@ -105,23 +108,23 @@ pub fn measure() -> Vec<Finding> {
         (cluster, pids)
     });
     vec![
-        Finding::against(
+        Measurement::against(
             "Binds on Kubernetes, against kube-scheduler",
-            (berth.per_second, theirs.per_second),
+            (berth.per_second, baseline.per_second),
             "/s",
             "2x",
             |ratio| ratio >= 2.0,
         ),
-        Finding::against(
+        Measurement::against(
             "The same, against bare binds",
             (berth.per_second, bare.per_second),
             "/s",
             "0.6x",
             |ratio| ratio >= 0.6,
         ),
-        Finding::against(
+        Measurement::against(
             "CPU for each pod, against kube-scheduler",
-            (berth.cpu_millis_per_pod, theirs.cpu_millis_per_pod),
+            (berth.cpu_millis_per_pod, baseline.cpu_millis_per_pod),
             " ms",
             "a third",
             |ratio| ratio <= 1.0 / 3.0,

@@ -1,7 +1,7 @@
 //! How fast Berth places a trace, as ratios measured in one run. Exits with 1 if one is missed.
 //!
-//! `cargo bench --bench placement [-- PART... NODES.csv PODS.csv]`, with absolute paths. With no part
-//! it runs all, and without files it makes up a trace.
+//! Run by `scripts/bench [PART...] [NODES.csv PODS.csv]`, which also builds the binary under test.
+//! With no part, all parts run; with no files, a trace is generated.
 
 mod agents;
 mod backlog;
@@ -32,30 +32,32 @@ pub struct Trace {
     pods: String,
 }
 
-/// A measurement, and the target that it is held to.
-pub struct Finding {
+/// One row of the table: a result and its target.
+pub struct Measurement {
     what: &'static str,
     measured: String,
     target: &'static str,
     is_met: bool,
 }
 
-impl Finding {
+impl Measurement {
     fn against(
         what: &'static str,
-        (own, other): (f64, f64),
+        (value, baseline): (f64, f64),
         unit: &str,
         target: &'static str,
         is_met: fn(f64) -> bool,
     ) -> Self {
-        let places = if own < 10.0 { 2 } else { 0 };
-        let measured =
-            format!("{own:.places$}{unit} against {other:.places$}{unit}, {:.2}x", own / other);
-        Self { what, measured, target, is_met: is_met(own / other) }
+        let places = if value < 10.0 { 2 } else { 0 };
+        let measured = format!(
+            "{value:.places$}{unit} against {baseline:.places$}{unit}, {:.2}x",
+            value / baseline
+        );
+        Self { what, measured, target, is_met: is_met(value / baseline) }
     }
 }
 
-type Measure = fn(&Trace) -> Vec<Finding>;
+type Measure = fn(&Trace) -> Vec<Measurement>;
 
 const PARTS: [(&str, Measure); 15] = [
     ("decisions", decisions::measure),
@@ -86,23 +88,24 @@ fn main() -> ExitCode {
         [] => Trace { nodes: trace::nodes(1200), pods: trace::pods(9000, Mix::Lab) },
         [nodes, pods] => Trace { nodes: read(nodes), pods: read(pods) },
         _ => {
-            eprintln!("usage: cargo bench --bench placement [-- PART... NODES.csv PODS.csv]");
+            eprintln!("usage: scripts/bench [PART...] [NODES.csv PODS.csv]");
             return ExitCode::from(2);
         }
     };
 
-    let parts =
-        PARTS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|own| own == name));
+    let parts = PARTS
+        .iter()
+        .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|word| word == name));
     let run = |(part, measure): &(&'static str, Measure)| {
         eprintln!("measuring: {part}");
-        measure(&trace).into_iter().map(|finding| (*part, finding)).collect::<Vec<_>>()
+        measure(&trace).into_iter().map(|measurement| (*part, measurement)).collect::<Vec<_>>()
     };
-    let findings: Vec<(&str, Finding)> = parts.flat_map(run).collect();
+    let measurements: Vec<(&str, Measurement)> = parts.flat_map(run).collect();
     let mut table = comfy_table::Table::new();
     table
         .load_style(comfy_table::presets::ASCII_MARKDOWN)
         .set_header(["Part", "Measure", "Result", "Target", "Met"]);
-    for (part, Finding { what, measured, target, is_met }) in &findings {
+    for (part, Measurement { what, measured, target, is_met }) in &measurements {
         table.add_row([
             *part,
             *what,
@@ -112,7 +115,7 @@ fn main() -> ExitCode {
         ]);
     }
     println!("{table}");
-    if findings.iter().all(|(_, finding)| finding.is_met) {
+    if measurements.iter().all(|(_, measurement)| measurement.is_met) {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE

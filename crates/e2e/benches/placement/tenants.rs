@@ -7,18 +7,18 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use crate::support::agent::{Agent, Shared};
+use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::Cluster;
 use crate::support::eventually;
 use crate::support::objects::*;
-use crate::{Finding, median};
+use crate::{Measurement, median};
 
 const NODES: usize = 1000;
 const SAMPLES: usize = 20;
 const SAMPLE_EVERY: Duration = Duration::from_millis(500);
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 
-/// It is given a flag that is set once the samples have been taken.
+/// The noisy tenant's work. The flag is set once the samples have been taken.
 type Load<'a> = &'a (dyn Fn(&AtomicBool) + Sync);
 
 struct Bench {
@@ -33,8 +33,9 @@ impl Bench {
         let cluster = Cluster::start();
         cluster.apply(&pods("n", NODES, |name| node(name, "cpu: 64, gpu: 8").label("host", name)));
         cluster.apply(&[queue("quiet", "")]);
-        let [quiet, noisy] =
-            ["quiet", "noisy"].map(|name| cluster.token(&format!("{name} --role user -n {name}")));
+        let token = |name| cluster.token(&format!("{name} --role user -n {name}"));
+        let quiet = token("quiet");
+        let noisy = token("noisy");
         Self { cluster, quiet, noisy }
     }
 
@@ -42,13 +43,14 @@ impl Bench {
         self.cluster.run_as(&self.noisy, "apply -n noisy -f -", objects).ok();
     }
 
-    /// From sending the pod until its own tenant reads that it has a node.
+    /// From sending the pod until the quiet tenant reads that it has a node.
     fn seconds_to_place(&self) -> f64 {
         std::thread::sleep(SAMPLE_EVERY);
-        let (name, began) = (format!("p{}", rand::random::<u32>()), Instant::now());
+        let name = format!("p{}", rand::random::<u32>());
+        let began = Instant::now();
         let small = lines(&[pod(&format!("quiet/{name}"), "gpu: 1").in_queue("quiet")]);
         assert_eq!(self.cluster.request_as(&self.quiet, "POST /v1/apply", &small).status, 200);
-        eventually("it is placed", || {
+        eventually("the pod is placed", || {
             let list = self.cluster.request_as(
                 &self.quiet,
                 &format!("GET /v1/pods?namespace=quiet&name={name}"),
@@ -59,7 +61,7 @@ impl Bench {
         began.elapsed().as_secs_f64()
     }
 
-    fn beside(&self, what: &'static str, undisturbed: f64, load: Load) -> Finding {
+    fn under_load(&self, what: &'static str, undisturbed: f64, load: Load) -> Measurement {
         let is_over = AtomicBool::new(false);
         let samples = std::thread::scope(|scope| {
             scope.spawn(|| load(&is_over));
@@ -72,45 +74,47 @@ impl Bench {
             "median {:.2} s against {undisturbed:.2} s, slowest {worst:.2} s",
             median(samples)
         );
-        Finding { what, measured, target: "under 1 s", is_met: worst < 1.0 }
+        Measurement { what, measured, target: "under 1 s", is_met: worst < 1.0 }
     }
 }
 
-/// On a new cluster each time, whose undisturbed figure is taken first.
-fn on_new_cluster(run: impl FnOnce(&Bench, f64) -> Finding) -> Finding {
+/// Calls `run` with a new cluster and the time that a placement takes there with no load.
+fn on_new_cluster(run: impl FnOnce(&Bench, f64) -> Measurement) -> Measurement {
     let bench = Bench::start();
     let undisturbed = median((0..5).map(|_| bench.seconds_to_place()).collect());
     run(&bench, undisturbed)
 }
 
-fn beside_output(bench: &Bench, undisturbed: f64) -> Finding {
-    let (_agent, shared) = (Agent::joined(&bench.cluster, "real", ""), Shared::new());
+fn under_output(bench: &Bench, undisturbed: f64) -> Measurement {
+    let _agent = Agent::joined(&bench.cluster, "real", "");
+    let shared = SharedDir::new();
     let loud = shared.pod("loud", "", "echo >started; yes 'step 100 loss 0.123'");
     bench.apply_as_noisy(&[loud.spec("nodeSelector: {kubernetes.io/hostname: real}")]);
     shared.lines("started", 1);
-    bench.beside("A small pod, while another tenant's prints without end", undisturbed, &|_| {})
+    bench.under_load("A small pod, while another tenant's prints without end", undisturbed, &|_| {})
 }
 
-fn beside_affinity(bench: &Bench, undisturbed: f64) -> Finding {
-    let beside = |kind: &str, app: &str| {
+fn under_affinity(bench: &Bench, undisturbed: f64) -> Measurement {
+    let affinity = |kind: &str, app: &str| {
         format!(
             "affinity: {{{kind}: {{{REQUIRED}: [{{topologyKey: host, labelSelector: {{matchLabels: {{app: {app}}}}}}}]}}}}"
         )
     };
     bench.apply_as_noisy(&pods("lonely", 5000, |name| {
-        pod(name, "").spec(&beside("podAffinity", name))
+        pod(name, "").spec(&affinity("podAffinity", name))
     }));
     bench.cluster.until_decided();
-    let member = |name: &str| pod(name, "").label("app", "g").spec(&beside("podAntiAffinity", "g"));
+    let member =
+        |name: &str| pod(name, "").label("app", "g").spec(&affinity("podAntiAffinity", "g"));
     let too_large = gang("g", NODES + 10, "", member);
-    bench.beside(
+    bench.under_load(
         "The same, behind 5,000 pods and a gang that wait on affinity",
         undisturbed,
         &|_| bench.apply_as_noisy(&too_large),
     )
 }
 
-fn beside_rules(bench: &Bench, undisturbed: f64) -> Finding {
+fn under_rules(bench: &Bench, undisturbed: f64) -> Measurement {
     bench.cluster.apply(&pods("noisy/r", 100, |name| {
         rule(name, &format!("scheduling: {{mergeStrategy: Merge, tolerations: [{{key: {name}, operator: Exists}}]}}"))
     }));
@@ -119,14 +123,14 @@ fn beside_rules(bench: &Bench, undisturbed: f64) -> Finding {
             bench.apply_as_noisy(&pods(&format!("p{round}"), 10_000, |name| pod(name, "cpu: 1")));
         }
     };
-    bench.beside(
+    bench.under_load(
         "The same, while 100 rules are applied to 10,000 pods at a time",
         undisturbed,
         &load,
     )
 }
 
-fn beside_readers(bench: &Bench, undisturbed: f64) -> Finding {
+fn under_readers(bench: &Bench, undisturbed: f64) -> Measurement {
     bench.apply_as_noisy(&pods("p", 30_000, |name| pod(name, "cpu: 1")));
     bench.cluster.until_decided();
     let read_slowly = |is_over: &AtomicBool| {
@@ -151,11 +155,15 @@ fn beside_readers(bench: &Bench, undisturbed: f64) -> Finding {
             }
         });
     };
-    bench.beside("The same, while five lists of 30,000 pods are read slowly", undisturbed, &load)
+    bench.under_load(
+        "The same, while five lists of 30,000 pods are read slowly",
+        undisturbed,
+        &load,
+    )
 }
 
-pub fn measure() -> Vec<Finding> {
-    [beside_output, beside_affinity, beside_rules, beside_readers]
+pub fn measure() -> Vec<Measurement> {
+    [under_output, under_affinity, under_rules, under_readers]
         .into_iter()
         .map(on_new_cluster)
         .collect()

@@ -4,15 +4,15 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use super::{MARKUP, sign_in_link};
-use crate::support::agent::{Agent, Shared, until_file, with_nvml};
+use crate::support::agent::{Agent, SharedDir, until_file, with_nvml};
 use crate::support::browser::{Browser, ENTER};
 use crate::support::cluster::{Cluster, send};
 use crate::support::collector::{Collector, trace_id_in};
 use crate::support::objects::*;
 use crate::support::{berth, eventually, run, tools};
 
-const QUICK_TO_FALL_SILENT: [(&str, &str); 1] = [("BERTH_NODE_SILENT_AFTER", "6s")];
-const QUIET: [Value; 0] = [];
+const SHORT_LEASE: [(&str, &str); 1] = [("BERTH_NODE_SILENT_AFTER", "6s")];
+const NO_WARNINGS: [Value; 0] = [];
 
 #[test]
 fn a_reader_submits_a_gang_sees_it_start_and_reads_why_another_pod_waits() {
@@ -54,7 +54,7 @@ fn a_reader_submits_a_gang_sees_it_start_and_reads_why_another_pod_waits() {
     browser.until_it_reads(&["Delete pod default/late?"]);
     assert_eq!(cluster.pods().0.len(), 3);
     browser.click("Delete");
-    cluster.until("it has gone", |pods| pods.0.len() == 2);
+    cluster.until("the pod has gone", |pods| pods.0.len() == 2);
 
     browser.open(&format!("{server}/nodes/a"));
     browser.click("Drain…");
@@ -66,7 +66,7 @@ fn a_reader_submits_a_gang_sees_it_start_and_reads_why_another_pod_waits() {
     browser.click("Pause");
     browser.until_it_reads(&["Resume"]);
     assert_eq!(cluster.get("queues")[0]["spec"]["mode"], "Paused");
-    assert_eq!(browser.complaints(), QUIET);
+    assert_eq!(browser.console_warnings(), NO_WARNINGS);
 
     let gateway = cluster.signal("gateway", Signal::STOP);
     browser.until_it_reads(&["The connection has dropped"]);
@@ -81,9 +81,9 @@ fn a_reader_submits_a_gang_sees_it_start_and_reads_why_another_pod_waits() {
 }
 
 #[test]
-fn a_reader_sees_held_room_faults_and_victims_and_needs_no_mouse() {
+fn a_reader_sees_reservations_faults_and_victims_and_needs_no_mouse() {
     let Some((browser, (mut agent, cluster, shared))) =
-        Browser::start().zip(with_nvml(&QUICK_TO_FALL_SILENT, ""))
+        Browser::start().zip(with_nvml(&SHORT_LEASE, ""))
     else {
         return;
     };
@@ -102,7 +102,7 @@ fn a_reader_sees_held_room_faults_and_victims_and_needs_no_mouse() {
     browser.tab_to("Skip to the content");
     browser.press(ENTER);
     browser.press_on("Submit");
-    cluster.until("it has evicted", |pods| pods.evicted() == ["low"]);
+    cluster.until("the low pod is evicted", |pods| pods.evicted() == ["low"]);
     browser.press_on("Cluster map");
     browser.until_it_reads(&["room held"]);
     assert_eq!(browser.evaluate("document.querySelectorAll('.card rect.hatched').length"), 2);
@@ -129,13 +129,14 @@ fn a_reader_sees_held_room_faults_and_victims_and_needs_no_mouse() {
         seen.extend(listed().as_array().unwrap().clone());
     }
     assert_eq!(seen, (100..230).map(|number| format!("default/p-{number}")).collect::<Vec<_>>());
-    assert_eq!(browser.complaints(), QUIET);
+    assert_eq!(browser.console_warnings(), NO_WARNINGS);
 }
 
 #[test]
 fn a_pods_page_follows_its_output_as_text_and_links_to_its_trace() {
     let Some(browser) = Browser::start() else { return };
-    let (collector, shared) = (Collector::start(None), Shared::new());
+    let collector = Collector::start(None);
+    let shared = SharedDir::new();
     let cluster = Cluster::start_with(
         1,
         &[collector.setting(), ("BERTH_TRACE_URL", "http://127.0.0.1:1/trace/")],
@@ -146,16 +147,19 @@ fn a_pods_page_follows_its_output_as_text_and_links_to_its_trace() {
     browser.open(&sign_in_link(&cluster, &cluster.admin()));
     browser.open(&format!("{}/pods/default/p", cluster.variable("BERTH_SERVER")));
     let output = || {
-        browser.evaluate("[...document.querySelectorAll('pre')].map(own => own.innerText).join()")
+        browser
+            .evaluate("[...document.querySelectorAll('pre')].map(block => block.innerText).join()")
     };
-    eventually("it shows the output", || output().as_str()?.starts_with("first").then_some(()));
+    eventually("the page shows the output", || {
+        output().as_str()?.starts_with("first").then_some(())
+    });
     shared.write("go", "");
-    eventually("it follows", || {
+    eventually("the page follows the output", || {
         output().as_str()?.starts_with(&format!("first\n{MARKUP}")).then_some(())
     });
     let link = browser.evaluate("document.querySelector('a[href*=\"/trace/\"]').href");
     assert_eq!(link, format!("http://127.0.0.1:1/trace/{id}"));
-    assert_eq!(browser.complaints(), QUIET);
+    assert_eq!(browser.console_warnings(), NO_WARNINGS);
 }
 
 #[test]
@@ -172,5 +176,5 @@ fn a_report_compares_policies_and_needs_no_other_file() {
     browser.until_it_reads(&["room", "spread"]);
     assert_eq!(browser.evaluate("performance.getEntriesByType('resource').length"), 0);
     assert!(browser.evaluate("document.querySelectorAll('svg').length").as_u64() > Some(4));
-    assert_eq!(browser.complaints(), QUIET);
+    assert_eq!(browser.console_warnings(), NO_WARNINGS);
 }

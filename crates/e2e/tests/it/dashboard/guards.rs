@@ -89,8 +89,8 @@ fn pages_show_and_allow_only_what_the_api_would() {
         in_namespace("own", "lab").annotate("note", MARKUP),
     ]);
     cluster.settled();
-    let (user, viewer) =
-        (cluster.token("una --role user --namespace lab"), cluster.token("vera --role viewer"));
+    let user = cluster.token("una --role user --namespace lab");
+    let viewer = cluster.token("vera --role viewer");
     let get = |token: &str, path: &str| cluster.request_as(token, &format!("GET {path}"), "");
     let card = format!(
         "/nodes/a/cards/{}",
@@ -141,8 +141,8 @@ fn pages_show_and_allow_only_what_the_api_would() {
         (&user, "/pods/lab/own/delete", "uid=earlier", 409),
         (&user, "/pods/lab/own/delete", &uid, 303),
     ] {
-        let answer = post(&cluster, ("authorization", &format!("Bearer {token}")), path, form);
-        assert_eq!(answer.status, status, "{path}: {}", answer.body);
+        let response = post(&cluster, ("authorization", &format!("Bearer {token}")), path, form);
+        assert_eq!(response.status, status, "{path}: {}", response.body);
     }
     assert_eq!(cluster.pods().0.len(), 2);
 }

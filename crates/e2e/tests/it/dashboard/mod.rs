@@ -5,7 +5,7 @@ mod guards;
 
 use crate::support::cluster::Cluster;
 
-/// What a page must show as it is.
+/// HTML that a page must escape and show as text.
 const MARKUP: &str = "<img src=x onerror=alert(1)><script>alert(2)</script>";
 
 fn sign_in_link(cluster: &Cluster, token: &str) -> String {

@@ -1,16 +1,16 @@
 //! Whom a plain process runs as.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::Value;
 
 use super::{TRY_CARDS, only_open};
 use crate::support::accounts::Accounts;
-use crate::support::agent::{Agent, Shared};
+use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
-use crate::support::{Ran, assert_mentions, eventually, run, tools};
+use crate::support::{CommandOutput, assert_mentions, berth_binary, eventually, run, tools};
 
 fn agent_with(accounts: &Accounts, cluster: &Cluster, flags: &str) -> Agent {
     let mut agent = Agent::new(cluster, "n1", flags);
@@ -27,12 +27,12 @@ struct Person {
 }
 
 impl Person {
-    fn run(&self, cluster: &Cluster, flags: &str, script: &str) -> Ran {
+    fn run(&self, cluster: &Cluster, flags: &str, script: &str) -> CommandOutput {
         let mut command = cluster.script(&format!("-n {} {flags}", self.name), script);
         run(command.env("BERTH_TOKEN", &self.token).current_dir(&self.project), "")
     }
 
-    /// Once their job has written it.
+    /// Waits for the person's job to write `file`, and returns its text.
     fn read(&self, file: &str) -> String {
         eventually(&format!("{} has written {file}", self.name), || {
             let text = std::fs::read_to_string(self.project.join(file)).ok()?;
@@ -42,8 +42,8 @@ impl Person {
 }
 
 fn uid_of(cluster: &Cluster, token: &str, namespace: &str) -> u32 {
-    let printed = cluster.run_script_as(token, &format!("-n {namespace}"), "id -u").ok().stdout;
-    printed.trim().parse().unwrap()
+    let output = cluster.run_script_as(token, &format!("-n {namespace}"), "id -u").ok().stdout;
+    output.trim().parse().unwrap()
 }
 
 #[test]
@@ -80,8 +80,8 @@ fn each_job_writes_its_own_project_and_reaches_neither_anothers_work_nor_its_car
 
     // Where Yama is on, not even a person's own job may trace another of theirs.
     let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
-    let may_trace_own = yama.map_or(true, |scope| scope.trim() == "0");
-    let shared = Shared::new();
+    let may_trace_same_user = yama.map_or(true, |scope| scope.trim() == "0");
+    let shared = SharedDir::new();
     shared.write("neighbour.py", include_str!("../../data/neighbour.py"));
     let program = shared.path("neighbour.py");
     for owner in &people {
@@ -93,7 +93,7 @@ fn each_job_writes_its_own_project_and_reaches_neither_anothers_work_nor_its_car
             assert_eq!(outcomes.len(), 6);
             for (attempt, outcome) in outcomes {
                 let is_allowed =
-                    neighbour.name == owner.name && (attempt != "trace it" || may_trace_own);
+                    neighbour.name == owner.name && (attempt != "trace it" || may_trace_same_user);
                 let expected: &[&str] = if is_allowed { &["done"] } else { &["EACCES", "EPERM"] };
                 assert!(
                     expected.contains(&outcome.as_str().unwrap()),
@@ -110,7 +110,7 @@ fn each_job_writes_its_own_project_and_reaches_neither_anothers_work_nor_its_car
 fn a_process_has_its_tokens_account_groups_and_home_whatever_its_manifest_says() {
     let Some(accounts) = Accounts::new() else { return };
     let cluster = Cluster::start();
-    let shared = Shared::new();
+    let shared = SharedDir::new();
     let home = accounts.add("first", 61_001);
     let others_home = accounts.add("second", 61_002);
     accounts.add_group("team", 61_100, "first");
@@ -127,9 +127,9 @@ fn a_process_has_its_tokens_account_groups_and_home_whatever_its_manifest_says()
     assert_mentions(failed["status"]["message"].as_str().unwrap(), &["runAsUser", "first"]);
 
     let mut in_closed_folder = cluster.script("", "echo result >out.txt");
-    let ran = run(in_closed_folder.env("BERTH_TOKEN", &token).current_dir(&others_home), "");
-    assert_eq!(ran.code, Some(126));
-    assert_mentions(&ran.stderr, &["first cannot enter", others_home.to_str().unwrap()]);
+    let output = run(in_closed_folder.env("BERTH_TOKEN", &token).current_dir(&others_home), "");
+    assert_eq!(output.code, Some(126));
+    assert_mentions(&output.stderr, &["first cannot enter", others_home.to_str().unwrap()]);
 
     cluster.run("token create top --role user -n default --user root").refused(&["root"]);
     accounts.add("alias", 0);
@@ -159,11 +159,11 @@ fn a_token_with_no_account_keeps_a_uid_that_nothing_else_has() {
 fn a_pod_waits_for_a_node_that_has_its_account() {
     let Some(accounts) = Accounts::new() else { return };
     let cluster = Cluster::start();
-    let shared = Shared::new();
+    let shared = SharedDir::new();
     let _agent = agent_with(&accounts, &cluster, "");
     let token = cluster.token("late --role user -n default --user late");
     cluster.run_as(&token, "apply -f -", &[shared.pod("p", "", "id -un >who")]).ok();
-    cluster.until("it says why it waits", |pods| {
+    cluster.until("the pod says why it waits", |pods| {
         pods.get("p")["status"]["conditions"].to_string().contains("without the account late")
     });
     accounts.add("late", 61_001);
@@ -179,7 +179,7 @@ fn an_agent_that_is_not_root_runs_only_its_own_accounts_work_and_administrators(
     let mut agent = Agent::new(&cluster, "n1", "--device-plugins false");
     std::os::unix::fs::chown(agent.state().parent().unwrap(), Some(61_001), None).unwrap();
     // The build may be in a folder that the account cannot enter.
-    let built = Path::new(env!("CARGO_BIN_EXE_berth"));
+    let built = berth_binary();
     let script = r#"touch "$0" && mount --bind "$1" "$0" && shift &&
                     exec setpriv --reuid 61001 --regid 61001 --clear-groups "$0" "$@""#;
     let program = home.join(built.file_name().unwrap());
@@ -201,12 +201,15 @@ fn an_agent_that_is_not_root_runs_only_its_own_accounts_work_and_administrators(
 #[test]
 fn nobody_but_its_submitter_changes_what_runs_under_an_account() {
     let cluster = Cluster::start();
-    let [owner, mate] = ["owner", "mate"]
-        .map(|name| cluster.token(&format!("{name} --role user -n default --user {name}")));
-    let work = Shared::new().pod("p", "", "true");
-    let held = job("j", "suspend: true", work.clone());
-    cluster.run_as(&owner, "apply -f -", &[work.clone(), held.clone()]).ok();
-    for edited in [work.annotate("berth.dev/preferred-dir", "/tmp"), held.spec("suspend: false")] {
+    let token = |name| cluster.token(&format!("{name} --role user -n default --user {name}"));
+    let owner = token("owner");
+    let mate = token("mate");
+    let work = SharedDir::new().pod("p", "", "true");
+    let suspended = job("j", "suspend: true", work.clone());
+    cluster.run_as(&owner, "apply -f -", &[work.clone(), suspended.clone()]).ok();
+    for edited in
+        [work.annotate("berth.dev/preferred-dir", "/tmp"), suspended.spec("suspend: false")]
+    {
         let edited = [edited];
         cluster.run_as(&mate, "apply -f -", &edited).refused(&["another token submitted"]);
         cluster.run_as(&owner, "apply -f -", &edited).ok();

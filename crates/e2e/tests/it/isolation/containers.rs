@@ -10,15 +10,18 @@ use crate::support::cluster::Cluster;
 use crate::support::objects::*;
 use crate::support::{assert_mentions, eventually, tools};
 
-/// Perl, with the socket `S` and the address `$to` of a port on loopback. The image has no modules.
-fn with_socket(port: &str, then: &str) -> String {
+const LOOPBACK: &str = "127.0.0.1";
+
+/// A command that runs the Perl code `then` with a TCP socket `S`, the packed address `$to`, and the
+/// host in `$ARGV[0]`. The image has no Perl modules.
+fn with_socket(host: &str, port: &str, then: &str) -> String {
     format!(
-        "perl -e 'socket(S, 2, 1, 0); $to = pack(\"SnC4x8\", 2, $ARGV[0], 127, 0, 0, 1); {then}' {port}"
+        "perl -e 'socket(S, 2, 1, 0); $to = pack(\"SnC4x8\", 2, $ARGV[1], split(/\\./, $ARGV[0])); {then}' {host} {port}"
     )
 }
 
-fn calling(port: &str) -> String {
-    with_socket(port, "exit !connect(S, $to)")
+fn connect_to_loopback(port: &str) -> String {
+    with_socket(LOOPBACK, port, "exit !connect(S, $to)")
 }
 
 fn can_test() -> bool {
@@ -36,7 +39,7 @@ fn a_container_has_no_raw_sockets_and_reaches_loopback_services_only_if_the_node
     let service = TcpListener::bind("127.0.0.1:0").unwrap();
     let script = format!(
         "perl -e 'exit !socket(S, 2, 3, 1)' && echo raw; {} && echo reached; echo tried",
-        calling(&service.local_addr().unwrap().port().to_string())
+        connect_to_loopback(&service.local_addr().unwrap().port().to_string())
     );
     let tried = |flags: &str| {
         cluster.run_script_as(&token, &format!("--image {IMAGE} {flags}"), &script).ok().stdout
@@ -58,18 +61,18 @@ fn a_gangs_containers_meet_where_another_persons_cannot_call() {
     }
     let cluster = Cluster::start();
     let _agent = Agent::joined(&cluster, "n1", "--node-address 127.0.0.1");
-    let [owner, stranger] =
-        ["owner", "stranger"].map(|name| cluster.token(&format!("{name} --role user -n default")));
-    let listening = with_socket("$MASTER_PORT", "bind(S, $to); listen(S, 9); sleep 600");
+    let owner = cluster.token("owner --role user -n default");
+    let stranger = cluster.token("stranger --role user -n default");
+    let listening = with_socket(LOOPBACK, "$MASTER_PORT", "bind(S, $to); listen(S, 9); sleep 600");
     let script = format!(
         "[ $RANK = 0 ] && exec {listening}; until {}; do sleep 0.1; done; echo $MASTER_PORT",
-        calling("$MASTER_PORT")
+        connect_to_loopback("$MASTER_PORT")
     );
     let flags = format!("--detach --name g --nodes 2 --image {IMAGE}");
     cluster.run_script_as(&owner, &flags, &script).ok();
     cluster.until_phase("g-1", "Succeeded");
 
-    let call = calling(cluster.run("logs g-1").ok().stdout.trim());
+    let call = connect_to_loopback(cluster.run("logs g-1").ok().stdout.trim());
     let flags = format!("--host-network --image {IMAGE}");
     let codes = [owner, stranger].map(|token| cluster.run_script_as(&token, &flags, &call).code);
     assert_eq!(codes, [Some(0), Some(1)]);
@@ -82,17 +85,13 @@ fn a_lone_container_cannot_call_another() {
     }
     let cluster = Cluster::start();
     let _agent = Agent::joined(&cluster, "n1", "");
-    let at = |address: &str, then: &str| {
-        format!(
-            "perl -e 'socket(S, 2, 1, 0); $to = pack(\"SnC4x8\", 2, 8888, split(/\\./, $ARGV[0])); {then}' {address}"
-        )
-    };
+    let at = |host: &str, then: &str| with_socket(host, "8888", then);
     let serve = "bind(S, $to); listen(S, 9); socket(C, 2, 1, 0); connect(C, $to) and warn \"$ARGV[0]\\n\"; sleep 600";
     let script = at("$(grep -w $(cat /etc/hostname) /etc/hosts | grep -o '^[0-9.]*')", serve);
     cluster.run_script(&format!("--detach --name server --image {IMAGE}"), &script).ok();
-    let address = eventually("it can call itself", || {
-        let printed = cluster.run("logs server");
-        (printed.stdout + &printed.stderr).trim().parse::<Ipv4Addr>().ok()
+    let address = eventually("the server can call itself", || {
+        let output = cluster.run("logs server");
+        (output.stdout + &output.stderr).trim().parse::<Ipv4Addr>().ok()
     });
     let call =
         at(&address.to_string(), "$SIG{ALRM} = sub { exit 1 }; alarm 2; exit !connect(S, $to)");
@@ -162,12 +161,12 @@ fn each_security_field_is_honoured_or_refused_by_name() {
     ];
     cluster.apply(&Vec::from_iter(honoured.iter().chain(&refused).map(|(pod, _)| pod.clone())));
     let name = |pod: &Value| pod["metadata"]["name"].as_str().unwrap().to_owned();
-    for (pod, printed) in honoured {
-        assert_eq!(cluster.run(&format!("logs -f {}", name(&pod))).ok().stdout, printed, "{pod}");
+    for (pod, output) in honoured {
+        assert_eq!(cluster.run(&format!("logs -f {}", name(&pod))).ok().stdout, output, "{pod}");
     }
     for (pod, field) in refused {
         let status = cluster.until_phase(&name(&pod), "Failed")["status"].to_string();
-        let printed = cluster.run(&format!("logs {}", name(&pod)));
-        assert_mentions(&format!("{status}{}{}", printed.stdout, printed.stderr), &[field]);
+        let output = cluster.run(&format!("logs {}", name(&pod)));
+        assert_mentions(&format!("{status}{}{}", output.stdout, output.stderr), &[field]);
     }
 }

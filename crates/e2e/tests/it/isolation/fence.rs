@@ -7,7 +7,7 @@ use crate::support::{assert_mentions, tools};
 
 const FOUR_CARDS: &str = "--fake-gpus 4xA100";
 
-fn assert_each_opens_only_its_own(mount: &str, cgroup_line: &str) {
+fn assert_each_opens_only_its_cards(mount: &str, cgroup_line: &str) {
     if !tools::is_root("mount cgroups") {
         return;
     }
@@ -22,10 +22,10 @@ fn assert_each_opens_only_its_own(mount: &str, cgroup_line: &str) {
         [("pair", "--gpus 2", "0,1"), ("share", "--gpus 0.5", "0"), ("none", "", "")]
     {
         let script = format!("echo \"$CUDA_VISIBLE_DEVICES\"; setsid -w sh -c '{}'", quoted());
-        let printed = run(&format!("--name {name} {flags}"), &script);
+        let output = run(&format!("--name {name} {flags}"), &script);
         let cards = cluster.pods().devices(name);
         let ids = Vec::from_iter(cards.iter().map(|card| card["id"].as_str().unwrap()));
-        assert_eq!(printed, format!("{ordinals}\n{}\n", only_open(&ids)), "{name}");
+        assert_eq!(output, format!("{ordinals}\n{}\n", only_open(&ids)), "{name}");
     }
     run("", &format!("grep -q '{cgroup_line}' /proc/self/cgroup"));
     let hosts = run("--nodes 2 --gpus 1", "printenv NCCL_HOSTID");
@@ -46,12 +46,12 @@ fn quoted() -> String {
 fn on_version_1_a_pod_opens_only_its_own_cards_which_are_numbered_from_0() {
     let mount =
         "mkdir /sys/fs/cgroup/devices && mount -t cgroup -o devices none /sys/fs/cgroup/devices";
-    assert_each_opens_only_its_own(mount, ":devices:.*/berth-");
+    assert_each_opens_only_its_cards(mount, ":devices:.*/berth-");
 }
 
 #[test]
 fn on_version_2_a_pod_opens_only_its_own_cards_which_are_numbered_from_0() {
-    assert_each_opens_only_its_own("mount -t cgroup2 none /sys/fs/cgroup", "^0::.*/berth-");
+    assert_each_opens_only_its_cards("mount -t cgroup2 none /sys/fs/cgroup", "^0::.*/berth-");
 }
 
 #[test]
@@ -75,8 +75,8 @@ fn a_fence_or_a_limit_that_cannot_be_set_is_reported() {
     }
     let cluster = Cluster::start();
     let _agent = agent_with_cgroups(&cluster, "true", FOUR_CARDS);
-    let ran = cluster.run_script("--name p --gpus 1 --memory 1Gi", "true").ok();
-    assert_mentions(&ran.stderr, &["its memory limit is not enforced"]);
+    let output = cluster.run_script("--name p --gpus 1 --memory 1Gi", "true").ok();
+    assert_mentions(&output.stderr, &["its memory limit is not enforced"]);
     assert_mentions(
         &cluster.pods().get("p")["status"]["conditions"].to_string(),
         &["LimitsNotEnforced", "the fence round its cards", "its limit on processes"],

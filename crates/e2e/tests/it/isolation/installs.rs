@@ -12,7 +12,7 @@ const SERVICES: [&str; 5] =
 #[test]
 fn neither_answers_for_the_other() {
     let first = Cluster::start();
-    let mut admin = first.hold("COMMIT");
+    let mut admin = first.open_transaction("COMMIT");
     first.runtime.block_on(sqlx::query("CREATE DATABASE second").execute(&mut admin)).unwrap();
     let url = first.variable("BERTH_DATABASE_URL");
     let url = format!("{}/second", url.strip_suffix("/postgres").unwrap());
@@ -26,8 +26,8 @@ fn neither_answers_for_the_other() {
         run(first.command(arguments).env("BERTH_SERVER", format!("http://{listen}")), input)
     };
     let status = eventually("the second has all its services", || {
-        let ran = in_second("status -o json", String::new());
-        let status = (ran.code == Some(0)).then(|| ran.json())?;
+        let output = in_second("status -o json", String::new());
+        let status = (output.code == Some(0)).then(|| output.json())?;
         (status["services"].as_array()?.len() >= SERVICES.len()).then_some(status)
     });
     assert_eq!(status["services"].as_array().unwrap().len(), SERVICES.len());

@@ -8,8 +8,8 @@ use crate::support::reader::Reader;
 use crate::support::{assert_mentions, berth, run};
 
 fn join_variables(cluster: &Cluster, node: &str) -> BTreeMap<String, String> {
-    let printed = cluster.run(&format!("join {node} --env-file")).ok().stdout;
-    let pairs = printed.lines().map(|line| line.split_once('=').unwrap());
+    let output = cluster.run(&format!("join {node} --env-file")).ok().stdout;
+    let pairs = output.lines().map(|line| line.split_once('=').unwrap());
     pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
@@ -57,7 +57,7 @@ fn a_person_logs_in_from_another_machine_with_the_printed_command() {
     assert_mentions(&reader.follow(&call), &["team"]);
 }
 
-/// Each is refused before anything is sent, or listened on.
+/// Each command is refused before anything is sent, or listened on.
 #[test]
 fn plain_http_between_machines_is_refused_unless_it_is_allowed() {
     let cluster = Cluster::start();

@@ -6,12 +6,14 @@ use std::process::{Command, Stdio};
 use serde_json::json;
 
 use crate::support::accounts::Accounts;
-use crate::support::agent::Shared;
+use crate::support::agent::SharedDir;
 use crate::support::browser::Browser;
 use crate::support::cluster::{Cluster, Spawned};
 use crate::support::objects::*;
 use crate::support::provider::Provider;
-use crate::support::{Ran, assert_mentions, berth, eventually, http, run, tools, wrapped};
+use crate::support::{
+    CommandOutput, assert_mentions, berth, eventually, http, run, tools, wrapped,
+};
 
 fn start_with_sign_on() -> Option<(Provider, Cluster)> {
     let provider = Provider::start()?;
@@ -28,26 +30,26 @@ fn start_with_sign_on() -> Option<(Provider, Cluster)> {
     Some((provider, cluster))
 }
 
-/// With the saved login of that person alone.
+/// A `berth` command that sees only the saved login of the person `login`.
 fn command_of(cluster: &Cluster, login: &str, arguments: &str) -> Command {
     let mut command = berth();
     command.env("XDG_CONFIG_HOME", cluster.scratch().join(login)).args(arguments.split(' '));
     command
 }
 
-fn log_in(provider: &Provider, cluster: &Cluster, login: &str) -> Ran {
+fn log_in(provider: &Provider, cluster: &Cluster, login: &str) -> CommandOutput {
     let server = cluster.variable("BERTH_SERVER");
     let mut command = command_of(cluster, login, &format!("login {server}"));
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut process = Spawned(command.spawn().unwrap());
-    let mut said = BufReader::new(process.0.stderr.take().unwrap());
+    let mut stderr_reader = BufReader::new(process.0.stderr.take().unwrap());
     let mut stderr = String::new();
-    said.read_line(&mut stderr).unwrap();
+    stderr_reader.read_line(&mut stderr).unwrap();
     assert_mentions(&stderr, &["confirm the code"]);
     provider.approve(login, stderr.split(' ').nth(1).unwrap());
-    said.read_to_string(&mut stderr).unwrap();
+    stderr_reader.read_to_string(&mut stderr).unwrap();
     let stdout = std::io::read_to_string(process.0.stdout.take().unwrap()).unwrap();
-    Ran { code: process.0.wait().unwrap().code(), stdout, stderr }
+    CommandOutput { code: process.0.wait().unwrap().code(), stdout, stderr }
 }
 
 #[test]
@@ -107,7 +109,7 @@ fn a_browser_signs_in_at_the_provider_and_returns_to_its_page() {
 fn a_local_account_is_known_by_its_groups_as_they_are_now() {
     let Some(accounts) = Accounts::new() else { return };
     let cluster = Cluster::start();
-    let shared = Shared::new();
+    let shared = SharedDir::new();
     cluster.apply(&[node("n", "cpu: 8"), queue("vision", "").spec("groups: [vision]")]);
     for (login, uid) in [("member", 61_001), ("teamless", 61_002), ("outsider", 61_003)] {
         accounts.add(login, uid);
@@ -121,14 +123,14 @@ fn a_local_account_is_known_by_its_groups_as_they_are_now() {
     gateway.env("BERTH_LOGIN_SOCKET", &socket).env("BERTH_ADMIN_TOKEN", cluster.admin());
     let mut gateway = wrapped(&accounts.wrapper(), &gateway);
     let _gateway = Spawned(gateway.stderr(Stdio::null()).spawn().unwrap());
-    eventually("it listens", || socket.exists().then_some(()));
+    eventually("the gateway listens", || socket.exists().then_some(()));
 
     let as_uid = |uid: u32, arguments: &str, objects: &[_]| {
         let mut command = berth();
         command
             .args(arguments.split(' '))
             .env("BERTH_SERVER", format!("unix:{}", socket.display()));
-        // With this capability it can reach the binary, wherever that was built.
+        // With this capability the account can reach the binary, wherever that was built.
         let keep = "--inh-caps=+dac_read_search --ambient-caps=+dac_read_search";
         let words = format!("setpriv --reuid={uid} --regid={uid} --clear-groups {keep}");
         run(&mut wrapped(&Vec::from_iter(words.split(' ')), &command), lines(objects))

@@ -42,8 +42,8 @@ fn a_user_gets_no_higher_priority_than_is_offered() {
 #[test]
 fn delete_all_means_ones_own_work() {
     let cluster = Cluster::start();
-    let [one, two] =
-        ["one", "two"].map(|name| cluster.token(&format!("{name} --role user -n default")));
+    let one = cluster.token("one --role user -n default");
+    let two = cluster.token("two --role user -n default");
     for (token, name) in [(&one, "a"), (&two, "b")] {
         let work = [pod(name, ""), job(&format!("{name}-job"), "", pod("", ""))];
         cluster.run_as(token, "apply -f -", &work).ok();
@@ -63,8 +63,8 @@ fn delete_all_means_ones_own_work() {
 fn a_restore_revives_no_revoked_token() {
     let Some((pg_dump, psql)) = tools::find("pg_dump").zip(tools::find("psql")) else { return };
     let cluster = Cluster::start();
-    let [kept, revoked] =
-        ["kept", "revoked"].map(|name| cluster.token(&format!("{name} --role viewer")));
+    let kept = cluster.token("kept --role viewer");
+    let revoked = cluster.token("revoked --role viewer");
     let url = || cluster.variable("BERTH_DATABASE_URL");
     let backup = run(Command::new(pg_dump).args(["--clean", "--if-exists", &url()]), "").ok();
     let restore = || {
@@ -93,7 +93,7 @@ fn a_restore_revives_no_revoked_token() {
     }
 
     // A new machine has only the backups.
-    eventually("they are old", || (backed_up.elapsed().as_secs() > 3).then_some(()));
+    eventually("the backups are old", || (backed_up.elapsed().as_secs() > 3).then_some(()));
     let gateway = cluster.signal("gateway", Signal::STOP);
     restore();
     copy(&cluster.scratch().join("backup"), &folder);

@@ -4,12 +4,12 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::cluster::{Cluster, send};
-use crate::support::kube::{Kube, fake_node, ours};
+use crate::support::kube::{Kube, berth_pod, fake_node};
 use crate::support::objects::*;
 
 const MEMBERS: usize = 160;
 
-/// Has the API server refuse this subresource of the pods with that name.
+/// Has the API server refuse this subresource of the pods named `pod`.
 fn refuse(kube: &Kube, subresource: &str, pod: &str) {
     let policy = object("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicy", "refuse").spec(&format!(
         "matchConstraints: {{resourceRules: [{{apiGroups: [''], apiVersions: [v1], operations: [CREATE], resources: [pods/{subresource}, configmaps]}}]}},
@@ -23,11 +23,14 @@ fn refuse(kube: &Kube, subresource: &str, pod: &str) {
     });
 }
 
-fn assert_books_are_true(kube: &Kube, cluster: &Cluster) {
-    let (real, booked) = (kube.pods(), cluster.pods());
-    assert_eq!(real.bound(), booked.running());
-    assert!(real.bound().iter().all(|name| real.node(name) == booked.node(name)));
-    assert_eq!(cluster.status()["gpus"]["allocated"], real.bound().len() as f64);
+fn assert_ledger_matches(kube: &Kube, cluster: &Cluster) {
+    let in_kubernetes = kube.pods();
+    let in_ledger = cluster.pods();
+    assert_eq!(in_kubernetes.bound(), in_ledger.running());
+    assert!(
+        in_kubernetes.bound().iter().all(|name| in_kubernetes.node(name) == in_ledger.node(name))
+    );
+    assert_eq!(cluster.status()["gpus"]["allocated"], in_kubernetes.bound().len() as f64);
     cluster.assert_audit_is_clean();
 }
 
@@ -46,7 +49,7 @@ fn a_gang_is_bound_whole_through_a_killed_bridge_a_frozen_one_and_a_restarted_ap
             (name == "frozen").then(|| crate::support::cluster::Spawned(standby.spawn().unwrap()));
         // One member is refused meanwhile, so that the gang is certainly half bound at the fault.
         refuse(&kube, "binding", &format!("{name}-{}", MEMBERS / 2));
-        let objects = gang(name, MEMBERS, "", |pod| ours(pod, "gpu: 1"));
+        let objects = gang(name, MEMBERS, "", |pod| berth_pod(pod, "gpu: 1"));
         kube.create_quickly(&objects[1..]);
         kube.create(&objects[..1]);
         let binding = berth_kube::resources::POD.path("default", &format!("{name}-0"));
@@ -68,11 +71,11 @@ fn a_gang_is_bound_whole_through_a_killed_bridge_a_frozen_one_and_a_restarted_ap
         if let Some(pid) = frozen {
             assert_eq!(cluster.status()["kubernetes"]["bridge"], "standby");
             send(pid, Signal::CONT);
-            kube.until("the old one stands down", || {
+            kube.until("the old bridge steps down", || {
                 cluster.log("kube-bridge").contains("no longer acting")
             });
         }
-        assert_books_are_true(&kube, &cluster);
+        assert_ledger_matches(&kube, &cluster);
     }
 }
 
@@ -82,7 +85,8 @@ fn a_gang_that_cannot_be_bound_whole_is_evicted_and_requeued() {
     let cluster = kube.berth(&[("BERTH_BIND_DEADLINE", "2s")]);
     refuse(&kube, "binding", "g-2");
     kube.create(
-        &[vec![fake_node("n", "gpu: 3")], gang("g", 3, "", |name| ours(name, "gpu: 1"))].concat(),
+        &[vec![fake_node("n", "gpu: 3")], gang("g", 3, "", |name| berth_pod(name, "gpu: 1"))]
+            .concat(),
     );
     kube.until_pods("the two that were bound are evicted", |pods| {
         pods.terminating() == ["g-0", "g-1"]
@@ -90,45 +94,45 @@ fn a_gang_that_cannot_be_bound_whole_is_evicted_and_requeued() {
     kube.until_described("pod g-2", &["FailedBinding", "not this one", "was taken back"]);
     kube.remove("g-0 g-1");
     kube.until_waits("g-2", &["3"]);
-    // The ledger hears of the deletions a little later.
+    // The deletions reach the ledger a little later.
     cluster.until_running(&[]);
-    assert_books_are_true(&kube, &cluster);
+    assert_ledger_matches(&kube, &cluster);
 
     kube.kubectl("delete validatingadmissionpolicybinding refuse").ok();
     kube.until("the policy has gone", || {
         kube.kubectl("create configmap g-2 --dry-run=server").code == Some(0)
     });
-    kube.create(&pods("g", 2, |name| ours(name, "gpu: 1").in_gang("g")));
+    kube.create(&pods("g", 2, |name| berth_pod(name, "gpu: 1").in_gang("g")));
     kube.until_bound(&["g-0", "g-1", "g-2"]);
-    assert_books_are_true(&kube, &cluster);
+    assert_ledger_matches(&kube, &cluster);
 }
 
 #[test]
-fn a_refused_eviction_stops_the_rest_and_releases_the_hold() {
+fn a_refused_eviction_stops_the_rest_and_releases_the_reservation() {
     let Some(kube) = Kube::start("") else { return };
     let cluster = kube.berth(&[]);
     refuse(&kube, "eviction", "low-1");
     kube.create(&[
         fake_node("n", "gpu: 2"),
         priority_class("high", 10),
-        ours("low-0", "gpu: 1"),
-        ours("low-1", "gpu: 1"),
+        berth_pod("low-0", "gpu: 1"),
+        berth_pod("low-1", "gpu: 1"),
     ]);
     kube.until_bound(&["low-0", "low-1"]);
-    kube.create(&[ours("high", "gpu: 2").spec("priorityClassName: high")]);
+    kube.create(&[berth_pod("high", "gpu: 2").spec("priorityClassName: high")]);
     kube.until("the preemption is called off", || {
         cluster.log("kube-bridge").contains("called off")
     });
     let pods = kube.until_waits("high", &["nvidia.com/gpu"]);
     assert_eq!(pods.terminating(), [""; 0]);
     assert_eq!(cluster.count("SELECT (SELECT count(*) FROM holds) + (SELECT count(*) FROM claims WHERE state <> 'placed')"), 0);
-    assert_books_are_true(&kube, &cluster);
+    assert_ledger_matches(&kube, &cluster);
 
     kube.patch("pod low-1 --subresource status", json!({"status": {"phase": "Succeeded"}}));
     kube.until_pods("the other goes after all", |pods| pods.terminating() == ["low-0"]);
 }
 
-/// Against a server that only ever fails. The watch's own pauses are what is measured, from below.
+/// The server always fails, so the elapsed time is at least the sum of the watch's pauses.
 #[test]
 fn a_watch_that_keeps_failing_pauses_longer_each_time() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
@@ -141,11 +145,11 @@ fn a_watch_that_keeps_failing_pauses_longer_each_time() {
         axum::Router::new().fallback(async || axum::http::StatusCode::INTERNAL_SERVER_ERROR);
     runtime.spawn(axum::serve(listener, failing).into_future());
     let api = runtime.block_on(berth_kube::Api::from_text(&config)).unwrap();
-    let (sender, mut sightings) = tokio::sync::mpsc::channel(1);
+    let (sender, mut events) = tokio::sync::mpsc::channel(1);
     let began = std::time::Instant::now();
     runtime.spawn(berth_kube::watch(api, berth_kube::resources::POD, (), sender));
     for _ in 0..6 {
-        assert!(matches!(sightings.blocking_recv(), Some(((), berth_kube::Sighting::Trouble(_)))));
+        assert!(matches!(events.blocking_recv(), Some(((), berth_kube::WatchEvent::Failed(_)))));
     }
     assert!(began.elapsed().as_millis() >= 100 + 200 + 400 + 800 + 1600);
 }

@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::support::kube::{Kube, fake_node, ours};
+use crate::support::kube::{Kube, berth_pod, fake_node};
 use crate::support::objects::*;
 use crate::support::{assert_mentions, berth, run};
 
-/// With no schema.
+/// A CustomResourceDefinition with no schema.
 pub fn crd(group: &str, version: &str, kind: &str) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
     object("apiextensions.k8s.io/v1", "CustomResourceDefinition", &format!("{plural}.{group}")).spec(&format!(
@@ -30,27 +30,30 @@ fn a_pod_takes_its_queue_and_its_gang_from_its_owners_and_its_pod_group() {
     kube.create(&[fake_node("n", "gpu: 8"), queue("research", ""), local, group]);
     let cluster = kube.berth(&[]);
 
-    let member = |name| ours(name, "gpu: 1").annotate("scheduling.k8s.io/group-name", "pair");
+    let member = |name| berth_pod(name, "gpu: 1").annotate("scheduling.k8s.io/group-name", "pair");
     kube.create(&[member("v-0")]);
     kube.until_waits("v-0", &["pair", "2"]);
     let template =
-        json!({"metadata": {"labels": {"app": "web"}}, "spec": ours("", "gpu: 1")["spec"]});
+        json!({"metadata": {"labels": {"app": "web"}}, "spec": berth_pod("", "gpu: 1")["spec"]});
     let deployment = object("apps/v1", "Deployment", "web")
         .spec("selector: {matchLabels: {app: web}}")
         .with(json!({"spec": {"template": template}}));
-    let suspended =
-        job("k", "suspend: true, parallelism: 2", ours("", "gpu: 1").spec("restartPolicy: Never"));
+    let suspended = job(
+        "k",
+        "suspend: true, parallelism: 2",
+        berth_pod("", "gpu: 1").spec("restartPolicy: Never"),
+    );
     kube.create(&[
         member("v-1"),
         deployment.label("kai.scheduler/queue", "research"),
         suspended.label("kueue.x-k8s.io/queue-name", "team"),
     ]);
     let pods = kube.until_pods("all five are bound", |pods| pods.bound().len() == 5);
-    let booked = cluster.pods();
+    let in_ledger = cluster.pods();
     assert!(
         pods.bound()
             .iter()
-            .all(|name| booked.annotation(name, "berth.dev/assigned-queue") == Some("research"))
+            .all(|name| in_ledger.annotation(name, "berth.dev/assigned-queue") == Some("research"))
     );
 
     kube.patch("job k", json!({"spec": {"suspend": true}}));
@@ -96,11 +99,14 @@ fn shadow_mode_needs_only_to_read_and_says_what_berth_would_have_done() {
         (&json!(1), &json!(0), &json!(4.0))
     );
     assert_eq!(found["holders"][1], json!({"pod": "default/b", "node": "n-1", "gpus": 1.0}));
-    let told = shadow(&[]).ok();
+    let output = shadow(&[]).ok();
     assert_mentions(
-        &told.stdout,
+        &output.stdout,
         &["STRANDED", "default/web", "start", "default/big", "wait", "nvidia.com/gpu"],
     );
-    assert_mentions(&told.stderr, &["queue \"sales\"", "persistentvolumeclaims may not be listed"]);
+    assert_mentions(
+        &output.stderr,
+        &["queue \"sales\"", "persistentvolumeclaims may not be listed"],
+    );
     assert_eq!(kube.pods(), before);
 }

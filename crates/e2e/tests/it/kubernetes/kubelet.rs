@@ -6,30 +6,30 @@ use serde_json::{Value, json};
 
 use crate::support::agent::Agent;
 use crate::support::cluster::Cluster;
-use crate::support::kube::{Kube, ours};
+use crate::support::kube::{Kube, berth_pod};
 use crate::support::objects::*;
 use crate::support::{Pods, assert_mentions};
 
-/// It prints what it was given, and then runs `rest`.
-fn printer(name: &str, limits: &str, rest: &str) -> Value {
+/// A container that prints its cards and share, and then runs `rest`.
+fn printing_container(name: &str, limits: &str, rest: &str) -> Value {
     let script =
         format!("echo $NVIDIA_VISIBLE_DEVICES $BERTH_GPU_MILLI $BERTH_GPU_MEMORY_MIB; {rest}");
     container(name, limits).with(json!({"image": "localhost/busybox:1", "imagePullPolicy": "Never", "command": ["sh", "-c", script]}))
 }
 
-fn lasting(name: &str, limits: &str) -> Value {
-    printer(name, limits, "exec sleep 3600")
+fn sleeping_container(name: &str, limits: &str) -> Value {
+    printing_container(name, limits, "exec sleep 3600")
 }
 
-fn runner(name: &str, limits: &str) -> Value {
-    ours(name, "").containers(&[lasting("main", limits)]).grace(0)
+fn sleeping_pod(name: &str, limits: &str) -> Value {
+    berth_pod(name, "").containers(&[sleeping_container("main", limits)]).grace(0)
 }
 
 fn agent(kube: &Kube, cluster: &Cluster, cards: &str) -> Agent {
     let token = std::fs::read_to_string(kube.path("lab/tokens.csv")).unwrap();
     std::fs::write(kube.path("token"), token.split(',').next().unwrap()).unwrap();
-    let (folder, url) =
-        (kube.variable("KUBE_LAB_KUBELET_DIR"), kube.variable("KUBE_LAB_KUBELET_URL"));
+    let folder = kube.variable("KUBE_LAB_KUBELET_DIR");
+    let url = kube.variable("KUBE_LAB_KUBELET_URL");
     let flags = format!(
         "--fake-gpus {cards} --kubelet-dir {folder} --kubelet-url {url} --kubelet-token-file {}",
         kube.path("token").display()
@@ -44,23 +44,24 @@ fn until_running(kube: &Kube, count: usize) -> Pods {
     })
 }
 
-/// Gives how many containers have cards.
-fn assert_each_prints_its_own(kube: &Kube, cluster: &Cluster, pods: &Pods) -> usize {
-    let (booked, mut count) = (cluster.pods(), 0);
+/// Returns how many containers have cards.
+fn assert_each_prints_its_cards(kube: &Kube, cluster: &Cluster, pods: &Pods) -> usize {
+    let in_ledger = cluster.pods();
+    let mut count = 0;
     for name in pods.running() {
         let mut by_container = BTreeMap::<String, Vec<Value>>::new();
-        booked.devices(name).into_iter().for_each(|own| {
-            by_container.entry(own["container"].as_str().unwrap().into()).or_default().push(own)
-        });
+        for card in in_ledger.devices(name) {
+            by_container.entry(card["container"].as_str().unwrap().into()).or_default().push(card);
+        }
         for (container, cards) in by_container {
             let ids: Vec<&str> = cards.iter().map(|card| card["id"].as_str().unwrap()).collect();
-            let mut printed = String::new();
+            let mut output = String::new();
             kube.until(&format!("{name} has printed"), || {
-                printed = kube.kubectl(&format!("logs {name} -c {container}")).stdout;
-                !printed.is_empty()
+                output = kube.kubectl(&format!("logs {name} -c {container}")).stdout;
+                !output.is_empty()
             });
             assert_eq!(
-                printed.trim(),
+                output.trim(),
                 format!("{} {} {}", ids.join(","), cards[0]["milli"], cards[0]["memoryMiB"]),
                 "{name} {container}"
             );
@@ -76,29 +77,33 @@ fn thirty_mixed_pods_started_at_once_each_print_their_own_card_and_share() {
     let (cluster, _) = kube.berth_with_webhook(&[]);
     let _agent = agent(&kube, &cluster, "24xA100:40000");
     let mixed = |number: usize| {
-        let (name, milli) = (format!("p-{number}"), format!("milli: {}", 100 + 10 * number));
+        let name = format!("p-{number}");
+        let milli = format!("milli: {}", 100 + 10 * number);
         match number % 6 {
-            0 => runner(&name, "gpu: 1"),
-            1 => runner(&name, &milli),
-            2 => runner(&name, &format!("mib: {}", 1000 + number)),
-            3 => runner(&name, "").containers(&[
-                lasting("half", "milli: 500"),
-                lasting("none", ""),
-                lasting("eighth", "milli: 125"),
+            0 => sleeping_pod(&name, "gpu: 1"),
+            1 => sleeping_pod(&name, &milli),
+            2 => sleeping_pod(&name, &format!("mib: {}", 1000 + number)),
+            3 => sleeping_pod(&name, "").containers(&[
+                sleeping_container("half", "milli: 500"),
+                sleeping_container("none", ""),
+                sleeping_container("eighth", "milli: 125"),
             ]),
-            4 => runner(&name, &milli).inits(&[
-                printer("prepare", "milli: 50", ""),
-                lasting("side", "milli: 20").with(json!({"restartPolicy": "Always"})),
+            4 => sleeping_pod(&name, &milli).inits(&[
+                printing_container("prepare", "milli: 50", ""),
+                sleeping_container("side", "milli: 20").with(json!({"restartPolicy": "Always"})),
             ]),
-            _ => runner(&name, &format!("gpu: 2, {milli}")),
+            _ => sleeping_pod(&name, &format!("gpu: 2, {milli}")),
         }
     };
     let objects: Vec<Value> = (0..30).map(|number| mixed(number).in_gang("all")).collect();
     kube.create_quickly(&objects);
     kube.create(&[binding("all", "minMember: 30")]);
     let pods = until_running(&kube, 30);
-    assert_eq!(assert_each_prints_its_own(&kube, &cluster, &pods), 45);
-    assert_eq!(pods.devices("p-3").iter().map(|own| &own["milli"]).collect::<Vec<_>>(), [500, 125]);
+    assert_eq!(assert_each_prints_its_cards(&kube, &cluster, &pods), 45);
+    assert_eq!(
+        pods.devices("p-3").iter().map(|card| &card["milli"]).collect::<Vec<_>>(),
+        [500, 125]
+    );
     assert_eq!(kube.kubectl("logs p-3 -c none").ok().stdout.trim(), "void");
     kube.until("the node has its cards' labels", || {
         kube.get("node lab")["metadata"]["labels"]["nvidia.com/gpu.product"] == "A100"
@@ -111,20 +116,21 @@ fn pods_outlive_the_kubelet_and_the_agent_and_another_schedulers_pod_keeps_its_c
     let Some(kube) = Kube::start("--node --scheduler") else { return };
     let (cluster, _) = kube.berth_with_webhook(&[]);
     let mut agent = agent(&kube, &cluster, "3xA100");
-    kube.create(&[runner("theirs", "gpu: 1").spec("schedulerName: default-scheduler")]);
+    kube.create(&[sleeping_pod("theirs", "gpu: 1").spec("schedulerName: default-scheduler")]);
     until_running(&kube, 1);
     kube.create(&[
-        runner("both", "gpu: 1").inits(&[printer("prepare", "gpu: 1", "")]),
-        runner("share", "milli: 600"),
+        sleeping_pod("both", "gpu: 1").inits(&[printing_container("prepare", "gpu: 1", "")]),
+        sleeping_pod("share", "milli: 600"),
     ]);
     let pods = until_running(&kube, 3);
-    assert_eq!(assert_each_prints_its_own(&kube, &cluster, &pods), 4);
+    assert_eq!(assert_each_prints_its_cards(&kube, &cluster, &pods), 4);
     let card = |name: &str| cluster.pods().devices(name)[0]["id"].clone();
     assert!(card("theirs") != card("share") && card("theirs") != card("both"));
 
     // The kubelet counts one card as free, but a share is on it.
-    kube.create(&[runner("intruder", "gpu: 1").spec("schedulerName: default-scheduler")]);
-    let refused = kube.until_pods("it is refused", |pods| pods.in_phase("Failed") == ["intruder"]);
+    kube.create(&[sleeping_pod("intruder", "gpu: 1").spec("schedulerName: default-scheduler")]);
+    let refused =
+        kube.until_pods("the intruder is refused", |pods| pods.in_phase("Failed") == ["intruder"]);
     assert_mentions(
         refused.get("intruder")["status"]["message"].as_str().unwrap(),
         &["too few cards are free"],
@@ -132,26 +138,26 @@ fn pods_outlive_the_kubelet_and_the_agent_and_another_schedulers_pod_keeps_its_c
     kube.remove("intruder");
 
     let taken = json!([{"container": "main", "id": card("both"), "milli": 900}]);
-    let copy = runner("copy", "milli: 900").annotate("berth.dev/devices", &taken.to_string());
+    let copy = sleeping_pod("copy", "milli: 900").annotate("berth.dev/devices", &taken.to_string());
     kube.create(&[copy.on("lab")]);
     kube.until_pods("the copy is refused", |pods| pods.in_phase("Failed") == ["copy"]);
     kube.remove("copy");
 
     kube.lab("restart", &["kubelet"]);
-    kube.until("it has registered again", || {
+    kube.until("the agent has registered again", || {
         agent.log().matches("registered with the kubelet").count() == 2
     });
-    kube.create(&[runner("after", "milli: 100")]);
+    kube.create(&[sleeping_pod("after", "milli: 100")]);
     until_running(&kube, 4);
 
     agent.kill();
-    kube.create(&[runner("meanwhile", "milli: 100")]);
-    kube.until("the kubelet has missed it", || {
+    kube.create(&[sleeping_pod("meanwhile", "milli: 100")]);
+    kube.until("the kubelet has lost the agent", || {
         kube.get("node lab")["status"]["allocatable"]["berth.dev/gpu-slot"] == "0"
     });
     assert_eq!(kube.pods().node("meanwhile"), None);
     agent.start();
     let pods = until_running(&kube, 5);
-    assert_eq!(assert_each_prints_its_own(&kube, &cluster, &pods), 6);
+    assert_eq!(assert_each_prints_its_cards(&kube, &cluster, &pods), 6);
     assert!(pods.0.iter().all(|pod| pod["status"]["containerStatuses"][0]["restartCount"] == 0));
 }

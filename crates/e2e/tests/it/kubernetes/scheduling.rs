@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::assert_mentions;
-use crate::support::kube::{Kube, fake_node, ours};
+use crate::support::kube::{Kube, berth_pod, fake_node};
 use crate::support::objects::*;
 
 fn budget(name: &str, app: &str) -> Value {
@@ -17,7 +17,7 @@ fn a_limit_holds_and_a_jobs_gang_waits_whole_and_says_why() {
     let Some(kube) = Kube::with_crds("--controllers") else { return };
     let cluster = kube.berth(&[]);
     kube.create(&[fake_node("n", "cpu: 16, gpu: 4"), queue("small", "gpu: 2"), queue("big", "")]);
-    kube.create(&pods("a", 3, |name| ours(name, "gpu: 1").in_queue("small")));
+    kube.create(&pods("a", 3, |name| berth_pod(name, "gpu: 1").in_queue("small")));
     let bound = kube.until_bound(&["a-0", "a-1"]);
     assert_eq!(
         bound.devices("a-0"),
@@ -33,7 +33,7 @@ fn a_limit_holds_and_a_jobs_gang_waits_whole_and_says_why() {
     kube.create(&[job(
         "train",
         "parallelism: 3, completions: 3",
-        ours("", "gpu: 1").spec("restartPolicy: Never"),
+        berth_pod("", "gpu: 1").spec("restartPolicy: Never"),
     )
     .in_queue("big")]);
     kube.until_described(
@@ -54,7 +54,7 @@ fn a_limit_holds_and_a_jobs_gang_waits_whole_and_says_why() {
     kube.patch("job train", json!({"spec": {"suspend": true}}));
     kube.until_pods("its pods are told to stop", |pods| pods.terminating().len() == 3);
     kube.remove("-l job-name=train --wait=false");
-    kube.until("their room is free", || cluster.status()["gpus"]["allocated"] == 1.0);
+    kube.until("their capacity is free", || cluster.status()["gpus"]["allocated"] == 1.0);
     kube.kubectl("delete job train").ok();
     kube.until("its binding has gone from the ledger too", || {
         cluster.get("queuebindings").is_empty()
@@ -67,7 +67,7 @@ fn a_job_that_one_eviction_would_fail_is_warned_and_the_advice_works() {
     let Some(kube) = Kube::with_crds("--controllers") else { return };
     let _cluster = kube.berth(&[]);
     let gang = |name| {
-        let member = ours("", "gpu: 1").spec("restartPolicy: Never");
+        let member = berth_pod("", "gpu: 1").spec("restartPolicy: Never");
         job(name, "parallelism: 2, completions: 2, backoffLimit: 1", member).in_queue("default")
     };
     let advice = "podFailurePolicy: {rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget}]}]}";
@@ -78,7 +78,7 @@ fn a_job_that_one_eviction_would_fail_is_warned_and_the_advice_works() {
     assert!(!kube.kubectl("describe job hardy").ok().stdout.contains("FailsIfEvicted"));
 
     kube.until_pods("all are bound", |pods| pods.bound().len() == 4);
-    kube.create(&[ours("urgent", "gpu: 4").spec("priorityClassName: high")]);
+    kube.create(&[berth_pod("urgent", "gpu: 4").spec("priorityClassName: high")]);
     let pods = kube.until_pods("all are evicted", |pods| pods.terminating().len() == 4);
     for pod in pods.terminating() {
         kube.patch(
@@ -95,26 +95,25 @@ fn a_job_that_one_eviction_would_fail_is_warned_and_the_advice_works() {
 fn a_reclaim_evicts_and_keeps_to_disruption_budgets() {
     let Some(kube) = Kube::with_crds("--controllers") else { return };
     let cluster = kube.berth(&[]);
-    let borrower = |name: &str, app| ours(name, "gpu: 1").in_queue("guest").label("app", app);
+    let borrower = |name: &str, app| berth_pod(name, "gpu: 1").in_queue("guest").label("app", app);
     kube.create(&[
         fake_node("n", "gpu: 3"),
-        owner("host", "gpu: 3", ""),
+        guaranteed_queue("host", "gpu: 3", ""),
         queue("guest", ""),
         budget("web", "web"),
     ]);
     kube.create(&[borrower("batch", "batch")]);
     kube.until_bound(&["batch"]);
-    // The youngest would otherwise go first.
+    // These pods are the youngest, so without the budget they would be evicted first.
     kube.create(&pods("web", 2, |name| borrower(name, "web")));
-    kube.until_bound(&["batch", "web-0", "web-1"])
-        .bound()
-        .iter()
-        .for_each(|pod| kube.set_phase(pod, "Running"));
+    for pod in kube.until_bound(&["batch", "web-0", "web-1"]).bound() {
+        kube.set_phase(pod, "Running");
+    }
     kube.until("the budget counts its pods", || {
         kube.get("pdb web")["status"]["currentHealthy"] == 2
     });
 
-    kube.create(&[ours("first", "gpu: 1").in_queue("host")]);
+    kube.create(&[berth_pod("first", "gpu: 1").in_queue("host")]);
     assert_eq!(
         kube.until_pods("one is evicted", |pods| !pods.terminating().is_empty()).terminating(),
         ["batch"]
@@ -125,7 +124,7 @@ fn a_reclaim_evicts_and_keeps_to_disruption_budgets() {
     kube.remove("batch");
     kube.until_bound(&["first", "web-0", "web-1"]);
 
-    kube.create(&[ours("second", "gpu: 1").in_queue("host")]);
+    kube.create(&[berth_pod("second", "gpu: 1").in_queue("host")]);
     assert_eq!(kube.until_waits("second", &["nvidia.com/gpu"]).terminating(), [""; 0]);
     kube.patch("pdb web", json!({"spec": {"minAvailable": 1}}));
     let pods = kube.until_pods("the budget lets one go", |pods| !pods.terminating().is_empty());
@@ -152,29 +151,29 @@ fn what_berth_cannot_take_is_refused_when_written_or_says_so_in_its_status() {
     let examples = crate::support::tools::project_file("examples/sharing.yaml");
     let queues = std::fs::read_to_string(examples).unwrap();
     let queues: Vec<&str> =
-        queues.split("\n---").filter(|own| own.contains("kind: Queue\n")).collect();
+        queues.split("\n---").filter(|document| document.contains("kind: Queue\n")).collect();
     kube.kubectl_with("create --dry-run=server -f -", &queues.join("\n---")).ok();
 
     kube.create(&[fake_node("n", "gpu: 2"), queue("child", "gpu: 1.5").spec("parent: missing")]);
-    kube.until("it says why", || {
+    kube.until("the queue says why", || {
         kube.get("q child")["status"]["refused"].to_string().contains("does not exist")
     });
     kube.until_described("q child", &["Warning", "spec.parent"]);
     kube.create(&[
-        ours("p", "gpu: 1").in_queue("child"),
-        ours("odd", "gpu: 1").lasting("a while"),
+        berth_pod("p", "gpu: 1").in_queue("child"),
+        berth_pod("odd", "gpu: 1").lasting("a while"),
         queue("missing", ""),
     ]);
     kube.until_bound(&["p"]);
     kube.until_waits("odd", &["berth.dev/duration"]);
-    kube.until("it is mended", || kube.get("q child")["status"]["refused"].is_null());
+    kube.until("the queue is accepted", || kube.get("q child")["status"]["refused"].is_null());
 
     cluster.try_apply(&[queue("child", "")]).refused(&["Queue child", "mirrored from Kubernetes"]);
     for command in ["delete pod p", "delete node n", "cordon n", "resize p --cpu 1"] {
         cluster.run(command).refused(&["mirrored from Kubernetes"]);
     }
     cluster.apply(&[pod("plain", "gpu: 1")]);
-    cluster.until("it has a reason", |pods| {
+    cluster.until("the pod has a reason", |pods| {
         pods.why_waiting("plain").is_some_and(|why| why.contains("of Kubernetes"))
     });
 }
@@ -185,7 +184,7 @@ fn a_claim_that_waits_for_its_first_pod_gets_a_volume_before_the_bind() {
     let _cluster = kube.berth(&[]);
     let class = |name, provisioner| json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name}, "provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer"});
     let user = |name: &str, claim: &str| {
-        ours(name, "").spec(&format!(
+        berth_pod(name, "").spec(&format!(
             "volumes: [{{name: data, persistentVolumeClaim: {{claimName: {claim}}}}}]"
         ))
     };
@@ -197,9 +196,9 @@ fn a_claim_that_waits_for_its_first_pod_gets_a_volume_before_the_bind() {
     ]);
     kube.create(&[
         volume("disk", "local", "kubernetes.io/hostname", "b"),
-        claim("one", "local"),
-        claim("two", "local"),
-        claim("new", "made"),
+        volume_claim("one", "local"),
+        volume_claim("two", "local"),
+        volume_claim("new", "made"),
     ]);
     kube.create(&[user("first", "one")]);
     assert_eq!(kube.until_bound(&["first"]).node("first"), Some("b"));
@@ -215,10 +214,8 @@ fn a_claim_that_waits_for_its_first_pod_gets_a_volume_before_the_bind() {
     };
     kube.until("a node is selected", || selected().is_some());
     assert_eq!(kube.pods().bound(), ["first"]);
-    let (node, reference) = (
-        selected().unwrap(),
-        json!({"namespace": "default", "name": "new", "uid": kube.get("pvc new")["metadata"]["uid"]}),
-    );
+    let node = selected().unwrap();
+    let reference = json!({"namespace": "default", "name": "new", "uid": kube.get("pvc new")["metadata"]["uid"]});
     kube.create(&[volume("fresh", "made", "kubernetes.io/hostname", &node)
         .with(json!({"spec": {"claimRef": reference}}))]);
     assert_eq!(kube.until_bound(&["first", "third"]).node("third"), Some(&*node));

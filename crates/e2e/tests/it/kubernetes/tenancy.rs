@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::cluster::send;
-use crate::support::kube::{Kube, fake_node, ours};
+use crate::support::kube::{Kube, berth_pod, fake_node};
 use crate::support::objects::*;
 
 fn namespace(name: &str) -> [Value; 2] {
@@ -17,19 +17,19 @@ fn shares_count_toward_a_resource_quota_with_whole_cards() {
     let (_cluster, _) = kube.berth_with_webhook(&[]);
     let quota = object("v1", "ResourceQuota", "gpus").spec("hard: {requests.nvidia.com/gpu: 2}");
     kube.create(&[fake_node("n", "gpu: 8").card_mib(40_000), quota]);
-    kube.until("it is counted", || kube.get("quota gpus")["status"]["used"].is_object());
-    kube.kubectl_with("create -f -", &ours("greedy", "gpu: 8, milli: 1000").to_string())
+    kube.until("the quota is counted", || kube.get("quota gpus")["status"]["used"].is_object());
+    kube.kubectl_with("create -f -", &berth_pod("greedy", "gpu: 8, milli: 1000").to_string())
         .refused(&["exceeded quota"]);
 
     // The node has no agent, so a share that is within the quota waits for another reason.
     for (name, limits) in [("compute", "milli: 300"), ("memory", "mib: 24000")] {
-        kube.create(&[ours(name, limits)]);
+        kube.create(&[berth_pod(name, limits)]);
         kube.until_waits(name, &["0/1 nodes fit"]);
     }
-    kube.create(&[ours("whole", "gpu: 1")]);
+    kube.create(&[berth_pod("whole", "gpu: 1")]);
     kube.until_bound(&["whole"]);
     for (name, limits) in [("over", "milli: 101"), ("second", "gpu: 1")] {
-        kube.create(&[ours(name, limits)]);
+        kube.create(&[berth_pod(name, limits)]);
         kube.until_waits(name, &["ResourceQuota \"gpus\""]);
     }
     kube.remove("over compute memory");
@@ -44,7 +44,7 @@ fn a_pod_outside_a_queues_namespaces_is_not_charged_to_it() {
     kube.create(&[fake_node("n", "gpu: 16"), queue("nlp", "gpu: 8").spec("namespaces: [nlp]")]);
     kube.until("the queue is known", || kube.get("q nlp")["status"].is_object());
     kube.create(&[pod("intruder", "gpu: 8").in_queue("nlp").on("n")]);
-    kube.create(&[ours("nlp/member", "gpu: 8").in_queue("nlp")]);
+    kube.create(&[berth_pod("nlp/member", "gpu: 8").in_queue("nlp")]);
     kube.until_bound(&["intruder", "member"]);
 }
 
@@ -58,21 +58,22 @@ fn a_pod_cannot_name_its_own_cards() {
         container("cardless", "").with(all.clone()),
         container("carded", "gpu: 1").with(all),
     ];
-    let claimed = r#"[{"container": "carded", "id": "gpu-7", "milli": 1000}]"#;
-    let asking = ours("p", "").containers(&containers).annotate("berth.dev/devices", claimed);
-    let admitted = kube.admitted(&asking);
+    let forged = r#"[{"container": "carded", "id": "gpu-7", "milli": 1000}]"#;
+    let requesting =
+        berth_pod("p", "").containers(&containers).annotate("berth.dev/devices", forged);
+    let admitted = kube.admitted(&requesting);
     let given = [0, 1, 2].map(|at| admitted["spec"]["containers"][at]["env"][0]["value"].clone());
     assert_eq!(given, [json!("void"), json!("void"), json!(null)]);
     assert_eq!(admitted["metadata"]["annotations"]["berth.dev/devices"], json!(null));
 
-    kube.create(&[fake_node("n", "gpu: 8"), asking]);
-    let booked = kube.until_bound(&["p"]).devices("p");
-    for annotation in [json!(claimed), json!(null)] {
+    kube.create(&[fake_node("n", "gpu: 8"), requesting]);
+    let allocated = kube.until_bound(&["p"]).devices("p");
+    for annotation in [json!(forged), json!(null)] {
         kube.patch(
             "pod p",
             json!({"metadata": {"annotations": {"berth.dev/devices": annotation}}}),
         );
-        assert_eq!(kube.pods().devices("p"), booked);
+        assert_eq!(kube.pods().devices("p"), allocated);
     }
 }
 
@@ -101,9 +102,11 @@ fn a_routed_pod_never_passes_its_quota_while_berth_is_away_and_no_other_is_held_
     assert_eq!(without_postgres.json()["spec"]["schedulerName"], "berth");
 
     cluster.down().ok();
-    for held in [pod("ml/late", "gpu: 1"), ours("share", "milli: 1"), ours("cardless", "")] {
-        kube.kubectl_with("create -f -", &held.to_string()).refused(&["routed-pods.berth.dev"]);
+    for blocked in
+        [pod("ml/late", "gpu: 1"), berth_pod("share", "milli: 1"), berth_pod("cardless", "")]
+    {
+        kube.kubectl_with("create -f -", &blocked.to_string()).refused(&["routed-pods.berth.dev"]);
     }
-    kube.create(&[pod("web", ""), pod("kube-system/dns", ""), ours("whole", "gpu: 1")]);
+    kube.create(&[pod("web", ""), pod("kube-system/dns", ""), berth_pod("whole", "gpu: 1")]);
     kube.patch("pod routed -n ml", json!({"metadata": {"labels": {"still": "editable"}}}));
 }

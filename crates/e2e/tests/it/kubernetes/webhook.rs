@@ -3,7 +3,7 @@
 use base64::Engine;
 use serde_json::{Value, json};
 
-use crate::support::kube::{Kube, fake_node, ours};
+use crate::support::kube::{Kube, berth_pod, fake_node};
 use crate::support::objects::*;
 use crate::support::{assert_mentions, berth, run};
 
@@ -14,10 +14,10 @@ fn post(
     body: &str,
 ) -> Result<(u16, String), ureq::Error> {
     let url = format!("https://127.0.0.1:{port}/mutate");
-    let trust = berth_runtime::http::Trust::of_file(Some(&kube.path("webhook/tls.crt")));
+    let trust = berth_runtime::http::Trust::from_ca_file(Some(&kube.path("webhook/tls.crt")));
     let client = berth_runtime::http::client(&url, &trust).unwrap();
-    let mut answer = client.post(&url).content_type(content_type).send(body)?;
-    Ok((answer.status().as_u16(), answer.body_mut().read_to_string()?))
+    let mut response = client.post(&url).content_type(content_type).send(body)?;
+    Ok((response.status().as_u16(), response.body_mut().read_to_string()?))
 }
 
 fn review(kube: &Kube, port: u16, object: &Value) -> Value {
@@ -61,7 +61,7 @@ fn a_rule_changes_a_new_pod_and_drift_is_reported() {
     )]);
     kube.until("the rule is in force", || kube.get("cpar gpu")["status"]["matchingPods"] == 0);
     kube.create(&[
-        ours("p", "cpu: 1").label("tier", "gpu"),
+        berth_pod("p", "cpu: 1").label("tier", "gpu"),
         pod("v", "").spec("schedulerName: volcano"),
         pod("ml/routed", ""),
         pod("left", ""),
@@ -82,9 +82,9 @@ fn a_rule_changes_a_new_pod_and_drift_is_reported() {
     ]);
     kube.until("both are reported", || cluster.run("drift -o json").json() == expected);
 
-    kube.kubectl_with("create -f -", &ours("bad", "milli: 1001").to_string())
+    kube.kubectl_with("create -f -", &berth_pod("bad", "milli: 1001").to_string())
         .refused(&["berth.dev/gpu-milli", "1000"]);
-    let hami = ours("hami", "gpu: 1, nvidia.com/gpumem: 3000");
+    let hami = berth_pod("hami", "gpu: 1, nvidia.com/gpumem: 3000");
     assert_mentions(&kube.create(&[hami]).stderr, &["Warning", "does not cap"]);
 }
 
@@ -93,15 +93,15 @@ fn its_patches_apply_touch_nothing_else_and_are_empty_the_second_time() {
     let Some(kube) = Kube::with_crds("") else { return };
     let (cluster, port) = kube.berth_with_webhook(&[]);
     cluster.apply(&[rule("all", "scheduling: {mergeStrategy: Merge, nodeSelector: {nvidia.com/gpu: 'yes'}, tolerations: [{key: t, operator: Exists}]}")]);
-    let bare = ours("p", "gpu: 2, milli: 250, cpu: 1")
+    let bare = berth_pod("p", "gpu: 2, milli: 250, cpu: 1")
         .inits(&[container("prepare", "mib: 512")])
         .spec("futureField: 1");
     for submitted in [bare.clone(), bare.annotate("example.com/kept", "kept")] {
         let mut patched = submitted.clone();
         json_patch::patch(&mut patched, &patch_of(&review(&kube, port, &submitted))).unwrap();
-        let swapped = |own: &Value, slots: &str| {
+        let swapped = |container: &Value, slots: &str| {
             let slot = json!({"nvidia.com/gpu": null, "berth.dev/gpu-milli": null, "berth.dev/gpu-memory": null, "berth.dev/gpu-slot": slots});
-            own.clone().with(json!({"resources": {"limits": slot, "requests": slot}}))
+            container.clone().with(json!({"resources": {"limits": slot, "requests": slot}}))
         };
         let originals = json!({"main": {"berth.dev/gpu-milli": "250", "nvidia.com/gpu": "2"}, "prepare": {"berth.dev/gpu-memory": "512"}});
         let expected = submitted
@@ -120,8 +120,8 @@ fn its_patches_apply_touch_nothing_else_and_are_empty_the_second_time() {
         pod("d", "").with(json!({"metadata": {"ownerReferences": [{"kind": "DaemonSet"}]}}));
     for spared in [
         of_daemon_set,
-        pod("fact", "").on("n"),
-        ours("whole", "gpu: 2").label("pod.initializer.kube-valet.io/protected", "true"),
+        pod("prebound", "").on("n"),
+        berth_pod("whole", "gpu: 2").label("pod.initializer.kube-valet.io/protected", "true"),
     ] {
         assert!(patch_of(&review(&kube, port, &spared)).is_empty(), "{spared}");
     }
@@ -156,7 +156,9 @@ fn it_takes_a_new_certificate_while_it_runs_and_locks_nobody_out_when_it_is_down
     assert_eq!(review(&kube, port, &pod("p", ""))["allowed"], true);
 
     kube.create(&[object("v1", "ServiceAccount", "kube-system/default")]);
-    assert!(!kube.admitted(&ours("kube-system/p", "milli: 1")).to_string().contains("gpu-slot"));
+    assert!(
+        !kube.admitted(&berth_pod("kube-system/p", "milli: 1")).to_string().contains("gpu-slot")
+    );
     cluster.down().ok();
-    kube.create(&[pod("web", ""), ours("ours", "gpu: 1")]);
+    kube.create(&[pod("web", ""), berth_pod("ours", "gpu: 1")]);
 }

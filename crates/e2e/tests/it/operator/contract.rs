@@ -17,7 +17,7 @@ fn settings() -> OperatorSettings {
     Sources::default().settings_without_servers().unwrap().operator
 }
 
-/// Counts writes down, and fails those past zero, and those of one kind.
+/// A cluster that fails every write after the first `writes_left`, and every write of `refused_kind`.
 struct Faulty<'a> {
     inner: &'a dyn Cluster,
     writes_left: AtomicI64,
@@ -72,18 +72,18 @@ impl Cluster for Faulty<'_> {
     }
 }
 
-/// By an operator that has just started. Gives the status, which is null once the GPUManager has gone.
-async fn pass_with(cluster: &dyn Cluster, settings: OperatorSettings) -> Value {
+/// Reconciles once, as a newly started operator. Returns the status, or null if the GPUManager is gone.
+async fn reconcile_with(cluster: &dyn Cluster, settings: OperatorSettings) -> Value {
     let read = async || cluster.get(&manager("m", "")).await.unwrap().unwrap_or_default();
     let before = read().await;
     if !before.is_null() {
-        let _ = Reconciler::new(settings).pass(cluster, cluster, &before).await;
+        let _ = Reconciler::new(settings).reconcile(cluster, cluster, &before).await;
     }
     read().await["status"].take()
 }
 
-async fn pass(cluster: &dyn Cluster) -> Value {
-    pass_with(cluster, settings()).await
+async fn reconcile(cluster: &dyn Cluster) -> Value {
+    reconcile_with(cluster, settings()).await
 }
 
 async fn change(cluster: &dyn Cluster, spec: Value) {
@@ -94,7 +94,7 @@ async fn live(cluster: &dyn Cluster, kind: &str, name: &str) -> Value {
     cluster.get(&workload(kind, name)).await.unwrap().unwrap_or_default()
 }
 
-/// Those of an install's objects that are there.
+/// The kind and name of each of an install's objects that exists.
 async fn present(cluster: &dyn Cluster) -> Vec<String> {
     let mut found = Vec::new();
     for object in berth_operator::render(&manager("m", ""), &settings()).await.unwrap() {
@@ -102,26 +102,26 @@ async fn present(cluster: &dyn Cluster) -> Vec<String> {
             .get(&object)
             .await
             .unwrap()
-            .filter(|own| own["metadata"]["deletionTimestamp"].is_null());
-        found.extend(live.map(|_| {
-            format!(
+            .filter(|object| object["metadata"]["deletionTimestamp"].is_null());
+        if live.is_some() {
+            found.push(format!(
                 "{} {}",
                 object["kind"].as_str().unwrap(),
                 object["metadata"]["name"].as_str().unwrap()
-            )
-        }));
+            ));
+        }
     }
     found
 }
 
 async fn operations_may_be_repeated_and_spare_others_objects(cluster: &dyn Cluster) {
     cluster.create(&object("v1", "Namespace", "berth-system")).await.unwrap();
-    let (operations, of_another) =
-        (Operations { cluster, owner: "m" }, Operations { cluster, owner: "other" });
+    let operations = Operations { cluster, owner: "m" };
+    let of_another = Operations { cluster, owner: "other" };
     let mut objects = berth_operator::render(&manager("m", ""), &settings()).await.unwrap();
-    objects.retain(|own| {
+    objects.retain(|object| {
         !["Secret", "MutatingWebhookConfiguration", "PersistentVolumeClaim"]
-            .contains(&own["kind"].as_str().unwrap())
+            .contains(&object["kind"].as_str().unwrap())
     });
     for wanted in &objects {
         assert!(operations.delete(wanted).await.unwrap());
@@ -157,7 +157,7 @@ async fn it_installs_fails_and_recovers(cluster: &dyn Cluster) {
     cluster.create(&manager("m", "")).await.unwrap();
     let refusing = Faulty::new(cluster, i64::MAX, "Deployment");
     for attempt in 1..=7 {
-        let status = pass(&refusing).await;
+        let status = reconcile(&refusing).await;
         assert_eq!(
             (&status["phase"], &status["retryCount"]),
             (&json!(if attempt > 5 { "Failed" } else { "Pending" }), &json!(attempt.min(5)))
@@ -167,14 +167,14 @@ async fn it_installs_fails_and_recovers(cluster: &dyn Cluster) {
             &["Deployment berth-", "no more of those", "the other objects are applied"],
         );
     }
-    let status = pass(cluster).await;
+    let status = reconcile(cluster).await;
     assert_eq!(
         (&status["phase"], &status["retryCount"], &status["version"]),
         (&json!("Pending"), &json!(0), &Value::Null)
     );
     assert_eq!(present(cluster).await.len(), 38);
     report_all_ready(cluster).await;
-    let status = pass(cluster).await;
+    let status = reconcile(cluster).await;
     assert_eq!(
         (&status["phase"], &status["version"], &status["observedGeneration"]),
         (&json!("Running"), &json!(env!("CARGO_PKG_VERSION")), &json!(1))
@@ -182,60 +182,61 @@ async fn it_installs_fails_and_recovers(cluster: &dyn Cluster) {
     assert_eq!(status["conditions"][0]["status"], "True");
 
     let watched = Faulty::new(cluster, 0, "");
-    pass(&watched).await;
+    reconcile(&watched).await;
     assert_eq!(watched.writes_left.into_inner(), 0, "it wrote though it had settled");
 }
 
-async fn it_repairs_drift_and_tells_of_health(cluster: &dyn Cluster) {
+async fn it_repairs_drift_and_reports_health(cluster: &dyn Cluster) {
     report(cluster, "DaemonSet", "agent", 1).await;
-    let status = pass(cluster).await;
+    let status = reconcile(cluster).await;
     assert_eq!(
         (&status["phase"], &status["reason"]),
         (&json!("Unhealthy"), &json!("DaemonSet berth-agent has 2 of 3 pods available"))
     );
     report(cluster, "DaemonSet", "agent", 0).await;
-    assert_eq!(pass(cluster).await["phase"], "Running");
+    assert_eq!(reconcile(cluster).await["phase"], "Running");
 
     let before = live(cluster, "DaemonSet", "agent").await;
     for edit in [json!({"image": "berth:v0.9"}), json!({"resources": {"requests": {"cpu": "3"}}})] {
         let mut template = before["spec"]["template"].clone();
         json_patch::merge(&mut template["spec"]["containers"][0], &edit);
         cluster.merge(&before, json!({"spec": {"template": template}})).await.unwrap();
-        assert_eq!(pass(cluster).await["phase"], "Upgrading");
+        assert_eq!(reconcile(cluster).await["phase"], "Upgrading");
         assert_eq!(live(cluster, "DaemonSet", "agent").await["spec"], before["spec"]);
         report(cluster, "DaemonSet", "agent", 0).await;
-        assert_eq!(pass(cluster).await["phase"], "Running");
+        assert_eq!(reconcile(cluster).await["phase"], "Running");
     }
     cluster.delete(&before).await.unwrap();
-    assert_eq!(pass(cluster).await["phase"], "Unhealthy");
+    assert_eq!(reconcile(cluster).await["phase"], "Unhealthy");
     assert_eq!(live(cluster, "DaemonSet", "agent").await["spec"], before["spec"]);
 
     let gateway = live(cluster, "Deployment", "gateway").await;
     change(cluster, json!({"settings": {"policy": "spread"}, "nodeSelector": {"pool": "system"}, "resources": {"limits": {"cpu": 0.5}}})).await;
-    pass(cluster).await;
+    reconcile(cluster).await;
     let rolled = live(cluster, "Deployment", "gateway").await;
     assert_ne!(rolled["spec"]["template"]["metadata"], gateway["spec"]["template"]["metadata"]);
     assert_eq!(live(cluster, "DaemonSet", "agent").await["spec"], before["spec"]);
     report_all_ready(cluster).await;
-    assert_eq!(pass(cluster).await["phase"], "Running");
+    assert_eq!(reconcile(cluster).await["phase"], "Running");
     change(cluster, json!({"settings": null, "nodeSelector": null, "resources": null})).await;
-    pass(cluster).await;
+    reconcile(cluster).await;
     assert_eq!(live(cluster, "Deployment", "gateway").await["spec"], gateway["spec"]);
     report_all_ready(cluster).await;
 }
 
 async fn it_upgrades_in_order_and_stops_at_a_step_that_is_not_ready(cluster: &dyn Cluster) {
     let versions = async || {
-        let (gateway, agents) = (
-            live(cluster, "Deployment", "gateway").await,
-            live(cluster, "DaemonSet", "agent").await,
-        );
-        [gateway, agents].map(|own| image_of(&own) == "berth:v2")
+        let gateway = live(cluster, "Deployment", "gateway").await;
+        let agents = live(cluster, "DaemonSet", "agent").await;
+        [gateway, agents].map(|object| image_of(&object) == "berth:v2")
     };
     change(cluster, json!({"version": "typo"})).await;
-    pass(cluster).await;
+    reconcile(cluster).await;
     change(cluster, json!({"version": "v2"})).await;
-    assert_mentions(pass(cluster).await["reason"].as_str().unwrap(), &["upgrading the migrations"]);
+    assert_mentions(
+        reconcile(cluster).await["reason"].as_str().unwrap(),
+        &["upgrading the migrations"],
+    );
     assert_eq!(
         (image_of(&live(cluster, "Job", "migrate").await), versions().await),
         ("berth:v2", [false, false])
@@ -243,11 +244,12 @@ async fn it_upgrades_in_order_and_stops_at_a_step_that_is_not_ready(cluster: &dy
 
     report(cluster, "Job", "migrate", 0).await;
     assert_eq!(
-        (pass(cluster).await["conditions"][1]["reason"].take(), versions().await),
+        (reconcile(cluster).await["conditions"][1]["reason"].take(), versions().await),
         (json!("Services"), [true, false])
     );
     let status =
-        pass_with(cluster, OperatorSettings { step_timeout: Duration::ZERO, ..settings() }).await;
+        reconcile_with(cluster, OperatorSettings { step_timeout: Duration::ZERO, ..settings() })
+            .await;
     assert_eq!(
         (&status["phase"], &status["version"], versions().await),
         (&json!("Failed"), &json!(env!("CARGO_PKG_VERSION")), [true, false])
@@ -259,36 +261,36 @@ async fn it_upgrades_in_order_and_stops_at_a_step_that_is_not_ready(cluster: &dy
 
     report_all_ready(cluster).await;
     assert_eq!(
-        (pass(cluster).await["phase"].take(), versions().await),
+        (reconcile(cluster).await["phase"].take(), versions().await),
         (json!("Upgrading"), [true, true])
     );
     report(cluster, "DaemonSet", "agent", 0).await;
-    let status = pass(cluster).await;
+    let status = reconcile(cluster).await;
     assert_eq!((&status["phase"], &status["version"]), (&json!("Running"), &json!("v2")));
     assert!(live(cluster, "Job", "migrate").await.is_null());
 }
 
-async fn removal_keeps_the_data_unless_told_otherwise(cluster: &dyn Cluster) {
+async fn removal_keeps_the_data_by_default(cluster: &dyn Cluster) {
     cluster.delete(&manager("m", "")).await.unwrap();
     assert_eq!(
-        (pass(cluster).await, present(cluster).await),
+        (reconcile(cluster).await, present(cluster).await),
         (Value::Null, vec!["PersistentVolumeClaim berth-postgres".to_owned()])
     );
     cluster.create(&manager("m", "dataPolicy: Delete")).await.unwrap();
     assert_eq!(
-        (pass(cluster).await["retryCount"].take(), present(cluster).await.len()),
+        (reconcile(cluster).await["retryCount"].take(), present(cluster).await.len()),
         (json!(0), 38)
     );
     cluster.delete(&manager("m", "")).await.unwrap();
-    assert_eq!((pass(cluster).await, present(cluster).await), (Value::Null, Vec::new()));
+    assert_eq!((reconcile(cluster).await, present(cluster).await), (Value::Null, Vec::new()));
 }
 
 async fn check(cluster: &dyn Cluster) {
     operations_may_be_repeated_and_spare_others_objects(cluster).await;
     it_installs_fails_and_recovers(cluster).await;
-    it_repairs_drift_and_tells_of_health(cluster).await;
+    it_repairs_drift_and_reports_health(cluster).await;
     it_upgrades_in_order_and_stops_at_a_step_that_is_not_ready(cluster).await;
-    removal_keeps_the_data_unless_told_otherwise(cluster).await;
+    removal_keeps_the_data_by_default(cluster).await;
 }
 
 #[tokio::test]
@@ -310,11 +312,11 @@ async fn an_operator_that_is_cut_off_after_any_write_ends_in_the_same_state() {
         for version in ["v1", "v2"] {
             change(&cluster, json!({"version": version})).await;
             for _ in 0..4 {
-                pass(&Faulty::new(&cluster, writes, "")).await;
-                pass(&cluster).await;
+                reconcile(&Faulty::new(&cluster, writes, "")).await;
+                reconcile(&cluster).await;
                 report_all_ready(&cluster).await;
             }
-            let status = pass(&cluster).await;
+            let status = reconcile(&cluster).await;
             assert_eq!(
                 (&status["phase"], &status["version"], present(&cluster).await.len()),
                 (&json!("Running"), &json!(version), 38),
@@ -322,9 +324,9 @@ async fn an_operator_that_is_cut_off_after_any_write_ends_in_the_same_state() {
             );
         }
         cluster.delete(&manager("m", "")).await.unwrap();
-        pass(&Faulty::new(&cluster, writes, "")).await;
+        reconcile(&Faulty::new(&cluster, writes, "")).await;
         assert_eq!(
-            (pass(&cluster).await, cluster.applied()),
+            (reconcile(&cluster).await, cluster.applied()),
             (Value::Null, Vec::new()),
             "{writes}"
         );

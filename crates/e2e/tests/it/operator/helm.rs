@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{ALL_KINDS, image_of};
-use crate::support::kube::{Kube, ours};
+use crate::support::kube::{Kube, berth_pod};
 use crate::support::objects::*;
 use crate::support::reader::{Reader, blocks, filled};
 use crate::support::{assert_mentions, tools};
@@ -26,7 +26,7 @@ fn until_running(kube: &Kube, version: &str) {
     );
 }
 
-fn assert_an_agents_token_is_for_its_own_node(kube: &Kube, reader: &Reader) {
+fn assert_agent_token_is_bound_to_its_node(kube: &Kube, reader: &Reader) {
     let pods = kube.kubectl("get pods -n berth-system -o name").ok().stdout;
     let agent = pods.lines().find_map(|name| name.strip_prefix("pod/berth-agent-")).unwrap();
     let as_agent = |flags: &str, command: &str| {
@@ -63,8 +63,8 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     kube.create(&[object("v1", "PersistentVolume", "data").spec(disk)]);
     let spec = "{dataPolicy: Delete, settings: {fake_gpus: 2xA100}, postgres: {image: berth-stand-in-postgres}, nats: {image: berth-stand-in-nats}}";
     let values = json!({"image": {"repository": IMAGE, "tag": "v1", "pullPolicy": "Never"}, "gpuManager": {"spec": yaml(spec)}});
-    let (reader, [install, upgrade, backup, uninstall]) =
-        (Reader::of(&kube), blocks("docs/operator.md"));
+    let reader = Reader::of(&kube);
+    let [install, upgrade, backup, uninstall] = blocks("docs/operator.md");
     reader.write("values.json", &values.to_string());
     let misspelt = "helm template berth deploy/helm/berth --set image.pulPolicy=Never";
     reader.shell(misspelt).refused(&["pulPolicy"]);
@@ -84,7 +84,7 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     let main = container("main", "milli: 250")
         .with(json!({"image": "localhost/busybox:1", "command": ["sh", "-c", script]}));
     let share = |name: &str| {
-        ours(name, "").containers(std::slice::from_ref(&main)).grace(0).in_queue("team")
+        berth_pod(name, "").containers(std::slice::from_ref(&main)).grace(0).in_queue("team")
     };
     let until_prints = |name: &str| {
         kube.until("the webhook is called", || {
@@ -98,7 +98,7 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     kube.create(&[queue("team", "gpu: 1")]);
     until_prints("before");
     kube.until("the queue has a status", || kube.get("q team")["status"]["running"] == 1);
-    assert_an_agents_token_is_for_its_own_node(&kube, &reader);
+    assert_agent_token_is_bound_to_its_node(&kube, &reader);
     let container = || kube.get("pod before")["status"]["containerStatuses"][0].take();
     let before = container();
 

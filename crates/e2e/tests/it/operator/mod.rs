@@ -30,20 +30,20 @@ fn image_of(workload: &Value) -> &str {
     workload["spec"]["template"]["spec"]["containers"][0]["image"].as_str().unwrap()
 }
 
-/// As its controller would say. One that is missing is passed over.
+/// Sets a workload's status as its controller would. Does nothing if the workload is missing.
 async fn report(cluster: &dyn Cluster, kind: &str, name: &str, unavailable: u32) {
     let Some(live) = cluster.get(&workload(kind, name)).await.unwrap() else { return };
-    let (seen, wanted) =
-        (&live["metadata"]["generation"], live["spec"]["replicas"].as_u64().unwrap_or(3));
+    let generation = &live["metadata"]["generation"];
+    let wanted = live["spec"]["replicas"].as_u64().unwrap_or(3);
     let available = wanted - u64::from(unavailable);
     let status = match kind {
         "Job" => json!({"succeeded": 1}),
         "DaemonSet" => json!({
-            "observedGeneration": seen, "desiredNumberScheduled": wanted, "currentNumberScheduled": wanted, "updatedNumberScheduled": wanted,
+            "observedGeneration": generation, "desiredNumberScheduled": wanted, "currentNumberScheduled": wanted, "updatedNumberScheduled": wanted,
             "numberReady": available, "numberAvailable": available, "numberMisscheduled": 0,
         }),
         _ => {
-            json!({"observedGeneration": seen, "replicas": wanted, "updatedReplicas": wanted, "readyReplicas": available, "availableReplicas": available})
+            json!({"observedGeneration": generation, "replicas": wanted, "updatedReplicas": wanted, "readyReplicas": available, "availableReplicas": available})
         }
     };
     cluster.set_status(&live, status).await.unwrap();

@@ -31,7 +31,7 @@ fn operator(kube: &Kube) -> Spawned {
 
 fn managed(kube: &Kube) -> Vec<Value> {
     let all = kube.kubectl(&format!("get {ALL_KINDS} -A -l {MANAGED} -o json")).items();
-    all.into_iter().filter(|own| own["metadata"]["deletionTimestamp"].is_null()).collect()
+    all.into_iter().filter(|object| object["metadata"]["deletionTimestamp"].is_null()).collect()
 }
 
 #[track_caller]
@@ -43,16 +43,16 @@ fn until_phase(kube: &Kube, name: &str, phase: &str, words: &[&str]) {
     });
 }
 
-/// By the API server's own count, of the kinds that the operator deals in.
+/// Requests for the kinds that the operator manages, as the API server's metrics count them.
 fn calls(kube: &Kube, is_counted: impl Fn(&str) -> bool) -> u64 {
     let metrics = kube.kubectl("get --raw /metrics").ok().stdout;
-    let is_own = |line: &str| {
+    let is_managed_kind = |line: &str| {
         ["leases", "endpoints", "events", "flowschemas", "endpointslices"]
             .iter()
-            .all(|own| !line.contains(&format!("resource=\"{own}\"")))
+            .all(|resource| !line.contains(&format!("resource=\"{resource}\"")))
     };
     let lines = metrics.lines().filter(|line| {
-        line.starts_with("apiserver_request_total{") && is_own(line) && is_counted(line)
+        line.starts_with("apiserver_request_total{") && is_managed_kind(line) && is_counted(line)
     });
     lines.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }
@@ -79,7 +79,7 @@ fn it_settles_beside_the_platform_renews_its_certificate_and_holds_on_until_all_
         r#"{"spec": {"clusterName": "x"}}"#,
     )
     .refused(&["cannot change"]);
-    assert!(managed(&kube).iter().all(|own| !own["rules"].to_string().contains('*')));
+    assert!(managed(&kube).iter().all(|object| !object["rules"].to_string().contains('*')));
 
     let terms = json!([{"key": "control-plane", "operator": "DoesNotExist"}, {"key": "managed-by-cloud", "operator": "NotIn", "values": ["true"]}]);
     let add = |term| json!({"op": "add", "path": "/webhooks/0/namespaceSelector/matchExpressions/-", "value": term});
@@ -98,10 +98,11 @@ fn it_settles_beside_the_platform_renews_its_certificate_and_holds_on_until_all_
                 .any(|verb| line.contains(&format!("verb=\"{verb}\"")))
         })
     };
-    let passes =
+    let reconciles =
         || calls(&kube, |line| line.contains("\"daemonsets\"") && line.contains("\"GET\""));
-    let (written, passed) = (writes(), passes());
-    kube.until("it has looked twice more", || passes() >= passed + 2);
+    let written = writes();
+    let reconciled = reconciles();
+    kube.until("the operator has reconciled twice more", || reconciles() >= reconciled + 2);
     assert_eq!(writes(), written);
     run(&mut command(&kube, "operator diff first"), "").ok();
     let proposed =
@@ -110,13 +111,14 @@ fn it_settles_beside_the_platform_renews_its_certificate_and_holds_on_until_all_
     proposed.refused(&["differences"]);
 
     let webhook = || kube.get("mutatingwebhookconfiguration berth")["webhooks"][0].take();
-    let (old, soon) = (webhook(), base64::prelude::BASE64_STANDARD.encode("2020-01-01T00:00:00Z"));
+    let old = webhook();
+    let soon = base64::prelude::BASE64_STANDARD.encode("2020-01-01T00:00:00Z");
     kube.patch("secret berth-webhook -n berth-system", json!({"data": {"expires": soon}}));
     kube.until("the certificate is renewed", || webhook()["clientConfig"] != old["clientConfig"]);
-    let trusted = |own: Value| {
+    let trusted = |webhook: Value| {
         String::from_utf8(
             base64::prelude::BASE64_STANDARD
-                .decode(own["clientConfig"]["caBundle"].as_str().unwrap())
+                .decode(webhook["clientConfig"]["caBundle"].as_str().unwrap())
                 .unwrap(),
         )
         .unwrap()
@@ -131,7 +133,7 @@ fn it_settles_beside_the_platform_renews_its_certificate_and_holds_on_until_all_
     until_phase(&kube, "a-second", "Pending", &["has yet to be acted on"]);
     run(&mut command(&kube, "operator uninstall a-second"), "").ok();
     assert_eq!(
-        managed(&kube).iter().map(|own| &own["kind"]).collect::<Vec<_>>(),
+        managed(&kube).iter().map(|object| &object["kind"]).collect::<Vec<_>>(),
         ["PersistentVolumeClaim"]
     );
 }
@@ -140,10 +142,10 @@ fn it_settles_beside_the_platform_renews_its_certificate_and_holds_on_until_all_
 fn killing_it_at_each_step_of_install_upgrade_and_removal_ends_in_the_same_state() {
     let Some(kube) = Kube::with_crds("") else { return };
     // Each process lives until it announces its second write, so its first has been made.
-    let stagger_until = |is_done: &(dyn Fn(&Value) -> bool + Sync)| {
-        let (mut kills, object) = (0, || {
-            kube.runtime.block_on(kube.api.get(&manager("m", ""))).unwrap().unwrap_or_default()
-        });
+    let restart_until = |is_done: &(dyn Fn(&Value) -> bool + Sync)| {
+        let mut kills = 0;
+        let object =
+            || kube.runtime.block_on(kube.api.get(&manager("m", ""))).unwrap().unwrap_or_default();
         while !is_done(&object()) {
             let mut process =
                 Spawned(command(&kube, "serve operator").stderr(Stdio::piped()).spawn().unwrap());
@@ -152,10 +154,10 @@ fn killing_it_at_each_step_of_install_upgrade_and_removal_ends_in_the_same_state
             let second = std::thread::spawn(|| {
                 lines.filter(|line| line.contains("applying ") || line.contains("deleting ")).nth(1)
             });
-            let mut looks = 0;
-            crate::support::eventually("it writes, or is done", || {
-                looks += 1;
-                if looks % 40 == 0 {
+            let mut polls = 0;
+            crate::support::eventually("the operator writes, or is done", || {
+                polls += 1;
+                if polls % 40 == 0 {
                     kube.runtime.block_on(report_all_ready(&kube.api));
                 }
                 (second.is_finished() || is_done(&object())).then_some(())
@@ -165,13 +167,13 @@ fn killing_it_at_each_step_of_install_upgrade_and_removal_ends_in_the_same_state
         kills
     };
     kube.create(&[manager("m", "version: v1, dataPolicy: Delete")]);
-    assert!(stagger_until(&|object| object["status"]["version"] == "v1") > 3);
+    assert!(restart_until(&|object| object["status"]["version"] == "v1") > 3);
     run(&mut command(&kube, "operator diff m"), "").ok();
     kube.patch("gm m", json!({"spec": {"version": "v2"}}));
-    assert!(stagger_until(&|object| object["status"]["version"] == "v2") > 1);
+    assert!(restart_until(&|object| object["status"]["version"] == "v2") > 1);
     run(&mut command(&kube, "operator diff m"), "").ok();
     kube.kubectl("delete gm m --wait=false").ok();
-    assert!(stagger_until(&Value::is_null) > 3);
+    assert!(restart_until(&Value::is_null) > 3);
     assert_eq!(managed(&kube), [Value::Null; 0]);
 }
 
@@ -186,7 +188,7 @@ fn each_gpu_manager_reaches_only_its_own_cluster_and_none_is_held_up_by_another(
     let leading_to = |port: u16| {
         text.replace(&far.variable("KUBE_LAB_API"), &format!("https://127.0.0.1:{port}"))
     };
-    // It takes connections and never answers.
+    // This server takes connections and never answers.
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let marker = home.path("ran");
     let exec = format!(
@@ -217,7 +219,7 @@ fn each_gpu_manager_reaches_only_its_own_cluster_and_none_is_held_up_by_another(
         assert!(
             managed(kube)
                 .iter()
-                .all(|own| own["metadata"]["annotations"]["berth.dev/gpu-manager"] == name)
+                .all(|object| object["metadata"]["annotations"]["berth.dev/gpu-manager"] == name)
         );
     }
     assert!(!far.get("crd queues.berth.dev").is_null());
