@@ -3,9 +3,11 @@
 
 use std::time::Duration;
 
+use berth_model::time::Timestamp;
 use sqlx::PgConnection;
 
 use crate::error::{Step, within};
+use crate::sql::timestamp;
 use crate::{Error, Ledger, Result};
 
 /// Just longer than the lock timeout.
@@ -121,25 +123,24 @@ impl Ledger {
 }
 
 impl LeaderRole {
-    /// Fails unless `epoch` is current, and keeps it current until the transaction ends.
+    /// Fails unless `epoch` is current, and keeps it current until the transaction ends. Gives the
+    /// transaction's time, which saves a commit a round trip.
     pub(crate) async fn check_epoch(
         self,
         connection: &mut PgConnection,
         epoch: Epoch,
-    ) -> Result<()> {
+    ) -> Result<Timestamp> {
         let query = match self {
             Self::QueueBinding => sqlx::query_scalar!(
-                "SELECT epoch FROM leadership WHERE epoch = $1 AND table_oid = tableoid FOR KEY SHARE",
+                r#"SELECT epoch_millis(now()) AS "now!" FROM leadership WHERE epoch = $1 AND table_oid = tableoid FOR KEY SHARE"#,
                 epoch.0,
             ),
-            Self::KubeBridge => {
-                sqlx::query_scalar!(
-                    "SELECT epoch FROM bridge WHERE epoch = $1 FOR KEY SHARE",
-                    epoch.0
-                )
-            }
+            Self::KubeBridge => sqlx::query_scalar!(
+                r#"SELECT epoch_millis(now()) AS "now!" FROM bridge WHERE epoch = $1 FOR KEY SHARE"#,
+                epoch.0,
+            ),
         };
-        let current = query.fetch_optional(connection).await.step("checking the epoch")?;
-        if current.is_some() { Ok(()) } else { Err(Error::Deposed) }
+        let now = query.fetch_optional(connection).await.step("checking the epoch")?;
+        now.map(timestamp).ok_or(Error::Deposed)
     }
 }

@@ -13,7 +13,8 @@ use berth_model::job::JobSpec;
 use berth_model::node::Inventory;
 use berth_model::placement::Placement;
 use berth_model::plugins::PluginParts;
-use berth_model::pod::{Outcome, PodUid};
+use berth_model::pod::{Lane, Outcome, PodUid};
+use berth_model::prebound::NamedCard;
 use berth_model::queue::QueueSpec;
 use berth_model::request::Removal;
 use berth_model::run::{Report, RunEvent, RunId};
@@ -31,7 +32,7 @@ pub enum Command<'a> {
     /// Changes pods' labels and annotations. Needs the pods.
     Edit(Vec<PodEdit>),
     /// Places, evicts and reserves, group by group, checking each again. Needs the plan's pods,
-    /// usage, reservations and gangs, the plan version, and the pods on the nodes that it preempts.
+    /// usage, reservations and gangs' counts, the plan version, and the pods on the nodes that it preempts.
     Commit(&'a Plan),
     /// Ends runs. Needs the pods.
     Exit(Vec<(RunId, PodExit)>),
@@ -46,17 +47,19 @@ pub enum Command<'a> {
     /// Needs the pods.
     Delete(Vec<PodUid>),
 
-    /// Gives a Job a new spec. Needs the Job, and its unfinished pods if the spec suspends it.
-    UpdateJob { job: JobUid, spec: Arc<JobSpec> },
+    /// Gives Jobs new specs. Needs the Jobs, and the unfinished pods of those that are suspended.
+    UpdateJobs(Vec<(JobUid, Arc<JobSpec>)>),
     /// Needs all the Jobs' pods.
     DeleteJobs(Vec<JobUid>),
     /// Deletes a Job if none of its pods has ever been placed. Needs all its pods.
     DeleteUnstartedJob(JobUid),
     /// Counts Jobs' ended pods, checks their timers, and creates the pods that are due. Needs the Jobs.
     AdvanceJobs(BTreeMap<JobUid, Vec<EndedIndex>>),
-    /// Ends what is left of Jobs that have failed. Needs the Jobs and their unfinished pods.
+    /// Ends what is left of Jobs that have failed. Needs the Jobs, and their unfinished pods
+    /// that are not failing already.
     StopFailedJobs(Vec<JobUid>),
-    /// Fails the gangs that these failed pods have left too small. Needs their bindings and members.
+    /// Fails the gangs that these failed pods have left too small. Needs their bindings, their
+    /// unfinished members, and counts of the rest.
     FailIncompleteGangs(Vec<PodUid>),
 
     /// Stores what an agent says of itself and its machine. Needs the agent, the node's spec, and
@@ -146,7 +149,9 @@ pub struct UsageUpdate {
 pub struct PreboundPod {
     pub uid: PodUid,
     pub node: String,
-    pub template: Arc<PodTemplate>,
+    pub lane: Arc<Lane>,
+    pub priority: i32,
+    pub named_cards: Vec<NamedCard>,
     pub is_terminating: bool,
 }
 

@@ -29,5 +29,5 @@ pub use delta::Delta;
 pub use follow_ups::FollowUps;
 pub use memory::MemoryLedger;
 pub use rejection::{Rejection, mirrored_from_kubernetes};
-pub use state::{IdSource, State};
+pub use state::{IdSource, MemberCounts, State};
 pub use transitions::transition;

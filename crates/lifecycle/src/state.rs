@@ -27,6 +27,8 @@ pub struct State {
     pub last_ended_attempts: HashMap<PodUid, i32>,
     pub jobs: HashMap<JobUid, JobRow>,
     pub bindings: HashMap<BindingKey, Binding>,
+    /// Counts of each gang's members that are not among the pods here. A large gang is then not loaded whole.
+    pub other_members: HashMap<BindingKey, MemberCounts>,
     pub queues: BTreeMap<String, QueueSpec>,
     pub node_ids: HashMap<String, NodeId>,
     pub node_specs: HashMap<String, Arc<NodeSpec>>,
@@ -44,6 +46,12 @@ pub struct State {
     pods_by_gang: PodsBy<Arc<BindingKey>>,
     pods_by_job: PodsBy<JobUid>,
     pods_by_node: PodsBy<NodeId>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MemberCounts {
+    pub placed: usize,
+    pub succeeded: usize,
 }
 
 /// The ids that the next pod and the next allocation get. Later ones count up from these.

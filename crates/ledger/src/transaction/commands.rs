@@ -46,7 +46,7 @@ impl Ledger {
             let mut tx = self.begin_unlocked().await?;
             tx.check_epoch(LeaderRole::QueueBinding, epoch).await?;
             let (loaded, delta) = tx.run_on_rows(Command::Commit(plan)).await?;
-            let started = started_pods(plan, &delta.accepted, loaded, tx.now().await?);
+            let started = started_pods(plan, &delta.accepted, loaded, tx.now());
             let transaction = tx.finish().await?;
             match transaction {
                 Some(_) => tx.commit().await?,

@@ -96,7 +96,8 @@ impl Transaction {
 
     /// Keeps `epoch` current until the transaction ends, or fails if another leader has begun.
     pub async fn check_epoch(&mut self, role: LeaderRole, epoch: Epoch) -> Result<()> {
-        role.check_epoch(self.connection(), epoch).await
+        self.now = Some(role.check_epoch(self.connection(), epoch).await?);
+        Ok(())
     }
 
     pub async fn lock_references(&mut self, references: References) -> Result<()> {
@@ -112,13 +113,8 @@ impl Transaction {
         Ok(())
     }
 
-    async fn now(&mut self) -> Result<Timestamp> {
-        if let Some(now) = self.now {
-            return Ok(now);
-        }
-        let now = sqlx::query_scalar!(r#"SELECT epoch_millis(now()) AS "now!""#);
-        let now = now.fetch_one(self.connection()).await.step("reading the time")?;
-        Ok(*self.now.insert(timestamp(now)))
+    fn now(&self) -> Timestamp {
+        self.now.expect("a command comes after the references are locked or an epoch is checked")
     }
 
     /// Runs one command. Its follow-ups run before the commit.
@@ -132,7 +128,7 @@ impl Transaction {
         command: Command<'a>,
     ) -> BoxFuture<'a, Result<(Loaded, Delta)>> {
         Box::pin(async move {
-            let now = self.now().await?;
+            let now = self.now();
             let mut loaded = load::rows_for(&mut self.tx, &command).await?;
             loaded.state.ids = self.ids;
             let mut delta = transition(&loaded.state, command, now)?;

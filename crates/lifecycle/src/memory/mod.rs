@@ -239,7 +239,7 @@ impl MemoryLedger {
             self.state.usage.queues.entry(name.clone()).or_default();
         }
         for pod in &update.prebound {
-            let queue = self.state.queue_to_charge(&pod.template.lane).to_owned();
+            let queue = self.state.queue_to_charge(&pod.lane).to_owned();
             self.state.usage.queues.entry(queue).or_default();
         }
     }

@@ -97,7 +97,7 @@ fn suspending_a_job_deletes_its_active_pods_and_stops_its_clock() {
     for (suspended, expected) in [(true, "j-0 Succeeded"), (false, "j-0 Succeeded, j-1 Waiting")] {
         cluster.wait(50);
         let spec = JobSpec { suspended, ..JobSpec::clone(&cluster.ledger.state.jobs[&JOB].spec) };
-        cluster.run(Command::UpdateJob { job: JOB, spec: Arc::new(spec) });
+        cluster.run(Command::UpdateJobs(vec![(JOB, Arc::new(spec))]));
         assert_eq!(cluster.pods(), expected);
         let left = cluster.ledger.next_due_job().map(|at| at.since(cluster.now).as_secs());
         assert_eq!(left, (!suspended).then_some(60));

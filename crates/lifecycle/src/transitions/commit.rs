@@ -8,7 +8,7 @@ use berth_model::placement::Placement;
 use berth_model::pod::{Outcome, PodPhase, PodUid};
 
 use super::overlay::Overlay;
-use crate::state::State;
+use crate::state::{MemberCounts, State};
 
 impl Overlay<'_> {
     pub fn commit(&mut self, plan: &Plan) {
@@ -100,8 +100,8 @@ fn completes_its_gang(state: &State, group: &PlannedGroup) -> bool {
     let is_enough = |placed: usize, succeeded: usize| {
         group.size() + placed + succeeded.max(binding.job_succeeded as usize) >= minimum
     };
-    let mut placed = 0;
-    let mut succeeded = 0;
+    let MemberCounts { mut placed, mut succeeded } =
+        state.other_members.get(&binding.key).copied().unwrap_or_default();
     for member in state.gang_members(&binding.key) {
         if is_enough(placed, succeeded) {
             break;

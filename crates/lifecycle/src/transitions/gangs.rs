@@ -25,8 +25,9 @@ impl Overlay<'_> {
             let Some(binding) = state.bindings.get(gang) else { continue };
             let members = state.gang_members(gang).filter_map(|uid| state.pod(uid));
             let left: Vec<_> = members.filter(|pod| pod.outcome != Some(Outcome::Failed)).collect();
+            let succeeded = state.other_members.get(gang).map_or(0, |others| others.succeeded);
             if binding.spec.replace_within.is_some()
-                || left.len() >= binding.spec.min_member as usize
+                || left.len() + succeeded >= binding.spec.min_member as usize
             {
                 continue;
             }

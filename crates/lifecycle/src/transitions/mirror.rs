@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_model::pod::{Outcome, PodUid};
+use berth_model::pod::{Lane, Outcome, PodUid};
 
 use super::overlay::Overlay;
 use crate::allocation::{AllocationRow, AllocationState};
@@ -35,7 +35,7 @@ impl Overlay<'_> {
                 created.if_name_is_taken = NameClash::Use(other_name);
             }
             if pod.is_terminating {
-                self.mark_terminating(pod.uid, &pod.template);
+                self.mark_terminating(pod.uid, &pod.template.lane);
                 if let Some(prebound) =
                     self.delta.follow_ups.usage.prebound.get_mut(prebound_before)
                 {
@@ -84,8 +84,8 @@ impl Overlay<'_> {
             && (named.is_empty() || named == granted)
     }
 
-    pub fn mark_terminating(&mut self, uid: PodUid, template: &PodTemplate) {
-        let deadline = self.now + template.lane.shape.preemption.grace_period();
+    pub fn mark_terminating(&mut self, uid: PodUid, lane: &Lane) {
+        let deadline = self.now + lane.shape.preemption.grace_period();
         if self.is_placed(uid)
             && let Some(allocation) = self.allocation_mut(uid)
         {

@@ -34,7 +34,11 @@ pub fn transition(state: &State, command: Command, now: Timestamp) -> Result<Del
         Command::RequeueEvicted(runs) => rows.requeue_evicted(&runs),
         Command::CancelEvictions(pods) => rows.cancel_evictions(&pods),
         Command::Delete(pods) => rows.delete_all(pods),
-        Command::UpdateJob { job, spec } => rows.update_job(job, spec),
+        Command::UpdateJobs(jobs) => {
+            for (job, spec) in jobs {
+                rows.update_job(job, spec);
+            }
+        }
         Command::DeleteJobs(jobs) => rows.delete_jobs(&jobs),
         Command::DeleteUnstartedJob(job) => rows.delete_unstarted_job(job),
         Command::AdvanceJobs(jobs) => rows.advance_jobs(&jobs),

@@ -51,13 +51,18 @@ impl Overlay<'_> {
     }
 
     /// The allocation follows with the transaction's other changes of usage.
-    pub fn allocate_if_prebound(&mut self, uid: PodUid, template: &Arc<PodTemplate>) {
+    pub fn allocate_if_prebound(&mut self, uid: PodUid, template: &PodTemplate) {
         if let Some(node) = &template.node
             && template.outcome.is_none()
         {
-            let template = template.clone();
-            let pod = PreboundPod { uid, node: node.clone(), template, is_terminating: false };
-            self.delta.follow_ups.usage.prebound.push(pod);
+            self.delta.follow_ups.usage.prebound.push(PreboundPod {
+                uid,
+                node: node.clone(),
+                lane: template.lane.clone(),
+                priority: template.priority,
+                named_cards: template.named_cards.clone(),
+                is_terminating: false,
+            });
         }
     }
 

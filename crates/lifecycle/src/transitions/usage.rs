@@ -64,19 +64,19 @@ impl Overlay<'_> {
         if self.phase(pod.uid) != Some(PodPhase::Waiting) {
             return;
         }
-        let template = &pod.template;
+        let is_mirrored = self.pod(pod.uid).is_some_and(|row| row.is_mirrored);
         let (node, usage) = self.node_usage_mut(&pod.node);
-        if template.source.mirror_digest.is_some() {
-            usage.expect_cards(&template.named_cards);
+        if is_mirrored {
+            usage.expect_cards(&pod.named_cards);
         }
-        let placement = place_prebound(node, usage, &template.lane.shape, &template.named_cards);
-        let queue: Arc<str> = self.state.queue_to_charge(&template.lane).into();
+        let placement = place_prebound(node, usage, &pod.lane.shape, &pod.named_cards);
+        let queue: Arc<str> = self.state.queue_to_charge(&pod.lane).into();
         self.copy_queue_usage(&queue);
         self.delta.usage.record(&queue, &placement);
-        let meta = AllocationMeta::of_prebound(&template.lane, template.priority);
+        let meta = AllocationMeta::of_prebound(&pod.lane, pod.priority);
         self.allocate(pod.uid, queue, placement, meta);
         if pod.is_terminating {
-            self.mark_terminating(pod.uid, template);
+            self.mark_terminating(pod.uid, &pod.lane);
         }
     }
 

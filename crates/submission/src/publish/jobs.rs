@@ -35,13 +35,19 @@ impl Publisher<'_> {
 
         let mut rows = Vec::new();
         let mut new_jobs = Vec::new();
+        let mut edited = Vec::new();
         let mut new_uids = Vec::new();
         let mut bindings = Vec::new();
         for (object, spec) in jobs {
             let (namespace, name) = name_of(&object.key);
             let row = match stored.get(namespace, name) {
                 Some(row) if row.manifest == object.manifest.get() => continue,
-                Some(row) => self.edit_job(object, spec, row).await?,
+                Some(row) => {
+                    let spec = Arc::new(self.edit_job(object, spec, row).await?);
+                    edited.push((JobUid(row.uid), spec.clone()));
+                    let manifest = object.manifest.get().to_owned();
+                    ObjectRow { manifest, spec: to_json(&spec), ..row.clone() }
+                }
                 None => {
                     let (row, job) = self.new_job(object, spec)?;
                     new_uids.push(row.uid);
@@ -55,6 +61,10 @@ impl Publisher<'_> {
                 bindings.push((row.uid, namespace, binding));
             }
             rows.push(row);
+        }
+        // This locks pods, so it comes before the Jobs' objects are written.
+        if !edited.is_empty() {
+            self.tx.run(Command::UpdateJobs(edited)).await?;
         }
         self.tx.store_objects(Kind::Job, &rows).await?;
         // If a racing request created one of these Jobs first, the object kept that one's UID.
@@ -87,7 +97,7 @@ impl Publisher<'_> {
         object: &Object,
         new: &JobSpec,
         row: &ObjectRow,
-    ) -> Result<ObjectRow> {
+    ) -> Result<JobSpec> {
         let submitter = self.tx.submitter_of_job(row.uid).await?;
         self.check_submitter(object, submitter.as_deref())?;
         let old: JobSpec = serde_json::from_str(&row.spec)?;
@@ -100,12 +110,8 @@ impl Publisher<'_> {
             let cause = "differs from what was submitted before; of a Job's pods only parallelism, suspend and activeDeadlineSeconds can change";
             return Err(FieldError::new(field, cause).of(object.index, &object.key).into());
         }
-        let spec = Arc::new(JobSpec { pod: old.pod, outcome: old.outcome, ..new.clone() });
-        let manifest = object.manifest.get().to_owned();
-        let row = ObjectRow { manifest, spec: to_json(&spec), ..row.clone() };
-        self.tx.run(Command::UpdateJob { job: JobUid(row.uid), spec }).await?;
         self.record(object.index, &object.key, Change::Configured);
-        Ok(row)
+        Ok(JobSpec { pod: old.pod, outcome: old.outcome, ..new.clone() })
     }
 
     /// A binding of that name that someone applied is left as it is.

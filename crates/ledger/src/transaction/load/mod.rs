@@ -1,6 +1,7 @@
 //! Which rows each command needs, and in which order they are locked.
 
 mod cluster;
+mod groups;
 mod pods;
 
 use std::collections::BTreeSet;
@@ -15,7 +16,7 @@ use berth_model::run::{Report, RunEvent, RunId};
 use berth_model::{HashMap, HashSet, names};
 use sqlx::PgConnection;
 
-pub use self::pods::JobPods;
+pub use self::groups::JobPods;
 use self::pods::NodePods;
 use crate::sql::column;
 use crate::usage::LockedUsage;
@@ -52,11 +53,10 @@ pub async fn rows_for(connection: &mut PgConnection, command: &Command<'_>) -> R
             reservations::plan_version(loader.connection, true).await?;
             loader.read_reservations(None).await?;
         }
-        Command::UpdateJob { job, spec } => {
-            if spec.suspended {
-                loader.lock_pods_of_jobs(&[*job], JobPods::Unfinished).await?;
-            }
-            loader.lock_jobs(&[*job]).await?;
+        Command::UpdateJobs(jobs) => {
+            let suspended = jobs.iter().filter(|(_, spec)| spec.suspended).map(|(job, _)| *job);
+            loader.lock_pods_of_jobs(&Vec::from_iter(suspended), JobPods::Unfinished).await?;
+            loader.lock_jobs(&column(jobs, |(job, _)| *job)).await?;
         }
         Command::DeleteJobs(jobs) => loader.lock_pods_of_jobs(jobs, JobPods::All).await?,
         Command::DeleteUnstartedJob(job) => loader.lock_pods_of_jobs(&[*job], JobPods::All).await?,
@@ -64,7 +64,9 @@ pub async fn rows_for(connection: &mut PgConnection, command: &Command<'_>) -> R
             loader.lock_jobs(&Vec::from_iter(jobs.keys().copied())).await?
         }
         Command::StopFailedJobs(jobs) => {
-            loader.lock_pods_of_jobs(jobs, JobPods::Unfinished).await?;
+            // The Job is locked already. The pods that are failing report their exits meanwhile,
+            // each with its own lock and waiting for the Job's, so they must be left alone.
+            loader.lock_pods_of_jobs(jobs, JobPods::NotFailing).await?;
             loader.lock_jobs(jobs).await?;
         }
         Command::FailIncompleteGangs(failed) => loader.for_incomplete_gangs(failed).await?,
@@ -110,7 +112,7 @@ impl<'c> Loader<'c> {
     }
 
     async fn for_commit(&mut self, plan: &Plan) -> Result<()> {
-        let mut pods = self.members_that_complete_gangs(plan).await?;
+        let mut pods = Vec::new();
         let mut queues = BTreeSet::new();
         let mut nodes = BTreeSet::new();
         let mut reservation_ids = Vec::new();
@@ -130,6 +132,7 @@ impl<'c> Loader<'c> {
             reservation_ids.extend(group.reservation.iter().map(|reservation| reservation.id().0));
         }
         self.lock_pods(pods).await?;
+        self.count_members_of_partial_gangs(plan).await?;
         self.lock_usage_with_limits(queues, nodes).await?;
 
         // Whoever reserves on these nodes locks their usage, so a plan that only places needs no
@@ -144,8 +147,8 @@ impl<'c> Loader<'c> {
         self.read_other_allocations_on(&Vec::from_iter(preempted), NodePods::All).await
     }
 
-    /// The members that run or have succeeded, of the gangs that the plan has only a part of.
-    async fn members_that_complete_gangs(&mut self, plan: &Plan) -> Result<Vec<PodUid>> {
+    /// Whatever evicts a gang locks its waiting pods too, so the counts cannot fall for that reason.
+    async fn count_members_of_partial_gangs(&mut self, plan: &Plan) -> Result<()> {
         let parts = plan.groups.iter().filter(|group| group.size() > 0);
         let parts: Vec<_> =
             parts.filter_map(|group| Some((group.meta.gang.as_deref()?, group.size()))).collect();
@@ -157,18 +160,20 @@ impl<'c> Loader<'c> {
                 incomplete.insert(gang.clone());
             }
         }
-        self.started_members(&incomplete).await
+        self.count_other_members(&incomplete).await
     }
 
     async fn for_incomplete_gangs(&mut self, failed: &[PodUid]) -> Result<()> {
         self.lock_pods(failed.to_vec()).await?;
         self.read_bindings_of_pods().await?;
-        // A gang that needs one member is complete for as long as it has any.
+        // No other gang can fail: one that needs one member is complete for as long as it has any.
         let bindings = self.loaded.state.bindings.values();
-        let gangs = bindings.filter(|binding| binding.spec.min_member > 1);
+        let gangs = bindings
+            .filter(|binding| binding.spec.min_member > 1 && binding.spec.replace_within.is_none());
         let gangs = gangs.map(|binding| binding.key.clone()).collect();
-        let members = self.members(&gangs).await?;
-        self.lock_pods(members).await
+        let members = self.unfinished_members(&gangs).await?;
+        self.lock_pods(members).await?;
+        self.count_other_members(&gangs).await
     }
 
     async fn for_node_report(&mut self, node: &str, report: &Report) -> Result<()> {
@@ -181,6 +186,11 @@ impl<'c> Loader<'c> {
             && !report.is_shutting_down;
         if is_routine {
             return Ok(());
+        }
+        if agent.is_none() {
+            // They are adopted after the node's usage is locked, which is too late to wait for a pod.
+            let pods = self.pods_on_nodes(&nodes, NodePods::WithoutExecutor).await?;
+            self.lock_pods(pods).await?;
         }
         self.read_node_specs(&nodes).await?;
         let cards = report.info.iter().flat_map(|info| info.cards());
@@ -260,11 +270,11 @@ impl<'c> Loader<'c> {
         if !update.prebound.is_empty() {
             self.lock_pods(column(&update.prebound, |pod| pod.uid)).await?;
             self.read_queue_specs().await?;
-            let gangs = update.prebound.iter().filter_map(|pod| pod.template.lane.gang());
+            let gangs = update.prebound.iter().filter_map(|pod| pod.lane.gang());
             self.read_bindings(gangs.map(|gang| (*gang).clone()).collect()).await?;
         }
         let state = &self.loaded.state;
-        let charged = update.prebound.iter().map(|pod| state.queue_to_charge(&pod.template.lane));
+        let charged = update.prebound.iter().map(|pod| state.queue_to_charge(&pod.lane));
         let changed = update.queues.iter().map(|(name, _)| name.as_str());
         let named_queues: BTreeSet<String> = charged.chain(changed).map(str::to_owned).collect();
         let mut listed = BTreeSet::new();

@@ -1,13 +1,10 @@
-//! Loads pods, their allocations, their gangs and their Jobs.
+//! Loads pods and their allocations.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use berth_lifecycle::allocation::{AllocationRow, AllocationState, Executor};
-use berth_lifecycle::job::JobRow;
 use berth_lifecycle::pod::{JobIndex, JobUid, PodRow, PodSource, PodTemplate};
 use berth_model::allocation::AllocationId;
-use berth_model::job::JobSpec;
 use berth_model::names;
 use berth_model::node::NodeId;
 use berth_model::placement::Placement;
@@ -21,12 +18,6 @@ use crate::Result;
 use crate::error::Step;
 use crate::json::{from_json, or_default};
 use crate::sql::{ROWS_AT_ONCE, column, duration, timestamp};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum JobPods {
-    All,
-    Unfinished,
-}
 
 #[derive(Clone, Copy)]
 pub enum NodePods {
@@ -198,111 +189,6 @@ impl Loader<'_> {
         );
         let pods = pods.fetch_all(&mut *self.connection).await.step("finding cards' pods")?;
         Ok(pods.into_iter().map(PodUid).collect())
-    }
-
-    /// Locks `pods`, the unfinished members of the gangs that would go with them, and `others`,
-    /// all in one order.
-    pub async fn lock_with_gangs(
-        &mut self,
-        pods: &[PodUid],
-        mut others: Vec<PodUid>,
-    ) -> Result<()> {
-        if pods.is_empty() {
-            return self.lock_pods(others).await;
-        }
-        let members = sqlx::query_scalar!(
-            "SELECT uid FROM pods WHERE outcome IS NULL AND (namespace, binding) IN (
-                 SELECT b.namespace, b.name FROM pods p JOIN claims c ON c.pod = p.uid
-                 JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
-                 WHERE p.uid = ANY ($1) AND c.state = 'placed' AND (b.spec::jsonb->>'min_member')::int > 1
-             )",
-            &column(pods, |uid| uid.0),
-        );
-        let members = members.fetch_all(&mut *self.connection).await.step("finding gangs")?;
-        others.extend(members.into_iter().map(PodUid));
-        others.extend(pods);
-        self.lock_pods(others).await?;
-        self.read_bindings_of_pods().await
-    }
-
-    pub async fn read_bindings_of_pods(&mut self) -> Result<()> {
-        let gangs = self.loaded.state.pods().filter_map(|pod| pod.gang.as_deref().cloned());
-        self.read_bindings(gangs.collect()).await
-    }
-
-    pub async fn members(&mut self, gangs: &BTreeSet<BindingKey>) -> Result<Vec<PodUid>> {
-        self.find_members(gangs, false).await
-    }
-
-    /// The members that have an allocation, or have finished.
-    pub async fn started_members(&mut self, gangs: &BTreeSet<BindingKey>) -> Result<Vec<PodUid>> {
-        self.find_members(gangs, true).await
-    }
-
-    async fn find_members(
-        &mut self,
-        gangs: &BTreeSet<BindingKey>,
-        only_started: bool,
-    ) -> Result<Vec<PodUid>> {
-        if gangs.is_empty() {
-            return Ok(Vec::new());
-        }
-        let gangs = Vec::from_iter(gangs);
-        let members = sqlx::query_scalar!(
-            "SELECT uid FROM unnest($1::text[], $2::text[]) AS gang (namespace, name)
-             JOIN pods p ON p.namespace = gang.namespace AND p.binding = gang.name
-             WHERE NOT $3 OR outcome IS NOT NULL OR (SELECT true FROM claims WHERE pod = uid LIMIT 1)",
-            &column(&gangs, |gang| gang.namespace.as_str()) as &[&str],
-            &column(&gangs, |gang| gang.name.as_str()) as &[&str],
-            only_started,
-        );
-        let members =
-            members.fetch_all(&mut *self.connection).await.step("finding gangs' members")?;
-        Ok(members.into_iter().map(PodUid).collect())
-    }
-
-    pub async fn pods_of_jobs(&mut self, jobs: &[JobUid], which: JobPods) -> Result<Vec<PodUid>> {
-        let pods = sqlx::query_scalar!(
-            "SELECT uid FROM pods WHERE job = ANY ($1) AND ($2 OR outcome IS NULL)",
-            &column(jobs, |job| job.0),
-            which == JobPods::All,
-        );
-        let pods = pods.fetch_all(&mut *self.connection).await.step("finding jobs' pods")?;
-        Ok(pods.into_iter().map(PodUid).collect())
-    }
-
-    pub async fn lock_pods_of_jobs(&mut self, jobs: &[JobUid], which: JobPods) -> Result<()> {
-        let pods = self.pods_of_jobs(jobs, which).await?;
-        self.lock_pods(pods).await
-    }
-
-    pub async fn lock_jobs(&mut self, jobs: &[JobUid]) -> Result<()> {
-        let rows = sqlx::query!(
-            r#"SELECT uid AS "uid!", namespace AS "namespace!", name AS "name!", priority AS "priority!", spec AS "spec!",
-                      progress::text AS "progress!", submitted_by, trace, template IS NOT NULL AS "has_template!"
-               FROM jobs JOIN objects USING (uid) WHERE uid = ANY ($1) ORDER BY uid FOR NO KEY UPDATE"#,
-            &column(jobs, |job| job.0),
-        );
-        for row in rows.fetch_all(&mut *self.connection).await.step("locking jobs")? {
-            let uid = JobUid(row.uid);
-            if row.has_template {
-                self.loaded.jobs_with_template.insert(uid);
-            }
-            let spec: Arc<JobSpec> = from_json(&row.spec)?;
-            let manifest = spec.pod_manifest.get();
-            let mut template = PodTemplate::new(&row.namespace, &spec.pod, row.priority, manifest);
-            template.source.submitted_by = row.submitted_by;
-            let job = JobRow {
-                uid,
-                name: row.name,
-                spec,
-                template: Arc::new(template),
-                trace: row.trace,
-                progress: from_json(&row.progress)?,
-            };
-            self.loaded.state.jobs.insert(uid, job);
-        }
-        Ok(())
     }
 
     /// The pods must be locked. What matters only at submission is left out.

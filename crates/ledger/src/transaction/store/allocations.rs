@@ -152,28 +152,32 @@ pub async fn store_plugin_devices(
     before: &State,
     delta: &Delta,
 ) -> Result<()> {
+    let mut pods = Vec::new();
+    let mut devices = Vec::new();
     for allocation in delta.allocations.values() {
-        let Some(old) = before.allocation(allocation.id) else { continue };
-        if old.plugin_devices().eq(allocation.plugin_devices()) {
-            continue;
+        let old = before.allocation(allocation.id);
+        if old.is_some_and(|old| old.plugin_devices().ne(allocation.plugin_devices())) {
+            pods.push(allocation.owner.pod.0);
+            devices.extend(allocation.plugin_devices().map(|device| (allocation, device)));
         }
-        let pod = allocation.owner.pod.0;
-        let devices = Vec::from_iter(allocation.plugin_devices());
-        let clear = sqlx::query!("DELETE FROM device_bookings WHERE pod = $1", pod);
-        clear.execute(&mut *connection).await.step("freeing devices")?;
-        sqlx::query!(
-            "INSERT INTO device_bookings (node, pod, resource, id)
-             SELECT DISTINCT $1::bigint, $2::uuid, * FROM unnest($3::text[], $4::text[])",
-            allocation.placement.node.0,
-            pod,
-            &column(&devices, |device| device.resource.as_str()) as &[&str],
-            &column(&devices, |device| device.id.as_str()) as &[&str],
-        )
-        .execute(&mut *connection)
-        .await
-        .step("allocating devices")?;
     }
-    Ok(())
+    if pods.is_empty() {
+        return Ok(());
+    }
+    let clear = sqlx::query!("DELETE FROM device_bookings WHERE pod = ANY ($1)", &pods);
+    clear.execute(&mut *connection).await.step("freeing devices")?;
+    sqlx::query!(
+        "INSERT INTO device_bookings (node, pod, resource, id)
+         SELECT DISTINCT * FROM unnest($1::bigint[], $2::uuid[], $3::text[], $4::text[])",
+        &column(&devices, |(allocation, _)| allocation.placement.node.0),
+        &column(&devices, |(allocation, _)| allocation.owner.pod.0),
+        &column(&devices, |(_, device)| device.resource.as_str()) as &[&str],
+        &column(&devices, |(_, device)| device.id.as_str()) as &[&str],
+    )
+    .execute(connection)
+    .await
+    .map(drop)
+    .step("allocating devices")
 }
 
 pub async fn store_reservations(connection: &mut PgConnection, delta: &Delta) -> Result<()> {
