@@ -4,8 +4,8 @@
 use berth_manifest::plugin_answer::Answer;
 use berth_manifest::{Input, Intake, ReadOptions};
 use berth_model::cards::WHOLE_MILLI;
-use berth_model::quantity::Quantity;
 use berth_model::limits;
+use berth_model::quantity::Quantity;
 use serde_json::{Value, json};
 
 pub type Check = fn(&[u8]);
@@ -28,28 +28,32 @@ fn quantity(input: &[u8]) {
 }
 
 fn duration(input: &[u8]) {
-    let Ok(millis) = berth_manifest::parse_duration(&String::from_utf8_lossy(input)) else {
+    let Ok(span) = berth_manifest::parse_duration(&String::from_utf8_lossy(input)) else {
         return;
     };
-    assert!(millis <= limits::DURATION_MILLIS);
-    assert_eq!(berth_manifest::parse_duration(&format!("{millis}ms")), Ok(millis));
+    assert!(span <= limits::DURATION);
+    let millis = span.as_millis();
+    assert_eq!(berth_manifest::parse_duration(&format!("{millis}ms")), Ok(span));
 }
 
 fn admit(intake: &mut Intake, json: &str) {
     let object = match intake.admit(json.as_bytes()) {
         Ok(object) => object,
-        Err(refusal) => return assert!(!refusal.fault.cause.is_empty()),
+        Err(refusal) => return assert!(!refusal.error.cause.is_empty()),
     };
     for (pod, _) in object.iter().filter_map(|object| object.pod()) {
         assert!(pod.shape.cards.len() <= 1 << 20);
-        assert!(pod.shape.cards.iter().all(|ask| ask.share.on(40_000).milli <= WHOLE_MILLI));
+        assert!(
+            pod.shape.cards.iter().all(|request| request.share.on(40_000).milli <= WHOLE_MILLI)
+        );
         assert!(pod.shape.charge_on("", 40_000).iter().all(|(_, amount)| amount >= 0));
     }
 }
 
-/// Telling CSV from YAML and JSON, and all that follows from each.
+/// Detects whether a file is CSV, YAML or JSON, and then parses and admits its objects.
 fn file(bytes: &[u8]) {
-    let (mut input, mut intake) = (Input::default(), Intake::default());
+    let mut input = Input::default();
+    let mut intake = Intake::default();
     if berth_manifest::read("file", bytes, ReadOptions { replay: true }, &mut input).is_err() {
         return;
     }
@@ -61,7 +65,8 @@ fn file(bytes: &[u8]) {
 
 /// Each line is `label`, `annotation` or `limit`, and then `KEY=VALUE`.
 fn conventions(input: &[u8]) {
-    let (mut metadata, mut limits) = (json!({"name": "p"}), json!({}));
+    let mut metadata = json!({"name": "p"});
+    let mut limits = json!({});
     for line in String::from_utf8_lossy(input).lines() {
         let Some((place, Some((key, value)))) =
             line.split_once(' ').map(|(place, rest)| (place, rest.split_once('=')))
@@ -87,24 +92,26 @@ fn conventions(input: &[u8]) {
 fn plugin_answer(input: &[u8]) {
     let Ok(value) = serde_json::from_slice::<Value>(input) else { return };
     let answer = || Answer::of(value.clone());
-    if let Ok(found) = answer().and_then(|own| own.capacities(&["a".into(), "b".into()])) {
+    if let Ok(found) = answer().and_then(|answer| answer.capacities(&["a".into(), "b".into()])) {
         assert!(
-            u128::from(found.total) <= found.nodes.values().map(|own| u128::from(own.copies)).sum()
+            u128::from(found.total) <= found.nodes.values().map(|fit| u128::from(fit.copies)).sum()
         );
         assert!(
             found
                 .nodes
                 .values()
-                .flat_map(|own| [own.usage, own.rate, own.weight])
-                .all(|own| own >= 0.0)
+                .flat_map(|fit| [fit.usage, fit.rate, fit.weight])
+                .all(|number| number >= 0.0)
         );
     }
-    assert!(answer().and_then(|own| own.parts(2)).ok().is_none_or(|parts| parts.len() == 2));
+    assert!(answer().and_then(|answer| answer.parts(2)).ok().is_none_or(|parts| parts.len() == 2));
     let infos = answer().and_then(Answer::info_by_node).unwrap_or_default().into_values();
     for info in infos.chain(answer().and_then(Answer::info)) {
         assert!(!info.differences.iter().any(|line| line.contains('\0')));
     }
-    let numbers =
-        Answer::list(value).unwrap_or_default().into_iter().filter_map(|mut own| own.number().ok());
+    let numbers = Answer::list(value)
+        .unwrap_or_default()
+        .into_iter()
+        .filter_map(|mut answer| answer.number().ok());
     assert!(numbers.into_iter().all(f64::is_finite));
 }
