@@ -14,7 +14,7 @@ use crate::support::{assert_mentions, eventually, http, tools};
 
 const NIC: &str = "acme.io/nic";
 
-/// A pod that writes its pid and devices to the file `NAME`, and exits with 3 once `NAME.done` appears.
+/// A pod that writes its pid and devices to `NAME`, and exits with 3 once `NAME.done` appears.
 fn nic_pod(shared: &SharedDir, name: &str) -> serde_json::Value {
     let script = format!(
         "echo $$ $ACME_IO_NIC >>{name}; {}; echo last words; exit 3",
@@ -169,7 +169,7 @@ fn a_running_pod_that_a_restored_ledger_does_not_know_is_recorded() {
     );
 }
 
-/// Starts a proxy for the gateway, and returns the proxy's URL. `intercept` sees each request's body
+/// Starts a proxy for the gateway, and returns its URL. `intercept` sees each request body
 /// and may answer in the gateway's place. `rewrite` changes the gateway's answers.
 fn relay(
     cluster: &Cluster,
@@ -211,7 +211,7 @@ fn refusing_gateway(cluster: &Cluster, [refused, taken]: [&'static str; 2]) -> S
     relay(cluster, intercept, |answer| answer)
 }
 
-/// Once the second pod is placed, the desired state swaps the cards, as a ledger might after a restore.
+/// With the second pod, the desired state swaps the cards, as a ledger might after a restore.
 #[test]
 fn a_node_starts_no_pod_in_a_cards_memory_that_is_taken_whatever_its_desired_state_says() {
     let cluster = Cluster::start();

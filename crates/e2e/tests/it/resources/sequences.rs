@@ -118,7 +118,7 @@ fn assert_capacity_is_what_places(cluster: &Cluster, probe: &Value) {
     let copies =
         pods("copy", total + 1, |name| probe.clone().with(json!({"metadata": {"name": name}})));
     cluster.apply(&copies);
-    // A wait reason may be left from an earlier refusal, so it does not prove that every copy was tried.
+    // A wait reason may be left from an earlier refusal, so it does not prove a copy was tried.
     eventually("as many copies are placed as were counted", || {
         (cluster.pods().running_of("copy") >= total).then_some(())
     });

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::objects::*;
 use crate::support::simulate;
 
-/// Asserts that the pod fits a node with exactly `amount` of `resource`, and not one with a little less.
+/// Asserts that the pod fits a node with exactly `amount` of `resource`, and none with less.
 #[track_caller]
 fn assert_charged(pod: Value, resource: &str, amount: u64, unit: &str) {
     let on =
