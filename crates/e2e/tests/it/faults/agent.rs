@@ -2,69 +2,119 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::pod::Outcome;
-use berth_model::run::RunId;
-use berth_model::time::Timestamp;
+use berth_lifecycle::allocation::AllocationRow;
 use berth_model::placement::Placement;
+use berth_model::pod::Outcome;
+use berth_model::run::{RunEvent, RunId, RunStatus};
+use berth_model::time::Timestamp;
 use rand::RngExt;
 
-use super::ledger::{Ending, node_id};
-use super::network::{Message, Surroundings};
-use super::workload::Workload;
+use super::network::{Environment, Message};
+use super::workload::{Group, Workload};
 
 /// Longer than any pod's grace period.
-const SLOWEST_DEATH: Millis = 4000;
+const STOP_MILLIS_MAX: u64 = 4000;
 
 pub struct Run {
     pub name: String,
     pub placement: Placement,
-    pub ends: Millis,
-    ending: Ending,
-    was_told_to_stop: bool,
+    pub ends_at: Timestamp,
+    exit: Exit,
+    has_reported_exit: bool,
 }
 
-/// It keeps its state on disk, so a crash is to it only a pause.
+#[derive(Clone, Copy, PartialEq)]
+enum Exit {
+    Finished(Outcome),
+    Stopped,
+    Returned,
+}
+
+/// An agent keeps its state on disk, so a crash or a partition is only a pause.
 #[derive(Default)]
 pub struct Agent {
     pub runs: BTreeMap<RunId, Run>,
+    /// When the agent last reached the control plane.
+    pub last_contact: Timestamp,
+    /// The agent has sent a heartbeat that the gateway has yet to record.
+    pub has_new_heartbeat: bool,
 }
 
 impl Agent {
-    /// Takes its orders, and reports each ended run that they still list.
-    pub fn step(&mut self, node: usize, workload: &Workload, around: &mut Surroundings) -> Millis {
-        let claims = around.ledger.model.claims.values();
-        let orders: Vec<_> = claims
-            .filter(|row| row.claim.placement.node == node_id(node))
-            .map(|row| (row.name.clone(), row.attempt, row.claim.clone()))
-            .collect();
-        let now = around.now;
-        for (name, attempt, claim) in orders {
-            let id = RunId { pod: claim.pod, attempt };
-            let run = self.runs.entry(id).or_insert_with(|| {
-                let ends =
-                    now + workload.group_of(&name).runs_for + around.random.random_range(0..1500);
-                let (ends, ending) = match around.is_unlucky() {
-                    _ if claim.leaves.is_some() => (now, Ending::Stopped),
-                    true if around.random.random() => (now, Ending::Returned),
-                    true => (now + (ends - now) / 2, Ending::Exited(Outcome::Failed)),
-                    false => (ends, Ending::Exited(Outcome::Succeeded)),
-                };
-                Run {
-                    name,
-                    placement: claim.placement.clone(),
-                    ends,
-                    ending,
-                    was_told_to_stop: false,
-                }
-            });
-            if run.ends <= now {
-                around.send(Message::RunEnded { node, run: id, ending: run.ending });
-            } else if claim.leaves.is_some() && !std::mem::replace(&mut run.was_told_to_stop, true)
-            {
-                run.ends = run.ends.min(now + around.random.random_range(0..SLOWEST_DEATH));
-                run.ending = Ending::Stopped;
+    /// Reads the node's desired state and reconciles the runs. Gives the time of the next step.
+    pub fn step(&mut self, node: usize, workload: &Workload, env: &mut Environment) -> Timestamp {
+        self.last_contact = env.now;
+        self.has_new_heartbeat = true;
+        let desired = env.ledger.desired_runs(node);
+        for (name, allocation) in &desired {
+            let run = self
+                .runs
+                .entry(allocation.owner)
+                .or_insert_with(|| Run::start(name, workload.group_of(name), allocation, env));
+            if run.ends_at <= env.now {
+                run.report_exit(node, allocation.owner, env);
+            } else if !allocation.is_placed() {
+                run.stop(env);
             }
         }
-        now + around.random.random_range(100..600)
+
+        let is_desired = |id: RunId| desired.iter().any(|(_, allocation)| allocation.owner == id);
+        for (id, run) in self.runs.iter_mut().filter(|(id, _)| !is_desired(**id)) {
+            if run.ends_at > env.now {
+                env.send(Message::Report { node, run: *id, event: RunEvent::Unlisted(None) });
+            } else if !run.has_reported_exit {
+                run.report_exit(node, *id, env);
+            }
+        }
+        self.runs.retain(|id, run| is_desired(*id) || run.ends_at > env.now);
+        env.now + env.draw_millis(100..600)
+    }
+
+    /// For a run that the ledger has answered is stale.
+    pub fn stop(&mut self, id: RunId, env: &mut Environment) {
+        if let Some(run) = self.runs.get_mut(&id).filter(|run| run.ends_at > env.now) {
+            run.stop(env);
+        }
+    }
+}
+
+impl Run {
+    fn start(name: &str, group: &Group, allocation: &AllocationRow, env: &mut Environment) -> Self {
+        let duration = group.runs_for + env.draw_millis(0..1500);
+        let (ends_at, exit) = if !allocation.is_placed() {
+            (env.now, Exit::Stopped)
+        } else if env.draw_fault() && env.random.random() {
+            (env.now, Exit::Returned)
+        } else if env.random.random_bool(group.failure_rate + env.fault_rate / 2.0) {
+            (env.now + duration / 2, Exit::Finished(Outcome::Failed))
+        } else {
+            (env.now + duration, Exit::Finished(Outcome::Succeeded))
+        };
+        let placement = allocation.placement.clone();
+        Self { name: name.to_owned(), placement, ends_at, exit, has_reported_exit: false }
+    }
+
+    fn stop(&mut self, env: &mut Environment) {
+        if self.exit != Exit::Stopped {
+            self.ends_at = self.ends_at.min(env.now + env.draw_millis(0..STOP_MILLIS_MAX));
+            self.exit = Exit::Stopped;
+        }
+    }
+
+    fn report_exit(&mut self, node: usize, run: RunId, env: &mut Environment) {
+        let status = |outcome, was_stopped| {
+            RunEvent::Status(RunStatus {
+                outcome: Some(outcome),
+                was_stopped,
+                ..RunStatus::default()
+            })
+        };
+        let event = match self.exit {
+            Exit::Finished(outcome) => status(outcome, false),
+            Exit::Stopped => status(Outcome::Failed, true),
+            Exit::Returned => RunEvent::Returned("a card would not open".to_owned()),
+        };
+        self.has_reported_exit = true;
+        env.send(Message::Report { node, run, event });
     }
 }

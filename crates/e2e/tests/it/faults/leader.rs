@@ -1,17 +1,19 @@
 //! queue-binding's core, in a shell that does as the real one does, a step at a time.
 
-use berth_ledger::Interest;
+use std::time::Duration;
+
+use berth_lifecycle::feed::Interest;
 use berth_model::batch::{Batch, GroupResult};
 use berth_model::time::Timestamp;
-use berth_queue_binding::{Core, Effect, Event};
+use berth_scheduler::queueing::{Core, Effect, Event};
 
 use super::ledger::Feed;
-use super::network::{Answer, Message, Request, Surroundings};
+use super::network::{Environment, Message, Request, Response};
 
-const RENEW_EVERY: Millis = 500;
-const LOOK_EVERY: Millis = 1000;
-const PATIENCE: Millis = 2000;
-const PAUSE: Millis = 50;
+const RENEW_INTERVAL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const BATCH_TIMEOUT: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Leader {
@@ -21,128 +23,142 @@ pub struct Leader {
 struct Term {
     epoch: i64,
     /// A batch was given up on, and may yet commit.
-    has_stray_batch: bool,
+    has_abandoned_batch: bool,
     core: Core,
     feed: Feed,
-    renewal_due: Millis,
-    look_due: Millis,
-    refresh_due: Millis,
-    out: Option<Out>,
+    renew_at: Timestamp,
+    poll_at: Timestamp,
+    refresh_at: Timestamp,
+    in_flight: Option<SentBatch>,
 }
 
-struct Out {
+struct SentBatch {
     id: u64,
     queues: Vec<String>,
-    deadline: Millis,
-    answer: Option<Answer>,
+    deadline: Timestamp,
+    response: Option<Response>,
 }
 
 impl Leader {
-    pub fn hear_answer(&mut self, id: u64, answer: Answer) {
-        let out = self.term.as_mut().and_then(|term| term.out.as_mut());
-        if let Some(out) = out.filter(|out| out.id == id) {
-            out.answer.get_or_insert(answer);
+    pub fn receive_response(&mut self, id: u64, response: Response) {
+        let batch = self.term.as_mut().and_then(|term| term.in_flight.as_mut());
+        if let Some(batch) = batch.filter(|batch| batch.id == id) {
+            batch.response.get_or_insert(response);
         }
     }
 
-    pub fn hear_news(&mut self) {
-        self.term.iter_mut().for_each(|term| term.look_due = 0);
+    pub fn receive_notification(&mut self) {
+        if let Some(term) = &mut self.term {
+            term.poll_at = Timestamp::ZERO;
+        }
     }
 
-    /// Gives the time of its next step.
-    pub fn step(&mut self, number: usize, around: &mut Surroundings) -> Millis {
-        let now = around.now;
+    /// Gives the time of the next step.
+    pub fn step(&mut self, number: usize, env: &mut Environment) -> Timestamp {
+        let now = env.now;
         let Some(term) = &mut self.term else {
-            self.term = around.ledger.try_to_lead().map(|epoch| Term {
-                epoch,
-                has_stray_batch: false,
-                core: Core::new(8),
-                feed: Feed::default(),
-                renewal_due: now + RENEW_EVERY,
-                look_due: now,
-                refresh_due: now + LOOK_EVERY,
-                out: None,
-            });
-            return if self.term.is_some() { around.shortly() } else { now + RENEW_EVERY };
+            self.term = env.ledger.acquire_leadership().map(|epoch| Term::new(epoch, now));
+            return if self.term.is_some() { env.soon() } else { now + RENEW_INTERVAL };
         };
-        // The lease is kept by another task, which may be the later to wake from a pause.
-        let still_leads = if term.renewal_due <= now && !around.is_unlucky() {
-            term.renewal_due = now + RENEW_EVERY;
-            around.ledger.renew_lead(term.epoch)
+        // Another task renews the lease, and may be the later to wake from a pause.
+        let still_leads = if term.renew_at <= now && !env.draw_fault() {
+            term.renew_at = now + RENEW_INTERVAL;
+            env.ledger.renew_leadership(term.epoch)
         } else {
-            term.go_on(number, around)
+            term.step(number, env)
         };
-        let due = term
-            .out
-            .as_ref()
-            .map_or(term.look_due, |out| if out.answer.is_some() { now } else { out.deadline });
-        let due = due.min(term.renewal_due).max(around.shortly());
-        self.term.take_if(|_| !still_leads);
+        let due = match &term.in_flight {
+            Some(batch) if batch.response.is_some() => now,
+            Some(batch) => batch.deadline,
+            None => term.poll_at,
+        };
+        let due = due.min(term.renew_at).max(env.soon());
+        if !still_leads {
+            self.term = None;
+        }
         due
     }
 }
 
 impl Term {
-    /// False if it hears that another leads.
-    fn go_on(&mut self, leader: usize, around: &mut Surroundings) -> bool {
-        let now = around.now;
-        let Some(out) = self.out.take_if(|out| out.answer.is_some() || out.deadline <= now) else {
-            if self.out.is_none() && self.look_due <= now {
-                if std::mem::take(&mut self.has_stray_batch) {
-                    let Some(epoch) = around.ledger.advance_epoch(self.epoch) else { return false };
+    fn new(epoch: i64, now: Timestamp) -> Self {
+        Self {
+            epoch,
+            has_abandoned_batch: false,
+            core: Core::new(8),
+            feed: Feed::default(),
+            renew_at: now + RENEW_INTERVAL,
+            poll_at: now,
+            refresh_at: now + POLL_INTERVAL,
+            in_flight: None,
+        }
+    }
+
+    /// False once the leader learns that it has been deposed.
+    fn step(&mut self, leader: usize, env: &mut Environment) -> bool {
+        let now = env.now;
+        let is_over = |batch: &mut SentBatch| batch.response.is_some() || batch.deadline <= now;
+        let Some(batch) = self.in_flight.take_if(is_over) else {
+            if self.in_flight.is_none() && self.poll_at <= now {
+                if std::mem::take(&mut self.has_abandoned_batch) {
+                    let Some(epoch) = env.ledger.advance_epoch(self.epoch) else { return false };
                     self.epoch = epoch;
                 }
-                self.look(leader, around);
+                self.poll(leader, env);
             }
             return true;
         };
-        self.look_due = now + PAUSE;
-        match out.answer {
-            Some(Answer::Deposed) => return false,
-            Some(Answer::Verdicts(verdicts, transaction)) => {
+        self.poll_at = now + RETRY_PAUSE;
+        match batch.response {
+            Some(Response::Deposed) => return false,
+            Some(Response::Results(results, transaction)) => {
                 if let Some(transaction) = transaction {
                     self.feed.skip(transaction);
-                    self.feed.doubt_books(Vec::new(), out.queues);
+                    self.feed.invalidate_usage(Vec::new(), batch.queues);
                 }
-                if verdicts.iter().any(|own| !matches!(own, GroupResult::Retry | GroupResult::Deferred)) {
-                    self.look_due = now;
+                let is_undecided = |result: &GroupResult| {
+                    matches!(result, GroupResult::Retry | GroupResult::Deferred)
+                };
+                if !results.iter().all(is_undecided) {
+                    self.poll_at = now;
                 }
-                self.tell(Event::Answered(verdicts))
+                self.apply(Event::Answered(results));
             }
-            Some(Answer::Failed) | None => {
-                self.has_stray_batch = true;
-                self.tell(Event::Unanswered)
+            Some(Response::Failed) | None => {
+                self.has_abandoned_batch = true;
+                self.apply(Event::Unanswered);
             }
-        };
+        }
         true
     }
 
-    fn look(&mut self, leader: usize, around: &mut Surroundings) {
+    fn poll(&mut self, leader: usize, env: &mut Environment) {
         let interest = Interest::Queueing { nodes: self.core.has_parked() };
-        let changes = around.ledger.read(&mut self.feed, interest);
-        let (clock, now) = (changes.now, around.now);
-        self.tell(Event::Changed(changes));
-        if self.refresh_due <= now {
-            self.refresh_due = now + LOOK_EVERY;
-            self.tell(Event::Refresh(256));
+        let changes = env.ledger.read(&mut self.feed, interest);
+        let ledger_clock = changes.now;
+        self.apply(Event::Changed(changes));
+        if self.refresh_at <= env.now {
+            self.refresh_at = env.now + POLL_INTERVAL;
+            self.apply(Event::Refresh(256));
         }
-        let Some(batch) = self.tell(Event::Ready) else {
-            let until_timer = self.core.next_timer().map(|at| at.saturating_sub(clock));
-            self.look_due = now + until_timer.unwrap_or(LOOK_EVERY).min(LOOK_EVERY);
+        let Some(batch) = self.apply(Event::Ready) else {
+            let until_timer = self.core.next_timer().map(|at| at.since(ledger_clock));
+            self.poll_at = env.now + until_timer.unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL);
             return;
         };
         let queues = batch.groups.iter().map(|group| group.queue.to_string()).collect();
-        let id = around.new_id();
-        self.out = Some(Out { id, queues, deadline: now + PATIENCE, answer: None });
-        around.send(Message::Request(Request { leader, id, epoch: self.epoch, batch }));
+        let id = env.new_id();
+        let deadline = env.now + BATCH_TIMEOUT;
+        self.in_flight = Some(SentBatch { id, queues, deadline, response: None });
+        env.send(Message::Request(Request { leader, id, epoch: self.epoch, batch }));
     }
 
-    fn tell(&mut self, event: Event) -> Option<Batch> {
+    fn apply(&mut self, event: Event) -> Option<Batch> {
         let mut batch = None;
         for effect in self.core.step(event) {
             match effect {
                 Effect::Place(next) => batch = Some(next),
-                Effect::Reread(pods) => self.feed.doubt_pods(pods),
+                Effect::Reread(pods) => self.feed.invalidate_pods(pods),
                 Effect::Explain(_) => {}
             }
         }

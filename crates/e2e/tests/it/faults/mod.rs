@@ -1,4 +1,4 @@
-//! The real decision cores, in virtual time, against a model of the ledger and the bus that goes
+//! The real decision cores and lifecycle, in virtual time, with a bus, agents and a clock that go
 //! wrong in every way that a seed picks. `SEEDS=FIRST..END` runs other seeds, and `TRACE=1` prints
 //! each write.
 
@@ -7,7 +7,9 @@ mod allocator;
 mod invariants;
 mod leader;
 mod ledger;
+mod manifests;
 mod network;
+mod nodes;
 mod workload;
 mod world;
 
@@ -28,8 +30,8 @@ fn every_invariant_holds_after_every_step_and_all_work_finishes() {
     let seeds = seeds(0..300);
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let failure = |seed: u64| {
-        let verdict = std::panic::catch_unwind(|| World::new(seed, Ledger::modelled()).run());
-        let why = verdict.unwrap_or(Err("a core panicked".to_owned())).err()?;
+        let result = std::panic::catch_unwind(|| World::new(seed, Ledger::default()).run());
+        let why = result.unwrap_or(Err("it panicked".to_owned())).err()?;
         Some(format!("SEEDS={seed}..{}: {why}", seed + 1))
     };
     let failures: Vec<String> = std::thread::scope(|scope| {
@@ -44,33 +46,37 @@ fn every_invariant_holds_after_every_step_and_all_work_finishes() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    let history = |seed| World::new(seed, Ledger::modelled()).run().unwrap();
+    let history = |seed| World::new(seed, Ledger::default()).run().unwrap();
     assert_eq!(history(1), history(1));
     assert_ne!(history(1), history(2));
 }
 
-/// The contract between the two: each call goes to both, and their answers must be the same.
+/// Both ledgers run the same transitions, so this tests the SQL around them: each call goes to both,
+/// and their answers, rows and feeds must be the same.
 #[test]
-fn postgres_answers_every_call_as_the_model_does() {
-    let mut unmet = vec![
+fn postgres_loads_and_stores_what_the_memory_ledger_does() {
+    let mut unseen = vec![
         "deposed",
         "fenced off",
         "false]",
-        "no room",
         "Preempted",
         "Reclaimed",
         "Returned",
         "deleted",
         "stale",
+        "-r1 on",
+        "a Job's timer fires",
+        "a lost node's",
+        "Unlisted",
     ];
     for seed in seeds(0..50) {
-        // Postgres is slow, so it gets the first seeds that between them do all of that.
-        let history = World::new(seed, Ledger::modelled()).run().unwrap().join("\n");
-        let is_new = unmet.extract_if(.., |word| history.contains(*word)).count() > 0;
-        if is_new || std::env::var_os("SEEDS").is_some() {
+        // Postgres is slow, so it gets only the first seeds that between them show all of those.
+        let history = World::new(seed, Ledger::default()).run().unwrap().join("\n");
+        let shows_more = unseen.extract_if(.., |words| history.contains(*words)).count() > 0;
+        if shows_more || std::env::var_os("SEEDS").is_some() {
             println!("seed {seed}");
             World::new(seed, Ledger::beside_postgres()).run().unwrap();
         }
     }
-    assert!(unmet.is_empty(), "no seed met {unmet:?}");
+    assert!(unseen.is_empty() || std::env::var_os("SEEDS").is_some(), "no seed showed {unseen:?}");
 }

@@ -1,14 +1,16 @@
-//! What is on its way between the simulated processes, and what they all share.
+//! What is in flight between the simulated processes, and what they all share.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
 
-use berth_model::batch::{Batch, Plan, GroupResult};
-use berth_model::run::RunId;
+use berth_model::batch::{Batch, GroupResult, Plan};
+use berth_model::run::{RunEvent, RunId};
 use berth_model::time::Timestamp;
 use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
 
-use super::ledger::{Ending, Ledger, Transaction};
+use super::ledger::{Ledger, Transaction};
 
 #[derive(Clone)]
 pub struct Request {
@@ -19,29 +21,30 @@ pub struct Request {
 }
 
 #[derive(Clone)]
-pub enum Answer {
-    /// With its transaction, if that only placed pods.
-    Verdicts(Vec<GroupResult>, Option<Transaction>),
+pub enum Response {
+    /// With the batch's transaction, if that only placed pods.
+    Results(Vec<GroupResult>, Option<Transaction>),
     Deposed,
     Failed,
 }
 
 #[derive(Clone)]
 pub enum Message {
-    /// To whichever allocator takes it.
+    /// Goes to any one allocator.
     Request(Request),
-    Answer {
+    Response {
         leader: usize,
         id: u64,
-        answer: Answer,
+        response: Response,
     },
-    News,
-    RunEnded {
+    /// The ledger has changed.
+    Notification,
+    Report {
         node: usize,
         run: RunId,
-        ending: Ending,
+        event: RunEvent,
     },
-    /// It goes through even if its sender has given up on it, or has died.
+    /// Goes through even if the allocator has given up waiting, or has died.
     Commit {
         id: u64,
         epoch: i64,
@@ -49,26 +52,30 @@ pub enum Message {
     },
 }
 
-pub struct Surroundings {
-    /// The processes' own time, which never jumps. The ledger's clock does.
-    pub now: Millis,
+pub struct Environment {
+    /// The processes' time, which never jumps. The ledger's clock does.
+    pub now: Timestamp,
     pub random: ChaCha8Rng,
     pub ledger: Ledger,
-    pub ledger_is_back: Millis,
-    /// How likely each thing is to go wrong.
-    pub ill_luck: f64,
+    pub ledger_down_until: Timestamp,
+    /// The chance that any one message or step goes wrong.
+    pub fault_rate: f64,
     /// By time of arrival.
-    pub in_flight: BTreeMap<(Millis, u64), Message>,
+    pub in_flight: BTreeMap<(Timestamp, u64), Message>,
     pub last_id: u64,
 }
 
-impl Surroundings {
-    pub fn is_unlucky(&mut self) -> bool {
-        self.random.random_bool(self.ill_luck)
+impl Environment {
+    pub fn draw_fault(&mut self) -> bool {
+        self.random.random_bool(self.fault_rate)
     }
 
-    pub fn ledger_is_up(&self) -> bool {
-        self.ledger_is_back <= self.now
+    pub fn draw_millis(&mut self, range: Range<u64>) -> Duration {
+        Duration::from_millis(self.random.random_range(range))
+    }
+
+    pub fn is_ledger_up(&self) -> bool {
+        self.ledger_down_until <= self.now
     }
 
     pub fn new_id(&mut self) -> u64 {
@@ -76,25 +83,25 @@ impl Surroundings {
         self.last_id
     }
 
-    /// When a process that goes straight on takes its next step.
-    pub fn shortly(&mut self) -> Millis {
-        self.now + self.random.random_range(1..30)
+    /// When a process that does not wait takes its next step.
+    pub fn soon(&mut self) -> Timestamp {
+        self.now + self.draw_millis(1..30)
     }
 
-    /// It arrives once, though it may be late.
-    pub fn deliver(&mut self, message: Message) {
-        let lateness = if self.is_unlucky() { self.random.random_range(0..8000) } else { 0 };
-        let key = (self.shortly() + lateness, self.new_id());
+    /// The message arrives exactly once, but may be late.
+    pub fn send_once(&mut self, message: Message) {
+        let delay = if self.draw_fault() { self.draw_millis(0..8000) } else { Duration::ZERO };
+        let key = (self.soon() + delay, self.new_id());
         self.in_flight.insert(key, message);
     }
 
-    /// It may also be lost, or repeated.
+    /// The message may be late, lost or repeated.
     pub fn send(&mut self, message: Message) {
-        if self.is_unlucky() {
-            self.deliver(message.clone());
+        if self.draw_fault() {
+            self.send_once(message.clone());
         }
-        if !self.is_unlucky() {
-            self.deliver(message);
+        if !self.draw_fault() {
+            self.send_once(message);
         }
     }
 }

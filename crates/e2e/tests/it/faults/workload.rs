@@ -1,172 +1,312 @@
 //! A small cluster and its work, made from a seed. Every group fits the cluster when that is empty.
 
-use berth_model::node_info::{DeviceInfo, NodeInfo};
-use berth_model::time::Timestamp;
-use berth_model::names;
+use std::time::Duration;
+
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
-use serde_json::{Value, json};
 
-use crate::support::objects::*;
+use super::nodes::{self, CARD_MIB, CARDS, CORES, MEMORY_GIB, NUMA_NODES};
 
-pub const CARDS: usize = 4;
-pub const CORES: u32 = 16;
-/// The queues that each limit counts, and its thousandths of a GPU.
+/// The queues that each limit counts, and the limit in thousandths of a GPU.
 pub const LIMITS: [(&[&str], u32); 2] = [(&["left", "right"], 8000), (&["apart"], 6000)];
-/// Of the queues that take pods, in thousandths of a GPU.
+/// The guarantee of each queue that takes pods, in thousandths of a GPU.
 pub const GUARANTEES: [(&str, u32); 3] = [("left", 3000), ("right", 2000), ("apart", 2000)];
-pub const LAST_ARRIVAL: Millis = 25_000;
+pub const LAST_ARRIVAL_MILLIS: u64 = 25_000;
 const GROUPS: usize = 14;
 
-/// What a pod asks of where the others with the same rule run.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Rule {
-    HostPort,
-    AntiAffinity,
-    Spread,
+pub struct Workload {
+    pub nodes: usize,
+    pub tainted_node: Option<usize>,
+    pub groups: Vec<Group>,
 }
 
-impl Rule {
-    fn put_on(self, pod: Value) -> Value {
-        let (key, selector) =
-            ("kubernetes.io/hostname", format!("{{matchLabels: {{rule: {self:?}}}}}"));
-        let pod = pod.label("rule", &format!("{self:?}"));
+/// Pods that are alike. They are named `gNUMBER-INDEX`, and a Job's retries `gNUMBER-INDEX-rN`.
+pub struct Group {
+    pub number: usize,
+    pub queue: &'static str,
+    /// How many pods there are at once. For a Job, the parallelism.
+    pub size: usize,
+    pub gang: Option<Gang>,
+    pub job: Option<Job>,
+
+    pub gpus: Gpus,
+    pub cores: u32,
+    pub pins_cores: bool,
+    pub memory_gib: u32,
+    pub node_rule: Option<NodeRule>,
+    pub tolerates_taint: bool,
+    pub pod_rule: Option<PodRule>,
+
+    pub priority: i32,
+    pub non_preemptible: bool,
+    pub grace_seconds: u32,
+    /// A pod may run for longer than it declares.
+    pub declared_seconds: Option<u32>,
+    pub arrives_after: Duration,
+    pub runs_for: Duration,
+    /// The chance that a run fails, even once the faults have ended.
+    pub failure_rate: f64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Gang {
+    pub min_member: usize,
+    /// Without a `replaceWithin`, a member's failure may fail the rest.
+    pub has_replace_within: bool,
+    pub layout: Option<Layout>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub completions: usize,
+    pub backoff_limit: usize,
+    pub deadline: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Layout {
+    /// A required topology.
+    Within(Domain),
+    /// A deploy strategy. EACH and FILL name just as many nodes as the gang needs.
+    Strategy { kind: &'static str, per_node: usize },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Domain {
+    Node,
+    Zone,
+}
+
+#[derive(Clone, Copy)]
+pub enum Gpus {
+    Whole(u32),
+    /// The share takes that fraction of the card's memory too.
+    Milli(u32),
+    Mib(u32),
+    MilliAndMib(u32, u32),
+}
+
+/// What a pod requires of its node.
+#[derive(Clone, Copy, Debug)]
+pub enum NodeRule {
+    Selector(usize),
+    /// Required node affinity.
+    NotOn(usize),
+    GpuModel(&'static str),
+    NotGpuModel(&'static str),
+    VolumeInZone(usize),
+}
+
+/// What a pod requires of the other pods with the same rule.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PodRule {
+    HostPort,
+    AntiAffinity,
+    /// All of them write one disk, so no two may share a node.
+    Disk,
+    /// All of them mount one `ReadWriteOncePod` volume claim.
+    ExclusiveVolume,
+    Spread,
+    /// Required affinity, by zone, to the pods of the same group.
+    Affinity,
+}
+
+impl Domain {
+    pub fn of(self, node: usize) -> usize {
         match self {
-            Self::HostPort => {
-                let ports = json!({"ports": [{"containerPort": 80, "hostPort": 8080}]});
-                let container = pod["spec"]["containers"][0].clone().with(ports);
-                pod.containers(&[container])
-            }
-            Self::AntiAffinity => pod.spec(&format!(
-                "affinity: {{podAntiAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: [{{topologyKey: {key}, labelSelector: {selector}}}]}}}}"
-            )),
-            Self::Spread => pod.spec(&format!(
-                "topologySpreadConstraints: [{{maxSkew: 1, topologyKey: {key}, whenUnsatisfiable: DoNotSchedule, labelSelector: {selector}}}]"
-            )),
+            Self::Node => node,
+            Self::Zone => nodes::zone(node),
         }
     }
 }
 
-/// Its pods are alike, and are named `gNUMBER-0` and so on.
-pub struct Group {
-    pub queue: &'static str,
-    pub size: usize,
-    pub minimum: usize,
-    pub cards: usize,
-    pub milli_of_each: u32,
-    pub cores: u32,
-    pub only_on: Option<usize>,
-    pub rule: Option<Rule>,
-    pub non_preemptible: bool,
-    pub arrives: Millis,
-    pub runs_for: Millis,
-    pub objects: Vec<Value>,
-}
+impl Gpus {
+    pub fn cards(self) -> u32 {
+        if let Self::Whole(cards) = self { cards } else { 1 }
+    }
 
-pub struct Workload {
-    pub nodes: usize,
-    pub groups: Vec<Group>,
+    pub fn milli_of_each(self) -> u32 {
+        match self {
+            Self::Whole(_) => 1000,
+            Self::Milli(milli) | Self::MilliAndMib(milli, _) => milli,
+            Self::Mib(_) => 0,
+        }
+    }
+
+    pub fn mib_of_each(self) -> u32 {
+        match self {
+            Self::Whole(_) => CARD_MIB,
+            Self::Milli(milli) => CARD_MIB * milli / 1000,
+            Self::Mib(mib) | Self::MilliAndMib(_, mib) => mib,
+        }
+    }
+
+    /// The thousandths of a GPU that a queue is charged: the larger of the two fractions.
+    pub fn charge(self) -> u32 {
+        self.cards() * self.milli_of_each().max(self.mib_of_each() * 1000 / CARD_MIB)
+    }
 }
 
 impl Workload {
     pub fn new(random: &mut ChaCha8Rng) -> Self {
         let nodes = random.random_range(2..=3);
-        Self {
-            nodes,
-            groups: (0..GROUPS).map(|number| Group::new(number, nodes, random)).collect(),
+        let tainted_node = maybe(0.4, random, |random| random.random_range(0..nodes));
+        let mut workload = Self { nodes, tainted_node, groups: Vec::new() };
+        while workload.groups.len() < GROUPS {
+            let group = Group::new(workload.groups.len(), nodes, random);
+            if workload.fits_when_empty(&group) {
+                workload.groups.push(group);
+            }
         }
+        workload
     }
 
     pub fn group_of(&self, pod: &str) -> &Group {
-        &self.groups[number_in(pod)]
+        &self.groups[pod[1..].split('-').next().unwrap().parse::<usize>().unwrap()]
     }
-}
 
-/// That of the pod's group.
-pub fn number_in(pod: &str) -> usize {
-    pod[1..].split('-').next().unwrap().parse().unwrap()
-}
+    pub fn is_open_to(&self, group: &Group, node: usize) -> bool {
+        let meets_rule = match group.node_rule {
+            None => true,
+            Some(NodeRule::Selector(selected)) => node == selected,
+            Some(NodeRule::NotOn(refused)) => node != refused,
+            Some(NodeRule::GpuModel(model)) => nodes::gpu_model(node) == model,
+            Some(NodeRule::NotGpuModel(model)) => nodes::gpu_model(node) != model,
+            Some(NodeRule::VolumeInZone(zone)) => nodes::zone(node) == zone,
+        };
+        meets_rule && (group.tolerates_taint || self.tainted_node != Some(node))
+    }
 
-pub fn queues() -> Vec<Value> {
-    vec![
-        owner("lab", "gpu: 5", "limit: {nvidia.com/gpu: 8}, reserveAfter: 2s"),
-        owner("left", "gpu: 3", "parent: lab"),
-        owner("right", "gpu: 2", "parent: lab, minRunTime: 1s"),
-        owner("apart", "gpu: 2", "limit: {nvidia.com/gpu: 6}, reserveAfter: 4s"),
-    ]
-}
-
-pub fn node_name(node: usize) -> String {
-    format!("n{node}")
-}
-
-pub fn facts() -> NodeInfo {
-    let card = |slot| DeviceInfo {
-        id: format!("card-{slot}"),
-        model: "A100".into(),
-        memory_mib: 40_000,
-        ..DeviceInfo::default()
-    };
-    NodeInfo {
-        capacity: [("cpu", i128::from(CORES) * 1000)].into_iter().collect(),
-        runs_processes: true,
-        runs_containers: true,
-        devices: [(names::GPU.to_owned(), (0..CARDS).map(card).collect())].into(),
-        ..NodeInfo::default()
+    /// May say no to a group that fits, but never yes to one that does not.
+    fn fits_when_empty(&self, group: &Group) -> bool {
+        let mut per_node = group.copies_on_empty_node();
+        let mut domain = (group.pod_rule == Some(PodRule::Affinity)).then_some(Domain::Zone);
+        match group.layout() {
+            Some(Layout::Within(required)) => domain = Some(required),
+            // A strategy counts only free capacity, and looks for no domain.
+            Some(Layout::Strategy { per_node: wanted, .. })
+                if wanted > per_node || domain.is_some() =>
+            {
+                return false;
+            }
+            Some(Layout::Strategy { per_node: wanted, .. }) => per_node = wanted,
+            None => {}
+        }
+        let open = Vec::from_iter((0..self.nodes).filter(|node| self.is_open_to(group, *node)));
+        let domain_of = |node: &usize| domain.map(|domain| domain.of(*node));
+        let nodes_beside = |node| open.iter().filter(|n| domain_of(n) == domain_of(node)).count();
+        let most_nodes = open.iter().map(nodes_beside).max().unwrap_or(0);
+        most_nodes * per_node >= group.size
+            && (group.size == 1 || group.pod_rule != Some(PodRule::ExclusiveVolume))
     }
 }
 
 impl Group {
     fn new(number: usize, nodes: usize, random: &mut ChaCha8Rng) -> Self {
-        let size: usize = *[1, 1, 2, 3, 3].choose(random).unwrap();
-        let (cards, milli_of_each) =
-            *[(1, 300), (1, 600), (1, 1000), (1, 1000), (2, 1000)].choose(random).unwrap();
-        let non_preemptible = size == 1 && random.random_bool(0.3);
-        let mut group = Self {
-            queue: ["left", "right", "apart"].choose(random).unwrap(),
+        use Gpus::{Mib, Milli, MilliAndMib, Whole};
+        use PodRule::{Affinity, AntiAffinity, Disk, ExclusiveVolume, HostPort, Spread};
+        let size = pick(&[1, 1, 2, 2, 3, 3, 3], random);
+        let job = maybe(0.25, random, |random| Job::new(size, random));
+        let gang_chance = if job.is_some() || size == 1 { 0.5 } else { 1.0 };
+        let shares = [Milli(300), Milli(600), Mib(16_000), MilliAndMib(200, 24_000)];
+        let pod_rules = [HostPort, AntiAffinity, Disk, ExclusiveVolume, Spread, Spread, Affinity];
+        Self {
+            number,
+            queue: pick(&GUARANTEES, random).0,
             size,
-            minimum: if random.random() { random.random_range(1..=size) } else { size },
-            cards,
-            milli_of_each,
+            gang: maybe(gang_chance, random, |random| Gang::new(size, random)),
+            job,
+            gpus: maybe(0.4, random, |random| pick(&shares, random))
+                .unwrap_or(Whole(pick(&[1, 1, 2], random))),
             cores: random.random_range(1..=5),
-            only_on: (size == 1 && random.random_bool(0.3)).then(|| random.random_range(0..nodes)),
-            rule: [Rule::HostPort, Rule::AntiAffinity, Rule::Spread]
-                .choose(random)
-                .copied()
-                .filter(|_| size <= nodes && random.random()),
-            non_preemptible,
-            arrives: random.random_range(0..LAST_ARRIVAL),
-            runs_for: random.random_range(1000..15_000),
-            objects: Vec::new(),
-        };
-        group.objects = group.manifests(&format!("g{number}"), random);
-        group
+            pins_cores: random.random_bool(0.25),
+            memory_gib: pick(&[1, 4, 12, 20, 30], random),
+            node_rule: maybe(0.35, random, |random| NodeRule::new(nodes, random)),
+            tolerates_taint: random.random(),
+            pod_rule: maybe(0.55, random, |random| pick(&pod_rules, random)),
+            priority: random.random_range(0..3),
+            non_preemptible: size == 1 && random.random_bool(0.3),
+            grace_seconds: random.random_range(0..3),
+            declared_seconds: maybe(0.4, random, |random| random.random_range(1..15)),
+            arrives_after: Duration::from_millis(random.random_range(0..LAST_ARRIVAL_MILLIS)),
+            runs_for: Duration::from_millis(
+                random.random_range(1000..if job.is_some() { 8000 } else { 15_000 }),
+            ),
+            failure_rate: if job.is_some() { pick(&[0.0, 0.3, 0.6], random) } else { 0.0 },
+        }
     }
 
-    fn manifests(&self, name: &str, random: &mut ChaCha8Rng) -> Vec<Value> {
-        let gpus = match self.milli_of_each {
-            1000 => format!("gpu: {}", self.cards),
-            milli => format!("milli: {milli}"),
-        };
-        let (priority, grace) = (random.random_range(0..3), random.random_range(0..3));
-        // What it declares may be less than it takes.
-        let declared = random.random_bool(0.4).then(|| random.random_range(1..15));
-        let member = |name: &str| {
-            let mut pod = pod(name, &format!("{gpus}, cpu: {}", self.cores));
-            pod = pod.in_queue(self.queue).priority(priority).grace(grace);
-            if let Some(seconds) = declared {
-                pod = pod.lasting(&format!("{seconds}s"));
-            }
-            if let Some(node) = self.only_on.map(node_name) {
-                pod = pod.spec(&format!("nodeSelector: {{kubernetes.io/hostname: {node}}}"));
-            }
-            if let Some(rule) = self.rule {
-                pod = rule.put_on(pod);
-            }
-            if self.non_preemptible { pod.fixed() } else { pod }
-        };
-        let spec = format!("queue: {}, minMember: {}, replaceWithin: 3s", self.queue, self.minimum);
-        if self.size == 1 { pods(name, 1, member) } else { gang(name, self.size, &spec, member) }
+    pub fn name(&self) -> String {
+        format!("g{}", self.number)
     }
+
+    pub fn min_member(&self) -> usize {
+        self.gang.map_or(1, |gang| gang.min_member)
+    }
+
+    pub fn layout(&self) -> Option<Layout> {
+        self.gang?.layout
+    }
+
+    fn copies_on_empty_node(&self) -> usize {
+        let by_rule = match self.pod_rule {
+            None | Some(PodRule::Affinity) => u32::MAX,
+            Some(_) => 1,
+        };
+        let by_cores = if self.pins_cores { NUMA_NODES } else { CORES / self.cores };
+        let by_cards = CARDS / self.gpus.cards();
+        by_rule.min(by_cores).min(by_cards).min(MEMORY_GIB / self.memory_gib) as usize
+    }
+}
+
+impl Gang {
+    fn new(size: usize, random: &mut ChaCha8Rng) -> Self {
+        let strategy = Layout::Strategy {
+            kind: pick(&["AUTO", "EACH", "FILL"], random),
+            per_node: random.random_range(1..=2),
+        };
+        let topology = Layout::Within(pick(&[Domain::Node, Domain::Zone], random));
+        Self {
+            min_member: if random.random() { random.random_range(1..=size) } else { size },
+            has_replace_within: random.random_bool(0.7),
+            layout: maybe(0.45, random, |random| pick(&[strategy, topology], random)),
+        }
+    }
+}
+
+impl Job {
+    fn new(parallelism: usize, random: &mut ChaCha8Rng) -> Self {
+        Self {
+            completions: parallelism + random.random_range(0..=3),
+            backoff_limit: random.random_range(0..=3),
+            deadline: maybe(0.3, random, |random| Duration::from_secs(random.random_range(5..40))),
+        }
+    }
+}
+
+impl NodeRule {
+    fn new(nodes: usize, random: &mut ChaCha8Rng) -> Self {
+        let node = random.random_range(0..nodes);
+        let rules = [
+            Self::Selector(node),
+            Self::NotOn(node),
+            Self::GpuModel(nodes::gpu_model(node)),
+            Self::NotGpuModel(nodes::gpu_model(node)),
+            Self::VolumeInZone(nodes::zone(node)),
+        ];
+        pick(&rules, random)
+    }
+}
+
+fn pick<T: Copy>(choices: &[T], random: &mut ChaCha8Rng) -> T {
+    *choices.choose(random).unwrap()
+}
+
+fn maybe<T>(
+    chance: f64,
+    random: &mut ChaCha8Rng,
+    make: impl FnOnce(&mut ChaCha8Rng) -> T,
+) -> Option<T> {
+    random.random_bool(chance).then(|| make(random))
 }

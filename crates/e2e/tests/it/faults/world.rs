@@ -1,7 +1,9 @@
-//! Takes one step of one process at a time, strikes with faults for a while, and checks.
+//! Takes one step of one process at a time, injects faults for a while, and checks.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use berth_model::run::RunEvent;
 use berth_model::time::Timestamp;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{RngExt, SeedableRng};
@@ -9,16 +11,19 @@ use rand_chacha::ChaCha8Rng;
 
 use super::agent::Agent;
 use super::allocator::Allocator;
-use super::invariants::{Checker, Verdict, ensure, running_pods_have_their_room, work_left};
+use super::invariants::{Check, Checker, ensure};
 use super::leader::Leader;
 use super::ledger::Ledger;
-use super::network::{Message, Surroundings};
-use super::workload::{LAST_ARRIVAL, Workload, queues};
+use super::manifests;
+use super::network::{Environment, Message};
+use super::workload::{LAST_ARRIVAL_MILLIS, Workload};
 
-const FAULTS_END: Millis = LAST_ARRIVAL + 20_000;
-/// Twice what the work would take if its groups ran one after another.
-const GIVE_UP: Millis = FAULTS_END + 500_000;
-const CLOCK_AT_START: Millis = 1_800_000_000_000;
+const FAULTS_END: Timestamp = Timestamp::from_millis(LAST_ARRIVAL_MILLIS + 20_000);
+/// Far longer than the work would take if its groups ran one after another.
+const GIVE_UP: Timestamp = Timestamp::from_millis(1_000_000);
+const CLOCK_AT_START: Duration = Duration::from_secs(1_800_000_000);
+const HEARTBEAT_BATCH_INTERVAL: Duration = Duration::from_millis(500);
+const JOB_TIMER_INTERVAL: Duration = Duration::from_secs(1);
 const LEADERS: usize = 2;
 const ALLOCATORS: usize = 3;
 
@@ -27,197 +32,255 @@ enum Actor {
     Leader(usize),
     Allocator(usize),
     Agent(usize),
-    /// Who submits that group.
+    /// Records the agents' heartbeats in batches, which is when leases are checked.
+    Gateway,
+    /// Submits the group of that number.
     User(usize),
-    Housekeeper,
-    Saboteur,
+    JobTimer,
+    FaultInjector,
 }
 
-#[derive(Default)]
 struct Schedule {
-    due: Millis,
-    paused_until: Millis,
+    due: Timestamp,
+    paused_until: Timestamp,
 }
 
 pub struct World {
-    around: Surroundings,
+    env: Environment,
     workload: Workload,
+    checker: Checker,
     leaders: [Leader; LEADERS],
     allocators: [Allocator; ALLOCATORS],
     agents: Vec<Agent>,
     schedules: BTreeMap<Actor, Schedule>,
-    /// The ledger's clock, less the processes' time.
-    skew: Millis,
+    /// How far the ledger's clock is ahead of the processes' time.
+    clock_offset: Duration,
 }
 
 impl World {
     pub fn new(seed: u64, mut ledger: Ledger) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let workload = Workload::new(&mut random);
-        (0..workload.nodes).for_each(|node| ledger.join(node));
-        ledger.apply(&queues());
-        let servers = (0..LEADERS).map(Actor::Leader).chain((0..ALLOCATORS).map(Actor::Allocator));
-        let actors = servers.chain((0..workload.nodes).map(Actor::Agent));
-        let from_the_start =
-            actors.chain([Actor::Housekeeper, Actor::Saboteur]).map(|actor| (actor, 0));
+        ledger.set_clock(Timestamp::ZERO + CLOCK_AT_START);
+        for node in 0..workload.nodes {
+            ledger.apply(&[manifests::of_node(&workload, node)]);
+            ledger.join(node);
+        }
+        ledger.apply(&manifests::of_queues());
+
+        let from_the_start = (0..LEADERS)
+            .map(Actor::Leader)
+            .chain((0..ALLOCATORS).map(Actor::Allocator))
+            .chain((0..workload.nodes).map(Actor::Agent))
+            .chain([Actor::Gateway, Actor::JobTimer, Actor::FaultInjector])
+            .map(|actor| (actor, Duration::ZERO));
         let users =
-            workload.groups.iter().enumerate().map(|(at, own)| (Actor::User(at), own.arrives));
-        let schedule = |(actor, due)| (actor, Schedule { due, paused_until: 0 });
+            workload.groups.iter().map(|group| (Actor::User(group.number), group.arrives_after));
+        let schedule = |(actor, delay)| {
+            (actor, Schedule { due: Timestamp::ZERO + delay, paused_until: Timestamp::ZERO })
+        };
         Self {
-            around: Surroundings {
-                now: 0,
-                ill_luck: *[0.02, 0.1, 0.2].choose(&mut random).unwrap(),
+            env: Environment {
+                now: Timestamp::ZERO,
+                fault_rate: *[0.02, 0.1, 0.2].choose(&mut random).unwrap(),
                 random,
                 ledger,
-                ledger_is_back: 0,
+                ledger_down_until: Timestamp::ZERO,
                 in_flight: BTreeMap::new(),
                 last_id: 0,
             },
             schedules: from_the_start.chain(users).map(schedule).collect(),
             agents: (0..workload.nodes).map(|_| Agent::default()).collect(),
             workload,
+            checker: Checker::default(),
             leaders: Default::default(),
             allocators: Default::default(),
-            skew: CLOCK_AT_START,
+            clock_offset: CLOCK_AT_START,
         }
     }
 
     /// Gives the ledger's history, or the first thing that was wrong.
     pub fn run(mut self) -> Result<Vec<String>, String> {
-        let mut checker = Checker::default();
         loop {
-            let written = self.around.ledger.model.journal.len();
+            let writes_before = self.env.ledger.writes();
             self.step()?;
-            let (model, now) = (&self.around.ledger.model, self.around.now);
-            checker.check(&self.workload, model)?;
-            running_pods_have_their_room(model, &self.agents, now)?;
-            if model.journal.len() > written {
-                self.around.send(Message::News);
-            } else if !self.schedules.contains_key(&Actor::Saboteur) && model.claims.is_empty() {
-                let left = work_left(&self.workload, model);
-                if left.is_empty() && self.around.in_flight.is_empty() {
-                    self.around.ledger.assert_audit_is_clean();
-                    return Ok(self.around.ledger.history);
-                }
+            let has_written = self.env.ledger.writes() > writes_before;
+            let ledger = &self.env.ledger;
+            if has_written {
+                self.checker.check_write(&self.workload, ledger, &self.agents, self.env.now)?;
             }
-            let left = || work_left(&self.workload, &self.around.ledger.model);
-            ensure(now < GIVE_UP, || format!("work is left for ever: {:?}", left()))?;
+            self.checker.check_live_runs(ledger.state(), &self.agents, self.env.now)?;
+            let work_left = || self.checker.work_left(&self.workload, ledger.state());
+            if self.is_idle() && !has_written && work_left().is_empty() {
+                ledger.assert_audit_is_clean();
+                return Ok(self.env.ledger.history);
+            }
+            ensure(self.env.now < GIVE_UP, || format!("work is left for ever: {:?}", work_left()))?;
+            if has_written {
+                self.env.send(Message::Notification);
+            }
         }
     }
 
-    fn step(&mut self) -> Verdict {
+    fn is_idle(&self) -> bool {
+        !self.schedules.contains_key(&Actor::FaultInjector)
+            && self.env.in_flight.is_empty()
+            && self.agents.iter().all(|agent| agent.runs.is_empty())
+    }
+
+    fn step(&mut self) -> Check {
+        let times = self.schedules.iter();
         let times =
-            self.schedules.iter().map(|(actor, own)| (own.due.max(own.paused_until), *actor));
+            times.map(|(actor, schedule)| (schedule.due.max(schedule.paused_until), *actor));
         let (due, actor) = times.min().unwrap();
-        let message = self.around.in_flight.first_entry().filter(|first| first.key().0 <= due);
+        let message = self.env.in_flight.first_entry().filter(|first| first.key().0 <= due);
         let message = message.map(|first| first.remove_entry());
-        self.around.now = message.as_ref().map_or(due, |((at, _), _)| *at);
-        self.around.ledger.model.clock = self.around.now + self.skew;
+        self.env.now = message.as_ref().map_or(due, |((at, _), _)| *at);
+        self.env.ledger.set_clock(self.env.now + self.clock_offset);
         if let Some((_, message)) = message {
-            return self.take(message);
+            return self.deliver(message);
         }
-        match self.act(actor) {
-            Some(due) => self.schedules.get_mut(&actor).unwrap().due = due,
-            None => drop(self.schedules.remove(&actor)),
+        if let Some(due) = self.act(actor)? {
+            self.schedules.get_mut(&actor).unwrap().due = due;
+        } else {
+            self.schedules.remove(&actor);
         }
         Ok(())
     }
 
-    /// Gives the time of its next step, if it has one.
-    fn act(&mut self, actor: Actor) -> Option<Millis> {
-        let around = &mut self.around;
-        match actor {
-            Actor::Saboteur => self.strike(),
-            _ if !around.ledger_is_up() => {
-                Some(around.ledger_is_back + around.random.random_range(0..300))
+    /// Gives the time of the actor's next step, if it has one.
+    fn act(&mut self, actor: Actor) -> Result<Option<Timestamp>, String> {
+        let env = &mut self.env;
+        Ok(match actor {
+            Actor::FaultInjector => self.inject_fault(),
+            _ if !env.is_ledger_up() => Some(env.ledger_down_until + env.draw_millis(0..300)),
+            Actor::Leader(number) => Some(self.leaders[number].step(number, env)),
+            Actor::Allocator(number) => Some(self.allocators[number].step(env)),
+            Actor::Agent(node) => Some(self.agents[node].step(node, &self.workload, env)),
+            Actor::Gateway => {
+                let agents = &mut self.agents;
+                let nodes =
+                    (0..agents.len()).filter(|n| std::mem::take(&mut agents[*n].has_new_heartbeat));
+                env.ledger.renew_leases(&Vec::from_iter(nodes));
+                Some(env.now + HEARTBEAT_BATCH_INTERVAL)
             }
-            Actor::Leader(number) => Some(self.leaders[number].step(number, around)),
-            Actor::Allocator(number) => Some(self.allocators[number].step(around)),
-            Actor::Agent(node) => Some(self.agents[node].step(node, &self.workload, around)),
             Actor::User(group) => {
-                around.ledger.apply(&self.workload.groups[group].objects);
+                env.ledger.apply(&manifests::of_group(&self.workload.groups[group]));
                 None
             }
-            Actor::Housekeeper => {
-                let model = &around.ledger.model;
-                let is_due = |at: Millis| at <= model.clock;
-                if model.claims.values().any(|row| row.claim.frees().is_some_and(is_due)) {
-                    around.ledger.complete_due_pods();
-                }
-                Some(around.now + 1000)
+            Actor::JobTimer => {
+                env.ledger.advance_due_jobs();
+                self.checker.check_deadlines(&self.workload, &env.ledger)?;
+                Some(env.now + JOB_TIMER_INTERVAL)
             }
-        }
+        })
     }
 
     fn wake(&mut self, actor: Actor) {
         let schedule = self.schedules.get_mut(&actor).unwrap();
-        schedule.due = schedule.due.min(self.around.now);
+        schedule.due = schedule.due.min(self.env.now);
     }
 
-    fn take(&mut self, message: Message) -> Verdict {
+    fn deliver(&mut self, message: Message) -> Check {
         match message {
             Message::Request(request) => {
-                let number = self.around.random.random_range(0..ALLOCATORS);
+                let number = self.env.random.random_range(0..ALLOCATORS);
                 self.allocators[number].inbox.push_back(request);
                 self.wake(Actor::Allocator(number));
             }
-            Message::Answer { leader, id, answer } => {
-                self.leaders[leader].hear_answer(id, answer);
+            Message::Response { leader, id, response } => {
+                self.leaders[leader].receive_response(id, response);
                 self.wake(Actor::Leader(leader));
             }
-            Message::News => (0..LEADERS).for_each(|number| {
-                self.leaders[number].hear_news();
-                self.wake(Actor::Leader(number));
-            }),
-            _ if !self.around.ledger_is_up() => {}
-            Message::RunEnded { node, run, ending } => {
-                self.around.ledger.end_run(node, run, ending)
+            Message::Notification => {
+                for number in 0..LEADERS {
+                    self.leaders[number].receive_notification();
+                    self.wake(Actor::Leader(number));
+                }
+            }
+            Message::Report { .. } | Message::Commit { .. } if !self.env.is_ledger_up() => {}
+            Message::Report { node, run, event } => {
+                let is_unlisted = matches!(event, RunEvent::Unlisted(_));
+                let should_continue = self.env.ledger.report_run(node, run, event);
+                ensure(!should_continue, || format!("run {run} is over, and is told to go on"))?;
+                if is_unlisted && !self.env.draw_fault() {
+                    self.agents[node].stop(run, &mut self.env);
+                }
             }
             Message::Commit { id, epoch, plan } => {
-                let outcome = self.around.ledger.commit(epoch, &plan);
-                let has_written = outcome.as_ref().is_some_and(|own| own.transaction.is_some());
-                ensure(!has_written || epoch == self.around.ledger.model.epoch, || {
-                    format!("an order of term {epoch} was carried out in a later one")
+                let writes_before = self.env.ledger.writes();
+                let result = self.env.ledger.commit(epoch, &plan);
+                let ledger = &self.env.ledger;
+                ensure(ledger.writes() == writes_before || epoch == ledger.epoch(), || {
+                    format!("a plan of epoch {epoch} was carried out in a later one")
                 })?;
-                let is_heard = !self.around.is_unlucky();
-                let hears = |own: &mut Allocator| is_heard && own.hear_of_commit(id, &outcome);
-                let sender = self.allocators.iter_mut().position(hears);
-                sender.into_iter().for_each(|number| self.wake(Actor::Allocator(number)));
+                let receives =
+                    |allocator: &mut Allocator| allocator.receive_commit_result(id, &result);
+                if !self.env.draw_fault()
+                    && let Some(sender) = self.allocators.iter_mut().position(receives)
+                {
+                    self.wake(Actor::Allocator(sender));
+                }
             }
         }
         Ok(())
     }
 
+    fn pause(&mut self, actor: Actor, span: Duration) {
+        let schedule = self.schedules.get_mut(&actor).unwrap();
+        schedule.paused_until = schedule.paused_until.max(self.env.now + span);
+    }
+
     /// Gives the time of the next fault, until they end.
-    fn strike(&mut self) -> Option<Millis> {
-        let (now, around) = (self.around.now, &mut self.around);
-        if now >= FAULTS_END {
-            around.ill_luck = 0.0;
+    fn inject_fault(&mut self) -> Option<Timestamp> {
+        let env = &mut self.env;
+        if env.now >= FAULTS_END {
+            env.fault_rate = 0.0;
             return None;
         }
-        let is_server = |actor: &Actor| *actor < Actor::User(0);
-        let victim = self.schedules.keys().copied().filter(is_server).choose(&mut around.random)?;
-        let lasts = around.random.random_range(0..6000);
-        match around.random.random_range(0..20) {
-            0..6 => self.schedules.get_mut(&victim)?.paused_until = now + lasts,
-            _ if !around.ledger_is_up() => {}
-            6..14 => match victim {
-                Actor::Leader(number) => self.leaders[number] = Leader::default(),
-                Actor::Allocator(number) => self.allocators[number] = Allocator::default(),
-                Actor::Agent(node) => around.ledger.join(node),
-                _ => unreachable!("only servers are struck"),
-            },
-            14 => {
-                around.ledger_is_back = now + lasts / 2;
-                around.ledger.restarts += 1;
+        let is_process = |actor: &Actor| *actor <= Actor::Gateway;
+        let victim = self.schedules.keys().copied().filter(is_process).choose(&mut env.random)?;
+        let span = env.draw_millis(0..6000);
+        match env.random.random_range(0..21) {
+            0..6 => self.pause(victim, span),
+            // A partition, which is often long enough for the node to be lost.
+            6 => {
+                let node = env.random.random_range(0..self.agents.len());
+                self.pause(Actor::Agent(node), Duration::from_secs(5) + span * 3);
             }
-            15 => self.skew += 2 * lasts,
-            16 => self.skew -= lasts,
+            _ if !env.is_ledger_up() => {}
+            7..15 => self.restart(victim),
+            15 => {
+                env.ledger_down_until = env.now + span / 2;
+                env.ledger.restart();
+            }
+            16 => self.clock_offset += span * 2,
+            17 => self.clock_offset -= span,
             _ => {
-                let pod = around.ledger.model.pods.keys().copied().choose(&mut around.random);
-                pod.into_iter().for_each(|pod| around.ledger.delete(pod));
+                let mut pods = Vec::from_iter(env.ledger.state().pods().map(|pod| pod.uid));
+                pods.sort_unstable();
+                if let Some(pod) = pods.choose(&mut env.random) {
+                    env.ledger.delete(*pod);
+                }
             }
         }
-        Some(now + around.random.random_range(0..2000))
+        Some(self.env.now + self.env.draw_millis(0..2000))
+    }
+
+    fn restart(&mut self, process: Actor) {
+        match process {
+            Actor::Leader(number) => self.leaders[number] = Leader::default(),
+            Actor::Allocator(number) => self.allocators[number] = Allocator::default(),
+            Actor::Agent(_) if self.schedules[&process].paused_until > self.env.now => {}
+            Actor::Agent(node) => self.env.ledger.join(node),
+            Actor::Gateway => {
+                for agent in &mut self.agents {
+                    agent.has_new_heartbeat = false;
+                }
+            }
+            Actor::User(_) | Actor::JobTimer | Actor::FaultInjector => {
+                unreachable!("only Berth's processes are restarted")
+            }
+        }
     }
 }

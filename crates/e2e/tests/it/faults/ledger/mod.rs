@@ -1,213 +1,316 @@
-//! The ledger as the simulated services see it. With Postgres beside the model, every call goes to
-//! both, and it panics as soon as their answers differ.
+//! The ledger as the simulated services see it: the real lifecycle on a `MemoryLedger`. Only the
+//! leader's lease and epoch are modelled.
+//!
+//! With Postgres beside it, every call goes to both, and panics as soon as they differ.
 
-mod commit;
-mod journal;
-mod model;
+mod history;
+mod memory;
 mod postgres;
+mod summary;
 
-use berth_ledger::{Error, Interest};
+use std::time::Duration;
+
+use berth_lifecycle::allocation::AllocationRow;
+use berth_lifecycle::feed::Interest;
+use berth_lifecycle::memory::Cursor;
+use berth_lifecycle::{Command, State};
+use berth_manifest::Intake;
 use berth_model::batch::Plan;
 use berth_model::changes::Changes;
 use berth_model::node::NodeId;
+use berth_model::object::Object;
 use berth_model::pod::PodUid;
-use berth_model::run::RunId;
+use berth_model::reservation::ReservationId;
+use berth_model::run::{Report, RunEvent, RunId};
 use berth_model::time::Timestamp;
 use serde_json::Value;
 
-use self::journal::Cursor;
-pub use self::model::{ClaimRow, Ending, Model, node_id};
-use self::postgres::{Postgres, gist};
-use super::workload::{facts, node_name};
+pub use self::history::pod_name;
+use self::memory::Memory;
+use self::postgres::{Postgres, PostgresFeed};
+use super::nodes::{self, LEASE_TIMEOUTS};
 
-const LEASE: Millis = 2000;
+const LEADER_LEASE: Duration = Duration::from_secs(2);
 
+#[derive(Default)]
 pub struct Ledger {
-    pub model: Model,
+    memory: Memory,
+    postgres: Option<Postgres>,
+    epoch: i64,
+    lease_expires_at: Timestamp,
+    /// After a restart, every reader starts afresh.
+    restarts: u32,
     /// A line for each write.
     pub history: Vec<String>,
-    /// How often it has restarted, which makes every reader start afresh.
-    pub restarts: u32,
-    postgres: Option<Postgres>,
 }
 
 #[derive(Default)]
 pub struct Feed {
     cursor: Cursor,
     restarts: u32,
-    real: Option<berth_ledger::Feed>,
+    postgres: Option<PostgresFeed>,
 }
 
-/// Its place in the model's journal, and its id in Postgres.
 #[derive(Clone, Copy)]
-pub struct Transaction(usize, Option<i64>);
+pub struct Transaction {
+    journal_position: usize,
+    postgres_id: Option<i64>,
+}
 
 #[derive(Clone)]
-pub struct Committed {
-    pub done: Vec<bool>,
-    pub transaction: Option<Transaction>,
+pub enum CommitResult {
+    /// There is no transaction if nothing was written.
+    Committed {
+        accepted: Vec<bool>,
+        transaction: Option<Transaction>,
+    },
+    Deposed,
 }
 
 impl Feed {
-    pub fn skip(&mut self, Transaction(position, id): Transaction) {
-        self.cursor.skipped.push(position);
-        self.real.iter_mut().zip(id).for_each(|(feed, id)| feed.skip(id));
+    pub fn skip(&mut self, transaction: Transaction) {
+        if let Some((feed, id)) = self.postgres.as_mut().zip(transaction.postgres_id) {
+            feed.skip(id);
+        }
+        self.cursor.skipped.push(transaction.journal_position);
     }
 
-    pub fn doubt_books(&mut self, nodes: Vec<NodeId>, queues: Vec<String>) {
-        self.real.iter_mut().for_each(|feed| feed.doubt_books(nodes.clone(), queues.clone()));
-        self.cursor.doubted.nodes.extend(nodes);
-        self.cursor.doubted.queues.extend(queues);
+    pub fn invalidate_usage(&mut self, nodes: Vec<NodeId>, queues: Vec<String>) {
+        if let Some(feed) = &mut self.postgres {
+            feed.invalidate_usage(nodes.clone(), queues.clone());
+        }
+        self.cursor.invalidated.nodes.extend(nodes);
+        self.cursor.invalidated.queues.extend(queues);
     }
 
-    pub fn doubt_pods(&mut self, pods: Vec<PodUid>) {
-        self.real.iter_mut().for_each(|feed| feed.doubt_pods(pods.clone()));
-        self.cursor.doubted.pods.extend(pods);
+    pub fn invalidate_pods(&mut self, pods: Vec<PodUid>) {
+        if let Some(feed) = &mut self.postgres {
+            feed.invalidate_pods(pods.clone());
+        }
+        self.cursor.invalidated_pods.extend(pods);
     }
 
-    pub fn doubt_holds(&mut self, holds: Vec<PodUid>) {
-        self.real.iter_mut().for_each(|feed| feed.doubt_holds(holds.clone()));
-        self.cursor.doubted.holds.extend(holds);
-        self.cursor.doubted.claims = true;
+    /// Also invalidates the plan version.
+    pub fn invalidate_reservations(&mut self, ids: Vec<ReservationId>) {
+        if let Some(feed) = &mut self.postgres {
+            feed.invalidate_reservations(ids.clone());
+        }
+        self.cursor.invalidated.reservations.extend(ids);
+        self.cursor.invalidated.allocations = true;
     }
 }
 
 impl Ledger {
-    pub fn modelled() -> Self {
-        Self { model: Model::new(), history: Vec::new(), restarts: 0, postgres: None }
-    }
-
     pub fn beside_postgres() -> Self {
-        Self { postgres: Some(Postgres::start()), ..Self::modelled() }
+        Self { postgres: Some(Postgres::start()), ..Self::default() }
     }
 
-    fn record(&mut self, what: String) {
-        if std::env::var_os("TRACE").is_some() {
-            println!("{} {what}", self.model.clock);
+    pub fn state(&self) -> &State {
+        &self.memory.ledger.state
+    }
+
+    pub fn writes(&self) -> usize {
+        self.memory.journal.entries.len()
+    }
+
+    pub fn clock(&self) -> Timestamp {
+        self.memory.clock
+    }
+
+    pub fn set_clock(&mut self, clock: Timestamp) {
+        self.memory.clock = clock;
+        if let Some(postgres) = &mut self.postgres {
+            postgres.clock = clock;
         }
-        self.history.push(what);
     }
 
-    pub fn try_to_lead(&mut self) -> Option<i64> {
-        if self.model.clock <= self.model.lease_until {
+    pub fn restart(&mut self) {
+        self.restarts += 1;
+    }
+
+    pub fn epoch(&self) -> i64 {
+        self.epoch
+    }
+
+    pub fn acquire_leadership(&mut self) -> Option<i64> {
+        if self.clock() <= self.lease_expires_at {
             return None;
         }
-        let epoch = self.model.epoch + 1;
-        (self.model.epoch, self.model.lease_until) = (epoch, self.model.clock + LEASE);
-        self.postgres.iter_mut().for_each(|postgres| postgres.begin_term(epoch));
-        self.record(format!("term {epoch} begins"));
-        Some(epoch)
+        self.epoch += 1;
+        self.lease_expires_at = self.clock() + LEADER_LEASE;
+        if let Some(postgres) = &mut self.postgres {
+            postgres.begin_term(self.epoch);
+        }
+        self.record(format!("a term begins with epoch {}", self.epoch));
+        Some(self.epoch)
     }
 
     /// False if another now leads.
-    pub fn renew_lead(&mut self, epoch: i64) -> bool {
-        if epoch == self.model.epoch {
-            self.model.lease_until = self.model.clock + LEASE;
+    pub fn renew_leadership(&mut self, epoch: i64) -> bool {
+        if epoch == self.epoch {
+            self.lease_expires_at = self.clock() + LEADER_LEASE;
         }
-        epoch == self.model.epoch
+        epoch == self.epoch
     }
 
     /// The next epoch of the same term, or `None` if another now leads.
     pub fn advance_epoch(&mut self, epoch: i64) -> Option<i64> {
-        if epoch != self.model.epoch {
+        if epoch != self.epoch {
             return None;
         }
-        self.model.epoch += 1;
-        self.postgres.iter_mut().for_each(|postgres| postgres.advance_epoch(epoch));
+        self.epoch += 1;
+        if let Some(postgres) = &mut self.postgres {
+            postgres.advance_epoch(epoch);
+        }
         self.record(format!("epoch {epoch} is fenced off"));
-        Some(self.model.epoch)
+        Some(self.epoch)
     }
 
-    pub fn join(&mut self, node: usize) {
-        self.postgres.iter().for_each(|postgres| postgres.join(&node_name(node), &facts()));
-        self.model.join(node_id(node), &node_name(node), &facts());
-        self.record(format!("node {node} joins"));
+    pub fn apply(&mut self, manifests: &[Value]) {
+        let mut intake = Intake::default();
+        let admit = |manifest: &Value| intake.admit(manifest.to_string().as_bytes()).unwrap();
+        let objects: Vec<Object> = manifests.iter().filter_map(admit).collect();
+        let mut job_uid = None;
+        if let Some(postgres) = &self.postgres {
+            postgres.apply(&objects, manifests.len());
+            job_uid = postgres.job_uid(&objects[0].key.name);
+            if let Some(id) = postgres.node_id(&objects[0].key.name) {
+                self.memory.ledger.next_node_id = id;
+            }
+        }
+        self.write(|memory| memory.apply(&objects, job_uid));
+        self.record(format!("applied {}", objects[0].key));
     }
 
-    pub fn apply(&mut self, objects: &[Value]) {
-        self.postgres.iter().for_each(|postgres| drop(postgres.cluster.apply(objects)));
-        self.model.apply(objects, |pod| Some(self.postgres.as_ref()?.uid_of(pod)));
-        self.record(format!("applied {}", objects[0]["metadata"]["name"]));
-    }
-
-    pub fn delete(&mut self, uid: PodUid) {
-        let name = self.model.pods[&uid].name.clone();
-        self.postgres
-            .iter()
-            .for_each(|own| drop(own.cluster.run(&format!("delete pod {name}")).ok()));
-        self.model.delete(uid);
+    pub fn delete(&mut self, pod: PodUid) {
+        let name = self.state().pod(pod).unwrap().name.clone();
+        if let Some(postgres) = &self.postgres {
+            postgres.run(Command::Delete(vec![pod]));
+        }
+        self.write(|memory| memory.run(Command::Delete(vec![pod])));
         self.record(format!("deleted {name}"));
     }
 
-    pub fn end_run(&mut self, node: usize, run: RunId, ending: Ending) {
-        let name = self.model.claims.get(&run.pod).map(|row| row.name.clone());
-        self.postgres.iter().for_each(|postgres| postgres.end_run(&node_name(node), run, ending));
-        let is_news = self.model.end_run(node_id(node), run, ending);
-        self.record(format!("{} {ending:?}", name.filter(|_| is_news).unwrap_or("stale".into())));
-    }
-
-    pub fn complete_due_pods(&mut self) {
-        self.postgres.iter().for_each(|own| own.call(own.ledger.complete_due_pods()).unwrap());
-        self.model.complete_due_pods();
-    }
-
-    /// `None` if another now leads.
-    pub fn commit(&mut self, epoch: i64, plan: &Plan) -> Option<Committed> {
-        let real = self.postgres.as_ref().map(|own| {
-            match own.call(own.ledger.commit(own.epochs[&epoch], plan)) {
-                Err(Error::Deposed) => None,
-                other => Some(other.unwrap()),
-            }
-        });
-        let (said, position) = (self.describe(plan), self.model.journal.len());
-        let refusals = self.model.refusals_for_room;
-        let done = self.model.commit(epoch, plan);
-        if let Some(real) = &real {
-            assert_eq!(real.as_ref().map(|real| &real.placed), done.as_ref(), "{said}");
+    pub fn advance_due_jobs(&mut self) {
+        if let Some(postgres) = &self.postgres {
+            postgres.run_due();
         }
-        let verdict = done.as_ref().map_or("deposed".into(), |done| format!("{done:?}"));
-        let why = if self.model.refusals_for_room > refusals { ", with no room" } else { "" };
-        self.record(format!("term {epoch} commits {said}: {verdict}{why}"));
-        let (done, id) = (done?, real.flatten().and_then(|real| real.transaction));
-        Some(Committed {
-            transaction: done.contains(&true).then_some(Transaction(position, id)),
-            done,
-        })
+        let command = self.memory.ledger.advance_due_jobs(self.clock());
+        if self.write(|memory| command.map(|command| memory.run(command))).is_some() {
+            self.record("a Job's timer fires".to_owned());
+        }
     }
 
-    fn describe(&self, plan: &Plan) -> String {
-        let name = |uid: &PodUid| self.model.pods.get(uid).map_or("?", |pod| &pod.name);
-        let steps = plan.groups.iter().map(|group| {
-            let starts = group
-                .members
-                .iter()
-                .map(|(own, at)| format!("{} on {}", name(&own.uid), at.node.0 - 1));
-            let evicts =
-                group.evictions.iter().map(|own| format!("{} {:?}", name(&own.pod), own.cause));
-            let ends = group.ended_reservations.iter().map(|id| format!("no hold for {}", name(id)));
-            let holds = group.hold.iter().flat_map(|hold| &hold.members);
-            let holds = holds.map(|(uid, at)| format!("hold {} on {}", name(uid), at.node.0 - 1));
-            Vec::from_iter(starts.chain(evicts).chain(ends).chain(holds)).join(", ")
-        });
-        Vec::from_iter(steps).join("; ")
+    /// The node's allocations, each with its pod's name.
+    pub fn desired_runs(&self, node: usize) -> Vec<(String, AllocationRow)> {
+        let state = self.state();
+        let pods = state.pods_on(state.node_ids[&nodes::name(node)]);
+        let allocations = pods.filter_map(|pod| state.allocation_of(pod));
+        allocations.map(|row| (pod_name(state, row.owner.pod).to_owned(), row.clone())).collect()
+    }
+
+    pub fn join(&mut self, node: usize) {
+        let machine = Some(nodes::name(node));
+        self.report(node, Report { machine, info: Some(nodes::info(node)), ..Report::default() });
+        self.record(format!("{} joins", nodes::name(node)));
+    }
+
+    /// Gives whether the run should go on.
+    pub fn report_run(&mut self, node: usize, run: RunId, event: RunEvent) -> bool {
+        let line = history::of_report(self.state(), run, &event);
+        let should_continue =
+            self.report(node, Report { runs: vec![(run, event)], ..Report::default() });
+        self.record(line);
+        should_continue[0]
+    }
+
+    fn report(&mut self, node: usize, report: Report) -> Vec<bool> {
+        let report = Report { process: nodes::agent_process(node), ..report };
+        let node = nodes::name(node);
+        let from_postgres = self.postgres.as_ref().map(|postgres| postgres.report(&node, &report));
+        let should_continue = self.write(|memory| memory.report(&node, &report));
+        if let Some(from_postgres) = from_postgres {
+            assert_eq!(from_postgres, should_continue, "{report:?}");
+        }
+        should_continue
+    }
+
+    /// `nodes` are those whose agents have sent a heartbeat since the last batch.
+    pub fn renew_leases(&mut self, nodes: &[usize]) {
+        let heartbeat = |node: &usize| (nodes::name(*node), nodes::agent_process(*node));
+        let heartbeats = Vec::from_iter(nodes.iter().map(heartbeat));
+        if let Some(postgres) = &self.postgres {
+            postgres.renew_leases(&heartbeats, LEASE_TIMEOUTS);
+        }
+        let applied = self.write(|memory| memory.renew_leases(&heartbeats, LEASE_TIMEOUTS));
+        for line in history::of_leases(&applied.deltas[0]) {
+            self.record(line);
+        }
+    }
+
+    pub fn commit(&mut self, epoch: i64, plan: &Plan) -> CommitResult {
+        let line = format!("epoch {epoch} commits {}", history::of_plan(self.state(), plan));
+        let from_postgres = self.postgres.as_ref().map(|postgres| postgres.commit(epoch, plan));
+        if epoch != self.epoch {
+            assert!(from_postgres.flatten().is_none(), "Postgres takes a stale epoch: {line}");
+            self.record(format!("{line}: deposed"));
+            return CommitResult::Deposed;
+        }
+
+        let journal_position = self.writes();
+        let accepted = self.write(|memory| memory.run(Command::Commit(plan))).accepted().to_vec();
+        let has_written = self.writes() > journal_position;
+        let mut postgres_id = None;
+        if let Some(committed) = from_postgres {
+            let committed = committed.expect("Postgres takes the current epoch");
+            assert_eq!(committed.accepted, accepted, "{line}");
+            assert_eq!(committed.transaction.is_some(), has_written, "{line}");
+            postgres_id = committed.transaction;
+        }
+        self.record(format!("{line}: {accepted:?}"));
+        let transaction = has_written.then_some(Transaction { journal_position, postgres_id });
+        CommitResult::Committed { accepted, transaction }
     }
 
     pub fn read(&self, feed: &mut Feed, interest: Interest) -> Changes {
         if feed.restarts != self.restarts {
             *feed = Feed { restarts: self.restarts, ..Feed::default() };
         }
-        let changes = self.model.read(&mut feed.cursor, interest);
+        let Memory { ledger, journal, clock, .. } = &self.memory;
+        let changes = journal.read(ledger, &mut feed.cursor, interest, *clock);
         if let Some(postgres) = &self.postgres {
-            let real = feed.real.get_or_insert_with(|| postgres.ledger.feed());
-            let (real, modelled) =
-                (gist(&postgres.call(real.next(interest)).unwrap()), gist(&changes));
-            let only = [real.difference(&modelled), modelled.difference(&real)].map(Vec::from_iter);
-            assert!(real == modelled, "only Postgres says, and only the model says: {only:#?}");
+            let from_postgres = postgres.read(&mut feed.postgres, interest);
+            summary::assert_same(
+                &summary::of_changes(&from_postgres),
+                &summary::of_changes(&changes),
+            );
         }
         changes
     }
 
     pub fn assert_audit_is_clean(&self) {
-        self.postgres.iter().for_each(|postgres| postgres.cluster.assert_audit_is_clean());
+        if let Some(postgres) = &self.postgres {
+            postgres.assert_audit_is_clean();
+        }
+    }
+
+    /// Makes in memory the write that Postgres, if it is there, has just made.
+    fn write<T>(&mut self, write: impl FnOnce(&mut Memory) -> T) -> T {
+        let Some(postgres) = &self.postgres else { return write(&mut self.memory) };
+        // In both, a transaction's new pods count up from the first.
+        let state = &mut self.memory.ledger.state;
+        if let Some(first) = postgres.pod_uids().into_iter().find(|uid| state.pod(*uid).is_none()) {
+            state.ids.next_pod = first;
+        }
+        let result = write(&mut self.memory);
+        summary::assert_same(&postgres.summary_of_rows(), &summary::of_rows(self.state()));
+        result
+    }
+
+    fn record(&mut self, line: String) {
+        if std::env::var_os("TRACE").is_some() {
+            println!("{} {line}", self.clock().as_millis());
+        }
+        self.history.push(line);
     }
 }
