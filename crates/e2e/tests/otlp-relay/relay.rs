@@ -22,8 +22,8 @@ struct Relay(Arc<Receiver>);
 
 type Receiver = dyn Fn(&[Value]) + Send + Sync;
 
-pub fn routes(take: impl Fn(&[Value]) + Send + Sync + 'static) -> Router {
-    let relay = Relay(Arc::new(take));
+pub fn routes(receive: impl Fn(&[Value]) + Send + Sync + 'static) -> Router {
+    let relay = Relay(Arc::new(receive));
     let grpc = TraceServiceServer::new(relay.clone());
     let http =
         async move |body: Bytes| relay.pass_on(ExportTraceServiceRequest::decode(body).unwrap());
@@ -71,11 +71,12 @@ impl Relay {
                 tags.extend(resource.clone());
                 let links: Vec<String> =
                     span.links.iter().map(|link| hex::encode(&link.trace_id)).collect();
-                tags.extend(
-                    (!links.is_empty()).then(|| ("links".to_owned(), links.join(",").into())),
-                );
-                let failure = span.status.filter(|status| !status.message.is_empty());
-                tags.extend(failure.map(|status| ("error".to_owned(), status.message.into())));
+                if !links.is_empty() {
+                    tags.insert("links".to_owned(), links.join(",").into());
+                }
+                if let Some(status) = span.status.filter(|status| !status.message.is_empty()) {
+                    tags.insert("error".to_owned(), status.message.into());
+                }
                 spans.push(json!({
                     "traceId": hex::encode(span.trace_id),
                     "id": hex::encode(span.span_id),

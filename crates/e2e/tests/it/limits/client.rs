@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::support::cluster::Cluster;
 
-/// It sends and reads only when told to.
+/// Sends and reads only when the test calls it.
 pub struct Client {
     pub socket: TcpStream,
     pub since: Instant,
@@ -14,19 +14,20 @@ pub struct Client {
 
 impl Client {
     pub fn connect(cluster: &Cluster) -> Self {
-        let (address, since) = (cluster.variable("BERTH_SERVER"), Instant::now());
+        let address = cluster.variable("BERTH_SERVER");
+        let since = Instant::now();
         let socket = TcpStream::connect(address.strip_prefix("http://").unwrap()).unwrap();
         socket.set_read_timeout(Some(Duration::from_secs(110))).unwrap();
         Self { socket, since }
     }
 
-    pub fn say(mut self, text: &str) -> Self {
+    pub fn send(mut self, text: &str) -> Self {
         self.socket.write_all(text.as_bytes()).unwrap();
         self
     }
 
-    pub fn ask(self, token: &str, route: &str, headers: &str) -> Self {
-        self.say(&format!(
+    pub fn request(self, token: &str, route: &str, headers: &str) -> Self {
+        self.send(&format!(
             "{route} HTTP/1.1\r\nhost: berth\r\nauthorization: Bearer {token}\r\n{headers}\r\n"
         ))
     }

@@ -1,4 +1,4 @@
-//! What one call may hold, and how many the gateway takes.
+//! How large one request may be, and how many the gateway takes.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -41,7 +41,7 @@ fn bodies_pages_and_watches_have_their_limits() {
     assert_eq!([2 << 20, (2 << 20) + 1].map(form), [303, 413]);
     let too_long = format!("content-length: {}\r\n", (512 << 20) + 1);
     assert_eq!(
-        Client::connect(&cluster).ask(&admin, "POST /v1/apply", &too_long).status(),
+        Client::connect(&cluster).request(&admin, "POST /v1/apply", &too_long).status(),
         Some(413)
     );
     assert_eq!(
@@ -88,17 +88,21 @@ fn namespaces_past_their_limit_are_refused_with_the_pod_before_them() {
 #[test]
 fn writes_that_pile_up_are_turned_away_and_none_is_half_done() {
     let cluster = cluster();
-    let (admin, frozen) = (cluster.admin(), cluster.signal("queue-binding", Signal::STOP));
+    let admin = cluster.admin();
+    let frozen = cluster.signal("queue-binding", Signal::STOP);
     let apply = |at: usize| {
         let objects = lines(&[pod(&format!("p-{at}"), "")]);
         cluster.request_as(&admin, "POST /v1/apply", &objects)
     };
-    let (replies, is_full) = (Mutex::new(Vec::new()), AtomicBool::new(false));
+    let replies = Mutex::new(Vec::new());
+    let is_full = AtomicBool::new(false);
     std::thread::scope(|scope| {
         let mut numbers = 0..1000;
         eventually("one is turned away", || {
-            let (at, apply, replies, is_full) =
-                (numbers.next().unwrap(), &apply, &replies, &is_full);
+            let at = numbers.next().unwrap();
+            let apply = &apply;
+            let replies = &replies;
+            let is_full = &is_full;
             scope.spawn(move || {
                 let reply = apply(at);
                 is_full.fetch_or(reply.status == 429, Ordering::Relaxed);
@@ -108,7 +112,8 @@ fn writes_that_pile_up_are_turned_away_and_none_is_half_done() {
         });
         send(frozen, Signal::CONT);
     });
-    let (pods, replies) = (cluster.pods(), replies.into_inner().unwrap());
+    let pods = cluster.pods();
+    let replies = replies.into_inner().unwrap();
     assert!(replies.iter().filter(|(_, reply)| reply.status != 429).count() >= 128);
     for (name, reply) in replies {
         let is_stored = pods.in_phase("Pending").contains(&name.as_str());

@@ -1,4 +1,4 @@
-//! What one manifest may hold.
+//! What one manifest may contain.
 
 use serde_json::{Value, json};
 
@@ -91,7 +91,7 @@ fn only_the_smallest_volumes_are_considered() {
     let rest = [
         object("storage.k8s.io/v1", "StorageClass", "local").with(class),
         volume("near", "local", "zone", "here").spec("capacity: {storage: 2Gi}"),
-        claim("data", "local"),
+        volume_claim("data", "local"),
         node("n", "cpu: 1").label("zone", "here"),
         pod("p", "").spec("volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]"),
     ];

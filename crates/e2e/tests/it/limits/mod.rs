@@ -12,13 +12,13 @@ use crate::support::Cap;
 use crate::support::capped::Capped;
 
 const CAP: Cap = Cap { gib: 2, cpu_seconds: 90 };
-const UNHURRIED: (&str, &str) = ("BERTH_CALLS_PER_SECOND", "10000");
+const NO_RATE_LIMIT: (&str, &str) = ("BERTH_CALLS_PER_SECOND", "10000");
 
 fn cluster() -> Capped {
-    Capped::start(CAP, &[UNHURRIED])
+    Capped::start(CAP, &[NO_RATE_LIMIT])
 }
 
-/// So that its JSON has just that many bytes.
+/// What `make` returns, padded so that its JSON has exactly `bytes` bytes.
 fn padded(bytes: usize, make: impl Fn(&str) -> serde_json::Value) -> serde_json::Value {
     make(&"x".repeat(bytes - make("").to_string().len()))
 }

@@ -5,7 +5,7 @@ use berth_devices::{PluginServer, SOCKET};
 use prost::Message;
 
 use super::cluster;
-use crate::support::agent::{Agent, Shared, until_file};
+use crate::support::agent::{Agent, SharedDir, until_file};
 use crate::support::cluster::Cluster;
 use crate::support::{assert_mentions, eventually};
 
@@ -15,8 +15,13 @@ fn devices(count: u32, id_length: usize) -> Vec<Device> {
     (0..count).map(device).collect()
 }
 
-/// It offers `acme.io/NAME`.
-fn plug(cluster: &Cluster, agent: &Agent, name: &str, count: u32) -> Result<PluginServer, String> {
+/// Starts a device plugin that offers `acme.io/NAME`.
+fn start_plugin(
+    cluster: &Cluster,
+    agent: &Agent,
+    name: &str,
+    count: u32,
+) -> Result<PluginServer, String> {
     cluster.runtime.block_on(async {
         let mut stub = PluginServer::new(devices(count, 63), agent.plugins().join(name));
         stub.start().unwrap();
@@ -29,20 +34,21 @@ fn plug(cluster: &Cluster, agent: &Agent, name: &str, count: u32) -> Result<Plug
 fn the_fullest_node_runs_pods_and_a_list_past_a_limit_is_not_believed() {
     let cluster = cluster();
     let agent = Agent::joined(&cluster, "n", "--fake-gpus 1024xT4");
-    let plug = |name: &str, count| plug(&cluster, &agent, name, count);
+    let start_plugin = |name: &str, count| start_plugin(&cluster, &agent, name, count);
     let offered =
         |name: &str, counts| cluster.until_offered("n", &format!("acme.io/{name}"), counts);
-    let most = plug("most", 2048).unwrap();
+    let most = start_plugin("most", 2048).unwrap();
     offered("most", (2048, 2048));
     most.update(devices(2049, 63));
     offered("most", (2048, 0));
 
-    let _most = plug("most", 2048).unwrap();
-    let small: Vec<_> = (0..62).map(|at| plug(&format!("small-{at}"), 1).unwrap()).collect();
-    let rest = plug("rest", 962).unwrap();
+    let _most = start_plugin("most", 2048).unwrap();
+    let small: Vec<_> =
+        (0..62).map(|at| start_plugin(&format!("small-{at}"), 1).unwrap()).collect();
+    let rest = start_plugin("rest", 962).unwrap();
     offered("rest", (962, 962));
     offered("small-61", (1, 1));
-    assert_mentions(&plug("more", 0).err().unwrap(), &["at most 64 resources"]);
+    assert_mentions(&start_plugin("more", 0).err().unwrap(), &["at most 64 resources"]);
     cluster.run_script("--gpus 1 --resource acme.io/most=2 --resource acme.io/rest=1", "true").ok();
     assert_eq!(cluster.get("devices").len(), 4096);
 
@@ -56,13 +62,14 @@ fn the_fullest_node_runs_pods_and_a_list_past_a_limit_is_not_believed() {
 fn a_plugins_answer_for_a_container_has_its_limit() {
     let cluster = cluster();
     let agent = Agent::joined(&cluster, "n", "");
-    let stub = plug(&cluster, &agent, "wordy", 1).unwrap();
+    let stub = start_plugin(&cluster, &agent, "wordy", 1).unwrap();
     let with_answer_of = |bytes: usize| {
         let answer = |length| ContainerAllocateResponse {
             envs: [("GIVEN".into(), "x".repeat(length))].into(),
             ..Default::default()
         };
-        let answer = (0..bytes).rev().map(answer).find(|own| own.encoded_len() == bytes).unwrap();
+        let answer =
+            (0..bytes).rev().map(answer).find(|answer| answer.encoded_len() == bytes).unwrap();
         let length = answer.envs["GIVEN"].len();
         stub.on_allocate(move |_| Ok(answer.clone()));
         cluster.run_script("--resource acme.io/wordy=1", &format!("[ ${{#GIVEN}} = {length} ]"))
@@ -74,8 +81,9 @@ fn a_plugins_answer_for_a_container_has_its_limit() {
 }
 
 #[test]
-fn members_of_a_gang_past_those_that_are_followed_are_heard_in_their_turn() {
-    let (cluster, shared) = (cluster(), Shared::new());
+fn output_of_gang_members_past_the_follow_limit_comes_later() {
+    let cluster = cluster();
+    let shared = SharedDir::new();
     let _agents: Vec<_> =
         (0..33).map(|at| Agent::joined(&cluster, &format!("n{at}"), "")).collect();
     let go = until_file(shared.path("go").to_str().unwrap());

@@ -17,7 +17,9 @@ fn copies_and_adjustments_have_their_limits() {
     assert_eq!(allocated["pods"].as_array().unwrap().len(), 500);
 
     let adjustment = |at: u32| json!({"node": "n", "name": format!("a{at}"), "resources": {"cpu": format!("{}", at + 1)}});
-    (0..64).for_each(|at| drop(cluster.operation("set-usage", adjustment(at))));
+    for at in 0..64 {
+        cluster.operation("set-usage", adjustment(at));
+    }
     cluster.assert_refuses("set-usage", adjustment(64), &["more than 64"]);
 }
 
@@ -25,7 +27,7 @@ fn copies_and_adjustments_have_their_limits() {
 fn copies_of_a_pinned_pod_are_counted_only_so_far() {
     let cluster = cluster();
     let nodes = [9_999, 10_000, 10_001]
-        .map(|room| node(&format!("n{room}"), &format!("cpu: 200, memory: {room}Mi, pods: 20000")));
+        .map(|mib| node(&format!("n{mib}"), &format!("cpu: 200, memory: {mib}Mi, pods: 20000")));
     cluster.apply(&nodes);
     let counted = cluster.capacity(&pod("p", "cpu: 10m, memory: 1Mi").pinned());
     assert_eq!(counted["nodes"], json!({"n9999": 9_999, "n10000": 10_000, "n10001": 10_000}));

@@ -149,7 +149,9 @@ fn every_route_admits_just_its_roles() {
             let is_for_nodes =
                 pattern.contains("{resource}") && ["nodes", "devices", "pods"].contains(&kind);
             std::thread::scope(|scope| {
-                let (cluster, route, body) = (&cluster, &route, &body);
+                let cluster = &cluster;
+                let route = &route;
+                let body = &body;
                 for (role, token) in &callers {
                     let may =
                         roles == "-" || roles.contains(*role) || (*role == 'N' && is_for_nodes);
@@ -236,36 +238,34 @@ fn a_user_cannot_get_round_namespaces_queues_rules_or_limits() {
         binding("ml/borrowed", "queue: open"),
         pod("hr/theirs", "").in_queue("hr"),
     ]);
-    let (user, narrow) = (
-        cluster.token("u --role user -n ml"),
-        cluster.token("narrow --role user -n ml --queue ml"),
-    );
-    let own = |name| pod(name, "gpu: 1").in_queue("ml");
+    let user = cluster.token("u --role user -n ml");
+    let narrow = cluster.token("narrow --role user -n ml --queue ml");
+    let ml_pod = |name| pod(name, "gpu: 1").in_queue("ml");
     let refusals = [
-        (&user, own("hr/p"), "no access to namespace \"hr\""),
+        (&user, ml_pod("hr/p"), "no access to namespace \"hr\""),
         (&user, pod("ml/p", ""), "queue \"default\" is closed"),
-        (&user, own("ml/p").in_queue("hr"), "is not open to namespace \"ml\""),
-        (&user, own("ml/p").in_queue("later"), "does not exist"),
+        (&user, ml_pod("ml/p").in_queue("hr"), "is not open to namespace \"ml\""),
+        (&user, ml_pod("ml/p").in_queue("later"), "does not exist"),
         (&user, binding("ml/b", "queue: hr"), "spec.queue"),
-        (&user, job("ml/j", "", own("t")).in_queue("hr"), "is not open"),
-        (&user, own("ml/p").spec("nodeName: n"), "spec.nodeName"),
+        (&user, job("ml/j", "", ml_pod("t")).in_queue("hr"), "is not open"),
+        (&user, ml_pod("ml/p").spec("nodeName: n"), "spec.nodeName"),
         (
             &user,
-            job("ml/j", "", own("t").spec("nodeName: n")).in_queue("ml"),
+            job("ml/j", "", ml_pod("t").spec("nodeName: n")).in_queue("ml"),
             "spec.template.spec.nodeName",
         ),
-        (&user, own("ml/p").label(PROTECTED, "true"), PROTECTED),
+        (&user, ml_pod("ml/p").label(PROTECTED, "true"), PROTECTED),
         (&user, rule("ml/undo", ""), "only an administrator"),
         (&user, rule("everywhere", ""), "only an administrator"),
         (&user, queue("ml", "gpu: 8"), "only an administrator"),
         (&user, node("n", "gpu: 80"), "only an administrator"),
         (&user, priority_class("mine", 9), "only an administrator"),
-        (&narrow, own("ml/p").in_queue("open"), "may not use queue \"open\""),
-        (&narrow, own("ml/p").in_gang("borrowed"), "may not use queue \"open\""),
+        (&narrow, ml_pod("ml/p").in_queue("open"), "may not use queue \"open\""),
+        (&narrow, ml_pod("ml/p").in_gang("borrowed"), "may not use queue \"open\""),
     ];
     for (token, object, words) in refusals {
         cluster
-            .run_as(token, "apply -f -", &[own("ml/innocent"), object.clone()])
+            .run_as(token, "apply -f -", &[ml_pod("ml/innocent"), object.clone()])
             .refused(&["standard input", words]);
         assert_eq!(
             cluster.request_as(token, "POST /v1/apply", &object.to_string()).status,
@@ -282,10 +282,10 @@ fn a_user_cannot_get_round_namespaces_queues_rules_or_limits() {
     }
     assert_eq!(names(&cluster.pods().0), ["theirs"]);
 
-    cluster.run_as(&narrow, "apply -f -", &[own("ml/a"), own("ml/b")]).ok();
+    cluster.run_as(&narrow, "apply -f -", &[ml_pod("ml/a"), ml_pod("ml/b")]).ok();
     cluster.settled().assert_waits("b", &["queue \"ml\""]);
     cluster
-        .run_as(&narrow, "apply -f -", &[own("ml/b").in_queue("open")])
+        .run_as(&narrow, "apply -f -", &[ml_pod("ml/b").in_queue("open")])
         .refused(&["may not use"]);
 }
 
@@ -312,7 +312,7 @@ fn every_change_records_who_made_it() {
     cluster.run_as(&user, "delete pod p -n ml", &[]).ok();
     cluster.run("token revoke team").ok();
 
-    let told = |change: &Value| {
+    let summarize = |change: &Value| {
         [&change["actor"], &change["action"], &change["object"]["kind"], &change["object"]["name"]]
             .map(|word| word.as_str().unwrap())
             .join(" ")
@@ -328,40 +328,40 @@ fn every_change_records_who_made_it() {
         "team deleted Pod p",
         "admin revoked Token team",
     ];
-    assert_eq!(cluster.get("changes").iter().map(told).collect::<Vec<_>>(), expected);
+    assert_eq!(cluster.get("changes").iter().map(summarize).collect::<Vec<_>>(), expected);
 }
 
 #[test]
 fn tokens_are_made_listed_revoked_and_saved_by_login() {
     let cluster = Cluster::start();
-    let (server, token) =
-        (cluster.variable("BERTH_SERVER"), cluster.token("team --role user -n ml,ops"));
+    let server = cluster.variable("BERTH_SERVER");
+    let token = cluster.token("team --role user -n ml,ops");
     cluster.run("token create team --role viewer").refused(&["is active"]);
     cluster.run("token create lost --role user").refused(&["namespaces"]);
     cluster.run("token revoke admin").refused(&["admin_token"]);
     cluster.run("token revoke nobody").refused(&["no token is named"]);
 
-    let at_home = |arguments: &str, input: &str| {
+    let with_saved_login = |arguments: &str, input: &str| {
         run(berth().args(arguments.split(' ')).env("XDG_CONFIG_HOME", cluster.scratch()), input)
     };
     let saved = cluster.scratch().join("berth/login.json");
-    at_home(&format!("login {server}"), "wrong\n").refused(&["not valid"]);
+    with_saved_login(&format!("login {server}"), "wrong\n").refused(&["not valid"]);
     assert!(!saved.exists());
     assert_mentions(
-        &at_home(&format!("login {server}"), &token).ok().stdout,
+        &with_saved_login(&format!("login {server}"), &token).ok().stdout,
         &["as team (user), in namespace ml"],
     );
     assert_eq!(saved.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    at_home("apply -f -", &lines(&[pod("p", ""), pod("ops/q", "")])).ok();
-    assert_eq!(names(&at_home("get pods -o json", "").items()), ["p"]);
-    at_home("get pods --server http://127.0.0.1:9", "").refused(&["needs a token"]);
+    with_saved_login("apply -f -", &lines(&[pod("p", ""), pod("ops/q", "")])).ok();
+    assert_eq!(names(&with_saved_login("get pods -o json", "").items()), ["p"]);
+    with_saved_login("get pods --server http://127.0.0.1:9", "").refused(&["needs a token"]);
 
     cluster.run("token revoke team").ok();
-    at_home("get pods", "").refused(&["revoked", "berth login"]);
+    with_saved_login("get pods", "").refused(&["revoked", "berth login"]);
     assert_eq!(cluster.run("token list -o json").json()[1]["state"], "revoked");
     assert_ne!(cluster.token("team --role viewer"), token);
-    at_home("get pods", "").refused(&["not valid"]);
-    at_home("logout", "").ok();
+    with_saved_login("get pods", "").refused(&["not valid"]);
+    with_saved_login("logout", "").ok();
     assert!(!saved.exists());
 }
 
@@ -409,8 +409,8 @@ fn no_secret_shows_in_logs_traces_arguments_or_the_database() {
     }
     for (name, password) in passwords {
         let wrong = cluster.variable(name).replace(&password, "not-the-password");
-        let ran = run(cluster.command("serve allocator --log trace").env(name, wrong), "");
-        assert!(!ran.stderr.contains("not-the-password"));
-        ran.refused(&["connecting to"]);
+        let output = run(cluster.command("serve allocator --log trace").env(name, wrong), "");
+        assert!(!output.stderr.contains("not-the-password"));
+        output.refused(&["connecting to"]);
     }
 }

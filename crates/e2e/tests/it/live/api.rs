@@ -28,8 +28,9 @@ fn pages_add_up_to_the_list() {
         cluster.request_as(&cluster.admin(), &format!("GET /v1/{query}"), "").json()
     };
     for kind in berth_api::Resource::ALL.map(|resource| resource.plural()) {
-        let (whole, mut paged, mut cursor) =
-            (get(kind.to_owned()), Vec::new(), Some(String::new()));
+        let whole = get(kind.to_owned());
+        let mut paged = Vec::new();
+        let mut cursor = Some(String::new());
         while let Some(from) = cursor {
             let page = get(format!("{kind}?limit=2&continue={from}"));
             assert!((1..=2).contains(&page["items"].as_array().unwrap().len()), "{page}");
@@ -102,7 +103,8 @@ fn too_many_calls_are_turned_away_without_harm_to_others() {
     let is_slowed = |token: &dyn Fn(u32) -> String| {
         (0..200).any(|n| cluster.request_as(&token(n), "GET /v1/status", "").status == 429)
     };
-    let (busy, calm) = (cluster.token("busy --role viewer"), cluster.token("calm --role viewer"));
+    let busy = cluster.token("busy --role viewer");
+    let calm = cluster.token("calm --role viewer");
     cluster.run_as(&calm, "status", &[]).ok();
     assert!(is_slowed(&|_| busy.clone()));
     assert!(is_slowed(&|n| format!("unknown-{n}")));
@@ -144,7 +146,7 @@ fn schemathesis_finds_no_server_error_and_no_answer_off_the_document() {
         "--checks",
         checks,
     ]);
-    let ran = run(
+    let output = run(
         command.args([
             "--phases",
             "examples,coverage,fuzzing",
@@ -156,7 +158,7 @@ fn schemathesis_finds_no_server_error_and_no_answer_off_the_document() {
         ]),
         "",
     );
-    assert_eq!(ran.code, Some(0), "{}{}", ran.stdout, ran.stderr);
+    assert_eq!(output.code, Some(0), "{}{}", output.stdout, output.stderr);
     cluster.assert_audit_is_clean();
 }
 

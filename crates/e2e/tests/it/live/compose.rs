@@ -9,7 +9,7 @@ use crate::support::objects::*;
 use crate::support::reader::{Reader, blocks, filled};
 use crate::support::recount::recount;
 use crate::support::trace::{self, Mix};
-use crate::support::{Ran, assert_mentions, berth, eventually, run, tools};
+use crate::support::{CommandOutput, assert_mentions, berth, eventually, run, tools};
 
 struct Stack {
     project: String,
@@ -18,18 +18,20 @@ struct Stack {
     jaeger: String,
 }
 
-fn docker(arguments: &str) -> Ran {
+fn docker(arguments: &str) -> CommandOutput {
     run(Command::new("docker").args(arguments.split_whitespace()), "")
 }
 
 impl Stack {
     fn with_stand_ins() -> Option<Self> {
         let images = tools::stand_ins()?;
-        let (gateway, jaeger) = (tools::free_port(), tools::free_port());
+        let gateway = tools::free_port();
+        let jaeger = tools::free_port();
         // Small batches, so that the faults land among the commits.
         let variables =
             format!("{images}GATEWAY_PORT={gateway}\nJAEGER_PORT={jaeger}\nBERTH_BATCH_SIZE=8");
-        let (mut reader, project) = (Reader::new(), format!("berthtest{}", std::process::id()));
+        let mut reader = Reader::new();
+        let project = format!("berthtest{}", std::process::id());
         let file = tools::project_file("docker-compose.yml").canonicalize().unwrap();
         let variables =
             format!("{variables}\nCOMPOSE_PROJECT_NAME={project}\nCOMPOSE_FILE={}", file.display());
@@ -44,23 +46,23 @@ impl Stack {
         })
     }
 
-    fn shell(&self, script: &str) -> Ran {
+    fn shell(&self, script: &str) -> CommandOutput {
         match which::which("docker-compose") {
             Ok(_) => self.reader.shell(script),
             Err(_) => self.reader.shell(&script.replace("docker-compose", "docker compose")),
         }
     }
 
-    fn compose(&self, arguments: &str) -> Ran {
+    fn compose(&self, arguments: &str) -> CommandOutput {
         self.shell(&format!("docker-compose {arguments}"))
     }
 
-    fn berth(&self, arguments: &str, input: &str) -> Ran {
+    fn berth(&self, arguments: &str, input: &str) -> CommandOutput {
         let login = self.reader.path(".config");
         run(berth().args(arguments.split(' ')).env("XDG_CONFIG_HOME", login), input)
     }
 
-    /// A block of the docs, which signs in and leaves three allocators.
+    /// Runs a block of the docs, which signs in and leaves three allocators.
     fn follow(&self, block: &str) {
         self.shell(&filled(block, &[("http://127.0.0.1:7420", &self.gateway)])).ok();
         self.until_healthy();
@@ -126,7 +128,7 @@ impl Drop for Stack {
     }
 }
 
-fn places(pods: &[Value]) -> Vec<[&Value; 3]> {
+fn placements(pods: &[Value]) -> Vec<[&Value; 3]> {
     pods.iter()
         .map(|pod| {
             [
@@ -141,7 +143,8 @@ fn places(pods: &[Value]) -> Vec<[&Value; 3]> {
 #[test]
 fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
     let Some(stack) = Stack::with_stand_ins() else { return };
-    let ([_, _, in_readme], [in_manual, _]) = (blocks("README.md"), blocks("docs/deploy.md"));
+    let [_, _, in_readme] = blocks("README.md");
+    let [in_manual, _] = blocks("docs/deploy.md");
     stack.follow(&in_manual);
     let token = stack.compose("exec -T gateway cat /secrets/admin/token").ok().stdout;
     assert_eq!(stack.compose("exec -T gateway id -u").ok().stdout.trim(), "65532");
@@ -150,10 +153,10 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
         assert!(published.lines().all(|line| line.contains("-> 127.0.0.1:")), "{published}");
     }
 
-    let ran = stack
+    let output = stack
         .berth("run --name g --nodes 2 --gpus 4 -w / -- cat /etc/hostname /secrets/node/agent", "");
-    assert_mentions(&ran.stdout, &["agent-1\n", "agent-2\n"]);
-    assert_mentions(&ran.stderr, &["Permission denied"]);
+    assert_mentions(&output.stdout, &["agent-1\n", "agent-2\n"]);
+    assert_mentions(&output.stderr, &["Permission denied"]);
     stack.berth("delete pods --all", "").ok();
     stack.berth("cordon agent-1 agent-2", "").ok();
 
@@ -164,10 +167,11 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
     });
     stack.berth("delete -f -", &first).ok();
 
-    let (nodes, pods) = (trace::nodes(1000), trace::pods(5000, Mix::Lab));
+    let nodes = trace::nodes(1000);
+    let pods = trace::pods(5000, Mix::Lab);
     stack.berth("apply -f -", &nodes).ok();
-    let ((deposed, cut_off), victim) =
-        (eventually("one leads", || stack.leader()), stack.containers("allocator").remove(0));
+    let (deposed, cut_off) = eventually("one leads", || stack.leader());
+    let victim = stack.containers("allocator").remove(0);
     let network = format!("{}_default", stack.project);
     stack.berth("apply -f -", &pods).ok();
     eventually("placement has begun", || (stack.status()["pods"]["running"] != 0).then_some(()));
@@ -183,9 +187,9 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
     let placed = stack.pods();
     recount(&nodes, &pods, &placed);
     assert!(
-        places(&early)
+        placements(&early)
             .into_iter()
-            .zip(places(&placed))
+            .zip(placements(&placed))
             .all(|(early, late)| early[1].is_null() || early == late)
     );
     stack.berth("audit", "").ok();
@@ -199,6 +203,6 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
 
     stack.compose("down").ok();
     stack.follow(&in_readme);
-    assert_eq!(places(&stack.pods()), places(&placed));
+    assert_eq!(placements(&stack.pods()), placements(&placed));
     stack.berth("audit", "").ok();
 }

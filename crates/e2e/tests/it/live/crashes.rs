@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::cluster::{Cluster, is_alive, send};
-use crate::support::faults::{Containers, Site, put_through};
+use crate::support::faults::{Containers, FaultTarget, run_with_faults};
 use crate::support::objects::*;
 use crate::support::recount::recount;
 use crate::support::trace::{self, Mix};
@@ -14,9 +14,9 @@ use crate::support::{Pods, eventually};
 
 /// Each placed pod's UID, node and cards.
 #[derive(Default)]
-struct Places(BTreeMap<String, String>);
+struct Placements(BTreeMap<String, String>);
 
-impl Places {
+impl Placements {
     /// Panics if a pod that was placed before has gone or moved.
     fn update(&mut self, pods: &Pods) {
         let placed = pods.0.iter().filter(|pod| pod["spec"]["nodeName"].is_string()).map(|pod| {
@@ -39,7 +39,7 @@ fn start() -> Cluster {
     Cluster::start_with(2, &[("BERTH_BATCH_SIZE", "4")])
 }
 
-/// A pod list as several, each with the header.
+/// Splits a pod list into several, each with the header.
 fn in_pieces(csv: &str, pieces: usize) -> Vec<String> {
     let lines: Vec<&str> = csv.lines().collect();
     lines[1..]
@@ -50,26 +50,30 @@ fn in_pieces(csv: &str, pieces: usize) -> Vec<String> {
 
 #[test]
 fn killing_any_process_mid_run_loses_and_moves_nothing() {
-    let (cluster, mut places) = (start(), Places::default());
-    let (nodes, pods) = (trace::nodes(120), trace::pods(1200, Mix::Lab));
+    let cluster = start();
+    let mut placements = Placements::default();
+    let nodes = trace::nodes(120);
+    let pods = trace::pods(1200, Mix::Lab);
     cluster.apply_text(&nodes).ok();
     let victims = cluster.processes();
     for (victim, piece) in victims.iter().zip(in_pieces(&pods, victims.len())) {
         cluster.apply_text(&piece).ok();
         cluster.signal(victim, Signal::KILL);
-        places.update(&cluster.until("the gateway answers", |_| true));
+        placements.update(&cluster.until("the gateway answers", |_| true));
     }
     cluster.until_decided();
     let end = cluster.settled();
-    places.update(&end);
+    placements.update(&end);
     assert!(recount(&nodes, &pods, &end.0) > 0.92);
     cluster.assert_audit_is_clean();
 }
 
 #[test]
 fn killing_everything_at_once_loses_and_moves_nothing() {
-    let (cluster, mut places) = (start(), Places::default());
-    let (nodes, pods) = (trace::nodes(120), trace::pods(1200, Mix::Lab));
+    let cluster = start();
+    let mut placements = Placements::default();
+    let nodes = trace::nodes(120);
+    let pods = trace::pods(1200, Mix::Lab);
     cluster.apply_text(&nodes).ok();
     let supervised = cluster.processes();
     let everything = [vec!["supervisor".to_owned()], supervised.clone()].concat();
@@ -77,17 +81,21 @@ fn killing_everything_at_once_loses_and_moves_nothing() {
         [&supervised[..], &everything, &everything[..1]].into_iter().zip(in_pieces(&pods, 3))
     {
         cluster.apply_text(&piece).ok();
-        places.update(&cluster.pods());
-        victims.iter().for_each(|victim| send(cluster.pid(victim), Signal::KILL));
+        placements.update(&cluster.pods());
+        for victim in victims {
+            send(cluster.pid(victim), Signal::KILL);
+        }
         cluster.up().ok();
-        places.update(&cluster.pods());
+        placements.update(&cluster.pods());
     }
-    places.update(&cluster.settled());
+    placements.update(&cluster.settled());
 
-    everything.iter().for_each(|victim| send(cluster.pid(victim), Signal::KILL));
+    for victim in &everything {
+        send(cluster.pid(victim), Signal::KILL);
+    }
     cluster.up().ok();
     let end = cluster.settled();
-    places.update(&end);
+    placements.update(&end);
     assert!(recount(&nodes, &pods, &end.0) > 0.92);
     cluster.assert_audit_is_clean();
 }
@@ -103,7 +111,7 @@ fn an_apply_goes_through_whole_when_a_process_on_its_path_is_killed() {
         let objects =
             [vec![node(victim, "cpu: 1")], pods(victim, 100, |name| pod(name, ""))].concat();
         // The publication blocks on this lock, so the kill is sure to come in the middle of the call.
-        let lock = cluster.hold("LOCK TABLE calls");
+        let lock = cluster.open_transaction("LOCK TABLE calls");
         std::thread::scope(|scope| {
             let apply = scope.spawn(|| cluster.try_apply(&objects));
             eventually("the call is under way", || {
@@ -173,27 +181,27 @@ fn a_standby_takes_over_from_a_frozen_leader_whose_return_does_no_harm() {
 }
 
 #[test]
-fn a_write_whose_news_is_lost_is_still_acted_on() {
+fn a_write_whose_notification_is_lost_is_still_acted_on() {
     let cluster = Cluster::start();
     cluster.apply(&[node("n", "gpu: 1"), pod("a", "gpu: 1").lasting("1h"), pod("b", "gpu: 1")]);
     assert_eq!(cluster.settled().running(), ["a"]);
-    // Straight through the ledger, so that nothing is said on the bus.
+    // Straight through the ledger, so that no notification is sent.
     let ledger = cluster.ledger();
     cluster.sql("UPDATE claims SET ends_at = now()");
-    cluster.runtime.block_on(ledger.complete_due_pods()).unwrap();
+    cluster.runtime.block_on(ledger.run_due()).unwrap();
     cluster.until_running(&["b"]);
 }
 
 #[test]
-fn through_every_kind_of_fault_under_load_nothing_is_lost_overbooked_or_split() {
-    let ordeal = put_through(&Cluster::start_with(2, &[]), 18, 1);
-    assert!(ordeal.acknowledged_pods > 0, "{:?}", ordeal.recoveries);
+fn through_every_kind_of_fault_under_load_nothing_is_lost_overcommitted_or_split() {
+    let report = run_with_faults(&Cluster::start_with(2, &[]), 18, 1);
+    assert!(report.acknowledged_pods > 0, "{:?}", report.recoveries);
 }
 
 #[test]
-fn through_partitions_a_full_disk_and_a_failover_nothing_is_lost_overbooked_or_split() {
-    let Some(site) = Containers::start() else { return };
-    let ordeal = put_through(&site, site.faults().len(), 1);
-    println!("{:.1?}", ordeal.recoveries);
-    assert!(ordeal.acknowledged_pods > 0);
+fn through_partitions_a_full_disk_and_a_failover_nothing_is_lost_overcommitted_or_split() {
+    let Some(target) = Containers::start() else { return };
+    let report = run_with_faults(&target, target.faults().len(), 1);
+    println!("{:.1?}", report.recoveries);
+    assert!(report.acknowledged_pods > 0);
 }

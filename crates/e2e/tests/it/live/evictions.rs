@@ -1,4 +1,4 @@
-//! Evictions, holds and broken gangs on a real ledger, through faults.
+//! Evictions, reservations and broken gangs on a real ledger, through faults.
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -11,12 +11,12 @@ fn reason<'a>(pods: &'a Pods, name: &str) -> &'a Value {
     &pods.get(name)["status"]["conditions"][0]["reason"]
 }
 
-fn quick(pods: Vec<Value>) -> Vec<Value> {
+fn without_grace(pods: Vec<Value>) -> Vec<Value> {
     pods.into_iter().map(|pod| if pod["kind"] == "Pod" { pod.grace(0) } else { pod }).collect()
 }
 
 #[test]
-fn killing_any_service_after_an_eviction_neither_evicts_again_nor_loses_the_hold() {
+fn killing_any_service_after_an_eviction_neither_evicts_again_nor_loses_the_reservation() {
     let cluster = Cluster::start_with(2, &[]);
     let victims = pods("low", 6, |name| pod(name, "gpu: 1").grace(3600));
     cluster.apply(&[pods("n", 2, |name| node(name, "gpu: 4")), victims].concat());
@@ -27,10 +27,12 @@ fn killing_any_service_after_an_eviction_neither_evicts_again_nor_loses_the_hold
 
     let everything = cluster.processes();
     for (round, killed) in everything.chunks(1).chain([&everything[..]]).enumerate() {
-        killed.iter().for_each(|name| _ = cluster.signal(name, Signal::KILL));
+        for name in killed {
+            cluster.signal(name, Signal::KILL);
+        }
         // Each probe is of a new shape, so its reason shows that the services have decided afresh.
         let probe = format!("probe-{round}");
-        let rival = pod(&probe, &format!("milli: {}", 900 + round)).priority(9).polite();
+        let rival = pod(&probe, &format!("milli: {}", 900 + round)).priority(9).never_preempting();
         eventually("the gateway is back", || {
             (cluster.try_apply(std::slice::from_ref(&rival)).code == Some(0)).then_some(())
         });
@@ -54,15 +56,20 @@ fn killing_any_service_after_an_eviction_neither_evicts_again_nor_loses_the_hold
 fn kais_example_ends_live_as_it_does_in_a_simulation() {
     let cluster = Cluster::start_with(2, &[]);
     let tree = vec![
-        owner("lab", "", ""),
-        owner("a", "gpu: 4", "parent: lab"),
-        owner("b", "gpu: 4", "parent: lab, weight: 3"),
+        guaranteed_queue("lab", "", ""),
+        guaranteed_queue("a", "gpu: 4", "parent: lab"),
+        guaranteed_queue("b", "gpu: 4", "parent: lab, weight: 3"),
     ];
     cluster.apply(
-        &[tree, pods("n", 2, |name| node(name, "gpu: 8")), quick(ones("a", 16, "0s"))].concat(),
+        &[
+            tree,
+            pods("n", 2, |name| node(name, "gpu: 8")),
+            without_grace(one_gpu_pods("a", 16, "0s")),
+        ]
+        .concat(),
     );
     cluster.settled();
-    cluster.apply(&ones("b", 16, "0s"));
+    cluster.apply(&one_gpu_pods("b", 16, "0s"));
     let pods = cluster.until("b has its share", |pods| pods.running_of("b") == 10);
     assert_eq!((pods.running_of("a"), pods.evicted().len()), (6, 10));
 
@@ -81,9 +88,9 @@ fn kais_example_ends_live_as_it_does_in_a_simulation() {
             "└─b Ready 3 4 10 10 16"
         ]
     );
-    let story = cluster.run(&format!("describe pod {}", pods.evicted()[0])).ok().stdout;
+    let events = cluster.run(&format!("describe pod {}", pods.evicted()[0])).ok().stdout;
     assert_mentions(
-        &story,
+        &events,
         &[
             "Submitted",
             "placed on node n-",
@@ -94,9 +101,9 @@ fn kais_example_ends_live_as_it_does_in_a_simulation() {
         ],
     );
 
-    cluster.try_apply(&[owner("lab", "", "parent: a")]).refused(&["lab -> a -> lab"]);
+    cluster.try_apply(&[guaranteed_queue("lab", "", "parent: a")]).refused(&["lab -> a -> lab"]);
     cluster
-        .try_apply(&[owner("lab", "gpu: 7", "")])
+        .try_apply(&[guaranteed_queue("lab", "gpu: 7", "")])
         .refused(&["8 nvidia.com/gpu", "guarantee of 7"]);
     cluster.assert_audit_is_clean();
 }
@@ -111,8 +118,11 @@ fn a_lost_members_replacement_goes_first_and_a_gang_that_stays_broken_is_release
     };
     cluster.apply(&[pods("n", 4, |name| node(name, "gpu: 8")), vec![job("1h")]].concat());
     cluster.settled();
-    // It is older than the replacement will be, and of a queue that is further below its share.
-    cluster.apply(&[queue("other", ""), pod("newcomer", "gpu: 8").in_queue("other").polite()]);
+    // The newcomer is older than the replacement will be, and of a queue that is further below its share.
+    cluster.apply(&[
+        queue("other", ""),
+        pod("newcomer", "gpu: 8").in_queue("other").never_preempting(),
+    ]);
     cluster.run("delete node n-2 --force").ok();
     cluster.settled();
     cluster.apply(&[node("n-2", "gpu: 8")]);
@@ -131,7 +141,7 @@ fn a_lost_members_replacement_goes_first_and_a_gang_that_stays_broken_is_release
 #[test]
 fn a_member_that_has_succeeded_still_counts_after_a_restart() {
     let cluster = Cluster::start();
-    let mut members = quick(gang("g", 4, "replaceWithin: 0s", |name| pod(name, "gpu: 1")));
+    let mut members = without_grace(gang("g", 4, "replaceWithin: 0s", |name| pod(name, "gpu: 1")));
     members[1] = members[1].clone().lasting("1ms");
     cluster.apply(&[vec![node("n", "gpu: 4")], members].concat());
     cluster.until("one has succeeded", |pods| pods.in_phase("Succeeded") == ["g-0"]);
@@ -141,7 +151,7 @@ fn a_member_that_has_succeeded_still_counts_after_a_restart() {
 }
 
 #[test]
-fn a_hold_comes_with_time_and_goes_with_its_pod() {
+fn a_reservation_comes_with_time_and_goes_with_its_pod() {
     let cluster = Cluster::start();
     let setting = [
         node("n", "gpu: 2"),
@@ -149,7 +159,9 @@ fn a_hold_comes_with_time_and_goes_with_its_pod() {
         pod("busy", "gpu: 1").lasting("1h"),
     ];
     cluster.apply(&[&setting[..], &[pod("large", "gpu: 2")]].concat());
-    eventually("room is held", || (cluster.count("SELECT count(*) FROM holds") == 1).then_some(()));
+    eventually("capacity is reserved", || {
+        (cluster.count("SELECT count(*) FROM holds") == 1).then_some(())
+    });
     cluster.apply(&[pod("long", "gpu: 1").lasting("2h"), pod("short", "gpu: 1").lasting("100ms")]);
     let pods =
         cluster.until("the short one has run", |pods| pods.in_phase("Succeeded") == ["short"]);
@@ -162,31 +174,39 @@ fn a_hold_comes_with_time_and_goes_with_its_pod() {
 fn a_queue_is_paused_drained_and_resumed() {
     let cluster = Cluster::start();
     cluster.apply(
-        &[vec![node("n", "gpu: 4"), owner("q", "gpu: 2", "")], quick(ones("q", 1, "0s"))].concat(),
+        &[
+            vec![node("n", "gpu: 4"), guaranteed_queue("q", "gpu: 2", "")],
+            without_grace(one_gpu_pods("q", 1, "0s")),
+        ]
+        .concat(),
     );
     cluster.settled();
     cluster.run("queue pause other").refused(&["queue \"other\" was not found"]);
     cluster.run("queue pause q/drain?").refused(&["the queue's name"]);
     cluster.run("queue pause q").ok();
-    cluster.apply(&quick(ones("q", 2, "0s")));
+    cluster.apply(&without_grace(one_gpu_pods("q", 2, "0s")));
     cluster.settled().assert_waits("q-1", &["\"q\" is paused"]);
     cluster.run("queue drain q").ok();
     cluster.until_running(&[]);
     cluster.run("queue resume q").ok();
     assert_eq!(cluster.until_running(&["q-0", "q-1"]).evicted(), ["q-0"]);
-    assert_mentions(&cluster.apply(&[owner("q", "gpu: 2", "")]).stdout, &["unchanged"]);
+    assert_mentions(&cluster.apply(&[guaranteed_queue("q", "gpu: 2", "")]).stdout, &["unchanged"]);
 }
 
 #[test]
 fn a_spent_budget_ends_a_guarantee_and_a_larger_one_restores_it() {
     let cluster = Cluster::start();
     let budgeted = |hours: f64| {
-        owner("a", "gpu: 1", &format!("weight: 0, budget: {{gpuHours: {hours}, period: 90d}}"))
+        guaranteed_queue(
+            "a",
+            "gpu: 1",
+            &format!("weight: 0, budget: {{gpuHours: {hours}, period: 90d}}"),
+        )
     };
     cluster.apply(
         &[
             vec![node("n", "gpu: 1"), budgeted(0.0002), queue("b", "")],
-            quick([ones("a", 1, "0s"), ones("b", 1, "0s")].concat()),
+            without_grace([one_gpu_pods("a", 1, "0s"), one_gpu_pods("b", 1, "0s")].concat()),
         ]
         .concat(),
     );
@@ -197,17 +217,20 @@ fn a_spent_budget_ends_a_guarantee_and_a_larger_one_restores_it() {
 }
 
 #[test]
-fn explain_tells_of_old_work_that_is_spared_and_when_that_ends() {
+fn explain_shows_old_work_that_is_spared_and_when_that_ends() {
     let cluster = Cluster::start();
     cluster.apply(
-        &[vec![node("n", "gpu: 2"), queue("a", ""), queue("b", "")], quick(ones("a", 2, "0s"))]
-            .concat(),
+        &[
+            vec![node("n", "gpu: 2"), queue("a", ""), queue("b", "")],
+            without_grace(one_gpu_pods("a", 2, "0s")),
+        ]
+        .concat(),
     );
     cluster.until_running(&["a-0", "a-1"]);
     cluster.sql("UPDATE claims SET placed_at = now() - interval '5 hours'");
     cluster.down().ok();
     cluster.up().ok();
-    cluster.apply(&ones("b", 1, "0s"));
+    cluster.apply(&one_gpu_pods("b", 1, "0s"));
     let pods = cluster.until("it is told why", |pods| reason(pods, "b-0") == "EvictionTooCostly");
     assert!(pods.evicted().is_empty());
     let explained = cluster.run("explain pod b-0").ok().stdout;

@@ -7,7 +7,7 @@ use crate::support::objects::*;
 use crate::support::{assert_mentions, run};
 
 #[test]
-fn explain_gives_the_blocker_the_line_the_holders_the_remedy_and_the_start() {
+fn explain_gives_the_reason_the_position_the_blocking_pods_the_remedy_and_the_start() {
     let cluster = Cluster::start();
     let tainted =
         node("tainted", "gpu: 8").label("pool", "x").spec("taints: [{key: k, effect: NoSchedule}]");
@@ -15,7 +15,7 @@ fn explain_gives_the_blocker_the_line_the_holders_the_remedy_and_the_start() {
         node("n", "gpu: 4"),
         tainted,
         queue("lab", "gpu: 2"),
-        owner("x", "", "parent: lab"),
+        guaranteed_queue("x", "", "parent: lab"),
         pod("secret/soon", "gpu: 2").lasting("1h").in_queue("x"),
         pod("later", "gpu: 2").lasting("3h"),
     ]);
@@ -99,8 +99,8 @@ fn a_dry_run_names_the_place_and_the_victims_and_changes_nothing() {
         ["lose"]
     );
     let user = cluster.token("ml --role user -n ml");
-    let story = cluster.run_as(&user, "get events -n ml", &[]).ok().stdout;
-    assert!(story.contains("Preempted") && !story.contains("j-0"), "{story}");
+    let events = cluster.run_as(&user, "get events -n ml", &[]).ok().stdout;
+    assert!(events.contains("Preempted") && !events.contains("j-0"), "{events}");
 }
 
 #[test]
@@ -109,7 +109,12 @@ fn a_what_if_starts_from_the_live_cluster() {
     let sweep = job("sweep", "parallelism: 2, completions: 4", pod("t", "gpu: 1").lasting("1h"))
         .in_queue("a")
         .annotate("berth.dev/min-member", "1");
-    cluster.apply(&[node("n", "gpu: 2"), queue("a", ""), owner("b", "", "weight: 0"), sweep]);
+    cluster.apply(&[
+        node("n", "gpu: 2"),
+        queue("a", ""),
+        guaranteed_queue("b", "", "weight: 0"),
+        sweep,
+    ]);
     cluster.settled();
     cluster.apply(&[pod("waits", "gpu: 2").in_queue("b").lasting("10m")]);
     let what_if = |changes: &[Value]| {
@@ -122,7 +127,7 @@ fn a_what_if_starts_from_the_live_cluster() {
         (minutes(&larger["before"]), minutes(&larger["after"]), &larger["after"]["evictions"]),
         (120.0, 0.0, &json!(0))
     );
-    let guaranteed = what_if(&[owner("b", "gpu: 2", "")]);
+    let guaranteed = what_if(&[guaranteed_queue("b", "gpu: 2", "")]);
     assert_eq!(
         [&guaranteed["before"]["evictions"], &guaranteed["after"]["queues"]["a"]["evictions"]],
         [0, 2]

@@ -28,7 +28,7 @@ fn scrape_all(cluster: &Cluster) -> String {
 }
 
 #[test]
-fn the_metrics_tell_the_clusters_state_once_and_name_no_pod() {
+fn the_metrics_give_the_clusters_state_once_and_name_no_pod() {
     let cluster = Cluster::start();
     let _standby = cluster.spawn("serve queue-binding", "standby");
     eventually("the standby is up", || (monitors(&cluster).len() == 6).then_some(()));
@@ -142,12 +142,12 @@ fn promtool_accepts_the_alerts_and_the_dashboards_queries() {
 }
 
 #[test]
-fn work_that_evictions_threw_away_is_told_by_queue() {
+fn work_that_evictions_threw_away_is_reported_by_queue() {
     let cluster = Cluster::start();
     let saving =
         pod("saving", "gpu: 1").in_queue("careful").annotate("berth.dev/checkpoint-every", "4h");
     let queues = [
-        owner("own", "gpu: 3", ""),
+        guaranteed_queue("own", "gpu: 3", ""),
         queue("careful", ""),
         queue("careless", ""),
         queue("other", ""),

@@ -4,10 +4,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_allocator::{Core, Effect, Event};
-use berth_ledger::{Epoch, Error, Interest, Ledger, Post};
+use berth_ledger::{Epoch, Error, LeaderRole, Ledger};
+use berth_lifecycle::feed::Interest;
 use berth_model::batch::{Batch, Group, Member, Plan};
 use berth_model::pod::QueuedPod;
+use berth_scheduler::allocator::{Core, Effect, Event};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -37,12 +38,12 @@ impl Race {
             .pods;
         pods.sort_by_key(|pod| pod.arrival);
         let mut race = Self { cluster, ledger, epoch: Epoch(0), pods };
-        race.epoch = race.new_term();
+        race.epoch = race.new_epoch();
         race
     }
 
-    fn new_term(&self) -> Epoch {
-        self.cluster.take_the_lead(&self.ledger)
+    fn new_epoch(&self) -> Epoch {
+        self.cluster.acquire_leadership(&self.ledger)
     }
 
     /// What an allocator that looked at the ledger now would commit for these groups of pods.
@@ -63,7 +64,7 @@ impl Race {
             let queue = Arc::from(self.pods[members[0]].lane.queue.as_str());
             Group {
                 queue,
-                need: members.len(),
+                min_members: members.len(),
                 members: members.iter().map(|at| member(&self.pods[*at])).collect(),
                 priority: self.pods[members[0]].priority,
                 ..Group::default()
@@ -82,7 +83,7 @@ impl Race {
     }
 
     fn commit(&self, plan: &Plan) -> Vec<bool> {
-        self.cluster.runtime.block_on(self.ledger.commit(self.epoch, plan)).unwrap().placed
+        self.cluster.runtime.block_on(self.ledger.commit(self.epoch, plan)).unwrap().accepted
     }
 
     /// Plans each pod alone on the same view, commits all at once, and counts the winners.
@@ -102,34 +103,40 @@ impl Race {
     fn resume(&self) {
         self.cluster
             .runtime
-            .block_on(self.ledger.renew_post(Post::Leader, self.epoch, Duration::ZERO, &[]))
+            .block_on(self.ledger.renew_leadership(
+                LeaderRole::QueueBinding,
+                self.epoch,
+                Duration::ZERO,
+                &[],
+            ))
             .unwrap();
         send(self.cluster.pid("allocator-0"), Signal::CONT);
     }
 }
 
-fn eight(limits: &str, setting: &[Value]) -> Race {
+fn race_of_eight(limits: &str, setting: &[Value]) -> Race {
     Race::new(&[setting.to_vec(), pods("p", 8, |name| pod(name, limits))].concat())
 }
 
 #[test]
-fn racing_for_the_last_card_never_overbooks() {
-    assert_eq!(eight("gpu: 1", &[node("n", "gpu: 1")]).winners(), 1);
-    assert_eq!(eight("milli: 300", &[node("n", "gpu: 1")]).winners(), 3);
-    assert_eq!(eight("mib: 400", &[node("n", "gpu: 1").card_mib(1000)]).winners(), 2);
+fn racing_for_the_last_card_never_overcommits() {
+    assert_eq!(race_of_eight("gpu: 1", &[node("n", "gpu: 1")]).winners(), 1);
+    assert_eq!(race_of_eight("milli: 300", &[node("n", "gpu: 1")]).winners(), 3);
+    assert_eq!(race_of_eight("mib: 400", &[node("n", "gpu: 1").card_mib(1000)]).winners(), 2);
 }
 
 #[test]
-fn racing_for_the_last_of_a_node_or_of_a_limit_never_overbooks() {
-    assert_eq!(eight("cpu: 2", &[node("n", "cpu: 7")]).winners(), 3);
+fn racing_for_the_last_of_a_node_or_of_a_limit_never_overcommits() {
+    assert_eq!(race_of_eight("cpu: 2", &[node("n", "cpu: 7")]).winners(), 3);
     assert_eq!(
-        eight("milli: 100", &[node("n", "gpu: 8"), queue("default", "gpu: 0.55")]).winners(),
+        race_of_eight("milli: 100", &[node("n", "gpu: 8"), queue("default", "gpu: 0.55")])
+            .winners(),
         5
     );
 }
 
 #[test]
-fn racing_for_the_last_of_a_parents_limit_never_overbooks() {
+fn racing_for_the_last_of_a_parents_limit_never_overcommits() {
     let children = pods("q", 8, |name| queue(name, "").spec("parent: mid"));
     let setting =
         vec![node("n", "gpu: 8"), queue("top", "gpu: 0.3"), queue("mid", "").spec("parent: top")];
@@ -138,7 +145,7 @@ fn racing_for_the_last_of_a_parents_limit_never_overbooks() {
 }
 
 #[test]
-fn a_plan_is_void_once_another_has_evicted_or_held() {
+fn a_plan_is_void_once_another_has_evicted_or_reserved() {
     let low = pod("low", "gpu: 1").on("n");
     let race = Race::new(&[
         node("n", "gpu: 2"),
@@ -146,8 +153,9 @@ fn a_plan_is_void_once_another_has_evicted_or_held() {
         pod("urgent", "gpu: 2").priority(5),
         pod("small", "gpu: 1"),
     ]);
-    let (evicts, evicts_again, takes_the_free_card) =
-        (race.plan(&[&[0]]), race.plan(&[&[0]]), race.plan(&[&[1]]));
+    let evicts = race.plan(&[&[0]]);
+    let evicts_again = race.plan(&[&[0]]);
+    let takes_the_free_card = race.plan(&[&[1]]);
     assert_eq!(
         [&evicts, &evicts_again, &takes_the_free_card].map(|plan| race.commit(plan)[0]),
         [true, false, false]
@@ -156,14 +164,15 @@ fn a_plan_is_void_once_another_has_evicted_or_held() {
 }
 
 #[test]
-fn nobody_is_evicted_for_room_that_another_commit_has_since_spoilt() {
+fn nobody_is_evicted_for_capacity_that_another_commit_has_since_taken() {
     let race = Race::new(&[
         node("n", "gpu: 2"),
         pod("low", "gpu: 1").on("n"),
         pod("urgent", "gpu: 2").priority(5),
         pod("small", "gpu: 1"),
     ]);
-    let (evicts, takes_the_free_card) = (race.plan(&[&[0]]), race.plan(&[&[1]]));
+    let evicts = race.plan(&[&[0]]);
+    let takes_the_free_card = race.plan(&[&[1]]);
     assert_eq!([&takes_the_free_card, &evicts].map(|plan| race.commit(plan)[0]), [true, false]);
     assert!(race.cluster.pods().evicted().is_empty());
 }
@@ -189,7 +198,8 @@ fn a_gang_that_loses_a_race_leaves_nothing_and_spares_its_batch() {
         pod("g-1", "gpu: 2"),
         pod("bystander", "cpu: 1"),
     ]);
-    let (slow, quick) = (race.plan(&[&[1, 2], &[3]]), race.plan(&[&[0]]));
+    let slow = race.plan(&[&[1, 2], &[3]]);
+    let quick = race.plan(&[&[0]]);
     assert_eq!(race.commit(&quick), [true]);
     assert_eq!(race.commit(&slow), [false, true]);
     assert_eq!(race.cluster.pods().running(), ["bystander", "rival"]);
@@ -198,7 +208,7 @@ fn a_gang_that_loses_a_race_leaves_nothing_and_spares_its_batch() {
 }
 
 #[test]
-fn a_plan_is_void_once_its_node_has_been_restated() {
+fn a_plan_is_void_once_its_node_has_been_updated() {
     let race = Race::new(&[node("n", "gpu: 1"), pod("p", "gpu: 1")]);
     let plan = race.plan(&[&[0]]);
     race.cluster.apply(&[node("n", "gpu: 1").spec("unschedulable: true")]);
@@ -206,15 +216,16 @@ fn a_plan_is_void_once_its_node_has_been_restated() {
 }
 
 #[test]
-fn work_from_an_earlier_term_is_discarded() {
+fn work_from_an_earlier_epoch_is_discarded() {
     let mut race =
         Race::new(&[node("n", "gpu: 2"), pod("stalled", "gpu: 1"), pod("later", "gpu: 1")]);
-    let (first_term, stalled) = (race.epoch, race.plan(&[&[0]]));
-    race.new_term();
-    race.epoch = race.new_term();
+    let first_epoch = race.epoch;
+    let stalled = race.plan(&[&[0]]);
+    race.new_epoch();
+    race.epoch = race.new_epoch();
 
     // The card is still free, so only the epoch can stop this.
-    let late = race.cluster.runtime.block_on(race.ledger.commit(first_term, &stalled));
+    let late = race.cluster.runtime.block_on(race.ledger.commit(first_epoch, &stalled));
     assert!(matches!(late, Err(Error::Deposed)));
     assert!(race.cluster.pods().running().is_empty());
     assert_eq!(race.commit(&race.plan(&[&[1]])), [true]);
@@ -262,11 +273,13 @@ fn a_batch_that_was_given_up_on_cannot_commit_beside_its_repeat() {
     let epoch = || Epoch(cluster.value("SELECT epoch FROM leadership"));
     cluster.apply(&[node("n", "gpu: 2"), pod("first", "gpu: 1")]);
     cluster.until_running(&["first"]);
-    let (before, frozen) = (epoch(), cluster.signal("allocator-0", Signal::STOP));
+    let before = epoch();
+    let frozen = cluster.signal("allocator-0", Signal::STOP);
     cluster.apply(&[pod("second", "gpu: 1")]);
     eventually("the leader has given up on its batch", || (epoch() != before).then_some(()));
 
-    let (ledger, plan) = (cluster.ledger(), Plan::default());
+    let ledger = cluster.ledger();
+    let plan = Plan::default();
     assert!(matches!(cluster.runtime.block_on(ledger.commit(before, &plan)), Err(Error::Deposed)));
     send(frozen, Signal::CONT);
     cluster.until_running(&["first", "second"]);

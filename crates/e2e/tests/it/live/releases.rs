@@ -20,7 +20,7 @@ fn unzipped(file: &Path) -> String {
     std::io::read_to_string(flate2::read::GzDecoder::new(File::open(file).unwrap())).unwrap()
 }
 
-/// Its services start on that database, as after an upgrade.
+/// A cluster whose services start on the dumped database, as after an upgrade.
 fn upgraded_from(dump: &str) -> Cluster {
     // The fixtures get older, and must not expire.
     let cluster =
@@ -38,8 +38,8 @@ fn upgraded_from(dump: &str) -> Cluster {
     cluster
 }
 
-/// What its owner wrote, and where it stands.
-fn gist(object: &Value) -> [&Value; 4] {
+/// What the object's owner wrote, and the object's phase.
+fn stable_fields(object: &Value) -> [&Value; 4] {
     [&object["metadata"], &object["spec"], &object["value"], &object["status"]["phase"]]
 }
 
@@ -65,7 +65,7 @@ fn the_database_and_the_agents_folder_of_each_release_open_whole() {
         .ok();
         let token = std::fs::read_to_string(cluster.scratch().join("token")).unwrap();
         cluster.run_as(token.trim(), "get pods -n ml", &[]).ok();
-        // As if this were the machine that wrote it.
+        // As if this were the machine that wrote the agent's folder.
         drop(Agent::joined(&cluster, "here", ""));
         cluster.sql("UPDATE agents SET machine = (SELECT machine FROM agents WHERE node = 'here')");
         let mut agent = Agent::new(&cluster, "lab-1", "--fake-gpus 2xT4");
@@ -86,9 +86,11 @@ fn the_database_and_the_agents_folder_of_each_release_open_whole() {
 fn assert_has_its_objects(cluster: &Cluster, lists: &str) {
     let mut lists = serde_json::Deserializer::from_str(lists).into_iter::<Value>();
     for kind in KINDS {
-        let (released, present) = (lists.next().unwrap().unwrap(), cluster.get(kind));
-        let released = Vec::from_iter(released["items"].as_array().unwrap().iter().map(gist));
+        let released = lists.next().unwrap().unwrap();
+        let present = cluster.get(kind);
+        let released =
+            Vec::from_iter(released["items"].as_array().unwrap().iter().map(stable_fields));
         assert!(!released.is_empty(), "{kind}");
-        assert_eq!(Vec::from_iter(present.iter().map(gist)), released);
+        assert_eq!(Vec::from_iter(present.iter().map(stable_fields)), released);
     }
 }

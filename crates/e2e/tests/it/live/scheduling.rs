@@ -187,9 +187,9 @@ fn finished_pods_are_kept_for_the_history_setting() {
 fn a_live_cluster_places_as_a_simulation_does() {
     let cluster = Cluster::start();
     let files = [("nodes.csv", trace::nodes(40)), ("pods.csv", trace::pods(200, Mix::Lab))];
-    files
-        .iter()
-        .for_each(|(name, text)| std::fs::write(cluster.scratch().join(name), text).unwrap());
+    for (name, text) in files {
+        std::fs::write(cluster.scratch().join(name), text).unwrap();
+    }
     let with_files = |command: &str| {
         run(
             cluster
@@ -200,7 +200,8 @@ fn a_live_cluster_places_as_a_simulation_does() {
     };
     with_files("apply").ok();
 
-    let (live, simulated) = (cluster.settled(), Pods(with_files("simulate -o json").items()));
+    let live = cluster.settled();
+    let simulated = Pods(with_files("simulate -o json").items());
     assert_eq!(live.running(), simulated.running());
     for name in live.running() {
         assert_eq!(

@@ -2,9 +2,9 @@
 
 use berth_settings::SETTINGS;
 
-use crate::support::{Ran, assert_mentions, berth, run, tools};
+use crate::support::{CommandOutput, assert_mentions, berth, run, tools};
 
-fn with(command: &str, toml: &str, variables: &[(&str, &str)]) -> Ran {
+fn with(command: &str, toml: &str, variables: &[(&str, &str)]) -> CommandOutput {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("berth.toml"), toml).unwrap();
     let mut berth = berth();
@@ -21,7 +21,7 @@ fn flags_win_over_variables_and_they_over_the_file() {
         ("BERTH_INSTANCE", "007"),
         ("BERTH_SERVICE_HOST", "x"),
     ];
-    let ran = with("config --batch-size 3", toml, &variables).ok();
+    let output = with("config --batch-size 3", toml, &variables).ok();
     let expected = [
         "batch_size = \"3\" # --batch-size",
         "history = \"2d\" # BERTH_HISTORY",
@@ -30,8 +30,8 @@ fn flags_win_over_variables_and_they_over_the_file() {
         "instance = \"007\"",
         "log = \"info\" # default",
     ];
-    assert_mentions(&ran.stdout.split_whitespace().collect::<Vec<_>>().join(" "), &expected);
-    assert_mentions(&ran.stderr, &["BERTH_SERVICE_HOST is not a setting"]);
+    assert_mentions(&output.stdout.split_whitespace().collect::<Vec<_>>().join(" "), &expected);
+    assert_mentions(&output.stderr, &["BERTH_SERVICE_HOST is not a setting"]);
 }
 
 #[test]

@@ -37,7 +37,8 @@ fn a_pause_undoes_no_write_that_it_races_with() {
 #[test]
 fn applying_a_manifest_again_neither_resumes_nor_uncordons_unless_it_says_so() {
     let cluster = Cluster::start();
-    let (in_queue, elsewhere) = (pod("queued", "").in_queue("q"), pod("elsewhere", ""));
+    let in_queue = pod("queued", "").in_queue("q");
+    let elsewhere = pod("elsewhere", "");
     cluster.apply(&[queue("q", ""), node("n", "cpu: 1")]);
     cluster.run("queue pause q").ok();
     cluster.run("cordon n").ok();
@@ -58,7 +59,8 @@ fn applying_a_manifest_again_neither_resumes_nor_uncordons_unless_it_says_so() {
 fn a_pause_that_is_sent_again_under_its_key_does_not_undo_a_later_resume() {
     let cluster = Cluster::start();
     cluster.apply(&[queue("q", "")]);
-    let (bearer, key) = (format!("Bearer {}", cluster.admin()), uuid::Uuid::now_v7().to_string());
+    let bearer = format!("Bearer {}", cluster.admin());
+    let key = uuid::Uuid::now_v7().to_string();
     let headers = [("authorization", bearer.as_str()), ("idempotency-key", &key)];
     assert_eq!(cluster.request("POST /v1/queues/q/pause", &headers, "").status, 200);
     cluster.run("queue resume q").ok();

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::agent::{Agent, Shared};
+use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
 use crate::support::{Cap, assert_mentions, eventually, simulate_within};
@@ -27,10 +27,11 @@ fn a_nul_is_refused_wherever_it_stands() {
     cluster.apply(&[with(json!({"command": ["tr", "\\0", "\\u0000"]}))]);
 }
 
-/// Earlier releases took them in.
+/// Earlier releases accepted NULs.
 #[test]
 fn a_nul_that_is_stored_stops_neither_a_node_nor_pruning() {
-    let (cluster, shared) = (Cluster::start_with(1, &[("BERTH_HISTORY", "3s")]), Shared::new());
+    let cluster = Cluster::start_with(1, &[("BERTH_HISTORY", "3s")]);
+    let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n1", "");
     let ports = json!({"ports": [{"containerPort": 80, "hostPort": 1999, "hostIP": "127.0.0.77"}]});
     let porter = shared
@@ -54,7 +55,8 @@ fn a_nul_that_is_stored_stops_neither_a_node_nor_pruning() {
 
 #[test]
 fn a_jobs_template_is_stored_once_and_each_pod_has_all_of_it() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let value: String = (0..4000).map(|_| format!("{:08x}", rand::random::<u32>())).collect();
     let main = shared
         .container("main", "", "echo ${#LARGE} >>sizes")
@@ -75,7 +77,8 @@ fn a_jobs_template_is_stored_once_and_each_pod_has_all_of_it() {
 
 #[test]
 fn a_job_that_keeps_failing_backs_off_and_then_goes_on() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n1", "");
     let script = "echo >>tries; [ $(wc -l <tries) -gt 2 ]";
     cluster.apply(&[job("j", "backoffLimit: 1000000", shared.pod("", "", script))]);
@@ -99,7 +102,8 @@ fn queues_without_budgets_are_not_read_while_nothing_happens() {
     let renewals = || tally("leadership", "n_tup_upd");
     let rows_read = || tally("objects", "seq_tup_read + idx_tup_fetch");
     eventually("the leader renews its lease ten times, and the queues are not read", || {
-        let (renewed, read) = (renewals(), rows_read());
+        let renewed = renewals();
+        let read = rows_read();
         eventually("it has", || (renewals() > renewed + 10).then_some(()));
         (rows_read() < read + 2000).then_some(())
     });
@@ -119,7 +123,7 @@ fn work_goes_to_the_only_queue_that_its_token_may_use() {
     }
 }
 
-/// Several times what each of these needs, and far less than if its cost were quadratic.
+/// Several times what each test below needs, and far less than if its cost were quadratic.
 const CAP: Cap = Cap { gib: 2, cpu_seconds: 60 };
 
 #[test]
@@ -132,8 +136,9 @@ fn pods_that_wait_for_a_neighbour_cost_nothing_when_unrelated_pods_come_and_go()
     });
     let passing =
         (1..=2000).map(|at| pod(&format!("p-{at}"), "cpu: 1").at(&format!("{at}m")).lasting("1s"));
-    let ran = simulate_within(CAP, &[], &lines(&[nodes, lonely, passing.collect()].concat())).ok();
-    assert_mentions(&ran.stdout, &["1000 waiting", "2000 finished"]);
+    let output =
+        simulate_within(CAP, &[], &lines(&[nodes, lonely, passing.collect()].concat())).ok();
+    assert_mentions(&output.stdout, &["1000 waiting", "2000 finished"]);
 }
 
 #[test]
@@ -146,9 +151,9 @@ fn a_gang_whose_members_keep_apart_costs_little_more_than_a_plain_one() {
         );
         pod(name, "cpu: 1").label("app", "g").spec(&apart)
     };
-    let ran =
+    let output =
         simulate_within(CAP, &[], &lines(&[nodes, gang("g", 20_000, "", member)].concat())).ok();
-    assert_mentions(&ran.stdout, &["20000 waiting"]);
+    assert_mentions(&output.stdout, &["20000 waiting"]);
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn secure_database(host: &Cluster) -> String {
         "host postgres all all scram-sha-256\nhostssl secure all all scram-sha-256\n",
     )
     .unwrap();
-    let mut admin = host.hold("COMMIT");
+    let mut admin = host.open_transaction("COMMIT");
     for statement in [
         "CREATE USER team PASSWORD '007 p@ss/word'",
         "CREATE DATABASE secure OWNER team",
@@ -92,8 +92,9 @@ fn every_hop_takes_tls_and_a_nats_cluster_may_lose_servers() {
     let host = Cluster::start();
     let dir = host.scratch();
     make_certificates(&openssl, dir);
-    let (database, (mut nats, nats_urls), port) =
-        (secure_database(&host), nats_cluster(&nats_server, dir), tools::free_port());
+    let database = secure_database(&host);
+    let (mut nats, nats_urls) = nats_cluster(&nats_server, dir);
+    let port = tools::free_port();
     std::fs::write(dir.join("password"), "007 p@ss/word\n").unwrap();
     let settings = format!(
         "database_url = '{database}'\ndatabase_password_file = 'password'

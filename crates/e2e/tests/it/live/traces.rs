@@ -19,9 +19,9 @@ fn jaeger_shows_one_trace_across_the_services_even_after_a_wait_and_a_restart() 
         paths_in_jaeger(&jaeger.query, &id).filter(|paths| *paths == WHOLE_TRACE[..4])
     });
 
-    ["queue-binding", "allocator-0", "postgres"]
-        .into_iter()
-        .for_each(|name| _ = cluster.signal(name, Signal::KILL));
+    for name in ["queue-binding", "allocator-0", "postgres"] {
+        cluster.signal(name, Signal::KILL);
+    }
     cluster.apply(&[node("large", "gpu: 2")]);
     eventually("the placement is in the same trace", || {
         paths_in_jaeger(&jaeger.query, &id).filter(|paths| *paths == WHOLE_TRACE)
@@ -68,7 +68,8 @@ fn by_grpc_a_small_apply_is_followed_whole_and_a_large_one_by_sample() {
         }
     }
 
-    let (id, token) = ("0af7651916cd43dd8448eb211c80319c", format!("Bearer {}", cluster.admin()));
+    let id = "0af7651916cd43dd8448eb211c80319c";
+    let token = format!("Bearer {}", cluster.admin());
     for (name, flags, expected) in
         [("sampled", "01", id.into()), ("unsampled", "00", serde_json::Value::Null)]
     {

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 
 use crate::support::cluster::{Cluster, is_alive, send};
 use crate::support::objects::*;
-use crate::support::{assert_mentions, berth, eventually, run};
+use crate::support::{assert_mentions, berth, berth_binary, eventually, run};
 
 #[test]
 fn up_writes_its_files_and_down_keeps_the_data() {
@@ -34,7 +34,8 @@ fn up_writes_its_files_and_down_keeps_the_data() {
     run(configured.arg(cluster.dir()).current_dir(cluster.scratch()), "")
         .refused(&["other options"]);
     cluster.apply(&[node("n", "gpu: 1"), pod("p", "gpu: 1")]);
-    let (before, token) = (cluster.until_running(&["p"]), cluster.variable("BERTH_TOKEN"));
+    let before = cluster.until_running(&["p"]);
+    let token = cluster.variable("BERTH_TOKEN");
 
     let pids = names.map(|name| cluster.pid(name));
     cluster.down().ok();
@@ -61,10 +62,11 @@ impl<F: Fn(&str) -> Command> Drop for Stop<F> {
 #[test]
 fn a_plain_user_needs_no_set_up() {
     const NOBODY: u32 = 65534;
-    let (home, is_root) = (tempfile::tempdir().unwrap(), rustix::process::geteuid().is_root());
+    let home = tempfile::tempdir().unwrap();
+    let is_root = rustix::process::geteuid().is_root();
     let program = home.path().join("berth");
-    // By another process, since a file that this one has open for writing could not be run.
-    run(Command::new("cp").arg(env!("CARGO_BIN_EXE_berth")).arg(&program), "").ok();
+    // Copied by another process, since a file that this process has open for writing cannot be run.
+    run(Command::new("cp").arg(berth_binary()).arg(&program), "").ok();
     if is_root {
         chown(home.path(), Some(NOBODY), Some(NOBODY)).unwrap();
     }
@@ -105,7 +107,7 @@ fn up_says_what_to_install_or_correct() {
 #[test]
 fn services_that_start_together_migrate_once_and_stop_cleanly() {
     let cluster = Cluster::start();
-    let mut admin = cluster.hold("COMMIT");
+    let mut admin = cluster.open_transaction("COMMIT");
     cluster.runtime.block_on(sqlx::query("CREATE DATABASE empty").execute(&mut admin)).unwrap();
     let database =
         cluster.variable("BERTH_DATABASE_URL").strip_suffix("postgres").unwrap().to_owned()
@@ -126,10 +128,10 @@ fn services_that_start_together_migrate_once_and_stop_cleanly() {
     for mut service in started {
         eventually("the service is ready", || {
             let mut status = cluster.command("status -o json");
-            let ran = run(status.env("BERTH_SERVER", format!("http://{listen}")), "");
-            let status = (ran.code == Some(0)).then(|| ran.json())?;
-            let mut heard = status["services"].as_array()?.iter();
-            heard.any(|heard| heard["pid"] == service.0.id()).then_some(())
+            let output = run(status.env("BERTH_SERVER", format!("http://{listen}")), "");
+            let status = (output.code == Some(0)).then(|| output.json())?;
+            let mut listed = status["services"].as_array()?.iter();
+            listed.any(|entry| entry["pid"] == service.0.id()).then_some(())
         });
         send(service.0.id(), Signal::TERM);
         assert!(service.0.wait().unwrap().success());

@@ -26,14 +26,19 @@ impl Watching {
                 .spawn()
                 .unwrap(),
         );
-        let (stdout, (sender, lines)) = (process.0.stdout.take().unwrap(), mpsc::channel());
+        let stdout = process.0.stdout.take().unwrap();
+        let (sender, lines) = mpsc::channel();
         std::thread::spawn(move || {
-            BufReader::new(stdout).lines().try_for_each(|line| sender.send(line.unwrap()))
+            for line in BufReader::new(stdout).lines() {
+                if sender.send(line.unwrap()).is_err() {
+                    break;
+                }
+            }
         });
         Self { process, lines }
     }
 
-    /// The next line, with single spaces.
+    /// Asserts how the next line starts, with runs of spaces taken as one.
     #[track_caller]
     fn expect(&self, start: &str) {
         let line = self.lines.recv_timeout(Duration::from_secs(90)).unwrap();
@@ -50,10 +55,8 @@ fn a_watch_shows_each_change_once_even_across_a_restart_and_ends_with_its_token(
     cluster.apply(&[pod("p", "gpu: 1"), pod("other/unseen", "")]);
     cluster.settled();
     let token = cluster.token("watcher --role viewer");
-    let (mut pods, nodes) = (
-        Watching::start(&cluster, &token, "get pods -w"),
-        Watching::start(&cluster, &token, "get nodes -w"),
-    );
+    let mut pods = Watching::start(&cluster, &token, "get pods -w");
+    let nodes = Watching::start(&cluster, &token, "get nodes -w");
     pods.expect("EVENT NAME STATUS");
     pods.expect("ADDED p Pending default <none> <none> NoNodes");
     nodes.expect("EVENT NAME STATUS");

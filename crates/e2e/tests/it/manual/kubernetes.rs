@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::kubernetes::foreign::crd;
 use crate::support::assert_mentions;
-use crate::support::kube::{Kube, fake_node, ours};
+use crate::support::kube::{Kube, berth_pod, fake_node};
 use crate::support::objects::*;
 use crate::support::reader::{Reader, blocks, filled};
 use crate::support::tools::free_port;
@@ -12,15 +12,16 @@ use crate::support::tools::free_port;
 #[test]
 fn trying_it_with_its_webhook_and_moving_from_kueue() {
     let Some(kube) = Kube::start("") else { return };
-    let (reader, [trial, webhook]) = (Reader::of(&kube), blocks("docs/kubernetes.md"));
-    kube.create(&[fake_node("n", "gpu: 2"), ours("train-0", "gpu: 4")]);
+    let reader = Reader::of(&kube);
+    let [trial, webhook] = blocks("docs/kubernetes.md");
+    kube.create(&[fake_node("n", "gpu: 2"), berth_pod("train-0", "gpu: 4")]);
     reader.follow(&trial);
     kube.until_described("pod train-0", &["nvidia.com/gpu", "FailedScheduling"]);
 
     reader.follow("berth down");
     reader.follow(&filled(&webhook, &[("10.0.0.5:7443", &format!("127.0.0.1:{}", free_port()))]));
     kube.until("the webhook is called", || {
-        kube.admitted(&ours("probe", "milli: 1")).to_string().contains("gpu-slot")
+        kube.admitted(&berth_pod("probe", "milli: 1")).to_string().contains("gpu-slot")
     });
 
     let kueue = |kind| crd("kueue.x-k8s.io", "v1beta1", kind);

@@ -1,15 +1,16 @@
 //! "Set up a lab", on two containers that run a real systemd, on a network of their own.
 
-use std::path::Path;
 use std::process::Command;
 
 use crate::support::reader::{blocks, filled};
-use crate::support::{Ran, assert_mentions, eventually, run, tools};
+use crate::support::{
+    CommandOutput, assert_mentions, berth_binary, eventually, run, tools, without_settings,
+};
 
-/// As a machine of today has it: cgroups of version 2 alone.
+/// Boots with cgroups of version 2 alone, as current distributions do.
 const BOOT: &str = "mount -t cgroup2 none /sys/fs/cgroup && exec /lib/systemd/systemd";
 /// Enough for systemd, and the numbers of the pretend cards. The host's devices and settings stay out of reach.
-const RIGHTS: [&str; 7] = [
+const PRIVILEGES: [&str; 7] = [
     "--cap-add=SYS_ADMIN",
     "--cap-add=NET_ADMIN",
     "--cgroupns=private",
@@ -20,7 +21,7 @@ const RIGHTS: [&str; 7] = [
 ];
 const WITHOUT_GPU: [(&str, &str); 1] = [("# With no GPU: ", "")];
 
-fn docker(arguments: &[&str]) -> Ran {
+fn docker(arguments: &[&str]) -> CommandOutput {
     run(Command::new("docker").args(arguments), "")
 }
 
@@ -37,7 +38,7 @@ impl Lab {
             let start = ["run", "--detach", "--name", &name, "--hostname", machine];
             let network = ["--network", &lab.network, "--network-alias", machine];
             docker(
-                &[&start[..], &network, &RIGHTS, &["berth-stand-in-debian", "sh", "-c", BOOT]]
+                &[&start[..], &network, &PRIVILEGES, &["berth-stand-in-debian", "sh", "-c", BOOT]]
                     .concat(),
             )
             .ok();
@@ -54,8 +55,8 @@ impl Lab {
         format!("{}-{machine}", self.network)
     }
 
-    /// In the account's home. It stops at the first command that fails.
-    fn shell(&self, machine: &str, account: &str, script: &str) -> Ran {
+    /// Runs `script` in the account's home, and stops at the first command that fails.
+    fn shell(&self, machine: &str, account: &str, script: &str) -> CommandOutput {
         let script = format!("cd\n{script}");
         let bash = ["timeout", "120", "bash", "-euo", "pipefail", "-c", &script];
         docker(&[&["exec", "--user", account, &self.container(machine)], &bash[..]].concat())
@@ -82,8 +83,8 @@ impl Drop for Lab {
 
 fn build_package() -> String {
     let mut script = Command::new(tools::project_file("scripts/package"));
-    let printed = run(script.arg(Path::new(env!("CARGO_BIN_EXE_berth"))), "").ok().stdout;
-    printed.lines().find(|path| path.ends_with(".deb")).unwrap().to_owned()
+    let output = run(without_settings(&mut script).arg(berth_binary()), "").ok().stdout;
+    output.lines().find(|path| path.ends_with(".deb")).unwrap().to_owned()
 }
 
 #[test]
@@ -104,8 +105,8 @@ fn from_two_bare_machines_to_three_people_in_two_teams() {
     });
 
     for (person, team) in [("vision-1", "vision"), ("vision-2", "vision"), ("speech-1", "speech")] {
-        let said = lab.follow("head", person, &work);
-        assert_mentions(&said, &[&format!("({person})"), "head", "gpu-2", team]);
+        let output = lab.follow("head", person, &work);
+        assert_mentions(&output, &[&format!("({person})"), "head", "gpu-2", team]);
         assert_eq!(lab.follow("head", person, "stat -c %U result.txt").trim(), person);
     }
     lab.shell("head", "speech-1", "berth run -q vision -- true").refused(&["may not use"]);
@@ -130,13 +131,13 @@ fn assert_pods_are_fenced_in_scopes_that_outlive_the_units(lab: &Lab) {
         lab.follow("head", "vision-1", "berth get pod long -o json").find("startedAt")
     });
     lab.follow("head", "root", "systemctl daemon-reload; systemctl restart berth berth-agent");
-    let printed = lab.follow("head", "vision-1", "touch go; berth logs -f long");
-    assert_mentions(&printed, &["/berth.slice/berth-pod-", "\n1\n"]);
+    let output = lab.follow("head", "vision-1", "touch go; berth logs -f long");
+    assert_mentions(&output, &["/berth.slice/berth-pod-", "\n1\n"]);
     let pod = lab.follow("head", "vision-1", "berth get pod long -o json");
     assert!(!pod.contains("berth.dev/preemptions"), "{pod}");
 }
 
-/// Against the Postgres and NATS that Debian's packages have started.
+/// The services use the Postgres and NATS that Debian's packages have started.
 fn assert_each_service_runs_in_a_unit_of_its_own(lab: &Lab) {
     let script = r#"
         runuser -u postgres -- psql -qc "CREATE USER berth PASSWORD 'password'" -c 'CREATE DATABASE berth OWNER berth'

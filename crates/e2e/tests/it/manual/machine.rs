@@ -26,19 +26,22 @@ fn getting_started_and_then_a_backup_and_a_restore() {
 
 #[test]
 fn the_readme() {
-    let (reader, [_, tour, _]) = (Reader::new(), blocks("README.md"));
+    let reader = Reader::new();
+    let [_, tour, _] = blocks("README.md");
     reader.write("train.py", "print('trained')");
     reader.write("pod.yaml", &lines(&[pod("p", "cpu: 100m")]));
     reader.follow("berth up --detach --fake-gpus 2xA100");
-    let said = reader.follow(&filled(&tour, &[("python ", "python3 ")]));
-    assert_mentions(&said, &["trained", "serve agent", "finetune-0", "Total: ", "/login?"]);
+    let output = reader.follow(&filled(&tour, &[("python ", "python3 ")]));
+    assert_mentions(&output, &["trained", "serve agent", "finetune-0", "Total: ", "/login?"]);
 }
 
 #[test]
 fn monitoring_the_api_the_dashboard_and_access() {
     let Some(_) = tools::find("curl") else { return };
-    let (collector, reader) = (Collector::start(None), Reader::new());
-    let ([traced], [list]) = (blocks("docs/monitoring.md"), blocks("docs/api.md"));
+    let collector = Collector::start(None);
+    let reader = Reader::new();
+    let [traced] = blocks("docs/monitoring.md");
+    let [list] = blocks("docs/api.md");
     reader.follow(&filled(&traced, &[("http://127.0.0.1:4318", &collector.endpoint)]));
     reader.follow("berth apply -f examples/lab.yaml");
     eventually("spans arrive", || collector.spans().pop());
@@ -54,8 +57,8 @@ fn monitoring_the_api_the_dashboard_and_access() {
     let [tokens] = blocks("docs/access.md");
     let login = format!("http://{} <own-token", reader.address);
     reader.follow("berth token create own --role viewer >own-token");
-    let said = reader.follow(&filled(&tokens, &[("https://berth.example.com:7443", &login)]));
-    assert_mentions(&said, &["vision-1"]);
+    let output = reader.follow(&filled(&tokens, &[("https://berth.example.com:7443", &login)]));
+    assert_mentions(&output, &["vision-1"]);
     reader.shell("berth token list").refused(&["may not"]);
 }
 
@@ -64,7 +67,8 @@ fn nodes() {
     if !has_image() {
         return;
     }
-    let (mut reader, [work, four]) = (Reader::new(), blocks("docs/nodes.md"));
+    let mut reader = Reader::new();
+    let [work, four] = blocks("docs/nodes.md");
     reader.variables.push(("BERTH_CONTAINER_NETWORK".into(), "none".into()));
     reader.write("train.py", "print('trained')");
     reader.follow(&filled(&four, &[("/tmp/berth-", "$HOME/berth-")]));
@@ -75,18 +79,18 @@ fn nodes() {
         ("pytorch/pytorch", IMAGE),
         ("./sweep.sh", "/bin/sh -c 'echo swept'"),
     ];
-    let said = reader.follow(&filled(&work, &blanks));
-    assert_mentions(&said, &["BERTH_CA=", "trained", "swept", "n4"]);
-    assert_eq!(said.matches("--nproc-per-node 8").count(), 4);
+    let output = reader.follow(&filled(&work, &blanks));
+    assert_mentions(&output, &["BERTH_CA=", "trained", "swept", "n4"]);
+    assert_eq!(output.matches("--nproc-per-node 8").count(), 4);
     assert_mentions(&reader.follow("berth get node n2"), &["Cordoned"]);
 }
 
 #[test]
 fn plugins_of_both_kinds() {
     let reader = Reader::new();
-    let ([licence], [fpga]) =
-        (blocks("docs/resource-plugins.md"), blocks("docs/device-plugins.md"));
-    // The example keeps its books beside itself.
+    let [licence] = blocks("docs/resource-plugins.md");
+    let [fpga] = blocks("docs/device-plugins.md");
+    // The example keeps its state beside its program.
     reader.follow("cp -rL examples own && rm examples && mv own examples");
     assert_mentions(&reader.follow(&licence), &["27000@", "licence-seats"]);
     assert_mentions(&reader.follow(&fpga), &["dev-0,dev-1"]);
@@ -95,7 +99,8 @@ fn plugins_of_both_kinds() {
 
 #[test]
 fn resources() {
-    let (reader, [capacity, resize, by_hand]) = (Reader::new(), blocks("docs/resources.md"));
+    let reader = Reader::new();
+    let [capacity, resize, by_hand] = blocks("docs/resources.md");
     let cluster = [
         node("gpu-1", "gpu: 4, cpu: 64, memory: 256Gi"),
         pod("train-0", "gpu: 1, cpu: 4, memory: 16Gi"),
@@ -114,9 +119,10 @@ fn resources() {
 
 #[test]
 fn evictions_and_packing() {
-    let (reader, [_, evictions, packing]) = (Reader::new(), blocks("docs/benchmarks.md"));
+    let reader = Reader::new();
+    let [_, evictions, packing] = blocks("docs/benchmarks.md");
     reader.write("nodes.yaml", &lines(&[node("n", "gpu: 8")]));
-    reader.write("queues.yaml", &lines(&[owner("owner", "gpu: 8", "")]));
+    reader.write("queues.yaml", &lines(&[guaranteed_queue("owner", "gpu: 8", "")]));
     reader
         .write("philly.csv", "submit_time,duration,gpus,queue\n0,7200,8,other\n3600,60,8,owner\n");
     assert_mentions(&reader.follow(&evictions), &["1 eviction cost 8 GPU-hours"]);

@@ -12,7 +12,7 @@ use crate::support::{berth, run};
 #[test]
 fn every_command_in_the_docs_has_flags_that_exist() {
     let pages = project_file("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let pages = pages.filter(|path| path.extension().is_some_and(|own| own == "md"));
+    let pages = pages.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     let script: String =
         pages.chain([project_file("README.md")]).flat_map(|page| shell_blocks(&page)).collect();
     let commands = script.split(['\n', '|', ';']).filter_map(|step| {
@@ -25,10 +25,11 @@ fn every_command_in_the_docs_has_flags_that_exist() {
     let commands: Vec<_> = commands.collect();
     assert!(commands.len() > 50);
     for words in commands {
-        let ran = run(berth().args(&words[1..]).arg("--help"), "");
+        let output = run(berth().args(&words[1..]).arg("--help"), "");
         assert!(
-            !ran.stderr.contains("unexpected argument") && !ran.stderr.contains("unrecognized"),
-            "{words:?}: {ran:?}"
+            !output.stderr.contains("unexpected argument")
+                && !output.stderr.contains("unrecognized"),
+            "{words:?}: {output:?}"
         );
     }
 }

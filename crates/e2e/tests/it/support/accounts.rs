@@ -1,4 +1,4 @@
-//! Unix accounts that only the test's own processes know of, so that the machine's stay as they are.
+//! Unix accounts that only the test's processes can see, so that the machine's accounts stay unchanged.
 
 use std::fs::{File, Permissions};
 use std::io::Write;
@@ -29,7 +29,7 @@ impl Accounts {
         file.write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 
-    /// With a group of its own. Gives its home, which nobody else may enter.
+    /// Adds an account and its group. Returns the account's home, which nobody else may enter.
     pub fn add(&self, login: &str, uid: u32) -> PathBuf {
         let home = self.private_folder(login, uid);
         self.append("passwd", &format!("{login}:x:{uid}:{uid}::{}:/bin/sh", home.display()));
@@ -37,7 +37,7 @@ impl Accounts {
         home
     }
 
-    /// `members` has commas between them.
+    /// `members` is a comma-separated list.
     pub fn add_group(&self, name: &str, gid: u32, members: &str) {
         self.append("group", &format!("{name}:x:{gid}:{members}"));
     }

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::cluster::{Cluster, Spawned};
 use super::objects::{Edit, pod};
-use super::{Ran, eventually, run, tools};
+use super::{CommandOutput, eventually, run, tools};
 
 pub struct Agent {
     pub name: String,
@@ -22,7 +22,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Not started yet. It has no real GPUs, whatever the machine has, and a token of its own.
+    /// An agent that is not started yet. It has a new token, and sees none of the machine's GPUs.
     pub fn new(cluster: &Cluster, name: &str, flags: &str) -> Self {
         let home = TempDir::new().unwrap();
         let mut command = cluster.command(&format!("serve agent --node-name {name}"));
@@ -62,10 +62,11 @@ impl Agent {
             Some(Spawned(self.command.stdin(Stdio::null()).stderr(log).spawn().unwrap()));
     }
 
-    /// Returns once it has its orders.
+    /// Returns once the agent has received its desired state.
     pub fn start(&mut self) {
         self.spawn();
-        let (file, pid) = (self.state().join(berth_agent::JOINED_FILE), self.pid().to_string());
+        let file = self.state().join(berth_agent::JOINED_FILE);
+        let pid = self.pid().to_string();
         eventually(&format!("{} has joined", self.name), || {
             assert!(self.exit_code().is_none(), "the agent has ended:\n{}", self.log());
             (std::fs::read_to_string(&file).ok()? == pid).then_some(())
@@ -80,7 +81,7 @@ impl Agent {
         self.process.as_ref().unwrap().0.id()
     }
 
-    /// With SIGKILL.
+    /// Ends the agent with SIGKILL.
     pub fn kill(&mut self) {
         self.process = None;
     }
@@ -102,22 +103,24 @@ impl Agent {
     }
 }
 
-/// Those whose folders are under one that the test made.
+/// The pod supervisors whose folders are under `dir`.
 pub fn supervisors_under(dir: &Path) -> Vec<Process> {
     let arguments = format!("\0{}\0{}/", berth_agent::SUPERVISE_COMMAND, dir.display());
-    let ours = |entry: std::fs::DirEntry| {
+    let matching = |entry: std::fs::DirEntry| {
         std::fs::read_to_string(entry.path().join("cmdline"))
             .ok()
             .filter(|words| words.contains(&arguments))?;
         Process::of(entry.file_name().to_str()?.parse().ok()?)
     };
-    std::fs::read_dir("/proc").unwrap().flatten().filter_map(ours).collect()
+    std::fs::read_dir("/proc").unwrap().flatten().filter_map(matching).collect()
 }
 
 impl Drop for Agent {
     fn drop(&mut self) {
         self.kill();
-        self.supervisors().iter().for_each(|supervisor| drop(supervisor.signal(Signal::TERM)));
+        for supervisor in self.supervisors() {
+            let _ = supervisor.signal(Signal::TERM);
+        }
         if std::thread::panicking() {
             eprintln!("--- agent {}\n{}", self.name, self.log());
         } else {
@@ -127,9 +130,9 @@ impl Drop for Agent {
 }
 
 /// A folder that pods can write in, whomever they run as.
-pub struct Shared(TempDir);
+pub struct SharedDir(TempDir);
 
-impl Shared {
+impl SharedDir {
     pub fn new() -> Self {
         let dir = TempDir::new().unwrap();
         std::fs::set_permissions(dir.path(), Permissions::from_mode(0o777)).unwrap();
@@ -144,13 +147,13 @@ impl Shared {
         std::fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
-    /// Whole, so that no reader sees a part.
+    /// Writes atomically, so that no reader sees part of the file.
     pub fn write(&self, name: &str, text: &str) {
         std::fs::write(self.path("draft"), text).unwrap();
         std::fs::rename(self.path("draft"), self.path(name)).unwrap();
     }
 
-    /// Once a pod has written that many lines to it.
+    /// Waits until the file has `count` lines.
     #[track_caller]
     pub fn lines(&self, name: &str, count: usize) -> Vec<String> {
         let lines = || {
@@ -171,7 +174,7 @@ impl Shared {
         super::objects::container(name, limits).with(given)
     }
 
-    /// It runs once, and is given little time to stop.
+    /// A pod that runs once, with a short grace period.
     pub fn pod(&self, name: &str, limits: &str, script: &str) -> Value {
         pod(name, "")
             .containers(&[self.container("main", limits, script)])
@@ -193,15 +196,15 @@ impl Cluster {
         command
     }
 
-    pub fn run_script(&self, flags: &str, script: &str) -> Ran {
+    pub fn run_script(&self, flags: &str, script: &str) -> CommandOutput {
         run(&mut self.script(flags, script), "")
     }
 
-    pub fn run_script_as(&self, token: &str, flags: &str, script: &str) -> Ran {
+    pub fn run_script_as(&self, token: &str, flags: &str, script: &str) -> CommandOutput {
         run(self.script(flags, script).env("BERTH_TOKEN", token), "")
     }
 
-    /// Once the node's status has that much of a resource: (capacity, allocatable).
+    /// Waits until the node's status shows this (capacity, allocatable) of a resource.
     #[track_caller]
     pub fn until_offered(&self, node: &str, resource: &str, (all, healthy): (u32, u32)) {
         eventually(&format!("{node} has {healthy} of {all} {resource}"), || {
@@ -221,8 +224,9 @@ impl Cluster {
 }
 
 /// An agent with a library that imitates NVML: eight whole cards, and one that is split.
-pub fn with_nvml(settings: &[(&str, &str)], flags: &str) -> Option<(Agent, Cluster, Shared)> {
-    let (mut compiler, shared) = (Command::new(tools::find("cc")?), Shared::new());
+pub fn with_nvml(settings: &[(&str, &str)], flags: &str) -> Option<(Agent, Cluster, SharedDir)> {
+    let mut compiler = Command::new(tools::find("cc")?);
+    let shared = SharedDir::new();
     let library = shared.path("libnvidia-ml.so.1");
     run(
         compiler

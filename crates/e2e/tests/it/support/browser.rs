@@ -17,7 +17,7 @@ const ARGUMENTS: [&str; 7] = [
     "--window-size=1200,700",
 ];
 
-/// As WebDriver spells them.
+/// WebDriver's codes for keys.
 pub const ENTER: &str = "\u{e007}";
 const TAB: &str = "\u{e004}";
 
@@ -28,7 +28,8 @@ pub struct Browser {
 
 impl Browser {
     pub fn start() -> Option<Self> {
-        let (chromium, port) = (tools::find("chromium")?, tools::free_port());
+        let chromium = tools::find("chromium")?;
+        let port = tools::free_port();
         let mut driver = Command::new(tools::find("chromedriver")?);
         let driver =
             Spawned(driver.arg(format!("--port={port}")).stdout(Stdio::null()).spawn().unwrap());
@@ -67,11 +68,11 @@ impl Browser {
         )
     }
 
-    /// The link or button that reads `text`.
+    /// Clicks the link or button that reads `text`.
     #[track_caller]
     pub fn click(&self, text: &str) {
-        let is_own = format!("normalize-space()='{text}'");
-        let xpath = format!("//button[{is_own}] | //a[{is_own}][not(@aria-current)]");
+        let has_text = format!("normalize-space()='{text}'");
+        let xpath = format!("//button[{has_text}] | //a[{has_text}][not(@aria-current)]");
         self.call(&(self.element(&xpath) + "/click"), json!({}));
     }
 
@@ -81,7 +82,7 @@ impl Browser {
         self.call(&(self.element(&xpath) + "/value"), json!({"text": text}));
     }
 
-    /// Each of these keys in turn, wherever the focus is.
+    /// Presses each of `keys` in turn, wherever the focus is.
     pub fn press(&self, keys: &str) {
         let stroke =
             |key: char| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key}));
@@ -92,12 +93,12 @@ impl Browser {
         );
     }
 
-    /// Until the focus is on, and visibly on, what begins with `text` or is labelled so.
+    /// Presses Tab until the focus is visibly on an element whose text or label begins with `text`.
     #[track_caller]
     pub fn tab_to(&self, text: &str) {
         let is_there = format!(
-            "(own => own !== document.body && (own.labels?.[0] ?? own).innerText.startsWith('{text}')
-                     && getComputedStyle(own).outlineStyle !== 'none')(document.activeElement)"
+            "(node => node !== document.body && (node.labels?.[0] ?? node).innerText.startsWith('{text}')
+                     && getComputedStyle(node).outlineStyle !== 'none')(document.activeElement)"
         );
         eventually(&format!("the focus is on {text}"), || {
             self.press(TAB);
@@ -134,8 +135,8 @@ impl Browser {
         });
     }
 
-    /// The console's errors and warnings, since this was last asked.
-    pub fn complaints(&self) -> Vec<Value> {
+    /// The console's errors and warnings, since the last call.
+    pub fn console_warnings(&self) -> Vec<Value> {
         serde_json::from_value(self.call("/se/log", json!({"type": "browser"}))).unwrap()
     }
 }

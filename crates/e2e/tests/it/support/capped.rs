@@ -5,7 +5,7 @@ use std::ops::Deref;
 use super::Cap;
 use super::cluster::{Cluster, is_alive};
 
-/// When it is dropped, none of its processes may have ended: a restart would hide that one passed the cap.
+/// Asserts on drop that no process has ended, since a restart would hide that one exceeded the cap.
 pub struct Capped {
     cluster: Cluster,
     pids: Vec<(u32, String)>,

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use berth_bus::{Bus, Call, CallError};
-use berth_ledger::{Epoch, Ledger, Post};
+use berth_ledger::{Epoch, LeaderRole, Ledger};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
@@ -13,13 +13,13 @@ use tempfile::TempDir;
 
 use super::http::{self, Reply};
 use super::objects::lines;
-use super::{Cap, Pods, Ran, berth, berth_within, eventually, eventually_every, run};
+use super::{Cap, CommandOutput, Pods, berth, berth_within, eventually, eventually_every, run};
 
 pub struct Cluster {
     home: TempDir,
     allocators: u32,
     settings: Vec<(String, String)>,
-    /// For each of its processes, and each command.
+    /// Applies to each of the cluster's processes, and to each command.
     cap: Option<Cap>,
     pub runtime: tokio::runtime::Runtime,
 }
@@ -49,7 +49,7 @@ impl Cluster {
         cluster
     }
 
-    /// With a space and a quote, which nothing may trip over.
+    /// The data folder. Its name has a space and a quote, to catch bad quoting.
     pub fn dir(&self) -> PathBuf {
         self.home.path().join("berth's data")
     }
@@ -58,18 +58,18 @@ impl Cluster {
         self.home.path()
     }
 
-    pub fn up(&self) -> Ran {
+    pub fn up(&self) -> CommandOutput {
         let mut up = berth_within(self.cap);
         up.args(["up", "--detach", "--no-agent", "--allocators", &self.allocators.to_string()]);
         up.env("BERTH_LISTEN", "127.0.0.1:0").env("BERTH_TLS_LISTEN", "127.0.0.1:0");
         run(up.arg("--dir").arg(self.dir()).envs(self.settings.iter().cloned()), "")
     }
 
-    pub fn down(&self) -> Ran {
+    pub fn down(&self) -> CommandOutput {
         run(berth().args(["down", "--dir"]).arg(self.dir()), "")
     }
 
-    /// From the env file.
+    /// Reads a variable from the env file of `berth up`.
     pub fn variable(&self, name: &str) -> String {
         let env = std::fs::read_to_string(self.dir().join("env")).unwrap();
         env.lines()
@@ -88,7 +88,7 @@ impl Cluster {
         command
     }
 
-    pub fn run(&self, arguments: &str) -> Ran {
+    pub fn run(&self, arguments: &str) -> CommandOutput {
         run(&mut self.command(arguments), "")
     }
 
@@ -118,7 +118,7 @@ impl Cluster {
         self.run(&format!("token create {arguments}")).ok().stdout.trim().to_owned()
     }
 
-    pub fn run_as(&self, token: &str, arguments: &str, objects: &[Value]) -> Ran {
+    pub fn run_as(&self, token: &str, arguments: &str, objects: &[Value]) -> CommandOutput {
         run(self.command(arguments).env("BERTH_TOKEN", token), lines(objects))
     }
 
@@ -126,16 +126,16 @@ impl Cluster {
         std::fs::read_to_string(self.dir().join(format!("log/{name}.log"))).unwrap()
     }
 
-    pub fn apply_text(&self, text: &str) -> Ran {
+    pub fn apply_text(&self, text: &str) -> CommandOutput {
         run(&mut self.command("apply -f -"), text)
     }
 
-    pub fn try_apply(&self, objects: &[Value]) -> Ran {
+    pub fn try_apply(&self, objects: &[Value]) -> CommandOutput {
         self.apply_text(&lines(objects))
     }
 
     #[track_caller]
-    pub fn apply(&self, objects: &[Value]) -> Ran {
+    pub fn apply(&self, objects: &[Value]) -> CommandOutput {
         self.try_apply(objects).ok()
     }
 
@@ -154,16 +154,16 @@ impl Cluster {
         self.run("status -o json").json()
     }
 
-    /// The pods, once `is_done` holds of them.
+    /// Waits until `is_done` accepts the pods, and returns them.
     #[track_caller]
     pub fn until(&self, what: &str, is_done: impl Fn(&Pods) -> bool) -> Pods {
         eventually(what, || {
-            let ran = self.run("get pods -A -o json");
-            (ran.code == Some(0)).then(|| Pods(ran.items())).filter(&is_done)
+            let output = self.run("get pods -A -o json");
+            (output.code == Some(0)).then(|| Pods(output.items())).filter(&is_done)
         })
     }
 
-    /// The pods, once each has been placed or has been given a reason.
+    /// Waits until each pod is placed or has a reason to wait, and returns the pods.
     #[track_caller]
     pub fn settled(&self) -> Pods {
         self.until("every pod is decided", |pods| {
@@ -220,7 +220,7 @@ impl Cluster {
             .unwrap()
     }
 
-    /// Gives the pid that was signalled.
+    /// Returns the pid that was signalled.
     pub fn signal(&self, name: &str, signal: Signal) -> u32 {
         let pid = eventually(&format!("{name} runs"), || {
             Some(self.pid(name)).filter(|pid| is_alive(*pid))
@@ -234,11 +234,11 @@ impl Cluster {
     }
 
     pub fn sql(&self, statements: &str) {
-        self.hold(&format!("{statements}; COMMIT"));
+        self.open_transaction(&format!("{statements}; COMMIT"));
     }
 
     /// Runs `statements` in a transaction that stays open until the connection is dropped.
-    pub fn hold(&self, statements: &str) -> PgConnection {
+    pub fn open_transaction(&self, statements: &str) -> PgConnection {
         let mut connection = self.connect();
         self.runtime
             .block_on(
@@ -263,7 +263,7 @@ impl Cluster {
             .unwrap()
     }
 
-    /// A further service, outside the supervisor.
+    /// Starts a further service, outside the supervisor.
     pub fn spawn(&self, arguments: &str, instance: &str) -> Spawned {
         Spawned(
             self.command(arguments)
@@ -280,11 +280,16 @@ impl Cluster {
             .unwrap()
     }
 
-    /// Begins a term of the test's own, in place of whoever leads.
-    pub fn take_the_lead(&self, ledger: &Ledger) -> Epoch {
+    /// Makes the test the leader, in place of queue-binding.
+    pub fn acquire_leadership(&self, ledger: &Ledger) -> Epoch {
         eventually("the test leads", || {
             self.sql("UPDATE leadership SET holder = 'test'");
-            let take = ledger.take_post(Post::Leader, "test", Duration::from_secs(600), true);
+            let take = ledger.acquire_leadership(
+                LeaderRole::QueueBinding,
+                "test",
+                Duration::from_secs(600),
+                true,
+            );
             self.runtime.block_on(take).ok()?
         })
     }
@@ -306,15 +311,10 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         self.down();
-        for log in self
-            .dir()
-            .join("log")
-            .read_dir()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(|_| std::thread::panicking())
-        {
+        if !std::thread::panicking() {
+            return;
+        }
+        for log in self.dir().join("log").read_dir().into_iter().flatten().flatten() {
             let text = std::fs::read_to_string(log.path()).unwrap_or_default();
             let tail: Vec<&str> = text.lines().rev().take(12).collect();
             eprintln!(
@@ -338,7 +338,7 @@ pub fn last_text(runtime: &tokio::runtime::Runtime, url: &str, statements: &str)
     sqlx::Row::get(rows.unwrap().last().unwrap(), 0)
 }
 
-/// Killed when dropped.
+/// A child process that is killed on drop.
 pub struct Spawned(pub Child);
 
 impl Drop for Spawned {

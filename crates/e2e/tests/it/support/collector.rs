@@ -16,12 +16,15 @@ pub struct Collector {
 
 impl Collector {
     pub fn start(jaeger: Option<&Jaeger>) -> Self {
-        let (runtime, spans) =
-            (tokio::runtime::Runtime::new().unwrap(), Arc::<Mutex<Vec<Value>>>::default());
-        let (kept, zipkin) = (spans.clone(), jaeger.map(|jaeger| jaeger.zipkin.clone()));
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let spans = Arc::<Mutex<Vec<Value>>>::default();
+        let kept = spans.clone();
+        let zipkin = jaeger.map(|jaeger| jaeger.zipkin.clone());
         let routes = relay::routes(move |spans| {
             kept.lock().unwrap().extend_from_slice(spans);
-            zipkin.iter().for_each(|zipkin| relay::forward(zipkin, spans));
+            if let Some(zipkin) = &zipkin {
+                relay::forward(zipkin, spans);
+            }
         });
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
@@ -33,7 +36,7 @@ impl Collector {
         ("OTEL_EXPORTER_OTLP_ENDPOINT", &self.endpoint)
     }
 
-    /// As Zipkin's JSON.
+    /// The spans so far, as Zipkin's JSON.
     pub fn spans(&self) -> Vec<Value> {
         self.spans.lock().unwrap().clone()
     }
@@ -52,13 +55,14 @@ pub struct Jaeger {
 impl Jaeger {
     pub fn start() -> Option<Self> {
         let mut command = Command::new(tools::find("jaeger-all-in-one")?);
-        // Each would otherwise listen on every address.
+        // Each of Jaeger's servers would otherwise listen on every address.
         let mut listen = |flag: &str| {
             let address = format!("127.0.0.1:{}", tools::free_port());
             command.arg(format!("--{flag}host-port={address}"));
             format!("http://{address}")
         };
-        let (query, zipkin) = (listen("query.http-server."), listen("collector.zipkin."));
+        let query = listen("query.http-server.");
+        let zipkin = listen("collector.zipkin.");
         let servers = [
             "admin.http.",
             "collector.grpc-server.",
@@ -68,10 +72,9 @@ impl Jaeger {
         ];
         let agents = ["jaeger-binary", "jaeger-compact", "zipkin-compact"]
             .map(|agent| format!("processor.{agent}.server-"));
-        servers
-            .into_iter()
-            .chain(agents.iter().map(String::as_str))
-            .for_each(|flag| drop(listen(flag)));
+        for flag in servers.into_iter().chain(agents.iter().map(String::as_str)) {
+            listen(flag);
+        }
         let process = Spawned(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
         eventually("Jaeger is up", || http::get(&query).and(http::get(&zipkin)));
         Some(Self { query, zipkin, _process: process })

@@ -28,7 +28,7 @@ pub fn try_request(
 ) -> Result<Reply, ureq::Error> {
     let config =
         ureq::Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
-    let agent: ureq::Agent = config.timeout_global(Some(super::PATIENCE)).build().into();
+    let agent: ureq::Agent = config.timeout_global(Some(super::WAIT_TIMEOUT)).build().into();
     let request = ureq::http::Request::builder().method(method).uri(url);
     let request =
         headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));

@@ -12,9 +12,9 @@ use tempfile::TempDir;
 use super::cluster::Cluster;
 use super::objects::{Edit, lines};
 use super::tools::{cannot_run, free_port, project_file};
-use super::{Pods, Ran, berth, eventually_every, run};
+use super::{CommandOutput, Pods, berth, eventually_every, run};
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Kube {
     home: TempDir,
@@ -26,13 +26,13 @@ fn lab() -> Command {
     Command::new(project_file("scripts/kube-lab"))
 }
 
-/// A pod of Berth's.
-pub fn ours(name: &str, limits: &str) -> Value {
+/// A pod that names Berth as its scheduler.
+pub fn berth_pod(name: &str, limits: &str) -> Value {
     super::objects::pod(name, limits)
         .spec("schedulerName: berth, automountServiceAccountToken: false")
 }
 
-/// With room for pods, which Kubernetes needs to be told of.
+/// A node with a pod capacity, without which Kubernetes runs nothing there.
 pub fn fake_node(name: &str, allocatable: &str) -> Value {
     super::objects::node(name, allocatable)
         .label("kubernetes.io/hostname", name)
@@ -80,7 +80,7 @@ impl Kube {
     }
 
     #[track_caller]
-    pub fn lab(&self, verb: &str, arguments: &[&str]) -> Ran {
+    pub fn lab(&self, verb: &str, arguments: &[&str]) -> CommandOutput {
         run(lab().arg(verb).arg(self.path("lab")).args(arguments), "").ok()
     }
 
@@ -91,9 +91,10 @@ impl Kube {
         )
     }
 
-    /// With the port of its admission webhook, which the API server is known to call.
+    /// Starts Berth, and waits until the API server calls its webhook. Also returns the webhook's port.
     pub fn berth_with_webhook(&self, settings: &[(&str, &str)]) -> (Cluster, u16) {
-        let (port, folder) = (free_port(), self.path("webhook").display().to_string());
+        let port = free_port();
+        let folder = self.path("webhook").display().to_string();
         let listen = format!("127.0.0.1:{port}");
         let configuration = run(
             berth().args(["webhook", "--url", &format!("https://{listen}"), "--cert-dir", &folder]),
@@ -109,18 +110,18 @@ impl Kube {
         }
         self.kubectl_with("apply -f -", &configuration.stdout).ok();
         self.until("the webhook is called", || {
-            self.admitted(&ours("probe", "milli: 1")).to_string().contains("gpu-slot")
+            self.admitted(&berth_pod("probe", "milli: 1")).to_string().contains("gpu-slot")
         });
         (cluster, port)
     }
 
-    /// What admission makes of it. Nothing is stored.
+    /// The object as admission would change it. Nothing is stored.
     #[track_caller]
     pub fn admitted(&self, object: &Value) -> Value {
         self.kubectl_with("create --dry-run=server -o json -f -", &object.to_string()).json()
     }
 
-    /// One of Kubernetes' own, set to use this cluster.
+    /// One of Kubernetes' programs, set to use this cluster.
     pub fn program(&self, name: &str) -> Command {
         let mut command =
             Command::new(PathBuf::from(self.variable("KUBECTL")).with_file_name(name));
@@ -131,16 +132,16 @@ impl Kube {
         command
     }
 
-    pub fn kubectl_with(&self, arguments: &str, stdin: &str) -> Ran {
+    pub fn kubectl_with(&self, arguments: &str, stdin: &str) -> CommandOutput {
         run(self.program("kubectl").args(arguments.split(' ')), stdin)
     }
 
-    pub fn kubectl(&self, arguments: &str) -> Ran {
+    pub fn kubectl(&self, arguments: &str) -> CommandOutput {
         self.kubectl_with(arguments, "")
     }
 
     #[track_caller]
-    pub fn create(&self, objects: &[Value]) -> Ran {
+    pub fn create(&self, objects: &[Value]) -> CommandOutput {
         self.kubectl_with("create --validate=false -f -", &lines(objects)).ok()
     }
 
@@ -157,7 +158,7 @@ impl Kube {
         .ok();
     }
 
-    /// As a kubelet would say.
+    /// Reports a pod's phase, as a kubelet would.
     #[track_caller]
     pub fn set_phase(&self, pod: &str, phase: &str) {
         let ready =
@@ -168,7 +169,7 @@ impl Kube {
         );
     }
 
-    /// As a kubelet would, once it has stopped.
+    /// Removes pods, as a kubelet would once they have stopped.
     #[track_caller]
     pub fn remove(&self, pods: &str) {
         self.kubectl(&format!("delete pod {pods} --force --grace-period 0")).ok();
@@ -189,7 +190,7 @@ impl Kube {
         }
     }
 
-    /// Null if it is not there.
+    /// Null if the object does not exist.
     pub fn get(&self, what: &str) -> Value {
         serde_json::from_str(&self.kubectl(&format!("get {what} -o json")).stdout)
             .unwrap_or_default()
@@ -197,12 +198,12 @@ impl Kube {
 
     #[track_caller]
     pub fn until(&self, what: &str, mut is_done: impl FnMut() -> bool) {
-        eventually_every(LOOK_EVERY, what, || is_done().then_some(()));
+        eventually_every(POLL_INTERVAL, what, || is_done().then_some(()));
     }
 
     #[track_caller]
     pub fn until_pods(&self, what: &str, is_done: impl Fn(&Pods) -> bool) -> Pods {
-        eventually_every(LOOK_EVERY, what, || {
+        eventually_every(POLL_INTERVAL, what, || {
             let mut list = self.send(Call::get(POD.path("", ""))).ok()?;
             Some(Pods(serde_json::from_value(list["items"].take()).unwrap())).filter(&is_done)
         })
@@ -218,7 +219,7 @@ impl Kube {
         self.until_pods(&format!("just {names:?} are bound"), |pods| pods.bound() == names)
     }
 
-    /// Until its condition has each of `words`. It has no node then.
+    /// Waits until the pod's condition has each of `words`, and asserts that the pod has no node.
     #[track_caller]
     pub fn until_waits(&self, name: &str, words: &[&str]) -> Pods {
         self.until_pods(&format!("{name} waits with {words:?}"), |pods| {
@@ -238,7 +239,7 @@ impl Kube {
 }
 
 impl Pods {
-    /// Sorted.
+    /// The names of the pods that have a node, sorted.
     pub fn bound(&self) -> Vec<&str> {
         self.names_where(|pod| pod["spec"]["nodeName"].is_string())
     }
@@ -247,11 +248,11 @@ impl Pods {
         self.names_where(|pod| pod["metadata"]["deletionTimestamp"].is_string())
     }
 
-    fn names_where(&self, holds: impl Fn(&Value) -> bool) -> Vec<&str> {
+    fn names_where(&self, matches: impl Fn(&Value) -> bool) -> Vec<&str> {
         let mut names: Vec<&str> = self
             .0
             .iter()
-            .filter(|pod| holds(pod))
+            .filter(|pod| matches(pod))
             .map(|pod| pod["metadata"]["name"].as_str().unwrap())
             .collect();
         names.sort_unstable();
@@ -260,7 +261,9 @@ impl Pods {
 
     pub fn why_waiting(&self, name: &str) -> Option<&str> {
         let mut conditions = self.get(name)["status"]["conditions"].as_array()?.iter();
-        conditions.find(|own| own["type"] == "PodScheduled" && own["status"] == "False")?["message"]
+        conditions.find(|condition| {
+            condition["type"] == "PodScheduled" && condition["status"] == "False"
+        })?["message"]
             .as_str()
     }
 }

@@ -20,29 +20,31 @@ pub mod tools;
 pub mod trace;
 
 use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-/// Generous, since it is only ever waited out by a test that is failing.
-const PATIENCE: Duration = Duration::from_secs(90);
+/// Generous, since only a failing test waits this long.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(Debug)]
-pub struct Ran {
+pub struct CommandOutput {
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Ran {
+impl CommandOutput {
     #[track_caller]
     pub fn ok(self) -> Self {
         assert_eq!(self.code, Some(0), "{self:#?}");
         self
     }
 
-    /// Exit 1, with each of `words` in the message.
+    /// Asserts exit code 1, with each of `words` in the message.
     #[track_caller]
     pub fn refused(self, words: &[&str]) {
         assert_eq!(self.code, Some(1), "{self:#?}");
@@ -67,30 +69,59 @@ pub fn assert_mentions(text: &str, words: &[&str]) {
     }
 }
 
+/// The binary under test: `BERTH_TEST_BINARY` if that is set, else `berth` of this build's profile.
+pub fn berth_binary() -> &'static Path {
+    static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
+        let path = std::env::var_os("BERTH_TEST_BINARY")
+            .map_or_else(|| profile_dir().join("berth"), PathBuf::from);
+        assert!(
+            path.is_file(),
+            "{} does not exist: run `cargo build -p berth-cli` in the tests' profile, or set BERTH_TEST_BINARY",
+            path.display()
+        );
+        std::path::absolute(path).unwrap()
+    });
+    &BINARY
+}
+
+/// Such as `target/debug`. Cargo puts tests and benchmarks in its subfolder `deps`.
+fn profile_dir() -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
+}
+
 pub fn berth() -> Command {
     berth_within(None)
 }
 
-/// A process ends if it passes either.
+/// Limits on one process, which ends if it exceeds either.
 #[derive(Clone, Copy)]
 pub struct Cap {
     pub gib: u64,
     pub cpu_seconds: u32,
 }
 
-/// With none of the caller's own `BERTH_*` and `OTEL_*` variables, and not their login.
+/// The binary, without the settings or the saved login of whoever runs the tests.
 pub fn berth_within(cap: Option<Cap>) -> Command {
-    let program = env!("CARGO_BIN_EXE_berth");
-    let mut command = Command::new(cap.map_or(program, |_| "prlimit"));
-    if let Some(Cap { gib, cpu_seconds }) = cap {
-        command.args([&format!("--data={}", gib << 30), &format!("--cpu={cpu_seconds}"), program]);
+    let mut command = match cap {
+        None => Command::new(berth_binary()),
+        Some(Cap { gib, cpu_seconds }) => {
+            let mut prlimit = Command::new("prlimit");
+            prlimit.args([format!("--data={}", gib << 30), format!("--cpu={cpu_seconds}")]);
+            prlimit.arg(berth_binary());
+            prlimit
+        }
+    };
+    without_settings(&mut command).env("XDG_CONFIG_HOME", "/dev/null").env("NO_PROXY", "*");
+    command
+}
+
+/// Keeps the test's `BERTH_*` and `OTEL_*` variables, such as `BERTH_TEST_BINARY`, from `command`.
+pub fn without_settings(command: &mut Command) -> &mut Command {
+    for (name, _) in std::env::vars() {
+        if name.starts_with("BERTH_") || name.starts_with("OTEL_") {
+            command.env_remove(name);
+        }
     }
-    for (name, _) in
-        std::env::vars().filter(|(name, _)| name.starts_with("BERTH_") || name.starts_with("OTEL_"))
-    {
-        command.env_remove(name);
-    }
-    command.env("XDG_CONFIG_HOME", "/dev/null").env("NO_PROXY", "*");
     command
 }
 
@@ -107,28 +138,33 @@ pub fn wrapped(words: &[&str], command: &Command) -> Command {
     wrapped
 }
 
-pub fn run(command: &mut Command, stdin: impl AsRef<[u8]>) -> Ran {
+pub fn run(command: &mut Command, stdin: impl AsRef<[u8]>) -> CommandOutput {
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    let (mut pipe, bytes) = (child.stdin.take().unwrap(), stdin.as_ref());
+    let mut pipe = child.stdin.take().unwrap();
+    let bytes = stdin.as_ref();
     let output = std::thread::scope(|scope| {
         // A command that refuses its input may not read all of it.
         scope.spawn(move || pipe.write_all(bytes).ok());
         child.wait_with_output().unwrap()
     });
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    Ran { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    CommandOutput {
+        code: output.status.code(),
+        stdout: text(&output.stdout),
+        stderr: text(&output.stderr),
+    }
 }
 
-pub fn simulate_within(cap: Cap, flags: &[&str], input: &str) -> Ran {
+pub fn simulate_within(cap: Cap, flags: &[&str], input: &str) -> CommandOutput {
     run(berth_within(Some(cap)).args(["simulate", "-f", "-"]).args(flags), input)
 }
 
-pub fn try_simulate(input: impl AsRef<[u8]>, flags: &[&str]) -> Ran {
+pub fn try_simulate(input: impl AsRef<[u8]>, flags: &[&str]) -> CommandOutput {
     run(berth().args(["simulate", "-f", "-", "-o", "json"]).args(flags), input)
 }
 
@@ -143,18 +179,18 @@ pub fn simulate_until(time: &str, objects: &[Value]) -> Pods {
 }
 
 #[track_caller]
-pub fn eventually<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
-    eventually_every(Duration::from_millis(15), what, look)
+pub fn eventually<T>(what: &str, poll: impl FnMut() -> Option<T>) -> T {
+    eventually_every(Duration::from_millis(15), what, poll)
 }
 
 #[track_caller]
-pub fn eventually_every<T>(pause: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn eventually_every<T>(pause: Duration, what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
-        if let Some(found) = look() {
+        if let Some(found) = poll() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(started.elapsed() < WAIT_TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(pause);
     }
 }
@@ -171,7 +207,7 @@ impl Pods {
             .unwrap_or_else(|| panic!("there is no pod {name}"))
     }
 
-    /// Sorted.
+    /// The names of the pods in `phase`, sorted.
     pub fn in_phase(&self, phase: &str) -> Vec<&str> {
         let in_phase = self.0.iter().filter(|pod| pod["status"]["phase"] == phase);
         let mut names: Vec<&str> =
@@ -223,7 +259,8 @@ impl Pods {
 
     #[track_caller]
     pub fn assert_waits(&self, name: &str, words: &[&str]) {
-        let (pod, status) = (self.get(name), &self.get(name)["status"]);
+        let pod = self.get(name);
+        let status = &self.get(name)["status"];
         assert_eq!(
             (&status["phase"], &status["conditions"][0]["status"]),
             (&"Pending".into(), &"False".into()),

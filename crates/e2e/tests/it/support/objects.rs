@@ -62,19 +62,19 @@ pub fn queue(name: &str, limit: &str) -> Value {
     object("berth.dev/v1alpha1", "Queue", name).with(json!({"spec": {"limit": resources(limit)}}))
 }
 
-/// With a guarantee, and then any other fields of its spec.
-pub fn owner(name: &str, guaranteed: &str, spec: &str) -> Value {
+/// A queue with a guarantee. `spec` has any further fields.
+pub fn guaranteed_queue(name: &str, guaranteed: &str, spec: &str) -> Value {
     queue(name, "").with(json!({"spec": {"guaranteed": resources(guaranteed)}})).spec(spec)
 }
 
-/// A binding whose minimum is all of its `size` members, `NAME-0` and so on, and then those.
+/// A binding that needs all of its `size` members, followed by the members: `NAME-0` and so on.
 pub fn gang(name: &str, size: usize, spec: &str, member: impl Fn(&str) -> Value) -> Vec<Value> {
     let binding = binding(name, &format!("minMember: {size}")).spec(spec);
     [vec![binding], pods(name, size, |pod| member(pod).in_gang(name))].concat()
 }
 
 /// Pods of one GPU each, named after their queue.
-pub fn ones(queue: &str, count: usize, at: &str) -> Vec<Value> {
+pub fn one_gpu_pods(queue: &str, count: usize, at: &str) -> Vec<Value> {
     pods(queue, count, |name| pod(name, "gpu: 1").in_queue(queue).at(at))
 }
 
@@ -92,7 +92,7 @@ pub fn rule(name: &str, spec: &str) -> Value {
     object("berth.dev/v1alpha1", kind, name).spec(spec)
 }
 
-/// Of 1Gi, and reached from the nodes with that label.
+/// A volume of 1Gi that only nodes with the label `key=value` can reach.
 pub fn volume(name: &str, class: &str, key: &str, value: &str) -> Value {
     object("v1", "PersistentVolume", name).spec(&format!(
         "storageClassName: '{class}', capacity: {{storage: 1Gi}}, accessModes: [ReadWriteOnce], csi: {{driver: example.com, volumeHandle: {name}}},
@@ -100,13 +100,13 @@ pub fn volume(name: &str, class: &str, key: &str, value: &str) -> Value {
     ))
 }
 
-pub fn claim(name: &str, class: &str) -> Value {
+pub fn volume_claim(name: &str, class: &str) -> Value {
     object("v1", "PersistentVolumeClaim", name)
         .spec(&format!("storageClassName: '{class}', accessModes: [ReadWriteOnce], resources: {{requests: {{storage: 1Gi}}}}"))
 }
 
 pub trait Edit: Sized {
-    /// As a JSON merge patch.
+    /// Applies a JSON merge patch.
     fn with(self, patch: Value) -> Self;
 
     fn spec(self, fields: &str) -> Self {
@@ -145,16 +145,15 @@ pub trait Edit: Sized {
         self.with(json!({"spec": {"terminationGracePeriodSeconds": seconds}}))
     }
 
-    /// It evicts nobody.
-    fn polite(self) -> Self {
+    fn never_preempting(self) -> Self {
         self.spec("preemptionPolicy: Never")
     }
 
-    fn fixed(self) -> Self {
+    fn non_preemptible(self) -> Self {
         self.label("berth.dev/preemptible", "false")
     }
 
-    /// It arrives there, running.
+    /// Prebinds the pod to `node`.
     fn on(self, node: &str) -> Self {
         self.with(json!({"spec": {"nodeName": node}}))
     }
@@ -163,7 +162,7 @@ pub trait Edit: Sized {
         self.annotate("berth.dev/cpu-bind", "true")
     }
 
-    /// It asks that plugin for so many seats; or, for a node, has so many.
+    /// The licence seats that a pod requests from `plugin`, or that a node has.
     fn seats(self, plugin: &str, seats: u32) -> Self {
         self.annotate(
             &format!("resources.berth.dev/{plugin}"),

@@ -2,17 +2,17 @@
 
 use serde_json::{Value, json};
 
-use super::agent::Shared;
+use super::agent::SharedDir;
 use super::cluster::Cluster;
 use super::{eventually, tools};
 
-pub struct Plugins(Shared);
+pub struct Plugins(SharedDir);
 
 impl Plugins {
-    /// Each has a pool of `seats`.
+    /// Each plugin has a pool of `seats`.
     pub fn new(names: &[&str], seats: u32) -> Self {
-        let (dir, program) =
-            (Shared::new(), tools::project_file("crates/e2e/tests/data/fickle-plugin"));
+        let dir = SharedDir::new();
+        let program = tools::project_file("crates/e2e/tests/data/fickle-plugin");
         for name in names {
             std::os::unix::fs::symlink(&program, dir.path(name)).unwrap();
             std::fs::create_dir(dir.path(&format!("{name}.d"))).unwrap();
@@ -33,7 +33,7 @@ impl Plugins {
         )
     }
 
-    /// A hook is `before-any`, `before-VERB` or `after-VERB`, and holds a shell script.
+    /// A hook is `before-any`, `before-VERB` or `after-VERB`, and contains a shell script.
     pub fn write(&self, plugin: &str, file: &str, text: &str) {
         self.0.write(&format!("{plugin}.d/{file}"), text);
     }
@@ -42,31 +42,31 @@ impl Plugins {
         self.0.read(&format!("{plugin}.d/{file}"))
     }
 
-    /// It says that to a verb, whatever its books hold.
+    /// Makes the plugin give `answer` to `verb`, whatever its state.
     pub fn answer(&self, plugin: &str, verb: &str, answer: &Value) {
         self.write(plugin, &format!("before-{verb}"), &format!("echo '{answer}'; exit"));
     }
 
-    /// What it has been sent with a verb.
+    /// The requests that the plugin has received for `verb`.
     pub fn requests(&self, plugin: &str, verb: &str) -> Vec<Value> {
         let calls = self.read(plugin, "calls");
         let requests = calls.lines().filter_map(|line| line.strip_prefix(verb)?.strip_prefix(' '));
         requests.filter_map(|request| serde_json::from_str(request).ok()).collect()
     }
 
-    pub fn books(&self, plugin: &str) -> Value {
+    pub fn stored_state(&self, plugin: &str) -> Value {
         serde_json::from_str(&self.read(plugin, "licence-seats.books")).unwrap_or(json!({}))
     }
 
-    /// Until it has just these nodes, with so many seats in use.
+    /// Waits until the plugin's state has exactly `nodes`, a map from names to seats in use.
     #[track_caller]
     pub fn until_used(&self, plugin: &str, nodes: Value) {
         eventually(&format!("{plugin} has {nodes} in use"), || {
-            let books = self.books(plugin);
-            let used = books
+            let state = self.stored_state(plugin);
+            let used = state
                 .as_object()?
                 .iter()
-                .map(|(node, own)| (node.clone(), own["usage"]["seats"].clone()));
+                .map(|(node, entry)| (node.clone(), entry["usage"]["seats"].clone()));
             (Value::from_iter(used) == nodes).then_some(())
         });
     }

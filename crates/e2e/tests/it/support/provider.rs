@@ -14,7 +14,7 @@ const CLIENT_SECRET: &str = "a-secret-of-this-test";
 const PASSWORD: &str = "password";
 const SCOPES: &str = "openid profile";
 
-/// In place of its own, which needs further packages. It calls the same API.
+/// Replaces Glewlwyd's page, which needs further packages, and calls the same API.
 const LOGIN_PAGE: &str = r#"<!doctype html><title>Provider</title><link rel="icon" href="data:,">
 <form><input name="username"><button>Continue</button></form>
 <script>
@@ -32,7 +32,7 @@ pub struct Provider {
     home: TempDir,
 }
 
-/// `usr` is where its package was unpacked. Accounts get a list of groups.
+/// `usr` is where Glewlwyd's package was unpacked. Accounts get a list of groups.
 fn make_database(usr: &Path, home: &Path) -> Option<()> {
     let script = r#"{ zcat "$0"; cat; } | "$1" database"#;
     let groups = r#"UPDATE g_user_module_instance SET gumi_parameters = json_set(
@@ -88,13 +88,13 @@ impl Provider {
     fn enable_openid_connect(&self, openssl: &Path) {
         let key = run(Command::new(openssl).args(["genrsa", "2048"]), "").ok().stdout;
         let public = run(Command::new(openssl).args(["rsa", "-pubout"]), &key).ok().stdout;
-        let claim = |name, property| json!({"name": name, "user-property": property, "type": "string", "mandatory": true});
+        let token_claim = |name, property| json!({"name": name, "user-property": property, "type": "string", "mandatory": true});
         let parameters = json!({
             "iss": self.issuer(), "jwt-type": "rsa", "jwt-key-size": "256", "key": key, "cert": public, "jwks-show": true,
             "auth-type-code-enabled": true, "auth-type-refresh-enabled": true, "pkce-allowed": true, "pkce-required": true,
             "auth-type-device-enabled": true, "device-authorization-interval": 1, "device-authorization-expiration": 600,
             "subject-type": "public", "allowed-scope": ["openid", "profile"],
-            "claims": [claim("groups", "groups"), claim("preferred_username", "username")],
+            "claims": [token_claim("groups", "groups"), token_claim("preferred_username", "username")],
         });
         let plugin =
             json!({"module": "oidc", "name": "oidc", "display_name": "", "parameters": parameters});
@@ -110,7 +110,7 @@ impl Provider {
         format!("{}/oidc", self.url)
     }
 
-    /// Those of a gateway that uses it.
+    /// The settings of a gateway that uses this provider.
     pub fn settings(&self) -> [(&'static str, String); 3] {
         let secret = self.home.path().join("secret").display().to_string();
         [
@@ -130,7 +130,7 @@ impl Provider {
         self.call_as("admin", "POST /client/", client);
     }
 
-    /// They have agreed to tell Berth who they are.
+    /// Adds a person who has already consented to Berth reading their profile.
     pub fn add_person(&self, login: &str, groups: &[&str]) {
         let person = json!({
             "username": login, "password": PASSWORD, "enabled": true, "groups": groups,

@@ -20,24 +20,26 @@ fn number(row: &Row, column: &str) -> u64 {
 }
 
 /// The share of the GPUs that is allocated. Panics if a pod is missing, has other cards than it
-/// asked for or is on a model that it refuses, or if any node or card is overbooked.
+/// asked for or is on a model that it refuses, or if any node or card is overcommitted.
 pub fn recount(nodes_csv: &str, pods_csv: &str, pods: &[Value]) -> f64 {
-    let (nodes, asked) = (rows(nodes_csv, "sn"), rows(pods_csv, "name"));
-    assert_eq!(pods.len(), asked.len(), "pods were lost or invented");
+    let nodes = rows(nodes_csv, "sn");
+    let requests = rows(pods_csv, "name");
+    assert_eq!(pods.len(), requests.len(), "pods were lost or invented");
     let mut used: HashMap<(&str, String), u64> = HashMap::new();
     let mut allocated = 0;
     for pod in pods {
         let Some(name) = pod["spec"]["nodeName"].as_str() else { continue };
-        let (node, ask) = (&nodes[name], &asked[pod["metadata"]["name"].as_str().unwrap()]);
-        let mut book = |what: &str, amount: u64, size: u64| {
+        let node = &nodes[name];
+        let request = &requests[pod["metadata"]["name"].as_str().unwrap()];
+        let mut allocate = |what: &str, amount: u64, size: u64| {
             let total = used.entry((name, what.to_owned())).or_default();
             *total += amount;
-            assert!(*total <= size, "{what} of {name} is overbooked: {total} of {size}");
+            assert!(*total <= size, "{what} of {name} is overcommitted: {total} of {size}");
         };
         for column in ["cpu_milli", "memory_mib"] {
-            book(column, number(ask, column), number(node, column));
+            allocate(column, number(request, column), number(node, column));
         }
-        let models = ask.get("gpu_spec").copied().unwrap_or("");
+        let models = request.get("gpu_spec").copied().unwrap_or("");
         assert!(
             models.is_empty() || models.split('|').any(|model| model == node["model"]),
             "{pod}"
@@ -48,15 +50,19 @@ pub fn recount(nodes_csv: &str, pods_csv: &str, pods: &[Value]) -> f64 {
         )
         .unwrap();
         let ids: HashSet<&str> = cards.iter().map(|card| card["id"].as_str().unwrap()).collect();
-        assert_eq!([ids.len() as u64, cards.len() as u64], [number(ask, "num_gpu"); 2], "{pod}");
-        assert!(cards.iter().all(|card| card["milli"] == number(ask, "gpu_milli")), "{pod}");
+        assert_eq!(
+            [ids.len() as u64, cards.len() as u64],
+            [number(request, "num_gpu"); 2],
+            "{pod}"
+        );
+        assert!(cards.iter().all(|card| card["milli"] == number(request, "gpu_milli")), "{pod}");
         for id in ids {
             assert!(
                 id.strip_prefix("gpu-").unwrap().parse::<u64>().unwrap() < number(node, "gpu"),
                 "{pod}"
             );
-            book(id, number(ask, "gpu_milli"), 1000);
-            allocated += number(ask, "gpu_milli");
+            allocate(id, number(request, "gpu_milli"), 1000);
+            allocated += number(request, "gpu_milli");
         }
     }
     allocated as f64 / 1000.0 / nodes.values().map(|node| number(node, "gpu")).sum::<u64>() as f64

@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
+use super::berth_binary;
+
 pub fn project_file(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
-/// Fails under CI. Elsewhere it says so, past the test runner's capture of output.
+/// Fails the test under CI. Elsewhere prints a notice that bypasses the test runner's capture.
 pub fn cannot_run(why: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     assert!(std::env::var_os("CI").is_none(), "{test} cannot run: {why}");
@@ -17,16 +19,16 @@ pub fn cannot_run(why: &str) {
     std::io::stderr().write_all(notice.as_bytes()).unwrap();
 }
 
-/// If not, the test cannot run, since it must do `deed`.
-pub fn is_root(deed: &str) -> bool {
+/// For a test that needs root for `action`. Reports that the test cannot run if this is not root.
+pub fn is_root(action: &str) -> bool {
     let is_root = rustix::process::geteuid().is_root();
     if !is_root {
-        cannot_run(&format!("only root may {deed}"));
+        cannot_run(&format!("only root may {action}"));
     }
     is_root
 }
 
-/// On the PATH, or where `scripts/setup-tests` puts it.
+/// Finds a program on the PATH, or where `scripts/setup-tests` puts it.
 pub fn find(name: &str) -> Option<PathBuf> {
     let places = [
         name.into(),
@@ -40,17 +42,17 @@ pub fn find(name: &str) -> Option<PathBuf> {
     found
 }
 
-/// Below the ports that Linux hands out by itself, so that it stays free for a moment.
+/// A port below Linux's ephemeral range, so that it stays free for a moment.
 pub fn free_port() -> u16 {
     let mut ports = std::iter::repeat_with(|| rand::random_range(10_000..32_000));
     ports.find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
-/// Builds the images of `scripts/stand-ins`, and gives the variables that select them.
+/// Builds the images of `scripts/stand-ins`, and returns the variables that select them.
 pub fn stand_ins() -> Option<&'static str> {
     static BUILT: OnceLock<String> = OnceLock::new();
     let build = || {
-        let built = Path::new(env!("CARGO_BIN_EXE_berth")).parent().unwrap();
+        let built = berth_binary().parent().unwrap();
         super::run(Command::new(project_file("scripts/stand-ins")).arg(built), "").ok().stdout
     };
     can_build_stand_ins().then(|| BUILT.get_or_init(build).as_str())
@@ -61,7 +63,7 @@ fn can_build_stand_ins() -> bool {
     {
         return false;
     }
-    let relay = Path::new(env!("CARGO_BIN_EXE_berth")).with_file_name("examples/otlp-relay");
+    let relay = berth_binary().with_file_name("examples/otlp-relay");
     let needs = [
         (rustix::process::geteuid().is_root(), "debootstrap needs root"),
         (
@@ -70,5 +72,11 @@ fn can_build_stand_ins() -> bool {
         ),
         (relay.exists(), "the relay is not built; run scripts/test"),
     ];
-    needs.into_iter().find(|(is_met, _)| !is_met).map(|(_, why)| cannot_run(why)).is_none()
+    for (is_met, why) in needs {
+        if !is_met {
+            cannot_run(why);
+            return false;
+        }
+    }
+    true
 }

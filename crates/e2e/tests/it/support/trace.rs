@@ -48,8 +48,8 @@ fn skewed<T: Copy>(random: &mut ChaCha8Rng, choices: &[T]) -> T {
 }
 
 fn draw(random: &mut ChaCha8Rng, mix: Mix) -> (u32, u32, u32, u32) {
-    let (cpu, gib) =
-        (skewed(random, &[8000, 4000, 12_000, 3000, 16_000]), skewed(random, &[32, 16, 48]));
+    let cpu = skewed(random, &[8000, 4000, 12_000, 3000, 16_000]);
+    let gib = skewed(random, &[32, 16, 48]);
     match (mix, random.random_range(0..100)) {
         (Mix::Varied, _) => (
             random.random_range(500..9000),

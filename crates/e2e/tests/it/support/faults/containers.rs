@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::Site;
+use super::FaultTarget;
 use crate::support::cluster::last_text;
-use crate::support::{Ran, berth, eventually, run, tools};
+use crate::support::{CommandOutput, berth, berth_binary, eventually, run, tools};
 
 const IMAGE: &str = "berth-stand-in-debian";
 const TOKEN: &str = "a-token-for-this-test";
@@ -31,13 +31,13 @@ const STANDBY: &str = "until pg_basebackup --host db --username berth --checkpoi
 
 #[derive(Debug)]
 pub enum Fault {
-    /// Its packets are dropped without a word.
+    /// The container's packets are silently dropped.
     Partition(&'static str),
-    /// It still hears NATS, and the database does not hear it.
+    /// The container reaches NATS, but not the database.
     PartitionFromDatabase(&'static str),
-    /// Its packets queue for up to a second.
+    /// The container's packets queue for up to a second.
     Delay(&'static str),
-    /// Cut off and killed, and back only once placement has gone on without it.
+    /// A NATS server is cut off and killed, and returns only once placement has gone on without it.
     LoseNats(&'static str),
     RestartPostgres,
     FillDisk,
@@ -55,46 +55,47 @@ pub struct Containers {
     server: String,
 }
 
-fn docker(arguments: &[&str]) -> Ran {
+fn docker(arguments: &[&str]) -> CommandOutput {
     run(Command::new("docker").args(arguments), "")
 }
 
 impl Containers {
     pub fn start() -> Option<Self> {
         tools::stand_ins().and(tools::find("tc")).and(tools::find("iptables"))?;
-        let (network, home) = (format!("berthsite{}", std::process::id()), TempDir::new().unwrap());
+        let network = format!("berthsite{}", std::process::id());
+        let home = TempDir::new().unwrap();
         docker(&["network", "create", "--internal", &network]).ok();
         let runtime = tokio::runtime::Runtime::new().unwrap();
-        let mut site = Self { network, home, runtime, primary: 0.into(), server: String::new() };
-        std::fs::write(site.home.path().join("hosts"), "").unwrap();
-        site.start_database("db-0", FIRST_DATABASE);
-        site.name_primary();
-        site.add_standby();
+        let mut target = Self { network, home, runtime, primary: 0.into(), server: String::new() };
+        std::fs::write(target.home.path().join("hosts"), "").unwrap();
+        target.start_database("db-0", FIRST_DATABASE);
+        target.name_primary();
+        target.add_standby();
         let routes = NATS.map(|name| format!("nats://{name}:6222")).join(",");
         for name in NATS {
             let cluster =
                 format!("--cluster_name test --cluster nats://0.0.0.0:6222 --routes {routes}");
             let server = format!("/usr/sbin/nats-server --config /tmp/nats.conf {cluster}");
-            site.start_container(name, NATS_SETTINGS, &server);
+            target.start_container(name, NATS_SETTINGS, &server);
         }
         for name in SERVICES {
             let service = name.rsplit_once('-').unwrap().0;
-            site.start_container(
+            target.start_container(
                 name,
                 "true",
                 &format!("/berth serve {service} --instance {name}"),
             );
         }
-        site.server = format!("http://{}:7420", site.address("gateway-0"));
-        site.until_all_are_heard();
-        Some(site)
+        target.server = format!("http://{}:7420", target.address("gateway-0"));
+        target.until_all_services_report();
+        Some(target)
     }
 
     fn container(&self, name: &str) -> String {
         format!("{}-{name}", self.network)
     }
 
-    /// Its program is started again whenever it ends, and its pid is in /tmp/pid.
+    /// `program` is restarted whenever it ends, and its pid is in /tmp/pid.
     fn start_container(&self, name: &str, set_up: &str, program: &str) {
         let script = format!(
             "PATH=$(echo /usr/lib/postgresql/*/bin):$PATH; {set_up} && while :; do {program} & echo $! >/tmp/pid; wait; sleep 0.1; [ -e /tmp/retired ] && sleep 1d; done"
@@ -111,10 +112,9 @@ impl Containers {
             "--network-alias",
             name,
         ]);
-        for (from, to) in [
-            (env!("CARGO_BIN_EXE_berth").into(), "/berth"),
-            (self.home.path().join("hosts"), "/etc/hosts"),
-        ] {
+        for (from, to) in
+            [(berth_binary().into(), "/berth"), (self.home.path().join("hosts"), "/etc/hosts")]
+        {
             command.arg(format!("--volume={}:{to}:ro", from.display()));
         }
         let variables = [
@@ -152,8 +152,8 @@ impl Containers {
         eventually("a standby follows", || (self.number(standbys) == 1).then_some(()));
     }
 
-    fn until_all_are_heard(&self) {
-        eventually("every service is heard", || {
+    fn until_all_services_report(&self) {
+        eventually("every service has sent a heartbeat", || {
             let status: serde_json::Value =
                 serde_json::from_str(&self.berth("status -o json", "").stdout).ok()?;
             (status["services"].as_array()?.len() == SERVICES.len()).then_some(())
@@ -172,14 +172,14 @@ impl Containers {
         self.inspect(name, "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}")
     }
 
-    fn shell(&self, name: &str, script: &str) -> Ran {
+    fn shell(&self, name: &str, script: &str) -> CommandOutput {
         docker(&["exec", &self.container(name), "sh", "-c", script])
     }
 
     /// Runs one of this machine's programs in the container's network.
     fn on_link(&self, name: &str, line: &str) {
-        let (pid, (program, arguments)) =
-            (self.inspect(name, "{{.State.Pid}}"), line.split_once(' ').unwrap());
+        let pid = self.inspect(name, "{{.State.Pid}}");
+        let (program, arguments) = line.split_once(' ').unwrap();
         let mut command = Command::new("nsenter");
         command.args(["--net", "--target", &pid]).arg(tools::find(program).unwrap());
         run(command.args(arguments.split(' ')), "").ok();
@@ -216,11 +216,11 @@ impl Containers {
 
     fn fill_disk(&self, outage: Duration) {
         let primary = self.database(0);
-        let complaints = || self.logs(&primary).matches("No space left on device").count();
-        let before = complaints();
+        let disk_full_errors = || self.logs(&primary).matches("No space left on device").count();
+        let before = disk_full_errors();
         eventually("Postgres finds its disk full", || {
             self.shell(&primary, "cat /dev/zero >>/data/ballast");
-            (complaints() > before).then_some(())
+            (disk_full_errors() > before).then_some(())
         });
         std::thread::sleep(outage);
         self.shell(&primary, "rm /data/ballast").ok();
@@ -241,7 +241,7 @@ impl Containers {
 
 const EVERYONE: &str = "0.0.0.0/0";
 
-impl Site for Containers {
+impl FaultTarget for Containers {
     type Fault = Fault;
 
     fn faults(&self) -> Vec<Fault> {
@@ -256,8 +256,8 @@ impl Site for Containers {
         faults.chain([RestartPostgres, FillDisk, FailOver, RollingRestart]).collect()
     }
 
-    fn strike(&self, fault: &Fault, outage: Duration) {
-        // Twice over, to outlast the timeouts that only a silence sets off.
+    fn inject(&self, fault: &Fault, outage: Duration) {
+        // Doubled, to outlast the timeouts that only a silent peer triggers.
         let wait = || std::thread::sleep(2 * outage);
         match *fault {
             Fault::Partition(name) => self.partition(name, EVERYONE, wait),
@@ -283,14 +283,18 @@ impl Site for Containers {
             Fault::FillDisk => self.fill_disk(outage),
             Fault::FailOver => self.fail_over(),
             Fault::RollingRestart => {
-                [1, 0].into_iter().for_each(|nth| self.restart(&self.database(nth), "INT"));
-                NATS.into_iter().chain(SERVICES).for_each(|name| self.restart(name, "TERM"));
+                for nth in [1, 0] {
+                    self.restart(&self.database(nth), "INT");
+                }
+                for name in NATS.into_iter().chain(SERVICES) {
+                    self.restart(name, "TERM");
+                }
                 self.until_database_is_whole();
             }
         }
     }
 
-    fn berth(&self, arguments: &str, input: &str) -> Ran {
+    fn berth(&self, arguments: &str, input: &str) -> CommandOutput {
         let access = [
             ("BERTH_SERVER", self.server.as_str()),
             ("BERTH_TOKEN", TOKEN),
@@ -316,8 +320,10 @@ impl Drop for Containers {
             &format!("network={}", self.network),
         ]);
         let names: Vec<&str> = listed.stdout.lines().collect();
-        for name in names.iter().filter(|_| std::thread::panicking()) {
-            eprintln!("--- {name}\n{}", docker(&["logs", "--tail", "12", name]).stderr);
+        if std::thread::panicking() {
+            for name in &names {
+                eprintln!("--- {name}\n{}", docker(&["logs", "--tail", "12", name]).stderr);
+            }
         }
         docker(&[&["rm", "--force"], &names[..]].concat());
         docker(&["network", "rm", &self.network]);

@@ -1,10 +1,10 @@
-//! Records each claim as it commits, and judges the record. It uses nothing of Berth's own code.
+//! Records each allocation as it commits, and checks the record, with none of Berth's code.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
-/// Deferred to the commit, when the locks are held, so that the record is in the order of commits.
+/// The trigger is deferred to the commit, when the locks are held, so that the record is in the order of commits.
 pub const RECORDER: &str = "
     CREATE TABLE witness (at bigserial, commit bigint, uid uuid, pod text, node bigint, cards json);
     CREATE FUNCTION witness() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
@@ -25,7 +25,7 @@ pub struct Card {
     id: String,
 }
 
-/// With no pod, it is a release.
+/// An allocation, or a release if `pod` is `None`.
 #[derive(Clone, Deserialize)]
 pub struct Entry {
     commit: i64,
@@ -45,15 +45,18 @@ pub struct Submission {
     pub is_acknowledged: bool,
 }
 
-pub fn ensure(holds: bool, otherwise: String) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(otherwise) }
+pub fn ensure(condition: bool, otherwise: String) -> Result<(), String> {
+    if condition { Ok(()) } else { Err(otherwise) }
 }
 
-/// Once all work has finished. `limit_milli` is what the limited pods may hold together.
-pub fn judge(submissions: &[Submission], limit_milli: u32, record: &[Entry]) -> Result<(), String> {
-    let asked: BTreeMap<&String, &Submission> =
-        submissions.iter().flat_map(|own| own.pods.iter().map(move |pod| (pod, own))).collect();
-    let (mut running, mut placed_by) = (BTreeMap::new(), BTreeMap::new());
+/// Call once all work has finished. `limit_milli` is what the limited pods may use together.
+pub fn check(submissions: &[Submission], limit_milli: u32, record: &[Entry]) -> Result<(), String> {
+    let submission_of: BTreeMap<&String, &Submission> = submissions
+        .iter()
+        .flat_map(|submission| submission.pods.iter().map(move |pod| (pod, submission)))
+        .collect();
+    let mut running = BTreeMap::new();
+    let mut placed_by = BTreeMap::new();
     for entry in record {
         let Some(pod) = &entry.pod else {
             ensure(
@@ -63,24 +66,27 @@ pub fn judge(submissions: &[Submission], limit_milli: u32, record: &[Entry]) -> 
             continue;
         };
         ensure(placed_by.insert(pod, entry.commit).is_none(), format!("{pod} was placed twice"))?;
-        let Some(ask) = asked.get(pod) else { return Err(format!("{pod} was never submitted")) };
+        let Some(submission) = submission_of.get(pod) else {
+            return Err(format!("{pod} was never submitted"));
+        };
         let cards: BTreeSet<_> =
             entry.cards.iter().flatten().map(|card| (entry.node, &card.id)).collect();
-        ensure(cards.len() == ask.cards, format!("{pod} got {} cards", cards.len()))?;
-        running.insert(&entry.uid, (*ask, cards.clone()));
+        ensure(cards.len() == submission.cards, format!("{pod} got {} cards", cards.len()))?;
+        running.insert(&entry.uid, (*submission, cards.clone()));
         for card in cards {
-            let booked: u32 = running
+            let allocated: u32 = running
                 .values()
-                .filter(|(_, own)| own.contains(&card))
-                .map(|(ask, _)| ask.milli_of_each)
+                .filter(|(_, used)| used.contains(&card))
+                .map(|(submission, _)| submission.milli_of_each)
                 .sum();
-            ensure(booked <= 1000, format!("{pod} overbooked {card:?}"))?;
+            ensure(allocated <= 1000, format!("{pod} overcommitted {card:?}"))?;
         }
-        let limited = running.values().filter(|(ask, _)| ask.is_limited);
-        let used: u32 = limited.map(|(ask, _)| ask.milli_of_each * ask.cards as u32).sum();
+        let limited = running.values().filter(|(submission, _)| submission.is_limited);
+        let used: u32 =
+            limited.map(|(submission, _)| submission.milli_of_each * submission.cards as u32).sum();
         ensure(used <= limit_milli, format!("{pod} passed the limit"))?;
     }
-    ensure(running.is_empty(), format!("{} claims were never released", running.len()))?;
+    ensure(running.is_empty(), format!("{} allocations were never released", running.len()))?;
     for Submission { pods, is_gang, is_acknowledged, .. } in submissions {
         let commits: Vec<_> = pods.iter().filter_map(|pod| placed_by.get(pod)).collect();
         let is_whole = commits.len() == pods.len() || (commits.is_empty() && !is_acknowledged);
@@ -94,8 +100,8 @@ pub fn judge(submissions: &[Submission], limit_milli: u32, record: &[Entry]) -> 
 }
 
 #[test]
-fn the_judge_catches_each_kind_of_wrong_history() {
-    let verdict = |is_gang, limit, steps: &[(i64, &str, &str)]| {
+fn the_check_catches_each_kind_of_wrong_history() {
+    let problem_in = |is_gang, limit, steps: &[(i64, &str, &str)]| {
         let entry = |&(commit, pod, card): &(i64, &str, &str)| Entry {
             commit,
             uid: pod.to_owned(),
@@ -112,19 +118,19 @@ fn the_judge_catches_each_kind_of_wrong_history() {
             is_limited: true,
             is_acknowledged: true,
         };
-        judge(&[both], limit, &steps.iter().map(entry).collect::<Vec<_>>())
+        check(&[both], limit, &steps.iter().map(entry).collect::<Vec<_>>())
             .err()
             .unwrap_or_default()
     };
     let in_turn = [(1, "a", "x"), (2, "a", ""), (3, "b", "x"), (4, "b", "")];
-    assert_eq!(verdict(false, 600, &in_turn), "");
+    assert_eq!(problem_in(false, 600, &in_turn), "");
     for (found, word) in [
-        (verdict(true, 600, &in_turn), "split"),
-        (verdict(false, 600, &in_turn[..2]), "lost"),
-        (verdict(false, 600, &in_turn[..3]), "never released"),
-        (verdict(false, 2000, &[(1, "a", "x"), (2, "b", "x")]), "overbooked"),
-        (verdict(false, 1000, &[(1, "a", "x"), (2, "b", "y")]), "limit"),
-        (verdict(false, 600, &[(1, "a", "x"), (2, "a", ""), (3, "a", "x")]), "twice"),
+        (problem_in(true, 600, &in_turn), "split"),
+        (problem_in(false, 600, &in_turn[..2]), "lost"),
+        (problem_in(false, 600, &in_turn[..3]), "never released"),
+        (problem_in(false, 2000, &[(1, "a", "x"), (2, "b", "x")]), "overcommitted"),
+        (problem_in(false, 1000, &[(1, "a", "x"), (2, "b", "y")]), "limit"),
+        (problem_in(false, 600, &[(1, "a", "x"), (2, "a", ""), (3, "a", "x")]), "twice"),
     ] {
         crate::support::assert_mentions(&found, &[word]);
     }

@@ -1,4 +1,4 @@
-//! Breaks one part of a real cluster after another, under load, and has the history judged.
+//! Breaks one part of a real cluster after another, under load, and checks the history.
 
 mod containers;
 mod history;
@@ -18,7 +18,7 @@ use serde_json::Value;
 pub use self::containers::Containers;
 use self::history::Submission;
 use super::objects::*;
-use super::{Ran, eventually_every};
+use super::{CommandOutput, eventually_every};
 
 const LIMIT_GPUS: u32 = 8;
 const BETWEEN_SUBMISSIONS: Duration = Duration::from_millis(150);
@@ -26,13 +26,13 @@ const BETWEEN_SUBMISSIONS: Duration = Duration::from_millis(150);
 const OUTAGE_MILLIS_MAX: u64 = 2500;
 
 /// A Berth that can be broken.
-pub trait Site: Sync {
+pub trait FaultTarget: Sync {
     type Fault: Debug;
 
     fn faults(&self) -> Vec<Self::Fault>;
-    /// Returns when the part is back.
-    fn strike(&self, fault: &Self::Fault, outage: Duration);
-    fn berth(&self, arguments: &str, input: &str) -> Ran;
+    /// Returns when the broken part is back.
+    fn inject(&self, fault: &Self::Fault, outage: Duration);
+    fn berth(&self, arguments: &str, input: &str) -> CommandOutput;
     /// The one value that the last of `statements` gives, which must be text.
     fn query(&self, statements: &str) -> String;
 
@@ -43,13 +43,14 @@ pub trait Site: Sync {
 
 /// `make` is given a pod's name and limits.
 fn submit(
-    site: &impl Site,
+    target: &impl FaultTarget,
     name: &str,
     random: &mut ChaCha8Rng,
     make: impl Fn(&str, &str) -> Value,
 ) -> Submission {
-    let (size, is_gang, is_limited) =
-        (random.random_range(1..=4), random.random(), random.random_bool(0.2));
+    let size = random.random_range(1..=4);
+    let is_gang = random.random();
+    let is_limited = random.random_bool(0.2);
     let (cards, milli_of_each) =
         [(1, 300), (1, 600), (1, 1000), (2, 1000)][random.random_range(0..4)];
     let limits = if milli_of_each < 1000 {
@@ -58,25 +59,25 @@ fn submit(
         format!("gpu: {cards}")
     };
     let queue = if is_limited { "limited" } else { "default" };
-    let member = |name: &str| make(name, &limits).in_queue(queue).fixed();
+    let member = |name: &str| make(name, &limits).in_queue(queue).non_preemptible();
     let objects = if is_gang {
         gang(name, size, &format!("queue: {queue}"), member)
     } else {
         pods(name, size, member)
     };
-    let is_acknowledged = site.berth("apply -f -", &lines(&objects)).code == Some(0);
+    let is_acknowledged = target.berth("apply -f -", &lines(&objects)).code == Some(0);
     let pods = (0..size).map(|at| format!("{name}-{at}")).collect();
     Submission { pods, cards, milli_of_each, is_gang, is_limited, is_acknowledged }
 }
 
-/// Submits one after another while `work` lasts.
+/// Calls `submit` again and again until `work` returns.
 fn under_load<T>(
     seed: u64,
     submit: impl Fn(&str, &mut ChaCha8Rng) -> Submission + Send,
     work: impl FnOnce() -> T,
 ) -> (Vec<Submission>, T) {
     std::thread::scope(|scope| {
-        // The load ends when this is dropped, as it also is by a panic.
+        // The load ends when the sender is dropped, which a panic also does.
         let (going, is_over) = mpsc::channel::<()>();
         let load = scope.spawn(move || {
             let mut random = ChaCha8Rng::seed_from_u64(!seed);
@@ -91,46 +92,51 @@ fn under_load<T>(
     })
 }
 
-pub struct Ordeal {
+pub struct FaultReport {
     pub acknowledged_pods: usize,
     /// After each fault, from the part's return until a pod that was submitted since is placed.
     pub recoveries: Vec<(String, Duration)>,
 }
 
 /// Every kind of fault comes once before any comes again. Panics if an invariant was broken.
-pub fn put_through(site: &impl Site, count: usize, seed: u64) -> Ordeal {
+pub fn run_with_faults(target: &impl FaultTarget, count: usize, seed: u64) -> FaultReport {
     let nodes = pods("node", 16, |name| node(name, "gpu: 4"));
     let limited = queue("limited", &format!("gpu: {LIMIT_GPUS}"));
-    site.berth("apply -f -", &lines(&[nodes, vec![limited]].concat())).ok();
-    site.query(&format!("{}; SELECT ''", history::RECORDER));
-    let (mut faults, mut random) = (site.faults(), ChaCha8Rng::seed_from_u64(seed));
+    target.berth("apply -f -", &lines(&[nodes, vec![limited]].concat())).ok();
+    target.query(&format!("{}; SELECT ''", history::RECORDER));
+    let mut faults = target.faults();
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
     faults.shuffle(&mut random);
 
     let brief = |name: &str, limits: &str| pod(name, limits).lasting("1s");
-    let next = |name: &str, random: &mut _| submit(site, name, random, brief);
+    let next = |name: &str, random: &mut _| submit(target, name, random, brief);
     let (submissions, recoveries) = under_load(seed, next, || {
         let recoveries = faults.iter().cycle().take(count).map(|fault| {
-            site.strike(fault, Duration::from_millis(random.random_range(200..OUTAGE_MILLIS_MAX)));
+            target
+                .inject(fault, Duration::from_millis(random.random_range(200..OUTAGE_MILLIS_MAX)));
             let back = Instant::now();
-            let arrived = site.number("SELECT coalesce(max(arrival), 0) FROM pods");
+            let arrived = target.number("SELECT coalesce(max(arrival), 0) FROM pods");
             let later = format!(
                 "SELECT count(*) FROM witness JOIN pods USING (uid) WHERE arrival > {arrived}"
             );
             eventually_every(
                 Duration::from_millis(100),
                 &format!("placement resumes after {fault:?}"),
-                || (site.number(&later) > 0).then_some(()),
+                || (target.number(&later) > 0).then_some(()),
             );
             (format!("{fault:?}"), back.elapsed())
         });
         recoveries.collect()
     });
     eventually_every(Duration::from_millis(300), "all work has finished", || {
-        (site.number("SELECT count(*) FROM pods WHERE outcome IS NULL") == 0).then_some(())
+        (target.number("SELECT count(*) FROM pods WHERE outcome IS NULL") == 0).then_some(())
     });
-    let record: Vec<history::Entry> = serde_json::from_str(&site.query(history::RECORD)).unwrap();
-    assert_eq!(history::judge(&submissions, LIMIT_GPUS * 1000, &record), Ok(()), "seed {seed}");
-    site.berth("audit", "").ok();
-    let acknowledged = submissions.iter().filter(|own| own.is_acknowledged);
-    Ordeal { acknowledged_pods: acknowledged.map(|own| own.pods.len()).sum(), recoveries }
+    let record: Vec<history::Entry> = serde_json::from_str(&target.query(history::RECORD)).unwrap();
+    assert_eq!(history::check(&submissions, LIMIT_GPUS * 1000, &record), Ok(()), "seed {seed}");
+    target.berth("audit", "").ok();
+    let acknowledged = submissions.iter().filter(|submission| submission.is_acknowledged);
+    FaultReport {
+        acknowledged_pods: acknowledged.map(|submission| submission.pods.len()).sum(),
+        recoveries,
+    }
 }

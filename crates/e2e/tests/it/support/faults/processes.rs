@@ -5,9 +5,9 @@ use std::time::Duration;
 use rustix::process::Signal;
 use sqlx::{Connection, PgConnection};
 
-use super::Site;
+use super::FaultTarget;
 use crate::support::cluster::{Cluster, is_alive, last_text, send};
-use crate::support::{Ran, eventually, run};
+use crate::support::{CommandOutput, eventually, run};
 
 const CUT: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
                    WHERE backend_type = 'client backend' AND application_name <> '' AND pid <> pg_backend_pid()";
@@ -20,7 +20,7 @@ pub enum Fault {
     ExhaustConnections,
 }
 
-impl Site for Cluster {
+impl FaultTarget for Cluster {
     type Fault = Fault;
 
     fn faults(&self) -> Vec<Fault> {
@@ -29,7 +29,7 @@ impl Site for Cluster {
         of_processes.chain([Fault::CutConnections, Fault::ExhaustConnections]).collect()
     }
 
-    fn strike(&self, fault: &Fault, outage: Duration) {
+    fn inject(&self, fault: &Fault, outage: Duration) {
         match fault {
             Fault::Kill(name) => {
                 let killed = self.signal(name, Signal::KILL);
@@ -42,7 +42,9 @@ impl Site for Cluster {
                 std::thread::sleep(outage);
                 send(frozen, Signal::CONT);
             }
-            Fault::CutConnections => drop(self.count(CUT)),
+            Fault::CutConnections => {
+                self.count(CUT);
+            }
             Fault::ExhaustConnections => {
                 let url = self.variable("BERTH_DATABASE_URL");
                 let connect = || self.runtime.block_on(PgConnection::connect(&url)).ok();
@@ -54,7 +56,7 @@ impl Site for Cluster {
         }
     }
 
-    fn berth(&self, arguments: &str, input: &str) -> Ran {
+    fn berth(&self, arguments: &str, input: &str) -> CommandOutput {
         run(&mut self.command(arguments), input)
     }
 

@@ -1,8 +1,8 @@
 //! What becomes of work that has ended, and of a database from a backup.
 
-use berth_ledger::Interest;
+use berth_lifecycle::feed::Interest;
 
-use crate::support::agent::{Agent, Shared};
+use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
 use crate::support::{assert_mentions, eventually, run, tools};
@@ -40,8 +40,9 @@ fn a_resize_leaves_the_gpu_time_before_it_as_it_was() {
 #[test]
 fn a_drain_spares_a_gang_with_a_member_elsewhere_that_may_not_be_evicted() {
     let cluster = Cluster::start();
-    let member =
-        |name: &str| if name == "g-0" { pod(name, "gpu: 1") } else { pod(name, "gpu: 2").fixed() };
+    let member = |name: &str| {
+        if name == "g-0" { pod(name, "gpu: 1") } else { pod(name, "gpu: 2").non_preemptible() }
+    };
     cluster.apply(
         &[vec![node("a", "gpu: 1"), node("b", "gpu: 2")], gang("g", 2, "", member)].concat(),
     );
@@ -52,7 +53,8 @@ fn a_drain_spares_a_gang_with_a_member_elsewhere_that_may_not_be_evicted() {
 
 #[test]
 fn lists_and_explain_count_a_deleted_pod_that_has_yet_to_stop() {
-    let (cluster, shared) = (Cluster::start(), Shared::new());
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
     let mut agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xT4");
     cluster.apply(&[shared.pod("old", "gpu: 1", "echo >started; sleep 600").grace(600)]);
     shared.lines("started", 1);
@@ -69,7 +71,8 @@ fn lists_and_explain_count_a_deleted_pod_that_has_yet_to_stop() {
 
 #[test]
 fn a_reader_that_waited_for_a_restore_sees_what_was_restored() {
-    let (Some(pg_dump), cluster) = (tools::find("pg_dump"), Cluster::start()) else { return };
+    let Some(pg_dump) = tools::find("pg_dump") else { return };
+    let cluster = Cluster::start();
     cluster.apply(&[node("n", "gpu: 1")]);
     let mut command = std::process::Command::new(pg_dump);
     command.args(["--clean", "--inserts", &cluster.variable("BERTH_DATABASE_URL")]);
@@ -77,7 +80,7 @@ fn a_reader_that_waited_for_a_restore_sees_what_was_restored() {
     let sql = Vec::from_iter(dump.lines().filter(|line| !line.starts_with('\\'))).join("\n");
     let mut feed = cluster.ledger().feed();
 
-    let mut restore = cluster.hold(&format!("SET deadlock_timeout = '10s'; {sql}"));
+    let mut restore = cluster.open_transaction(&format!("SET deadlock_timeout = '10s'; {sql}"));
     let read = cluster.runtime.spawn(async move { feed.next(Interest::Counting).await });
     let waiting = "SELECT count(*) FROM pg_stat_activity
                    WHERE wait_event_type = 'Lock' AND query ~ 'journal' AND now() - query_start > '0.5s'";
