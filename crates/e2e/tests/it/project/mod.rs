@@ -1,4 +1,9 @@
-//! What the docs say of the project's own files.
+//! Checks the project's files against the docs.
+
+mod crates;
+mod modules;
+mod names;
+mod source;
 
 use std::fs::read_to_string;
 use std::path::PathBuf;
@@ -10,28 +15,6 @@ fn files_in(folder: &str) -> impl Iterator<Item = PathBuf> {
 }
 
 #[test]
-fn dependencies_point_down_the_table_of_crates() {
-    let doc = read_to_string(project_file("docs/architecture.md")).unwrap();
-    let table = doc.split_once("## Crates").unwrap().1.split("\n## ").next().unwrap();
-    let row = |name: &str| {
-        let has_it = |line: &str| {
-            line.split('|').nth(1).is_some_and(|own| own.contains(&format!("`{name}`")))
-        };
-        table.lines().position(has_it).unwrap_or_else(|| panic!("{name} is not in the table"))
-    };
-    for folder in files_in("crates") {
-        let name = folder.file_name().unwrap().to_str().unwrap();
-        let manifest = read_to_string(folder.join("Cargo.toml")).unwrap();
-        let used = manifest
-            .lines()
-            .filter_map(|line| line.strip_prefix("berth-")?.split(['.', ' ']).next());
-        for other in used {
-            assert!(row(name) < row(other), "{name} depends on {other}");
-        }
-    }
-}
-
-#[test]
 fn every_link_in_the_docs_leads_to_a_file_and_a_heading() {
     let anchor = |heading: &str| {
         let words = heading.trim_start_matches('#').trim().to_lowercase();
@@ -39,7 +22,7 @@ fn every_link_in_the_docs_leads_to_a_file_and_a_heading() {
     };
     let pages = files_in("docs")
         .chain(files_in(""))
-        .filter(|path| path.extension().is_some_and(|own| own == "md"));
+        .filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     for page in pages {
         let text = read_to_string(&page).unwrap();
         let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
