@@ -1,4 +1,4 @@
-//! The fuzzer's first inputs, and each that it has found a fault with.
+//! The fuzzer's seed inputs, and each input that has made a parser fail.
 
 #[path = "../../../../fuzz/parsers.rs"]
 mod parsers;

@@ -11,6 +11,7 @@ mod live;
 mod manual;
 mod node;
 mod operator;
+mod pinned;
 mod project;
 mod resources;
 mod simulated;
