@@ -127,7 +127,9 @@ fn start_inotify(node: &Node) -> Option<FileEvents> {
             Some(events)
         }
         Err(error) => {
-            tracing::warn!("pods' files cannot be watched, so news of them is slower: {error}");
+            tracing::warn!(
+                "pods' files cannot be watched, so changes in their status are noticed later: {error}"
+            );
             None
         }
     }

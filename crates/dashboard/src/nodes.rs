@@ -161,10 +161,10 @@ pub fn node(viewer: &Viewer, NodeView { cluster, node, shares, pods }: NodeView)
             section #cards {
                 h2 { "Cards " small { (model_name(node.spec.gpu_model())) } }
                 (table(&["Card", "Shares", "#Compute booked", "#Memory booked"], html! {
-                    @for (slot, card) in cards {
+                    @for (card_index, card) in cards {
                         tr {
                             td { a href=(card_url(name, &card.id)) { (card.id) } }
-                            td.picture { (map.card(node, slot, card)) }
+                            td.picture { (map.card(node, card_index, card)) }
                             td.n { (card.used.milli / 10) "%" }
                             td.n { @if card.memory_mib > 0 { (card.used.memory_mib) " of " (card.memory_mib) " MiB" } @else { "unknown" } }
                         }
@@ -217,12 +217,12 @@ pub fn card(NodeView { cluster, node, shares, pods }: NodeView, id: &str) -> Opt
         (patterns())
         h1 { "Card " (id) " of " (node_link(name)) }
         @if let Some(fault) = fault { p.trouble { (badge(Tone::Bad, "out of service")) " " (fault.why) } }
-        @if let Some((slot, card)) = found {
-            section #bar { div.large { (map.card(node, slot, card)) } (map.legend(false)) }
+        @if let Some((card_index, card)) = found {
+            section #bar { div.large { (map.card(node, card_index, card)) } (map.legend(false)) }
             div.tiles {
                 (tile("Model", model_name(node.spec.gpu_model()), ""))
-                (tile("Compute booked", html! { (card.used.milli / 10) "%" }, ""))
-                (tile("Memory booked", html! { @if card.memory_mib > 0 { (card.used.memory_mib) " MiB" } @else { "unknown" } }, html! { @if card.memory_mib > 0 { "of " (card.memory_mib) } }))
+                (tile("Compute allocated", html! { (card.used.milli / 10) "%" }, ""))
+                (tile("Memory allocated", html! { @if card.memory_mib > 0 { (card.used.memory_mib) " MiB" } @else { "unknown" } }, html! { @if card.memory_mib > 0 { "of " (card.memory_mib) } }))
             }
         }
         section #pods {

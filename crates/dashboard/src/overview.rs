@@ -82,7 +82,7 @@ pub fn page(
             (tile("Idle", number(all.idle), html! { (number(all.stranded)) " of them stranded" }))
             (tile("Pods running", html! { a href="/pods?phase=Running" { (running) } }, html! { "on " (counted(cluster.nodes.len(), "node")) }))
             (tile("Pods waiting", html! { a href="/pods?phase=Pending" { (waiting) } }, html! { "for " (counted(number(waiting_gpus), "GPU")) }))
-            (tile("Health", badge(if is_healthy { Tone::Good } else { Tone::Bad }, if is_healthy { "well" } else { "faults" }), html! {
+            (tile("Health", badge(if is_healthy { Tone::Good } else { Tone::Bad }, if is_healthy { "healthy" } else { "faults" }), html! {
                 (not_ready.len()) " not ready, " (counted(cluster.faults.len(), "card")) " out"
             }))
         }

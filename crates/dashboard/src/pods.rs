@@ -101,12 +101,12 @@ pub fn search(
     let title = gang.map_or("Pods".to_owned(), |gang| format!("Gang {}", gang.binding.key));
     let body = html! {
         h1 { (title) }
-        @if let Some(BindingRecord { binding, scheduled, pending, .. }) = gang {
+        @if let Some(BindingRecord { binding, scheduled, waiting, .. }) = gang {
             div.tiles {
                 (tile("Queue", queue_link(&binding.spec.queue), ""))
                 (tile("Minimum", binding.spec.min_member, "start together, or none does"))
                 (tile("Placed", scheduled, html! { @if let Some(key) = &binding.spec.topology.required { "within one " (key) } }))
-                (tile("Waiting", pending, ""))
+                (tile("Waiting", waiting, ""))
             }
         }
         form.filter #filter action="/pods" {
@@ -206,7 +206,7 @@ pub fn pod(
                 @if let Some(gang) = &pod.binding { dt { "Gang" } dd { a href=(url("/pods", &[("namespace", namespace), ("gang", gang)])) { (gang) } } }
                 @if let Some(node) = &pod.node { dt { "Node" } dd { (node_link(node)) } }
                 dt { "Priority" } dd { (pod.priority) }
-                @if pod.preemptions > 0 { dt { "Evicted" } dd { (counted(pod.preemptions, "time")) } }
+                @if pod.evictions > 0 { dt { "Evicted" } dd { (counted(pod.evictions, "time")) } }
                 dt { "Rules that changed it" } dd { (rules(&pod.assignment.applied)) }
                 dt { "Rules that match it now" } dd { (rules(&pod.assignment.matching)) }
                 @if let Some(id) = &pod.trace_id {
@@ -234,7 +234,7 @@ pub fn pod(
                 h2 { "Output" }
                 @if pod.is_mirrored { p.quiet { "Kubernetes has it: " code { "kubectl logs -n " (namespace) " " (pod.name) } } }
                 @else if output.is_empty() { p.quiet { "It has printed nothing." } }
-                @else { div.output tabindex="0" { pre { (output) } } p.quiet { "This is the end of it. " code { "berth logs" } " gives all." } }
+                @else { div.output tabindex="0" { pre { (output) } } p.quiet { "These are its last lines. " code { "berth logs" } " gives all." } }
             }
         }
         section #timeline {

@@ -171,7 +171,7 @@ pub fn page(
                     h3 { (queue_link(queue)) @if shown < pods.len() || shown == PENDING_PODS_MAX { " " small { "the first " (shown) } } }
                     (pending_table(viewer, &pods[..shown]))
                 }
-                p.quiet { "Starts are estimates: they hold if nothing else arrives and every duration is kept." }
+                p.quiet { "Starts are estimates: they assume that nothing else arrives and that no pod overruns its duration." }
             } @else { p.quiet { "Working out the lines…" } }
         }
         section #usage {

@@ -19,7 +19,7 @@ use crate::{Gateway, GatewayState};
 
 /// A caller whose token has been checked.
 #[derive(Clone)]
-pub struct Session {
+pub struct Authenticated {
     pub token: Arc<Token>,
     pub auth_method: AuthMethod,
 }
@@ -47,7 +47,7 @@ impl AuthMethod {
     }
 }
 
-impl Session {
+impl Authenticated {
     pub fn caller(&self) -> &Caller {
         &self.token.caller
     }
@@ -71,7 +71,7 @@ impl Session {
             Ok(())
         } else {
             Err(ApiError::forbidden(format!(
-                "token {:?} is held to some namespaces, so may not {action}",
+                "token {:?} is limited to some namespaces, so may not {action}",
                 caller.name
             )))
         }
@@ -96,8 +96,8 @@ pub async fn require_token(
                 "a token is needed: send the header `Authorization: Bearer TOKEN`",
             )
         })?;
-    let session = gateway.authenticate(auth_method, peer, request.uri().path()).await?;
-    request.extensions_mut().insert(session);
+    let auth = gateway.authenticate(auth_method, peer, request.uri().path()).await?;
+    request.extensions_mut().insert(auth);
     Ok(next.run(request).await)
 }
 
@@ -112,7 +112,7 @@ impl Gateway {
         auth_method: AuthMethod,
         peer: SocketAddr,
         path: &str,
-    ) -> Result<Session, ApiError> {
+    ) -> Result<Authenticated, ApiError> {
         let fingerprint = auth_method.fingerprint();
         self.rate_limits.admit(fingerprint, peer.ip(), path)?;
         let token = self.valid_token(&auth_method).await.inspect_err(|error| {
@@ -122,12 +122,12 @@ impl Gateway {
         })?;
         self.rate_limits.remember(fingerprint, &token.caller);
         berth_runtime::trace::Span::current().set("user.name", token.caller.name.clone());
-        Ok(Session { token: Arc::new(token), auth_method })
+        Ok(Authenticated { token: Arc::new(token), auth_method })
     }
 
     async fn find_token(&self, auth_method: &AuthMethod) -> Result<Option<Token>, ApiError> {
         Ok(match auth_method {
-            AuthMethod::Peer(uid) => Some(self.sign_in_peer(*uid).await?),
+            AuthMethod::Peer(uid) => Some(self.log_in_peer(*uid).await?),
             AuthMethod::Cookie(secret) => match self.ledger.token_of_session(secret).await? {
                 Some(token) => Some(self.with_current_groups(token).await?),
                 None => None,
@@ -148,7 +148,7 @@ impl Gateway {
         let mut found = self.find_token(auth_method).await?;
         // A restore may have brought this token back, or taken away one from the settings.
         if found.as_ref().is_none_or(|token| token.is_unchecked) {
-            self.revocations.check(&self.ledger).await?;
+            self.revocations.sync(&self.ledger).await?;
             found = self.find_token(auth_method).await?;
         }
         let message = match (found, auth_method) {

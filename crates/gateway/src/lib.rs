@@ -10,6 +10,7 @@ mod address;
 mod agents;
 mod auth;
 mod authority;
+mod capacity_api;
 mod concurrency;
 mod error;
 mod forecast;
@@ -29,7 +30,6 @@ mod pages;
 mod permission;
 mod queues;
 mod rate_limits;
-mod resources;
 mod revocations;
 mod routes;
 mod service_accounts;
@@ -69,7 +69,7 @@ struct Gateway {
     service_accounts: Option<ServiceAccounts>,
     login: LoginSettings,
     provider: Option<Provider>,
-    sign_ons: ConcurrencyLimit,
+    sso_requests: ConcurrencyLimit,
     rate_limits: RateLimits,
     short_reads: ConcurrencyLimit,
     long_reads: ConcurrencyLimit,
@@ -136,7 +136,7 @@ async fn start_tasks(
         service_accounts: ServiceAccounts::connect(all_settings).await?,
         login: settings.login.clone(),
         provider: provider.transpose().context("oidc_issuer")?,
-        sign_ons: ConcurrencyLimit::new(sso::CONCURRENT_MAX, sso::PER_ADDRESS),
+        sso_requests: ConcurrencyLimit::new(sso::CONCURRENT_MAX, sso::PER_ADDRESS),
         rate_limits: RateLimits::new(settings.calls_per_second),
         short_reads: ConcurrencyLimit::new(lists::SHORT_READS_MAX, lists::READS_PER_TOKEN),
         long_reads: ConcurrencyLimit::new(lists::LONG_READS_MAX, lists::READS_PER_TOKEN),
@@ -151,8 +151,8 @@ async fn start_tasks(
         enforce_rules: settings.enforce_rules,
         shutdown: shutdown.clone(),
     });
-    resources::serve(&mut server, &gateway).await?;
-    resources::publish_plugin_metrics(gateway.bus.clone()).await;
+    capacity_api::serve(&mut server, &gateway).await?;
+    capacity_api::publish_plugin_metrics(gateway.bus.clone()).await;
     let mut tasks = server.tasks;
     listen::start(settings, opened, &routes::router(gateway.clone()), shutdown, &mut tasks).await?;
     let background = async move {
@@ -179,10 +179,10 @@ async fn configure_tokens(
     if settings.agents_service_account.is_some() && settings.agents_token.is_none() {
         ledger.revoke_token("(settings)", AGENTS_TOKEN_NAME).await?;
     }
-    revocations.check(ledger).await?;
+    revocations.sync(ledger).await?;
     anyhow::ensure!(
         !ledger.tokens().await?.is_empty(),
-        "there is no token yet, so nobody could call: set admin_token (BERTH_ADMIN_TOKEN)"
+        "there is no token yet, so nobody could use the API: set admin_token (BERTH_ADMIN_TOKEN)"
     );
     Ok(())
 }

@@ -14,9 +14,9 @@ use berth_model::error::FieldError;
 use berth_model::limits;
 
 use crate::GatewayState;
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
-use crate::login::login_in;
+use crate::login::username_in;
 
 /// Begins every token, so that a scanner for leaked secrets can recognise one.
 const PREFIX: &str = "berth_";
@@ -37,8 +37,8 @@ fn token_body(token: &berth_ledger::Token) -> Token {
     }
 }
 
-fn require_administrator(session: &Session) -> Result<&str, ApiError> {
-    Ok(&session.require(&[TokenRole::Administrator], "manage tokens")?.name)
+fn require_administrator(auth: &Authenticated) -> Result<&str, ApiError> {
+    Ok(&auth.require(&[TokenRole::Administrator], "manage tokens")?.name)
 }
 
 fn check(new: &NewToken) -> Result<(), FieldError> {
@@ -59,11 +59,11 @@ fn check(new: &NewToken) -> Result<(), FieldError> {
     let is_node = new.role == TokenRole::Node;
     let lifetimes = 1..=limits::DURATION.as_secs();
     let checks = [
-        (is_user && new.namespaces.is_empty(), "namespaces", "a user needs at least one"),
+        (is_user && new.namespaces.is_empty(), "namespaces", "the role user needs at least one"),
         (
             !(is_user || new.role == TokenRole::Viewer || new.namespaces.is_empty()),
             "namespaces",
-            "only a user or a viewer has any",
+            "can be set only for the roles user and viewer",
         ),
         (!is_user && !new.queues.is_empty(), "queues", "only a user has any"),
         (
@@ -98,10 +98,10 @@ fn check_not_admin(name: &str) -> Result<(), ApiError> {
 #[utoipa::path(post, path = api::TOKENS, operation_id = "create_token", responses((status = OK, body = Token)))]
 pub async fn create(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Json(new): Json<NewToken>,
 ) -> Result<Json<Token>, ApiError> {
-    let actor = require_administrator(&session)?;
+    let actor = require_administrator(&auth)?;
     check(&new).map_err(|error| ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, error))?;
     check_not_admin(&new.name)?;
     let NewToken { name, role, namespaces, queues, node, user, expires_in_seconds } = new;
@@ -129,9 +129,9 @@ pub async fn create(
 #[utoipa::path(get, path = api::TOKENS, operation_id = "list_tokens", responses((status = OK, body = Vec<Token>)))]
 pub async fn list(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
 ) -> Result<Json<Vec<Token>>, ApiError> {
-    require_administrator(&session)?;
+    require_administrator(&auth)?;
     Ok(Json(gateway.ledger.tokens().await?.iter().map(token_body).collect()))
 }
 
@@ -147,19 +147,19 @@ pub struct RevokeOptions {
 #[utoipa::path(delete, path = "/v1/tokens/{name}", operation_id = "revoke_token", params(RevokeOptions), responses((status = OK, body = Token)))]
 pub async fn revoke(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Path(name): Path<String>,
     Query(RevokeOptions { release }): Query<RevokeOptions>,
 ) -> Result<Json<Token>, ApiError> {
-    let actor = require_administrator(&session)?;
-    if login_in(&name).is_none_or(|login| check_login(login).is_err()) {
+    let actor = require_administrator(&auth)?;
+    if username_in(&name).is_none_or(|username| check_login(username).is_err()) {
         check_name("name", &name).map_err(ApiError::bad_request)?;
     }
     check_not_admin(&name)?;
     let revoked = gateway.ledger.revoke_token(actor, &name).await?;
     let token =
         revoked.ok_or_else(|| ApiError::not_found(format!("no token is named {name:?}")))?;
-    gateway.revocations.check(&gateway.ledger).await?;
+    gateway.revocations.sync(&gateway.ledger).await?;
     if release {
         gateway.ledger.release_name(&name).await?;
     }
@@ -171,14 +171,14 @@ pub async fn revoke(
 #[utoipa::path(post, path = api::RESUMED_TOKENS, operation_id = "resume_tokens", responses((status = OK, body = Vec<Token>)))]
 pub async fn resume(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
 ) -> Result<Json<Vec<Token>>, ApiError> {
-    let resumed = gateway.ledger.resume_tokens(require_administrator(&session)?).await?;
+    let resumed = gateway.ledger.resume_tokens(require_administrator(&auth)?).await?;
     Ok(Json(resumed.iter().map(token_body).collect()))
 }
 
 /// The token that makes this call.
 #[utoipa::path(get, path = api::WHOAMI, responses((status = OK, body = Token)))]
-pub async fn whoami(Extension(session): Extension<Session>) -> Json<Token> {
-    Json(token_body(&session.token))
+pub async fn whoami(Extension(auth): Extension<Authenticated>) -> Json<Token> {
+    Json(token_body(&auth.token))
 }

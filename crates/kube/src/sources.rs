@@ -5,8 +5,9 @@ use berth_model::object::Kind;
 
 use crate::resources::*;
 
+/// What Berth uses a source's objects for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum SourceKind {
     Pod,
     Node,
     Job,
@@ -18,26 +19,31 @@ pub enum Role {
 
 pub struct Source {
     pub resource: Resource<'static>,
-    pub role: Role,
+    pub kind: SourceKind,
     /// What stops working without this resource. Empty for a resource that most clusters lack.
     pub effect_if_missing: &'static str,
 }
 
-const fn expected(
+const fn warn_if_missing(
     resource: Resource<'static>,
-    role: Role,
+    kind: SourceKind,
     effect_if_missing: &'static str,
 ) -> Source {
-    Source { resource, role, effect_if_missing }
+    Source { resource, kind, effect_if_missing }
 }
 
+/// Another project's resource, which most clusters lack.
 const fn foreign(
     api_version: &'static str,
     kind: &'static str,
     plural: &'static str,
-    role: Role,
+    source_kind: SourceKind,
 ) -> Source {
-    Source { resource: resource(api_version, kind, plural), role, effect_if_missing: "" }
+    Source {
+        resource: resource(api_version, kind, plural),
+        kind: source_kind,
+        effect_if_missing: "",
+    }
 }
 
 const fn storage(
@@ -45,11 +51,15 @@ const fn storage(
     plural: &'static str,
     effect_if_missing: &'static str,
 ) -> Source {
-    expected(resource("storage.k8s.io/v1", kind, plural), Role::RelatedObject, effect_if_missing)
+    warn_if_missing(
+        resource("storage.k8s.io/v1", kind, plural),
+        SourceKind::RelatedObject,
+        effect_if_missing,
+    )
 }
 
 const fn pod_group(api_version: &'static str) -> Source {
-    foreign(api_version, "PodGroup", "podgroups", Role::Declares(Kind::QueueBinding))
+    foreign(api_version, "PodGroup", "podgroups", SourceKind::Declares(Kind::QueueBinding))
 }
 
 const MOIRAI: &str = "scheduling.moirai.io/v1alpha1";
@@ -58,75 +68,79 @@ const NO_VOLUMES: &str = "pods with volume claims wait";
 
 /// If two objects declare the same thing, the object from the earlier source wins.
 pub const SOURCES: &[Source] = &[
-    expected(POD, Role::Pod, "nothing is scheduled"),
-    expected(NODE, Role::Node, "nothing is scheduled"),
-    expected(JOB, Role::Job, "Jobs get no QueueBinding objects"),
-    expected(NAMESPACE, Role::RelatedObject, "namespaces' labels count for nothing"),
-    expected(
+    warn_if_missing(POD, SourceKind::Pod, "nothing is scheduled"),
+    warn_if_missing(NODE, SourceKind::Node, "nothing is scheduled"),
+    warn_if_missing(JOB, SourceKind::Job, "Jobs get no QueueBinding objects"),
+    warn_if_missing(NAMESPACE, SourceKind::RelatedObject, "namespaces' labels count for nothing"),
+    warn_if_missing(
         resource("v1", "ResourceQuota", "resourcequotas"),
-        Role::Quota,
+        SourceKind::Quota,
         "shares of GPUs do not count toward ResourceQuotas",
     ),
-    expected(VOLUME_CLAIM, Role::RelatedObject, NO_VOLUMES),
-    expected(VOLUME, Role::RelatedObject, NO_VOLUMES),
+    warn_if_missing(VOLUME_CLAIM, SourceKind::RelatedObject, NO_VOLUMES),
+    warn_if_missing(VOLUME, SourceKind::RelatedObject, NO_VOLUMES),
     storage("StorageClass", "storageclasses", "pods with unbound volume claims wait"),
     storage("CSINode", "csinodes", "attach limits are not known"),
     storage("CSIDriver", "csidrivers", "storage capacity is not checked"),
     storage(
         "CSIStorageCapacity",
         "csistoragecapacities",
-        "drivers that report their capacity make no volumes",
+        "volumes are not provisioned by CSI drivers that report their capacity",
     ),
-    expected(
+    warn_if_missing(
         resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"),
-        Role::RelatedObject,
+        SourceKind::RelatedObject,
         "victims are chosen without regard to budgets, which Kubernetes still enforces",
     ),
-    expected(
+    warn_if_missing(
         resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses"),
-        Role::Declares(Kind::PriorityClass),
-        "a QueueBinding's class counts for nothing",
+        SourceKind::Declares(Kind::PriorityClass),
+        "a QueueBinding's priority class is ignored",
     ),
-    expected(QUEUE, Role::Declares(Kind::Queue), "queues come only from `berth apply`"),
-    expected(
+    warn_if_missing(
+        QUEUE,
+        SourceKind::Declares(Kind::Queue),
+        "queues come only from `berth apply`",
+    ),
+    warn_if_missing(
         BINDING,
-        Role::Declares(Kind::QueueBinding),
+        SourceKind::Declares(Kind::QueueBinding),
         "gangs come only from Jobs and other schedulers' conventions",
     ),
-    expected(
+    warn_if_missing(
         RULE,
-        Role::Declares(Kind::PodAssignmentRule),
+        SourceKind::Declares(Kind::PodAssignmentRule),
         "namespaces' rules come only from `berth apply`",
     ),
-    expected(
+    warn_if_missing(
         CLUSTER_RULE,
-        Role::Declares(Kind::ClusterPodAssignmentRule),
+        SourceKind::Declares(Kind::ClusterPodAssignmentRule),
         "cluster rules come only from `berth apply`",
     ),
-    expected(NODE_GROUP, Role::NodeGroup, "node groups are off"),
-    foreign(MOIRAI, "Queue", "queues", Role::Declares(Kind::Queue)),
-    foreign(MOIRAI, "QueueBinding", "queuebindings", Role::Declares(Kind::QueueBinding)),
-    foreign(VALET, RULE.kind, RULE.plural, Role::Declares(Kind::PodAssignmentRule)),
+    warn_if_missing(NODE_GROUP, SourceKind::NodeGroup, "node groups are off"),
+    foreign(MOIRAI, "Queue", "queues", SourceKind::Declares(Kind::Queue)),
+    foreign(MOIRAI, "QueueBinding", "queuebindings", SourceKind::Declares(Kind::QueueBinding)),
+    foreign(VALET, RULE.kind, RULE.plural, SourceKind::Declares(Kind::PodAssignmentRule)),
     foreign(
         VALET,
         CLUSTER_RULE.kind,
         CLUSTER_RULE.plural,
-        Role::Declares(Kind::ClusterPodAssignmentRule),
+        SourceKind::Declares(Kind::ClusterPodAssignmentRule),
     ),
-    foreign(VALET, NODE_GROUP.kind, NODE_GROUP.plural, Role::NodeGroup),
-    foreign("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues", Role::RelatedObject),
-    foreign("kueue.x-k8s.io/v1beta1", "LocalQueue", "localqueues", Role::RelatedObject),
+    foreign(VALET, NODE_GROUP.kind, NODE_GROUP.plural, SourceKind::NodeGroup),
+    foreign("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues", SourceKind::RelatedObject),
+    foreign("kueue.x-k8s.io/v1beta1", "LocalQueue", "localqueues", SourceKind::RelatedObject),
     foreign(
         "kueue.x-k8s.io/v1beta2",
         "WorkloadPriorityClass",
         "workloadpriorityclasses",
-        Role::Declares(Kind::PriorityClass),
+        SourceKind::Declares(Kind::PriorityClass),
     ),
     foreign(
         "kueue.x-k8s.io/v1beta1",
         "WorkloadPriorityClass",
         "workloadpriorityclasses",
-        Role::Declares(Kind::PriorityClass),
+        SourceKind::Declares(Kind::PriorityClass),
     ),
     pod_group("scheduling.volcano.sh/v1beta1"),
     pod_group("scheduling.run.ai/v2alpha2"),
@@ -137,7 +151,7 @@ pub const SOURCES: &[Source] = &[
 
 impl Source {
     pub fn is_required(&self) -> bool {
-        matches!(self.role, Role::Pod | Role::Node)
+        matches!(self.kind, SourceKind::Pod | SourceKind::Node)
     }
 
     pub fn is_berth_crd(&self) -> bool {

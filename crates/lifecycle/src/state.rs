@@ -139,7 +139,7 @@ impl State {
         if self.pod(uid).ok_or(Rejection::Raced)?.is_mirrored {
             return Err(self.refusal_of_pod(uid, mirrored_from_kubernetes()));
         }
-        let not_running = || FieldError::new("", "is not running, or is leaving");
+        let not_running = || FieldError::new("", "is not running, or is terminating");
         let allocation = self.allocation_of(uid).filter(|allocation| allocation.is_placed());
         allocation.ok_or_else(|| self.refusal_of_pod(uid, not_running()))
     }

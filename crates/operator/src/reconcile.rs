@@ -18,7 +18,7 @@ use crate::render::{DesiredObject, Renderer, Stage};
 use crate::rollout::{NotReady, check_rollout};
 use crate::secrets::Secrets;
 use crate::status::{Outcome, Phase, find_condition, status_of};
-use crate::{Cluster, Failure, Manager, Operations};
+use crate::{Cluster, Failure, GpuManager, Operations};
 
 const FINALIZER: &str = "berth.dev/installed";
 /// After this many failed passes the phase is `Failed`, and `retryCount` stops growing.
@@ -35,7 +35,7 @@ pub enum Target<'a> {
     /// The kubeconfig is missing or rejected. This does not block deletion.
     Gone(String),
     /// The named, older GPUManager has the same cluster.
-    Taken(String),
+    Conflict(String),
 }
 
 impl Reconciler {
@@ -43,25 +43,25 @@ impl Reconciler {
         Self { settings, overrides: PlatformOverrides::new(), unreachable_since: None }
     }
 
-    /// One pass for the GPUManager `object`, which is stored in `management` and installs Berth in
+    /// One pass for `gpu_manager_json`, which is stored in `management` and installs Berth in
     /// `cluster`. Returns whether the install has settled.
     pub async fn reconcile(
         &mut self,
         management: &dyn Cluster,
         cluster: &dyn Cluster,
-        object: &Value,
+        gpu_manager_json: &Value,
     ) -> Result<bool, Failure> {
-        self.reconcile_target(management, Target::Reachable(cluster), object).await
+        self.reconcile_target(management, Target::Reachable(cluster), gpu_manager_json).await
     }
 
     pub(crate) async fn reconcile_target(
         &mut self,
         management: &dyn Cluster,
         target: Target<'_>,
-        object: &Value,
+        gpu_manager_json: &Value,
     ) -> Result<bool, Failure> {
-        let manager = Manager::read(object, &self.settings);
-        let metadata = metadata(object);
+        let manager = GpuManager::read(gpu_manager_json, &self.settings);
+        let metadata = metadata(gpu_manager_json);
         let has_finalizer = metadata.finalizers.iter().flatten().any(|name| name == FINALIZER);
         let is_deleted = metadata.deletion_timestamp.is_some();
         let outcome = match (is_deleted, &manager, target) {
@@ -69,49 +69,55 @@ impl Reconciler {
             (_, Err(error), _) => Outcome::new(Phase::Failed, "InvalidSpec", describe(&**error)),
             (true, Ok(manager), Target::Reachable(cluster)) => {
                 match self.remove(cluster, manager).await {
-                    None => return set_finalizer(management, object, false).await.map(|()| true),
+                    None => {
+                        return set_finalizer(management, gpu_manager_json, false)
+                            .await
+                            .map(|()| true);
+                    }
                     Some(outcome) => outcome,
                 }
             }
-            (true, ..) => return set_finalizer(management, object, false).await.map(|()| true),
+            (true, ..) => {
+                return set_finalizer(management, gpu_manager_json, false).await.map(|()| true);
+            }
             (false, _, Target::Gone(why)) => Outcome::new(Phase::Failed, "NoCluster", why),
-            (false, _, Target::Taken(other)) => idle(&other),
+            (false, _, Target::Conflict(other)) => conflict(&other),
             (false, Ok(manager), Target::Reachable(cluster)) => {
                 if !has_finalizer {
-                    set_finalizer(management, object, true).await?;
+                    set_finalizer(management, gpu_manager_json, true).await?;
                 }
-                self.install(cluster, manager, object)
+                self.install(cluster, manager, gpu_manager_json)
                     .await
-                    .unwrap_or_else(|failure| failed(object, failure))
+                    .unwrap_or_else(|failure| failed(gpu_manager_json, failure))
             }
         };
         let image = manager.as_ref().map_or("", |manager| &manager.image);
-        let status = json!(outcome.status(object, image));
-        if status != object["status"] {
+        let status = json!(outcome.status(gpu_manager_json, image));
+        if status != gpu_manager_json["status"] {
             management
-                .set_status(object, status)
+                .set_status(gpu_manager_json, status)
                 .await
-                .map_err(Failure::from_api("writing the status of", object))?;
+                .map_err(Failure::from_api("writing the status of", gpu_manager_json))?;
         }
-        Ok(matches!(outcome.phase, Phase::Running | Phase::Idle | Phase::Failed))
+        Ok(matches!(outcome.phase, Phase::Running | Phase::Conflict | Phase::Failed))
     }
 
     async fn install(
         &mut self,
         cluster: &dyn Cluster,
-        manager: &Manager,
-        object: &Value,
+        manager: &GpuManager,
+        gpu_manager_json: &Value,
     ) -> Result<Outcome, Failure> {
         if let Err(error) = manager.check_settings() {
             return Ok(Outcome::new(Phase::Failed, "InvalidSpec", describe(&*error)));
         }
-        let operations = Operations { cluster, owner: &manager.name };
+        let operations = Operations { cluster, gpu_manager_name: &manager.name };
         if let Some(other) = acquire_cluster(&operations, manager).await? {
-            return Ok(idle(&other));
+            return Ok(conflict(&other));
         }
         let secrets = Secrets::load(&operations, manager).await?;
         let objects_with = |image: &str| Renderer { manager, secrets: &secrets, image }.objects();
-        let running = status_of(object).image;
+        let running = status_of(gpu_manager_json).image;
         let old = running.as_deref().filter(|running| *running != manager.image);
 
         let objects = objects_with(&manager.image);
@@ -159,7 +165,7 @@ impl Reconciler {
             )));
         }
         Ok(match old {
-            Some(_) if !not_ready.is_empty() => self.upgrading(object, &not_ready),
+            Some(_) if !not_ready.is_empty() => self.upgrading(gpu_manager_json, &not_ready),
             _ => steady_state(running.is_some(), &not_ready),
         })
     }
@@ -187,7 +193,7 @@ impl Reconciler {
         Ok(check_rollout(&operations.ensure(&desired.object, &mut self.overrides).await?))
     }
 
-    fn upgrading(&self, object: &Value, not_ready: &[(Stage, NotReady)]) -> Outcome {
+    fn upgrading(&self, gpu_manager_json: &Value, not_ready: &[(Stage, NotReady)]) -> Outcome {
         let (stage, workload) =
             not_ready.iter().find(|(stage, _)| *stage > Stage::Base).unwrap_or(&not_ready[0]);
         let step = match stage {
@@ -196,8 +202,8 @@ impl Reconciler {
             Stage::Services => "Services",
             Stage::Agents => "Agents",
         };
-        let status = status_of(object);
-        let generation = metadata(object).generation;
+        let status = status_of(gpu_manager_json);
+        let generation = metadata(gpu_manager_json).generation;
         let started_at = find_condition(&status, "Upgrading")
             .filter(|condition| {
                 condition.reason.as_deref() == Some(step)
@@ -210,46 +216,50 @@ impl Reconciler {
         let outcome = if started_at.is_some_and(|started_at| started_at + limit < SystemTime::now())
         {
             let limit = format_span(limit.as_secs_f64());
-            let reason = format!(
+            let message = format!(
                 "the upgrade has stopped at the {step_name}, not ready after {limit}: {}; it goes on once they are",
                 workload.message
             );
-            Outcome::new(Phase::Failed, "UpgradeStalled", reason)
+            Outcome::new(Phase::Failed, "UpgradeStalled", message)
         } else {
-            let reason = format!("upgrading the {step_name}: {}", workload.message);
-            Outcome::new(Phase::Upgrading, "Upgrading", reason)
+            let message = format!("upgrading the {step_name}: {}", workload.message);
+            Outcome::new(Phase::Upgrading, "Upgrading", message)
         };
         Outcome { step: Some(step), ..outcome }
     }
 
     /// `None` once nothing is left, or the cluster has been out of reach for too long.
-    async fn remove(&mut self, cluster: &dyn Cluster, manager: &Manager) -> Option<Outcome> {
-        let result = remove_all(&Operations { cluster, owner: &manager.name }, manager).await;
+    async fn remove(&mut self, cluster: &dyn Cluster, manager: &GpuManager) -> Option<Outcome> {
+        let result =
+            remove_all(&Operations { cluster, gpu_manager_name: &manager.name }, manager).await;
         let is_unreachable = result.as_ref().is_err_and(|failure| failure.is_unreachable)
             && manager.spec.cluster_name.is_some();
         self.unreachable_since =
             is_unreachable.then(|| self.unreachable_since.unwrap_or_else(Instant::now));
-        if self.unreachable_since.is_some_and(|since| since.elapsed() >= self.settings.gone_after) {
+        if self
+            .unreachable_since
+            .is_some_and(|since| since.elapsed() >= self.settings.unreachable_cluster_timeout)
+        {
             tracing::warn!(
                 manager = manager.name,
-                "its cluster is taken to be gone, and whatever is there is left"
+                "its cluster is assumed to be gone, so nothing is removed from it"
             );
             return None;
         }
-        let reason = match result {
+        let message = match result {
             Ok(remaining) => format!("waiting for {} to go", remaining?),
             Err(failure) => failure.message,
         };
-        Some(Outcome::new(Phase::Deleting, "Deleting", reason))
+        Some(Outcome::new(Phase::Deleting, "Deleting", message))
     }
 }
 
 async fn set_finalizer(
     management: &dyn Cluster,
-    object: &Value,
+    gpu_manager_json: &Value,
     is_set: bool,
 ) -> Result<(), Failure> {
-    let ObjectMeta { finalizers, resource_version, .. } = metadata(object);
+    let ObjectMeta { finalizers, resource_version, .. } = metadata(gpu_manager_json);
     let mut finalizers = finalizers.unwrap_or_default();
     finalizers.retain(|name| name != FINALIZER);
     if is_set {
@@ -258,9 +268,9 @@ async fn set_finalizer(
     let patch =
         json!({"metadata": {"finalizers": finalizers, "resourceVersion": resource_version}});
     management
-        .merge(object, patch)
+        .merge(gpu_manager_json, patch)
         .await
-        .map_err(Failure::from_api("changing the finalizer of", object))
+        .map_err(Failure::from_api("changing the finalizer of", gpu_manager_json))
 }
 
 /// Takes the cluster for `manager`, or returns the other GPUManager that owns the cluster.
@@ -269,7 +279,7 @@ async fn set_finalizer(
 /// since they hold other people's objects.
 async fn acquire_cluster(
     operations: &Operations<'_>,
-    manager: &Manager,
+    manager: &GpuManager,
 ) -> Result<Option<String>, Failure> {
     let ownership_marker =
         Renderer { manager, secrets: &Secrets::default(), image: "" }.ownership_marker();
@@ -326,7 +336,7 @@ async fn stages_begun(
 /// GPUManager starts early.
 async fn remove_all(
     operations: &Operations<'_>,
-    manager: &Manager,
+    manager: &GpuManager,
 ) -> Result<Option<String>, Failure> {
     let renderer = Renderer { manager, secrets: &Secrets::default(), image: "" };
     let mut remaining = None;
@@ -343,16 +353,16 @@ async fn remove_all(
     Ok(remaining)
 }
 
-fn idle(other: &str) -> Outcome {
+fn conflict(other: &str) -> Outcome {
     Outcome::new(
-        Phase::Idle,
+        Phase::Conflict,
         "ClusterTaken",
         format!("GPUManager {other:?} has this cluster; this one takes over when that is deleted"),
     )
 }
 
-fn failed(object: &Value, Failure { message, is_unreachable }: Failure) -> Outcome {
-    let status = status_of(object);
+fn failed(gpu_manager_json: &Value, Failure { message, is_unreachable }: Failure) -> Outcome {
+    let status = status_of(gpu_manager_json);
     let tried = status.retry_count.unwrap_or(0);
     let phase = match (tried < RETRIES, status.image.is_some()) {
         (true, false) => Phase::Pending,

@@ -55,7 +55,7 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| Cluster {
         Gauges::default(),
     ),
     gpus: register("gpus", "Cards, by model", Gauges::default()),
-    allocated: register("gpus_allocated", "GPUs that are booked, by model", Gauges::default()),
+    allocated: register("gpus_allocated", "GPUs that are allocated, by model", Gauges::default()),
     stranded: register(
         "gpus_stranded",
         "Idle GPUs that a recent pod could not use, on average",

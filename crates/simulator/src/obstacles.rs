@@ -23,7 +23,7 @@ fn remedy_for(cause: Cause, pod: &Pod) -> Option<String> {
         Cause::VolumeUnavailable => {
             "create its claim, or the volume that the claim waits for".to_owned()
         }
-        Cause::NotAdmitted => "mend what the message names, and create the pod again".to_owned(),
+        Cause::NotAdmitted => "fix the problem in the message, and create the pod again".to_owned(),
         Cause::NeighbourConflict => {
             "add a node, change the pods around it, or loosen its ports, affinity or spread"
                 .to_owned()

@@ -94,7 +94,7 @@ impl KubeletAgent {
             .collect();
         let [(pod, container)] = candidates[..] else {
             return Err(format!(
-                "Berth cannot tell whose call this is: {} pods could be making it",
+                "Berth cannot tell which pod the kubelet is allocating for: {} pods match",
                 candidates.len()
             ));
         };

@@ -25,7 +25,7 @@ fn user(security: &Security, of_image: &str) -> anyhow::Result<Option<String>> {
     let user = security.user.map_or(of_image.to_owned(), |uid| uid.to_string());
     ensure!(
         !security.must_not_be_root || user.parse::<u32>().is_ok_and(|uid| uid != 0),
-        "securityContext.runAsNonRoot: it would run as {user:?}, which is not known to be other than root; set runAsUser"
+        "securityContext.runAsNonRoot: it would run as {user:?}, which may be root; set runAsUser"
     );
     Ok(match security.group {
         Some(group) => Some(format!("{user}:{group}")),

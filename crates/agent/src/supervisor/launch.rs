@@ -41,7 +41,7 @@ pub async fn can_create_scopes() -> bool {
     let has_worked = trial.await.is_ok_and(|status| status.success());
     if !has_worked {
         tracing::warn!(
-            "systemd-run makes no scope, so pods' cgroups are made behind systemd's back"
+            "systemd-run makes no scope, so the agent creates pods' cgroups without systemd"
         );
     }
     has_worked

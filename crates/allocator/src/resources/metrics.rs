@@ -63,7 +63,7 @@ pub async fn descriptions(
             ));
             metrics.push(gauge(
                 format!("{name}_used"),
-                format!("{unit} that are booked"),
+                format!("{unit} that are allocated"),
                 &["nodename"],
             ));
         }

@@ -61,7 +61,7 @@ fn request_id<'a, C: berth_bus::Call>(
 ) -> Reply<RequestId<'a>> {
     if is_relative && call.is_empty() {
         return Err(Failure::invalid(
-            "call: is needed with a change by an amount, so that a repeat is harmless",
+            "call: is required for a relative change, so that a retry is not applied twice",
         ));
     }
     let digest =

@@ -35,7 +35,7 @@ pub async fn resize(service: Arc<Service>, request: pb::Resize) -> Reply<pb::Res
         (true, false) => return service.reallocate(id, pod, &request.plugins).await,
         _ => {
             return Err(Failure::invalid(
-                "give either resources or plugins, since only an agent applies the former",
+                "resize either resources or plugins, not both in one call",
             ));
         }
     }

@@ -16,7 +16,7 @@ use crate::output;
 const PEM_LINE_BYTES: usize = 64;
 
 #[derive(clap::Args)]
-pub struct RouteArgs {
+pub struct GatewayAddressArgs {
     /// The gateway, as that machine reaches it [default: at this machine's address, or as this command does]
     #[arg(long, value_name = "URL")]
     address: Option<String>,
@@ -26,10 +26,10 @@ pub struct RouteArgs {
 }
 
 /// How another machine reaches the gateway.
-pub struct Route {
+pub struct GatewayAddress {
     pub server: String,
     pub ca: Option<PinnedCa>,
-    /// The route crosses a network without TLS.
+    /// A connection to `server` crosses a network without TLS.
     pub is_remote_plain_http: bool,
 }
 
@@ -40,9 +40,13 @@ fn sole_trusted_ca(trust: &Trust) -> anyhow::Result<Option<PinnedCa>> {
     Ok(trust.ca.clone().or(sole.map(PinnedCa)))
 }
 
-impl RouteArgs {
-    /// Opens the gateway to other machines, if the route needs that.
-    pub fn find(&self, client: &Client, allow_plain_http: bool) -> anyhow::Result<Route> {
+impl GatewayAddressArgs {
+    /// Opens the gateway to other machines, if the address is not reachable otherwise.
+    pub fn resolve_and_open(
+        &self,
+        client: &Client,
+        allow_plain_http: bool,
+    ) -> anyhow::Result<GatewayAddress> {
         let given = self.address.as_deref().map(parse_server).transpose()?;
         let needs_opening = match &given {
             Some(address) => address.scheme_str() == Some("https") && !self.behind_proxy,
@@ -78,7 +82,7 @@ impl RouteArgs {
             );
         }
         let is_pinned = uri.scheme_str() == Some("https") && !self.behind_proxy;
-        Ok(Route {
+        Ok(GatewayAddress {
             server,
             ca: ca.filter(|_| is_pinned),
             is_remote_plain_http: is_remote_plain_http(&uri),
@@ -94,7 +98,7 @@ impl RouteArgs {
   berth address --pem >berth.crt")]
 pub struct Address {
     #[command(flatten)]
-    route: RouteArgs,
+    gateway_address: GatewayAddressArgs,
     /// Print the authority's certificate instead, for a browser, curl or Prometheus to trust
     #[arg(long)]
     pem: bool,
@@ -105,10 +109,11 @@ pub struct Address {
 impl Address {
     pub fn run(self) -> anyhow::Result<()> {
         let client = self.connection.client()?;
-        let route = self.route.find(&client, self.connection.allows_plain_http())?;
+        let gateway_address =
+            self.gateway_address.resolve_and_open(&client, self.connection.allows_plain_http())?;
         if self.pem {
-            let Some(PinnedCa(der)) = route.ca else {
-                anyhow::bail!("the gateway has no authority of its own")
+            let Some(PinnedCa(der)) = gateway_address.ca else {
+                anyhow::bail!("the gateway has no certificate authority of its own")
             };
             // Three bytes make four characters.
             let lines = der.chunks(PEM_LINE_BYTES / 4 * 3).map(|line| BASE64_STANDARD.encode(line));
@@ -117,11 +122,11 @@ impl Address {
                 "-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----"
             ));
         }
-        let mut words = vec!["berth login".to_owned(), shell_word(&route.server)];
-        if let Some(ca) = route.ca {
+        let mut words = vec!["berth login".to_owned(), shell_word(&gateway_address.server)];
+        if let Some(ca) = gateway_address.ca {
             words.push(format!("--ca {}", String::from(ca)));
         }
-        if route.is_remote_plain_http {
+        if gateway_address.is_remote_plain_http {
             words.push("--allow-plain-http".to_owned());
         }
         output::print(words.join(" "))

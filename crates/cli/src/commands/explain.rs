@@ -62,7 +62,10 @@ fn text(explanation: &Explanation) -> String {
         Some((seconds, node)) => {
             format!("in about {}, on node {node}, if nothing else arrives", span(seconds.round()))
         }
-        None => "unknown: no known duration ends in a way that lets it start".to_owned(),
+        None => {
+            "unknown: the pods in its way have no known duration, or it cannot start as submitted"
+                .to_owned()
+        }
     };
     let mut rows = vec![
         ["Blocked by:".to_owned(), format!("{reason}: {message}")],

@@ -74,7 +74,11 @@ impl Get {
         ensure!(
             name.is_none() || !items.is_empty(),
             "{} {:?} was not found{place}",
-            singular(resource),
+            if resource == Resource::Events {
+                "the event history of pod"
+            } else {
+                singular(resource)
+            },
             name.unwrap_or_default()
         );
 

@@ -65,10 +65,10 @@ impl Status {
             ],
         ];
         let mirrored = kubernetes.into_iter().flat_map(|api::BridgeStatus { bridge, notes }| {
-            let state = bridge
-                .map_or("no kube-bridge acts, so nothing is being bound".to_owned(), |name| {
-                    format!("mirrored by {name}")
-                });
+            let state = bridge.map_or(
+                "no kube-bridge is the leader, so no pods are being bound".to_owned(),
+                |name| format!("mirrored by {name}"),
+            );
             std::iter::once(["Kubernetes:".to_owned(), state])
                 .chain(notes.into_iter().map(|note| [String::new(), note]))
         });

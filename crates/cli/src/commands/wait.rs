@@ -49,7 +49,7 @@ fn parse_goal(text: &str) -> Result<Goal, String> {
 /// Wait until pods, Jobs or gangs reach a state
 ///
 /// Exits with 1 if the time runs out, or as soon as one of them can no longer reach it.
-/// A pod is deleted at once; its process, and its room, may last for its grace period.
+/// A pod is deleted at once; its process and its allocation may last for its grace period.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth wait pod notebook -n speech
@@ -211,7 +211,7 @@ impl Watch {
             }
             let line = format!("{kind}/{} is {state}{why}", name_of(object));
             if has_ended && self.goal != Goal::Deleted {
-                bail!("{line}, and will never be {}", self.goal.word());
+                bail!("{line}; it has ended, so --for {} cannot be met", self.goal.word());
             }
             lines.push(line);
         }

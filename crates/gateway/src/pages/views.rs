@@ -50,13 +50,8 @@ fn pod_filter(
     namespace: Option<&str>,
     name: Option<&str>,
 ) -> Result<Filter, ApiError> {
-    Ok(lists::select(
-        &request.session,
-        "pods",
-        namespace.map(str::to_owned),
-        name.map(str::to_owned),
-    )?
-    .1)
+    Ok(lists::select(&request.auth, "pods", namespace.map(str::to_owned), name.map(str::to_owned))?
+        .1)
 }
 
 impl Gateway {
@@ -68,7 +63,7 @@ impl Gateway {
         search: PodSearch,
         limit: usize,
     ) -> Result<Vec<(String, PodRecord)>, ApiError> {
-        let permit = self.short_read(request.session.caller()).await?;
+        let permit = self.short_read(request.auth.caller()).await?;
         let ledger = self.ledger.clone();
         permit
             .run(async move {
@@ -105,7 +100,7 @@ pub async fn overview(
     let mut samples = gateway.ledger.samples(span, CHART_POINTS).await?;
     let longest_wait = samples
         .last()
-        .filter(|last| summary.pending > 0 && last.waiting > 0.0)
+        .filter(|last| summary.waiting > 0 && last.waiting > 0.0)
         .map_or(0.0, |last| last.longest_wait);
     let gpus = summary.gpus as f64;
     let allocated = summary.allocated_gpu_milli as f64 / 1000.0;
@@ -113,7 +108,7 @@ pub async fn overview(
         at: 0.0,
         gpus,
         allocated,
-        waiting: summary.pending as f64,
+        waiting: summary.waiting as f64,
         longest_wait,
     });
 
@@ -124,10 +119,12 @@ pub async fn overview(
     let mut problems: Vec<String> =
         down.map(|name| format!("The service {name} is down.")).collect();
     if summary.leader.is_none() {
-        problems.push("No queue-binding leads, so nothing is being placed.".to_owned());
+        problems.push(
+            "No queue-binding service is the leader, so no pods are being placed.".to_owned(),
+        );
     }
     if summary.has_bridge && summary.bridge.is_none() {
-        problems.push("No kube-bridge acts, so nothing is being bound.".to_owned());
+        problems.push("No kube-bridge is the leader, so no pods are being bound.".to_owned());
     }
     problems.extend(summary.bridge_notes.iter().map(|note| format!("On Kubernetes, {note}.")));
     let view = Overview {
@@ -136,7 +133,7 @@ pub async fn overview(
         period,
         problems,
         running: summary.running,
-        waiting: summary.pending,
+        waiting: summary.waiting,
     };
     request.show(dashboard::overview::page(&request.viewer, view).with_age(age))
 }
@@ -335,7 +332,7 @@ pub async fn pod(
     if pod.node.is_none() && pod.outcome.is_none() {
         explained = gateway
             .explanation(
-                &request.session,
+                &request.auth,
                 pod.stored.uid,
                 PodName { namespace: namespace.clone(), name },
             )

@@ -97,12 +97,16 @@ impl Owners {
     }
 
     pub fn notes(&self) -> impl Iterator<Item = String> {
-        let kinds: BTreeSet<&str> =
-            self.failed.values().map(|(_, owner)| owner.kind.as_str()).collect();
-        kinds.into_iter().map(|kind| {
+        let kinds: BTreeSet<(&str, &str)> = self
+            .failed
+            .values()
+            .map(|(_, owner)| (owner.kind.as_str(), owner.api_version.as_str()))
+            .collect();
+        kinds.into_iter().map(|(kind, api_version)| {
             format!(
-                "pods' owners of kind {:.63} may not be read, so their labels count for nothing",
-                kind.escape_debug().to_string()
+                "pods' owners of kind {:.63} ({:.100}) cannot be read by Berth, so their labels are ignored",
+                kind.escape_debug().to_string(),
+                api_version.escape_debug().to_string()
             )
         })
     }
@@ -134,7 +138,7 @@ impl Owners {
             .take(DEPTH_MAX)
     }
 
-    /// The owners' objects, nearest first. `None` until all have been result.
+    /// The owners' objects, nearest first. `None` until every owner has been fetched.
     pub fn objects(&mut self, namespace: &str, first: Option<&OwnerRef>) -> Option<Vec<&Value>> {
         let ancestry: Vec<OwnerRef> = self.ancestry(first).cloned().collect();
         if let Some(missing) = ancestry.iter().find(|owner| !self.known.contains_key(&owner.uid)) {

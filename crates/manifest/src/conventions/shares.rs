@@ -170,7 +170,7 @@ fn foreign_request(
             _ if !quantity.is_whole() || text.ends_with('i') => {
                 return refuse("a plain whole number");
             }
-            ResourceUnit::Nothing => {
+            ResourceUnit::Ignored => {
                 warnings.push(FieldError::new(entry(field, name), "is ignored"))
             }
             _ if amount == 0 => continue,
@@ -188,7 +188,7 @@ fn foreign_request(
             }
             ResourceUnit::Hundredths => return refuse("under 100, or a multiple of 100"),
         }
-        if *resource_unit != ResourceUnit::Nothing {
+        if *resource_unit != ResourceUnit::Ignored {
             last = Some(*name);
         }
     }
@@ -197,7 +197,8 @@ fn foreign_request(
             warnings.push(FieldError::new(entry(field, name), cause));
         }
     };
-    const UNCAPPED: &str = "is booked, but Berth does not cap a container's GPU memory or compute";
+    const UNCAPPED: &str =
+        "is allocated, but Berth does not cap a container's GPU memory or compute";
     match (request.milli, request.memory_mib, memory_milli) {
         _ if is_whole => {
             request.milli = None;
@@ -206,12 +207,12 @@ fn foreign_request(
         (_, Some(_), _) => warn(UNCAPPED),
         (compute, None, Some(memory)) => {
             request.milli = compute.max(Some(memory));
-            warn(&format!("{UNCAPPED}; the larger of the two percentages is booked of both"));
+            warn(&format!("{UNCAPPED}; the larger of the two percentages is allocated for both"));
         }
         (Some(_), None, None) => {
             request.milli = None;
             request.cards = request.cards.or((!given.contains_key(names::GPU)).then_some(1));
-            warn("names no memory, which means all of it, so whole cards are booked");
+            warn("names no memory, which means all of it, so whole cards are allocated");
         }
         (None, None, None) => {}
     }

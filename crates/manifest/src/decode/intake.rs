@@ -73,7 +73,7 @@ impl Intake {
             }
             let warning = FieldError::new(
                 "",
-                "is not stored, and counts only for what follows it in this call",
+                "is not stored, and applies only to the objects after it in this call",
             );
             if kind != "Namespace" {
                 self.warn([warning.of(index, kind)]);

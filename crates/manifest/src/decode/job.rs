@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_model::error::FieldError;
-use berth_model::job::{JobBinding, JobSpec};
+use berth_model::job::{ImpliedBinding, JobSpec};
 use berth_model::labels::Labels;
 use berth_model::object::ObjectKey;
 use berth_model::pod::Outcome;
@@ -46,7 +46,7 @@ pub fn decode(
     if spec.pod_failure_policy.is_some() {
         warnings.warn(
             "spec.podFailurePolicy",
-            "is read only on Kubernetes; here no eviction counts as a failure",
+            "is ignored outside Kubernetes; here no eviction counts as a failure",
         );
     }
     let parallelism =
@@ -118,7 +118,7 @@ fn template_as_pod(
     key: &ObjectKey,
     job: &Value,
     annotations: &Labels,
-    binding: Option<&JobBinding>,
+    binding: Option<&ImpliedBinding>,
 ) -> Result<Value, FieldError> {
     let template = &job["spec"]["template"];
     let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"], "spec": template["spec"]});

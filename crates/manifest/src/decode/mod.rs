@@ -14,7 +14,7 @@ mod resize;
 mod rule;
 
 use berth_model::error::{FieldError, Refusal};
-use berth_model::job::JobBinding;
+use berth_model::job::ImpliedBinding;
 use berth_model::labels::Labels;
 use berth_model::object::{Kind, Object, ObjectKey, Spec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -27,7 +27,7 @@ pub use self::annotations::plugin_request;
 pub use self::identity::{api_versions, identify};
 pub use self::intake::Intake;
 pub use self::pod::{reshape, resource_rewrites};
-pub use self::resize::{limits_by_container, limits_of, parse_settings, resized_resources};
+pub use self::resize::{limits_by_container, limits_of, parse_amount_changes, resized_resources};
 use crate::conventions::{Metadata, to_native_kind};
 use crate::json::{take, text};
 use crate::related::{PodContext, RelatedObjects};
@@ -61,7 +61,8 @@ fn decode_boxed(
     related: &RelatedObjects,
     amend: Amend,
 ) -> Result<Decoded, Refusal> {
-    let unstored = || FieldError::new("kind", "is not one that Berth stores").of(index, "object");
+    let unstored =
+        || FieldError::new("kind", "is not a kind that Berth stores").of(index, "object");
     let key = identify(index, &manifest)?.ok_or_else(unstored)?;
     let mut warnings = Warnings::default();
     // On Kubernetes the object is not refused: it has been accepted, and may already be running.
@@ -102,7 +103,7 @@ fn spec_of(
     related: &RelatedObjects,
     amend: Amend,
     warnings: &mut Warnings,
-) -> Result<(Spec, Option<JobBinding>), FieldError> {
+) -> Result<(Spec, Option<ImpliedBinding>), FieldError> {
     let metadata = &mut manifest["metadata"];
     drop_server_fields(metadata);
     if key.kind.is_namespaced() {
@@ -138,7 +139,7 @@ fn spec_of(
     Ok((spec, None))
 }
 
-fn binding_object(index: usize, namespace: &str, binding: JobBinding) -> Object {
+fn binding_object(index: usize, namespace: &str, binding: ImpliedBinding) -> Object {
     let key =
         ObjectKey { kind: Kind::QueueBinding, namespace: namespace.to_owned(), name: binding.name };
     Object { index, key, manifest: binding.manifest, spec: Spec::Binding(binding.spec) }

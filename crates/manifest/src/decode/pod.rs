@@ -6,7 +6,7 @@ use std::time::Duration;
 use berth_model::constraints::{Models, Platform};
 use berth_model::error::FieldError;
 use berth_model::inter_pod::{InterPodRules, PodAttributes};
-use berth_model::job::JobBinding;
+use berth_model::job::ImpliedBinding;
 use berth_model::labels::Labels;
 use berth_model::pod::{Outcome, PodDraft};
 use berth_model::prebound::NamedCard;
@@ -66,7 +66,7 @@ pub fn decode(
     status: &Value,
     context: PodContext,
     warnings: &mut Warnings,
-) -> Result<(PodDraft, Option<JobBinding>), FieldError> {
+) -> Result<(PodDraft, Option<ImpliedBinding>), FieldError> {
     let pod = translate(manifest, &context, warnings)?;
     let implied = gang::of_pod(&pod.namespace, &pod.metadata)?;
     let shape = shape(&pod, context)?;
@@ -99,7 +99,7 @@ pub fn decode(
         named_cards = check_prebound(&shape, annotations)?;
         if let Some(plugin) = shape.plugins.keys().next() {
             let field = entry("metadata.annotations", &format!("{}{plugin}", names::PLUGIN_PREFIX));
-            warnings.warn(&field, "is not booked, since the pod arrives with its node");
+            warnings.warn(&field, "is not allocated, since the pod sets spec.nodeName");
         }
     } else if let Some(blocker) = shape.blocker.as_ref().filter(|_| outcome.is_none()) {
         warnings.warn("", format!("will wait: {}", blocker.message));

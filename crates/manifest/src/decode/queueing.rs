@@ -105,7 +105,7 @@ pub fn queue(manifest: &mut Value) -> Result<QueueSpec, FieldError> {
     // A queue with no guarantee at all may take on the sum of its children's.
     let is_unguaranteed = |name: &&str| !guaranteed.is_empty() && guaranteed.named(name).is_none();
     if let Some(resource) = lending_limit.iter().map(|(name, _)| name).find(is_unguaranteed) {
-        let cause = "caps what is lent of a guarantee, and the queue has none of this resource";
+        let cause = "limits how much of a guarantee is lent, but the queue has no guarantee of this resource";
         return Err(FieldError::new(entry("spec.lendingLimit", resource), cause));
     }
     if fields.weight.is_some_and(|weight| weight < 0.0) {

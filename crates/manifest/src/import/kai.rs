@@ -39,7 +39,7 @@ pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError>
         match quota {
             Some(..0) => source.warn(
                 &format!("{field}.quota"),
-                "is unlimited, and a guarantee cannot be; none is given",
+                "is unlimited, but a guarantee must be finite, so the queue gets no guarantee",
             ),
             None => {}
             Some(quota) => draft.guaranteed.set(resource, quota),

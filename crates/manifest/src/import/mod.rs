@@ -140,7 +140,10 @@ fn warn_of_leftovers(path: String, value: &Value, warnings: &mut Vec<FieldError>
         }
         scalar => warnings.push(FieldError::new(
             path,
-            format!("is {:.80}, which Berth cannot honour", scalar.to_string()),
+            format!(
+                "is {:.80}, but Berth does not support this field and ignores it",
+                scalar.to_string()
+            ),
         )),
     }
 }

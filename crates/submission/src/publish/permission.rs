@@ -30,7 +30,7 @@ impl Publisher<'_> {
         }
         let noun = if object.key.kind == Kind::Job { "Job" } else { "pod" };
         let cause = format!(
-            "is taken by a {noun} that another token submitted, and only that may change it"
+            "is taken by a {noun} that another token submitted, and only that token may change it"
         );
         Err(FieldError::forbidden("metadata.name", cause).of(object.index, &object.key).into())
     }

@@ -14,7 +14,7 @@ use berth_model::quantity::Quantity;
 use self::manifests::Submission;
 use crate::connection::Connection;
 use crate::kinds::{Target, singular};
-use crate::{change, output};
+use crate::{output, write};
 
 /// Queue a command, show its output, and exit with its code
 ///
@@ -34,13 +34,13 @@ pub struct Run {
     /// MiB of each card, which it then shares with others
     #[arg(long, value_name = "MIB")]
     gpu_memory: Option<String>,
-    /// Cores, which it is also held to
+    /// Cores, which it is also limited to
     #[arg(long, value_name = "N")]
     cpu: Option<String>,
     /// Give it those cores to itself, beside its cards
     #[arg(long, requires = "cpu")]
     cpu_bind: bool,
-    /// Such as 16Gi, which it is also held to
+    /// Such as 16Gi, which it is also limited to
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
     /// Devices of a plugin, such as acme.io/fpga=1
@@ -57,7 +57,7 @@ pub struct Run {
     /// Only on nodes with this label
     #[arg(short = 'l', long = "selector", value_name = "KEY=VALUE", value_parser = parse_pair)]
     selectors: Vec<(String, String)>,
-    /// Run this many copies as a gang, each with the variables that torchrun reads
+    /// Run this many pods as a gang, each with the variables that torchrun reads. Several may land on one node
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(limits::GANG_MEMBERS)))]
     nodes: u32,
     /// Run it in a Docker container
@@ -72,7 +72,7 @@ pub struct Run {
     /// The folder to start in, which must exist
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<String>,
-    /// How long it is expected to take, which lets it use room that is held for others
+    /// Expected run time, for backfill into reserved capacity. Not a time limit, but backfill that overruns can be evicted
     #[arg(long, value_name = "TIME")]
     duration: Option<String>,
     #[arg(long, value_name = "CLASS")]
@@ -121,7 +121,7 @@ impl Run {
         let submission = self.submission(client.namespace_or_default(&self.namespace))?;
         let submit = || {
             self.check_name_is_free(&client, &submission)?;
-            change::send_objects(&client, api::APPLY, &submission.objects)
+            write::send_objects(&client, api::APPLY, &submission.objects)
         };
         if !self.detach {
             return follow::follow(&client, &submission, submit);

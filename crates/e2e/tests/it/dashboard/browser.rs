@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{MARKUP, sign_in_link};
+use super::{MARKUP, login_link};
 use crate::support::agent::{Agent, SharedDir, until_file, with_nvml};
 use crate::support::browser::{Browser, ENTER};
 use crate::support::cluster::{Cluster, send};
@@ -19,7 +19,7 @@ fn a_reader_submits_a_gang_sees_it_start_and_reads_why_another_pod_waits() {
     let Some(browser) = Browser::start() else { return };
     let cluster = Cluster::start();
     let server = cluster.variable("BERTH_SERVER");
-    browser.open(&sign_in_link(&cluster, &cluster.admin()));
+    browser.open(&login_link(&cluster, &cluster.admin()));
     browser.until_it_reads(&["berth join", "Sign out"]);
     assert_eq!(browser.evaluate("document.cookie"), "");
     cluster.apply(&[node("a", "gpu: 2")]);
@@ -91,8 +91,8 @@ fn a_reader_sees_reservations_faults_and_victims_and_needs_no_mouse() {
     let on_a = |pod: Value| pod.spec("nodeSelector: {zone: a}");
     cluster.apply(&[node("a", "gpu: 2").label("zone", "a"), on_a(pod("low", "gpu: 2")).grace(600)]);
     cluster.until_running(&["low"]);
-    browser.open(&sign_in_link(&cluster, &cluster.admin()));
-    browser.until_it_reads(&["well"]);
+    browser.open(&login_link(&cluster, &cluster.admin()));
+    browser.until_it_reads(&["healthy"]);
 
     browser.press_on("Submit");
     browser.tab_to("Manifests");
@@ -144,7 +144,7 @@ fn a_pods_page_follows_its_output_as_text_and_links_to_its_trace() {
     let _agent = Agent::joined(&cluster, "n1", "");
     let script = format!("echo first; {}; echo '{MARKUP}'; sleep 600", until_file("go"));
     let id = trace_id_in(&cluster.apply(&[shared.pod("p", "", &script)]).stdout);
-    browser.open(&sign_in_link(&cluster, &cluster.admin()));
+    browser.open(&login_link(&cluster, &cluster.admin()));
     browser.open(&format!("{}/pods/default/p", cluster.variable("BERTH_SERVER")));
     let output = || {
         browser

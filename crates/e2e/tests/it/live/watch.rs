@@ -90,7 +90,9 @@ fn wait_returns_when_the_state_is_reached_and_says_why_if_it_is_not() {
     cluster.apply(&[node("n", "gpu: 1")]);
     waits[0].expect("running");
     waits[1].expect("succeeded");
-    cluster.run("wait pod j-0 --for failed").refused(&["is Succeeded, and will never be failed"]);
+    cluster
+        .run("wait pod j-0 --for failed")
+        .refused(&["is Succeeded; it has ended, so --for failed cannot be met"]);
     assert_mentions(&cluster.run("wait pods --all -A").ok().stdout, &["scheduled"]);
 
     let gone = Watching::start(&cluster, &admin, "wait pod p --for delete");

@@ -122,7 +122,7 @@ fn nobody_is_evicted_for_a_gang_that_cannot_start() {
             .concat(),
     );
     assert!(pods.evicted().is_empty());
-    pods.assert_waits("g-0", &["3 pods must start together", "evicting what it may would not"]);
+    pods.assert_waits("g-0", &["3 pods must start together", "allowed to evict would not"]);
 }
 
 #[test]

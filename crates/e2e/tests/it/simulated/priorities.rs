@@ -99,7 +99,7 @@ fn a_ring_of_preemptions_and_reclaims_ends() {
     let pods = simulate_until("1d", &objects);
     assert_eq!(pods.running(), ["a-low", "b-low"]);
     assert_eq!(pods.evicted(), simulate_until("2d", &objects).evicted());
-    pods.assert_waits("a-high", &["it has been evicted", "spares other pods"]);
+    pods.assert_waits("a-high", &["it has been evicted", "does not evict other pods"]);
 }
 
 #[test]

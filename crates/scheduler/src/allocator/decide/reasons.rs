@@ -18,13 +18,13 @@ use crate::allocator::reserve::describe_nodes;
 const TOP_GPU_USERS: usize = 3;
 
 impl Decision<'_> {
-    pub(super) fn over_ceiling(&self, (resource, asked): QuotaExcess) -> Option<Reason> {
+    pub(super) fn over_ceiling(&self, (resource, requested): QuotaExcess) -> Option<Reason> {
         let ceiling = self.ceilings.iter().find(|ceiling| ceiling.resource == resource)?;
         let who = match self.request.group.min_members {
             1 => "this pod".to_owned(),
             members => format!("this gang of {members}"),
         };
-        Some(self.view.tree.explain(self.request.leaf, ceiling, &who, asked))
+        Some(self.view.tree.explain(self.request.leaf, ceiling, &who, requested))
     }
 
     pub(super) fn explain(&mut self, limit_may_matter: bool) -> Option<Reason> {
@@ -40,15 +40,16 @@ impl Decision<'_> {
         if let Some(loss) = self.describe_lost_work() {
             reason.cause = Cause::EvictionTooCostly;
             reason.message += &format!(
-                "; evicting for its queue's fair share would lose {loss}, which its wait is not worth yet"
+                "; evicting for its queue's fair share would lose {loss}, and it has not yet waited long enough to justify that"
             );
         } else if self.request.is_often_evicted() {
             reason.message += &format!(
-                "; it has been evicted {} times, so it spares other pods that are evicted again and again",
+                "; it has been evicted {} times, so it does not evict other pods that have often been evicted",
                 self.request.evictions
             );
         } else if self.had_candidates {
-            reason.message += "; evicting what it may would not make enough room";
+            reason.message +=
+                "; evicting the pods that it is allowed to evict would not make enough room";
         }
         Some(reason)
     }
@@ -141,11 +142,13 @@ impl Decision<'_> {
         };
         let may_backfill = !self.request.preemption.non_preemptible;
         let backfill = match reservation.starts_at {
-            Some(starts_at) if may_backfill && starts_at > self.view.now => format!(
-                "; a pod whose {} is under {} may use it",
-                names::DURATION,
-                format_span(starts_at.since(self.view.now).as_secs() as f64)
-            ),
+            Some(starts_at) if may_backfill && starts_at.since(self.view.now).as_secs() > 0 => {
+                format!(
+                    "; a pod whose {} is under {} may use it",
+                    names::DURATION,
+                    format_span(starts_at.since(self.view.now).as_secs() as f64)
+                )
+            }
             _ => String::new(),
         };
         let nodes = describe_nodes(self.view, reservation);
