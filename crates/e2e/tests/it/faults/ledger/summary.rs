@@ -1,6 +1,7 @@
 //! A ledger's rows and changes as sets of lines, so that two ledgers' differences can be shown.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use berth_lifecycle::State;
 use berth_model::changes::Changes;
@@ -52,6 +53,12 @@ pub fn of_changes(changes: &Changes) -> Summary {
     for (position, pod) in pods.iter_mut().enumerate() {
         pod.arrival = position as i64;
     }
+    // Postgres's feed leaves these two fields of an allocation out.
+    let mut allocations = changes.allocations.clone();
+    for allocation in allocations.iter_mut().map(Arc::make_mut) {
+        allocation.placement.generation = 0;
+        allocation.placement.grants.clear();
+    }
     let lines = [
         vec![format!("{reset} {now:?} {capacity:?} {plan_version:?} {churn:?} {has_writes}")],
         lines("node", &changes.nodes),
@@ -63,7 +70,7 @@ pub fn of_changes(changes: &Changes) -> Summary {
         lines("removed binding", &changes.removed_bindings),
         lines("pod", &pods),
         lines("removed pod", &changes.removed_pods),
-        lines("allocation", &changes.allocations),
+        lines("allocation", &allocations),
         lines("removed allocation", &changes.removed_allocations),
         lines("reservation", &changes.reservations),
         lines("removed reservation", &changes.removed_reservations),
