@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Instant, SystemTime};
 
 use berth_bus::pb;
-use berth_ledger::{Epoch, Feed, Ledger, Result};
+use berth_ledger::{Epoch, Ledger, Result, ViewFeed};
 use berth_lifecycle::feed::Interest;
 use berth_model::batch::{Batch, Group, GroupResult, Plan};
 use berth_scheduler::allocator::{Core, Effect, Event, Options};
@@ -18,7 +18,7 @@ const PODS_SAMPLED: usize = 10_000;
 pub struct Placer {
     pub core: Core,
     pub shapes: ShapeCache,
-    feed: Feed,
+    feed: ViewFeed,
     ledger: Ledger,
 }
 

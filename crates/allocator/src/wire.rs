@@ -79,7 +79,7 @@ impl ShapeCache {
                 waiting: group.waiting as usize,
                 may_reserve: match group.may_hold() {
                     pb::place_batch::MayHold::No => MayReserve::No,
-                    pb::place_batch::MayHold::WithinBound => MayReserve::WithinBound,
+                    pb::place_batch::MayHold::WithinBound => MayReserve::WithinReservationPercent,
                     pb::place_batch::MayHold::Always => MayReserve::Always,
                 },
                 queued_at: group.waiting_since.map(Timestamp::from_millis),
@@ -99,7 +99,7 @@ fn directive(message: &pb::place_batch::Order) -> Result<Directive, Failure> {
     use pb::place_batch::order::Kind;
     Ok(match message.kind.clone().ok_or_else(|| Failure::invalid("orders: one is empty"))? {
         Kind::EndHold(id) => Directive::EndReservation(ReservationId(uuid_from("end_hold", &id)?)),
-        Kind::ReleaseGang(key) => Directive::ReleaseGang(gang(key)),
+        Kind::ReleaseGang(key) => Directive::EvictBrokenGang(gang(key)),
         Kind::Drain(queue) => Directive::Drain(queue.into()),
     })
 }
@@ -117,7 +117,7 @@ pub fn encode_results(results: Vec<GroupResult>) -> Vec<batch_answer::Verdict> {
             GroupResult::Placed(uids) => Some(Outcome::Placed(batch_answer::Placed {
                 uids: uids.into_iter().map(|uid: PodUid| uid.0.into()).collect(),
             })),
-            GroupResult::Refused { wait_for, reason } => {
+            GroupResult::Unschedulable { wait_for, reason } => {
                 let (cause, message) = reason
                     .map(|reason| (reason.cause.to_string(), reason.message))
                     .unwrap_or_default();

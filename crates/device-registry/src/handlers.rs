@@ -18,15 +18,15 @@ pub async fn take_inventory(
     request: pb::TakeInventory,
 ) -> Result<pb::Prepared, Failure> {
     let pb::StagedPart { stage, part } = request.part.unwrap_or_default();
-    let stage = uuid_from("stage", &stage)?;
+    let staging_id = uuid_from("stage", &stage)?;
     let mut inventories = Vec::new();
-    for object in ledger.staged_objects(stage, part).await? {
+    for object in ledger.staged_objects(staging_id, part).await? {
         let Spec::Node(node) = object.spec else {
             return Err(Failure::invalid(format!("{} is not a node", object.key)));
         };
         inventories.push(node.inventory());
     }
-    ledger.set_prepared(stage, part, &inventories).await?;
+    ledger.set_prepared(staging_id, part, &inventories).await?;
     Ok(pb::Prepared::default())
 }
 

@@ -33,7 +33,7 @@ pub async fn report(
     let mut tx =
         ledger.begin(if is_first { References::Changes } else { References::Uses }).await?;
     if !tx.run(Command::ReportNode { node, report }).await?.new_nodes.is_empty() {
-        tx.audit(actor, &[AuditEvent::new("joined", "Node", "", node)]).await?;
+        tx.log_changes(actor, &[AuditEvent::new("joined", "Node", "", node)]).await?;
     }
     let mut response = ReportResponse::default();
     if !report.runs.is_empty() {
@@ -44,7 +44,7 @@ pub async fn report(
     Ok(response)
 }
 
-/// Each heartbeat is a node with its agent's process. Leases are checked only when a batch comes,
+/// Each heartbeat is a node with its agent's instance id. Leases are checked only when a batch comes,
 /// even an empty one, since that shows that heartbeats can get through. Gives whether any changed.
 pub async fn renew_leases(
     ledger: &Ledger,
@@ -56,13 +56,13 @@ pub async fn renew_leases(
     ledger.store_heartbeat_window(before.window, window).await?;
 
     let batch: HashSet<(&str, Option<Uuid>)> =
-        heartbeats.iter().map(|(node, process)| (node.as_str(), Some(*process))).collect();
+        heartbeats.iter().map(|(node, instance_id)| (node.as_str(), Some(*instance_id))).collect();
     let mut due = Vec::new();
     for agent in ledger.leases_to_check(timeouts.silent_after).await? {
         let status = LeaseStatus {
             lease: agent.lease,
             last_heartbeat: agent.last_heartbeat,
-            is_in_batch: batch.contains(&(agent.node.as_str(), agent.process)),
+            is_in_batch: batch.contains(&(agent.node.as_str(), agent.instance_id)),
             has_pods: agent.has_pods,
         };
         if window.next_lease(status, timeouts).is_some() {
@@ -100,7 +100,7 @@ pub async fn maintain(
     if let NodeAction::Drain { force } = action
         && tx.run(Command::Drain { node, force }).await?.accepted == [true]
     {
-        tx.audit(actor, &[AuditEvent::new("drained", "Node", "", node)]).await?;
+        tx.log_changes(actor, &[AuditEvent::new("drained", "Node", "", node)]).await?;
     }
     let pods = tx.count_pods_on(node).await?;
     tx.commit().await?;

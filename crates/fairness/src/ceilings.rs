@@ -31,7 +31,7 @@ pub struct UnusableCapacity {
     pub idle: Amounts,
     /// For a non-preemptible pod: the capacity of the nodes that the pod cannot use, less what
     /// non-preemptible pods have there.
-    pub reclaimable: Amounts,
+    pub on_ineligible_nodes: Amounts,
 }
 
 impl QueueTree {
@@ -76,8 +76,9 @@ impl QueueTree {
             {
                 let less =
                     |part: &Amounts| if index == ROOT { size - part.get(resource) } else { size };
-                let left =
-                    |size, parts| self.left_above_floors(leaf, index, (resource, size), parts);
+                let left = |size, parts| {
+                    self.headroom_with_set_asides(leaf, index, (resource, size), parts)
+                };
                 // Where no queue withholds anything, only the nodes can say that nothing is free.
                 let idle = less(&unusable.idle) - branch.used.get(resource);
                 let withheld = self
@@ -89,8 +90,9 @@ impl QueueTree {
                 let has_guarantee =
                     |child: &usize| self.branches[*child].guarantee.get(resource) > 0;
                 if non_preemptible && branch.children.iter().any(has_guarantee) {
-                    let left =
-                        left(less(&unusable.reclaimable), |b| (&b.unreclaimable, &b.guarantee));
+                    let left = left(less(&unusable.on_ineligible_nodes), |b| {
+                        (&b.unreclaimable, &b.guarantee)
+                    });
                     lower(resource, left, Bound::OthersGuarantee, index);
                 }
             }
@@ -98,20 +100,23 @@ impl QueueTree {
         ceilings
     }
 
-    /// What is left of `size` at `top`, plus what is left of the floors from `leaf` up to `top`.
-    fn left_above_floors(
+    /// How much more of `resource` `leaf` may use, if the branch `top` has `size` in all. A
+    /// set-aside is an amount that counts against a branch's parent even while idle: the branch's
+    /// guarantee, or the unlent part of the guarantee. So the headroom is what `top` has left, plus
+    /// the unused set-asides of `leaf` and of its ancestors below `top`.
+    fn headroom_with_set_asides(
         &self,
         leaf: LeafId,
         top: usize,
         (resource, size): (&str, i128),
-        usage_and_floor: fn(&Branch) -> (&Amounts, &Amounts),
+        usage_and_set_aside: fn(&Branch) -> (&Amounts, &Amounts),
     ) -> i128 {
-        let below_floors = self.path(leaf.0).take_while(|index| *index != top).map(|index| {
-            let (usage, floor) = usage_and_floor(&self.branches[index]);
-            (floor.get(resource) - usage.get(resource)).max(0)
+        let unused_set_asides = self.path(leaf.0).take_while(|index| *index != top).map(|index| {
+            let (usage, set_aside) = usage_and_set_aside(&self.branches[index]);
+            (set_aside.get(resource) - usage.get(resource)).max(0)
         });
-        let (usage, _) = usage_and_floor(&self.branches[top]);
-        (size - usage.get(resource)).max(0) + below_floors.sum::<i128>()
+        let (usage, _) = usage_and_set_aside(&self.branches[top]);
+        (size - usage.get(resource)).max(0) + unused_set_asides.sum::<i128>()
     }
 
     /// Whether evicting a pod of `victim` could raise `ceiling`.
@@ -177,16 +182,16 @@ impl QueueTree {
         }
     }
 
-    /// Names the other queues whose `floor` lowers `ceiling`.
+    /// Names the other queues whose guarantee, or unlent part of one, lowers `ceiling`.
     fn withholding_queues(
         &self,
         leaf: LeafId,
         ceiling: &Ceiling,
-        floor: fn(&Branch) -> &Amounts,
+        set_aside: fn(&Branch) -> &Amounts,
     ) -> String {
         const NAMED: usize = 3;
         let withholding_queues = self.branches.iter().enumerate().filter(|(index, branch)| {
-            floor(branch).get(&ceiling.resource) > 0
+            set_aside(branch).get(&ceiling.resource) > 0
                 && self.path(*index).skip(1).chain([ROOT]).any(|above| above == ceiling.branch)
                 && self.path(leaf.0).all(|on_path| on_path != *index)
         });

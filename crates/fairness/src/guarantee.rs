@@ -44,9 +44,13 @@ impl ResourceQuota<'_> {
 }
 
 impl Branch {
-    /// A guarantee of a GPU model takes the place of the guarantee of all GPUs. A resource that the
-    /// guarantee does not name follows the named resources, except that a GPU never follows, and
-    /// another device follows only a named device.
+    /// The resources of `charge` that decide whether a pod is within the guarantee:
+    ///
+    /// - each resource that the guarantee names, but a named GPU model replaces GPUs in general;
+    /// - GPUs that the guarantee does not name, which are always borrowed;
+    /// - any other unnamed device, also borrowed, unless the pod has a device that is named.
+    ///
+    /// Other unnamed resources, such as CPU under a guarantee of GPUs alone, are not checked.
     fn quotas<'a>(&'a self, charge: &'a Amounts) -> impl Iterator<Item = ResourceQuota<'a>> {
         let guarantees_any = move |is_of_kind: fn(&str) -> bool| {
             let mut requested = charge.iter();

@@ -36,10 +36,10 @@ impl<T> Merge<'_, T> {
     fn rank_branch(&mut self, index: usize, source: Option<usize>) {
         let below = self.ranks.get(&index).and_then(|ranks| Some(ranks.peek()?.0));
         let Some(source) = source.or(below.map(|queue_rank| queue_rank.source)) else { return };
-        let Some((rank, request, _)) = &self.heads[source] else { return };
+        let Some((rank, charge, _)) = &self.heads[source] else { return };
         let branch = &self.tree.branches[index];
         let borrows = below.is_none_or(|queue_rank| queue_rank.borrows)
-            && !branch.guarantees(request, 1, &Shortage::default());
+            && !branch.guarantees(charge, 1, &Shortage::default());
         let share_ratio = if borrows {
             self.tree.share_ratio(index)
         } else {
@@ -54,7 +54,7 @@ impl<T> Merge<'_, T> {
 
 impl QueueTree {
     /// Gives `take` the items of every source, in the order in which they would start if all
-    /// fitted, until `take` returns false. Each item comes with its request. The tree is left
+    /// fitted, until `take` returns false. Each item comes with its charge. The tree is left
     /// unchanged.
     pub fn interleave<T>(
         &mut self,
@@ -64,8 +64,8 @@ impl QueueTree {
         let source_count = sources.len();
         let mut next = |tree: &QueueTree, source: usize| {
             let (leaf, items) = &mut sources[source];
-            let head = items.next().map(|(rank, request, item)| {
-                (rank, tree.on_guaranteed_model(*leaf, &request).unwrap_or(request), item)
+            let head = items.next().map(|(rank, charge, item)| {
+                (rank, tree.on_guaranteed_model(*leaf, &charge).unwrap_or(charge), item)
             });
             (*leaf, head)
         };
@@ -88,14 +88,13 @@ impl QueueTree {
         while let Some(&Reverse(QueueRank { source, .. })) =
             merge.ranks.get(&ROOT).and_then(BinaryHeap::peek)
         {
-            let (_, request, item) =
-                merge.heads[source].take().expect("a ranked source has a head");
+            let (_, charge, item) = merge.heads[source].take().expect("a ranked source has a head");
             if !take(item) {
                 break;
             }
             let leaf = leaves[source];
-            merge.tree.charge(leaf, &request, false, 1);
-            charged.push((leaf, request));
+            merge.tree.charge(leaf, &charge, false, 1);
+            charged.push((leaf, charge));
             merge.heads[source] = next(merge.tree, source).1;
             let mut index = leaf.0;
             while index != ROOT {
@@ -105,8 +104,8 @@ impl QueueTree {
                 index = parent;
             }
         }
-        for (leaf, request) in &charged {
-            self.charge(*leaf, request, false, -1);
+        for (leaf, charge) in &charged {
+            self.charge(*leaf, charge, false, -1);
         }
     }
 }

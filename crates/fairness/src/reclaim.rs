@@ -77,11 +77,11 @@ impl QueueTree {
         self.share_ratio(self.side(victim, reclaimer)).is_weightless
     }
 
-    /// Why `reclaimer`, which has been charged `request` already, might reclaim from `victim`.
+    /// Why `reclaimer`, which has been charged `charge` already, might reclaim from `victim`.
     pub fn reclaim_reason(
         &self,
         reclaimer: LeafId,
-        request: &Amounts,
+        charge: &Amounts,
         shortage: &Shortage,
         victim: LeafId,
     ) -> Option<ReclaimReason> {
@@ -91,7 +91,7 @@ impl QueueTree {
         }
         if self
             .path_to_common_ancestor(reclaimer, victim)
-            .any(|index| self.branches[index].guarantees(request, 0, shortage))
+            .any(|index| self.branches[index].guarantees(charge, 0, shortage))
         {
             return Some(ReclaimReason::Guarantee);
         }
@@ -170,40 +170,40 @@ impl QueueTree {
         (victim_side.weight > 0.0 && reclaimer_side.weighted_share > 0.0).then(|| slack.collect())
     }
 
-    /// The siblings of `reclaimer`, and its ratio with `request` added. Among siblings with the
-    /// same request and no guarantee for it, a lower ratio can reclaim whatever a higher ratio can
-    /// that has waited no longer.
+    /// The group of siblings that `reclaimer` is in, and its share ratio with `charge` added. `None`
+    /// if a guarantee or a quota on a GPU model applies. Of two siblings with the same charge, the
+    /// one with the lower ratio can reclaim all that the other can, if it has waited as long.
     pub fn sibling_share_ratio(
         &self,
         reclaimer: LeafId,
-        request: &Amounts,
+        charge: &Amounts,
     ) -> Option<(SiblingGroup, ShareRatio)> {
         let is_guaranteed =
-            self.path(reclaimer.0).any(|index| self.branches[index].guarantees_part_of(request));
+            self.path(reclaimer.0).any(|index| self.branches[index].guarantees_part_of(charge));
         (!is_guaranteed && !self.has_model_quota(reclaimer)).then(|| {
             (
                 SiblingGroup(self.branches[reclaimer.0].parent),
-                self.share_ratio_at(reclaimer.0, self.weighted_share_with(reclaimer.0, request)),
+                self.share_ratio_at(reclaimer.0, self.weighted_share_with(reclaimer.0, charge)),
             )
         })
     }
 
-    /// False only if no guarantee lets `reclaimer` reclaim for `request`, which is not charged yet.
-    pub fn might_be_guaranteed(&self, reclaimer: LeafId, request: &Amounts) -> bool {
-        let best = self.on_guaranteed_model(reclaimer, request);
+    /// False only if no guarantee lets `reclaimer` reclaim for `charge`, which is not charged yet.
+    pub fn might_be_guaranteed(&self, reclaimer: LeafId, charge: &Amounts) -> bool {
+        let best = self.on_guaranteed_model(reclaimer, charge);
         self.path(reclaimer.0)
-            .any(|index| self.branches[index].guarantees_part_of(best.as_ref().unwrap_or(request)))
+            .any(|index| self.branches[index].guarantees_part_of(best.as_ref().unwrap_or(charge)))
     }
 
-    /// False only if `reclaimer` can reclaim nothing for `request`, which is not charged yet.
-    pub fn might_reclaim(&self, reclaimer: LeafId, request: &Amounts) -> bool {
-        let best = self.on_guaranteed_model(reclaimer, request);
-        let request = best.as_ref().unwrap_or(request);
+    /// False only if `reclaimer` can reclaim nothing for `charge`, which is not charged yet.
+    pub fn might_reclaim(&self, reclaimer: LeafId, charge: &Amounts) -> bool {
+        let best = self.on_guaranteed_model(reclaimer, charge);
+        let charge = best.as_ref().unwrap_or(charge);
         let mut is_guaranteed = false;
         self.path(reclaimer.0).any(|index| {
-            is_guaranteed |= self.branches[index].guarantees_part_of(request);
+            is_guaranteed |= self.branches[index].guarantees_part_of(charge);
             let siblings = self.branches[self.branches[index].parent].children.iter();
-            let weighted_share = self.weighted_share_with(index, request);
+            let weighted_share = self.weighted_share_with(index, charge);
             siblings
                 .filter(|other| **other != index && self.branches[**other].weighted_share > 0.0)
                 .any(|other| is_guaranteed || self.is_well_below(index, weighted_share, *other))

@@ -237,7 +237,9 @@ impl QueueTree {
     /// Counts `charge` as in use, or with a `sign` of -1 stops counting it.
     pub fn charge(&mut self, leaf: LeafId, charge: &Amounts, non_preemptible: bool, sign: i128) {
         if self.withholds {
-            self.charge_above_floors(leaf, charge, sign, |b| (&mut b.unavailable, &b.withheld));
+            self.charge_beyond_set_asides(leaf, charge, sign, |b| {
+                (&mut b.unavailable, &b.withheld)
+            });
         }
         let mut index = leaf.0;
         while index != ROOT {
@@ -252,30 +254,33 @@ impl QueueTree {
         }
         self.branches[ROOT].used.add_all(charge, sign);
         if non_preemptible {
-            self.charge_above_floors(leaf, charge, sign, |b| (&mut b.unreclaimable, &b.guarantee));
+            self.charge_beyond_set_asides(leaf, charge, sign, |b| {
+                (&mut b.unreclaimable, &b.guarantee)
+            });
         }
     }
 
-    /// A parent is charged only the part of a change that lies above its child's floor.
-    fn charge_above_floors(
+    /// A branch's set-aside (its guarantee, or the unlent part of the guarantee) counts against the
+    /// parent even while idle, so the parent is charged only for usage beyond the set-aside.
+    fn charge_beyond_set_asides(
         &mut self,
         leaf: LeafId,
         charge: &Amounts,
         sign: i128,
-        usage_and_floor: fn(&mut Branch) -> (&mut Amounts, &Amounts),
+        usage_and_set_aside: fn(&mut Branch) -> (&mut Amounts, &Amounts),
     ) {
         for (resource, amount) in charge.iter() {
             let mut index = leaf.0;
             let mut change = sign * amount;
             while change != 0 {
-                let (usage, floor) = usage_and_floor(&mut self.branches[index]);
+                let (usage, set_aside) = usage_and_set_aside(&mut self.branches[index]);
                 let before = usage.get(resource);
-                let floor = floor.get(resource);
+                let set_aside = set_aside.get(resource);
                 usage.add(resource, change);
                 change = if index == ROOT {
                     0
                 } else {
-                    (before + change).max(floor) - before.max(floor)
+                    (before + change).max(set_aside) - before.max(set_aside)
                 };
                 index = self.branches[index].parent;
             }
@@ -294,9 +299,12 @@ impl QueueTree {
         }
     }
 
-    /// With `more` in use, the largest share that the branch borrows of any cluster resource,
-    /// divided by the branch's weight. Pods that the guarantee covers borrow the same
-    /// fraction of a resource that the guarantee does not name as of one that it names.
+    /// The branch's dominant share divided by its weight, with `more` in use. Only borrowed usage
+    /// counts, which is usage beyond the guarantee.
+    ///
+    /// Pods that the guarantee covers also use resources that it does not name. Those count in
+    /// proportion: if the guarantee names only GPUs and a quarter of the GPUs in use are borrowed,
+    /// so is a quarter of these pods' CPU.
     pub(crate) fn weighted_share_with(&self, index: usize, more: &Amounts) -> f64 {
         let branch = &self.branches[index];
         let used = |resource: &str| (branch.used.get(resource) + more.get(resource)) as f64;
@@ -330,17 +338,17 @@ impl QueueTree {
         if branch.weight > 0.0 { share / branch.weight } else { share }
     }
 
-    /// `request`, as it would be charged on a GPU model that the queue has guarantee left for.
-    pub(crate) fn on_guaranteed_model(&self, leaf: LeafId, request: &Amounts) -> Option<Amounts> {
-        let gpus = request.named(names::GPU)?;
+    /// `charge`, as it would be charged on a GPU model that the queue has guarantee left for.
+    pub(crate) fn on_guaranteed_model(&self, leaf: LeafId, charge: &Amounts) -> Option<Amounts> {
+        let gpus = charge.named(names::GPU)?;
         let (model, _) = self.path(leaf.0).find_map(|index| {
             let branch = &self.branches[index];
             branch.guarantee.iter().find(|(resource, guarantee)| {
                 names::is_model(resource) && branch.used.get(resource) + gpus <= *guarantee
             })
         })?;
-        let mut request = request.clone();
-        request.set(model, gpus);
-        Some(request)
+        let mut charge = charge.clone();
+        charge.set(model, gpus);
+        Some(charge)
     }
 }

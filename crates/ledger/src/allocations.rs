@@ -80,7 +80,7 @@ pub async fn read(
     let mut resources = Interner::new(from_json);
     let mut metas = Interner::new(from_json);
     let mut allocations = Vec::new();
-    while let Some(row) = rows.try_next().await.step("reading claims")? {
+    while let Some(row) = rows.try_next().await.step("reading allocations")? {
         let placement = Placement {
             node: NodeId(row.node),
             generation: 0,

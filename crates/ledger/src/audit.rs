@@ -50,17 +50,17 @@ impl Ledger {
         let mut tx = self.begin(References::Changes).await?;
         let connection = tx.connection();
         let lock = sqlx::query("LOCK TABLE pods, queue_books, node_books IN EXCLUSIVE MODE");
-        lock.execute(&mut *connection).await.step("locking the books")?;
+        lock.execute(&mut *connection).await.step("locking usage")?;
         let mut audit = Audit::default();
         let orphans = find_orphans(connection, &mut audit).await?;
-        // A pod that loses its allocation is pending again.
+        // A pod that loses its allocation waits again.
         sqlx::query!(
             "WITH devices AS (DELETE FROM device_bookings WHERE pod = ANY ($1)) DELETE FROM claims WHERE pod = ANY ($1)",
             &orphans,
         )
         .execute(&mut *connection)
         .await
-        .step("removing stray claims")?;
+        .step("removing stray allocations")?;
         let recounted = recount_usage(connection, &mut audit).await?;
         let counts = recount_objects(connection, &mut audit).await?;
         if !audit.differences.is_empty() {
@@ -93,7 +93,7 @@ async fn find_orphans(connection: &mut PgConnection, audit: &mut Audit) -> Resul
     )
     .fetch_all(connection)
     .await
-    .step("checking claims")?;
+    .step("checking allocations")?;
     for orphan in &orphans {
         audit.differences.push(format!("claim of pod {}: {}", orphan.pod, orphan.problem));
     }
@@ -131,7 +131,7 @@ async fn recount_usage(connection: &mut PgConnection, audit: &mut Audit) -> Resu
         r#"SELECT queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model, cores FROM claims"#,
     )
     .fetch(connection);
-    while let Some(charge) = charges.try_next().await.step("reading claims")? {
+    while let Some(charge) = charges.try_next().await.step("reading allocations")? {
         counted.record(&charge.queue, &charge.placement()?);
         audit.allocations += 1;
     }
@@ -204,7 +204,7 @@ async fn recount_objects(connection: &mut PgConnection, audit: &mut Audit) -> Re
         counted - recorded
     };
     Ok(Counts {
-        pending: check("pending pods", row.recorded_pending, row.pending),
+        waiting: check("pending pods", row.recorded_pending, row.pending),
         finished: check("finished pods", row.recorded_finished, row.finished),
         nodes: check("nodes", row.recorded_nodes, row.nodes),
         gpus: check("GPUs", row.recorded_gpus, row.gpus),

@@ -48,7 +48,7 @@ pub async fn record(
 
 impl Ledger {
     /// Oldest first. A filter on namespaces also hides changes to cluster-scoped objects.
-    pub fn changes(&self, filter: &Filter) -> Records<ChangeRecord> {
+    pub fn audit_log(&self, filter: &Filter) -> Records<ChangeRecord> {
         let parse = |key: &Key| Some((key.0.parse::<i64>().ok()?, key.1.parse::<i64>().ok()?));
         let (after_id, after_position) = filter.after.as_ref().and_then(parse).unwrap_or_default();
         let query = sqlx::query!(

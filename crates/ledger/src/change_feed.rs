@@ -6,6 +6,8 @@ use uuid::Uuid;
 use crate::journal::{self, PodsWanted, Position};
 use crate::{Ledger, Result};
 
+/// Yields only the ids of the nodes and pods that have changed, to wake the requests that wait on
+/// them. Unlike [`crate::ViewFeed`], it never reads the objects.
 pub struct ChangeFeed {
     ledger: Ledger,
     position: Option<Position>,

@@ -5,7 +5,7 @@ use crate::{Ledger, Result};
 
 #[derive(Clone, Debug)]
 pub struct Summary {
-    pub pending: i64,
+    pub waiting: i64,
     pub running: i64,
     pub finished: i64,
     pub nodes: i64,
@@ -34,8 +34,7 @@ pub struct Backlog {
 impl Ledger {
     /// Reads only counters, so the cost does not grow with the number of pods or nodes.
     pub async fn summary(&self) -> Result<Summary> {
-        sqlx::query_as!(
-            Summary,
+        let row = sqlx::query!(
             r#"SELECT t.*, q.*, b.*, (SELECT holder FROM leadership WHERE expires_at > now()) AS leader,
                       (SELECT count(*) FROM objects WHERE kind = 'Queue') AS "queues!"
                FROM (SELECT sum(pending)::bigint AS "pending!", sum(finished)::bigint AS "finished!",
@@ -48,7 +47,20 @@ impl Ledger {
         )
         .fetch_one(&self.pool)
         .await
-        .step("reading the status")
+        .step("reading the status")?;
+        Ok(Summary {
+            waiting: row.pending,
+            running: row.running,
+            finished: row.finished,
+            nodes: row.nodes,
+            queues: row.queues,
+            gpus: row.gpus,
+            allocated_gpu_milli: row.allocated_gpu_milli,
+            leader: row.leader,
+            has_bridge: row.has_bridge,
+            bridge: row.bridge,
+            bridge_notes: row.bridge_notes,
+        })
     }
 
     pub async fn backlogs(&self) -> Result<Vec<Backlog>> {

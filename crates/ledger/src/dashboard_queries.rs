@@ -112,7 +112,7 @@ impl Ledger {
              ) END) ON CONFLICT DO NOTHING",
             summary.gpus as f64,
             summary.allocated_gpu_milli as f64 / 1000.0,
-            summary.pending as f64,
+            summary.waiting as f64,
             retention.as_secs_f64(),
         )
         .execute(&self.pool)

@@ -17,14 +17,15 @@ use uuid::Uuid;
 use crate::error::{Step, within};
 use crate::journal::{self, PodsWanted, Position};
 use crate::json::from_json;
-use crate::reading::{read_bindings, read_pods, read_queues};
+use crate::scheduler_rows::{read_bindings, read_pods, read_queues};
 use crate::sql::UIDS_AT_ONCE;
 use crate::{Ledger, Result, allocations, reservations, usage};
 
 /// Many times longer than a full reload of the largest ledger.
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Feed {
+/// Yields the current contents of what has changed, to apply to an in-memory view of the cluster.
+pub struct ViewFeed {
     ledger: Ledger,
     position: Option<Position>,
     skipped_transactions: Vec<i64>,
@@ -49,8 +50,8 @@ struct CachedSpec {
 }
 
 impl Ledger {
-    pub fn feed(&self) -> Feed {
-        Feed {
+    pub fn feed(&self) -> ViewFeed {
+        ViewFeed {
             ledger: self.clone(),
             position: None,
             skipped_transactions: Vec::new(),
@@ -60,7 +61,7 @@ impl Ledger {
     }
 }
 
-impl Feed {
+impl ViewFeed {
     /// Leaves out a committed transaction that the reader has already applied.
     pub fn skip(&mut self, transaction: i64) {
         self.skipped_transactions.push(transaction);

@@ -32,7 +32,7 @@ pub async fn write(connection: &mut PgConnection, entry: &JournalEntry) -> Resul
            RETURNING xid::text::bigint AS "transaction!""#,
         to_json(&entry.touched),
         &column(&entry.pods, |uid| uid.0),
-        entry.counts.pending,
+        entry.counts.waiting,
         entry.counts.finished,
         entry.counts.nodes,
         entry.counts.gpus,

@@ -64,7 +64,7 @@ impl Ledger {
         Ok(within(QUERY_TIMEOUT, acquire).await?.map(Epoch))
     }
 
-    /// A pod that is pending in a backup may be running by now. Nobody leads until the agents have
+    /// A pod that is waiting in a backup may be running by now. Nobody leads until the agents have
     /// had time to report, or the pod would be placed twice.
     async fn pause_if_restored(&self) -> Result<()> {
         let query = sqlx::query!(

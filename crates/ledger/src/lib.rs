@@ -1,7 +1,7 @@
 //! The ledger: every read and write of Postgres, the only source of truth.
 //!
 //! Each write is one transaction that also records what it touched in the journal. Services keep
-//! their views current by following the journal with a [`Feed`].
+//! their views current by following the journal with a [`ViewFeed`].
 //!
 //! Queries are checked at compile time against `.sqlx`; run `scripts/prepare-sql` after changing
 //! one. sqlx infers nullability from the query plan, so mark every outer-joined column with `?`.
@@ -47,11 +47,11 @@ mod plugins;
 mod pod_records;
 mod pruning;
 mod queue_records;
-mod reading;
 mod requests;
 mod reservations;
 mod revocations;
 mod rule_matches;
+mod scheduler_rows;
 mod sessions;
 mod snapshot;
 mod sql;
@@ -70,7 +70,7 @@ pub use counts::{Backlog, Summary};
 pub use dashboard_queries::{Overview, PodSearch};
 pub use election::{Election, Fence, LeaderGuard};
 pub use error::{Error, Result};
-pub use feed::Feed;
+pub use feed::ViewFeed;
 pub use gpu_time::BudgetedQueue;
 pub use leadership::{Epoch, LeaderRole};
 pub use listing::{Filter, Key, Records};

@@ -79,7 +79,7 @@ impl Ledger {
             )
             .fetch_all(&mut *tx)
             .await
-            .step("reading a binding's claims")?;
+            .step("reading a binding's allocations")?;
             for charge in charges {
                 let placement = charge.placement()?;
                 if let Some(usage) = usages.get_mut(&placement.node) {

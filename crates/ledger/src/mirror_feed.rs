@@ -122,7 +122,7 @@ async fn read_allocations(pool: &PgPool, pods: Option<&[Uuid]>) -> Result<Vec<Mi
     )
     .fetch_all(pool)
     .await
-    .step("reading claims")
+    .step("reading allocations")
 }
 
 async fn read_contents(pool: &PgPool) -> Result<MirrorContents> {

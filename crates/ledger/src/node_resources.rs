@@ -106,7 +106,7 @@ impl Ledger {
         )
         .fetch_all(&mut *tx)
         .await
-        .step("reading claims")?;
+        .step("reading allocations")?;
         for charge in charges {
             let placement = charge.placement()?;
             if let Some(usage) = counted.get_mut(&placement.node) {

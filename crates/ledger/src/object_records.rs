@@ -37,7 +37,7 @@ impl Ledger {
                 stored: Stored { uid: row.uid, manifest: row.manifest, created: row.created },
                 binding: Binding::new(key, from_json(&row.spec)?, row.priority),
                 scheduled: row.scheduled,
-                pending: row.pending,
+                waiting: row.pending,
             };
             Ok((Key(row.namespace, row.name), record))
         })

@@ -72,7 +72,7 @@ impl Ledger {
                 is_resizing: or_default::<ResizeState>(row.resize.as_deref())?.is_pending(),
                 outcome: row.outcome.as_deref().and_then(Outcome::of_phase),
                 reason,
-                preemptions: row.preemptions as u32,
+                evictions: row.preemptions as u32,
                 is_terminating: row.is_terminating,
                 placed_after: None,
                 submitted_by: row.submitted_by,

@@ -187,7 +187,7 @@ impl Ledger {
         )
         .fetch_optional(&self.pool)
         .await
-        .step("finding unused books")?;
+        .step("finding unused usage rows")?;
         if unused.is_some() {
             let mut tx = self.begin(References::Changes).await?;
             tx.delete_unused_queue_usage();

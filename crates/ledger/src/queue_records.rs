@@ -13,7 +13,7 @@ use sqlx::PgConnection;
 
 use crate::error::Step;
 use crate::json::from_json;
-use crate::reading::read_queues;
+use crate::scheduler_rows::read_queues;
 use crate::sql::timestamp;
 use crate::usage::read_capacity;
 use crate::{Filter, Key, Ledger, Records, Result, gpu_time};
@@ -58,7 +58,7 @@ pub async fn read(connection: &mut PgConnection) -> Result<HashMap<String, Queue
         let (mode, _) = tree.mode(tree.leaf_of_running(&queue.name));
         let record = QueueRecord {
             mode,
-            pending: (share.demand.get(names::PODS) - share.used.get(names::PODS)) as i64,
+            waiting: (share.demand.get(names::PODS) - share.used.get(names::PODS)) as i64,
             guarantee: share.guarantee,
             share: share.share,
             used: share.used,
@@ -72,7 +72,7 @@ pub async fn read(connection: &mut PgConnection) -> Result<HashMap<String, Queue
     Ok(records)
 }
 
-/// What the pending pods of each lane request, with the lane's queue.
+/// What the waiting pods of each lane request, with the lane's queue.
 async fn read_pending_demand(
     connection: &mut PgConnection,
     tree: &QueueTree,

@@ -21,7 +21,7 @@ pub async fn read(
     )
     .fetch_all(connection)
     .await
-    .step("reading holds")?;
+    .step("reading reservations")?;
     contents.iter().map(|content| from_json(content)).collect()
 }
 

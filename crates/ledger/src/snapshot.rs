@@ -20,7 +20,7 @@ use uuid::Uuid;
 use crate::error::Step;
 use crate::json::from_json;
 use crate::objects::read_catalog;
-use crate::reading::read_bindings;
+use crate::scheduler_rows::read_bindings;
 use crate::sql::{duration, timestamp};
 use crate::usage::read_nodes;
 use crate::{Ledger, Result, allocations, gpu_time, reservations};

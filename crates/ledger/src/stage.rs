@@ -45,10 +45,16 @@ impl Content {
 }
 
 impl Ledger {
-    pub async fn stage(&self, stage: Uuid, part: u32, content: Content, body: &[u8]) -> Result<()> {
+    pub async fn stage(
+        &self,
+        staging_id: Uuid,
+        part: u32,
+        content: Content,
+        body: &[u8],
+    ) -> Result<()> {
         sqlx::query!(
             "INSERT INTO staged (stage, part, content, body) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
-            stage,
+            staging_id,
             part as i32,
             content.name(),
             body,
@@ -59,20 +65,20 @@ impl Ledger {
         Ok(())
     }
 
-    pub async fn staged_objects(&self, stage: Uuid, part: u32) -> Result<Vec<Object>> {
-        let (body, _) = read_unparsed(&self.pool, stage, part as i32).await?;
+    pub async fn staged_objects(&self, staging_id: Uuid, part: u32) -> Result<Vec<Object>> {
+        let (body, _) = read_unparsed(&self.pool, staging_id, part as i32).await?;
         Ok(serde_json::from_slice(&body)?)
     }
 
     pub async fn set_prepared(
         &self,
-        stage: Uuid,
+        staging_id: Uuid,
         part: u32,
         prepared: &impl Serialize,
     ) -> Result<()> {
         let updated = sqlx::query!(
             "UPDATE staged SET prepared = $3 WHERE stage = $1 AND part = $2",
-            stage,
+            staging_id,
             part as i32,
             to_json(prepared).into_bytes(),
         )
@@ -82,31 +88,31 @@ impl Ledger {
         if updated.rows_affected() == 1 { Ok(()) } else { Err(Error::StageLost) }
     }
 
-    pub async fn discard(&self, stage: Uuid) -> Result<()> {
-        sqlx::query!("DELETE FROM staged WHERE stage = $1", stage)
+    pub async fn discard(&self, staging_id: Uuid) -> Result<()> {
+        sqlx::query!("DELETE FROM staged WHERE stage = $1", staging_id)
             .execute(&self.pool)
             .await
             .step("discarding a staged call")?;
         Ok(())
     }
 
-    /// Whether any rule is stored, or is in `stage`.
-    pub async fn has_rules(&self, stage: Uuid) -> Result<bool> {
+    /// Whether any rule is stored, or is staged under `staging_id`.
+    pub async fn has_rules(&self, staging_id: Uuid) -> Result<bool> {
         sqlx::query_scalar!(
             r#"SELECT EXISTS (SELECT FROM objects WHERE kind IN ('PodAssignmentRule', 'ClusterPodAssignmentRule'))
                    OR EXISTS (SELECT FROM staged WHERE stage = $1 AND content = 'rules') AS "has_rules!""#,
-            stage,
+            staging_id,
         )
         .fetch_one(&self.pool)
         .await
         .step("looking for rules")
     }
 
-    /// The stored rules of the cluster and of `namespaces` (default: all), then the rules in `stage`.
+    /// The stored rules of the cluster and of `namespaces` (default: all), then the rules staged under `staging_id`.
     pub async fn rules(
         &self,
         namespaces: Option<&[&str]>,
-        stage: Option<Uuid>,
+        staging_id: Option<Uuid>,
     ) -> Result<Vec<Rule>> {
         let rows = sqlx::query!(
             r#"SELECT false AS "is_staged!", spec AS "json!" FROM objects
@@ -114,7 +120,7 @@ impl Ledger {
                  AND ($2::text[] IS NULL OR namespace = ANY ($2 || ''::text))
                UNION ALL SELECT true, convert_from(body, 'UTF8') FROM staged WHERE stage = $1 AND content = 'rules'
                ORDER BY 1"#,
-            stage,
+            staging_id,
             namespaces as _,
         )
         .fetch_all(&self.pool)
@@ -139,12 +145,12 @@ impl Ledger {
 /// The JSON of a part's items, and of what a service prepared from them.
 pub async fn read_unparsed(
     database: impl PgExecutor<'_>,
-    stage: Uuid,
+    staging_id: Uuid,
     part: i32,
 ) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
     let row = sqlx::query!(
         "SELECT body, prepared FROM staged WHERE stage = $1 AND part = $2",
-        stage,
+        staging_id,
         part
     )
     .fetch_optional(database)

@@ -51,7 +51,7 @@ pub async fn read_nodes(
     )
     .fetch_all(connection)
     .await
-    .step("reading nodes' books")?;
+    .step("reading nodes' usage")?;
     let mut nodes = Vec::with_capacity(rows.len());
     for row in rows {
         let usage = NodeUsage {
@@ -94,7 +94,7 @@ pub async fn read_queues(connection: &mut PgConnection) -> Result<Vec<(String, Q
     )
     .fetch_all(connection)
     .await
-    .step("reading queues' books")?;
+    .step("reading queues' usage")?;
     rows.into_iter().map(QueueRow::parse).collect()
 }
 
@@ -258,7 +258,7 @@ impl LockedUsage {
         )
         .execute(connection)
         .await
-        .step("writing the books")?;
+        .step("writing usage")?;
         Ok(())
     }
 

@@ -18,8 +18,8 @@ const ALL_SILENT_MIN: usize = 3;
 #[derive(Clone, Debug)]
 pub struct AgentRow {
     pub machine: String,
-    /// The one process that may act as the node. `None` once that has shut down.
-    pub process: Option<Uuid>,
+    /// The one start of the agent that may act as the node. `None` once the agent has shut down.
+    pub instance_id: Option<Uuid>,
     pub lease: Lease,
     pub last_heartbeat: Timestamp,
     pub info: Arc<NodeInfo>,
@@ -33,13 +33,13 @@ impl AgentRow {
         self.lease == Lease::Ready
             && self.info.problem.is_none()
             && self.info.serves_kubelet == node.is_mirrored()
-            && node.kubelet.as_ref().is_none_or(has_registered_cards)
+            && node.kubelet_allocatable.as_ref().is_none_or(has_registered_cards)
     }
 
     /// On a node of Kubernetes, everything but the cards is as the kubelet reports it.
     pub fn inventory_of(&self, node: &NodeSpec) -> Inventory {
         let inventory = self.info.inventory();
-        match node.kubelet.clone() {
+        match node.kubelet_allocatable.clone() {
             Some(capacity) => {
                 Inventory { capacity, model: node.gpu_model().to_owned(), ..inventory }
             }

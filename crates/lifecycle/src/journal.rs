@@ -63,7 +63,7 @@ pub struct Touched {
 /// How the totals of `berth status` change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
-    pub pending: i64,
+    pub waiting: i64,
     pub finished: i64,
     pub nodes: i64,
     pub gpus: i64,
@@ -150,7 +150,7 @@ impl Touched {
 impl Counts {
     fn add_pod(&mut self, phase: Option<PodPhase>, sign: i64) {
         match phase {
-            Some(PodPhase::Waiting) => self.pending += sign,
+            Some(PodPhase::Waiting) => self.waiting += sign,
             Some(PodPhase::Finished(_)) => self.finished += sign,
             Some(PodPhase::Placed | PodPhase::Terminating) | None => {}
         }

@@ -24,14 +24,14 @@ pub struct Adjustments {
 
 /// A new amount, or a change to the present one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Setting {
+pub enum AmountChange {
     To(i128),
     By(i128),
 }
 
-pub type Settings = BTreeMap<String, Setting>;
+pub type AmountChanges = BTreeMap<String, AmountChange>;
 
-impl Setting {
+impl AmountChange {
     pub fn applied_to(self, present: i128) -> i128 {
         match self {
             Self::To(amount) => amount,

@@ -104,7 +104,8 @@ pub enum EvictionCause {
     Reclaimed,
     /// A backfilled pod ran past its duration.
     Overran,
-    /// The pod's gang lost a member that was not replaced in time.
+    /// The pod's gang lost a member that was not replaced in time, so the remaining members were
+    /// evicted to release their capacity.
     GangReleased,
     QueueDrained,
     NodeDrained,

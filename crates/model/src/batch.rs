@@ -26,8 +26,8 @@ pub struct Batch {
 pub enum Directive {
     /// The reservation's group no longer waits, or can no longer start.
     EndReservation(ReservationId),
-    /// Evict the gang's remaining members.
-    ReleaseGang(Arc<BindingKey>),
+    /// Evict the remaining members of a gang whose lost member was not replaced in time.
+    EvictBrokenGang(Arc<BindingKey>),
     /// Evict what runs in this queue.
     Drain(Arc<str>),
 }
@@ -46,7 +46,7 @@ pub struct Group {
     pub may_reserve: MayReserve,
     /// When the group's first pod began to wait. `None` means just now.
     pub queued_at: Option<Timestamp>,
-    /// Whether a refusal should say why, which costs a look at every class of node.
+    /// Whether an unschedulable result should say why, which costs a look at every class of node.
     pub explain: bool,
 }
 
@@ -55,7 +55,8 @@ pub struct Group {
 pub enum MayReserve {
     #[default]
     No,
-    WithinBound,
+    /// Only while all reservations stay within the configured percentage of the cluster.
+    WithinReservationPercent,
     /// The group replaces lost members of a running gang.
     Always,
 }
@@ -164,7 +165,7 @@ pub enum GroupResult {
     Placed(Vec<PodUid>),
     /// A reservation or a directive was committed. The details arrive as changes from the ledger.
     Done,
-    Refused {
+    Unschedulable {
         wait_for: WaitFor,
         reason: Option<Reason>,
     },

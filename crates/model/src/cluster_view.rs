@@ -92,7 +92,7 @@ impl QueueSummary {
             demand: gpus(&record.demand),
             limit: spec.limit.named(names::GPU).map(cards),
             running: record.used.get(names::PODS) as i64,
-            waiting: record.pending,
+            waiting: record.waiting,
         }
     }
 }

@@ -33,7 +33,7 @@ pub struct JobSpec {
     /// The template as a Pod.
     pub pod_manifest: Box<RawValue>,
     /// Set if a label names the Job's queue.
-    pub binding: Option<JobBinding>,
+    pub binding: Option<ImpliedBinding>,
 }
 
 impl JobSpec {
@@ -47,8 +47,9 @@ impl JobSpec {
     }
 }
 
+/// A QueueBinding that no document declares, but that the labels of a Job or pod imply.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct JobBinding {
+pub struct ImpliedBinding {
     pub name: String,
     pub spec: BindingSpec,
     pub manifest: Box<RawValue>,

@@ -59,12 +59,13 @@ pub struct NodeSpec {
     pub attach_limits: BTreeMap<String, usize>,
     /// Set for a Kubernetes node: all that the kubelet offers but GPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub kubelet: Option<Amounts>,
+    #[serde(rename = "kubelet")]
+    pub kubelet_allocatable: Option<Amounts>,
 }
 
 impl NodeSpec {
     pub fn is_mirrored(&self) -> bool {
-        self.kubelet.is_some()
+        self.kubelet_allocatable.is_some()
     }
 
     /// Whether the node takes no ordinary pods for now.

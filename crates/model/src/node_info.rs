@@ -48,7 +48,8 @@ pub struct DeviceInfo {
     pub health: Health,
     /// The device is not healthy, and a pod still has it.
     #[serde(skip_serializing_if = "is_default")]
-    pub is_stranded: bool,
+    #[serde(rename = "isStranded")]
+    pub is_unhealthy_in_use: bool,
 }
 
 pub fn is_device_id(text: &str) -> bool {
@@ -145,9 +146,9 @@ impl NodeInfo {
         self.amounts(DeviceInfo::is_healthy)
     }
 
-    /// Stranded devices count, so that capacity minus usage is just the free healthy devices.
+    /// Unhealthy devices in use count, so that capacity minus usage is the free healthy devices.
     pub fn inventory(&self) -> Inventory {
-        let mut capacity = self.amounts(|device| device.is_healthy() || device.is_stranded);
+        let mut capacity = self.amounts(|device| device.is_healthy() || device.is_unhealthy_in_use);
         capacity.take(names::GPU);
         let healthy = self.cards().iter().filter(|card| card.is_healthy());
         let device_topology = |card: &DeviceInfo| {

@@ -178,5 +178,5 @@ pub struct QueuedPod {
     pub queued_at: Timestamp,
     pub duration: Option<Duration>,
     pub evictions: u32,
-    pub stage: PodPhase,
+    pub phase: PodPhase,
 }

@@ -212,19 +212,20 @@ impl Binding {
     }
 }
 
+/// A QueueBinding's `status.phase`. Users see the variants' names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BindingPhase {
-    /// No member is placed.
+    /// Ready to be scheduled: the binding exists, and no member is placed yet.
     Ready,
-    /// Some members are placed.
+    /// Partly scheduled: some members are placed, and others still wait.
     Pending,
     /// All members are placed.
     Scheduled,
 }
 
 impl BindingPhase {
-    pub fn of(scheduled: i64, pending: i64) -> Self {
-        match (scheduled, pending) {
+    pub fn of(scheduled: i64, waiting: i64) -> Self {
+        match (scheduled, waiting) {
             (0, _) => Self::Ready,
             (_, 0) => Self::Scheduled,
             _ => Self::Pending,

@@ -49,7 +49,7 @@ pub struct PodRecord {
     pub is_resizing: bool,
     pub outcome: Option<Outcome>,
     pub reason: Option<Reason>,
-    pub preemptions: u32,
+    pub evictions: u32,
     /// The pod has been evicted, and is in its grace period.
     pub is_terminating: bool,
     /// How long after the start of a simulation the pod was placed.
@@ -106,7 +106,7 @@ pub struct QueueRecord {
     pub used: Amounts,
     /// What runs and what waits.
     pub demand: Amounts,
-    pub pending: i64,
+    pub waiting: i64,
     /// GPU-hours so far in this period, if the queue has a budget.
     pub spent: Option<f64>,
     pub is_over_budget: bool,
@@ -141,7 +141,7 @@ pub struct BindingRecord {
     pub binding: Binding,
     /// Members that have been given a node, finished or not.
     pub scheduled: i64,
-    pub pending: i64,
+    pub waiting: i64,
 }
 
 #[derive(Clone, Debug)]

@@ -17,7 +17,8 @@ pub struct Publication {
     pub caller: Caller,
     /// The same for every retry of the request.
     pub request_id: Uuid,
-    pub stage: Uuid,
+    /// The key under which the request's parts are staged in the ledger.
+    pub staging_id: Uuid,
     pub parts: u32,
     pub documents: usize,
     /// Check the request and answer, but change nothing.

@@ -61,7 +61,8 @@ pub struct DesiredRun {
     #[serde(rename = "wishes")]
     pub controls: RunControls,
     /// The device allocations that the ledger already has for this run.
-    pub checkpoint: Vec<DeviceAllocation>,
+    #[serde(rename = "checkpoint")]
+    pub recorded_devices: Vec<DeviceAllocation>,
     pub has_started: bool,
 }
 
@@ -140,7 +141,8 @@ pub struct HostDevice {
 #[serde(default, rename_all = "camelCase")]
 pub struct Report {
     /// New each time that the agent starts.
-    pub process: Uuid,
+    #[serde(rename = "process")]
+    pub instance_id: Uuid,
     /// Set, together with `info`, when the agent joins.
     pub machine: Option<String>,
     #[serde(rename = "isLeaving")]
@@ -184,7 +186,8 @@ pub struct RunStatus {
     #[serde(rename = "trouble")]
     pub problem: Option<(String, String)>,
     /// Set while the pod uses more GPU memory than its share.
-    pub overrun: Option<String>,
+    #[serde(rename = "overrun")]
+    pub gpu_memory_excess: Option<String>,
     /// The limits that could not be set on the pod, each with the reason.
     #[serde(skip_serializing_if = "is_default")]
     pub unenforced: BTreeSet<String>,

@@ -14,7 +14,8 @@ pub enum StrategyKind {
     Auto,
     /// To the node that would be least used.
     Global,
-    /// Filling the node with the least free capacity first.
+    /// Bin packing: uses up ("drains") the node with the least free capacity first. This has
+    /// nothing to do with draining a node of its pods.
     Drained,
     /// A fixed number on each of the largest nodes.
     Each,
@@ -45,12 +46,12 @@ pub struct NodeReplicas {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortfall {
     /// Too few replicas fit, or for EACH and FILL too few nodes qualify.
-    Resource {
+    TooFewFit {
         found: u64,
         needed: u64,
     },
     /// No node fits its number of replicas.
-    Capacity,
+    NoNodeFits,
     AlreadyFilled,
 }
 
@@ -59,7 +60,7 @@ pub type Deployment = Vec<(usize, u64)>;
 
 impl Strategy {
     /// Whether the strategy rules nodes out, and does not merely rank them.
-    pub fn is_binding(self) -> bool {
+    pub fn is_hard(self) -> bool {
         self.per_node.is_some() || matches!(self.kind, StrategyKind::Each | StrategyKind::Fill)
     }
 }
@@ -85,7 +86,7 @@ impl StrategyKind {
         let take_enough = |order: &mut Vec<usize>| {
             order.truncate(nodes);
             let short =
-                Shortfall::Resource { found: order.len() as u64, needed: nodes.max(1) as u64 };
+                Shortfall::TooFewFit { found: order.len() as u64, needed: nodes.max(1) as u64 };
             if order.len() < nodes.max(1) { Err(short) } else { Ok(()) }
         };
         match self {
@@ -104,7 +105,7 @@ impl StrategyKind {
             Self::Each => {
                 order.retain(|index| copies(index) >= replicas);
                 if order.is_empty() && nodes <= candidates.len() {
-                    return Err(Shortfall::Capacity);
+                    return Err(Shortfall::NoNodeFits);
                 }
                 order.sort_by_key(|index| Reverse(copies(index)));
                 take_enough(&mut order)?;
@@ -150,7 +151,7 @@ fn one_at_a_time<R: Ord>(
     let mut plan = Deployment::new();
     for found in 0..replicas {
         let Reverse((_, index, added)) =
-            best.pop().ok_or(Shortfall::Resource { found, needed: replicas })?;
+            best.pop().ok_or(Shortfall::TooFewFit { found, needed: replicas })?;
         if let Some(next) = entry(index, added + 1) {
             best.push(next);
         }

@@ -217,7 +217,7 @@ impl QueueUsage {
     }
 
     /// How much GPU of `model` is left, if any limit applies to the model.
-    pub fn gpu_budget(&self, model: &str) -> Option<i128> {
+    pub fn gpu_headroom(&self, model: &str) -> Option<i128> {
         let limits = self.limit.iter().filter(|(name, _)| {
             *name == names::GPU || name.strip_prefix(names::GPU_MODEL_PREFIX) == Some(model)
         });

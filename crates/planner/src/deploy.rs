@@ -144,17 +144,17 @@ impl Planner {
         let why = match (kind, tried.err().flatten()) {
             (
                 StrategyKind::Each | StrategyKind::Fill,
-                Some(Shortfall::Resource { found, needed }),
+                Some(Shortfall::TooFewFit { found, needed }),
             ) => {
                 format!(
                     "puts {each} on each of {}, and {found} can take that",
                     counted(needed, "node")
                 )
             }
-            (_, Some(Shortfall::Resource { found, needed })) => {
+            (_, Some(Shortfall::TooFewFit { found, needed })) => {
                 format!("puts at most {each} on a node, which leaves room for {found} of {needed}")
             }
-            (_, Some(Shortfall::Capacity)) => {
+            (_, Some(Shortfall::NoNodeFits)) => {
                 format!("puts {each} on each node, and 0 can take that")
             }
             (_, Some(Shortfall::AlreadyFilled)) => {

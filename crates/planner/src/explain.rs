@@ -22,24 +22,24 @@ const OBSTACLES_SHOWN: usize = 6;
 
 /// How many nodes lack a resource, and the most that any of those nodes has free.
 #[derive(Default)]
-struct Shortage {
+struct NodesLacking {
     nodes: usize,
-    most: i128,
+    most_free: i128,
 }
 
-impl Shortage {
+impl NodesLacking {
     fn add(&mut self, nodes: usize, free: i128) {
         self.nodes += nodes;
-        self.most = self.most.max(free);
+        self.most_free = self.most_free.max(free);
     }
 }
 
 /// What a pod's eligible nodes are short of.
 #[derive(Default)]
 struct Shortages<'a> {
-    resources: BTreeMap<&'a str, Shortage>,
+    resources: BTreeMap<&'a str, NodesLacking>,
     /// For each container, the count of cards that fit its share.
-    cards: BTreeMap<&'a CardRequest, Shortage>,
+    cards: BTreeMap<&'a CardRequest, NodesLacking>,
     largest_fragment: Portion,
     /// Nodes whose cards fit each container, but not all containers at once.
     cards_together: usize,
@@ -77,8 +77,9 @@ impl<'a> Shortages<'a> {
             .find(|card_request| fitting(card_request) < card_request.count as usize)
         {
             self.cards.entry(card_request).or_default().add(nodes, fitting(card_request) as i128);
-            self.largest_fragment =
-                cards.iter().fold(self.largest_fragment, |most, card| most.raised_to(card.free));
+            self.largest_fragment = cards
+                .iter()
+                .fold(self.largest_fragment, |most_free, card| most_free.raised_to(card.free));
         } else if shape.cards.len() > 1 && any_fit(&shape.cards, cards).is_none() {
             self.cards_together += nodes;
         } else {
@@ -102,21 +103,21 @@ impl<'a> Shortages<'a> {
     fn obstacles(&self, shape: &Shape) -> Vec<(usize, String)> {
         let resources = self.resources.iter().map(|(&resource, shortage)| {
             let needs = format_amount(resource, shape.resources.get(resource));
-            let most = format_amount(resource, shortage.most);
+            let most_free = format_amount(resource, shortage.most_free);
             let text = match resource {
                 names::PODS => "with no room for more pods (needs 1, most free 0)".to_owned(),
-                names::GPU_SLOT if shortage.most == 0 => {
+                names::GPU_SLOT if shortage.most_free == 0 => {
                     format!("with no {resource} free (a share needs Berth's agent on the node)")
                 }
-                _ => format!("with insufficient {resource} (needs {needs}, most free {most})"),
+                _ => format!("with insufficient {resource} (needs {needs}, most free {most_free})"),
             };
             (shortage.nodes, text)
         });
         let cards = self.cards.iter().map(|(card_request, shortage)| {
             let fragment = self.largest_fragment;
-            let most = match (card_request.share.milli, card_request.share.memory_mib) {
-                _ if card_request.share.is_whole() || shortage.most > 0 => {
-                    shortage.most.to_string()
+            let most_free = match (card_request.share.milli, card_request.share.memory_mib) {
+                _ if card_request.share.is_whole() || shortage.most_free > 0 => {
+                    shortage.most_free.to_string()
                 }
                 (_, None) => format!("{} gpu-milli", fragment.milli),
                 (None, _) => format!("{} MiB", fragment.memory_mib),
@@ -125,7 +126,7 @@ impl<'a> Shortages<'a> {
             (
                 shortage.nodes,
                 format!(
-                    "with insufficient {} (needs {card_request}, most free {most})",
+                    "with insufficient {} (needs {card_request}, most free {most_free})",
                     names::GPU
                 ),
             )

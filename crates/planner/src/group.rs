@@ -29,7 +29,7 @@ impl Planner {
             if let Some(placements) = placed.take_if(breaks_rules) {
                 self.release_all(&placements);
             }
-            if placed.is_some() || replicas.strategy.is_binding() {
+            if placed.is_some() || replicas.strategy.is_hard() {
                 return placed;
             }
         }
@@ -89,7 +89,7 @@ impl Planner {
 
     /// Explains a group that does not fit the nodes.
     pub fn explain(&mut self, request: Request) -> Reason {
-        if let Some(replicas) = request.replicas.filter(|replicas| replicas.strategy.is_binding()) {
+        if let Some(replicas) = request.replicas.filter(|replicas| replicas.strategy.is_hard()) {
             return self.explain_replicas(request, replicas);
         }
         if let (None, Some(state)) = (request.locality, request.inter_pod)

@@ -87,14 +87,14 @@ impl Costs {
     ) -> Option<Candidate> {
         let class = &cluster.classes[number];
         // The nodes of a profile have one model.
-        let gpu_budget =
-            quota.and_then(|quota| quota.gpu_budget(&cluster.nodes[class.nodes[0]].usage.model));
+        let gpu_headroom =
+            quota.and_then(|quota| quota.gpu_headroom(&cluster.nodes[class.nodes[0]].usage.model));
         let before = ValuedCapacity {
             profile: class.profile,
             free: &class.free,
             value: self.values[number],
         };
-        let cost = self.scorer.least_cost(demand, before, gpu_budget, |_| {})?;
+        let cost = self.scorer.least_cost(demand, before, gpu_headroom, |_| {})?;
         Some(Candidate { preference, cost, tie: class.tie, class: number as u32 })
     }
 

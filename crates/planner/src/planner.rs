@@ -296,15 +296,16 @@ impl Planner {
             free: &free,
             value: costs.value(self.cluster.class_of(node)),
         };
-        let gpu_budget = quota.and_then(|quota| quota.gpu_budget(&state.usage.model));
+        let gpu_headroom = quota.and_then(|quota| quota.gpu_headroom(&state.usage.model));
         let mut best = None;
-        let cost =
-            costs.scorer.least_cost(demand, valued, gpu_budget, |fit| best = Some(fit.clone()))?;
+        let cost = costs
+            .scorer
+            .least_cost(demand, valued, gpu_headroom, |fit| best = Some(fit.clone()))?;
         // A pod whose copies are counted by trial takes the trial's cards, to keep the count true.
         let as_counted =
             shape.needs_trial_placement().then(|| Placement::on(state.id, &state.usage, shape));
         let placement = match as_counted.flatten() {
-            Some(counted) if gpu_budget.is_none_or(|budget| counted.gpu_micros <= budget) => {
+            Some(counted) if gpu_headroom.is_none_or(|headroom| counted.gpu_micros <= headroom) => {
                 counted
             }
             _ if shape.pins_cpu => return None,

@@ -56,7 +56,7 @@ impl<'a> Request<'a> {
 pub struct Locality<'a> {
     pub topology: &'a Topology,
     /// Label keys, widest first, each of which names a domain only within the one before.
-    pub hierarchy: &'a [String],
+    pub topology_levels: &'a [String],
     /// The nodes of the members that are placed already.
     pub placed_nodes: &'a [NodeId],
     /// How many members would like to start.

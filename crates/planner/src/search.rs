@@ -253,7 +253,7 @@ impl Search<'_> {
                 let gpu_micros =
                     fit.quota_micros(&group.demand.cards, |slot| free.cards[slot].card_mib);
                 if self.quota.exceeded(&group.shape_group.shape.resources).is_none()
-                    && self.quota.gpu_budget(model).is_none_or(|budget| gpu_micros <= budget)
+                    && self.quota.gpu_headroom(model).is_none_or(|headroom| gpu_micros <= headroom)
                 {
                     let free_before = std::mem::replace(free, free.after(&group.demand, &fit));
                     self.charge(frame.group, bin, gpu_micros, 1);

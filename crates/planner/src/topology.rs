@@ -20,8 +20,8 @@ const COPIES_MAX: u64 = 1 << 20;
 impl<'a> Locality<'a> {
     /// For each of the topology's levels, widest first, the labels that together name a domain.
     fn paths(self) -> Vec<Vec<&'a str>> {
-        let path = |key: &'a str| match self.hierarchy.iter().position(|level| level == key) {
-            Some(depth) => self.hierarchy[..=depth].iter().map(String::as_str).collect(),
+        let path = |key: &'a str| match self.topology_levels.iter().position(|level| level == key) {
+            Some(depth) => self.topology_levels[..=depth].iter().map(String::as_str).collect(),
             None => vec![key],
         };
         self.topology.levels().into_iter().map(path).collect()

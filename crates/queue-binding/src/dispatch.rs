@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use berth_bus::{Bus, CallError, Code, NotificationListener, pb};
-use berth_ledger::{Feed, Fence, Ledger};
+use berth_ledger::{Fence, Ledger, ViewFeed};
 use berth_lifecycle::feed::Interest;
 use berth_model::batch::{Batch, GroupResult};
 use berth_model::pod::LaneId;
@@ -31,7 +31,7 @@ pub struct Dispatcher {
     /// guarantees, so no other batch may be planned until the abandoned one is fenced off.
     has_abandoned_batch: bool,
     core: Core,
-    feed: Feed,
+    feed: ViewFeed,
     ledger: Ledger,
     bus: Bus,
     unwritten_reasons: BTreeMap<LaneId, Option<Reason>>,

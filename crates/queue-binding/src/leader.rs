@@ -17,7 +17,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(500);
 const POLL_EVERY: Duration = Duration::from_secs(1);
 /// The shortest interval between completions, so that pods that end close together share a
 /// transaction and its locks on their queue.
-const COMPLETE_EVERY: Duration = Duration::from_millis(100);
+const RUN_TIMERS_EVERY: Duration = Duration::from_millis(100);
 const SAMPLE_EVERY: Duration = Duration::from_secs(15);
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
 
@@ -67,13 +67,13 @@ impl Candidate {
             return;
         };
         let budgets = crate::budgets::watch(&self.ledger, &self.bus);
-        tokio::join!(self.complete_pods(&mut notifications), self.prune(), self.sample(), budgets);
+        tokio::join!(self.run_due_timers(&mut notifications), self.prune(), self.sample(), budgets);
     }
 
     /// A node with no agent has nobody to report that a pod has ended, so the pod's duration, or
     /// the end of its grace period, decides.
-    async fn complete_pods(&self, notifications: &mut NotificationListener) {
-        let mut pace = tokio::time::interval(COMPLETE_EVERY);
+    async fn run_due_timers(&self, notifications: &mut NotificationListener) {
+        let mut pace = tokio::time::interval(RUN_TIMERS_EVERY);
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             notifications.clear();

@@ -7,7 +7,7 @@ mod budgets;
 mod dispatch;
 mod gauges;
 mod leader;
-mod manager;
+mod lookups;
 mod service;
 mod wire;
 

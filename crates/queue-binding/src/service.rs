@@ -8,7 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use tokio::task::JoinSet;
 
 use crate::leader::Candidate;
-use crate::manager::Manager;
+use crate::lookups::Lookups;
 
 /// Completes once the service is ready; the returned tasks run until `shutdown`.
 ///
@@ -22,14 +22,14 @@ pub fn start<'a>(
     Box::pin(async move {
         let mut server = Server::new(&bus, shutdown);
         server.serve((ledger.clone(), bus.clone()), publish).await?;
-        let manager = Manager(ledger.clone());
-        server.serve(manager.clone(), Manager::binding_of_pod).await?;
-        server.serve(manager.clone(), Manager::binding_by_name).await?;
-        server.serve(manager.clone(), Manager::bindings_of_queue).await?;
-        server.serve(manager.clone(), Manager::annotate).await?;
-        server.serve(manager.clone(), Manager::available).await?;
-        server.serve(manager.clone(), Manager::available_to_binding).await?;
-        server.serve(manager, Manager::check).await?;
+        let lookups = Lookups(ledger.clone());
+        server.serve(lookups.clone(), Lookups::binding_of_pod).await?;
+        server.serve(lookups.clone(), Lookups::binding_by_name).await?;
+        server.serve(lookups.clone(), Lookups::bindings_of_queue).await?;
+        server.serve(lookups.clone(), Lookups::annotate).await?;
+        server.serve(lookups.clone(), Lookups::available).await?;
+        server.serve(lookups.clone(), Lookups::available_to_binding).await?;
+        server.serve(lookups, Lookups::check).await?;
 
         let notifications = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
         let gauge_ledger = ledger.clone();

@@ -42,7 +42,7 @@ pub fn encode_batch(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
             waiting: group.waiting as u32,
             may_hold: match group.may_reserve {
                 MayReserve::No => place_batch::MayHold::No,
-                MayReserve::WithinBound => place_batch::MayHold::WithinBound,
+                MayReserve::WithinReservationPercent => place_batch::MayHold::WithinBound,
                 MayReserve::Always => place_batch::MayHold::Always,
             }
             .into(),
@@ -60,7 +60,7 @@ fn directive(directive: &Directive) -> place_batch::Order {
     use place_batch::order::Kind;
     let kind = match directive {
         Directive::EndReservation(id) => Kind::EndHold(id.0.into()),
-        Directive::ReleaseGang(key) => Kind::ReleaseGang(gang(key)),
+        Directive::EvictBrokenGang(key) => Kind::ReleaseGang(gang(key)),
         Directive::Drain(queue) => Kind::Drain(queue.to_string()),
     };
     place_batch::Order { kind: Some(kind) }
@@ -74,7 +74,7 @@ pub fn decode_result(message: pb::batch_answer::Verdict) -> GroupResult {
         Some(Outcome::Placed(placed)) => GroupResult::Placed(
             placed.uids.iter().filter_map(|uid| uuid_from("uids", uid).ok()).map(PodUid).collect(),
         ),
-        Some(Outcome::Refused(refused)) => GroupResult::Refused {
+        Some(Outcome::Refused(refused)) => GroupResult::Unschedulable {
             wait_for: WaitFor {
                 capacity: refused.waits_for_room,
                 quota: refused.waits_for_quota,

@@ -101,7 +101,7 @@ impl World<'_> {
             let spec = specs.get(&name)?;
             let record = QueueRecord {
                 mode: spec.mode,
-                pending: (share.demand.get(names::PODS) - share.used.get(names::PODS)) as i64,
+                waiting: (share.demand.get(names::PODS) - share.used.get(names::PODS)) as i64,
                 guarantee: share.guarantee,
                 share: share.share,
                 used: share.used,

@@ -2,11 +2,11 @@
 //! Deterministic.
 
 mod cluster_view;
+mod experiments;
 mod explain;
 mod forecast;
 mod obstacles;
 mod pending;
-mod protocol;
 mod queueing;
 mod report;
 mod scenario;
@@ -17,10 +17,10 @@ mod world;
 pub use berth_api::{BlockingPod, Explanation, Forecast, PodStart, Victim};
 pub use berth_scheduler::allocator::Options;
 pub use cluster_view::ClusterView;
+pub use experiments::{Experiment, ExperimentError, Figure, Trial, Workload};
 pub use explain::explain;
 pub use forecast::{ForecastOptions, forecast};
 pub use pending::{PendingPod, pending_by_queue};
-pub use protocol::{Figure, Protocol, ProtocolError, Trial, Workload};
 pub use queueing::{Durations, QueueFigures, QueueTrial};
 pub use report::{ReasonCount, Report, Waits};
 pub use scenario::Scenario;

@@ -1,4 +1,4 @@
-//! The queue protocol: pods drawn from the input arrive at random and wait their turn, through the
+//! The queue experiment: pods drawn from the input arrive at random and wait their turn, through the
 //! same cores as any simulation.
 
 use std::time::Duration;
@@ -8,7 +8,7 @@ use berth_scheduler::allocator::Options;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::protocol::{OFFERS_MAX, ProtocolError, Workload, demand};
+use crate::experiments::{ExperimentError, OFFERS_MAX, Workload, demand};
 use crate::report::size_of;
 use crate::world::{Submission, World};
 
@@ -52,9 +52,9 @@ impl Workload<'_> {
         load * self.capacity as f64 * self.shapes.len() as f64 / total as f64
     }
 
-    pub fn check_queue_length(&self, load: f64) -> Result<(), ProtocolError> {
+    pub fn check_queue_length(&self, load: f64) -> Result<(), ExperimentError> {
         let is_too_long = self.pods_an_hour(load) * HOURS as f64 > OFFERS_MAX as f64;
-        if is_too_long { Err(ProtocolError::TooLong) } else { Ok(()) }
+        if is_too_long { Err(ExperimentError::TooLong) } else { Ok(()) }
     }
 
     /// Arrivals are a Poisson process, and run times exponential with a mean of an hour.

@@ -200,14 +200,14 @@ impl World<'_> {
         for pod in self
             .pods
             .iter()
-            .filter(|pod| pod.waited.is_some() || pod.is_waiting() || pod.preemptions > 0)
+            .filter(|pod| pod.waited.is_some() || pod.is_waiting() || pod.evictions > 0)
         {
             let Some(key) = key(pod) else { continue };
             let (waits, counts) = groups.entry(key).or_default();
             let so_far = if pod.is_waiting() { pod.wait_until(self.now) } else { Duration::ZERO };
             waits.push(pod.waited.unwrap_or_default() + so_far);
             counts.still_waiting += usize::from(pod.is_waiting());
-            counts.evictions += pod.preemptions as usize;
+            counts.evictions += pod.evictions as usize;
         }
         for (pod, gpu_hours) in self.losses() {
             if let Some((_, counts)) = key(pod).and_then(|key| groups.get_mut(&key)) {

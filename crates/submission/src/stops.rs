@@ -43,8 +43,11 @@ pub async fn set_queue_mode(
         let row = ObjectRow { manifest: manifest.to_string(), spec: to_json(&spec), ..row };
         tx.store_objects(Kind::Queue, &[row]).await?;
         tx.update_queue(name, spec);
-        tx.audit(request.actor, &[AuditEvent::new(Change::Configured.word(), "Queue", "", name)])
-            .await?;
+        tx.log_changes(
+            request.actor,
+            &[AuditEvent::new(Change::Configured.word(), "Queue", "", name)],
+        )
+        .await?;
     }
     tx.store_response(request.id, &has_changed).await?;
     tx.commit().await?;
@@ -73,7 +76,7 @@ pub async fn set_cordoned(
     tx.store_objects(Kind::Node, &[row]).await?;
     tx.update_node(name, None);
     let action = if cordoned { "cordoned" } else { "uncordoned" };
-    tx.audit(actor, &[AuditEvent::new(action, "Node", "", name)]).await?;
+    tx.log_changes(actor, &[AuditEvent::new(action, "Node", "", name)]).await?;
     Ok(Change::Configured)
 }
 

@@ -30,8 +30,8 @@ const GROUPS_PER_TASK: usize = 32;
 const TASK_TIME_MAX: Duration = Duration::from_secs(2);
 const RETRY_WHILE_BUSY: Duration = Duration::from_millis(200);
 /// A plugin's capacity can change, or the plugin be repaired, with no notification.
-const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(3);
-const REFUSALS_MAX: usize = 10_000;
+const RETRY_UNSCHEDULABLE_AFTER: Duration = Duration::from_secs(3);
+const UNSCHEDULABLE_LANES_MAX: usize = 10_000;
 
 pub struct PluginWorker {
     service: Arc<Service>,
@@ -44,14 +44,15 @@ struct State {
     busy: BTreeSet<String>,
     /// The plugins whose last task took long, and placed nothing.
     slow: BTreeSet<String>,
-    /// When batches had, or will have, no waiting time to their credit.
-    no_credit_at: Option<Instant>,
-    refusals: HashMap<LaneId, Refusal>,
+    /// The time that a batch may wait for plugins is a token bucket, which refills at 1 /
+    /// [`WAIT_SHARE`] of real time. This is when the bucket was, or will be, empty.
+    wait_budget_empty_at: Option<Instant>,
+    unschedulable: HashMap<LaneId, UnschedulableLane>,
 }
 
-/// A task's last refusal of a lane.
-struct Refusal {
-    /// Set until the refusal has been passed on to queue-binding.
+/// Why the last task for a lane could not place the lane's pods.
+struct UnschedulableLane {
+    /// Set until this result has been passed on to queue-binding.
     unsent: Option<WaitFor>,
     reason: Option<Reason>,
 }
@@ -67,11 +68,11 @@ impl PluginResult {
     const DEFERRED: Self = Self { result: GroupResult::Deferred, retry_after: Duration::ZERO };
 
     fn of_task(result: GroupResult) -> Self {
-        Self { result, retry_after: RETRY_AFTER_REFUSAL }
+        Self { result, retry_after: RETRY_UNSCHEDULABLE_AFTER }
     }
 
     pub fn with_retry_time(mut self, now: Timestamp) -> GroupResult {
-        if let GroupResult::Refused { wait_for, .. } = &mut self.result {
+        if let GroupResult::Unschedulable { wait_for, .. } = &mut self.result {
             wait_for.time = wait_for.time.into_iter().chain([now + self.retry_after]).min();
         }
         self.result
@@ -88,23 +89,24 @@ impl State {
         if !self.slow.is_disjoint(plugins) {
             return Duration::ZERO;
         }
-        self.no_credit_at.map_or(WAIT_MAX, |at| (at.elapsed() / WAIT_SHARE).min(WAIT_MAX))
+        self.wait_budget_empty_at.map_or(WAIT_MAX, |at| (at.elapsed() / WAIT_SHARE).min(WAIT_MAX))
     }
 
     fn record_wait(&mut self, began: Instant) {
         let earliest = began.checked_sub(WAIT_MAX * WAIT_SHARE).unwrap_or(began);
-        let from = self.no_credit_at.unwrap_or(earliest).max(earliest);
-        self.no_credit_at = Some(from + began.elapsed() * WAIT_SHARE);
+        let from = self.wait_budget_empty_at.unwrap_or(earliest).max(earliest);
+        self.wait_budget_empty_at = Some(from + began.elapsed() * WAIT_SHARE);
     }
 
-    fn refuse_as_busy(&self, group: &Group) -> PluginResult {
-        let last_refusal = self.refusals.get(&group.members[0].lane);
-        let reason = last_refusal.and_then(|refusal| refusal.reason.clone()).unwrap_or_else(|| {
+    fn unschedulable_while_busy(&self, group: &Group) -> PluginResult {
+        let last_result = self.unschedulable.get(&group.members[0].lane);
+        let reason = last_result.and_then(|result| result.reason.clone()).unwrap_or_else(|| {
             let plugins = Vec::from_iter(plugins_of(group)).join(" and ");
             let message = format!("resource plugin {plugins} has not answered yet");
             Reason::new(Cause::PluginUnavailable, message)
         });
-        let result = GroupResult::Refused { wait_for: WaitFor::default(), reason: Some(reason) };
+        let result =
+            GroupResult::Unschedulable { wait_for: WaitFor::default(), reason: Some(reason) };
         PluginResult { result, retry_after: RETRY_WHILE_BUSY }
     }
 
@@ -114,15 +116,16 @@ impl State {
         group: &Group,
         plugins: &BTreeSet<String>,
     ) -> Option<PluginResult> {
-        if let Some(Refusal { unsent, reason }) = self.refusals.get_mut(&group.members[0].lane)
+        if let Some(UnschedulableLane { unsent, reason }) =
+            self.unschedulable.get_mut(&group.members[0].lane)
             && let Some(wait_for) = unsent.take()
         {
-            return Some(PluginResult::of_task(GroupResult::Refused {
+            return Some(PluginResult::of_task(GroupResult::Unschedulable {
                 wait_for,
                 reason: reason.clone(),
             }));
         }
-        (!self.busy.is_disjoint(plugins)).then(|| self.refuse_as_busy(group))
+        (!self.busy.is_disjoint(plugins)).then(|| self.unschedulable_while_busy(group))
     }
 }
 
@@ -147,7 +150,7 @@ impl PluginWorker {
         }
         let offered = std::mem::take(groups);
         let mut taken = Vec::new();
-        let mut refused_lanes = BTreeSet::new();
+        let mut unschedulable_lanes = BTreeSet::new();
         let mut position = 0;
         while let Some(group) = offered.get(position) {
             let plugins = plugins_of(group);
@@ -157,7 +160,7 @@ impl PluginWorker {
                 continue;
             }
             // The first refusal parks the lane, and queue-binding ignores later ones.
-            let immediate = if refused_lanes.contains(&group.members[0].lane) {
+            let immediate = if unschedulable_lanes.contains(&group.members[0].lane) {
                 Some(PluginResult::DEFERRED)
             } else {
                 self.state.lock().immediate_result(group, &plugins)
@@ -175,8 +178,8 @@ impl PluginWorker {
                 }
             };
             for result in results {
-                if matches!(result.result, GroupResult::Refused { .. }) {
-                    refused_lanes.insert(offered[position].members[0].lane);
+                if matches!(result.result, GroupResult::Unschedulable { .. }) {
+                    unschedulable_lanes.insert(offered[position].members[0].lane);
                 }
                 taken.push((position, result));
                 position += 1;
@@ -216,7 +219,9 @@ impl PluginWorker {
         let mut state = self.state.lock();
         state.record_wait(began);
         if !has_finished || results.is_empty() {
-            results.extend(groups[results.len()..].iter().map(|group| state.refuse_as_busy(group)));
+            results.extend(
+                groups[results.len()..].iter().map(|group| state.unschedulable_while_busy(group)),
+            );
         }
         results
     }
@@ -230,30 +235,31 @@ impl PluginWorker {
         let plugins = plugins_of(&groups[0]);
         let began = Instant::now();
         let mut has_placed = false;
-        let mut refused_lanes = BTreeSet::new();
+        let mut unschedulable_lanes = BTreeSet::new();
         let mut lease = None;
         for group in groups.into_iter().take_while(|_| began.elapsed() < TASK_TIME_MAX) {
             let lane = group.members[0].lane;
-            let result = if refused_lanes.contains(&lane) {
+            let result = if unschedulable_lanes.contains(&lane) {
                 GroupResult::Deferred
             } else {
                 self.service.place_with_plugins(epoch, group, &mut lease).await
             };
             let is_sent = results.send(result.clone()).is_ok();
             let mut state = self.state.lock();
-            if state.refusals.len() > REFUSALS_MAX {
-                state.refusals.clear();
+            if state.unschedulable.len() > UNSCHEDULABLE_LANES_MAX {
+                state.unschedulable.clear();
             }
             match result {
-                GroupResult::Refused { wait_for, reason } => {
-                    refused_lanes.insert(lane);
-                    state
-                        .refusals
-                        .insert(lane, Refusal { unsent: (!is_sent).then_some(wait_for), reason });
+                GroupResult::Unschedulable { wait_for, reason } => {
+                    unschedulable_lanes.insert(lane);
+                    state.unschedulable.insert(
+                        lane,
+                        UnschedulableLane { unsent: (!is_sent).then_some(wait_for), reason },
+                    );
                 }
                 GroupResult::Placed(_) => {
                     has_placed = true;
-                    state.refusals.remove(&lane);
+                    state.unschedulable.remove(&lane);
                 }
                 GroupResult::Done | GroupResult::Deferred | GroupResult::Retry => {}
             }

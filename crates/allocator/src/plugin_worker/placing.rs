@@ -90,7 +90,7 @@ fn exclude_nodes(group: &mut Group, nodes: &[&str], is_affected: impl Fn(&Member
     }
 }
 
-/// The refusal of a group that needs more of some plugin than the whole cluster has.
+/// The result for a group that needs more of some plugin than the whole cluster has.
 fn total_exceeded(
     demand: &Demand,
     capacities: &BTreeMap<PluginRequest, Capacities>,
@@ -104,7 +104,7 @@ fn total_exceeded(
                 counted(needed, "pod"),
                 request.plugin
             );
-            return Some(GroupResult::Refused {
+            return Some(GroupResult::Unschedulable {
                 wait_for: WaitFor { capacity: true, ..WaitFor::default() },
                 reason: Some(Reason::new(Cause::InsufficientResources, message)),
             });
@@ -131,17 +131,17 @@ impl Service {
             Ok(result) => result,
             Err(failure) if failure.code() == Code::Invalid => {
                 let reason = Reason::new(Cause::PluginUnavailable, failure.message);
-                self.refuse(epoch, group, reason).await.unwrap_or(GroupResult::Retry)
+                self.mark_unschedulable(epoch, group, reason).await.unwrap_or(GroupResult::Retry)
             }
             Err(failure) => {
                 tracing::debug!("placing with plugins: {}", failure.message);
-                GroupResult::Refused { wait_for: WaitFor::default(), reason: None }
+                GroupResult::Unschedulable { wait_for: WaitFor::default(), reason: None }
             }
         }
     }
 
-    /// Refuses through the core, which ends any reservation that the group has.
-    async fn refuse(
+    /// Goes through the core, which ends any reservation that the group has.
+    async fn mark_unschedulable(
         &self,
         epoch: Epoch,
         mut group: Group,
@@ -225,7 +225,7 @@ impl Service {
         let decided = |result| Ok((DryRun::Decided(result), Demand::new()));
         loop {
             let mut placer = self.synced_placer().await?;
-            if group.members.iter().any(|member| placer.core.is_placed(member.uid)) {
+            if group.members.iter().any(|member| placer.core.has_allocation(member.uid)) {
                 return decided(GroupResult::Retry);
             }
             for request in capacities.keys() {
@@ -238,8 +238,8 @@ impl Service {
                 DryRun::Decided(result) => return decided(result),
             };
             let demand = demand_of(&placer.core, group, &plan);
-            if let Some(refusal) = total_exceeded(&demand, capacities) {
-                return decided(refusal);
+            if let Some(result) = total_exceeded(&demand, capacities) {
+                return decided(result);
             }
             let mut is_within = true;
             for ((request, node), NodeMembers { pods, .. }) in &demand {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use berth_bus::{Failure, Topic, pb};
 use berth_ledger::{Error, RequestId};
-use berth_manifest::parse_settings;
+use berth_manifest::parse_amount_changes;
 use berth_model::amounts::Amounts;
 use berth_model::error::FieldError;
 use berth_model::limits;
@@ -66,7 +66,7 @@ pub async fn set_capacity(
             "delta: is for a plugin's request; give an amount a sign, such as +2",
         ));
     }
-    let settings = parse_settings(&request.resources).map_err(Failure::invalid)?;
+    let settings = parse_amount_changes(&request.resources).map_err(Failure::invalid)?;
     service
         .adjust(
             id,
@@ -98,7 +98,7 @@ pub async fn set_usage(service: Arc<Service>, request: pb::SetNodeUsage) -> Repl
             )
             .await;
     }
-    let settings = parse_settings(&request.resources).map_err(Failure::invalid)?;
+    let settings = parse_amount_changes(&request.resources).map_err(Failure::invalid)?;
     let change = |usage: &NodeUsage| {
         let usage = usage.with_usage(name, &settings)?;
         let count = usage.adjustments.as_ref().map_or(0, |adjustments| adjustments.usage.len());

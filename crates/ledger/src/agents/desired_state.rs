@@ -71,8 +71,8 @@ fn digest(runs: &[DesiredRun]) -> String {
 }
 
 impl Ledger {
-    /// The node's id, if `process` is the node's agent.
-    pub async fn node_of_agent(&self, node: &str, process: Uuid) -> Result<NodeId> {
+    /// The node's id, if `instance_id` is that of the node's current agent.
+    pub async fn node_of_agent(&self, node: &str, instance_id: Uuid) -> Result<NodeId> {
         let agent = sqlx::query!(
             "SELECT id, process, machine FROM agents JOIN node_books ON name = node WHERE node = $1",
             node,
@@ -81,8 +81,8 @@ impl Ledger {
         .await
         .step("finding an agent")?
         .ok_or(Error::NotJoined)?;
-        if agent.process != Some(process) {
-            return Err(not_the_agent(agent.process, &agent.machine, process).into());
+        if agent.process != Some(instance_id) {
+            return Err(not_the_agent(agent.process, &agent.machine, instance_id).into());
         }
         Ok(NodeId(agent.id))
     }
@@ -101,7 +101,7 @@ impl Ledger {
         )
         .fetch_all(&self.pool)
         .await
-        .step("reading a node's claims")?;
+        .step("reading a node's allocations")?;
         if rows.is_empty() {
             return Ok(DesiredState { digest: digest(&[]), runs: Vec::new() });
         }
@@ -128,7 +128,7 @@ impl Ledger {
                 submitter: submitters.remove(&row.pod),
                 cards: row.cards()?,
                 gang: ranks.remove(&row.pod),
-                checkpoint: or_default(row.checkpoint.as_deref())?,
+                recorded_devices: or_default(row.checkpoint.as_deref())?,
                 has_started: row.has_started,
             });
         }

@@ -111,7 +111,7 @@ impl Ledger {
             return Ok(false);
         }
         tx.delete_job_objects(&[job.uid]).await?;
-        tx.audit(actor, &[AuditEvent::new("deleted", "Job", namespace, name)]).await?;
+        tx.log_changes(actor, &[AuditEvent::new("deleted", "Job", namespace, name)]).await?;
         tx.commit().await?;
         Ok(true)
     }

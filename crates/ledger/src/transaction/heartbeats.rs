@@ -20,7 +20,7 @@ pub struct HeartbeatSummary {
 
 pub struct AgentLease {
     pub node: String,
-    pub process: Option<Uuid>,
+    pub instance_id: Option<Uuid>,
     pub lease: Lease,
     pub last_heartbeat: Timestamp,
     /// Only looked up for a node that is lost. A kubelet's pods do not count.
@@ -33,7 +33,7 @@ impl Ledger {
         Ok(found.fetch_optional(&self.pool).await.step("looking for an agent")?.is_some())
     }
 
-    /// Each heartbeat is a node with its agent's process. `None` if no node has an agent.
+    /// Each heartbeat is a node with its agent's instance id. `None` if no node has an agent.
     pub async fn record_heartbeats(
         &self,
         heartbeats: &[(String, Uuid)],
@@ -52,7 +52,7 @@ impl Ledger {
                       ready AS "ready!", silent AS "silent!"
                FROM listening, counted WHERE known > 0"#,
             &column(heartbeats, |(node, _)| node.as_str()) as &[&str],
-            &column(heartbeats, |(_, process)| *process),
+            &column(heartbeats, |(_, instance_id)| *instance_id),
         );
         let row = row.fetch_optional(&self.pool).await.step("renewing leases")?;
         Ok(row.map(|row| HeartbeatSummary {
@@ -93,7 +93,7 @@ impl Ledger {
         let rows = rows.fetch_all(&self.pool).await.step("reading leases")?;
         let leases = rows.into_iter().map(|row| AgentLease {
             node: row.node,
-            process: row.process,
+            instance_id: row.process,
             lease: Lease::named(&row.state),
             last_heartbeat: timestamp(row.last_heartbeat),
             has_pods: row.has_pods,

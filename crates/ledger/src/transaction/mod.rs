@@ -50,12 +50,12 @@ pub struct Transaction {
     /// The database's time when the transaction began, once that has been read.
     now: Option<Timestamp>,
     ids: IdSource,
-    pending: Pending,
+    before_commit: BeforeCommit,
 }
 
 /// What is left to do before the commit.
 #[derive(Default)]
-struct Pending {
+struct BeforeCommit {
     follow_ups: FollowUps,
     journal: JournalEntry,
     /// Watches must wake, even if the journal entry names nothing.
@@ -84,7 +84,7 @@ impl Ledger {
                 next_pod: PodUid(first_id()),
                 next_allocation: AllocationId(first_id()),
             },
-            pending: Pending::default(),
+            before_commit: BeforeCommit::default(),
         })
     }
 }
@@ -140,13 +140,13 @@ impl Transaction {
     }
 
     fn record_in_journal(&mut self, before: &State, delta: &mut Delta) {
-        self.pending.journal.add(before, delta);
-        self.pending.follow_ups.append(std::mem::take(&mut delta.follow_ups));
+        self.before_commit.journal.add(before, delta);
+        self.before_commit.follow_ups.append(std::mem::take(&mut delta.follow_ups));
     }
 
     /// Runs the follow-ups that create or end pods now, for a caller that must see their results.
     pub async fn run_follow_ups_for_pods(&mut self) -> Result<()> {
-        while let Some(command) = self.pending.follow_ups.pop_for_pods() {
+        while let Some(command) = self.before_commit.follow_ups.pop_for_pods() {
             self.run(command).await?;
         }
         Ok(())
@@ -154,26 +154,27 @@ impl Transaction {
 
     /// For a node whose spec has been stored. With no inventory, it keeps the one that it has.
     pub fn update_node(&mut self, name: &str, inventory: Option<Inventory>) {
-        self.pending.follow_ups.usage.nodes.push((name.to_owned(), inventory));
+        self.before_commit.follow_ups.usage.nodes.push((name.to_owned(), inventory));
     }
 
     /// For a queue whose spec has been stored, or with the default spec for one that was deleted.
     pub fn update_queue(&mut self, name: &str, spec: QueueSpec) {
-        self.pending.follow_ups.usage.queues.push((name.to_owned(), spec));
+        self.before_commit.follow_ups.usage.queues.push((name.to_owned(), spec));
     }
 
     /// For changes to bindings and rules, which no command makes.
     pub fn touched(&mut self) -> &mut Touched {
-        &mut self.pending.journal.touched
+        &mut self.before_commit.journal.touched
     }
 
     /// Has the usage rows with no queue and no pod deleted at the end. The transaction must be one
     /// that changes references, so that no other has made a row that it has yet to lock.
     pub fn delete_unused_queue_usage(&mut self) {
-        self.pending.deletes_unused_queue_usage = true;
+        self.before_commit.deletes_unused_queue_usage = true;
     }
 
-    pub async fn audit(&mut self, actor: &str, events: &[AuditEvent]) -> Result<()> {
+    /// Adds `events` to the audit log.
+    pub async fn log_changes(&mut self, actor: &str, events: &[AuditEvent]) -> Result<()> {
         audit_log::record(self.connection(), actor, events).await
     }
 
@@ -197,17 +198,17 @@ impl Transaction {
     /// Runs the follow-ups, and writes the journal entry. Gives the transaction's id, if it has one.
     pub fn finish(&mut self) -> BoxFuture<'_, Result<Option<i64>>> {
         Box::pin(async move {
-            while let Some(command) = self.pending.follow_ups.pop() {
+            while let Some(command) = self.before_commit.follow_ups.pop() {
                 self.run(command).await?;
             }
-            let pending = std::mem::take(&mut self.pending);
-            if pending.deletes_unused_queue_usage {
+            let before_commit = std::mem::take(&mut self.before_commit);
+            if before_commit.deletes_unused_queue_usage {
                 store::delete_unused_queue_usage(self.connection()).await?;
             }
-            if pending.journal.is_empty() && !pending.has_changed_objects {
+            if before_commit.journal.is_empty() && !before_commit.has_changed_objects {
                 return Ok(None);
             }
-            journal::write(self.connection(), &pending.journal).await.map(Some)
+            journal::write(self.connection(), &before_commit.journal).await.map(Some)
         })
     }
 
@@ -228,7 +229,7 @@ impl Transaction {
     }
 
     pub async fn rollback_to_savepoint(&mut self) -> Result<()> {
-        self.pending = Pending::default();
+        self.before_commit = BeforeCommit::default();
         let rollback = sqlx::query("ROLLBACK TO SAVEPOINT attempt").execute(self.connection());
         rollback.await.map(drop).step("rolling back")
     }

@@ -79,7 +79,7 @@ impl Transaction {
             .execute(self.connection())
             .await
             .step("storing objects")?;
-            self.pending.has_changed_objects = true;
+            self.before_commit.has_changed_objects = true;
         }
         Ok(())
     }
@@ -97,7 +97,7 @@ impl Transaction {
     }
 
     pub async fn delete_objects(&mut self, uids: &[Uuid]) -> Result<()> {
-        self.pending.has_changed_objects = true;
+        self.before_commit.has_changed_objects = true;
         let delete = sqlx::query!("DELETE FROM objects WHERE uid = ANY ($1)", uids);
         delete.execute(self.connection()).await.map(drop).step("deleting objects")
     }

@@ -41,9 +41,11 @@ impl Transaction {
         set.execute(self.connection()).await.map(drop).step("setting a timeout")
     }
 
-    pub async fn staged_parts(&mut self, stage: Uuid) -> Result<StagedParts> {
-        let rows =
-            sqlx::query!("SELECT part, content FROM staged WHERE stage = $1 ORDER BY part", stage);
+    pub async fn staged_parts(&mut self, staging_id: Uuid) -> Result<StagedParts> {
+        let rows = sqlx::query!(
+            "SELECT part, content FROM staged WHERE stage = $1 ORDER BY part",
+            staging_id
+        );
         let rows = rows.fetch_all(self.connection()).await.step("listing staged parts")?;
         Ok(StagedParts(rows.into_iter().map(|row| (row.part, row.content)).collect()))
     }
@@ -51,22 +53,22 @@ impl Transaction {
     /// The part's body, and what pod-assignment or device-registry made of it, both as JSON.
     pub async fn staged_part(
         &mut self,
-        stage: Uuid,
+        staging_id: Uuid,
         part: i32,
     ) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
-        stage::read_unparsed(self.connection(), stage, part).await
+        stage::read_unparsed(self.connection(), staging_id, part).await
     }
 
     /// Stores the response to a request that has been looked up, and deletes its parts.
     pub async fn complete_staged_request(
         &mut self,
-        stage: Uuid,
+        staging_id: Uuid,
         request: Uuid,
         response: &impl serde::Serialize,
     ) -> Result<()> {
         let complete = sqlx::query!(
             "WITH deleted AS (DELETE FROM staged WHERE stage = $1) UPDATE calls SET answer = $3 WHERE id = $2",
-            stage,
+            staging_id,
             request,
             crate::json::to_json(response),
         );

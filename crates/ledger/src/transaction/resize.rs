@@ -36,7 +36,7 @@ impl Transaction {
     }
 
     async fn audit_resize(&mut self, actor: &str, (namespace, name): (&str, &str)) -> Result<()> {
-        self.audit(actor, &[AuditEvent::new("resized", "Pod", namespace, name)]).await
+        self.log_changes(actor, &[AuditEvent::new("resized", "Pod", namespace, name)]).await
     }
 }
 

@@ -145,7 +145,7 @@ impl MemoryLedger {
     /// No other pod matters to queue-binding.
     fn waiting_or_gang_member(&self, uid: PodUid) -> Option<QueuedPod> {
         let pod = self.queued_pod(uid)?;
-        (pod.stage == PodPhase::Waiting || pod.lane.binding.is_some()).then_some(pod)
+        (pod.phase == PodPhase::Waiting || pod.lane.binding.is_some()).then_some(pod)
     }
 }
 

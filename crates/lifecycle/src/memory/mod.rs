@@ -105,9 +105,9 @@ impl MemoryLedger {
         now: Timestamp,
     ) -> Result<Applied, Rejection> {
         let agents = &mut self.state.agents;
-        for (node, process) in heartbeats {
+        for (node, instance_id) in heartbeats {
             if let Some(agent) =
-                agents.get_mut(node).filter(|agent| agent.process == Some(*process))
+                agents.get_mut(node).filter(|agent| agent.instance_id == Some(*instance_id))
             {
                 agent.last_heartbeat = now;
             }
@@ -145,7 +145,7 @@ impl MemoryLedger {
             queued_at: pod.queued_at,
             duration: pod.duration,
             evictions: pod.evictions,
-            stage: self.state.phase_of(uid)?,
+            phase: self.state.phase_of(uid)?,
         })
     }
 

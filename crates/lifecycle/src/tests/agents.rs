@@ -20,8 +20,8 @@ use crate::{Command, Rejection};
 const TIMEOUTS: LeaseTimeouts =
     LeaseTimeouts { silent_after: Duration::from_secs(30), lost_after: Duration::from_secs(60) };
 
-fn routine(process: Uuid) -> Report {
-    Report { process, ..Report::default() }
+fn routine(instance_id: Uuid) -> Report {
+    Report { instance_id, ..Report::default() }
 }
 
 /// A batch comes every `gap` seconds, for `seconds`.

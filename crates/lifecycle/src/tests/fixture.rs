@@ -39,7 +39,7 @@ pub const FAILED: PodExit = PodExit::Finished(Outcome::Failed);
 pub struct Cluster {
     pub ledger: MemoryLedger,
     pub now: Timestamp,
-    pending: i64,
+    waiting: i64,
     finished: i64,
 }
 
@@ -81,14 +81,19 @@ pub fn node_info() -> NodeInfo {
     }
 }
 
-pub fn joining(machine: &str, process: Uuid) -> Report {
-    Report { process, machine: Some(machine.into()), info: Some(node_info()), ..Report::default() }
+pub fn joining(machine: &str, instance_id: Uuid) -> Report {
+    Report {
+        instance_id,
+        machine: Some(machine.into()),
+        info: Some(node_info()),
+        ..Report::default()
+    }
 }
 
 impl Cluster {
     pub fn new() -> Self {
         let now = Timestamp::from_millis(1_000_000);
-        let mut cluster = Self { ledger: MemoryLedger::default(), now, pending: 0, finished: 0 };
+        let mut cluster = Self { ledger: MemoryLedger::default(), now, waiting: 0, finished: 0 };
         let inventory =
             berth_model::node::Inventory { device_topology: None, ..node_info().inventory() };
         cluster.run(Command::UpdateUsage(UsageUpdate {
@@ -130,12 +135,12 @@ impl Cluster {
     }
 
     pub fn recount(&mut self, counts: Counts) {
-        self.pending += counts.pending;
+        self.waiting += counts.waiting;
         self.finished += counts.finished;
         let state = &self.ledger.state;
         let finished = state.pods().filter(|pod| pod.outcome.is_some()).count();
         let unplaced = state.pods().filter(|pod| state.allocation_of(pod.uid).is_none()).count();
-        assert_eq!((self.pending, self.finished), ((unplaced - finished) as i64, finished as i64));
+        assert_eq!((self.waiting, self.finished), ((unplaced - finished) as i64, finished as i64));
         for (id, usage) in &state.usage.nodes {
             let mut counted = usage.without_pods();
             for allocation in state.allocations().filter(|row| row.placement.node == *id) {

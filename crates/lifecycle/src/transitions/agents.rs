@@ -83,8 +83,10 @@ impl Overlay<'_> {
         timeouts: LeaseTimeouts,
     ) {
         let state = self.state;
-        let batch: HashSet<(&str, Option<Uuid>)> =
-            heartbeats.iter().map(|(node, process)| (node.as_str(), Some(*process))).collect();
+        let batch: HashSet<(&str, Option<Uuid>)> = heartbeats
+            .iter()
+            .map(|(node, instance_id)| (node.as_str(), Some(*instance_id)))
+            .collect();
         for node in nodes {
             let Some((agent, spec)) = state.agents.get(node).zip(state.node_specs.get(node)) else {
                 continue;
@@ -94,7 +96,7 @@ impl Overlay<'_> {
             let status = LeaseStatus {
                 lease: agent.lease,
                 last_heartbeat: agent.last_heartbeat,
-                is_in_batch: batch.contains(&(node.as_str(), agent.process)),
+                is_in_batch: batch.contains(&(node.as_str(), agent.instance_id)),
                 has_pods: !pods.is_empty(),
             };
             let Some(lease) = state.heartbeat_window.next_lease(status, timeouts) else { continue };
@@ -164,9 +166,9 @@ fn agent_after(
             return Err(Rejection::OtherAgent(why.to_owned()));
         }
         (_, Some(machine)) => machine,
-        (Some(before), None) if before.process == Some(report.process) => &before.machine,
+        (Some(before), None) if before.instance_id == Some(report.instance_id) => &before.machine,
         (Some(before), None) => {
-            return Err(not_the_agent(before.process, &before.machine, report.process));
+            return Err(not_the_agent(before.instance_id, &before.machine, report.instance_id));
         }
     };
     let info = match (&report.info, before) {
@@ -176,7 +178,7 @@ fn agent_after(
     };
     Ok(AgentRow {
         machine: machine.clone(),
-        process: if report.is_shutting_down { None } else { Some(report.process) },
+        instance_id: if report.is_shutting_down { None } else { Some(report.instance_id) },
         lease: if report.is_shutting_down { Lease::Silent } else { Lease::Ready },
         last_heartbeat: now,
         info,

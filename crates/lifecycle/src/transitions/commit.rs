@@ -115,7 +115,8 @@ fn completes_its_gang(state: &State, group: &PlannedGroup) -> bool {
     group.size() == 0 || is_enough(placed, succeeded)
 }
 
-/// A pod that the plan did not know of may have taken capacity that the victims were to complete.
+/// Whether the plan saw every pod now placed on the nodes that it preempts on. A preemptor needs
+/// free capacity as well as its victims', and a pod placed since may have taken the free part.
 fn knows_preempted_nodes(state: &State, plan: &Plan, group: &PlannedGroup) -> bool {
     let nodes: HashSet<_> = group.preempted_nodes().collect();
     let mut pods = nodes.into_iter().flat_map(|node| state.pods_on(node));

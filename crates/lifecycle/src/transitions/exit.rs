@@ -13,7 +13,9 @@ use crate::job::EndedIndex;
 use crate::pod::{FinishedPod, PodRow};
 
 impl Overlay<'_> {
-    /// Decides what becomes of a pod whose run has ended.
+    /// Decides what becomes of a pod whose run has ended. The agent's supervisor has already applied
+    /// `restartPolicy`, so no container will restart. A pod of Kubernetes is finished by `mirror.rs`
+    /// instead, with the kubelet's outcome.
     pub fn exit(&mut self, run: RunId, exit: PodExit) {
         use AllocationState::{Deleted, Placed, Stopping};
         let Some(allocation) = self.allocation_of_run(run) else { return };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::NodeUsage;
-use crate::adjustments::{Adjustments, Settings};
+use crate::adjustments::{Adjustments, AmountChanges};
 use crate::amounts::{Amounts, MICROS_PER_GPU, format_amount};
 use crate::card_fit::any_fit;
 use crate::cards::{Card, CardRequest, ContainerRole, Share};
@@ -56,28 +56,28 @@ impl NodeUsage {
         Ok(())
     }
 
-    /// Empty `settings` restore the declared capacity. No capacity may fall below its usage.
-    pub fn with_capacity(&self, settings: &Settings) -> Result<Self, FieldError> {
+    /// Empty `changes` restore the declared capacity. No capacity may fall below its usage.
+    pub fn with_capacity(&self, changes: &AmountChanges) -> Result<Self, FieldError> {
         let mut usage = self.clone();
         let declared = self.declared();
         let present = self.capacity_with_gpus();
-        if settings.is_empty() {
+        if changes.is_empty() {
             usage.adjust(|adjustments| adjustments.capacity = Amounts::default());
         }
-        for (resource, setting) in settings {
+        for (resource, change) in changes {
             self.check_settable(resource)?;
-            let amount = setting.applied_to(present.get(resource));
-            let most = match resource.as_str() {
+            let amount = change.applied_to(present.get(resource));
+            let max = match resource.as_str() {
                 names::GPU if amount % MICROS_PER_GPU != 0 => {
                     return refuse(resource, "must be a whole number of cards");
                 }
                 names::GPU => MICROS_PER_GPU * i128::from(limits::CARDS_PER_NODE),
                 _ => i64::MAX.into(),
             };
-            if !(0..=most).contains(&amount) {
+            if !(0..=max).contains(&amount) {
                 let amount = format_amount(resource, amount);
-                let most = format_amount(resource, most);
-                return refuse(resource, format!("would be {amount}, not 0 to {most}"));
+                let max = format_amount(resource, max);
+                return refuse(resource, format!("would be {amount}, not 0 to {max}"));
             }
             usage.adjust(|adjustments| adjustments.capacity.set(resource, amount));
         }
@@ -114,9 +114,9 @@ impl NodeUsage {
         }
     }
 
-    /// Changes the adjustment `name` so that the node's usage matches `settings`. Empty `settings`
+    /// Changes the adjustment `name` so that the node's usage matches `changes`. Empty `changes`
     /// remove the adjustment.
-    pub fn with_usage(&self, name: &str, settings: &Settings) -> Result<Self, FieldError> {
+    pub fn with_usage(&self, name: &str, changes: &AmountChanges) -> Result<Self, FieldError> {
         let mut usage = self.clone();
         let present = self.used_with_gpus();
         let old = usage.adjust(|adjustments| adjustments.usage.remove(name));
@@ -124,12 +124,12 @@ impl NodeUsage {
             usage.remove(old);
         }
         let mut wanted = Amounts::default();
-        if let Some(old) = old.as_ref().filter(|_| !settings.is_empty()) {
+        if let Some(old) = old.as_ref().filter(|_| !changes.is_empty()) {
             wanted.add_all(&old.resources, 1);
             wanted.add(names::GPU, old.gpu_micros);
         }
         let before = wanted.clone();
-        for (resource, setting) in settings {
+        for (resource, change) in changes {
             match resource.as_str() {
                 names::PODS => return refuse(resource, "counts only pods"),
                 names::GPU => {}
@@ -137,7 +137,7 @@ impl NodeUsage {
             }
             let now = present.get(resource);
             let free = self.available().get(resource);
-            let change = setting.applied_to(now) - now;
+            let change = change.applied_to(now) - now;
             wanted.add(resource, change);
             let amount = |amount| format_amount(resource, amount);
             if wanted.get(resource) < 0 {

@@ -115,7 +115,7 @@ impl Scorer {
         &self,
         demand: &Demand,
         ValuedCapacity { profile, free, value }: ValuedCapacity,
-        gpu_budget: Option<i128>,
+        gpu_headroom: Option<i128>,
         mut keep: impl FnMut(&CardFit),
     ) -> Option<i64> {
         if !free.covers(demand) {
@@ -129,7 +129,7 @@ impl Scorer {
         let mut visited = 0;
         each_fit(&demand.cards, &free.cards, &mut |fit| {
             let quota = || fit.quota_micros(&demand.cards, |slot| free.cards[slot].card_mib);
-            if gpu_budget.is_some_and(|budget| quota() > budget) {
+            if gpu_headroom.is_some_and(|headroom| quota() > headroom) {
                 return ControlFlow::Continue(());
             }
             let after =

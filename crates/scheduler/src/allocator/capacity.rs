@@ -26,8 +26,8 @@ pub struct Allowance {
 
 /// How many times `charge` fits in `quota`, and the resource that runs out first.
 fn copies_within(quota: &QueueUsage, charge: &Amounts) -> Option<(u64, String)> {
-    let by_resource = charge.iter().filter_map(|(resource, asked)| {
-        let copies = quota.headroom(resource)?.checked_div(asked)?;
+    let by_resource = charge.iter().filter_map(|(resource, requested)| {
+        let copies = quota.headroom(resource)?.checked_div(requested)?;
         Some((copies.clamp(0, UNBOUNDED.into()) as u64, resource.to_owned()))
     });
     by_resource.min()

@@ -14,7 +14,7 @@ pub fn execute(view: &mut View, directive: &Directive) -> PlannedGroup {
             let ended_reservations = view.end_reservation(*id).iter().map(|_| *id).collect();
             return PlannedGroup { ended_reservations, ..PlannedGroup::default() };
         }
-        Directive::ReleaseGang(gang) => {
+        Directive::EvictBrokenGang(gang) => {
             let timeout = view.bindings.get(gang).map(|binding| binding.spec.replacement_timeout());
             let within = format_span(millis(timeout.unwrap_or_default()) as f64 / 1000.0);
             let message =

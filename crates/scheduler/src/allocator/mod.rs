@@ -34,13 +34,13 @@ pub use self::capacity::Allowance;
 use self::request::GroupRequest;
 use self::view::View;
 
-/// Each refused gang can cost a search, and a batch must be answered before queue-binding gives up.
-const REFUSED_GANGS_MAX: usize = 16;
+/// An unschedulable gang can cost a search, and queue-binding waits only so long for a batch.
+const UNSCHEDULABLE_GANGS_MAX: usize = 16;
 /// Bounds the nodes and allocations that one batch's searches visit, so that it is answered in time.
 const EFFORT_MAX: usize = 3_000_000;
 /// A batch is ordered as if every group will start, so after a refusal the other queues' groups are
 /// out of turn. With more queues than this, each has too few groups in the batch to lose much.
-const QUEUES_KEPT_IN_STEP: usize = 16;
+const STRICT_ORDER_QUEUES_MAX: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -53,7 +53,7 @@ pub struct Options {
 
 impl Options {
     /// Kubernetes' default grace period.
-    pub const LIVE_GRACE: Duration = Duration::from_secs(limits::DEFAULT_GRACE_SECONDS as u64);
+    pub const DEFAULT_GRACE: Duration = Duration::from_secs(limits::DEFAULT_GRACE_SECONDS as u64);
 }
 
 impl Default for Options {
@@ -61,7 +61,7 @@ impl Default for Options {
         Self {
             policy: Policy::default(),
             reservation_percent: 2.0,
-            default_grace: Self::LIVE_GRACE,
+            default_grace: Self::DEFAULT_GRACE,
         }
     }
 }
@@ -119,7 +119,7 @@ impl Core {
         self.view.planner.nodes()
     }
 
-    pub fn is_placed(&self, pod: PodUid) -> bool {
+    pub fn has_allocation(&self, pod: PodUid) -> bool {
         self.view.allocations.get(pod).is_some()
     }
 
@@ -192,10 +192,10 @@ impl Core {
 
     fn plan_groups(&mut self, groups: &[Group]) {
         let queues: HashSet<&str> = groups.iter().map(|group| &*group.queue).collect();
-        let keeps_in_step = queues.len() <= QUEUES_KEPT_IN_STEP;
-        let mut refused_lanes: HashMap<LaneId, WaitFor> = HashMap::default();
-        let mut refused_gangs = 0;
-        let mut refused_queue = None;
+        let is_order_strict = queues.len() <= STRICT_ORDER_QUEUES_MAX;
+        let mut unschedulable_lanes: HashMap<LaneId, WaitFor> = HashMap::default();
+        let mut unschedulable_gangs = 0;
+        let mut blocked_queue = None;
         let mut defers_the_rest = false;
         self.view.begin_batch();
         for group in groups {
@@ -206,27 +206,29 @@ impl Core {
                 [member] if self.view.reservations.of(member.uid).is_none() => Some(member.lane),
                 _ => None,
             };
-            defers_the_rest |= refused_gangs >= REFUSED_GANGS_MAX || self.view.effort > EFFORT_MAX;
-            let is_out_of_turn = refused_queue.is_some_and(|queue| queue != &group.queue);
-            let (result, planned) = match lone_lane.and_then(|lane| refused_lanes.get(&lane)) {
-                Some(&wait_for) => (GroupResult::Refused { wait_for, reason: None }, None),
+            defers_the_rest |=
+                unschedulable_gangs >= UNSCHEDULABLE_GANGS_MAX || self.view.effort > EFFORT_MAX;
+            let is_out_of_turn = blocked_queue.is_some_and(|queue| queue != &group.queue);
+            let (result, planned) = match lone_lane.and_then(|lane| unschedulable_lanes.get(&lane))
+            {
+                Some(&wait_for) => (GroupResult::Unschedulable { wait_for, reason: None }, None),
                 None if defers_the_rest || is_out_of_turn => (GroupResult::Deferred, None),
                 None => decide::decide(&mut self.view, group),
             };
             match &result {
-                GroupResult::Refused { wait_for, .. } => {
+                GroupResult::Unschedulable { wait_for, .. } => {
                     if let Some(lane) = lone_lane {
-                        refused_lanes.insert(lane, *wait_for);
+                        unschedulable_lanes.insert(lane, *wait_for);
                     }
-                    refused_gangs += usize::from(group.members.len() > 1);
-                    if keeps_in_step {
-                        refused_queue.get_or_insert(&group.queue);
+                    unschedulable_gangs += usize::from(group.members.len() > 1);
+                    if is_order_strict {
+                        blocked_queue.get_or_insert(&group.queue);
                     }
                 }
                 GroupResult::Deferred => {}
                 // After a refusal, this group has taken the turn that its queue was owed.
                 GroupResult::Placed(_) | GroupResult::Done | GroupResult::Retry => {
-                    defers_the_rest |= refused_queue.is_some() && queues.len() > 1;
+                    defers_the_rest |= blocked_queue.is_some() && queues.len() > 1;
                 }
             }
             self.record(result, planned);
@@ -260,7 +262,7 @@ impl Core {
         let Some(first_rejected) = first_rejected else { return vec![Effect::Answer(results)] };
         // Later groups were refused for lack of capacity that turned out not to be taken.
         for result in &mut results[first_rejected..] {
-            if matches!(result, GroupResult::Refused { .. }) {
+            if matches!(result, GroupResult::Unschedulable { .. }) {
                 *result = GroupResult::Retry;
             }
         }

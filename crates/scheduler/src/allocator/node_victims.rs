@@ -19,7 +19,7 @@ pub fn fits(usage: &NodeUsage, shape: &Shape) -> bool {
 
 /// False only if the pod would not fit on the node even alone.
 pub fn is_large_enough(usage: &NodeUsage, shape: &Shape) -> bool {
-    shape.cards.iter().all(|ask| ask.count as usize <= usage.cards.len())
+    shape.cards.iter().all(|requested| requested.count as usize <= usage.cards.len())
         && shape.resources.iter().all(|(name, amount)| {
             usage.capacity.named(name).map_or(name == names::PODS, |size| amount <= size)
         })

@@ -40,7 +40,7 @@ pub struct GroupRequest<'g> {
     unusable: UnusableCapacity,
     topology: Topology,
     /// See [`berth_model::queue::QueueSpec::topology_levels`].
-    hierarchy: Vec<String>,
+    topology_levels: Vec<String>,
     pub strategy: Option<Strategy>,
     /// The nodes of the gang's other members, if a topology or a strategy depends on them.
     placed_nodes: Vec<NodeId>,
@@ -128,7 +128,7 @@ impl<'g> GroupRequest<'g> {
         let expected = view.reservations.constraining(group);
         let inter_pod =
             view.allocations.pod_index.inter_pod_state(&shapes, &expected, &view.planner);
-        let hierarchy = if topology.is_empty() {
+        let topology_levels = if topology.is_empty() {
             Vec::new()
         } else {
             view.topology_levels(&group.queue).to_vec()
@@ -148,7 +148,7 @@ impl<'g> GroupRequest<'g> {
             shapes,
             unusable,
             topology,
-            hierarchy,
+            topology_levels,
             strategy,
             placed_nodes,
             inter_pod,
@@ -168,7 +168,7 @@ impl<'g> GroupRequest<'g> {
     pub fn locality(&self) -> Option<Locality<'_>> {
         (!self.topology.is_empty()).then_some(Locality {
             topology: &self.topology,
-            hierarchy: &self.hierarchy,
+            topology_levels: &self.topology_levels,
             placed_nodes: &self.placed_nodes,
             desired_members: self.group.waiting,
         })
@@ -297,23 +297,23 @@ impl<'g> GroupRequest<'g> {
         if victim == self.leaf {
             return reservation.meta.priority < self.group.priority;
         }
-        let ask = self.charge_on(&node.model, node);
+        let charge = self.charge_on(&node.model, node);
         let reserved = charge_of(reservation.placements());
         let shortage = if tree.guarantees_more_than_gpus() {
-            shortage_on(node, &ask, self.group.min_members, &[])
+            shortage_on(node, &charge, self.group.min_members, &[])
         } else {
             Shortage::default()
         };
-        tree.charge(self.leaf, &ask, false, 1);
+        tree.charge(self.leaf, &charge, false, 1);
         tree.charge(victim, &reserved, false, 1);
-        let reason = tree.reclaim_reason(self.leaf, &ask, &shortage, victim);
+        let reason = tree.reclaim_reason(self.leaf, &charge, &shortage, victim);
         let is_reclaimed = reason.is_some_and(|reason| {
             tree.try_reclaim(self.leaf, reason, &shortage, victim, &reserved)
         });
         if !is_reclaimed {
             tree.charge(victim, &reserved, false, -1);
         }
-        tree.charge(self.leaf, &ask, false, -1);
+        tree.charge(self.leaf, &charge, false, -1);
         is_reclaimed
     }
 }

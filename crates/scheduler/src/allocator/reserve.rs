@@ -81,8 +81,8 @@ pub fn describe_nodes(view: &View, reservation: &Reservation) -> String {
     }
 }
 
-/// Whether reserving `ask` too would stay within `reservation_percent`. One group always may reserve.
-pub fn is_within_bound(view: &View, ask: &Amounts) -> bool {
+/// Whether reserving `charge` too would stay within `reservation_percent`. One group always may reserve.
+pub fn is_within_reservation_percent(view: &View, charge: &Amounts) -> bool {
     let fraction = |charge: &Amounts, resource| {
         charge.get(resource) as f64 / view.capacity.amounts.get(resource).max(1) as f64
     };
@@ -95,7 +95,7 @@ pub fn is_within_bound(view: &View, ask: &Amounts) -> bool {
         waiting.flat_map(|reservation| reservation.placements())
     };
     reserved().next().is_none()
-        || reserved().map(|placement| share(&placement.charge())).sum::<f64>() + share(ask)
+        || reserved().map(|placement| share(&placement.charge())).sum::<f64>() + share(charge)
             <= view.options.reservation_percent / 100.0
 }
 
@@ -263,7 +263,7 @@ impl<'v> FutureFitSearch<'v> {
     fn blocking_on(&mut self, node: &'v NodeState, shape: &Shape) -> Option<Vec<&'v Running>> {
         shape.constraints.check(&node.spec).ok()?;
         let card_mib = node.usage.cards.first().map_or(0, |card| card.memory_mib);
-        let gpu_quota = self.quota.gpu_budget(&node.usage.model);
+        let gpu_quota = self.quota.gpu_headroom(&node.usage.model);
         if gpu_quota.is_some_and(|left| shape.gpu_micros_on(card_mib) > left) {
             return None;
         }

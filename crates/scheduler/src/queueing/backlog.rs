@@ -11,7 +11,7 @@ use berth_model::reservation::{Reservation, ReservationId};
 use berth_model::time::Timestamp;
 use berth_model::{HashMap, HashSet};
 
-/// What is ranked in a queue, offered to an allocator, and parked if refused.
+/// What is ranked in a queue, offered to an allocator, and parked if unschedulable.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum QueueItem {
     /// The pods of a lane, one by one.
@@ -104,7 +104,7 @@ impl Gang {
 
     fn count(&mut self, pod: &QueuedPod, sign: isize) {
         let add = |count: &mut usize| *count = count.saturating_add_signed(sign);
-        match pod.stage {
+        match pod.phase {
             PodPhase::Finished(_) => {
                 add(&mut self.succeeded);
                 return;
@@ -164,7 +164,7 @@ impl Backlog {
     pub fn set_pod(&mut self, mut pod: QueuedPod) {
         let was_offered = self.remove(pod.uid).is_some_and(|old| old.was_offered);
         let gang_key = pod.lane.gang();
-        let is_tracked = match pod.stage {
+        let is_tracked = match pod.phase {
             PodPhase::Waiting => true,
             PodPhase::Placed | PodPhase::Terminating | PodPhase::Finished(Outcome::Succeeded) => {
                 gang_key.is_some()
@@ -178,7 +178,7 @@ impl Backlog {
             if gang_key.is_some() { 0 } else { self.capped(&pod.lane.queue, pod.priority) };
         let rank = Rank::new(priority, pod.arrival);
         let has_reservation = self.reserved_pods.contains(&pod.uid);
-        if pod.stage == PodPhase::Waiting {
+        if pod.phase == PodPhase::Waiting {
             let new_lane =
                 || WaitingLane { lane: pod.lane.clone(), pods: BTreeMap::new(), reserved: 0 };
             let waiting = self.lanes.entry(pod.lane.id).or_insert_with(new_lane);
@@ -192,7 +192,7 @@ impl Backlog {
         if let Some(key) = &gang_key {
             let gang = self.gangs.entry(key.clone()).or_default();
             gang.count(&pod, 1);
-            if pod.stage == PodPhase::Waiting {
+            if pod.phase == PodPhase::Waiting {
                 gang.lanes.insert(pod.lane.id);
             }
         }
@@ -209,7 +209,7 @@ impl Backlog {
         let pod = &tracked.pod;
         let lane = pod.lane.id;
         let mut is_emptied = false;
-        if pod.stage == PodPhase::Waiting
+        if pod.phase == PodPhase::Waiting
             && let Some(waiting) = self.lanes.get_mut(&lane)
         {
             waiting.reserved -= usize::from(tracked.has_reservation);
@@ -234,7 +234,7 @@ impl Backlog {
     /// Does nothing for a pod that no longer waits, so a late result is harmless.
     pub fn mark_placed(&mut self, uid: PodUid) {
         if let Some((pod, _)) = self.waiting(uid) {
-            self.set_pod(QueuedPod { stage: PodPhase::Placed, ..pod.clone() });
+            self.set_pod(QueuedPod { phase: PodPhase::Placed, ..pod.clone() });
         }
     }
 
@@ -278,7 +278,7 @@ impl Backlog {
     /// A pod that waits, with its key in its lane.
     pub fn waiting(&self, uid: PodUid) -> Option<(&QueuedPod, Rank)> {
         let tracked =
-            self.pods.get(&uid).filter(|tracked| tracked.pod.stage == PodPhase::Waiting)?;
+            self.pods.get(&uid).filter(|tracked| tracked.pod.phase == PodPhase::Waiting)?;
         Some((&tracked.pod, tracked.rank))
     }
 

@@ -191,7 +191,7 @@ impl Core {
     fn apply_pods(&mut self, changes: &mut Changes) {
         // A pod that no longer waits may have been placed, by a commit whose answer was lost.
         let placed =
-            changes.pods.iter().filter(|pod| pod.stage == PodPhase::Placed).map(|pod| pod.uid);
+            changes.pods.iter().filter(|pod| pod.phase == PodPhase::Placed).map(|pod| pod.uid);
         let maybe_placed: Vec<PodUid> =
             placed.chain(changes.removed_pods.iter().copied()).collect();
         self.wake_constrained_by(&maybe_placed);
@@ -199,7 +199,7 @@ impl Core {
             self.backlog.remove_pod(uid);
         }
         for pod in changes.pods.drain(..) {
-            if pod.stage == PodPhase::Placed {
+            if pod.phase == PodPhase::Placed {
                 self.queues.record_start(self.backlog.queue_of(&pod.lane), pod.priority);
             }
             self.backlog.set_pod(pod);

@@ -75,7 +75,7 @@ impl Core {
             .release_deadlines
             .iter()
             .filter(|(_, deadline)| **deadline <= self.now && self.ready.urgent.is_empty())
-            .map(|(gang, _)| Directive::ReleaseGang(gang.clone()));
+            .map(|(gang, _)| Directive::EvictBrokenGang(gang.clone()));
         let directives: Vec<Directive> =
             self.directives.iter().cloned().chain(releases).take(DIRECTIVES_MAX).collect();
         if !directives.is_empty() {

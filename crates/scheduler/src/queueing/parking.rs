@@ -1,4 +1,4 @@
-//! Refused items, which are not offered again until a change, or a time, could help them.
+//! Unschedulable items, which are not offered again until a change, or a time, could help them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

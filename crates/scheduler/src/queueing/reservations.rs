@@ -14,7 +14,7 @@ use super::Core;
 use super::backlog::QueueItem;
 use super::offer::Offer;
 
-/// The refused items that have waited long enough for a reservation.
+/// The unschedulable items that have waited long enough for a reservation.
 #[derive(Default)]
 pub struct ReservationQueue {
     pub pending: PendingQueue<QueueItem>,
@@ -109,7 +109,7 @@ impl Core {
         let is_next = self.reservation_due(offer) <= self.now
             && !matches!(offer.item, QueueItem::Backfill(_))
             && first_other().is_none_or(|(first, _)| offer.rank < first);
-        if is_next { MayReserve::WithinBound } else { MayReserve::No }
+        if is_next { MayReserve::WithinReservationPercent } else { MayReserve::No }
     }
 
     /// Lets the first item in the reservation queue ask again, if it might now succeed.

@@ -51,13 +51,13 @@ impl Core {
                     useful += 1;
                     self.reservation_queue.pending.remove(&offer.item);
                 }
-                GroupResult::Refused { wait_for, .. }
+                GroupResult::Unschedulable { wait_for, .. }
                     if matches!(offer.item, QueueItem::Backfill(_)) =>
                 {
                     self.narrow_backfill(&offer, wait_for);
                 }
-                GroupResult::Refused { .. } if self.parking.contains(&offer.item) => {}
-                GroupResult::Refused { wait_for, reason } => {
+                GroupResult::Unschedulable { .. } if self.parking.contains(&offer.item) => {}
+                GroupResult::Unschedulable { wait_for, reason } => {
                     useful += 1;
                     self.park(offer, wait_for, reason);
                 }
@@ -80,7 +80,7 @@ impl Core {
         self.directives.remove(directive);
         match directive {
             Directive::EndReservation(id) => self.forget_reservation(*id),
-            Directive::ReleaseGang(key) => {
+            Directive::EvictBrokenGang(key) => {
                 if let Some(gang) = self.backlog.gangs.get_mut(key) {
                     gang.resolve_loss();
                 }

@@ -287,7 +287,7 @@ impl Case {
                         .is_some_and(|allocation| allocation.grace_ends_at.is_none()),
                 );
                 *succeeded += usize::from(pod.outcome.is_some());
-                assert!(!(pod.lane.shape.preemption.non_preemptible && pod.preemptions > 0));
+                assert!(!(pod.lane.shape.preemption.non_preemptible && pod.evictions > 0));
             }
             for (group, (staying, succeeded)) in counts {
                 assert!(

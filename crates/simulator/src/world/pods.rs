@@ -39,7 +39,7 @@ pub struct Pod {
     /// The allocation that the pod finished with.
     pub last_allocation: Option<Arc<Allocation>>,
     /// Evictions during this simulation.
-    pub preemptions: u32,
+    pub evictions: u32,
     /// Why the pod did not start at once.
     pub first_reason: Option<Arc<Reason>>,
 }
@@ -79,7 +79,7 @@ impl World<'_> {
             submitted_at: self.now,
             waited: None,
             last_allocation: None,
-            preemptions: 0,
+            evictions: 0,
             first_reason: None,
         }
     }
@@ -145,7 +145,7 @@ impl World<'_> {
         let ran = self.now.since(allocation.started_at);
         let saved = ran - pod.lane.shape.preemption.unsaved(ran);
         pod.runs_for = pod.runs_for.map(|left| left.saturating_sub(saved));
-        pod.preemptions += 1;
+        pod.evictions += 1;
         self.schedule_exit(number, self.now + eviction.grace, ExitCause::GraceExpired);
         self.pending_changes.pods.push(number);
         self.evicted.push(Evicted { at: self.now, allocation, eviction, preemptor });
@@ -222,7 +222,7 @@ impl World<'_> {
                     .unwrap_or_default(),
                 outcome: pod.outcome,
                 reason: pod.is_waiting().then(|| reason_of(number)).flatten(),
-                preemptions: pod.preemptions,
+                evictions: pod.evictions,
                 is_terminating: present
                     .is_some_and(|allocation| allocation.grace_ends_at.is_some()),
                 placed_after: latest

@@ -69,7 +69,7 @@ impl Mirror {
     }
 
     /// Evicts pods that could not be bound, with the rest of their gangs.
-    pub async fn give_back(&self, pods: &[Uuid], why: &str) -> Result<()> {
+    pub async fn abandon_placements(&self, pods: &[Uuid], why: &str) -> Result<()> {
         self.run(Command::Evict {
             pods: pod_uids(pods),
             cause: EvictionCause::Returned,

@@ -8,7 +8,7 @@ use berth_lifecycle::command::Workload;
 use berth_lifecycle::job::JobRow;
 use berth_lifecycle::pod::JobUid;
 use berth_model::error::FieldError;
-use berth_model::job::{JobBinding, JobProgress, JobSpec};
+use berth_model::job::{ImpliedBinding, JobProgress, JobSpec};
 use berth_model::object::{Kind, Object, Spec};
 use berth_model::queue::BindingKey;
 use berth_model::request::Change;
@@ -115,12 +115,12 @@ impl Publisher<'_> {
     }
 
     /// A binding of that name that someone applied is left as it is.
-    async fn bind_jobs(&mut self, bindings: Vec<(Uuid, &str, &JobBinding)>) -> Result<()> {
+    async fn bind_jobs(&mut self, bindings: Vec<(Uuid, &str, &ImpliedBinding)>) -> Result<()> {
         let names =
             bindings.iter().map(|(_, namespace, binding)| (*namespace, binding.name.as_str()));
         let stored = self.tx.objects(Kind::QueueBinding, &Vec::from_iter(names)).await?;
         let mut rows = Vec::new();
-        for (job, namespace, JobBinding { name, spec, manifest }) in bindings {
+        for (job, namespace, ImpliedBinding { name, spec, manifest }) in bindings {
             if stored.get(namespace, name).is_none_or(|row| row.owner == Some(job)) {
                 let row = ObjectRow::new(namespace, name, manifest.get(), to_json(spec));
                 rows.push(ObjectRow { queue: Some(spec.queue.clone()), owner: Some(job), ..row });

@@ -31,7 +31,7 @@ pub fn publish(
         let mut tx = ledger.begin_unlocked().await?;
         if let Some(response) = tx.earlier_response(request_id).await? {
             tx.rollback().await?;
-            ledger.discard(publication.stage).await?;
+            ledger.discard(publication.staging_id).await?;
             return Ok(response);
         }
         if publication.parts > SMALL_REQUEST_PARTS {
@@ -48,15 +48,16 @@ pub fn publish(
         if response.is_err() || publication.is_dry_run {
             tx.rollback_to_savepoint().await?;
         }
-        tx.complete_staged_request(publication.stage, publication.request_id, &response).await?;
+        tx.complete_staged_request(publication.staging_id, publication.request_id, &response)
+            .await?;
         tx.commit().await?;
         Ok(response)
     })
 }
 
 async fn attempt(tx: &mut Transaction, publication: &Publication) -> Result<PublishResponse> {
-    let stage = publication.stage;
-    let parts = tx.staged_parts(stage).await?;
+    let staging_id = publication.staging_id;
+    let parts = tx.staged_parts(staging_id).await?;
     if parts.count() != publication.parts as usize {
         return Err(Error::StageLost);
     }
@@ -69,13 +70,13 @@ async fn attempt(tx: &mut Transaction, publication: &Publication) -> Result<Publ
 
     let mut declared: Vec<Object> = Vec::new();
     for part in [parts.with(Content::Catalog), parts.with(Content::Rules)].concat() {
-        declared.extend(parse(&publisher.tx.staged_part(stage, part).await?.0)?);
+        declared.extend(parse(&publisher.tx.staged_part(staging_id, part).await?.0)?);
     }
     publisher.check_queues(&declared).await?;
     publisher.declare(&mut declared).await?;
 
     for part in parts.with(Content::Nodes) {
-        let (nodes, inventories) = publisher.tx.staged_part(stage, part).await?;
+        let (nodes, inventories) = publisher.tx.staged_part(staging_id, part).await?;
         let inventories: Vec<Inventory> = parse_prepared(inventories)?;
         publisher.declare_nodes(&mut parse(&nodes)?, inventories).await?;
     }
@@ -83,7 +84,7 @@ async fn attempt(tx: &mut Transaction, publication: &Publication) -> Result<Publ
     // Each part is parsed while Postgres stores the one before.
     let mut parsing = None;
     for part in parts.with(Content::Workloads) {
-        let (body, outcomes) = publisher.tx.staged_part(stage, part).await?;
+        let (body, outcomes) = publisher.tx.staged_part(staging_id, part).await?;
         if let Some(earlier) = parsing.replace(spawn_blocking(move || workloads(&body, outcomes))) {
             publisher.submit(earlier.await.expect("parsing does not panic")?).await?;
         }
@@ -94,7 +95,7 @@ async fn attempt(tx: &mut Transaction, publication: &Publication) -> Result<Publ
 
     let mut removals: Vec<Removal> = Vec::new();
     for part in parts.with(Content::Removals) {
-        removals.extend(parse(&publisher.tx.staged_part(stage, part).await?.0)?);
+        removals.extend(parse(&publisher.tx.staged_part(staging_id, part).await?.0)?);
     }
     publisher.remove(&removals).await?;
     publisher.finish().await

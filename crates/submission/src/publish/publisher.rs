@@ -146,7 +146,7 @@ impl<'t> Publisher<'t> {
     }
 
     pub async fn finish(self) -> Result<PublishResponse> {
-        self.tx.audit(&self.origin.caller.name, &self.events).await?;
+        self.tx.log_changes(&self.origin.caller.name, &self.events).await?;
         self.tx.finish().await?;
         let results = self.results.into_iter().map(|change| char::from(change as u8)).collect();
         Ok(PublishResponse { results, warnings: self.warnings })

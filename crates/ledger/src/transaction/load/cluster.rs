@@ -15,11 +15,12 @@ use crate::json::from_json;
 use crate::objects::read_catalog;
 use crate::sql::timestamp;
 use crate::usage::LockedUsage;
-use crate::{Result, reading, reservations};
+use crate::{Result, reservations, scheduler_rows};
 
 struct StoredAgent {
     node: String,
     machine: String,
+    /// The agent's instance id.
     process: Option<Uuid>,
     state: String,
     last_heartbeat: i64,
@@ -62,7 +63,7 @@ impl Loader<'_> {
     fn add_agent(&mut self, stored: StoredAgent) -> Result<()> {
         let agent = AgentRow {
             machine: stored.machine,
-            process: stored.process,
+            instance_id: stored.process,
             lease: Lease::named(&stored.state),
             last_heartbeat: timestamp(stored.last_heartbeat),
             info: from_json(&stored.info)?,
@@ -112,7 +113,7 @@ impl Loader<'_> {
 
     pub async fn read_bindings(&mut self, keys: BTreeSet<BindingKey>) -> Result<()> {
         let mut read = Changes::default();
-        reading::read_bindings(self.connection, Some(keys), &mut read).await?;
+        scheduler_rows::read_bindings(self.connection, Some(keys), &mut read).await?;
         let bindings = read.bindings.into_iter().map(|binding| (binding.key.clone(), binding));
         self.loaded.state.bindings.extend(bindings);
         Ok(())

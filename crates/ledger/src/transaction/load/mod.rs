@@ -1,7 +1,7 @@
 //! Which rows each command needs, and in which order they are locked.
 
 mod cluster;
-mod groups;
+mod gangs_and_jobs;
 mod pods;
 
 use std::collections::BTreeSet;
@@ -16,7 +16,7 @@ use berth_model::run::{Report, RunEvent, RunId};
 use berth_model::{HashMap, HashSet, names};
 use sqlx::PgConnection;
 
-pub use self::groups::JobPods;
+pub use self::gangs_and_jobs::JobPods;
 use self::pods::NodePods;
 use crate::sql::column;
 use crate::usage::LockedUsage;

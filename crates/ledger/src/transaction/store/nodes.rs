@@ -31,7 +31,7 @@ pub async fn store_agents(
                  facts = coalesce($5, agents.facts), usage = coalesce($6, agents.usage)",
             node,
             agent.machine,
-            agent.process,
+            agent.instance_id,
             agent.lease.name(),
             has_new_info.then(|| to_json(&agent.info)),
             delta.node_metrics.get(node).map(to_json),

@@ -1,4 +1,4 @@
-//! What becomes of one group: it starts, evicts, gets a reservation, or is refused with a reason.
+//! What becomes of one group: it starts, evicts, gets a reservation, or is unschedulable.
 
 mod evict;
 mod reasons;
@@ -89,7 +89,7 @@ impl Decision<'_> {
             // Capacity is not kept idle for a pod that could not use it.
             return match self.reservation {
                 Some(_) => (GroupResult::Done, Some(self.empty_plan())),
-                None => self.refuse(Some(reason)),
+                None => self.unschedulable(Some(reason)),
             };
         }
         let nodes = self.view.planner.nodes().len();
@@ -102,7 +102,7 @@ impl Decision<'_> {
         }
         if self.gang_is_terminating() {
             self.wait_for.capacity = true;
-            return self.refuse(None);
+            return self.unschedulable(None);
         }
         if let Some(planned) = self.start() {
             let uids = planned.members.iter().map(|(member, _)| member.uid).collect();
@@ -124,7 +124,7 @@ impl Decision<'_> {
             return self.await_victims();
         }
         // Victims and reservations are chosen with no regard to a strategy.
-        let can_free_capacity = !self.request.strategy.is_some_and(Strategy::is_binding)
+        let can_free_capacity = !self.request.strategy.is_some_and(Strategy::is_hard)
             && blocker != Some(InterPodBlocker::AffinityUnmet);
         if can_free_capacity && self.could_ever_fit() {
             if let Some(planned) = self.evict() {
@@ -146,7 +146,7 @@ impl Decision<'_> {
             None if self.request.group.explain => self.explain(limit_may_matter),
             None => None,
         };
-        self.refuse(reason)
+        self.unschedulable(reason)
     }
 
     /// A group that has already evicted evicts again only if backfill overruns in its reservation.
@@ -164,14 +164,14 @@ impl Decision<'_> {
             time: overrun.filter(|at| *at > self.view.now),
             ..WaitFor::default()
         };
-        self.refuse(None)
+        self.unschedulable(None)
     }
 
-    fn refuse(self, reason: Option<Reason>) -> Decided {
+    fn unschedulable(self, reason: Option<Reason>) -> Decided {
         if let Some(reservation) = self.reservation {
             self.view.add_reservation(reservation);
         }
-        (GroupResult::Refused { wait_for: self.wait_for, reason }, None)
+        (GroupResult::Unschedulable { wait_for: self.wait_for, reason }, None)
     }
 
     /// A plan that does nothing but end the reservation that the group had.

@@ -4,7 +4,7 @@ use berth_model::batch::{MayReserve, PlannedGroup, ReservationNeed};
 use berth_model::reservation::Reservation;
 
 use super::Decision;
-use crate::allocator::reserve::{StartEstimate, earliest_fit, is_within_bound};
+use crate::allocator::reserve::{StartEstimate, earliest_fit, is_within_reservation_percent};
 
 impl Decision<'_> {
     /// Makes a reservation, or moves the group's reservation to capacity that will be free sooner.
@@ -24,7 +24,8 @@ impl Decision<'_> {
             .map(|fit| fit.into_reservation(self.view, request))
             .filter(|reservation| self.view.will_satisfy_inter_pod(request, reservation))
             .map(|mut reservation| {
-                // Estimated as it would be once made, or a new reservation could seem better for ever.
+                // A replacement inherits the existing reservation's `created_at`, so estimate its
+                // start with that time. Otherwise a replacement could look better on every pass.
                 if let Some(existing) = &existing {
                     reservation.created_at = existing.created_at;
                 }
@@ -63,7 +64,8 @@ impl Decision<'_> {
         if may_reserve == MayReserve::No {
             return false;
         }
-        self.view.reservations_are_full |= !is_within_bound(self.view, &self.request.min_charge());
+        self.view.reservations_are_full |=
+            !is_within_reservation_percent(self.view, &self.request.min_charge());
         !self.view.reservations_are_full
     }
 }

@@ -78,8 +78,8 @@ pub fn find_preemption(
         };
         let card_mib = |node: &&NodeState| node.usage.cards.first().map(|card| card.memory_mib);
         let Some(largest) = nodes.iter().filter(is_open).max_by_key(card_mib) else { continue };
-        let ask = request.charge_on(model.unwrap_or_default(), &largest.usage);
-        let victims = Victims::new(view, tree, request, ask, reservation, wait);
+        let charge = request.charge_on(model.unwrap_or_default(), &largest.usage);
+        let victims = Victims::new(view, tree, request, charge, reservation, wait);
         let mut search = VictimSearch::new(view, request, victims);
         let domains = levels.iter().map(|level| {
             level

@@ -74,10 +74,10 @@ impl Gang<'_> {
 pub struct Victims<'v> {
     view: &'v View,
     request: &'v GroupRequest<'v>,
-    /// Until this value is dropped, the tree is charged `ask`, and not the victims taken.
+    /// Until this value is dropped, the tree counts `preemptor_charge`, and not the victims taken.
     tree: &'v mut QueueTree,
-    ask: Amounts,
-    ask_size: i128,
+    preemptor_charge: Amounts,
+    preemptor_size: i128,
     /// The preemptor's reservation, in which backfill may have overrun.
     reservation: Option<&'v Reservation>,
     wait: FairShareWait,
@@ -106,7 +106,7 @@ pub struct Victims<'v> {
 impl Drop for Victims<'_> {
     fn drop(&mut self) {
         self.spare_from(0);
-        self.tree.charge(self.request.leaf, &self.ask, false, -1);
+        self.tree.charge(self.request.leaf, &self.preemptor_charge, false, -1);
     }
 }
 
@@ -115,18 +115,21 @@ impl<'v> Victims<'v> {
         view: &'v View,
         tree: &'v mut QueueTree,
         request: &'v GroupRequest<'v>,
-        ask: Amounts,
+        preemptor_charge: Amounts,
         reservation: Option<&'v Reservation>,
         wait: FairShareWait,
     ) -> Self {
         let initial_ceilings = request.ceilings(tree, false);
-        tree.charge(request.leaf, &ask, false, 1);
+        tree.charge(request.leaf, &preemptor_charge, false, 1);
         Self {
             view,
             request,
             tree,
-            ask_size: weighted_size(ask.get(names::GPU), ask.get(names::CPU)),
-            ask,
+            preemptor_size: weighted_size(
+                preemptor_charge.get(names::GPU),
+                preemptor_charge.get(names::CPU),
+            ),
+            preemptor_charge,
             reservation,
             wait,
             initial_ceilings,
@@ -161,7 +164,7 @@ impl<'v> Victims<'v> {
                     .iter()
                     .any(|running| running.meta.preemption.non_preemptible),
                 work: EvictionCost::of_work(&members, view.now),
-                worthwhile_at: self.wait.may_evict_at(self.ask_size, &members, view.now),
+                worthwhile_at: self.wait.may_evict_at(self.preemptor_size, &members, view.now),
                 members,
                 taken: 0,
             }
@@ -328,8 +331,9 @@ impl<'v> Victims<'v> {
             match broken.map(|key| *position_of_gang.entry(key).or_insert(self.taken.len())) {
                 Some(position) if position < self.taken.len() => {
                     let first = &mut self.taken[position];
-                    // The tree classifies a charge by its resources, so the parts go back and
-                    // their sum comes off.
+                    // Whether a guarantee covers a charge depends on the resources in the charge, so
+                    // taking two charges off the tree can differ from taking off their sum. Put both
+                    // back and take off the sum, which is what a later undo puts back.
                     self.tree.charge(first.leaf(), &first.charge, false, 1);
                     self.tree.charge(victim.leaf(), &victim.charge, false, 1);
                     first.charge.add_all(&victim.charge, 1);
@@ -372,9 +376,9 @@ impl<'v> Victims<'v> {
     /// The preemptor's ceilings once the victims are gone.
     pub fn ceilings(&mut self) -> Vec<Ceiling> {
         let leaf = self.request.leaf;
-        self.tree.charge(leaf, &self.ask, false, -1);
+        self.tree.charge(leaf, &self.preemptor_charge, false, -1);
         let ceilings = self.request.ceilings(self.tree, false);
-        self.tree.charge(leaf, &self.ask, false, 1);
+        self.tree.charge(leaf, &self.preemptor_charge, false, 1);
         ceilings
     }
 

@@ -47,7 +47,7 @@ impl Victims<'_> {
             let usage = self.view.usage_after_evictions(node);
             let shortage = shortage_on(
                 &usage,
-                &self.ask,
+                &self.preemptor_charge,
                 self.request.group.min_members,
                 &self.initial_ceilings,
             );
@@ -65,7 +65,7 @@ impl Victims<'_> {
         let reclaimable = self.reclaimable.entry((running.leaf, shortage)).or_insert_with(|| {
             let reason = self.tree.reclaim_reason(
                 preemptor,
-                &self.ask,
+                &self.preemptor_charge,
                 &self.shortages[shortage],
                 running.leaf,
             )?;
@@ -91,7 +91,11 @@ impl Victims<'_> {
 
     /// Whether a fair share is worth the work of `allocations` by now.
     pub(super) fn is_worthwhile(&mut self, allocations: &[&Running]) -> bool {
-        self.is_worthwhile_from(self.wait.may_evict_at(self.ask_size, allocations, self.view.now))
+        self.is_worthwhile_from(self.wait.may_evict_at(
+            self.preemptor_size,
+            allocations,
+            self.view.now,
+        ))
     }
 
     pub(super) fn is_worthwhile_from(&mut self, time: Timestamp) -> bool {
@@ -109,7 +113,7 @@ impl Victims<'_> {
         let find_reason = |victims: &mut Self| {
             victims.tree.reclaim_reason(
                 preemptor,
-                &victims.ask,
+                &victims.preemptor_charge,
                 &victims.shortages[shortage],
                 victim_leaf,
             )

@@ -26,7 +26,7 @@ impl View {
             for running in staying().filter(|running| running.meta.preemption.non_preemptible) {
                 left.add_all(&running.placement.charge(), -1);
             }
-            unusable.reclaimable.add_all(&left, 1);
+            unusable.on_ineligible_nodes.add_all(&left, 1);
             if is_out {
                 for running in staying().filter(|running| running.is_evictable()) {
                     left.add_all(&running.placement.charge(), -1);

@@ -12,20 +12,31 @@ use rand_chacha::ChaCha8Rng;
 use crate::scenario::Scenario;
 
 const FILL_TO_PERCENT: u64 = 130;
-const DROP_LENGTH: usize = 5;
-const DROP_MEASURED_FROM_PERCENT: u64 = 300;
+/// The steady-state experiment offers this many times as many pods as the fill experiment.
+const STEADY_STATE_LENGTH_IN_FILLS: usize = 5;
+const STEADY_STATE_MEASURED_FROM_PERCENT: u64 = 300;
 pub(crate) const OFFERS_MAX: u64 = 2_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
+pub enum Experiment {
     /// Pods arrive, and none leaves, until demand is 130% of capacity.
     Fill,
     /// Pods arrive, and random ones leave so that demand stays at 100% of capacity.
-    Drop,
+    SteadyState,
+}
+
+impl Experiment {
+    /// The value of `--protocol` that selects the experiment.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fill => "fill",
+            Self::SteadyState => "drop",
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum ProtocolError {
+pub enum ExperimentError {
     #[error("a protocol needs nodes with GPUs, and the input has none")]
     NoGpus,
     #[error("a protocol needs pods that ask for GPU compute, and the input has none")]
@@ -44,7 +55,7 @@ pub struct Figure {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Trial {
-    pub protocol: Protocol,
+    pub experiment: Experiment,
     pub policy: Policy,
     /// The same seed gives every policy the same pods.
     pub seed: u64,
@@ -63,16 +74,16 @@ pub(crate) fn demand(shape: &Shape) -> u64 {
 }
 
 impl<'a> Workload<'a> {
-    pub fn of(scenario: &'a Scenario) -> Result<Self, ProtocolError> {
+    pub fn of(scenario: &'a Scenario) -> Result<Self, ExperimentError> {
         let shapes: Vec<&Shape> =
             scenario.arrivals.iter().map(|arrival| &*arrival.pod().shape).collect();
         let nodes = scenario.empty_nodes();
         let capacity = nodes.iter().map(|node| node.usage.cards.len() as u64 * 1000).sum();
         match shapes.iter().map(|shape| demand(shape)).sum::<u64>() {
-            _ if capacity == 0 => Err(ProtocolError::NoGpus),
-            0 => Err(ProtocolError::NoDemand),
+            _ if capacity == 0 => Err(ExperimentError::NoGpus),
+            0 => Err(ExperimentError::NoDemand),
             total if capacity as f64 * shapes.len() as f64 / total as f64 > OFFERS_MAX as f64 => {
-                Err(ProtocolError::TooLong)
+                Err(ExperimentError::TooLong)
             }
             _ => Ok(Self { scenario, nodes, shapes, capacity }),
         }
@@ -120,11 +131,11 @@ impl<'a> Workload<'a> {
         pods
     }
 
-    pub fn run(&self, Trial { protocol, policy, seed }: Trial) -> Vec<Figure> {
+    pub fn run(&self, Trial { experiment, policy, seed }: Trial) -> Vec<Figure> {
         let planner = self.planner(policy, seed);
-        match protocol {
-            Protocol::Fill => self.run_fill(planner, seed),
-            Protocol::Drop => vec![self.run_drop(planner, seed)],
+        match experiment {
+            Experiment::Fill => self.run_fill(planner, seed),
+            Experiment::SteadyState => vec![self.run_steady_state(planner, seed)],
         }
     }
 
@@ -153,8 +164,8 @@ impl<'a> Workload<'a> {
         vec![figure(100), figure(FILL_TO_PERCENT)]
     }
 
-    fn run_drop(&self, mut planner: Planner, seed: u64) -> Figure {
-        let offers = DROP_LENGTH * self.fill_order(seed).len();
+    fn run_steady_state(&self, mut planner: Planner, seed: u64) -> Figure {
+        let offers = STEADY_STATE_LENGTH_IN_FILLS * self.fill_order(seed).len();
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(1);
         let mut present: Vec<(u64, Option<Placement>)> = Vec::new();
@@ -178,7 +189,7 @@ impl<'a> Workload<'a> {
             wanted += demand(shape);
             allocated += placement.as_ref().map_or(0, |_| demand(shape));
             present.push((demand(shape), placement));
-            if arrived * 100 >= self.capacity * DROP_MEASURED_FROM_PERCENT {
+            if arrived * 100 >= self.capacity * STEADY_STATE_MEASURED_FROM_PERCENT {
                 measured.push(allocated);
             }
         }

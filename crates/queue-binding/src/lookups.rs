@@ -15,18 +15,18 @@ const PAGE_BYTES: usize = 500_000;
 const ANNOTATION_BYTES_MAX: usize = 256 << 10;
 
 #[derive(Clone)]
-pub struct Manager(pub Ledger);
+pub struct Lookups(pub Ledger);
 
 fn message(record: &BindingRecord) -> pb::QueueBinding {
-    let BindingRecord { binding, scheduled, pending, .. } = record;
+    let BindingRecord { binding, scheduled, waiting, .. } = record;
     pb::QueueBinding {
         namespace: binding.key.namespace.clone(),
         name: binding.key.name.clone(),
         queue: binding.spec.queue.clone(),
         min_member: binding.spec.min_member,
-        phase: format!("{:?}", BindingPhase::of(*scheduled, *pending)),
+        phase: format!("{:?}", BindingPhase::of(*scheduled, *waiting)),
         scheduled: *scheduled,
-        pending: *pending,
+        pending: *waiting,
         object_json: berth_manifest::render::binding(record).to_string(),
     }
 }
@@ -39,7 +39,7 @@ fn not_found(what: &str, name: impl std::fmt::Display) -> Failure {
     Failure::new(Code::NotFound, format!("{what} {name} does not exist"))
 }
 
-impl Manager {
+impl Lookups {
     pub async fn binding_of_pod(
         self,
         request: pb::GetQueueBinding,

@@ -88,7 +88,7 @@ pub async fn read_bindings(
     Ok(())
 }
 
-/// Reads only the pods that matter to a queue: pending pods, and members of gangs.
+/// Reads only the pods that matter to a queue: waiting pods, and members of gangs.
 pub async fn read_pods(
     connection: &mut PgConnection,
     uids: Option<&[Uuid]>,
@@ -132,7 +132,7 @@ pub async fn read_pods(
                 queued_at: timestamp(row.queued_at),
                 duration: row.duration_ms.map(duration),
                 evictions: row.preemptions as u32,
-                stage: pod_phase(row.outcome.as_deref(), row.allocation_state.as_deref()),
+                phase: pod_phase(row.outcome.as_deref(), row.allocation_state.as_deref()),
             });
         }
     }
