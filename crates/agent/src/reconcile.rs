@@ -76,15 +76,15 @@ fn update_shares(node: &Node, desired: &DesiredRun) {
 
 /// Replaces a damaged checkpoint with the ledger's copy.
 fn repair_checkpoint(node: &Node, dir: &RunDir, desired: &DesiredRun) {
-    restore_devices(node, desired, desired.checkpoint.clone());
+    restore_devices(node, desired, desired.recorded_devices.clone());
     let checkpoint =
-        Checkpoint { desired: desired.clone(), allocations: desired.checkpoint.clone() };
+        Checkpoint { desired: desired.clone(), allocations: desired.recorded_devices.clone() };
     let _ = store::write(&dir.path, &checkpoint);
     node.update_run(desired.id, |run| run.desired = Some(Arc::new(desired.clone())));
 }
 
 fn add_desired_run(node: &Arc<Node>, desired: &DesiredRun) {
-    restore_devices(node, desired, desired.checkpoint.clone());
+    restore_devices(node, desired, desired.recorded_devices.clone());
     let dir = RunDir::of(&node.state_dir, desired.id);
     if !desired.has_started {
         return add_run(node, dir, Some(desired.clone()), None);

@@ -44,7 +44,8 @@ pub struct Token {
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct SignInLink {
+#[schema(as = SignInLink)]
+pub struct LoginLink {
     /// To follow the gateway's address. It works once, within an hour.
     pub path: String,
 }

@@ -29,7 +29,7 @@ pub struct Status {
 pub struct BridgeStatus {
     /// The kube-bridge that acts, if one does.
     pub bridge: Option<String>,
-    /// What is off, and why.
+    /// Each feature that is not working, such as for want of access to a resource, with the reason.
     pub notes: Vec<String>,
 }
 
@@ -64,7 +64,7 @@ pub struct AuditReport {
     pub nodes: u64,
     pub queues: u64,
     pub differences: Vec<String>,
-    /// Why some resource plugins' books could not be checked.
+    /// Why some resource plugins' usage could not be checked.
     #[serde(default)]
     pub unchecked: BTreeSet<String>,
 }

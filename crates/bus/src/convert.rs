@@ -33,7 +33,7 @@ impl From<pb::Refusal> for Refusal {
 
 impl From<Publication> for pb::Publication {
     fn from(
-        Publication { caller, request_id, stage, parts, documents, is_dry_run }: Publication,
+        Publication { caller, request_id, staging_id, parts, documents, is_dry_run }: Publication,
     ) -> Self {
         let caller = pb::Caller {
             administrator: caller.is_administrator(),
@@ -43,7 +43,7 @@ impl From<Publication> for pb::Publication {
         };
         Self {
             call: request_id.into(),
-            stage: stage.into(),
+            stage: staging_id.into(),
             parts,
             documents: documents as u64,
             caller: Some(caller),
@@ -68,7 +68,7 @@ impl TryFrom<pb::Publication> for Publication {
                 ..Caller::new(&caller.name, role)
             },
             request_id: uuid_from("call", &message.call)?,
-            stage: uuid_from("stage", &message.stage)?,
+            staging_id: uuid_from("stage", &message.stage)?,
             parts: message.parts,
             is_dry_run: message.dry_run,
             documents: documents

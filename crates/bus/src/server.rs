@@ -33,7 +33,7 @@ type Handler = Box<dyn Fn(&[u8], usize) -> Result<PendingReply, Failure> + Send>
 
 /// The names of one kind of request.
 #[derive(Clone, Copy)]
-struct Route {
+struct CallNames {
     subject: &'static str,
     service: &'static str,
     name: &'static str,
@@ -72,20 +72,20 @@ impl Server {
             let reply = handle(state.clone(), request);
             Ok(reply.map(|reply| Ok(reply?.encode_to_vec())).boxed())
         };
-        let route = Route { subject: C::SUBJECT, service: C::service(), name: C::name() };
-        self.subscribe(route, Box::new(handler))
+        let names = CallNames { subject: C::SUBJECT, service: C::service(), name: C::name() };
+        self.subscribe(names, Box::new(handler))
     }
 
     fn subscribe(
         &mut self,
-        route: Route,
+        names: CallNames,
         handler: Handler,
     ) -> BoxFuture<'_, Result<(), SubscribeError>> {
         Box::pin(async move {
-            let group = format!("{}-{}", route.service, self.bus.install_id());
-            let requests = self.bus.client.queue_subscribe(route.subject, group).await?;
+            let group = format!("{}-{}", names.service, self.bus.install_id());
+            let requests = self.bus.client.queue_subscribe(names.subject, group).await?;
             let bus = self.bus.clone();
-            self.tasks.spawn(serve_requests(bus, self.shutdown.clone(), route, handler, requests));
+            self.tasks.spawn(serve_requests(bus, self.shutdown.clone(), names, handler, requests));
             Ok(())
         })
     }
@@ -94,7 +94,7 @@ impl Server {
 async fn serve_requests(
     bus: Bus,
     shutdown: Shutdown,
-    route: Route,
+    names: CallNames,
     handler: Handler,
     mut requests: async_nats::Subscriber,
 ) {
@@ -104,7 +104,7 @@ async fn serve_requests(
         let is_foreign = bus.is_foreign(message.headers.as_ref());
         let Some(reply_to) = message.reply.filter(|_| !is_foreign) else { continue };
         let pending = handler(&message.payload, in_flight.len());
-        let span = span_for(route, message.headers.as_ref());
+        let span = span_for(names, message.headers.as_ref());
         let bus = bus.clone();
         in_flight.spawn(async move {
             let work = async {
@@ -113,7 +113,7 @@ async fn serve_requests(
                 }
                 pending?.await
             };
-            let reply = span.instrument(with_metrics(route, work)).await;
+            let reply = span.instrument(with_metrics(names, work)).await;
             send_reply(&bus, reply_to, reply).await;
         });
     }
@@ -122,17 +122,17 @@ async fn serve_requests(
 }
 
 /// Only a request that is part of a trace gets a span.
-fn span_for(route: Route, headers: Option<&HeaderMap>) -> Span {
+fn span_for(names: CallNames, headers: Option<&HeaderMap>) -> Span {
     let Some(parent) = headers.and_then(|headers| headers.get(trace::HEADER)) else {
         return Span::default();
     };
-    let span = Span::from_traceparent(parent.as_str()).child(route.name, SpanKind::Server);
-    span.set("messaging.system", "nats").set("messaging.destination.name", route.subject);
+    let span = Span::from_traceparent(parent.as_str()).child(names.name, SpanKind::Server);
+    span.set("messaging.system", "nats").set("messaging.destination.name", names.subject);
     span
 }
 
 async fn with_metrics(
-    route: Route,
+    names: CallNames,
     work: impl Future<Output = Result<Vec<u8>, Failure>>,
 ) -> Result<Vec<u8>, Failure> {
     let started = Instant::now();
@@ -144,8 +144,8 @@ async fn with_metrics(
             failure.code().as_str_name().trim_start_matches("CODE_").to_lowercase()
         }
     };
-    tracing::debug!(request = route.name, outcome, "answered");
-    let labels = [("request", route.name.to_owned()), ("outcome", outcome)];
+    tracing::debug!(request = names.name, outcome, "answered");
+    let labels = [("request", names.name.to_owned()), ("outcome", outcome)];
     REQUESTS.get_or_create(&labels).observe(started.elapsed().as_secs_f64());
     reply
 }

@@ -1,6 +1,5 @@
 //! `berth`: the commands, and through `berth serve` every service.
 
-mod change;
 mod columns;
 mod commands;
 mod connection;
@@ -9,6 +8,7 @@ mod input;
 mod kinds;
 mod output;
 mod pod_output;
+mod write;
 
 use std::process::ExitCode;
 

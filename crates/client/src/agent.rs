@@ -38,7 +38,7 @@ pub struct AgentClient {
     authorization: String,
     token_file: Option<PathBuf>,
     /// Distinguishes this process from any other that acts for the node.
-    process: Uuid,
+    instance_id: Uuid,
 }
 
 impl AgentClient {
@@ -48,7 +48,7 @@ impl AgentClient {
             base_url: format!("{}/v1/agents/{node}", server.trim_end_matches('/')),
             authorization: bearer(token)?,
             token_file: None,
-            process: Uuid::now_v7(),
+            instance_id: Uuid::now_v7(),
         })
     }
 
@@ -64,13 +64,13 @@ impl AgentClient {
             .http
             .get(format!("{}/orders", self.base_url))
             .header("authorization", self.authorization())
-            .query("process", self.process.to_string())
+            .query("process", self.instance_id.to_string())
             .query("known", known);
         parse(request.config().timeout_global(Some(LONG_POLL_TIMEOUT)).build().call())
     }
 
     pub fn report(&self, report: &Report) -> Result<ReportResponse, AgentError> {
-        let json = serde_json::to_vec(&Report { process: self.process, ..report.clone() });
+        let json = serde_json::to_vec(&Report { instance_id: self.instance_id, ..report.clone() });
         self.post("report", "application/json", &json.expect("a report has only string keys"))
     }
 

@@ -134,8 +134,8 @@ impl Client {
     }
 
     /// A new link that signs one browser in to the dashboard.
-    pub fn sign_in_link(&self) -> anyhow::Result<String> {
-        let api::SignInLink { path } = self.post(api::SIGN_IN_LINKS, &())?;
+    pub fn login_link(&self) -> anyhow::Result<String> {
+        let api::LoginLink { path } = self.post(api::LOGIN_LINKS, &())?;
         if self.is_local() {
             let address: api::Address = self.get(api::ADDRESS)?;
             return Ok(format!("{}{path}", address.local));

@@ -3,7 +3,6 @@
 //! Every request blocks and is safe to repeat. Nothing here prints.
 
 pub mod agent;
-mod change;
 mod client;
 mod failure;
 mod login;
@@ -11,9 +10,10 @@ mod logs;
 mod retry;
 mod stream;
 mod watch;
+mod write;
 
-pub use self::change::ChangeError;
 pub use self::client::{Client, SOCKET_SCHEME};
 pub use self::login::SavedLogin;
 pub use self::logs::LogRequest;
 pub use self::watch::Objects;
+pub use self::write::WriteError;

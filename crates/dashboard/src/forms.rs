@@ -20,13 +20,13 @@ spec:
       command: [nvidia-smi]
       resources: {limits: {berth.dev/gpu-milli: 250}}";
 
-/// `next` is where to go afterwards, and `sign_on` where single sign-on begins, if there is any.
-pub fn sign_in(problem: Option<&str>, next: &str, sign_on: Option<&str>) -> Page {
+/// `next` is where to go afterwards, and `sso_url` where single sign-on begins, if there is any.
+pub fn login(problem: Option<&str>, next: &str, sso_url: Option<&str>) -> Page {
     let body = html! {
         section.narrow {
             h1 { "Sign in" }
             @if let Some(problem) = problem { p.trouble role="alert" { (problem) } }
-            @if let Some(link) = sign_on { p { a.button href=(link) { "Use single sign-on" } } }
+            @if let Some(link) = sso_url { p { a.button href=(link) { "Use single sign-on" } } }
             form method="post" action="/login" {
                 input type="hidden" name="next" value=(next);
                 label { "Token" input type="password" name="token" required autofocus autocomplete="current-password"; }

@@ -97,14 +97,17 @@ impl<'a> Map<'a> {
         }
     }
 
-    pub fn card(&self, node: &NodeState, slot: usize, card: &Card) -> Markup {
+    pub fn card(&self, node: &NodeState, card_index: usize, card: &Card) -> Markup {
         let size = |charge: &CardCharge| {
             Portion { milli: charge.milli, memory_mib: charge.memory_mib }
                 .quota_micros(card.memory_mib) as f64
                 / 1e6
         };
-        let mut shares: Vec<(&str, f64)> =
-            self.shares.on(node.id, slot).map(|(queue, charge)| (&**queue, size(charge))).collect();
+        let mut shares: Vec<(&str, f64)> = self
+            .shares
+            .on(node.id, card_index)
+            .map(|(queue, charge)| (&**queue, size(charge)))
+            .collect();
         if shares.len() > SHARES_MAX {
             let mut sums = BTreeMap::new();
             for (queue, size) in shares.drain(..) {
@@ -117,7 +120,7 @@ impl<'a> Map<'a> {
         let reserved = self
             .cluster
             .reserved
-            .on(node.id, slot)
+            .on(node.id, card_index)
             .fold(0.0, |sum, (_, charge)| sum + size(charge))
             .min(1.0);
         let fault = self
@@ -158,7 +161,7 @@ impl<'a> Map<'a> {
         html! { a.card.out[!card.present] href=[self.has_links.then(|| card_url(&node.spec.name, &card.id))] { (bar) } }
     }
 
-    /// The cards to draw, each with its slot. An absent card is drawn if it has a fault or is still
+    /// The cards to draw, each with its index. An absent card is drawn if it has a fault or is still
     /// in use.
     pub fn cards_of<'n>(&self, node: &'n NodeState) -> Vec<(usize, &'n Card)> {
         let is_shown = |card: &Card| {
@@ -184,7 +187,7 @@ impl<'a> Map<'a> {
                             @if !cards.is_empty() { span { (number(allocated(node))) "/" (node.usage.present_cards()) } }
                         }
                         small { (if cards.is_empty() { "no GPUs" } else { model_name(node.spec.gpu_model()) }) " " (self.flags(node)) }
-                        div.cards { @for (slot, card) in cards { (self.card(node, slot, card)) } }
+                        div.cards { @for (card_index, card) in cards { (self.card(node, card_index, card)) } }
                     }
                 }
             }

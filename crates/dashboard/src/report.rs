@@ -9,7 +9,7 @@ use crate::map::{Map, fits_as_tiles};
 use crate::parts::*;
 use crate::{ClusterState, STYLE, queues};
 
-pub struct Run {
+pub struct PolicyResult {
     pub policy: &'static str,
     pub report: Report,
     pub cluster: ClusterView,
@@ -45,7 +45,7 @@ const FIGURES: [Figure; 9] = [
     ("Time simulated", |report| span(report.seconds)),
 ];
 
-fn column(Run { policy, report, cluster }: Run) -> Markup {
+fn column(PolicyResult { policy, report, cluster }: PolicyResult) -> Markup {
     let mut state =
         ClusterState { nodes: cluster.nodes, queues: cluster.queues, ..ClusterState::default() };
     state.nodes.sort_by_cached_key(|node| crate::natural_order(&node.spec.name));
@@ -74,14 +74,14 @@ fn column(Run { policy, report, cluster }: Run) -> Markup {
 }
 
 /// `runs` must not be empty.
-pub fn page(runs: Vec<Run>) -> String {
-    let Report { nodes, running, waiting, finished, .. } = runs[0].report;
-    let headings: Vec<String> = runs.iter().map(|run| format!("#{}", run.policy)).collect();
+pub fn page(results: Vec<PolicyResult>) -> String {
+    let Report { nodes, running, waiting, finished, .. } = results[0].report;
+    let headings: Vec<String> = results.iter().map(|run| format!("#{}", run.policy)).collect();
     let headings: Vec<&str> =
         ["Policy"].into_iter().chain(headings.iter().map(String::as_str)).collect();
-    let figures = html! { @for (name, figure) in FIGURES { tr { th scope="row" { (name) } @for run in &runs { td.n { (figure(&run.report)) } } } } };
+    let figures = html! { @for (name, figure) in FIGURES { tr { th scope="row" { (name) } @for run in &results { td.n { (figure(&run.report)) } } } } };
     let charts = over_time(
-        &runs.iter().map(|run| (run.policy, &run.cluster.samples[..])).collect::<Vec<_>>(),
+        &results.iter().map(|run| (run.policy, &run.cluster.samples[..])).collect::<Vec<_>>(),
     );
     let page = html! {
         (DOCTYPE)
@@ -99,7 +99,7 @@ pub fn page(runs: Vec<Run>) -> String {
                     h1 { "Simulation of " (counted(running + waiting + finished, "pod")) " on " (counted(nodes, "node")) }
                     section { (table(&headings, figures)) }
                     section { h2 { "Over time" } (charts) }
-                    div.columns { @for run in runs { (column(run)) } }
+                    div.columns { @for run in results { (column(run)) } }
                 }
             }
         }

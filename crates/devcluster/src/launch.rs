@@ -20,13 +20,13 @@ pub struct Launcher<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub enum Process<'a> {
+pub enum Component<'a> {
     Postgres,
     Nats,
     Service(&'a Instance),
 }
 
-impl<'a> Process<'a> {
+impl<'a> Component<'a> {
     pub fn all_of(plan: &'a Plan) -> Vec<Self> {
         let services = plan.instances.iter().map(Self::Service);
         [Self::Postgres, Self::Nats].into_iter().chain(services).collect()
@@ -59,11 +59,13 @@ impl<'a> Launcher<'a> {
         Ok(Self { dir, plan, state, postgres })
     }
 
-    pub fn command(&self, process: Process) -> anyhow::Result<Command> {
-        match process {
-            Process::Postgres => Ok(self.postgres.command(&self.state, self.plan.instances.len())),
-            Process::Nats => nats::command(&self.plan.nats_server, self.dir, &self.state),
-            Process::Service(instance) => Ok(self.service_command(instance)),
+    pub fn command(&self, component: Component) -> anyhow::Result<Command> {
+        match component {
+            Component::Postgres => {
+                Ok(self.postgres.command(&self.state, self.plan.instances.len()))
+            }
+            Component::Nats => nats::command(&self.plan.nats_server, self.dir, &self.state),
+            Component::Service(instance) => Ok(self.service_command(instance)),
         }
     }
 

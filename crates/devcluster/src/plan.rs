@@ -109,7 +109,8 @@ impl Plan {
         if let Some(kubeconfig) = &options.kubeconfig {
             check_kubeconfig(kubeconfig)?;
             instances.push(Instance::sole(KUBE_BRIDGE));
-            if settings.kubernetes.webhook.is_none() && !settings.kubernetes.routes.is_empty() {
+            if settings.kubernetes.webhook.is_none() && !settings.kubernetes.pod_routing.is_empty()
+            {
                 warn("warning: only the admission webhook routes pods to Berth, and webhook_listen is not set; see `berth webhook --help`".to_owned());
             }
         } else if !options.no_agent {

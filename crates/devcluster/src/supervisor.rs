@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use crate::dir::{DataDir, write_private};
-use crate::launch::{Launcher, Process};
+use crate::launch::{Component, Launcher};
 use crate::names::SUPERVISOR;
 use crate::plan::Plan;
 use crate::process::{self, TrackedProcess};
@@ -47,15 +47,15 @@ pub fn supervise(
     write_private(&dir.options_file(), &plan.options.lines().join("\n"))?;
     let (failures, mut failed) = mpsc::channel(1);
     let supervisor = &Supervisor { dir, launcher: Launcher::prepare(dir, plan)?, failures, note };
-    let processes = Process::all_of(plan);
+    let components = Component::all_of(plan);
 
-    let children = join_all(processes.iter().map(|&process| async move {
-        tokio::join!(rotate_log(dir.log_file(process.name())), supervisor.keep_running(process))
+    let children = join_all(components.iter().map(|&component| async move {
+        tokio::join!(rotate_log(dir.log_file(component.name())), supervisor.keep_running(component))
     }));
     let startup = async {
         tokio::select! {
             Some(name) = failed.recv() => Err(does_not_start(dir, &name)),
-            ready = wait_until_ready(dir, processes.len()) => ready.and_then(|()| on_ready()),
+            ready = wait_until_ready(dir, components.len()) => ready.and_then(|()| on_ready()),
         }
     };
     let result = runtime.block_on(async {
@@ -113,14 +113,14 @@ struct Supervisor<'a> {
 }
 
 impl Supervisor<'_> {
-    async fn keep_running(&self, process: Process<'_>) {
-        let name = process.name();
+    async fn keep_running(&self, component: Component<'_>) {
+        let name = component.name();
         let mut backoff = BACKOFF_MIN;
         let mut failed_starts = 0;
         loop {
             let started = Instant::now();
             let child =
-                self.launcher.command(process).and_then(|command| spawn(self.dir, name, command));
+                self.launcher.command(component).and_then(|command| spawn(self.dir, name, command));
             let outcome = match child {
                 Ok(mut child) => match child.wait().await {
                     Ok(status) => status.to_string(),

@@ -20,7 +20,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Mutex, mpsc};
 
 use crate::GatewayState;
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::authority::Authority;
 use crate::error::ApiError;
 use crate::listen::TlsSocket;
@@ -161,10 +161,10 @@ pub async fn get(State(gateway): GatewayState) -> Json<Address> {
 #[utoipa::path(post, path = api::ADDRESS, operation_id = "open_address", responses((status = OK, body = Address)))]
 pub async fn open(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Json(new): Json<NewAddress>,
 ) -> Result<Json<Address>, ApiError> {
-    session.require(&[TokenRole::Administrator], "open the gateway to other machines")?;
+    auth.require(&[TokenRole::Administrator], "open the gateway to other machines")?;
     let refuse = |cause| ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, cause);
     if new.host.as_deref().is_some_and(|host| ServerName::try_from(host).is_err()) {
         return Err(refuse("host: is neither a name nor an address".to_owned()));

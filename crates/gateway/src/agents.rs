@@ -21,7 +21,7 @@ use utoipa::IntoParams;
 use uuid::Uuid;
 
 use crate::GatewayState;
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::leases::PendingRenewals;
 use crate::notifier::Watched;
@@ -31,7 +31,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 /// The desired state last sent to an agent. Until the node changes, the agent's next poll needs no
 /// read of the ledger.
 struct LastSent {
-    process: Uuid,
+    instance_id: Uuid,
     node: NodeId,
     digest: String,
     changes: watch::Receiver<()>,
@@ -61,9 +61,8 @@ impl Agents {
 }
 
 /// Returns the token's name, if the token may act as `node`.
-fn authorize_node<'s>(session: &'s Session, node: &str) -> Result<&'s str, ApiError> {
-    let caller =
-        session.require(&[TokenRole::Administrator, TokenRole::Node], "speak for a node")?;
+fn authorize_node<'s>(auth: &'s Authenticated, node: &str) -> Result<&'s str, ApiError> {
+    let caller = auth.require(&[TokenRole::Administrator, TokenRole::Node], "speak for a node")?;
     berth_manifest::check_name("node", node).map_err(ApiError::bad_request)?;
     if caller.may_act_as_any_node() || caller.node.as_deref() == Some(node) {
         Ok(&caller.name)
@@ -84,10 +83,11 @@ fn agent_error(failure: Failure) -> ApiError {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 pub struct DesiredStateQuery {
-    /// As the agent gave it when it joined.
+    /// The id of the agent's process, as the agent gave it when it joined.
     #[param(value_type = String, format = "uuid")]
-    process: Uuid,
-    /// The digest of the orders that it has.
+    #[serde(rename = "process")]
+    instance_id: Uuid,
+    /// The digest of the desired state that the agent has.
     #[serde(default)]
     known: String,
 }
@@ -102,32 +102,32 @@ pub struct DesiredStateQuery {
 )]
 pub async fn desired_state(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Path(name): Path<String>,
-    Query(DesiredStateQuery { process, known }): Query<DesiredStateQuery>,
+    Query(DesiredStateQuery { instance_id, known }): Query<DesiredStateQuery>,
 ) -> Result<Response, ApiError> {
-    authorize_node(&session, &name)?;
+    authorize_node(&auth, &name)?;
     let agents = &gateway.agents;
     let ledger = &gateway.ledger;
     let find = async || {
-        ledger.node_of_agent(&name, process).await.map_err(|error| agent_error(error.into()))
+        ledger.node_of_agent(&name, instance_id).await.map_err(|error| agent_error(error.into()))
     };
     let deadline = Instant::now() + (agents.silent_after / 3).min(Duration::from_secs(20));
     let last_sent = agents
         .last_sent
         .lock()
         .remove(&name)
-        .filter(|last_sent| last_sent.process == process && last_sent.digest == known);
+        .filter(|last_sent| last_sent.instance_id == instance_id && last_sent.digest == known);
     let mut last_sent = match last_sent {
         Some(last_sent) => last_sent,
         None => {
             let node = find().await?;
             let mut changes = gateway.notifier.subscribe(Watched::Node(node));
             changes.mark_changed();
-            LastSent { process, node, digest: known, changes, at: deadline }
+            LastSent { instance_id, node, digest: known, changes, at: deadline }
         }
     };
-    agents.renewals.insert(name.clone(), process);
+    agents.renewals.insert(name.clone(), instance_id);
 
     let mut response = StatusCode::NO_CONTENT.into_response();
     while let Some(Ok(Ok(()))) = gateway
@@ -160,11 +160,11 @@ pub async fn desired_state(
 )]
 pub async fn report(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Path(node): Path<String>,
     body: Bytes,
 ) -> Result<Json<ReportResponse>, ApiError> {
-    let actor = authorize_node(&session, &node)?.to_owned();
+    let actor = authorize_node(&auth, &node)?.to_owned();
     match gateway
         .bus
         .call(&pb::ReportNode { node, actor, report_json: body.into() }, REPLY_TIMEOUT)
@@ -195,13 +195,13 @@ pub struct OutputQuery {
 )]
 pub async fn output(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Path(node): Path<String>,
     Query(OutputQuery { run, start }): Query<OutputQuery>,
     lines: String,
 ) -> Result<Json<i64>, ApiError> {
     const OFFSET_MAX: u64 = 1 << 60;
-    authorize_node(&session, &node)?;
+    authorize_node(&auth, &node)?;
     let id = RunId::parse(&run).filter(|id| id.attempt >= 0 && start < OFFSET_MAX);
     let id = id.ok_or_else(|| ApiError::bad_request("run, or start, is not valid"))?;
     if !lines.ends_with('\n')

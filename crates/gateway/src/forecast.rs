@@ -16,7 +16,7 @@ use futures_util::TryStreamExt;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::{Gateway, GatewayState, lists};
 
@@ -90,12 +90,12 @@ pub struct PodName {
 #[utoipa::path(get, path = api::EXPLAIN, params(PodName), responses((status = OK, body = Explanation)))]
 pub async fn explain(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Query(PodName { namespace, name }): Query<PodName>,
 ) -> Result<Json<Explanation>, ApiError> {
     let roles = [TokenRole::Administrator, TokenRole::User, TokenRole::Viewer];
-    let caller = session.require(&roles, "ask why pods wait")?;
-    let (_, filter) = lists::select(&session, "pods", Some(namespace.clone()), Some(name.clone()))?;
+    let caller = auth.require(&roles, "ask why pods wait")?;
+    let (_, filter) = lists::select(&auth, "pods", Some(namespace.clone()), Some(name.clone()))?;
     let find = async || {
         let found = gateway.ledger.pods(&filter).try_next().await?.map(|(_, pod)| pod);
         found.ok_or_else(|| {
@@ -142,14 +142,14 @@ pub async fn explain(
 #[utoipa::path(get, path = api::SNAPSHOT, responses((status = OK, body = LiveSnapshot)))]
 pub async fn snapshot(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
 ) -> Result<Json<LiveSnapshot>, ApiError> {
-    session.require_all_namespaces("read the whole cluster")?;
+    auth.require_all_namespaces("read the whole cluster")?;
     let live = |state, forecast_options: ForecastOptions<'_>| LiveSnapshot {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         policy: forecast_options.options.policy.name().to_owned(),
         reservation_percent: forecast_options.options.reservation_percent,
         state,
     };
-    Ok(Json(gateway.with_snapshot(session.caller(), live).await?))
+    Ok(Json(gateway.with_snapshot(auth.caller(), live).await?))
 }

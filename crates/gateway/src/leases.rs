@@ -14,13 +14,13 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 /// This many node names fit in one bus message, however long they are.
 const RENEWED_AT_ONCE: usize = 3000;
 
-/// The agents whose leases are due to be renewed, each with its process.
+/// The agents whose leases are due to be renewed, each with the id of the agent's process.
 #[derive(Default)]
 pub struct PendingRenewals(Mutex<HashMap<String, Uuid>>);
 
 impl PendingRenewals {
-    pub fn insert(&self, node: String, process: Uuid) {
-        self.0.lock().insert(node, process);
+    pub fn insert(&self, node: String, instance_id: Uuid) {
+        self.0.lock().insert(node, instance_id);
     }
 
     /// Renews every pending lease, and keeps the failed ones for the next round. With none pending
@@ -34,8 +34,8 @@ impl PendingRenewals {
             let from = left.len().saturating_sub(RENEWED_AT_ONCE);
             if let Err(error) = send(left[from..].to_vec()).await {
                 let mut pending = self.0.lock();
-                for (node, process) in left {
-                    pending.entry(node).or_insert(process);
+                for (node, instance_id) in left {
+                    pending.entry(node).or_insert(instance_id);
                 }
                 return Err(error);
             }
@@ -50,9 +50,9 @@ impl PendingRenewals {
 pub async fn renew_forever(gateway: &Gateway) {
     let agents = &gateway.agents;
     let send = |nodes: Vec<(String, Uuid)>| async move {
-        let named = |(node, process): (String, Uuid)| pb::renew_leases::Heard {
+        let named = |(node, instance_id): (String, Uuid)| pb::renew_leases::Heard {
             node,
-            process: process.into(),
+            process: instance_id.into(),
         };
         let request = pb::RenewLeases {
             heard: nodes.into_iter().map(named).collect(),

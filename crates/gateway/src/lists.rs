@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use utoipa::IntoParams;
 
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::concurrency::{ConcurrencyLimit, Permit};
 use crate::error::ApiError;
 use crate::{Gateway, GatewayState, permission};
@@ -70,9 +70,9 @@ pub struct Selection {
     terminating: bool,
 }
 
-/// Parses a selection, and narrows it to what `session` may see.
+/// Parses a selection, and narrows it to what `auth` may see.
 pub fn select(
-    session: &Session,
+    auth: &Authenticated,
     plural: &str,
     namespace: Option<String>,
     name: Option<String>,
@@ -82,7 +82,7 @@ pub fn select(
     if namespace.iter().chain(&name).any(|text| text.contains('\0')) {
         return Err(ApiError::bad_request("a name cannot hold a NUL character"));
     }
-    Ok((resource, permission::visible(session.caller(), resource, namespace, name)?))
+    Ok((resource, permission::visible(auth.caller(), resource, namespace, name)?))
 }
 
 fn rendered<T: 'static>(records: Records<T>, render: fn(&T) -> Value) -> Records<Value> {
@@ -128,7 +128,7 @@ async fn query(
             render::stored,
         ),
         Resource::Events => rendered(ledger.events(filter), render::event),
-        Resource::Changes => rendered(ledger.changes(filter), render::change),
+        Resource::Changes => rendered(ledger.audit_log(filter), render::change),
     })
 }
 
@@ -148,11 +148,11 @@ fn parse_cursor(cursor: &str) -> Result<Key, ApiError> {
 )]
 pub async fn list(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Path(plural): Path<String>,
     Query(Selection { namespace, name, limit, cursor, terminating }): Query<Selection>,
 ) -> Result<Response, ApiError> {
-    let (resource, mut filter) = select(&session, &plural, namespace, name)?;
+    let (resource, mut filter) = select(&auth, &plural, namespace, name)?;
     if limit.is_some_and(|limit| !(1..=PAGE_MAX).contains(&limit)) {
         return Err(ApiError::bad_request(format!("limit: must be 1 to {PAGE_MAX}")));
     }
@@ -168,19 +168,19 @@ pub async fn list(
     };
     let json = [(header::CONTENT_TYPE, "application/json")];
 
-    let short_permit = gateway.short_read(session.caller()).await?;
+    let short_permit = gateway.short_read(auth.caller()).await?;
     let mut list = open(&short_permit).await?;
     let mut first = list.next_chunk(SHORT_LIST_BYTES).await?;
     drop(short_permit);
     if list.is_done {
         return Ok((json, first).into_response());
     }
-    let permit = match gateway.long_reads.try_acquire(&session.caller().name) {
+    let permit = match gateway.long_reads.try_acquire(&auth.caller().name) {
         Some(permit) => permit,
         None => {
             // The list must not keep its connection while waiting for a permit, so it starts again.
             drop((list, first));
-            let permit = gateway.long_read(session.caller()).await?;
+            let permit = gateway.long_read(auth.caller()).await?;
             list = open(&permit).await?;
             first = list.next_chunk(CHUNK_BYTES).await?;
             permit

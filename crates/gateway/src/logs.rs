@@ -22,7 +22,7 @@ use tokio::time::timeout;
 use utoipa::IntoParams;
 use uuid::Uuid;
 
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::lists::{STALL_MAX, select};
 use crate::notifier::Watched;
@@ -61,13 +61,13 @@ pub struct LogOptions {
 )]
 pub async fn logs(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Path((namespace, name)): Path<(String, String)>,
     Query(options): Query<LogOptions>,
 ) -> Result<Response, ApiError> {
-    session.require(&TokenRole::PEOPLE, "read a pod's output")?;
+    auth.require(&TokenRole::PEOPLE, "read a pod's output")?;
     let missing = format!("pod {name:?} was not found in namespace {namespace:?}");
-    let (_, filter) = select(&session, Resource::Pods.plural(), Some(namespace), Some(name))?;
+    let (_, filter) = select(&auth, Resource::Pods.plural(), Some(namespace), Some(name))?;
     let pod = gateway.ledger.pods(&filter).try_next().await?.map(|(_, pod)| pod);
     let uid = options
         .uid
@@ -77,7 +77,7 @@ pub async fn logs(
     let cursor = options
         .after
         .unwrap_or(Cursor { attempt: last_run - i32::from(options.previous), offset: 0 });
-    let permit = gateway.admit_watch(&session)?;
+    let permit = gateway.admit_watch(&auth)?;
 
     let (sender, mut lines) = mpsc::channel(8);
     let changes = gateway.notifier.subscribe(Watched::Pod(uid));
@@ -86,7 +86,7 @@ pub async fn logs(
     let filter = Filter { uids: Some(vec![uid]), ..filter };
     let mut log_stream = LogStream {
         gateway,
-        session,
+        auth,
         options,
         filter,
         uid,
@@ -112,7 +112,7 @@ pub async fn logs(
 
 struct LogStream {
     gateway: Arc<Gateway>,
-    session: Session,
+    auth: Authenticated,
     options: LogOptions,
     filter: Filter,
     uid: Uuid,
@@ -151,7 +151,7 @@ impl LogStream {
             )
             .await;
             if validated_at.elapsed() > POLL_EVERY {
-                self.session.revalidate(&self.gateway).await?;
+                self.auth.revalidate(&self.gateway).await?;
                 validated_at = Instant::now();
             }
         }
@@ -229,8 +229,9 @@ fn state_events(pod: &PodRecord) -> Vec<LogEvent> {
     let evicted = pod
         .is_terminating
         .then(|| "it has been evicted, and will wait again once it has stopped".to_owned());
-    let notices =
-        waiting.chain(pod.status.as_ref().and_then(|status| status.overrun.clone())).chain(evicted);
+    let notices = waiting
+        .chain(pod.status.as_ref().and_then(|status| status.gpu_memory_excess.clone()))
+        .chain(evicted);
     let placed = LogEvent::Placed { uid, node, attempt: pod.attempt };
     [placed].into_iter().chain(notices.map(|message| LogEvent::Notice { message })).collect()
 }
@@ -261,11 +262,11 @@ fn end_event(outcome: Outcome, pod: PodRecord) -> LogEvent {
 )]
 pub async fn interrupt(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Path((namespace, name)): Path<(String, String)>,
 ) -> Result<Json<bool>, ApiError> {
-    session.require(&[TokenRole::Administrator, TokenRole::User], "interrupt a pod")?;
-    select(&session, Resource::Pods.plural(), Some(namespace.clone()), Some(name.clone()))?;
+    auth.require(&[TokenRole::Administrator, TokenRole::User], "interrupt a pod")?;
+    select(&auth, Resource::Pods.plural(), Some(namespace.clone()), Some(name.clone()))?;
     let is_running = gateway.ledger.interrupt(&namespace, &name).await?;
     gateway.bus.notify(Topic::Objects).await;
     Ok(Json(is_running))

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use crate::GatewayState;
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
 
 #[derive(Deserialize, IntoParams)]
@@ -32,11 +32,11 @@ pub struct DrainOptions {
 )]
 pub async fn maintain(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Path((node, action)): Path<(String, NodeAction)>,
     Query(DrainOptions { force }): Query<DrainOptions>,
 ) -> Result<Json<NodeActionResponse>, ApiError> {
-    let actor = session.require(&[TokenRole::Administrator], "change a node")?.name.clone();
+    let actor = auth.require(&[TokenRole::Administrator], "change a node")?.name.clone();
     let action = match action {
         NodeAction::Cordon => Action::Cordon,
         NodeAction::Uncordon => Action::Uncordon,
@@ -57,9 +57,9 @@ pub async fn maintain(
 #[utoipa::path(get, path = api::TOP, responses((status = OK, body = Vec<NodeTop>)))]
 pub async fn top(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
 ) -> Result<Json<Vec<NodeTop>>, ApiError> {
-    let caller = session.require(&TokenRole::PEOPLE, "see what is in use")?;
+    let caller = auth.require(&TokenRole::PEOPLE, "see what is in use")?;
     let mut nodes = gateway.ledger.node_metrics().await?;
     for (_, usage) in &mut nodes {
         usage.pods.retain(|pod| caller.check_namespace(&pod.namespace).is_ok());

@@ -11,9 +11,9 @@ use berth_bus::Topic;
 use berth_ledger::Audit;
 use berth_model::access::TokenRole;
 
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
-use crate::{Gateway, GatewayState, resources};
+use crate::{Gateway, GatewayState, capacity_api};
 
 /// Counts of pods, nodes and GPUs, and the services that are up. Cheap at any size.
 #[utoipa::path(get, path = api::STATUS, responses((status = OK, body = Status)))]
@@ -21,7 +21,7 @@ pub async fn status(State(gateway): GatewayState) -> Result<Json<Status>, ApiErr
     let summary = gateway.ledger.summary().await?;
     Ok(Json(Status {
         pods: PodCounts {
-            pending: summary.pending,
+            pending: summary.waiting,
             running: summary.running,
             finished: summary.finished,
         },
@@ -44,10 +44,10 @@ pub async fn status(State(gateway): GatewayState) -> Result<Json<Status>, ApiErr
 #[utoipa::path(get, path = api::AUDIT, responses((status = OK, body = AuditReport)))]
 pub async fn audit(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
 ) -> Result<Json<AuditReport>, ApiError> {
-    session.require_all_namespaces("audit the ledger")?;
-    let permit = gateway.long_read(session.caller()).await?;
+    auth.require_all_namespaces("audit the ledger")?;
+    let permit = gateway.long_read(auth.caller()).await?;
     permit.run(async move { report(&gateway, None).await }).await
 }
 
@@ -55,9 +55,9 @@ pub async fn audit(
 #[utoipa::path(post, path = api::AUDIT, responses((status = OK, body = AuditReport)))]
 pub async fn fix(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
 ) -> Result<Json<AuditReport>, ApiError> {
-    let caller = session.require(&[TokenRole::Administrator], "fix the ledger")?;
+    let caller = auth.require(&[TokenRole::Administrator], "fix the ledger")?;
     report(&gateway, Some(&caller.name)).await
 }
 
@@ -69,16 +69,16 @@ async fn report(gateway: &Gateway, fixed_by: Option<&str>) -> Result<Json<AuditR
     }
     let mut report =
         AuditReport { allocations, nodes, queues, differences, unchecked: Default::default() };
-    resources::audit_plugins(gateway, fixed_by, &mut report).await.map(|()| Json(report))
+    capacity_api::audit_plugins(gateway, fixed_by, &mut report).await.map(|()| Json(report))
 }
 
 /// Where each process's metrics are, for Prometheus's `http_sd_configs`.
 #[utoipa::path(get, path = "/v1/targets", responses((status = OK, body = Vec<TargetGroup>)))]
 pub async fn targets(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
 ) -> Result<Json<Vec<TargetGroup>>, ApiError> {
-    session.require_all_namespaces("read metrics")?;
+    auth.require_all_namespaces("read metrics")?;
     let group = |Service { instance, monitor, .. }| TargetGroup {
         targets: vec![monitor],
         labels: [("instance".to_owned(), instance)].into(),
@@ -89,9 +89,9 @@ pub async fn targets(
 /// This gateway's own metrics.
 #[utoipa::path(get, path = "/metrics", responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
 pub async fn metrics(
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
 ) -> Result<impl IntoResponse, ApiError> {
-    session.require_all_namespaces("read metrics")?;
+    auth.require_all_namespaces("read metrics")?;
     Ok((
         [(header::CONTENT_TYPE, berth_runtime::metrics::CONTENT_TYPE)],
         berth_runtime::metrics::scrape().await,

@@ -11,7 +11,7 @@ use berth_model::access::TokenRole;
 use berth_model::queue::QueueMode;
 use berth_model::request::Change;
 
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::{GatewayState, writes};
 
@@ -24,11 +24,11 @@ use crate::{GatewayState, writes};
 )]
 pub async fn set_mode(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Path((name, action)): Path<(String, QueueAction)>,
     headers: HeaderMap,
 ) -> Result<Json<WriteResponse>, ApiError> {
-    let caller = session.require(&[TokenRole::Administrator], "change a queue")?;
+    let caller = auth.require(&[TokenRole::Administrator], "change a queue")?;
     check_name("name", &name).map_err(ApiError::bad_request)?;
     let mode = match action {
         QueueAction::Pause => QueueMode::Paused,

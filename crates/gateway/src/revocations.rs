@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 pub const AGENTS_TOKEN_NAME: &str = "all-agents";
 const LOCAL_NODE_TOKEN_NAME: &str = "local-node";
-const CHECK_EVERY: Duration = Duration::from_secs(1);
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 const WRITTEN_WITHIN_SECONDS: u64 = 2;
 
 pub struct Revocations {
@@ -46,14 +46,14 @@ impl Revocations {
     }
 
     /// The file has the Unix time at which it was written, and then one digest a line.
-    fn file_of(&self, ledger: Uuid) -> Option<PathBuf> {
-        Some(self.dir.as_ref()?.join(format!("revoked-{ledger}")))
+    fn file_of(&self, ledger_id: Uuid) -> Option<PathBuf> {
+        Some(self.dir.as_ref()?.join(format!("revoked-{ledger_id}")))
     }
 
     /// `None` if the file is missing, is damaged, or was itself restored from a backup. No copy can
     /// keep a file's ctime, so a restored file's differs from the time written in it.
-    fn read(&self, ledger: Uuid) -> Option<Vec<TokenDigest>> {
-        let file = self.file_of(ledger)?;
+    fn read(&self, ledger_id: Uuid) -> Option<Vec<TokenDigest>> {
+        let file = self.file_of(ledger_id)?;
         let text = std::fs::read_to_string(&file).ok()?;
         let mut lines = text.lines();
         let written: u64 = lines.next()?.parse().ok()?;
@@ -64,15 +64,15 @@ impl Revocations {
         lines.map(|line| hex::decode(line).ok()?.try_into().ok()).collect()
     }
 
-    fn write(&self, ledger: Uuid, digests: &[TokenDigest]) -> std::io::Result<()> {
-        let Some(file) = self.file_of(ledger) else { return Ok(()) };
+    fn write(&self, ledger_id: Uuid, digests: &[TokenDigest]) -> std::io::Result<()> {
+        let Some(file) = self.file_of(ledger_id) else { return Ok(()) };
         let mut text = format!("{}\n", UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
         text.extend(digests.iter().map(|digest| hex::encode(digest) + "\n"));
         files::replace(&file, text.as_bytes(), true)
     }
 
     /// Brings the ledger and this gateway's memory to the union of both.
-    pub async fn check(&self, ledger: &Ledger) -> berth_ledger::Result<()> {
+    pub async fn sync(&self, ledger: &Ledger) -> berth_ledger::Result<()> {
         let state = ledger.revocation_state().await?;
         let mut last_seen = self.last_seen.lock().await;
         let remembered = match &*last_seen {
@@ -91,8 +91,8 @@ impl Revocations {
     /// Learns of the tokens that other gateways revoke.
     pub async fn follow(&self, ledger: &Ledger) {
         loop {
-            tokio::time::sleep(CHECK_EVERY).await;
-            if let Err(error) = self.check(ledger).await {
+            tokio::time::sleep(SYNC_INTERVAL).await;
+            if let Err(error) = self.sync(ledger).await {
                 tracing::debug!("{}", describe(&error));
             }
         }

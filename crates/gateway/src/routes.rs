@@ -15,8 +15,8 @@ use utoipa_axum::routes;
 use crate::error::{ApiError, as_problem};
 use crate::login::sso;
 use crate::{
-    Gateway, address, agents, auth, forecast, lists, logs, nodes, observe, overview, pages, queues,
-    resources, tokens, usage, watch, writes,
+    Gateway, address, agents, auth, capacity_api, forecast, lists, logs, nodes, observe, overview,
+    pages, queues, tokens, usage, watch, writes,
 };
 
 /// The limit for bodies that are read whole. `apply` and `delete` stream theirs, under other
@@ -53,14 +53,14 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(tokens::resume))
         .routes(routes!(tokens::whoami))
         .routes(routes!(address::get, address::open))
-        .routes(routes!(pages::sign_in::link))
+        .routes(routes!(pages::login::link))
         .routes(routes!(logs::logs))
         .routes(routes!(logs::interrupt))
         .routes(routes!(nodes::maintain))
         .routes(routes!(nodes::top))
         .routes(routes!(queues::set_mode))
         .merge(for_agents)
-        .merge(resources::router().layer(DefaultBodyLimit::max(resources::BODY_BYTES_MAX)))
+        .merge(capacity_api::router().layer(DefaultBodyLimit::max(capacity_api::BODY_BYTES_MAX)))
         .fallback(async || ApiError::not_found("there is no such route"))
         .layer(middleware::from_fn_with_state(gateway.clone(), auth::require_token));
     describe_tokens_and_errors(authenticated.get_openapi_mut());

@@ -36,8 +36,8 @@ const BUSY_MAX: Duration = Duration::from_secs(600);
 pub struct StagedWrite<'a> {
     gateway: &'a Gateway,
     caller: &'a Caller,
-    id: Uuid,
-    stage: Uuid,
+    request_id: Uuid,
+    staging_id: Uuid,
     /// The parts being filled, each an unclosed JSON array.
     open_parts: BTreeMap<Content, Vec<u8>>,
     parts: Vec<Content>,
@@ -49,7 +49,11 @@ pub struct StagedWrite<'a> {
 }
 
 impl<'a> StagedWrite<'a> {
-    pub fn new(gateway: &'a Gateway, caller: &'a Caller, id: Uuid) -> Result<Self, ApiError> {
+    pub fn new(
+        gateway: &'a Gateway,
+        caller: &'a Caller,
+        request_id: Uuid,
+    ) -> Result<Self, ApiError> {
         let permit = gateway.writes.try_acquire(&caller.name).ok_or_else(|| {
             ApiError::too_many(format!(
                 "this gateway takes {PER_TOKEN} writes at once from a token, and {CONCURRENT_MAX} in all; try again"
@@ -59,8 +63,8 @@ impl<'a> StagedWrite<'a> {
             _permit: permit,
             gateway,
             caller,
-            id,
-            stage: Uuid::now_v7(),
+            request_id,
+            staging_id: Uuid::now_v7(),
             open_parts: BTreeMap::new(),
             parts: Vec::new(),
             storing: None,
@@ -72,7 +76,7 @@ impl<'a> StagedWrite<'a> {
     /// A dry run gets a new id, so that its response is never taken for the real request's.
     pub fn make_dry(&mut self) {
         self.is_dry_run = true;
-        self.id = Uuid::now_v7();
+        self.request_id = Uuid::now_v7();
     }
 
     pub async fn add(
@@ -93,10 +97,10 @@ impl<'a> StagedWrite<'a> {
         body.push(b']');
         self.wait_until_stored().await?;
         let ledger = self.gateway.ledger.clone();
-        let stage = self.stage;
+        let staging_id = self.staging_id;
         let part = self.parts.len() as u32;
         self.storing =
-            Some(tokio::spawn(async move { ledger.stage(stage, part, content, &body).await }));
+            Some(tokio::spawn(async move { ledger.stage(staging_id, part, content, &body).await }));
         self.parts.push(content);
         Ok(())
     }
@@ -116,9 +120,9 @@ impl<'a> StagedWrite<'a> {
             Err(error) => Err(error),
         };
         if response.is_err() && !self.parts.is_empty() {
-            // If this cleanup fails, the stage expires later.
+            // If this cleanup fails, the staged parts expire later.
             let _ = self.wait_until_stored().await;
-            let _ = self.gateway.ledger.discard(self.stage).await;
+            let _ = self.gateway.ledger.discard(self.staging_id).await;
         }
         response
     }
@@ -135,8 +139,8 @@ impl<'a> StagedWrite<'a> {
         let publication = Some(
             Publication {
                 caller: self.caller.clone(),
-                request_id: self.id,
-                stage: self.stage,
+                request_id: self.request_id,
+                staging_id: self.staging_id,
                 parts: self.parts.len() as u32,
                 documents,
                 is_dry_run: self.is_dry_run,
@@ -152,7 +156,7 @@ impl<'a> StagedWrite<'a> {
     }
 
     async fn prepare(&self, number: usize) -> Result<(), ApiError> {
-        let part = Some(pb::StagedPart { stage: self.stage.into(), part: number as u32 });
+        let part = Some(pb::StagedPart { stage: self.staging_id.into(), part: number as u32 });
         let prepared = match self.parts[number] {
             Content::Nodes => self.call_with_retries(&pb::TakeInventory { part }).await?,
             Content::Workloads => self.call_with_retries(&pb::AssignPods { part }).await?,

@@ -12,7 +12,7 @@ use berth_model::time::Timestamp;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::{Gateway, GatewayState, lists};
 
@@ -49,12 +49,11 @@ pub fn timestamp(time: SystemTime) -> Timestamp {
 #[utoipa::path(get, path = api::USAGE, params(Period), responses((status = OK, body = Usage)))]
 pub async fn usage(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Query(period): Query<Period>,
 ) -> Result<Json<Usage>, ApiError> {
-    session
-        .require(&[TokenRole::Administrator, TokenRole::User, TokenRole::Viewer], "read GPU use")?;
-    let (_, filter) = lists::select(&session, "pods", period.namespace, None)?;
+    auth.require(&[TokenRole::Administrator, TokenRole::User, TokenRole::Viewer], "read GPU use")?;
+    let (_, filter) = lists::select(&auth, "pods", period.namespace, None)?;
     let now = SystemTime::now();
     let since = parse_time("since", period.since.as_deref().unwrap_or("7d"), now)?;
     let until = parse_time("until", period.until.as_deref().unwrap_or("0s"), now)?;
@@ -62,7 +61,7 @@ pub async fn usage(
         return Err(ApiError::bad_request("since: is later than until"));
     }
     let range = timestamp(since)..timestamp(until);
-    let records = gateway.usage(session.caller(), range, filter.namespaces).await?;
+    let records = gateway.usage(auth.caller(), range, filter.namespaces).await?;
     let item = |UsageRecord { queue, namespace, model, gpu_hours, lost_gpu_hours }| UsageItem {
         lost_gpu_hours,
         queue,

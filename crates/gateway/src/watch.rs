@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use utoipa::IntoParams;
 
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::concurrency::Permit;
 use crate::error::ApiError;
 use crate::lists::{CHUNK_BYTES, CHUNKS_QUEUED, STALL_MAX, objects, select};
@@ -32,8 +32,8 @@ const PAUSE_MIN: Duration = Duration::from_millis(50);
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(15);
 
 impl Gateway {
-    pub fn admit_watch(&self, session: &Session) -> Result<Permit, ApiError> {
-        self.watches.try_acquire(&session.caller().name).ok_or_else(|| {
+    pub fn admit_watch(&self, auth: &Authenticated) -> Result<Permit, ApiError> {
+        self.watches.try_acquire(&auth.caller().name).ok_or_else(|| {
             ApiError::too_many(format!(
                 "a token may have {WATCHES_PER_TOKEN} watches and streams of output at once"
             ))
@@ -64,11 +64,11 @@ pub struct Selection {
 )]
 pub async fn watch(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Path(plural): Path<String>,
     Query(Selection { namespace, name, timeout_seconds }): Query<Selection>,
 ) -> Result<Response, ApiError> {
-    let (resource, filter) = select(&session, &plural, namespace, name)?;
+    let (resource, filter) = select(&auth, &plural, namespace, name)?;
     if resource == Resource::Changes {
         return Err(ApiError::bad_request("changes can be listed, but not watched"));
     }
@@ -76,7 +76,7 @@ pub async fn watch(
     if !(1..=SECONDS_MAX).contains(&seconds) {
         return Err(ApiError::bad_request(format!("timeoutSeconds: must be 1 to {SECONDS_MAX}")));
     }
-    let permit = gateway.admit_watch(&session)?;
+    let permit = gateway.admit_watch(&auth)?;
     let notifications = gateway.bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await;
     let notifications =
         notifications.map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
@@ -86,7 +86,7 @@ pub async fn watch(
     let reader = sender.clone();
     let mut watcher = Watcher {
         gateway,
-        session,
+        auth,
         resource,
         filter,
         sender,
@@ -119,7 +119,7 @@ struct Sent {
 
 struct Watcher {
     gateway: Arc<Gateway>,
-    session: Session,
+    auth: Authenticated,
     resource: Resource,
     filter: Filter,
     sender: mpsc::Sender<Vec<u8>>,
@@ -138,7 +138,7 @@ impl Watcher {
         loop {
             notifications.clear();
             let started = Instant::now();
-            self.session.revalidate(&self.gateway).await?;
+            self.auth.revalidate(&self.gateway).await?;
             let has_changed = match watch.next().await? {
                 Stale::Nothing => false,
                 Stale::Pods(uids) => self.send_differences(Some(uids)).await?,
@@ -165,7 +165,7 @@ impl Watcher {
                 .collect(),
             None => self.sent.keys().cloned().collect(),
         };
-        let permit = self.gateway.long_read(self.session.caller()).await?;
+        let permit = self.gateway.long_read(self.auth.caller()).await?;
         let filter = Filter { uids: among, ..self.filter.clone() };
         let mut objects = objects(&self.gateway.ledger, &permit, self.resource, filter).await?;
         let mut has_changed = false;

@@ -21,7 +21,7 @@ use sha2::{Digest, Sha256};
 use utoipa::IntoParams;
 use uuid::Uuid;
 
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::lines::Lines;
 use crate::permission::Writer;
@@ -30,11 +30,10 @@ use crate::{Gateway, GatewayState};
 
 fn begin<'a>(
     gateway: &'a Gateway,
-    session: &'a Session,
+    auth: &'a Authenticated,
     headers: &HeaderMap,
 ) -> Result<(Writer<'a>, StagedWrite<'a>), ApiError> {
-    let caller =
-        session.require(&[TokenRole::Administrator, TokenRole::User], "change anything")?;
+    let caller = auth.require(&[TokenRole::Administrator, TokenRole::User], "change anything")?;
     Ok((
         Writer { caller, enforce_rules: gateway.enforce_rules },
         StagedWrite::new(gateway, caller, request_id(caller, headers, "")?)?,
@@ -61,12 +60,12 @@ pub struct ApplyOptions {
 )]
 pub async fn apply(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Query(ApplyOptions { dry_run }): Query<ApplyOptions>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<WriteResponse>, ApiError> {
-    let (writer, mut write) = begin(&gateway, &session, &headers)?;
+    let (writer, mut write) = begin(&gateway, &auth, &headers)?;
     let mut lines = Lines::new(&headers, body)?;
     let mut intake = Intake::default();
     if let [queue] = &writer.caller.queues[..] {
@@ -132,13 +131,13 @@ pub async fn apply(
 /// Runs [`apply`] on objects that the gateway has put together, one a line.
 pub async fn apply_lines(
     gateway: Arc<Gateway>,
-    session: Session,
+    auth: Authenticated,
     lines: String,
     options: ApplyOptions,
 ) -> Result<WriteResponse, ApiError> {
     let state = State(gateway);
-    let session = Extension(session);
-    Ok(apply(state, session, Query(options), HeaderMap::new(), lines.into()).await?.0)
+    let auth = Extension(auth);
+    Ok(apply(state, auth, Query(options), HeaderMap::new(), lines.into()).await?.0)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -159,12 +158,12 @@ pub struct DeleteOptions {
 )]
 pub async fn delete(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
+    Extension(auth): Extension<Authenticated>,
     Query(DeleteOptions { force }): Query<DeleteOptions>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<WriteResponse>, ApiError> {
-    let (writer, mut write) = begin(&gateway, &session, &headers)?;
+    let (writer, mut write) = begin(&gateway, &auth, &headers)?;
     let mut lines = Lines::new(&headers, body)?;
     let staged = async {
         let mut index = 0;

@@ -10,7 +10,8 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
-/// A backlog drains about a third faster than with 32.
+/// The most binds and evictions in flight. With 128, a backlog of placed pods is bound about a third
+/// faster than with 32.
 const CONCURRENT_CALLS: usize = 128;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -37,7 +38,7 @@ pub enum ActionResult {
         devices: Option<String>,
     },
     /// No bind that was sent for this attempt can succeed any more.
-    Fenced {
+    BindVoided {
         attempt: i32,
     },
     Evicted,
@@ -52,7 +53,7 @@ pub enum ActionResult {
 pub struct PodActions {
     pub by_pod: HashMap<Uuid, PodAction>,
     /// The pods to examine in the next pass. None has a call in flight.
-    pub idle: HashSet<Uuid>,
+    pub to_examine: HashSet<Uuid>,
     in_flight: HashSet<Uuid>,
     /// The pods whose call in flight binds or provisions their volumes.
     pub binding_volumes: HashSet<Uuid>,
@@ -66,9 +67,9 @@ pub struct PodActions {
 #[derive(Default)]
 pub struct LedgerWrites {
     /// The pods that cannot be bound, each with the reason.
-    pub given_back: Vec<(Uuid, String)>,
-    /// The pods that can be requeued, each with its fenced attempt.
-    pub fenced: Vec<(Uuid, i32)>,
+    pub abandoned: Vec<(Uuid, String)>,
+    /// The pods that can be requeued, each with the attempt whose bind was voided.
+    pub voided_binds: Vec<(Uuid, i32)>,
     pub cancelled_evictions: Vec<Uuid>,
 }
 
@@ -76,7 +77,7 @@ impl Default for PodActions {
     fn default() -> Self {
         Self {
             by_pod: HashMap::default(),
-            idle: HashSet::default(),
+            to_examine: HashSet::default(),
             in_flight: HashSet::default(),
             binding_volumes: HashSet::default(),
             calls: JoinSet::new(),
@@ -108,7 +109,7 @@ impl PodActions {
         calls: impl Future<Output = Vec<(Uuid, ActionResult)>> + Send + 'static,
     ) {
         for uid in pods {
-            self.idle.remove(uid);
+            self.to_examine.remove(uid);
             self.in_flight.insert(*uid);
         }
         let permits = self.permits.clone();
@@ -129,7 +130,7 @@ impl PodActions {
         );
     }
 
-    /// The results of the calls that have ended. Their pods become idle, and are retried after a pause.
+    /// The results of the calls that have ended. Their pods are examined again after a pause.
     pub fn take_results(&mut self) -> Vec<(Uuid, ActionResult)> {
         while let Some(results) = self.calls.try_join_next() {
             self.results.extend(results.unwrap_or_default());
@@ -137,7 +138,7 @@ impl PodActions {
         for (uid, _) in &self.results {
             self.in_flight.remove(uid);
             self.binding_volumes.remove(uid);
-            self.idle.insert(*uid);
+            self.to_examine.insert(*uid);
             if let Some(action) = self.by_pod.get_mut(uid) {
                 action.retry_at = Instant::now() + RETRY_AFTER;
             }
@@ -150,7 +151,7 @@ impl PodActions {
         if self.in_flight.contains(&uid) {
             return;
         }
-        self.idle.insert(uid);
+        self.to_examine.insert(uid);
         if let Some(action) = self.by_pod.get_mut(&uid) {
             action.retry_at = now;
         }

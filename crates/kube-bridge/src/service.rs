@@ -8,6 +8,7 @@ use berth_ledger::{Election, LeaderRole, Ledger};
 use berth_runtime::Shutdown;
 use berth_settings::Settings;
 use berth_submission::Mirror;
+use futures_util::future::BoxFuture;
 use tokio::task::JoinSet;
 
 use crate::bridge::Bridge;
@@ -16,22 +17,24 @@ use crate::leader::Leader;
 const LEASE: Duration = Duration::from_secs(3);
 
 /// Returns once the service is ready; its tasks run until `shutdown`.
-pub async fn start(
+pub fn start<'a>(
     ledger: Ledger,
     bus: Bus,
-    settings: &Settings,
-    shutdown: &Shutdown,
-) -> anyhow::Result<JoinSet<()>> {
-    let api = Api::connect(settings.kubernetes.kubeconfig.as_deref()).await?;
-    let listener = bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await?;
-    let bridge = Bridge {
-        api,
-        ledger,
-        bus,
-        instance: settings.instance.clone(),
-        settings: settings.kubernetes.clone(),
-    };
-    Ok(JoinSet::from_iter([run(bridge, listener, shutdown.clone())]))
+    settings: &'a Settings,
+    shutdown: &'a Shutdown,
+) -> BoxFuture<'a, anyhow::Result<JoinSet<()>>> {
+    Box::pin(async move {
+        let api = Api::connect(settings.kubernetes.kubeconfig.as_deref()).await?;
+        let listener = bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await?;
+        let bridge = Bridge {
+            api,
+            ledger,
+            bus,
+            instance: settings.instance.clone(),
+            settings: settings.kubernetes.clone(),
+        };
+        Ok(JoinSet::from_iter([run(bridge, listener, shutdown.clone())]))
+    })
 }
 
 async fn run(bridge: Bridge, mut listener: NotificationListener, shutdown: Shutdown) {

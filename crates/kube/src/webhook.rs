@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use berth_model::names;
-use berth_settings::Routes;
+use berth_settings::PodRouting;
 use serde_json::{Value, json};
 
 pub const WEBHOOK_NAME: &str = "berth";
@@ -13,7 +13,7 @@ pub fn webhook_configuration(
     mut address: Value,
     authority: &str,
     berth_namespace: Option<&str>,
-    routes: &Routes,
+    pod_routing: &PodRouting,
 ) -> Value {
     address["caBundle"] = base64::prelude::BASE64_STANDARD.encode(authority).into();
     let exempt: Vec<&str> = ["kube-system", "kube-public", "kube-node-lease"]
@@ -36,14 +36,14 @@ pub fn webhook_configuration(
         "apiVersion": crate::resources::WEBHOOKS.api_version,
         "kind": crate::resources::WEBHOOKS.kind,
         "metadata": {"name": WEBHOOK_NAME},
-        "webhooks": webhook_entries(&common, routes),
+        "webhooks": webhook_entries(&common, pod_routing),
     })
 }
 
 /// While Berth is down, a pod that would pass its quota or see others' cards without the webhook is
 /// refused, and its controller tries again. Every other pod is let through.
-pub fn webhook_entries(common: &Value, routes: &Routes) -> [Value; 3] {
-    let needs_webhook = format!("({}) || ({})", is_routed(routes), is_unsafe_as_written());
+pub fn webhook_entries(common: &Value, pod_routing: &PodRouting) -> [Value; 3] {
+    let needs_webhook = format!("({}) || ({})", is_routed(pod_routing), is_unsafe_as_written());
     let entry = |name: &str, operation: &str, condition: String, policy: &str| {
         let mut entry = common.clone();
         entry["name"] = format!("{name}.berth.dev").into();
@@ -60,7 +60,7 @@ pub fn webhook_entries(common: &Value, routes: &Routes) -> [Value; 3] {
 }
 
 /// A CEL expression. A JSON list of strings is also a CEL list.
-fn is_routed(Routes { namespaces, schedulers }: &Routes) -> String {
+fn is_routed(PodRouting { namespaces, schedulers }: &PodRouting) -> String {
     format!(
         "object.spec.?nodeName.orValue('') == '' \
          && !object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet') \

@@ -98,7 +98,7 @@ fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
         (names::RESOURCE_PARAMS, (!params.is_empty()).then(|| json!(params).to_string())),
         (names::ASSIGNED_QUEUE, Some(record.queue.clone())),
         (names::DEVICES, has_cards.then(|| serde_json::to_string(&record.grants).ok()).flatten()),
-        (names::PREEMPTIONS, (record.preemptions > 0).then(|| record.preemptions.to_string())),
+        (names::PREEMPTIONS, (record.evictions > 0).then(|| record.evictions.to_string())),
         (names::SUBMITTED_BY, record.submitted_by.clone()),
         (names::TRACE_ID, record.trace_id.clone()),
         (names::APPLIED_RULES, list(&record.assignment.applied)),
@@ -230,7 +230,7 @@ pub fn queue(record: &QueueRecord) -> Value {
         "used": used,
         "demand": record.demand.to_quantities(),
         "running": running,
-        "pending": record.pending,
+        "pending": record.waiting,
     });
     if let Some(spent) = record.spent {
         queue["status"]["gpuHoursSpent"] = spent.into();
@@ -251,9 +251,9 @@ pub fn event(EventRecord { id, time, namespace, pod, reason, message }: &EventRe
 
 pub fn binding(record: &BindingRecord) -> Value {
     let mut binding = stored(&record.stored);
-    let phase = format!("{:?}", BindingPhase::of(record.scheduled, record.pending));
+    let phase = format!("{:?}", BindingPhase::of(record.scheduled, record.waiting));
     binding["status"] =
-        json!({"phase": phase, "scheduled": record.scheduled, "pending": record.pending});
+        json!({"phase": phase, "scheduled": record.scheduled, "pending": record.waiting});
     binding
 }
 

@@ -17,7 +17,7 @@ pub fn add(run: &RunStatus, status: &mut Value) {
         status["message"] = message.as_str().into();
     }
     let unenforced = Vec::from_iter(run.unenforced.iter().map(String::as_str)).join("; ");
-    let overrun = run.overrun.clone().unwrap_or_default();
+    let overrun = run.gpu_memory_excess.clone().unwrap_or_default();
     for (kind, message) in [("GpuMemoryOverrun", overrun), ("LimitsNotEnforced", unenforced)] {
         if let Some(conditions) = status["conditions"].as_array_mut()
             && !message.is_empty()

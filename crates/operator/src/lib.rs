@@ -4,12 +4,12 @@
 //! matters, so it can be killed at any step.
 
 mod cluster;
+mod commands;
 mod compare;
 mod kubeconfig;
 mod names;
 mod object;
 mod operations;
-mod preview;
 mod reconcile;
 mod render;
 mod rollout;
@@ -19,8 +19,11 @@ mod spec;
 mod status;
 
 pub use cluster::{Cluster, FakeCluster};
+pub use commands::{diff, render, uninstall};
 pub use operations::{Failure, Operations};
-pub use preview::{diff, render, uninstall};
 pub use reconcile::Reconciler;
 pub use service::run;
-pub use spec::Manager;
+pub use spec::GpuManager;
+
+/// The entry points return boxed futures, so that a caller does not compile their bodies again.
+type BoxFuture<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;

@@ -40,8 +40,7 @@ pub type PlatformOverrides = BTreeMap<String, Vec<Difference>>;
 
 pub struct Operations<'a> {
     pub cluster: &'a dyn Cluster,
-    /// The GPUManager's name.
-    pub owner: &'a str,
+    pub gpu_manager_name: &'a str,
 }
 
 impl Operations<'_> {
@@ -51,7 +50,8 @@ impl Operations<'_> {
             .iter()
             .flatten()
             .any(|entry| entry.manager.as_deref() == Some(OPERATOR));
-        let is_ours = annotation(live, OWNER_ANNOTATION).is_none_or(|owner| owner == self.owner);
+        let is_ours =
+            annotation(live, OWNER_ANNOTATION).is_none_or(|owner| owner == self.gpu_manager_name);
         (was_applied || label(live, MANAGED_BY_LABEL) == Some(OPERATOR)) && is_ours
     }
 
@@ -91,7 +91,7 @@ impl Operations<'_> {
         if let Some(live) = live {
             keep_added_terms(live, &mut object);
         }
-        tracing::info!(manager = self.owner, "applying {}", title(wanted));
+        tracing::info!(manager = self.gpu_manager_name, "applying {}", title(wanted));
         self.cluster.apply(&object).await.map_err(Failure::from_api("applying", wanted))
     }
 
@@ -121,7 +121,7 @@ impl Operations<'_> {
         };
         let metadata = metadata(&live);
         if metadata.deletion_timestamp.is_none() {
-            tracing::info!(manager = self.owner, "deleting {}", title(object));
+            tracing::info!(manager = self.gpu_manager_name, "deleting {}", title(object));
             self.cluster.delete(&live).await.map_err(Failure::from_api("deleting", object))?;
         }
         Ok(metadata

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::names::{CREDENTIALS_SECRET, GATEWAY, NATS, POSTGRES, TLS_SECRET, WEBHOOK};
 use crate::object::{field, reference};
-use crate::{Failure, Manager, Operations};
+use crate::{Failure, GpuManager, Operations};
 
 const GENERATED: [&str; 3] = ["admin-token", "nats-password", "postgres-password"];
 /// Renewing the certificate of the gateway and the stores restarts every pod, so it lasts long.
@@ -44,7 +44,7 @@ pub fn decode_data(secret: Option<Value>) -> SecretData {
 }
 
 impl Secrets {
-    pub async fn load(operations: &Operations<'_>, manager: &Manager) -> Result<Self, Failure> {
+    pub async fn load(operations: &Operations<'_>, manager: &GpuManager) -> Result<Self, Failure> {
         let named = |name: &str| reference("v1", "Secret", &manager.namespace, name);
         let mut credentials = decode_data(operations.find(&named(CREDENTIALS_SECRET)).await?);
         let mut existing_or_random = |key: &str| {
@@ -85,7 +85,7 @@ impl Secrets {
 
 fn renew_if_due(
     mut data: SecretData,
-    manager: &Manager,
+    manager: &GpuManager,
     services: &[&str],
     years: u32,
 ) -> Result<SecretData, Failure> {

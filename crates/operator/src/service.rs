@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 
 use crate::object::{metadata, name};
 use crate::reconcile::Target;
-use crate::{Cluster, Failure, Reconciler, kubeconfig};
+use crate::{BoxFuture, Cluster, Failure, Reconciler, kubeconfig};
 
 const SETTLED_INTERVAL: Duration = Duration::from_secs(5);
 const UNSETTLED_INTERVAL: Duration = Duration::from_secs(1);
@@ -28,7 +28,7 @@ struct Trigger {
     generation: Option<i64>,
     deletion_timestamp: Option<Time>,
     /// An older GPUManager that names the same cluster.
-    rival: Option<String>,
+    conflicts_with: Option<String>,
 }
 
 /// A GPUManager as last seen, and the task that runs its controller.
@@ -40,50 +40,58 @@ struct Worker {
 }
 
 /// Never returns. `is_watching` says whether the watch on GPUManagers works.
-pub async fn run(management: Api, settings: OperatorSettings, is_watching: Arc<AtomicBool>) {
-    let (sender, mut events) = mpsc::channel(64);
-    let _watch = JoinSet::from_iter([berth_kube::watch(management.clone(), MANAGER, (), sender)]);
-    let mut workers = Vec::<Worker>::new();
-    let mut last_error = String::new();
-    while let Some(((), event)) = events.recv().await {
-        match event {
-            WatchEvent::Synced => is_watching.store(true, Ordering::Relaxed),
-            WatchEvent::Failed(error) => {
-                is_watching.store(false, Ordering::Relaxed);
-                if std::mem::replace(&mut last_error, error.to_string()) != last_error {
-                    let hint = if error.code == 404 {
-                        "; `berth crds | kubectl apply -f -` installs it"
-                    } else {
-                        ""
-                    };
-                    tracing::warn!("watching {MANAGER}: {error}{hint}");
-                }
-            }
-            WatchEvent::Deleted { uid, .. } => {
-                workers.retain(|worker| worker.metadata.uid.as_ref() != Some(&uid))
-            }
-            WatchEvent::Applied(object) => {
-                let metadata = metadata(&object);
-                let cluster_name = object["spec"]["clusterName"].as_str().map(str::to_owned);
-                match workers.iter_mut().find(|worker| worker.metadata.uid == metadata.uid) {
-                    Some(worker) => {
-                        worker.metadata = metadata;
-                        worker.cluster_name = cluster_name;
-                    }
-                    None => {
-                        let (triggers, receiver) = watch::channel(None);
-                        let controller = Controller::new(management.clone(), settings.clone());
-                        let _task = JoinSet::from_iter([controller.run(object, receiver)]);
-                        workers.push(Worker { metadata, cluster_name, triggers, _task });
+pub fn run(
+    management: Api,
+    settings: OperatorSettings,
+    is_watching: Arc<AtomicBool>,
+) -> BoxFuture<'static, ()> {
+    Box::pin(async move {
+        let (sender, mut events) = mpsc::channel(64);
+        let _watch =
+            JoinSet::from_iter([berth_kube::watch(management.clone(), MANAGER, (), sender)]);
+        let mut workers = Vec::<Worker>::new();
+        let mut last_error = String::new();
+        while let Some(((), event)) = events.recv().await {
+            match event {
+                WatchEvent::Synced => is_watching.store(true, Ordering::Relaxed),
+                WatchEvent::Failed(error) => {
+                    is_watching.store(false, Ordering::Relaxed);
+                    if std::mem::replace(&mut last_error, error.to_string()) != last_error {
+                        let hint = if error.code == 404 {
+                            "; `berth crds | kubectl apply -f -` installs it"
+                        } else {
+                            ""
+                        };
+                        tracing::warn!("watching {MANAGER}: {error}{hint}");
                     }
                 }
+                WatchEvent::Deleted { uid, .. } => {
+                    workers.retain(|worker| worker.metadata.uid.as_ref() != Some(&uid))
+                }
+                WatchEvent::Applied(gpu_manager) => {
+                    let metadata = metadata(&gpu_manager);
+                    let cluster_name =
+                        gpu_manager["spec"]["clusterName"].as_str().map(str::to_owned);
+                    match workers.iter_mut().find(|worker| worker.metadata.uid == metadata.uid) {
+                        Some(worker) => {
+                            worker.metadata = metadata;
+                            worker.cluster_name = cluster_name;
+                        }
+                        None => {
+                            let (triggers, receiver) = watch::channel(None);
+                            let controller = Controller::new(management.clone(), settings.clone());
+                            let _task = JoinSet::from_iter([controller.run(gpu_manager, receiver)]);
+                            workers.push(Worker { metadata, cluster_name, triggers, _task });
+                        }
+                    }
+                }
+            }
+            // The oldest GPUManager is not known until all have been listed.
+            if is_watching.load(Ordering::Relaxed) {
+                send_triggers(&mut workers);
             }
         }
-        // The oldest GPUManager is not known until all have been listed.
-        if is_watching.load(Ordering::Relaxed) {
-            send_triggers(&mut workers);
-        }
-    }
+    })
 }
 
 fn send_triggers(workers: &mut [Worker]) {
@@ -94,7 +102,9 @@ fn send_triggers(workers: &mut [Worker]) {
         let trigger = Some(Trigger {
             generation: metadata.generation,
             deletion_timestamp: metadata.deletion_timestamp.clone(),
-            rival: older.filter(|_| !has_begun).and_then(|older| older.metadata.name.clone()),
+            conflicts_with: older
+                .filter(|_| !has_begun)
+                .and_then(|older| older.metadata.name.clone()),
         });
         triggers.send_if_modified(|last| std::mem::replace(last, trigger) != *last);
     }
@@ -115,19 +125,19 @@ impl Controller {
         Self { management, namespace, reconciler: Reconciler::new(settings), remote: None }
     }
 
-    async fn run(mut self, object: Value, mut triggers: watch::Receiver<Option<Trigger>>) {
+    async fn run(mut self, gpu_manager: Value, mut triggers: watch::Receiver<Option<Trigger>>) {
         let mut last_error = String::new();
         loop {
             let trigger = triggers.borrow_and_update().clone();
             let mut is_settled = true;
             if let Some(trigger) = trigger {
-                let result = self.reconcile(&object, trigger.rival).await;
+                let result = self.reconcile(&gpu_manager, trigger.conflicts_with).await;
                 let failure = result.as_ref().err();
                 let message = failure.map(|failure| failure.message.clone()).unwrap_or_default();
                 if std::mem::replace(&mut last_error, message) != last_error
                     && !last_error.is_empty()
                 {
-                    tracing::warn!(manager = name(&object), "{last_error}");
+                    tracing::warn!(manager = name(&gpu_manager), "{last_error}");
                 }
                 is_settled = result.unwrap_or(false);
             }
@@ -136,14 +146,21 @@ impl Controller {
         }
     }
 
-    async fn reconcile(&mut self, named: &Value, rival: Option<String>) -> Result<bool, Failure> {
+    async fn reconcile(
+        &mut self,
+        named: &Value,
+        conflicts_with: Option<String>,
+    ) -> Result<bool, Failure> {
         let found =
             self.management.get(named).await.map_err(Failure::from_api("reading", named))?;
-        let Some(object) = found.filter(|live| metadata(live).uid == metadata(named).uid) else {
+        let Some(gpu_manager) = found.filter(|live| metadata(live).uid == metadata(named).uid)
+        else {
             return Ok(true);
         };
-        let target = match (rival, object["spec"]["clusterName"].as_str()) {
-            (Some(rival), _) if metadata(&object).finalizers.is_none() => Target::Taken(rival),
+        let target = match (conflicts_with, gpu_manager["spec"]["clusterName"].as_str()) {
+            (Some(conflicts_with), _) if metadata(&gpu_manager).finalizers.is_none() => {
+                Target::Conflict(conflicts_with)
+            }
             (_, None) => Target::Reachable(&self.management),
             (_, Some(name)) => {
                 let secret = format!("spec.clusterName: the Secret {}/{name}", self.namespace);
@@ -162,6 +179,6 @@ impl Controller {
                 }
             }
         };
-        self.reconciler.reconcile_target(&self.management, target, &object).await
+        self.reconciler.reconcile_target(&self.management, target, &gpu_manager).await
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use berth_kube::crd::gpu_manager::Spec;
 use berth_manifest::text;
-use berth_settings::{OperatorSettings, Routes, SETTINGS, Sources};
+use berth_settings::{OperatorSettings, PodRouting, SETTINGS, Sources};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -58,7 +58,7 @@ impl SettingsFile {
 }
 
 #[derive(Clone)]
-pub struct Manager {
+pub struct GpuManager {
     pub name: String,
     pub namespace: String,
     pub spec: Spec,
@@ -76,10 +76,10 @@ pub fn split_image(image: &str) -> (&str, Option<&str>) {
     }
 }
 
-impl Manager {
-    pub fn read(object: &Value, settings: &OperatorSettings) -> anyhow::Result<Self> {
-        ensure!(object["kind"] == "GPUManager", "kind: is {}, not \"GPUManager\"", object["kind"]);
-        let spec: Spec = Option::deserialize(&object["spec"]).context("spec")?.unwrap_or_default();
+impl GpuManager {
+    pub fn read(json: &Value, settings: &OperatorSettings) -> anyhow::Result<Self> {
+        ensure!(json["kind"] == "GPUManager", "kind: is {}, not \"GPUManager\"", json["kind"]);
+        let spec: Spec = Option::deserialize(&json["spec"]).context("spec")?.unwrap_or_default();
         let given = spec.image.as_deref().unwrap_or(&settings.image);
         let image = match (spec.version.as_deref(), split_image(given)) {
             (None, (_, Some(_))) => given.to_owned(),
@@ -93,7 +93,7 @@ impl Manager {
             }
         };
         Ok(Self {
-            name: object::name(object).to_owned(),
+            name: object::name(json).to_owned(),
             namespace: settings.namespace.clone(),
             spec,
             image,
@@ -108,12 +108,12 @@ impl Manager {
         self.spec.settings.iter().map(move |(key, value)| (key.as_str(), to_text(value)))
     }
 
-    pub fn routes(&self) -> Routes {
+    pub fn pod_routing(&self) -> PodRouting {
         let list = |key: &str| {
             let given = self.settings().find(|(name, _)| *name == key).unwrap_or_default().1;
             given.split(',').filter(|item| !item.is_empty()).map(str::to_owned).collect()
         };
-        Routes { namespaces: list("route_namespaces"), schedulers: list("route_schedulers") }
+        PodRouting { namespaces: list("route_namespaces"), schedulers: list("route_schedulers") }
     }
 
     pub fn allows_plain_http(&self) -> bool {

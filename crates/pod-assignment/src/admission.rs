@@ -5,7 +5,7 @@ use berth_manifest::{ResourceRewrite, is_gpu_resource, items, labels_in, text};
 use berth_model::error::FieldError;
 use berth_model::names;
 use berth_rules::RuleSet;
-use berth_settings::Routes;
+use berth_settings::PodRouting;
 use json_patch::jsonptr::PointerBuf;
 use json_patch::{AddOperation, Patch, PatchOperation, RemoveOperation};
 use serde_json::{Map, Value, json};
@@ -130,7 +130,7 @@ pub fn admit(
     pod: &Value,
     namespace: &str,
     rules: &RuleSet,
-    routes: &Routes,
+    pod_routing: &PodRouting,
 ) -> Result<Mutation, FieldError> {
     let mut mutation = Mutation::default();
     let mut annotations = Map::new();
@@ -156,7 +156,7 @@ pub fn admit(
     }
     let is_routed = !is_tied_to_node
         && scheduler != names::SCHEDULER
-        && routes.is_routed_to_berth(namespace, scheduler);
+        && pod_routing.is_routed_to_berth(namespace, scheduler);
     if is_routed {
         mutation.set(&["spec", "schedulerName"], names::SCHEDULER.into());
     }

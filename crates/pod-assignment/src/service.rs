@@ -30,9 +30,10 @@ pub fn start<'a>(
         server.serve(ledger.clone(), scheduling_blocks).await?;
         server.serve(ledger.clone(), patches).await?;
         if let Some(webhook_settings) = &settings.kubernetes.webhook {
-            let routes = settings.kubernetes.routes.clone();
+            let pod_routing = settings.kubernetes.pod_routing.clone();
             server.tasks.spawn(
-                webhook::listen(webhook_settings, ledger.clone(), routes, shutdown.clone()).await?,
+                webhook::listen(webhook_settings, ledger.clone(), pod_routing, shutdown.clone())
+                    .await?,
             );
         }
         let notifications = bus.listen(&[Topic::Objects, Topic::Finished]).await?;

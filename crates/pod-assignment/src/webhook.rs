@@ -17,7 +17,7 @@ use berth_model::rule::Rule;
 use berth_model::{HashMap, limits};
 use berth_rules::RuleSet;
 use berth_runtime::{Shutdown, tls};
-use berth_settings::{Identity, Routes, WebhookSettings};
+use berth_settings::{Identity, PodRouting, WebhookSettings};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tls_listener::TlsListener;
@@ -31,7 +31,7 @@ const RULES_READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Webhook {
     ledger: Ledger,
-    routes: Routes,
+    pod_routing: PodRouting,
     /// The rules that were last read, by namespace. Cluster rules are under "".
     last_rules: Mutex<HashMap<String, Vec<Rule>>>,
 }
@@ -72,7 +72,9 @@ impl Webhook {
         }
         let namespace = text(&request["namespace"]);
         match text(&request["operation"]) {
-            "CREATE" => Some(admit(pod, namespace, &self.rules(namespace).await, &self.routes)),
+            "CREATE" => {
+                Some(admit(pod, namespace, &self.rules(namespace).await, &self.pod_routing))
+            }
             "UPDATE" => Some(Ok(revert_card_changes(pod, &request["oldObject"]))),
             _ => None,
         }
@@ -83,10 +85,10 @@ impl Webhook {
 pub async fn listen(
     WebhookSettings { listen: address, cert_dir }: &WebhookSettings,
     ledger: Ledger,
-    routes: Routes,
+    pod_routing: PodRouting,
     shutdown: Shutdown,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
-    let state = Arc::new(Webhook { ledger, routes, last_rules: Mutex::default() });
+    let state = Arc::new(Webhook { ledger, pod_routing, last_rules: Mutex::default() });
     state.rules("").await;
     let files = Identity { certificate: cert_dir.join("tls.crt"), key: cert_dir.join("tls.key") };
     let acceptor = TlsAcceptor::from(tls::server(files).context("webhook_cert_dir")?);
@@ -96,12 +98,14 @@ pub async fn listen(
     tracing::info!("the admission webhook is at https://{}/mutate", listener.local_addr()?);
     let listener = TlsListener::new(acceptor, listener)
         .tap_io(|stream| drop(stream.get_ref().0.set_nodelay(true)));
-    let routes =
+    let pod_routing =
         Router::new().route("/mutate", post(review)).route("/healthz", get(async || "ok\n"));
-    let routes = routes.layer(DefaultBodyLimit::max(2 * limits::OBJECT_BYTES)).with_state(state);
+    let pod_routing =
+        pod_routing.layer(DefaultBodyLimit::max(2 * limits::OBJECT_BYTES)).with_state(state);
     Ok(async move {
-        if let Err(error) =
-            axum::serve(listener, routes).with_graceful_shutdown(shutdown.cancelled_owned()).await
+        if let Err(error) = axum::serve(listener, pod_routing)
+            .with_graceful_shutdown(shutdown.cancelled_owned())
+            .await
         {
             tracing::error!("serving the webhook: {error}");
         }

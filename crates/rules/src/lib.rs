@@ -1,13 +1,13 @@
 //! Which assignment rules apply to a pod, and what they change. Pure.
 
 mod assign;
-mod groups;
+mod node_groups;
 mod patch;
 
 pub use assign::assign;
 use berth_model::labels::Labels;
 use berth_model::rule::Rule;
-pub use groups::{NodeGroup, node_patches};
+pub use node_groups::{NodeGroup, node_patches};
 pub use patch::Patched;
 use serde_json::Value;
 

@@ -34,8 +34,10 @@ pub struct AgentSettings {
     pub gpu_fault_cooldown: Duration,
     pub stop_overruns: bool,
     pub pod_user: Option<String>,
-    pub pod_memory: Option<Quantity>,
-    pub pod_pids: Option<NonZeroU32>,
+    /// The setting `pod_memory`.
+    pub default_container_memory: Option<Quantity>,
+    /// The setting `pod_pids`.
+    pub default_container_pids: Option<NonZeroU32>,
     pub device_fence: bool,
     pub allow: Permissions,
     pub kubelet_dir: Option<PathBuf>,
@@ -132,8 +134,8 @@ impl Sources {
             gpu_fault_cooldown: self.duration("gpu_fault_hold")?,
             stop_overruns: self.get("stop_overruns")?,
             pod_user: self.optional("pod_user")?,
-            pod_memory: self.optional("pod_memory")?,
-            pod_pids: self.optional("pod_pids")?,
+            default_container_memory: self.optional("pod_memory")?,
+            default_container_pids: self.optional("pod_pids")?,
             device_fence: self.get("device_fence")?,
             allow: Permissions {
                 processes: self.get("allow_processes")?,

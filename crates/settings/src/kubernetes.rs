@@ -14,7 +14,7 @@ pub struct KubernetesSettings {
     pub kubeconfig: Option<PathBuf>,
     pub bind_deadline: Duration,
     pub status_writes_per_second: NonZeroU32,
-    pub routes: Routes,
+    pub pod_routing: PodRouting,
     pub webhook: Option<WebhookSettings>,
 }
 
@@ -26,12 +26,12 @@ pub struct WebhookSettings {
 
 /// The pods that the webhook gives to Berth.
 #[derive(Clone, Debug, Default)]
-pub struct Routes {
+pub struct PodRouting {
     pub namespaces: Vec<String>,
     pub schedulers: Vec<String>,
 }
 
-impl Routes {
+impl PodRouting {
     pub fn is_empty(&self) -> bool {
         self.namespaces.is_empty() && self.schedulers.is_empty()
     }
@@ -50,7 +50,7 @@ impl Sources {
             kubeconfig: self.optional("kubeconfig")?,
             bind_deadline: self.duration("bind_deadline")?,
             status_writes_per_second: self.get("status_writes_per_second")?,
-            routes: Routes {
+            pod_routing: PodRouting {
                 namespaces: self.list("route_namespaces")?,
                 schedulers: self.list("route_schedulers")?,
             },

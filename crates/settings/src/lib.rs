@@ -22,7 +22,7 @@ pub use allocator::AllocatorSettings;
 pub use endpoint::{Endpoint, NatsSecurity};
 pub use error::SettingsError;
 pub use gateway::{GatewaySettings, LocalNode, OutputSettings};
-pub use kubernetes::{KubernetesSettings, Routes, WebhookSettings};
+pub use kubernetes::{KubernetesSettings, PodRouting, WebhookSettings};
 pub use logging::LogFormat;
 pub use login::{LoginSettings, OidcSettings, SSO_PREFIX};
 pub use operator::OperatorSettings;

@@ -10,7 +10,9 @@ pub struct OperatorSettings {
     pub image: String,
     pub namespace: String,
     pub step_timeout: Duration,
-    pub gone_after: Duration,
+    /// The setting `operator_gone_after`: how long the deletion of a GPUManager waits for an
+    /// unreachable cluster, before it leaves Berth's objects there.
+    pub unreachable_cluster_timeout: Duration,
 }
 
 impl Sources {
@@ -19,7 +21,7 @@ impl Sources {
             image: self.get("operator_image")?,
             namespace: self.get("operator_namespace")?,
             step_timeout: self.duration("operator_step_timeout")?,
-            gone_after: self.duration("operator_gone_after")?,
+            unreachable_cluster_timeout: self.duration("operator_gone_after")?,
         })
     }
 }

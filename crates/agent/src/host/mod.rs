@@ -112,11 +112,15 @@ pub fn default_limits(settings: &AgentSettings, requested_memory_bytes: i128) ->
     };
     let eighths =
         ["pid_max", "threads-max"].into_iter().filter_map(kernel_limit).map(|limit| limit / 8);
-    let memory = settings.pod_memory.map_or(allocatable_memory(settings), |memory| memory.units());
+    let memory = settings
+        .default_container_memory
+        .map_or(allocatable_memory(settings), |memory| memory.units());
     DefaultLimits {
         memory_bytes: memory.max(requested_memory_bytes).try_into().unwrap_or(i64::MAX),
         oom_score_adjustment: if requested_memory_bytes > 0 { 100 } else { 1000 },
-        pids: settings.pod_pids.map_or(eighths.fold(PIDS_MAX, i64::min), |pids| pids.get().into()),
+        pids: settings
+            .default_container_pids
+            .map_or(eighths.fold(PIDS_MAX, i64::min), |pids| pids.get().into()),
     }
 }
 

@@ -1,4 +1,7 @@
-//! The two device plugins, for whole cards and for slots, and keeping them registered.
+//! The two device plugins, for whole cards and for share slots, and keeping them registered.
+//!
+//! A share slot is a placeholder device. A container with a share of a card asks for one, so that
+//! the kubelet calls the agent, which then gives the container its card.
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -17,8 +20,8 @@ use super::KubeletAgent;
 pub const PLUGIN_DIR: &str = "device-plugins";
 const PLUGINS: [(&str, &str); 2] =
     [(names::GPU, "berth-gpus.sock"), (names::GPU_SLOT, "berth-slots.sock")];
-/// Each container with a share takes a slot, so slots must not run out before the cards do.
-const SLOTS_PER_POD: u32 = 2;
+/// Each container with a share takes a share slot, so these must not run out before the cards do.
+const SHARE_SLOTS_PER_POD: u32 = 2;
 const REGISTER_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Time for a kubelet that is starting to finish deleting the old sockets.
@@ -33,14 +36,14 @@ impl KubeletAgent {
         };
         let sample = self.gpus.latest();
         let cards = sample.cards();
-        let slots = if cards.is_empty() {
+        let share_slots = if cards.is_empty() {
             0
         } else {
-            self.settings.node_pods.saturating_mul(SLOTS_PER_POD).min(8000)
+            self.settings.node_pods.saturating_mul(SHARE_SLOTS_PER_POD).min(8000)
         };
         [
             cards.iter().map(|card| device(card.id.clone(), card.is_healthy())).collect(),
-            (0..slots).map(|number| device(format!("slot-{number}"), true)).collect(),
+            (0..share_slots).map(|number| device(format!("slot-{number}"), true)).collect(),
         ]
     }
 

@@ -50,7 +50,7 @@ pub fn device_info(manager: &Manager, sample: &GpuSample) -> BTreeMap<String, Ve
                 info.health = device.health.clone();
             }
             info.numa = info.numa.or(device.numa.first().and_then(|numa| (*numa).try_into().ok()));
-            info.is_stranded = !info.is_healthy() && allocated.contains(&(resource, id));
+            info.is_unhealthy_in_use = !info.is_healthy() && allocated.contains(&(resource, id));
             info
         };
         let mut all: Vec<DeviceInfo> = all.iter().map(describe).collect();

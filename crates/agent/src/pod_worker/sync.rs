@@ -98,9 +98,9 @@ impl<'a> SupervisorSync<'a> {
                     "its processes were lost, as when a machine restarts".into(),
                 );
             }
-            status.overrun =
+            status.gpu_memory_excess =
                 self.node.state.borrow().runs.get(&self.dir.id).and_then(|run| run.overrun.clone());
-            self.apply_desired_controls(status.overrun.as_ref());
+            self.apply_desired_controls(status.gpu_memory_excess.as_ref());
             self.status.send_replace(status);
             let _ = timeout(POLL_INTERVAL, self.run.changed.notified()).await;
             // A pod that prints without pause must not starve the agent's other tasks.

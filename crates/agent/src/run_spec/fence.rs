@@ -21,7 +21,8 @@ pub struct Fence {
     pub is_required: bool,
     /// How many cards the driver shows inside the fence, numbered from 0. `None` for MIG instances,
     /// which keep their ids.
-    pub cards: Option<usize>,
+    #[serde(rename = "cards")]
+    pub visible_card_count: Option<usize>,
 }
 
 impl Resolver<'_> {
@@ -61,7 +62,7 @@ impl Resolver<'_> {
             },
             probe: foreign.find(|file| file.path.exists()).map(|file| file.path.clone()),
             is_required: has_driver && is_root() && !context.desired.is_administrators(),
-            cards: (!has_instances).then_some(devices.len()),
+            visible_card_count: (!has_instances).then_some(devices.len()),
         })
     }
 }

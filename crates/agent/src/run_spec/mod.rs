@@ -42,7 +42,9 @@ pub struct RunSpec {
     pub account: Option<Account>,
     #[serde(default)]
     pub network: Network,
-    pub temp_dir: PathBuf,
+    /// The folder in which the container's temporary folder is made.
+    #[serde(rename = "temp_dir")]
+    pub temp_root: PathBuf,
     pub docker_socket: PathBuf,
     /// The cores that the pod may use. Empty for all.
     #[serde(default)]
@@ -136,7 +138,7 @@ impl Resolver<'_> {
             deadline_seconds: seconds(spec.active_deadline_seconds),
             account: self.account.clone(),
             network: self.network.clone(),
-            temp_dir: std::env::temp_dir(),
+            temp_root: std::env::temp_dir(),
             cores: desired.controls.cores.clone(),
             docker_socket: self.settings.docker_socket.clone(),
         })

@@ -63,7 +63,7 @@ impl Supervisor {
         let denied = fence.denied.clone().map_err(|why| anyhow!(why));
         match denied.and_then(|denied| cgroup.fence(&denied)) {
             Ok(()) => {
-                if let Some(cards) = fence.cards {
+                if let Some(cards) = fence.visible_card_count {
                     container.env.insert(CUDA_VISIBLE_DEVICES.to_owned(), visible_ordinals(cards));
                 }
                 container.fence = Some(fence);

@@ -189,7 +189,7 @@ impl Supervisor {
         let created = builder
             .prefix("berth-pod-")
             .permissions(PermissionsExt::from_mode(0o700))
-            .tempdir_in(&self.spec.temp_dir);
+            .tempdir_in(&self.spec.temp_root);
         let created = created.context("making the pod's folder")?;
         std::os::unix::fs::chown(created.path(), Some(account.uid), Some(account.gid))
             .context("giving the pod its folder")?;

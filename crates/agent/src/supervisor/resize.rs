@@ -33,7 +33,7 @@ pub fn cpu_set(cores: &[u32]) -> CpuSet {
     set
 }
 
-/// `root`, its descendants, and the orphans of its process group.
+/// `main_process`, its descendants, and the orphans of its process group.
 fn process_tree(main_process: &Process) -> Vec<procfs::process::Stat> {
     let stats = processes::stats();
     let main_process = main_process.pid() as i32;

@@ -8,7 +8,7 @@ use berth_model::reason::counted;
 
 use crate::columns::cards;
 use crate::connection::Connection;
-use crate::{change, input, output};
+use crate::{input, output, write};
 
 /// The most rows in each of a dry run's tables.
 const ROWS_MAX: usize = 100;
@@ -44,8 +44,8 @@ impl Apply {
             client.default_namespace(),
         )?;
         let path = format!("{}{}", api::APPLY, if self.dry_run { "?dryRun=true" } else { "" });
-        let response = change::send(&client, &path, &documents)?;
-        change::print_results(&documents, &response)?;
+        let response = write::send(&client, &path, &documents)?;
+        write::print_results(&documents, &response)?;
         match (&response.forecast, &response.trace_id) {
             (Some(forecast), _) => output::print(forecast_text(forecast)),
             (None, Some(id)) => output::print(format_args!("trace id: {id}")),

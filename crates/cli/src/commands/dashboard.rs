@@ -14,6 +14,6 @@ pub struct Dashboard {
 
 impl Dashboard {
     pub fn run(self) -> anyhow::Result<()> {
-        output::print(self.connection.client()?.sign_in_link()?)
+        output::print(self.connection.client()?.login_link()?)
     }
 }

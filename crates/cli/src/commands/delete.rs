@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 use crate::connection::Connection;
 use crate::header::{ObjectHeader, ObjectName};
 use crate::kinds::{Target, singular};
-use crate::{change, input, output, usage_error};
+use crate::{input, output, usage_error, write};
 
 const MISSING_SHOWN: usize = 10;
 
@@ -82,7 +82,7 @@ impl Delete {
                 let headers = self.headers(&client, target, &names)?;
                 let documents = headers
                     .iter()
-                    .map(|header| Ok(change::document(serde_json::to_string(header)?)));
+                    .map(|header| Ok(write::document(serde_json::to_string(header)?)));
                 (client, documents.collect::<anyhow::Result<Vec<_>>>()?)
             }
             None => {
@@ -102,8 +102,8 @@ impl Delete {
         }
 
         let response =
-            change::send(&client, &format!("{}?force={}", api::DELETE, self.force), &documents)?;
-        change::print_results(&documents, &response)?;
+            write::send(&client, &format!("{}?force={}", api::DELETE, self.force), &documents)?;
+        write::print_results(&documents, &response)?;
         let missing = documents
             .iter()
             .zip(&response.results)

@@ -4,7 +4,7 @@ use berth_api::{self as api, NewToken};
 use berth_devcluster::shell_word;
 use berth_model::access::TokenRole;
 
-use super::address::RouteArgs;
+use super::address::GatewayAddressArgs;
 use crate::connection::Connection;
 use crate::output;
 
@@ -19,7 +19,7 @@ use crate::output;
 pub struct Join {
     node: String,
     #[command(flatten)]
-    route: RouteArgs,
+    gateway_address: GatewayAddressArgs,
     /// Print the agent's variables instead, one a line, as /etc/berth/agent holds them
     #[arg(long)]
     env_file: bool,
@@ -31,7 +31,8 @@ impl Join {
     pub fn run(self) -> anyhow::Result<()> {
         berth_manifest::check_name("the node's name", &self.node)?;
         let client = self.connection.client()?;
-        let route = self.route.find(&client, self.connection.allows_plain_http())?;
+        let gateway_address =
+            self.gateway_address.resolve_and_open(&client, self.connection.allows_plain_http())?;
         let new = NewToken {
             name: format!("node-{}-{}", hex::encode(rand::random::<[u8; 2]>()), self.node),
             role: TokenRole::Node,
@@ -46,11 +47,11 @@ impl Join {
             "This is for {}. Its token, {:?}, works until it is revoked.",
             self.node, new.name
         ));
-        let mut variables = vec![format!("BERTH_SERVER={}", shell_word(&route.server))];
-        if let Some(ca) = route.ca {
+        let mut variables = vec![format!("BERTH_SERVER={}", shell_word(&gateway_address.server))];
+        if let Some(ca) = gateway_address.ca {
             variables.push(format!("BERTH_CA={}", String::from(ca)));
         }
-        if route.is_remote_plain_http {
+        if gateway_address.is_remote_plain_http {
             variables.push("BERTH_ALLOW_PLAIN_HTTP=true".to_owned());
         }
         variables.push(format!("BERTH_TOKEN={secret}"));

@@ -41,7 +41,7 @@ fn read_token() -> std::io::Result<String> {
 }
 
 /// Single sign-on by the OAuth device flow. Returns once the person has approved, or can no longer do so.
-fn sign_on(client: &Client) -> anyhow::Result<String> {
+fn log_in_by_sso(client: &Client) -> anyhow::Result<String> {
     let login: api::DeviceLogin = client.post(api::DEVICE_LOGINS, &())?;
     output::note(format_args!(
         "Open {} in a browser, and confirm the code {}.",
@@ -69,7 +69,8 @@ impl Login {
         trust.ca_file = trust.ca_file.as_deref().map(std::path::absolute).transpose()?;
         let anonymous = Client::anonymous(&server, &trust)?;
         let token = match read_token().context("reading the token")?.trim() {
-            "" => sign_on(&anonymous).context("no token was given, and single sign-on failed")?,
+            "" => log_in_by_sso(&anonymous)
+                .context("no token was given, and single sign-on failed")?,
             given => given.to_owned(),
         };
         let client =

@@ -54,11 +54,11 @@ struct AdjustArgs {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Capacity and usage, plugins' included, and how they differ from the claims; exit 1 if they do
+    /// Capacity and usage, plugins' included, and how they differ from the allocations; exit 1 if they do
     Info {
         #[command(flatten)]
         selection: NodeSelection,
-        /// Set usage to what the claims add up to
+        /// Set usage to what the allocations add up to
         #[arg(long)]
         fix: bool,
     },

@@ -1,7 +1,7 @@
 //! `berth queue`.
 
 use crate::connection::Connection;
-use crate::{change, output};
+use crate::{output, write};
 
 /// Pause, drain or resume a queue and those below it
 #[derive(clap::Subcommand)]
@@ -34,7 +34,7 @@ impl Queue {
             Self::Resume(args) => (args, "resume", "resumed"),
         };
         berth_manifest::check_name("the queue's name", &name)?;
-        change::send(&connection.client()?, &format!("/v1/queues/{name}/{action}"), &[])?;
+        write::send(&connection.client()?, &format!("/v1/queues/{name}/{action}"), &[])?;
         output::print(format_args!("queue/{name} {done}"))
     }
 }

@@ -179,7 +179,7 @@ fn findings(
         let pod = full_name(&record);
         let (action, detail) = match record.node {
             _ if !waiting.contains(&pod) => {
-                (record.preemptions > 0).then(|| ("evict", "to make room".to_owned()))?
+                (record.evictions > 0).then(|| ("evict", "to make room".to_owned()))?
             }
             Some(node) => ("start", format!("on node {node}")),
             None => ("wait", record.reason.map(|reason| reason.message).unwrap_or_default()),

@@ -95,7 +95,7 @@ fn print_summary(dir: &DataDir, state: &str, with_link: bool) -> anyhow::Result<
         dir.path().display()
     ))?;
     if with_link {
-        let link = gateway.client()?.sign_in_link();
+        let link = gateway.client()?.login_link();
         let link = link.unwrap_or_else(|_| "run `berth dashboard` for a link".to_owned());
         output::print(format_args!("The dashboard: {link}"))?;
     }

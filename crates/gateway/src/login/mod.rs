@@ -18,15 +18,15 @@ use crate::error::ApiError;
 /// not a token.
 pub const SECRET_PREFIX: &str = "berth_login_";
 const UNIX_PREFIX: &str = "unix:";
-/// How much of a login goes in a namespace's name, whose 63 characters must also fit a prefix and a
+/// How much of a username goes in a namespace's name, whose 63 characters must also fit a prefix and a
 /// digest.
-const LOGIN_CHARACTERS_MAX: usize = 40;
+const USERNAME_CHARACTERS_MAX: usize = 40;
 
 pub struct Person {
     /// [`UNIX_PREFIX`] or [`SSO_PREFIX`].
     source: &'static str,
-    login: String,
-    /// The source's stable id for the person, which survives a change of login.
+    username: String,
+    /// The source's stable id for the person, which survives a change of username.
     subject: String,
     account: Option<String>,
     groups: Vec<String>,
@@ -36,21 +36,22 @@ pub fn new_secret() -> String {
     hex::encode(rand::random::<[u8; 24]>())
 }
 
-/// The person's login, if `token` is the name of a person's token.
-pub fn login_in(token: &str) -> Option<&str> {
+/// The person's username, if `token` is the name of a person's token.
+pub fn username_in(token: &str) -> Option<&str> {
     token.strip_prefix(UNIX_PREFIX).or(token.strip_prefix(SSO_PREFIX))
 }
 
 /// No two logins get the same namespace: only a name that had to be respelt has `--` in it, before
 /// a digest.
-fn namespace_for(prefix: &str, login: &str) -> String {
-    let plain = format!("{prefix}-{login}");
+fn namespace_for(prefix: &str, username: &str) -> String {
+    let plain = format!("{prefix}-{username}");
     if berth_manifest::check_short_name("", &plain).is_ok() && !plain.contains("--") {
         return plain;
     }
-    let respelt_login = login.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    let digest = hex::encode(&Sha256::digest(login)[..8]);
-    format!("{prefix}-{respelt_login:.LOGIN_CHARACTERS_MAX$}--{digest}")
+    let respelt_username =
+        username.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let digest = hex::encode(&Sha256::digest(username)[..8]);
+    format!("{prefix}-{respelt_username:.USERNAME_CHARACTERS_MAX$}--{digest}")
 }
 
 impl Person {
@@ -71,22 +72,22 @@ impl Person {
     fn namespace(&self) -> String {
         match &self.account {
             Some(account) => namespace_for("user", account),
-            None => namespace_for("sso", &self.login),
+            None => namespace_for("sso", &self.username),
         }
     }
 }
 
 impl Gateway {
-    async fn sign_in(&self, person: Person) -> Result<Token, ApiError> {
-        let login = &person.login;
-        berth_model::accounts::check_login(login)
-            .map_err(|cause| ApiError::forbidden(format!("the name {login:?} {cause}")))?;
+    async fn log_in(&self, person: Person) -> Result<Token, ApiError> {
+        let username = &person.username;
+        berth_model::accounts::check_login(username)
+            .map_err(|cause| ApiError::forbidden(format!("the name {username:?} {cause}")))?;
         let role = person.role(&self.login).ok_or_else(|| {
             ApiError::forbidden(format!(
-                "{login} is in no group that may use Berth; the gateway's setting user_groups names those"
+                "{username} is in no group that may use Berth; the gateway's setting user_groups names those"
             ))
         })?;
-        let name = format!("{}{login}", person.source);
+        let name = format!("{}{username}", person.source);
         let mut caller = Caller { account: person.account.clone(), ..Caller::new(&name, role) };
         if role == TokenRole::User {
             caller.namespaces = vec![person.namespace()];
@@ -99,7 +100,7 @@ impl Gateway {
         let token = self.ledger.sign_in(&caller, &person.subject, self.login.session_ttl).await?;
         token.ok_or_else(|| {
             ApiError::forbidden(format!(
-                "somebody else has signed in as {login} before; an administrator can pass the name on with `berth token revoke --release {name}`"
+                "somebody else has signed in as {username} before; an administrator can pass the name on with `berth token revoke --release {name}`"
             ))
         })
     }
@@ -122,7 +123,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_login_gets_a_valid_namespace_that_no_other_gets() {
+    fn every_username_gets_a_valid_namespace_that_no_other_gets() {
         let respelt = namespace_for("user", "j.doe");
         let imitation = respelt.trim_start_matches("user-");
         let long = "x".repeat(128);

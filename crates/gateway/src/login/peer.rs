@@ -19,25 +19,25 @@ fn person_of(user: User) -> anyhow::Result<Person> {
         source: UNIX_PREFIX,
         subject: user.name.clone(),
         account: (!user.uid.is_root()).then(|| user.name.clone()),
-        login: user.name,
+        username: user.name,
         groups,
     })
 }
 
 impl Gateway {
-    pub async fn sign_in_peer(&self, uid: u32) -> Result<Token, ApiError> {
-        self.sign_in_account(&format!("uid {uid}"), move || User::from_uid(uid.into())).await
+    pub async fn log_in_peer(&self, uid: u32) -> Result<Token, ApiError> {
+        self.log_in_account(&format!("uid {uid}"), move || User::from_uid(uid.into())).await
     }
 
     /// A browser's session must not keep the rights of a group that its owner has left.
     pub async fn with_current_groups(&self, token: Token) -> Result<Token, ApiError> {
-        let login = token.caller.name.strip_prefix(UNIX_PREFIX).filter(|_| token.is_active());
-        let Some(login) = login else { return Ok(token) };
-        let wanted = login.to_owned();
-        self.sign_in_account(login, move || User::from_name(&wanted)).await
+        let username = token.caller.name.strip_prefix(UNIX_PREFIX).filter(|_| token.is_active());
+        let Some(username) = username else { return Ok(token) };
+        let wanted = username.to_owned();
+        self.log_in_account(username, move || User::from_name(&wanted)).await
     }
 
-    async fn sign_in_account(
+    async fn log_in_account(
         &self,
         who: &str,
         find: impl FnOnce() -> nix::Result<Option<User>> + Send + 'static,
@@ -48,6 +48,6 @@ impl Gateway {
             .expect("a look-up does not panic")
             .map_err(|error| ApiError::unavailable(format!("looking up {who}: {error}")))?
             .ok_or_else(|| ApiError::forbidden(format!("{who} has no account here")))?;
-        self.sign_in(person).await
+        self.log_in(person).await
     }
 }

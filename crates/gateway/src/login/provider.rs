@@ -238,7 +238,7 @@ impl Provider {
         };
         Ok(Person {
             source: SSO_PREFIX,
-            login: text(&self.settings.name_claim, "oidc_name_claim")?,
+            username: text(&self.settings.name_claim, "oidc_name_claim")?,
             subject: format!("{} {subject}", self.settings.issuer),
             account: account.transpose()?,
             groups: groups.into_iter().map(|group| format!("{SSO_PREFIX}{group}")).collect(),

@@ -25,13 +25,13 @@ impl Gateway {
             ApiError::not_found("this gateway has no single sign-on; its setting is oidc_issuer")
         })?;
         self.rate_limits.admit(Default::default(), peer.ip(), "")?;
-        let permit = self.sign_ons.try_acquire(&peer.ip().to_string());
+        let permit = self.sso_requests.try_acquire(&peer.ip().to_string());
         Ok((provider, permit.ok_or_else(|| ApiError::too_many("too many are signing in at once"))?))
     }
 
     /// Opens a session for `person`, which `secret` then names.
-    pub async fn open_login(&self, person: Person, secret: &str) -> Result<(), ApiError> {
-        let token = self.sign_in(person).await?;
+    pub async fn open_session(&self, person: Person, secret: &str) -> Result<(), ApiError> {
+        let token = self.log_in(person).await?;
         tracing::info!(name = token.caller.name, role = token.caller.role.name(), "signed in");
         Ok(self.ledger.open_session(secret, &token.digest, false, self.login.session_ttl).await?)
     }
@@ -74,7 +74,7 @@ pub async fn poll(
         PollResult::Pending(interval) => (None, interval),
         PollResult::Done(person) => {
             let secret = format!("{SECRET_PREFIX}{}", new_secret());
-            gateway.open_login(person, &secret).await?;
+            gateway.open_session(person, &secret).await?;
             (Some(secret), Duration::ZERO)
         }
     };

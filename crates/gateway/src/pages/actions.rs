@@ -38,7 +38,7 @@ fn redirect_after_action(gateway: &Gateway, next: &str) -> Result<Redirect, Erro
 }
 
 pub async fn editor(request: PageRequest) -> PageResult {
-    request.session.require(&WRITERS, "change anything")?;
+    request.auth.require(&WRITERS, "change anything")?;
     request.show(forms::submit(&request.viewer, "", None))
 }
 
@@ -48,7 +48,7 @@ pub async fn submit(
     Form(form): Form<FormFields>,
 ) -> Result<Response, ErrorPage> {
     request.check_csrf(&form.csrf)?;
-    let caller = request.session.require(&WRITERS, "change anything")?;
+    let caller = request.auth.require(&WRITERS, "change anything")?;
     let respond = |status: StatusCode, outcome| {
         Ok((status, request.show(forms::submit(&request.viewer, &form.manifest, Some(outcome)))?)
             .into_response())
@@ -73,7 +73,7 @@ pub async fn submit(
     let documents = &input.documents;
     let lines = documents.iter().flat_map(|document| [&*document.json, "\n"]).collect();
     let options = ApplyOptions { dry_run: !form.for_real };
-    match writes::apply_lines(gateway.clone(), request.session.clone(), lines, options).await {
+    match writes::apply_lines(gateway.clone(), request.auth.clone(), lines, options).await {
         Err(ApiError { status, problem }) => respond(
             status,
             Err(problem.refusal.map_or(problem.message, |refusal| locate(documents, &refusal))),
@@ -115,7 +115,7 @@ pub async fn confirm_delete(
     request: PageRequest,
     Path((namespace, name)): Path<(String, String)>,
 ) -> PageResult {
-    request.session.require(&WRITERS, "change anything")?;
+    request.auth.require(&WRITERS, "change anything")?;
     let uid = gateway.find_pod(&request, &namespace, &name).await?.stored.uid;
     request.show(forms::confirm_deletion(&request.viewer, &namespace, &name, &uid.to_string()))
 }
@@ -138,7 +138,7 @@ pub async fn delete(
     let options = Query(DeleteOptions { force: false });
     let _ = writes::delete(
         State(gateway.clone()),
-        Extension(request.session),
+        Extension(request.auth),
         options,
         HeaderMap::new(),
         pod.into(),
@@ -157,7 +157,7 @@ pub async fn confirm_drain(
     request: PageRequest,
     Path((node, Drain::Drain)): Path<(String, Drain)>,
 ) -> PageResult {
-    request.session.require(&[TokenRole::Administrator], "change a node")?;
+    request.auth.require(&[TokenRole::Administrator], "change a node")?;
     request.show(forms::confirm_drain(&request.viewer, &node))
 }
 
@@ -170,8 +170,7 @@ pub async fn maintain(
     request.check_csrf(&form.csrf)?;
     let next = node_url(&path.0.0);
     let options = Query(DrainOptions { force: form.force });
-    let _ =
-        nodes::maintain(State(gateway.clone()), Extension(request.session), path, options).await?;
+    let _ = nodes::maintain(State(gateway.clone()), Extension(request.auth), path, options).await?;
     redirect_after_action(&gateway, &next)
 }
 
@@ -183,12 +182,8 @@ pub async fn set_queue_mode(
 ) -> Result<Redirect, ErrorPage> {
     request.check_csrf(&form.csrf)?;
     let next = queue_url(&path.0.0);
-    let _ = queues::set_mode(
-        State(gateway.clone()),
-        Extension(request.session),
-        path,
-        HeaderMap::new(),
-    )
-    .await?;
+    let _ =
+        queues::set_mode(State(gateway.clone()), Extension(request.auth), path, HeaderMap::new())
+            .await?;
     redirect_after_action(&gateway, &next)
 }

@@ -37,7 +37,8 @@ enum Demand {
     Invalidated,
 }
 
-/// Leave to work. The time until the permit is dropped is charged to the budget.
+/// Permission to compute a page's data. The time until the permit is dropped is charged to the
+/// `CpuBudget`.
 pub struct BudgetPermit {
     budget: CpuBudget,
     started_at: Instant,

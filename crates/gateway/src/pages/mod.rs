@@ -3,8 +3,8 @@
 
 mod actions;
 mod cache;
+pub mod login;
 mod page_data;
-pub mod sign_in;
 mod sso;
 mod views;
 
@@ -19,7 +19,7 @@ use axum::routing::{get, post};
 use berth_dashboard::{Page, forms};
 pub use page_data::Dashboard;
 
-use self::sign_in::PageRequest;
+use self::login::PageRequest;
 use crate::Gateway;
 use crate::error::ApiError;
 
@@ -58,10 +58,10 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
             get(actions::confirm_delete).post(actions::delete),
         )
         .route("/submit", get(actions::editor).post(actions::submit))
-        .route("/login", get(sign_in::by_link).post(sign_in::by_token))
+        .route("/login", get(login::by_link).post(login::by_token))
         .route("/login/sso", get(sso::begin_in_browser))
         .route(sso::CALLBACK_PATH, get(sso::finish_in_browser))
-        .route("/logout", post(sign_in::sign_out))
+        .route("/logout", post(login::log_out))
         .route("/assets/style.css", asset("text/css; charset=utf-8", berth_dashboard::STYLE))
         .route("/assets/live.js", asset("text/javascript; charset=utf-8", berth_dashboard::SCRIPT))
         .route("/assets/icon.svg", asset("image/svg+xml", berth_dashboard::ICON))

@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use berth_api::Explanation;
 use berth_dashboard::ClusterState;
 use berth_dashboard::queues::{PENDING_PODS_MAX, PendingByQueue};
-use berth_ledger::{Feed, Ledger, Overview};
+use berth_ledger::{Ledger, Overview, ViewFeed};
 use berth_lifecycle::feed::Interest;
 use berth_model::HashMap;
 use berth_model::access::Caller;
@@ -22,7 +22,7 @@ use berth_simulator::ForecastOptions;
 use uuid::Uuid;
 
 use super::cache::{Cache, CpuBudget};
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::{Gateway, forecast};
 
@@ -35,7 +35,7 @@ const TYPICAL_PODS: usize = 2000;
 pub struct Dashboard {
     pub refresh_budget: CpuBudget,
     pub trace_url: Option<String>,
-    nodes: tokio::sync::Mutex<(Feed, HashMap<NodeId, NodeState>)>,
+    nodes: tokio::sync::Mutex<(ViewFeed, HashMap<NodeId, NodeState>)>,
     cluster: Cache<(), ClusterState>,
     pending_by_queue: Cache<(), PendingByQueue>,
     /// `explanations` and `usage` are cached for each set of namespaces that a caller may see.
@@ -117,14 +117,14 @@ impl Gateway {
 
     pub(super) async fn explanation(
         self: &Arc<Self>,
-        session: &Session,
+        auth: &Authenticated,
         uid: Uuid,
         pod: forecast::PodName,
     ) -> Option<(Arc<Explanation>, Duration)> {
-        let work = forecast::explain(State(self.clone()), Extension(session.clone()), Query(pod));
+        let work = forecast::explain(State(self.clone()), Extension(auth.clone()), Query(pod));
         self.dashboard
             .explanations
-            .get(&(uid, session.caller().namespaces.clone()), 2 * REFRESH_TIMEOUT, async {
+            .get(&(uid, auth.caller().namespaces.clone()), 2 * REFRESH_TIMEOUT, async {
                 Ok(work.await?.0)
             })
             .await

@@ -8,7 +8,7 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use serde::Deserialize;
 
 use super::ErrorPage;
-use super::sign_in::Browser;
+use super::login::Browser;
 use crate::GatewayState;
 use crate::error::ApiError;
 use crate::login::sso::provider_error;
@@ -59,7 +59,7 @@ pub async fn finish_in_browser(
     }
     let person = provider.finish_in_browser(attempt, code).await.map_err(provider_error)?;
     let secret = new_secret();
-    gateway.open_login(person, &secret).await?;
+    gateway.open_session(person, &secret).await?;
     let jar = jar.remove(Cookie::build(ATTEMPT_COOKIE).path("/"));
     Ok((jar, browser.signed_in(secret, &next)).into_response())
 }

@@ -28,8 +28,8 @@ impl Leader<'_> {
                     self.view.mark_bound(uid, node, devices);
                     self.view.changed.pods_to_check.insert(uid);
                 }
-                ActionResult::Fenced { attempt } => {
-                    self.actions.ledger_writes.fenced.push((uid, attempt))
+                ActionResult::BindVoided { attempt } => {
+                    self.actions.ledger_writes.voided_binds.push((uid, attempt))
                 }
                 ActionResult::Evicted => self.record_eviction(uid),
                 ActionResult::EvictionCancelled { was_refused } => {
@@ -75,8 +75,8 @@ impl Leader<'_> {
         }
         let mut binds = Vec::new();
         let mut evictions = Vec::new();
-        let PodActions { by_pod, idle, .. } = &mut self.actions;
-        idle.retain(|&uid| {
+        let PodActions { by_pod, to_examine, .. } = &mut self.actions;
+        to_examine.retain(|&uid| {
             let found = self.view.pods.get(&uid).zip(self.cache.allocations.get(&uid));
             let Some((_, allocation)) =
                 found.filter(|(pod, allocation)| needs_action(pod, allocation))
@@ -102,18 +102,18 @@ impl Leader<'_> {
 
     /// An outcome is dropped only once it is written, so that the next pass retries after an error.
     async fn flush_ledger_writes(&mut self) -> Result<()> {
-        let LedgerWrites { given_back, fenced, cancelled_evictions } =
+        let LedgerWrites { abandoned, voided_binds, cancelled_evictions } =
             &mut self.actions.ledger_writes;
-        if given_back.is_empty() && fenced.is_empty() && cancelled_evictions.is_empty() {
+        if abandoned.is_empty() && voided_binds.is_empty() && cancelled_evictions.is_empty() {
             return Ok(());
         }
-        while let Some((uid, reason)) = given_back.last() {
-            self.mirror.give_back(&[*uid], reason).await?;
-            given_back.pop();
+        while let Some((uid, reason)) = abandoned.last() {
+            self.mirror.abandon_placements(&[*uid], reason).await?;
+            abandoned.pop();
         }
-        if !fenced.is_empty() {
-            self.mirror.requeue(fenced).await?;
-            fenced.clear();
+        if !voided_binds.is_empty() {
+            self.mirror.requeue(voided_binds).await?;
+            voided_binds.clear();
         }
         if !cancelled_evictions.is_empty() {
             self.mirror.cancel_evictions(cancelled_evictions).await?;

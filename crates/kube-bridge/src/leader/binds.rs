@@ -43,7 +43,7 @@ fn unbound_claims(shape: &Shape) -> &[UnboundClaim] {
 
 /// The namespace and name of the pod's QueueBinding.
 fn gang_of(pod: &Pod) -> Option<(String, String)> {
-    Some((pod.namespace.clone(), pod.parsed.as_ref()?.binding.clone()?))
+    Some((pod.namespace.clone(), pod.parsed.as_ref()?.queue_binding.clone()?))
 }
 
 impl Leader<'_> {
@@ -72,8 +72,8 @@ impl Leader<'_> {
         }
     }
 
-    /// Why the pod's placement must be given up, if it must.
-    fn reason_to_give_back(&self, uid: Uuid, readiness: &Readiness) -> Option<String> {
+    /// Why the pod's placement must be abandoned, if it must.
+    fn reason_to_abandon(&self, uid: Uuid, readiness: &Readiness) -> Option<String> {
         let deadline = self.bridge.settings.bind_deadline;
         let action = &self.actions.by_pod[&uid];
         let node = &self.cache.allocations[&uid].node;
@@ -110,14 +110,14 @@ impl Leader<'_> {
         let mut ready = Vec::new();
         for PendingBind { uid, is_due } in pods {
             let readiness = self.readiness(uid);
-            let reason = self.reason_to_give_back(uid, &readiness);
+            let reason = self.reason_to_abandon(uid, &readiness);
             if (reason.is_some() || !matches!(readiness, Readiness::Ready))
                 && let Some(gang) = gang_of(&self.view.pods[&uid])
             {
                 blocked_gangs.insert(gang);
             }
             match (reason, readiness) {
-                (Some(reason), _) => self.actions.ledger_writes.given_back.push((uid, reason)),
+                (Some(reason), _) => self.actions.ledger_writes.abandoned.push((uid, reason)),
                 (None, Readiness::Ready) if is_due => ready.push(uid),
                 (None, Readiness::NeedsVolumes) if is_due => self.bind_volumes(uid),
                 _ => {}
@@ -135,7 +135,7 @@ impl Leader<'_> {
         }
     }
 
-    /// The Binding names the pod's `resourceVersion`, so a late bind fails once the pod is fenced.
+    /// The Binding names the pod's `resourceVersion`, so any later write to the pod voids the bind.
     fn send_bind(&mut self, uid: Uuid) {
         let pod = &self.view.pods[&uid];
         let allocation = &self.cache.allocations[&uid];

@@ -19,8 +19,8 @@ pub struct LedgerCache {
     pub pending_removals: BTreeMap<ObjectKey, Instant>,
     /// The node of each running pod that has no allocation yet, because its owners are being fetched.
     pub unparsed_pods: HashMap<Uuid, String>,
-    /// The nodes that have been closed to new pods because of `unparsed_pods`.
-    pub closed_nodes: BTreeSet<String>,
+    /// The nodes that are stored as unschedulable because of `unparsed_pods`.
+    pub unschedulable_nodes: BTreeSet<String>,
 }
 
 /// The pod's `berth.dev/devices` annotation. It has no card ids on a node without an agent, where a

@@ -88,10 +88,10 @@ impl Leader<'_> {
                     allocation.message.as_deref().unwrap_or_default()
                 );
                 // This write changes the pod's version, so a bind still in flight will fail.
-                let fence = mark_unscheduled(uid, pod, "Returned", &message);
+                let void_bind = mark_unscheduled(uid, pod, "Returned", &message);
                 self.writer.record_warning(pod.reference(uid), "FailedScheduling", message);
                 self.actions.start_one(uid, async move {
-                    api.send(&fence).await.map(|_| ActionResult::Fenced { attempt })
+                    api.send(&void_bind).await.map(|_| ActionResult::BindVoided { attempt })
                 });
             } else if let Some(preemptor) = &allocation.preemptor {
                 by_preemptor.entry(preemptor.clone()).or_default().push(victim);

@@ -4,9 +4,9 @@ mod actions;
 mod binds;
 mod cache;
 mod evictions;
+mod reconcile;
 mod reports;
-mod resync;
-mod sync;
+mod store;
 
 use std::time::Duration;
 
@@ -19,8 +19,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use self::cache::LedgerCache;
+use self::reconcile::ReconcileState;
 use self::reports::Reports;
-use self::resync::Resync;
 use crate::bridge::Bridge;
 use crate::interval::Interval;
 use crate::pod_actions::PodActions;
@@ -46,7 +46,7 @@ pub struct Leader<'b> {
     actions: PodActions,
     writer: StatusWriter,
     reports: Reports,
-    resync: Resync,
+    reconcile_state: ReconcileState,
     owner_fetches: JoinSet<FetchedOwner>,
     read_interval: Interval,
     status_interval: Interval,
@@ -64,7 +64,7 @@ impl<'b> Leader<'b> {
             actions: PodActions::default(),
             writer: StatusWriter::new(bridge),
             reports: Reports::default(),
-            resync: Resync::default(),
+            reconcile_state: ReconcileState::default(),
             owner_fetches: JoinSet::new(),
             read_interval: Interval::new(READ_INTERVAL),
             status_interval: Interval::new(TICK),
@@ -84,8 +84,8 @@ impl<'b> Leader<'b> {
             berth_kube::watch(api.clone(), SOURCES[source].resource, source, sender.clone())
         };
         let mut tasks: JoinSet<()> = (0..SOURCES.len()).map(watch).collect();
-        let routes = self.bridge.settings.routes.clone();
-        tasks.spawn(crate::webhook::reconcile_routes(api.clone(), routes));
+        let pod_routing = self.bridge.settings.pod_routing.clone();
+        tasks.spawn(crate::webhook::reconcile_pod_routing(api.clone(), pod_routing));
         let mut events = Vec::new();
         let mut last_error = String::new();
         loop {
@@ -141,17 +141,17 @@ impl<'b> Leader<'b> {
         if is_tick || !self.view.owners.changed.is_empty() {
             self.view.propagate_changes();
         }
-        self.sync().await?;
+        self.store_to_ledger().await?;
         self.fetch_owners();
         self.run_actions().await?;
-        // The bindings that pods imply are not known until every pod has been parsed.
+        // The QueueBindings that pods imply are not known until every pod has been parsed.
         if self.view.changed.pods.is_empty() && self.sweep_interval.tick() {
             self.view.sweep();
             self.expire_eviction_refusals();
         }
         if is_tick {
             self.writer.refill(self.actions.has_backlog());
-            self.resync().await?;
+            self.reconcile_objects().await?;
             self.report().await?;
             self.writer.send_events();
         }
@@ -161,7 +161,7 @@ impl<'b> Leader<'b> {
     async fn read_ledger(&mut self) -> Result<()> {
         let changes = self.feed.next().await?;
         self.reports.are_statuses_stale |= changes.has_writes;
-        self.resync.has_new_inventory |= changes.has_new_inventory;
+        self.reconcile_state.has_new_inventory |= changes.has_new_inventory;
         if let Some(contents) = changes.contents {
             self.cache = LedgerCache {
                 digests: contents.pod_digests,

@@ -1,4 +1,4 @@
-//! The queues, bindings, classes and rules that Kubernetes' objects declare or imply.
+//! The queues, QueueBindings, classes and rules that Kubernetes' objects declare or imply.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -70,19 +70,19 @@ impl Catalog {
         self.changed.insert(key);
     }
 
-    /// Adds a binding that a pod or its owner implies, with no QueueBinding object.
-    pub fn imply(&mut self, binding: &Object) {
+    /// Adds a QueueBinding that a pod or its owner implies, with no object in Kubernetes.
+    pub fn imply(&mut self, queue_binding: &Object) {
         if self
             .implied
-            .get(&binding.key)
-            .is_none_or(|known| known.manifest.get() != binding.manifest.get())
+            .get(&queue_binding.key)
+            .is_none_or(|known| known.manifest.get() != queue_binding.manifest.get())
         {
-            self.changed.insert(binding.key.clone());
-            self.implied.insert(binding.key.clone(), binding.clone());
+            self.changed.insert(queue_binding.key.clone());
+            self.implied.insert(queue_binding.key.clone(), queue_binding.clone());
         }
     }
 
-    /// Drops the implied bindings that are not in `gangs`, given as namespace and name.
+    /// Drops the implied QueueBindings that are not in `gangs`, given as namespace and name.
     pub fn retain_implied(&mut self, gangs: &HashSet<(&str, &str)>) {
         let unused = self
             .implied

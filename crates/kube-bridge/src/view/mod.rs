@@ -7,7 +7,7 @@ mod quotas;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_kube::sources::{Role, SOURCES};
+use berth_kube::sources::{SOURCES, SourceKind};
 use berth_kube::{ApiError, Resource, WatchEvent};
 use berth_manifest::{RelatedObjects, text};
 use berth_model::error::Refusal;
@@ -126,28 +126,28 @@ impl View {
     ) {
         let kind = SOURCES[source].resource.kind;
         let uid = uid.parse().unwrap_or_default();
-        match SOURCES[source].role {
-            Role::Pod => self.apply_pod(uid, object),
-            Role::Node => self.apply_node(name, object),
-            Role::Job => self.owners.apply_job(uid, object),
-            Role::Declares(kind) => {
+        match SOURCES[source].kind {
+            SourceKind::Pod => self.apply_pod(uid, object),
+            SourceKind::Node => self.apply_node(name, object),
+            SourceKind::Job => self.owners.apply_job(uid, object),
+            SourceKind::Declares(kind) => {
                 self.catalog.apply(source, ObjectKey { kind, namespace, name }, object)
             }
-            Role::NodeGroup => {
+            SourceKind::NodeGroup => {
                 match object {
                     Some(group) => self.node_groups.insert((name, source), group),
                     None => self.node_groups.remove(&(name, source)),
                 };
                 self.changed.node_labels = true;
             }
-            Role::Quota => {
+            SourceKind::Quota => {
                 if self.quotas.apply(&namespace, name, object.as_ref()) {
                     self.changed_related.insert((kind, namespace));
                     // At once, so that running pods are charged before any new pod is checked.
                     self.propagate_changes();
                 }
             }
-            Role::RelatedObject => {
+            SourceKind::RelatedObject => {
                 if let Some(object) = object {
                     let has_changed = self.related.insert(slim::related_object(object));
                     if !has_changed {
@@ -231,11 +231,11 @@ impl View {
         self.changed.pods.extend(touched.map(|(uid, _)| *uid));
     }
 
-    /// Drops the owners and the implied bindings that no pod has any more.
+    /// Drops the owners and the implied QueueBindings that no pod has any more.
     pub fn sweep(&mut self) {
         self.owners.retain_used_by(self.pods.values().filter_map(|pod| pod.owner.as_ref()));
         let gangs = self.pods.values().filter_map(|pod| {
-            Some((pod.namespace.as_str(), pod.parsed.as_ref()?.binding.as_deref()?))
+            Some((pod.namespace.as_str(), pod.parsed.as_ref()?.queue_binding.as_deref()?))
         });
         self.catalog.retain_implied(&gangs.collect());
     }

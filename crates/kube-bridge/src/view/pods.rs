@@ -52,7 +52,7 @@ pub struct Pod {
 
 pub struct ParsedPod {
     pub lane: LaneId,
-    pub binding: Option<String>,
+    pub queue_binding: Option<String>,
     /// Kept only while the pod has no node, or has a blocker.
     pub shape: Option<Arc<Shape>>,
 }
@@ -174,17 +174,17 @@ impl View {
             .filter(|rule| !rule.is_empty())
             .map(sanitize)
             .collect();
-        let DecodedPod { mut draft, implied_bindings, mut warnings } =
+        let DecodedPod { mut draft, implied_queue_bindings, mut warnings } =
             decode_pod(pod, manifest, &owners, &self.related).unwrap_or_else(|error| DecodedPod {
                 draft: unparsable_draft(pod, &error, &self.related),
-                implied_bindings: Vec::new(),
+                implied_queue_bindings: Vec::new(),
                 warnings: Vec::new(),
             });
         if !pod.is_ours {
             draft.binding = None;
             Arc::make_mut(&mut draft.shape).preemption.non_preemptible = true;
         } else if let Some(binding) =
-            implied_bindings.iter().find(|binding| draft.binding() == Some(&binding.key.name))
+            implied_queue_bindings.iter().find(|binding| draft.binding() == Some(&binding.key.name))
         {
             self.catalog.imply(binding);
         }
@@ -205,7 +205,7 @@ impl View {
         let shape =
             (pod.node.is_none() || draft.shape.blocker.is_some()).then(|| draft.shape.clone());
         let is_new = pod.parsed.is_none();
-        pod.parsed = Some(ParsedPod { lane, binding: draft.binding.clone(), shape });
+        pod.parsed = Some(ParsedPod { lane, queue_binding: draft.binding.clone(), shape });
         warnings.retain(|warning| {
             is_new
                 && pod.node.is_none()
@@ -265,8 +265,8 @@ fn draft_of(Decoded { object, .. }: Decoded) -> PodDraft {
 
 struct DecodedPod {
     draft: PodDraft,
-    /// The bindings that the pod and its owners imply, nearest first.
-    implied_bindings: Vec<Object>,
+    /// The QueueBindings that the pod and its owners imply, nearest first.
+    implied_queue_bindings: Vec<Object>,
     warnings: Vec<FieldError>,
 }
 
@@ -277,7 +277,7 @@ fn decode_pod(
     related: &RelatedObjects,
 ) -> Result<DecodedPod, FieldError> {
     let mut inherited = Metadata::default();
-    let mut owner_bindings = Vec::new();
+    let mut owner_queue_bindings = Vec::new();
     for owner in owners {
         let in_owner = |error: FieldError| {
             FieldError::new(
@@ -288,7 +288,7 @@ fn decode_pod(
         let (metadata, binding) = decode_owner(owner, related).map_err(in_owner)?;
         inherited.inherit(&metadata);
         if let Some(binding) = binding {
-            owner_bindings.push(binding);
+            owner_queue_bindings.push(binding);
         }
     }
     let disruption_budget = if pod.eviction_refused_at.is_some() {
@@ -304,11 +304,11 @@ fn decode_pod(
     };
     let mut decoded = decode(0, manifest, related, amend).map_err(|refusal| refusal.error)?;
     Ok(DecodedPod {
-        implied_bindings: decoded
+        implied_queue_bindings: decoded
             .implied_binding
             .take()
             .into_iter()
-            .chain(owner_bindings)
+            .chain(owner_queue_bindings)
             .collect(),
         warnings: std::mem::take(&mut decoded.warnings),
         draft: draft_of(decoded),

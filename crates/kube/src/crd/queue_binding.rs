@@ -66,10 +66,15 @@ pub struct Strategy {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum StrategyType {
+    // To the node with the fewest replicas.
     Auto,
+    // To the node that would then be least used.
     Global,
+    // To the node with the least free capacity, until that node is full.
     Drained,
+    // A fixed number of replicas on each of the nodes with the most free capacity.
     Each,
+    // Tops up the nodes that have the most replicas, to a fixed number.
     Fill,
 }
 

@@ -82,8 +82,8 @@ impl Metadata {
                 self.has_independent_pods |= self.queue().is_none();
                 self.default_label(names::QUEUE_LABEL, text);
             }
-            Meaning::Group => self.default_label(names::BINDING_LABEL, gang_name(&text)),
-            Meaning::GroupSize => {
+            Meaning::Gang => self.default_label(names::BINDING_LABEL, gang_name(&text)),
+            Meaning::GangSize => {
                 self.default_annotation(names::MIN_MEMBER, count()?.to_string());
                 self.declares_gang = true;
             }

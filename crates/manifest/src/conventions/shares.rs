@@ -170,7 +170,7 @@ fn foreign_request(
             _ if !quantity.is_whole() || text.ends_with('i') => {
                 return refuse("a plain whole number");
             }
-            ResourceUnit::Ignored => {
+            ResourceUnit::NoEffect => {
                 warnings.push(FieldError::new(entry(field, name), "is ignored"))
             }
             _ if amount == 0 => continue,
@@ -188,7 +188,7 @@ fn foreign_request(
             }
             ResourceUnit::Hundredths => return refuse("under 100, or a multiple of 100"),
         }
-        if *resource_unit != ResourceUnit::Ignored {
+        if *resource_unit != ResourceUnit::NoEffect {
             last = Some(*name);
         }
     }

@@ -20,8 +20,8 @@ pub enum Meaning {
     GangQueue,
     /// Names a queue, and leaves a Job's pods independent.
     Queue,
-    Group,
-    GroupSize,
+    Gang,
+    GangSize,
     RequiredTopology,
     PreferredTopology,
     PriorityClass,
@@ -45,12 +45,12 @@ pub const KAI_CLASSES: [(&str, i32); 4] =
 pub const METADATA: &[(Location, &str, Meaning)] = &[
     // Moirai
     (Label, "moirai.io/queue", GangQueue),
-    (Label, "moirai.io/queue-binding", Group),
+    (Label, "moirai.io/queue-binding", Gang),
     // Kueue
     (Label, KUEUE_QUEUE, GangQueue),
-    (Label, "kueue.x-k8s.io/pod-group-name", Group),
-    (Annotation, "kueue.x-k8s.io/pod-group-total-count", GroupSize),
-    (Annotation, "kueue.x-k8s.io/job-min-parallelism", GroupSize),
+    (Label, "kueue.x-k8s.io/pod-group-name", Gang),
+    (Annotation, "kueue.x-k8s.io/pod-group-total-count", GangSize),
+    (Annotation, "kueue.x-k8s.io/job-min-parallelism", GangSize),
     (Label, "kueue.x-k8s.io/priority-class", PriorityClass),
     (Annotation, "kueue.x-k8s.io/podset-required-topology", RequiredTopology),
     (Annotation, "kueue.x-k8s.io/podset-preferred-topology", PreferredTopology),
@@ -60,9 +60,9 @@ pub const METADATA: &[(Location, &str, Meaning)] = &[
     (Annotation, "scheduling.volcano.sh/queue-name", Queue),
     (Label, "volcano.sh/queue-name", Queue),
     (Annotation, "volcano.sh/queue-name", Queue),
-    (Annotation, "scheduling.k8s.io/group-name", Group),
-    (Annotation, "scheduling.volcano.sh/group-name", Group),
-    (Annotation, "scheduling.volcano.sh/group-min-member", GroupSize),
+    (Annotation, "scheduling.k8s.io/group-name", Gang),
+    (Annotation, "scheduling.volcano.sh/group-name", Gang),
+    (Annotation, "scheduling.volcano.sh/group-min-member", GangSize),
     (Annotation, "volcano.sh/preemptable", Preemptible("true", "false")),
     (Label, "volcano.sh/preemptable", Preemptible("true", "false")),
     (Annotation, "volcano.sh/task-priority", Ignored("a gang has one priority")),
@@ -75,7 +75,7 @@ pub const METADATA: &[(Location, &str, Meaning)] = &[
     // KAI
     (Label, KAI_QUEUES[0], Queue),
     (Label, KAI_QUEUES[1], Queue),
-    (Annotation, "pod-group-name", Group),
+    (Annotation, "pod-group-name", Gang),
     (Label, "priorityClassName", PriorityClass),
     (Label, "kai.scheduler/preemptibility", Preemptible("preemptible", "non-preemptible")),
     (Annotation, "kai.scheduler/topology-required-placement", RequiredTopology),
@@ -83,15 +83,15 @@ pub const METADATA: &[(Location, &str, Meaning)] = &[
     (Label, "kai.scheduler/subgroup-name", Ignored("only the whole group's minimum counts")),
     (Label, "kai.scheduler/node-pool", Unsupported("default")),
     // coscheduling
-    (Label, "scheduling.x-k8s.io/pod-group", Group),
-    (Label, "pod-group.scheduling.sigs.k8s.io/name", Group),
-    (Label, "pod-group.scheduling.sigs.k8s.io/min-available", GroupSize),
+    (Label, "scheduling.x-k8s.io/pod-group", Gang),
+    (Label, "pod-group.scheduling.sigs.k8s.io/name", Gang),
+    (Label, "pod-group.scheduling.sigs.k8s.io/min-available", GangSize),
     // Kubernetes
-    (Field, "/spec/schedulingGroup/podGroupName", Group),
+    (Field, "/spec/schedulingGroup/podGroupName", Gang),
     (Field, "/spec/workloadRef/name", Unsupported("")),
     // Armada
-    (Annotation, "armadaproject.io/gangId", Group),
-    (Annotation, "armadaproject.io/gangCardinality", GroupSize),
+    (Annotation, "armadaproject.io/gangId", Gang),
+    (Annotation, "armadaproject.io/gangCardinality", GangSize),
     (Annotation, "armadaproject.io/gangNodeUniformityLabel", RequiredTopology),
     // HAMi and vcuda
     (Annotation, "nvidia.com/use-gputype", Models),
@@ -115,14 +115,15 @@ pub enum ResourceUnit {
     Memory(i128),
     /// Under 100, percent of one card; otherwise hundredths of whole cards.
     Hundredths,
-    Nothing,
+    /// Accepted with a warning, and allocates nothing.
+    NoEffect,
 }
 
 pub const RESOURCES: &[(&str, ResourceUnit)] = &[
     ("nvidia.com/gpucores", ComputePercent),
     ("nvidia.com/gpumem", Memory(1)),
     ("nvidia.com/gpumem-percentage", MemoryPercent),
-    ("nvidia.com/priority", Nothing),
+    ("nvidia.com/priority", NoEffect),
     ("volcano.sh/vgpu-number", Cards),
     ("volcano.sh/vgpu-cores", ComputePercent),
     ("volcano.sh/vgpu-memory", Memory(1)),

@@ -2,7 +2,7 @@
 //! annotations declare.
 
 use berth_model::error::FieldError;
-use berth_model::job::JobBinding;
+use berth_model::job::ImpliedBinding;
 use berth_model::labels::Labels;
 use berth_model::queue::BindingSpec;
 use berth_model::{limits, names};
@@ -48,7 +48,7 @@ fn binding(
     annotations: &Labels,
     min_member: u32,
     owner: Option<&Value>,
-) -> Result<JobBinding, FieldError> {
+) -> Result<ImpliedBinding, FieldError> {
     let given = |key| annotations.get(key).map(String::as_str);
     let preferred =
         given(names::PREFERRED_TOPOLOGY).unwrap_or_default().split(',').map(str::trim).collect();
@@ -85,10 +85,10 @@ fn binding(
     if let Some(within) = given(names::REPLACE_WITHIN) {
         manifest["spec"]["replaceWithin"] = within.into();
     }
-    Ok(JobBinding { name, spec, manifest: raw(&manifest) })
+    Ok(ImpliedBinding { name, spec, manifest: raw(&manifest) })
 }
 
-pub fn of_pod(namespace: &str, metadata: &Metadata) -> Result<Option<JobBinding>, FieldError> {
+pub fn of_pod(namespace: &str, metadata: &Metadata) -> Result<Option<ImpliedBinding>, FieldError> {
     let Some(name) = metadata.binding().filter(|_| metadata.declares_gang) else { return Ok(None) };
     let queue = metadata.queue().unwrap_or(names::DEFAULT_QUEUE);
     let size = min_member(&metadata.annotations, u32::MAX)?;
@@ -130,7 +130,7 @@ pub fn of_owner(
     metadata: &mut Metadata,
     related: &RelatedObjects,
     warnings: &mut Vec<FieldError>,
-) -> Result<Option<JobBinding>, FieldError> {
+) -> Result<Option<ImpliedBinding>, FieldError> {
     let namespace = text(&owner["metadata"]["namespace"]);
     let (templates, pod_count) = members(owner);
     let templates: Vec<Metadata> =
@@ -169,7 +169,8 @@ pub fn of_owner(
     if let Some(queue) = &queue {
         metadata.labels.insert(names::QUEUE_LABEL.to_owned(), queue.clone());
     }
-    // A strategy alone leaves the pods independent, but needs a binding to count them by.
+    // A Job that names a placement strategy but is not a gang still gets a QueueBinding: its pods
+    // start independently, but the strategy counts them by their QueueBinding.
     if !makes_gang && !metadata.declares_gang && strategy_of_job(&annotations)?.is_none() {
         return Ok(None);
     }

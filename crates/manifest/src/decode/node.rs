@@ -69,7 +69,7 @@ pub fn decode(
         accounts: Default::default(),
         plugins: super::annotations::plugin_requests(&annotations)?,
         attach_limits: related.attach_limits(name),
-        kubelet: related.is_on_kubernetes.then(|| capacity.clone()),
+        kubelet_allocatable: related.is_on_kubernetes.then(|| capacity.clone()),
     };
     Ok(NodeDraft { spec, capacity, card_count, card_mib })
 }

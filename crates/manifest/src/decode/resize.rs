@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::adjustments::{Setting, Settings};
+use berth_model::adjustments::{AmountChange, AmountChanges};
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::cards::{ContainerRole, WHOLE_MILLI};
 use berth_model::error::FieldError;
@@ -19,26 +19,26 @@ use crate::typed::typed;
 const RESIZABLE: [&str; 4] = [names::CPU, names::MEMORY, names::GPU_MILLI, names::GPU_MEMORY];
 
 /// An amount with a sign is relative, and one without is absolute.
-fn setting(
+fn amount_change(
     text: &str,
     amount: impl Fn(&str) -> Result<i128, FieldError>,
-) -> Result<Setting, FieldError> {
+) -> Result<AmountChange, FieldError> {
     Ok(match text.trim().split_at_checked(1) {
-        Some(("+", rest)) => Setting::By(amount(rest)?),
-        Some(("-", rest)) => Setting::By(-amount(rest)?),
-        _ => Setting::To(amount(text)?),
+        Some(("+", rest)) => AmountChange::By(amount(rest)?),
+        Some(("-", rest)) => AmountChange::By(-amount(rest)?),
+        _ => AmountChange::To(amount(text)?),
     })
 }
 
-/// Parses settings of a node's capacity or usage.
-pub fn parse_settings(given: &BTreeMap<String, String>) -> Result<Settings, FieldError> {
+/// Parses changes to a node's capacity or usage.
+pub fn parse_amount_changes(given: &BTreeMap<String, String>) -> Result<AmountChanges, FieldError> {
     let parse = |(name, text): (&String, &String)| {
         if names::is_model(name) {
             return Err(FieldError::new(name, format!("is for queues; a node has {}", names::GPU)));
         }
         let amount =
             |text: &str| Ok(parse_amounts("resources", [(name, &text.to_owned())])?.get(name));
-        Ok((name.clone(), setting(text, amount)?))
+        Ok((name.clone(), amount_change(text, amount)?))
     };
     given.iter().map(parse).collect()
 }
@@ -116,7 +116,7 @@ fn resize_one(resources: &mut Value, name: &str, text: &str) -> Result<(), Field
         |name: &str| ["requests", "limits"].iter().any(|list| !resources[list][name].is_null());
     let is_whole_card = name == names::GPU_MILLI && has(names::GPU) && !has(names::GPU_MEMORY);
     let present = request.or(limit).unwrap_or(if is_whole_card { WHOLE_MILLI.into() } else { 0 });
-    let amount = setting(text, |text| amount_of(name, text))?.applied_to(present);
+    let amount = amount_change(text, |text| amount_of(name, text))?.applied_to(present);
     if amount <= 0 {
         let cause = format!("would be {}, and must be above 0", format_amount(name, amount));
         return Err(FieldError::new(name, cause));

@@ -17,7 +17,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::Manager;
+use crate::GpuManager;
 use crate::names::{
     APP_LABEL, CREDENTIALS_SECRET, DIGEST_ANNOTATION, MANAGED_BY_LABEL, OPERATOR, OWNER_ANNOTATION,
     SETTINGS_CONFIG_MAP, TLS_SECRET, WEBHOOK,
@@ -49,7 +49,7 @@ impl DesiredObject {
 }
 
 pub struct Renderer<'a> {
-    pub manager: &'a Manager,
+    pub manager: &'a GpuManager,
     pub secrets: &'a Secrets,
     pub image: &'a str,
 }
@@ -119,7 +119,7 @@ impl Renderer<'_> {
             self.secret(WEBHOOK, &self.secrets.webhook_tls),
             self.secret(TLS_SECRET, &self.secrets.tls),
         ]);
-        base.extend(self.endpoints());
+        base.extend(self.service_objects());
         base.extend(self.disruption_budgets());
         base.extend(self.network_policies());
         base.push(self.webhook());
@@ -132,7 +132,7 @@ impl Renderer<'_> {
             stage: Stage::Migrations,
             is_wanted: false,
         });
-        objects.extend(self.services().into_iter().map(wanted(Stage::Services)));
+        objects.extend(self.deployments().into_iter().map(wanted(Stage::Services)));
         objects.push(wanted(Stage::Agents)(self.agents()));
         objects
     }

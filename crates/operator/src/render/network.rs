@@ -39,7 +39,7 @@ impl Renderer<'_> {
         self.namespaced(name, Service { spec: Some(spec), ..Service::default() })
     }
 
-    pub(super) fn endpoints(&self) -> [Value; 3] {
+    pub(super) fn service_objects(&self) -> [Value; 3] {
         [
             self.service(
                 GATEWAY,
@@ -105,7 +105,7 @@ impl Renderer<'_> {
             json!(WebhookClientConfig { service: Some(service), ..Default::default() }),
             self.secrets.webhook_tls.get("ca.crt").map_or("", String::as_str),
             Some(namespace),
-            &self.manager.routes(),
+            &self.manager.pod_routing(),
         );
         self.finish(berth_kube::WEBHOOK_NAME, configuration)
     }

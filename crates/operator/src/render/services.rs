@@ -49,7 +49,7 @@ fn add_webhook(parts: &mut PodParts) {
 }
 
 impl Renderer<'_> {
-    pub(super) fn services(&self) -> Vec<Value> {
+    pub(super) fn deployments(&self) -> Vec<Value> {
         SERVICES.into_iter().map(|service| self.deployment(service)).collect()
     }
 

@@ -12,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::manifests::Submission;
 use crate::pod_output::{self, PodOutput};
-use crate::{change, output};
+use crate::{output, write};
 
 /// Each followed pod takes a stream, of which a token has only so many. `berth logs` shows the rest.
 const FOLLOWED_MAX: usize = 32;
@@ -111,7 +111,7 @@ fn delete(client: &Client, submission: &Submission, ranks: &BTreeSet<usize>) -> 
     if objects.is_empty() {
         return Ok(());
     }
-    change::send_objects(client, api::DELETE, &objects)
+    write::send_objects(client, api::DELETE, &objects)
 }
 
 fn catch_signals(sender: mpsc::Sender<Event>) -> anyhow::Result<()> {

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use berth_api::{self as api, LiveSnapshot};
-use berth_dashboard::report::Run;
+use berth_dashboard::report::PolicyResult;
 use berth_manifest::{Intake, ReadOptions, render};
 use berth_model::snapshot::Snapshot;
 use berth_planner::Policy;
-use berth_simulator::{Durations, Options, Protocol, QueueTrial, Scenario, Workload, World};
+use berth_simulator::{Durations, Experiment, Options, QueueTrial, Scenario, Workload, World};
 
 use super::JsonOutput;
 use crate::connection::Connection;
@@ -77,7 +77,7 @@ pub struct Simulate {
     /// Compare policies on pods drawn from the input, in place of running it as written
     #[arg(long)]
     protocol: Option<ProtocolName>,
-    /// How much of the cluster may be held for groups that have waited long; for the queue protocol, several [default: 2]
+    /// How much of the cluster may be reserved for groups that have waited long; for the queue protocol, several [default: 2]
     #[arg(long = "hold-percent", value_name = "PERCENT", value_delimiter = ',', value_parser = parse_percent)]
     reservation_percent: Vec<f64>,
     /// For the queue protocol, the share of the GPUs that the arriving pods would keep busy [default: 95]
@@ -132,7 +132,7 @@ impl Simulate {
         };
         let world = simulate(options.policy);
         if let Some(file) = &self.html {
-            let run = |policy: Policy, world: &World| Run {
+            let run = |policy: Policy, world: &World| PolicyResult {
                 policy: policy.name(),
                 report: world.report(),
                 cluster: world.cluster_view(),
@@ -174,10 +174,10 @@ impl Simulate {
         let policies = if self.policy.is_empty() { &Policy::ALL[..] } else { &self.policy };
         match name {
             ProtocolName::Fill => {
-                protocols::compare(workload, Protocol::Fill, policies, seeds, as_json)
+                protocols::compare(workload, Experiment::Fill, policies, seeds, as_json)
             }
             ProtocolName::Drop => {
-                protocols::compare(workload, Protocol::Drop, policies, seeds, as_json)
+                protocols::compare(workload, Experiment::SteadyState, policies, seeds, as_json)
             }
             ProtocolName::Queue => {
                 let durations = match self.durations.unwrap_or(DurationsName::Exact) {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use berth_model::reason::counted;
 use berth_planner::Policy;
-use berth_simulator::{Figure, Protocol, QueueFigures, QueueTrial, Trial, Workload};
+use berth_simulator::{Experiment, Figure, QueueFigures, QueueTrial, Trial, Workload};
 use serde::Serialize;
 
 use crate::output;
@@ -22,14 +22,14 @@ struct Mean {
 
 pub fn compare(
     workload: &Workload,
-    protocol: Protocol,
+    protocol: Experiment,
     policies: &[Policy],
     seeds: u64,
     as_json: bool,
 ) -> anyhow::Result<()> {
-    let trials = policies
-        .iter()
-        .flat_map(|&policy| (1..=seeds).map(move |seed| Trial { protocol, policy, seed }));
+    let trials = policies.iter().flat_map(|&policy| {
+        (1..=seeds).map(move |seed| Trial { experiment: protocol, policy, seed })
+    });
     let figures = run_all(&trials.collect::<Vec<_>>(), |trial| workload.run(trial));
 
     let gpus = workload.gpus() as f64;
@@ -50,7 +50,7 @@ pub fn compare(
         }
     }
 
-    let name = format!("{protocol:?}").to_lowercase();
+    let name = protocol.name();
     if as_json {
         return output::print_json(
             &serde_json::json!({"protocol": name, "gpus": workload.gpus(), "seeds": seeds, "results": means}),
@@ -85,7 +85,9 @@ struct QueueMean {
     reservation_percent: f64,
     allocated_percent: f64,
     mean_wait_seconds: f64,
-    largest_p99_wait_seconds: f64,
+    /// The 99th percentile of the waits of the jobs that ask for the most GPUs.
+    #[serde(rename = "largestP99WaitSeconds")]
+    largest_jobs_p99_wait_seconds: f64,
 }
 
 /// Runs each of `variants`, which share a load and differ in their options, with each seed.
@@ -108,7 +110,7 @@ pub fn compare_queueing(
             reservation_percent: variant.options.reservation_percent,
             allocated_percent: 100.0 * mean(|trial| trial.allocated_gpus) / workload.gpus() as f64,
             mean_wait_seconds: mean(|trial| trial.mean_wait),
-            largest_p99_wait_seconds: mean(|trial| trial.largest_p99_wait),
+            largest_jobs_p99_wait_seconds: mean(|trial| trial.largest_p99_wait),
         }
     });
     let means: Vec<_> = means.collect();
@@ -124,7 +126,7 @@ pub fn compare_queueing(
             format!("{}%", mean.reservation_percent),
             format!("{:.2}%", mean.allocated_percent),
             format!("{:.1}s", mean.mean_wait_seconds),
-            format!("{:.0}s", mean.largest_p99_wait_seconds),
+            format!("{:.0}s", mean.largest_jobs_p99_wait_seconds),
         ]
     });
     output::print(format_args!(

@@ -116,8 +116,8 @@ async fn present(cluster: &dyn Cluster) -> Vec<String> {
 
 async fn operations_may_be_repeated_and_spare_others_objects(cluster: &dyn Cluster) {
     cluster.create(&object("v1", "Namespace", "berth-system")).await.unwrap();
-    let operations = Operations { cluster, owner: "m" };
-    let of_another = Operations { cluster, owner: "other" };
+    let operations = Operations { cluster, gpu_manager_name: "m" };
+    let of_another = Operations { cluster, gpu_manager_name: "other" };
     let mut objects = berth_operator::render(&manager("m", ""), &settings()).await.unwrap();
     objects.retain(|object| {
         !["Secret", "MutatingWebhookConfiguration", "PersistentVolumeClaim"]

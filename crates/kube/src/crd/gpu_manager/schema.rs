@@ -85,9 +85,13 @@ pub enum LogFormat {
 #[derive(JsonSchema)]
 #[schemars(rename_all = "kebab-case")]
 pub enum PackingPolicy {
+    // The placement that leaves the most capacity usable by pods like the recent arrivals.
     Room,
+    // The node with the least CPU and GPU left.
     BestFit,
+    // The node with the most CPU and GPU left.
     Spread,
+    // Fragmentation gradient descent (Weng et al., USENIX ATC 2023).
     Fgd,
 }
 

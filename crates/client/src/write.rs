@@ -12,7 +12,7 @@ use crate::failure::{Failure, body_of};
 use crate::retry::retry_write;
 
 #[derive(Debug, thiserror::Error)]
-pub enum ChangeError {
+pub enum WriteError {
     /// The gateway refused one object, whose index is in the refusal, and so changed nothing.
     #[error(transparent)]
     Refused(Refusal),
@@ -25,12 +25,12 @@ impl Client {
     /// request id, so the gateway makes the change once.
     ///
     /// `on_progress` gets the bytes sent in the current attempt.
-    pub fn change(
+    pub fn write(
         &self,
         path: &str,
         objects: &[&str],
         on_progress: &dyn Fn(u64),
-    ) -> Result<WriteResponse, ChangeError> {
+    ) -> Result<WriteResponse, WriteError> {
         let mut lines = Vec::with_capacity(objects.iter().map(|json| json.len() + 1).sum());
         for json in objects {
             lines.extend_from_slice(json.as_bytes());
@@ -54,13 +54,13 @@ impl Client {
         match result {
             Ok(body) => Ok(self.parse(&body)?),
             Err(Failure::Response(_, Problem { refusal: Some(refusal), .. })) => {
-                Err(ChangeError::Refused(refusal))
+                Err(WriteError::Refused(refusal))
             }
-            Err(failure) if may_have_committed => Err(ChangeError::Other(anyhow!(
+            Err(failure) if may_have_committed => Err(WriteError::Other(anyhow!(
                 "{}; the call took effect either whole or not at all, and is safe to repeat",
                 self.explain(failure)
             ))),
-            Err(failure) => Err(ChangeError::Other(self.explain(failure))),
+            Err(failure) => Err(WriteError::Other(self.explain(failure))),
         }
     }
 }

@@ -22,14 +22,14 @@ const RESUMED: &str = "berth.dev/resumed";
 const GPU_COUNT_LABEL: &str = "nvidia.com/gpu.count";
 const NODE_RESYNC_INTERVAL: Duration = Duration::from_secs(300);
 
-pub struct Resync {
+pub struct ReconcileState {
     pub has_new_inventory: bool,
     agents: Vec<KubeletAgent>,
     label_interval: Interval,
     node_interval: Interval,
 }
 
-impl Default for Resync {
+impl Default for ReconcileState {
     fn default() -> Self {
         Self {
             has_new_inventory: true,
@@ -41,26 +41,26 @@ impl Default for Resync {
 }
 
 impl Leader<'_> {
-    pub(super) async fn resync(&mut self) -> Result<()> {
+    pub(super) async fn reconcile_objects(&mut self) -> Result<()> {
         for uid in self.view.owners.due_jobs.clone() {
             if self.reconcile_job(uid) {
                 self.view.owners.due_jobs.remove(&uid);
             }
         }
         // The ledger gives up on a silent agent only when the agent's node is stored again.
-        if self.resync.node_interval.tick() {
+        if self.reconcile_state.node_interval.tick() {
             self.view.changed.nodes.extend(self.view.nodes.keys().cloned());
         }
-        if (self.resync.has_new_inventory || self.view.changed.node_labels)
-            && self.resync.label_interval.tick()
+        if (self.reconcile_state.has_new_inventory || self.view.changed.node_labels)
+            && self.reconcile_state.label_interval.tick()
         {
-            if self.resync.has_new_inventory {
-                self.resync.agents = self.bridge.ledger.kubelet_agents().await?;
+            if self.reconcile_state.has_new_inventory {
+                self.reconcile_state.agents = self.bridge.ledger.kubelet_agents().await?;
             }
-            self.resync.has_new_inventory = false;
+            self.reconcile_state.has_new_inventory = false;
             let are_cards_labelled = self.label_cards();
-            let are_groups_labelled = self.label_groups();
-            self.view.changed.node_labels = !(are_cards_labelled && are_groups_labelled);
+            let are_node_groups_labelled = self.label_node_groups();
+            self.view.changed.node_labels = !(are_cards_labelled && are_node_groups_labelled);
         }
         Ok(())
     }
@@ -72,7 +72,7 @@ impl Leader<'_> {
         let namespace = text(&metadata["namespace"]);
         let name = text(&metadata["name"]);
         let scheduler = text(&job["spec"]["template"]["spec"]["schedulerName"]);
-        let is_ours = self.bridge.settings.routes.is_routed_to_berth(namespace, scheduler)
+        let is_ours = self.bridge.settings.pod_routing.is_routed_to_berth(namespace, scheduler)
             || self.view.owners.in_use.contains(&uid);
         if !is_ours && metadata["labels"][names::QUEUE_LABEL].is_null() {
             return true;
@@ -88,12 +88,13 @@ impl Leader<'_> {
             let patch = json!({"metadata": {"uid": uid, "annotations": {RESUMED: "true"}}, "spec": {"suspend": false}});
             self.writer.try_send(Call::merge(JOB.path(namespace, name), patch));
         }
-        let Ok((_, Some(binding))) = decode_owner(job, &self.view.related) else {
+        let Ok((_, Some(queue_binding))) = decode_owner(job, &self.view.related) else {
             return true;
         };
-        let mut wanted: Value = serde_json::from_str(binding.manifest.get()).unwrap_or_default();
+        let mut wanted: Value =
+            serde_json::from_str(queue_binding.manifest.get()).unwrap_or_default();
         wanted["metadata"]["ownerReferences"][0]["uid"] = json!(uid);
-        match self.view.catalog.declared(&binding.key) {
+        match self.view.catalog.declared(&queue_binding.key) {
             None if self.view.is_served(BINDING) => {
                 let warning = backoff_limit_warning(&job["spec"], &wanted["spec"]);
                 self.writer.send(Call::create(BINDING.path(namespace, ""), wanted));
@@ -104,7 +105,7 @@ impl Leader<'_> {
                 self.writer.record_normal(
                     reference,
                     "CreatedQueueBinding",
-                    format!("Created QueueBinding {}", binding.key.name),
+                    format!("Created QueueBinding {}", queue_binding.key.name),
                 );
             }
             Some(found)
@@ -120,7 +121,7 @@ impl Leader<'_> {
                     fields.map(|field| (field.to_owned(), wanted["spec"][field].clone())).collect();
                 return spec.is_empty()
                     || self.writer.try_send(Call::merge(
-                        BINDING.path(namespace, &binding.key.name),
+                        BINDING.path(namespace, &queue_binding.key.name),
                         json!({"spec": spec}),
                     ));
             }
@@ -133,7 +134,7 @@ impl Leader<'_> {
     /// already labelled.
     fn label_cards(&mut self) -> bool {
         let mut are_current = true;
-        for KubeletAgent { node: name, labels } in &self.resync.agents {
+        for KubeletAgent { node: name, labels } in &self.reconcile_state.agents {
             let Some(present) =
                 self.view.nodes.get(name).map(|node| &node.manifest["metadata"]["labels"])
             else {
@@ -158,7 +159,7 @@ impl Leader<'_> {
     }
 
     /// Returns whether every node and every group's status was already current.
-    fn label_groups(&mut self) -> bool {
+    fn label_node_groups(&mut self) -> bool {
         // Groups that cannot be listed must not be treated as deleted.
         if !self.view.is_served(berth_kube::resources::NODE_GROUP)
             && self.view.node_groups.is_empty()
@@ -194,8 +195,8 @@ impl Leader<'_> {
 }
 
 /// A gang is evicted whole, and Kubernetes counts each evicted pod of a Job as a failure.
-fn backoff_limit_warning(job: &Value, binding: &Value) -> Option<String> {
-    let members = binding["minMember"].as_u64()?;
+fn backoff_limit_warning(job: &Value, queue_binding: &Value) -> Option<String> {
+    let members = queue_binding["minMember"].as_u64()?;
     let allowed = job["backoffLimit"].as_u64()?;
     (members > allowed && job["podFailurePolicy"].is_null()).then(|| {
         format!(

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::anyhow;
 use berth_api::WriteResponse;
-use berth_client::{ChangeError, Client};
+use berth_client::{Client, WriteError};
 use berth_manifest::{Document, Origin};
 use berth_model::request::Change;
 
@@ -23,11 +23,11 @@ pub fn document(json: String) -> Document {
 pub fn send(client: &Client, path: &str, documents: &[Document]) -> anyhow::Result<WriteResponse> {
     let objects: Vec<&str> = documents.iter().map(|document| document.json.as_str()).collect();
     let bar = output::progress("sending", objects.iter().map(|json| json.len() as u64 + 1).sum());
-    let result = client.change(path, &objects, &|bytes| bar.set_position(bytes));
+    let result = client.write(path, &objects, &|bytes| bar.set_position(bytes));
     drop(bar);
     let response = result.map_err(|error| match error {
-        ChangeError::Refused(refusal) => anyhow!(input::locate(documents, &refusal)),
-        ChangeError::Other(error) => error,
+        WriteError::Refused(refusal) => anyhow!(input::locate(documents, &refusal)),
+        WriteError::Other(error) => error,
     })?;
     input::warn(documents, &response.warnings);
     Ok(response)

@@ -1,4 +1,5 @@
-//! The resource interface over HTTP. Each route checks the token, and forwards its body to the bus.
+//! The routes under `/v1/resources`, which read and adjust capacity and usage. Each checks the token,
+//! and forwards its body to the bus.
 
 mod bus_handlers;
 mod plugin_metrics;
@@ -18,7 +19,7 @@ pub use plugin_metrics::publish_plugin_metrics;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::auth::Session;
+use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::{Gateway, GatewayState};
 
@@ -43,40 +44,37 @@ fn or_default(namespace: &str) -> &str {
 }
 
 /// Returns the token's name.
-fn require_administrator(session: &Session) -> Result<String, ApiError> {
-    Ok(session
-        .require(&[TokenRole::Administrator], "change a node, or allocate on one")?
-        .name
-        .clone())
+fn require_administrator(auth: &Authenticated) -> Result<String, ApiError> {
+    Ok(auth.require(&[TokenRole::Administrator], "change a node, or allocate on one")?.name.clone())
 }
 
 /// Returns the token's name.
-fn require_pod_writer(session: &Session, namespace: &str) -> Result<String, ApiError> {
-    let caller = session.require(&[TokenRole::Administrator, TokenRole::User], "resize a pod")?;
+fn require_pod_writer(auth: &Authenticated, namespace: &str) -> Result<String, ApiError> {
+    let caller = auth.require(&[TokenRole::Administrator, TokenRole::User], "resize a pod")?;
     caller.check_namespace(or_default(namespace)).map_err(ApiError::forbidden)?;
     Ok(caller.name.clone())
 }
 
-fn require_reader(session: &Session) -> Result<&Caller, ApiError> {
-    session.require(&TokenRole::PEOPLE, "read nodes' resources")
+fn require_reader(auth: &Authenticated) -> Result<&Caller, ApiError> {
+    auth.require(&TokenRole::PEOPLE, "read nodes' resources")
 }
 
 /// The answer depends on the rules of the pod's namespace, so the caller needs access to that
 /// namespace.
-fn require_pod_namespace(session: &Session, pod: &Option<pb::Json>) -> Result<(), ApiError> {
+fn require_pod_namespace(auth: &Authenticated, pod: &Option<pb::Json>) -> Result<(), ApiError> {
     let pod = pod.as_ref().and_then(|pod| pod.value("pod").ok()).unwrap_or_default();
     let namespace = or_default(pod["metadata"]["namespace"].as_str().unwrap_or_default());
-    require_reader(session)?.check_namespace(namespace).map_err(ApiError::forbidden)
+    require_reader(auth)?.check_namespace(namespace).map_err(ApiError::forbidden)
 }
 
 macro_rules! operations {
-    ($(#[doc = $about:literal] $name:ident: $path:literal, $request:ident -> $reply:ident, |$session:ident, $body:ident| $check:expr;)*) => {
+    ($(#[doc = $about:literal] $name:ident: $path:literal, $request:ident -> $reply:ident, |$auth:ident, $body:ident| $check:expr;)*) => {
         $(
             #[doc = $about]
             #[utoipa::path(post, path = $path, request_body = pb::$request, responses((status = OK, body = pb::$reply)))]
             async fn $name(
                 State(gateway): GatewayState,
-                Extension($session): Extension<Session>,
+                Extension($auth): Extension<Authenticated>,
                 Json(mut request): Json<pb::$request>,
             ) -> Result<Json<pb::$reply>, ApiError> {
                 let $body = &mut request;
@@ -93,37 +91,37 @@ macro_rules! operations {
 
 operations! {
     /// Creates a node, unless there is one of that name.
-    add_node: "/v1/resources/add-node", AddNode -> NodeResources, |session, body| body.actor = require_administrator(&session)?;
+    add_node: "/v1/resources/add-node", AddNode -> NodeResources, |auth, body| body.actor = require_administrator(&auth)?;
     /// Deletes a node.
-    remove_node: "/v1/resources/remove-node", RemoveNode -> Removed, |session, body| body.actor = require_administrator(&session)?;
+    remove_node: "/v1/resources/remove-node", RemoveNode -> Removed, |auth, body| body.actor = require_administrator(&auth)?;
     /// How many more copies of a pod could start now, and where.
-    deploy_capacity: "/v1/resources/deploy-capacity", GetDeployCapacity -> DeployCapacity, |session, body| require_pod_namespace(&session, &body.pod)?;
+    deploy_capacity: "/v1/resources/deploy-capacity", GetDeployCapacity -> DeployCapacity, |auth, body| require_pod_namespace(&auth, &body.pod)?;
     /// Starts copies of a pod on one node: all of them, or none.
-    allocate: "/v1/resources/allocate", Allocate -> Allocated, |session, body| body.actor = require_administrator(&session)?;
+    allocate: "/v1/resources/allocate", Allocate -> Allocated, |auth, body| body.actor = require_administrator(&auth)?;
     /// Deletes what an allocation started.
-    roll_back_allocation: "/v1/resources/roll-back-allocation", RollBackAllocation -> Removed, |session, body| body.actor = require_administrator(&session)?;
+    roll_back_allocation: "/v1/resources/roll-back-allocation", RollBackAllocation -> Removed, |auth, body| body.actor = require_administrator(&auth)?;
     /// Changes a running pod in place.
-    resize: "/v1/resources/resize", Resize -> Resized, |session, body| body.actor = require_pod_writer(&session, &body.namespace)?;
+    resize: "/v1/resources/resize", Resize -> Resized, |auth, body| body.actor = require_pod_writer(&auth, &body.namespace)?;
     /// Takes back a pod's last resize.
-    roll_back_resize: "/v1/resources/roll-back-resize", RollBackResize -> Resized, |session, body| body.actor = require_pod_writer(&session, &body.namespace)?;
+    roll_back_resize: "/v1/resources/roll-back-resize", RollBackResize -> Resized, |auth, body| body.actor = require_pod_writer(&auth, &body.namespace)?;
     /// The cores that a node's pods run on, if they are not pinned.
-    remap: "/v1/resources/remap", Remap -> Remapped, |session, _body| session.require_all_namespaces("read every pod of a node")?;
+    remap: "/v1/resources/remap", Remap -> Remapped, |auth, _body| auth.require_all_namespaces("read every pod of a node")?;
     /// Sets a node's capacity by hand.
-    set_capacity: "/v1/resources/set-capacity", SetNodeCapacity -> Adjusted, |session, body| body.actor = require_administrator(&session)?;
+    set_capacity: "/v1/resources/set-capacity", SetNodeCapacity -> Adjusted, |auth, body| body.actor = require_administrator(&auth)?;
     /// Records usage that no pod accounts for.
-    set_usage: "/v1/resources/set-usage", SetNodeUsage -> Adjusted, |session, body| body.actor = require_administrator(&session)?;
-    /// Nodes' capacity and usage, with their differences from the claims. Only an administrator may fix those.
-    node_resources: "/v1/resources/nodes", GetNodeResources -> NodeResourceList, |session, body| if body.fix {
-        body.actor = require_administrator(&session)?
+    set_usage: "/v1/resources/set-usage", SetNodeUsage -> Adjusted, |auth, body| body.actor = require_administrator(&auth)?;
+    /// Nodes' capacity and usage, and how usage differs from the sum of the allocations. Only an administrator may fix the differences.
+    node_resources: "/v1/resources/nodes", GetNodeResources -> NodeResourceList, |auth, body| if body.fix {
+        body.actor = require_administrator(&auth)?
     } else {
-        session.require_all_namespaces("audit nodes")?
+        auth.require_all_namespaces("audit nodes")?
     };
     /// The node with the least in use.
-    most_idle_node: "/v1/resources/most-idle-node", GetMostIdleNode -> MostIdleNode, |session, _body| require_reader(&session)?;
+    most_idle_node: "/v1/resources/most-idle-node", GetMostIdleNode -> MostIdleNode, |auth, _body| require_reader(&auth)?;
     /// What each metric of a node means.
-    metrics_description: "/v1/resources/metrics-description", GetMetricsDescription -> MetricDescriptions, |session, _body| session.require_all_namespaces("read metrics")?;
+    metrics_description: "/v1/resources/metrics-description", GetMetricsDescription -> MetricDescriptions, |auth, _body| auth.require_all_namespaces("read metrics")?;
     /// Nodes' metrics.
-    nodes_metrics: "/v1/resources/metrics", GetNodesMetrics -> NodeMetrics, |session, _body| session.require_all_namespaces("read metrics")?;
+    nodes_metrics: "/v1/resources/metrics", GetNodesMetrics -> NodeMetrics, |auth, _body| auth.require_all_namespaces("read metrics")?;
 }
 
 /// Adds the differences in resource plugins' usage to `report`. Without plugins, no allocator is

@@ -10,14 +10,14 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::{Extension, Form, Json};
 use axum_extra::extract::cookie::{Cookie, CookieJar, SameSite};
-use berth_api::{self as api, SignInLink};
+use berth_api::{self as api, LoginLink};
 use berth_dashboard::{Viewer, forms};
 use berth_model::access::TokenRole;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use super::ErrorPage;
-use crate::auth::{AuthMethod, Session, bearer_in};
+use crate::auth::{AuthMethod, Authenticated, bearer_in};
 use crate::error::ApiError;
 use crate::listen::IsTls;
 use crate::login::new_secret;
@@ -30,7 +30,7 @@ const ACTION: &str = "see the dashboard";
 
 /// An authenticated request for a page.
 pub struct PageRequest {
-    pub session: Session,
+    pub auth: Authenticated,
     pub viewer: Viewer,
 }
 
@@ -95,24 +95,24 @@ impl Browser {
     }
 }
 
-fn sign_in_form(
+fn login_form(
     gateway: &Gateway,
     status: StatusCode,
     problem: Option<&str>,
     next: &str,
 ) -> Response {
-    let sign_on = gateway.provider.as_ref().map(|_| {
+    let sso_url = gateway.provider.as_ref().map(|_| {
         let next: String = url::form_urlencoded::byte_serialize(next.as_bytes()).collect();
         format!("/login/sso?next={next}")
     });
-    let page = forms::sign_in(problem, next, sign_on.as_deref());
+    let page = forms::login(problem, next, sso_url.as_deref());
     (status, [(header::WWW_AUTHENTICATE, "Bearer")], Html(page.render(None))).into_response()
 }
 
 fn error_response(gateway: &Gateway, error: ApiError, next: &str) -> Response {
     match error.status {
         StatusCode::UNAUTHORIZED => {
-            sign_in_form(gateway, error.status, Some(&error.problem.message), next)
+            login_form(gateway, error.status, Some(&error.problem.message), next)
         }
         _ => ErrorPage(error).into_response(),
     }
@@ -122,10 +122,10 @@ async fn authenticate_person(
     gateway: &Gateway,
     auth_method: AuthMethod,
     peer: SocketAddr,
-) -> Result<Session, ApiError> {
-    let session = gateway.authenticate(auth_method, peer, "").await?;
-    session.require(&TokenRole::PEOPLE, ACTION)?;
-    Ok(session)
+) -> Result<Authenticated, ApiError> {
+    let auth = gateway.authenticate(auth_method, peer, "").await?;
+    auth.require(&TokenRole::PEOPLE, ACTION)?;
+    Ok(auth)
 }
 
 impl FromRequestParts<Arc<Gateway>> for PageRequest {
@@ -146,30 +146,30 @@ impl FromRequestParts<Arc<Gateway>> for PageRequest {
                     (AuthMethod::Cookie(secret.into()), Some(hex::encode(csrf)))
                 }
                 (None, None) => {
-                    return Err(sign_in_form(gateway, StatusCode::UNAUTHORIZED, None, &next));
+                    return Err(login_form(gateway, StatusCode::UNAUTHORIZED, None, &next));
                 }
             };
-        let session = authenticate_person(gateway, auth_method, browser.address).await;
-        let session = session.map_err(|error| error_response(gateway, error, &next))?;
-        Ok(Self { viewer: Viewer { caller: session.caller().clone(), csrf }, session })
+        let auth = authenticate_person(gateway, auth_method, browser.address).await;
+        let auth = auth.map_err(|error| error_response(gateway, error, &next))?;
+        Ok(Self { viewer: Viewer { caller: auth.caller().clone(), csrf }, auth })
     }
 }
 
 /// A link that signs a browser in to the dashboard, as this token.
-#[utoipa::path(post, path = api::SIGN_IN_LINKS, responses((status = OK, body = SignInLink)))]
+#[utoipa::path(post, path = api::LOGIN_LINKS, responses((status = OK, body = LoginLink)))]
 pub async fn link(
     State(gateway): GatewayState,
-    Extension(session): Extension<Session>,
-) -> Result<Json<SignInLink>, ApiError> {
-    session.require(&TokenRole::PEOPLE, ACTION)?;
+    Extension(auth): Extension<Authenticated>,
+) -> Result<Json<LoginLink>, ApiError> {
+    auth.require(&TokenRole::PEOPLE, ACTION)?;
     let code = new_secret();
-    gateway.ledger.open_session(&code, &session.token.digest, true, LINK_LASTS).await?;
-    Ok(Json(SignInLink { path: format!("/login?code={code}") }))
+    gateway.ledger.open_session(&code, &auth.token.digest, true, LINK_LASTS).await?;
+    Ok(Json(LoginLink { path: format!("/login?code={code}") }))
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct SignInFields {
+pub struct LoginFields {
     code: String,
     token: String,
     next: String,
@@ -180,10 +180,10 @@ pub async fn by_link(
     State(gateway): GatewayState,
     browser: Browser,
     request: Result<PageRequest, Response>,
-    Query(SignInFields { code, .. }): Query<SignInFields>,
+    Query(LoginFields { code, .. }): Query<LoginFields>,
 ) -> Result<Response, ErrorPage> {
     if code.is_empty() {
-        return Ok(sign_in_form(&gateway, StatusCode::OK, None, "/"));
+        return Ok(login_form(&gateway, StatusCode::OK, None, "/"));
     }
     let secret = new_secret();
     gateway.rate_limits.admit(Default::default(), browser.address.ip(), "")?;
@@ -194,14 +194,14 @@ pub async fn by_link(
         return Ok(Redirect::to("/").into_response());
     }
     let problem = "that link has been used, or is over an hour old";
-    Ok(sign_in_form(&gateway, StatusCode::UNAUTHORIZED, Some(problem), "/"))
+    Ok(login_form(&gateway, StatusCode::UNAUTHORIZED, Some(problem), "/"))
 }
 
 pub async fn by_token(
     State(gateway): GatewayState,
     browser: Browser,
     headers: HeaderMap,
-    Form(SignInFields { token, next, .. }): Form<SignInFields>,
+    Form(LoginFields { token, next, .. }): Form<LoginFields>,
 ) -> Result<Response, ErrorPage> {
     // Another site must not sign the reader in as somebody else.
     let host = &browser.host;
@@ -213,24 +213,24 @@ pub async fn by_token(
     if is_foreign {
         return Err(ApiError::forbidden("sign in from Berth's own page").into());
     }
-    let session =
+    let auth =
         match authenticate_person(&gateway, AuthMethod::bearer(&token), browser.address).await {
-            Ok(session) => session,
+            Ok(auth) => auth,
             Err(error) => return Ok(error_response(&gateway, error, &next)),
         };
     let secret = new_secret();
-    gateway.ledger.open_session(&secret, &session.token.digest, false, SESSION_LASTS).await?;
+    gateway.ledger.open_session(&secret, &auth.token.digest, false, SESSION_LASTS).await?;
     Ok(browser.signed_in(secret, &next))
 }
 
-pub async fn sign_out(
+pub async fn log_out(
     State(gateway): GatewayState,
     jar: CookieJar,
     request: PageRequest,
-    Form(SignInFields { csrf, .. }): Form<SignInFields>,
+    Form(LoginFields { csrf, .. }): Form<LoginFields>,
 ) -> Result<Response, ErrorPage> {
     request.check_csrf(&csrf)?;
-    if let AuthMethod::Cookie(secret) = &request.session.auth_method {
+    if let AuthMethod::Cookie(secret) = &request.auth.auth_method {
         gateway.ledger.close_session(secret).await?;
     }
     Ok((jar.remove(Cookie::build(COOKIE).path("/")), Redirect::to("/login")).into_response())

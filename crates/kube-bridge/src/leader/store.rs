@@ -23,9 +23,9 @@ const RETRY_REMOVAL_AFTER: Duration = Duration::from_secs(2);
 
 /// Whether a stored node takes new pods.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum NodeState {
-    Open,
-    Closed,
+enum Schedulability {
+    Schedulable,
+    Unschedulable,
 }
 
 fn node_key(name: &str) -> ObjectKey {
@@ -49,7 +49,7 @@ impl Leader<'_> {
         }
     }
 
-    pub(super) async fn sync(&mut self) -> Result<()> {
+    pub(super) async fn store_to_ledger(&mut self) -> Result<()> {
         let mut bound = Vec::new();
         let mut unbound = Vec::new();
         let mut deleted = Vec::new();
@@ -67,7 +67,7 @@ impl Leader<'_> {
         unbound.truncate(PODS_PER_WRITE);
 
         // A prebound pod's cards and their model are known only from its node. So a new node is
-        // stored first, and stays closed until its pods are stored.
+        // stored first, and stays unschedulable until its pods are stored.
         let new_nodes: BTreeSet<String> = bound
             .iter()
             .filter_map(|uid| self.view.pods[uid].node.clone())
@@ -76,19 +76,24 @@ impl Leader<'_> {
                     && !self.cache.objects.contains(&node_key(name))
             })
             .collect();
-        self.store_nodes(new_nodes, NodeState::Closed).await?;
+        self.store_nodes(new_nodes, Schedulability::Unschedulable).await?;
         for uids in bound.chunks(PODS_PER_WRITE) {
             self.store_pods(uids).await?;
         }
         self.store_catalog().await?;
         // A node with an unparsed pod has unknown free capacity. It stays marked as changed, so that
-        // a later pass reopens it.
-        let closed: BTreeSet<String> = self.cache.unparsed_pods.values().cloned().collect();
-        self.view.changed.nodes.extend(closed.iter().cloned());
-        self.store_nodes(&closed - &self.cache.closed_nodes, NodeState::Closed).await?;
-        self.store_nodes(&self.view.changed.nodes - &closed, NodeState::Open).await?;
-        self.cache.closed_nodes = closed.clone();
-        self.view.changed.nodes = closed;
+        // a later pass makes it schedulable again.
+        let unschedulable: BTreeSet<String> = self.cache.unparsed_pods.values().cloned().collect();
+        self.view.changed.nodes.extend(unschedulable.iter().cloned());
+        self.store_nodes(
+            &unschedulable - &self.cache.unschedulable_nodes,
+            Schedulability::Unschedulable,
+        )
+        .await?;
+        self.store_nodes(&self.view.changed.nodes - &unschedulable, Schedulability::Schedulable)
+            .await?;
+        self.cache.unschedulable_nodes = unschedulable.clone();
+        self.view.changed.nodes = unschedulable;
         for uids in deleted.chunks(PODS_PER_WRITE).chain([&unbound[..]]) {
             self.store_pods(uids).await?;
         }
@@ -101,13 +106,17 @@ impl Leader<'_> {
         self.read_interval.make_due();
     }
 
-    async fn store_nodes(&mut self, names: BTreeSet<String>, state: NodeState) -> Result<()> {
+    async fn store_nodes(
+        &mut self,
+        names: BTreeSet<String>,
+        schedulability: Schedulability,
+    ) -> Result<()> {
         let mut nodes = Vec::new();
         for name in names {
             match self.view.parse_node(&name) {
                 Some(Ok(mut node)) => {
                     if let Spec::Node(draft) = &mut node.spec {
-                        draft.spec.is_silent = state == NodeState::Closed;
+                        draft.spec.is_silent = schedulability == Schedulability::Unschedulable;
                     }
                     self.cache.pending_removals.remove(&node.key);
                     nodes.push(node);
@@ -224,7 +233,7 @@ impl Leader<'_> {
             }
         }
         if !(pods.is_empty() && deleted.is_empty()) {
-            // The bindings that the pods imply must be stored first.
+            // The QueueBindings that the pods imply must be stored first.
             self.store_catalog().await?;
             // If the write's response is lost, the pods may have been stored all the same.
             self.cache.digests.extend(pods.iter().map(|pod| (pod.uid, Uuid::nil())));
@@ -250,7 +259,7 @@ impl Leader<'_> {
             .iter()
             .filter(|(_, at)| **at <= now)
             .map(|(key, _)| key.clone());
-        // In reverse order of kind, so that a binding is removed before its queue.
+        // In reverse order of kind, so that a QueueBinding is removed before its queue.
         for key in due.rev().take(REMOVALS_PER_PASS).collect::<Vec<_>>() {
             if self.mirror.remove(&key).await? {
                 self.cache.pending_removals.remove(&key);
