@@ -1,6 +1,6 @@
 //! Who may see and do what.
 
-use super::{MARKUP, sign_in_link};
+use super::{MARKUP, login_link};
 use crate::support::assert_mentions;
 use crate::support::cluster::Cluster;
 use crate::support::http::{self, Reply};
@@ -38,7 +38,7 @@ fn a_session_begins_with_a_link_guards_its_forms_and_ends_with_its_token() {
         assert_eq!(cluster.request(&format!("GET {path}"), &[], "").status, 401, "{path}");
     }
     let token = cluster.token("ada --role administrator");
-    let link = sign_in_link(&cluster, &token);
+    let link = login_link(&cluster, &token);
     let entered = http::get(&link).unwrap();
     assert_mentions(entered.header("set-cookie"), &["HttpOnly", "SameSite"]);
     assert!(!link.contains(&token) && !entered.header("set-cookie").contains(&token));
