@@ -160,7 +160,7 @@ pub fn node(viewer: &Viewer, NodeView { cluster, node, shares, pods }: NodeView)
         @if !cards.is_empty() {
             section #cards {
                 h2 { "Cards " small { (model_name(node.spec.gpu_model())) } }
-                (table(&["Card", "Shares", "#Compute booked", "#Memory booked"], html! {
+                (table(&["Card", "Shares", "#Compute allocated", "#Memory allocated"], html! {
                     @for (card_index, card) in cards {
                         tr {
                             td { a href=(card_url(name, &card.id)) { (card.id) } }
@@ -175,7 +175,7 @@ pub fn node(viewer: &Viewer, NodeView { cluster, node, shares, pods }: NodeView)
         }
         section #resources {
             h2 { "Resources" }
-            (table(&["Resource", "Use", "#Booked", "#Capacity"], html! {
+            (table(&["Resource", "Use", "#Allocated", "#Capacity"], html! {
                 @for (resource, capacity) in usage.capacity.iter().filter(|(resource, capacity)| *capacity > 0 && *resource != names::GPU) {
                     @let used = usage.used.get(resource);
                     tr {

@@ -35,7 +35,7 @@ fn each_strategy_shares_replicas_out_by_its_rule() {
         node_replicas(3, 0, 0.2, 0.3),
         node_replicas(1, 0, 0.1, 0.05),
     ];
-    let short = |found, needed| Err(Shortfall::Resource { found, needed });
+    let short = |found, needed| Err(Shortfall::TooFewFit { found, needed });
     let cases = [
         (Auto, 4, 0, Ok([1, 2, 1])),
         (Auto, 4, 2, short(3, 4)),
@@ -43,7 +43,7 @@ fn each_strategy_shares_replicas_out_by_its_rule() {
         (Drained, 3, 0, Ok([0, 2, 1])),
         (Each, 3, 2, Ok([3, 3, 0])),
         (Each, 3, 0, short(2, 3)),
-        (Each, 6, 0, Err(Shortfall::Capacity)),
+        (Each, 6, 0, Err(Shortfall::NoNodeFits)),
         (Fill, 2, 2, Ok([0, 2, 0])),
         (Fill, 2, 1, Err(Shortfall::AlreadyFilled)),
         (Fill, 2, 0, short(2, 3)),

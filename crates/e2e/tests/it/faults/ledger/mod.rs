@@ -225,7 +225,7 @@ impl Ledger {
     }
 
     fn report(&mut self, node: usize, report: Report) -> Vec<bool> {
-        let report = Report { process: nodes::agent_process(node), ..report };
+        let report = Report { instance_id: nodes::agent_process(node), ..report };
         let node = nodes::name(node);
         let from_postgres = self.postgres.as_ref().map(|postgres| postgres.report(&node, &report));
         let should_continue = self.write(|memory| memory.report(&node, &report));

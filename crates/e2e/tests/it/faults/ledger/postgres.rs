@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use berth_device_registry::nodes;
-pub use berth_ledger::Feed as PostgresFeed;
+pub use berth_ledger::ViewFeed as PostgresFeed;
 use berth_ledger::{Committed, Content, Epoch, Error, LeaderRole, Ledger};
 use berth_lifecycle::Command;
 use berth_lifecycle::agent::LeaseTimeouts;
@@ -100,7 +100,7 @@ impl Postgres {
         for object in objects {
             parts.entry(Content::of(object)).or_default().push(object);
         }
-        let stage = Uuid::now_v7();
+        let staging_id = Uuid::now_v7();
         for (part, (content, objects)) in (0..).zip(&parts) {
             let inventories =
                 Vec::from_iter(objects.iter().filter_map(|object| match &object.spec {
@@ -108,13 +108,13 @@ impl Postgres {
                     _ => None,
                 }));
             let body = serde_json::to_vec(objects).unwrap();
-            self.call(self.ledger.stage(stage, part, *content, &body)).unwrap();
-            self.call(self.ledger.set_prepared(stage, part, &inventories)).unwrap();
+            self.call(self.ledger.stage(staging_id, part, *content, &body)).unwrap();
+            self.call(self.ledger.set_prepared(staging_id, part, &inventories)).unwrap();
         }
         let publication = Publication {
             caller: Caller::administrator(CALLER),
-            request_id: stage,
-            stage,
+            request_id: staging_id,
+            staging_id,
             parts: parts.len() as u32,
             documents,
             is_dry_run: false,
