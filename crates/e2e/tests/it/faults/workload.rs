@@ -209,6 +209,9 @@ impl Group {
         let size = pick(&[1, 1, 2, 2, 3, 3, 3], random);
         let job = maybe(0.25, random, |random| Job::new(size, random));
         let gang_chance = if job.is_some() || size == 1 { 0.5 } else { 1.0 };
+        // Some runs outlast a partition, so that a lost node comes back with them.
+        let longest_run_millis =
+            if job.is_some() { 8000 } else { pick(&[10_000, 15_000, 15_000, 40_000], random) };
         let shares = [Milli(300), Milli(600), Mib(16_000), MilliAndMib(200, 24_000)];
         let pod_rules = [HostPort, AntiAffinity, Disk, ExclusiveVolume, Spread, Spread, Affinity];
         Self {
@@ -230,9 +233,7 @@ impl Group {
             grace_seconds: random.random_range(0..3),
             declared_seconds: maybe(0.4, random, |random| random.random_range(1..15)),
             arrives_after: Duration::from_millis(random.random_range(0..LAST_ARRIVAL_MILLIS)),
-            runs_for: Duration::from_millis(
-                random.random_range(1000..if job.is_some() { 8000 } else { 15_000 }),
-            ),
+            runs_for: Duration::from_millis(random.random_range(1000..longest_run_millis)),
             failure_rate: if job.is_some() { pick(&[0.0, 0.3, 0.6], random) } else { 0.0 },
         }
     }

@@ -23,7 +23,7 @@ const FAULTS_END: Timestamp = Timestamp::from_millis(LAST_ARRIVAL_MILLIS + 20_00
 const GIVE_UP: Timestamp = Timestamp::from_millis(1_000_000);
 const CLOCK_AT_START: Duration = Duration::from_secs(1_800_000_000);
 const HEARTBEAT_BATCH_INTERVAL: Duration = Duration::from_millis(500);
-const JOB_TIMER_INTERVAL: Duration = Duration::from_secs(1);
+const TIMER_INTERVAL: Duration = Duration::from_secs(1);
 const LEADERS: usize = 2;
 const ALLOCATORS: usize = 3;
 
@@ -36,7 +36,8 @@ enum Actor {
     Gateway,
     /// Submits the group of that number.
     User(usize),
-    JobTimer,
+    /// Expires pods and advances Jobs.
+    Timer,
     FaultInjector,
 }
 
@@ -72,7 +73,7 @@ impl World {
             .map(Actor::Leader)
             .chain((0..ALLOCATORS).map(Actor::Allocator))
             .chain((0..workload.nodes).map(Actor::Agent))
-            .chain([Actor::Gateway, Actor::JobTimer, Actor::FaultInjector])
+            .chain([Actor::Gateway, Actor::Timer, Actor::FaultInjector])
             .map(|actor| (actor, Duration::ZERO));
         let users =
             workload.groups.iter().map(|group| (Actor::User(group.number), group.arrives_after));
@@ -168,10 +169,11 @@ impl World {
                 env.ledger.apply(&manifests::of_group(&self.workload.groups[group]));
                 None
             }
-            Actor::JobTimer => {
+            Actor::Timer => {
+                env.ledger.expire_pods();
                 env.ledger.advance_due_jobs();
                 self.checker.check_deadlines(&self.workload, &env.ledger)?;
-                Some(env.now + JOB_TIMER_INTERVAL)
+                Some(env.now + TIMER_INTERVAL)
             }
         })
     }
@@ -278,7 +280,7 @@ impl World {
                     agent.has_new_heartbeat = false;
                 }
             }
-            Actor::User(_) | Actor::JobTimer | Actor::FaultInjector => {
+            Actor::User(_) | Actor::Timer | Actor::FaultInjector => {
                 unreachable!("only Berth's processes are restarted")
             }
         }

@@ -191,6 +191,16 @@ impl Ledger {
         self.record(format!("deleted {name}"));
     }
 
+    /// Offers every allocated pod for expiry, which must free nothing that an agent runs.
+    pub fn expire_pods(&mut self) {
+        let mut pods = Vec::from_iter(self.state().allocations().map(|row| row.owner.pod));
+        pods.sort_unstable();
+        if let Some(postgres) = &self.postgres {
+            postgres.run(Command::Expire(pods.clone()));
+        }
+        self.write(|memory| memory.run(Command::Expire(pods)));
+    }
+
     pub fn advance_due_jobs(&mut self) {
         if let Some(postgres) = &self.postgres {
             postgres.run_due();
