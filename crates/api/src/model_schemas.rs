@@ -57,7 +57,7 @@ mod tests {
 
     #[test]
     fn each_schema_matches_the_json_of_its_type() {
-        let refusal = FieldError::forbidden("spec", "no").of(0, "Pod a");
+        let refusal = FieldError::forbidden("spec", "no").in_object(0, "Pod a");
         assert_eq!(keys(&json!(RefusalSchema::schema())["properties"]), keys(&json!(refusal)));
         let caller = Caller::administrator("admin");
         assert_eq!(keys(&json!(CallerSchema::schema())["properties"]), keys(&json!(caller)));

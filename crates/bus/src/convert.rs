@@ -27,7 +27,7 @@ impl From<Refusal> for pb::Refusal {
 impl From<pb::Refusal> for Refusal {
     fn from(refusal: pb::Refusal) -> Self {
         let pb::Refusal { index, object, field, cause, forbidden } = refusal;
-        FieldError { field, cause, forbidden }.of(index as usize, object)
+        FieldError { field, cause, forbidden }.in_object(index as usize, object)
     }
 }
 

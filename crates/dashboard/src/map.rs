@@ -79,7 +79,7 @@ impl<'a> Map<'a> {
     }
 
     pub fn has_fault(&self, node: &NodeState) -> bool {
-        node.spec.is_silent
+        node.spec.is_not_ready
             || node.usage.is_overbooked()
             || self.faulty_nodes.contains(node.spec.name.as_str())
     }
@@ -90,7 +90,7 @@ impl<'a> Map<'a> {
 
     pub fn flags(&self, node: &NodeState) -> Markup {
         html! {
-            @if node.spec.is_silent { (badge(Tone::Bad, "not ready")) }
+            @if node.spec.is_not_ready { (badge(Tone::Bad, "not ready")) }
             @if node.usage.is_overbooked() { (badge(Tone::Bad, "over capacity")) }
             @if node.spec.cordoned { (badge(Tone::Waiting, "cordoned")) }
             @if self.has_reservation(node) { (badge(Tone::Waiting, "room held")) }

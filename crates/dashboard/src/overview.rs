@@ -41,7 +41,7 @@ pub fn page(
     Overview { cluster, samples, period, problems, running, waiting }: Overview,
 ) -> Page {
     let all = total_of(&cluster.gpus);
-    let not_ready: Vec<_> = cluster.nodes.iter().filter(|node| node.spec.is_silent).collect();
+    let not_ready: Vec<_> = cluster.nodes.iter().filter(|node| node.spec.is_not_ready).collect();
     let mut waiting_queues: Vec<_> = cluster
         .queues
         .iter()

@@ -1,6 +1,6 @@
 //! The transactions on nodes: agents' reports, leases, cordoning and draining.
 
-use berth_ledger::{AuditEvent, Error, Ledger, References, Result};
+use berth_ledger::{AuditEvent, CatalogLock, Error, Ledger, Result};
 use berth_lifecycle::Command;
 use berth_lifecycle::agent::{LeaseStatus, LeaseTimeouts};
 use berth_model::HashSet;
@@ -31,7 +31,7 @@ pub async fn report(
     // With no agent's row to lock yet, only this keeps an apply of the node from overlooking the agent.
     let is_first = report.machine.is_some() && !ledger.has_agent(node).await?;
     let mut tx =
-        ledger.begin(if is_first { References::Changes } else { References::Uses }).await?;
+        ledger.begin(if is_first { CatalogLock::Exclusive } else { CatalogLock::Shared }).await?;
     if !tx.run(Command::ReportNode { node, report }).await?.new_nodes.is_empty() {
         tx.log_changes(actor, &[AuditEvent::new("joined", "Node", "", node)]).await?;
     }
@@ -74,7 +74,7 @@ pub async fn renew_leases(
         return Ok(false);
     }
 
-    let mut tx = ledger.begin(References::Uses).await?;
+    let mut tx = ledger.begin(CatalogLock::Shared).await?;
     let delta = tx.run(Command::CheckLeases { nodes: &due, heartbeats, timeouts }).await?;
     tx.commit().await?;
     for (node, agent) in delta.agents {
@@ -92,7 +92,7 @@ pub async fn maintain(
     action: NodeAction,
     actor: &str,
 ) -> Result<usize> {
-    let mut tx = ledger.begin(References::Changes).await?;
+    let mut tx = ledger.begin(CatalogLock::Exclusive).await?;
     let cordoned = action != NodeAction::Uncordon;
     if berth_submission::set_cordoned(&mut tx, node, cordoned, actor).await? == Change::NotFound {
         return Err(Error::no_node(node));

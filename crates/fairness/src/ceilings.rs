@@ -83,7 +83,7 @@ impl QueueTree {
                 let idle = less(&unusable.idle) - branch.used.get(resource);
                 let withheld = self
                     .withholds
-                    .then(|| left(less(&unusable.idle), |b| (&b.unavailable, &b.withheld)));
+                    .then(|| left(less(&unusable.idle), |b| (&b.used_or_withheld, &b.withheld)));
                 if let Some(left) = withheld.filter(|left| *left < idle) {
                     lower(resource, left, Bound::LendingLimit, index);
                 }

@@ -85,8 +85,8 @@ impl Branch {
 
     /// The usage that counts against the guarantee, with `more` added. What a child does not lend
     /// counts even while idle, or the child's siblings would use the same part of the guarantee.
-    pub(crate) fn committed(&self, resource: &str, more: i128) -> i128 {
-        (self.used.get(resource) + more).max(self.unavailable.get(resource))
+    pub(crate) fn usage_against_guarantee(&self, resource: &str, more: i128) -> i128 {
+        (self.used.get(resource) + more).max(self.used_or_withheld.get(resource))
     }
 
     /// Whether the guarantee applies to a pod with this charge, whatever the amounts.
@@ -95,32 +95,42 @@ impl Branch {
         quotas.peek().is_some() && quotas.all(|quota| quota.guaranteed.is_some())
     }
 
-    /// Whether `times` more of `charge` leaves the branch within its guarantee of every scarce
-    /// resource.
-    pub(crate) fn guarantees(&self, charge: &Amounts, times: i128, shortage: &Shortage) -> bool {
+    /// Whether the branch, with `extra_copies` more of `charge`, is within its guarantee of every
+    /// scarce resource.
+    pub(crate) fn is_within_guarantee(
+        &self,
+        charge: &Amounts,
+        extra_copies: i128,
+        shortage: &Shortage,
+    ) -> bool {
         if self.guarantee.is_empty() {
             return false;
         }
         let mut quotas = self.scarce_quotas(charge, shortage).peekable();
         quotas.peek().is_some()
             && quotas.all(|quota| {
-                quota.allows(self.committed(quota.resource, 0) + times * quota.requested)
+                quota.allows(
+                    self.usage_against_guarantee(quota.resource, 0)
+                        + extra_copies * quota.requested,
+                )
             })
     }
 
     /// Whether one more `charge` could be within the guarantee, depending on what is scarce.
     pub(crate) fn guarantees_part_of(&self, charge: &Amounts) -> bool {
         !self.guarantee.is_empty()
-            && self
-                .quotas(charge)
-                .any(|quota| quota.allows(self.committed(quota.resource, quota.requested)))
+            && self.quotas(charge).any(|quota| {
+                quota.allows(self.usage_against_guarantee(quota.resource, quota.requested))
+            })
     }
 
     /// Whether the branch, with `loss` already taken off, still uses its whole guarantee of every
     /// scarce resource.
     pub(crate) fn keeps_guarantee(&self, loss: &Amounts, shortage: &Shortage) -> bool {
         let mut quotas = self.scarce_quotas(loss, shortage);
-        quotas.all(|quota| self.committed(quota.resource, 0) >= quota.guaranteed.unwrap_or(0))
+        quotas.all(|quota| {
+            self.usage_against_guarantee(quota.resource, 0) >= quota.guaranteed.unwrap_or(0)
+        })
     }
 
     /// With `more` in use, the GPUs that no guarantee of a model accounts for.

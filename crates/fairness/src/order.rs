@@ -39,7 +39,7 @@ impl<T> Merge<'_, T> {
         let Some((rank, charge, _)) = &self.heads[source] else { return };
         let branch = &self.tree.branches[index];
         let borrows = below.is_none_or(|queue_rank| queue_rank.borrows)
-            && !branch.guarantees(charge, 1, &Shortage::default());
+            && !branch.is_within_guarantee(charge, 1, &Shortage::default());
         let share_ratio = if borrows {
             self.tree.share_ratio(index)
         } else {

@@ -91,7 +91,7 @@ impl QueueTree {
         }
         if self
             .path_to_common_ancestor(reclaimer, victim)
-            .any(|index| self.branches[index].guarantees(charge, 0, shortage))
+            .any(|index| self.branches[index].is_within_guarantee(charge, 0, shortage))
         {
             return Some(ReclaimReason::Guarantee);
         }
@@ -125,7 +125,7 @@ impl QueueTree {
         loss: &Amounts,
     ) -> bool {
         self.path_to_common_ancestor(victim, reclaimer)
-            .any(|index| self.branches[index].guarantees(loss, 0, shortage))
+            .any(|index| self.branches[index].is_within_guarantee(loss, 0, shortage))
     }
 
     /// Takes `loss` off `victim`, if `reason` allows that much.

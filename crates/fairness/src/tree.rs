@@ -37,7 +37,7 @@ pub(crate) struct Branch {
     /// The usage of all placed pods, terminating ones too. Kept only under a limit.
     pub allocated: Amounts,
     /// Usage, with each child counted for at least what the child does not lend.
-    pub unavailable: Amounts,
+    pub used_or_withheld: Amounts,
     /// The usage of non-preemptible pods, with each child counted for at least its guarantee.
     pub unreclaimable: Amounts,
     /// See [`QueueTree::weighted_share_with`].
@@ -158,12 +158,12 @@ impl QueueTree {
                 self.guarantees_more_than_gpus |=
                     resource != names::GPU && !names::is_model(resource);
             }
-            let mut unavailable = branch.unavailable.clone();
+            let mut used_or_withheld = branch.used_or_withheld.clone();
             let mut unreclaimable = branch.unreclaimable.clone();
-            unavailable.raise_to(&branch.withheld);
+            used_or_withheld.raise_to(&branch.withheld);
             unreclaimable.raise_to(&branch.guarantee);
             let parent = branch.parent;
-            self.branches[parent].unavailable.add_all(&unavailable, 1);
+            self.branches[parent].used_or_withheld.add_all(&used_or_withheld, 1);
             self.branches[parent].unreclaimable.add_all(&unreclaimable, 1);
         }
     }
@@ -172,8 +172,8 @@ impl QueueTree {
         self.by_name.get(queue).map(|(_, leaf)| *leaf)
     }
 
-    /// The leaf of a running pod, whose queue may be missing.
-    pub fn leaf_of_running(&self, queue: &str) -> LeafId {
+    /// For a pod whose queue may be missing.
+    pub fn leaf_or_unknown(&self, queue: &str) -> LeafId {
         self.leaf(queue).unwrap_or(LeafId(UNKNOWN_QUEUE))
     }
 
@@ -238,7 +238,7 @@ impl QueueTree {
     pub fn charge(&mut self, leaf: LeafId, charge: &Amounts, non_preemptible: bool, sign: i128) {
         if self.withholds {
             self.charge_beyond_set_asides(leaf, charge, sign, |b| {
-                (&mut b.unavailable, &b.withheld)
+                (&mut b.used_or_withheld, &b.withheld)
             });
         }
         let mut index = leaf.0;
@@ -315,11 +315,12 @@ impl QueueTree {
         let mut share = 0.0_f64;
         let mut fraction = f64::from(branch.guarantee.is_empty());
         for (resource, guarantee) in branch.guarantee.iter() {
-            let committed = branch.committed(resource, more.get(resource)) as f64;
-            let borrowed = committed - guarantee as f64;
+            let usage_against_guarantee =
+                branch.usage_against_guarantee(resource, more.get(resource)) as f64;
+            let borrowed = usage_against_guarantee - guarantee as f64;
             if borrowed > 0.0 {
                 share = share.max(of_cluster(resource, borrowed));
-                fraction = fraction.max(borrowed / committed);
+                fraction = fraction.max(borrowed / usage_against_guarantee);
             }
         }
         if !branch.guarantee.is_empty() && branch.guarantee.named(names::GPU).is_none() {

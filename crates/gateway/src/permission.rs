@@ -54,9 +54,9 @@ impl Writer<'_> {
     pub fn check_key(&self, index: usize, key: &ObjectKey) -> Result<(), Refusal> {
         // A namespace's rules run after the cluster's, and so could undo them.
         if self.is_subject_to_rules() && key.kind == Kind::PodAssignmentRule {
-            return Err(only_administrators(key.kind).of(index, key));
+            return Err(only_administrators(key.kind).in_object(index, key));
         }
-        self.caller.check_write(key).map_err(|error| error.of(index, key))
+        self.caller.check_write(key).map_err(|error| error.in_object(index, key))
     }
 
     pub fn check_object(&self, object: &Object) -> Result<(), Refusal> {

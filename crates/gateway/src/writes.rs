@@ -85,7 +85,9 @@ pub async fn apply(
                         "a dry run takes at most {} objects; `berth simulate --live` takes more",
                         limits::DRY_RUN_OBJECTS
                     );
-                    return Err(FieldError::new("", cause).of(object.index, &object.key).into());
+                    return Err(FieldError::new("", cause)
+                        .in_object(object.index, &object.key)
+                        .into());
                 }
                 if dry_run {
                     to_forecast.push(object);
@@ -170,7 +172,7 @@ pub async fn delete(
         let mut seen = HashSet::default();
         while let Some(line) = lines.next().await? {
             let unnamed = |cause: String| {
-                FieldError::new("", cause).of(index, format!("object {}", index + 1))
+                FieldError::new("", cause).in_object(index, format!("object {}", index + 1))
             };
             if index >= limits::OBJECTS {
                 return Err(unnamed(limits::too_many_objects()).into());

@@ -13,7 +13,7 @@ use crate::allocations::ChargeRow;
 use crate::audit_log::{self, AuditEvent};
 use crate::error::Step;
 use crate::sql::column;
-use crate::transaction::References;
+use crate::transaction::CatalogLock;
 use crate::usage::{LockedUsage, read_nodes, read_queues};
 use crate::{Ledger, Result, journal};
 
@@ -47,7 +47,7 @@ impl Ledger {
     }
 
     async fn audit_and_fix(&self, actor: &str) -> Result<Audit> {
-        let mut tx = self.begin(References::Changes).await?;
+        let mut tx = self.begin(CatalogLock::Exclusive).await?;
         let connection = tx.connection();
         let lock = sqlx::query("LOCK TABLE pods, queue_books, node_books IN EXCLUSIVE MODE");
         lock.execute(&mut *connection).await.step("locking usage")?;

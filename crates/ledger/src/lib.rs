@@ -6,9 +6,9 @@
 //! Queries are checked at compile time against `.sqlx`; run `scripts/prepare-sql` after changing
 //! one. sqlx infers nullability from the query plan, so mark every outer-joined column with `?`.
 //!
-//! Some tables are named differently from their types:
+//! The schema is in `migrations/`. Some of it is named differently from its types:
 //!
-//! | Table | Contents |
+//! | Table or column | Contents |
 //! |---|---|
 //! | `claims`, `claim_history` | current and ended allocations |
 //! | `holds` | reservations |
@@ -17,6 +17,10 @@
 //! | `tallies` | counts of pods, nodes and GPUs |
 //! | `calls` | responses to recent requests |
 //! | `changes` | the audit log |
+//! | `listening` | the period in which heartbeats have arrived without a gap |
+//! | `node_books.wiring` | the device topology, which just the nodes with an agent have |
+//! | `claims.has_agent` | whether the allocation has an executor: an agent or a kubelet |
+//! | `claims.leaves_at` | the end of the grace period |
 //! | `plugin_turns`, `plugin_doubts` | plugin leases and invalidations |
 
 mod agents;

@@ -114,7 +114,7 @@ impl Ledger {
         if pod.bytes as usize > ADDED_ANNOTATION_BYTES_MAX {
             let cause = format!("those added would pass {ADDED_ANNOTATION_BYTES_MAX} bytes in all");
             let error = FieldError::new("metadata.annotations", cause);
-            return Err(error.of(0, format!("Pod {namespace}/{name}")).into());
+            return Err(error.in_object(0, format!("Pod {namespace}/{name}")).into());
         }
         let event = AuditEvent::new("annotated", "Pod", namespace, name);
         audit_log::record(&mut tx, "(bus)", &[event]).await?;

@@ -153,7 +153,7 @@ impl Ledger {
         let mut locked = lock_nodes(&mut tx, &ids).await?;
         let (id, usage) =
             locked.usage.nodes.iter_mut().next().ok_or_else(|| Error::no_node(node))?;
-        let changed = change(usage).map_err(|error| error.of(0, format!("Node {node}")))?;
+        let changed = change(usage).map_err(|error| error.in_object(0, format!("Node {node}")))?;
         let response = (summarize(usage), summarize(&changed));
         if changed != *usage {
             let mut entry = entry_for_nodes(BTreeSet::from([*id]));

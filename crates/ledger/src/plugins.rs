@@ -9,7 +9,7 @@ use std::time::Duration;
 use berth_lifecycle::journal::JournalEntry;
 use berth_model::amounts::Amounts;
 use berth_model::node::NodeId;
-use berth_model::plugins::PluginParts;
+use berth_model::plugins::PluginAllocations;
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -93,7 +93,7 @@ struct SentRow {
 #[sqlx(type_name = "record")]
 struct WorkloadRow {
     pod: String,
-    plugin_parts: String,
+    plugin_allocations: String,
 }
 
 #[derive(Debug, sqlx::Type)]
@@ -203,7 +203,9 @@ impl Ledger {
         .step("reading a plugin's node")?;
         let mut workloads = BTreeMap::new();
         for workload in row.workloads {
-            if let Some(part) = from_json::<PluginParts>(&workload.plugin_parts)?.remove(plugin) {
+            if let Some(part) =
+                from_json::<PluginAllocations>(&workload.plugin_allocations)?.remove(plugin)
+            {
                 workloads.insert(workload.pod, part.workload);
             }
         }

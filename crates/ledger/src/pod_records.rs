@@ -68,7 +68,7 @@ impl Ledger {
                 node: row.node,
                 grants: or_default(row.grants.as_deref())?,
                 cores: or_default(row.cores.as_deref())?,
-                plugin_parts: or_default(row.plugins.as_deref())?,
+                plugin_allocations: or_default(row.plugins.as_deref())?,
                 is_resizing: or_default::<ResizeState>(row.resize.as_deref())?.is_pending(),
                 outcome: row.outcome.as_deref().and_then(Outcome::of_phase),
                 reason,

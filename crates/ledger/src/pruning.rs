@@ -13,7 +13,7 @@ use sqlx::query::Query;
 use crate::error::Step;
 use crate::json::from_json;
 use crate::sql::ROWS_AT_ONCE;
-use crate::transaction::References;
+use crate::transaction::CatalogLock;
 use crate::{Ledger, Result, journal};
 
 /// Longer than any client keeps retrying a request, or takes to send one.
@@ -139,7 +139,7 @@ impl Ledger {
             .step("finding old pods")?;
             let is_last = expired.len() < PODS_AT_ONCE;
             if !expired.is_empty() {
-                let mut tx = self.begin(References::Uses).await?;
+                let mut tx = self.begin(CatalogLock::Shared).await?;
                 tx.run(Command::Delete(expired.into_iter().map(PodUid).collect())).await?;
                 tx.commit().await?;
             }
@@ -172,7 +172,7 @@ impl Ledger {
             }
         }
         if !finished.is_empty() {
-            let mut tx = self.begin(References::Changes).await?;
+            let mut tx = self.begin(CatalogLock::Exclusive).await?;
             tx.delete_jobs(&finished).await?;
             tx.commit().await?;
         }
@@ -189,7 +189,7 @@ impl Ledger {
         .await
         .step("finding unused usage rows")?;
         if unused.is_some() {
-            let mut tx = self.begin(References::Changes).await?;
+            let mut tx = self.begin(CatalogLock::Exclusive).await?;
             tx.delete_unused_queue_usage();
             tx.commit().await?;
         }

@@ -38,7 +38,7 @@ pub async fn read(connection: &mut PgConnection) -> Result<HashMap<String, Queue
     read_queues(connection, None, &mut changes).await?;
     let mut tree = QueueTree::new(&changes.queues, read_capacity(connection).await?.amounts);
     for queue in &changes.queues {
-        tree.charge(tree.leaf_of_running(&queue.name), &queue.used, false, 1);
+        tree.charge(tree.leaf_or_unknown(&queue.name), &queue.used, false, 1);
     }
     let demand = read_pending_demand(connection, &tree).await?;
     let now = sqlx::query_scalar!(r#"SELECT epoch_millis(now()) AS "now!""#)
@@ -55,7 +55,7 @@ pub async fn read(connection: &mut PgConnection) -> Result<HashMap<String, Queue
             let since = budget.period_start(Budget::CALENDAR_ORIGIN, timestamp(now));
             spent = Some(gpu_time::gpu_hours_since(&mut *connection, &queue.name, since).await?);
         }
-        let (mode, _) = tree.mode(tree.leaf_of_running(&queue.name));
+        let (mode, _) = tree.mode(tree.leaf_or_unknown(&queue.name));
         let record = QueueRecord {
             mode,
             waiting: (share.demand.get(names::PODS) - share.used.get(names::PODS)) as i64,

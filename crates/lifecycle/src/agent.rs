@@ -53,7 +53,7 @@ impl AgentRow {
             node.labels.extend(self.info.labels(&node.name));
         }
         node.accounts = self.info.accounts.clone();
-        node.is_silent = !self.can_run_pods(&node);
+        node.is_not_ready = !self.can_run_pods(&node);
         node
     }
 }

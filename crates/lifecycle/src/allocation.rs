@@ -6,7 +6,7 @@ use std::time::Duration;
 use berth_model::allocation::{Allocation, AllocationId, AllocationMeta, EvictionCause};
 use berth_model::names;
 use berth_model::placement::{Grant, Placement};
-use berth_model::plugins::PluginParts;
+use berth_model::plugins::PluginAllocations;
 use berth_model::run::{DeviceAllocation, RunId, RunStatus};
 use berth_model::time::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,7 @@ pub struct AllocationRow {
     /// When the pod's duration is over.
     pub ends_at: Option<Timestamp>,
     pub eviction: Option<Arc<EvictionRecord>>,
-    pub plugin_parts: Option<PluginParts>,
+    pub plugin_allocations: Option<PluginAllocations>,
     /// What device plugins gave the pod, once its agent has reported that.
     pub devices: Option<Vec<DeviceAllocation>>,
     /// The agent's last report of the pod.

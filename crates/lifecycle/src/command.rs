@@ -12,7 +12,7 @@ use berth_model::error::Refusal;
 use berth_model::job::JobSpec;
 use berth_model::node::Inventory;
 use berth_model::placement::Placement;
-use berth_model::plugins::PluginParts;
+use berth_model::plugins::PluginAllocations;
 use berth_model::pod::{Lane, Outcome, PodUid};
 use berth_model::prebound::NamedCard;
 use berth_model::queue::QueueSpec;
@@ -84,7 +84,7 @@ pub enum Command<'a> {
     /// Needs the pod, its template, its node's agent, the usage of its node and queue, and every reservation.
     Resize { pod: PodUid, action: ResizeAction<'a> },
     /// Stores what resource plugins now give a pod, which must be as `ticket` found it. Needs the pod.
-    SetPluginParts { ticket: ResizeTicket, parts: &'a PluginParts, undo: Option<Undo> },
+    SetPluginParts { ticket: ResizeTicket, parts: &'a PluginAllocations, undo: Option<Undo> },
 
     /// Deletes the pods that are `gone` from Kubernetes, and those that have finished in the ledger
     /// but are `present` in Kubernetes with no outcome. Needs both.

@@ -141,7 +141,7 @@ impl Touched {
             self.changed_pods.add(&before.meta.attributes);
             self.changed_pods.add(&after.meta.attributes);
         }
-        if before.plugin_parts != after.plugin_parts {
+        if before.plugin_allocations != after.plugin_allocations {
             self.freed_nodes.insert(node);
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_model::cpu_pinning::PinnedCores;
 use berth_model::placement::Placement;
-use berth_model::plugins::PluginParts;
+use berth_model::plugins::PluginAllocations;
 use berth_model::resize::{Limits, ResizeRequest, ResizeResult};
 use berth_model::shape::Shape;
 use serde::{Deserialize, Serialize};
@@ -59,7 +59,7 @@ pub enum Undo {
     },
     /// The parts as they were, and by plugin what was added to its usage.
     Plugins {
-        parts: PluginParts,
+        parts: PluginAllocations,
         deltas: BTreeMap<String, Value>,
     },
 }

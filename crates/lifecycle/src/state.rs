@@ -146,7 +146,7 @@ impl State {
 
     pub(crate) fn refusal_of_pod(&self, uid: PodUid, error: FieldError) -> Rejection {
         match self.pod(uid) {
-            Some(pod) => error.of(0, format!("Pod {}/{}", pod.namespace, pod.name)).into(),
+            Some(pod) => error.in_object(0, format!("Pod {}/{}", pod.namespace, pod.name)).into(),
             None => Rejection::Raced,
         }
     }

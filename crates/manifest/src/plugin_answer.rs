@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_model::copies::{Fit, UNBOUNDED, total_copies};
 use berth_model::limits;
-use berth_model::plugins::PluginPart;
+use berth_model::plugins::PluginAllocation;
 use berth_model::run::sanitize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -99,7 +99,7 @@ impl Answer {
     }
 
     /// Reads one part for each of `count` pods.
-    pub fn parts(mut self, count: usize) -> Result<Vec<PluginPart>> {
+    pub fn parts(mut self, count: usize) -> Result<Vec<PluginAllocation>> {
         let mut list = |key| {
             let items: Vec<Value> = self.take(key)?;
             if items.len() != count {
@@ -111,7 +111,7 @@ impl Answer {
             items.into_iter().map(|item| bounded(key, item)).collect::<Result<Vec<_>>>()
         };
         let parts = list("workloads_resource")?.into_iter().zip(list("engines_params")?);
-        Ok(parts.map(|(workload, params)| PluginPart { workload, params }).collect())
+        Ok(parts.map(|(workload, params)| PluginAllocation { workload, params }).collect())
     }
 
     /// Reads a metric's value, which plugins print as a string.

@@ -90,8 +90,10 @@ fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
     };
     let list = |rules: &[String]| (!rules.is_empty()).then(|| rules.join(","));
     let has_cards = !record.grants.is_empty();
-    let params =
-        record.plugin_parts.iter().map(|(plugin, part)| (plugin.clone(), part.params.clone()));
+    let params = record
+        .plugin_allocations
+        .iter()
+        .map(|(plugin, part)| (plugin.clone(), part.params.clone()));
     let params: Map<String, Value> = params.collect();
     let written = [
         (names::CORES, (!record.cores.is_empty()).then(|| json!(record.cores).to_string())),

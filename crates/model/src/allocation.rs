@@ -96,6 +96,7 @@ pub struct Eviction {
     pub message: String,
 }
 
+/// The variants' names are the reasons that users see in events and metrics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum EvictionCause {
     /// By a higher priority in the same queue.
@@ -111,6 +112,6 @@ pub enum EvictionCause {
     NodeDrained,
     DeviceFailed,
     NodeLost,
-    /// The agent gave the pod back, or Kubernetes would not bind the pod.
+    /// Returned to the queue: the agent rejected the pod, or Kubernetes would not bind it.
     Returned,
 }

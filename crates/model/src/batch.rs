@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::allocation::{AllocationMeta, Eviction};
 use crate::node::NodeId;
 use crate::placement::Placement;
-use crate::plugins::PluginParts;
+use crate::plugins::PluginAllocations;
 use crate::pod::{LaneId, PodUid};
 use crate::queue::BindingKey;
 use crate::reason::Reason;
@@ -83,7 +83,7 @@ pub struct Plan {
     /// taken capacity that the preemptor needs beside the victims'.
     pub known_pods: HashSet<PodUid>,
     /// What resource plugins have given to members.
-    pub plugin_parts: HashMap<PodUid, PluginParts>,
+    pub plugin_allocations: HashMap<PodUid, PluginAllocations>,
 }
 
 /// The writes for one group or directive. They commit together or not at all.

@@ -51,7 +51,9 @@ impl Catalog {
                     if let Some(old) = old.filter(|old| old.value != class.value) {
                         let cause =
                             format!("is {} and cannot change; delete the class first", old.value);
-                        return Err(FieldError::new("value", cause).of(object.index, &object.key));
+                        return Err(
+                            FieldError::new("value", cause).in_object(object.index, &object.key)
+                        );
                     }
                 }
                 _ => {}
@@ -65,7 +67,7 @@ impl Catalog {
                 }
                 _ => Ok(()),
             };
-            checked.map_err(|error| error.of(object.index, &object.key))?;
+            checked.map_err(|error| error.in_object(object.index, &object.key))?;
         }
         self.check_guarantees(objects)
     }
@@ -110,7 +112,9 @@ impl Catalog {
                 let cause = format!(
                     "the queues under \"{parent}\" are guaranteed {sum} {resource} in all, which is more than its {field} of {most}"
                 );
-                return Err(FieldError::new("spec.guaranteed", cause).of(object.index, &object.key));
+                return Err(
+                    FieldError::new("spec.guaranteed", cause).in_object(object.index, &object.key)
+                );
             }
         }
         Ok(())

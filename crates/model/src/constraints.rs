@@ -218,7 +218,7 @@ impl Constraints {
                 return Err(Mismatch::NoAccount);
             }
         }
-        if node.is_silent {
+        if node.is_not_ready {
             return Err(Mismatch::Silent);
         }
         if node.cordoned && !self.tolerates(names::CORDON_TAINT, "", TaintEffect::NoSchedule) {

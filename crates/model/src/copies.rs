@@ -22,7 +22,8 @@ const FITS_COMPARED: usize = 32;
 /// Stands in for a node's pod limit, in weighing pods that request nothing else.
 const TYPICAL_POD_LIMIT: i128 = 110;
 
-/// How a pod fits a node, by one resource or by all together.
+/// How a pod fits a node, by one resource or by all together. The fields are named as in a resource
+/// plugin's answer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Fit {
     pub copies: u64,
@@ -30,6 +31,7 @@ pub struct Fit {
     pub usage: f64,
     /// The fraction of the node that one copy would add.
     pub rate: f64,
+    /// How much this resource counts when `usage` and `rate` are averaged over several.
     pub weight: f64,
 }
 

@@ -29,7 +29,8 @@ impl FieldError {
         Self { field: format!("{parent}{dot}{}", self.field), ..self }
     }
 
-    pub fn of(self, index: usize, object: impl ToString) -> Refusal {
+    /// Places the error in the `index`th object of a request.
+    pub fn in_object(self, index: usize, object: impl ToString) -> Refusal {
         Refusal { index, object: object.to_string(), error: self }
     }
 }

@@ -48,7 +48,8 @@ pub struct NodeSpec {
     pub taints: Vec<Taint>,
     pub cordoned: bool,
     /// The node's agent has stopped reporting, or cannot start pods.
-    pub is_silent: bool,
+    #[serde(rename = "is_silent")]
+    pub is_not_ready: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub accounts: NodeAccounts,
     /// The node's resources, as passed to resource plugins.
@@ -74,7 +75,7 @@ impl NodeSpec {
             taint.effect != TaintEffect::PreferNoSchedule
                 && taint.key.starts_with("node.kubernetes.io/")
         };
-        self.cordoned || self.is_silent || self.taints.iter().any(is_condition)
+        self.cordoned || self.is_not_ready || self.taints.iter().any(is_condition)
     }
 
     pub fn gpu_model(&self) -> &str {

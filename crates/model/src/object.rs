@@ -115,6 +115,6 @@ impl Object {
     /// Attributes `error` to this object's pod, which for a Job is the template.
     pub fn pod_error(&self, error: FieldError) -> Refusal {
         let error = if self.key.kind == Kind::Job { error.under("spec.template") } else { error };
-        error.of(self.index, &self.key)
+        error.in_object(self.index, &self.key)
     }
 }

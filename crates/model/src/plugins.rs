@@ -8,13 +8,13 @@ use serde_json::Value;
 /// JSON, by plugin.
 pub type PluginRequests = BTreeMap<String, String>;
 
-/// One pod's part of one plugin's resource.
+/// What one plugin has allocated to one pod.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct PluginPart {
-    /// What the plugin sums its usage from.
+pub struct PluginAllocation {
+    /// The plugin's `workload_resource`: the amount allocated, in a form that only the plugin reads.
     pub workload: Value,
     /// What is passed to the pod.
     pub params: Value,
 }
 
-pub type PluginParts = BTreeMap<String, PluginPart>;
+pub type PluginAllocations = BTreeMap<String, PluginAllocation>;

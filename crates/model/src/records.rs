@@ -11,7 +11,7 @@ use crate::cpu_pinning::PinnedCores;
 use crate::job::JobProgress;
 use crate::node_info::{DeviceInfo, Lease, NodeInfo};
 use crate::placement::Grant;
-use crate::plugins::PluginParts;
+use crate::plugins::PluginAllocations;
 use crate::pod::{Assignment, Outcome};
 use crate::queue::{Binding, QueueMode};
 use crate::reason::Reason;
@@ -44,7 +44,7 @@ pub struct PodRecord {
     pub node: Option<String>,
     pub grants: Vec<Grant>,
     pub cores: PinnedCores,
-    pub plugin_parts: PluginParts,
+    pub plugin_allocations: PluginAllocations,
     /// The agent has yet to apply a resize.
     pub is_resizing: bool,
     pub outcome: Option<Outcome>,

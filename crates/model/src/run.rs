@@ -161,8 +161,9 @@ pub enum RunEvent {
     DevicesAllocated(Vec<DeviceAllocation>),
     /// A status with an outcome frees the run's allocation.
     Status(RunStatus),
-    /// The pod does not run, through no fault of its own, and should be requeued.
-    Returned(String),
+    /// The node cannot run the pod, through no fault of the pod's, so it should be requeued.
+    #[serde(rename = "Returned")]
+    Rejected(String),
     /// The run is live, but missing from the desired state. With the pod, if the agent has it.
     Unlisted(Option<Value>),
 }

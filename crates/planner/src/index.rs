@@ -104,12 +104,12 @@ impl Costs {
         cluster: &'a Cluster,
         from: usize,
         demand: &'a Demand,
-        column: &'a [FilterResult],
+        filter_by_profile: &'a [FilterResult],
         quota: Option<&'a QueueUsage>,
     ) -> impl Iterator<Item = Candidate> + 'a {
         let classes = cluster.classes.iter().enumerate().skip(from);
         classes.filter(|(_, class)| !class.nodes.is_empty()).filter_map(move |(number, class)| {
-            let preference = *column[class.profile as usize].as_ref().ok()?;
+            let preference = *filter_by_profile[class.profile as usize].as_ref().ok()?;
             self.candidate(cluster, number, preference, demand, quota)
         })
     }
@@ -147,9 +147,9 @@ impl Index {
         &mut self,
         cluster: &Cluster,
         demand: &Demand,
-        column: &[FilterResult],
+        filter_by_profile: &[FilterResult],
     ) -> Option<Candidate> {
-        self.heap(cluster, demand, column).top(cluster)
+        self.heap(cluster, demand, filter_by_profile).top(cluster)
     }
 
     /// For a demand too rare to get a heap. The shortlist is the best classes for a `larger`
@@ -159,12 +159,14 @@ impl Index {
         cluster: &Cluster,
         demand: &Demand,
         larger: &Demand,
-        column: &[FilterResult],
+        filter_by_profile: &[FilterResult],
     ) -> Option<Candidate> {
-        let cheapest = self.heap(cluster, larger, column).cheapest(cluster, CHEAPEST_LISTED);
+        let cheapest =
+            self.heap(cluster, larger, filter_by_profile).cheapest(cluster, CHEAPEST_LISTED);
         let costs = &self.costs;
         let score = |class: usize| {
-            let preference = *column[cluster.classes[class].profile as usize].as_ref().ok()?;
+            let preference =
+                *filter_by_profile[cluster.classes[class].profile as usize].as_ref().ok()?;
             costs.candidate(cluster, class, preference, demand, None)
         };
         let tightest = self
@@ -180,10 +182,15 @@ impl Index {
             .min()
     }
 
-    fn heap(&mut self, cluster: &Cluster, demand: &Demand, column: &[FilterResult]) -> &mut Heap {
+    fn heap(
+        &mut self,
+        cluster: &Cluster,
+        demand: &Demand,
+        filter_by_profile: &[FilterResult],
+    ) -> &mut Heap {
         let heap = self.heaps.entry(demand.clone()).or_default();
         let before = heap.candidates.len();
-        let new = self.costs.candidates(cluster, heap.cursor, demand, column, None);
+        let new = self.costs.candidates(cluster, heap.cursor, demand, filter_by_profile, None);
         heap.candidates.extend(new.map(Reverse));
         self.entries += heap.candidates.len() - before + usize::from(heap.cursor == 0);
         heap.cursor = cluster.classes.len();

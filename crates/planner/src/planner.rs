@@ -343,7 +343,7 @@ impl Planner {
             Some(Arrivals {
                 kind,
                 count,
-                column: self.cluster.profiles.column(*columns.get(&kind.constraints)?),
+                filter_by_profile: self.cluster.profiles.column(*columns.get(&kind.constraints)?),
             })
         });
         let arrivals: Vec<Arrivals> = arrivals.collect();

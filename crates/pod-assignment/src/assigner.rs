@@ -100,7 +100,7 @@ fn assign_all(rules: &RuleSet, objects: &[Object]) -> Result<Vec<(usize, RuleOut
         added_bytes += assigned.assignment.bytes();
         if added_bytes > limits::PART_GROWTH_BYTES {
             return Err(
-                FieldError::new("", limits::too_much_growth()).of(object.index, &object.key)
+                FieldError::new("", limits::too_much_growth()).in_object(object.index, &object.key)
             );
         }
         changed.push((position, assigned));

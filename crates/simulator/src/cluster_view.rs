@@ -83,7 +83,7 @@ impl World<'_> {
         let mut tree = QueueTree::new(&states, capacity);
         for allocation in self.allocations_at(time) {
             tree.charge(
-                tree.leaf_of_running(&allocation.queue),
+                tree.leaf_or_unknown(&allocation.queue),
                 &allocation.placement.charge(),
                 false,
                 1,

@@ -188,7 +188,7 @@ impl World<'_> {
             let counts = if needs_guarantee {
                 allocation.meta.preemption.non_preemptible
             } else {
-                tree.eviction_may_raise(ceiling, tree.leaf_of_running(&allocation.queue))
+                tree.eviction_may_raise(ceiling, tree.leaf_or_unknown(&allocation.queue))
             };
             counts && allocation.placement.amount(resource) > 0
         });
@@ -242,7 +242,7 @@ impl World<'_> {
         }
         let mut remedies =
             vec![format!("the end of the {} in its way", counted(blocking_pods.len(), "pod"))];
-        let leaf = tree.leaf_of_running(&group.queue);
+        let leaf = tree.leaf_or_unknown(&group.queue);
         let may_preempt =
             !group.members.iter().any(|member| member.shape.preemption.never_preempts);
         if may_preempt
@@ -252,7 +252,7 @@ impl World<'_> {
                 blocking_pods.iter().map(|allocation| allocation.meta.priority).max().unwrap_or(0);
             let borrows = |allocation: &Allocation| {
                 allocation.queue != group.queue
-                    && tree.borrows(tree.leaf_of_running(&allocation.queue))
+                    && tree.borrows(tree.leaf_or_unknown(&allocation.queue))
             };
             if blocking_pods.iter().all(|allocation| allocation.queue == group.queue)
                 && highest >= group.priority

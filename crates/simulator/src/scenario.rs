@@ -112,7 +112,7 @@ impl Scenario {
             if pods > PODS_MAX {
                 let cause = format!("takes the simulation past its limit of {PODS_MAX} pods");
                 return Err(
-                    FieldError::new("spec.completions", cause).of(object.index, &object.key)
+                    FieldError::new("spec.completions", cause).in_object(object.index, &object.key)
                 );
             }
             scenario.add(object, &rules)?;
@@ -122,7 +122,7 @@ impl Scenario {
 
     fn add(&mut self, mut object: Object, rules: &RuleSet) -> Result<(), Refusal> {
         self.start.catalog.apply_preemption_policy(&mut object);
-        let refuse = |error: FieldError| error.of(object.index, &object.key);
+        let refuse = |error: FieldError| error.in_object(object.index, &object.key);
         match &object.spec {
             Spec::Node(node) => {
                 let name = node.spec.name.clone();

@@ -1,13 +1,13 @@
 //! Checks what users and Kubernetes submit, and writes it to the ledger: an apply or a delete
 //! whole or not at all, and a mirrored object as it is.
 
+mod cordon_and_pause;
 mod mirror;
 mod publish;
-mod stops;
 
+pub use cordon_and_pause::{set_cordoned, set_queue_mode};
 pub use mirror::{Mirror, MirroredPod};
 pub use publish::publish;
-pub use stops::{set_cordoned, set_queue_mode};
 
 fn to_json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).expect("the model has only string keys")

@@ -25,14 +25,14 @@ use crate::supervisor;
 pub async fn start(node: &Node, dir: &RunDir, desired: &DesiredRun) -> Result<Process, RunEvent> {
     let _ = node.state.subscribe().wait_for(NodeState::may_start_pods).await;
     if let Some(card) = card_in_use(node, desired) {
-        return Err(RunEvent::Returned(format!("card {card} is still in use")));
+        return Err(RunEvent::Rejected(format!("card {card} is still in use")));
     }
     node.update_run(desired.id, |run| run.phase = Phase::Active);
 
     let pod = Pod::deserialize(&desired.pod).map_err(|error| failed("InvalidPod", error))?;
     let request = device_request(node, desired, &pod);
     let allocations = node.devices.allocate(&request).await.map_err(|error| match error {
-        AllocationError::Unavailable { .. } => RunEvent::Returned(error.to_string()),
+        AllocationError::Unavailable { .. } => RunEvent::Rejected(error.to_string()),
         _ => failed("UnexpectedAdmissionError", error),
     })?;
     let spec = resolve_spec(node, desired, &pod, &allocations).await?;
@@ -48,7 +48,7 @@ pub async fn start(node: &Node, dir: &RunDir, desired: &DesiredRun) -> Result<Pr
     let supervisor = store::write(&dir.path, &Checkpoint { desired: desired.clone(), allocations })
         .and_then(|()| store::write(&dir.path, &spec))
         .and_then(|()| supervisor::launch(dir, node.has_scopes))
-        .map_err(|error| RunEvent::Returned(node.readiness.record_failure(&error)))?;
+        .map_err(|error| RunEvent::Rejected(node.readiness.record_failure(&error)))?;
     node.readiness.record_start();
     Ok(supervisor)
 }
@@ -140,14 +140,14 @@ async fn resolve_spec(
     let needs_docker =
         node.settings.allow.containers && images.iter().any(|image| !image.is_empty());
     if let Some(problem) = node.readiness.check(needs_docker) {
-        return Err(RunEvent::Returned(problem));
+        return Err(RunEvent::Rejected(problem));
     }
 
     let mut account = None;
     if has_processes {
         account = match node.accounts.resolve(desired.submitter.as_ref()).await {
             Ok(account) => Some(account),
-            Err(AccountError::Missing(why)) => return Err(RunEvent::Returned(why)),
+            Err(AccountError::Missing(why)) => return Err(RunEvent::Rejected(why)),
             Err(AccountError::Forbidden(why)) => return Err(failed("CannotRunHere", why)),
         };
     }

@@ -94,7 +94,7 @@ impl<'a> SupervisorSync<'a> {
                     self.node.readiness.record_failure(&error);
                 }
                 self.node.readiness.check(false);
-                return RunEvent::Returned(
+                return RunEvent::Rejected(
                     "its processes were lost, as when a machine restarts".into(),
                 );
             }

@@ -200,7 +200,7 @@ impl Service {
             let workloads = Vec::from_iter(parts.iter().map(|part| &part.workload));
             plugin.set_usage(node, &workloads, UsageChange::Add).await?;
             for (pod, part) in pods.iter().zip(parts) {
-                plan.plugin_parts.entry(*pod).or_default().insert(plugin.name.clone(), part);
+                plan.plugin_allocations.entry(*pod).or_default().insert(plugin.name.clone(), part);
             }
         }
         lease.check().await?;

@@ -8,7 +8,7 @@ use berth_ledger::DeclaredNode;
 use berth_manifest::plugin_answer::{self, Answer, Capacities, PluginNodeInfo};
 use berth_model::copies::{Fit, UNBOUNDED};
 use berth_model::names;
-use berth_model::plugins::PluginPart;
+use berth_model::plugins::PluginAllocation;
 use serde_json::{Map, Value, json};
 
 use super::process::{BATCH_INFO, Plugin};
@@ -93,26 +93,26 @@ impl Plugin {
         node: &str,
         count: usize,
         request: &Value,
-    ) -> Result<Vec<PluginPart>> {
+    ) -> Result<Vec<PluginAllocation>> {
         let request =
             json!({"nodename": node, "deploy_count": count, "workload_resource_request": request});
         let parts = self.query("calculate-deploy", request, |answer| answer.parts(count)).await?;
-        Ok(parts.unwrap_or_else(|| vec![PluginPart::default(); count]))
+        Ok(parts.unwrap_or_else(|| vec![PluginAllocation::default(); count]))
     }
 
     /// Returns the new part, and what the change adds to the usage.
     pub async fn realloc(
         &self,
         node: &str,
-        part: &PluginPart,
+        part: &PluginAllocation,
         change: &Value,
-    ) -> Result<(PluginPart, Value)> {
+    ) -> Result<(PluginAllocation, Value)> {
         let verb = "calculate-realloc";
         let request = json!({"nodename": node, "workload_resource": part.workload, "workload_resource_request": change});
         let read = |mut answer: Answer| {
             let workload = answer.value("workload_resource")?;
             let params = answer.value("engine_params")?;
-            Ok((PluginPart { workload, params }, answer.value("delta_resource")?))
+            Ok((PluginAllocation { workload, params }, answer.value("delta_resource")?))
         };
         self.query(verb, request, read).await?.ok_or_else(|| self.failure(verb, "is not offered"))
     }

@@ -196,7 +196,7 @@ pub async fn most_idle(
     let placer = service.synced_placer().await?;
     let wanted = berth_model::HashSet::from_iter(&request.nodes);
     let open =
-        placer.core.nodes().iter().filter(|node| !node.spec.cordoned && !node.spec.is_silent);
+        placer.core.nodes().iter().filter(|node| !node.spec.cordoned && !node.spec.is_not_ready);
     let open = open.filter(|node| wanted.is_empty() || wanted.contains(&node.spec.name));
     let open: BTreeMap<String, f64> =
         open.map(|node| (node.spec.name.clone(), utilization(&node.usage))).collect();

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use berth_bus::{Failure, Topic, pb};
 use berth_ledger::{RequestId, RunningPod};
 use berth_lifecycle::resize::{ResizeAction, ResizeOutcome, ResizeTicket, Undo};
-use berth_model::plugins::PluginParts;
+use berth_model::plugins::PluginAllocations;
 use serde_json::Value;
 
 use super::{Reply, check_name, has_sign, plugin_request, request_id};
@@ -112,7 +112,7 @@ impl Service {
         id: RequestId<'_>,
         pod: PodName<'_>,
         ticket: ResizeTicket,
-        parts: (&PluginParts, Option<Undo>),
+        parts: (&PluginAllocations, Option<Undo>),
     ) -> Reply<pb::Resized> {
         lease.check().await?;
         self.ledger.reallocate(id, pod, ticket, parts).await?;

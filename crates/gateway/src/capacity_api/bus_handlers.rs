@@ -235,7 +235,7 @@ async fn allocate(gateway: Arc<Gateway>, request: pb::Allocate) -> Result<pb::Al
                 cards: pod.grants.into_iter().map(|grant| grant.id).collect(),
                 cores: pod.cores.into_keys().collect(),
                 plugins: pod
-                    .plugin_parts
+                    .plugin_allocations
                     .into_iter()
                     .map(|(name, part)| (name, (&part.params).into()))
                     .collect(),

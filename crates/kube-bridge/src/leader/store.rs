@@ -116,7 +116,7 @@ impl Leader<'_> {
             match self.view.parse_node(&name) {
                 Some(Ok(mut node)) => {
                     if let Spec::Node(draft) = &mut node.spec {
-                        draft.spec.is_silent = schedulability == Schedulability::Unschedulable;
+                        draft.spec.is_not_ready = schedulability == Schedulability::Unschedulable;
                     }
                     self.cache.pending_removals.remove(&node.key);
                     nodes.push(node);

@@ -10,7 +10,7 @@ use berth_model::pod::PodUid;
 use berth_model::time::Timestamp;
 use futures_util::future::BoxFuture;
 
-use super::References;
+use super::CatalogLock;
 use super::load::Loaded;
 use crate::audit_log::AuditEvent;
 use crate::error::{Step, within};
@@ -58,7 +58,7 @@ impl Ledger {
 
     /// Runs a command and its follow-ups as one transaction.
     pub async fn run(&self, command: Command<'_>) -> Result<()> {
-        let mut tx = self.begin(References::Uses).await?;
+        let mut tx = self.begin(CatalogLock::Shared).await?;
         tx.run(command).await?;
         tx.commit().await
     }
@@ -105,7 +105,7 @@ impl Ledger {
         name: &str,
         actor: &str,
     ) -> Result<bool> {
-        let mut tx = self.begin(References::Changes).await?;
+        let mut tx = self.begin(CatalogLock::Exclusive).await?;
         let Some(job) = tx.object(Kind::Job, namespace, name).await? else { return Ok(false) };
         if tx.run(Command::DeleteUnstartedJob(JobUid(job.uid))).await?.accepted != [true] {
             return Ok(false);

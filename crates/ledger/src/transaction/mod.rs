@@ -1,6 +1,6 @@
 //! A write transaction. Each command is: lock, load, `transition`, store.
 //!
-//! Locks are taken in one order: leadership, references, agents, pods, Jobs, queues' usage, nodes'
+//! Locks are taken in one order: leadership, the catalog, agents, pods, Jobs, queues' usage, nodes'
 //! usage, the plan version.
 
 mod commands;
@@ -34,14 +34,16 @@ use crate::error::Step;
 use crate::sql::timestamp;
 use crate::{Epoch, LeaderRole, Ledger, Result, journal, requests};
 
-/// The advisory lock that keeps references between objects true ("berthref" in ASCII).
-const REFERENCES_LOCK: i64 = 0x6265_7274_6872_6566;
+/// The key of the catalog's advisory lock ("berthref" in ASCII).
+const CATALOG_LOCK: i64 = 0x6265_7274_6872_6566;
 
-/// What a write does to the objects that others refer to, such as queues and nodes.
+/// The advisory lock on the catalog: the objects that others refer to, such as queues and nodes.
 #[derive(Clone, Copy)]
-pub enum References {
-    Uses,
-    Changes,
+pub enum CatalogLock {
+    /// For a write that refers to such objects, so that none is deleted meanwhile.
+    Shared,
+    /// For a write that changes or deletes one.
+    Exclusive,
 }
 
 /// Dropping it rolls it back.
@@ -69,13 +71,13 @@ fn first_id() -> Uuid {
 }
 
 impl Ledger {
-    pub async fn begin(&self, references: References) -> Result<Transaction> {
+    pub async fn begin(&self, lock: CatalogLock) -> Result<Transaction> {
         let mut tx = self.begin_unlocked().await?;
-        tx.lock_references(references).await?;
+        tx.lock_catalog(lock).await?;
         Ok(tx)
     }
 
-    /// For a write that first looks for its earlier response, and only then locks references.
+    /// For a write that first looks for its earlier response, and only then locks the catalog.
     pub async fn begin_unlocked(&self) -> Result<Transaction> {
         Ok(Transaction {
             tx: self.pool.begin().await.step("beginning a write")?,
@@ -100,13 +102,13 @@ impl Transaction {
         Ok(())
     }
 
-    pub async fn lock_references(&mut self, references: References) -> Result<()> {
+    pub async fn lock_catalog(&mut self, lock: CatalogLock) -> Result<()> {
         let now = sqlx::query_scalar!(
             r#"SELECT epoch_millis(now()) AS "now!" FROM (
                    SELECT CASE WHEN $2 THEN pg_advisory_xact_lock($1) ELSE pg_advisory_xact_lock_shared($1) END OFFSET 0
                ) AS locked"#,
-            REFERENCES_LOCK,
-            matches!(references, References::Changes),
+            CATALOG_LOCK,
+            matches!(lock, CatalogLock::Exclusive),
         );
         let now = now.fetch_one(self.connection()).await.step("waiting for other writes")?;
         self.now = Some(timestamp(now));
@@ -114,7 +116,7 @@ impl Transaction {
     }
 
     fn now(&self) -> Timestamp {
-        self.now.expect("a command comes after the references are locked or an epoch is checked")
+        self.now.expect("a command comes after the catalog is locked or an epoch is checked")
     }
 
     /// Runs one command. Its follow-ups run before the commit.
@@ -168,7 +170,7 @@ impl Transaction {
     }
 
     /// Has the usage rows with no queue and no pod deleted at the end. The transaction must be one
-    /// that changes references, so that no other has made a row that it has yet to lock.
+    /// that has the exclusive catalog lock, so that no other has made a row that it has yet to lock.
     pub fn delete_unused_queue_usage(&mut self) {
         self.before_commit.deletes_unused_queue_usage = true;
     }

@@ -3,11 +3,11 @@
 use berth_lifecycle::Command;
 use berth_lifecycle::resize::{ResizeAction, ResizeOutcome, ResizeState, ResizeTicket, Undo};
 use berth_model::node::NodeId;
-use berth_model::plugins::PluginParts;
+use berth_model::plugins::PluginAllocations;
 use berth_model::pod::PodUid;
 
 use super::load::Loader;
-use super::{References, Transaction};
+use super::{CatalogLock, Transaction};
 use crate::audit_log::AuditEvent;
 use crate::error::Step;
 use crate::json::or_default;
@@ -18,7 +18,7 @@ use crate::{Error, Ledger, Result};
 pub struct RunningPod {
     pub ticket: ResizeTicket,
     pub node: (NodeId, String),
-    pub parts: PluginParts,
+    pub parts: PluginAllocations,
     pub undo: Option<Undo>,
 }
 
@@ -53,7 +53,7 @@ impl Ledger {
         if let Some(ticket) = tx.earlier_response(request.id).await? {
             return Ok(ticket);
         }
-        tx.lock_references(References::Uses).await?;
+        tx.lock_catalog(CatalogLock::Shared).await?;
         let uid = tx.find_pod(pod).await?;
         let (loaded, delta) = tx.run_on_rows(Command::Resize { pod: uid, action }).await?;
         let before = loaded.state.running_allocation(uid)?;
@@ -80,7 +80,7 @@ impl Ledger {
     }
 
     pub async fn running_pod(&self, pod: (&str, &str)) -> Result<RunningPod> {
-        let mut tx = self.begin(References::Uses).await?;
+        let mut tx = self.begin(CatalogLock::Shared).await?;
         let uid = tx.find_pod(pod).await?;
         let mut loader = Loader::new(tx.connection());
         loader.lock_pods(vec![uid]).await?;
@@ -92,7 +92,7 @@ impl Ledger {
         Ok(RunningPod {
             ticket: allocation.resize_ticket(true),
             node: (node, name),
-            parts: allocation.plugin_parts.unwrap_or_default(),
+            parts: allocation.plugin_allocations.unwrap_or_default(),
             undo: allocation.resize.and_then(|resize| resize.undo.clone()),
         })
     }
@@ -103,9 +103,9 @@ impl Ledger {
         request: RequestId<'_>,
         pod: (&str, &str),
         ticket: ResizeTicket,
-        (parts, undo): (&PluginParts, Option<Undo>),
+        (parts, undo): (&PluginAllocations, Option<Undo>),
     ) -> Result<()> {
-        let mut tx = self.begin(References::Uses).await?;
+        let mut tx = self.begin(CatalogLock::Shared).await?;
         if tx.find_pod(pod).await? != PodUid(ticket.pod) {
             return Err(Error::Raced);
         }

@@ -190,7 +190,7 @@ impl MemoryLedger {
             started_at: allocation.started_at,
             ends_at: allocation.ends_at,
             eviction: None,
-            plugin_parts: None,
+            plugin_allocations: None,
             devices: None,
             status: None,
             resize: None,

@@ -107,7 +107,7 @@ fn silence_counts_only_while_heartbeats_can_get_through() {
             (lease, expected),
             "{case:?}"
         );
-        assert_eq!(state.node_specs[AGENT].is_silent, lease != Lease::Ready, "{case:?}");
+        assert_eq!(state.node_specs[AGENT].is_not_ready, lease != Lease::Ready, "{case:?}");
         send_heartbeats(&mut cluster, &[AGENT], 1, 1);
         assert_eq!(cluster.ledger.state.agents[AGENT].lease, Lease::Ready, "{case:?}");
     }
@@ -136,7 +136,7 @@ fn a_report_of_a_run_says_whether_it_should_go_on() {
         (AGENT, RunEvent::Unlisted(None), true, "a Placed"),
         (AGENT, ended(Outcome::Succeeded, false), false, "a Succeeded"),
         (AGENT, ended(Outcome::Succeeded, true), false, "a Waiting #1"),
-        (AGENT, RunEvent::Returned("no card".into()), false, "a Waiting #1"),
+        (AGENT, RunEvent::Rejected("no card".into()), false, "a Waiting #1"),
         (PLAIN, ended(Outcome::Failed, false), false, "a Placed"),
         (PLAIN, RunEvent::Unlisted(None), false, "a Placed"),
     ];

@@ -182,7 +182,8 @@ fn a_placed_pod_may_be_relabelled_but_not_rescheduled() {
         let uid = cluster.uid("a");
         let template =
             Arc::new(template(&pod("a", json!({"metadata": {"labels": {"app": "new"}}}))));
-        let refusal_if_started = reschedules.then(|| FieldError::new("", "too late").of(0, "a"));
+        let refusal_if_started =
+            reschedules.then(|| FieldError::new("", "too late").in_object(0, "a"));
         let applied =
             cluster.try_run(Command::Edit(vec![PodEdit { uid, template, refusal_if_started }]));
         assert_eq!(applied.is_ok(), is_accepted);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_model::names;
-use berth_model::plugins::{PluginPart, PluginParts};
+use berth_model::plugins::{PluginAllocation, PluginAllocations};
 use berth_model::queue::QueueSpec;
 use berth_model::resize::ResizeResult;
 use berth_model::run::{RunEvent, RunStatus};
@@ -119,10 +119,10 @@ fn plugins_parts_are_stored_only_if_no_other_resize_came_between() {
         if is_raced {
             resize(&mut cluster, "3").unwrap();
         }
-        let parts = PluginParts::from([("seats".to_owned(), PluginPart::default())]);
+        let parts = PluginAllocations::from([("seats".to_owned(), PluginAllocation::default())]);
         let applied =
             cluster.try_run(Command::SetPluginParts { ticket, parts: &parts, undo: None });
         assert_eq!(applied.err(), is_raced.then_some(Rejection::Raced));
-        assert_eq!(allocation(&cluster).plugin_parts.is_some(), !is_raced);
+        assert_eq!(allocation(&cluster).plugin_allocations.is_some(), !is_raced);
     }
 }

@@ -75,7 +75,7 @@ impl Overlay<'_> {
             let meta = group.meta_of(member);
             let allocation =
                 self.allocate(member.uid, group.queue.clone(), placement.clone(), meta);
-            allocation.plugin_parts = plan.plugin_parts.get(&member.uid).cloned();
+            allocation.plugin_allocations = plan.plugin_allocations.get(&member.uid).cloned();
         }
         let preemptor = group.reservation.as_ref().map(|reservation| reservation.first_pod());
         for eviction in &group.evictions {

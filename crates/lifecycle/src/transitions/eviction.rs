@@ -77,7 +77,7 @@ impl Overlay<'_> {
                 "runs {} that may not be evicted, counting its pods' gangs; pass --force to evict those too",
                 counted(protected, "pod")
             );
-            return Err(FieldError::new("", cause).of(0, format!("Node {node}")).into());
+            return Err(FieldError::new("", cause).in_object(0, format!("Node {node}")).into());
         }
         let message = format!("node {node} is being drained");
         self.evict_with_gangs(&pods, EvictionCause::NodeDrained, &message);

@@ -105,7 +105,7 @@ impl<'s> Overlay<'s> {
             started_at: self.now,
             ends_at: pod.duration.map(|duration| self.now + duration),
             eviction: None,
-            plugin_parts: None,
+            plugin_allocations: None,
             devices: None,
             status: None,
             resize: None,

@@ -10,7 +10,7 @@ use berth_model::error::FieldError;
 use berth_model::names;
 use berth_model::node_info::Lease;
 use berth_model::placement::Placement;
-use berth_model::plugins::PluginParts;
+use berth_model::plugins::PluginAllocations;
 use berth_model::pod::{Lane, PodUid};
 use berth_model::resize::ResizeResult;
 use berth_model::run::{RunId, sanitize};
@@ -190,7 +190,7 @@ impl Overlay<'_> {
     pub fn set_plugin_parts(
         &mut self,
         ticket: ResizeTicket,
-        parts: &PluginParts,
+        parts: &PluginAllocations,
         undo: Option<Undo>,
     ) -> Result<(), Rejection> {
         let run = RunId { pod: PodUid(ticket.pod), attempt: ticket.attempt };
@@ -201,7 +201,7 @@ impl Overlay<'_> {
         }
         self.set_resize_state(run.pod, ResizeState { undo, ..resize });
         if let Some(allocation) = self.allocation_mut(run.pod) {
-            allocation.plugin_parts = Some(parts.clone());
+            allocation.plugin_allocations = Some(parts.clone());
         }
         Ok(())
     }

@@ -34,7 +34,7 @@ impl Overlay<'_> {
             _ if !is_allocated_here => false,
             RunEvent::DevicesAllocated(devices) => self.allocate_devices(node, run.pod, devices),
             RunEvent::Status(status) => self.report_status(run, status),
-            RunEvent::Returned(why) => {
+            RunEvent::Rejected(why) => {
                 let message = format!("node {node} gave a pod back: {why}");
                 self.evict_with_gangs(&[run.pod], EvictionCause::Returned, &message);
                 self.requeue(run.pod);

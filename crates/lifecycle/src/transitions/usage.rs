@@ -89,7 +89,7 @@ impl Overlay<'_> {
                 "is in use by {}; delete them first, or pass --force to fail them",
                 counted(running, "running pod")
             );
-            return Err(FieldError::new("", cause).of(removal.index, &removal.key).into());
+            return Err(FieldError::new("", cause).in_object(removal.index, &removal.key).into());
         }
         self.delta.usage.nodes.remove(&id);
         self.delta.removed_nodes.push(id);

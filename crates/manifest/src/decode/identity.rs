@@ -41,7 +41,7 @@ pub fn identify(index: usize, manifest: &Value) -> Result<Option<ObjectKey>, Ref
             let name = manifest["metadata"]["name"]
                 .as_str()
                 .map_or_else(|| "with no name".to_owned(), quoted);
-            error.of(index, format!("{} {name}", kind.unwrap_or("object")))
+            error.in_object(index, format!("{} {name}", kind.unwrap_or("object")))
         })
 }
 

@@ -49,8 +49,9 @@ impl Intake {
     pub fn admit(&mut self, json: &[u8]) -> Result<Option<Object>, Refusal> {
         let index = self.documents;
         self.documents += 1;
-        let refuse =
-            |cause: String| FieldError::new("", cause).of(index, format!("object {}", index + 1));
+        let refuse = |cause: String| {
+            FieldError::new("", cause).in_object(index, format!("object {}", index + 1))
+        };
         if self.documents > limits::OBJECTS {
             return Err(refuse(limits::too_many_objects()));
         }
@@ -76,7 +77,7 @@ impl Intake {
                 "is not stored, and applies only to the objects after it in this call",
             );
             if kind != "Namespace" {
-                self.warn([warning.of(index, kind)]);
+                self.warn([warning.in_object(index, kind)]);
             }
             self.related.insert(manifest);
             return Ok(None);
@@ -84,11 +85,11 @@ impl Intake {
 
         let Decoded { object, implied_binding, mut warnings } =
             decode(index, manifest, &self.related, |_| {})?;
-        let is_new = self.register(&object).map_err(|error| error.of(index, &object.key))?;
+        let is_new = self.register(&object).map_err(|error| error.in_object(index, &object.key))?;
         if !is_new {
             warnings = vec![FieldError::new("", "is given twice, and is applied once")];
         }
-        self.warn(warnings.into_iter().map(|error| error.of(index, &object.key)));
+        self.warn(warnings.into_iter().map(|error| error.in_object(index, &object.key)));
         if let Some(binding) = implied_binding {
             self.implied_bindings.entry(binding.key.clone()).or_insert(binding);
         }

@@ -62,19 +62,19 @@ fn decode_boxed(
     amend: Amend,
 ) -> Result<Decoded, Refusal> {
     let unstored =
-        || FieldError::new("kind", "is not a kind that Berth stores").of(index, "object");
+        || FieldError::new("kind", "is not a kind that Berth stores").in_object(index, "object");
     let key = identify(index, &manifest)?.ok_or_else(unstored)?;
     let mut warnings = Warnings::default();
     // On Kubernetes the object is not refused: it has been accepted, and may already be running.
     if let Some(field) = nul::replace(&mut manifest).filter(|_| !related.is_on_kubernetes) {
-        return Err(FieldError::new(field, nul::CAUSE).of(index, &key));
+        return Err(FieldError::new(field, nul::CAUSE).in_object(index, &key));
     }
     if let Some((native, ignored)) = to_native_kind(&manifest) {
-        warnings.0 = ignored.map_err(|error| error.of(index, &key))?;
+        warnings.0 = ignored.map_err(|error| error.in_object(index, &key))?;
         manifest = native;
     }
     let (spec, implied) = spec_of(&key, &mut manifest, related, amend, &mut warnings)
-        .map_err(|error| warnings.hint(error).of(index, &key))?;
+        .map_err(|error| warnings.hint(error).in_object(index, &key))?;
     let implied_binding = implied.map(|binding| binding_object(index, &key.namespace, binding));
     Ok(Decoded {
         object: Object { index, manifest: raw(&manifest), key, spec },

@@ -65,7 +65,7 @@ pub fn decode(
         labels,
         taints,
         cordoned: spec.unschedulable == Some(true),
-        is_silent: false,
+        is_not_ready: false,
         accounts: Default::default(),
         plugins: super::annotations::plugin_requests(&annotations)?,
         attach_limits: related.attach_limits(name),

@@ -194,9 +194,11 @@ pub fn import(objects: Vec<Value>) -> Result<Imported, Refusal> {
                 Ok(())
             }
         };
-        converted.map_err(|error| error.of(index, &label))?;
+        converted.map_err(|error| error.in_object(index, &label))?;
         warn_of_leftovers("spec".into(), &source.object["spec"], &mut source.warnings);
-        imported.warnings.extend(source.warnings.into_iter().map(|error| error.of(index, &label)));
+        imported
+            .warnings
+            .extend(source.warnings.into_iter().map(|error| error.in_object(index, &label)));
     }
     kueue.limit_cohorts(&mut drafts);
     drop_redundant_zeros(&mut drafts);

@@ -23,10 +23,10 @@ impl Workload {
     pub fn new(profiles: usize, mix: &[Arrivals]) -> Self {
         // The paper ignores memory.
         let mut groups = BTreeMap::new();
-        for Arrivals { kind, count, column } in mix {
+        for Arrivals { kind, count, filter_by_profile } in mix {
             groups
                 .entry((kind.cpu, kind.milli, kind.count, &kind.constraints))
-                .or_insert((0.0, column))
+                .or_insert((0.0, filter_by_profile))
                 .0 += count;
         }
         let mut groups: Vec<_> = groups.into_iter().rev().collect();
@@ -35,12 +35,13 @@ impl Workload {
         let wanted = COVERAGE * mix.iter().map(|arrivals| arrivals.count).sum::<f64>();
         let mut covered = 0.0;
         let mut typical = Vec::new();
-        for ((cpu, milli, count, _), (pods, column)) in groups {
+        for ((cpu, milli, count, _), (pods, filter_by_profile)) in groups {
             if covered >= wanted {
                 break;
             }
             covered += pods;
-            let accepts_profile = (0..profiles).map(|profile| column[profile].is_ok()).collect();
+            let accepts_profile =
+                (0..profiles).map(|profile| filter_by_profile[profile].is_ok()).collect();
             typical.push(TypicalPod {
                 cpu,
                 milli,

@@ -22,7 +22,8 @@ const FITS_SCORED: usize = 32;
 pub struct Arrivals<'a> {
     pub kind: &'a PodKind,
     pub count: f64,
-    pub column: &'a [FilterResult],
+    /// The result of the kind's constraints, for each profile of node.
+    pub filter_by_profile: &'a [FilterResult],
 }
 
 /// A node's free capacity, with the value that the policy puts on it.

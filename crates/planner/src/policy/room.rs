@@ -11,15 +11,15 @@ use super::{Arrivals, PolicyInput};
 use crate::cluster::Cluster;
 use crate::mix::{PodKind, WorkloadMix};
 
-/// The least chance of giving up on a fragment each time a pod is too big for it.
-const GIVE_UP_CHANCE_MIN: f64 = 0.02;
-/// How strongly churn sends pods to fuller nodes, so that emptier nodes drain.
-const DRAIN: f64 = 0.05;
+/// The least chance that a fragment stays unused for good, each time a pod is too big for it.
+const STRANDING_CHANCE_MIN: f64 = 0.02;
+/// How strongly churn sends pods to fuller nodes, so that emptier nodes become free.
+const CONSOLIDATION_WEIGHT: f64 = 0.05;
 /// Even a filling cluster prefers the fuller of two nodes that are otherwise as good.
-const DRAIN_MIN: f64 = 0.002;
-/// A small cluster fills before a rare pod comes for a fragment, so the chance of giving up is at
+const CONSOLIDATION_WEIGHT_MIN: f64 = 0.002;
+/// A small cluster fills before a rare pod comes for a fragment, so the chance of stranding is at
 /// least this over √cards.
-const GIVE_UP_CHANCE_WHEN_SMALL: f64 = 1.2;
+const STRANDING_CHANCE_WHEN_SMALL: f64 = 1.2;
 /// The share of its value that a GPU keeps when its node has too little CPU or memory to use it.
 /// With none, such a node would look worthless and its last CPU would be given away.
 const STARVED_GPU_VALUE: f32 = 0.3;
@@ -49,7 +49,7 @@ pub struct ValueTables {
     /// For each size of fragment, how many thousandths the mix will use.
     fill: Vec<f32>,
     terms_by_profile: Vec<Vec<ValueTerms>>,
-    drain: f32,
+    consolidation_weight: f32,
 }
 
 impl ValueTables {
@@ -58,16 +58,21 @@ impl ValueTables {
         let anywhere = vec![Ok(Default::default()); cluster.profiles.count()];
         let unseen: Vec<_> = unseen
             .iter()
-            .map(|kind| Arrivals { kind, count: ASSUMED_ARRIVALS, column: &anywhere })
+            .map(|kind| Arrivals { kind, count: ASSUMED_ARRIVALS, filter_by_profile: &anywhere })
             .collect();
         let mix: Vec<&Arrivals> =
             arrivals.iter().chain(&unseen).filter(|arrivals| arrivals.kind.count > 0).collect();
 
         let churn = seen.churn();
-        let smallness = GIVE_UP_CHANCE_WHEN_SMALL / (cluster.card_count.max(1) as f64).sqrt();
-        let fill = fill_table(seen.shares(), churn.max(smallness).clamp(GIVE_UP_CHANCE_MIN, 1.0));
-        let drain = ((DRAIN * churn).max(DRAIN_MIN) / 1000.0) as f32;
-        let mut tables = Self { fill, terms_by_profile: Vec::new(), drain };
+        let small_cluster_floor =
+            STRANDING_CHANCE_WHEN_SMALL / (cluster.card_count.max(1) as f64).sqrt();
+        let fill = fill_table(
+            seen.shares(),
+            churn.max(small_cluster_floor).clamp(STRANDING_CHANCE_MIN, 1.0),
+        );
+        let consolidation_weight =
+            ((CONSOLIDATION_WEIGHT * churn).max(CONSOLIDATION_WEIGHT_MIN) / 1000.0) as f32;
+        let mut tables = Self { fill, terms_by_profile: Vec::new(), consolidation_weight };
         let weights = tables.weights(cluster, &mix, churn);
         let terms = (0..cluster.profiles.count()).map(|profile| terms_for(profile, &mix, &weights));
         tables.terms_by_profile = terms.collect();
@@ -96,13 +101,15 @@ impl ValueTables {
             let mut fragments: SmallVec<[u32; 8]> =
                 class.free.cards.iter().map(|c| c.usable_milli()).collect();
             fragments.sort_unstable_by(|a, b| b.cmp(a));
-            for (Arrivals { kind, column, .. }, sum) in mix.iter().zip(&mut where_it_fits) {
+            for (Arrivals { kind, filter_by_profile, .. }, sum) in
+                mix.iter().zip(&mut where_it_fits)
+            {
                 let fits = kind.cpu <= class.free.cpu
                     && kind.memory <= class.free.memory
                     && fragments
                         .get(kind.count as usize - 1)
                         .is_some_and(|fragment| *fragment >= kind.milli)
-                    && column[class.profile as usize].is_ok();
+                    && filter_by_profile[class.profile as usize].is_ok();
                 *sum += if fits { usable } else { 0.0 };
             }
         }
@@ -143,7 +150,7 @@ impl ValueTables {
                 *sum += if fits { value } else { 0.0 };
             }
         }
-        sums.iter().sum::<f32>() + self.drain * usable * usable
+        sums.iter().sum::<f32>() + self.consolidation_weight * usable * usable
     }
 }
 
@@ -169,7 +176,7 @@ fn whole_card_kinds(cluster: &Cluster) -> Vec<PodKind> {
         .collect()
 }
 
-fn fill_table(shares: &BTreeMap<u32, f64>, give_up_chance: f64) -> Vec<f32> {
+fn fill_table(shares: &BTreeMap<u32, f64>, stranding_chance: f64) -> Vec<f32> {
     let total: f64 = shares.values().sum();
     let shares: Vec<(usize, f64)> =
         shares.iter().map(|(size, count)| (*size as usize, count / total)).collect();
@@ -184,7 +191,7 @@ fn fill_table(shares: &BTreeMap<u32, f64>, give_up_chance: f64) -> Vec<f32> {
             if_split = if_split.max(fill[size] + fill[fragment - size]);
         }
         // A fragment is worth at least its two parts, or a pod would pass over an exact fit.
-        fill[fragment] = (used / (fitting + give_up_chance * (1.0 - fitting))).max(if_split);
+        fill[fragment] = (used / (fitting + stranding_chance * (1.0 - fitting))).max(if_split);
     }
     fill.into_iter().map(|used| used as f32).collect()
 }
@@ -201,11 +208,11 @@ struct Size {
 fn terms_for(profile: usize, mix: &[&Arrivals], weights: &[f64]) -> Vec<ValueTerms> {
     // Kinds that differ only in the nodes they accept make one term.
     let mut merged: Vec<(Size, f64)> = Vec::new();
-    for (Arrivals { kind, column, .. }, weight) in mix.iter().zip(weights) {
+    for (Arrivals { kind, filter_by_profile, .. }, weight) in mix.iter().zip(weights) {
         let size =
             Size { cpu: kind.cpu, memory: kind.memory, count: kind.count, milli: kind.milli };
         match merged.last_mut() {
-            _ if column[profile].is_err() => {}
+            _ if filter_by_profile[profile].is_err() => {}
             Some((last, sum)) if *last == size => *sum += weight,
             _ => merged.push((size, *weight)),
         }

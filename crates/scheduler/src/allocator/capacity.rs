@@ -60,7 +60,7 @@ impl Core {
             return blocked("the pod's QueueBinding does not exist");
         }
         let spec = view.queues.get(queue).map(|state| &state.spec);
-        let leaf = view.tree.leaf_of_running(queue);
+        let leaf = view.tree.leaf_or_unknown(queue);
         if let Some(blocker) = QueueBlocker::on_start(spec, view.tree.mode(leaf).0, namespace) {
             return blocked(&format!("it {blocker}"));
         }

@@ -293,7 +293,7 @@ impl<'g> GroupRequest<'g> {
         if self.group.may_reserve == MayReserve::Always {
             return true;
         }
-        let victim = tree.leaf_of_running(&reservation.queue);
+        let victim = tree.leaf_or_unknown(&reservation.queue);
         if victim == self.leaf {
             return reservation.meta.priority < self.group.priority;
         }

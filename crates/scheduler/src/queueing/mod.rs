@@ -66,8 +66,8 @@ pub struct Core {
     reservation_queue: ReservationQueue,
     /// Directives are sent ahead of any group.
     directives: BTreeSet<Directive>,
-    /// When each gang that has lost a member is released, unless the member is replaced.
-    release_deadlines: BTreeMap<Arc<BindingKey>, Timestamp>,
+    /// When each gang that has lost a member is evicted, unless the member is replaced.
+    replacement_deadlines: BTreeMap<Arc<BindingKey>, Timestamp>,
     reasons: HashMap<LaneId, Reason>,
     unsent_reasons: BTreeMap<LaneId, Option<Reason>>,
     in_flight: Option<InFlight>,
@@ -94,7 +94,7 @@ impl Core {
 
     /// When the core next needs a `Changed`, even if the ledger has not changed.
     pub fn next_timer(&self) -> Option<Timestamp> {
-        let deadlines = self.release_deadlines.values().copied().filter(|at| *at > self.now);
+        let deadlines = self.replacement_deadlines.values().copied().filter(|at| *at > self.now);
         deadlines.chain(self.parking.next_timer()).min()
     }
 

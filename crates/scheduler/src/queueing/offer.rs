@@ -72,9 +72,9 @@ impl Core {
     pub(super) fn next_batch(&mut self) -> Option<Batch> {
         // A replacement that can be offered has its chance before its gang is released.
         let releases = self
-            .release_deadlines
+            .replacement_deadlines
             .iter()
-            .filter(|(_, deadline)| **deadline <= self.now && self.ready.urgent.is_empty())
+            .filter(|(_, deadline)| **deadline <= self.now && self.ready.replacements.is_empty())
             .map(|(gang, _)| Directive::EvictBrokenGang(gang.clone()));
         let directives: Vec<Directive> =
             self.directives.iter().cloned().chain(releases).take(DIRECTIVES_MAX).collect();
@@ -119,10 +119,10 @@ impl Core {
             offers.push(offer);
             !is_last
         };
-        if !self.ready.urgent.is_empty() || self.ready.by_queue.len() <= 1 {
+        if !self.ready.replacements.is_empty() || self.ready.by_queue.len() <= 1 {
             let only_queue = self.ready.by_queue.values().next();
-            let pending = only_queue.filter(|_| self.ready.urgent.is_empty());
-            for (_, offer) in self.in_order(pending.unwrap_or(&self.ready.urgent)) {
+            let pending = only_queue.filter(|_| self.ready.replacements.is_empty());
+            for (_, offer) in self.in_order(pending.unwrap_or(&self.ready.replacements)) {
                 if !add(offer) {
                     break;
                 }
@@ -132,7 +132,7 @@ impl Core {
             let by_leaf = self.ready.by_queue.iter().map(|(queue, pending)| {
                 let offers =
                     self.in_order(pending).map(|(rank, offer)| (rank, offer.min_charge(), offer));
-                (tree.leaf_of_running(queue), offers)
+                (tree.leaf_or_unknown(queue), offers)
             });
             let by_leaf = by_leaf.collect();
             tree.interleave(by_leaf, add);
@@ -187,7 +187,7 @@ impl Core {
 
     /// Whether `item` replaces a gang's lost members. Once the gang has a reservation, only the
     /// reserved group does.
-    pub(super) fn is_urgent(&self, item: &QueueItem, gang: Option<&Gang>) -> bool {
+    pub(super) fn is_replacement(&self, item: &QueueItem, gang: Option<&Gang>) -> bool {
         gang.is_some_and(|gang| {
             gang.broken_at().is_some()
                 && (matches!(item, QueueItem::Reserved(_)) || !self.backlog.has_reservation(gang))
@@ -197,13 +197,13 @@ impl Core {
     fn offers_of<'a>(&'a self, item: &'a QueueItem) -> Option<Offers<'a>> {
         let (lane, _) = self.head_of(item)?;
         let gang = self.backlog.gang_of(lane);
-        let is_urgent = self.is_urgent(item, gang);
+        let is_replacement = self.is_replacement(item, gang);
         let waiting = gang.map_or(1, |gang| self.backlog.unblocked_members(gang));
         let common = Group {
             queue: self.backlog.queue_of(lane).into(),
             gang: lane.gang(),
             waiting,
-            may_reserve: if is_urgent { MayReserve::Always } else { MayReserve::No },
+            may_reserve: if is_replacement { MayReserve::Always } else { MayReserve::No },
             ..Group::default()
         };
         let offer = move |min_members: usize, pods: &[RankedPod]| {
@@ -235,7 +235,7 @@ impl Core {
                 return Some(Box::new(std::iter::once(offer(members.len(), &members))));
             }
         };
-        let pods = pods.take(if is_urgent { 1 } else { usize::MAX });
+        let pods = pods.take(if is_replacement { 1 } else { usize::MAX });
         Some(Box::new(pods.map(move |(&rank, &pod)| offer(1, &[RankedPod { rank, lane, pod }]))))
     }
 

@@ -200,7 +200,7 @@ impl Parking {
         let might_have_quota = |parked: &Parked| {
             freed_queues.contains(&*parked.queue)
                 || parked.is_non_preemptible()
-                || queues.tree.is_bound_by_others(queues.tree.leaf_of_running(&parked.queue))
+                || queues.tree.is_bound_by_others(queues.tree.leaf_or_unknown(&parked.queue))
                 || reservations_ended
         };
         let is_on_changed_node = |reservation: &Reservation| {
@@ -240,7 +240,7 @@ impl Parking {
     /// The items that must give up their reservations, since later pods have used up their quota.
     fn reserved_over_quota(&self, queues: &Queues) -> Vec<QueueItem> {
         let is_over_quota = |parked: &Parked| {
-            let leaf = queues.tree.leaf_of_running(&parked.queue);
+            let leaf = queues.tree.leaf_or_unknown(&parked.queue);
             let ceilings =
                 queues.tree.ceilings(leaf, parked.is_non_preemptible(), &Default::default(), false);
             ceilings.iter().any(|ceiling| parked.min_charge.get(&ceiling.resource) > ceiling.left)
@@ -287,7 +287,7 @@ impl Parking {
         let mut candidates = Vec::new();
         let mut lowest_shares = HashMap::default();
         for (item, parked) in self.parked.iter().filter(|(_, parked)| parked.wait_for.victims) {
-            let leaf = tree.leaf_of_running(&parked.queue);
+            let leaf = tree.leaf_or_unknown(&parked.queue);
             // An item that preempts lower priorities may reclaim more than its share suggests.
             if let Some(hash) = parked.fit_key_hash
                 && !parked.outranks_running_pods(queues)

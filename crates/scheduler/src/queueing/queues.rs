@@ -57,13 +57,13 @@ impl Queues {
         let used = self.states.values().map(|queue| (&*queue.name, &queue.used));
         let reserved = self.preemptions.values().map(|(queue, charge)| (&**queue, charge));
         for (queue, charge) in used.chain(reserved) {
-            tree.charge(tree.leaf_of_running(queue), charge, false, 1);
+            tree.charge(tree.leaf_or_unknown(queue), charge, false, 1);
         }
         self.tree = tree;
     }
 
     fn charge(&mut self, queue: &str, amounts: &Amounts, sign: i128) {
-        self.tree.charge(self.tree.leaf_of_running(queue), amounts, false, sign);
+        self.tree.charge(self.tree.leaf_or_unknown(queue), amounts, false, sign);
     }
 
     /// A group that pods were evicted for counts as running already.
@@ -107,17 +107,17 @@ impl Queues {
     }
 
     pub fn mode(&self, queue: &str) -> QueueMode {
-        self.tree.mode(self.tree.leaf_of_running(queue)).0
+        self.tree.mode(self.tree.leaf_or_unknown(queue)).0
     }
 
     pub fn reserve_after(&self, queue: &str) -> Duration {
-        self.tree.reserve_after(self.tree.leaf_of_running(queue))
+        self.tree.reserve_after(self.tree.leaf_or_unknown(queue))
     }
 
     /// Why pods of `namespace` cannot start in `queue`.
     pub fn blocker(&self, queue: &str, namespace: &str) -> Option<Reason> {
         let spec = self.states.get(queue).map(|state| &state.spec);
-        let (mode, set_by) = self.tree.mode(self.tree.leaf_of_running(queue));
+        let (mode, set_by) = self.tree.mode(self.tree.leaf_or_unknown(queue));
         let blocker = QueueBlocker::on_start(spec, mode, namespace)?;
         let message = match (blocker, spec) {
             (QueueBlocker::NotOpenTo(_), Some(QueueSpec { namespaces, .. })) => format!(

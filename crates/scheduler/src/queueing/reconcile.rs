@@ -73,17 +73,17 @@ impl Core {
 
     fn reconcile_release_deadline(&mut self, key: &Arc<BindingKey>) {
         let Some(gang) = self.backlog.gangs.get_mut(key) else {
-            self.release_deadlines.remove(key);
+            self.replacement_deadlines.remove(key);
             return;
         };
         let Some((broken_at, binding)) = gang.broken_at().zip(gang.binding.as_ref()) else {
             gang.resolve_loss();
-            self.release_deadlines.remove(key);
+            self.replacement_deadlines.remove(key);
             return;
         };
         let deadline =
             *gang.first_loss.get_or_insert(broken_at) + binding.spec.replacement_timeout();
-        let is_newly_broken = self.release_deadlines.insert(key.clone(), deadline).is_none();
+        let is_newly_broken = self.replacement_deadlines.insert(key.clone(), deadline).is_none();
         if is_newly_broken {
             for lane in &gang.lanes {
                 self.parking.forget(&QueueItem::Lane(*lane));
@@ -128,7 +128,7 @@ impl Core {
             return;
         };
         let gang = self.backlog.gang_of(lane);
-        let queue = (!self.is_urgent(item, gang)).then(|| self.backlog.queue_of(lane).into());
+        let queue = (!self.is_replacement(item, gang)).then(|| self.backlog.queue_of(lane).into());
         let rank = self.rank_in(gang, key);
         if let QueueItem::Lane(id) = item {
             self.parking.unpark_if_outranked(item, rank);

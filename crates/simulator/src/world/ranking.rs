@@ -19,7 +19,7 @@ impl World<'_> {
         let nodes = start.nodes.iter().filter(|node| node.spec.is_some());
         let mut tree = QueueTree::new(&queues, Capacity::of(nodes.map(|node| &node.usage)).amounts);
         for allocation in self.allocations() {
-            let leaf = tree.leaf_of_running(&allocation.queue);
+            let leaf = tree.leaf_or_unknown(&allocation.queue);
             tree.charge(
                 leaf,
                 &allocation.placement.charge(),
@@ -42,7 +42,7 @@ impl World<'_> {
         }
         let waiting = self.pods.iter().enumerate().filter(|(_, pod)| pod.is_waiting());
         let rank = |(number, pod): (usize, &Pod)| {
-            let cap = tree.max_priority(tree.leaf_of_running(&pod.queue)).unwrap_or(i32::MAX);
+            let cap = tree.max_priority(tree.leaf_or_unknown(&pod.queue)).unwrap_or(i32::MAX);
             let priority = pod.lane.gang().map_or(pod.priority, |key| gang_priorities[&key]);
             (number, Rank::new(priority.min(cap), number as i64))
         };

@@ -4,7 +4,7 @@
 mod objects;
 mod pods;
 
-use berth_ledger::{Epoch, LeaderRole, Ledger, References, Result, Transaction};
+use berth_ledger::{CatalogLock, Epoch, LeaderRole, Ledger, Result, Transaction};
 pub use pods::MirroredPod;
 
 /// One term of one kube-bridge. Once another has begun, its writes fail.
@@ -20,10 +20,10 @@ impl Mirror {
         Self { ledger, epoch }
     }
 
-    async fn begin(&self, references: References) -> Result<Transaction> {
+    async fn begin(&self, lock: CatalogLock) -> Result<Transaction> {
         let mut tx = self.ledger.begin_unlocked().await?;
         tx.check_epoch(LeaderRole::KubeBridge, self.epoch).await?;
-        tx.lock_references(references).await?;
+        tx.lock_catalog(lock).await?;
         Ok(tx)
     }
 }

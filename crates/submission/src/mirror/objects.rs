@@ -1,6 +1,6 @@
 //! Kubernetes' nodes, queues, bindings, classes and rules.
 
-use berth_ledger::{Error, ObjectRow, References, Result};
+use berth_ledger::{CatalogLock, Error, ObjectRow, Result};
 use berth_lifecycle::Command;
 use berth_model::catalog::Catalog;
 use berth_model::error::FieldError;
@@ -21,8 +21,9 @@ impl Mirror {
         mut objects: Vec<Object>,
     ) -> Result<Vec<(ObjectKey, FieldError)>> {
         let are_bindings = objects.iter().all(|object| object.key.kind == Kind::QueueBinding);
-        let mut tx =
-            self.begin(if are_bindings { References::Uses } else { References::Changes }).await?;
+        let mut tx = self
+            .begin(if are_bindings { CatalogLock::Shared } else { CatalogLock::Exclusive })
+            .await?;
         let mut catalog = tx.catalog().await?;
         let mut errors = admit_queues(&mut catalog, &mut objects);
         for object in &mut objects {
@@ -57,7 +58,7 @@ impl Mirror {
     }
 
     pub async fn store_nodes(&self, nodes: &[Object]) -> Result<()> {
-        let mut tx = self.begin(References::Uses).await?;
+        let mut tx = self.begin(CatalogLock::Shared).await?;
         let names = Vec::from_iter(nodes.iter().map(|node| node.key.name.clone()));
         let agents = tx.lock_agents(&names).await?;
         let keys = Vec::from_iter(names.iter().map(|name| ("", name.as_str())));
@@ -74,7 +75,7 @@ impl Mirror {
                 agent = None;
             }
             let mut spec = draft.spec.clone();
-            spec.is_silent |= match agent {
+            spec.is_not_ready |= match agent {
                 Some(agent) => !agent.can_run_pods(&spec),
                 // An agent serves the kubelet, but has yet to say which cards it has.
                 None => draft.capacity.get(names::GPU_SLOT) > 0,
@@ -94,7 +95,7 @@ impl Mirror {
 
     /// False while something uses the object. A node then takes no more pods.
     pub async fn remove(&self, key: &ObjectKey) -> Result<bool> {
-        let mut tx = self.begin(References::Changes).await?;
+        let mut tx = self.begin(CatalogLock::Exclusive).await?;
         match remove_mirrored(&mut tx, key).await {
             Ok(()) => tx.commit().await.map(|()| true),
             Err(Error::Refused(_)) => {
@@ -109,12 +110,12 @@ impl Mirror {
     }
 
     async fn close_node(&self, name: &str) -> Result<()> {
-        let mut tx = self.begin(References::Uses).await?;
+        let mut tx = self.begin(CatalogLock::Shared).await?;
         tx.lock_agents(&[name.to_owned()]).await?;
         let Some(row) = tx.object(Kind::Node, "", name).await? else { return Ok(()) };
         let spec: NodeSpec = serde_json::from_str(&row.spec)?;
-        if !spec.is_silent {
-            let spec = to_json(&NodeSpec { is_silent: true, ..spec });
+        if !spec.is_not_ready {
+            let spec = to_json(&NodeSpec { is_not_ready: true, ..spec });
             tx.store_objects(Kind::Node, &[ObjectRow { spec, ..row }]).await?;
             tx.update_node(name, None);
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use berth_ledger::{References, Result};
+use berth_ledger::{CatalogLock, Result};
 use berth_lifecycle::pod::PodTemplate;
 use berth_lifecycle::{Command, command};
 use berth_model::allocation::EvictionCause;
@@ -46,7 +46,7 @@ fn pod_uids(uids: &[Uuid]) -> Vec<PodUid> {
 impl Mirror {
     /// Makes the ledger agree with Kubernetes about `pods`, and about those that are `gone`.
     pub async fn store_pods(&self, pods: &[MirroredPod], gone: &[Uuid]) -> Result<()> {
-        let mut tx = self.begin(References::Uses).await?;
+        let mut tx = self.begin(CatalogLock::Shared).await?;
         let catalog = tx.catalog().await?;
         let names =
             Vec::from_iter(pods.iter().map(|pod| (pod.namespace.as_str(), pod.name.as_str())));
@@ -90,7 +90,7 @@ impl Mirror {
     }
 
     async fn run(&self, command: Command<'_>) -> Result<()> {
-        let mut tx = self.begin(References::Uses).await?;
+        let mut tx = self.begin(CatalogLock::Shared).await?;
         tx.run(command).await?;
         tx.commit().await
     }

@@ -9,12 +9,12 @@ use berth_model::object::{Kind, Object, Spec};
 use berth_model::request::Change;
 
 use super::publisher::{Publisher, name_of};
-use crate::stops::keep_stops;
+use crate::cordon_and_pause::keep_cordons_and_pauses;
 use crate::to_json;
 
 impl Publisher<'_> {
     pub async fn declare(&mut self, objects: &mut [Object]) -> Result<()> {
-        for warning in keep_stops(self.tx, Kind::Queue, objects).await? {
+        for warning in keep_cordons_and_pauses(self.tx, Kind::Queue, objects).await? {
             self.warn(warning);
         }
         self.catalog.extend(objects)?;
@@ -42,7 +42,7 @@ impl Publisher<'_> {
     ) -> Result<()> {
         let names = Vec::from_iter(nodes.iter().map(|node| node.key.name.clone()));
         let agents = self.tx.lock_agents(&names).await?;
-        for warning in keep_stops(self.tx, Kind::Node, nodes).await? {
+        for warning in keep_cordons_and_pauses(self.tx, Kind::Node, nodes).await? {
             self.warn(warning);
         }
         let changed = self.changed_among(Kind::Node, nodes.iter().collect()).await?;
@@ -77,7 +77,9 @@ impl Publisher<'_> {
             let change = match stored.get(&object.key.namespace, &object.key.name) {
                 None => Change::Created,
                 Some(row) if row.is_mirrored => {
-                    return Err(mirrored_from_kubernetes().of(object.index, &object.key).into());
+                    return Err(mirrored_from_kubernetes()
+                        .in_object(object.index, &object.key)
+                        .into());
                 }
                 Some(row) if row.manifest == object.manifest.get() => Change::Unchanged,
                 Some(_) => Change::Configured,
@@ -98,7 +100,7 @@ impl Publisher<'_> {
 
     fn row_for(&self, object: &Object) -> Result<ObjectRow> {
         let mut row = ObjectRow::of(object);
-        let refuse = |error: FieldError| error.of(object.index, &object.key);
+        let refuse = |error: FieldError| error.in_object(object.index, &object.key);
         if let Spec::Binding(binding) = &object.spec
             && let Some(wanted) = self.catalog.binding_priority(binding).map_err(refuse)?
         {

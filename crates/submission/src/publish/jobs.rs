@@ -57,7 +57,7 @@ impl Publisher<'_> {
             };
             if let Some(binding) = &spec.binding {
                 let checked = self.catalog.check_job_binding(&binding.spec);
-                checked.map_err(|error| error.of(object.index, &object.key))?;
+                checked.map_err(|error| error.in_object(object.index, &object.key))?;
                 bindings.push((row.uid, namespace, binding));
             }
             rows.push(row);
@@ -108,7 +108,7 @@ impl Publisher<'_> {
         }
         if let Some(field) = changed_immutable_field(&old, new)? {
             let cause = "differs from what was submitted before; of a Job's pods only parallelism, suspend and activeDeadlineSeconds can change";
-            return Err(FieldError::new(field, cause).of(object.index, &object.key).into());
+            return Err(FieldError::new(field, cause).in_object(object.index, &object.key).into());
         }
         self.record(object.index, &object.key, Change::Configured);
         Ok(JobSpec { pod: old.pod, outcome: old.outcome, ..new.clone() })

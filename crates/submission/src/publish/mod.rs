@@ -7,7 +7,7 @@ mod pods;
 mod publisher;
 mod removals;
 
-use berth_ledger::{Content, Error, Ledger, References, Result, Transaction};
+use berth_ledger::{CatalogLock, Content, Error, Ledger, Result, Transaction};
 use berth_model::error::Refusal;
 use berth_model::node::Inventory;
 use berth_model::object::{Object, ObjectKey};
@@ -61,10 +61,14 @@ async fn attempt(tx: &mut Transaction, publication: &Publication) -> Result<Publ
     if parts.count() != publication.parts as usize {
         return Err(Error::StageLost);
     }
-    let keeps_references =
+    let leaves_catalog_alone =
         parts.with(Content::Catalog).is_empty() && parts.with(Content::Removals).is_empty();
-    tx.lock_references(if keeps_references { References::Uses } else { References::Changes })
-        .await?;
+    tx.lock_catalog(if leaves_catalog_alone {
+        CatalogLock::Shared
+    } else {
+        CatalogLock::Exclusive
+    })
+    .await?;
     let catalog = tx.catalog().await?;
     let mut publisher = Publisher::new(tx, Origin::of(publication), catalog, publication.documents);
 
@@ -101,7 +105,7 @@ async fn attempt(tx: &mut Transaction, publication: &Publication) -> Result<Publ
     publisher.finish().await
 }
 
-/// Deletes an object that Kubernetes no longer has. The transaction must be one that changes references.
+/// Deletes an object that Kubernetes no longer has. The transaction must have the exclusive catalog lock.
 pub async fn remove_mirrored(tx: &mut Transaction, key: &ObjectKey) -> Result<()> {
     let mut publisher = Publisher::new(tx, Origin::of_kubernetes(), Default::default(), 0);
     publisher.remove(&[Removal { index: 0, key: key.clone(), force: false }]).await?;

@@ -32,7 +32,9 @@ impl Publisher<'_> {
         let cause = format!(
             "is taken by a {noun} that another token submitted, and only that token may change it"
         );
-        Err(FieldError::forbidden("metadata.name", cause).of(object.index, &object.key).into())
+        Err(FieldError::forbidden("metadata.name", cause)
+            .in_object(object.index, &object.key)
+            .into())
     }
 
     /// A binding that is applied by itself overrides its pods' queue, and can be moved to another.
@@ -89,7 +91,7 @@ impl Publisher<'_> {
             let check = |field: String, queue: &str| {
                 let checked = caller.check_queue(&self.catalog, namespace, queue);
                 checked.map_err(|cause| {
-                    FieldError::forbidden(field, cause).of(object.index, &object.key)
+                    FieldError::forbidden(field, cause).in_object(object.index, &object.key)
                 })
             };
             if let Spec::Binding(binding) = &object.spec {

@@ -139,7 +139,7 @@ impl<'t> Publisher<'t> {
         };
         if self.added_bytes > limits::EXPANDED_BYTES {
             return Err(FieldError::new("", limits::too_much_growth())
-                .of(object.index, &object.key)
+                .in_object(object.index, &object.key)
                 .into());
         }
         Ok(())

@@ -75,7 +75,9 @@ impl Publisher<'_> {
                 continue;
             };
             if stored.is_mirrored && !self.origin.is_kubernetes {
-                return Err(mirrored_from_kubernetes().of(removal.index, &removal.key).into());
+                return Err(mirrored_from_kubernetes()
+                    .in_object(removal.index, &removal.key)
+                    .into());
             }
             self.record(removal.index, &removal.key, Change::Deleted);
             found.push((removal, stored.uid));
@@ -122,7 +124,7 @@ impl Publisher<'_> {
 
     /// The default queue always exists, so deleting it only takes away what was applied to it.
     async fn reset_default_queue(&mut self, removal: &Removal) -> Result<()> {
-        let remark = |cause| FieldError::new("", cause).of(removal.index, &removal.key);
+        let remark = |cause| FieldError::new("", cause).in_object(removal.index, &removal.key);
         let stored = self.tx.object(Kind::Queue, "", names::DEFAULT_QUEUE).await?;
         if stored.is_some_and(|stored| stored.spec == NOTHING_APPLIED && !stored.is_mirrored) {
             return Err(remark("always exists, and has no settings to remove").into());
@@ -144,5 +146,5 @@ fn refuse_if_used(removal: &Removal, users: &[(i64, &str)]) -> Result<()> {
         return Ok(());
     }
     let cause = format!("is in use by {}, so nothing was deleted", users.join(" and "));
-    Err(FieldError::new("", cause).of(removal.index, &removal.key).into())
+    Err(FieldError::new("", cause).in_object(removal.index, &removal.key).into())
 }

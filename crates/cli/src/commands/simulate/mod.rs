@@ -1,6 +1,6 @@
 //! `berth simulate`.
 
-mod protocols;
+mod experiments;
 mod report;
 mod what_if;
 
@@ -174,10 +174,10 @@ impl Simulate {
         let policies = if self.policy.is_empty() { &Policy::ALL[..] } else { &self.policy };
         match name {
             ProtocolName::Fill => {
-                protocols::compare(workload, Experiment::Fill, policies, seeds, as_json)
+                experiments::compare(workload, Experiment::Fill, policies, seeds, as_json)
             }
             ProtocolName::Drop => {
-                protocols::compare(workload, Experiment::SteadyState, policies, seeds, as_json)
+                experiments::compare(workload, Experiment::SteadyState, policies, seeds, as_json)
             }
             ProtocolName::Queue => {
                 let durations = match self.durations.unwrap_or(DurationsName::Exact) {
@@ -200,7 +200,7 @@ impl Simulate {
                         });
                     }
                 }
-                protocols::compare_queueing(workload, &trials, seeds, as_json)
+                experiments::compare_queueing(workload, &trials, seeds, as_json)
             }
         }
     }

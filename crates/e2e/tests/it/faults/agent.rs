@@ -27,7 +27,7 @@ pub struct Run {
 enum Exit {
     Finished(Outcome),
     Stopped,
-    Returned,
+    Rejected,
 }
 
 /// An agent keeps its state on disk, so a crash or a partition is only a pause.
@@ -84,7 +84,7 @@ impl Run {
         let (ends_at, exit) = if !allocation.is_placed() {
             (env.now, Exit::Stopped)
         } else if env.draw_fault() && env.random.random() {
-            (env.now, Exit::Returned)
+            (env.now, Exit::Rejected)
         } else if env.random.random_bool(group.failure_rate + env.fault_rate / 2.0) {
             (env.now + duration / 2, Exit::Finished(Outcome::Failed))
         } else {
@@ -112,7 +112,7 @@ impl Run {
         let event = match self.exit {
             Exit::Finished(outcome) => status(outcome, false),
             Exit::Stopped => status(Outcome::Failed, true),
-            Exit::Returned => RunEvent::Returned("a card would not open".to_owned()),
+            Exit::Rejected => RunEvent::Rejected("a card would not open".to_owned()),
         };
         self.has_reported_exit = true;
         env.send(Message::Report { node, run, event });

@@ -61,7 +61,7 @@ fn postgres_loads_and_stores_what_the_memory_ledger_does() {
         "false]",
         "Preempted",
         "Reclaimed",
-        "Returned",
+        "Rejected",
         "deleted",
         "stale",
         "-r1 on",

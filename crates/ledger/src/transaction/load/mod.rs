@@ -217,7 +217,7 @@ impl<'c> Loader<'c> {
                     with_gangs.push(run.pod);
                 }
                 RunEvent::Status(_) => {}
-                RunEvent::Returned(_) => with_gangs.push(run.pod),
+                RunEvent::Rejected(_) => with_gangs.push(run.pod),
                 RunEvent::Unlisted(_) => unlisted.push(run.pod),
                 RunEvent::DevicesAllocated(devices) => {
                     wants_devices |= devices.iter().any(|devices| devices.resource != names::GPU);

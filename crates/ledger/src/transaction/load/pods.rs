@@ -124,7 +124,7 @@ impl Loader<'_> {
                 started_at: timestamp(row.started_at),
                 ends_at: row.ends_at.map(timestamp),
                 eviction: optional(row.eviction)?,
-                plugin_parts: optional(row.plugins)?,
+                plugin_allocations: optional(row.plugins)?,
                 devices: optional(row.checkpoint)?,
                 status: optional(row.status)?,
                 resize: optional(row.resize)?,

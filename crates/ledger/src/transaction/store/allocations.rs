@@ -52,7 +52,7 @@ pub async fn insert(connection: &mut PgConnection, before: &State, delta: &Delta
             &column(rows, |row| to_json(&row.meta)),
             &column(rows, |row| row.executor != Executor::None),
             &column(rows, |row| unless_empty(&row.placement.cores)) as &[Option<String>],
-            &column(rows, |row| row.plugin_parts.as_ref().map(to_json)) as &[Option<String>],
+            &column(rows, |row| row.plugin_allocations.as_ref().map(to_json)) as &[Option<String>],
             &column(rows, |row| row.ends_at.map(epoch_millis)) as &[Option<i64>],
         )
         .execute(&mut *connection)
@@ -102,7 +102,7 @@ pub async fn update(connection: &mut PgConnection, before: &State, delta: &Delta
             &column(rows, |row| to_json(&row.placement.grants)),
             &column(rows, |row| unless_empty(&row.placement.cores)) as &[Option<String>],
             &column(rows, |row| to_json(&row.meta)),
-            &column(rows, |row| row.plugin_parts.as_ref().map(to_json)) as &[Option<String>],
+            &column(rows, |row| row.plugin_allocations.as_ref().map(to_json)) as &[Option<String>],
             &column(rows, |row| row.devices.as_ref().map(to_json)) as &[Option<String>],
             &column(rows, |row| row.status.as_ref().map(to_json)) as &[Option<String>],
             &column(rows, |row| row.resize.as_ref().map(to_json)) as &[Option<String>],

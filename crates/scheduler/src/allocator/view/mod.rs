@@ -175,7 +175,7 @@ impl View {
         if !reservation.is_preemption {
             return;
         }
-        let leaf = self.tree.leaf_of_running(&reservation.queue);
+        let leaf = self.tree.leaf_or_unknown(&reservation.queue);
         let non_preemptible = reservation.meta.preemption.non_preemptible;
         for placement in reservation.placements() {
             self.tree.charge(leaf, &placement.charge(), non_preemptible, sign);
@@ -183,7 +183,7 @@ impl View {
     }
 
     fn add_allocation(&mut self, allocation: Arc<Allocation>) {
-        let leaf = self.tree.leaf_of_running(&allocation.queue);
+        let leaf = self.tree.leaf_or_unknown(&allocation.queue);
         let running = Running::new(allocation, leaf);
         self.charge_allocation(&running, 1);
         self.allocations.insert(running);

@@ -20,7 +20,7 @@ pub fn of_report(state: &State, run: RunId, event: &RunEvent) -> String {
     let what = match event {
         RunEvent::Status(status) if status.was_stopped => "Stopped",
         RunEvent::Status(status) => status.outcome.map_or("Running", |outcome| outcome.phase()),
-        RunEvent::Returned(_) => "Returned",
+        RunEvent::Rejected(_) => "Rejected",
         RunEvent::Unlisted(_) => "Unlisted",
         RunEvent::DevicesAllocated(_) => "DevicesAllocated",
     };

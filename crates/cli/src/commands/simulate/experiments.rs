@@ -1,4 +1,4 @@
-//! Runs a packing protocol for each policy and seed, and prints the means.
+//! Runs the experiment that `--protocol` names for each policy and seed, and prints the means.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -22,14 +22,14 @@ struct Mean {
 
 pub fn compare(
     workload: &Workload,
-    protocol: Experiment,
+    experiment: Experiment,
     policies: &[Policy],
     seeds: u64,
     as_json: bool,
 ) -> anyhow::Result<()> {
-    let trials = policies.iter().flat_map(|&policy| {
-        (1..=seeds).map(move |seed| Trial { experiment: protocol, policy, seed })
-    });
+    let trials = policies
+        .iter()
+        .flat_map(|&policy| (1..=seeds).map(move |seed| Trial { experiment, policy, seed }));
     let figures = run_all(&trials.collect::<Vec<_>>(), |trial| workload.run(trial));
 
     let gpus = workload.gpus() as f64;
@@ -50,7 +50,7 @@ pub fn compare(
         }
     }
 
-    let name = protocol.name();
+    let name = experiment.name();
     if as_json {
         return output::print_json(
             &serde_json::json!({"protocol": name, "gpus": workload.gpus(), "seeds": seeds, "results": means}),

@@ -1,6 +1,6 @@
 //! Pausing a queue and cordoning a node by a command, and keeping that when the manifest is applied again.
 
-use berth_ledger::{AuditEvent, Ledger, ObjectRow, References, RequestId, Result, Transaction};
+use berth_ledger::{AuditEvent, CatalogLock, Ledger, ObjectRow, RequestId, Result, Transaction};
 use berth_lifecycle::mirrored_from_kubernetes;
 use berth_model::error::{FieldError, Warning};
 use berth_model::node::NodeSpec;
@@ -24,7 +24,7 @@ pub async fn set_queue_mode(
     if let Some(has_changed) = tx.earlier_response(request.id).await? {
         return Ok(change(has_changed));
     }
-    tx.lock_references(References::Changes).await?;
+    tx.lock_catalog(CatalogLock::Exclusive).await?;
     let Some(row) = editable_object(&mut tx, Kind::Queue, name).await? else {
         return Ok(Change::NotFound);
     };
@@ -54,7 +54,7 @@ pub async fn set_queue_mode(
     Ok(change(has_changed))
 }
 
-/// Changes nothing else of the node. The transaction must be one that changes references.
+/// Changes nothing else of the node. The transaction must have the exclusive catalog lock.
 pub async fn set_cordoned(
     tx: &mut Transaction,
     name: &str,
@@ -87,14 +87,16 @@ async fn editable_object(
 ) -> Result<Option<ObjectRow>> {
     let row = tx.object(kind, "", name).await?;
     if row.as_ref().is_some_and(|row| row.is_mirrored) {
-        return Err(mirrored_from_kubernetes().of(0, format!("{} {name}", kind.name())).into());
+        return Err(mirrored_from_kubernetes()
+            .in_object(0, format!("{} {name}", kind.name()))
+            .into());
     }
     Ok(row)
 }
 
 /// A queue or a node that a command has stopped stays so, unless its new manifest has the field.
 /// Gives a warning for each.
-pub async fn keep_stops(
+pub async fn keep_cordons_and_pauses(
     tx: &mut Transaction,
     kind: Kind,
     objects: &mut [Object],
@@ -129,7 +131,9 @@ pub async fn keep_stops(
         manifest["spec"][field] = value.clone();
         set_stopped_by(&mut manifest, actor);
         object.manifest = serde_json::value::to_raw_value(&manifest)?;
-        warnings.push(FieldError::new("", format!("stays {state}")).of(object.index, &object.key));
+        warnings.push(
+            FieldError::new("", format!("stays {state}")).in_object(object.index, &object.key),
+        );
     }
     Ok(warnings)
 }
