@@ -34,17 +34,16 @@ enum Exit {
 #[derive(Default)]
 pub struct Agent {
     pub runs: BTreeMap<RunId, Run>,
-    /// When the agent last reached the control plane.
-    pub last_contact: Timestamp,
-    /// The agent has sent a heartbeat that the gateway has yet to record.
-    pub has_new_heartbeat: bool,
+    /// When the agent sent the last heartbeat that was recorded.
+    pub last_heartbeat: Timestamp,
+    /// When the agent sent a heartbeat that the gateway has yet to record.
+    pub unrecorded_heartbeat: Option<Timestamp>,
 }
 
 impl Agent {
     /// Reads the node's desired state and reconciles the runs. Gives the time of the next step.
     pub fn step(&mut self, node: usize, workload: &Workload, env: &mut Environment) -> Timestamp {
-        self.last_contact = env.now;
-        self.has_new_heartbeat = true;
+        self.unrecorded_heartbeat = Some(env.now);
         let desired = env.ledger.desired_runs(node);
         for (name, allocation) in &desired {
             let run = self

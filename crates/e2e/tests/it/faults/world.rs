@@ -159,10 +159,14 @@ impl World {
             Actor::Allocator(number) => Some(self.allocators[number].step(env)),
             Actor::Agent(node) => Some(self.agents[node].step(node, &self.workload, env)),
             Actor::Gateway => {
-                let agents = &mut self.agents;
-                let nodes =
-                    (0..agents.len()).filter(|n| std::mem::take(&mut agents[*n].has_new_heartbeat));
-                env.ledger.renew_leases(&Vec::from_iter(nodes));
+                let mut nodes = Vec::new();
+                for (node, agent) in self.agents.iter_mut().enumerate() {
+                    if let Some(sent_at) = agent.unrecorded_heartbeat.take() {
+                        agent.last_heartbeat = sent_at;
+                        nodes.push(node);
+                    }
+                }
+                env.ledger.renew_leases(&nodes);
                 Some(env.now + HEARTBEAT_BATCH_INTERVAL)
             }
             Actor::User(group) => {
@@ -277,7 +281,7 @@ impl World {
             Actor::Agent(node) => self.env.ledger.join(node),
             Actor::Gateway => {
                 for agent in &mut self.agents {
-                    agent.has_new_heartbeat = false;
+                    agent.unrecorded_heartbeat = None;
                 }
             }
             Actor::User(_) | Actor::Timer | Actor::FaultInjector => {

@@ -82,8 +82,9 @@ fn keeps_layout(step: &Step, pod: &Allocated, layout: Layout) -> bool {
             let size = step.group(pod).size;
             let members = Vec::from_iter(step.placed().filter(|other| other.group == pod.group));
             let on_node = members.iter().filter(|other| other.node == pod.node).count();
-            // A replacement may take a further node, if its gang's nodes are full or silent.
-            let starts_whole = members.iter().filter(|other| step.is_new(other)).count() == size;
+            // A member that is placed by itself may take a further node, if its gang's are full or silent.
+            let starts_whole = step.group(pod).min_member() == size
+                && members.iter().filter(|other| step.is_new(other)).count() == size;
             let nodes = BTreeSet::from_iter(members.iter().map(|other| other.node)).len();
             on_node <= per_node
                 && (kind == "AUTO" || !starts_whole || nodes <= size.div_ceil(per_node))

@@ -40,7 +40,7 @@ impl Leases {
                 format!("node {node} is lost, and keeps a pod")
             })?;
             if self.lost_nodes.insert(node) {
-                let silence = now.since(agent.last_contact);
+                let silence = now.since(agent.last_heartbeat);
                 ensure(silence + CLOCK_TOLERANCE >= LEASE_TIMEOUTS.lost_after, || {
                     format!("node {node} is lost after only {silence:?}")
                 })?;
