@@ -113,6 +113,40 @@ fn a_group_that_fails_spares_later_placements_but_not_later_evictions() {
 }
 
 #[test]
+fn a_group_that_fails_takes_with_it_the_later_pods_whose_rules_it_may_have_satisfied() {
+    let term = json!({"topologyKey": "zone", "labelSelector": {"matchLabels": {"app": "web"}}});
+    let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": [term]});
+    let spread = |when_unsatisfiable: &str| {
+        let mut constraint = term.clone();
+        constraint["maxSkew"] = 1.into();
+        constraint["whenUnsatisfiable"] = when_unsatisfiable.into();
+        json!({"topologySpreadConstraints": [constraint]})
+    };
+    let cases = [
+        (json!({"affinity": {"podAffinity": required}}), false),
+        (json!({"affinity": {"podAntiAffinity": required}}), true),
+        (spread("DoNotSchedule"), false),
+        (spread("ScheduleAnyway"), true),
+    ];
+    for (spec, is_accepted) in cases {
+        let mut cluster = with_pods(&["a"]);
+        cluster.submit("b", json!({"spec": spec}));
+        let groups = vec![cluster.group(&[("a", PLAIN)]), cluster.group(&[("b", AGENT)])];
+        cluster.delete("a");
+        assert_eq!(cluster.commit(groups), [false, is_accepted], "{spec}");
+    }
+}
+
+#[test]
+fn an_eviction_that_fails_takes_every_later_group_with_it() {
+    let mut cluster = with_pods(&["a", "b", "victim"]);
+    cluster.place("victim", PLAIN);
+    let groups = vec![preemption(&cluster, "victim", "a"), cluster.group(&[("b", AGENT)])];
+    cluster.delete("a");
+    assert_eq!(cluster.commit(groups), [false, false]);
+}
+
+#[test]
 fn a_preemption_is_void_once_what_it_counted_on_has_changed() {
     let cases: [(&str, Step, bool); 5] = [
         ("nothing happens", |_| {}, true),

@@ -14,10 +14,11 @@ impl Overlay<'_> {
     pub fn commit(&mut self, plan: &Plan) {
         let is_current = plan.plan_version == self.state.plan_version;
         let mut any_failed = false;
+        // Any later group may have counted on the capacity that a failed group would have freed.
+        let mut failed_to_free_capacity = false;
         for group in &plan.groups {
-            // Victims and reservations were chosen on the strength of all the groups before them.
             let rests_on_failure =
-                any_failed && (group.reservation.is_some() || !group.evictions.is_empty());
+                failed_to_free_capacity || (any_failed && counts_on_earlier_placements(group));
             let is_accepted = is_current
                 && !rests_on_failure
                 && completes_its_gang(self.state, group)
@@ -26,8 +27,11 @@ impl Overlay<'_> {
                 && self.try_charge(group);
             if is_accepted {
                 self.carry_out(plan, group);
+            } else {
+                any_failed = true;
+                failed_to_free_capacity |=
+                    !group.evictions.is_empty() || !group.ended_reservations.is_empty();
             }
-            any_failed |= !is_accepted;
             self.delta.accepted.push(is_accepted);
         }
     }
@@ -89,6 +93,17 @@ impl Overlay<'_> {
         }
         self.delta.raises_plan_version |= !group.only_places();
     }
+}
+
+/// Whether the group's plan may be wrong without the groups before it. Victims and reservations were
+/// chosen with those in place, and their pods may be what satisfies an affinity or a spread.
+fn counts_on_earlier_placements(group: &PlannedGroup) -> bool {
+    let mut rules =
+        group.members.iter().filter_map(|(member, _)| member.shape.attributes.inter_pod.as_deref());
+    let needs_other_pods = rules.any(|rules| {
+        !rules.affinity.is_empty() || rules.spreads.iter().any(|spread| spread.is_hard)
+    });
+    needs_other_pods || group.reservation.is_some() || !group.evictions.is_empty()
 }
 
 /// A part of a gang may start only if the members that run or have succeeded make up its minimum.
