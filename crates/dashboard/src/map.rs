@@ -127,7 +127,7 @@ impl<'a> Map<'a> {
             .cluster
             .faults
             .iter()
-            .find(|fault| fault.card == card.id && fault.node == node.spec.name);
+            .find(|fault| fault.card == *card.id && fault.node == node.spec.name);
         let mut words: Vec<String> =
             shares.iter().map(|(queue, size)| format!("{queue} {}", percent(*size, 1.0))).collect();
         if reserved > 0.0 {
@@ -171,7 +171,7 @@ impl<'a> Map<'a> {
                     .cluster
                     .faults
                     .iter()
-                    .any(|fault| fault.card == card.id && fault.node == node.spec.name)
+                    .any(|fault| fault.card == *card.id && fault.node == node.spec.name)
         };
         node.usage.cards.iter().enumerate().filter(|(_, card)| is_shown(card)).collect()
     }

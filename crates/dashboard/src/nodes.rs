@@ -205,7 +205,7 @@ pub fn card(NodeView { cluster, node, shares, pods }: NodeView, id: &str) -> Opt
     let map = Map::new(cluster, shares, true);
     let name = &node.spec.name;
     let fault = cluster.faults.iter().find(|fault| fault.node == *name && fault.card == id);
-    let found = node.usage.cards.iter().enumerate().find(|(_, card)| card.id == id);
+    let found = node.usage.cards.iter().enumerate().find(|(_, card)| *card.id == *id);
     if found.is_none() && fault.is_none() {
         return None;
     }

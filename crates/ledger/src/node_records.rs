@@ -104,7 +104,7 @@ impl Ledger {
                 model: from_json::<NodeSpec>(&row.node_spec)?.gpu_model().to_owned(),
                 resource: row.resource,
                 card: Card {
-                    id: row.id,
+                    id: row.id.into(),
                     memory_mib: row.memory_mib as u32,
                     present: row.present,
                     used,

@@ -32,7 +32,7 @@ impl CardRow {
             memory_mib: self.used_memory_mib,
             whole: self.used_whole,
         };
-        Card { id: self.id, memory_mib: self.memory_mib as u32, present: self.present, used }
+        Card { id: self.id.into(), memory_mib: self.memory_mib as u32, present: self.present, used }
     }
 }
 
@@ -249,7 +249,7 @@ impl LockedUsage {
             column(&nodes, |node| node.after.adjustments.as_ref().map(to_json)) as _,
             &column(&cards, |changed| changed.node.0),
             &column(&cards, |changed| changed.slot),
-            column(&cards, |changed| changed.card.id.as_str()) as _,
+            column(&cards, |changed| &*changed.card.id) as _,
             &column(&cards, |changed| i64::from(changed.card.memory_mib)),
             &column(&cards, |changed| changed.card.present),
             &column(&cards, |changed| changed.card.used.milli),

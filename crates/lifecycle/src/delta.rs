@@ -32,9 +32,9 @@ pub struct Delta {
     pub finished_pods: Vec<FinishedPod>,
     pub templates: BTreeMap<PodUid, Arc<PodTemplate>>,
 
-    /// New and changed ones.
-    pub allocations: BTreeMap<AllocationId, AllocationRow>,
-    pub ended_allocations: BTreeMap<AllocationId, EndedAllocation>,
+    /// New and changed ones. Boxed, because a map allocates for eleven rows even to hold one.
+    pub allocations: BTreeMap<AllocationId, Box<AllocationRow>>,
+    pub ended_allocations: BTreeMap<AllocationId, Box<EndedAllocation>>,
     pub reservations: BTreeMap<ReservationId, Option<Arc<Reservation>>>,
     pub raises_plan_version: bool,
 

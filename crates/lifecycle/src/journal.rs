@@ -191,11 +191,13 @@ impl JournalEntry {
 
         let ended = delta.ended_allocations.values().map(|ended| &ended.row);
         let mut changed: Vec<PodUid> = delta.pods.keys().copied().collect();
-        changed.extend(ended.chain(delta.allocations.values()).map(|row| row.owner.pod));
+        changed.extend(
+            ended.chain(delta.allocations.values().map(Box::as_ref)).map(|row| row.owner.pod),
+        );
         changed.sort_unstable();
         changed.dedup();
         let allocated: berth_model::HashMap<PodUid, &AllocationRow> =
-            delta.allocations.values().map(|row| (row.owner.pod, row)).collect();
+            delta.allocations.values().map(|row| (row.owner.pod, row.as_ref())).collect();
         for &uid in &changed {
             let pod = delta.pods.get(&uid).map_or(before.pod(uid), Option::as_ref);
             let kept = before

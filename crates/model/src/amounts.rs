@@ -1,6 +1,7 @@
 //! Amounts of named resources.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +16,7 @@ pub const MICROS_PER_GPU: i128 = 1_000_000;
 /// No quantity exceeds 1e30 units, so sums cannot wrap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Amounts(BTreeMap<String, i128>);
+pub struct Amounts(BTreeMap<Arc<str>, i128>);
 
 impl Amounts {
     /// A quantity in the unit that `resource` is counted in.
@@ -38,7 +39,7 @@ impl Amounts {
     }
 
     pub fn set(&mut self, resource: &str, amount: i128) {
-        self.0.insert(resource.to_owned(), amount);
+        self.0.insert(resource.into(), amount);
     }
 
     pub fn take(&mut self, resource: &str) -> i128 {
@@ -79,7 +80,7 @@ impl Amounts {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, i128)> {
-        self.0.iter().map(|(resource, amount)| (resource.as_str(), *amount))
+        self.0.iter().map(|(resource, amount)| (&**resource, *amount))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -92,7 +93,7 @@ impl Amounts {
     }
 }
 
-impl<S: Into<String>> FromIterator<(S, i128)> for Amounts {
+impl<S: Into<Arc<str>>> FromIterator<(S, i128)> for Amounts {
     fn from_iter<I: IntoIterator<Item = (S, i128)>>(pairs: I) -> Self {
         Self(pairs.into_iter().map(|(resource, amount)| (resource.into(), amount)).collect())
     }

@@ -1,5 +1,7 @@
 //! GPU cards: what a container requests of a card, and what is allocated on a card.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::MICROS_PER_GPU;
@@ -158,7 +160,8 @@ pub struct CardUsage {
 /// A card of a node. Allocations refer to a card by its slot: its index among the node's cards.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Card {
-    pub id: String,
+    /// Shared, because a node's usage is copied at every change.
+    pub id: Arc<str>,
     /// 0 if unknown.
     pub memory_mib: u32,
     /// False for a card that the node no longer has, or that only a prebound pod names.

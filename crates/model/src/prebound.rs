@@ -49,9 +49,10 @@ impl NodeUsage {
         let memory_mib = self.cards.first().map_or(0, |card| card.memory_mib);
         for NamedCard { id, .. } in named {
             let is_below_limit = self.cards.len() < limits::CARDS_PER_NODE as usize;
-            if is_below_limit && !self.has_agent() && self.cards.iter().all(|card| card.id != *id) {
+            if is_below_limit && !self.has_agent() && self.cards.iter().all(|card| *card.id != **id)
+            {
                 self.cards.push(Card {
-                    id: id.clone(),
+                    id: id.as_str().into(),
                     memory_mib,
                     present: false,
                     used: CardUsage::default(),
@@ -64,7 +65,12 @@ impl NodeUsage {
 fn add_absent_cards(usage: &mut NodeUsage, up_to: usize) {
     for slot in usage.cards.len()..up_to.min(limits::CARDS_PER_NODE as usize) {
         let id = Card::counted_id(slot);
-        usage.cards.push(Card { id, memory_mib: 0, present: false, used: CardUsage::default() });
+        usage.cards.push(Card {
+            id: id.into(),
+            memory_mib: 0,
+            present: false,
+            used: CardUsage::default(),
+        });
     }
 }
 
@@ -81,7 +87,7 @@ pub(crate) fn named_fit(
         let of_container =
             named.iter().filter(|card| card.container == shape.cards[request].container);
         let slots =
-            of_container.map(|named| usage.cards.iter().position(|card| card.id == named.id));
+            of_container.map(|named| usage.cards.iter().position(|card| *card.id == named.id));
         let slots = slots.collect::<Option<BTreeSet<usize>>>()?;
         if slots.len() != shape.cards[request].count as usize {
             return None;

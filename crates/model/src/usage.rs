@@ -55,13 +55,13 @@ impl NodeUsage {
             card.present = false;
         }
         for spec in &inventory.cards {
-            match self.cards.iter_mut().find(|card| card.id == spec.id) {
+            match self.cards.iter_mut().find(|card| *card.id == spec.id) {
                 Some(card) => {
                     card.memory_mib = spec.memory_mib;
                     card.present = true;
                 }
                 None => self.cards.push(Card {
-                    id: spec.id.clone(),
+                    id: spec.id.as_str().into(),
                     memory_mib: spec.memory_mib,
                     present: true,
                     used: CardUsage::default(),

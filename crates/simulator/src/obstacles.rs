@@ -156,7 +156,7 @@ impl World<'_> {
                 continue;
             };
             let is_present =
-                |id: &String| node.usage.cards.iter().any(|card| card.present && card.id == *id);
+                |id: &String| node.usage.cards.iter().any(|card| card.present && *card.id == **id);
             let absent = device_topology.cards.keys().filter(|id| !is_present(id));
             failed.extend(absent.map(|id| format!("{id} of node {}", node.name)));
         }

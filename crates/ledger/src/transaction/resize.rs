@@ -57,7 +57,7 @@ impl Ledger {
         let uid = tx.find_pod(pod).await?;
         let (loaded, delta) = tx.run_on_rows(Command::Resize { pod: uid, action }).await?;
         let before = loaded.state.running_allocation(uid)?;
-        let after = delta.allocations.get(&before.id).unwrap_or(before);
+        let after = delta.allocations.get(&before.id).map_or(before, Box::as_ref);
         let ticket = after.resize_ticket(delta.accepted == [true]);
         if ticket.is_change {
             tx.audit_resize(request.actor, pod).await?;

@@ -5,6 +5,7 @@ use berth_model::amounts::Amounts;
 use berth_model::time::Timestamp;
 
 use super::MemoryLedger;
+use crate::allocation::AllocationRow;
 use crate::delta::Delta;
 
 impl MemoryLedger {
@@ -57,7 +58,7 @@ impl MemoryLedger {
             state.last_ended_attempts.insert(ended.row.owner.pod, ended.row.owner.attempt);
         }
         for allocation in delta.allocations.values() {
-            state.put_allocation(allocation.clone());
+            state.put_allocation(AllocationRow::clone(allocation));
         }
         for (id, reservation) in &delta.reservations {
             match reservation {

@@ -179,7 +179,8 @@ impl Overlay<'_> {
         let has_succeeded = pod.is_some_and(|pod| pod.outcome == Some(Outcome::Succeeded));
         let lost_work = if has_succeeded { None } else { lost_to_eviction(&row) };
         self.delta.allocations.remove(&row.id);
-        self.delta.ended_allocations.insert(row.id, EndedAllocation { row, namespace, lost_work });
+        let ended = EndedAllocation { row, namespace, lost_work };
+        self.delta.ended_allocations.insert(ended.row.id, Box::new(ended));
     }
 }
 

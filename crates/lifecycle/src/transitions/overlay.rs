@@ -40,21 +40,21 @@ impl<'s> Overlay<'s> {
 
     pub fn allocation(&self, pod: PodUid) -> Option<&AllocationRow> {
         if let Some(id) = self.new_allocations.get(&pod) {
-            return self.delta.allocations.get(id);
+            return self.delta.allocations.get(id).map(Box::as_ref);
         }
         let stored = self.state.allocation_of(pod)?;
         if self.delta.ended_allocations.contains_key(&stored.id) {
             return None;
         }
-        self.delta.allocations.get(&stored.id).or(Some(stored))
+        self.delta.allocations.get(&stored.id).map(Box::as_ref).or(Some(stored))
     }
 
     pub fn allocation_mut(&mut self, pod: PodUid) -> Option<&mut AllocationRow> {
         let id = self.allocation(pod)?.id;
         if !self.delta.allocations.contains_key(&id) {
-            self.delta.allocations.insert(id, self.state.allocation(id)?.clone());
+            self.delta.allocations.insert(id, Box::new(self.state.allocation(id)?.clone()));
         }
-        self.delta.allocations.get_mut(&id)
+        self.delta.allocations.get_mut(&id).map(Box::as_mut)
     }
 
     /// The allocation of just that attempt. A late report of an earlier one finds nothing.
@@ -111,7 +111,7 @@ impl<'s> Overlay<'s> {
             resize: None,
         };
         self.new_allocations.insert(uid, id);
-        self.delta.allocations.entry(id).or_insert(allocation)
+        self.delta.allocations.entry(id).or_insert(Box::new(allocation))
     }
 
     /// Copies the usage of a node into the delta, where it may then be changed.

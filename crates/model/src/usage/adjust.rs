@@ -38,7 +38,7 @@ impl NodeUsage {
     }
 
     fn declared(&self) -> Inventory {
-        let card = |card: &Card| CardSpec { id: card.id.clone(), memory_mib: card.memory_mib };
+        let card = |card: &Card| CardSpec { id: card.id.to_string(), memory_mib: card.memory_mib };
         let declared =
             self.adjustments.as_ref().and_then(|adjustments| adjustments.declared.clone());
         declared.unwrap_or_else(|| Inventory {

@@ -36,7 +36,7 @@ impl NodeUsage {
     }
 
     pub(crate) fn numa_of_card(&self, slot: usize) -> Option<u32> {
-        self.device_topology.as_ref()?.cards.get(&self.cards.get(slot)?.id)?.numa
+        self.device_topology.as_ref()?.cards.get(&*self.cards.get(slot)?.id)?.numa
     }
 
     /// The NUMA nodes that have cores, in order.

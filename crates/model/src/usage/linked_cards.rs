@@ -33,7 +33,7 @@ impl CardFit {
         if !used.iter().all(|slot| alike.contains(slot)) {
             return None;
         }
-        let id = |slot: &usize| usage.cards[*slot].id.as_str();
+        let id = |slot: &usize| usage.cards[*slot].id.as_ref();
         let row =
             |slot| alike.iter().map(|peer| device_topology.closeness(id(slot), id(peer))).collect();
         let closeness: Vec<Vec<u64>> = alike.iter().map(row).collect();

@@ -27,7 +27,7 @@ impl Placement {
             grants.push(Grant {
                 container: request.container.clone(),
                 resource: names::GPU.into(),
-                id: card.id.clone(),
+                id: card.id.to_string(),
                 milli,
                 memory_mib,
             });

@@ -109,9 +109,9 @@ impl World<'_> {
                     self.schedule_exit(number, at, ExitCause::GraceExpired);
                     self.pending_changes.pods.push(number);
                     self.pending_changes.allocations.push(number);
-                    self.record_allocation(allocation);
+                    self.record_allocation(*allocation);
                 } else {
-                    self.record_prebound(allocation);
+                    self.record_prebound(*allocation);
                 }
             }
         }
@@ -127,7 +127,7 @@ impl World<'_> {
             );
         }
         for allocation in allocations.into_values() {
-            self.record_allocation(allocation);
+            self.record_allocation(*allocation);
         }
         for group in plan.groups {
             if let Some(reservation) = &group.reservation {
