@@ -140,7 +140,7 @@ fn import_converts_queues_that_then_apply_and_names_what_it_cannot_honour() {
         &[
             "ClusterQueue \"vision\": spec.queueingStrategy",
             "Queue \"batch\": spec.priority",
-            "cannot honour",
+            "does not support this field",
         ],
     );
     let queues: Vec<Value> = serde_saphyr::from_multiple(&output.stdout).unwrap();
