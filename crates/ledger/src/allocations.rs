@@ -36,7 +36,7 @@ impl ChargeRow {
             cards: from_json(&self.cards)?,
             gpu_micros: self.gpu_micros.into(),
             model: self.model.as_str().into(),
-            grants: Vec::new(),
+            grants: Arc::default(),
             cores: or_default(self.cores.as_deref())?,
         })
     }
@@ -88,7 +88,7 @@ pub async fn read(
             cards: from_json(&row.cards)?,
             gpu_micros: row.gpu_micros.into(),
             model: names.intern(row.model)?,
-            grants: Vec::new(),
+            grants: Arc::default(),
             cores: or_default(row.cores.as_deref())?,
         };
         allocations.push(Arc::new(Allocation {

@@ -18,7 +18,8 @@ use crate::job::JobRow;
 use crate::pod::{FinishedPod, JobUid, NewPod, PodRow, PodTemplate};
 use crate::state::IdSource;
 
-/// Each row is given whole, as it is to be. In a map, `None` deletes the row.
+/// Each row is given whole, as it is to be. In a map, `None` deletes the row. Large rows are boxed,
+/// because a map allocates for eleven even to hold one.
 #[derive(Clone, Debug, Default)]
 pub struct Delta {
     /// For each item of a command that may be refused item by item, whether it was carried out:
@@ -27,12 +28,12 @@ pub struct Delta {
 
     /// In order of arrival.
     pub new_pods: Vec<NewPod>,
-    pub pods: BTreeMap<PodUid, Option<PodRow>>,
+    pub pods: BTreeMap<PodUid, Option<Box<PodRow>>>,
     /// Those of `pods` that finish.
     pub finished_pods: Vec<FinishedPod>,
     pub templates: BTreeMap<PodUid, Arc<PodTemplate>>,
 
-    /// New and changed ones. Boxed, because a map allocates for eleven rows even to hold one.
+    /// New and changed ones.
     pub allocations: BTreeMap<AllocationId, Box<AllocationRow>>,
     pub ended_allocations: BTreeMap<AllocationId, Box<EndedAllocation>>,
     pub reservations: BTreeMap<ReservationId, Option<Arc<Reservation>>>,

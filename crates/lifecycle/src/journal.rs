@@ -72,13 +72,13 @@ pub struct Counts {
 impl Touched {
     pub fn merge(&mut self, other: Self) {
         self.everything |= other.everything;
-        self.nodes.extend(other.nodes);
-        self.freed_nodes.extend(other.freed_nodes);
-        self.evicting_nodes.extend(other.evicting_nodes);
-        self.queues.extend(other.queues);
-        self.freed_queues.extend(other.freed_queues);
-        self.bindings.extend(other.bindings);
-        self.reservations.extend(other.reservations);
+        unite(&mut self.nodes, other.nodes);
+        unite(&mut self.freed_nodes, other.freed_nodes);
+        unite(&mut self.evicting_nodes, other.evicting_nodes);
+        unite(&mut self.queues, other.queues);
+        unite(&mut self.freed_queues, other.freed_queues);
+        unite(&mut self.bindings, other.bindings);
+        unite(&mut self.reservations, other.reservations);
         self.inventory |= other.inventory;
         self.allocations |= other.allocations;
         self.jobs |= other.jobs;
@@ -147,6 +147,15 @@ impl Touched {
     }
 }
 
+/// Most journal entries are merged into an empty one, which needs no copying.
+fn unite<T: Ord>(set: &mut BTreeSet<T>, more: BTreeSet<T>) {
+    if set.is_empty() {
+        *set = more;
+    } else {
+        set.extend(more);
+    }
+}
+
 impl Counts {
     fn add_pod(&mut self, phase: Option<PodPhase>, sign: i64) {
         match phase {
@@ -199,7 +208,7 @@ impl JournalEntry {
         let allocated: berth_model::HashMap<PodUid, &AllocationRow> =
             delta.allocations.values().map(|row| (row.owner.pod, row.as_ref())).collect();
         for &uid in &changed {
-            let pod = delta.pods.get(&uid).map_or(before.pod(uid), Option::as_ref);
+            let pod = delta.pods.get(&uid).map_or(before.pod(uid), Option::as_deref);
             let kept = before
                 .allocation_of(uid)
                 .filter(|row| !delta.ended_allocations.contains_key(&row.id));

@@ -159,6 +159,6 @@ pub struct FinishedPod {
     pub outcome: Outcome,
     pub node: Option<NodeId>,
     pub queue: Option<Arc<str>>,
-    pub grants: Option<Vec<Grant>>,
+    pub grants: Option<Arc<[Grant]>>,
     pub status: Option<RunStatus>,
 }

@@ -13,10 +13,10 @@ pub const MICROS_PER_GPU: i128 = 1_000_000;
 
 /// CPU is in millicores, GPUs in millionths of a card, and the rest in whole units.
 ///
-/// No quantity exceeds 1e30 units, so sums cannot wrap.
+/// No quantity exceeds 1e30 units, so sums cannot wrap. Copies share their map until one is changed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Amounts(BTreeMap<Arc<str>, i128>);
+pub struct Amounts(Arc<BTreeMap<Arc<str>, i128>>);
 
 impl Amounts {
     /// A quantity in the unit that `resource` is counted in.
@@ -39,28 +39,22 @@ impl Amounts {
     }
 
     pub fn set(&mut self, resource: &str, amount: i128) {
-        self.0.insert(resource.into(), amount);
+        Arc::make_mut(&mut self.0).insert(resource.into(), amount);
     }
 
     pub fn take(&mut self, resource: &str) -> i128 {
-        self.0.remove(resource).unwrap_or(0)
+        Arc::make_mut(&mut self.0).remove(resource).unwrap_or(0)
     }
 
     /// Adds `amount`, and forgets a resource that comes to zero.
     pub fn add(&mut self, resource: &str, amount: i128) {
-        match self.0.get_mut(resource) {
-            Some(total) if *total == -amount => {
-                self.0.remove(resource);
-            }
-            Some(total) => *total += amount,
-            None if amount != 0 => self.set(resource, amount),
-            None => {}
-        }
+        add_to(Arc::make_mut(&mut self.0), resource, amount);
     }
 
     pub fn add_all(&mut self, other: &Self, times: i128) {
+        let totals = Arc::make_mut(&mut self.0);
         for (resource, amount) in other.iter() {
-            self.add(resource, amount * times);
+            add_to(totals, resource, amount * times);
         }
     }
 
@@ -95,7 +89,21 @@ impl Amounts {
 
 impl<S: Into<Arc<str>>> FromIterator<(S, i128)> for Amounts {
     fn from_iter<I: IntoIterator<Item = (S, i128)>>(pairs: I) -> Self {
-        Self(pairs.into_iter().map(|(resource, amount)| (resource.into(), amount)).collect())
+        let pairs = pairs.into_iter().map(|(resource, amount)| (resource.into(), amount));
+        Self(Arc::new(pairs.collect()))
+    }
+}
+
+fn add_to(totals: &mut BTreeMap<Arc<str>, i128>, resource: &str, amount: i128) {
+    match totals.get_mut(resource) {
+        Some(total) if *total == -amount => {
+            totals.remove(resource);
+        }
+        Some(total) => *total += amount,
+        None if amount != 0 => {
+            totals.insert(resource.into(), amount);
+        }
+        None => {}
     }
 }
 

@@ -185,6 +185,7 @@ impl Card {
     }
 
     /// What is not allocated, whether or not the card is present.
+    #[inline]
     pub fn unallocated(&self) -> FreeCard {
         let left = |size: u32, used: i64| match self.used.whole {
             0 => (i64::from(size) - used).clamp(0, size.into()) as u32,
@@ -195,6 +196,7 @@ impl Card {
         FreeCard { free: Portion { milli, memory_mib }, card_mib: self.memory_mib }
     }
 
+    #[inline]
     pub fn free(&self) -> FreeCard {
         if self.present { self.unallocated() } else { FreeCard::default() }
     }

@@ -41,12 +41,19 @@ pub struct Placement {
     /// What the cards count for in a quota.
     pub gpu_micros: i128,
     pub model: Arc<str>,
-    pub grants: Vec<Grant>,
+    /// Shared, since a placement is copied at each step of its pod's life.
+    pub grants: Arc<[Grant]>,
     #[serde(default, skip_serializing_if = "PinnedCores::is_empty")]
     pub cores: PinnedCores,
 }
 
 impl Placement {
+    /// Replaces the grants of device plugins' devices, and keeps those of cards.
+    pub fn set_plugin_devices(&mut self, devices: impl IntoIterator<Item = Grant>) {
+        let cards = self.grants.iter().filter(|grant| grant.resource == names::GPU);
+        self.grants = cards.cloned().chain(devices).collect();
+    }
+
     /// What a quota counts of one resource.
     pub fn amount(&self, resource: &str) -> i128 {
         let is_gpu = resource == names::GPU

@@ -92,7 +92,7 @@ impl World<'_> {
                 in_seconds: allocation.map(|allocation| in_seconds(allocation.started_at)),
                 node: allocation.map(|allocation| node_of(allocation.placement.node)),
                 devices: allocation
-                    .map(|allocation| allocation.placement.grants.clone())
+                    .map(|allocation| allocation.placement.grants.to_vec())
                     .unwrap_or_default(),
                 message,
             })

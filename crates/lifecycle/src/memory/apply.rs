@@ -7,6 +7,7 @@ use berth_model::time::Timestamp;
 use super::MemoryLedger;
 use crate::allocation::AllocationRow;
 use crate::delta::Delta;
+use crate::pod::PodRow;
 
 impl MemoryLedger {
     /// Gives new pods their final names, and moves the usage out of the delta.
@@ -31,7 +32,7 @@ impl MemoryLedger {
     fn apply_pods(&mut self, delta: &mut Delta) {
         for (uid, pod) in &delta.pods {
             if let Some(pod) = pod {
-                self.state.put_pod(pod.clone());
+                self.state.put_pod(PodRow::clone(pod));
             } else if let Some(deleted) = self.state.remove_pod(*uid) {
                 self.pod_names.remove(&(deleted.namespace, deleted.name));
                 self.arrivals.remove(uid);

@@ -60,14 +60,13 @@ impl Overlay<'_> {
         }
         let Some(pod) = self.pod_mut(uid) else { return };
         pod.outcome = Some(outcome);
-        let pod = pod.clone();
+        let problem = pod.failure.clone();
 
         let allocation = self.allocation(uid);
         let mut status = allocation.and_then(|row| row.status.as_deref().cloned());
-        if outcome == Outcome::Failed && pod.failure.is_some() {
-            let problem = pod.failure.clone();
+        if outcome == Outcome::Failed && problem.is_some() {
             status =
-                Some(RunStatus { outcome: pod.outcome, problem, ..status.unwrap_or_default() });
+                Some(RunStatus { outcome: Some(outcome), problem, ..status.unwrap_or_default() });
         }
         let finished = FinishedPod {
             uid,
@@ -78,7 +77,7 @@ impl Overlay<'_> {
             status,
         };
         self.delta.finished_pods.push(finished);
-        self.notify_gang_and_job(&pod);
+        self.notify_gang_and_job(uid);
         self.release(uid);
     }
 
@@ -115,7 +114,7 @@ impl Overlay<'_> {
     pub fn delete(&mut self, uid: PodUid) {
         let Some(pod) = self.pod(uid).cloned() else { return };
         if pod.outcome.is_none() {
-            self.notify_gang_and_job(&pod);
+            self.notify_gang_and_job(uid);
         }
         let PodRow { namespace, name, .. } = pod;
         let deleted = |deadline| AllocationState::Deleted { deadline, namespace, name: Some(name) };
@@ -148,9 +147,11 @@ impl Overlay<'_> {
         true
     }
 
-    /// `pod` has just finished, or with no outcome is being deleted. It still has its allocation.
-    fn notify_gang_and_job(&mut self, pod: &PodRow) {
-        let was_running = self.allocation(pod.uid).is_some_and(|row| row.eviction.is_none());
+    /// The pod has just finished, or with no outcome is being deleted. It still has its allocation.
+    fn notify_gang_and_job(&mut self, uid: PodUid) {
+        let pod = self.pod(uid).filter(|pod| pod.gang.is_some() || pod.job.is_some());
+        let Some(pod) = pod.cloned() else { return };
+        let was_running = self.allocation(uid).is_some_and(|row| row.eviction.is_none());
         if let Some(gang) = &pod.gang
             && was_running
             && pod.outcome != Some(Outcome::Succeeded)

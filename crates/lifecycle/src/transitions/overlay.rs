@@ -30,12 +30,12 @@ impl<'s> Overlay<'s> {
 
     /// Pods that this transition creates are not found.
     pub fn pod(&self, uid: PodUid) -> Option<&PodRow> {
-        self.delta.pods.get(&uid).map_or(self.state.pod(uid), Option::as_ref)
+        self.delta.pods.get(&uid).map_or(self.state.pod(uid), Option::as_deref)
     }
 
     pub fn pod_mut(&mut self, uid: PodUid) -> Option<&mut PodRow> {
         let stored = self.state.pod(uid)?;
-        self.delta.pods.entry(uid).or_insert_with(|| Some(stored.clone())).as_mut()
+        self.delta.pods.entry(uid).or_insert_with(|| Some(Box::new(stored.clone()))).as_deref_mut()
     }
 
     pub fn allocation(&self, pod: PodUid) -> Option<&AllocationRow> {

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::cpu_pinning::PinnedCores;
 use berth_model::error::FieldError;
-use berth_model::names;
 use berth_model::node_info::Lease;
 use berth_model::placement::Placement;
 use berth_model::plugins::PluginAllocations;
@@ -225,8 +224,7 @@ impl Overlay<'_> {
     /// The pod keeps the devices that plugins gave it.
     fn set_placement(&mut self, uid: PodUid, mut placement: Placement) {
         let Some(allocation) = self.allocation_mut(uid) else { return };
-        placement.grants.retain(|grant| grant.resource == names::GPU);
-        placement.grants.extend(allocation.plugin_devices().cloned());
+        placement.set_plugin_devices(allocation.plugin_devices().cloned());
         allocation.placement = placement;
     }
 

@@ -80,8 +80,7 @@ impl Overlay<'_> {
             return false;
         }
         let Some(allocation) = self.allocation_mut(pod) else { return false };
-        allocation.placement.grants.retain(|grant| grant.resource == names::GPU);
-        allocation.placement.grants.extend(grants);
+        allocation.placement.set_plugin_devices(grants);
         allocation.devices = Some(devices.to_vec());
         true
     }

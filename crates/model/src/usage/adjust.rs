@@ -183,7 +183,7 @@ impl NodeUsage {
             _ if micros % 1000 != 0 => refuse(names::GPU, "is finer than a thousandth of a card"),
             Some(fit) => {
                 let placement = Placement::exactly(NodeId(0), self, &shape, &fit);
-                Ok(Placement { generation: 0, grants: Vec::new(), ..placement })
+                Ok(Placement { generation: 0, grants: Arc::default(), ..placement })
             }
             None => refuse(names::GPU, "does not fit on the cards as they are now shared"),
         }

@@ -47,7 +47,7 @@ impl Placement {
             cards,
             gpu_micros: fit.quota_micros(&shape.cards, |slot| usage.cards[slot].memory_mib),
             model: usage.model.clone(),
-            grants,
+            grants: grants.into(),
             cores: PinnedCores::new(),
         }
     }

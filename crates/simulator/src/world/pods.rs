@@ -215,7 +215,7 @@ impl World<'_> {
                 queue: pod.queue.to_string(),
                 node: node.or_else(|| draft.outcome.and(draft.node.clone())),
                 grants: latest
-                    .map(|allocation| allocation.placement.grants.clone())
+                    .map(|allocation| allocation.placement.grants.to_vec())
                     .unwrap_or_default(),
                 cores: present
                     .map(|allocation| allocation.placement.cores.clone())

@@ -120,7 +120,7 @@ pub async fn update(
     let finished: HashMap<PodUid, &FinishedPod> =
         delta.finished_pods.iter().map(|pod| (pod.uid, pod)).collect();
     let mut changed = Vec::new();
-    for row in delta.pods.values().flatten() {
+    for row in delta.pods.values().filter_map(Option::as_deref) {
         let Some(old) = before.pod(row.uid).filter(|old| *old != row) else { continue };
         let is_requeued = row.attempt != old.attempt && row.queued_at == now;
         changed.push(ChangedPod { row, is_requeued, finished: finished.get(&row.uid).copied() });

@@ -204,7 +204,7 @@ impl View {
             self.add_allocation(Arc::new(Allocation {
                 pod: member.uid,
                 queue: group.queue.clone(),
-                placement: Placement { grants: Vec::new(), ..placement.clone() },
+                placement: Placement { grants: Arc::default(), ..placement.clone() },
                 meta: group.meta_of(member),
                 started_at: self.now,
                 ends_at: member.duration.map(|duration| self.now + duration),

@@ -57,7 +57,7 @@ pub fn of_changes(changes: &Changes) -> Summary {
     let mut allocations = changes.allocations.clone();
     for allocation in allocations.iter_mut().map(Arc::make_mut) {
         allocation.placement.generation = 0;
-        allocation.placement.grants.clear();
+        allocation.placement.grants = Default::default();
     }
     let lines = [
         vec![format!("{reset} {now:?} {capacity:?} {plan_version:?} {churn:?} {has_writes}")],
