@@ -48,10 +48,14 @@ pub struct Placement {
 }
 
 impl Placement {
+    /// The grants of cards, as against device plugins' devices.
+    pub fn card_grants(&self) -> impl Iterator<Item = &Grant> {
+        self.grants.iter().filter(|grant| grant.resource == names::GPU)
+    }
+
     /// Replaces the grants of device plugins' devices, and keeps those of cards.
     pub fn set_plugin_devices(&mut self, devices: impl IntoIterator<Item = Grant>) {
-        let cards = self.grants.iter().filter(|grant| grant.resource == names::GPU);
-        self.grants = cards.cloned().chain(devices).collect();
+        self.grants = self.card_grants().cloned().chain(devices).collect();
     }
 
     /// What a quota counts of one resource.

@@ -38,8 +38,8 @@ pub struct ResizeResult {
 impl Placement {
     /// `usage` is the node's usage without this placement.
     pub fn resized(&self, usage: &NodeUsage, shape: &Shape) -> Result<Self, String> {
-        let cards = self.grants.iter().filter(|grant| grant.resource == names::GPU);
-        let named = cards
+        let named = self
+            .card_grants()
             .map(|grant| NamedCard { container: grant.container.clone(), id: grant.id.clone() });
         let fit = named_fit(&mut usage.clone(), shape, &named.collect::<Vec<_>>());
         let fit = fit.filter(|fit| fit.taken.len() == usage.cards.len());

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use berth_model::HashSet;
 use berth_model::allocation::EvictionCause;
 use berth_model::node::NodeSpec;
 use berth_model::node_info::{Health, Lease, NodeInfo};
@@ -9,7 +10,6 @@ use berth_model::pod::{Outcome, PodUid};
 use berth_model::request::Removal;
 use berth_model::run::Report;
 use berth_model::time::{Timestamp, format_span};
-use berth_model::{HashSet, names};
 use uuid::Uuid;
 
 use super::overlay::Overlay;
@@ -67,9 +67,8 @@ impl Overlay<'_> {
         for card in info.cards() {
             let Health::Failed(why) = &card.health else { continue };
             let pods = self.pods_on(node, |allocation| {
-                let mut grants = allocation.placement.grants.iter();
                 allocation.executor != Executor::None
-                    && grants.any(|grant| grant.resource == names::GPU && grant.id == card.id)
+                    && allocation.placement.card_grants().any(|grant| grant.id == card.id)
             });
             let message = format!("card {} of node {node} has failed: {why}", card.id);
             self.evict_with_gangs(&pods, EvictionCause::DeviceFailed, &message);
