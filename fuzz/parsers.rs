@@ -104,7 +104,9 @@ fn plugin_answer(input: &[u8]) {
                 .all(|number| number >= 0.0)
         );
     }
-    assert!(answer().and_then(|answer| answer.parts(2)).ok().is_none_or(|parts| parts.len() == 2));
+    assert!(
+        answer().and_then(|answer| answer.allocations(2)).ok().is_none_or(|each| each.len() == 2)
+    );
     let infos = answer().and_then(Answer::info_by_node).unwrap_or_default().into_values();
     for info in infos.chain(answer().and_then(Answer::info)) {
         assert!(!info.differences.iter().any(|line| line.contains('\0')));

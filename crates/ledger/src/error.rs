@@ -26,6 +26,8 @@ pub enum Error {
     Raced,
     #[error("another replica now leads")]
     Deposed,
+    #[error("another allocator has taken over a resource plugin")]
+    PluginLeaseLost,
     #[error("the node has not joined, or has been deleted")]
     NotJoined,
     #[error("{0}")]
@@ -90,6 +92,7 @@ impl Classify for Error {
             Self::Deposed | Self::OtherAgent(_) => FailureKind::Deposed,
             Self::StageLost | Self::NotJoined | Self::NotFound(_) => FailureKind::NotFound,
             Self::Refused(_) => FailureKind::Invalid,
+            Self::PluginLeaseLost => FailureKind::Busy,
             _ if self.is_contention() => FailureKind::Busy,
             _ if self.is_outage() => FailureKind::Unavailable,
             _ => FailureKind::Internal,

@@ -144,3 +144,17 @@ impl LeaderRole {
         now.map(timestamp).ok_or(Error::Deposed)
     }
 }
+
+/// As [`LeaderRole::check_epoch`] for queue-binding, but with a lock that waits for every commit in
+/// progress, and that later commits wait for.
+pub(crate) async fn lock_out_other_commits(
+    connection: &mut PgConnection,
+    epoch: Epoch,
+) -> Result<Timestamp> {
+    let query = sqlx::query_scalar!(
+        r#"SELECT epoch_millis(now()) AS "now!" FROM leadership WHERE epoch = $1 AND table_oid = tableoid FOR UPDATE"#,
+        epoch.0,
+    );
+    let now = query.fetch_optional(connection).await.step("waiting for other commits")?;
+    now.map(timestamp).ok_or(Error::Deposed)
+}

@@ -11,6 +11,7 @@ use berth_model::amounts::Amounts;
 use berth_model::node::NodeId;
 use berth_model::plugins::PluginAllocations;
 use serde_json::Value;
+use sqlx::PgConnection;
 use uuid::Uuid;
 
 use crate::audit_log::{self, AuditEvent};
@@ -18,7 +19,7 @@ use crate::error::Step;
 use crate::json::{from_json, to_json};
 use crate::requests::{self, RequestId};
 use crate::sql::column;
-use crate::{Ledger, Result, journal};
+use crate::{Error, Ledger, Result, journal};
 
 /// How long a killed or frozen allocator keeps other allocators from its plugins.
 pub const PLUGIN_LEASE_DURATION: Duration = Duration::from_secs(3);
@@ -141,7 +142,7 @@ impl Ledger {
         )
         .execute(&self.pool)
         .await
-        .step("taking a plugin's turn")?;
+        .step("taking a plugin's lease")?;
         match acquired.rows_affected() {
             0 => Ok(None),
             count if count == lease.plugins.len() as u64 => Ok(Some(lease)),
@@ -203,10 +204,10 @@ impl Ledger {
         .step("reading a plugin's node")?;
         let mut workloads = BTreeMap::new();
         for workload in row.workloads {
-            if let Some(part) =
+            if let Some(allocation) =
                 from_json::<PluginAllocations>(&workload.plugin_allocations)?.remove(plugin)
             {
-                workloads.insert(workload.pod, part.workload);
+                workloads.insert(workload.pod, allocation.workload);
             }
         }
         Ok(PluginNode {
@@ -232,15 +233,27 @@ impl PluginLease {
         )
         .execute(&self.ledger.pool)
         .await
-        .step("renewing a plugin's turn")?;
+        .step("renewing a plugin's lease")?;
         Ok(renewed.rows_affected() == self.plugins.len() as u64)
+    }
+
+    /// Keeps others from taking over until the transaction ends, or fails if one has.
+    pub(crate) async fn lock(&self, connection: &mut PgConnection) -> Result<()> {
+        let locked = sqlx::query_scalar!(
+            "SELECT plugin FROM plugin_turns WHERE holder = $1 ORDER BY plugin FOR SHARE",
+            self.holder,
+        )
+        .fetch_all(connection)
+        .await
+        .step("locking a plugin's lease")?;
+        if locked.len() == self.plugins.len() { Ok(()) } else { Err(Error::PluginLeaseLost) }
     }
 
     pub async fn release(&self) -> Result<()> {
         sqlx::query!("DELETE FROM plugin_turns WHERE holder = $1", self.holder)
             .execute(&self.ledger.pool)
             .await
-            .step("ending a plugin's turn")?;
+            .step("ending a plugin's lease")?;
         Ok(())
     }
 

@@ -33,5 +33,5 @@ pub async fn plan_version(connection: &mut PgConnection, lock: bool) -> Result<i
     } else {
         sqlx::query_scalar!("SELECT number FROM edition")
     };
-    query.fetch_one(connection).await.step("reading the edition")
+    query.fetch_one(connection).await.step("reading the plan version")
 }

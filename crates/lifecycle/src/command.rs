@@ -84,7 +84,11 @@ pub enum Command<'a> {
     /// Needs the pod, its template, its node's agent, the usage of its node and queue, and every reservation.
     Resize { pod: PodUid, action: ResizeAction<'a> },
     /// Stores what resource plugins now give a pod, which must be as `ticket` found it. Needs the pod.
-    SetPluginParts { ticket: ResizeTicket, parts: &'a PluginAllocations, undo: Option<Undo> },
+    SetPluginAllocations {
+        ticket: ResizeTicket,
+        allocations: &'a PluginAllocations,
+        undo: Option<Undo>,
+    },
 
     /// Deletes the pods that are `gone` from Kubernetes, and those that have finished in the ledger
     /// but are `present` in Kubernetes with no outcome. Needs both.

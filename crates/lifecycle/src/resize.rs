@@ -57,9 +57,10 @@ pub enum Undo {
         patch: Vec<Value>,
         cores: PinnedCores,
     },
-    /// The parts as they were, and by plugin what was added to its usage.
+    /// The allocations as they were, and by plugin what was added to its usage.
     Plugins {
-        parts: PluginAllocations,
+        #[serde(rename = "parts")]
+        allocations: PluginAllocations,
         deltas: BTreeMap<String, Value>,
     },
 }

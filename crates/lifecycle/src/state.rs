@@ -36,7 +36,8 @@ pub struct State {
     pub heartbeat_window: HeartbeatWindow,
     pub usage: ClusterUsage,
     pub reservations: BTreeMap<ReservationId, Arc<Reservation>>,
-    /// Rises with every eviction and every change to a reservation, and voids older plans.
+    /// Rises with every eviction, change to a reservation and commit outside a batch, and voids
+    /// older plans.
     pub plan_version: i64,
     pub ids: IdSource,
 

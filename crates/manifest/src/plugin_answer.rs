@@ -98,8 +98,8 @@ impl Answer {
         Ok(Capacities { nodes: found, total: total.unwrap_or(sum).min(sum) })
     }
 
-    /// Reads one part for each of `count` pods.
-    pub fn parts(mut self, count: usize) -> Result<Vec<PluginAllocation>> {
+    /// Reads one allocation for each of `count` pods.
+    pub fn allocations(mut self, count: usize) -> Result<Vec<PluginAllocation>> {
         let mut list = |key| {
             let items: Vec<Value> = self.take(key)?;
             if items.len() != count {
@@ -110,8 +110,8 @@ impl Answer {
             }
             items.into_iter().map(|item| bounded(key, item)).collect::<Result<Vec<_>>>()
         };
-        let parts = list("workloads_resource")?.into_iter().zip(list("engines_params")?);
-        Ok(parts.map(|(workload, params)| PluginAllocation { workload, params }).collect())
+        let allocations = list("workloads_resource")?.into_iter().zip(list("engines_params")?);
+        Ok(allocations.map(|(workload, params)| PluginAllocation { workload, params }).collect())
     }
 
     /// Reads a metric's value, which plugins print as a string.

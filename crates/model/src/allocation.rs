@@ -76,7 +76,7 @@ pub struct Allocation {
     /// Set if the pod declares a duration.
     #[serde(rename = "ends")]
     pub ends_at: Option<Timestamp>,
-    /// Set once the pod is evicted.
+    /// Set once the pod has been asked to stop, for any reason.
     #[serde(rename = "leaves")]
     pub grace_ends_at: Option<Timestamp>,
 }

@@ -50,6 +50,12 @@ pub struct Group {
     pub explain: bool,
 }
 
+impl Group {
+    pub fn asks_for_plugins(&self) -> bool {
+        self.members.iter().any(|member| !member.shape.plugins.is_empty())
+    }
+}
+
 /// Whether capacity may be reserved for a group that cannot start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MayReserve {
@@ -80,10 +86,19 @@ pub struct Plan {
     pub plan_version: i64,
     pub groups: Vec<PlannedGroup>,
     /// The pods that the plan saw on its preempted nodes. Any other pod on those nodes may have
-    /// taken capacity that the preemptor needs beside the victims'.
+    /// taken capacity that the preemptor needs beside the victims'. For a group that waits on
+    /// resource plugins, also the placed members of its gang.
     pub known_pods: HashSet<PodUid>,
     /// What resource plugins have given to members.
     pub plugin_allocations: HashMap<PodUid, PluginAllocations>,
+}
+
+impl Plan {
+    /// Pods that wait on resource plugins are placed beside the batches. Their commit raises the
+    /// plan version, which voids a batch that was planned without them.
+    pub fn is_outside_batch(&self) -> bool {
+        !self.plugin_allocations.is_empty()
+    }
 }
 
 /// The writes for one group or directive. They commit together or not at all.

@@ -192,7 +192,7 @@ pub enum Mismatch {
     Volume,
     NoRoot,
     NoAccount,
-    Silent,
+    NotReady,
     Cordoned,
     Taint(Box<Taint>),
     Plugin,
@@ -219,7 +219,7 @@ impl Constraints {
             }
         }
         if node.is_not_ready {
-            return Err(Mismatch::Silent);
+            return Err(Mismatch::NotReady);
         }
         if node.cordoned && !self.tolerates(names::CORDON_TAINT, "", TaintEffect::NoSchedule) {
             return Err(Mismatch::Cordoned);

@@ -94,7 +94,8 @@ impl ChangedPods {
         self.listed.is_empty() && !self.is_partial
     }
 
-    pub fn constrain(&self, pod: &PodAttributes) -> bool {
+    /// Whether these changes could alter where `pod` may run.
+    pub fn may_affect(&self, pod: &PodAttributes) -> bool {
         self.is_partial || self.listed.iter().any(|other| pod.is_constrained_by(other))
     }
 }

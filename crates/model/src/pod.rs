@@ -161,7 +161,7 @@ impl Lane {
 pub enum PodPhase {
     Waiting,
     Placed,
-    /// Evicted, and in its grace period.
+    /// Asked to stop, for any reason, and in its grace period.
     Terminating,
     Finished(Outcome),
 }

@@ -29,7 +29,8 @@ pub enum Cause {
     NeighbourConflict,
     /// A volume claim is missing, or is not bound yet.
     VolumeUnavailable,
-    /// The pod lacks something that only Kubernetes can provide.
+    /// On Kubernetes: the pod asks for a share but missed the webhook, would exceed a ResourceQuota,
+    /// or cannot be read.
     NotAdmitted,
     TopologyUnmet,
     StrategyUnmet,

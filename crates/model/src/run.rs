@@ -67,7 +67,8 @@ pub struct DesiredRun {
 }
 
 impl DesiredRun {
-    pub fn is_administrators(&self) -> bool {
+    /// Whether an administrator submitted the pod, or it came with no token.
+    pub fn is_trusted(&self) -> bool {
         self.submitter.as_ref().is_none_or(|submitter| submitter.runs_as.is_administrator)
     }
 }

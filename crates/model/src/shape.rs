@@ -1,4 +1,5 @@
-//! What a pod needs from a node, apart from the pod's identity.
+//! All that scheduling knows of a pod but its identity and rank: what it needs from a node, its
+//! part in evictions, and the namespace and labels that other pods' rules select.
 
 use std::sync::Arc;
 use std::time::Duration;

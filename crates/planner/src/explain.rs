@@ -170,7 +170,7 @@ fn describe(mismatch: &Mismatch, shape: &Shape) -> String {
                 constraints.models.wanted.iter().cloned().chain(refused).take(6).collect();
             format!("with another GPU model ({})", all.join(", "))
         }
-        Mismatch::Silent => "not ready (its agent is silent, or cannot start pods)".to_owned(),
+        Mismatch::NotReady => "not ready (its agent is silent, or cannot start pods)".to_owned(),
         Mismatch::Cordoned => "cordoned (unschedulable)".to_owned(),
         Mismatch::Taint(taint) => format!("with untolerated taint {taint}"),
         Mismatch::Selector => {
@@ -206,7 +206,7 @@ impl Planner {
         let cause = shortages.cause().unwrap_or(match mismatches.last_key_value() {
             Some((Mismatch::Plugin, _)) => Cause::InsufficientResources,
             Some((Mismatch::Taint(_), _)) => Cause::UntoleratedTaint,
-            Some((Mismatch::Cordoned | Mismatch::Silent, _)) => Cause::NodesUnavailable,
+            Some((Mismatch::Cordoned | Mismatch::NotReady, _)) => Cause::NodesUnavailable,
             _ => Cause::NodeMismatch,
         });
 

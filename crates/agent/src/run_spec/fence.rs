@@ -61,7 +61,7 @@ impl Resolver<'_> {
                 None => Ok(Vec::from_iter(denied)),
             },
             probe: foreign.find(|file| file.path.exists()).map(|file| file.path.clone()),
-            is_required: has_driver && is_root() && !context.desired.is_administrators(),
+            is_required: has_driver && is_root() && !context.desired.is_trusted(),
             visible_card_count: (!has_instances).then_some(devices.len()),
         })
     }

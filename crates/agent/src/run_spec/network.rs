@@ -95,7 +95,7 @@ impl Network {
             Ok(loopback_filter) => {
                 Ok(Self { loopback_filter: Some(loopback_filter), ..named(HOST) })
             }
-            Err(error) if desired.is_administrators() => {
+            Err(error) if desired.is_trusted() => {
                 Ok(Self { unfiltered_reason: Some(format!("{error:#}")), ..named(HOST) })
             }
             Err(error) => Err(FieldError::new(

@@ -141,11 +141,7 @@ impl PluginWorker {
         epoch: Epoch,
         groups: &mut Vec<Group>,
     ) -> Vec<(usize, PluginResult)> {
-        if groups
-            .iter()
-            .flat_map(|group| &group.members)
-            .all(|member| member.shape.plugins.is_empty())
-        {
+        if !groups.iter().any(Group::asks_for_plugins) {
             return Vec::new();
         }
         let offered = std::mem::take(groups);

@@ -1,19 +1,17 @@
 //! Places one group that asks for plugins: the plugins' capacity narrows the nodes, the core plans,
-//! the plugins allocate their parts, and the ledger commits it all.
+//! the plugins allocate their resources, and the ledger commits it all.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use berth_bus::{Code, Failure, Topic};
-use berth_ledger::Epoch;
-use berth_manifest::plugin_answer::Capacities;
-use berth_model::batch::{Group, GroupResult, Member, Plan, WaitFor};
-use berth_model::node::NodeId;
+use berth_ledger::{Epoch, PluginLease};
+use berth_model::batch::{Group, GroupResult, Plan, WaitFor};
 use berth_model::pod::PodUid;
-use berth_model::reason::{Cause, Reason, counted};
-use berth_model::shape::Shape;
-use berth_scheduler::allocator::Core;
+use berth_model::reason::{Cause, Reason};
+use berth_scheduler::allocator::plugin_limits::{
+    NodeMembers, PlanCheck, PluginCapacity, PluginDemand, PluginLimits, PluginRequest,
+};
 use serde_json::Value;
 
 use super::plugins_of;
@@ -22,95 +20,8 @@ use crate::placer::DryRun;
 use crate::plugins::{LeaseGuard, UsageChange};
 use crate::service::Service;
 
-/// What a pod asks of one plugin.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct PluginRequest {
-    plugin: String,
-    json: String,
-}
-
-impl PluginRequest {
-    fn all_of(shape: &Shape) -> impl Iterator<Item = Self> {
-        shape.plugins.clone().into_iter().map(|(plugin, json)| Self { plugin, json })
-    }
-
-    fn is_made_by(&self, member: &Member) -> bool {
-        member.shape.plugins.get(&self.plugin) == Some(&self.json)
-    }
-
-    fn parsed(&self) -> Value {
-        serde_json::from_str(&self.json).unwrap_or_default()
-    }
-}
-
-struct NodeMembers {
-    node: NodeId,
-    pods: Vec<PodUid>,
-}
-
-/// The members that a plan puts on each node, by plugin request and node name.
-type Demand = BTreeMap<(PluginRequest, String), NodeMembers>;
-
-fn demand_of(core: &Core, group: &Group, plan: &Plan) -> Demand {
-    let planned = &plan.groups[0];
-    let placed = planned.members.iter().map(|(member, placement)| (member.uid, placement.node));
-    let reserved = planned
-        .reservation
-        .iter()
-        .flat_map(|reservation| &reservation.members)
-        .map(|(uid, placement)| (*uid, placement.node));
-    let nodes: BTreeMap<PodUid, NodeId> = placed.chain(reserved).collect();
-    let mut demand = Demand::new();
-    for member in &group.members {
-        let Some(&node) = nodes.get(&member.uid) else { continue };
-        let name = core.node_name(node).unwrap_or_default();
-        for request in PluginRequest::all_of(&member.shape) {
-            let on_node = demand.entry((request, name.to_owned()));
-            on_node.or_insert(NodeMembers { node, pods: Vec::new() }).pods.push(member.uid);
-        }
-    }
-    demand
-}
-
-/// Rules `nodes` out for the affected members. Members that shared a shape still share one.
-fn exclude_nodes(group: &mut Group, nodes: &[&str], is_affected: impl Fn(&Member) -> bool) {
-    let mut replacements: Vec<(Arc<Shape>, Arc<Shape>)> = Vec::new();
-    for member in group.members.iter_mut().filter(|member| is_affected(member)) {
-        if let Some((_, new)) = replacements.iter().find(|(old, _)| Arc::ptr_eq(old, &member.shape))
-        {
-            member.shape = new.clone();
-            continue;
-        }
-        let mut shape = Shape::clone(&member.shape);
-        let constraints = Arc::make_mut(&mut shape.constraints);
-        let excluded = constraints.plugin_excluded_nodes.get_or_insert_default();
-        excluded.extend(nodes.iter().map(|node| (*node).to_owned()));
-        let old = std::mem::replace(&mut member.shape, Arc::new(shape));
-        replacements.push((old, member.shape.clone()));
-    }
-}
-
-/// The result for a group that needs more of some plugin than the whole cluster has.
-fn total_exceeded(
-    demand: &Demand,
-    capacities: &BTreeMap<PluginRequest, Capacities>,
-) -> Option<GroupResult> {
-    for (request, Capacities { total, .. }) in capacities {
-        let of_request = demand.iter().filter(|((other, _), _)| other == request);
-        let needed: usize = of_request.map(|(_, members)| members.pods.len()).sum();
-        if needed as u64 > *total {
-            let message = format!(
-                "{} must start together, and resource plugin {} has capacity for {total}",
-                counted(needed, "pod"),
-                request.plugin
-            );
-            return Some(GroupResult::Unschedulable {
-                wait_for: WaitFor { capacity: true, ..WaitFor::default() },
-                reason: Some(Reason::new(Cause::InsufficientResources, message)),
-            });
-        }
-    }
-    None
+fn parsed(request: &PluginRequest) -> Value {
+    serde_json::from_str(&request.json).unwrap_or_default()
 }
 
 impl Service {
@@ -152,7 +63,9 @@ impl Service {
         }
         let dry_run = self.synced_placer().await?.dry_run(group.clone()).await?;
         match dry_run {
-            DryRun::WouldCommit(plan) => self.commit(epoch, &group, &plan, SystemTime::now()).await,
+            DryRun::WouldCommit(plan) => {
+                self.commit(epoch, &group, &plan, None, SystemTime::now()).await
+            }
             DryRun::Decided(result) => Ok(result),
         }
     }
@@ -171,22 +84,23 @@ impl Service {
             Some(lease) => lease,
             None => lease.insert(LeaseGuard::acquire(&self.ledger, &names).await?),
         };
-        let requests: BTreeSet<PluginRequest> =
-            group.members.iter().flat_map(|member| PluginRequest::all_of(&member.shape)).collect();
-        let mut capacities = BTreeMap::new();
+        let requests = PluginRequest::of_group(&group);
+        let mut limits = PluginLimits::default();
         for plugin in plugins {
             let nodes = plugin.synced_nodes(&self.ledger, lease).await?;
             for request in requests.iter().filter(|request| request.plugin == plugin.name) {
-                capacities
-                    .insert(request.clone(), plugin.capacities(&nodes, &request.parsed()).await?);
+                let answer = plugin.capacities(&nodes, &parsed(request)).await?;
+                let by_node = answer.nodes.into_iter().map(|(node, fit)| (node, fit.copies));
+                let capacity = PluginCapacity { by_node: by_node.collect(), total: answer.total };
+                limits.0.insert(request.clone(), capacity);
             }
         }
-        let (mut plan, demand) = match self.plan_within(&mut group, &capacities).await? {
+        let (mut plan, demand) = match self.plan_within(&mut group, &limits).await? {
             (DryRun::WouldCommit(plan), demand) => (plan, demand),
             (DryRun::Decided(result), _) => return Ok(result),
         };
         if plan.groups[0].members.is_empty() {
-            return self.commit(epoch, &group, &plan, received).await;
+            return self.commit(epoch, &group, &plan, None, received).await;
         }
 
         let targets: Vec<_> = demand
@@ -196,15 +110,19 @@ impl Service {
         let intents = lease.record_intents(&targets, false).await?;
         for ((request, node), NodeMembers { pods, .. }) in &demand {
             let plugin = self.plugins.get(&request.plugin)?;
-            let parts = plugin.deploy(node, pods.len(), &request.parsed()).await?;
-            let workloads = Vec::from_iter(parts.iter().map(|part| &part.workload));
+            let allocations =
+                plugin.calculate_allocations(node, pods.len(), &parsed(request)).await?;
+            let workloads =
+                Vec::from_iter(allocations.iter().map(|allocation| &allocation.workload));
             plugin.set_usage(node, &workloads, UsageChange::Add).await?;
-            for (pod, part) in pods.iter().zip(parts) {
-                plan.plugin_allocations.entry(*pod).or_default().insert(plugin.name.clone(), part);
+            for (pod, allocation) in pods.iter().zip(allocations) {
+                plan.plugin_allocations
+                    .entry(*pod)
+                    .or_default()
+                    .insert(plugin.name.clone(), allocation);
             }
         }
-        lease.check().await?;
-        let result = self.commit(epoch, &group, &plan, received).await?;
+        let result = self.commit(epoch, &group, &plan, Some(lease), received).await?;
         if result != GroupResult::Retry {
             // An intent that is left behind only causes a needless repair.
             let _ = lease.clear_intents(&intents).await;
@@ -212,73 +130,47 @@ impl Service {
         Ok(result)
     }
 
-    /// The core knows only which nodes are excluded. Where it puts more members on a node than a
-    /// plugin allows, the node is excluded for all but the members that fit, and the core plans again.
     async fn plan_within(
         &self,
         group: &mut Group,
-        capacities: &BTreeMap<PluginRequest, Capacities>,
-    ) -> Result<(DryRun, Demand), Failure> {
-        let copies_on = |request: &PluginRequest, node: &str| {
-            capacities[request].nodes.get(node).map_or(0, |fit| fit.copies) as usize
-        };
-        let decided = |result| Ok((DryRun::Decided(result), Demand::new()));
+        limits: &PluginLimits,
+    ) -> Result<(DryRun, PluginDemand), Failure> {
+        let decided = |result| Ok((DryRun::Decided(result), PluginDemand::new()));
         loop {
             let mut placer = self.synced_placer().await?;
-            if group.members.iter().any(|member| placer.core.has_allocation(member.uid)) {
-                return decided(GroupResult::Retry);
-            }
-            for request in capacities.keys() {
-                let nodes = placer.core.nodes().iter().map(|node| node.spec.name.as_str());
-                let full = Vec::from_iter(nodes.filter(|node| copies_on(request, node) == 0));
-                exclude_nodes(group, &full, |member| request.is_made_by(member));
-            }
+            limits.exclude_full_nodes(&placer.core, group);
             let plan = match placer.dry_run(group.clone()).await? {
                 DryRun::WouldCommit(plan) => plan,
                 DryRun::Decided(result) => return decided(result),
             };
-            let demand = demand_of(&placer.core, group, &plan);
-            if let Some(result) = total_exceeded(&demand, capacities) {
-                return decided(result);
-            }
-            let mut is_within = true;
-            for ((request, node), NodeMembers { pods, .. }) in &demand {
-                let copies = copies_on(request, node);
-                if pods.len() <= copies {
-                    continue;
-                }
-                let before = group.members.clone();
-                exclude_nodes(group, &[node], |member| {
-                    request.is_made_by(member) && !pods[..copies].contains(&member.uid)
-                });
-                let is_unchanged = (before.iter().zip(&group.members))
-                    .all(|(old, new)| old.shape.fit_key_ref() == new.shape.fit_key_ref());
-                if is_unchanged {
-                    return decided(GroupResult::Retry);
-                }
-                is_within = false;
-            }
-            if is_within {
-                return Ok((DryRun::WouldCommit(plan), demand));
+            match limits.check(&placer.core, group, &plan) {
+                PlanCheck::Within(demand) => return Ok((DryRun::WouldCommit(plan), demand)),
+                PlanCheck::Decided(result) => return decided(result),
+                PlanCheck::PlanAgain => {}
             }
         }
     }
 
-    /// Commits outside any batch, so both cores learn of the commit from the journal.
+    /// Commits outside any batch, so both cores learn of the commit from the journal. `lease` is
+    /// the one under which the plan's plugin allocations were made, if it has any.
     async fn commit(
         &self,
         epoch: Epoch,
         group: &Group,
         plan: &Plan,
+        lease: Option<&PluginLease>,
         received: SystemTime,
     ) -> Result<GroupResult, Failure> {
         let times = BatchTimes { received, planned: SystemTime::now() };
-        // Batches have gone on while the plugins were asked. The lock keeps batches out from here on.
-        let placer = self.synced_placer().await?;
-        if !placer.core.still_allows(group, &plan.groups[0]) {
+        // The placer is locked first: a batch that had it would wait for the exclusive commit.
+        let mut placer = self.placer.lock().await;
+        let exclusive = self.ledger.begin_exclusive_commit(epoch, lease).await?;
+        // Batches have gone on while the plugins were asked.
+        placer.catch_up().await?;
+        if !placer.core.still_allows(group, plan) {
             return Ok(GroupResult::Retry);
         }
-        let committed = self.ledger.commit(epoch, plan).await?;
+        let committed = exclusive.commit(plan).await?;
         observe::committed(&plan.groups, &committed, times, &placer.core);
         drop(placer);
         self.bus.notify(Topic::Placed).await;

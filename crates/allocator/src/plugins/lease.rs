@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_bus::{Code, Failure};
-use berth_ledger::{Ledger, PLUGIN_LEASE_DURATION, PluginLease};
+use berth_ledger::{Error, Ledger, PLUGIN_LEASE_DURATION, PluginLease};
 use tokio::task::AbortHandle;
 use tokio::time::sleep;
 
@@ -41,11 +41,7 @@ impl LeaseGuard {
 
     /// Fails if the lease has been lost. Call this just before writing a plugin's answer to the ledger.
     pub async fn check(&self) -> Result<(), Failure> {
-        if self.renew().await? {
-            Ok(())
-        } else {
-            Err(Failure::new(Code::Busy, "another allocator has taken over a resource plugin"))
-        }
+        if self.renew().await? { Ok(()) } else { Err(Error::PluginLeaseLost.into()) }
     }
 }
 

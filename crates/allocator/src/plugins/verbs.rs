@@ -88,7 +88,8 @@ impl Plugin {
         }))
     }
 
-    pub async fn deploy(
+    /// Asks what `count` pods would get on the node. It changes no record.
+    pub async fn calculate_allocations(
         &self,
         node: &str,
         count: usize,
@@ -96,19 +97,20 @@ impl Plugin {
     ) -> Result<Vec<PluginAllocation>> {
         let request =
             json!({"nodename": node, "deploy_count": count, "workload_resource_request": request});
-        let parts = self.query("calculate-deploy", request, |answer| answer.parts(count)).await?;
-        Ok(parts.unwrap_or_else(|| vec![PluginAllocation::default(); count]))
+        let allocations =
+            self.query("calculate-deploy", request, |answer| answer.allocations(count)).await?;
+        Ok(allocations.unwrap_or_else(|| vec![PluginAllocation::default(); count]))
     }
 
-    /// Returns the new part, and what the change adds to the usage.
+    /// Returns the new allocation, and what the change adds to the usage.
     pub async fn realloc(
         &self,
         node: &str,
-        part: &PluginAllocation,
+        allocation: &PluginAllocation,
         change: &Value,
     ) -> Result<(PluginAllocation, Value)> {
         let verb = "calculate-realloc";
-        let request = json!({"nodename": node, "workload_resource": part.workload, "workload_resource_request": change});
+        let request = json!({"nodename": node, "workload_resource": allocation.workload, "workload_resource_request": change});
         let read = |mut answer: Answer| {
             let workload = answer.value("workload_resource")?;
             let params = answer.value("engine_params")?;

@@ -62,7 +62,7 @@ async fn plugin_resources(
     }
     let mut batch_info =
         if request.brief && !request.fix { plugin.info_of_many(nodes).await? } else { None };
-    let mut parts = Vec::new();
+    let mut answers = Vec::new();
     for (name, node) in nodes.iter().zip(known) {
         let info = match &mut batch_info {
             Some(all) => all.remove(*name).unwrap_or_default(),
@@ -74,7 +74,7 @@ async fn plugin_resources(
             usage: Some((&info.usage).into()),
         };
         let adjustments = node.last_sent.iter().flat_map(|sent| &sent.adjustments);
-        parts.push(pb::NodeResources {
+        answers.push(pb::NodeResources {
             plugins: [(plugin.name.clone(), resources)].into(),
             adjustments: adjustments
                 .map(|(name, workload)| (format!("{}/{name}", plugin.name), workload.into()))
@@ -87,7 +87,7 @@ async fn plugin_resources(
             ..Default::default()
         });
     }
-    Ok(parts)
+    Ok(answers)
 }
 
 pub async fn resources(
@@ -119,11 +119,11 @@ pub async fn resources(
     for (plugin, answer) in service.plugins.all().zip(answers) {
         let timed_out = |_| Err(plugin.failure("get-node-resource-info", "did not answer in time"));
         match answer.unwrap_or_else(timed_out) {
-            Ok(parts) => {
-                for (node, part) in list.nodes.iter_mut().zip(parts) {
-                    node.plugins.extend(part.plugins);
-                    node.adjustments.extend(part.adjustments);
-                    node.differences.extend(part.differences);
+            Ok(answers) => {
+                for (node, answer) in list.nodes.iter_mut().zip(answers) {
+                    node.plugins.extend(answer.plugins);
+                    node.adjustments.extend(answer.adjustments);
+                    node.differences.extend(answer.differences);
                 }
             }
             Err(failure) => {
@@ -137,6 +137,8 @@ pub async fn resources(
     Ok(list)
 }
 
+/// Reports the cores that the node's unpinned pods share, and its plugins' parameters for each pod.
+/// It changes nothing.
 pub async fn remap(service: Arc<Service>, pb::Remap { node }: pb::Remap) -> Reply<pb::Remapped> {
     let found = service.ledger.page_of_nodes(page(std::slice::from_ref(&node), "", 1)?).await?;
     let cores: Vec<u32> = found.iter().flat_map(|(_, usage)| usage.shared_cores()).collect();

@@ -57,7 +57,7 @@ pub async fn roll_back(service: Arc<Service>, request: pb::RollBackResize) -> Re
     let pod = pod_name(&request.namespace, &request.name)?;
     let id = request_id(&request, &request.actor, "", false)?;
     if let Some(Undo::Plugins { deltas, .. }) = service.ledger.running_pod(pod).await?.undo {
-        return service.roll_back_parts(id, pod, deltas).await;
+        return service.roll_back_plugin_allocations(id, pod, deltas).await;
     }
     let ticket = service.ledger.resize(id, pod, ResizeAction::RollBack).await?;
     service.await_agent(pod, ticket, AGENT_TIMEOUT).await
@@ -105,17 +105,17 @@ impl Service {
         Ok(lease.record_intents(&targets, false).await?)
     }
 
-    async fn commit_parts(
+    async fn commit_plugin_allocations(
         &self,
         lease: &LeaseGuard,
         intents: &[i64],
         id: RequestId<'_>,
         pod: PodName<'_>,
         ticket: ResizeTicket,
-        parts: (&PluginAllocations, Option<Undo>),
+        allocations: (&PluginAllocations, Option<Undo>),
     ) -> Reply<pb::Resized> {
         lease.check().await?;
-        self.ledger.reallocate(id, pod, ticket, parts).await?;
+        self.ledger.reallocate(id, pod, ticket, allocations).await?;
         lease.clear_intents(intents).await?;
         self.bus.notify(Topic::Objects).await;
         Ok(CHANGED)
@@ -135,29 +135,39 @@ impl Service {
             return Ok(CHANGED);
         }
         let running = self.ledger.running_pod(pod).await?;
-        if let Some(name) = changes.keys().find(|name| !running.parts.contains_key(*name)) {
+        if let Some(name) =
+            changes.keys().find(|name| !running.plugin_allocations.contains_key(*name))
+        {
             return Err(Failure::invalid(format!(
                 "Pod {}/{}: has nothing of resource plugin {name}",
                 pod.0, pod.1
             )));
         }
         let intents = self.record_intents(&lease, &running, changes).await?;
-        let mut parts = running.parts.clone();
+        let mut allocations = running.plugin_allocations.clone();
         let mut deltas = BTreeMap::new();
         let node = &running.node.1;
         for (name, change) in changes {
             let plugin = self.plugins.get(name)?;
             let change = plugin_request("plugins", Some(change))?;
-            let (part, delta) = plugin.realloc(node, &parts[name], &change).await?;
+            let (allocation, delta) = plugin.realloc(node, &allocations[name], &change).await?;
             plugin.set_usage(node, &[&delta], UsageChange::Add).await?;
-            parts.insert(name.clone(), part);
+            allocations.insert(name.clone(), allocation);
             deltas.insert(name.clone(), delta);
         }
-        let undo = Some(Undo::Plugins { parts: running.parts, deltas });
-        self.commit_parts(&lease, &intents, id, pod, running.ticket, (&parts, undo)).await
+        let undo = Some(Undo::Plugins { allocations: running.plugin_allocations, deltas });
+        self.commit_plugin_allocations(
+            &lease,
+            &intents,
+            id,
+            pod,
+            running.ticket,
+            (&allocations, undo),
+        )
+        .await
     }
 
-    async fn roll_back_parts(
+    async fn roll_back_plugin_allocations(
         &self,
         id: RequestId<'_>,
         pod: PodName<'_>,
@@ -165,8 +175,10 @@ impl Service {
     ) -> Reply<pb::Resized> {
         let lease = LeaseGuard::acquire(&self.ledger, expected_deltas.keys()).await?;
         let running = self.ledger.running_pod(pod).await?;
-        let parts = match &running.undo {
-            Some(Undo::Plugins { parts, deltas }) if *deltas == expected_deltas => parts,
+        let allocations = match &running.undo {
+            Some(Undo::Plugins { allocations, deltas }) if *deltas == expected_deltas => {
+                allocations
+            }
             _ => return Ok(pb::Resized::default()),
         };
         let intents = self.record_intents(&lease, &running, &expected_deltas).await?;
@@ -176,6 +188,14 @@ impl Service {
                 .set_usage(&running.node.1, &[delta], UsageChange::Subtract)
                 .await?;
         }
-        self.commit_parts(&lease, &intents, id, pod, running.ticket, (parts, None)).await
+        self.commit_plugin_allocations(
+            &lease,
+            &intents,
+            id,
+            pod,
+            running.ticket,
+            (allocations, None),
+        )
+        .await
     }
 }

@@ -10,12 +10,13 @@ use berth_model::pod::PodUid;
 use berth_model::time::Timestamp;
 use futures_util::future::BoxFuture;
 
-use super::CatalogLock;
 use super::load::Loaded;
+use super::{CatalogLock, Transaction};
 use crate::audit_log::AuditEvent;
 use crate::error::{Step, within};
+use crate::leadership::lock_out_other_commits;
 use crate::sql::ROWS_AT_ONCE;
-use crate::{Epoch, LeaderRole, Ledger, Result};
+use crate::{Epoch, LeaderRole, Ledger, PluginLease, Result};
 
 const COMMIT_WITHIN: Duration = Duration::from_secs(30);
 const JOBS_AT_ONCE: i64 = 100;
@@ -38,6 +39,27 @@ pub struct Committed {
     pub transaction: Option<i64>,
 }
 
+/// While this exists, no other plan commits, so what the caller checks meanwhile stays true.
+pub struct ExclusiveCommit(Transaction);
+
+impl ExclusiveCommit {
+    /// As [`Ledger::commit`].
+    pub fn commit(self, plan: &Plan) -> BoxFuture<'_, Result<Committed>> {
+        Box::pin(within(COMMIT_WITHIN, commit_plan(self.0, plan)))
+    }
+}
+
+async fn commit_plan(mut tx: Transaction, plan: &Plan) -> Result<Committed> {
+    let (loaded, delta) = tx.run_on_rows(Command::Commit(plan)).await?;
+    let started = started_pods(plan, &delta.accepted, loaded, tx.now());
+    let transaction = tx.finish().await?;
+    match transaction {
+        Some(_) => tx.commit().await?,
+        None => tx.rollback().await?,
+    }
+    Ok(Committed { started, accepted: delta.accepted, transaction })
+}
+
 impl Ledger {
     /// Checks each group again against the locked rows, and commits those that pass. After an
     /// error it is unknown whether they were committed.
@@ -45,14 +67,24 @@ impl Ledger {
         Box::pin(within(COMMIT_WITHIN, async move {
             let mut tx = self.begin_unlocked().await?;
             tx.check_epoch(LeaderRole::QueueBinding, epoch).await?;
-            let (loaded, delta) = tx.run_on_rows(Command::Commit(plan)).await?;
-            let started = started_pods(plan, &delta.accepted, loaded, tx.now());
-            let transaction = tx.finish().await?;
-            match transaction {
-                Some(_) => tx.commit().await?,
-                None => tx.rollback().await?,
+            commit_plan(tx, plan).await
+        }))
+    }
+
+    /// For a plan that was made outside any batch. Fails unless `epoch` and `lease` are current, and
+    /// keeps them so until the commit ends.
+    pub fn begin_exclusive_commit<'a>(
+        &'a self,
+        epoch: Epoch,
+        lease: Option<&'a PluginLease>,
+    ) -> BoxFuture<'a, Result<ExclusiveCommit>> {
+        Box::pin(within(COMMIT_WITHIN, async move {
+            let mut tx = self.begin_unlocked().await?;
+            if let Some(lease) = lease {
+                lease.lock(tx.connection()).await?;
             }
-            Ok(Committed { started, accepted: delta.accepted, transaction })
+            tx.now = Some(lock_out_other_commits(tx.connection(), epoch).await?);
+            Ok(ExclusiveCommit(tx))
         }))
     }
 

@@ -1,7 +1,7 @@
 //! A write transaction. Each command is: lock, load, `transition`, store.
 //!
-//! Locks are taken in one order: leadership, the catalog, agents, pods, Jobs, queues' usage, nodes'
-//! usage, the plan version.
+//! Locks are taken in one order: a plugin's lease, leadership, the catalog, agents, pods, Jobs,
+//! queues' usage, nodes' usage, the plan version.
 
 mod commands;
 mod heartbeats;
@@ -24,7 +24,7 @@ use serde::de::DeserializeOwned;
 use sqlx::{PgConnection, Postgres};
 use uuid::Uuid;
 
-pub use self::commands::{Committed, Started};
+pub use self::commands::{Committed, ExclusiveCommit, Started};
 pub use self::heartbeats::{AgentLease, HeartbeatSummary};
 use self::load::Loaded;
 pub use self::publishing::{QueueUsers, StagedParts, StoredObject, StoredPod};

@@ -18,7 +18,7 @@ use crate::{Error, Ledger, Result};
 pub struct RunningPod {
     pub ticket: ResizeTicket,
     pub node: (NodeId, String),
-    pub parts: PluginAllocations,
+    pub plugin_allocations: PluginAllocations,
     pub undo: Option<Undo>,
 }
 
@@ -92,24 +92,24 @@ impl Ledger {
         Ok(RunningPod {
             ticket: allocation.resize_ticket(true),
             node: (node, name),
-            parts: allocation.plugin_allocations.unwrap_or_default(),
+            plugin_allocations: allocation.plugin_allocations.unwrap_or_default(),
             undo: allocation.resize.and_then(|resize| resize.undo.clone()),
         })
     }
 
-    /// Records the parts that plugins have given to a pod, which must still be as `ticket` found it.
+    /// Records the allocations that plugins have given to a pod, which must still be as `ticket` found it.
     pub async fn reallocate(
         &self,
         request: RequestId<'_>,
         pod: (&str, &str),
         ticket: ResizeTicket,
-        (parts, undo): (&PluginAllocations, Option<Undo>),
+        (allocations, undo): (&PluginAllocations, Option<Undo>),
     ) -> Result<()> {
         let mut tx = self.begin(CatalogLock::Shared).await?;
         if tx.find_pod(pod).await? != PodUid(ticket.pod) {
             return Err(Error::Raced);
         }
-        tx.run(Command::SetPluginParts { ticket, parts, undo }).await?;
+        tx.run(Command::SetPluginAllocations { ticket, allocations, undo }).await?;
         tx.audit_resize(request.actor, pod).await?;
         tx.store_response(request.id, &ticket).await?;
         tx.commit().await

@@ -154,7 +154,7 @@ fn a_preemption_is_void_once_what_it_counted_on_has_changed() {
         ("the preemptor is deleted", |cluster| cluster.delete("a"), false),
         ("another pod starts on the node", |cluster| cluster.place("b", PLAIN), false),
         (
-            "another plan evicts",
+            "the plan version rises",
             |cluster| drop(cluster.run(Command::CancelEvictions(Vec::new()))),
             false,
         ),
@@ -171,6 +171,41 @@ fn a_preemption_is_void_once_what_it_counted_on_has_changed() {
         assert_eq!(cluster.run(Command::Commit(&plan)).accepted(), [is_accepted], "{case}");
         assert_eq!(cluster.pods().ends_with("victim Terminating"), is_accepted, "{case}");
         assert_eq!(cluster.ledger.state.reservations.len(), usize::from(is_accepted), "{case}");
+    }
+}
+
+#[test]
+fn a_plan_is_void_once_another_has_evicted_or_committed_outside_a_batch() {
+    fn plan_of(group: PlannedGroup) -> Plan {
+        Plan { groups: vec![group], ..Plan::default() }
+    }
+    type MakePlan = fn(&Cluster) -> Plan;
+    let cases: [(&str, MakePlan, bool); 3] = [
+        ("places", |cluster| plan_of(cluster.group(&[("a", PLAIN)])), true),
+        (
+            "evicts",
+            |cluster| Plan {
+                known_pods: [cluster.uid("victim")].into_iter().collect(),
+                ..plan_of(preemption(cluster, "victim", "a"))
+            },
+            false,
+        ),
+        (
+            "places with a plugin",
+            |cluster| Plan {
+                plugin_allocations: [(cluster.uid("a"), Default::default())].into_iter().collect(),
+                ..plan_of(cluster.group(&[("a", PLAIN)]))
+            },
+            false,
+        ),
+    ];
+    for (case, other_plan, is_accepted) in cases {
+        let mut cluster = with_pods(&["a", "b", "victim"]);
+        cluster.place("victim", PLAIN);
+        let plan = plan_of(cluster.group(&[("b", AGENT)]));
+        let other = other_plan(&cluster);
+        assert_eq!(cluster.run(Command::Commit(&other)).accepted(), [true], "{case}");
+        assert_eq!(cluster.run(Command::Commit(&plan)).accepted(), [is_accepted], "{case}");
     }
 }
 

@@ -119,9 +119,13 @@ fn plugins_parts_are_stored_only_if_no_other_resize_came_between() {
         if is_raced {
             resize(&mut cluster, "3").unwrap();
         }
-        let parts = PluginAllocations::from([("seats".to_owned(), PluginAllocation::default())]);
-        let applied =
-            cluster.try_run(Command::SetPluginParts { ticket, parts: &parts, undo: None });
+        let allocations =
+            PluginAllocations::from([("seats".to_owned(), PluginAllocation::default())]);
+        let applied = cluster.try_run(Command::SetPluginAllocations {
+            ticket,
+            allocations: &allocations,
+            undo: None,
+        });
         assert_eq!(applied.err(), is_raced.then_some(Rejection::Raced));
         assert_eq!(allocation(&cluster).plugin_allocations.is_some(), !is_raced);
     }

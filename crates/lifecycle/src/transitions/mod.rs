@@ -54,8 +54,8 @@ pub fn transition(state: &State, command: Command, now: Timestamp) -> Result<Del
         Command::RemoveNodes(removals) => rows.remove_nodes(removals),
         Command::AdoptPods(nodes) => rows.adopt_pods(&nodes),
         Command::Resize { pod, action } => rows.resize(pod, action)?,
-        Command::SetPluginParts { ticket, parts, undo } => {
-            rows.set_plugin_parts(ticket, parts, undo)?;
+        Command::SetPluginAllocations { ticket, allocations, undo } => {
+            rows.set_plugin_allocations(ticket, allocations, undo)?;
         }
         Command::RemoveMirrored { gone, present } => rows.remove_mirrored(&gone, &present),
         Command::Mirror(pods) => rows.mirror(pods),

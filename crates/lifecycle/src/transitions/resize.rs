@@ -186,10 +186,10 @@ impl Overlay<'_> {
         self.set_resize_state(uid, resize);
     }
 
-    pub fn set_plugin_parts(
+    pub fn set_plugin_allocations(
         &mut self,
         ticket: ResizeTicket,
-        parts: &PluginAllocations,
+        allocations: &PluginAllocations,
         undo: Option<Undo>,
     ) -> Result<(), Rejection> {
         let run = RunId { pod: PodUid(ticket.pod), attempt: ticket.attempt };
@@ -200,7 +200,7 @@ impl Overlay<'_> {
         }
         self.set_resize_state(run.pod, ResizeState { undo, ..resize });
         if let Some(allocation) = self.allocation_mut(run.pod) {
-            allocation.plugin_allocations = Some(parts.clone());
+            allocation.plugin_allocations = Some(allocations.clone());
         }
         Ok(())
     }

@@ -70,7 +70,7 @@ impl FairShareWait {
         }
     }
 
-    pub fn past_deadline(self) -> Self {
+    pub fn with_deadline_passed(self) -> Self {
         Self { deadline: Timestamp::ZERO, ..self }
     }
 

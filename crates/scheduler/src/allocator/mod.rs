@@ -9,6 +9,7 @@ mod failure_cache;
 mod inter_pod;
 mod lost_work;
 mod node_victims;
+pub mod plugin_limits;
 mod preempt;
 mod request;
 mod reservations;
@@ -119,10 +120,6 @@ impl Core {
         self.view.planner.nodes()
     }
 
-    pub fn has_allocation(&self, pod: PodUid) -> bool {
-        self.view.allocations.get(pod).is_some()
-    }
-
     pub fn node_name(&self, id: NodeId) -> Option<&str> {
         self.view.planner.node(id).map(|node| node.spec.name.as_str())
     }
@@ -138,10 +135,16 @@ impl Core {
             .map_or(Vec::new(), |request| request.ceilings(&self.view.tree, false))
     }
 
-    /// Whether a group that was planned a while ago still satisfies what the commit does not check:
-    /// ports, pod affinity, spread, and the guarantees of other queues.
-    pub fn still_allows(&self, group: &Group, planned: &PlannedGroup) -> bool {
+    /// Whether a plan that was made a while ago, for `group` alone, still satisfies what the commit
+    /// does not check: ports, pod affinity, spread, volumes, the gang's topology and strategy, and
+    /// the guarantees of other queues.
+    pub fn still_allows(&self, group: &Group, plan: &Plan) -> bool {
         let Some(request) = GroupRequest::new(&self.view, group) else { return false };
+        let mut gang = group.gang.iter().flat_map(|gang| self.view.allocations.of_gang(gang));
+        if !gang.all(|running| plan.known_pods.contains(&running.pod)) {
+            return false;
+        }
+        let planned = &plan.groups[0];
         let placements = planned.members.iter().map(|(_, placement)| placement);
         let members = planned.members.iter().map(|(member, placement)| (&*member.shape, placement));
         request.has_quota_for(&self.view.tree, placements)
@@ -178,7 +181,11 @@ impl Core {
             .filter(|running| !running.is_terminating)
             .map(|running| running.pod);
         let victims = groups.iter().flat_map(|group| &group.evictions).map(|eviction| eviction.pod);
-        let known_pods = staying.chain(victims).collect();
+        let gang_members = (batch.groups.iter().filter(|group| group.asks_for_plugins()))
+            .filter_map(|group| group.gang.as_ref())
+            .flat_map(|gang| self.view.allocations.of_gang(gang))
+            .map(|running| running.pod);
+        let known_pods = staying.chain(victims).chain(gang_members).collect();
         let plan_version = self.view.plan_version;
         vec![Effect::Commit(Plan { plan_version, groups, known_pods, ..Plan::default() })]
     }

@@ -60,9 +60,9 @@ pub struct Gang {
     pub lanes: BTreeSet<LaneId>,
     placed: usize,
     succeeded: usize,
-    /// The last loss of a member that the gang has recovered from, or has been released for.
+    /// The last loss of a member that the gang has recovered from, or has been evicted for.
     resolved_loss: Option<Timestamp>,
-    /// The first unresolved loss of a member. Further losses do not put off the gang's release.
+    /// The first unresolved loss of a member. Further losses do not put off the gang's eviction.
     pub first_loss: Option<Timestamp>,
     /// How many unfinished members have each priority.
     priorities: BTreeMap<i32, usize>,

@@ -157,7 +157,7 @@ impl Core {
             woken.extend(self.parking.wake_awaiting_affinity(|_| true));
         } else if !changes.changed_pods.is_empty() {
             woken.extend(
-                self.parking.wake_awaiting_affinity(|pod| changes.changed_pods.constrain(pod)),
+                self.parking.wake_awaiting_affinity(|pod| changes.changed_pods.may_affect(pod)),
             );
         }
         for item in woken {

@@ -70,14 +70,14 @@ type Offers<'a> = Box<dyn Iterator<Item = (Rank, Offer)> + 'a>;
 
 impl Core {
     pub(super) fn next_batch(&mut self) -> Option<Batch> {
-        // A replacement that can be offered has its chance before its gang is released.
-        let releases = self
+        // A replacement that can be offered has its chance before its gang is evicted.
+        let evictions = self
             .replacement_deadlines
             .iter()
             .filter(|(_, deadline)| **deadline <= self.now && self.ready.replacements.is_empty())
             .map(|(gang, _)| Directive::EvictBrokenGang(gang.clone()));
         let directives: Vec<Directive> =
-            self.directives.iter().cloned().chain(releases).take(DIRECTIVES_MAX).collect();
+            self.directives.iter().cloned().chain(evictions).take(DIRECTIVES_MAX).collect();
         if !directives.is_empty() {
             self.in_flight = Some(InFlight::Directives(directives.clone()));
             return Some(Batch { directives, groups: Vec::new() });

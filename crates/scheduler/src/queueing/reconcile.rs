@@ -45,7 +45,7 @@ impl Core {
         let item = QueueItem::Gang(key.clone());
         self.withdraw(&item);
         self.backlog.forget_gang_if_empty(key);
-        self.reconcile_release_deadline(key);
+        self.reconcile_replacement_deadline(key);
         let Some(gang) = self.backlog.gangs.get(key).filter(|gang| !gang.lanes.is_empty()) else {
             return;
         };
@@ -71,7 +71,7 @@ impl Core {
         }
     }
 
-    fn reconcile_release_deadline(&mut self, key: &Arc<BindingKey>) {
+    fn reconcile_replacement_deadline(&mut self, key: &Arc<BindingKey>) {
         let Some(gang) = self.backlog.gangs.get_mut(key) else {
             self.replacement_deadlines.remove(key);
             return;

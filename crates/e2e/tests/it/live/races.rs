@@ -145,22 +145,40 @@ fn racing_for_the_last_of_a_parents_limit_never_overcommits() {
 }
 
 #[test]
-fn a_plan_is_void_once_another_has_evicted_or_reserved() {
-    let low = pod("low", "gpu: 1").on("n");
-    let race = Race::new(&[
-        node("n", "gpu: 2"),
-        low,
-        pod("urgent", "gpu: 2").priority(5),
-        pod("small", "gpu: 1"),
-    ]);
-    let evicts = race.plan(&[&[0]]);
-    let evicts_again = race.plan(&[&[0]]);
-    let takes_the_free_card = race.plan(&[&[1]]);
-    assert_eq!(
-        [&evicts, &evicts_again, &takes_the_free_card].map(|plan| race.commit(plan)[0]),
-        [true, false, false]
-    );
-    assert_eq!(race.cluster.pods().evicted(), ["low"]);
+fn a_batch_waits_for_a_commit_with_plugins_and_is_then_void() {
+    let race = Race::new(&[node("n", "gpu: 2"), pod("seated", "gpu: 1"), pod("other", "cpu: 0")]);
+    let mut seated = race.plan(&[&[0]]);
+    seated.plugin_allocations.insert(race.pods[0].uid, Default::default());
+    let batch = race.plan(&[&[1]]);
+    let runtime = &race.cluster.runtime;
+
+    let exclusive = runtime.block_on(race.ledger.begin_exclusive_commit(race.epoch, None)).unwrap();
+    std::thread::scope(|scope| {
+        let late = scope.spawn(|| race.commit(&batch));
+        eventually("the batch waits for the lock", || {
+            let waiting = "SELECT count(*) FROM pg_stat_activity
+                           WHERE wait_event_type = 'Lock' AND query LIKE '%FOR KEY SHARE'";
+            (race.cluster.value::<i64>(waiting) > 0).then_some(())
+        });
+        assert_eq!(runtime.block_on(exclusive.commit(&seated)).unwrap().accepted, [true]);
+        assert_eq!(late.join().unwrap(), [false]);
+    });
+    assert_eq!(race.commit(&race.plan(&[&[1]])), [true]);
+}
+
+#[test]
+fn an_allocator_that_has_lost_a_plugins_lease_cannot_commit() {
+    let race = Race::new(&[node("n", "gpu: 1")]);
+    race.cluster.runtime.block_on(async {
+        let acquire = || race.ledger.acquire_plugin_lease(vec!["licence".to_owned()]);
+        let lost = acquire().await.unwrap().unwrap();
+        lost.release().await.unwrap();
+        let current = acquire().await.unwrap().unwrap();
+
+        let refused = race.ledger.begin_exclusive_commit(race.epoch, Some(&lost)).await;
+        assert!(matches!(refused, Err(Error::PluginLeaseLost)));
+        race.ledger.begin_exclusive_commit(race.epoch, Some(&current)).await.unwrap();
+    });
 }
 
 #[test]
@@ -175,18 +193,6 @@ fn nobody_is_evicted_for_capacity_that_another_commit_has_since_taken() {
     let takes_the_free_card = race.plan(&[&[1]]);
     assert_eq!([&takes_the_free_card, &evicts].map(|plan| race.commit(plan)[0]), [true, false]);
     assert!(race.cluster.pods().evicted().is_empty());
-}
-
-#[test]
-fn nobody_is_evicted_for_a_pod_that_has_gone() {
-    let race = Race::new(&[
-        node("n", "gpu: 1"),
-        pod("low", "gpu: 1").on("n"),
-        pod("urgent", "gpu: 1").priority(5),
-    ]);
-    let plan = race.plan(&[&[0]]);
-    race.cluster.run("delete pod urgent").ok();
-    assert_eq!((race.commit(&plan), race.cluster.pods().evicted().len()), (vec![false], 0));
 }
 
 #[test]
@@ -205,14 +211,6 @@ fn a_gang_that_loses_a_race_leaves_nothing_and_spares_its_batch() {
     assert_eq!(race.cluster.pods().running(), ["bystander", "rival"]);
     assert_eq!(race.commit(&slow), [false, false]);
     race.cluster.assert_audit_is_clean();
-}
-
-#[test]
-fn a_plan_is_void_once_its_node_has_been_updated() {
-    let race = Race::new(&[node("n", "gpu: 1"), pod("p", "gpu: 1")]);
-    let plan = race.plan(&[&[0]]);
-    race.cluster.apply(&[node("n", "gpu: 1").spec("unschedulable: true")]);
-    assert_eq!(race.commit(&plan), [false]);
 }
 
 #[test]

@@ -89,7 +89,7 @@ pub async fn rows_for(connection: &mut PgConnection, command: &Command<'_>) -> R
             loader.lock_pods(pods).await?;
         }
         Command::Resize { pod, .. } => loader.for_resize(*pod).await?,
-        Command::SetPluginParts { ticket, .. } => {
+        Command::SetPluginAllocations { ticket, .. } => {
             loader.lock_pods(vec![PodUid(ticket.pod)]).await?
         }
         Command::RemoveMirrored { gone, present } => {
@@ -135,11 +135,12 @@ impl<'c> Loader<'c> {
         self.count_members_of_partial_gangs(plan).await?;
         self.lock_usage_with_limits(queues, nodes).await?;
 
-        // Whoever reserves on these nodes locks their usage, so a plan that only places needs no
+        // Whoever reserves on these nodes locks their usage, so a batch that only places needs no
         // lock on the version.
-        let only_places = plan.groups.iter().all(|group| group.only_places());
+        let raises_version =
+            plan.is_outside_batch() || plan.groups.iter().any(|group| !group.only_places());
         self.loaded.state.plan_version =
-            reservations::plan_version(self.connection, !only_places).await?;
+            reservations::plan_version(self.connection, raises_version).await?;
         if !reservation_ids.is_empty() {
             self.read_reservations(Some(&reservation_ids)).await?;
         }

@@ -110,11 +110,11 @@ impl Decision<'_> {
         }
         let request = self.request.for_planner(self.quota);
         let excess = self.view.planner.min_quota_excess(request);
-        let limit_may_matter = !self.ceilings.is_empty() && request.charge_varies();
+        let quota_depends_on_placement = !self.ceilings.is_empty() && request.charge_varies();
         let blocker =
             request.inter_pod.and_then(|state| self.view.planner.inter_pod_blocker(request, state));
         self.wait_for.capacity = (excess.is_none() || request.charge_varies()) && blocker.is_none();
-        self.wait_for.quota = excess.is_some() || limit_may_matter;
+        self.wait_for.quota = excess.is_some() || quota_depends_on_placement;
         self.wait_for.other_pods = request.inter_pod.is_some();
 
         if let Some(reservation) = &self.reservation
@@ -143,7 +143,7 @@ impl Decision<'_> {
         }
         let reason = match excess {
             Some(excess) => self.over_ceiling(excess),
-            None if self.request.group.explain => self.explain(limit_may_matter),
+            None if self.request.group.explain => self.explain(quota_depends_on_placement),
             None => None,
         };
         self.unschedulable(reason)

@@ -27,10 +27,11 @@ impl Decision<'_> {
         Some(self.view.tree.explain(self.request.leaf, ceiling, &who, requested))
     }
 
-    pub(super) fn explain(&mut self, limit_may_matter: bool) -> Option<Reason> {
+    pub(super) fn explain(&mut self, quota_depends_on_placement: bool) -> Option<Reason> {
         let key = self.cache_key();
         let cached = key.as_ref().and_then(|key| self.view.failures.reasons.get(key)).cloned();
-        let mut reason = cached.or_else(|| self.explain_by_actual_usage(limit_may_matter))?;
+        let mut reason =
+            cached.or_else(|| self.explain_by_actual_usage(quota_depends_on_placement))?;
         if let Some(key) = key {
             self.view.failures.reasons.insert(key, reason.clone());
         }
@@ -94,7 +95,7 @@ impl Decision<'_> {
         if let Some(cached) = key.as_ref().and_then(|key| self.view.failures.lost_work.get(key)) {
             return cached.clone();
         }
-        let preemption = self.search_victims(wait.past_deadline()).preemption;
+        let preemption = self.search_victims(wait.with_deadline_passed()).preemption;
         let text = preemption.map(|Preemption { evictions, .. }| {
             let victims =
                 evictions.iter().filter_map(|eviction| self.view.allocations.get(eviction.pod));
@@ -112,7 +113,7 @@ impl Decision<'_> {
     }
 
     /// Explains with reservations lifted, so that reserved capacity is not reported as in use.
-    fn explain_by_actual_usage(&mut self, limit_may_matter: bool) -> Option<Reason> {
+    fn explain_by_actual_usage(&mut self, quota_depends_on_placement: bool) -> Option<Reason> {
         let reserved_nodes: Vec<NodeId> = self.view.reservations.nodes().collect();
         let request = self.request.for_planner(self.quota);
         let might_fit = !self.reserved_nodes_that_fit().is_empty();
@@ -121,7 +122,7 @@ impl Decision<'_> {
         }
         let reason = if might_fit && let Some(placements) = self.view.planner.dry_run(request) {
             Some(self.reserved_for_others(&placements))
-        } else if limit_may_matter
+        } else if quota_depends_on_placement
             && let Some(excess) = self.view.planner.quota_excess_if_placed(request)
         {
             self.over_ceiling(excess)
