@@ -138,7 +138,18 @@ impl Core {
     /// Whether a plan that was made a while ago, for `group` alone, still satisfies what the commit
     /// does not check: ports, pod affinity, spread, volumes, the gang's topology and strategy, and
     /// the guarantees of other queues.
-    pub fn still_allows(&self, group: &Group, plan: &Plan) -> bool {
+    pub fn still_allows(&mut self, group: &Group, plan: &Plan) -> bool {
+        // The group's own reservation would otherwise be charged to its queue beside its pods.
+        let ended = plan.groups[0].ended_reservations.iter();
+        let lifted = Vec::from_iter(ended.filter_map(|id| self.view.end_reservation(*id)));
+        let is_allowed = self.allows(group, plan);
+        for reservation in lifted {
+            self.view.add_reservation(reservation);
+        }
+        is_allowed
+    }
+
+    fn allows(&self, group: &Group, plan: &Plan) -> bool {
         let Some(request) = GroupRequest::new(&self.view, group) else { return false };
         let mut gang = group.gang.iter().flat_map(|gang| self.view.allocations.of_gang(gang));
         if !gang.all(|running| plan.known_pods.contains(&running.pod)) {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_lifecycle::allocation::AllocationRow;
+use berth_model::accounts::NodeAccounts;
 use berth_model::placement::Placement;
 use berth_model::pod::Outcome;
 use berth_model::run::{RunEvent, RunId, RunStatus};
@@ -10,7 +11,7 @@ use berth_model::time::Timestamp;
 use rand::RngExt;
 
 use super::network::{Environment, Message};
-use super::workload::{Group, Workload};
+use super::workload::{ACCOUNTS, Group, Workload};
 
 /// Longer than any pod's grace period.
 const STOP_MILLIS_MAX: u64 = 4000;
@@ -38,18 +39,28 @@ pub struct Agent {
     pub last_heartbeat: Timestamp,
     /// When the agent sent a heartbeat that the gateway has yet to record.
     pub unrecorded_heartbeat: Option<Timestamp>,
+    /// As the ledger has been told.
+    pub accounts: NodeAccounts,
 }
 
 impl Agent {
+    pub fn new(node: usize, workload: &Workload) -> Self {
+        let only = (workload.rootless_node == Some(node)).then(|| ACCOUNTS[0].to_owned());
+        Self { accounts: NodeAccounts { only, ..NodeAccounts::default() }, ..Self::default() }
+    }
+
     /// Reads the node's desired state and reconciles the runs. Gives the time of the next step.
     pub fn step(&mut self, node: usize, workload: &Workload, env: &mut Environment) -> Timestamp {
         self.unrecorded_heartbeat = Some(env.now);
         let desired = env.ledger.desired_runs(node);
         for (name, allocation) in &desired {
-            let run = self
-                .runs
-                .entry(allocation.owner)
-                .or_insert_with(|| Run::start(name, workload.group_of(name), allocation, env));
+            let group = workload.group_of(name);
+            let lacks_account = workload.lacks_account(group, node);
+            if lacks_account && self.accounts.missing.insert(ACCOUNTS[1].to_owned()) {
+                env.ledger.join(node, self.accounts.clone());
+            }
+            let run = (self.runs.entry(allocation.owner))
+                .or_insert_with(|| Run::start(name, group, allocation, lacks_account, env));
             if run.ends_at <= env.now {
                 run.report_exit(node, allocation.owner, env);
             } else if !allocation.is_placed() {
@@ -78,11 +89,17 @@ impl Agent {
 }
 
 impl Run {
-    fn start(name: &str, group: &Group, allocation: &AllocationRow, env: &mut Environment) -> Self {
+    fn start(
+        name: &str,
+        group: &Group,
+        allocation: &AllocationRow,
+        lacks_account: bool,
+        env: &mut Environment,
+    ) -> Self {
         let duration = group.runs_for + env.draw_millis(0..1500);
         let (ends_at, exit) = if !allocation.is_placed() {
             (env.now, Exit::Stopped)
-        } else if env.draw_fault() && env.random.random() {
+        } else if lacks_account || (env.draw_fault() && env.random.random()) {
             (env.now, Exit::Rejected)
         } else if env.random.random_bool(group.failure_rate + env.fault_rate / 2.0) {
             (env.now + duration / 2, Exit::Finished(Outcome::Failed))
@@ -111,7 +128,7 @@ impl Run {
         let event = match self.exit {
             Exit::Finished(outcome) => status(outcome, false),
             Exit::Stopped => status(Outcome::Failed, true),
-            Exit::Rejected => RunEvent::Rejected("a card would not open".to_owned()),
+            Exit::Rejected => RunEvent::Rejected("the pod cannot start".to_owned()),
         };
         self.has_reported_exit = true;
         env.send(Message::Report { node, run, event });

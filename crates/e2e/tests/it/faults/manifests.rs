@@ -1,38 +1,85 @@
 //! The workload as manifests. Berth sees only these, and the checkers never do.
 
+use std::sync::Arc;
+
+use berth_manifest::Intake;
+use berth_model::accounts::RunsAs;
+use berth_model::constraints::Platform;
+use berth_model::object::{Object, Spec};
 use serde_json::{Value, json};
 
 use super::nodes;
-use super::workload::{Domain, Gang, Gpus, Group, Job, Layout, NodeRule, PodRule, Workload};
+use super::workload::{
+    Domain, Gang, Gpus, Group, Job, Layout, NodeRule, PodRule, UnboundClaim, Workload,
+};
 use crate::support::objects::*;
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
 const ZONE: &str = "topology.kubernetes.io/zone";
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
+const LIMITED_DRIVER: &str = "limited.example.com";
 const REPLACE_WITHIN: &str = "3s";
 
-pub fn of_queues() -> Vec<Value> {
-    vec![
+fn decoded(manifests: &[Value]) -> Vec<Object> {
+    let mut intake = Intake::default();
+    let admit = |manifest: &Value| intake.admit(manifest.to_string().as_bytes()).unwrap();
+    manifests.iter().filter_map(admit).collect()
+}
+
+pub fn of_queues() -> Vec<Object> {
+    decoded(&[
         guaranteed_queue("lab", "gpu: 5", "limit: {nvidia.com/gpu: 8}, reserveAfter: 2s"),
         guaranteed_queue("left", "gpu: 3", "parent: lab"),
         guaranteed_queue("right", "gpu: 2", "parent: lab, minRunTime: 1s"),
         guaranteed_queue("apart", "gpu: 2", "limit: {nvidia.com/gpu: 6}, reserveAfter: 4s"),
-    ]
+    ])
 }
 
-/// Only labels and taints. The node's agent reports the rest.
-pub fn of_node(workload: &Workload, number: usize) -> Value {
-    let manifest = node(&nodes::name(number), "").label(ZONE, &zone_name(nodes::zone(number)));
+/// Only labels, taints and the attach limit. The node's agent reports the rest.
+pub fn of_node(workload: &Workload, number: usize) -> Vec<Object> {
+    let name = nodes::name(number);
+    let mut manifest = node(&name, "").label(ZONE, &zone_name(nodes::zone(number)));
     if workload.tainted_node == Some(number) {
-        manifest.spec("taints: [{key: pool, value: reserved, effect: NoSchedule}]")
-    } else {
-        manifest
+        manifest = manifest.spec(if workload.taint_is_cordon {
+            "unschedulable: true"
+        } else {
+            "taints: [{key: pool, value: reserved, effect: NoSchedule}]"
+        });
     }
+    let driver = json!({"name": LIMITED_DRIVER, "allocatable": {"count": nodes::ATTACH_LIMIT}});
+    let csi_node =
+        object("storage.k8s.io/v1", "CSINode", &name).with(json!({"spec": {"drivers": [driver]}}));
+    decoded(&[csi_node, manifest])
 }
 
-pub fn of_group(group: &Group) -> Vec<Value> {
+/// With the mark that kube-bridge gives a node, which no manifest can.
+pub fn of_kubernetes_node() -> Vec<Object> {
+    let name = nodes::name(nodes::KUBERNETES_NODE);
+    let manifest = node(&name, "gpu: 4, cpu: 64, memory: 256Gi").label(HOSTNAME, &name);
+    let mut objects = decoded(&[manifest.card_mib(nodes::CARD_MIB)]);
+    let Spec::Node(draft) = &mut objects[0].spec else { unreachable!("it is a node") };
+    draft.spec.kubelet_allocatable = Some(draft.capacity.clone());
+    objects
+}
+
+/// With the account and the platform, which come from a pod's submitter and not from its manifest.
+pub fn of_group(workload: &Workload, group: &Group) -> Vec<Object> {
+    let mut objects = decoded(&documents_of_group(workload, group));
+    for pod in objects.iter_mut().filter_map(Object::pod_mut) {
+        let constraints = Arc::make_mut(&mut Arc::make_mut(&mut pod.shape).constraints);
+        constraints.runs_as = group
+            .account
+            .map(|account| RunsAs { account: Some(account.to_owned()), is_administrator: false });
+        if group.is_on_kubernetes {
+            constraints.platform = Platform::Kubernetes;
+        }
+    }
+    objects
+}
+
+fn documents_of_group(workload: &Workload, group: &Group) -> Vec<Value> {
     let name = group.name();
-    let volumes = volumes(group);
+    let volumes = volumes(workload, group);
     let mut manifests = Vec::from_iter(volumes.iter().flat_map(|(_, objects)| objects.clone()));
     let mounts = Vec::from_iter(volumes.into_iter().map(|(mount, _)| mount));
     let member = |name: &str| member(name, group).with(json!({"spec": {"volumes": mounts}}));
@@ -117,11 +164,15 @@ fn member(name: &str, group: &Group) -> Value {
     };
     let mut pod =
         pod(name, &format!("{gpus}, cpu: {}, memory: {}Gi", group.cores, group.memory_gib))
+            .label("group", &group.name())
             .in_queue(group.queue)
             .priority(group.priority)
             .grace(group.grace_seconds);
     if let Some(seconds) = group.declared_seconds {
         pod = pod.lasting(&format!("{seconds}s"));
+    }
+    if group.needs_seat(name) {
+        pod = pod.seats(nodes::PLUGIN, 1);
     }
     if group.pins_cores {
         pod = pod.pinned();
@@ -130,7 +181,9 @@ fn member(name: &str, group: &Group) -> Value {
         pod = pod.non_preemptible();
     }
     if group.tolerates_taint {
-        pod = pod.spec("tolerations: [{key: pool, value: reserved}]");
+        pod = pod.spec(
+            "tolerations: [{key: pool, value: reserved}, {key: node.kubernetes.io/unschedulable}]",
+        );
     }
     with_pod_rule(with_node_rule(pod, group), group)
 }
@@ -154,9 +207,11 @@ fn with_node_rule(pod: Value, group: &Group) -> Value {
 
 fn with_pod_rule(pod: Value, group: &Group) -> Value {
     let Some(rule) = group.pod_rule else { return pod };
-    let label = if rule == PodRule::Affinity { group.name() } else { format!("{rule:?}") };
-    let term =
-        |key: &str| json!({"topologyKey": key, "labelSelector": {"matchLabels": {"rule": label}}});
+    // A label's value cannot have the brackets of a rule that names a group.
+    let label = format!("{rule:?}").replace(['(', ')'], "");
+    let selecting = |name: &str, value: &str, key: &str| json!({"topologyKey": key, "labelSelector": {"matchLabels": {name: value}}});
+    let term = |key: &str| selecting("rule", &label, key);
+    let term_for_group = |number: usize, key: &str| selecting("group", &format!("g{number}"), key);
     let spec = match rule {
         PodRule::HostPort => {
             let ports = json!({"ports": [{"containerPort": 80, "hostPort": 8080}]});
@@ -165,7 +220,15 @@ fn with_pod_rule(pod: Value, group: &Group) -> Value {
         PodRule::AntiAffinity => {
             json!({"affinity": {"podAntiAffinity": {REQUIRED: [term(HOSTNAME)]}}})
         }
-        PodRule::Affinity => json!({"affinity": {"podAffinity": {REQUIRED: [term(ZONE)]}}}),
+        PodRule::AwayFrom(other) => {
+            json!({"affinity": {"podAntiAffinity": {REQUIRED: [term_for_group(other, ZONE)]}}})
+        }
+        PodRule::Affinity => {
+            json!({"affinity": {"podAffinity": {REQUIRED: [term_for_group(group.number, ZONE)]}}})
+        }
+        PodRule::Beside(other) => {
+            json!({"affinity": {"podAffinity": {REQUIRED: [term_for_group(other, HOSTNAME)]}}})
+        }
         PodRule::Spread => {
             let skew = json!({"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"});
             json!({"topologySpreadConstraints": [term(HOSTNAME).with(skew)]})
@@ -176,7 +239,7 @@ fn with_pod_rule(pod: Value, group: &Group) -> Value {
 }
 
 /// Each entry of a pod's `volumes`, with the objects that the entry refers to.
-fn volumes(group: &Group) -> Vec<(Value, Vec<Value>)> {
+fn volumes(workload: &Workload, group: &Group) -> Vec<(Value, Vec<Value>)> {
     let bound_claim = |name: &str, access_mode: &str, key: &str, value: &str| {
         let claim = object("v1", "PersistentVolumeClaim", name)
             .spec(&format!("volumeName: {name}, accessModes: [{access_mode}]"));
@@ -194,5 +257,39 @@ fn volumes(group: &Group) -> Vec<(Value, Vec<Value>)> {
         volumes
             .push((json!({"name": "disk", "gcePersistentDisk": {"pdName": "disk"}}), Vec::new()));
     }
+    for number in 0..group.attached_volumes {
+        let name = format!("{}-attached-{number}", group.name());
+        let (entry, mut objects) = bound_claim(&name, "ReadWriteOnce", "kubernetes.io/os", "linux");
+        objects[0]["spec"]["csi"]["driver"] = LIMITED_DRIVER.into();
+        volumes.push((entry, objects));
+    }
+    if let Some(claim) = group.unbound_claim {
+        let name = format!("{}-unbound", group.name());
+        let entry = json!({"name": name, "persistentVolumeClaim": {"claimName": name}});
+        let mut objects = storage_class(workload, claim);
+        objects.push(volume_claim(&name, "late"));
+        volumes.push((entry, objects));
+    }
     volumes
+}
+
+/// The class `late`, whose claims wait for their first pod, and its volumes.
+fn storage_class(workload: &Workload, claim: UnboundClaim) -> Vec<Value> {
+    let class = object("storage.k8s.io/v1", "StorageClass", "late")
+        .with(json!({"volumeBindingMode": "WaitForFirstConsumer"}));
+    match claim {
+        UnboundClaim::ProvisionedIn(zone) => {
+            let in_zone =
+                json!({"matchLabelExpressions": [{"key": ZONE, "values": [zone_name(zone)]}]});
+            vec![class.with(json!({"provisioner": "example.com", "allowedTopologies": [in_zone]}))]
+        }
+        UnboundClaim::Local => {
+            let local =
+                |node| volume(&format!("local-{node}"), "late", HOSTNAME, &nodes::name(node));
+            let mut objects =
+                vec![class.with(json!({"provisioner": "kubernetes.io/no-provisioner"}))];
+            objects.extend((1..workload.nodes).map(local));
+            objects
+        }
+    }
 }

@@ -10,6 +10,8 @@ mod ledger;
 mod manifests;
 mod network;
 mod nodes;
+mod placer;
+mod plugin_worker;
 mod workload;
 mod world;
 
@@ -68,6 +70,7 @@ fn postgres_loads_and_stores_what_the_memory_ledger_does() {
         "a Job's timer fires",
         "a lost node's",
         "Unlisted",
+        "with seats",
     ];
     for seed in seeds(0..50) {
         // Postgres is slow, so it gets only the first seeds that between them show all of those.

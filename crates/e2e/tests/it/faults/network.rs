@@ -49,6 +49,7 @@ pub enum Message {
         id: u64,
         epoch: i64,
         plan: Plan,
+        planned_at: Timestamp,
     },
 }
 

@@ -6,22 +6,34 @@ use rand::RngExt;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 
-use super::nodes::{self, CARD_MIB, CARDS, CORES, MEMORY_GIB, NUMA_NODES};
+use super::nodes::{self, CARD_MIB, CARDS, CORES, MEMORY_GIB, NUMA_NODES, SEATS};
 
 /// The queues that each limit counts, and the limit in thousandths of a GPU.
 pub const LIMITS: [(&[&str], u32); 2] = [(&["left", "right"], 8000), (&["apart"], 6000)];
 /// The guarantee of each queue that takes pods, in thousandths of a GPU.
 pub const GUARANTEES: [(&str, u32); 3] = [("left", 3000), ("right", 2000), ("apart", 2000)];
 pub const LAST_ARRIVAL_MILLIS: u64 = 25_000;
+/// Unix logins. An agent that is not root runs as the first.
+pub const ACCOUNTS: [&str; 2] = ["vision", "speech"];
 const GROUPS: usize = 14;
 
+#[derive(Debug)]
 pub struct Workload {
     pub nodes: usize,
     pub tainted_node: Option<usize>,
+    /// The tainted node is cordoned instead, which the same pods tolerate.
+    pub taint_is_cordon: bool,
+    /// The node whose agent is not root.
+    pub rootless_node: Option<usize>,
+    /// The node that lacks the second account. Its agent finds that out from the first such pod.
+    pub node_without_account: Option<usize>,
+    /// Without that node, some groups are of Kubernetes, and must wait for ever.
+    pub has_kubernetes_node: bool,
     pub groups: Vec<Group>,
 }
 
 /// Pods that are alike. They are named `gNUMBER-INDEX`, and a Job's retries `gNUMBER-INDEX-rN`.
+#[derive(Debug)]
 pub struct Group {
     pub number: usize,
     pub queue: &'static str,
@@ -37,6 +49,13 @@ pub struct Group {
     pub node_rule: Option<NodeRule>,
     pub tolerates_taint: bool,
     pub pod_rule: Option<PodRule>,
+    /// How many volumes the pods share that count against a node's attach limit.
+    pub attached_volumes: u32,
+    pub unbound_claim: Option<UnboundClaim>,
+    pub seats: Option<Seats>,
+    /// Whom the pods' plain processes run as. `None` for an administrator's containers.
+    pub account: Option<&'static str>,
+    pub is_on_kubernetes: bool,
 
     pub priority: i32,
     pub non_preemptible: bool,
@@ -49,7 +68,7 @@ pub struct Group {
     pub failure_rate: f64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Gang {
     pub min_member: usize,
     /// Without a `replaceWithin`, a member's failure may fail the rest.
@@ -57,7 +76,7 @@ pub struct Gang {
     pub layout: Option<Layout>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Job {
     pub completions: usize,
     pub backoff_limit: usize,
@@ -78,7 +97,7 @@ pub enum Domain {
     Zone,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Gpus {
     Whole(u32),
     /// The share takes that fraction of the card's memory too.
@@ -98,7 +117,7 @@ pub enum NodeRule {
     VolumeInZone(usize),
 }
 
-/// What a pod requires of the other pods with the same rule.
+/// What a pod requires of other pods: those with the same rule, unless it names a group.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PodRule {
     HostPort,
@@ -110,6 +129,26 @@ pub enum PodRule {
     Spread,
     /// Required affinity, by zone, to the pods of the same group.
     Affinity,
+    /// Required affinity, by node, to the pods of an earlier group.
+    Beside(usize),
+    /// Required anti-affinity, by zone, to the pods of an earlier group. It binds those pods too.
+    AwayFrom(usize),
+}
+
+/// A volume claim that a group's pods share, and that is bound on the node of the first of them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum UnboundClaim {
+    /// Its volume is provisioned, which only that zone allows.
+    ProvisionedIn(usize),
+    /// It takes the one local volume of its node. The first node has none.
+    Local,
+}
+
+/// Which pods of a group ask the resource plugin for a seat.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Seats {
+    EachPod,
+    FirstPod,
 }
 
 impl Domain {
@@ -151,10 +190,18 @@ impl Gpus {
 impl Workload {
     pub fn new(random: &mut ChaCha8Rng) -> Self {
         let nodes = random.random_range(2..=3);
-        let tainted_node = maybe(0.4, random, |random| random.random_range(0..nodes));
-        let mut workload = Self { nodes, tainted_node, groups: Vec::new() };
+        let mut some_node = || maybe(0.4, random, |random| random.random_range(0..nodes));
+        let mut workload = Self {
+            nodes,
+            tainted_node: some_node(),
+            rootless_node: some_node(),
+            node_without_account: some_node(),
+            taint_is_cordon: random.random_bool(0.3),
+            has_kubernetes_node: random.random_bool(0.3),
+            groups: Vec::new(),
+        };
         while workload.groups.len() < GROUPS {
-            let group = Group::new(workload.groups.len(), nodes, random);
+            let group = Group::new(&workload, random);
             if workload.fits_when_empty(&group) {
                 workload.groups.push(group);
             }
@@ -175,7 +222,20 @@ impl Workload {
             Some(NodeRule::NotGpuModel(model)) => nodes::gpu_model(node) != model,
             Some(NodeRule::VolumeInZone(zone)) => nodes::zone(node) == zone,
         };
-        meets_rule && (group.tolerates_taint || self.tainted_node != Some(node))
+        let can_have_volume = match group.unbound_claim {
+            None => true,
+            Some(UnboundClaim::ProvisionedIn(zone)) => nodes::zone(node) == zone,
+            Some(UnboundClaim::Local) => node != 0,
+        };
+        let needs_root = group.account.is_some_and(|account| account != ACCOUNTS[0]);
+        meets_rule
+            && can_have_volume
+            && (group.tolerates_taint || self.tainted_node != Some(node))
+            && (!needs_root || self.rootless_node != Some(node))
+    }
+
+    pub fn lacks_account(&self, group: &Group, node: usize) -> bool {
+        self.node_without_account == Some(node) && group.account == Some(ACCOUNTS[1])
     }
 
     /// May say no to a group that fits, but never yes to one that does not.
@@ -193,7 +253,15 @@ impl Workload {
             Some(Layout::Strategy { per_node: wanted, .. }) => per_node = wanted,
             None => {}
         }
-        let open = Vec::from_iter((0..self.nodes).filter(|node| self.is_open_to(group, *node)));
+        if group.unbound_claim.is_some() {
+            if matches!(group.layout(), Some(Layout::Strategy { .. })) {
+                return false;
+            }
+            domain = Some(Domain::Node);
+        }
+        let is_open =
+            |node: &usize| self.is_open_to(group, *node) && !self.lacks_account(group, *node);
+        let open = Vec::from_iter((0..self.nodes).filter(is_open));
         let domain_of = |node: &usize| domain.map(|domain| domain.of(*node));
         let nodes_beside = |node| open.iter().filter(|n| domain_of(n) == domain_of(node)).count();
         let most_nodes = open.iter().map(nodes_beside).max().unwrap_or(0);
@@ -203,9 +271,11 @@ impl Workload {
 }
 
 impl Group {
-    fn new(number: usize, nodes: usize, random: &mut ChaCha8Rng) -> Self {
+    fn new(workload: &Workload, random: &mut ChaCha8Rng) -> Self {
         use Gpus::{Mib, Milli, MilliAndMib, Whole};
         use PodRule::{Affinity, AntiAffinity, Disk, ExclusiveVolume, HostPort, Spread};
+        let number = workload.groups.len();
+        let nodes = workload.nodes;
         let size = pick(&[1, 1, 2, 2, 3, 3, 3], random);
         let job = maybe(0.25, random, |random| Job::new(size, random));
         let gang_chance = if job.is_some() || size == 1 { 0.5 } else { 1.0 };
@@ -213,7 +283,20 @@ impl Group {
         let longest_run_millis =
             if job.is_some() { 8000 } else { pick(&[10_000, 15_000, 15_000, 40_000], random) };
         let shares = [Milli(300), Milli(600), Mib(16_000), MilliAndMib(200, 24_000)];
-        let pod_rules = [HostPort, AntiAffinity, Disk, ExclusiveVolume, Spread, Spread, Affinity];
+        let mut pod_rules =
+            vec![HostPort, AntiAffinity, Disk, ExclusiveVolume, Spread, Spread, Affinity];
+        if number > 0 {
+            let earlier = random.random_range(0..number);
+            pod_rules.extend([PodRule::Beside(earlier), PodRule::AwayFrom(earlier)]);
+        }
+        let zone = nodes::zone(random.random_range(0..nodes));
+        let claims = [UnboundClaim::ProvisionedIn(zone), UnboundClaim::Local, UnboundClaim::Local];
+        // A Job's pods all come from one template.
+        let seats = if job.is_some() {
+            Seats::EachPod
+        } else {
+            pick(&[Seats::EachPod, Seats::FirstPod], random)
+        };
         Self {
             number,
             queue: pick(&GUARANTEES, random).0,
@@ -228,6 +311,11 @@ impl Group {
             node_rule: maybe(0.35, random, |random| NodeRule::new(nodes, random)),
             tolerates_taint: random.random(),
             pod_rule: maybe(0.55, random, |random| pick(&pod_rules, random)),
+            attached_volumes: maybe(0.25, random, |random| random.random_range(1..=2)).unwrap_or(0),
+            unbound_claim: maybe(0.25, random, |random| pick(&claims, random)),
+            seats: random.random_bool(0.25).then_some(seats),
+            account: maybe(0.3, random, |random| pick(&ACCOUNTS, random)),
+            is_on_kubernetes: !workload.has_kubernetes_node && random.random_bool(0.03),
             priority: random.random_range(0..3),
             non_preemptible: size == 1 && random.random_bool(0.3),
             grace_seconds: random.random_range(0..3),
@@ -250,14 +338,28 @@ impl Group {
         self.gang?.layout
     }
 
+    pub fn needs_seat(&self, pod: &str) -> bool {
+        match self.seats {
+            None => false,
+            Some(Seats::EachPod) => true,
+            Some(Seats::FirstPod) => pod.ends_with("-0"),
+        }
+    }
+
+    /// No node is of the group's platform, or the pods that it must be beside may all have ended.
+    pub fn may_wait_for_ever(&self) -> bool {
+        self.is_on_kubernetes || matches!(self.pod_rule, Some(PodRule::Beside(_)))
+    }
+
     fn copies_on_empty_node(&self) -> usize {
         let by_rule = match self.pod_rule {
-            None | Some(PodRule::Affinity) => u32::MAX,
+            None | Some(PodRule::Affinity | PodRule::Beside(_) | PodRule::AwayFrom(_)) => u32::MAX,
             Some(_) => 1,
         };
+        let by_seats = if self.seats.is_some() { SEATS } else { u32::MAX };
         let by_cores = if self.pins_cores { NUMA_NODES } else { CORES / self.cores };
         let by_cards = CARDS / self.gpus.cards();
-        by_rule.min(by_cores).min(by_cards).min(MEMORY_GIB / self.memory_gib) as usize
+        by_rule.min(by_seats).min(by_cores).min(by_cards).min(MEMORY_GIB / self.memory_gib) as usize
     }
 }
 

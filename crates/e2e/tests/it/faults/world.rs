@@ -11,7 +11,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::agent::Agent;
 use super::allocator::Allocator;
-use super::invariants::{Check, Checker, ensure};
+use super::invariants::{Check, Checker, StepTimes, ensure};
 use super::leader::Leader;
 use super::ledger::Ledger;
 use super::manifests;
@@ -56,16 +56,25 @@ pub struct World {
     schedules: BTreeMap<Actor, Schedule>,
     /// How far the ledger's clock is ahead of the processes' time.
     clock_offset: Duration,
+    /// When the plan was made, if this step has committed a batch.
+    planned_at: Option<Timestamp>,
 }
 
 impl World {
     pub fn new(seed: u64, mut ledger: Ledger) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let workload = Workload::new(&mut random);
+        if std::env::var_os("TRACE").is_some() {
+            println!("{workload:?}");
+        }
         ledger.set_clock(Timestamp::ZERO + CLOCK_AT_START);
-        for node in 0..workload.nodes {
-            ledger.apply(&[manifests::of_node(&workload, node)]);
-            ledger.join(node);
+        let agents = Vec::from_iter((0..workload.nodes).map(|node| Agent::new(node, &workload)));
+        for (node, agent) in agents.iter().enumerate() {
+            ledger.apply(&manifests::of_node(&workload, node));
+            ledger.join(node, agent.accounts.clone());
+        }
+        if workload.has_kubernetes_node {
+            ledger.apply(&manifests::of_kubernetes_node());
         }
         ledger.apply(&manifests::of_queues());
 
@@ -91,12 +100,13 @@ impl World {
                 last_id: 0,
             },
             schedules: from_the_start.chain(users).map(schedule).collect(),
-            agents: (0..workload.nodes).map(|_| Agent::default()).collect(),
+            agents,
             workload,
             checker: Checker::default(),
             leaders: Default::default(),
             allocators: Default::default(),
             clock_offset: CLOCK_AT_START,
+            planned_at: None,
         }
     }
 
@@ -108,7 +118,11 @@ impl World {
             let has_written = self.env.ledger.writes() > writes_before;
             let ledger = &self.env.ledger;
             if has_written {
-                self.checker.check_write(&self.workload, ledger, &self.agents, self.env.now)?;
+                let times = StepTimes {
+                    planned_at: self.planned_at.unwrap_or(self.env.now),
+                    now: self.env.now,
+                };
+                self.checker.check_write(&self.workload, ledger, &self.agents, times)?;
             }
             self.checker.check_live_runs(ledger.state(), &self.agents, self.env.now)?;
             let work_left = || self.checker.work_left(&self.workload, ledger.state());
@@ -130,6 +144,7 @@ impl World {
     }
 
     fn step(&mut self) -> Check {
+        self.planned_at = None;
         let times = self.schedules.iter();
         let times =
             times.map(|(actor, schedule)| (schedule.due.max(schedule.paused_until), *actor));
@@ -170,7 +185,8 @@ impl World {
                 Some(env.now + HEARTBEAT_BATCH_INTERVAL)
             }
             Actor::User(group) => {
-                env.ledger.apply(&manifests::of_group(&self.workload.groups[group]));
+                env.ledger
+                    .apply(&manifests::of_group(&self.workload, &self.workload.groups[group]));
                 None
             }
             Actor::Timer => {
@@ -213,7 +229,8 @@ impl World {
                     self.agents[node].stop(run, &mut self.env);
                 }
             }
-            Message::Commit { id, epoch, plan } => {
+            Message::Commit { id, epoch, plan, planned_at } => {
+                self.planned_at = Some(planned_at);
                 let writes_before = self.env.ledger.writes();
                 let result = self.env.ledger.commit(epoch, &plan);
                 let ledger = &self.env.ledger;
@@ -278,7 +295,7 @@ impl World {
             Actor::Leader(number) => self.leaders[number] = Leader::default(),
             Actor::Allocator(number) => self.allocators[number] = Allocator::default(),
             Actor::Agent(_) if self.schedules[&process].paused_until > self.env.now => {}
-            Actor::Agent(node) => self.env.ledger.join(node),
+            Actor::Agent(node) => self.env.ledger.join(node, self.agents[node].accounts.clone()),
             Actor::Gateway => {
                 for agent in &mut self.agents {
                     agent.unrecorded_heartbeat = None;

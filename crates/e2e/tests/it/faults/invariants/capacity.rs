@@ -1,4 +1,4 @@
-//! Cards, cores, memory, limits and guarantees, and the evictions that free them.
+//! Cards, cores, memory, seats, limits and guarantees, and the evictions that free them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use berth_model::placement::Placement;
 use berth_model::reservation::Reservation;
 
 use super::step::{Allocated, Check, Step, ensure};
-use crate::faults::nodes::{self, CARD_MIB, CARDS, CORES, MEMORY_GIB};
+use crate::faults::nodes::{self, CARD_MIB, CARDS, CORES, MEMORY_GIB, SEATS, SEATS_IN_ALL};
 use crate::faults::workload::{GUARANTEES, LIMITS, Workload};
 
 #[derive(Default)]
@@ -23,6 +23,7 @@ struct NodeTotals {
 /// `preemptions` are the reservations that the step has made for capacity that it evicts.
 pub fn check(step: &Step, preemptions: &[&Reservation]) -> Check {
     fit_together(step.workload, step.allocated().map(name_and_placement))?;
+    seats_suffice(step)?;
     limits_are_kept(step)?;
     guarantees_can_be_served(step)?;
     for reservation in preemptions {
@@ -85,6 +86,17 @@ fn fit_together<'a>(
         }
     }
     Ok(())
+}
+
+fn seats_suffice(step: &Step) -> Check {
+    let seated =
+        Vec::from_iter(step.allocated().filter(|pod| step.group(pod).needs_seat(&pod.name)));
+    for pod in &seated {
+        ensure(pod.row.plugin_allocations.is_some(), || format!("{} has no seat", pod.name))?;
+        let on_node = seated.iter().filter(|other| other.node == pod.node).count();
+        ensure(on_node as u32 <= SEATS, || format!("{} overcommits a node's seats", pod.name))?;
+    }
+    ensure(seated.len() as u32 <= SEATS_IN_ALL, || "the seats are overcommitted".to_owned())
 }
 
 fn limits_are_kept(step: &Step) -> Check {

@@ -7,6 +7,7 @@ mod gangs;
 mod jobs;
 mod leases;
 mod step;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use self::gangs::Gangs;
 use self::jobs::Jobs;
 use self::leases::Leases;
 use self::step::{Allocations, Step};
-pub use self::step::{Check, ensure};
+pub use self::step::{Check, StepTimes, ensure};
 use super::agent::Agent;
 use super::ledger::{Ledger, pod_name};
 use super::workload::{Group, Workload};
@@ -44,7 +45,7 @@ impl Checker {
         workload: &Workload,
         ledger: &Ledger,
         agents: &[Agent],
-        now: Timestamp,
+        times: StepTimes,
     ) -> Check {
         let state = ledger.state();
         let before = std::mem::replace(&mut self.allocations, step::allocations(workload, state));
@@ -52,6 +53,7 @@ impl Checker {
             workload,
             state,
             clock: ledger.clock(),
+            times,
             before: &before,
             after: &self.allocations,
         };
@@ -66,10 +68,11 @@ impl Checker {
         self.reservations.clone_from(&state.reservations);
 
         capacity::check(&step, &preemptions)?;
-        self.constraints.check(&step)?;
+        self.constraints.check(&step, agents)?;
+        volumes::check(&step)?;
         self.gangs.check(&step)?;
         self.jobs.check(&step)?;
-        self.leases.check(&step, agents, now)
+        self.leases.check(&step, agents, times.now)
     }
 
     /// For every step, since agents start runs without writing.
@@ -82,20 +85,24 @@ impl Checker {
         self.jobs.check_deadlines(workload, ledger.state(), ledger.clock())
     }
 
-    /// What has yet to end. A gang that has lost too many members can never start, and is left out.
+    /// What has yet to end. What can never start, such as a gang that has lost too many members, is
+    /// left out.
     pub fn work_left(&self, workload: &Workload, state: &State) -> Vec<String> {
         let could_start = |group: &Group| {
             let members =
                 state.pods().filter(|pod| workload.group_of(&pod.name).number == group.number);
-            members.filter(|pod| pod.outcome != Some(Outcome::Failed)).count() >= group.min_member()
+            let members = members.filter(|pod| pod.outcome != Some(Outcome::Failed));
+            !group.may_wait_for_ever() && members.count() >= group.min_member()
         };
         let pods = state
             .pods()
             .filter(|pod| pod.outcome.is_none() && could_start(workload.group_of(&pod.name)));
         let mut left = Vec::from_iter(pods.map(|pod| pod.name.clone()));
-        left.extend(
-            self.jobs.unfinished().map(|group| format!("Job {}", workload.groups[group].name())),
-        );
+        for group in self.jobs.unfinished().map(|number| &workload.groups[number]) {
+            if !group.may_wait_for_ever() {
+                left.push(format!("Job {}", group.name()));
+            }
+        }
         for allocation in state.allocations() {
             left.push(format!("the allocation of {}", pod_name(state, allocation.owner.pod)));
         }

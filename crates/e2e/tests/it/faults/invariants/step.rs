@@ -40,10 +40,19 @@ pub fn allocations(workload: &Workload, state: &State) -> Allocations {
     state.allocations().map(|row| (row.owner, allocated(row))).collect()
 }
 
+/// In the processes' time.
+#[derive(Clone, Copy)]
+pub struct StepTimes {
+    /// When the state was read that the step's placements rest on.
+    pub planned_at: Timestamp,
+    pub now: Timestamp,
+}
+
 pub struct Step<'a> {
     pub workload: &'a Workload,
     pub state: &'a State,
     pub clock: Timestamp,
+    pub times: StepTimes,
     pub before: &'a Allocations,
     pub after: &'a Allocations,
 }

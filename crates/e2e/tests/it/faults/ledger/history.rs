@@ -46,6 +46,9 @@ pub fn of_plan(state: &State, plan: &Plan) -> String {
         for (member, placement) in &group.members {
             steps.push(format!("{} on {}", name(member.uid), state.node_name(placement.node)));
         }
+        if plan.is_outside_batch() {
+            steps.push("with seats".to_owned());
+        }
         for eviction in &group.evictions {
             steps.push(format!("{} {:?}", name(eviction.pod), eviction.cause));
         }

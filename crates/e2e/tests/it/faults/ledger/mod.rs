@@ -1,5 +1,5 @@
 //! The ledger as the simulated services see it: the real lifecycle on a `MemoryLedger`. Only the
-//! leader's lease and epoch are modelled.
+//! leader's lease and epoch, and the plugin's lease, are modelled.
 //!
 //! With Postgres beside it, every call goes to both, and panics as soon as they differ.
 
@@ -10,11 +10,12 @@ mod summary;
 
 use std::time::Duration;
 
+use berth_ledger::PLUGIN_LEASE_DURATION;
 use berth_lifecycle::allocation::AllocationRow;
 use berth_lifecycle::feed::Interest;
 use berth_lifecycle::memory::Cursor;
 use berth_lifecycle::{Command, State};
-use berth_manifest::Intake;
+use berth_model::accounts::NodeAccounts;
 use berth_model::batch::Plan;
 use berth_model::changes::Changes;
 use berth_model::node::NodeId;
@@ -23,7 +24,6 @@ use berth_model::pod::PodUid;
 use berth_model::reservation::ReservationId;
 use berth_model::run::{Report, RunEvent, RunId};
 use berth_model::time::Timestamp;
-use serde_json::Value;
 
 pub use self::history::pod_name;
 use self::memory::Memory;
@@ -38,6 +38,8 @@ pub struct Ledger {
     postgres: Option<Postgres>,
     epoch: i64,
     lease_expires_at: Timestamp,
+    /// Its holder, and when it expires.
+    plugin_lease: Option<(u64, Timestamp)>,
     /// After a restart, every reader starts afresh.
     restarts: u32,
     /// A line for each write.
@@ -166,19 +168,34 @@ impl Ledger {
         Some(self.epoch)
     }
 
-    pub fn apply(&mut self, manifests: &[Value]) {
-        let mut intake = Intake::default();
-        let admit = |manifest: &Value| intake.admit(manifest.to_string().as_bytes()).unwrap();
-        let objects: Vec<Object> = manifests.iter().filter_map(admit).collect();
+    /// False if another holder's lease has yet to expire.
+    pub fn acquire_plugin_lease(&mut self, holder: u64) -> bool {
+        let clock = self.clock();
+        if self.plugin_lease.is_some_and(|(_, expires_at)| clock <= expires_at) {
+            return false;
+        }
+        self.plugin_lease = Some((holder, clock + PLUGIN_LEASE_DURATION));
+        true
+    }
+
+    pub fn has_plugin_lease(&self, holder: u64) -> bool {
+        self.plugin_lease.is_some_and(|(other, _)| other == holder)
+    }
+
+    pub fn release_plugin_lease(&mut self, holder: u64) {
+        self.plugin_lease.take_if(|(other, _)| *other == holder);
+    }
+
+    pub fn apply(&mut self, objects: &[Object]) {
         let mut job_uid = None;
         if let Some(postgres) = &self.postgres {
-            postgres.apply(&objects, manifests.len());
+            postgres.apply(objects);
             job_uid = postgres.job_uid(&objects[0].key.name);
             if let Some(id) = postgres.node_id(&objects[0].key.name) {
                 self.memory.ledger.next_node_id = id;
             }
         }
-        self.write(|memory| memory.apply(&objects, job_uid));
+        self.write(|memory| memory.apply(objects, job_uid));
         self.record(format!("applied {}", objects[0].key));
     }
 
@@ -219,9 +236,10 @@ impl Ledger {
         allocations.map(|row| (pod_name(state, row.owner.pod).to_owned(), row.clone())).collect()
     }
 
-    pub fn join(&mut self, node: usize) {
+    pub fn join(&mut self, node: usize, accounts: NodeAccounts) {
         let machine = Some(nodes::name(node));
-        self.report(node, Report { machine, info: Some(nodes::info(node)), ..Report::default() });
+        let info = Some(nodes::info(node, accounts));
+        self.report(node, Report { machine, info, ..Report::default() });
         self.record(format!("{} joins", nodes::name(node)));
     }
 

@@ -95,7 +95,7 @@ impl Postgres {
     }
 
     /// Stages and publishes the objects, as the gateway and the services would with no rules.
-    pub fn apply(&self, objects: &[Object], documents: usize) {
+    pub fn apply(&self, objects: &[Object]) {
         let mut parts: BTreeMap<Content, Vec<&Object>> = BTreeMap::new();
         for object in objects {
             parts.entry(Content::of(object)).or_default().push(object);
@@ -116,7 +116,7 @@ impl Postgres {
             request_id: staging_id,
             staging_id,
             parts: parts.len() as u32,
-            documents,
+            documents: objects.last().map_or(0, |object| object.index + 1),
             is_dry_run: false,
         };
         self.call(berth_submission::publish(&self.ledger, publication)).unwrap().unwrap();
