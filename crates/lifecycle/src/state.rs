@@ -152,6 +152,11 @@ impl State {
         }
     }
 
+    pub(crate) fn reserve_pods(&mut self, additional: usize) {
+        self.pods.reserve(additional);
+        self.templates.reserve(additional);
+    }
+
     pub fn put_pod(&mut self, pod: PodRow) {
         let is_indexed = |old: &PodRow| old.gang == pod.gang && old.job == pod.job;
         if !self.pods.get(&pod.uid).is_some_and(is_indexed) {

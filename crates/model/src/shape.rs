@@ -16,7 +16,7 @@ use crate::reason::Reason;
 use crate::time::{as_optional_millis, remainder};
 use crate::{is_default, limits};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Shape {
     /// What the kubelet would charge, with one of `pods` and without GPUs. No amount is zero.

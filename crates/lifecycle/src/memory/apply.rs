@@ -33,15 +33,16 @@ impl MemoryLedger {
         for (uid, pod) in &delta.pods {
             if let Some(pod) = pod {
                 self.state.put_pod(PodRow::clone(pod));
-            } else if let Some(deleted) = self.state.remove_pod(*uid) {
+            } else if let Some(deleted) = self.remove_pod(*uid) {
                 self.pod_names.remove(&(deleted.namespace, deleted.name));
-                self.arrivals.remove(uid);
-                self.state.templates.remove(uid);
             }
         }
         for (uid, template) in &delta.templates {
             self.state.templates.insert(*uid, template.clone());
         }
+        self.pod_names.reserve(delta.new_pods.len());
+        self.arrivals.reserve(delta.new_pods.len());
+        self.state.reserve_pods(delta.new_pods.len());
         for pod in &mut delta.new_pods {
             while pod.can_be_renamed()
                 && self.pod_names.contains(&(pod.row.namespace.clone(), pod.row.name.clone()))

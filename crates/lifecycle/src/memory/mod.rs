@@ -154,6 +154,15 @@ impl MemoryLedger {
         self.pod_names.insert((namespace.to_owned(), name.to_owned()));
     }
 
+    /// Forgets the pod if it has finished and no gang or Job counts it. Its name stays taken.
+    pub fn prune_pod(&mut self, uid: PodUid) {
+        let Some(pod) = self.state.pod(uid) else { return };
+        if pod.outcome.is_some() && pod.gang.is_none() && pod.job.is_none() {
+            self.remove_pod(uid);
+            self.state.last_ended_attempts.remove(&uid);
+        }
+    }
+
     /// Adds a node as it is, with no journal entry.
     pub fn insert_node(&mut self, name: &str, usage: NodeUsage) -> NodeId {
         let id = NodeId(self.next_node_id);
@@ -221,6 +230,12 @@ impl MemoryLedger {
             }
         }
         self.state.jobs.insert(job.uid, job);
+    }
+
+    fn remove_pod(&mut self, uid: PodUid) -> Option<PodRow> {
+        self.arrivals.remove(&uid);
+        self.state.templates.remove(&uid);
+        self.state.remove_pod(uid)
     }
 
     fn remove_job(&mut self, uid: JobUid) {

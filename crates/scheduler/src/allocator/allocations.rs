@@ -19,6 +19,7 @@ const GPU_MICROS_PER_MILLICORE: i128 = 30;
 #[derive(Clone)]
 pub struct Running {
     pub allocation: Arc<Allocation>,
+    pub pod: PodUid,
     pub leaf: LeafId,
     pub cpu: i128,
     /// Thousandths of compute, over all the pod's cards.
@@ -32,6 +33,7 @@ impl Running {
     pub fn new(allocation: Arc<Allocation>, leaf: LeafId) -> Self {
         let placement = &allocation.placement;
         Self {
+            pod: allocation.pod,
             leaf,
             cpu: placement.resources.get(names::CPU),
             gpu_milli: placement.cards.iter().map(|card| i128::from(card.milli)).sum(),
@@ -86,11 +88,14 @@ impl Allocations {
         }
         self.starts.insert((running.leaf, running.started_at, running.pod));
         self.node_of_pod.insert(running.pod, running.placement.node);
-        let order = |running: &Running| {
-            (running.frees_at.unwrap_or(Timestamp::MAX), -running.size(), running.pod)
+        let end = |running: &Running| running.frees_at.unwrap_or(Timestamp::MAX);
+        let comes_first = |other: &Running| {
+            let by_end = end(other).cmp(&end(&running));
+            let by_size = by_end.then_with(|| running.size().cmp(&other.size()));
+            by_size.then(other.pod.cmp(&running.pod)).is_lt()
         };
         let on_node = self.by_node.entry(running.placement.node).or_default();
-        let position = on_node.partition_point(|other| order(other) < order(&running));
+        let position = on_node.partition_point(comes_first);
         on_node.insert(position, running);
     }
 

@@ -41,6 +41,11 @@ impl World<'_> {
         changes.freed_queues = changes.queues.iter().map(|queue| queue.name.clone()).collect();
         changes.pods = self.queued_pods(&pending.pods);
         self.step_queueing(queueing::Event::Changed(changes));
+
+        // A long simulation would otherwise keep a row for every pod that it has ever run.
+        for number in pending.pods {
+            self.ledger.prune_pod(PodUid::numbered(number));
+        }
     }
 
     /// The allocator needs no notification of its commits.

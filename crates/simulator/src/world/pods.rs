@@ -153,8 +153,8 @@ impl World<'_> {
 
     /// Records a pod that the ledger has just finished or requeued.
     pub(super) fn record_end(&mut self, number: usize) {
-        let row =
-            self.ledger.state.pod(PodUid::numbered(number)).expect("a simulation deletes no pod");
+        let row = self.ledger.state.pod(PodUid::numbered(number));
+        let row = row.expect("a pod is pruned only after its end has been recorded");
         let pod = &mut self.pods[number];
         pod.outcome = row.outcome;
         pod.attempt = row.attempt;

@@ -4,13 +4,18 @@ mod experiments;
 mod report;
 mod what_if;
 
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use berth_api::{self as api, LiveSnapshot};
 use berth_dashboard::report::PolicyResult;
 use berth_manifest::{Intake, ReadOptions, render};
+use berth_model::HashSet;
+use berth_model::object::Object;
+use berth_model::shape::Shape;
 use berth_model::snapshot::Snapshot;
 use berth_planner::Policy;
 use berth_simulator::{Durations, Experiment, Options, QueueTrial, Scenario, Workload, World};
@@ -119,7 +124,8 @@ impl Simulate {
         if self.live {
             return self.what_if();
         }
-        let scenario = self.scenario(Snapshot::default())?;
+        // The process is about to end, and freeing a large simulation pod by pod takes seconds.
+        let scenario = ManuallyDrop::new(self.scenario(Snapshot::default())?);
         let options = self.options(Options { default_grace: Duration::ZERO, ..Options::default() });
         if let Some(name) = self.protocol {
             return self.run_protocol(name, &Workload::of(&scenario)?, options);
@@ -130,7 +136,7 @@ impl Simulate {
             World::new(&scenario, Options { policy, ..options })
                 .run(self.until, |pods| bar.set_position(pods))
         };
-        let world = simulate(options.policy);
+        let world = ManuallyDrop::new(simulate(options.policy));
         if let Some(file) = &self.html {
             let run = |policy: Policy, world: &World| PolicyResult {
                 policy: policy.name(),
@@ -237,6 +243,8 @@ impl Simulate {
         let admitted = bar.wrap_iter(documents.iter_mut()).filter_map(|document| {
             intake.admit(std::mem::take(&mut document.json).as_bytes()).transpose()
         });
+        let mut shapes = HashSet::default();
+        let admitted = admitted.map(|object| Ok(with_shared_shape(object?, &mut shapes)));
         let admitted = admitted.collect::<Result<Vec<_>, _>>();
         let scenario = admitted.and_then(|objects| {
             Scenario::on(start, objects.into_iter().chain(intake.implied_bindings()).collect())
@@ -249,4 +257,16 @@ impl Simulate {
         input::warn(&documents, &scenario.warnings);
         Ok(scenario)
     }
+}
+
+/// A shape is most of a pod's memory, and a trace has many pods of few shapes.
+fn with_shared_shape(mut object: Object, shapes: &mut HashSet<Arc<Shape>>) -> Object {
+    if let Some(pod) = object.pod_mut() {
+        if let Some(shared) = shapes.get(&pod.shape) {
+            pod.shape = shared.clone();
+        } else {
+            shapes.insert(pod.shape.clone());
+        }
+    }
+    object
 }
