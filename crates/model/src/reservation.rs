@@ -36,8 +36,8 @@ pub struct Reservation {
     pub is_preemption: bool,
     #[serde(rename = "awaits")]
     pub awaited_pods: BTreeSet<PodUid>,
-    /// For a preemption whose members have ports or anti-affinity to keep clear: each distinct set
-    /// of attributes, with the indexes in `members` that have it.
+    /// For a preemption whose members have ports, anti-affinity or volumes to keep clear: each
+    /// distinct set of attributes, with the indexes in `members` that have it.
     #[serde(default, skip_serializing_if = "Vec::is_empty", rename = "presences")]
     pub member_attributes: Vec<(Arc<PodAttributes>, Vec<usize>)>,
     /// When all the capacity will be free, if the awaited pods have durations.

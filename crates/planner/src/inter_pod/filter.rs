@@ -166,7 +166,7 @@ impl FilterState {
             || rules.spreads.iter().any(|spread| self.spreads_with(spread, other))
     }
 
-    /// Counts only the ports and anti-affinity of `other`.
+    /// Counts only the ports, anti-affinity and volumes of `other`.
     pub fn count_conflicts(&mut self, other: &PodAttributes, node: &NodeSpec, pods: i64) {
         let attributes = self.attributes.clone();
         let our_rules = rules_of(&attributes);
@@ -184,6 +184,7 @@ impl FilterState {
         for term in their_rules.anti_affinity.iter().filter(|term| term.matches(&attributes)) {
             self.existing_anti_affinity_counts.add(&term.topology, node, pods);
         }
+        self.volume_conflicts.count(&our_rules.storage, &their_rules.storage, node, pods);
     }
 
     pub fn count(
@@ -219,7 +220,6 @@ impl FilterState {
                 self.domains[position].add(domain, pods);
             }
         }
-        self.volume_conflicts.count(&our_rules.storage, &their_rules.storage, node, pods);
     }
 
     pub fn check(

@@ -49,7 +49,7 @@ fn depends_on_other_pods<'a>(
         })
 }
 
-/// Counts the ports and anti-affinity of a reservation's members against every filter in `state`.
+/// Counts the conflicts of a reservation's members against every filter in `state`.
 fn count_reserved(state: &mut InterPodState, reservation: &Reservation, cluster: &Cluster) {
     for (attributes, positions) in &reservation.member_attributes {
         for node in positions
@@ -90,7 +90,7 @@ impl PodIndex {
     }
 
     /// `None` if no member depends on other pods. The members of `reservations` have yet to start,
-    /// so they keep their ports and anti-affinity clear, but satisfy no pod's affinity.
+    /// so they keep their ports, anti-affinity and volumes clear, but satisfy no pod's affinity.
     pub fn inter_pod_state(
         &self,
         members: &[&Shape],

@@ -150,7 +150,8 @@ impl Term {
         let id = env.new_id();
         let deadline = env.now + BATCH_TIMEOUT;
         self.in_flight = Some(SentBatch { id, queues, deadline, response: None });
-        env.send(Message::Request(Request { leader, id, epoch: self.epoch, batch }));
+        // NATS gives a request to one allocator at most, and a leader never sends one again.
+        env.send_at_most_once(Message::Request(Request { leader, id, epoch: self.epoch, batch }));
     }
 
     fn apply(&mut self, event: Event) -> Option<Batch> {

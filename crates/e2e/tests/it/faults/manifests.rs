@@ -55,7 +55,8 @@ pub fn of_node(workload: &Workload, number: usize) -> Vec<Object> {
 /// With the mark that kube-bridge gives a node, which no manifest can.
 pub fn of_kubernetes_node() -> Vec<Object> {
     let name = nodes::name(nodes::KUBERNETES_NODE);
-    let manifest = node(&name, "gpu: 4, cpu: 64, memory: 256Gi").label(HOSTNAME, &name);
+    let manifest = node(&name, &format!("gpu: {}, cpu: 64, memory: 256Gi", nodes::CARDS))
+        .label(HOSTNAME, &name);
     let mut objects = decoded(&[manifest.card_mib(nodes::CARD_MIB)]);
     let Spec::Node(draft) = &mut objects[0].spec else { unreachable!("it is a node") };
     draft.spec.kubelet_allocatable = Some(draft.capacity.clone());

@@ -101,6 +101,11 @@ impl Environment {
         if self.draw_fault() {
             self.send_once(message.clone());
         }
+        self.send_at_most_once(message);
+    }
+
+    /// The message may be late or lost.
+    pub fn send_at_most_once(&mut self, message: Message) {
         if !self.draw_fault() {
             self.send_once(message);
         }

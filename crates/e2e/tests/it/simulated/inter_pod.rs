@@ -163,14 +163,16 @@ fn a_pod_whose_affinity_cannot_be_met_does_not_delay_another_queues_reclaim() {
 }
 
 #[test]
-fn a_victim_does_not_return_to_a_port_or_a_node_that_its_preemptor_needs() {
+fn a_victim_does_not_return_to_a_port_a_node_or_a_disk_that_its_preemptor_needs() {
     let with_anti_affinity = |pod: Value| {
         let term = "{topologyKey: host, labelSelector: {matchLabels: {app: x}}}";
         pod.label("app", "x").spec(&format!(
             "affinity: {{podAntiAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: [{term}]}}}}"
         ))
     };
-    for rule in [with_port, with_anti_affinity] {
+    let with_disk =
+        |pod: Value| pod.spec("volumes: [{name: data, gcePersistentDisk: {pdName: data}}]");
+    for rule in [with_port, with_anti_affinity, with_disk] {
         let setup = vec![
             node("n0", "gpu: 4").label("host", "n0"),
             node("n1", "gpu: 4").label("host", "n1"),

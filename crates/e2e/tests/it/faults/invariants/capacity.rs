@@ -118,7 +118,9 @@ fn guarantees_can_be_served(step: &Step) -> Check {
         let groups = pods.iter().map(|pod| step.group(pod)).filter(|group| group.queue == queue);
         unavailable += groups.map(|group| group.gpus.charge()).sum::<u32>().max(guaranteed);
     }
-    ensure(unavailable <= step.workload.nodes as u32 * CARDS * 1000, || {
+    // Guarantees are for the whole cluster, whichever platform a node is on.
+    let nodes = step.workload.nodes as u32 + u32::from(step.workload.has_kubernetes_node);
+    ensure(unavailable <= nodes * CARDS * 1000, || {
         let names = Vec::from_iter(pods.iter().map(|pod| &pod.name));
         format!("non-preemptible pods take capacity that is guaranteed to others: {names:?}")
     })
