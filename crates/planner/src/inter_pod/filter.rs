@@ -166,8 +166,15 @@ impl FilterState {
             || rules.spreads.iter().any(|spread| self.spreads_with(spread, other))
     }
 
-    /// Counts only the ports, anti-affinity and volumes of `other`.
-    pub fn count_conflicts(&mut self, other: &PodAttributes, node: &NodeSpec, pods: i64) {
+    /// Counts only the ports, anti-affinity and volumes of `other`, which has yet to start.
+    pub fn count_reserved(&mut self, other: &PodAttributes, node: &NodeSpec) {
+        self.count_conflicts(other, node, 1);
+        let ours = &rules_of(&self.attributes).storage;
+        self.volume_conflicts.count_reserved(ours, &rules_of(other).storage, node);
+    }
+
+    /// Counts the ports and anti-affinity of `other`.
+    fn count_conflicts(&mut self, other: &PodAttributes, node: &NodeSpec, pods: i64) {
         let attributes = self.attributes.clone();
         let our_rules = rules_of(&attributes);
         let their_rules = rules_of(other);
@@ -184,7 +191,6 @@ impl FilterState {
         for term in their_rules.anti_affinity.iter().filter(|term| term.matches(&attributes)) {
             self.existing_anti_affinity_counts.add(&term.topology, node, pods);
         }
-        self.volume_conflicts.count(&our_rules.storage, &their_rules.storage, node, pods);
     }
 
     pub fn count(
@@ -198,6 +204,7 @@ impl FilterState {
         let our_rules = rules_of(&attributes);
         let their_rules = rules_of(other);
         self.count_conflicts(other, node, pods);
+        self.volume_conflicts.count(&our_rules.storage, &their_rules.storage, node, pods);
         // A pod satisfies the affinity only if it matches every term.
         if our_rules.affinity.iter().all(|term| term.matches(other)) {
             for PodAffinityTerm { topology, .. } in &our_rules.affinity {

@@ -57,7 +57,7 @@ fn count_reserved(state: &mut InterPodState, reservation: &Reservation, cluster:
             .filter_map(|position| cluster.node(reservation.members[*position].1.node))
         {
             for filter in &mut state.filters {
-                filter.count_conflicts(attributes, &node.spec, 1);
+                filter.count_reserved(attributes, &node.spec);
             }
         }
     }

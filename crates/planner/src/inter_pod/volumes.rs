@@ -14,6 +14,8 @@ use super::failure::{FilterFailure, rules_of};
 pub struct VolumeConflicts {
     /// By node, how many pods use each (driver, volume).
     volumes: HashMap<String, BTreeMap<(String, String), i64>>,
+    /// By node, the volumes that preemptors will attach.
+    reserved_volumes: HashMap<String, BTreeSet<(String, String)>>,
     /// By node, the pods that this pod cannot share a disk with.
     disk_conflicts: HashMap<String, i64>,
     exclusive_claim_users: i64,
@@ -29,6 +31,19 @@ impl VolumeConflicts {
                 .entry(volume.clone())
                 .or_default() += pods;
         }
+        self.count_clashes(ours, theirs, node, pods);
+    }
+
+    /// Counts a preemptor that has yet to start.
+    pub fn count_reserved(&mut self, ours: &Storage, theirs: &Storage, node: &NodeSpec) {
+        if !ours.attachments.is_empty() {
+            let on_node = self.reserved_volumes.entry(node.name.clone()).or_default();
+            on_node.extend(theirs.attachments.iter().cloned());
+        }
+        self.count_clashes(ours, theirs, node, 1);
+    }
+
+    fn count_clashes(&mut self, ours: &Storage, theirs: &Storage, node: &NodeSpec, pods: i64) {
         let clashes = |(disk, only_reads): &(String, bool)| {
             theirs.disks.iter().any(|(other, other_only_reads)| {
                 other == disk && !(*only_reads && *other_only_reads)
@@ -50,13 +65,18 @@ impl VolumeConflicts {
             return Err(FilterFailure::Disk);
         }
         for (driver, limit) in node.attach_limits.iter().filter(|_| !ours.attachments.is_empty()) {
+            let is_of_driver = |(of_driver, _): &&(String, String)| of_driver == driver;
+            let wanted: BTreeSet<_> = ours.attachments.iter().filter(is_of_driver).collect();
+            let fits_beside =
+                |others: &BTreeSet<_>| others.union(&wanted).count() <= others.len().max(*limit);
             let on_node = self.volumes.get(&node.name).into_iter().flatten();
-            let on_node =
-                on_node.filter(|((of_driver, _), pods)| of_driver == driver && **pods > 0);
-            let mut all: BTreeSet<_> = on_node.map(|(volume, _)| volume).collect();
-            let before = all.len();
-            all.extend(ours.attachments.iter().filter(|(of_driver, _)| of_driver == driver));
-            if all.len() > before.max(*limit) {
+            let in_use = on_node.filter(|(_, pods)| **pods > 0).map(|(volume, _)| volume);
+            let attached: BTreeSet<_> = in_use.filter(is_of_driver).collect();
+            let reserved = self.reserved_volumes.get(&node.name).into_iter().flatten();
+            let mut with_reserved = attached.clone();
+            with_reserved.extend(reserved.filter(is_of_driver));
+            // Both are checked, since sharing a preemptor's volume is free only once it is attached.
+            if !fits_beside(&attached) || !fits_beside(&with_reserved) {
                 return Err(FilterFailure::AttachLimit);
             }
         }
@@ -111,5 +131,35 @@ impl AssumedVolumes {
             }
         });
         unmet.map_or(Ok(()), |position| Err(FilterFailure::NoVolume(position)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn attaching(volumes: &[&str]) -> Storage {
+        let attachment = |volume: &&str| ("driver".to_owned(), (*volume).to_owned());
+        Storage { attachments: volumes.iter().map(attachment).collect(), ..Storage::default() }
+    }
+
+    #[test]
+    fn a_pod_must_fit_the_attach_limit_both_now_and_beside_a_preemptor() {
+        let node =
+            NodeSpec { attach_limits: [("driver".to_owned(), 2)].into(), ..NodeSpec::default() };
+        for (attached, reserved, wanted, fits) in [
+            (&["a"][..], &[][..], "b", true),
+            (&["a"], &["c"], "b", false),
+            (&["a"], &["c"], "c", true),
+            (&["a", "b"], &["c"], "a", true),
+            (&["a", "b"], &["c"], "c", false),
+        ] {
+            let ours = attaching(&[wanted]);
+            let mut conflicts = VolumeConflicts::default();
+            conflicts.count(&ours, &attaching(attached), &node, 1);
+            conflicts.count_reserved(&ours, &attaching(reserved), &node);
+            let result = conflicts.check(&ours, &node);
+            assert_eq!(result.is_ok(), fits, "{wanted} beside {attached:?} and {reserved:?}");
+        }
     }
 }
