@@ -99,6 +99,11 @@ impl Plan {
     pub fn is_outside_batch(&self) -> bool {
         !self.plugin_allocations.is_empty()
     }
+
+    /// Whether committing `group`, which is one of this plan's, voids the plans made before.
+    pub fn raises_version(&self, group: &PlannedGroup) -> bool {
+        self.is_outside_batch() || !group.only_places()
+    }
 }
 
 /// The writes for one group or directive. They commit together or not at all.

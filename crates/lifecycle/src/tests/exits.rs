@@ -216,3 +216,25 @@ fn a_prebound_pod_is_allocated_whether_or_not_it_fits_and_charged_to_a_queue_tha
         assert_eq!(&*cluster.ledger.state.allocation_of(cluster.uid("a")).unwrap().queue, charged);
     }
 }
+
+#[test]
+fn pruning_forgets_only_a_finished_pod_that_no_gang_or_job_counts() {
+    let mut cluster = Cluster::with_gang(1, None);
+    cluster.submit_job(json!({"completions": 2, "parallelism": 1}));
+    for name in ["finished", "placed", "waiting"] {
+        cluster.submit(name, json!({}));
+    }
+    for name in ["finished", "placed", "j-0"] {
+        cluster.place(name, AGENT);
+    }
+    for name in ["finished", "a", "j-0"] {
+        cluster.exit(name, SUCCEEDED);
+    }
+    for name in ["finished", "placed", "waiting", "a", "j-0"] {
+        cluster.ledger.prune_pod(cluster.uid(name));
+    }
+    assert_eq!(
+        cluster.pods(),
+        "a Succeeded, b Placed, j-0 Succeeded, j-1 Waiting, placed Placed, waiting Waiting"
+    );
+}

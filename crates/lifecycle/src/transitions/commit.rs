@@ -91,7 +91,7 @@ impl Overlay<'_> {
         if let Some(reservation) = &group.reservation {
             self.delta.reservations.insert(reservation.id(), Some(reservation.clone()));
         }
-        self.delta.raises_plan_version |= !group.only_places() || plan.is_outside_batch();
+        self.delta.raises_plan_version |= plan.raises_version(group);
     }
 }
 

@@ -71,13 +71,16 @@ impl VolumeConflicts {
                 |others: &BTreeSet<_>| others.union(&wanted).count() <= others.len().max(*limit);
             let on_node = self.volumes.get(&node.name).into_iter().flatten();
             let in_use = on_node.filter(|(_, pods)| **pods > 0).map(|(volume, _)| volume);
-            let attached: BTreeSet<_> = in_use.filter(is_of_driver).collect();
-            let reserved = self.reserved_volumes.get(&node.name).into_iter().flatten();
-            let mut with_reserved = attached.clone();
-            with_reserved.extend(reserved.filter(is_of_driver));
-            // Both are checked, since sharing a preemptor's volume is free only once it is attached.
-            if !fits_beside(&attached) || !fits_beside(&with_reserved) {
+            let mut attached: BTreeSet<_> = in_use.filter(is_of_driver).collect();
+            if !fits_beside(&attached) {
                 return Err(FilterFailure::AttachLimit);
+            }
+            // A second check, since sharing a preemptor's volume is free only once it is attached.
+            if let Some(reserved) = self.reserved_volumes.get(&node.name) {
+                attached.extend(reserved.iter().filter(is_of_driver));
+                if !fits_beside(&attached) {
+                    return Err(FilterFailure::AttachLimit);
+                }
             }
         }
         Ok(())

@@ -200,6 +200,7 @@ fn exclude_nodes(group: &mut Group, nodes: &[&str], is_affected: impl Fn(&Member
 
 #[cfg(test)]
 mod tests {
+    use berth_model::allocation::Allocation;
     use berth_model::amounts::Amounts;
     use berth_model::batch::Batch;
     use berth_model::changes::{Changes, NodeState, QueueState};
@@ -207,6 +208,7 @@ mod tests {
     use berth_model::node::{Capacity, NodeSpec};
     use berth_model::queue::{Binding, BindingKey, BindingSpec, QueueSpec};
     use berth_model::strategy::Strategy;
+    use berth_model::time::Timestamp;
     use berth_model::usage::NodeUsage;
 
     use super::*;
@@ -315,5 +317,31 @@ mod tests {
             assert_eq!(place(2, &[2, 1], strategy), Some(vec![2, 0]), "{kind}");
             assert_eq!(place(2, &[1, 1], strategy), None, "{kind}");
         }
+    }
+
+    #[test]
+    fn a_gangs_plan_is_void_once_another_member_has_started() {
+        let mut group = gang(2);
+        exclude_nodes(&mut group, &[], |_| true);
+        let batch = Batch { directives: Vec::new(), groups: vec![group.clone()] };
+        let effect = core_with_nodes(2, None).step(Event::Offered(batch)).pop();
+        let Some(Effect::Commit(plan)) = effect else { panic!("the gang fits") };
+
+        let mut core = core_with_nodes(2, None);
+        assert!(core.still_allows(&group, &plan));
+        let planned = &plan.groups[0];
+        let (member, placement) = &planned.members[0];
+        let started = Allocation {
+            pod: PodUid::numbered(2),
+            queue: planned.queue.clone(),
+            placement: placement.clone(),
+            meta: planned.meta_of(member),
+            started_at: Timestamp::default(),
+            ends_at: None,
+            grace_ends_at: None,
+        };
+        let allocations = vec![Arc::new(started)];
+        core.step(Event::Changed(Changes { allocations, ..Changes::default() }));
+        assert!(!core.still_allows(&group, &plan));
     }
 }

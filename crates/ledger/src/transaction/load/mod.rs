@@ -137,8 +137,7 @@ impl<'c> Loader<'c> {
 
         // Whoever reserves on these nodes locks their usage, so a batch that only places needs no
         // lock on the version.
-        let raises_version =
-            plan.is_outside_batch() || plan.groups.iter().any(|group| !group.only_places());
+        let raises_version = plan.groups.iter().any(|group| plan.raises_version(group));
         self.loaded.state.plan_version =
             reservations::plan_version(self.connection, raises_version).await?;
         if !reservation_ids.is_empty() {
