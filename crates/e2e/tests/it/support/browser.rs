@@ -68,12 +68,23 @@ impl Browser {
         )
     }
 
-    /// Clicks the link or button that reads `text`.
+    /// Clicks the link or button that reads `text`, and waits for the next page.
     #[track_caller]
     pub fn click(&self, text: &str) {
         let has_text = format!("normalize-space()='{text}'");
         let xpath = format!("//button[{has_text}] | //a[{has_text}][not(@aria-current)]");
-        self.call(&(self.element(&xpath) + "/click"), json!({}));
+        let element = self.element(&xpath);
+        self.leave_page(|| drop(self.call(&(element + "/click"), json!({}))));
+    }
+
+    /// The driver may answer before a form's navigation has begun. That navigation would then
+    /// replace whatever page the test opens next.
+    #[track_caller]
+    fn leave_page(&self, action: impl FnOnce()) {
+        self.evaluate("window.isOld = true");
+        action();
+        let is_new = "!window.isOld && document.readyState === 'complete'";
+        eventually("the next page has come", || (self.evaluate(is_new) == true).then_some(()));
     }
 
     #[track_caller]
@@ -110,10 +121,7 @@ impl Browser {
     #[track_caller]
     pub fn press_on(&self, text: &str) {
         self.tab_to(text);
-        self.evaluate("window.isOld = true");
-        self.press(ENTER);
-        let is_new = "!window.isOld && document.readyState === 'complete'";
-        eventually("the next page has come", || (self.evaluate(is_new) == true).then_some(()));
+        self.leave_page(|| self.press(ENTER));
     }
 
     #[track_caller]
