@@ -9,7 +9,7 @@ use axum::http::HeaderMap;
 use axum::{Extension, Json};
 use berth_api::{self as api, IDEMPOTENCY_KEY_HEADER, Manifest, WriteResponse};
 use berth_ledger::Content;
-use berth_manifest::{Intake, identify};
+use berth_manifest::{Intake, identify_json};
 use berth_model::access::{Caller, TokenRole};
 use berth_model::error::FieldError;
 use berth_model::object::Kind;
@@ -171,15 +171,11 @@ pub async fn delete(
         let mut index = 0;
         let mut seen = HashSet::default();
         while let Some(line) = lines.next().await? {
-            let unnamed = |cause: String| {
-                FieldError::new("", cause).in_object(index, format!("object {}", index + 1))
-            };
             if index >= limits::OBJECTS {
-                return Err(unnamed(limits::too_many_objects()).into());
+                let error = FieldError::new("", limits::too_many_objects());
+                return Err(error.in_object(index, format!("object {}", index + 1)).into());
             }
-            let manifest =
-                serde_json::from_slice(line).map_err(|error| unnamed(error.to_string()))?;
-            if let Some(key) = identify(index, &manifest)?.filter(|key| seen.insert(key.clone())) {
+            if let Some(key) = identify_json(index, line)?.filter(|key| seen.insert(key.clone())) {
                 writer.check_key(index, &key)?;
                 write
                     .add(Content::Removals, key.kind == Kind::Node, &Removal { index, key, force })

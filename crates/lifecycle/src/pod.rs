@@ -77,13 +77,17 @@ pub struct PodSource {
 
 impl PodTemplate {
     pub fn new(namespace: &str, draft: &PodDraft, priority: i32, manifest: &str) -> Self {
+        Self::in_lane(Arc::new(draft.lane(namespace)), draft, priority, manifest)
+    }
+
+    pub fn in_lane(lane: Arc<Lane>, draft: &PodDraft, priority: i32, manifest: &str) -> Self {
         let source = PodSource {
             manifest: manifest.to_owned(),
             labels: draft.labels.clone(),
             assignment: draft.assignment.clone(),
             ..PodSource::default()
         };
-        Self { source, ..Self::without_source(Arc::new(draft.lane(namespace)), draft, priority) }
+        Self { source, ..Self::without_source(lane, draft, priority) }
     }
 
     pub fn without_source(lane: Arc<Lane>, draft: &PodDraft, priority: i32) -> Self {

@@ -22,8 +22,9 @@ mod typed;
 pub use compare::first_spec_difference;
 pub use conventions::{KUEUE_QUEUE, Metadata, ResourceRewrite, is_gpu_resource};
 pub use decode::{
-    Decoded, Intake, api_versions, decode, decode_owner, identify, limits_by_container, limits_of,
-    parse_amount_changes, plugin_request, reshape, resized_resources, resource_rewrites,
+    Decoded, Intake, api_versions, decode, decode_owner, identify, identify_json,
+    limits_by_container, limits_of, parse_amount_changes, plugin_request, reshape,
+    resized_resources, resource_rewrites,
 };
 pub use import::{Imported, import};
 pub use json::{items, labels_in, text};

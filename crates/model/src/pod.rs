@@ -13,7 +13,7 @@ use crate::prebound::NamedCard;
 use crate::queue::BindingKey;
 use crate::shape::Shape;
 use crate::time::{Timestamp, as_optional_millis};
-use crate::{is_default, names};
+use crate::{HashMap, is_default, names};
 
 /// A pod's identity. A name is not an identity, because a name can be reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -154,6 +154,30 @@ impl Lane {
 
     pub fn gang(&self) -> Option<Arc<BindingKey>> {
         self.binding.as_ref().map(|name| Arc::new(BindingKey::new(&self.namespace, name)))
+    }
+}
+
+/// Gives pods that are alike one [`Lane`], since digesting a shape costs far more than looking it up.
+#[derive(Default)]
+pub struct LaneCache(HashMap<LaneKey, Arc<Lane>>);
+
+#[derive(PartialEq, Eq, Hash)]
+struct LaneKey {
+    namespace: String,
+    queue: Option<String>,
+    binding: Option<String>,
+    shape: Arc<Shape>,
+}
+
+impl LaneCache {
+    pub fn lane_of(&mut self, namespace: &str, pod: &PodDraft) -> Arc<Lane> {
+        let key = LaneKey {
+            namespace: namespace.to_owned(),
+            queue: pod.queue.clone(),
+            binding: pod.binding.clone(),
+            shape: pod.shape.clone(),
+        };
+        self.0.entry(key).or_insert_with(|| Arc::new(pod.lane(namespace))).clone()
     }
 }
 

@@ -9,7 +9,7 @@ use berth_model::error::{FieldError, Refusal, Warning};
 use berth_model::job::JobProgress;
 use berth_model::node::NodeId;
 use berth_model::object::{Kind, Object, ObjectKey, Spec};
-use berth_model::pod::{Lane, LaneId, PodDraft};
+use berth_model::pod::{Lane, LaneCache, PodDraft};
 use berth_model::queue::{Binding, BindingKey};
 use berth_model::snapshot::{Snapshot, SnapshotNode, SnapshotPod};
 use berth_model::usage::NodeUsage;
@@ -48,7 +48,7 @@ pub struct Scenario {
     /// The starting cluster's Jobs, and then the input's Pods and Jobs in order.
     pub(crate) arrivals: Vec<Arrival>,
     node_numbers: HashMap<String, usize>,
-    lanes: HashMap<LaneId, Arc<Lane>>,
+    lanes: LaneCache,
 }
 
 impl Scenario {
@@ -95,7 +95,7 @@ impl Scenario {
                 .enumerate()
                 .map(|(at, node)| (node.name.clone(), at))
                 .collect(),
-            lanes: HashMap::default(),
+            lanes: LaneCache::default(),
             start,
         };
         for job in jobs {
@@ -175,8 +175,8 @@ impl Scenario {
     }
 
     fn arrive(&mut self, object: Object, priority: i32, progress: Option<JobProgress>) {
-        let lane = object.pod().expect("only pods and jobs arrive").0.lane(&object.key.namespace);
-        let lane = self.lanes.entry(lane.id).or_insert_with(|| Arc::new(lane)).clone();
+        let (pod, _) = object.pod().expect("only pods and jobs arrive");
+        let lane = self.lanes.lane_of(&object.key.namespace, pod);
         self.arrivals.push(Arrival { object, priority, lane, progress });
     }
 

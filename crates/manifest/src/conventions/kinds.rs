@@ -19,15 +19,15 @@ pub fn api_group(manifest: &Value) -> &str {
 /// Converts another scheduler's object to Berth's equivalent kind, with a warning for each field
 /// that is ignored. `None` for any other kind.
 pub fn to_native_kind(manifest: &Value) -> Option<(Value, Result<Vec<FieldError>, FieldError>)> {
-    let metadata = json!({"name": manifest["metadata"]["name"], "namespace": manifest["metadata"]["namespace"]});
+    let metadata = || json!({"name": manifest["metadata"]["name"], "namespace": manifest["metadata"]["namespace"]});
     match (manifest["kind"].as_str()?, api_group(manifest)) {
         ("PodGroup", group) if POD_GROUP_APIS.contains(&group) => {
-            let mut binding = json!({"apiVersion": names::API_VERSION, "kind": "QueueBinding", "metadata": metadata, "spec": {}});
+            let mut binding = json!({"apiVersion": names::API_VERSION, "kind": "QueueBinding", "metadata": metadata(), "spec": {}});
             let ignored = fill_binding(manifest, &mut binding["spec"]);
             Some((binding, ignored))
         }
         ("WorkloadPriorityClass", "kueue.x-k8s.io") => {
-            let class = json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": metadata, "value": manifest["value"]});
+            let class = json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": metadata(), "value": manifest["value"]});
             Some((class, Ok(Vec::new())))
         }
         _ => None,

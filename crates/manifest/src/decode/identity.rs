@@ -1,9 +1,12 @@
 //! An object's kind, namespace and name.
 
+use std::collections::BTreeMap;
+
 use berth_model::error::{FieldError, Refusal};
 use berth_model::names;
 use berth_model::object::{Kind, ObjectKey};
-use serde_json::Value;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use super::queueing::MOIRAI_API_VERSION;
 use super::rule::KUBE_VALET_API_VERSION;
@@ -43,6 +46,20 @@ pub fn identify(index: usize, manifest: &Value) -> Result<Option<ObjectKey>, Ref
                 .map_or_else(|| "with no name".to_owned(), quoted);
             error.in_object(index, format!("{} {name}", kind.unwrap_or("object")))
         })
+}
+
+/// As [`identify`], for a document that is still JSON. Its spec is skipped, since parsing that would
+/// be most of the cost.
+pub fn identify_json(index: usize, json: &[u8]) -> Result<Option<ObjectKey>, Refusal> {
+    let refuse = |error: serde_json::Error| {
+        FieldError::new("", error.to_string()).in_object(index, format!("object {}", index + 1))
+    };
+    let fields: BTreeMap<String, &RawValue> = serde_json::from_slice(json).map_err(refuse)?;
+    let mut header = Map::new();
+    for (name, value) in fields.into_iter().filter(|(name, _)| name != "spec") {
+        header.insert(name, serde_json::from_str(value.get()).map_err(refuse)?);
+    }
+    identify(index, &header.into())
 }
 
 /// A missing field reads as empty, unless a sibling key looks like a misspelling of the field.

@@ -24,7 +24,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 pub use self::annotations::plugin_request;
-pub use self::identity::{api_versions, identify};
+pub use self::identity::{api_versions, identify, identify_json};
 pub use self::intake::Intake;
 pub use self::pod::{reshape, resource_rewrites};
 pub use self::resize::{limits_by_container, limits_of, parse_amount_changes, resized_resources};

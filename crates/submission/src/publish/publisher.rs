@@ -10,7 +10,7 @@ use berth_model::catalog::Catalog;
 use berth_model::error::{FieldError, Warning};
 use berth_model::limits;
 use berth_model::object::{Object, ObjectKey, Spec};
-use berth_model::pod::PodDraft;
+use berth_model::pod::{LaneCache, PodDraft};
 use berth_model::request::{Change, Publication, PublishResponse};
 use berth_runtime::trace::Span;
 
@@ -51,6 +51,8 @@ pub struct Publisher<'t> {
     pub tx: &'t mut Transaction,
     pub origin: Origin,
     pub catalog: Catalog,
+    /// Of the current part only, so that a request of unlike pods does not keep every shape.
+    lanes: LaneCache,
     events: Vec<AuditEvent>,
     results: Vec<Change>,
     warnings: Vec<Warning>,
@@ -68,6 +70,7 @@ impl<'t> Publisher<'t> {
             tx,
             origin,
             catalog,
+            lanes: LaneCache::default(),
             events: Vec::new(),
             results: vec![Change::Unchanged; documents],
             warnings: Vec::new(),
@@ -97,6 +100,7 @@ impl<'t> Publisher<'t> {
 
     /// Pods and Jobs, which arrive in the order given.
     pub async fn submit(&mut self, mut objects: Vec<Object>) -> Result<()> {
+        self.lanes = LaneCache::default();
         for object in &mut objects {
             self.catalog.apply_preemption_policy(object);
             self.set_runs_as(object);
@@ -120,7 +124,8 @@ impl<'t> Publisher<'t> {
         manifest: &str,
     ) -> Result<Arc<PodTemplate>> {
         let priority = self.admit_priority(object, pod)?;
-        let mut template = PodTemplate::new(&object.key.namespace, pod, priority, manifest);
+        let lane = self.lanes.lane_of(&object.key.namespace, pod);
+        let mut template = PodTemplate::in_lane(lane, pod, priority, manifest);
         template.source.submitted_by = Some(self.origin.caller.name.clone());
         self.record(object.index, &object.key, Change::Created);
         Ok(Arc::new(template))

@@ -69,6 +69,8 @@ fn every_error_has_one_shape() {
         ("POST /v1/apply", "not json".to_owned(), 422),
         ("POST /v1/apply", "[".repeat(100_000), 422),
         ("POST /v1/apply", "x".repeat(4 << 20), 413),
+        ("POST /v1/delete", "[]".to_owned(), 422),
+        ("POST /v1/delete", r#"{"kind": "Pod", "spec": {"#.to_owned(), 422),
         ("POST /v1/delete?force=perhaps", String::new(), 400),
         ("POST /v1/tokens", "{".to_owned(), 400),
         ("POST /v1/tokens", r#"{"name": "x", "role": "king"}"#.to_owned(), 422),

@@ -63,6 +63,11 @@ pub async fn insert(connection: &mut PgConnection, loaded: &Loaded, pods: &[NewP
     let largest = sizes.max().unwrap_or(0).max(1);
     for pods in pods.chunks((BYTES_AT_ONCE / largest).clamp(1, ROWS_AT_ONCE)) {
         let templates = column(pods, |pod| &*pod.template);
+        // Most pods share a lane with many others, and so a shape.
+        let mut shapes = HashMap::default();
+        for PodTemplate { lane, .. } in &templates {
+            shapes.entry(lane.id).or_insert_with(|| to_json(&lane.shape));
+        }
         sqlx::query!(
             "INSERT INTO pods (uid, namespace, name, manifest, labels, patch, applied_rules, matching_rules, lane, queue,
                                binding, shape, priority, duration_ms, job, job_index, outcome, last_node,
@@ -85,7 +90,7 @@ pub async fn insert(connection: &mut PgConnection, loaded: &Loaded, pods: &[NewP
             &column(&templates, |template| template.lane.id.0),
             &column(&templates, |template| template.lane.queue.as_str()) as &[&str],
             &column(&templates, |template| template.lane.binding.as_deref()) as &[Option<&str>],
-            &column(&templates, |template| to_json(&template.lane.shape)),
+            &column(&templates, |template| shapes[&template.lane.id].as_str()) as &[&str],
             &column(&templates, |template| template.priority),
             &column(&templates, |template| template.duration.map(millis)) as &[Option<i64>],
             &column(pods, |pod| pod.row.job.map(|job| job.job.0)) as &[Option<uuid::Uuid>],
