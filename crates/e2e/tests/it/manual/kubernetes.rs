@@ -20,9 +20,7 @@ fn trying_it_with_its_webhook_and_moving_from_kueue() {
 
     reader.follow("berth down");
     reader.follow(&filled(&webhook, &[("10.0.0.5:7443", &format!("127.0.0.1:{}", free_port()))]));
-    kube.until("the webhook is called", || {
-        kube.admitted(&berth_pod("probe", "milli: 1")).to_string().contains("gpu-slot")
-    });
+    kube.until_webhook_answers();
 
     let kueue = |kind| crd("kueue.x-k8s.io", "v1beta1", kind);
     let cluster_wide = |kind| kueue(kind).spec("scope: Cluster");

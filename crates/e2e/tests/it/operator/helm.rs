@@ -6,7 +6,7 @@ use super::{ALL_KINDS, image_of};
 use crate::support::kube::{Kube, berth_pod};
 use crate::support::objects::*;
 use crate::support::reader::{Reader, blocks, filled};
-use crate::support::{assert_mentions, tools};
+use crate::support::{assert_mentions, eventually, tools};
 
 const IMAGE: &str = "berth-stand-in-berth";
 
@@ -87,9 +87,7 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
         berth_pod(name, "").containers(std::slice::from_ref(&main)).grace(0).in_queue("team")
     };
     let until_prints = |name: &str| {
-        kube.until("the webhook is called", || {
-            kube.admitted(&share(name)).to_string().contains("gpu-slot")
-        });
+        kube.until_webhook_answers();
         kube.create(&[share(name)]);
         kube.until("it prints its share", || {
             kube.kubectl(&format!("logs {name}")).stdout == "fake-gpu-0 250\n"
@@ -100,6 +98,7 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     kube.until("the queue has a status", || kube.get("q team")["status"]["running"] == 1);
     assert_agent_token_is_bound_to_its_node(&kube, &reader);
     let container = || kube.get("pod before")["status"]["containerStatuses"][0].take();
+    kube.until("the kubelet reports it ready", || container()["ready"] == true);
     let before = container();
 
     let (backup, restore) = backup.split_once('\n').unwrap();
@@ -114,7 +113,11 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     assert_eq!(image_of(&kube.get("ds berth-agent -n berth-system")), format!("{IMAGE}:v2"));
     until_prints("after");
     assert_eq!(container(), before);
-    let logs = kube.kubectl("logs -n berth-system deploy/berth-kube-bridge").ok().stdout;
+    // kubectl may pick the replaced pod, just as that goes.
+    let logs = eventually("kube-bridge's log is read", || {
+        let read = kube.kubectl("logs -n berth-system deploy/berth-kube-bridge");
+        (read.code == Some(0)).then_some(read.stdout)
+    });
     assert!(!logs.contains("forbidden") && !logs.contains("may not be listed"), "{logs}");
 
     reader.follow(&uninstall);

@@ -109,10 +109,18 @@ impl Kube {
             self.lab("reach", &[&port.to_string()]);
         }
         self.kubectl_with("apply -f -", &configuration.stdout).ok();
-        self.until("the webhook is called", || {
-            self.admitted(&berth_pod("probe", "milli: 1")).to_string().contains("gpu-slot")
-        });
+        self.until_webhook_answers();
         (cluster, port)
+    }
+
+    /// A share is refused while the API server knows of the webhook but cannot yet reach it.
+    #[track_caller]
+    pub fn until_webhook_answers(&self) {
+        let share = berth_pod("probe", "milli: 1").to_string();
+        self.until("the webhook answers", || {
+            let tried = self.kubectl_with("create --dry-run=server -o json -f -", &share);
+            tried.stdout.contains("gpu-slot")
+        });
     }
 
     /// The object as admission would change it. Nothing is stored.
