@@ -173,7 +173,7 @@ pub async fn delete(
         while let Some(line) = lines.next().await? {
             if index >= limits::OBJECTS {
                 let error = FieldError::new("", limits::too_many_objects());
-                return Err(error.in_object(index, format!("object {}", index + 1)).into());
+                return Err(error.in_unread_object(index).into());
             }
             if let Some(key) = identify_json(index, line)?.filter(|key| seen.insert(key.clone())) {
                 writer.check_key(index, &key)?;

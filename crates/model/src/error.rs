@@ -33,6 +33,11 @@ impl FieldError {
     pub fn in_object(self, index: usize, object: impl ToString) -> Refusal {
         Refusal { index, object: object.to_string(), error: self }
     }
+
+    /// For a document whose kind and name have not been read. It is named by its position, from 1.
+    pub fn in_unread_object(self, index: usize) -> Refusal {
+        self.in_object(index, format!("object {}", index + 1))
+    }
 }
 
 /// An error in the `index`th object of a request. The client maps the index to a file and line.

@@ -51,9 +51,8 @@ pub fn identify(index: usize, manifest: &Value) -> Result<Option<ObjectKey>, Ref
 /// As [`identify`], for a document that is still JSON. Its spec is skipped, since parsing that would
 /// be most of the cost.
 pub fn identify_json(index: usize, json: &[u8]) -> Result<Option<ObjectKey>, Refusal> {
-    let refuse = |error: serde_json::Error| {
-        FieldError::new("", error.to_string()).in_object(index, format!("object {}", index + 1))
-    };
+    let refuse =
+        |error: serde_json::Error| FieldError::new("", error.to_string()).in_unread_object(index);
     let fields: BTreeMap<String, &RawValue> = serde_json::from_slice(json).map_err(refuse)?;
     let mut header = Map::new();
     for (name, value) in fields.into_iter().filter(|(name, _)| name != "spec") {

@@ -49,9 +49,7 @@ impl Intake {
     pub fn admit(&mut self, json: &[u8]) -> Result<Option<Object>, Refusal> {
         let index = self.documents;
         self.documents += 1;
-        let refuse = |cause: String| {
-            FieldError::new("", cause).in_object(index, format!("object {}", index + 1))
-        };
+        let refuse = |cause: String| FieldError::new("", cause).in_unread_object(index);
         if self.documents > limits::OBJECTS {
             return Err(refuse(limits::too_many_objects()));
         }
