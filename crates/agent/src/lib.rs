@@ -7,6 +7,7 @@
 //! A module uses only the modules below it in this list.
 //!
 //! - `agent`, `kubelet`: the two kinds of agent, and their background tasks.
+//! - `doctor`: checks the machine, for `berth doctor`.
 //! - `reconcile`: gives each desired run, and each run found on disk, a worker.
 //! - `pod_worker`: one task for each run, from admission to the last report.
 //! - `node`: the state that those tasks share, and what the node reports about itself.
@@ -14,15 +15,19 @@
 //! - `supervisor`: the process that runs one pod's containers.
 //! - `store`: the agent's folder, whose format is released.
 //! - `run_spec`: a pod, resolved for this node.
+//! - `injection`: how cards get into a container.
+//! - `shares`: the cap on a share of a card, and its backstop.
 //! - `gpus`, `host`, `overcommit`, `retry`: the machine, and helpers.
 //!
 //! A pod field that only the agent reads is resolved in `run_spec` and used in `supervisor`. The
 //! modules between the two pass the manifest and the `RunSpec` along whole.
 
 mod agent;
+pub mod doctor;
 mod gateway;
 mod gpus;
 mod host;
+mod injection;
 mod kubelet;
 mod node;
 mod overcommit;
@@ -30,6 +35,7 @@ mod pod_worker;
 mod reconcile;
 mod retry;
 mod run_spec;
+mod shares;
 mod store;
 mod supervisor;
 

@@ -10,6 +10,7 @@ use crate::host::processes::no_process;
 use crate::node::Node;
 use crate::node::state::{Phase, Run};
 use crate::pod_worker::{PodWorker, restore_devices};
+use crate::run_spec::RunSpec;
 use crate::store::{self, Checkpoint, RunDir, SupervisorRecord};
 use crate::supervisor;
 
@@ -43,6 +44,7 @@ pub fn adopt_runs(node: &Arc<Node>) {
 /// Has no await, so every device that the ledger has allocated is recorded before a new pod can be
 /// given one.
 pub fn apply(node: &Arc<Node>, desired_state: DesiredState) {
+    node.gpus.set_drained(desired_state.is_drained);
     for desired in &desired_state.runs {
         let known = node.state.borrow().runs.get(&desired.id).cloned();
         match known {
@@ -70,6 +72,7 @@ fn update_shares(node: &Node, desired: &DesiredRun) {
         let current_ids = current.cards.iter().map(|card| &card.id);
         if current_ids.eq(desired.cards.iter().map(|card| &card.id)) {
             Arc::make_mut(current).cards.clone_from(&desired.cards);
+            node.caps.update(desired);
         }
     });
 }
@@ -104,6 +107,7 @@ fn add_run(
 ) {
     let run = Run {
         phase: if supervisor.is_some() { Phase::Active } else { Phase::Pending },
+        port: store::read::<RunSpec>(&dir.path).and_then(|spec| spec.rendezvous_port),
         dir,
         desired: desired.map(Arc::new),
         overrun: None,

@@ -16,8 +16,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
     address, apply, audit, bundled, capacity, config, dashboard, delete, describe, device_stub,
-    drift, explain, get, health, import, join, login, logs, maintenance, migrate, node, operator,
-    queue, resize, run, serve, shadow, simulate, status, token, top, up, usage, wait, webhook,
+    doctor, drift, explain, get, health, import, join, login, logs, maintenance, migrate, node,
+    operator, queue, resize, run, serve, shadow, simulate, status, token, top, up, usage, wait,
+    webhook,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -57,6 +58,7 @@ enum Command {
     Queue(queue::Queue),
     Join(join::Join),
     Address(address::Address),
+    Doctor(doctor::Doctor),
     Node(node::Node),
     /// Let a node take no new pods
     #[command(after_help = "Examples:\n  berth cordon gpu-1")]
@@ -117,6 +119,7 @@ fn main() -> ExitCode {
         Command::Top(command) => command.run(),
         Command::Join(command) => command.run(),
         Command::Address(command) => command.run(),
+        Command::Doctor(command) => command.run(),
         Command::Cordon(nodes) => nodes.run("cordon"),
         Command::Uncordon(nodes) => nodes.run("uncordon"),
         Command::Drain(command) => command.run(),

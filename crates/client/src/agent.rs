@@ -1,7 +1,7 @@
 //! An agent's requests. Each is tried once: the agent decides what to retry, and for how long.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use berth_model::run::{DesiredState, Report, ReportResponse, RunId};
 use berth_runtime::http::{Trust, bearer};
@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use ureq::http::Response;
 use uuid::Uuid;
 
+const TOKEN_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// Longer than the gateway keeps a long poll for the desired state open.
 const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,6 +29,12 @@ pub enum AgentError {
     /// The request is invalid or too large, so sending it again will not help.
     #[error("{0}")]
     Refused(String),
+}
+
+pub struct TokenCheck {
+    pub result: Result<(), AgentError>,
+    /// To the second. `None` if the gateway did not answer.
+    pub gateway_time: Option<SystemTime>,
 }
 
 #[derive(Clone)]
@@ -60,13 +67,31 @@ impl AgentClient {
     /// A long poll, which also renews the node's lease. Returns once the desired state differs
     /// from the version that is `known`, or with `None` after a while.
     pub fn desired_state(&self, known: &str) -> Result<Option<DesiredState>, AgentError> {
+        parse(self.poll(known, LONG_POLL_TIMEOUT))
+    }
+
+    /// Whether the token may act for the node. A poll from an instance that has not joined is
+    /// refused, but only after its token has been accepted, so this disturbs no running agent.
+    pub fn check_token(&self) -> TokenCheck {
+        let response = self.poll("", TOKEN_CHECK_TIMEOUT);
+        let date = response.as_ref().ok().and_then(|response| response.headers().get("date"));
+        let gateway_time =
+            date.and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
+        let result = match parse::<serde::de::IgnoredAny>(response) {
+            Ok(_) | Err(AgentError::NotJoined | AgentError::OtherAgent(_)) => Ok(()),
+            Err(error) => Err(error),
+        };
+        TokenCheck { result, gateway_time }
+    }
+
+    fn poll(&self, known: &str, timeout: Duration) -> Result<Response<ureq::Body>, ureq::Error> {
         let request = self
             .http
             .get(format!("{}/orders", self.base_url))
             .header("authorization", self.authorization())
             .query("process", self.instance_id.to_string())
             .query("known", known);
-        parse(request.config().timeout_global(Some(LONG_POLL_TIMEOUT)).build().call())
+        request.config().timeout_global(Some(timeout)).build().call()
     }
 
     pub fn report(&self, report: &Report) -> Result<ReportResponse, AgentError> {

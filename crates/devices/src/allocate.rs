@@ -171,7 +171,7 @@ impl Manager {
         };
         let options = match &mut plugin {
             Some(plugin) => plugin.allocate(&ids).await.map_err(plugin_error)?,
-            None if resource == names::GPU => RunOptions::default(),
+            None if !resource.starts_with(names::MIG_PREFIX) => RunOptions::default(),
             None => RunOptions {
                 envs: [("NVIDIA_VISIBLE_DEVICES".to_owned(), ids.join(","))].into(),
                 ..RunOptions::default()

@@ -18,7 +18,7 @@ mod watcher;
 
 pub use allocate::{AllocationError, ContainerRequest, PodRequest};
 pub use manager::{Capacity, Device, Manager, PodDevices};
-pub use pod_resources::list_pod_resources;
+pub use pod_resources::{list_allocatable_devices, list_pod_resources};
 pub use server::PluginServer;
 pub use sockets::{SocketDirs, Sockets};
 pub use transport::connect;

@@ -1,20 +1,36 @@
 //! The pod-resources API, by which monitoring tools learn which pod has which device.
 
+use std::path::Path;
+use std::time::Duration;
+
 use berth_model::node_info::Health;
+use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
 use crate::manager::{Device, Manager, PodDevices, State};
+use crate::pb::resources::pod_resources_lister_client::PodResourcesListerClient;
 use crate::pb::resources::pod_resources_lister_server::PodResourcesLister;
 use crate::pb::resources::*;
 use crate::transport::{call_within, connect_within};
 
+const KUBELET_TIMEOUT: Duration = Duration::from_secs(5);
+
+async fn kubelet_at(socket: &Path) -> Result<PodResourcesListerClient<Channel>, String> {
+    Ok(PodResourcesListerClient::new(connect_within(socket, KUBELET_TIMEOUT).await?))
+}
+
 /// Asks a kubelet, at `socket`.
-pub async fn list_pod_resources(socket: &std::path::Path) -> Result<Vec<PodResources>, String> {
-    const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
-    let mut client = pod_resources_lister_client::PodResourcesListerClient::new(
-        connect_within(socket, TIMEOUT).await?,
-    );
-    Ok(call_within(TIMEOUT, "List", client.list(ListPodResourcesRequest {})).await?.pod_resources)
+pub async fn list_pod_resources(socket: &Path) -> Result<Vec<PodResources>, String> {
+    let mut client = kubelet_at(socket).await?;
+    let call = client.list(ListPodResourcesRequest {});
+    Ok(call_within(KUBELET_TIMEOUT, "List", call).await?.pod_resources)
+}
+
+/// Asks a kubelet, at `socket`, for the healthy devices of the plugins that it is connected to.
+pub async fn list_allocatable_devices(socket: &Path) -> Result<Vec<ContainerDevices>, String> {
+    let mut client = kubelet_at(socket).await?;
+    let call = client.get_allocatable_resources(AllocatableResourcesRequest {});
+    Ok(call_within(KUBELET_TIMEOUT, "GetAllocatableResources", call).await?.devices)
 }
 
 /// One entry for each device, as the kubelet gives them.

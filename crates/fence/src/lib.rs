@@ -1,16 +1,15 @@
 //! Keeps the processes of a cgroup from opening character devices, under either version of cgroups.
 //!
 //! A fence acts when a device is opened. A fence lasts as long as its cgroup, even if the process
-//! that set the fence ends.
+//! that set the fence ends. The agent's few unsafe calls of NVML are here too.
 
 mod bpf;
-mod mig;
+pub mod nvml;
 
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-pub use mig::mig_instance_ids;
 use serde::{Deserialize, Serialize};
 
 /// A character device.

@@ -79,7 +79,7 @@ pub use gpu_time::BudgetedQueue;
 pub use leadership::{Epoch, LeaderRole};
 pub use listing::{Filter, Key, Records};
 pub use mirror_feed::{
-    KubeletAgent, MirrorChanges, MirrorContents, MirrorFeed, MirroredAllocation,
+    CardHolder, KubeletAgent, MirrorChanges, MirrorContents, MirrorFeed, MirroredAllocation,
 };
 pub use node_resources::{CheckedNode, NodePage};
 pub use objects::{ByName, ObjectRow};

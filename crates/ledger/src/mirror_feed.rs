@@ -30,6 +30,17 @@ pub struct MirroredAllocation {
     pub node_has_agent: bool,
     /// The node's agent has reported a status for this allocation.
     pub is_acknowledged: bool,
+    /// What the agent last said of the pod's use of more GPU memory than its share.
+    pub gpu_memory_excess: Option<String>,
+}
+
+/// A pod that is placed on cards of a node with no agent.
+pub struct CardHolder {
+    pub pod: Uuid,
+    pub node: String,
+    pub cards: i64,
+    /// The pod's binding, if that needs several members.
+    pub gang: Option<Uuid>,
 }
 
 /// Everything in the ledger that was mirrored from Kubernetes.
@@ -80,6 +91,22 @@ impl Ledger {
             })
             .collect()
     }
+
+    pub async fn card_holders(&self, nodes: &[String]) -> Result<Vec<CardHolder>> {
+        sqlx::query_as!(
+            CardHolder,
+            r#"SELECT pod, n.name AS node, b.uid AS "gang?",
+                      (SELECT count(DISTINCT given->>'id') FROM jsonb_array_elements(grants::jsonb) AS given) AS "cards!"
+               FROM node_books n JOIN claims c ON c.node = n.id JOIN pods p ON p.uid = c.pod
+               LEFT JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
+                                  AND (b.spec::jsonb->>'min_member')::int > 1
+               WHERE n.name = ANY ($1) AND wiring IS NULL AND has_agent AND grants <> '[]'"#,
+            nodes,
+        )
+        .fetch_all(&self.pool)
+        .await
+        .step("reading the pods on nodes' cards")
+    }
 }
 
 impl MirrorFeed {
@@ -116,7 +143,8 @@ async fn read_allocations(pool: &PgPool, pods: Option<&[Uuid]>) -> Result<Vec<Mi
         r#"SELECT pod, attempt, n.name AS node, queue, grants, state <> 'placed' AS "is_terminating!",
                   eviction->>'cause' AS cause, eviction->>'message' AS message,
                   (eviction->>'namespace') || '/' || (eviction->>'name') AS preemptor,
-                  wiring IS NOT NULL AS "node_has_agent!", status IS NOT NULL AS "is_acknowledged!"
+                  wiring IS NOT NULL AS "node_has_agent!", status IS NOT NULL AS "is_acknowledged!",
+                  lenient_jsonb(status)->>'overrun' AS gpu_memory_excess
            FROM claims c JOIN node_books n ON n.id = c.node WHERE has_agent AND ($1::uuid[] IS NULL OR pod = ANY ($1))"#,
         pods,
     )

@@ -8,6 +8,9 @@ pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
 pub const HUGEPAGES_PREFIX: &str = "hugepages-";
 pub const PODS: &str = "pods";
 pub const GPU: &str = "nvidia.com/gpu";
+/// Begins the resource of each size of MIG instance.
+pub const MIG_PREFIX: &str = "nvidia.com/mig-";
+pub const AMD_GPU: &str = "amd.com/gpu";
 pub const GPU_MILLI: &str = "berth.dev/gpu-milli";
 pub const GPU_MEMORY: &str = "berth.dev/gpu-memory";
 /// On Kubernetes, what a container requests from the kubelet in place of a GPU share.

@@ -94,6 +94,19 @@ impl NodeInfo {
         self.devices.get(names::GPU).map_or(&[], Vec::as_slice)
     }
 
+    /// The cards and MIG instances that have failed, each with its resource and the cause.
+    pub fn failed_gpus(&self) -> impl Iterator<Item = (&str, &str, &str)> {
+        let gpus = self.devices.iter().filter(|(resource, _)| {
+            *resource == names::GPU || resource.starts_with(names::MIG_PREFIX)
+        });
+        gpus.flat_map(|(resource, devices)| {
+            devices.iter().filter_map(|device| match &device.health {
+                Health::Failed(why) => Some((resource.as_str(), device.id.as_str(), why.as_str())),
+                Health::Healthy | Health::Unreachable => None,
+            })
+        })
+    }
+
     /// Several models are joined into one name, which no selector of a single model matches.
     fn model(&self) -> String {
         let models: BTreeSet<&str> = self.cards().iter().map(|card| card.model.as_str()).collect();
@@ -221,4 +234,16 @@ pub struct PodMetrics {
     /// `None` if no driver reports the figure.
     pub gpu_memory_mib: Option<u64>,
     pub gpu_share_mib: u64,
+    /// `None` for a pod with whole cards, or with no cap.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_cap: Option<GpuCap>,
+}
+
+/// What keeps a pod within its share of GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GpuCap {
+    Library,
+    /// The driver's own limit, beside the library.
+    Driver,
 }

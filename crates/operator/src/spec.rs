@@ -38,7 +38,16 @@ const SERVICE_SETTINGS: [&str; 26] = [
     "oidc_groups_claim",
     "oidc_account_claim",
 ];
-const AGENT_SETTINGS: [&str; 3] = ["fake_gpus", "gpu_fault_hold", "node_pods"];
+const AGENT_SETTINGS: [&str; 8] = [
+    "fake_gpus",
+    "gpu_cap",
+    "gpu_context_memory",
+    "gpu_fault_hold",
+    "gpu_injection",
+    "node_pods",
+    "stop_overruns",
+    "xid_actions",
+];
 const COMMON_SETTINGS: [&str; 2] = ["log", "log_format"];
 
 /// The pods that read a settings file.

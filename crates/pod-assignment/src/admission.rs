@@ -58,6 +58,19 @@ impl Mutation {
         }
     }
 
+    /// A cluster adds this toleration by itself only to a pod that asks for whole cards.
+    fn tolerate_gpu_nodes(&mut self, pod: &Value) {
+        // A rule may have changed the tolerations.
+        let mut pod = pod.clone();
+        let _ = json_patch::patch(&mut pod, &self.patch);
+        let mut tolerations = items(&pod["spec"]["tolerations"]).to_vec();
+        let toleration = json!({"key": names::GPU, "operator": "Exists", "effect": "NoSchedule"});
+        if !tolerations.contains(&toleration) {
+            tolerations.push(toleration);
+            self.set(&["spec", "tolerations"], tolerations.into());
+        }
+    }
+
     fn annotate(&mut self, pod: &Value, annotations: Map<String, Value>) {
         if pod["metadata"]["annotations"].is_object() {
             for (key, value) in annotations {
@@ -99,7 +112,7 @@ fn has_cards(container: &Value, rewrites: &[ResourceRewrite]) -> bool {
     let mut limits = container["resources"]["limits"].as_object().into_iter().flatten();
     limits.any(|(resource, amount)| {
         let is_gpu = [names::GPU, names::GPU_SLOT].contains(&resource.as_str())
-            || ["nvidia.com/mig-", "nvidia.com/gpu."].iter().any(|kind| resource.starts_with(kind));
+            || [names::MIG_PREFIX, "nvidia.com/gpu."].iter().any(|kind| resource.starts_with(kind));
         is_gpu && amount != "0"
     })
 }
@@ -171,6 +184,9 @@ pub fn admit(
         }
         if !rewrites.is_empty() {
             annotations.insert(names::GPU_SHARES.into(), json!(originals).to_string().into());
+        }
+        if rewrites.iter().any(|rewrite| rewrite.amount != "0") {
+            mutation.tolerate_gpu_nodes(pod);
         }
         mutation.warnings = warnings.iter().map(ToString::to_string).collect();
         mutation.hide_other_cards(pod, &rewrites);

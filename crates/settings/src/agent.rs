@@ -1,5 +1,6 @@
 //! The settings of a node's agent.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -32,7 +33,14 @@ pub struct AgentSettings {
     pub nvml_library: PathBuf,
     /// The setting `gpu_fault_hold`.
     pub gpu_fault_cooldown: Duration,
+    pub xid_actions: XidActions,
     pub stop_overruns: bool,
+    pub gpu_cap: bool,
+    pub gpu_cap_dir: Option<PathBuf>,
+    pub gpu_context_memory: Quantity,
+    /// `None` to choose by what the machine has.
+    pub gpu_injection: Option<GpuInjection>,
+    pub host_root: PathBuf,
     pub pod_user: Option<String>,
     /// The setting `pod_memory`.
     pub default_container_memory: Option<Quantity>,
@@ -107,6 +115,71 @@ impl FromStr for FakeGpus {
     }
 }
 
+/// How NVIDIA's cards and driver get into a container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GpuInjection {
+    /// The runtime looks the cards up in a spec of the Container Device Interface.
+    Cdi,
+    /// NVIDIA's container toolkit acts on `NVIDIA_VISIBLE_DEVICES`.
+    Toolkit,
+    /// The agent mounts the driver's files itself.
+    Mounts,
+}
+
+impl FromStr for GpuInjection {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "cdi" => Ok(Self::Cdi),
+            "toolkit" => Ok(Self::Toolkit),
+            "mounts" => Ok(Self::Mounts),
+            _ => Err("write cdi, toolkit or mounts"),
+        }
+    }
+}
+
+/// What an Xid error means for its card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XidAction {
+    /// The card stays in service. The driver may end the program that met the error.
+    Ignore,
+    /// The card is out of service for `gpu_fault_hold`.
+    Pause,
+    /// The card is out of service until it is reset.
+    Reset,
+    /// The card is out of service until the machine restarts.
+    Reboot,
+}
+
+/// By Xid, the actions that override NVIDIA's.
+#[derive(Clone, Debug, Default)]
+pub struct XidActions(pub BTreeMap<u64, XidAction>);
+
+impl FromStr for XidActions {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = |entry: &str| {
+            let (xid, action) = entry.split_once('=')?;
+            let action = match action.trim() {
+                "ignore" => XidAction::Ignore,
+                "hold" => XidAction::Pause,
+                "reset" => XidAction::Reset,
+                "reboot" => XidAction::Reboot,
+                _ => return None,
+            };
+            Some((xid.trim().parse().ok()?, action))
+        };
+        let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+        let entries = entries.map(|entry| {
+            parse(entry)
+                .ok_or(format!("{entry:?} is not XID=ignore, XID=hold, XID=reset or XID=reboot"))
+        });
+        entries.collect::<Result<_, _>>().map(Self)
+    }
+}
+
 impl Sources {
     pub(crate) fn agent_settings(&self) -> Result<AgentSettings, SettingsError> {
         Ok(AgentSettings {
@@ -133,6 +206,12 @@ impl Sources {
             nvml_library: self.get("nvml_library")?,
             gpu_fault_cooldown: self.duration("gpu_fault_hold")?,
             stop_overruns: self.get("stop_overruns")?,
+            xid_actions: self.optional("xid_actions")?.unwrap_or_default(),
+            gpu_cap: self.get("gpu_cap")?,
+            gpu_cap_dir: self.optional("gpu_cap_dir")?,
+            gpu_context_memory: self.get("gpu_context_memory")?,
+            gpu_injection: self.optional("gpu_injection")?,
+            host_root: self.get("host_root")?,
             pod_user: self.optional("pod_user")?,
             default_container_memory: self.optional("pod_memory")?,
             default_container_pids: self.optional("pod_pids")?,

@@ -17,7 +17,7 @@ mod tls;
 
 use std::net::SocketAddr;
 
-pub use agent::{AgentSettings, FakeGpus, Permissions};
+pub use agent::{AgentSettings, FakeGpus, GpuInjection, Permissions, XidAction, XidActions};
 pub use allocator::AllocatorSettings;
 pub use endpoint::{Endpoint, NatsSecurity};
 pub use error::SettingsError;

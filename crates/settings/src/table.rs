@@ -183,7 +183,30 @@ pub const SETTINGS: &[Setting] = &[
     plain("plugin_timeout", "10s", "How long a device plugin has to answer"),
     optional("fake_gpus", "Pretend cards in place of real ones, such as 8xA100 or 2xL4:24576"),
     plain("nvml_library", "libnvidia-ml.so.1", "NVIDIA's management library, if it is installed"),
-    plain("gpu_fault_hold", "5m", "How long a card stays out of service after an Xid error"),
+    plain(
+        "host_root",
+        "/",
+        "Where the machine's /dev, /sys and driver are, for an agent in a container",
+    ),
+    optional(
+        "gpu_injection",
+        "How cards get into containers: cdi, toolkit or mounts; without it, by what is installed",
+    ),
+    plain(
+        "gpu_fault_hold",
+        "5m",
+        "How long a card stays out of service after an Xid error of no known class",
+    ),
+    optional(
+        "xid_actions",
+        "Overrides of NVIDIA's classes of Xid errors, such as 109=reset,119=hold",
+    ),
+    plain("gpu_cap", "true", "Refuse a container more GPU memory than its share"),
+    optional(
+        "gpu_cap_dir",
+        "Where the cap's library and files are kept; programs must be able to run from it",
+    ),
+    plain("gpu_context_memory", "512Mi", "What the cap charges for each CUDA context"),
     plain("stop_overruns", "true", "Stop a pod that uses more GPU memory than its share"),
     optional("pod_user", "The account for administrators' processes, where their token names none"),
     optional(

@@ -1,21 +1,26 @@
 //! The node's GPUs, found without a plugin.
 
+pub mod amd;
+pub mod driver;
+mod faults;
 pub mod files;
-mod nvml;
+pub mod nvml;
+mod sampler;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use berth_model::names;
 use berth_model::node_info::{CardMetrics, DeviceInfo, Health};
 use berth_settings::{AgentSettings, FakeGpus};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
+pub use self::faults::Faults;
 use self::files::DeviceFiles;
+use self::sampler::{Request, Sampler};
 
-const SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
 /// A driver can hang on a card that has failed.
 const DRIVER_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -30,12 +35,38 @@ pub struct GpuSample {
     pub metrics: Vec<CardMetrics>,
     /// `None` if no driver reports processes.
     pub processes: Option<Vec<GpuProcess>>,
+    /// By card, when it last ended a program for a contained ECC error.
+    pub contained_errors: BTreeMap<String, Instant>,
+    /// How much of the cards' memory is the machine's own.
+    pub unified_memory_mib: u32,
+    /// Whether the driver has the calls that limit a cgroup's memory.
+    pub has_memory_limits: bool,
 }
 
 impl GpuSample {
     pub fn cards(&self) -> &[DeviceInfo] {
         self.devices.get(names::GPU).map_or(&[], Vec::as_slice)
     }
+
+    pub fn amd_cards(&self) -> &[DeviceInfo] {
+        self.devices.get(names::AMD_GPU).map_or(&[], Vec::as_slice)
+    }
+
+    /// Gives whether any card was healthy.
+    fn mark_unreachable(&mut self) -> bool {
+        let healthy = self.devices.values_mut().flatten().filter(|device| device.is_healthy());
+        let mut has_changed = false;
+        for device in healthy {
+            device.health = Health::Unreachable;
+            has_changed = true;
+        }
+        has_changed
+    }
+}
+
+/// A plugin that slices a card in time calls each slice `UUID::N`.
+pub fn card_of(device_id: &str) -> &str {
+    device_id.split("::").next().unwrap_or_default()
 }
 
 #[derive(Clone, Debug)]
@@ -47,12 +78,12 @@ pub struct GpuProcess {
 
 pub struct Gpus {
     pub samples: watch::Receiver<Arc<GpuSample>>,
-    requests: mpsc::Sender<tokio::sync::oneshot::Sender<()>>,
+    requests: mpsc::Sender<Request>,
 }
 
 impl Gpus {
     /// Returns after the first sample.
-    pub async fn start(settings: &AgentSettings) -> Self {
+    pub async fn start(settings: &AgentSettings, state_dir: &Path) -> Self {
         let mut first = settings.fake_gpus.as_ref().map(fake).unwrap_or_default();
         if settings.fake_gpus.is_some() && settings.kubelet_dir.is_none() && crate::host::is_root()
         {
@@ -67,10 +98,10 @@ impl Gpus {
         let (sender, samples) = watch::channel(Arc::new(first));
         let (requests, incoming) = mpsc::channel();
         if settings.fake_gpus.is_none() {
-            let library = settings.nvml_library.clone();
-            let cooldown = settings.gpu_fault_cooldown;
             tokio::spawn(detect_hang(sender.clone()));
-            std::thread::spawn(move || nvml::run_sampler(&library, cooldown, &sender, &incoming));
+            let faults = Faults::load(settings, state_dir);
+            let sampler = Sampler::new(settings.clone(), faults, sender, incoming);
+            std::thread::spawn(move || sampler.run());
         } else {
             drop(incoming);
         }
@@ -80,10 +111,24 @@ impl Gpus {
     }
 
     pub async fn sample_now(&self) {
-        let (done, answer) = tokio::sync::oneshot::channel();
-        if self.requests.send(done).is_ok() {
+        let (done, answer) = oneshot::channel();
+        if self.requests.send(Request::Sample(done)).is_ok() {
             let _ = tokio::time::timeout(DRIVER_TIMEOUT, answer).await;
         }
+    }
+
+    /// While the node is drained its cards are left alone, and reported as they last were.
+    pub fn set_drained(&self, is_drained: bool) {
+        let _ = self.requests.send(Request::SetDrained(is_drained));
+    }
+
+    /// Gives whether the driver now limits the cgroup's memory on the card.
+    pub async fn limit_memory(&self, card: &str, cgroup: &Path, bytes: u64) -> bool {
+        let (is_set, answer) = oneshot::channel();
+        let request =
+            Request::LimitMemory { card: card.into(), cgroup: cgroup.into(), bytes, is_set };
+        let _ = self.requests.send(request);
+        tokio::time::timeout(DRIVER_TIMEOUT, answer).await == Ok(Ok(true))
     }
 
     pub fn latest(&self) -> Arc<GpuSample> {
@@ -96,15 +141,7 @@ async fn detect_hang(samples: watch::Sender<Arc<GpuSample>>) {
     let mut changes = samples.subscribe();
     loop {
         if tokio::time::timeout(DRIVER_TIMEOUT, changes.changed()).await.is_err() {
-            samples.send_if_modified(|sample| {
-                let devices = Arc::make_mut(sample).devices.values_mut().flatten();
-                let mut has_changed = false;
-                for device in devices.filter(|device| device.is_healthy()) {
-                    device.health = Health::Unreachable;
-                    has_changed = true;
-                }
-                has_changed
-            });
+            samples.send_if_modified(|sample| Arc::make_mut(sample).mark_unreachable());
         }
     }
 }

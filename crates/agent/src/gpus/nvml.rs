@@ -1,62 +1,27 @@
-//! NVIDIA's management library, which is loaded at run time. NVML's calls block, so they are made on
-//! a dedicated thread.
+//! NVIDIA's cards, as its management library shows them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use berth_model::names;
-use berth_model::node_info::{CardMetrics, DeviceInfo, Health};
+use berth_model::node_info::{CardMetrics, DeviceInfo, Health, is_device_id};
+use berth_settings::AgentSettings;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
-use nvml_wrapper::enums::device::UsedGpuMemory;
-use nvml_wrapper::enums::event::XidError;
+use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, EventSet, Nvml};
-use tokio::sync::{oneshot, watch};
 
-use super::files::{self, DeviceFiles};
-use super::{GpuProcess, GpuSample, SAMPLE_INTERVAL};
+use super::faults::{CONTAINED_ECC_ERROR, Faults, RecoveryAction};
+use super::files::{self, DeviceFile};
+use super::{GpuProcess, GpuSample, driver};
+use crate::host;
 
-const LOAD_RETRY_INTERVAL: Duration = Duration::from_secs(30);
 const NVLINKS_MAX: u32 = 18;
 const EVENTS_AT_ONCE: usize = 256;
-/// Faults of a program, such as a bad address, which say nothing against the card.
-const APPLICATION_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 109];
-
-/// Samples at a steady pace and on request, until the channel of requests closes.
-pub fn run_sampler(
-    library: &Path,
-    fault_cooldown: Duration,
-    samples: &watch::Sender<Arc<GpuSample>>,
-    incoming: &mpsc::Receiver<oneshot::Sender<()>>,
-) {
-    // A request is answered by dropping its sender.
-    let wait = |pause| match incoming.recv_timeout(pause) {
-        Err(mpsc::RecvTimeoutError::Disconnected) => None,
-        request => Some(request.ok()),
-    };
-    let mut request = None;
-    let mut has_logged = false;
-    let nvml = loop {
-        match Nvml::builder().lib_path(library.as_os_str()).init() {
-            Ok(nvml) => break nvml,
-            Err(_) if std::mem::replace(&mut has_logged, true) => {}
-            Err(error) => tracing::info!("there are no NVIDIA GPUs to be found: {error}"),
-        }
-        drop(request);
-        let Some(next) = wait(LOAD_RETRY_INTERVAL) else { return };
-        request = next;
-    };
-    let mut sampler = Sampler { nvml: &nvml, fault_cooldown, cards: Vec::new() };
-    loop {
-        samples.send_replace(Arc::new(sampler.sample()));
-        drop(request);
-        let Some(next) = wait(SAMPLE_INTERVAL) else { return };
-        request = next;
-    }
-}
+const RECOVERY_ACTION_FIELD: FieldId = FieldId(230);
 
 struct Card<'n> {
     device: Device<'n>,
@@ -64,17 +29,25 @@ struct Card<'n> {
     info: DeviceInfo,
     address: String,
     events: Option<EventSet<'n>>,
-    last_xid: Option<(String, Instant)>,
-    /// The card's MIG instances, each with its resource. `None` unless MIG is on.
-    instances: Option<Vec<(String, DeviceInfo)>>,
+    /// `None` unless MIG is on.
+    instances: Option<Vec<Instance>>,
     /// The number in the name of the card's device file, which need not be NVML's index.
     minor: Option<u32>,
-    instance_files: DeviceFiles,
+    has_unified_memory: bool,
+    last_contained_error: Option<Instant>,
 }
 
-struct Sampler<'n> {
+/// A MIG instance.
+struct Instance {
+    resource: String,
+    info: DeviceInfo,
+    gpu_instance: Option<u32>,
+    files: Option<Vec<DeviceFile>>,
+}
+
+pub struct NvidiaCards<'n> {
     nvml: &'n Nvml,
-    fault_cooldown: Duration,
+    settings: &'n AgentSettings,
     /// Every card ever seen, so that a card that drops out is known to have failed.
     cards: Vec<Card<'n>>,
 }
@@ -88,64 +61,76 @@ fn pci_address(info: &nvml_wrapper::struct_wrappers::device::PciInfo) -> String 
     format!("{:04x}:{:02x}:{:02x}.0", info.domain, info.bus, info.device)
 }
 
-impl<'n> Sampler<'n> {
-    fn sample(&mut self) -> GpuSample {
-        for device in (0..self.nvml.device_count().unwrap_or(0))
-            .filter_map(|index| self.nvml.device_by_index(index).ok())
-        {
-            let Some(id) = device.uuid().ok().filter(|id| berth_model::node_info::is_device_id(id))
-            else {
-                continue;
-            };
+pub fn watch_xids<'n>(nvml: &'n Nvml, device: &Device<'n>) -> anyhow::Result<EventSet<'n>> {
+    Ok(device.register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set()?)?)
+}
+
+impl<'n> NvidiaCards<'n> {
+    pub fn new(nvml: &'n Nvml, settings: &'n AgentSettings) -> Self {
+        Self { nvml, settings, cards: Vec::new() }
+    }
+
+    pub fn limit_memory(&self, id: &str, cgroup: &Path, bytes: u64) -> bool {
+        let card = self.cards.iter().find(|card| card.info.id == id);
+        card.is_some_and(|card| berth_fence::nvml::limit_memory(&card.device, cgroup, bytes))
+    }
+
+    fn find_cards(&mut self) {
+        let count = self.nvml.device_count().unwrap_or(0);
+        for device in (0..count).filter_map(|index| self.nvml.device_by_index(index).ok()) {
+            let Some(id) = device.uuid().ok().filter(|id| is_device_id(id)) else { continue };
             match self.cards.iter_mut().find(|card| card.info.id == id) {
                 Some(card) => card.device = device,
-                None => self.cards.push(Card::new(self.nvml, device, id)),
+                None => self.cards.push(Card::new(self.nvml, self.settings, device, id)),
             }
         }
+    }
+
+    pub fn sample(&mut self, faults: &mut Faults) -> GpuSample {
+        self.find_cards();
         let ids: BTreeMap<String, String> =
             self.cards.iter().map(|card| (card.address.clone(), card.info.id.clone())).collect();
-        let mut sample = GpuSample::default();
+        let mut sample = GpuSample {
+            has_memory_limits: berth_fence::nvml::has_memory_limits(self.nvml),
+            ..GpuSample::default()
+        };
         let mut processes = Vec::new();
         for card in &mut self.cards {
-            let health = card.health(self.fault_cooldown);
-            let id = card.info.id.clone();
-            card.find_instances();
-            if let Some(minor) = card.minor {
-                sample.files.insert(id.clone(), vec![files::of_card(minor)]);
-            }
-            sample.files.extend(card.instance_files.clone());
-            // A link to a switch reaches every card alike, so such a link is left out.
-            let links = card
-                .info
-                .links
-                .iter()
-                .filter_map(|(peer, links)| Some((ids.get(peer)?.clone(), *links)));
-            let whole = || {
-                vec![(
-                    names::GPU.to_owned(),
-                    DeviceInfo { links: links.collect(), ..card.info.clone() },
-                )]
+            card.find_instances(&self.settings.host_root);
+            let failure = card.check(self.nvml, faults);
+            let id = &card.info.id;
+            let health = |gpu_instance| {
+                let cause = faults.cause(id, gpu_instance).or(failure.clone());
+                cause.map_or(Health::Healthy, Health::Failed)
             };
-            for (resource, info) in card.instances.clone().unwrap_or_else(whole) {
-                sample
-                    .devices
-                    .entry(resource)
-                    .or_default()
-                    .push(DeviceInfo { health: health.clone(), ..info });
+            if let Some(minor) = card.minor {
+                let device_dir = driver::device_dir(&self.settings.host_root);
+                sample.files.insert(id.clone(), vec![files::of_card(&device_dir, minor)]);
             }
-            sample.metrics.push(CardMetrics {
-                id: id.clone(),
-                busy_percent: card.device.utilization_rates().ok().map(|rates| rates.gpu),
-                used_memory_mib: card.device.memory_info().ok().map(|memory| mib(memory.used)),
-                memory_mib: card.info.memory_mib,
-            });
-            for process in card.device.running_compute_processes().unwrap_or_default() {
-                let UsedGpuMemory::Used(bytes) = process.used_gpu_memory else { continue };
-                processes.push(GpuProcess {
-                    card: id.clone(),
-                    pid: process.pid,
-                    memory_mib: mib(bytes),
-                });
+            for Instance { resource, info, gpu_instance, files } in card.instances.iter().flatten()
+            {
+                sample.files.extend(files.clone().map(|files| (info.id.clone(), files)));
+                let info = DeviceInfo { health: health(*gpu_instance), ..info.clone() };
+                sample.devices.entry(resource.clone()).or_default().push(info);
+            }
+            if card.instances.is_none() {
+                // A link to a switch reaches every card alike, so such a link is left out.
+                let links = card.info.links.iter();
+                let links =
+                    links.filter_map(|(peer, links)| Some((ids.get(peer)?.clone(), *links)));
+                let info = DeviceInfo {
+                    links: links.collect(),
+                    health: health(None),
+                    ..card.info.clone()
+                };
+                sample.devices.entry(names::GPU.to_owned()).or_default().push(info);
+            }
+            sample.contained_errors.extend(card.last_contained_error.map(|at| (id.clone(), at)));
+            let of_card = card.processes();
+            sample.metrics.push(card.metrics(&of_card));
+            processes.extend(of_card);
+            if card.has_unified_memory {
+                sample.unified_memory_mib += card.info.memory_mib;
             }
         }
         GpuSample { processes: Some(processes), ..sample }
@@ -163,19 +148,21 @@ fn describe(device: &Device, id: String) -> DeviceInfo {
 }
 
 impl<'n> Card<'n> {
-    fn new(nvml: &'n Nvml, device: Device<'n>, id: String) -> Self {
+    fn new(nvml: &'n Nvml, settings: &AgentSettings, device: Device<'n>, id: String) -> Self {
         let address = device.pci_info().map(|pci| pci_address(&pci)).unwrap_or_default();
         let by_sysfs = || {
-            std::fs::read_to_string(format!("/sys/bus/pci/devices/{address}/numa_node"))
-                .ok()?
-                .trim()
-                .parse()
-                .ok()
+            let path = settings.host_root.join(format!("sys/bus/pci/devices/{address}/numa_node"));
+            std::fs::read_to_string(path).ok()?.trim().parse().ok()
         };
         let mut info = DeviceInfo {
             numa: by_sysfs().or_else(|| device.numa_node_id().ok()),
             ..describe(&device, id)
         };
+        let has_unified_memory = matches!(device.memory_info(), Err(NvmlError::NotSupported));
+        if has_unified_memory {
+            info.memory_mib =
+                host::unified_memory_mib(settings) / nvml.device_count().unwrap_or(1).max(1);
+        }
         for link in (0..NVLINKS_MAX)
             .map(|index| device.link_wrapper_for(index))
             .filter(|link| link.is_active().unwrap_or(false))
@@ -184,75 +171,106 @@ impl<'n> Card<'n> {
                 *info.links.entry(pci_address(&peer)).or_default() += 1;
             }
         }
-        let events = nvml
-            .create_event_set()
-            .ok()
-            .and_then(|set| device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok());
+        let events = watch_xids(nvml, &device).inspect_err(|error| {
+            tracing::warn!("the Xid errors of card {} will not be seen: {error:#}", info.id);
+        });
         Self {
             minor: device.minor_number().ok(),
+            events: events.ok(),
             device,
             info,
             address,
-            events,
-            last_xid: None,
             instances: None,
-            instance_files: DeviceFiles::new(),
+            has_unified_memory,
+            last_contained_error: None,
         }
     }
 
-    /// Nothing says when a card has recovered from an Xid, so the card is healthy again once it has
-    /// reported none for `fault_cooldown`.
-    fn health(&mut self, fault_cooldown: Duration) -> Health {
-        for event in std::iter::from_fn(|| self.events.as_ref()?.wait(0).ok()).take(EVENTS_AT_ONCE)
-        {
-            match event.event_data {
-                Some(XidError::Value(xid)) if APPLICATION_XIDS.contains(&xid) => {}
-                Some(XidError::Value(xid)) => {
-                    self.last_xid = Some((format!("Xid {xid}"), Instant::now()))
-                }
-                _ => self.last_xid = Some(("an unknown Xid".to_owned(), Instant::now())),
+    fn recovery_action(&self) -> Option<RecoveryAction> {
+        let field = self.device.field_values_for(&[RECOVERY_ACTION_FIELD]).ok()?.pop()?.ok()?;
+        match field.value.ok()? {
+            SampleValue::U32(number) => Some(RecoveryAction::numbered(number.into())),
+            SampleValue::U64(number) => Some(RecoveryAction::numbered(number)),
+            _ => None,
+        }
+    }
+
+    /// Records the card's new Xids. Gives any other reason why the whole card has failed.
+    fn check(&mut self, nvml: &Nvml, faults: &mut Faults) -> Option<String> {
+        let next_xid = || berth_fence::nvml::next_xid(nvml, self.events.as_ref()?);
+        let events: Vec<_> = std::iter::from_fn(next_xid).take(EVENTS_AT_ONCE).collect();
+        let recovery = self.recovery_action();
+        for event in events {
+            faults.record(&self.info.id, &event, recovery);
+            if event.xid == CONTAINED_ECC_ERROR {
+                self.last_contained_error = Some(Instant::now());
             }
         }
+        faults.expire(&self.info.id, recovery);
         if let Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired | NvmlError::Unknown)) =
             self.device.memory_info()
         {
-            return Health::Failed(format!("it does not answer ({error})"));
+            return Some(format!("it does not answer ({error})"));
         }
-        match (
-            self.device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile),
-            &self.last_xid,
-        ) {
-            (Ok(1..), _) => {
-                Health::Failed("it has had uncorrected ECC errors since it was last reset".into())
+        match recovery {
+            Some(RecoveryAction::Needed(action)) => Some(format!("its driver asks for {action}")),
+            // The count of ECC errors includes the contained ones, after which a card is sound.
+            Some(RecoveryAction::Nothing) => None,
+            None => {
+                let count =
+                    self.device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
+                let cause = "it has had uncorrected ECC errors since it was last reset";
+                count.is_ok_and(|count| count > 0).then(|| cause.to_owned())
             }
-            (_, Some((xid, reported_at))) if reported_at.elapsed() < fault_cooldown => {
-                Health::Failed(format!("it reported {xid}"))
+        }
+    }
+
+    /// A process that both computes and draws is in both of NVML's lists, with the same figure.
+    fn processes(&self) -> Vec<GpuProcess> {
+        let lists =
+            [self.device.running_compute_processes(), self.device.running_graphics_processes()];
+        let mut by_pid = BTreeMap::new();
+        for process in lists.into_iter().flatten().flatten() {
+            if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory {
+                by_pid.entry(process.pid).or_insert(mib(bytes));
             }
-            _ => Health::Healthy,
+        }
+        let process =
+            |(pid, memory_mib)| GpuProcess { card: self.info.id.clone(), pid, memory_mib };
+        by_pid.into_iter().map(process).collect()
+    }
+
+    fn metrics(&self, processes: &[GpuProcess]) -> CardMetrics {
+        let of_processes = processes.iter().map(|process| process.memory_mib).sum();
+        let used = self.device.memory_info().ok().map(|memory| mib(memory.used));
+        CardMetrics {
+            id: self.info.id.clone(),
+            busy_percent: self.device.utilization_rates().ok().map(|rates| rates.gpu),
+            used_memory_mib: used.or(self.has_unified_memory.then_some(of_processes)),
+            memory_mib: self.info.memory_mib,
         }
     }
 
     /// Resources are named as by NVIDIA's plugin, such as `nvidia.com/mig-1g.10gb`.
-    fn find_instances(&mut self) {
+    fn find_instances(&mut self, host_root: &Path) {
         let Ok(mode) = self.device.mig_mode() else { return };
-        let mut instance_files = DeviceFiles::new();
         let instance = |index| {
             let instance = self.device.mig_device_by_index(index).ok()?;
-            let id = instance.uuid().ok().filter(|id| berth_model::node_info::is_device_id(id))?;
-            if let Some((minor, ids)) = self.minor.zip(berth_fence::mig_instance_ids(&instance))
-                && let Some(mut needed) = files::of_instance(minor, ids)
-            {
-                needed.push(files::of_card(minor));
-                instance_files.insert(id.clone(), needed);
-            }
+            let id = instance.uuid().ok().filter(|id| is_device_id(id))?;
+            let ids = berth_fence::nvml::mig_instance_ids(&instance);
+            let files = self.minor.zip(ids).and_then(|(minor, ids)| {
+                let mut needed = files::of_instance(host_root, minor, ids)?;
+                needed.push(files::of_card(&driver::device_dir(host_root), minor));
+                Some(needed)
+            });
             let info = DeviceInfo { numa: self.info.numa, ..describe(&instance, id) };
             let profile = info.model.rsplit_once("MIG ")?.1.replace(['+', ','], ".");
-            let resource = format!("nvidia.com/mig-{profile}");
-            berth_manifest::check_key("", &resource).ok().map(|()| (resource, info))
+            let resource = format!("{}{profile}", names::MIG_PREFIX);
+            berth_manifest::check_key("", &resource).ok()?;
+            Some(Instance { resource, info, gpu_instance: ids.map(|ids| ids.0), files })
         };
         self.instances = (mode.current != 0).then(|| {
             (0..self.device.mig_device_count().unwrap_or(0)).filter_map(instance).collect()
         });
-        self.instance_files = instance_files;
     }
 }

@@ -3,7 +3,9 @@
 pub mod accounts;
 pub mod docker;
 pub mod loopback;
+pub mod ports;
 pub mod processes;
+pub mod rlimits;
 
 use std::collections::BTreeMap;
 use std::net::ToSocketAddrs;
@@ -96,12 +98,24 @@ pub fn allowed_cores() -> Vec<u32> {
     (0..berth_model::cpu_pinning::CORES_MAX).filter(|core| allowed.is_set(*core as usize)).collect()
 }
 
-/// The memory for pods, in bytes. By default a twentieth is kept for the system, from 1 GiB to 16 GiB.
-fn allocatable_memory(settings: &AgentSettings) -> i128 {
+/// The machine's memory in bytes, less a twentieth for the system, from 1 GiB to 16 GiB.
+fn unreserved_memory() -> i128 {
     let system = rustix::system::sysinfo();
     let total = i128::from(system.totalram) * i128::from(system.mem_unit);
     let reserve = (total / 20).clamp(GIB, 16 * GIB).min(total / 4);
-    settings.node_memory.map_or((total - reserve) >> 20 << 20, |memory| memory.units())
+    (total - reserve) >> 20 << 20
+}
+
+fn allocatable_memory(settings: &AgentSettings) -> i128 {
+    settings.node_memory.map_or_else(unreserved_memory, |memory| memory.units())
+}
+
+/// What a card with no memory of its own offers: three quarters of the machine's, or what
+/// `node_memory` leaves.
+pub fn unified_memory_mib(settings: &AgentSettings) -> u32 {
+    let all = unreserved_memory();
+    let of_node = settings.node_memory.map_or(all / 4, |memory| memory.units());
+    ((all - of_node).max(0) >> 20) as u32
 }
 
 pub fn default_limits(settings: &AgentSettings, requested_memory_bytes: i128) -> DefaultLimits {

@@ -27,3 +27,9 @@ pub fn parent_of(pid: i32) -> Option<i32> {
 pub fn ancestry(pid: i32, parent_of: impl Fn(i32) -> Option<i32>) -> impl Iterator<Item = i32> {
     std::iter::successors(Some(pid), move |pid| parent_of(*pid)).take(DEPTH_MAX)
 }
+
+/// The paths of a process's cgroups, each with whether it is of version 2.
+pub fn cgroups(pid: u32) -> Vec<(String, bool)> {
+    let all = procfs::process::Process::new(pid as i32).and_then(|process| process.cgroups());
+    all.into_iter().flatten().map(|cgroup| (cgroup.pathname, cgroup.hierarchy == 0)).collect()
+}

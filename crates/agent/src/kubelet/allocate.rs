@@ -5,7 +5,6 @@
 //! not started and has had fewer calls than it has containers that ask. No API promises this, so an
 //! ambiguous call is refused.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,13 +13,13 @@ use berth_devices::pb::plugin::ContainerAllocateResponse;
 use berth_manifest::{items, text};
 use berth_model::names;
 use berth_model::node_info::DeviceInfo;
-use berth_model::placement::Grant;
-use berth_model::run::DesiredState;
+use berth_model::run::{DesiredRun, DesiredState, RunOptions};
 use serde_json::Value;
 
-use super::{KubeletAgent, api};
+use super::{KubeletAgent, api, injection};
 use crate::overcommit::overcommitted_card;
 use crate::run_spec::env::{CUDA_VISIBLE_DEVICES, NVIDIA_VISIBLE_DEVICES, share_env};
+use crate::run_spec::visible_ordinals;
 use crate::store;
 
 /// How long a call waits for its pod to appear in the desired state. The kubelet admits no other pod
@@ -29,11 +28,11 @@ const DESIRED_RUN_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Only the ledger says which cards a pod has, since anyone can write an annotation. The ledger
 /// records a prebound pod even if the pod does not fit, but such a pod must not start.
-fn allocated_cards(
+fn allocated_run(
     desired: &DesiredState,
     uid: &str,
     cards: &[DeviceInfo],
-) -> Option<Result<Vec<Grant>, String>> {
+) -> Option<Result<DesiredRun, String>> {
     let index = desired.runs.iter().position(|run| run.id.pod.0.to_string() == uid)?;
     let earlier = &desired.runs[..index];
     let run = &desired.runs[index];
@@ -41,8 +40,14 @@ fn allocated_cards(
         Some(_) => {
             Err("too few cards are free: other pods have the rest, or shares of them".into())
         }
-        None => Ok(run.cards.clone()),
+        None => Ok(run.clone()),
     })
+}
+
+fn is_privileged(pod: &Value, container: &str) -> bool {
+    let mut all =
+        ["initContainers", "containers"].into_iter().flat_map(|list| items(&pod["spec"][list]));
+    all.any(|other| other["name"] == container && other["securityContext"]["privileged"] == true)
 }
 
 impl KubeletAgent {
@@ -50,25 +55,21 @@ impl KubeletAgent {
         self: Arc<Self>,
         resource: &'static str,
     ) -> Result<ContainerAllocateResponse, String> {
-        let envs = self
-            .env_of_next_container(resource)
+        let options = self
+            .options_of_next_container(resource)
             .await
             .inspect_err(|why| tracing::warn!("a container was refused {resource}: {why}"))?;
-        Ok(ContainerAllocateResponse { envs, ..Default::default() })
+        Ok(injection::response(options))
     }
 
-    async fn env_of_next_container(
+    async fn options_of_next_container(
         self: &Arc<Self>,
         resource: &str,
-    ) -> Result<BTreeMap<String, String>, String> {
+    ) -> Result<RunOptions, String> {
         let mut served = self.served.lock().await;
         let list_pods = || async {
-            let agent = self.clone();
-            let pods = tokio::task::spawn_blocking(move || api::pods(&agent.settings))
-                .await
-                .map_err(|error| error.to_string())?;
             Ok::<_, String>((
-                pods.map_err(|error| berth_runtime::describe(&*error))?,
+                self.kubelets_pods().await?,
                 api::pod_resources(&self.kubelet_dir).await?,
             ))
         };
@@ -103,7 +104,17 @@ impl KubeletAgent {
         served.count_call(pod, resource);
         store::write(&self.state_dir, &*served).map_err(|error| format!("{error:#}"))?;
 
-        let mut cards = self.cards_of(pod).await?;
+        let run = self.run_of(pod).await?;
+        self.options(&run, container, is_privileged(pod, container))
+    }
+
+    fn options(
+        &self,
+        run: &DesiredRun,
+        container: &str,
+        is_privileged: bool,
+    ) -> Result<RunOptions, String> {
+        let mut cards = run.cards.clone();
         cards.retain(|card| card.container == container && card.resource == names::GPU);
         let sample = self.gpus.latest();
         let preallocated_cards = self.preallocated_cards.lock().clone();
@@ -117,19 +128,29 @@ impl KubeletAgent {
             .iter()
             .min_by_key(|card| card.memory_mib)
             .ok_or("Berth has given this container no card")?;
-        let ids = cards.iter().map(|card| card.id.as_str()).collect::<Vec<_>>().join(",");
-        let variables = [(NVIDIA_VISIBLE_DEVICES, ids.clone()), (CUDA_VISIBLE_DEVICES, ids)]
+        let ids: Vec<String> = cards.iter().map(|card| card.id.clone()).collect();
+        // Only a privileged container is shown the cards of others.
+        let for_cuda = if is_privileged { ids.join(",") } else { visible_ordinals(ids.len()) };
+        let variables = [(NVIDIA_VISIBLE_DEVICES, ids.join(",")), (CUDA_VISIBLE_DEVICES, for_cuda)]
             .into_iter()
             .chain(share_env(smallest_share));
-        Ok(variables.map(|(name, value)| (name.to_owned(), value)).collect())
+        let mut options = RunOptions {
+            envs: variables.map(|(name, value)| (name.to_owned(), value)).collect(),
+            ..RunOptions::default()
+        };
+        let describe = |error| format!("{error:#}");
+        self.inject(&ids, &mut options).map_err(describe)?;
+        let cap = self.caps.install(run, container, None).map_err(describe)?;
+        options.mounts.extend(cap.iter().flat_map(|cap| cap.mounts()));
+        Ok(options)
     }
 
-    async fn cards_of(&self, pod: &Value) -> Result<Vec<Grant>, String> {
+    async fn run_of(&self, pod: &Value) -> Result<DesiredRun, String> {
         let mut desired = self.desired.subscribe();
         let mut found = None;
         let recorded = desired.wait_for(|desired| {
             found =
-                allocated_cards(desired, text(&pod["metadata"]["uid"]), self.gpus.latest().cards());
+                allocated_run(desired, text(&pod["metadata"]["uid"]), self.gpus.latest().cards());
             found.is_some()
         });
         let _ = tokio::time::timeout(DESIRED_RUN_TIMEOUT, recorded).await;

@@ -1,6 +1,6 @@
-//! The kubelet's two lists of the node's pods.
+//! The kubelet's lists of the node's pods and devices.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,8 +13,17 @@ const POD_LIST_BYTES: u64 = 256 << 20;
 
 /// The pods that the kubelet has admitted or is admitting, with their devices.
 pub async fn pod_resources(kubelet_dir: &Path) -> Result<Vec<PodResources>, String> {
-    let socket = kubelet_dir.join("pod-resources").join(berth_devices::SOCKET);
-    berth_devices::list_pod_resources(&socket).await
+    berth_devices::list_pod_resources(&pod_resources_socket(kubelet_dir)).await
+}
+
+/// Whether some plugin offers the kubelet a healthy card.
+pub async fn has_healthy_cards(kubelet_dir: &Path) -> Result<bool, String> {
+    let all = berth_devices::list_allocatable_devices(&pod_resources_socket(kubelet_dir)).await?;
+    Ok(all.iter().any(|devices| devices.resource_name == berth_model::names::GPU))
+}
+
+fn pod_resources_socket(kubelet_dir: &Path) -> PathBuf {
+    kubelet_dir.join("pod-resources").join(berth_devices::SOCKET)
 }
 
 /// The manifests of all the kubelet's pods. The call blocks. A kubelet's certificate is usually

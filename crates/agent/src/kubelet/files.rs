@@ -1,6 +1,6 @@
 //! The files that a [`super::KubeletAgent`] keeps in the agent's folder. They are a released format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_manifest::{items, text};
 use berth_model::run::DesiredState;
@@ -21,6 +21,10 @@ impl Stored for ServedPods {
 impl ServedPods {
     pub fn has(&self, namespace: &str, name: &str) -> bool {
         self.0.values().any(|(full_name, _)| full_name.split_once('/') == Some((namespace, name)))
+    }
+
+    pub fn uids(&self) -> BTreeSet<String> {
+        self.0.keys().cloned().collect()
     }
 
     /// The container that the pod's next call for `resource` would be for.

@@ -4,12 +4,15 @@
 mod allocate;
 mod api;
 mod files;
+mod injection;
 mod plugins;
+mod shares;
+mod startup;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use berth_client::agent::AgentClient;
 use berth_model::names;
@@ -19,14 +22,26 @@ use berth_runtime::Shutdown;
 use berth_settings::AgentSettings;
 use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
+use serde_json::Value;
 use tokio::sync::watch;
 
 use self::files::{CachedDesiredState, ServedPods};
 use crate::gateway::{self, Connection, Reporter};
-use crate::gpus::Gpus;
+use crate::gpus::{Gpus, card_of};
+use crate::shares::Caps;
 use crate::{host, store};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
+const CDI_INTERVAL: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy)]
+enum Stage {
+    /// With what the agent lacks, if that is a fault.
+    Waiting {
+        missing: Option<&'static str>,
+    },
+    Serving,
+}
 
 pub struct KubeletAgent {
     settings: AgentSettings,
@@ -35,6 +50,8 @@ pub struct KubeletAgent {
     state_dir: PathBuf,
     client: AgentClient,
     gpus: Gpus,
+    caps: Caps,
+    stage: Mutex<Stage>,
     reporter: Reporter,
     desired: watch::Sender<DesiredState>,
     is_registered: watch::Sender<bool>,
@@ -51,7 +68,9 @@ impl KubeletAgent {
         anyhow::ensure!(sockets.is_dir(), "kubelet_dir: there is no folder {}", sockets.display());
         let state_dir = settings.state_dir.clone().map_or_else(host::default_state_dir, Ok)?;
         Ok(Arc::new(Self {
-            gpus: Gpus::start(&settings).await,
+            gpus: Gpus::start(&settings, &state_dir).await,
+            caps: Caps::new(&settings, &state_dir)?,
+            stage: Mutex::new(Stage::Waiting { missing: Some("Kubelet") }),
             served: store::read::<ServedPods>(&state_dir).unwrap_or_default().into(),
             reporter: Reporter::default(),
             desired: watch::Sender::new(
@@ -73,11 +92,23 @@ impl KubeletAgent {
         !self.gpus.latest().cards().is_empty()
     }
 
-    /// An agent on a node with no cards has nothing to do, and so is always ready.
+    async fn kubelets_pods(self: &Arc<Self>) -> Result<Value, String> {
+        let agent = self.clone();
+        let pods = tokio::task::spawn_blocking(move || api::pods(&agent.settings)).await;
+        pods.map_err(|error| error.to_string())?.map_err(|error| berth_runtime::describe(&*error))
+    }
+
+    /// An agent with no cards to serve has nothing to do, and so is ready.
     pub fn readiness(&self) -> berth_runtime::Readiness {
-        let dependencies =
-            [("Gateway", self.reporter.is_connected()), ("Kubelet", *self.is_registered.borrow())];
-        dependencies.into_iter().filter(|_| self.has_cards()).collect()
+        match *self.stage.lock() {
+            Stage::Waiting { missing } => missing.map(|name| (name, false)).into_iter().collect(),
+            Stage::Serving => {
+                vec![
+                    ("Gateway", self.reporter.is_connected()),
+                    ("Kubelet", *self.is_registered.borrow()),
+                ]
+            }
+        }
     }
 
     /// Serves the kubelet whether or not the gateway can be reached.
@@ -90,15 +121,12 @@ impl KubeletAgent {
 
     async fn run_until(self: &Arc<Self>, shutdown: &Shutdown) -> anyhow::Result<()> {
         let _lock = store::lock(&self.state_dir)?;
-        // The agent would otherwise displace a vendor's plugin that does see the cards.
-        while !self.has_cards() {
-            tracing::info!("this node shows no NVIDIA GPU, so it is left as it is");
-            let mut samples = self.gpus.samples.clone();
-            tokio::select! {
-                Ok(()) = async { samples.wait_for(|sample| !sample.cards().is_empty()).await.map(drop) } => {}
-                () = shutdown.cancelled() => return Ok(()),
-            }
+        match shutdown.run_until_cancelled(self.wait_for_cards()).await {
+            Some(found) => found?,
+            None => return Ok(()),
         }
+        *self.stage.lock() = Stage::Serving;
+        let mut plugins = self.plugins();
         let reporting = async {
             self.find_preallocated_cards().await;
             // Each of the DaemonSet's pods has a different host name, so the id uses the node's name.
@@ -110,23 +138,43 @@ impl KubeletAgent {
         tokio::select! {
             Err(error) = reporting => return Err(error),
             Err(error) = gateway::poll_desired_state(&self.client, &self.reporter, &self.state_dir, apply) => return Err(error),
-            Err(error) = self.serve_kubelet() => return Err(error),
-            _ = async { tokio::join!(self.acknowledge_runs(), self.refresh_cards()) } => {}
+            Err(error) = self.serve_kubelet(&mut plugins) => return Err(error),
+            _ = async { tokio::join!(self.acknowledge_runs(), self.refresh_cards(), self.enforce_shares()) } => {}
+            () = self.wait_for_vendors_pod(true) => {}
             () = shutdown.cancelled() => {}
         }
         gateway::report_shutdown(&self.client).await;
-        Ok(())
+        if shutdown.is_cancelled() {
+            return Ok(());
+        }
+
+        tracing::warn!(
+            "a vendor's device plugin has come to this node, so the agent leaves the cards to it"
+        );
+        *self.stage.lock() = Stage::Waiting { missing: None };
+        // When any connection for a resource ends, a kubelet drops the resource's newest plugin. So
+        // the plugin for whole cards stays open.
+        let [_for_cards, for_slots] = plugins;
+        drop(for_slots);
+        match shutdown.run_until_cancelled(self.wait_for_vendors_pod(false)).await {
+            Some(()) => {
+                anyhow::bail!("the vendor's device plugin has left, so the agent starts afresh")
+            }
+            None => Ok(()),
+        }
     }
 
-    fn apply_desired_state(&self, mut desired: DesiredState) {
-        for run in &mut desired.runs {
+    fn apply_desired_state(&self, desired: DesiredState) {
+        self.gpus.set_drained(desired.is_drained);
+        let mut cached = CachedDesiredState(desired.clone());
+        for run in &mut cached.0.runs {
+            self.caps.update(run);
             run.pod.take();
         }
-        let cached = CachedDesiredState(desired);
         if let Err(error) = store::write(&self.state_dir, &cached) {
             tracing::warn!("{error:#}");
         }
-        self.desired.send_replace(cached.0);
+        self.desired.send_replace(desired);
     }
 
     fn info(&self) -> NodeInfo {
@@ -169,7 +217,15 @@ impl KubeletAgent {
 
     async fn refresh_cards(&self) {
         let mut samples = self.gpus.samples.clone();
+        let mut next_cdi_check = Instant::now();
         loop {
+            // A restart of the machine removes the spec, and the kubelet restarts containers unasked.
+            if Instant::now() >= next_cdi_check {
+                next_cdi_check = Instant::now() + CDI_INTERVAL;
+                if let Err(error) = self.prepare_cdi(&[]) {
+                    tracing::warn!("{error:#}");
+                }
+            }
             tokio::select! {
                 Ok(()) = samples.changed() => {}
                 () = tokio::time::sleep(POLL_INTERVAL) => {}
@@ -179,6 +235,23 @@ impl KubeletAgent {
             }
             self.reporter.recheck_info();
         }
+    }
+
+    /// The id of the card that a vendor's plugin calls `UUID`, `UUID::SLICE`, `INDEX`, or on GKE
+    /// `nvidiaMINOR` or `nvidiaMINOR/SLICE`.
+    fn card_named(&self, name: &str) -> String {
+        let name = card_of(name).split('/').next().unwrap_or_default();
+        let sample = self.gpus.latest();
+        let by_file = sample
+            .files
+            .iter()
+            .find(|(_, files)| matches!(&files[..], [file] if file.path.ends_with(name)));
+        let by_index = name.parse().ok().and_then(|index: usize| sample.cards().get(index));
+        by_file
+            .map(|(id, _)| id.as_str())
+            .or(by_index.map(|card| card.id.as_str()))
+            .unwrap_or(name)
+            .to_owned()
     }
 
     /// Waits for the kubelet, since until it answers no card is known to be free.
@@ -199,6 +272,7 @@ impl KubeletAgent {
             *self.preallocated_cards.lock() = devices
                 .filter(|devices| devices.resource_name == names::GPU)
                 .flat_map(|devices| devices.device_ids)
+                .map(|id| self.card_named(&id))
                 .collect();
             return;
         }

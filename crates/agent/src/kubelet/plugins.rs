@@ -47,20 +47,26 @@ impl KubeletAgent {
         ]
     }
 
+    /// For whole cards, and for share slots.
+    pub(super) fn plugins(self: &Arc<Self>) -> [PluginServer; 2] {
+        PLUGINS.map(|(resource, socket)| {
+            let plugin =
+                PluginServer::new(Vec::new(), self.kubelet_dir.join(PLUGIN_DIR).join(socket));
+            let agent = self.clone();
+            plugin.on_allocate_async(move |_| agent.clone().allocate(resource));
+            plugin
+        })
+    }
+
     /// A kubelet that has restarted fails the pods whose plugin is late, so its folder is watched.
     pub(super) async fn serve_kubelet(
-        self: &Arc<Self>,
+        &self,
+        plugins: &mut [PluginServer; 2],
     ) -> anyhow::Result<std::convert::Infallible> {
         let folder = self.kubelet_dir.join(PLUGIN_DIR);
         let kubelet = folder.join(berth_devices::SOCKET);
         let mut events = Inotify::init()?.into_event_stream(vec![0; 4096])?;
         events.watches().add(&folder, WatchMask::CREATE | WatchMask::DELETE)?;
-        let mut plugins = PLUGINS.map(|(resource, socket)| {
-            let plugin = PluginServer::new(Vec::new(), folder.join(socket));
-            let agent = self.clone();
-            plugin.on_allocate_async(move |_| agent.clone().allocate(resource));
-            plugin
-        });
         let mut registered_with = None;
         let mut offered = None;
         loop {

@@ -1,24 +1,22 @@
-//! Measures what pods really use, for `berth top`, and to detect overruns of GPU memory.
+//! Measures what pods really use, for `berth top`, and keeps them within their shares of GPU memory.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use berth_model::HashMap;
-use berth_model::node_info::{NodeMetrics, PodMetrics};
+use berth_model::node_info::{GpuCap, NodeMetrics, PodMetrics};
 use berth_model::run::{DesiredRun, RunId};
 
 use super::Node;
 use super::state::Run;
-use crate::gpus::GpuSample;
 use crate::host::processes;
+use crate::shares::{Backstop, DriverLimits, GpuUse, shares_of};
 use crate::store::{self, SupervisorRecord};
+use crate::supervisor::cgroup_name;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Metrics are reported sooner when pods come or go.
 const REPORT_INTERVAL: Duration = Duration::from_secs(15);
 
-/// For each run, MiB by card.
-type GpuMemory = HashMap<RunId, BTreeMap<String, u64>>;
 /// By pid, the processes from which all of a run's other processes descend.
 type RootPids = HashMap<i32, RunId>;
 
@@ -26,21 +24,42 @@ pub async fn collect(node: &Node) {
     let mut last_sent: Option<NodeMetrics> = None;
     let mut last_ids: Option<Vec<RunId>> = None;
     let mut meter = Meter { measured_at: Instant::now(), cpu_ticks: HashMap::default() };
+    let mut backstop = Backstop::default();
+    let mut driver_limits = DriverLimits::default();
     loop {
         let sample = node.gpus.latest();
         let runs: Vec<Run> = node.state.borrow().active_runs().cloned().collect();
         let ids: Vec<RunId> = runs.iter().map(|run| run.dir.id).collect();
+        driver_limits.retain(&ids);
+        if sample.has_memory_limits {
+            for run in &runs {
+                limit_in_driver(node, run, &mut driver_limits).await;
+            }
+        }
         let is_due =
             meter.measured_at.elapsed() > REPORT_INTERVAL || last_ids.as_ref() != Some(&ids);
         if is_due || sample.processes.is_some() {
             let roots = root_pids(&runs);
-            let memory = gpu_memory(&sample, &roots);
+            let desired: Vec<&DesiredRun> =
+                runs.iter().filter_map(|run| run.desired.as_deref()).collect();
+            backstop.update(&sample, &desired, &node.caps, |pid| {
+                let mut ancestry = processes::ancestry(pid as i32, processes::parent_of);
+                ancestry.find_map(|pid| roots.get(&pid).copied())
+            });
             let mut has_new_overrun = false;
             for run in &runs {
-                has_new_overrun |= update_overrun(node, run, &memory);
+                has_new_overrun |= update_overrun(node, run, backstop.by_run.get(&run.dir.id));
             }
             if is_due || has_new_overrun {
-                let pods = meter.measure(&runs, &roots, sample.processes.as_ref().map(|_| &memory));
+                let mut pods = meter.measure(&desired, &roots);
+                for (run, pod) in &mut pods {
+                    let used = backstop.by_run.get(&run.id).map_or(0, GpuUse::memory_mib);
+                    pod.gpu_memory_mib = sample.processes.is_some().then_some(used);
+                    let cap =
+                        if driver_limits.cover(run.id) { GpuCap::Driver } else { GpuCap::Library };
+                    pod.gpu_cap = (!node.caps.of(run).is_empty()).then_some(cap);
+                }
+                let pods = pods.into_iter().map(|(_, pod)| pod).collect();
                 let metrics = NodeMetrics { cards: sample.metrics.clone(), pods };
                 last_ids = Some(ids);
                 if last_sent.as_ref() != Some(&metrics) {
@@ -50,6 +69,23 @@ pub async fn collect(node: &Node) {
             }
         }
         tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+async fn limit_in_driver(node: &Node, run: &Run, limits: &mut DriverLimits) {
+    let cgroup_of = |pid| DriverLimits::cgroup_of(&node.settings.host_root, pid);
+    for cap in run.desired.iter().flat_map(|desired| node.caps.of(desired)) {
+        let Some(record) = store::read::<SupervisorRecord>(&run.dir.path) else { return };
+        let process =
+            record.main_processes.get(&cap.container).filter(|process| process.is_running());
+        let Some(pid) = process.map(|process| process.pid()) else { continue };
+        // A new process is in its parent's cgroup for a moment, or for good if it can be given none.
+        let is_containers = |cgroup: &std::path::PathBuf| {
+            cgroup.ends_with(cgroup_name(run.dir.id, &cap.container)) || cap.is_mounted_for(pid)
+        };
+        if let Some(cgroup) = cgroup_of(pid).filter(is_containers) {
+            limits.set(&node.gpus, run.dir.id, &cap, pid, &cgroup).await;
+        }
     }
 }
 
@@ -64,49 +100,10 @@ fn root_pids(runs: &[Run]) -> RootPids {
     roots
 }
 
-fn gpu_memory(sample: &GpuSample, roots: &RootPids) -> GpuMemory {
-    let mut memory = GpuMemory::default();
-    for process in sample.processes.iter().flatten() {
-        let mut ancestry = processes::ancestry(process.pid as i32, processes::parent_of);
-        if let Some(id) = ancestry.find_map(|pid| roots.get(&pid)) {
-            *memory.entry(*id).or_default().entry(process.card.clone()).or_default() +=
-                process.memory_mib;
-        }
-    }
-    memory
-}
-
-/// The run's share of each card, in MiB. An init container reuses the other containers' memory.
-fn shares(desired: &DesiredRun) -> BTreeMap<&str, u64> {
-    let inits = desired.pod["spec"]["initContainers"].as_array().into_iter().flatten();
-    let inits: Vec<_> =
-        inits.filter(|init| init["restartPolicy"] != "Always").map(|init| &init["name"]).collect();
-    let (of_inits, of_others): (Vec<_>, Vec<_>) =
-        desired.cards.iter().partition(|card| inits.iter().any(|name| **name == card.container));
-    let mut shares = BTreeMap::<&str, u64>::new();
-    for card in of_others {
-        *shares.entry(&card.id).or_default() += u64::from(card.memory_mib);
-    }
-    for card in of_inits {
-        let share = shares.entry(&card.id).or_default();
-        *share = u64::from(card.memory_mib).max(*share);
-    }
-    shares
-}
-
 /// Returns whether the run has just begun to overrun. The message keeps its first figure, so that
 /// each overrun is reported once.
-fn update_overrun(node: &Node, run: &Run, memory: &GpuMemory) -> bool {
-    let Some(shares) = run.desired.as_deref().map(shares) else { return false };
-    let overrun =
-        memory.get(&run.dir.id).into_iter().flatten().find_map(|(card, used)| {
-            match shares.get(card.as_str()) {
-                Some(share @ 1..) if used > share => {
-                    Some(format!("it used {used} MiB of card {card}, and its share is {share} MiB"))
-                }
-                _ => None,
-            }
-        });
+fn update_overrun(node: &Node, run: &Run, gpu_use: Option<&GpuUse>) -> bool {
+    let overrun = gpu_use.and_then(|gpu_use| gpu_use.overrun.clone()).map(|(_, message)| message);
     if overrun.is_some() == run.overrun.is_some() {
         return false;
     }
@@ -125,12 +122,12 @@ struct Meter {
 }
 
 impl Meter {
-    fn measure(
+    /// Leaves out what is measured on the cards.
+    fn measure<'r>(
         &mut self,
-        runs: &[Run],
+        runs: &[&'r DesiredRun],
         roots: &RootPids,
-        gpu_memory: Option<&GpuMemory>,
-    ) -> Vec<PodMetrics> {
+    ) -> Vec<(&'r DesiredRun, PodMetrics)> {
         let elapsed = std::mem::replace(&mut self.measured_at, Instant::now()).elapsed();
         let ticks_before = std::mem::take(&mut self.cpu_ticks);
         let mut pages = HashMap::<RunId, u64>::default();
@@ -144,25 +141,24 @@ impl Meter {
             let is_supervisor = roots.contains_key(&stat.pid) && stat.comm == "exe";
             *pages.entry(*id).or_default() += if is_supervisor { 0 } else { stat.rss };
         }
-        let pod_metrics = |run: &Run| {
-            let id = &run.dir.id;
-            let desired = run.desired.as_ref()?;
+        let pod_metrics = |desired: &'r DesiredRun| {
+            let id = &desired.id;
             let text = |field: &str| desired.pod["metadata"][field].as_str().map(str::to_owned);
             let spent = ticks_before.get(id).map_or(0, |before| {
                 self.cpu_ticks.get(id).unwrap_or(before).saturating_sub(*before)
             });
-            Some(PodMetrics {
+            let metrics = PodMetrics {
                 namespace: text("namespace")?,
                 name: text("name")?,
                 cpu_milli: (1000.0 * spent as f64
                     / procfs::ticks_per_second() as f64
                     / elapsed.as_secs_f64()) as u64,
                 memory_mib: (pages.get(id).unwrap_or(&0) * procfs::page_size()) >> 20,
-                gpu_memory_mib: gpu_memory
-                    .map(|all| all.get(id).into_iter().flat_map(BTreeMap::values).sum()),
-                gpu_share_mib: shares(desired).values().sum(),
-            })
+                gpu_share_mib: shares_of(desired).values().sum(),
+                ..PodMetrics::default()
+            };
+            Some((desired, metrics))
         };
-        runs.iter().filter_map(pod_metrics).collect()
+        runs.iter().copied().filter_map(pod_metrics).collect()
     }
 }

@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 
 use berth_client::agent::AgentClient;
 use berth_devices::Manager;
+use berth_model::names;
 use berth_model::node_info::NodeInfo;
 use berth_model::run::RunId;
 use berth_settings::AgentSettings;
@@ -21,6 +22,7 @@ use self::state::{NodeState, Run};
 use crate::gateway::{self, Connection, Reporter};
 use crate::gpus::Gpus;
 use crate::host::accounts::Accounts;
+use crate::shares::Caps;
 use crate::{host, supervisor};
 
 pub struct Node {
@@ -35,6 +37,7 @@ pub struct Node {
     pub client: AgentClient,
     pub devices: Manager,
     pub gpus: Gpus,
+    pub caps: Caps,
     pub readiness: Readiness,
     pub reporter: Reporter,
     /// Locked between a pod's uploads of output, to keep the node within the gateway's rate limit.
@@ -55,7 +58,6 @@ impl Node {
         }
         Ok(Self {
             client,
-            state_dir,
             readiness: Readiness::new(folders, settings.docker_socket.clone()),
             upload_throttle: Mutex::default(),
             accounts: Accounts::new(settings.pod_user.as_deref())?,
@@ -71,7 +73,9 @@ impl Node {
                 ..NodeInfo::default()
             },
             devices: Manager::new(settings.plugin_timeout),
-            gpus: Gpus::start(&settings).await,
+            gpus: Gpus::start(&settings, &state_dir).await,
+            caps: Caps::new(&settings, &state_dir)?,
+            state_dir,
             reporter: Reporter::default(),
             state: watch::Sender::default(),
             watches: OnceLock::new(),
@@ -83,11 +87,18 @@ impl Node {
     pub fn info(&self) -> NodeInfo {
         let may_use_docker =
             rustix::fs::access(&self.settings.docker_socket, rustix::fs::Access::WRITE_OK).is_ok();
+        let gpus = self.gpus.latest();
+        let mut capacity = self.static_info.capacity.clone();
+        // Memory that a card shares with the machine is offered once. `node_memory` already leaves it out.
+        if self.settings.node_memory.is_none() {
+            capacity.add(names::MEMORY, -(i128::from(gpus.unified_memory_mib) << 20));
+        }
         NodeInfo {
+            capacity,
             runs_containers: self.settings.allow.containers && may_use_docker,
             problem: self.readiness.problem(),
             accounts: self.accounts.info(),
-            devices: info::device_info(&self.devices, &self.gpus.latest()),
+            devices: info::device_info(&self.devices, &gpus),
             ..self.static_info.clone()
         }
     }

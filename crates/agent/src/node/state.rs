@@ -27,6 +27,8 @@ pub struct Run {
     pub desired: Option<Arc<DesiredRun>>,
     /// A message, while the run uses more GPU memory than its share.
     pub overrun: Option<String>,
+    /// The rendezvous port of a run that has cards and no gang.
+    pub port: Option<u16>,
     /// Wakes the run's worker.
     pub changed: Arc<Notify>,
     /// The inotify watch on `dir`.

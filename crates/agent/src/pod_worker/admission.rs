@@ -7,16 +7,20 @@ use berth_devices::{AllocationError, ContainerRequest, PodRequest};
 use berth_model::error::FieldError;
 use berth_model::names;
 use berth_model::quantity::Quantity;
-use berth_model::run::{DesiredRun, DeviceAllocation, RunEvent, RunOptions, RunStatus, sanitize};
+use berth_model::run::{
+    DesiredRun, DeviceAllocation, GangRank, RunEvent, RunOptions, RunStatus, sanitize,
+};
 use berth_runtime::Process;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde::Deserialize;
 
 use crate::host::accounts::AccountError;
+use crate::host::ports;
+use crate::injection::DockerSupport;
 use crate::node::Node;
 use crate::node::state::{NodeState, Phase};
 use crate::overcommit::overcommitted_card;
-use crate::run_spec::{Network, Resolver, RunSpec};
+use crate::run_spec::{Network, Resolver, RunSpec, is_gpu};
 use crate::store::{self, Checkpoint, RunDir};
 use crate::supervisor;
 
@@ -123,6 +127,24 @@ fn device_request(node: &Node, desired: &DesiredRun, pod: &Pod) -> PodRequest {
     }
 }
 
+/// Gives a port for a pod with cards and no gang. A gang's port is booked in the ledger, and a gang
+/// that is given back gets another.
+fn book_port(node: &Node, desired: &DesiredRun, has_gpus: bool) -> Result<Option<u16>, String> {
+    match &desired.gang {
+        Some(GangRank { rank: 0, port, .. }) if ports::is_in_use(*port) => {
+            Err(format!("its gang's port {port} is in use"))
+        }
+        None if has_gpus => {
+            let is_booked =
+                |port| node.state.borrow().active_runs().any(|run| run.port == Some(port));
+            let port = ports::free_rendezvous_port(desired.id.pod.0.as_u128(), is_booked);
+            node.update_run(desired.id, |run| run.port = port);
+            Ok(port)
+        }
+        _ => Ok(None),
+    }
+}
+
 /// A report that returns a pod carries the node's info too, so the pod is not placed here again.
 async fn resolve_spec(
     node: &Node,
@@ -155,11 +177,25 @@ async fn resolve_spec(
     if needs_docker {
         network = Network::prepare(&node.settings, desired, spec).await.map_err(cannot_run)?;
     }
+    let gpus = node.gpus.latest();
+    let has_nvidia_devices =
+        allocations.iter().any(|devices| devices.resource.starts_with("nvidia.com/"));
+    let mut docker = DockerSupport::default();
+    if needs_docker && has_nvidia_devices {
+        docker = DockerSupport::find(&node.settings).await.map_err(|error| {
+            let error = anyhow::Error::new(error).context("asking Docker what it supports");
+            RunEvent::Rejected(node.readiness.record_failure(&error))
+        })?;
+    }
+    let has_gpus = allocations.iter().any(|devices| is_gpu(&devices.resource));
     let resolver = Resolver {
+        rendezvous_port: book_port(node, desired, has_gpus).map_err(RunEvent::Rejected)?,
+        docker,
+        caps: &node.caps,
         settings: &node.settings,
         account,
         network,
-        gpus: &node.gpus.latest(),
+        gpus: &gpus,
         allocations,
         devices: &node.devices,
         node_name: &node.name,

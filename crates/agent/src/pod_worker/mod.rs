@@ -75,6 +75,7 @@ impl PodWorker {
         // No await comes between the release and the queueing of the event, so the ledger learns of
         // this run's end before it learns that another run has the devices.
         node.devices.release(id);
+        node.caps.remove(id);
         node.update_run(id, |run| run.phase = Phase::Finished);
         node.reporter.send(id, last_event.clone()).await;
         self.run.dir.remove();

@@ -1,7 +1,7 @@
 //! While a run has a supervisor: controls go to the supervisor, and status comes back to the ledger.
 
 use std::future::pending;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use berth_model::pod::Outcome;
 use berth_model::run::{ContainerState, RunEvent, RunStatus, sanitize};
@@ -20,6 +20,8 @@ use crate::supervisor::{self, AWAITING_PRE_START, RELOAD_SIGNAL};
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A status that lasts less than this is not worth a write to the ledger.
 const STATUS_DEBOUNCE: Duration = Duration::from_millis(50);
+/// How long a program may take to end after its card has failed it.
+const CONTAINED_ERROR_WINDOW: Duration = Duration::from_secs(120);
 const MANIFEST_BYTES_MAX: usize = 512 << 10;
 
 pub struct SupervisorSync<'a> {
@@ -27,6 +29,7 @@ pub struct SupervisorSync<'a> {
     run: &'a Run,
     dir: &'a RunDir,
     supervisor: Process,
+    began: Instant,
     controls: watch::Sender<Controls>,
     /// Sent at every poll of the supervisor's record, whether or not the status has changed.
     status: watch::Sender<RunStatus>,
@@ -41,7 +44,15 @@ impl<'a> SupervisorSync<'a> {
         });
         node.update_run(dir.id, |run| run.watch = watch);
         let controls = watch::Sender::new(store::read(&dir.path).unwrap_or_default());
-        Self { node, run, dir, supervisor, controls, status: watch::Sender::default() }
+        Self {
+            node,
+            run,
+            dir,
+            supervisor,
+            began: Instant::now(),
+            controls,
+            status: watch::Sender::default(),
+        }
     }
 
     /// Returns the run's last event, once the run has ended and all its output is uploaded.
@@ -78,11 +89,10 @@ impl<'a> SupervisorSync<'a> {
             let has_record = record.is_some();
             let mut status =
                 record.map_or_else(|| self.status.borrow().clone(), |record| record.status);
-            let has_cards =
-                self.run.desired.as_ref().is_some_and(|desired| !desired.cards.is_empty());
-            if status.outcome == Some(Outcome::Failed) && has_cards {
-                // If a card has failed, the ledger must learn of the card first, to requeue the pod.
-                self.node.gpus.sample_now().await;
+            if status.outcome == Some(Outcome::Failed)
+                && let Some(cause) = self.fault_of_card(&status).await
+            {
+                return RunEvent::Rejected(cause);
             }
             if status.outcome.is_some() {
                 return RunEvent::Status(status);
@@ -108,6 +118,25 @@ impl<'a> SupervisorSync<'a> {
         }
     }
 
+    /// For a run that has failed, the error of a sound card that ended it. If instead a card has
+    /// failed, the sample makes sure that the ledger learns of the card first, and requeues the pod.
+    async fn fault_of_card(&self, status: &RunStatus) -> Option<String> {
+        let allocations = self.node.devices.pods().remove(&self.dir.id)?.allocations;
+        let of_nvidia =
+            allocations.into_iter().filter(|devices| devices.resource.starts_with("nvidia.com/"));
+        let ids: Vec<String> = of_nvidia.flat_map(|devices| devices.ids).collect();
+        if ids.is_empty() {
+            return None;
+        }
+        self.node.gpus.sample_now().await;
+        let sample = self.node.gpus.latest();
+        let is_recent = |at: &Instant| *at > self.began && at.elapsed() < CONTAINED_ERROR_WINDOW;
+        let card = ids.iter().find(|id| sample.contained_errors.get(*id).is_some_and(is_recent))?;
+        let has_ended_by_itself = !status.was_stopped && status.problem.is_none();
+        has_ended_by_itself
+            .then(|| format!("card {card} ended it for a contained ECC error (Xid 94)"))
+    }
+
     fn apply_desired_controls(&self, overrun: Option<&String>) {
         let desired = self.node.state.borrow().controls(self.dir.id).cloned();
         let is_listed = desired.is_some();
@@ -116,7 +145,7 @@ impl<'a> SupervisorSync<'a> {
             Some(Stop::Requested)
         } else {
             let overrun = overrun.filter(|_| self.node.settings.stop_overruns);
-            overrun.map(|why| Stop::Failed("GpuMemoryOverrun".into(), why.clone()))
+            overrun.map(|why| Stop::Failed(Stop::GPU_MEMORY_OVERRUN.into(), why.clone()))
         };
         self.controls.send_if_modified(|controls| {
             let before = controls.clone();
@@ -145,6 +174,10 @@ impl<'a> SupervisorSync<'a> {
             let signal =
                 if is_written || controls.stop.is_none() { RELOAD_SIGNAL } else { Signal::TERM };
             let _ = self.supervisor.signal(signal);
+            if !is_written {
+                sleep(POLL_INTERVAL).await;
+                changes.mark_changed();
+            }
         }
     }
 

@@ -9,11 +9,13 @@ use k8s_openapi::api::core::v1::EnvVar;
 use serde_json::Value;
 
 use super::{ContainerContext, Resolver, visible_ordinals};
+use crate::gpus::amd;
 
 /// Marks every process of a run, so that the processes can be found if the supervisor dies.
 pub const RUN_ID: &str = "POD_RUN_ID";
 pub const NVIDIA_VISIBLE_DEVICES: &str = names::NVIDIA_VISIBLE_DEVICES;
 pub const CUDA_VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+pub const ROCR_VISIBLE_DEVICES: &str = "ROCR_VISIBLE_DEVICES";
 
 type Env = BTreeMap<String, String>;
 
@@ -81,7 +83,34 @@ impl Resolver<'_> {
             (NVIDIA_VISIBLE_DEVICES.to_owned(), visible),
             (RUN_ID.to_owned(), context.desired.id.to_string()),
         ]);
+        self.set_amd_variables(context, has_image, &mut all)?;
         Ok(all)
+    }
+
+    fn set_amd_variables(
+        &self,
+        context: ContainerContext,
+        has_image: bool,
+        all: &mut Env,
+    ) -> Result<(), FieldError> {
+        if self.gpus.amd_cards().is_empty() {
+            return Ok(());
+        }
+        let cards = self.amd_cards(context);
+        let are_others_hidden = has_image && !self.security(context)?.is_privileged;
+        all.insert(
+            ROCR_VISIBLE_DEVICES.to_owned(),
+            amd::visible_devices(&cards, are_others_hidden),
+        );
+        if !cards.is_empty() {
+            // ROCm would filter the visible cards again by each of these.
+            all.remove("HIP_VISIBLE_DEVICES");
+            all.remove("GPU_DEVICE_ORDINAL");
+            if self.nvidia_ids(context).is_empty() {
+                all.remove(CUDA_VISIBLE_DEVICES);
+            }
+        }
+        Ok(())
     }
 
     fn downward_env(&self, context: ContainerContext) -> Env {
@@ -97,15 +126,23 @@ impl Resolver<'_> {
             .and_then(|all| all.get("batch.kubernetes.io/job-completion-index"));
         all.extend(index.map(|index| ("JOB_COMPLETION_INDEX", index.clone())));
         all.extend(context.cards().min_by_key(|card| card.memory_mib).iter().flat_map(share_env));
+        let port = context.desired.gang.as_ref().map(|gang| gang.port).or(self.rendezvous_port);
+        if let Some(port) = port {
+            all.extend(["MASTER_PORT", "PET_MASTER_PORT"].map(|name| (name, port.to_string())));
+        }
         if let Some(gang) = &context.desired.gang {
+            // Accelerate trains alone without these. With several cards a launcher sets them, and
+            // Lightning would start no workers if they were set already.
+            if self.gpus_of(context).map(|devices| devices.ids.len()).sum::<usize>() == 1 {
+                all.extend([("LOCAL_RANK", "0".to_owned()), ("LOCAL_WORLD_SIZE", "1".to_owned())]);
+            }
             // On one host NCCL would open the other members' cards, which the fence refuses.
             all.push(("NCCL_HOSTID", context.desired.id.to_string()));
             // torchrun reads the PET_ names; a program started without torchrun reads the others.
-            let named: [(&[&str], String); 4] = [
+            let named: [(&[&str], String); 3] = [
                 (&["RANK", "NODE_RANK", "PET_NODE_RANK"], gang.rank.to_string()),
                 (&["WORLD_SIZE", "NNODES", "PET_NNODES"], gang.size.to_string()),
                 (&["MASTER_ADDR", "PET_MASTER_ADDR"], gang.address.clone()),
-                (&["MASTER_PORT", "PET_MASTER_PORT"], gang.port.to_string()),
             ];
             all.extend(
                 named

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ContainerContext, Resolver};
 use crate::gpus::files::{self, DeviceFile};
+use crate::gpus::{amd, driver};
 use crate::host::is_root;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -20,34 +21,27 @@ pub struct Fence {
     /// Whether the pod fails if the fence cannot be set. Otherwise the pod runs, and gets a condition.
     pub is_required: bool,
     /// How many cards the driver shows inside the fence, numbered from 0. `None` for MIG instances,
-    /// which keep their ids.
+    /// which keep their ids, and beside AMD's cards.
     #[serde(rename = "cards")]
     pub visible_card_count: Option<usize>,
+    /// `ROCR_VISIBLE_DEVICES` inside the fence.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rocr_devices: Option<String>,
 }
 
 impl Resolver<'_> {
-    /// The container's cards and MIG instances.
-    fn devices_of(&self, context: ContainerContext) -> BTreeSet<String> {
-        let of_container = self.allocations.iter().filter(|allocation| {
-            allocation.container == context.container.name
-                && allocation.resource.starts_with("nvidia.com/")
-        });
-        let allocated = of_container.flat_map(|allocation| allocation.ids.iter().cloned());
-        let all = context.cards().map(|card| card.id).chain(allocated);
-        // A plugin that slices a card in time calls each slice `UUID::N`.
-        all.map(|id| id.split("::").next().unwrap_or_default().to_owned()).collect()
-    }
-
     /// `None` if the machine has no card to keep the process from.
     pub(super) fn fence(&self, context: ContainerContext) -> Option<Fence> {
         let known = &self.gpus.files;
-        let has_driver = files::has_nvidia_driver();
+        let has_driver = driver::is_loaded(&self.settings.host_root);
         if !self.settings.device_fence || (known.is_empty() && !has_driver) {
             return None;
         }
-        let devices = self.devices_of(context);
-        let given: BTreeSet<&DeviceFile> =
-            devices.iter().flat_map(|id| known.get(id)).flatten().collect();
+        let devices = self.nvidia_ids(context);
+        let amd_cards = self.amd_cards(context);
+        let ids = devices.iter().map(String::as_str).chain(amd_cards.iter().map(|(_, id)| *id));
+        let given: BTreeSet<&DeviceFile> = ids.flat_map(|id| known.get(id)).flatten().collect();
+        let has_real_cards = has_driver || !self.gpus.amd_cards().is_empty();
         let mut foreign = known.values().flatten().filter(|file| !given.contains(file));
         let mut denied = if has_driver { files::all_nvidia_cards() } else { BTreeSet::new() };
         denied.extend(foreign.clone().map(|file| file.number));
@@ -61,13 +55,9 @@ impl Resolver<'_> {
                 None => Ok(Vec::from_iter(denied)),
             },
             probe: foreign.find(|file| file.path.exists()).map(|file| file.path.clone()),
-            is_required: has_driver && is_root() && !context.desired.is_trusted(),
-            visible_card_count: (!has_instances).then_some(devices.len()),
+            is_required: has_real_cards && is_root() && !context.desired.is_trusted(),
+            visible_card_count: (!has_instances && amd_cards.is_empty()).then_some(devices.len()),
+            rocr_devices: (!amd_cards.is_empty()).then(|| amd::visible_devices(&amd_cards, true)),
         })
     }
-}
-
-/// `CUDA_VISIBLE_DEVICES` where the driver shows only these cards. Some programs take only numbers.
-pub fn visible_ordinals(cards: usize) -> String {
-    Vec::from_iter((0..cards).map(|ordinal| ordinal.to_string())).join(",")
 }

@@ -21,6 +21,9 @@ pub struct Image {
     pub volumes: BTreeMap<String, (Volume, bool)>,
     /// The devices for NVIDIA's container toolkit to expose.
     pub nvidia_devices: Vec<String>,
+    /// A folder to add to the container's `LD_LIBRARY_PATH`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub library_dir: Option<String>,
     #[serde(default)]
     pub security: Security,
 }
@@ -62,6 +65,7 @@ impl Resolver<'_> {
             options,
             volumes: BTreeMap::new(),
             nvidia_devices,
+            library_dir: None,
             security: self.security(context)?,
         };
         for (index, mount) in context.container.volume_mounts.iter().flatten().enumerate() {

@@ -4,6 +4,7 @@
 
 pub mod env;
 mod fence;
+mod gpus;
 mod image;
 mod network;
 mod security;
@@ -18,9 +19,10 @@ use berth_model::placement::Grant;
 use berth_model::quantity::Quantity;
 use berth_model::resize::Limits;
 use berth_model::run::{DesiredRun, DeviceAllocation};
-use berth_model::{limits, names};
+use berth_model::{is_default, limits, names};
 use berth_settings::AgentSettings;
-pub use fence::{Fence, visible_ordinals};
+pub use fence::Fence;
+pub use gpus::{is_gpu, visible_ordinals};
 pub use image::{Image, Volume};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 pub use network::Network;
@@ -30,6 +32,8 @@ use serde::{Deserialize, Serialize};
 use crate::gpus::GpuSample;
 use crate::host::accounts::Account;
 use crate::host::{self, DefaultLimits};
+use crate::injection::DockerSupport;
+use crate::shares::Caps;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RunSpec {
@@ -49,6 +53,8 @@ pub struct RunSpec {
     /// The cores that the pod may use. Empty for all.
     #[serde(default)]
     pub cores: Vec<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rendezvous_port: Option<u16>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +83,11 @@ pub struct ContainerSpec {
     pub image: Option<Image>,
     #[serde(default)]
     pub fence: Option<Fence>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_gpus: bool,
+    /// The groups that may open the container's cards.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub device_groups: Vec<u32>,
 }
 
 /// The parts of the node that a [`RunSpec`] depends on.
@@ -85,6 +96,10 @@ pub struct Resolver<'a> {
     pub account: Option<Account>,
     pub network: Network,
     pub gpus: &'a GpuSample,
+    pub caps: &'a Caps,
+    pub docker: DockerSupport,
+    /// For a pod that has cards and no gang.
+    pub rendezvous_port: Option<u16>,
     pub allocations: &'a [DeviceAllocation],
     pub devices: &'a Manager,
     pub node_name: &'a str,
@@ -108,7 +123,7 @@ fn not_allowed(field: &str, what: &str, setting: &str) -> FieldError {
 }
 
 impl Resolver<'_> {
-    /// The pod's devices must have been allocated.
+    /// The pod's devices must have been allocated. Also writes the files of its caps.
     pub fn resolve(
         &self,
         desired: &DesiredRun,
@@ -140,6 +155,7 @@ impl Resolver<'_> {
             network: self.network.clone(),
             temp_root: std::env::temp_dir(),
             cores: desired.controls.cores.clone(),
+            rendezvous_port: self.rendezvous_port,
             docker_socket: self.settings.docker_socket.clone(),
         })
     }
@@ -162,7 +178,7 @@ impl Resolver<'_> {
         };
         let annotations = pod.metadata.annotations.as_ref().filter(|_| image.is_none());
         let preferred_dir = annotations.and_then(|all| all.get(names::PREFERRED_DIR)).cloned();
-        let resolved = ContainerSpec {
+        let mut resolved = ContainerSpec {
             name: container.name.clone(),
             role,
             command: expanded(&container.command),
@@ -177,11 +193,15 @@ impl Resolver<'_> {
             needs_pre_start: self.devices.needs_pre_start(desired.id, &container.name),
             image: image.map(|image| self.image(context, image, options)).transpose()?,
             fence: image.is_none().then(|| self.fence(context)).flatten(),
+            has_gpus: self.gpus_of(context).next().is_some(),
+            device_groups: self.device_groups(context),
             env,
         };
         if resolved.image.is_none() {
             self.check_process(context, &resolved)?;
         }
+        self.add_gpus(context, &mut resolved)
+            .map_err(|error| FieldError::new("resources", format!("{error:#}")))?;
         Ok(resolved)
     }
 

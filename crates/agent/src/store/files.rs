@@ -4,6 +4,8 @@
 //! joined                  the agent's pid
 //! resources               PluginResources
 //! served, booked          the files of a KubeletAgent
+//! gpu-faults              the Xids that keep cards out of service; see `gpus::faults`
+//! gpu-caps/               see `shares::cap`
 //! runs/RUN/checkpoint     Checkpoint
 //! runs/RUN/plan           RunSpec
 //! runs/RUN/controls       Controls
@@ -77,10 +79,23 @@ impl Stored for Controls {
 pub enum Stop {
     #[serde(rename = "Asked")]
     Requested,
-    /// The run's capacity may already be another pod's, so the grace period is cut short.
+    /// The run's capacity may already be another pod's.
     Stale,
     /// The reason and the message of the pod's failure.
     Failed(String, String),
+}
+
+impl Stop {
+    pub const GPU_MEMORY_OVERRUN: &str = "GpuMemoryOverrun";
+
+    /// Whether the run has what may be another pod's, so that its grace period is cut short.
+    pub fn is_urgent(&self) -> bool {
+        match self {
+            Self::Requested => false,
+            Self::Stale => true,
+            Self::Failed(reason, _) => reason == Self::GPU_MEMORY_OVERRUN,
+        }
+    }
 }
 
 /// Written by the supervisor, for the agent.

@@ -24,7 +24,11 @@ pub struct Cgroup {
     oom_kills_before: u64,
 }
 
-fn is_version_2() -> bool {
+pub fn cgroup_name(id: RunId, container: &str) -> String {
+    format!("berth-{id}-{container}")
+}
+
+pub fn is_version_2() -> bool {
     Path::new(CGROUP_ROOT).join("cgroup.controllers").exists()
 }
 
@@ -91,7 +95,7 @@ impl Cgroup {
     /// Nothing is made until something is set.
     pub fn of(id: RunId, container: &str) -> Self {
         let mut cgroup =
-            Self { name: format!("berth-{id}-{container}"), dirs: Vec::new(), oom_kills_before: 0 };
+            Self { name: cgroup_name(id, container), dirs: Vec::new(), oom_kills_before: 0 };
         cgroup.oom_kills_before = cgroup.oom_kills();
         cgroup
     }
@@ -157,6 +161,13 @@ impl Cgroup {
 
     pub fn limit_pids(&mut self, count_max: i64) -> anyhow::Result<()> {
         self.make("pids", |dir| fs::write(dir.join("pids.max"), count_max.to_string()))
+    }
+
+    /// On a kernel with the `dmem` controller, the driver's limit needs that on down to the leaf.
+    pub fn count_gpu_memory(&mut self) {
+        if is_version_2() {
+            let _ = self.make("dmem", |_| Ok(()));
+        }
     }
 
     pub fn fence(&mut self, denied: &[DeviceNumber]) -> anyhow::Result<()> {

@@ -5,7 +5,7 @@ use berth_model::resize::Limits;
 
 use super::Supervisor;
 use super::cgroup::Cgroup;
-use crate::run_spec::env::CUDA_VISIBLE_DEVICES;
+use crate::run_spec::env::{CUDA_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES};
 use crate::run_spec::{ContainerSpec, visible_ordinals};
 
 struct LimitAttempt {
@@ -59,12 +59,19 @@ impl Supervisor {
             }
         }
 
+        if container.has_gpus {
+            cgroup.count_gpu_memory();
+        }
+
         let Some(fence) = container.fence.take() else { return Ok((container, cgroup)) };
         let denied = fence.denied.clone().map_err(|why| anyhow!(why));
         match denied.and_then(|denied| cgroup.fence(&denied)) {
             Ok(()) => {
                 if let Some(cards) = fence.visible_card_count {
                     container.env.insert(CUDA_VISIBLE_DEVICES.to_owned(), visible_ordinals(cards));
+                }
+                if let Some(devices) = fence.rocr_devices.clone() {
+                    container.env.insert(ROCR_VISIBLE_DEVICES.to_owned(), devices);
                 }
                 container.fence = Some(fence);
             }

@@ -24,11 +24,17 @@ use super::docker_config::{RUN_LABEL, cpu_quota};
 use super::stopping::terminate_wrapped;
 use super::{Supervisor, exit_of};
 use crate::host::docker::connect;
+use crate::host::rlimits::GpuRlimits;
 use crate::retry::backoff_policy;
 use crate::run_spec::{ContainerSpec, Image};
 
 fn is_missing(error: &Error) -> bool {
     matches!(error, Error::DockerResponseServerError { status_code: 404, .. })
+}
+
+async fn is_rootless(docker: &Docker) -> bool {
+    let options = docker.info().await.ok().and_then(|info| info.security_options);
+    options.into_iter().flatten().any(|option| option == "name=rootless")
 }
 
 /// Retries through any outage of the daemon, since the container may be running meanwhile.
@@ -80,7 +86,9 @@ impl Supervisor {
             pulled = self.pull(index, &docker, image) => pulled.with_context(|| format!("getting the image {}", image.name))?,
             Some(signal) = signals.recv() => return Ok(exit_of(128 + signal.as_raw(), false)),
         };
-        let user_of_image = found.config.and_then(|config| config.user).unwrap_or_default();
+        let of_image = found.config.unwrap_or_default();
+        // Docker without root cannot raise a limit, and would not start the container.
+        let rlimits = (container.has_gpus && !is_rootless(&docker).await).then(GpuRlimits::of_root);
         if let Some(why) = &self.spec.network.unfiltered_reason {
             self.record_unenforced("the guard on its network", why);
         }
@@ -90,7 +98,8 @@ impl Supervisor {
         let body = self.create_body(
             container,
             image,
-            &user_of_image,
+            &of_image,
+            rlimits,
             applied.limits[index],
             &applied.cores,
         )?;

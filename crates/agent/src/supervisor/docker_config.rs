@@ -6,12 +6,13 @@ use anyhow::{Context, ensure};
 use berth_model::cpu_pinning::core_list;
 use berth_model::resize::Limits;
 use bollard::models::{
-    ContainerCreateBody, DeviceMapping, DeviceRequest, HostConfig, HostConfigLogConfig, Mount,
-    MountTmpfsOptions, MountType,
+    ContainerCreateBody, DeviceMapping, DeviceRequest, HostConfig, HostConfigLogConfig,
+    ImageConfig, Mount, MountTmpfsOptions, MountType, ResourcesUlimits,
 };
 
 use super::Supervisor;
 use crate::host::DefaultLimits;
+use crate::host::rlimits::GpuRlimits;
 use crate::run_spec::{ContainerSpec, Image, Network, Security, Volume};
 
 pub const RUN_LABEL: &str = "berth.dev/run";
@@ -33,12 +34,35 @@ fn user(security: &Security, of_image: &str) -> anyhow::Result<Option<String>> {
     })
 }
 
+fn env(container: &ContainerSpec, image: &Image, of_image: &ImageConfig) -> Vec<String> {
+    const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
+    let mut env = container.env.clone();
+    if let Some(dir) = &image.library_dir {
+        let mut variables =
+            of_image.env.iter().flatten().filter_map(|variable| variable.split_once('='));
+        let of_image =
+            variables.find(|(name, _)| *name == LIBRARY_PATH).map(|(_, value)| value.to_owned());
+        let given = env.remove(LIBRARY_PATH).or(of_image).filter(|dirs| !dirs.is_empty());
+        env.insert(LIBRARY_PATH.into(), given.map_or(dir.clone(), |dirs| format!("{dirs}:{dir}")));
+    }
+    env.iter().map(|(name, value)| format!("{name}={value}")).collect()
+}
+
+fn ulimits(limits: GpuRlimits) -> Vec<ResourcesUlimits> {
+    let ulimit = |(name, amount): (&str, Option<u64>)| {
+        let amount = Some(amount.and_then(|amount| amount.try_into().ok()).unwrap_or(-1));
+        ResourcesUlimits { name: Some(name.into()), soft: amount, hard: amount }
+    };
+    [("memlock", limits.locked_bytes), ("nofile", limits.open_files)].map(ulimit).into()
+}
+
 impl Supervisor {
     pub(super) fn create_body(
         &self,
         container: &ContainerSpec,
         image: &Image,
-        user_of_image: &str,
+        of_image: &ImageConfig,
+        rlimits: Option<GpuRlimits>,
         limits: Limits,
         cores: &[u32],
     ) -> anyhow::Result<ContainerCreateBody> {
@@ -49,19 +73,21 @@ impl Supervisor {
             .clone()
             .into_iter()
             .chain([(RUN_LABEL.to_owned(), self.dir.id.to_string())]);
+        let of_devices = container.device_groups.iter().copied().map(i64::from);
+        let groups = image.security.supplemental_groups.iter().copied().chain(of_devices);
         Ok(ContainerCreateBody {
             image: Some(image.name.clone()),
             entrypoint: non_empty(&container.command),
             cmd: non_empty(&container.args),
-            env: Some(
-                container.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
-            ),
+            env: Some(env(container, image, of_image)),
             working_dir: container.working_dir.clone(),
-            user: user(&image.security, user_of_image)?,
+            user: user(&image.security, of_image.user.as_deref().unwrap_or_default())?,
             labels: Some(labels.collect()),
             host_config: Some(HostConfig {
                 mounts: Some(self.mounts(image)?),
                 cpuset_cpus: (!cores.is_empty()).then(|| core_list(cores)),
+                ulimits: rlimits.map(ulimits),
+                group_add: Some(groups.map(|gid| gid.to_string()).collect()),
                 ..host_config(limits, container.default_limits, image, &self.spec.network)
             }),
             ..Default::default()
@@ -144,10 +170,7 @@ fn host_config(
     let by_cdi = request("cdi", image.options.cdi_devices.iter().cloned().collect(), None);
     let by_toolkit =
         request("nvidia", image.nvidia_devices.clone(), Some(vec![vec!["gpu".to_owned()]]));
-    let has_cards_by_cdi =
-        image.options.cdi_devices.iter().any(|name| name.contains("nvidia.com/"));
-    let requests =
-        Vec::from_iter(by_cdi.into_iter().chain(by_toolkit.filter(|_| !has_cards_by_cdi)));
+    let requests = Vec::from_iter(by_cdi.into_iter().chain(by_toolkit));
     let host = |is_shared: bool| is_shared.then(|| "host".to_owned());
     let memory_bytes = limits.memory_bytes.unwrap_or(default_limits.memory_bytes);
     let mut options =
@@ -175,33 +198,11 @@ fn host_config(
         annotations: Some(image.options.annotations.clone().into_iter().collect()),
         privileged: Some(security.is_privileged),
         security_opt: Some(options),
-        group_add: Some(security.supplemental_groups.iter().map(i64::to_string).collect()),
         readonly_rootfs: Some(security.has_read_only_root),
         pid_mode: host(security.shares_host_pids),
         ipc_mode: host(security.shares_host_ipc),
         cap_add: Some(security.added_capabilities.clone()),
         cap_drop: Some(dropped_capabilities(security, network)),
         ..Default::default()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The drivers that Docker is asked to use for a pod with one card.
-    fn drivers_beside(cdi_device: &str) -> Vec<String> {
-        let mut image = Image { nvidia_devices: vec!["GPU-0".into()], ..Image::default() };
-        image.options.cdi_devices.extend([cdi_device.to_owned()]);
-        let config =
-            host_config(Limits::default(), DefaultLimits::default(), &image, &Network::default());
-        let requests = config.device_requests.unwrap();
-        requests.into_iter().filter_map(|request| request.driver).collect()
-    }
-
-    #[test]
-    fn a_cdi_device_replaces_the_toolkits_cards_only_if_it_is_a_card() {
-        assert_eq!(drivers_beside("example.com/nic=0"), ["cdi", "nvidia"]);
-        assert_eq!(drivers_beside("nvidia.com/gpu=GPU-0"), ["cdi"]);
     }
 }

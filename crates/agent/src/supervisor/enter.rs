@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, anyhow, ensure};
-use nix::unistd::{Uid, initgroups, setgid, setuid};
+use nix::unistd::{Gid, Uid, getgroups, initgroups, setgid, setgroups, setuid};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::host::accounts::Account;
+use crate::host::rlimits::GpuRlimits;
 use crate::run_spec::ContainerSpec;
 
 /// The exit codes that a shell uses.
@@ -48,11 +49,19 @@ fn exec_command() -> anyhow::Result<std::convert::Infallible> {
         let error = std::fs::File::open(&card).err().and_then(|error| Errno::from_io_error(&error));
         ensure!(error == Some(Errno::PERM), "the fence does not keep it from {}", card.display());
     }
+    if container.has_gpus {
+        GpuRlimits::raise();
+    }
     std::env::set_current_dir(&scratch).context("entering the pod's folder")?;
     if Uid::effective().as_raw() != account.uid {
         let name = CString::new(account.name.as_str())?;
         let gid = account.gid.into();
         let changed = initgroups(&name, gid)
+            .and_then(|()| getgroups())
+            .and_then(|of_account| {
+                let of_devices = container.device_groups.iter().copied().map(Gid::from_raw);
+                setgroups(&Vec::from_iter(of_account.into_iter().chain(of_devices)))
+            })
             .and_then(|()| setgid(gid))
             .and_then(|()| setuid(account.uid.into()));
         changed.with_context(|| format!("becoming the user {}", account.name))?;

@@ -16,7 +16,7 @@ use crate::store::Stop;
 
 const BACKOFF_MIN: Duration = Duration::from_secs(1);
 const BACKOFF_MAX: Duration = Duration::from_secs(300);
-const STALE_GRACE_MAX: Duration = Duration::from_secs(5);
+const URGENT_GRACE_MAX: Duration = Duration::from_secs(5);
 /// Sidecars are stopped last, and get this long even if the other containers have used up the grace period.
 const SIDECAR_GRACE_MIN: Duration = Duration::from_secs(2);
 
@@ -171,11 +171,12 @@ impl Supervisor {
         } else {
             Duration::ZERO
         };
-        let is_stale = async {
-            self.wait_until(|state| state.controls.stop == Some(Stop::Stale)).await;
-            sleep(STALE_GRACE_MAX).await;
+        let is_urgent = async {
+            self.wait_until(|state| state.controls.stop.as_ref().is_some_and(Stop::is_urgent))
+                .await;
+            sleep(URGENT_GRACE_MAX).await;
         };
-        let _ = timeout(grace.saturating_sub(began.elapsed()).max(grace_min), is_stale).await;
+        let _ = timeout(grace.saturating_sub(began.elapsed()).max(grace_min), is_urgent).await;
         send(Signal::KILL);
     }
 

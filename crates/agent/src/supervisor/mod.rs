@@ -24,7 +24,7 @@ use std::time::Duration;
 use anyhow::Context;
 use berth_model::run::{ContainerState, ContainerStatus, Exit, RunStatus};
 use berth_runtime::Process;
-pub use cgroup::can_create_cgroups;
+pub use cgroup::{can_create_cgroups, cgroup_name, is_version_2 as has_cgroups_v2};
 pub use enter::enter;
 pub use launch::{can_create_scopes, launch};
 pub use recovery::{clean_up, find_all};

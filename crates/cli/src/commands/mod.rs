@@ -10,6 +10,7 @@ pub mod dashboard;
 pub mod delete;
 pub mod describe;
 pub mod device_stub;
+pub mod doctor;
 pub mod drift;
 pub mod explain;
 pub mod get;

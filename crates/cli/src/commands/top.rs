@@ -1,7 +1,7 @@
 //! `berth top`.
 
 use berth_api::{self as api, NodeTop};
-use berth_model::node_info::{CardMetrics, PodMetrics};
+use berth_model::node_info::{CardMetrics, GpuCap, PodMetrics};
 
 use super::JsonOutput;
 use crate::connection::Connection;
@@ -57,7 +57,11 @@ fn card_row(node: &str, card: &CardMetrics) -> [String; 4] {
     [node.to_owned(), card.id.clone(), or_dash(card.busy_percent, "%"), memory]
 }
 
-fn pod_row(node: &str, pod: &PodMetrics) -> [String; 6] {
+fn pod_row(node: &str, pod: &PodMetrics) -> [String; 7] {
+    let cap = pod.gpu_cap.map(|cap| match cap {
+        GpuCap::Library => "library",
+        GpuCap::Driver => "driver",
+    });
     let gpu_memory = format!("{}/{}Mi", or_dash(pod.gpu_memory_mib, ""), pod.gpu_share_mib);
     let cpu = output::number(pod.cpu_milli as f64 / 1000.0);
     [
@@ -67,6 +71,7 @@ fn pod_row(node: &str, pod: &PodMetrics) -> [String; 6] {
         cpu,
         format!("{}Mi", pod.memory_mib),
         gpu_memory,
+        or_dash(cap, ""),
     ]
 }
 
@@ -101,7 +106,10 @@ impl Top {
             (Kind::Devices, output::table(&["NODE", "DEVICE", "BUSY", "MEMORY"], cards)),
             (
                 Kind::Pods,
-                output::table(&["NAMESPACE", "POD", "NODE", "CPU", "MEMORY", "GPU-MEMORY"], pods),
+                output::table(
+                    &["NAMESPACE", "POD", "NODE", "CPU", "MEMORY", "GPU-MEMORY", "CAP"],
+                    pods,
+                ),
             ),
         ];
         let shown = tables.into_iter().filter(|(kind, table)| {

@@ -4,6 +4,7 @@ mod actions;
 mod binds;
 mod cache;
 mod evictions;
+mod failed_cards;
 mod reconcile;
 mod reports;
 mod store;
@@ -12,13 +13,14 @@ use std::time::Duration;
 
 use berth_bus::NotificationListener;
 use berth_kube::sources::SOURCES;
-use berth_ledger::{Error, MirrorFeed, Result};
+use berth_ledger::{Error, MirrorFeed, MirroredAllocation, Result};
 use berth_submission::Mirror;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use self::cache::LedgerCache;
+use self::failed_cards::CardCounts;
 use self::reconcile::ReconcileState;
 use self::reports::Reports;
 use crate::bridge::Bridge;
@@ -35,6 +37,7 @@ const PAUSE_BETWEEN_PASSES: Duration = Duration::from_millis(5);
 const PASS_TIMEOUT: Duration = Duration::from_secs(120);
 const TICK: Duration = Duration::from_millis(250);
 const READ_INTERVAL: Duration = Duration::from_secs(1);
+const CARD_INTERVAL: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Leader<'b> {
@@ -47,9 +50,11 @@ pub struct Leader<'b> {
     writer: StatusWriter,
     reports: Reports,
     reconcile_state: ReconcileState,
+    card_counts: CardCounts,
     owner_fetches: JoinSet<FetchedOwner>,
     read_interval: Interval,
     status_interval: Interval,
+    card_interval: Interval,
     sweep_interval: Interval,
 }
 
@@ -65,9 +70,11 @@ impl<'b> Leader<'b> {
             writer: StatusWriter::new(bridge),
             reports: Reports::default(),
             reconcile_state: ReconcileState::default(),
+            card_counts: CardCounts::default(),
             owner_fetches: JoinSet::new(),
             read_interval: Interval::new(READ_INTERVAL),
             status_interval: Interval::new(TICK),
+            card_interval: Interval::new(CARD_INTERVAL),
             sweep_interval: Interval::new(SWEEP_INTERVAL),
         }
     }
@@ -149,6 +156,9 @@ impl<'b> Leader<'b> {
             self.view.sweep();
             self.expire_eviction_refusals();
         }
+        if self.card_interval.tick() {
+            self.evict_from_failed_cards().await?;
+        }
         if is_tick {
             self.writer.refill(self.actions.has_backlog());
             self.reconcile_objects().await?;
@@ -177,11 +187,26 @@ impl<'b> Leader<'b> {
         }
         for allocation in changes.allocations {
             if self.cache.digests.contains_key(&allocation.pod) {
+                self.record_overrun(&allocation);
                 self.view.changed.pods_to_check.insert(allocation.pod);
                 self.cache.allocations.insert(allocation.pod, allocation);
             }
         }
         Ok(())
+    }
+
+    fn record_overrun(&mut self, allocation: &MirroredAllocation) {
+        let before = self.cache.allocations.get(&allocation.pod);
+        if let Some(message) = &allocation.gpu_memory_excess
+            && before.is_some_and(|before| before.gpu_memory_excess.as_ref() != Some(message))
+            && let Some(pod) = self.view.pods.get(&allocation.pod)
+        {
+            self.writer.record_warning(
+                pod.reference(allocation.pod),
+                "GpuMemoryOverrun",
+                message.clone(),
+            );
+        }
     }
 
     fn fetch_owners(&mut self) {

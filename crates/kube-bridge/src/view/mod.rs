@@ -62,6 +62,8 @@ pub struct Changed {
     pub pods_to_check: HashSet<Uuid>,
     /// Whether the labels that Berth puts on nodes must be checked.
     pub node_labels: bool,
+    /// By pod, a card that its kubelet reports as unhealthy.
+    pub unhealthy_cards: BTreeMap<Uuid, String>,
 }
 
 pub fn object_reference(

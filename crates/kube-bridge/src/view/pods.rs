@@ -75,10 +75,24 @@ impl Pod {
     }
 }
 
+/// A card of a running pod that the kubelet reports as unhealthy.
+fn unhealthy_card(pod: &Value) -> Option<&str> {
+    let status = Some(&pod["status"]).filter(|status| status["phase"] == "Running")?;
+    let containers = items(&status["containerStatuses"]).iter();
+    let resources = containers.flat_map(|container| items(&container["allocatedResourcesStatus"]));
+    let mut cards = resources
+        .filter(|resource| resource["name"] == names::GPU)
+        .flat_map(|resource| items(&resource["resources"]));
+    cards.find(|card| card["health"] == "Unhealthy")?["resourceID"].as_str()
+}
+
 impl View {
     /// `object` is `None` for a deletion.
     pub(super) fn apply_pod(&mut self, uid: Uuid, object: Option<Value>) {
         let mut before = self.pods.remove(&uid);
+        if let Some(card) = object.as_ref().and_then(unhealthy_card) {
+            self.changed.unhealthy_cards.insert(uid, card.to_owned());
+        }
         let pod = object.and_then(|object| self.pod_from(object, before.as_mut()));
         if let Some(before) = &before
             && pod.as_ref().is_none_or(|pod| pod.outcome.is_some())

@@ -62,8 +62,11 @@ impl RunRow {
 }
 
 /// Covers only what can change during a run.
-fn digest(runs: &[DesiredRun]) -> String {
+fn digest(runs: &[DesiredRun], is_drained: bool) -> String {
     let mut digest = Sha256::new();
+    if is_drained {
+        digest.update("drained");
+    }
     for run in runs {
         digest.update(to_json(&(run.id, &run.controls, &run.cards)));
     }
@@ -102,8 +105,14 @@ impl Ledger {
         .fetch_all(&self.pool)
         .await
         .step("reading a node's allocations")?;
+        let has_cards_in_use = rows.iter().any(|row| row.grants != "[]");
+        let is_drained = !has_cards_in_use && self.is_cordoned(node).await?;
         if rows.is_empty() {
-            return Ok(DesiredState { digest: digest(&[]), runs: Vec::new() });
+            return Ok(DesiredState {
+                digest: digest(&[], is_drained),
+                runs: Vec::new(),
+                is_drained,
+            });
         }
 
         let uids = column(&rows, |row| row.pod);
@@ -132,7 +141,20 @@ impl Ledger {
                 has_started: row.has_started,
             });
         }
-        Ok(DesiredState { digest: digest(&runs), runs })
+        Ok(DesiredState { digest: digest(&runs, is_drained), runs, is_drained })
+    }
+
+    async fn is_cordoned(&self, node: NodeId) -> Result<bool> {
+        sqlx::query_scalar!(
+            r#"SELECT EXISTS (
+                   SELECT FROM node_books n JOIN objects o ON kind = 'Node' AND namespace = '' AND o.name = n.name
+                   WHERE n.id = $1 AND lenient_jsonb(spec) @> '{"cordoned": true}'
+               ) AS "is_cordoned!""#,
+            node.0,
+        )
+        .fetch_one(&self.pool)
+        .await
+        .step("reading whether a node is cordoned")
     }
 
     async fn rendered_pods(&self, pods: &[Uuid]) -> Result<HashMap<Uuid, Value>> {

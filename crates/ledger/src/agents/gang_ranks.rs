@@ -14,19 +14,19 @@ use crate::error::Step;
 use crate::json::from_json;
 
 /// Starts at PyTorch's default port.
-const RENDEZVOUS_PORTS: Range<u16> = 29_500..30_500;
+const DERIVED_PORTS: Range<u16> = 29_500..30_500;
 
 /// Members are ranked as of the pod's placement, so that every agent gets the same ranks.
 pub async fn read(pool: &PgPool, pods: &[Uuid]) -> Result<HashMap<Uuid, GangRank>> {
     let rows = sqlx::query!(
         r#"WITH wanted AS (
-               SELECT p.uid, p.namespace, p.binding, c.placed_at, b.uid AS gang, (b.spec::jsonb->>'min_member')::int AS size,
+               SELECT p.uid, p.namespace, p.binding, c.placed_at, c.rendezvous_port, b.uid AS gang, (b.spec::jsonb->>'min_member')::int AS size,
                       (SELECT machine FROM agents JOIN node_books n ON n.name = node WHERE n.id = c.node) AS machine
                FROM pods p JOIN claims c ON c.pod = p.uid
                JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
                WHERE p.uid = ANY ($1)
            )
-           SELECT wanted.uid AS "pod!", gang AS "gang!", size AS "size!", rank AS "rank!", facts AS "master_info?",
+           SELECT wanted.uid AS "pod!", gang AS "gang!", size AS "size!", rank AS "rank!", rendezvous_port, facts AS "master_info?",
                   CASE WHEN agents.machine <> wanted.machine THEN master_node END AS remote_master_node
            FROM wanted, LATERAL (
                SELECT min(rank) FILTER (WHERE uid = wanted.uid)::int AS rank, (array_agg(node ORDER BY rank))[1] AS master_node
@@ -50,7 +50,7 @@ pub async fn read(pool: &PgPool, pods: &[Uuid]) -> Result<HashMap<Uuid, GangRank
             rank: row.rank as u32,
             size: row.size as u32,
             address: master_address(master.address, row.remote_master_node),
-            port: rendezvous_port(row.gang),
+            port: row.rendezvous_port.map_or_else(|| derived_port(row.gang), |port| port as u16),
         };
         ranks.insert(row.pod, rank);
     }
@@ -64,7 +64,7 @@ fn master_address(reported: String, remote_node: Option<String>) -> String {
     remote_node.filter(|_| is_loopback).unwrap_or(reported)
 }
 
-/// Derived from the gang's UID, so that all members agree without storing a port.
-fn rendezvous_port(gang: Uuid) -> u16 {
-    RENDEZVOUS_PORTS.start + (gang.as_u128() % RENDEZVOUS_PORTS.len() as u128) as u16
+/// For a gang that was placed with no port booked. All members agree on it.
+fn derived_port(gang: Uuid) -> u16 {
+    DERIVED_PORTS.start + (gang.as_u128() % DERIVED_PORTS.len() as u128) as u16
 }

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use berth_model::HashSet;
 use berth_model::allocation::EvictionCause;
 use berth_model::node::NodeSpec;
-use berth_model::node_info::{Health, Lease, NodeInfo};
+use berth_model::node_info::{Lease, NodeInfo};
 use berth_model::pod::{Outcome, PodUid};
 use berth_model::request::Removal;
 use berth_model::run::Report;
 use berth_model::time::{Timestamp, format_span};
+use berth_model::{HashSet, names};
 use uuid::Uuid;
 
 use super::overlay::Overlay;
@@ -64,13 +64,14 @@ impl Overlay<'_> {
     }
 
     fn evict_from_failed_cards(&mut self, node: &str, info: &NodeInfo) {
-        for card in info.cards() {
-            let Health::Failed(why) = &card.health else { continue };
+        for (resource, id, why) in info.failed_gpus() {
             let pods = self.pods_on(node, |allocation| {
+                let mut grants = allocation.placement.grants.iter();
                 allocation.executor != Executor::None
-                    && allocation.placement.card_grants().any(|grant| grant.id == card.id)
+                    && grants.any(|grant| grant.resource == resource && grant.id == id)
             });
-            let message = format!("card {} of node {node} has failed: {why}", card.id);
+            let kind = if resource == names::GPU { "card" } else { "MIG instance" };
+            let message = format!("{kind} {id} of node {node} has failed: {why}");
             self.evict_with_gangs(&pods, EvictionCause::DeviceFailed, &message);
         }
     }

@@ -78,6 +78,16 @@ impl Mirror {
         .await
     }
 
+    /// Evicts the pods, and the rest of their gangs.
+    pub async fn evict_from_failed_card(&self, pods: &[Uuid], message: &str) -> Result<()> {
+        self.run(Command::Evict {
+            pods: pod_uids(pods),
+            cause: EvictionCause::DeviceFailed,
+            message,
+        })
+        .await
+    }
+
     /// For evicted pods, each with its attempt, that are known never to be bound.
     pub async fn requeue(&self, pods: &[(Uuid, i32)]) -> Result<()> {
         let runs = pods.iter().map(|&(uid, attempt)| RunId { pod: PodUid(uid), attempt });

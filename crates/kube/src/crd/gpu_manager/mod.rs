@@ -79,7 +79,9 @@ pub struct AgentSpec {
     pub tolerations: Vec<Value>,
     #[schemars(with = "Option<schema::Resources>")]
     pub resources: Option<Value>,
-    /// The one with NVIDIA's container runtime if that is not the default.
+    #[schemars(with = "Option<Labels>")]
+    pub pod_annotations: Labels,
+    /// Needed only where the agent cannot find NVIDIA's driver on the node by itself.
     #[schemars(with = "Option<schema::ObjectName>")]
     pub runtime_class_name: Option<String>,
     /// /var/lib/kubelet if absent.

@@ -73,6 +73,21 @@ pub struct Settings {
     pub node_lost_after: Option<SettingDuration>,
     pub bind_deadline: Option<SettingDuration>,
     pub gpu_fault_hold: Option<SettingDuration>,
+    #[schemars(pattern(r"^( *[0-9]+ *= *(ignore|hold|reset|reboot) *(,|$))+$"))]
+    pub xid_actions: Option<String>,
+    pub gpu_cap: Option<bool>,
+    #[schemars(pattern(r"^[0-9]+(Mi|Gi)$"))]
+    pub gpu_context_memory: Option<String>,
+    pub gpu_injection: Option<GpuInjection>,
+    pub stop_overruns: Option<bool>,
+}
+
+#[derive(JsonSchema)]
+#[schemars(rename_all = "lowercase")]
+pub enum GpuInjection {
+    Cdi,
+    Toolkit,
+    Mounts,
 }
 
 #[derive(JsonSchema)]

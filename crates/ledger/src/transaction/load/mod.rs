@@ -10,7 +10,7 @@ use berth_lifecycle::command::UsageUpdate;
 use berth_lifecycle::pod::JobUid;
 use berth_lifecycle::{Command, State};
 use berth_model::batch::Plan;
-use berth_model::node_info::{Health, Lease};
+use berth_model::node_info::Lease;
 use berth_model::pod::{Outcome, PodUid};
 use berth_model::run::{Report, RunEvent, RunId};
 use berth_model::{HashMap, HashSet, names};
@@ -193,9 +193,8 @@ impl<'c> Loader<'c> {
             self.lock_pods(pods).await?;
         }
         self.read_node_specs(&nodes).await?;
-        let cards = report.info.iter().flat_map(|info| info.cards());
-        let failed = cards.filter(|card| matches!(card.health, Health::Failed(_)));
-        let failed: Vec<String> = failed.map(|card| card.id.clone()).collect();
+        let failed = report.info.iter().flat_map(|info| info.failed_gpus());
+        let failed: Vec<String> = failed.map(|(_, id, _)| id.to_owned()).collect();
         if failed.is_empty() {
             return Ok(());
         }

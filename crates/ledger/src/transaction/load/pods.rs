@@ -5,7 +5,6 @@ use std::sync::Arc;
 use berth_lifecycle::allocation::{AllocationRow, AllocationState, Executor};
 use berth_lifecycle::pod::{JobIndex, JobUid, PodRow, PodSource, PodTemplate};
 use berth_model::allocation::AllocationId;
-use berth_model::names;
 use berth_model::node::NodeId;
 use berth_model::placement::Placement;
 use berth_model::pod::{Assignment, Lane, LaneId, Outcome, PodUid};
@@ -181,10 +180,9 @@ impl Loader<'_> {
         self.read_node_ids(&[node.to_owned()]).await?;
         let pods = sqlx::query_scalar!(
             "SELECT pod FROM claims WHERE has_agent AND node = (SELECT id FROM node_books WHERE name = $1) AND EXISTS (
-                 SELECT FROM jsonb_array_elements(grants::jsonb) AS given WHERE given->>'resource' = $2 AND given->>'id' = ANY ($3)
+                 SELECT FROM jsonb_array_elements(grants::jsonb) AS given WHERE given->>'id' = ANY ($2)
              )",
             node,
-            names::GPU,
             cards,
         );
         let pods = pods.fetch_all(&mut *self.connection).await.step("finding cards' pods")?;

@@ -31,7 +31,8 @@ fn deleted_pod(allocation: &AllocationRow) -> (Option<&str>, Option<&str>) {
 /// Every allocation is inserted as placed. [`update`] follows for the few that are not.
 pub async fn insert(connection: &mut PgConnection, before: &State, delta: &Delta) -> Result<()> {
     let new = delta.allocations.values().filter(|row| before.allocation(row.id).is_none());
-    for rows in Vec::from_iter(new).chunks(ROWS_AT_ONCE) {
+    let new = Vec::from_iter(new.map(Box::as_ref));
+    for rows in new.chunks(ROWS_AT_ONCE) {
         sqlx::query!(
             "INSERT INTO claims (id, pod, attempt, node, queue, resources, cards, gpu_micros, grants, model, terms, has_agent, cores, plugins, ends_at)
              SELECT id, pod, attempt, node, queue, resources::jsonb, cards::jsonb, gpu_micros, grants, model, terms, has_agent, cores, plugins,
@@ -59,6 +60,41 @@ pub async fn insert(connection: &mut PgConnection, before: &State, delta: &Delta
         .await
         .step("recording allocations")?;
     }
+    book_rendezvous_ports(connection, &new).await
+}
+
+/// A member that joins a running gang gets the others' port. A gang that starts afresh gets a new one.
+async fn book_rendezvous_ports(
+    connection: &mut PgConnection,
+    new: &[&AllocationRow],
+) -> Result<()> {
+    let with_agent = new.iter().filter(|row| row.executor == Executor::Agent);
+    let members: Vec<_> =
+        with_agent.filter_map(|row| Some((row.owner.pod.0, row.meta.gang.as_deref()?))).collect();
+    if members.is_empty() {
+        return Ok(());
+    }
+    sqlx::query!(
+        "WITH new AS (SELECT * FROM unnest($1::uuid[], $2::text[], $3::text[]) AS new (pod, namespace, name)),
+         ports AS MATERIALIZED (
+             SELECT namespace, name, CASE WHEN running.pod IS NULL THEN next_rendezvous_port() ELSE running.port END AS port
+             FROM (SELECT DISTINCT namespace, name FROM new) AS gang JOIN objects b USING (namespace, name)
+             LEFT JOIN LATERAL (
+                 SELECT pod, rendezvous_port AS port FROM pods m JOIN claims ON pod = m.uid
+                 WHERE m.namespace = gang.namespace AND m.binding = gang.name AND state = 'placed' AND pod <> ALL ($1)
+                 LIMIT 1
+             ) AS running ON true
+             WHERE b.kind = 'QueueBinding' AND (b.spec::jsonb->>'min_member')::int > 1
+         )
+         UPDATE claims c SET rendezvous_port = port FROM new JOIN ports USING (namespace, name)
+         WHERE c.pod = ANY ($1) AND c.pod = new.pod",
+        &column(&members, |(pod, _)| *pod),
+        &column(&members, |(_, gang)| gang.namespace.as_str()) as &[&str],
+        &column(&members, |(_, gang)| gang.name.as_str()) as &[&str],
+    )
+    .execute(connection)
+    .await
+    .step("booking gangs' ports")?;
     Ok(())
 }
 

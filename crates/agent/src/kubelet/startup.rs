@@ -1,0 +1,106 @@
+//! Whether the agent is to serve this node's cards. A kubelet keeps only the last plugin to register
+//! for a resource, so the agent waits for as long as a vendor's plugin is there.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use berth_manifest::{items, text};
+use serde_json::Value;
+
+use super::plugins::PLUGIN_DIR;
+use super::{KubeletAgent, Stage, api};
+use crate::gpus::driver;
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// A vendor's plugin that is only restarting is back within this time.
+const VENDOR_GONE_AFTER: Duration = Duration::from_secs(15);
+/// A container is given the driver's files only when it starts, so an agent that lacks them restarts.
+const DRIVER_WAIT_MAX: Duration = Duration::from_secs(120);
+
+/// NVIDIA's plugin or GKE's, perhaps still waiting for its driver. A tenant's pod cannot mount the
+/// plugins' folder.
+fn is_vendors_plugin(pod: &Value) -> bool {
+    let name = text(&pod["metadata"]["name"]);
+    let mounts_plugins = |volume: &Value| {
+        text(&volume["hostPath"]["path"]).trim_end_matches('/').ends_with(PLUGIN_DIR)
+    };
+    name.contains("nvidia")
+        && name.contains("device-plugin")
+        && !["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"]))
+        && items(&pod["spec"]["volumes"]).iter().any(mounts_plugins)
+}
+
+impl KubeletAgent {
+    /// Call this only while the agent's own plugins are not registered.
+    async fn vendors_plugin(self: &Arc<Self>) -> Result<Option<String>, String> {
+        if api::has_healthy_cards(&self.kubelet_dir).await? {
+            return Ok(Some("another device plugin serves this node's cards".into()));
+        }
+        let pods = self.kubelets_pods().await?;
+        let plugin = items(&pods["items"]).iter().find(|pod| is_vendors_plugin(pod));
+        Ok(plugin.map(|pod| {
+            format!("the pod {} is to serve this node's cards", text(&pod["metadata"]["name"]))
+        }))
+    }
+
+    /// Returns once the node has cards that no other plugin serves.
+    pub(super) async fn wait_for_cards(self: &Arc<Self>) -> anyhow::Result<()> {
+        let mut last_reason = String::new();
+        let mut vendor_seen_at: Option<Instant> = None;
+        let mut driver_missing_since = None;
+        loop {
+            let cards_on_bus = driver::cards_on_bus(&self.settings.host_root);
+            let has_work =
+                self.has_cards() || (cards_on_bus > 0 && self.gpus.latest().devices.is_empty());
+            let vendor = if has_work { self.vendors_plugin().await } else { Ok(None) };
+            let (reason, missing) = match vendor {
+                Err(why) => (format!("waiting for the kubelet: {why}"), Some("Kubelet")),
+                Ok(Some(why)) => {
+                    vendor_seen_at = Some(Instant::now());
+                    (format!("{why}, so the agent leaves them alone"), None)
+                }
+                Ok(None) if vendor_seen_at.is_some_and(|at| at.elapsed() < VENDOR_GONE_AFTER) => {
+                    ("waiting to see whether the other device plugin returns".into(), None)
+                }
+                Ok(None) if self.has_cards() => return Ok(()),
+                Ok(None) if has_work => {
+                    let reason = format!(
+                        "this node has {cards_on_bus} NVIDIA PCI devices, but NVML cannot be loaded; install the driver, or set the agent's runtimeClassName"
+                    );
+                    if driver_missing_since.get_or_insert_with(Instant::now).elapsed()
+                        > DRIVER_WAIT_MAX
+                    {
+                        bail!(reason);
+                    }
+                    (reason, Some("NVIDIA's driver"))
+                }
+                Ok(None) => ("this node shows no NVIDIA GPU, so it is left as it is".into(), None),
+            };
+            *self.stage.lock() = Stage::Waiting { missing };
+            if reason != last_reason {
+                match missing {
+                    Some(_) => tracing::warn!("{reason}"),
+                    None => tracing::info!("{reason}"),
+                }
+                last_reason = reason;
+            }
+            tokio::time::sleep(if missing.is_some() { POLL_INTERVAL } else { IDLE_POLL_INTERVAL })
+                .await;
+        }
+    }
+
+    /// Returns once the node has a pod of a vendor's plugin, or once it has none.
+    pub(super) async fn wait_for_vendors_pod(self: &Arc<Self>, is_present: bool) {
+        loop {
+            tokio::time::sleep(IDLE_POLL_INTERVAL).await;
+            let pods = self.kubelets_pods().await;
+            if pods
+                .is_ok_and(|pods| items(&pods["items"]).iter().any(is_vendors_plugin) == is_present)
+            {
+                return;
+            }
+        }
+    }
+}
