@@ -6,6 +6,7 @@
 mod agents;
 mod backlog;
 mod bare_sql;
+mod cap;
 mod cost;
 mod dashboard;
 mod decisions;
@@ -59,12 +60,13 @@ impl Measurement {
 
 type Measure = fn(&Trace) -> Vec<Measurement>;
 
-const PARTS: [(&str, Measure); 15] = [
+const PARTS: [(&str, Measure); 16] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
     ("backlog", backlog::measure),
     ("agents", |_| agents::measure()),
+    ("cap", |_| cap::measure()),
     ("resources", resources::measure),
     ("kubernetes", |_| kubernetes::measure()),
     ("dashboard", |_| dashboard::measure()),

@@ -4,6 +4,7 @@
 mod dashboard;
 mod faults;
 mod fuzzed;
+mod gpus;
 mod isolation;
 mod kubernetes;
 mod limits;

@@ -4,10 +4,11 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use super::{MARKUP, login_link};
-use crate::support::agent::{Agent, SharedDir, until_file, with_nvml};
+use crate::support::agent::{Agent, SharedDir, until_file};
 use crate::support::browser::{Browser, ENTER};
 use crate::support::cluster::{Cluster, send};
 use crate::support::collector::{Collector, trace_id_in};
+use crate::support::gpus::with_nvml;
 use crate::support::objects::*;
 use crate::support::{berth, eventually, run, tools};
 

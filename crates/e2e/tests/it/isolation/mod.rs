@@ -29,7 +29,11 @@ fn only_open(ids: &[&str]) -> String {
 
 /// An agent that finds in /sys/fs/cgroup only what the script `mount` puts there.
 fn agent_with_cgroups(cluster: &Cluster, mount: &str, flags: &str) -> Agent {
-    let mut agent = Agent::new(cluster, "n1", flags);
+    agent_in_cgroups(Agent::new(cluster, "n1", flags), mount)
+}
+
+/// Starts the agent, as [`agent_with_cgroups`] does.
+pub fn agent_in_cgroups(mut agent: Agent, mount: &str) -> Agent {
     // The agent must not take systemd for the owner of these cgroups.
     let script = format!(
         r#"[ ! -d /run/systemd ] || mount -t tmpfs none /run/systemd

@@ -21,23 +21,27 @@ fn sleeping_container(name: &str, limits: &str) -> Value {
     printing_container(name, limits, "exec sleep 3600")
 }
 
-fn sleeping_pod(name: &str, limits: &str) -> Value {
+pub fn sleeping_pod(name: &str, limits: &str) -> Value {
     berth_pod(name, "").containers(&[sleeping_container("main", limits)]).grace(0)
 }
 
-fn agent(kube: &Kube, cluster: &Cluster, cards: &str) -> Agent {
+/// The flags that make an agent serve the lab's kubelet.
+pub fn kubelet_flags(kube: &Kube) -> String {
     let token = std::fs::read_to_string(kube.path("lab/tokens.csv")).unwrap();
     std::fs::write(kube.path("token"), token.split(',').next().unwrap()).unwrap();
     let folder = kube.variable("KUBE_LAB_KUBELET_DIR");
     let url = kube.variable("KUBE_LAB_KUBELET_URL");
-    let flags = format!(
-        "--fake-gpus {cards} --kubelet-dir {folder} --kubelet-url {url} --kubelet-token-file {}",
+    format!(
+        "--kubelet-dir {folder} --kubelet-url {url} --kubelet-token-file {}",
         kube.path("token").display()
-    );
-    Agent::joined(cluster, "lab", &flags)
+    )
 }
 
-fn until_running(kube: &Kube, count: usize) -> Pods {
+fn agent(kube: &Kube, cluster: &Cluster, cards: &str) -> Agent {
+    Agent::joined(cluster, "lab", &format!("--fake-gpus {cards} {}", kubelet_flags(kube)))
+}
+
+pub fn until_running(kube: &Kube, count: usize) -> Pods {
     kube.until_pods(&format!("{count} pods run"), |pods| {
         assert_eq!(pods.in_phase("Failed"), [""; 0]);
         pods.running().len() == count

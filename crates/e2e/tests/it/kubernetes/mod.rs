@@ -3,7 +3,7 @@
 mod differential;
 mod faults;
 pub mod foreign;
-mod kubelet;
+pub mod kubelet;
 mod mirror;
 mod scheduling;
 mod tenancy;

@@ -3,7 +3,6 @@
 pub mod containers;
 mod endings;
 mod faults;
-mod gpus;
 mod manager;
 mod output;
 mod partitions;

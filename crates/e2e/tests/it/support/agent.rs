@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::cluster::{Cluster, Spawned};
 use super::objects::{Edit, pod};
-use super::{CommandOutput, eventually, run, tools};
+use super::{CommandOutput, eventually, run};
 
 pub struct Agent {
     pub name: String,
@@ -221,25 +221,4 @@ impl Cluster {
             .get(pod)
             .clone()
     }
-}
-
-/// An agent with a library that imitates NVML: eight whole cards, and one that is split.
-pub fn with_nvml(settings: &[(&str, &str)], flags: &str) -> Option<(Agent, Cluster, SharedDir)> {
-    let mut compiler = Command::new(tools::find("cc")?);
-    let shared = SharedDir::new();
-    let library = shared.path("libnvidia-ml.so.1");
-    run(
-        compiler
-            .args(["-shared", "-fPIC", "-o"])
-            .arg(&library)
-            .arg(tools::project_file("crates/e2e/tests/data/nvml.c")),
-        "",
-    )
-    .ok();
-    shared.write("mig", "");
-    let cluster = Cluster::start_with(1, settings);
-    let mut agent = Agent::new(&cluster, "n1", flags);
-    agent.command().env("BERTH_NVML_LIBRARY", library).env("NVML_STATE", shared.path(""));
-    agent.start();
-    Some((agent, cluster, shared))
 }

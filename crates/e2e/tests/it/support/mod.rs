@@ -7,6 +7,7 @@ pub mod capped;
 pub mod cluster;
 pub mod collector;
 pub mod faults;
+pub mod gpus;
 pub mod http;
 pub mod kube;
 pub mod objects;
