@@ -709,6 +709,10 @@ spec:
                     additionalProperties:
                       type: string
                     type: object
+                  podAnnotations:
+                    additionalProperties:
+                      type: string
+                    type: object
                   resources:
                     properties:
                       limits:
@@ -725,7 +729,7 @@ spec:
                         type: object
                     type: object
                   runtimeClassName:
-                    description: The one with NVIDIA's container runtime if that is not the default.
+                    description: Needed only where the agent cannot find NVIDIA's driver on the node by itself.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
@@ -886,8 +890,19 @@ spec:
                   fake_gpus:
                     pattern: ^[1-9][0-9]*x[-A-Za-z0-9]+(:[1-9][0-9]*)?$
                     type: string
+                  gpu_cap:
+                    type: boolean
+                  gpu_context_memory:
+                    pattern: ^[0-9]+(Mi|Gi)$
+                    type: string
                   gpu_fault_hold:
                     pattern: ^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$
+                    type: string
+                  gpu_injection:
+                    enum:
+                    - cdi
+                    - toolkit
+                    - mounts
                     type: string
                   history:
                     pattern: ^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$
@@ -950,6 +965,8 @@ spec:
                     format: int32
                     minimum: 1.0
                     type: integer
+                  stop_overruns:
+                    type: boolean
                   trace_url:
                     pattern: ^https?://
                     type: string
@@ -966,6 +983,9 @@ spec:
                       pattern: "^sso:"
                       type: string
                     type: array
+                  xid_actions:
+                    pattern: ^( *[0-9]+ *= *(ignore|hold|reset|reboot) *(,|$))+$
+                    type: string
                 type: object
               tolerations:
                 items:

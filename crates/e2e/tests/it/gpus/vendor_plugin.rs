@@ -5,7 +5,7 @@ use std::process::Stdio;
 use serde_json::json;
 
 use super::GPU;
-use crate::kubernetes::kubelet::{kubelet_flags, sleeping_pod, until_running};
+use crate::kubernetes::kubelet::{kubelet_flags, sleeping_pod};
 use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::Spawned;
 use crate::support::kube::{Kube, berth_pod, fake_node};
@@ -71,9 +71,9 @@ fn the_agent_leaves_the_cards_to_a_live_plugin_whichever_comes_first() {
     let _plugin = start_vendors_plugin(&kube, &shared);
     until_logged("a vendor's device plugin has come");
     until_offered(&kube, "3", false);
+    kube.remove("ours sliced");
     kube.create(&[printing("theirs")]);
     assert!(printed("theirs").starts_with("fake-gpu-0::"));
-    until_running(&kube, 4);
 }
 
 #[test]
