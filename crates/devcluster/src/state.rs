@@ -1,6 +1,8 @@
 //! The passwords and ports of one `berth up`, kept so that its env file stays valid.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::{self, net::UnixListener};
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
@@ -9,8 +11,8 @@ use crate::dir::{DataDir, write_private};
 
 const GATEWAY_PORT: u16 = 7420;
 /// Below the ports that Linux gives to outgoing connections, one of which could otherwise take a
-/// server's port while that server restarts.
-const PORTS: std::ops::Range<u16> = 10_000..32_000;
+/// server's port while that server restarts, and below those of training jobs.
+const PORTS: std::ops::Range<u16> = 10_000..28_500;
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 #[derive(Serialize, Deserialize)]
@@ -31,10 +33,18 @@ fn secret() -> String {
     hex::encode(rand::random::<[u8; 24]>())
 }
 
+/// Marks the port as chosen until this process ends, unless another `berth up` has. A server binds
+/// its port only seconds after the choice, and again after each restart.
+fn reserve(port: u16) -> bool {
+    let name = unix::net::SocketAddr::from_abstract_name(format!("berth-port-{port}"));
+    name.and_then(|name| UnixListener::bind_addr(&name)).map(std::mem::forget).is_ok()
+}
+
 /// Keeps the port's listener in `bound`, so that the next choice differs.
 fn bind_free_port(ip: IpAddr, preferred: u16, bound: &mut Vec<TcpListener>) -> anyhow::Result<u16> {
     let others = std::iter::repeat_with(|| rand::random_range(PORTS)).take(200);
-    let mut ports = Some(preferred).filter(|port| *port != 0).into_iter().chain(others);
+    let preferred = Some(preferred).filter(|port| *port != 0).inspect(|port| _ = reserve(*port));
+    let mut ports = preferred.into_iter().chain(others.filter(|port| reserve(*port)));
     let listener = ports
         .find_map(|port| TcpListener::bind((ip, port)).ok())
         .with_context(|| format!("cannot listen on any port of {ip}"))?;

@@ -1,6 +1,8 @@
 //! Programs that some tests need, and the project's own files.
 
 use std::io::Write;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -42,10 +44,17 @@ pub fn find(name: &str) -> Option<PathBuf> {
     found
 }
 
-/// A port below Linux's ephemeral range, so that it stays free for a moment.
+/// A port below those of training jobs and Linux's ephemeral ones. It is reserved as `berth up`
+/// reserves its own, so that it stays free.
 pub fn free_port() -> u16 {
-    let mut ports = std::iter::repeat_with(|| rand::random_range(10_000..32_000));
-    ports.find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+    let mut ports = std::iter::repeat_with(|| rand::random_range(10_000..28_500));
+    let reserve = |port: u16| {
+        let name = SocketAddr::from_abstract_name(format!("berth-port-{port}")).unwrap();
+        UnixListener::bind_addr(&name).map(std::mem::forget).is_ok()
+    };
+    ports
+        .find(|port| reserve(*port) && std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
 }
 
 /// Builds the images of `scripts/stand-ins`, and returns the variables that select them.
