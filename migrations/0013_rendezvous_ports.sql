@@ -5,6 +5,8 @@ CREATE INDEX claims_by_rendezvous_port ON claims (rendezvous_port) WHERE rendezv
 
 -- From PyTorch's default port to the first of Linux's ephemeral ports.
 CREATE SEQUENCE rendezvous_ports AS integer MINVALUE 29500 MAXVALUE 32767 CYCLE;
+-- Two installations may share a machine, so they do not start at the same port.
+SELECT setval('rendezvous_ports', 29500 + floor(random() * 1000)::integer);
 
 -- The next port that no gang has. If the next hundred are all taken, the last of them: the gangs are
 -- likely to be on different machines, and an agent gives a gang back if its port is in use.

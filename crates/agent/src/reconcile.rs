@@ -44,7 +44,7 @@ pub fn adopt_runs(node: &Arc<Node>) {
 /// Has no await, so every device that the ledger has allocated is recorded before a new pod can be
 /// given one.
 pub fn apply(node: &Arc<Node>, desired_state: DesiredState) {
-    node.gpus.set_drained(desired_state.is_drained);
+    node.gpus.follow(&desired_state);
     for desired in &desired_state.runs {
         let known = node.state.borrow().runs.get(&desired.id).cloned();
         match known {

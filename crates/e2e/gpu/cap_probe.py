@@ -245,11 +245,17 @@ def accounting() -> None:
     calls.expect_used("what a pool keeps", 640 * MIB)
     is_fragmented = c_int.in_dll(driver(), "standInIsFragmented")
     is_fragmented.value = 1
-    expect("a pool that grows", calls.make("cuMemAllocFromPoolAsync", LARGE, pool, 0)[0], 2)
+    status, again = calls.make("cuMemAllocFromPoolAsync", LARGE, pool, 0)
+    expect("a pool that cannot reuse its memory", (status, really_used()), (OK, 608 * MIB))
+    calls.cuMemFreeAsync(again, 0)
     is_fragmented.value = 0
     calls.cuMemFreeAsync(calls.make("cuMemAllocFromPoolAsync", 640 * MIB, pool, 0)[1], 0)
     calls.cuMemPoolTrimTo(pool, 64 * MIB)
     calls.expect_used("a trimmed pool", 64 * MIB)
+    small = calls.take(MIB)[1]
+    status = calls.make("cuMemAllocFromPoolAsync", CAP - MIB, pool, 0)[0]
+    expect("a pool that rounds past the cap", (status, really_used()), (OUT_OF_MEMORY, MIB))
+    calls.cuMemFree_v2(small)
     outliving = calls.make("cuMemAllocFromPoolAsync", MIB, pool, 0)[1]
     calls.cuMemPoolDestroy(pool)
     calls.expect_used("what outlives its pool", MIB)
@@ -267,6 +273,17 @@ def accounting() -> None:
     calls.expect_used("a context that was released", 0)
     expect("a card that is not the pod's", calls.make("cuCtxCreate_v2", 0, 1)[0], OUT_OF_MEMORY)
     expect("what the driver really has", really_used(), 0)
+
+
+def capturing() -> None:
+    """The cap's own calls must not spoil a graph that is being captured."""
+    calls, stream = Calls(), 7
+    calls.cuMemFreeAsync(calls.make("cuMemAllocAsync", 640 * MIB, 0)[1], 0)
+    c_uint64.in_dll(driver(), "standInCapturedStream").value = stream
+    expect("a graph's memory node", calls.make("cuMemAllocAsync", MIB, stream)[0], OK)
+    calls.expect_used("the pool", 640 * MIB)
+    expect("memory that the pool gives way to", calls.take(LARGE)[0], OK)
+    expect("the capture is spoilt", c_int.in_dll(driver(), "standInIsCaptureSpoilt").value, 0)
 
 
 def hold() -> None:
@@ -365,9 +382,11 @@ def every_check() -> None:
     """Each check needs a process in which no other has run."""
     per_thread = {"CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}
     of_sparse = {"LD_LIBRARY_PATH": os.path.join(os.path.dirname(__file__), "sparse")}
-    checks = [(name, {}) for name in ("lookups", "accounting", "processes", "nvml", "bindings")]
+    names = ("lookups", "accounting", "capturing", "processes", "nvml", "bindings")
+    checks = [(name, {}) for name in names]
     for name, variables in [*checks, ("bindings", per_thread), ("sparse", of_sparse)]:
         subprocess.run([sys.executable, __file__, name], env=os.environ | variables, check=True)
+    subprocess.run([os.path.join(os.path.dirname(__file__), "constructor")], check=True)
     print("the cap holds")
 
 

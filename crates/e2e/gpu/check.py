@@ -49,14 +49,8 @@ def nvidia_smi(query: str) -> list[list[str]]:
     return [line.split(", ") for line in lines]
 
 
-def has_card() -> bool:
-    try:
-        return bool(nvidia_smi("--query-gpu=uuid"))
-    except (OSError, AssertionError):
-        return False
-
-
-IS_REAL = has_card()
+# A driver that is installed but broken must fail the check, and not be passed over.
+IS_REAL = Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
 
 
 def needs_card(module: str | None = None) -> None:
@@ -160,7 +154,7 @@ def every_call() -> str:
     if IS_REAL:
         raise Skipped("it needs the stand-in; the frameworks below make the real calls")
     probe = [sys.executable, STAND_INS / "cap_probe.py"]
-    for part in ("lookups", "accounting", "processes"):
+    for part in ("lookups", "accounting", "capturing", "processes"):
         run("--gpu-memory 1024", [*probe, part])
     return "refused past the cap, and allowed after a free"
 
@@ -178,6 +172,14 @@ def framework(module: str, *variables: str) -> Callable[[], str]:
         return summary
 
     return check
+
+
+def graphs() -> str:
+    needs_card("torch")
+    for backend in ("native", "cudaMallocAsync"):
+        flags = f"--gpu-memory {SHARE_MIB} --env=PYTORCH_CUDA_ALLOC_CONF=backend:{backend}"
+        assert result(flags, workload("replay_graph")) == 6, f"a wrong sum with {backend}"
+    return "a graph is captured and replayed with either of PyTorch's backends"
 
 
 def context() -> str:
@@ -253,7 +255,7 @@ def preemption() -> str:
 def gang() -> str:
     needs_card("torch")
     lines = run("--nodes 2 --gpus 0.4", workload("all_reduce")).splitlines()
-    sums = [line for line in lines if line.endswith("3.0")]
+    sums = [line for line in lines if line.split()[-1:] == ["3.0"]]
     assert len(sums) == 2, f"the members printed {lines}"
     return "two members on one card sum over NCCL"
 
@@ -283,6 +285,7 @@ CHECKS: dict[str, Callable[[], str]] = {
     "cap, cudaMallocAsync": framework("torch", "PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync"),
     "cap, JAX": framework("jax"),
     "cap, CuPy": framework("cupy"),
+    "cap, graphs": graphs,
     "context": context,
     "neighbours": neighbours,
     "backstop": backstop,
@@ -361,7 +364,7 @@ def main() -> int:
     finally:
         berth("down")
         if counts["FAIL"]:
-            logs = shutil.copytree(HOME / "data/log", f"gpu-check-logs-{os.getpid()}")
+            logs = shutil.make_archive("gpu-check-logs", "gztar", HOME / "data/log")
             print(f"Berth's logs are in {logs}.")
     seconds = time.monotonic() - began
     print("{ok} passed, {FAIL} failed and {skip} were skipped".format(**counts), end="")

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2 };
-enum { CARDS = 2, BLOCKS = 4096, ON_DEVICE = 1, PER_THREAD = 2, RESERVED_MEM_CURRENT = 5 };
+enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, CAPTURE_UNSUPPORTED = 900 };
+enum { CARDS = 2, BLOCKS = 4096, ON_DEVICE = 1, PER_THREAD = 2, RESERVED_MEM_CURRENT = 5, RELAXED = 2 };
 static const uint64_t CARD_BYTES = 40ULL << 30, POOL_STEP = 32 << 20, PITCH_STEP = 512;
 
 typedef struct { int type, handle_types, location, id; } Properties;
@@ -30,6 +30,15 @@ static __thread Context *current = primaries;
 // whether pools find their unused memory too scattered to use.
 uint64_t standInUsed;
 int standInWasPerThread, standInIsFragmented;
+
+// The stream that a graph is being captured from, and whether a call has spoilt that.
+void *standInCapturedStream;
+int standInIsCaptureSpoilt;
+static __thread int capture_mode;
+
+static int spoils_capture(int does) { return standInIsCaptureSpoilt |= does, does; }
+static int is_captured(void *stream) { return stream && stream == standInCapturedStream; }
+static int is_unsafe_now(void) { return spoils_capture(standInCapturedStream && capture_mode != RELAXED); }
 
 static void count(int64_t bytes) { __atomic_add_fetch(&standInUsed, bytes, __ATOMIC_SEQ_CST); }
 
@@ -139,8 +148,8 @@ int cuMemRetainAllocationHandle(uint64_t *handle, uint64_t address) {
 
 int cuMemPoolCreate(Pool **pool, const Properties *where) { return *(*pool = malloc(sizeof **pool)) = (Pool){.is_on_host = where->location != ON_DEVICE}, OK; }
 int cuMemPoolDestroy(Pool *pool) { return pool->is_destroyed = 1, trim(pool, 0), OK; }
-int cuMemPoolTrimTo(Pool *pool, uint64_t keep) { return trim(pool, keep), OK; }
-int cuMemAllocAsync(uint64_t *address, uint64_t bytes, void *stream) { return from_pool(address, bytes, default_pools + current->device, 0); }
+int cuMemPoolTrimTo(Pool *pool, uint64_t keep) { return is_unsafe_now() ? CAPTURE_UNSUPPORTED : (trim(pool, keep), OK); }
+int cuMemAllocAsync(uint64_t *address, uint64_t bytes, void *stream) { return is_captured(stream) ? OK : from_pool(address, bytes, default_pools + current->device, 0); }
 int cuMemAllocAsync_ptsz(uint64_t *address, uint64_t bytes, void *stream) { return from_pool(address, bytes, default_pools + current->device, 1); }
 int cuMemAllocFromPoolAsync(uint64_t *address, uint64_t bytes, Pool *pool, void *stream) { return from_pool(address, bytes, pool, 0); }
 int cuMemAllocFromPoolAsync_ptsz(uint64_t *address, uint64_t bytes, Pool *pool, void *stream) { return from_pool(address, bytes, pool, 1); }
@@ -151,10 +160,14 @@ int cuMemFreeAsync_ptsz(uint64_t address, void *stream) { return give_back(addre
 int cuCtxGetCurrent(Context **context) { return *context = current, OK; }
 int cuCtxGetDevice(int *device) { return *device = current->device, OK; }
 int cuDeviceGetMemPool(Pool **pool, int device) { return *pool = default_pools + device, OK; }
-int cuStreamGetDevice(void *stream, int *device) { return cuCtxGetDevice(device); }
-int cuStreamIsCapturing(void *stream, int *status) { return *status = 0, OK; }
+int cuStreamGetDevice(void *stream, int *device) { return spoils_capture(is_captured(stream)) ? CAPTURE_UNSUPPORTED : cuCtxGetDevice(device); }
+int cuStreamIsCapturing(void *stream, int *status) { return *status = is_captured(stream), OK; }
 int cuStreamSynchronize(void *stream) { return OK; }
-int cuMemPoolGetAttribute(Pool *pool, int attribute, uint64_t *value) { return attribute == RESERVED_MEM_CURRENT ? (*value = pool->reserved, OK) : INVALID_VALUE; }
+int cuMemPoolGetAttribute(Pool *pool, int attribute, uint64_t *value) { return attribute == RESERVED_MEM_CURRENT && !is_unsafe_now() ? (*value = pool->reserved, OK) : INVALID_VALUE; }
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int before = capture_mode;
+    return capture_mode = *mode, *mode = before, OK;
+}
 int cuDeviceGetUuid(unsigned char uuid[16], int device) {
     memset(uuid, 0, 16);
     return uuid[15] = getenv("CUDA_STAND_IN_REVERSED") ? CARDS - device : device + 1, OK;

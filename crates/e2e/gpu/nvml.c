@@ -7,6 +7,7 @@
 //   unified     one card, with no memory of its own  uuids    ids have the form of real ones
 //   limits      the driver can limit a cgroup, and adds "CARD CGROUP SOFT HARD" here for each limit
 //   single      there is one card                    minors   cards have device files
+// Without the variable, the files are in the node's /run/nvml, as the operator's agent sees that.
 // The file `open` exists from nvmlInit to nvmlShutdown.
 //
 // There are nine cards. Of the first eight, those four apart are linked, and each half has a NUMA node.
@@ -30,7 +31,7 @@ typedef struct { const char *cgroup; unsigned long long soft, hard, used; } Limi
 
 static const char *path(const char *name, Device device) {
     static char text[4096];
-    snprintf(text, sizeof text, device ? "%s/%s-%d" : "%s/%s", getenv("NVML_STATE") ?: "/nonexistent", name, (int)device - 1);
+    snprintf(text, sizeof text, device ? "%s/%s-%d" : "%s/%s", getenv("NVML_STATE") ?: "/host/run/nvml", name, (int)device - 1);
     return text;
 }
 

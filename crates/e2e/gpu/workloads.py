@@ -126,6 +126,19 @@ def with_cupy() -> dict[str, int]:
     return fill(lambda size: cupy.zeros(size, "uint8"), release, cupy.cuda.Device().mem_info[1])
 
 
+def replay_graph() -> float:
+    import torch
+
+    source, graph = torch.ones(MIB, device="cuda"), torch.cuda.CUDAGraph()
+    # A kernel cannot be loaded during a capture.
+    (source * 2).sum().item()
+    with torch.cuda.graph(graph):
+        doubled = source * 2
+    source.fill_(3)
+    graph.replay()
+    return doubled[0].item()
+
+
 def multiply() -> None:
     """Keeps the card busy."""
     import torch

@@ -154,8 +154,42 @@ driver_function!(cuDeviceGetUuid(&mut [u8; 16], Device));
 driver_function!(cuDeviceGetMemPool(&mut Handle, Device));
 driver_function!(cuMemPoolGetAttribute(Handle, c_int, &mut u64));
 driver_function!(cuMemPoolTrimTo(Handle, usize));
+driver_function!(cuStreamGetDevice(Handle, &mut Device));
+driver_function!(cuStreamIsCapturing(Handle, &mut c_int));
+driver_function!(cuStreamSynchronize(Handle));
+driver_function!(cuThreadExchangeStreamCaptureMode(&mut c_int));
 driver_function!(nvmlDeviceGetIndex(Handle, &mut c_uint));
 driver_function!(nvmlDeviceGetUUID(Handle, &mut [u8; 96], c_uint));
+
+/// Finds what is needed while the state is locked. A search takes the loader's lock, whose holder may
+/// be running a library's constructor, and waiting for the state.
+pub fn resolve_helpers() {
+    sys::library_path();
+    for function in [
+        &cuCtxGetDevice::FUNCTION,
+        &cuDeviceGetUuid::FUNCTION,
+        &cuMemPoolGetAttribute::FUNCTION,
+        &cuMemPoolTrimTo::FUNCTION,
+        &cuStreamGetDevice::FUNCTION,
+        &cuThreadExchangeStreamCaptureMode::FUNCTION,
+    ] {
+        function.address();
+    }
+}
+
+/// While any thread captures a graph, a call about a pool would spoil the capture, unless the
+/// calling thread has said that it knows better.
+fn beside_captures<T>(call: impl FnOnce() -> T) -> T {
+    const RELAXED: c_int = 2;
+    let Some(exchange) = cuThreadExchangeStreamCaptureMode::find() else { return call() };
+    let mut mode = RELAXED;
+    let is_exchanged = exchange(&mut mode) == SUCCESS;
+    let result = call();
+    if is_exchanged {
+        exchange(&mut mode);
+    }
+    result
+}
 
 /// What a call writes, or `None` if the driver lacks the call or the call fails.
 pub fn ask<T: Default>(call: impl FnOnce(&mut T) -> Option<Status>) -> Option<T> {
@@ -176,19 +210,38 @@ pub fn uuid_of(device: Device) -> Option<[u8; 16]> {
     ask(|uuid| Some(cuDeviceGetUuid::find()?(uuid, device)))
 }
 
+/// Not for a stream that is being captured.
+pub fn device_of(stream: Handle) -> Device {
+    ask(|device| Some(cuStreamGetDevice::find()?(stream, device))).unwrap_or_else(current_device)
+}
+
+pub fn is_capturing(stream: Handle) -> bool {
+    ask(|status| Some(cuStreamIsCapturing::find()?(stream, status)))
+        .is_some_and(|status| status != 0)
+}
+
+pub fn synchronize(stream: Handle) {
+    if let Some(synchronize) = cuStreamSynchronize::find() {
+        beside_captures(|| synchronize(stream));
+    }
+}
+
 /// The pool from which `cuMemAllocAsync` takes a device's memory.
 pub fn current_pool(device: Device) -> Option<Handle> {
-    ask(|pool| Some(cuDeviceGetMemPool::find()?(pool, device)))
+    beside_captures(|| ask(|pool| Some(cuDeviceGetMemPool::find()?(pool, device))))
 }
 
 fn pool_attribute(pool: Handle, attribute: c_int) -> Option<u64> {
-    ask(|value| Some(cuMemPoolGetAttribute::find()?(pool, attribute, value)))
+    beside_captures(|| ask(|value| Some(cuMemPoolGetAttribute::find()?(pool, attribute, value))))
 }
 
-/// The memory that a pool holds, in use or not.
+/// The memory that a pool holds, in use or not. 0 from a driver that never says.
 pub fn pool_reserved_bytes(pool: Handle) -> Option<u64> {
     const RESERVED_MEM_CURRENT: c_int = 5;
-    pool_attribute(pool, RESERVED_MEM_CURRENT)
+    match cuMemPoolGetAttribute::find() {
+        Some(_) => pool_attribute(pool, RESERVED_MEM_CURRENT),
+        None => Some(0),
+    }
 }
 
 /// Only recent drivers say.
@@ -202,7 +255,7 @@ pub fn pool_location(pool: Handle) -> Option<Location> {
 /// Gives the pool's unused memory back to the card.
 pub fn trim_pool(pool: Handle) {
     if let Some(trim) = cuMemPoolTrimTo::find() {
-        trim(pool, 0);
+        beside_captures(|| trim(pool, 0));
     }
 }
 

@@ -20,11 +20,15 @@ pub struct CardLimit {
     pub cap_bytes: u64,
     /// The charge for each CUDA context, whose true size the driver does not report.
     pub context_bytes: u64,
+    /// The driver rounds an allocation of over half this size up to a multiple of it. 0 if it does not.
+    pub page_bytes: u64,
 }
 
 impl CardLimit {
     pub fn to_bytes(self) -> impl Iterator<Item = u8> {
-        let numbers = [self.cap_bytes, self.context_bytes].into_iter().flat_map(u64::to_ne_bytes);
+        let numbers = [self.cap_bytes, self.context_bytes, self.page_bytes]
+            .into_iter()
+            .flat_map(u64::to_ne_bytes);
         self.uuid.into_iter().chain(numbers)
     }
 }

@@ -34,7 +34,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn refresh(&mut self, handle: Handle) {
-        let reserved = driver::pool_reserved_bytes(handle).unwrap_or(0);
+        let reserved = driver::pool_reserved_bytes(handle).unwrap_or(self.charge.bytes());
         self.charge.set(reserved.max(self.bytes_in_use));
     }
 }

@@ -118,15 +118,24 @@ pub fn loaded_library(prefix: &'static [u8]) -> Address {
     search.path.map_or(null_mut(), |path| unsafe { dlopen(path.as_ptr(), RTLD_LAZY_NOLOAD) })
 }
 
+/// The path that this library was loaded from. Only the first call takes the loader's lock.
+pub fn library_path() -> Option<&'static CStr> {
+    static PATH: AtomicPtr<c_char> = AtomicPtr::new(null_mut());
+    let mut info = [null(); 4];
+    // SAFETY: `info` has the size of a `Dl_info`.
+    if PATH.load(Relaxed).is_null() && unsafe { dladdr(library_path as Address, &mut info) } != 0 {
+        PATH.store(info[0].cast_mut(), Relaxed);
+    }
+    let path = Some(PATH.load(Relaxed)).filter(|path| !path.is_null())?;
+    // SAFETY: the first field of a `Dl_info` is a C string, which lasts as long as the library.
+    Some(unsafe { CStr::from_ptr(path) })
+}
+
 /// The path of a file in this library's folder.
 pub fn beside_library(name: &str) -> Option<CString> {
-    let mut info = [null(); 4];
-    // SAFETY: `info` has the size of a `Dl_info`, whose first field is a C string after a success.
-    let path = unsafe {
-        (dladdr(beside_library as Address, &mut info) != 0).then(|| CStr::from_ptr(info[0]))?
-    };
-    let folder_length = path.to_bytes().iter().rposition(|byte| *byte == b'/')? + 1;
-    CString::new([&path.to_bytes()[..folder_length], name.as_bytes()].concat()).ok()
+    let path = library_path()?.to_bytes();
+    let folder_length = path.iter().rposition(|byte| *byte == b'/')? + 1;
+    CString::new([&path[..folder_length], name.as_bytes()].concat()).ok()
 }
 
 pub fn print_error(text: &str) {
@@ -270,6 +279,12 @@ mod runtime {
     #[panic_handler]
     fn panic(_: &core::panic::PanicInfo) -> ! {
         abort()
+    }
+
+    /// AddressSanitizer would otherwise end a program in which another library is loaded first.
+    #[unsafe(no_mangle)]
+    extern "C" fn __asan_default_options() -> *const core::ffi::c_char {
+        c"verify_asan_link_order=0".as_ptr()
     }
 
     struct Malloc;

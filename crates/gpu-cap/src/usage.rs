@@ -96,6 +96,13 @@ impl Card {
         self.limit_word(3)
     }
 
+    /// What an allocation outside a pool really takes.
+    pub fn rounded(self, bytes: u64) -> u64 {
+        let page_bytes = self.limit_word(4);
+        let is_rounded = page_bytes > 0 && bytes > page_bytes / 2;
+        if is_rounded { bytes.div_ceil(page_bytes).saturating_mul(page_bytes) } else { bytes }
+    }
+
     pub fn used(self) -> u64 {
         let slots = &self.usage.rows[self.index][..self.usage.slots_taken()];
         slots.iter().fold(0, |sum, slot| sum.saturating_add(slot.load(SeqCst)))

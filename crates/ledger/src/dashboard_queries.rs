@@ -181,7 +181,7 @@ async fn read_card_faults(connection: &mut PgConnection) -> Result<Vec<CardFault
     for row in rows {
         let device: DeviceInfo = from_json(&row.info)?;
         let why = match device.health {
-            Health::Failed(why) => why,
+            Health::Failed(why) | Health::Degraded(why) => why,
             Health::Healthy | Health::Unreachable => "it cannot be reached".to_owned(),
         };
         faults.push(CardFault { node: row.node, card: device.id, why });

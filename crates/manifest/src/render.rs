@@ -154,7 +154,7 @@ pub fn node(record: &NodeRecord) -> Value {
 
 fn add_failed_cards(info: &NodeInfo, node: &mut Value) {
     let failed = info.cards().iter().filter_map(|card| match &card.health {
-        Health::Failed(why) => Some(json!({"id": card.id, "message": why})),
+        Health::Failed(why) | Health::Degraded(why) => Some(json!({"id": card.id, "message": why})),
         _ => None,
     });
     let failed: Vec<Value> = failed.collect();
@@ -205,7 +205,7 @@ pub fn device(DeviceRecord { node, model, resource, card, info, pods }: &DeviceR
         device["spec"]["numaNode"] = info.numa.into();
         device["spec"]["links"] = json!(info.links);
         device["status"]["health"] = info.health.word().into();
-        if let Health::Failed(why) = &info.health {
+        if let Health::Failed(why) | Health::Degraded(why) = &info.health {
             device["status"]["message"] = why.as_str().into();
         }
     }

@@ -17,6 +17,8 @@ pub enum Health {
     #[default]
     Healthy,
     Failed(String),
+    /// The device takes no new pods, and its pods go on.
+    Degraded(String),
     /// The device's plugin is away, so the device's health is unknown.
     Unreachable,
 }
@@ -26,6 +28,7 @@ impl Health {
         match self {
             Self::Healthy => "Healthy",
             Self::Failed(_) => "Unhealthy",
+            Self::Degraded(_) => "Degraded",
             Self::Unreachable => "Unreachable",
         }
     }
@@ -102,7 +105,7 @@ impl NodeInfo {
         gpus.flat_map(|(resource, devices)| {
             devices.iter().filter_map(|device| match &device.health {
                 Health::Failed(why) => Some((resource.as_str(), device.id.as_str(), why.as_str())),
-                Health::Healthy | Health::Unreachable => None,
+                Health::Healthy | Health::Degraded(_) | Health::Unreachable => None,
             })
         })
     }

@@ -39,9 +39,8 @@ pub struct DesiredState {
     /// Changes whenever the agent has something new to do.
     pub digest: String,
     pub runs: Vec<DesiredRun>,
-    /// The node is cordoned, and none of its runs has a card.
-    #[serde(default, rename = "isDrained", skip_serializing_if = "is_default")]
-    pub is_drained: bool,
+    #[serde(default, rename = "isCordoned", skip_serializing_if = "is_default")]
+    pub is_cordoned: bool,
 }
 
 impl DesiredState {

@@ -38,12 +38,13 @@ const SERVICE_SETTINGS: [&str; 26] = [
     "oidc_groups_claim",
     "oidc_account_claim",
 ];
-const AGENT_SETTINGS: [&str; 8] = [
+const AGENT_SETTINGS: [&str; 9] = [
     "fake_gpus",
     "gpu_cap",
     "gpu_context_memory",
     "gpu_fault_hold",
     "gpu_injection",
+    "gpu_overrun_margin",
     "node_pods",
     "stop_overruns",
     "xid_actions",

@@ -38,6 +38,7 @@ pub struct AgentSettings {
     pub gpu_cap: bool,
     pub gpu_cap_dir: Option<PathBuf>,
     pub gpu_context_memory: Quantity,
+    pub gpu_overrun_margin: Quantity,
     /// `None` to choose by what the machine has.
     pub gpu_injection: Option<GpuInjection>,
     pub host_root: PathBuf,
@@ -210,6 +211,7 @@ impl Sources {
             gpu_cap: self.get("gpu_cap")?,
             gpu_cap_dir: self.optional("gpu_cap_dir")?,
             gpu_context_memory: self.get("gpu_context_memory")?,
+            gpu_overrun_margin: self.get("gpu_overrun_margin")?,
             gpu_injection: self.optional("gpu_injection")?,
             host_root: self.get("host_root")?,
             pod_user: self.optional("pod_user")?,

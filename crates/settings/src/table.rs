@@ -186,7 +186,7 @@ pub const SETTINGS: &[Setting] = &[
     plain(
         "host_root",
         "/",
-        "Where the machine's /dev, /sys and driver are, for an agent in a container",
+        "Where the machine's /dev, /sys and driver are, for an agent in a pod of Kubernetes",
     ),
     optional(
         "gpu_injection",
@@ -207,6 +207,11 @@ pub const SETTINGS: &[Setting] = &[
         "Where the cap's library and files are kept; programs must be able to run from it",
     ),
     plain("gpu_context_memory", "512Mi", "What the cap charges for each CUDA context"),
+    plain(
+        "gpu_overrun_margin",
+        "1Gi",
+        "What each process of a capped pod may have beyond its share, in memory that the cap cannot see",
+    ),
     plain("stop_overruns", "true", "Stop a pod that uses more GPU memory than its share"),
     optional("pod_user", "The account for administrators' processes, where their token names none"),
     optional(

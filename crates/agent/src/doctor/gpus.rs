@@ -55,7 +55,7 @@ pub fn check_cards(
             format!("{healthy} healthy {resource}, of the model {}", devices[0].model),
         );
         for device in devices {
-            if let Health::Failed(why) = &device.health {
+            if let Health::Failed(why) | Health::Degraded(why) = &device.health {
                 let remedy = "berth drain the node, run nvidia-smi --gpu-reset or restart it, and berth uncordon it";
                 findings.fail("cards", format!("{} has failed: {why}", device.id), remedy);
             }
@@ -174,12 +174,12 @@ pub async fn check_containers(
         return findings.ok("containers", "Docker answers");
     }
     match docker.method(settings, &ids) {
-        GpuInjection::Cdi if docker.specs.has_nvidia_devices(&ids) => {
+        GpuInjection::Cdi if docker.specs.has_nvidia_devices(&settings.host_root, &ids) => {
             findings.ok("containers", "cards reach them by CDI")
         }
         GpuInjection::Cdi => findings.fail(
             "containers",
-            "Docker has no CDI spec for the cards",
+            "Docker has no current CDI spec for the cards",
             "run nvidia-ctk cdi generate, or unset gpu_injection",
         ),
         GpuInjection::Toolkit if docker.has_toolkit => {

@@ -45,16 +45,25 @@ pub fn device_dir(host_root: &Path) -> PathBuf {
     if of_operator.join("nvidiactl").exists() { of_operator } else { host_root.join("dev") }
 }
 
+/// Whether the GPU Operator has a driver here, and has yet to make containers able to use it.
+pub fn is_operator_preparing(host_root: &Path) -> bool {
+    let has_validated = |name: &str| host_root.join("run/nvidia/validations").join(name).exists();
+    let has_driver = has_validated("driver-ready")
+        || library_dir(host_root).is_some_and(|dir| dir.starts_with(host_root.join(OPERATOR_ROOT)));
+    has_driver && !has_validated("toolkit-ready")
+}
+
 pub fn is_loaded(host_root: &Path) -> bool {
     device_dir(host_root).join("nvidiactl").exists()
 }
 
-/// An agent in a container may have no NVML of its own, and then loads the machine's.
+/// An agent in a container may have no NVML of its own, or that of an earlier driver. It then loads
+/// the machine's.
 pub fn load_nvml(settings: &AgentSettings) -> Result<Nvml, NvmlError> {
     let load = |path: &Path| Nvml::builder().lib_path(path.as_os_str()).init();
     let is_default = settings.nvml_library == Path::new(NVML);
     match (load(&settings.nvml_library), library_dir(&settings.host_root)) {
-        (Err(NvmlError::LibloadingError(_)), Some(dir)) if is_default => load(&dir.join(NVML)),
+        (Err(_), Some(dir)) if is_default => load(&dir.join(NVML)),
         (loaded, _) => loaded,
     }
 }

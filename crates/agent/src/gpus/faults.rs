@@ -41,6 +41,8 @@ fn catalogued_action(xid: u64) -> Option<XidAction> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RecoveryAction {
     Nothing,
+    /// A reset, but only once the work that runs has ended.
+    DrainAndReset,
     Needed(&'static str),
 }
 
@@ -52,6 +54,7 @@ impl RecoveryAction {
             0 | 5 => Self::Nothing,
             2 | 7 => Self::Needed("a restart of the machine"),
             3 => Self::Needed("its peers' traffic to be drained"),
+            4 => Self::DrainAndReset,
             _ => Self::Needed("a reset"),
         }
     }
@@ -157,7 +160,7 @@ impl Faults {
         self.current.faults.retain_mut(|fault| match (fault.until, recovery) {
             _ if fault.card != card => true,
             (Until::Time(end), _) => SystemTime::now() < end,
-            (Until::Reset, Some(RecoveryAction::Needed(_))) => {
+            (Until::Reset, Some(RecoveryAction::Needed(_) | RecoveryAction::DrainAndReset)) => {
                 fault.is_known_to_driver = true;
                 true
             }

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use berth_model::names;
 use berth_model::node_info::{CardMetrics, DeviceInfo, Health};
+use berth_model::run::{DesiredRun, DesiredState};
 use berth_settings::{AgentSettings, FakeGpus};
 use tokio::sync::{oneshot, watch};
 
@@ -117,9 +118,14 @@ impl Gpus {
         }
     }
 
-    /// While the node is drained its cards are left alone, and reported as they last were.
-    pub fn set_drained(&self, is_drained: bool) {
-        let _ = self.requests.send(Request::SetDrained(is_drained));
+    /// While the node is cordoned and no pod has a card, the cards are left alone, and reported as
+    /// they last were.
+    pub fn follow(&self, desired: &DesiredState) {
+        let has_devices =
+            |run: &DesiredRun| !run.cards.is_empty() || !run.recorded_devices.is_empty();
+        let is_cordoned = desired.is_cordoned;
+        let is_drained = is_cordoned && !desired.runs.iter().any(has_devices);
+        let _ = self.requests.send(Request::SetNodeState { is_cordoned, is_drained });
     }
 
     /// Gives whether the driver now limits the cgroup's memory on the card.

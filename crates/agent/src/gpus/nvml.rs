@@ -97,11 +97,10 @@ impl<'n> NvidiaCards<'n> {
         let mut processes = Vec::new();
         for card in &mut self.cards {
             card.find_instances(&self.settings.host_root);
-            let failure = card.check(self.nvml, faults);
+            let of_card = card.check(self.nvml, faults);
             let id = &card.info.id;
             let health = |gpu_instance| {
-                let cause = faults.cause(id, gpu_instance).or(failure.clone());
-                cause.map_or(Health::Healthy, Health::Failed)
+                faults.cause(id, gpu_instance).map_or(of_card.clone(), Health::Failed)
             };
             if let Some(minor) = card.minor {
                 let device_dir = driver::device_dir(&self.settings.host_root);
@@ -126,9 +125,9 @@ impl<'n> NvidiaCards<'n> {
                 sample.devices.entry(names::GPU.to_owned()).or_default().push(info);
             }
             sample.contained_errors.extend(card.last_contained_error.map(|at| (id.clone(), at)));
-            let of_card = card.processes();
-            sample.metrics.push(card.metrics(&of_card));
-            processes.extend(of_card);
+            let on_card = card.processes();
+            sample.metrics.push(card.metrics(&on_card));
+            processes.extend(on_card);
             if card.has_unified_memory {
                 sample.unified_memory_mib += card.info.memory_mib;
             }
@@ -195,8 +194,8 @@ impl<'n> Card<'n> {
         }
     }
 
-    /// Records the card's new Xids. Gives any other reason why the whole card has failed.
-    fn check(&mut self, nvml: &Nvml, faults: &mut Faults) -> Option<String> {
+    /// Records the card's new Xids. Gives the whole card's health, apart from those.
+    fn check(&mut self, nvml: &Nvml, faults: &mut Faults) -> Health {
         let next_xid = || berth_fence::nvml::next_xid(nvml, self.events.as_ref()?);
         let events: Vec<_> = std::iter::from_fn(next_xid).take(EVENTS_AT_ONCE).collect();
         let recovery = self.recovery_action();
@@ -210,17 +209,26 @@ impl<'n> Card<'n> {
         if let Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired | NvmlError::Unknown)) =
             self.device.memory_info()
         {
-            return Some(format!("it does not answer ({error})"));
+            return Health::Failed(format!("it does not answer ({error})"));
         }
         match recovery {
-            Some(RecoveryAction::Needed(action)) => Some(format!("its driver asks for {action}")),
+            Some(RecoveryAction::Needed(action)) => {
+                Health::Failed(format!("its driver asks for {action}"))
+            }
+            Some(RecoveryAction::DrainAndReset) => {
+                Health::Degraded("its driver asks for a reset once its work has ended".into())
+            }
             // The count of ECC errors includes the contained ones, after which a card is sound.
-            Some(RecoveryAction::Nothing) => None,
+            Some(RecoveryAction::Nothing) => Health::Healthy,
             None => {
                 let count =
                     self.device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
                 let cause = "it has had uncorrected ECC errors since it was last reset";
-                count.is_ok_and(|count| count > 0).then(|| cause.to_owned())
+                if count.is_ok_and(|count| count > 0) {
+                    Health::Failed(cause.into())
+                } else {
+                    Health::Healthy
+                }
             }
         }
     }

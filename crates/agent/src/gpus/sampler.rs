@@ -18,7 +18,10 @@ const LOAD_RETRY_INTERVAL: Duration = Duration::from_secs(30);
 pub enum Request {
     /// Answered, after the next sample, by dropping the sender.
     Sample(oneshot::Sender<()>),
-    SetDrained(bool),
+    SetNodeState {
+        is_cordoned: bool,
+        is_drained: bool,
+    },
     LimitMemory {
         card: String,
         cgroup: PathBuf,
@@ -124,8 +127,8 @@ impl Sampler {
                     self.awaiting_sample = Some(done);
                     return Some(());
                 }
-                Ok(Request::SetDrained(is_drained)) => {
-                    if !is_drained {
+                Ok(Request::SetNodeState { is_cordoned, is_drained }) => {
+                    if !is_cordoned {
                         self.faults.assume_reset_if_released();
                     }
                     if std::mem::replace(&mut self.is_drained, is_drained) != is_drained {

@@ -41,8 +41,18 @@ impl Specs {
         Self::read([STATIC_DIR, GENERATED_DIR].into_iter().map(|dir| host_root.join(dir)))
     }
 
-    pub fn has_nvidia_devices(&self, ids: &[String]) -> bool {
-        let specs = self.0.iter().filter(|spec| spec["kind"] == NVIDIA_KIND);
+    /// A spec that was written for an earlier driver names libraries that are gone, and does not count.
+    pub fn has_nvidia_devices(&self, host_root: &Path, ids: &[String]) -> bool {
+        let is_current = |spec: &&Value| {
+            let mut mounts = items(&spec["containerEdits"]["mounts"]).iter();
+            mounts.all(|mount| {
+                host_root
+                    .join(text(&mount["hostPath"]).trim_start_matches('/'))
+                    .symlink_metadata()
+                    .is_ok()
+            })
+        };
+        let specs = self.0.iter().filter(|spec| spec["kind"] == NVIDIA_KIND).filter(is_current);
         let devices = specs.flat_map(|spec| items(&spec["devices"]));
         ids.iter().all(|id| devices.clone().any(|device| device["name"] == id.as_str()))
     }

@@ -98,12 +98,14 @@ impl DockerSupport {
     }
 
     pub fn method(&self, settings: &AgentSettings, ids: &[String]) -> GpuInjection {
-        settings.gpu_injection.unwrap_or(if self.specs.has_nvidia_devices(ids) {
-            GpuInjection::Cdi
-        } else if self.has_toolkit {
-            GpuInjection::Toolkit
-        } else {
-            GpuInjection::Mounts
-        })
+        settings.gpu_injection.unwrap_or(
+            if self.specs.has_nvidia_devices(&settings.host_root, ids) {
+                GpuInjection::Cdi
+            } else if self.has_toolkit {
+                GpuInjection::Toolkit
+            } else {
+                GpuInjection::Mounts
+            },
+        )
     }
 }

@@ -23,7 +23,7 @@ impl KubeletAgent {
             specs.write(host_root, &spec)?;
             return Ok(Some(cdi::BERTH_KIND));
         }
-        Ok(specs.has_nvidia_devices(ids).then_some(cdi::NVIDIA_KIND))
+        Ok(specs.has_nvidia_devices(host_root, ids).then_some(cdi::NVIDIA_KIND))
     }
 
     /// Adds the cards and their driver. `NVIDIA_VISIBLE_DEVICES` is set whatever the method, so the

@@ -165,7 +165,7 @@ impl KubeletAgent {
     }
 
     fn apply_desired_state(&self, desired: DesiredState) {
-        self.gpus.set_drained(desired.is_drained);
+        self.gpus.follow(&desired);
         let mut cached = CachedDesiredState(desired.clone());
         for run in &mut cached.0.runs {
             self.caps.update(run);

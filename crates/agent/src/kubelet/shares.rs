@@ -25,7 +25,7 @@ fn owner_of(pid: u32, runs: &[&DesiredRun]) -> Option<RunId> {
 
 impl KubeletAgent {
     pub(super) async fn enforce_shares(self: &Arc<Self>) {
-        let mut backstop = Backstop::default();
+        let mut backstop = Backstop::new(&self.settings);
         let mut driver_limits = DriverLimits::default();
         let mut overrunning = HashSet::<RunId>::default();
         let mut next_report = Instant::now();

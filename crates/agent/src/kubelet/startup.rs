@@ -16,6 +16,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// A vendor's plugin that is only restarting is back within this time.
 const VENDOR_GONE_AFTER: Duration = Duration::from_secs(15);
+const VENDOR_IDLE_MAX: Duration = Duration::from_secs(30);
 /// A container is given the driver's files only when it starts, so an agent that lacks them restarts.
 const DRIVER_WAIT_MAX: Duration = Duration::from_secs(120);
 
@@ -32,16 +33,27 @@ fn is_vendors_plugin(pod: &Value) -> bool {
         && items(&pod["spec"]["volumes"]).iter().any(mounts_plugins)
 }
 
+enum VendorsPlugin {
+    Serving,
+    /// Its pod is here, by this name, but the kubelet has no healthy card.
+    Idle {
+        pod: String,
+        is_running: bool,
+    },
+}
+
 impl KubeletAgent {
     /// Call this only while the agent's own plugins are not registered.
-    async fn vendors_plugin(self: &Arc<Self>) -> Result<Option<String>, String> {
+    async fn vendors_plugin(self: &Arc<Self>) -> Result<Option<VendorsPlugin>, String> {
         if api::has_healthy_cards(&self.kubelet_dir).await? {
-            return Ok(Some("another device plugin serves this node's cards".into()));
+            return Ok(Some(VendorsPlugin::Serving));
         }
         let pods = self.kubelets_pods().await?;
-        let plugin = items(&pods["items"]).iter().find(|pod| is_vendors_plugin(pod));
-        Ok(plugin.map(|pod| {
-            format!("the pod {} is to serve this node's cards", text(&pod["metadata"]["name"]))
+        Ok(items(&pods["items"]).iter().find(|pod| is_vendors_plugin(pod)).map(|pod| {
+            VendorsPlugin::Idle {
+                pod: text(&pod["metadata"]["name"]).to_owned(),
+                is_running: pod["status"]["phase"] == "Running",
+            }
         }))
     }
 
@@ -49,20 +61,37 @@ impl KubeletAgent {
     pub(super) async fn wait_for_cards(self: &Arc<Self>) -> anyhow::Result<()> {
         let mut last_reason = String::new();
         let mut vendor_seen_at: Option<Instant> = None;
+        let mut idle_since: Option<Instant> = None;
         let mut driver_missing_since = None;
         loop {
             let cards_on_bus = driver::cards_on_bus(&self.settings.host_root);
             let has_work =
                 self.has_cards() || (cards_on_bus > 0 && self.gpus.latest().devices.is_empty());
             let vendor = if has_work { self.vendors_plugin().await } else { Ok(None) };
+            if matches!(vendor, Ok(Some(_))) {
+                vendor_seen_at = Some(Instant::now());
+            }
+            let is_idle = matches!(vendor, Ok(Some(VendorsPlugin::Idle { is_running: true, .. })));
+            idle_since = is_idle.then(|| idle_since.unwrap_or_else(Instant::now));
             let (reason, missing) = match vendor {
                 Err(why) => (format!("waiting for the kubelet: {why}"), Some("Kubelet")),
-                Ok(Some(why)) => {
-                    vendor_seen_at = Some(Instant::now());
-                    (format!("{why}, so the agent leaves them alone"), None)
+                Ok(Some(VendorsPlugin::Serving)) => {
+                    ("another device plugin serves this node's cards, so the agent leaves them alone".into(), None)
+                }
+                // A plugin that was once displaced does not register again by itself.
+                Ok(Some(VendorsPlugin::Idle { pod, .. })) if idle_since.is_some_and(|at| at.elapsed() > VENDOR_IDLE_MAX) => {
+                    let reason = format!("the pod {pod} runs, but offers no card; restart it, or remove it to have the agent serve the cards");
+                    (reason, Some("The vendor's device plugin"))
+                }
+                Ok(Some(VendorsPlugin::Idle { pod, .. })) => {
+                    (format!("the pod {pod} is to serve this node's cards, so the agent leaves them alone"), None)
                 }
                 Ok(None) if vendor_seen_at.is_some_and(|at| at.elapsed() < VENDOR_GONE_AFTER) => {
                     ("waiting to see whether the other device plugin returns".into(), None)
+                }
+                // The kubelet would keep an answer that lacks the driver for the pod's whole life.
+                Ok(None) if self.has_cards() && driver::is_operator_preparing(&self.settings.host_root) => {
+                    ("waiting for the GPU Operator to set up its container toolkit".into(), Some("NVIDIA's container toolkit"))
                 }
                 Ok(None) if self.has_cards() => return Ok(()),
                 Ok(None) if has_work => {

@@ -24,7 +24,7 @@ pub async fn collect(node: &Node) {
     let mut last_sent: Option<NodeMetrics> = None;
     let mut last_ids: Option<Vec<RunId>> = None;
     let mut meter = Meter { measured_at: Instant::now(), cpu_ticks: HashMap::default() };
-    let mut backstop = Backstop::default();
+    let mut backstop = Backstop::new(&node.settings);
     let mut driver_limits = DriverLimits::default();
     loop {
         let sample = node.gpus.latest();

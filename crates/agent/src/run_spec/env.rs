@@ -93,22 +93,21 @@ impl Resolver<'_> {
         has_image: bool,
         all: &mut Env,
     ) -> Result<(), FieldError> {
-        if self.gpus.amd_cards().is_empty() {
+        let cards = self.amd_cards(context);
+        // With no card, an empty `CUDA_VISIBLE_DEVICES` hides them all from HIP too.
+        if cards.is_empty() {
             return Ok(());
         }
-        let cards = self.amd_cards(context);
         let are_others_hidden = has_image && !self.security(context)?.is_privileged;
         all.insert(
             ROCR_VISIBLE_DEVICES.to_owned(),
             amd::visible_devices(&cards, are_others_hidden),
         );
-        if !cards.is_empty() {
-            // ROCm would filter the visible cards again by each of these.
-            all.remove("HIP_VISIBLE_DEVICES");
-            all.remove("GPU_DEVICE_ORDINAL");
-            if self.nvidia_ids(context).is_empty() {
-                all.remove(CUDA_VISIBLE_DEVICES);
-            }
+        // ROCm filters those cards again by each of the variables below. Ray needs the first to be set.
+        all.insert("HIP_VISIBLE_DEVICES".to_owned(), visible_ordinals(cards.len()));
+        all.remove("GPU_DEVICE_ORDINAL");
+        if self.nvidia_ids(context).is_empty() {
+            all.remove(CUDA_VISIBLE_DEVICES);
         }
         Ok(())
     }

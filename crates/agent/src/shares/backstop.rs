@@ -6,13 +6,10 @@ use std::sync::Arc;
 use berth_model::cards::WHOLE_MILLI;
 use berth_model::run::{DesiredRun, RunId};
 use berth_model::{HashMap, HashSet, names};
+use berth_settings::AgentSettings;
 
 use super::Caps;
 use crate::gpus::{GpuProcess, GpuSample, card_of};
-
-/// What a process may have beyond the cap's count, in kernels and in a context that is larger than
-/// its charge. A program that fills its cap to the brim has done no wrong.
-const UNCOUNTED_MIB_PER_PROCESS: u64 = 512;
 
 /// What one run has of the cards.
 #[derive(Default)]
@@ -30,6 +27,9 @@ impl GpuUse {
 
 #[derive(Default)]
 pub struct Backstop {
+    /// What a process may have beyond the cap's count, as in kernels and graphs. A program that
+    /// fills its cap to the brim has done no wrong.
+    margin_mib: u64,
     last_sample: Option<Arc<GpuSample>>,
     pub by_run: HashMap<RunId, GpuUse>,
     over_in_last_sample: HashSet<RunId>,
@@ -76,6 +76,7 @@ fn overrun(
     processes: &[GpuProcess],
     sample: &GpuSample,
     caps: &Caps,
+    margin_mib: u64,
 ) -> Option<(String, String)> {
     let shares = shares_of(run);
     // A partitioned card is not among these: its instances are limits in themselves.
@@ -91,8 +92,7 @@ fn overrun(
             }
             Some(share @ 1..) if used > *share && !is_whole => {
                 let is_counted = caps.of(run).iter().any(|cap| cap.has_charges_on(id));
-                if is_counted && used <= share + UNCOUNTED_MIB_PER_PROCESS * on_card.count() as u64
-                {
+                if is_counted && used <= share + margin_mib * on_card.count() as u64 {
                     return None;
                 }
                 format!("it used {used} MiB of card {id}, and its share is {share} MiB")
@@ -104,6 +104,11 @@ fn overrun(
 }
 
 impl Backstop {
+    pub fn new(settings: &AgentSettings) -> Self {
+        let margin_mib = (settings.gpu_overrun_margin.units() >> 20).try_into().unwrap_or(0);
+        Self { margin_mib, ..Self::default() }
+    }
+
     /// Does nothing for a sample that it has seen.
     pub fn update(
         &mut self,
@@ -130,7 +135,7 @@ impl Backstop {
         let over_before = std::mem::take(&mut self.over_in_last_sample);
         for run in runs {
             let Some(gpu_use) = self.by_run.get_mut(&run.id) else { continue };
-            if let Some(overrun) = overrun(run, &gpu_use.processes, sample, caps) {
+            if let Some(overrun) = overrun(run, &gpu_use.processes, sample, caps, self.margin_mib) {
                 self.over_in_last_sample.insert(run.id);
                 gpu_use.overrun = over_before.contains(&run.id).then_some(overrun);
             }

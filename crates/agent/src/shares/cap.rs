@@ -17,18 +17,26 @@ use rustix::fs::{StatVfsMountFlags, statvfs};
 use crate::host;
 use crate::host::accounts::Account;
 
+/// The size of a page of a card's memory.
+const PAGE_BYTES: u64 = 2 << 20;
 const LIBRARY_FILE: &str = "libberth-gpu-cap.so";
 const PRELOAD_FILE: &str = "ld.so.preload";
 const DIR_IN_CONTAINER: &str = "/.berth-gpu-cap";
 /// Pods' accounts cannot enter a root agent's own folder.
 const DIR_OF_ROOT: &str = "/var/lib/berth-gpu-caps";
 
+/// What a card takes beyond the bytes that are asked for. Pretend cards take nothing.
+#[derive(Clone, Copy, Default)]
+struct Overheads {
+    context_bytes: u64,
+    page_bytes: u64,
+}
+
 /// The folder of all of a node's caps.
 pub struct Caps {
     dir: PathBuf,
     is_on: bool,
-    /// Pretend cards have no contexts.
-    context_bytes: u64,
+    overheads: Overheads,
 }
 
 /// One container's cap.
@@ -36,7 +44,7 @@ pub struct Cap {
     dir: PathBuf,
     pub container: String,
     pub cards: Vec<Grant>,
-    context_bytes: u64,
+    overheads: Overheads,
 }
 
 fn write(path: &Path, bytes: &[u8], mode: u32) -> std::io::Result<()> {
@@ -62,7 +70,10 @@ impl Caps {
         Ok(Self {
             dir: std::path::absolute(settings.gpu_cap_dir.clone().unwrap_or(by_default))?,
             is_on: settings.gpu_cap,
-            context_bytes: if settings.fake_gpus.is_some() { 0 } else { context_bytes },
+            overheads: match settings.fake_gpus {
+                Some(_) => Overheads::default(),
+                None => Overheads { context_bytes, page_bytes: PAGE_BYTES },
+            },
         })
     }
 
@@ -72,7 +83,7 @@ impl Caps {
             dir: self.dir.join(run.id.to_string()).join(container),
             container: container.to_owned(),
             cards: run.cards.iter().filter(|card| card.container == container).cloned().collect(),
-            context_bytes: self.context_bytes,
+            overheads: self.overheads,
         }
     }
 
@@ -163,7 +174,8 @@ impl Cap {
             let cap_bytes = u64::from(card.memory_mib) << 20;
             let uuid = parse_uuid(&card.id).unwrap_or(NO_UUID);
             // The charge for a context is an estimate, which must not shut a small share altogether.
-            CardLimit { uuid, cap_bytes, context_bytes: self.context_bytes.min(cap_bytes / 2) }
+            let context_bytes = self.overheads.context_bytes.min(cap_bytes / 2);
+            CardLimit { uuid, cap_bytes, context_bytes, page_bytes: self.overheads.page_bytes }
         };
         self.cards.iter().map(limit).flat_map(CardLimit::to_bytes).collect()
     }

@@ -21,7 +21,8 @@ hook!(cuMemAllocPitch_v2(
     let mut charge = charge_current_device(width.saturating_mul(height))?;
     check(call())?;
     // Only now is it known how far the driver pads each row.
-    let padding = pitch.get().unwrap_or(0).saturating_sub(width).saturating_mul(height);
+    let padded = pitch.get().unwrap_or(0).saturating_mul(height);
+    let padding = charge.card.rounded(padded).saturating_sub(charge.bytes());
     match STATE.with(|state| state.charge(charge.card, padding)) {
         Ok(more) => charge.absorb(more),
         Err(refusal) => {

@@ -24,6 +24,7 @@ macro_rules! hook {
         #[cfg_attr(preload, unsafe(no_mangle))]
         pub extern "C" fn $name($($argument: $type),*) -> $crate::driver::Status {
             let Some(real) = $name::find() else { return $crate::hooks::NO_DRIVER };
+            $crate::driver::resolve_helpers();
             let $call = || real($($argument),*);
             // A driver that calls its own exported functions must not be charged twice.
             match $crate::sys::unless_nested(|| -> Result<(), $crate::driver::Status> { $body }) {
@@ -39,7 +40,7 @@ fn charge_current_device(bytes: u64) -> Result<Charge, Status> {
     let device = driver::current_device();
     STATE.with(|state| {
         let card = state.card(device)?;
-        state.charge(card, bytes)
+        state.charge(card, card.rounded(bytes))
     })
 }
 

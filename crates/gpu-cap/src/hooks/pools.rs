@@ -1,35 +1,18 @@
 //! Memory that is allocated in stream order, from pools. Each call has a second form, `_ptsz`, for
 //! programs with a default stream for each thread.
 
-use core::ffi::c_int;
-
 use super::{allocate, free, hook};
 use crate::driver::{
     self, Device, DevicePointer, Handle, OUT_OF_MEMORY, Pointer, Properties, Status, check,
-    driver_function,
+    device_of,
 };
 use crate::state::{Allocation, Key, Pool, STATE, State};
 
 /// The handle that names a thread's default stream, in either form of a call.
 const STREAM_PER_THREAD: Handle = 2;
 
-driver_function!(cuStreamGetDevice(Handle, &mut Device));
-driver_function!(cuStreamIsCapturing(Handle, &mut c_int));
-driver_function!(cuStreamSynchronize(Handle));
-
 fn per_thread(stream: Handle) -> Handle {
     if stream == 0 { STREAM_PER_THREAD } else { stream }
-}
-
-fn device_of(stream: Handle) -> Device {
-    let device = driver::ask(|device| Some(cuStreamGetDevice::find()?(stream, device)));
-    device.unwrap_or_else(driver::current_device)
-}
-
-/// A call on such a stream only adds a node to a graph, and takes nothing from a pool.
-fn is_capturing(stream: Handle) -> bool {
-    let status = driver::ask(|status| Some(cuStreamIsCapturing::find()?(stream, status)));
-    status.is_some_and(|status| status != 0)
 }
 
 /// `device` is `None` for the host's memory.
@@ -48,30 +31,33 @@ struct Request {
 }
 
 impl Request {
-    fn take_from_current_pool(self, call: impl FnOnce() -> Status) -> Result<(), Status> {
-        match driver::current_pool(device_of(self.stream)) {
-            Some(pool) => self.take_from(pool, call),
-            None => allocate(self.bytes, call, || self.pointer.get().map(Key::Memory)),
-        }
-    }
-
-    fn take_from(self, pool: Handle, call: impl FnOnce() -> Status) -> Result<(), Status> {
-        if is_capturing(self.stream) {
+    /// With no `pool`, from the current one of the stream's device.
+    fn take(self, pool: Option<Handle>, call: impl Fn() -> Status) -> Result<(), Status> {
+        // Such a call only adds a node to a graph, and most questions about its stream would spoil that.
+        if driver::is_capturing(self.stream) {
             return check(call());
         }
-        if STATE.with(|state| self.charge_and_call(state, pool, call))? {
-            return Ok(());
+        let Some(pool) = pool.or_else(|| driver::current_pool(device_of(self.stream))) else {
+            return allocate(self.bytes, call, || self.pointer.get().map(Key::Memory));
+        };
+        // The second try finds the pool trimmed.
+        for _ in 0..2 {
+            if STATE.with(|state| self.charge_and_call(state, pool, &call))? {
+                return Ok(());
+            }
+            self.give_back(pool)?;
         }
+        Err(OUT_OF_MEMORY)
+    }
+
+    fn give_back(&self, pool: Handle) -> Result<(), Status> {
         let pointer = self.pointer.get().unwrap_or(0);
         free(Key::Memory(pointer), || {
             let status = cuMemFreeAsync::find().map(|free| free(pointer, self.stream));
-            if let Some(synchronize) = cuStreamSynchronize::find() {
-                synchronize(self.stream);
-            }
+            driver::synchronize(self.stream);
             driver::trim_pool(pool);
             status.unwrap_or(OUT_OF_MEMORY)
-        })?;
-        Err(OUT_OF_MEMORY)
+        })
     }
 
     /// Gives false if the pool grew past the cap, as when its unused memory was in small pieces.
@@ -117,19 +103,19 @@ impl Request {
 }
 
 hook!(cuMemAllocAsync(pointer: Pointer<DevicePointer>, bytes: u64, stream: Handle) |call| {
-    Request { pointer, bytes, stream }.take_from_current_pool(call)
+    Request { pointer, bytes, stream }.take(None, call)
 });
 
 hook!(cuMemAllocAsync_ptsz(pointer: Pointer<DevicePointer>, bytes: u64, stream: Handle) |call| {
-    Request { pointer, bytes, stream: per_thread(stream) }.take_from_current_pool(call)
+    Request { pointer, bytes, stream: per_thread(stream) }.take(None, call)
 });
 
 hook!(cuMemAllocFromPoolAsync(pointer: Pointer<DevicePointer>, bytes: u64, pool: Handle, stream: Handle) |call| {
-    Request { pointer, bytes, stream }.take_from(pool, call)
+    Request { pointer, bytes, stream }.take(Some(pool), call)
 });
 
 hook!(cuMemAllocFromPoolAsync_ptsz(pointer: Pointer<DevicePointer>, bytes: u64, pool: Handle, stream: Handle) |call| {
-    Request { pointer, bytes, stream: per_thread(stream) }.take_from(pool, call)
+    Request { pointer, bytes, stream: per_thread(stream) }.take(Some(pool), call)
 });
 
 hook!(cuMemFreeAsync(pointer: DevicePointer, stream: Handle) |call| free(Key::Memory(pointer), call));

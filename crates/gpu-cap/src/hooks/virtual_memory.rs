@@ -23,8 +23,8 @@ hook!(cuMemCreate(handle: Pointer<u64>, bytes: u64, properties: Pointer<Properti
     Ok(())
 });
 
-// The calls below keep the lock, so that no other thread can be given a handle or an address that
-// is still recorded.
+// The next three calls keep the lock, so that no other thread can be given a handle that is still
+// recorded.
 
 hook!(cuMemRetainAllocationHandle(handle: Pointer<u64>, address: DevicePointer) |call| STATE.with(|state| {
     check(call())?;
@@ -55,9 +55,9 @@ hook!(cuMemMap(address: DevicePointer, bytes: u64, offset: u64, handle: u64, fla
     Ok(())
 }));
 
-// One call can end several adjacent mappings.
-hook!(cuMemUnmap(address: DevicePointer, bytes: u64) |call| STATE.with(|state| {
-    check(call())?;
-    state.mappings.extract_if(address..address.saturating_add(bytes), |_, _| true).for_each(drop);
-    Ok(())
-}));
+// One call can end several adjacent mappings. It may wait for the card, so it does not keep the lock.
+hook!(cuMemUnmap(address: DevicePointer, bytes: u64) |call| {
+    let range = address..address.saturating_add(bytes);
+    let ended: Vec<_> = STATE.with(|state| state.mappings.extract_if(range, |_, _| true).collect());
+    check(call()).inspect_err(|_| STATE.with(|state| state.mappings.extend(ended)))
+});

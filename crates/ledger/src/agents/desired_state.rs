@@ -62,10 +62,10 @@ impl RunRow {
 }
 
 /// Covers only what can change during a run.
-fn digest(runs: &[DesiredRun], is_drained: bool) -> String {
+fn digest(runs: &[DesiredRun], is_cordoned: bool) -> String {
     let mut digest = Sha256::new();
-    if is_drained {
-        digest.update("drained");
+    if is_cordoned {
+        digest.update("cordoned");
     }
     for run in runs {
         digest.update(to_json(&(run.id, &run.controls, &run.cards)));
@@ -105,13 +105,12 @@ impl Ledger {
         .fetch_all(&self.pool)
         .await
         .step("reading a node's allocations")?;
-        let has_cards_in_use = rows.iter().any(|row| row.grants != "[]");
-        let is_drained = !has_cards_in_use && self.is_cordoned(node).await?;
+        let is_cordoned = self.is_cordoned(node).await?;
         if rows.is_empty() {
             return Ok(DesiredState {
-                digest: digest(&[], is_drained),
+                digest: digest(&[], is_cordoned),
                 runs: Vec::new(),
-                is_drained,
+                is_cordoned,
             });
         }
 
@@ -141,7 +140,7 @@ impl Ledger {
                 has_started: row.has_started,
             });
         }
-        Ok(DesiredState { digest: digest(&runs, is_drained), runs, is_drained })
+        Ok(DesiredState { digest: digest(&runs, is_cordoned), runs, is_cordoned })
     }
 
     async fn is_cordoned(&self, node: NodeId) -> Result<bool> {

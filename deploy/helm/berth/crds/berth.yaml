@@ -904,6 +904,9 @@ spec:
                     - toolkit
                     - mounts
                     type: string
+                  gpu_overrun_margin:
+                    pattern: ^[0-9]+(Mi|Gi)$
+                    type: string
                   history:
                     pattern: ^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$
                     type: string

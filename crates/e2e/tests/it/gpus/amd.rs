@@ -91,7 +91,7 @@ fn amds_cards_are_found_fenced_and_named_to_processes_and_containers() {
     let in_container = |flags: &str| {
         cluster.run_script(&format!("--image {IMAGE} {flags}"), &show("/dev")).ok().stdout
     };
-    let first = "kfd dri/card800 dri/renderD900 <GPU-00000000000000a1> unset unset\n";
+    let first = "kfd dri/card800 dri/renderD900 <GPU-00000000000000a1> 0 unset\n";
     assert_eq!([as_process(one), in_container(one)], [first, first]);
     assert_eq!([as_process(""), in_container("")], ["<> unset \n"; 2]);
 
@@ -99,6 +99,6 @@ fn amds_cards_are_found_fenced_and_named_to_processes_and_containers() {
     eventually("the other cards are taken", || {
         (cluster.pods().devices("others").len() == 2).then_some(())
     });
-    let last = "kfd dri/card802 dri/renderD902 <0> unset unset\n";
+    let last = "kfd dri/card802 dri/renderD902 <0> 0 unset\n";
     assert_eq!([as_process(one), in_container(one)], [last, last]);
 }

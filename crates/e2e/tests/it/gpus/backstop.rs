@@ -77,12 +77,12 @@ fn a_pod_that_fills_its_cap_is_allowed_what_the_cap_cannot_count_and_no_more() {
     cluster.apply(&[shared.pod("full", "mib: 1024", &script)]);
     assert_eq!(shared.lines("held", 1), ["1024"]);
     let pid = &shared.lines("pid", 1)[0];
-    shared.write("use-0", &format!("{pid} 1400"));
+    shared.write("use-0", &format!("{pid} 2000"));
     // A second pod's overrun shows that two samples have passed.
     cluster.apply(&[shared.pod("greedy", "mib: 40000", &using(40_001))]);
     cluster.until_phase("greedy", "Failed");
     assert_eq!(cluster.pods().get("full")["status"]["conditions"][1], Value::Null);
 
-    shared.write("use-0", &format!("{pid} 1600"));
+    shared.write("use-0", &format!("{pid} 2100"));
     assert_eq!(cluster.until_phase("full", "Failed")["status"]["reason"], "GpuMemoryOverrun");
 }

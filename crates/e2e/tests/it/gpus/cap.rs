@@ -144,6 +144,11 @@ fn a_real_card_is_known_by_its_uuid_and_each_context_is_charged() {
         "error 2\n1488 2000\n"
     );
     assert_eq!(totals("--gpu-memory 400", &once), "200 400\nerror 2\n");
+    // Each piece of 2.1 MiB takes two pages.
+    assert_eq!(
+        totals("--gpu-memory 400", &format!("echo 2202010 | {}", probe(&shared, "hold"))),
+        "100\n"
+    );
 }
 
 #[test]
@@ -177,6 +182,19 @@ fn a_driver_that_can_limit_a_cgroup_is_told_the_share_too() {
     assert_eq!(shared.lines("limits", 2), expected);
     eventually("top names the driver", || cap_of("limited").filter(|cap| cap == "driver"));
     assert_eq!(cap_of("whole").unwrap(), "-");
+}
+
+#[test]
+fn a_program_that_is_built_with_address_sanitizer_runs_in_a_share() {
+    let Some(compiler) = tools::find("cc") else { return };
+    let shared = SharedDir::new();
+    let flags = ["-fsanitize=address", "-x", "c", "-", "-o"];
+    run(Command::new(compiler).args(flags).arg(shared.path("program")), "int main() { return 7; }")
+        .ok();
+    let cluster = Cluster::start();
+    let _agent = Agent::joined(&cluster, "n1", FAKE_CARDS);
+    let output = cluster.run_script("--gpus 0.5", shared.path("program").to_str().unwrap());
+    assert_eq!(output.code, Some(7), "{output:?}");
 }
 
 #[test]

@@ -131,6 +131,9 @@ fn docker_is_asked_by_cdi_or_else_for_the_toolkit_and_always_for_the_device_file
     };
     put(&shared.path("cdi/nvidia.yaml"), &spec("all"));
     assert_eq!(asked(), json!([["nvidia", ["GPU-0"]]]));
-    put(&shared.path("cdi/nvidia.yaml"), &spec("GPU-0"));
+    let mounts = "containerEdits: {mounts: [{hostPath: /usr/lib64/libcuda.so.580.1}]}\n";
+    put(&shared.path("cdi/nvidia.yaml"), &(spec("GPU-0") + mounts));
+    assert_eq!(asked(), json!([["nvidia", ["GPU-0"]]]), "the spec is of another driver");
+    put(&shared.path("host/usr/lib64/libcuda.so.580.1"), "");
     assert_eq!(asked(), json!([["cdi", ["nvidia.com/gpu=GPU-0"]]]));
 }

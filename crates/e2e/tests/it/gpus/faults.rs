@@ -129,6 +129,13 @@ fn a_harmless_xid_evicts_nobody_and_a_grave_one_lasts_until_a_reset() {
     raise(&shared, 0, "63");
     cluster.run("drain n1").ok();
     until_nvml_is_open(&shared, false);
+    // A pod that is bound to the cordoned node is watched, and is no sign of a reset.
+    cluster.apply(&[shared.pod("bound", "gpu: 1", "sleep 600").on("n1")]);
+    until_nvml_is_open(&shared, true);
+    raise(&shared, 0, "63");
+    cluster.run("delete pod bound").ok();
+    until_nvml_is_open(&shared, false);
+    assert_mentions(&failures(&cluster), &["Xid 119"]);
     cluster.run("uncordon n1").ok();
     until_nvml_is_open(&shared, true);
     cluster.until_offered("n1", GPU, (8, 7));
@@ -174,6 +181,16 @@ fn a_driver_that_says_what_a_card_needs_is_believed() {
         "0"
     );
     cluster.until_offered("n1", GPU, (8, 7));
+
+    cluster.apply(&[shared.pod("finishing", "gpu: 1", "echo >>starts; sleep 600")]);
+    shared.lines("starts", 1);
+    shared.write(&format!("recovery-{}", card(&cluster.pods(), "finishing")), "4");
+    cluster.until_offered("n1", GPU, (8, 6));
+    assert_mentions(&failures(&cluster), &["Degraded", "once its work has ended"]);
+    assert_eq!(
+        (cluster.pods().running(), cluster.pods().evicted()),
+        (vec!["finishing"], vec!["unlucky"])
+    );
 }
 
 #[test]

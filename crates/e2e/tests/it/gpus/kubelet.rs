@@ -211,7 +211,7 @@ fn cards_reach_pods_by_the_toolkit_by_cdi_under_the_gpu_operator_and_on_gke() {
 }
 
 #[test]
-fn an_agent_on_a_node_whose_cards_have_no_driver_is_not_ready_and_says_why() {
+fn an_agent_on_a_node_whose_cards_have_no_driver_or_no_toolkit_yet_is_not_ready_and_says_why() {
     let Some(kube) = Kube::start("--node") else { return };
     let shared = SharedDir::new();
     let cluster = kube.berth(&[]);
@@ -233,4 +233,14 @@ fn an_agent_on_a_node_whose_cards_have_no_driver_is_not_ready_and_says_why() {
     put(&device.join("class"), "0x030200\n");
     eventually("it says why", || agent.log().contains("but NVML cannot be loaded").then_some(()));
     health().refused(&["NVIDIA's driver"]);
+
+    agent.kill();
+    put(&shared.path("host/run/nvidia/validations/driver-ready"), "");
+    agent.command().args(["--fake-gpus", "1xA100"]);
+    agent.spawn();
+    eventually("it waits for the Operator", || {
+        health().stderr.contains("container toolkit").then_some(())
+    });
+    put(&shared.path("host/run/nvidia/validations/toolkit-ready"), "");
+    eventually("it serves the card", || (health().code == Some(0)).then_some(()));
 }

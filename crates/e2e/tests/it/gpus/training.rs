@@ -62,6 +62,8 @@ fn a_hundred_gangs_and_every_lone_pod_with_a_card_have_a_port_each() {
     let shared = SharedDir::new();
     let mut agent = Agent::joined(&cluster, "n1", "--fake-gpus 1xA100");
     let script = "echo ${POD_NAME%-*} $MASTER_PORT $PET_MASTER_PORT >>ports";
+    // Above the ports of other tests' gangs, which may be listening.
+    cluster.sql("SELECT setval('rendezvous_ports', 31500)");
     let gangs = (0..100)
         .flat_map(|number| gang(&format!("g{number}"), 2, "", |name| shared.pod(name, "", script)));
     cluster.apply(&Vec::from_iter(gangs));

@@ -68,12 +68,19 @@ fn the_agent_leaves_the_cards_to_a_live_plugin_whichever_comes_first() {
         .on("lab")
         .with(json!({"spec": {"volumes": [volume]}}));
     kube.create(&[of_vendor]);
-    let _plugin = start_vendors_plugin(&kube, &shared);
+    let plugin = start_vendors_plugin(&kube, &shared);
     until_logged("a vendor's device plugin has come");
     until_offered(&kube, "3", false);
     kube.remove("ours sliced");
     kube.create(&[printing("theirs")]);
     assert!(printed("theirs").starts_with("fake-gpu-0::"));
+
+    drop(plugin);
+    agent.kill();
+    agent.spawn();
+    eventually("the idle plugin is named", || {
+        agent.log().contains("nvidia-device-plugin-x runs, but offers no card").then_some(())
+    });
 }
 
 #[test]

@@ -109,7 +109,7 @@ fn its_patches_apply_touch_nothing_else_and_are_empty_the_second_time() {
             .containers(&[swapped(&submitted["spec"]["containers"][0], "2")])
             .inits(&[swapped(&submitted["spec"]["initContainers"][0], "1")])
             .spec(
-                "nodeSelector: {nvidia.com/gpu: 'yes'}, tolerations: [{key: t, operator: Exists}]",
+                "nodeSelector: {nvidia.com/gpu: 'yes'}, tolerations: [{key: t, operator: Exists}, {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]",
             )
             .annotate("berth.dev/applied-rules", "all")
             .annotate("berth.dev/gpu-shares", &originals.to_string());

@@ -3,10 +3,11 @@
 use serde_json::json;
 
 use super::{ALL_KINDS, image_of};
+use crate::support::agent::SharedDir;
 use crate::support::kube::{Kube, berth_pod};
 use crate::support::objects::*;
 use crate::support::reader::{Reader, blocks, filled};
-use crate::support::{assert_mentions, eventually, tools};
+use crate::support::{assert_mentions, eventually, gpus, tools};
 
 const IMAGE: &str = "berth-stand-in-berth";
 
@@ -49,11 +50,34 @@ fn assert_agent_token_is_bound_to_its_node(kube: &Kube, reader: &Reader) {
     }
 }
 
+/// Puts the stand-in NVML where the GPU Operator puts the driver.
+fn install_driver(kube: &Kube, driver: &SharedDir) {
+    let libraries = kube.path("lab/run/nvidia/driver/usr/lib64");
+    std::fs::create_dir_all(&libraries).unwrap();
+    std::fs::copy(driver.path("libnvidia-ml.so.1"), libraries.join("libnvidia-ml.so.1")).unwrap();
+    gpus::put(&kube.path("lab/run/nvidia/validations/toolkit-ready"), "");
+    gpus::put(&kube.path("lab/run/nvml/single"), "");
+}
+
+fn assert_agent_stops_an_overrun(kube: &Kube) {
+    let main = container("main", "mib: 100")
+        .with(json!({"image": "localhost/busybox:1", "command": ["sleep", "7777"]}));
+    kube.create(&[berth_pod("greedy", "").containers(&[main]).spec("restartPolicy: Never")]);
+    kube.until_pods("it runs", |pods| pods.running().contains(&"greedy"));
+    let pid = kube.lab("exec", &["pgrep", "-xf", "sleep 7777"]).stdout;
+    gpus::put(&kube.path("lab/run/nvml/use-0"), &format!("{} 200", pid.trim()));
+    kube.until_pods("it is killed", |pods| pods.in_phase("Failed") == ["greedy"]);
+    std::fs::remove_file(kube.path("lab/run/nvml/use-0")).unwrap();
+    kube.remove("greedy");
+}
+
 #[test]
 fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_takes_it_away() {
     let Some(_) = tools::stand_ins() else { return };
     let Some(kube) = Kube::start("--services --scheduler") else { return };
     kube.lab("load", &[IMAGE, "berth-stand-in-postgres", "berth-stand-in-nats"]);
+    let Some(driver) = gpus::driver() else { return };
+    install_driver(&kube, &driver);
     let named = |tag: &str| format!("docker.io/library/{IMAGE}:{tag}");
     kube.lab(
         "exec",
@@ -61,7 +85,7 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     );
     let disk = "capacity: {storage: 10Gi}, accessModes: [ReadWriteOnce], hostPath: {path: /var/lib/data, type: DirectoryOrCreate}";
     kube.create(&[object("v1", "PersistentVolume", "data").spec(disk)]);
-    let spec = "{dataPolicy: Delete, settings: {fake_gpus: 2xA100}, postgres: {image: berth-stand-in-postgres}, nats: {image: berth-stand-in-nats}}";
+    let spec = "{dataPolicy: Delete, postgres: {image: berth-stand-in-postgres}, nats: {image: berth-stand-in-nats}}";
     let values = json!({"image": {"repository": IMAGE, "tag": "v1", "pullPolicy": "Never"}, "gpuManager": {"spec": yaml(spec)}});
     let reader = Reader::of(&kube);
     let [install, upgrade, backup, uninstall] = blocks("docs/operator.md");
@@ -80,7 +104,8 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     kube.until("the port is forwarded", || reader.shell(login).code == Some(0));
     until_running(&kube, "v1");
 
-    let script = "echo $NVIDIA_VISIBLE_DEVICES $BERTH_GPU_MILLI; exec sleep 3600";
+    let script =
+        "echo $NVIDIA_VISIBLE_DEVICES $BERTH_GPU_MILLI $(cat /etc/ld.so.preload); exec sleep 3600";
     let main = container("main", "milli: 250")
         .with(json!({"image": "localhost/busybox:1", "command": ["sh", "-c", script]}));
     let share = |name: &str| {
@@ -90,13 +115,15 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
         kube.until_webhook_answers();
         kube.create(&[share(name)]);
         kube.until("it prints its share", || {
-            kube.kubectl(&format!("logs {name}")).stdout == "fake-gpu-0 250\n"
+            kube.kubectl(&format!("logs {name}")).stdout
+                == "GPU-0 250 /.berth-gpu-cap/libberth-gpu-cap.so\n"
         });
     };
     kube.create(&[queue("team", "gpu: 1")]);
     until_prints("before");
     kube.until("the queue has a status", || kube.get("q team")["status"]["running"] == 1);
     assert_agent_token_is_bound_to_its_node(&kube, &reader);
+    assert_agent_stops_an_overrun(&kube);
     let container = || kube.get("pod before")["status"]["containerStatuses"][0].take();
     kube.until("the kubelet reports it ready", || container()["ready"] == true);
     let before = container();

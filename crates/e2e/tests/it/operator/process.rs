@@ -239,6 +239,24 @@ fn each_gpu_manager_reaches_only_its_own_cluster_and_none_is_held_up_by_another(
 }
 
 #[test]
+fn agents_tolerate_every_reservation_of_a_node_and_take_annotations_and_settings() {
+    let spec = "agent: {podAnnotations: {example.com/nri: 'yes'}}, settings: {gpu_cap: false, xid_actions: 109=reset}";
+    let rendered =
+        run(berth().args(["operator", "render", "-f", "-"]), manager("m", spec).to_string())
+            .ok()
+            .stdout;
+    let agents =
+        rendered.split("\n---\n").find(|object| object.contains("kind: DaemonSet")).unwrap();
+    let template = &crate::support::objects::yaml(agents)["spec"]["template"];
+    assert_eq!(
+        template["spec"]["tolerations"][1],
+        json!({"operator": "Exists", "effect": "NoSchedule"})
+    );
+    assert_eq!(template["metadata"]["annotations"]["example.com/nri"], "yes");
+    assert_mentions(&rendered, &["gpu_cap = ", "109=reset"]);
+}
+
+#[test]
 fn render_needs_no_cluster_and_shows_no_secret() {
     let render = |spec: &str| {
         run(berth().args(["operator", "render", "-f", "-"]), manager("m", spec).to_string())

@@ -13,7 +13,7 @@ use crate::support::cluster::Cluster;
 use crate::support::{eventually, tools};
 
 /// JSON pointers, in any of the agent's files, to values that depend on the machine or the run.
-const VARYING: [&str; 16] = [
+const VARYING: [&str; 19] = [
     "/order/pod/spec/containers/0/workingDir",
     "/order/submitter/uid",
     "/account",
@@ -22,11 +22,14 @@ const VARYING: [&str; 16] = [
     "/containers/0/fence/probe",
     "/containers/0/variables/BERTH_FAKE_GPU_DIR",
     "/containers/0/variables/LOGNAME",
+    "/containers/0/variables/MASTER_PORT",
     "/containers/0/variables/PATH",
+    "/containers/0/variables/PET_MASTER_PORT",
     "/containers/0/variables/USER",
     "/containers/0/working_dir",
     "/docker_socket",
     "/temp_dir",
+    "/rendezvous_port",
     "/roots",
     "/scratch",
     "/supervisor",

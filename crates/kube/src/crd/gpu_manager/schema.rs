@@ -78,6 +78,8 @@ pub struct Settings {
     pub gpu_cap: Option<bool>,
     #[schemars(pattern(r"^[0-9]+(Mi|Gi)$"))]
     pub gpu_context_memory: Option<String>,
+    #[schemars(pattern(r"^[0-9]+(Mi|Gi)$"))]
+    pub gpu_overrun_margin: Option<String>,
     pub gpu_injection: Option<GpuInjection>,
     pub stop_overruns: Option<bool>,
 }
