@@ -3,6 +3,8 @@
 Each argument names a function below. The first check that fails ends the program.
 """
 
+from __future__ import annotations
+
 import ctypes
 import os
 import signal

@@ -1,6 +1,8 @@
 """Starts Berth on this machine, and checks it on the machine's NVIDIA card. `scripts/gpu-check`
 builds the folder that this runs from. Arguments choose the checks whose names contain them."""
 
+from __future__ import annotations
+
 import errno
 import importlib.util
 import json
