@@ -6,11 +6,13 @@
 pub mod cdi;
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use berth_model::run::{HostDevice, HostMount};
 use berth_settings::{AgentSettings, GpuInjection};
+use rustix::fs::{major, minor};
 
 use crate::gpus::{GpuSample, driver, files};
 use crate::host::docker;
@@ -31,6 +33,7 @@ pub fn devices(paths: impl Iterator<Item = PathBuf>) -> BTreeMap<String, HostDev
 }
 
 /// The device files of these cards or MIG instances, and the files that all cards have in common.
+/// Also makes their links in /dev/char.
 pub fn nvidia_devices(
     host_root: &Path,
     gpus: &GpuSample,
@@ -39,7 +42,22 @@ pub fn nvidia_devices(
     let of_cards =
         ids.iter().flat_map(|id| gpus.files.get(id)).flatten().map(|file| file.path.clone());
     let device_dir = driver::device_dir(host_root);
-    devices(of_cards.chain(files::common_to_nvidia(&device_dir)))
+    let devices = devices(of_cards.chain(files::common_to_nvidia(&device_dir)));
+    for device in devices.values() {
+        // Only root can make the link, and a newer runc does not need it.
+        let _ = link_by_number(host_root, Path::new(&device.host_path));
+    }
+    devices
+}
+
+/// runc 1.1 tells systemd only of the devices that have a link in /dev/char, and systemd takes the
+/// others away at its next reload. NVIDIA's driver makes no such links.
+fn link_by_number(host_root: &Path, device: &Path) -> anyhow::Result<()> {
+    let number = device.metadata()?.rdev();
+    let dir = host_root.join("dev/char");
+    let target = Path::new("/").join(device.strip_prefix(host_root)?);
+    let link = dir.join(format!("{}:{}", major(number), minor(number)));
+    Ok(std::os::unix::fs::symlink(target, link)?)
 }
 
 /// Not the toolkit's libraries, nor those of the driver's settings program.

@@ -23,6 +23,7 @@ fn with_no_toolkit_a_container_gets_the_driver_and_its_card_and_keeps_them_throu
         return;
     };
     make_nvidia_devices(&shared, &shared.path("host/dev"));
+    std::fs::create_dir(shared.path("host/dev/char")).unwrap();
     let libraries = shared.path("host/usr/lib64");
     for name in ["libnvidia-ml.so.1", "libcuda.so.580.1", "libnvidia-container.so.1", "libother.so"]
     {
@@ -56,6 +57,7 @@ fn with_no_toolkit_a_container_gets_the_driver_and_its_card_and_keeps_them_throu
         cluster.run("logs p").ok().stdout,
         "/dev/nvidia-uvm /dev/nvidia8 /dev/nvidiactl \n".repeat(2)
     );
+    assert_eq!(shared.path("host/dev/char/121:8").read_link().unwrap(), Path::new("/dev/nvidia8"));
 }
 
 /// Answers one request as a Docker that has every image and creates no container.
