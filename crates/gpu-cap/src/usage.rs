@@ -30,7 +30,9 @@ impl Usage {
         let unwritable = "its file of usage cannot be written";
         let path = sys::beside_library(USAGE_FILE).ok_or(unwritable)?;
         let file = File::open(&path, true).ok_or(unwritable)?;
-        let (header, rows) = (file.map().ok_or(unwritable)?.as_chunks().0.split_first())
+        let all_rows = file.map().ok_or(unwritable)?.as_chunks().0;
+        let (header, rows) = all_rows
+            .split_first()
             .filter(|(_, rows)| rows.len() == limits.len())
             .ok_or("its file of usage has the wrong size")?;
         let slot = (0..SLOTS).find(|slot| file.try_lock(*slot));

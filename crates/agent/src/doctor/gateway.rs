@@ -19,7 +19,8 @@ pub fn check(settings: &AgentSettings, findings: &mut Findings) {
         Ok(connection) => connection,
         Err(error) => return findings.fail("gateway", format!("{error:#}"), JOIN_AGAIN),
     };
-    let (server, node) = (&connection.server, &connection.node_name);
+    let server = &connection.server;
+    let node = &connection.node_name;
     let TokenCheck { result, gateway_time } = connection.client.check_token();
     match result {
         Ok(()) => findings.ok("gateway", format!("{server} takes the token for the node {node}")),

@@ -25,6 +25,11 @@ use self::sampler::{Request, Sampler};
 /// A driver can hang on a card that has failed.
 const DRIVER_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// Whether the resource is a card of NVIDIA's, a share of one, or a MIG instance.
+pub fn is_nvidia(resource: &str) -> bool {
+    resource.starts_with("nvidia.com/")
+}
+
 /// The node's GPUs at one moment.
 #[derive(Clone, Debug, Default)]
 pub struct GpuSample {

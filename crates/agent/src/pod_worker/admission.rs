@@ -14,6 +14,7 @@ use berth_runtime::Process;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde::Deserialize;
 
+use crate::gpus::is_nvidia;
 use crate::host::accounts::AccountError;
 use crate::host::ports;
 use crate::injection::DockerSupport;
@@ -178,8 +179,7 @@ async fn resolve_spec(
         network = Network::prepare(&node.settings, desired, spec).await.map_err(cannot_run)?;
     }
     let gpus = node.gpus.latest();
-    let has_nvidia_devices =
-        allocations.iter().any(|devices| devices.resource.starts_with("nvidia.com/"));
+    let has_nvidia_devices = allocations.iter().any(|devices| is_nvidia(&devices.resource));
     let mut docker = DockerSupport::default();
     if needs_docker && has_nvidia_devices {
         docker = DockerSupport::find(&node.settings).await.map_err(|error| {

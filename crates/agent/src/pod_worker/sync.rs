@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::{RESEND_INTERVAL, output};
+use crate::gpus::is_nvidia;
 use crate::node::Node;
 use crate::node::state::Run;
 use crate::store::{self, Controls, RunDir, Stop, SupervisorRecord};
@@ -122,8 +123,7 @@ impl<'a> SupervisorSync<'a> {
     /// failed, the sample makes sure that the ledger learns of the card first, and requeues the pod.
     async fn fault_of_card(&self, status: &RunStatus) -> Option<String> {
         let allocations = self.node.devices.pods().remove(&self.dir.id)?.allocations;
-        let of_nvidia =
-            allocations.into_iter().filter(|devices| devices.resource.starts_with("nvidia.com/"));
+        let of_nvidia = allocations.into_iter().filter(|devices| is_nvidia(&devices.resource));
         let ids: Vec<String> = of_nvidia.flat_map(|devices| devices.ids).collect();
         if ids.is_empty() {
             return None;

@@ -9,13 +9,13 @@ use berth_model::run::DeviceAllocation;
 use berth_settings::GpuInjection;
 
 use super::{ContainerContext, ContainerSpec, Image, Resolver};
-use crate::gpus::{amd, card_of};
+use crate::gpus::{amd, card_of, is_nvidia};
 use crate::injection::{self, cdi};
 
 const LD_PRELOAD: &str = "LD_PRELOAD";
 
 pub fn is_gpu(resource: &str) -> bool {
-    resource.starts_with("nvidia.com/") || resource == names::AMD_GPU
+    is_nvidia(resource) || resource == names::AMD_GPU
 }
 
 /// The list of devices where the driver shows only these cards. Some programs take only numbers.

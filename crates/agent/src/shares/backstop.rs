@@ -9,7 +9,7 @@ use berth_model::{HashMap, HashSet, names};
 use berth_settings::AgentSettings;
 
 use super::Caps;
-use crate::gpus::{GpuProcess, GpuSample, card_of};
+use crate::gpus::{GpuProcess, GpuSample, card_of, is_nvidia};
 
 /// What one run has of the cards.
 #[derive(Default)]
@@ -65,7 +65,7 @@ fn are_cards_known(run: &DesiredRun, sample: &GpuSample) -> bool {
         lists.flat_map(|lists| lists.values()).flat_map(|list| list.as_object()).flatten();
     run.cards.iter().all(|card| is_known(&card.id))
         && !resources.any(|(name, _)| {
-            name.starts_with("nvidia.com/")
+            is_nvidia(name)
                 && !berth_manifest::is_gpu_resource(name)
                 && !name.starts_with(names::MIG_PREFIX)
         })

@@ -224,9 +224,10 @@ impl Cap {
     /// Writes resized shares in place, where the running processes have them mapped.
     fn update(&self) -> std::io::Result<()> {
         let path = self.dir.join(LIMITS_FILE);
-        let (before, after) = (fs::read(&path)?, self.limits());
-        if before != after && before.len() == after.len() {
-            File::options().write(true).open(path)?.write_all_at(&after, 0)?;
+        let stored = fs::read(&path)?;
+        let limits = self.limits();
+        if stored != limits && stored.len() == limits.len() {
+            File::options().write(true).open(path)?.write_all_at(&limits, 0)?;
         }
         Ok(())
     }

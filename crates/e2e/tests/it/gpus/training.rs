@@ -91,9 +91,9 @@ fn a_gang_whose_port_is_in_use_gets_another_and_a_late_member_gets_the_same() {
     let shared = SharedDir::new();
     let _agent = Agent::joined(&cluster, "n1", "");
     // Above the ports of other tests' gangs.
-    let (_listener, taken) = (32_100..32_700)
-        .find_map(|port| Some((TcpListener::bind(("0.0.0.0", port)).ok()?, port)))
-        .unwrap();
+    let listener =
+        (32_100..32_700).find_map(|port| TcpListener::bind(("0.0.0.0", port)).ok()).unwrap();
+    let taken = listener.local_addr().unwrap().port();
     cluster.sql(&format!("SELECT setval('rendezvous_ports', {taken}, false)"));
     let member = |name: &str| shared.pod(name, "", "echo $MASTER_PORT >>$POD_NAME; sleep 600");
     cluster.apply(&gang("g", 2, "", member));
