@@ -11,6 +11,11 @@ pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// A pod's containers in the order in which they start: init containers first.
+pub fn containers_of(pod: &Value) -> impl Iterator<Item = &Value> {
+    ["initContainers", "containers"].into_iter().flat_map(|list| items(&pod["spec"][list]))
+}
+
 /// The entries of a JSON map whose values are strings.
 pub fn labels_in(map: &Value) -> Labels {
     let entries = map.as_object().into_iter().flatten();

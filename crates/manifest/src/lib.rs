@@ -27,7 +27,7 @@ pub use decode::{
     resized_resources, resource_rewrites,
 };
 pub use import::{Imported, import};
-pub use json::{items, labels_in, text};
+pub use json::{containers_of, items, labels_in, text};
 pub use read::{Document, Input, Origin, ReadError, ReadOptions, locate, read, set_namespace};
 pub use related::{PodContext, RelatedObjects, SELECTED_NODE, is_namespaced};
 pub use resources::{containers, parse_amounts};

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
 use berth_devices::pb::plugin::ContainerAllocateResponse;
-use berth_manifest::{items, text};
+use berth_manifest::{containers_of, items, text};
 use berth_model::names;
 use berth_model::node_info::DeviceInfo;
 use berth_model::run::{DesiredRun, DesiredState, RunOptions};
@@ -45,9 +45,8 @@ fn allocated_run(
 }
 
 fn is_privileged(pod: &Value, container: &str) -> bool {
-    let mut all =
-        ["initContainers", "containers"].into_iter().flat_map(|list| items(&pod["spec"][list]));
-    all.any(|other| other["name"] == container && other["securityContext"]["privileged"] == true)
+    containers_of(pod)
+        .any(|other| other["name"] == container && other["securityContext"]["privileged"] == true)
 }
 
 impl KubeletAgent {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_manifest::{items, text};
+use berth_manifest::{containers_of, text};
 use berth_model::run::DesiredState;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -31,9 +31,7 @@ impl ServedPods {
     pub fn next_container<'p>(&self, pod: &'p Value, resource: &str) -> Option<&'p str> {
         let calls =
             self.0.get(text(&pod["metadata"]["uid"])).and_then(|(_, calls)| calls.get(resource));
-        let containers =
-            ["initContainers", "containers"].into_iter().flat_map(|list| items(&pod["spec"][list]));
-        let mut requesting = containers.filter(|container| {
+        let mut requesting = containers_of(pod).filter(|container| {
             container["resources"]["limits"][resource].as_str().is_some_and(|amount| amount != "0")
         });
         requesting.nth(calls.copied().unwrap_or(0)).map(|container| text(&container["name"]))

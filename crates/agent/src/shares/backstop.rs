@@ -57,10 +57,8 @@ pub fn shares_of(desired: &DesiredRun) -> BTreeMap<&str, u64> {
 /// False if a plugin gave the run cards under names of its own.
 fn are_cards_known(run: &DesiredRun, sample: &GpuSample) -> bool {
     let is_known = |id: &str| sample.cards().iter().any(|card| card.id == card_of(id));
-    let containers =
-        ["initContainers", "containers"].map(|list| berth_manifest::items(&run.pod["spec"][list]));
-    let lists =
-        containers.into_iter().flatten().flat_map(|container| container["resources"].as_object());
+    let lists = berth_manifest::containers_of(&run.pod)
+        .flat_map(|container| container["resources"].as_object());
     let mut resources =
         lists.flat_map(|lists| lists.values()).flat_map(|list| list.as_object()).flatten();
     run.cards.iter().all(|card| is_known(&card.id))

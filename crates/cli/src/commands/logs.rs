@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use anyhow::ensure;
 use berth_api::{LogEvent, Resource};
 use berth_client::LogRequest;
+use berth_manifest::containers_of;
 use serde_json::Value;
 
 use crate::connection::Connection;
@@ -44,13 +45,9 @@ impl Logs {
         let mut query = vec![("follow", word(self.follow)), ("previous", word(self.previous))];
         if let Some(container) = &self.container {
             for pod in Target::of(Resource::Pods).fetch(&client, Some(namespace), Some(name))? {
-                let spec = &serde_json::from_str::<Value>(pod.get())?["spec"];
-                let mut all = ["initContainers", "containers"]
-                    .into_iter()
-                    .filter_map(|kind| spec[kind].as_array())
-                    .flatten();
+                let pod: Value = serde_json::from_str(pod.get())?;
                 ensure!(
-                    all.any(|candidate| candidate["name"] == **container),
+                    containers_of(&pod).any(|candidate| candidate["name"] == **container),
                     "pod {name:?} has no container {container:?}"
                 );
             }
