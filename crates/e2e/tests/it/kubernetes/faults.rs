@@ -18,8 +18,14 @@ fn refuse(kube: &Kube, subresource: &str, pod: &str) {
     let binding =
         object("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicyBinding", "refuse");
     kube.create(&[policy, binding.spec("policyName: refuse, validationActions: [Deny]")]);
-    kube.until("the policy counts", || {
-        kube.kubectl(&format!("create configmap {pod} --dry-run=server")).code == Some(1)
+    until_refused(kube, pod);
+}
+
+/// The policy also covers ConfigMaps, so that a dry run can show that it is enforced.
+fn until_refused(kube: &Kube, pod: &str) {
+    kube.until("the policy is enforced", || {
+        let tried = kube.kubectl(&format!("create configmap {pod} --dry-run=server"));
+        tried.stderr.contains("not this one")
     });
 }
 
@@ -48,7 +54,8 @@ fn a_gang_is_bound_whole_through_a_killed_bridge_a_frozen_one_and_a_restarted_ap
         let _standby =
             (name == "frozen").then(|| crate::support::cluster::Spawned(standby.spawn().unwrap()));
         // One member is refused meanwhile, so that the gang is certainly half bound at the fault.
-        refuse(&kube, "binding", &format!("{name}-{}", MEMBERS / 2));
+        let refused = format!("{name}-{}", MEMBERS / 2);
+        refuse(&kube, "binding", &refused);
         let objects = gang(name, MEMBERS, "", |pod| berth_pod(pod, "gpu: 1"));
         kube.create_quickly(&objects[1..]);
         kube.create(&objects[..1]);
@@ -63,9 +70,13 @@ fn a_gang_is_bound_whole_through_a_killed_bridge_a_frozen_one_and_a_restarted_ap
             cluster.signal("kube-bridge", Signal::KILL);
         } else if name == "restarted" {
             kube.lab("restart", &["apiserver"]);
+            // An API server that starts can miss the deletion of a policy that it is compiling, and
+            // then goes on enforcing it.
+            until_refused(&kube, &refused);
         }
-        kube.until("the policy is deleted", || kube.kubectl("delete validatingadmissionpolicy,validatingadmissionpolicybinding refuse --ignore-not-found").code == Some(0));
-        kube.until_pods("the whole gang is bound", |pods| {
+        kube.kubectl("delete validatingadmissionpolicy,validatingadmissionpolicybinding refuse")
+            .ok();
+        kube.until_pods(&format!("the whole gang {name:?} is bound"), |pods| {
             pods.bound().len() == (round + 1) * MEMBERS
         });
         if let Some(pid) = frozen {

@@ -153,10 +153,9 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
         assert!(published.lines().all(|line| line.contains("-> 127.0.0.1:")), "{published}");
     }
 
-    let output = stack
-        .berth("run --name g --nodes 2 --gpus 4 -w / -- cat /etc/hostname /secrets/node/agent", "");
-    assert_mentions(&output.stdout, &["agent-1\n", "agent-2\n"]);
-    assert_mentions(&output.stderr, &["Permission denied"]);
+    let hosts = stack.berth("run --name g --nodes 2 --gpus 4 -w / -- cat /etc/hostname", "").ok();
+    assert_mentions(&hosts.stdout, &["agent-1\n", "agent-2\n"]);
+    stack.berth("run -w / -- cat /secrets/node/agent", "").refused(&["Permission denied"]);
     stack.berth("delete pods --all", "").ok();
     stack.berth("cordon agent-1 agent-2", "").ok();
 

@@ -39,8 +39,10 @@ fn a_nul_that_is_stored_stops_neither_a_node_nor_pruning() {
         .containers(&[shared.container("main", "", "echo >started; sleep 600").with(ports)]);
     cluster.apply(&[porter, job("spoilt", "suspend: true", shared.pod("", "", "echo MARK"))]);
     shared.lines("started", 1);
+    // Locked as Berth's writes lock them, or the agent's report could write the old terms back.
     cluster.sql(
-        r"UPDATE claims SET terms = replace(terms, '127.0.0.77', 'a\u0000');
+        r"SELECT FROM pods FOR NO KEY UPDATE;
+          UPDATE claims SET terms = replace(terms, '127.0.0.77', 'a\u0000');
           UPDATE objects SET spec = replace(spec, 'MARK', '\u0000')",
     );
     assert_eq!(cluster.count(r"SELECT (SELECT count(*) FROM claims WHERE strpos(terms, '\u0000') > 0) + (SELECT count(*) FROM objects WHERE strpos(spec, '\u0000') > 0)"), 2);

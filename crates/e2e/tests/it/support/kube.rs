@@ -1,5 +1,6 @@
 //! A real Kubernetes, from `scripts/kube-lab`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use tempfile::TempDir;
 use super::cluster::Cluster;
 use super::objects::{Edit, lines};
 use super::tools::{cannot_run, free_port, project_file};
-use super::{CommandOutput, Pods, berth, eventually_every, run};
+use super::{CommandOutput, Pods, berth, eventually_every, poll_every, run};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -211,10 +212,14 @@ impl Kube {
 
     #[track_caller]
     pub fn until_pods(&self, what: &str, is_done: impl Fn(&Pods) -> bool) -> Pods {
-        eventually_every(POLL_INTERVAL, what, || {
-            let mut list = self.send(Call::get(POD.path("", ""))).ok()?;
-            Some(Pods(serde_json::from_value(list["items"].take()).unwrap())).filter(&is_done)
-        })
+        let list = || {
+            let mut list = self.send(Call::get(POD.path("", "")))?;
+            Ok::<_, ApiError>(Pods(serde_json::from_value(list["items"].take()).unwrap()))
+        };
+        let Some(pods) = poll_every(POLL_INTERVAL, || list().ok().filter(&is_done)) else {
+            panic!("gave up waiting until {what}: {:?}", list().map(|pods| pods.counts_by_state()))
+        };
+        pods
     }
 
     #[track_caller]
@@ -256,6 +261,22 @@ impl Pods {
         self.names_where(|pod| pod["metadata"]["deletionTimestamp"].is_string())
     }
 
+    /// For a failure's message. A waiting pod's state is its reason.
+    fn counts_by_state(&self) -> BTreeMap<String, usize> {
+        let mut counts = BTreeMap::new();
+        for pod in &self.0 {
+            let state = if pod["metadata"]["deletionTimestamp"].is_string() {
+                "terminating"
+            } else if pod["spec"]["nodeName"].is_string() {
+                "bound"
+            } else {
+                why_waiting(pod).unwrap_or("unbound, with no reason")
+            };
+            *counts.entry(state.to_owned()).or_default() += 1;
+        }
+        counts
+    }
+
     fn names_where(&self, matches: impl Fn(&Value) -> bool) -> Vec<&str> {
         let mut names: Vec<&str> = self
             .0
@@ -268,12 +289,15 @@ impl Pods {
     }
 
     pub fn why_waiting(&self, name: &str) -> Option<&str> {
-        let mut conditions = self.get(name)["status"]["conditions"].as_array()?.iter();
-        conditions.find(|condition| {
-            condition["type"] == "PodScheduled" && condition["status"] == "False"
-        })?["message"]
-            .as_str()
+        why_waiting(self.get(name))
     }
+}
+
+fn why_waiting(pod: &Value) -> Option<&str> {
+    let mut conditions = pod["status"]["conditions"].as_array()?.iter();
+    let unscheduled = conditions
+        .find(|condition| condition["type"] == "PodScheduled" && condition["status"] == "False")?;
+    unscheduled["message"].as_str()
 }
 
 impl Drop for Kube {

@@ -185,13 +185,19 @@ pub fn eventually<T>(what: &str, poll: impl FnMut() -> Option<T>) -> T {
 }
 
 #[track_caller]
-pub fn eventually_every<T>(pause: Duration, what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
+pub fn eventually_every<T>(pause: Duration, what: &str, poll: impl FnMut() -> Option<T>) -> T {
+    let Some(found) = poll_every(pause, poll) else { panic!("gave up waiting until {what}") };
+    found
+}
+
+/// `None` once the wait has timed out.
+fn poll_every<T>(pause: Duration, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
     let started = Instant::now();
     loop {
-        if let Some(found) = poll() {
+        let found = poll();
+        if found.is_some() || started.elapsed() > WAIT_TIMEOUT {
             return found;
         }
-        assert!(started.elapsed() < WAIT_TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(pause);
     }
 }
