@@ -155,7 +155,10 @@ fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
 
     let hosts = stack.berth("run --name g --nodes 2 --gpus 4 -w / -- cat /etc/hostname", "").ok();
     assert_mentions(&hosts.stdout, &["agent-1\n", "agent-2\n"]);
-    stack.berth("run -w / -- cat /secrets/node/agent", "").refused(&["Permission denied"]);
+    for node in ["agent-1", "agent-2"] {
+        let read_token = format!("run --node {node} -w / -- cat /secrets/node/agent");
+        stack.berth(&read_token, "").refused(&["Permission denied"]);
+    }
     stack.berth("delete pods --all", "").ok();
     stack.berth("cordon agent-1 agent-2", "").ok();
 
