@@ -105,9 +105,10 @@ fn add_run(
     desired: Option<DesiredRun>,
     supervisor: Option<Process>,
 ) {
+    let spec = supervisor.as_ref().and_then(|_| store::read::<RunSpec>(&dir.path));
     let run = Run {
         phase: if supervisor.is_some() { Phase::Active } else { Phase::Pending },
-        port: store::read::<RunSpec>(&dir.path).and_then(|spec| spec.rendezvous_port),
+        port: spec.and_then(|spec| spec.rendezvous_port),
         dir,
         desired: desired.map(Arc::new),
         overrun: None,

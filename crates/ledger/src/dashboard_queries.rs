@@ -6,7 +6,7 @@ use std::time::Duration;
 use berth_model::HashSet;
 use berth_model::cluster_view::{CardFault, CardShares, QueueSummary, Sample};
 use berth_model::node::NodeId;
-use berth_model::node_info::{DeviceInfo, Health};
+use berth_model::node_info::DeviceInfo;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
@@ -180,10 +180,7 @@ async fn read_card_faults(connection: &mut PgConnection) -> Result<Vec<CardFault
     let mut faults = Vec::new();
     for row in rows {
         let device: DeviceInfo = from_json(&row.info)?;
-        let why = match device.health {
-            Health::Failed(why) | Health::Degraded(why) => why,
-            Health::Healthy | Health::Unreachable => "it cannot be reached".to_owned(),
-        };
+        let why = device.health.fault().unwrap_or("it cannot be reached").to_owned();
         faults.push(CardFault { node: row.node, card: device.id, why });
     }
     Ok(faults)

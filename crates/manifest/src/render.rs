@@ -2,7 +2,7 @@
 
 use berth_model::amounts::format_amount;
 use berth_model::names;
-use berth_model::node_info::{Health, Lease, NodeInfo};
+use berth_model::node_info::{Lease, NodeInfo};
 use berth_model::pod::Outcome;
 use berth_model::queue::{BindingPhase, QueueMode};
 use berth_model::reason::{Cause, Reason};
@@ -153,9 +153,9 @@ pub fn node(record: &NodeRecord) -> Value {
 }
 
 fn add_failed_cards(info: &NodeInfo, node: &mut Value) {
-    let failed = info.cards().iter().filter_map(|card| match &card.health {
-        Health::Failed(why) | Health::Degraded(why) => Some(json!({"id": card.id, "message": why})),
-        _ => None,
+    let failed = info.cards().iter().filter_map(|card| {
+        let why = card.health.fault()?;
+        Some(json!({"id": card.id, "message": why}))
     });
     let failed: Vec<Value> = failed.collect();
     if !failed.is_empty() {
@@ -205,8 +205,8 @@ pub fn device(DeviceRecord { node, model, resource, card, info, pods }: &DeviceR
         device["spec"]["numaNode"] = info.numa.into();
         device["spec"]["links"] = json!(info.links);
         device["status"]["health"] = info.health.word().into();
-        if let Health::Failed(why) | Health::Degraded(why) = &info.health {
-            device["status"]["message"] = why.as_str().into();
+        if let Some(why) = info.health.fault() {
+            device["status"]["message"] = why.into();
         }
     }
     device

@@ -32,6 +32,14 @@ impl Health {
             Self::Unreachable => "Unreachable",
         }
     }
+
+    /// What is wrong with a device that has failed or is degraded.
+    pub fn fault(&self) -> Option<&str> {
+        match self {
+            Self::Failed(why) | Self::Degraded(why) => Some(why),
+            Self::Healthy | Self::Unreachable => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use berth_model::node_info::Health;
 use berth_model::reason::counted;
 use berth_settings::{AgentSettings, GpuInjection};
 use nvml_wrapper::Nvml;
@@ -55,7 +54,7 @@ pub fn check_cards(
             format!("{healthy} healthy {resource}, of the model {}", devices[0].model),
         );
         for device in devices {
-            if let Health::Failed(why) | Health::Degraded(why) = &device.health {
+            if let Some(why) = device.health.fault() {
                 let remedy = "berth drain the node, run nvidia-smi --gpu-reset or restart it, and berth uncordon it";
                 findings.fail("cards", format!("{} has failed: {why}", device.id), remedy);
             }
@@ -79,7 +78,7 @@ fn check_driver(settings: &AgentSettings, nvml: &Nvml, on_bus: usize, findings: 
             "look for NVRM in the kernel's log, unless this is a container",
         );
     }
-    if driver::is_loaded(&settings.host_root) && !driver::has_uvm(&settings.host_root) {
+    if driver::lacks_uvm(&settings.host_root) {
         match which::which("nvidia-modprobe") {
             Ok(_) => {
                 findings.ok("driver", "/dev/nvidia-uvm is missing, and the agent will make it")

@@ -82,8 +82,9 @@ pub fn cards_on_bus(host_root: &Path) -> usize {
     devices.map(|entry| entry.path()).filter(is_card).count()
 }
 
-pub fn has_uvm(host_root: &Path) -> bool {
-    device_dir(host_root).join("nvidia-uvm").exists()
+/// Whether the driver is loaded without its module for unified memory, which CUDA needs.
+pub fn lacks_uvm(host_root: &Path) -> bool {
+    is_loaded(host_root) && !device_dir(host_root).join("nvidia-uvm").exists()
 }
 
 /// CUDA loads this module by a setuid program at its first use, which a pod may not run.

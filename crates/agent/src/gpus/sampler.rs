@@ -85,8 +85,7 @@ impl Sampler {
     /// The driver refuses to reset a card that any program has open, so NVML is closed on a drained node.
     fn sample_until_drained(&mut self, nvml: &Nvml) -> Option<()> {
         if self.settings.kubelet_dir.is_none()
-            && driver::is_loaded(&self.settings.host_root)
-            && !driver::has_uvm(&self.settings.host_root)
+            && driver::lacks_uvm(&self.settings.host_root)
             && let Err(error) = driver::load_uvm()
         {
             tracing::warn!("there is no /dev/nvidia-uvm, so CUDA may fail in pods: {error:#}");

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::bail;
 use berth_devices::pb::plugin::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
 use berth_model::run::RunOptions;
 use berth_settings::GpuInjection;
@@ -39,18 +39,11 @@ impl KubeletAgent {
         match self.settings.gpu_injection.or(on_gke) {
             Some(GpuInjection::Toolkit) => {}
             Some(GpuInjection::Mounts) => mounts = injection::driver_mounts(host_root)?,
-            Some(GpuInjection::Cdi) => {
-                let kind = self
-                    .prepare_cdi(ids)?
-                    .context("gpu_injection is cdi, and no CDI spec names the cards")?;
-                options.cdi_devices.extend(cdi::device_names(kind, ids));
-            }
-            None => {
-                let kind = self.prepare_cdi(ids)?;
-                options
-                    .cdi_devices
-                    .extend(kind.into_iter().flat_map(|kind| cdi::device_names(kind, ids)));
-            }
+            method @ (Some(GpuInjection::Cdi) | None) => match self.prepare_cdi(ids)? {
+                Some(kind) => options.cdi_devices.extend(cdi::device_names(kind, ids)),
+                None if method.is_none() => {}
+                None => bail!("gpu_injection is cdi, and no CDI spec names the cards"),
+            },
         }
         let of_devices = devices.values_mut().map(|device| &mut device.host_path);
         for path in of_devices.chain(mounts.values_mut().map(|mount| &mut mount.host_path)) {

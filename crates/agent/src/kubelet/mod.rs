@@ -53,7 +53,7 @@ pub struct KubeletAgent {
     caps: Caps,
     stage: Mutex<Stage>,
     reporter: Reporter,
-    desired: watch::Sender<DesiredState>,
+    desired: watch::Sender<Arc<DesiredState>>,
     is_registered: watch::Sender<bool>,
     /// Locked through each `Allocate`, which the kubelet makes one at a time anyway.
     served: tokio::sync::Mutex<ServedPods>,
@@ -75,7 +75,7 @@ impl KubeletAgent {
             reporter: Reporter::default(),
             desired: watch::Sender::new(
                 store::read(&state_dir)
-                    .map(|CachedDesiredState(desired)| desired)
+                    .map(|CachedDesiredState(desired)| Arc::new(desired))
                     .unwrap_or_default(),
             ),
             is_registered: watch::Sender::new(false),
@@ -174,7 +174,7 @@ impl KubeletAgent {
         if let Err(error) = store::write(&self.state_dir, &cached) {
             tracing::warn!("{error:#}");
         }
-        self.desired.send_replace(desired);
+        self.desired.send_replace(Arc::new(desired));
     }
 
     fn info(&self) -> NodeInfo {

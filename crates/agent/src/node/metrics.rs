@@ -73,9 +73,13 @@ pub async fn collect(node: &Node) {
 }
 
 async fn limit_in_driver(node: &Node, run: &Run, limits: &mut DriverLimits) {
+    let caps = run.desired.as_deref().map_or_else(Vec::new, |desired| node.caps.of(desired));
+    if caps.is_empty() {
+        return;
+    }
+    let Some(record) = store::read::<SupervisorRecord>(&run.dir.path) else { return };
     let cgroup_of = |pid| DriverLimits::cgroup_of(&node.settings.host_root, pid);
-    for cap in run.desired.iter().flat_map(|desired| node.caps.of(desired)) {
-        let Some(record) = store::read::<SupervisorRecord>(&run.dir.path) else { return };
+    for cap in caps {
         let process =
             record.main_processes.get(&cap.container).filter(|process| process.is_running());
         let Some(pid) = process.map(|process| process.pid()) else { continue };

@@ -37,7 +37,7 @@ impl Resolver<'_> {
     }
 
     pub(super) fn nvidia_ids(&self, context: ContainerContext) -> BTreeSet<String> {
-        let of_nvidia = self.gpus_of(context).filter(|devices| devices.resource != names::AMD_GPU);
+        let of_nvidia = self.gpus_of(context).filter(|devices| is_nvidia(&devices.resource));
         of_nvidia.flat_map(|devices| &devices.ids).map(|id| card_of(id).to_owned()).collect()
     }
 

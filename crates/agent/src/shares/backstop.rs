@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use berth_manifest::{containers_of, is_gpu_resource, items};
 use berth_model::cards::WHOLE_MILLI;
 use berth_model::run::{DesiredRun, RunId};
 use berth_model::{HashMap, HashSet, names};
@@ -38,7 +39,7 @@ pub struct Backstop {
 
 /// The run's share of each card, in MiB. An init container reuses the other containers' memory.
 pub fn shares_of(desired: &DesiredRun) -> BTreeMap<&str, u64> {
-    let inits = desired.pod["spec"]["initContainers"].as_array().into_iter().flatten();
+    let inits = items(&desired.pod["spec"]["initContainers"]).iter();
     let inits: Vec<_> =
         inits.filter(|init| init["restartPolicy"] != "Always").map(|init| &init["name"]).collect();
     let (of_inits, of_others): (Vec<_>, Vec<_>) =
@@ -57,15 +58,12 @@ pub fn shares_of(desired: &DesiredRun) -> BTreeMap<&str, u64> {
 /// False if a plugin gave the run cards under names of its own.
 fn are_cards_known(run: &DesiredRun, sample: &GpuSample) -> bool {
     let is_known = |id: &str| sample.cards().iter().any(|card| card.id == card_of(id));
-    let lists = berth_manifest::containers_of(&run.pod)
-        .flat_map(|container| container["resources"].as_object());
+    let lists = containers_of(&run.pod).flat_map(|container| container["resources"].as_object());
     let mut resources =
         lists.flat_map(|lists| lists.values()).flat_map(|list| list.as_object()).flatten();
     run.cards.iter().all(|card| is_known(&card.id))
         && !resources.any(|(name, _)| {
-            is_nvidia(name)
-                && !berth_manifest::is_gpu_resource(name)
-                && !name.starts_with(names::MIG_PREFIX)
+            is_nvidia(name) && !is_gpu_resource(name) && !name.starts_with(names::MIG_PREFIX)
         })
 }
 
