@@ -2,8 +2,15 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=../../proto");
-    let files =
-        ["common", "allocator", "device_registry", "pod_assignment", "queue_binding", "resources"];
+    let files = [
+        "common",
+        "allocator",
+        "device_registry",
+        "gateway",
+        "pod_assignment",
+        "queue_binding",
+        "resources",
+    ];
     let descriptors =
         protox::compile(files.map(|file| format!("berth/v1/{file}.proto")), ["../../proto"])?;
     let mut config = prost_build::Config::new();

@@ -1,4 +1,4 @@
-//! Broadcasts: the ledger changed, a pod has more output, a process is alive.
+//! Broadcasts: the ledger changed, a pod has more output, a client awaits a stream, a process is alive.
 
 use std::time::Duration;
 
@@ -8,7 +8,9 @@ use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt};
 use prost::Message;
 
-use crate::subjects::{HEARTBEAT, HEARTBEAT_INTERVAL, LEDGER_CHANGED, OUTPUT_STORED};
+use crate::subjects::{
+    HEARTBEAT, HEARTBEAT_INTERVAL, LEDGER_CHANGED, OUTPUT_STORED, STREAM_AWAITED,
+};
 use crate::{Bus, Topic, pb};
 
 /// Publishing blocks once the client's buffer is full, and no caller should wait on a broadcast.
@@ -93,6 +95,19 @@ impl Bus {
             .subscribe(OUTPUT_STORED)
             .await?
             .filter_map(move |message| std::future::ready(pod(message))))
+    }
+
+    pub async fn announce_stream(&self, stream: pb::StreamAwaited) {
+        self.broadcast(STREAM_AWAITED, stream).await;
+    }
+
+    pub async fn awaited_streams(
+        &self,
+    ) -> Result<impl Stream<Item = pb::StreamAwaited> + use<>, SubscribeError> {
+        let messages = self.subscribe(STREAM_AWAITED).await?;
+        Ok(messages.filter_map(|message| {
+            std::future::ready(pb::StreamAwaited::decode(message.payload).ok())
+        }))
     }
 
     /// Runs until `shutdown`. NATS sees this process's subscriptions before its first heartbeat, so

@@ -8,6 +8,7 @@ use crate::pb;
 
 pub const LEDGER_CHANGED: &str = "berth.v1.news";
 pub const OUTPUT_STORED: &str = "berth.v1.printed";
+pub const STREAM_AWAITED: &str = "berth.v1.stream-awaited";
 pub const HEARTBEAT: &str = "berth.v1.heartbeat";
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// Names the install that a message is from, or for.
@@ -34,7 +35,7 @@ macro_rules! calls {
     ($($service:literal { $($request:ident -> $reply:ident,)* })*) => {
         /// Every subject, with the name of a request's reply message.
         pub const SUBJECTS: &[(&str, &str)] =
-            &[(LEDGER_CHANGED, ""), (OUTPUT_STORED, ""), (HEARTBEAT, ""), $($((pb::$request::SUBJECT, stringify!($reply)),)*)*];
+            &[(LEDGER_CHANGED, ""), (OUTPUT_STORED, ""), (STREAM_AWAITED, ""), (HEARTBEAT, ""), $($((pb::$request::SUBJECT, stringify!($reply)),)*)*];
     $($(
         impl Call for pb::$request {
             const SUBJECT: &'static str = concat!("berth.v1.", $service, ".", stringify!($request));
@@ -62,6 +63,7 @@ calls! {
         RemoveNode -> Removed,
         Allocate -> Allocated,
         RollBackAllocation -> Removed,
+        GetSecretsKey -> SecretsKey,
     }
     "device-registry" {
         TakeInventory -> Prepared,

@@ -90,11 +90,14 @@ pub async fn maintain(
     ledger: &Ledger,
     node: &str,
     action: NodeAction,
+    reason: &str,
     actor: &str,
 ) -> Result<usize> {
     let mut tx = ledger.begin(CatalogLock::Exclusive).await?;
     let cordoned = action != NodeAction::Uncordon;
-    if berth_submission::set_cordoned(&mut tx, node, cordoned, actor).await? == Change::NotFound {
+    if berth_submission::set_cordoned(&mut tx, node, cordoned, reason, actor).await?
+        == Change::NotFound
+    {
         return Err(Error::no_node(node));
     }
     if let NodeAction::Drain { force } = action

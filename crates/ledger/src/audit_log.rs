@@ -47,6 +47,12 @@ pub async fn record(
 }
 
 impl Ledger {
+    /// For what changes nothing in the ledger.
+    pub async fn log_event(&self, actor: &str, event: AuditEvent) -> Result<()> {
+        let connection = &mut *self.pool.acquire().await.step("connecting to Postgres")?;
+        record(connection, actor, &[event]).await
+    }
+
     /// Oldest first. A filter on namespaces also hides changes to cluster-scoped objects.
     pub fn audit_log(&self, filter: &Filter) -> Records<ChangeRecord> {
         let parse = |key: &Key| Some((key.0.parse::<i64>().ok()?, key.1.parse::<i64>().ok()?));

@@ -1,6 +1,7 @@
 //! Pod events. None are stored: they are derived from pods, allocations and reservations.
 
 use berth_model::records::EventRecord;
+use berth_model::signals::explain_exit_code;
 
 use crate::{Filter, Key, Ledger, Records};
 
@@ -27,7 +28,7 @@ impl Ledger {
                      CASE WHEN is_preemption THEN 'Preempting' ELSE 'Holding' END, note FROM chosen JOIN reserved USING (uid)
                  UNION ALL SELECT uid, attempt, 3, placed_at, 'Scheduled', 'placed on node ' || node FROM runs
                  UNION ALL SELECT uid, attempt, 4, (eviction->>'at')::timestamptz, eviction->>'cause',
-                     'evicted' || CASE WHEN eviction->>'name' IS NOT NULL AND ($6::text[] IS NULL OR eviction->>'namespace' = ANY ($6))
+                          CASE WHEN eviction->>'cause' IN ('Retried', 'TimeLimit') THEN 'stopped' ELSE 'evicted' END || CASE WHEN eviction->>'name' IS NOT NULL AND ($6::text[] IS NULL OR eviction->>'namespace' = ANY ($6))
                                   THEN concat(' for pod ', eviction->>'namespace', '/', eviction->>'name') ELSE '' END
                                || ': ' || (eviction->>'message')
                      FROM runs WHERE eviction IS NOT NULL
@@ -37,12 +38,13 @@ impl Ledger {
                      concat('ended', ' with exit code ' || (status->>'exitCode'), ': ' || (status#>>'{trouble,1}')) FROM chosen WHERE outcome IS NOT NULL
              ), keyed AS (
                  SELECT namespace, name, reason, message, rfc3339(at) AS time,
+                          CASE WHEN step = 6 AND status#>>'{trouble,1}' IS NULL THEN (status->>'exitCode')::int END AS unexplained_code,
                         to_char(at AT TIME ZONE 'UTC', 'YYYYMMDDHH24MISSUS') COLLATE "C" AS sort_time,
                         concat(uid, '.', lpad(steps.attempt::text, 6, '0'), '.', step) COLLATE "C" AS id
                  FROM steps JOIN chosen USING (uid)
              )
              SELECT namespace AS "namespace!", name AS "pod!", reason AS "reason!", message AS "message!",
-                    time AS "time!", sort_time AS "sort_time!", id AS "id!"
+                    unexplained_code, time AS "time!", sort_time AS "sort_time!", id AS "id!"
              FROM keyed WHERE $3::text IS NULL OR (sort_time, id) > ($3, $4) ORDER BY sort_time, id LIMIT $5"#,
             filter.namespaces.as_deref(),
             filter.name,
@@ -58,7 +60,10 @@ impl Ledger {
                 namespace: row.namespace,
                 pod: row.pod,
                 reason: row.reason,
-                message: row.message,
+                message: match row.unexplained_code.and_then(explain_exit_code) {
+                    Some(meaning) => format!("{}: {meaning}", row.message),
+                    None => row.message,
+                },
             };
             Ok((Key(row.sort_time, row.id), record))
         })

@@ -23,6 +23,14 @@ pub struct BudgetedQueue {
     pub gpus: i64,
 }
 
+/// What GPU time is summed by, beside queue, namespace and model.
+#[derive(Clone, Default)]
+pub struct UsageDetail {
+    pub by_user: bool,
+    /// The key of a label.
+    pub by_label: Option<String>,
+}
+
 /// With `subtree`, counts only that queue and its descendants.
 async fn read(
     database: impl PgExecutor<'_>,
@@ -30,6 +38,7 @@ async fn read(
     until: Option<Timestamp>,
     namespaces: Option<&[String]>,
     subtree: Option<&str>,
+    detail: &UsageDetail,
 ) -> Result<Vec<UsageRecord>> {
     sqlx::query_as!(
         UsageRecord,
@@ -38,13 +47,17 @@ async fn read(
            ), subtree (name) AS (
                SELECT $4::text COLLATE "C" UNION SELECT q.name FROM queue_books q JOIN subtree s ON q.parent = s.name
            ), runs AS (
-               SELECT queue COLLATE "C", namespace COLLATE "C", model, gpu_micros, placed_at, ended_at, lost_ms FROM claim_history
+               SELECT queue COLLATE "C", namespace COLLATE "C", model, gpu_micros, placed_at, ended_at, lost_ms, submitted_by, labels
+               FROM claim_history
                WHERE ended_at > from_epoch_millis($1)
-               UNION ALL SELECT c.queue, p.namespace, model, gpu_micros, placed_at, now(), NULL FROM claims c JOIN pods p ON p.uid = c.pod
-               UNION ALL SELECT queue, namespace, model, gpu_micros, placed_at, resized_at, NULL FROM size_corrections
+               UNION ALL SELECT c.queue, p.namespace, model, gpu_micros, placed_at, now(), NULL, p.submitted_by, p.labels FROM claims c JOIN pods p ON p.uid = c.pod
+               UNION ALL SELECT queue, namespace, model, gpu_micros, placed_at, resized_at, NULL, submitted_by, labels
+               FROM size_corrections
                WHERE resized_at > from_epoch_millis($1)
            )
            SELECT queue AS "queue!", namespace AS "namespace!", model AS "model!",
+                  CASE WHEN $5 THEN coalesce(submitted_by, '') END AS "user",
+                  CASE WHEN $6::text IS NOT NULL THEN coalesce(labels::jsonb->>$6, '') END AS label,
                   sum(gpu_micros * date_part('epoch', least(ended_at, until) - greatest(placed_at, since))) / 3.6e9::float8
                     AS "gpu_hours!",
                   coalesce(sum(gpu_micros::float8 * lost_ms) FILTER (WHERE ended_at <= until), 0) / 3.6e12::float8
@@ -52,11 +65,11 @@ async fn read(
            FROM runs, period
            WHERE gpu_micros <> 0 AND least(ended_at, until) > greatest(placed_at, since)
              AND ($3::text[] IS NULL OR namespace = ANY ($3)) AND ($4 IS NULL OR queue IN (SELECT name FROM subtree))
-           GROUP BY 1, 2, 3 ORDER BY 1, 2, 3"#,
+           GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 2, 3, 4, 5"#,
         since.as_millis() as i64,
         until.map(|until| until.as_millis() as i64),
         namespaces,
-        subtree,
+        subtree, detail.by_user, detail.by_label,
     )
     .fetch_all(database)
     .await
@@ -68,7 +81,7 @@ pub async fn gpu_hours_since(
     queue: &str,
     since: Timestamp,
 ) -> Result<f64> {
-    let records = read(database, since, None, None, Some(queue)).await?;
+    let records = read(database, since, None, None, Some(queue), &UsageDetail::default()).await?;
     // `sum` of no floats is -0.0, which would be shown with its sign.
     Ok(records.iter().fold(0.0, |sum, record| sum + record.gpu_hours))
 }
@@ -79,8 +92,9 @@ impl Ledger {
         since: Timestamp,
         until: Timestamp,
         namespaces: Option<&[String]>,
+        detail: &UsageDetail,
     ) -> Result<Vec<UsageRecord>> {
-        read(&self.pool, since, Some(until), namespaces, None).await
+        read(&self.pool, since, Some(until), namespaces, None, detail).await
     }
 
     /// Includes the queue's descendants.

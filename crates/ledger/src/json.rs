@@ -24,3 +24,8 @@ pub fn unless_empty<K: Serialize, V: Serialize>(map: &BTreeMap<K, V>) -> Option<
 pub fn or_default<T: DeserializeOwned + Default>(text: Option<&str>) -> Result<T> {
     Ok(text.map(from_json).transpose()?.unwrap_or_default())
 }
+
+/// Stores the type's default as NULL.
+pub fn unless_default<T: Serialize + Default + PartialEq>(value: &T) -> Option<String> {
+    (!berth_model::is_default(value)).then(|| to_json(value))
+}

@@ -25,12 +25,14 @@
 
 mod agents;
 mod allocations;
+mod attachments;
 mod audit;
 mod audit_log;
 mod change_feed;
 mod connect;
 mod counts;
 mod dashboard_queries;
+mod dependencies;
 mod election;
 mod error;
 mod events;
@@ -56,6 +58,7 @@ mod reservations;
 mod revocations;
 mod rule_matches;
 mod scheduler_rows;
+mod secrets;
 mod sessions;
 mod snapshot;
 mod sql;
@@ -65,17 +68,21 @@ mod transaction;
 mod usage;
 mod wait_reasons;
 mod watch;
+mod workload_records;
+mod workloads;
 
-pub use agents::{OutputPiece, OutputTable};
+pub use agents::{OutputPiece, OutputTable, PlacedRun};
+pub use attachments::NewAttachment;
 pub use audit::Audit;
 pub use audit_log::AuditEvent;
 pub use change_feed::{ChangeFeed, ChangedObjects};
 pub use counts::{Backlog, Summary};
 pub use dashboard_queries::{Overview, PodSearch};
+pub use dependencies::NewDependency;
 pub use election::{Election, Fence, LeaderGuard};
 pub use error::{Error, Result};
 pub use feed::ViewFeed;
-pub use gpu_time::BudgetedQueue;
+pub use gpu_time::{BudgetedQueue, UsageDetail};
 pub use leadership::{Epoch, LeaderRole};
 pub use listing::{Filter, Key, Records};
 pub use mirror_feed::{
@@ -87,11 +94,14 @@ pub use plugins::{DeclaredNode, PLUGIN_LEASE_DURATION, PluginLease, PluginNode, 
 pub use requests::RequestId;
 pub use revocations::RevocationState;
 pub use rule_matches::{LabelledPod, PodEvents, RuleWatch};
+pub use secrets::StoredData;
 pub use stage::Content;
 pub use tokens::{ADMIN_TOKEN_NAME, ConfiguredToken, Token, TokenDigest};
 pub use transaction::*;
 pub use wait_reasons::{ReservationNote, WaitReasons};
 pub use watch::{Stale, Watch};
+pub use workload_records::WorkloadFilter;
+pub use workloads::FoundWorkload;
 
 #[derive(Clone)]
 pub struct Ledger {

@@ -60,9 +60,11 @@ impl Ledger {
         );
         self.records(query, |row| {
             let progress: JobProgress = from_json(&row.progress)?;
+            let spec: JobSpec = from_json(&row.spec)?;
             let record = JobRecord {
                 stored: Stored { uid: row.uid, manifest: row.manifest, created: row.created },
-                outcome: progress.outcome(&from_json::<JobSpec>(&row.spec)?),
+                outcome: progress.outcome(&spec),
+                failure: progress.cause_of_failure(&spec),
                 progress,
                 submitted_by: row.submitted_by,
             };

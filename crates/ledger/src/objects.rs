@@ -52,6 +52,7 @@ impl ObjectRow {
             }
             Spec::PriorityClass(class) => row(to_json(class)),
             Spec::Rule(rule) => row(to_json(rule)),
+            Spec::Data(data) => row(to_json(data)),
             Spec::Pod(_) | Spec::Job(_) => unreachable!("workloads are stored apart"),
         }
     }

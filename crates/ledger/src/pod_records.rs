@@ -18,8 +18,9 @@ impl Ledger {
                       o.namespace AS "namespace!", o.name AS "name!", job_index, patch,
                       applied_rules AS "applied_rules!", matching_rules AS "matching_rules!", annotations,
                       o.priority AS "priority!", outcome, cause AS "cause?", message AS "message?",
-                      coalesce(c.queue, last_queue, b.queue, o.queue) AS "queue!", coalesce(n.name, last_node) AS node,
-                      coalesce(grants, last_grants) AS grants, submitted_by, split_part(trace, '-', 2) AS trace_id,
+                      coalesce(c.queue, last_queue, b.queue, o.queue) AS "queue!", coalesce(n.name, last_node) AS node, coalesce(grants, last_grants) AS grants, o.submitted_by,
+                      rfc3339(coalesce(placed_at, started_at)) AS started, 
+                      date_part('epoch', coalesce(finished_at, now()) - coalesce(placed_at, started_at)) AS run_seconds, split_part(trace, '-', 2) AS trace_id,
                       preemptions AS "preemptions!", leaves_at IS NOT NULL AND failure IS NULL AS "is_terminating!",
                       is_preemption AS "is_preemption?", note AS "reservation_note?", o.attempt AS "attempt!",
                       coalesce(c.status, last_status) AS status, cores, plugins, resize, o.binding,
@@ -78,6 +79,8 @@ impl Ledger {
                 submitted_by: row.submitted_by,
                 trace_id: row.trace_id,
                 attempt: row.attempt,
+                started: row.started,
+                run_seconds: row.run_seconds,
                 status: or_default(row.status.as_deref())?,
             };
             Ok((Key(row.namespace, row.name), record))

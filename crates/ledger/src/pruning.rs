@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use berth_lifecycle::Command;
 use berth_model::job::{JobProgress, JobSpec};
+use berth_model::names;
 use berth_model::pod::PodUid;
+use berth_model::queue::BindingKey;
 use berth_settings::Retention;
 use sqlx::Postgres;
 use sqlx::postgres::PgArguments;
@@ -12,7 +14,7 @@ use sqlx::query::Query;
 
 use crate::error::Step;
 use crate::json::from_json;
-use crate::sql::ROWS_AT_ONCE;
+use crate::sql::{ROWS_AT_ONCE, column};
 use crate::transaction::CatalogLock;
 use crate::{Ledger, Result, journal};
 
@@ -109,6 +111,8 @@ impl Ledger {
         }
         self.prune_pods(retention.history).await?;
         self.prune_jobs(retention.history).await?;
+        self.prune_bindings().await?;
+        self.prune_attachments().await?;
         self.prune_queue_usage().await?;
         self.prune_orphans().await
     }
@@ -177,6 +181,27 @@ impl Ledger {
             tx.commit().await?;
         }
         Ok(())
+    }
+
+    /// Deletes the bindings that were made to end with their pods.
+    async fn prune_bindings(&self) -> Result<()> {
+        let ended = || {
+            sqlx::query!(
+                "SELECT uid, namespace, name FROM objects o WHERE kind = 'QueueBinding' AND strpos(manifest, $1) > 0
+                 AND NOT EXISTS (SELECT FROM pods WHERE namespace = o.namespace AND binding = o.name AND outcome IS NULL)",
+                format!("\"{}\":\"true\"", names::ENDS_WITH_PODS),
+            )
+        };
+        if ended().fetch_optional(&self.pool).await.step("finding ended gangs")?.is_none() {
+            return Ok(());
+        }
+        let mut tx = self.begin(CatalogLock::Exclusive).await?;
+        let bindings = ended().fetch_all(tx.connection()).await.step("finding ended gangs")?;
+        tx.touched()
+            .bindings
+            .extend(bindings.iter().map(|row| BindingKey::new(&row.namespace, &row.name)));
+        tx.delete_objects(&column(&bindings, |row| row.uid)).await?;
+        tx.commit().await
     }
 
     /// A usage row has no queue if only prebound pods named the queue, or if the queue was deleted

@@ -22,7 +22,7 @@ use uuid::Uuid;
 
 use crate::agent::LeaseTimeouts;
 use crate::job::{EndedIndex, JobRow};
-use crate::pod::{JobUid, PodTemplate};
+use crate::pod::{JobUid, PodTemplate, WorkloadId};
 use crate::resize::{ResizeAction, ResizeTicket, Undo};
 
 #[derive(Clone, Debug)]
@@ -47,6 +47,17 @@ pub enum Command<'a> {
     /// Needs the pods.
     Delete(Vec<PodUid>),
 
+    /// Fails pods and Jobs as cancelled. Needs the pods with their gangs, and the Jobs with their
+    /// unfinished pods.
+    Cancel { workloads: &'a [WorkloadId], message: &'a str },
+    /// Holds or releases Jobs, and pods that wait. Needs them, and the Jobs' unfinished pods.
+    Hold { workloads: &'a [WorkloadId], is_held: bool },
+    /// Needs the pods and Jobs that waited.
+    EndDependencies(Vec<EndedDependency>),
+    /// Lets those of these pods whose back-off is over be scheduled. Needs the pods.
+    EndBackOffs(Vec<PodUid>),
+    /// Moves pods to the lanes that their gates call for. Needs the pods and their templates.
+    ApplyGates(Vec<PodUid>),
     /// Gives Jobs new specs. Needs the Jobs, and the unfinished pods of those that are suspended.
     UpdateJobs(Vec<(JobUid, Arc<JobSpec>)>),
     /// Needs all the Jobs' pods.
@@ -113,6 +124,14 @@ pub struct PodEdit {
     pub template: Arc<PodTemplate>,
     /// Set if the edit changes how the pod is scheduled, which is too late once it has been placed.
     pub refusal_if_started: Option<Refusal>,
+}
+
+/// The job `name`, which `dependent` waited for, has ended, or with no outcome was deleted.
+#[derive(Clone, Debug)]
+pub struct EndedDependency {
+    pub dependent: WorkloadId,
+    pub name: String,
+    pub outcome: Option<Outcome>,
 }
 
 /// How a run ended.

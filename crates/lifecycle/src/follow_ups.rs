@@ -14,9 +14,11 @@ use crate::pod::JobUid;
 
 #[derive(Clone, Debug, Default)]
 pub struct FollowUps {
-    /// Running members of gangs that have failed, and that no controller replaces.
+    /// Members of gangs that have failed or been cancelled, and that no controller replaces.
     pub(crate) failed_gang_members: Vec<PodUid>,
     pub(crate) failed_jobs: Vec<JobUid>,
+    /// Pods whose gates have changed.
+    pub(crate) gated_pods: Vec<PodUid>,
     pub(crate) jobs_to_advance: BTreeMap<JobUid, Vec<EndedIndex>>,
     pub usage: UsageUpdate,
     pub(crate) joined_nodes: Vec<String>,
@@ -26,6 +28,7 @@ impl FollowUps {
     pub fn append(&mut self, other: Self) {
         self.failed_gang_members.extend(other.failed_gang_members);
         self.failed_jobs.extend(other.failed_jobs);
+        self.gated_pods.extend(other.gated_pods);
         for (job, ended) in other.jobs_to_advance {
             self.jobs_to_advance.entry(job).or_default().extend(ended);
         }
@@ -35,7 +38,9 @@ impl FollowUps {
 
     /// The next command that may create or end pods.
     pub fn pop_for_pods(&mut self) -> Option<Command<'static>> {
-        if !self.failed_gang_members.is_empty() {
+        if !self.gated_pods.is_empty() {
+            Some(Command::ApplyGates(take(&mut self.gated_pods)))
+        } else if !self.failed_gang_members.is_empty() {
             Some(Command::FailIncompleteGangs(take(&mut self.failed_gang_members)))
         } else if !self.failed_jobs.is_empty() {
             Some(Command::StopFailedJobs(take(&mut self.failed_jobs)))

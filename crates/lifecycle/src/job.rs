@@ -1,17 +1,13 @@
 //! A Job, and which of its pods should exist.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use berth_model::job::{JobProgress, JobSpec};
 use berth_model::pod::Outcome;
+use berth_model::retries::{FailureAction, backoff};
 use berth_model::time::Timestamp;
 
 use crate::pod::{JobUid, PodTemplate};
-
-/// The same as Kubernetes has for a Job whose pods fail.
-const BACKOFF_MIN: Duration = Duration::from_secs(10);
-const BACKOFF_MAX: Duration = Duration::from_secs(360);
 
 #[derive(Clone, Debug)]
 pub struct JobRow {
@@ -25,73 +21,129 @@ pub struct JobRow {
 }
 
 /// One of a Job's active pods has finished, or with no outcome was deleted.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct EndedIndex {
     pub index: u32,
     pub outcome: Option<Outcome>,
+    pub is_cancelled: bool,
+    /// How each container last ended, by name.
+    pub exit_codes: Vec<(String, i32)>,
 }
 
 impl JobRow {
     /// When the Job's back-off ends or its deadline comes, whichever is first.
     pub fn due_at(&self) -> Option<Timestamp> {
-        self.progress.retry_at.into_iter().chain(self.progress.deadline(&self.spec)).min()
+        let progress = &self.progress;
+        let paused = progress.paused_indexes.values().copied();
+        paused.chain(progress.retry_at).chain(progress.deadline(&self.spec)).min()
     }
 
     pub fn outcome(&self) -> Option<Outcome> {
         self.progress.outcome(&self.spec)
     }
 
+    pub fn final_outcome(&self) -> Option<Outcome> {
+        self.progress.final_outcome(&self.spec)
+    }
+
     /// Counts the pods that have ended, and gives the indexes of the pods to create now.
     pub(crate) fn advance(&mut self, ended: &[EndedIndex], now: Timestamp) -> Vec<u32> {
         for pod in ended {
-            self.count(*pod);
+            self.count(pod, now);
         }
         self.check_deadline(now);
-        let has_failure = ended.iter().any(|pod| pod.outcome == Some(Outcome::Failed));
+        let is_failure =
+            |pod: &EndedIndex| pod.outcome == Some(Outcome::Failed) && !pod.is_cancelled;
+        let has_failure =
+            self.spec.backoff_limit_per_index.is_none() && ended.iter().any(is_failure);
+        let over = self.progress.paused_indexes.extract_if(.., |_, until| *until <= now);
+        self.progress.retry_indexes.extend(over.map(|(index, _)| index));
         self.progress.retry_at = self.progress.retry_at.filter(|at| *at > now);
         if has_failure && self.outcome().is_none() && self.progress.retry_at.is_none() {
-            self.back_off(now);
+            self.progress.retry_at = backoff(self.progress.retries).map(|pause| now + pause);
+            self.progress.retries += 1;
         }
-        if self.progress.retry_at.is_some() { Vec::new() } else { self.start_indexes() }
+        if self.progress.retry_at.is_some() || !self.progress.gates.are_open() {
+            return Vec::new();
+        }
+        self.start_indexes()
     }
 
-    fn count(&mut self, EndedIndex { index, outcome }: EndedIndex) {
+    fn count(&mut self, pod: &EndedIndex, now: Timestamp) {
+        let index = pod.index;
         let progress = &mut self.progress;
         progress.active = progress.active.saturating_sub(1);
-        match outcome {
+        match pod.outcome {
             Some(Outcome::Succeeded) => {
                 progress.succeeded += 1;
                 progress.failures.remove(&index);
                 progress.retries = 0;
             }
-            Some(Outcome::Failed) => {
-                progress.failed += 1;
-                *progress.failures.entry(index).or_default() += 1;
-                progress.retry_indexes.insert(index);
-            }
+            Some(Outcome::Failed) => self.count_failure(pod, now),
             None => {
                 progress.retry_indexes.insert(index);
             }
         }
     }
 
-    /// The deadline's clock stops while the Job is suspended, and starts anew when it resumes.
-    fn check_deadline(&mut self, now: Timestamp) {
+    fn count_failure(&mut self, pod: &EndedIndex, now: Timestamp) {
+        let index = pod.index;
+        let has_job_ended = self.outcome().is_some();
+        let action = if pod.is_cancelled { FailureAction::FailIndex } else { self.action_for(pod) };
         let progress = &mut self.progress;
-        progress.started_at =
-            if self.spec.suspended { None } else { progress.started_at.or(Some(now)) };
-        if progress.deadline(&self.spec).is_some_and(|deadline| deadline <= now) {
-            progress.deadline_exceeded = true;
+        if has_job_ended {
+            // The pod was stopped with its Job, whose cause of failure must stay as it is.
+            progress.failure = progress.cause_of_failure(&self.spec);
+            progress.failed += 1;
+            return;
+        }
+        if action != FailureAction::Ignore {
+            progress.failed += u32::from(!pod.is_cancelled);
+            *progress.failures.entry(index).or_default() += 1;
+        }
+        let failures = progress.failures.get(&index).copied().unwrap_or(0);
+        match (action, self.spec.backoff_limit_per_index) {
+            (FailureAction::FailJob, _) => {
+                let message =
+                    format!("the exit code of index {index} matches its podFailurePolicy");
+                progress.failure = Some(("PodFailurePolicy".to_owned(), message));
+            }
+            (_, limit)
+                if action == FailureAction::FailIndex
+                    || limit.is_some_and(|limit| failures > limit) =>
+            {
+                progress.failures.remove(&index);
+                progress.failed_indexes.insert(index);
+            }
+            (_, Some(_)) => {
+                // A failure that is ignored has no count to bound it, so it always pauses.
+                let earlier =
+                    if action == FailureAction::Ignore { failures.max(1) } else { failures - 1 };
+                progress.paused_indexes.insert(index, now + backoff(earlier).unwrap_or_default());
+            }
+            (_, None) => {
+                progress.retry_indexes.insert(index);
+            }
         }
     }
 
-    /// The first retry has no pause, since the rest of a gang would sit idle meanwhile.
-    fn back_off(&mut self, now: Timestamp) {
-        if let Some(doublings) = self.progress.retries.checked_sub(1) {
-            let pause = BACKOFF_MIN * (1 << doublings.min(16));
-            self.progress.retry_at = Some(now + pause.min(BACKOFF_MAX));
+    fn action_for(&self, pod: &EndedIndex) -> FailureAction {
+        let matching = self.spec.failure_rules.iter().find(|rule| {
+            pod.exit_codes.iter().any(|(container, code)| rule.matches(container, *code))
+        });
+        matching.map_or(FailureAction::Count, |rule| rule.action)
+    }
+
+    /// The deadline's clock starts once the gates first open. It stops while the Job is suspended,
+    /// and starts anew when it resumes.
+    fn check_deadline(&mut self, now: Timestamp) {
+        let progress = &mut self.progress;
+        let is_stopped =
+            self.spec.suspended || (progress.started_at.is_none() && !progress.gates.are_open());
+        progress.started_at = if is_stopped { None } else { progress.started_at.or(Some(now)) };
+        if progress.deadline(&self.spec).is_some_and(|deadline| deadline <= now) {
+            progress.deadline_exceeded = true;
         }
-        self.progress.retries += 1;
     }
 
     fn start_indexes(&mut self) -> Vec<u32> {
@@ -104,7 +156,9 @@ impl JobRow {
             if let Some(index) = progress.retry_indexes.pop_first() {
                 indexes.push(index);
             } else if progress.next_index < self.spec.completions {
-                indexes.push(progress.next_index);
+                indexes.push(
+                    self.spec.indexes.nth(progress.next_index).unwrap_or(progress.next_index),
+                );
                 progress.next_index += 1;
             } else {
                 break;

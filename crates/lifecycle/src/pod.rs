@@ -3,18 +3,35 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_model::gates::Gates;
 use berth_model::labels::Labels;
 use berth_model::node::NodeId;
 use berth_model::placement::Grant;
 use berth_model::pod::{Assignment, Lane, LaneId, Outcome, PodDraft, PodUid};
 use berth_model::prebound::NamedCard;
 use berth_model::queue::BindingKey;
+use berth_model::retries::RetryPolicy;
 use berth_model::run::RunStatus;
 use berth_model::time::Timestamp;
 use uuid::Uuid;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobUid(pub Uuid);
+
+/// What can wait for another job, and what can be waited for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WorkloadId {
+    Pod(PodUid),
+    Job(JobUid),
+}
+
+impl WorkloadId {
+    pub fn uid(self) -> Uuid {
+        match self {
+            Self::Pod(PodUid(uid)) | Self::Job(JobUid(uid)) => uid,
+        }
+    }
+}
 
 /// A pod's Job, and its completion index there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +62,11 @@ pub struct PodRow {
     pub failure: Option<(String, String)>,
     /// The pod is known only from its node's report, so it may never start anywhere again.
     pub is_recovered: bool,
+    /// While these are shut, the pod's lane has their reason as its blocker.
+    pub gates: Gates,
+    pub retry_policy: RetryPolicy,
+    /// How many of its retries the pod has used.
+    pub retries: u32,
 }
 
 /// What was submitted for a pod. All the pods of a Job share one.
@@ -58,6 +80,9 @@ pub struct PodTemplate {
     pub named_cards: Vec<NamedCard>,
     /// Set if the pod had already finished when it was submitted.
     pub outcome: Option<Outcome>,
+    /// As submitted.
+    pub gates: Gates,
+    pub retry_policy: RetryPolicy,
     pub source: PodSource,
 }
 
@@ -98,6 +123,8 @@ impl PodTemplate {
             node: draft.node.clone(),
             named_cards: draft.named_cards.clone(),
             outcome: draft.outcome,
+            gates: draft.gates.clone(),
+            retry_policy: draft.retry_policy,
             source: PodSource::default(),
         }
     }
@@ -162,6 +189,7 @@ pub struct FinishedPod {
     pub uid: PodUid,
     pub outcome: Outcome,
     pub node: Option<NodeId>,
+    pub started_at: Option<Timestamp>,
     pub queue: Option<Arc<str>>,
     pub grants: Option<Arc<[Grant]>>,
     pub status: Option<RunStatus>,

@@ -2,10 +2,17 @@
 
 use serde_json::Value;
 
-/// The path of a field under `spec` in which two manifests differ.
+use crate::json::items;
+
+/// The path of a field under `spec` in which two manifests differ. As on Kubernetes, removing a
+/// scheduling gate is no difference.
 pub fn first_spec_difference(old: &str, new: &str) -> Option<String> {
-    let old: Value = serde_json::from_str(old).unwrap_or_default();
+    let mut old: Value = serde_json::from_str(old).unwrap_or_default();
     let new: Value = serde_json::from_str(new).unwrap_or_default();
+    let kept_gates = items(&new["spec"]["schedulingGates"]);
+    if let Some(Value::Array(gates)) = old.pointer_mut("/spec/schedulingGates") {
+        gates.retain(|gate| kept_gates.contains(gate));
+    }
     difference(&old["spec"], &new["spec"]).map(|path| format!("spec{path}"))
 }
 

@@ -16,6 +16,14 @@ pub fn containers_of(pod: &Value) -> impl Iterator<Item = &Value> {
     ["initContainers", "containers"].into_iter().flat_map(|list| items(&pod["spec"][list]))
 }
 
+/// The command and arguments of a pod's first container, with each `$$` as the `$` that it stands for.
+pub fn command_of(pod: &Value) -> Vec<String> {
+    let words = ["command", "args"]
+        .into_iter()
+        .flat_map(|field| items(&pod["spec"]["containers"][0][field]));
+    words.map(|word| text(word).replace("$$", "$")).collect()
+}
+
 /// The entries of a JSON map whose values are strings.
 pub fn labels_in(map: &Value) -> Labels {
     let entries = map.as_object().into_iter().flatten();

@@ -11,7 +11,9 @@ mod import;
 mod inter_pod;
 mod json;
 pub mod plugin_answer;
+mod queue_defaults;
 mod read;
+mod references;
 mod related;
 pub mod render;
 mod resources;
@@ -24,11 +26,15 @@ pub use conventions::{KUEUE_QUEUE, Metadata, ResourceRewrite, is_gpu_resource};
 pub use decode::{
     Decoded, Intake, api_versions, decode, decode_owner, identify, identify_json,
     limits_by_container, limits_of, parse_amount_changes, plugin_request, reshape,
-    resized_resources, resource_rewrites,
+    resized_resources, resource_rewrites, warning_signal,
 };
 pub use import::{Imported, import};
-pub use json::{containers_of, items, labels_in, text};
+pub use json::{command_of, containers_of, items, labels_in, text};
+pub use queue_defaults::apply_queue_defaults;
 pub use read::{Document, Input, Origin, ReadError, ReadOptions, locate, read, set_namespace};
+pub use references::DataReferences;
 pub use related::{PodContext, RelatedObjects, SELECTED_NODE, is_namespaced};
 pub use resources::{containers, parse_amounts};
-pub use syntax::{check_annotation_key, check_key, check_name, check_short_name, parse_duration};
+pub use syntax::{
+    check_annotation_key, check_entry_name, check_key, check_name, check_short_name, parse_duration,
+};

@@ -77,6 +77,9 @@ pub fn pod(record: &PodRecord) -> Value {
         conditions.push(json!({"type": "PodResizeInProgress", "status": "True", "message": "its agent has yet to apply a resize"}));
     }
     pod["status"] = json!({"phase": phase.unwrap_or("Pending"), "conditions": conditions});
+    if let Some(started) = &record.started {
+        pod["status"]["startTime"] = started.as_str().into();
+    }
     if let Some(run) = &record.status {
         run_status::add(run, &mut pod["status"]);
     }
@@ -274,10 +277,12 @@ pub fn job(record: &JobRecord) -> Value {
     let mut job = stored(&record.stored);
     let conditions = record.outcome.iter().map(|outcome| match outcome {
         Outcome::Succeeded => json!({"type": "Complete", "status": "True"}),
-        Outcome::Failed if record.progress.deadline_exceeded => {
-            json!({"type": "Failed", "status": "True", "reason": names::DEADLINE_EXCEEDED})
-        }
-        Outcome::Failed => json!({"type": "Failed", "status": "True"}),
+        Outcome::Failed => match &record.failure {
+            Some((reason, message)) => {
+                json!({"type": "Failed", "status": "True", "reason": reason, "message": message})
+            }
+            None => json!({"type": "Failed", "status": "True"}),
+        },
     });
     let progress = &record.progress;
     job["status"] = json!({
@@ -287,6 +292,13 @@ pub fn job(record: &JobRecord) -> Value {
         "failed": progress.failed,
         "conditions": conditions.collect::<Vec<_>>(),
     });
+    if !progress.failed_indexes.is_empty() {
+        job["status"]["failedIndexes"] = progress.failed_indexes.to_string().into();
+    }
+    if let Some(reason) = progress.gates.reason().filter(|_| record.outcome.is_none()) {
+        job["status"]["reason"] = reason.cause.to_string().into();
+        job["status"]["message"] = reason.message.into();
+    }
     if let Some(at) = progress.retry_at.filter(|_| record.outcome.is_none()) {
         let at = std::time::UNIX_EPOCH + std::time::Duration::from_millis(at.as_millis());
         job["status"]["retryTime"] = humantime::format_rfc3339_seconds(at).to_string().into();

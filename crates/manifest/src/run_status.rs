@@ -2,6 +2,7 @@
 
 use berth_model::cards::ContainerRole;
 use berth_model::run::{ContainerState, ContainerStatus, Exit, RunStatus};
+use berth_model::signals::explain_exit_code;
 use serde_json::{Value, json};
 
 pub fn add(run: &RunStatus, status: &mut Value) {
@@ -15,6 +16,9 @@ pub fn add(run: &RunStatus, status: &mut Value) {
     if let Some((reason, message)) = &run.problem {
         status["reason"] = reason.as_str().into();
         status["message"] = message.as_str().into();
+    } else if let Some(meaning) = run.exit_code.and_then(explain_exit_code) {
+        status["reason"] = "Error".into();
+        status["message"] = meaning.into();
     }
     let unenforced = Vec::from_iter(run.unenforced.iter().map(String::as_str)).join("; ");
     let overrun = run.gpu_memory_excess.clone().unwrap_or_default();
@@ -39,7 +43,7 @@ fn container_status(status: &ContainerStatus) -> Value {
     };
     json!({
         "name": status.name,
-        "ready": matches!(status.state, ContainerState::Running(_)),
+        "ready": matches!(status.state, ContainerState::Running(_)) && !status.is_unready,
         "restartCount": status.restarts,
         "state": state,
         "lastState": last,

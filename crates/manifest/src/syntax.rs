@@ -61,6 +61,14 @@ pub fn check_name(field: &str, name: &str) -> Result<(), FieldError> {
     require(is_subdomain(name), || field.into(), name, rule)
 }
 
+/// The key of an entry in a Secret or a ConfigMap, which may become a file's name. It is also the rule
+/// for a Secret's name, so that a Secret can be named after its variable.
+pub fn check_entry_name(field: &str, name: &str) -> Result<(), FieldError> {
+    let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
+    let is_valid = is_made_of(name, 253, is_allowed, b"") && name != "." && !name.starts_with("..");
+    require(is_valid, || field.into(), name, "up to 253 letters, digits, '-', '_' and '.'")
+}
+
 /// The name of a namespace or a container.
 pub fn check_short_name(field: &str, name: &str) -> Result<(), FieldError> {
     let rule = "up to 63 lower-case letters, digits and '-', with a letter or digit at each end";

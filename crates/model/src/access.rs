@@ -77,6 +77,12 @@ impl Caller {
         self.is_administrator() || (self.role == TokenRole::Node && self.node.is_none())
     }
 
+    /// The namespace that takes the place of `default`, for a caller who may not use that one.
+    pub fn default_namespace(&self) -> Option<&str> {
+        let first = self.namespaces.first().map(String::as_str);
+        first.filter(|_| self.check_namespace(crate::names::DEFAULT_NAMESPACE).is_err())
+    }
+
     pub fn check_namespace(&self, namespace: &str) -> Result<(), String> {
         if self.namespaces.is_empty() || self.namespaces.iter().any(|allowed| allowed == namespace)
         {

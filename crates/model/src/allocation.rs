@@ -114,4 +114,15 @@ pub enum EvictionCause {
     NodeLost,
     /// Returned to the queue: the agent rejected the pod, or Kubernetes would not bind it.
     Returned,
+    /// The pod, or a member of its gang, failed and has a retry left.
+    Retried,
+    /// The pod, or a member of its gang, reached its time limit and asks to be requeued then.
+    TimeLimit,
+}
+
+impl EvictionCause {
+    /// Whether the pod's own policy requeued it, so that it counts as no eviction.
+    pub fn is_own_doing(self) -> bool {
+        matches!(self, Self::Retried | Self::TimeLimit)
+    }
 }

@@ -9,7 +9,7 @@ use crate::amounts::format_amount;
 use crate::error::{FieldError, Refusal};
 use crate::object::{Kind, Object, Spec};
 use crate::pod::PodDraft;
-use crate::queue::{BindingSpec, QueueBlocker, QueueSpec};
+use crate::queue::{BindingSpec, PodDefaults, QueueBlocker, QueueSpec};
 use crate::{limits, names};
 
 pub use crate::priority_class::PriorityClass;
@@ -191,6 +191,17 @@ impl Catalog {
     /// The lowest `maxPriority` of `queue` and its ancestors.
     pub fn max_priority(&self, queue: &str) -> Option<i32> {
         self.ancestry(queue).filter_map(|name| self.queues.get(name)?.max_priority).min()
+    }
+
+    /// Each default is that of the nearest queue that has it. The greatest time is the lowest of all.
+    pub fn pod_defaults(&self, queue: &str) -> PodDefaults {
+        let specs = self.ancestry(queue).filter_map(|name| self.queues.get(name));
+        specs.fold(PodDefaults::default(), |near, far| PodDefaults {
+            time: near.time.or(far.pods.time),
+            max_time: near.max_time.into_iter().chain(far.pods.max_time).min(),
+            cpu_milli_per_gpu: near.cpu_milli_per_gpu.or(far.pods.cpu_milli_per_gpu),
+            memory_bytes_per_gpu: near.memory_bytes_per_gpu.or(far.pods.memory_bytes_per_gpu),
+        })
     }
 
     pub fn pod_priority(&self, pod: &PodDraft) -> Result<i32, FieldError> {

@@ -19,6 +19,9 @@ pub mod copies;
 pub mod cpu_pinning;
 pub mod device_topology;
 pub mod error;
+pub mod gates;
+pub mod indexes;
+pub mod inputs;
 pub mod inter_pod;
 pub mod job;
 pub mod labels;
@@ -41,13 +44,17 @@ pub mod records;
 pub mod request;
 pub mod reservation;
 pub mod resize;
+pub mod retries;
 pub mod rule;
 pub mod run;
+pub mod run_usage;
 pub mod shape;
+pub mod signals;
 pub mod snapshot;
 pub mod strategy;
 pub mod time;
 pub mod usage;
+pub mod workload;
 
 /// Hash collections with a fixed seed, so that a simulation replays exactly.
 pub type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;

@@ -78,3 +78,19 @@ pub const ADJUSTMENTS_PER_NODE: usize = 64;
 
 /// Kubernetes keeps higher values for its system classes.
 pub const USER_PRIORITY_MAX: i32 = 1_000_000_000;
+
+/// The jobs that one pod or Job waits for.
+pub const DEPENDENCIES: usize = 1000;
+/// In one request, the pairs of a pod or Job that waits and a pod or Job that it waits for.
+pub const DEPENDENCY_PAIRS: usize = 1_000_000;
+pub const INDEX_RANGES: u32 = 10_000;
+/// The values of one Secret or ConfigMap, as on Kubernetes, and a submitter's variables.
+pub const DATA_BYTES: usize = 1 << 20;
+/// The Secrets and ConfigMaps that one pod refers to.
+pub const DATA_REFERENCES: usize = 64;
+/// One compressed upload, one input or one result. The gateway keeps it in memory.
+pub const ATTACHMENT_BYTES: usize = 64 << 20;
+/// All that one token has stored, and that is still needed.
+pub const ATTACHMENT_BYTES_PER_TOKEN: usize = 2 << 30;
+pub const UNPACKED_UPLOAD_BYTES: u64 = 1 << 30;
+pub const UPLOAD_FILES: usize = 100_000;

@@ -41,6 +41,22 @@ pub const CHECKPOINT_EVERY: &str = "berth.dev/checkpoint-every";
 /// On a Queue or a Node: who paused, drained or cordoned it by a command. An apply keeps that
 /// state.
 pub const STOPPED_BY: &str = "berth.dev/stopped-by";
+/// On a Node: why it was cordoned.
+pub const CORDON_REASON: &str = "berth.dev/cordon-reason";
+pub const AFTER: &str = "berth.dev/after";
+pub const AFTER_ANY: &str = "berth.dev/after-any";
+pub const HOLD: &str = "berth.dev/hold";
+pub const RETRIES: &str = "berth.dev/retries";
+pub const REQUEUE: &str = "berth.dev/requeue";
+pub const SIGNAL: &str = "berth.dev/signal";
+pub const OUTPUT: &str = "berth.dev/output";
+pub const INDEXES: &str = "berth.dev/indexes";
+/// On a QueueBinding: it is deleted once its pods have ended.
+pub const ENDS_WITH_PODS: &str = "berth.dev/ends-with-pods";
+/// On a Secret: the names of its entries, with commas. The values are in no manifest.
+pub const KEYS: &str = "berth.dev/keys";
+pub const JOB_NAME_LABEL: &str = "job-name";
+pub const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 pub const RUNS_FOR: &str = "berth.dev/runs-for";
 pub const REQUIRED_TOPOLOGY: &str = "berth.dev/required-topology";
 pub const PREFERRED_TOPOLOGY: &str = "berth.dev/preferred-topology";
@@ -71,6 +87,10 @@ pub const PLUGIN_PREFIX: &str = "resources.berth.dev/";
 /// The reason of a pod that was stopped because another member of its gang had failed.
 pub const GANG_FAILED: &str = "GangFailed";
 pub const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
+pub const CANCELLED: &str = "Cancelled";
+pub const DEPENDENCY_FAILED: &str = "DependencyFailed";
+/// The reason of a pod that was stopped because its Job had failed.
+pub const JOB_FAILED: &str = "JobFailed";
 
 pub const NVIDIA_VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 

@@ -10,6 +10,7 @@ use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::device_topology::{CardTopology, DeviceTopology};
 use crate::labels::Labels;
 use crate::node::{CardSpec, Inventory};
+use crate::run_usage::RunUsage;
 use crate::{is_default, limits, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,7 +134,7 @@ impl NodeInfo {
         let flag = |is_set: bool| is_set.then(|| "true".to_owned());
         let memory = self.cards().iter().map(|card| card.memory_mib).min().filter(|mib| *mib > 0);
         let labels = [
-            ("kubernetes.io/hostname", Some(node.to_owned()).filter(|name| name.len() <= 63)),
+            (names::HOSTNAME_LABEL, Some(node.to_owned()).filter(|name| name.len() <= 63)),
             ("kubernetes.io/os", Some("linux".to_owned())),
             ("kubernetes.io/arch", Some(self.architecture.clone())),
             (names::GPU_PRODUCT_LABEL, Some(self.model())),
@@ -248,6 +249,8 @@ pub struct PodMetrics {
     /// `None` for a pod with whole cards, or with no cap.
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_cap: Option<GpuCap>,
+    /// Since the run began.
+    pub usage: RunUsage,
 }
 
 /// What keeps a pod within its share of GPU memory.

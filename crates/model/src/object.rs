@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::error::{FieldError, Refusal};
+use crate::inputs::Data;
 use crate::job::JobSpec;
 use crate::node::NodeDraft;
 use crate::pod::PodDraft;
@@ -21,10 +22,12 @@ pub enum Kind {
     PriorityClass,
     PodAssignmentRule,
     ClusterPodAssignmentRule,
+    Secret,
+    ConfigMap,
 }
 
 impl Kind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Node,
         Self::Pod,
         Self::Job,
@@ -33,6 +36,8 @@ impl Kind {
         Self::PriorityClass,
         Self::PodAssignmentRule,
         Self::ClusterPodAssignmentRule,
+        Self::Secret,
+        Self::ConfigMap,
     ];
 
     pub fn name(self) -> &'static str {
@@ -45,6 +50,8 @@ impl Kind {
             Self::PriorityClass => "PriorityClass",
             Self::PodAssignmentRule => "PodAssignmentRule",
             Self::ClusterPodAssignmentRule => "ClusterPodAssignmentRule",
+            Self::Secret => "Secret",
+            Self::ConfigMap => "ConfigMap",
         }
     }
 
@@ -53,7 +60,15 @@ impl Kind {
     }
 
     pub fn is_namespaced(self) -> bool {
-        matches!(self, Self::Pod | Self::Job | Self::QueueBinding | Self::PodAssignmentRule)
+        matches!(
+            self,
+            Self::Pod
+                | Self::Job
+                | Self::QueueBinding
+                | Self::PodAssignmentRule
+                | Self::Secret
+                | Self::ConfigMap
+        )
     }
 }
 
@@ -82,6 +97,8 @@ pub enum Spec {
     Binding(BindingSpec),
     PriorityClass(PriorityClass),
     Rule(Rule),
+    /// Of a Secret or a ConfigMap.
+    Data(Data),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

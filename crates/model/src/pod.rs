@@ -8,9 +8,11 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use crate::gates::Gates;
 use crate::labels::Labels;
 use crate::prebound::NamedCard;
 use crate::queue::BindingKey;
+use crate::retries::RetryPolicy;
 use crate::shape::Shape;
 use crate::time::{Timestamp, as_optional_millis};
 use crate::{HashMap, is_default, names};
@@ -82,7 +84,7 @@ pub struct PodDraft {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binding: Option<String>,
     pub shape: Arc<Shape>,
-    /// Some container has no image, and so runs as a plain process.
+    /// The pod needs an account on its node: some container has no image, or it has an output file.
     #[serde(skip_serializing_if = "is_default")]
     pub has_processes: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -111,6 +113,13 @@ pub struct PodDraft {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
     pub assignment: Assignment,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gates: Gates,
+    #[serde(skip_serializing_if = "is_default")]
+    pub retry_policy: RetryPolicy,
+    /// The ids of the attachments that its annotations name.
+    #[serde(skip_serializing_if = "is_default")]
+    pub attachments: Vec<Uuid>,
 }
 
 impl PodDraft {
@@ -144,6 +153,18 @@ pub struct Lane {
 }
 
 impl Lane {
+    /// The lane of the same pod behind `gates`. `None` if that is this lane. A blocker that is no
+    /// gate stays, since it outlasts them all.
+    pub fn behind(&self, gates: &Gates) -> Option<Self> {
+        let blocker = gates.reason();
+        let is_lasting = self.shape.blocker.as_ref().is_some_and(|old| !old.cause.is_gate());
+        if is_lasting || blocker == self.shape.blocker {
+            return None;
+        }
+        let shape = Arc::new(Shape { blocker, ..Shape::clone(&self.shape) });
+        Some(Self::new(&self.namespace, &self.queue, self.binding.as_deref(), shape))
+    }
+
     pub fn new(namespace: &str, queue: &str, binding: Option<&str>, shape: Arc<Shape>) -> Self {
         let content = serde_json::to_vec(&(namespace, queue, binding, &shape));
         let digest = Sha256::digest(content.expect("a shape has only string keys"));

@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::Amounts;
-use crate::names;
 use crate::reason::Cause;
 use crate::strategy::Strategy;
 use crate::time::{Timestamp, as_millis, as_optional_millis, remainder};
+use crate::{is_default, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -42,6 +42,21 @@ pub struct QueueSpec {
     /// Inherited from the parent if empty.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub topology_levels: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub pods: PodDefaults,
+}
+
+/// What a queue gives the pods that leave it out, and their greatest time. Each is inherited from
+/// the parent if absent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PodDefaults {
+    #[serde(with = "as_optional_millis")]
+    pub time: Option<Duration>,
+    #[serde(with = "as_optional_millis")]
+    pub max_time: Option<Duration>,
+    pub cpu_milli_per_gpu: Option<i64>,
+    pub memory_bytes_per_gpu: Option<i64>,
 }
 
 /// A queue's effective mode is the strictest among the queue and its ancestors.

@@ -8,6 +8,11 @@ pub enum Cause {
     /// Not looked at yet.
     Queued,
     SchedulingGated,
+    /// Another job must end first.
+    Dependency,
+    Held,
+    /// The pod has failed, and pauses before it is run again.
+    BackOff,
     UnsupportedConstraint,
     QueueNotFound,
     QueueNotAllowed,
@@ -80,7 +85,12 @@ impl Cause {
                 | Self::SchedulingGated
                 | Self::VolumeUnavailable
                 | Self::NotAdmitted
-        )
+        ) && !self.is_gate()
+    }
+
+    /// Whether this cause comes from a pod's [`Gates`](crate::gates::Gates).
+    pub fn is_gate(self) -> bool {
+        matches!(self, Self::Dependency | Self::Held | Self::BackOff)
     }
 }
 

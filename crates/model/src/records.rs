@@ -60,6 +60,9 @@ pub struct PodRecord {
     pub attempt: i32,
     /// The agent's last report.
     pub status: Option<RunStatus>,
+    /// When its latest run began, in RFC 3339, and how long it has lasted.
+    pub started: Option<String>,
+    pub run_seconds: Option<f64>,
 }
 
 /// What remains of a deleted pod until the node has stopped it.
@@ -130,6 +133,9 @@ pub struct UsageRecord {
     pub queue: String,
     pub namespace: String,
     pub model: String,
+    /// The submitter's token, and the value of a label, if the time is summed by these.
+    pub user: Option<String>,
+    pub label: Option<String>,
     pub gpu_hours: f64,
     /// What evictions threw away, of the runs that ended in the period.
     pub lost_gpu_hours: f64,
@@ -151,6 +157,8 @@ pub struct JobRecord {
     /// The name of a token.
     pub submitted_by: Option<String>,
     pub outcome: Option<Outcome>,
+    /// A reason and a message.
+    pub failure: Option<(String, String)>,
 }
 
 #[derive(Clone, Debug)]

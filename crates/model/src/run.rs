@@ -13,6 +13,8 @@ use crate::node_info::{NodeInfo, NodeMetrics};
 use crate::placement::Grant;
 use crate::pod::{Outcome, PodUid};
 use crate::resize::{ResizeRequest, ResizeResult};
+use crate::run_usage::RunUsage;
+use crate::signals::explain_exit_code;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RunId {
@@ -41,6 +43,16 @@ pub struct DesiredState {
     pub runs: Vec<DesiredRun>,
     #[serde(default, rename = "isCordoned", skip_serializing_if = "is_default")]
     pub is_cordoned: bool,
+    /// The clients that are waiting to reach a pod.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub streams: Vec<StreamTicket>,
+}
+
+/// Lets a run's supervisor join one client's stream, once.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamTicket {
+    pub run: RunId,
+    pub secret: String,
 }
 
 impl DesiredState {
@@ -88,6 +100,9 @@ pub struct Submitter {
 #[serde(default, rename_all = "camelCase")]
 pub struct RunControls {
     pub should_stop: bool,
+    /// It must stop because it was evicted, and not because it was cancelled or deleted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_evicted: bool,
     /// How many Ctrl-Cs the pod has been sent.
     pub interrupts: u32,
     /// The pod's pinned cores, or else the node's shared cores. Empty means all.
@@ -197,11 +212,31 @@ pub struct RunStatus {
     pub unenforced: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub resized: Option<ResizeResult>,
+    /// Set once the run has ended.
+    #[serde(skip_serializing_if = "is_default")]
+    pub usage: Option<RunUsage>,
 }
 
 impl RunStatus {
     /// A shell's exit code for a command that cannot be run.
     pub const CANNOT_RUN: i32 = 126;
+
+    /// Why a pod failed whose last report was `status`: a word and a sentence.
+    pub fn cause_of_failure(status: Option<&Self>) -> (String, String) {
+        let status = status.filter(|status| status.outcome.is_some());
+        if let Some(problem) = status.and_then(|status| status.problem.clone()) {
+            return problem;
+        }
+        let message = match status.and_then(|status| status.exit_code) {
+            Some(code) => explain_exit_code(code).unwrap_or(format!("it exited with code {code}")),
+            None => "it was ended from outside, as when its node is deleted".to_owned(),
+        };
+        ("Error".to_owned(), message)
+    }
+
+    pub fn has_problem(&self, reason: &str) -> bool {
+        self.problem.as_ref().is_some_and(|(actual, _)| actual == reason)
+    }
 
     pub fn failed(reason: &str, message: impl Into<String>) -> Self {
         Self {
@@ -222,6 +257,9 @@ pub struct ContainerStatus {
     pub restarts: u32,
     /// How the container last ended.
     pub exit: Option<Exit>,
+    /// It runs, but has yet to pass its startup probe, or fails its readiness probe.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_unready: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -63,15 +63,16 @@ impl Candidate {
 
     async fn run_background_tasks(self) {
         // Listening fails only once the NATS client has closed for good.
-        let Ok(mut notifications) = self.bus.listen(&[Topic::Objects, Topic::Placed]).await else {
+        let Ok(mut notifications) =
+            self.bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await
+        else {
             return;
         };
         let budgets = crate::budgets::watch(&self.ledger, &self.bus);
         tokio::join!(self.run_due_timers(&mut notifications), self.prune(), self.sample(), budgets);
     }
 
-    /// A node with no agent has nobody to report that a pod has ended, so the pod's duration, or
-    /// the end of its grace period, decides.
+    /// Opens gates, advances Jobs, and ends the pods of nodes that have no agent to report an end.
     async fn run_due_timers(&self, notifications: &mut NotificationListener) {
         let mut pace = tokio::time::interval(RUN_TIMERS_EVERY);
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);

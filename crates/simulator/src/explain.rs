@@ -10,6 +10,7 @@ use berth_model::snapshot::{Snapshot, SnapshotPod};
 use berth_api::{BlockingPod, Explanation};
 
 use crate::forecast::ForecastOptions;
+use crate::obstacles::REMEDY_IF_NEVER_FITS;
 use crate::report::{gpus, seconds};
 use crate::scenario::Scenario;
 use crate::world::World;
@@ -52,6 +53,7 @@ pub fn explain(
             .collect();
         explanation.reason = Some(reason.cause.to_string());
         explanation.message = reason.message;
+        explanation.never_fits = remedies.iter().any(|remedy| remedy == REMEDY_IF_NEVER_FITS);
         explanation.remedies = remedies;
     }
     let start = world.forecast(number..number + 1, options).pods.pop()?;

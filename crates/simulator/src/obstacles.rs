@@ -13,6 +13,8 @@ use berth_model::time::Timestamp;
 
 use crate::world::{Pod, World};
 
+pub const REMEDY_IF_NEVER_FITS: &str = "asking for less, or adding or uncordoning nodes: it would not fit even if the open ones were empty";
+
 /// The remedy for a cause that does not depend on what is running.
 fn remedy_for(cause: Cause, pod: &Pod) -> Option<String> {
     let queue = &pod.queue;
@@ -226,8 +228,7 @@ impl World<'_> {
         request: &Amounts,
     ) -> (Vec<Allocation>, Vec<String>) {
         let Some(pods) = self.allocator.blocking_pods(group) else {
-            let remedy = "asking for less, or adding or uncordoning nodes: it would not fit even if the open ones were empty";
-            return (Vec::new(), vec![remedy.to_owned()]);
+            return (Vec::new(), vec![REMEDY_IF_NEVER_FITS.to_owned()]);
         };
         let blocking_pods: Vec<Allocation> = pods
             .iter()

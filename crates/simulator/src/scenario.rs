@@ -153,7 +153,11 @@ impl Scenario {
                     self.bindings.entry(key).or_insert(made);
                 }
             }
-            Spec::Pod(_) | Spec::Queue(_) | Spec::PriorityClass(_) | Spec::Rule(_) => {}
+            Spec::Pod(_)
+            | Spec::Queue(_)
+            | Spec::PriorityClass(_)
+            | Spec::Rule(_)
+            | Spec::Data(_) => {}
         }
 
         let Some((pod, _)) = object.pod() else { return Ok(()) };
@@ -168,10 +172,24 @@ impl Scenario {
         if let Some((assigned, pod)) = berth_rules::assign(rules, &object)?.zip(object.pod_mut()) {
             assigned.apply_to(pod);
         }
+        let queue = self.queue_of(&object).to_owned();
+        berth_manifest::apply_queue_defaults(
+            &mut object,
+            &queue,
+            self.start.catalog.pod_defaults(&queue),
+        )?;
         // A rule may have rebuilt the shape, without the priority class's policy.
         self.start.catalog.apply_preemption_policy(&mut object);
         self.arrive(object, priority, None);
         Ok(())
+    }
+
+    fn queue_of<'a>(&'a self, object: &'a Object) -> &'a str {
+        let (pod, _) = object.pod().expect("only pods and jobs arrive");
+        let binding = pod
+            .binding()
+            .and_then(|name| self.bindings.get(&BindingKey::new(&object.key.namespace, name)));
+        binding.map_or(pod.queue(), |binding| &binding.spec.queue)
     }
 
     fn arrive(&mut self, object: Object, priority: i32, progress: Option<JobProgress>) {

@@ -54,22 +54,30 @@ pub async fn set_queue_mode(
     Ok(change(has_changed))
 }
 
-/// Changes nothing else of the node. The transaction must have the exclusive catalog lock.
+/// Changes nothing else of the node. An empty `reason` keeps the one that it has. The
+/// transaction must have the exclusive catalog lock.
 pub async fn set_cordoned(
     tx: &mut Transaction,
     name: &str,
     cordoned: bool,
+    reason: &str,
     actor: &str,
 ) -> Result<Change> {
     let Some(row) = editable_object(tx, Kind::Node, name).await? else {
         return Ok(Change::NotFound);
     };
     let mut spec: NodeSpec = serde_json::from_str(&row.spec)?;
-    if spec.cordoned == cordoned {
+    let mut manifest: Value = serde_json::from_str(&row.manifest)?;
+    let has_new_reason =
+        !reason.is_empty() && manifest["metadata"]["annotations"][names::CORDON_REASON] != reason;
+    if spec.cordoned == cordoned && !has_new_reason {
         return Ok(Change::Unchanged);
     }
     spec.cordoned = cordoned;
-    let mut manifest: Value = serde_json::from_str(&row.manifest)?;
+    remove_field(&mut manifest, "/metadata/annotations", names::CORDON_REASON);
+    if cordoned && !reason.is_empty() {
+        manifest["metadata"]["annotations"][names::CORDON_REASON] = reason.into();
+    }
     manifest["spec"]["unschedulable"] = cordoned.into();
     set_stopped_by(&mut manifest, cordoned.then_some(actor));
     let row = ObjectRow { manifest: manifest.to_string(), spec: to_json(&spec), ..row };
@@ -129,6 +137,9 @@ pub async fn keep_cordons_and_pauses(
             _ => {}
         }
         manifest["spec"][field] = value.clone();
+        if let Some(reason) = stored["metadata"]["annotations"].get(names::CORDON_REASON) {
+            manifest["metadata"]["annotations"][names::CORDON_REASON] = reason.clone();
+        }
         set_stopped_by(&mut manifest, actor);
         object.manifest = serde_json::value::to_raw_value(&manifest)?;
         warnings.push(

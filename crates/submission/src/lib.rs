@@ -2,10 +2,12 @@
 //! whole or not at all, and a mirrored object as it is.
 
 mod cordon_and_pause;
+mod job_control;
 mod mirror;
 mod publish;
 
 pub use cordon_and_pause::{set_cordoned, set_queue_mode};
+pub use job_control::{JobAction, control_jobs};
 pub use mirror::{Mirror, MirroredPod};
 pub use publish::publish;
 

@@ -26,6 +26,7 @@ struct RunRow {
     pod: Uuid,
     attempt: i32,
     is_terminating: bool,
+    is_evicted: bool,
     interrupts: i32,
     grants: String,
     checkpoint: Option<String>,
@@ -51,6 +52,7 @@ impl RunRow {
             resize,
             should_stop: self.is_terminating || !pod_exists,
             interrupts: self.interrupts as u32,
+            is_evicted: self.is_evicted && pod_exists,
         })
     }
 
@@ -94,7 +96,8 @@ impl Ledger {
     pub async fn desired_state(&self, node: NodeId) -> Result<DesiredState> {
         let rows = sqlx::query_as!(
             RunRow,
-            r#"SELECT pod, attempt, state <> 'placed' AS "is_terminating!", interrupts, grants, checkpoint,
+            r#"SELECT pod, attempt, state <> 'placed' AS "is_terminating!", eviction IS NOT NULL AS "is_evicted!",
+                      interrupts, grants, checkpoint,
                       status IS NOT NULL AS "has_started!", cores, resize, lenient_jsonb(terms) ? 'gang' AS "is_in_gang!"
                FROM claims WHERE node = $1 AND has_agent
                 AND EXISTS (SELECT FROM pods WHERE uid = pod AND mirror_digest IS NOT NULL)
@@ -111,6 +114,7 @@ impl Ledger {
                 digest: digest(&[], is_cordoned),
                 runs: Vec::new(),
                 is_cordoned,
+                streams: Vec::new(),
             });
         }
 
@@ -140,7 +144,12 @@ impl Ledger {
                 has_started: row.has_started,
             });
         }
-        Ok(DesiredState { digest: digest(&runs, is_cordoned), runs, is_cordoned })
+        Ok(DesiredState {
+            digest: digest(&runs, is_cordoned),
+            runs,
+            is_cordoned,
+            streams: Vec::new(),
+        })
     }
 
     async fn is_cordoned(&self, node: NodeId) -> Result<bool> {
@@ -214,10 +223,15 @@ impl Ledger {
         Ok(node.is_some())
     }
 
-    /// The latest metrics of each node whose agent is ready.
-    pub async fn node_metrics(&self) -> Result<Vec<(String, NodeMetrics)>> {
+    /// The latest metrics of each node whose agent is ready, or only of `nodes`.
+    pub async fn node_metrics(
+        &self,
+        nodes: Option<&[String]>,
+    ) -> Result<Vec<(String, NodeMetrics)>> {
         let rows = sqlx::query!(
-            r#"SELECT node, coalesce(usage, '{}') AS "metrics!" FROM agents WHERE state = 'ready' ORDER BY node"#,
+            r#"SELECT node, coalesce(usage, '{}') AS "metrics!" FROM agents
+               WHERE state = 'ready' AND ($1::text[] IS NULL OR node = ANY ($1)) ORDER BY node"#,
+            nodes,
         )
         .fetch_all(&self.pool)
         .await

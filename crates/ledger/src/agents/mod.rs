@@ -3,5 +3,7 @@
 mod desired_state;
 mod gang_ranks;
 mod output;
+mod placed_runs;
 
 pub use output::{OutputPiece, OutputTable};
+pub use placed_runs::PlacedRun;

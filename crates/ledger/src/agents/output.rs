@@ -108,7 +108,7 @@ impl Ledger {
         }
     }
 
-    /// Stores a piece, unless it overlaps stored output. Keeps only this run and the previous one,
+    /// Stores a piece, unless it overlaps stored output. Keeps only a pod's last ten runs,
     /// and the last `kept` bytes of each. Returns the offset from which the agent should continue.
     pub async fn add_output(
         &self,
@@ -129,10 +129,10 @@ impl Ledger {
                            SELECT FROM claims JOIN node_books n ON n.id = node WHERE pod = $2 AND attempt = $3 AND name = $1
                        ) ON CONFLICT DO NOTHING RETURNING 1
                    ), trimmed AS (
-                       DELETE FROM output WHERE pod = $2 AND (attempt < $3 - 1 OR (attempt = $3 AND finish <= $5 - $7))
+                       DELETE FROM output WHERE pod = $2 AND (attempt < $3 - 9 OR (attempt = $3 AND finish <= $5 - $7))
                        AND EXISTS (SELECT FROM added)
                    ), overflow_trimmed AS (
-                       DELETE FROM output_overflow WHERE pod = $2 AND (attempt < $3 - 1 OR (attempt = $3 AND finish <= $5 - $7))
+                       DELETE FROM output_overflow WHERE pod = $2 AND (attempt < $3 - 9 OR (attempt = $3 AND finish <= $5 - $7))
                        AND EXISTS (SELECT FROM added)
                    )
                    SELECT CASE WHEN finish > $4 THEN finish ELSE $5 END AS "offset!" FROM stored"#,
@@ -152,10 +152,10 @@ impl Ledger {
                            SELECT FROM claims JOIN node_books n ON n.id = node WHERE pod = $2 AND attempt = $3 AND name = $1
                        ) ON CONFLICT DO NOTHING RETURNING 1
                    ), trimmed AS (
-                       DELETE FROM output WHERE pod = $2 AND (attempt < $3 - 1 OR (attempt = $3 AND finish <= $5 - $7))
+                       DELETE FROM output WHERE pod = $2 AND (attempt < $3 - 9 OR (attempt = $3 AND finish <= $5 - $7))
                        AND EXISTS (SELECT FROM added)
                    ), overflow_trimmed AS (
-                       DELETE FROM output_overflow WHERE pod = $2 AND (attempt < $3 - 1 OR (attempt = $3 AND finish <= $5 - $7))
+                       DELETE FROM output_overflow WHERE pod = $2 AND (attempt < $3 - 9 OR (attempt = $3 AND finish <= $5 - $7))
                        AND EXISTS (SELECT FROM added)
                    )
                    SELECT CASE WHEN finish > $4 THEN finish ELSE $5 END AS "offset!" FROM stored"#,

@@ -95,19 +95,21 @@ impl Ledger {
         tx.commit().await
     }
 
-    /// How long until a pod reaches its duration or the end of its grace period, or a Job its retry
-    /// or its deadline, by the database's clock.
+    /// How long until a pod reaches its duration or the end of its grace period or back-off, or a Job
+    /// its retry or its deadline, by the database's clock. Zero if a dependency has ended.
     pub async fn next_due(&self) -> Result<Option<Duration>> {
         let seconds = sqlx::query_scalar!(
             "SELECT extract(epoch FROM least((SELECT min(ends_at) FROM claims WHERE ends_at IS NOT NULL AND NOT has_agent),
                                              (SELECT min(leaves_at) FROM claims WHERE leaves_at IS NOT NULL AND NOT has_agent),
-                                             (SELECT min(retry_at) FROM jobs WHERE retry_at IS NOT NULL)) - now())::float8"
+                                             (SELECT min(retry_at) FROM jobs WHERE retry_at IS NOT NULL),
+                                             (SELECT min(retry_at) FROM pods WHERE retry_at IS NOT NULL),
+                                             (SELECT now() FROM due_dependencies LIMIT 1)) - now())::float8"
         );
         let seconds = seconds.fetch_one(&self.pool).await.step("looking for pods that end")?;
         Ok(seconds.map(|seconds| Duration::from_secs_f64(seconds.max(0.0))))
     }
 
-    /// Expires the pods and advances the Jobs that are due, a bounded number at a time.
+    /// Does what [`Self::next_due`] waits for, a bounded amount at a time.
     pub async fn run_due(&self) -> Result<()> {
         let pods = sqlx::query_scalar!(
             r#"(SELECT pod AS "pod!" FROM claims WHERE ends_at <= now() AND NOT has_agent ORDER BY ends_at LIMIT $1) UNION ALL
@@ -126,6 +128,19 @@ impl Ledger {
         if !jobs.is_empty() {
             let jobs = jobs.into_iter().map(|job| (JobUid(job), Vec::new()));
             self.run(Command::AdvanceJobs(jobs.collect())).await?;
+        }
+        let gated = sqlx::query!(
+            r#"SELECT ARRAY(SELECT uid FROM pods WHERE retry_at <= now() ORDER BY retry_at LIMIT $1) AS "backed_off!",
+                      EXISTS (TABLE due_dependencies) AS "has_due_dependencies!""#,
+            ROWS_AT_ONCE as i64,
+        );
+        let gated = gated.fetch_one(&self.pool).await.step("finding pods to release")?;
+        if !gated.backed_off.is_empty() {
+            self.run(Command::EndBackOffs(gated.backed_off.into_iter().map(PodUid).collect()))
+                .await?;
+        }
+        if gated.has_due_dependencies {
+            self.end_due_dependencies().await?;
         }
         Ok(())
     }

@@ -92,7 +92,11 @@ impl Transaction {
                 self.touched().bindings.insert(BindingKey::new(&key.namespace, &key.name));
             }
             Spec::Rule(_) => self.touched().rules = true,
-            Spec::Node(_) | Spec::Pod(_) | Spec::Job(_) | Spec::PriorityClass(_) => {}
+            Spec::Node(_)
+            | Spec::Pod(_)
+            | Spec::Job(_)
+            | Spec::PriorityClass(_)
+            | Spec::Data(_) => {}
         }
     }
 

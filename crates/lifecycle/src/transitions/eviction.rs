@@ -29,7 +29,9 @@ impl Overlay<'_> {
         allocation.state = AllocationState::Stopping { deadline };
         allocation.ends_at = allocation.ends_at.filter(|end| *end <= deadline);
         allocation.eviction = Some(Arc::new(record));
-        if let Some(pod) = self.pod_mut(eviction.pod) {
+        if !eviction.cause.is_own_doing()
+            && let Some(pod) = self.pod_mut(eviction.pod)
+        {
             pod.evictions += 1;
         }
     }
@@ -52,7 +54,7 @@ impl Overlay<'_> {
 
     /// Those of `pods` that are placed, and the placed members of their gangs. A pod that is
     /// already stopping takes nobody with it, and neither does a gang that needs only one member.
-    fn placed_with_gangs(&self, pods: &[PodUid]) -> BTreeSet<PodUid> {
+    pub fn placed_with_gangs(&self, pods: &[PodUid]) -> BTreeSet<PodUid> {
         let mut placed: BTreeSet<PodUid> =
             pods.iter().copied().filter(|pod| self.is_placed(*pod)).collect();
         let gangs: BTreeSet<_> =

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use berth_model::names;
 use berth_model::pod::{Outcome, PodUid};
 use berth_model::run::{RunId, RunStatus};
 use berth_model::time::Timestamp;
@@ -21,9 +22,9 @@ impl Overlay<'_> {
         let Some(allocation) = self.allocation_of_run(run) else { return };
         match (&allocation.state, exit) {
             (Deleted { .. }, _) => self.release(run.pod),
-            (Placed, PodExit::Finished(outcome)) => self.finish(run.pod, outcome),
+            (Placed, PodExit::Finished(Outcome::Failed)) => self.retry_or_fail(run.pod),
             // Work that is done counts, even in a grace period.
-            (Stopping { .. }, PodExit::Finished(Outcome::Succeeded)) => {
+            (Placed | Stopping { .. }, PodExit::Finished(Outcome::Succeeded)) => {
                 self.finish(run.pod, Outcome::Succeeded);
             }
             // An evicted pod that fails meanwhile has likely lost its card or its gang.
@@ -60,6 +61,7 @@ impl Overlay<'_> {
         }
         let Some(pod) = self.pod_mut(uid) else { return };
         pod.outcome = Some(outcome);
+        pod.gates.retry_at = None;
         let problem = pod.failure.clone();
 
         let allocation = self.allocation(uid);
@@ -72,6 +74,7 @@ impl Overlay<'_> {
             uid,
             outcome,
             node: allocation.map(|row| row.placement.node),
+            started_at: allocation.map(|row| row.started_at),
             queue: allocation.map(|row| row.queue.clone()),
             grants: allocation.map(|row| row.placement.grants.clone()),
             status,
@@ -83,6 +86,7 @@ impl Overlay<'_> {
 
     /// Frees the pod's capacity. The pod waits again, unless it may not start again and so fails.
     pub fn requeue(&mut self, uid: PodUid) {
+        self.forbid_requeue_if_asked(uid);
         if self.pod(uid).is_some_and(|pod| pod.is_recovered || pod.failure.is_some()) {
             self.finish(uid, Outcome::Failed);
         }
@@ -164,8 +168,18 @@ impl Overlay<'_> {
             }
         }
         if let Some(job) = pod.job {
-            let ended = self.delta.follow_ups.jobs_to_advance.entry(job.job).or_default();
-            ended.push(EndedIndex { index: job.index, outcome: pod.outcome });
+            let status = self.allocation(uid).and_then(|allocation| allocation.status.as_ref());
+            let containers = status.into_iter().flat_map(|status| &status.containers);
+            let exit_codes = containers.filter_map(|container| {
+                Some((container.name.clone(), container.exit.as_ref()?.code))
+            });
+            let ended = EndedIndex {
+                index: job.index,
+                outcome: pod.outcome,
+                is_cancelled: pod.failure.is_some_and(|(reason, _)| reason == names::CANCELLED),
+                exit_codes: exit_codes.collect(),
+            };
+            self.delta.follow_ups.jobs_to_advance.entry(job.job).or_default().push(ended);
         }
     }
 
@@ -186,6 +200,7 @@ impl Overlay<'_> {
 }
 
 fn lost_to_eviction(allocation: &AllocationRow) -> Option<std::time::Duration> {
-    let ran = allocation.eviction.as_ref()?.at.since(allocation.started_at);
+    let eviction = allocation.eviction.as_ref().filter(|record| !record.cause.is_own_doing())?;
+    let ran = eviction.at.since(allocation.started_at);
     Some(allocation.meta.preemption.unsaved(ran))
 }

@@ -24,7 +24,9 @@ impl Overlay<'_> {
         for (gang, failed_name) in first_failed {
             let Some(binding) = state.bindings.get(gang) else { continue };
             let members = state.gang_members(gang).filter_map(|uid| state.pod(uid));
-            let left: Vec<_> = members.filter(|pod| pod.outcome != Some(Outcome::Failed)).collect();
+            let left: Vec<_> = members
+                .filter(|pod| pod.outcome != Some(Outcome::Failed) && pod.failure.is_none())
+                .collect();
             let succeeded = state.other_members.get(gang).map_or(0, |others| others.succeeded);
             if binding.spec.replace_within.is_some()
                 || left.len() + succeeded >= binding.spec.min_member as usize

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use berth_model::job::JobSpec;
+use berth_model::job::{JobProgress, JobSpec};
 use berth_model::pod::{Outcome, PodPhase};
 use berth_model::{limits, names};
 
@@ -42,18 +42,33 @@ impl Overlay<'_> {
     pub fn stop_failed_jobs(&mut self, jobs: &[JobUid]) {
         let state = self.state;
         for job in jobs.iter().filter_map(|uid| state.jobs.get(uid)) {
-            for pod in state.pods_of_job(job.uid).filter_map(|uid| state.pod(uid)) {
-                if pod.outcome.is_some() || pod.failure.is_some() {
-                    continue;
-                }
-                if job.progress.deadline_exceeded {
-                    let message = "its Job ran past its activeDeadlineSeconds";
-                    self.fail(pod.uid, names::DEADLINE_EXCEEDED, message);
-                } else {
-                    self.delete(pod.uid);
-                }
+            let Some((mut reason, mut message)) = job.progress.cause_of_failure(&job.spec) else {
+                continue;
+            };
+            if ![names::DEADLINE_EXCEEDED, names::CANCELLED].contains(&reason.as_str()) {
+                reason = names::JOB_FAILED.to_owned();
+                message = format!("its Job has failed: {message}");
+            }
+            for pod in state.pods_of_job(job.uid) {
+                self.fail(pod, &reason, &message);
             }
         }
+    }
+
+    /// Has the Job advanced afterwards. False if it has ended.
+    pub fn edit_unfinished_job(
+        &mut self,
+        uid: JobUid,
+        edit: impl FnOnce(&mut JobProgress),
+    ) -> bool {
+        let job = self.delta.jobs.get(&uid).map_or(self.state.jobs.get(&uid), Option::as_ref);
+        let Some(mut job) = job.filter(|job| job.outcome().is_none()).cloned() else {
+            return false;
+        };
+        edit(&mut job.progress);
+        self.delta.jobs.insert(uid, Some(job));
+        self.delta.follow_ups.jobs_to_advance.entry(uid).or_default();
+        true
     }
 
     pub fn update_job(&mut self, uid: JobUid, spec: Arc<JobSpec>) {

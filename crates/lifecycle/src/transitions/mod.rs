@@ -1,14 +1,17 @@
 //! The transitions, one file for each subject.
 
 mod agents;
+mod cancel;
 mod commit;
 mod eviction;
 mod exit;
 mod gangs;
+mod gates;
 mod jobs;
 mod mirror;
 mod overlay;
 mod resize;
+mod retries;
 mod runs;
 mod submit;
 mod usage;
@@ -34,6 +37,11 @@ pub fn transition(state: &State, command: Command, now: Timestamp) -> Result<Del
         Command::RequeueEvicted(runs) => rows.requeue_evicted(&runs),
         Command::CancelEvictions(pods) => rows.cancel_evictions(&pods),
         Command::Delete(pods) => rows.delete_all(pods),
+        Command::Cancel { workloads, message } => rows.cancel(workloads, message),
+        Command::Hold { workloads, is_held } => rows.hold(workloads, is_held),
+        Command::EndDependencies(ended) => rows.end_dependencies(&ended),
+        Command::EndBackOffs(pods) => rows.end_back_offs(&pods),
+        Command::ApplyGates(pods) => rows.apply_gates(&pods),
         Command::UpdateJobs(jobs) => {
             for (job, spec) in jobs {
                 rows.update_job(job, spec);

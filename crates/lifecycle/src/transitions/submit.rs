@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use berth_model::pod::{PodPhase, PodUid};
 
+use super::gates::behind;
 use super::overlay::Overlay;
 use crate::command::{PodEdit, PreboundPod, Workload};
 use crate::pod::{NameClash, NewPod, PodRow, PodTemplate};
@@ -17,7 +18,10 @@ impl Overlay<'_> {
                     let uid = self.delta.ids.pod();
                     self.create_pod(uid, name, &template).trace = trace;
                 }
-                Workload::Job(job) => self.advance_job(job, &[]),
+                Workload::Job(mut job) => {
+                    job.progress.gates = job.spec.gates.clone();
+                    self.advance_job(job, &[]);
+                }
             }
         }
     }
@@ -28,6 +32,7 @@ impl Overlay<'_> {
         name: String,
         template: &Arc<PodTemplate>,
     ) -> &mut NewPod {
+        let template = behind(template, &template.gates);
         let row = PodRow {
             uid,
             namespace: template.lane.namespace.clone(),
@@ -43,9 +48,11 @@ impl Overlay<'_> {
             outcome: template.outcome,
             failure: None,
             is_recovered: false,
+            gates: template.gates.clone(),
+            retry_policy: template.retry_policy,
+            retries: 0,
         };
-        self.allocate_if_prebound(uid, template);
-        let template = template.clone();
+        self.allocate_if_prebound(uid, &template);
         let pods = &mut self.delta.new_pods;
         pods.push_mut(NewPod { row, template, trace: None, if_name_is_taken: NameClash::Fail })
     }
@@ -81,6 +88,7 @@ impl Overlay<'_> {
     /// The pod's allocation takes on its new labels too, since other pods' affinity reads them there.
     pub fn set_template(&mut self, uid: PodUid, template: Arc<PodTemplate>) {
         let Some(pod) = self.pod_mut(uid) else { return };
+        let template = behind(&template, &pod.gates);
         pod.lane = template.lane.id;
         pod.gang = template.lane.gang();
         pod.duration = template.duration;

@@ -13,13 +13,13 @@ use super::rule::KUBE_VALET_API_VERSION;
 use crate::conventions::to_native_kind;
 use crate::import::is_foreign_queue;
 use crate::related::RelatedObjects;
-use crate::syntax::{check_name, check_short_name, quoted};
+use crate::syntax::{check_entry_name, check_name, check_short_name, quoted};
 use crate::typed::{suggestion, typed};
 
 /// The API versions accepted for a kind. Berth writes the first.
 pub fn api_versions(kind: Kind) -> &'static [&'static str] {
     match kind {
-        Kind::Node | Kind::Pod => &["v1"],
+        Kind::Node | Kind::Pod | Kind::Secret | Kind::ConfigMap => &["v1"],
         Kind::Job => &["batch/v1"],
         Kind::PriorityClass => &["scheduling.k8s.io/v1"],
         Kind::Queue | Kind::QueueBinding => &[names::API_VERSION, MOIRAI_API_VERSION],
@@ -50,7 +50,11 @@ pub fn identify(index: usize, manifest: &Value) -> Result<Option<ObjectKey>, Ref
 
 /// As [`identify`], for a document that is still JSON. Its spec is skipped, since parsing that would
 /// be most of the cost.
-pub fn identify_json(index: usize, json: &[u8]) -> Result<Option<ObjectKey>, Refusal> {
+pub fn identify_json(
+    index: usize,
+    json: &[u8],
+    default_namespace: Option<&str>,
+) -> Result<Option<ObjectKey>, Refusal> {
     let refuse =
         |error: serde_json::Error| FieldError::new("", error.to_string()).in_unread_object(index);
     let fields: BTreeMap<String, &RawValue> = serde_json::from_slice(json).map_err(refuse)?;
@@ -58,7 +62,16 @@ pub fn identify_json(index: usize, json: &[u8]) -> Result<Option<ObjectKey>, Ref
     for (name, value) in fields.into_iter().filter(|(name, _)| name != "spec") {
         header.insert(name, serde_json::from_str(value.get()).map_err(refuse)?);
     }
-    identify(index, &header.into())
+    let mut header = header.into();
+    fill_namespace(&mut header, default_namespace);
+    identify(index, &header)
+}
+
+/// Gives an object that names no namespace the `default` one, if that is not Kubernetes' usual default.
+pub fn fill_namespace(manifest: &mut Value, default: Option<&str>) {
+    if let Some((Value::Object(metadata), default)) = manifest.get_mut("metadata").zip(default) {
+        metadata.entry("namespace").or_insert_with(|| default.into());
+    }
 }
 
 /// A missing field reads as empty, unless a sibling key looks like a misspelling of the field.
@@ -116,7 +129,10 @@ fn key_of(manifest: &Value) -> Result<ObjectKey, FieldError> {
             "is required: with generateName, applying twice would make two",
         ));
     }
-    check_name("metadata.name", name)?;
+    match kind {
+        Kind::Secret => check_entry_name("metadata.name", name)?,
+        _ => check_name("metadata.name", name)?,
+    }
     let namespace = match text(metadata, "metadata.", "namespace")? {
         _ if !kind.is_namespaced() => "",
         "" => names::DEFAULT_NAMESPACE,

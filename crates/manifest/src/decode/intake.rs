@@ -7,6 +7,7 @@ use berth_model::{HashMap, limits};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use super::identity::fill_namespace;
 use super::{Decoded, decode};
 use crate::related::RelatedObjects;
 
@@ -19,6 +20,7 @@ pub struct Intake {
     digests: HashMap<ObjectKey, [u8; 16]>,
     related: RelatedObjects,
     is_prescanned: bool,
+    default_namespace: Option<String>,
     implied_bindings: std::collections::BTreeMap<ObjectKey, Object>,
 }
 
@@ -29,6 +31,10 @@ impl Intake {
 
     pub fn set_default_queue(&mut self, queue: &str) {
         self.related.default_queue = Some(queue.to_owned());
+    }
+
+    pub fn set_default_namespace(&mut self, namespace: Option<&str>) {
+        self.default_namespace = namespace.map(str::to_owned);
     }
 
     /// Records a related object ahead of time. Call this for every document before the first
@@ -56,7 +62,7 @@ impl Intake {
         if json.len() > limits::OBJECT_BYTES {
             return Err(refuse(limits::object_too_large()));
         }
-        let manifest: Value =
+        let mut manifest: Value =
             serde_json::from_slice(json).map_err(|error| refuse(error.to_string()))?;
         if let Some(kind) =
             manifest["kind"].as_str().filter(|kind| RelatedObjects::accepts_kind(kind))
@@ -81,6 +87,7 @@ impl Intake {
             return Ok(None);
         }
 
+        fill_namespace(&mut manifest, self.default_namespace.as_deref());
         let Decoded { object, implied_binding, mut warnings } =
             decode(index, manifest, &self.related, |_| {})?;
         let is_new = self.register(&object).map_err(|error| error.in_object(index, &object.key))?;

@@ -11,7 +11,7 @@ use berth_model::{limits, names};
 use k8s_openapi::api::batch::v1::Job;
 use serde_json::{Value, json};
 
-use super::{Warnings, check_metadata, gang, raw};
+use super::{Warnings, batch, check_metadata, gang, raw};
 use crate::conventions::{KUEUE_QUEUE, Metadata};
 use crate::related::RelatedObjects;
 use crate::syntax::duration_annotation;
@@ -43,16 +43,26 @@ pub fn decode(
             format!("is not supported; label the Job with {}", names::QUEUE_LABEL),
         ));
     }
-    if spec.pod_failure_policy.is_some() {
-        warnings.warn(
-            "spec.podFailurePolicy",
-            "is ignored outside Kubernetes; here no eviction counts as a failure",
-        );
-    }
+
     let parallelism =
         count("spec.parallelism", spec.parallelism, limits::JOB_PARALLELISM)?.unwrap_or(1);
     let completions = count("spec.completions", spec.completions, limits::JOB_COMPLETIONS)?
         .unwrap_or(parallelism.max(1));
+    let indexes = batch::indexes(&annotations)?;
+    if !indexes.is_empty() && indexes.count() != completions {
+        let cause = format!(
+            "is {completions}, but the annotation {} has {} indexes",
+            names::INDEXES,
+            indexes.count()
+        );
+        return Err(FieldError::new("spec.completions", cause));
+    }
+    let per_index = count("spec.backoffLimitPerIndex", spec.backoff_limit_per_index, u32::MAX)?;
+    let max_failed_indexes = count("spec.maxFailedIndexes", spec.max_failed_indexes, completions)?;
+    if max_failed_indexes.is_some() && per_index.is_none() {
+        return Err(FieldError::new("spec.maxFailedIndexes", "needs spec.backoffLimitPerIndex"));
+    }
+    let mut gates = batch::gates(&annotations)?;
 
     let mut metadata = Metadata::new(labels, annotations, manifest)?;
     warnings.0.append(&mut metadata.warnings);
@@ -63,7 +73,7 @@ pub fn decode(
     let mut context = related.pod_context(&pod_manifest);
     let mut pod_warnings = Warnings::default();
     context.inherit_from_owner(metadata);
-    let (pod, implied) =
+    let (mut pod, implied) =
         super::pod::decode(&pod_manifest, &Value::Null, context, &mut pod_warnings)
             .map_err(|error| error.under("spec.template"))?;
     // Decoding the Job has already warned of the template's unknown fields.
@@ -71,11 +81,20 @@ pub fn decode(
         pod_warnings.0.into_iter().filter(|error| !error.cause.starts_with("unknown field"));
     warnings.0.extend(others.map(|error| error.under("spec.template")));
 
+    // The Job waits in place of its pods, which it creates only once it may start.
+    let of_template = std::mem::take(&mut pod.gates);
+    gates.dependencies.extend(of_template.dependencies);
+    gates.is_held |= of_template.is_held;
     Ok(JobSpec {
         completions,
         parallelism,
         backoff_limit: count("spec.backoffLimit", spec.backoff_limit, u32::MAX)?
-            .unwrap_or(BACKOFF_LIMIT_DEFAULT),
+            .unwrap_or(if per_index.is_some() { u32::MAX } else { BACKOFF_LIMIT_DEFAULT }),
+        backoff_limit_per_index: per_index,
+        max_failed_indexes,
+        failure_rules: batch::failure_rules(&spec, warnings)?,
+        indexes,
+        gates,
         // Kueue's Jobs are written suspended, for their queue to resume.
         suspended: spec.suspend == Some(true) && !is_kueue_job,
         deadline: spec.active_deadline_seconds.map(deadline).transpose()?,
@@ -96,7 +115,7 @@ fn count(field: &str, given: Option<i32>, most: u32) -> Result<Option<u32>, Fiel
     given.map(check).transpose()
 }
 
-fn deadline(seconds: i64) -> Result<Duration, FieldError> {
+pub fn deadline(seconds: i64) -> Result<Duration, FieldError> {
     let span = u64::try_from(seconds).ok().map(Duration::from_secs);
     span.filter(|span| *span <= limits::DURATION).ok_or_else(|| {
         FieldError::new("spec.activeDeadlineSeconds", format!("is {seconds}, not 0 to 100 years"))
@@ -127,7 +146,7 @@ fn template_as_pod(
     metadata["namespace"] = key.namespace.as_str().into();
     metadata["ownerReferences"] = gang::owned_by(job);
     super::drop_server_fields(metadata);
-    for label in ["job-name", "batch.kubernetes.io/job-name"] {
+    for label in [names::JOB_NAME_LABEL, "batch.kubernetes.io/job-name"] {
         metadata["labels"][label] = key.name.as_str().into();
     }
     if let Some(binding) = binding {
@@ -146,7 +165,8 @@ fn template_as_pod(
         let is_time = [names::DURATION, names::SUBMIT_AT, names::RUNS_FOR, names::CHECKPOINT_EVERY]
             .contains(&key.as_str());
         let is_inherited = (is_time && duration_annotation(annotations, key)?.is_some())
-            || key == names::CPU_BIND
+            || [names::CPU_BIND, names::REQUEUE, names::SIGNAL, names::OUTPUT]
+                .contains(&key.as_str())
             || key.starts_with(names::PLUGIN_PREFIX);
         if is_inherited && metadata["annotations"].get(key).is_none() {
             metadata["annotations"][key] = value.as_str().into();

@@ -1,7 +1,9 @@
 //! JSON documents to checked objects of the model.
 
 mod annotations;
+mod batch;
 mod blockers;
+mod data;
 mod gang;
 mod identity;
 mod intake;
@@ -24,6 +26,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 pub use self::annotations::plugin_request;
+pub use self::batch::warning_signal;
 pub use self::identity::{api_versions, identify, identify_json};
 pub use self::intake::Intake;
 pub use self::pod::{reshape, resource_rewrites};
@@ -124,6 +127,8 @@ fn spec_of(
                 .map(|(pod, implied)| (Spec::Pod(pod), implied));
         }
         Kind::Job => Spec::Job(Box::new(job::decode(key, manifest, &status, related, warnings)?)),
+        Kind::Secret => Spec::Data(data::secret(manifest, warnings)?),
+        Kind::ConfigMap => Spec::Data(data::config_map(manifest, warnings)?),
         Kind::Queue => Spec::Queue(queueing::queue(manifest)?),
         Kind::QueueBinding => {
             Spec::Binding(queueing::binding(manifest, related.default_queue.as_deref())?)

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use berth_model::constraints::{Models, Platform};
 use berth_model::error::FieldError;
+use berth_model::gates::Gates;
 use berth_model::inter_pod::{InterPodRules, PodAttributes};
 use berth_model::job::ImpliedBinding;
 use berth_model::labels::Labels;
@@ -18,14 +19,17 @@ use serde_json::Value;
 
 use super::annotations::{pins_cpu, plugin_requests};
 use super::blockers::blocker;
-use super::{Warnings, check_metadata, gang};
+use super::{Warnings, batch, check_metadata, gang};
 use crate::constraints::constraints;
 use crate::conventions::{Metadata, ResourceRewrite, translate_gpu_resources};
 use crate::inter_pod::{forget_completion_index, inter_pod};
+use crate::references::DataReferences;
 use crate::related::PodContext;
 use crate::resources::{charge, containers};
 use crate::syntax::{check_name, check_short_name, duration_annotation, quoted};
 use crate::typed::{entry, typed};
+
+const MEMORY_BYTES_MIN: i64 = 1 << 20;
 
 /// A pod's manifest, with other schedulers' conventions translated into Berth's.
 struct TranslatedPod {
@@ -68,6 +72,7 @@ pub fn decode(
     warnings: &mut Warnings,
 ) -> Result<(PodDraft, Option<ImpliedBinding>), FieldError> {
     let pod = translate(manifest, &context, warnings)?;
+    let is_on_kubernetes = context.is_on_kubernetes;
     let implied = gang::of_pod(&pod.namespace, &pod.metadata)?;
     let shape = shape(&pod, context)?;
     let TranslatedPod { labels, metadata, spec, .. } = pod;
@@ -104,12 +109,27 @@ pub fn decode(
     } else if let Some(blocker) = shape.blocker.as_ref().filter(|_| outcome.is_none()) {
         warnings.warn("", format!("will wait: {}", blocker.message));
     }
+    // On Kubernetes the pod is accepted already, and its controller says what is run again.
+    let unset = Labels::new();
+    let of_batch = if is_on_kubernetes { &unset } else { annotations };
+    let gates = batch::gates(of_batch)?;
+    if node.is_some() && outcome.is_none() && !gates.are_open() {
+        return Err(FieldError::new(
+            "spec.nodeName",
+            "starts the pod at once, so it can be neither held nor made to wait",
+        ));
+    }
+    batch::warning_signal(of_batch)?;
+    if !is_on_kubernetes {
+        check_for_agents(manifest, &spec, warnings)?;
+    }
     let draft = PodDraft {
         labels,
         queue: metadata.queue().map(str::to_owned),
         binding: metadata.binding().map(str::to_owned),
         shape: Arc::new(shape),
-        has_processes: containers(&spec).any(|(_, container, _)| given(&container.image).is_none()),
+        has_processes: containers(&spec).any(|(_, container, _)| given(&container.image).is_none())
+            || of_batch.contains_key(names::OUTPUT),
         priority,
         priority_class,
         duration: duration_annotation(annotations, names::DURATION)?,
@@ -119,8 +139,36 @@ pub fn decode(
         named_cards,
         outcome,
         assignment: Default::default(),
+        gates: if outcome.is_none() { gates } else { Gates::default() },
+        retry_policy: batch::retry_policy(of_batch)?,
+        attachments: batch::attachments(of_batch)?,
     };
     Ok((draft, implied))
+}
+
+/// What an API server would have checked, and a slip of units that it would let through.
+fn check_for_agents(
+    manifest: &Value,
+    spec: &PodSpec,
+    warnings: &mut Warnings,
+) -> Result<(), FieldError> {
+    if let Some(seconds) = spec.active_deadline_seconds {
+        super::job::deadline(seconds)?;
+    }
+    if DataReferences::of(manifest).count() > limits::DATA_REFERENCES {
+        let cause =
+            format!("refers to more than {} Secrets and ConfigMaps", limits::DATA_REFERENCES);
+        return Err(FieldError::new("spec", cause));
+    }
+    for (field, container, _) in containers(spec) {
+        if let Some(bytes @ 1..MEMORY_BYTES_MIN) = super::limits_of(spec, container).memory_bytes {
+            let cause = format!(
+                "counts as {bytes} bytes, in which nothing can run; give it a unit, such as Mi or Gi"
+            );
+            warnings.warn(&format!("{field}.resources.limits.memory"), cause);
+        }
+    }
+    Ok(())
 }
 
 /// The shape of a pod whose spec has been changed, as by rules, since it had the shape `before`.
@@ -191,6 +239,11 @@ fn shape(pod: &TranslatedPod, context: PodContext) -> Result<Shape, FieldError> 
     let mut unsupported = metadata.unsupported.clone();
     if forget_completion_index(&mut inter_pod) {
         unsupported.push(format!("a selector on the label {}", names::COMPLETION_INDEX));
+    }
+    if context.is_on_kubernetes {
+        let asked =
+            batch::GATE_ANNOTATIONS.iter().filter(|key| metadata.annotations.contains_key(**key));
+        unsupported.extend(asked.map(|key| format!("the annotation {key} on Kubernetes")));
     }
     let mut labels = pod.labels.clone();
     labels.remove(names::COMPLETION_INDEX);

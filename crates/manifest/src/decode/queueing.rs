@@ -6,7 +6,7 @@ use berth_model::amounts::{Amounts, format_amount};
 use berth_model::catalog::PriorityClass;
 use berth_model::error::FieldError;
 use berth_model::limits::USER_PRIORITY_MAX;
-use berth_model::queue::{BindingSpec, Budget, QueueMode, QueueSpec, Topology};
+use berth_model::queue::{BindingSpec, Budget, PodDefaults, QueueMode, QueueSpec, Topology};
 
 use berth_model::{limits, names};
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -39,6 +39,9 @@ struct QueueFields {
     mode: Option<String>,
     budget: Option<BudgetFields>,
     topology_levels: Option<Vec<String>>,
+    default_time: Option<String>,
+    max_time: Option<String>,
+    default_per_gpu: Option<ResourceList>,
 }
 
 #[derive(Deserialize)]
@@ -62,6 +65,35 @@ fn budget(BudgetFields { gpu_hours, period }: BudgetFields) -> Result<Budget, Fi
         }
         _ => Err(FieldError::new("spec.budget.period", "must be from 1s to 92d")),
     }
+}
+
+fn pod_defaults(fields: &QueueFields) -> Result<PodDefaults, FieldError> {
+    let time = |field: &str, text: &Option<String>| match duration(field, text.as_deref())? {
+        Some(time) if time.is_zero() || time.subsec_millis() > 0 => {
+            Err(FieldError::new(field, "must be a whole number of seconds, and at least 1s"))
+        }
+        time => Ok(time),
+    };
+    let per_gpu = parse_list("spec.defaultPerGpu", &fields.default_per_gpu)?;
+    if let Some((other, _)) =
+        per_gpu.iter().find(|(name, _)| ![names::CPU, names::MEMORY].contains(name))
+    {
+        return Err(FieldError::new(
+            entry("spec.defaultPerGpu", other),
+            "is neither cpu nor memory",
+        ));
+    }
+    let amount = |resource| per_gpu.named(resource).filter(|amount| *amount > 0)?.try_into().ok();
+    let defaults = PodDefaults {
+        time: time("spec.defaultTime", &fields.default_time)?,
+        max_time: time("spec.maxTime", &fields.max_time)?,
+        cpu_milli_per_gpu: amount(names::CPU),
+        memory_bytes_per_gpu: amount(names::MEMORY),
+    };
+    if defaults.max_time.is_some_and(|most| defaults.time > Some(most)) {
+        return Err(FieldError::new("spec.defaultTime", "is longer than spec.maxTime"));
+    }
+    Ok(defaults)
 }
 
 fn check_guarantee(guaranteed: &Amounts, limit: &Amounts) -> Result<(), FieldError> {
@@ -94,7 +126,7 @@ pub fn queue(manifest: &mut Value) -> Result<QueueSpec, FieldError> {
         return Ok(QueueSpec { limit, ..QueueSpec::default() });
     }
     let fields: QueueFields = strict_spec(manifest)?;
-    let parent = fields.parent.filter(|parent| !parent.is_empty());
+    let parent = fields.parent.clone().filter(|parent| !parent.is_empty());
     if let Some(parent) = &parent {
         check_name("spec.parent", parent)?;
     }
@@ -114,12 +146,14 @@ pub fn queue(manifest: &mut Value) -> Result<QueueSpec, FieldError> {
     let namespaces = each("spec.namespaces", fields.namespaces.as_ref(), |name| {
         check_short_name("", name).map(|()| name.clone())
     })?;
+    let pods = pod_defaults(&fields)?;
     let levels = fields.topology_levels.iter().flatten().map(String::as_str).collect();
     let topology_levels = topology(("", None), ("spec.topologyLevels", levels))?.preferred;
 
     Ok(QueueSpec {
         parent,
         topology_levels,
+        pods,
         guaranteed,
         limit,
         lending_limit,

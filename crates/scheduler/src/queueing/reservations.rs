@@ -89,6 +89,7 @@ impl Core {
                 let queue = gang.map_or(Some(&*pod.lane.queue), |gang| gang.queue());
                 pod.lane.binding.as_ref() == gang_key.map(|key| &key.name)
                     && queue == Some(&*reservation.queue)
+                    && pod.lane.shape.blocker.is_none()
             })
         };
         let first_pod = self.backlog.waiting(reservation.first_pod());

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use berth_lifecycle::command::{PodExit, Workload};
-use berth_lifecycle::pod::PodTemplate;
+use berth_lifecycle::pod::{PodTemplate, WorkloadId};
 use berth_lifecycle::{Command, Delta};
 use berth_model::batch::Plan;
 use berth_model::job::JobProgress;
@@ -42,6 +42,12 @@ impl World<'_> {
             match &arrival.object.spec {
                 Spec::Job(spec) if !submission.is_drawn => {
                     let job = self.job_row(submission.source, spec, JobProgress::default());
+                    let namespace = &arrival.object.key.namespace;
+                    self.dependencies.record_submission(
+                        WorkloadId::Job(job.uid),
+                        namespace,
+                        &spec.gates,
+                    );
                     workloads.push(Workload::Job(job));
                 }
                 _ => {
@@ -99,6 +105,15 @@ impl World<'_> {
                     None => single_pods.next().expect("a pod with no Job was submitted singly"),
                 };
                 self.record_arrival(pod, submission);
+            }
+            for (uid, template) in delta.templates {
+                self.pods[uid.number()].lane = template.lane.clone();
+                self.pending_changes.pods.push(uid.number());
+            }
+            for job in delta.jobs.into_values().flatten() {
+                if let Some(outcome) = job.final_outcome() {
+                    self.dependencies.record_end(PodUid(job.uid.0).number(), outcome);
+                }
             }
             for pod in delta.finished_pods {
                 self.record_end(pod.uid.number());

@@ -89,6 +89,9 @@ impl World<'_> {
             outcome: pod.has_succeeded.then_some(Outcome::Succeeded),
             failure: None,
             is_recovered: false,
+            gates: Default::default(),
+            retry_policy: Default::default(),
+            retries: 0,
         };
         let template = PodTemplate {
             lane: lane.clone(),
@@ -97,6 +100,8 @@ impl World<'_> {
             node: None,
             named_cards: Vec::new(),
             outcome: None,
+            gates: Default::default(),
+            retry_policy: Default::default(),
             source: PodSource::default(),
         };
         self.pods.push(Pod {

@@ -5,6 +5,7 @@
 
 mod budgets;
 mod commands;
+mod dependencies;
 mod jobs;
 mod load;
 mod notifications;
@@ -30,6 +31,7 @@ use berth_scheduler::allocator::{self, Options};
 use berth_scheduler::queueing;
 
 use self::budgets::Budgets;
+use self::dependencies::Dependencies;
 use self::notifications::PendingChanges;
 pub(crate) use self::pods::Pod;
 use crate::scenario::Scenario;
@@ -93,6 +95,7 @@ pub struct World<'a> {
     has_begun: bool,
     ledger: MemoryLedger,
     budgets: Budgets,
+    dependencies: Dependencies,
     /// By node id: the scenario's nodes, and then any that only prebound pods name.
     node_names: Vec<&'a str>,
 
@@ -137,6 +140,7 @@ impl<'a> World<'a> {
             has_begun: false,
             ledger: MemoryLedger::default(),
             budgets: Budgets::new(start),
+            dependencies: Dependencies::new(scenario),
             node_names: start.nodes.iter().map(|node| node.name.as_str()).collect(),
             pods: Vec::with_capacity(start.pods.len() + submissions.len()),
             submissions: submissions.into(),
@@ -193,6 +197,7 @@ impl<'a> World<'a> {
         self.exit_due_runs();
         self.advance_due_jobs();
         self.submit_due_work();
+        self.end_due_dependencies();
         self.schedule();
         for pod in self.pods[first_new..].iter_mut().filter(|pod| pod.is_waiting()) {
             pod.first_reason = self.reasons.get(&pod.lane.id).cloned();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_lifecycle::allocation::AllocationRow;
-use berth_lifecycle::pod::{NewPod, PodRow, PodTemplate};
+use berth_lifecycle::pod::{NewPod, PodRow, PodTemplate, WorkloadId};
 use berth_model::HashMap;
 use berth_model::allocation::{Allocation, Eviction};
 use berth_model::pod::{Lane, Outcome, PodUid};
@@ -96,6 +96,18 @@ impl World<'_> {
             runs_for: submission.runs_for,
             ..self.new_pod(name, &pod.row, &pod.template)
         });
+        let PodRow { uid, namespace, gates, .. } = &pod.row;
+        self.dependencies.record_submission(WorkloadId::Pod(*uid), namespace, gates);
+        self.notify_dependents(uid.number());
+    }
+
+    /// A Job's pod ends nothing that others can wait for.
+    fn notify_dependents(&mut self, number: usize) {
+        if let Pod { source: Some(source), outcome: Some(outcome), job_index: None, .. } =
+            self.pods[number]
+        {
+            self.dependencies.record_end(source, outcome);
+        }
     }
 
     pub(super) fn record_prebound(&mut self, row: AllocationRow) {
@@ -165,6 +177,8 @@ impl World<'_> {
             self.budgets.record_progress(self.now);
         }
 
+        self.notify_dependents(number);
+        let pod = &mut self.pods[number];
         let Some(allocation) = pod.allocation.take() else { return };
         if pod.outcome.is_some() {
             pod.last_allocation = Some(allocation.clone());

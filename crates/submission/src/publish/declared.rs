@@ -1,4 +1,4 @@
-//! The kinds that an apply simply replaces: queues, bindings, classes, rules and nodes.
+//! The kinds that an apply simply replaces: all but pods and Jobs.
 
 use berth_ledger::{ObjectRow, Result};
 use berth_lifecycle::mirrored_from_kubernetes;
@@ -26,6 +26,7 @@ impl Publisher<'_> {
             let changed = self.changed_among(kind, of_kind).await?;
             let mut rows = Vec::new();
             for object in changed {
+                self.check_binding_move(object).await?;
                 rows.push(self.row_for(object)?);
                 self.tx.object_changed(object);
             }
@@ -81,7 +82,7 @@ impl Publisher<'_> {
                         .in_object(object.index, &object.key)
                         .into());
                 }
-                Some(row) if row.manifest == object.manifest.get() => Change::Unchanged,
+                Some(row) if is_unchanged(object, row) => Change::Unchanged,
                 Some(_) => Change::Configured,
             };
             self.record(object.index, &object.key, change);
@@ -110,4 +111,13 @@ impl Publisher<'_> {
         }
         Ok(row)
     }
+}
+
+/// A Secret's values are not in its manifest. The same values are always sealed alike.
+fn is_unchanged(object: &Object, stored: &ObjectRow) -> bool {
+    let has_same_values = match &object.spec {
+        Spec::Data(data) => to_json(data) == stored.spec,
+        _ => true,
+    };
+    has_same_values && stored.manifest == object.manifest.get()
 }

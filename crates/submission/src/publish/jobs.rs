@@ -104,6 +104,7 @@ impl Publisher<'_> {
         let queue_of =
             |job: &JobSpec| job.binding.as_ref().map(|binding| binding.spec.queue.clone());
         if queue_of(&old) != queue_of(new) {
+            self.check_move(object).await?;
             self.check_kept_priority(object, &new.pod, row.priority.unwrap_or_default())?;
         }
         if let Some(field) = changed_immutable_field(&old, new)? {
@@ -142,6 +143,8 @@ fn changed_immutable_field(old: &JobSpec, new: &JobSpec) -> Result<Option<String
         "metadata.labels[berth.dev/queue]"
     } else if metadata(old_pod)? != metadata(new_pod)? {
         "spec.template.metadata"
+    } else if old.gates != new.gates || old.indexes != new.indexes {
+        "metadata.annotations"
     } else if old.completions != new.completions {
         "spec.completions"
     } else {

@@ -2,9 +2,11 @@
 
 mod declared;
 mod jobs;
+mod links;
 mod permission;
 mod pods;
 mod publisher;
+mod queue_defaults;
 mod removals;
 
 use berth_ledger::{CatalogLock, Content, Error, Ledger, Result, Transaction};

@@ -7,12 +7,16 @@ use berth_lifecycle::command::{PodEdit, Workload};
 use berth_lifecycle::pod::PodTemplate;
 use berth_lifecycle::{Command, mirrored_from_kubernetes};
 use berth_model::error::FieldError;
+use berth_model::names;
 use berth_model::object::{Object, Spec};
 use berth_model::pod::{Lane, PodDraft, PodUid};
 use berth_model::request::Change;
 use serde_json::Value;
 
 use super::publisher::{Publisher, name_of};
+
+const READ_AT_SUBMISSION: [&str; 5] =
+    [names::AFTER, names::AFTER_ANY, names::HOLD, names::RETRIES, names::REQUEUE];
 
 impl Publisher<'_> {
     /// Gives the new pods, each with its position in the request.
@@ -60,6 +64,11 @@ impl Publisher<'_> {
             let before = templates.get(&uid).ok_or(Error::Raced)?;
             self.check_submitter(object, before.source.submitted_by.as_deref())?;
             let template = edited_template(object, draft, before)?;
+            if (&before.lane.queue, &before.lane.binding)
+                != (&template.lane.queue, &template.lane.binding)
+            {
+                self.check_move(object).await?;
+            }
             let mut refusal_if_started = None;
             if is_scheduled_differently(before, &template) {
                 self.check_kept_priority(object, draft, before.priority)?;
@@ -93,6 +102,15 @@ fn edited_template(object: &Object, draft: &PodDraft, before: &PodTemplate) -> R
         return Err(object.pod_error(FieldError::new(field, cause)).into());
     }
     let mut effective: Value = serde_json::from_str(manifest)?;
+    let submitted: Value = serde_json::from_str(&before.source.manifest)?;
+    for key in READ_AT_SUBMISSION {
+        if effective["metadata"]["annotations"][key] != submitted["metadata"]["annotations"][key] {
+            let cause = "is read when the pod is submitted, and cannot change; `berth hold` and `berth release` hold a pod";
+            return Err(object
+                .pod_error(FieldError::new(format!("metadata.annotations[{key}]"), cause))
+                .into());
+        }
+    }
     if let Some(patch) = &before.source.assignment.patch {
         let patch: json_patch::Patch = serde_json::from_str(patch.get())?;
         json_patch::patch(&mut effective, &patch)

@@ -14,6 +14,7 @@ use berth_model::pod::{LaneCache, PodDraft};
 use berth_model::request::{Change, Publication, PublishResponse};
 use berth_runtime::trace::Span;
 
+use super::links::Links;
 use crate::to_json;
 
 /// Whose request this is, and which of its pods are followed in its trace.
@@ -57,6 +58,7 @@ pub struct Publisher<'t> {
     results: Vec<Change>,
     warnings: Vec<Warning>,
     added_bytes: usize,
+    links: Vec<Links>,
 }
 
 impl<'t> Publisher<'t> {
@@ -75,6 +77,7 @@ impl<'t> Publisher<'t> {
             results: vec![Change::Unchanged; documents],
             warnings: Vec::new(),
             added_bytes: 0,
+            links: Vec::new(),
         }
     }
 
@@ -106,6 +109,7 @@ impl<'t> Publisher<'t> {
             self.set_runs_as(object);
         }
         self.check_queues(&objects).await?;
+        self.apply_queue_defaults(&mut objects).await?;
         for object in &objects {
             self.count_growth(object)?;
         }
@@ -128,6 +132,7 @@ impl<'t> Publisher<'t> {
         let mut template = PodTemplate::in_lane(lane, pod, priority, manifest);
         template.source.submitted_by = Some(self.origin.caller.name.clone());
         self.record(object.index, &object.key, Change::Created);
+        self.links.extend(Links::of(object));
         Ok(Arc::new(template))
     }
 
@@ -150,7 +155,9 @@ impl<'t> Publisher<'t> {
         Ok(())
     }
 
-    pub async fn finish(self) -> Result<PublishResponse> {
+    pub async fn finish(mut self) -> Result<PublishResponse> {
+        let links = std::mem::take(&mut self.links);
+        self.link(&links).await?;
         self.tx.log_changes(&self.origin.caller.name, &self.events).await?;
         self.tx.finish().await?;
         let results = self.results.into_iter().map(|change| char::from(change as u8)).collect();

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::publisher::{Publisher, name_of};
 
-const ORDER: [Kind; 8] = [
+const ORDER: [Kind; 10] = [
     Kind::Pod,
     Kind::Job,
     Kind::QueueBinding,
@@ -22,6 +22,8 @@ const ORDER: [Kind; 8] = [
     Kind::PriorityClass,
     Kind::PodAssignmentRule,
     Kind::ClusterPodAssignmentRule,
+    Kind::Secret,
+    Kind::ConfigMap,
 ];
 
 /// The spec of the default queue, as the first migration writes it.
@@ -51,7 +53,9 @@ impl Publisher<'_> {
                     self.tx.delete_objects(&uids).await?;
                 }
                 Kind::Queue => self.remove_queues(&removals, &uids).await?,
-                Kind::PriorityClass => self.tx.delete_objects(&uids).await?,
+                Kind::PriorityClass | Kind::Secret | Kind::ConfigMap => {
+                    self.tx.delete_objects(&uids).await?
+                }
                 Kind::PodAssignmentRule | Kind::ClusterPodAssignmentRule => {
                     self.tx.delete_objects(&uids).await?;
                     self.tx.touched().rules = true;

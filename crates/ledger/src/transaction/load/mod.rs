@@ -7,7 +7,7 @@ mod pods;
 use std::collections::BTreeSet;
 
 use berth_lifecycle::command::UsageUpdate;
-use berth_lifecycle::pod::JobUid;
+use berth_lifecycle::pod::{JobUid, WorkloadId};
 use berth_lifecycle::{Command, State};
 use berth_model::batch::Plan;
 use berth_model::node_info::Lease;
@@ -46,7 +46,19 @@ pub async fn rows_for(connection: &mut PgConnection, command: &Command<'_>) -> R
         Command::Commit(plan) => loader.for_commit(plan).await?,
         Command::Exit(exits) => loader.lock_pods(column(exits, |(run, _)| run.pod)).await?,
         Command::RequeueEvicted(runs) => loader.lock_pods(column(runs, |run| run.pod)).await?,
-        Command::Expire(pods) | Command::Delete(pods) => loader.lock_pods(pods.clone()).await?,
+        Command::Expire(pods) | Command::Delete(pods) | Command::EndBackOffs(pods) => {
+            loader.lock_pods(pods.clone()).await?
+        }
+        Command::Cancel { workloads, .. } | Command::Hold { workloads, .. } => {
+            loader.for_workloads(workloads).await?
+        }
+        Command::EndDependencies(ended) => {
+            loader.for_workloads(&column(ended, |ended| ended.dependent)).await?
+        }
+        Command::ApplyGates(pods) => {
+            loader.lock_pods(pods.clone()).await?;
+            loader.read_templates(pods).await?;
+        }
         Command::Evict { pods, .. } => loader.lock_with_gangs(pods, Vec::new()).await?,
         Command::CancelEvictions(pods) => {
             loader.lock_pods(pods.clone()).await?;
@@ -109,6 +121,20 @@ pub async fn rows_for(connection: &mut PgConnection, command: &Command<'_>) -> R
 impl<'c> Loader<'c> {
     pub fn new(connection: &'c mut PgConnection) -> Self {
         Self { connection, loaded: Loaded::default() }
+    }
+
+    /// A Job's pods are locked before the Job, as an exit locks them.
+    async fn for_workloads(&mut self, workloads: &[WorkloadId]) -> Result<()> {
+        let (mut pods, mut jobs) = (Vec::new(), Vec::new());
+        for workload in workloads {
+            match *workload {
+                WorkloadId::Pod(uid) => pods.push(uid),
+                WorkloadId::Job(uid) => jobs.push(uid),
+            }
+        }
+        let of_jobs = self.pods_of_jobs(&jobs, JobPods::Unfinished).await?;
+        self.lock_with_gangs(&pods, of_jobs).await?;
+        self.lock_jobs(&jobs).await
     }
 
     async fn for_commit(&mut self, plan: &Plan) -> Result<()> {

@@ -37,7 +37,7 @@ impl Loader<'_> {
         for pods in pods.chunks(ROWS_AT_ONCE) {
             let rows = sqlx::query!(
                 r#"SELECT uid, namespace, name, lane, binding, job, job_index, duration_ms, attempt, preemptions,
-                          outcome, failure, is_recovered, trace, mirror_digest IS NOT NULL AS "is_mirrored!",
+                          outcome, failure, is_recovered, trace, gates, retry_policy, retries, mirror_digest IS NOT NULL AS "is_mirrored!",
                           epoch_millis(coalesce(requeued_at, created_at)) AS "queued_at!"
                    FROM pods WHERE uid = ANY ($1) ORDER BY uid FOR NO KEY UPDATE"#,
                 &column(pods, |uid| uid.0),
@@ -63,6 +63,9 @@ impl Loader<'_> {
                     outcome: row.outcome.as_deref().and_then(Outcome::of_phase),
                     failure: optional(row.failure)?,
                     is_recovered: row.is_recovered,
+                    gates: or_default(row.gates.as_deref())?,
+                    retry_policy: or_default(row.retry_policy.as_deref())?,
+                    retries: row.retries as u32,
                 });
             }
             // A later statement: placing a pod leaves its row alone, so the statement that waited
@@ -222,6 +225,8 @@ impl Loader<'_> {
                 node: None,
                 named_cards: Vec::new(),
                 outcome: None,
+                gates: Default::default(),
+                retry_policy: Default::default(),
                 source,
             };
             self.loaded.state.templates.insert(PodUid(row.uid), Arc::new(template));

@@ -112,9 +112,9 @@ pub async fn update(connection: &mut PgConnection, before: &State, delta: &Delta
                    AS new (id, pod, state, has_agent, ends_at, leaves_at, eviction, deleted_in, deleted_name,
                            resources, cards, gpu_micros, grants, cores, terms, plugins, checkpoint, status, resize)
              ), corrected AS (
-                 INSERT INTO size_corrections (queue, namespace, model, gpu_micros, placed_at)
-                 SELECT queue, (SELECT namespace FROM pods WHERE uid = c.pod), model, c.gpu_micros - new.gpu_micros, placed_at
-                 FROM claims c JOIN new USING (id) WHERE c.pod = ANY ($2) AND c.gpu_micros <> new.gpu_micros
+                 INSERT INTO size_corrections (queue, namespace, model, gpu_micros, placed_at, submitted_by, labels)
+                 SELECT c.queue, namespace, model, c.gpu_micros - new.gpu_micros, placed_at, p.submitted_by, p.labels
+                 FROM claims c JOIN new USING (id), LATERAL (SELECT * FROM pods WHERE uid = c.pod LIMIT 1) AS p WHERE c.pod = ANY ($2) AND c.gpu_micros <> new.gpu_micros
              )
              UPDATE claims c SET
                  state = new.state, has_agent = new.has_agent, deleted_in = new.deleted_in, deleted_name = new.deleted_name,
@@ -156,11 +156,16 @@ pub async fn end(connection: &mut PgConnection, delta: &Delta) -> Result<()> {
         // Look-ups, since with stale statistics a join reads every node to end a few allocations.
         let count = sqlx::query_scalar!(
             r#"WITH gone AS (DELETE FROM claims WHERE pod = ANY ($2) RETURNING *), kept AS (
-                   INSERT INTO claim_history (id, pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at, model, eviction, lost_ms)
+                   INSERT INTO claim_history (id, pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at, model, eviction, lost_ms,
+                                              submitted_by, labels)
                    SELECT id, pod, attempt, ended.namespace, queue, n.name, resources, gpu_micros, placed_at, model,
-                          coalesce(gone.eviction, ended.eviction::jsonb || jsonb_build_object('at', now())), lost_ms
+                          coalesce(gone.eviction, ended.eviction::jsonb || jsonb_build_object('at', now())), lost_ms,
+                          coalesce(gone.submitted_by, p.submitted_by), coalesce(gone.labels, p.labels)
                    FROM gone JOIN unnest($1::uuid[], $3::text[], $4::text[], $5::bigint[]) AS ended (id, namespace, eviction, lost_ms) USING (id),
                         LATERAL (SELECT name FROM node_books WHERE id = gone.node LIMIT 1) AS n
+                        LEFT JOIN LATERAL (
+                            SELECT submitted_by, labels FROM pods WHERE uid = gone.pod AND gone.gpu_micros <> 0 LIMIT 1
+                        ) AS p ON true
                ), devices AS (
                    DELETE FROM device_bookings WHERE pod = ANY (ARRAY(SELECT pod FROM gone WHERE has_agent))
                ), invalidated AS (

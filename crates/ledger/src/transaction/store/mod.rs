@@ -38,6 +38,7 @@ pub async fn delta(
     pods::delete(connection, delta).await?;
     pods::store_gang_losses(connection, delta).await?;
     pods::store_jobs(connection, loaded, delta).await?;
+    crate::dependencies::record_ends(connection, delta).await?;
     pods::choose_names(connection, &mut delta.new_pods).await?;
     pods::insert(connection, loaded, &delta.new_pods).await?;
 

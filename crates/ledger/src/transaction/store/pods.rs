@@ -10,7 +10,7 @@ use sqlx::PgConnection;
 use super::{epoch_millis, millis};
 use crate::Result;
 use crate::error::Step;
-use crate::json::to_json;
+use crate::json::{to_json, unless_default};
 use crate::sql::{ROWS_AT_ONCE, column};
 use crate::transaction::load::Loaded;
 
@@ -71,14 +71,14 @@ pub async fn insert(connection: &mut PgConnection, loaded: &Loaded, pods: &[NewP
         sqlx::query!(
             "INSERT INTO pods (uid, namespace, name, manifest, labels, patch, applied_rules, matching_rules, lane, queue,
                                binding, shape, priority, duration_ms, job, job_index, outcome, last_node,
-                               submitted_by, trace, mirror_digest, attempt, is_recovered, finished_at)
+                               submitted_by, trace, mirror_digest, attempt, is_recovered, gates, retry_policy, finished_at)
              SELECT *, CASE WHEN outcome IS NOT NULL THEN now() END
              FROM unnest($1::uuid[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::text[], $8::text[],
                          $9::uuid[], $10::text[], $11::text[], $12::text[], $13::int[], $14::bigint[], $15::uuid[],
-                         $16::int[], $17::text[], $18::text[], $19::text[], $20::text[], $21::uuid[], $22::int[], $23::bool[])
+                         $16::int[], $17::text[], $18::text[], $19::text[], $20::text[], $21::uuid[], $22::int[], $23::bool[], $24::text[], $25::text[])
                AS new (uid, namespace, name, manifest, labels, patch, applied_rules, matching_rules, lane, queue,
                        binding, shape, priority, duration_ms, job, job_index, outcome, last_node,
-                       submitted_by, trace, mirror_digest, attempt, is_recovered)",
+                       submitted_by, trace, mirror_digest, attempt, is_recovered, gates, retry_policy)",
             &column(pods, |pod| pod.row.uid.0),
             &column(pods, |pod| pod.row.namespace.as_str()) as &[&str],
             &column(pods, |pod| pod.row.name.as_str()) as &[&str],
@@ -101,7 +101,7 @@ pub async fn insert(connection: &mut PgConnection, loaded: &Loaded, pods: &[NewP
             &column(pods, |pod| pod.trace.as_deref()) as &[Option<&str>],
             &column(&templates, |template| template.source.mirror_digest) as &[Option<uuid::Uuid>],
             &column(pods, |pod| pod.row.attempt),
-            &column(pods, |pod| pod.row.is_recovered),
+            &column(pods, |pod| pod.row.is_recovered), &column(pods, |pod| unless_default(&pod.row.gates)) as &[Option<String>], &column(pods, |pod| unless_default(&pod.row.retry_policy)) as &[Option<String>],
         )
         .execute(&mut *connection)
         .await
@@ -139,9 +139,12 @@ pub async fn update(
                  finished_at = CASE WHEN new.outcome IS NOT NULL THEN now() ELSE finished_at END,
                  last_node = coalesce((SELECT name FROM node_books WHERE id = new.node), last_node),
                  last_queue = coalesce(new.queue, last_queue), last_grants = coalesce(new.grants, last_grants),
-                 last_status = coalesce(new.status, last_status)
-             FROM unnest($1::uuid[], $2::int[], $3::int[], $4::text[], $5::bool[], $6::bool[], $7::text[], $8::bigint[], $9::text[], $10::text[], $11::text[])
-               AS new (uid, attempt, evictions, failure, is_recovered, is_requeued, outcome, node, queue, grants, status)
+                 last_status = coalesce(new.status, last_status),
+                 gates = new.gates, retries = new.retries, retry_at = from_epoch_millis(new.retry_at),
+                 started_at = coalesce(from_epoch_millis(new.started_at), p.started_at)
+             FROM unnest($1::uuid[], $2::int[], $3::int[], $4::text[], $5::bool[], $6::bool[], $7::text[], $8::bigint[], $9::text[], $10::text[], $11::text[], $12::text[], $13::int[], $14::bigint[], $15::bigint[])
+                  AS new (uid, attempt, evictions, failure, is_recovered, is_requeued, outcome, node, queue, grants, status,
+                          gates, retries, retry_at, started_at)
              WHERE p.uid = ANY ($1) AND p.uid = new.uid",
             &column(pods, |pod| pod.row.uid.0),
             &column(pods, |pod| pod.row.attempt),
@@ -154,6 +157,8 @@ pub async fn update(
             &column(pods, |pod| pod.finished?.queue.as_deref()) as &[Option<&str>],
             &column(pods, |pod| pod.finished?.grants.as_ref().map(to_json)) as &[Option<String>],
             &column(pods, |pod| pod.finished?.status.as_ref().map(to_json)) as &[Option<String>],
+&column(pods, |pod| unless_default(&pod.row.gates)) as &[Option<String>], &column(pods, |pod| pod.row.retries as i32),
+&column(pods, |pod| pod.row.gates.retry_at.map(epoch_millis)) as &[Option<i64>], &column(pods, |pod| pod.finished?.started_at.map(epoch_millis)) as &[Option<i64>],
         )
         .execute(&mut *connection)
         .await
@@ -193,10 +198,16 @@ pub async fn update_templates(connection: &mut PgConnection, delta: &Delta) -> R
     Ok(())
 }
 
+/// An allocation that outlasts its pod keeps what its GPU time is summed by.
 pub async fn delete(connection: &mut PgConnection, delta: &Delta) -> Result<()> {
     let deleted = delta.pods.iter().filter(|(_, row)| row.is_none()).map(|(uid, _)| uid.0);
     for uids in Vec::from_iter(deleted).chunks(ROWS_AT_ONCE) {
-        let delete = sqlx::query!("DELETE FROM pods WHERE uid = ANY ($1)", uids);
+        let delete = sqlx::query!(
+            "WITH deleted AS (DELETE FROM pods WHERE uid = ANY ($1) RETURNING uid, submitted_by, labels)
+             UPDATE claims c SET submitted_by = deleted.submitted_by, labels = deleted.labels
+             FROM deleted WHERE c.pod = ANY ($1) AND c.pod = deleted.uid",
+            uids,
+        );
         delete.execute(&mut *connection).await.step("deleting pods")?;
     }
     Ok(())
@@ -247,17 +258,18 @@ pub async fn store_jobs(
     }
     for jobs in jobs.chunks(ROWS_AT_ONCE) {
         sqlx::query!(
-            "INSERT INTO jobs (uid, progress, retry_at, submitted_by, trace, template)
-             SELECT uid, progress::jsonb, from_epoch_millis(due_at), submitted_by, trace, template
-             FROM unnest($1::uuid[], $2::text[], $3::bigint[], $4::text[], $5::text[], $6::text[])
-               AS new (uid, progress, due_at, submitted_by, trace, template)
-             ON CONFLICT (uid) DO UPDATE SET progress = excluded.progress, retry_at = excluded.retry_at",
+            "INSERT INTO jobs (uid, progress, retry_at, submitted_by, trace, template, finished_at)
+             SELECT uid, progress::jsonb, from_epoch_millis(due_at), submitted_by, trace, template, CASE WHEN has_ended THEN now() END
+             FROM unnest($1::uuid[], $2::text[], $3::bigint[], $4::text[], $5::text[], $6::text[], $7::bool[])
+                  AS new (uid, progress, due_at, submitted_by, trace, template, has_ended)
+             ON CONFLICT (uid) DO UPDATE SET progress = excluded.progress, retry_at = excluded.retry_at,
+                 finished_at = CASE WHEN excluded.finished_at IS NOT NULL THEN coalesce(jobs.finished_at, now()) END",
             &column(jobs, |(job, _)| job.uid.0),
             &column(jobs, |(job, _)| to_json(&job.progress)),
             &column(jobs, |(job, _)| job.due_at().map(epoch_millis)) as &[Option<i64>],
             &column(jobs, |(job, _)| job.template.source.submitted_by.as_deref()) as &[Option<&str>],
             &column(jobs, |(job, _)| job.trace.as_deref()) as &[Option<&str>],
-            &column(jobs, |(_, template)| *template) as &[Option<&str>],
+            &column(jobs, |(_, template)| *template) as &[Option<&str>], &column(jobs, |(job, _)| job.final_outcome().is_some()),
         )
         .execute(&mut *connection)
         .await

@@ -1,0 +1,135 @@
+//! Who waits for whom.
+//!
+//! The transaction that ends a job marks the rows of those that wait for it, and a later one tells
+//! them. No end is then missed, even if the job is deleted at once, and no exit locks other pods.
+
+use berth_lifecycle::command::EndedDependency;
+use berth_lifecycle::job::JobRow;
+use berth_lifecycle::pod::{JobUid, WorkloadId};
+use berth_lifecycle::{Command, Delta};
+use berth_model::HashMap;
+use berth_model::job::{JobProgress, JobSpec};
+use berth_model::pod::{Outcome, PodUid};
+use sqlx::PgConnection;
+use uuid::Uuid;
+
+use crate::error::Step;
+use crate::json::from_json;
+use crate::sql::{ROWS_AT_ONCE, column};
+use crate::transaction::CatalogLock;
+use crate::{Ledger, Result, Transaction};
+
+pub struct NewDependency<'a> {
+    pub dependent: WorkloadId,
+    pub name: &'a str,
+    /// The pod or Job of that name, or one member of that gang.
+    pub target: WorkloadId,
+}
+
+impl Transaction {
+    /// Locks the targets, so that each either has ended by now or will find these rows when it does.
+    pub async fn add_dependencies(&mut self, new: &[NewDependency<'_>]) -> Result<()> {
+        let mut targets = column(new, |dependency| dependency.target.uid());
+        targets.sort_unstable();
+        targets.dedup();
+        let outcomes = lock_targets(self.connection(), &targets).await?;
+        for new in new.chunks(ROWS_AT_ONCE) {
+            let outcome =
+                |dependency: &NewDependency| outcomes.get(&dependency.target.uid()).copied();
+            sqlx::query!(
+                "INSERT INTO dependencies (dependent, is_job, name, target, has_ended, outcome)
+                 SELECT * FROM unnest($1::uuid[], $2::bool[], $3::text[], $4::uuid[], $5::bool[], $6::text[])
+                 ON CONFLICT DO NOTHING",
+                &column(new, |dependency| dependency.dependent.uid()),
+                &column(new, |dependency| matches!(dependency.dependent, WorkloadId::Job(_))),
+                &column(new, |dependency| dependency.name) as &[&str],
+                &column(new, |dependency| dependency.target.uid()),
+                &column(new, |dependency| outcome(dependency) != Some(None)),
+                &column(new, |dependency| outcome(dependency).flatten().map(Outcome::phase)) as &[Option<&str>],
+            )
+            .execute(self.connection())
+            .await
+            .step("recording dependencies")?;
+        }
+        Ok(())
+    }
+}
+
+/// The outcome of each target that still exists.
+async fn lock_targets(
+    connection: &mut PgConnection,
+    targets: &[Uuid],
+) -> Result<HashMap<Uuid, Option<Outcome>>> {
+    let pods = sqlx::query!(
+        "SELECT uid, outcome FROM pods WHERE uid = ANY ($1) ORDER BY uid FOR SHARE",
+        targets
+    );
+    let pods = pods.fetch_all(&mut *connection).await.step("locking awaited pods")?;
+    let mut outcomes: HashMap<_, _> = pods
+        .into_iter()
+        .map(|pod| (pod.uid, pod.outcome.as_deref().and_then(Outcome::of_phase)))
+        .collect();
+    let jobs = sqlx::query!(
+        r#"SELECT uid AS "uid!", spec AS "spec!", progress::text AS "progress!" FROM jobs JOIN objects USING (uid)
+           WHERE uid = ANY ($1) ORDER BY uid FOR SHARE OF jobs"#,
+        targets,
+    );
+    for job in jobs.fetch_all(connection).await.step("locking awaited jobs")? {
+        let (spec, progress): (JobSpec, JobProgress) =
+            (from_json(&job.spec)?, from_json(&job.progress)?);
+        outcomes.insert(job.uid, progress.final_outcome(&spec));
+    }
+    Ok(outcomes)
+}
+
+/// Marks the dependencies on what `delta` ends or deletes.
+pub async fn record_ends(connection: &mut PgConnection, delta: &Delta) -> Result<()> {
+    let finished = delta.finished_pods.iter().map(|pod| (pod.uid.0, Some(pod.outcome)));
+    let deleted = delta.pods.iter().filter(|(_, row)| row.is_none()).map(|(uid, _)| (uid.0, None));
+    let jobs =
+        delta.jobs.iter().filter_map(|(uid, job)| match job.as_ref().map(JobRow::final_outcome) {
+            Some(None) => None,
+            outcome => Some((uid.0, outcome.flatten())),
+        });
+    for ended in Vec::from_iter(finished.chain(deleted).chain(jobs)).chunks(ROWS_AT_ONCE) {
+        sqlx::query!(
+            "UPDATE dependencies d SET has_ended = true, outcome = ended.outcome
+             FROM unnest($1::uuid[], $2::text[]) AS ended (target, outcome)
+             WHERE d.target = ANY ($1) AND d.target = ended.target AND NOT has_ended",
+            &column(ended, |(uid, _)| *uid),
+            &column(ended, |(_, outcome)| outcome.map(Outcome::phase)) as &[Option<&str>],
+        )
+        .execute(&mut *connection)
+        .await
+        .step("ending dependencies")?;
+    }
+    Ok(())
+}
+
+impl Ledger {
+    /// Tells a bounded number of dependents that a job has ended.
+    pub(crate) async fn end_due_dependencies(&self) -> Result<()> {
+        let mut tx = self.begin(CatalogLock::Shared).await?;
+        let rows = sqlx::query!(
+            r#"WITH due AS (
+                   DELETE FROM dependencies WHERE (dependent, name) IN (SELECT * FROM due_dependencies LIMIT $1) RETURNING *
+               )
+               SELECT dependent AS "dependent!", is_job AS "is_job!", name AS "name!",
+                      CASE WHEN bool_or(outcome = 'Failed') THEN 'Failed' WHEN every(outcome IS NOT NULL) THEN 'Succeeded' END AS outcome
+               FROM due GROUP BY 1, 2, 3 ORDER BY 1, 3"#,
+            ROWS_AT_ONCE as i64,
+        );
+        let rows = rows.fetch_all(tx.connection()).await.step("finding ended dependencies")?;
+        let ended = rows.into_iter().map(|row| EndedDependency {
+            dependent: if row.is_job {
+                WorkloadId::Job(JobUid(row.dependent))
+            } else {
+                WorkloadId::Pod(PodUid(row.dependent))
+            },
+            name: row.name,
+            outcome: row.outcome.as_deref().and_then(Outcome::of_phase),
+        });
+        tx.run(Command::EndDependencies(ended.collect())).await?;
+        tx.commit().await
+    }
+}

@@ -1,0 +1,165 @@
+//! Ties a request's new pods and Jobs to the jobs that they wait for, and to their attachments.
+//!
+//! This comes last, so that the objects of a request may name each other in any order.
+
+use std::collections::BTreeSet;
+
+use berth_ledger::{Error, NewDependency, Result};
+use berth_lifecycle::pod::{JobUid, WorkloadId};
+use berth_model::error::{FieldError, Refusal};
+use berth_model::gates::Dependency;
+use berth_model::object::{Kind, Object, ObjectKey, Spec};
+use berth_model::pod::PodUid;
+use berth_model::{HashMap, limits, names};
+use uuid::Uuid;
+
+use super::publisher::{Publisher, name_of};
+
+/// A new pod or Job that refers to something.
+pub struct Links {
+    index: usize,
+    key: ObjectKey,
+    dependencies: Vec<Dependency>,
+    attachments: Vec<Uuid>,
+}
+
+impl Links {
+    pub fn of(object: &Object) -> Option<Self> {
+        let (pod, _) = object.pod()?;
+        let gates = match &object.spec {
+            Spec::Job(job) => &job.gates,
+            _ => &pod.gates,
+        };
+        (!gates.dependencies.is_empty() || !pod.attachments.is_empty()).then(|| Self {
+            index: object.index,
+            key: object.key.clone(),
+            dependencies: gates.dependencies.clone(),
+            attachments: pod.attachments.clone(),
+        })
+    }
+
+    fn refuse(&self, field: &str, cause: String) -> Refusal {
+        FieldError::new(field, cause).in_object(self.index, &self.key)
+    }
+
+    fn refuse_dependency(&self, dependency: &Dependency, cause: &str) -> Refusal {
+        let annotation = if dependency.needs_success { names::AFTER } else { names::AFTER_ANY };
+        let field = format!("metadata.annotations[{annotation}]");
+        self.refuse(&field, format!("{:?} {cause}", dependency.name))
+    }
+}
+
+impl Publisher<'_> {
+    pub async fn link(&mut self, all: &[Links]) -> Result<()> {
+        let mut identified = Vec::new();
+        for kind in [Kind::Pod, Kind::Job] {
+            let of_kind = Vec::from_iter(all.iter().filter(|links| links.key.kind == kind));
+            if of_kind.is_empty() {
+                continue;
+            }
+            let names = Vec::from_iter(of_kind.iter().map(|links| name_of(&links.key)));
+            for (links, stored) in of_kind.into_iter().zip(self.tx.find(kind, &names).await?) {
+                let uid = stored.ok_or(Error::Raced)?.uid;
+                let id = if kind == Kind::Job {
+                    WorkloadId::Job(JobUid(uid))
+                } else {
+                    WorkloadId::Pod(PodUid(uid))
+                };
+                identified.push((id, links));
+            }
+        }
+        self.link_attachments(&identified).await?;
+        self.link_dependencies(&identified).await
+    }
+
+    async fn link_attachments(&mut self, all: &[(WorkloadId, &Links)]) -> Result<()> {
+        let uses = all.iter().flat_map(|(id, links)| {
+            links.attachments.iter().map(|attachment| (*attachment, id.uid()))
+        });
+        let stored =
+            self.tx.use_attachments(&self.origin.caller.name, &Vec::from_iter(uses)).await?;
+        for (_, links) in all {
+            if let Some(missing) = links.attachments.iter().find(|id| !stored.contains(id)) {
+                let cause = format!(
+                    "name the attachment {missing}, which this token has not stored, or which has expired"
+                );
+                return Err(links.refuse("metadata.annotations", cause).into());
+            }
+        }
+        Ok(())
+    }
+
+    async fn link_dependencies(&mut self, all: &[(WorkloadId, &Links)]) -> Result<()> {
+        let mut wanted = BTreeSet::new();
+        for (_, links) in all {
+            let namespace = links.key.namespace.as_str();
+            wanted.extend(
+                links.dependencies.iter().map(|dependency| (namespace, dependency.name.as_str())),
+            );
+        }
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let wanted = Vec::from_iter(wanted);
+        let found = self.tx.find_workloads(&wanted).await?;
+        let found: HashMap<_, _> = wanted.into_iter().zip(found).collect();
+
+        let mut rows = Vec::new();
+        for (id, links) in all {
+            for dependency in &links.dependencies {
+                let name = dependency.name.as_str();
+                let Some(target) = &found[&(links.key.namespace.as_str(), name)] else {
+                    return Err(links
+                        .refuse_dependency(dependency, "is no pod, Job or gang of this namespace")
+                        .into());
+                };
+                rows.extend(target.parts.iter().map(|target| NewDependency {
+                    dependent: *id,
+                    name,
+                    target: *target,
+                }));
+                if rows.len() > limits::DEPENDENCY_PAIRS {
+                    let cause = format!(
+                        "takes the call past {} dependencies; split it",
+                        limits::DEPENDENCY_PAIRS
+                    );
+                    return Err(links.refuse_dependency(dependency, &cause).into());
+                }
+            }
+        }
+        if let Some(row) = dependency_in_cycle(&rows)
+            && let Some((_, links)) = all.iter().find(|(id, _)| *id == row.dependent)
+            && let Some(dependency) = links.dependencies.iter().find(|other| other.name == row.name)
+        {
+            return Err(links
+                .refuse_dependency(
+                    dependency,
+                    "can never end, since jobs wait for each other in a circle",
+                )
+                .into());
+        }
+        self.tx.add_dependencies(&rows).await
+    }
+}
+
+/// A dependency that can never end. Older jobs wait for none of these, so they close no circle.
+fn dependency_in_cycle<'r, 'a>(rows: &'r [NewDependency<'a>]) -> Option<&'r NewDependency<'a>> {
+    let mut awaited: HashMap<Uuid, usize> = HashMap::default();
+    let mut dependents: HashMap<Uuid, Vec<Uuid>> = HashMap::default();
+    for row in rows {
+        *awaited.entry(row.dependent.uid()).or_default() += 1;
+        dependents.entry(row.target.uid()).or_default().push(row.dependent.uid());
+    }
+    let mut can_end =
+        Vec::from_iter(dependents.keys().copied().filter(|uid| !awaited.contains_key(uid)));
+    while let Some(target) = can_end.pop() {
+        for dependent in dependents.remove(&target).unwrap_or_default() {
+            let count = awaited.entry(dependent).or_default();
+            *count -= 1;
+            if *count == 0 {
+                can_end.push(dependent);
+            }
+        }
+    }
+    rows.iter().find(|row| dependents.contains_key(&row.target.uid()))
+}
