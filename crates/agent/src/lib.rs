@@ -17,7 +17,7 @@
 //! - `run_spec`: a pod, resolved for this node.
 //! - `injection`: how cards get into a container.
 //! - `shares`: the cap on a share of a card, and its backstop.
-//! - `gpus`, `host`, `overcommit`, `retry`: the machine, and helpers.
+//! - `gpus`, `host`, `overcommit`, `retry`, `usage_history`: the machine, and helpers.
 //!
 //! A pod field that only the agent reads is resolved in `run_spec` and used in `supervisor`. The
 //! modules between the two pass the manifest and the `RunSpec` along whole.
@@ -38,6 +38,7 @@ mod run_spec;
 mod shares;
 mod store;
 mod supervisor;
+mod usage_history;
 
 pub use agent::Agent;
 pub use host::{default_plugin_dir, default_state_dir, node_name};

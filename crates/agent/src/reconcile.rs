@@ -109,6 +109,7 @@ fn add_run(
     let run = Run {
         phase: if supervisor.is_some() { Phase::Active } else { Phase::Pending },
         port: spec.and_then(|spec| spec.rendezvous_port),
+        usage: supervisor.as_ref().and_then(|_| store::read(&dir.path)),
         dir,
         desired: desired.map(Arc::new),
         overrun: None,

@@ -92,6 +92,12 @@ pub struct UsageItem {
     pub namespace: String,
     /// Empty for nodes that name none.
     pub model: String,
+    /// The submitter's token, if `byUser` was asked for. Empty if it is not known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// The value of the label that `byLabel` names. Empty for pods without it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
     pub gpu_hours: f64,
     /// What evictions threw away, of the runs that ended in the period.
     #[serde(default)]

@@ -61,6 +61,9 @@ pub struct Explanation {
     pub remedies: Vec<String>,
     pub starts_in_seconds: Option<f64>,
     pub starts_on: Option<String>,
+    /// It would not fit even if the nodes that take pods were empty.
+    #[serde(default)]
+    pub never_fits: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

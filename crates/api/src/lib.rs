@@ -10,6 +10,9 @@ mod logs;
 mod model_schemas;
 mod objects;
 mod paths;
+mod runs;
+pub mod streams;
+mod workloads;
 mod writes;
 
 pub use self::access::*;
@@ -18,4 +21,6 @@ pub use self::forecast::*;
 pub use self::logs::*;
 pub use self::objects::*;
 pub use self::paths::*;
+pub use self::runs::*;
+pub use self::workloads::*;
 pub use self::writes::*;

@@ -16,12 +16,14 @@ pub enum Resource {
     QueueBindings,
     Rules,
     PriorityClasses,
+    Secrets,
+    ConfigMaps,
     Events,
     Changes,
 }
 
 impl Resource {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::Nodes,
         Self::Devices,
         Self::Pods,
@@ -30,6 +32,8 @@ impl Resource {
         Self::QueueBindings,
         Self::Rules,
         Self::PriorityClasses,
+        Self::Secrets,
+        Self::ConfigMaps,
         Self::Events,
         Self::Changes,
     ];
@@ -44,6 +48,8 @@ impl Resource {
             Self::QueueBindings => "queuebindings",
             Self::Rules => "rules",
             Self::PriorityClasses => "priorityclasses",
+            Self::Secrets => "secrets",
+            Self::ConfigMaps => "configmaps",
             Self::Events => "events",
             Self::Changes => "changes",
         }

@@ -14,6 +14,9 @@ pub const RESUMED_TOKENS: &str = "/v1/resumed-tokens";
 pub const ADDRESS: &str = "/v1/address";
 pub const DEVICE_LOGINS: &str = "/v1/device-logins";
 pub const DEVICE_LOGIN_POLLS: &str = "/v1/device-logins/polls";
+pub const WORKLOADS: &str = "/v1/workloads";
+pub const ATTACHMENTS: &str = "/v1/attachments";
+pub const JOIN_STREAM: &str = "/v1/join-stream";
 pub const WHOAMI: &str = "/v1/whoami";
 /// Holds a UUID. A request that repeats an earlier one's key gets that one's response, and does not
 /// run again.

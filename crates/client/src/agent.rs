@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use berth_model::inputs::{Attachment, RunInputs};
 use berth_model::run::{DesiredState, Report, ReportResponse, RunId};
 use berth_runtime::http::{Trust, bearer};
 use serde::de::DeserializeOwned;
@@ -11,6 +12,8 @@ use uuid::Uuid;
 
 const TOKEN_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// Enough for the largest attachment on a slow link.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(600);
 /// Longer than the gateway keeps a long poll for the desired state open.
 const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -104,6 +107,33 @@ impl AgentClient {
         self.post(&format!("output?run={run}&start={start}"), "application/x-ndjson", lines)
     }
 
+    /// The values of the Secrets and ConfigMaps that a run's pod names, and its submitter's variables.
+    pub fn inputs(&self, run: RunId) -> Result<RunInputs, AgentError> {
+        parse(self.fetch(&format!("inputs?run={run}")))
+    }
+
+    pub fn attachment(&self, run: RunId, kind: Attachment) -> Result<Vec<u8>, AgentError> {
+        body_of(self.fetch(&format!("attachment?run={run}&kind={}", kind.name())))
+    }
+
+    pub fn send_result(&self, run: RunId, result: &[u8]) -> Result<(), AgentError> {
+        let request = self
+            .http
+            .post(format!("{}/result?run={run}", self.base_url))
+            .header("authorization", self.authorization());
+        body_of(request.config().timeout_global(Some(TRANSFER_TIMEOUT)).build().send(result))
+            .map(drop)
+    }
+
+    fn fetch(&self, route: &str) -> Result<Response<ureq::Body>, ureq::Error> {
+        let request = self
+            .http
+            .get(format!("{}/{route}", self.base_url))
+            .header("authorization", self.authorization());
+        let config = request.config().timeout_recv_response(Some(LONG_POLL_TIMEOUT));
+        config.timeout_global(Some(TRANSFER_TIMEOUT)).build().call()
+    }
+
     fn post<T: DeserializeOwned>(
         &self,
         route: &str,
@@ -127,13 +157,18 @@ impl AgentClient {
 fn parse<T: DeserializeOwned>(
     response: Result<Response<ureq::Body>, ureq::Error>,
 ) -> Result<T, AgentError> {
+    let body = body_of(response)?;
+    let json = if body.is_empty() { &b"null"[..] } else { &body };
+    serde_json::from_slice(json)
+        .map_err(|_| AgentError::Unreachable("it does not answer as Berth does".into()))
+}
+
+fn body_of(response: Result<Response<ureq::Body>, ureq::Error>) -> Result<Vec<u8>, AgentError> {
     let unreachable = |error: ureq::Error| AgentError::Unreachable(error.to_string());
     let (head, body) = response.map_err(unreachable)?.into_parts();
     let body = body.into_with_config().read_to_vec().map_err(unreachable)?;
     if head.status.is_success() {
-        let json = if body.is_empty() { &b"null"[..] } else { &body };
-        return serde_json::from_slice(json)
-            .map_err(|_| AgentError::Unreachable("it does not answer as Berth does".into()));
+        return Ok(body);
     }
     let problem: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
     let message = problem["message"]

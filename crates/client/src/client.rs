@@ -1,6 +1,7 @@
 //! A connection to one gateway, and the requests that have one response.
 
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -31,7 +32,10 @@ pub struct Client {
     authorization: String,
     /// Where the token came from, for the message when the gateway refuses it.
     token_origin: &'static str,
-    default_namespace: Option<String>,
+    /// The gateway is asked for it when it is first needed, unless it has been given.
+    default_namespace: OnceLock<Option<String>>,
+    /// How long a read waits for a gateway that is away.
+    patience: Duration,
 }
 
 impl Client {
@@ -48,7 +52,8 @@ impl Client {
             trust: trust.clone(),
             authorization: String::new(),
             token_origin: "BERTH_TOKEN",
-            default_namespace: None,
+            default_namespace: OnceLock::new(),
+            patience: RETRY_TIMEOUT,
         })
     }
 
@@ -60,7 +65,8 @@ impl Client {
             trust: Trust::default(),
             authorization: String::new(),
             token_origin: "as this machine's user",
-            default_namespace: None,
+            default_namespace: OnceLock::new(),
+            patience: RETRY_TIMEOUT,
         };
         let api::Token { caller, .. } = client.get(api::WHOAMI)?;
         Ok(client.with_default_namespace(caller.namespaces.into_iter().next()))
@@ -71,7 +77,20 @@ impl Client {
     }
 
     pub fn with_default_namespace(self, default_namespace: Option<String>) -> Self {
-        Self { default_namespace, ..self }
+        Self { default_namespace: default_namespace.into(), ..self }
+    }
+
+    /// For following work that outlasts any outage.
+    pub fn waiting_for_ever(self) -> Self {
+        Self { patience: Duration::MAX, ..self }
+    }
+
+    pub(crate) fn patience(&self) -> Duration {
+        self.patience
+    }
+
+    pub(crate) fn authorization(&self) -> &str {
+        &self.authorization
     }
 
     pub fn is_local(&self) -> bool {
@@ -88,12 +107,23 @@ impl Client {
 
     /// The namespace that takes the place of `default` for this user, if one does.
     pub fn default_namespace(&self) -> Option<&str> {
-        self.default_namespace.as_deref()
+        // Any failure here is met again, and reported, by the request that the namespace is for.
+        let of_token = || {
+            let body = self.get_once(api::WHOAMI, &[], PROBE_TIMEOUT).ok()?;
+            let api::Token { caller, .. } = serde_json::from_slice(&body).ok()?;
+            caller.default_namespace().map(str::to_owned)
+        };
+        self.default_namespace.get_or_init(of_token).as_deref()
+    }
+
+    /// As [`Self::default_namespace`], for a request in which the gateway fills in the token's.
+    pub fn known_namespace(&self) -> Option<&str> {
+        self.default_namespace.get()?.as_deref()
     }
 
     /// The namespace that was `given`, or else the default.
     pub fn namespace_or_default<'a>(&'a self, given: &'a Option<String>) -> &'a str {
-        given.as_deref().or(self.default_namespace()).unwrap_or(DEFAULT_NAMESPACE)
+        given.as_deref().or_else(|| self.default_namespace()).unwrap_or(DEFAULT_NAMESPACE)
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
@@ -119,6 +149,17 @@ impl Client {
         body: &impl Serialize,
     ) -> anyhow::Result<T> {
         self.parse(&self.post_json(path, &serde_json::to_vec(body)?)?)
+    }
+
+    /// A POST that has no body.
+    pub fn post_with<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        query: &[(&str, &str)],
+    ) -> anyhow::Result<T> {
+        self.parse(&self.send(&mut || {
+            body_of(self.post_request(path).query_pairs(query.iter().copied()).send_empty())
+        })?)
     }
 
     pub fn delete<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
@@ -147,7 +188,7 @@ impl Client {
         self.send(&mut || self.get_once(path, query, RESPONSE_TIMEOUT))
     }
 
-    fn get_once(
+    pub(crate) fn get_once(
         &self,
         path: &str,
         query: &[(&str, &str)],
@@ -167,7 +208,7 @@ impl Client {
         &self,
         attempt: &mut dyn FnMut() -> Result<Vec<u8>, Failure>,
     ) -> anyhow::Result<Vec<u8>> {
-        retry(RETRY_TIMEOUT, attempt).map_err(|failure| self.explain(failure))
+        retry(self.patience, attempt).map_err(|failure| self.explain(failure))
     }
 
     fn url(&self, path: &str) -> String {

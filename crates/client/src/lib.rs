@@ -1,12 +1,14 @@
 //! The one client of the gateway: [`Client`] for commands, and [`agent::AgentClient`] for agents.
 //!
-//! Every request blocks and is safe to repeat. Nothing here prints.
+//! Every request blocks and is safe to repeat, but for a stream to a pod, which is asynchronous. Nothing here prints.
 
 pub mod agent;
 mod client;
 mod failure;
+mod jobs;
 mod login;
 mod logs;
+pub mod pod_stream;
 mod retry;
 mod stream;
 mod watch;

@@ -1,12 +1,11 @@
 //! Follows one pod's output and state, through broken streams and restarts of the gateway.
 
 use std::ops::ControlFlow;
-use std::time::Duration;
 
 use berth_api::{Cursor, LogEvent};
 
 use crate::client::Client;
-use crate::retry::RETRY_TIMEOUT;
+
 use crate::stream::{RECONNECT_DELAY, RECONNECT_TIMEOUT};
 
 pub struct LogRequest<'a> {
@@ -16,8 +15,6 @@ pub struct LogRequest<'a> {
     pub query: &'a [(&'a str, &'a str)],
     /// Where to begin, if not at the start of the pod's latest run.
     pub after: Option<Cursor>,
-    /// Wait for the gateway however long it is down.
-    pub retry_forever: bool,
 }
 
 impl Client {
@@ -31,11 +28,8 @@ impl Client {
         let mut after = request.after;
         // A reconnection must not follow a newer pod of the same name.
         let mut pod_uid: Option<uuid::Uuid> = None;
-        let mut retry_timeout = RETRY_TIMEOUT;
+        let mut retry_timeout = self.patience();
         loop {
-            if request.retry_forever {
-                retry_timeout = Duration::MAX;
-            }
             let cursor = after.map(String::from);
             let uid = pod_uid.map(|uid| uid.to_string());
             let mut query = request.query.to_vec();
@@ -58,7 +52,7 @@ impl Client {
                     return Ok(result);
                 }
             }
-            retry_timeout = RECONNECT_TIMEOUT;
+            retry_timeout = self.patience().max(RECONNECT_TIMEOUT);
             std::thread::sleep(RECONNECT_DELAY);
         }
     }

@@ -41,6 +41,7 @@ pub enum Section {
     Overview,
     Nodes,
     Queues,
+    Jobs,
     Pods,
     Submit,
 }
@@ -83,6 +84,7 @@ impl Page {
             (Section::Overview, "/", "Overview"),
             (Section::Nodes, "/nodes", "Cluster map"),
             (Section::Queues, "/queues", "Queues"),
+            (Section::Jobs, "/jobs", "Jobs"),
             (Section::Pods, "/pods", "Pods"),
             (Section::Submit, "/submit", "Submit"),
         ];

@@ -6,6 +6,7 @@
 mod chart;
 pub mod forms;
 mod frame;
+pub mod jobs;
 mod map;
 pub mod nodes;
 pub mod overview;

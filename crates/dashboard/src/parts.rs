@@ -25,6 +25,22 @@ pub fn pod_url(namespace: &str, name: &str) -> String {
     format!("/pods/{}/{}", escaped(namespace), escaped(name))
 }
 
+/// `name` may be a number.
+pub fn job_url(namespace: &str, name: &str) -> String {
+    format!("/jobs/{}/{}", escaped(namespace), escaped(name))
+}
+
+/// `time` is in RFC 3339.
+pub fn utc(time: &str) -> Markup {
+    html! { time datetime=(time) { (time.replace('T', " ").replace('Z', " UTC")) } }
+}
+
+/// Cut to a length that a page can bear.
+pub fn command_line(words: &[String]) -> String {
+    const CHARACTERS_MAX: usize = 2000;
+    words.join(" ").chars().take(CHARACTERS_MAX).collect()
+}
+
 /// Adds a query string to `path`, leaving out empty values.
 pub fn url(path: &str, query: &[(&str, &str)]) -> String {
     let given: Vec<String> = query

@@ -71,12 +71,18 @@ pub(crate) fn list(pods: &[(String, PodRecord)]) -> Markup {
             tr id={ "pod-" (pod.stored.uid) } {
                 td { (pod_link(Some(&format!("{namespace}/{}", pod.name)))) }
                 td { (phase(pod)) }
+                td { (pod.submitted_by.as_deref().unwrap_or_default()) }
                 td { (queue_link(&pod.queue)) }
+                td { @if let Some(created) = &pod.stored.created { (utc(created)) } }
+                td.n { @if let Some(seconds) = pod.run_seconds { (span(seconds)) } }
                 td.why { @if let Some(node) = &pod.node { (node_link(node)) " " span.quiet { (cards_in_words(pod)) } } @else if is_waiting(pod) { (waiting_message(pod)) } }
             }
         }
     };
-    table(&["Pod", "State", "Queue", "Where, or why it waits"], rows)
+    table(
+        &["Pod", "State", "Owner", "Queue", "Submitted", "#Ran for", "Where, or why it waits"],
+        rows,
+    )
 }
 
 /// If `pods` has more than [`PER_PAGE`], the page links to a next one.
@@ -192,8 +198,12 @@ pub fn pod(
 ) -> Page {
     let object = render::pod(pod);
     let title = format!("{namespace}/{}", pod.name);
-    let rules =
-        |names: &[String]| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+    let rules = |names: &[String]| names.join(", ");
+    let command = berth_manifest::command_of(&object);
+    let job = pod
+        .job_index
+        .and(object["metadata"]["labels"][names::JOB_NAME_LABEL].as_str())
+        .unwrap_or(&pod.name);
     let body = html! {
         div.heading {
             h1 { (title) " " (phase(pod)) }
@@ -202,13 +212,16 @@ pub fn pod(
         @if is_waiting(pod) { section.reason #why { h2 { "Why it waits" } (why_it_waits(pod, explanation)) } }
         section id="facts" {
             dl {
+                @if !command.is_empty() { dt { "Command" } dd { code { (command_line(&command)) } } }
+                @if let Some(owner) = &pod.submitted_by { dt { "Owner" } dd { (owner) } }
+                dt { "Job" } dd { a href=(job_url(namespace, job)) { (job) } }
                 dt { "Queue" } dd { (queue_link(&pod.queue)) }
                 @if let Some(gang) = &pod.binding { dt { "Gang" } dd { a href=(url("/pods", &[("namespace", namespace), ("gang", gang)])) { (gang) } } }
                 @if let Some(node) = &pod.node { dt { "Node" } dd { (node_link(node)) } }
                 dt { "Priority" } dd { (pod.priority) }
                 @if pod.evictions > 0 { dt { "Evicted" } dd { (counted(pod.evictions, "time")) } }
-                dt { "Rules that changed it" } dd { (rules(&pod.assignment.applied)) }
-                dt { "Rules that match it now" } dd { (rules(&pod.assignment.matching)) }
+                @if !pod.assignment.applied.is_empty() { dt { "Rules that changed it" } dd { (rules(&pod.assignment.applied)) } }
+                @if !pod.assignment.matching.is_empty() { dt { "Rules that match it now" } dd { (rules(&pod.assignment.matching)) } }
                 @if let Some(id) = &pod.trace_id {
                     dt { "Trace" } dd { a href=[trace_url.map(|base| format!("{base}{id}"))] rel="noreferrer" { code { (id) } } }
                 }
@@ -239,7 +252,7 @@ pub fn pod(
         }
         section #timeline {
             h2 { "Timeline" }
-            ol.timeline { @for event in events { li { time datetime=(event.time) { (event.time.replace('T', " ").replace('Z', " UTC")) } strong { (event.reason) } span { (event.message) } } } }
+            ol.timeline { @for event in events { li { (utc(&event.time)) strong { (event.reason) } span { (event.message) } } } }
         }
         section #metadata {
             h2 { "Labels" } (pairs(&object["metadata"]["labels"]))

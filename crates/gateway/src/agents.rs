@@ -61,7 +61,7 @@ impl Agents {
 }
 
 /// Returns the token's name, if the token may act as `node`.
-fn authorize_node<'s>(auth: &'s Authenticated, node: &str) -> Result<&'s str, ApiError> {
+pub fn authorize_node<'s>(auth: &'s Authenticated, node: &str) -> Result<&'s str, ApiError> {
     let caller = auth.require(&[TokenRole::Administrator, TokenRole::Node], "speak for a node")?;
     berth_manifest::check_name("node", node).map_err(ApiError::bad_request)?;
     if caller.may_act_as_any_node() || caller.node.as_deref() == Some(node) {
@@ -139,7 +139,8 @@ pub async fn desired_state(
         if node? != last_sent.node {
             return Ok(response);
         }
-        let desired = desired?;
+        let mut desired = desired?;
+        gateway.streams.add_tickets(last_sent.node, &mut desired);
         if desired.digest != last_sent.digest {
             last_sent.digest.clone_from(&desired.digest);
             response = Json(desired).into_response();

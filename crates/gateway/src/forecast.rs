@@ -9,6 +9,10 @@ use berth_api::{self as api, Explanation, Forecast, LiveSnapshot};
 use berth_model::access::{Caller, TokenRole};
 use berth_model::names;
 use berth_model::object::Object;
+use berth_model::pod::Outcome;
+use berth_model::reason::Cause;
+use berth_model::records::PodRecord;
+use berth_model::run::RunStatus;
 use berth_model::snapshot::Snapshot;
 use berth_settings::AllocatorSettings;
 use berth_simulator::{ForecastOptions, Options};
@@ -108,7 +112,7 @@ pub async fn explain(
     let uses_plugin = annotations
         .as_object()
         .is_some_and(|all| all.keys().any(|key| key.starts_with(names::PLUGIN_PREFIX)));
-    if pod.node.is_none() && pod.outcome.is_none() && !uses_plugin {
+    if pod.node.is_none() && pod.outcome.is_none() && !uses_plugin && !is_kept_back(&pod) {
         let namespace = namespace.clone();
         let name = name.clone();
         let explain = move |snapshot, forecast_options: ForecastOptions<'_>| {
@@ -120,12 +124,15 @@ pub async fn explain(
         pod = find().await?;
     }
     let message = match (pod.outcome, &pod.node) {
-        (Some(outcome), _) => format!("it has {}", outcome.phase().to_lowercase()),
+        (Some(Outcome::Succeeded), _) => "it has succeeded".to_owned(),
+        (Some(Outcome::Failed), _) => {
+            format!("it has failed: {}", RunStatus::cause_of_failure(pod.status.as_ref()).1)
+        }
         (_, Some(node)) if pod.is_terminating => {
             format!("it has been evicted, and leaves node {node} when its grace period ends")
         }
         (_, Some(node)) => format!("it is running on node {node}"),
-        (None, None) if uses_plugin => {
+        (None, None) if uses_plugin || is_kept_back(&pod) => {
             pod.reason.map_or("it is waiting its turn".to_owned(), |reason| reason.message)
         }
         (None, None) => "it has just returned to its queue; ask again".to_owned(),
@@ -152,4 +159,11 @@ pub async fn snapshot(
         state,
     };
     Ok(Json(gateway.with_snapshot(auth.caller(), live).await?))
+}
+
+/// Such a pod is not in line yet, so a simulation has nothing to add to its reason.
+fn is_kept_back(pod: &PodRecord) -> bool {
+    pod.reason.as_ref().is_some_and(|reason| {
+        matches!(reason.cause, Cause::Held | Cause::Dependency | Cause::BackOff)
+    })
 }

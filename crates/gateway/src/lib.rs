@@ -1,5 +1,5 @@
 //! The HTTP API in front of the services, and the dashboard. Every route needs a token, but for
-//! health, signing in and the OpenAPI document.
+//! health, signing in, the OpenAPI document, and a supervisor's end of a stream, which has its own secret.
 //!
 //! Reads go straight to Postgres, so a read sees every write that has been acknowledged.
 //!
@@ -13,8 +13,10 @@ mod authority;
 mod capacity_api;
 mod concurrency;
 mod error;
+mod fit;
 mod forecast;
 mod instances;
+mod jobs;
 mod leases;
 mod lines;
 mod listen;
@@ -32,8 +34,10 @@ mod queues;
 mod rate_limits;
 mod revocations;
 mod routes;
+mod secrets;
 mod service_accounts;
 mod staged_write;
+mod streams;
 mod tokens;
 mod usage;
 mod watch;
@@ -48,17 +52,21 @@ use berth_ledger::Ledger;
 use berth_runtime::Shutdown;
 use berth_settings::{GatewaySettings, LoginSettings, Settings};
 use futures_util::future::LocalBoxFuture;
+use futures_util::{FutureExt, StreamExt};
 use tokio::task::JoinSet;
 
 use crate::address::Addresses;
 use crate::agents::Agents;
 use crate::concurrency::ConcurrencyLimit;
+use crate::fit::EmptyNodes;
 use crate::instances::Instances;
 use crate::login::{Provider, sso};
 use crate::notifier::Notifier;
 use crate::rate_limits::RateLimits;
 use crate::revocations::{AGENTS_TOKEN_NAME, Revocations};
+use crate::secrets::{Keyring, attachments};
 use crate::service_accounts::ServiceAccounts;
+use crate::streams::{PeerListener, Streams};
 
 struct Gateway {
     ledger: Ledger,
@@ -81,6 +89,10 @@ struct Gateway {
     output: output::Store,
     notifier: Arc<Notifier>,
     agents: Agents,
+    keyring: Arc<Keyring>,
+    transfers: ConcurrencyLimit,
+    streams: Streams,
+    empty_nodes: EmptyNodes,
     dashboard: pages::Dashboard,
     enforce_rules: bool,
     shutdown: Shutdown,
@@ -124,7 +136,14 @@ async fn start_tasks(
     let notifications = bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await?;
     let follow_journal = notifier.clone().follow_journal(ledger.clone(), notifications);
     let follow_output = notifier.clone().follow_output(bus.output_notifications().await?);
+    let keyring = Keyring::new(&ledger, &bus, settings)?;
+    server.serve(keyring.clone(), Keyring::answer).await?;
+    let awaited_streams = bus.awaited_streams().await?;
     let gateway = Arc::new(Gateway {
+        keyring,
+        transfers: ConcurrencyLimit::new(attachments::CONCURRENT_MAX, attachments::PER_TOKEN),
+        streams: Streams::new(PeerListener::bind(all_settings).await?),
+        empty_nodes: EmptyNodes::new(&ledger),
         notifier,
         agents: Agents::new(settings),
         dashboard: pages::Dashboard::new(&ledger, settings),
@@ -155,10 +174,13 @@ async fn start_tasks(
     capacity_api::publish_plugin_metrics(gateway.bus.clone()).await;
     let mut tasks = server.tasks;
     listen::start(settings, opened, &routes::router(gateway.clone()), shutdown, &mut tasks).await?;
+    let peers = streams::serve_peers(gateway.clone(), awaited_streams.boxed());
+    tasks.spawn(shutdown.clone().run_until_cancelled_owned(peers).map(drop));
     let background = async move {
         tokio::join!(
             follow_journal,
             follow_output,
+            gateway.keyring.sync_forever(),
             leases::renew_forever(&gateway),
             gateway.revocations.follow(&gateway.ledger),
             gateway.output.keep_within_total(&gateway.ledger)

@@ -7,6 +7,7 @@ use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode, header};
 use berth_model::limits;
 use futures_util::TryStreamExt;
+use serde_json::value::RawValue;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio::time::timeout;
 use tokio_util::io::StreamReader;
@@ -18,8 +19,10 @@ use crate::listen::SILENCE_MAX;
 pub struct Lines {
     reader: tokio::io::Take<Box<dyn AsyncBufRead + Send + Unpin>>,
     line: Vec<u8>,
-    /// The body is one JSON object, which may take several lines.
+    /// The body is one JSON value, which may take several lines.
     is_single: bool,
+    /// What is left of a body that is an array or a `List`.
+    items: std::vec::IntoIter<Box<RawValue>>,
 }
 
 fn too_large() -> ApiError {
@@ -27,6 +30,19 @@ fn too_large() -> ApiError {
         StatusCode::PAYLOAD_TOO_LARGE,
         format!("a body holds at most {} MiB; split it", limits::EXPANDED_BYTES >> 20),
     )
+}
+
+/// `None` unless `json` is an array or a `List`.
+fn items_of(json: &[u8]) -> Option<Vec<Box<RawValue>>> {
+    #[derive(serde::Deserialize)]
+    struct List {
+        kind: String,
+        items: Vec<Box<RawValue>>,
+    }
+
+    let of_list =
+        || serde_json::from_slice::<List>(json).ok().filter(|list| list.kind.ends_with("List"));
+    serde_json::from_slice(json).ok().or_else(|| Some(of_list()?.items))
 }
 
 fn as_io(error: axum::Error) -> io::Error {
@@ -53,6 +69,7 @@ impl Lines {
             is_single,
             reader: reader.take(limits::EXPANDED_BYTES as u64 + 1),
             line: Vec::new(),
+            items: Vec::new().into_iter(),
         })
     }
 
@@ -60,6 +77,10 @@ impl Lines {
     pub async fn next(&mut self) -> Result<Option<&[u8]>, ApiError> {
         loop {
             self.line.clear();
+            if let Some(item) = self.items.next() {
+                self.line.extend(item.get().bytes());
+                return Ok(Some(&self.line));
+            }
             let mut bounded = (&mut self.reader).take(limits::OBJECT_BYTES as u64 + 3);
             // An object that only trickles in is cut off too, since its request takes up a write
             // permit.
@@ -85,6 +106,10 @@ impl Lines {
                     StatusCode::PAYLOAD_TOO_LARGE,
                     limits::object_too_large(),
                 ));
+            }
+            if let Some(items) = self.is_single.then(|| items_of(&self.line)).flatten() {
+                self.items = items.into_iter();
+                continue;
             }
             if length == 0 || !self.line.trim_ascii().is_empty() {
                 return Ok((length > 0).then(|| self.line.trim_ascii()));

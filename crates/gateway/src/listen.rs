@@ -15,13 +15,13 @@ use berth_runtime::{Shutdown, tls};
 use berth_settings::GatewaySettings;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tls_listener::TlsListener;
 use tls_listener::rustls::TlsAcceptor;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use tokio_util::task::TaskTracker;
 use tower::ServiceBuilder;
 use tower_http::timeout::RequestBodyTimeoutLayer;
 
@@ -83,7 +83,7 @@ async fn serve<L: Listener>(
     shutdown: Shutdown,
 ) {
     let mut http = http1::Builder::new();
-    let connections = GracefulShutdown::new();
+    let connections = TaskTracker::new();
     http.timer(TokioTimer::new()).header_read_timeout(SILENCE_MAX);
     while let Some((connection, from)) = shutdown.run_until_cancelled(listener.accept()).await {
         let extensions = extensions_of(&connection, from);
@@ -95,10 +95,19 @@ async fn serve<L: Listener>(
             .layer(RequestBodyTimeoutLayer::new(SILENCE_MAX))
             .service(routes.clone());
         let service = TowerToHyperService::new(service);
-        tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(connection), service)));
+        let connection = http.serve_connection(TokioIo::new(connection), service).with_upgrades();
+        let shutdown = shutdown.clone();
+        connections.spawn(async move {
+            let mut connection = std::pin::pin!(connection);
+            if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+        });
     }
     drop(listener);
-    connections.shutdown().await;
+    connections.close();
+    connections.wait().await;
 }
 
 async fn serve_tls(TlsSocket { listener, config }: TlsSocket, routes: Router, shutdown: Shutdown) {

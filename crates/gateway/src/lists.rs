@@ -11,6 +11,7 @@ use berth_api::{List, NextPage, Resource};
 use berth_ledger::{Filter, Key, Ledger, Records};
 use berth_manifest::render;
 use berth_model::access::Caller;
+use berth_model::object::Kind;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -112,6 +113,7 @@ async fn query(
     resource: Resource,
     filter: &Filter,
 ) -> Result<Records<Value>, ApiError> {
+    let stored = |kind| rendered(ledger.stored_objects(kind, filter), render::stored);
     Ok(match resource {
         Resource::Pods if filter.terminating => {
             rendered(ledger.terminating_pods(filter), render::terminating_pod)
@@ -123,10 +125,9 @@ async fn query(
         Resource::Queues => rendered(ledger.queues(filter).await?, render::queue),
         Resource::QueueBindings => rendered(ledger.bindings(filter, None), render::binding),
         Resource::Rules => rendered(ledger.rule_records(filter), render::rule),
-        Resource::PriorityClasses => rendered(
-            ledger.stored_objects(berth_model::object::Kind::PriorityClass, filter),
-            render::stored,
-        ),
+        Resource::PriorityClasses => stored(Kind::PriorityClass),
+        Resource::Secrets => stored(Kind::Secret),
+        Resource::ConfigMaps => stored(Kind::ConfigMap),
         Resource::Events => rendered(ledger.events(filter), render::event),
         Resource::Changes => rendered(ledger.audit_log(filter), render::change),
     })

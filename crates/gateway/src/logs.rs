@@ -14,7 +14,8 @@ use berth_ledger::{Filter, OutputPiece};
 use berth_model::access::TokenRole;
 use berth_model::pod::Outcome;
 use berth_model::records::PodRecord;
-use berth_model::run::{ContainerState, LogLine};
+use berth_model::run::{ContainerState, LogLine, RunStatus};
+use berth_model::signals::explain_exit_code;
 use futures_util::{TryStreamExt, stream};
 use serde::Deserialize;
 use tokio::sync::{mpsc, watch};
@@ -126,6 +127,7 @@ struct LogStream {
 impl LogStream {
     async fn run(&mut self, mut changes: watch::Receiver<()>) -> Result<(), ApiError> {
         let mut validated_at = Instant::now();
+        let mut has_synced = false;
         loop {
             // Read the pod before its output: all the output is stored before the pod's end is.
             let Some((_, pod)) = self.gateway.ledger.pods(&self.filter).try_next().await? else {
@@ -140,7 +142,8 @@ impl LogStream {
             match pod.outcome {
                 Some(outcome) => return self.send(&[end_event(outcome, pod)]).await,
                 None if !self.options.follow => return self.send(&[LogEvent::Synced]).await,
-                None if self.last_sent_at.elapsed() > KEEP_ALIVE_EVERY => {
+                None if !has_synced || self.last_sent_at.elapsed() > KEEP_ALIVE_EVERY => {
+                    has_synced = true;
                     self.send(&[LogEvent::Synced]).await?
                 }
                 None => {}
@@ -226,9 +229,8 @@ fn state_events(pod: &PodRecord) -> Vec<LogEvent> {
         }
         _ => None,
     });
-    let evicted = pod
-        .is_terminating
-        .then(|| "it has been evicted, and will wait again once it has stopped".to_owned());
+    let evicted =
+        pod.is_terminating.then(|| "it has been evicted, and is being stopped".to_owned());
     let notices = waiting
         .chain(pod.status.as_ref().and_then(|status| status.gpu_memory_excess.clone()))
         .chain(evicted);
@@ -238,15 +240,13 @@ fn state_events(pod: &PodRecord) -> Vec<LogEvent> {
 
 fn end_event(outcome: Outcome, pod: PodRecord) -> LogEvent {
     let status = pod.status.filter(|status| status.outcome.is_some());
-    let message = match &status {
-        None if outcome == Outcome::Failed => {
-            Some("it was ended from outside, as when its node is deleted".to_owned())
-        }
-        status => {
-            status.as_ref().and_then(|status| status.problem.clone()).map(|(_, message)| message)
-        }
-    };
     let has_failed = outcome == Outcome::Failed;
+    // A command that simply exits with a code has said what there is to say.
+    let needs_words = status.as_ref().is_none_or(|status| {
+        status.problem.is_some() || status.exit_code.and_then(explain_exit_code).is_some()
+    });
+    let message =
+        (has_failed && needs_words).then(|| RunStatus::cause_of_failure(status.as_ref()).1);
     // A pod that was failed from outside may have answered its SIGTERM with exit code 0.
     let exit_code = status.as_ref().and_then(|status| status.exit_code).filter(|code| *code != 0);
     let reason = status.and_then(|status| status.problem).map(|(reason, _)| reason);

@@ -21,6 +21,9 @@ pub struct DrainOptions {
     /// Drain even the pods that are not preemptible.
     #[serde(default)]
     pub force: bool,
+    /// Why the node is cordoned, for its users to read.
+    #[serde(default)]
+    pub reason: String,
 }
 
 /// Cordons, uncordons or drains a node. Draining cordons it, and evicts its pods with their gangs.
@@ -34,7 +37,7 @@ pub async fn maintain(
     State(gateway): GatewayState,
     Extension(auth): Extension<Authenticated>,
     Path((node, action)): Path<(String, NodeAction)>,
-    Query(DrainOptions { force }): Query<DrainOptions>,
+    Query(DrainOptions { force, reason }): Query<DrainOptions>,
 ) -> Result<Json<NodeActionResponse>, ApiError> {
     let actor = auth.require(&[TokenRole::Administrator], "change a node")?.name.clone();
     let action = match action {
@@ -42,7 +45,7 @@ pub async fn maintain(
         NodeAction::Uncordon => Action::Uncordon,
         NodeAction::Drain => Action::Drain,
     };
-    let request = pb::MaintainNode { node, action: action.into(), force, actor };
+    let request = pb::MaintainNode { node, action: action.into(), force, actor, reason };
     match gateway.bus.call(&request, Duration::from_secs(10)).await {
         Ok(done) => Ok(Json(NodeActionResponse { pods: done.pods })),
         Err(CallError::Failed { failure, .. }) => Err(match failure.code() {
@@ -60,7 +63,7 @@ pub async fn top(
     Extension(auth): Extension<Authenticated>,
 ) -> Result<Json<Vec<NodeTop>>, ApiError> {
     let caller = auth.require(&TokenRole::PEOPLE, "see what is in use")?;
-    let mut nodes = gateway.ledger.node_metrics().await?;
+    let mut nodes = gateway.ledger.node_metrics(None).await?;
     for (_, usage) in &mut nodes {
         usage.pods.retain(|pod| caller.check_namespace(&pod.namespace).is_ok());
     }

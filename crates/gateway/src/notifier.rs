@@ -33,7 +33,7 @@ impl Notifier {
         self.senders().entry(watched).or_default().subscribe()
     }
 
-    fn wake(&self, woken: impl Iterator<Item = Watched>) {
+    pub fn wake(&self, woken: impl Iterator<Item = Watched>) {
         let senders = self.senders();
         for sender in woken.filter_map(|watched| senders.get(&watched)) {
             sender.send_replace(());

@@ -14,9 +14,10 @@ use utoipa_axum::routes;
 
 use crate::error::{ApiError, as_problem};
 use crate::login::sso;
+use crate::secrets::{attachments, inputs};
 use crate::{
-    Gateway, address, agents, auth, capacity_api, forecast, lists, logs, nodes, observe, overview,
-    pages, queues, tokens, usage, watch, writes,
+    Gateway, address, agents, auth, capacity_api, forecast, jobs, lists, logs, nodes, observe,
+    overview, pages, queues, streams, tokens, usage, watch, writes,
 };
 
 /// The limit for bodies that are read whole. `apply` and `delete` stream theirs, under other
@@ -35,7 +36,18 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(agents::desired_state))
         .routes(routes!(agents::report))
         .routes(routes!(agents::output))
+        .routes(routes!(inputs::inputs))
+        .routes(routes!(inputs::attachment))
+        .routes(routes!(inputs::store_result))
         .layer(DefaultBodyLimit::max(berth_model::limits::REPORT_BYTES));
+    let for_jobs = OpenApiRouter::new()
+        .routes(routes!(jobs::reports::list, jobs::submit::submit))
+        .routes(routes!(jobs::reports::report))
+        .routes(routes!(jobs::control))
+        .routes(routes!(attachments::store))
+        .routes(routes!(attachments::get_result, attachments::delete_result))
+        .routes(routes!(streams::open))
+        .layer(DefaultBodyLimit::max(jobs::BODY_BYTES_MAX));
     let mut authenticated = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(writes::apply))
         .routes(routes!(writes::delete))
@@ -60,6 +72,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(nodes::top))
         .routes(routes!(queues::set_mode))
         .merge(for_agents)
+        .merge(for_jobs)
         .merge(capacity_api::router().layer(DefaultBodyLimit::max(capacity_api::BODY_BYTES_MAX)))
         .fallback(async || ApiError::not_found("there is no such route"))
         .layer(middleware::from_fn_with_state(gateway.clone(), auth::require_token));
@@ -70,6 +83,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(overview::readyz))
         .routes(routes!(sso::begin_on_device))
         .routes(routes!(sso::poll))
+        .routes(routes!(streams::join))
         .split_for_parts();
     let document = Json(Arc::new(document));
     routes

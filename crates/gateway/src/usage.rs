@@ -1,4 +1,4 @@
-//! GPU time, by queue, namespace and model.
+//! GPU time, by queue, namespace and model, and on request by person and by label.
 
 use std::ops::Range;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -6,6 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
 use berth_api::{self as api, Usage, UsageItem};
+use berth_ledger::UsageDetail;
 use berth_model::access::{Caller, TokenRole};
 use berth_model::records::UsageRecord;
 use berth_model::time::Timestamp;
@@ -25,6 +26,12 @@ pub struct Period {
     until: Option<String>,
     /// Default: every namespace that the token may see.
     namespace: Option<String>,
+    /// Also sum by the submitter's token.
+    #[serde(default, rename = "byUser")]
+    by_user: bool,
+    /// Also sum by the value of this label.
+    #[serde(rename = "byLabel")]
+    by_label: Option<String>,
 }
 
 fn parse_time(field: &str, text: &str, now: SystemTime) -> Result<SystemTime, ApiError> {
@@ -60,14 +67,14 @@ pub async fn usage(
     if since > until {
         return Err(ApiError::bad_request("since: is later than until"));
     }
+    if let Some(key) = &period.by_label {
+        berth_manifest::check_key("byLabel", key).map_err(ApiError::bad_request)?;
+    }
+    let detail = UsageDetail { by_user: period.by_user, by_label: period.by_label };
     let range = timestamp(since)..timestamp(until);
-    let records = gateway.usage(auth.caller(), range, filter.namespaces).await?;
-    let item = |UsageRecord { queue, namespace, model, gpu_hours, lost_gpu_hours }| UsageItem {
-        lost_gpu_hours,
-        queue,
-        namespace,
-        model,
-        gpu_hours,
+    let records = gateway.usage(auth.caller(), range, filter.namespaces, detail).await?;
+    let item = |UsageRecord { queue, namespace, model, user, label, gpu_hours, lost_gpu_hours }| {
+        UsageItem { user, label, lost_gpu_hours, queue, namespace, model, gpu_hours }
     };
     let since = humantime::format_rfc3339_seconds(since).to_string();
     let until = humantime::format_rfc3339_seconds(until).to_string();
@@ -80,11 +87,13 @@ impl Gateway {
         caller: &Caller,
         period: Range<Timestamp>,
         namespaces: Option<Vec<String>>,
+        detail: UsageDetail,
     ) -> Result<Vec<UsageRecord>, ApiError> {
         let permit = self.long_read(caller).await?;
         let ledger = self.ledger.clone();
-        let read =
-            async move { ledger.gpu_time(period.start, period.end, namespaces.as_deref()).await };
+        let read = async move {
+            ledger.gpu_time(period.start, period.end, namespaces.as_deref(), &detail).await
+        };
         Ok(permit.run(read).await?)
     }
 }

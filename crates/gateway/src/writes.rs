@@ -23,6 +23,7 @@ use uuid::Uuid;
 
 use crate::auth::Authenticated;
 use crate::error::ApiError;
+use crate::fit::ShapesToCheck;
 use crate::lines::Lines;
 use crate::permission::Writer;
 use crate::staged_write::StagedWrite;
@@ -31,12 +32,12 @@ use crate::{Gateway, GatewayState};
 fn begin<'a>(
     gateway: &'a Gateway,
     auth: &'a Authenticated,
-    headers: &HeaderMap,
+    request_id: Uuid,
 ) -> Result<(Writer<'a>, StagedWrite<'a>), ApiError> {
     let caller = auth.require(&[TokenRole::Administrator, TokenRole::User], "change anything")?;
     Ok((
         Writer { caller, enforce_rules: gateway.enforce_rules },
-        StagedWrite::new(gateway, caller, request_id(caller, headers, "")?)?,
+        StagedWrite::new(gateway, caller, request_id)?,
     ))
 }
 
@@ -50,7 +51,7 @@ pub struct ApplyOptions {
 
 /// Creates or updates objects, all of them or none.
 ///
-/// The body is one object as `application/json`, or any number, one a line, as `application/x-ndjson`.
+/// The body is one object, an array or a `List` as `application/json`, or any number, one a line, as `application/x-ndjson`.
 #[utoipa::path(
     post,
     path = api::APPLY,
@@ -65,9 +66,21 @@ pub async fn apply(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<WriteResponse>, ApiError> {
-    let (writer, mut write) = begin(&gateway, &auth, &headers)?;
-    let mut lines = Lines::new(&headers, body)?;
+    let request_id = request_id(auth.caller(), &headers, "")?;
+    apply_objects(&gateway, &auth, request_id, Lines::new(&headers, body)?, dry_run).await
+}
+
+pub async fn apply_objects(
+    gateway: &Gateway,
+    auth: &Authenticated,
+    request_id: Uuid,
+    mut lines: Lines,
+    dry_run: bool,
+) -> Result<Json<WriteResponse>, ApiError> {
+    let (writer, mut write) = begin(gateway, auth, request_id)?;
+    let mut shapes = ShapesToCheck::default();
     let mut intake = Intake::default();
+    intake.set_default_namespace(writer.caller.default_namespace());
     if let [queue] = &writer.caller.queues[..] {
         intake.set_default_queue(queue);
     }
@@ -77,8 +90,10 @@ pub async fn apply(
     }
     let staged = async {
         while let Some(line) = lines.next().await? {
-            if let Some(object) = intake.admit(line)? {
+            if let Some(mut object) = intake.admit(line)? {
                 writer.check_object(&object)?;
+                gateway.seal_if_secret(&mut object).await?;
+                shapes.add(&object);
                 write.add(Content::of(&object), object.key.kind == Kind::Node, &object).await?;
                 if dry_run && to_forecast.len() >= limits::DRY_RUN_OBJECTS {
                     let cause = format!(
@@ -107,6 +122,7 @@ pub async fn apply(
     let mut published = write.finish(staged).await?;
     published.warnings.append(&mut intake.warnings);
     if !dry_run {
+        published.warnings.extend(gateway.empty_nodes.warnings(shapes).await);
         return Ok(write_response("applied", writer.caller, published));
     }
     to_forecast.retain(|object| {
@@ -165,7 +181,7 @@ pub async fn delete(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<WriteResponse>, ApiError> {
-    let (writer, mut write) = begin(&gateway, &auth, &headers)?;
+    let (writer, mut write) = begin(&gateway, &auth, request_id(auth.caller(), &headers, "")?)?;
     let mut lines = Lines::new(&headers, body)?;
     let staged = async {
         let mut index = 0;
@@ -175,7 +191,9 @@ pub async fn delete(
                 let error = FieldError::new("", limits::too_many_objects());
                 return Err(error.in_unread_object(index).into());
             }
-            if let Some(key) = identify_json(index, line)?.filter(|key| seen.insert(key.clone())) {
+            if let Some(key) = identify_json(index, line, writer.caller.default_namespace())?
+                .filter(|key| seen.insert(key.clone()))
+            {
                 writer.check_key(index, &key)?;
                 write
                     .add(Content::Removals, key.kind == Kind::Node, &Removal { index, key, force })

@@ -11,7 +11,7 @@ use crate::names::{CREDENTIALS_SECRET, GATEWAY, NATS, POSTGRES, TLS_SECRET, WEBH
 use crate::object::{field, reference};
 use crate::{Failure, GpuManager, Operations};
 
-const GENERATED: [&str; 3] = ["admin-token", "nats-password", "postgres-password"];
+const GENERATED: [&str; 4] = ["admin-token", "nats-password", "postgres-password", "secrets-key"];
 /// Renewing the certificate of the gateway and the stores restarts every pod, so it lasts long.
 const TLS_YEARS: u32 = 10;
 const RENEW_BEFORE_EXPIRY: Duration = Duration::from_secs(120 * 24 * 3600);

@@ -31,13 +31,26 @@ pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-pub fn client(trust: &Trust) -> anyhow::Result<TlsConfig> {
-    let roots = match (&trust.ca, &trust.ca_file) {
+fn roots(trust: &Trust) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    Ok(match (&trust.ca, &trust.ca_file) {
         (Some(PinnedCa(certificate)), _) => vec![certificate.clone()],
         (None, Some(file)) => read_certificates(file)?,
         (None, None) => rustls_native_certs::load_native_certs().certs,
-    };
-    let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
+    })
+}
+
+/// For a connection that is no plain HTTP request.
+pub fn client_config(trust: &Trust) -> anyhow::Result<Arc<rustls::ClientConfig>> {
+    let mut store = rustls::RootCertStore::empty();
+    store.add_parsable_certificates(roots(trust)?);
+    let config = rustls::ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?;
+    Ok(Arc::new(config.with_root_certificates(store).with_no_client_auth()))
+}
+
+pub fn client(trust: &Trust) -> anyhow::Result<TlsConfig> {
+    let roots: Vec<_> =
+        roots(trust)?.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
     Ok(TlsConfig::builder()
         .unversioned_rustls_crypto_provider(provider())
         .root_certs(RootCerts::new_with_certs(&roots))

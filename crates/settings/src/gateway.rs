@@ -9,6 +9,7 @@ use crate::{Identity, LoginSettings, Secret, SettingsError, Sources};
 
 const NODE_SILENT_AFTER_MIN: Duration = Duration::from_secs(1);
 const TOKEN_LENGTH_MIN: usize = 16;
+const KEY_LENGTH_MIN: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct GatewaySettings {
@@ -17,6 +18,8 @@ pub struct GatewaySettings {
     pub tls_listen: Option<SocketAddr>,
     /// The setting `gateway_dir`.
     pub dir: Option<PathBuf>,
+    pub peer_listen: Option<SocketAddr>,
+    pub secrets_key: Option<Secret>,
     pub allow_plain_http: bool,
     pub admin_token: Option<Secret>,
     pub agents_token: Option<Secret>,
@@ -66,6 +69,8 @@ impl Sources {
             tls: self.identity("tls_cert_file", "tls_key_file")?,
             tls_listen: self.optional("tls_listen")?,
             dir: self.optional("gateway_dir")?,
+            peer_listen: self.optional("peer_listen")?,
+            secrets_key: self.secret_or_file("secrets_key", "secrets_key_file")?,
             allow_plain_http: self.get("allow_plain_http")?,
             admin_token: self.secret_or_file("admin_token", "admin_token_file")?,
             agents_token: self.optional("agents_token")?,
@@ -101,6 +106,12 @@ impl Sources {
                 let cause = format!("needs at least {TOKEN_LENGTH_MIN} characters");
                 return Err(self.invalid(key, cause));
             }
+        }
+        if settings.secrets_key.as_ref().is_some_and(|key| key.expose().len() < KEY_LENGTH_MIN) {
+            return Err(self.invalid(
+                "secrets_key",
+                format!("needs at least {KEY_LENGTH_MIN} random characters"),
+            ));
         }
         if settings.node_silent_after < NODE_SILENT_AFTER_MIN {
             return Err(self.invalid("node_silent_after", "is under a second"));

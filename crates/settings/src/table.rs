@@ -44,8 +44,14 @@ pub const SETTINGS: &[Setting] = &[
     optional("tls_listen", "Serve HTTPS here, and leave `listen` as plain HTTP"),
     optional(
         "gateway_dir",
-        "Where the gateway keeps its own authority, and which tokens are revoked",
+        "Where the gateway keeps its own authority, its keys for Secrets, and which tokens are revoked",
     ),
+    optional(
+        "peer_listen",
+        "Where a gateway takes other gateways' streams; a free port on its way to NATS if unset",
+    ),
+    secret("secrets_key", "The key that Secrets and submitters' variables are encrypted with"),
+    optional("secrets_key_file", "A file with that key"),
     plain("allow_plain_http", "false", "Whether tokens may cross a network without TLS"),
     secret("admin_token", "The token named admin"),
     optional("admin_token_file", "A file with that token"),

@@ -18,7 +18,7 @@ pub struct Identity {
 }
 
 /// What a client requires of a server before sending a token.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Trust {
     /// Replaces the system's authorities, and overrides `ca_file`.
@@ -35,7 +35,7 @@ impl Trust {
 }
 
 /// An authority's certificate, written as one word to fit on a command line.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct PinnedCa(pub CertificateDer<'static>);
 

@@ -20,7 +20,7 @@ use crate::retry::backoff_policy;
 const INFO_INTERVAL_MIN: Duration = Duration::from_millis(200);
 const EVENTS_PER_REPORT: usize = 64;
 /// Set aside for all of a report but the node's info and the events.
-const OTHER_BYTES: usize = 100_000;
+const OTHER_BYTES: usize = 300_000;
 
 struct QueuedEvent {
     id: RunId,

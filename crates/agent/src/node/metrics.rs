@@ -1,21 +1,28 @@
-//! Measures what pods really use, for `berth top`, and keeps them within their shares of GPU memory.
+//! Measures what pods really use, for `berth top` and `berth report`, and keeps them within their shares of GPU memory.
 
 use std::time::{Duration, Instant};
 
 use berth_model::HashMap;
 use berth_model::node_info::{GpuCap, NodeMetrics, PodMetrics};
 use berth_model::run::{DesiredRun, RunId};
+use berth_model::run_usage::RunUsage;
 
 use super::Node;
-use super::state::Run;
+use super::state::{Phase, Run};
+use crate::gpus::{GpuSample, card_of};
 use crate::host::processes;
 use crate::shares::{Backstop, DriverLimits, GpuUse, shares_of};
 use crate::store::{self, SupervisorRecord};
 use crate::supervisor::cgroup_name;
+use crate::usage_history::{Measurement, UsageHistory};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Metrics are reported sooner when pods come or go.
 const REPORT_INTERVAL: Duration = Duration::from_secs(15);
+
+/// A young run is measured at every poll, so that a short one is measured at all.
+const MEASURE_INTERVAL: Duration = Duration::from_secs(5);
+const YOUNG_FOR: Duration = Duration::from_secs(30);
 
 /// By pid, the processes from which all of a run's other processes descend.
 type RootPids = HashMap<i32, RunId>;
@@ -24,6 +31,8 @@ pub async fn collect(node: &Node) {
     let mut last_sent: Option<NodeMetrics> = None;
     let mut last_ids: Option<Vec<RunId>> = None;
     let mut meter = Meter { measured_at: Instant::now(), cpu_ticks: HashMap::default() };
+    let mut reported_at = Instant::now();
+    let mut runs_changed_at = Instant::now();
     let mut backstop = Backstop::new(&node.settings);
     let mut driver_limits = DriverLimits::default();
     loop {
@@ -36,9 +45,14 @@ pub async fn collect(node: &Node) {
                 limit_in_driver(node, run, &mut driver_limits).await;
             }
         }
-        let is_due =
-            meter.measured_at.elapsed() > REPORT_INTERVAL || last_ids.as_ref() != Some(&ids);
-        if is_due || sample.processes.is_some() {
+        let have_runs_changed = last_ids.as_ref() != Some(&ids);
+        if have_runs_changed {
+            runs_changed_at = Instant::now();
+        }
+        let is_due = reported_at.elapsed() > REPORT_INTERVAL || have_runs_changed;
+        let should_measure =
+            runs_changed_at.elapsed() < YOUNG_FOR || meter.measured_at.elapsed() > MEASURE_INTERVAL;
+        if is_due || should_measure || sample.processes.is_some() {
             let roots = root_pids(&runs);
             let desired: Vec<&DesiredRun> =
                 runs.iter().filter_map(|run| run.desired.as_deref()).collect();
@@ -50,7 +64,9 @@ pub async fn collect(node: &Node) {
             for run in &runs {
                 has_new_overrun |= update_overrun(node, run, backstop.by_run.get(&run.dir.id));
             }
-            if is_due || has_new_overrun {
+            let should_report = is_due || has_new_overrun;
+            if should_report || should_measure {
+                let elapsed = meter.measured_at.elapsed();
                 let mut pods = meter.measure(&desired, &roots);
                 for (run, pod) in &mut pods {
                     let used = backstop.by_run.get(&run.id).map_or(0, GpuUse::memory_mib);
@@ -58,18 +74,67 @@ pub async fn collect(node: &Node) {
                     let cap =
                         if driver_limits.cover(run.id) { GpuCap::Driver } else { GpuCap::Library };
                     pod.gpu_cap = (!node.caps.of(run).is_empty()).then_some(cap);
+                    let measurement = Measurement {
+                        elapsed,
+                        memory_mib: pod.memory_mib,
+                        cpu_millis: meter.cpu_ticks.get(&run.id).unwrap_or(&0) * 1000
+                            / procfs::ticks_per_second(),
+                        gpu_memory_mib: pod.gpu_memory_mib.filter(|_| !run.cards.is_empty()),
+                        gpu_busy_percent: mean_busy_percent(run, &sample),
+                    };
+                    pod.usage = record_usage(node, run.id, &measurement, should_report);
                 }
                 let pods = pods.into_iter().map(|(_, pod)| pod).collect();
                 let metrics = NodeMetrics { cards: sample.metrics.clone(), pods };
-                last_ids = Some(ids);
-                if last_sent.as_ref() != Some(&metrics) {
-                    last_sent = Some(metrics.clone());
-                    node.reporter.send_metrics(metrics);
+                if should_report {
+                    last_ids = Some(ids);
+                    reported_at = Instant::now();
+                    if last_sent.replace(metrics.clone()).as_ref() != Some(&metrics) {
+                        node.reporter.send_metrics(metrics);
+                    }
                 }
             }
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
+}
+
+/// `None` unless the driver says how busy the run's cards are.
+fn mean_busy_percent(run: &DesiredRun, sample: &GpuSample) -> Option<f64> {
+    let of_run = sample
+        .metrics
+        .iter()
+        .filter(|card| run.cards.iter().any(|grant| card_of(&grant.id) == card.id));
+    let percents = Vec::from_iter(of_run.filter_map(|card| card.busy_percent));
+    (!percents.is_empty()).then(|| f64::from(percents.iter().sum::<u32>()) / percents.len() as f64)
+}
+
+/// Gives what the run has used so far. With `should_store`, the next agent goes on from there.
+fn record_usage(node: &Node, id: RunId, measurement: &Measurement, should_store: bool) -> RunUsage {
+    let mut usage = RunUsage::default();
+    // Nothing waits on this, so no task is woken.
+    node.state.send_if_modified(|state| {
+        // A write would bring back the folder of a run that has just finished.
+        if let Some(run) = state
+            .runs
+            .get_mut(&id)
+            .filter(|run| run.phase == Phase::Active && measurement.memory_mib > 0)
+        {
+            let history = run.usage.get_or_insert_default();
+            history.add(measurement);
+            if should_store {
+                let _ = store::write(&run.dir.path, history);
+            }
+        }
+        usage = state
+            .runs
+            .get(&id)
+            .and_then(|run| run.usage.as_ref())
+            .map(UsageHistory::usage)
+            .unwrap_or_default();
+        false
+    });
+    usage
 }
 
 async fn limit_in_driver(node: &Node, run: &Run, limits: &mut DriverLimits) {
@@ -97,7 +162,9 @@ fn root_pids(runs: &[Run]) -> RootPids {
     let mut roots = RootPids::default();
     for run in runs {
         let Some(record) = store::read::<SupervisorRecord>(&run.dir.path) else { continue };
-        for process in record.main_processes.values().chain([&record.supervisor]) {
+        for process in
+            record.main_processes.values().chain(&record.docker_execs).chain([&record.supervisor])
+        {
             roots.insert(process.pid() as i32, run.dir.id);
         }
     }

@@ -35,6 +35,8 @@ pub struct Node {
     /// The part of [`Self::info`] that cannot change while the agent runs.
     pub static_info: NodeInfo,
     pub client: AgentClient,
+    /// The gateway's URL.
+    pub server: String,
     pub devices: Manager,
     pub gpus: Gpus,
     pub caps: Caps,
@@ -80,6 +82,7 @@ impl Node {
             state: watch::Sender::default(),
             watches: OnceLock::new(),
             name: node_name,
+            server,
             settings,
         })
     }

@@ -8,6 +8,7 @@ use inotify::WatchDescriptor;
 use tokio::sync::Notify;
 
 use crate::store::RunDir;
+use crate::usage_history::UsageHistory;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -29,6 +30,8 @@ pub struct Run {
     pub overrun: Option<String>,
     /// The rendezvous port of a run that has cards and no gang.
     pub port: Option<u16>,
+    /// `None` until the run has been measured.
+    pub usage: Option<UsageHistory>,
     /// Wakes the run's worker.
     pub changed: Arc<Notify>,
     /// The inotify watch on `dir`.

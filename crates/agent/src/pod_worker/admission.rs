@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use berth_devices::{AllocationError, ContainerRequest, PodRequest};
 use berth_model::error::FieldError;
+use berth_model::inputs::RunInputs;
 use berth_model::names;
 use berth_model::quantity::Quantity;
 use berth_model::run::{
@@ -14,6 +15,7 @@ use berth_runtime::Process;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde::Deserialize;
 
+use super::transfers::{self, Attachments};
 use crate::gpus::is_nvidia;
 use crate::host::accounts::AccountError;
 use crate::host::ports;
@@ -24,6 +26,9 @@ use crate::overcommit::overcommitted_card;
 use crate::run_spec::{Network, Resolver, RunSpec, is_gpu};
 use crate::store::{self, Checkpoint, RunDir};
 use crate::supervisor;
+
+/// The kubelet's word for a Secret or a ConfigMap that cannot be had.
+const CONFIG_ERROR: &str = "CreateContainerConfigError";
 
 /// Gives the supervisor, or the event that says why the run did not start. The future may be dropped
 /// at any await.
@@ -40,7 +45,11 @@ pub async fn start(node: &Node, dir: &RunDir, desired: &DesiredRun) -> Result<Pr
         AllocationError::Unavailable { .. } => RunEvent::Rejected(error.to_string()),
         _ => failed("UnexpectedAdmissionError", error),
     })?;
-    let spec = resolve_spec(node, desired, &pod, &allocations).await?;
+    let refused = |error| failed(CONFIG_ERROR, error);
+    let inputs = transfers::fetch_inputs(node, desired).await.map_err(refused)?;
+    let spec = resolve_spec(node, desired, &pod, &allocations, &inputs).await?;
+    let attachments =
+        Attachments::fetch(node, desired, &spec.attachments).await.map_err(refused)?;
 
     let is_known_to_ledger = |allocation: &DeviceAllocation| {
         allocation.resource == names::GPU && allocation.options == RunOptions::default()
@@ -52,6 +61,7 @@ pub async fn start(node: &Node, dir: &RunDir, desired: &DesiredRun) -> Result<Pr
     }
     let supervisor = store::write(&dir.path, &Checkpoint { desired: desired.clone(), allocations })
         .and_then(|()| store::write(&dir.path, &spec))
+        .and_then(|()| attachments.write(dir))
         .and_then(|()| supervisor::launch(dir, node.has_scopes))
         .map_err(|error| RunEvent::Rejected(node.readiness.record_failure(&error)))?;
     node.readiness.record_start();
@@ -152,6 +162,7 @@ async fn resolve_spec(
     desired: &DesiredRun,
     pod: &Pod,
     allocations: &[DeviceAllocation],
+    inputs: &RunInputs,
 ) -> Result<RunSpec, RunEvent> {
     let cannot_run = |error: FieldError| failed("CannotRunHere", error);
     let spec =
@@ -159,7 +170,8 @@ async fn resolve_spec(
     let images: Vec<&str> = berth_manifest::containers(spec)
         .map(|(_, container, _)| container.image.as_deref().unwrap_or_default())
         .collect();
-    let has_processes = images.contains(&"");
+    let needs_account =
+        images.contains(&"") || desired.pod["metadata"]["annotations"][names::OUTPUT].is_string();
     let needs_docker =
         node.settings.allow.containers && images.iter().any(|image| !image.is_empty());
     if let Some(problem) = node.readiness.check(needs_docker) {
@@ -167,7 +179,7 @@ async fn resolve_spec(
     }
 
     let mut account = None;
-    if has_processes {
+    if needs_account {
         account = match node.accounts.resolve(desired.submitter.as_ref()).await {
             Ok(account) => Some(account),
             Err(AccountError::Missing(why)) => return Err(RunEvent::Rejected(why)),
@@ -198,6 +210,7 @@ async fn resolve_spec(
         gpus: &gpus,
         allocations,
         devices: &node.devices,
+        inputs,
         node_name: &node.name,
         address: &node.static_info.address,
     };

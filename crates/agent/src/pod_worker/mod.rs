@@ -3,6 +3,7 @@
 mod admission;
 mod output;
 mod sync;
+mod transfers;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -3,14 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use backon::Retryable;
-use berth_client::agent::AgentError;
 use berth_model::run::RunStatus;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use super::transfers;
 use crate::node::Node;
-use crate::retry::backoff_policy;
 use crate::store::{RunDir, output};
 
 /// Between two uploads of one pod, unless the pod has a backlog.
@@ -44,17 +42,9 @@ pub async fn upload(
             }
         };
         let lines = Arc::new(lines);
-        let send = async || {
-            let client = node.client.clone();
-            let lines = lines.clone();
-            let sent =
-                tokio::task::spawn_blocking(move || client.send_output(id, start, &lines)).await;
-            sent.unwrap_or_else(|error| Err(AgentError::Unreachable(error.to_string())))
-        };
-        let sent = send
-            .retry(backoff_policy())
-            .when(|error| !matches!(error, AgentError::Refused(_)))
-            .await;
+        let sending = lines.clone();
+        let sent =
+            transfers::call(node, move |client| client.send_output(id, start, &sending)).await;
         offset = sent.unwrap_or(start + lines.len() as u64);
         let throttle = async {
             if lines.len() < BACKLOG_BYTES {

@@ -4,19 +4,20 @@ use std::future::pending;
 use std::time::{Duration, Instant};
 
 use berth_model::pod::Outcome;
-use berth_model::run::{ContainerState, RunEvent, RunStatus, sanitize};
+use berth_model::run::{ContainerState, RunEvent, RunStatus, StreamTicket, sanitize};
 use berth_runtime::Process;
 use inotify::WatchMask;
 use rustix::process::Signal;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::{RESEND_INTERVAL, output};
+use super::{RESEND_INTERVAL, output, transfers};
 use crate::gpus::is_nvidia;
 use crate::node::Node;
 use crate::node::state::Run;
-use crate::store::{self, Controls, RunDir, Stop, SupervisorRecord};
+use crate::store::{self, Controls, RunDir, Stop, StreamInvitation, SupervisorRecord};
 use crate::supervisor::{self, AWAITING_PRE_START, RELOAD_SIGNAL};
+use crate::usage_history::UsageHistory;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A status that lasts less than this is not worth a write to the ledger.
@@ -77,7 +78,49 @@ impl<'a> SupervisorSync<'a> {
         };
         let uploading =
             output::upload(self.node, self.dir, self.status.subscribe(), has_ended.subscribe());
-        tokio::join!(syncing, uploading).0
+        match tokio::join!(syncing, uploading).0 {
+            RunEvent::Status(status) => RunEvent::Status(self.completed(status).await),
+            other => other,
+        }
+    }
+
+    /// Adds what the agent has measured to the supervisor's last status, and delivers the run's result.
+    async fn completed(&self, mut status: RunStatus) -> RunStatus {
+        let history =
+            self.node.state.borrow().runs.get(&self.dir.id).and_then(|run| run.usage.clone());
+        if let Some(mut usage) = history.as_ref().map(UsageHistory::usage) {
+            // The kernel's figures cover what came and went between two measurements.
+            let of_kernel = status.usage.unwrap_or_default();
+            usage.peak_memory_mib = usage.peak_memory_mib.max(of_kernel.peak_memory_mib);
+            usage.cpu_millis = usage.cpu_millis.max(of_kernel.cpu_millis);
+            status.usage = Some(usage);
+        }
+        if !status.was_stopped
+            && let Err(error) = transfers::send_result(self.node, self.dir).await
+        {
+            status.outcome = Some(Outcome::Failed);
+            status.problem =
+                Some((supervisor::RESULT_LOST.to_owned(), sanitize(&error.to_string())));
+        }
+        status
+    }
+
+    fn stream_invitations(&self) -> Vec<StreamInvitation> {
+        let state = self.node.state.borrow();
+        let tickets = state.desired.iter().flat_map(|desired| &desired.streams);
+        let invitation = |ticket: &StreamTicket| {
+            let mut trust = self.node.settings.trust.clone();
+            // A supervisor has neither the agent's folder nor its variables.
+            let ca_file =
+                trust.ca_file.or_else(|| std::env::var_os("SSL_CERT_FILE").map(Into::into));
+            trust.ca_file = ca_file.and_then(|file| std::path::absolute(file).ok());
+            StreamInvitation {
+                server: self.node.server.clone(),
+                trust,
+                secret: ticket.secret.clone(),
+            }
+        };
+        tickets.filter(|ticket| ticket.run == self.dir.id).map(invitation).collect()
     }
 
     /// Returns once the run has an outcome, or its supervisor has died.
@@ -151,6 +194,8 @@ impl<'a> SupervisorSync<'a> {
             let before = controls.clone();
             controls.stop = controls.stop.take().or(stop);
             controls.interrupts = controls.interrupts.max(desired.interrupts);
+            controls.is_evicted |= desired.is_evicted;
+            controls.streams = self.stream_invitations();
             if is_listed {
                 let had_cpuset_at_start =
                     self.run.desired.as_ref().is_none_or(|first| !first.controls.cores.is_empty());

@@ -34,11 +34,12 @@ impl Resolver<'_> {
         of_plugins: &Env,
         has_image: bool,
     ) -> Result<Env, FieldError> {
-        let mut all = self.downward_env(context);
+        let mut all = Env::new();
         if !has_image {
             let path =
                 std::env::var("PATH").unwrap_or_else(|_| "/usr/local/bin:/usr/bin:/bin".into());
             all.insert("PATH".into(), path);
+            all.extend(self.inputs.environment.inherited.clone());
             if let Some(account) = &self.account {
                 all.extend(["USER", "LOGNAME"].map(|name| (name.into(), account.name.clone())));
             }
@@ -46,18 +47,20 @@ impl Resolver<'_> {
                 all.insert("BERTH_FAKE_GPU_DIR".into(), dir.display().to_string());
             }
         }
+        all.extend(self.downward_env(context));
         all.extend(of_plugins.clone());
-        if context.container.env_from.as_ref().is_some_and(|sources| !sources.is_empty()) {
-            return Err(FieldError::new(
-                "envFrom",
-                "needs ConfigMaps or Secrets, which only Kubernetes has",
-            ));
+        all.extend(self.inputs.environment.named.clone());
+        for (index, source) in context.container.env_from.iter().flatten().enumerate() {
+            all.extend(
+                self.env_from(source)
+                    .map_err(|cause| FieldError::new(format!("envFrom[{index}]"), cause))?,
+            );
         }
         for (index, given) in context.container.env.iter().flatten().enumerate() {
             let value = self
                 .value_of(given, context, &all)
                 .map_err(|cause| FieldError::new(format!("env[{index}]"), cause))?;
-            all.insert(given.name.clone(), value);
+            all.extend(value.map(|value| (given.name.clone(), value)));
         }
 
         let cards = context.cards().map(|card| card.id).collect::<Vec<_>>().join(",");
@@ -118,6 +121,7 @@ impl Resolver<'_> {
             ("POD_NAME", metadata.name.clone().unwrap_or_default()),
             ("POD_NAMESPACE", metadata.namespace.clone().unwrap_or_default()),
             ("NODE_NAME", self.node_name.to_owned()),
+            ("POD_ATTEMPT", context.desired.id.attempt.to_string()),
         ];
         let index = metadata
             .annotations
@@ -155,22 +159,20 @@ impl Resolver<'_> {
             .collect()
     }
 
+    /// `None` for an optional key that is missing.
     fn value_of(
         &self,
         given: &EnvVar,
         context: ContainerContext,
         so_far: &Env,
-    ) -> Result<String, &'static str> {
+    ) -> Result<Option<String>, String> {
         let text = given.value.as_deref().unwrap_or_default();
         if given.name.is_empty() || given.name.contains(['=', '\0']) || text.contains('\0') {
-            return Err("cannot be set: its name is empty or has '=', or it holds a NUL");
+            return Err("cannot be set: its name is empty or has '=', or it holds a NUL".into());
         }
-        let Some(source) = &given.value_from else { return Ok(expand(text, so_far)) };
-        let path = &source
-            .field_ref
-            .as_ref()
-            .ok_or("of valueFrom, only fieldRef works off Kubernetes")?
-            .field_path;
+        let Some(source) = &given.value_from else { return Ok(Some(expand(text, so_far))) };
+        let Some(field) = &source.field_ref else { return self.value_from_data(source) };
+        let path = &field.field_path;
         let metadata = &context.desired.pod["metadata"];
         let value =
             match path.strip_prefix("metadata.").map(|field| (field, field.split_once("['"))) {
@@ -183,7 +185,7 @@ impl Resolver<'_> {
                     .contains(&path.as_str())
                     .then_some(self.address),
             };
-        value.map(str::to_owned).ok_or("its fieldRef names a field that is not supported")
+        Ok(Some(value.ok_or("its fieldRef names a field that is not supported")?.to_owned()))
     }
 }
 

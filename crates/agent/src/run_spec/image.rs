@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, VolumeMount};
 use serde::{Deserialize, Serialize};
 
 use super::security::Security;
-use super::{ContainerContext, Resolver, not_allowed};
+use super::{ContainerContext, RegistryLogin, Resolver, VolumeFile, not_allowed};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Image {
@@ -26,6 +26,8 @@ pub struct Image {
     pub library_dir: Option<String>,
     #[serde(default)]
     pub security: Security,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub login: Option<RegistryLogin>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -35,6 +37,8 @@ pub enum Volume {
     Memory,
     /// An emptyDir in memory, with its size limit in bytes.
     BoundedMemory(i64),
+    /// A Secret or a ConfigMap: the volume's name, and its files by path.
+    Files(String, BTreeMap<String, VolumeFile>),
 }
 
 impl Resolver<'_> {
@@ -67,6 +71,7 @@ impl Resolver<'_> {
             nvidia_devices,
             library_dir: None,
             security: self.security(context)?,
+            login: self.registry_login(context.spec, name),
         };
         for (index, mount) in context.container.volume_mounts.iter().flatten().enumerate() {
             self.mount(context, mount, &mut image)
@@ -93,6 +98,11 @@ impl Resolver<'_> {
         let volume = volume.ok_or_else(|| FieldError::new("name", "is not among spec.volumes"))?;
         let path = mount.mount_path.clone();
         let is_read_only = mount.read_only == Some(true);
+        if let Some(files) = self.files_of(volume) {
+            let files = files.map_err(|cause| FieldError::new("name", cause))?;
+            image.volumes.insert(path, (Volume::Files(mount.name.clone(), files), true));
+            return Ok(());
+        }
         match (&volume.host_path, &volume.empty_dir) {
             (Some(_), _) if !self.settings.allow.host_paths => {
                 return Err(not_allowed("name", "host paths", "allow_host_paths"));
@@ -107,7 +117,7 @@ impl Resolver<'_> {
             _ => {
                 return Err(FieldError::new(
                     "name",
-                    "off Kubernetes, only emptyDir and hostPath volumes can be mounted",
+                    "off Kubernetes, only emptyDir, hostPath, secret and configMap volumes can be mounted",
                 ));
             }
         }

@@ -2,8 +2,11 @@
 //!
 //! A `RunSpec` is stored in the run's folder, so a new field needs `serde(default)`.
 
+mod checks;
+mod data;
 pub mod env;
 mod fence;
+pub mod files;
 mod gpus;
 mod image;
 mod network;
@@ -15,12 +18,16 @@ use std::path::PathBuf;
 use berth_devices::Manager;
 use berth_model::cards::ContainerRole;
 use berth_model::error::FieldError;
+use berth_model::inputs::{Attachment, RunInputs};
 use berth_model::placement::Grant;
 use berth_model::quantity::Quantity;
 use berth_model::resize::Limits;
 use berth_model::run::{DesiredRun, DeviceAllocation};
+use berth_model::signals::WarningSignal;
 use berth_model::{is_default, limits, names};
 use berth_settings::AgentSettings;
+pub use checks::{Action, Checks, Probe};
+pub use data::{RegistryLogin, VolumeFile};
 pub use fence::Fence;
 pub use gpus::{is_gpu, visible_ordinals};
 pub use image::{Image, Volume};
@@ -42,7 +49,7 @@ pub struct RunSpec {
     pub restart: RestartPolicy,
     pub grace_seconds: u64,
     pub deadline_seconds: Option<u64>,
-    /// `None` if every container has an image.
+    /// `None` if every container has an image, and there is no output file.
     pub account: Option<Account>,
     #[serde(default)]
     pub network: Network,
@@ -55,6 +62,23 @@ pub struct RunSpec {
     pub cores: Vec<u32>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub rendezvous_port: Option<u16>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub warning_signal: Option<WarningSignal>,
+    /// An absolute path, which is opened as `account`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub output_file: Option<PathBuf>,
+    /// Those of the pod's attachments that lie in the run's folder.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attachments: Vec<Attachment>,
+}
+
+/// What a client may attach to.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Console {
+    pub has_stdin: bool,
+    /// The container waits for a client before it starts, and its input ends when that client's does.
+    pub needs_client: bool,
+    pub has_tty: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,6 +112,10 @@ pub struct ContainerSpec {
     /// The groups that may open the container's cards.
     #[serde(default, skip_serializing_if = "is_default")]
     pub device_groups: Vec<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub console: Console,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub checks: Checks,
 }
 
 /// The parts of the node that a [`RunSpec`] depends on.
@@ -102,6 +130,7 @@ pub struct Resolver<'a> {
     pub rendezvous_port: Option<u16>,
     pub allocations: &'a [DeviceAllocation],
     pub devices: &'a Manager,
+    pub inputs: &'a RunInputs,
     pub node_name: &'a str,
     pub address: &'a str,
 }
@@ -135,8 +164,15 @@ impl Resolver<'_> {
                 .map_err(|error| error.under(&field))
         });
         let seconds = |given: Option<i64>| given.and_then(|seconds| u64::try_from(seconds).ok());
+        let containers: Vec<ContainerSpec> = containers.collect::<Result<_, _>>()?;
+        let files = [Attachment::Upload, Attachment::Input].into_iter();
         Ok(RunSpec {
-            containers: containers.collect::<Result<_, _>>()?,
+            warning_signal: berth_manifest::warning_signal(&berth_manifest::labels_in(
+                &desired.pod["metadata"]["annotations"],
+            ))?,
+            output_file: self.output_file(desired, containers.first())?,
+            attachments: files.filter(|kind| files::has_attachment(desired, *kind)).collect(),
+            containers,
             restart: match spec.restart_policy.as_deref() {
                 None | Some("" | "Always") => RestartPolicy::Always,
                 Some("OnFailure") => RestartPolicy::OnFailure,
@@ -195,8 +231,15 @@ impl Resolver<'_> {
             fence: image.is_none().then(|| self.fence(context)).flatten(),
             has_gpus: self.gpus_of(context).next().is_some(),
             device_groups: self.device_groups(context),
+            console: Console {
+                has_stdin: container.stdin == Some(true),
+                needs_client: container.stdin == Some(true) && container.stdin_once == Some(true),
+                has_tty: container.tty == Some(true),
+            },
+            checks: Checks::of(container, image.is_none() || host::is_root()),
             env,
         };
+        resolved.mount_attachments(desired);
         if resolved.image.is_none() {
             self.check_process(context, &resolved)?;
         }

@@ -10,20 +10,26 @@
 //! runs/RUN/plan           RunSpec
 //! runs/RUN/controls       Controls
 //! runs/RUN/record         SupervisorRecord
+//! runs/RUN/usage          UsageHistory
+//! runs/RUN/upload, input  the pod's attachments, until they are unpacked
+//! runs/RUN/result         what the pod has left, until it is sent
 //! runs/RUN/output-OFFSET  lines of output
-//! runs/RUN/volumes/NAME   an emptyDir volume
+//! runs/RUN/volumes/NAME   a volume that is a folder
 //! ```
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use berth_model::is_default;
 use berth_model::resize::ResizeRequest;
 use berth_model::run::{DesiredRun, DeviceAllocation, RunStatus};
 use berth_runtime::Process;
+use berth_settings::Trust;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::run_spec::RunSpec;
+use crate::usage_history::UsageHistory;
 
 /// Has the agent's pid, once the agent has joined.
 pub const JOINED_FILE: &str = "joined";
@@ -67,6 +73,19 @@ pub struct Controls {
     /// Overrides [`RunSpec::cores`].
     pub cores: Option<Vec<u32>>,
     pub resize: Option<ResizeRequest>,
+    /// The stop is an eviction, so the pod's warning signal comes first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_evicted: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub streams: Vec<StreamInvitation>,
+}
+
+/// Where and how the supervisor joins a client that waits for it.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct StreamInvitation {
+    pub server: String,
+    pub trust: Trust,
+    pub secret: String,
 }
 
 impl Stored for Controls {
@@ -108,10 +127,18 @@ pub struct SupervisorRecord {
     pub main_processes: BTreeMap<String, Process>,
     /// The pod's temporary folder, which the agent removes if the supervisor dies.
     pub scratch: Option<PathBuf>,
+    /// The commands that Docker runs in the pod's containers, which descend from no main process.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub docker_execs: Vec<Process>,
 }
 
 impl Stored for SupervisorRecord {
     const FILE: &str = "record";
+    const IS_DURABLE: bool = false;
+}
+
+impl Stored for UsageHistory {
+    const FILE: &str = "usage";
     const IS_DURABLE: bool = false;
 }
 

@@ -11,9 +11,11 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
+use berth_model::inputs::Attachment;
 use berth_model::run::RunId;
 pub use files::{
-    Checkpoint, Controls, JOINED_FILE, PluginResources, Stop, Stored, SupervisorRecord,
+    Checkpoint, Controls, JOINED_FILE, PluginResources, Stop, Stored, StreamInvitation,
+    SupervisorRecord,
 };
 use sha2::{Digest, Sha256};
 
@@ -85,6 +87,18 @@ impl RunDir {
             .flatten()
             .flatten()
             .filter_map(|entry| Self::at(entry.path()))
+    }
+
+    pub fn attachment(&self, kind: Attachment) -> PathBuf {
+        self.path.join(kind.name())
+    }
+
+    pub fn result(&self) -> PathBuf {
+        self.path.join("result")
+    }
+
+    pub fn volumes(&self) -> PathBuf {
+        self.path.join("volumes")
     }
 
     pub fn remove(&self) {

@@ -9,7 +9,7 @@ use berth_model::cpu_pinning::core_list;
 use berth_model::resize::Limits;
 use berth_model::run::{ContainerState, Exit, RunId};
 use bollard::Docker;
-use bollard::container::LogOutput;
+use bollard::auth::DockerCredentials;
 use bollard::errors::Error;
 use bollard::models::{ContainerUpdateBody, ImageInspect};
 use bollard::query_parameters::{
@@ -20,13 +20,15 @@ use futures_util::{StreamExt, TryStreamExt};
 use rustix::process::Signal;
 use tokio::sync::{MutexGuard, mpsc};
 
+use super::console::{AttachedClient, terminal_for};
 use super::docker_config::{RUN_LABEL, cpu_quota};
+use super::stdio::{Input, Stdio, Terminal, output_of_docker};
 use super::stopping::terminate_wrapped;
 use super::{Supervisor, exit_of};
 use crate::host::docker::connect;
 use crate::host::rlimits::GpuRlimits;
 use crate::retry::backoff_policy;
-use crate::run_spec::{ContainerSpec, Image};
+use crate::run_spec::{ContainerSpec, Image, RegistryLogin};
 
 fn is_missing(error: &Error) -> bool {
     matches!(error, Error::DockerResponseServerError { status_code: 404, .. })
@@ -76,8 +78,13 @@ impl Supervisor {
         index: usize,
         image: &Image,
         mut signals: mpsc::UnboundedReceiver<Signal>,
+        client: &mut Option<AttachedClient>,
     ) -> anyhow::Result<Exit> {
-        let container = &self.spec.containers[index];
+        let container = &mut self.spec.containers[index].clone();
+        let terminal = terminal_for(container, client);
+        container
+            .env
+            .extend(terminal.as_ref().map(|terminal| ("TERM".to_owned(), terminal.name.clone())));
         let socket = &self.spec.docker_socket;
         let docker = connect(socket)
             .await
@@ -95,7 +102,7 @@ impl Supervisor {
         let name = self.name_of(container);
         let (applied, resize_lock) = self.limits_for_start().await;
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        let body = self.create_body(
+        let mut body = self.create_body(
             container,
             image,
             &of_image,
@@ -103,6 +110,9 @@ impl Supervisor {
             applied.limits[index],
             &applied.cores,
         )?;
+        if let Some((host, terminal)) = body.host_config.as_mut().zip(terminal) {
+            host.console_size = Some(vec![terminal.size.rows.into(), terminal.size.columns.into()]);
+        }
         let exit = async {
             let created = docker.create_container(Some(options), body).await;
             // Docker drops a limit that its kernel lacks, with only a warning.
@@ -111,14 +121,14 @@ impl Supervisor {
                     self.record_unenforced("a limit", &warning);
                 }
             }
-            self.run_created(index, &docker, &name, signals, resize_lock).await
+            self.run_created(index, &docker, &name, signals, resize_lock, client).await
         };
         let exit = exit.await;
         remove(&docker, &name).await;
         exit
     }
 
-    fn name_of(&self, container: &ContainerSpec) -> String {
+    pub(super) fn name_of(&self, container: &ContainerSpec) -> String {
         format!("berth-{}-{}", self.dir.id, container.name)
     }
 
@@ -172,8 +182,15 @@ impl Supervisor {
             tag: (!has_tag).then(|| "latest".into()),
             ..Default::default()
         };
+        let credentials =
+            image.login.clone().map(|RegistryLogin { username, password }| DockerCredentials {
+                username: Some(username),
+                password: Some(password),
+                ..Default::default()
+            });
         let pulling = async {
-            let mut progress = std::pin::pin!(docker.create_image(Some(options), None, None));
+            let mut progress =
+                std::pin::pin!(docker.create_image(Some(options), None, credentials));
             while progress.try_next().await?.is_some() {}
             Ok::<_, Error>(())
         };
@@ -190,18 +207,27 @@ impl Supervisor {
         name: &str,
         mut signals: mpsc::UnboundedReceiver<Signal>,
         resize_lock: MutexGuard<'_, ()>,
+        client: &mut Option<AttachedClient>,
     ) -> anyhow::Result<Exit> {
+        let console = self.spec.containers[index].console;
         let options = AttachContainerOptions {
             stream: true,
+            stdin: console.has_stdin,
             stdout: true,
             stderr: true,
             ..Default::default()
         };
-        let mut output = docker
+        let attached = docker
             .attach_container(name, Some(options))
             .await
-            .context("attaching to the container")?
-            .output;
+            .context("attaching to the container")?;
+        let stdio = Stdio {
+            input: Input::Socket(attached.input),
+            output: output_of_docker(attached.output),
+            terminal: console
+                .has_tty
+                .then(|| Terminal::OfContainer(docker.clone(), name.to_owned())),
+        };
         docker.start_container(name, None).await.context("starting the container")?;
         let state = async || {
             docker.inspect_container(name, None).await.map(|found| found.state.unwrap_or_default())
@@ -220,9 +246,7 @@ impl Supervisor {
         drop(resize_lock);
 
         let ending = async {
-            while let Some(Ok(chunk)) = output.next().await {
-                self.print(index, matches!(chunk, LogOutput::StdErr { .. }), chunk.as_ref()).await;
-            }
+            self.run_console(index, stdio, client).await;
             loop {
                 let _ = docker.wait_container(name, None).next().await;
                 match state().await {
@@ -241,7 +265,8 @@ impl Supervisor {
         };
         let signalling = async {
             while let Some(mut signal) = signals.recv().await {
-                if signal == Signal::TERM && init != 0 {
+                // A shell at a terminal is no wrapper, and passes the SIGHUP that follows to its jobs.
+                if signal == Signal::TERM && init != 0 && !console.has_tty {
                     tokio::select! {
                         is_done = terminate_wrapped(init) => if is_done { continue },
                         () = async { while signals.recv().await.is_some_and(|next| next != Signal::KILL) {} } => signal = Signal::KILL,

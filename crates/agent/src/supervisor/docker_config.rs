@@ -1,8 +1,12 @@
 //! The request with which Docker creates a container.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use anyhow::{Context, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use berth_model::cpu_pinning::core_list;
 use berth_model::resize::Limits;
 use bollard::models::{
@@ -13,7 +17,7 @@ use bollard::models::{
 use super::Supervisor;
 use crate::host::DefaultLimits;
 use crate::host::rlimits::GpuRlimits;
-use crate::run_spec::{ContainerSpec, Image, Network, Security, Volume};
+use crate::run_spec::{ContainerSpec, Image, Network, Security, Volume, VolumeFile};
 
 pub const RUN_LABEL: &str = "berth.dev/run";
 /// Docker's default of 64 MiB is too little for PyTorch's data loaders. Shared memory in use counts
@@ -81,6 +85,9 @@ impl Supervisor {
             cmd: non_empty(&container.args),
             env: Some(env(container, image, of_image)),
             working_dir: container.working_dir.clone(),
+            open_stdin: Some(container.console.has_stdin),
+            stdin_once: Some(container.console.needs_client),
+            tty: Some(container.console.has_tty),
             user: user(&image.security, of_image.user.as_deref().unwrap_or_default())?,
             labels: Some(labels.collect()),
             host_config: Some(HostConfig {
@@ -108,7 +115,7 @@ impl Supervisor {
             });
         let mut mounts: Vec<Mount> = of_host.collect();
         for (target, (volume, is_read_only)) in &image.volumes {
-            let Volume::Empty(name) = volume else {
+            let (Volume::Empty(name) | Volume::Files(name, _)) = volume else {
                 let size_bytes = match volume {
                     Volume::BoundedMemory(bytes) => Some(*bytes),
                     _ => None,
@@ -117,14 +124,30 @@ impl Supervisor {
                 mounts.push(Mount { tmpfs_options, ..mount(target, None, *is_read_only) });
                 continue;
             };
-            let dir = self.dir.path.join("volumes").join(name);
+            let dir = self.dir.volumes().join(name);
             crate::store::create_dir(&dir)?;
             std::fs::set_permissions(&dir, PermissionsExt::from_mode(0o777))
                 .context("opening a volume to the container")?;
+            if let Volume::Files(_, files) = volume {
+                write_files(&dir, files).with_context(|| format!("writing the volume {name}"))?;
+            }
             mounts.push(mount(target, Some(dir.display().to_string()), *is_read_only));
         }
         Ok(mounts)
     }
+}
+
+fn write_files(dir: &Path, files: &BTreeMap<String, VolumeFile>) -> anyhow::Result<()> {
+    for (relative, VolumeFile { content, mode }) in files {
+        let path = dir.join(relative);
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        // A container that starts again finds the file, which may be read-only.
+        if !path.exists() {
+            std::fs::write(&path, BASE64_STANDARD.decode(content)?)?;
+            std::fs::set_permissions(&path, PermissionsExt::from_mode(*mode))?;
+        }
+    }
+    Ok(())
 }
 
 pub fn cpu_quota(limits: Limits) -> Option<i64> {

@@ -4,6 +4,8 @@
 //! The pod's variables are set only at that last step, so none of them can act on a privileged process.
 
 use std::ffi::CString;
+use std::fs::File;
+use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
@@ -15,19 +17,54 @@ use serde::{Deserialize, Serialize};
 
 use crate::host::accounts::Account;
 use crate::host::rlimits::GpuRlimits;
-use crate::run_spec::ContainerSpec;
+use crate::run_spec::{Console, ContainerSpec};
 
 /// The exit codes that a shell uses.
 const NOT_FOUND: u8 = 127;
 const CANNOT_RUN: u8 = berth_model::run::RunStatus::CANNOT_RUN as u8;
 
 /// What a supervisor sends to a new process, on the process's standard input.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ExecSpec {
     pub container: ContainerSpec,
     pub account: Account,
     pub scratch: PathBuf,
     pub cgroups: Vec<PathBuf>,
+}
+
+impl ExecSpec {
+    /// The length comes first, since what follows on the pipe is the command's own input.
+    pub fn send(&self, pipe: &mut impl Write) -> std::io::Result<()> {
+        let json = serde_json::to_vec(self)?;
+        pipe.write_all(&json.len().to_ne_bytes())?;
+        pipe.write_all(&json)
+    }
+
+    fn receive() -> std::io::Result<Self> {
+        // `Stdin` would read ahead.
+        let mut pipe = File::from(rustix::stdio::stdin().try_clone_to_owned()?);
+        let mut length = [0; size_of::<usize>()];
+        pipe.read_exact(&mut length)?;
+        let mut json = vec![0; usize::from_ne_bytes(length)];
+        pipe.read_exact(&mut json)?;
+        Ok(serde_json::from_slice(&json)?)
+    }
+}
+
+/// Gives the command's input. The pipes or the terminal become the account's, so that the command can
+/// open `/dev/stdout` and its like.
+fn take_stdio(console: Console, account: &Account) -> std::io::Result<Stdio> {
+    let [stdin, stdout, stderr] =
+        [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
+    for file in [stdin, stdout, stderr] {
+        std::os::unix::fs::fchown(file, Some(account.uid), None)?;
+    }
+    if !console.has_tty {
+        return Ok(if console.has_stdin { Stdio::inherit() } else { Stdio::null() });
+    }
+    rustix::process::setsid()?;
+    rustix::process::ioctl_tiocsctty(stdout)?;
+    Ok(stdout.try_clone_to_owned()?.into())
 }
 
 /// Reads an [`ExecSpec`] from standard input. Returns only if the command cannot be run.
@@ -38,15 +75,16 @@ pub fn enter() -> ExitCode {
 }
 
 fn exec_command() -> anyhow::Result<std::convert::Infallible> {
-    let ExecSpec { container, account, scratch, cgroups } =
-        serde_json::from_reader(std::io::stdin().lock())?;
+    let ExecSpec { container, account, scratch, cgroups } = ExecSpec::receive()?;
+    let stdin =
+        take_stdio(container.console, &account).context("setting up its input and output")?;
     let words = [container.command, container.args].concat();
     for cgroup in cgroups {
         std::fs::write(cgroup.join("cgroup.procs"), "0")
             .with_context(|| format!("joining {}", cgroup.display()))?;
     }
     if let Some(card) = container.fence.and_then(|fence| fence.probe) {
-        let error = std::fs::File::open(&card).err().and_then(|error| Errno::from_io_error(&error));
+        let error = File::open(&card).err().and_then(|error| Errno::from_io_error(&error));
         ensure!(error == Some(Errno::PERM), "the fence does not keep it from {}", card.display());
     }
     if container.has_gpus {
@@ -86,7 +124,7 @@ fn exec_command() -> anyhow::Result<std::convert::Infallible> {
         })?
     };
     let mut command = Command::new(program);
-    command.arg0(name).args(&words[1..]).stdin(Stdio::null()).env_clear();
+    command.arg0(name).args(&words[1..]).stdin(stdin).env_clear();
     command
         .env("HOME", account.home.as_ref().unwrap_or(&scratch))
         .env("POD_SCRATCH_DIR", &scratch)

@@ -3,14 +3,18 @@
 use std::future::pending;
 use std::time::{Duration, Instant};
 
+use berth_api::streams::Control;
 use berth_model::cards::ContainerRole;
+use berth_model::names;
 use berth_model::pod::Outcome;
 use berth_model::run::{ContainerState, ContainerStatus, Exit};
 use rustix::process::Signal;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use super::{AWAITING_PRE_START, State, Supervisor, start_error};
+use super::probes::Unhealthy;
+use super::stopping::signal_handlers;
+use super::{AWAITING_PRE_START, State, Supervisor, exit_of, start_error};
 use crate::run_spec::RestartPolicy;
 use crate::store::Stop;
 
@@ -21,8 +25,12 @@ const URGENT_GRACE_MAX: Duration = Duration::from_secs(5);
 const SIDECAR_GRACE_MIN: Duration = Duration::from_secs(2);
 
 fn has_succeeded(container: &ContainerStatus) -> bool {
-    container.state == ContainerState::Ended
-        && container.exit.as_ref().is_some_and(|exit| exit.code == 0)
+    container.state == ContainerState::Ended && container.exit.as_ref().is_some_and(is_success)
+}
+
+/// A container that was stopped as unhealthy has failed, whatever its code.
+fn is_success(exit: &Exit) -> bool {
+    exit.code == 0 && exit.message.is_empty()
 }
 
 impl State {
@@ -31,12 +39,12 @@ impl State {
     }
 
     fn may_start(&self, index: usize) -> bool {
-        self.containers()[..index].iter().all(|earlier| match earlier.role {
-            ContainerRole::Init => has_succeeded(earlier),
-            ContainerRole::Sidecar => {
-                matches!(earlier.state, ContainerState::Running(_)) || earlier.exit.is_some()
+        self.containers()[..index].iter().zip(&self.have_started).all(|(earlier, has_started)| {
+            match earlier.role {
+                ContainerRole::Init => has_succeeded(earlier),
+                ContainerRole::Sidecar => *has_started,
+                ContainerRole::Main => true,
             }
-            ContainerRole::Main => true,
         })
     }
 
@@ -72,9 +80,18 @@ impl Supervisor {
     pub(super) async fn run_containers(&self) {
         let deadline = async {
             if let Some(seconds) = self.spec.deadline_seconds {
-                sleep(Duration::from_secs(seconds)).await;
+                let limit = Duration::from_secs(seconds);
+                // A signal at the very start would come before any handler for it.
+                let lead = self.spec.warning_signal.map_or(Duration::ZERO, |signal| {
+                    if signal.lead < limit { signal.lead } else { limit / 2 }
+                });
+                sleep(limit - lead).await;
+                self.state.send_modify(|state| {
+                    state.is_near_deadline = self.spec.warning_signal.is_some()
+                });
+                sleep(lead).await;
                 self.stop(Stop::Failed(
-                    "DeadlineExceeded".into(),
+                    names::DEADLINE_EXCEEDED.into(),
                     format!("it ran past its activeDeadlineSeconds, {seconds}"),
                 ));
             }
@@ -109,10 +126,11 @@ impl Supervisor {
             let exit = self.run_once(index).await;
             let should_restart = match (container.role, self.spec.restart) {
                 (ContainerRole::Sidecar, _) | (ContainerRole::Main, RestartPolicy::Always) => true,
-                (_, restart) => exit.code != 0 && restart != RestartPolicy::Never,
+                (_, restart) => !is_success(&exit) && restart != RestartPolicy::Never,
             };
             self.state.send_modify(|state| {
                 state.record.main_processes.remove(&container.name);
+                state.have_started[index] |= !container.checks.delay_start();
                 state.record.status.containers[index].exit = Some(exit);
             });
             if !should_restart || self.state.borrow().should_end(index) {
@@ -127,18 +145,59 @@ impl Supervisor {
     }
 
     async fn run_once(&self, index: usize) -> Exit {
+        let container = &self.spec.containers[index];
+        let mut client = self.first_client(index).await;
+        if container.console.needs_client && client.is_none() {
+            return exit_of(128 + Signal::TERM.as_raw(), false);
+        }
+        self.set_ready(
+            index,
+            !container.checks.delay_start() && container.checks.readiness.is_none(),
+        );
         let (sender, signals) = mpsc::unbounded_channel();
         let running = async {
-            match &self.spec.containers[index].image {
-                Some(image) => self.run_in_docker(index, image, signals).await,
-                None => self.run_as_process(index, signals).await,
+            match &container.image {
+                Some(image) => self.run_in_docker(index, image, signals, &mut client).await,
+                None => self.run_as_process(index, signals, &mut client).await,
             }
         };
         let send = |signal| _ = sender.send(signal);
-        tokio::select! {
+        let mut unhealthy = None;
+        let signalling = async {
+            let warning = async {
+                self.wait_until(|state| state.is_near_deadline).await;
+                self.send_warning(index, send);
+            };
+            tokio::join!(
+                self.forward_interrupts(index, send),
+                warning,
+                self.stop_when_due(index, send, &mut unhealthy)
+            )
+        };
+        let mut exit = tokio::select! {
             exit = running => exit.unwrap_or_else(|error| start_error(&error)),
-            (never, ()) = async { tokio::join!(self.forward_interrupts(index, send), self.stop_when_due(index, send)) } => match never {},
+            (never, ..) = signalling => match never {},
+        };
+        if let Some(Unhealthy { reason, message, .. }) = unhealthy {
+            exit = Exit { reason: reason.to_owned(), message, ..exit };
         }
+        if let Some(client) = client {
+            self.dismiss(client, Control::Exit { code: exit.code });
+        }
+        exit
+    }
+
+    /// Gives how long the container has to answer the signal, if it was sent one.
+    fn send_warning(&self, index: usize, send: impl Fn(Signal)) -> Option<Duration> {
+        let container = &self.spec.containers[index];
+        let warning =
+            self.spec.warning_signal.filter(|_| container.role != ContainerRole::Sidecar)?;
+        let signal = Signal::from_named_raw(warning.number)?;
+        let main_process = self.state.borrow().record.main_processes.get(&container.name)?.clone();
+        if !signal_handlers(&main_process, signal) {
+            send(signal);
+        }
+        Some(warning.lead)
     }
 
     /// An interrupt that came before a pod's first start counts too, or a quick Ctrl-C would be lost.
@@ -160,13 +219,25 @@ impl Supervisor {
         }
     }
 
-    async fn stop_when_due(&self, index: usize, send: impl Fn(Signal)) {
-        self.wait_until(|state| state.controls.stop.is_some() || state.should_end(index)).await;
+    /// Stops the container with its pod, or by itself once it is `unhealthy`.
+    async fn stop_when_due(
+        &self,
+        index: usize,
+        send: impl Fn(Signal),
+        unhealthy: &mut Option<Unhealthy>,
+    ) {
+        let container = &self.spec.containers[index];
+        tokio::select! {
+            () = self.wait_until(|state| state.controls.stop.is_some() || state.should_end(index)) => {}
+            found = self.until_unhealthy(index) => *unhealthy = Some(found),
+        }
         let began = Instant::now();
-        let grace = Duration::from_secs(self.spec.grace_seconds);
-        self.wait_until(|state| state.should_end(index)).await;
-        send(Signal::TERM);
-        let grace_min = if self.spec.containers[index].role == ContainerRole::Sidecar {
+        let grace = unhealthy.as_ref().and_then(|found| found.grace);
+        let grace = grace.unwrap_or(Duration::from_secs(self.spec.grace_seconds));
+        if unhealthy.is_none() {
+            self.wait_until(|state| state.should_end(index)).await;
+        }
+        let grace_min = if container.role == ContainerRole::Sidecar {
             SIDECAR_GRACE_MIN.min(grace)
         } else {
             Duration::ZERO
@@ -176,13 +247,45 @@ impl Supervisor {
                 .await;
             sleep(URGENT_GRACE_MAX).await;
         };
-        let _ = timeout(grace.saturating_sub(began.elapsed()).max(grace_min), is_urgent).await;
+        let terminating = async {
+            self.terminate(index, &send, grace).await;
+            pending().await
+        };
+        tokio::select! {
+            biased;
+            () = terminating => {}
+            _ = timeout(grace.saturating_sub(began.elapsed()).max(grace_min), is_urgent) => {}
+        }
         send(Signal::KILL);
+    }
+
+    /// What comes before SIGKILL. The warning has at most half of the grace period, so that SIGTERM has the rest.
+    async fn terminate(&self, index: usize, send: &impl Fn(Signal), grace: Duration) {
+        let container = &self.spec.containers[index];
+        let is_evicted = self.state.borrow().controls.is_evicted;
+        if is_evicted && let Some(lead) = self.send_warning(index, send) {
+            sleep(lead.min(grace / 2)).await;
+        }
+        if let Some(hook) = &container.checks.pre_stop
+            && let Err(error) = self.perform(index, hook).await
+        {
+            self.print(
+                index,
+                true,
+                format!("berth: its preStop hook failed: {error:#}\n").as_bytes(),
+            )
+            .await;
+        }
+        send(Signal::TERM);
+        // A shell at a terminal ignores SIGTERM.
+        if container.console.has_tty {
+            send(Signal::HUP);
+        }
     }
 
     /// Sets the pod's outcome from its containers' exits. Sidecars do not count.
     pub(super) fn set_outcome(&self) {
-        self.state.send_modify(|State { record, controls, .. }| {
+        self.state.send_modify(|State { record, controls, is_near_deadline, .. }| {
             let status = &mut record.status;
             let mut counted = status
                 .containers
@@ -199,9 +302,17 @@ impl Supervisor {
                     .filter(|exit| !exit.message.is_empty())
                     .map(|exit| (exit.reason, exit.message)),
             };
+            if *is_near_deadline
+                && failure.is_some()
+                && status.problem.is_none()
+                && controls.stop.is_none()
+            {
+                let message = "it ended on the signal that its time was nearly up".to_owned();
+                status.problem = Some((names::DEADLINE_EXCEEDED.to_owned(), message));
+            }
             let has_failed = failure.is_some() || status.problem.is_some();
             status.outcome = Some(if has_failed { Outcome::Failed } else { Outcome::Succeeded });
-            status.exit_code = Some(exit.map_or(has_failed.into(), |exit| exit.code));
+            status.exit_code = Some(exit.map_or(failure.is_some().into(), |exit| exit.code));
             status.was_stopped = matches!(controls.stop, Some(Stop::Requested | Stop::Stale));
             record.scratch = None;
         });

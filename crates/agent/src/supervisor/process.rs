@@ -1,101 +1,136 @@
 //! A container with no image: a plain process, in a new process group.
 
-use std::io::Write;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Stdio;
 
 use anyhow::Context;
+use berth_api::streams::{Channel, Terminal as TerminalRequest};
 use berth_model::run::Exit;
+use futures_util::StreamExt;
+use rustix::pipe::fcntl_setpipe_size;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use tokio::io::AsyncReadExt;
-use tokio::net::unix::pipe;
+
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::console::{AttachedClient, terminal_for};
 use super::enter::ExecSpec;
 use super::resize::cpu_set;
+use super::stdio::{Input, Stdio, Terminal, nonblocking, open_terminal, output_of};
 use super::stopping::{TerminatedGroups, live_children};
 use super::{ENTER_COMMAND, POLL_INTERVAL, Supervisor, exit_of, self_command};
 use crate::host::accounts::Account;
-use crate::store::output::PRINT_BYTES;
 
-/// More than a pipe's buffer. Any further output is from a process that has left the group.
-const DRAINED_BYTES_MAX: usize = 2 << 20;
+/// Fewer, larger reads and writes for a command that a client pipes much through.
+const PIPE_BYTES: usize = 1 << 20;
+
+pub struct Child {
+    pub pid: Pid,
+    pub stdio: Stdio,
+    pub exit_code: oneshot::Receiver<i32>,
+}
 
 impl Supervisor {
     pub(super) async fn run_as_process(
         &self,
         index: usize,
         signals: mpsc::UnboundedReceiver<Signal>,
+        client: &mut Option<AttachedClient>,
     ) -> anyhow::Result<Exit> {
         let (applied, resize_lock) = self.limits_for_start().await;
-        let (container, cgroup) = self.confine(index, applied.limits[index]).await?;
+        let (mut container, cgroup) = self.confine(index, applied.limits[index]).await?;
         let account = self.spec.account.clone().context("the pod's plan names no account")?;
         let scratch = self.scratch(&account)?;
-        let exec_spec = serde_json::to_vec(&ExecSpec {
-            container,
-            account,
-            scratch,
-            cgroups: cgroup.dirs.clone(),
-        })?;
+        self.add_attachments(&mut container, &scratch);
+        let terminal = terminal_for(&container, client);
+        let spec = ExecSpec { container, account, scratch, cgroups: cgroup.dirs.clone() };
+        self.exec_specs.borrow_mut().insert(index, spec.clone());
 
+        let has_ended = watch::Sender::new(false);
+        let Child { pid, stdio, exit_code } =
+            self.spawn(spec, terminal, &applied.cores, has_ended.subscribe())?;
+        self.mark_running(index, pid.as_raw_pid() as u32);
+        drop(resize_lock);
+
+        let waiting = async {
+            let code = self.wait_for_end(pid, exit_code, signals).await;
+            let _ = kill_process_group(pid, Signal::KILL);
+            has_ended.send_replace(true);
+            code
+        };
+        let (code, ()) = tokio::join!(waiting, self.run_console(index, stdio, client));
+        Ok(exit_of(code, cgroup.was_out_of_memory()))
+    }
+
+    /// Starts a process that leads a new group, and with a terminal a new session.
+    pub(super) fn spawn(
+        &self,
+        mut spec: ExecSpec,
+        terminal: Option<TerminalRequest>,
+        cores: &[u32],
+        has_ended: watch::Receiver<bool>,
+    ) -> anyhow::Result<Child> {
         let mut command = self_command(ENTER_COMMAND);
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .process_group(0);
+        command.stdin(std::process::Stdio::piped());
+        spec.container.console.has_tty = terminal.is_some();
+        let mut master = None;
+        if let Some(TerminalRequest { name, size }) = terminal {
+            let (master_side, peer) = open_terminal(size).context("opening a terminal")?;
+            command.stdout(peer.try_clone()?).stderr(peer);
+            spec.container.env.insert("TERM".to_owned(), name.replace('\0', ""));
+            master = Some(nonblocking(master_side)?);
+        } else {
+            command
+                .stdout(std::process::Stdio::piped())
+                .stderr(std::process::Stdio::piped())
+                .process_group(0);
+        }
         let mut child = command.spawn().context("starting a process")?;
         let pid = Pid::from_child(&child);
-        let code = self.reaper.watch(pid);
-        // The child does nothing until it has read its standard input, so all its descendants
-        // inherit the affinity.
-        if !applied.cores.is_empty() {
-            let moved = rustix::thread::sched_setaffinity(Some(pid), &cpu_set(&applied.cores));
+        let exit_code = self.reaper.watch(pid);
+
+        // The child does nothing until it has read its spec, so all its descendants inherit the affinity.
+        if !cores.is_empty() {
+            let moved = rustix::thread::sched_setaffinity(Some(pid), &cpu_set(cores));
             if moved.is_err() {
                 let _ = kill_process(pid, Signal::KILL);
             }
             moved.context("moving it to its cores")?;
         }
-        let score = self.spec.containers[index].default_limits.oom_score_adjustment.to_string();
+        let score = spec.container.default_limits.oom_score_adjustment.to_string();
         if let Err(error) = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), score) {
             self.record_unenforced(
                 "its place before the agent when memory runs out",
                 &error.to_string(),
             );
         }
-        if let Some(mut stdin) = child.stdin.take() {
-            // If the child has died already, its exit code says so.
-            let _ = stdin.write_all(&exec_spec);
-        }
-        self.mark_running(index, child.id());
-        drop(resize_lock);
+        let mut stdin = child.stdin.take().context("the process has no input")?;
+        // If the child has died already, its exit code says so.
+        let _ = spec.send(&mut stdin);
 
-        let has_ended = watch::Sender::new(false);
-        let waiting = async {
-            let code = self.wait_for_end(pid, code, signals).await;
-            let _ = kill_process_group(pid, Signal::KILL);
-            has_ended.send_replace(true);
-            code
+        let has_stdin = spec.container.console.has_stdin;
+        let stdio = match (master, child.stdout.take().zip(child.stderr.take())) {
+            (Some(master), _) => Stdio {
+                input: if has_stdin { Input::File(master.clone()) } else { Input::Closed },
+                output: output_of(Channel::Stdout, master.clone(), has_ended),
+                terminal: Some(Terminal::Master(master)),
+            },
+            (None, pipes) => {
+                let (stdout, stderr) = pipes.context("the process has no output")?;
+                if has_stdin {
+                    let _ = fcntl_setpipe_size(&stdin, PIPE_BYTES)
+                        .and(fcntl_setpipe_size(&stdout, PIPE_BYTES));
+                }
+                let stdout = output_of(Channel::Stdout, nonblocking(stdout)?, has_ended.clone());
+                let stderr = output_of(Channel::Stderr, nonblocking(stderr)?, has_ended);
+                Stdio {
+                    input: if has_stdin { Input::File(nonblocking(stdin)?) } else { Input::Closed },
+                    output: futures_util::stream::select(stdout, stderr).boxed_local(),
+                    terminal: None,
+                }
+            }
         };
-        let (code, ..) = tokio::join!(
-            waiting,
-            self.copy_output(
-                index,
-                false,
-                child.stdout.take().map(OwnedFd::from),
-                has_ended.subscribe()
-            ),
-            self.copy_output(
-                index,
-                true,
-                child.stderr.take().map(OwnedFd::from),
-                has_ended.subscribe()
-            ),
-        );
-        Ok(exit_of(code, cgroup.was_out_of_memory()))
+        Ok(Child { pid, stdio, exit_code })
     }
 
     /// Gives the exit code of the container's first process. After a SIGTERM, the container lasts until
@@ -121,20 +156,21 @@ impl Supervisor {
                 }
             }
             tokio::select! {
-                biased;
-                Some(signal) = signals.recv() => match signal {
-                    Signal::TERM => terminated.get_or_insert_default().terminate(group),
-                    _ => {
-                        if signal == Signal::KILL {
-                            terminated = None;
-                        }
-                        let _ = kill_process_group(first, signal);
-                    }
-                },
-                code = &mut code, if exit_code.is_none() => exit_code = Some(code.unwrap_or(1)),
-                () = self.reaper.has_reaped.notified(), if terminated.is_some() => {}
-                () = tokio::time::sleep(POLL_INTERVAL), if terminated.is_some() => {}
-            }
+                           biased;
+                           Some(signal) = signals.recv() => match signal {
+                               Signal::TERM => terminated.get_or_insert_default().terminate(group),
+                               _ => {
+                                   if signal == Signal::KILL {
+                                       terminated = None;
+                                   }
+                                   // A process with a terminal leads no group in its first moments.
+            let _ = kill_process_group(first, signal).or_else(|error| if exit_code.is_none() { kill_process(first, signal) } else { Err(error) });
+                               }
+                           },
+                           code = &mut code, if exit_code.is_none() => exit_code = Some(code.unwrap_or(1)),
+                           () = self.reaper.has_reaped.notified(), if terminated.is_some() => {}
+                           () = tokio::time::sleep(POLL_INTERVAL), if terminated.is_some() => {}
+                       }
         }
     }
 
@@ -154,34 +190,8 @@ impl Supervisor {
             .collect()
     }
 
-    async fn copy_output(
-        &self,
-        index: usize,
-        is_stderr: bool,
-        pipe: Option<OwnedFd>,
-        mut has_ended: watch::Receiver<bool>,
-    ) {
-        let Some(mut pipe) = pipe.and_then(|pipe| pipe::Receiver::from_owned_fd(pipe).ok()) else {
-            return;
-        };
-        let mut buffer = vec![0; PRINT_BYTES];
-        loop {
-            let read = tokio::select! {
-                biased;
-                _ = has_ended.wait_for(|has_ended| *has_ended) => break,
-                read = pipe.read(&mut buffer) => read,
-            };
-            let Ok(length @ 1..) = read else { return };
-            self.print(index, is_stderr, &buffer[..length]).await;
-        }
-        for _ in 0..DRAINED_BYTES_MAX / PRINT_BYTES {
-            let Ok(length @ 1..) = rustix::io::read(&pipe, &mut buffer) else { return };
-            self.print(index, is_stderr, &buffer[..length]).await;
-        }
-    }
-
     /// A folder that the pod's processes share, and that is removed with the pod.
-    fn scratch(&self, account: &Account) -> anyhow::Result<PathBuf> {
+    pub(super) fn scratch(&self, account: &Account) -> anyhow::Result<PathBuf> {
         if let Some(scratch) = self.state.borrow().record.scratch.clone() {
             return Ok(scratch);
         }

@@ -34,7 +34,7 @@ pub fn cpu_set(cores: &[u32]) -> CpuSet {
 }
 
 /// `main_process`, its descendants, and the orphans of its process group.
-fn process_tree(main_process: &Process) -> Vec<procfs::process::Stat> {
+pub fn process_tree(main_process: &Process) -> Vec<procfs::process::Stat> {
     let stats = processes::stats();
     let main_process = main_process.pid() as i32;
     let descends = |pid| {

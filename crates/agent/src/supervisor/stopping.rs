@@ -9,6 +9,7 @@ use berth_model::HashSet;
 use procfs::process::{Process, Stat};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
+use super::resize::process_tree;
 use crate::host::processes;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -34,14 +35,14 @@ impl TerminatedGroups {
     }
 }
 
-fn has_sigterm(signals: u64) -> bool {
-    signals & 1 << (Signal::TERM.as_raw() - 1) != 0
+fn has_signal(mask: u64, signal: Signal) -> bool {
+    mask & 1 << (signal.as_raw() - 1) != 0
 }
 
 fn ignores_sigterm(pid: i32) -> bool {
     Process::new(pid)
         .and_then(|process| process.status())
-        .is_ok_and(|status| has_sigterm(status.sigign))
+        .is_ok_and(|status| has_signal(status.sigign, Signal::TERM))
 }
 
 /// Whether SIGTERM would end the process without reaching its children. A shell always counts, since
@@ -51,7 +52,7 @@ fn is_wrapper(pid: i32) -> procfs::ProcResult<bool> {
     let program = process.exe()?;
     let is_shell = SHELLS.iter().any(|shell| program.ends_with(shell));
     let status = process.status()?;
-    Ok(is_shell || !has_sigterm(status.sigcgt | status.sigign))
+    Ok(is_shell || !has_signal(status.sigcgt | status.sigign, Signal::TERM))
 }
 
 /// Docker ends a container with its first process. If the first process is a wrapper, it is frozen
@@ -84,4 +85,16 @@ pub async fn terminate_wrapped(init: u32) -> bool {
     let _ = kill_process(wrapper, Signal::TERM);
     let _ = kill_process(wrapper, Signal::CONT);
     true
+}
+
+/// Signals each process of the container that has a handler for `signal`, and no other: a shell or a
+/// launcher around the program would die of it, and take the program along. False if none was reached.
+pub fn signal_handlers(main_process: &berth_runtime::Process, signal: Signal) -> bool {
+    let has_handler = |stat: &Stat| {
+        let status = Process::new(stat.pid).and_then(|process| process.status());
+        status.is_ok_and(|status| has_signal(status.sigcgt, signal))
+    };
+    let handlers = process_tree(main_process).into_iter().filter(has_handler);
+    let pids = handlers.filter_map(|stat| Pid::from_raw(stat.pid));
+    pids.filter(|pid| kill_process(*pid, signal).is_ok()).count() > 0
 }

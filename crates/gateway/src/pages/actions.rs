@@ -169,7 +169,7 @@ pub async fn maintain(
 ) -> Result<Redirect, ErrorPage> {
     request.check_csrf(&form.csrf)?;
     let next = node_url(&path.0.0);
-    let options = Query(DrainOptions { force: form.force });
+    let options = Query(DrainOptions { reason: String::new(), force: form.force });
     let _ = nodes::maintain(State(gateway.clone()), Extension(request.auth), path, options).await?;
     redirect_after_action(&gateway, &next)
 }

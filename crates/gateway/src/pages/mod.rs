@@ -3,6 +3,7 @@
 
 mod actions;
 mod cache;
+mod jobs;
 pub mod login;
 mod page_data;
 mod sso;
@@ -51,6 +52,8 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/queues/{name}", get(views::queues))
         .route("/queues/{name}/{action}", post(actions::set_queue_mode))
         .route("/usage.csv", get(views::usage))
+        .route("/jobs", get(jobs::list))
+        .route("/jobs/{namespace}/{name}", get(jobs::report))
         .route("/pods", get(views::pods))
         .route("/pods/{namespace}/{name}", get(views::pod))
         .route(

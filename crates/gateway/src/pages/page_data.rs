@@ -138,7 +138,7 @@ impl Gateway {
         let now = crate::usage::timestamp(SystemTime::now());
         let namespaces =
             Some(caller.namespaces.clone()).filter(|namespaces| !namespaces.is_empty());
-        self.usage(caller, now - period..now, namespaces).await
+        self.usage(caller, now - period..now, namespaces, Default::default()).await
     }
 
     pub(super) async fn recent_gpu_hours(

@@ -237,7 +237,7 @@ pub async fn queues(
 fn usage_csv(records: Vec<UsageRecord>) -> Option<Vec<u8>> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(["queue", "namespace", "model", "gpu_hours", "lost_gpu_hours"]).ok()?;
-    for UsageRecord { queue, namespace, model, gpu_hours, lost_gpu_hours } in records {
+    for UsageRecord { queue, namespace, model, gpu_hours, lost_gpu_hours, .. } in records {
         let row =
             [queue, namespace, model, format!("{gpu_hours:.6}"), format!("{lost_gpu_hours:.6}")];
         writer.write_record(row).ok()?;

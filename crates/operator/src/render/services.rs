@@ -102,6 +102,7 @@ impl Renderer<'_> {
             env("BERTH_TLS_CERT_FILE", "/etc/tls/tls.crt"),
             env("BERTH_TLS_KEY_FILE", "/etc/tls/tls.key"),
             env_from_secret("BERTH_ADMIN_TOKEN", CREDENTIALS_SECRET, "admin-token"),
+            env_from_secret("BERTH_SECRETS_KEY", CREDENTIALS_SECRET, "secrets-key"),
             env(
                 "BERTH_AGENTS_SERVICE_ACCOUNT",
                 format!("{}/{AGENT_ACCOUNT}", self.manager.namespace),

@@ -1,0 +1,58 @@
+//! Submitting, listing and controlling jobs.
+
+use berth_api::{
+    self as api, JobList, JobNames, JobReport, RunRequest, RunResponse, StoredAttachment,
+};
+use ureq::http::StatusCode;
+
+use crate::client::Client;
+use crate::failure::{Failure, body_of};
+use crate::retry::{RETRY_TIMEOUT, retry, retry_write};
+
+impl Client {
+    /// Every retry has the same request id, so the gateway acts once.
+    fn post_once(&self, path: &str, json: &[u8]) -> anyhow::Result<Vec<u8>> {
+        let request_id = uuid::Uuid::now_v7().to_string();
+        let result = retry_write(|| {
+            let request = self.post_request(path).header(api::IDEMPOTENCY_KEY_HEADER, &request_id);
+            body_of(request.content_type("application/json").send(json))
+        });
+        result.map_err(|failure| self.explain(failure))
+    }
+
+    pub fn submit(&self, request: &RunRequest) -> anyhow::Result<RunResponse> {
+        self.parse(&self.post_once(api::WORKLOADS, &serde_json::to_vec(request)?)?)
+    }
+
+    /// Gives the attachment's id.
+    pub fn store_attachment(&self, bytes: &[u8]) -> anyhow::Result<String> {
+        let send = || {
+            let request = self.post_request(api::ATTACHMENTS).header("expect", "100-continue");
+            body_of(request.content_type("application/octet-stream").send(bytes))
+        };
+        let body = retry(RETRY_TIMEOUT, send).map_err(|failure| self.explain(failure))?;
+        Ok(self.parse::<StoredAttachment>(&body)?.id)
+    }
+
+    /// `action` is `cancel`, `hold` or `release`. Gives, for each job, whether it was in a state for that.
+    pub fn control_jobs(&self, action: &str, jobs: &JobNames) -> anyhow::Result<Vec<bool>> {
+        self.parse(
+            &self.post_once(&format!("{}/{action}", api::WORKLOADS), &serde_json::to_vec(jobs)?)?,
+        )
+    }
+
+    pub fn jobs(&self, query: &[(&str, &str)]) -> anyhow::Result<JobList> {
+        self.get_with(api::WORKLOADS, query)
+    }
+
+    /// `None` if there is no such job. `name` may be a number. The caller has checked the two names.
+    pub fn job_report(&self, namespace: &str, name: &str) -> anyhow::Result<Option<JobReport>> {
+        let path = format!("{}/{namespace}/{name}", api::WORKLOADS);
+        match retry(self.patience(), || self.get_once(&path, &[], crate::client::RESPONSE_TIMEOUT))
+        {
+            Ok(body) => self.parse(&body).map(Some),
+            Err(Failure::Response(StatusCode::NOT_FOUND, _)) => Ok(None),
+            Err(failure) => Err(self.explain(failure)),
+        }
+    }
+}

@@ -1,0 +1,312 @@
+//! The objects that a command stands for: a pod, a gang with its binding, or a Job for an array.
+
+use std::collections::BTreeMap;
+
+use berth_api::{Gpus, RunRequest};
+use berth_manifest::parse_duration;
+use berth_model::error::FieldError;
+use berth_model::indexes::Indexes;
+use berth_model::inputs::Attachment;
+use berth_model::quantity::Quantity;
+use berth_model::signals::WarningSignal;
+use berth_model::{limits, names};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+/// Nothing runs in less, so a smaller `memory` is a slip of its unit.
+const MEMORY_BYTES_MIN: i128 = 1 << 20;
+
+pub struct Manifests<'a> {
+    pub request: &'a RunRequest,
+    pub namespace: &'a str,
+    pub name: &'a str,
+    /// The id of the submitter's stored variables.
+    pub environment: Option<Uuid>,
+}
+
+/// In a manifest, `$$` is one `$`, and a lone one may begin a reference.
+fn escape_dollars(text: &str) -> String {
+    text.replace('$', "$$")
+}
+
+fn given<const N: usize>(entries: [(&str, Option<String>); N]) -> BTreeMap<String, String> {
+    entries.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect()
+}
+
+fn with_commas(words: &[String]) -> Option<String> {
+    (!words.is_empty()).then(|| words.join(","))
+}
+
+/// Rounded up to whole seconds.
+fn seconds(field: &str, text: &Option<String>) -> Result<Option<u64>, FieldError> {
+    let time = text
+        .as_deref()
+        .map(parse_duration)
+        .transpose()
+        .map_err(|cause| FieldError::new(field, cause))?;
+    Ok(time.map(|time| time.as_millis().div_ceil(1000) as u64))
+}
+
+/// Refuses what makes no sense together, or would fail later and less clearly.
+pub fn check(request: &RunRequest) -> Result<(), FieldError> {
+    let refuse = |field: &str, cause: &str| Err(FieldError::new(field, cause));
+    let is_gang = request.nodes > Some(1);
+    if request.command.is_empty() && request.image.is_none() {
+        return refuse("command", "is needed, since there is no image");
+    }
+    if request.nodes.is_some_and(|nodes| !(1..=limits::GANG_MEMBERS).contains(&nodes)) {
+        return refuse("nodes", &format!("must be 1 to {}", limits::GANG_MEMBERS));
+    }
+    if request.array.is_some() && is_gang {
+        return refuse("array", "makes independent pods, so it cannot be combined with nodes");
+    }
+    if (request.stdin || request.tty)
+        && (request.array.is_some()
+            || is_gang
+            || request.retries > Some(0)
+            || request.requeue == Some(true))
+    {
+        return refuse(
+            "stdin",
+            "goes to one run of one pod, so neither it nor tty can be combined with array, nodes, retries or requeue",
+        );
+    }
+    if request.upload.is_some() && request.workdir.is_some() {
+        return refuse(
+            "workdir",
+            "cannot be combined with upload, which is the folder that the command starts in",
+        );
+    }
+    if seconds("time", &request.time)? == Some(0) {
+        return refuse("time", "is zero; leave it out for no limit");
+    }
+    if let Some(Err(cause)) = request.signal.as_deref().map(str::parse::<WarningSignal>) {
+        return refuse("signal", cause);
+    }
+    let memory = request
+        .memory
+        .as_deref()
+        .and_then(|text| Some((text, text.parse::<Quantity>().ok()?.units())));
+    match memory {
+        Some((text, bytes @ ..MEMORY_BYTES_MIN)) => refuse(
+            "memory",
+            &format!(
+                "{text} means {bytes} bytes, in which nothing can run; give it a unit, such as Mi or Gi"
+            ),
+        ),
+        _ => Ok(()),
+    }
+}
+
+/// `INDEXES[%THROTTLE]`.
+fn parse_array(text: &str) -> Result<(Indexes, u32), String> {
+    let (indexes, throttle) =
+        text.split_once('%').map_or((text, None), |(all, most)| (all, Some(most)));
+    let indexes: Indexes = indexes.parse()?;
+    let throttle = match throttle.map(str::parse) {
+        None => limits::JOB_PARALLELISM,
+        Some(Ok(throttle @ 1..)) => throttle,
+        Some(_) => {
+            return Err("after the %, write how many may run at once, such as 0-29%4".to_owned());
+        }
+    };
+    let parallelism = throttle.min(indexes.count());
+    Ok((indexes, parallelism))
+}
+
+impl Manifests<'_> {
+    /// By rank. Empty for an array.
+    pub fn pod_names(&self) -> Vec<String> {
+        match self.request.nodes {
+            _ if self.request.array.is_some() => Vec::new(),
+            Some(nodes @ 2..) => (0..nodes).map(|rank| format!("{}-{rank}", self.name)).collect(),
+            _ => vec![self.name.to_owned()],
+        }
+    }
+
+    pub fn is_gang(&self) -> bool {
+        self.request.nodes > Some(1)
+    }
+
+    /// The lone pod, or the template of a gang's or an array's.
+    pub fn pod(&self) -> Result<Value, FieldError> {
+        let mut labels = self.request.labels.clone();
+        labels.extend(given([
+            (names::QUEUE_LABEL, self.request.queue.clone()),
+            (names::BINDING_LABEL, self.is_gang().then(|| self.name.to_owned())),
+        ]));
+        let metadata = json!({"namespace": self.namespace, "name": self.name, "labels": labels, "annotations": self.annotations()});
+        Ok(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": self.spec()?}))
+    }
+
+    /// With `is_spread`, no two members of a gang share a node.
+    pub fn objects(&self, mut pod: Value, is_spread: bool) -> Result<Vec<Value>, FieldError> {
+        if let Some(array) = &self.request.array {
+            let (indexes, parallelism) =
+                parse_array(array).map_err(|cause| FieldError::new("array", cause))?;
+            return Ok(vec![self.job(pod, &indexes, parallelism)]);
+        }
+        if !self.is_gang() {
+            return Ok(vec![pod]);
+        }
+        let members = self.pod_names();
+        if pod.to_string().len().saturating_mul(members.len()) > limits::INPUT_BYTES {
+            return Err(FieldError::new("nodes", limits::too_many_bytes()));
+        }
+        if is_spread {
+            let term = json!({"topologyKey": names::HOSTNAME_LABEL, "labelSelector": {"matchLabels": {names::BINDING_LABEL: self.name}}});
+            pod["spec"]["affinity"]["podAntiAffinity"] =
+                json!({"requiredDuringSchedulingIgnoredDuringExecution": [term]});
+        }
+        let binding = json!({
+            "apiVersion": names::API_VERSION,
+            "kind": "QueueBinding",
+            "metadata": {"name": self.name, "namespace": self.namespace, "annotations": {names::ENDS_WITH_PODS: "true"}},
+            "spec": {"queue": self.request.queue, "minMember": members.len()},
+        });
+        let member = |name: String| {
+            let mut member = pod.clone();
+            member["metadata"]["name"] = name.into();
+            member
+        };
+        Ok(members.into_iter().map(member).chain([binding]).collect())
+    }
+
+    /// The queue's label stays on the template: on the Job it would make the pods a gang.
+    fn job(&self, mut pod: Value, indexes: &Indexes, parallelism: u32) -> Value {
+        let metadata = json!({"labels": pod["metadata"]["labels"].take(), "annotations": pod["metadata"]["annotations"].take()});
+        json!({
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": {"name": self.name, "namespace": self.namespace, "annotations": {names::INDEXES: indexes.to_string()}},
+            "spec": {
+                "completionMode": "Indexed",
+                "completions": indexes.count(),
+                "parallelism": parallelism,
+                "backoffLimitPerIndex": self.request.retries.unwrap_or(0),
+                "template": {"metadata": metadata, "spec": pod["spec"].take()},
+            },
+        })
+    }
+
+    fn annotations(&self) -> BTreeMap<String, String> {
+        let request = self.request;
+        let starts_in_submit_dir =
+            request.image.is_none() && request.workdir.is_none() && request.upload.is_none();
+        // An uploaded folder, and a container's, are gone once the pod has ended.
+        let output = request.output.as_ref().map(|path| match &request.submit_dir {
+            Some(dir)
+                if !path.starts_with('/')
+                    && (request.workdir.is_none() || request.image.is_some()) =>
+            {
+                format!("{}/{path}", dir.trim_end_matches('/').replace('%', "%%"))
+            }
+            _ => path.clone(),
+        });
+        // Input that has been read cannot be read again.
+        let requeue = if request.stdin || request.tty { Some(false) } else { request.requeue };
+        let retries = request.retries.filter(|_| request.array.is_none());
+        let mut annotations = given([
+            (names::DURATION, request.duration.clone().or(request.time.clone())),
+            (names::PREFERRED_DIR, request.submit_dir.clone().filter(|_| starts_in_submit_dir)),
+            (names::CPU_BIND, request.cpu_bind.then(|| true.to_string())),
+            (names::GPU_MODELS, with_commas(&request.models)),
+            (names::AFTER, with_commas(&request.after)),
+            (names::AFTER_ANY, with_commas(&request.after_any)),
+            (names::HOLD, request.hold.then(|| true.to_string())),
+            (names::RETRIES, retries.map(|retries| retries.to_string())),
+            (names::REQUEUE, requeue.map(|requeue| requeue.to_string())),
+            (names::SIGNAL, request.signal.clone()),
+            (names::OUTPUT, output),
+            (Attachment::Environment.annotation(), self.environment.map(|id| id.to_string())),
+            (Attachment::Upload.annotation(), request.upload.clone()),
+            (Attachment::Input.annotation(), request.input.clone()),
+        ]);
+        for (plugin, json) in &request.plugins {
+            annotations.insert(format!("{}{plugin}", names::PLUGIN_PREFIX), json.clone());
+        }
+        annotations
+    }
+
+    fn spec(&self) -> Result<Value, FieldError> {
+        let request = self.request;
+        let mut selector = request.selector.clone();
+        let runtime = if request.image.is_some() {
+            names::RUNS_CONTAINERS_LABEL
+        } else {
+            names::RUNS_PROCESSES_LABEL
+        };
+        selector.insert(runtime.into(), "true".into());
+        let mut spec = json!({"restartPolicy": "Never", "nodeSelector": selector, "containers": [self.container()?]});
+        if let Some(class) = &request.priority_class {
+            spec["priorityClassName"] = class.as_str().into();
+        }
+        if request.host_network {
+            spec["hostNetwork"] = true.into();
+        }
+        if let Some(seconds) = seconds("time", &request.time)? {
+            spec["activeDeadlineSeconds"] = seconds.into();
+        }
+        if let Some(seconds) = seconds("grace", &request.grace)? {
+            spec["terminationGracePeriodSeconds"] = seconds.into();
+        }
+        if !request.pull_secrets.is_empty() {
+            spec["imagePullSecrets"] =
+                request.pull_secrets.iter().map(|name| json!({"name": name})).collect();
+        }
+        // Not nodeName, which would skip the queue.
+        if let Some(node) = &request.node {
+            let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+            spec["affinity"] = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
+        }
+        Ok(spec)
+    }
+
+    fn container(&self) -> Result<Value, FieldError> {
+        let request = self.request;
+        let mut limits = given([
+            (names::CPU, request.cpu.clone()),
+            (names::MEMORY, request.memory.clone()),
+            (names::GPU_MEMORY, request.gpu_memory.clone()),
+        ]);
+        if let Some(gpus) = &request.gpus {
+            let (resource, amount) =
+                match gpus.parse().map_err(|cause: String| FieldError::new("gpus", cause))? {
+                    Gpus::Whole(count) => (names::GPU, count),
+                    Gpus::Milli(milli) => (names::GPU_MILLI, milli),
+                };
+            limits.insert(resource.to_owned(), amount.to_string());
+        }
+        limits.extend(request.resources.clone());
+
+        let mut variables = Vec::from_iter(
+            request
+                .env
+                .iter()
+                .map(|(name, value)| json!({"name": name, "value": escape_dollars(value)})),
+        );
+        for secret in &request.secrets {
+            let (variable, source) = secret.split_once('=').unwrap_or((secret, secret));
+            let (name, key) = source.split_once('/').unwrap_or((source, source));
+            variables.push(json!({"name": variable, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}));
+        }
+
+        let mut container =
+            json!({"name": "main", "env": variables, "resources": {"limits": limits}});
+        if !request.command.is_empty() {
+            container["command"] =
+                request.command.iter().map(|word| escape_dollars(word)).collect();
+        }
+        for (field, value) in
+            given([("image", request.image.clone()), ("workingDir", request.workdir.clone())])
+        {
+            container[field] = value.into();
+        }
+        if request.stdin || request.tty {
+            container["stdin"] = true.into();
+            container["stdinOnce"] = true.into();
+            container["tty"] = request.tty.into();
+        }
+        Ok(container)
+    }
+}
