@@ -36,6 +36,7 @@ fn columns(resource: Resource) -> Columns {
         Resource::QueueBindings => BINDINGS,
         Resource::Rules => RULES,
         Resource::PriorityClasses => CLASSES,
+        Resource::Secrets | Resource::ConfigMaps => DATA,
         Resource::Events => EVENTS,
         Resource::Changes => CHANGES,
     }
@@ -109,7 +110,12 @@ const NODES: Columns = Columns {
             let cards = items(&o["status"]["failedCards"]).map(|card| {
                 format!("card {} has failed: {}", text(&card["id"]), text(&card["message"]))
             });
-            joined(conditions.map(|condition| text(&condition["message"])).chain(cards))
+            let cordon = o["metadata"]["annotations"][names::CORDON_REASON]
+                .as_str()
+                .map(|reason| format!("cordoned: {reason}"));
+            joined(
+                conditions.map(|condition| text(&condition["message"])).chain(cards).chain(cordon),
+            )
         }),
     ],
 };
@@ -192,7 +198,10 @@ const JOBS: Columns = Columns {
         ("FAILED", |o| text(&o["status"]["failed"])),
         AGE,
     ],
-    wide: &[],
+    wide: &[
+        ("FAILED-INDEXES", |o| text(&o["status"]["failedIndexes"])),
+        ("MESSAGE", |o| text(&o["status"]["message"])),
+    ],
 };
 
 const QUEUES: Columns = Columns {
@@ -277,6 +286,25 @@ const CLASSES: Columns = Columns {
         NAME,
         ("VALUE", |o| text(&o["value"])),
         ("GLOBAL-DEFAULT", |o| (o["globalDefault"] == true).to_string()),
+        AGE,
+    ],
+    wide: &[],
+};
+
+const DATA: Columns = Columns {
+    usual: &[
+        NAME,
+        ("KEYS", |o| {
+            let keys = ["data", "binaryData"]
+                .into_iter()
+                .filter_map(|field| o[field].as_object())
+                .flat_map(|map| map.keys());
+            joined(
+                keys.map(String::as_str)
+                    .chain(o["metadata"]["annotations"][names::KEYS].as_str())
+                    .map(str::to_owned),
+            )
+        }),
         AGE,
     ],
     wide: &[],

@@ -56,6 +56,26 @@ impl Connection {
         self.trust.allow_plain_http
     }
 
+    /// The flags with which another `berth`, started in any folder, reaches the same gateway.
+    pub fn flags(&self) -> std::io::Result<Vec<String>> {
+        let path = |path: &Path| std::path::absolute(path).map(|path| path.display().to_string());
+        let dir = self
+            .dir
+            .clone()
+            .or(variable("BERTH_DIR").filter(|_| self.server.is_none()).map(PathBuf::from));
+        let values = [
+            ("--server", self.server.clone()),
+            ("--dir", dir.as_deref().map(path).transpose()?),
+            ("--ca-file", self.trust.ca_file.as_deref().map(path).transpose()?),
+            ("--ca", self.trust.ca.clone().map(String::from)),
+        ];
+        let given = values.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?]));
+        Ok(given
+            .flatten()
+            .chain(self.trust.allow_plain_http.then(|| "--allow-plain-http".to_owned()))
+            .collect())
+    }
+
     /// A saved token goes to no server but the one that it was saved for.
     pub fn client(&self) -> anyhow::Result<Client> {
         let wanted = self.server.as_deref().map(|server| server.trim_end_matches('/'));

@@ -2,6 +2,7 @@
 
 use berth_api::Resource;
 use berth_client::Client;
+use berth_model::labels::LabelFilter;
 use berth_model::object::Kind;
 use serde_json::value::RawValue;
 
@@ -25,6 +26,8 @@ fn aliases(resource: Resource) -> &'static [&'static str] {
             "clusterpodassignmentrules",
         ],
         Resource::PriorityClasses => &["priorityclass", "pc"],
+        Resource::Secrets => &["secret"],
+        Resource::ConfigMaps => &["configmap", "cm"],
         Resource::Events => &["event", "ev"],
         Resource::Changes => &["change"],
     }
@@ -40,6 +43,8 @@ pub fn is_namespaced(resource: Resource) -> bool {
         Resource::Pods
             | Resource::Jobs
             | Resource::QueueBindings
+            | Resource::Secrets
+            | Resource::ConfigMaps
             | Resource::Rules
             | Resource::Events
             | Resource::Changes
@@ -84,6 +89,19 @@ pub fn items_in(list: &[u8]) -> anyhow::Result<Vec<Box<RawValue>>> {
         items: Vec<Box<RawValue>>,
     }
     Ok(serde_json::from_slice::<List>(list)?.items)
+}
+
+/// Keeps the objects whose labels match.
+pub fn retain_matching(items: &mut Vec<Box<RawValue>>, selector: &LabelFilter) {
+    items.retain(|item| {
+        matches_labels(&serde_json::from_str(item.get()).unwrap_or_default(), selector)
+    });
+}
+
+pub fn matches_labels(object: &serde_json::Value, selector: &LabelFilter) -> bool {
+    selector.matches(
+        &serde::Deserialize::deserialize(&object["metadata"]["labels"]).unwrap_or_default(),
+    )
 }
 
 pub fn query<'a>(

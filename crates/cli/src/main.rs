@@ -3,11 +3,15 @@
 mod columns;
 mod commands;
 mod connection;
+mod exit_codes;
+mod follow;
 mod header;
 mod input;
+mod job;
 mod kinds;
 mod output;
-mod pod_output;
+mod streams;
+mod terminal;
 mod write;
 
 use std::process::ExitCode;
@@ -15,10 +19,10 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    address, apply, audit, bundled, capacity, config, dashboard, delete, describe, device_stub,
-    doctor, drift, explain, get, health, import, join, login, logs, maintenance, migrate, node,
-    operator, queue, resize, run, serve, shadow, simulate, status, token, top, up, usage, wait,
-    webhook,
+    address, apply, audit, bundled, capacity, config, control, cp, dashboard, delete, describe,
+    device_stub, doctor, drift, exec, explain, get, health, import, jobs, join, login, logs,
+    maintenance, migrate, node, notebook, operator, port_forward, queue, report, resize, run,
+    secret, serve, shadow, simulate, ssh, status, token, top, up, usage, wait, webhook,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -44,7 +48,29 @@ enum Command {
     Down(up::Down),
     Serve(serve::Serve),
     Run(Box<run::Run>),
+    Shell(Box<run::Shell>),
+    Notebook(Box<notebook::Notebook>),
+    Jobs(jobs::Jobs),
+    Report(report::Report),
     Logs(logs::Logs),
+    /// Stop your jobs, and keep their record and output
+    #[command(
+        after_help = "Examples:\n  berth cancel train sweep-7\n  berth cancel --state pending\n  berth cancel --all"
+    )]
+    Cancel(control::Selection),
+    /// Keep your waiting jobs from starting
+    #[command(after_help = "Examples:\n  berth hold sweep")]
+    Hold(control::Selection),
+    /// Let your held jobs start
+    #[command(after_help = "Examples:\n  berth release sweep")]
+    Release(control::Selection),
+    Exec(exec::Exec),
+    Attach(exec::Attach),
+    Cp(cp::Cp),
+    PortForward(port_forward::PortForward),
+    SshConfig(ssh::SshConfig),
+    #[command(subcommand)]
+    Secret(secret::Secret),
     Top(top::Top),
     Apply(apply::Apply),
     Delete(delete::Delete),
@@ -60,9 +86,7 @@ enum Command {
     Address(address::Address),
     Doctor(doctor::Doctor),
     Node(node::Node),
-    /// Let a node take no new pods
-    #[command(after_help = "Examples:\n  berth cordon gpu-1")]
-    Cordon(maintenance::NodeArgs),
+    Cordon(maintenance::Cordon),
     /// Let a node take pods again
     #[command(after_help = "Examples:\n  berth uncordon gpu-1")]
     Uncordon(maintenance::NodeArgs),
@@ -98,6 +122,8 @@ enum Command {
     Completions {
         shell: clap_complete::Shell,
     },
+    #[command(name = ssh::PROXY_COMMAND, hide = true)]
+    SshProxy(ssh::SshProxy),
     #[command(name = berth_agent::SUPERVISE_COMMAND, hide = true)]
     SupervisePod {
         dir: std::path::PathBuf,
@@ -111,17 +137,28 @@ fn main() -> ExitCode {
         Command::Up(command) => command.run(),
         Command::Down(command) => command.run(),
         Command::Serve(command) => command.run(),
-        Command::Run(command) => match command.run() {
-            Ok(code) => return code,
-            Err(error) => Err(error),
-        },
+        Command::Run(command) => return command.run().unwrap_or_else(fail),
+        Command::Shell(command) => return command.run().unwrap_or_else(fail),
+        Command::Exec(command) => return command.run().unwrap_or_else(fail),
+        Command::Attach(command) => return command.run().unwrap_or_else(fail),
+        Command::Notebook(command) => command.run(),
+        Command::Jobs(command) => command.run(),
+        Command::Report(command) => command.run(),
+        Command::Cancel(jobs) => jobs.run(&control::CANCEL),
+        Command::Hold(jobs) => jobs.run(&control::HOLD),
+        Command::Release(jobs) => jobs.run(&control::RELEASE),
+        Command::Cp(command) => command.run(),
+        Command::PortForward(command) => command.run(),
+        Command::SshConfig(command) => command.run(),
+        Command::SshProxy(command) => command.run(),
+        Command::Secret(command) => command.run(),
         Command::Logs(command) => command.run(),
         Command::Top(command) => command.run(),
         Command::Join(command) => command.run(),
         Command::Address(command) => command.run(),
         Command::Doctor(command) => command.run(),
-        Command::Cordon(nodes) => nodes.run("cordon"),
-        Command::Uncordon(nodes) => nodes.run("uncordon"),
+        Command::Cordon(nodes) => nodes.run(),
+        Command::Uncordon(nodes) => nodes.run("uncordon", None),
         Command::Drain(command) => command.run(),
         Command::DeviceStub(command) => command.run(),
         Command::SupervisePod { dir } => berth_agent::supervise(dir),
@@ -156,10 +193,13 @@ fn main() -> ExitCode {
         Command::Example => bundled::example(),
         Command::Completions { shell } => bundled::completions(shell, Cli::command()),
     };
-    match result.map_err(anyhow::Error::downcast::<clap::Error>) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(Ok(usage)) => usage.exit(),
-        Err(Err(error)) => {
+    result.map_or_else(fail, |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: anyhow::Error) -> ExitCode {
+    match error.downcast::<clap::Error>() {
+        Ok(usage) => usage.exit(),
+        Err(error) => {
             output::note(format_args!("error: {}", berth_runtime::describe(&*error)));
             ExitCode::FAILURE
         }

@@ -3,17 +3,20 @@
 use std::path::PathBuf;
 
 use anyhow::ensure;
-use berth_api::{self as api, Resource};
+use berth_api::{self as api, PodReport, Resource};
 use berth_client::Client;
 use berth_manifest::ReadOptions;
+use berth_model::labels::LabelFilter;
 use berth_model::names;
 use berth_model::object::Kind;
 use berth_model::request::Change;
+use berth_model::workload::WorkloadKind;
 use serde_json::value::RawValue;
 
 use crate::connection::Connection;
 use crate::header::{ObjectHeader, ObjectName};
-use crate::kinds::{Target, singular};
+use crate::job::Job;
+use crate::kinds::{Target, retain_matching, singular};
 use crate::{input, output, usage_error, write};
 
 const MISSING_SHOWN: usize = 10;
@@ -21,7 +24,7 @@ const MISSING_SHOWN: usize = 10;
 /// Delete objects and free what they hold
 ///
 /// A queue, binding or node that is in use is refused, and then nothing is deleted. Deleting a Job
-/// deletes its pods and its binding.
+/// deletes its pods and its binding. `berth cancel` stops a job and keeps its record and output.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth delete pod notebook -n speech
@@ -29,7 +32,7 @@ const MISSING_SHOWN: usize = 10;
   berth delete pods --all -A
   berth delete node gpu-3 --force")]
 pub struct Delete {
-    /// pods, jobs, nodes, queues, queuebindings, rules or priorityclasses
+    /// pods, jobs, nodes, queues, queuebindings, rules, priorityclasses, secrets or configmaps
     #[arg(value_name = "KIND", required_unless_present = "files", conflicts_with = "files")]
     target: Option<Target>,
     #[arg(value_name = "NAME")]
@@ -41,13 +44,16 @@ pub struct Delete {
     #[arg(short, long)]
     namespace: Option<String>,
     /// Delete every object of the kind; of pods and Jobs, those that you submitted
-    #[arg(long, conflicts_with_all = ["names", "files"])]
+    #[arg(long, group = "many", conflicts_with_all = ["names", "files"])]
     all: bool,
+    /// As --all, but only those with these labels, such as sweep=lr
+    #[arg(short = 'l', long, value_name = "LABELS", group = "many", conflicts_with_all = ["names", "files"])]
+    selector: Option<LabelFilter>,
     /// With --all, whoever submitted them
-    #[arg(long, requires = "all")]
+    #[arg(long, requires = "many")]
     everyone: bool,
     /// With --all, in every namespace. From an administrator, it implies --everyone
-    #[arg(short = 'A', long, requires = "all", conflicts_with = "namespace")]
+    #[arg(short = 'A', long, requires = "many", conflicts_with = "namespace")]
     all_namespaces: bool,
     /// Delete a node that has pods; they end as Failed, and Jobs replace theirs
     #[arg(long)]
@@ -72,7 +78,7 @@ impl Delete {
                 if matches!(target.resource, Resource::Changes | Resource::Events) {
                     return Err(usage_error("the record of what has happened cannot be deleted"));
                 }
-                if names.is_empty() != self.all {
+                if names.is_empty() != self.selects_many() {
                     return Err(usage_error(format!(
                         "name the {} to delete, or pass --all",
                         target.resource.plural()
@@ -114,11 +120,15 @@ impl Delete {
             .collect();
         let more = if missing.len() > MISSING_SHOWN { " and more" } else { "" };
         ensure!(
-            missing.is_empty() || self.ignore_not_found || self.all,
+            missing.is_empty() || self.ignore_not_found || self.selects_many(),
             "not found: {}{more}",
             missing[..missing.len().min(MISSING_SHOWN)].join(", ")
         );
         Ok(())
+    }
+
+    fn selects_many(&self) -> bool {
+        self.all || self.selector.is_some()
     }
 
     fn retain_callers_objects(
@@ -159,8 +169,11 @@ impl Delete {
         let headers_of = |items: Vec<Box<RawValue>>| {
             Vec::from_iter(items.iter().map(|item| ObjectHeader::parse(item.get())))
         };
-        if self.all {
+        if self.selects_many() {
             let mut items = fetch()?;
+            if let Some(selector) = &self.selector {
+                retain_matching(&mut items, selector);
+            }
             if matches!(target.resource, Resource::Pods | Resource::Jobs) {
                 self.retain_callers_objects(client, &mut items)?;
             }
@@ -175,6 +188,11 @@ impl Delete {
                     || target.rule_kind.is_some()
             });
             return Ok(headers);
+        }
+        if let [name] = names
+            && let Some(pods) = pods_of_job(client, namespace, target.resource, name)?
+        {
+            return Ok(pods);
         }
         let rules =
             if target.resource == Resource::Rules { headers_of(fetch()?) } else { Vec::new() };
@@ -202,4 +220,23 @@ impl Delete {
         };
         Ok(names.iter().map(header).collect())
     }
+}
+
+/// The pods of a gang, which is no object itself, or the lone pod that `job NAME` stands for.
+fn pods_of_job(
+    client: &Client,
+    namespace: &str,
+    resource: Resource,
+    name: &str,
+) -> anyhow::Result<Option<Vec<ObjectHeader>>> {
+    let Ok(job) = Job::new(client, namespace, name) else { return Ok(None) };
+    let report = job
+        .in_place_of(resource)?
+        .filter(|report| report.summary.kind != WorkloadKind::Job && report.summary.name == name);
+    let header = |pod: PodReport| ObjectHeader {
+        api_version: berth_manifest::api_versions(Kind::Pod)[0].to_owned(),
+        kind: Kind::Pod.name().to_owned(),
+        metadata: ObjectName { name: pod.summary.name, namespace: Some(pod.summary.namespace) },
+    };
+    Ok(report.map(|report| report.pods.into_iter().map(header).collect()))
 }

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::columns::Layout;
 use crate::connection::Connection;
+use crate::job::Job;
 use crate::kinds::{Target, is_namespaced, singular};
 use crate::{output, usage_error};
 
@@ -13,11 +14,12 @@ use crate::{output, usage_error};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth describe pod train-0 -n vision
+  berth describe sweep
   berth describe queue vision")]
 pub struct Describe {
-    /// pod, job, queue, queuebinding, node, rule or priorityclass
+    /// pod, job, queue, queuebinding, node, rule or priorityclass; or a job's name alone
     #[arg(value_name = "KIND")]
-    target: Target,
+    kind: String,
     name: Option<String>,
     /// [default: the login's, or default]
     #[arg(short, long)]
@@ -28,9 +30,15 @@ pub struct Describe {
 
 impl Describe {
     pub fn run(self) -> anyhow::Result<()> {
-        let resource = self.target.resource;
-        let name = self.name.as_deref().or(self.target.name.as_deref());
-        let name = name
+        let (target, name) = match (self.kind.parse::<Target>(), &self.name) {
+            (Ok(target), name) => (target.clone(), name.clone().or(target.name)),
+            (Err(_), None) => (Target::of(Resource::Pods), Some(self.kind.clone())),
+            (Err(cause), Some(_)) => {
+                return Err(usage_error(format!("{:?} is no kind; {cause}", self.kind)));
+            }
+        };
+        let resource = target.resource;
+        let name = &name
             .ok_or_else(|| usage_error(format!("name the {} to describe", singular(resource))))?;
         let client = self.connection.client()?;
         let namespace =
@@ -42,7 +50,13 @@ impl Describe {
                 .map(|item| serde_json::from_str(item.get()).context("reading the answer"))
                 .collect()
         };
-        let objects = fetch(&self.target)?;
+        let objects = fetch(&target)?;
+        if objects.is_empty()
+            && let Some(Ok(job)) = namespace.map(|namespace| Job::new(&client, namespace, name))
+            && let Some(job) = job.in_place_of(resource)?
+        {
+            return output::print(super::report::text(&job));
+        }
         let place =
             namespace.map(|namespace| format!(" in namespace {namespace:?}")).unwrap_or_default();
         ensure!(!objects.is_empty(), "{} {name:?} was not found{place}", singular(resource));

@@ -62,6 +62,7 @@ fn text(explanation: &Explanation) -> String {
         Some((seconds, node)) => {
             format!("in about {}, on node {node}, if nothing else arrives", span(seconds.round()))
         }
+        None if explanation.never_fits => "never, as asked".to_owned(),
         None => {
             "unknown: the pods in its way have no known duration, or it cannot start as submitted"
                 .to_owned()

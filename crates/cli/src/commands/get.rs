@@ -5,11 +5,15 @@ use std::ops::ControlFlow;
 use anyhow::ensure;
 use berth_api::{Event, Resource};
 use berth_client::Client;
+use berth_model::labels::LabelFilter;
 use serde_json::Value;
 
 use crate::columns::Layout;
 use crate::connection::Connection;
-use crate::kinds::{Target, is_namespaced, items_in, query, singular};
+use crate::header::ObjectHeader;
+use crate::kinds::{
+    Target, is_namespaced, items_in, matches_labels, query, retain_matching, singular,
+};
 use crate::output;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -17,6 +21,7 @@ enum Format {
     Json,
     Yaml,
     Wide,
+    Name,
 }
 
 /// Show objects as they are now
@@ -30,7 +35,7 @@ enum Format {
   berth get events train-0           One pod's story
   berth get queues                   The tree, with each queue's GPUs")]
 pub struct Get {
-    /// nodes, devices, pods, jobs, queues, queuebindings, rules, priorityclasses, events or changes
+    /// nodes, devices, pods, jobs, queues, queuebindings, rules, priorityclasses, secrets, configmaps, events or changes
     #[arg(value_name = "KIND")]
     target: Target,
     name: Option<String>,
@@ -39,6 +44,9 @@ pub struct Get {
     namespace: Option<String>,
     #[arg(short = 'A', long)]
     all_namespaces: bool,
+    /// Only those with these labels, such as sweep=lr,stage!=test
+    #[arg(short = 'l', long, value_name = "LABELS")]
+    selector: Option<LabelFilter>,
     /// json and yaml always give a List
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<Format>,
@@ -82,11 +90,17 @@ impl Get {
             name.unwrap_or_default()
         );
 
+        if let Some(selector) = &self.selector {
+            retain_matching(&mut items, selector);
+        }
         let objects =
             items.iter().map(|item| serde_json::from_str::<Value>(item.get()).unwrap_or_default());
         match self.output {
             Some(Format::Json) => output::print_json_list(objects),
             Some(Format::Yaml) => print_yaml_list(objects),
+            Some(Format::Name) => output::print_lines(
+                items.iter().map(|item| ObjectHeader::parse(item.get()).reference()),
+            ),
             _ if items.is_empty() => {
                 let hint = if namespace.is_some() { " (-A looks in all)" } else { "" };
                 output::note(format_args!("No {} found{place}{hint}.", resource.plural()));
@@ -120,6 +134,10 @@ impl Get {
         client.watch(self.target.resource, query, |_, mut events| {
             events.retain(|event| {
                 self.target.rule_kind.is_none_or(|kind| event.object["kind"] == kind.name())
+                    && self
+                        .selector
+                        .as_ref()
+                        .is_none_or(|selector| matches_labels(&event.object, selector))
             });
             let text: anyhow::Result<String> = match self.output {
                 Some(Format::Json) => {
@@ -129,6 +147,10 @@ impl Get {
                     .iter()
                     .map(|event| Ok(format!("---\n{}", output::yaml(event)?)))
                     .collect(),
+                Some(Format::Name) => Ok(events
+                    .iter()
+                    .map(|event| ObjectHeader::parse(&event.object.to_string()).reference() + "\n")
+                    .collect()),
                 _ => Ok(table.lines(events.iter().map(row).collect())),
             };
             Ok(if output::print_now(&text?)? {

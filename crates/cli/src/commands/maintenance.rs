@@ -21,19 +21,41 @@ pub struct NodeArgs {
 }
 
 /// Returns how many pods are still on the node.
-fn send_action(client: &Client, node: &str, action: &str) -> anyhow::Result<u64> {
+fn send_action(
+    client: &Client,
+    node: &str,
+    action: &str,
+    query: &[(&str, &str)],
+) -> anyhow::Result<u64> {
     berth_manifest::check_name("the node's name", node)?;
-    Ok(client.post::<NodeActionResponse>(&format!("/v1/nodes/{node}/{action}"), &())?.pods)
+    Ok(client.post_with::<NodeActionResponse>(&format!("/v1/nodes/{node}/{action}"), query)?.pods)
 }
 
 impl NodeArgs {
-    pub fn run(self, action: &str) -> anyhow::Result<()> {
+    pub fn run(self, action: &str, reason: Option<&str>) -> anyhow::Result<()> {
         let client = self.connection.client()?;
         for node in &self.nodes {
-            send_action(&client, node, action)?;
+            send_action(&client, node, action, reason.map(|reason| ("reason", reason)).as_slice())?;
             output::print(format_args!("node/{node} {action}ed"))?;
         }
         Ok(())
+    }
+}
+
+/// Let a node take no new pods
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  berth cordon gpu-1 --reason 'new fans on Monday'")]
+pub struct Cordon {
+    /// Why, for `berth get nodes -o wide`
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+    #[command(flatten)]
+    args: NodeArgs,
+}
+
+impl Cordon {
+    pub fn run(self) -> anyhow::Result<()> {
+        self.args.run("cordon", self.reason.as_deref())
     }
 }
 
@@ -45,6 +67,9 @@ impl NodeArgs {
 pub struct Drain {
     #[command(flatten)]
     args: NodeArgs,
+    /// Why, for `berth get nodes -o wide`
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
     /// Evict even the pods that are not preemptible
     #[arg(long)]
     force: bool,
@@ -60,9 +85,11 @@ impl Drain {
     pub fn run(self) -> anyhow::Result<()> {
         let client = self.args.connection.client()?;
         let started = Instant::now();
-        let action = format!("drain?force={}", self.force);
+        let force = self.force.to_string();
+        let mut query = vec![("force", force.as_str())];
+        query.extend(self.reason.as_deref().map(|reason| ("reason", reason)));
         for node in &self.args.nodes {
-            if let pods @ 1.. = send_action(&client, node, &action)? {
+            if let pods @ 1.. = send_action(&client, node, "drain", &query)? {
                 output::note(format_args!("node/{node}: evicting {}", counted(pods, "pod")));
             }
         }
@@ -70,7 +97,7 @@ impl Drain {
             return Ok(());
         }
         for node in &self.args.nodes {
-            while let pods @ 1.. = send_action(&client, node, &action)? {
+            while let pods @ 1.. = send_action(&client, node, "drain", &query)? {
                 let has_time = self.timeout.is_none_or(|timeout| started.elapsed() < *timeout);
                 ensure!(has_time, "timed out; node {node} still has {}", counted(pods, "pod"));
                 std::thread::sleep(POLL_INTERVAL);

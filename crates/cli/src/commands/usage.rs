@@ -9,27 +9,46 @@ use serde_json::{Map, Value, json};
 use crate::connection::Connection;
 use crate::output;
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, PartialEq, Eq)]
 enum Key {
     Queue,
     Namespace,
     Model,
+    User,
+    Label(String),
+}
+
+fn parse_key(text: &str) -> Result<Key, &'static str> {
+    match (text, text.strip_prefix("label:")) {
+        (_, Some(key)) if key.starts_with(|first: char| first.is_ascii_alphanumeric()) => {
+            Ok(Key::Label(key.to_owned()))
+        }
+        ("queue", _) => Ok(Key::Queue),
+        ("namespace", _) => Ok(Key::Namespace),
+        ("model", _) => Ok(Key::Model),
+        ("user", _) => Ok(Key::User),
+        _ => Err("choose from queue, namespace, model, user and label:KEY"),
+    }
 }
 
 impl Key {
-    fn name(self) -> &'static str {
+    fn name(&self) -> &str {
         match self {
             Self::Queue => "queue",
             Self::Namespace => "namespace",
             Self::Model => "model",
+            Self::User => "user",
+            Self::Label(_) => "label",
         }
     }
 
-    fn of(self, item: &UsageItem) -> &str {
+    fn of<'a>(&self, item: &'a UsageItem) -> &'a str {
         match self {
             Self::Queue => &item.queue,
             Self::Namespace => &item.namespace,
             Self::Model => &item.model,
+            Self::User => item.user.as_deref().unwrap_or_default(),
+            Self::Label(_) => item.label.as_deref().unwrap_or_default(),
         }
     }
 }
@@ -50,6 +69,7 @@ struct GpuHours {
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth usage --since 24h
+  berth usage --by user,label:project
   berth usage --since 2026-03-01 --until 2026-04-01 --by queue -o csv")]
 pub struct Usage {
     /// How long ago, or a date or time in UTC
@@ -58,8 +78,8 @@ pub struct Usage {
     /// The same [default: now]
     #[arg(long, value_name = "TIME")]
     until: Option<String>,
-    /// What to sum by
-    #[arg(long, value_delimiter = ',', default_value = "queue,namespace,model")]
+    /// What to sum by: queue, namespace, model, user, and one label:KEY
+    #[arg(long, value_parser = parse_key, value_delimiter = ',', default_value = "queue,namespace,model")]
     by: Vec<Key>,
     /// [default: all that the token may see]
     #[arg(short, long)]
@@ -72,7 +92,18 @@ pub struct Usage {
 
 impl Usage {
     pub fn run(self) -> anyhow::Result<()> {
+        let mut labels = self
+            .by
+            .iter()
+            .filter_map(|key| if let Key::Label(label) = key { Some(label) } else { None });
+        let label = labels.next();
+        if labels.next().is_some() {
+            return Err(crate::usage_error("--by takes one label at a time"));
+        }
+        let by_user = self.by.contains(&Key::User).then(|| true.to_string());
         let query = [
+            ("byUser", by_user.as_ref()),
+            ("byLabel", label),
             ("since", Some(&self.since)),
             ("until", self.until.as_ref()),
             ("namespace", self.namespace.as_ref()),

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use anyhow::{anyhow, bail};
 use berth_api::Resource;
 use berth_client::Objects;
+use berth_model::workload::WorkloadState;
 use serde_json::Value;
 
 use crate::connection::Connection;
+use crate::job::{Job, poll_delay, state_in_words};
 use crate::kinds::{Target, is_namespaced, query, singular};
 use crate::{output, usage_error};
 
@@ -52,16 +54,17 @@ fn parse_goal(text: &str) -> Result<Goal, String> {
 /// A pod is deleted at once; its process and its allocation may last for its grace period.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
+  berth wait train sweep
   berth wait pod notebook -n speech
   berth wait job/sweep -n speech --for succeeded --timeout 2h
   berth wait pods --all -A --for deleted")]
 pub struct Wait {
-    /// pods, jobs or queuebindings; with --for deleted, any kind
+    /// pods, jobs or queuebindings; with --for deleted, any kind. Or no kind, but a job's name or number
     #[arg(value_name = "KIND")]
-    target: Target,
+    kind: String,
     #[arg(value_name = "NAME")]
     names: Vec<String>,
-    /// scheduled, running, succeeded, failed, finished or deleted [default: scheduled; for a Job, succeeded]
+    /// scheduled, running, succeeded, failed, finished or deleted [default: scheduled; for a Job or with no kind, succeeded]
     #[arg(long = "for", value_name = "STATE", value_parser = parse_goal)]
     goal: Option<Goal>,
     /// How long to wait; 0 looks once [default: no limit]
@@ -90,8 +93,17 @@ struct Watch {
 
 impl Wait {
     pub fn run(self) -> anyhow::Result<()> {
-        let Target { resource, name, .. } = self.target;
-        let names: Vec<String> = name.into_iter().chain(self.names).collect();
+        let Target { resource, name, .. } = match self.kind.parse() {
+            Ok(target) => target,
+            Err(cause) if self.all || self.goal == Some(Goal::Deleted) => {
+                return Err(usage_error(format!("{:?} is no kind; {cause}", self.kind)));
+            }
+            Err(_) => {
+                let names = [std::slice::from_ref(&self.kind), &self.names].concat();
+                return self.wait_for_jobs(&names, self.goal.unwrap_or(Goal::Succeeded));
+            }
+        };
+        let names: Vec<String> = name.into_iter().chain(self.names.clone()).collect();
         if names.is_empty() != self.all {
             return Err(usage_error(format!(
                 "name the {} to wait for, or pass --all",
@@ -120,10 +132,15 @@ impl Wait {
         let client = self.connection.client()?;
         let namespace = (is_namespaced(resource) && !self.all_namespaces)
             .then(|| client.namespace_or_default(&self.namespace).to_owned());
-        let deadline = self.timeout.map(|timeout| Instant::now() + timeout);
+        if let (Some(namespace), [name]) = (&namespace, &names[..])
+            && goal != Goal::Deleted
+            && let Ok(job) = Job::new(&client, namespace, name)
+            && job.in_place_of(resource)?.is_some()
+        {
+            return self.wait_for_jobs(&names, goal);
+        }
         let watch = Watch { resource, names, goal };
         let (sender, updates) = mpsc::channel();
-        // The watch has a thread, so that the deadline holds whatever the gateway does.
         std::thread::spawn(move || {
             let only = watch.names.first().filter(|_| watch.names.len() == 1);
             let ended = client.watch(
@@ -137,6 +154,39 @@ impl Wait {
             sender.send(ended.map(|()| Vec::new()))
         });
 
+        self.until_none_outstanding(&updates, goal)
+    }
+
+    fn wait_for_jobs(&self, names: &[String], goal: Goal) -> anyhow::Result<()> {
+        let client = self.connection.client()?;
+        let namespace = client.namespace_or_default(&self.namespace);
+        let jobs: Vec<Job> = names
+            .iter()
+            .map(|name| Job::new(&client, namespace, name))
+            .collect::<Result<_, _>>()?;
+        let (sender, updates) = mpsc::channel();
+        std::thread::spawn(move || {
+            let mut jobs = jobs;
+            let began = Instant::now();
+            loop {
+                let asked = Instant::now();
+                if sender.send(outstanding_jobs(&mut jobs, goal)).is_err() {
+                    return;
+                }
+                jobs = jobs.into_iter().map(Job::waiting_for_ever).collect();
+                std::thread::sleep(poll_delay(began, asked.elapsed()));
+            }
+        });
+        self.until_none_outstanding(&updates, goal)
+    }
+
+    /// The updates come from a thread, so that the deadline holds whatever the gateway does.
+    fn until_none_outstanding(
+        &self,
+        updates: &mpsc::Receiver<anyhow::Result<Vec<String>>>,
+        goal: Goal,
+    ) -> anyhow::Result<()> {
+        let deadline = self.timeout.map(|timeout| Instant::now() + timeout);
         let mut outstanding = updates
             .recv_timeout(FIRST_LIST_TIMEOUT)
             .map_err(|_| anyhow!("the gateway does not answer"))??;
@@ -156,6 +206,34 @@ impl Wait {
         }
         output::print(goal.word())
     }
+}
+
+/// As [`Watch::outstanding`]. The jobs that have reached the goal are taken out of `jobs`.
+fn outstanding_jobs(jobs: &mut Vec<Job>, goal: Goal) -> anyhow::Result<Vec<String>> {
+    let mut lines = Vec::new();
+    for job in std::mem::take(jobs) {
+        let summary = job.summary()?;
+        let has_reached_goal = match goal {
+            Goal::Scheduled => summary.started_at.is_some(),
+            Goal::Running => summary.state == WorkloadState::Running,
+            Goal::Succeeded => summary.state == WorkloadState::Succeeded,
+            Goal::Failed => {
+                matches!(summary.state, WorkloadState::Failed | WorkloadState::Cancelled)
+            }
+            Goal::Finished => summary.state.has_ended(),
+            Goal::Deleted => false,
+        };
+        if has_reached_goal {
+            continue;
+        }
+        let line = format!("job/{}: {}", summary.name, state_in_words(&summary));
+        if summary.state.has_ended() {
+            bail!("{line}; it has ended, so --for {} cannot be met", goal.word());
+        }
+        lines.push(line);
+        jobs.push(job);
+    }
+    Ok(lines)
 }
 
 impl Goal {

@@ -7,10 +7,10 @@ use crate::support::tools::project_file;
 
 /// Each has a replacement among the words of Kubernetes, Nomad or Slurm. Some other retired names
 /// cannot be listed: the protobuf messages keep `Order`, `Printed` and `Verdict`, OpenTelemetry has
-/// a `Link`, Raft has a `Term`, and the tests inject a `Fault`.
+/// a `Link`, Raft has a `Term`, Slurm has a `Hold`, and the tests inject a `Fault`.
 const RETIRED: &str = "
     own Around Asker Asking Badge Bid Books Candidacy Claim Contest Cue Deed Desk Errand Fact
-    Fitting Grain Ground Guard Hold Hopefuls Hunt Keeper Leads Lessons Line Loss Maker Manners Memo
+    Fitting Grain Ground Guard Hopefuls Hunt Keeper Leads Lessons Line Loss Maker Manners Memo
     Neighbourhood NodeBook NodeFacts NodeUse Objection Office Orders Outlook Peers Post Premises
     Presence Promised Proof Prospect Realm Right Roster RunNews Said Scene Scribe Seat Sighting Site
     Standing Stirs Supplies Surroundings Survey Teller Tender Tenure Terms Thrift Turn

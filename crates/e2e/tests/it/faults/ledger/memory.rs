@@ -97,7 +97,9 @@ impl Memory {
                         progress: JobProgress::default(),
                     }));
                 }
-                Spec::PriorityClass(_) | Spec::Rule(_) => unreachable!("the workload has none"),
+                Spec::PriorityClass(_) | Spec::Data(_) | Spec::Rule(_) => {
+                    unreachable!("the workload has none")
+                }
             }
         }
         self.run(Command::Submit(workloads));
