@@ -4,9 +4,9 @@
 //! them. No end is then missed, even if the job is deleted at once, and no exit locks other pods.
 
 use berth_lifecycle::command::EndedDependency;
-use berth_lifecycle::job::JobRow;
+
+use berth_lifecycle::Command;
 use berth_lifecycle::pod::{JobUid, WorkloadId};
-use berth_lifecycle::{Command, Delta};
 use berth_model::HashMap;
 use berth_model::job::{JobProgress, JobSpec};
 use berth_model::pod::{Outcome, PodUid};
@@ -80,30 +80,6 @@ async fn lock_targets(
         outcomes.insert(job.uid, progress.final_outcome(&spec));
     }
     Ok(outcomes)
-}
-
-/// Marks the dependencies on what `delta` ends or deletes.
-pub async fn record_ends(connection: &mut PgConnection, delta: &Delta) -> Result<()> {
-    let finished = delta.finished_pods.iter().map(|pod| (pod.uid.0, Some(pod.outcome)));
-    let deleted = delta.pods.iter().filter(|(_, row)| row.is_none()).map(|(uid, _)| (uid.0, None));
-    let jobs =
-        delta.jobs.iter().filter_map(|(uid, job)| match job.as_ref().map(JobRow::final_outcome) {
-            Some(None) => None,
-            outcome => Some((uid.0, outcome.flatten())),
-        });
-    for ended in Vec::from_iter(finished.chain(deleted).chain(jobs)).chunks(ROWS_AT_ONCE) {
-        sqlx::query!(
-            "UPDATE dependencies d SET has_ended = true, outcome = ended.outcome
-             FROM unnest($1::uuid[], $2::text[]) AS ended (target, outcome)
-             WHERE d.target = ANY ($1) AND d.target = ended.target AND NOT has_ended",
-            &column(ended, |(uid, _)| *uid),
-            &column(ended, |(_, outcome)| outcome.map(Outcome::phase)) as &[Option<&str>],
-        )
-        .execute(&mut *connection)
-        .await
-        .step("ending dependencies")?;
-    }
-    Ok(())
 }
 
 impl Ledger {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::is_default;
-use crate::pod::Outcome;
+use crate::outcome::Outcome;
 use crate::reason::{Cause, Reason};
 use crate::time::Timestamp;
 

@@ -31,6 +31,7 @@ pub mod node;
 mod node_fit;
 pub mod node_info;
 pub mod object;
+mod outcome;
 pub mod packing;
 pub mod placement;
 pub mod plugins;

@@ -10,6 +10,7 @@ use uuid::Uuid;
 
 use crate::gates::Gates;
 use crate::labels::Labels;
+pub use crate::outcome::Outcome;
 use crate::prebound::NamedCard;
 use crate::queue::BindingKey;
 use crate::retries::RetryPolicy;
@@ -29,25 +30,6 @@ impl PodUid {
 
     pub fn number(self) -> usize {
         self.0.as_u128() as usize - 1
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Outcome {
-    Succeeded,
-    Failed,
-}
-
-impl Outcome {
-    pub fn phase(self) -> &'static str {
-        match self {
-            Self::Succeeded => "Succeeded",
-            Self::Failed => "Failed",
-        }
-    }
-
-    pub fn of_phase(phase: &str) -> Option<Self> {
-        [Self::Succeeded, Self::Failed].into_iter().find(|outcome| outcome.phase() == phase)
     }
 }
 

@@ -97,6 +97,11 @@ impl RunDir {
         self.path.join("result")
     }
 
+    /// All runs share this folder.
+    pub fn private_images(&self) -> PathBuf {
+        self.path.ancestors().nth(2).unwrap_or(&self.path).join("private-images")
+    }
+
     pub fn volumes(&self) -> PathBuf {
         self.path.join("volumes")
     }

@@ -7,16 +7,16 @@ use anyhow::{Context, bail};
 use backon::Retryable;
 use berth_model::cpu_pinning::core_list;
 use berth_model::resize::Limits;
-use berth_model::run::{ContainerState, Exit, RunId};
+use berth_model::run::{Exit, RunId};
 use bollard::Docker;
-use bollard::auth::DockerCredentials;
+
 use bollard::errors::Error;
-use bollard::models::{ContainerUpdateBody, ImageInspect};
+use bollard::models::ContainerUpdateBody;
 use bollard::query_parameters::{
-    AttachContainerOptions, CreateContainerOptions, CreateImageOptions, KillContainerOptions,
-    ListContainersOptions, RemoveContainerOptions,
+    AttachContainerOptions, CreateContainerOptions, KillContainerOptions, ListContainersOptions,
+    RemoveContainerOptions,
 };
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::StreamExt;
 use rustix::process::Signal;
 use tokio::sync::{MutexGuard, mpsc};
 
@@ -28,7 +28,7 @@ use super::{Supervisor, exit_of};
 use crate::host::docker::connect;
 use crate::host::rlimits::GpuRlimits;
 use crate::retry::backoff_policy;
-use crate::run_spec::{ContainerSpec, Image, RegistryLogin};
+use crate::run_spec::{ContainerSpec, Image};
 
 fn is_missing(error: &Error) -> bool {
     matches!(error, Error::DockerResponseServerError { status_code: 404, .. })
@@ -153,50 +153,6 @@ impl Supervisor {
         {
             Err(error) if !is_missing(&error) => Err(error.into()),
             _ => Ok(()),
-        }
-    }
-
-    /// As on Kubernetes, `latest` is looked up afresh for each start. Unlike there, the node's copy
-    /// serves if the registry does not answer, and an image that was built here is left alone.
-    async fn pull(
-        &self,
-        index: usize,
-        docker: &Docker,
-        image: &Image,
-    ) -> anyhow::Result<ImageInspect> {
-        let has_tag = image.name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
-        let is_latest = !has_tag || image.name.ends_with(":latest");
-        let is_from_registry =
-            |found: &ImageInspect| found.repo_digests.as_ref().is_some_and(|all| !all.is_empty());
-        let found = docker.inspect_image(&image.name).await.ok();
-        let fallback = match (image.pull_policy.as_deref().unwrap_or_default(), found) {
-            ("Never", None) => bail!("it is not on this node, and imagePullPolicy is Never"),
-            ("Always", _) | (_, None) => None,
-            ("", Some(found)) if is_latest && is_from_registry(&found) => Some(found),
-            (_, Some(found)) => return Ok(found),
-        };
-        self.set_state(index, ContainerState::Waiting("PullingImage".into()));
-        // With no tag, Docker would pull every tag.
-        let options = CreateImageOptions {
-            from_image: Some(image.name.clone()),
-            tag: (!has_tag).then(|| "latest".into()),
-            ..Default::default()
-        };
-        let credentials =
-            image.login.clone().map(|RegistryLogin { username, password }| DockerCredentials {
-                username: Some(username),
-                password: Some(password),
-                ..Default::default()
-            });
-        let pulling = async {
-            let mut progress =
-                std::pin::pin!(docker.create_image(Some(options), None, credentials));
-            while progress.try_next().await?.is_some() {}
-            Ok::<_, Error>(())
-        };
-        match pulling.await {
-            Ok(()) => Ok(docker.inspect_image(&image.name).await?),
-            Err(error) => fallback.ok_or(error.into()),
         }
     }
 

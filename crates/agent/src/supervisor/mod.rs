@@ -17,6 +17,7 @@ mod output_file;
 mod ports;
 mod probes;
 mod process;
+mod pull;
 mod reaper;
 mod recovery;
 mod resize;

@@ -19,6 +19,7 @@ mod resources;
 mod restarts;
 mod scale;
 mod steady;
+mod streams;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -60,13 +61,14 @@ impl Measurement {
 
 type Measure = fn(&Trace) -> Vec<Measurement>;
 
-const PARTS: [(&str, Measure); 16] = [
+const PARTS: [(&str, Measure); 17] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
     ("backlog", backlog::measure),
     ("agents", |_| agents::measure()),
     ("cap", |_| cap::measure()),
+    ("streams", |_| streams::measure()),
     ("resources", resources::measure),
     ("kubernetes", |_| kubernetes::measure()),
     ("dashboard", |_| dashboard::measure()),

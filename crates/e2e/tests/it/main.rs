@@ -1,6 +1,7 @@
 //! Berth, tested through its binary. `simulated` needs no servers; `live` starts a real Postgres and
 //! a real NATS for each test, and fails if they are not installed.
 
+mod daily;
 mod dashboard;
 mod faults;
 mod fuzzed;

@@ -32,7 +32,7 @@ fn a_jobs_next_pod_is_created_as_the_one_before_ends() {
     let cases = [
         (SUCCEEDED, 6, "j-0 Succeeded, j-1 Placed, j-2 Waiting", None),
         (FAILED, 6, "j-0 Failed, j-0-r1 Waiting, j-1 Placed", None),
-        (FAILED, 0, "j-0 Failed, j-1 Deleted", Some(Outcome::Failed)),
+        (FAILED, 0, "j-0 Failed, j-1 Terminating (JobFailed)", Some(Outcome::Failed)),
         (PodExit::Stopped, 0, "j-0 Waiting #1, j-1 Placed", None),
     ];
     for case @ (exit, backoff_limit, expected, outcome) in cases {

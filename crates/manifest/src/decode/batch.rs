@@ -10,6 +10,7 @@ use berth_model::signals::WarningSignal;
 use berth_model::{limits, names};
 use k8s_openapi::api::batch::v1::{JobSpec, PodFailurePolicyRule};
 use serde::Deserialize;
+use std::time::Duration;
 use uuid::Uuid;
 
 use super::Warnings;
@@ -138,4 +139,11 @@ fn failure_rule(
         exit_codes: codes.values.clone(),
         is_negated: one_of::<Operator>("onExitCodes.operator", &codes.operator)? == Operator::NotIn,
     }))
+}
+
+pub fn deadline(seconds: i64) -> Result<Duration, FieldError> {
+    let span = u64::try_from(seconds).ok().map(Duration::from_secs);
+    span.filter(|span| *span <= limits::DURATION).ok_or_else(|| {
+        FieldError::new("spec.activeDeadlineSeconds", format!("is {seconds}, not 0 to 100 years"))
+    })
 }

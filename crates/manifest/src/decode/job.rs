@@ -1,7 +1,5 @@
 //! Jobs, with the pod and the binding that they stand for.
 
-use std::time::Duration;
-
 use berth_model::error::FieldError;
 use berth_model::job::{ImpliedBinding, JobSpec};
 use berth_model::labels::Labels;
@@ -97,7 +95,7 @@ pub fn decode(
         gates,
         // Kueue's Jobs are written suspended, for their queue to resume.
         suspended: spec.suspend == Some(true) && !is_kueue_job,
-        deadline: spec.active_deadline_seconds.map(deadline).transpose()?,
+        deadline: spec.active_deadline_seconds.map(super::batch::deadline).transpose()?,
         outcome: outcome(status),
         pod,
         pod_manifest: raw(&pod_manifest),
@@ -113,13 +111,6 @@ fn count(field: &str, given: Option<i32>, most: u32) -> Result<Option<u32>, Fiel
             .ok_or_else(|| FieldError::new(field, format!("is {n}, not 0 to {most}")))
     };
     given.map(check).transpose()
-}
-
-pub fn deadline(seconds: i64) -> Result<Duration, FieldError> {
-    let span = u64::try_from(seconds).ok().map(Duration::from_secs);
-    span.filter(|span| *span <= limits::DURATION).ok_or_else(|| {
-        FieldError::new("spec.activeDeadlineSeconds", format!("is {seconds}, not 0 to 100 years"))
-    })
 }
 
 fn outcome(status: &Value) -> Option<Outcome> {

@@ -153,7 +153,7 @@ fn check_for_agents(
     warnings: &mut Warnings,
 ) -> Result<(), FieldError> {
     if let Some(seconds) = spec.active_deadline_seconds {
-        super::job::deadline(seconds)?;
+        super::batch::deadline(seconds)?;
     }
     if DataReferences::of(manifest).count() > limits::DATA_REFERENCES {
         let cause =

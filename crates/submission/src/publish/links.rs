@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_ledger::{Error, NewDependency, Result};
+use berth_ledger::{Error, NewDependency, Result, Transaction};
 use berth_lifecycle::pod::{JobUid, WorkloadId};
 use berth_model::error::{FieldError, Refusal};
 use berth_model::gates::Dependency;
@@ -12,8 +12,6 @@ use berth_model::object::{Kind, Object, ObjectKey, Spec};
 use berth_model::pod::PodUid;
 use berth_model::{HashMap, limits, names};
 use uuid::Uuid;
-
-use super::publisher::{Publisher, name_of};
 
 /// A new pod or Job that refers to something.
 pub struct Links {
@@ -49,7 +47,13 @@ impl Links {
     }
 }
 
-impl Publisher<'_> {
+pub struct Linker<'a> {
+    pub tx: &'a mut Transaction,
+    /// The name of the submitter's token.
+    pub submitter: &'a str,
+}
+
+impl Linker<'_> {
     pub async fn link(&mut self, all: &[Links]) -> Result<()> {
         let mut identified = Vec::new();
         for kind in [Kind::Pod, Kind::Job] {
@@ -57,7 +61,9 @@ impl Publisher<'_> {
             if of_kind.is_empty() {
                 continue;
             }
-            let names = Vec::from_iter(of_kind.iter().map(|links| name_of(&links.key)));
+            let names = Vec::from_iter(
+                of_kind.iter().map(|links| (&*links.key.namespace, &*links.key.name)),
+            );
             for (links, stored) in of_kind.into_iter().zip(self.tx.find(kind, &names).await?) {
                 let uid = stored.ok_or(Error::Raced)?.uid;
                 let id = if kind == Kind::Job {
@@ -76,8 +82,7 @@ impl Publisher<'_> {
         let uses = all.iter().flat_map(|(id, links)| {
             links.attachments.iter().map(|attachment| (*attachment, id.uid()))
         });
-        let stored =
-            self.tx.use_attachments(&self.origin.caller.name, &Vec::from_iter(uses)).await?;
+        let stored = self.tx.use_attachments(self.submitter, &Vec::from_iter(uses)).await?;
         for (_, links) in all {
             if let Some(missing) = links.attachments.iter().find(|id| !stored.contains(id)) {
                 let cause = format!(

@@ -14,7 +14,7 @@ use berth_model::pod::{LaneCache, PodDraft};
 use berth_model::request::{Change, Publication, PublishResponse};
 use berth_runtime::trace::Span;
 
-use super::links::Links;
+use super::links::{Linker, Links};
 use crate::to_json;
 
 /// Whose request this is, and which of its pods are followed in its trace.
@@ -155,9 +155,8 @@ impl<'t> Publisher<'t> {
         Ok(())
     }
 
-    pub async fn finish(mut self) -> Result<PublishResponse> {
-        let links = std::mem::take(&mut self.links);
-        self.link(&links).await?;
+    pub async fn finish(self) -> Result<PublishResponse> {
+        Linker { tx: self.tx, submitter: &self.origin.caller.name }.link(&self.links).await?;
         self.tx.log_changes(&self.origin.caller.name, &self.events).await?;
         self.tx.finish().await?;
         let results = self.results.into_iter().map(|change| char::from(change as u8)).collect();

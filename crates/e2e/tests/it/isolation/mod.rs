@@ -14,7 +14,7 @@ use crate::support::cluster::Cluster;
 
 /// Prints, for each fake card, whether it is `fenced` or `open`. A card with no driver behind it
 /// gives another error.
-const TRY_CARDS: &str = r#"for card in "$BERTH_FAKE_GPU_DIR"/*; do
+pub const TRY_CARDS: &str = r#"for card in "$BERTH_FAKE_GPU_DIR"/*; do
     if cat "$card" 2>&1 | grep -q 'not permitted'; then echo fenced; else echo open; fi
 done | xargs"#;
 

@@ -13,7 +13,19 @@ use crate::support::{assert_mentions, berth, eventually, run};
 const PROTECTED: &str = "pod.initializer.kube-valet.io/protected";
 
 /// The roles that may: Administrator, User, Viewer and Node; `-` for anyone at all.
-const ROUTES: [(&str, &str); 46] = [
+const ROUTES: [(&str, &str); 58] = [
+    ("POST /v1/workloads", "AU"),
+    ("GET /v1/workloads", "AUV"),
+    ("GET /v1/workloads/{namespace}/{name}", "AUV"),
+    ("POST /v1/workloads/{action}", "AU"),
+    ("POST /v1/attachments", "AU"),
+    ("GET /v1/results/{namespace}/{name}", "AU"),
+    ("DELETE /v1/results/{namespace}/{name}", "AU"),
+    ("GET /v1/streams/{namespace}/{name}", "A"),
+    ("GET /v1/join-stream", "-"),
+    ("GET /v1/agents/{node}/inputs", "AN"),
+    ("GET /v1/agents/{node}/attachment", "AN"),
+    ("POST /v1/agents/{node}/result", "AN"),
     ("POST /v1/apply", "AU"),
     ("POST /v1/delete", "AU"),
     ("GET /v1/{resource}", "AUV"),
@@ -118,6 +130,26 @@ fn every_route_admits_just_its_roles() {
             assert_eq!(cluster.request(pattern, &headers, r#"{"grant": ""}"#).status, 404);
             continue;
         }
+        if pattern.contains("join-stream") {
+            let upgrade = [
+                ("connection", "upgrade"),
+                ("upgrade", "websocket"),
+                ("sec-websocket-version", "13"),
+                ("sec-websocket-key", "a2V5"),
+                ("authorization", "Bearer guess"),
+            ];
+            assert_eq!(cluster.request(pattern, &upgrade, "").status, 404);
+            continue;
+        }
+        // These get past the check of their role, and find no result, no agent or no run.
+        let admitted = match pattern {
+            "GET /v1/results/{namespace}/{name}" => 404,
+            "GET /v1/streams/{namespace}/{name}" => 409,
+            "GET /v1/agents/{node}/inputs"
+            | "GET /v1/agents/{node}/attachment"
+            | "POST /v1/agents/{node}/result" => 422,
+            _ => 200,
+        };
         let kinds = document["components"]["schemas"]["Resource"]["enum"].as_array().unwrap();
         let kinds = kinds
             .iter()
@@ -133,11 +165,20 @@ fn every_route_admits_just_its_roles() {
                 .replace("{node}", "n1")
                 .replace("orders", &format!("orders?process={process}"));
             let route = route.replace("output", &format!("output?run={process}-0&start=0"));
+            let route = match route.rsplit('/').next() {
+                Some("inputs" | "result") => format!("{route}?run={process}-0"),
+                Some("attachment") => format!("{route}?run={process}-0&kind=input"),
+                _ => route.replace("workloads/{action}", "workloads/release"),
+            };
             let route = route.replace("{resource}", kind).replace("{name}", "revoked");
             let route = route.replace("explain", "explain?namespace=ml&name=kept");
             let body = match pattern {
                 "POST /v1/tokens" => json!({"name": "made", "role": "viewer"}),
                 "POST /v1/address" => json!({}),
+                "POST /v1/workloads" => {
+                    json!({"namespace": "ml", "command": ["true"], "hold": true})
+                }
+                "POST /v1/workloads/{action}" => json!({"namespace": "ml", "names": []}),
                 "POST /v1/agents/{node}/report" => {
                     json!({"process": process, "machine": "m", "facts": {"architecture": "amd64"}})
                 }
@@ -159,7 +200,7 @@ fn every_route_admits_just_its_roles() {
                         let reply = cluster.request_as(token, route, &format!("{body}\n"));
                         assert_eq!(
                             reply.status,
-                            if may { 200 } else { 403 },
+                            if may { admitted } else { 403 },
                             "{role}: {route}: {reply:?}"
                         );
                     });

@@ -19,6 +19,8 @@ fn pages_add_up_to_the_list() {
         vec![rule("wide", "")],
         several(|name| pod(name, "gpu: 1")),
         several(|name| binding(name, "")),
+        several(|name| object("v1", "Secret", name)),
+        several(|name| object("v1", "ConfigMap", name)),
         several(|name| rule(name, "")),
         several(|name| job(name, "suspend: true", pod("t", ""))),
     ];
@@ -69,7 +71,7 @@ fn every_error_has_one_shape() {
         ("POST /v1/apply", "not json".to_owned(), 422),
         ("POST /v1/apply", "[".repeat(100_000), 422),
         ("POST /v1/apply", "x".repeat(4 << 20), 413),
-        ("POST /v1/delete", "[]".to_owned(), 422),
+        ("POST /v1/delete", "[1]".to_owned(), 422),
         ("POST /v1/delete", r#"{"kind": "Pod", "spec": {"#.to_owned(), 422),
         ("POST /v1/delete?force=perhaps", String::new(), 400),
         ("POST /v1/tokens", "{".to_owned(), 400),

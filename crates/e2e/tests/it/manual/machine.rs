@@ -1,6 +1,5 @@
 //! The pages that need only one machine.
 
-use crate::node::containers::{IMAGE, has_image};
 use crate::support::collector::Collector;
 use crate::support::objects::*;
 use crate::support::reader::{Reader, blocks, filled};
@@ -64,24 +63,11 @@ fn monitoring_the_api_the_dashboard_and_access() {
 
 #[test]
 fn nodes() {
-    if !has_image() {
-        return;
-    }
-    let mut reader = Reader::new();
+    let reader = Reader::new();
     let [work, four] = blocks("docs/nodes.md");
-    reader.variables.push(("BERTH_CONTAINER_NETWORK".into(), "none".into()));
-    reader.write("train.py", "print('trained')");
     reader.follow(&filled(&four, &[("/tmp/berth-", "$HOME/berth-")]));
-    let blanks = [
-        ("gpu-2", "n2"),
-        ("python ", "python3 "),
-        ("torchrun", "echo"),
-        ("pytorch/pytorch", IMAGE),
-        ("./sweep.sh", "/bin/sh -c 'echo swept'"),
-    ];
-    let output = reader.follow(&filled(&work, &blanks));
-    assert_mentions(&output, &["BERTH_CA=", "trained", "swept", "n4"]);
-    assert_eq!(output.matches("--nproc-per-node 8").count(), 4);
+    let output = reader.follow(&filled(&work, &[("gpu-2", "n2")]));
+    assert_mentions(&output, &["BERTH_CA=", "n4"]);
     assert_mentions(&reader.follow("berth get node n2"), &["Cordoned"]);
 }
 

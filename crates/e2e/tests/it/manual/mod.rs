@@ -4,6 +4,7 @@
 mod kubernetes;
 mod lab;
 mod machine;
+mod running;
 
 use crate::support::reader::shell_blocks;
 use crate::support::tools::project_file;

@@ -18,7 +18,7 @@ pub const IMAGE: &str = "berth-test-shell";
 pub fn has_image() -> bool {
     static IS_MADE: OnceLock<bool> = OnceLock::new();
     let script = format!(
-        "programs=$(for name in sh cat dd grep id od perl sleep touch; do echo /bin/$name; done); \
+        "programs=$(for name in sh cat chmod dd grep id mkdir mv od perl rm sleep stty tar touch wc; do echo /bin/$name; done); \
          tar -ch $programs $(ldd $programs | grep -o '\\s/[^ ]*' | sort -u) | docker import - {IMAGE}"
     );
     let is_made =

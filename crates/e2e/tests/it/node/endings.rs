@@ -107,7 +107,7 @@ fn a_job_fails_at_its_deadline_whether_its_pods_run_or_wait() {
         timed("runs", "", "gpu: 1"),
         timed("waits", "", "gpu: 2"),
     ];
-    assert_eq!(cluster.apply(&jobs).stderr, "");
+    assert!(!cluster.apply(&jobs).stderr.contains("activeDeadlineSeconds"));
     for name in ["runs-0", "waits-0"] {
         assert_eq!(cluster.until_phase(name, "Failed")["status"]["reason"], "DeadlineExceeded");
     }

@@ -1,72 +1,12 @@
 //! Three agents, each in a network namespace, on a bridge that the test makes.
 
-use std::process::Command;
-
 use rustix::process::Signal;
 
 use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::{Cluster, is_alive};
+use crate::support::network::{NODES, Network};
 use crate::support::objects::*;
-use crate::support::{assert_mentions, eventually, run, tools};
-
-const NODES: [usize; 3] = [0, 1, 2];
-
-struct Network {
-    name: String,
-    prefix: String,
-}
-
-fn ip(arguments: &str) -> bool {
-    run(Command::new("ip").args(arguments.split(' ')), "").code == Some(0)
-}
-
-impl Network {
-    fn make() -> Option<Self> {
-        tools::find("ip").and(tools::find("nsenter"))?;
-        // 198.18.0.0/15 is set aside for tests of networks.
-        let network = Self {
-            name: format!("bt{}", std::process::id()),
-            prefix: format!("198.18.{}", std::process::id() % 256),
-        };
-        let Self { name, prefix } = &network;
-        let bridge = [
-            format!("link add {name} type bridge"),
-            format!("address add {prefix}.9/24 dev {name}"),
-            format!("link set {name} up"),
-        ];
-        let hosts = NODES.into_iter().flat_map(|n| {
-            [
-                format!("netns add {name}-{n}"),
-                format!(
-                    "link add {name}-{n} master {name} up type veth peer name eth0 netns {name}-{n}"
-                ),
-                format!("-n {name}-{n} address add {prefix}.{}/24 dev eth0", n + 1),
-                format!("-n {name}-{n} link set eth0 up"),
-                format!("-n {name}-{n} link set lo up"),
-            ]
-        });
-        if !bridge.into_iter().chain(hosts).all(|step| ip(&step)) {
-            tools::cannot_run("network namespaces cannot be made; that takes root");
-            return None;
-        }
-        Some(network)
-    }
-
-    /// While a node is off the bridge, its packets are silently dropped.
-    fn connect(&self, node: usize, is_connected: bool) {
-        let place = if is_connected { format!("master {}", self.name) } else { "nomaster".into() };
-        assert!(ip(&format!("link set {}-{node} {place}", self.name)));
-    }
-}
-
-impl Drop for Network {
-    fn drop(&mut self) {
-        for node in NODES {
-            ip(&format!("netns delete {}-{node}", self.name));
-        }
-        ip(&format!("link delete {}", self.name));
-    }
-}
+use crate::support::{assert_mentions, eventually};
 
 fn until_node(cluster: &Cluster, node: &str, reason: &str) {
     eventually(&format!("{node} is {reason}"), || {
@@ -91,7 +31,7 @@ fn kills_partitions_and_outages_leave_pods_running_and_give_no_card_to_two() {
     );
     let mut agents = NODES.map(|n| {
         let mut agent = Agent::new(&cluster, &format!("n{n}"), "--fake-gpus 2xT4");
-        agent.wrap(&["nsenter", &format!("--net=/run/netns/{}-{n}", network.name)]);
+        agent.wrap(&["nsenter", &network.entering(n)]);
         agent.start();
         agent
     });

@@ -13,7 +13,7 @@ use crate::support::cluster::Cluster;
 use crate::support::{eventually, tools};
 
 /// JSON pointers, in any of the agent's files, to values that depend on the machine or the run.
-const VARYING: [&str; 19] = [
+const VARYING: [&str; 21] = [
     "/order/pod/spec/containers/0/workingDir",
     "/order/submitter/uid",
     "/account",
@@ -33,6 +33,8 @@ const VARYING: [&str; 19] = [
     "/roots",
     "/scratch",
     "/supervisor",
+    "/peaks",
+    "/status/usage",
 ];
 
 /// Keeps the keys and the types.
@@ -131,6 +133,10 @@ fn the_folder_and_the_rows_of_an_agent_with_a_running_and_a_finished_pod() {
             cluster.run(&format!("logs {name}")).stdout.find("started")
         });
     }
+    eventually("both have been measured", || {
+        (files_under(&agent.state()).iter().filter(|file| file.ends_with("usage")).count() == 2)
+            .then_some(())
+    });
     let rows = dump_rows(&cluster);
 
     // A live agent would remove the finished pod's folder as soon as the ledger knew of its end.

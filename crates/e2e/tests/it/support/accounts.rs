@@ -4,6 +4,7 @@ use std::fs::{File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::PathBuf;
+use std::process::Command;
 
 use tempfile::TempDir;
 
@@ -55,6 +56,12 @@ impl Accounts {
         std::fs::set_permissions(&dir, Permissions::from_mode(0o700)).unwrap();
         chown(&dir, Some(uid), Some(uid)).unwrap();
         dir
+    }
+
+    /// `command`, as the account `login` and with no rights beyond its own.
+    pub fn run_as(&self, login: &str, command: &Command) -> Command {
+        let dropping = ["setpriv", "--reuid", login, "--regid", login, "--init-groups"];
+        super::wrapped(&[&self.wrapper()[..], &dropping].concat(), command)
     }
 
     /// A command that runs the rest of its arguments with these accounts.

@@ -10,6 +10,7 @@ pub mod faults;
 pub mod gpus;
 pub mod http;
 pub mod kube;
+pub mod network;
 pub mod objects;
 pub mod plugins;
 pub mod provider;
@@ -17,6 +18,7 @@ pub mod reader;
 pub mod recount;
 #[path = "../../otlp-relay/relay.rs"]
 mod relay;
+pub mod terminal;
 pub mod tools;
 pub mod trace;
 

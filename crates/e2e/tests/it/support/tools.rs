@@ -44,6 +44,29 @@ pub fn find(name: &str) -> Option<PathBuf> {
     found
 }
 
+/// The folder of a Python that has PyTorch, JupyterLab and pytest.
+pub fn researchers_programs() -> Option<PathBuf> {
+    let found = project_file("target/tools/lab/bin").canonicalize().ok();
+    if found.is_none() {
+        cannot_run("PyTorch and JupyterLab are not installed; see scripts/setup-tests");
+    }
+    found
+}
+
+pub fn install_python_package(programs: &Path, target: &Path) {
+    let mut pip = Command::new(programs.join("python"));
+    pip.args([
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--target",
+    ]);
+    super::run(pip.arg(target).arg(project_file("python")), "").ok();
+}
+
 /// A port below those of training jobs and Linux's ephemeral ones. It is reserved as `berth up`
 /// reserves its own, so that it stays free.
 pub fn free_port() -> u16 {

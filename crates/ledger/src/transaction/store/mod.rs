@@ -1,6 +1,7 @@
 //! Writes a delta's rows.
 
 mod allocations;
+mod dependencies;
 mod nodes;
 mod pods;
 
@@ -38,7 +39,7 @@ pub async fn delta(
     pods::delete(connection, delta).await?;
     pods::store_gang_losses(connection, delta).await?;
     pods::store_jobs(connection, loaded, delta).await?;
-    crate::dependencies::record_ends(connection, delta).await?;
+    dependencies::record_ends(connection, delta).await?;
     pods::choose_names(connection, &mut delta.new_pods).await?;
     pods::insert(connection, loaded, &delta.new_pods).await?;
 
