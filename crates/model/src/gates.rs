@@ -51,7 +51,7 @@ impl Gates {
         if self.dependencies.len() > NAMES_SHOWN {
             awaited.push(format!("{} more", self.dependencies.len() - NAMES_SHOWN));
         }
-        Some(Reason::new(Cause::Dependency, format!("it waits for {}", awaited.join(", and for "))))
+        Some(Reason::new(Cause::Dependency, format!("it needs {}", awaited.join(", and "))))
     }
 
     /// The job `name` has ended, or with no outcome was deleted. The error says why the gates can

@@ -24,7 +24,7 @@ exec cat"#;
 /// Takes the destination, the source's name, its size and its mode. The file appears whole or not at all.
 const WRITE_FILE: &str = r#"
 to=$1; [ -d "$to" ] && to=$to/$2
-[ -e "$to" ] && [ ! -f "$to" ] && exec cat >"$to"
+if [ -L "$to" ] || { [ -e "$to" ] && [ ! -f "$to" ]; }; then exec cat >"$to"; fi
 part=$to.part$$
 trap 'rm -f "$part"' EXIT; trap 'exit 1' HUP TERM
 umask 077
@@ -106,7 +106,8 @@ impl Cp {
             "file" => 0o666,
             _ => bail!("the pod's sh gave an unexpected answer"),
         };
-        let existing = path.metadata().ok();
+        // A link or a device is written through, since a rename would replace it.
+        let existing = path.symlink_metadata().ok();
         if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
             return Ok(copy(remote, File::create(path)?)?);
         }

@@ -1,10 +1,12 @@
 //! `berth explain`.
 
-use berth_api::{self as api, BlockingPod, Explanation, Resource};
+use berth_api::{self as api, BlockingPod, Explanation, JobReport, Resource};
 use berth_model::reason::counted;
+use berth_model::workload::{WorkloadKind, WorkloadState};
 
 use super::JsonOutput;
 use crate::connection::Connection;
+use crate::job::{Job, state_in_words};
 use crate::kinds::{Target, query};
 use crate::output::{self, number, span};
 use crate::usage_error;
@@ -15,12 +17,11 @@ const QUEUES_SHOWN: usize = 5;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth explain pod finetune-0 -n vision
-  berth explain pod/finetune-0 -n vision -o json")]
+  berth explain sweep -o json")]
 pub struct Explain {
-    /// pod
-    #[arg(value_name = "KIND")]
-    target: Target,
-    name: Option<String>,
+    /// A pod, a gang or a Job; `pod` or `job` may come before it
+    #[arg(value_name = "NAME", required = true, num_args = 1..=2)]
+    words: Vec<String>,
     /// [default: the login's, or default]
     #[arg(short, long)]
     namespace: Option<String>,
@@ -32,12 +33,21 @@ pub struct Explain {
 
 impl Explain {
     pub fn run(self) -> anyhow::Result<()> {
-        let name = self.name.as_deref().or(self.target.name.as_deref());
-        let name = name.filter(|_| self.target.resource == Resource::Pods);
-        let name = name.ok_or_else(|| usage_error("name a pod, as in `berth explain pod NAME`"))?;
+        let is_kind = |word: &str| {
+            word.parse()
+                .is_ok_and(|kind: Target| matches!(kind.resource, Resource::Pods | Resource::Jobs))
+        };
+        let name = match &self.words[..] {
+            [kind, name] if is_kind(kind) => name,
+            [name] if is_kind(name) && name.contains('/') => {
+                name.split_once('/').map_or("", |(_, name)| name)
+            }
+            [name] if name.parse::<Target>().is_err() => name,
+            _ => return Err(usage_error("name a pod or a job, as in `berth explain pod NAME`")),
+        };
         let client = self.connection.client()?;
-        let pod = query(Some(client.namespace_or_default(&self.namespace)), Some(name));
-        let explanation: Explanation = client.get_with(api::EXPLAIN, &pod)?;
+        let explanation =
+            explain(&Job::new(&client, client.namespace_or_default(&self.namespace), name)?)?;
         match self.output {
             Some(JsonOutput::Json) => output::print_json(&explanation),
             None => output::print(text(&explanation)),
@@ -45,10 +55,26 @@ impl Explain {
     }
 }
 
+/// A job of several pods is explained by the first of them that waits.
+fn explain(job: &Job) -> anyhow::Result<Explanation> {
+    let JobReport { summary, pods, .. } = job.report()?;
+    let waiting =
+        pods.iter().map(|pod| &pod.summary).find(|pod| pod.state == WorkloadState::Pending);
+    let Some(pod) = waiting.or((summary.kind == WorkloadKind::Pod).then_some(&summary)) else {
+        return Ok(Explanation {
+            pod: format!("{}/{}", summary.namespace, summary.name),
+            message: state_in_words(&summary),
+            queue: summary.queue,
+            ..Explanation::default()
+        });
+    };
+    job.client.get_with(api::EXPLAIN, &query(Some(&pod.namespace), Some(&pod.name)))
+}
+
 fn text(explanation: &Explanation) -> String {
     let Explanation { pod, queue, message, position, waiting_in_queue, .. } = explanation;
     let Some(reason) = &explanation.reason else {
-        return format!("Pod {pod}, of queue \"{queue}\": {message}.");
+        return format!("{pod}, of queue \"{queue}\": {message}.");
     };
     let ahead = match &explanation.queues_ahead[..] {
         [] => "no other queue goes before it".to_owned(),

@@ -80,8 +80,21 @@ pub fn check(request: &RunRequest) -> Result<(), FieldError> {
     if seconds("time", &request.time)? == Some(0) {
         return refuse("time", "is zero; leave it out for no limit");
     }
-    if let Some(Err(cause)) = request.signal.as_deref().map(str::parse::<WarningSignal>) {
-        return refuse("signal", cause);
+    match (
+        request.signal.as_deref().map(str::parse::<WarningSignal>),
+        seconds("time", &request.time)?,
+    ) {
+        (Some(Err(cause)), _) => return refuse("signal", cause),
+        (Some(Ok(WarningSignal { lead, .. })), Some(time)) if lead.as_secs() >= time => {
+            return refuse(
+                "signal",
+                &format!(
+                    "would come {} s before the end of a run of {time} s; write a smaller @SECONDS",
+                    lead.as_secs()
+                ),
+            );
+        }
+        _ => {}
     }
     let memory = request
         .memory

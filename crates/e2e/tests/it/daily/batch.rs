@@ -88,6 +88,7 @@ fn a_job_waits_for_its_dependencies_and_fails_when_one_can_no_longer_be_met() {
     lab.run("--gpus 4", "true").ok();
     assert_eq!(report(cluster, "first")["state"], "Held");
     assert_mentions(&cluster.run("explain pod second").ok().stdout, &["first"]);
+    assert_mentions(&cluster.run("explain third").ok().stdout, &["needs second to succeed"]);
 
     assert_eq!(cluster.run("release first").ok().stdout, "job/first released\n");
     cluster.run("wait cleanup").ok();
@@ -150,6 +151,7 @@ fn a_job_is_warned_before_its_time_is_up_and_before_an_eviction() {
     assert_ne!(limited.code, Some(0));
     let limited = report(cluster, "limited");
     assert_eq!((&limited["reason"], &limited["exitCode"]), (&"DeadlineExceeded".into(), &0.into()));
+    lab.run("--time 30s --signal USR1@60", "true").refused(&["signal", "@SECONDS"]);
     let requeued =
         lab.run("--time 3s --requeue", "echo $POD_ATTEMPT; [ $POD_ATTEMPT = 1 ] || sleep 600");
     assert_eq!(requeued.ok().stdout, "0\n1\n");

@@ -166,6 +166,13 @@ impl<'a> Server<'a> {
         cp(&remote("tree"), "second").ok();
         assert_eq!(here.read("second/deep/leaf"), "green");
 
+        std::os::unix::fs::symlink("target", here.path("link")).unwrap();
+        cp(&remote("tree/deep/leaf"), "link").ok();
+        assert_eq!(here.read("target"), "green");
+        self.exec(&format!("perl -e 'symlink \"target\", \"{}/link\"'", self.folder)).ok();
+        cp("target", &remote("link")).ok();
+        assert_eq!(self.exec(&format!("cat {}/target", self.folder)).ok().stdout, "green");
+
         cp(&remote("missing"), "back").refused(&["missing", "No such file"]);
         assert!(fs::read(here.path("back")).unwrap() == content);
         cp(odd, &remote("no/folder")).refused(&["no/folder"]);
@@ -227,14 +234,14 @@ fn all_streams_cross_two_gateways_to_a_node_that_takes_no_connection_and_a_kille
     let address = format!("{}.9:{}", network.prefix, tools::free_port());
     let start_gateway = || {
         let gateway = cluster
-            .spawn(&format!("serve gateway --listen {address} --allow-plain-http true"), "second");
+            .spawn(&format!("serve gateway --listen {address} --allow-plain-http=true"), "second");
         eventually("it is ready", || {
             http::get(&format!("http://{address}/readyz")).filter(|reply| reply.status == 200)
         });
         gateway
     };
     let mut nodes_gateway = start_gateway();
-    let mut agent = Agent::new(&cluster, "n1", "--allow-plain-http true");
+    let mut agent = Agent::new(&cluster, "n1", "--allow-plain-http=true");
     agent.command().env("BERTH_SERVER", format!("http://{address}"));
     agent.wrap(&["nsenter", &network.entering(0)]);
     agent.start();

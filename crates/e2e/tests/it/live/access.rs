@@ -135,7 +135,7 @@ fn every_route_admits_just_its_roles() {
                 ("connection", "upgrade"),
                 ("upgrade", "websocket"),
                 ("sec-websocket-version", "13"),
-                ("sec-websocket-key", "a2V5"),
+                ("sec-websocket-key", "AAAAAAAAAAAAAAAAAAAAAA=="),
                 ("authorization", "Bearer guess"),
             ];
             assert_eq!(cluster.request(pattern, &upgrade, "").status, 404);
