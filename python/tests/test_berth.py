@@ -48,6 +48,7 @@ def test_a_job_gives_its_exit_code_output_and_report(
     report = job.report()
     assert (report["state"], report["requested"]["timeLimitSeconds"]) == ("Failed", 3600)
     assert client.job(report["number"]).name == job.name
+    assert client.submit(["true"], after_any=report["number"]).wait() == 0
 
 
 def test_jobs_are_held_chained_listed_and_cancelled(client: berth.Client) -> None:
@@ -66,12 +67,14 @@ def test_jobs_are_held_chained_listed_and_cancelled(client: berth.Client) -> Non
 
 
 def test_mistakes_are_named(client: berth.Client) -> None:
-    with pytest.raises(TypeError, match="'gpu' is no flag"):
+    with pytest.raises(TypeError, match="'gpu' is no keyword.*gpus"):
         client.submit(["true"], gpu=1)
     with pytest.raises(TypeError, match="list of words"):
         client.submit("python train.py")
     with pytest.raises(berth.BerthError, match=r"gpus.*whole number"):
         client.submit(["true"], gpus=1.5)
+    with pytest.raises(berth.BerthError, match="no-such-secret"):
+        client.submit(["true"], secret={"TOKEN": "no-such-secret/key"})
     with pytest.raises(berth.BerthError, match="name"):
         client.job("../tokens")
     with pytest.warns(UserWarning, match="no node could hold it"):
@@ -130,6 +133,20 @@ def test_an_executor_brings_back_results_and_exceptions() -> None:
     assert isinstance(aborted, berth.JobFailedError)
     assert "SIGABRT" in str(aborted)
     assert "64 MiB" in str(too_large.exception())
+
+
+def test_a_retried_call_gives_the_outcome_of_its_last_run() -> None:
+    def raise_at_first(then: Callable[[], object]) -> object:
+        if os.environ["POD_ATTEMPT"] == "0":
+            raise KeyError("first")
+        return then()
+
+    with berth.Executor(retries=1) as pool:
+        calls = (lambda: 7, lambda: 1 / 0, os.abort)
+        returned, raised, aborted = [pool.submit(raise_at_first, call) for call in calls]
+    assert returned.result() == 7
+    assert isinstance(raised.exception(), ZeroDivisionError)
+    assert "SIGABRT" in str(aborted.exception())
 
 
 @pytest.mark.parametrize("upload", [False, True])

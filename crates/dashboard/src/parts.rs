@@ -1,5 +1,6 @@
 //! The URLs, formats and widgets that many pages share.
 
+use berth_model::shell::shell_command;
 use maud::{Markup, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -38,7 +39,7 @@ pub fn utc(time: &str) -> Markup {
 /// Cut to a length that a page can bear.
 pub fn command_line(words: &[String]) -> String {
     const CHARACTERS_MAX: usize = 2000;
-    words.join(" ").chars().take(CHARACTERS_MAX).collect()
+    shell_command(words).chars().take(CHARACTERS_MAX).collect()
 }
 
 /// Adds a query string to `path`, leaving out empty values.

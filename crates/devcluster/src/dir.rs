@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use backon::{BlockingRetryable, ConstantBuilder};
 use berth_client::Client;
+use berth_model::shell::shell_word;
 use berth_runtime::http::{Trust, is_remote_plain_http, parse_server};
 
 const LOG_LINES_SHOWN: usize = 12;
@@ -151,15 +152,6 @@ impl DataDir {
             server: value("export BERTH_SERVER=")?,
             token: value("export BERTH_TOKEN=")?,
         })
-    }
-}
-
-/// `text` as one word of a shell, quoted only if necessary.
-pub fn shell_word(text: &str) -> String {
-    if text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:@".contains(c)) {
-        text.to_owned()
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''"))
     }
 }
 

@@ -14,7 +14,7 @@ mod state;
 mod supervisor;
 
 pub use self::detach::{Started, start_detached};
-pub use self::dir::{DataDir, GatewayAccess, shell_word};
+pub use self::dir::{DataDir, GatewayAccess};
 pub use self::plan::{Options, Plan};
 pub use self::process::stop;
 pub use self::supervisor::supervise;

@@ -31,6 +31,11 @@ pub struct Gates {
 }
 
 impl Gates {
+    /// False if that changes nothing.
+    pub fn set_held(&mut self, is_held: bool) -> bool {
+        std::mem::replace(&mut self.is_held, is_held) != is_held
+    }
+
     pub fn are_open(&self) -> bool {
         is_default(self)
     }

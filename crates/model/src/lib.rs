@@ -50,6 +50,7 @@ pub mod rule;
 pub mod run;
 pub mod run_usage;
 pub mod shape;
+pub mod shell;
 pub mod signals;
 pub mod snapshot;
 pub mod strategy;

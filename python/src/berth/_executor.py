@@ -51,6 +51,12 @@ def _start(future: Future[Any]) -> bool:
     return future.running() or future.set_running_or_notify_cancel()
 
 
+def _failure(job: Job, summary: Any) -> JobFailedError:
+    last_lines = job.logs().splitlines()[-LAST_LINES_SHOWN:]
+    message = f"pod {job.name}: {summary['message'] or 'it left no result'}"
+    return JobFailedError("\n".join([message, *last_lines]))
+
+
 class Executor(concurrent.futures.Executor):
     """Runs each call in a pod of its own. Keywords are `berth run`'s flags.
 
@@ -198,7 +204,10 @@ class Executor(concurrent.futures.Executor):
 
     def _finish(self, call: _Call, summary: Any) -> None:
         try:
-            value, trace = pickle.loads(self._take_result(call.job, summary))
+            value, trace, attempt = pickle.loads(self._take_result(call.job, summary))
+            # A run that dies leaves the exception of an earlier one in place.
+            if trace is not None and attempt + 1 < call.job.report()["pods"][0]["runs"]:
+                raise _failure(call.job, summary)
         except Exception as error:
             call.future.set_exception(error)
             return
@@ -217,9 +226,7 @@ class Executor(concurrent.futures.Executor):
         except BerthError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
-            last_lines = job.logs().splitlines()[-LAST_LINES_SHOWN:]
-            message = f"pod {job.name}: {summary['message'] or 'it left no result'}"
-            raise JobFailedError("\n".join([message, *last_lines])) from None
+            raise _failure(job, summary) from None
         # A result that stays is removed with its pod.
         with contextlib.suppress(BerthError):
             self._client._gateway.send("DELETE", path)

@@ -11,6 +11,7 @@ from berth._job import Job
 Time = str | float | timedelta
 """Such as "2h", or seconds."""
 Path = str | os.PathLike[str]
+JobName = str | int | Job
 
 
 class Options(TypedDict, total=False):
@@ -36,7 +37,7 @@ class Options(TypedDict, total=False):
     host_network: bool
     pull_secret: str | Sequence[str]
     env: Mapping[str, object]
-    secret: str | Sequence[str]
+    secret: str | Sequence[str] | Mapping[str, str]
     export: Literal["all", "none"]
     workdir: Path
     upload: bool
@@ -48,8 +49,8 @@ class Options(TypedDict, total=False):
     requeue: bool
     retries: int
     array: str
-    after: str | Job | Sequence[str | Job]
-    after_any: str | Job | Sequence[str | Job]
+    after: JobName | Sequence[JobName]
+    after_any: JobName | Sequence[JobName]
     hold: bool
 
 
@@ -75,8 +76,10 @@ _FIELDS = {
 
 def _value_of(keyword: str, value: Any) -> object:
     if keyword in _LISTS:
-        items = [value] if isinstance(value, str | Job) else value
-        return [item.name if isinstance(item, Job) else item for item in items]
+        if isinstance(value, Mapping):
+            return [f"{name}={item}" for name, item in value.items()]
+        items = [value] if isinstance(value, str | int | Job) else value
+        return [item.name if isinstance(item, Job) else str(item) for item in items]
     if keyword in _MAPS:
         return {name: str(item) for name, item in value.items()}
     if keyword == "plugin":
@@ -109,7 +112,8 @@ def request_for(options: Options) -> dict[str, object]:
     request: dict[str, object] = {"submitDir": os.getcwd()}
     for keyword, value in options.items():
         if keyword not in Options.__annotations__:
-            raise TypeError(f"{keyword!r} is no flag of `berth run`")
+            known = ", ".join(Options.__annotations__)
+            raise TypeError(f"{keyword!r} is no keyword; choose from {known}")
         if value is not None and keyword not in ("export", "upload"):
             request[_FIELDS.get(keyword, keyword)] = _value_of(keyword, value)
     if not options.get("image"):

@@ -1,4 +1,7 @@
-"""What an executor's pod runs: one call, whose result or exception it leaves in a file."""
+"""What an executor's pod runs: one call, whose outcome it leaves in a file.
+
+An outcome is the result or exception, the traceback or None, and the run's attempt.
+"""
 
 import os
 import pickle
@@ -12,11 +15,15 @@ from berth._errors import BerthError
 from berth._gateway import ATTACHMENT_BYTES
 
 
+def _attempt() -> int:
+    return int(os.environ["POD_ATTEMPT"])
+
+
 def _call() -> bytes:
     search_path, call = pickle.loads(Path(os.environ["POD_INPUT_FILE"]).read_bytes())
     sys.path[:0] = search_path
     function, args, kwargs = pickle.loads(call)
-    outcome: bytes = cloudpickle.dumps((function(*args, **kwargs), None))
+    outcome: bytes = cloudpickle.dumps((function(*args, **kwargs), None, _attempt()))
     if len(outcome) > ATTACHMENT_BYTES:
         raise BerthError(f"the result is over {ATTACHMENT_BYTES >> 20} MiB; write it to a file")
     return outcome
@@ -25,11 +32,11 @@ def _call() -> bytes:
 def _pickle_exception(error: BaseException) -> bytes:
     trace = traceback.format_exc()
     try:
-        outcome: bytes = cloudpickle.dumps((error, trace))
+        outcome: bytes = cloudpickle.dumps((error, trace, _attempt()))
         # An exception whose constructor takes other arguments fails only when it is loaded.
         pickle.loads(outcome)
     except Exception:
-        return pickle.dumps((BerthError(f"{type(error).__name__}: {error}"), trace))
+        return pickle.dumps((BerthError(f"{type(error).__name__}: {error}"), trace, _attempt()))
     return outcome
 
 

@@ -92,7 +92,7 @@ impl Supervisor {
                 sleep(lead).await;
                 self.stop(Stop::Failed(
                     names::DEADLINE_EXCEEDED.into(),
-                    format!("it ran past its activeDeadlineSeconds, {seconds}"),
+                    format!("it ran past its time limit (activeDeadlineSeconds) of {seconds}s"),
                 ));
             }
             pending().await

@@ -257,8 +257,11 @@ impl Supervisor {
         let Some(counted) = getrusage(UsageWho::RUSAGE_CHILDREN).ok().filter(|_| has_run) else {
             return;
         };
+        // A child begins as a copy of this process, so a peak no higher than ours says nothing.
+        let floor = getrusage(UsageWho::RUSAGE_SELF).map_or(0, |usage| usage.max_rss());
+        let peak_kib = if counted.max_rss() > floor { counted.max_rss() } else { 0 };
         let usage = RunUsage {
-            peak_memory_mib: counted.max_rss() as u64 >> 10,
+            peak_memory_mib: peak_kib as u64 >> 10,
             cpu_millis: (counted.user_time() + counted.system_time()).num_milliseconds() as u64,
             ..RunUsage::default()
         };

@@ -156,21 +156,23 @@ impl Supervisor {
                 }
             }
             tokio::select! {
-                           biased;
-                           Some(signal) = signals.recv() => match signal {
-                               Signal::TERM => terminated.get_or_insert_default().terminate(group),
-                               _ => {
-                                   if signal == Signal::KILL {
-                                       terminated = None;
-                                   }
-                                   // A process with a terminal leads no group in its first moments.
-            let _ = kill_process_group(first, signal).or_else(|error| if exit_code.is_none() { kill_process(first, signal) } else { Err(error) });
-                               }
-                           },
-                           code = &mut code, if exit_code.is_none() => exit_code = Some(code.unwrap_or(1)),
-                           () = self.reaper.has_reaped.notified(), if terminated.is_some() => {}
-                           () = tokio::time::sleep(POLL_INTERVAL), if terminated.is_some() => {}
-                       }
+                biased;
+                Some(signal) = signals.recv() => match signal {
+                    Signal::TERM => terminated.get_or_insert_default().terminate(group),
+                    _ => {
+                        if signal == Signal::KILL {
+                            terminated = None;
+                        }
+                        // A process with a terminal leads no group in its first moments.
+                        if kill_process_group(first, signal).is_err() && exit_code.is_none() {
+                            let _ = kill_process(first, signal);
+                        }
+                    }
+                },
+                code = &mut code, if exit_code.is_none() => exit_code = Some(code.unwrap_or(1)),
+                () = self.reaper.has_reaped.notified(), if terminated.is_some() => {}
+                () = tokio::time::sleep(POLL_INTERVAL), if terminated.is_some() => {}
+            }
         }
     }
 

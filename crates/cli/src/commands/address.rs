@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use berth_api::{self as api, NewAddress};
 use berth_client::Client;
-use berth_devcluster::shell_word;
+use berth_model::shell::shell_word;
 use berth_runtime::http::{
     Trust, check_transport, host_of, is_loopback, is_remote_plain_http, parse_server,
 };

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::ensure;
-use berth_api::{self as api, PodReport, Resource};
+use berth_api::{self as api, JobReport, Resource};
 use berth_client::Client;
 use berth_manifest::ReadOptions;
 use berth_model::labels::LabelFilter;
@@ -28,11 +28,13 @@ const MISSING_SHOWN: usize = 10;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth delete pod notebook -n speech
+  berth delete job 412
   berth delete -f examples/lab.yaml
   berth delete pods --all -A
   berth delete node gpu-3 --force")]
 pub struct Delete {
-    /// pods, jobs, nodes, queues, queuebindings, rules, priorityclasses, secrets or configmaps
+    /// pods, jobs, nodes, queues, queuebindings, rules, priorityclasses, secrets or configmaps.
+    /// `job` takes a pod or a gang too, by name or number
     #[arg(value_name = "KIND", required_unless_present = "files", conflicts_with = "files")]
     target: Option<Target>,
     #[arg(value_name = "NAME")]
@@ -189,11 +191,6 @@ impl Delete {
             });
             return Ok(headers);
         }
-        if let [name] = names
-            && let Some(pods) = pods_of_job(client, namespace, target.resource, name)?
-        {
-            return Ok(pods);
-        }
         let rules =
             if target.resource == Resource::Rules { headers_of(fetch()?) } else { Vec::new() };
         let header = |name: &&String| {
@@ -218,25 +215,39 @@ impl Delete {
                 metadata,
             }
         };
-        Ok(names.iter().map(header).collect())
+        // Pods may be named by the thousand, which is no time to look each one up.
+        if target.resource == Resource::Pods && names.len() > 1 {
+            return Ok(names.iter().map(header).collect());
+        }
+        let mut headers = Vec::new();
+        for name in names {
+            match objects_of_job(client, namespace, target.resource, name)? {
+                Some(objects) => headers.extend(objects),
+                None => headers.push(header(name)),
+            }
+        }
+        Ok(headers)
     }
 }
 
-/// The pods of a gang, which is no object itself, or the lone pod that `job NAME` stands for.
-fn pods_of_job(
+/// What a job's name or number stands for, if no object has it: a Job, a gang's pods or a lone pod.
+fn objects_of_job(
     client: &Client,
     namespace: &str,
     resource: Resource,
     name: &str,
 ) -> anyhow::Result<Option<Vec<ObjectHeader>>> {
     let Ok(job) = Job::new(client, namespace, name) else { return Ok(None) };
-    let report = job
-        .in_place_of(resource)?
-        .filter(|report| report.summary.kind != WorkloadKind::Job && report.summary.name == name);
-    let header = |pod: PodReport| ObjectHeader {
-        api_version: berth_manifest::api_versions(Kind::Pod)[0].to_owned(),
-        kind: Kind::Pod.name().to_owned(),
-        metadata: ObjectName { name: pod.summary.name, namespace: Some(pod.summary.namespace) },
+    let Some(JobReport { summary, pods, .. }) = job.in_place_of(resource)? else { return Ok(None) };
+    let header = |kind: Kind, name: String| ObjectHeader {
+        api_version: berth_manifest::api_versions(kind)[0].to_owned(),
+        kind: kind.name().to_owned(),
+        metadata: ObjectName { name, namespace: Some(namespace.to_owned()) },
     };
-    Ok(report.map(|report| report.pods.into_iter().map(header).collect()))
+    Ok(match (resource, summary.kind) {
+        // `pod NAME` never reaches further than pods of that name.
+        (Resource::Pods, kind) if kind == WorkloadKind::Job || summary.name != name => None,
+        (_, WorkloadKind::Job) => Some(vec![header(Kind::Job, summary.name)]),
+        _ => Some(pods.into_iter().map(|pod| header(Kind::Pod, pod.summary.name)).collect()),
+    })
 }

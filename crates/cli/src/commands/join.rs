@@ -1,8 +1,8 @@
 //! `berth join`.
 
 use berth_api::{self as api, NewToken};
-use berth_devcluster::shell_word;
 use berth_model::access::TokenRole;
+use berth_model::shell::shell_word;
 
 use super::address::GatewayAddressArgs;
 use crate::connection::Connection;

@@ -1,7 +1,7 @@
 //! `berth report`.
 
 use berth_api::{JobReport, PodReport};
-use berth_devcluster::shell_word;
+use berth_model::shell::shell_command;
 use berth_model::workload::{WorkloadKind, WorkloadState};
 
 use super::JsonOutput;
@@ -59,7 +59,7 @@ pub fn text(report: &JobReport) -> String {
 fn overview(report: &JobReport) -> String {
     let job = &report.summary;
     let is_pod = job.kind == WorkloadKind::Pod;
-    let command = report.command.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ");
+    let command = shell_command(&report.command);
     let rows = [
         (
             "Name:",
@@ -82,11 +82,9 @@ fn overview(report: &JobReport) -> String {
         ("Node:", job.node.clone()),
         (
             "Runs:",
-            report
-                .pods
-                .first()
-                .filter(|pod| is_pod && pod.runs > 1)
-                .map(|pod| pod.runs.to_string()),
+            report.pods.first().filter(|pod| is_pod && pod.runs > 1).map(|pod| {
+                format!("{}; the start, time and peaks below are the latest's", pod.runs)
+            }),
         ),
         ("Submitted:", Some(job.submitted_at.clone())),
         ("Started:", job.started_at.clone()),

@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use berth_devcluster::{DataDir, Options, Plan, Started, shell_word};
+use berth_devcluster::{DataDir, Options, Plan, Started};
 use berth_model::reason::counted;
+use berth_model::shell::shell_word;
 use berth_settings::FakeGpus;
 
 use crate::output;

@@ -1,6 +1,7 @@
 //! The objects that a command stands for: a pod, a gang with its binding, or a Job for an array.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use berth_api::{Gpus, RunRequest};
 use berth_manifest::parse_duration;
@@ -35,6 +36,11 @@ fn given<const N: usize>(entries: [(&str, Option<String>); N]) -> BTreeMap<Strin
 
 fn with_commas(words: &[String]) -> Option<String> {
     (!words.is_empty()).then(|| words.join(","))
+}
+
+/// `path`, which starts at `dir` if it is relative.
+fn resolve(dir: &str, path: &str) -> String {
+    Path::new(dir).join(path).display().to_string()
 }
 
 /// Rounded up to whole seconds.
@@ -185,7 +191,8 @@ impl Manifests<'_> {
         Ok(members.into_iter().map(member).chain([binding]).collect())
     }
 
-    /// The queue's label stays on the template: on the Job it would make the pods a gang.
+    /// The queue's label stays on the template: on the Job it would make the pods a gang. Retries are
+    /// the template's too, so that an index keeps one name and one log.
     fn job(&self, mut pod: Value, indexes: &Indexes, parallelism: u32) -> Value {
         let metadata = json!({"labels": pod["metadata"]["labels"].take(), "annotations": pod["metadata"]["annotations"].take()});
         json!({
@@ -196,7 +203,7 @@ impl Manifests<'_> {
                 "completionMode": "Indexed",
                 "completions": indexes.count(),
                 "parallelism": parallelism,
-                "backoffLimitPerIndex": self.request.retries.unwrap_or(0),
+                "backoffLimitPerIndex": 0,
                 "template": {"metadata": metadata, "spec": pod["spec"].take()},
             },
         })
@@ -208,17 +215,13 @@ impl Manifests<'_> {
             request.image.is_none() && request.workdir.is_none() && request.upload.is_none();
         // An uploaded folder, and a container's, are gone once the pod has ended.
         let output = request.output.as_ref().map(|path| match &request.submit_dir {
-            Some(dir)
-                if !path.starts_with('/')
-                    && (request.workdir.is_none() || request.image.is_some()) =>
-            {
-                format!("{}/{path}", dir.trim_end_matches('/').replace('%', "%%"))
+            Some(dir) if request.workdir.is_none() || request.image.is_some() => {
+                resolve(&dir.replace('%', "%%"), path)
             }
             _ => path.clone(),
         });
         // Input that has been read cannot be read again.
         let requeue = if request.stdin || request.tty { Some(false) } else { request.requeue };
-        let retries = request.retries.filter(|_| request.array.is_none());
         let mut annotations = given([
             (names::DURATION, request.duration.clone().or(request.time.clone())),
             (names::PREFERRED_DIR, request.submit_dir.clone().filter(|_| starts_in_submit_dir)),
@@ -227,7 +230,7 @@ impl Manifests<'_> {
             (names::AFTER, with_commas(&request.after)),
             (names::AFTER_ANY, with_commas(&request.after_any)),
             (names::HOLD, request.hold.then(|| true.to_string())),
-            (names::RETRIES, retries.map(|retries| retries.to_string())),
+            (names::RETRIES, request.retries.map(|retries| retries.to_string())),
             (names::REQUEUE, requeue.map(|requeue| requeue.to_string())),
             (names::SIGNAL, request.signal.clone()),
             (names::OUTPUT, output),
@@ -310,9 +313,11 @@ impl Manifests<'_> {
             container["command"] =
                 request.command.iter().map(|word| escape_dollars(word)).collect();
         }
-        for (field, value) in
-            given([("image", request.image.clone()), ("workingDir", request.workdir.clone())])
-        {
+        let workdir = request.workdir.as_ref().map(|path| match &request.submit_dir {
+            Some(dir) if request.image.is_none() => resolve(dir, path),
+            _ => path.clone(),
+        });
+        for (field, value) in given([("image", request.image.clone()), ("workingDir", workdir)]) {
             container[field] = value.into();
         }
         if request.stdin || request.tty {

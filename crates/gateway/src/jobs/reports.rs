@@ -275,7 +275,7 @@ fn pod_report(rank: usize, record: &WorkloadRecord, measured: Option<RunUsage>) 
         gpu_hours: record.gpu_hours,
         gpu_busy_percent: usage.as_ref().and_then(RunUsage::mean_gpu_busy),
         peak_gpu_memory_mib: usage.as_ref().and_then(|usage| usage.peak_gpu_memory_mib),
-        peak_memory_mib: usage.as_ref().map(|usage| usage.peak_memory_mib),
+        peak_memory_mib: usage.as_ref().map(|usage| usage.peak_memory_mib).filter(|mib| *mib > 0),
         cpu_seconds: usage.as_ref().map(|usage| usage.cpu_millis as f64 / 1000.0),
     };
     PodReport {

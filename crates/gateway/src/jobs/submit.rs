@@ -46,7 +46,9 @@ impl Gateway {
         let taken = |noun: &str, name: &str| {
             ApiError::new(
                 StatusCode::CONFLICT,
-                format!("{noun} {name:?} already exists; delete it, or choose another --name"),
+                format!(
+                    "{noun} {name:?} already exists; choose another --name, or run `berth delete {noun} {name}`"
+                ),
             )
         };
         let first_member = manifests.pod_names().into_iter().next().filter(|_| manifests.is_gang());

@@ -211,18 +211,22 @@ impl Gateway {
             loop {
                 self.bus.announce_stream(announcement.clone()).await;
                 tokio::time::sleep(ANNOUNCE_EVERY).await;
+                let latest = self.ledger.placed_run(run.id.pod).await;
+                if latest.is_ok_and(|latest| latest.is_none_or(|latest| latest.id != run.id)) {
+                    break;
+                }
             }
         };
+        let PlacedRun { name, node, .. } = run;
+        let no_answer = format!(
+            "pod {name} did not answer from node {node}: the node is cut off, or its gateway \
+             cannot reach this one (see peer_listen)"
+        );
         tokio::select! {
             Ok(connection) = connection => Ok(connection),
             () = self.shutdown.cancelled() => Err(ApiError::unavailable("the gateway is stopping")),
-            _ = tokio::time::timeout(JOIN_TIMEOUT, announcing) => Err(ApiError::new(
-                StatusCode::GATEWAY_TIMEOUT,
-                format!(
-                    "pod {} did not answer from node {}: the node is cut off, its gateway cannot reach this one (see peer_listen), or the pod has just ended",
-                    run.name, run.node
-                ),
-            )),
+            () = announcing => Err(ApiError::new(StatusCode::CONFLICT, format!("pod {name} has stopped"))),
+            () = tokio::time::sleep(JOIN_TIMEOUT) => Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, no_answer)),
         }
     }
 }

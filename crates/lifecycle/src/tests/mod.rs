@@ -1,6 +1,7 @@
 //! Every command, by tables, on a ledger in memory.
 
 mod agents;
+mod batch;
 mod commit;
 mod exits;
 mod fixture;

@@ -41,16 +41,20 @@ impl Overlay<'_> {
         }
     }
 
-    /// Accepted for each Job that has not ended, and each pod that waits. What runs goes on.
+    /// Changes Jobs that have not ended, and pods that wait. Accepted for each that it changes.
     pub fn hold(&mut self, workloads: &[WorkloadId], is_held: bool) {
         for workload in workloads {
             let is_accepted = match *workload {
                 WorkloadId::Pod(uid) => self.hold_pod(uid, is_held),
                 WorkloadId::Job(uid) => {
+                    let mut has_changed = false;
                     for pod in self.state.pods_of_job(uid) {
-                        self.hold_pod(pod, is_held);
+                        has_changed |= self.hold_pod(pod, is_held);
                     }
-                    self.edit_unfinished_job(uid, |progress| progress.gates.is_held = is_held)
+                    self.edit_unfinished_job(uid, |progress| {
+                        has_changed |= progress.gates.set_held(is_held);
+                    });
+                    has_changed
                 }
             };
             self.delta.accepted.push(is_accepted);
@@ -58,11 +62,8 @@ impl Overlay<'_> {
     }
 
     fn hold_pod(&mut self, uid: PodUid, is_held: bool) -> bool {
-        let is_waiting = self.phase(uid) == Some(PodPhase::Waiting);
-        if is_waiting && let Some(gates) = self.gates_mut(uid) {
-            gates.is_held = is_held;
-        }
-        is_waiting
+        self.phase(uid) == Some(PodPhase::Waiting)
+            && self.gates_mut(uid).is_some_and(|gates| gates.set_held(is_held))
     }
 
     pub fn end_dependencies(&mut self, ended: &[EndedDependency]) {

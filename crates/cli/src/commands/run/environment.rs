@@ -38,8 +38,36 @@ fn read_env_file(path: &Path) -> anyhow::Result<Vec<(String, String)>> {
         "it holds more than {} MiB",
         limits::DATA_BYTES >> 20
     );
-    Ok(dotenvy::from_read_iter(text.trim_start_matches('\u{feff}').as_bytes())
-        .collect::<Result<_, _>>()?)
+    parse_env_file(&text)
+}
+
+/// Nothing is expanded, since passwords hold `$` and `\`. For the same reason no error shows a line.
+fn parse_env_file(text: &str) -> anyhow::Result<Vec<(String, String)>> {
+    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+    lines
+        .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
+        .map(|(number, line)| parse_assignment(line).with_context(|| format!("line {number}")))
+        .collect()
+}
+
+fn parse_assignment(line: &str) -> anyhow::Result<(String, String)> {
+    let assignment = line.strip_prefix("export ").unwrap_or(line).split_once('=');
+    let (name, rest) = assignment.context("write NAME=VALUE")?;
+    let name = name.trim();
+    ensure!(!name.is_empty() && !name.contains(char::is_whitespace), "write NAME=VALUE");
+
+    let quoted = rest.trim_start();
+    let value = match quoted.chars().next() {
+        Some(quote @ ('"' | '\'')) => {
+            let (value, after) =
+                quoted[1..].split_once(quote).context("the quote is not closed on this line")?;
+            let after = after.trim_start();
+            ensure!(after.is_empty() || after.starts_with('#'), "text follows the closing quote");
+            value
+        }
+        _ => rest.split_once(" #").map_or(rest, |(value, _comment)| value).trim(),
+    };
+    Ok((name.to_owned(), value.to_owned()))
 }
 
 impl EnvironmentOptions {
@@ -74,5 +102,34 @@ impl EnvironmentOptions {
         }
         request.secrets = self.secrets;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_env_file;
+
+    #[test]
+    fn a_value_in_an_env_file_arrives_as_it_is_written() {
+        let cases = [
+            ("A=pa$word${HOME}\\n", "pa$word${HOME}\\n"),
+            ("export A = two words # a remark", "two words"),
+            ("A=\"it's # $1\" # a remark", "it's # $1"),
+            ("A=' \"b\" '", " \"b\" "),
+            ("A=#b==", "#b=="),
+            ("A= # a remark", ""),
+        ];
+        for (line, value) in cases {
+            let text = format!("\u{feff}# a remark\r\n\r\n{line}\r\n");
+            assert_eq!(parse_env_file(&text).unwrap(), [("A".to_owned(), value.to_owned())]);
+        }
+    }
+
+    #[test]
+    fn an_error_in_an_env_file_names_the_line_and_shows_no_value() {
+        for line in ["hunter2", "=hunter2", "A B=hunter2", "A=\"hunter2", "A='hunter2'x"] {
+            let error = format!("{:#}", parse_env_file(&format!("GOOD=1\n{line}")).unwrap_err());
+            assert!(error.starts_with("line 2: ") && !error.contains("hunter2"), "{error}");
+        }
     }
 }

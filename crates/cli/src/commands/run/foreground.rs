@@ -41,6 +41,8 @@ enum Event {
 struct Foreground {
     job: Job,
     options: LogOptions,
+    /// A run that SIGINT ends would count as a failure, and be retried.
+    has_retries: bool,
     sender: mpsc::Sender<Event>,
     events: mpsc::Receiver<Event>,
 }
@@ -51,7 +53,8 @@ pub fn run(client: &Client, request: &RunRequest, prefix: Prefix) -> anyhow::Res
     catch_signals(sender.clone())?;
     let (job, pods) = super::submit(client, request)?;
     let options = LogOptions { follow: true, all_runs: true, prefix, ..LogOptions::default() };
-    let foreground = Foreground { job, options, sender, events };
+    let has_retries = request.retries > Some(0);
+    let foreground = Foreground { job, options, has_retries, sender, events };
     let exit_code = match pods[..] {
         [] => foreground.follow_array(),
         _ => foreground.follow_pods(&pods, Console { stdin: request.stdin, tty: request.tty }),
@@ -107,6 +110,10 @@ impl Foreground {
             Event::Interrupt => exit_codes::INTERRUPTED,
             Event::Terminate => exit_codes::TERMINATED,
         };
+        self.cancel(exit_code)
+    }
+
+    fn cancel(&self, exit_code: u8) -> anyhow::Result<u8> {
         self.job.cancel()?;
         Ok(exit_code)
     }
@@ -154,7 +161,7 @@ impl Foreground {
             }
             match self.events.recv()? {
                 Event::PodEnded { outcome: Outcome::BrokenPipe, .. } => {
-                    break exit_codes::BROKEN_PIPE;
+                    return self.cancel(exit_codes::BROKEN_PIPE);
                 }
                 Event::PodEnded { rank, outcome } => {
                     unfinished.remove(&pods[rank]);
@@ -168,6 +175,9 @@ impl Foreground {
                     if let Some(next) = unfollowed.next() {
                         self.start_following(pods, next, console);
                     }
+                }
+                Event::Interrupt if self.has_retries => {
+                    return self.cancel(exit_codes::INTERRUPTED);
                 }
                 Event::Interrupt if was_interrupted || !self.interrupt(&unfinished)? => {
                     break exit_codes::INTERRUPTED;

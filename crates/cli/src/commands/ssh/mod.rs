@@ -7,7 +7,7 @@ mod channels;
 mod server;
 
 use anyhow::Context;
-use berth_devcluster::shell_word;
+use berth_model::shell::shell_word;
 
 use crate::connection::Connection;
 use crate::job::{Job, Scope};

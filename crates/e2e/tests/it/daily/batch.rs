@@ -7,7 +7,7 @@ use crate::support::agent::{Agent, SharedDir, until_file};
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
 use crate::support::terminal::{CTRL_C, Terminal};
-use crate::support::{CommandOutput, assert_mentions, eventually, run};
+use crate::support::{CommandOutput, assert_mentions, eventually, run, wrapped};
 
 struct Lab {
     _agent: Agent,
@@ -107,7 +107,9 @@ fn a_job_waits_for_its_dependencies_and_fails_when_one_can_no_longer_be_met() {
 
     cluster.run("cordon n1").ok();
     lab.run("-d --name later", "true").ok();
+    assert_eq!(cluster.run("release later").ok().stdout, "job/later is not held\n");
     cluster.run("hold later").ok();
+    assert_mentions(&cluster.run("hold later").ok().stdout, &["held already"]);
     cluster.run("uncordon n1").ok();
     lab.run("", "true").ok();
     assert_eq!(report(cluster, "later")["state"], "Held");
@@ -132,6 +134,18 @@ fn a_failed_job_is_retried_after_a_pause_and_keeps_each_runs_output() {
         "[ $POD_ATTEMPT = 1 ] || { [ $RANK = 0 ] && sleep 600; }",
     );
     gang.ok();
+    let array =
+        lab.run("--name array --array 5 --retries 1", "echo $POD_NAME; [ $POD_ATTEMPT = 1 ]");
+    assert_eq!(array.ok().stdout, "array-5\narray-5\n");
+    assert_eq!(report(cluster, "array")["podCounts"]["failed"], 0);
+
+    let mut terminal =
+        Terminal::start(&cluster.script("--name stopped --retries 9", "echo begun; sleep 600"));
+    terminal.until_it_shows("begun");
+    terminal.press(CTRL_C);
+    assert_eq!(terminal.exit_code(), Some(130));
+    assert_eq!(until_state(cluster, "stopped", "Cancelled")["pods"][0]["runs"], 1);
+
     cluster.run("wait third").ok();
     let all = "run 0\nrun 1\nrun 2\n";
     assert_eq!(
@@ -172,6 +186,22 @@ fn a_job_is_warned_before_its_time_is_up_and_before_an_eviction() {
     );
     assert_eq!(report(cluster, "evicted")["state"], "Pending");
     assert_eq!(until_state(cluster, "once", "Failed")["reason"], "Evicted");
+}
+
+#[test]
+fn relative_paths_start_where_the_job_is_submitted_and_a_closed_pipe_loses_no_record() {
+    let lab @ Lab { cluster, shared, .. } = &Lab::start();
+    lab.run("--name small --output sub/first", "echo made").ok();
+    lab.run("--workdir sub --output second", "cat first").ok();
+    assert_eq!(shared.read("sub/second"), "made\n");
+    let peak = report(cluster, "small")["used"]["peakMemoryMib"].as_u64();
+    assert!(peak < Some(10), "a shell needs no {peak:?} MiB");
+
+    let talking = cluster.script("--name talking", "while echo line; do sleep 0.1; done");
+    let piped = run(&mut wrapped(&["sh", "-c", r#""$@" | head -n 1"#, "sh"], &talking), "");
+    assert_eq!(piped.ok().stdout, "line\n");
+    until_state(cluster, "talking", "Cancelled");
+    assert_mentions(&cluster.run("logs talking").ok().stdout, &["line"]);
 }
 
 #[test]

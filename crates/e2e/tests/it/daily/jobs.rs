@@ -43,6 +43,12 @@ fn a_gangs_name_and_number_serve_every_command() {
     assert!(again["number"].as_i64().unwrap() > number);
     assert_eq!((&again["exitCode"], &again["podCounts"]["failed"]), (&3.into(), &3.into()));
     assert_mentions(&cluster.run("logs g").ok().stdout, &["2\n"]);
+
+    cluster.run_script("--name array --array 0-1", "true").ok();
+    let numbers = format!("{} {}", again["number"], report(&cluster, "array")["number"]);
+    cluster.run(&format!("delete pod {}", again["number"])).refused(&["not found"]);
+    cluster.run(&format!("delete job {numbers}")).ok();
+    assert!(cluster.pods().0.is_empty());
 }
 
 #[test]

@@ -101,7 +101,9 @@ pub async fn insert(connection: &mut PgConnection, loaded: &Loaded, pods: &[NewP
             &column(pods, |pod| pod.trace.as_deref()) as &[Option<&str>],
             &column(&templates, |template| template.source.mirror_digest) as &[Option<uuid::Uuid>],
             &column(pods, |pod| pod.row.attempt),
-            &column(pods, |pod| pod.row.is_recovered), &column(pods, |pod| unless_default(&pod.row.gates)) as &[Option<String>], &column(pods, |pod| unless_default(&pod.row.retry_policy)) as &[Option<String>],
+            &column(pods, |pod| pod.row.is_recovered),
+            &column(pods, |pod| unless_default(&pod.row.gates)) as &[Option<String>],
+            &column(pods, |pod| unless_default(&pod.row.retry_policy)) as &[Option<String>],
         )
         .execute(&mut *connection)
         .await
@@ -157,8 +159,10 @@ pub async fn update(
             &column(pods, |pod| pod.finished?.queue.as_deref()) as &[Option<&str>],
             &column(pods, |pod| pod.finished?.grants.as_ref().map(to_json)) as &[Option<String>],
             &column(pods, |pod| pod.finished?.status.as_ref().map(to_json)) as &[Option<String>],
-&column(pods, |pod| unless_default(&pod.row.gates)) as &[Option<String>], &column(pods, |pod| pod.row.retries as i32),
-&column(pods, |pod| pod.row.gates.retry_at.map(epoch_millis)) as &[Option<i64>], &column(pods, |pod| pod.finished?.started_at.map(epoch_millis)) as &[Option<i64>],
+            &column(pods, |pod| unless_default(&pod.row.gates)) as &[Option<String>],
+            &column(pods, |pod| pod.row.retries as i32),
+            &column(pods, |pod| pod.row.gates.retry_at.map(epoch_millis)) as &[Option<i64>],
+            &column(pods, |pod| pod.finished?.started_at.map(epoch_millis)) as &[Option<i64>],
         )
         .execute(&mut *connection)
         .await
@@ -269,7 +273,8 @@ pub async fn store_jobs(
             &column(jobs, |(job, _)| job.due_at().map(epoch_millis)) as &[Option<i64>],
             &column(jobs, |(job, _)| job.template.source.submitted_by.as_deref()) as &[Option<&str>],
             &column(jobs, |(job, _)| job.trace.as_deref()) as &[Option<&str>],
-            &column(jobs, |(_, template)| *template) as &[Option<&str>], &column(jobs, |(job, _)| job.final_outcome().is_some()),
+            &column(jobs, |(_, template)| *template) as &[Option<&str>],
+            &column(jobs, |(job, _)| job.final_outcome().is_some()),
         )
         .execute(&mut *connection)
         .await
