@@ -24,7 +24,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     has_gpu = torch.cuda.is_available()
-    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpu else "cpu")
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if has_gpu else "cpu")
     is_distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
     model = torch.nn.Linear(8, 1).to(device)
     step = 0

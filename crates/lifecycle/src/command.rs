@@ -115,7 +115,7 @@ pub enum Command<'a> {
 #[derive(Clone, Debug)]
 pub enum Workload {
     Pod { name: String, template: Arc<PodTemplate>, trace: Option<String> },
-    Job(JobRow),
+    Job(Box<JobRow>),
 }
 
 #[derive(Clone, Debug)]

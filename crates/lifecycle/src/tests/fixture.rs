@@ -194,7 +194,7 @@ impl Cluster {
             trace: None,
             progress,
         };
-        self.run(Command::Submit(vec![Workload::Job(job)]));
+        self.run(Command::Submit(vec![Workload::Job(Box::new(job))]));
     }
 
     /// Finds a deleted pod too, while it has its allocation.

@@ -20,7 +20,7 @@ impl Overlay<'_> {
                 }
                 Workload::Job(mut job) => {
                     job.progress.gates = job.spec.gates.clone();
-                    self.advance_job(job, &[]);
+                    self.advance_job(*job, &[]);
                 }
             }
         }

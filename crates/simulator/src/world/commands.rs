@@ -48,7 +48,7 @@ impl World<'_> {
                         namespace,
                         &spec.gates,
                     );
-                    workloads.push(Workload::Job(job));
+                    workloads.push(Workload::Job(Box::new(job)));
                 }
                 _ => {
                     let name = arrival.object.key.name.clone();

@@ -51,7 +51,7 @@ impl Publisher<'_> {
                 None => {
                     let (row, job) = self.new_job(object, spec)?;
                     new_uids.push(row.uid);
-                    new_jobs.push((object.index, Workload::Job(job)));
+                    new_jobs.push((object.index, Workload::Job(Box::new(job))));
                     row
                 }
             };

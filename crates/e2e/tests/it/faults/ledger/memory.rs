@@ -88,14 +88,14 @@ impl Memory {
                             Some(uid),
                         );
                     }
-                    workloads.push(Workload::Job(JobRow {
+                    workloads.push(Workload::Job(Box::new(JobRow {
                         uid,
                         name,
                         spec: Arc::from(spec.clone()),
                         template: template_of(object),
                         trace: None,
                         progress: JobProgress::default(),
-                    }));
+                    })));
                 }
                 Spec::PriorityClass(_) | Spec::Data(_) | Spec::Rule(_) => {
                     unreachable!("the workload has none")
