@@ -1,5 +1,6 @@
 //! One end of a stream between a client and a pod. Both ends dial a gateway.
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -34,6 +35,31 @@ type Socket = WebSocketStream<Box<dyn Transport>>;
 pub enum Frame {
     Data(Channel, Bytes),
     Control(Control),
+}
+
+/// Data that follows its channel's byte in one buffer, so that it is sent with no further copy.
+pub struct Chunk {
+    pub channel: Channel,
+    message: Vec<u8>,
+}
+
+impl Chunk {
+    /// What one read of `file` gives, up to `limit` bytes. It has no data at the end of the file.
+    pub fn read(channel: Channel, file: impl AsFd, limit: usize) -> std::io::Result<Self> {
+        let mut message = Vec::with_capacity(1 + limit.min(CHUNK_BYTES));
+        message.push(channel as u8);
+        rustix::io::read(file, rustix::buffer::spare_capacity(&mut message))?;
+        Ok(Self { channel, message })
+    }
+
+    pub fn copies_of(channel: Channel, data: &[u8]) -> impl Iterator<Item = Self> {
+        data.chunks(CHUNK_BYTES)
+            .map(move |part| Self { channel, message: [&[channel as u8], part].concat() })
+    }
+
+    pub fn data(&self) -> &[u8] {
+        &self.message[1..]
+    }
 }
 
 /// The stream ended without its last word.
@@ -164,9 +190,13 @@ impl Sender {
         self.send(Message::Ping(Bytes::new())).await
     }
 
+    pub async fn chunk(&mut self, chunk: Chunk) -> Result<(), Broken> {
+        self.send(Message::binary(chunk.message)).await
+    }
+
     pub async fn data(&mut self, channel: Channel, data: &[u8]) -> Result<(), Broken> {
-        for chunk in data.chunks(CHUNK_BYTES) {
-            self.send(Message::binary([&[channel as u8], chunk].concat())).await?;
+        for chunk in Chunk::copies_of(channel, data) {
+            self.chunk(chunk).await?;
         }
         Ok(())
     }

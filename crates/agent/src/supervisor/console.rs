@@ -93,8 +93,8 @@ impl Supervisor {
     }
 
     async fn log(&self, index: usize, output: &mut Output) {
-        while let Some((channel, bytes)) = output.next().await {
-            self.print(index, channel == Channel::Stderr, &bytes).await;
+        while let Some(chunk) = output.next().await {
+            self.print(index, chunk.channel == Channel::Stderr, chunk.data()).await;
         }
     }
 

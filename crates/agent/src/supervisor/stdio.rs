@@ -7,11 +7,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use berth_api::streams::{Channel, Control, WindowSize};
-use berth_client::pod_stream::{Broken, Frame, PodStream};
+use berth_client::pod_stream::{Broken, Chunk, Frame, PodStream};
 use bollard::Docker;
 use bollard::container::LogOutput;
 use bollard::query_parameters::{ResizeContainerTTYOptions, ResizeExecOptions};
-use bytes::Bytes;
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{Stream, StreamExt};
 use rustix::process::Signal;
@@ -20,14 +19,13 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncWrite, AsyncWriteExt, Interest};
 use tokio::sync::watch;
 
-const READ_BYTES: usize = 256 << 10;
 /// More than a pipe's buffer. Any further output is from a process that has outlived the command.
 const DRAINED_BYTES_MAX: usize = 2 << 20;
 /// A command that reads no input would otherwise hide that its client has gone.
 const PING_EVERY: Duration = Duration::from_secs(15);
 const CTRL_D: u8 = 4;
 
-pub type Output = LocalBoxStream<'static, (Channel, Bytes)>;
+pub type Output = LocalBoxStream<'static, Chunk>;
 
 pub enum Input {
     Closed,
@@ -75,19 +73,13 @@ pub fn nonblocking(file: impl Into<OwnedFd>) -> io::Result<Rc<AsyncFd<OwnedFd>>>
     AsyncFd::new(file).map(Rc::new)
 }
 
-fn read(file: &OwnedFd) -> io::Result<Bytes> {
-    let mut buffer = Vec::with_capacity(READ_BYTES);
-    rustix::io::read(file, rustix::buffer::spare_capacity(&mut buffer))?;
-    buffer.shrink_to_fit();
-    Ok(buffer.into())
-}
-
 /// What `file` gives until the command `has_ended`, and then what it has left.
 pub fn output_of(
     channel: Channel,
     file: Rc<AsyncFd<OwnedFd>>,
     has_ended: watch::Receiver<bool>,
 ) -> Output {
+    let read = move |file: &OwnedFd| Chunk::read(channel, file, usize::MAX);
     let next = move |(file, mut has_ended, mut drained): (
         Rc<AsyncFd<OwnedFd>>,
         watch::Receiver<bool>,
@@ -95,16 +87,16 @@ pub fn output_of(
     )| async move {
         let read = tokio::select! {
             biased;
-            _ = has_ended.wait_for(|has_ended| *has_ended) => read(file.get_ref()).inspect(|bytes| drained += bytes.len()),
+            _ = has_ended.wait_for(|has_ended| *has_ended) => read(file.get_ref()).inspect(|chunk| drained += chunk.data().len()),
             read = file.async_io(Interest::READABLE, read) => read,
         };
-        let Some(bytes) =
-            read.ok().filter(|bytes| !bytes.is_empty() && drained <= DRAINED_BYTES_MAX)
+        let Some(chunk) =
+            read.ok().filter(|chunk| !chunk.data().is_empty() && drained <= DRAINED_BYTES_MAX)
         else {
             let _ = has_ended.wait_for(|has_ended| *has_ended).await;
             return None;
         };
-        Some(((channel, bytes), (file, has_ended, drained)))
+        Some((chunk, (file, has_ended, drained)))
     };
     stream::unfold((file, has_ended, 0), next).fuse().boxed_local()
 }
@@ -116,8 +108,9 @@ pub fn output_of_docker(
         if matches!(chunk, LogOutput::StdErr { .. }) { Channel::Stderr } else { Channel::Stdout }
     };
     chunks
-        .scan((), move |(), chunk| {
-            std::future::ready(chunk.ok().map(|chunk| (channel(&chunk), chunk.into_bytes())))
+        .scan((), |(), chunk| std::future::ready(chunk.ok()))
+        .flat_map(move |chunk| {
+            stream::iter(Vec::from_iter(Chunk::copies_of(channel(&chunk), chunk.as_ref())))
         })
         .fuse()
         .boxed_local()
@@ -183,7 +176,7 @@ impl Stdio {
         let sending = async {
             loop {
                 match tokio::time::timeout(PING_EVERY, self.output.next()).await {
-                    Ok(Some((channel, bytes))) => stream.sender.data(channel, &bytes).await?,
+                    Ok(Some(chunk)) => stream.sender.chunk(chunk).await?,
                     Ok(None) => return Ok(()),
                     Err(_) => stream.sender.ping().await?,
                 }

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use berth_api::streams::{Channel, Control, Terminal};
-use berth_client::pod_stream::{Frame, PodStream};
+use berth_client::pod_stream::{Chunk, Frame, PodStream};
 use berth_model::cards::ContainerRole;
 use berth_model::run::{ContainerState, sanitize};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rustix::process::Signal;
+use tokio::io::Interest;
+use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 use super::Supervisor;
@@ -155,13 +157,15 @@ impl Supervisor {
         let index = self.container_named(None)?;
         self.wait_until_running(index).await?;
         let (reader, writer) = self.connect(index, port).await?.into_split();
-        let chunks = tokio_util::io::ReaderStream::with_capacity(reader, 256 << 10);
-        let output = chunks.scan((), |(), chunk| {
-            std::future::ready(chunk.ok().map(|bytes| (Channel::Stdout, bytes)))
+        let output = futures_util::stream::unfold(reader, async |reader| {
+            let socket: &TcpStream = reader.as_ref();
+            let read = || Chunk::read(Channel::Stdout, socket, usize::MAX);
+            let chunk = socket.async_io(Interest::READABLE, read).await.ok()?;
+            (!chunk.data().is_empty()).then_some((chunk, reader))
         });
         let mut stdio = Stdio {
             input: Input::Socket(Box::pin(writer)),
-            output: output.boxed_local(),
+            output: output.fuse().boxed_local(),
             terminal: None,
         };
         stream.sender.control(&Control::Started).await?;

@@ -133,11 +133,11 @@ impl Cp {
             return Ok(remote.finish()?);
         }
         anyhow::ensure!(metadata.is_file(), "it is neither a file nor a folder");
-        let file = File::open(&self.source)?.take(metadata.len());
+        let file = File::open(&self.source)?;
         let (size, mode) =
             (metadata.len().to_string(), format!("{:o}", metadata.permissions().mode() & 0o777));
         let mut remote = start(script(WRITE_FILE, &[destination, name, &size, &mode]))?;
-        copy(io::BufReader::with_capacity(CHUNK_BYTES, file), &mut remote)?;
+        remote.send_file(&file, metadata.len().try_into()?)?;
         Ok(remote.finish()?)
     }
 }

@@ -1,10 +1,11 @@
 //! A command in a pod, whose input and output are written and read as a file's are.
 
+use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
 
 use anyhow::bail;
 use berth_api::streams::{Channel, Control};
-use berth_client::pod_stream::{Output, PodStream, Receiver};
+use berth_client::pod_stream::{Chunk, Output, PodStream, Receiver};
 use berth_model::run::sanitize;
 use bytes::{Buf, Bytes};
 use tokio::runtime::Runtime;
@@ -57,6 +58,39 @@ impl RemoteCommand {
         Ok(Self { stream, progress: Progress::default(), runtime })
     }
 
+    /// The output is dropped meanwhile, but a failure is noticed.
+    fn send(&mut self, chunk: Chunk) -> io::Result<()> {
+        let Self { stream, progress, runtime } = self;
+        let ending = async {
+            while !progress.has_succeeded {
+                progress.receive(&mut stream.receiver).await?;
+            }
+            anyhow::Ok(())
+        };
+        let sent = runtime.block_on(async {
+            tokio::select! {
+                biased;
+                ended = ending => ended,
+                Ok(()) = stream.sender.chunk(chunk) => Ok(()),
+            }
+        });
+        sent.map_err(io::Error::other)
+    }
+
+    /// Sends the first `size` bytes of `file`, which may be growing.
+    pub fn send_file(&mut self, file: &File, size: usize) -> io::Result<()> {
+        let mut left = size;
+        while left > 0 {
+            let chunk = Chunk::read(Channel::Stdin, file, left)?;
+            if chunk.data().is_empty() {
+                return Err(io::Error::other("the file ended before its stated size"));
+            }
+            left -= chunk.data().len();
+            self.send(chunk)?;
+        }
+        Ok(())
+    }
+
     /// Ends the command's input, and waits for it to succeed.
     pub fn finish(mut self) -> io::Result<()> {
         let _ = self.runtime.block_on(self.stream.sender.control(&Control::CloseInput));
@@ -88,23 +122,9 @@ impl Read for RemoteCommand {
 }
 
 impl Write for RemoteCommand {
-    /// The output is dropped meanwhile, but a failure is noticed.
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let Self { stream, progress, runtime } = self;
-        let ending = async {
-            while !progress.has_succeeded {
-                progress.receive(&mut stream.receiver).await?;
-            }
-            anyhow::Ok(())
-        };
-        let written = runtime.block_on(async {
-            tokio::select! {
-                biased;
-                ended = ending => ended,
-                Ok(()) = stream.sender.data(Channel::Stdin, bytes) => Ok(()),
-            }
-        });
-        written.map(|()| bytes.len()).map_err(io::Error::other)
+        Chunk::copies_of(Channel::Stdin, bytes).try_for_each(|chunk| self.send(chunk))?;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
