@@ -24,8 +24,9 @@ use crate::client::{Client, SOCKET_SCHEME};
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 /// A gateway pings several times in this long.
 const SILENCE_MAX: Duration = Duration::from_secs(60);
-/// The most data in one message.
-const CHUNK_BYTES: usize = 256 << 10;
+/// The most data in one message. It is no multiple of a page: copying between buffers that are
+/// nearly a whole number of pages apart is many times slower on some processors.
+const CHUNK_BYTES: usize = 500_000;
 
 trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
@@ -84,7 +85,7 @@ async fn connect(server: &str, trust: &Trust) -> anyhow::Result<Box<dyn Transpor
     let host = http::host_of(&uri);
     let socket =
         TcpStream::connect((host, uri.port_u16().unwrap_or(if is_tls { 443 } else { 80 }))).await?;
-    socket.set_nodelay(true)?;
+    berth_runtime::network::set_low_latency(&socket)?;
     if !is_tls {
         return Ok(Box::new(socket));
     }

@@ -59,7 +59,7 @@ async fn bind_unix(path: &Path) -> anyhow::Result<UnixListener> {
 }
 
 fn tcp_extensions(socket: &TcpStream, from: SocketAddr) -> Extensions {
-    let _ = socket.set_nodelay(true);
+    let _ = berth_runtime::network::set_low_latency(socket);
     let mut extensions = Extensions::new();
     extensions.insert(ConnectInfo(from));
     extensions

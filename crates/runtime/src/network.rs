@@ -1,9 +1,18 @@
-//! This machine's addresses.
+//! This machine's addresses, and the options of its connections.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 /// Addresses from the ranges reserved for documentation. Only their routes are looked up.
 const ROUTE_PROBES: [&str; 2] = ["203.0.113.1:9", "[2001:db8::1]:9"];
+const UNSENT_BYTES_MAX: u32 = 128 << 10;
+
+/// For a connection that may carry a stream: a key press is sent at once, and little waits ahead of it.
+pub fn set_low_latency(socket: &tokio::net::TcpStream) -> std::io::Result<()> {
+    socket.set_nodelay(true)?;
+    // A kernel that lacks this option only queues more.
+    let _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(UNSENT_BYTES_MAX);
+    Ok(())
+}
 
 /// This machine's address on the way to `destination`. Nothing is sent.
 pub fn address_toward(destination: SocketAddr) -> Option<IpAddr> {

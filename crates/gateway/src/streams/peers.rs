@@ -97,7 +97,7 @@ async fn read_secret(
     acceptor: TlsAcceptor,
     socket: TcpStream,
 ) -> std::io::Result<(String, PodConnection)> {
-    socket.set_nodelay(true)?;
+    network::set_low_latency(&socket)?;
     let mut connection = acceptor.accept(socket).await?;
     let mut secret = [0; 2 * SECRET_BYTES];
     connection.read_exact(&mut secret).await?;
@@ -108,7 +108,7 @@ async fn read_secret(
 pub(super) async fn pass_on(announcement: &pb::StreamAwaited, mut supervisor: impl Transport) {
     let call = async {
         let socket = TcpStream::connect(&announcement.address).await?;
-        socket.set_nodelay(true)?;
+        network::set_low_latency(&socket)?;
         let trust = Trust {
             ca: Some(PinnedCa(announcement.certificate.clone().into())),
             ..Trust::default()
