@@ -15,7 +15,12 @@ fn with_annotations(annotations: Value) -> (Cluster, WorkloadId) {
     (cluster, pod)
 }
 
+/// The scheduler plans only for lanes that have no blocker.
 fn can_be_placed(cluster: &mut Cluster) -> bool {
+    let template = cluster.ledger.state.templates.get(&cluster.uid("p"));
+    if template.is_none_or(|template| template.lane.shape.blocker.is_some()) {
+        return false;
+    }
     let group = cluster.group(&[("p", AGENT)]);
     cluster.commit(vec![group]) == [true]
 }

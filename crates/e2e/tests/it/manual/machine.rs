@@ -66,6 +66,9 @@ fn nodes() {
     let reader = Reader::new();
     let [work, four] = blocks("docs/nodes.md");
     reader.follow(&filled(&four, &[("/tmp/berth-", "$HOME/berth-")]));
+    eventually("the four nodes have joined", || {
+        (reader.follow("berth get nodes").matches(" Ready ").count() == 4).then_some(())
+    });
     let output = reader.follow(&filled(&work, &[("gpu-2", "n2")]));
     assert_mentions(&output, &["BERTH_CA=", "n4"]);
     assert_mentions(&reader.follow("berth get node n2"), &["Cordoned"]);
