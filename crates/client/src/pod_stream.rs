@@ -7,10 +7,10 @@ use anyhow::{Context, anyhow, bail};
 use berth_api::streams::{Channel, Control, MESSAGE_BYTES};
 use berth_api::{self as api, Problem};
 use berth_runtime::http::{self, Trust};
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::Bytes;
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, Interest};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 use tokio_tungstenite::WebSocketStream;
@@ -51,6 +51,11 @@ impl Chunk {
         message.push(channel as u8);
         rustix::io::read(file, rustix::buffer::spare_capacity(&mut message))?;
         Ok(Self { channel, message })
+    }
+
+    /// Waits for what `socket` has next. It has no data once the other end has closed.
+    pub async fn receive(channel: Channel, socket: &TcpStream) -> std::io::Result<Self> {
+        socket.async_io(Interest::READABLE, || Self::read(channel, socket, CHUNK_BYTES)).await
     }
 
     pub fn copies_of(channel: Channel, data: &[u8]) -> impl Iterator<Item = Self> {
@@ -202,18 +207,16 @@ impl Sender {
         Ok(())
     }
 
-    /// Sends all that `reader` has, and then the end of the input. A failure of the stream is left to
+    /// Sends all that `socket` has, and then the end of the input. A failure of the stream is left to
     /// its receiver to report, which may yet get the cause.
-    pub async fn input_from(&mut self, mut reader: impl AsyncRead + Unpin) -> std::io::Result<()> {
-        let mut buffer = BytesMut::new();
+    pub async fn input_from(&mut self, socket: &TcpStream) -> std::io::Result<()> {
         loop {
-            buffer.reserve(CHUNK_BYTES);
-            buffer.put_u8(Channel::Stdin as u8);
-            if reader.read_buf(&mut buffer).await? == 0 {
+            let chunk = Chunk::receive(Channel::Stdin, socket).await?;
+            if chunk.data().is_empty() {
                 let _ = self.control(&Control::CloseInput).await;
                 return Ok(());
             }
-            if self.send(Message::Binary(buffer.split().freeze())).await.is_err() {
+            if self.chunk(chunk).await.is_err() {
                 return Ok(());
             }
         }

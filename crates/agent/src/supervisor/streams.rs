@@ -11,8 +11,6 @@ use berth_model::run::{ContainerState, sanitize};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rustix::process::Signal;
-use tokio::io::Interest;
-use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 use super::Supervisor;
@@ -158,9 +156,7 @@ impl Supervisor {
         self.wait_until_running(index).await?;
         let (reader, writer) = self.connect(index, port).await?.into_split();
         let output = futures_util::stream::unfold(reader, async |reader| {
-            let socket: &TcpStream = reader.as_ref();
-            let read = || Chunk::read(Channel::Stdout, socket, usize::MAX);
-            let chunk = socket.async_io(Interest::READABLE, read).await.ok()?;
+            let chunk = Chunk::receive(Channel::Stdout, reader.as_ref()).await.ok()?;
             (!chunk.data().is_empty()).then_some((chunk, reader))
         });
         let mut stdio = Stdio {

@@ -39,7 +39,7 @@ async fn forward_connection(mut connection: TcpStream, pod: &Job, port: u16) -> 
     let mut stream = super::open(pod, &Control::Connect { port }).await?;
     let (reader, mut writer) = connection.split();
     let sending = async {
-        if stream.sender.input_from(reader).await.is_ok() {
+        if stream.sender.input_from(reader.as_ref()).await.is_ok() {
             pending().await
         }
     };
