@@ -54,7 +54,14 @@ fn admit(intake: &mut Intake, json: &str) {
 fn file(bytes: &[u8]) {
     let mut input = Input::default();
     let mut intake = Intake::default();
-    if berth_manifest::read("file", bytes, ReadOptions { replay: true }, &mut input).is_err() {
+    if berth_manifest::read(
+        "file",
+        bytes,
+        ReadOptions { replay: true, ..ReadOptions::default() },
+        &mut input,
+    )
+    .is_err()
+    {
         return;
     }
     for document in &input.documents {

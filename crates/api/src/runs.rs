@@ -17,8 +17,11 @@ use crate::model_schemas::RefusalSchema;
 pub struct RunRequest {
     pub command: Vec<String>,
     pub name: Option<String>,
+    /// What a name that is generated begins with. Default: the command's.
+    pub name_prefix: Option<String>,
     pub namespace: Option<String>,
     pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
     pub queue: Option<String>,
     pub priority_class: Option<String>,
 
@@ -34,6 +37,15 @@ pub struct RunRequest {
     pub node: Option<String>,
     pub selector: BTreeMap<String, String>,
     pub nodes: Option<u32>,
+    /// As in a pod's spec.
+    #[schema(value_type = Option<Object>)]
+    pub affinity: Option<serde_json::Map<String, serde_json::Value>>,
+    /// By rank, what sets a gang's first members apart from the rest.
+    pub ranks: Vec<Rank>,
+    /// The gang ends when its first member does.
+    pub has_leader: bool,
+    /// Refuses work that too few nodes could hold, and gives each member of a gang a node of its own.
+    pub must_fit: bool,
 
     pub image: Option<String>,
     pub host_network: bool,
@@ -56,6 +68,8 @@ pub struct RunRequest {
     /// The id of an attachment, which the pod finds at `$POD_INPUT_FILE`. Whatever it writes to
     /// `$POD_RESULT_FILE` is kept as its result.
     pub input: Option<String>,
+    /// In place of `input`, its bytes in base64.
+    pub input_data: Option<String>,
     pub output: Option<String>,
     /// With either of these, the command starts once a client has attached.
     pub stdin: bool,
@@ -68,16 +82,39 @@ pub struct RunRequest {
     pub requeue: Option<bool>,
     pub retries: Option<u32>,
     pub array: Option<String>,
+    /// In place of `array`: each index is a job of its own, which may be a gang.
+    pub tasks: Vec<Task>,
+    /// How many of `tasks` run at once.
+    pub throttle: Option<u32>,
     pub after: Vec<String>,
     pub after_any: Vec<String>,
     pub hold: bool,
 }
 
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rank {
+    pub resources: BTreeMap<String, String>,
+    pub node: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Task {
+    pub index: u32,
+    /// The jobs that must succeed first, beside those of the whole request.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<String>,
+}
+
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct RunResponse {
+    /// With `tasks`, that of the last, which is the array's too. Null for an `array`.
+    #[serde(default)]
+    pub number: Option<i64>,
     pub namespace: String,
     pub name: String,
-    /// By rank. Empty for an array, whose pods are made as they are needed.
+    /// By rank; with `tasks`, those of the last. Empty for an array, whose pods are made as they are needed.
     pub pods: Vec<String>,
     #[schema(value_type = Vec<RefusalSchema>)]
     pub warnings: Vec<Warning>,

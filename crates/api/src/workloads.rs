@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use berth_model::job_record::{JobRecord, JobStep};
 use berth_model::workload::{WorkloadKind, WorkloadState};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -120,6 +121,7 @@ pub enum JobAction {
     Cancel,
     Hold,
     Release,
+    Requeue,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -128,4 +130,42 @@ pub struct JobNames {
     pub namespace: String,
     /// Names or numbers.
     pub names: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct JobRecords {
+    /// Oldest first.
+    #[schema(value_type = Vec<Object>)]
+    pub items: Vec<JobRecord>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JobSteps {
+    #[schema(value_type = Vec<Object>)]
+    pub steps: Vec<JobStep>,
+}
+
+/// A field that is null stays as it is.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct JobEdit {
+    pub namespace: String,
+    /// Of lone pods and gangs.
+    pub names: Vec<String>,
+    /// The annotation `berth.dev/details`.
+    pub details: Option<String>,
+    /// Only for a job that waits.
+    pub queue: Option<String>,
+    /// Only for a job that waits. 0 is no limit.
+    pub time_limit_seconds: Option<u32>,
+    /// The name of an array, and how many of its tasks may run at once. 0 is no limit.
+    pub throttle: Option<ArrayThrottle>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ArrayThrottle {
+    pub array: String,
+    pub tasks: u16,
 }

@@ -8,6 +8,7 @@ use berth_devcluster::DataDir;
 use berth_runtime::http::Trust;
 use berth_runtime::tls::PinnedCa;
 use berth_settings::DEFAULT_LOGIN_SOCKET;
+use clap::{Args, FromArgMatches};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -124,4 +125,11 @@ impl Connection {
             )),
         }
     }
+}
+
+/// For commands that take none of these flags.
+pub fn client_from_environment() -> anyhow::Result<Client> {
+    let matches =
+        Connection::augment_args(clap::Command::new("berth")).try_get_matches_from(["berth"])?;
+    Connection::from_arg_matches(&matches)?.client()
 }

@@ -26,6 +26,22 @@ pub fn read_for(
     paths: &[PathBuf],
     options: ReadOptions,
 ) -> anyhow::Result<Vec<Document>> {
+    let mut input = read_files(paths, options)?;
+    let largest_node =
+        cluster.nodes.iter().map(|node| node.usage.present_cards()).max().unwrap_or(0);
+    input.expand_trace(largest_node as u64, cluster.catalog.queues.keys().cloned().collect())?;
+    show_warnings(input.warnings);
+    input.notes.iter().for_each(output::note);
+    if input.documents.is_empty() {
+        bail!(
+            "there are no objects in {}",
+            paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ")
+        );
+    }
+    Ok(input.documents)
+}
+
+pub fn read_files(paths: &[PathBuf], options: ReadOptions) -> anyhow::Result<Input> {
     if paths.iter().filter(|path| path.as_os_str() == "-").count() > 1 {
         return Err(crate::usage_error("standard input (-f -) can be read only once"));
     }
@@ -56,18 +72,7 @@ pub fn read_for(
         berth_manifest::read(&name, &bytes, options, &mut input)?;
         bar.inc(size);
     }
-    let largest_node =
-        cluster.nodes.iter().map(|node| node.usage.present_cards()).max().unwrap_or(0);
-    input.expand_trace(largest_node as u64, cluster.catalog.queues.keys().cloned().collect())?;
-    drop(bar);
-    show_warnings(input.warnings);
-    if input.documents.is_empty() {
-        bail!(
-            "there are no objects in {}",
-            paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ")
-        );
-    }
-    Ok(input.documents)
+    Ok(input)
 }
 
 /// The file at `path`, or the manifests in the folder at `path`, sorted by name.

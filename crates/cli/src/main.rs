@@ -11,7 +11,6 @@ mod job;
 mod kinds;
 mod output;
 mod streams;
-mod terminal;
 mod write;
 
 use std::process::ExitCode;
@@ -22,7 +21,7 @@ use crate::commands::{
     address, apply, audit, bundled, capacity, config, control, cp, dashboard, delete, describe,
     device_stub, doctor, drift, exec, explain, get, health, import, jobs, join, login, logs,
     maintenance, migrate, node, notebook, operator, port_forward, queue, report, resize, run,
-    secret, serve, shadow, simulate, ssh, status, token, top, up, usage, wait, webhook,
+    secret, serve, shadow, simulate, slurm, ssh, status, token, top, up, usage, wait, webhook,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -107,6 +106,8 @@ enum Command {
     Crds,
     Webhook(webhook::Webhook),
     Import(import::Import),
+    #[command(subcommand)]
+    Slurm(slurm::Slurm),
     Shadow(shadow::Shadow),
     Drift(drift::Drift),
     #[command(subcommand)]
@@ -133,6 +134,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    if let Some(exit_code) = berth_slurm::run_if_called(connection::client_from_environment) {
+        return exit_code;
+    }
     let result = match Cli::parse().command {
         Command::Up(command) => command.run(),
         Command::Down(command) => command.run(),
@@ -183,6 +187,7 @@ fn main() -> ExitCode {
         Command::Crds => bundled::crds(),
         Command::Webhook(command) => command.run(),
         Command::Import(command) => command.run(),
+        Command::Slurm(command) => command.run(),
         Command::Shadow(command) => command.run(),
         Command::Drift(command) => command.run(),
         Command::Operator(command) => command.run(),

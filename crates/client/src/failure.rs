@@ -45,10 +45,18 @@ impl Failure {
             Self::Response(StatusCode::UNAUTHORIZED, problem) => {
                 anyhow!("{server}: {} ({token_origin})", problem.message)
             }
+            Self::Response(StatusCode::UNPROCESSABLE_ENTITY, problem) => {
+                Refused(problem.message).into()
+            }
             Self::Response(_, problem) => anyhow!(problem.message),
         }
     }
 }
+
+/// The gateway has refused a request for its content, and has changed nothing.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(String);
 
 fn is_tls_error(error: &ureq::Error) -> bool {
     matches!(error, ureq::Error::Io(error) if error.kind() == ErrorKind::InvalidData)

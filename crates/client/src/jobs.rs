@@ -3,6 +3,7 @@
 use berth_api::{
     self as api, JobList, JobNames, JobReport, RunRequest, RunResponse, StoredAttachment,
 };
+use berth_model::job_record::{JobRecord, JobStep};
 use ureq::http::StatusCode;
 
 use crate::client::Client;
@@ -34,7 +35,7 @@ impl Client {
         Ok(self.parse::<StoredAttachment>(&body)?.id)
     }
 
-    /// `action` is `cancel`, `hold` or `release`. Gives, for each job, whether it was in a state for that.
+    /// `action` is `cancel`, `hold`, `release` or `requeue`. Gives, for each job, whether it was in a state for that.
     pub fn control_jobs(&self, action: &str, jobs: &JobNames) -> anyhow::Result<Vec<bool>> {
         self.parse(
             &self.post_once(&format!("{}/{action}", api::WORKLOADS), &serde_json::to_vec(jobs)?)?,
@@ -43,6 +44,19 @@ impl Client {
 
     pub fn jobs(&self, query: &[(&str, &str)]) -> anyhow::Result<JobList> {
         self.get_with(api::WORKLOADS, query)
+    }
+
+    pub fn job_records(&self, query: &[(&str, &str)]) -> anyhow::Result<Vec<JobRecord>> {
+        Ok(self.get_with::<api::JobRecords>(api::JOB_RECORDS, query)?.items)
+    }
+
+    pub fn edit_jobs(&self, edit: &api::JobEdit) -> anyhow::Result<()> {
+        self.post_once(api::JOB_EDITS, &serde_json::to_vec(edit)?).map(drop)
+    }
+
+    /// Only with a job's credential.
+    pub fn report_steps(&self, steps: Vec<JobStep>) -> anyhow::Result<()> {
+        self.post_once(api::JOB_STEPS, &serde_json::to_vec(&api::JobSteps { steps })?).map(drop)
     }
 
     /// `None` if there is no such job. `name` may be a number. The caller has checked the two names.

@@ -11,10 +11,12 @@ mod logs;
 pub mod pod_stream;
 mod retry;
 mod stream;
+pub mod terminal;
 mod watch;
 mod write;
 
 pub use self::client::{Client, SOCKET_SCHEME};
+pub use self::failure::Refused;
 pub use self::login::SavedLogin;
 pub use self::logs::LogRequest;
 pub use self::watch::Objects;

@@ -12,6 +12,7 @@ use berth_model::access::{Caller, TokenRole};
 use sha2::{Digest, Sha256};
 
 use crate::error::ApiError;
+use crate::job_credentials as credentials;
 use crate::listen::PeerUid;
 use crate::login::SECRET_PREFIX;
 use crate::rate_limits::Fingerprint;
@@ -64,6 +65,15 @@ impl Authenticated {
         }
     }
 
+    /// The caller, for acting on jobs. An administrator's job has no say over other people's.
+    pub fn as_controller(&self) -> Caller {
+        let mut caller = self.caller().clone();
+        if self.token.run.is_some() && caller.is_administrator() {
+            caller.role = TokenRole::User;
+        }
+        caller
+    }
+
     /// Requires a token that may read every namespace.
     pub fn require_all_namespaces(&self, action: &str) -> Result<(), ApiError> {
         let caller = self.require(&[TokenRole::Administrator, TokenRole::Viewer], action)?;
@@ -97,6 +107,9 @@ pub async fn require_token(
             )
         })?;
     let auth = gateway.authenticate(auth_method, peer, request.uri().path()).await?;
+    if auth.token.run.is_some() {
+        credentials::check_route(&auth.token, request.method(), request.uri().path())?;
+    }
     request.extensions_mut().insert(auth);
     Ok(next.run(request).await)
 }
@@ -135,6 +148,9 @@ impl Gateway {
             AuthMethod::Bearer(secret) if secret.starts_with(SECRET_PREFIX) => {
                 self.ledger.token_of_session(secret).await?
             }
+            AuthMethod::Bearer(secret) if secret.starts_with(credentials::SECRET_PREFIX) => {
+                self.ledger.token_of_job(secret).await?
+            }
             AuthMethod::Bearer(secret) => match &self.service_accounts {
                 Some(accounts) if accounts.may_have_issued(secret) => {
                     accounts.review(secret).await?
@@ -156,9 +172,14 @@ impl Gateway {
             (None, AuthMethod::Bearer(secret)) if secret.starts_with(SECRET_PREFIX) => {
                 "the login has ended; run `berth login` again"
             }
+            (None, AuthMethod::Bearer(secret))
+                if secret.starts_with(credentials::SECRET_PREFIX) =>
+            {
+                "the job that this credential belongs to has ended"
+            }
             (None, _) => "the token is not valid",
             (Some(token), _) if token.is_revoked => "the token has been revoked",
-            (Some(token), _) if token.is_expired => "the token has expired",
+            (Some(token), _) if token.is_expired && token.run.is_none() => "the token has expired",
             (Some(token), _) if token.is_suspended => {
                 "the token is suspended, since the database was restored; an administrator can run `berth token resume`"
             }

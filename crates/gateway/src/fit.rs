@@ -150,6 +150,23 @@ impl EmptyNodes {
         unfit.map(explain).collect()
     }
 
+    /// Why fewer than `count` nodes could each hold one of this shape, if that is so.
+    pub async fn why_too_few(
+        &self,
+        shape: &Shape,
+        count: usize,
+    ) -> Result<Option<String>, ApiError> {
+        let holders = |view: &View| {
+            view.nodes.values().filter(|node| shape.might_fit(&node.state)).take(count).count()
+        };
+        let view = self.view_unless(|view| holders(view) == count).await?;
+        Ok(match holders(&view) {
+            found if found == count || view.nodes.is_empty() => None,
+            0 => Some(format!("no node could hold it: {}", view.why_none_could_hold(shape))),
+            found => Some(format!("it needs {count} nodes, and only {found} could hold it")),
+        })
+    }
+
     /// Whether `count` nodes that now take pods could each hold one of this shape.
     pub async fn are_enough(&self, shape: &Shape, count: usize) -> Result<bool, ApiError> {
         let view = self.view_unless(|_| false).await?;

@@ -10,7 +10,6 @@ use berth_model::access::{Caller, TokenRole};
 use berth_model::names;
 use berth_model::object::Object;
 use berth_model::pod::Outcome;
-use berth_model::reason::Cause;
 use berth_model::records::PodRecord;
 use berth_model::run::RunStatus;
 use berth_model::snapshot::Snapshot;
@@ -163,7 +162,5 @@ pub async fn snapshot(
 
 /// Such a pod is not in line yet, so a simulation has nothing to add to its reason.
 fn is_kept_back(pod: &PodRecord) -> bool {
-    pod.reason.as_ref().is_some_and(|reason| {
-        matches!(reason.cause, Cause::Held | Cause::Dependency | Cause::BackOff)
-    })
+    pod.reason.as_ref().is_some_and(|reason| reason.cause.is_gate())
 }

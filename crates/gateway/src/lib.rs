@@ -16,6 +16,7 @@ mod error;
 mod fit;
 mod forecast;
 mod instances;
+mod job_credentials;
 mod jobs;
 mod leases;
 mod lines;

@@ -61,6 +61,7 @@ impl ServiceAccounts {
         };
         let name = format!("agent:{node}");
         Ok(Some(Token {
+            run: None,
             caller: Caller { node: Some(node), ..Caller::new(&name, TokenRole::Node) },
             digest,
             created: String::new(),

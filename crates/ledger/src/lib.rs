@@ -25,6 +25,7 @@
 
 mod agents;
 mod allocations;
+mod arrays;
 mod attachments;
 mod audit;
 mod audit_log;
@@ -39,6 +40,8 @@ mod events;
 mod failover;
 mod feed;
 mod gpu_time;
+mod job_records;
+mod job_steps;
 mod journal;
 mod json;
 mod leadership;
@@ -72,6 +75,7 @@ mod workload_records;
 mod workloads;
 
 pub use agents::{OutputPiece, OutputTable, PlacedRun};
+pub use arrays::{FoundArray, NewArray};
 pub use attachments::NewAttachment;
 pub use audit::Audit;
 pub use audit_log::AuditEvent;
@@ -83,6 +87,7 @@ pub use election::{Election, Fence, LeaderGuard};
 pub use error::{Error, Result};
 pub use feed::ViewFeed;
 pub use gpu_time::{BudgetedQueue, UsageDetail};
+pub use job_records::JobSelection;
 pub use leadership::{Epoch, LeaderRole};
 pub use listing::{Filter, Key, Records};
 pub use mirror_feed::{

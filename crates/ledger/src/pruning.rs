@@ -112,6 +112,7 @@ impl Ledger {
         self.prune_pods(retention.history).await?;
         self.prune_jobs(retention.history).await?;
         self.prune_bindings().await?;
+        self.prune_arrays().await?;
         self.prune_attachments().await?;
         self.prune_queue_usage().await?;
         self.prune_orphans().await
@@ -227,6 +228,10 @@ impl Ledger {
                 "DELETE FROM gang_losses l WHERE NOT EXISTS (
                      SELECT FROM objects WHERE kind = 'QueueBinding' AND namespace = l.namespace AND name = l.name
                  )",
+            ),
+            sqlx::query!("DELETE FROM job_steps WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)"),
+            sqlx::query!(
+                "DELETE FROM job_credentials j WHERE NOT EXISTS (SELECT FROM claims WHERE pod = j.pod)"
             ),
             sqlx::query!("DELETE FROM output WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)"),
             sqlx::query!("DELETE FROM output_overflow WHERE NOT EXISTS (SELECT FROM pods WHERE uid = pod)"),

@@ -5,6 +5,8 @@
 use std::time::Duration;
 
 use berth_model::access::Caller;
+use berth_model::pod::PodUid;
+use berth_model::run::RunId;
 use sha2::{Digest, Sha256};
 use sqlx::PgConnection;
 
@@ -30,6 +32,8 @@ pub struct Token {
     pub is_suspended: bool,
     /// The database has just been restored, so the other fields cannot be trusted yet.
     pub is_unchecked: bool,
+    /// Set if a job's credential stood for the token.
+    pub run: Option<RunId>,
 }
 
 impl Token {
@@ -95,6 +99,7 @@ impl TokenRow {
             is_revoked: self.is_revoked,
             is_suspended: self.is_suspended,
             is_unchecked: self.is_unchecked,
+            run: None,
         })
     }
 }
@@ -151,6 +156,35 @@ impl Ledger {
         .await
         .step("checking a session")?;
         row.map(TokenRow::parse).transpose()
+    }
+
+    /// Makes `secret` stand for the run's submitter, for as long as the run has its allocation.
+    pub async fn add_job_credential(&self, run: RunId, secret: &str) -> Result<()> {
+        let added = sqlx::query!(
+            "INSERT INTO job_credentials VALUES ($1, $2, $3) ON CONFLICT (pod) DO UPDATE SET attempt = $2, sha256 = $3",
+            run.pod.0,
+            run.attempt,
+            &Sha256::digest(secret)[..],
+        );
+        added.execute(&self.pool).await.map(drop).step("making a job's credential")
+    }
+
+    pub async fn token_of_job(&self, secret: &str) -> Result<Option<Token>> {
+        let run = sqlx::query!(
+            r#"SELECT pod AS "pod!", j.attempt, p.submitted_by FROM job_credentials j JOIN claims USING (pod, attempt)
+               JOIN pods p ON uid = pod WHERE sha256 = $1"#,
+            &Sha256::digest(secret)[..],
+        );
+        let Some(run) = run.fetch_optional(&self.pool).await.step("checking a job's credential")?
+        else {
+            return Ok(None);
+        };
+        let row = query_tokens!("SELECT", "FROM tokens WHERE name = $1", run.submitted_by)
+            .fetch_optional(&self.pool)
+            .await
+            .step("checking a job's token")?;
+        let run = Some(RunId { pod: PodUid(run.pod), attempt: run.attempt });
+        row.map(|row| Ok(Token { run, ..row.parse()? })).transpose()
     }
 
     pub async fn tokens(&self) -> Result<Vec<Token>> {

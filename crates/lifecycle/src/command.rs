@@ -52,9 +52,13 @@ pub enum Command<'a> {
     Cancel { workloads: &'a [WorkloadId], message: &'a str },
     /// Holds or releases Jobs, and pods that wait. Needs them, and the Jobs' unfinished pods.
     Hold { workloads: &'a [WorkloadId], is_held: bool },
+    /// Sends running pods back to their queues. Needs the pods with their gangs.
+    Requeue { workloads: &'a [WorkloadId], message: &'a str },
+    /// Shuts or opens, for each pod that waits, the gate of its array's throttle. Needs the pods.
+    Throttle(Vec<(PodUid, bool)>),
     /// Needs the pods and Jobs that waited.
     EndDependencies(Vec<EndedDependency>),
-    /// Lets those of these pods whose back-off is over be scheduled. Needs the pods.
+    /// Lets those of these pods whose back-off is over, or whose time to begin has come, be scheduled. Needs the pods.
     EndBackOffs(Vec<PodUid>),
     /// Moves pods to the lanes that their gates call for. Needs the pods and their templates.
     ApplyGates(Vec<PodUid>),
@@ -69,9 +73,9 @@ pub enum Command<'a> {
     /// Ends what is left of Jobs that have failed. Needs the Jobs, and their unfinished pods
     /// that are not failing already.
     StopFailedJobs(Vec<JobUid>),
-    /// Fails the gangs that these failed pods have left too small. Needs their bindings, their
-    /// unfinished members, and counts of the rest.
-    FailIncompleteGangs(Vec<PodUid>),
+    /// Ends the gangs that these failed pods have left too small, or that these pods led. Needs
+    /// their bindings, their unfinished members, and counts of the rest.
+    EndGangs(Vec<PodUid>),
 
     /// Stores what an agent says of itself and its machine. Needs the agent, the node's spec, and
     /// the pods on failed cards with their gangs.
@@ -126,7 +130,7 @@ pub struct PodEdit {
     pub refusal_if_started: Option<Refusal>,
 }
 
-/// The job `name`, which `dependent` waited for, has ended, or with no outcome was deleted.
+/// The job `name`, which `dependent` waited for, has ended, or with no outcome has started or was deleted.
 #[derive(Clone, Debug)]
 pub struct EndedDependency {
     pub dependent: WorkloadId,

@@ -14,8 +14,9 @@ use crate::pod::JobUid;
 
 #[derive(Clone, Debug, Default)]
 pub struct FollowUps {
-    /// Members of gangs that have failed or been cancelled, and that no controller replaces.
-    pub(crate) failed_gang_members: Vec<PodUid>,
+    /// Members of gangs that have failed or been cancelled, and that no controller replaces, and
+    /// leaders that have succeeded.
+    pub(crate) ended_gang_members: Vec<PodUid>,
     pub(crate) failed_jobs: Vec<JobUid>,
     /// Pods whose gates have changed.
     pub(crate) gated_pods: Vec<PodUid>,
@@ -26,7 +27,7 @@ pub struct FollowUps {
 
 impl FollowUps {
     pub fn append(&mut self, other: Self) {
-        self.failed_gang_members.extend(other.failed_gang_members);
+        self.ended_gang_members.extend(other.ended_gang_members);
         self.failed_jobs.extend(other.failed_jobs);
         self.gated_pods.extend(other.gated_pods);
         for (job, ended) in other.jobs_to_advance {
@@ -40,8 +41,8 @@ impl FollowUps {
     pub fn pop_for_pods(&mut self) -> Option<Command<'static>> {
         if !self.gated_pods.is_empty() {
             Some(Command::ApplyGates(take(&mut self.gated_pods)))
-        } else if !self.failed_gang_members.is_empty() {
-            Some(Command::FailIncompleteGangs(take(&mut self.failed_gang_members)))
+        } else if !self.ended_gang_members.is_empty() {
+            Some(Command::EndGangs(take(&mut self.ended_gang_members)))
         } else if !self.failed_jobs.is_empty() {
             Some(Command::StopFailedJobs(take(&mut self.failed_jobs)))
         } else if !self.jobs_to_advance.is_empty() {

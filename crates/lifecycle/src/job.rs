@@ -35,7 +35,8 @@ impl JobRow {
     pub fn due_at(&self) -> Option<Timestamp> {
         let progress = &self.progress;
         let paused = progress.paused_indexes.values().copied();
-        paused.chain(progress.retry_at).chain(progress.deadline(&self.spec)).min()
+        let begins = progress.gates.begin_at.filter(|_| self.outcome().is_none());
+        paused.chain(progress.retry_at).chain(begins).chain(progress.deadline(&self.spec)).min()
     }
 
     pub fn outcome(&self) -> Option<Outcome> {
@@ -51,6 +52,7 @@ impl JobRow {
         for pod in ended {
             self.count(pod, now);
         }
+        self.progress.gates.begin_at.take_if(|at| *at <= now);
         self.check_deadline(now);
         let is_failure =
             |pod: &EndedIndex| pod.outcome == Some(Outcome::Failed) && !pod.is_cancelled;

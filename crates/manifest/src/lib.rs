@@ -24,10 +24,11 @@ mod typed;
 pub use compare::first_spec_difference;
 pub use conventions::{KUEUE_QUEUE, Metadata, ResourceRewrite, is_gpu_resource};
 pub use decode::{
-    Decoded, Intake, api_versions, decode, decode_owner, identify, identify_json,
-    limits_by_container, limits_of, parse_amount_changes, plugin_request, reshape,
-    resized_resources, resource_rewrites, warning_signal,
+    ArrayPlace, Decoded, GATE_ANNOTATIONS, Intake, api_versions, array_place, decode, decode_owner,
+    identify, identify_json, limits_by_container, limits_of, parse_amount_changes, plugin_request,
+    reshape, resized_resources, resource_rewrites, warning_signal,
 };
+pub use import::slurm::import_slurm;
 pub use import::{Imported, import};
 pub use json::{command_of, containers_of, items, labels_in, text};
 pub use queue_defaults::apply_queue_defaults;

@@ -118,11 +118,13 @@ pub enum EvictionCause {
     Retried,
     /// The pod, or a member of its gang, reached its time limit and asks to be requeued then.
     TimeLimit,
+    /// Its submitter or an administrator asked for it.
+    Requeued,
 }
 
 impl EvictionCause {
     /// Whether the pod's own policy requeued it, so that it counts as no eviction.
     pub fn is_own_doing(self) -> bool {
-        matches!(self, Self::Retried | Self::TimeLimit)
+        matches!(self, Self::Retried | Self::TimeLimit | Self::Requeued)
     }
 }

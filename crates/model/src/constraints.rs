@@ -163,7 +163,7 @@ pub struct Models {
 
 impl Models {
     /// A part does not match where a digit follows it, so `h20` does not select an H200.
-    fn accept(&self, model: &str) -> bool {
+    pub fn accept(&self, model: &str) -> bool {
         let is_named = |part: &String| {
             let model = model.to_lowercase();
             let is_whole =

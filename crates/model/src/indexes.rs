@@ -28,6 +28,15 @@ impl Indexes {
         None
     }
 
+    pub fn contains(&self, index: u32) -> bool {
+        let range = self.0.get(self.0.partition_point(|(_, last)| *last < index));
+        range.is_some_and(|(first, _)| *first <= index)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        self.0.iter().flat_map(|(first, last)| *first..=*last)
+    }
+
     pub fn insert(&mut self, index: u32) {
         self.insert_range(index, index);
     }

@@ -33,6 +33,15 @@ pub struct Environment {
     pub named: BTreeMap<String, String>,
 }
 
+/// The folder, in a pod's scratch folder, from which a job of Slurm's commands runs those commands.
+pub const JOB_LINKS_DIR: &str = "berth.bin";
+
+/// `path` is a value of `PATH`. On another node, or once the pod is gone, anyone could make that folder.
+pub fn without_job_links(path: &str) -> String {
+    let kept = path.split(':').filter(|dir| !std::path::Path::new(dir).ends_with(JOB_LINKS_DIR));
+    Vec::from_iter(kept).join(":")
+}
+
 /// What an agent fetches before it starts a pod. A Secret or a ConfigMap that does not exist is
 /// left out.
 #[derive(Default, Serialize, Deserialize)]
@@ -41,6 +50,8 @@ pub struct RunInputs {
     pub environment: Environment,
     pub secrets: BTreeMap<String, Entries>,
     pub config_maps: BTreeMap<String, Entries>,
+    /// Set if the pod asks for a job's credential.
+    pub credential: Option<String>,
 }
 
 /// Bytes that a submitter stores with the gateway, and that an annotation of the pod names.

@@ -24,6 +24,7 @@ pub mod indexes;
 pub mod inputs;
 pub mod inter_pod;
 pub mod job;
+pub mod job_record;
 pub mod labels;
 pub mod limits;
 pub mod names;

@@ -94,3 +94,7 @@ pub const ATTACHMENT_BYTES: usize = 64 << 20;
 pub const ATTACHMENT_BYTES_PER_TOKEN: usize = 2 << 30;
 pub const UNPACKED_UPLOAD_BYTES: u64 = 1 << 30;
 pub const UPLOAD_FILES: usize = 100_000;
+/// The tasks of an array in which each is a job of its own.
+pub const ARRAY_TASKS: usize = 100_000;
+/// The steps of one run that are recorded.
+pub const STEPS: u32 = 40_000;

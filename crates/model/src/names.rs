@@ -45,6 +45,30 @@ pub const STOPPED_BY: &str = "berth.dev/stopped-by";
 pub const CORDON_REASON: &str = "berth.dev/cordon-reason";
 pub const AFTER: &str = "berth.dev/after";
 pub const AFTER_ANY: &str = "berth.dev/after-any";
+pub const AFTER_FAILURE: &str = "berth.dev/after-failure";
+pub const AFTER_START: &str = "berth.dev/after-start";
+/// One dependency that is met is enough.
+pub const ANY_DEPENDENCY: &str = "berth.dev/any-dependency";
+/// The pod waits, and does not fail, once its dependencies can no longer be met.
+pub const KEEP_WAITING: &str = "berth.dev/keep-waiting";
+pub const BEGIN: &str = "berth.dev/begin";
+/// When this pod succeeds, the rest of its gang is stopped, and succeeds too.
+pub const GANG_LEADER: &str = "berth.dev/gang-leader";
+/// The pod gets a credential with which it can submit and control its submitter's jobs.
+pub const JOB_CREDENTIAL: &str = "berth.dev/job-credential";
+/// What a front end wants to know of a job when it lists it. Berth does not read it.
+pub const DETAILS: &str = "berth.dev/details";
+pub const ARRAY_LABEL: &str = "berth.dev/array";
+pub const ARRAY_INDEX: &str = "berth.dev/array-index";
+pub const ARRAY_THROTTLE: &str = "berth.dev/array-throttle";
+/// With a partition's name appended, the label of an imported node that is in it.
+pub const PARTITION_LABEL_PREFIX: &str = "partition.berth.dev/";
+/// On a Queue: the nodes that Slurm's commands use for that partition, as a host list.
+pub const PARTITION_NODES: &str = "berth.dev/partition-nodes";
+/// On a Queue: the name of its partition or account, which no Queue may have.
+pub const SLURM_NAME: &str = "berth.dev/slurm-name";
+/// On a Queue: how many of `--gres=shard` make one card.
+pub const SHARDS_PER_GPU: &str = "berth.dev/shards-per-gpu";
 pub const HOLD: &str = "berth.dev/hold";
 pub const RETRIES: &str = "berth.dev/retries";
 pub const REQUEUE: &str = "berth.dev/requeue";
@@ -86,6 +110,9 @@ pub const PLUGIN_PREFIX: &str = "resources.berth.dev/";
 
 /// The reason of a pod that was stopped because another member of its gang had failed.
 pub const GANG_FAILED: &str = "GangFailed";
+/// Why a pod is stopped whose gang's leader has succeeded. The pod then succeeds too.
+pub const LEADER_SUCCEEDED: &str = "LeaderSucceeded";
+pub const EVICTED: &str = "Evicted";
 pub const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
 pub const CANCELLED: &str = "Cancelled";
 pub const DEPENDENCY_FAILED: &str = "DependencyFailed";

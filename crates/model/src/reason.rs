@@ -10,7 +10,12 @@ pub enum Cause {
     SchedulingGated,
     /// Another job must end first.
     Dependency,
+    /// That can no longer happen, and the pod asks to wait even so.
+    DependencyNeverSatisfied,
     Held,
+    BeginTime,
+    /// The pod's array runs as many tasks as it may.
+    Throttled,
     /// The pod has failed, and pauses before it is run again.
     BackOff,
     UnsupportedConstraint,
@@ -90,7 +95,15 @@ impl Cause {
 
     /// Whether this cause comes from a pod's [`Gates`](crate::gates::Gates).
     pub fn is_gate(self) -> bool {
-        matches!(self, Self::Dependency | Self::Held | Self::BackOff)
+        matches!(
+            self,
+            Self::Dependency
+                | Self::DependencyNeverSatisfied
+                | Self::Held
+                | Self::BeginTime
+                | Self::Throttled
+                | Self::BackOff
+        )
     }
 }
 

@@ -17,7 +17,7 @@ pub fn backoff(earlier: u32) -> Option<Duration> {
     Some((BACKOFF_MIN * (1 << doublings.min(16))).min(BACKOFF_MAX))
 }
 
-/// How one pod is run again, under the same name.
+/// What follows the end of a pod's run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RetryPolicy {
@@ -26,6 +26,9 @@ pub struct RetryPolicy {
     pub retries: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub requeue: Requeue,
+    /// Its success ends its gang.
+    #[serde(skip_serializing_if = "is_default")]
+    pub leads_gang: bool,
 }
 
 /// When a pod returns to its queue with no failure counted.

@@ -44,14 +44,19 @@ pub struct WarningSignal {
     pub number: i32,
     #[serde(with = "as_millis")]
     pub lead: Duration,
+    /// It goes to the first process alone, which passes it on as it sees fit.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub is_for_first_process: bool,
 }
 
 impl std::str::FromStr for WarningSignal {
     type Err = &'static str;
 
-    /// `SIGNAL[@SECONDS]`, with the signal by name or by number.
+    /// `[B:]SIGNAL[@SECONDS]`, with the signal by name or by number.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const USAGE: &str = "write a signal and the seconds before the limit, such as USR1@60";
+        let is_for_first_process = text.starts_with("B:");
+        let text = text.strip_prefix("B:").unwrap_or(text);
         let (name, lead) = match text.split_once('@') {
             Some((name, seconds)) => {
                 (name, Duration::from_secs(seconds.parse::<u32>().or(Err(USAGE))?.into()))
@@ -62,6 +67,6 @@ impl std::str::FromStr for WarningSignal {
         let name = name.trim_start_matches("SIG");
         let found =
             SIGNALS.iter().find(|(number, known, _)| *known == name || name.parse() == Ok(*number));
-        Ok(Self { number: found.ok_or(USAGE)?.0, lead })
+        Ok(Self { number: found.ok_or(USAGE)?.0, lead, is_for_first_process })
     }
 }

@@ -23,8 +23,9 @@ pub enum WorkloadKind {
     Gang,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum WorkloadState {
+    #[default]
     Pending,
     Held,
     Running,

@@ -232,3 +232,15 @@ impl Sources {
         })
     }
 }
+
+impl AgentSettings {
+    /// For a process that has neither the agent's working folder nor its variables.
+    pub fn trust_for_others(&self) -> Trust {
+        let named = self.trust.ca_file.clone();
+        let ca_file = named.or_else(|| std::env::var_os("SSL_CERT_FILE").map(Into::into));
+        Trust {
+            ca_file: ca_file.and_then(|file| std::path::absolute(file).ok()),
+            ..self.trust.clone()
+        }
+    }
+}

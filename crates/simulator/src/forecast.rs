@@ -41,6 +41,15 @@ pub fn forecast(
     Ok(world.forecast(first..end, options))
 }
 
+/// The forecast for the pods that are there already.
+pub fn forecast_all(snapshot: Snapshot, options: ForecastOptions) -> Result<Forecast, Refusal> {
+    let scenario = Scenario::on(snapshot, Vec::new())?;
+    let mut world = World::new(&scenario, options.options);
+    world.run_first_instant();
+    let pods = 0..world.pods.len();
+    Ok(world.forecast(pods, options))
+}
+
 impl World<'_> {
     /// Processes everything that happens at the scenario's start time.
     pub(crate) fn run_first_instant(&mut self) {

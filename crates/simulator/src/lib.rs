@@ -19,7 +19,7 @@ pub use berth_scheduler::allocator::Options;
 pub use cluster_view::ClusterView;
 pub use experiments::{Experiment, ExperimentError, Figure, Trial, Workload};
 pub use explain::explain;
-pub use forecast::{ForecastOptions, forecast};
+pub use forecast::{ForecastOptions, forecast, forecast_all};
 pub use pending::{PendingPod, pending_by_queue};
 pub use queueing::{Durations, QueueFigures, QueueTrial};
 pub use report::{ReasonCount, Report, Waits};

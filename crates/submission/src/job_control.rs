@@ -1,4 +1,4 @@
-//! Cancelling, holding and releasing jobs by name, all of them or none.
+//! Cancelling, holding, releasing and requeueing jobs by name, all of them or none.
 
 use berth_ledger::{AuditEvent, CatalogLock, Error, FoundWorkload, Ledger, Result};
 use berth_lifecycle::{Command, mirrored_from_kubernetes};
@@ -12,6 +12,7 @@ pub enum JobAction {
     Cancel,
     Hold,
     Release,
+    Requeue,
 }
 
 impl JobAction {
@@ -20,6 +21,7 @@ impl JobAction {
             Self::Cancel => "cancelled",
             Self::Hold => "held",
             Self::Release => "released",
+            Self::Requeue => "requeued",
         }
     }
 }
@@ -51,11 +53,12 @@ pub async fn control_jobs(
     }
 
     let workloads = &Vec::from_iter(jobs.iter().flat_map(|job| job.parts.iter().copied()));
-    let message = &format!("it was cancelled by {}", caller.name);
+    let message = &format!("it was {} by {}", action.past_tense(), caller.name);
     let command = match action {
         JobAction::Cancel => Command::Cancel { workloads, message },
         JobAction::Hold => Command::Hold { workloads, is_held: true },
         JobAction::Release => Command::Hold { workloads, is_held: false },
+        JobAction::Requeue => Command::Requeue { workloads, message },
     };
     let mut accepted = tx.run(command).await?.accepted.into_iter();
     let mut response = Vec::new();
@@ -78,6 +81,25 @@ pub async fn control_jobs(
     Ok(response)
 }
 
+/// Changes how many of an array's tasks run at once. `None` is no limit.
+pub async fn throttle_array(
+    ledger: &Ledger,
+    caller: &Caller,
+    (namespace, name): (&str, &str),
+    throttle: Option<i32>,
+) -> Result<()> {
+    let mut tx = ledger.begin(CatalogLock::Shared).await?;
+    let missing =
+        || Error::NotFound(format!("array {name:?} was not found in namespace {namespace:?}"));
+    let array = tx.find_array(namespace, name).await?.ok_or_else(missing)?;
+    if !(caller.is_administrator() || array.submitted_by == caller.name) {
+        return Err(of_another_token().in_object(0, format!("array {namespace}/{name}")).into());
+    }
+    tx.set_throttle(array.uid, throttle).await?;
+    tx.log_changes(&caller.name, &[AuditEvent::new("throttled", "Array", namespace, name)]).await?;
+    tx.commit().await
+}
+
 fn check_control(caller: &Caller, job: &FoundWorkload) -> Result<(), FieldError> {
     if job.is_mirrored {
         return Err(mirrored_from_kubernetes());
@@ -85,8 +107,12 @@ fn check_control(caller: &Caller, job: &FoundWorkload) -> Result<(), FieldError>
     if caller.is_administrator() || job.is_wholly_of(&caller.name) {
         return Ok(());
     }
-    Err(FieldError::forbidden(
+    Err(of_another_token())
+}
+
+fn of_another_token() -> FieldError {
+    FieldError::forbidden(
         "",
         "was submitted by another token, and only that token or an administrator may do this",
-    ))
+    )
 }

@@ -7,7 +7,7 @@ mod mirror;
 mod publish;
 
 pub use cordon_and_pause::{set_cordoned, set_queue_mode};
-pub use job_control::{JobAction, control_jobs};
+pub use job_control::{JobAction, control_jobs, throttle_array};
 pub use mirror::{Mirror, MirroredPod};
 pub use publish::publish;
 

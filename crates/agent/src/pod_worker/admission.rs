@@ -212,6 +212,7 @@ async fn resolve_spec(
         devices: &node.devices,
         inputs,
         node_name: &node.name,
+        server: &node.server,
         address: &node.static_info.address,
     };
     resolver.resolve(desired, pod, spec).map_err(cannot_run)

@@ -108,17 +108,10 @@ impl<'a> SupervisorSync<'a> {
     fn stream_invitations(&self) -> Vec<StreamInvitation> {
         let state = self.node.state.borrow();
         let tickets = state.desired.iter().flat_map(|desired| &desired.streams);
-        let invitation = |ticket: &StreamTicket| {
-            let mut trust = self.node.settings.trust.clone();
-            // A supervisor has neither the agent's folder nor its variables.
-            let ca_file =
-                trust.ca_file.or_else(|| std::env::var_os("SSL_CERT_FILE").map(Into::into));
-            trust.ca_file = ca_file.and_then(|file| std::path::absolute(file).ok());
-            StreamInvitation {
-                server: self.node.server.clone(),
-                trust,
-                secret: ticket.secret.clone(),
-            }
+        let invitation = |ticket: &StreamTicket| StreamInvitation {
+            server: self.node.server.clone(),
+            trust: self.node.settings.trust_for_others(),
+            secret: ticket.secret.clone(),
         };
         tickets.filter(|ticket| ticket.run == self.dir.id).map(invitation).collect()
     }

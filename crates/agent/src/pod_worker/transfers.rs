@@ -5,6 +5,7 @@ use backon::Retryable;
 use berth_client::agent::{AgentClient, AgentError};
 use berth_manifest::DataReferences;
 use berth_model::inputs::{Attachment, RunInputs};
+use berth_model::names;
 use berth_model::run::DesiredRun;
 
 use crate::node::Node;
@@ -31,6 +32,7 @@ pub async fn call<T: Send + 'static>(
 pub async fn fetch_inputs(node: &Node, desired: &DesiredRun) -> Result<RunInputs, AgentError> {
     if DataReferences::of(&desired.pod).count() == 0
         && !has_attachment(desired, Attachment::Environment)
+        && desired.pod["metadata"]["annotations"][names::JOB_CREDENTIAL] != "true"
     {
         return Ok(RunInputs::default());
     }

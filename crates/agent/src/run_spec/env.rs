@@ -48,6 +48,7 @@ impl Resolver<'_> {
             }
         }
         all.extend(self.downward_env(context));
+        all.extend(self.credential_env());
         all.extend(of_plugins.clone());
         all.extend(self.inputs.environment.named.clone());
         for (index, source) in context.container.env_from.iter().flatten().enumerate() {
@@ -113,6 +114,20 @@ impl Resolver<'_> {
             all.remove(CUDA_VISIBLE_DEVICES);
         }
         Ok(())
+    }
+
+    /// With these, a command in the pod reaches the gateway as this agent does.
+    fn credential_env(&self) -> Env {
+        let Some(credential) = &self.inputs.credential else { return Env::new() };
+        let trust = self.settings.trust_for_others();
+        let variables = [
+            ("BERTH_SERVER", Some(self.server.to_owned())),
+            ("BERTH_TOKEN", Some(credential.clone())),
+            ("BERTH_CA", trust.ca.map(String::from)),
+            ("BERTH_CA_FILE", trust.ca_file.map(|file| file.display().to_string())),
+            ("BERTH_ALLOW_PLAIN_HTTP", trust.allow_plain_http.then(|| true.to_string())),
+        ];
+        variables.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
     }
 
     fn downward_env(&self, context: ContainerContext) -> Env {

@@ -133,6 +133,8 @@ pub struct Resolver<'a> {
     pub inputs: &'a RunInputs,
     pub node_name: &'a str,
     pub address: &'a str,
+    /// The gateway's URL.
+    pub server: &'a str,
 }
 
 /// One container, and the pod that it is in.

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::probes::Unhealthy;
-use super::stopping::signal_handlers;
+use super::stopping::{signal_first_process, signal_handlers};
 use super::{AWAITING_PRE_START, State, Supervisor, exit_of, start_error};
 use crate::run_spec::RestartPolicy;
 use crate::store::Stop;
@@ -194,7 +194,9 @@ impl Supervisor {
             self.spec.warning_signal.filter(|_| container.role != ContainerRole::Sidecar)?;
         let signal = Signal::from_named_raw(warning.number)?;
         let main_process = self.state.borrow().record.main_processes.get(&container.name)?.clone();
-        if !signal_handlers(&main_process, signal) {
+        if warning.is_for_first_process {
+            signal_first_process(&main_process, container.image.is_some(), signal, send);
+        } else if !signal_handlers(&main_process, signal) {
             send(signal);
         }
         Some(warning.lead)
@@ -302,7 +304,11 @@ impl Supervisor {
                     .filter(|exit| !exit.message.is_empty())
                     .map(|exit| (exit.reason, exit.message)),
             };
+            // A first process that passes the signal on does not die of it.
+            let was_warned =
+                self.spec.warning_signal.is_some_and(|signal| !signal.is_for_first_process);
             if *is_near_deadline
+                && was_warned
                 && failure.is_some()
                 && status.problem.is_none()
                 && controls.stop.is_none()

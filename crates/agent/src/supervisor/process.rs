@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use berth_api::streams::{Channel, Terminal as TerminalRequest};
+use berth_client::terminal::{nonblocking, open_terminal};
 use berth_model::run::Exit;
 use futures_util::StreamExt;
 use rustix::pipe::fcntl_setpipe_size;
@@ -16,7 +17,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::console::{AttachedClient, terminal_for};
 use super::enter::ExecSpec;
 use super::resize::cpu_set;
-use super::stdio::{Input, Stdio, Terminal, nonblocking, open_terminal, output_of};
+use super::stdio::{Input, Stdio, Terminal, output_of};
 use super::stopping::{TerminatedGroups, live_children};
 use super::{ENTER_COMMAND, POLL_INTERVAL, Supervisor, exit_of, self_command};
 use crate::host::accounts::Account;

@@ -1,20 +1,20 @@
 //! The input, output and terminal of a running command, whether it is a plain process or in Docker.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use berth_api::streams::{Channel, Control, WindowSize};
 use berth_client::pod_stream::{Broken, Chunk, Frame, PodStream};
+use berth_client::terminal::set_size;
 use bollard::Docker;
 use bollard::container::LogOutput;
 use bollard::query_parameters::{ResizeContainerTTYOptions, ResizeExecOptions};
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{Stream, StreamExt};
 use rustix::process::Signal;
-use rustix::pty::OpenptFlags;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncWrite, AsyncWriteExt, Interest};
 use tokio::sync::watch;
@@ -45,32 +45,6 @@ pub struct Stdio {
     /// It ends only once the command has.
     pub output: Output,
     pub terminal: Option<Terminal>,
-}
-
-/// A new terminal's master side, and the side that a command gets.
-pub fn open_terminal(size: WindowSize) -> io::Result<(OwnedFd, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = rustix::pty::openpt(flags)?;
-    rustix::pty::unlockpt(&master)?;
-    set_size(&master, size);
-    let peer = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
-    Ok((master, peer))
-}
-
-fn set_size(master: impl AsFd, WindowSize { rows, columns }: WindowSize) {
-    let size =
-        rustix::termios::Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
-    let _ = rustix::termios::tcsetwinsize(master, size);
-}
-
-#[allow(
-    deprecated,
-    reason = "the successor is unsafe, for a condition that an OwnedFd always meets"
-)]
-pub fn nonblocking(file: impl Into<OwnedFd>) -> io::Result<Rc<AsyncFd<OwnedFd>>> {
-    let file = file.into();
-    rustix::io::ioctl_fionbio(&file, true)?;
-    AsyncFd::new(file).map(Rc::new)
 }
 
 /// What `file` gives until the command `has_ended`, and then what it has left.

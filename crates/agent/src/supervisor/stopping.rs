@@ -98,3 +98,19 @@ pub fn signal_handlers(main_process: &berth_runtime::Process, signal: Signal) ->
     let pids = handlers.filter_map(|stat| Pid::from_raw(stat.pid));
     pids.filter(|pid| kill_process(*pid, signal).is_ok()).count() > 0
 }
+
+/// `send` reaches a plain process's whole group, but only the first process of a container.
+pub fn signal_first_process(
+    main_process: &berth_runtime::Process,
+    has_image: bool,
+    signal: Signal,
+    send: impl Fn(Signal),
+) {
+    if has_image {
+        send(signal);
+    } else if let Some(pid) =
+        Pid::from_raw(main_process.pid() as i32).filter(|_| main_process.is_running())
+    {
+        let _ = kill_process(pid, signal);
+    }
+}

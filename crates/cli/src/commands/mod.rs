@@ -37,6 +37,7 @@ pub mod secret;
 pub mod serve;
 pub mod shadow;
 pub mod simulate;
+pub mod slurm;
 pub mod ssh;
 pub mod status;
 pub mod token;

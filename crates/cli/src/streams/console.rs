@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::Context;
 use berth_api::streams::{Channel, Control, Terminal};
 use berth_client::pod_stream::{Output, PodStream, Receiver, Sender};
+use berth_client::terminal::{self, RawMode};
 use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::exit_codes;
-use crate::terminal::{self, RawMode};
 
 const READ_BYTES: usize = 256 << 10;
 /// A terminal has no end of input but Ctrl-D, which ends only the read that it meets.

@@ -2,7 +2,7 @@
 
 use berth_api::RunRequest;
 use berth_model::error::FieldError;
-use berth_model::inputs::Environment;
+use berth_model::inputs::{Environment, without_job_links};
 use berth_model::limits;
 
 /// Berth's own settings, and what belongs to the submitter's login, desktop, machine or scheduler.
@@ -45,6 +45,9 @@ pub fn take_environment(request: &mut RunRequest) -> Result<Environment, FieldEr
             || LEFT_BEHIND.split_whitespace().any(|other| other == name);
         request.image.is_none() && is_settable(name, value) && !is_left_behind
     });
+    if let Some(path) = inherited.get_mut("PATH") {
+        *path = without_job_links(path);
+    }
     let size: usize =
         inherited.iter().chain(&named).map(|(name, value)| name.len() + value.len()).sum();
     if size > limits::DATA_BYTES {

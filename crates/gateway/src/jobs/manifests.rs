@@ -1,9 +1,10 @@
-//! The objects that a command stands for: a pod, a gang with its binding, or a Job for an array.
+//! The objects that a command stands for: a pod, a gang with its binding, one of those for each task,
+//! or a Job for an array.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use berth_api::{Gpus, RunRequest};
+use berth_api::{Gpus, Rank, RunRequest, Task};
 use berth_manifest::parse_duration;
 use berth_model::error::FieldError;
 use berth_model::indexes::Indexes;
@@ -23,6 +24,8 @@ pub struct Manifests<'a> {
     pub name: &'a str,
     /// The id of the submitter's stored variables.
     pub environment: Option<Uuid>,
+    /// The id of the stored `inputData`.
+    pub input: Option<Uuid>,
 }
 
 /// In a manifest, `$$` is one `$`, and a lone one may begin a reference.
@@ -66,8 +69,25 @@ pub fn check(request: &RunRequest) -> Result<(), FieldError> {
     if request.array.is_some() && is_gang {
         return refuse("array", "makes independent pods, so it cannot be combined with nodes");
     }
+    if request.array.is_some() && !request.tasks.is_empty() {
+        return refuse("tasks", "cannot be combined with array");
+    }
+    if request.tasks.len() > limits::ARRAY_TASKS {
+        return refuse("tasks", &format!("are more than {}", limits::ARRAY_TASKS));
+    }
+    if !request.tasks.is_sorted_by(|one, next| one.index < next.index) {
+        return refuse("tasks", "must be in order of index, with no index twice");
+    }
+    let is_object = |key| request.affinity.as_ref()?.get(key).map(Value::is_object);
+    if is_object("podAntiAffinity") == Some(false) {
+        return refuse("affinity.podAntiAffinity", "must be an object");
+    }
+    if request.affinity.is_some() && request.node.is_some() {
+        return refuse("node", "cannot be combined with affinity");
+    }
     if (request.stdin || request.tty)
         && (request.array.is_some()
+            || !request.tasks.is_empty()
             || is_gang
             || request.retries > Some(0)
             || request.requeue == Some(true))
@@ -133,13 +153,33 @@ fn parse_array(text: &str) -> Result<(Indexes, u32), String> {
     Ok((indexes, parallelism))
 }
 
+/// Adds `term` to the pod's required anti-affinity.
+fn keep_apart(pod: &mut Value, term: Value) {
+    let rules = &mut pod["spec"]["affinity"]["podAntiAffinity"];
+    let key = "requiredDuringSchedulingIgnoredDuringExecution";
+    let mut terms = berth_manifest::items(&rules[key]).to_vec();
+    terms.push(term);
+    *rules = json!({key: terms});
+}
+
 impl Manifests<'_> {
-    /// By rank. Empty for an array.
+    /// By rank. Those of the last of several tasks, and none for an array.
     pub fn pod_names(&self) -> Vec<String> {
-        match self.request.nodes {
+        match self.request.tasks.last() {
             _ if self.request.array.is_some() => Vec::new(),
-            Some(nodes @ 2..) => (0..nodes).map(|rank| format!("{}-{rank}", self.name)).collect(),
-            _ => vec![self.name.to_owned()],
+            Some(task) => self.pod_names_of(&self.name_of(task)),
+            None => self.pod_names_of(self.name),
+        }
+    }
+
+    fn name_of(&self, task: &Task) -> String {
+        format!("{}-{}", self.name, task.index)
+    }
+
+    fn pod_names_of(&self, job: &str) -> Vec<String> {
+        match self.request.nodes {
+            Some(nodes @ 2..) => (0..nodes).map(|rank| format!("{job}-{rank}")).collect(),
+            _ => vec![job.to_owned()],
         }
     }
 
@@ -147,48 +187,88 @@ impl Manifests<'_> {
         self.request.nodes > Some(1)
     }
 
-    /// The lone pod, or the template of a gang's or an array's.
+    /// The template of every pod.
     pub fn pod(&self) -> Result<Value, FieldError> {
         let mut labels = self.request.labels.clone();
         labels.extend(given([
             (names::QUEUE_LABEL, self.request.queue.clone()),
-            (names::BINDING_LABEL, self.is_gang().then(|| self.name.to_owned())),
+            (names::ARRAY_LABEL, self.request.tasks.first().map(|_| self.name.to_owned())),
         ]));
         let metadata = json!({"namespace": self.namespace, "name": self.name, "labels": labels, "annotations": self.annotations()});
         Ok(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": self.spec()?}))
     }
 
-    /// With `is_spread`, no two members of a gang share a node.
-    pub fn objects(&self, mut pod: Value, is_spread: bool) -> Result<Vec<Value>, FieldError> {
+    pub fn check_size(&self, pod: &Value) -> Result<(), FieldError> {
+        let pods = self.request.nodes.unwrap_or(1) as usize * self.request.tasks.len().max(1);
+        if pods > 1 && pod.to_string().len().saturating_mul(pods) > limits::INPUT_BYTES {
+            let field = if self.request.tasks.is_empty() { "nodes" } else { "tasks" };
+            return Err(FieldError::new(field, limits::too_many_bytes()));
+        }
+        Ok(())
+    }
+
+    /// The pods of one job, by rank. With `is_spread`, no two of them share a node.
+    pub fn members(&self, pod: &Value, job: &str, is_spread: bool) -> Vec<Value> {
+        let member = |(rank, name): (usize, String)| {
+            let mut member = pod.clone();
+            member["metadata"]["name"] = name.into();
+            if self.is_gang() {
+                member["metadata"]["labels"][names::BINDING_LABEL] = job.into();
+            }
+            if self.is_gang() && self.request.has_leader && rank == 0 {
+                member["metadata"]["annotations"][names::GANG_LEADER] = "true".into();
+            }
+            if is_spread {
+                let term = json!({"topologyKey": names::HOSTNAME_LABEL, "labelSelector": {"matchLabels": {names::BINDING_LABEL: job}}});
+                keep_apart(&mut member, term);
+            }
+            if let Some(Rank { resources, node }) = self.request.ranks.get(rank) {
+                for (resource, amount) in resources {
+                    member["spec"]["containers"][0]["resources"]["limits"][resource] =
+                        amount.as_str().into();
+                }
+                if let Some(node) = node {
+                    member["spec"]["nodeSelector"][names::HOSTNAME_LABEL] = node.as_str().into();
+                }
+            }
+            member
+        };
+        self.pod_names_of(job).into_iter().enumerate().map(member).collect()
+    }
+
+    /// Every object, one on each line.
+    pub fn lines(&self, pod: Value, is_spread: bool) -> Result<String, FieldError> {
         if let Some(array) = &self.request.array {
             let (indexes, parallelism) =
                 parse_array(array).map_err(|cause| FieldError::new("array", cause))?;
-            return Ok(vec![self.job(pod, &indexes, parallelism)]);
+            return Ok(format!("{}\n", self.job(pod, &indexes, parallelism)));
         }
-        if !self.is_gang() {
-            return Ok(vec![pod]);
+        if self.request.tasks.is_empty() {
+            return Ok(self.lines_of_job(&pod, self.name, is_spread));
         }
-        let members = self.pod_names();
-        if pod.to_string().len().saturating_mul(members.len()) > limits::INPUT_BYTES {
-            return Err(FieldError::new("nodes", limits::too_many_bytes()));
-        }
-        if is_spread {
-            let term = json!({"topologyKey": names::HOSTNAME_LABEL, "labelSelector": {"matchLabels": {names::BINDING_LABEL: self.name}}});
-            pod["spec"]["affinity"]["podAntiAffinity"] =
-                json!({"requiredDuringSchedulingIgnoredDuringExecution": [term]});
-        }
-        let binding = json!({
-            "apiVersion": names::API_VERSION,
-            "kind": "QueueBinding",
-            "metadata": {"name": self.name, "namespace": self.namespace, "annotations": {names::ENDS_WITH_PODS: "true"}},
-            "spec": {"queue": self.request.queue, "minMember": members.len()},
-        });
-        let member = |name: String| {
-            let mut member = pod.clone();
-            member["metadata"]["name"] = name.into();
-            member
+        let lines_of_task = |task: &Task| {
+            let mut pod = pod.clone();
+            let annotations = &mut pod["metadata"]["annotations"];
+            annotations[names::ARRAY_INDEX] = task.index.to_string().into();
+            if let Some(after) = with_commas(&[&self.request.after[..], &task.after].concat()) {
+                annotations[names::AFTER] = after.into();
+            }
+            self.lines_of_job(&pod, &self.name_of(task), is_spread)
         };
-        Ok(members.into_iter().map(member).chain([binding]).collect())
+        Ok(self.request.tasks.iter().map(lines_of_task).collect())
+    }
+
+    fn lines_of_job(&self, pod: &Value, job: &str, is_spread: bool) -> String {
+        let mut objects = self.members(pod, job, is_spread);
+        if self.is_gang() {
+            objects.push(json!({
+                "apiVersion": names::API_VERSION,
+                "kind": "QueueBinding",
+                "metadata": {"name": job, "namespace": self.namespace, "annotations": {names::ENDS_WITH_PODS: "true"}},
+                "spec": {"queue": self.request.queue, "minMember": objects.len()},
+            }));
+        }
+        objects.iter().map(|object| format!("{object}\n")).collect()
     }
 
     /// The queue's label stays on the template: on the Job it would make the pods a gang. Retries are
@@ -222,7 +302,9 @@ impl Manifests<'_> {
         });
         // Input that has been read cannot be read again.
         let requeue = if request.stdin || request.tty { Some(false) } else { request.requeue };
-        let mut annotations = given([
+        let mut annotations = request.annotations.clone();
+        annotations.extend(given([
+            (names::ARRAY_THROTTLE, request.throttle.map(|throttle| throttle.to_string())),
             (names::DURATION, request.duration.clone().or(request.time.clone())),
             (names::PREFERRED_DIR, request.submit_dir.clone().filter(|_| starts_in_submit_dir)),
             (names::CPU_BIND, request.cpu_bind.then(|| true.to_string())),
@@ -236,8 +318,11 @@ impl Manifests<'_> {
             (names::OUTPUT, output),
             (Attachment::Environment.annotation(), self.environment.map(|id| id.to_string())),
             (Attachment::Upload.annotation(), request.upload.clone()),
-            (Attachment::Input.annotation(), request.input.clone()),
-        ]);
+            (
+                Attachment::Input.annotation(),
+                self.input.map(|id| id.to_string()).or(request.input.clone()),
+            ),
+        ]));
         for (plugin, json) in &request.plugins {
             annotations.insert(format!("{}{plugin}", names::PLUGIN_PREFIX), json.clone());
         }
@@ -269,6 +354,9 @@ impl Manifests<'_> {
         if !request.pull_secrets.is_empty() {
             spec["imagePullSecrets"] =
                 request.pull_secrets.iter().map(|name| json!({"name": name})).collect();
+        }
+        if let Some(affinity) = &request.affinity {
+            spec["affinity"] = affinity.clone().into();
         }
         // Not nodeName, which would skip the queue.
         if let Some(node) = &request.node {

@@ -1,7 +1,9 @@
 //! Jobs as their submitters see them: submitting a command, listing, reporting and cancelling.
 
+pub mod edit;
 mod environment;
 mod manifests;
+pub mod records;
 pub mod reports;
 pub mod submit;
 
@@ -26,6 +28,14 @@ fn check_namespace(auth: &Authenticated, namespace: &str) -> Result<(), ApiError
     auth.caller().check_namespace(namespace).map_err(ApiError::forbidden)
 }
 
+fn control_error(error: Error) -> ApiError {
+    match error {
+        Error::Refused(refusal) => refusal.into(),
+        Error::NotFound(message) => ApiError::not_found(message),
+        error => error.into(),
+    }
+}
+
 impl Gateway {
     /// `name` may be a number.
     pub async fn find_workload(
@@ -46,7 +56,7 @@ impl Gateway {
     }
 }
 
-/// Cancels, holds or releases the caller's jobs, all of them or none. Gives, for each, whether it
+/// Cancels, holds, releases or requeues the caller's jobs, all of them or none. Gives, for each, whether it
 /// was in a state for that.
 #[utoipa::path(
     post,
@@ -62,7 +72,8 @@ pub async fn control(
     headers: HeaderMap,
     Json(JobNames { namespace, names }): Json<JobNames>,
 ) -> Result<Json<Vec<bool>>, ApiError> {
-    let caller = auth.require(&[TokenRole::Administrator, TokenRole::User], "change jobs")?;
+    auth.require(&[TokenRole::Administrator, TokenRole::User], "change jobs")?;
+    let caller = &auth.as_controller();
     check_namespace(&auth, &namespace)?;
     for name in &names {
         check_name("names", name).map_err(ApiError::bad_request)?;
@@ -71,10 +82,11 @@ pub async fn control(
         JobAction::Cancel => berth_submission::JobAction::Cancel,
         JobAction::Hold => berth_submission::JobAction::Hold,
         JobAction::Release => berth_submission::JobAction::Release,
+        JobAction::Requeue => berth_submission::JobAction::Requeue,
     };
     let request_id = writes::request_id(caller, &headers, " control")?;
     let _permit = gateway.short_read(caller).await?;
-    let results = match berth_submission::control_jobs(
+    let results = berth_submission::control_jobs(
         &gateway.ledger,
         caller,
         request_id,
@@ -82,12 +94,7 @@ pub async fn control(
         (&namespace, &names),
     )
     .await
-    {
-        Ok(results) => results,
-        Err(Error::Refused(refusal)) => return Err(refusal.into()),
-        Err(Error::NotFound(message)) => return Err(ApiError::not_found(message)),
-        Err(error) => return Err(error.into()),
-    };
+    .map_err(control_error)?;
     gateway.bus.notify(Topic::Objects).await;
     Ok(Json(results))
 }

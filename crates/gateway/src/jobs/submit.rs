@@ -3,12 +3,14 @@
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use berth_api::{self as api, RunRequest, RunResponse};
 use berth_ledger::{Filter, StoredData};
 use berth_manifest::{DataReferences, Intake, check_entry_name, check_name};
 use berth_model::access::{Caller, TokenRole};
 use berth_model::accounts::RunsAs;
-
+use berth_model::inputs::Environment;
 use berth_model::object::Kind;
 use berth_model::shape::Shape;
 use berth_model::workload::WorkloadKind;
@@ -31,7 +33,8 @@ fn refuse(error: impl ToString) -> ApiError {
 
 /// The same for every retry of the request.
 fn generate_name(request: &RunRequest, request_id: Uuid) -> String {
-    let program = request.command.first().or(request.image.as_ref());
+    let program =
+        request.name_prefix.as_ref().or(request.command.first()).or(request.image.as_ref());
     let program = program.and_then(|word| word.rsplit('/').next()).unwrap_or_default();
     let letters: String =
         program.chars().take_while(char::is_ascii_alphanumeric).take(20).collect();
@@ -96,21 +99,44 @@ impl Gateway {
         }
     }
 
-    /// Whether each member of the gang could have a node to itself.
-    async fn can_spread(
-        &self,
-        caller: &Caller,
-        pod: &Value,
-        members: usize,
-    ) -> Result<bool, ApiError> {
-        let object = Intake::default().admit(pod.to_string().as_bytes())?;
-        let Some((draft, _)) = object.as_ref().and_then(|object| object.pod()) else {
-            return Ok(false);
-        };
-        let mut shape = Shape::clone(&draft.shape);
-        shape.set_runs_as(RunsAs::of(caller).filter(|_| draft.has_processes));
-        self.empty_nodes.are_enough(&shape, members).await
+    /// Each run of members that ask for the same needs that many nodes.
+    async fn check_fit(&self, caller: &Caller, members: &[Value]) -> Result<(), ApiError> {
+        let mut needed = 0;
+        for alike in members.chunk_by(|one, other| one["spec"] == other["spec"]) {
+            let is_pinned = alike[0]["spec"]["nodeSelector"][names::HOSTNAME_LABEL].is_string();
+            needed += alike.len();
+            let count = if is_pinned { 1 } else { needed };
+            let shape = shape_of(caller, &alike[0])?;
+            if let Some(why) = self.empty_nodes.why_too_few(&shape, count).await? {
+                return Err(refuse(why));
+            }
+        }
+        Ok(())
     }
+
+    /// Gives the ids of the submitter's variables, and of the input.
+    async fn store_attachments(
+        &self,
+        owner: &str,
+        environment: Environment,
+        input: Option<Vec<u8>>,
+    ) -> Result<(Option<Uuid>, Option<Uuid>), ApiError> {
+        let store = async |bytes: Option<Vec<u8>>| match bytes {
+            Some(bytes) => self.store_attachment(owner, bytes, None).await.map(Some),
+            None => Ok(None),
+        };
+        let json = (!is_default(&environment)).then(|| serde_json::to_vec(&environment));
+        tokio::try_join!(store(json.transpose().map_err(berth_ledger::Error::from)?), store(input))
+    }
+}
+
+fn shape_of(caller: &Caller, pod: &Value) -> Result<Shape, ApiError> {
+    let object = Intake::default().admit(pod.to_string().as_bytes())?;
+    let draft = object.as_ref().and_then(|object| object.pod()).map(|(draft, _)| draft);
+    let draft = draft.ok_or_else(|| refuse("the request stands for no pod"))?;
+    let mut shape = Shape::clone(&draft.shape);
+    shape.set_runs_as(RunsAs::of(caller).filter(|_| draft.has_processes));
+    Ok(shape)
 }
 
 /// Queues a command, as `berth run` does.
@@ -137,7 +163,10 @@ pub async fn submit(
     manifests::check(&request).map_err(refuse)?;
 
     let environment = take_environment(&mut request).map_err(refuse)?;
-    let mut manifests = Manifests { request: &request, namespace, name, environment: None };
+    let input = request.input_data.take().map(|data| BASE64_STANDARD.decode(data)).transpose();
+    let input = input.map_err(|_| refuse("inputData: is not base64"))?;
+    let mut manifests =
+        Manifests { request: &request, namespace, name, environment: None, input: None };
     if request.name.is_some()
         && let Err(taken) = gateway.check_name_is_free(&manifests).await
         // A retry finds the name taken by its own first attempt.
@@ -145,20 +174,28 @@ pub async fn submit(
     {
         return Err(taken);
     }
-    if !is_default(&environment) {
-        let json = serde_json::to_vec(&environment).map_err(berth_ledger::Error::from)?;
-        manifests.environment = Some(gateway.store_attachment(&caller.name, json, None).await?);
-    }
+    (manifests.environment, manifests.input) =
+        gateway.store_attachments(&caller.name, environment, input).await?;
     let pod = manifests.pod().map_err(refuse)?;
     gateway.check_secrets_exist(namespace, &pod).await?;
     let pods = manifests.pod_names();
-    let is_spread = manifests.is_gang() && gateway.can_spread(caller, &pod, pods.len()).await?;
+    manifests.check_size(&pod).map_err(refuse)?;
+    if request.must_fit {
+        gateway.check_fit(caller, &manifests.members(&pod, name, false)).await?;
+    }
+    let is_spread = manifests.is_gang()
+        && (request.must_fit
+            || gateway.empty_nodes.are_enough(&shape_of(caller, &pod)?, pods.len()).await?);
 
-    let objects = manifests.objects(pod, is_spread).map_err(refuse)?;
-    let lines: String = objects.iter().map(|object| format!("{object}\n")).collect();
+    let lines = manifests.lines(pod, is_spread).map_err(refuse)?;
     let lines = Lines::new(&HeaderMap::new(), lines.into())?;
     let Json(response) = writes::apply_objects(&gateway, &auth, request_id, lines, false).await?;
+    let number = match pods.first() {
+        Some(first) => gateway.ledger.number_of_pod(namespace, first).await?,
+        None => None,
+    };
     Ok(Json(RunResponse {
+        number,
         namespace: namespace.clone(),
         name: name.clone(),
         pods,

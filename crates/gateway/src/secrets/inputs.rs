@@ -83,7 +83,7 @@ pub struct RunQuery {
     run: String,
 }
 
-/// For agents: the Secrets and ConfigMaps that a pod names, and its submitter's variables.
+/// For agents: the Secrets and ConfigMaps that a pod names, its submitter's variables, and its credential.
 #[utoipa::path(
     get,
     path = "/v1/agents/{node}/inputs",
@@ -105,6 +105,7 @@ pub async fn inputs(
     };
     Ok(Json(RunInputs {
         environment,
+        credential: gateway.make_job_credential(&run).await?,
         secrets: gateway.read_data(Kind::Secret, &run.namespace, secrets).await?,
         config_maps: gateway.read_data(Kind::ConfigMap, &run.namespace, config_maps).await?,
     }))

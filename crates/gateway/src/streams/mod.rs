@@ -43,6 +43,8 @@ use crate::{Gateway, GatewayState};
 
 const CONCURRENT_MAX: usize = 8192;
 const PER_TOKEN: usize = 128;
+/// For all the jobs of one token. A step has a stream to each of its other nodes.
+const PER_TOKENS_JOBS: usize = 1024;
 /// How long a client waits for the pod to join.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
 /// A lost announcement delays a stream by this much.
@@ -69,6 +71,7 @@ struct AwaitedStream {
 
 pub struct Streams {
     limit: ConcurrencyLimit,
+    limit_of_jobs: ConcurrencyLimit,
     peers: PeerListener,
     /// By secret.
     awaited: Mutex<HashMap<String, AwaitedStream>>,
@@ -78,6 +81,7 @@ impl Streams {
     pub fn new(peers: PeerListener) -> Self {
         Self {
             limit: ConcurrencyLimit::new(CONCURRENT_MAX, PER_TOKEN),
+            limit_of_jobs: ConcurrencyLimit::new(CONCURRENT_MAX, PER_TOKENS_JOBS),
             peers,
             awaited: Mutex::default(),
         }
@@ -151,7 +155,8 @@ impl Gateway {
         namespace: &str,
         name: &str,
     ) -> Result<PlacedRun, ApiError> {
-        let caller = auth.require(&[TokenRole::Administrator, TokenRole::User], "enter a pod")?;
+        auth.require(&[TokenRole::Administrator, TokenRole::User], "enter a pod")?;
+        let caller = auth.as_controller();
         let job = self.find_workload(auth, namespace, name).await?;
         if !(caller.is_administrator() || job.is_wholly_of(&caller.name)) {
             return Err(ApiError::forbidden(format!(
@@ -248,8 +253,12 @@ pub async fn open(
     let run = gateway.run_to_enter(&auth, &namespace, &name).await?;
     let (response, client) = upgrade(request)?;
     let caller = &auth.caller().name;
-    let permit = gateway.streams.limit.try_acquire(caller).ok_or_else(|| {
-        ApiError::too_many(format!("a token may have {PER_TOKEN} streams to pods at once"))
+    let (limit, who, most) = match auth.token.run {
+        Some(_) => (&gateway.streams.limit_of_jobs, "a token's jobs", PER_TOKENS_JOBS),
+        None => (&gateway.streams.limit, "a token", PER_TOKEN),
+    };
+    let permit = limit.try_acquire(caller).ok_or_else(|| {
+        ApiError::too_many(format!("{who} may have {most} streams to pods at once"))
     })?;
     let pod = gateway.await_supervisor(&run).await?;
     gateway

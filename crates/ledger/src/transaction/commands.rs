@@ -103,7 +103,8 @@ impl Ledger {
                                              (SELECT min(leaves_at) FROM claims WHERE leaves_at IS NOT NULL AND NOT has_agent),
                                              (SELECT min(retry_at) FROM jobs WHERE retry_at IS NOT NULL),
                                              (SELECT min(retry_at) FROM pods WHERE retry_at IS NOT NULL),
-                                             (SELECT now() FROM due_dependencies LIMIT 1)) - now())::float8"
+                                             (SELECT now() FROM due_dependencies LIMIT 1),
+                                             (SELECT now() FROM started_targets LIMIT 1)) - now())::float8"
         );
         let seconds = seconds.fetch_one(&self.pool).await.step("looking for pods that end")?;
         Ok(seconds.map(|seconds| Duration::from_secs_f64(seconds.max(0.0))))
@@ -131,7 +132,7 @@ impl Ledger {
         }
         let gated = sqlx::query!(
             r#"SELECT ARRAY(SELECT uid FROM pods WHERE retry_at <= now() ORDER BY retry_at LIMIT $1) AS "backed_off!",
-                      EXISTS (TABLE due_dependencies) AS "has_due_dependencies!""#,
+                      EXISTS (TABLE due_dependencies) OR EXISTS (TABLE started_targets) AS "has_due_dependencies!""#,
             ROWS_AT_ONCE as i64,
         );
         let gated = gated.fetch_one(&self.pool).await.step("finding pods to release")?;

@@ -23,7 +23,7 @@ impl Overlay<'_> {
     fn cancel_pod(&mut self, uid: PodUid, message: &str) -> bool {
         let Some(pod) = self.pod(uid).filter(|pod| pod.outcome.is_none()) else { return false };
         if pod.gang.is_some() && pod.job.is_none() {
-            self.delta.follow_ups.failed_gang_members.push(uid);
+            self.delta.follow_ups.ended_gang_members.push(uid);
         }
         self.fail(uid, names::CANCELLED, message);
         true

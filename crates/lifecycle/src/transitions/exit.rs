@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use berth_model::allocation::EvictionCause;
 use berth_model::names;
 use berth_model::pod::{Outcome, PodUid};
 use berth_model::run::{RunId, RunStatus};
@@ -20,8 +21,11 @@ impl Overlay<'_> {
     pub fn exit(&mut self, run: RunId, exit: PodExit) {
         use AllocationState::{Deleted, Placed, Stopping};
         let Some(allocation) = self.allocation_of_run(run) else { return };
+        let cause = allocation.eviction.as_ref().map(|record| record.cause);
         match (&allocation.state, exit) {
             (Deleted { .. }, _) => self.release(run.pod),
+            // A program that saves its work and asks to be requeued may then exit with 0.
+            _ if cause == Some(EvictionCause::Requeued) => self.requeue(run.pod),
             (Placed, PodExit::Finished(Outcome::Failed)) => self.retry_or_fail(run.pod),
             // Work that is done counts, even in a grace period.
             (Placed | Stopping { .. }, PodExit::Finished(Outcome::Succeeded)) => {
@@ -60,15 +64,24 @@ impl Overlay<'_> {
             return;
         }
         let Some(pod) = self.pod_mut(uid) else { return };
+        let follows_leader = pod.failure.take_if(|(reason, _)| reason == names::LEADER_SUCCEEDED);
+        let outcome = if follows_leader.is_some() { Outcome::Succeeded } else { outcome };
         pod.outcome = Some(outcome);
         pod.gates.retry_at = None;
+        pod.gates.begin_at = None;
         let problem = pod.failure.clone();
+        if outcome == Outcome::Succeeded && pod.retry_policy.leads_gang && pod.gang.is_some() {
+            self.delta.follow_ups.ended_gang_members.push(uid);
+        }
 
         let allocation = self.allocation(uid);
         let mut status = allocation.and_then(|row| row.status.as_deref().cloned());
         if outcome == Outcome::Failed && problem.is_some() {
             status =
                 Some(RunStatus { outcome: Some(outcome), problem, ..status.unwrap_or_default() });
+        } else if follows_leader.is_some() {
+            status =
+                status.map(|status| RunStatus { outcome: Some(outcome), problem: None, ..status });
         }
         let finished = FinishedPod {
             uid,
@@ -164,7 +177,7 @@ impl Overlay<'_> {
             // A Job, or a controller on Kubernetes, replaces its own pods.
             let has_controller = pod.job.is_some() || pod.is_mirrored;
             if pod.outcome.is_some() && pod.failure.is_none() && !has_controller {
-                self.delta.follow_ups.failed_gang_members.push(pod.uid);
+                self.delta.follow_ups.ended_gang_members.push(pod.uid);
             }
         }
         if let Some(job) = pod.job {

@@ -1,4 +1,4 @@
-//! A gang that a failure leaves with too few members.
+//! A gang that a failure leaves with too few members, or whose leader has succeeded.
 
 use std::collections::BTreeMap;
 
@@ -7,14 +7,31 @@ use berth_model::pod::{Outcome, PodUid};
 use berth_model::queue::BindingKey;
 
 use super::overlay::Overlay;
+use crate::pod::PodRow;
 
 impl Overlay<'_> {
+    pub fn end_gangs(&mut self, ended: &[PodUid]) {
+        let state = self.state;
+        let pods = ended.iter().filter_map(|uid| state.pod(*uid));
+        let (leaders, failed): (Vec<_>, Vec<_>) =
+            pods.partition(|pod| pod.outcome == Some(Outcome::Succeeded));
+        for leader in leaders {
+            let message = format!("pod {}, which leads its gang, has succeeded", leader.name);
+            for member in leader.gang.iter().flat_map(|gang| state.gang_members(gang)) {
+                if state.pod(member).is_some_and(|pod| pod.job.is_none() && !pod.is_mirrored) {
+                    self.fail(member, names::LEADER_SUCCEEDED, &message);
+                }
+            }
+        }
+        self.fail_incomplete_gangs(&failed);
+    }
+
     /// Fails the rest of each gang, unless its binding has a `replaceWithin`, which says that
     /// someone will replace the failed member.
-    pub fn fail_incomplete_gangs(&mut self, failed: &[PodUid]) {
+    fn fail_incomplete_gangs(&mut self, failed: &[&PodRow]) {
         let state = self.state;
         let mut first_failed: BTreeMap<&BindingKey, &str> = BTreeMap::new();
-        for pod in failed.iter().filter_map(|uid| state.pod(*uid)) {
+        for pod in failed {
             if let Some(gang) = pod.gang.as_deref() {
                 let name = first_failed.entry(gang).or_insert(&pod.name);
                 *name = (*name).min(&pod.name);

@@ -1,4 +1,4 @@
-//! Opening and shutting gates: dependencies, holds and back-offs.
+//! Opening and shutting gates: dependencies, holds, throttles and times.
 //!
 //! The scheduler knows nothing of gates. A pod whose gates are shut is in a lane with a blocker.
 
@@ -66,6 +66,18 @@ impl Overlay<'_> {
             && self.gates_mut(uid).is_some_and(|gates| gates.set_held(is_held))
     }
 
+    pub fn throttle(&mut self, pods: &[(PodUid, bool)]) {
+        for &(uid, is_throttled) in pods {
+            let changes = self.pod(uid).is_some_and(|pod| pod.gates.is_throttled != is_throttled);
+            if changes
+                && self.phase(uid) == Some(PodPhase::Waiting)
+                && let Some(gates) = self.gates_mut(uid)
+            {
+                gates.is_throttled = is_throttled;
+            }
+        }
+    }
+
     pub fn end_dependencies(&mut self, ended: &[EndedDependency]) {
         for EndedDependency { dependent, name, outcome } in ended {
             match *dependent {
@@ -92,6 +104,7 @@ impl Overlay<'_> {
         for uid in pods {
             if let Some(gates) = self.gates_mut(*uid) {
                 gates.retry_at.take_if(|at| *at <= now);
+                gates.begin_at.take_if(|at| *at <= now);
             }
         }
     }

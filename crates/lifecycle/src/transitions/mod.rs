@@ -39,6 +39,8 @@ pub fn transition(state: &State, command: Command, now: Timestamp) -> Result<Del
         Command::Delete(pods) => rows.delete_all(pods),
         Command::Cancel { workloads, message } => rows.cancel(workloads, message),
         Command::Hold { workloads, is_held } => rows.hold(workloads, is_held),
+        Command::Requeue { workloads, message } => rows.requeue_on_request(workloads, message),
+        Command::Throttle(pods) => rows.throttle(&pods),
         Command::EndDependencies(ended) => rows.end_dependencies(&ended),
         Command::EndBackOffs(pods) => rows.end_back_offs(&pods),
         Command::ApplyGates(pods) => rows.apply_gates(&pods),
@@ -51,7 +53,7 @@ pub fn transition(state: &State, command: Command, now: Timestamp) -> Result<Del
         Command::DeleteUnstartedJob(job) => rows.delete_unstarted_job(job),
         Command::AdvanceJobs(jobs) => rows.advance_jobs(&jobs),
         Command::StopFailedJobs(jobs) => rows.stop_failed_jobs(&jobs),
-        Command::FailIncompleteGangs(failed) => rows.fail_incomplete_gangs(&failed),
+        Command::EndGangs(ended) => rows.end_gangs(&ended),
         Command::ReportNode { node, report } => rows.report_node(node, report)?,
         Command::ReportRuns { node, events } => rows.report_runs(node, events),
         Command::CheckLeases { nodes, heartbeats, timeouts } => {

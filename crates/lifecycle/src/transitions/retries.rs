@@ -1,4 +1,4 @@
-//! Running a pod again, under its own name, after it has failed or reached its time limit.
+//! Running a pod again, under its own name, after it has failed, at its time limit, or on request.
 
 use berth_model::allocation::EvictionCause;
 use berth_model::names;
@@ -7,6 +7,7 @@ use berth_model::retries::{Requeue, backoff};
 use berth_model::run::RunStatus;
 
 use super::overlay::Overlay;
+use crate::pod::WorkloadId;
 
 impl Overlay<'_> {
     /// A gang starts afresh as a whole, and uses one retry however many of its members fail.
@@ -43,6 +44,23 @@ impl Overlay<'_> {
         self.requeue(uid);
     }
 
+    /// Accepted for each pod that will run again, whatever has begun to stop it.
+    pub fn requeue_on_request(&mut self, workloads: &[WorkloadId], message: &str) {
+        let mut pods = Vec::new();
+        for workload in workloads {
+            let running = match *workload {
+                WorkloadId::Pod(uid) => self.allocation(uid).and(self.pod(uid)),
+                WorkloadId::Job(_) => None,
+            };
+            let requeued = running
+                .filter(|pod| pod.failure.is_none() && pod.retry_policy.requeue != Requeue::Never)
+                .map(|pod| pod.uid);
+            self.delta.accepted.push(requeued.is_some());
+            pods.extend(requeued);
+        }
+        self.evict_with_gangs(&pods, EvictionCause::Requeued, message);
+    }
+
     /// Marks a pod that has begun, and may not begin again, so that it fails where another would
     /// be requeued.
     pub fn forbid_requeue_if_asked(&mut self, uid: PodUid) {
@@ -56,7 +74,8 @@ impl Overlay<'_> {
         }
         let why =
             allocation.eviction.as_ref().map_or("its node stopped it", |record| &record.message);
-        let failure = ("Evicted".to_owned(), format!("it was evicted, and is not requeued: {why}"));
+        let failure =
+            (names::EVICTED.to_owned(), format!("it was evicted, and is not requeued: {why}"));
         if let Some(pod) = self.pod_mut(uid) {
             pod.failure.get_or_insert(failure);
         }

@@ -1,16 +1,17 @@
 //! What makes work run unattended: dependencies, holds, retries, and a Job's policy for failures.
 
 use berth_model::error::FieldError;
-use berth_model::gates::{Dependency, Gates};
+use berth_model::gates::{Condition, Dependency, Gates};
 use berth_model::indexes::Indexes;
 use berth_model::inputs::Attachment;
 use berth_model::labels::Labels;
 use berth_model::retries::{FailureAction, FailureRule, Requeue, RetryPolicy};
 use berth_model::signals::WarningSignal;
-use berth_model::{limits, names};
+use berth_model::time::Timestamp;
+use berth_model::{HashSet, limits, names};
 use k8s_openapi::api::batch::v1::{JobSpec, PodFailurePolicyRule};
 use serde::Deserialize;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 use uuid::Uuid;
 
 use super::Warnings;
@@ -18,7 +19,14 @@ use crate::syntax::{check_name, one_of, quoted};
 use crate::typed::entry;
 
 /// The annotations that a pod's gates come from.
-pub const GATE_ANNOTATIONS: [&str; 3] = [names::AFTER, names::AFTER_ANY, names::HOLD];
+pub const GATE_ANNOTATIONS: [&str; 6] = [
+    names::AFTER,
+    names::AFTER_ANY,
+    names::AFTER_FAILURE,
+    names::AFTER_START,
+    names::HOLD,
+    names::BEGIN,
+];
 
 fn field(annotation: &str) -> String {
     entry("metadata.annotations", annotation)
@@ -41,19 +49,65 @@ fn flag(annotations: &Labels, key: &str) -> Result<Option<bool>, FieldError> {
 
 pub fn gates(annotations: &Labels) -> Result<Gates, FieldError> {
     let mut dependencies = Vec::new();
-    for (key, needs_success) in [(names::AFTER, true), (names::AFTER_ANY, false)] {
+    for condition in Condition::ALL {
+        let key = condition.annotation();
         let listed = annotations.get(key).into_iter().flat_map(|list| list.split(','));
         for name in listed.map(str::trim) {
             check_name(&field(key), name)?;
-            dependencies.push(Dependency { name: name.to_owned(), needs_success });
+            dependencies.push(Dependency { name: name.to_owned(), condition });
         }
         if dependencies.len() > limits::DEPENDENCIES {
             let cause = format!("names more than {} jobs", limits::DEPENDENCIES);
             return Err(FieldError::new(field(key), cause));
         }
     }
-    let is_held = flag(annotations, names::HOLD)? == Some(true);
-    Ok(Gates { dependencies, is_held, retry_at: None })
+    let needs_any = flag(annotations, names::ANY_DEPENDENCY)? == Some(true);
+    drop_implied(&mut dependencies, needs_any);
+    let begin_at = parsed(annotations, names::BEGIN, |text| {
+        let time = humantime::parse_rfc3339(text).ok();
+        let since_1970 = time.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        since_1970
+            .map(|span| Timestamp::ZERO + span)
+            .ok_or("write a time such as 2027-01-11T09:00:00Z")
+    })?;
+    Ok(Gates {
+        dependencies,
+        needs_any,
+        keeps_waiting: flag(annotations, names::KEEP_WAITING)? == Some(true),
+        is_held: flag(annotations, names::HOLD)? == Some(true),
+        begin_at,
+        ..Gates::default()
+    })
+}
+
+/// A job's end implies its start, so of the two dependencies on one job, one says nothing more.
+fn drop_implied(dependencies: &mut Vec<Dependency>, needs_any: bool) {
+    let is_needed =
+        |dependency: &Dependency| (dependency.condition == Condition::Start) == needs_any;
+    let needed = dependencies.iter().filter(|dependency| is_needed(dependency));
+    let needed: HashSet<String> = needed.map(|dependency| dependency.name.clone()).collect();
+    dependencies.retain(|dependency| is_needed(dependency) || !needed.contains(&dependency.name));
+}
+
+/// A pod's place in an array whose tasks are jobs of their own.
+#[derive(Clone, Copy)]
+pub struct ArrayPlace {
+    pub index: i32,
+    pub throttle: Option<i32>,
+}
+
+pub fn array_place(annotations: &Labels) -> Result<ArrayPlace, FieldError> {
+    let number = |key: &str, least: i32| {
+        parsed(annotations, key, |text| {
+            let number = text.parse().ok().filter(|number| *number >= least);
+            number.ok_or(format!("write a whole number from {least}"))
+        })
+    };
+    let missing = FieldError::new(field(names::ARRAY_INDEX), "is needed for a pod of an array");
+    Ok(ArrayPlace {
+        index: number(names::ARRAY_INDEX, 0)?.ok_or(missing)?,
+        throttle: number(names::ARRAY_THROTTLE, 1)?,
+    })
 }
 
 pub fn retry_policy(annotations: &Labels) -> Result<RetryPolicy, FieldError> {
@@ -65,7 +119,11 @@ pub fn retry_policy(annotations: &Labels) -> Result<RetryPolicy, FieldError> {
         Some(false) => Requeue::Never,
         None => Requeue::OnEviction,
     };
-    Ok(RetryPolicy { retries: retries.unwrap_or(0).into(), requeue })
+    Ok(RetryPolicy {
+        retries: retries.unwrap_or(0).into(),
+        requeue,
+        leads_gang: flag(annotations, names::GANG_LEADER)? == Some(true),
+    })
 }
 
 pub fn warning_signal(annotations: &Labels) -> Result<Option<WarningSignal>, FieldError> {

@@ -26,7 +26,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 pub use self::annotations::plugin_request;
-pub use self::batch::warning_signal;
+pub use self::batch::{ArrayPlace, GATE_ANNOTATIONS, array_place, warning_signal};
 pub use self::identity::{api_versions, identify, identify_json};
 pub use self::intake::Intake;
 pub use self::pod::{reshape, resource_rewrites};

@@ -4,6 +4,7 @@
 
 mod kai;
 mod kueue;
+pub mod slurm;
 mod volcano;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::table::{Header, Row};
 use super::{Input, Origin, ReadError, ReadOptions, check_totals};
 use crate::decode::Intake;
-use crate::json::text;
+use crate::json::{labels_in, text};
 use crate::syntax::check_name;
 
 /// The names that each column may have.
@@ -26,12 +26,55 @@ const MACHINE_COLUMNS: [&str; 3] = ["machineid", "number_of_gpus", "single_gpu_m
 const EARLIEST_TIMESTAMP: Timestamp = Timestamp::from_millis(100_000_000_000);
 
 pub struct TraceJob {
-    origin: Origin,
-    name: Option<String>,
-    arrives: Timestamp,
-    runs_for: Duration,
-    gpus: u64,
-    queue: String,
+    pub origin: Origin,
+    pub name: Option<String>,
+    pub arrives: Timestamp,
+    pub runs_for: Duration,
+    pub gpus: u64,
+    pub queue: String,
+    pub slurm: Option<Box<SlurmJob>>,
+}
+
+/// What Slurm's records add. Amounts are those of the whole job.
+#[derive(Default)]
+pub struct SlurmJob {
+    pub nodes: u64,
+    pub cpus: u64,
+    pub memory_mib: u64,
+    pub time_limit: Option<Duration>,
+    pub partition: String,
+    pub qos: String,
+}
+
+/// What a trace's pods depend on.
+#[derive(Default)]
+struct Cluster {
+    largest_node: u64,
+    node_labels: BTreeSet<String>,
+    priority_classes: BTreeSet<String>,
+}
+
+impl SlurmJob {
+    /// Gives `pod` the share of the job's member of that rank.
+    fn describe(&self, pod: &mut Value, rank: u64, gpus: u64, cluster: &Cluster) {
+        let share = |total: u64| total / self.nodes + u64::from(rank < total % self.nodes);
+        pod["spec"]["containers"][0]["resources"]["limits"] = json!({
+            names::GPU: share(gpus).to_string(),
+            names::CPU: share(self.cpus).to_string(),
+            names::MEMORY: format!("{}Mi", self.memory_mib / self.nodes),
+        });
+        if let Some(limit) = self.time_limit {
+            pod["metadata"]["annotations"][names::DURATION] =
+                format!("{}s", limit.as_secs()).into();
+        }
+        let partition = format!("{}{}", names::PARTITION_LABEL_PREFIX, self.partition);
+        if cluster.node_labels.contains(&partition) {
+            pod["spec"]["nodeSelector"] = json!({partition: "true"});
+        }
+        if cluster.priority_classes.contains(&self.qos) {
+            pod["spec"]["priorityClassName"] = self.qos.as_str().into();
+        }
+    }
 }
 
 fn lists_machines(columns: &[String]) -> bool {
@@ -120,6 +163,7 @@ fn job(
         runs_for: row.seconds(duration)?,
         gpus: row.number(gpus)?,
         queue: row.text(queue).to_owned(),
+        slurm: None,
     })
 }
 
@@ -133,19 +177,23 @@ impl Input {
     /// a gang. `largest_node` and `queues` describe the cluster that the input is added to.
     pub fn expand_trace(
         &mut self,
-        mut largest_node: u64,
+        largest_node: u64,
         mut queues: BTreeSet<String>,
     ) -> Result<(), ReadError> {
         let jobs = std::mem::take(&mut self.trace);
         let Some(start) = jobs.iter().map(|job| job.arrives).min() else { return Ok(()) };
+        let mut cluster = Cluster { largest_node, ..Cluster::default() };
         for document in &self.documents {
             let object: Value = serde_json::from_str(&document.json).unwrap_or_default();
             if object["kind"] == "Queue" {
                 queues.insert(text(&object["metadata"]["name"]).to_owned());
+            } else if object["kind"] == "PriorityClass" {
+                cluster.priority_classes.insert(text(&object["metadata"]["name"]).to_owned());
             } else if object["kind"] == "Node" {
+                cluster.node_labels.extend(labels_in(&object["metadata"]["labels"]).into_keys());
                 let node = Intake::default().admit(document.json.as_bytes());
                 if let Ok(Some(Object { spec: Spec::Node(node), .. })) = node {
-                    largest_node = largest_node.max(node.card_count.into());
+                    cluster.largest_node = cluster.largest_node.max(node.card_count.into());
                 }
             }
         }
@@ -154,7 +202,7 @@ impl Input {
                 self.push(job.origin.clone(), object("Queue", &job.queue, json!({})))?;
             }
             let name = job.name.clone().unwrap_or_else(|| format!("job-{}", number + 1));
-            self.push_job(job, &name, job.arrives.since(start), largest_node)?;
+            self.push_job(job, &name, job.arrives.since(start), &cluster)?;
         }
         Ok(())
     }
@@ -164,9 +212,14 @@ impl Input {
         job: &TraceJob,
         name: &str,
         submit_after: Duration,
-        largest_node: u64,
+        cluster: &Cluster,
     ) -> Result<(), ReadError> {
-        let members = if largest_node == 0 { 1 } else { job.gpus.div_ceil(largest_node).max(1) };
+        let largest_node = cluster.largest_node;
+        let members = match &job.slurm {
+            Some(slurm) => slurm.nodes,
+            None if largest_node == 0 => 1,
+            None => job.gpus.div_ceil(largest_node).max(1),
+        };
         if members > limits::GANG_MEMBERS.into() {
             let cause = format!(
                 "its {} GPUs make a gang of {members}, and the limit is {}",
@@ -191,12 +244,15 @@ impl Input {
         for member in 0..members {
             let mut gpus = job.gpus;
             if members > 1 {
-                gpus = (job.gpus - member * largest_node).min(largest_node);
+                gpus = job.gpus.saturating_sub(member * largest_node).min(largest_node);
                 metadata["name"] = format!("{name}-{member}").into();
             }
             let container =
                 json!({"name": "main", "resources": {"limits": {names::GPU: gpus.to_string()}}});
-            let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}});
+            let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}});
+            if let Some(slurm) = &job.slurm {
+                slurm.describe(&mut pod, member, job.gpus, cluster);
+            }
             self.push(job.origin.clone(), pod.to_string())?;
         }
         Ok(())

@@ -4,6 +4,8 @@ mod bounded;
 mod documents;
 mod job_trace;
 mod openb;
+mod sacct;
+pub(crate) mod slurm_config;
 mod structured;
 mod table;
 
@@ -56,6 +58,8 @@ pub struct ReadError {
 pub struct ReadOptions {
     /// Give a trace's pods their times.
     pub replay: bool,
+    /// Take the files that configure Slurm.
+    pub import: bool,
 }
 
 /// The documents of one request, from any number of files.
@@ -63,6 +67,10 @@ pub struct ReadOptions {
 pub struct Input {
     pub documents: Vec<Document>,
     pub warnings: Vec<String>,
+    /// What is worth knowing of the input, and is no fault of it.
+    pub notes: Vec<String>,
+    /// For [`crate::import_slurm`].
+    pub(crate) slurm: Vec<slurm_config::Entry>,
     /// Jobs from traces that [`Self::expand_trace`] has yet to turn into documents.
     trace: Vec<job_trace::TraceJob>,
     file_bytes: usize,
@@ -70,6 +78,10 @@ pub struct Input {
 }
 
 impl Input {
+    fn count(&self) -> usize {
+        self.documents.len() + self.trace.len() + self.slurm.len()
+    }
+
     fn push(&mut self, origin: Origin, json: String) -> Result<(), ReadError> {
         self.json_bytes += json.len() + 1;
         if let Err(cause) = check_totals(self.documents.len() + 1, self.json_bytes) {
@@ -117,7 +129,7 @@ pub fn read(
     if input.file_bytes > limits::INPUT_BYTES {
         return Err(ReadError { origin, cause: limits::too_many_bytes() });
     }
-    let before = input.documents.len() + input.trace.len();
+    let before = input.count();
     match decode_text(bytes) {
         Ok(text) => read_table(&origin, &text, options, input)
             .unwrap_or_else(|| structured::read(&origin, &text, input))?,
@@ -129,13 +141,13 @@ pub fn read(
                 .ok_or(ReadError { origin: origin.at(line), cause })??;
         }
     }
-    if input.documents.len() + input.trace.len() == before {
+    if input.count() == before {
         input.warnings.push(format!("{origin}: has no objects"));
     }
     Ok(())
 }
 
-/// `None` if the text is no table that Berth knows.
+/// `None` if the text is neither a table that Berth knows, nor one of Slurm's files.
 fn read_table(
     origin: &Origin,
     text: &str,
@@ -145,8 +157,25 @@ fn read_table(
     if let Some(header) = table::find_header(text, openb::is_header) {
         return Some(openb::read(origin, &header, options, input));
     }
-    let header = table::find_header(text, job_trace::is_header)?;
-    Some(job_trace::read(origin, &header, options, input))
+    if let Some(header) = table::find_header(text, job_trace::is_header) {
+        return Some(job_trace::read(origin, &header, options, input));
+    }
+    if let Some(header) = table::find_header(text, sacct::is_header) {
+        return Some(sacct::read(origin, header, options, input));
+    }
+    let header = table::find_header(text, slurm_config::is_table_header);
+    match header {
+        None if !slurm_config::is_config(text) => None,
+        _ if !options.import => {
+            let cause = "is no manifest; if it is one of Slurm's files, `berth import` converts it"
+                .to_owned();
+            Some(Err(ReadError { origin: origin.clone(), cause }))
+        }
+        None => Some(slurm_config::read(origin, text, &mut input.slurm)),
+        Some(header) => {
+            Some(slurm_config::read_table(origin, &header.without_quotes(), &mut input.slurm))
+        }
+    }
 }
 
 impl Origin {

@@ -14,14 +14,20 @@ const HEADER_BYTES_MAX: usize = 1 << 16;
 pub struct Header<'a> {
     columns: Vec<String>,
     separator: u8,
+    has_quotes: bool,
     line: u64,
     /// The text from the header on.
     table: &'a str,
 }
 
-fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
+fn reader(text: &str, separator: u8, has_quotes: bool) -> csv::Reader<&[u8]> {
     let mut builder = csv::ReaderBuilder::new();
-    builder.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
+    builder
+        .quoting(has_quotes)
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .trim(csv::Trim::All);
     builder.from_reader(text.as_bytes())
 }
 
@@ -46,14 +52,20 @@ pub fn find_header(text: &str, is_known: fn(&[String]) -> bool) -> Option<Header
             return None;
         }
         for separator in SEPARATORS.into_iter().filter(|_| !row.starts_with('#')) {
-            let cells = reader(row, separator)
+            let cells = reader(row, separator, true)
                 .into_records()
                 .next()
                 .and_then(Result::ok)
                 .unwrap_or_default();
             let columns: Vec<String> = cells.iter().map(column_name).collect();
             if is_known(&columns) {
-                return Some(Header { columns, separator, line, table: &text[offset..] });
+                return Some(Header {
+                    columns,
+                    separator,
+                    has_quotes: true,
+                    line,
+                    table: &text[offset..],
+                });
             }
         }
         offset += row.len();
@@ -65,6 +77,16 @@ pub fn find_header(text: &str, is_known: fn(&[String]) -> bool) -> Option<Header
 impl Header<'_> {
     pub fn has(&self, column: &str) -> bool {
         self.columns.iter().any(|name| name == column)
+    }
+
+    pub fn columns(&self) -> impl Iterator<Item = &str> {
+        self.columns.iter().map(String::as_str)
+    }
+
+    /// Slurm quotes nothing, so a quote in a job's name is only a character. A spreadsheet that has saved
+    /// the table again has chosen another separator.
+    pub fn without_quotes(self) -> Self {
+        Self { has_quotes: self.separator != b'|', ..self }
     }
 
     pub fn refuse(&self, origin: &Origin, cause: String) -> ReadError {
@@ -96,7 +118,7 @@ impl Header<'_> {
         origin: &Origin,
         mut take: impl FnMut(Origin, Row) -> Result<(), ReadError>,
     ) -> Result<(), ReadError> {
-        for record in reader(self.table, self.separator).into_records().skip(1) {
+        for record in reader(self.table, self.separator, self.has_quotes).into_records().skip(1) {
             let cells = record
                 .map_err(|error| ReadError { origin: origin.clone(), cause: error.to_string() })?;
             let is_blank = cells.iter().all(str::is_empty);
@@ -139,6 +161,18 @@ impl Row<'_> {
     pub fn text(&self, column: &str) -> &str {
         let position = self.columns.iter().position(|name| name == column);
         position.and_then(|position| self.cells.get(position)).map_or("", unquoted)
+    }
+
+    /// As [`Self::text`], where the column `free` may hold separators.
+    pub fn text_beside(&self, free: &str, column: &str) -> &str {
+        let position = |wanted: &str| self.columns.iter().position(|name| name == wanted);
+        match position(free).zip(position(column)).filter(|(free, wanted)| free < wanted) {
+            Some((_, wanted)) => self
+                .cells
+                .get(wanted + self.cells.len().saturating_sub(self.columns.len()))
+                .map_or("", unquoted),
+            None => self.text(column),
+        }
     }
 
     /// `4000.0` and `4.0E+03` are 4000, but `4.000` and `4,000` are refused: they are 4 in some countries.

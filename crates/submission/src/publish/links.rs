@@ -1,16 +1,18 @@
-//! Ties a request's new pods and Jobs to the jobs that they wait for, and to their attachments.
+//! Ties a request's new pods and Jobs to the jobs that they wait for, their arrays and their attachments.
 //!
 //! This comes last, so that the objects of a request may name each other in any order.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use berth_ledger::{Error, NewDependency, Result, Transaction};
+use berth_ledger::{Error, NewArray, NewDependency, Result, Transaction};
 use berth_lifecycle::pod::{JobUid, WorkloadId};
+use berth_manifest::{ArrayPlace, array_place, labels_in};
 use berth_model::error::{FieldError, Refusal};
-use berth_model::gates::Dependency;
+use berth_model::gates::{Condition, Dependency};
 use berth_model::object::{Kind, Object, ObjectKey, Spec};
 use berth_model::pod::PodUid;
 use berth_model::{HashMap, limits, names};
+use serde_json::Value;
 use uuid::Uuid;
 
 /// A new pod or Job that refers to something.
@@ -19,21 +21,33 @@ pub struct Links {
     key: ObjectKey,
     dependencies: Vec<Dependency>,
     attachments: Vec<Uuid>,
+    array: Option<(String, ArrayPlace)>,
 }
 
 impl Links {
-    pub fn of(object: &Object) -> Option<Self> {
-        let (pod, _) = object.pod()?;
+    pub fn of(object: &Object) -> Result<Option<Self>> {
+        let Some((pod, _)) = object.pod() else { return Ok(None) };
+        let mut array = None;
+        if let (Spec::Pod(_), Some(name)) =
+            (&object.spec, names::label(&pod.labels, names::ARRAY_LABEL))
+        {
+            let manifest: Value = serde_json::from_str(object.manifest.get())?;
+            let place = array_place(&labels_in(&manifest["metadata"]["annotations"]));
+            array = Some((name.to_owned(), place.map_err(|error| object.pod_error(error))?));
+        }
         let gates = match &object.spec {
             Spec::Job(job) => &job.gates,
             _ => &pod.gates,
         };
-        (!gates.dependencies.is_empty() || !pod.attachments.is_empty()).then(|| Self {
+        let has_links =
+            !gates.dependencies.is_empty() || !pod.attachments.is_empty() || array.is_some();
+        Ok(has_links.then(|| Self {
             index: object.index,
             key: object.key.clone(),
             dependencies: gates.dependencies.clone(),
             attachments: pod.attachments.clone(),
-        })
+            array,
+        }))
     }
 
     fn refuse(&self, field: &str, cause: String) -> Refusal {
@@ -41,8 +55,7 @@ impl Links {
     }
 
     fn refuse_dependency(&self, dependency: &Dependency, cause: &str) -> Refusal {
-        let annotation = if dependency.needs_success { names::AFTER } else { names::AFTER_ANY };
-        let field = format!("metadata.annotations[{annotation}]");
+        let field = format!("metadata.annotations[{}]", dependency.condition.annotation());
         self.refuse(&field, format!("{:?} {cause}", dependency.name))
     }
 }
@@ -75,7 +88,30 @@ impl Linker<'_> {
             }
         }
         self.link_attachments(&identified).await?;
-        self.link_dependencies(&identified).await
+        self.link_dependencies(&identified).await?;
+        // After the dependencies, so that no task can wait for its own array.
+        self.link_arrays(&identified).await
+    }
+
+    async fn link_arrays(&mut self, all: &[(WorkloadId, &Links)]) -> Result<()> {
+        let mut arrays = BTreeMap::new();
+        for (id, links) in all {
+            let Some((name, place)) = &links.array else { continue };
+            let namespace = links.key.namespace.as_str();
+            let (_, array) = arrays.entry((namespace, name)).or_insert_with(|| {
+                let (submitted_by, throttle) = (self.submitter, place.throttle);
+                (links, NewArray { namespace, name, submitted_by, throttle, pods: Vec::new() })
+            });
+            array.pods.push((PodUid(id.uid()), place.index));
+        }
+        for (first, array) in arrays.values() {
+            if !self.tx.add_array(array).await? {
+                let field = format!("metadata.labels[{}]", names::ARRAY_LABEL);
+                let cause = "names an array that exists; an array's pods must come in one request";
+                return Err(first.refuse(&field, cause.to_owned()).into());
+            }
+        }
+        Ok(())
     }
 
     async fn link_attachments(&mut self, all: &[(WorkloadId, &Links)]) -> Result<()> {
@@ -107,21 +143,32 @@ impl Linker<'_> {
         }
         let wanted = Vec::from_iter(wanted);
         let found = self.tx.find_workloads(&wanted).await?;
-        let found: HashMap<_, _> = wanted.into_iter().zip(found).collect();
+        let mut targets: HashMap<_, Vec<Uuid>> = HashMap::default();
+        for (key @ (namespace, name), found) in wanted.into_iter().zip(found) {
+            let uids = match found {
+                Some(job) => job.parts.iter().map(|part| part.uid()).collect(),
+                None => Vec::from_iter(
+                    self.tx.find_array(namespace, name).await?.map(|array| array.uid),
+                ),
+            };
+            targets.insert(key, uids);
+        }
 
         let mut rows = Vec::new();
         for (id, links) in all {
             for dependency in &links.dependencies {
                 let name = dependency.name.as_str();
-                let Some(target) = &found[&(links.key.namespace.as_str(), name)] else {
+                let targets = &targets[&(links.key.namespace.as_str(), name)];
+                if targets.is_empty() {
                     return Err(links
                         .refuse_dependency(dependency, "is no pod, Job or gang of this namespace")
                         .into());
-                };
-                rows.extend(target.parts.iter().map(|target| NewDependency {
+                }
+                rows.extend(targets.iter().map(|target| NewDependency {
                     dependent: *id,
                     name,
                     target: *target,
+                    awaits_start: dependency.condition == Condition::Start,
                 }));
                 if rows.len() > limits::DEPENDENCY_PAIRS {
                     let cause = format!(
@@ -153,7 +200,7 @@ fn dependency_in_cycle<'r, 'a>(rows: &'r [NewDependency<'a>]) -> Option<&'r NewD
     let mut dependents: HashMap<Uuid, Vec<Uuid>> = HashMap::default();
     for row in rows {
         *awaited.entry(row.dependent.uid()).or_default() += 1;
-        dependents.entry(row.target.uid()).or_default().push(row.dependent.uid());
+        dependents.entry(row.target).or_default().push(row.dependent.uid());
     }
     let mut can_end =
         Vec::from_iter(dependents.keys().copied().filter(|uid| !awaited.contains_key(uid)));
@@ -166,5 +213,5 @@ fn dependency_in_cycle<'r, 'a>(rows: &'r [NewDependency<'a>]) -> Option<&'r NewD
             }
         }
     }
-    rows.iter().find(|row| dependents.contains_key(&row.target.uid()))
+    rows.iter().find(|row| dependents.contains_key(&row.target))
 }

@@ -9,14 +9,23 @@ use berth_lifecycle::{Command, mirrored_from_kubernetes};
 use berth_model::error::FieldError;
 use berth_model::names;
 use berth_model::object::{Object, Spec};
-use berth_model::pod::{Lane, PodDraft, PodUid};
+use berth_model::pod::{Assignment, Lane, PodDraft, PodUid};
 use berth_model::request::Change;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::publisher::{Publisher, name_of};
 
-const READ_AT_SUBMISSION: [&str; 5] =
-    [names::AFTER, names::AFTER_ANY, names::HOLD, names::RETRIES, names::REQUEUE];
+const READ_AT_SUBMISSION: [&str; 7] = [
+    names::ANY_DEPENDENCY,
+    names::KEEP_WAITING,
+    names::RETRIES,
+    names::REQUEUE,
+    names::GANG_LEADER,
+    names::ARRAY_INDEX,
+    names::ARRAY_THROTTLE,
+];
+const TIME_LIMIT: &str = "activeDeadlineSeconds";
 
 impl Publisher<'_> {
     /// Gives the new pods, each with its position in the request.
@@ -72,7 +81,7 @@ impl Publisher<'_> {
             let mut refusal_if_started = None;
             if is_scheduled_differently(before, &template) {
                 self.check_kept_priority(object, draft, before.priority)?;
-                let cause = "changes the queue, binding, duration or preemptibility of a pod that has been placed; delete the pod first";
+                let cause = "changes the queue, binding, duration, time limit or preemptibility of a pod that has been placed; delete the pod first";
                 refusal_if_started = Some(object.pod_error(FieldError::new("metadata", cause)));
             }
             self.record(object.index, &object.key, Change::Configured);
@@ -97,13 +106,18 @@ fn check_editable(object: &Object, stored: &StoredPod) -> Result<()> {
 /// Rules run once, so the pod keeps the patch that it was created with.
 fn edited_template(object: &Object, draft: &PodDraft, before: &PodTemplate) -> Result<PodTemplate> {
     let manifest = object.manifest.get();
-    if let Some(field) = berth_manifest::first_spec_difference(&before.source.manifest, manifest) {
+    let mut effective: Value = serde_json::from_str(manifest)?;
+    let mut submitted: Value = serde_json::from_str(&before.source.manifest)?;
+    let mut assignment = before.source.assignment.clone();
+    if submitted["spec"][TIME_LIMIT] != effective["spec"][TIME_LIMIT] {
+        assignment.patch = with_default_time_of(&assignment, &draft.assignment)?;
+    }
+    submitted["spec"][TIME_LIMIT] = effective["spec"][TIME_LIMIT].clone();
+    if let Some(field) = berth_manifest::first_spec_difference(&submitted.to_string(), manifest) {
         let cause = "differs from what was submitted before, and a pod's spec cannot change; delete the pod first";
         return Err(object.pod_error(FieldError::new(field, cause)).into());
     }
-    let mut effective: Value = serde_json::from_str(manifest)?;
-    let submitted: Value = serde_json::from_str(&before.source.manifest)?;
-    for key in READ_AT_SUBMISSION {
+    for key in berth_manifest::GATE_ANNOTATIONS.into_iter().chain(READ_AT_SUBMISSION) {
         if effective["metadata"]["annotations"][key] != submitted["metadata"]["annotations"][key] {
             let cause = "is read when the pod is submitted, and cannot change; `berth hold` and `berth release` hold a pod";
             return Err(object
@@ -111,7 +125,7 @@ fn edited_template(object: &Object, draft: &PodDraft, before: &PodTemplate) -> R
                 .into());
         }
     }
-    if let Some(patch) = &before.source.assignment.patch {
+    if let Some(patch) = &assignment.patch {
         let patch: json_patch::Patch = serde_json::from_str(patch.get())?;
         json_patch::patch(&mut effective, &patch)
             .expect("a rule's patch only adds fields to the spec");
@@ -125,7 +139,24 @@ fn edited_template(object: &Object, draft: &PodDraft, before: &PodTemplate) -> R
         PodTemplate { lane: Arc::new(lane), duration: draft.duration, ..before.clone() };
     template.source.manifest = manifest.to_owned();
     template.source.labels = draft.labels.clone();
+    template.source.assignment = assignment;
     Ok(template)
+}
+
+/// The patch of `old`, with the time limit that the queue gives `new` in place of its own.
+fn with_default_time_of(old: &Assignment, new: &Assignment) -> Result<Option<Box<RawValue>>> {
+    let operations = |assignment: &Assignment| {
+        serde_json::from_str::<json_patch::Patch>(
+            assignment.patch.as_ref().map_or("[]", |patch| patch.get()),
+        )
+    };
+    let sets_time = |operation: &json_patch::PatchOperation| {
+        operation.path().as_str() == format!("/spec/{TIME_LIMIT}")
+    };
+    let mut patch = operations(old)?;
+    patch.0.retain(|operation| !sets_time(operation));
+    patch.0.extend(operations(new)?.0.into_iter().filter(sets_time));
+    Ok((!patch.is_empty()).then(|| serde_json::value::to_raw_value(&patch)).transpose()?)
 }
 
 fn is_scheduled_differently(before: &PodTemplate, after: &PodTemplate) -> bool {
@@ -133,4 +164,9 @@ fn is_scheduled_differently(before: &PodTemplate, after: &PodTemplate) -> bool {
         || before.lane.queue != after.lane.queue
         || before.lane.binding != after.lane.binding
         || before.duration != after.duration
+        || time_limit(before) != time_limit(after)
+}
+
+fn time_limit(pod: &PodTemplate) -> Option<i64> {
+    serde_json::from_str::<Value>(&pod.source.manifest).ok()?["spec"][TIME_LIMIT].as_i64()
 }

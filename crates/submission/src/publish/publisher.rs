@@ -132,7 +132,7 @@ impl<'t> Publisher<'t> {
         let mut template = PodTemplate::in_lane(lane, pod, priority, manifest);
         template.source.submitted_by = Some(self.origin.caller.name.clone());
         self.record(object.index, &object.key, Change::Created);
-        self.links.extend(Links::of(object));
+        self.links.extend(Links::of(object)?);
         Ok(Arc::new(template))
     }
 

@@ -18,7 +18,8 @@ use crate::follow::{FOLLOWED_MAX, LogOptions, Outcome, PodLog, Prefix, follow_me
 use crate::job::{Job, Notes, state_in_words};
 use crate::streams::console::Console;
 use crate::streams::{self, block_on};
-use crate::{exit_codes, output, terminal, write};
+use crate::{exit_codes, output, write};
+use berth_client::terminal;
 
 /// After this many signals, the command exits even if the gateway never answers.
 const SIGNALS_MAX: usize = 3;

@@ -233,8 +233,11 @@ impl Simulate {
         if self.files.is_empty() {
             return Ok(Scenario::on(start, Vec::new())?);
         }
-        let mut documents =
-            input::read_for(&start, &self.files, ReadOptions { replay: self.replay })?;
+        let mut documents = input::read_for(
+            &start,
+            &self.files,
+            ReadOptions { replay: self.replay, ..ReadOptions::default() },
+        )?;
         let mut intake = Intake::default();
         let bar = output::progress("checking", documents.len() as u64);
         for document in &documents {

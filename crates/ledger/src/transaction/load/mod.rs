@@ -49,9 +49,10 @@ pub async fn rows_for(connection: &mut PgConnection, command: &Command<'_>) -> R
         Command::Expire(pods) | Command::Delete(pods) | Command::EndBackOffs(pods) => {
             loader.lock_pods(pods.clone()).await?
         }
-        Command::Cancel { workloads, .. } | Command::Hold { workloads, .. } => {
-            loader.for_workloads(workloads).await?
-        }
+        Command::Cancel { workloads, .. }
+        | Command::Hold { workloads, .. }
+        | Command::Requeue { workloads, .. } => loader.for_workloads(workloads).await?,
+        Command::Throttle(pods) => loader.lock_pods(column(pods, |(uid, _)| *uid)).await?,
         Command::EndDependencies(ended) => {
             loader.for_workloads(&column(ended, |ended| ended.dependent)).await?
         }
@@ -81,7 +82,7 @@ pub async fn rows_for(connection: &mut PgConnection, command: &Command<'_>) -> R
             loader.lock_pods_of_jobs(jobs, JobPods::NotFailing).await?;
             loader.lock_jobs(jobs).await?;
         }
-        Command::FailIncompleteGangs(failed) => loader.for_incomplete_gangs(failed).await?,
+        Command::EndGangs(failed) => loader.for_incomplete_gangs(failed).await?,
         Command::ReportNode { node, report } => loader.for_node_report(node, report).await?,
         Command::ReportRuns { node, events } => loader.for_run_reports(node, events).await?,
         Command::CheckLeases { nodes, .. } => loader.for_leases(nodes).await?,

@@ -71,8 +71,9 @@ pub async fn insert(connection: &mut PgConnection, loaded: &Loaded, pods: &[NewP
         sqlx::query!(
             "INSERT INTO pods (uid, namespace, name, manifest, labels, patch, applied_rules, matching_rules, lane, queue,
                                binding, shape, priority, duration_ms, job, job_index, outcome, last_node,
-                               submitted_by, trace, mirror_digest, attempt, is_recovered, gates, retry_policy, finished_at)
-             SELECT *, CASE WHEN outcome IS NOT NULL THEN now() END
+                               submitted_by, trace, mirror_digest, attempt, is_recovered, gates, retry_policy, finished_at, retry_at)
+             SELECT *, CASE WHEN outcome IS NOT NULL THEN now() END,
+                    CASE WHEN outcome IS NULL THEN from_epoch_millis((gates::jsonb->>'begin_at')::bigint) END
              FROM unnest($1::uuid[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::text[], $8::text[],
                          $9::uuid[], $10::text[], $11::text[], $12::text[], $13::int[], $14::bigint[], $15::uuid[],
                          $16::int[], $17::text[], $18::text[], $19::text[], $20::text[], $21::uuid[], $22::int[], $23::bool[], $24::text[], $25::text[])
@@ -161,7 +162,7 @@ pub async fn update(
             &column(pods, |pod| pod.finished?.status.as_ref().map(to_json)) as &[Option<String>],
             &column(pods, |pod| unless_default(&pod.row.gates)) as &[Option<String>],
             &column(pods, |pod| pod.row.retries as i32),
-            &column(pods, |pod| pod.row.gates.retry_at.map(epoch_millis)) as &[Option<i64>],
+            &column(pods, |pod| pod.row.gates.due_at().map(epoch_millis)) as &[Option<i64>],
             &column(pods, |pod| pod.finished?.started_at.map(epoch_millis)) as &[Option<i64>],
         )
         .execute(&mut *connection)
