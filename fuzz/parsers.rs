@@ -6,16 +6,23 @@ use berth_manifest::{Input, Intake, ReadOptions};
 use berth_model::cards::WHOLE_MILLI;
 use berth_model::limits;
 use berth_model::quantity::Quantity;
+use berth_slurm_syntax::flags::Flags;
+use berth_slurm_syntax::formats::Format;
+use berth_slurm_syntax::{dates, directives, host_list, ids, patterns, requests, sizes, times};
 use serde_json::{Value, json};
 
 pub type Check = fn(&[u8]);
 
-pub const ALL: [(&str, Check); 5] = [
+pub const ALL: [(&str, Check); 9] = [
     ("quantity", quantity),
     ("duration", duration),
     ("file", file),
     ("conventions", conventions),
     ("plugin-answer", plugin_answer),
+    ("slurm-script", slurm_script),
+    ("slurm-value", slurm_value),
+    ("slurm-hosts", slurm_hosts),
+    ("slurm-format", slurm_format),
 ];
 
 fn quantity(input: &[u8]) {
@@ -50,20 +57,16 @@ fn admit(intake: &mut Intake, json: &str) {
     }
 }
 
-/// Detects whether a file is CSV, YAML or JSON, and then parses and admits its objects.
+/// Detects whether a file is CSV, YAML, JSON or one of Slurm's, and then parses and admits its objects.
 fn file(bytes: &[u8]) {
     let mut input = Input::default();
     let mut intake = Intake::default();
-    if berth_manifest::read(
-        "file",
-        bytes,
-        ReadOptions { replay: true, ..ReadOptions::default() },
-        &mut input,
-    )
-    .is_err()
+    if berth_manifest::read("file", bytes, ReadOptions { replay: true, import: true }, &mut input)
+        .is_err()
     {
         return;
     }
+    let _ = berth_manifest::import_slurm(&mut input, false);
     for document in &input.documents {
         assert!(!document.json.contains('\n'));
         admit(&mut intake, &document.json);
@@ -123,4 +126,61 @@ fn plugin_answer(input: &[u8]) {
         .into_iter()
         .filter_map(|mut answer| answer.number().ok());
     assert!(numbers.into_iter().all(f64::is_finite));
+}
+
+fn slurm_script(script: &[u8]) {
+    if directives::check_script(script).is_ok() {
+        assert!(!directives::interpreter(script).is_empty());
+    }
+    let flags = Flags::new(&["time/t= hold/H exclusive? mem= mem-per-cpu="], &["uid="]);
+    for directive in directives::read(script).unwrap_or_default().read {
+        assert!(directive.words.iter().all(|word| !word.contains('\n')));
+        let parsed = flags.parse(&directive.words, false).unwrap_or_default();
+        assert!(!parsed.has("uid") && parsed.operands.len() <= directive.words.len());
+    }
+}
+
+/// The value of any flag.
+fn slurm_value(input: &[u8]) {
+    let text = &*String::from_utf8_lossy(input);
+    if let Ok(seconds) = times::parse_span(text) {
+        assert_eq!(times::parse_span(&times::short(seconds)), Ok(seconds));
+    }
+    if let Ok(mib) = sizes::parse_mib(text) {
+        assert_eq!(sizes::parse_mib(&sizes::format_mib(mib)), Ok(mib));
+    }
+    for id in ids::parse_list(text).unwrap_or_default() {
+        assert_eq!(id.to_string().parse(), Ok(id));
+    }
+    if let Ok(array) = requests::parse_array(text) {
+        assert!((1..=limits::ARRAY_TASKS).contains(&array.indexes.iter().count()));
+    }
+    assert!(
+        requests::parse_constraint(text)
+            .unwrap_or_default()
+            .iter()
+            .flatten()
+            .all(|name| !name.is_empty())
+    );
+    assert!(requests::parse_warning(text).iter().all(|warning| (1..32).contains(&warning.signal)));
+    let _ = (requests::parse_gres(text), requests::parse_dependencies(text));
+    let _ = dates::parse(text, &Default::default(), dates::Day::Next);
+}
+
+fn slurm_hosts(input: &[u8]) {
+    let Ok(hosts) = host_list::expand(&String::from_utf8_lossy(input)) else { return };
+    assert!(hosts.len() <= host_list::HOSTS_MAX);
+    assert_eq!(host_list::expand(&host_list::compress(&hosts)), Ok(hosts));
+}
+
+/// That of a table, or of a file's name.
+fn slurm_format(input: &[u8]) {
+    let text = &*String::from_utf8_lossy(input);
+    let formats = [Format::parse(text), Format::parse_long(text), Format::parse_fields(text)];
+    for column in formats.into_iter().flatten().flat_map(|format| format.columns) {
+        let mut line = String::new();
+        column.write(&mut line, "välue", Some('+'));
+        assert_eq!(line.chars().count(), column.width.unwrap_or(5) + column.suffix.chars().count());
+    }
+    assert!(patterns::expand(text, Default::default()).len() <= 11 * text.len());
 }

@@ -27,3 +27,11 @@ pub fn format_mib(mib: u64) -> String {
         _ => format!("{mib}M"),
     }
 }
+
+/// As tables show it, where a half is written `1.50G`. No flag takes that.
+pub fn show_mib(mib: u64) -> String {
+    match mib % 1024 {
+        512 if mib > 1024 => format!("{}.50G", mib >> 10),
+        _ => format_mib(mib),
+    }
+}

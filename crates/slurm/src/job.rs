@@ -254,7 +254,7 @@ impl Job {
 
     /// As it was asked for: for a node, a CPU or a card.
     pub fn least_memory(&self) -> String {
-        sizes::format_mib(match self.details.memory {
+        sizes::show_mib(match self.details.memory {
             Some(Memory::PerCpu(mib)) => mib,
             _ => self.record.pods.first().map_or(0, |pod| pod.memory_mib),
         })
@@ -275,8 +275,7 @@ impl Job {
         let parts = [
             Some(format!("cpu={}", self.cpus())),
             (gpu_milli > 0).then(|| format!("gres/gpu={}", gpu_milli as f64 / 1000.0)),
-            (self.memory_mib() > 0)
-                .then(|| format!("mem={}", sizes::format_mib(self.memory_mib()))),
+            (self.memory_mib() > 0).then(|| format!("mem={}", sizes::show_mib(self.memory_mib()))),
             Some(format!("node={}", self.record.pods.len())),
         ];
         Vec::from_iter(parts.into_iter().flatten()).join(",")

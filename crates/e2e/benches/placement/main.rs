@@ -18,6 +18,7 @@ mod recovery;
 mod resources;
 mod restarts;
 mod scale;
+mod slurm;
 mod steady;
 mod streams;
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -61,7 +62,7 @@ impl Measurement {
 
 type Measure = fn(&Trace) -> Vec<Measurement>;
 
-const PARTS: [(&str, Measure); 17] = [
+const PARTS: [(&str, Measure); 18] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
@@ -69,6 +70,7 @@ const PARTS: [(&str, Measure); 17] = [
     ("agents", |_| agents::measure()),
     ("cap", |_| cap::measure()),
     ("streams", |_| streams::measure()),
+    ("slurm", |_| slurm::measure()),
     ("resources", resources::measure),
     ("kubernetes", |_| kubernetes::measure()),
     ("dashboard", |_| dashboard::measure()),

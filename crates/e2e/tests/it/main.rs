@@ -17,4 +17,5 @@ mod pinned;
 mod project;
 mod resources;
 mod simulated;
+mod slurm;
 mod support;

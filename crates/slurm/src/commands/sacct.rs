@@ -201,7 +201,7 @@ static FIELDS: [RuledField<Row>; 42] = [
         })
     }),
     ("ReqCPUS", 8, |row| row.cpus().to_string()),
-    ("ReqMem", 10, |row| row.of_job(|job| sizes::format_mib(job.memory_mib()))),
+    ("ReqMem", 10, |row| row.of_job(|job| sizes::show_mib(job.memory_mib()))),
     ("ReqNodes", 8, Row::node_count),
     ("ReqTRES", 10, |row| row.of_job(Job::resources)),
     ("Restarts", 8, |row| row.of_job(|job| job.record.restarts.to_string())),

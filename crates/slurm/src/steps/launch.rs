@@ -60,10 +60,7 @@ struct Node {
 type Message = (usize, Option<(FromNode, Vec<u8>)>);
 type Messages = SelectAll<LocalBoxStream<'static, Message>>;
 
-fn messages_of(
-    index: usize,
-    receiver: Receiver<FromNode>,
-) -> LocalBoxStream<'static, Message> {
+fn messages_of(index: usize, receiver: Receiver<FromNode>) -> LocalBoxStream<'static, Message> {
     let next = move |receiver: Option<Receiver<FromNode>>| async move {
         let mut receiver = receiver?;
         let message = receiver.next().await;

@@ -13,7 +13,10 @@ use crate::support::{assert_mentions, berth, eventually, run};
 const PROTECTED: &str = "pod.initializer.kube-valet.io/protected";
 
 /// The roles that may: Administrator, User, Viewer and Node; `-` for anyone at all.
-const ROUTES: [(&str, &str); 58] = [
+const ROUTES: [(&str, &str); 61] = [
+    ("GET /v1/job-records", "AUV"),
+    ("POST /v1/job-edits", "AU"),
+    ("POST /v1/job-steps", ""),
     ("POST /v1/workloads", "AU"),
     ("GET /v1/workloads", "AUV"),
     ("GET /v1/workloads/{namespace}/{name}", "AUV"),

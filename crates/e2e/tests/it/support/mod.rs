@@ -18,6 +18,7 @@ pub mod reader;
 pub mod recount;
 #[path = "../../otlp-relay/relay.rs"]
 mod relay;
+pub mod slurm;
 pub mod terminal;
 pub mod tools;
 pub mod trace;
