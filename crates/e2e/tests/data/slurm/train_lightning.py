@@ -15,7 +15,15 @@ class Model(lightning.LightningModule):
 
 
 trainer = lightning.Trainer(
-    accelerator="cpu", devices=1, num_nodes=2, strategy="ddp", max_epochs=1, logger=False, enable_progress_bar=False
+    accelerator="cpu",
+    devices=1,
+    num_nodes=2,
+    strategy="ddp",
+    max_epochs=1,
+    logger=False,
+    enable_progress_bar=False,
 )
 trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(16, 4), batch_size=4))
-print(f"rank {trainer.global_rank} of {trainer.world_size} under {type(trainer.strategy.cluster_environment).__name__}")
+print(
+    f"rank {trainer.global_rank} of {trainer.world_size} under {type(trainer.strategy.cluster_environment).__name__}"
+)

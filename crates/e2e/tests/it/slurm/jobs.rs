@@ -24,7 +24,7 @@ fn steps_span_nodes_and_outlive_a_gateway_and_the_job_ends_with_its_script() {
             "job|COMPLETED|2|", "batch|COMPLETED|1|1", "sh|COMPLETED|2|4", "printenv|COMPLETED|1|1", "wc|COMPLETED|2|2",
         ],
     );
-    assert_eq!(lab.cluster.run("jobs -A -o json").items()[0]["state"], "Succeeded");
+    assert_eq!(lab.cluster.request_as(&lab.cluster.admin(), "GET /v1/workloads", "").json()["items"][0]["state"], "Succeeded");
     // With no -N, tasks and cards take the nodes that they need.
     lab.assert_prints(
         "batch -n 7 --wrap 'echo $SLURM_TASKS_PER_NODE'; batch -G 3 --wrap 'echo $SLURM_NNODES'",
