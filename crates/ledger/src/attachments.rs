@@ -21,6 +21,9 @@ pub struct NewAttachment<'a> {
     pub owner: &'a str,
     pub is_result: bool,
     pub sealed: &'a [u8],
+    /// The same request goes on to publish its pod. That commit checks that the attachment is there,
+    /// and flushes it, so this one need not wait for the disk.
+    pub is_published_next: bool,
 }
 
 impl Ledger {
@@ -37,13 +40,15 @@ impl Ledger {
                    ) + octet_length($4::bytea) <= $6 END
                    ON CONFLICT (id) DO UPDATE SET sealed = excluded.sealed RETURNING id
                )
-               SELECT EXISTS (TABLE renewed) OR EXISTS (TABLE added) AS "is_stored!""#,
+               SELECT EXISTS (TABLE renewed) OR EXISTS (TABLE added) AS "is_stored!"
+               FROM set_config('synchronous_commit', CASE WHEN $7 THEN 'off' ELSE 'on' END, true)"#,
             new.id,
             new.owner,
             new.is_result,
             new.sealed,
             new.sealed.len() <= SMALL_BYTES,
             limits::ATTACHMENT_BYTES_PER_TOKEN as i64,
+            new.is_published_next,
         );
         stored.fetch_one(&self.pool).await.step("storing an attachment")
     }

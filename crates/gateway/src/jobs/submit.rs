@@ -25,6 +25,7 @@ use super::manifests::{self, Manifests};
 use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::lines::Lines;
+use crate::secrets::attachments::Purpose;
 use crate::{Gateway, GatewayState, writes};
 
 fn refuse(error: impl ToString) -> ApiError {
@@ -122,7 +123,7 @@ impl Gateway {
         input: Option<Vec<u8>>,
     ) -> Result<(Option<Uuid>, Option<Uuid>), ApiError> {
         let store = async |bytes: Option<Vec<u8>>| match bytes {
-            Some(bytes) => self.store_attachment(owner, bytes, None).await.map(Some),
+            Some(bytes) => self.store_attachment(owner, bytes, Purpose::ThisRequest).await.map(Some),
             None => Ok(None),
         };
         let json = (!is_default(&environment)).then(|| serde_json::to_vec(&environment));

@@ -25,6 +25,13 @@ pub const PER_TOKEN: usize = 2;
 const PERMIT_TIMEOUT: Duration = Duration::from_secs(20);
 const RESPONSE_CHUNK_BYTES: usize = 256 << 10;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    ThisRequest,
+    LaterRequest,
+    ResultOf(Uuid),
+}
+
 fn context(owner: &str) -> String {
     format!("an attachment of {owner}")
 }
@@ -76,20 +83,23 @@ impl Gateway {
             .ok_or_else(|| ApiError::too_many("too many attachments are being transferred at once"))
     }
 
-    /// With `result_of`, stores that pod's result.
     pub async fn store_attachment(
         &self,
         owner: &str,
         bytes: Vec<u8>,
-        result_of: Option<Uuid>,
+        purpose: Purpose,
     ) -> Result<Uuid, ApiError> {
         let key = *self.keyring.sealing_key().await?;
         let context = context(owner);
         let sealing = tokio::task::spawn_blocking(move || key.seal(&context, bytes));
         let sealed = sealing.await.expect("sealing does not panic");
-        let id = result_of.unwrap_or(sealed.digest);
+        let (id, is_result) = match purpose {
+            Purpose::ResultOf(pod) => (pod, true),
+            Purpose::ThisRequest | Purpose::LaterRequest => (sealed.digest, false),
+        };
+        let is_published_next = purpose == Purpose::ThisRequest;
         let new =
-            NewAttachment { id, owner, is_result: result_of.is_some(), sealed: &sealed.bytes };
+            NewAttachment { id, owner, is_result, is_published_next, sealed: &sealed.bytes };
         if self.ledger.store_attachment(new).await? {
             return Ok(id);
         }
@@ -144,7 +154,7 @@ pub async fn store(
 ) -> Result<Json<StoredAttachment>, ApiError> {
     let caller = auth.require(&[TokenRole::Administrator, TokenRole::User], "store anything")?;
     let _permit = gateway.transfer_permit(&caller.name).await?;
-    let id = gateway.store_attachment(&caller.name, read_body(&headers, body).await?, None).await?;
+    let id = gateway.store_attachment(&caller.name, read_body(&headers, body).await?, Purpose::LaterRequest).await?;
     Ok(Json(StoredAttachment { id: id.to_string() }))
 }
 

@@ -15,7 +15,7 @@ use berth_model::run::RunId;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::attachments::{read_body, response_body};
+use super::attachments::{Purpose, read_body, response_body};
 use crate::agents::authorize_node;
 use crate::auth::Authenticated;
 use crate::error::ApiError;
@@ -160,7 +160,7 @@ pub async fn store_result(
     let run = gateway.run_on(&auth, &node, &run).await?;
     let _permit = gateway.transfer_permit(owner(&run)).await?;
     gateway
-        .store_attachment(owner(&run), read_body(&headers, body).await?, Some(run.id.pod.0))
+        .store_attachment(owner(&run), read_body(&headers, body).await?, Purpose::ResultOf(run.id.pod.0))
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }
