@@ -3,7 +3,7 @@
 use berth_api::{
     self as api, JobList, JobNames, JobReport, RunRequest, RunResponse, StoredAttachment,
 };
-use berth_model::job_record::{JobRecord, JobStep};
+use berth_model::job_record::JobStep;
 use ureq::http::StatusCode;
 
 use crate::client::Client;
@@ -46,8 +46,16 @@ impl Client {
         self.get_with(api::WORKLOADS, query)
     }
 
-    pub fn job_records(&self, query: &[(&str, &str)]) -> anyhow::Result<Vec<JobRecord>> {
-        Ok(self.get_with::<api::JobRecords>(api::JOB_RECORDS, query)?.items)
+    /// `T` is made from each record as it is read, so that a long list is held only once.
+    pub fn job_records<T: serde::de::DeserializeOwned>(
+        &self,
+        query: &[(&str, &str)],
+    ) -> anyhow::Result<Vec<T>> {
+        #[derive(serde::Deserialize)]
+        struct List<T> {
+            items: Vec<T>,
+        }
+        Ok(self.get_with::<List<T>>(api::JOB_RECORDS, query)?.items)
     }
 
     pub fn edit_jobs(&self, edit: &api::JobEdit) -> anyhow::Result<()> {

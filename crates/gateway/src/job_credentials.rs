@@ -1,7 +1,7 @@
 //! The credential with which a job calls the gateway itself.
 //!
 //! It stands for the submitter's token while the run has its allocation. The job's node sees it, so it
-//! reaches only what a batch job needs, and never other people's jobs.
+//! reaches only what a batch job needs. It lists what its submitter can, and acts on no other's job.
 
 use axum::http::Method;
 use berth_api as api;
@@ -16,7 +16,7 @@ pub const SECRET_PREFIX: &str = "berth_job_";
 const READS: [&str; 6] =
     [api::JOB_RECORDS, api::WHOAMI, api::EXPLAIN, "/v1/nodes", "/v1/queues", "/v1/priorityclasses"];
 
-/// A token that has expired still lets its jobs run to their end, but lets them submit nothing.
+/// A token that has expired still lets its jobs go on, and requeue to save their work, but not submit.
 pub fn check_route(token: &Token, method: &Method, path: &str) -> Result<(), ApiError> {
     let is_below = |route: &str| path.strip_prefix(route).is_some_and(|rest| rest.starts_with('/'));
     let is_allowed = match *method {

@@ -16,6 +16,12 @@ use crate::json::{from_json, or_default};
 use crate::sql::column;
 use crate::{Ledger, Result};
 
+/// Planning the query takes twenty times as long as finding a job by it, so a lookup keeps its plan.
+/// That plan must go by indexes, even if it is made while the tables are empty.
+const BEGIN_LOOKUP: &str = "BEGIN READ ONLY; SET LOCAL plan_cache_mode = force_generic_plan; \
+    SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; \
+    SET LOCAL enable_material = off";
+
 #[derive(Clone, Default)]
 pub struct JobSelection {
     pub namespaces: Option<Vec<String>>,
@@ -49,6 +55,8 @@ struct PodRow {
     failure: Option<String>,
     eviction: Option<String>,
     is_stopping: Option<bool>,
+    /// The cause and the message of an eviction that is under way.
+    evicting: Option<Vec<String>>,
     gates: Option<String>,
     cause: Option<String>,
     message: Option<String>,
@@ -140,6 +148,7 @@ impl Ledger {
                       CASE WHEN failure LIKE '["Evicted"%' THEN (
                           SELECT eviction->>'cause' FROM claim_history WHERE pod = p.uid AND attempt = p.attempt LIMIT 1
                       ) END AS eviction,
+                      CASE WHEN c.eviction IS NOT NULL THEN ARRAY[c.eviction->>'cause', c.eviction->>'message'] END AS evicting,
                       c.state <> 'placed' AS is_stopping, last_status AS status, details,
                       CASE WHEN c.node IS NOT NULL THEN (SELECT name FROM node_books WHERE id = c.node)
                            WHEN outcome IS NOT NULL THEN last_node END AS node,
@@ -173,7 +182,13 @@ impl Ledger {
             &column(gangs, |(_, name)| name.as_str()) as &[&str],
             limit as i64,
         );
-        rows.fetch_all(&self.pool).await.step("listing jobs")
+        let is_lookup =
+            !selection.is_unfinished && selection.ended_since.is_none() && gangs.is_empty();
+        if !is_lookup {
+            return rows.fetch_all(&self.pool).await.step("listing jobs");
+        }
+        let mut tx = self.pool.begin_with(BEGIN_LOOKUP).await.step("beginning a read")?;
+        rows.fetch_all(&mut *tx).await.step("finding jobs")
     }
 }
 
@@ -213,6 +228,7 @@ fn record_of(pods: &mut [PodRow], shapes: &mut HashMap<Uuid, Shape>) -> Result<J
         record.pods.push(RecordedPod {
             name: if pod.gang.is_some() { pod.name.clone() } else { String::new() },
             node: pod.node.take(),
+            has_ended: pod.outcome.is_some(),
             cpu_milli: shape.resources.get(names::CPU) as u64,
             memory_mib: (shape.resources.get(names::MEMORY) >> 20) as u64,
             gpu_milli: shape.gpu_milli() as u64,
@@ -229,6 +245,9 @@ fn record_of(pods: &mut [PodRow], shapes: &mut HashMap<Uuid, Shape>) -> Result<J
     if pods.iter().any(|pod| pod.is_stopping.is_some()) {
         record.state = WorkloadState::Running;
         record.is_stopping = pods.iter().any(|pod| pod.is_stopping == Some(true));
+        if let (None, Some([cause, message])) = (&record.cause, pods[0].evicting.as_deref()) {
+            record.cause = Some((cause.clone(), message.clone()));
+        }
     } else if let Some(pod) = pods.iter_mut().find(is_waiting) {
         record.cause = waiting_cause(pod)?;
         if record.reason() == "Held" {

@@ -1,6 +1,7 @@
 //! Finds a job by its name or its number, whether it is a pod, a Job or a gang.
 
 use berth_lifecycle::pod::{JobUid, WorkloadId};
+use berth_model::HashMap;
 use berth_model::pod::PodUid;
 use berth_model::workload::WorkloadKind;
 use sqlx::PgConnection;
@@ -118,6 +119,34 @@ impl Transaction {
         wanted: &[(&str, &str)],
     ) -> Result<Vec<Option<FoundWorkload>>> {
         find(self.connection(), wanted).await
+    }
+}
+
+impl Transaction {
+    /// For each of `numbers`, every pod of the array that has it, as if they were one Job's.
+    pub async fn find_arrays(
+        &mut self,
+        namespace: &str,
+        numbers: &[i64],
+    ) -> Result<HashMap<i64, FoundWorkload>> {
+        let rows = sqlx::query!(
+            "SELECT number, a.name, pod, a.submitted_by FROM arrays a JOIN array_pods ON array_uid = a.uid
+             WHERE a.namespace = $1 AND number = ANY ($2)",
+            namespace,
+            numbers,
+        );
+        let mut arrays = HashMap::default();
+        for row in rows.fetch_all(self.connection()).await.step("finding arrays")? {
+            let array = arrays.entry(row.number).or_insert_with(|| FoundWorkload {
+                kind: WorkloadKind::Job,
+                name: row.name,
+                parts: Vec::new(),
+                owners: vec![Some(row.submitted_by)],
+                is_mirrored: false,
+            });
+            array.parts.push(WorkloadId::Pod(PodUid(row.pod)));
+        }
+        Ok(arrays)
     }
 }
 

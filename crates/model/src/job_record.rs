@@ -66,6 +66,8 @@ pub struct RecordedPod {
     /// For a pod that waits, the node that it is expected on.
     #[serde(skip_serializing_if = "is_default")]
     pub node: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_ended: bool,
     pub cpu_milli: u64,
     #[serde(skip_serializing_if = "is_default")]
     pub memory_mib: u64,

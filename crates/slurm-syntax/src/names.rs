@@ -19,3 +19,8 @@ pub fn parse_signal(text: &str) -> Result<i32, String> {
     let found = all.find(|(known, number)| *known == name || digits(name) == Some(*number));
     found.map(|(_, number)| number).ok_or_else(|| format!("{text:.40?} is no signal"))
 }
+
+pub fn signal_name(number: i32) -> String {
+    let found = SIGNALS.split_whitespace().zip(1..).find(|(_, known)| *known == number);
+    found.map_or(format!("signal {number}"), |(name, _)| format!("SIG{name}"))
+}

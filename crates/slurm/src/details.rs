@@ -67,6 +67,8 @@ pub struct Details {
     #[serde(skip_serializing_if = "is_default")]
     pub gpus_per_task: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
+    pub tasks_per_gpu: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
     pub begin: Option<u32>,
     /// This and the next two are patterns.
     #[serde(skip_serializing_if = "is_default")]

@@ -9,6 +9,7 @@ use berth_slurm_syntax::patterns::{self, Values};
 use berth_slurm_syntax::{host_list, sizes};
 
 use crate::details::{Details, Kind, Memory};
+use crate::status::Status;
 
 /// In the order in which `squeue` sorts them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,7 +72,8 @@ impl State {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, serde::Deserialize)]
+#[serde(from = "JobRecord")]
 pub struct Job {
     pub record: JobRecord,
     /// Mostly empty for a job that these commands did not submit.
@@ -81,11 +83,15 @@ pub struct Job {
 }
 
 impl From<JobRecord> for Job {
-    fn from(record: JobRecord) -> Self {
-        let details = serde_json::from_str(&record.details).unwrap_or_else(|_| Details {
-            name: record.array.as_ref().map_or(&record.name, |array| &array.name).clone(),
-            ..Details::default()
-        });
+    fn from(mut record: JobRecord) -> Self {
+        record.pods.shrink_to_fit();
+        let details =
+            serde_json::from_str(&std::mem::take(&mut record.details)).unwrap_or_else(|_| {
+                Details {
+                    name: record.array.as_ref().map_or(&record.name, |array| &array.name).clone(),
+                    ..Details::default()
+                }
+            });
         Self { record, details, folded: None }
     }
 }
@@ -186,7 +192,10 @@ impl Job {
     pub fn reason(&self) -> &str {
         match self.record.reason() {
             "" | names::CANCELLED => "None",
-            "InsufficientResources" | "InsufficientGpu" | "GangDoesNotFit" => "Resources",
+            "InsufficientResources"
+            | "InsufficientGpu"
+            | "GangDoesNotFit"
+            | "NeighbourConflict" => "Resources",
             "Queued" | "RoomHeld" => "Priority",
             "Held" => "JobHeldUser",
             "Throttled" => "JobArrayTaskLimit",
@@ -216,7 +225,7 @@ impl Job {
         match (self.state(), script) {
             (State::Failed, Some(script)) => (script.exit_code, script.signal),
             (State::Failed, None) => (self.record.exit_code.unwrap_or(1) as u8, 0),
-            (State::OutOfMemory, _) => (0, 125),
+            (State::OutOfMemory, _) => (0, Status::OUT_OF_MEMORY.signal),
             _ => (0, 0),
         }
     }

@@ -4,14 +4,17 @@
 //! batch script and the tasks of steps. What only these commands need to know of a job is in its
 //! [`details`].
 
+mod attended;
 mod cluster;
 mod commands;
 mod details;
+mod hidden_commands;
 mod job;
 mod links;
 mod node;
 mod output;
 mod selection;
+mod status;
 mod steps;
 mod submit;
 mod table;
@@ -36,7 +39,7 @@ pub fn run_if_called(connect: Connect) -> Option<ExitCode> {
         Some(command) => command,
         None => arguments
             .next()
-            .and_then(|word| node::COMMANDS.into_iter().find(|command| word == *command))?,
+            .and_then(|word| hidden_commands::ALL.into_iter().find(|command| word == *command))?,
     };
     let context = Context { command, connect };
     let words = arguments
@@ -56,6 +59,7 @@ fn run(context: Context, words: &[String]) -> anyhow::Result<u8> {
         "sinfo" => commands::sinfo::run(context, words),
         "scontrol" => commands::scontrol::run(context, words),
         "sacctmgr" => commands::sacctmgr::run(context, words),
+        hidden_commands::WATCH_COMMAND => attended::watch(context, words),
         _ => node::run(context, words),
     }
 }

@@ -20,7 +20,7 @@ const POLL_INTERVAL_MAX: Duration = Duration::from_secs(2);
 pub const MIN_JOB_AGE: i64 = 300;
 
 pub fn list(client: &Client, query: &[(&str, &str)]) -> anyhow::Result<Vec<Job>> {
-    Ok(client.job_records(query)?.into_iter().map(Job::from).collect())
+    client.job_records(query)
 }
 
 /// An array's number stands for all its tasks.
@@ -130,24 +130,23 @@ impl Filter {
 }
 
 /// Makes one row of each array's tasks that have yet to start, and another of those that are held.
-pub fn fold(jobs: Vec<Job>) -> Vec<Job> {
-    let mut rows: Vec<Job> = Vec::with_capacity(jobs.len());
+pub fn fold(mut jobs: Vec<Job>) -> Vec<Job> {
     let mut waiting: HashMap<(i64, bool), (usize, Indexes)> = HashMap::default();
-    for job in jobs {
+    let mut rows = 0;
+    jobs.retain(|job| {
         let is_unstarted = job.state() == State::Pending && job.record.restarts == 0;
-        let Some(array) = job.record.array.as_ref().filter(|_| is_unstarted) else {
-            rows.push(job);
-            continue;
-        };
-        let key = (array.number, job.record.reason() == "Held");
-        let (row, indexes) = waiting.entry(key).or_insert((rows.len(), Indexes::default()));
-        indexes.insert(array.index);
-        if *row == rows.len() {
-            rows.push(job);
+        let mut is_row = true;
+        if let Some(array) = job.record.array.as_ref().filter(|_| is_unstarted) {
+            let key = (array.number, job.record.reason() == "Held");
+            let (row, indexes) = waiting.entry(key).or_insert((rows, Indexes::default()));
+            indexes.insert(array.index);
+            is_row = *row == rows;
         }
-    }
+        rows += usize::from(is_row);
+        is_row
+    });
     for (row, indexes) in waiting.into_values().filter(|(_, indexes)| indexes.count() > 1) {
-        rows[row].folded = Some(indexes.to_string());
+        jobs[row].folded = Some(indexes.to_string());
     }
-    rows
+    jobs
 }

@@ -40,13 +40,19 @@ pub async fn control_jobs(
     }
     tx.lock_catalog(CatalogLock::Shared).await?;
     let wanted = Vec::from_iter(names.iter().map(|name| (namespace, name.as_str())));
+    // An array has the number of its last task, and here stands for them all.
+    let numbers = Vec::from_iter(names.iter().filter_map(|name| name.parse().ok()));
+    let mut arrays = tx.find_arrays(namespace, &numbers).await?;
     let mut jobs = Vec::new();
     for (index, (found, name)) in
         tx.find_workloads(&wanted).await?.into_iter().zip(names).enumerate()
     {
         let missing =
             || Error::NotFound(format!("job {name:?} was not found in namespace {namespace:?}"));
-        let job = found.ok_or_else(missing)?;
+        let is_named = found.as_ref().is_some_and(|job| job.name == *name);
+        let array =
+            name.parse().ok().filter(|_| !is_named).and_then(|number| arrays.remove(&number));
+        let job = array.or(found).ok_or_else(missing)?;
         check_control(caller, &job)
             .map_err(|error| error.in_object(index, format!("job {namespace}/{name}")))?;
         jobs.push(job);

@@ -5,6 +5,8 @@ use std::time::UNIX_EPOCH;
 
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use berth_api::{self as api, JobRecords, JobSteps};
 use berth_ledger::JobSelection;
@@ -72,7 +74,7 @@ pub async fn list(
     State(gateway): GatewayState,
     Extension(auth): Extension<Authenticated>,
     Query(query): Query<RecordQuery>,
-) -> Result<Json<JobRecords>, ApiError> {
+) -> Result<impl IntoResponse, ApiError> {
     let caller = auth.require(&TokenRole::PEOPLE, "read jobs")?;
     let numbers = query.numbers.iter().flat_map(|numbers| numbers.split(',')).map(str::parse);
     let is_by_name = query.numbers.is_some() || query.current;
@@ -99,7 +101,9 @@ pub async fn list(
     if query.starts {
         gateway.add_expected_starts(caller, &mut items).await?;
     }
-    Ok(Json(JobRecords { items }))
+    // A long list is written to a `Vec` faster than to the buffer of `Json`.
+    let json = serde_json::to_vec(&JobRecords { items }).map_err(berth_ledger::Error::from)?;
+    Ok(([(CONTENT_TYPE, "application/json")], json))
 }
 
 /// With a job's credential: records the commands that the job runs within its allocation.

@@ -123,7 +123,9 @@ impl Gateway {
         input: Option<Vec<u8>>,
     ) -> Result<(Option<Uuid>, Option<Uuid>), ApiError> {
         let store = async |bytes: Option<Vec<u8>>| match bytes {
-            Some(bytes) => self.store_attachment(owner, bytes, Purpose::ThisRequest).await.map(Some),
+            Some(bytes) => {
+                self.store_attachment(owner, bytes, Purpose::ThisRequest).await.map(Some)
+            }
             None => Ok(None),
         };
         let json = (!is_default(&environment)).then(|| serde_json::to_vec(&environment));

@@ -98,8 +98,7 @@ impl Gateway {
             Purpose::ThisRequest | Purpose::LaterRequest => (sealed.digest, false),
         };
         let is_published_next = purpose == Purpose::ThisRequest;
-        let new =
-            NewAttachment { id, owner, is_result, is_published_next, sealed: &sealed.bytes };
+        let new = NewAttachment { id, owner, is_result, is_published_next, sealed: &sealed.bytes };
         if self.ledger.store_attachment(new).await? {
             return Ok(id);
         }
@@ -154,7 +153,9 @@ pub async fn store(
 ) -> Result<Json<StoredAttachment>, ApiError> {
     let caller = auth.require(&[TokenRole::Administrator, TokenRole::User], "store anything")?;
     let _permit = gateway.transfer_permit(&caller.name).await?;
-    let id = gateway.store_attachment(&caller.name, read_body(&headers, body).await?, Purpose::LaterRequest).await?;
+    let id = gateway
+        .store_attachment(&caller.name, read_body(&headers, body).await?, Purpose::LaterRequest)
+        .await?;
     Ok(Json(StoredAttachment { id: id.to_string() }))
 }
 

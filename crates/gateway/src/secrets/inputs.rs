@@ -160,7 +160,11 @@ pub async fn store_result(
     let run = gateway.run_on(&auth, &node, &run).await?;
     let _permit = gateway.transfer_permit(owner(&run)).await?;
     gateway
-        .store_attachment(owner(&run), read_body(&headers, body).await?, Purpose::ResultOf(run.id.pod.0))
+        .store_attachment(
+            owner(&run),
+            read_body(&headers, body).await?,
+            Purpose::ResultOf(run.id.pod.0),
+        )
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }

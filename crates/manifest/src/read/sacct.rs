@@ -172,7 +172,8 @@ pub fn read(
             *name += &format!("-r{earlier}");
         }
         *earlier += 1;
-        waits.extend(wait);
+        let nodes = job.slurm.as_ref().map_or(1, |slurm| slurm.nodes as usize);
+        waits.extend(wait.map(|wait| (wait, nodes)));
         input.trace.push(job);
         Ok(())
     })?;
@@ -184,11 +185,12 @@ pub fn read(
     }
     if !waits.is_empty() {
         waits.sort();
-        let mean = waits.iter().map(Duration::as_secs_f64).sum::<f64>() / waits.len() as f64;
-        let [mean, median, longest] =
-            [mean, waits[waits.len() / 2].as_secs_f64(), waits[waits.len() - 1].as_secs_f64()]
-                .map(format_span);
-        input.notes.push(format!("{origin}: under Slurm, its jobs waited {mean} on average; the median was {median}, and the longest {longest}"));
+        // The report counts pods, of which a job has one for each node.
+        let pods: usize = waits.iter().map(|(_, nodes)| nodes).sum();
+        let total: f64 = waits.iter().map(|(wait, nodes)| wait.as_secs_f64() * *nodes as f64).sum();
+        let [mean, longest] =
+            [total / pods as f64, waits[waits.len() - 1].0.as_secs_f64()].map(format_span);
+        input.notes.push(format!("{origin}: under Slurm, its jobs waited {mean} on average, counting each once for each of its nodes, and {longest} at most"));
     }
     Ok(())
 }

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use crate::job::{Job, State};
 use crate::output::{self, CLUSTER, COMMON_FLAGS, Context, Operands, date, unix_now};
 use crate::selection::{self, Filter};
+use crate::status::Status;
 use crate::table::{self, RuledField};
 
 const FLAGS: &str = "accounts/A= allclusters/L allocations/X allusers/a brief/b clusters/M= delimiter= \
@@ -75,6 +76,7 @@ impl Row {
     fn state(&self) -> State {
         let of_step = |step: &JobStep| match (self.end(), step.signal, step.exit_code) {
             (None, ..) => State::Running,
+            _ if step.signal == Status::OUT_OF_MEMORY.signal => State::OutOfMemory,
             _ if self.job.state() == State::OutOfMemory
                 && (step.signal, step.exit_code) != (0, 0) =>
             {
@@ -104,6 +106,9 @@ impl Row {
     }
 
     fn exit_status(&self) -> (u8, u8) {
+        if self.state() == State::OutOfMemory {
+            return (0, Status::OUT_OF_MEMORY.signal);
+        }
         self.either(|step| (step.exit_code, step.signal), Job::exit_status)
     }
 

@@ -5,12 +5,13 @@ use std::os::unix::process::ExitStatusExt;
 use anyhow::Context as _;
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::attended::{self, Allocation};
 use crate::details::Kind;
 use crate::node;
 use crate::output::{self, Context, Operands, variable};
-use crate::steps::allocation::{self, Allocation, Interrupts};
+use crate::status::Status;
 use crate::steps::connect::NodeLink;
-use crate::steps::protocol::Status;
+use crate::steps::interrupts::Interrupts;
 use crate::submit::Submission;
 use crate::submit::options::{self, Options};
 use crate::submit::variables::is_setting;
@@ -39,7 +40,7 @@ async fn run_command(
             status = child.wait() => return status.map(|status| Status::of(status.code(), status.signal())).map_err(Into::into),
             None = attending.receiver.next(), if is_running => {
                 is_running = false;
-                let why = allocation.running.why_ended().await?;
+                let why = allocation.running.why_ended(&allocation.running.first_pod).await?;
                 context.note(format_args!("Job allocation {} has been revoked: {}", allocation.running.number, why.unwrap_or("it cannot be reached".into())));
             }
             // A Ctrl-C has reached the command too.
@@ -92,7 +93,7 @@ pub fn run(context: Context, words: &[String]) -> anyhow::Result<u8> {
         let result =
             run_command(context, &command, &allocation, &mut attending, &mut interrupts).await;
         note("Relinquishing", &allocation);
-        allocation::release(
+        attended::release(
             attending,
             result.as_ref().map_or(Status::exited(1), |status| *status),
             &mut interrupts,

@@ -201,7 +201,11 @@ pub fn run(context: Context, words: &[String]) -> anyhow::Result<u8> {
             }
             table.print(&jobs, !parsed.has("noheader"))?;
         }
-        let Some(seconds) = interval else { return Ok(0) };
+        let Some(seconds) = interval else {
+            // The process is about to end, which frees a long list faster.
+            std::mem::forget(jobs);
+            return Ok(0);
+        };
         output::print("")?;
         std::thread::sleep(std::time::Duration::from_secs(seconds.get().into()));
     }

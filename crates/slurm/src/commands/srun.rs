@@ -9,20 +9,23 @@ use berth_slurm_syntax::patterns::Values;
 use berth_slurm_syntax::requests::{Gpus, Gres};
 use tokio::io::AsyncRead;
 
+use crate::attended::{self, Allocation};
 use crate::details::Kind;
 use crate::job::{Job, State};
 use crate::output::{self, Context, Operands, UsageError, variable};
-use crate::steps::allocation::{self, Allocation, Interrupts};
+use crate::status::Status;
 use crate::steps::connect::RunningJob;
+use crate::steps::interrupts::Interrupts;
 use crate::steps::launch::Step;
-use crate::steps::protocol::{Status, StepCards, StepRequest};
+use crate::steps::protocol::{StepCards, StepRequest};
 use crate::submit::Submission;
 use crate::submit::options::{self, Options};
 use crate::submit::variables::{self, Exported};
 use crate::{node, selection};
 
 /// A step has these of its job, whatever it says.
-const OF_A_JOB_ONLY: &str = "account begin comment constraint dependency hold immediate mail-type mail-user partition qos signal";
+const OF_A_JOB_ONLY: &str = "account begin comment constraint cpus-per-gpu dependency hold immediate mail-type \
+    mail-user mem mem-per-cpu mem-per-gpu partition qos signal";
 /// Outside a job, `SLURM_PARTITION` and its like set these flags.
 const FROM_SLURM_VARIABLES: [&str; 7] =
     ["account", "partition", "qos", "time", "constraint", "gres", "reservation"];
@@ -38,6 +41,13 @@ fn step_request(options: &Options, name: &str) -> StepRequest {
         (.., Some(all)) => Some(StepCards::Total(whole(all))),
         _ => None,
     };
+    let cards = options.tasks_per_gpu.map(StepCards::SharedBy).or(cards);
+    let says_what_it_takes = options.has("exact")
+        || options.has("exclusive")
+        || options.tasks.is_some()
+        || cards.is_some();
+    let overlaps =
+        options.has("overlap") || options.has("jobid") || variable("SLURM_OVERLAP").is_some();
     StepRequest {
         name: options.get("job-name").unwrap_or(name).to_owned(),
         nodes: options.nodes,
@@ -48,7 +58,8 @@ fn step_request(options: &Options, name: &str) -> StepRequest {
         node_list: options.node_list.clone(),
         exclude: options.exclude.clone(),
         first_rank: options.get("relative").and_then(|rank| rank.parse().ok()),
-        is_exact: (options.has("exact") || options.has("exclusive")) && !options.has("overlap"),
+        is_exact: says_what_it_takes && !overlaps,
+        overlaps,
         preserves_variables: options.has("preserve-env"),
         binds_no_cards: options.has("gpu-bind"),
     }
@@ -151,6 +162,9 @@ async fn run_in_job(
     for flag in OF_A_JOB_ONLY.split_whitespace().filter(|flag| options.has(flag)) {
         context.warn(format_args!("--{flag} has no effect on a step of a job that runs"));
     }
+    if let Some(model) = options.gpu_model() {
+        context.warn(format_args!("a step has its job's cards, whether or not they are {model}"));
+    }
     let mut interrupts = Interrupts::listen()?;
     let is_of_callers_job =
         variable("SLURM_JOB_ID").or(variable("SLURM_JOBID")) == Some(number.to_string());
@@ -204,7 +218,7 @@ async fn run_as_job(
     let attending = allocation.attend().await;
     let step = Step { pattern_values: allocation.job.pattern_values(), ..step };
     let result = step.run(context, &allocation.running, &mut interrupts).await;
-    allocation::release(
+    attended::release(
         attending,
         result.as_ref().map_or(Status::exited(1), |status| *status),
         &mut interrupts,

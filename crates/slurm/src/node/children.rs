@@ -15,7 +15,8 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, oneshot};
 
-use crate::steps::protocol::{Status, Usage};
+use crate::status::Status;
+use crate::steps::protocol::Usage;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 

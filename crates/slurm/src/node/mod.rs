@@ -2,6 +2,7 @@
 //! first node, and starts the tasks of steps.
 
 mod children;
+mod memory;
 mod planner;
 mod relay;
 mod script;
@@ -29,13 +30,14 @@ use self::children::Children;
 use self::planner::Planner;
 use self::step_log::StepLog;
 use crate::details::Kind;
+use crate::hidden_commands::{RELAY_COMMAND, TASK_COMMAND};
 use crate::job::Job;
 use crate::output::{self, Context};
 use crate::selection;
-use crate::steps::protocol::{self, NODE_COMMAND, RELAY_COMMAND, Status, TASK_COMMAND, Target};
+use crate::status::Status;
+use crate::steps::protocol::{self, Target};
 use crate::submit::variables::Variables;
 
-pub const COMMANDS: [&str; 3] = [NODE_COMMAND, RELAY_COMMAND, TASK_COMMAND];
 /// How long a job outlasts a command outside it that cannot be heard from.
 const UNATTENDED_MAX: Duration = Duration::from_secs(600);
 /// How long commands elsewhere may take to read what is left, once the job has ended here.
@@ -149,11 +151,15 @@ impl Node {
         let node = self.clone();
         match self.job.details.kind {
             Kind::Batch => {
+                let kills_before = memory::kills();
                 let (pid, ended) = self.start_script(scratch, arguments)?;
                 self.script.set(Some(pid));
                 spawn_local(async move {
                     let (status, _) = ended.await;
                     node.script.set(None);
+                    if memory::kills() > kills_before {
+                        node.append_to_errors(&format!("berth: error: {}", memory::OUT_OF_MEMORY));
+                    }
                     node.end(status);
                 });
             }

@@ -21,6 +21,7 @@ pub struct Planner {
     rooms: Vec<Room>,
     cpus_per_task: u32,
     gpus_per_task: Option<u32>,
+    tasks_per_gpu: Option<u32>,
     next_number: u32,
 }
 
@@ -69,6 +70,7 @@ impl Planner {
             rooms: job.record.pods.iter().enumerate().map(room).collect(),
             cpus_per_task: job.details.cpus_per_task.unwrap_or(1),
             gpus_per_task: job.details.gpus_per_task,
+            tasks_per_gpu: job.details.tasks_per_gpu,
             next_number: 0,
         }
     }
@@ -152,7 +154,10 @@ impl Planner {
         let of_job = self.gpus_per_task.filter(|each| {
             !request.binds_no_cards && each.saturating_mul(tasks) as usize <= room.card_uses.len()
         });
-        match request.cards.or(of_job.map(StepCards::PerTask)) {
+        let shared = self.tasks_per_gpu.filter(|each| {
+            !request.binds_no_cards && tasks.div_ceil(*each) as usize <= room.card_uses.len()
+        });
+        match request.cards.or(of_job.map(StepCards::PerTask)).or(shared.map(StepCards::SharedBy)) {
             None => Ok(Vec::new()),
             Some(StepCards::PerTask(0)) => for_all(0),
             Some(StepCards::PerTask(each)) => Ok(room
@@ -160,6 +165,10 @@ impl Planner {
                 .chunks(each as usize)
                 .map(<[u32]>::to_vec)
                 .collect()),
+            Some(StepCards::SharedBy(each)) => {
+                let cards = room.choose_cards(tasks.div_ceil(each.max(1)))?;
+                Ok((0..tasks).map(|task| vec![cards[(task / each.max(1)) as usize]]).collect())
+            }
             Some(StepCards::PerNode(count)) => for_all(count),
             Some(StepCards::Total(_)) => for_all(of_total),
         }
@@ -195,16 +204,16 @@ impl Planner {
         if request.is_exact && !nodes.iter().all(is_free) {
             return Ok(None);
         }
-        for node in &nodes {
+        for node in nodes.iter().filter(|_| !request.overlaps) {
             self.rooms[node.rank].used_cpus += node.cpus;
             cards_of(node).for_each(|card| self.rooms[node.rank].card_uses[card] += 1);
         }
         self.next_number += 1;
-        Ok(Some(StepLayout { number: self.next_number - 1, nodes }))
+        Ok(Some(StepLayout { number: self.next_number - 1, overlaps: request.overlaps, nodes }))
     }
 
     pub fn end(&mut self, step: &StepLayout) {
-        for node in &step.nodes {
+        for node in step.nodes.iter().filter(|_| !step.overlaps) {
             self.rooms[node.rank].used_cpus -= node.cpus;
             cards_of(node).for_each(|card| self.rooms[node.rank].card_uses[card] -= 1);
         }

@@ -74,13 +74,17 @@ impl Node {
             ""
         };
         let line = format!(
-            "berth: *** JOB {} ON {} CANCELLED AT {}{why} ***\n",
+            "berth: *** JOB {} ON {} CANCELLED AT {}{why} ***",
             self.job.record.number,
             self.job.nodes()[0],
             output::date(now)
         );
+        self.append_to_errors(&line);
+    }
+
+    pub(super) fn append_to_errors(&self, line: &str) {
         if let Ok(mut file) = open_output(Path::new(&self.job.error_file()), true) {
-            let _ = file.write_all(line.as_bytes());
+            let _ = file.write_all(format!("{line}\n").as_bytes());
         }
     }
 }

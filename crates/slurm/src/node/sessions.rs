@@ -13,10 +13,11 @@ use uuid::Uuid;
 
 use super::tasks::Tasks;
 use super::{Node, UNATTENDED_MAX};
+use crate::status::Status;
 use crate::steps::connect::RunningJob;
 use crate::steps::link::{self, Receiver, Sender, Session};
 use crate::steps::protocol::{
-    FromNode, Hello, Route, Status, StepLayout, StepRequest, Target, ToNode, Usage,
+    FromNode, Hello, Route, StepLayout, StepRequest, Target, ToNode, Usage,
 };
 
 /// The sessions that go on, each with where its next connection goes.

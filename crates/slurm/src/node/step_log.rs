@@ -14,7 +14,8 @@ use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::job::Job;
 use crate::output::unix_now;
-use crate::steps::protocol::{Status, StepLayout, Usage};
+use crate::status::Status;
+use crate::steps::protocol::{StepLayout, Usage};
 
 /// A script may run many short steps a second, which are then reported together.
 const REPORT_EVERY: Duration = Duration::from_millis(250);

@@ -20,10 +20,12 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 
 use super::children::Ending;
-use super::{Node, variables};
+use super::{Node, memory, variables};
+use crate::hidden_commands::{TASK_COMMAND, THIS_PROGRAM};
 use crate::output::Context;
+use crate::status::Status;
 use crate::steps::link::Sender;
-use crate::steps::protocol::{FromNode, Launch, TASK_COMMAND, THIS_PROGRAM, ToNode, Usage};
+use crate::steps::protocol::{FromNode, Launch, ToNode, Usage};
 use crate::steps::task_output::open_output;
 use crate::submit::variables::{Variables, prefixed};
 
@@ -277,6 +279,7 @@ impl Node {
         sender: &Sender<FromNode>,
     ) -> anyhow::Result<Tasks> {
         let mut ends = Ends::default();
+        let kills_before = memory::kills();
         let commands = self.task_commands(launch, &mut ends)?;
         let (input, chunks) = mpsc::unbounded_channel();
         let tasks = Tasks {
@@ -300,7 +303,10 @@ impl Node {
             let have_ended = watch::Sender::new(false);
             let waiting = async {
                 let report = async |(task, ending): (u32, Ending)| {
-                    let (status, usage) = ending.await;
+                    let (mut status, usage) = ending.await;
+                    if status == Status::KILLED && memory::kills() > kills_before {
+                        status = Status::OUT_OF_MEMORY;
+                    }
                     sender.send(&FromNode::Exit { task, status }).await;
                     usage
                 };

@@ -9,12 +9,10 @@ use berth_slurm_syntax::host_list;
 use crate::details::RENDEZVOUS_VARIABLES;
 use crate::job::Job;
 use crate::output::{self, variable};
-use crate::submit::variables::{Variables, prefixed};
+use crate::submit::variables::{PRELOAD, Variables, prefixed};
 
 /// Each lists the cards that a process may use.
 pub const CARD_LISTS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
-/// Names the library that caps the pod's share, which is of no use on another node.
-const PRELOAD: &str = "POD_PRELOAD";
 
 /// Whether the variable describes a pod, so that a task has its own pod's and not that of `srun`.
 pub fn is_of_pod(name: &str) -> bool {
@@ -36,14 +34,13 @@ pub fn for_step(mut variables: Variables, is_in_job: bool) -> Variables {
     if let Some(path) = variables.get_mut("PATH") {
         *path = without_job_links(path);
     }
-    if let Some((libraries, cap)) = variables.get_mut("LD_PRELOAD").zip(variable(PRELOAD)) {
-        *libraries =
-            Vec::from_iter(libraries.split(':').filter(|library| *library != cap)).join(":");
+    if variable("POD_RUN_ID").is_some() && variable("POD_SLURM_JOB").is_none() {
+        variables.remove("LD_PRELOAD");
     }
     let scratch = variable("POD_SCRATCH_DIR");
     variables.retain(|name, value| {
-        let is_of_login = ["HOME", "USER", "LOGNAME", "TMPDIR", "XDG_RUNTIME_DIR", "LD_PRELOAD"]
-            .contains(&name.as_str());
+        let is_of_login =
+            ["HOME", "USER", "LOGNAME", "TMPDIR", "XDG_RUNTIME_DIR"].contains(&name.as_str());
         !is_of_pod(name)
             && name != "PWD"
             && Some(&*value) != scratch.as_ref()
@@ -74,7 +71,13 @@ pub fn of_pod(job: &Job, links: &Path) -> Variables {
     {
         variables.insert(PRELOAD.to_owned(), cap);
     }
-    variables.entry("TMPDIR".to_owned()).or_insert("/tmp".to_owned());
+    if job.record.pods[0].gpu_milli.is_multiple_of(1000) {
+        variables.remove(PRELOAD);
+    }
+    // The submitter's folder may be missing here.
+    if variables.get("TMPDIR").is_none_or(|folder| std::fs::create_dir_all(folder).is_err()) {
+        variables.insert("TMPDIR".to_owned(), "/tmp".to_owned());
+    }
     variables
 }
 

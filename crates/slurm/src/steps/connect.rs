@@ -8,12 +8,15 @@ use anyhow::{Context as _, anyhow};
 use berth_api::streams::{Channel, Control};
 use berth_client::Client;
 use berth_client::pod_stream::{Output, PodStream};
+use berth_model::job_record::RecordedPod;
+use berth_model::workload::WorkloadState;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::UnixStream;
 use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
 
 use super::link::{self, Receiver, Sender, Session};
-use super::protocol::{self, FromNode, Hello, RELAY_COMMAND, Route, THIS_PROGRAM, Target, ToNode};
+use super::protocol::{self, FromNode, Hello, Route, Target, ToNode};
+use crate::hidden_commands::{RELAY_COMMAND, THIS_PROGRAM};
 use crate::job::Job;
 use crate::output::{Context, variable};
 use crate::selection;
@@ -95,15 +98,23 @@ impl RunningJob {
         Ok(client.insert(known.waiting_for_ever()).clone())
     }
 
-    /// Waits out any outage. `None` while this run goes on, and otherwise why it does not.
-    pub async fn why_ended(&self) -> anyhow::Result<Option<String>> {
+    /// Waits out any outage. `None` while `pod` goes on in this run, and otherwise why it does not.
+    pub async fn why_ended(&self, pod: &str) -> anyhow::Result<Option<String>> {
         let (client, number) = (self.client()?, self.number);
         let job = spawn_blocking(move || selection::find_one(&client, number)).await??;
         let job = job.with_context(|| format!("job {number} has been deleted"))?;
         // Inside the job, this process would be gone by now if the run were.
         let is_same_run = self.is_around() || job.record.restarts == self.restarts;
-        if is_same_run && job.record.state == berth_model::workload::WorkloadState::Running {
-            return Ok(None);
+        if is_same_run && job.record.state == WorkloadState::Running {
+            let rank = (0..job.record.pods.len()).find(|rank| job.record.pod_name(*rank) == pod);
+            let why = job.message().unwrap_or("it has ended");
+            return Ok(match rank.map(|rank| &job.record.pods[rank]) {
+                Some(RecordedPod { has_ended: false, node: Some(_), .. }) => None,
+                Some(RecordedPod { node: Some(node), .. }) => {
+                    Some(format!("the job has lost its node {node}: {why}"))
+                }
+                _ => Some(format!("the job has lost its pod {pod}: {why}")),
+            });
         }
         Ok(Some(format!(
             "job {number} is {}: {}",
@@ -146,7 +157,7 @@ impl RunningJob {
                 result.with_context(|| format!("the connection to pod {pod} broke"))
             };
             let Err(error) = attempt.await else { break };
-            if let Some(why) = self.why_ended().await? {
+            if let Some(why) = self.why_ended(pod).await? {
                 return Err(anyhow!(why));
             }
             if !session.has_met && tries >= FIRST_TRIES_MAX {

@@ -8,6 +8,7 @@ use anyhow::{Context as _, anyhow, bail};
 use berth_client::terminal;
 use berth_model::indexes::Indexes;
 use berth_slurm_syntax::host_list;
+use berth_slurm_syntax::names::signal_name;
 use berth_slurm_syntax::patterns::{self, Values};
 use futures_util::StreamExt;
 use futures_util::stream::{LocalBoxStream, SelectAll};
@@ -17,12 +18,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
 
-use super::allocation::Interrupts;
 use super::connect::{NodeLink, RunningJob};
+use super::interrupts::Interrupts;
 use super::link::{Receiver, Sender};
-use super::protocol::{FromNode, Launch, Status, StepLayout, StepRequest, ToNode, Usage};
+use super::protocol::{FromNode, Launch, StepLayout, StepRequest, ToNode, Usage};
 use super::task_output::TaskOutput;
 use crate::output::Context;
+use crate::status::Status;
 use crate::submit::variables::{Variables, prefixed};
 
 const INPUT_BYTES_AT_ONCE: usize = 128 << 10;
@@ -309,9 +311,11 @@ fn report_failures(context: Context, layout: &StepLayout, statuses: &BTreeMap<u3
         by_status.remove(&Status::default());
         for (status, tasks) in by_status {
             let noun = if tasks.count() == 1 { "task" } else { "tasks" };
-            let signalled = berth_model::signals::explain_exit_code(status.exit_code().into())
-                .filter(|_| status.signal > 0);
-            let how = signalled.unwrap_or(format!("Exited with exit code {}", status.exit_code()));
+            let how = match status {
+                Status::OUT_OF_MEMORY => "Out Of Memory (oom-kill)".to_owned(),
+                Status { signal: 0, code } => format!("Exited with exit code {code}"),
+                Status { signal, .. } => format!("Killed by {}", signal_name(signal.into())),
+            };
             context.error(format_args!("{}: {noun} {tasks}: {how}", node.name));
         }
     }

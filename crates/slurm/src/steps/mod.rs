@@ -1,7 +1,7 @@
 //! Steps: how `srun` and the other commands talk to the nodes of a running job.
 
-pub mod allocation;
 pub mod connect;
+pub mod interrupts;
 pub mod launch;
 pub mod link;
 pub mod protocol;

@@ -8,11 +8,7 @@ use berth_api::streams::{Terminal, WindowSize};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-/// In a pod's command, the agent's own program: the pod's user may be unable to reach it by any other path.
-pub const THIS_PROGRAM: &str = "/proc/self/exe";
-pub const NODE_COMMAND: &str = "slurm-node";
-pub const RELAY_COMMAND: &str = "slurm-relay";
-pub const TASK_COMMAND: &str = "slurm-task";
+use crate::status::Status;
 
 /// The socket of the node that this process is on, if it is in a pod.
 pub fn socket_path() -> Option<PathBuf> {
@@ -92,31 +88,6 @@ pub enum Target {
     All,
 }
 
-/// How a process ended. Of several, the greatest counts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Status {
-    /// 0 if it exited.
-    pub signal: u8,
-    pub code: u8,
-}
-
-impl Status {
-    pub const KILLED: Self = Self { signal: 9, code: 0 };
-
-    pub fn exited(code: u8) -> Self {
-        Self { signal: 0, code }
-    }
-
-    pub fn of(code: Option<i32>, signal: Option<i32>) -> Self {
-        Self { signal: signal.unwrap_or(0) as u8, code: code.unwrap_or(0) as u8 }
-    }
-
-    /// As a shell has it.
-    pub fn exit_code(self) -> u8 {
-        if self.signal > 0 { 128 | self.signal } else { self.code }
-    }
-}
-
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub cpu_millis: u64,
@@ -135,6 +106,8 @@ impl Usage {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum StepCards {
     PerTask(u32),
+    /// That many tasks share each card.
+    SharedBy(u32),
     PerNode(u32),
     Total(u32),
 }
@@ -153,8 +126,10 @@ pub struct StepRequest {
     pub exclude: Vec<String>,
     /// It has none of the job's nodes before this one.
     pub first_rank: Option<u32>,
-    /// It waits until its CPUs and cards are those of no other such step.
+    /// It waits until its CPUs and cards are those of no other step.
     pub is_exact: bool,
+    /// It keeps no other step waiting.
+    pub overlaps: bool,
     /// Its tasks keep the job's counts of nodes and tasks.
     pub preserves_variables: bool,
     /// Its tasks see all the cards, even if the job asked for some for each task.
@@ -164,6 +139,7 @@ pub struct StepRequest {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StepLayout {
     pub number: u32,
+    pub overlaps: bool,
     pub nodes: Vec<StepNode>,
 }
 

@@ -23,8 +23,8 @@ use self::options::Options;
 use self::variables::{Exported, Variables};
 use crate::cluster::{self, Amounts, Queues};
 use crate::details::{Details, Kind, RENDEZVOUS_VARIABLES};
+use crate::hidden_commands::{NODE_COMMAND, THIS_PROGRAM};
 use crate::output::{self, Context};
-use crate::steps::protocol::{NODE_COMMAND, THIS_PROGRAM};
 
 pub struct Submission<'a> {
     pub options: &'a Options,
@@ -151,6 +151,7 @@ impl Submission<'_> {
             memory: options.memory,
             cpus_per_task: options.cpus_per_task,
             gpus_per_task: whole_cards.filter(|cards| *cards > 0 && !options.has("gpu-bind")),
+            tasks_per_gpu: options.tasks_per_gpu.filter(|_| !options.has("gpu-bind")),
             begin: options.begin,
             input: of_script("input"),
             output: of_script("output"),
@@ -167,8 +168,11 @@ impl Submission<'_> {
         let options = self.options;
         let Exported { inherited, mut named } = Exported::new(options.get("export"));
         // The gateway would leave these behind, as it must for `berth run`.
-        let is_kept =
-            |name: &str| variables::is_setting(name) || RENDEZVOUS_VARIABLES.contains(&name);
+        let is_kept = |name: &str| {
+            variables::is_setting(name)
+                || RENDEZVOUS_VARIABLES.contains(&name)
+                || ["LD_PRELOAD", "TMPDIR"].contains(&name)
+        };
         let is_berths_own =
             output::variable("POD_RUN_ID").is_some() && output::variable("SLURM_JOB_ID").is_none();
         for (name, value) in inherited.iter().filter(|(name, _)| is_kept(name) && !is_berths_own) {

@@ -119,10 +119,7 @@ fn one_of(text: &str, allowed: &[&str]) -> Result<(), String> {
         return Ok(());
     }
     let words = Vec::from_iter(allowed.iter().copied().filter(|word| !word.is_empty()));
-    Err(format!(
-        "Berth supports only {}",
-        if words.is_empty() { "it with no value".to_owned() } else { words.join(" and ") }
-    ))
+    Err(format!("Berth supports only {}", words.join(" and ")))
 }
 
 /// As in Slurm, a bad value of these ends the command with 1, and of any other with 255.
@@ -192,7 +189,9 @@ impl Options {
             "wait-all-nodes" => one_of(value, &["0", "1"])?,
             "distribution" => one_of(value, &["block", "block:block"])?,
             "gpu-bind" | "mpi" => one_of(value, &["none"])?,
-            "exclusive" => one_of(value, &[""])?,
+            "exclusive" if !value.is_empty() => {
+                return Err("Berth supports it only with no value".into());
+            }
             "immediate" | "relative" | "jobid"
                 if !value.is_empty() && value.parse::<u32>().is_err() =>
             {

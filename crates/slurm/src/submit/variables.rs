@@ -34,6 +34,9 @@ const OF_ONE_JOB: [&str; 19] = [
     "DEPENDENCY",
 ];
 
+/// Names the library that caps the pod's share, which is of no use in another pod.
+pub const PRELOAD: &str = "POD_PRELOAD";
+
 /// What `--export` lets through.
 pub struct Exported {
     /// Without `ALL`, only `PATH`.
@@ -44,7 +47,11 @@ pub struct Exported {
 
 impl Exported {
     pub fn new(export: Option<&str>) -> Self {
-        let own = output::environment();
+        let mut own = output::environment();
+        if let Some((libraries, cap)) = own.get_mut("LD_PRELOAD").zip(output::variable(PRELOAD)) {
+            *libraries =
+                Vec::from_iter(libraries.split(':').filter(|library| *library != cap)).join(":");
+        }
         let items =
             Vec::from_iter(export.unwrap_or("ALL").split(',').filter(|item| !item.is_empty()));
         let is = |item: &str, word: &str| item.eq_ignore_ascii_case(word);

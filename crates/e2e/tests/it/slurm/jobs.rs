@@ -24,7 +24,10 @@ fn steps_span_nodes_and_outlive_a_gateway_and_the_job_ends_with_its_script() {
             "job|COMPLETED|2|", "batch|COMPLETED|1|1", "sh|COMPLETED|2|4", "printenv|COMPLETED|1|1", "wc|COMPLETED|2|2",
         ],
     );
-    assert_eq!(lab.cluster.request_as(&lab.cluster.admin(), "GET /v1/workloads", "").json()["items"][0]["state"], "Succeeded");
+    assert_eq!(
+        lab.cluster.request_as(&lab.cluster.admin(), "GET /v1/workloads", "").json()["items"][0]["state"],
+        "Succeeded"
+    );
     // With no -N, tasks and cards take the nodes that they need.
     lab.assert_prints(
         "batch -n 7 --wrap 'echo $SLURM_TASKS_PER_NODE'; batch -G 3 --wrap 'echo $SLURM_NNODES'",
@@ -175,4 +178,28 @@ fn shares_estimates_and_real_reasons_show_through_and_no_flag_is_dropped() {
     }
     lab.run("sbatch -N3 --wrap true").refused(&["3 nodes", "only 2"]);
     lab.run("sbatch --qos=missing --wrap true").refused(&["PriorityClass"]);
+}
+
+#[test]
+fn a_job_that_loses_a_node_its_memory_or_its_srun_says_so_and_frees_its_nodes() {
+    if !crate::support::tools::is_root("limit a job's memory") {
+        return;
+    }
+    let lab = Lab::start();
+    lab.assert_prints(
+        r#"script 'trap "" TERM' 'srun sh -c "test \$SLURM_PROCID = 1 && kill -9 \$PPID; exec sleep 99"'
+           batch -N2 job.sh; grep -c 'lost its node' out; record State -X"#,
+        &["1", "FAILED"],
+    );
+    lab.assert_prints(
+        "batch --mem=300M --wrap 'srun tail /dev/zero; echo went on'; grep -c '^srun.*oom-kill' out; record State,ExitCode",
+        &["went on", "1", "COMPLETED|0:0", "COMPLETED|0:0", "OUT_OF_MEMORY|0:125"],
+    );
+    lab.assert_prints(
+        "srun -N2 sh -c 'touch up; exec sleep 999' & within test -e up; kill -9 $!; within prints '' squeue -h && echo freed",
+        &["freed"],
+    );
+    let array = lab.run("sbatch --parsable -H -a 1-3 --wrap true").ok().stdout;
+    lab.cluster.run(&format!("cancel -n team {}", array.trim())).ok();
+    lab.assert_prints("squeue -h", &[]);
 }

@@ -158,7 +158,8 @@ pub fn run(client: &Client, words: &[String]) -> anyhow::Result<()> {
     if let Some(ids) = take("jobid", 3) {
         let jobs = unfinished(jobs_named(client, &[ids.to_owned()], &[])?)?;
         let mut alike = jobs.chunk_by(|one, next| {
-            one.array_number() == next.array_number() && one.record.details == next.record.details
+            one.array_number() == next.array_number()
+                && one.details.to_json() == next.details.to_json()
         });
         alike.try_for_each(|jobs| update_jobs(client, jobs, &settings))
     } else if let Some(names) = take("nodename", 4) {

@@ -1,53 +1,80 @@
 //! A job that `srun` or `salloc` makes for itself, waits for, and ends.
 
+use std::io::{Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdin, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail};
 use berth_api::JobNames;
 use berth_client::Client;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 
-use super::connect::{NodeLink, RunningJob};
-use super::protocol::{Status, ToNode};
+use crate::details::Kind;
+use crate::hidden_commands::{THIS_PROGRAM, WATCH_COMMAND};
 use crate::job::{Job, State};
 use crate::output::Context;
 use crate::selection;
+use crate::status::Status;
+use crate::steps::connect::{NodeLink, RunningJob};
+use crate::steps::interrupts::Interrupts;
+use crate::steps::protocol::ToNode;
 use crate::submit::variables::Variables;
 use crate::submit::{Submission, Submitted};
 
 /// Most jobs that can start have done so by then, and are not said to wait.
 const QUIET_FOR: Duration = Duration::from_secs(1);
 
-/// The signals that ask a command to end.
-pub struct Interrupts([(i32, Signal); 3]);
-
-impl Interrupts {
-    pub fn listen() -> std::io::Result<Self> {
-        let listen = |kind: SignalKind| signal(kind).map(|signal| (kind.as_raw_value(), signal));
-        Ok(Self([
-            listen(SignalKind::interrupt())?,
-            listen(SignalKind::terminate())?,
-            listen(SignalKind::hangup())?,
-        ]))
-    }
-
-    /// Gives the signal's number.
-    pub async fn next(&mut self) -> i32 {
-        let [first, second, third] = &mut self.0;
-        tokio::select! {
-            _ = first.1.recv() => first.0,
-            _ = second.1.recv() => second.0,
-            _ = third.1.recv() => third.0,
-        }
-    }
-}
-
 pub struct Allocation {
     pub job: Job,
     pub running: RunningJob,
     /// Those of `SLURM_*` that come from its flags.
     pub variables: Variables,
+    _watcher: Option<Watcher>,
+}
+
+/// A process that cancels the job if this one is killed. The job's node cannot tell that from an
+/// outage, and would keep the cards for minutes.
+struct Watcher(Option<ChildStdin>);
+
+impl Watcher {
+    #[allow(clippy::zombie_processes, reason = "it outlives this process")]
+    fn start(number: i64) -> std::io::Result<Self> {
+        let mut command = Command::new(THIS_PROGRAM);
+        command.arg0("berth").args([WATCH_COMMAND, &number.to_string()]).process_group(0);
+        Ok(Self(
+            command
+                .stdin(Stdio::piped())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()?
+                .stdin,
+        ))
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        let _ = self.0.as_mut().map(|input| input.write_all(b"done"));
+    }
+}
+
+/// The process of a [`Watcher`].
+pub fn watch(context: Context, words: &[String]) -> anyhow::Result<u8> {
+    if std::io::stdin().read(&mut [0])? == 0 {
+        cancel(&context.client()?, words.concat().parse()?)?;
+    }
+    Ok(0)
+}
+
+fn cancel(client: &Client, number: i64) -> anyhow::Result<()> {
+    if let Some(Job { record, .. }) = selection::find_one(client, number)? {
+        client.control_jobs(
+            "cancel",
+            &JobNames { namespace: record.namespace, names: vec![record.name] },
+        )?;
+    }
+    Ok(())
 }
 
 async fn started(
@@ -100,6 +127,8 @@ impl Allocation {
         let options = submission.options;
         let Submitted { number, variables } =
             submission.submit(context, &client).context("Unable to allocate resources")?;
+        let watcher =
+            (submission.kind == Kind::Attended).then(|| Watcher::start(number)).transpose()?;
         let patience = options
             .given
             .get("immediate")
@@ -107,17 +136,12 @@ impl Allocation {
         let why = tokio::select! {
             job = started(context, &client, number, options.has("quiet")) => {
                 let job = job?;
-                return Ok(Self { running: RunningJob::of(context, &client, &job), job, variables });
+                return Ok(Self { running: RunningJob::of(context, &client, &job), job, variables, _watcher: watcher });
             }
             _ = interrupts.next() => "it was interrupted",
             () = tokio::time::sleep(patience.unwrap_or_default()), if patience.is_some() => "the nodes are busy",
         };
-        if let Some(Job { record, .. }) = selection::find_one(&client, number)? {
-            client.control_jobs(
-                "cancel",
-                &JobNames { namespace: record.namespace, names: vec![record.name] },
-            )?;
-        }
+        cancel(&client, number)?;
         bail!("job {number} is cancelled, since {why}")
     }
 
