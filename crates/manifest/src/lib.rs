@@ -18,6 +18,7 @@ mod related;
 pub mod render;
 mod resources;
 mod run_status;
+mod slurm_import;
 mod syntax;
 mod typed;
 
@@ -28,7 +29,6 @@ pub use decode::{
     identify, identify_json, limits_by_container, limits_of, parse_amount_changes, plugin_request,
     reshape, resized_resources, resource_rewrites, warning_signal,
 };
-pub use import::slurm::import_slurm;
 pub use import::{Imported, import};
 pub use json::{command_of, containers_of, items, labels_in, text};
 pub use queue_defaults::apply_queue_defaults;
@@ -36,6 +36,7 @@ pub use read::{Document, Input, Origin, ReadError, ReadOptions, locate, read, se
 pub use references::DataReferences;
 pub use related::{PodContext, RelatedObjects, SELECTED_NODE, is_namespaced};
 pub use resources::{containers, parse_amounts};
+pub use slurm_import::import_slurm;
 pub use syntax::{
     check_annotation_key, check_entry_name, check_key, check_name, check_short_name, parse_duration,
 };

@@ -114,8 +114,8 @@ pub struct JobStep {
 
 impl JobRecord {
     pub fn pod_name(&self, rank: usize) -> &str {
-        let own = self.pods.get(rank).map(|pod| pod.name.as_str());
-        own.filter(|name| !name.is_empty()).unwrap_or(&self.name)
+        let of_pod = self.pods.get(rank).map(|pod| pod.name.as_str());
+        of_pod.filter(|name| !name.is_empty()).unwrap_or(&self.name)
     }
 
     /// The word of [`Self::cause`], or nothing.

@@ -101,12 +101,13 @@ impl Node {
 
     /// Its labels, but for those that Berth or Kubernetes sets.
     pub fn features(&self) -> Option<String> {
-        let own = self.labels.iter().filter(|(key, _)| !key.contains('/'));
+        let unprefixed = self.labels.iter().filter(|(key, _)| !key.contains('/'));
         let feature = |(key, value): (&String, &String)| match value.as_str() {
             "" | "true" => key.clone(),
             _ => format!("{key}={value}"),
         };
-        Some(Vec::from_iter(own.map(feature)).join(",")).filter(|features| !features.is_empty())
+        Some(Vec::from_iter(unprefixed.map(feature)).join(","))
+            .filter(|features| !features.is_empty())
     }
 
     /// `gpu:a100:2`, for that many thousandths of its cards.

@@ -4,7 +4,6 @@
 
 mod kai;
 mod kueue;
-pub mod slurm;
 mod volcano;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -200,9 +200,11 @@ pub fn run(context: Context, words: &[String]) -> anyhow::Result<u8> {
             max_time: queues.seconds(name, "maxTime"),
             default_time: queues.seconds(name, "defaultTime"),
         });
-        let own = queues.node_names(name);
+        let named = queues.node_names(name);
         let members = Vec::from_iter(
-            nodes.iter().filter(|node| own.as_ref().is_none_or(|own| own.contains(&node.name))),
+            nodes
+                .iter()
+                .filter(|node| named.as_ref().is_none_or(|named| named.contains(&node.name))),
         );
         if members.is_empty() && filter.is_none() && !parsed.has("Node") {
             rows.push(Row { partition: partition.clone(), nodes: Vec::new() });

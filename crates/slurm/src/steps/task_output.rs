@@ -37,7 +37,7 @@ pub struct TaskOutput {
     streams: HashMap<(u32, bool), Stream>,
     files: HashMap<PathBuf, Arc<File>>,
     /// The standard output and error of this process.
-    own: [Arc<File>; 2],
+    standard: [Arc<File>; 2],
     /// So that tasks' lines do not run into each other.
     is_by_line: bool,
     appends: bool,
@@ -48,11 +48,11 @@ impl TaskOutput {
         let copy = |file: std::os::fd::BorrowedFd| {
             file.try_clone_to_owned().map(|file| Arc::new(file.into()))
         };
-        let own = [copy(io::stdout().as_fd())?, copy(io::stderr().as_fd())?];
+        let standard = [copy(io::stdout().as_fd())?, copy(io::stderr().as_fd())?];
         Ok(Self {
             streams: HashMap::default(),
             files: HashMap::default(),
-            own,
+            standard,
             is_by_line,
             appends,
         })
@@ -73,7 +73,7 @@ impl TaskOutput {
                 self.files.insert(path, file.clone());
                 file
             }
-            None => self.own[usize::from(is_stderr)].clone(),
+            None => self.standard[usize::from(is_stderr)].clone(),
         };
         self.streams.insert(
             (task, is_stderr),

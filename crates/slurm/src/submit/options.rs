@@ -41,12 +41,12 @@ const VARIABLE_NAMES: [(&str, &str); 5] = [
 ];
 
 pub fn flags_of(command: &str) -> Flags {
-    let (own, refused) = match command {
+    let (of_command, refused) = match command {
         "sbatch" => (OF_SBATCH, REFUSED_OF_SBATCH),
         "srun" => (OF_SRUN, REFUSED_OF_SRUN),
         _ => (OF_SALLOC, REFUSED_OF_SALLOC),
     };
-    Flags::new(&[COMMON_FLAGS, OF_EVERY_JOB, own], &[REFUSED, refused])
+    Flags::new(&[COMMON_FLAGS, OF_EVERY_JOB, of_command], &[REFUSED, refused])
 }
 
 /// The flags that variables such as `SBATCH_PARTITION` set: any, or those that are `wanted`.

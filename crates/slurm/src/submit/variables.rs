@@ -47,8 +47,9 @@ pub struct Exported {
 
 impl Exported {
     pub fn new(export: Option<&str>) -> Self {
-        let mut own = output::environment();
-        if let Some((libraries, cap)) = own.get_mut("LD_PRELOAD").zip(output::variable(PRELOAD)) {
+        let mut callers = output::environment();
+        if let Some((libraries, cap)) = callers.get_mut("LD_PRELOAD").zip(output::variable(PRELOAD))
+        {
             *libraries =
                 Vec::from_iter(libraries.split(':').filter(|library| *library != cap)).join(":");
         }
@@ -61,12 +62,15 @@ impl Exported {
             Some((name, value)) => {
                 Some((name.to_owned(), value.trim_matches(['"', '\'']).to_owned()))
             }
-            None => Some(((*item).to_owned(), own.get(*item)?.clone())),
+            None => Some(((*item).to_owned(), callers.get(*item)?.clone())),
         });
         let named = named.collect();
         let exports_all = items.iter().any(|item| is(item, "ALL"));
         let is_inherited = |name: &str| exports_all || name == "PATH" || name.starts_with("SLURM_");
-        Self { inherited: own.into_iter().filter(|(name, _)| is_inherited(name)).collect(), named }
+        Self {
+            inherited: callers.into_iter().filter(|(name, _)| is_inherited(name)).collect(),
+            named,
+        }
     }
 }
 

@@ -33,7 +33,7 @@ fn steps_span_nodes_and_outlive_a_gateway_and_the_job_ends_with_its_script() {
         "batch -n 7 --wrap 'echo $SLURM_TASKS_PER_NODE'; batch -G 3 --wrap 'echo $SLURM_NNODES'",
         &["4,3", "2"],
     );
-    lab.assert_prints("submit -N2 -a 1-2%1 -o out --open-mode=append --wrap 'srun echo $SLURM_ARRAY_TASK_ID'; ended; cat out", &["1", "1", "2", "2"]);
+    lab.assert_prints("rm out; submit -N2 -a 1-2%1 -o out --open-mode=append --wrap 'srun echo $SLURM_ARRAY_TASK_ID'; ended; cat out", &["1", "1", "2", "2"]);
     lab.assert_prints("batch -N2 --wrap 'exit 3'; record State,ExitCode -X", &["FAILED|3:0"]);
 
     lab.dir.write(

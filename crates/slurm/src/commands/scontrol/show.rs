@@ -146,11 +146,11 @@ fn show_nodes(client: &Client, names: &[String], is_one_line: bool) -> anyhow::R
         queues.leaves().map(|name| (queues.slurm_name(name), queues.node_names(name))),
     );
     for node in nodes.iter().filter(|node| names.is_empty() || names.contains(&node.name)) {
-        let own = partitions.iter().filter(|(_, members)| {
+        let of_node = partitions.iter().filter(|(_, members)| {
             members.as_ref().is_none_or(|members| members.contains(&node.name))
         });
         print_entity(
-            &describe_node(node, &Vec::from_iter(own.map(|(name, _)| *name))),
+            &describe_node(node, &Vec::from_iter(of_node.map(|(name, _)| *name))),
             is_one_line,
         )?;
     }
@@ -171,9 +171,11 @@ fn show_partitions(
         None => queues.leaves().collect(),
     };
     for name in names {
-        let own = queues.node_names(name);
+        let named = queues.node_names(name);
         let members = Vec::from_iter(
-            nodes.iter().filter(|node| own.as_ref().is_none_or(|own| own.contains(&node.name))),
+            nodes
+                .iter()
+                .filter(|node| named.as_ref().is_none_or(|named| named.contains(&node.name))),
         );
         let lines = [
             format!("PartitionName={}", queues.slurm_name(name)),

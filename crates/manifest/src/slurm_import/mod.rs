@@ -23,7 +23,7 @@ const OF_THE_DAEMONS: &str = "accountingst acctgather auth autodetect backup clu
 const SHARES_OF_PARENT: [&str; 2] = ["parent", "2147483647"];
 
 #[derive(Default)]
-struct Site {
+struct Cluster {
     nodes: Nodes,
     /// By Berth's name, each with where it came from and its name in Slurm.
     queues: BTreeMap<String, (Origin, String, Value)>,
@@ -36,7 +36,7 @@ struct Site {
     warnings: Vec<String>,
 }
 
-impl Site {
+impl Cluster {
     fn add_queue(
         &mut self,
         source: &Source,
@@ -286,23 +286,23 @@ pub fn import_slurm(input: &mut Input, with_nodes: bool) -> Result<Vec<Value>, R
     let Some(first) = input.slurm.first().map(|entry| entry.origin.clone()) else {
         return Ok(Vec::new());
     };
-    let mut site = Site::default();
-    site.convert(input)?;
-    input.warnings.append(&mut site.warnings);
-    for (queue, users) in &site.members {
-        let until = if site.enforces_accounts {
+    let mut cluster = Cluster::default();
+    cluster.convert(input)?;
+    input.warnings.append(&mut cluster.warnings);
+    for (queue, users) in &cluster.members {
+        let until = if cluster.enforces_accounts {
             "nobody can use it until then"
         } else {
             "until its `groups` are set, anyone can use it"
         };
         input.warnings.push(format!("users are not imported: give {:.200} tokens for the queue {queue:?}, or put them in its group; {until}", users.join(", ")));
     }
-    if !site.queues.is_empty() {
+    if !cluster.queues.is_empty() {
         input.notes.push("Unlike Slurm by default, Berth may evict and requeue a job so that another queue gets its share. A queue's minRunTime limits that.".to_owned());
     }
 
-    let queues = site.queues.into_values().map(|(origin, _, queue)| (origin, queue));
-    let nodes = site
+    let queues = cluster.queues.into_values().map(|(origin, _, queue)| (origin, queue));
+    let nodes = cluster
         .nodes
         .by_name
         .iter()
@@ -314,5 +314,5 @@ pub fn import_slurm(input: &mut Input, with_nodes: bool) -> Result<Vec<Value>, R
             Ok(_) => Ok(manifest),
             Err(refusal) => Err(ReadError { origin, cause: refusal.to_string() }),
         };
-    queues.chain(site.classes).chain(nodes).map(check).collect()
+    queues.chain(cluster.classes).chain(nodes).map(check).collect()
 }
