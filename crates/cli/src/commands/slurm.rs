@@ -8,11 +8,11 @@ use crate::output;
 
 /// Slurm's commands, as a front end to Berth
 #[derive(clap::Subcommand)]
+#[command(after_help = "Examples:\n  berth slurm link ~/.local/bin")]
 pub enum Slurm {
     /// Put sbatch, srun, salloc, squeue, scancel, sacct, sinfo, scontrol and sacctmgr in a folder
     ///
     /// They are links to this program, and find the cluster as it does.
-    #[command(after_help = "Examples:\n  berth slurm link ~/.local/bin")]
     Link {
         #[arg(value_name = "DIR")]
         folder: PathBuf,

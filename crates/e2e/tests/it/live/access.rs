@@ -181,7 +181,10 @@ fn every_route_admits_just_its_roles() {
                 "POST /v1/workloads" => {
                     json!({"namespace": "ml", "command": ["true"], "hold": true})
                 }
-                "POST /v1/workloads/{action}" => json!({"namespace": "ml", "names": []}),
+                "POST /v1/workloads/{action}" | "POST /v1/job-edits" => {
+                    json!({"namespace": "ml", "names": []})
+                }
+                "POST /v1/job-steps" => json!({"steps": []}),
                 "POST /v1/agents/{node}/report" => {
                     json!({"process": process, "machine": "m", "facts": {"architecture": "amd64"}})
                 }
