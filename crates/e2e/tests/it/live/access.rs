@@ -144,13 +144,14 @@ fn every_route_admits_just_its_roles() {
             assert_eq!(cluster.request(pattern, &upgrade, "").status, 404);
             continue;
         }
-        // These get past the check of their role, and find no result, no agent or no run.
+        // Most of these get past the check of their role, and find no result, no agent or no run.
         let admitted = match pattern {
             "GET /v1/results/{namespace}/{name}" => 404,
             "GET /v1/streams/{namespace}/{name}" => 409,
             "GET /v1/agents/{node}/inputs"
             | "GET /v1/agents/{node}/attachment"
             | "POST /v1/agents/{node}/result" => 422,
+            "POST /v1/job-edits" => 204,
             _ => 200,
         };
         let kinds = document["components"]["schemas"]["Resource"]["enum"].as_array().unwrap();
