@@ -31,7 +31,9 @@ pub fn read_for(
         cluster.nodes.iter().map(|node| node.usage.present_cards()).max().unwrap_or(0);
     input.expand_trace(largest_node as u64, cluster.catalog.queues.keys().cloned().collect())?;
     show_warnings(input.warnings);
-    input.notes.iter().for_each(output::note);
+    for note in &input.notes {
+        output::note(note);
+    }
     if input.documents.is_empty() {
         bail!(
             "there are no objects in {}",

@@ -29,8 +29,12 @@ impl Import {
         let mut input =
             input::read_files(&self.files, ReadOptions { import: true, ..Default::default() })?;
         let of_slurm = berth_manifest::import_slurm(&mut input, self.nodes)?;
-        input.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
-        input.notes.iter().for_each(output::note);
+        for warning in &input.warnings {
+            output::note(format_args!("warning: {warning}"));
+        }
+        for note in &input.notes {
+            output::note(note);
+        }
         let documents = input.documents;
         let objects = documents
             .iter()
