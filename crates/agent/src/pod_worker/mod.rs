@@ -36,13 +36,14 @@ impl PodWorker {
 
     /// With no `supervisor`, the run has yet to be started.
     pub async fn run(self, supervisor: Option<Process>) {
+        let is_launched_here = supervisor.is_none() && self.run.desired.is_some();
         let started = match (supervisor, &self.run.desired) {
             (None, Some(desired)) => self.start_unless_cancelled(desired).await,
             (supervisor, _) => Ok(supervisor.unwrap_or_else(no_process)),
         };
         let last_event = match started {
             Ok(supervisor) => {
-                SupervisorSync::new(&self.node, &self.run, supervisor).until_exit().await
+                SupervisorSync::new(&self.node, &self.run, supervisor, is_launched_here).until_exit().await
             }
             Err(event) => event,
         };

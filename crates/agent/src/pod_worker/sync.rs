@@ -31,6 +31,8 @@ pub struct SupervisorSync<'a> {
     run: &'a Run,
     dir: &'a RunDir,
     supervisor: Process,
+    /// Otherwise the run was adopted, or only the ledger knows of it, as after a restore.
+    is_launched_here: bool,
     began: Instant,
     controls: watch::Sender<Controls>,
     /// Sent at every poll of the supervisor's record, whether or not the status has changed.
@@ -38,7 +40,7 @@ pub struct SupervisorSync<'a> {
 }
 
 impl<'a> SupervisorSync<'a> {
-    pub fn new(node: &'a Node, run: &'a Run, supervisor: Process) -> Self {
+    pub fn new(node: &'a Node, run: &'a Run, supervisor: Process, is_launched_here: bool) -> Self {
         let dir = &run.dir;
         let _ = store::create_dir(&dir.path);
         let watch = node.watches.get().and_then(|watches| {
@@ -51,6 +53,7 @@ impl<'a> SupervisorSync<'a> {
             run,
             dir,
             supervisor,
+            is_launched_here,
             began: Instant::now(),
             controls,
             status: watch::Sender::default(),
@@ -136,7 +139,7 @@ impl<'a> SupervisorSync<'a> {
             }
             if !is_alive {
                 supervisor::clean_up(self.dir, &self.node.settings.docker_socket).await;
-                if !has_record {
+                if self.is_launched_here && !has_record {
                     let error = anyhow::anyhow!("a pod's supervisor ended before it had begun");
                     self.node.readiness.record_failure(&error);
                 }

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::process::Command;
 
+use rustix::process::Signal;
+
 use crate::support::agent::{Agent, SharedDir};
 use crate::support::cluster::Cluster;
 use crate::support::objects::*;
@@ -58,6 +60,29 @@ fn a_node_whose_disk_is_full_fails_no_pod_says_why_and_returns_by_itself() {
     std::fs::remove_file(filler).unwrap();
     cluster.until_phase("there", "Succeeded");
     cluster.assert_audit_is_clean();
+}
+
+/// A restored ledger, too, lists runs that have started and of which the node has no trace.
+#[test]
+fn runs_that_only_the_ledger_knows_start_afresh_and_leave_the_node_in_service() {
+    let cluster = Cluster::start();
+    let shared = SharedDir::new();
+    let mut agent = Agent::joined(&cluster, "n1", "");
+    cluster.apply(&pods("p", 3, |name| shared.pod(name, "", "echo run >>runs; exec sleep 600")));
+    eventually("the ledger knows that all have started", || {
+        (cluster.count("SELECT count(*) FROM claims WHERE status IS NOT NULL") == 3).then_some(())
+    });
+    shared.lines("runs", 3);
+    agent.kill();
+    for supervisor in agent.supervisors() {
+        supervisor.signal(Signal::KILL).unwrap();
+        eventually("the supervisor has died", || (!supervisor.is_running()).then_some(()));
+    }
+    std::fs::remove_dir_all(agent.state().join("runs")).unwrap();
+
+    agent.start();
+    shared.lines("runs", 6);
+    assert!(!agent.log().contains("out of service"), "{}", agent.log());
 }
 
 #[test]
