@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_model::job_record::{JobRecord, JobStep};
+use berth_model::job_record::JobStep;
 use berth_model::workload::{WorkloadKind, WorkloadState};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -130,13 +130,6 @@ pub struct JobNames {
     pub namespace: String,
     /// Names or numbers.
     pub names: Vec<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct JobRecords {
-    /// Oldest first.
-    #[schema(value_type = Vec<Object>)]
-    pub items: Vec<JobRecord>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -232,8 +232,11 @@ impl Client {
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self, body: &[u8]) -> anyhow::Result<T> {
-        serde_json::from_slice(body)
-            .with_context(|| format!("{} does not answer as Berth does", self.server))
+        serde_json::from_slice(body).with_context(|| self.not_berth())
+    }
+
+    pub(crate) fn not_berth(&self) -> String {
+        format!("{} does not answer as Berth does", self.server)
     }
 
     pub(crate) fn explain(&self, failure: Failure) -> anyhow::Error {

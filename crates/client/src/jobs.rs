@@ -1,14 +1,19 @@
 //! Submitting, listing and controlling jobs.
 
+use std::io::{BufRead, BufReader};
+
+use anyhow::Context;
 use berth_api::{
     self as api, JobList, JobNames, JobReport, RunRequest, RunResponse, StoredAttachment,
 };
 use berth_model::job_record::JobStep;
 use ureq::http::StatusCode;
 
-use crate::client::Client;
-use crate::failure::{Failure, body_of};
+use crate::client::{Client, RESPONSE_TIMEOUT};
+use crate::failure::{Failure, body_of, check_status};
 use crate::retry::{RETRY_TIMEOUT, retry, retry_write};
+
+const READ_BYTES: usize = 64 << 10;
 
 impl Client {
     /// Every retry has the same request id, so the gateway acts once.
@@ -51,11 +56,22 @@ impl Client {
         &self,
         query: &[(&str, &str)],
     ) -> anyhow::Result<Vec<T>> {
-        #[derive(serde::Deserialize)]
-        struct List<T> {
-            items: Vec<T>,
-        }
-        Ok(self.get_with::<List<T>>(api::JOB_RECORDS, query)?.items)
+        let read = || {
+            let config = self.get_request(api::JOB_RECORDS, query).config();
+            let body =
+                check_status(config.timeout_recv_response(Some(RESPONSE_TIMEOUT)).build().call())?;
+            let mut records = Vec::new();
+            for line in BufReader::with_capacity(READ_BYTES, body.into_reader()).lines() {
+                let line = line.map_err(|error| Failure::Transport(error.into()))?;
+                match serde_json::from_str(&line) {
+                    Ok(record) => records.push(record),
+                    Err(error) => return Ok(Err(error)),
+                }
+            }
+            Ok(Ok(records))
+        };
+        let records = retry(self.patience(), read).map_err(|failure| self.explain(failure))?;
+        records.with_context(|| self.not_berth())
     }
 
     pub fn edit_jobs(&self, edit: &api::JobEdit) -> anyhow::Result<()> {
@@ -70,8 +86,7 @@ impl Client {
     /// `None` if there is no such job. `name` may be a number. The caller has checked the two names.
     pub fn job_report(&self, namespace: &str, name: &str) -> anyhow::Result<Option<JobReport>> {
         let path = format!("{}/{namespace}/{name}", api::WORKLOADS);
-        match retry(self.patience(), || self.get_once(&path, &[], crate::client::RESPONSE_TIMEOUT))
-        {
+        match retry(self.patience(), || self.get_once(&path, &[], RESPONSE_TIMEOUT)) {
             Ok(body) => self.parse(&body).map(Some),
             Err(Failure::Response(StatusCode::NOT_FOUND, _)) => Ok(None),
             Err(failure) => Err(self.explain(failure)),

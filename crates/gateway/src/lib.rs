@@ -54,6 +54,7 @@ use berth_runtime::Shutdown;
 use berth_settings::{GatewaySettings, LoginSettings, Settings};
 use futures_util::future::LocalBoxFuture;
 use futures_util::{FutureExt, StreamExt};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use crate::address::Addresses;
@@ -84,6 +85,7 @@ struct Gateway {
     long_reads: ConcurrencyLimit,
     forecasts: ConcurrencyLimit,
     writes: ConcurrencyLimit,
+    direct_writes: Semaphore,
     /// The allocators' options, for forecasts. They are assumed to match this gateway's settings.
     allocator_options: berth_simulator::Options,
     watches: ConcurrencyLimit,
@@ -162,11 +164,9 @@ async fn start_tasks(
         long_reads: ConcurrencyLimit::new(lists::LONG_READS_MAX, lists::READS_PER_TOKEN),
         forecasts: ConcurrencyLimit::new(forecast::CONCURRENT_MAX, forecast::PER_TOKEN),
         writes: ConcurrencyLimit::new(staged_write::CONCURRENT_MAX, staged_write::PER_TOKEN),
+        direct_writes: Semaphore::new(jobs::direct_write::CONCURRENT_MAX),
         allocator_options: forecast::allocator_options(&all_settings.allocator),
-        watches: ConcurrencyLimit::new(
-            tokio::sync::Semaphore::MAX_PERMITS,
-            watch::WATCHES_PER_TOKEN,
-        ),
+        watches: ConcurrencyLimit::new(Semaphore::MAX_PERMITS, watch::WATCHES_PER_TOKEN),
         output: output::Store::new(settings),
         enforce_rules: settings.enforce_rules,
         shutdown: shutdown.clone(),

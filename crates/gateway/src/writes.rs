@@ -41,6 +41,15 @@ fn begin<'a>(
     ))
 }
 
+pub fn intake_for(caller: &Caller) -> Intake {
+    let mut intake = Intake::default();
+    intake.set_default_namespace(caller.default_namespace());
+    if let [queue] = &caller.queues[..] {
+        intake.set_default_queue(queue);
+    }
+    intake
+}
+
 #[derive(Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct ApplyOptions {
@@ -79,11 +88,7 @@ pub async fn apply_objects(
 ) -> Result<Json<WriteResponse>, ApiError> {
     let (writer, mut write) = begin(gateway, auth, request_id)?;
     let mut shapes = ShapesToCheck::default();
-    let mut intake = Intake::default();
-    intake.set_default_namespace(writer.caller.default_namespace());
-    if let [queue] = &writer.caller.queues[..] {
-        intake.set_default_queue(queue);
-    }
+    let mut intake = intake_for(writer.caller);
     let mut to_forecast = Vec::new();
     if dry_run {
         write.make_dry();
@@ -208,7 +213,7 @@ pub async fn delete(
     Ok(write_response("deleted", writer.caller, write.finish(staged).await?))
 }
 
-fn write_response(
+pub fn write_response(
     verb: &str,
     caller: &Caller,
     PublishResponse { results, mut warnings }: PublishResponse,

@@ -10,7 +10,7 @@ use crate::sql::{ROWS_AT_ONCE, column};
 use crate::{Ledger, Result, Transaction};
 
 /// Up to this size an attachment costs no more than a manifest, and skips the check of its owner's total.
-const SMALL_BYTES: usize = 64 << 10;
+pub const SMALL_ATTACHMENT_BYTES: usize = 64 << 10;
 /// How long an attachment waits for the pod that it was stored for.
 const UNUSED_RETENTION: Duration = Duration::from_secs(3600);
 
@@ -46,7 +46,7 @@ impl Ledger {
             new.owner,
             new.is_result,
             new.sealed,
-            new.sealed.len() <= SMALL_BYTES,
+            new.sealed.len() <= SMALL_ATTACHMENT_BYTES,
             limits::ATTACHMENT_BYTES_PER_TOKEN as i64,
             new.is_published_next,
         );
@@ -88,6 +88,29 @@ impl Ledger {
 }
 
 impl Transaction {
+    /// Each of `attachments` is an id and at most [`SMALL_ATTACHMENT_BYTES`].
+    pub async fn store_small_attachments(
+        &mut self,
+        owner: &str,
+        attachments: &[(Uuid, &[u8])],
+    ) -> Result<()> {
+        if attachments.is_empty() {
+            return Ok(());
+        }
+        // One that is far from expiring is left alone, so that submitters of one id do not queue on its row.
+        let insert = sqlx::query!(
+            "INSERT INTO attachments (id, owner, is_result, sealed)
+             SELECT DISTINCT ON (id) id, $3, false, sealed FROM unnest($1::uuid[], $2::bytea[]) AS new (id, sealed)
+             WHERE (SELECT stored_at >= now() - make_interval(secs => $4) FROM attachments WHERE id = new.id) IS NOT TRUE
+             ON CONFLICT (id) DO UPDATE SET stored_at = now()",
+            &column(attachments, |(id, _)| *id),
+            &column(attachments, |(_, sealed)| *sealed) as &[&[u8]],
+            owner,
+            UNUSED_RETENTION.as_secs_f64() / 2.0,
+        );
+        insert.execute(self.connection()).await.map(drop).step("storing attachments")
+    }
+
     /// Each of `uses` is an attachment, and the pod or Job that names it. Gives the attachments that
     /// `owner` has stored, which are then kept.
     pub async fn use_attachments(

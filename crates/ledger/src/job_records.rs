@@ -9,18 +9,15 @@ use berth_model::run::RunStatus;
 use berth_model::shape::Shape;
 use berth_model::workload::WorkloadState;
 use berth_model::{HashMap, names};
+use sqlx::PgExecutor;
 use uuid::Uuid;
 
 use crate::error::Step;
 use crate::json::{from_json, or_default};
-use crate::sql::column;
-use crate::{Ledger, Result};
+use crate::sql::{column, use_generic_plans};
+use crate::{Ledger, Result, Transaction};
 
-/// Planning the query takes twenty times as long as finding a job by it, so a lookup keeps its plan.
-/// That plan must go by indexes, even if it is made while the tables are empty.
-const BEGIN_LOOKUP: &str = "BEGIN READ ONLY; SET LOCAL plan_cache_mode = force_generic_plan; \
-    SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; \
-    SET LOCAL enable_material = off";
+const BEGIN_LOOKUP: &str = concat!("BEGIN READ ONLY; ", use_generic_plans!());
 
 #[derive(Clone, Default)]
 pub struct JobSelection {
@@ -121,12 +118,7 @@ impl Ledger {
 
     /// The number of the job whose first pod this is.
     pub async fn number_of_pod(&self, namespace: &str, name: &str) -> Result<Option<i64>> {
-        let number = sqlx::query_scalar!(
-            r#"SELECT arrival AS "number!" FROM pods WHERE namespace = $1 AND name = $2"#,
-            namespace,
-            name
-        );
-        number.fetch_optional(&self.pool).await.step("finding a job's number")
+        number_of_pod(&self.pool, namespace, name).await
     }
 
     async fn select_pods(
@@ -190,6 +182,25 @@ impl Ledger {
         let mut tx = self.pool.begin_with(BEGIN_LOOKUP).await.step("beginning a read")?;
         rows.fetch_all(&mut *tx).await.step("finding jobs")
     }
+}
+
+impl Transaction {
+    pub async fn number_of_pod(&mut self, namespace: &str, name: &str) -> Result<Option<i64>> {
+        number_of_pod(self.connection(), namespace, name).await
+    }
+}
+
+async fn number_of_pod(
+    database: impl PgExecutor<'_>,
+    namespace: &str,
+    name: &str,
+) -> Result<Option<i64>> {
+    let number = sqlx::query_scalar!(
+        r#"SELECT arrival AS "number!" FROM pods WHERE namespace = $1 AND name = $2"#,
+        namespace,
+        name
+    );
+    number.fetch_optional(database).await.step("finding a job's number")
 }
 
 fn waiting_cause(pod: &mut PodRow) -> Result<Option<(String, String)>> {

@@ -76,7 +76,7 @@ mod workloads;
 
 pub use agents::{OutputPiece, OutputTable, PlacedRun};
 pub use arrays::{FoundArray, NewArray};
-pub use attachments::NewAttachment;
+pub use attachments::{NewAttachment, SMALL_ATTACHMENT_BYTES};
 pub use audit::Audit;
 pub use audit_log::AuditEvent;
 pub use change_feed::{ChangeFeed, ChangedObjects};

@@ -72,6 +72,16 @@ impl<T> ByName<T> {
     }
 }
 
+/// Whether the cluster or `namespace` has a rule.
+pub async fn has_rules_for(connection: &mut PgConnection, namespace: &str) -> Result<bool> {
+    let exists = sqlx::query_scalar!(
+        r#"SELECT EXISTS (SELECT FROM objects WHERE kind = 'ClusterPodAssignmentRule')
+               OR EXISTS (SELECT FROM objects WHERE kind = 'PodAssignmentRule' AND namespace = $1) AS "has_rules!""#,
+        namespace,
+    );
+    exists.fetch_one(connection).await.step("looking for rules")
+}
+
 pub async fn read_catalog(connection: &mut PgConnection) -> Result<Catalog> {
     let rows = sqlx::query!(
         r#"SELECT kind = 'Queue' AS "is_queue!", name, spec FROM objects WHERE kind IN ('Queue', 'PriorityClass')"#,

@@ -52,6 +52,19 @@ pub async fn store_response(
     Ok(())
 }
 
+pub async fn store_first_response(
+    connection: &mut PgConnection,
+    request: Uuid,
+    response: &impl Serialize,
+) -> Result<bool> {
+    let insert = sqlx::query!(
+        "INSERT INTO calls (id, answer) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+        request,
+        to_json(response),
+    );
+    Ok(insert.execute(connection).await.step("recording an answer")?.rows_affected() > 0)
+}
+
 async fn read_response(database: impl PgExecutor<'_>, request: Uuid) -> sqlx::Result<String> {
     sqlx::query_scalar!(r#"SELECT answer AS "response!" FROM calls WHERE id = $1"#, request)
         .fetch_one(database)

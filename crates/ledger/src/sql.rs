@@ -23,3 +23,14 @@ pub fn timestamp(epoch_millis: i64) -> Timestamp {
 pub fn duration(millis: i64) -> Duration {
     Duration::from_millis(millis as u64)
 }
+
+/// The settings for a transaction that reads and writes a few rows by their keys. Planning such a
+/// query takes far longer than running it, so its plan is kept. That plan must go by indexes, even
+/// if it is made while the tables are empty.
+macro_rules! use_generic_plans {
+    () => {
+        "SET LOCAL plan_cache_mode = force_generic_plan; SET LOCAL enable_seqscan = off; \
+         SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL enable_material = off"
+    };
+}
+pub(crate) use use_generic_plans;

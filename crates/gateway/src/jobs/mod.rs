@@ -1,5 +1,6 @@
 //! Jobs as their submitters see them: submitting a command, listing, reporting and cancelling.
 
+pub mod direct_write;
 pub mod edit;
 mod environment;
 mod manifests;

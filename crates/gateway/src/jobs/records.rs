@@ -1,14 +1,16 @@
 //! Jobs as flat records, and the steps that jobs report.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::time::UNIX_EPOCH;
 
+use axum::body::Body;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
-use berth_api::{self as api, JobRecords, JobSteps};
+use berth_api::{self as api, JobSteps};
 use berth_ledger::JobSelection;
 use berth_model::access::{Caller, TokenRole};
 use berth_model::job_record::{JobRecord, JobStep};
@@ -68,8 +70,8 @@ impl Gateway {
     }
 }
 
-/// Lists jobs for a table: one flat record for each lone pod, gang, and pod of a Job.
-#[utoipa::path(get, path = api::JOB_RECORDS, operation_id = "list_job_records", params(RecordQuery), responses((status = OK, body = JobRecords)))]
+/// Lists jobs for a table: one flat record for each lone pod, gang, and pod of a Job. The oldest comes first.
+#[utoipa::path(get, path = api::JOB_RECORDS, operation_id = "list_job_records", params(RecordQuery), responses((status = OK, body = Object, content_type = "application/x-ndjson")))]
 pub async fn list(
     State(gateway): GatewayState,
     Extension(auth): Extension<Authenticated>,
@@ -101,9 +103,23 @@ pub async fn list(
     if query.starts {
         gateway.add_expected_starts(caller, &mut items).await?;
     }
-    // A long list is written to a `Vec` faster than to the buffer of `Json`.
-    let json = serde_json::to_vec(&JobRecords { items }).map_err(berth_ledger::Error::from)?;
-    Ok(([(CONTENT_TYPE, "application/json")], json))
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], body_of(items)))
+}
+
+/// Each chunk is written only when it can be sent, so the client reads one while the next is made.
+fn body_of(records: Vec<JobRecord>) -> Body {
+    let mut records = records.into_iter();
+    let next_chunk = move || {
+        let mut chunk = Vec::new();
+        while chunk.len() < lists::CHUNK_BYTES
+            && let Some(record) = records.next()
+        {
+            serde_json::to_writer(&mut chunk, &record).expect("a record has only string keys");
+            chunk.push(b'\n');
+        }
+        (!chunk.is_empty()).then_some(Ok::<_, Infallible>(chunk))
+    };
+    Body::from_stream(futures_util::stream::iter(std::iter::from_fn(next_chunk)))
 }
 
 /// With a job's credential: records the commands that the job runs within its allocation.

@@ -10,7 +10,6 @@ use berth_ledger::{Filter, StoredData};
 use berth_manifest::{DataReferences, Intake, check_entry_name, check_name};
 use berth_model::access::{Caller, TokenRole};
 use berth_model::accounts::RunsAs;
-use berth_model::inputs::Environment;
 use berth_model::object::Kind;
 use berth_model::shape::Shape;
 use berth_model::workload::WorkloadKind;
@@ -20,11 +19,13 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use uuid::Uuid;
 
+use super::direct_write::DirectWrite;
 use super::environment::take_environment;
 use super::manifests::{self, Manifests};
 use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::lines::Lines;
+use crate::secrets::Sealed;
 use crate::secrets::attachments::Purpose;
 use crate::{Gateway, GatewayState, writes};
 
@@ -115,21 +116,18 @@ impl Gateway {
         Ok(())
     }
 
-    /// Gives the ids of the submitter's variables, and of the input.
-    async fn store_attachments(
+    /// Adds `bytes` to `attachments`, and gives their id.
+    async fn attach(
         &self,
         owner: &str,
-        environment: Environment,
-        input: Option<Vec<u8>>,
-    ) -> Result<(Option<Uuid>, Option<Uuid>), ApiError> {
-        let store = async |bytes: Option<Vec<u8>>| match bytes {
-            Some(bytes) => {
-                self.store_attachment(owner, bytes, Purpose::ThisRequest).await.map(Some)
-            }
-            None => Ok(None),
-        };
-        let json = (!is_default(&environment)).then(|| serde_json::to_vec(&environment));
-        tokio::try_join!(store(json.transpose().map_err(berth_ledger::Error::from)?), store(input))
+        bytes: Option<Vec<u8>>,
+        attachments: &mut Vec<Sealed>,
+    ) -> Result<Option<Uuid>, ApiError> {
+        let Some(bytes) = bytes else { return Ok(None) };
+        let sealed = self.seal_attachment(owner, bytes).await?;
+        let id = sealed.digest;
+        attachments.push(sealed);
+        Ok(Some(id))
     }
 }
 
@@ -177,8 +175,11 @@ pub async fn submit(
     {
         return Err(taken);
     }
-    (manifests.environment, manifests.input) =
-        gateway.store_attachments(&caller.name, environment, input).await?;
+    let environment = (!is_default(&environment)).then(|| serde_json::to_vec(&environment));
+    let environment = environment.transpose().map_err(berth_ledger::Error::from)?;
+    let mut attachments = Vec::new();
+    manifests.environment = gateway.attach(&caller.name, environment, &mut attachments).await?;
+    manifests.input = gateway.attach(&caller.name, input, &mut attachments).await?;
     let pod = manifests.pod().map_err(refuse)?;
     gateway.check_secrets_exist(namespace, &pod).await?;
     let pods = manifests.pod_names();
@@ -191,11 +192,22 @@ pub async fn submit(
             || gateway.empty_nodes.are_enough(&shape_of(caller, &pod)?, pods.len()).await?);
 
     let lines = manifests.lines(pod, is_spread).map_err(refuse)?;
-    let lines = Lines::new(&HeaderMap::new(), lines.into())?;
-    let Json(response) = writes::apply_objects(&gateway, &auth, request_id, lines, false).await?;
-    let number = match pods.first() {
-        Some(first) => gateway.ledger.number_of_pod(namespace, first).await?,
-        None => None,
+    let direct = DirectWrite { caller, request_id, lines: &lines, attachments: &attachments };
+    let (response, number) = match direct.publish(&gateway).await {
+        Some(published) => published,
+        None => {
+            for sealed in &attachments {
+                gateway.store_attachment(&caller.name, sealed, Purpose::ThisRequest).await?;
+            }
+            let lines = Lines::new(&HeaderMap::new(), lines.into())?;
+            let Json(response) =
+                writes::apply_objects(&gateway, &auth, request_id, lines, false).await?;
+            let number = match pods.first() {
+                Some(first) => gateway.ledger.number_of_pod(namespace, first).await?,
+                None => None,
+            };
+            (response, number)
+        }
     };
     Ok(Json(RunResponse {
         number,

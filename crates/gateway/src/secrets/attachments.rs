@@ -7,13 +7,14 @@ use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::{Extension, Json};
 use berth_api::{self as api, StoredAttachment};
-use berth_ledger::NewAttachment;
+use berth_ledger::{NewAttachment, SMALL_ATTACHMENT_BYTES};
 use berth_model::access::TokenRole;
 use berth_model::limits;
 use berth_model::workload::WorkloadKind;
 use futures_util::TryStreamExt;
 use uuid::Uuid;
 
+use super::Sealed;
 use crate::auth::Authenticated;
 use crate::concurrency::Permit;
 use crate::error::ApiError;
@@ -83,16 +84,23 @@ impl Gateway {
             .ok_or_else(|| ApiError::too_many("too many attachments are being transferred at once"))
     }
 
+    /// Its digest is the attachment's id.
+    pub async fn seal_attachment(&self, owner: &str, bytes: Vec<u8>) -> Result<Sealed, ApiError> {
+        let key = *self.keyring.sealing_key().await?;
+        let context = context(owner);
+        if bytes.len() <= SMALL_ATTACHMENT_BYTES {
+            return Ok(key.seal(&context, bytes));
+        }
+        let sealing = tokio::task::spawn_blocking(move || key.seal(&context, bytes));
+        Ok(sealing.await.expect("sealing does not panic"))
+    }
+
     pub async fn store_attachment(
         &self,
         owner: &str,
-        bytes: Vec<u8>,
+        sealed: &Sealed,
         purpose: Purpose,
     ) -> Result<Uuid, ApiError> {
-        let key = *self.keyring.sealing_key().await?;
-        let context = context(owner);
-        let sealing = tokio::task::spawn_blocking(move || key.seal(&context, bytes));
-        let sealed = sealing.await.expect("sealing does not panic");
         let (id, is_result) = match purpose {
             Purpose::ResultOf(pod) => (pod, true),
             Purpose::ThisRequest | Purpose::LaterRequest => (sealed.digest, false),
@@ -153,9 +161,8 @@ pub async fn store(
 ) -> Result<Json<StoredAttachment>, ApiError> {
     let caller = auth.require(&[TokenRole::Administrator, TokenRole::User], "store anything")?;
     let _permit = gateway.transfer_permit(&caller.name).await?;
-    let id = gateway
-        .store_attachment(&caller.name, read_body(&headers, body).await?, Purpose::LaterRequest)
-        .await?;
+    let sealed = gateway.seal_attachment(&caller.name, read_body(&headers, body).await?).await?;
+    let id = gateway.store_attachment(&caller.name, &sealed, Purpose::LaterRequest).await?;
     Ok(Json(StoredAttachment { id: id.to_string() }))
 }
 

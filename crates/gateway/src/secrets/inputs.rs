@@ -159,12 +159,7 @@ pub async fn store_result(
 ) -> Result<StatusCode, ApiError> {
     let run = gateway.run_on(&auth, &node, &run).await?;
     let _permit = gateway.transfer_permit(owner(&run)).await?;
-    gateway
-        .store_attachment(
-            owner(&run),
-            read_body(&headers, body).await?,
-            Purpose::ResultOf(run.id.pod.0),
-        )
-        .await?;
+    let sealed = gateway.seal_attachment(owner(&run), read_body(&headers, body).await?).await?;
+    gateway.store_attachment(owner(&run), &sealed, Purpose::ResultOf(run.id.pod.0)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

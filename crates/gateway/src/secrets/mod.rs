@@ -9,6 +9,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use berth_model::inputs::{Data, Entries};
 use berth_model::object::{Kind, Object, Spec};
+pub use key::Sealed;
 pub use keyring::Keyring;
 
 use crate::Gateway;

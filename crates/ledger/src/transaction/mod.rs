@@ -31,11 +31,12 @@ pub use self::publishing::{QueueUsers, StagedParts, StoredObject, StoredPod};
 pub use self::resize::RunningPod;
 use crate::audit_log::{self, AuditEvent};
 use crate::error::Step;
-use crate::sql::timestamp;
+use crate::sql::{timestamp, use_generic_plans};
 use crate::{Epoch, LeaderRole, Ledger, Result, journal, requests};
 
 /// The key of the catalog's advisory lock ("berthref" in ASCII).
 const CATALOG_LOCK: i64 = 0x6265_7274_6872_6566;
+const BEGIN_SMALL: &str = concat!("BEGIN; SET LOCAL lock_timeout = '50ms'; ", use_generic_plans!());
 
 /// The advisory lock on the catalog: the objects that others refer to, such as queues and nodes.
 #[derive(Clone, Copy)]
@@ -79,19 +80,31 @@ impl Ledger {
 
     /// For a write that first looks for its earlier response, and only then locks the catalog.
     pub async fn begin_unlocked(&self) -> Result<Transaction> {
-        Ok(Transaction {
-            tx: self.pool.begin().await.step("beginning a write")?,
+        Ok(Transaction::new(self.pool.begin().await.step("beginning a write")?))
+    }
+
+    /// For a write of a few rows by their keys, which fails rather than wait long for a lock.
+    pub async fn begin_small(&self) -> Result<Transaction> {
+        let mut tx =
+            Transaction::new(self.pool.begin_with(BEGIN_SMALL).await.step("beginning a write")?);
+        tx.lock_catalog(CatalogLock::Shared).await?;
+        Ok(tx)
+    }
+}
+
+impl Transaction {
+    fn new(tx: sqlx::Transaction<'static, Postgres>) -> Self {
+        Self {
+            tx,
             now: None,
             ids: IdSource {
                 next_pod: PodUid(first_id()),
                 next_allocation: AllocationId(first_id()),
             },
             before_commit: BeforeCommit::default(),
-        })
+        }
     }
-}
 
-impl Transaction {
     pub(crate) fn connection(&mut self) -> &mut PgConnection {
         &mut self.tx
     }
@@ -195,6 +208,16 @@ impl Transaction {
         response: &impl Serialize,
     ) -> Result<()> {
         requests::store_response(self.connection(), id, response).await
+    }
+
+    /// For a write that has not looked for an earlier response. If there is one, this gives false,
+    /// and the transaction must roll back.
+    pub async fn store_first_response(
+        &mut self,
+        id: Uuid,
+        response: &impl Serialize,
+    ) -> Result<bool> {
+        requests::store_first_response(self.connection(), id, response).await
     }
 
     /// Runs the follow-ups, and writes the journal entry. Gives the transaction's id, if it has one.

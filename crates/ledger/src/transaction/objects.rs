@@ -17,12 +17,16 @@ use super::Transaction;
 use super::load::{JobPods, Loader};
 use crate::Result;
 use crate::error::Step;
-use crate::objects::{ByName, ObjectRow, read_catalog};
+use crate::objects::{ByName, ObjectRow, has_rules_for, read_catalog};
 use crate::sql::{ROWS_AT_ONCE, column};
 
 impl Transaction {
     pub async fn catalog(&mut self) -> Result<Catalog> {
         read_catalog(self.connection()).await
+    }
+
+    pub async fn has_rules_for(&mut self, namespace: &str) -> Result<bool> {
+        has_rules_for(self.connection(), namespace).await
     }
 
     pub async fn object(

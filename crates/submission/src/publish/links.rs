@@ -99,7 +99,8 @@ impl Linker<'_> {
             let Some((name, place)) = &links.array else { continue };
             let namespace = links.key.namespace.as_str();
             let (_, array) = arrays.entry((namespace, name)).or_insert_with(|| {
-                let (submitted_by, throttle) = (self.submitter, place.throttle);
+                let submitted_by = self.submitter;
+                let throttle = place.throttle;
                 (links, NewArray { namespace, name, submitted_by, throttle, pods: Vec::new() })
             });
             array.pods.push((PodUid(id.uid()), place.index));

@@ -1,6 +1,7 @@
 //! The one transaction that checks a staged request's names and references, and makes it happen.
 
 mod declared;
+mod direct;
 mod jobs;
 mod links;
 mod permission;
@@ -18,6 +19,7 @@ use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 use tokio::task::spawn_blocking;
 
+pub use self::direct::{DirectRequest, DirectResponse};
 use self::publisher::{Origin, Publisher};
 
 /// A request with more parts than this may compute for seconds between two statements.
@@ -72,7 +74,8 @@ async fn attempt(tx: &mut Transaction, publication: &Publication) -> Result<Publ
     })
     .await?;
     let catalog = tx.catalog().await?;
-    let mut publisher = Publisher::new(tx, Origin::of(publication), catalog, publication.documents);
+    let origin = Origin::of(&publication.caller, publication.documents);
+    let mut publisher = Publisher::new(tx, origin, catalog, publication.documents);
 
     let mut declared: Vec<Object> = Vec::new();
     for part in [parts.with(Content::Catalog), parts.with(Content::Rules)].concat() {

@@ -11,7 +11,7 @@ use berth_model::error::{FieldError, Warning};
 use berth_model::limits;
 use berth_model::object::{Object, ObjectKey, Spec};
 use berth_model::pod::{LaneCache, PodDraft};
-use berth_model::request::{Change, Publication, PublishResponse};
+use berth_model::request::{Change, PublishResponse};
 use berth_runtime::trace::Span;
 
 use super::links::{Linker, Links};
@@ -28,13 +28,13 @@ pub struct Origin {
 
 impl Origin {
     /// The current span becomes the parent of whatever happens to the pods later.
-    pub fn of(publication: &Publication) -> Self {
+    pub fn of(caller: &Caller, documents: usize) -> Self {
         let span = Span::current();
         Self {
-            caller: publication.caller.clone(),
+            caller: caller.clone(),
             is_kubernetes: false,
             traceparent: span.traceparent().filter(|_| span.is_exported()),
-            stride: publication.documents.div_ceil(limits::PODS_TRACED).max(1),
+            stride: documents.div_ceil(limits::PODS_TRACED).max(1),
         }
     }
 

@@ -1,6 +1,7 @@
 //! A researcher's day: streams into jobs, inputs, batch work and the Python package.
 
 mod batch;
+mod direct_writes;
 mod inputs;
 mod jobs;
 mod manifests;
