@@ -161,7 +161,11 @@ pub fn parse_constraint(text: &str) -> Result<Vec<Vec<String>>, String> {
         match operator {
             _ if feature.is_empty() => return Err("a feature's name is empty".to_owned()),
             "|" => alternatives.push(vec![feature.to_owned()]),
-            _ => alternatives.iter_mut().for_each(|all| all.push(feature.to_owned())),
+            _ => {
+                for all in &mut alternatives {
+                    all.push(feature.to_owned());
+                }
+            }
         }
     }
     Ok(alternatives)

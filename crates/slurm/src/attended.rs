@@ -90,10 +90,12 @@ async fn started(
         let job = spawn_blocking(move || selection::find_one(&client, number)).await??;
         let job = job.with_context(|| format!("job {number} has been deleted"))?;
         match job.state() {
-            State::Running if has_said && !is_quiet => {
-                context.note(format_args!("job {number} has been allocated resources"))
+            State::Running => {
+                if has_said && !is_quiet {
+                    context.note(format_args!("job {number} has been allocated resources"));
+                }
+                return Ok(job);
             }
-            State::Running => {}
             state if state.has_ended() => bail!(
                 "job {number} is {}: {}",
                 state.name(),
@@ -107,9 +109,6 @@ async fn started(
                 has_said = true;
             }
             _ => {}
-        }
-        if job.state() == State::Running {
-            return Ok(job);
         }
         tokio::time::sleep(pause).await;
     }

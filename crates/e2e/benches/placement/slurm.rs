@@ -21,8 +21,8 @@ fn milliseconds(shell: &Shell, dir: &SharedDir, words: &[&str]) -> f64 {
 
 pub fn measure() -> Vec<Measurement> {
     let slurm = RealSlurm::start(false).expect("Slurm is installed; see scripts/slurm-check");
-    let (cluster, dir) =
-        (Cluster::start_with(1, &[("BERTH_CALLS_PER_SECOND", "10000")]), SharedDir::new());
+    let cluster = Cluster::start_with(1, &[("BERTH_CALLS_PER_SECOND", "10000")]);
+    let dir = SharedDir::new();
     let mut agent = Agent::new(&cluster, &host_name(), "");
     agent.command().env("BERTH_NODE_CPU", NODE_CPUS);
     agent.start();

@@ -88,7 +88,8 @@ fn job(
     };
 
     let mut slurm = SlurmJob { nodes: 1, ..SlurmJob::default() };
-    let (mut gpus, mut typed_gpus) = (None, 0);
+    let mut gpus = None;
+    let mut typed_gpus = 0;
     for (name, amount) in
         resources.split(',').map(|part| part.split_once('=').unwrap_or((part, "")))
     {
@@ -155,7 +156,8 @@ pub fn read(
     }
     let header = header.without_quotes();
     let mut runs: HashMap<String, u32> = HashMap::default();
-    let (mut waits, mut unstarted) = (Vec::new(), 0);
+    let mut waits = Vec::new();
+    let mut unstarted = 0;
     header.each_row(origin, |origin, row| {
         let is_step = text(&row, ID).contains('.');
         let read = check_totals(input.trace.len() + 1, 0).and_then(|()| {

@@ -120,6 +120,7 @@ impl Source {
 }
 
 pub fn asks_for_something(key: &str, value: &str) -> bool {
-    let (key, value) = (key.to_lowercase(), value.to_lowercase());
+    let key = key.to_lowercase();
+    let value = value.to_lowercase();
     !UNSET.contains(&&*value) && !value.ends_with("/none") && !USUAL.contains(&(&*key, &*value))
 }

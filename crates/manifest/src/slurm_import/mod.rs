@@ -230,10 +230,9 @@ impl Cluster {
                 "nodeset" => 2,
                 "partitionname" | "cluster" | "parent" | "account" | "user" | "qos" => 3,
                 _ => {
-                    entry
-                        .fields
-                        .iter()
-                        .for_each(|(key, value)| self.add_setting(&entry.origin, key, value));
+                    for (key, value) in &entry.fields {
+                        self.add_setting(&entry.origin, key, value);
+                    }
                     continue;
                 }
             };

@@ -137,8 +137,8 @@ impl Nodes {
         if !["gpu", "shard"].contains(&resource.as_str()) {
             return Ok(());
         }
-        let (model, count) =
-            (source.take(&["Type"]), source.take_number(&["Count"])?.or(files).unwrap_or(1));
+        let model = source.take(&["Type"]);
+        let count = source.take_number(&["Count"])?.or(files).unwrap_or(1);
         let names = match is_for_all {
             true => self
                 .by_name

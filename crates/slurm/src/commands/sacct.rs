@@ -260,7 +260,8 @@ fn select(client: &Client, parsed: &Parsed, ids: &[JobId]) -> anyhow::Result<Vec
             .transpose()
             .map_err(|cause| anyhow!("Invalid time specification for --{flag}: {cause}"))
     };
-    let (since, until) = (moment("starttime")?.map(i64::from), moment("endtime")?.map(i64::from));
+    let since = moment("starttime")?.map(i64::from);
+    let until = moment("endtime")?.map(i64::from);
     let mut filter = Filter::new(parsed)?;
     if let Some(states) = filter.states.as_mut().filter(|states| states.contains(&State::Running)) {
         states.push(State::Completing);

@@ -92,7 +92,8 @@ pub fn run(context: Context, words: &[String]) -> anyhow::Result<u8> {
     };
 
     let mut has_associations = parsed.has("associations") || entity != "users";
-    let (mut user, mut names) = (output::login(), Vec::new());
+    let mut user = output::login();
+    let mut names = Vec::new();
     for condition in conditions {
         match condition.split_once('=').unwrap_or(("name", condition)) {
             (_, word) if word.eq_ignore_ascii_case("where") => {}

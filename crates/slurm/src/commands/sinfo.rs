@@ -185,7 +185,8 @@ pub fn run(context: Context, words: &[String]) -> anyhow::Result<u8> {
             .map(|()| 0);
     }
 
-    let (queues, default_queue) = (Queues::read(&client)?, cluster::default_queue(&client)?);
+    let queues = Queues::read(&client)?;
+    let default_queue = cluster::default_queue(&client)?;
     let wanted = Vec::from_iter(parsed.list("partition").into_iter().map(object_name));
     let mut rows: Vec<Row> = Vec::new();
     let mut row_of: HashMap<Vec<String>, usize> = HashMap::default();

@@ -99,7 +99,8 @@ static FIELDS: [Field<Job>; 48] = [
 ];
 
 fn to_json(job: &Job) -> Value {
-    let (record, details) = (&job.record, &job.details);
+    let record = &job.record;
+    let details = &job.details;
     let is_one_task = job.folded.is_none();
     json!({
         "job_id": job.number(),
@@ -169,7 +170,8 @@ pub fn run(context: Context, words: &[String]) -> anyhow::Result<u8> {
     let table = Table::new(table::chosen_format(&parsed, variable, default)?, &FIELDS)?;
 
     let client = context.client()?;
-    let (mine, starts) = (parsed.has("me").to_string(), parsed.has("start").to_string());
+    let mine = parsed.has("me").to_string();
+    let starts = parsed.has("start").to_string();
     loop {
         let since = (unix_now() - MIN_JOB_AGE).to_string();
         let mut query = vec![("mine", &*mine), ("starts", &*starts)];

@@ -170,7 +170,8 @@ async fn run_in_job(
         variable("SLURM_JOB_ID").or(variable("SLURM_JOBID")) == Some(number.to_string());
     let step = step(context, options, command, is_of_callers_job)?;
     if let Some(running) = RunningJob::around(context).filter(|job| job.number == number) {
-        let (name, user) = (variable("SLURM_JOB_NAME").unwrap_or_default(), output::login());
+        let name = variable("SLURM_JOB_NAME").unwrap_or_default();
+        let user = output::login();
         let array = || {
             Some((
                 variable("SLURM_ARRAY_JOB_ID")?.parse().ok()?,

@@ -127,7 +127,9 @@ impl Planner {
                 let rounds = 0..(0..ranks.len()).map(most).max().unwrap_or(0);
                 let turns = rounds
                     .flat_map(|round| (0..ranks.len()).filter(move |index| round < most(*index)));
-                turns.take(all as usize).for_each(|index| counts[index] += 1);
+                for index in turns.take(all as usize) {
+                    counts[index] += 1;
+                }
                 if counts.iter().sum::<u32>() < all { vec![all; ranks.len()] } else { counts }
             }
             _ => of_job,
@@ -206,7 +208,9 @@ impl Planner {
         }
         for node in nodes.iter().filter(|_| !request.overlaps) {
             self.rooms[node.rank].used_cpus += node.cpus;
-            cards_of(node).for_each(|card| self.rooms[node.rank].card_uses[card] += 1);
+            for card in cards_of(node) {
+                self.rooms[node.rank].card_uses[card] += 1;
+            }
         }
         self.next_number += 1;
         Ok(Some(StepLayout { number: self.next_number - 1, overlaps: request.overlaps, nodes }))
@@ -215,7 +219,9 @@ impl Planner {
     pub fn end(&mut self, step: &StepLayout) {
         for node in step.nodes.iter().filter(|_| !step.overlaps) {
             self.rooms[node.rank].used_cpus -= node.cpus;
-            cards_of(node).for_each(|card| self.rooms[node.rank].card_uses[card] -= 1);
+            for card in cards_of(node) {
+                self.rooms[node.rank].card_uses[card] -= 1;
+            }
         }
     }
 }

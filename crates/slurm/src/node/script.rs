@@ -32,8 +32,9 @@ impl Node {
         words.push(path.display().to_string());
         words.extend_from_slice(arguments);
 
-        let (input, output, error) =
-            (self.job.input_file(), self.job.output_file(), self.job.error_file());
+        let input = self.job.input_file();
+        let output = self.job.output_file();
+        let error = self.job.error_file();
         let open = |path: &str| open_output(Path::new(path), self.job.details.appends);
         let stdout = open(&output)?;
         let stderr = if error == output { stdout.try_clone()? } else { open(&error)? };

@@ -146,12 +146,14 @@ impl Node {
                 (ToNode::Release(status), _) => self.end(status),
                 (ToNode::CreateStep(wanted), _) => request = Some(wanted),
                 (ToNode::EndStep { status, usage }, _) => {
-                    step.take().iter().for_each(|step| self.end_step(step, status, usage))
+                    if let Some(step) = step.take() {
+                        self.end_step(&step, status, usage);
+                    }
                 }
                 (ToNode::SignalJob { signal, target }, _) => {
-                    Signal::from_named_raw(signal)
-                        .into_iter()
-                        .for_each(|signal| self.signal(signal, target));
+                    if let Some(signal) = Signal::from_named_raw(signal) {
+                        self.signal(signal, target);
+                    }
                     sender.send(&FromNode::Done(Usage::default())).await;
                 }
                 (ToNode::Launch(launch), _) => match self.launch(&launch, &sender) {

@@ -39,7 +39,8 @@ impl Reports {
         let _reporting = self.reporting.lock().await;
         let steps = Vec::from_iter(self.unreported.take().into_values());
         for steps in steps.chunks(STEPS_AT_ONCE) {
-            let (client, steps) = (self.client.clone(), steps.to_vec());
+            let client = self.client.clone();
+            let steps = steps.to_vec();
             if let Ok(Err(error)) = spawn_blocking(move || client.report_steps(steps)).await {
                 eprintln!("berth: sacct will lack some steps: {error:#}");
             }

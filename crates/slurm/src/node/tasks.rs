@@ -104,16 +104,26 @@ impl Tasks {
 
     pub fn take(&mut self, message: ToNode, data: Vec<u8>) {
         match message {
-            ToNode::Input => drop(self.input.as_ref().map(|input| input.send(data))),
+            ToNode::Input => {
+                if let Some(input) = &self.input {
+                    let _ = input.send(data);
+                }
+            }
             ToNode::CloseInput => self.input = None,
             ToNode::Resize(size) => {
-                self.terminal.iter().for_each(|terminal| set_size(terminal.get_ref(), size))
+                if let Some(terminal) = &self.terminal {
+                    set_size(terminal.get_ref(), size);
+                }
             }
             ToNode::SignalTasks(signal) => {
-                Signal::from_named_raw(signal).into_iter().for_each(|signal| self.signal(signal))
+                if let Some(signal) = Signal::from_named_raw(signal) {
+                    self.signal(signal);
+                }
             }
             ToNode::Terminate => {
-                self.groups.borrow().iter().for_each(|group| self.node.children.terminate(*group))
+                for group in self.groups.borrow().iter() {
+                    self.node.children.terminate(*group);
+                }
             }
             _ => {}
         }
@@ -297,8 +307,10 @@ impl Node {
         }
         spawn_local(feed(ends.inputs, ends.terminal, chunks, sender.clone()));
 
-        let (node, groups, sender, step) =
-            (self.clone(), tasks.groups.clone(), sender.clone(), launch.step);
+        let node = self.clone();
+        let groups = tasks.groups.clone();
+        let sender = sender.clone();
+        let step = launch.step;
         spawn_local(async move {
             let have_ended = watch::Sender::new(false);
             let waiting = async {
@@ -311,17 +323,15 @@ impl Node {
                     usage
                 };
                 let mut usage = Usage::default();
-                join_all(ends.endings.into_iter().map(report))
-                    .await
-                    .into_iter()
-                    .for_each(|used| usage.add(used));
+                for used in join_all(ends.endings.into_iter().map(report)).await {
+                    usage.add(used);
+                }
                 node.tasks.borrow_mut().retain(|(other, _)| *other != step);
                 // A task's children may still be saving their work, if the job is being stopped.
                 if !node.children.is_stopping.get() {
-                    groups
-                        .take()
-                        .into_iter()
-                        .for_each(|group| _ = kill_process_group(group, Signal::KILL));
+                    for group in groups.take() {
+                        let _ = kill_process_group(group, Signal::KILL);
+                    }
                     have_ended.send_replace(true);
                 }
                 usage

@@ -100,7 +100,8 @@ impl RunningJob {
 
     /// Waits out any outage. `None` while `pod` goes on in this run, and otherwise why it does not.
     pub async fn why_ended(&self, pod: &str) -> anyhow::Result<Option<String>> {
-        let (client, number) = (self.client()?, self.number);
+        let client = self.client()?;
+        let number = self.number;
         let job = spawn_blocking(move || selection::find_one(&client, number)).await??;
         let job = job.with_context(|| format!("job {number} has been deleted"))?;
         // Inside the job, this process would be gone by now if the run were.
@@ -125,7 +126,8 @@ impl RunningJob {
 
     pub fn link(&self, pod: &str) -> NodeLink {
         let (session, sender, receiver) = link::new();
-        let (job, pod) = (self.clone(), pod.to_owned());
+        let job = self.clone();
+        let pod = pod.to_owned();
         let session = spawn_local(async move {
             if job.is_around() && variable("POD_NAME").as_ref() == Some(&pod) {
                 run_locally(session).await

@@ -122,7 +122,8 @@ impl Step<'_> {
             signal = interrupts.next() => return Ok(Status::of(None, Some(signal))),
         };
         let mut output = self.open_output(&layout)?;
-        let (mut nodes, mut messages) = (Vec::new(), Messages::new());
+        let mut nodes = Vec::new();
+        let mut messages = Messages::new();
         for (index, launch) in self.launches(&layout).enumerate() {
             let NodeLink { sender, receiver, session } = job.link(&launch.node.pod);
             sender.send(&ToNode::Launch(Box::new(launch))).await;
@@ -224,7 +225,8 @@ impl Step<'_> {
         let mut first_user = signal(SignalKind::user_defined1())?;
         let mut second_user = signal(SignalKind::user_defined2())?;
         let mut buffer = vec![0; INPUT_BYTES_AT_ONCE];
-        let (mut statuses, mut usage) = (BTreeMap::new(), Usage::default());
+        let mut statuses = BTreeMap::new();
+        let mut usage = Usage::default();
         let mut deadline = self.time_limit.map(|limit| Instant::now() + limit);
         let mut ctrl_cs = 0;
         while nodes.iter().any(|node| node.sender.is_some()) {
@@ -235,7 +237,9 @@ impl Step<'_> {
                 count = reading, if may_read => {
                     if let Some(count @ 1..) = count {
                         tell_all(nodes, &ToNode::Input, &buffer[..count]).await;
-                        nodes.iter_mut().for_each(|node| node.owes_input = node.sender.is_some());
+                        for node in nodes.iter_mut() {
+                            node.owes_input = node.sender.is_some();
+                        }
                     } else {
                         self.input = None;
                         tell_all(nodes, &ToNode::CloseInput, &[]).await;
@@ -285,7 +289,8 @@ impl Step<'_> {
                 }
                 Some((FromNode::Done(used), _)) => {
                     usage.add(used);
-                    (nodes[index].sender, nodes[index].owes_input) = (None, false);
+                    nodes[index].sender = None;
+                    nodes[index].owes_input = false;
                 }
                 Some((FromNode::Refused(why), _)) => bail!(why),
                 Some((FromNode::Step(_), _)) => {}

@@ -219,13 +219,13 @@ mod tests {
             let (mut far, far_sender, mut far_receiver) = new::<u32, u32>();
             let connecting = async {
                 for cut in (first_cut..).step_by(37) {
-                    let ((near_end, left), (far_end, right)) =
-                        (tokio::io::duplex(64), tokio::io::duplex(64));
+                    let (near_end, left) = tokio::io::duplex(64);
+                    let (far_end, right) = tokio::io::duplex(64);
                     let relay = async move {
-                        let ((from_left, mut to_left), (from_right, mut to_right)) =
-                            (tokio::io::split(left), tokio::io::split(right));
-                        let (mut from_left, mut from_right) =
-                            (from_left.take(cut), from_right.take(cut));
+                        let (from_left, mut to_left) = tokio::io::split(left);
+                        let (from_right, mut to_right) = tokio::io::split(right);
+                        let mut from_left = from_left.take(cut);
+                        let mut from_right = from_right.take(cut);
                         tokio::select! {
                             _ = tokio::io::copy(&mut from_left, &mut to_right) => {}
                             _ = tokio::io::copy(&mut from_right, &mut to_left) => {}

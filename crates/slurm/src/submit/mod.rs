@@ -52,7 +52,8 @@ struct Destination {
 }
 
 fn destination(client: &Client, options: &Options) -> anyhow::Result<Destination> {
-    let (partition, account) = (options.get("partition"), options.get("account"));
+    let partition = options.get("partition");
+    let account = options.get("account");
     if partition.or(account).is_none() && options.gpu_requests().next().is_none() {
         return Ok(Destination::default());
     }
@@ -72,7 +73,8 @@ fn destination(client: &Client, options: &Options) -> anyhow::Result<Destination
         });
         found.transpose()
     };
-    let (partition, account) = (find(partition, "partition")?, find(account, "account")?);
+    let partition = find(partition, "partition")?;
+    let account = find(account, "account")?;
     let queue = match account.or(partition) {
         Some(queue) => queue.to_owned(),
         None => cluster::default_queue(client)?,

@@ -52,7 +52,8 @@ fn berth_answers_as_slurm_does() {
         json!({"apiVersion": "berth.dev/v1alpha1", "kind": "Queue", "metadata": {"name": "main"}}),
         json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": host_name(), "labels": {"fast": "true"}}}),
     ]);
-    let (of_slurm, of_berth) = (SharedDir::new(), SharedDir::new());
+    let of_slurm = SharedDir::new();
+    let of_berth = SharedDir::new();
     let berth = Shell::of_berth(
         &cluster,
         &cluster.token("root --role user -n default --queue main"),
@@ -65,7 +66,8 @@ fn berth_answers_as_slurm_does() {
     let cases = Vec::from_iter(cases.filter(|(_, line)| {
         only.is_empty() || only.split(',').any(|number| number.parse() == Ok(*line))
     }));
-    let (left, differences) = (Mutex::new(cases.iter()), Mutex::new(Vec::new()));
+    let left = Mutex::new(cases.iter());
+    let differences = Mutex::new(Vec::new());
     let work = || {
         let next = || left.lock().unwrap().next();
         while let Some((case, line)) = next() {
@@ -86,7 +88,11 @@ fn berth_answers_as_slurm_does() {
             }
         }
     };
-    std::thread::scope(|scope| (0..CASES_AT_ONCE).for_each(|_| drop(scope.spawn(work))));
+    std::thread::scope(|scope| {
+        for _ in 0..CASES_AT_ONCE {
+            scope.spawn(work);
+        }
+    });
     let differences = differences.into_inner().unwrap();
     assert!(
         differences.is_empty(),

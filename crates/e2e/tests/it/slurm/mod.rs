@@ -21,7 +21,8 @@ struct Lab {
 
 impl Lab {
     fn start() -> Self {
-        let (cluster, dir) = (Cluster::start(), SharedDir::new());
+        let cluster = Cluster::start();
+        let dir = SharedDir::new();
         let join = |name| {
             let mut agent = Agent::new(&cluster, name, "--fake-gpus 2xA100");
             agent.command().env("BERTH_NODE_CPU", "4");

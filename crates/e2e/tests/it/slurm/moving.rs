@@ -18,7 +18,9 @@ fn berth_in(dir: &SharedDir, arguments: &str) -> CommandOutput {
 
 /// `save` makes of each example what an editor would.
 fn import(dir: &SharedDir, save: fn(String) -> String) -> CommandOutput {
-    FILES.iter().for_each(|name| dir.write(name, &save(example(name))));
+    for name in FILES {
+        dir.write(name, &save(example(name)));
+    }
     berth_in(dir, &format!("import --nodes -f {}", FILES.join(" -f "))).ok()
 }
 

@@ -71,7 +71,8 @@ impl RealSlurm {
             return None;
         }
         let dir = TempDir::new().unwrap();
-        let (home, host) = (dir.path().display().to_string(), host_name());
+        let home = dir.path().display().to_string();
+        let host = host_name();
         let shell = Shell(vec![
             ("PATH", format!("{SYSTEM_PATH}:/usr/sbin")),
             ("SLURM_CONF", format!("{home}/slurm.conf")),

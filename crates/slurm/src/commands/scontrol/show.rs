@@ -18,7 +18,8 @@ fn limit(seconds: Option<u64>) -> String {
 }
 
 fn describe_job(job: &Job) -> Vec<String> {
-    let (record, details) = (&job.record, &job.details);
+    let record = &job.record;
+    let details = &job.details;
     let moment = |moment: Option<i64>| moment.map_or("Unknown".to_owned(), date);
     let mut array = String::new();
     if let Some((task, tasks)) = record.array.as_ref().zip(job.task_ids()) {
@@ -138,7 +139,8 @@ fn describe_node(node: &Node, partitions: &[&str]) -> Vec<String> {
 }
 
 fn show_nodes(client: &Client, names: &[String], is_one_line: bool) -> anyhow::Result<()> {
-    let (nodes, queues) = (cluster::nodes(client)?, Queues::read(client)?);
+    let nodes = cluster::nodes(client)?;
+    let queues = Queues::read(client)?;
     if let Some(unknown) = names.iter().find(|name| nodes.iter().all(|node| node.name != **name)) {
         bail!("Node {unknown} not found");
     }
@@ -162,8 +164,9 @@ fn show_partitions(
     wanted: Option<&String>,
     is_one_line: bool,
 ) -> anyhow::Result<()> {
-    let (nodes, queues, default) =
-        (cluster::nodes(client)?, Queues::read(client)?, cluster::default_queue(client)?);
+    let nodes = cluster::nodes(client)?;
+    let queues = Queues::read(client)?;
+    let default = cluster::default_queue(client)?;
     let names = match wanted {
         Some(name) => {
             vec![queues.find(name).with_context(|| format!("Partition {name} not found"))?]
