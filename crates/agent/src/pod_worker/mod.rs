@@ -43,7 +43,9 @@ impl PodWorker {
         };
         let last_event = match started {
             Ok(supervisor) => {
-                SupervisorSync::new(&self.node, &self.run, supervisor, is_launched_here).until_exit().await
+                SupervisorSync::new(&self.node, &self.run, supervisor, is_launched_here)
+                    .until_exit()
+                    .await
             }
             Err(event) => event,
         };

@@ -198,10 +198,12 @@ impl Cluster {
         let lower = key.to_lowercase();
         let advice = match lower.as_str() {
             "defcpupergpu" | "defmempergpu" => {
-                return self.partition_defaults.push((key.to_owned(), value.to_owned()));
+                self.partition_defaults.push((key.to_owned(), value.to_owned()));
+                return;
             }
             "accountingstorageenforce" => {
-                return self.enforces_accounts = asks_for_something(key, value);
+                self.enforces_accounts = asks_for_something(key, value);
+                return;
             }
             "killwait" if value == limits::DEFAULT_GRACE_SECONDS.to_string() => return,
             _ if OF_THE_DAEMONS.split_whitespace().any(|prefix| lower.starts_with(prefix))

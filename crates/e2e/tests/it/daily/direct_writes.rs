@@ -52,8 +52,8 @@ fn a_lone_pod_gets_round_no_queue_and_no_rule() {
     for (key, name, noun) in [(2, "ml/zone", "par zone -n ml"), (3, "zone", "cpar zone")] {
         cluster.apply(&[rule(name, "scheduling: {nodeSelector: {zone: a}}")]);
         let job = submit(&cluster, &user, key, json!({})).json();
-        let pod = cluster.run(&format!("get pod {} -n ml -o json", job["name"].as_str().unwrap()));
-        assert_eq!(pod.json()["spec"]["nodeSelector"]["zone"], "a", "{name}");
+        let pod = cluster.pods().get(job["name"].as_str().unwrap()).clone();
+        assert_eq!(pod["spec"]["nodeSelector"]["zone"], "a", "{name}");
         cluster.run(&format!("delete {noun}")).ok();
     }
 }
