@@ -31,6 +31,9 @@ is_recorded() {
     [[ $states && ! $states =~ PENDING|RUNNING|allocation && -z $(squeue -h -j "$J") ]]
 }
 ended() { within is_recorded; }
+# recorded_tasks COUNT: Slurm may write an array's last task only after the array has ended.
+count_tasks() { sacct -nXP -j "$J" -o State | grep -c -E 'COMPLETED|FAILED'; }
+recorded_tasks() { within prints "$1" count_tasks; }
 
 # batch FLAG...: runs a job to its end, and prints its output.
 batch() {
