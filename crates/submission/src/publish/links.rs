@@ -4,8 +4,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_ledger::{Error, NewArray, NewDependency, Result, Transaction};
-use berth_lifecycle::pod::{JobUid, WorkloadId};
+use berth_ledger::{NewArray, NewDependency, Result, Transaction};
+use berth_lifecycle::Delta;
+use berth_lifecycle::pod::WorkloadId;
 use berth_manifest::{ArrayPlace, array_place, labels_in};
 use berth_model::error::{FieldError, Refusal};
 use berth_model::gates::{Condition, Dependency};
@@ -60,6 +61,26 @@ impl Links {
     }
 }
 
+/// Gives each of `all` the id that its pod or Job got in `submitted`.
+pub fn identify(all: Vec<Links>, submitted: &Delta) -> Vec<(WorkloadId, Links)> {
+    if all.is_empty() {
+        return Vec::new();
+    }
+    let mut ids = HashMap::default();
+    for pod in submitted.new_pods.iter().map(|pod| &pod.row).filter(|pod| pod.job.is_none()) {
+        ids.insert((Kind::Pod, &*pod.namespace, &*pod.name), WorkloadId::Pod(pod.uid));
+    }
+    for job in submitted.jobs.values().flatten() {
+        let namespace = &*job.template.lane.namespace;
+        ids.insert((Kind::Job, namespace, &*job.name), WorkloadId::Job(job.uid));
+    }
+    let with_id = |links: Links| {
+        let ObjectKey { kind, namespace, name } = &links.key;
+        (ids[&(*kind, namespace.as_str(), name.as_str())], links)
+    };
+    all.into_iter().map(with_id).collect()
+}
+
 pub struct Linker<'a> {
     pub tx: &'a mut Transaction,
     /// The name of the submitter's token.
@@ -67,33 +88,14 @@ pub struct Linker<'a> {
 }
 
 impl Linker<'_> {
-    pub async fn link(&mut self, all: &[Links]) -> Result<()> {
-        let mut identified = Vec::new();
-        for kind in [Kind::Pod, Kind::Job] {
-            let of_kind = Vec::from_iter(all.iter().filter(|links| links.key.kind == kind));
-            if of_kind.is_empty() {
-                continue;
-            }
-            let names = Vec::from_iter(
-                of_kind.iter().map(|links| (&*links.key.namespace, &*links.key.name)),
-            );
-            for (links, stored) in of_kind.into_iter().zip(self.tx.find(kind, &names).await?) {
-                let uid = stored.ok_or(Error::Raced)?.uid;
-                let id = if kind == Kind::Job {
-                    WorkloadId::Job(JobUid(uid))
-                } else {
-                    WorkloadId::Pod(PodUid(uid))
-                };
-                identified.push((id, links));
-            }
-        }
-        self.link_attachments(&identified).await?;
-        self.link_dependencies(&identified).await?;
+    pub async fn link(&mut self, all: &[(WorkloadId, Links)]) -> Result<()> {
+        self.link_attachments(all).await?;
+        self.link_dependencies(all).await?;
         // After the dependencies, so that no task can wait for its own array.
-        self.link_arrays(&identified).await
+        self.link_arrays(all).await
     }
 
-    async fn link_arrays(&mut self, all: &[(WorkloadId, &Links)]) -> Result<()> {
+    async fn link_arrays(&mut self, all: &[(WorkloadId, Links)]) -> Result<()> {
         let mut arrays = BTreeMap::new();
         for (id, links) in all {
             let Some((name, place)) = &links.array else { continue };
@@ -115,7 +117,7 @@ impl Linker<'_> {
         Ok(())
     }
 
-    async fn link_attachments(&mut self, all: &[(WorkloadId, &Links)]) -> Result<()> {
+    async fn link_attachments(&mut self, all: &[(WorkloadId, Links)]) -> Result<()> {
         let uses = all.iter().flat_map(|(id, links)| {
             links.attachments.iter().map(|attachment| (*attachment, id.uid()))
         });
@@ -131,7 +133,7 @@ impl Linker<'_> {
         Ok(())
     }
 
-    async fn link_dependencies(&mut self, all: &[(WorkloadId, &Links)]) -> Result<()> {
+    async fn link_dependencies(&mut self, all: &[(WorkloadId, Links)]) -> Result<()> {
         let mut wanted = BTreeSet::new();
         for (_, links) in all {
             let namespace = links.key.namespace.as_str();

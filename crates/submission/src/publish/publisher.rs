@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use berth_ledger::{AuditEvent, Result, Transaction};
 use berth_lifecycle::Command;
-use berth_lifecycle::pod::PodTemplate;
+use berth_lifecycle::pod::{PodTemplate, WorkloadId};
 use berth_model::access::Caller;
 use berth_model::catalog::Catalog;
 use berth_model::error::{FieldError, Warning};
@@ -14,7 +14,7 @@ use berth_model::pod::{LaneCache, PodDraft};
 use berth_model::request::{Change, PublishResponse};
 use berth_runtime::trace::Span;
 
-use super::links::{Linker, Links};
+use super::links::{Linker, Links, identify};
 use crate::to_json;
 
 /// Whose request this is, and which of its pods are followed in its trace.
@@ -58,7 +58,9 @@ pub struct Publisher<'t> {
     results: Vec<Change>,
     warnings: Vec<Warning>,
     added_bytes: usize,
-    links: Vec<Links>,
+    /// Of the current part, whose pods have no UIDs yet.
+    new_links: Vec<Links>,
+    links: Vec<(WorkloadId, Links)>,
 }
 
 impl<'t> Publisher<'t> {
@@ -77,6 +79,7 @@ impl<'t> Publisher<'t> {
             results: vec![Change::Unchanged; documents],
             warnings: Vec::new(),
             added_bytes: 0,
+            new_links: Vec::new(),
             links: Vec::new(),
         }
     }
@@ -117,7 +120,9 @@ impl<'t> Publisher<'t> {
         workloads.extend(self.submit_jobs(&objects).await?);
         workloads.sort_by_key(|(index, _)| *index);
         let workloads = workloads.into_iter().map(|(_, workload)| workload).collect();
-        self.tx.run(Command::Submit(workloads)).await.map(drop)
+        let submitted = self.tx.run(Command::Submit(workloads)).await?;
+        self.links.extend(identify(std::mem::take(&mut self.new_links), &submitted));
+        Ok(())
     }
 
     /// The template of a new Pod or Job, with the priority that it is granted.
@@ -132,7 +137,7 @@ impl<'t> Publisher<'t> {
         let mut template = PodTemplate::in_lane(lane, pod, priority, manifest);
         template.source.submitted_by = Some(self.origin.caller.name.clone());
         self.record(object.index, &object.key, Change::Created);
-        self.links.extend(Links::of(object)?);
+        self.new_links.extend(Links::of(object)?);
         Ok(Arc::new(template))
     }
 
