@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use ureq::RequestBuilder;
 use ureq::typestate::{WithBody, WithoutBody};
 
-use crate::failure::{Failure, body_of};
+use crate::failure::{Failure, body_of, check_status, read_all};
 use crate::retry::{RETRY_TIMEOUT, retry};
 
 /// Comes before the path of a gateway's local socket, in place of a URL.
@@ -194,8 +194,18 @@ impl Client {
         query: &[(&str, &str)],
         timeout: Duration,
     ) -> Result<Vec<u8>, Failure> {
+        read_all(self.open_get(path, query, timeout)?)
+    }
+
+    /// The unread body of one try.
+    pub(crate) fn open_get(
+        &self,
+        path: &str,
+        query: &[(&str, &str)],
+        timeout: Duration,
+    ) -> Result<ureq::Body, Failure> {
         let config = self.get_request(path, query).config();
-        body_of(config.timeout_recv_response(Some(timeout)).build().call())
+        check_status(config.timeout_recv_response(Some(timeout)).build().call())
     }
 
     fn post_json(&self, path: &str, json: &[u8]) -> anyhow::Result<Vec<u8>> {

@@ -81,7 +81,7 @@ pub(crate) fn body_of(response: Result<Response<Body>, ureq::Error>) -> Result<V
     read_all(check_status(response)?)
 }
 
-fn read_all(body: Body) -> Result<Vec<u8>, Failure> {
+pub(crate) fn read_all(body: Body) -> Result<Vec<u8>, Failure> {
     let mut bytes = Vec::new();
     body.into_reader().read_to_end(&mut bytes).map_err(|error| Failure::Transport(error.into()))?;
     Ok(bytes)

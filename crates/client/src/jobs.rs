@@ -10,7 +10,7 @@ use berth_model::job_record::JobStep;
 use ureq::http::StatusCode;
 
 use crate::client::{Client, RESPONSE_TIMEOUT};
-use crate::failure::{Failure, body_of, check_status};
+use crate::failure::{Failure, body_of};
 use crate::retry::{RETRY_TIMEOUT, retry, retry_write};
 
 const READ_BYTES: usize = 64 << 10;
@@ -57,9 +57,7 @@ impl Client {
         query: &[(&str, &str)],
     ) -> anyhow::Result<Vec<T>> {
         let read = || {
-            let config = self.get_request(api::JOB_RECORDS, query).config();
-            let body =
-                check_status(config.timeout_recv_response(Some(RESPONSE_TIMEOUT)).build().call())?;
+            let body = self.open_get(api::JOB_RECORDS, query, RESPONSE_TIMEOUT)?;
             let mut records = Vec::new();
             for line in BufReader::with_capacity(READ_BYTES, body.into_reader()).lines() {
                 let line = line.map_err(|error| Failure::Transport(error.into()))?;

@@ -120,9 +120,7 @@ impl Transaction {
     ) -> Result<Vec<Option<FoundWorkload>>> {
         find(self.connection(), wanted).await
     }
-}
 
-impl Transaction {
     /// For each of `numbers`, every pod of the array that has it, as if they were one Job's.
     pub async fn find_arrays(
         &mut self,

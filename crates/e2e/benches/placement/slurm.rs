@@ -10,6 +10,9 @@ use crate::{Measurement, median};
 
 const WAITING: usize = 10_000;
 const TRIES: usize = 101;
+/// Positions in the list of shells.
+const BERTH: usize = 0;
+const SLURM: usize = 1;
 
 fn milliseconds(shell: &Shell, dir: &SharedDir, words: &[&str]) -> f64 {
     let mut command = shell.program(words[0], &dir.path(""));
@@ -49,10 +52,15 @@ pub fn measure() -> Vec<Measurement> {
                 &Vec::from_iter(words(side).iter().map(String::as_str)),
             )
         };
-        let (of_berth, of_slurm) = (0..TRIES).map(|_| (once(0), once(1))).unzip();
+        let mut berth_times = Vec::new();
+        let mut slurm_times = Vec::new();
+        for _ in 0..TRIES {
+            berth_times.push(once(BERTH));
+            slurm_times.push(once(SLURM));
+        }
         Measurement::against(
             what,
-            (median(of_berth), median(of_slurm)),
+            (median(berth_times), median(slurm_times)),
             " ms",
             "at most 1x",
             |ratio| ratio <= 1.0,

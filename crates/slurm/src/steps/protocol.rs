@@ -35,7 +35,7 @@ pub enum Route {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum ToNode {
-    /// To the first node: the job lasts as long as this session, or until `Release`.
+    /// To the first node: the job lasts as long as this link, or until `Release`.
     Attend,
     Release(Status),
     /// To the first node, which answers `Step` or `Refused`.
@@ -50,9 +50,9 @@ pub enum ToNode {
     Input,
     CloseInput,
     Resize(WindowSize),
-    /// To this session's tasks.
+    /// To the tasks that this link launched.
     SignalTasks(i32),
-    /// SIGTERM to this session's tasks, unless they have had it as their job stops.
+    /// SIGTERM to those tasks, unless they have had it as their job stops.
     Terminate,
     /// Answered by `Done`.
     SignalJob {

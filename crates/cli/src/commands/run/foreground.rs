@@ -9,6 +9,7 @@ use anyhow::Context;
 use berth_api::streams::Control;
 use berth_api::{self as api, JobReport, RunRequest};
 use berth_client::Client;
+use berth_client::terminal;
 use berth_model::names;
 use berth_model::workload::WorkloadState;
 use serde_json::json;
@@ -19,7 +20,6 @@ use crate::job::{Job, Notes, state_in_words};
 use crate::streams::console::Console;
 use crate::streams::{self, block_on};
 use crate::{exit_codes, output, write};
-use berth_client::terminal;
 
 /// After this many signals, the command exits even if the gateway never answers.
 const SIGNALS_MAX: usize = 3;
