@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use berth_bus::pb::batch_answer::Traced;
 use berth_ledger::Committed;
 use berth_model::allocation::EvictionCause::{
-    GangReleased, Overran, Preempted, QueueDrained, Reclaimed,
+    self, GangReleased, Overran, Preempted, QueueDrained, Reclaimed,
 };
 use berth_model::batch::PlannedGroup;
 use berth_runtime::metrics::{Labelled, latency, register};
@@ -24,7 +24,7 @@ struct Metrics {
     batch: Histogram,
     commit: Histogram,
     conflicts: Counter,
-    evictions: Labelled<1, Counter>,
+    evictions: Labelled<2, Counter>,
 }
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
@@ -49,14 +49,28 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
         "Planned groups that the commit's own check turned down",
         Counter::default(),
     ),
-    evictions: register("evictions", "Pods evicted, by cause", Labelled::default()),
+    evictions: register(
+        "evictions",
+        "Pods evicted, by their queue and the cause",
+        Labelled::default(),
+    ),
 });
 
 /// Registers the metrics, so that they show zero before the first batch.
 pub fn register_metrics() {
+    LazyLock::force(&METRICS);
+}
+
+/// Prometheus sees no increase in a counter's first value, so each must begin at zero.
+pub fn register_queue(queue: &str) {
     for cause in [Preempted, Reclaimed, Overran, GangReleased, QueueDrained] {
-        METRICS.evictions.get_or_create(&[("cause", format!("{cause:?}"))]).inc_by(0);
+        count_evictions(queue, cause, 0);
     }
+}
+
+fn count_evictions(queue: &str, cause: EvictionCause, pods: u64) {
+    let labels = [("queue", queue.to_owned()), ("cause", format!("{cause:?}"))];
+    METRICS.evictions.get_or_create(&labels).inc_by(pods);
 }
 
 pub fn planned(groups: usize, pods: usize, took: Duration) {
@@ -89,7 +103,7 @@ pub fn committed(
         groups.iter().zip(&committed.accepted).filter(|(_, is_accepted)| **is_accepted)
     {
         for eviction in &group.evictions {
-            METRICS.evictions.get_or_create(&[("cause", format!("{:?}", eviction.cause))]).inc();
+            count_evictions(core.queue_of(eviction.pod).unwrap_or_default(), eviction.cause, 1);
         }
         if let Some(first) = group.evictions.first() {
             tracing::info!(pods = group.evictions.len(), "evicted: {}", first.message);

@@ -8,13 +8,30 @@ use anyhow::{Context, bail, ensure};
 use berth_manifest::{Document, Input, ReadOptions};
 pub use berth_manifest::{locate, set_namespace};
 use berth_model::error::Warning;
-use berth_model::limits;
 use berth_model::snapshot::Snapshot;
+use berth_model::{HashSet, limits};
 
 use crate::output;
 
 const WARNINGS_SHOWN: usize = 20;
 const EXTENSIONS: [&str; 4] = ["yaml", "yml", "json", "csv"];
+
+#[derive(clap::Args)]
+pub struct WorkloadKindsFile {
+    /// A YAML list of further kinds of workload, as kube-bridge takes it
+    #[arg(long, env = "BERTH_WORKLOAD_KINDS_FILE", value_name = "FILE")]
+    workload_kinds: Option<PathBuf>,
+}
+
+impl WorkloadKindsFile {
+    /// Replaces each workload with its pods, for a command that only forecasts.
+    pub fn expand(&self, documents: Vec<Document>) -> anyhow::Result<Vec<Document>> {
+        let kinds = berth_kube::read_workload_kinds(self.workload_kinds.as_deref())?;
+        let expanded = berth_manifest::expand_workloads(documents, &kinds)?;
+        show_warnings(expanded.warnings);
+        Ok(expanded.documents)
+    }
+}
 
 pub fn read(paths: &[PathBuf], options: ReadOptions) -> anyhow::Result<Vec<Document>> {
     read_for(&Snapshot::default(), paths, options)
@@ -108,7 +125,17 @@ fn bytes_of(file: &Path) -> std::io::Result<Vec<u8>> {
 }
 
 pub fn warn(documents: &[Document], warnings: &[Warning]) {
-    show_warnings(warnings.iter().map(|warning| locate(documents, warning)).collect());
+    // The pods that one workload has become share its place in the file, and its warnings.
+    let mut seen = HashSet::default();
+    let is_new = |warning: &&Warning| {
+        let origin = documents.get(warning.index).map(|document| &document.origin);
+        origin.is_none_or(|origin| {
+            origin.file.is_empty() || seen.insert(format!("{origin}: {}", warning.error))
+        })
+    };
+    show_warnings(
+        warnings.iter().filter(is_new).map(|warning| locate(documents, warning)).collect(),
+    );
 }
 
 fn show_warnings(warnings: Vec<String>) {

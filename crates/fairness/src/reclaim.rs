@@ -171,8 +171,9 @@ impl QueueTree {
     }
 
     /// The group of siblings that `reclaimer` is in, and its share ratio with `charge` added. `None`
-    /// if a guarantee or a quota on a GPU model applies. Of two siblings with the same charge, the
-    /// one with the lower ratio can reclaim all that the other can, if it has waited as long.
+    /// if a guarantee, a quota on a GPU model or a preemption policy applies. Of two siblings with
+    /// the same charge, the one with the lower ratio can reclaim all that the other can, if it has
+    /// waited as long.
     pub fn sibling_share_ratio(
         &self,
         reclaimer: LeafId,
@@ -180,7 +181,8 @@ impl QueueTree {
     ) -> Option<(SiblingGroup, ShareRatio)> {
         let is_guaranteed =
             self.path(reclaimer.0).any(|index| self.branches[index].guarantees_part_of(charge));
-        (!is_guaranteed && !self.has_model_quota(reclaimer)).then(|| {
+        let has_policy = self.preemption(reclaimer) != Default::default();
+        (!is_guaranteed && !has_policy && !self.has_model_quota(reclaimer)).then(|| {
             (
                 SiblingGroup(self.branches[reclaimer.0].parent),
                 self.share_ratio_at(reclaimer.0, self.weighted_share_with(reclaimer.0, charge)),

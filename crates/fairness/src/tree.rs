@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_model::amounts::Amounts;
 use berth_model::changes::QueueState;
-use berth_model::queue::QueueMode;
+use berth_model::queue::{QueueMode, QueuePreemption};
 use berth_model::{HashMap, names};
 
 const RESERVE_AFTER_DEFAULT: Duration = Duration::from_secs(300);
@@ -47,6 +47,7 @@ pub(crate) struct Branch {
     reserve_after: Duration,
     min_run_time: Duration,
     max_priority: Option<i32>,
+    preemption: QueuePreemption,
 }
 
 #[derive(Clone)]
@@ -102,7 +103,8 @@ impl QueueTree {
 
     fn add_branch(&mut self, parent: usize, name: Arc<str>) -> usize {
         let index = self.branches.len();
-        let Branch { mode, reserve_after, min_run_time, max_priority, .. } = self.branches[parent];
+        let Branch { mode, reserve_after, min_run_time, max_priority, preemption, .. } =
+            self.branches[parent];
         self.branches[parent].children.push(index);
         self.branches.push(Branch {
             name,
@@ -112,6 +114,7 @@ impl QueueTree {
             reserve_after,
             min_run_time,
             max_priority,
+            preemption,
             ..Branch::default()
         });
         index
@@ -133,6 +136,7 @@ impl QueueTree {
         }
         branch.reserve_after = spec.reserve_after.unwrap_or(branch.reserve_after);
         branch.min_run_time = spec.min_run_time.unwrap_or(branch.min_run_time);
+        branch.preemption = spec.preemption.or(branch.preemption);
         branch.max_priority = spec.max_priority.into_iter().chain(branch.max_priority).min();
         index
     }
@@ -216,6 +220,10 @@ impl QueueTree {
 
     pub fn max_priority(&self, leaf: LeafId) -> Option<i32> {
         self.branches[leaf.0].max_priority
+    }
+
+    pub fn preemption(&self, leaf: LeafId) -> QueuePreemption {
+        self.branches[leaf.0].preemption
     }
 
     /// Whether the queue or any ancestor has a guarantee.

@@ -90,7 +90,7 @@ impl Addresses {
         };
         let saved_address = saved.port.map(|port| (Ipv4Addr::UNSPECIFIED, port).into());
         if let Some(address) = settings.tls_listen.or(saved_address) {
-            let listener = TcpListener::bind(address).await.with_context(|| {
+            let listener = berth_runtime::network::listen(address).await.with_context(|| {
                 format!("listening on {address}, where other machines expect this gateway; tls_listen moves it")
             })?;
             *addresses.open.lock().await = Some(addresses.serve(dir, listener, saved)?);

@@ -88,6 +88,8 @@ struct Gateway {
     direct_writes: Semaphore,
     /// The allocators' options, for forecasts. They are assumed to match this gateway's settings.
     allocator_options: berth_simulator::Options,
+    /// How long GPU time is kept, on the same assumption.
+    usage_history: std::time::Duration,
     watches: ConcurrencyLimit,
     output: output::Store,
     notifier: Arc<Notifier>,
@@ -142,6 +144,7 @@ async fn start_tasks(
     let keyring = Keyring::new(&ledger, &bus, settings)?;
     server.serve(keyring.clone(), Keyring::answer).await?;
     let awaited_streams = bus.awaited_streams().await?;
+    let retention = &all_settings.queue_binding.retention;
     let gateway = Arc::new(Gateway {
         keyring,
         transfers: ConcurrencyLimit::new(attachments::CONCURRENT_MAX, attachments::PER_TOKEN),
@@ -166,6 +169,7 @@ async fn start_tasks(
         writes: ConcurrencyLimit::new(staged_write::CONCURRENT_MAX, staged_write::PER_TOKEN),
         direct_writes: Semaphore::new(jobs::direct_write::CONCURRENT_MAX),
         allocator_options: forecast::allocator_options(&all_settings.allocator),
+        usage_history: retention.usage_history.max(retention.history),
         watches: ConcurrencyLimit::new(Semaphore::MAX_PERMITS, watch::WATCHES_PER_TOKEN),
         output: output::Store::new(settings),
         enforce_rules: settings.enforce_rules,

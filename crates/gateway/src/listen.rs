@@ -42,7 +42,7 @@ pub struct TlsSocket {
 }
 
 async fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))
+    berth_runtime::network::listen(address).await.with_context(|| format!("listening on {address}"))
 }
 
 /// Anyone may connect, since the kernel identifies the caller.

@@ -67,6 +67,15 @@ pub async fn usage(
     if since > until {
         return Err(ApiError::bad_request("since: is later than until"));
     }
+    // Older records have been pruned, so a sum that began earlier would pass for the whole.
+    let kept_since = now.checked_sub(gateway.usage_history).unwrap_or(UNIX_EPOCH);
+    if until < kept_since {
+        let kept_since = humantime::format_rfc3339_seconds(kept_since);
+        let cause =
+            format!("until: GPU time is kept only from {kept_since}, by the setting usage_history");
+        return Err(ApiError::bad_request(cause));
+    }
+    let since = since.max(kept_since);
     if let Some(key) = &period.by_label {
         berth_manifest::check_key("byLabel", key).map_err(ApiError::bad_request)?;
     }

@@ -2,6 +2,7 @@
 
 use berth_model::labels::Labels;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
@@ -33,4 +34,8 @@ pub fn labels_in(map: &Value) -> Labels {
 /// Removes a field from an object, and returns the field's value.
 pub fn take(parent: &mut Value, field: &str) -> Value {
     parent.as_object_mut().and_then(|fields| fields.remove(field)).unwrap_or_default()
+}
+
+pub fn raw(value: &Value) -> Box<RawValue> {
+    serde_json::value::to_raw_value(value).expect("a JSON value can be written")
 }

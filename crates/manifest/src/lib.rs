@@ -7,6 +7,8 @@ mod compare;
 mod constraints;
 mod conventions;
 mod decode;
+mod expand;
+mod gang;
 mod import;
 mod inter_pod;
 mod json;
@@ -21,14 +23,17 @@ mod run_status;
 mod slurm_import;
 mod syntax;
 mod typed;
+mod workloads;
 
 pub use compare::first_spec_difference;
 pub use conventions::{KUEUE_QUEUE, Metadata, ResourceRewrite, is_gpu_resource};
 pub use decode::{
-    ArrayPlace, Decoded, GATE_ANNOTATIONS, Intake, api_versions, array_place, decode, decode_owner,
-    identify, identify_json, limits_by_container, limits_of, parse_amount_changes, plugin_request,
-    reshape, resized_resources, resource_rewrites, warning_signal,
+    ArrayPlace, Decoded, GATE_ANNOTATIONS, Intake, api_versions, array_place, binding_object,
+    decode, identify, identify_json, limits_by_container, limits_of, parse_amount_changes,
+    plugin_request, reshape, resized_resources, resource_rewrites, warning_signal,
 };
+pub use expand::expand_workloads;
+pub use gang::owned_by;
 pub use import::{Imported, import};
 pub use json::{command_of, containers_of, items, labels_in, text};
 pub use queue_defaults::apply_queue_defaults;
@@ -40,3 +45,4 @@ pub use slurm_import::import_slurm;
 pub use syntax::{
     check_annotation_key, check_entry_name, check_key, check_name, check_short_name, parse_duration,
 };
+pub use workloads::{PodSet, Workload, WorkloadKind, WorkloadKinds, WorkloadSource};

@@ -223,6 +223,7 @@ pub fn queue(record: &QueueRecord) -> Value {
     }
     let running = record.used.get(names::PODS) as i64;
     let state = match record.mode {
+        _ if record.is_terminating => "Terminating".to_owned(),
         QueueMode::Active if queue["spec"]["closed"] == true => "Closed".to_owned(),
         QueueMode::Active if record.is_over_budget => "OverBudget".to_owned(),
         QueueMode::Active => "Ready".to_owned(),

@@ -26,7 +26,7 @@ pub fn parse_quantity(field: &str, name: &str, text: &str) -> Result<Quantity, F
 }
 
 /// Names that a pod can ask for, and `pods`.
-fn check_resource_name(field: &str, name: &str) -> Result<(), FieldError> {
+pub fn check_resource_name(field: &str, name: &str) -> Result<(), FieldError> {
     const STANDARD: [&str; 4] = [names::CPU, names::MEMORY, names::EPHEMERAL_STORAGE, names::PODS];
     check_key(field, name)?;
     let is_extended = name.contains('/')

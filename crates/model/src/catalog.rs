@@ -7,14 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::amounts::format_amount;
 use crate::error::{FieldError, Refusal};
+use crate::flavor::apply_flavors;
 use crate::object::{Kind, Object, Spec};
 use crate::pod::PodDraft;
-use crate::queue::{BindingSpec, PodDefaults, QueueBlocker, QueueSpec};
+use crate::queue::{BindingSpec, LocalQueue, PodDefaults, QueueBlocker, QueueSpec};
 use crate::{limits, names};
 
 pub use crate::priority_class::PriorityClass;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Catalog {
     pub queues: BTreeMap<String, QueueSpec>,
     pub classes: BTreeMap<String, PriorityClass>,
@@ -61,7 +62,9 @@ impl Catalog {
         }
         for object in objects {
             let checked = match &object.spec {
-                Spec::Queue(_) => self.check_ancestry(&object.key.name),
+                Spec::Queue(_) => self
+                    .check_ancestry(&object.key.name)
+                    .and_then(|()| self.check_local_queues(&object.key.name)),
                 Spec::PriorityClass(class) if class.global_default => {
                     self.check_sole_default(&object.key.name)
                 }
@@ -72,7 +75,8 @@ impl Catalog {
         self.check_guarantees(objects)
     }
 
-    fn ancestry<'a>(&'a self, queue: &'a str) -> impl Iterator<Item = &'a str> {
+    /// `queue`, and then the queues above it.
+    pub fn ancestry<'a>(&'a self, queue: &'a str) -> impl Iterator<Item = &'a str> {
         std::iter::successors(Some(queue), |name| self.queues.get(*name)?.parent.as_deref())
     }
 
@@ -128,13 +132,25 @@ impl Catalog {
             binding.never_preempts =
                 forbids(binding.priority_class.as_ref().and_then(|name| self.classes.get(name)));
         }
-        let Some(pod) = object.pod_mut() else { return };
+        if let Some(pod) = object.pod_mut() {
+            self.apply_class(pod);
+        }
+    }
+
+    /// Gives a pod the part in evictions that follows from its priority.
+    pub fn apply_class(&self, pod: &mut PodDraft) {
+        if pod
+            .non_preemptible_from
+            .is_some_and(|from| self.pod_priority(pod).is_ok_and(|priority| priority >= from))
+        {
+            Arc::make_mut(&mut pod.shape).preemption.non_preemptible = true;
+        }
         let class = match (&pod.priority_class, pod.priority) {
             (Some(name), _) => self.classes.get(name),
             (None, None) => self.classes.values().find(|class| class.global_default),
             (None, Some(_)) => None,
         };
-        if forbids(class) {
+        if class.is_some_and(|class| class.never_preempts) {
             Arc::make_mut(&mut pod.shape).preemption.never_preempts = true;
         }
     }
@@ -156,6 +172,58 @@ impl Catalog {
             parent = spec.parent.as_deref();
         }
         Ok(())
+    }
+
+    fn check_local_queues(&self, queue: &str) -> Result<(), FieldError> {
+        let listed = &self.queues[queue].local_queues;
+        if listed.is_empty() {
+            return Ok(());
+        }
+        for (other, spec) in self.queues.iter().filter(|(other, _)| *other != queue) {
+            if let Some(LocalQueue { namespace, name }) =
+                listed.intersection(&spec.local_queues).next()
+            {
+                let cause = format!("{namespace}/{name} is a name of queue \"{other}\" already");
+                return Err(FieldError::new("spec.localQueues", cause));
+            }
+        }
+        Ok(())
+    }
+
+    /// The queue that has `name` among its local queues in `namespace`.
+    pub fn queue_behind(&self, namespace: &str, name: &str) -> Option<&str> {
+        let mut queues =
+            self.queues.iter().filter(|(_, spec)| !spec.local_queues.is_empty()).peekable();
+        queues.peek()?;
+        let local = LocalQueue { namespace: namespace.to_owned(), name: name.to_owned() };
+        queues.find(|(_, spec)| spec.local_queues.contains(&local)).map(|(queue, _)| queue.as_str())
+    }
+
+    /// Replaces the name of a local queue, in a pod, a Job or a binding, with that of its queue.
+    pub fn resolve_local_queue(&self, object: &mut Object) {
+        let namespace = object.key.namespace.clone();
+        let binding = match &mut object.spec {
+            Spec::Binding(binding) => Some(binding),
+            Spec::Job(job) => job.binding.as_mut().map(|binding| &mut binding.spec),
+            _ => None,
+        };
+        if let Some(binding) = binding
+            && let Some(queue) = self.queue_behind(&namespace, &binding.queue)
+        {
+            binding.queue = queue.to_owned();
+        }
+        if let Some(pod) = object.pod_mut()
+            && let Some(queue) = self.queue_behind(&namespace, pod.queue())
+        {
+            pod.queue = Some(queue.to_owned());
+        }
+    }
+
+    /// `queue` is the pod's, or its binding's. A pod that has a node is left as it is.
+    pub fn apply_flavors(&self, queue: &str, pod: &mut PodDraft) {
+        if let Some(spec) = self.queues.get(queue).filter(|_| pod.node.is_none()) {
+            apply_flavors(&spec.flavors, &mut pod.shape);
+        }
     }
 
     fn check_sole_default(&self, name: &str) -> Result<(), FieldError> {
@@ -222,7 +290,9 @@ impl Catalog {
     /// Checks a binding's references, and returns the value of its PriorityClass, if any.
     pub fn binding_priority(&self, binding: &BindingSpec) -> Result<Option<i32>, FieldError> {
         self.require_queue("spec.queue", &binding.queue)?;
-        binding.priority_class.as_deref().map(|class| self.class_value(class)).transpose()
+        let value =
+            |class| self.class_value(class).or_else(|error| binding.built_in_priority.ok_or(error));
+        binding.priority_class.as_deref().map(value).transpose()
     }
 
     pub fn check_job_binding(&self, binding: &BindingSpec) -> Result<(), FieldError> {

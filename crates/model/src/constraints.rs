@@ -129,6 +129,8 @@ pub struct Constraints {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<Vec<NodeSelectorTerm>>,
     #[serde(skip_serializing_if = "is_default")]
+    pub flavors: FlavorConstraints,
+    #[serde(skip_serializing_if = "is_default")]
     pub models: Models,
     #[serde(skip_serializing_if = "is_default", rename = "realm")]
     pub platform: Platform,
@@ -138,6 +140,15 @@ pub struct Constraints {
     /// The nodes that the pod's resource plugins rule out, once the plugins have answered.
     #[serde(skip)]
     pub plugin_excluded_nodes: Option<BTreeSet<String>>,
+}
+
+/// What the flavors of a pod's queue add to its constraints.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FlavorConstraints {
+    /// Of each list, the node must have all the labels of one entry.
+    pub choices: BTreeSet<Vec<Labels>>,
+    pub tolerations: BTreeSet<Toleration>,
 }
 
 /// Who runs a pod. A kubelet runs only its cluster's pods, and nobody else can run such pods.
@@ -188,6 +199,7 @@ pub enum Mismatch {
     Platform,
     Selector,
     Affinity,
+    Flavor,
     Model,
     Volume,
     NoRoot,
@@ -198,12 +210,24 @@ pub enum Mismatch {
     Plugin,
 }
 
+fn has_all(node: &NodeSpec, labels: &Labels) -> bool {
+    labels.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+}
+
 impl Constraints {
     pub fn check(&self, node: &NodeSpec) -> Result<Preference, Mismatch> {
         if !self.matches_platform(node) {
             return Err(Mismatch::Platform);
         }
         self.select(node)?;
+        if !self
+            .flavors
+            .choices
+            .iter()
+            .all(|choices| choices.iter().any(|labels| has_all(node, labels)))
+        {
+            return Err(Mismatch::Flavor);
+        }
         if !self.models.accept(node.gpu_model()) {
             return Err(Mismatch::Model);
         }
@@ -245,7 +269,7 @@ impl Constraints {
 
     /// Checks only the node selector and the required node affinity.
     pub fn select(&self, node: &NodeSpec) -> Result<(), Mismatch> {
-        if self.selector.iter().any(|(key, value)| node.labels.get(key) != Some(value)) {
+        if !has_all(node, &self.selector) {
             return Err(Mismatch::Selector);
         }
         NodeSelectorTerm::any_matches(&self.required, node).then_some(()).ok_or(Mismatch::Affinity)
@@ -258,6 +282,7 @@ impl Constraints {
     }
 
     fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
-        self.tolerations.iter().any(|toleration| toleration.tolerates(key, value, effect))
+        let mut tolerations = self.tolerations.iter().chain(&self.flavors.tolerations);
+        tolerations.any(|toleration| toleration.tolerates(key, value, effect))
     }
 }

@@ -28,6 +28,9 @@ pub struct PodAttributes {
     /// Without [`names::NAMESPACE_NAME_LABEL`], which `namespace` stands for.
     #[serde(skip_serializing_if = "is_default")]
     pub namespace_labels: Labels,
+    /// The pod's role in its gang.
+    #[serde(skip_serializing_if = "is_default")]
+    pub role: Option<String>,
     #[serde(skip_serializing_if = "is_default", rename = "guard")]
     pub disruption_budget: Option<DisruptionBudget>,
     #[serde(skip_serializing_if = "is_default", rename = "manners")]

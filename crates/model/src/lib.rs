@@ -19,6 +19,7 @@ pub mod copies;
 pub mod cpu_pinning;
 pub mod device_topology;
 pub mod error;
+pub mod flavor;
 pub mod gates;
 pub mod indexes;
 pub mod inputs;

@@ -31,6 +31,9 @@ pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
 pub const QUEUE_LABEL: &str = "berth.dev/queue";
 pub const BINDING_LABEL: &str = "berth.dev/queue-binding";
+pub const ROLE_LABEL: &str = "berth.dev/role";
+/// On a Namespace: its pods for the default scheduler are routed to Berth.
+pub const ROUTE_LABEL: &str = "berth.dev/route";
 
 pub const PREEMPTIBLE_LABEL: &str = "berth.dev/preemptible";
 
@@ -106,6 +109,10 @@ pub const NOT_GPU_MODELS: &str = "berth.dev/not-gpu-models";
 pub const GPU_SHARES: &str = "berth.dev/gpu-shares";
 /// The annotations that say which cards a pod has, and so may not be edited.
 pub const FIXED_ON_KUBERNETES: [&str; 2] = [DEVICES, GPU_SHARES];
+/// On a workload: Berth has let it run, so whoever suspends it now wants it to stay suspended.
+pub const RESUMED: &str = "berth.dev/resumed";
+/// On a pod in the ledger that Kubernetes has yet to create: its workload, as `KIND/NAME`.
+pub const PLACEHOLDER_FOR: &str = "berth.dev/placeholder-for";
 pub const PLUGIN_PREFIX: &str = "resources.berth.dev/";
 
 /// The reason of a pod that was stopped because another member of its gang had failed.

@@ -73,6 +73,9 @@ pub struct PodDraft {
     pub priority: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority_class: Option<String>,
+    /// With this priority or a higher one, the pod is never evicted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub non_preemptible_from: Option<i32>,
     #[serde(
         skip_serializing_if = "Option::is_none",
         rename = "duration_millis",

@@ -1,11 +1,14 @@
 //! Queues, and the bindings that tie gangs to them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::Amounts;
+use crate::flavor::Flavor;
+use crate::inter_pod::{Selector, selects};
+use crate::labels::Labels;
 use crate::reason::Cause;
 use crate::strategy::Strategy;
 use crate::time::{Timestamp, as_millis, as_optional_millis, remainder};
@@ -23,12 +26,27 @@ pub struct QueueSpec {
     pub weight: Option<f64>,
     /// The namespaces that may use the queue. Empty means all.
     pub namespaces: Vec<String>,
+    /// If set, the namespaces that it selects may use the queue too, and no others but those named.
+    #[serde(skip_serializing_if = "is_default")]
+    pub namespace_selector: Option<NamespaceSelector>,
+    /// Other names of the queue, each for the work of one namespace.
+    #[serde(skip_serializing_if = "is_default")]
+    pub local_queues: BTreeSet<LocalQueue>,
     /// The sign-on groups whose members may use the queue. If set, a token must name the queue.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<String>,
     /// The queue takes no work from users, and starts nothing more.
     pub closed: bool,
+    /// The queue has been deleted, and stays only for the pods that still run in it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_terminating: bool,
     pub mode: QueueMode,
+    #[serde(skip_serializing_if = "is_default")]
+    pub order: QueueOrder,
+    #[serde(skip_serializing_if = "is_default")]
+    pub preemption: QueuePreemption,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub flavors: Vec<Flavor>,
     /// A higher priority is lowered to this.
     pub max_priority: Option<i32>,
     /// Inherited from the parent if absent.
@@ -44,6 +62,86 @@ pub struct QueueSpec {
     pub topology_levels: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub pods: PodDefaults,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LocalQueue {
+    pub namespace: String,
+    pub name: String,
+}
+
+/// The ledger stores no Namespaces, so a queue keeps what their labels decide.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NamespaceSelector {
+    selector: Selector,
+    /// Whether a namespace is selected, where its name alone would give the other answer.
+    by_labels: BTreeMap<String, bool>,
+}
+
+impl NamespaceSelector {
+    pub fn new(selector: Selector, namespaces: impl Iterator<Item = (String, Labels)>) -> Self {
+        let mut result = Self { selector, by_labels: BTreeMap::new() };
+        for (name, mut labels) in namespaces {
+            labels.insert(names::NAMESPACE_NAME_LABEL.to_owned(), name.clone());
+            let is_selected = selects(&result.selector, &labels);
+            if is_selected != result.selects(&name) {
+                result.by_labels.insert(name, is_selected);
+            }
+        }
+        result
+    }
+
+    fn selects(&self, namespace: &str) -> bool {
+        self.by_labels.get(namespace).copied().unwrap_or_else(|| {
+            let name = (names::NAMESPACE_NAME_LABEL.to_owned(), namespace.to_owned());
+            selects(&self.selector, &Labels::from([name]))
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum QueueOrder {
+    /// A group that cannot start lets those behind it go.
+    #[default]
+    BestEffort,
+    Strict,
+}
+
+/// Which of the pods that a group could otherwise evict it may evict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MayEvict {
+    Any,
+    LowerPriority,
+    Never,
+}
+
+impl MayEvict {
+    pub fn allows(policy: Option<Self>, priority: i32, victim_priority: i32) -> bool {
+        match policy {
+            None | Some(Self::Any) => true,
+            Some(Self::LowerPriority) => victim_priority < priority,
+            Some(Self::Never) => false,
+        }
+    }
+}
+
+/// Whom a queue's groups may evict. Each is inherited from the parent if absent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct QueuePreemption {
+    pub within_queue: Option<MayEvict>,
+    pub for_guarantee: Option<MayEvict>,
+    pub for_fair_share: Option<MayEvict>,
+}
+
+impl QueuePreemption {
+    pub fn or(self, parent: Self) -> Self {
+        Self {
+            within_queue: self.within_queue.or(parent.within_queue),
+            for_guarantee: self.for_guarantee.or(parent.for_guarantee),
+            for_fair_share: self.for_fair_share.or(parent.for_fair_share),
+        }
+    }
 }
 
 /// What a queue gives the pods that leave it out, and their greatest time. Each is inherited from
@@ -72,7 +170,11 @@ pub enum QueueMode {
 
 impl QueueSpec {
     pub fn is_open_to(&self, namespace: &str) -> bool {
-        self.namespaces.is_empty() || self.namespaces.iter().any(|open| open == namespace)
+        self.namespaces.iter().any(|open| open == namespace)
+            || match &self.namespace_selector {
+                Some(selector) => selector.selects(namespace),
+                None => self.namespaces.is_empty(),
+            }
     }
 }
 
@@ -112,6 +214,8 @@ pub enum QueueBlocker<'n> {
     Missing,
     #[error("is closed")]
     Closed,
+    #[error("has been deleted")]
+    Terminating,
     #[error("is not open to namespace \"{0}\"")]
     NotOpenTo(&'n str),
     #[error("is paused")]
@@ -124,6 +228,9 @@ impl<'n> QueueBlocker<'n> {
     /// What keeps work from joining the queue at all.
     pub fn on_entry(spec: Option<&QueueSpec>, namespace: &'n str) -> Option<Self> {
         let Some(spec) = spec else { return Some(Self::Missing) };
+        if spec.is_terminating {
+            return Some(Self::Terminating);
+        }
         let is_open = spec.is_open_to(namespace);
         spec.closed.then_some(Self::Closed).or((!is_open).then_some(Self::NotOpenTo(namespace)))
     }
@@ -140,7 +247,7 @@ impl<'n> QueueBlocker<'n> {
     pub fn cause(self) -> Cause {
         match self {
             Self::Missing => Cause::QueueNotFound,
-            Self::Closed => Cause::QueueClosed,
+            Self::Closed | Self::Terminating => Cause::QueueClosed,
             Self::NotOpenTo(_) => Cause::QueueNotAllowed,
             Self::Paused | Self::Draining => Cause::QueuePaused,
         }
@@ -169,8 +276,14 @@ impl std::fmt::Display for BindingKey {
 #[serde(default)]
 pub struct BindingSpec {
     pub queue: String,
+    /// At least the sum of `min_per_role`.
     pub min_member: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub min_per_role: BTreeMap<String, u32>,
     pub priority_class: Option<String>,
+    /// The class's value if no PriorityClass has its name, for a class that is built into KAI.
+    #[serde(skip_serializing_if = "is_default")]
+    pub built_in_priority: Option<i32>,
     /// Copied from the PriorityClass.
     pub never_preempts: bool,
     pub topology: Topology,

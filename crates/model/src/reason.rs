@@ -23,6 +23,8 @@ pub enum Cause {
     QueueNotAllowed,
     QueueClosed,
     QueuePaused,
+    /// The queue keeps strict order, and a group ahead of the pod waits.
+    QueueOrder,
     QueueLimit,
     /// The free capacity is guaranteed to other queues, and not lent to this pod.
     GuaranteedToOthers,

@@ -113,6 +113,7 @@ pub struct QueueRecord {
     /// GPU-hours so far in this period, if the queue has a budget.
     pub spent: Option<f64>,
     pub is_over_budget: bool,
+    pub is_terminating: bool,
 }
 
 /// One event in a pod's history.

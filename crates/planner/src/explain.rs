@@ -156,6 +156,7 @@ fn describe(mismatch: &Mismatch, shape: &Shape) -> String {
         Mismatch::Platform => {
             "of Kubernetes, which runs only pods that are created there".to_owned()
         }
+        Mismatch::Flavor => "of none of its queue's flavors".to_owned(),
         Mismatch::Volume => "out of reach of its volumes (their node affinity)".to_owned(),
         Mismatch::NoRoot => {
             "whose agent is not root, and so cannot run processes as their submitter".to_owned()

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use berth_fairness::Rank;
 use berth_model::allocation::Allocation;
-
+use berth_model::reason::Cause;
 use berth_model::snapshot::{Snapshot, SnapshotPod};
 
 use berth_api::{BlockingPod, Explanation};
 
+use crate::disruption;
 use crate::forecast::ForecastOptions;
 use crate::obstacles::REMEDY_IF_NEVER_FITS;
 use crate::report::{gpus, seconds};
@@ -30,6 +31,7 @@ pub fn explain(
             && !pod.has_succeeded
     };
     let number = snapshot.pods.iter().position(is_target)?;
+    let budget_remedy = disruption::remedy(&snapshot, number, options);
     let scenario = Scenario::on(snapshot, Vec::new()).ok()?;
     let mut world = World::new(&scenario, options.options);
     let pod = &world.pods[number];
@@ -54,7 +56,8 @@ pub fn explain(
         explanation.reason = Some(reason.cause.to_string());
         explanation.message = reason.message;
         explanation.never_fits = remedies.iter().any(|remedy| remedy == REMEDY_IF_NEVER_FITS);
-        explanation.remedies = remedies;
+        let budget_remedy = budget_remedy.filter(|_| reason.cause != Cause::Preempting);
+        explanation.remedies = budget_remedy.into_iter().chain(remedies).collect();
     }
     let start = world.forecast(number..number + 1, options).pods.pop()?;
     Some(Explanation { starts_in_seconds: start.in_seconds, starts_on: start.node, ..explanation })

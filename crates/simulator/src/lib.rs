@@ -2,6 +2,7 @@
 //! Deterministic.
 
 mod cluster_view;
+mod disruption;
 mod experiments;
 mod explain;
 mod forecast;

@@ -8,6 +8,7 @@ use berth_model::amounts::{Amounts, format_amount};
 use berth_model::batch::{Group, Member};
 use berth_model::names;
 use berth_model::pod::PodUid;
+use berth_model::queue::{MayEvict, QueueSpec};
 use berth_model::reason::{Cause, Reason, counted};
 use berth_model::time::Timestamp;
 
@@ -16,7 +17,7 @@ use crate::world::{Pod, World};
 pub const REMEDY_IF_NEVER_FITS: &str = "asking for less, or adding or uncordoning nodes: it would not fit even if the open ones were empty";
 
 /// The remedy for a cause that does not depend on what is running.
-fn remedy_for(cause: Cause, pod: &Pod) -> Option<String> {
+fn remedy_for(cause: Cause, pod: &Pod, spec: Option<&QueueSpec>) -> Option<String> {
     let queue = &pod.queue;
     let gang = pod.lane.gang().map(|key| key.to_string()).unwrap_or_default();
     Some(match cause {
@@ -33,6 +34,12 @@ fn remedy_for(cause: Cause, pod: &Pod) -> Option<String> {
         Cause::QueueNotFound => format!("create queue \"{queue}\", or label the pod with another"),
         Cause::QueueNotAllowed => {
             format!("add \"{}\" to the namespaces of queue \"{queue}\"", pod.lane.namespace)
+        }
+        Cause::QueueOrder => format!(
+            "the start or the deletion of what is ahead of it, a higher priority, or `order: BestEffort` on queue \"{queue}\""
+        ),
+        Cause::QueueClosed if spec.is_some_and(|spec| spec.is_terminating) => {
+            format!("create queue \"{queue}\" again, or label the pod with another")
         }
         Cause::QueueClosed => format!("open queue \"{queue}\", or label the pod with another"),
         Cause::QueuePaused => "resume the queue, with `berth queue resume`".to_owned(),
@@ -94,7 +101,9 @@ impl World<'_> {
         number: usize,
         reason: &Reason,
     ) -> (Vec<Allocation>, Vec<String>) {
-        if let Some(remedy) = remedy_for(reason.cause, &self.pods[number]) {
+        let pod = &self.pods[number];
+        let queue = self.scenario.start.catalog.queues.get(&*pod.queue);
+        if let Some(remedy) = remedy_for(reason.cause, pod, queue) {
             return (Vec::new(), vec![remedy]);
         }
         let tree = self.queue_tree();
@@ -243,32 +252,53 @@ impl World<'_> {
         }
         let mut remedies =
             vec![format!("the end of the {} in its way", counted(blocking_pods.len(), "pod"))];
-        let leaf = tree.leaf_or_unknown(&group.queue);
-        let may_preempt =
-            !group.members.iter().any(|member| member.shape.preemption.never_preempts);
-        if may_preempt
-            && blocking_pods.iter().all(|allocation| !allocation.meta.preemption.non_preemptible)
-        {
-            let highest =
-                blocking_pods.iter().map(|allocation| allocation.meta.priority).max().unwrap_or(0);
-            let borrows = |allocation: &Allocation| {
-                allocation.queue != group.queue
-                    && tree.borrows(tree.leaf_or_unknown(&allocation.queue))
-            };
-            if blocking_pods.iter().all(|allocation| allocation.queue == group.queue)
-                && highest >= group.priority
-            {
-                remedies.push(format!(
-                    "a priority above {highest}, which could evict what is in its way"
-                ));
-            } else if let Some(gpus) =
-                request.named(names::GPU).filter(|_| blocking_pods.iter().all(borrows))
-            {
-                let enough = format_amount(names::GPU, tree.used(leaf).get(names::GPU) + gpus);
-                remedies.push(format!("a guarantee of {enough} {} for queue \"{}\", which could reclaim what they borrow", names::GPU, group.queue));
-            }
-        }
+        remedies.extend(self.eviction_remedy(tree, group, request, &blocking_pods));
         remedies.push("more nodes that it fits".to_owned());
         (blocking_pods, remedies)
+    }
+
+    /// What the group or its queue lacks to evict the pods in its way.
+    fn eviction_remedy(
+        &self,
+        tree: &QueueTree,
+        group: &Group,
+        request: &Amounts,
+        blocking_pods: &[Allocation],
+    ) -> Option<String> {
+        if group.members.iter().any(|member| member.shape.preemption.never_preempts)
+            || blocking_pods.iter().any(|allocation| allocation.meta.preemption.non_preemptible)
+        {
+            return None;
+        }
+        let queue = &group.queue;
+        let leaf = tree.leaf_or_unknown(queue);
+        let policy = tree.preemption(leaf);
+        let highest = blocking_pods.iter().map(|allocation| allocation.meta.priority).max()?;
+        let mut needs = Vec::new();
+        if blocking_pods.iter().all(|allocation| allocation.queue == *queue) {
+            if highest >= group.priority {
+                needs.push(format!("a priority above {highest}"));
+            }
+            if policy.within_queue == Some(MayEvict::Never) {
+                needs.push(format!("`preemption.withinQueue: LowerPriority` on queue \"{queue}\""));
+            }
+            let remedy = format!("{}, which could evict what is in its way", needs.join(" and "));
+            return (!needs.is_empty()).then_some(remedy);
+        }
+        let borrows = |allocation: &Allocation| {
+            allocation.queue != *queue && tree.borrows(tree.leaf_or_unknown(&allocation.queue))
+        };
+        let gpus = request.named(names::GPU).filter(|_| blocking_pods.iter().all(borrows))?;
+        let enough = tree.used(leaf).get(names::GPU) + gpus;
+        let spec = self.scenario.start.catalog.queues.get(&**queue)?;
+        if spec.guaranteed.get(names::GPU) < enough {
+            let enough = format_amount(names::GPU, enough);
+            needs.push(format!("a guarantee of {enough} {} for queue \"{queue}\"", names::GPU));
+        }
+        if !MayEvict::allows(policy.for_guarantee, group.priority, highest) {
+            needs.push(format!("`preemption.forGuarantee: Any` on queue \"{queue}\""));
+        }
+        let remedy = format!("{}, which could reclaim what they borrow", needs.join(" and "));
+        (!needs.is_empty()).then_some(remedy)
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use berth_lifecycle::pod::PodTemplate;
 use berth_model::changes::NodeState;
+use berth_model::constraints::Platform;
 use berth_model::error::{FieldError, Refusal, Warning};
 use berth_model::job::JobProgress;
 use berth_model::node::NodeId;
@@ -49,6 +50,14 @@ pub struct Scenario {
     pub(crate) arrivals: Vec<Arrival>,
     node_numbers: HashMap<String, usize>,
     lanes: LaneCache,
+    has_kubernetes_nodes: bool,
+}
+
+/// Whether a pod is written for a scheduler on Kubernetes: Berth, or one that Berth stands in for.
+fn names_scheduler(object: &Object) -> bool {
+    let manifest = object.pod().map(|(_, manifest)| manifest.get()).unwrap_or_default();
+    let manifest: serde_json::Value = serde_json::from_str(manifest).unwrap_or_default();
+    !["", "default-scheduler"].contains(&berth_manifest::text(&manifest["spec"]["schedulerName"]))
 }
 
 impl Scenario {
@@ -79,6 +88,8 @@ impl Scenario {
             .chain(start.jobs.iter().map(|job| job.key.clone()))
             .collect();
         objects.retain(|object| !known.contains(&object.key));
+        // A pod gets the defaults and flavors of its binding's queue, wherever the binding stands.
+        objects.sort_by_key(|object| object.key.kind != Kind::QueueBinding);
 
         let jobs = std::mem::take(&mut start.jobs);
         let mut scenario = Self {
@@ -96,6 +107,8 @@ impl Scenario {
                 .map(|(at, node)| (node.name.clone(), at))
                 .collect(),
             lanes: LaneCache::default(),
+            has_kubernetes_nodes: (start.nodes.iter())
+                .any(|node| node.spec.as_ref().is_some_and(|spec| spec.is_mirrored())),
             start,
         };
         for job in jobs {
@@ -121,6 +134,7 @@ impl Scenario {
     }
 
     fn add(&mut self, mut object: Object, rules: &RuleSet) -> Result<(), Refusal> {
+        self.start.catalog.resolve_local_queue(&mut object);
         self.start.catalog.apply_preemption_policy(&mut object);
         let refuse = |error: FieldError| error.in_object(object.index, &object.key);
         match &object.spec {
@@ -178,6 +192,14 @@ impl Scenario {
             &queue,
             self.start.catalog.pod_defaults(&queue),
         )?;
+        let is_for_kubernetes = self.has_kubernetes_nodes && names_scheduler(&object);
+        if let Some(pod) = object.pod_mut() {
+            self.start.catalog.apply_flavors(&queue, pod);
+            if is_for_kubernetes {
+                let constraints = &mut Arc::make_mut(&mut pod.shape).constraints;
+                Arc::make_mut(constraints).platform = Platform::Kubernetes;
+            }
+        }
         // A rule may have rebuilt the shape, without the priority class's policy.
         self.start.catalog.apply_preemption_policy(&mut object);
         self.arrive(object, priority, None);

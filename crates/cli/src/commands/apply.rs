@@ -31,6 +31,8 @@ pub struct Apply {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
+    kinds: input::WorkloadKindsFile,
+    #[command(flatten)]
     connection: Connection,
 }
 
@@ -43,6 +45,9 @@ impl Apply {
             self.namespace.as_deref(),
             client.default_namespace(),
         )?;
+        if self.dry_run {
+            documents = self.kinds.expand(documents)?;
+        }
         let path = format!("{}{}", api::APPLY, if self.dry_run { "?dryRun=true" } else { "" });
         let response = write::send(&client, &path, &documents)?;
         write::print_results(&documents, &response)?;

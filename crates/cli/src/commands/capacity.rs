@@ -10,6 +10,7 @@ use berth_model::reason::counted;
 
 use super::JsonOutput;
 use crate::connection::Connection;
+use crate::header::ObjectHeader;
 use crate::{input, output};
 
 /// Count how many more copies of a pod could start now, and where
@@ -18,7 +19,7 @@ use crate::{input, output};
   berth capacity -f pod.yaml
   berth capacity -f pod.yaml --node gpu-1 -o json")]
 pub struct Capacity {
-    /// One Pod, or one Job for its template; - for standard input
+    /// One Pod, or one workload for its template; - for standard input
     #[arg(short, long = "filename", value_name = "FILE")]
     file: PathBuf,
     /// Only on these nodes
@@ -30,11 +31,17 @@ pub struct Capacity {
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<JsonOutput>,
     #[command(flatten)]
+    kinds: input::WorkloadKindsFile,
+    #[command(flatten)]
     connection: Connection,
 }
 
 fn format_copies(copies: u64) -> String {
     if copies >= UNBOUNDED { "unbounded".to_owned() } else { copies.to_string() }
+}
+
+fn spec_of(document: &berth_manifest::Document) -> serde_json::Value {
+    serde_json::from_str::<serde_json::Value>(&document.json).unwrap_or_default()["spec"].take()
 }
 
 impl Capacity {
@@ -46,11 +53,17 @@ impl Capacity {
             self.namespace.as_deref(),
             client.default_namespace(),
         )?;
+        if let Some(second) = documents.get(1) {
+            bail!("{}: is a second object, and capacity is counted for one pod", second.origin)
+        }
+        let origin = documents[0].origin.clone();
+        let mut documents = self.kinds.expand(documents)?;
+        if documents.len() > 1 {
+            documents.retain(|document| ObjectHeader::parse(&document.json).kind == "Pod");
+            documents.dedup_by_key(|document| spec_of(document));
+        }
         let [document] = &documents[..] else {
-            bail!(
-                "{}: is a second object, and capacity is counted for one pod",
-                documents[1].origin
-            )
+            bail!("{origin}: has {} kinds of pod, and capacity is counted for one", documents.len())
         };
         let mut intake = berth_manifest::Intake::default();
         intake

@@ -12,7 +12,7 @@ use crate::{input, output};
 /// It prints Berth's Queues, and changes nothing.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  kubectl get clusterqueues,localqueues,resourceflavors -A -o yaml | berth import -f - > queues.yaml
+  kubectl get clusterqueues,cohorts,localqueues,resourceflavors -A -o yaml | berth import -f - > queues.yaml
   kubectl get queues.scheduling.volcano.sh -o yaml | berth import -f - | kubectl apply -f -
   berth import -f slurm.conf -f gres.conf -f accounts.cfg -f qos.txt > queues.yaml")]
 pub struct Import {

@@ -72,7 +72,7 @@ struct GpuHours {
   berth usage --by user,label:project
   berth usage --since 2026-03-01 --until 2026-04-01 --by queue -o csv")]
 pub struct Usage {
-    /// How long ago, or a date or time in UTC
+    /// How long ago, or a date or time in UTC; no earlier than the cluster's usage_history
     #[arg(long, value_name = "TIME", default_value = "7d")]
     since: String,
     /// The same [default: now]
@@ -136,6 +136,7 @@ impl Usage {
             }
             // Every name begins with a letter or a digit, so no cell can pass for a formula.
             Some(Format::Csv) => output::emit(|out| {
+                output::note(format_args!("From {since} to {until}."));
                 let mut writer = csv::Writer::from_writer(out);
                 writer.write_record(names().chain(["gpu_hours", "lost_gpu_hours"]))?;
                 for (keys, hours) in &sums {

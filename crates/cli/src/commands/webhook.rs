@@ -53,7 +53,8 @@ impl Webhook {
             address,
             &std::fs::read_to_string(authority)?,
             None,
-            // kube-bridge writes in the routes that it has been given.
+            // kube-bridge writes in the routes and the kinds that it has been given.
+            &Default::default(),
             &Default::default(),
         )])
     }

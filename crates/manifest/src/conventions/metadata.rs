@@ -6,7 +6,10 @@ use berth_model::names;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::table::{KAI_CLASSES, KAI_QUEUES, Location, METADATA, Meaning};
+use super::table::{
+    KAI_NON_PREEMPTIBLE_FROM, KAI_QUEUES, Location, METADATA, Meaning, PRIORITY_CLASS_LABEL,
+    kai_class,
+};
 use crate::json::labels_in;
 use crate::syntax::{check_key, check_name, quoted};
 use crate::typed::entry;
@@ -23,13 +26,17 @@ pub struct Metadata {
     pub has_independent_pods: bool,
     /// The metadata states the gang's size, with no PodGroup or QueueBinding.
     pub declares_gang: bool,
+    /// The queue is named by KAI's label, so KAI's priority rules apply.
+    pub is_of_kai: bool,
+    /// The pod belongs to a Deployment.
+    pub is_service: bool,
     /// The fields of hard constraints that cannot be honoured.
     pub unsupported: Vec<String>,
     pub warnings: Vec<FieldError>,
 }
 
 /// Some schedulers take any text as a gang's name.
-fn gang_name(text: &str) -> String {
+pub fn gang_name(text: &str) -> String {
     match check_name("", text) {
         Ok(()) => text.to_owned(),
         Err(_) => format!("gang-{}", hex::encode(&Sha256::digest(text)[..8])),
@@ -55,9 +62,7 @@ impl Metadata {
             };
             metadata.apply(*meaning, &field, text)?;
         }
-        if KAI_QUEUES.iter().any(|key| metadata.labels.contains_key(*key)) {
-            metadata.apply_kai_class(manifest);
-        }
+        metadata.is_of_kai = KAI_QUEUES.iter().any(|key| metadata.labels.contains_key(*key));
         Ok(metadata)
     }
 
@@ -83,6 +88,7 @@ impl Metadata {
                 self.default_label(names::QUEUE_LABEL, text);
             }
             Meaning::Gang => self.default_label(names::BINDING_LABEL, gang_name(&text)),
+            Meaning::Role => self.default_label(names::ROLE_LABEL, text.to_lowercase()),
             Meaning::GangSize => {
                 self.default_annotation(names::MIN_MEMBER, count()?.to_string());
                 self.declares_gang = true;
@@ -123,13 +129,29 @@ impl Metadata {
         Ok(())
     }
 
-    fn apply_kai_class(&mut self, manifest: &Value) {
-        let of_spec = || manifest["spec"]["priorityClassName"].as_str();
-        let name = self.priority_class.as_ref().map(|(name, _)| name.as_str()).or_else(of_spec);
-        if let Some(&(name, value)) = KAI_CLASSES.iter().find(|(class, _)| Some(*class) == name) {
+    /// Gives a pod of KAI's the value of a built-in class, which is also its default. Call this
+    /// once the owners' metadata is inherited.
+    pub fn apply_kai_classes(&mut self, of_spec: Option<&str>) {
+        let given = self.priority_class.as_ref().map(|(name, _)| name.as_str());
+        let default = if self.is_service { "inference" } else { "train" };
+        let name = given.or(of_spec.filter(|name| !name.is_empty())).unwrap_or(default);
+        if let Some(value) = kai_class(name).filter(|_| self.is_of_kai) {
             self.priority_class = Some((name.to_owned(), Some(value)));
-            self.default_label(names::PREEMPTIBLE_LABEL, (value < 100).to_string());
         }
+    }
+
+    /// The labels that give a pod this priority, and KAI's rules if they apply.
+    pub fn priority_labels(&self) -> Labels {
+        let class =
+            self.priority_class.iter().map(|(class, _)| (PRIORITY_CLASS_LABEL, class.as_str()));
+        let queue = self.queue().filter(|_| self.is_of_kai).map(|queue| (KAI_QUEUES[0], queue));
+        class.chain(queue).map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+    }
+
+    /// The priority from which the pod is never evicted.
+    pub fn non_preemptible_from(&self) -> Option<i32> {
+        (self.is_of_kai && !self.labels.contains_key(names::PREEMPTIBLE_LABEL))
+            .then_some(KAI_NON_PREEMPTIBLE_FROM)
     }
 
     /// Sets a label, unless the label has a value already.
@@ -154,7 +176,9 @@ impl Metadata {
 
     /// Fills in whatever is unset from an owner's metadata.
     pub fn inherit(&mut self, owner: &Self) {
-        for key in [names::QUEUE_LABEL, names::BINDING_LABEL, names::PREEMPTIBLE_LABEL] {
+        for key in
+            [names::QUEUE_LABEL, names::BINDING_LABEL, names::ROLE_LABEL, names::PREEMPTIBLE_LABEL]
+        {
             if let Some(value) = owner.labels.get(key) {
                 self.default_label(key, value.clone());
             }
@@ -167,6 +191,8 @@ impl Metadata {
             }
         }
         self.priority_class = self.priority_class.take().or_else(|| owner.priority_class.clone());
+        self.is_of_kai |= owner.is_of_kai;
+        self.is_service |= owner.is_service;
         self.unsupported
             .extend(owner.unsupported.iter().map(|field| format!("its owner's {field}")));
     }

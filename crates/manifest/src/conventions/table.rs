@@ -22,6 +22,7 @@ pub enum Meaning {
     Queue,
     Gang,
     GangSize,
+    Role,
     RequiredTopology,
     PreferredTopology,
     PriorityClass,
@@ -38,9 +39,14 @@ pub enum Meaning {
 
 pub const KUEUE_QUEUE: &str = "kueue.x-k8s.io/queue-name";
 pub const KAI_QUEUES: [&str; 2] = ["kai.scheduler/queue", "runai/queue"];
-/// KAI's built-in priority classes. KAI never evicts a pod of 100 or more.
-pub const KAI_CLASSES: [(&str, i32); 4] =
-    [("train", 50), ("build-preemptible", 75), ("build", 100), ("inference", 125)];
+pub const PRIORITY_CLASS_LABEL: &str = "priorityClassName";
+pub const KAI_NON_PREEMPTIBLE_FROM: i32 = 100;
+
+/// The value of a priority class that is built into KAI.
+pub fn kai_class(name: &str) -> Option<i32> {
+    let classes = [("train", 50), ("build-preemptible", 75), ("build", 100), ("inference", 125)];
+    classes.into_iter().find(|(class, _)| *class == name).map(|(_, value)| value)
+}
 
 pub const METADATA: &[(Location, &str, Meaning)] = &[
     // Moirai
@@ -63,6 +69,8 @@ pub const METADATA: &[(Location, &str, Meaning)] = &[
     (Annotation, "scheduling.k8s.io/group-name", Gang),
     (Annotation, "scheduling.volcano.sh/group-name", Gang),
     (Annotation, "scheduling.volcano.sh/group-min-member", GangSize),
+    (Annotation, "volcano.sh/task-spec", Role),
+    (Label, "volcano.sh/task-spec", Role),
     (Annotation, "volcano.sh/preemptable", Preemptible("true", "false")),
     (Label, "volcano.sh/preemptable", Preemptible("true", "false")),
     (Annotation, "volcano.sh/task-priority", Ignored("a gang has one priority")),
@@ -76,11 +84,12 @@ pub const METADATA: &[(Location, &str, Meaning)] = &[
     (Label, KAI_QUEUES[0], Queue),
     (Label, KAI_QUEUES[1], Queue),
     (Annotation, "pod-group-name", Gang),
-    (Label, "priorityClassName", PriorityClass),
+    (Label, PRIORITY_CLASS_LABEL, PriorityClass),
     (Label, "kai.scheduler/preemptibility", Preemptible("preemptible", "non-preemptible")),
     (Annotation, "kai.scheduler/topology-required-placement", RequiredTopology),
     (Annotation, "kai.scheduler/topology-preferred-placement", PreferredTopology),
-    (Label, "kai.scheduler/subgroup-name", Ignored("only the whole group's minimum counts")),
+    (Label, "kai.scheduler/subgroup-name", Role),
+    (Annotation, "kai.scheduler/batch-min-member", GangSize),
     (Label, "kai.scheduler/node-pool", Unsupported("default")),
     // coscheduling
     (Label, "scheduling.x-k8s.io/pod-group", Gang),
@@ -155,7 +164,6 @@ pub const POD_GROUP_FIELDS: &[(&str, &str)] = &[
     ("/schedulingPolicy/gang/minCount", "/minMember"),
     ("/queue", "/queue"),
     ("/priorityClassName", "/priorityClassName"),
-    ("/minResources", "/resources"),
     ("/topologyConstraint/requiredTopologyLevel", "/topology/required"),
     ("/topologyConstraint/preferredTopologyLevel", "/topology/preferred"),
     ("/schedulingConstraints/topology/0/key", "/topology/required"),

@@ -8,13 +8,13 @@ use berth_model::object::{Kind, ObjectKey};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::queueing::MOIRAI_API_VERSION;
+use super::queue::MOIRAI_API_VERSION;
 use super::rule::KUBE_VALET_API_VERSION;
-use crate::conventions::to_native_kind;
-use crate::import::is_foreign_queue;
+use crate::conventions::{is_foreign_queue, to_native_kind};
 use crate::related::RelatedObjects;
 use crate::syntax::{check_entry_name, check_name, check_short_name, quoted};
 use crate::typed::{suggestion, typed};
+use crate::workloads::WorkloadKinds;
 
 /// The API versions accepted for a kind. Berth writes the first.
 pub fn api_versions(kind: Kind) -> &'static [&'static str] {
@@ -106,6 +106,10 @@ fn key_of(manifest: &Value) -> Result<ObjectKey, FieldError> {
     }
     if is_foreign_queue(manifest) {
         return Err(FieldError::new("kind", "is another scheduler's; `berth import` converts it"));
+    }
+    if WorkloadKinds::default().of(manifest).is_some_and(|kind| !kind.is_batch_job()) {
+        let cause = "needs its controller, and so runs only on Kubernetes; `berth simulate` and `berth apply --dry-run` take it";
+        return Err(FieldError::new("kind", cause));
     }
     let kind = kind_of(text(manifest, "", "kind")?)?;
     let version = text(manifest, "", "apiVersion")?;

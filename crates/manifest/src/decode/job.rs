@@ -9,11 +9,14 @@ use berth_model::{limits, names};
 use k8s_openapi::api::batch::v1::Job;
 use serde_json::{Value, json};
 
-use super::{Warnings, batch, check_metadata, gang, raw};
+use super::{Warnings, batch, check_metadata};
 use crate::conventions::{KUEUE_QUEUE, Metadata};
+use crate::gang;
+use crate::json::raw;
 use crate::related::RelatedObjects;
 use crate::syntax::duration_annotation;
 use crate::typed::typed;
+use crate::workloads::{WorkloadKind, WorkloadSource};
 
 const BACKOFF_LIMIT_DEFAULT: u32 = 6;
 /// A Job's name becomes a label's value, so it has the same limit.
@@ -27,7 +30,7 @@ pub fn decode(
     warnings: &mut Warnings,
 ) -> Result<JobSpec, FieldError> {
     let job: Job = warnings.lenient(typed(manifest))?;
-    let (labels, annotations) = check_metadata(job.metadata)?;
+    let (_, annotations) = check_metadata(job.metadata)?;
     let spec = job.spec.unwrap_or_default();
     if key.name.len() > NAME_MAX {
         return Err(FieldError::new(
@@ -62,10 +65,11 @@ pub fn decode(
     }
     let mut gates = batch::gates(&annotations)?;
 
-    let mut metadata = Metadata::new(labels, annotations, manifest)?;
-    warnings.0.append(&mut metadata.warnings);
+    let source = WorkloadSource::new(WorkloadKind::batch_job(), manifest, None, related)?;
+    let mut workload = source.read(&Metadata::default(), related)?;
+    warnings.0.append(&mut workload.warnings);
+    let (metadata, binding) = workload.membership(Some(0), None);
     let is_kueue_job = metadata.labels.contains_key(KUEUE_QUEUE);
-    let binding = gang::of_owner(manifest, &mut metadata, related, &mut warnings.0)?;
 
     let pod_manifest = template_as_pod(key, manifest, &metadata.annotations, binding.as_ref())?;
     let mut context = related.pod_context(&pod_manifest);

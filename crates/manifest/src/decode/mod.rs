@@ -4,13 +4,13 @@ mod annotations;
 mod batch;
 mod blockers;
 mod data;
-mod gang;
 mod identity;
 mod intake;
 mod job;
 mod node;
 mod nul;
 mod pod;
+mod queue;
 mod queueing;
 mod resize;
 mod rule;
@@ -23,7 +23,6 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 pub use self::annotations::plugin_request;
 pub use self::batch::{ArrayPlace, GATE_ANNOTATIONS, array_place, warning_signal};
@@ -31,8 +30,8 @@ pub use self::identity::{api_versions, identify, identify_json};
 pub use self::intake::Intake;
 pub use self::pod::{reshape, resource_rewrites};
 pub use self::resize::{limits_by_container, limits_of, parse_amount_changes, resized_resources};
-use crate::conventions::{Metadata, to_native_kind};
-use crate::json::{take, text};
+use crate::conventions::{kai_priority_of_group, to_native_kind};
+use crate::json::{raw, take};
 use crate::related::{PodContext, RelatedObjects};
 use crate::{syntax, typed};
 
@@ -72,31 +71,22 @@ fn decode_boxed(
     if let Some(field) = nul::replace(&mut manifest).filter(|_| !related.is_on_kubernetes) {
         return Err(FieldError::new(field, nul::CAUSE).in_object(index, &key));
     }
+    let built_in_priority = kai_priority_of_group(&manifest);
     if let Some((native, ignored)) = to_native_kind(&manifest) {
         warnings.0 = ignored.map_err(|error| error.in_object(index, &key))?;
         manifest = native;
     }
-    let (spec, implied) = spec_of(&key, &mut manifest, related, amend, &mut warnings)
+    let (mut spec, implied) = spec_of(&key, &mut manifest, related, amend, &mut warnings)
         .map_err(|error| warnings.hint(error).in_object(index, &key))?;
+    if let Spec::Binding(binding) = &mut spec {
+        binding.built_in_priority = built_in_priority;
+    }
     let implied_binding = implied.map(|binding| binding_object(index, &key.namespace, binding));
     Ok(Decoded {
         object: Object { index, manifest: raw(&manifest), key, spec },
         implied_binding,
         warnings: warnings.0,
     })
-}
-
-/// Returns the metadata that an owner's pods inherit, and the binding for those pods, if any.
-pub fn decode_owner(
-    owner: &Value,
-    related: &RelatedObjects,
-) -> Result<(Metadata, Option<Object>), FieldError> {
-    let mut metadata = Metadata::of(owner)?;
-    let binding = gang::of_owner(owner, &mut metadata, related, &mut Vec::new())?;
-    Ok((
-        metadata,
-        binding.map(|binding| binding_object(0, text(&owner["metadata"]["namespace"]), binding)),
-    ))
 }
 
 /// Also normalises `manifest` to the form that is stored.
@@ -129,10 +119,8 @@ fn spec_of(
         Kind::Job => Spec::Job(Box::new(job::decode(key, manifest, &status, related, warnings)?)),
         Kind::Secret => Spec::Data(data::secret(manifest, warnings)?),
         Kind::ConfigMap => Spec::Data(data::config_map(manifest, warnings)?),
-        Kind::Queue => Spec::Queue(queueing::queue(manifest)?),
-        Kind::QueueBinding => {
-            Spec::Binding(queueing::binding(manifest, related.default_queue.as_deref())?)
-        }
+        Kind::Queue => Spec::Queue(queue::decode(manifest, related, warnings)?),
+        Kind::QueueBinding => Spec::Binding(queueing::binding(manifest, related)?),
         Kind::PriorityClass => {
             Spec::PriorityClass(queueing::priority_class(&key.name, manifest, warnings)?)
         }
@@ -144,7 +132,7 @@ fn spec_of(
     Ok((spec, None))
 }
 
-fn binding_object(index: usize, namespace: &str, binding: ImpliedBinding) -> Object {
+pub fn binding_object(index: usize, namespace: &str, binding: ImpliedBinding) -> Object {
     let key =
         ObjectKey { kind: Kind::QueueBinding, namespace: namespace.to_owned(), name: binding.name };
     Object { index, key, manifest: binding.manifest, spec: Spec::Binding(binding.spec) }
@@ -157,10 +145,6 @@ fn drop_server_fields(metadata: &mut Value) {
     {
         take(metadata, field);
     }
-}
-
-fn raw(value: &Value) -> Box<RawValue> {
-    serde_json::value::to_raw_value(value).expect("a JSON value can be written")
 }
 
 /// Returns the labels and the annotations.

@@ -19,9 +19,10 @@ use serde_json::Value;
 
 use super::annotations::{pins_cpu, plugin_requests};
 use super::blockers::blocker;
-use super::{Warnings, batch, check_metadata, gang};
+use super::{Warnings, batch, check_metadata};
 use crate::constraints::constraints;
 use crate::conventions::{Metadata, ResourceRewrite, translate_gpu_resources};
+use crate::gang;
 use crate::inter_pod::{forget_completion_index, inter_pod};
 use crate::references::DataReferences;
 use crate::related::PodContext;
@@ -53,6 +54,7 @@ fn translate(
     let mut metadata = Metadata::new(labels.clone(), annotations, manifest)?;
     let mut spec = pod.spec.unwrap_or_default();
     metadata.inherit(&context.inherited);
+    metadata.apply_kai_classes(spec.priority_class_name.as_deref());
     if let Some(queue) = &context.queue {
         metadata.labels.insert(names::QUEUE_LABEL.to_owned(), queue.clone());
     }
@@ -132,6 +134,7 @@ pub fn decode(
             || of_batch.contains_key(names::OUTPUT),
         priority,
         priority_class,
+        non_preemptible_from: metadata.non_preemptible_from(),
         duration: duration_annotation(annotations, names::DURATION)?,
         submit_after: duration_annotation(annotations, names::SUBMIT_AT)?.unwrap_or_default(),
         runs_for: duration_annotation(annotations, names::RUNS_FOR)?,
@@ -177,6 +180,7 @@ pub fn reshape(manifest: &Value, before: &Shape) -> Result<Shape, FieldError> {
     let mut shape = shape(&translate(manifest, &context, &mut Warnings::default())?, context)?;
     // The models, user and blocker may come from the pod's owner, class or token, not its manifest.
     Arc::make_mut(&mut shape.constraints).models = before.constraints.models.clone();
+    Arc::make_mut(&mut shape.constraints).flavors = before.constraints.flavors.clone();
     shape.set_runs_as(before.constraints.runs_as.clone());
     let inherited =
         before.blocker.clone().filter(|blocker| blocker.cause == Cause::UnsupportedConstraint);
@@ -266,6 +270,7 @@ fn shape(pod: &TranslatedPod, context: PodContext) -> Result<Shape, FieldError> 
         attributes: Arc::new(PodAttributes {
             namespace: namespace.clone(),
             labels,
+            role: names::label(&metadata.labels, names::ROLE_LABEL).map(str::to_owned),
             namespace_labels: context.namespace_labels,
             disruption_budget: context.disruption_budget,
             inter_pod: (inter_pod != InterPodRules::default()).then(|| Box::new(inter_pod)),

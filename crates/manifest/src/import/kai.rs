@@ -4,7 +4,8 @@ use berth_model::amounts::MICROS_PER_GPU;
 use berth_model::error::FieldError;
 use berth_model::names;
 
-use super::{Drafts, Source};
+use super::drafts::Drafts;
+use super::source::Source;
 use crate::syntax::parse_duration;
 
 /// KAI's name, Berth's, and how many of Berth's units make one of KAI's.
@@ -17,7 +18,9 @@ const RESOURCES: [(&str, &str, f64); 3] = [
 pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
     let draft = drafts.entry(source.name.clone()).or_default();
     source.take("/spec/displayName");
-    draft.spec.insert("parent".into(), source.take("/spec/parentQueue"));
+    source.accept("/spec/priority", 100);
+    source.accept("/spec/parentQueue", "");
+    draft.set("parent", source.take("/spec/parentQueue"));
     let weight = source.take("/spec/resources/gpu/overQuotaWeight");
     for (kai_name, resource, unit) in RESOURCES {
         let field = format!("spec.resources.{kai_name}");
@@ -25,7 +28,8 @@ pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError>
         if source.object.pointer(&pointer).is_none() {
             continue;
         }
-        source.accept(&format!("{pointer}/overQuotaWeight"), weight.as_i64().unwrap_or(1));
+        source.accept(&format!("{pointer}/overQuotaWeight"), weight.clone());
+        source.accept(&format!("{pointer}/overQuotaWeight"), 1);
         let mut take_amount = |key: &str| {
             let given = source.take(&format!("{pointer}/{key}"));
             match given.as_f64() {
@@ -56,7 +60,7 @@ pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError>
             }
         }
     }
-    draft.spec.insert("weight".into(), weight);
+    draft.set("weight", weight);
     let times =
         ["preemptMinRuntime", "reclaimMinRuntime"].map(|key| source.take(&format!("/spec/{key}")));
     if times[0] != times[1] {
@@ -68,6 +72,6 @@ pub fn queue(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError>
     let longest = times
         .into_iter()
         .max_by_key(|time| time.as_str().and_then(|time| parse_duration(time).ok()));
-    draft.spec.insert("minRunTime".into(), longest.unwrap_or_default());
+    draft.set("minRunTime", longest.unwrap_or_default());
     Ok(())
 }

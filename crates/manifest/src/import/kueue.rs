@@ -7,79 +7,120 @@ use berth_model::error::FieldError;
 use berth_model::names;
 use serde_json::{Value, json};
 
-use super::{Draft, Drafts, KUEUE, Source, amount, topologies_of};
+use super::drafts::{Draft, Drafts, ancestors, topologies_of};
+use super::kueue_quotas::{Flavors, Quotas, is_all_by_model, model_of};
+use super::source::{Source, amount};
+use crate::conventions::{KUEUE, api_group};
 use crate::json::{items, text};
 
-const PRODUCT: &str = "/spec/nodeLabels/nvidia.com~1gpu.product";
-
+#[derive(Default)]
 pub struct Kueue {
-    /// The GPU model that each flavor selects.
-    models: BTreeMap<String, String>,
-    /// The levels of the Topology that each flavor names.
-    levels: BTreeMap<String, Vec<String>>,
-    /// The ClusterQueues that LocalQueues of each name point to.
-    targets: BTreeMap<String, BTreeSet<String>>,
-    /// The names of all ClusterQueues and Cohorts.
-    names: BTreeSet<String>,
-    cohorts: BTreeSet<String>,
+    flavors: Flavors,
+    topologies: BTreeMap<String, Vec<String>>,
+    cluster_queue_names: BTreeSet<String>,
+    /// Each namespace with each ClusterQueue that it reaches under another name.
+    renamed: BTreeSet<(String, String)>,
+    /// By the name of the Queue.
+    cluster_queues: BTreeMap<String, Quotas>,
+    cohorts: BTreeMap<String, Quotas>,
 }
 
-fn take_common(source: &mut Source, draft: &mut Draft) -> Result<(), FieldError> {
+fn namespace_of(object: &Value) -> String {
+    object["metadata"]["namespace"].as_str().unwrap_or(names::DEFAULT_NAMESPACE).to_owned()
+}
+
+fn take_weight(source: &mut Source, draft: &mut Draft) -> Result<(), FieldError> {
     let weight = source.take("/spec/fairSharing/weight");
     if !weight.is_null() {
-        draft.spec.insert(
-            "weight".into(),
-            json!(amount("spec.fairSharing", names::CPU, &weight)? as f64 / 1000.0),
-        );
+        draft.set("weight", amount("spec.fairSharing", names::CPU, &weight)? as f64 / 1000.0);
     }
-    source.accept("/spec/stopPolicy", "None");
-    let mode = match text(&source.object["spec"]["stopPolicy"]) {
-        "Hold" => "Paused",
-        "HoldAndDrain" => "Draining",
-        _ => return Ok(()),
-    };
-    source.take("/spec/stopPolicy");
-    draft.spec.insert("mode".into(), mode.into());
     Ok(())
 }
 
-pub fn cohort(source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
-    let parent = source.take("/spec/parentName");
-    if let Some(parent) = parent.as_str() {
-        drafts.entry(parent.to_owned()).or_default();
+/// Kueue evicts nobody unless it is told to.
+fn take_preemption(source: &mut Source, draft: &mut Draft) {
+    let has_fair_sharing = source.object["spec"]["fairSharing"].is_object();
+    let mut policy = |field: &str| {
+        source.take(&format!("/spec/preemption/{field}")).as_str().unwrap_or("Never").to_owned()
+    };
+    let mut within_queue = policy("withinClusterQueue");
+    let reclaim = policy("reclaimWithinCohort");
+    let borrow = policy("borrowWithinCohort/policy");
+    if within_queue == "LowerOrNewerEqualPriority" {
+        within_queue = "LowerPriority".to_owned();
+        source.warn(
+            "spec.preemption.withinClusterQueue",
+            "becomes LowerPriority, so an equal priority is never evicted",
+        );
     }
-    let draft = drafts.entry(source.name.clone()).or_default();
-    draft.spec.insert("parent".into(), parent);
-    take_common(source, draft)
+    let for_fair_share = if has_fair_sharing { &reclaim } else { &borrow };
+    draft.set("preemption", json!({"withinQueue": within_queue, "forGuarantee": reclaim, "forFairShare": for_fair_share}));
+}
+
+fn take_namespaces(source: &mut Source, draft: &mut Draft) {
+    let selector = source.take("/spec/namespaceSelector");
+    let name = &selector["matchLabels"][names::NAMESPACE_NAME_LABEL];
+    if selector.is_null() {
+        source.warn("spec.namespaceSelector", "is not set, which in Kueue selects no namespace, so the queue is closed; {} selects all");
+        draft.set("closed", true);
+    } else if selector == json!({"matchLabels": {names::NAMESPACE_NAME_LABEL: name}}) {
+        draft.set("namespaces", json!([name]));
+    } else if selector != json!({}) {
+        draft.set("namespaceSelector", selector);
+    }
+}
+
+fn take_order_and_mode(source: &mut Source, draft: &mut Draft) {
+    let choices = [
+        ("/spec/queueingStrategy", "StrictFIFO", "order", "Strict"),
+        ("/spec/stopPolicy", "Hold", "mode", "Paused"),
+        ("/spec/stopPolicy", "HoldAndDrain", "mode", "Draining"),
+    ];
+    for (pointer, given, field, value) in choices {
+        if source.object.pointer(pointer).is_some_and(|found| found == given) {
+            source.take(pointer);
+            draft.set(field, value);
+        }
+    }
+    source.accept("/spec/queueingStrategy", "BestEffortFIFO");
+    source.accept("/spec/stopPolicy", "None");
+    source.accept("/spec/flavorFungibility/whenCanBorrow", "Borrow");
+    source.accept("/spec/flavorFungibility/whenCanBorrow", "MayStopSearch");
+    source.accept("/spec/flavorFungibility/whenCanPreempt", "TryNextFlavor");
+    source.accept("/spec/admissionScope/admissionMode", "NoAdmissionFairSharing");
+}
+
+/// Gives a queue its `total`, its own or its members', and what it may borrow and lend beyond that.
+fn apply_quotas(draft: &mut Draft, quotas: &Quotas, total: &Amounts) {
+    let can_borrow = draft.spec.get("parent").is_some_and(Value::is_string);
+    for (resource, amount) in total.iter() {
+        let borrowed = if can_borrow { quotas.borrowing_limit.named(resource) } else { Some(0) };
+        // GPUs of no named model may be of any.
+        if let Some(borrowed) =
+            borrowed.filter(|_| !names::is_model(resource) || is_all_by_model(total))
+        {
+            draft.limit.set(resource, amount + borrowed);
+        }
+    }
+    draft.lending_limit =
+        quotas.withheld.iter().map(|(name, withheld)| (name, total.get(name) - withheld)).collect();
 }
 
 impl Kueue {
     pub fn new(objects: &[Value]) -> Self {
-        let mut kueue = Self {
-            models: BTreeMap::new(),
-            levels: BTreeMap::new(),
-            targets: BTreeMap::new(),
-            names: BTreeSet::new(),
-            cohorts: BTreeSet::new(),
-        };
-        let topologies = topologies_of(KUEUE, objects);
-        for object in objects {
+        let mut kueue = Self { topologies: topologies_of(KUEUE, objects), ..Self::default() };
+        for object in objects.iter().filter(|object| api_group(object) == KUEUE) {
             let name = text(&object["metadata"]["name"]).to_owned();
-            if let Some(levels) = topologies.get(text(&object["spec"]["topologyName"])) {
-                kueue.levels.insert(name.clone(), levels.clone());
-            }
+            let target = text(&object["spec"]["clusterQueue"]);
             match text(&object["kind"]) {
                 "ResourceFlavor" => {
-                    if let Some(model) = object.pointer(PRODUCT) {
-                        kueue.models.insert(name, text(model).to_owned());
-                    }
+                    kueue.flavors.insert(name, object["spec"].clone());
                 }
-                "LocalQueue" => {
-                    let target = text(&object["spec"]["clusterQueue"]);
-                    kueue.targets.entry(name).or_default().insert(target.into());
+                "ClusterQueue" => {
+                    kueue.cluster_queue_names.insert(name);
                 }
-                "ClusterQueue" | "Cohort" => {
-                    kueue.names.insert(name);
+                "LocalQueue" if name != target => {
+                    kueue.renamed.insert((namespace_of(object), target.to_owned()));
                 }
                 _ => {}
             }
@@ -87,11 +128,55 @@ impl Kueue {
         kueue
     }
 
-    pub fn flavor(&self, source: &mut Source) {
-        source.take(PRODUCT);
-        if self.levels.contains_key(&source.name) {
-            source.take("/spec/topologyName");
+    /// A Cohort and a ClusterQueue may share a name, and two Queues may not.
+    pub fn cohort_queue(&self, name: &str) -> String {
+        if self.cluster_queue_names.contains(name) {
+            format!("{name}-cohort")
+        } else {
+            name.to_owned()
         }
+    }
+
+    /// A cohort needs no object.
+    fn take_parent(&mut self, source: &mut Source, fields: &[&str], drafts: &mut Drafts) -> Value {
+        let given: Vec<Value> = fields.iter().map(|field| source.take(field)).collect();
+        let Some(name) = given.iter().map(text).find(|name| !name.is_empty()) else {
+            return Value::Null;
+        };
+        let queue = self.cohort_queue(name);
+        drafts.entry(queue.clone()).or_default();
+        self.cohorts.entry(queue.clone()).or_default();
+        queue.into()
+    }
+
+    pub fn flavor(&self, source: &mut Source) {
+        source.take("/spec/nodeLabels");
+        if items(&source.take("/spec/tolerations"))
+            .iter()
+            .any(|given| given["effect"] == "NoExecute")
+        {
+            source.warn(
+                "spec.tolerations",
+                "has one for NoExecute, which is left out: pods that lack it stay off those nodes",
+            );
+        }
+        let topology = source.take("/spec/topologyName");
+        if topology.as_str().is_some_and(|name| !self.topologies.contains_key(name)) {
+            source.warn(
+                "spec.topologyName",
+                "names a Topology that is not in the input, so its levels are not nested",
+            );
+        }
+    }
+
+    pub fn cohort(&mut self, source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
+        let parent = self.take_parent(source, &["/spec/parentName", "/spec/parent"], drafts);
+        let name = self.cohort_queue(&source.name);
+        let draft = drafts.entry(name.clone()).or_default();
+        draft.set("parent", parent);
+        draft.set("closed", true);
+        self.cohorts.insert(name, Quotas::take(source, &self.flavors)?);
+        take_weight(source, draft)
     }
 
     pub fn cluster_queue(
@@ -99,142 +184,103 @@ impl Kueue {
         source: &mut Source,
         drafts: &mut Drafts,
     ) -> Result<(), FieldError> {
-        let cohort = ["/spec/cohort", "/spec/cohortName"].map(|field| source.take(field));
-        let cohort = cohort.iter().find_map(|name| name.as_str().filter(|name| !name.is_empty()));
-        if let Some(cohort) = cohort {
-            drafts.entry(cohort.to_owned()).or_default();
-            self.cohorts.insert(cohort.to_owned());
-        }
+        let parent = self.take_parent(source, &["/spec/cohort", "/spec/cohortName"], drafts);
         let draft = drafts.entry(source.name.clone()).or_default();
-        draft.spec.insert("parent".into(), cohort.into());
-        let flavors = items(&source.object["spec"]["resourceGroups"])
-            .iter()
-            .flat_map(|group| items(&group["flavors"]));
-        let topologies =
-            flavors.filter_map(|flavor| self.levels.get(text(&flavor["name"]))).collect();
+        draft.set("parent", parent);
+        let groups = items(&source.object["spec"]["resourceGroups"]).iter();
+        let flavors = groups.flat_map(|group| items(&group["flavors"]));
+        let flavors = flavors.filter_map(|flavor| self.flavors.get(text(&flavor["name"])));
+        let topologies = flavors
+            .filter_map(|flavor| self.topologies.get(text(&flavor["topologyName"])))
+            .collect();
         draft.take_topology(source, topologies);
-        self.take_quotas(source, draft, cohort.is_some())?;
-        let namespace =
-            source.take("/spec/namespaceSelector/matchLabels/kubernetes.io~1metadata.name");
-        if namespace.is_string() {
-            draft.spec.insert("namespaces".to_owned(), json!([namespace]));
-        }
-        source.accept("/spec/queueingStrategy", "BestEffortFIFO");
-        source.accept("/spec/preemption/reclaimWithinCohort", "Any");
-        source.accept("/spec/preemption/withinClusterQueue", "LowerPriority");
-        if source.object["spec"]["preemption"].is_null() {
-            source.warn("spec.preemption", "is not set, so Kueue never evicts; Berth reclaims guarantees, and evicts lower priorities");
-        }
-        take_common(source, draft)
-    }
 
-    /// A flavor that selects a GPU model becomes a quota of that model. The others are summed.
-    fn take_quotas(
-        &self,
-        source: &mut Source,
-        draft: &mut Draft,
-        can_borrow: bool,
-    ) -> Result<(), FieldError> {
-        let mut unlimited = BTreeSet::new();
-        let mut lendable = Amounts::default();
-        for (at, group) in items(&source.take("/spec/resourceGroups")).iter().enumerate() {
-            let flavors = items(&group["flavors"]);
-            if flavors.len() > 1 {
-                let cause = "has several flavors, whose quotas are summed; only GPUs keep a quota for each model";
-                source.warn(&format!("spec.resourceGroups[{at}].flavors"), cause);
-            }
-            for (flavor, quota) in flavors.iter().flat_map(|flavor| {
-                items(&flavor["resources"]).iter().map(move |quota| (flavor, quota))
-            }) {
-                let resource = text(&quota["name"]);
-                let field = format!("spec.resourceGroups[{at}].flavors");
-                let read = |key: &str| {
-                    (!quota[key].is_null())
-                        .then(|| amount(&field, resource, &quota[key]))
-                        .transpose()
-                };
-                let nominal = read("nominalQuota")?.unwrap_or(0);
-                let lent = read("lendingLimit")?;
-                let borrowed = if can_borrow { read("borrowingLimit")? } else { Some(0) };
-                let model =
-                    self.models.get(text(&flavor["name"])).filter(|_| resource == names::GPU);
-                for name in [resource.to_owned()]
-                    .into_iter()
-                    .chain(model.map(|model| names::gpu_of_model(model)))
-                {
-                    draft.guaranteed.set(&name, draft.guaranteed.get(&name) + nominal);
-                    draft
-                        .limit
-                        .set(&name, draft.limit.get(&name) + nominal + borrowed.unwrap_or(0));
-                    lendable.set(&name, lendable.get(&name) + lent.unwrap_or(nominal));
-                    if borrowed.is_none() {
-                        unlimited.insert(name);
-                    }
-                }
-            }
-        }
+        let quotas = Quotas::take(source, &self.flavors)?;
+        apply_quotas(draft, &quotas, &quotas.nominal);
+        draft.guaranteed = quotas.nominal.clone();
         // A queue whose GPUs are all guaranteed by model has no guarantee of an unlisted model.
-        let by_model = draft.guaranteed.iter().filter(|(name, _)| names::is_model(name));
-        if Some(by_model.map(|(_, amount)| amount).sum()) == draft.guaranteed.named(names::GPU) {
-            for model in self.models.values().map(|model| names::gpu_of_model(model)) {
+        if is_all_by_model(&quotas.nominal) {
+            for model in self.flavors.values().filter_map(model_of).map(names::gpu_of_model) {
                 draft.guaranteed.set(&model, draft.guaranteed.get(&model));
             }
         }
-        for name in &unlimited {
-            draft.limit.take(name);
+        if !quotas.flavors.is_empty() {
+            draft.set("flavors", quotas.flavors.clone());
         }
-        draft.lending_limit =
-            lendable.iter().filter(|(name, lent)| *lent < draft.guaranteed.get(name)).collect();
-        Ok(())
+        self.cluster_queues.insert(source.name.clone(), quotas);
+        take_namespaces(source, draft);
+        take_order_and_mode(source, draft);
+        take_preemption(source, draft);
+        take_weight(source, draft)
     }
 
-    /// Converts a LocalQueue to a child of its ClusterQueue, so that pods' queue labels still work
-    /// once the LocalQueue is gone.
-    pub fn local_queue(&self, source: &mut Source, drafts: &mut Drafts) -> Result<(), FieldError> {
-        let parent = source.take("/spec/clusterQueue");
-        if parent == *source.name {
-            return Ok(());
-        }
-        if self.targets[&source.name].len() > 1 || self.names.contains(&source.name) {
+    /// A LocalQueue is another name of its ClusterQueue, in one namespace.
+    pub fn local_queue(&self, source: &mut Source, drafts: &mut Drafts) {
+        source.accept("/spec/stopPolicy", "None");
+        source.accept("/spec/fairSharing/weight", "1");
+        source.accept("/spec/fairSharing/weight", 1);
+        let queue = text(&source.take("/spec/clusterQueue")).to_owned();
+        let namespace = namespace_of(&source.object);
+        if !source.take("/spec/stopPolicy").is_null() {
+            source.warn("spec.stopPolicy", "cannot stop one name of a queue, so this name is left out; delete the LocalQueue too, or its work starts");
+        } else if !self.cluster_queue_names.contains(&queue) {
             source.warn(
-                "metadata.name",
-                "stands for several queues, so keep this LocalQueue: Berth reads it on Kubernetes",
+                "spec.clusterQueue",
+                "names a ClusterQueue that is not in the input, so this name is left out",
             );
-            return Ok(());
+        } else if queue == source.name {
+            // The name leads to its queue as it is.
+        } else if self.renamed.contains(&(namespace.clone(), source.name.clone())) {
+            source.warn("metadata.name", "is also a ClusterQueue that this namespace uses, so keep this LocalQueue: Berth reads it on Kubernetes");
+        } else if let Value::Array(local_queues) =
+            drafts.entry(queue).or_default().spec.entry("localQueues").or_insert(json!([]))
+        {
+            local_queues.push(json!({"namespace": namespace, "name": source.name}));
         }
-        let namespace = source.object["metadata"]["namespace"]
-            .as_str()
-            .unwrap_or(names::DEFAULT_NAMESPACE)
-            .into();
-        let draft = drafts.entry(source.name.clone()).or_default();
-        draft.spec.insert("parent".into(), parent);
-        if let Value::Array(namespaces) = draft.spec.entry("namespaces").or_insert(json!([])) {
-            namespaces.push(namespace);
-        }
-        take_common(source, draft)
     }
 
-    /// In Kueue a cohort has only what its members bring.
-    pub fn limit_cohorts(&self, drafts: &mut Drafts) {
-        let root_of = |name: &str| {
-            let above = std::iter::successors(Some(name), |queue| {
-                drafts.get(*queue)?.spec.get("parent")?.as_str()
-            });
-            above.take(berth_model::limits::NESTING).last().unwrap_or(name).to_owned()
-        };
+    /// Call this once every object has been converted.
+    pub fn finish(&self, drafts: &mut Drafts) {
+        self.forbid_unlisted_resources(drafts);
+        // In Kueue a cohort has only its own quota, and what its members bring.
         let mut totals: BTreeMap<String, Amounts> = BTreeMap::new();
-        for (name, draft) in drafts.iter() {
-            if draft
-                .spec
-                .get("parent")
-                .and_then(Value::as_str)
-                .is_some_and(|parent| self.cohorts.contains(parent))
-            {
-                totals.entry(root_of(name)).or_default().add_all(&draft.guaranteed, 1);
+        for (name, quotas) in self.cluster_queues.iter().chain(&self.cohorts) {
+            let itself = self.cohorts.contains_key(name).then_some(name.as_str());
+            for cohort in itself.into_iter().chain(ancestors(drafts, name)) {
+                let total = totals.entry(cohort.to_owned()).or_default();
+                for (resource, amount) in quotas.nominal.iter() {
+                    total.set(resource, total.get(resource) + amount);
+                }
             }
         }
         for (name, total) in totals {
-            drafts.entry(name).or_default().limit = total;
+            let (Some(draft), Some(quotas)) = (drafts.get_mut(&name), self.cohorts.get(&name))
+            else {
+                continue;
+            };
+            apply_quotas(draft, quotas, &total);
+            if !quotas.nominal.is_empty() {
+                draft.guaranteed = total;
+            }
+        }
+    }
+
+    /// Kueue admits nothing that asks for a resource which its ClusterQueue does not list. A
+    /// resource that no queue lists may be one that Kueue is set to ignore, unless it is GPUs.
+    fn forbid_unlisted_resources(&self, drafts: &mut Drafts) {
+        let all = self.cluster_queues.values().flat_map(|quotas| quotas.nominal.iter());
+        let mut listed: BTreeSet<&str> = all.map(|(resource, _)| resource).collect();
+        listed.retain(|resource| !names::is_model(resource) && *resource != names::PODS);
+        listed.insert(names::GPU);
+        for (name, quotas) in &self.cluster_queues {
+            let draft = drafts.entry(name.clone()).or_default();
+            for resource in
+                listed.iter().filter(|resource| quotas.nominal.named(resource).is_none())
+            {
+                if *resource != names::GPU || !quotas.has_uncharged {
+                    draft.limit.set(resource, 0);
+                }
+            }
         }
     }
 }

@@ -82,7 +82,7 @@ impl Input {
         self.documents.len() + self.trace.len() + self.slurm.len()
     }
 
-    fn push(&mut self, origin: Origin, json: String) -> Result<(), ReadError> {
+    pub(crate) fn push(&mut self, origin: Origin, json: String) -> Result<(), ReadError> {
         self.json_bytes += json.len() + 1;
         if let Err(cause) = check_totals(self.documents.len() + 1, self.json_bytes) {
             return Err(ReadError { origin, cause });

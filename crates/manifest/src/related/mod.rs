@@ -1,15 +1,17 @@
 //! Objects that Berth does not store, but that affect a pod or a node: namespaces, storage,
-//! disruption budgets and Kueue's LocalQueues.
+//! disruption budgets, LocalQueues, Topologies and training runtimes.
 
 mod storage;
 
 use std::collections::BTreeMap;
 
 use berth_model::constraints::NodeSelectorTerm;
+use berth_model::error::FieldError;
 use berth_model::inter_pod::{DisruptionBudget, Storage, selects};
 use berth_model::labels::Labels;
 use berth_model::names;
 use berth_model::object::Kind;
+use berth_model::queue::Topology;
 use berth_model::reason::{Cause, Reason};
 use berth_model::shape::Shape;
 use serde_json::Value;
@@ -76,12 +78,17 @@ pub struct RelatedObjects {
 /// Covers every kind that a request may contain, stored or not.
 pub fn is_namespaced(kind: &str) -> bool {
     let is_stored = Kind::named(kind).is_some_and(Kind::is_namespaced);
-    is_stored || kind == "PodGroup" || RelatedObjects::KINDS.contains(&(kind, true))
+    let is_workload = || {
+        Kind::named(kind).is_none()
+            && !RelatedObjects::accepts_kind(kind)
+            && kind != "WorkloadPriorityClass"
+    };
+    is_stored || is_workload() || RelatedObjects::KINDS.contains(&(kind, true))
 }
 
 impl RelatedObjects {
     /// Each kind, and whether the kind is namespaced.
-    const KINDS: [(&str, bool); 9] = [
+    const KINDS: [(&str, bool); 12] = [
         ("Namespace", false),
         ("PersistentVolumeClaim", true),
         ("PersistentVolume", false),
@@ -91,6 +98,9 @@ impl RelatedObjects {
         ("CSIStorageCapacity", true),
         ("PodDisruptionBudget", true),
         ("LocalQueue", true),
+        ("Topology", false),
+        ("ClusterTrainingRuntime", false),
+        ("TrainingRuntime", true),
     ];
 
     pub fn accepts_kind(kind: &str) -> bool {
@@ -152,6 +162,40 @@ impl RelatedObjects {
         Some(self.get("LocalQueue", namespace, local)?["spec"]["clusterQueue"].as_str()?.to_owned())
     }
 
+    /// What pods inherit from an owner that is not their workload.
+    pub fn owner_metadata(&self, owner: &Value) -> Result<Metadata, FieldError> {
+        let mut metadata = Metadata::of(owner)?;
+        if let Some(queue) = self.cluster_queue(text(&owner["metadata"]["namespace"]), &metadata) {
+            metadata.labels.insert(names::QUEUE_LABEL.to_owned(), queue);
+        }
+        Ok(metadata)
+    }
+
+    /// The queue that a Namespace's annotation gives the work that names none.
+    pub fn queue_of_namespace(&self, namespace: &str) -> Option<String> {
+        let annotations =
+            labels_in(&self.get("Namespace", "", namespace)?["metadata"]["annotations"]);
+        Metadata::new(Labels::new(), annotations, &Value::Null).ok()?.queue().map(str::to_owned)
+    }
+
+    /// Each namespace's name and labels.
+    pub fn namespaces(&self) -> impl Iterator<Item = (String, Labels)> {
+        let metadata = self.all("Namespace", None).map(|namespace| &namespace["metadata"]);
+        metadata
+            .map(|metadata| (text(&metadata["name"]).to_owned(), labels_in(&metadata["labels"])))
+    }
+
+    /// KAI's Topology may give a level another name than its node label.
+    pub fn resolve_level_aliases(&self, topology: &mut Topology) {
+        for key in topology.required.iter_mut().chain(&mut topology.preferred) {
+            let mut levels =
+                self.all("Topology", None).flat_map(|given| items(&given["spec"]["levels"]));
+            if let Some(level) = levels.find(|level| level["alias"] == key.as_str()) {
+                *key = text(&level["nodeLabel"]).to_owned();
+            }
+        }
+    }
+
     pub fn pod_context(&self, pod: &Value) -> PodContext {
         let namespace = text(&pod["metadata"]["namespace"]);
         let mut context = PodContext {
@@ -162,11 +206,8 @@ impl RelatedObjects {
         if let Some(object) = self.get("Namespace", "", namespace) {
             context.namespace_labels = labels_in(&object["metadata"]["labels"]);
             context.namespace_labels.remove(names::NAMESPACE_NAME_LABEL);
-            let annotations = labels_in(&object["metadata"]["annotations"]);
-            let metadata =
-                Metadata::new(Labels::new(), annotations, &Value::Null).unwrap_or_default();
-            if let Some(queue) = metadata.queue() {
-                context.inherited.labels.insert(names::QUEUE_LABEL.into(), queue.into());
+            if let Some(queue) = self.queue_of_namespace(namespace) {
+                context.inherited.labels.insert(names::QUEUE_LABEL.into(), queue);
             }
         }
         if pod["metadata"]["labels"][KUEUE_QUEUE].is_string() {

@@ -120,6 +120,10 @@ impl Core {
         self.view.planner.nodes()
     }
 
+    pub fn queue_of(&self, pod: PodUid) -> Option<&str> {
+        self.view.allocations.get(pod).map(|running| &*running.queue)
+    }
+
     pub fn node_name(&self, id: NodeId) -> Option<&str> {
         self.view.planner.node(id).map(|node| node.spec.name.as_str())
     }

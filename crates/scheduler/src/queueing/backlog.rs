@@ -60,6 +60,8 @@ pub struct Gang {
     pub lanes: BTreeSet<LaneId>,
     placed: usize,
     succeeded: usize,
+    /// The members that are placed or have succeeded, by their role.
+    started_by_role: BTreeMap<String, usize>,
     /// The last loss of a member that the gang has recovered from, or has been evicted for.
     resolved_loss: Option<Timestamp>,
     /// The first unresolved loss of a member. Further losses do not put off the gang's eviction.
@@ -77,9 +79,26 @@ impl Gang {
 
     /// How many more members must start together.
     pub fn missing_members(&self) -> usize {
-        self.binding
-            .as_ref()
-            .map_or(0, |binding| (binding.spec.min_member as usize).saturating_sub(self.started()))
+        let minimum = self.binding.as_ref().map_or(0, |binding| binding.spec.min_member as usize);
+        let of_roles = self.missing_roles().map(|(_, missing)| missing).sum();
+        minimum.saturating_sub(self.started()).max(of_roles)
+    }
+
+    /// The roles that are below their minimum, and by how many members.
+    pub fn missing_roles(&self) -> impl Iterator<Item = (&str, usize)> {
+        let minimums = self.binding.iter().flat_map(|binding| &binding.spec.min_per_role);
+        minimums.filter_map(|(role, minimum)| {
+            let started = self.started_by_role.get(role).copied().unwrap_or(0);
+            let missing = (*minimum as usize).saturating_sub(started);
+            (missing > 0).then_some((role.as_str(), missing))
+        })
+    }
+
+    /// Whether a member of `lane` may start by itself: it is all that the gang lacks, if any.
+    pub fn can_start_alone(&self, lane: &Lane) -> bool {
+        let role = lane.shape.attributes.role.as_deref();
+        self.missing_members() <= 1
+            && self.missing_roles().all(|(missing, _)| Some(missing) == role)
     }
 
     /// When the gang lost a member that it cannot run without, if other members still run.
@@ -104,6 +123,11 @@ impl Gang {
 
     fn count(&mut self, pod: &QueuedPod, sign: isize) {
         let add = |count: &mut usize| *count = count.saturating_add_signed(sign);
+        if let Some(role) = &pod.lane.shape.attributes.role
+            && matches!(pod.phase, PodPhase::Placed | PodPhase::Finished(_))
+        {
+            add(self.started_by_role.entry(role.clone()).or_default());
+        }
         match pod.phase {
             PodPhase::Finished(_) => {
                 add(&mut self.succeeded);
@@ -269,6 +293,17 @@ impl Backlog {
     /// How many of a gang's members wait with no blocker.
     pub fn unblocked_members(&self, gang: &Gang) -> usize {
         self.unblocked_lanes(gang).map(|waiting| waiting.pods.len() + waiting.reserved).sum()
+    }
+
+    /// A role with too few members that wait with no blocker, and how many more it needs.
+    pub fn incomplete_role<'a>(&self, gang: &'a Gang) -> Option<(&'a str, usize)> {
+        gang.missing_roles().find_map(|(role, missing)| {
+            let lanes = self.unblocked_lanes(gang);
+            let of_role =
+                lanes.filter(|waiting| waiting.lane.shape.attributes.role.as_deref() == Some(role));
+            let waiting: usize = of_role.map(|waiting| waiting.pods.len() + waiting.reserved).sum();
+            (waiting < missing).then(|| (role, missing - waiting))
+        })
     }
 
     pub fn has_reservation(&self, gang: &Gang) -> bool {

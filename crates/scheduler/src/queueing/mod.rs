@@ -11,6 +11,7 @@ mod ready;
 mod reconcile;
 mod reservations;
 mod results;
+mod strict_order;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use berth_fairness::{PendingQueue, Rank};
+use berth_model::HashMap;
 use berth_model::amounts::Amounts;
 use berth_model::batch::{Batch, Directive, Group, MayReserve, Member};
 use berth_model::pod::{Lane, LaneId};
@@ -92,6 +93,7 @@ impl Core {
             offers = self.next_offers();
         }
         if offers.is_empty() {
+            self.explain_strict_order();
             return None;
         }
         let mut groups = Vec::with_capacity(offers.len());
@@ -120,9 +122,13 @@ impl Core {
             !is_last
         };
         if !self.ready.replacements.is_empty() || self.ready.by_queue.len() <= 1 {
-            let only_queue = self.ready.by_queue.values().next();
-            let pending = only_queue.filter(|_| self.ready.replacements.is_empty());
-            for (_, offer) in self.in_order(pending.unwrap_or(&self.ready.replacements)) {
+            let in_order = match self.ready.by_queue.first_key_value() {
+                Some((queue, pending)) if self.ready.replacements.is_empty() => {
+                    self.offers_in(queue, pending)
+                }
+                _ => self.in_order(&self.ready.replacements),
+            };
+            for (_, offer) in in_order {
                 if !add(offer) {
                     break;
                 }
@@ -130,8 +136,9 @@ impl Core {
         } else {
             let mut tree = std::mem::take(&mut self.queues.tree);
             let by_leaf = self.ready.by_queue.iter().map(|(queue, pending)| {
-                let offers =
-                    self.in_order(pending).map(|(rank, offer)| (rank, offer.min_charge(), offer));
+                let offers = self
+                    .offers_in(queue, pending)
+                    .map(|(rank, offer)| (rank, offer.min_charge(), offer));
                 (tree.leaf_or_unknown(queue), offers)
             });
             let by_leaf = by_leaf.collect();
@@ -144,12 +151,17 @@ impl Core {
         offers
     }
 
-    fn in_order<'a>(
-        &'a self,
-        pending: &'a PendingQueue<QueueItem>,
-    ) -> impl Iterator<Item = (Rank, Offer)> {
-        pending
-            .in_order(|item| self.offers_of(item).unwrap_or_else(|| Box::new(std::iter::empty())))
+    fn in_order<'a>(&'a self, pending: &'a PendingQueue<QueueItem>) -> Offers<'a> {
+        let offers = |item| self.offers_of(item).unwrap_or_else(|| Box::new(std::iter::empty()));
+        Box::new(pending.in_order(offers))
+    }
+
+    fn offers_in<'a>(&'a self, queue: &str, pending: &'a PendingQueue<QueueItem>) -> Offers<'a> {
+        if !self.queues.is_strict(queue) {
+            return self.in_order(pending);
+        }
+        let items = self.next_in_strict_order(queue, pending).into_iter();
+        Box::new(items.filter_map(|item| self.offers_of(item)?.next()))
     }
 
     /// The lane of an item's first pod, and the pod's key in that lane.
@@ -251,7 +263,26 @@ impl Core {
             }));
         }
         candidates.sort_by_key(|candidate| candidate.rank);
+        if gang.missing_roles().next().is_some() {
+            return filling_roles(gang, candidates);
+        }
         candidates.truncate(missing + SPARE_MEMBERS_MAX);
         candidates
     }
+}
+
+/// The oldest of each role that the gang lacks, and the oldest others up to the gang's minimum.
+/// There are no spare members, since an allocator knows no roles and might take one for any other.
+fn filling_roles<'a>(gang: &Gang, mut candidates: Vec<RankedPod<'a>>) -> Vec<RankedPod<'a>> {
+    let mut missing: HashMap<&str, usize> = gang.missing_roles().collect();
+    let mut of_any_role = gang.missing_members() - missing.values().sum::<usize>();
+    candidates.retain(|candidate| {
+        let role = candidate.lane.shape.attributes.role.as_deref();
+        let of_role = role.and_then(|role| missing.get_mut(role)).filter(|left| **left > 0);
+        let left = of_role.unwrap_or(&mut of_any_role);
+        let is_needed = *left > 0;
+        *left -= usize::from(is_needed);
+        is_needed
+    });
+    candidates
 }

@@ -91,6 +91,10 @@ impl Parking {
         self.parked.is_empty()
     }
 
+    pub fn items_of(&self, queue: &str) -> impl Iterator<Item = &QueueItem> {
+        self.parked.iter().filter(move |(_, parked)| *parked.queue == *queue).map(|(item, _)| item)
+    }
+
     pub fn any_awaits_affinity(&self) -> bool {
         !self.awaits_affinity.is_empty()
     }

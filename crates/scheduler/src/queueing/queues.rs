@@ -8,7 +8,7 @@ use berth_fairness::QueueTree;
 use berth_model::HashMap;
 use berth_model::amounts::Amounts;
 use berth_model::changes::{Changes, QueueState};
-use berth_model::queue::{BindingKey, QueueBlocker, QueueMode, QueueSpec};
+use berth_model::queue::{BindingKey, QueueBlocker, QueueMode, QueueOrder, QueueSpec};
 use berth_model::reason::{Cause, Reason, counted};
 use berth_model::reservation::{Reservation, ReservationId};
 
@@ -110,6 +110,10 @@ impl Queues {
         self.tree.mode(self.tree.leaf_or_unknown(queue)).0
     }
 
+    pub fn is_strict(&self, queue: &str) -> bool {
+        self.states.get(queue).is_some_and(|state| state.spec.order == QueueOrder::Strict)
+    }
+
     pub fn reserve_after(&self, queue: &str) -> Duration {
         self.tree.reserve_after(self.tree.leaf_or_unknown(queue))
     }
@@ -120,6 +124,9 @@ impl Queues {
         let (mode, set_by) = self.tree.mode(self.tree.leaf_or_unknown(queue));
         let blocker = QueueBlocker::on_start(spec, mode, namespace)?;
         let message = match (blocker, spec) {
+            (QueueBlocker::NotOpenTo(_), Some(QueueSpec { namespace_selector: Some(_), .. })) => {
+                format!("queue \"{queue}\" {blocker}, which its namespaceSelector does not select")
+            }
             (QueueBlocker::NotOpenTo(_), Some(QueueSpec { namespaces, .. })) => format!(
                 "queue \"{queue}\" {blocker}, only to {} ({})",
                 counted(namespaces.len(), "namespace"),
@@ -164,5 +171,13 @@ pub fn gang_incomplete(
     Reason::new(
         Cause::GangIncomplete,
         format!("gang {key} has {have} of the {minimum} members that must start together{others}"),
+    )
+}
+
+pub fn role_incomplete(key: &BindingKey, role: &str, missing: usize) -> Reason {
+    let members = counted(missing, "more member");
+    Reason::new(
+        Cause::GangIncomplete,
+        format!("gang {key} needs {members} of the role \"{role}\" to start"),
     )
 }

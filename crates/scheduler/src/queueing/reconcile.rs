@@ -8,7 +8,7 @@ use berth_model::reason::Reason;
 
 use super::Core;
 use super::backlog::{QueueItem, WaitingLane};
-use super::queues::gang_incomplete;
+use super::queues::{gang_incomplete, role_incomplete};
 
 impl Core {
     pub(super) fn reconcile_changed(&mut self) {
@@ -54,17 +54,27 @@ impl Core {
         let unblocked = self.backlog.unblocked_members(gang);
         let has_reservation = self.backlog.has_reservation(gang);
         let gang_blocker = self.queues.gang_blocker(key, gang).or_else(|| {
-            (unblocked < gang.missing_members()).then(|| {
-                gang_incomplete(key, gang, unblocked, gang.lanes.iter().find_map(lane_blocker))
-            })
+            if unblocked < gang.missing_members() {
+                let member_blocker = gang.lanes.iter().find_map(lane_blocker);
+                return Some(gang_incomplete(key, gang, unblocked, member_blocker));
+            }
+            let (role, missing) = self.backlog.incomplete_role(gang)?;
+            Some(role_incomplete(key, role, missing))
         });
         // Once one more member is enough, each member can start by itself.
         let starts_together = gang.missing_members() > 1;
-        let lanes: Vec<_> = (gang.lanes.iter())
-            .map(|id| (*id, lane_blocker(id).or(gang_blocker.as_ref()).cloned()))
-            .collect();
-        for (lane, blocker) in lanes {
-            self.reconcile_lane(lane, blocker, !starts_together);
+        let mut lanes = Vec::new();
+        for id in &gang.lanes {
+            let is_offered_alone = gang.can_start_alone(&self.backlog.lanes[id].lane);
+            let mut blocker = lane_blocker(id).or(gang_blocker.as_ref()).cloned();
+            if !starts_together && !is_offered_alone && blocker.is_none() {
+                let role = gang.missing_roles().next();
+                blocker = role.map(|(role, missing)| role_incomplete(key, role, missing));
+            }
+            lanes.push((*id, blocker, is_offered_alone));
+        }
+        for (lane, blocker, is_offered_alone) in lanes {
+            self.reconcile_lane(lane, blocker, is_offered_alone);
         }
         if starts_together && gang_blocker.is_none() && !has_reservation {
             self.enqueue(&item);

@@ -1,6 +1,7 @@
 //! What must hold of any queue tree and any workload. `PROPTEST_CASES` runs more.
 
 mod case;
+mod snapshots;
 
 use berth_model::time::Timestamp;
 use proptest::prelude::*;

@@ -101,6 +101,8 @@ pub struct Simulate {
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<JsonOutput>,
     #[command(flatten)]
+    kinds: input::WorkloadKindsFile,
+    #[command(flatten)]
     connection: Connection,
 }
 
@@ -233,11 +235,12 @@ impl Simulate {
         if self.files.is_empty() {
             return Ok(Scenario::on(start, Vec::new())?);
         }
-        let mut documents = input::read_for(
+        let documents = input::read_for(
             &start,
             &self.files,
             ReadOptions { replay: self.replay, ..ReadOptions::default() },
         )?;
+        let mut documents = self.kinds.expand(documents)?;
         let mut intake = Intake::default();
         let bar = output::progress("checking", documents.len() as u64);
         for document in &documents {

@@ -90,6 +90,13 @@ fn a_dry_run_names_the_place_and_the_victims_and_changes_nothing() {
     cluster
         .run_as(&cluster.admin(), "apply --dry-run -f -", &[binding("b", "queue: nowhere")])
         .refused(&["nowhere"]);
+    let template = json!({"spec": pod("", "gpu: 1").priority(5)["spec"]});
+    let service =
+        [object("apps/v1", "Deployment", "web").with(json!({"spec": {"template": template}}))];
+    let tried = cluster.run_as(&cluster.admin(), "apply --dry-run -f -", &service).ok().stdout;
+    assert_mentions(&tried, &["default/web-0", "ml/lose"]);
+    cluster.try_apply(&service).refused(&["needs its controller", "--dry-run"]);
+    assert_eq!(cluster.run_as(&cluster.admin(), "capacity -f -", &service).code, Some(0));
     assert_eq!(cluster.pods(), before.0);
     assert_eq!(cluster.get("changes").len(), before.1.len() + 1, "only the token was made");
 
@@ -174,7 +181,10 @@ fn usage_sums_gpu_hours_within_the_period() {
     let admin = cluster.admin();
     assert_eq!(rows(&admin, "--since 1d"), ["default,web,H100,5", "q,ml,T4,6"]);
     assert_eq!(rows(&admin, "--since 8h --until 4h --by model"), ["H100,2", "T4,2"]);
-    assert!(rows(&admin, "--since 2001-01-01 --until 2002-01-01").is_empty());
+    assert!(rows(&admin, "--since 30d --until 20d").is_empty());
+    cluster.run("usage --since 2001-01-01 --until 2002-01-01").refused(&["kept only from"]);
+    let kept = cluster.run("usage --since 2001-01-01 -o json").json();
+    assert!(kept["since"].as_str() > Some("2002"), "{kept}");
     assert_eq!(rows(&cluster.token("u --role user -n ml"), "--by namespace"), ["ml,6"]);
     assert_eq!(cluster.run("usage -o json --by queue").json()["items"][1]["queue"], "q");
     cluster.run("usage --since yesterday").refused(&["since", "24h"]);

@@ -34,7 +34,7 @@ fn the_metrics_give_the_clusters_state_once_and_name_no_pod() {
     eventually("the standby is up", || (monitors(&cluster).len() == 6).then_some(()));
     cluster.apply(&[
         node("n", "cpu: 1, gpu: 4").label("nvidia.com/gpu.product", "T4"),
-        queue("q", ""),
+        guaranteed_queue("q", "gpu: 1", "limit: {nvidia.com/gpu: 3}"),
         pod("runs", "cpu: 1, milli: 500").in_queue("q"),
         pod("starved", "cpu: 1, gpu: 1").in_queue("q"),
         pod("astray", "").in_queue("made-up"),
@@ -46,6 +46,11 @@ fn the_metrics_give_the_clusters_state_once_and_name_no_pod() {
         "berth_gpus_allocated{model=\"T4\"} 0.5",
         "berth_gpus_stranded{model=\"T4\"} 3.5",
         "berth_queue_gpus_allocated{queue=\"q\"} 0.5",
+        "berth_queue_gpus_guaranteed{queue=\"q\"} 1",
+        "berth_queue_gpus_limit{queue=\"q\"} 3",
+        "berth_queue_gpus_fair_share{queue=\"q\"} 1.5",
+        "berth_queue_gpus_waiting{queue=\"q\"} 1",
+        "berth_evictions_total{queue=\"q\",cause=\"Reclaimed\"} 0",
         "berth_running_pods{queue=\"q\"} 1",
         "berth_pending_pods{queue=\"q\",reason=\"InsufficientResources\"} 1",
         "berth_pending_pods{queue=\"\",reason=\"QueueNotFound\"} 1",

@@ -12,6 +12,29 @@ fn status_of(cluster: &Cluster, what: &str) -> Value {
 }
 
 #[test]
+fn a_local_name_flavors_and_strict_order_hold_until_the_order_is_changed() {
+    let cluster = Cluster::start();
+    let team = queue("team", "").spec(
+        "localQueues: [{namespace: default, name: main}], flavors: [{nodeLabels: {pool: a}}]",
+    );
+    cluster.apply(&[
+        node("a", "gpu: 2").label("pool", "a"),
+        node("b", "gpu: 8"),
+        team.clone().spec("order: Strict"),
+        pod("first", "gpu: 1").in_queue("main"),
+        pod("large", "gpu: 4").in_queue("main"),
+        pod("small", "gpu: 1").in_queue("main"),
+    ]);
+    let is_held_up =
+        |pods: &Pods| pods.get("small")["status"]["conditions"][0]["reason"] == "QueueOrder";
+    let pods = cluster.until("the last is held up", is_held_up);
+    pods.assert_waits("large", &["flavors"]);
+    assert_eq!(pods.annotation("first", "berth.dev/assigned-queue"), Some("team"));
+    cluster.apply(&[team]);
+    assert_eq!(cluster.until_running(&["first", "small"]).node("small"), Some("a"));
+}
+
+#[test]
 fn a_gang_waits_for_its_quota_and_then_starts_whole() {
     let cluster = Cluster::start();
     let members = pods("m", 3, |name| pod(name, "gpu: 2").in_gang("x"));

@@ -1,9 +1,9 @@
-//! Other schedulers' manifests, unedited, and `berth import`.
+//! Other schedulers' manifests, unedited.
 
 use serde_json::{Value, json};
 
 use crate::support::objects::*;
-use crate::support::{Pods, assert_mentions, berth, run, simulate, try_simulate};
+use crate::support::{Pods, assert_mentions, simulate, try_simulate};
 
 fn gpu_node() -> Value {
     node("n", "cpu: 8, gpu: 4").card_mib(16_000).label("nvidia.com/gpu.product", "NVIDIA-A100-SXM4")
@@ -119,44 +119,69 @@ fn queues_models_priorities_and_topology_carry_over() {
 }
 
 #[test]
-fn import_converts_queues_that_then_apply_and_names_what_it_cannot_honour() {
-    let quota = "resourceGroups: [{coveredResources: [nvidia.com/gpu], flavors: [{name: a100, resources: [{name: nvidia.com/gpu, nominalQuota: 8, borrowingLimit: 4}]}]}]";
-    let foreign = [
-        object("kueue.x-k8s.io/v1beta1", "ResourceFlavor", "a100")
-            .spec("nodeLabels: {nvidia.com/gpu.product: A100}"),
-        object("kueue.x-k8s.io/v1beta1", "ClusterQueue", "vision")
-            .spec(quota)
-            .spec("cohort: lab, queueingStrategy: StrictFIFO"),
-        object("kueue.x-k8s.io/v1beta1", "ClusterQueue", "speech").spec(quota).spec("cohort: lab"),
-        object("scheduling.volcano.sh/v1beta1", "Queue", "batch")
-            .spec("weight: 3, capability: {cpu: 64}, deserved: {cpu: 16}, priority: 5"),
-        object("scheduling.run.ai/v2", "Queue", "infer")
-            .spec("resources: {gpu: {quota: 2.5, limit: -1, overQuotaWeight: 2}}"),
-    ];
-    try_simulate(lines(&foreign[3..4]), &[]).refused(&["berth import"]);
-    let output = run(berth().args(["import", "-f", "-"]), lines(&foreign)).ok();
-    assert_mentions(
-        &output.stderr,
-        &[
-            "ClusterQueue \"vision\": spec.queueingStrategy",
-            "Queue \"batch\": spec.priority",
-            "does not support this field",
-        ],
-    );
-    let queues: Vec<Value> = serde_saphyr::from_multiple(&output.stdout).unwrap();
-    let spec = |name: &str| {
-        &queues.iter().find(|queue| queue["metadata"]["name"] == name).unwrap()["spec"]
+fn kais_classes_are_built_in_and_its_default_is_train() {
+    let of_kai = |name| pod(name, "gpu: 4").label("kai.scheduler/queue", "default");
+    let of_class = |name, class: &str| of_kai(name).spec(&format!("priorityClassName: {class}"));
+    let evicts = |running: Value, new: Value| {
+        !simulate(&[gpu_node(), running, new.at("1s")]).evicted().is_empty()
     };
-    let gpus = |count: &str| json!({"nvidia.com/gpu": count, "gpu.berth.dev/A100": count});
+    assert!(!evicts(of_kai("old"), of_class("new", "train")));
+    assert!(evicts(of_kai("old"), of_class("new", "build")));
+    assert!(!evicts(of_class("old", "build"), of_class("new", "inference")));
+
+    let template = json!({"spec": pod("", "")["spec"]});
+    let service =
+        object("apps/v1", "Deployment", "web").with(json!({"spec": {"template": template}}));
+    let pods = simulate(&[gpu_node(), service.label("kai.scheduler/queue", "default")]);
+    assert_eq!(pods.get("web-0")["spec"]["priority"], 125);
+
+    let group = object("scheduling.run.ai/v2alpha2", "PodGroup", "g")
+        .spec("minMember: 1, priorityClassName: train");
     assert_eq!(
-        *spec("vision"),
-        json!({"parent": "lab", "guaranteed": gpus("8"), "limit": gpus("12")})
+        simulate(&[gpu_node(), group, of_kai("p").annotate("pod-group-name", "g")]).running(),
+        ["p"]
     );
-    assert_eq!(spec("lab")["limit"], gpus("16"));
+}
+
+#[test]
+fn a_gangs_minimums_and_a_topologys_aliases_are_read() {
+    let batch =
+        job("j", "parallelism: 5", pod("", "gpu: 1")).label("kai.scheduler/queue", "default");
+    let running = |job: Value| simulate(&[gpu_node(), job]).running().len();
     assert_eq!(
-        *spec("batch"),
-        json!({"weight": 3, "limit": {"cpu": "64"}, "guaranteed": {"cpu": "16"}})
+        [
+            running(batch.clone()),
+            running(batch.clone().annotate("kai.scheduler/batch-min-member", "5"))
+        ],
+        [4, 0]
     );
-    assert_eq!(*spec("infer"), json!({"weight": 2, "guaranteed": {"nvidia.com/gpu": "2.5"}}));
-    try_simulate(&output.stdout, &[]).ok();
+
+    let topology = object("kai.scheduler/v1alpha1", "Topology", "hall")
+        .spec("levels: [{nodeLabel: example.com/rack, alias: rack}]");
+    let in_rack = batch
+        .annotate("kai.scheduler/batch-min-member", "5")
+        .annotate("kai.scheduler/topology-required-placement", "rack");
+    let rack = node("r", "gpu: 5").label("example.com/rack", "r");
+    assert_eq!(simulate(&[rack, in_rack, topology]).running().len(), 5);
+
+    let group = object("scheduling.run.ai/v2alpha2", "PodGroup", "g").spec(
+        "minMember: 1, subGroups: [{name: prefill, minMember: 1}, {name: decode, minMember: 1}]",
+    );
+    let decode = |name: &str| {
+        pod(name, "").annotate("pod-group-name", "g").label("kai.scheduler/subgroup-name", "decode")
+    };
+    simulate(&[vec![gpu_node(), group], pods("d", 2, decode)].concat())
+        .assert_waits("d-0", &["role \"prefill\""]);
+
+    let group = object("scheduling.volcano.sh/v1beta1", "PodGroup", "g")
+        .spec("minMember: 2, minTaskMember: {server: 1, worker: 1}, minResources: {cpu: 2}");
+    let worker = |name: &str| {
+        pod(name, "")
+            .annotate("scheduling.k8s.io/group-name", "g")
+            .annotate("volcano.sh/task-spec", "worker")
+    };
+    let output =
+        try_simulate(lines(&[vec![gpu_node(), group], pods("w", 2, worker)].concat()), &[]);
+    assert_mentions(&output.stderr, &["spec.minResources", "only on Kubernetes"]);
+    Pods(output.items()).assert_waits("w-0", &["role \"server\""]);
 }

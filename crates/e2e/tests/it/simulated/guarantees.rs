@@ -39,6 +39,7 @@ fn cluster_queue(name: &str, quotas: &[(&str, u32)]) -> Value {
     let group = json!({"coveredResources": ["nvidia.com/gpu"], "flavors": Vec::from_iter(quotas.iter().map(flavor))});
     object(KUEUE, "ClusterQueue", name)
         .with(json!({"spec": {"cohortName": "lab", "resourceGroups": [group]}}))
+        .spec("namespaceSelector: {}, preemption: {reclaimWithinCohort: Any}")
 }
 
 /// Kueue's flavors `fast` and `slow`, and then `queues`.
@@ -109,15 +110,15 @@ fn borrowing_one_model_does_not_forfeit_the_guarantee_of_another() {
 }
 
 #[test]
-fn a_model_with_a_quota_of_zero_or_of_none_is_only_borrowed() {
-    for quotas in [&[("fast", 0), ("slow", 4)][..], &[("slow", 4)]] {
+fn a_model_with_a_quota_of_zero_is_only_borrowed_and_one_with_none_is_not_used() {
+    for (quotas, lent) in [(&[("fast", 0), ("slow", 4)][..], 4), (&[("slow", 4)], 0)] {
         let queues = with_flavors([
             cluster_queue("own", &[("fast", 4), ("slow", 0)]),
             cluster_queue("other", quotas),
         ]);
         let work = borrowers(4, "gpu: 1").into_iter().chain([claimant("gpu: 4")]);
         let objects = [two_models(), work.map(|pod| of_model(pod, "fast")).collect()].concat();
-        assert_served(&simulate_imported(&queues, &objects), 4);
+        assert_served(&simulate_imported(&queues, &objects), lent);
     }
 }
 

@@ -2,9 +2,10 @@
 
 use berth_fairness::{LeafId, ReclaimReason};
 use berth_model::HashMap;
-use berth_model::queue::BindingKey;
+use berth_model::queue::{BindingKey, MayEvict};
 
 use super::Victims;
+use super::gang::Members;
 use crate::allocator::allocations::Running;
 use crate::allocator::eviction_cost::{EvictionCost, VictimClass, VictimRank};
 use crate::allocator::reservations::overruns_at;
@@ -49,13 +50,16 @@ impl<'v> Victims<'v> {
         let mut whole_gang = None;
         if let Some(key) = &meta.gang {
             let gang = self.gang(key);
-            is_elastic = !gang.is_stopped_by_losing(1);
+            is_elastic = !gang.is_stopped_by_losing(&Members::of([running]));
             if !is_elastic && gang.min_members > 1 {
                 whole_gang = Some((gang.work, gang.worthwhile_at));
             }
         }
         let priority = self.priority_of(running);
         if class == VictimClass::Priority && priority >= request.group.priority {
+            return None;
+        }
+        if !is_overrun && !self.policy_allows(reason, priority) {
             return None;
         }
         let protected_until = running.started_at + self.tree.min_run_time(running.leaf);
@@ -82,6 +86,21 @@ impl<'v> Victims<'v> {
         Some(cost)
     }
 
+    /// Whether the group's queue lets it evict for `reason`, or with none within the queue.
+    pub(super) fn policy_allows(
+        &self,
+        reason: Option<ReclaimReason>,
+        victim_priority: i32,
+    ) -> bool {
+        let preemption = self.tree.preemption(self.request.leaf);
+        let policy = match reason {
+            None => preemption.within_queue,
+            Some(ReclaimReason::Guarantee) => preemption.for_guarantee,
+            Some(ReclaimReason::FairShare) => preemption.for_fair_share,
+        };
+        MayEvict::allows(policy, self.request.group.priority, victim_priority)
+    }
+
     /// How an eviction from the queue `leaf` ranks among evictions from other queues.
     pub fn rank(&self, cost: EvictionCost, leaf: LeafId) -> VictimRank {
         VictimRank::new(cost, (cost.class == VictimClass::Reclaim).then(|| self.share_ratios(leaf)))
@@ -96,13 +115,13 @@ impl<'v> Victims<'v> {
         let mut by_cost: Vec<_> =
             allocations.filter_map(|running| Some((self.min_cost(running)?, running))).collect();
         by_cost.sort_by_key(|(cost, _)| *cost);
-        let mut lost_by_gang: HashMap<&BindingKey, usize> = HashMap::default();
+        let mut lost_by_gang: HashMap<&BindingKey, Members> = HashMap::default();
         for (cost, running) in &mut by_cost {
             let Some(key) = running.allocation.meta.gang.as_deref() else { continue };
             let gang = &self.gangs[key];
             let lost = lost_by_gang.entry(key).or_default();
-            *lost += 1;
-            cost.stops_a_group = gang.is_stopped_by_losing(*lost);
+            lost.add(running, 1);
+            cost.stops_a_group = gang.is_stopped_by_losing(lost);
             if cost.stops_a_group && gang.min_members > 1 {
                 *cost = cost.with_work(gang.work);
             }

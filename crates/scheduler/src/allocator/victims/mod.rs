@@ -1,6 +1,7 @@
 //! The victims that one group has chosen so far.
 
 mod candidates;
+mod gang;
 mod reclaim;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use berth_model::reservation::Reservation;
 use berth_model::time::Timestamp;
 use berth_model::{HashMap, HashSet, names};
 
+use self::gang::{Gang, Members};
 use self::reclaim::{Reclaimable, UsageByPriority};
 use super::allocations::{Running, weighted_size};
 use super::eviction_cost::{EvictionCost, VictimClass, VictimRank};
@@ -47,28 +49,6 @@ impl<'v> Victim<'v> {
 
 pub fn total_cost(victims: &[Victim]) -> EvictionCost {
     victims.iter().map(|victim| victim.cost).fold(EvictionCost::default(), EvictionCost::plus)
-}
-
-/// A running gang that may lose members.
-struct Gang<'v> {
-    /// The members that are not terminating.
-    members: Vec<&'v Running>,
-    min_members: usize,
-    priority: i32,
-    has_non_preemptible: bool,
-    /// The cost of all the members' work.
-    work: EvictionCost,
-    /// When evicting the whole gang becomes worthwhile for a fair share.
-    worthwhile_at: Timestamp,
-    /// How many members are among the victims.
-    taken: usize,
-}
-
-impl Gang<'_> {
-    /// Whether `more` further victims would leave the gang below its minimum.
-    fn is_stopped_by_losing(&self, more: usize) -> bool {
-        self.members.len() < self.min_members + self.taken + more
-    }
 }
 
 pub struct Victims<'v> {
@@ -165,8 +145,10 @@ impl<'v> Victims<'v> {
                     .any(|running| running.meta.preemption.non_preemptible),
                 work: EvictionCost::of_work(&members, view.now),
                 worthwhile_at: self.wait.may_evict_at(self.preemptor_size, &members, view.now),
+                min_per_role: binding.map(|binding| &binding.spec.min_per_role),
+                running: Members::of(members.iter().copied()),
                 members,
-                taken: 0,
+                taken: Members::default(),
             }
         })
     }
@@ -220,12 +202,11 @@ impl<'v> Victims<'v> {
             let mut cost = self.min_cost(running)?;
             let mut members = vec![*running];
             if let Some(key) = &running.allocation.meta.gang {
-                let lost = allocations
-                    .iter()
-                    .filter(|other| other.meta.gang.as_ref() == Some(key))
-                    .count();
+                let of_gang =
+                    allocations.iter().filter(|other| other.meta.gang.as_ref() == Some(key));
+                let lost = Members::of(of_gang.copied());
                 let gang = &self.gangs[&**key];
-                cost.stops_a_group = gang.is_stopped_by_losing(lost);
+                cost.stops_a_group = gang.is_stopped_by_losing(&lost);
                 if cost.stops_a_group && gang.min_members > 1 {
                     if gang.has_non_preemptible {
                         return None;
@@ -282,8 +263,7 @@ impl<'v> Victims<'v> {
             let taken_usage = self.taken_usage.entry((running.leaf, priority)).or_default();
             taken_usage.add_all(&running.placement.charge(), sign.into());
             if let Some(key) = &running.allocation.meta.gang {
-                let gang = self.gang(key);
-                gang.taken = gang.taken.saturating_add_signed(sign.into());
+                self.gang(key).taken.add(running, sign.into());
             }
             if let Some(budget) = &running.allocation.meta.attributes.disruption_budget {
                 let pods = self.disrupted.entry(&budget.budget).or_default();
@@ -326,7 +306,8 @@ impl<'v> Victims<'v> {
     pub fn merge_and_sort(&mut self) {
         let mut position_of_gang: HashMap<&BindingKey, usize> = HashMap::default();
         for victim in std::mem::take(&mut self.taken) {
-            let is_broken = |gang: &Gang| gang.min_members > 1 && gang.taken == gang.members.len();
+            let is_broken =
+                |gang: &Gang| gang.min_members > 1 && gang.taken.total == gang.members.len();
             let broken = victim.gang().filter(|key| is_broken(&self.gangs[key]));
             match broken.map(|key| *position_of_gang.entry(key).or_insert(self.taken.len())) {
                 Some(position) if position < self.taken.len() => {

@@ -119,6 +119,9 @@ impl Victims<'_> {
             )
         };
         let reason = find_reason(self)?;
+        if !self.policy_allows(Some(reason), victim.cost.priority.unwrap_or(i32::MIN)) {
+            return None;
+        }
         if reason == ReclaimReason::FairShare
             && victim.allocations.iter().all(|running| self.request.spares_often_evicted(running))
         {
