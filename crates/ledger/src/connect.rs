@@ -5,29 +5,59 @@ use std::time::Duration;
 use berth_settings::Endpoint;
 use futures_util::future::{BoxFuture, LocalBoxFuture};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{ConnectOptions, Connection, PgConnection};
+use sqlx::{ConnectOptions, Connection, Executor, PgConnection, Row};
 
 use crate::error::{Step, within};
 use crate::{Error, Ledger, Result};
 
-const SESSION_SETTINGS: [(&str, &str); 7] = [
+/// These are set once connected. A pooler refuses them as startup options, or drops them.
+const SET_UP_SESSION: &str = concat!(
     // Accepted means durable, whatever the server's default is.
-    ("synchronous_commit", "on"),
+    "SET synchronous_commit = on;",
     // No lock outlives its owner: a replica that is cut off must not stall a queue.
-    ("lock_timeout", "2s"),
-    ("idle_in_transaction_session_timeout", "5s"),
-    ("tcp_keepalives_idle", "30"),
+    "SET lock_timeout = '2s';",
+    "SET idle_in_transaction_session_timeout = '5s';",
+    "SET tcp_keepalives_idle = 30;",
     // Tables grow a thousandfold within one apply, so a plan made for an empty one must not be kept.
-    ("plan_cache_mode", "force_custom_plan"),
-    ("random_page_cost", "1.1"),
-    ("jit", "off"),
-];
+    "SET plan_cache_mode = force_custom_plan;",
+    "SET random_page_cost = 1.1;",
+    "SET jit = off;",
+    "SET extra_float_digits = 2",
+);
 const CONNECTIONS_MAX: u32 = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(2);
 const BEGIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection used this recently is trusted without a round trip.
 const PING_AFTER_IDLE: Duration = Duration::from_millis(200);
+
+/// Opens a connection outside the pool.
+pub(crate) async fn open_session(options: &PgConnectOptions) -> sqlx::Result<PgConnection> {
+    let mut connection = PgConnection::connect_with(options).await?;
+    connection.execute(SET_UP_SESSION).await?;
+    Ok(connection)
+}
+
+async fn backend_pid(connection: &mut PgConnection) -> sqlx::Result<i32> {
+    connection.fetch_one("SELECT pg_backend_pid()").await?.try_get(0)
+}
+
+/// A pooler that shares a session between clients would lose its settings, and the migrator's lock.
+/// A busy one may pass by chance.
+async fn refuse_shared_sessions(options: &PgConnectOptions) -> sqlx::Result<()> {
+    let connect = || PgConnection::connect_with(options);
+    let (mut one, mut other) = futures_util::future::try_join(connect(), connect()).await?;
+    let first = backend_pid(&mut one).await?;
+    let is_shared =
+        backend_pid(&mut other).await? == first || backend_pid(&mut one).await? != first;
+    one.close().await?;
+    other.close().await?;
+    if is_shared {
+        let why = "a pooler shares sessions between clients; give Berth pool_mode = session";
+        return Err(sqlx::Error::Configuration(why.into()));
+    }
+    Ok(())
+}
 
 impl Ledger {
     /// Connects and brings the schema up to date. Any number of processes may do so at once.
@@ -47,11 +77,12 @@ impl Ledger {
             options = options.password(password.expose());
         }
         let options =
-            options.application_name(name).options(SESSION_SETTINGS).disable_statement_logging();
+            options.application_name(name).extra_float_digits(None).disable_statement_logging();
 
         // A separate connection, so that the migrator's lock cannot linger in the pool.
         let mut connection = within(CONNECT_TIMEOUT, async {
-            PgConnection::connect_with(&options).await.step("connecting to Postgres")
+            refuse_shared_sessions(&options).await.step("connecting to Postgres")?;
+            open_session(&options).await.step("connecting to Postgres")
         })
         .await?;
         sqlx::migrate!("../../migrations").run(&mut connection).await?;
@@ -61,6 +92,9 @@ impl Ledger {
             .max_connections(CONNECTIONS_MAX)
             .acquire_timeout(ACQUIRE_TIMEOUT)
             .idle_timeout(Duration::from_secs(60))
+            .after_connect(|connection, _| {
+                Box::pin(async move { connection.execute(SET_UP_SESSION).await.map(drop) })
+            })
             .test_before_acquire(false)
             .before_acquire(|connection, metadata| {
                 Box::pin(async move {

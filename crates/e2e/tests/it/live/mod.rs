@@ -8,6 +8,7 @@ mod insight;
 mod lookups;
 mod maintenance;
 mod metrics;
+mod pooler;
 mod races;
 mod releases;
 mod scheduling;
