@@ -225,12 +225,22 @@ impl Sources {
                 privileged: self.get("allow_privileged")?,
             },
             kubelet_dir: self.optional("kubelet_dir")?,
-            kubelet_url: self.get("kubelet_url")?,
+            kubelet_url: with_brackets(self.get("kubelet_url")?),
             kubelet_token_file: self.get("kubelet_token_file")?,
             docker_socket: self.get("docker_socket")?,
             container_network: self.optional("container_network")?,
         })
     }
+}
+
+/// A pod's spec pastes its node's address into the URL, and cannot tell whether that is IPv6.
+fn with_brackets(url: String) -> String {
+    let bracketed = || {
+        let (scheme, authority) = url.split_once("://")?;
+        let (host, port) = authority.rsplit_once(':')?;
+        Some(format!("{scheme}://[{}]:{port}", host.parse::<std::net::Ipv6Addr>().ok()?))
+    };
+    bracketed().unwrap_or(url)
 }
 
 impl AgentSettings {

@@ -13,6 +13,10 @@ use crate::{SettingsError, Sources};
 pub struct KubernetesSettings {
     pub kubeconfig: Option<PathBuf>,
     pub bind_deadline: Duration,
+    pub admission_deadline: Duration,
+    pub workload_kinds_file: Option<PathBuf>,
+    pub provisioning_class: Option<String>,
+    pub resume_for_autoscaler: bool,
     pub status_writes_per_second: NonZeroU32,
     pub pod_routing: PodRouting,
     pub webhook: Option<WebhookSettings>,
@@ -36,11 +40,13 @@ impl PodRouting {
         self.namespaces.is_empty() && self.schedulers.is_empty()
     }
 
-    pub fn is_routed_to_berth(&self, namespace: &str, scheduler: &str) -> bool {
+    /// `is_labelled` says whether the namespace has [`names::ROUTE_LABEL`].
+    pub fn is_routed_to_berth(&self, namespace: &str, is_labelled: bool, scheduler: &str) -> bool {
         let is_default = ["", "default-scheduler"].contains(&scheduler);
         scheduler == names::SCHEDULER
             || self.schedulers.iter().any(|routed| routed == scheduler)
-            || (is_default && self.namespaces.iter().any(|routed| routed == namespace))
+            || (is_default
+                && (is_labelled || self.namespaces.iter().any(|routed| routed == namespace)))
     }
 }
 
@@ -49,6 +55,11 @@ impl Sources {
         Ok(KubernetesSettings {
             kubeconfig: self.optional("kubeconfig")?,
             bind_deadline: self.duration("bind_deadline")?,
+            admission_deadline: self.duration("admission_deadline")?,
+            workload_kinds_file: self.optional("workload_kinds_file")?,
+            provisioning_class: Some(self.get("provisioning_class")?)
+                .filter(|class| class != "none"),
+            resume_for_autoscaler: self.get("resume_for_autoscaler")?,
             status_writes_per_second: self.get("status_writes_per_second")?,
             pod_routing: PodRouting {
                 namespaces: self.list("route_namespaces")?,

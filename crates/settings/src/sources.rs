@@ -48,6 +48,10 @@ fn read(
 
 /// The setting whose key is nearest to `key`, and the edit distance.
 fn closest(key: &str) -> (usize, &'static Setting) {
+    // Every read of a setting comes here, and the distances are slow to compute.
+    if let Some(exact) = SETTINGS.iter().find(|setting| setting.key == key) {
+        return (0, exact);
+    }
     let distances =
         SETTINGS.iter().map(|setting| (strsim::osa_distance(key, setting.key), setting));
     distances.min_by_key(|(edits, _)| *edits).expect("there are settings")

@@ -131,6 +131,22 @@ pub const SETTINGS: &[Setting] = &[
         "How long Kubernetes may refuse to bind a pod before it and its gang requeue",
     ),
     plain(
+        "admission_deadline",
+        "5m",
+        "How long room stays booked for the pods of a workload that has been resumed",
+    ),
+    optional("workload_kinds_file", "A YAML list of further kinds of workload"),
+    plain(
+        "provisioning_class",
+        "best-effort-atomic-scale-up.autoscaling.x-k8s.io",
+        "The class of the ProvisioningRequests for suspended workloads, or none",
+    ),
+    plain(
+        "resume_for_autoscaler",
+        "false",
+        "Resume a workload that lacks only nodes, for an autoscaler that needs pending pods",
+    ),
+    plain(
         "status_writes_per_second",
         "100",
         "How many conditions, statuses and Events kube-bridge may write",
