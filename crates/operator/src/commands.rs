@@ -11,7 +11,7 @@ use crate::compare::{Difference, differences};
 use crate::names::{CONFIG_DIGEST_ANNOTATION, DIGEST_ANNOTATION};
 use crate::object::{reference, title};
 use crate::render::Renderer;
-use crate::secrets::{Secrets, encode_data};
+use crate::secrets::{Secrets, TLS_KEYS, encode_data};
 use crate::{
     BoxFuture, Cluster, Failure, FakeCluster, GpuManager, Operations, Reconciler, kubeconfig,
 };
@@ -34,15 +34,17 @@ pub fn render<'a>(
     Box::pin(async move {
         let manager = GpuManager::read(gpu_manager_json, settings)?;
         let cluster = FakeCluster::default();
-        manager.check_settings()?;
+        manager.check()?;
         let spec = &manager.spec;
         let external = [&spec.postgres.secret_name, &spec.nats.secret_name, &spec.oidc.secret_name];
-        for name in external.into_iter().flatten() {
-            let mut secret = reference("v1", "Secret", &manager.namespace, name);
-            let data = ["url", "client-secret"].map(|key| (key.to_owned(), HIDDEN.to_owned()));
-            secret["data"] = json!(encode_data(&data.into()));
+        let external = external.map(|name| (name, &["url", "client-secret"][..]));
+        for (name, keys) in external.into_iter().chain([(&spec.tls.secret_name, &TLS_KEYS[..])]) {
+            let Some(name) = name else { continue };
+            let secret = reference("v1", "Secret", &manager.namespace, name);
+            let data = keys.iter().map(|key| (key.to_string(), HIDDEN.to_owned()));
             // One Secret may be named twice.
             let _ = cluster.create(&secret).await;
+            cluster.merge(&secret, json!({"data": encode_data(&data.collect())})).await?;
         }
         let mut fresh = gpu_manager_reference(&manager.name);
         fresh["spec"] = gpu_manager_json["spec"].clone();
@@ -95,7 +97,7 @@ pub fn diff<'a>(
                 .with_context(|| format!("there is no GPUManager {name:?}"))?,
         };
         let manager = GpuManager::read(&gpu_manager_json, settings)?;
-        manager.check_settings()?;
+        manager.check()?;
         let mut cluster = management.clone();
         if let Some(name) = &manager.spec.cluster_name {
             let secret = format!("spec.clusterName: the Secret {}/{name}", manager.namespace);

@@ -86,15 +86,15 @@ fn compare(field: &str, live: &Value, wanted: &Value, found: &mut Vec<Difference
 
 /// A selector is applied whole, so the terms that the platform has added must be repeated.
 pub fn keep_added_terms(live: &Value, wanted: &mut Value) {
-    let pointer = "/webhooks/0/namespaceSelector/matchExpressions";
-    if let Some((live, wanted)) =
-        live.pointer(pointer).zip(wanted.pointer_mut(pointer).and_then(Value::as_array_mut))
-    {
-        let added: Vec<Value> = items(live)
-            .iter()
-            .filter(|term| wanted.iter().all(|wanted_term| wanted_term["key"] != term["key"]))
-            .cloned()
-            .collect();
-        wanted.extend(added);
+    let pointer = "/namespaceSelector/matchExpressions";
+    for webhook in wanted.get_mut("webhooks").and_then(Value::as_array_mut).into_iter().flatten() {
+        let live = items(&live["webhooks"]).iter().find(|live| live["name"] == webhook["name"]);
+        let live_terms = live.and_then(|live| live.pointer(pointer)).map_or(&[][..], items);
+        let Some(terms) = webhook.pointer_mut(pointer).and_then(Value::as_array_mut) else {
+            continue;
+        };
+        let is_added = |term: &&Value| terms.iter().all(|wanted| wanted["key"] != term["key"]);
+        let added: Vec<Value> = live_terms.iter().filter(is_added).cloned().collect();
+        terms.extend(added);
     }
 }

@@ -24,6 +24,8 @@ pub const WEBHOOK: &str = "berth-webhook";
 pub const CREDENTIALS_SECRET: &str = "berth-credentials";
 pub const TLS_SECRET: &str = "berth-tls";
 pub const SETTINGS_CONFIG_MAP: &str = "berth-settings";
+/// A key of [`SETTINGS_CONFIG_MAP`].
+pub const WORKLOAD_KINDS_FILE: &str = "workload-kinds.yaml";
 
 /// The service account of the pods that need no rights.
 pub const UNPRIVILEGED_ACCOUNT: &str = "berth";

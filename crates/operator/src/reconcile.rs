@@ -108,7 +108,7 @@ impl Reconciler {
         manager: &GpuManager,
         gpu_manager_json: &Value,
     ) -> Result<Outcome, Failure> {
-        if let Err(error) = manager.check_settings() {
+        if let Err(error) = manager.check() {
             return Ok(Outcome::new(Phase::Failed, "InvalidSpec", describe(&*error)));
         }
         let operations = Operations { cluster, gpu_manager_name: &manager.name };

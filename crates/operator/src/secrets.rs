@@ -12,6 +12,7 @@ use crate::object::{field, reference};
 use crate::{Failure, GpuManager, Operations};
 
 const GENERATED: [&str; 4] = ["admin-token", "nats-password", "postgres-password", "secrets-key"];
+pub const TLS_KEYS: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
 /// Renewing the certificate of the gateway and the stores restarts every pod, so it lasts long.
 const TLS_YEARS: u32 = 10;
 const RENEW_BEFORE_EXPIRY: Duration = Duration::from_secs(120 * 24 * 3600);
@@ -25,6 +26,8 @@ pub struct Secrets {
     pub webhook_tls: SecretData,
     /// The certificate of the gateway, and of the Postgres and NATS that the operator runs.
     pub tls: SecretData,
+    /// What agents trust the gateway by: the authority of `spec.tls`, or else that of `tls`.
+    pub gateway_ca: Option<String>,
     /// The Secrets of an external Postgres, NATS and sign-on provider, by name. A change to one
     /// must roll the pods too.
     pub external: BTreeMap<String, SecretData>,
@@ -79,7 +82,18 @@ impl Secrets {
             })?;
             external.insert(name.clone(), decode_data(Some(secret)));
         }
-        Ok(Self { credentials, webhook_tls, tls, external })
+        let mut gateway_ca = tls.get("ca.crt").cloned();
+        if let Some(name) = &manager.spec.tls.secret_name {
+            let mut data = decode_data(operations.find(&named(name)).await?);
+            if let Some(key) = TLS_KEYS.into_iter().find(|key| !data.contains_key(*key)) {
+                return Err(Failure::new(format!(
+                    "spec.tls.secretName: there is no Secret {}/{name} with the key {key:?}",
+                    manager.namespace
+                )));
+            }
+            gateway_ca = data.remove("ca.crt");
+        }
+        Ok(Self { credentials, webhook_tls, tls, gateway_ca, external })
     }
 }
 
@@ -90,7 +104,7 @@ fn renew_if_due(
     years: u32,
 ) -> Result<SecretData, Failure> {
     let expires = data.get("expires").and_then(|text| humantime::parse_rfc3339(text).ok());
-    let is_complete = ["ca.crt", "tls.crt", "tls.key"].iter().all(|key| data.contains_key(*key));
+    let is_complete = TLS_KEYS.iter().all(|key| data.contains_key(*key));
     if is_complete
         && expires.is_some_and(|expires| expires > SystemTime::now() + RENEW_BEFORE_EXPIRY)
     {

@@ -1,16 +1,18 @@
 //! A GPUManager, read and checked.
 
-use anyhow::{Context, ensure};
+use std::collections::BTreeSet;
+
+use anyhow::{Context, anyhow, ensure};
 use berth_kube::crd::gpu_manager::Spec;
-use berth_manifest::text;
+use berth_manifest::{WorkloadKinds, text};
 use berth_settings::{OperatorSettings, PodRouting, SETTINGS, Sources};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::object;
 
 /// The settings that a spec may give. Each has a schema in the CRD.
-const SERVICE_SETTINGS: [&str; 26] = [
+const SERVICE_SETTINGS: [&str; 29] = [
     "allow_plain_http",
     "trace_url",
     "policy",
@@ -24,6 +26,9 @@ const SERVICE_SETTINGS: [&str; 26] = [
     "node_silent_after",
     "node_lost_after",
     "bind_deadline",
+    "admission_deadline",
+    "provisioning_class",
+    "resume_for_autoscaler",
     "status_writes_per_second",
     "route_namespaces",
     "route_schedulers",
@@ -50,6 +55,8 @@ const AGENT_SETTINGS: [&str; 9] = [
     "xid_actions",
 ];
 const COMMON_SETTINGS: [&str; 2] = ["log", "log_format"];
+/// The variables that the operator gives a service, besides `BERTH_*`.
+const STORE_VARIABLES: [&str; 3] = ["NATS_PASSWORD", "PGSSLROOTCERT", "POSTGRES_PASSWORD"];
 
 /// The pods that read a settings file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -130,8 +137,39 @@ impl GpuManager {
         self.spec.settings.get("allow_plain_http").is_some_and(|allowed| allowed == true)
     }
 
-    /// Rejects the settings that would stop a service from starting.
-    pub fn check_settings(&self) -> anyhow::Result<()> {
+    /// `None` if the spec adds no kind. JSON is also YAML.
+    pub(crate) fn workload_kinds_file(&self) -> Option<String> {
+        let rows = &self.spec.workload_kinds;
+        (!rows.is_empty()).then(|| format!("{:#}\n", json!(rows)))
+    }
+
+    pub(crate) fn workload_kinds(&self) -> anyhow::Result<WorkloadKinds> {
+        let Some(file) = self.workload_kinds_file() else { return Ok(WorkloadKinds::default()) };
+        WorkloadKinds::with(&file).map_err(|error| anyhow!("spec.workloadKinds: {error}"))
+    }
+
+    /// Rejects what would stop a service from starting.
+    pub(crate) fn check(&self) -> anyhow::Result<()> {
+        self.workload_kinds()?;
+        self.check_variables()?;
+        self.check_settings()
+    }
+
+    fn check_variables(&self) -> anyhow::Result<()> {
+        let mut seen = BTreeSet::new();
+        for name in self.spec.env.iter().map(|variable| text(&variable["name"])) {
+            ensure!(!name.is_empty(), "spec.env: each variable needs a name");
+            ensure!(
+                !name.starts_with("BERTH_"),
+                "spec.env: {name} is a setting; use spec.settings"
+            );
+            ensure!(!STORE_VARIABLES.contains(&name), "spec.env: {name} is set by the operator");
+            ensure!(seen.insert(name), "spec.env: {name} is given twice");
+        }
+        Ok(())
+    }
+
+    fn check_settings(&self) -> anyhow::Result<()> {
         let mut sources = Sources::default();
         for (key, text) in self.settings() {
             let is_allowed = [&SERVICE_SETTINGS[..], &AGENT_SETTINGS, &COMMON_SETTINGS]

@@ -53,3 +53,15 @@ pub enum TolerationEffect {
     PreferNoSchedule,
     NoExecute,
 }
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    pub r#type: Option<String>,
+    pub status: Option<String>,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+    pub observed_generation: Option<i64>,
+    #[schemars(extend("format" = "date-time"))]
+    pub last_transition_time: Option<String>,
+}

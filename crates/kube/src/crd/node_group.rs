@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::common::Labels;
+use super::common::{Condition, Labels};
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "berth.dev", version = "v1alpha1", kind = "NodeAssignmentGroup")]
@@ -66,9 +66,12 @@ pub enum TaintEffect {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct NodeGroupStatus {
     pub nodes: Option<i64>,
     pub assignments: Option<BTreeMap<String, i64>>,
     /// Why Berth does not take the spec as it stands.
     pub refused: Option<String>,
+    pub observed_generation: Option<i64>,
+    pub conditions: Option<Vec<Condition>>,
 }

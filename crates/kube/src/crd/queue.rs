@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::common::{DurationText, NameOrEmpty, ResourceList};
+use super::common::{Condition, DurationText, Labels, NameOrEmpty, ResourceList, Toleration};
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "berth.dev", version = "v1alpha1", kind = "Queue")]
@@ -41,6 +41,16 @@ pub struct QueueSpec {
     pub weight: Option<f64>,
     /// Who may use it; all if empty.
     pub namespaces: Option<Vec<NamespaceName>>,
+    /// The namespaces with these labels may use it too.
+    pub namespace_selector: Option<LabelSelector>,
+    /// Other names of it, each for the work of one namespace.
+    pub local_queues: Option<Vec<LocalQueue>>,
+    /// With Strict, a group that cannot start holds up those behind it.
+    pub order: Option<QueueOrder>,
+    /// Whom its groups may evict. Each field is its parent's if absent.
+    pub preemption: Option<Preemption>,
+    /// The nodes that its pods may use.
+    pub flavors: Option<Vec<Flavor>>,
     /// A group that has waited this long has room held for it; 5m if absent.
     pub reserve_after: Option<DurationText>,
     /// Node label keys, widest first. Each names a domain only within the one before.
@@ -64,6 +74,60 @@ pub struct QueueSpec {
 pub struct NamespaceName(
     #[schemars(length(max = 63), pattern(r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"))] pub String,
 );
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LabelSelector {
+    pub match_labels: Option<Labels>,
+    pub match_expressions: Option<Vec<LabelRequirement>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct LabelRequirement {
+    pub key: String,
+    pub operator: String,
+    pub values: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct LocalQueue {
+    pub namespace: NamespaceName,
+    pub name: NameOrEmpty,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub enum QueueOrder {
+    BestEffort,
+    Strict,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Preemption {
+    /// LowerPriority, or Never.
+    pub within_queue: Option<MayEvict>,
+    /// Of what other queues borrow, to get its guarantee.
+    pub for_guarantee: Option<MayEvict>,
+    /// Of what other queues borrow, to get its fair share.
+    pub for_fair_share: Option<MayEvict>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub enum MayEvict {
+    Any,
+    LowerPriority,
+    Never,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Flavor {
+    pub name: Option<String>,
+    /// It is for the pods that ask for any of these; for all if empty.
+    pub resources: Option<Vec<String>>,
+    pub node_labels: Option<Labels>,
+    pub tolerations: Option<Vec<Toleration>>,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub enum QueueMode {
@@ -94,4 +158,6 @@ pub struct QueueStatus {
     pub gpu_hours_spent: Option<f64>,
     /// Why Berth does not take the spec as it stands.
     pub refused: Option<String>,
+    pub observed_generation: Option<i64>,
+    pub conditions: Option<Vec<Condition>>,
 }

@@ -1,11 +1,13 @@
 //! The QueueBinding CRD.
 
+use std::collections::BTreeMap;
+
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::common::{DurationText, NameOrEmpty, ResourceList};
+use super::common::{Condition, DurationText, NameOrEmpty, ResourceList};
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "berth.dev", version = "v1alpha1", kind = "QueueBinding", namespaced)]
@@ -17,6 +19,11 @@ use super::common::{DurationText, NameOrEmpty, ResourceList};
 #[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
 #[kube(printcolumn(name = "Scheduled", type_ = "integer", json_path = ".status.scheduled"))]
 #[kube(printcolumn(name = "Pending", type_ = "integer", json_path = ".status.pending"))]
+#[kube(printcolumn(
+    name = "Reason",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Scheduled")].reason"#
+))]
 #[kube(printcolumn(name = "Refused", type_ = "string", json_path = ".status.refused"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[schemars(extend("x-kubernetes-validations" = [{
@@ -31,6 +38,8 @@ pub struct QueueBindingSpec {
     /// So many pods are placed together or not at all. Further ones are elastic.
     #[schemars(range(min = 1, max = 20_000), extend("default" = 1))]
     pub min_member: Option<i64>,
+    /// How many pods of each role must be among them. A pod's role is its label berth.dev/role.
+    pub min_per_role: Option<BTreeMap<String, i64>>,
     /// Without it, its members' highest priority counts.
     pub priority_class_name: Option<NameOrEmpty>,
     pub topology: Option<Topology>,
@@ -89,10 +98,13 @@ pub struct JobRef {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct QueueBindingStatus {
     pub phase: Option<String>,
     pub scheduled: Option<i64>,
     pub pending: Option<i64>,
     /// Why Berth does not take the spec as it stands.
     pub refused: Option<String>,
+    pub observed_generation: Option<i64>,
+    pub conditions: Option<Vec<Condition>>,
 }

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::common::{Labels, Toleration};
+use super::common::{Condition, Labels, Toleration};
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "berth.dev", version = "v1alpha1", kind = "PodAssignmentRule", namespaced)]
@@ -89,4 +89,6 @@ pub struct RuleStatus {
     pub matching_pods: Option<i64>,
     /// Why Berth does not take the spec as it stands.
     pub refused: Option<String>,
+    pub observed_generation: Option<i64>,
+    pub conditions: Option<Vec<Condition>>,
 }

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_kube::sources::SOURCES;
+use berth_kube::Resource;
+use berth_kube::sources::sources;
+use berth_manifest::WorkloadKinds;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, RoleRef, Subject};
 use serde_json::{Value, json};
@@ -10,23 +12,25 @@ use serde_json::{Value, json};
 use super::{Renderer, strings};
 use crate::names::{AGENT_ACCOUNT, BRIDGE_ACCOUNT, GATEWAY, UNPRIVILEGED_ACCOUNT};
 
-/// kube-bridge's rights besides watching its sources, as group, resources and verbs.
-const BRIDGE_RULES: [(&str, &str, &str); 10] = [
+/// kube-bridge's rights besides those to its sources and workloads, as group, resources and verbs.
+const BRIDGE_RULES: [(&str, &str, &str); 11] = [
     ("", "pods/binding pods/eviction events", "create"),
     ("", "pods/status nodes persistentvolumeclaims", "patch"),
-    ("", "persistentvolumes", "get patch"),
-    ("batch", "jobs", "get patch"),
+    ("", "pods persistentvolumes", "get patch"),
     ("berth.dev", "queuebindings", "create patch"),
+    // For the finalizer.
+    ("berth.dev", "queues", "patch"),
     (
         "berth.dev",
         "queues/status queuebindings/status podassignmentrules/status clusterpodassignmentrules/status nodeassignmentgroups/status",
         "patch",
     ),
-    // The owners of pods.
-    ("apps", "daemonsets deployments replicasets statefulsets", "get"),
+    ("scheduling.volcano.sh", "podgroups podgroups/status", "patch"),
+    ("", "podtemplates", "create delete"),
+    ("autoscaling.x-k8s.io", "provisioningrequests", "create delete"),
+    // The owners of pods that are not in the table of workloads.
+    ("apps", "daemonsets", "get"),
     ("batch", "cronjobs", "get"),
-    ("kubeflow.org", "jaxjobs mpijobs paddlejobs pytorchjobs tfjobs xgboostjobs", "get"),
-    ("jobset.x-k8s.io", "jobsets", "get"),
 ];
 
 fn rule<'a>(group: &str, resources: impl IntoIterator<Item = &'a str>, verbs: &str) -> PolicyRule {
@@ -38,16 +42,29 @@ fn rule<'a>(group: &str, resources: impl IntoIterator<Item = &'a str>, verbs: &s
     }
 }
 
-fn bridge_rules() -> Vec<PolicyRule> {
-    let mut watched = BTreeMap::<&str, BTreeSet<&str>>::new();
-    for source in SOURCES {
-        watched.entry(source.resource.group()).or_default().insert(source.resource.plural);
+fn rule_for_each_group<'a>(
+    resources: impl Iterator<Item = Resource<'a>>,
+    verbs: &str,
+) -> Vec<PolicyRule> {
+    let mut by_group = BTreeMap::<&str, BTreeSet<&str>>::new();
+    for resource in resources {
+        by_group.entry(resource.group()).or_default().insert(resource.plural);
     }
-    let watching =
-        watched.into_iter().map(|(group, resources)| rule(group, resources, "list watch"));
+    by_group.into_iter().map(|(group, plurals)| rule(group, plurals, verbs)).collect()
+}
+
+fn bridge_rules(kinds: &WorkloadKinds) -> Vec<PolicyRule> {
+    let watched = sources(kinds).into_iter().map(|source| source.resource);
+    let suspendable = kinds.iter().filter(|kind| kind.suspend.is_some());
     let others =
         BRIDGE_RULES.map(|(group, resources, verbs)| rule(group, resources.split(' '), verbs));
-    watching.chain(others).collect()
+    [
+        rule_for_each_group(watched, "list watch"),
+        rule_for_each_group(kinds.iter().map(Resource::from), "get"),
+        rule_for_each_group(suspendable.map(Resource::from), "patch"),
+        others.into(),
+    ]
+    .concat()
 }
 
 impl Renderer<'_> {
@@ -56,7 +73,7 @@ impl Renderer<'_> {
         let mut objects =
             Vec::from(accounts.map(|name| self.namespaced(name, ServiceAccount::default())));
         for (name, rules) in [
-            (BRIDGE_ACCOUNT, bridge_rules()),
+            (BRIDGE_ACCOUNT, bridge_rules(&self.workload_kinds())),
             (AGENT_ACCOUNT, vec![rule("", ["nodes/pods"], "get")]),
             (GATEWAY, vec![rule("authentication.k8s.io", ["tokenreviews"], "create")]),
         ] {

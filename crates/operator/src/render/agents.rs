@@ -11,12 +11,12 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::{Value, json};
 
-use super::Renderer;
 use super::pod::{
     GATEWAY_TLS_PORT, PodOverrides, PodParts, ROOT_UID, ca_volume, env, env_from_field, mount,
     selector, serving_labels, template,
 };
-use crate::names::{AGENT_ACCOUNT, GATEWAY, TLS_SECRET};
+use super::{NODE_CRITICAL, Renderer};
+use crate::names::{AGENT_ACCOUNT, GATEWAY};
 use crate::spec::SettingsFile;
 
 const STATE_DIR: &str = "/var/lib/berth-agent";
@@ -49,7 +49,9 @@ impl Renderer<'_> {
             host_pid: Some(true),
             service_account_name: Some(AGENT_ACCOUNT.into()),
             automount_service_account_token: Some(true),
-            priority_class_name: Some("system-node-critical".into()),
+            priority_class_name: Some(
+                agent.priority_class_name.as_deref().unwrap_or(NODE_CRITICAL).into(),
+            ),
             runtime_class_name: agent.runtime_class_name.clone(),
             node_selector: (!agent.node_selector.is_empty()).then(|| agent.node_selector.clone()),
             ..self.serving_pod("agent", SettingsFile::Agents, ROOT_UID, self.agent_parts())
@@ -60,10 +62,8 @@ impl Renderer<'_> {
             read_only_root_filesystem: Some(true),
             ..SecurityContext::default()
         });
-        let config = json!([
-            self.manager.settings_file(SettingsFile::Agents),
-            self.secrets.tls.get("ca.crt")
-        ]);
+        let config =
+            json!([self.manager.settings_file(SettingsFile::Agents), self.secrets.gateway_ca]);
         let update_strategy = DaemonSetUpdateStrategy {
             type_: Some("RollingUpdate".into()),
             rolling_update: Some(RollingUpdateDaemonSet {
@@ -71,17 +71,12 @@ impl Renderer<'_> {
                 max_surge: None,
             }),
         };
-        let mut template = template(serving_labels("agent"), &config, pod);
-        let annotations =
-            template.metadata.get_or_insert_default().annotations.get_or_insert_default();
-        *annotations =
-            agent.pod_annotations.clone().into_iter().chain(annotations.clone()).collect();
         let daemon_set = DaemonSet {
             metadata: self.workload_metadata("agent"),
             spec: DaemonSetSpec {
                 selector: selector("agent"),
                 update_strategy: Some(update_strategy),
-                template,
+                template: template(serving_labels("agent"), &config, pod),
                 ..DaemonSetSpec::default()
             },
             status: None,
@@ -95,8 +90,12 @@ impl Renderer<'_> {
         let any_reservation = json!({"operator": "Exists", "effect": "NoSchedule"});
         let tolerations =
             [&[json!(gpu_toleration), any_reservation], &agent.tolerations[..]].concat();
-        let overrides =
-            PodOverrides { tolerations: &tolerations, resources: agent.resources.as_ref() };
+        let overrides = PodOverrides {
+            tolerations: &tolerations,
+            resources: agent.resources.as_ref(),
+            env: &[],
+            annotations: Some(&agent.pod_annotations),
+        };
         self.workload("berth-agent", daemon_set, overrides)
     }
 
@@ -112,6 +111,7 @@ impl Renderer<'_> {
             env("BERTH_TOKEN_FILE", "/etc/identity/token"),
             env_from_field("BERTH_NODE_NAME", "spec.nodeName"),
             env_from_field("NODE_IP", "status.hostIP"),
+            // The agent adds the brackets that an IPv6 address needs.
             env("BERTH_KUBELET_URL", "https://$(NODE_IP):10250"),
             env("BERTH_KUBELET_DIR", "/kubelet"),
             env("BERTH_STATE_DIR", STATE_DIR),
@@ -123,7 +123,7 @@ impl Renderer<'_> {
         ];
         let mut parts = PodParts { env: variables, ..PodParts::default() };
         parts.add_volume(token_volume(), "/etc/identity");
-        parts.add_volume(ca_volume("authority", TLS_SECRET), "/etc/authority");
+        parts.add_volume(ca_volume("authority", self.gateway_tls_secret()), "/etc/authority");
         for name in ["device-plugins", "pod-resources"] {
             let volume = host_volume(name, format!("{kubelet_dir}/{name}"), "Directory");
             parts.add_volume(volume, &format!("/kubelet/{name}"));

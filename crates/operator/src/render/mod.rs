@@ -7,11 +7,14 @@ mod pod;
 mod services;
 mod stores;
 
-use std::collections::BTreeMap;
-
+use berth_manifest::WorkloadKinds;
 use berth_model::labels::Labels;
 use k8s_openapi::Metadata;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::{
+    ConfigMap, ResourceQuota, ResourceQuotaSpec, ScopeSelector, ScopedResourceSelectorRequirement,
+    Secret,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -20,10 +23,13 @@ use sha2::{Digest, Sha256};
 use crate::GpuManager;
 use crate::names::{
     APP_LABEL, CREDENTIALS_SECRET, DIGEST_ANNOTATION, MANAGED_BY_LABEL, OPERATOR, OWNER_ANNOTATION,
-    SETTINGS_CONFIG_MAP, TLS_SECRET, WEBHOOK,
+    SETTINGS_CONFIG_MAP, TLS_SECRET, WEBHOOK, WORKLOAD_KINDS_FILE,
 };
 use crate::secrets::{SecretData, Secrets, encode_data};
 use crate::spec::SettingsFile;
+
+const CLUSTER_CRITICAL: &str = "system-cluster-critical";
+const NODE_CRITICAL: &str = "system-node-critical";
 
 /// An upgrade gives the new image to each stage in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -114,6 +120,7 @@ impl Renderer<'_> {
     pub fn objects(&self) -> Vec<DesiredObject> {
         let mut base = self.access();
         base.extend([
+            self.critical_pods_quota(),
             self.settings(),
             self.secret(CREDENTIALS_SECRET, &self.secrets.credentials),
             self.secret(WEBHOOK, &self.secrets.webhook_tls),
@@ -140,8 +147,35 @@ impl Renderer<'_> {
     fn settings(&self) -> Value {
         let files = [SettingsFile::Services, SettingsFile::Agents]
             .map(|file| (file.name().to_owned(), self.manager.settings_file(file)));
-        let config_map = ConfigMap { data: Some(BTreeMap::from(files)), ..ConfigMap::default() };
-        self.namespaced(SETTINGS_CONFIG_MAP, config_map)
+        let kinds =
+            self.manager.workload_kinds_file().map(|text| (WORKLOAD_KINDS_FILE.into(), text));
+        let data = Some(files.into_iter().chain(kinds).collect());
+        self.namespaced(SETTINGS_CONFIG_MAP, ConfigMap { data, ..ConfigMap::default() })
+    }
+
+    /// Only a removal renders rows that fail the check, and it needs just the objects' names.
+    fn workload_kinds(&self) -> WorkloadKinds {
+        self.manager.workload_kinds().unwrap_or_default()
+    }
+
+    /// GKE admits a pod of a critical class only in a namespace that has a quota for the class.
+    fn critical_pods_quota(&self) -> Value {
+        let classes = ScopedResourceSelectorRequirement {
+            scope_name: "PriorityClass".into(),
+            operator: "In".into(),
+            values: strings(&[CLUSTER_CRITICAL, NODE_CRITICAL]),
+        };
+        let spec = ResourceQuotaSpec {
+            hard: Some([("pods".into(), Quantity("1M".into()))].into()),
+            scope_selector: Some(ScopeSelector { match_expressions: Some(vec![classes]) }),
+            scopes: None,
+        };
+        let quota = ResourceQuota { spec: Some(spec), ..ResourceQuota::default() };
+        self.namespaced("berth-critical-pods", quota)
+    }
+
+    fn gateway_tls_secret(&self) -> &str {
+        self.manager.spec.tls.secret_name.as_deref().unwrap_or(TLS_SECRET)
     }
 
     fn secret(&self, name: &str, data: &SecretData) -> Value {

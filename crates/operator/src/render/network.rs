@@ -106,6 +106,7 @@ impl Renderer<'_> {
             self.secrets.webhook_tls.get("ca.crt").map_or("", String::as_str),
             Some(namespace),
             &self.manager.pod_routing(),
+            &self.workload_kinds(),
         );
         self.finish(berth_kube::WEBHOOK_NAME, configuration)
     }

@@ -12,7 +12,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::{Value, json};
 
-use super::{Renderer, digest, string_map, strings};
+use super::{CLUSTER_CRITICAL, Renderer, digest, string_map, strings};
 use crate::names::{
     APP_LABEL, COMPONENT_LABEL, CONFIG_DIGEST_ANNOTATION, IMAGE_ANNOTATION, SETTINGS_CONFIG_MAP,
     UNPRIVILEGED_ACCOUNT,
@@ -22,6 +22,9 @@ use crate::spec::SettingsFile;
 pub const GATEWAY_PORT: i32 = 7420;
 pub const GATEWAY_TLS_PORT: i32 = 7443;
 pub const MONITOR_PORT: i32 = 7421;
+/// Takes IPv6 and IPv4. Berth falls back to IPv4 where IPv6 is off.
+pub const ANY_HOST: &str = "[::]";
+pub const SETTINGS_DIR: &str = "/etc/berth";
 /// Marks the pods that serve metrics.
 pub const METRICS_LABEL: &str = "berth.dev/metrics";
 pub const ROOT_UID: i64 = 0;
@@ -44,10 +47,13 @@ impl PodParts {
 }
 
 /// The fields of a GPUManager that are copied into a pod exactly as written.
+#[derive(Default)]
 pub struct PodOverrides<'a> {
     pub tolerations: &'a [Value],
     /// Replaces the resources of the pod's container.
     pub resources: Option<&'a Value>,
+    pub env: &'a [Value],
+    pub annotations: Option<&'a Labels>,
 }
 
 pub fn non_empty<T>(items: Vec<T>) -> Option<Vec<T>> {
@@ -172,9 +178,11 @@ impl Renderer<'_> {
 
     pub(super) fn pod(&self, container: Container, volumes: Vec<Volume>) -> PodSpec {
         let node_selector = &self.manager.spec.node_selector;
+        let priority_class = self.manager.spec.priority_class_name.as_deref();
         PodSpec {
             containers: vec![container],
             volumes: non_empty(volumes),
+            priority_class_name: Some(priority_class.unwrap_or(CLUSTER_CRITICAL).into()),
             service_account_name: Some(UNPRIVILEGED_ACCOUNT.into()),
             automount_service_account_token: Some(false),
             // The variables of service links would look like `BERTH_*` settings.
@@ -193,8 +201,8 @@ impl Renderer<'_> {
         mut parts: PodParts,
     ) -> PodSpec {
         parts.env.extend([
-            env("BERTH_CONFIG", format!("/etc/berth/{}", file.name())),
-            env("BERTH_MONITOR_LISTEN", format!("0.0.0.0:{MONITOR_PORT}")),
+            env("BERTH_CONFIG", format!("{SETTINGS_DIR}/{}", file.name())),
+            env("BERTH_MONITOR_LISTEN", format!("{ANY_HOST}:{MONITOR_PORT}")),
             env_from_field("BERTH_INSTANCE", "metadata.name"),
         ]);
         parts.ports.push(port("metrics", MONITOR_PORT));
@@ -202,7 +210,7 @@ impl Renderer<'_> {
             ConfigMapVolumeSource { name: SETTINGS_CONFIG_MAP.into(), ..Default::default() };
         let volume =
             Volume { name: "settings".into(), config_map: Some(settings), ..Volume::default() };
-        parts.add_volume(volume, "/etc/berth");
+        parts.add_volume(volume, SETTINGS_DIR);
         let container = Container {
             args: strings(&["serve", service]),
             env: Some(parts.env),
@@ -227,7 +235,7 @@ impl Renderer<'_> {
     }
 
     pub(super) fn default_overrides(&self) -> PodOverrides<'_> {
-        PodOverrides { tolerations: &self.manager.spec.tolerations, resources: None }
+        PodOverrides { tolerations: &self.manager.spec.tolerations, ..PodOverrides::default() }
     }
 
     /// Like `namespaced`, for an object with a pod template.
@@ -239,7 +247,16 @@ impl Renderer<'_> {
     ) -> Value {
         let mut object = json!(workload);
         object["metadata"]["namespace"] = self.manager.namespace.as_str().into();
-        let pod = &mut object["spec"]["template"]["spec"];
+        let template = &mut object["spec"]["template"];
+        for (key, value) in overrides.annotations.into_iter().flatten() {
+            if key != CONFIG_DIGEST_ANNOTATION {
+                template["metadata"]["annotations"][key] = value.as_str().into();
+            }
+        }
+        let pod = &mut template["spec"];
+        if let Some(variables) = pod["containers"][0]["env"].as_array_mut() {
+            variables.extend_from_slice(overrides.env);
+        }
         pod["imagePullSecrets"] = json!(non_empty(self.manager.spec.image_pull_secrets.clone()));
         pod["tolerations"] = json!(non_empty(overrides.tolerations.to_vec()));
         if let Some(resources) = overrides.resources {

@@ -10,17 +10,19 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::{Value, json};
 
 use super::pod::{
-    GATEWAY_PORT, GATEWAY_TLS_PORT, PodOverrides, PodParts, UNPRIVILEGED_UID, component_labels,
-    env, env_from_secret, non_empty, port, restricted, secret_volume, selector, serving_labels,
-    template,
+    ANY_HOST, GATEWAY_PORT, GATEWAY_TLS_PORT, PodOverrides, PodParts, SETTINGS_DIR,
+    UNPRIVILEGED_UID, component_labels, env, env_from_secret, non_empty, port, restricted,
+    secret_volume, selector, serving_labels, template,
 };
 use super::{Renderer, strings};
-use crate::names::{AGENT_ACCOUNT, CREDENTIALS_SECRET, TLS_SECRET, WEBHOOK};
+use crate::names::{AGENT_ACCOUNT, CREDENTIALS_SECRET, WEBHOOK, WORKLOAD_KINDS_FILE};
 use crate::spec::SettingsFile;
 
 const SERVICES: [&str; 6] =
     ["gateway", "pod-assignment", "queue-binding", "allocator", "device-registry", "kube-bridge"];
-const WEBHOOK_PORT: i32 = 7443;
+const READERS_OF_KINDS: [&str; 2] = ["pod-assignment", "kube-bridge"];
+/// A private GKE cluster's firewall lets the control plane reach pods only on this port and on 443.
+const WEBHOOK_PORT: i32 = 10250;
 
 /// Prefers to put a service's replicas on different nodes.
 fn anti_affinity(service: &str) -> Affinity {
@@ -42,7 +44,7 @@ fn anti_affinity(service: &str) -> Affinity {
 fn add_webhook(parts: &mut PodParts) {
     parts.ports.push(port("webhook", WEBHOOK_PORT));
     parts.env.extend([
-        env("BERTH_WEBHOOK_LISTEN", format!("0.0.0.0:{WEBHOOK_PORT}")),
+        env("BERTH_WEBHOOK_LISTEN", format!("{ANY_HOST}:{WEBHOOK_PORT}")),
         env("BERTH_WEBHOOK_CERT_DIR", "/etc/webhook"),
     ]);
     parts.add_volume(secret_volume("certificate", WEBHOOK), "/etc/webhook");
@@ -61,9 +63,14 @@ impl Renderer<'_> {
             "pod-assignment" => add_webhook(&mut parts),
             _ => {}
         }
+        let kinds =
+            self.manager.workload_kinds_file().filter(|_| READERS_OF_KINDS.contains(&service));
+        if kinds.is_some() {
+            let file = format!("{SETTINGS_DIR}/{WORKLOAD_KINDS_FILE}");
+            parts.env.push(env("BERTH_WORKLOAD_KINDS_FILE", file));
+        }
         let mut pod = PodSpec {
             affinity: Some(anti_affinity(service)),
-            priority_class_name: Some("system-cluster-critical".into()),
             ..self.serving_pod(service, SettingsFile::Services, UNPRIVILEGED_UID, parts)
         };
         let name = format!("berth-{service}");
@@ -75,7 +82,8 @@ impl Renderer<'_> {
             self.manager.settings_file(SettingsFile::Services),
             self.secrets.credentials,
             self.secrets.tls.get("ca.crt"),
-            self.secrets.external
+            self.secrets.external,
+            kinds
         ]);
         let deployment = Deployment {
             metadata: self.workload_metadata(service),
@@ -87,18 +95,22 @@ impl Renderer<'_> {
             },
             status: None,
         };
-        let overrides =
-            PodOverrides { resources: spec.resources.as_ref(), ..self.default_overrides() };
+        let overrides = PodOverrides {
+            resources: spec.resources.as_ref(),
+            env: &spec.env,
+            annotations: Some(&spec.pod_annotations),
+            ..self.default_overrides()
+        };
         self.workload(&name, deployment, overrides)
     }
 
     /// The plain port is on the pod's loopback, where only `kubectl port-forward` reaches it.
     fn add_gateway(&self, parts: &mut PodParts) {
-        let plain_host = if self.manager.allows_plain_http() { "0.0.0.0" } else { "127.0.0.1" };
+        let plain_host = if self.manager.allows_plain_http() { ANY_HOST } else { "127.0.0.1" };
         parts.ports.extend([port("http", GATEWAY_PORT), port("https", GATEWAY_TLS_PORT)]);
         parts.env.extend([
             env("BERTH_LISTEN", format!("{plain_host}:{GATEWAY_PORT}")),
-            env("BERTH_TLS_LISTEN", format!("0.0.0.0:{GATEWAY_TLS_PORT}")),
+            env("BERTH_TLS_LISTEN", format!("{ANY_HOST}:{GATEWAY_TLS_PORT}")),
             env("BERTH_TLS_CERT_FILE", "/etc/tls/tls.crt"),
             env("BERTH_TLS_KEY_FILE", "/etc/tls/tls.key"),
             env_from_secret("BERTH_ADMIN_TOKEN", CREDENTIALS_SECRET, "admin-token"),
@@ -108,7 +120,7 @@ impl Renderer<'_> {
                 format!("{}/{AGENT_ACCOUNT}", self.manager.namespace),
             ),
         ]);
-        parts.add_volume(secret_volume("tls", TLS_SECRET), "/etc/tls");
+        parts.add_volume(secret_volume("tls", self.gateway_tls_secret()), "/etc/tls");
         let Some(secret) = &self.manager.spec.oidc.secret_name else { return };
         for (key, name) in
             [("client-secret", "BERTH_OIDC_CLIENT_SECRET_FILE"), ("ca.crt", "BERTH_OIDC_CA_FILE")]
@@ -142,7 +154,9 @@ impl Renderer<'_> {
             }),
             status: None,
         };
-        self.workload("berth-migrate", job, self.default_overrides())
+        // It gets no annotations: one that adds a sidecar would keep the Job from ending.
+        let overrides = PodOverrides { env: &self.manager.spec.env, ..self.default_overrides() };
+        self.workload("berth-migrate", job, overrides)
     }
 
     pub(super) fn disruption_budgets(&self) -> [Value; SERVICES.len()] {

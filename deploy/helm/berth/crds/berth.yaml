@@ -70,6 +70,46 @@ spec:
               closed:
                 description: Nothing more starts in it.
                 type: boolean
+              flavors:
+                description: The nodes that its pods may use.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    nodeLabels:
+                      additionalProperties:
+                        type: string
+                      type: object
+                    resources:
+                      description: It is for the pods that ask for any of these; for all if empty.
+                      items:
+                        type: string
+                      type: array
+                    tolerations:
+                      items:
+                        properties:
+                          effect:
+                            enum:
+                            - ""
+                            - NoSchedule
+                            - PreferNoSchedule
+                            - NoExecute
+                            type: string
+                          key:
+                            type: string
+                          operator:
+                            enum:
+                            - Equal
+                            - Exists
+                            type: string
+                          tolerationSeconds:
+                            type: integer
+                          value:
+                            type: string
+                        type: object
+                      type: array
+                  type: object
+                type: array
               groups:
                 description: Off Kubernetes, the Unix and single sign-on groups whose members may use it.
                 items:
@@ -96,6 +136,23 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                 description: The most that it and the queues below it may use.
                 type: object
+              localQueues:
+                description: Other names of it, each for the work of one namespace.
+                items:
+                  properties:
+                    name:
+                      maxLength: 253
+                      pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                      type: string
+                    namespace:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                  required:
+                  - name
+                  - namespace
+                  type: object
+                type: array
               maxPriority:
                 description: A higher priority counts as this.
                 format: int32
@@ -111,6 +168,30 @@ spec:
                 - Paused
                 - Draining
                 type: string
+              namespaceSelector:
+                description: The namespaces with these labels may use it too.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
               namespaces:
                 description: Who may use it; all if empty.
                 items:
@@ -118,11 +199,42 @@ spec:
                   pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                   type: string
                 type: array
+              order:
+                description: With Strict, a group that cannot start holds up those behind it.
+                enum:
+                - BestEffort
+                - Strict
+                type: string
               parent:
                 description: The queue above it.
                 maxLength: 253
                 pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
                 type: string
+              preemption:
+                description: Whom its groups may evict. Each field is its parent's if absent.
+                properties:
+                  forFairShare:
+                    description: Of what other queues borrow, to get its fair share.
+                    enum:
+                    - Any
+                    - LowerPriority
+                    - Never
+                    type: string
+                  forGuarantee:
+                    description: Of what other queues borrow, to get its guarantee.
+                    enum:
+                    - Any
+                    - LowerPriority
+                    - Never
+                    type: string
+                  withinQueue:
+                    description: LowerPriority, or Never.
+                    enum:
+                    - Any
+                    - LowerPriority
+                    - Never
+                    type: string
+                type: object
               reserveAfter:
                 description: A group that has waited this long has room held for it; 5m if absent.
                 pattern: ^(0|([0-9]+(\.[0-9]+)? ?[a-zµ]+ ?)+)$
@@ -140,6 +252,24 @@ spec:
             type: object
           status:
             properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  type: object
+                type: array
               demand:
                 additionalProperties:
                   type: string
@@ -150,6 +280,8 @@ spec:
                 additionalProperties:
                   type: string
                 type: object
+              observedGeneration:
+                type: integer
               pending:
                 type: integer
               refused:
@@ -206,6 +338,9 @@ spec:
     - jsonPath: .status.pending
       name: Pending
       type: integer
+    - jsonPath: .status.conditions[?(@.type=="Scheduled")].reason
+      name: Reason
+      type: string
     - jsonPath: .status.refused
       name: Refused
       type: string
@@ -240,6 +375,13 @@ spec:
                 maximum: 20000.0
                 minimum: 1.0
                 type: integer
+              minPerRole:
+                additionalProperties:
+                  type: integer
+                description: >-
+                  How many pods of each role must be among them. A pod's role is its label
+                  berth.dev/role.
+                type: object
               priorityClassName:
                 description: Without it, its members' highest priority counts.
                 maxLength: 253
@@ -297,6 +439,26 @@ spec:
               rule: "!(has(self.strategy) && has(self.topology))"
           status:
             properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  type: object
+                type: array
+              observedGeneration:
+                type: integer
               pending:
                 type: integer
               phase:
@@ -414,7 +576,27 @@ spec:
             type: object
           status:
             properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  type: object
+                type: array
               matchingPods:
+                type: integer
+              observedGeneration:
                 type: integer
               refused:
                 description: Why Berth does not take the spec as it stands.
@@ -527,7 +709,27 @@ spec:
             type: object
           status:
             properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  type: object
+                type: array
               matchingPods:
+                type: integer
+              observedGeneration:
                 type: integer
               refused:
                 description: Why Berth does not take the spec as it stands.
@@ -646,7 +848,27 @@ spec:
                 additionalProperties:
                   type: integer
                 type: object
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  type: object
+                type: array
               nodes:
+                type: integer
+              observedGeneration:
                 type: integer
               refused:
                 description: Why Berth does not take the spec as it stands.
@@ -713,6 +935,11 @@ spec:
                     additionalProperties:
                       type: string
                     type: object
+                  priorityClassName:
+                    description: system-node-critical if absent.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
                   resources:
                     properties:
                       limits:
@@ -770,6 +997,21 @@ spec:
                 - Keep
                 - Delete
                 type: string
+              env:
+                description: Of each service, such as OTEL_EXPORTER_OTLP_ENDPOINT or HTTPS_PROXY.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    value:
+                      type: string
+                    valueFrom:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                  required:
+                  - name
+                  type: object
+                type: array
               image:
                 description: Without it the operator's own.
                 maxLength: 512
@@ -819,6 +1061,11 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
                 type: object
+              podAnnotations:
+                additionalProperties:
+                  type: string
+                description: Of each service.
+                type: object
               postgres:
                 properties:
                   image:
@@ -840,6 +1087,11 @@ spec:
                 x-kubernetes-validations:
                 - message: with secretName the operator runs no Postgres, so the other fields do not apply
                   rule: "!has(self.secretName) || !(has(self.image) || has(self.storage) || has(self.storageClassName))"
+              priorityClassName:
+                description: Of the services, Postgres and NATS; system-cluster-critical if absent.
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
               replicas:
                 description: Of each service; 1 if absent.
                 maximum: 16.0
@@ -869,6 +1121,9 @@ spec:
                       pattern: "^sso:"
                       type: string
                     type: array
+                  admission_deadline:
+                    pattern: ^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$
+                    type: string
                   allow_plain_http:
                     type: boolean
                   batch_size:
@@ -956,6 +1211,12 @@ spec:
                     - spread
                     - fgd
                     type: string
+                  provisioning_class:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  resume_for_autoscaler:
+                    type: boolean
                   route_namespaces:
                     items:
                       type: string
@@ -990,6 +1251,16 @@ spec:
                     pattern: ^( *[0-9]+ *= *(ignore|hold|reset|reboot) *(,|$))+$
                     type: string
                 type: object
+              tls:
+                properties:
+                  secretName:
+                    description: >-
+                      A Secret with the gateway's tls.crt, tls.key and ca.crt. Agents call the
+                      gateway as berth-gateway.NAMESPACE.svc.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                type: object
               tolerations:
                 items:
                   properties:
@@ -1017,6 +1288,12 @@ spec:
                 description: The image's tag. Without it the operator's own.
                 pattern: ^[A-Za-z0-9_][-A-Za-z0-9_.]{0,127}$
                 type: string
+              workloadKinds:
+                description: Further kinds of workload. kube-bridge is granted the rights that they need.
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
             type: object
             x-kubernetes-validations:
             - message: clusterName cannot change

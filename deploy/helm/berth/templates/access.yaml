@@ -35,7 +35,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "berth.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [configmaps, persistentvolumeclaims, secrets, serviceaccounts, services], verbs: [get, create, patch, delete]}
+  - {apiGroups: [""], resources: [configmaps, persistentvolumeclaims, resourcequotas, secrets, serviceaccounts, services], verbs: [get, create, patch, delete]}
   - {apiGroups: [apps], resources: [daemonsets, deployments, statefulsets], verbs: [get, create, patch, delete]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, create, patch, delete]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create, patch, delete]}

@@ -13,13 +13,17 @@ spec:
   template:
     metadata:
       labels: {{- include "berth.labels" . | nindent 8 }}
+      annotations: {{ .Values.operator.podAnnotations | default dict | toJson }}
     spec:
       {{- include "berth.pod" . | nindent 6 }}
           args: [serve, operator]
           env:
             - {name: BERTH_OPERATOR_IMAGE, value: {{ include "berth.image" . | quote }}}
             - {name: BERTH_OPERATOR_NAMESPACE, value: {{ .Release.Namespace | quote }}}
-            - {name: BERTH_MONITOR_LISTEN, value: "0.0.0.0:7421"}
+            - {name: BERTH_MONITOR_LISTEN, value: "[::]:7421"}
+            {{- range .Values.operator.env }}
+            - {{ toJson . }}
+            {{- end }}
           ports: [{name: metrics, containerPort: 7421}]
           readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 3, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5, failureThreshold: 6}

@@ -6,16 +6,12 @@ use std::time::Duration;
 use async_trait::async_trait;
 use berth_kube::ApiError;
 use berth_operator::{Cluster, FakeCluster, Operations, Reconciler};
-use berth_settings::{OperatorSettings, Sources};
 use serde_json::{Value, json};
 
 use super::*;
 use crate::support::assert_mentions;
 use crate::support::kube::Kube;
-
-fn settings() -> OperatorSettings {
-    Sources::default().settings_without_servers().unwrap().operator
-}
+use crate::support::objects::yaml;
 
 /// A cluster that fails every write after the first `writes_left`, and every write of `refused_kind`.
 struct Faulty<'a> {
@@ -172,7 +168,7 @@ async fn it_installs_fails_and_recovers(cluster: &dyn Cluster) {
         (&status["phase"], &status["retryCount"], &status["version"]),
         (&json!("Pending"), &json!(0), &Value::Null)
     );
-    assert_eq!(present(cluster).await.len(), 38);
+    assert_eq!(present(cluster).await.len(), 39);
     report_all_ready(cluster).await;
     let status = reconcile(cluster).await;
     assert_eq!(
@@ -222,6 +218,39 @@ async fn it_repairs_drift_and_reports_health(cluster: &dyn Cluster) {
     reconcile(cluster).await;
     assert_eq!(live(cluster, "Deployment", "gateway").await["spec"], gateway["spec"]);
     report_all_ready(cluster).await;
+}
+
+async fn a_changed_kind_rolls_just_its_readers_and_a_bad_spec_nothing(cluster: &dyn Cluster) {
+    let rolled_by = async |spec: &str| {
+        let mut before = Vec::new();
+        for service in SERVICES {
+            before.push((service, live(cluster, "Deployment", service).await["spec"].take()));
+        }
+        change(cluster, yaml(&format!("{{{spec}}}"))).await;
+        let reason = reconcile(cluster).await["reason"].to_string();
+        let mut rolled = Vec::new();
+        for (service, spec) in before {
+            if live(cluster, "Deployment", service).await["spec"] != spec {
+                rolled.push(service);
+            }
+        }
+        (rolled, reason)
+    };
+    let row = |more: &str| format!("workloadKinds: [{{{SWEEP}, {more}}}]");
+    for spec in [row("gang: Always"), row("gang: WithQueue"), "workloadKinds: null".into()] {
+        assert_eq!(rolled_by(&spec).await.0, ["pod-assignment", "kube-bridge"]);
+    }
+    for (spec, words) in [
+        (&*row("gang: Sometimes"), "spec.workloadKinds"),
+        ("workloadKinds: null, tls: {secretName: absent}", "spec.tls.secretName"),
+    ] {
+        let (rolled, reason) = rolled_by(spec).await;
+        assert_eq!(rolled, [""; 0]);
+        assert_mentions(&reason, &[words]);
+    }
+    change(cluster, json!({"tls": null})).await;
+    report_all_ready(cluster).await;
+    assert_eq!(reconcile(cluster).await["phase"], "Running");
 }
 
 async fn it_upgrades_in_order_and_stops_at_a_step_that_is_not_ready(cluster: &dyn Cluster) {
@@ -279,7 +308,7 @@ async fn removal_keeps_the_data_by_default(cluster: &dyn Cluster) {
     cluster.create(&manager("m", "dataPolicy: Delete")).await.unwrap();
     assert_eq!(
         (reconcile(cluster).await["retryCount"].take(), present(cluster).await.len()),
-        (json!(0), 38)
+        (json!(0), 39)
     );
     cluster.delete(&manager("m", "")).await.unwrap();
     assert_eq!((reconcile(cluster).await, present(cluster).await), (Value::Null, Vec::new()));
@@ -289,6 +318,7 @@ async fn check(cluster: &dyn Cluster) {
     operations_may_be_repeated_and_spare_others_objects(cluster).await;
     it_installs_fails_and_recovers(cluster).await;
     it_repairs_drift_and_reports_health(cluster).await;
+    a_changed_kind_rolls_just_its_readers_and_a_bad_spec_nothing(cluster).await;
     it_upgrades_in_order_and_stops_at_a_step_that_is_not_ready(cluster).await;
     removal_keeps_the_data_by_default(cluster).await;
 }
@@ -306,7 +336,7 @@ fn a_real_api_server_keeps_the_contract() {
 
 #[tokio::test]
 async fn an_operator_that_is_cut_off_after_any_write_ends_in_the_same_state() {
-    for writes in 1..=36 {
+    for writes in 1..=37 {
         let cluster = FakeCluster::default();
         cluster.create(&manager("m", "version: v1, dataPolicy: Delete")).await.unwrap();
         for version in ["v1", "v2"] {
@@ -319,7 +349,7 @@ async fn an_operator_that_is_cut_off_after_any_write_ends_in_the_same_state() {
             let status = reconcile(&cluster).await;
             assert_eq!(
                 (&status["phase"], &status["version"], present(&cluster).await.len()),
-                (&json!("Running"), &json!(version), 38),
+                (&json!("Running"), &json!(version), 39),
                 "{writes}"
             );
         }

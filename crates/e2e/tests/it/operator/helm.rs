@@ -1,6 +1,6 @@
 //! The real Helm and the real kubelet, with stand-ins for the images. The commands are those of the docs.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{ALL_KINDS, image_of};
 use crate::support::agent::SharedDir;
@@ -50,6 +50,52 @@ fn assert_agent_token_is_bound_to_its_node(kube: &Kube, reader: &Reader) {
     }
 }
 
+fn assert_tenants_have_their_roles(kube: &Kube) {
+    kube.kubectl("create rolebinding ann --clusterrole admin --user ann").ok();
+    kube.kubectl("create rolebinding vic --clusterrole view --user vic").ok();
+    kube.kubectl("create clusterrolebinding quinn --clusterrole berth-queue-admin --user quinn")
+        .ok();
+    for (question, answer) in [
+        ("create queuebindings --as ann", "yes"),
+        ("list queuebindings --as vic", "yes"),
+        ("list queues -A --as ann --as-group staff", "yes"),
+        ("patch queues -A --as quinn", "yes"),
+        ("create queuebindings --as vic", "no"),
+        ("list queues -A --as ann", "no"),
+        ("patch queues -A --as ann --as-group staff", "no"),
+        ("delete podassignmentrules --as ann", "no"),
+    ] {
+        kube.until(&format!("{question}: {answer}"), || {
+            kube.kubectl(&format!("auth can-i {question}")).stdout.starts_with(answer)
+        });
+    }
+}
+
+/// Also that the ServiceMonitor would find them, since no Prometheus runs here.
+fn assert_the_alerts_metrics_are_served(kube: &Kube, reader: &Reader) {
+    let monitor = yaml(&reader.follow(
+        "helm template berth deploy/helm/berth --set serviceMonitor.create=true -s templates/servicemonitor.yaml",
+    ));
+    let service = kube.get("service berth-metrics -n berth-system");
+    for (key, value) in monitor["spec"]["selector"]["matchLabels"].as_object().unwrap() {
+        assert_eq!(&service["metadata"]["labels"][key], value);
+    }
+    assert_eq!(service["spec"]["ports"][0]["name"], monitor["spec"]["endpoints"][0]["port"]);
+
+    let pods = kube.kubectl("get pods -n berth-system -l berth.dev/metrics -o json").items();
+    let scrape = |pod: &Value| {
+        let name = pod["metadata"]["name"].as_str().unwrap();
+        let path = format!("/api/v1/namespaces/berth-system/pods/{name}:7421/proxy/metrics");
+        kube.kubectl(&format!("get --raw {path}")).ok().stdout
+    };
+    let served: String = pods.iter().map(scrape).collect();
+    for file in ["deploy/monitoring/kubernetes-alerts.yml", "docs/operator.md"] {
+        let text = std::fs::read_to_string(tools::project_file(file)).unwrap();
+        let words = text.split(|c: char| !(c.is_ascii_alphanumeric() || c == '_'));
+        assert_mentions(&served, &Vec::from_iter(words.filter(|word| word.starts_with("berth_"))));
+    }
+}
+
 /// Puts the stand-in NVML where the GPU Operator puts the driver.
 fn install_driver(kube: &Kube, driver: &SharedDir) {
     let libraries = kube.path("lab/run/nvidia/driver/usr/lib64");
@@ -86,7 +132,7 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     let disk = "capacity: {storage: 10Gi}, accessModes: [ReadWriteOnce], hostPath: {path: /var/lib/data, type: DirectoryOrCreate}";
     kube.create(&[object("v1", "PersistentVolume", "data").spec(disk)]);
     let spec = "{dataPolicy: Delete, postgres: {image: berth-stand-in-postgres}, nats: {image: berth-stand-in-nats}}";
-    let values = json!({"image": {"repository": IMAGE, "tag": "v1", "pullPolicy": "Never"}, "gpuManager": {"spec": yaml(spec)}});
+    let values = json!({"image": {"repository": IMAGE, "tag": "v1", "pullPolicy": "Never"}, "queueViewers": [{"kind": "Group", "name": "staff"}], "gpuManager": {"spec": yaml(spec)}});
     let reader = Reader::of(&kube);
     let [install, upgrade, backup, uninstall] = blocks("docs/operator.md");
     reader.write("values.json", &values.to_string());
@@ -124,6 +170,8 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     kube.until("the queue has a status", || kube.get("q team")["status"]["running"] == 1);
     assert_agent_token_is_bound_to_its_node(&kube, &reader);
     assert_agent_stops_an_overrun(&kube);
+    assert_tenants_have_their_roles(&kube);
+    assert_the_alerts_metrics_are_served(&kube, &reader);
     let container = || kube.get("pod before")["status"]["containerStatuses"][0].take();
     kube.until("the kubelet reports it ready", || container()["ready"] == true);
     let before = container();

@@ -3,16 +3,24 @@
 mod contract;
 mod helm;
 mod process;
+mod proxy;
+mod render;
 
 use berth_operator::Cluster;
+use berth_settings::{OperatorSettings, Sources};
 use serde_json::{Value, json};
 
 use crate::support::objects::{Edit, object};
 
 const SERVICES: [&str; 6] =
     ["gateway", "pod-assignment", "queue-binding", "allocator", "device-registry", "kube-bridge"];
-const ALL_KINDS: &str = "sa,cm,secret,svc,pvc,pdb,netpol,deploy,ds,sts,job,clusterrole,clusterrolebinding,mutatingwebhookconfiguration";
+const ALL_KINDS: &str = "sa,cm,quota,secret,svc,pvc,pdb,netpol,deploy,ds,sts,job,clusterrole,clusterrolebinding,mutatingwebhookconfiguration";
+const SWEEP: &str = "kind: Sweep, apiVersion: example.com/v1, resource: sweeps, podSets: [{template: /spec/template}]";
 const MANAGED: &str = "app.kubernetes.io/managed-by=berth-operator";
+
+fn settings() -> OperatorSettings {
+    Sources::default().settings_without_servers().unwrap().operator
+}
 
 fn manager(name: &str, spec: &str) -> Value {
     object("berth.dev/v1alpha1", "GPUManager", name).spec(spec)

@@ -82,8 +82,8 @@ fn it_settles_beside_the_platform_renews_its_certificate_and_holds_on_until_all_
     assert!(managed(&kube).iter().all(|object| !object["rules"].to_string().contains('*')));
 
     let terms = json!([{"key": "control-plane", "operator": "DoesNotExist"}, {"key": "managed-by-cloud", "operator": "NotIn", "values": ["true"]}]);
-    let add = |term| json!({"op": "add", "path": "/webhooks/0/namespaceSelector/matchExpressions/-", "value": term});
-    let patch = json!([add(&terms[0]), add(&terms[1])]).to_string();
+    let add = |at: usize, term| json!({"op": "add", "path": format!("/webhooks/{at}/namespaceSelector/matchExpressions/-"), "value": term});
+    let patch = json!([add(0, &terms[0]), add(1, &terms[0]), add(1, &terms[1])]).to_string();
     kube.kubectl_with(
         "patch mutatingwebhookconfiguration berth --type json --patch-file /dev/stdin",
         &patch,
@@ -110,7 +110,7 @@ fn it_settles_beside_the_platform_renews_its_certificate_and_holds_on_until_all_
     assert_mentions(&proposed.stdout, &["~ Deployment berth-gateway: spec.replicas: 1 -> 2"]);
     proposed.refused(&["differences"]);
 
-    let webhook = || kube.get("mutatingwebhookconfiguration berth")["webhooks"][0].take();
+    let webhook = || kube.get("mutatingwebhookconfiguration berth")["webhooks"][1].take();
     let old = webhook();
     let soon = base64::prelude::BASE64_STANDARD.encode("2020-01-01T00:00:00Z");
     kube.patch("secret berth-webhook -n berth-system", json!({"data": {"expires": soon}}));

@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use super::common::Condition;
 use super::common::{Labels, Toleration};
 
 /// An empty one is a trial install, with a Postgres and a NATS of its own.
@@ -53,6 +54,18 @@ pub struct Spec {
     /// Of each service.
     #[schemars(with = "Option<schema::Resources>")]
     pub resources: Option<Value>,
+    /// Of each service, such as OTEL_EXPORTER_OTLP_ENDPOINT or HTTPS_PROXY.
+    #[schemars(with = "Option<Vec<schema::Variable>>")]
+    pub env: Vec<Value>,
+    /// Of each service.
+    #[schemars(with = "Option<Labels>")]
+    pub pod_annotations: Labels,
+    /// Of the services, Postgres and NATS; system-cluster-critical if absent.
+    #[schemars(with = "Option<schema::ObjectName>")]
+    pub priority_class_name: Option<String>,
+    /// Further kinds of workload. kube-bridge is granted the rights that they need.
+    #[schemars(with = "Option<Vec<schema::OpenObject>>")]
+    pub workload_kinds: Vec<Value>,
     #[schemars(with = "Option<AgentSpec>")]
     pub agent: AgentSpec,
     #[schemars(with = "Option<PostgresSpec>")]
@@ -61,6 +74,8 @@ pub struct Spec {
     pub nats: NatsSpec,
     #[schemars(with = "Option<OidcSpec>")]
     pub oidc: OidcSpec,
+    #[schemars(with = "Option<TlsSpec>")]
+    pub tls: TlsSpec,
     /// As `berth config` names them.
     #[schemars(with = "Option<schema::Settings>")]
     pub settings: Map<String, Value>,
@@ -81,6 +96,9 @@ pub struct AgentSpec {
     pub resources: Option<Value>,
     #[schemars(with = "Option<Labels>")]
     pub pod_annotations: Labels,
+    /// system-node-critical if absent.
+    #[schemars(with = "Option<schema::ObjectName>")]
+    pub priority_class_name: Option<String>,
     /// Needed only where the agent cannot find NVIDIA's driver on the node by itself.
     #[schemars(with = "Option<schema::ObjectName>")]
     pub runtime_class_name: Option<String>,
@@ -132,6 +150,15 @@ pub struct OidcSpec {
     pub secret_name: Option<String>,
 }
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(!default, !deny_unknown_fields)]
+pub struct TlsSpec {
+    /// A Secret with the gateway's tls.crt, tls.key and ca.crt. Agents call the gateway as berth-gateway.NAMESPACE.svc.
+    #[schemars(with = "Option<schema::ObjectName>")]
+    pub secret_name: Option<String>,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum DataPolicy {
     #[default]
@@ -152,16 +179,4 @@ pub struct Status {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
     pub conditions: Option<Vec<Condition>>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Condition {
-    pub r#type: Option<String>,
-    pub status: Option<String>,
-    pub reason: Option<String>,
-    pub message: Option<String>,
-    pub observed_generation: Option<i64>,
-    #[schemars(extend("format" = "date-time"))]
-    pub last_transition_time: Option<String>,
 }

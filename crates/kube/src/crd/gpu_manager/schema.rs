@@ -29,6 +29,18 @@ pub struct SecretReference {
 }
 
 #[derive(JsonSchema)]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct OpenObject {}
+
+#[derive(JsonSchema)]
+#[schemars(rename_all = "camelCase")]
+pub struct Variable {
+    pub name: String,
+    pub value: Option<String>,
+    pub value_from: Option<OpenObject>,
+}
+
+#[derive(JsonSchema)]
 pub struct Resources {
     pub requests: Option<ResourceList>,
     pub limits: Option<ResourceList>,
@@ -72,6 +84,9 @@ pub struct Settings {
     pub node_silent_after: Option<SettingDuration>,
     pub node_lost_after: Option<SettingDuration>,
     pub bind_deadline: Option<SettingDuration>,
+    pub admission_deadline: Option<SettingDuration>,
+    pub provisioning_class: Option<ObjectName>,
+    pub resume_for_autoscaler: Option<bool>,
     pub gpu_fault_hold: Option<SettingDuration>,
     #[schemars(pattern(r"^( *[0-9]+ *= *(ignore|hold|reset|reboot) *(,|$))+$"))]
     pub xid_actions: Option<String>,
