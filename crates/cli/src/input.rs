@@ -24,10 +24,13 @@ pub struct WorkloadKindsFile {
 }
 
 impl WorkloadKindsFile {
+    pub fn read(&self) -> anyhow::Result<berth_manifest::WorkloadKinds> {
+        berth_kube::read_workload_kinds(self.workload_kinds.as_deref())
+    }
+
     /// Replaces each workload with its pods, for a command that only forecasts.
     pub fn expand(&self, documents: Vec<Document>) -> anyhow::Result<Vec<Document>> {
-        let kinds = berth_kube::read_workload_kinds(self.workload_kinds.as_deref())?;
-        let expanded = berth_manifest::expand_workloads(documents, &kinds)?;
+        let expanded = berth_manifest::expand_workloads(documents, &self.read()?)?;
         show_warnings(expanded.warnings);
         Ok(expanded.documents)
     }

@@ -3,6 +3,7 @@
 use berth_bus::Bus;
 use berth_kube::Api;
 use berth_ledger::Ledger;
+use berth_manifest::WorkloadKinds;
 use berth_settings::KubernetesSettings;
 
 pub struct Bridge {
@@ -11,4 +12,5 @@ pub struct Bridge {
     pub bus: Bus,
     pub instance: String,
     pub settings: KubernetesSettings,
+    pub kinds: &'static WorkloadKinds,
 }

@@ -1,11 +1,12 @@
-//! The binds and evictions that the ledger has decided and Kubernetes has yet to carry out. Each pod
-//! has at most one call in flight.
+//! The binds and evictions that the ledger has decided and Kubernetes has yet to carry out. Each pod,
+//! and each workload, has at most one call in flight.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_kube::ApiError;
 use berth_model::{HashMap, HashSet};
+use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use uuid::Uuid;
@@ -42,6 +43,8 @@ pub enum ActionResult {
         attempt: i32,
     },
     Evicted,
+    /// A workload, as it is after it has been resumed or suspended.
+    Patched(Value),
     /// The preemption is cancelled. `was_refused` marks the pod that Kubernetes would not evict.
     EvictionCancelled {
         was_refused: bool,
@@ -92,6 +95,10 @@ impl PodActions {
     /// Whether some calls are waiting for a permit.
     pub fn has_backlog(&self) -> bool {
         self.calls.len() > CONCURRENT_CALLS
+    }
+
+    pub fn is_in_flight(&self, uid: Uuid) -> bool {
+        self.in_flight.contains(&uid)
     }
 
     /// Returns when a call ends.

@@ -25,6 +25,8 @@ pub fn start<'a>(
 ) -> BoxFuture<'a, anyhow::Result<JoinSet<()>>> {
     Box::pin(async move {
         let api = Api::connect(settings.kubernetes.kubeconfig.as_deref()).await?;
+        let kinds =
+            berth_kube::read_workload_kinds(settings.kubernetes.workload_kinds_file.as_deref())?;
         let listener = bus.listen(&[Topic::Objects, Topic::Placed, Topic::Finished]).await?;
         let bridge = Bridge {
             api,
@@ -32,6 +34,8 @@ pub fn start<'a>(
             bus,
             instance: settings.instance.clone(),
             settings: settings.kubernetes.clone(),
+            // Watches borrow their resources' names for as long as the process runs.
+            kinds: Box::leak(Box::new(kinds)),
         };
         Ok(JoinSet::from_iter([run(bridge, listener, shutdown.clone())]))
     })
@@ -48,8 +52,9 @@ async fn run(bridge: Bridge, mut listener: NotificationListener, shutdown: Shutd
         tokio::select! {
             () = leader.run(&mut listener, guard.notes.clone()) => {}
             () = guard.lost() => {}
-            () = shutdown.cancelled() => {}
+            () = shutdown.cancelled() => crate::finalizer::release_queues(&bridge.api).await,
         }
+        crate::metrics::METRICS.reset();
         guard.resign().await;
         tracing::info!("no longer acting");
     }

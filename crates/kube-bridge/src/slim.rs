@@ -1,10 +1,12 @@
 //! Objects cut down to what affects scheduling, so that other changes cause no work, and no
 //! container's variables reach the ledger.
 
-use berth_manifest::{items, text};
+use berth_manifest::{WorkloadKind, items, text};
 use berth_model::names;
 use berth_model::quantity::Quantity;
 use serde_json::{Value, json};
+
+use crate::annotations::{ADOPTED, KEEP_POD, KUEUE_GATES, ROOM_HELD};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 const CONTAINER_FIELDS: [&str; 5] = ["name", "image", "resources", "ports", "restartPolicy"];
@@ -21,10 +23,29 @@ fn metadata(object: &mut Value, more: &[&str]) {
     let usual = ["name", "namespace", "labels", "annotations"];
     keep(object.get_mut("metadata"), |key| usual.contains(&key) || more.contains(&key));
     keep(object.pointer_mut("/metadata/annotations"), |key| {
-        ![LAST_APPLIED, names::DEVICES].contains(&key)
+        ![LAST_APPLIED, names::DEVICES, ADOPTED, ROOM_HELD].contains(&key)
+            && KEEP_POD.iter().all(|(written, _)| key != *written)
     });
     if object["metadata"]["annotations"].as_object().is_some_and(serde_json::Map::is_empty) {
         keep(object.get_mut("metadata"), |key| key != "annotations");
+    }
+}
+
+/// Kueue's gates are left out, since Berth lifts them itself once it has placed the pod.
+fn pod_spec(spec: &mut Value) {
+    keep(Some(spec), |key| {
+        !["ephemeralContainers", "securityContext", "imagePullSecrets"].contains(&key)
+    });
+    for list in ["containers", "initContainers"] {
+        for container in spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+            keep(Some(container), |key| CONTAINER_FIELDS.contains(&key));
+        }
+    }
+    if let Some(volumes) = spec.get_mut("volumes").and_then(Value::as_array_mut) {
+        volumes.retain(|volume| LOCAL_VOLUMES.iter().all(|kind| volume.get(kind).is_none()));
+    }
+    if let Some(gates) = spec.get_mut("schedulingGates").and_then(Value::as_array_mut) {
+        gates.retain(|gate| !KUEUE_GATES.contains(&text(&gate["name"])));
     }
 }
 
@@ -33,25 +54,20 @@ pub fn pod(mut pod: Value) -> String {
     let status = pod["status"].take();
     keep(Some(&mut pod), |key| key != "status");
     metadata(&mut pod, &["ownerReferences"]);
-    keep(pod.get_mut("spec"), |key| {
-        !["nodeName", "ephemeralContainers", "securityContext", "imagePullSecrets"].contains(&key)
-    });
+    keep(pod.get_mut("spec"), |key| key != "nodeName");
+    pod_spec(&mut pod["spec"]);
     for (list, statuses) in
         [("containers", "containerStatuses"), ("initContainers", "initContainerStatuses")]
     {
         for container in
             pod["spec"].get_mut(list).and_then(Value::as_array_mut).into_iter().flatten()
         {
-            keep(Some(container), |key| CONTAINER_FIELDS.contains(&key));
             if let Some(container_status) =
                 items(&status[statuses]).iter().find(|entry| entry["name"] == container["name"])
             {
                 charge_resize(container, container_status, &status);
             }
         }
-    }
-    if let Some(volumes) = pod["spec"].get_mut("volumes").and_then(Value::as_array_mut) {
-        volumes.retain(|volume| LOCAL_VOLUMES.iter().all(|kind| volume.get(kind).is_none()));
     }
     // Postgres cannot read a NUL in JSON.
     pod.to_string().replace("\\u0000", "\\ufffd")
@@ -99,35 +115,39 @@ pub fn declared(mut object: Value) -> Value {
 pub fn related_object(mut object: Value) -> Value {
     metadata(&mut object, &["uid", "deletionTimestamp"]);
     keep(object.get_mut("status"), |key| ["phase", "disruptionsAllowed"].contains(&key));
+    if let Some(job_set) = object.pointer_mut("/spec/template") {
+        templates(job_set, true);
+    }
     object
 }
 
-pub fn owner(mut object: Value) -> Value {
-    fn drop_containers(value: &mut Value) {
-        keep(Some(value), |key| !["containers", "initContainers", "volumes"].contains(&key));
-        match value {
-            Value::Object(fields) => {
-                for field in fields.values_mut() {
-                    drop_containers(field);
-                }
-            }
-            Value::Array(items) => {
-                for item in items {
-                    drop_containers(item);
-                }
-            }
-            _ => {}
+/// Cuts down the pod templates anywhere in `value`. Without `keeps_containers`, only their metadata
+/// is of use.
+fn templates(value: &mut Value, keeps_containers: bool) {
+    if value["containers"].is_array() {
+        if keeps_containers {
+            pod_spec(value);
+        } else {
+            keep(Some(value), |key| key == "schedulerName");
         }
+        return;
     }
-    let has_ended = |condition: &Value| {
-        condition["status"] == "True" && ["Complete", "Failed"].contains(&text(&condition["type"]))
+    let children: Vec<&mut Value> = match value {
+        Value::Object(fields) => fields.values_mut().collect(),
+        Value::Array(items) => items.iter_mut().collect(),
+        _ => Vec::new(),
     };
-    let is_over = items(&object["status"]["conditions"]).iter().any(has_ended)
-        || object["metadata"]["deletionTimestamp"].is_string();
-    object["status"] = json!({"isOver": is_over});
-    metadata(&mut object, &["uid", "ownerReferences"]);
+    for child in children {
+        templates(child, keeps_containers);
+    }
+}
+
+/// `kind` is the owner's row in the table of workloads. Of the status, only the counts are left.
+pub fn owner(mut object: Value, kind: Option<&WorkloadKind>) -> Value {
+    keep(object.get_mut("status"), |key| kind.is_some_and(|kind| kind.counts_by_status(key)));
+    metadata(&mut object, &["uid", "ownerReferences", "creationTimestamp"]);
     if let Some(spec) = object.get_mut("spec") {
-        drop_containers(spec);
+        templates(spec, kind.is_some_and(|kind| kind.suspend.is_some()));
     }
     object
 }

@@ -11,10 +11,10 @@ use berth_model::{HashMap, names};
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use k8s_openapi::jiff::Timestamp;
-use serde_json::Value;
 use tokio::task::JoinSet;
 
 use crate::bridge::Bridge;
+use crate::metrics::METRICS;
 
 /// For each type of Event. Past this limit the oldest are dropped.
 const QUEUED_EVENTS_MAX: usize = 5000;
@@ -31,8 +31,8 @@ pub struct StatusWriter {
     /// A token bucket: each write takes one token.
     tokens: f64,
     refilled_at: Instant,
-    /// Each call returns its path and its response.
-    calls: JoinSet<(String, Result<Value, ApiError>)>,
+    /// Each call returns its key and its result.
+    calls: JoinSet<(String, Result<(), ApiError>)>,
     /// When each path may be written again.
     cooldowns: HashMap<String, Instant>,
     warnings: VecDeque<QueuedEvent>,
@@ -86,9 +86,11 @@ impl StatusWriter {
             (self.tokens + rate * (now - self.refilled_at).as_secs_f64()).min(rate.max(1.0));
         self.refilled_at = now;
         while let Some(Ok((path, response))) = self.calls.try_join_next() {
-            let is_refusal =
-                |error: &ApiError| !error.is_transient() && ![404, 409].contains(&error.code);
-            let Some(error) = response.err().filter(is_refusal) else { continue };
+            let Err(error) = response else { continue };
+            METRICS.count_failed_call("status");
+            if error.is_transient() {
+                continue;
+            }
             let previous = self.cooldowns.insert(path.clone(), now + COOLDOWN_AFTER_REFUSAL);
             if previous.is_none_or(|until| until <= now + COOLDOWN) {
                 tracing::warn!("writing {path}: {error}");
@@ -103,21 +105,31 @@ impl StatusWriter {
 
     /// Returns whether the call was sent. It may still fail, so the caller goes by the watch.
     pub fn try_send(&mut self, call: Call) -> bool {
-        let is_sent = self.can_send() && !self.cooldowns.contains_key(&call.path);
+        self.try_send_all(call.path.clone(), vec![call])
+    }
+
+    /// Sends the calls in order. `key` stands for their paths in the cooldown.
+    pub fn try_send_all(&mut self, key: String, calls: Vec<Call>) -> bool {
+        let is_sent = self.can_send() && !self.cooldowns.contains_key(&key);
         if is_sent {
-            self.cooldowns.insert(call.path.clone(), Instant::now() + COOLDOWN);
-            self.send(call);
+            self.cooldowns.insert(key.clone(), Instant::now() + COOLDOWN);
+            self.send(key, calls);
         }
         is_sent
     }
 
-    /// Sends with no cooldown, for a path at which many objects are created.
-    pub fn send(&mut self, call: Call) {
-        self.tokens -= 1.0;
+    fn send(&mut self, key: String, calls: Vec<Call>) {
+        self.tokens -= calls.len() as f64;
         let api = self.api.clone();
         self.calls.spawn(async move {
-            let response = api.send(&call).await;
-            (call.path, response)
+            for call in calls {
+                match api.send(&call).await {
+                    // The watch will show what became of the object.
+                    Ok(_) | Err(ApiError { code: 404 | 409, .. }) => {}
+                    Err(error) => return (key, Err(error)),
+                }
+            }
+            (key, Ok(()))
         });
     }
 
@@ -167,6 +179,6 @@ impl StatusWriter {
             count: Some(1),
             ..Event::default()
         };
-        self.send(Call::create(path, event));
+        self.send(path.clone(), vec![Call::create(path, event)]);
     }
 }

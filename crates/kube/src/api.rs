@@ -80,6 +80,12 @@ impl Call {
         Self::patch(path + "/status", "application/json-patch+json", patch)
     }
 
+    /// Replaces the spec of the object at `path`.
+    pub fn set_spec(path: String, spec: Value) -> Self {
+        let patch = serde_json::json!([{"op": "add", "path": "/spec", "value": spec}]);
+        Self::patch(path, "application/json-patch+json", patch)
+    }
+
     /// Server-side apply, taking back the fields that others have changed.
     pub fn apply(path: String, manager: &str, object: Value) -> Self {
         Self::patch(

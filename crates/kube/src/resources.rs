@@ -1,5 +1,6 @@
 //! Where each kind is served.
 
+use berth_manifest::WorkloadKind;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 const UNSAFE_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b':');
@@ -24,6 +25,11 @@ pub const NAMESPACE: Resource = resource("v1", "Namespace", "namespaces");
 pub const VOLUME: Resource = resource("v1", "PersistentVolume", "persistentvolumes");
 pub const VOLUME_CLAIM: Resource =
     resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
+pub const POD_TEMPLATE: Resource = resource("v1", "PodTemplate", "podtemplates");
+pub const PROVISIONING_REQUEST: Resource =
+    resource("autoscaling.x-k8s.io/v1", "ProvisioningRequest", "provisioningrequests");
+pub const VOLCANO_POD_GROUP: Resource =
+    resource("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups");
 pub const JOB: Resource = resource("batch/v1", "Job", "jobs");
 pub const QUEUE: Resource = resource(BERTH, "Queue", "queues");
 pub const BINDING: Resource = resource(BERTH, "QueueBinding", "queuebindings");
@@ -44,6 +50,12 @@ pub const MANAGER: Resource = resource(BERTH, "GPUManager", "gpumanagers");
 
 fn segment(text: &str) -> String {
     format!("/{}", utf8_percent_encode(text, UNSAFE_IN_PATHS))
+}
+
+impl<'a> From<&'a WorkloadKind> for Resource<'a> {
+    fn from(kind: &'a WorkloadKind) -> Self {
+        resource(&kind.api_version, &kind.kind, &kind.resource)
+    }
 }
 
 impl<'a> Resource<'a> {

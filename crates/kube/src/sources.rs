@@ -1,6 +1,7 @@
 //! Every resource that kube-bridge watches, and what each means to Berth. The operator derives
 //! kube-bridge's ClusterRole from this list.
 
+use berth_manifest::WorkloadKinds;
 use berth_model::object::Kind;
 
 use crate::resources::*;
@@ -10,15 +11,17 @@ use crate::resources::*;
 pub enum SourceKind {
     Pod,
     Node,
-    Job,
+    Workload,
+    ProvisioningRequest,
     NodeGroup,
     RelatedObject,
     Quota,
     Declares(Kind),
 }
 
-pub struct Source {
-    pub resource: Resource<'static>,
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub resource: Resource<'a>,
     pub kind: SourceKind,
     /// What stops working without this resource. Empty for a resource that most clusters lack.
     pub effect_if_missing: &'static str,
@@ -28,7 +31,7 @@ const fn warn_if_missing(
     resource: Resource<'static>,
     kind: SourceKind,
     effect_if_missing: &'static str,
-) -> Source {
+) -> Source<'static> {
     Source { resource, kind, effect_if_missing }
 }
 
@@ -38,7 +41,7 @@ const fn foreign(
     kind: &'static str,
     plural: &'static str,
     source_kind: SourceKind,
-) -> Source {
+) -> Source<'static> {
     Source {
         resource: resource(api_version, kind, plural),
         kind: source_kind,
@@ -50,7 +53,7 @@ const fn storage(
     kind: &'static str,
     plural: &'static str,
     effect_if_missing: &'static str,
-) -> Source {
+) -> Source<'static> {
     warn_if_missing(
         resource("storage.k8s.io/v1", kind, plural),
         SourceKind::RelatedObject,
@@ -58,19 +61,19 @@ const fn storage(
     )
 }
 
-const fn pod_group(api_version: &'static str) -> Source {
+const fn pod_group(api_version: &'static str) -> Source<'static> {
     foreign(api_version, "PodGroup", "podgroups", SourceKind::Declares(Kind::QueueBinding))
 }
 
 const MOIRAI: &str = "scheduling.moirai.io/v1alpha1";
 const VALET: &str = "assignments.kube-valet.io/v1alpha1";
+const TRAINER: &str = "trainer.kubeflow.org/v1alpha1";
 const NO_VOLUMES: &str = "pods with volume claims wait";
 
 /// If two objects declare the same thing, the object from the earlier source wins.
-pub const SOURCES: &[Source] = &[
+const FIXED_SOURCES: &[Source] = &[
     warn_if_missing(POD, SourceKind::Pod, "nothing is scheduled"),
     warn_if_missing(NODE, SourceKind::Node, "nothing is scheduled"),
-    warn_if_missing(JOB, SourceKind::Job, "Jobs get no QueueBinding objects"),
     warn_if_missing(NAMESPACE, SourceKind::RelatedObject, "namespaces' labels count for nothing"),
     warn_if_missing(
         resource("v1", "ResourceQuota", "resourcequotas"),
@@ -142,14 +145,43 @@ pub const SOURCES: &[Source] = &[
         "workloadpriorityclasses",
         SourceKind::Declares(Kind::PriorityClass),
     ),
-    pod_group("scheduling.volcano.sh/v1beta1"),
+    pod_group(VOLCANO_POD_GROUP.api_version),
     pod_group("scheduling.run.ai/v2alpha2"),
     pod_group("scheduling.x-k8s.io/v1alpha1"),
     pod_group("scheduling.sigs.k8s.io/v1alpha1"),
+    pod_group("scheduling.k8s.io/v1beta1"),
+    pod_group("scheduling.k8s.io/v1alpha3"),
     pod_group("scheduling.k8s.io/v1alpha2"),
+    foreign("kai.scheduler/v1alpha1", "Topology", "topologies", SourceKind::RelatedObject),
+    foreign(
+        TRAINER,
+        "ClusterTrainingRuntime",
+        "clustertrainingruntimes",
+        SourceKind::RelatedObject,
+    ),
+    foreign(TRAINER, "TrainingRuntime", "trainingruntimes", SourceKind::RelatedObject),
+    Source {
+        resource: PROVISIONING_REQUEST,
+        kind: SourceKind::ProvisioningRequest,
+        effect_if_missing: "",
+    },
 ];
 
-impl Source {
+pub fn sources(kinds: &WorkloadKinds) -> Vec<Source<'_>> {
+    let watched = kinds.iter().filter(|kind| kind.watch != Some(false));
+    let workloads = watched.map(|kind| Source {
+        resource: kind.into(),
+        kind: SourceKind::Workload,
+        effect_if_missing: if kind.is_batch_job() {
+            "Jobs are neither resumed nor suspended"
+        } else {
+            ""
+        },
+    });
+    FIXED_SOURCES.iter().copied().chain(workloads).collect()
+}
+
+impl Source<'_> {
     pub fn is_required(&self) -> bool {
         matches!(self.kind, SourceKind::Pod | SourceKind::Node)
     }

@@ -65,7 +65,7 @@ impl Ledger {
 
     async fn try_connect_probe(&self) -> Result<(PgConnection, Server)> {
         let options = self.pool.connect_options();
-        let mut connection = PgConnection::connect_with(&options).await.step("probing")?;
+        let mut connection = crate::connect::open_session(&options).await.step("probing")?;
         let started_epoch_seconds = sqlx::query_scalar!(
             r#"SELECT date_part('epoch', pg_postmaster_start_time()) AS "started!""#
         )

@@ -1,5 +1,7 @@
 //! What kube-bridge reads: the allocations to bind or evict, and the agents beside kubelets.
 
+use berth_model::amounts::Amounts;
+use berth_model::catalog::Catalog;
 use berth_model::labels::Labels;
 use berth_model::node_info::NodeInfo;
 use berth_model::object::{Kind, ObjectKey};
@@ -10,6 +12,7 @@ use uuid::Uuid;
 use crate::error::Step;
 use crate::journal::{self, PodsWanted, Position};
 use crate::json::from_json;
+use crate::objects::read_catalog;
 use crate::sql::UIDS_AT_ONCE;
 use crate::{Ledger, Result};
 
@@ -90,6 +93,28 @@ impl Ledger {
                 Ok(KubeletAgent { node: row.node, labels })
             })
             .collect()
+    }
+
+    pub async fn catalog(&self) -> Result<Catalog> {
+        read_catalog(&mut *self.pool.acquire().await.step("reading queues and classes")?).await
+    }
+
+    /// What each queue's own pods use.
+    pub async fn queue_usage(&self) -> Result<Vec<(String, Amounts)>> {
+        let rows = sqlx::query!(r#"SELECT name, used::text AS "used!" FROM queue_books"#);
+        let rows = rows.fetch_all(&self.pool).await.step("reading queues' usage")?;
+        rows.into_iter().map(|row| Ok((row.name, from_json(&row.used)?))).collect()
+    }
+
+    /// The node on which room is reserved, for each pod that has a reservation.
+    pub async fn reserved_nodes(&self) -> Result<HashMap<Uuid, String>> {
+        let rows = sqlx::query!(
+            r#"SELECT (member->>0)::uuid AS "pod!", n.name
+               FROM holds, jsonb_array_elements(lenient_jsonb(content)->'members') AS member
+               JOIN node_books n ON n.id = (member->1->>'node')::bigint"#,
+        );
+        let rows = rows.fetch_all(&self.pool).await.step("reading reservations")?;
+        Ok(rows.into_iter().map(|row| (row.pod, row.name)).collect())
     }
 
     pub async fn card_holders(&self, nodes: &[String]) -> Result<Vec<CardHolder>> {

@@ -65,6 +65,7 @@ pub async fn read(connection: &mut PgConnection) -> Result<HashMap<String, Queue
             demand: share.demand,
             spent,
             is_over_budget: queue.is_over_budget,
+            is_terminating: queue.spec.is_terminating,
             ..QueueRecord::default()
         };
         records.insert(queue.name, record);

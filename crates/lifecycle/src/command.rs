@@ -110,6 +110,9 @@ pub enum Command<'a> {
     RemoveMirrored { gone: Vec<PodUid>, present: Vec<(PodUid, Option<Outcome>)> },
     /// Makes the ledger agree with Kubernetes about these pods. Needs them.
     Mirror(Vec<MirroredPod>),
+    /// Puts pods of Kubernetes in the place of others. Needs both, and for an allocation that must
+    /// grow the usage of its node and queue.
+    Replace(&'a [Replacement]),
 
     /// Changes the usage of nodes and queues. Needs that usage, and for prebound pods their rows,
     /// their bindings and every queue's spec.
@@ -154,6 +157,24 @@ pub struct MirroredPod {
     pub name: String,
     pub template: Arc<PodTemplate>,
     pub is_terminating: bool,
+}
+
+/// A pod that follows its placeholder, or a placeholder that follows an evicted pod. It gets the
+/// old pod's place in line and count of evictions.
+#[derive(Clone, Debug)]
+pub struct Replacement {
+    pub old: PodUid,
+    pub new: MirroredPod,
+    /// The new pod asks for the same cards, and may run on the old pod's node.
+    pub takes_allocation: bool,
+}
+
+impl Replacement {
+    /// Whether the new pod needs more than `placement` has, as when a sidecar was injected.
+    pub fn outgrows(&self, placement: &Placement) -> bool {
+        let mut needed = self.new.template.lane.shape.resources.iter();
+        needed.any(|(resource, amount)| amount > placement.resources.get(resource))
+    }
 }
 
 /// All that a transaction does to the usage of nodes and queues, but for a commit's placements.

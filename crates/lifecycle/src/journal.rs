@@ -134,7 +134,7 @@ impl Touched {
         {
             self.add_freed_by(after);
         }
-        if before.meta.attributes != after.meta.attributes {
+        if before.meta.attributes != after.meta.attributes || before.meta.gang != after.meta.gang {
             self.allocations = true;
             self.nodes.insert(node);
             self.freed_nodes.insert(node);
@@ -192,9 +192,12 @@ impl JournalEntry {
     }
 
     fn add_pods(&mut self, before: &State, delta: &Delta) {
+        let allocated: berth_model::HashMap<PodUid, &AllocationRow> =
+            delta.allocations.values().map(|row| (row.owner.pod, row.as_ref())).collect();
         for pod in &delta.new_pods {
             self.pods.push(pod.row.uid);
-            self.counts.add_pod(Some(crate::state::phase(&pod.row, None)), 1);
+            let allocation = allocated.get(&pod.row.uid).copied();
+            self.counts.add_pod(Some(crate::state::phase(&pod.row, allocation)), 1);
         }
         self.touched.pod_labels |= !(delta.new_pods.is_empty() && delta.templates.is_empty());
 
@@ -205,8 +208,6 @@ impl JournalEntry {
         );
         changed.sort_unstable();
         changed.dedup();
-        let allocated: berth_model::HashMap<PodUid, &AllocationRow> =
-            delta.allocations.values().map(|row| (row.owner.pod, row.as_ref())).collect();
         for &uid in &changed {
             let pod = delta.pods.get(&uid).map_or(before.pod(uid), Option::as_deref);
             let kept = before

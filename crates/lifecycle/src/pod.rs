@@ -138,6 +138,8 @@ pub struct NewPod {
     /// A W3C traceparent, if the pod is followed in a trace.
     pub trace: Option<String>,
     pub if_name_is_taken: NameClash,
+    /// A pod that the same transition deletes, and whose place in line this one takes.
+    pub predecessor: Option<PodUid>,
 }
 
 /// What a ledger does if another pod has a new pod's name.

@@ -14,6 +14,7 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 
 use crate::assigner::Assigner;
+use crate::review::Reviewer;
 use crate::{tracker, webhook};
 
 /// Returns once the service is ready; its tasks run until `shutdown`.
@@ -30,11 +31,10 @@ pub fn start<'a>(
         server.serve(ledger.clone(), scheduling_blocks).await?;
         server.serve(ledger.clone(), patches).await?;
         if let Some(webhook_settings) = &settings.kubernetes.webhook {
-            let pod_routing = settings.kubernetes.pod_routing.clone();
-            server.tasks.spawn(
-                webhook::listen(webhook_settings, ledger.clone(), pod_routing, shutdown.clone())
-                    .await?,
-            );
+            let reviewer = Reviewer::new(ledger.clone(), &settings.kubernetes).await?;
+            server
+                .tasks
+                .spawn(webhook::listen(webhook_settings, reviewer, shutdown.clone()).await?);
         }
         let notifications = bus.listen(&[Topic::Objects, Topic::Finished]).await?;
         let tracking =

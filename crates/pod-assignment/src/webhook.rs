@@ -1,7 +1,6 @@
 //! The admission webhook's server.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::Context;
 use axum::extract::{DefaultBodyLimit, State};
@@ -10,102 +9,52 @@ use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use base64::Engine;
-use berth_ledger::Ledger;
-use berth_manifest::text;
-use berth_model::error::FieldError;
-use berth_model::rule::Rule;
-use berth_model::{HashMap, limits};
-use berth_rules::RuleSet;
+use berth_kube::ROUTED_PATH;
+use berth_model::limits;
+use berth_runtime::metrics::{Labelled, register};
 use berth_runtime::{Shutdown, tls};
-use berth_settings::{Identity, PodRouting, WebhookSettings};
-use parking_lot::Mutex;
+use berth_settings::{Identity, WebhookSettings};
+use prometheus_client::metrics::counter::Counter;
 use serde_json::{Value, json};
 use tls_listener::TlsListener;
 use tls_listener::rustls::TlsAcceptor;
-use tokio::time::timeout;
 
-use crate::admission::{Mutation, admit, revert_card_changes};
+use crate::review::Reviewer;
 
-/// Well within the API server's timeout for a webhook.
-const RULES_READ_TIMEOUT: Duration = Duration::from_secs(2);
-
-struct Webhook {
-    ledger: Ledger,
-    pod_routing: PodRouting,
-    /// The rules that were last read, by namespace. Cluster rules are under "".
-    last_rules: Mutex<HashMap<String, Vec<Rule>>>,
-}
-
-impl Webhook {
-    /// Falls back to the rules that were last read while Postgres is down, since a pod must still
-    /// be routed.
-    async fn rules(&self, namespace: &str) -> RuleSet {
-        let read = timeout(RULES_READ_TIMEOUT, self.ledger.rules(Some(&[namespace]), None)).await;
-        let mut last_rules = self.last_rules.lock();
-        if let Ok(Ok(rules)) = read {
-            last_rules.remove("");
-            last_rules.remove(namespace);
-            for rule in rules {
-                last_rules
-                    .entry(rule.namespace.clone().unwrap_or_default())
-                    .or_default()
-                    .push(rule);
-            }
-        } else {
-            tracing::warn!("the rules cannot be read, so a pod gets those that were last known");
-        }
-        let known = ["", namespace].into_iter().filter_map(|scope| last_rules.get(scope));
-        RuleSet::new(known.flatten().cloned())
-    }
-
-    /// `None` for a request that Berth does not mutate.
-    async fn admit(&self, request: &Value) -> Option<Result<Mutation, FieldError>> {
-        let pod = &request["object"];
-        if request["kind"]["kind"] != "Pod" || !request["subResource"].is_null() {
-            return None;
-        }
-        if !(pod["spec"].is_object() && pod["metadata"].is_object()) {
-            return Some(Err(FieldError::new(
-                "request.object",
-                "must be a Pod, with metadata and a spec",
-            )));
-        }
-        let namespace = text(&request["namespace"]);
-        match text(&request["operation"]) {
-            "CREATE" => {
-                Some(admit(pod, namespace, &self.rules(namespace).await, &self.pod_routing))
-            }
-            "UPDATE" => Some(Ok(revert_card_changes(pod, &request["oldObject"]))),
-            _ => None,
-        }
-    }
-}
+static REVIEWS: LazyLock<Labelled<1, Counter>> = LazyLock::new(|| {
+    register(
+        "webhook_reviews",
+        "Objects that the admission webhook has answered for, by result",
+        Labelled::default(),
+    )
+});
 
 /// Binds the listener before returning. The returned future serves requests.
 pub async fn listen(
     WebhookSettings { listen: address, cert_dir }: &WebhookSettings,
-    ledger: Ledger,
-    pod_routing: PodRouting,
+    reviewer: Reviewer,
     shutdown: Shutdown,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
-    let state = Arc::new(Webhook { ledger, pod_routing, last_rules: Mutex::default() });
-    state.rules("").await;
     let files = Identity { certificate: cert_dir.join("tls.crt"), key: cert_dir.join("tls.key") };
     let acceptor = TlsAcceptor::from(tls::server(files).context("webhook_cert_dir")?);
-    let listener = tokio::net::TcpListener::bind(address)
+    let listener = berth_runtime::network::listen(*address)
         .await
         .with_context(|| format!("webhook_listen: listening on {address}"))?;
     tracing::info!("the admission webhook is at https://{}/mutate", listener.local_addr()?);
     let listener = TlsListener::new(acceptor, listener)
         .tap_io(|stream| drop(stream.get_ref().0.set_nodelay(true)));
-    let pod_routing =
-        Router::new().route("/mutate", post(review)).route("/healthz", get(async || "ok\n"));
-    let pod_routing =
-        pod_routing.layer(DefaultBodyLimit::max(2 * limits::OBJECT_BYTES)).with_state(state);
+    let router = Router::new()
+        .route("/mutate", post(|reviewer, body| review(reviewer, body, false)))
+        .route(
+            &format!("/mutate{ROUTED_PATH}"),
+            post(|reviewer, body| review(reviewer, body, true)),
+        )
+        .route("/healthz", get(async || "ok\n"))
+        .layer(DefaultBodyLimit::max(2 * limits::OBJECT_BYTES))
+        .with_state(Arc::new(reviewer));
     Ok(async move {
-        if let Err(error) = axum::serve(listener, pod_routing)
-            .with_graceful_shutdown(shutdown.cancelled_owned())
-            .await
+        if let Err(error) =
+            axum::serve(listener, router).with_graceful_shutdown(shutdown.cancelled_owned()).await
         {
             tracing::error!("serving the webhook: {error}");
         }
@@ -113,8 +62,9 @@ pub async fn listen(
 }
 
 async fn review(
-    State(webhook): State<Arc<Webhook>>,
+    State(reviewer): State<Arc<Reviewer>>,
     Json(review): Json<Value>,
+    is_labelled: bool,
 ) -> Result<Json<Value>, (StatusCode, String)> {
     let request = &review["request"];
     if !request["uid"].is_string() {
@@ -124,7 +74,7 @@ async fn review(
         ));
     }
     let mut response = json!({"uid": request["uid"], "allowed": true});
-    if let Some(mutation) = webhook.admit(request).await {
+    if let Some(mutation) = reviewer.review(request, is_labelled).await {
         match mutation {
             Ok(mutation) => {
                 response["patchType"] = "JSONPatch".into();
@@ -138,6 +88,8 @@ async fn review(
             }
         }
     }
+    let result = if response["allowed"] == true { "allowed" } else { "refused" };
+    REVIEWS.get_or_create(&[("result", result.to_owned())]).inc();
     Ok(Json(
         json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}),
     ))

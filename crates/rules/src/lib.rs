@@ -1,9 +1,11 @@
 //! Which assignment rules apply to a pod, and what they change. Pure.
 
+mod admission;
 mod assign;
 mod node_groups;
 mod patch;
 
+pub use admission::{Mutation, admit, revert_card_changes};
 pub use assign::assign;
 use berth_model::labels::Labels;
 use berth_model::rule::Rule;

@@ -56,7 +56,7 @@ impl Monitor {
         default_port: u16,
     ) -> anyhow::Result<Self> {
         let listener = match settings.monitor_listen {
-            Some(address) => TcpListener::bind(address)
+            Some(address) => crate::network::listen(address)
                 .await
                 .with_context(|| format!("monitor_listen: listening on {address}"))?,
             None => {

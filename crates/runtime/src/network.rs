@@ -1,6 +1,9 @@
 //! This machine's addresses, and the options of its connections.
 
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use tokio::net::TcpListener;
 
 /// Addresses from the ranges reserved for documentation. Only their routes are looked up.
 const ROUTE_PROBES: [&str; 2] = ["203.0.113.1:9", "[2001:db8::1]:9"];
@@ -44,4 +47,16 @@ pub fn addresses() -> Vec<IpAddr> {
 pub fn outward_address() -> Option<IpAddr> {
     let routed = ROUTE_PROBES.into_iter().filter_map(|probe| address_toward(probe.parse().ok()?));
     routed.chain(addresses()).find(|ip| !ip.is_loopback())
+}
+
+/// On `[::]`, takes both IPv6 and IPv4, or only IPv4 on a machine that has IPv6 turned off.
+pub async fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    match TcpListener::bind(address).await {
+        Err(error)
+            if address.ip() == Ipv6Addr::UNSPECIFIED && error.kind() != ErrorKind::AddrInUse =>
+        {
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
+        }
+        bound => bound,
+    }
 }

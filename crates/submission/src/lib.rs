@@ -8,7 +8,7 @@ mod publish;
 
 pub use cordon_and_pause::{set_cordoned, set_queue_mode};
 pub use job_control::{JobAction, control_jobs, throttle_array};
-pub use mirror::{Mirror, MirroredPod};
+pub use mirror::{Mirror, MirroredPod, Predecessor};
 pub use publish::{DirectRequest, DirectResponse, publish};
 
 fn to_json(value: &impl serde::Serialize) -> String {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::anyhow;
-use berth_kube_bridge::ClusterSnapshot;
+use berth_kube_bridge::{ClusterSnapshot, Takeover};
 use berth_manifest::Intake;
 use berth_model::catalog::Catalog;
 use berth_model::object::{Object, Spec};
@@ -35,6 +35,8 @@ pub struct Shadow {
     /// Queues to try, such as `berth import` prints
     #[arg(short = 'f', long = "filename", value_name = "FILE")]
     files: Vec<PathBuf>,
+    #[command(flatten)]
+    workload_kinds: input::WorkloadKindsFile,
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<JsonOutput>,
 }
@@ -79,6 +81,7 @@ struct Findings {
     /// The pods that have GPUs today.
     #[serde(rename = "holders")]
     gpu_pods: Vec<GpuPod>,
+    takeover: Takeover,
 }
 
 fn full_name(record: &PodRecord) -> String {
@@ -98,6 +101,7 @@ fn build_catalog(objects: &mut [Object]) -> anyhow::Result<Catalog> {
     let mut missing = BTreeSet::new();
     catalog.extend(objects)?;
     for object in objects {
+        catalog.resolve_local_queue(object);
         let (queue, class) = match &mut object.spec {
             Spec::Pod(pod) => {
                 pod.duration = None;
@@ -145,7 +149,7 @@ fn simulate(
 }
 
 fn findings(
-    ClusterSnapshot { mut objects, node_owned_pods, .. }: ClusterSnapshot,
+    ClusterSnapshot { mut objects, node_owned_pods, takeover, .. }: ClusterSnapshot,
 ) -> anyhow::Result<Findings> {
     let catalog = build_catalog(&mut objects)?;
     let is_pending = |object: &Object| {
@@ -188,7 +192,25 @@ fn findings(
     };
     let mut decisions: Vec<Decision> = records.into_iter().filter_map(decision).collect();
     decisions.sort_by_key(|decision| decision.action);
-    Ok(Findings { today, from_now_on, from_the_start, decisions, gpu_pods })
+    Ok(Findings { today, from_now_on, from_the_start, decisions, gpu_pods, takeover })
+}
+
+fn print_takeover(takeover: &Takeover) -> anyhow::Result<()> {
+    let settings = [
+        ("route_schedulers", &takeover.route_schedulers),
+        ("route_namespaces", &takeover.route_namespaces),
+    ];
+    for (setting, names) in settings.into_iter().filter(|(_, names)| !names.is_empty()) {
+        let names = Vec::from_iter(names.iter().map(String::as_str)).join(",");
+        output::print(format_args!(
+            "To take this work over, Berth's {setting} must have: {names}"
+        ))?;
+    }
+    if takeover.not_adopted.is_empty() {
+        return Ok(());
+    }
+    let rows = takeover.not_adopted.iter().map(|left| [left.object.as_str(), &left.reason]);
+    output::print(format_args!("\n{}", output::table(&["WOULD NOT BE ADOPTED", "WHY"], rows)))
 }
 
 impl Shadow {
@@ -196,7 +218,8 @@ impl Shadow {
         if self.files.is_empty() {
             return Ok(Vec::new());
         }
-        let documents = input::read(&self.files, Default::default())?;
+        let documents =
+            self.workload_kinds.expand(input::read(&self.files, Default::default())?)?;
         let mut intake = Intake::default();
         let objects = documents
             .iter()
@@ -208,10 +231,12 @@ impl Shadow {
 
     pub fn run(self) -> anyhow::Result<()> {
         let extra_objects = self.extra_objects()?;
+        let kinds = Box::leak(Box::new(self.workload_kinds.read()?));
         let runtime = crate::current_thread_runtime()?;
         let mut snapshot = runtime.block_on(async {
             berth_kube_bridge::snapshot_cluster(
                 &berth_kube::Api::connect(self.kubeconfig.as_deref()).await?,
+                kinds,
             )
             .await
         })?;
@@ -249,6 +274,7 @@ impl Shadow {
             "GPUs are held by {}; -o json lists them.",
             counted(findings.gpu_pods.len(), "pod")
         ))?;
+        print_takeover(&findings.takeover)?;
         if !findings.decisions.is_empty() {
             let rows = findings
                 .decisions

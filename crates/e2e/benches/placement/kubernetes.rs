@@ -16,7 +16,7 @@ use crate::support::objects::Edit;
 
 const NODES: usize = 1000;
 const PODS: usize = 5000;
-const CALLS_AT_ONCE: usize = 32;
+pub const CALLS_AT_ONCE: usize = 32;
 
 pub struct Drained {
     /// From the first bind to the last.
@@ -24,7 +24,7 @@ pub struct Drained {
     cpu_millis_per_pod: f64,
 }
 
-async fn send_all(api: berth_kube::Api, calls: Vec<Call>) {
+pub async fn send_all(api: berth_kube::Api, calls: Vec<Call>) {
     futures_util::stream::iter(calls)
         .for_each_concurrent(CALLS_AT_ONCE, |call| {
             let api = api.clone();

@@ -3,6 +3,7 @@
 //! Run by `scripts/bench [PART...] [NODES.csv PODS.csv]`, which also builds the binary under test.
 //! With no part, all parts run; with no files, a trace is generated.
 
+mod admission;
 mod agents;
 mod backlog;
 mod bare_sql;
@@ -62,7 +63,7 @@ impl Measurement {
 
 type Measure = fn(&Trace) -> Vec<Measurement>;
 
-const PARTS: [(&str, Measure); 18] = [
+const PARTS: [(&str, Measure); 19] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
@@ -73,6 +74,7 @@ const PARTS: [(&str, Measure); 18] = [
     ("slurm", |_| slurm::measure()),
     ("resources", resources::measure),
     ("kubernetes", |_| kubernetes::measure()),
+    ("admission", |_| admission::measure()),
     ("dashboard", |_| dashboard::measure()),
     ("scale", |_| scale::measure()),
     ("largest", |_| largest::measure()),

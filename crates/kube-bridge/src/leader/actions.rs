@@ -7,19 +7,23 @@ use berth_ledger::{MirroredAllocation, Result};
 
 use super::Leader;
 use super::binds::PendingBind;
+use crate::metrics::METRICS;
 use crate::pod_actions::{ActionResult, LedgerWrites, PodAction, PodActions};
 use crate::view::Pod;
 
 fn needs_action(pod: &Pod, allocation: &MirroredAllocation) -> bool {
     pod.outcome.is_none()
-        && !pod.is_terminating
-        && (pod.node.is_none() || allocation.cause.is_some())
+        && !pod.is_terminating()
+        && (allocation.cause.is_some() || (pod.node.is_none() && !pod.is_placeholder))
 }
 
 impl Leader<'_> {
     pub(super) fn apply_action_results(&mut self) {
         for (uid, result) in self.actions.take_results() {
-            let Some(pod) = self.view.pods.get_mut(&uid) else { continue };
+            let Some(pod) = self.view.pods.get_mut(&uid) else {
+                self.apply_workload_result(uid, result);
+                continue;
+            };
             match result {
                 ActionResult::Bound { node, devices } => {
                     let message =
@@ -39,9 +43,17 @@ impl Leader<'_> {
                     self.view.changed.pods.insert(uid);
                     self.actions.ledger_writes.cancelled_evictions.push(uid);
                 }
-                ActionResult::RetryLater => {}
+                ActionResult::RetryLater | ActionResult::Patched(_) => {}
                 ActionResult::Failed(error) => {
                     let Some(action) = self.actions.by_pod.get_mut(&uid) else { continue };
+                    // A disruption budget answers with 429.
+                    if ![404, 409, 429].contains(&error.code) {
+                        METRICS.count_failed_call(if pod.node.is_some() {
+                            "evict"
+                        } else {
+                            "bind"
+                        });
+                    }
                     if error.is_transient() {
                         // An outage does not count toward the bind's deadline.
                         action.started_at = Instant::now();
@@ -71,6 +83,9 @@ impl Leader<'_> {
             {
                 self.view.changed.pods.insert(uid);
             }
+            let pod = self.view.pods.get(&uid).filter(|pod| pod.is_placeholder);
+            let member_of = pod.and_then(Pod::member_of);
+            self.view.workloads.to_check.extend(member_of.map(|member_of| member_of.workload));
             self.actions.wake(uid, now);
         }
         let mut binds = Vec::new();
@@ -96,6 +111,7 @@ impl Leader<'_> {
             true
         });
         self.evict(evictions);
+        self.check_workloads();
         self.bind(binds);
         self.flush_ledger_writes().await
     }

@@ -1,15 +1,17 @@
 //! Binds a placed pod, once its node's agent and its volumes are ready.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use berth_kube::resources::{VOLUME, VOLUME_CLAIM};
+use berth_kube::resources::{POD, VOLUME, VOLUME_CLAIM};
 use berth_kube::{Api, ApiError, Call};
 use berth_manifest::{SELECTED_NODE, text};
 use berth_model::inter_pod::{UnboundClaim, VolumeSource};
 use berth_model::node::NodeSpec;
+use berth_model::reason::Cause;
 use berth_model::shape::Shape;
 use berth_model::time::format_span;
-use berth_model::{HashSet, names};
+use berth_model::{HashMap, HashSet, names};
 use k8s_openapi::api::core::v1::{Binding, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
@@ -17,11 +19,14 @@ use uuid::Uuid;
 
 use super::Leader;
 use super::cache::devices_annotation;
+use crate::annotations::{ADOPTED, KEEP_POD, KUEUE_FINALIZER, KUEUE_GATES};
 use crate::pod_actions::ActionResult;
-use crate::view::{Pod, object_reference};
+use crate::view::{Pod, gang_key, object_reference};
 
 /// Provisioning a volume may take this many times `bind_deadline`.
 const VOLUME_DEADLINE_FACTOR: u32 = 10;
+
+const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 
 pub struct PendingBind {
     pub uid: Uuid,
@@ -127,12 +132,49 @@ impl Leader<'_> {
             blocked_gangs.is_empty()
                 || gang_of(&self.view.pods[uid]).is_none_or(|gang| !blocked_gangs.contains(&gang))
         });
+        let mut assembling = HashMap::default();
+        ready.retain(|uid| {
+            let workload = self.view.pods[uid].member_of().map(|member_of| member_of.workload);
+            workload.is_none_or(|uid| {
+                !*assembling.entry(uid).or_insert_with(|| self.is_assembling(uid))
+            })
+        });
         ready.sort_by_cached_key(|uid| {
             (self.view.pods[uid].created.clone(), gang_of(&self.view.pods[uid]))
         });
         for uid in ready {
             self.send_bind(uid);
         }
+    }
+
+    /// An autoscaler takes a node full of shares for an idle one, and does not know that to move
+    /// one member of a gang stops them all.
+    fn must_stay_on_node(&self, pod: &Pod) -> bool {
+        let shape = pod.parsed.as_ref().and_then(|parsed| parsed.shape.as_ref());
+        let gang = gang_of(pod)
+            .and_then(|(namespace, name)| self.view.catalog.gang(&gang_key(&namespace, &name)));
+        shape.is_some_and(|shape| !shape.takes_whole_cards())
+            || gang.is_some_and(|gang| gang.min_member > 1)
+    }
+
+    /// kube-scheduler may bind the pod first, once it has no gate. So the same write pins it to `node`.
+    fn lift_kueue_gates(&self, uid: Uuid, node: &str) -> Call {
+        let pod = &self.view.pods[&uid];
+        let hostname =
+            self.view.nodes[node].manifest["metadata"]["labels"][HOSTNAME_LABEL].as_str();
+        let patch = json!({
+            "metadata": {
+                "uid": uid,
+                "resourceVersion": pod.version,
+                "annotations": {ADOPTED: "true"},
+                "$deleteFromPrimitiveList/finalizers": [KUEUE_FINALIZER],
+            },
+            "spec": {
+                "schedulingGates": KUEUE_GATES.map(|name| json!({"name": name, "$patch": "delete"})),
+                "nodeSelector": {HOSTNAME_LABEL: hostname},
+            },
+        });
+        Call::strategic_merge(POD.path(&pod.namespace, &pod.name), patch)
     }
 
     /// The Binding names the pod's `resourceVersion`, so any later write to the pod voids the bind.
@@ -145,16 +187,25 @@ impl Leader<'_> {
         let devices = devices_annotation(allocation);
         // An annotation that the pod's author wrote is overwritten, since a bound pod's is trusted.
         let annotation = devices.clone().or(pod.devices.as_ref().map(|_| "[]".to_owned()));
+        let mut annotations =
+            BTreeMap::from_iter(annotation.map(|value| (names::DEVICES.to_owned(), value)));
+        if !pod.instructs_autoscalers && self.must_stay_on_node(pod) {
+            annotations.extend(KEEP_POD.map(|(key, value)| (key.to_owned(), value.to_owned())));
+        }
+        let lift_gates = pod.has_kueue_gate.then(|| self.lift_kueue_gates(uid, &node));
         let name = pod.name.clone();
-        let version = pod.version.clone();
+        let mut version = pod.version.clone();
         let api = self.bridge.api.clone();
         self.actions.start_one(uid, async move {
+            if let Some(call) = lift_gates {
+                version = text(&api.send(&call).await?["metadata"]["resourceVersion"]).to_owned();
+            }
             let binding = Binding {
                 metadata: ObjectMeta {
                     name: Some(name),
                     uid: Some(uid.to_string()),
                     resource_version: Some(version),
-                    annotations: annotation.map(|value| [(names::DEVICES.into(), value)].into()),
+                    annotations: Some(annotations).filter(|all| !all.is_empty()),
                     ..ObjectMeta::default()
                 },
                 target: ObjectReference {
@@ -195,14 +246,25 @@ impl Leader<'_> {
                 _ => {}
             }
         }
+        let pod = &self.view.pods[&uid];
+        let message = format!("it is placed on node {}, and waits for its volumes", node.name);
+        let mut calls = provision_requests;
+        if pod.unscheduled_message.as_ref() != Some(&message) {
+            calls.push(pod.mark_unscheduled(
+                uid,
+                &Cause::VolumeUnavailable.to_string(),
+                &message,
+                Some(&node.name),
+            ));
+        }
         let api = self.bridge.api.clone();
         self.actions.binding_volumes.insert(uid);
         self.actions.start_one(uid, async move {
             for (volume, claim) in volumes {
                 prebind_volume(&api, &volume, claim).await?;
             }
-            for request in provision_requests {
-                api.send(&request).await?;
+            for call in calls {
+                api.send(&call).await?;
             }
             Ok(ActionResult::RetryLater)
         });

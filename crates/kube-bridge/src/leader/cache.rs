@@ -15,12 +15,21 @@ pub struct LedgerCache {
     pub digests: HashMap<Uuid, Uuid>,
     pub allocations: HashMap<Uuid, MirroredAllocation>,
     pub objects: BTreeSet<ObjectKey>,
+    /// The view's queues, classes and rules were read after the last write to the ledger.
+    pub has_policies: bool,
     /// The objects that Kubernetes no longer has, each with the time of the next attempt to remove it.
     pub pending_removals: BTreeMap<ObjectKey, Instant>,
     /// The node of each running pod that has no allocation yet, because its owners are being fetched.
     pub unparsed_pods: HashMap<Uuid, String>,
     /// The nodes that are stored as unschedulable because of `unparsed_pods`.
     pub unschedulable_nodes: BTreeSet<String>,
+}
+
+impl LedgerCache {
+    /// The pod's allocation, unless the pod is being evicted.
+    pub fn placed(&self, pod: &Uuid) -> Option<&MirroredAllocation> {
+        self.allocations.get(pod).filter(|allocation| !allocation.is_terminating)
+    }
 }
 
 /// The pod's `berth.dev/devices` annotation. It has no card ids on a node without an agent, where a

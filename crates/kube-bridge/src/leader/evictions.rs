@@ -1,126 +1,162 @@
-//! Evicts pods through the Eviction API, which respects disruption budgets.
+//! Decides how each evicted pod is stopped.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use berth_kube::{Api, ApiError, Call};
-use k8s_openapi::api::policy::v1::Eviction;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, ObjectMeta, Preconditions};
+use berth_kube::resources::POD;
+use berth_manifest::items;
+use berth_model::HashMap;
+use serde_json::Value;
 use uuid::Uuid;
 
 use super::Leader;
-use super::reports::mark_unscheduled;
 use crate::pod_actions::ActionResult;
+use crate::victims::{Victim, Victims};
+use crate::view::{Pod, State};
 
 /// A pod that Kubernetes would not evict is not chosen as a victim for this long.
 const REFUSAL_TTL: Duration = Duration::from_secs(60);
 
-struct Victim {
-    uid: Uuid,
-    name: String,
-    path: String,
+/// What victims that are stopped together have in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Batch {
+    Preemptor(String),
+    Workload(Uuid),
+    Pod(Uuid),
 }
 
-impl Victim {
-    async fn evict(&self, api: &Api, is_dry_run: bool) -> Result<(), ApiError> {
-        let eviction = Eviction {
-            metadata: ObjectMeta { name: Some(self.name.clone()), ..ObjectMeta::default() },
-            delete_options: Some(DeleteOptions {
-                preconditions: Some(Preconditions {
-                    uid: Some(self.uid.to_string()),
-                    resource_version: None,
-                }),
-                dry_run: Some(if is_dry_run { vec!["All".into()] } else { Vec::new() }),
-                ..DeleteOptions::default()
-            }),
-        };
-        match api.send_once(&Call::create(self.path.clone(), eviction)).await {
-            Ok(_) | Err(ApiError { code: 404, .. }) => Ok(()),
-            Err(error) => Err(error),
-        }
-    }
-}
-
-/// Evicts one preemptor's victims, but only after a dry run of each has passed. An error stops the rest.
-async fn preempt(api: Api, victims: Vec<Victim>) -> Vec<(Uuid, ActionResult)> {
-    let mut results = Vec::new();
-    for is_dry_run in [true, false] {
-        for victim in &victims {
-            if let Err(error) = victim.evict(&api, is_dry_run).await {
-                let is_refusal = !error.is_transient() && error.code != 409;
-                if is_refusal {
-                    tracing::info!(pod = victim.name, "a preemption is called off: {error}");
-                }
-                for remaining in &victims[results.len()..] {
-                    let result = if is_refusal {
-                        ActionResult::EvictionCancelled { was_refused: remaining.uid == victim.uid }
-                    } else {
-                        ActionResult::RetryLater
-                    };
-                    results.push((remaining.uid, result));
-                }
-                return results;
-            }
-            if !is_dry_run {
-                results.push((victim.uid, ActionResult::Evicted));
-            }
-        }
-    }
-    results
+/// Whether a Job's author has asked that an eviction count against the Job, or fail it.
+fn counts_evictions(job: &Value) -> bool {
+    items(&job["spec"]["podFailurePolicy"]["rules"]).iter().any(|rule| {
+        let mut conditions = items(&rule["onPodConditions"]).iter();
+        rule["action"] != "Ignore"
+            && conditions.any(|condition| condition["type"] == "DisruptionTarget")
+    })
 }
 
 impl Leader<'_> {
     pub(super) fn evict(&mut self, pods: Vec<Uuid>) {
-        let mut by_preemptor = BTreeMap::<String, Vec<Victim>>::new();
+        let mut batches = BTreeMap::<Batch, Victims>::new();
+        let mut evicted_whole = HashMap::default();
         for uid in pods {
             let pod = &self.view.pods[&uid];
             let allocation = &self.cache.allocations[&uid];
-            let api = self.bridge.api.clone();
-            let victim = Victim { uid, name: pod.name.clone(), path: pod.path("eviction") };
+            let workload = pod.member_of().map(|member_of| member_of.workload);
+            let to_suspend = workload.filter(|uid| {
+                *evicted_whole.entry(*uid).or_insert_with(|| self.is_evicted_whole(*uid))
+            });
             if !pod.is_ours {
                 self.actions.ledger_writes.cancelled_evictions.push(uid);
             } else if pod.node.is_none() {
-                let attempt = allocation.attempt;
-                let message = format!(
-                    "its placement {} on node {} was taken back: {}",
-                    attempt + 1,
-                    allocation.node,
-                    allocation.message.as_deref().unwrap_or_default()
-                );
-                // This write changes the pod's version, so a bind still in flight will fail.
-                let void_bind = mark_unscheduled(uid, pod, "Returned", &message);
-                self.writer.record_warning(pod.reference(uid), "FailedScheduling", message);
-                self.actions.start_one(uid, async move {
-                    api.send(&void_bind).await.map(|_| ActionResult::BindVoided { attempt })
-                });
-            } else if let Some(preemptor) = &allocation.preemptor {
-                by_preemptor.entry(preemptor.clone()).or_default().push(victim);
-            } else {
-                self.actions.start_one(uid, async move {
-                    victim.evict(&api, false).await.map(|()| ActionResult::Evicted)
-                });
+                let message = self.eviction_message(uid);
+                self.take_back_placement(uid);
+                if let Some(workload) =
+                    to_suspend.filter(|workload| !self.view.has_bound_members(*workload))
+                {
+                    self.suspend(workload, "Evicted", message);
+                }
+            } else if !workload.is_some_and(|workload| self.awaits_controller(workload, uid)) {
+                let batch = match (&allocation.preemptor, to_suspend) {
+                    (Some(preemptor), _) => Batch::Preemptor(preemptor.clone()),
+                    (None, Some(workload)) => Batch::Workload(workload),
+                    (None, None) => Batch::Pod(uid),
+                };
+                let victims = batches.entry(batch).or_default();
+                victims.is_preemption = allocation.preemptor.is_some();
+                victims.pods.push(self.victim(uid, pod, to_suspend));
+                if let Some(workload) = to_suspend {
+                    victims
+                        .suspensions
+                        .entry(workload)
+                        .or_insert_with(|| self.view.workloads.by_uid[&workload].suspend(workload));
+                }
             }
         }
-        for victims in by_preemptor.into_values() {
-            let uids: Vec<Uuid> = victims.iter().map(|victim| victim.uid).collect();
-            self.actions.start(&uids, preempt(self.bridge.api.clone(), victims));
+        for victims in batches.into_values() {
+            let uids: Vec<Uuid> = victims.pods.iter().map(|victim| victim.uid).collect();
+            self.actions.start(&uids, victims.stop(self.bridge.api.clone()));
         }
     }
 
+    /// Whether the workload runs, and none of its pods keeps its room.
+    fn is_evicted_whole(&self, workload: Uuid) -> bool {
+        self.view.state_of(workload) == State::Running
+            && self.view.live_members(workload).all(|pod| self.cache.placed(&pod).is_none())
+    }
+
+    /// A suspended workload's controller gets some time to delete the pod itself.
+    fn awaits_controller(&self, workload: Uuid, pod: Uuid) -> bool {
+        self.view
+            .workloads
+            .by_uid
+            .get(&workload)
+            .is_some_and(|workload| workload.description.is_suspended)
+            && self.actions.by_pod[&pod].started_at.elapsed() < self.bridge.settings.bind_deadline
+    }
+
+    fn victim(&self, uid: Uuid, pod: &Pod, workload: Option<Uuid>) -> Victim {
+        let job = pod.owner.as_ref().and_then(|owner| self.view.owners.object(owner.uid));
+        Victim {
+            uid,
+            name: pod.name.clone(),
+            path: POD.path(&pod.namespace, &pod.name),
+            workload,
+            is_tracked_by_job: pod.has_job_finalizer && !job.is_some_and(counts_evictions),
+        }
+    }
+
+    fn take_back_placement(&mut self, uid: Uuid) {
+        let pod = &self.view.pods[&uid];
+        let allocation = &self.cache.allocations[&uid];
+        let attempt = allocation.attempt;
+        if pod.is_placeholder {
+            self.actions.ledger_writes.voided_binds.push((uid, attempt));
+            return;
+        }
+        let message = format!(
+            "its placement {} on node {} was taken back: {}",
+            attempt + 1,
+            allocation.node,
+            allocation.message.as_deref().unwrap_or_default()
+        );
+        // This write changes the pod's version, so a bind still in flight will fail.
+        let void_bind = pod.mark_unscheduled(uid, "Returned", &message, None);
+        self.writer.record_warning(pod.reference(uid), "FailedScheduling", message);
+        let api = self.bridge.api.clone();
+        self.actions.start_one(uid, async move {
+            api.send(&void_bind).await.map(|_| ActionResult::BindVoided { attempt })
+        });
+    }
+
+    fn eviction_message(&self, uid: Uuid) -> String {
+        let allocation = &self.cache.allocations[&uid];
+        let preemptor = allocation
+            .preemptor
+            .as_ref()
+            .map(|name| format!(" for pod {name}"))
+            .unwrap_or_default();
+        format!("evicted{preemptor}: {}", allocation.message.as_deref().unwrap_or_default())
+    }
+
+    /// A workload outlives its pods, so it gets the Event of its first pod too.
     pub(super) fn record_eviction(&mut self, uid: Uuid) {
         let Some((pod, allocation)) =
             self.view.pods.get(&uid).zip(self.cache.allocations.get(&uid))
         else {
             return;
         };
-        let preemptor = allocation
-            .preemptor
-            .as_ref()
-            .map(|name| format!(" for pod {name}"))
-            .unwrap_or_default();
-        let message =
-            format!("evicted{preemptor}: {}", allocation.message.as_deref().unwrap_or_default());
+        let message = self.eviction_message(uid);
         let reason = allocation.cause.as_deref().unwrap_or("Evicted");
+        let workload = pod.member_of().map(|member_of| member_of.workload);
+        let is_evicted = |pod: &Uuid| {
+            self.cache.allocations.get(pod).is_some_and(|allocation| allocation.cause.is_some())
+        };
+        if let Some(workload) = workload
+            .filter(|workload| self.view.live_members(*workload).find(is_evicted) == Some(uid))
+            && let Some(found) = self.view.workloads.by_uid.get(&workload)
+        {
+            self.writer.record_warning(found.reference(workload), reason, message.clone());
+        }
         self.writer.record_warning(pod.reference(uid), reason, message);
     }
 

@@ -1,30 +1,38 @@
 //! The leading replica's loop. Each submodule is one step of a pass.
 
 mod actions;
+mod admission;
 mod binds;
 mod cache;
 mod evictions;
 mod failed_cards;
+mod handover;
+mod held_nodes;
+mod pod_groups;
+mod provisioning;
 mod reconcile;
 mod reports;
+mod statuses;
 mod store;
+mod waits;
 
 use std::time::Duration;
 
 use berth_bus::NotificationListener;
-use berth_kube::sources::SOURCES;
 use berth_ledger::{Error, MirrorFeed, MirroredAllocation, Result};
 use berth_submission::Mirror;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use self::admission::Admission;
 use self::cache::LedgerCache;
 use self::failed_cards::CardCounts;
 use self::reconcile::ReconcileState;
 use self::reports::Reports;
 use crate::bridge::Bridge;
 use crate::interval::Interval;
+use crate::metrics::METRICS;
 use crate::pod_actions::PodActions;
 use crate::status_writer::StatusWriter;
 use crate::view::{FetchedOwner, View, fetch_owner};
@@ -37,6 +45,7 @@ const PAUSE_BETWEEN_PASSES: Duration = Duration::from_millis(5);
 const PASS_TIMEOUT: Duration = Duration::from_secs(120);
 const TICK: Duration = Duration::from_millis(250);
 const READ_INTERVAL: Duration = Duration::from_secs(1);
+const POLICY_INTERVAL: Duration = Duration::from_secs(1);
 const CARD_INTERVAL: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -47,12 +56,14 @@ pub struct Leader<'b> {
     view: View,
     cache: LedgerCache,
     actions: PodActions,
+    admission: Admission,
     writer: StatusWriter,
     reports: Reports,
     reconcile_state: ReconcileState,
     card_counts: CardCounts,
     owner_fetches: JoinSet<FetchedOwner>,
     read_interval: Interval,
+    policy_interval: Interval,
     status_interval: Interval,
     card_interval: Interval,
     sweep_interval: Interval,
@@ -60,19 +71,23 @@ pub struct Leader<'b> {
 
 impl<'b> Leader<'b> {
     pub fn new(bridge: &'b Bridge, mirror: Mirror) -> Self {
+        let mut view = View::new(bridge.kinds, bridge.settings.pod_routing.clone());
+        view.related.is_on_kubernetes = true;
         Self {
             bridge,
             mirror,
             feed: bridge.ledger.mirror_feed(),
-            view: View::of_kubernetes(),
+            view,
             cache: LedgerCache::default(),
             actions: PodActions::default(),
+            admission: Admission::default(),
             writer: StatusWriter::new(bridge),
             reports: Reports::default(),
             reconcile_state: ReconcileState::default(),
             card_counts: CardCounts::default(),
             owner_fetches: JoinSet::new(),
             read_interval: Interval::new(READ_INTERVAL),
+            policy_interval: Interval::new(POLICY_INTERVAL),
             status_interval: Interval::new(TICK),
             card_interval: Interval::new(CARD_INTERVAL),
             sweep_interval: Interval::new(SWEEP_INTERVAL),
@@ -87,12 +102,13 @@ impl<'b> Leader<'b> {
     ) {
         let api = &self.bridge.api;
         let (sender, mut receiver) = mpsc::channel(EVENTS_PER_PASS);
-        let watch = |source: usize| {
-            berth_kube::watch(api.clone(), SOURCES[source].resource, source, sender.clone())
-        };
-        let mut tasks: JoinSet<()> = (0..SOURCES.len()).map(watch).collect();
+        let mut tasks = self.view.watch(api, &sender);
         let pod_routing = self.bridge.settings.pod_routing.clone();
-        tasks.spawn(crate::webhook::reconcile_pod_routing(api.clone(), pod_routing));
+        tasks.spawn(crate::webhook::reconcile_pod_routing(
+            api.clone(),
+            pod_routing,
+            self.bridge.kinds,
+        ));
         let mut events = Vec::new();
         let mut last_error = String::new();
         loop {
@@ -118,6 +134,7 @@ impl<'b> Leader<'b> {
                 }
             }
             notes.send_replace(current_notes);
+            METRICS.failing_watches.set(self.view.failing_required_watches() as i64);
             if !self.view.is_synced() {
                 continue;
             }
@@ -145,9 +162,15 @@ impl<'b> Leader<'b> {
             self.read_ledger().await?;
         }
         let is_tick = self.status_interval.tick();
+        self.view.apply_namespaces();
+        if self.view.has_new_policies() || (!self.cache.has_policies && self.policy_interval.tick())
+        {
+            self.read_policies().await?;
+        }
         if is_tick || !self.view.owners.changed.is_empty() {
             self.view.propagate_changes();
         }
+        self.view.update_workloads(&|uid| self.cache.digests.contains_key(uid));
         self.store_to_ledger().await?;
         self.fetch_owners();
         self.run_actions().await?;
@@ -171,6 +194,7 @@ impl<'b> Leader<'b> {
     async fn read_ledger(&mut self) -> Result<()> {
         let changes = self.feed.next().await?;
         self.reports.are_statuses_stale |= changes.has_writes;
+        self.cache.has_policies &= !changes.has_writes;
         self.reconcile_state.has_new_inventory |= changes.has_new_inventory;
         if let Some(contents) = changes.contents {
             self.cache = LedgerCache {
@@ -192,6 +216,13 @@ impl<'b> Leader<'b> {
                 self.cache.allocations.insert(allocation.pod, allocation);
             }
         }
+        Ok(())
+    }
+
+    async fn read_policies(&mut self) -> Result<()> {
+        let ledger = &self.bridge.ledger;
+        self.view.set_policies(ledger.catalog().await?, ledger.rules(None, None).await?);
+        self.cache.has_policies = true;
         Ok(())
     }
 

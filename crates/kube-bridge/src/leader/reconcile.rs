@@ -1,23 +1,23 @@
-//! Reconciles what Berth adds to other people's objects: Jobs' QueueBindings, and nodes' labels.
+//! Reconciles what Berth adds to other people's objects: workloads' QueueBindings, and nodes' labels.
 
 use std::time::Duration;
 
 use berth_kube::Call;
-use berth_kube::resources::{BINDING, JOB, NODE};
-use berth_kube::sources::SOURCES;
+use berth_kube::resources::{BINDING, NODE};
 use berth_ledger::{KubeletAgent, Result};
-use berth_manifest::{KUEUE_QUEUE, decode_owner, items, text};
-use berth_model::names;
+use berth_manifest::items;
+use berth_model::HashMap;
 use berth_rules::NodeGroup;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::Leader;
+use crate::conditions::{Condition, add_conditions};
 use crate::interval::Interval;
-use crate::view::object_reference;
 
-/// Marks a Job that Berth has resumed, so that suspending it later is honoured.
-const RESUMED: &str = "berth.dev/resumed";
+/// The fields of a workload's QueueBinding that follow the workload.
+const BINDING_FIELDS: [&str; 6] =
+    ["queue", "minMember", "minPerRole", "topology", "strategy", "replaceWithin"];
 /// NVIDIA's feature discovery sets this label. On such a node, existing labels are not overwritten.
 const GPU_COUNT_LABEL: &str = "nvidia.com/gpu.count";
 const NODE_RESYNC_INTERVAL: Duration = Duration::from_secs(300);
@@ -25,6 +25,8 @@ const NODE_RESYNC_INTERVAL: Duration = Duration::from_secs(300);
 pub struct ReconcileState {
     pub has_new_inventory: bool,
     agents: Vec<KubeletAgent>,
+    /// By workload, the problem that was last reported.
+    problems: HashMap<Uuid, String>,
     label_interval: Interval,
     node_interval: Interval,
 }
@@ -34,6 +36,7 @@ impl Default for ReconcileState {
         Self {
             has_new_inventory: true,
             agents: Vec::new(),
+            problems: HashMap::default(),
             label_interval: Interval::new(Duration::from_secs(1)),
             node_interval: Interval::delayed(NODE_RESYNC_INTERVAL),
         }
@@ -42,11 +45,6 @@ impl Default for ReconcileState {
 
 impl Leader<'_> {
     pub(super) async fn reconcile_objects(&mut self) -> Result<()> {
-        for uid in self.view.owners.due_jobs.clone() {
-            if self.reconcile_job(uid) {
-                self.view.owners.due_jobs.remove(&uid);
-            }
-        }
         // The ledger gives up on a silent agent only when the agent's node is stored again.
         if self.reconcile_state.node_interval.tick() {
             self.view.changed.nodes.extend(self.view.nodes.keys().cloned());
@@ -65,69 +63,62 @@ impl Leader<'_> {
         Ok(())
     }
 
-    /// Returns whether every call that the Job needs was sent. The next sweep repeats a failed call.
-    fn reconcile_job(&mut self, uid: Uuid) -> bool {
-        let Some(job) = self.view.owners.live_job(uid) else { return true };
-        let metadata = &job["metadata"];
-        let namespace = text(&metadata["namespace"]);
-        let name = text(&metadata["name"]);
-        let scheduler = text(&job["spec"]["template"]["spec"]["schedulerName"]);
-        let is_ours = self.bridge.settings.pod_routing.is_routed_to_berth(namespace, scheduler)
-            || self.view.owners.in_use.contains(&uid);
-        if !is_ours && metadata["labels"][names::QUEUE_LABEL].is_null() {
-            return true;
+    pub(super) fn reconcile_workloads(&mut self) {
+        for uid in self.view.workloads.to_reconcile.clone() {
+            if !self.writer.can_send() {
+                break;
+            }
+            if self.reconcile_workload(uid) {
+                self.view.workloads.to_reconcile.remove(&uid);
+            }
         }
-        if !self.writer.can_send() {
-            return false;
-        }
-        // Kueue's Jobs are written suspended, for their queue to resume.
-        if is_ours
-            && metadata["labels"][KUEUE_QUEUE].is_string()
-            && metadata["annotations"][RESUMED].is_null()
-        {
-            let patch = json!({"metadata": {"uid": uid, "annotations": {RESUMED: "true"}}, "spec": {"suspend": false}});
-            self.writer.try_send(Call::merge(JOB.path(namespace, name), patch));
-        }
-        let Ok((_, Some(queue_binding))) = decode_owner(job, &self.view.related) else {
+    }
+
+    /// Returns whether every call that the workload needs was sent. The next sweep repeats a failed call.
+    fn reconcile_workload(&mut self, uid: Uuid) -> bool {
+        let Some((workload, owner)) =
+            self.view.workloads.by_uid.get(&uid).zip(self.view.owners.live(uid))
+        else {
+            self.reconcile_state.problems.remove(&uid);
             return true;
         };
-        let mut wanted: Value =
-            serde_json::from_str(queue_binding.manifest.get()).unwrap_or_default();
-        wanted["metadata"]["ownerReferences"][0]["uid"] = json!(uid);
-        match self.view.catalog.declared(&queue_binding.key) {
-            None if self.view.is_served(BINDING) => {
-                let warning = backoff_limit_warning(&job["spec"], &wanted["spec"]);
-                self.writer.send(Call::create(BINDING.path(namespace, ""), wanted));
-                let reference = object_reference(JOB, namespace, name, &uid.to_string());
-                if let Some(message) = warning {
-                    self.writer.record_warning(reference.clone(), "FailsIfEvicted", message);
-                }
-                self.writer.record_normal(
-                    reference,
-                    "CreatedQueueBinding",
-                    format!("Created QueueBinding {}", queue_binding.key.name),
-                );
+        let description = &workload.description;
+        match &description.problem {
+            Some(problem) if self.reconcile_state.problems.get(&uid) != Some(problem) => {
+                self.writer.record_warning(workload.reference(uid), "NotAdmitted", problem.clone());
+                self.reconcile_state.problems.insert(uid, problem.clone());
             }
-            Some(found)
-                if items(&found.manifest["metadata"]["ownerReferences"])
-                    .iter()
-                    .any(|owner| owner["uid"] == json!(uid)) =>
-            {
-                let differs = |field: &&str| found.manifest["spec"][field] != wanted["spec"][field];
-                let fields = ["queue", "minMember", "topology", "strategy", "replaceWithin"]
-                    .into_iter()
-                    .filter(differs);
-                let spec: serde_json::Map<_, _> =
-                    fields.map(|field| (field.to_owned(), wanted["spec"][field].clone())).collect();
-                return spec.is_empty()
-                    || self.writer.try_send(Call::merge(
-                        BINDING.path(namespace, &queue_binding.key.name),
-                        json!({"spec": spec}),
-                    ));
-            }
-            _ => {}
+            Some(_) => {}
+            None => drop(self.reconcile_state.problems.remove(&uid)),
         }
-        true
+        if description.needs_annotation
+            && !description.needs_booking
+            && !self.writer.try_send(workload.annotate_as_resumed(uid, &owner.version))
+        {
+            return false;
+        }
+        let Some(binding) = &description.binding else { return true };
+        let mut wanted: Value = serde_json::from_str(binding.manifest.get()).unwrap_or_default();
+        wanted["metadata"]["ownerReferences"][0]["uid"] = json!(uid);
+        let Some(found) = self.view.catalog.declared(&binding.key) else {
+            let call = Call::create(BINDING.path(&workload.namespace, ""), wanted);
+            return !self.view.is_served(BINDING)
+                || self.writer.try_send_all(binding.key.to_string(), vec![call]);
+        };
+        let is_owned = items(&found.manifest["metadata"]["ownerReferences"])
+            .iter()
+            .any(|owner| owner["uid"] == json!(uid));
+        let differs = |field: &&str| found.manifest["spec"][field] != wanted["spec"][field];
+        if !(is_owned && found.is_berth_crd() && BINDING_FIELDS.iter().any(differs)) {
+            return true;
+        }
+        // A merge would keep the roles that are gone, so the changed fields are replaced whole.
+        let mut spec = found.manifest["spec"].clone();
+        for field in BINDING_FIELDS {
+            spec[field] = wanted["spec"][field].clone();
+        }
+        self.writer
+            .try_send(Call::set_spec(BINDING.path(&workload.namespace, &binding.key.name), spec))
     }
 
     /// A pod can select only the labels that its kubelet sees too. Returns whether every node was
@@ -161,7 +152,7 @@ impl Leader<'_> {
     /// Returns whether every node and every group's status was already current.
     fn label_node_groups(&mut self) -> bool {
         // Groups that cannot be listed must not be treated as deleted.
-        if !self.view.is_served(berth_kube::resources::NODE_GROUP)
+        if !self.view.is_listed(berth_kube::resources::NODE_GROUP)
             && self.view.node_groups.is_empty()
         {
             return true;
@@ -174,11 +165,18 @@ impl Leader<'_> {
                 continue;
             }
             let group = NodeGroup::read(name, &object["spec"]);
-            let status = group.status(&nodes);
-            if SOURCES[*source].is_berth_crd() && status != object["status"] {
+            let source = &self.view.sources[*source];
+            let mut status = group.status(&nodes);
+            let conditions = vec![Condition::ready(&status)];
+            add_conditions(
+                &mut status,
+                &object["status"],
+                &object["metadata"]["generation"],
+                conditions,
+            );
+            if source.is_berth_crd() && status != object["status"] {
                 are_current = false;
-                self.writer
-                    .try_send(Call::set_status(SOURCES[*source].resource.path("", name), status));
+                self.writer.try_send(Call::set_status(source.resource.path("", name), status));
             }
             groups.push(group);
         }
@@ -192,16 +190,4 @@ impl Leader<'_> {
         }
         are_current
     }
-}
-
-/// A gang is evicted whole, and Kubernetes counts each evicted pod of a Job as a failure.
-fn backoff_limit_warning(job: &Value, queue_binding: &Value) -> Option<String> {
-    let members = queue_binding["minMember"].as_u64()?;
-    let allowed = job["backoffLimit"].as_u64()?;
-    (members > allowed && job["podFailurePolicy"].is_null()).then(|| {
-        format!(
-            "one eviction of its gang of {members} would pass its backoffLimit of {allowed}, and fail it; \
-             give it a podFailurePolicy that ignores the condition DisruptionTarget"
-        )
-    })
 }

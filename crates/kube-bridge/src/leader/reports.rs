@@ -1,24 +1,19 @@
-//! Writes why each pod is pending, and the status of Berth's custom resources.
+//! Writes why each pending pod and each queued workload waits.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use berth_kube::Call;
-use berth_kube::sources::SOURCES;
-use berth_ledger::{Filter, Key, Records, Result};
-use berth_manifest::render;
+use berth_ledger::Result;
 use berth_model::HashMap;
-use berth_model::object::Kind;
+use berth_model::object::ObjectKey;
 use berth_model::reason::{Cause, Reason};
-use futures_util::TryStreamExt;
-use k8s_openapi::api::core::v1::PodCondition;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use k8s_openapi::jiff::Timestamp;
-use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::Leader;
+use super::waits::needs_nodes;
 use crate::interval::Interval;
-use crate::view::{Pod, object_reference};
+use crate::metrics::METRICS;
+use crate::view::{State, gang_key};
 
 const REASON_INTERVAL: Duration = Duration::from_millis(500);
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
@@ -29,16 +24,35 @@ const REWRITE_BACKOFF_MAX: Duration = Duration::from_secs(300);
 const RESEND_EVENT_AFTER: Duration = Duration::from_secs(1800);
 /// After reading statuses, the leader waits this many times as long as the read took.
 const STATUS_PAUSE_FACTOR: u32 = 20;
+/// However long the backlog, its workloads get no more Events than this each minute.
+const WORKLOAD_EVENTS_PER_MINUTE: u32 = 30;
 
-/// The last reason that was sent for a pending pod.
-struct SentReason {
-    cause: Cause,
+/// The last reason that was sent for a pending pod or a gang.
+pub struct SentReason {
+    pub reason: Reason,
     at: Instant,
     backoff: Duration,
 }
 
+impl SentReason {
+    fn after(last: Option<&Self>, reason: &Reason) -> Self {
+        let same = last.filter(|last| last.reason.cause == reason.cause);
+        let backoff =
+            same.map_or(REWRITE_BACKOFF_MIN, |last| (last.backoff * 2).min(REWRITE_BACKOFF_MAX));
+        Self { reason: reason.clone(), at: Instant::now(), backoff }
+    }
+}
+
 pub struct Reports {
-    last_sent: HashMap<Uuid, SentReason>,
+    pods: HashMap<Uuid, SentReason>,
+    /// For the condition of each QueueBinding with pending pods.
+    pub gangs: HashMap<ObjectKey, SentReason>,
+    /// The cause in each queued workload's last Event.
+    workloads: HashMap<Uuid, Cause>,
+    workload_events_left: u32,
+    minute: Interval,
+    /// The nodes on which placeholders or unbound pods had room at the last look.
+    pub booked_nodes: BTreeSet<String>,
     reason_interval: Interval,
     status_interval: Interval,
     /// The ledger has changed since the statuses were last found to be current.
@@ -48,7 +62,12 @@ pub struct Reports {
 impl Default for Reports {
     fn default() -> Self {
         Self {
-            last_sent: HashMap::default(),
+            pods: HashMap::default(),
+            gangs: HashMap::default(),
+            workloads: HashMap::default(),
+            workload_events_left: 0,
+            minute: Interval::new(Duration::from_secs(60)),
+            booked_nodes: BTreeSet::new(),
             reason_interval: Interval::new(REASON_INTERVAL),
             status_interval: Interval::new(STATUS_INTERVAL),
             are_statuses_stale: true,
@@ -56,190 +75,198 @@ impl Default for Reports {
     }
 }
 
-/// Sets `PodScheduled` to false. The call fails if the pod has changed since the watch showed it, so
-/// a bound pod is never touched.
-pub fn mark_unscheduled(uid: Uuid, pod: &Pod, reason: &str, message: &str) -> Call {
-    let condition = PodCondition {
-        type_: "PodScheduled".into(),
-        status: "False".into(),
-        reason: Some(reason.into()),
-        message: Some(message.into()),
-        last_transition_time: pod.unscheduled_message.is_none().then(|| Time(Timestamp::now())),
-        ..PodCondition::default()
-    };
-    let metadata = json!({"uid": uid, "resourceVersion": pod.version});
-    let patch = json!({"metadata": metadata, "status": {"conditions": [condition]}});
-    Call::strategic_merge(pod.path("status"), patch)
-}
-
-/// Autoscalers add nodes for `Unschedulable` pods, so only the causes that a node could fix get
-/// that reason.
-fn condition_reason(cause: Cause) -> String {
-    use Cause::*;
-    match cause {
-        NoNodes
-        | NodeMismatch
-        | UntoleratedTaint
-        | NodesUnavailable
-        | InsufficientResources
-        | InsufficientGpu
-        | NeighbourConflict
-        | GangDoesNotFit
-        | TopologyUnmet
-        | StrategyUnmet
-        | EvictionTooCostly
-        | RoomHeld => "Unschedulable".to_owned(),
-        other => other.to_string(),
-    }
-}
-
-async fn statuses_of<T>(
-    records: Records<T>,
-    render: fn(&T) -> Value,
-) -> Result<HashMap<(String, String), Value>> {
-    records
-        .map_ok(|(Key(namespace, name), record)| {
-            ((namespace, name), render(&record)["status"].take())
-        })
-        .try_collect()
-        .await
-}
-
 impl Leader<'_> {
+    /// The writes share one rate limit, so those on which other controllers wait go first.
     pub(super) async fn report(&mut self) -> Result<()> {
         self.report_errors();
         let are_stale = self.reports.are_statuses_stale || self.view.catalog.has_new_status;
-        if are_stale && self.writer.can_send() && self.reports.status_interval.tick() {
-            let started = Instant::now();
-            self.reports.are_statuses_stale = !self.report_statuses().await?;
-            self.view.catalog.has_new_status = false;
-            self.reports.status_interval.postpone(started.elapsed() * STATUS_PAUSE_FACTOR);
+        let are_statuses_due =
+            are_stale && self.writer.can_send() && self.reports.status_interval.tick();
+        let started = Instant::now();
+        let mut are_current = true;
+        if are_statuses_due {
+            are_current &= self.report_pod_groups().await?;
+            are_current &= self.report_policy_statuses().await?;
         }
+        let mut took = started.elapsed();
         // Each reason brings an Event, and Events must not pile up behind the conditions.
         self.writer.send_warnings();
         if self.writer.can_send() && self.reports.reason_interval.tick() {
-            self.report_reasons().await?;
+            self.report_waits().await?;
+        }
+        self.reconcile_workloads();
+        if are_statuses_due {
+            let started = Instant::now();
+            are_current &= self.writer.can_send() && self.report_gang_statuses().await?;
+            took += started.elapsed();
+            self.reports.are_statuses_stale = !are_current;
+            self.view.catalog.has_new_status = false;
+            self.reports.status_interval.postpone(took * STATUS_PAUSE_FACTOR);
         }
         Ok(())
     }
 
-    async fn report_reasons(&mut self) -> Result<()> {
-        let is_pending = |uid: &Uuid, pod: &Pod| {
-            pod.node.is_none() && pod.outcome.is_none() && !self.cache.allocations.contains_key(uid)
+    async fn report_waits(&mut self) -> Result<()> {
+        let waits = self.read_waits().await?;
+        let reserved = if waits.is_empty() {
+            HashMap::default()
+        } else {
+            self.bridge.ledger.reserved_nodes().await?
         };
-        let last_sent = &mut self.reports.last_sent;
-        last_sent.retain(|uid, _| self.view.pods.get(uid).is_some_and(|pod| is_pending(uid, pod)));
-        if !self.view.pods.iter().any(|(uid, pod)| is_pending(uid, pod)) {
-            return Ok(());
+        let mut of_workloads = HashMap::default();
+        for (uid, reason) in &waits {
+            let pod = &self.view.pods[uid];
+            let workload =
+                pod.member_of().map(|member_of| member_of.workload).filter(|_| pod.is_placeholder);
+            if let Some(workload) =
+                workload.filter(|workload| self.view.state_of(*workload) == State::Queued)
+            {
+                keep_foremost(of_workloads.entry(workload).or_insert(reason), reason);
+            }
         }
-        let reasons = self.bridge.ledger.wait_reasons().await?;
-        for (&uid, pod) in self.view.pods.iter().filter(|(uid, pod)| is_pending(uid, pod)) {
+        let lacking = of_workloads.iter().filter(|(_, reason)| needs_nodes(reason.cause));
+        self.admission.needs_nodes = lacking.map(|(uid, _)| *uid).collect();
+        if self.bridge.settings.resume_for_autoscaler {
+            self.view.workloads.to_check.extend(&self.admission.needs_nodes);
+        }
+        self.hold_nodes(reserved.values().cloned().collect());
+        self.request_nodes(&of_workloads);
+        self.report_pod_waits(&waits, &reserved);
+        self.report_workload_waits(&of_workloads);
+        self.update_gang_waits(&waits);
+
+        let queued = self
+            .view
+            .workloads
+            .by_uid
+            .values()
+            .filter(|workload| workload.description.state == State::Queued);
+        METRICS.queued_workloads.set(queued.count() as i64);
+        let unbound = self
+            .actions
+            .by_pod
+            .keys()
+            .filter_map(|uid| self.view.pods.get(uid))
+            .filter(|pod| pod.node.is_none());
+        METRICS.unbound_pods.set(unbound.count() as i64);
+        Ok(())
+    }
+
+    /// `reserved` has the node of each pod for which room is reserved.
+    fn report_pod_waits(
+        &mut self,
+        waits: &HashMap<Uuid, Reason>,
+        reserved: &HashMap<Uuid, String>,
+    ) {
+        self.reports.pods.retain(|uid, _| waits.contains_key(uid));
+        // An autoscaler must soon learn which pods it should add nodes for.
+        let (first, rest): (Vec<_>, Vec<_>) =
+            waits.iter().partition(|(_, reason)| reason.cause != Cause::QueueLimit);
+        for (&uid, reason) in first.into_iter().chain(rest) {
             if !self.writer.can_send() {
                 break;
             }
-            let lane_reason =
-                pod.parsed.as_ref().and_then(|parsed| reasons.by_lane.get(&parsed.lane)).cloned();
-            let reason = match reasons.reserved.get(&uid) {
-                Some(reservation) => Some(Reason::of_reserved(
-                    lane_reason,
-                    reservation.is_preemption,
-                    &reservation.note,
-                )),
-                None => lane_reason,
-            };
+            let pod = &self.view.pods[&uid];
+            let Reason { cause, message } = reason;
             // The API server writes the condition of a gated pod itself.
-            let Some(Reason { cause, message }) =
-                reason.filter(|reason| reason.cause != Cause::SchedulingGated)
-            else {
+            if pod.is_placeholder || *cause == Cause::SchedulingGated {
                 continue;
-            };
-            let is_written = pod.unscheduled_message.as_ref() == Some(&message);
-            let backoff = match last_sent.get(&uid).filter(|sent| sent.cause == cause) {
-                Some(sent) => {
-                    let pause = if is_written { RESEND_EVENT_AFTER } else { sent.backoff };
-                    if sent.at.elapsed() < pause {
-                        continue;
-                    }
-                    (sent.backoff * 2).min(REWRITE_BACKOFF_MAX)
-                }
-                None if is_written => {
-                    last_sent.insert(
-                        uid,
-                        SentReason { cause, at: Instant::now(), backoff: REWRITE_BACKOFF_MIN },
-                    );
+            }
+            let nominated = reserved.get(&uid).filter(|_| *cause == Cause::Preempting);
+            let is_written = pod.unscheduled_message.as_ref() == Some(message)
+                && pod.nominated_node.as_ref() == nominated;
+            let last = self.reports.pods.get(&uid);
+            match last.filter(|last| last.reason.cause == *cause) {
+                Some(last)
+                    if last.at.elapsed()
+                        < if is_written { RESEND_EVENT_AFTER } else { last.backoff } =>
+                {
                     continue;
                 }
-                None => REWRITE_BACKOFF_MIN,
+                None if is_written => {
+                    self.reports.pods.insert(uid, SentReason::after(None, reason));
+                    continue;
+                }
+                _ => {}
+            }
+            // Autoscalers add nodes for the pods that are `Unschedulable`.
+            let label = if needs_nodes(*cause) && !pod.has_kueue_gate {
+                "Unschedulable".to_owned()
+            } else {
+                cause.to_string()
             };
             if is_written
-                || self.writer.try_send(mark_unscheduled(
+                || self.writer.try_send(pod.mark_unscheduled(
                     uid,
-                    pod,
-                    &condition_reason(cause),
-                    &message,
+                    &label,
+                    message,
+                    nominated.map(String::as_str),
                 ))
             {
-                self.writer.record_warning(pod.reference(uid), "FailedScheduling", message);
-                last_sent.insert(uid, SentReason { cause, at: Instant::now(), backoff });
+                self.writer.record_warning(pod.reference(uid), "FailedScheduling", message.clone());
+                self.reports.pods.insert(uid, SentReason::after(last, reason));
             }
-        }
-        Ok(())
-    }
-
-    fn report_errors(&mut self) {
-        for key in std::mem::take(&mut self.view.catalog.unreported_errors) {
-            let Some(declared) = self.view.catalog.declared(&key) else { continue };
-            let Some(error) = &declared.error else { continue };
-            let resource = SOURCES[declared.source].resource;
-            let object = object_reference(resource, &key.namespace, &key.name, &declared.uid);
-            tracing::warn!("{key}: {error}");
-            self.writer.record_warning(object, "Refused", error.to_string());
         }
     }
 
-    /// Returns whether every status was already current.
-    async fn report_statuses(&mut self) -> Result<bool> {
-        let ledger = &self.bridge.ledger;
-        let all = Filter::default();
-        let mut are_current = true;
-        for kind in [
-            Kind::Queue,
-            Kind::QueueBinding,
-            Kind::PodAssignmentRule,
-            Kind::ClusterPodAssignmentRule,
-        ] {
-            let objects: Vec<_> = self
-                .view
-                .catalog
-                .all_declared()
-                .filter(|(key, declared)| {
-                    key.kind == kind && SOURCES[declared.source].is_berth_crd()
-                })
-                .collect();
-            if objects.is_empty() {
-                continue;
+    fn report_workload_waits(&mut self, waits: &HashMap<Uuid, &Reason>) {
+        let reports = &mut self.reports;
+        reports.workloads.retain(|uid, _| self.view.state_of(*uid) == State::Queued);
+        if reports.minute.tick() {
+            reports.workload_events_left = WORKLOAD_EVENTS_PER_MINUTE;
+        }
+        // An evicted gang is incomplete only while its last pods stop.
+        for (uid, reason) in
+            waits.iter().filter(|(uid, _)| self.view.live_members(**uid).next().is_none())
+        {
+            if reports.workload_events_left == 0 {
+                break;
             }
-            let mut statuses = match kind {
-                Kind::Queue => statuses_of(ledger.queues(&all).await?, render::queue).await?,
-                Kind::QueueBinding => {
-                    statuses_of(ledger.bindings(&all, None), render::binding).await?
-                }
-                _ => statuses_of(ledger.rule_records(&all), render::rule).await?,
+            if reports.workloads.insert(*uid, reason.cause) != Some(reason.cause) {
+                reports.workload_events_left -= 1;
+                let reference = self.view.workloads.by_uid[uid].reference(*uid);
+                self.writer.record_warning(
+                    reference,
+                    &reason.cause.to_string(),
+                    reason.message.clone(),
+                );
+            }
+        }
+    }
+
+    fn update_gang_waits(&mut self, waits: &HashMap<Uuid, Reason>) {
+        let mut of_gangs = HashMap::default();
+        for (uid, reason) in waits {
+            let pod = &self.view.pods[uid];
+            if let Some(name) =
+                pod.parsed.as_ref().and_then(|parsed| parsed.queue_binding.as_deref())
+            {
+                keep_foremost(
+                    of_gangs.entry((pod.namespace.as_str(), name)).or_insert(reason),
+                    reason,
+                );
+            }
+        }
+        let reports = &mut self.reports;
+        reports
+            .gangs
+            .retain(|key, _| of_gangs.contains_key(&(key.namespace.as_str(), key.name.as_str())));
+        for ((namespace, name), reason) in of_gangs {
+            let key = gang_key(namespace, name);
+            let last = reports.gangs.get(&key);
+            let is_due = |last: &SentReason| {
+                last.reason.cause != reason.cause
+                    || (last.reason != *reason && last.at.elapsed() >= last.backoff)
             };
-            for (key, declared) in objects {
-                let mut status = statuses
-                    .remove(&(key.namespace.clone(), key.name.clone()))
-                    .unwrap_or_else(|| json!({}));
-                if let Some(error) = &declared.error {
-                    status["refused"] = error.to_string().into();
-                }
-                if status != declared.status {
-                    are_current = false;
-                    let path = SOURCES[declared.source].resource.path(&key.namespace, &key.name);
-                    self.writer.try_send(Call::set_status(path, status));
-                }
+            if last.is_none_or(is_due) {
+                reports.gangs.insert(key, SentReason::after(last, reason));
+                reports.are_statuses_stale = true;
             }
         }
-        Ok(are_current)
     }
+}
+
+/// Chooses one reason for several pods, whatever their order. One that nodes could end goes first.
+fn keep_foremost<'r>(kept: &mut &'r Reason, other: &'r Reason) {
+    *kept = std::cmp::min_by_key(*kept, other, |reason| (!needs_nodes(reason.cause), *reason));
 }

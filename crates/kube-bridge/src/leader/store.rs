@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use berth_bus::Topic;
 use berth_ledger::Result;
+use berth_model::HashSet;
 use berth_model::object::{Kind, ObjectKey, Spec};
 use berth_model::pod::Outcome;
 use berth_submission::MirroredPod;
@@ -37,6 +38,7 @@ impl Leader<'_> {
     pub(super) fn invalidate_all(&mut self) {
         let view = &mut self.view;
         view.changed.pods.extend(view.pods.keys().chain(self.cache.digests.keys()));
+        view.owners.make_all_due();
         view.changed.pods_to_check.extend(view.pods.keys());
         view.changed.nodes.extend(view.nodes.keys().cloned());
         view.catalog.changed = view.catalog.keys().cloned().collect();
@@ -50,6 +52,9 @@ impl Leader<'_> {
     }
 
     pub(super) async fn store_to_ledger(&mut self) -> Result<()> {
+        let orphaned =
+            self.view.workloads.predecessors.extract_if(|new, _| !self.view.pods.contains_key(new));
+        self.view.changed.pods.extend(orphaned.map(|(_, old)| old));
         let mut bound = Vec::new();
         let mut unbound = Vec::new();
         let mut deleted = Vec::new();
@@ -206,10 +211,13 @@ impl Leader<'_> {
     async fn store_pods(&mut self, uids: &[Uuid]) -> Result<()> {
         let mut pods = Vec::new();
         let mut deleted = Vec::new();
-        for &uid in uids {
+        // A predecessor leaves the ledger in the write that stores its successor.
+        let replaced: HashSet<Uuid> = self.view.workloads.predecessors.values().copied().collect();
+        for &uid in uids.iter().filter(|uid| !replaced.contains(uid)) {
             let parsed = self.view.parse_pod(uid);
             self.cache.unparsed_pods.remove(&uid);
-            let Some(seen) = self.view.pods.get(&uid) else {
+            let Some(seen) = self.view.pods.get(&uid).filter(|_| !self.view.is_withdrawn(uid))
+            else {
                 if self.cache.digests.contains_key(&uid) {
                     deleted.push(uid);
                 }
@@ -233,15 +241,25 @@ impl Leader<'_> {
             }
         }
         if !(pods.is_empty() && deleted.is_empty()) {
+            self.find_predecessors(&mut pods);
             // The QueueBindings that the pods imply must be stored first.
             self.store_catalog().await?;
             // If the write's response is lost, the pods may have been stored all the same.
             self.cache.digests.extend(pods.iter().map(|pod| (pod.uid, Uuid::nil())));
             self.mirror.store_pods(&pods, &deleted).await?;
             self.cache.digests.extend(pods.iter().map(|pod| (pod.uid, pod.digest)));
+            let predecessors =
+                pods.iter().filter_map(|pod| self.view.workloads.predecessors.remove(&pod.uid));
+            deleted.extend(predecessors);
             for uid in &deleted {
                 self.cache.digests.remove(uid);
                 self.cache.allocations.remove(uid);
+                // A placeholder may have been made anew while the write was being retried.
+                if self.view.pods.contains_key(uid) {
+                    self.view.changed.pods.insert(*uid);
+                } else {
+                    self.view.changed.pods.remove(uid);
+                }
             }
             self.notify().await;
         }
@@ -265,7 +283,16 @@ impl Leader<'_> {
                 self.cache.pending_removals.remove(&key);
                 self.cache.objects.remove(&key);
             } else {
-                self.cache.pending_removals.insert(key, now + RETRY_REMOVAL_AFTER);
+                self.cache.pending_removals.insert(key.clone(), now + RETRY_REMOVAL_AFTER);
+            }
+            // Another queue may have been refused the guarantee or the names that this one had.
+            if key.kind == Kind::Queue {
+                let catalog = &mut self.view.catalog;
+                let refused = catalog
+                    .all_declared()
+                    .filter(|(key, declared)| key.kind == Kind::Queue && declared.error.is_some());
+                let refused: Vec<ObjectKey> = refused.map(|(key, _)| key.clone()).collect();
+                catalog.changed.extend(refused);
             }
             self.notify().await;
         }

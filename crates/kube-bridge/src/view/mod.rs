@@ -1,39 +1,70 @@
 //! Kubernetes as last seen, and which changes have yet to be written to the ledger.
 
 mod catalog;
+mod inheritance;
+mod owner_fetch;
 mod owners;
+mod parse;
+mod placeholders;
 mod pods;
+mod policies;
 mod quotas;
+mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_kube::sources::{SOURCES, SourceKind};
-use berth_kube::{ApiError, Resource, WatchEvent};
-use berth_manifest::{RelatedObjects, text};
+use berth_kube::resources::VOLCANO_POD_GROUP;
+use berth_kube::sources::{Source, SourceKind, sources};
+use berth_kube::{Api, ApiError, Resource, WatchEvent};
+use berth_manifest::{RelatedObjects, WorkloadKinds, text};
 use berth_model::error::Refusal;
 use berth_model::node::NodeSpec;
 use berth_model::object::{Object, ObjectKey, Spec};
-use berth_model::{HashMap, HashSet};
-pub use catalog::Catalog;
+use berth_model::{HashMap, HashSet, names};
+use berth_settings::PodRouting;
+pub use catalog::{Catalog, Declared, gang_key};
 use k8s_openapi::api::core::v1::ObjectReference;
-pub use owners::{FetchedOwner, OwnerRef, Owners, fetch_owner};
-pub use pods::Pod;
+pub use owner_fetch::fetch_owner;
+pub use owners::{FetchedOwner, OwnerRef, Owners};
+pub use pods::{ParsedPod, Pod};
 use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use uuid::Uuid;
+pub use workloads::{State, Workload};
 
+use self::policies::Policies;
 use self::quotas::Quotas;
+use self::workloads::Workloads;
+use crate::annotations::{KEEP_NODE, ROOM_HELD};
 use crate::slim;
+
+const WORKLOADS_DEPEND_ON: [&str; 5] =
+    ["Namespace", "LocalQueue", "Topology", "TrainingRuntime", "ClusterTrainingRuntime"];
 
 pub struct Node {
     pub version: String,
     pub manifest: Value,
     /// Set once the manifest has been parsed.
     pub spec: Option<NodeSpec>,
+    /// The annotations that keep autoscalers from removing the node, and the one that says which
+    /// of them are Berth's.
+    pub autoscaler_annotations: BTreeMap<&'static str, String>,
 }
 
-#[derive(Default)]
 pub struct View {
+    pub sources: Vec<Source<'static>>,
+    pub kinds: &'static WorkloadKinds,
+    pod_routing: PodRouting,
+    pub policies: Policies,
     pub pods: HashMap<Uuid, Pod>,
+    /// The pods that Kueue has gated in a namespace that is not routed to Berth, but may come to be.
+    gated_elsewhere: HashMap<Uuid, Value>,
+    pub workloads: Workloads,
+    /// Volcano's PodGroups that have been let into their queue, whether or not their phase says so yet.
+    pub enqueued: HashSet<ObjectKey>,
+    /// By namespace and name.
+    pub provisioning_requests: BTreeMap<(String, String), Value>,
     pub nodes: BTreeMap<String, Node>,
     pub catalog: Catalog,
     pub owners: Owners,
@@ -62,6 +93,8 @@ pub struct Changed {
     pub pods_to_check: HashSet<Uuid>,
     /// Whether the labels that Berth puts on nodes must be checked.
     pub node_labels: bool,
+    /// Whether queues' selectors and the routing of gated pods must be checked.
+    namespaces: bool,
     /// By pod, a card that its kubelet reports as unhealthy.
     pub unhealthy_cards: BTreeMap<Uuid, String>,
 }
@@ -83,24 +116,79 @@ pub fn object_reference(
 }
 
 impl View {
-    pub fn of_kubernetes() -> Self {
-        let mut view = Self::default();
-        view.related.is_on_kubernetes = true;
-        view
+    pub fn new(kinds: &'static WorkloadKinds, pod_routing: PodRouting) -> Self {
+        Self {
+            sources: sources(kinds),
+            kinds,
+            pod_routing,
+            policies: Policies::default(),
+            pods: HashMap::default(),
+            gated_elsewhere: HashMap::default(),
+            workloads: Workloads::default(),
+            enqueued: HashSet::default(),
+            provisioning_requests: BTreeMap::new(),
+            nodes: BTreeMap::new(),
+            catalog: Catalog::default(),
+            owners: Owners::new(kinds),
+            related: RelatedObjects::default(),
+            quotas: Quotas::default(),
+            node_groups: BTreeMap::new(),
+            watch_errors: BTreeMap::new(),
+            synced: BTreeSet::new(),
+            changed: Changed::default(),
+            changed_related: BTreeSet::new(),
+            schedules_all_pods: false,
+        }
     }
 
-    /// `source` is an index into `SOURCES`.
+    /// Starts a watch of every source. Its events are for [`Self::apply`].
+    pub fn watch(&self, api: &Api, sender: &mpsc::Sender<(usize, WatchEvent)>) -> JoinSet<()> {
+        let sources = self.sources.iter().enumerate();
+        sources
+            .map(|(at, source)| berth_kube::watch(api.clone(), source.resource, at, sender.clone()))
+            .collect()
+    }
+
+    /// Whether the webhook gives Berth a new pod that names `scheduler`.
+    pub fn routes(&self, namespace: &str, scheduler: &str) -> bool {
+        let labels = self
+            .related
+            .get("Namespace", "", namespace)
+            .map(|object| &object["metadata"]["labels"]);
+        let is_labelled = labels.is_some_and(|labels| labels[names::ROUTE_LABEL] == "true");
+        self.pod_routing.is_routed_to_berth(namespace, is_labelled, scheduler)
+    }
+
+    /// Whether this is one of Volcano's PodGroups, whose `minResources` its queue has yet to take.
+    pub fn awaits_enqueueing(&self, key: &ObjectKey) -> bool {
+        let is_pending = |group: &Declared| {
+            group.resource == VOLCANO_POD_GROUP
+                && group.manifest["spec"]["minResources"].is_object()
+                && ["", "Pending"].contains(&text(&group.status["phase"]))
+        };
+        !self.schedules_all_pods
+            && self.catalog.declared(key).is_some_and(is_pending)
+            && !self.enqueued.contains(key)
+    }
+
+    /// `source` is an index into `sources`.
     pub fn apply(&mut self, source: usize, event: WatchEvent) {
         match event {
             WatchEvent::Synced => {
                 self.synced.insert(source);
-                self.watch_errors.insert(source, None);
+                let was_failing = self.watch_errors.insert(source, None).flatten().is_some();
+                if was_failing && self.sources[source].kind == SourceKind::Workload {
+                    self.owners.make_all_due();
+                }
             }
             WatchEvent::Failed(error) => {
                 let is_unavailable = [403, 404].contains(&error.code)
-                    || SOURCES[source].effect_if_missing.is_empty() && error.code == 500;
-                if is_unavailable && !SOURCES[source].is_required() {
+                    || self.sources[source].effect_if_missing.is_empty() && error.code == 500;
+                if is_unavailable && !self.sources[source].is_required() {
                     self.synced.insert(source);
+                }
+                if !is_unavailable {
+                    self.owners.forget_generations();
                 }
                 self.watch_errors.insert(source, Some(error));
             }
@@ -126,14 +214,26 @@ impl View {
         uid: &str,
         object: Option<Value>,
     ) {
-        let kind = SOURCES[source].resource.kind;
+        let kind = self.sources[source].resource.kind;
         let uid = uid.parse().unwrap_or_default();
-        match SOURCES[source].kind {
+        match self.sources[source].kind {
             SourceKind::Pod => self.apply_pod(uid, object),
             SourceKind::Node => self.apply_node(name, object),
-            SourceKind::Job => self.owners.apply_job(uid, object),
+            SourceKind::Workload => self.owners.apply_watched(uid, object),
+            SourceKind::ProvisioningRequest => {
+                match object {
+                    Some(request) => self.provisioning_requests.insert((namespace, name), request),
+                    None => self.provisioning_requests.remove(&(namespace, name)),
+                };
+            }
             SourceKind::Declares(kind) => {
-                self.catalog.apply(source, ObjectKey { kind, namespace, name }, object)
+                let key = ObjectKey { kind, namespace, name };
+                self.catalog.apply(
+                    (source, self.sources[source].resource),
+                    key,
+                    object,
+                    &self.related,
+                )
             }
             SourceKind::NodeGroup => {
                 match object {
@@ -165,7 +265,10 @@ impl View {
                         }
                         return;
                     }
-                    "Namespace" => name,
+                    "Namespace" => {
+                        self.changed.namespaces = true;
+                        name
+                    }
                     "CSIStorageCapacity" => String::new(),
                     _ => namespace,
                 };
@@ -177,14 +280,22 @@ impl View {
     fn apply_node(&mut self, name: String, object: Option<Value>) {
         if let Some(object) = object {
             let version = text(&object["metadata"]["resourceVersion"]).to_owned();
+            let annotations = &object["metadata"]["annotations"];
+            let keys = KEEP_NODE.into_iter().chain([ROOM_HELD]);
+            let autoscaler_annotations =
+                keys.filter_map(|key| Some((key, annotations[key].as_str()?.to_owned()))).collect();
             let manifest = slim::node(object);
             if let Some(known) =
                 self.nodes.get_mut(&name).filter(|known| known.manifest == manifest)
             {
                 known.version = version;
+                known.autoscaler_annotations = autoscaler_annotations;
                 return;
             }
-            self.nodes.insert(name.clone(), Node { version, manifest, spec: None });
+            self.nodes.insert(
+                name.clone(),
+                Node { version, manifest, spec: None, autoscaler_annotations },
+            );
         } else {
             self.nodes.remove(&name);
         }
@@ -203,17 +314,53 @@ impl View {
         Some(parsed)
     }
 
+    /// Applies what namespaces' labels decide. It does not wait for a tick, so that no pod of a new
+    /// namespace gets into a queue that does not select it.
+    pub fn apply_namespaces(&mut self) {
+        if !std::mem::take(&mut self.changed.namespaces) {
+            return;
+        }
+        self.catalog.decode_again("namespaceSelector", &self.related);
+        for (uid, pod) in std::mem::take(&mut self.gated_elsewhere) {
+            self.apply_pod(uid, Some(pod));
+        }
+    }
+
     /// Marks as changed the pods that are affected by changes to other objects.
     pub fn propagate_changes(&mut self) {
         self.changed.pods.extend(self.quotas.take_unblocked());
         let related = std::mem::take(&mut self.changed_related);
         let owners = std::mem::take(&mut self.owners.changed);
-        if related.is_empty() && owners.is_empty() {
+        let gangs = std::mem::take(&mut self.catalog.changed_gangs);
+        if related.is_empty() && owners.is_empty() && gangs.is_empty() {
             return;
         }
+        if related.iter().any(|(kind, _)| WORKLOADS_DEPEND_ON.contains(kind)) {
+            self.owners.make_all_due();
+            self.catalog.decode_again("topologyConstraint", &self.related);
+        }
+        let has_other_gang_settings = |pod: &Pod| {
+            let Some((parsed, name)) = pod
+                .parsed
+                .as_ref()
+                .and_then(|parsed| Some((parsed, parsed.queue_binding.as_ref()?)))
+            else {
+                return false;
+            };
+            let key = gang_key(&pod.namespace, name);
+            gangs.contains(&key)
+                && (self.catalog.gang(&key).is_none_or(|gang| gang.queue != parsed.queue)
+                    || parsed.shape.as_ref().is_some_and(|shape| shape.blocker.is_some())
+                    || self
+                        .catalog
+                        .declared(&key)
+                        .is_some_and(|group| group.resource == VOLCANO_POD_GROUP))
+        };
         let affects = |kind: &str, namespace: &str, pod: &Pod| match kind {
             "Namespace" | "ResourceQuota" => pod.namespace == namespace,
-            "LocalQueue" => pod.namespace == namespace && pod.node.is_none(),
+            "LocalQueue" => pod.namespace == namespace,
+            "Topology" => pod.node.is_none(),
+            "TrainingRuntime" | "ClusterTrainingRuntime" => false,
             "PodDisruptionBudget" => {
                 pod.namespace == namespace && pod.is_ours && pod.node.is_some()
             }
@@ -225,6 +372,7 @@ impl View {
         };
         let is_touched = |pod: &Pod| {
             related.iter().any(|(kind, namespace)| affects(kind, namespace, pod))
+                || (!gangs.is_empty() && has_other_gang_settings(pod))
                 || self.owners.ancestry(pod.owner.as_ref()).any(|owner| owners.contains(&owner.uid))
         };
         // A finished pod that was never parsed has yet to reach the ledger.
@@ -236,7 +384,14 @@ impl View {
     /// Drops the owners and the implied QueueBindings that no pod has any more.
     pub fn sweep(&mut self) {
         self.owners.retain_used_by(self.pods.values().filter_map(|pod| pod.owner.as_ref()));
-        let gangs = self.pods.values().filter_map(|pod| {
+        // A workload may have lost its QueueBinding, or come to the end of a back-off.
+        self.owners.make_all_due();
+        self.workloads.members.retain(|_, members| {
+            members.retain(|uid, _| self.pods.contains_key(uid));
+            !members.is_empty()
+        });
+        self.enqueued.retain(|key| self.catalog.has(key));
+        let gangs = self.pods.values().filter(|pod| pod.is_ours).filter_map(|pod| {
             Some((pod.namespace.as_str(), pod.parsed.as_ref()?.queue_binding.as_deref()?))
         });
         self.catalog.retain_implied(&gangs.collect());
@@ -244,19 +399,33 @@ impl View {
 
     /// Until every source is synced, a missing object cannot be treated as deleted.
     pub fn is_synced(&self) -> bool {
-        self.synced.len() == SOURCES.len()
+        self.synced.len() == self.sources.len()
     }
 
     pub fn is_served(&self, resource: Resource) -> bool {
+        self.watch_errors.iter().any(|(source, error)| {
+            self.sources[*source].resource == resource
+                && error.as_ref().is_none_or(ApiError::is_transient)
+        })
+    }
+
+    /// Whether the watch of `resource` works.
+    pub fn is_listed(&self, resource: Resource) -> bool {
         self.watch_errors
             .iter()
-            .any(|(source, error)| SOURCES[*source].resource == resource && error.is_none())
+            .any(|(source, error)| self.sources[*source].resource == resource && error.is_none())
+    }
+
+    /// How many of the watches fail without which nothing is scheduled.
+    pub fn failing_required_watches(&self) -> usize {
+        let failing = self.watch_errors.iter().filter(|(_, error)| error.is_some());
+        failing.filter(|(source, _)| self.sources[**source].is_required()).count()
     }
 
     /// What is not working, and why.
     pub fn notes(&self) -> Vec<String> {
         let note = |(source, error): (&usize, &Option<ApiError>)| {
-            let source = &SOURCES[*source];
+            let source = &self.sources[*source];
             let error = error.as_ref()?;
             let resource = source.resource;
             let effect = source.effect_if_missing;

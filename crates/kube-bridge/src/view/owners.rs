@@ -1,32 +1,27 @@
-//! The owners of Berth's pods, which may name their queue and make them a gang. Jobs are watched;
-//! any other owner is read once, when its first pod appears.
+//! The owners of pods, which may name their queue and make them a gang. The kinds in the table of
+//! workloads are watched; any other owner is read once, when its first pod appears.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
-use backon::{ExponentialBuilder, Retryable};
-use berth_kube::resources::resource;
-use berth_kube::{Api, ApiError};
-use berth_manifest::{check_name, items, text};
+use berth_kube::ApiError;
+use berth_manifest::{WorkloadKinds, check_name, items};
 use berth_model::{HashMap, HashSet};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{
-    APIResource, APIResourceList, OwnerReference,
-};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
 use serde_json::Value;
 use uuid::Uuid;
 
 use crate::slim;
 
-/// Bounds a chain of owners, which may form a cycle. A JobSet's pod has two.
-const DEPTH_MAX: usize = 4;
+/// Bounds a chain of owners, which may form a cycle. A LeaderWorkerSet's worker has four.
+const DEPTH_MAX: usize = 6;
 
 #[derive(Clone, Debug)]
 pub struct OwnerRef {
     pub uid: Uuid,
-    api_version: String,
+    pub api_version: String,
     pub kind: String,
-    name: String,
+    pub name: String,
 }
 
 impl OwnerRef {
@@ -44,44 +39,93 @@ impl OwnerRef {
 }
 
 pub struct FetchedOwner {
-    namespace: String,
-    owner: OwnerRef,
+    pub namespace: String,
+    pub owner: OwnerRef,
     /// `None` if the owner is gone.
-    result: Result<Option<Value>, ApiError>,
+    pub result: Result<Option<Value>, ApiError>,
 }
 
 #[derive(Default)]
-struct Owner {
+pub struct Owner {
     /// `None` if the owner is gone, or may not be read.
-    object: Option<Value>,
-    controller: Option<OwnerRef>,
+    pub object: Option<Value>,
+    pub controller: Option<OwnerRef>,
+    pub version: String,
+    /// The version when it was first seen, which orders the owners that were created in one second.
+    pub first_version: String,
+    generation: i64,
     is_watched: bool,
+    has_ended: bool,
 }
 
-#[derive(Default)]
+impl Owner {
+    fn field(&self, name: &str) -> Option<&Value> {
+        self.object.as_ref().map(|object| &object[name])
+    }
+}
+
 pub struct Owners {
+    kinds: &'static WorkloadKinds,
     known: HashMap<Uuid, Owner>,
+    /// For each workload whose pod sets are in an object that it controls, that object.
+    children: HashMap<Uuid, Uuid>,
     requested: HashSet<Uuid>,
     /// The owners to fetch, each with its namespace.
     pub to_fetch: Vec<(String, OwnerRef)>,
+    /// The owners whose pods must be parsed again.
     pub changed: HashSet<Uuid>,
-    /// The owners with a pod of Berth's.
-    pub in_use: HashSet<Uuid>,
-    /// Jobs that may need a QueueBinding, or resuming.
-    pub due_jobs: HashSet<Uuid>,
+    /// The owners with a pod that has been parsed.
+    in_use: HashSet<Uuid>,
+    /// The watched owners that must be looked at as workloads.
+    pub due: HashSet<Uuid>,
     /// The owners that could not be read, each with its namespace.
     failed: HashMap<Uuid, (String, OwnerRef)>,
 }
 
 impl Owners {
-    pub fn apply_job(&mut self, uid: Uuid, job: Option<Value>) {
-        match job {
-            Some(job) => self.store(uid, Some(job), true),
-            None => {
-                if let Some(owner) = self.known.get_mut(&uid) {
-                    owner.is_watched = false;
-                }
+    pub fn new(kinds: &'static WorkloadKinds) -> Self {
+        Self {
+            kinds,
+            known: HashMap::default(),
+            children: HashMap::default(),
+            requested: HashSet::default(),
+            to_fetch: Vec::new(),
+            changed: HashSet::default(),
+            in_use: HashSet::default(),
+            due: HashSet::default(),
+            failed: HashMap::default(),
+        }
+    }
+
+    /// The response to a patch can arrive after the watch has shown the object's deletion.
+    pub fn apply_patched(&mut self, uid: Uuid, object: Value) {
+        if self.live(uid).is_some() {
+            self.apply_watched(uid, Some(object));
+        }
+    }
+
+    /// `object` is `None` for a deletion.
+    pub fn apply_watched(&mut self, uid: Uuid, object: Option<Value>) {
+        let known = self.known.get_mut(&uid);
+        match (object, known) {
+            // A watch event from before a patch can arrive after the patch's response.
+            (Some(object), Some(known))
+                if object["metadata"]["generation"]
+                    .as_i64()
+                    .is_some_and(|seen| seen < known.generation) => {}
+            (Some(object), _) => self.store(uid, Some(object), true),
+            (None, Some(known)) => {
+                known.is_watched = false;
+                self.due.insert(uid);
             }
+            (None, None) => {}
+        }
+    }
+
+    /// After a new list, which may be of a cluster that was restored.
+    pub fn forget_generations(&mut self) {
+        for owner in self.known.values_mut() {
+            owner.generation = 0;
         }
     }
 
@@ -112,18 +156,49 @@ impl Owners {
     }
 
     fn store(&mut self, uid: Uuid, object: Option<Value>, is_watched: bool) {
+        let metadata = object.as_ref().map_or(&Value::Null, |object| &object["metadata"]);
+        let kind = object.as_ref().and_then(|object| self.kinds.of(object));
+        let version = metadata["resourceVersion"].as_str().unwrap_or_default();
         let owner = Owner {
             controller: object.as_ref().and_then(OwnerRef::of),
-            object: object.map(slim::owner),
+            version: version.to_owned(),
+            first_version: self
+                .known
+                .get(&uid)
+                .map_or(version, |known| &known.first_version)
+                .to_owned(),
+            generation: metadata["generation"].as_i64().unwrap_or(0),
+            has_ended: kind
+                .zip(object.as_ref())
+                .is_some_and(|(kind, object)| kind.has_ended(object)),
+            object: object.map(|object| slim::owner(object, kind)),
             is_watched,
         };
+        let parent = owner.controller.as_ref().filter(|controller| {
+            let parent_kind = self.kinds.find(&controller.api_version, &controller.kind);
+            kind.is_some_and(|kind| {
+                parent_kind.is_some_and(|parent| parent.pod_sets_in.as_ref() == Some(&kind.kind))
+            })
+        });
+        let parent = parent.map(|parent| parent.uid);
+        self.children.extend(parent.map(|parent| (parent, uid)));
+
+        let before = self.known.get(&uid);
+        let differs_in =
+            |field: &str| before.is_none_or(|before| before.field(field) != owner.field(field));
+        let affects_pods = differs_in("metadata") || differs_in("spec");
+        let is_due = affects_pods
+            || differs_in("status")
+            || before.is_some_and(|before| {
+                (before.is_watched, before.has_ended) != (is_watched, owner.has_ended)
+            });
         let was_requested = self.requested.remove(&uid);
-        if self.known.get(&uid).is_none_or(|known| known.object != owner.object) {
-            if was_requested || self.in_use.contains(&uid) {
+        for uid in [uid].into_iter().chain(parent) {
+            if affects_pods && (was_requested || self.in_use.contains(&uid)) {
                 self.changed.insert(uid);
             }
-            if is_watched {
-                self.due_jobs.insert(uid);
+            if is_due {
+                self.due.insert(uid);
             }
         }
         self.known.insert(uid, owner);
@@ -138,31 +213,46 @@ impl Owners {
             .take(DEPTH_MAX)
     }
 
-    /// The owners' objects, nearest first. `None` until every owner has been fetched.
-    pub fn objects(&mut self, namespace: &str, first: Option<&OwnerRef>) -> Option<Vec<&Value>> {
+    /// Whether the chain of owners has been read. If not, the missing one is requested. Unless
+    /// `fetches_any`, only a kind in the table is worth the call.
+    pub fn are_known(
+        &mut self,
+        namespace: &str,
+        first: Option<&OwnerRef>,
+        fetches_any: bool,
+    ) -> bool {
         let ancestry: Vec<OwnerRef> = self.ancestry(first).cloned().collect();
-        if let Some(missing) = ancestry.iter().find(|owner| !self.known.contains_key(&owner.uid)) {
+        let is_missing = |owner: &&OwnerRef| {
+            let kind = || self.kinds.find(&owner.api_version, &owner.kind);
+            !self.known.contains_key(&owner.uid)
+                && (fetches_any || kind().is_some_and(|kind| kind.watch != Some(false)))
+        };
+        if let Some(missing) = ancestry.iter().find(is_missing) {
             if self.requested.insert(missing.uid) {
                 self.to_fetch.push((namespace.to_owned(), missing.clone()));
             }
-            return None;
+            return false;
         }
-        for owner in &ancestry {
-            if self.in_use.insert(owner.uid) {
-                self.due_jobs.insert(owner.uid);
-            }
-        }
-        Some(ancestry.iter().filter_map(|owner| self.known[&owner.uid].object.as_ref()).collect())
+        self.in_use.extend(ancestry.iter().map(|owner| owner.uid));
+        true
     }
 
-    /// A watched Job that has not finished.
-    pub fn live_job(&self, uid: Uuid) -> Option<&Value> {
-        self.known
-            .get(&uid)
-            .filter(|owner| owner.is_watched)?
-            .object
-            .as_ref()
-            .filter(|job| job["status"]["isOver"] == false)
+    pub fn object(&self, uid: Uuid) -> Option<&Value> {
+        self.known.get(&uid)?.object.as_ref()
+    }
+
+    pub fn child_of(&self, uid: Uuid) -> Option<&Value> {
+        self.object(*self.children.get(&uid)?)
+    }
+
+    /// A watched owner that has not finished.
+    pub fn live(&self, uid: Uuid) -> Option<&Owner> {
+        self.known.get(&uid).filter(|owner| owner.is_watched && !owner.has_ended)
+    }
+
+    pub fn make_all_due(&mut self) {
+        let live = self.known.iter().filter(|(_, owner)| owner.is_watched && !owner.has_ended);
+        self.due.extend(live.map(|(uid, _)| *uid));
     }
 
     /// Drops the owners that are neither watched nor above any of `pod_owners`, and retries failed
@@ -172,43 +262,11 @@ impl Owners {
             .flat_map(|first| self.ancestry(Some(first)).map(|owner| owner.uid).collect::<Vec<_>>())
             .collect();
         self.known.retain(|uid, owner| owner.is_watched || used.contains(uid));
+        self.children.retain(|_, child| self.known.contains_key(child));
         self.in_use.retain(|uid| used.contains(uid));
         self.failed.retain(|uid, _| used.contains(uid));
         if self.to_fetch.is_empty() {
             self.to_fetch.extend(self.failed.values().cloned());
         }
-        // A Job may have lost its QueueBinding.
-        self.due_jobs
-            .extend(self.known.iter().filter(|(_, owner)| owner.is_watched).map(|(uid, _)| *uid));
     }
-}
-
-/// Gives up after a few retries, so that one unavailable API cannot keep other owners from being read.
-pub async fn fetch_owner(api: Api, namespace: String, owner: OwnerRef) -> FetchedOwner {
-    let backoff = ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(200))
-        .with_max_delay(Duration::from_secs(5))
-        .with_max_times(6);
-    let fetch = || get_owner(&api, &namespace, &owner);
-    let result = fetch.retry(backoff).when(ApiError::is_transient).await;
-    FetchedOwner { namespace, owner, result }
-}
-
-/// Finds the owner's resource by discovery, since a reference names only the kind.
-async fn get_owner(
-    api: &Api,
-    namespace: &str,
-    owner: &OwnerRef,
-) -> Result<Option<Value>, ApiError> {
-    let Some(discovery) = api.find(resource(&owner.api_version, "", "").path("", "")).await? else {
-        return Ok(None);
-    };
-    let served = APIResourceList::deserialize(&discovery).unwrap_or_default().resources;
-    let is_of_kind =
-        |served: &&APIResource| served.kind == owner.kind && !served.name.contains('/');
-    let Some(found) = served.iter().find(is_of_kind) else { return Ok(None) };
-    let namespace = if found.namespaced { namespace } else { "" };
-    let path = resource(&owner.api_version, &owner.kind, &found.name).path(namespace, &owner.name);
-    let object = api.find(path).await?;
-    Ok(object.filter(|object| text(&object["metadata"]["uid"]).parse() == Ok(owner.uid)))
 }

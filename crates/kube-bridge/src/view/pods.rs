@@ -1,33 +1,31 @@
-//! Pods, as the watch shows them and as Berth parses them.
+//! Pods, as the watch shows them.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use berth_kube::Call;
 use berth_kube::resources::POD;
-use berth_manifest::{
-    Decoded, Metadata, PodContext, RelatedObjects, decode, decode_owner, items, text,
-};
-use berth_model::amounts::MICROS_PER_GPU;
-use berth_model::error::FieldError;
-use berth_model::inter_pod::DisruptionBudget;
+use berth_manifest::{RelatedObjects, items, text};
+use berth_model::inter_pod::PodAttributes;
 use berth_model::names;
 use berth_model::node_info::is_device_id;
-use berth_model::object::{Object, Spec};
-use berth_model::pod::{LaneId, Outcome, PodDraft};
+use berth_model::pod::{LaneId, Outcome};
 use berth_model::prebound::NamedCard;
-use berth_model::reason::{Cause, Reason};
-use berth_model::run::sanitize;
 use berth_model::shape::Shape;
-use berth_submission::MirroredPod;
-use k8s_openapi::api::core::v1::ObjectReference;
-use serde_json::Value;
-use sha2::{Digest, Sha256};
+use k8s_openapi::api::core::v1::{ObjectReference, PodCondition};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::{Node, OwnerRef, View, object_reference};
+use super::{OwnerRef, View, object_reference};
+use crate::annotations::{ADOPTED, JOB_TRACKING_FINALIZER, KEEP_POD, KUEUE_GATES};
 use crate::slim;
 
+/// A pod that has not gone this long after its grace period is likely on a node that is lost.
+const OVERDUE_AFTER: SignedDuration = SignedDuration::from_secs(60);
+
+#[derive(Default)]
 pub struct Pod {
     pub namespace: String,
     pub name: String,
@@ -38,13 +36,22 @@ pub struct Pod {
     /// The `berth.dev/devices` annotation.
     pub devices: Option<String>,
     pub outcome: Option<Outcome>,
-    pub is_terminating: bool,
-    /// Berth is the pod's scheduler.
+    /// When its grace period ends, if it is terminating.
+    pub deleted_at: Option<Timestamp>,
+    pub scheduler: String,
+    /// Berth is the pod's scheduler, or has taken the pod over.
     pub is_ours: bool,
+    /// Kubernetes has no such pod. It stands for one that a suspended workload will have.
+    pub is_placeholder: bool,
+    pub has_kueue_gate: bool,
+    pub has_job_finalizer: bool,
+    /// The pod says itself whether autoscalers may evict it.
+    pub instructs_autoscalers: bool,
     pub has_volume_claims: bool,
     pub owner: Option<OwnerRef>,
     /// The message of the `PodScheduled` condition, while that condition is false.
     pub unscheduled_message: Option<String>,
+    pub nominated_node: Option<String>,
     pub parsed: Option<ParsedPod>,
     /// When Kubernetes last refused to evict the pod. The pod is not a victim while this is set.
     pub eviction_refused_at: Option<Instant>,
@@ -52,13 +59,40 @@ pub struct Pod {
 
 pub struct ParsedPod {
     pub lane: LaneId,
+    pub queue: String,
+    pub priority: i32,
+    /// The gang that the pod names, even if the pod is another scheduler's.
     pub queue_binding: Option<String>,
+    pub member_of: Option<Membership>,
+    /// Kept only if the pod repels others.
+    pub repelling: Option<Arc<PodAttributes>>,
     /// Kept only while the pod has no node, or has a blocker.
     pub shape: Option<Arc<Shape>>,
 }
 
+/// A pod's workload, and the position of its pod set there.
+#[derive(Clone, Copy)]
+pub struct Membership {
+    pub workload: Uuid,
+    pub pod_set: usize,
+}
+
 impl Pod {
-    fn named_cards(&self) -> Vec<NamedCard> {
+    pub fn is_terminating(&self) -> bool {
+        self.deleted_at.is_some()
+    }
+
+    /// Whether the pod runs, or may yet.
+    pub fn is_live(&self) -> bool {
+        self.outcome.is_none()
+            && self.deleted_at.is_none_or(|at| Timestamp::now().duration_since(at) < OVERDUE_AFTER)
+    }
+
+    pub fn member_of(&self) -> Option<Membership> {
+        self.parsed.as_ref()?.member_of
+    }
+
+    pub(super) fn named_cards(&self) -> Vec<NamedCard> {
         let annotation = self.devices.as_deref().filter(|_| self.is_ours && self.node.is_some());
         let mut named: Vec<NamedCard> =
             annotation.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
@@ -72,6 +106,31 @@ impl Pod {
 
     pub fn path(&self, subresource: &str) -> String {
         format!("{}/{subresource}", POD.path(&self.namespace, &self.name))
+    }
+
+    /// Sets `PodScheduled` to false. The call fails if the pod has changed since the watch showed it,
+    /// so a bound pod is never touched.
+    pub fn mark_unscheduled(
+        &self,
+        uid: Uuid,
+        reason: &str,
+        message: &str,
+        nominated_node: Option<&str>,
+    ) -> Call {
+        let condition = PodCondition {
+            type_: "PodScheduled".into(),
+            status: "False".into(),
+            reason: Some(reason.into()),
+            message: Some(message.into()),
+            last_transition_time: self
+                .unscheduled_message
+                .is_none()
+                .then(|| Time(Timestamp::now())),
+            ..PodCondition::default()
+        };
+        let metadata = json!({"uid": uid, "resourceVersion": self.version});
+        let status = json!({"conditions": [condition], "nominatedNodeName": nominated_node});
+        Call::strategic_merge(self.path("status"), json!({"metadata": metadata, "status": status}))
     }
 }
 
@@ -93,14 +152,21 @@ impl View {
         if let Some(card) = object.as_ref().and_then(unhealthy_card) {
             self.changed.unhealthy_cards.insert(uid, card.to_owned());
         }
-        let pod = object.and_then(|object| self.pod_from(object, before.as_mut()));
+        let member_of = before.as_ref().and_then(Pod::member_of);
+        self.gated_elsewhere.remove(&uid);
+        let pod = object.and_then(|object| self.pod_from(uid, object, before.as_mut()));
+        if let Some(member_of) =
+            member_of.filter(|_| pod.as_ref().is_none_or(|pod| pod.outcome.is_some()))
+        {
+            self.member_ended(member_of.workload, uid, pod.is_none());
+        }
         if let Some(before) = &before
             && pod.as_ref().is_none_or(|pod| pod.outcome.is_some())
         {
             self.quotas.release(&before.namespace, uid);
         }
         fn stored_fields(pod: &Pod) -> impl PartialEq {
-            (&pod.manifest, &pod.node, pod.outcome, pod.is_terminating)
+            (&pod.manifest, &pod.node, pod.outcome, pod.is_terminating())
         }
         if before.as_ref().map(stored_fields) != pod.as_ref().map(stored_fields) {
             self.changed.pods.insert(uid);
@@ -114,20 +180,40 @@ impl View {
     }
 
     /// `None` for an unbound pod that is another scheduler's, or is terminating.
-    fn pod_from(&self, object: Value, before: Option<&mut Pod>) -> Option<Pod> {
+    fn pod_from(&mut self, uid: Uuid, object: Value, before: Option<&mut Pod>) -> Option<Pod> {
         let metadata = &object["metadata"];
         let string = |value: &Value| value.as_str().map(str::to_owned);
-        let is_ours =
-            self.schedules_all_pods || object["spec"]["schedulerName"] == names::SCHEDULER;
+        let namespace = text(&metadata["namespace"]);
+        let scheduler = text(&object["spec"]["schedulerName"]);
+        let owner = OwnerRef::of(&object);
+        let gates = items(&object["spec"]["schedulingGates"]);
+        let has_kueue_gate = gates.iter().any(|gate| KUEUE_GATES.contains(&text(&gate["name"])));
+        // kube-scheduler binds a pod of the default scheduler, unless a gate keeps it.
+        let is_left_to_berth = scheduler != "default-scheduler"
+            || has_kueue_gate
+            || metadata["annotations"][ADOPTED].is_string();
+        let is_of_node = owner
+            .as_ref()
+            .is_some_and(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str()));
+        let is_ours = self.schedules_all_pods
+            || scheduler == names::SCHEDULER
+            || (is_left_to_berth && !is_of_node && self.routes(namespace, scheduler))
+            || before.as_ref().is_some_and(|before| before.is_ours);
         let (node, devices) = match (string(&object["spec"]["nodeName"]), &before) {
             // A watch event from before a bind can arrive after the bind's response.
             (None, Some(before)) => (before.node.clone(), before.devices.clone()),
             // A bound pod's containers keep their cards, whatever is done to the annotation.
             (node, Some(before)) if before.node.is_some() => (node, before.devices.clone()),
+            // The webhook guards the annotation only on the pods that name Berth.
+            (node, _) if scheduler != names::SCHEDULER => (node, None),
             (node, _) => (node, string(&metadata["annotations"][names::DEVICES])),
         };
-        let is_terminating = metadata["deletionTimestamp"].is_string();
-        if node.is_none() && (!is_ours || is_terminating) {
+        let deleted_at =
+            metadata["deletionTimestamp"].as_str().map(|time| time.parse().unwrap_or_default());
+        if node.is_none() && (!is_ours || deleted_at.is_some()) {
+            if has_kueue_gate && deleted_at.is_none() {
+                self.gated_elsewhere.insert(uid, object);
+            }
             return None;
         }
         let unscheduled_message = items(&object["status"]["conditions"])
@@ -136,19 +222,29 @@ impl View {
             .map(|condition| text(&condition["message"]).to_owned());
         let has_volume_claims = RelatedObjects::volume_claims_of(&object).next().is_some();
         Some(Pod {
-            namespace: text(&metadata["namespace"]).to_owned(),
+            namespace: namespace.to_owned(),
             name: text(&metadata["name"]).to_owned(),
             version: text(&metadata["resourceVersion"]).to_owned(),
             created: text(&metadata["creationTimestamp"]).to_owned(),
             outcome: Outcome::of_phase(text(&object["status"]["phase"])),
             has_volume_claims,
-            owner: OwnerRef::of(&object).filter(|_| is_ours),
+            owner: owner.filter(|_| is_ours || !is_of_node),
+            scheduler: scheduler.to_owned(),
+            is_placeholder: false,
+            has_kueue_gate,
+            has_job_finalizer: items(&metadata["finalizers"])
+                .iter()
+                .any(|name| name == JOB_TRACKING_FINALIZER),
+            instructs_autoscalers: KEEP_POD
+                .iter()
+                .any(|(key, _)| metadata["annotations"][key].is_string()),
+            nominated_node: string(&object["status"]["nominatedNodeName"]),
             unscheduled_message,
             eviction_refused_at: before.as_ref().and_then(|before| before.eviction_refused_at),
             parsed: before.and_then(|before| before.parsed.take()),
             node,
             devices,
-            is_terminating,
+            deleted_at,
             is_ours,
             manifest: slim::pod(object),
         })
@@ -167,176 +263,4 @@ impl View {
             self.changed.pods.insert(uid);
         }
     }
-
-    /// Also returns the warnings for a new, unbound pod. `None` while the pod's owners are being fetched.
-    pub fn parse_pod(&mut self, uid: Uuid) -> Option<(MirroredPod, Vec<FieldError>)> {
-        let pod = self.pods.get_mut(&uid)?;
-        let manifest = || serde_json::from_str::<Value>(&pod.manifest).unwrap_or_default();
-        let Some(owners) = self.owners.objects(&pod.namespace, pod.owner.as_ref()) else {
-            // A running pod is charged meanwhile, or a pending pod could take its part of the quota.
-            let is_running = pod.node.is_some() && pod.outcome.is_none();
-            if is_running && self.quotas.has_limit(&pod.namespace) {
-                let decoded = decode_pod(pod, manifest(), &[], &self.related).ok()?;
-                let micros = most_gpu_micros(&decoded.draft.shape, &self.nodes);
-                self.quotas.charge(&pod.namespace, uid, micros, true);
-            }
-            return None;
-        };
-        let manifest = manifest();
-        let applied_rules = text(&manifest["metadata"]["annotations"][names::APPLIED_RULES])
-            .split(',')
-            .filter(|rule| !rule.is_empty())
-            .map(sanitize)
-            .collect();
-        let DecodedPod { mut draft, implied_queue_bindings, mut warnings } =
-            decode_pod(pod, manifest, &owners, &self.related).unwrap_or_else(|error| DecodedPod {
-                draft: unparsable_draft(pod, &error, &self.related),
-                implied_queue_bindings: Vec::new(),
-                warnings: Vec::new(),
-            });
-        if !pod.is_ours {
-            draft.binding = None;
-            Arc::make_mut(&mut draft.shape).preemption.non_preemptible = true;
-        } else if let Some(binding) =
-            implied_queue_bindings.iter().find(|binding| draft.binding() == Some(&binding.key.name))
-        {
-            self.catalog.imply(binding);
-        }
-        draft.node = pod.node.clone();
-        draft.named_cards = pod.named_cards();
-        draft.outcome = pod.outcome;
-        draft.assignment.applied = applied_rules;
-        if self.quotas.has_limit(&pod.namespace) && pod.outcome.is_none() {
-            let micros = most_gpu_micros(&draft.shape, &self.nodes);
-            if let Some(reason) =
-                self.quotas.charge(&pod.namespace, uid, micros, pod.node.is_some())
-            {
-                Arc::make_mut(&mut draft.shape).blocker.get_or_insert(reason);
-            }
-        }
-
-        let lane = draft.lane(&pod.namespace).id;
-        let shape =
-            (pod.node.is_none() || draft.shape.blocker.is_some()).then(|| draft.shape.clone());
-        let is_new = pod.parsed.is_none();
-        pod.parsed = Some(ParsedPod { lane, queue_binding: draft.binding.clone(), shape });
-        warnings.retain(|warning| {
-            is_new
-                && pod.node.is_none()
-                && !warning.field.is_empty()
-                && !warning.cause.starts_with("unknown field")
-        });
-        let mirrored = MirroredPod {
-            uid,
-            namespace: pod.namespace.clone(),
-            name: pod.name.clone(),
-            manifest: pod.manifest.clone(),
-            digest: digest(pod, &draft, lane),
-            draft,
-            is_terminating: pod.is_terminating,
-        };
-        Some((mirrored, warnings))
-    }
-}
-
-/// Covers all that the ledger stores of a pod. Digests are stored too, so a change to this text
-/// makes the next leader rewrite every pod.
-fn digest(pod: &Pod, draft: &PodDraft, lane: LaneId) -> Uuid {
-    let duration_millis = draft.duration.map(|duration| duration.as_millis());
-    let rest = format!(
-        "{:?}",
-        (pod.outcome, pod.is_terminating, draft.priority, &draft.priority_class, duration_millis)
-    );
-    let digest = Sha256::new()
-        .chain_update(&pod.manifest)
-        .chain_update(lane.0)
-        .chain_update(rest)
-        .finalize();
-    Uuid::from_slice(&digest[..16]).expect("16 bytes")
-}
-
-/// The most GPU that the pod could be charged. A share given as memory is the largest fraction on
-/// the cluster's smallest card.
-fn most_gpu_micros(shape: &Shape, nodes: &BTreeMap<String, Node>) -> i128 {
-    let whole =
-        i128::from(shape.cards.iter().map(|request| request.count).sum::<u32>()) * MICROS_PER_GPU;
-    if shape.takes_whole_cards() {
-        return shape.gpu_micros_on(Shape::VAST_CARD_MIB);
-    }
-    let card_mib = |node: &Node| {
-        text(&node.manifest["metadata"]["labels"][names::GPU_MEMORY_LABEL]).parse().ok()
-    };
-    let smallest = nodes.values().filter_map(card_mib).filter(|mib| *mib > 0).min();
-    shape.gpu_micros_on(smallest.unwrap_or(1)).min(whole)
-}
-
-fn draft_of(Decoded { object, .. }: Decoded) -> PodDraft {
-    match object.spec {
-        Spec::Pod(draft) => draft,
-        _ => unreachable!("its kind is Pod"),
-    }
-}
-
-struct DecodedPod {
-    draft: PodDraft,
-    /// The QueueBindings that the pod and its owners imply, nearest first.
-    implied_queue_bindings: Vec<Object>,
-    warnings: Vec<FieldError>,
-}
-
-fn decode_pod(
-    pod: &Pod,
-    manifest: Value,
-    owners: &[&Value],
-    related: &RelatedObjects,
-) -> Result<DecodedPod, FieldError> {
-    let mut inherited = Metadata::default();
-    let mut owner_queue_bindings = Vec::new();
-    for owner in owners {
-        let in_owner = |error: FieldError| {
-            FieldError::new(
-                "",
-                format!("its {} {}: {error}", text(&owner["kind"]), owner["metadata"]["name"]),
-            )
-        };
-        let (metadata, binding) = decode_owner(owner, related).map_err(in_owner)?;
-        inherited.inherit(&metadata);
-        if let Some(binding) = binding {
-            owner_queue_bindings.push(binding);
-        }
-    }
-    let disruption_budget = if pod.eviction_refused_at.is_some() {
-        Some(DisruptionBudget { budget: format!("{}/(refused)", pod.namespace), allowed: 0 })
-    } else if pod.is_ours && pod.node.is_some() {
-        related.disruption_budget(&manifest)
-    } else {
-        None
-    };
-    let amend = |context: &mut PodContext| {
-        context.inherit_from_owner(inherited);
-        context.disruption_budget = disruption_budget;
-    };
-    let mut decoded = decode(0, manifest, related, amend).map_err(|refusal| refusal.error)?;
-    Ok(DecodedPod {
-        implied_queue_bindings: decoded
-            .implied_binding
-            .take()
-            .into_iter()
-            .chain(owner_queue_bindings)
-            .collect(),
-        warnings: std::mem::take(&mut decoded.warnings),
-        draft: draft_of(decoded),
-    })
-}
-
-/// A pod that cannot be parsed stays pending, with the error as its reason. If the pod is already
-/// running, it is charged for the resources that can be read.
-fn unparsable_draft(pod: &Pod, error: &FieldError, related: &RelatedObjects) -> PodDraft {
-    let bare = slim::bare_pod(serde_json::from_str(&pod.manifest).unwrap_or_default());
-    let mut draft = decode(0, bare, related, |_| {}).map(draft_of).unwrap_or_default();
-    let shape = Arc::make_mut(&mut draft.shape);
-    Arc::make_mut(&mut shape.resources).set(names::PODS, 1);
-    shape.blocker =
-        Some(Reason::new(Cause::NotAdmitted, sanitize(&format!("Berth cannot read it: {error}"))));
-    draft
 }

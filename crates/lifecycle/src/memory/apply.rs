@@ -30,6 +30,9 @@ impl MemoryLedger {
     }
 
     fn apply_pods(&mut self, delta: &mut Delta) {
+        let inherited_arrivals: Vec<_> = (delta.new_pods.iter())
+            .filter_map(|pod| Some((pod.row.uid, *self.arrivals.get(&pod.predecessor?)?)))
+            .collect();
         for (uid, pod) in &delta.pods {
             if let Some(pod) = pod {
                 self.state.put_pod(PodRow::clone(pod));
@@ -51,6 +54,7 @@ impl MemoryLedger {
             }
             self.insert_pod(pod.row.clone(), pod.template.clone());
         }
+        self.arrivals.extend(inherited_arrivals);
     }
 
     fn apply_allocations(&mut self, delta: &Delta) {

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::fixture::*;
 use crate::Command;
-use crate::command::MirroredPod;
+use crate::command::{MirroredPod, Replacement};
 
 const UID: PodUid = PodUid(Uuid::from_u128(500));
 
@@ -78,4 +78,44 @@ fn a_pod_that_runs_off_kubernetes_keeps_its_name() {
     let mut cluster = Cluster::with_pod_on(PLAIN, json!({}));
     mirror(&mut cluster, json!({}), false);
     assert_eq!(cluster.pods(), format!("a Placed, a.{} Waiting", UID.0));
+}
+
+#[test]
+fn a_pod_takes_its_placeholders_room_only_if_it_may_and_it_fits() {
+    let new_uid = PodUid(Uuid::from_u128(501));
+    // Whether the placeholder is placed, whether the pod may take its room, and the pod's CPUs.
+    let cases = [
+        (true, true, "1", "b Placed", Some(1000)),
+        (true, true, "2", "b Placed", Some(2000)),
+        (true, true, "1000", "b Waiting", None),
+        (true, false, "1", "b Waiting", None),
+        (false, true, "1", "b Waiting", None),
+    ];
+    for (is_placed, takes_allocation, cpus, expected, charged) in cases {
+        let mut cluster = Cluster::new();
+        mirror(&mut cluster, json!({}), false);
+        if is_placed {
+            cluster.place("a", PLAIN);
+        }
+        let mut template = template(&pod("b", json!({"spec": {"containers": [container(cpus)]}})));
+        template.source.mirror_digest = Some(Uuid::nil());
+        let new = MirroredPod {
+            uid: new_uid,
+            name: "b".into(),
+            template: Arc::new(template),
+            is_terminating: false,
+        };
+        let replacements = [Replacement { old: UID, new, takes_allocation }];
+        // The write is repeated if its response is lost.
+        for _ in 0..2 {
+            cluster.run(Command::Replace(&replacements));
+            assert_eq!(cluster.pods(), expected, "{cpus} CPUs");
+            let state = &cluster.ledger.state;
+            assert!(state.allocation_of(UID).is_none());
+            assert_eq!(
+                state.allocation_of(new_uid).map(|at| at.placement.resources.get(names::CPU)),
+                charged
+            );
+        }
+    }
 }

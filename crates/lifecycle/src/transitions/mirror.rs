@@ -2,12 +2,21 @@
 
 use std::collections::BTreeSet;
 
+use berth_model::allocation::Admission;
 use berth_model::pod::{Lane, Outcome, PodUid};
 
 use super::overlay::Overlay;
 use crate::allocation::{AllocationRow, AllocationState};
 use crate::command::MirroredPod;
-use crate::pod::{NameClash, PodTemplate};
+use crate::pod::{NameClash, NewPod, PodTemplate};
+
+/// Whether a pod that another scheduler placed has since been found to be of another queue, or to
+/// be Berth's to evict.
+fn is_taken_over(allocation: &AllocationRow, lane: &Lane) -> bool {
+    allocation.meta.admission == Admission::Prebound
+        && allocation.is_placed()
+        && (*allocation.queue != lane.queue || allocation.meta.preemption != lane.shape.preemption)
+}
 
 impl Overlay<'_> {
     pub fn remove_mirrored(&mut self, gone: &[PodUid], present: &[(PodUid, Option<Outcome>)]) {
@@ -29,10 +38,7 @@ impl Overlay<'_> {
             if self.pod(pod.uid).is_some() {
                 self.update_mirrored(&pod);
             } else {
-                // A pod that runs off Kubernetes keeps its name.
-                let other_name = format!("{}.{}", pod.name, pod.uid.0);
-                let created = self.create_pod(pod.uid, pod.name.clone(), &pod.template);
-                created.if_name_is_taken = NameClash::Use(other_name);
+                self.create_mirrored(&pod);
             }
             if pod.is_terminating {
                 self.mark_terminating(pod.uid, &pod.template.lane);
@@ -45,6 +51,13 @@ impl Overlay<'_> {
         }
     }
 
+    pub fn create_mirrored(&mut self, pod: &MirroredPod) -> &mut NewPod {
+        let created = self.create_pod(pod.uid, pod.name.clone(), &pod.template);
+        // A pod that runs off Kubernetes keeps its name.
+        created.if_name_is_taken = NameClash::Use(format!("{}.{}", pod.name, pod.uid.0));
+        created
+    }
+
     fn update_mirrored(&mut self, MirroredPod { uid, template, .. }: &MirroredPod) {
         self.set_template(*uid, template.clone());
         if let Some(outcome) = template.outcome {
@@ -52,13 +65,18 @@ impl Overlay<'_> {
         }
         let Some(node) = &template.node else { return };
         match self.allocation(*uid) {
-            Some(allocation) if self.is_bound_as_allocated(allocation, node, template) => {
+            Some(allocation)
+                if self.is_bound_as_allocated(allocation, node, template)
+                    && !is_taken_over(allocation, &template.lane) =>
+            {
                 // The kubelet has decided any resize, so it is recorded whether or not it fits.
                 let resources = &template.lane.shape.resources;
-                if allocation.placement.resources != *resources
+                let gang = template.lane.gang();
+                if (allocation.placement.resources != *resources || allocation.meta.gang != gang)
                     && let Some(allocation) = self.allocation_mut(*uid)
                 {
                     allocation.placement.resources = resources.clone();
+                    allocation.meta.gang = gang;
                 }
             }
             Some(_) => {

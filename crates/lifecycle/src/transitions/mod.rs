@@ -10,6 +10,7 @@ mod gates;
 mod jobs;
 mod mirror;
 mod overlay;
+mod replace;
 mod resize;
 mod retries;
 mod runs;
@@ -69,6 +70,7 @@ pub fn transition(state: &State, command: Command, now: Timestamp) -> Result<Del
         }
         Command::RemoveMirrored { gone, present } => rows.remove_mirrored(&gone, &present),
         Command::Mirror(pods) => rows.mirror(pods),
+        Command::Replace(replacements) => rows.replace(replacements),
         Command::UpdateUsage(update) => rows.update_usage(update)?,
     }
     Ok(rows.into_delta())

@@ -9,6 +9,7 @@ use berth_model::placement::Placement;
 use berth_model::pod::{PodPhase, PodUid};
 use berth_model::run::RunId;
 use berth_model::time::Timestamp;
+use berth_model::usage::ClusterUsage;
 
 use crate::allocation::{AllocationRow, AllocationState, Executor, is_same_size};
 use crate::delta::Delta;
@@ -20,12 +21,14 @@ pub(super) struct Overlay<'s> {
     pub now: Timestamp,
     pub delta: Delta,
     new_allocations: HashMap<PodUid, AllocationId>,
+    /// See [`Self::can_grow`].
+    pub grown_usage: Option<ClusterUsage>,
 }
 
 impl<'s> Overlay<'s> {
     pub fn new(state: &'s State, now: Timestamp) -> Self {
         let delta = Delta { ids: state.ids, ..Delta::default() };
-        Self { state, now, delta, new_allocations: HashMap::default() }
+        Self { state, now, delta, new_allocations: HashMap::default(), grown_usage: None }
     }
 
     /// Pods that this transition creates are not found.

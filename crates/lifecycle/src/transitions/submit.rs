@@ -54,7 +54,13 @@ impl Overlay<'_> {
         };
         self.allocate_if_prebound(uid, &template);
         let pods = &mut self.delta.new_pods;
-        pods.push_mut(NewPod { row, template, trace: None, if_name_is_taken: NameClash::Fail })
+        pods.push_mut(NewPod {
+            row,
+            template,
+            trace: None,
+            if_name_is_taken: NameClash::Fail,
+            predecessor: None,
+        })
     }
 
     /// The allocation follows with the transaction's other changes of usage.

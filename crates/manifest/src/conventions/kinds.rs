@@ -99,6 +99,17 @@ fn fill_binding(group: &Value, spec: &mut Value) -> Result<Vec<FieldError>, Fiel
             *to[1..].split('/').fold(&mut *spec, |parent, key| &mut parent[key]) = value.clone();
         }
     }
+    // Volcano's and Kubeflow's controllers copy a job's annotations to its PodGroup.
+    if let Some(level) = metadata.annotations.get(names::REQUIRED_TOPOLOGY)
+        && spec["topology"]["required"].is_null()
+    {
+        spec["topology"]["required"] = level.as_str().into();
+    }
+    if let Some(levels) = metadata.annotations.get(names::PREFERRED_TOPOLOGY)
+        && spec["topology"]["preferred"].is_null()
+    {
+        spec["topology"]["preferred"] = levels.split(',').map(str::trim).collect();
+    }
     let roles = role_minimums(given);
     if !roles.is_empty() {
         spec["minPerRole"] = roles.into();

@@ -5,7 +5,7 @@ mod objects;
 mod pods;
 
 use berth_ledger::{CatalogLock, Epoch, LeaderRole, Ledger, Result, Transaction};
-pub use pods::MirroredPod;
+pub use pods::{MirroredPod, Predecessor};
 
 /// One term of one kube-bridge. Once another has begun, its writes fail.
 #[derive(Clone)]

@@ -8,6 +8,7 @@ use berth_model::names;
 use berth_model::node::{NodeDraft, NodeSpec};
 use berth_model::node_info::Lease;
 use berth_model::object::{Kind, Object, ObjectKey, Spec};
+use berth_model::queue::QueueSpec;
 
 use super::Mirror;
 use crate::publish::remove_mirrored;
@@ -27,6 +28,7 @@ impl Mirror {
         let mut catalog = tx.catalog().await?;
         let mut errors = admit_queues(&mut catalog, &mut objects);
         for object in &mut objects {
+            catalog.resolve_local_queue(object);
             catalog.apply_preemption_policy(object);
         }
         for kind in Kind::ALL {
@@ -41,7 +43,7 @@ impl Mirror {
                 if let Spec::Binding(binding) = &object.spec {
                     let class =
                         binding.priority_class.as_ref().and_then(|name| catalog.classes.get(name));
-                    row.priority = class.map(|class| class.value);
+                    row.priority = class.map(|class| class.value).or(binding.built_in_priority);
                     if let Err(error) = catalog.binding_priority(binding) {
                         errors.push((object.key.clone(), error));
                     }
@@ -93,20 +95,41 @@ impl Mirror {
         tx.commit().await
     }
 
-    /// False while something uses the object. A node then takes no more pods.
+    /// False while something uses the object. A node or a queue then takes no more pods.
     pub async fn remove(&self, key: &ObjectKey) -> Result<bool> {
         let mut tx = self.begin(CatalogLock::Exclusive).await?;
         match remove_mirrored(&mut tx, key).await {
             Ok(()) => tx.commit().await.map(|()| true),
             Err(Error::Refused(_)) => {
                 tx.rollback().await?;
-                if key.kind == Kind::Node {
-                    self.close_node(&key.name).await?;
+                match key.kind {
+                    Kind::Node => self.close_node(&key.name).await?,
+                    Kind::Queue => self.close_queue(&key.name).await?,
+                    _ => {}
                 }
                 Ok(false)
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// The queue gives up its guarantee and its other names, so that a successor can have them.
+    async fn close_queue(&self, name: &str) -> Result<()> {
+        let mut tx = self.begin(CatalogLock::Exclusive).await?;
+        let Some(row) = tx.object(Kind::Queue, "", name).await? else { return Ok(()) };
+        let spec: QueueSpec = serde_json::from_str(&row.spec)?;
+        if !spec.is_terminating {
+            let spec = QueueSpec {
+                is_terminating: true,
+                guaranteed: Default::default(),
+                lending_limit: Default::default(),
+                local_queues: Default::default(),
+                ..spec
+            };
+            tx.store_objects(Kind::Queue, &[ObjectRow { spec: to_json(&spec), ..row }]).await?;
+            tx.update_queue(name, spec);
+        }
+        tx.commit().await
     }
 
     async fn close_node(&self, name: &str) -> Result<()> {

@@ -22,6 +22,15 @@ pub struct MirroredPod {
     pub is_terminating: bool,
     /// A digest of all the rest but the pod's node, so that a new bridge can tell what has changed.
     pub digest: Uuid,
+    /// The pod in the ledger that this one replaces.
+    pub predecessor: Option<Predecessor>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Predecessor {
+    pub uid: Uuid,
+    /// See [`command::Replacement::takes_allocation`].
+    pub hands_over_allocation: bool,
 }
 
 impl MirroredPod {
@@ -61,10 +70,28 @@ impl Mirror {
                 gone.push(PodUid(other.uid));
             }
         }
-        let pods = Vec::from_iter(pods.iter().map(|pod| pod.for_lifecycle(&catalog)));
-        let present = pods.iter().map(|pod| (pod.uid, pod.template.outcome)).collect();
+        let mut replacements = Vec::new();
+        let mut others = Vec::new();
+        for pod in pods {
+            let new = pod.for_lifecycle(&catalog);
+            match pod.predecessor {
+                Some(Predecessor { uid, hands_over_allocation }) => {
+                    replacements.push(command::Replacement {
+                        old: PodUid(uid),
+                        new,
+                        takes_allocation: hands_over_allocation,
+                    })
+                }
+                None => others.push(new),
+            }
+        }
+        let present = others.iter().map(|pod| (pod.uid, pod.template.outcome)).collect();
         tx.run(Command::RemoveMirrored { gone, present }).await?;
-        tx.run(Command::Mirror(pods)).await?;
+        tx.run(Command::Mirror(others)).await?;
+        // Last, since it may lock usage, which comes after every pod.
+        if !replacements.is_empty() {
+            tx.run(Command::Replace(&replacements)).await?;
+        }
         tx.commit().await
     }
 

@@ -19,8 +19,10 @@ impl Publisher<'_> {
         }
         self.catalog.extend(objects)?;
         for object in objects.iter_mut() {
+            self.catalog.resolve_local_queue(object);
             self.catalog.apply_preemption_policy(object);
         }
+        self.check_queues(objects).await?;
         for kind in Kind::ALL {
             let of_kind = objects.iter().filter(|object| object.key.kind == kind).collect();
             let changed = self.changed_among(kind, of_kind).await?;

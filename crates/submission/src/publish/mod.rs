@@ -81,7 +81,6 @@ async fn attempt(tx: &mut Transaction, publication: &Publication) -> Result<Publ
     for part in [parts.with(Content::Catalog), parts.with(Content::Rules)].concat() {
         declared.extend(parse(&publisher.tx.staged_part(staging_id, part).await?.0)?);
     }
-    publisher.check_queues(&declared).await?;
     publisher.declare(&mut declared).await?;
 
     for part in parts.with(Content::Nodes) {

@@ -108,6 +108,7 @@ impl<'t> Publisher<'t> {
     pub async fn submit(&mut self, mut objects: Vec<Object>) -> Result<()> {
         self.lanes = LaneCache::default();
         for object in &mut objects {
+            self.catalog.resolve_local_queue(object);
             self.catalog.apply_preemption_policy(object);
             self.set_runs_as(object);
         }

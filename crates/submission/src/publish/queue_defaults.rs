@@ -30,7 +30,8 @@ impl Publisher<'_> {
     }
 
     pub async fn apply_queue_defaults(&mut self, objects: &mut [Object]) -> Result<()> {
-        if !self.has_pod_defaults() {
+        let has_flavors = self.catalog.queues.values().any(|queue| !queue.flavors.is_empty());
+        if !has_flavors && !self.has_pod_defaults() {
             return Ok(());
         }
         let queues = self.queues_of(&Vec::from_iter(&*objects)).await?;
@@ -40,6 +41,9 @@ impl Publisher<'_> {
                 &queue,
                 self.catalog.pod_defaults(&queue),
             )?;
+            if let Some(pod) = object.pod_mut() {
+                self.catalog.apply_flavors(&queue, pod);
+            }
         }
         Ok(())
     }

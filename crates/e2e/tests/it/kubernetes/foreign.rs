@@ -18,11 +18,10 @@ pub fn crd(group: &str, version: &str, kind: &str) -> Value {
 #[test]
 fn a_pod_takes_its_queue_and_its_gang_from_its_owners_and_its_pod_group() {
     let Some(kube) = Kube::with_crds("--controllers") else { return };
-    kube.create(&[
+    kube.define(&[
         crd("scheduling.volcano.sh", "v1beta1", "PodGroup"),
         crd("kueue.x-k8s.io", "v1beta1", "LocalQueue"),
     ]);
-    kube.kubectl("wait --for condition=Established crd --all").ok();
     let local =
         object("kueue.x-k8s.io/v1beta1", "LocalQueue", "team").spec("clusterQueue: research");
     let group = object("scheduling.volcano.sh/v1beta1", "PodGroup", "pair")

@@ -63,35 +63,6 @@ fn a_limit_holds_and_a_jobs_gang_waits_whole_and_says_why() {
 }
 
 #[test]
-fn a_job_that_one_eviction_would_fail_is_warned_and_the_advice_works() {
-    let Some(kube) = Kube::with_crds("--controllers") else { return };
-    let _cluster = kube.berth(&[]);
-    let gang = |name| {
-        let member = berth_pod("", "gpu: 1").spec("restartPolicy: Never");
-        job(name, "parallelism: 2, completions: 2, backoffLimit: 1", member).in_queue("default")
-    };
-    let advice = "podFailurePolicy: {rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget}]}]}";
-    let nodes_and_jobs = [fake_node("n", "gpu: 4"), gang("frail"), gang("hardy").spec(advice)];
-    kube.create(&[&[priority_class("high", 9)], &nodes_and_jobs[..]].concat());
-    kube.until_described("job frail", &["FailsIfEvicted", "gang of 2", "backoffLimit of 1"]);
-    kube.until_described("job hardy", &["CreatedQueueBinding"]);
-    assert!(!kube.kubectl("describe job hardy").ok().stdout.contains("FailsIfEvicted"));
-
-    kube.until_pods("all are bound", |pods| pods.bound().len() == 4);
-    kube.create(&[berth_pod("urgent", "gpu: 4").spec("priorityClassName: high")]);
-    let pods = kube.until_pods("all are evicted", |pods| pods.terminating().len() == 4);
-    for pod in pods.terminating() {
-        kube.patch(
-            &format!("pod {pod} --subresource status"),
-            json!({"status": {"phase": "Failed"}}),
-        );
-    }
-    kube.until_described("job frail", &["BackoffLimitExceeded"]);
-    kube.until("the other has new pods", || kube.get("job hardy")["status"]["active"] == 2);
-    assert_eq!(kube.get("job hardy")["status"]["failed"], json!(null));
-}
-
-#[test]
 fn a_reclaim_evicts_and_keeps_to_disruption_budgets() {
     let Some(kube) = Kube::with_crds("--controllers") else { return };
     let cluster = kube.berth(&[]);

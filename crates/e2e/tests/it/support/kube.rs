@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use berth_kube::resources::{NODE, POD};
+use berth_kube::resources::{JOB, NODE, POD};
 use berth_kube::{Api, ApiError, Call};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -31,6 +31,13 @@ fn lab() -> Command {
 pub fn berth_pod(name: &str, limits: &str) -> Value {
     super::objects::pod(name, limits)
         .spec("schedulerName: berth, automountServiceAccountToken: false")
+}
+
+/// A suspended Job whose `size` pods each need `limits`, and which one failure would end.
+pub fn queued_job(name: &str, queue: &str, size: usize, limits: &str) -> Value {
+    let spec = format!("suspend: true, backoffLimit: 0, parallelism: {size}, completions: {size}");
+    super::objects::job(name, &spec, berth_pod("", limits).spec("restartPolicy: Never"))
+        .in_queue(queue)
 }
 
 /// A node with a pod capacity, without which Kubernetes runs nothing there.
@@ -188,15 +195,57 @@ impl Kube {
         self.runtime.block_on(self.api.send(&call))
     }
 
-    /// Quicker than kubectl, for many nodes or pods.
+    /// Quicker than kubectl, for many nodes, Jobs or pods.
     #[track_caller]
     pub fn create_quickly(&self, objects: &[Value]) {
         for object in objects {
             let namespace = object["metadata"]["namespace"].as_str().unwrap_or("default");
-            let path =
-                if object["kind"] == "Node" { NODE.path("", "") } else { POD.path(namespace, "") };
+            let path = match object["kind"].as_str() {
+                Some("Node") => NODE.path("", ""),
+                Some("Job") => JOB.path(namespace, ""),
+                _ => POD.path(namespace, ""),
+            };
             self.send(Call::create(path, object.clone())).unwrap();
         }
+    }
+
+    /// Does for the pods that have been told to stop what their kubelets would.
+    pub fn stop_terminating(&self, pods: &Pods) {
+        for name in pods.terminating() {
+            let path = POD.path(pods.get(name)["metadata"]["namespace"].as_str().unwrap(), name);
+            self.send(Call::merge(
+                format!("{path}/status"),
+                json!({"status": {"phase": "Failed"}}),
+            ))
+            .ok();
+            self.send(Call::delete(path, json!({"gracePeriodSeconds": 0}))).ok();
+        }
+    }
+
+    /// Stops each terminating pod while it waits.
+    #[track_caller]
+    pub fn until_settled(&self, what: &str, is_done: impl Fn(&Pods) -> bool) -> Pods {
+        self.until_pods(what, |pods| {
+            self.stop_terminating(pods);
+            pods.terminating().is_empty() && is_done(pods)
+        })
+    }
+
+    /// Waits until the object has a condition of this type with this reason, and returns it.
+    #[track_caller]
+    pub fn until_condition(&self, what: &str, kind: &str, reason: &str) -> Value {
+        eventually_every(POLL_INTERVAL, &format!("{what} is {kind}: {reason}"), || {
+            let conditions = self.get(what)["status"]["conditions"].as_array()?.clone();
+            conditions
+                .into_iter()
+                .find(|condition| condition["type"] == kind && condition["reason"] == reason)
+        })
+    }
+
+    #[track_caller]
+    pub fn define(&self, definitions: &[Value]) {
+        self.create(definitions);
+        self.kubectl("wait --for condition=Established crd --all").ok();
     }
 
     /// Null if the object does not exist.

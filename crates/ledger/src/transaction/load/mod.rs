@@ -6,7 +6,7 @@ mod pods;
 
 use std::collections::BTreeSet;
 
-use berth_lifecycle::command::UsageUpdate;
+use berth_lifecycle::command::{Replacement, UsageUpdate};
 use berth_lifecycle::pod::{JobUid, WorkloadId};
 use berth_lifecycle::{Command, State};
 use berth_model::batch::Plan;
@@ -114,6 +114,7 @@ pub async fn rows_for(connection: &mut PgConnection, command: &Command<'_>) -> R
                 pods.iter().filter_map(|pod| pod.template.node.clone()).collect();
             loader.read_node_ids(&Vec::from_iter(nodes)).await?;
         }
+        Command::Replace(replacements) => loader.for_replacements(replacements).await?,
         Command::UpdateUsage(update) => loader.for_usage(update).await?,
     }
     Ok(loader.loaded)
@@ -290,6 +291,25 @@ impl<'c> Loader<'c> {
         self.read_node_and_agent(node).await?;
         self.lock_usage_with_limits([&*queue].into(), [node].into()).await?;
         self.read_reservations(None).await
+    }
+
+    async fn for_replacements(&mut self, replacements: &[Replacement]) -> Result<()> {
+        let pods =
+            replacements.iter().flat_map(|replacement| [replacement.old, replacement.new.uid]);
+        self.lock_pods(pods.collect()).await?;
+        let state = &self.loaded.state;
+        let outgrows = |replacement: &Replacement| {
+            state
+                .allocation_of(replacement.old)
+                .is_some_and(|old| replacement.outgrows(&old.placement))
+        };
+        if !replacements.iter().any(outgrows) {
+            return Ok(());
+        }
+        // All the usage that will change, so that no row is locked later and out of order.
+        let queues: BTreeSet<_> = state.allocations().map(|old| old.queue.clone()).collect();
+        let nodes = state.allocations().map(|old| old.placement.node).collect();
+        self.lock_usage_with_limits(queues.iter().map(|queue| &**queue).collect(), nodes).await
     }
 
     async fn for_usage(&mut self, update: &UsageUpdate) -> Result<()> {

@@ -36,12 +36,14 @@ pub async fn delta(
 
     pods::update(connection, before, delta, now).await?;
     pods::update_templates(connection, delta).await?;
+    let inherited = pods::read_inherited(connection, &delta.new_pods).await?;
     pods::delete(connection, delta).await?;
     pods::store_gang_losses(connection, delta).await?;
     pods::store_jobs(connection, loaded, delta).await?;
     dependencies::record_ends(connection, delta).await?;
     pods::choose_names(connection, &mut delta.new_pods).await?;
     pods::insert(connection, loaded, &delta.new_pods).await?;
+    pods::store_inherited(connection, &inherited).await?;
 
     nodes::remove(connection, delta).await
 }

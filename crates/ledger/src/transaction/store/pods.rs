@@ -113,6 +113,54 @@ pub async fn insert(connection: &mut PgConnection, loaded: &Loaded, pods: &[NewP
     Ok(())
 }
 
+/// What a new pod gets from its predecessor.
+pub struct Inherited {
+    uid: uuid::Uuid,
+    arrival: i64,
+    evictions: i32,
+}
+
+pub async fn read_inherited(
+    connection: &mut PgConnection,
+    pods: &[NewPod],
+) -> Result<Vec<Inherited>> {
+    let successors =
+        Vec::from_iter(pods.iter().filter_map(|pod| Some((&pod.row, pod.predecessor?))));
+    if successors.is_empty() {
+        return Ok(Vec::new());
+    }
+    sqlx::query_as!(
+        Inherited,
+        r#"SELECT new.uid AS "uid!", arrival, evictions AS "evictions!"
+           FROM unnest($1::uuid[], $2::uuid[], $3::int[]) AS new (uid, predecessor, evictions)
+           JOIN pods p ON p.uid = predecessor WHERE p.uid = ANY ($2)"#,
+        &column(&successors, |(row, _)| row.uid.0),
+        &column(&successors, |(_, predecessor)| predecessor.0),
+        &column(&successors, |(row, _)| row.evictions as i32),
+    )
+    .fetch_all(connection)
+    .await
+    .step("reading replaced pods")
+}
+
+pub async fn store_inherited(connection: &mut PgConnection, pods: &[Inherited]) -> Result<()> {
+    if pods.is_empty() {
+        return Ok(());
+    }
+    sqlx::query!(
+        "UPDATE pods p SET arrival = new.arrival, preemptions = evictions
+         FROM unnest($1::uuid[], $2::bigint[], $3::int[]) AS new (uid, arrival, evictions)
+         WHERE p.uid = ANY ($1) AND p.uid = new.uid",
+        &column(pods, |pod| pod.uid),
+        &column(pods, |pod| pod.arrival),
+        &column(pods, |pod| pod.evictions),
+    )
+    .execute(connection)
+    .await
+    .map(drop)
+    .step("replacing pods")
+}
+
 struct ChangedPod<'d> {
     row: &'d PodRow,
     is_requeued: bool,

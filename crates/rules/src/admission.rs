@@ -4,11 +4,11 @@
 use berth_manifest::{ResourceRewrite, is_gpu_resource, items, labels_in, text};
 use berth_model::error::FieldError;
 use berth_model::names;
-use berth_rules::RuleSet;
-use berth_settings::PodRouting;
 use json_patch::jsonptr::PointerBuf;
 use json_patch::{AddOperation, Patch, PatchOperation, RemoveOperation};
 use serde_json::{Map, Value, json};
+
+use crate::RuleSet;
 
 #[derive(Default)]
 pub struct Mutation {
@@ -138,12 +138,12 @@ pub fn revert_card_changes(pod: &Value, before: &Value) -> Mutation {
     mutation
 }
 
-/// Mutates a new pod. Fails only for a pod that Berth schedules and that could never run.
+/// Mutates a new pod, which `is_routed` gives to Berth whatever scheduler it names. Fails only for a pod that Berth schedules and that could never run.
 pub fn admit(
     pod: &Value,
     namespace: &str,
     rules: &RuleSet,
-    pod_routing: &PodRouting,
+    is_routed: bool,
 ) -> Result<Mutation, FieldError> {
     let mut mutation = Mutation::default();
     let mut annotations = Map::new();
@@ -167,9 +167,7 @@ pub fn admit(
         }
         mutation.patch = patched.patch;
     }
-    let is_routed = !is_tied_to_node
-        && scheduler != names::SCHEDULER
-        && pod_routing.is_routed_to_berth(namespace, scheduler);
+    let is_routed = is_routed && !is_tied_to_node && scheduler != names::SCHEDULER;
     if is_routed {
         mutation.set(&["spec", "schedulerName"], names::SCHEDULER.into());
     }
