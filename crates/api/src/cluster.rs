@@ -102,6 +102,9 @@ pub struct UsageItem {
     /// What evictions threw away, of the runs that ended in the period.
     #[serde(default)]
     pub lost_gpu_hours: f64,
+    /// Core-hours that were requested, if `cpu` was asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_hours: Option<f64>,
 }
 
 /// For `berth simulate --live`. Only the same version of Berth can read `state`.

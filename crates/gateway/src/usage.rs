@@ -32,6 +32,9 @@ pub struct Period {
     /// Also sum by the value of this label.
     #[serde(rename = "byLabel")]
     by_label: Option<String>,
+    /// Also sum CPU, with that of the pods that have no GPU.
+    #[serde(default)]
+    cpu: bool,
 }
 
 fn parse_time(field: &str, text: &str, now: SystemTime) -> Result<SystemTime, ApiError> {
@@ -77,13 +80,28 @@ pub async fn usage(
     }
     let since = since.max(kept_since);
     if let Some(key) = &period.by_label {
+        if period.cpu {
+            return Err(ApiError::bad_request(
+                "byLabel: cannot be combined with cpu, since labels are kept only for pods with GPUs",
+            ));
+        }
         berth_manifest::check_key("byLabel", key).map_err(ApiError::bad_request)?;
     }
-    let detail = UsageDetail { by_user: period.by_user, by_label: period.by_label };
+    let detail =
+        UsageDetail { by_user: period.by_user, by_label: period.by_label, with_cpu: period.cpu };
     let range = timestamp(since)..timestamp(until);
     let records = gateway.usage(auth.caller(), range, filter.namespaces, detail).await?;
-    let item = |UsageRecord { queue, namespace, model, user, label, gpu_hours, lost_gpu_hours }| {
-        UsageItem { user, label, lost_gpu_hours, queue, namespace, model, gpu_hours }
+    let item = |UsageRecord {
+                    queue,
+                    namespace,
+                    model,
+                    user,
+                    label,
+                    gpu_hours,
+                    lost_gpu_hours,
+                    cpu_hours,
+                }| {
+        UsageItem { user, label, lost_gpu_hours, queue, namespace, model, gpu_hours, cpu_hours }
     };
     let since = humantime::format_rfc3339_seconds(since).to_string();
     let until = humantime::format_rfc3339_seconds(until).to_string();

@@ -59,7 +59,11 @@ impl Victim {
             Call::strategic_merge(self.path.clone(), json!({"metadata": metadata}))
         };
         let is_untracked = self.is_tracked_by_job
-            && api.send(&finalizers("$deleteFromPrimitiveList/finalizers")).await.is_ok();
+            && match api.send(&finalizers("$deleteFromPrimitiveList/finalizers")).await {
+                Ok(_) => true,
+                Err(ApiError { code: 403 | 404, .. }) => false,
+                Err(error) => return Err(error),
+            };
         let result = self.send_eviction(api, false).await;
         if is_untracked && result.is_err() {
             api.send(&finalizers("finalizers")).await.ok();
@@ -88,6 +92,14 @@ impl Victims {
                     Ok(object) => {
                         patched.push((workload, ActionResult::Patched(object)));
                         suspended.insert(workload);
+                    }
+                    Err(error) if error.is_transient() || error.code == 409 => {
+                        results.extend(self.results_of_error(
+                            &self.pods[position..],
+                            victim,
+                            &error,
+                        ));
+                        break;
                     }
                     Err(error) => {
                         METRICS.count_failed_call("workload");

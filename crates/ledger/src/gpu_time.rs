@@ -27,6 +27,8 @@ pub struct BudgetedQueue {
 #[derive(Clone, Default)]
 pub struct UsageDetail {
     pub by_user: bool,
+    /// Pods with CPU and no GPU count too.
+    pub with_cpu: bool,
     /// The key of a label.
     pub by_label: Option<String>,
 }
@@ -47,11 +49,15 @@ async fn read(
            ), subtree (name) AS (
                SELECT $4::text COLLATE "C" UNION SELECT q.name FROM queue_books q JOIN subtree s ON q.parent = s.name
            ), runs AS (
-               SELECT queue COLLATE "C", namespace COLLATE "C", model, gpu_micros, placed_at, ended_at, lost_ms, submitted_by, labels
+               SELECT queue COLLATE "C", namespace COLLATE "C", model, gpu_micros, placed_at, ended_at, lost_ms, submitted_by, labels,
+                      CASE WHEN $7 THEN (resources->>'cpu')::float8 END AS cpu_millis
                FROM claim_history
                WHERE ended_at > from_epoch_millis($1)
-               UNION ALL SELECT c.queue, p.namespace, model, gpu_micros, placed_at, now(), NULL, p.submitted_by, p.labels FROM claims c JOIN pods p ON p.uid = c.pod
-               UNION ALL SELECT queue, namespace, model, gpu_micros, placed_at, resized_at, NULL, submitted_by, labels
+               UNION ALL SELECT c.queue, p.namespace, model, gpu_micros, placed_at, now(), NULL, p.submitted_by, p.labels,
+                                CASE WHEN $7 THEN (c.resources->>'cpu')::float8 END
+               FROM claims c JOIN pods p ON p.uid = c.pod
+               UNION ALL SELECT queue, namespace, model, gpu_micros, placed_at, resized_at, NULL, submitted_by, labels,
+                                CASE WHEN $7 THEN cpu_millis::float8 END
                FROM size_corrections
                WHERE resized_at > from_epoch_millis($1)
            )
@@ -61,15 +67,17 @@ async fn read(
                   sum(gpu_micros * date_part('epoch', least(ended_at, until) - greatest(placed_at, since))) / 3.6e9::float8
                     AS "gpu_hours!",
                   coalesce(sum(gpu_micros::float8 * lost_ms) FILTER (WHERE ended_at <= until), 0) / 3.6e12::float8
-                    AS "lost_gpu_hours!"
+                    AS "lost_gpu_hours!",
+                  CASE WHEN $7 THEN coalesce(sum(cpu_millis * date_part('epoch', least(ended_at, until) - greatest(placed_at, since))), 0) / 3.6e6::float8 END
+                    AS cpu_hours
            FROM runs, period
-           WHERE gpu_micros <> 0 AND least(ended_at, until) > greatest(placed_at, since)
+           WHERE (gpu_micros <> 0 OR cpu_millis <> 0) AND least(ended_at, until) > greatest(placed_at, since)
              AND ($3::text[] IS NULL OR namespace = ANY ($3)) AND ($4 IS NULL OR queue IN (SELECT name FROM subtree))
            GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 2, 3, 4, 5"#,
         since.as_millis() as i64,
         until.map(|until| until.as_millis() as i64),
         namespaces,
-        subtree, detail.by_user, detail.by_label,
+        subtree, detail.by_user, detail.by_label, detail.with_cpu,
     )
     .fetch_all(database)
     .await

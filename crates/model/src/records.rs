@@ -140,6 +140,8 @@ pub struct UsageRecord {
     pub gpu_hours: f64,
     /// What evictions threw away, of the runs that ended in the period.
     pub lost_gpu_hours: f64,
+    /// Core-hours that were requested, if they are summed.
+    pub cpu_hours: Option<f64>,
 }
 
 #[derive(Clone, Debug)]

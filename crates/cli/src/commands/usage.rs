@@ -60,9 +60,16 @@ enum Format {
 }
 
 #[derive(Default)]
-struct GpuHours {
+struct Hours {
     allocated: f64,
     lost: f64,
+    cpu: Option<f64>,
+}
+
+impl Hours {
+    fn figures(&self) -> impl Iterator<Item = f64> {
+        [self.allocated, self.lost].into_iter().chain(self.cpu)
+    }
 }
 
 /// Show the GPU-hours that were allocated over a period, and those lost to evictions
@@ -81,6 +88,9 @@ pub struct Usage {
     /// What to sum by: queue, namespace, model, user, and one label:KEY
     #[arg(long, value_parser = parse_key, value_delimiter = ',', default_value = "queue,namespace,model")]
     by: Vec<Key>,
+    /// Add core-hours of CPU, with those of the pods that have no GPU
+    #[arg(long)]
+    cpu: bool,
     /// [default: all that the token may see]
     #[arg(short, long)]
     namespace: Option<String>,
@@ -101,7 +111,9 @@ impl Usage {
             return Err(crate::usage_error("--by takes one label at a time"));
         }
         let by_user = self.by.contains(&Key::User).then(|| true.to_string());
+        let cpu = self.cpu.then(|| true.to_string());
         let query = [
+            ("cpu", cpu.as_ref()),
             ("byUser", by_user.as_ref()),
             ("byLabel", label),
             ("since", Some(&self.since)),
@@ -112,22 +124,24 @@ impl Usage {
             query.into_iter().filter_map(|(key, value)| Some((key, value?.as_str()))).collect();
         let api::Usage { since, until, items } =
             self.connection.client()?.get_with(api::USAGE, &query)?;
-        let mut sums: BTreeMap<Vec<&str>, GpuHours> = BTreeMap::new();
+        let mut sums: BTreeMap<Vec<&str>, Hours> = BTreeMap::new();
         for item in &items {
             let sum = sums.entry(self.by.iter().map(|key| key.of(item)).collect()).or_default();
             sum.allocated += item.gpu_hours;
             sum.lost += item.lost_gpu_hours;
+            sum.cpu = item.cpu_hours.map(|hours| hours + sum.cpu.unwrap_or(0.0));
         }
         let names = || self.by.iter().map(|key| key.name());
         match self.output {
             Some(Format::Json) => {
-                let item = |(keys, hours): (&Vec<&str>, &GpuHours)| {
+                let item = |(keys, hours): (&Vec<&str>, &Hours)| {
                     let keys =
                         names().zip(keys).map(|(name, key)| (name.to_owned(), Value::from(*key)));
                     keys.chain([
                         ("gpuHours".to_owned(), json!(hours.allocated)),
                         ("lostGpuHours".to_owned(), json!(hours.lost)),
                     ])
+                    .chain(hours.cpu.map(|hours| ("cpuHours".to_owned(), json!(hours))))
                     .collect::<Map<_, _>>()
                 };
                 output::print_json(
@@ -138,9 +152,14 @@ impl Usage {
             Some(Format::Csv) => output::emit(|out| {
                 output::note(format_args!("From {since} to {until}."));
                 let mut writer = csv::Writer::from_writer(out);
-                writer.write_record(names().chain(["gpu_hours", "lost_gpu_hours"]))?;
+                writer.write_record(
+                    names()
+                        .chain(["gpu_hours", "lost_gpu_hours"])
+                        .chain(self.cpu.then_some("cpu_hours")),
+                )?;
                 for (keys, hours) in &sums {
-                    let figures = [hours.allocated, hours.lost].map(|hours| format!("{hours:.6}"));
+                    let figures =
+                        Vec::from_iter(hours.figures().map(|hours| format!("{hours:.6}")));
                     writer.write_record(
                         keys.iter().copied().chain(figures.iter().map(String::as_str)),
                     )?;
@@ -152,13 +171,16 @@ impl Usage {
                 Ok(())
             }
             None => {
-                let header: Vec<String> =
-                    names().chain(["gpu-hours", "lost"]).map(str::to_uppercase).collect();
+                let header: Vec<String> = names()
+                    .chain(["gpu-hours", "lost"])
+                    .chain(self.cpu.then_some("cpu-hours"))
+                    .map(str::to_uppercase)
+                    .collect();
                 let rows = sums.iter().map(|(keys, hours)| {
                     let keys = keys
                         .iter()
                         .map(|key| if key.is_empty() { "<none>" } else { key }.to_owned());
-                    keys.chain([hours.allocated, hours.lost].map(|hours| format!("{hours:.3}")))
+                    keys.chain(hours.figures().map(|hours| format!("{hours:.3}")))
                         .collect::<Vec<_>>()
                 });
                 let table =

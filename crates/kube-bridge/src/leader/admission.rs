@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::Leader;
 use crate::metrics::METRICS;
 use crate::pod_actions::ActionResult;
-use crate::view::State;
+use crate::view::{State, Workload};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -26,8 +26,8 @@ pub struct Admission {
 
 struct Booking {
     since: Instant,
-    /// The pods that replaced a placed placeholder, and are not yet known to be placed themselves.
-    awaited: Vec<Uuid>,
+    /// The deadline has passed, and the workload has yet to be suspended.
+    has_expired: bool,
 }
 
 /// The last call to resume or suspend a workload, until one succeeds.
@@ -44,11 +44,7 @@ impl Admission {
     fn booking(&mut self, workload: Uuid) -> &mut Booking {
         self.bookings
             .entry(workload)
-            .or_insert_with(|| Booking { since: Instant::now(), awaited: Vec::new() })
-    }
-
-    pub fn await_placement(&mut self, workload: Uuid, pod: Uuid) {
-        self.booking(workload).awaited.push(pod);
+            .or_insert_with(|| Booking { since: Instant::now(), has_expired: false })
     }
 }
 
@@ -111,8 +107,9 @@ impl Leader<'_> {
     }
 
     pub(super) fn suspend(&mut self, uid: Uuid, reason: &'static str, message: String) {
-        let call = self.view.workloads.by_uid[&uid].suspend(uid);
-        self.patch_workload(uid, call, (reason, message));
+        if let Some(call) = self.view.suspension(uid) {
+            self.patch_workload(uid, call, (reason, message));
+        }
     }
 
     fn patch_workload(&mut self, uid: Uuid, call: Call, event: (&'static str, String)) {
@@ -180,48 +177,71 @@ impl Leader<'_> {
         }
     }
 
+    /// Whether a pod of the workload may be bound. If not, the admission deadline begins to run.
+    pub(super) fn may_bind_members(&mut self, uid: Uuid) -> bool {
+        let Some(workload) = self.view.workloads.by_uid.get(&uid) else { return true };
+        if workload.description.is_suspended {
+            return false;
+        }
+        if self.is_assembling(uid, workload) {
+            self.admission.booking(uid);
+            return false;
+        }
+        self.admission.bookings.get(&uid).is_none_or(|booking| !booking.has_expired)
+    }
+
     /// Whether the workload lacks pods that must start with its first ones, or room for them.
-    pub(super) fn is_assembling(&self, uid: Uuid) -> bool {
-        let booking = self.admission.bookings.get(&uid);
-        booking.zip(self.view.workloads.by_uid.get(&uid)).is_some_and(|(booking, workload)| {
-            !booking.awaited.is_empty() || workload.first_placeholders().next().is_some()
-        })
+    fn is_assembling(&self, uid: Uuid, workload: &Workload) -> bool {
+        if workload.first_placeholders().next().is_some() {
+            return true;
+        }
+        if self.view.has_bound_members(uid) {
+            return false;
+        }
+        // A pod that differs from its template may have lost its placeholder's room.
+        let placed =
+            self.view.live_members(uid).filter(|pod| self.cache.placed(pod).is_some()).count();
+        placed > 0
+            && placed + self.view.succeeded_members(uid) < workload.description.starts_together
     }
 
     fn check_booking(&mut self, uid: Uuid) {
-        let deadline = self.bridge.settings.admission_deadline;
-        let booking = self.admission.booking(uid);
-        booking
-            .awaited
-            .retain(|pod| self.cache.placed(pod).is_none() && self.view.pods.contains_key(pod));
-        let is_overdue = booking.since.elapsed() > deadline;
-        let awaits_pods = !booking.awaited.is_empty();
-        let workload = self
-            .view
-            .workloads
-            .by_uid
-            .get(&uid)
-            .filter(|workload| workload.description.state == State::Running);
+        let workload = self.view.workloads.by_uid.get(&uid);
         let Some(workload) =
-            workload.filter(|workload| awaits_pods || !workload.placeholders.is_empty())
+            workload.filter(|workload| workload.description.state == State::Running)
         else {
             self.admission.bookings.remove(&uid);
             return;
         };
+        let is_assembling = self.is_assembling(uid, workload);
         let has_started = self.view.has_bound_members(uid);
-        if has_started && !self.is_assembling(uid) {
+        let deadline = self.bridge.settings.admission_deadline;
+        let waited = format_span(deadline.as_secs_f64());
+        let booking = self.admission.booking(uid);
+        if !booking.has_expired {
+            if !is_assembling && workload.placeholders.is_empty() {
+                self.admission.bookings.remove(&uid);
+                return;
+            }
             // The room of the pods that start later is kept for as long as others run.
-            self.admission.booking(uid).since = Instant::now();
-        } else if is_overdue && !self.actions.is_in_flight(uid) {
-            let waited = format_span(deadline.as_secs_f64());
+            if has_started && !is_assembling {
+                booking.since = Instant::now();
+            }
+            if booking.since.elapsed() <= deadline {
+                return;
+            }
+            booking.has_expired = true;
             let message =
                 format!("its pods did not take the room that was booked for them within {waited}");
             self.writer.record_warning(workload.reference(uid), "PodsNotCreated", message);
+        }
+        if has_started {
             self.admission.bookings.remove(&uid);
             self.back_off(uid);
-            if !has_started {
-                self.suspend(uid, "Queued", format!("suspended; it is tried again after {waited}"));
-            }
+        } else if let Some(workload) = self.view.workloads.by_uid.get_mut(&uid) {
+            // Its placeholders go only once it is suspended, so a new leader would try again too.
+            workload.backs_off_until = Some(Instant::now() + deadline);
+            self.suspend(uid, "Queued", format!("suspended; it is tried again after {waited}"));
         }
     }
 }

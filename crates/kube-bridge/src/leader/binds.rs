@@ -132,11 +132,11 @@ impl Leader<'_> {
             blocked_gangs.is_empty()
                 || gang_of(&self.view.pods[uid]).is_none_or(|gang| !blocked_gangs.contains(&gang))
         });
-        let mut assembling = HashMap::default();
+        let mut may_bind = HashMap::default();
         ready.retain(|uid| {
             let workload = self.view.pods[uid].member_of().map(|member_of| member_of.workload);
             workload.is_none_or(|uid| {
-                !*assembling.entry(uid).or_insert_with(|| self.is_assembling(uid))
+                *may_bind.entry(uid).or_insert_with(|| self.may_bind_members(uid))
             })
         });
         ready.sort_by_cached_key(|uid| {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_kube::resources::POD;
 use berth_manifest::items;
-use berth_model::HashMap;
+use berth_model::{HashMap, HashSet};
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -38,6 +38,7 @@ impl Leader<'_> {
     pub(super) fn evict(&mut self, pods: Vec<Uuid>) {
         let mut batches = BTreeMap::<Batch, Victims>::new();
         let mut evicted_whole = HashMap::default();
+        let mut looked_at = HashSet::default();
         for uid in pods {
             let pod = &self.view.pods[&uid];
             let allocation = &self.cache.allocations[&uid];
@@ -50,9 +51,9 @@ impl Leader<'_> {
             } else if pod.node.is_none() {
                 let message = self.eviction_message(uid);
                 self.take_back_placement(uid);
-                if let Some(workload) =
-                    to_suspend.filter(|workload| !self.view.has_bound_members(*workload))
-                {
+                if let Some(workload) = to_suspend.filter(|workload| {
+                    looked_at.insert(*workload) && !self.view.has_bound_members(*workload)
+                }) {
                     self.suspend(workload, "Evicted", message);
                 }
             } else if !workload.is_some_and(|workload| self.awaits_controller(workload, uid)) {
@@ -64,11 +65,12 @@ impl Leader<'_> {
                 let victims = batches.entry(batch).or_default();
                 victims.is_preemption = allocation.preemptor.is_some();
                 victims.pods.push(self.victim(uid, pod, to_suspend));
-                if let Some(workload) = to_suspend {
+                if let Some(workload) =
+                    to_suspend.filter(|workload| !victims.suspensions.contains_key(workload))
+                {
                     victims
                         .suspensions
-                        .entry(workload)
-                        .or_insert_with(|| self.view.workloads.by_uid[&workload].suspend(workload));
+                        .extend(self.view.suspension(workload).map(|call| (workload, call)));
                 }
             }
         }

@@ -39,9 +39,6 @@ impl Leader<'_> {
             };
             let others = repelling.iter().map(|attributes| &**attributes);
             let hands_over_allocation = self.can_take_allocation(pod, uid, others);
-            if self.cache.placed(&uid).is_some() {
-                self.admission.await_placement(member_of.workload, pod.uid);
-            }
             pod.predecessor = Some(Predecessor { uid, hands_over_allocation });
             self.view.workloads.predecessors.insert(pod.uid, uid);
             taken.push((member_of.workload, uid));

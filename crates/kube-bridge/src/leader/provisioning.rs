@@ -47,21 +47,31 @@ impl Leader<'_> {
             let Some(uid) = name.strip_prefix(PREFIX).and_then(|uid| uid.parse().ok()) else {
                 continue;
             };
-            open += 1;
+            if request["metadata"]["deletionTimestamp"].is_string() {
+                continue;
+            }
+            let workload = self
+                .view
+                .workloads
+                .by_uid
+                .get(&uid)
+                .filter(|workload| workload.namespace == *namespace);
             // A reason can be missing for a moment, as when a node has come.
             let is_wanted = class.is_some()
-                && self.view.state_of(uid) == State::Queued
+                && workload.is_some_and(|workload| workload.description.state == State::Queued)
                 && waits.get(&uid).is_none_or(|reason| {
                     self.admission.needs_nodes.contains(&uid) || reason.cause == Cause::Queued
                 });
+            open += usize::from(is_wanted);
             let failure = failure(request).filter(|condition| {
                 let since = text(&condition["lastTransitionTime"]).parse().unwrap_or_default();
                 Timestamp::now().duration_since(since) > RETRY_AFTER
             });
             if (!is_wanted || failure.is_some())
-                && self.writer.try_send_all(name.clone(), deletion(namespace, name, request))
-                && let Some((condition, workload)) =
-                    failure.zip(self.view.workloads.by_uid.get(&uid))
+                && self
+                    .writer
+                    .try_send_all(format!("{namespace}/{name}"), deletion(namespace, name, request))
+                && let Some((condition, workload)) = failure.zip(workload)
             {
                 let message = format!(
                     "the autoscaler gave up, and is asked again: {}",
@@ -98,7 +108,7 @@ impl Leader<'_> {
         for (uid, workload) in due.into_iter().take(OPEN_REQUESTS_MAX.saturating_sub(open)) {
             let name = format!("{PREFIX}{uid}");
             let calls = self.creation(uid, workload, &name, class);
-            self.writer.try_send_all(name, calls);
+            self.writer.try_send_all(format!("{}/{name}", workload.namespace), calls);
         }
     }
 

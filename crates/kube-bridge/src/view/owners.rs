@@ -97,9 +97,11 @@ impl Owners {
         }
     }
 
-    /// The response to a patch can arrive after the watch has shown the object's deletion.
+    /// The response to a patch can arrive after the watch has shown a later version, or the
+    /// object's deletion.
     pub fn apply_patched(&mut self, uid: Uuid, object: Value) {
-        if self.live(uid).is_some() {
+        let generation = object["metadata"]["generation"].as_i64();
+        if self.live(uid).is_some_and(|known| generation > Some(known.generation)) {
             self.apply_watched(uid, Some(object));
         }
     }

@@ -11,15 +11,21 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::workloads::{State, Workload};
+use super::workloads::{PodSet, State, Workload};
 use super::{OwnerRef, Pod, View};
 use crate::slim;
 
-fn placeholder_uid(workload: Uuid, role: &str, index: u32) -> Uuid {
+/// An edit of the template's resources makes new placeholders, since the old ones' room would not do.
+fn placeholder_uid(workload: Uuid, set: &PodSet, index: u32) -> Uuid {
+    let resources: Value = berth_manifest::containers_of(&set.pod)
+        .map(|container| container["resources"].clone())
+        .collect();
     let digest = Sha256::new()
         .chain_update(workload)
         .chain_update(index.to_be_bytes())
-        .chain_update(role)
+        .chain_update(&set.role)
+        .chain_update(resources.to_string())
+        .chain_update(text(&set.pod["metadata"]["annotations"][names::GPU_SHARES]))
         .finalize();
     Uuid::from_slice(&digest[..16]).expect("16 bytes")
 }
@@ -81,7 +87,7 @@ impl View {
         let sets = workload.description.pod_sets.iter().enumerate();
         for (position, set) in sets.filter(|_| is_waiting || state == State::Running) {
             for index in 0..set.placeholders {
-                let placeholder = placeholder_uid(uid, &set.role, index);
+                let placeholder = placeholder_uid(uid, set, index);
                 let exists = old.contains_key(&placeholder) || is_stored(&placeholder);
                 if !exists {
                     // Each waits for a pod of the last run to end, and takes its place in line.

@@ -7,6 +7,7 @@ use berth_kube::Call;
 use berth_manifest::{Metadata, WorkloadKind, binding_object, text};
 use berth_model::error::FieldError;
 use berth_model::object::Object;
+use berth_model::pod::Outcome;
 use berth_model::{HashMap, HashSet, names};
 use k8s_openapi::api::core::v1::ObjectReference;
 use serde_json::{Value, json};
@@ -33,6 +34,8 @@ pub struct Description {
     pub needs_annotation: bool,
     /// It did not wait for Berth, and some of its pods come only once others run.
     pub needs_booking: bool,
+    /// How many pods must have room before the first is bound. 0 if only the ledger can tell.
+    pub starts_together: usize,
     /// The QueueBinding to create for it in Kubernetes.
     pub binding: Option<Object>,
     pub pod_sets: Vec<PodSet>,
@@ -103,10 +106,6 @@ impl Workload {
         let mut change = self.kind.suspend_patch(false);
         change["metadata"]["resourceVersion"] = version.into();
         self.patch(uid, true, change)
-    }
-
-    pub fn suspend(&self, uid: Uuid) -> Call {
-        self.patch(uid, false, self.kind.suspend_patch(true))
     }
 
     pub fn annotate_as_resumed(&self, uid: Uuid, version: &str) -> Call {
@@ -263,6 +262,11 @@ impl View {
             needs_booking: state == State::Running
                 && resumed.is_none()
                 && pod_sets.iter().any(|set| set.starts_later),
+            starts_together: if workload.names_gang || pod_sets.iter().any(|set| set.starts_later) {
+                0
+            } else {
+                pod_sets.iter().map(|set| set.placeholders as usize).sum()
+            },
             binding: binding.map(|binding| binding_object(0, source.namespace(), binding)),
             pod_sets,
             problem,
@@ -289,6 +293,23 @@ impl View {
     pub fn live_members(&self, workload: Uuid) -> impl Iterator<Item = Uuid> {
         let members = self.workloads.members.get(&workload).into_iter().flat_map(BTreeMap::keys);
         members.copied().filter(|uid| self.pods.get(uid).is_some_and(|pod| pod.is_live()))
+    }
+
+    /// The call fails if the workload has changed meanwhile, as when its user has suspended it.
+    pub fn suspension(&self, uid: Uuid) -> Option<Call> {
+        let workload = self.workloads.by_uid.get(&uid)?;
+        let mut change = workload.kind.suspend_patch(true);
+        change["metadata"]["resourceVersion"] = self.owners.live(uid)?.version.as_str().into();
+        Some(workload.patch(uid, false, change))
+    }
+
+    pub fn succeeded_members(&self, workload: Uuid) -> usize {
+        let members = self.workloads.members.get(&workload).into_iter().flat_map(BTreeMap::keys);
+        members
+            .filter(|uid| {
+                self.pods.get(uid).is_some_and(|pod| pod.outcome == Some(Outcome::Succeeded))
+            })
+            .count()
     }
 
     pub fn has_bound_members(&self, workload: Uuid) -> bool {

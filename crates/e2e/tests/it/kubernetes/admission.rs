@@ -87,10 +87,16 @@ fn room_is_taken_back_from_a_job_whose_pods_do_not_come() {
     let held = queued_job("held", "default", 1, "gpu: 1").annotate("berth.dev/hold", "true");
     kube.create(&[fake_node("n", "gpu: 2"), held, queued_job("stuck", "default", 2, "gpu: 1")]);
     kube.until("it is resumed", || kube.get("job stuck")["spec"]["suspend"] == false);
-    kube.create(&[berth_pod("next", "gpu: 2")]);
-    kube.until_bound(&["next"]);
+    // One of its two pods comes, and must not start alone.
+    let uid = kube.get("job stuck")["metadata"]["uid"].clone();
+    let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": "stuck", "uid": uid, "controller": true});
+    let half = berth_pod("half", "gpu: 1").with(json!({"metadata": {"ownerReferences": [owner]}}));
+    kube.create(&[half, berth_pod("next", "gpu: 2")]);
     kube.until_described("job stuck", &["PodsNotCreated"]);
     kube.until("it is suspended again", || kube.get("job stuck")["spec"]["suspend"] == true);
+    assert_eq!(kube.pods().bound(), [""; 0]);
+    kube.remove("half");
+    kube.until_bound(&["next"]);
     assert_eq!(kube.get("job held")["spec"]["suspend"], true);
 
     let elsewhere = queued_job("elsewhere", "default", 1, "gpu: 1")

@@ -182,6 +182,14 @@ fn usage_sums_gpu_hours_within_the_period() {
     assert_eq!(rows(&admin, "--since 1d"), ["default,web,H100,5", "q,ml,T4,6"]);
     assert_eq!(rows(&admin, "--since 8h --until 4h --by model"), ["H100,2", "T4,2"]);
     assert!(rows(&admin, "--since 30d --until 20d").is_empty());
+    let cpu_hours = || {
+        let items = cluster.run("usage --cpu --since 1d --by namespace -o json").items();
+        Vec::from_iter(items.iter().map(|item| item["cpuHours"].as_f64().unwrap().round()))
+    };
+    assert_eq!(cpu_hours(), [10.0, 0.0, 0.0]);
+    cluster.run("resize plain --cpu 500m").ok();
+    assert_eq!(cpu_hours(), [10.0, 0.0, 0.0]);
+    cluster.run("usage --cpu --by label:project").refused(&["only for pods with GPUs"]);
     cluster.run("usage --since 2001-01-01 --until 2002-01-01").refused(&["kept only from"]);
     let kept = cluster.run("usage --since 2001-01-01 -o json").json();
     assert!(kept["since"].as_str() > Some("2002"), "{kept}");

@@ -112,9 +112,13 @@ pub async fn update(connection: &mut PgConnection, before: &State, delta: &Delta
                    AS new (id, pod, state, has_agent, ends_at, leaves_at, eviction, deleted_in, deleted_name,
                            resources, cards, gpu_micros, grants, cores, terms, plugins, checkpoint, status, resize)
              ), corrected AS (
-                 INSERT INTO size_corrections (queue, namespace, model, gpu_micros, placed_at, submitted_by, labels)
-                 SELECT c.queue, namespace, model, c.gpu_micros - new.gpu_micros, placed_at, p.submitted_by, p.labels
-                 FROM claims c JOIN new USING (id), LATERAL (SELECT * FROM pods WHERE uid = c.pod LIMIT 1) AS p WHERE c.pod = ANY ($2) AND c.gpu_micros <> new.gpu_micros
+                 INSERT INTO size_corrections (queue, namespace, model, gpu_micros, cpu_millis, placed_at, submitted_by, labels)
+                 SELECT c.queue, namespace, model, c.gpu_micros - new.gpu_micros,
+                        coalesce((c.resources->>'cpu')::numeric, 0) - coalesce((new.resources::jsonb->>'cpu')::numeric, 0),
+                        placed_at, p.submitted_by, p.labels
+                 FROM claims c JOIN new USING (id), LATERAL (SELECT * FROM pods WHERE uid = c.pod LIMIT 1) AS p
+                 WHERE c.pod = ANY ($2)
+                   AND (c.gpu_micros <> new.gpu_micros OR c.resources->'cpu' IS DISTINCT FROM new.resources::jsonb->'cpu')
              )
              UPDATE claims c SET
                  state = new.state, has_agent = new.has_agent, deleted_in = new.deleted_in, deleted_name = new.deleted_name,
@@ -164,7 +168,8 @@ pub async fn end(connection: &mut PgConnection, delta: &Delta) -> Result<()> {
                    FROM gone JOIN unnest($1::uuid[], $3::text[], $4::text[], $5::bigint[]) AS ended (id, namespace, eviction, lost_ms) USING (id),
                         LATERAL (SELECT name FROM node_books WHERE id = gone.node LIMIT 1) AS n
                         LEFT JOIN LATERAL (
-                            SELECT submitted_by, labels FROM pods WHERE uid = gone.pod AND gone.gpu_micros <> 0 LIMIT 1
+                            SELECT submitted_by, CASE WHEN gone.gpu_micros <> 0 THEN labels END AS labels FROM pods
+                            WHERE uid = gone.pod AND (gone.gpu_micros <> 0 OR gone.resources ? 'cpu') LIMIT 1
                         ) AS p ON true
                ), devices AS (
                    DELETE FROM device_bookings WHERE pod = ANY (ARRAY(SELECT pod FROM gone WHERE has_agent))
