@@ -1,5 +1,5 @@
 //! The writes that only inform: conditions, statuses, labels and Events. They share one rate limit,
-//! which is lowered while binds have a backlog.
+//! which is lowered while binds or admissions have a backlog.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

@@ -14,6 +14,8 @@ use crate::pod_actions::ActionResult;
 use crate::view::{State, Workload};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// With more resumed workloads than this still short of pods, their controllers are behind.
+const BACKLOG_FROM: usize = 32;
 
 #[derive(Default)]
 pub struct Admission {
@@ -79,6 +81,13 @@ impl Leader<'_> {
         for uid in Vec::from_iter(self.admission.bookings.keys().copied()) {
             self.check_booking(uid);
         }
+    }
+
+    pub(super) fn has_admission_backlog(&self) -> bool {
+        let resumed =
+            self.admission.bookings.keys().filter_map(|uid| self.view.workloads.by_uid.get(uid));
+        resumed.filter(|workload| workload.first_placeholders().next().is_some()).count()
+            > BACKLOG_FROM
     }
 
     fn may_resume(&self, uid: Uuid) -> bool {
@@ -216,7 +225,7 @@ impl Leader<'_> {
         let is_assembling = self.is_assembling(uid, workload);
         let has_started = self.view.has_bound_members(uid);
         let deadline = self.bridge.settings.admission_deadline;
-        let waited = format_span(deadline.as_secs_f64());
+        let waited = || format_span(deadline.as_secs_f64());
         let booking = self.admission.booking(uid);
         if !booking.has_expired {
             if !is_assembling && workload.placeholders.is_empty() {
@@ -231,8 +240,10 @@ impl Leader<'_> {
                 return;
             }
             booking.has_expired = true;
-            let message =
-                format!("its pods did not take the room that was booked for them within {waited}");
+            let message = format!(
+                "its pods did not take the room that was booked for them within {}",
+                waited()
+            );
             self.writer.record_warning(workload.reference(uid), "PodsNotCreated", message);
         }
         if has_started {
@@ -241,7 +252,7 @@ impl Leader<'_> {
         } else if let Some(workload) = self.view.workloads.by_uid.get_mut(&uid) {
             // Its placeholders go only once it is suspended, so a new leader would try again too.
             workload.backs_off_until = Some(Instant::now() + deadline);
-            self.suspend(uid, "Queued", format!("suspended; it is tried again after {waited}"));
+            self.suspend(uid, "Queued", format!("suspended; it is tried again after {}", waited()));
         }
     }
 }

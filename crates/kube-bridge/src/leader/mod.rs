@@ -183,7 +183,7 @@ impl<'b> Leader<'b> {
             self.evict_from_failed_cards().await?;
         }
         if is_tick {
-            self.writer.refill(self.actions.has_backlog());
+            self.writer.refill(self.actions.has_backlog() || self.has_admission_backlog());
             self.reconcile_objects().await?;
             self.report().await?;
             self.writer.send_events();

@@ -29,6 +29,9 @@ fn a_limit_holds_and_a_jobs_gang_waits_whole_and_says_why() {
     assert_mentions(&kube.kubectl("get q").ok().stdout, &["GUARANTEED", "PENDING", "Ready"]);
     kube.until_described("pod a-0", &["Scheduled", "Successfully assigned default/a-0 to n"]);
     kube.remove("a-2");
+    let tried = [berth_pod("tried", "gpu: 1").in_queue("big")];
+    let forecast = cluster.run_as(&cluster.admin(), "apply --dry-run -f -", &tried).ok().stdout;
+    assert!(forecast.contains("default/tried") && !forecast.contains("nodes fit"), "{forecast}");
 
     kube.create(&[job(
         "train",
@@ -97,6 +100,7 @@ fn a_reclaim_evicts_and_keeps_to_disruption_budgets() {
 
     kube.create(&[berth_pod("second", "gpu: 1").in_queue("host")]);
     assert_eq!(kube.until_waits("second", &["nvidia.com/gpu"]).terminating(), [""; 0]);
+    assert_mentions(&cluster.run("explain second").ok().stdout, &["budget", "default/web"]);
     kube.patch("pdb web", json!({"spec": {"minAvailable": 1}}));
     let pods = kube.until_pods("the budget lets one go", |pods| !pods.terminating().is_empty());
     assert_eq!(pods.terminating().len(), 1);

@@ -74,6 +74,17 @@ fn running_pending_gated_and_suspended_work_is_listed_and_then_adopted() {
         kube.get("q team")["status"]["used"]["nvidia.com/gpu"] == "5"
     });
 
+    // Kueue's users do not suspend their Jobs themselves.
+    let labelled = object("v1", "Namespace", "labelled").label("berth.dev/route", "true");
+    kube.create(&[labelled, object("v1", "Namespace", "other")]);
+    for (name, is_suspended) in [("new", true), ("labelled/new", true), ("other/new", false)] {
+        assert_eq!(
+            kube.admitted(&of_kueue(name, "suspend: false"))["spec"]["suspend"],
+            is_suspended,
+            "{name}"
+        );
+    }
+
     let phase = |name: &str| kube.get(&format!("podgroup {name}"))["status"]["phase"].clone();
     kube.create(&[pod_group("large", 2), pod_group("small", 1)]);
     kube.until("only the small group is let in", || {

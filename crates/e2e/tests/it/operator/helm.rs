@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{ALL_KINDS, image_of};
 use crate::support::agent::SharedDir;
-use crate::support::kube::{Kube, berth_pod};
+use crate::support::kube::{Kube, berth_pod, queued_job};
 use crate::support::objects::*;
 use crate::support::reader::{Reader, blocks, filled};
 use crate::support::{assert_mentions, eventually, gpus, tools};
@@ -117,6 +117,16 @@ fn assert_agent_stops_an_overrun(kube: &Kube) {
     kube.remove("greedy");
 }
 
+fn assert_a_suspended_job_runs_on_its_shares(kube: &Kube) {
+    let command = ["sh", "-c", "test $NVIDIA_VISIBLE_DEVICES/$BERTH_GPU_MILLI = GPU-0/200"];
+    let main = container("main", "milli: 200")
+        .with(json!({"image": "localhost/busybox:1", "command": command}));
+    let template = json!({"spec": {"containers": [main]}});
+    kube.create(&[queued_job("pair", "team", 2, "").with(json!({"spec": {"template": template}}))]);
+    kube.until("the Job succeeds", || kube.get("job pair")["status"]["succeeded"] == 2);
+    kube.kubectl("delete job pair --cascade=foreground").ok();
+}
+
 #[test]
 fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_takes_it_away() {
     let Some(_) = tools::stand_ins() else { return };
@@ -170,6 +180,7 @@ fn helm_installs_it_under_its_own_rights_upgrades_it_under_a_running_pod_and_tak
     kube.until("the queue has a status", || kube.get("q team")["status"]["running"] == 1);
     assert_agent_token_is_bound_to_its_node(&kube, &reader);
     assert_agent_stops_an_overrun(&kube);
+    assert_a_suspended_job_runs_on_its_shares(&kube);
     assert_tenants_have_their_roles(&kube);
     assert_the_alerts_metrics_are_served(&kube, &reader);
     let container = || kube.get("pod before")["status"]["containerStatuses"][0].take();
