@@ -100,7 +100,10 @@ fn a_reclaim_evicts_and_keeps_to_disruption_budgets() {
 
     kube.create(&[berth_pod("second", "gpu: 1").in_queue("host")]);
     assert_eq!(kube.until_waits("second", &["nvidia.com/gpu"]).terminating(), [""; 0]);
-    assert_mentions(&cluster.run("explain second").ok().stdout, &["budget", "default/web"]);
+    assert_mentions(
+        &cluster.run("explain second").ok().stdout,
+        &["PodDisruptionBudget default/web"],
+    );
     kube.patch("pdb web", json!({"spec": {"minAvailable": 1}}));
     let pods = kube.until_pods("the budget lets one go", |pods| !pods.terminating().is_empty());
     assert_eq!(pods.terminating().len(), 1);
