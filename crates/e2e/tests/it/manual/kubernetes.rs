@@ -27,6 +27,10 @@ fn trying_it_with_its_webhook_and_moving_from_kueue() {
     kube.create(&[
         cluster_wide("ClusterQueue"),
         cluster_wide("ResourceFlavor"),
+        cluster_wide("Cohort"),
+        cluster_wide("Topology")
+            .spec("names: {plural: topologies}")
+            .with(json!({"metadata": {"name": "topologies.kueue.x-k8s.io"}})),
         kueue("LocalQueue"),
     ]);
     kube.kubectl("wait --for condition=Established crd --all").ok();
