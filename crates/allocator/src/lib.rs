@@ -7,7 +7,6 @@ mod observe;
 mod placer;
 mod plugin_worker;
 mod plugins;
-mod quota_gauges;
 mod resources;
 mod service;
 mod start;

@@ -46,6 +46,9 @@ impl Placer {
 
     pub async fn catch_up(&mut self) -> Result<()> {
         let changes = self.feed.next(Interest::Allocating).await?;
+        for queue in &changes.queues {
+            observe::register_queue(&queue.name);
+        }
         self.core.step(Event::Changed(changes));
         Ok(())
     }

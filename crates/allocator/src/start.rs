@@ -5,7 +5,6 @@ use std::time::{Duration, SystemTime};
 
 use berth_bus::{Bus, Failure, Server, Topic, pb};
 use berth_ledger::{Epoch, Ledger};
-use berth_runtime::metrics::before_each_scrape;
 use berth_runtime::{Shutdown, describe};
 use berth_scheduler::allocator::Options;
 use berth_settings::{AllocatorSettings, Settings};
@@ -17,7 +16,7 @@ use crate::placer::Placer;
 use crate::plugin_worker::PluginWorker;
 use crate::plugins::Plugins;
 use crate::service::Service;
-use crate::{observe, quota_gauges, resources, wire};
+use crate::{observe, resources, wire};
 
 /// An idle replica keeps its view fresh, so that its first batch need not wait for a full read.
 const CATCH_UP_EVERY: Duration = Duration::from_secs(1);
@@ -41,8 +40,6 @@ pub fn start<'a>(
 ) -> LocalBoxFuture<'a, anyhow::Result<JoinSet<()>>> {
     Box::pin(async move {
         observe::register_metrics();
-        let gauge_ledger = ledger.clone();
-        before_each_scrape(move || Box::pin(quota_gauges::refresh(gauge_ledger.clone()))).await;
         let plugins = Plugins::load(&settings.allocator)?;
         let placer = Mutex::new(Placer::new(ledger.clone(), options(&settings.allocator)).await?);
         let mut server = Server::new(&bus, shutdown);

@@ -2,6 +2,7 @@
 
 use berth_model::amounts::Amounts;
 use berth_model::catalog::Catalog;
+use berth_model::usage::QueueUsage;
 use berth_model::{HashMap, limits};
 
 pub struct Headroom<'c> {
@@ -24,10 +25,10 @@ pub fn limits_over<'c>(
 
 impl<'c> Headroom<'c> {
     /// `usage` is what each queue's own pods use.
-    pub fn new(catalog: &'c Catalog, usage: &[(String, Amounts)]) -> Self {
+    pub fn new(catalog: &'c Catalog, usage: &[(String, QueueUsage)]) -> Self {
         let mut headroom = Self { catalog, used: HashMap::default() };
-        for (queue, used) in usage {
-            headroom.charge(queue, used);
+        for (queue, usage) in usage {
+            headroom.charge(queue, &usage.used);
         }
         headroom
     }

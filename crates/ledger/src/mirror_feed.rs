@@ -1,10 +1,10 @@
 //! What kube-bridge reads: the allocations to bind or evict, and the agents beside kubelets.
 
-use berth_model::amounts::Amounts;
 use berth_model::catalog::Catalog;
 use berth_model::labels::Labels;
 use berth_model::node_info::NodeInfo;
 use berth_model::object::{Kind, ObjectKey};
+use berth_model::usage::QueueUsage;
 use berth_model::{HashMap, HashSet};
 use sqlx::PgPool;
 use uuid::Uuid;
@@ -14,6 +14,7 @@ use crate::journal::{self, PodsWanted, Position};
 use crate::json::from_json;
 use crate::objects::read_catalog;
 use crate::sql::UIDS_AT_ONCE;
+use crate::usage::read_queues;
 use crate::{Ledger, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,10 +101,8 @@ impl Ledger {
     }
 
     /// What each queue's own pods use.
-    pub async fn queue_usage(&self) -> Result<Vec<(String, Amounts)>> {
-        let rows = sqlx::query!(r#"SELECT name, used::text AS "used!" FROM queue_books"#);
-        let rows = rows.fetch_all(&self.pool).await.step("reading queues' usage")?;
-        rows.into_iter().map(|row| Ok((row.name, from_json(&row.used)?))).collect()
+    pub async fn queue_usage(&self) -> Result<Vec<(String, QueueUsage)>> {
+        read_queues(&mut *self.pool.acquire().await.step("reading queues' usage")?).await
     }
 
     /// The node on which room is reserved, for each pod that has a reservation.

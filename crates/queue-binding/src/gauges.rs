@@ -6,11 +6,12 @@ use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use berth_ledger::{Ledger, Result};
+use berth_ledger::{Filter, Key, Ledger, Result};
 use berth_lifecycle::feed::Interest;
 use berth_model::amounts::MICROS_PER_GPU;
 use berth_model::names;
 use berth_runtime::metrics::{Labelled, register};
+use futures_util::TryStreamExt;
 use prometheus_client::metrics::gauge::Gauge;
 
 /// What counts as stranded depends on the mix, which is taken from this many of the newest pods.
@@ -30,6 +31,10 @@ struct Cluster {
     longest_wait: Gauges<1>,
     running: Gauges<1>,
     queue_gpus: Gauges<1>,
+    guaranteed: Gauges<1>,
+    limit: Gauges<1>,
+    fair_share: Gauges<1>,
+    waiting: Gauges<1>,
     lost: Gauges<1>,
     gpus: Gauges<1>,
     allocated: Gauges<1>,
@@ -49,6 +54,26 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| Cluster {
         "GPUs that a queue holds, as its limit counts them",
         Gauges::default(),
     ),
+    guaranteed: register(
+        "queue_gpus_guaranteed",
+        "GPUs that a queue is guaranteed",
+        Gauges::default(),
+    ),
+    limit: register(
+        "queue_gpus_limit",
+        "A queue's own limit of GPUs, if it has one",
+        Gauges::default(),
+    ),
+    fair_share: register(
+        "queue_gpus_fair_share",
+        "GPUs that are a queue's share at present",
+        Gauges::default(),
+    ),
+    waiting: register(
+        "queue_gpus_waiting",
+        "GPUs that the waiting pods in and below a queue ask for",
+        Gauges::default(),
+    ),
     lost: register(
         "queue_lost_gpu_hours",
         "GPU-hours that evictions threw away in the last 24 hours",
@@ -65,12 +90,7 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| Cluster {
 
 /// Recounts the gauges. A gauge that cannot be counted is left out, not left stale.
 pub async fn refresh(ledger: Ledger) {
-    let Cluster { pending, longest_wait, running, queue_gpus, lost, gpus, allocated, stranded } =
-        &*CLUSTER;
-    pending.clear();
-    for gauges in [longest_wait, running, queue_gpus, lost, gpus, allocated, stranded] {
-        gauges.clear();
-    }
+    CLUSTER.clear();
     if IS_LEADER.get() == 1 {
         match tokio::time::timeout(COUNT_TIMEOUT, CLUSTER.count(&ledger)).await {
             Ok(Ok(())) => {}
@@ -86,7 +106,44 @@ fn set(gauges: &Gauges<1>, label: &'static str, name: &str, value: f64) {
     gauges.get_or_create(&[(label, name.to_owned())]).set(value);
 }
 
+fn set_gpus(gauges: &Gauges<1>, queue: &str, micros: i128) {
+    set(gauges, "queue", queue, micros as f64 / MICROS_PER_GPU as f64);
+}
+
 impl Cluster {
+    fn clear(&self) {
+        let Self {
+            pending,
+            longest_wait,
+            running,
+            queue_gpus,
+            guaranteed,
+            limit,
+            fair_share,
+            waiting,
+            lost,
+            gpus,
+            allocated,
+            stranded,
+        } = self;
+        pending.clear();
+        for gauges in [
+            longest_wait,
+            running,
+            queue_gpus,
+            guaranteed,
+            limit,
+            fair_share,
+            waiting,
+            lost,
+            gpus,
+            allocated,
+            stranded,
+        ] {
+            gauges.clear();
+        }
+    }
+
     async fn count(&self, ledger: &Ledger) -> Result<()> {
         let state = ledger.feed().next(Interest::Counting).await?;
         let mut longest: BTreeMap<String, f64> = BTreeMap::new();
@@ -94,12 +151,17 @@ impl Cluster {
             longest.insert(queue.name.clone(), 0.0);
             set(&self.lost, "queue", &queue.name, 0.0);
             set(&self.running, "queue", &queue.name, queue.used.get(names::PODS) as f64);
-            set(
-                &self.queue_gpus,
-                "queue",
-                &queue.name,
-                queue.used.get(names::GPU) as f64 / MICROS_PER_GPU as f64,
-            );
+            set_gpus(&self.queue_gpus, &queue.name, queue.used.get(names::GPU));
+            if let Some(limit) = queue.spec.limit.named(names::GPU) {
+                set_gpus(&self.limit, &queue.name, limit);
+            }
+        }
+        let mut records = ledger.queues(&Filter::default()).await?;
+        while let Some((Key(_, queue), record)) = records.try_next().await? {
+            set_gpus(&self.guaranteed, &queue, record.guarantee.get(names::GPU));
+            set_gpus(&self.fair_share, &queue, record.share.get(names::GPU));
+            let waiting = record.demand.get(names::GPU) - record.used.get(names::GPU);
+            set_gpus(&self.waiting, &queue, waiting);
         }
         for (queue, gpu_hours) in ledger.lost_gpu_hours(LOST_WORK_WINDOW).await? {
             set(&self.lost, "queue", &queue, gpu_hours);

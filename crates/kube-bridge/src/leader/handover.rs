@@ -1,7 +1,6 @@
 //! Pairs each new pod of a workload with a placeholder, whose place in line or whose room it takes.
 
 use berth_model::HashMap;
-use berth_model::inter_pod::PodAttributes;
 use berth_submission::{MirroredPod, Predecessor};
 use uuid::Uuid;
 
@@ -10,16 +9,6 @@ use super::Leader;
 impl Leader<'_> {
     /// Sets the `predecessor` of each of `pods` that has one.
     pub(super) fn find_predecessors(&mut self, pods: &mut [MirroredPod]) {
-        if pods.iter().all(|pod| self.view.pods[&pod.uid].member_of().is_none()) {
-            return;
-        }
-        let parsed = self
-            .view
-            .pods
-            .values()
-            .filter(|pod| pod.outcome.is_none())
-            .filter_map(|pod| pod.parsed.as_ref());
-        let repelling: Vec<_> = parsed.filter_map(|parsed| parsed.repelling.clone()).collect();
         let mut spare = HashMap::default();
         let mut taken = Vec::new();
         for pod in pods {
@@ -37,8 +26,7 @@ impl Leader<'_> {
             else {
                 continue;
             };
-            let others = repelling.iter().map(|attributes| &**attributes);
-            let hands_over_allocation = self.can_take_allocation(pod, uid, others);
+            let hands_over_allocation = self.can_take_allocation(pod, uid);
             pod.predecessor = Some(Predecessor { uid, hands_over_allocation });
             self.view.workloads.predecessors.insert(pod.uid, uid);
             taken.push((member_of.workload, uid));
@@ -68,14 +56,8 @@ impl Leader<'_> {
         uids
     }
 
-    /// A controller or a webhook may have made the pod differ from its template. `repelling` are
-    /// the pods with anti-affinity.
-    fn can_take_allocation<'a>(
-        &self,
-        pod: &MirroredPod,
-        placeholder: Uuid,
-        mut repelling: impl Iterator<Item = &'a PodAttributes>,
-    ) -> bool {
+    /// A controller or a webhook may have made the pod differ from its template.
+    fn can_take_allocation(&self, pod: &MirroredPod, placeholder: Uuid) -> bool {
         let Some(allocation) = self.cache.placed(&placeholder) else { return false };
         let old =
             self.view.pods.get(&placeholder).and_then(|pod| pod.parsed.as_ref()?.shape.as_ref());
@@ -86,7 +68,7 @@ impl Leader<'_> {
             || new.attributes.inter_pod == old.attributes.inter_pod)
             && (old.attributes.is_constrained_by(&old.attributes)
                 || !new.attributes.is_constrained_by(&new.attributes))
-            && repelling.all(|other| {
+            && self.view.repelling.values().all(|other| {
                 old.attributes.is_constrained_by(other) || !new.attributes.is_constrained_by(other)
             });
         pod.draft.node.is_none()

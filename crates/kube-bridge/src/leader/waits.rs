@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use berth_ledger::Result;
-use berth_manifest::text;
 use berth_model::amounts::Amounts;
 use berth_model::reason::{Cause, Reason};
 use berth_model::shape::Shape;
@@ -13,7 +12,7 @@ use uuid::Uuid;
 
 use super::Leader;
 use crate::headroom::{Headroom, limits_over};
-use crate::view::{ParsedPod, Pod, gang_key};
+use crate::view::{Node, ParsedPod, Pod, gang_key};
 
 /// Whether a new node could end a wait with this cause.
 pub fn needs_nodes(cause: Cause) -> bool {
@@ -63,12 +62,14 @@ impl Leader<'_> {
                 }
                 None => of_lane,
             };
-            let Some(reason) = reason else { continue };
-            let will_be_charged = needs_nodes(reason.cause) || reason.cause == Cause::Preempting;
+            // A pod that has yet to be tried keeps its turn, as when it has just replaced a placeholder.
+            let cause = reason.as_ref().map_or(Cause::Queued, |reason| reason.cause);
+            let will_be_charged =
+                needs_nodes(cause) || [Cause::Preempting, Cause::Queued].contains(&cause);
             if will_be_charged && limits_over(catalog, &parsed.queue).next().is_some() {
                 limited.push(Waiting { uid, pod, parsed });
             }
-            waits.insert(uid, reason);
+            waits.extend(reason.map(|reason| (uid, reason)));
         }
         if !limited.is_empty() {
             let headroom = Headroom::new(catalog, &self.bridge.ledger.queue_usage().await?);
@@ -86,17 +87,19 @@ impl Leader<'_> {
     ) {
         pods.sort_by_key(|Waiting { uid, pod, parsed }| {
             (
-                waits[uid].cause != Cause::Preempting,
+                waits.get(uid).is_none_or(|reason| reason.cause != Cause::Preempting),
                 Reverse(parsed.priority),
                 &pod.created,
                 &pod.name,
             )
         });
-        let card_mib = |node: &crate::view::Node| {
-            text(&node.manifest["metadata"]["labels"][names::GPU_MEMORY_LABEL]).parse().ok()
-        };
-        let largest_card =
-            self.view.nodes.values().filter_map(card_mib).max().unwrap_or(Shape::VAST_CARD_MIB);
+        let largest_card = self
+            .view
+            .nodes
+            .values()
+            .filter_map(Node::card_mib)
+            .max()
+            .unwrap_or(Shape::VAST_CARD_MIB);
         let mut charges = HashMap::default();
         for group in self.starting_together(&pods) {
             let mut total = Amounts::default();

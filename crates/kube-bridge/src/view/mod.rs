@@ -12,12 +12,14 @@ mod quotas;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use berth_kube::resources::VOLCANO_POD_GROUP;
 use berth_kube::sources::{Source, SourceKind, sources};
 use berth_kube::{Api, ApiError, Resource, WatchEvent};
 use berth_manifest::{RelatedObjects, WorkloadKinds, text};
 use berth_model::error::Refusal;
+use berth_model::inter_pod::PodAttributes;
 use berth_model::node::NodeSpec;
 use berth_model::object::{Object, ObjectKey, Spec};
 use berth_model::{HashMap, HashSet, names};
@@ -52,12 +54,22 @@ pub struct Node {
     pub autoscaler_annotations: BTreeMap<&'static str, String>,
 }
 
+impl Node {
+    /// The memory of each card, if a label gives it.
+    pub fn card_mib(&self) -> Option<u32> {
+        let label = text(&self.manifest["metadata"]["labels"][names::GPU_MEMORY_LABEL]);
+        label.parse().ok().filter(|mib| *mib > 0)
+    }
+}
+
 pub struct View {
     pub sources: Vec<Source<'static>>,
     pub kinds: &'static WorkloadKinds,
     pod_routing: PodRouting,
     pub policies: Policies,
     pub pods: HashMap<Uuid, Pod>,
+    /// The unfinished pods with anti-affinity.
+    pub repelling: HashMap<Uuid, Arc<PodAttributes>>,
     /// The pods that Kueue has gated in a namespace that is not routed to Berth, but may come to be.
     gated_elsewhere: HashMap<Uuid, Value>,
     pub workloads: Workloads,
@@ -123,6 +135,7 @@ impl View {
             pod_routing,
             policies: Policies::default(),
             pods: HashMap::default(),
+            repelling: HashMap::default(),
             gated_elsewhere: HashMap::default(),
             workloads: Workloads::default(),
             enqueued: HashSet::default(),

@@ -111,13 +111,17 @@ impl View {
         let attributes = &draft.shape.attributes;
         let repels =
             attributes.inter_pod.as_ref().is_some_and(|rules| !rules.anti_affinity.is_empty());
+        if repels && pod.outcome.is_none() {
+            self.repelling.insert(uid, attributes.clone());
+        } else {
+            self.repelling.remove(&uid);
+        }
         pod.parsed = Some(ParsedPod {
             lane,
             queue: draft.queue().to_owned(),
             priority,
             queue_binding,
             member_of,
-            repelling: repels.then(|| attributes.clone()),
             shape: (pod.node.is_none() || draft.shape.blocker.is_some())
                 .then(|| draft.shape.clone()),
         });
@@ -246,10 +250,7 @@ fn most_gpu_micros(shape: &Shape, nodes: &BTreeMap<String, Node>) -> i128 {
     if shape.takes_whole_cards() {
         return shape.gpu_micros_on(Shape::VAST_CARD_MIB);
     }
-    let card_mib = |node: &Node| {
-        text(&node.manifest["metadata"]["labels"][names::GPU_MEMORY_LABEL]).parse().ok()
-    };
-    let smallest = nodes.values().filter_map(card_mib).filter(|mib| *mib > 0).min();
+    let smallest = nodes.values().filter_map(Node::card_mib).min();
     shape.gpu_micros_on(smallest.unwrap_or(1)).min(whole)
 }
 

@@ -172,6 +172,7 @@ impl View {
     /// The caller has taken it out of its workload.
     pub fn remove_placeholder(&mut self, uid: Uuid) {
         self.pods.remove(&uid);
+        self.repelling.remove(&uid);
         self.changed.pods.insert(uid);
     }
 }

@@ -6,7 +6,6 @@ use std::time::Instant;
 use berth_kube::Call;
 use berth_kube::resources::POD;
 use berth_manifest::{RelatedObjects, items, text};
-use berth_model::inter_pod::PodAttributes;
 use berth_model::names;
 use berth_model::node_info::is_device_id;
 use berth_model::pod::{LaneId, Outcome};
@@ -64,8 +63,6 @@ pub struct ParsedPod {
     /// The gang that the pod names, even if the pod is another scheduler's.
     pub queue_binding: Option<String>,
     pub member_of: Option<Membership>,
-    /// Kept only if the pod repels others.
-    pub repelling: Option<Arc<PodAttributes>>,
     /// Kept only while the pod has no node, or has a blocker.
     pub shape: Option<Arc<Shape>>,
 }
@@ -164,6 +161,7 @@ impl View {
             && pod.as_ref().is_none_or(|pod| pod.outcome.is_some())
         {
             self.quotas.release(&before.namespace, uid);
+            self.repelling.remove(&uid);
         }
         fn stored_fields(pod: &Pod) -> impl PartialEq {
             (&pod.manifest, &pod.node, pod.outcome, pod.is_terminating())

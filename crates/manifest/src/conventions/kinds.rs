@@ -13,6 +13,10 @@ pub const KUEUE: &str = "kueue.x-k8s.io";
 pub const VOLCANO: &str = "scheduling.volcano.sh";
 pub const KAI: &str = "scheduling.run.ai";
 
+/// Fields of a PodGroup that repeat its PriorityClass, or say where it came from.
+const FILLED_IN_BY_KUBERNETES: [&str; 4] =
+    ["priority", "preemptionPolicy", "workloadRef", "podGroupTemplateRef"];
+
 pub fn api_group(manifest: &Value) -> &str {
     manifest["apiVersion"]
         .as_str()
@@ -118,7 +122,8 @@ fn fill_binding(group: &Value, spec: &mut Value) -> Result<Vec<FieldError>, Fiel
         spec["queue"] = queue.into();
     }
     let is_read = |key: &str| {
-        ["minResources", "minTaskMember", "subGroups"].contains(&key)
+        ["minResources", "minTaskMember", "subGroups", "disruptionMode"].contains(&key)
+            || FILLED_IN_BY_KUBERNETES.contains(&key)
             || POD_GROUP_FIELDS.iter().any(|(from, _)| from[1..].split('/').next() == Some(key))
     };
     let others = given.as_object().into_iter().flatten().filter(|(key, _)| !is_read(key));
@@ -127,6 +132,10 @@ fn fill_binding(group: &Value, spec: &mut Value) -> Result<Vec<FieldError>, Fiel
     if api_group(group) == VOLCANO && given["minResources"].is_object() {
         let cause = "is set aside in its queue only on Kubernetes; here, groups may start that their queue cannot then complete";
         warnings.push(FieldError::new("spec.minResources", cause));
+    }
+    if given["disruptionMode"] == "PodGroup" || given["disruptionMode"]["all"].is_object() {
+        let cause = "holds only for minCount pods; any further ones may be evicted singly";
+        warnings.push(FieldError::new("spec.disruptionMode", cause));
     }
     Ok(warnings)
 }

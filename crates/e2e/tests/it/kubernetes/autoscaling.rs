@@ -1,5 +1,6 @@
 //! What an autoscaler would see. None runs here.
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::foreign::crd;
@@ -55,6 +56,15 @@ fn an_autoscaler_sees_only_what_the_limit_admits_and_keeps_cleared_room() {
         "1"
     );
 
+    let failed = json!({"type": "Failed", "status": "True", "message": "out of stock", "lastTransitionTime": "2020-01-01T00:00:00Z"});
+    let name = request["metadata"]["name"].as_str().unwrap();
+    kube.patch(&format!("provisioningrequest {name}"), json!({"status": {"conditions": [failed]}}));
+    kube.until_described("job job-0", &["FailedScaleUp", "out of stock"]);
+    kube.until("nodes are asked for again", || {
+        matches!(&requests()[..], [again] if again["metadata"]["uid"] != request["metadata"]["uid"])
+    });
+    assert_eq!(kube.get("podtemplates")["items"][0]["template"], template["template"]);
+
     kube.create(&[berth_pod("urgent", "gpu: 1").spec("priorityClassName: high")]);
     kube.until_pods("it is nominated", |pods| {
         pods.get("urgent")["status"]["nominatedNodeName"] == "n"
@@ -74,4 +84,26 @@ fn an_autoscaler_sees_only_what_the_limit_admits_and_keeps_cleared_room() {
     kube.until("nothing more is asked for", || {
         requests().is_empty() && kube.get("podtemplates")["items"] == json!([])
     });
+}
+
+#[test]
+fn with_no_provisioning_request_a_job_within_its_limit_is_resumed_for_the_autoscaler_to_see() {
+    let Some(kube) = Kube::with_crds("--controllers") else { return };
+    kube.create(&[fake_node("n", "gpu: 2"), queue("jobs", "gpu: 4")]);
+    kube.create(&pods("job", 2, |name| queued_job(name, "jobs", 3, "gpu: 1")));
+    let cluster = kube.berth(&[("BERTH_RESUME_FOR_AUTOSCALER", "true")]);
+
+    let pods = kube.until_pods("a whole Job is unschedulable", |pods| {
+        with_reason(pods, "Unschedulable").len() == 3
+    });
+    assert_eq!((pods.0.len(), pods.bound().len()), (3, 0));
+    kube.until_described("job job-0", &["resumed with no room booked"]);
+    kube.until_condition("qb queuebinding-job-1", "Scheduled", "QueueLimit");
+
+    cluster.signal("kube-bridge", Signal::KILL);
+    kube.create(&[fake_node("new", "gpu: 8")]);
+    let running = kube.until_pods("the Job runs", |pods| pods.bound().len() == 3);
+    assert_eq!(running.bound(), with_reason(&pods, "Unschedulable"));
+    assert_eq!(kube.get("job job-1")["spec"]["suspend"], true);
+    cluster.assert_audit_is_clean();
 }

@@ -10,6 +10,7 @@ pub mod foreign;
 mod kinds;
 pub mod kubelet;
 mod mirror;
+mod pod_group;
 mod scheduling;
 mod takeover;
 mod tenancy;

@@ -88,6 +88,44 @@ fn each_way_to_name_a_gang_makes_it_wait_whole() {
 }
 
 #[test]
+fn kubernetes_own_pod_group_is_a_gang_in_its_domain_in_each_version() {
+    let versions = [
+        ("v1alpha2", "podGroupTemplateRef: {}, disruptionMode: Pod", "disruptionMode: PodGroup"),
+        ("v1alpha3", "workloadRef: {}, disruptionMode: {single: {}}", "disruptionMode: {all: {}}"),
+        (
+            "v1beta1",
+            "preemptionPolicy: PreemptLowerPriority, disruptionMode: {single: {}}",
+            "disruptionMode: {all: {}}",
+        ),
+    ];
+    for (version, defaults, disrupted_together) in versions {
+        let run = |spec: &str| {
+            let group = object(&format!("scheduling.k8s.io/{version}"), "PodGroup", "g").spec(spec);
+            let nodes = pods("n", 2, |name| node(name, "gpu: 2").label("zone", name));
+            let members =
+                pods("p", 3, |name| pod(name, "gpu: 1").spec("schedulingGroup: {podGroupName: g}"));
+            let output = try_simulate(lines(&[vec![group], nodes, members].concat()), &[]);
+            (output.stderr.clone(), Pods(output.items()).running().len())
+        };
+        let gang = |minimum: u32| format!("schedulingPolicy: {{gang: {{minCount: {minimum}}}}}");
+        let in_zone = "schedulingConstraints: {topology: [{key: zone}]}";
+        assert_eq!(
+            run(&format!("{}, priority: 0, {defaults}", gang(3))),
+            (String::new(), 3),
+            "{version}"
+        );
+        assert_eq!(run("schedulingPolicy: {basic: {}}"), (String::new(), 3), "{version}");
+        assert_eq!(run(&gang(4)).1, 0, "{version}");
+        assert_eq!(run(&format!("{}, {in_zone}", gang(3))).1, 0, "{version}");
+        assert_eq!(run(&format!("{}, {in_zone}", gang(2))).1, 2, "{version}");
+        assert_mentions(
+            &run(&format!("{}, {disrupted_together}", gang(2))).0,
+            &["disruptionMode", "singly"],
+        );
+    }
+}
+
+#[test]
 fn queues_models_priorities_and_topology_carry_over() {
     let named = [
         pod("kueue", "").label("kueue.x-k8s.io/queue-name", "local"),
