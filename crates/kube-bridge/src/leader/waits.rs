@@ -89,7 +89,7 @@ impl Leader<'_> {
             (
                 waits.get(uid).is_none_or(|reason| reason.cause != Cause::Preempting),
                 Reverse(parsed.priority),
-                &pod.created,
+                self.submitted(pod),
                 &pod.name,
             )
         });
@@ -119,6 +119,16 @@ impl Leader<'_> {
                     );
                 }
             }
+        }
+    }
+
+    /// When the pod's workload was created, and its name. A workload's pods are younger than the
+    /// placeholders of the workloads behind it.
+    fn submitted<'p>(&'p self, pod: &'p Pod) -> (&'p str, &'p str) {
+        let workload = pod.member_of().map(|member_of| member_of.workload);
+        match workload.and_then(|uid| self.view.workloads.by_uid.get(&uid)) {
+            Some(workload) => (&workload.created, &workload.name),
+            None => (&pod.created, &pod.name),
         }
     }
 

@@ -107,7 +107,7 @@ impl View {
                         [prefix.as_str()].into_iter().chain(role).chain([index.as_str()]),
                     )
                     .join(".");
-                    self.insert_placeholder(uid, placeholder, name, set.pod.clone());
+                    self.insert_placeholder((uid, workload), placeholder, name, set.pod.clone());
                 }
             }
         }
@@ -144,19 +144,22 @@ impl View {
         ended
     }
 
-    fn insert_placeholder(&mut self, workload: Uuid, uid: Uuid, name: String, mut object: Value) {
+    fn insert_placeholder(
+        &mut self,
+        (workload_uid, workload): (Uuid, &Workload),
+        uid: Uuid,
+        name: String,
+        mut object: Value,
+    ) {
         object["metadata"]["name"] = name.as_str().into();
-        let owner = self.owners.live(workload);
-        let created = owner
-            .and_then(|owner| owner.object.as_ref())
-            .map(|object| text(&object["metadata"]["creationTimestamp"]));
+        let owner = self.owners.live(workload_uid);
         let has_volume_claims =
             berth_manifest::RelatedObjects::volume_claims_of(&object).next().is_some();
         let pod = Pod {
             namespace: text(&object["metadata"]["namespace"]).to_owned(),
             name,
             version: owner.map(|owner| owner.first_version.clone()).unwrap_or_default(),
-            created: created.unwrap_or_default().to_owned(),
+            created: workload.created.clone(),
             scheduler: names::SCHEDULER.to_owned(),
             is_ours: true,
             is_placeholder: true,

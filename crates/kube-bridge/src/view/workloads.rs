@@ -56,6 +56,7 @@ pub struct Workload {
     pub kind: &'static WorkloadKind,
     pub namespace: String,
     pub name: String,
+    pub created: String,
     pub description: Description,
     /// Each with the position of its pod set.
     pub placeholders: BTreeMap<Uuid, usize>,
@@ -181,6 +182,7 @@ impl View {
             kind,
             namespace: text(&object["metadata"]["namespace"]).to_owned(),
             name: text(&object["metadata"]["name"]).to_owned(),
+            created: text(&object["metadata"]["creationTimestamp"]).to_owned(),
             description,
             placeholders: BTreeMap::new(),
             backs_off_until: before
