@@ -33,6 +33,7 @@ use serde_json::Value;
 
 /// Generous, since only a failing test waits this long.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
+const POLL_PAUSE_MAX: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub struct CommandOutput {
@@ -197,11 +198,13 @@ pub fn eventually_every<T>(pause: Duration, what: &str, poll: impl FnMut() -> Op
 fn poll_every<T>(pause: Duration, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
     let started = Instant::now();
     loop {
+        let polled_at = Instant::now();
         let found = poll();
         if found.is_some() || started.elapsed() > WAIT_TIMEOUT {
             return found;
         }
-        std::thread::sleep(pause);
+        // A poll that starts a program would otherwise take the CPU from what it waits for.
+        std::thread::sleep(pause.max((2 * polled_at.elapsed()).min(POLL_PAUSE_MAX)));
     }
 }
 
