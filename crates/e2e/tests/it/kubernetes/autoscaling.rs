@@ -36,7 +36,7 @@ fn an_autoscaler_sees_only_what_the_limit_admits_and_keeps_cleared_room() {
         .concat(),
     );
     kube.create(&pods("job", 2, |name| queued_job(name, "jobs", 3, "gpu: 1")));
-    let _cluster = kube.berth(&[]);
+    let _cluster = kube.berth(&[("BERTH_KUBECONFIG", &kube.bridge_kubeconfig(json!({})))]);
 
     kube.until_pods("one whole gang and one pod are within the limit", |pods| {
         with_reason(pods, "Unschedulable") == ["a-0", "a-1", "a-2", "c-0"]

@@ -106,8 +106,10 @@ fn check_rows(rows: &[(&str, &str)]) {
     };
     kube.define(&Vec::from_iter(custom.iter().map(definition)));
     std::fs::write(kube.path("kinds.yaml"), ADDED_ROW).unwrap();
-    let cluster =
-        kube.berth(&[("BERTH_WORKLOAD_KINDS_FILE", kube.path("kinds.yaml").to_str().unwrap())]);
+    let cluster = kube.berth(&[
+        ("BERTH_KUBECONFIG", &kube.bridge_kubeconfig(json!({"workloadKinds": yaml(ADDED_ROW)}))),
+        ("BERTH_WORKLOAD_KINDS_FILE", kube.path("kinds.yaml").to_str().unwrap()),
+    ]);
     let workloads: Vec<Value> =
         rows.iter().map(|(api_version, kind)| workload(api_version, kind)).collect();
     let names: Vec<&str> =

@@ -64,6 +64,7 @@ fn running_pending_gated_and_suspended_work_is_listed_and_then_adopted() {
     // This Berth starts before its webhook is registered, so the Job is held meanwhile.
     kube.kubectl("annotate job suspended berth.dev/hold=true").ok();
     let (cluster, _) = kube.berth_with_webhook(&[
+        ("BERTH_KUBECONFIG", &kube.bridge_kubeconfig(json!({}))),
         ("BERTH_ROUTE_SCHEDULERS", "volcano"),
         ("BERTH_ROUTE_NAMESPACES", "default"),
     ]);

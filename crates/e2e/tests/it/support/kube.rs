@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::cluster::Cluster;
-use super::objects::{Edit, lines};
+use super::objects::{Edit, lines, object};
 use super::tools::{cannot_run, free_port, project_file};
 use super::{CommandOutput, Pods, berth, eventually_every, poll_every, run};
 
@@ -97,6 +97,29 @@ impl Kube {
             1,
             &[&[("BERTH_KUBECONFIG", &*self.variable("KUBECONFIG"))], settings].concat(),
         )
+    }
+
+    /// The path of a kubeconfig with just the rights that the operator gives kube-bridge, for a
+    /// GPUManager with `spec`.
+    pub fn bridge_kubeconfig(&self, spec: Value) -> String {
+        let manager =
+            object("berth.dev/v1alpha1", "GPUManager", "berth").with(json!({"spec": spec}));
+        let rendered =
+            run(berth().args(["operator", "render", "-f", "-"]), manager.to_string()).ok();
+        let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered.stdout).unwrap();
+        let is_role = |object: &Value| {
+            object["kind"] == "ClusterRole" && object["metadata"]["name"] == "berth-kube-bridge"
+        };
+        self.create(&[objects.into_iter().find(is_role).unwrap()]);
+        self.kubectl(
+            "create clusterrolebinding bridge --clusterrole berth-kube-bridge --user bridge",
+        )
+        .ok();
+        let kubeconfig = std::fs::read_to_string(self.variable("KUBECONFIG")).unwrap();
+        let file = self.path("bridge");
+        std::fs::write(&file, kubeconfig.replace("user: {token", "user: {as: bridge, token"))
+            .unwrap();
+        file.display().to_string()
     }
 
     /// Starts Berth, and waits until the API server calls its webhook. Also returns the webhook's port.
