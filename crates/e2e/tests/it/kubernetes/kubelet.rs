@@ -76,6 +76,7 @@ fn assert_each_prints_its_cards(kube: &Kube, cluster: &Cluster, pods: &Pods) -> 
 }
 
 #[test]
+#[ignore = "it takes minutes; scripts/test-long runs it"]
 fn thirty_mixed_pods_started_at_once_each_print_their_own_card_and_share() {
     let Some(kube) = Kube::with_crds("--node") else { return };
     let (cluster, _) = kube.berth_with_webhook(&[]);

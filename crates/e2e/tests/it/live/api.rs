@@ -117,6 +117,7 @@ fn too_many_calls_are_turned_away_without_harm_to_others() {
 }
 
 #[test]
+#[ignore = "it takes minutes; scripts/test-long runs it"]
 fn schemathesis_finds_no_server_error_and_no_answer_off_the_document() {
     let Some(schemathesis) = tools::find("schemathesis") else { return };
     let cluster = Cluster::start_with(1, &[("BERTH_CALLS_PER_SECOND", "10000")]);

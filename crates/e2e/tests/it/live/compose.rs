@@ -141,6 +141,7 @@ fn placements(pods: &[Value]) -> Vec<[&Value; 3]> {
 }
 
 #[test]
+#[ignore = "it takes minutes; scripts/test-long runs it"]
 fn the_compose_stack_scales_survives_faults_and_keeps_its_data() {
     let Some(stack) = Stack::with_stand_ins() else { return };
     let [_, _, in_readme] = blocks("README.md");

@@ -199,6 +199,7 @@ fn through_every_kind_of_fault_under_load_nothing_is_lost_overcommitted_or_split
 }
 
 #[test]
+#[ignore = "it takes minutes; scripts/test-long runs it"]
 fn through_partitions_a_full_disk_and_a_failover_nothing_is_lost_overcommitted_or_split() {
     let Some(target) = Containers::start() else { return };
     let report = run_with_faults(&target, target.faults().len(), 1);

@@ -254,6 +254,7 @@ fn a_run_event_that_is_refused_takes_no_other_event_with_it() {
 }
 
 #[test]
+#[ignore = "it takes minutes; scripts/test-long runs it"]
 fn restores_under_load_run_no_pod_twice_at_once_and_give_no_card_to_two() {
     let Some(pg_dump) = tools::find("pg_dump") else { return };
     let Some(psql) = tools::find("psql") else { return };

@@ -14,6 +14,7 @@ fn printing(mib: u32) -> String {
 }
 
 #[test]
+#[ignore = "it takes minutes; scripts/test-long runs it"]
 fn a_flood_of_output_takes_a_bounded_part_of_the_disk_and_keeps_its_end() {
     let settings = [("BERTH_OUTPUT_OVERFLOW_MIB", "16"), ("BERTH_OUTPUT_KEPT_MIB", "8")];
     let cluster = Cluster::start_with(1, &settings);

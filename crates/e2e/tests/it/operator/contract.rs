@@ -335,6 +335,7 @@ fn a_real_api_server_keeps_the_contract() {
 }
 
 #[tokio::test]
+#[ignore = "it takes minutes; scripts/test-long runs it"]
 async fn an_operator_that_is_cut_off_after_any_write_ends_in_the_same_state() {
     for writes in 1..=37 {
         let cluster = FakeCluster::default();
