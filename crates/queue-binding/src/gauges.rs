@@ -112,33 +112,19 @@ fn set_gpus(gauges: &Gauges<1>, queue: &str, micros: i128) {
 
 impl Cluster {
     fn clear(&self) {
-        let Self {
-            pending,
-            longest_wait,
-            running,
-            queue_gpus,
-            guaranteed,
-            limit,
-            fair_share,
-            waiting,
-            lost,
-            gpus,
-            allocated,
-            stranded,
-        } = self;
-        pending.clear();
+        self.pending.clear();
         for gauges in [
-            longest_wait,
-            running,
-            queue_gpus,
-            guaranteed,
-            limit,
-            fair_share,
-            waiting,
-            lost,
-            gpus,
-            allocated,
-            stranded,
+            &self.longest_wait,
+            &self.running,
+            &self.queue_gpus,
+            &self.guaranteed,
+            &self.limit,
+            &self.fair_share,
+            &self.waiting,
+            &self.lost,
+            &self.gpus,
+            &self.allocated,
+            &self.stranded,
         ] {
             gauges.clear();
         }

@@ -85,9 +85,9 @@ impl Leader<'_> {
         mut headroom: Headroom,
         waits: &mut HashMap<Uuid, Reason>,
     ) {
-        pods.sort_by_key(|Waiting { uid, pod, parsed }| {
+        pods.sort_by_cached_key(|&Waiting { uid, pod, parsed }| {
             (
-                waits.get(uid).is_none_or(|reason| reason.cause != Cause::Preempting),
+                waits.get(&uid).is_none_or(|reason| reason.cause != Cause::Preempting),
                 Reverse(parsed.priority),
                 self.submitted(pod),
                 &pod.name,

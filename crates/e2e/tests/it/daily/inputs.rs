@@ -111,10 +111,12 @@ fn an_upload_carries_the_folder_less_what_git_ignores_up_to_its_limit() {
     let expected = ".gitignore link src src/a b.py\ncode\n";
     assert_eq!(upload("").ok().stdout, expected);
     // The lines of two pods may come in any order.
-    let of_array = upload("--array 0-1").ok().stdout;
-    let counts =
-        expected.lines().map(|line| of_array.lines().filter(|other| *other == line).count());
-    assert_eq!(Vec::from_iter(counts), [2, 2], "{of_array}");
+    let sorted_lines = |text: &str| {
+        let mut lines = Vec::from_iter(text.split_inclusive('\n').map(str::to_owned));
+        lines.sort();
+        lines
+    };
+    assert_eq!(sorted_lines(&upload("--array 0-1").ok().stdout), sorted_lines(&expected.repeat(2)));
     if has_image() {
         assert_eq!(upload(&format!("--image {IMAGE}")).ok().stdout, expected);
     }

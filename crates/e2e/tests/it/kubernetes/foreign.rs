@@ -72,15 +72,9 @@ fn shadow_mode_needs_only_to_read_and_says_what_berth_would_have_done() {
     ]);
     kube.kubectl("create clusterrole reader --verb get,list,watch --resource pods,nodes").ok();
     kube.kubectl("create clusterrolebinding reader --clusterrole reader --user reader").ok();
-    let kubeconfig = std::fs::read_to_string(kube.variable("KUBECONFIG")).unwrap();
-    std::fs::write(
-        kube.path("reader"),
-        kubeconfig.replace("user: {token", "user: {as: reader, token"),
-    )
-    .unwrap();
-    let shadow = |flags: &[&str]| {
-        run(berth().args(["shadow", "--kubeconfig"]).arg(kube.path("reader")).args(flags), "")
-    };
+    let kubeconfig = kube.kubeconfig_as("reader");
+    let shadow =
+        |flags: &[&str]| run(berth().args(["shadow", "--kubeconfig", &kubeconfig]).args(flags), "");
 
     let before = kube.pods();
     let found = shadow(&["-o", "json"]).json();

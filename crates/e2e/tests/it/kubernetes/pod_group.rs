@@ -26,11 +26,7 @@ fn start_proxy(kube: &Kube) -> (Spawned, String) {
     proxy.args([&port.to_string(), &api_server]).arg(kube.path("lab/ca.crt"));
     let proxy = Spawned(proxy.spawn().unwrap());
     kube.until("the proxy listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-    let kubeconfig = std::fs::read_to_string(kube.variable("KUBECONFIG")).unwrap();
-    let file = kube.path("proxied");
-    std::fs::write(&file, kubeconfig.replace(&api_server, &format!("http://127.0.0.1:{port}")))
-        .unwrap();
-    (proxy, file.display().to_string())
+    (proxy, kube.edited_kubeconfig("proxied", &api_server, &format!("http://127.0.0.1:{port}")))
 }
 
 fn definition() -> Value {

@@ -115,10 +115,19 @@ impl Kube {
             "create clusterrolebinding bridge --clusterrole berth-kube-bridge --user bridge",
         )
         .ok();
+        self.kubeconfig_as("bridge")
+    }
+
+    /// The path of a kubeconfig that acts as `user`.
+    pub fn kubeconfig_as(&self, user: &str) -> String {
+        self.edited_kubeconfig(user, "user: {token", &format!("user: {{as: {user}, token"))
+    }
+
+    /// The path of a copy of the kubeconfig, with `new` in place of `old`.
+    pub fn edited_kubeconfig(&self, name: &str, old: &str, new: &str) -> String {
         let kubeconfig = std::fs::read_to_string(self.variable("KUBECONFIG")).unwrap();
-        let file = self.path("bridge");
-        std::fs::write(&file, kubeconfig.replace("user: {token", "user: {as: bridge, token"))
-            .unwrap();
+        let file = self.path(name);
+        std::fs::write(&file, kubeconfig.replace(old, new)).unwrap();
         file.display().to_string()
     }
 
