@@ -16,3 +16,8 @@ pub const KUEUE_GATES: [&str; 2] = ["kueue.x-k8s.io/admission", "kueue.x-k8s.io/
 pub const KUEUE_FINALIZER: &str = "kueue.x-k8s.io/managed";
 /// The Job controller counts only the pods that have this.
 pub const JOB_TRACKING_FINALIZER: &str = "batch.kubernetes.io/job-tracking";
+
+/// Has Kubernetes free a ResourceClaim's devices once its last pod has ended.
+pub const CLAIM_FINALIZER: &str = "resource.kubernetes.io/delete-protection";
+/// On a ResourceClaim: the last version for which a write may still be on its way.
+pub const VOIDED_VERSION: &str = "berth.dev/voided-version";

@@ -5,6 +5,7 @@
 
 mod annotations;
 mod bridge;
+mod claim_calls;
 mod conditions;
 mod finalizer;
 mod headroom;

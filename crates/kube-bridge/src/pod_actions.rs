@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_kube::ApiError;
+use berth_manifest::dra::ClaimKey;
 use berth_model::{HashMap, HashSet};
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -38,6 +39,13 @@ pub enum ActionResult {
         node: String,
         devices: Option<String>,
     },
+    /// The pod's ResourceClaims are reserved for it.
+    ClaimsWritten,
+    /// `unwritten` are the claims that the calls are known to have left unreserved.
+    ClaimsFailed {
+        error: ApiError,
+        unwritten: Vec<ClaimKey>,
+    },
     /// No bind that was sent for this attempt can succeed any more.
     BindVoided {
         attempt: i32,
@@ -58,8 +66,8 @@ pub struct PodActions {
     /// The pods to examine in the next pass. None has a call in flight.
     pub to_examine: HashSet<Uuid>,
     in_flight: HashSet<Uuid>,
-    /// The pods whose call in flight binds or provisions their volumes.
-    pub binding_volumes: HashSet<Uuid>,
+    /// The pods whose call in flight prepares their volumes or their ResourceClaims.
+    pub preparing: HashSet<Uuid>,
     calls: JoinSet<Vec<(Uuid, ActionResult)>>,
     permits: Arc<Semaphore>,
     results: Vec<(Uuid, ActionResult)>,
@@ -82,7 +90,7 @@ impl Default for PodActions {
             by_pod: HashMap::default(),
             to_examine: HashSet::default(),
             in_flight: HashSet::default(),
-            binding_volumes: HashSet::default(),
+            preparing: HashSet::default(),
             calls: JoinSet::new(),
             permits: Arc::new(Semaphore::new(CONCURRENT_CALLS)),
             results: Vec::new(),
@@ -144,7 +152,7 @@ impl PodActions {
         }
         for (uid, _) in &self.results {
             self.in_flight.remove(uid);
-            self.binding_volumes.remove(uid);
+            self.preparing.remove(uid);
             self.to_examine.insert(*uid);
             if let Some(action) = self.by_pod.get_mut(uid) {
                 action.retry_at = Instant::now() + RETRY_AFTER;

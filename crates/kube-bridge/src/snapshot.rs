@@ -62,6 +62,11 @@ pub fn snapshot_cluster<'a>(
             }
         }
         drop(watches);
+        for key in Vec::from_iter(view.related.devices.allocated_claims().cloned()) {
+            let is_held = !view.has_bound_user(&key);
+            view.related.devices.set_held(&key, is_held);
+        }
+        view.refresh_devices();
         view.apply_namespaces();
         view.propagate_changes();
         // A workload gets placeholders only if it is known to have no pods.

@@ -155,6 +155,11 @@ impl Api {
         send(&self.non_retrying, call).await
     }
 
+    /// The `resourceVersion` that the object has after the call.
+    pub async fn version_after(&self, call: &Call) -> Result<String, ApiError> {
+        Ok(berth_manifest::text(&self.send(call).await?["metadata"]["resourceVersion"]).to_owned())
+    }
+
     /// `None` if the object does not exist.
     pub async fn find(&self, path: String) -> Result<Option<Value>, ApiError> {
         match self.send(&Call::get(path)).await {

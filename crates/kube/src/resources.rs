@@ -17,6 +17,7 @@ pub const fn resource<'a>(api_version: &'a str, kind: &'a str, plural: &'a str) 
 }
 
 const BERTH: &str = berth_model::names::API_VERSION;
+pub const DRA: &str = "resource.k8s.io/v1";
 
 pub const POD: Resource = resource("v1", "Pod", "pods");
 pub const NODE: Resource = resource("v1", "Node", "nodes");
@@ -25,6 +26,7 @@ pub const NAMESPACE: Resource = resource("v1", "Namespace", "namespaces");
 pub const VOLUME: Resource = resource("v1", "PersistentVolume", "persistentvolumes");
 pub const VOLUME_CLAIM: Resource =
     resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
+pub const RESOURCE_CLAIM: Resource = resource(DRA, "ResourceClaim", "resourceclaims");
 pub const POD_TEMPLATE: Resource = resource("v1", "PodTemplate", "podtemplates");
 pub const PROVISIONING_REQUEST: Resource =
     resource("autoscaling.x-k8s.io/v1", "ProvisioningRequest", "provisioningrequests");

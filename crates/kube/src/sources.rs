@@ -15,6 +15,8 @@ pub enum SourceKind {
     ProvisioningRequest,
     NodeGroup,
     RelatedObject,
+    /// An object of Dynamic Resource Allocation.
+    Devices,
     Quota,
     Declares(Kind),
 }
@@ -63,6 +65,10 @@ const fn storage(
 
 const fn pod_group(api_version: &'static str) -> Source<'static> {
     foreign(api_version, "PodGroup", "podgroups", SourceKind::Declares(Kind::QueueBinding))
+}
+
+const fn taint_rule(api_version: &'static str) -> Source<'static> {
+    foreign(api_version, "DeviceTaintRule", "devicetaintrules", SourceKind::Devices)
 }
 
 const MOIRAI: &str = "scheduling.moirai.io/v1alpha1";
@@ -121,6 +127,14 @@ const FIXED_SOURCES: &[Source] = &[
         "cluster rules come only from `berth apply`",
     ),
     warn_if_missing(NODE_GROUP, SourceKind::NodeGroup, "node groups are off"),
+    // Without these, a pod that has claims says what is missing.
+    Source { resource: RESOURCE_CLAIM, kind: SourceKind::Devices, effect_if_missing: "" },
+    foreign(DRA, "ResourceClaimTemplate", "resourceclaimtemplates", SourceKind::Devices),
+    foreign(DRA, "DeviceClass", "deviceclasses", SourceKind::Devices),
+    foreign(DRA, "ResourceSlice", "resourceslices", SourceKind::Devices),
+    taint_rule(DRA),
+    taint_rule("resource.k8s.io/v1beta2"),
+    taint_rule("resource.k8s.io/v1alpha3"),
     foreign(MOIRAI, "Queue", "queues", SourceKind::Declares(Kind::Queue)),
     foreign(MOIRAI, "QueueBinding", "queuebindings", SourceKind::Declares(Kind::QueueBinding)),
     foreign(VALET, RULE.kind, RULE.plural, SourceKind::Declares(Kind::PodAssignmentRule)),

@@ -25,6 +25,7 @@ pub struct ChargeRow {
     pub gpu_micros: i64,
     pub model: String,
     pub cores: Option<String>,
+    pub resource_claims: Option<String>,
 }
 
 impl ChargeRow {
@@ -38,6 +39,7 @@ impl ChargeRow {
             model: self.model.as_str().into(),
             grants: Arc::default(),
             cores: or_default(self.cores.as_deref())?,
+            claims: or_default(self.resource_claims.as_deref())?,
         })
     }
 }
@@ -70,7 +72,7 @@ pub async fn read(
 ) -> Result<Vec<Arc<Allocation>>> {
     let mut rows = sqlx::query!(
         r#"SELECT pod, queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model,
-                  cores, terms AS meta, epoch_millis(placed_at) AS "started_at!",
+                  cores, resource_claims, terms AS meta, epoch_millis(placed_at) AS "started_at!",
                   epoch_millis(ends_at) AS ends_at, epoch_millis(leaves_at) AS grace_ends_at
            FROM claims WHERE $1::uuid[] IS NULL OR pod = ANY ($1)"#,
         pods,
@@ -90,6 +92,7 @@ pub async fn read(
             model: names.intern(row.model)?,
             grants: Arc::default(),
             cores: or_default(row.cores.as_deref())?,
+            claims: or_default(row.resource_claims.as_deref())?,
         };
         allocations.push(Arc::new(Allocation {
             pod: PodUid(row.pod),

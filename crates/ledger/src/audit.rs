@@ -128,7 +128,7 @@ async fn recount_usage(connection: &mut PgConnection, audit: &mut Audit) -> Resu
     }
     let mut charges = sqlx::query_as!(
         ChargeRow,
-        r#"SELECT queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model, cores FROM claims"#,
+        r#"SELECT queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model, cores, resource_claims FROM claims"#,
     )
     .fetch(connection);
     while let Some(charge) = charges.try_next().await.step("reading allocations")? {
@@ -153,6 +153,10 @@ pub fn compare_node(name: &str, recorded: &NodeUsage, counted: &NodeUsage) -> Ve
     let owner = format!("node {name}");
     let mut differences = compare(&owner, &recorded.used, &counted.used);
     differences.extend(compare(&owner, &core_amounts(recorded), &core_amounts(counted)));
+    if recorded.bookings != counted.bookings {
+        differences
+            .push(format!("{owner}: its booked devices are not those of its pods' ResourceClaims"));
+    }
     for (card, counted) in recorded.cards.iter().zip(&counted.cards) {
         let owner = format!("{owner} device {}", card.id);
         differences.extend(compare(&owner, &card_amounts(card.used), &card_amounts(counted.used)));

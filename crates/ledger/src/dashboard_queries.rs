@@ -74,8 +74,8 @@ impl Ledger {
     pub async fn card_shares(&self, nodes: &[NodeId]) -> Result<CardShares> {
         let charges = sqlx::query_as!(
             ChargeRow,
-            r#"SELECT queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model, cores
-               FROM claims WHERE node = ANY ($1) AND gpu_micros > 0 ORDER BY queue, placed_at"#,
+            r#"SELECT queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model, cores, resource_claims
+               FROM claims WHERE node = ANY ($1) AND cards <> '[]' ORDER BY queue, placed_at"#,
             &column(nodes, |id| id.0),
         )
         .fetch_all(&self.pool)

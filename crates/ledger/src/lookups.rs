@@ -71,7 +71,7 @@ impl Ledger {
         if let Some(binding) = without {
             let charges = sqlx::query_as!(
                 ChargeRow,
-                r#"SELECT c.queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model, cores
+                r#"SELECT c.queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model, cores, resource_claims
                    FROM claims c JOIN pods p ON p.uid = c.pod WHERE namespace = $1 AND binding = $2 AND node = ANY ($3)"#,
                 binding.namespace,
                 binding.name,

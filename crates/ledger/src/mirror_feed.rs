@@ -1,6 +1,7 @@
 //! What kube-bridge reads: the allocations to bind or evict, and the agents beside kubelets.
 
 use berth_model::catalog::Catalog;
+use berth_model::dra::ClaimAllocation;
 use berth_model::labels::Labels;
 use berth_model::node_info::NodeInfo;
 use berth_model::object::{Kind, ObjectKey};
@@ -11,7 +12,7 @@ use uuid::Uuid;
 
 use crate::error::Step;
 use crate::journal::{self, PodsWanted, Position};
-use crate::json::from_json;
+use crate::json::{from_json, or_default};
 use crate::objects::read_catalog;
 use crate::sql::UIDS_AT_ONCE;
 use crate::usage::read_queues;
@@ -23,8 +24,9 @@ pub struct MirroredAllocation {
     pub attempt: i32,
     pub node: String,
     pub queue: String,
-    /// The `berth.dev/devices` annotation.
+    /// As JSON.
     pub grants: String,
+    pub claims: Vec<ClaimAllocation>,
     pub is_terminating: bool,
     /// The name of an `EvictionCause`, if the pod is to be evicted.
     pub cause: Option<String>,
@@ -120,7 +122,8 @@ impl Ledger {
         sqlx::query_as!(
             CardHolder,
             r#"SELECT pod, n.name AS node, b.uid AS "gang?",
-                      (SELECT count(DISTINCT given->>'id') FROM jsonb_array_elements(grants::jsonb) AS given) AS "cards!"
+                      (SELECT count(DISTINCT given->>'id') FROM jsonb_array_elements(grants::jsonb) AS given
+                       WHERE NOT given ? 'claim') AS "cards!"
                FROM node_books n JOIN claims c ON c.node = n.id JOIN pods p ON p.uid = c.pod
                LEFT JOIN objects b ON b.kind = 'QueueBinding' AND b.namespace = p.namespace AND b.name = p.binding
                                   AND (b.spec::jsonb->>'min_member')::int > 1
@@ -162,9 +165,8 @@ impl MirrorFeed {
 }
 
 async fn read_allocations(pool: &PgPool, pods: Option<&[Uuid]>) -> Result<Vec<MirroredAllocation>> {
-    sqlx::query_as!(
-        MirroredAllocation,
-        r#"SELECT pod, attempt, n.name AS node, queue, grants, state <> 'placed' AS "is_terminating!",
+    let rows = sqlx::query!(
+        r#"SELECT pod, attempt, n.name AS node, queue, grants, resource_claims, state <> 'placed' AS "is_terminating!",
                   eviction->>'cause' AS cause, eviction->>'message' AS message,
                   (eviction->>'namespace') || '/' || (eviction->>'name') AS preemptor,
                   wiring IS NOT NULL AS "node_has_agent!", status IS NOT NULL AS "is_acknowledged!",
@@ -174,7 +176,25 @@ async fn read_allocations(pool: &PgPool, pods: Option<&[Uuid]>) -> Result<Vec<Mi
     )
     .fetch_all(pool)
     .await
-    .step("reading allocations")
+    .step("reading allocations")?;
+    let allocations = rows.into_iter().map(|row| {
+        Ok(MirroredAllocation {
+            pod: row.pod,
+            attempt: row.attempt,
+            node: row.node,
+            queue: row.queue,
+            grants: row.grants,
+            claims: or_default(row.resource_claims.as_deref())?,
+            is_terminating: row.is_terminating,
+            cause: row.cause,
+            message: row.message,
+            preemptor: row.preemptor,
+            node_has_agent: row.node_has_agent,
+            is_acknowledged: row.is_acknowledged,
+            gpu_memory_excess: row.gpu_memory_excess,
+        })
+    });
+    allocations.collect()
 }
 
 async fn read_contents(pool: &PgPool) -> Result<MirrorContents> {

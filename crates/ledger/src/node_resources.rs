@@ -100,7 +100,7 @@ impl Ledger {
             nodes.iter().map(|(id, _, usage)| (*id, usage.without_pods())).collect();
         let charges = sqlx::query_as!(
             ChargeRow,
-            r#"SELECT queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model, cores
+            r#"SELECT queue, node, resources::text AS "resources!", cards::text AS "cards!", gpu_micros, model, cores, resource_claims
                FROM claims WHERE node = ANY ($1)"#,
             &ids,
         )

@@ -42,7 +42,7 @@ pub async fn read_nodes(
     ids: Option<&[i64]>,
 ) -> Result<Vec<(NodeId, String, NodeUsage)>> {
     let rows = sqlx::query!(
-        r#"SELECT id, name, generation, model, wiring AS device_topology, pinned, adjustments,
+        r#"SELECT id, name, generation, model, wiring AS device_topology, pinned, adjustments, slices, bookings,
                   capacity::text AS "capacity!", used::text AS "used!",
                   ARRAY(SELECT (d.id, memory_mib, present, used_milli, used_memory_mib, used_whole)
                         FROM devices d WHERE d.node = n.id ORDER BY slot) AS "cards!: Vec<CardRow>"
@@ -63,6 +63,8 @@ pub async fn read_nodes(
             device_topology: or_default(row.device_topology.as_deref())?,
             pinned: or_default(row.pinned.as_deref())?,
             adjustments: or_default(row.adjustments.as_deref())?,
+            devices: or_default(row.slices.as_deref())?,
+            bookings: or_default(row.bookings.as_deref())?,
         };
         nodes.push((NodeId(row.id), row.name, usage));
     }
@@ -101,9 +103,9 @@ pub async fn read_queues(connection: &mut PgConnection) -> Result<Vec<(String, Q
 /// The total capacity of all nodes.
 pub async fn read_capacity(connection: &mut PgConnection) -> Result<Capacity> {
     let rows = sqlx::query!(
-        r#"SELECT model, capacity::text AS "per_node!", count(*) AS "nodes!",
+        r#"SELECT model, capacity::text AS "per_node!", slices_capacity, count(*) AS "nodes!",
                   sum((SELECT count(*) FROM devices WHERE node = n.id AND present))::bigint AS "cards!"
-           FROM node_books n WHERE generation > 0 GROUP BY model, capacity"#,
+           FROM node_books n WHERE generation > 0 GROUP BY model, capacity, slices_capacity"#,
     )
     .fetch_all(connection)
     .await
@@ -112,6 +114,7 @@ pub async fn read_capacity(connection: &mut PgConnection) -> Result<Capacity> {
     for row in rows {
         capacity.nodes += row.nodes as usize;
         capacity.amounts.add_all(&from_json(&row.per_node)?, row.nodes.into());
+        capacity.amounts.add_all(&or_default(row.slices_capacity.as_deref())?, row.nodes.into());
         capacity.amounts.add_gpus(&row.model, i128::from(row.cards) * MICROS_PER_GPU);
     }
     Ok(capacity)
@@ -224,9 +227,12 @@ impl LockedUsage {
                  UPDATE node_books n
                  SET generation = new.generation, capacity = coalesce(new.capacity::jsonb, n.capacity),
                      used = new.used::jsonb, model = new.model, wiring = nullif(coalesce(new.wiring, n.wiring), 'null'),
-                     pinned = new.pinned, adjustments = new.adjustments
-                 FROM unnest($5::bigint[], $6::bigint[], $7::text[], $8::text[], $9::text[], $10::text[], $11::text[], $12::text[])
-                   AS new (id, generation, capacity, used, model, wiring, pinned, adjustments)
+                     pinned = new.pinned, adjustments = new.adjustments, bookings = new.bookings,
+                     slices = CASE WHEN new.slices IS NULL THEN n.slices ELSE nullif(new.slices, 'null') END,
+                     slices_capacity = new.slices_capacity
+                 FROM unnest($5::bigint[], $6::bigint[], $7::text[], $8::text[], $9::text[], $10::text[], $11::text[], $12::text[],
+                             $21::text[], $22::text[], $23::text[])
+                   AS new (id, generation, capacity, used, model, wiring, pinned, adjustments, bookings, slices, slices_capacity)
                  WHERE n.id = new.id
              )
              INSERT INTO devices (node, slot, id, memory_mib, present, used_milli, used_memory_mib, used_whole)
@@ -255,6 +261,9 @@ impl LockedUsage {
             &column(&cards, |changed| changed.card.used.milli),
             &column(&cards, |changed| changed.card.used.memory_mib),
             &column(&cards, |changed| changed.card.used.whole),
+            column(&nodes, |node| node.after.bookings.as_ref().map(to_json)) as _,
+            column(&nodes, |node| json_if_changed(&node.before.devices, &node.after.devices)) as _,
+            column(&nodes, |node| node.after.devices.as_ref().map(|_| to_json(&node.after.extra_capacity()))) as _,
         )
         .execute(connection)
         .await

@@ -97,7 +97,10 @@ impl AllocationRow {
 
     /// The grants of device plugins' devices, as against cards.
     pub fn plugin_devices(&self) -> impl Iterator<Item = &Grant> {
-        self.placement.grants.iter().filter(|grant| grant.resource != names::GPU)
+        self.placement
+            .grants
+            .iter()
+            .filter(|grant| grant.resource != names::GPU && grant.claim.is_none())
     }
 
     /// The ticket of the allocation's last resize.
@@ -126,4 +129,5 @@ pub(crate) fn is_same_size(one: &Placement, other: &Placement) -> bool {
         && one.cards == other.cards
         && one.gpu_micros == other.gpu_micros
         && one.cores == other.cores
+        && one.claims == other.claims
 }

@@ -8,9 +8,11 @@ use std::sync::Arc;
 
 use berth_model::allocation::EvictionCause;
 use berth_model::batch::Plan;
+use berth_model::dra::ClaimAllocation;
 use berth_model::error::Refusal;
 use berth_model::job::JobSpec;
 use berth_model::node::Inventory;
+use berth_model::node::NodeId;
 use berth_model::placement::Placement;
 use berth_model::plugins::PluginAllocations;
 use berth_model::pod::{Lane, Outcome, PodUid};
@@ -95,6 +97,8 @@ pub enum Command<'a> {
     RemoveNodes(Vec<Removal>),
     /// Hands the pods on these nodes to the agents that have just joined. Needs those pods.
     AdoptPods(Vec<String>),
+    /// Charges each shared claim on these nodes that has lost its charged pod to the oldest one left.
+    ChargeSharedClaims(Vec<NodeId>),
 
     /// Needs the pod, its template, its node's agent, the usage of its node and queue, and every reservation.
     Resize { pod: PodUid, action: ResizeAction<'a> },
@@ -200,6 +204,7 @@ pub struct PreboundPod {
     pub lane: Arc<Lane>,
     pub priority: i32,
     pub named_cards: Vec<NamedCard>,
+    pub allocated_claims: Vec<ClaimAllocation>,
     pub is_terminating: bool,
 }
 

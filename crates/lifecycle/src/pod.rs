@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_model::dra::ClaimAllocation;
 use berth_model::gates::Gates;
 use berth_model::labels::Labels;
 use berth_model::node::NodeId;
@@ -78,6 +79,7 @@ pub struct PodTemplate {
     /// `spec.nodeName`, if the pod arrived already bound. It skips scheduling.
     pub node: Option<String>,
     pub named_cards: Vec<NamedCard>,
+    pub allocated_claims: Vec<ClaimAllocation>,
     /// Set if the pod had already finished when it was submitted.
     pub outcome: Option<Outcome>,
     /// As submitted.
@@ -122,6 +124,7 @@ impl PodTemplate {
             duration: draft.duration,
             node: draft.node.clone(),
             named_cards: draft.named_cards.clone(),
+            allocated_claims: draft.allocated_claims.clone(),
             outcome: draft.outcome,
             gates: draft.gates.clone(),
             retry_policy: draft.retry_policy,

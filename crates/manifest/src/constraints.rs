@@ -111,7 +111,7 @@ fn requirement(given: &core::NodeSelectorRequirement) -> Result<Requirement, Fie
     Err(FieldError::new("values", format!("{operator:?} takes {needs}")))
 }
 
-fn toleration(given: &core::Toleration) -> Result<Toleration, FieldError> {
+pub fn toleration(given: &core::Toleration) -> Result<Toleration, FieldError> {
     let text = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
     let operator = text(&given.operator)
         .map_or(Ok(TolerationOperator::Equal), |word| one_of("operator", &word))?;

@@ -7,6 +7,7 @@ mod compare;
 mod constraints;
 mod conventions;
 mod decode;
+pub mod dra;
 mod expand;
 mod gang;
 mod import;

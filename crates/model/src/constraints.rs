@@ -98,6 +98,12 @@ pub struct Toleration {
     pub effect: Option<TaintEffect>,
 }
 
+impl Taint {
+    pub fn is_tolerated_by(&self, tolerations: &[Toleration]) -> bool {
+        tolerations.iter().any(|each| each.tolerates(&self.key, &self.value, self.effect))
+    }
+}
+
 impl Toleration {
     fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
         let order = || compare_numbers(value, &self.value);
@@ -128,6 +134,9 @@ pub struct Constraints {
     /// For each of the pod's volumes, the nodes that can reach the volume.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<Vec<NodeSelectorTerm>>,
+    /// For each shared ResourceClaim that is allocated, the nodes that can reach its devices.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<Vec<NodeSelectorTerm>>,
     #[serde(skip_serializing_if = "is_default")]
     pub flavors: FlavorConstraints,
     #[serde(skip_serializing_if = "is_default")]
@@ -202,6 +211,7 @@ pub enum Mismatch {
     Flavor,
     Model,
     Volume,
+    ResourceClaim,
     NoRoot,
     NoAccount,
     NotReady,
@@ -233,6 +243,9 @@ impl Constraints {
         }
         if !self.volumes.iter().all(|terms| NodeSelectorTerm::any_matches(terms, node)) {
             return Err(Mismatch::Volume);
+        }
+        if !self.claims.iter().all(|terms| NodeSelectorTerm::any_matches(terms, node)) {
+            return Err(Mismatch::ResourceClaim);
         }
         if let Some(runs_as) = &self.runs_as {
             if node.accounts.lacks_root_for(runs_as) {

@@ -6,6 +6,7 @@ use crate::amounts::MICROS_PER_GPU;
 use crate::card_fit::{CardFit, any_fit, each_fit};
 use crate::cards::{ContainerRole, FreeCard};
 use crate::cpu_pinning::PinnedCores;
+use crate::dra::{device_obstacle, place_with_claims};
 use crate::names;
 use crate::node::NodeId;
 use crate::placement::Placement;
@@ -18,6 +19,8 @@ pub const UNBOUNDED: u64 = i64::MAX as u64;
 pub const COPIES_COUNTED_MAX: u64 = 10_000;
 /// The limiting resource of a count, if enough CPU is free but too few cores are free to pin.
 pub const CORES: &str = "cores";
+/// The limiting resource of a count, if claims' devices run out first.
+const DEVICES: &str = "devices";
 const FITS_COMPARED: usize = 32;
 /// Stands in for a node's pod limit, in weighing pods that request nothing else.
 const TYPICAL_POD_LIMIT: i128 = 110;
@@ -60,11 +63,11 @@ pub fn total_copies(each: impl IntoIterator<Item = u64>) -> u64 {
 }
 
 impl Shape {
-    /// Whether the cards and cores that one copy takes can change how many more fit.
+    /// Whether the cards, cores and devices that one copy takes can change how many more fit.
     pub fn needs_trial_placement(&self) -> bool {
         let spreads_shares =
             self.cards.iter().any(|request| request.count > 1 && !request.share.is_whole());
-        self.pins_cpu || self.cards.len() > 1 || spreads_shares
+        self.pins_cpu || self.cards.len() > 1 || spreads_shares || self.claims.is_some()
     }
 
     /// The tightest fit, unless another lets the init containers reuse more cards.
@@ -92,6 +95,9 @@ impl Placement {
     pub fn on(node: NodeId, usage: &NodeUsage, shape: &Shape) -> Option<Self> {
         if !shape.might_fit_in(usage) || usage.is_overbooked() {
             return None;
+        }
+        if shape.claims.is_some() {
+            return Some(place_with_claims(node, usage, shape, None)?.placement);
         }
         let free_cards = usage.free_cards();
         if !shape.pins_cpu {
@@ -122,16 +128,20 @@ impl NodeUsage {
     /// How many more pods of `shape` fit, and the resource that runs out first.
     pub fn copies<'s>(&self, shape: &'s Shape) -> (u64, &'s str) {
         let times = |free: i128, each: i128| free.checked_div(each).map(|n| n.max(0) as u64);
-        let by_resource = shape
-            .resources
-            .iter()
-            .filter_map(|(resource, each)| Some((times(self.free(resource)?, each)?, resource)));
+        let is_claimed = |resource: &str| {
+            shape.claims.as_ref().is_some_and(|it| it.serves(resource) && !self.offers(resource))
+        };
+        let by_resource =
+            shape.resources.iter().filter(|(resource, _)| !is_claimed(resource)).filter_map(
+                |(resource, each)| Some((times(self.free(resource)?, each)?, resource)),
+            );
         let by_resource = by_resource.min_by_key(|(copies, _)| *copies).unwrap_or((UNBOUNDED, ""));
         if self.is_overbooked() {
             return (0, "over capacity");
         }
         let by_cards_or_cores = match &shape.cards[..] {
             _ if shape.needs_trial_placement() => self.count_by_placing(shape, by_resource.0),
+            [_] if self.cards_need_claims() => Some((0, names::GPU)),
             [request] => {
                 let on_each = self.cards.iter().filter_map(|card| {
                     let free = card.free().free;
@@ -154,6 +164,9 @@ impl NodeUsage {
             match Placement::on(NodeId(0), &usage, shape) {
                 _ if copies == COPIES_COUNTED_MAX => return Some((copies, "not counted further")),
                 Some(placement) => usage.add(&placement),
+                None if shape.claims.iter().any(|it| device_obstacle(&usage, it).is_some()) => {
+                    return Some((copies, DEVICES));
+                }
                 None if any_fit(&shape.cards, &usage.free_cards()).is_none() => {
                     return Some((copies, names::GPU));
                 }

@@ -25,7 +25,7 @@ pub fn apply_flavors(flavors: &[Flavor], shape: &mut Arc<Shape>) {
     if flavors.is_empty() {
         return;
     }
-    let gpus = (!shape.cards.is_empty()).then_some(names::GPU);
+    let gpus = shape.asks_for_gpus().then_some(names::GPU);
     let requested = shape.resources.iter().map(|(resource, _)| resource).chain(gpus);
     let mut choices = BTreeSet::new();
     let mut tolerations = BTreeSet::new();

@@ -18,6 +18,7 @@ pub mod constraints;
 pub mod copies;
 pub mod cpu_pinning;
 pub mod device_topology;
+pub mod dra;
 pub mod error;
 pub mod flavor;
 pub mod gates;

@@ -98,3 +98,10 @@ pub const UPLOAD_FILES: usize = 100_000;
 pub const ARRAY_TASKS: usize = 100_000;
 /// The steps of one run that are recorded.
 pub const STEPS: u32 = 40_000;
+
+/// Kubernetes' limits on a ResourceClaim.
+pub const DEVICES_PER_CLAIM: usize = 32;
+pub const PODS_PER_CLAIM: usize = 256;
+pub const SELECTOR_BYTES: usize = 10 << 10;
+/// Bounds the depth of the search for a pod's devices.
+pub const DEVICE_REQUESTS_PER_POD: usize = 128;

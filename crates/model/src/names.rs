@@ -19,6 +19,13 @@ pub const GPU_SLOT: &str = "berth.dev/gpu-slot";
 /// With a model appended, a quota's name for GPUs of that model.
 pub const GPU_MODEL_PREFIX: &str = "gpu.berth.dev/";
 
+pub const DEVICE_CLASS_PREFIX: &str = "deviceclass.resource.kubernetes.io/";
+/// The DRA driver whose devices are GPUs.
+pub const NVIDIA_DRIVER: &str = "gpu.nvidia.com";
+pub const NVLINK_CHANNEL_CLASS: &str = "compute-domain-default-channel.nvidia.com";
+/// Equal on the nodes of one NVLink domain.
+pub const NVLINK_DOMAIN_LABEL: &str = "nvidia.com/gpu.clique";
+
 pub const GPU_PRODUCT_LABEL: &str = "nvidia.com/gpu.product";
 pub const GPU_MEMORY_LABEL: &str = "nvidia.com/gpu.memory";
 pub const AGENT_LABEL: &str = "berth.dev/agent";
@@ -139,6 +146,22 @@ pub const DEFAULT_NAMESPACE: &str = "default";
 
 pub fn gpu_of_model(model: &str) -> String {
     format!("{GPU_MODEL_PREFIX}{model}")
+}
+
+pub fn mig_of_profile(profile: &str) -> String {
+    format!("{MIG_PREFIX}{profile}")
+}
+
+/// The extended resource that every DeviceClass serves.
+pub fn device_of_class(class: &str) -> String {
+    format!("{DEVICE_CLASS_PREFIX}{class}")
+}
+
+/// A product's name as the value of [`GPU_PRODUCT_LABEL`].
+pub fn model_of_product(product: &str) -> String {
+    let label_char = |c: char| if c.is_ascii_alphanumeric() || "._".contains(c) { c } else { '-' };
+    let name: String = product.chars().map(label_char).take(63).collect();
+    name.trim_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
 }
 
 pub fn is_model(resource: &str) -> bool {

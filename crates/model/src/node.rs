@@ -9,6 +9,7 @@ use crate::accounts::NodeAccounts;
 use crate::amounts::Amounts;
 use crate::cards::Card;
 use crate::device_topology::DeviceTopology;
+use crate::dra::NodeDevices;
 use crate::labels::Labels;
 use crate::plugins::PluginRequests;
 use crate::{is_default, names};
@@ -62,6 +63,12 @@ pub struct NodeSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[serde(rename = "kubelet")]
     pub kubelet_allocatable: Option<Amounts>,
+    /// A digest of what ResourceSlices and others' claims say of the node, if they say anything.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub devices_digest: Option<uuid::Uuid>,
+    /// The model of the GPUs in the node's slices, which is empty if they differ.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub devices_model: Option<String>,
 }
 
 impl NodeSpec {
@@ -79,7 +86,8 @@ impl NodeSpec {
     }
 
     pub fn gpu_model(&self) -> &str {
-        self.labels.get(names::GPU_PRODUCT_LABEL).map_or("", String::as_str)
+        let model = self.devices_model.as_ref().or(self.labels.get(names::GPU_PRODUCT_LABEL));
+        model.map_or("", String::as_str)
     }
 }
 
@@ -92,6 +100,8 @@ pub struct NodeDraft {
     pub card_count: u32,
     /// The memory of each card; 0 if unknown.
     pub card_mib: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub devices: Arc<NodeDevices>,
 }
 
 impl NodeDraft {
@@ -103,6 +113,7 @@ impl NodeDraft {
             cards,
             model: self.spec.gpu_model().to_owned(),
             device_topology: None,
+            devices: Some(self.devices.clone()),
         }
     }
 }
@@ -116,6 +127,9 @@ pub struct Inventory {
     pub model: String,
     #[serde(default, rename = "wiring")]
     pub device_topology: Option<Arc<DeviceTopology>>,
+    /// The devices of the node's ResourceSlices. `None` leaves them as they are.
+    #[serde(skip)]
+    pub devices: Option<Arc<NodeDevices>>,
 }
 
 /// What all the nodes offer together.

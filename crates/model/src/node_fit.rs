@@ -19,6 +19,18 @@ impl Shape {
                 cards.filter(|card| request.share.on(card.memory_mib).within(card.free().free));
             fitting.count() >= request.count as usize
         };
-        self.cards.iter().all(has_cards) && usage.covers(&self.resources)
+        let Some(claims) = &self.claims else {
+            return self.cards.iter().all(has_cards)
+                && usage.covers(&self.resources)
+                && (self.cards.is_empty() || !usage.cards_need_claims());
+        };
+        let idle_cards = usage.cards.iter().filter(|card| card.present && card.is_idle()).count();
+        let is_covered = |(name, amount): (&str, i128)| {
+            usage.free(name).is_none_or(|free| amount <= free)
+                || (claims.serves(name) && !usage.offers(name))
+        };
+        self.cards.iter().all(has_cards)
+            && idle_cards >= claims.least_whole_cards() as usize
+            && self.resources.iter().all(is_covered)
     }
 }

@@ -122,11 +122,7 @@ impl NodeInfo {
     /// Several models are joined into one name, which no selector of a single model matches.
     fn model(&self) -> String {
         let models: BTreeSet<&str> = self.cards().iter().map(|card| card.model.as_str()).collect();
-        let label_char =
-            |c: char| if c.is_ascii_alphanumeric() || "._".contains(c) { c } else { '-' };
-        let name: String =
-            Vec::from_iter(models).join("_").chars().map(label_char).take(63).collect();
-        name.trim_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
+        names::model_of_product(&Vec::from_iter(models).join("_"))
     }
 
     /// The labels that the agent sets. They override the labels in the node's manifest.
@@ -185,6 +181,7 @@ impl NodeInfo {
                 .map(|card| CardSpec { id: card.id.clone(), memory_mib: card.memory_mib })
                 .collect(),
             model: self.model(),
+            devices: None,
             device_topology: Some(Arc::new(DeviceTopology {
                 cards: self.cards().iter().map(device_topology).collect(),
                 cores: self.cores.clone(),

@@ -1,13 +1,15 @@
 //! What one pod takes from one node.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::Amounts;
 use crate::cpu_pinning::PinnedCores;
-use crate::names;
+use crate::dra::ClaimAllocation;
 use crate::node::NodeId;
+use crate::{is_default, names};
 
 /// What a pod is allocated on one card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +18,9 @@ pub struct CardCharge {
     pub milli: u32,
     pub memory_mib: u32,
     pub whole: bool,
+    /// It is the part that a claim has. The node's usage follows from the claim, and not from this.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_claimed: bool,
 }
 
 /// An entry of the `berth.dev/devices` annotation: one container on one card.
@@ -27,6 +32,9 @@ pub struct Grant {
     pub milli: u32,
     #[serde(rename = "memoryMiB")]
     pub memory_mib: u32,
+    /// For a device of a ResourceClaim, which has no one container: `CLAIM/REQUEST`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<String>,
 }
 
 /// Everything that one pod takes from one node.
@@ -45,21 +53,27 @@ pub struct Placement {
     pub grants: Arc<[Grant]>,
     #[serde(default, skip_serializing_if = "PinnedCores::is_empty")]
     pub cores: PinnedCores,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<ClaimAllocation>,
 }
 
 impl Placement {
     /// The grants of cards, as against device plugins' devices.
     pub fn card_grants(&self) -> impl Iterator<Item = &Grant> {
-        self.grants.iter().filter(|grant| grant.resource == names::GPU)
+        self.grants.iter().filter(|grant| grant.resource == names::GPU && grant.claim.is_none())
     }
 
-    /// Replaces the grants of device plugins' devices, and keeps those of cards.
+    /// Replaces the grants of device plugins' devices, and keeps those of cards and of claims.
     pub fn set_plugin_devices(&mut self, devices: impl IntoIterator<Item = Grant>) {
-        self.grants = self.card_grants().cloned().chain(devices).collect();
+        let claimed = self.grants.iter().filter(|grant| grant.claim.is_some());
+        self.grants = self.card_grants().chain(claimed).cloned().chain(devices).collect();
     }
 
     /// What a quota counts of one resource.
     pub fn amount(&self, resource: &str) -> i128 {
+        if !self.claims.is_empty() {
+            return self.charge().get(resource);
+        }
         let is_gpu = resource == names::GPU
             || resource.strip_prefix(names::GPU_MODEL_PREFIX) == Some(&self.model);
         if is_gpu { self.gpu_micros } else { self.resources.get(resource) }
@@ -68,7 +82,31 @@ impl Placement {
     /// What a quota counts of all resources.
     pub fn charge(&self) -> Amounts {
         let mut charge = Amounts::clone(&self.resources);
-        charge.add_gpus(&self.model, self.gpu_micros);
+        self.add_devices_to(&mut charge, 1);
         charge
+    }
+
+    /// Adds what a quota counts of cards and of claims, whose GPUs each count for their own model.
+    pub(crate) fn add_devices_to(&self, total: &mut Amounts, sign: i128) {
+        let mut unclaimed_micros = self.gpu_micros;
+        for claim in self.claims.iter().filter(|claim| claim.is_charged) {
+            total.add_all(&claim.charge, sign);
+            unclaimed_micros -= claim.charge.get(names::GPU);
+        }
+        total.add_gpus(&self.model, sign * unclaimed_micros);
+    }
+
+    /// The claims that other pods may share, and that this pod is charged for.
+    pub fn charged_shared_claims(&self) -> impl Iterator<Item = &ClaimAllocation> {
+        self.claims.iter().filter(|claim| claim.shared.is_some() && claim.is_charged)
+    }
+
+    /// The resources that the node gives: all but those that a claim stands for.
+    pub(crate) fn resources_of_node(&self) -> Cow<'_, Amounts> {
+        let mut resources = Cow::Borrowed(&*self.resources);
+        for resource in self.claims.iter().flat_map(|claim| &claim.replaces) {
+            resources.to_mut().take(resource);
+        }
+        resources
     }
 }

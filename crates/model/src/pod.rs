@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use crate::dra::ClaimAllocation;
 use crate::gates::Gates;
 use crate::labels::Labels;
 pub use crate::outcome::Outcome;
@@ -94,6 +95,9 @@ pub struct PodDraft {
     pub node: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub named_cards: Vec<NamedCard>,
+    /// For a prebound pod: what Kubernetes has allocated to its ResourceClaims.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allocated_claims: Vec<ClaimAllocation>,
     /// Set if the pod had already finished when submitted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,

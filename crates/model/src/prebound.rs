@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::card_fit::{CardFit, allocation_order, any_fit};
 use crate::cards::{Card, CardUsage, FreeCard};
+use crate::dra::ClaimAllocation;
 use crate::limits;
 use crate::node::NodeId;
 use crate::placement::Placement;
@@ -24,13 +25,22 @@ pub struct NamedCard {
 /// Chooses a prebound pod's cards: the named cards, else any that fit, else the emptiest.
 ///
 /// A node with too few cards gains absent cards, and takes nothing more while one is in use. A
-/// prebound pod for which no cores are free is not pinned.
+/// prebound pod for which no cores are free is not pinned. `claims` are those that Kubernetes has
+/// allocated for the pod.
 pub fn place_prebound(
     node: NodeId,
     usage: &mut NodeUsage,
     shape: &Shape,
     named: &[NamedCard],
+    claims: &[ClaimAllocation],
 ) -> Placement {
+    if !claims.is_empty() {
+        let replaced = claims.iter().flat_map(|claim| &claim.replaces);
+        let rest = shape.without_claims(replaced.map(String::as_str));
+        let placement = place_prebound(node, usage, &rest, named, &[]);
+        return Placement { resources: shape.resources.clone(), ..placement }
+            .with_claims(usage, claims.to_vec());
+    }
     let fit = named_fit(usage, shape, named)
         .or_else(|| any_fit(&shape.cards, &usage.free_cards()))
         .unwrap_or_else(|| forced_fit(usage, shape));
@@ -105,11 +115,17 @@ pub(crate) fn named_fit(
 
 fn forced_fit(usage: &mut NodeUsage, shape: &Shape) -> CardFit {
     let counts = || shape.cards.iter().map(|request| request.count as usize);
-    if usage.cards.iter().all(|card| !card.present) {
-        // The node is not known yet. Assume enough cards, so that prebound pods do not pile up.
-        let in_use = usage.cards.iter().filter(|card| !card.is_idle()).count();
-        add_absent_cards(usage, in_use + counts().sum::<usize>());
-        let unallocated: Vec<FreeCard> = usage.cards.iter().map(Card::unallocated).collect();
+    if !usage.offers(crate::names::GPU) {
+        // The node is not known yet, or its plugin has gone. Assume enough cards, so that prebound
+        // pods do not pile up.
+        let is_taken = |card: &&Card| !card.is_idle() || usage.is_claimable(card);
+        let taken = usage.cards.iter().filter(is_taken).count();
+        add_absent_cards(usage, taken + counts().sum::<usize>());
+        let unallocated = usage.cards.iter().map(|card| match usage.is_claimable(card) {
+            true => FreeCard::default(),
+            false => card.unallocated(),
+        });
+        let unallocated: Vec<FreeCard> = unallocated.collect();
         if let Some(fit) = any_fit(&shape.cards, &unallocated) {
             return fit;
         }

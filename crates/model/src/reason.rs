@@ -37,10 +37,16 @@ pub enum Cause {
     NodesUnavailable,
     InsufficientResources,
     InsufficientGpu,
+    /// No node has the devices that the pod's ResourceClaims ask for.
+    InsufficientDevices,
+    /// A device selector cannot be evaluated.
+    SelectorError,
     /// Capacity is free, but inter-pod rules exclude the nodes that have it.
     NeighbourConflict,
     /// A volume claim is missing, or is not bound yet.
     VolumeUnavailable,
+    /// A ResourceClaim, its template or its DeviceClass is missing, or cannot be used.
+    ResourceClaimUnavailable,
     /// On Kubernetes: the pod asks for a share but missed the webhook, would exceed a ResourceQuota,
     /// or cannot be read.
     NotAdmitted,
@@ -91,6 +97,7 @@ impl Cause {
                 | Self::UnsupportedConstraint
                 | Self::SchedulingGated
                 | Self::VolumeUnavailable
+                | Self::ResourceClaimUnavailable
                 | Self::NotAdmitted
         ) && !self.is_gate()
     }

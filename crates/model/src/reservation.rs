@@ -58,7 +58,7 @@ impl Reservation {
         self.members[0].0
     }
 
-    pub fn placements(&self) -> impl Iterator<Item = &Placement> {
+    pub fn placements(&self) -> impl Iterator<Item = &Placement> + Clone {
         self.members.iter().map(|(_, placement)| placement)
     }
 }

@@ -38,6 +38,9 @@ pub struct ResizeResult {
 impl Placement {
     /// `usage` is the node's usage without this placement.
     pub fn resized(&self, usage: &NodeUsage, shape: &Shape) -> Result<Self, String> {
+        if !self.claims.is_empty() {
+            return Err("it has ResourceClaims".to_owned());
+        }
         let named = self
             .card_grants()
             .map(|grant| NamedCard { container: grant.container.clone(), id: grant.id.clone() });

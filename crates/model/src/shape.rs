@@ -10,11 +10,12 @@ use crate::accounts::RunsAs;
 use crate::amounts::Amounts;
 use crate::cards::{CardRequest, ContainerRole, WHOLE_MILLI};
 use crate::constraints::Constraints;
+use crate::dra::PodClaims;
 use crate::inter_pod::PodAttributes;
 use crate::plugins::PluginRequests;
 use crate::reason::Reason;
 use crate::time::{as_optional_millis, remainder};
-use crate::{is_default, limits};
+use crate::{is_default, limits, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
@@ -35,6 +36,8 @@ pub struct Shape {
     pub pins_cpu: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub plugins: PluginRequests,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub claims: Option<Arc<PodClaims>>,
     #[serde(rename = "presence")]
     pub attributes: Arc<PodAttributes>,
 }
@@ -50,6 +53,7 @@ pub struct FitKey {
     preemption: PreemptionPolicy,
     pins_cpu: bool,
     plugins: PluginRequests,
+    claims: Option<Arc<PodClaims>>,
 }
 
 /// A borrowed [`FitKey`], which costs nothing to make. Both forms sort in the same order.
@@ -62,6 +66,7 @@ pub struct FitKeyRef<'a> {
     preemption: &'a PreemptionPolicy,
     pins_cpu: &'a bool,
     plugins: &'a PluginRequests,
+    claims: &'a Option<Arc<PodClaims>>,
 }
 
 /// A pod's part in evictions.
@@ -108,9 +113,10 @@ impl Shape {
             preemption,
             pins_cpu,
             plugins,
+            claims,
             attributes: _,
         } = self.clone();
-        FitKey { resources, cards, constraints, blocker, preemption, pins_cpu, plugins }
+        FitKey { resources, cards, constraints, blocker, preemption, pins_cpu, plugins, claims }
     }
 
     pub fn fit_key_ref(&self) -> FitKeyRef<'_> {
@@ -122,9 +128,10 @@ impl Shape {
             preemption,
             pins_cpu,
             plugins,
+            claims,
             attributes: _,
         } = self;
-        FitKeyRef { resources, cards, constraints, blocker, preemption, pins_cpu, plugins }
+        FitKeyRef { resources, cards, constraints, blocker, preemption, pins_cpu, plugins, claims }
     }
 
     pub fn set_runs_as(&mut self, runs_as: Option<RunsAs>) {
@@ -142,21 +149,39 @@ impl Shape {
         peak
     }
 
-    /// Thousandths of GPU compute requested. A share that names only memory requests none.
+    /// Thousandths of GPU compute requested. A share that names only memory requests none, and of
+    /// claims only the whole cards count that they are sure to take.
     pub fn gpu_milli(&self) -> i128 {
+        let claimed = self.claims.as_ref().map_or(0, |claims| claims.least_whole_cards());
         self.peak(|request| i128::from(request.count) * i128::from(request.share.on(0).milli))
+            + i128::from(claimed) * i128::from(WHOLE_MILLI)
     }
 
-    /// Millionths of a GPU that a quota counts, on cards with `card_mib` of memory.
+    pub fn asks_for_gpus(&self) -> bool {
+        !self.cards.is_empty() || self.claims.as_ref().is_some_and(|claims| claims.asks_for_gpus())
+    }
+
+    /// The least that a quota counts of one resource for the pod's claims.
+    pub fn least_claimed(&self, resource: &str) -> i128 {
+        self.claims.as_ref().map_or(0, |claims| claims.least_charge().get(resource))
+    }
+
+    /// Millionths of a GPU that a quota counts, on cards with `card_mib` of memory. For claims, this
+    /// and [`Self::charge_on`] give the least that it could be.
     pub fn gpu_micros_on(&self, card_mib: u32) -> i128 {
         self.peak(|request| {
             i128::from(request.count) * request.share.on(card_mib).quota_micros(card_mib)
-        })
+        }) + self.least_claimed(names::GPU)
     }
 
     /// What a quota would count, on cards of `model` with `card_mib` of memory.
     pub fn charge_on(&self, model: &str, card_mib: u32) -> Amounts {
         let mut charge = Amounts::clone(&self.resources);
+        if let Some(claims) = &self.claims {
+            let mut claimed = claims.least_charge();
+            claimed.take(names::GPU);
+            charge.add_all(&claimed, 1);
+        }
         charge.add_gpus(model, self.gpu_micros_on(card_mib));
         charge
     }

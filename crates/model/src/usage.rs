@@ -1,6 +1,7 @@
 //! What is allocated on nodes, cards and queues, and the check that guards every placement.
 
 mod adjust;
+mod claimed;
 mod cores;
 mod linked_cards;
 mod place;
@@ -15,6 +16,7 @@ use crate::adjustments::Adjustments;
 use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::cards::{Card, CardUsage, FreeCard, Portion};
 use crate::device_topology::DeviceTopology;
+use crate::dra::{Bookings, NodeDevices};
 use crate::node::{Capacity, Inventory, NodeId};
 use crate::placement::{CardCharge, Placement};
 use crate::{HashMap, names};
@@ -37,6 +39,11 @@ pub struct NodeUsage {
     pub pinned: BTreeMap<u32, i64>,
     #[serde(default)]
     pub adjustments: Option<Arc<Adjustments>>,
+    /// The devices of the node's ResourceSlices.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub devices: Option<Arc<NodeDevices>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bookings: Option<Arc<Bookings>>,
 }
 
 impl NodeUsage {
@@ -46,7 +53,16 @@ impl NodeUsage {
 
     /// Cards that are gone from `inventory` keep their slots and their allocations.
     pub fn set_inventory(&mut self, inventory: &Inventory) {
-        let inventory = self.adjust(|adjustments| adjustments.overlay(inventory));
+        self.with_derived_cards(|usage| {
+            if let Some(devices) = &inventory.devices {
+                usage.set_devices(devices);
+            }
+            let inventory = usage.adjust(|adjustments| adjustments.overlay(inventory));
+            usage.set_capacity_and_cards(&inventory);
+        });
+    }
+
+    fn set_capacity_and_cards(&mut self, inventory: &Inventory) {
         self.generation += 1;
         self.capacity = inventory.capacity.clone();
         self.model = inventory.model.as_str().into();
@@ -54,7 +70,7 @@ impl NodeUsage {
         for card in &mut self.cards {
             card.present = false;
         }
-        for spec in &inventory.cards {
+        for spec in inventory.cards.iter().chain(&self.cards_of_slices(inventory)) {
             match self.cards.iter_mut().find(|card| *card.id == spec.id) {
                 Some(card) => {
                     card.memory_mib = spec.memory_mib;
@@ -105,22 +121,30 @@ impl NodeUsage {
             || self
                 .cards
                 .iter()
-                .any(|card| card.is_overbooked() && (card.present || !self.has_agent()))
+                .any(|card| card.is_overbooked() && !self.is_harmlessly_absent(card))
     }
 
     pub fn covers(&self, resources: &Amounts) -> bool {
         resources.iter().all(|(name, amount)| self.free(name).is_none_or(|free| amount <= free))
     }
 
+    /// What is free for containers' requests, which the cards of a slice are not.
     pub fn free_cards(&self) -> SmallVec<[FreeCard; 8]> {
+        if self.cards_need_claims() {
+            return self.cards.iter().map(|_| FreeCard::default()).collect();
+        }
         self.cards.iter().map(Card::free).collect()
     }
 
-    /// The same node with no pods. Manual usage stays.
+    /// The same node with no pods. Manual usage stays, and so do the claims that no pod has.
     pub fn without_pods(&self) -> Self {
         let mut usage = Self { used: Amounts::default(), pinned: BTreeMap::new(), ..self.clone() };
         for card in &mut usage.cards {
             card.used = CardUsage::default();
+        }
+        usage.bookings = None;
+        if let Some(devices) = &self.devices {
+            usage.with_derived_cards(|usage| usage.book(&devices.held, 1));
         }
         if let Some(adjustments) = &self.adjustments {
             for placement in adjustments.usage.values() {
@@ -142,6 +166,11 @@ impl NodeUsage {
             used.memory_mib = used.memory_mib.max(other.used.memory_mib);
             used.whole = used.whole.max(other.used.whole);
         }
+        if let Some(other) = &other.bookings {
+            self.with_derived_cards(|usage| {
+                Arc::make_mut(usage.bookings.get_or_insert_default()).narrow_to(other);
+            });
+        }
     }
 
     pub fn admits(&self, placement: &Placement) -> bool {
@@ -153,8 +182,9 @@ impl NodeUsage {
         };
         placement.generation == self.generation
             && !self.is_overbooked()
-            && self.covers(&placement.resources)
-            && placement.cards.iter().all(card_admits)
+            && self.covers(&placement.resources_of_node())
+            && placement.cards.iter().all(|charge| charge.is_claimed || card_admits(charge))
+            && self.admits_claims(&placement.claims)
             && self.admits_pins(&placement.cores)
     }
 
@@ -167,12 +197,15 @@ impl NodeUsage {
     }
 
     fn charge(&mut self, placement: &Placement, sign: i64) {
-        self.used.add_all(&placement.resources, sign.into());
+        self.used.add_all(&placement.resources_of_node(), sign.into());
+        if !placement.claims.is_empty() {
+            self.with_derived_cards(|usage| usage.book(&placement.claims, sign));
+        }
         for (core, milli) in &placement.cores {
             *self.pinned.entry(*core).or_default() += sign * i64::from(*milli);
             self.pinned.retain(|_, milli| *milli != 0);
         }
-        for charge in &placement.cards {
+        for charge in placement.cards.iter().filter(|charge| !charge.is_claimed) {
             // Only a damaged ledger lacks the card, and an audit must still be able to run.
             let Some(Card { used, .. }) = self.cards.get_mut(charge.slot as usize) else {
                 continue;
@@ -191,6 +224,7 @@ impl Capacity {
             capacity.nodes += 1;
             capacity.amounts.add_all(&usage.capacity, 1);
             capacity.amounts.add_gpus(&usage.model, usage.present_cards() as i128 * MICROS_PER_GPU);
+            capacity.amounts.add_all(&usage.extra_capacity(), 1);
         }
         capacity
     }
@@ -226,12 +260,12 @@ impl QueueUsage {
 
     pub fn add(&mut self, placement: &Placement) {
         self.used.add_all(&placement.resources, 1);
-        self.used.add_gpus(&placement.model, placement.gpu_micros);
+        placement.add_devices_to(&mut self.used, 1);
     }
 
     pub fn remove(&mut self, placement: &Placement) {
         self.used.add_all(&placement.resources, -1);
-        self.used.add_gpus(&placement.model, -placement.gpu_micros);
+        placement.add_devices_to(&mut self.used, -1);
     }
 }
 

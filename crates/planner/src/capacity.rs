@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use berth_model::card_fit::CardFit;
-use berth_model::cards::{CardRequest, ContainerRole, FreeCard};
+use berth_model::cards::{Card, CardRequest, ContainerRole, FreeCard};
 use berth_model::constraints::Constraints;
 use berth_model::shape::Shape;
 use berth_model::usage::NodeUsage;
@@ -44,6 +44,8 @@ pub struct FreeCapacity {
     pub pods: Option<i64>,
     others: SmallVec<[(u32, i64); 2]>,
     pub cards: SmallVec<[FreeCard; 8]>,
+    /// See [`NodeUsage::cards_need_claims`].
+    pub cards_need_claims: bool,
 }
 
 impl FreeCapacity {
@@ -52,7 +54,12 @@ impl FreeCapacity {
         if usage.is_overbooked() {
             return Self::default();
         }
-        let mut free = Self { is_schedulable: true, cards: usage.free_cards(), ..Self::default() };
+        let mut free = Self {
+            is_schedulable: true,
+            cards: usage.cards.iter().map(Card::free).collect(),
+            cards_need_claims: usage.cards_need_claims(),
+            ..Self::default()
+        };
         for (name, capacity) in usage.capacity.iter() {
             let left = clamp_to_i64(capacity - usage.used.get(name));
             match name {
@@ -81,6 +88,7 @@ impl FreeCapacity {
             && demand.memory <= self.memory
             && self.is_schedulable
             && self.pods != Some(0)
+            && (!self.cards_need_claims || demand.has_claims || demand.cards.is_empty())
             && demand.others.iter().all(|&(resource, amount)| amount <= self.other(resource))
     }
 
@@ -124,7 +132,8 @@ impl FreeCapacity {
     }
 }
 
-/// What a pod requests, without the container names that would only set equal pods apart.
+/// What a pod requests, without the container names that would only set equal pods apart. Of
+/// claims it has only the whole cards that they are sure to take, so such a pod may yet not fit.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Demand {
     pub cpu: i64,
@@ -132,19 +141,30 @@ pub struct Demand {
     pub others: SmallVec<[(u32, i64); 2]>,
     pub cards: SmallVec<[CardRequest; 1]>,
     pub constraints: Arc<Constraints>,
+    pub has_claims: bool,
 }
 
 impl Demand {
     pub fn of(shape: &Shape, resources: &ResourceNames) -> Self {
         let unnamed = |request: &CardRequest| CardRequest { container: String::new(), ..*request };
-        let cards = shape.cards.iter().map(unnamed).collect();
+        let count = shape.claims.as_ref().map_or(0, |claims| claims.least_whole_cards());
+        let claimed = (count > 0).then(|| CardRequest {
+            container: String::new(),
+            role: ContainerRole::Main,
+            count,
+            share: Default::default(),
+        });
+        let cards = shape.cards.iter().map(unnamed).chain(claimed).collect();
+        let has_claims = shape.claims.is_some();
         let constraints = shape.constraints.clone();
-        let mut demand = Self { cpu: 0, memory: 0, others: SmallVec::new(), cards, constraints };
+        let mut demand =
+            Self { cpu: 0, memory: 0, others: SmallVec::new(), cards, constraints, has_claims };
         for (name, amount) in shape.resources.iter() {
             match name {
                 names::CPU => demand.cpu = clamp_to_i64(amount),
                 names::MEMORY => demand.memory = clamp_to_i64(amount),
                 names::PODS => {}
+                _ if shape.claims.as_ref().is_some_and(|claims| claims.serves(name)) => {}
                 _ => demand
                     .others
                     .push((resources.find(name).unwrap_or(NOT_OFFERED), clamp_to_i64(amount))),

@@ -35,6 +35,8 @@ struct ClassKey {
 struct ClassSlot {
     class: usize,
     position: usize,
+    /// Rises with each change of the node's usage.
+    revision: u64,
 }
 
 #[derive(Default)]
@@ -140,6 +142,11 @@ impl Cluster {
         self.slots[node].class
     }
 
+    /// Equal for as long as neither the node's usage nor [`Self::version`] changes.
+    pub fn revision_of(&self, node: usize) -> u64 {
+        self.slots[node].revision
+    }
+
     /// Each distinct free capacity among the eligible nodes, with the nodes that have it.
     pub fn capacities_of<'a>(
         &'a self,
@@ -185,7 +192,8 @@ impl Cluster {
             return;
         }
         let key = self.key_for(node);
-        let ClassSlot { class, position } = self.slots[node];
+        self.slots[node].revision += 1;
+        let ClassSlot { class, position, .. } = self.slots[node];
         let old = &mut self.classes[class];
         if old.free == key.free {
             return;
@@ -219,7 +227,8 @@ impl Cluster {
             });
             self.classes.len() - 1
         });
-        self.slots[node] = ClassSlot { class, position: self.classes[class].nodes.len() };
+        let position = self.classes[class].nodes.len();
+        self.slots[node] = ClassSlot { class, position, ..self.slots[node] };
         self.classes[class].nodes.push(node);
     }
 }

@@ -28,13 +28,19 @@ impl Planner {
         let mut known = HashMap::default();
         let accepted =
             cluster.by_name.iter().map(|position| (*position, &cluster.nodes[*position]));
-        let accepted = accepted.filter(|(_, node)| shape.constraints.check(&node.spec).is_ok());
+        let booked = self.nodes_of_shared_claims(shape);
+        let accepted = accepted.filter(|(_, node)| {
+            shape.constraints.check(&node.spec).is_ok() && booked.iter().all(|id| *id == node.id)
+        });
         let count = |(node, state): (usize, &'_ NodeState)| {
             let usage = &state.usage;
-            // A class records neither which cores are pinned nor their NUMA nodes.
+            // A class records neither which cores are pinned nor their NUMA nodes, nor devices.
             let cores = shape.pins_cpu.then(|| usage.core_layout());
             let key = (cluster.class_of(node), cores);
-            let (copies, limit) = *known.entry(key).or_insert_with(|| usage.copies(shape));
+            let (copies, limit) = match shape.claims {
+                Some(_) => usage.copies(shape),
+                None => *known.entry(key).or_insert_with(|| usage.copies(shape)),
+            };
             NodeCopies { node, fit: usage.fit(shape, copies), limit }
         };
         accepted.map(count).collect()

@@ -7,6 +7,7 @@ use berth_model::amounts::format_amount;
 use berth_model::card_fit::any_fit;
 use berth_model::cards::{CardRequest, Portion};
 use berth_model::constraints::{Mismatch, Platform};
+use berth_model::dra::{DeviceObstacle, device_obstacle};
 use berth_model::names;
 use berth_model::reason::{Cause, Reason, counted};
 use berth_model::shape::Shape;
@@ -19,6 +20,7 @@ use crate::request::{Request, group_by_shape};
 
 /// A message lists this many obstacles, commonest first.
 const OBSTACLES_SHOWN: usize = 6;
+const AWAY_FROM_CLAIM: &str = "out of reach of the devices that its shared claim has";
 
 /// How many nodes lack a resource, and the most that any of those nodes has free.
 #[derive(Default)]
@@ -44,6 +46,10 @@ struct Shortages<'a> {
     /// Nodes whose cards fit each container, but not all containers at once.
     cards_together: usize,
     over_capacity: usize,
+    /// Nodes whose GPUs are devices of a slice, which no DeviceClass serves as `nvidia.com/gpu`.
+    cards_need_claims: usize,
+    /// What keeps the pod's claims from nodes, by its text, with the count of those nodes.
+    devices: BTreeMap<String, (usize, DeviceObstacle)>,
     /// Nodes that have everything but cores to pin.
     without_cores: usize,
     /// Some node has the cards, but not the rest.
@@ -56,7 +62,10 @@ impl<'a> Shortages<'a> {
             self.over_capacity += nodes;
             return;
         }
-        for (resource, amount) in shape.resources.iter() {
+        let is_claimed = |resource: &str| {
+            shape.claims.as_ref().is_some_and(|it| it.serves(resource) && !usage.offers(resource))
+        };
+        for (resource, amount) in shape.resources.iter().filter(|(name, _)| !is_claimed(name)) {
             let left = match resource {
                 names::CPU => Some(free.cpu.into()),
                 names::MEMORY => Some(free.memory.into()),
@@ -66,6 +75,17 @@ impl<'a> Shortages<'a> {
             if let Some(left) = left.filter(|left| *left < amount) {
                 self.resources.entry(resource).or_default().add(nodes, left);
             }
+        }
+        if let Some(obstacle) = shape.claims.as_ref().and_then(|it| device_obstacle(usage, it)) {
+            return self.add_device_obstacle(obstacle);
+        }
+        if is_claimed(names::GPU) {
+            self.has_cards = true;
+            return;
+        }
+        if free.cards_need_claims && !shape.cards.is_empty() {
+            self.cards_need_claims += nodes;
+            return;
         }
         let cards = &free.cards;
         let fitting = |card_request: &CardRequest| {
@@ -90,10 +110,26 @@ impl<'a> Shortages<'a> {
         }
     }
 
-    fn cause(&self) -> Option<Cause> {
+    fn add_device_obstacle(&mut self, obstacle: DeviceObstacle) {
+        let known = self.devices.entry(obstacle.text.clone());
+        let (nodes, merged) = known.or_insert_with(|| (0, obstacle.clone()));
+        *nodes += 1;
+        merged.merge(obstacle);
+    }
+
+    fn cause(&self, shape: &Shape) -> Option<Cause> {
         if self.has_cards {
             Some(Cause::InsufficientResources)
-        } else if self.cards_together > 0 || !self.cards.is_empty() {
+        } else if self.devices.values().any(|(_, obstacle)| obstacle.error.is_some()) {
+            Some(Cause::SelectorError)
+        } else if !self.devices.is_empty() && !shape.asks_for_gpus() {
+            Some(Cause::InsufficientDevices)
+        } else if self.cards_together
+            + self.cards_need_claims
+            + self.cards.len()
+            + self.devices.len()
+            > 0
+        {
             Some(Cause::InsufficientGpu)
         } else {
             (self.over_capacity > 0).then_some(Cause::NodesUnavailable)
@@ -137,9 +173,11 @@ impl<'a> Shortages<'a> {
         let rest = [
             (self.without_cores, format!("without free cores to pin {cpu} cpu{beside}")),
             (self.cards_together, together),
+            (self.cards_need_claims, "whose GPUs only a ResourceClaim can get".to_owned()),
             (self.over_capacity, "already over capacity".to_owned()),
         ];
-        cards.chain(resources).chain(rest).filter(|(nodes, _)| *nodes > 0).collect()
+        let devices = self.devices.values().map(|(nodes, obstacle)| (*nodes, obstacle.to_string()));
+        devices.chain(cards).chain(resources).chain(rest).filter(|(nodes, _)| *nodes > 0).collect()
     }
 }
 
@@ -158,6 +196,7 @@ fn describe(mismatch: &Mismatch, shape: &Shape) -> String {
         }
         Mismatch::Flavor => "of none of its queue's flavors".to_owned(),
         Mismatch::Volume => "out of reach of its volumes (their node affinity)".to_owned(),
+        Mismatch::ResourceClaim => AWAY_FROM_CLAIM.to_owned(),
         Mismatch::NoRoot => {
             "whose agent is not root, and so cannot run processes as their submitter".to_owned()
         }
@@ -200,11 +239,20 @@ impl Planner {
             return Reason::new(Cause::NoNodes, "the cluster has 0 nodes");
         }
         let mut shortages = Shortages::default();
+        let booked = self.nodes_of_shared_claims(shape);
         for (free, nodes) in self.cluster.capacities_of(&eligible) {
-            shortages.add(shape, &self.cluster.nodes[nodes[0]].usage, free, nodes.len());
+            // Nodes of one class may differ in their devices.
+            for alike in nodes.chunks(if shape.claims.is_some() { 1 } else { nodes.len() }) {
+                let node = &self.cluster.nodes[alike[0]];
+                if booked.iter().all(|id| *id == node.id) {
+                    shortages.add(shape, &node.usage, free, alike.len());
+                } else {
+                    shortages.add_device_obstacle(DeviceObstacle::new(AWAY_FROM_CLAIM.to_owned()));
+                }
+            }
         }
         let mismatches = self.mismatches(&eligible);
-        let cause = shortages.cause().unwrap_or(match mismatches.last_key_value() {
+        let cause = shortages.cause(shape).unwrap_or(match mismatches.last_key_value() {
             Some((Mismatch::Plugin, _)) => Cause::InsufficientResources,
             Some((Mismatch::Taint(_), _)) => Cause::UntoleratedTaint,
             Some((Mismatch::Cordoned | Mismatch::NotReady, _)) => Cause::NodesUnavailable,

@@ -16,8 +16,9 @@ impl Planner {
             return None;
         }
         self.place_oldest(request).or_else(|| {
-            // The search ignores cores, so it cannot place pinned pods.
-            if !request.may_search || groups.iter().any(|group| group.shape.pins_cpu) {
+            // The search knows neither cores nor claims' devices.
+            let is_beyond_search = |shape: &Shape| shape.pins_cpu || shape.claims.is_some();
+            if !request.may_search || groups.iter().any(|group| is_beyond_search(group.shape)) {
                 return None;
             }
             let placed = search(&mut self.cluster, &groups, request)?;

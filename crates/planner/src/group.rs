@@ -13,6 +13,16 @@ pub type QuotaExcess = (String, i128);
 impl Planner {
     /// Allocates the group in the planner's view. A refusal leaves the view unchanged.
     pub fn place(&mut self, request: Request) -> Option<Placements> {
+        let placements = self.place_by_its_rules(request)?;
+        let members = placements.iter().map(|(member, it)| (request.members[*member], it));
+        if self.keeps_shared_claims_whole(members) {
+            return Some(placements);
+        }
+        self.release_all(&placements);
+        None
+    }
+
+    fn place_by_its_rules(&mut self, request: Request) -> Option<Placements> {
         if self.min_quota_excess(request).is_some() {
             return None;
         }
@@ -66,7 +76,7 @@ impl Planner {
         request.quota.limit.iter().find_map(|(resource, limit)| {
             let amounts = request.members.iter().map(|shape| match resource {
                 names::GPU => shape.gpu_micros_on(self.cluster.card_mib),
-                _ => shape.resources.get(resource),
+                _ => shape.resources.get(resource) + shape.least_claimed(resource),
             });
             let requested = least_total(amounts, request.min_members);
             let exceeds = requested > 0 && request.quota.used.get(resource) + requested > limit;

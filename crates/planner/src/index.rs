@@ -9,6 +9,7 @@ use berth_model::usage::QueueUsage;
 
 use crate::capacity::Demand;
 use crate::cluster::{Cluster, NodeClass};
+use crate::device_scores::DeviceScores;
 use crate::fragments::Fragments;
 use crate::policy::{Scorer, ValuedCapacity};
 use crate::profiles::FilterResult;
@@ -121,6 +122,7 @@ pub struct Index {
     heaps: HashMap<Demand, Heap>,
     entries: usize,
     fragments: Fragments,
+    pub device_scores: DeviceScores,
 }
 
 impl Index {
@@ -131,6 +133,7 @@ impl Index {
             heaps: HashMap::default(),
             entries: 0,
             fragments: Fragments::default(),
+            device_scores: DeviceScores::default(),
         }
     }
 

@@ -5,8 +5,10 @@
 //! describes the policies.
 
 mod capacity;
+mod claims;
 mod cluster;
 mod deploy;
+mod device_scores;
 mod explain;
 mod fragments;
 mod gang;

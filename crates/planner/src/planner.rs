@@ -42,7 +42,7 @@ pub struct Planner {
     mix_is_fixed: bool,
     arrivals: u64,
     /// `None` when the policy is due to be tuned again.
-    index: Option<Index>,
+    pub(crate) index: Option<Index>,
 }
 
 impl Planner {
@@ -149,6 +149,9 @@ impl Planner {
     pub(crate) fn choose_within(&mut self, shape: &Shape, quota: &QueueUsage) -> Option<Choice> {
         let quota = Some(quota).filter(|quota| !quota.limit.is_empty());
         let (demand, eligible) = self.prepare(shape);
+        if shape.claims.is_some() {
+            return self.best_with_claims(shape, &demand, &eligible, quota);
+        }
         let EligibleNodes::Column(column) = eligible else {
             return self.best_of_nodes(shape, &demand, &eligible, quota);
         };
@@ -288,6 +291,9 @@ impl Planner {
         preference: Preference,
         quota: Option<&QueueUsage>,
     ) -> Option<Choice> {
+        if shape.claims.is_some() {
+            return self.on_node_with_claims(shape, node, preference, quota);
+        }
         let free = FreeCapacity::of(&self.cluster.nodes[node].usage, &mut self.cluster.resources);
         let costs = &self.index.as_ref()?.costs;
         let state = &self.cluster.nodes[node];

@@ -46,6 +46,7 @@ impl<'a> Request<'a> {
         let card_requests = || self.members.iter().flat_map(|shape| &shape.cards);
         card_requests().any(|card_request| card_request.share.memory_mib.is_some())
             || card_requests().count() > self.members.len()
+            || self.members.iter().any(|shape| shape.claims.is_some())
             || self.members.len() > self.min_members
             || self.quota.limit.iter().any(|(resource, _)| names::is_model(resource))
     }

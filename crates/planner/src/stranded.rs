@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use berth_model::HashMap;
 use berth_model::changes::NodeState;
+use berth_model::placement::Placement;
 use berth_model::shape::{FitKeyRef, Shape};
 
 /// Past this many, the rarest shapes are left out.
@@ -42,7 +43,7 @@ struct GpuPods<'a>(Vec<(&'a Shape, f64)>);
 impl<'a> GpuPods<'a> {
     fn new(shapes: impl Iterator<Item = (&'a Shape, u64)>) -> Self {
         let mut counts: HashMap<FitKeyRef, (&Shape, f64)> = HashMap::default();
-        for (shape, pods) in shapes.filter(|(shape, _)| !shape.cards.is_empty()) {
+        for (shape, pods) in shapes.filter(|(shape, _)| shape.asks_for_gpus()) {
             counts.entry(shape.fit_key_ref()).or_insert((shape, 0.0)).1 += pods as f64;
         }
         let mut counts: Vec<_> = counts.into_values().collect();
@@ -56,16 +57,21 @@ impl<'a> GpuPods<'a> {
 
     /// In cards.
     fn stranded_on(&self, node: &NodeState) -> f64 {
-        let cards = node.usage.free_cards();
+        let cards: Vec<_> = node.usage.cards.iter().map(|card| card.free()).collect();
         let is_over_capacity = node.usage.is_overbooked();
         let unusable = |shape: &Shape| {
             let fits = !is_over_capacity && shape.might_fit(node);
+            let fits = fits
+                && (shape.claims.is_none() || Placement::on(node.id, &node.usage, shape).is_some());
             let lost = cards.iter().filter(|card| {
-                !(fits
-                    && shape
-                        .cards
-                        .iter()
-                        .any(|request| request.share.on(card.card_mib).within(card.free)))
+                let mut requests = shape.cards.iter();
+                let is_usable = match &shape.claims {
+                    Some(claims) if shape.cards.is_empty() => {
+                        claims.least_whole_cards() == 0 || card.is_empty()
+                    }
+                    _ => requests.any(|request| request.share.on(card.card_mib).within(card.free)),
+                };
+                !(fits && is_usable)
             });
             f64::from(lost.map(|card| card.usable_milli()).sum::<u32>()) / 1000.0
         };

@@ -40,7 +40,13 @@ fn node_state(number: usize, node: &TestNode) -> NodeState {
         [("zone".into(), node.zone.to_string()), ("host".into(), number.to_string())].into();
     let spec = NodeSpec { name: format!("n{number}"), labels, ..NodeSpec::default() };
     let capacity = [(names::CPU, node.cpu * 1000)].into_iter().collect();
-    let draft = NodeDraft { spec, capacity, card_count: node.cards, card_mib: CARD_MIB };
+    let draft = NodeDraft {
+        spec,
+        capacity,
+        card_count: node.cards,
+        card_mib: CARD_MIB,
+        devices: Default::default(),
+    };
     let mut usage = NodeUsage::default();
     usage.set_inventory(&draft.inventory());
     NodeState { id: NodeId(number as i64), spec: Arc::new(draft.spec), usage }

@@ -81,9 +81,12 @@ impl Planner {
             } else {
                 COPIES_MAX
             };
+            let booked = self.nodes_of_shared_claims(group.shape);
             for (free, nodes) in self.cluster.capacities_of(&eligible) {
                 let fitting = free.copies_at_most(&demand).min(most);
-                for node in nodes {
+                let can_reach =
+                    |node: &&usize| booked.iter().all(|id| *id == self.nodes()[**node].id);
+                for node in nodes.iter().filter(can_reach) {
                     copies[*node] += fitting;
                 }
             }

@@ -26,6 +26,10 @@ fn remedy_for(cause: Cause, pod: &Pod, spec: Option<&QueueSpec>) -> Option<Strin
         Cause::VolumeUnavailable => {
             "create its claim, or the volume that the claim waits for".to_owned()
         }
+        Cause::ResourceClaimUnavailable => {
+            "create the ResourceClaim, template or DeviceClass that it waits for".to_owned()
+        }
+        Cause::SelectorError => "guard the selector with has(), or correct it".to_owned(),
         Cause::NotAdmitted => "fix the problem in the message, and create the pod again".to_owned(),
         Cause::NeighbourConflict => {
             "add a node, change the pods around it, or loosen its ports, affinity or spread"

@@ -78,8 +78,8 @@ pub(crate) fn gpus(micros: i128) -> f64 {
 /// A sort key for a shape's size class, and the name of the class.
 pub(crate) fn size_of(shape: &Shape) -> (i128, String) {
     match (shape.gpu_milli() + 999) / 1000 {
-        _ if shape.cards.is_empty() => (-1, "no GPU".to_owned()),
-        _ if !shape.takes_whole_cards() => (0, "GPU share".to_owned()),
+        _ if !shape.asks_for_gpus() => (-1, "no GPU".to_owned()),
+        cards if cards == 0 || !shape.takes_whole_cards() => (0, "GPU share".to_owned()),
         cards => (cards, counted(cards, "GPU")),
     }
 }

@@ -194,6 +194,7 @@ impl Job {
             "" | names::CANCELLED => "None",
             "InsufficientResources"
             | "InsufficientGpu"
+            | "InsufficientDevices"
             | "GangDoesNotFit"
             | "NeighbourConflict" => "Resources",
             "Queued" | "RoomHeld" => "Priority",

@@ -171,7 +171,7 @@ fn findings(
     let (from_now_on, records) = simulate(&catalog, objects.clone())?;
     for object in objects.iter_mut().filter(|object| !node_owned_pods.contains(&object.key)) {
         if let Some(pod) = object.pod_mut()
-            && !pod.shape.cards.is_empty()
+            && pod.shape.asks_for_gpus()
             && pod.outcome.is_none()
         {
             pod.node = None;

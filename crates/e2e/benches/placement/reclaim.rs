@@ -59,7 +59,13 @@ fn full_cluster(nodes: usize) -> Core {
     let node = |number: usize| {
         let spec = NodeSpec { name: format!("n{number}"), ..NodeSpec::default() };
         let capacity = [(names::CPU, 64_000)].into_iter().collect();
-        let draft = NodeDraft { spec, capacity, card_count: CARDS, card_mib: 81_920 };
+        let draft = NodeDraft {
+            spec,
+            capacity,
+            card_count: CARDS,
+            card_mib: 81_920,
+            devices: Default::default(),
+        };
         let mut usage = NodeUsage::default();
         usage.set_inventory(&draft.inventory());
         NodeState { id: NodeId(number as i64), spec: Arc::new(draft.spec), usage }

@@ -3,6 +3,7 @@
 
 mod daily;
 mod dashboard;
+mod dra;
 mod faults;
 mod fuzzed;
 mod gpus;

@@ -20,6 +20,9 @@ fn needs_action(pod: &Pod, allocation: &MirroredAllocation) -> bool {
 impl Leader<'_> {
     pub(super) fn apply_action_results(&mut self) {
         for (uid, result) in self.actions.take_results() {
+            if let ActionResult::ClaimsFailed { unwritten, .. } = &result {
+                unwritten.iter().for_each(|key| self.pending_writes.settle(key, uid));
+            }
             let Some(pod) = self.view.pods.get_mut(&uid) else {
                 self.apply_workload_result(uid, result);
                 continue;
@@ -32,7 +35,16 @@ impl Leader<'_> {
                     self.view.mark_bound(uid, node, devices);
                     self.view.changed.pods_to_check.insert(uid);
                 }
+                ActionResult::ClaimsWritten => {
+                    // The time for which the call waited its turn does not count toward the deadline.
+                    if let Some(action) = self.actions.by_pod.get_mut(&uid) {
+                        *action = PodAction::new(action.attempt, Instant::now());
+                    }
+                }
                 ActionResult::BindVoided { attempt } => {
+                    for (key, _) in self.claims_to_undo(uid) {
+                        self.pending_writes.settle(&key, uid);
+                    }
                     self.actions.ledger_writes.voided_binds.push((uid, attempt))
                 }
                 ActionResult::Evicted => self.record_eviction(uid),
@@ -44,7 +56,7 @@ impl Leader<'_> {
                     self.actions.ledger_writes.cancelled_evictions.push(uid);
                 }
                 ActionResult::RetryLater | ActionResult::Patched(_) => {}
-                ActionResult::Failed(error) => {
+                ActionResult::Failed(error) | ActionResult::ClaimsFailed { error, .. } => {
                     let Some(action) = self.actions.by_pod.get_mut(&uid) else { continue };
                     // A disruption budget answers with 429.
                     if ![404, 409, 429].contains(&error.code) {

@@ -1,4 +1,4 @@
-//! Binds a placed pod, once its node's agent and its volumes are ready.
+//! Binds a placed pod, once its node's agent, its volumes and its ResourceClaims are ready.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,6 +7,7 @@ use berth_kube::resources::{POD, VOLUME, VOLUME_CLAIM};
 use berth_kube::{Api, ApiError, Call};
 use berth_manifest::{SELECTED_NODE, text};
 use berth_model::inter_pod::{UnboundClaim, VolumeSource};
+use berth_model::names::HOSTNAME_LABEL;
 use berth_model::node::NodeSpec;
 use berth_model::reason::Cause;
 use berth_model::shape::Shape;
@@ -19,14 +20,14 @@ use uuid::Uuid;
 
 use super::Leader;
 use super::cache::devices_annotation;
+use super::claim_writes::ClaimState;
 use crate::annotations::{ADOPTED, KEEP_POD, KUEUE_FINALIZER, KUEUE_GATES};
+use crate::claim_calls::reserve_all;
 use crate::pod_actions::ActionResult;
 use crate::view::{Pod, gang_key, object_reference};
 
 /// Provisioning a volume may take this many times `bind_deadline`.
 const VOLUME_DEADLINE_FACTOR: u32 = 10;
-
-const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 
 pub struct PendingBind {
     pub uid: Uuid,
@@ -38,6 +39,7 @@ enum Readiness {
     Ready,
     NeedsAgent,
     NeedsVolumes,
+    NeedsClaims(ClaimState),
     /// The node is gone, or no longer suits the pod.
     NodeUnsuitable,
 }
@@ -64,14 +66,19 @@ impl Leader<'_> {
         }
         let Some((shape, node)) = self.shape_and_node(uid) else { return Readiness::NeedsVolumes };
         let claims = unbound_claims(shape);
+        let claim_state = self.claim_state(uid, shape);
         if shape.constraints.check(node).is_err()
             || claims.iter().any(|claim| claim.source_on(node, |_| false).is_none())
         {
             Readiness::NodeUnsuitable
+        } else if matches!(claim_state, ClaimState::Void(_)) {
+            Readiness::NeedsClaims(claim_state)
         } else if shape.blocker.is_some() || !claims.is_empty() {
             Readiness::NeedsVolumes
         } else if allocation.node_has_agent && !allocation.is_acknowledged {
             Readiness::NeedsAgent
+        } else if claim_state != ClaimState::Reserved {
+            Readiness::NeedsClaims(claim_state)
         } else {
             Readiness::Ready
         }
@@ -91,6 +98,17 @@ impl Leader<'_> {
                 let refusal = action.refusal.as_ref()?;
                 after(deadline, format!("Kubernetes refused to bind a pod ({refusal})"))
             }
+            Readiness::NeedsClaims(ClaimState::Void(why)) => Some(format!("{why}, on node {node}")),
+            Readiness::NeedsClaims(ClaimState::Awaited(what)) => {
+                after(deadline, (*what).to_owned())
+            }
+            Readiness::NeedsClaims(_) => {
+                let refusal = action.refusal.as_ref()?;
+                after(
+                    deadline,
+                    format!("Kubernetes refused to allocate a ResourceClaim ({refusal})"),
+                )
+            }
             Readiness::NeedsAgent => {
                 after(deadline, format!("the agent of node {node} did not answer"))
             }
@@ -108,7 +126,7 @@ impl Leader<'_> {
     pub(super) fn bind(&mut self, pods: Vec<PendingBind>) {
         let mut blocked_gangs: HashSet<_> = self
             .actions
-            .binding_volumes
+            .preparing
             .iter()
             .filter_map(|uid| gang_of(self.view.pods.get(uid)?))
             .collect();
@@ -124,6 +142,12 @@ impl Leader<'_> {
             match (reason, readiness) {
                 (Some(reason), _) => self.actions.ledger_writes.abandoned.push((uid, reason)),
                 (None, Readiness::Ready) if is_due => ready.push(uid),
+                (None, Readiness::NeedsClaims(ClaimState::Unwritten)) if is_due => {
+                    match gang_of(&self.view.pods[&uid]) {
+                        Some(_) => self.write_claims(uid),
+                        None => ready.push(uid),
+                    }
+                }
                 (None, Readiness::NeedsVolumes) if is_due => self.bind_volumes(uid),
                 _ => {}
             }
@@ -177,8 +201,18 @@ impl Leader<'_> {
         Call::strategic_merge(POD.path(&pod.namespace, &pod.name), patch)
     }
 
+    fn write_claims(&mut self, uid: Uuid) {
+        let Some(claims) = self.begin_claim_writes(uid) else { return };
+        let api = self.bridge.api.clone();
+        self.actions.preparing.insert(uid);
+        self.actions.start_one(uid, async move {
+            Ok(reserve_all(&api, &claims).await.err().unwrap_or(ActionResult::ClaimsWritten))
+        });
+    }
+
     /// The Binding names the pod's `resourceVersion`, so any later write to the pod voids the bind.
     fn send_bind(&mut self, uid: Uuid) {
+        let Some(claims) = self.begin_claim_writes(uid) else { return };
         let pod = &self.view.pods[&uid];
         let allocation = &self.cache.allocations[&uid];
         // Checking for unknown fields costs the API server a slower decoder.
@@ -192,13 +226,25 @@ impl Leader<'_> {
         if !pod.instructs_autoscalers && self.must_stay_on_node(pod) {
             annotations.extend(KEEP_POD.map(|(key, value)| (key.to_owned(), value.to_owned())));
         }
+        let extended = self.extended_status(uid);
+        let status_path = pod.path("status");
         let lift_gates = pod.has_kueue_gate.then(|| self.lift_kueue_gates(uid, &node));
         let name = pod.name.clone();
         let mut version = pod.version.clone();
         let api = self.bridge.api.clone();
         self.actions.start_one(uid, async move {
+            if let Err(failure) = reserve_all(&api, &claims).await {
+                return Ok(failure);
+            }
             if let Some(call) = lift_gates {
-                version = text(&api.send(&call).await?["metadata"]["resourceVersion"]).to_owned();
+                version = api.version_after(&call).await?;
+            }
+            if let Some(extended) = extended {
+                let patch = json!({
+                    "metadata": {"uid": uid, "resourceVersion": version},
+                    "status": {"extendedResourceClaimStatus": extended},
+                });
+                version = api.version_after(&Call::merge(status_path, patch)).await?;
             }
             let binding = Binding {
                 metadata: ObjectMeta {
@@ -258,7 +304,7 @@ impl Leader<'_> {
             ));
         }
         let api = self.bridge.api.clone();
-        self.actions.binding_volumes.insert(uid);
+        self.actions.preparing.insert(uid);
         self.actions.start_one(uid, async move {
             for (volume, claim) in volumes {
                 prebind_volume(&api, &volume, claim).await?;

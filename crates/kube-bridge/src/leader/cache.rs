@@ -6,6 +6,7 @@ use std::time::Instant;
 use berth_ledger::MirroredAllocation;
 use berth_model::HashMap;
 use berth_model::object::ObjectKey;
+use berth_model::placement::Grant;
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
@@ -33,15 +34,21 @@ impl LedgerCache {
 }
 
 /// The pod's `berth.dev/devices` annotation. It has no card ids on a node without an agent, where a
-/// vendor's plugin chooses the cards.
+/// vendor's plugin chooses the cards. A ResourceClaim's devices are in the claim.
 pub fn devices_annotation(allocation: &MirroredAllocation) -> Option<String> {
-    if allocation.grants == "[]" {
+    let mut grants = allocation.grants.clone();
+    if !allocation.claims.is_empty() {
+        let mut parsed: Vec<Grant> = serde_json::from_str(&grants).ok()?;
+        parsed.retain(|grant| grant.claim.is_none());
+        grants = serde_json::to_string(&parsed).ok()?;
+    }
+    if grants == "[]" {
         return None;
     }
     if allocation.node_has_agent {
-        return Some(allocation.grants.clone());
+        return Some(grants);
     }
-    let mut grants: Vec<Map<String, Value>> = serde_json::from_str(&allocation.grants).ok()?;
+    let mut grants: Vec<Map<String, Value>> = serde_json::from_str(&grants).ok()?;
     for grant in &mut grants {
         grant.remove("id");
     }

@@ -10,6 +10,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::Leader;
+use crate::claim_calls::release_all;
 use crate::pod_actions::ActionResult;
 use crate::victims::{Victim, Victims};
 use crate::view::{Pod, State};
@@ -121,12 +122,13 @@ impl Leader<'_> {
             allocation.node,
             allocation.message.as_deref().unwrap_or_default()
         );
-        // This write changes the pod's version, so a bind still in flight will fail.
-        let void_bind = pod.mark_unscheduled(uid, "Returned", &message, None);
+        let void_bind = pod.void_bind(uid, &message);
+        let claims = self.claims_to_undo(uid);
         self.writer.record_warning(pod.reference(uid), "FailedScheduling", message);
         let api = self.bridge.api.clone();
         self.actions.start_one(uid, async move {
-            api.send(&void_bind).await.map(|_| ActionResult::BindVoided { attempt })
+            release_all(&api, uid, claims, Some(void_bind)).await?;
+            Ok(ActionResult::BindVoided { attempt })
         });
     }
 

@@ -74,6 +74,7 @@ impl Leader<'_> {
         pod.draft.node.is_none()
             && new.blocker.is_none()
             && new.cards == old.cards
+            && new.claims == old.claims
             && pod.draft.queue() == allocation.queue
             && new.constraints.check(node).is_ok()
             && has_same_neighbours

@@ -4,10 +4,13 @@ mod actions;
 mod admission;
 mod binds;
 mod cache;
+mod claim_holds;
+mod claim_writes;
 mod evictions;
 mod failed_cards;
 mod handover;
 mod held_nodes;
+mod pending_writes;
 mod pod_groups;
 mod provisioning;
 mod reconcile;
@@ -27,7 +30,9 @@ use tokio::time::{sleep, timeout};
 
 use self::admission::Admission;
 use self::cache::LedgerCache;
+use self::claim_holds::ClaimHolds;
 use self::failed_cards::CardCounts;
+use self::pending_writes::PendingWrites;
 use self::reconcile::ReconcileState;
 use self::reports::Reports;
 use crate::bridge::Bridge;
@@ -56,6 +61,8 @@ pub struct Leader<'b> {
     view: View,
     cache: LedgerCache,
     actions: PodActions,
+    claim_holds: ClaimHolds,
+    pending_writes: PendingWrites,
     admission: Admission,
     writer: StatusWriter,
     reports: Reports,
@@ -80,6 +87,8 @@ impl<'b> Leader<'b> {
             view,
             cache: LedgerCache::default(),
             actions: PodActions::default(),
+            claim_holds: ClaimHolds::default(),
+            pending_writes: PendingWrites::default(),
             admission: Admission::default(),
             writer: StatusWriter::new(bridge),
             reports: Reports::default(),
@@ -170,6 +179,8 @@ impl<'b> Leader<'b> {
         if is_tick || !self.view.owners.changed.is_empty() {
             self.view.propagate_changes();
         }
+        self.check_claims();
+        self.view.refresh_devices();
         self.view.update_workloads(&|uid| self.cache.digests.contains_key(uid));
         self.store_to_ledger().await?;
         self.fetch_owners();

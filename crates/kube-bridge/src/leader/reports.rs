@@ -131,6 +131,7 @@ impl Leader<'_> {
         }
         self.hold_nodes(reserved.values().cloned().collect());
         self.request_nodes(&of_workloads);
+        self.free_unreserved_claims(&waits);
         self.report_pod_waits(&waits, &reserved);
         self.report_workload_waits(&of_workloads);
         self.update_gang_waits(&waits);

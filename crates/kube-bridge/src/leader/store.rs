@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use berth_bus::Topic;
 use berth_ledger::Result;
 use berth_model::HashSet;
+use berth_model::dra::ClaimAllocation;
 use berth_model::object::{Kind, ObjectKey, Spec};
 use berth_model::pod::Outcome;
 use berth_submission::MirroredPod;
@@ -195,7 +196,7 @@ impl Leader<'_> {
         }
     }
 
-    /// Whether the pod runs, and has no allocation or one with another node or other cards.
+    /// Whether the pod runs, and has no allocation or one with another node or other devices.
     pub(super) fn differs_from_allocation(&self, uid: Uuid) -> bool {
         let Some(pod) =
             self.view.pods.get(&uid).filter(|pod| pod.node.is_some() && pod.outcome.is_none())
@@ -205,6 +206,10 @@ impl Leader<'_> {
         self.cache.allocations.get(&uid).is_none_or(|allocation| {
             pod.node.as_ref() != Some(&allocation.node)
                 || pod.devices.is_some() && pod.devices != devices_annotation(allocation)
+                || !ClaimAllocation::are_among(
+                    &self.view.related.devices.allocated(&pod.claims),
+                    &allocation.claims,
+                )
         })
     }
 

@@ -25,6 +25,7 @@ pub fn needs_nodes(cause: Cause) -> bool {
             | NodesUnavailable
             | InsufficientResources
             | InsufficientGpu
+            | InsufficientDevices
             | NeighbourConflict
             | GangDoesNotFit
             | TopologyUnmet

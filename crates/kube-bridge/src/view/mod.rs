@@ -1,6 +1,7 @@
 //! Kubernetes as last seen, and which changes have yet to be written to the ledger.
 
 mod catalog;
+mod claims;
 mod inheritance;
 mod owner_fetch;
 mod owners;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use berth_kube::resources::VOLCANO_POD_GROUP;
 use berth_kube::sources::{Source, SourceKind, sources};
 use berth_kube::{Api, ApiError, Resource, WatchEvent};
+use berth_manifest::dra::ClaimKey;
 use berth_manifest::{RelatedObjects, WorkloadKinds, text};
 use berth_model::error::Refusal;
 use berth_model::inter_pod::PodAttributes;
@@ -35,6 +37,7 @@ use tokio::task::JoinSet;
 use uuid::Uuid;
 pub use workloads::{State, Workload};
 
+use self::claims::Claims;
 use self::policies::Policies;
 use self::quotas::Quotas;
 use self::workloads::Workloads;
@@ -81,6 +84,7 @@ pub struct View {
     pub catalog: Catalog,
     pub owners: Owners,
     pub related: RelatedObjects,
+    pub claims: Claims,
     quotas: Quotas,
     /// By name and source.
     pub node_groups: BTreeMap<(String, usize), Value>,
@@ -144,6 +148,7 @@ impl View {
             catalog: Catalog::default(),
             owners: Owners::new(kinds),
             related: RelatedObjects::default(),
+            claims: Claims::default(),
             quotas: Quotas::default(),
             node_groups: BTreeMap::new(),
             watch_errors: BTreeMap::new(),
@@ -193,6 +198,8 @@ impl View {
                 if was_failing && self.sources[source].kind == SourceKind::Workload {
                     self.owners.make_all_due();
                 }
+                self.claims.are_pods_stale |=
+                    was_failing && self.sources[source].kind == SourceKind::Devices;
             }
             WatchEvent::Failed(error) => {
                 let is_unavailable = [403, 404].contains(&error.code)
@@ -203,7 +210,9 @@ impl View {
                 if !is_unavailable {
                     self.owners.forget_generations();
                 }
-                self.watch_errors.insert(source, Some(error));
+                let was_working = self.watch_errors.insert(source, Some(error)).flatten().is_none();
+                self.claims.are_pods_stale |=
+                    was_working && self.sources[source].kind == SourceKind::Devices;
             }
             WatchEvent::Deleted { namespace, name, uid } => {
                 self.apply_object(source, namespace, name, &uid, None)
@@ -254,6 +263,9 @@ impl View {
                     None => self.node_groups.remove(&(name, source)),
                 };
                 self.changed.node_labels = true;
+            }
+            SourceKind::Devices => {
+                self.apply_device_object(kind, ClaimKey { namespace, name }, object)
             }
             SourceKind::Quota => {
                 if self.quotas.apply(&namespace, name, object.as_ref()) {

@@ -45,7 +45,7 @@ impl View {
             // A running pod is charged meanwhile, or a pending pod could take its part of the quota.
             let is_running = pod.node.is_some() && pod.outcome.is_none();
             if is_running && self.quotas.has_limit(&pod.namespace) {
-                let decoded = self.decode_pod(pod, manifest, Inheritance::default()).ok()?;
+                let decoded = self.decode_pod(uid, manifest, Inheritance::default()).ok()?;
                 let micros = most_gpu_micros(&decoded.draft.shape, &self.nodes);
                 self.quotas.charge(&pod.namespace, uid, micros, true);
             }
@@ -58,7 +58,7 @@ impl View {
             .collect();
         let decoded = self
             .inheritance(pod, &manifest["metadata"]["labels"])
-            .and_then(|inheritance| self.decode_pod(pod, manifest, inheritance));
+            .and_then(|inheritance| self.decode_pod(uid, manifest, inheritance));
         let DecodedPod {
             mut draft,
             implied_binding,
@@ -189,10 +189,11 @@ impl View {
 
     fn decode_pod(
         &self,
-        pod: &Pod,
+        uid: Uuid,
         manifest: Value,
         inheritance: Inheritance,
     ) -> Result<DecodedPod, FieldError> {
+        let pod = &self.pods[&uid];
         let Inheritance { metadata, binding, member_of, is_admitted_by_berth } = inheritance;
         let is_adopted = is_admitted_by_berth && self.routes(&pod.namespace, &pod.scheduler);
         let disruption_budget = if pod.eviction_refused_at.is_some() {
@@ -202,7 +203,9 @@ impl View {
         } else {
             None
         };
+        let claims = self.resolve_claims((uid, pod), &manifest, is_admitted_by_berth);
         let amend = |context: &mut PodContext| {
+            context.claims = claims;
             context.inherit_from_owner(metadata);
             context.disruption_budget = disruption_budget;
         };
@@ -266,6 +269,9 @@ fn draft_of(Decoded { object, .. }: Decoded) -> PodDraft {
 fn unparsable_draft(pod: &Pod, error: &FieldError, related: &RelatedObjects) -> PodDraft {
     let bare = slim::bare_pod(serde_json::from_str(&pod.manifest).unwrap_or_default());
     let mut draft = decode(0, bare, related, |_| {}).map(draft_of).unwrap_or_default();
+    if pod.node.is_some() {
+        draft.allocated_claims = related.devices.allocated(&pod.claims);
+    }
     let shape = Arc::make_mut(&mut draft.shape);
     Arc::make_mut(&mut shape.resources).set(names::PODS, 1);
     shape.blocker =

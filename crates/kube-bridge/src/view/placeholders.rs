@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use berth_manifest::dra::ClaimReferences;
 use berth_manifest::{items, text};
 use berth_model::error::FieldError;
 use berth_model::{HashSet, names};
@@ -20,12 +21,14 @@ fn placeholder_uid(workload: Uuid, set: &PodSet, index: u32) -> Uuid {
     let resources: Value = berth_manifest::containers_of(&set.pod)
         .map(|container| container["resources"].clone())
         .collect();
+    let claims = set.pod["spec"].get("resourceClaims").map(Value::to_string);
     let digest = Sha256::new()
         .chain_update(workload)
         .chain_update(index.to_be_bytes())
         .chain_update(&set.role)
         .chain_update(resources.to_string())
         .chain_update(text(&set.pod["metadata"]["annotations"][names::GPU_SHARES]))
+        .chain_update(claims.unwrap_or_default())
         .finalize();
     Uuid::from_slice(&digest[..16]).expect("16 bytes")
 }
@@ -164,17 +167,19 @@ impl View {
             is_ours: true,
             is_placeholder: true,
             has_volume_claims,
+            claims: ClaimReferences::of(&object, &Value::Null),
             owner: OwnerRef::of(&object),
             manifest: slim::pod(object),
             ..Pod::default()
         };
+        self.claims.replace_pod(uid, self.pods.get(&uid), Some(&pod));
         self.pods.insert(uid, pod);
         self.changed.pods.insert(uid);
     }
 
     /// The caller has taken it out of its workload.
     pub fn remove_placeholder(&mut self, uid: Uuid) {
-        self.pods.remove(&uid);
+        self.claims.replace_pod(uid, self.pods.remove(&uid).as_ref(), None);
         self.repelling.remove(&uid);
         self.changed.pods.insert(uid);
     }

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use berth_kube::Call;
 use berth_kube::resources::POD;
+use berth_manifest::dra::ClaimReferences;
 use berth_manifest::{RelatedObjects, items, text};
 use berth_model::names;
 use berth_model::node_info::is_device_id;
@@ -47,6 +48,7 @@ pub struct Pod {
     /// The pod says itself whether autoscalers may evict it.
     pub instructs_autoscalers: bool,
     pub has_volume_claims: bool,
+    pub claims: ClaimReferences,
     pub owner: Option<OwnerRef>,
     /// The message of the `PodScheduled` condition, while that condition is false.
     pub unscheduled_message: Option<String>,
@@ -114,6 +116,26 @@ impl Pod {
         message: &str,
         nominated_node: Option<&str>,
     ) -> Call {
+        let patch = self.unscheduled_patch(uid, reason, message, nominated_node);
+        Call::strategic_merge(self.path("status"), patch)
+    }
+
+    /// Changes the pod's version, so that a bind which is still in flight fails.
+    pub fn void_bind(&self, uid: Uuid, message: &str) -> Call {
+        let mut patch = self.unscheduled_patch(uid, "Returned", message, None);
+        if self.claims.extended().is_some() {
+            patch["status"]["extendedResourceClaimStatus"] = Value::Null;
+        }
+        Call::strategic_merge(self.path("status"), patch)
+    }
+
+    fn unscheduled_patch(
+        &self,
+        uid: Uuid,
+        reason: &str,
+        message: &str,
+        nominated_node: Option<&str>,
+    ) -> Value {
         let condition = PodCondition {
             type_: "PodScheduled".into(),
             status: "False".into(),
@@ -127,7 +149,7 @@ impl Pod {
         };
         let metadata = json!({"uid": uid, "resourceVersion": self.version});
         let status = json!({"conditions": [condition], "nominatedNodeName": nominated_node});
-        Call::strategic_merge(self.path("status"), json!({"metadata": metadata, "status": status}))
+        json!({"metadata": metadata, "status": status})
     }
 }
 
@@ -163,8 +185,9 @@ impl View {
             self.quotas.release(&before.namespace, uid);
             self.repelling.remove(&uid);
         }
+        self.claims.replace_pod(uid, before.as_ref(), pod.as_ref());
         fn stored_fields(pod: &Pod) -> impl PartialEq {
-            (&pod.manifest, &pod.node, pod.outcome, pod.is_terminating())
+            (&pod.manifest, &pod.claims, &pod.node, pod.outcome, pod.is_terminating())
         }
         if before.as_ref().map(stored_fields) != pod.as_ref().map(stored_fields) {
             self.changed.pods.insert(uid);
@@ -226,6 +249,7 @@ impl View {
             created: text(&metadata["creationTimestamp"]).to_owned(),
             outcome: Outcome::of_phase(text(&object["status"]["phase"])),
             has_volume_claims,
+            claims: ClaimReferences::of(&object, &object["status"]),
             owner: owner.filter(|_| is_ours || !is_of_node),
             scheduler: scheduler.to_owned(),
             is_placeholder: false,

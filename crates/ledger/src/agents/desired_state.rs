@@ -58,6 +58,7 @@ impl RunRow {
 
     fn cards(&self) -> Result<Vec<Grant>> {
         let mut grants: Vec<Grant> = from_json(&self.grants)?;
+        grants.retain(|grant| grant.claim.is_none());
         grants.retain(|grant| grant.resource == names::GPU);
         Ok(grants)
     }

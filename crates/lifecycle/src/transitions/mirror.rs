@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use berth_model::allocation::Admission;
+use berth_model::dra::ClaimAllocation;
 use berth_model::pod::{Lane, Outcome, PodUid};
 
 use super::overlay::Overlay;
@@ -87,19 +88,20 @@ impl Overlay<'_> {
         }
     }
 
-    /// False if Kubernetes has the pod on another node, or on other cards.
+    /// False if Kubernetes has the pod on another node, or on other cards or devices.
     fn is_bound_as_allocated(
         &self,
         allocation: &AllocationRow,
         node: &str,
         template: &PodTemplate,
     ) -> bool {
-        let grants = allocation.placement.grants.iter();
+        let grants = allocation.placement.grants.iter().filter(|grant| grant.claim.is_none());
         let granted: BTreeSet<_> = grants.map(|grant| (&grant.container, &grant.id)).collect();
         let named: BTreeSet<_> =
             template.named_cards.iter().map(|card| (&card.container, &card.id)).collect();
         self.state.node_ids.get(node) == Some(&allocation.placement.node)
             && (named.is_empty() || named == granted)
+            && ClaimAllocation::are_among(&template.allocated_claims, &allocation.placement.claims)
     }
 
     pub fn mark_terminating(&mut self, uid: PodUid, lane: &Lane) {

@@ -145,6 +145,9 @@ impl<'s> Overlay<'s> {
         let update = &mut delta.follow_ups.usage;
         for old in delta.ended_allocations.keys().filter_map(|id| state.allocation(*id)) {
             update.released.push((old.queue.clone(), old.placement.clone()));
+            if old.placement.charged_shared_claims().next().is_some() {
+                delta.follow_ups.nodes_of_shared_claims.push(old.placement.node);
+            }
         }
         for new in delta.allocations.values() {
             if let Some(old) = state.allocation(new.id)

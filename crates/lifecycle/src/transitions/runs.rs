@@ -64,6 +64,7 @@ impl Overlay<'_> {
         let mut grants = Vec::new();
         for of_resource in devices.iter().filter(|devices| devices.resource != names::GPU) {
             grants.extend(of_resource.ids.iter().map(|id| Grant {
+                claim: None,
                 container: of_resource.container.clone(),
                 resource: of_resource.resource.clone(),
                 id: id.clone(),

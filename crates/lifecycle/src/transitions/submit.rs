@@ -74,6 +74,7 @@ impl Overlay<'_> {
                 lane: template.lane.clone(),
                 priority: template.priority,
                 named_cards: template.named_cards.clone(),
+                allocated_claims: template.allocated_claims.clone(),
                 is_terminating: false,
             });
         }

@@ -47,6 +47,15 @@ impl Overlay<'_> {
         for pod in &update.prebound {
             self.allocate_prebound(pod);
         }
+        // A pod may have joined a claim between the passing on of its charge and the node's lock.
+        for (_, placement) in &update.released {
+            let node = self.delta.usage.nodes.get(&placement.node);
+            if let Some(bookings) = node.and_then(|node| node.bookings.as_ref())
+                && placement.charged_shared_claims().any(|claim| bookings.is_uncharged(claim))
+            {
+                self.delta.follow_ups.nodes_of_shared_claims.push(placement.node);
+            }
+        }
         for removal in &update.removed_nodes {
             self.remove_node_usage(removal)?;
         }
@@ -69,7 +78,8 @@ impl Overlay<'_> {
         if is_mirrored {
             usage.expect_cards(&pod.named_cards);
         }
-        let placement = place_prebound(node, usage, &pod.lane.shape, &pod.named_cards);
+        let placement =
+            place_prebound(node, usage, &pod.lane.shape, &pod.named_cards, &pod.allocated_claims);
         let queue: Arc<str> = self.state.queue_to_charge(&pod.lane).into();
         self.copy_queue_usage(&queue);
         self.delta.usage.record(&queue, &placement);

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 
 use crate::syntax::quoted;
 
-pub fn blocker(spec: &PodSpec, mut unsupported: Vec<String>) -> Option<Reason> {
+pub fn blocker(spec: &PodSpec, unsupported: Vec<String>) -> Option<Reason> {
     if let Some(gates @ [first, ..]) = spec.scheduling_gates.as_deref() {
         let message = format!(
             "it has {} (spec.schedulingGates), such as {}",
@@ -14,9 +14,6 @@ pub fn blocker(spec: &PodSpec, mut unsupported: Vec<String>) -> Option<Reason> {
             quoted(&first.name)
         );
         return Some(Reason::new(Cause::SchedulingGated, message));
-    }
-    if spec.resource_claims.as_ref().is_some_and(|claims| !claims.is_empty()) {
-        unsupported.push("a ResourceClaim (spec.resourceClaims)".to_owned());
     }
     let message = || {
         let count = counted(unsupported.len(), "hard constraint");

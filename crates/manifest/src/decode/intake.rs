@@ -3,13 +3,17 @@
 use berth_model::error::{FieldError, Refusal, Warning};
 
 use berth_model::object::{Object, ObjectKey, Spec};
-use berth_model::{HashMap, limits};
+use berth_model::pod::Outcome;
+use berth_model::{HashMap, HashSet, limits};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::identity::fill_namespace;
 use super::{Decoded, decode};
+use crate::dra::{self, ClaimKey, ClaimReferences};
+use crate::json::text;
 use crate::related::RelatedObjects;
+use crate::syntax::quoted;
 
 #[derive(Default)]
 pub struct Intake {
@@ -19,6 +23,10 @@ pub struct Intake {
     object_count: usize,
     digests: HashMap<ObjectKey, [u8; 16]>,
     related: RelatedObjects,
+    related_count: usize,
+    /// The claims of the prebound pods that a prescan found.
+    claims_of_pods: HashSet<ClaimKey>,
+    has_new_claims: bool,
     is_prescanned: bool,
     default_namespace: Option<String>,
     implied_bindings: std::collections::BTreeMap<ObjectKey, Object>,
@@ -45,10 +53,35 @@ impl Intake {
             kind: &'a str,
         }
         self.is_prescanned = true;
-        if serde_json::from_str(json).is_ok_and(|Head { kind }| RelatedObjects::accepts_kind(kind))
-        {
-            self.related.insert(serde_json::from_str(json).unwrap_or_default());
+        let Ok(Head { kind }) = serde_json::from_str(json) else { return };
+        let parsed = || serde_json::from_str::<Value>(json).unwrap_or_default();
+        if RelatedObjects::accepts_kind(kind) {
+            self.insert_related(parsed());
+        } else if kind == "Pod" && json.contains("esourceClaim") {
+            let pod = parsed();
+            let has_ended = Outcome::of_phase(text(&pod["status"]["phase"])).is_some();
+            if pod["spec"]["nodeName"].is_string() && !has_ended {
+                self.claims_of_pods
+                    .extend(ClaimReferences::of(&pod, &pod["status"]).keys().cloned());
+            }
         }
+    }
+
+    fn insert_related(&mut self, mut object: Value) {
+        fill_namespace(&mut object, self.default_namespace.as_deref());
+        self.has_new_claims |= object["kind"] == dra::RESOURCE_CLAIM;
+        self.related.insert(object);
+    }
+
+    /// An allocated claim that no running pod uses keeps its devices from everybody else.
+    fn refresh_devices(&mut self) {
+        let devices = &mut self.related.devices;
+        if std::mem::take(&mut self.has_new_claims) {
+            for key in Vec::from_iter(devices.allocated_claims().cloned()) {
+                devices.set_held(&key, !self.claims_of_pods.contains(&key));
+            }
+        }
+        devices.refresh();
     }
 
     /// Decodes the next document. `None` for a related object, or an exact duplicate.
@@ -67,12 +100,18 @@ impl Intake {
         if let Some(kind) =
             manifest["kind"].as_str().filter(|kind| RelatedObjects::accepts_kind(kind))
         {
+            if dra::KINDS.contains(&kind) {
+                let label = format!("{kind} {}", quoted(text(&manifest["metadata"]["name"])));
+                let warnings = dra::check(&manifest).map_err(|it| it.in_object(index, &label))?;
+                self.warn(warnings.into_iter().map(|warning| warning.in_object(index, &label)));
+            }
             if self.is_prescanned {
                 return Ok(None);
             }
-            if self.related.count() >= limits::RELATED_OBJECTS {
+            self.related_count += 1;
+            if self.related_count > limits::RELATED_OBJECTS {
                 return Err(refuse(format!(
-                    "one call takes at most {} namespaces and storage objects",
+                    "one call takes at most {} namespaces, storage objects and device objects",
                     limits::RELATED_OBJECTS
                 )));
             }
@@ -83,11 +122,12 @@ impl Intake {
             if kind != "Namespace" {
                 self.warn([warning.in_object(index, kind)]);
             }
-            self.related.insert(manifest);
+            self.insert_related(manifest);
             return Ok(None);
         }
 
         fill_namespace(&mut manifest, self.default_namespace.as_deref());
+        self.refresh_devices();
         let Decoded { object, implied_binding, mut warnings } =
             decode(index, manifest, &self.related, |_| {})?;
         let is_new = self.register(&object).map_err(|error| error.in_object(index, &object.key))?;

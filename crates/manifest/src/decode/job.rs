@@ -72,7 +72,7 @@ pub fn decode(
     let is_kueue_job = metadata.labels.contains_key(KUEUE_QUEUE);
 
     let pod_manifest = template_as_pod(key, manifest, &metadata.annotations, binding.as_ref())?;
-    let mut context = related.pod_context(&pod_manifest);
+    let mut context = related.pod_context(&pod_manifest, &Value::Null);
     let mut pod_warnings = Warnings::default();
     context.inherit_from_owner(metadata);
     let (mut pod, implied) =

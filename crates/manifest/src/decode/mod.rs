@@ -111,7 +111,7 @@ fn spec_of(
     let spec = match key.kind {
         Kind::Node => Spec::Node(node::decode(&key.name, manifest, related, warnings)?),
         Kind::Pod => {
-            let mut context = related.pod_context(manifest);
+            let mut context = related.pod_context(manifest, &status);
             amend(&mut context);
             return pod::decode(manifest, &status, context, warnings)
                 .map(|(pod, implied)| (Spec::Pod(pod), implied));

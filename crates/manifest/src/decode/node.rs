@@ -60,7 +60,13 @@ pub fn decode(
     let card_mib = card_mib.transpose()?.unwrap_or(0);
 
     let taints = each("spec.taints", spec.taints.as_ref(), taint)?;
+    let devices = related.devices.devices_of(name).cloned();
+    // With a plugin's GPUs, those of the slices are passed over.
+    let with_cards = devices.as_ref().filter(|it| card_count == 0 && it.cards().next().is_some());
     let spec = NodeSpec {
+        devices_digest: devices.as_ref().map(crate::dra::digest_of),
+        devices_model: with_cards
+            .map(|devices| devices.sole_model().unwrap_or_default().to_owned()),
         name: name.to_owned(),
         labels,
         taints,
@@ -71,7 +77,7 @@ pub fn decode(
         attach_limits: related.attach_limits(name),
         kubelet_allocatable: related.is_on_kubernetes.then(|| capacity.clone()),
     };
-    Ok(NodeDraft { spec, capacity, card_count, card_mib })
+    Ok(NodeDraft { spec, capacity, card_count, card_mib, devices: devices.unwrap_or_default() })
 }
 
 fn taint(given: &core::Taint) -> Result<Taint, FieldError> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::constraints::{Models, Platform};
+use berth_model::dra::PodClaims;
 use berth_model::error::FieldError;
 use berth_model::gates::Gates;
 use berth_model::inter_pod::{InterPodRules, PodAttributes};
@@ -22,6 +23,7 @@ use super::blockers::blocker;
 use super::{Warnings, batch, check_metadata};
 use crate::constraints::constraints;
 use crate::conventions::{Metadata, ResourceRewrite, translate_gpu_resources};
+use crate::dra::ResolvedClaims;
 use crate::gang;
 use crate::inter_pod::{forget_completion_index, inter_pod};
 use crate::references::DataReferences;
@@ -70,12 +72,13 @@ fn translate(
 pub fn decode(
     manifest: &Value,
     status: &Value,
-    context: PodContext,
+    mut context: PodContext,
     warnings: &mut Warnings,
 ) -> Result<(PodDraft, Option<ImpliedBinding>), FieldError> {
     let pod = translate(manifest, &context, warnings)?;
     let is_on_kubernetes = context.is_on_kubernetes;
     let implied = gang::of_pod(&pod.namespace, &pod.metadata)?;
+    let mut allocated_claims = std::mem::take(&mut context.claims.allocated);
     let shape = shape(&pod, context)?;
     let TranslatedPod { labels, metadata, spec, .. } = pod;
     let annotations = &metadata.annotations;
@@ -101,6 +104,8 @@ pub fn decode(
     }
     let outcome = status["phase"].as_str().and_then(Outcome::of_phase);
 
+    // On Kubernetes the caller knows the node, and has left out the allocations of a pod with none.
+    allocated_claims.retain(|_| node.is_some() || is_on_kubernetes);
     let mut named_cards = Vec::new();
     if node.is_some() && outcome.is_none() {
         named_cards = check_prebound(&shape, annotations)?;
@@ -140,6 +145,7 @@ pub fn decode(
         runs_for: duration_annotation(annotations, names::RUNS_FOR)?,
         node,
         named_cards,
+        allocated_claims,
         outcome,
         assignment: Default::default(),
         gates: if outcome.is_none() { gates } else { Gates::default() },
@@ -230,12 +236,18 @@ fn shape(pod: &TranslatedPod, context: PodContext) -> Result<Shape, FieldError> 
             .under(&field));
         }
     }
+    check_claim_entries(spec)?;
     let (resources, cards) = charge(spec)?;
     let constraints = constraints(&spec.node_selector, &spec.affinity, &spec.tolerations);
     let mut constraints = constraints.map_err(|error| error.under("spec"))?;
     constraints.platform =
         if context.is_on_kubernetes { Platform::Kubernetes } else { Platform::Plain };
     constraints.volumes = context.volumes;
+    let ResolvedClaims { mut claims, node_selectors, blocker: claim_blocker, .. } = context.claims;
+    constraints.claims = node_selectors;
+    // A share needs an agent, which no claim can stand in for.
+    let has_whole_cards = !cards.is_empty() && cards.iter().all(|it| it.share.is_whole());
+    claims.extended.retain(|extended| extended.resource != names::GPU || has_whole_cards);
     constraints.models = models(&metadata.annotations);
 
     let inter_pod = inter_pod(spec, namespace, &pod.labels).map_err(|error| error.under("spec"))?;
@@ -265,7 +277,8 @@ fn shape(pod: &TranslatedPod, context: PodContext) -> Result<Shape, FieldError> 
         resources: Arc::new(resources),
         cards,
         constraints: Arc::new(constraints),
-        blocker: blocker(spec, unsupported).or(context.blocker).or(not_rewritten),
+        blocker: blocker(spec, unsupported).or(context.blocker).or(claim_blocker).or(not_rewritten),
+        claims: (claims != PodClaims::default()).then(|| Arc::new(claims)),
         preemption: preemption(spec, &metadata.labels, &metadata.annotations)?,
         attributes: Arc::new(PodAttributes {
             namespace: namespace.clone(),
@@ -276,6 +289,23 @@ fn shape(pod: &TranslatedPod, context: PodContext) -> Result<Shape, FieldError> 
             inter_pod: (inter_pod != InterPodRules::default()).then(|| Box::new(inter_pod)),
         }),
     })
+}
+
+fn check_claim_entries(spec: &PodSpec) -> Result<(), FieldError> {
+    let mut names = HashSet::default();
+    for (at, entry) in spec.resource_claims.iter().flatten().enumerate() {
+        let field = format!("spec.resourceClaims[{at}]");
+        check_short_name("name", &entry.name).map_err(|error| error.under(&field))?;
+        if !names.insert(&entry.name) {
+            let cause = format!("{} is used twice", quoted(&entry.name));
+            return Err(FieldError::new("name", cause).under(&field));
+        }
+        if entry.resource_claim_name.is_some() == entry.resource_claim_template_name.is_some() {
+            let cause = "needs just one of resourceClaimName and resourceClaimTemplateName";
+            return Err(FieldError::new(field, cause));
+        }
+    }
+    Ok(())
 }
 
 fn preemption(

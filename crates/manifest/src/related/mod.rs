@@ -1,5 +1,5 @@
 //! Objects that Berth does not store, but that affect a pod or a node: namespaces, storage,
-//! disruption budgets, LocalQueues, Topologies and training runtimes.
+//! devices and their claims, disruption budgets, LocalQueues, Topologies and training runtimes.
 
 mod storage;
 
@@ -18,6 +18,7 @@ use serde_json::Value;
 
 pub use self::storage::SELECTED_NODE;
 use crate::conventions::{KUEUE_QUEUE, Metadata};
+use crate::dra::{self, ClaimReferences, DeviceObjects, ResolvedClaims};
 use crate::inter_pod::selector_in;
 use crate::json::{items, labels_in, text};
 
@@ -31,6 +32,7 @@ pub struct PodContext {
     pub volumes: Vec<Vec<NodeSelectorTerm>>,
     pub storage: Storage,
     pub blocker: Option<Reason>,
+    pub claims: ResolvedClaims,
     /// The metadata of the pod's owners and namespace.
     pub inherited: Metadata,
     /// The ClusterQueue of the LocalQueue that the pod names.
@@ -57,10 +59,14 @@ impl PodContext {
                 .as_ref()
                 .map(|rules| rules.storage.clone())
                 .unwrap_or_default(),
-            blocker: shape
-                .blocker
-                .clone()
-                .filter(|blocker| blocker.cause == Cause::VolumeUnavailable),
+            blocker: shape.blocker.clone().filter(|blocker| {
+                [Cause::VolumeUnavailable, Cause::ResourceClaimUnavailable].contains(&blocker.cause)
+            }),
+            claims: ResolvedClaims {
+                claims: shape.claims.as_deref().cloned().unwrap_or_default(),
+                node_selectors: shape.constraints.claims.clone(),
+                ..ResolvedClaims::default()
+            },
             ..Self::default()
         }
     }
@@ -71,7 +77,8 @@ pub struct RelatedObjects {
     pub is_on_kubernetes: bool,
     /// The queue for work that names none, in place of `default`.
     pub default_queue: Option<String>,
-    /// By kind, namespace and name.
+    pub devices: DeviceObjects,
+    /// The other kinds' objects, by kind, namespace and name.
     objects: BTreeMap<(String, String, String), Value>,
 }
 
@@ -88,7 +95,7 @@ pub fn is_namespaced(kind: &str) -> bool {
 
 impl RelatedObjects {
     /// Each kind, and whether the kind is namespaced.
-    const KINDS: [(&str, bool); 12] = [
+    const KINDS: [(&str, bool); 17] = [
         ("Namespace", false),
         ("PersistentVolumeClaim", true),
         ("PersistentVolume", false),
@@ -101,19 +108,23 @@ impl RelatedObjects {
         ("Topology", false),
         ("ClusterTrainingRuntime", false),
         ("TrainingRuntime", true),
+        ("ResourceClaim", true),
+        ("ResourceClaimTemplate", true),
+        ("DeviceClass", false),
+        ("ResourceSlice", false),
+        ("DeviceTaintRule", false),
     ];
 
     pub fn accepts_kind(kind: &str) -> bool {
         Self::KINDS.iter().any(|(known, _)| *known == kind)
     }
 
-    pub fn count(&self) -> usize {
-        self.objects.len()
-    }
-
     /// Returns whether the object is new or has changed.
     pub fn insert(&mut self, object: Value) -> bool {
         let kind = text(&object["kind"]);
+        if dra::KINDS.contains(&kind) {
+            return self.devices.insert(&object).is_ok();
+        }
         let metadata = &object["metadata"];
         let namespace = match text(&metadata["namespace"]) {
             _ if Self::KINDS.contains(&(kind, false)) => "",
@@ -196,7 +207,8 @@ impl RelatedObjects {
         }
     }
 
-    pub fn pod_context(&self, pod: &Value) -> PodContext {
+    /// On Kubernetes the caller adds the pod's claims, which depend on more than its manifest.
+    pub fn pod_context(&self, pod: &Value, status: &Value) -> PodContext {
         let namespace = text(&pod["metadata"]["namespace"]);
         let mut context = PodContext {
             is_on_kubernetes: self.is_on_kubernetes,
@@ -214,6 +226,9 @@ impl RelatedObjects {
             context.queue = Metadata::of(pod)
                 .ok()
                 .and_then(|metadata| self.cluster_queue(namespace, &metadata));
+        }
+        if !self.is_on_kubernetes {
+            context.claims = self.devices.resolve(pod, &ClaimReferences::of(pod, status), None);
         }
         if let Err(why) = self.add_volumes(pod, &mut context) {
             context.blocker = Some(Reason::new(Cause::VolumeUnavailable, why));

@@ -39,11 +39,13 @@ impl NodeUsage {
 
     fn declared(&self) -> Inventory {
         let card = |card: &Card| CardSpec { id: card.id.to_string(), memory_mib: card.memory_mib };
+        let is_declared = |card: &&Card| card.present && !self.is_claimable(card);
         let declared =
             self.adjustments.as_ref().and_then(|adjustments| adjustments.declared.clone());
         declared.unwrap_or_else(|| Inventory {
             capacity: self.capacity.clone(),
-            cards: self.cards.iter().filter(|card| card.present).map(card).collect(),
+            cards: self.cards.iter().filter(is_declared).map(card).collect(),
+            devices: None,
             model: self.model.to_string(),
             device_topology: self.device_topology.clone(),
         })

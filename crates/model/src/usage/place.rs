@@ -30,6 +30,7 @@ impl Placement {
                 id: card.id.to_string(),
                 milli,
                 memory_mib,
+                claim: None,
             });
 
             let whole = request.share.is_whole();
@@ -37,7 +38,7 @@ impl Placement {
                 charge.whole |= whole;
             } else {
                 let Portion { milli, memory_mib } = fit.taken[slot as usize];
-                cards.push(CardCharge { slot, milli, memory_mib, whole });
+                cards.push(CardCharge { slot, milli, memory_mib, whole, is_claimed: false });
             }
         }
         Self {
@@ -49,6 +50,7 @@ impl Placement {
             model: usage.model.clone(),
             grants: grants.into(),
             cores: PinnedCores::new(),
+            claims: Vec::new(),
         }
     }
 }

@@ -13,10 +13,15 @@ use super::{Renderer, strings};
 use crate::names::{AGENT_ACCOUNT, BRIDGE_ACCOUNT, GATEWAY, UNPRIVILEGED_ACCOUNT};
 
 /// kube-bridge's rights besides those to its sources and workloads, as group, resources and verbs.
-const BRIDGE_RULES: [(&str, &str, &str); 11] = [
+const BRIDGE_RULES: [(&str, &str, &str); 15] = [
     ("", "pods/binding pods/eviction events", "create"),
     ("", "pods/status nodes persistentvolumeclaims", "patch"),
     ("", "pods persistentvolumes", "get patch"),
+    ("resource.k8s.io", "resourceclaims resourceclaims/status", "get patch"),
+    ("resource.k8s.io", "resourceclaims/binding", "patch update"),
+    // For the claim of a pod's extended resources, which the pod owns.
+    ("resource.k8s.io", "resourceclaims", "create delete"),
+    ("", "pods/finalizers", "update"),
     ("berth.dev", "queuebindings", "create patch"),
     // For the finalizer.
     ("berth.dev", "queues", "patch"),

@@ -93,7 +93,7 @@ impl Scorer {
         }
     }
 
-    fn cost(&self, before: f32, after: f32) -> i64 {
+    pub fn cost(&self, before: f32, after: f32) -> i64 {
         match self {
             Self::Room(_) => ((before - after) * 100.0).round() as i64,
             Self::Fgd(_) => -fgd::score(before - after),

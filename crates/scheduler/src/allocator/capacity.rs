@@ -5,6 +5,7 @@ use std::sync::Arc;
 use berth_model::amounts::Amounts;
 use berth_model::changes::NodeState;
 use berth_model::copies::{UNBOUNDED, total_copies};
+use berth_model::placement::Placement;
 use berth_model::queue::{BindingKey, QueueBlocker};
 use berth_model::shape::Shape;
 use berth_model::usage::QueueUsage;
@@ -77,7 +78,12 @@ impl Core {
         let mut allowed_by_node = Vec::with_capacity(copies_by_node.len());
         for &(node, mut copies) in copies_by_node {
             if !quota.limit.is_empty() {
-                let charge = shape.charge_on(&node.usage.model, card_mib(node));
+                let claimed =
+                    shape.claims.as_ref().and_then(|_| Placement::on(node.id, &node.usage, shape));
+                let charge = match claimed {
+                    Some(placement) => placement.charge(),
+                    None => shape.charge_on(&node.usage.model, card_mib(node)),
+                };
                 if let Some((allowed, resource)) = copies_within(&quota, &charge)
                     && allowed < copies
                 {

@@ -14,7 +14,8 @@ pub fn fits(usage: &NodeUsage, shape: &Shape) -> bool {
     shape.might_fit_in(usage)
         && !usage.is_overbooked()
         && (shape.cards.len() <= 1 || any_fit(&shape.cards, &usage.free_cards()).is_some())
-        && (!shape.pins_cpu || Placement::on(NodeId(0), usage, shape).is_some())
+        && ((!shape.pins_cpu && shape.claims.is_none())
+            || Placement::on(NodeId(0), usage, shape).is_some())
 }
 
 /// False only if the pod would not fit on the node even alone.
@@ -22,6 +23,7 @@ pub fn is_large_enough(usage: &NodeUsage, shape: &Shape) -> bool {
     shape.cards.iter().all(|requested| requested.count as usize <= usage.cards.len())
         && shape.resources.iter().all(|(name, amount)| {
             usage.capacity.named(name).map_or(name == names::PODS, |size| amount <= size)
+                || shape.claims.as_ref().is_some_and(|claims| claims.serves(name))
         })
 }
 

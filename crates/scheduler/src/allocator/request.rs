@@ -1,5 +1,6 @@
 //! A group, in the form that the planner and the queue tree take.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,9 @@ use berth_fairness::{Ceiling, LeafId, QueueTree, Shortage, UnusableCapacity};
 use berth_model::allocation::{Allocation, AllocationMeta};
 use berth_model::amounts::Amounts;
 use berth_model::batch::{Group, MayReserve};
+use berth_model::dra::PodClaims;
 use berth_model::inter_pod::PodAttributes;
+use berth_model::names;
 use berth_model::node::NodeId;
 use berth_model::placement::Placement;
 use berth_model::queue::{BindingKey, Topology};
@@ -37,6 +40,8 @@ pub struct GroupRequest<'g> {
     /// The lowest eviction count among the members.
     pub evictions: u32,
     shapes: Vec<&'g Shape>,
+    /// What no one member's shape counts.
+    shared_claims_charge: Amounts,
     unusable: UnusableCapacity,
     topology: Topology,
     /// See [`berth_model::queue::QueueSpec::topology_levels`].
@@ -89,6 +94,38 @@ fn smallest_members(view: &View, shapes: &[&Shape], count: usize) -> Vec<usize> 
     indexes
 }
 
+/// The label of the domain that a gang must stay in for its claims' sake: the node, if all members
+/// share a claim, or the NVLink domain, if they join a ComputeDomain.
+fn level_that_claims_require(view: &View, shapes: &[&Shape]) -> Option<&'static str> {
+    let claims: Vec<&PodClaims> =
+        shapes.iter().map(|shape| shape.claims.as_deref()).collect::<Option<_>>()?;
+    let with_devices = || view.planner.nodes().iter().filter(|node| node.usage.devices.is_some());
+    let is_shared_by_all = |(uid, _)| {
+        claims.iter().all(|claims| claims.unallocated_shared().any(|(other, _)| other == uid))
+    };
+    if claims.first()?.unallocated_shared().any(is_shared_by_all)
+        && with_devices().all(|node| node.spec.labels.contains_key(names::HOSTNAME_LABEL))
+    {
+        return Some(names::HOSTNAME_LABEL);
+    }
+    let needs_nvlink = claims.iter().all(|claims| claims.asks_for_nvlink())
+        && with_devices().any(|node| node.spec.labels.contains_key(names::NVLINK_DOMAIN_LABEL));
+    needs_nvlink.then_some(names::NVLINK_DOMAIN_LABEL)
+}
+
+/// The least that the shared claims of `shapes` would be charged, but for those booked already.
+fn charge_of_shared_claims(view: &View, shapes: &[&Shape]) -> Amounts {
+    let claims = shapes.iter().filter_map(|shape| shape.claims.as_deref());
+    let specs: BTreeMap<_, _> = claims.flat_map(PodClaims::unallocated_shared).collect();
+    let mut total = Amounts::default();
+    for (uid, spec) in specs {
+        if !view.planner.nodes().iter().any(|node| view.actual_usage(node).has_shared_claim(uid)) {
+            total.add_all(&spec.least_charge(), 1);
+        }
+    }
+    total
+}
+
 /// Where a gang's members run, or will run once their victims have gone.
 fn nodes_of_gang(view: &View, gang: &BindingKey) -> Vec<NodeId> {
     let staying = view.allocations.of_gang(gang).filter(|running| !running.is_terminating);
@@ -118,6 +155,9 @@ impl<'g> GroupRequest<'g> {
             ..PreemptionPolicy::default()
         };
         let mut topology = binding.map(|spec| spec.topology.clone()).unwrap_or_default();
+        if topology.is_empty() && group.min_members.max(group.waiting) > 1 && group.gang.is_some() {
+            topology.required = level_that_claims_require(view, &shapes).map(str::to_owned);
+        }
         let strategy = binding.and_then(|spec| spec.strategy);
         let placed_nodes = match &group.gang {
             Some(gang) if !topology.is_empty() || strategy.is_some() => nodes_of_gang(view, gang),
@@ -145,6 +185,7 @@ impl<'g> GroupRequest<'g> {
             leaf,
             preemption,
             evictions: group.members.iter().map(|member| member.evictions).min()?,
+            shared_claims_charge: charge_of_shared_claims(view, &shapes),
             shapes,
             unusable,
             topology,
@@ -221,7 +262,9 @@ impl<'g> GroupRequest<'g> {
     }
 
     fn charge(&self, model: &str, card_mib: u32) -> Amounts {
-        let mut total = Amounts::default();
+        let mut total = self.shared_claims_charge.clone();
+        let shared_micros = total.take(names::GPU);
+        total.add_gpus(model, shared_micros);
         for shape in self.required_members().shapes {
             total.add_all(&shape.charge_on(model, card_mib), 1);
         }

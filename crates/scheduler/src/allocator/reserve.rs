@@ -174,9 +174,12 @@ impl<'v> FutureFitSearch<'v> {
         for ShapeGroup { shape, members, .. } in group_by_shape(shapes) {
             let gpu_milli = shape.gpu_milli();
             let cpu = shape.resources.get(names::CPU);
+            let booked = view.planner.nodes_of_shared_claims(shape);
             let lower_bounds = nodes.iter().enumerate().filter_map(|(index, node)| {
                 let start = self.start_lower_bound(node, gpu_milli, cpu)?;
-                is_large_enough(&node.usage, shape).then_some(Reverse((start, index)))
+                let can_reach = booked.iter().all(|id| *id == node.id);
+                (can_reach && is_large_enough(&node.usage, shape))
+                    .then_some(Reverse((start, index)))
             });
             let mut candidates: BinaryHeap<_> = lower_bounds.collect();
             for member in members {
@@ -208,6 +211,10 @@ impl<'v> FutureFitSearch<'v> {
                 self.awaited_pods.extend(blocking.iter().map(|running| running.pod));
                 awaited.extend(blocking);
             }
+        }
+        let members = placements.iter().map(|(member, placement)| (shapes[*member], placement));
+        if !view.planner.keeps_shared_claims_whole(members) {
+            return None;
         }
         let awaited_pods = awaited.iter().map(|running| running.pod).collect();
         Some(FutureFit { start: StartEstimate::after(awaited, view.now), placements, awaited_pods })

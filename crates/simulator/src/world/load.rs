@@ -99,6 +99,7 @@ impl World<'_> {
             duration: pod.duration,
             node: None,
             named_cards: Vec::new(),
+            allocated_claims: Vec::new(),
             outcome: None,
             gates: Default::default(),
             retry_policy: Default::default(),

@@ -5,7 +5,7 @@ use berth_lifecycle::Command;
 use berth_model::catalog::Catalog;
 use berth_model::error::FieldError;
 use berth_model::names;
-use berth_model::node::{NodeDraft, NodeSpec};
+use berth_model::node::{Inventory, NodeDraft, NodeSpec};
 use berth_model::node_info::Lease;
 use berth_model::object::{Kind, Object, ObjectKey, Spec};
 use berth_model::queue::QueueSpec;
@@ -87,6 +87,7 @@ impl Mirror {
             if is_agent_replaced || !is_up_to_date(stored.get("", name), &row) {
                 let inventory =
                     agent.map_or_else(|| draft.inventory(), |agent| agent.inventory_of(&spec));
+                let inventory = Inventory { devices: Some(draft.devices.clone()), ..inventory };
                 tx.update_node(name, Some(inventory));
                 rows.push(row);
             }

@@ -213,7 +213,7 @@ fn a_hard_constraint_that_is_not_honoured_keeps_the_pod_waiting() {
             "volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]",
             "persistentVolumeClaim",
         ),
-        ("resourceClaims: [{name: gpu, resourceClaimName: gpu}]", "resourceClaims"),
+        ("resourceClaims: [{name: gpu, resourceClaimName: gpu}]", "ResourceClaim \"gpu\""),
         ("schedulingGates: [{name: example.com/wait}]", "example.com/wait"),
     ];
     for (spec, word) in cases {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use berth_kube::resources::{JOB, NODE, POD};
+use berth_kube::resources::{POD, resource};
 use berth_kube::{Api, ApiError, Call};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -45,6 +45,17 @@ pub fn fake_node(name: &str, allocatable: &str) -> Value {
     super::objects::node(name, allocatable)
         .label("kubernetes.io/hostname", name)
         .with(json!({"status": {"allocatable": {"pods": 110}}}))
+}
+
+pub fn creation_of(object: &Value) -> Call {
+    let kind = object["kind"].as_str().unwrap();
+    let namespace = match kind {
+        "Node" | "Namespace" | "DeviceClass" | "ResourceSlice" => "",
+        _ => object["metadata"]["namespace"].as_str().unwrap_or("default"),
+    };
+    let plural = kind.to_lowercase() + if kind.ends_with('s') { "es" } else { "s" };
+    let path = resource(object["apiVersion"].as_str().unwrap(), kind, &plural).path(namespace, "");
+    Call::create(path, object)
 }
 
 impl Kube {
@@ -227,17 +238,11 @@ impl Kube {
         self.runtime.block_on(self.api.send(&call))
     }
 
-    /// Quicker than kubectl, for many nodes, Jobs or pods.
+    /// Quicker than kubectl, for many objects.
     #[track_caller]
     pub fn create_quickly(&self, objects: &[Value]) {
         for object in objects {
-            let namespace = object["metadata"]["namespace"].as_str().unwrap_or("default");
-            let path = match object["kind"].as_str() {
-                Some("Node") => NODE.path("", ""),
-                Some("Job") => JOB.path(namespace, ""),
-                _ => POD.path(namespace, ""),
-            };
-            self.send(Call::create(path, object.clone())).unwrap();
+            self.send(creation_of(object)).unwrap_or_else(|error| panic!("{error}: {object}"));
         }
     }
 

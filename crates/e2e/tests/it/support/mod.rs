@@ -6,6 +6,7 @@ pub mod browser;
 pub mod capped;
 pub mod cluster;
 pub mod collector;
+pub mod dra;
 pub mod faults;
 pub mod gpus;
 pub mod http;

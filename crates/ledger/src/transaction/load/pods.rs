@@ -81,7 +81,7 @@ impl Loader<'_> {
             r#"SELECT id AS "id!", pod AS "pod!", attempt AS "attempt!", state AS "state!", has_agent AS "has_agent!",
                       queue AS "queue!", node AS "node!", resources::text AS "resources!", cards::text AS "cards!",
                       gpu_micros AS "gpu_micros!", model AS "model!", grants AS "grants!", terms AS "meta!",
-                      cores, plugins, checkpoint, status, resize, deleted_in, deleted_name,
+                      cores, resource_claims, plugins, checkpoint, status, resize, deleted_in, deleted_name,
                       epoch_millis(placed_at) AS "started_at!", epoch_millis(ends_at) AS ends_at,
                       epoch_millis(leaves_at) AS grace_ends_at,
                       (eviction || jsonb_build_object('at', epoch_millis((eviction->>'at')::timestamptz)))::text AS eviction
@@ -114,6 +114,7 @@ impl Loader<'_> {
                 model: row.model.into(),
                 grants: from_json(&row.grants)?,
                 cores: or_default(row.cores.as_deref())?,
+                claims: or_default(row.resource_claims.as_deref())?,
             };
             self.loaded.state.put_allocation(AllocationRow {
                 id: AllocationId(row.id),
@@ -160,7 +161,7 @@ impl Loader<'_> {
         self.pods_on(&Vec::from_iter(ids), which).await
     }
 
-    async fn pods_on(&mut self, nodes: &[NodeId], which: NodePods) -> Result<Vec<PodUid>> {
+    pub async fn pods_on(&mut self, nodes: &[NodeId], which: NodePods) -> Result<Vec<PodUid>> {
         if nodes.is_empty() {
             return Ok(Vec::new());
         }
@@ -224,6 +225,7 @@ impl Loader<'_> {
                 duration: row.duration_ms.map(duration),
                 node: None,
                 named_cards: Vec::new(),
+                allocated_claims: Vec::new(),
                 outcome: None,
                 gates: Default::default(),
                 retry_policy: Default::default(),

@@ -28,18 +28,25 @@ fn deleted_pod(allocation: &AllocationRow) -> (Option<&str>, Option<&str>) {
     }
 }
 
+fn resource_claims(allocation: &AllocationRow) -> Option<String> {
+    let claims = &allocation.placement.claims;
+    (!claims.is_empty()).then(|| to_json(claims))
+}
+
 /// Every allocation is inserted as placed. [`update`] follows for the few that are not.
 pub async fn insert(connection: &mut PgConnection, before: &State, delta: &Delta) -> Result<()> {
     let new = delta.allocations.values().filter(|row| before.allocation(row.id).is_none());
     let new = Vec::from_iter(new.map(Box::as_ref));
     for rows in new.chunks(ROWS_AT_ONCE) {
         sqlx::query!(
-            "INSERT INTO claims (id, pod, attempt, node, queue, resources, cards, gpu_micros, grants, model, terms, has_agent, cores, plugins, ends_at)
+            "INSERT INTO claims (id, pod, attempt, node, queue, resources, cards, gpu_micros, grants, model, terms, has_agent, cores, plugins, ends_at,
+                                 resource_claims)
              SELECT id, pod, attempt, node, queue, resources::jsonb, cards::jsonb, gpu_micros, grants, model, terms, has_agent, cores, plugins,
-                    from_epoch_millis(ends_at)
+                    from_epoch_millis(ends_at), resource_claims
              FROM unnest($1::uuid[], $2::uuid[], $3::int[], $4::bigint[], $5::text[], $6::text[], $7::text[], $8::bigint[],
-                         $9::text[], $10::text[], $11::text[], $12::bool[], $13::text[], $14::text[], $15::bigint[])
-               AS new (id, pod, attempt, node, queue, resources, cards, gpu_micros, grants, model, terms, has_agent, cores, plugins, ends_at)",
+                         $9::text[], $10::text[], $11::text[], $12::bool[], $13::text[], $14::text[], $15::bigint[], $16::text[])
+               AS new (id, pod, attempt, node, queue, resources, cards, gpu_micros, grants, model, terms, has_agent, cores, plugins, ends_at,
+                       resource_claims)",
             &column(rows, |row| row.id.0),
             &column(rows, |row| row.owner.pod.0),
             &column(rows, |row| row.owner.attempt),
@@ -55,6 +62,7 @@ pub async fn insert(connection: &mut PgConnection, before: &State, delta: &Delta
             &column(rows, |row| unless_empty(&row.placement.cores)) as &[Option<String>],
             &column(rows, |row| row.plugin_allocations.as_ref().map(to_json)) as &[Option<String>],
             &column(rows, |row| row.ends_at.map(epoch_millis)) as &[Option<i64>],
+            &column(rows, |row| resource_claims(row)) as &[Option<String>],
         )
         .execute(&mut *connection)
         .await
@@ -108,9 +116,9 @@ pub async fn update(connection: &mut PgConnection, before: &State, delta: &Delta
             "WITH new AS (
                  SELECT * FROM unnest($1::uuid[], $2::uuid[], $3::text[], $4::bool[], $5::bigint[], $6::bigint[], $7::text[], $8::text[], $9::text[],
                                       $10::text[], $11::text[], $12::bigint[], $13::text[], $14::text[], $15::text[], $16::text[], $17::text[],
-                                      $18::text[], $19::text[])
+                                      $18::text[], $19::text[], $20::text[])
                    AS new (id, pod, state, has_agent, ends_at, leaves_at, eviction, deleted_in, deleted_name,
-                           resources, cards, gpu_micros, grants, cores, terms, plugins, checkpoint, status, resize)
+                           resources, cards, gpu_micros, grants, cores, terms, plugins, checkpoint, status, resize, resource_claims)
              ), corrected AS (
                  INSERT INTO size_corrections (queue, namespace, model, gpu_micros, cpu_millis, placed_at, submitted_by, labels)
                  SELECT c.queue, namespace, model, c.gpu_micros - new.gpu_micros,
@@ -125,7 +133,8 @@ pub async fn update(connection: &mut PgConnection, before: &State, delta: &Delta
                  ends_at = from_epoch_millis(new.ends_at), leaves_at = from_epoch_millis(new.leaves_at),
                  eviction = new.eviction::jsonb || jsonb_build_object('at', coalesce(c.eviction->'at', to_jsonb(now()))),
                  resources = new.resources::jsonb, cards = new.cards::jsonb, gpu_micros = new.gpu_micros, grants = new.grants,
-                 cores = new.cores, terms = new.terms, plugins = new.plugins, checkpoint = new.checkpoint, status = new.status, resize = new.resize
+                 cores = new.cores, terms = new.terms, plugins = new.plugins, checkpoint = new.checkpoint, status = new.status, resize = new.resize,
+                 resource_claims = new.resource_claims
              FROM new WHERE c.pod = ANY ($2) AND c.id = new.id",
             &column(rows, |row| row.id.0),
             &column(rows, |row| row.owner.pod.0),
@@ -146,6 +155,7 @@ pub async fn update(connection: &mut PgConnection, before: &State, delta: &Delta
             &column(rows, |row| row.devices.as_ref().map(to_json)) as &[Option<String>],
             &column(rows, |row| row.status.as_ref().map(to_json)) as &[Option<String>],
             &column(rows, |row| row.resize.as_ref().map(to_json)) as &[Option<String>],
+            &column(rows, |row| resource_claims(row)) as &[Option<String>],
         )
         .execute(&mut *connection)
         .await

@@ -50,6 +50,7 @@ impl Decision<'_> {
         let members =
             group.members.iter().map(|member| &*member.shape).zip(reservation.placements());
         let is_usable = has_same_members
+            && self.view.planner.keeps_shared_claims_whole(members.clone())
             && (self.request.inter_pod.clone())
                 .is_none_or(|inter_pod| self.view.planner.satisfies_inter_pod(inter_pod, members))
             && self.plugins_allow(reservation)

@@ -86,9 +86,12 @@ impl<'v> VictimSearch<'v> {
     fn scan(&mut self, domain: &[&'v NodeState], shape: &Shape) -> NodeScan {
         let mut scan = NodeScan::default();
         let gpu_milli = shape.gpu_milli();
+        let booked = self.view.planner.nodes_of_shared_claims(shape);
         let mut cheapest_by_queue: Vec<(LeafId, EvictionCost)> = Vec::new();
         for node in domain.iter().rev().filter(|node| is_large_enough(&node.usage, shape)) {
-            if shape.constraints.check(&node.spec).is_err() {
+            if shape.constraints.check(&node.spec).is_err()
+                || booked.iter().any(|id| *id != node.id)
+            {
                 continue;
             }
             scan.feasible.insert(node.id);

@@ -10,6 +10,7 @@ use std::collections::BTreeSet;
 
 use berth_fairness::{QueueTree, ReclaimReason};
 use berth_model::allocation::{Eviction, EvictionCause};
+use berth_model::amounts::Amounts;
 use berth_model::changes::NodeState;
 use berth_model::node::NodeId;
 use berth_model::reservation::Reservation;
@@ -26,6 +27,7 @@ use super::victims::{Victim, Victims, total_cost};
 use super::view::View;
 
 /// The most candidates that a search takes all at once, after failing one member at a time.
+const CHARGES_TRIED: usize = 3;
 const TAKEN_AT_ONCE_MAX: usize = 256;
 /// Larger gangs are not searched for anew as each victim is spared.
 const MEMBERS_SEARCHED_MAX: usize = 16;
@@ -78,29 +80,46 @@ pub fn find_preemption(
         };
         let card_mib = |node: &&NodeState| node.usage.cards.first().map(|card| card.memory_mib);
         let Some(largest) = nodes.iter().filter(is_open).max_by_key(card_mib) else { continue };
-        let charge = request.charge_on(model.unwrap_or_default(), &largest.usage);
-        let victims = Victims::new(view, tree, request, charge, reservation, wait);
-        let mut search = VictimSearch::new(view, request, victims);
-        let domains = levels.iter().map(|level| {
-            level
-                .iter()
-                .map(|domain| domain.iter().map(|index| &nodes[*index]).filter(is_open).collect())
-                .collect()
-        });
-        if let Some((cost, preemption)) = search.best_of(domains.collect())
-            && best_cost.is_none_or(|best| cost < best)
-        {
-            best_cost = Some(cost);
-            result.preemption = Some(preemption);
+        let mut charge = request.charge_on(model.unwrap_or_default(), &largest.usage);
+        for _ in 0..CHARGES_TRIED {
+            let victims = Victims::new(view, tree, request, charge.clone(), reservation, wait);
+            let mut search = VictimSearch::new(view, request, victims);
+            let domains = levels.iter().map(|level| {
+                let open = |domain: &Vec<usize>| {
+                    domain.iter().map(|index| &nodes[*index]).filter(is_open).collect()
+                };
+                level.iter().map(open).collect()
+            });
+            let found = search.best_of(domains.collect());
+            result.had_candidates |= search.had_candidates;
+            result.effort += search.effort;
+            result.unprotected_at =
+                result.unprotected_at.into_iter().chain(search.victims.unprotected_at).min();
+            result.worthwhile_at =
+                result.worthwhile_at.into_iter().chain(search.victims.worthwhile_at).min();
+            let Some((cost, preemption)) = found else { break };
+            if raise_to_claimed(&mut charge, &preemption.placements) {
+                continue;
+            }
+            if best_cost.is_none_or(|best| cost < best) {
+                best_cost = Some(cost);
+                result.preemption = Some(preemption);
+            }
+            break;
         }
-        result.had_candidates |= search.had_candidates;
-        result.effort += search.effort;
-        result.unprotected_at =
-            result.unprotected_at.into_iter().chain(search.victims.unprotected_at).min();
-        result.worthwhile_at =
-            result.worthwhile_at.into_iter().chain(search.victims.worthwhile_at).min();
     }
     result
+}
+
+/// What claims cost is known only once they have devices, and the right to reclaim depends on it.
+/// Returns whether `placements` cost more than `charge`, so that the search must be repeated.
+fn raise_to_claimed(charge: &mut Amounts, placements: &Placements) -> bool {
+    if placements.iter().all(|(_, placement)| placement.claims.is_empty()) {
+        return false;
+    }
+    let before = charge.clone();
+    charge.raise_to(&total_charge(placements));
+    *charge != before
 }
 
 type Domain<'v> = Vec<&'v NodeState>;
@@ -184,8 +203,10 @@ impl<'v> VictimSearch<'v> {
             [Self::member_by_member, Self::same_queue_first, Self::all_at_once];
         for method in methods {
             self.inter_pod.clone_from(&self.initial_inter_pod);
-            let is_solved =
-                method(self, &domain) && self.free_quota() && self.satisfies_inter_pod();
+            let is_solved = method(self, &domain)
+                && self.free_quota()
+                && self.satisfies_inter_pod()
+                && self.keeps_shared_claims_whole();
             self.usages.clear();
             let victims = self.victims.spare_from(0);
             let placements = std::mem::take(&mut self.placements);
@@ -212,6 +233,12 @@ impl<'v> VictimSearch<'v> {
             .map(|(member, placement)| (self.members.shapes[*member], placement));
         self.inter_pod_without_victims()
             .is_none_or(|inter_pod| self.view.planner.satisfies_inter_pod(inter_pod, members))
+    }
+
+    fn keeps_shared_claims_whole(&self) -> bool {
+        let placements = self.placements.iter();
+        let members = placements.map(|(member, it)| (self.members.shapes[*member], it));
+        self.view.planner.keeps_shared_claims_whole(members)
     }
 
     fn usage_of(&self, node: &'v NodeState) -> Cow<'_, NodeUsage> {

@@ -1,0 +1,8 @@
+//! Dynamic Resource Allocation, in simulations and on a real API server.
+
+mod checker;
+mod differential;
+mod examples;
+mod faults;
+mod live;
+mod simulated;
