@@ -433,9 +433,13 @@ fn devices(pod: &Value) -> String {
 /// `gpu-0,gpu-1` for whole cards, and `gpu-0(25%)` or `gpu-0(8192Mi)` for a share.
 pub fn cards(grants: &[Grant]) -> String {
     let mut seen_whole = berth_model::HashSet::default();
-    joined(grants.iter().filter_map(|Grant { id, milli, memory_mib, .. }| match *milli {
-        WHOLE_MILLI => seen_whole.insert(id).then(|| id.clone()),
-        0 => Some(format!("{id}({memory_mib}Mi)")),
-        _ => Some(format!("{id}({}%)", f64::from(*milli) / 10.0)),
+    joined(grants.iter().filter_map(|Grant { id, milli, memory_mib, claim, .. }| {
+        // A claimed device's id begins with its driver and its pool.
+        let name = id.rsplit('/').next().filter(|_| claim.is_some()).unwrap_or(id);
+        match *milli {
+            WHOLE_MILLI => seen_whole.insert(id).then(|| name.to_owned()),
+            0 => Some(format!("{name}({memory_mib}Mi)")),
+            _ => Some(format!("{name}({}%)", f64::from(*milli) / 10.0)),
+        }
     }))
 }

@@ -230,7 +230,7 @@ pub fn card(NodeView { cluster, node, shares, pods }: NodeView, id: &str) -> Opt
             @if grants.is_empty() { p.quiet { "None that you may see." } } @else {
                 (table(&["Pod", "Container", "Queue", "#Compute", "#MiB"], html! {
                     @for (namespace, pod, grant) in grants {
-                        tr { td { (pod_link(Some(&format!("{namespace}/{}", pod.name)))) } td { (grant.container) } td { (queue_link(&pod.queue)) } td.n { (number(f64::from(grant.milli) / 10.0)) "%" } td.n { (grant.memory_mib) } }
+                        tr { td { (pod_link(Some(&format!("{namespace}/{}", pod.name)))) } td { (grant.holder()) } td { (queue_link(&pod.queue)) } td.n { (number(f64::from(grant.milli) / 10.0)) "%" } td.n { (grant.memory_mib) } }
                     }
                 }))
             }

@@ -233,7 +233,7 @@ pub fn pod(
                 (table(&["Container", "Device", "#Compute", "#MiB"], html! {
                     @for grant in &pod.grants {
                         tr {
-                            td { (grant.container) }
+                            td { (grant.holder()) }
                             td { @if grant.resource == names::GPU { a href=(card_url(node, &grant.id)) { (grant.id) } } @else { (grant.resource) " " (grant.id) } }
                             td.n { (number(f64::from(grant.milli) / 10.0)) "%" }
                             td.n { (grant.memory_mib) }

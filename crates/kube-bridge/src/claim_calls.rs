@@ -4,6 +4,7 @@
 use berth_kube::resources::RESOURCE_CLAIM;
 use berth_kube::{Api, ApiError, Call};
 use berth_manifest::dra::{ClaimKey, EXTENDED_CLAIM, ResourceClaim};
+use berth_manifest::text;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -40,6 +41,23 @@ pub fn extended_claim(key: &ClaimKey, pod: &str, uid: Uuid, spec: Value) -> Valu
         "ownerReferences": [owner],
     });
     json!({"apiVersion": RESOURCE_CLAIM.api_version, "kind": RESOURCE_CLAIM.kind, "metadata": metadata, "spec": spec})
+}
+
+/// Tells the kubelet which claim stands for the pod's extended resources. Returns the pod's version.
+pub async fn set_extended_status(
+    api: &Api,
+    status_path: String,
+    version: &str,
+    status: Value,
+) -> Result<String, ApiError> {
+    const FIELD: &str = "extendedResourceClaimStatus";
+    let patch = json!({"metadata": {"resourceVersion": version}, "status": {FIELD: status}});
+    let pod = api.send(&Call::merge(status_path, patch)).await?;
+    if pod["status"][FIELD].is_null() {
+        let message = "the feature gate DRAExtendedResource is off".to_owned();
+        return Err(ApiError { code: 422, message });
+    }
+    Ok(text(&pod["metadata"]["resourceVersion"]).to_owned())
 }
 
 /// Adds a pod to a claim's consumers, and allocates the claim if need be.

@@ -21,6 +21,8 @@ pub const COPIES_COUNTED_MAX: u64 = 10_000;
 pub const CORES: &str = "cores";
 /// The limiting resource of a count, if claims' devices run out first.
 const DEVICES: &str = "devices";
+/// The same, if the pod asks for GPUs that only a DeviceClass could serve, and none does.
+const DEVICE_CLASS: &str = "DeviceClass";
 const FITS_COMPARED: usize = 32;
 /// Stands in for a node's pod limit, in weighing pods that request nothing else.
 const TYPICAL_POD_LIMIT: i128 = 110;
@@ -141,7 +143,7 @@ impl NodeUsage {
         }
         let by_cards_or_cores = match &shape.cards[..] {
             _ if shape.needs_trial_placement() => self.count_by_placing(shape, by_resource.0),
-            [_] if self.cards_need_claims() => Some((0, names::GPU)),
+            [_] if self.cards_need_claims() => Some((0, DEVICE_CLASS)),
             [request] => {
                 let on_each = self.cards.iter().filter_map(|card| {
                     let free = card.free().free;

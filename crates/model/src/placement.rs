@@ -57,6 +57,16 @@ pub struct Placement {
     pub claims: Vec<ClaimAllocation>,
 }
 
+impl Grant {
+    /// The container that has the device, or else its claim.
+    pub fn holder(&self) -> String {
+        match self.claim.as_deref() {
+            Some(claim) => format!("claim {}", claim.trim_start_matches('/')),
+            None => self.container.clone(),
+        }
+    }
+}
+
 impl Placement {
     /// The grants of cards, as against device plugins' devices.
     pub fn card_grants(&self) -> impl Iterator<Item = &Grant> {

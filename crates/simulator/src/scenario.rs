@@ -6,6 +6,7 @@ use std::sync::Arc;
 use berth_lifecycle::pod::PodTemplate;
 use berth_model::changes::NodeState;
 use berth_model::constraints::Platform;
+use berth_model::dra::PodClaims;
 use berth_model::error::{FieldError, Refusal, Warning};
 use berth_model::job::JobProgress;
 use berth_model::node::NodeId;
@@ -50,6 +51,7 @@ pub struct Scenario {
     pub(crate) arrivals: Vec<Arrival>,
     node_numbers: HashMap<String, usize>,
     lanes: LaneCache,
+    estimated_claims: HashMap<Arc<PodClaims>, Arc<PodClaims>>,
     has_kubernetes_nodes: bool,
 }
 
@@ -107,6 +109,7 @@ impl Scenario {
                 .map(|(at, node)| (node.name.clone(), at))
                 .collect(),
             lanes: LaneCache::default(),
+            estimated_claims: HashMap::default(),
             has_kubernetes_nodes: (start.nodes.iter())
                 .any(|node| node.spec.as_ref().is_some_and(|spec| spec.is_mirrored())),
             start,
@@ -194,6 +197,9 @@ impl Scenario {
         )?;
         let is_for_kubernetes = self.has_kubernetes_nodes && names_scheduler(&object);
         if let Some(pod) = object.pod_mut() {
+            if is_for_kubernetes && let Some(claims) = pod.shape.claims.clone() {
+                Arc::make_mut(&mut pod.shape).claims = Some(self.estimated(claims));
+            }
             self.start.catalog.apply_flavors(&queue, pod);
             if is_for_kubernetes {
                 let constraints = &mut Arc::make_mut(&mut pod.shape).constraints;
@@ -204,6 +210,13 @@ impl Scenario {
         self.start.catalog.apply_preemption_policy(&mut object);
         self.arrive(object, priority, None);
         Ok(())
+    }
+
+    /// The input does not have the running cluster's devices, on which a claim's charge depends.
+    fn estimated(&mut self, claims: Arc<PodClaims>) -> Arc<PodClaims> {
+        let nodes = self.start.nodes.iter().filter_map(|node| node.usage.devices.as_deref());
+        let known = self.estimated_claims.entry(claims);
+        known.or_insert_with_key(|it| Arc::new(it.estimated_on(&Vec::from_iter(nodes)))).clone()
     }
 
     fn queue_of<'a>(&'a self, object: &'a Object) -> &'a str {

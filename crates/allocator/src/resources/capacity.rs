@@ -19,9 +19,16 @@ use crate::plugins::LeaseGuard;
 use crate::service::Service;
 
 /// The lane that `pod` would join if it were applied, once the rules have changed it.
-async fn lane_of(service: &Service, pod: &pb::Json) -> Reply<Lane> {
-    let object =
-        berth_manifest::Intake::default().admit(pod.text.as_bytes()).map_err(Failure::invalid)?;
+async fn lane_of(service: &Service, pod: &pb::Json, related: &[pb::Json]) -> Reply<Lane> {
+    let mut intake = berth_manifest::Intake::default();
+    for object in related {
+        if intake.admit(object.text.as_bytes()).map_err(Failure::invalid)?.is_some() {
+            return Err(Failure::invalid(
+                "related: has an object that is no claim, template or class",
+            ));
+        }
+    }
+    let object = intake.admit(pod.text.as_bytes()).map_err(Failure::invalid)?;
     let not_a_pod = || Failure::invalid("pod: must be a Pod or a Job");
     let object = object.ok_or_else(not_a_pod)?;
     let (draft, _) = object.pod().ok_or_else(not_a_pod)?;
@@ -62,7 +69,7 @@ pub async fn deploy_capacity(
     service: Arc<Service>,
     request: pb::GetDeployCapacity,
 ) -> Reply<pb::DeployCapacity> {
-    let lane = lane_of(&service, &request.pod.unwrap_or_default()).await?;
+    let lane = lane_of(&service, &request.pod.unwrap_or_default(), &request.related).await?;
     if !request.nodes.is_empty() {
         service.ledger.page_of_nodes(page(&request.nodes, "", 0)?).await?;
     }

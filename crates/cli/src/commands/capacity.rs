@@ -19,7 +19,7 @@ use crate::{input, output};
   berth capacity -f pod.yaml
   berth capacity -f pod.yaml --node gpu-1 -o json")]
 pub struct Capacity {
-    /// One Pod, or one workload for its template; - for standard input
+    /// One Pod, or one workload for its template, with any claims and DeviceClasses that it needs; - for standard input
     #[arg(short, long = "filename", value_name = "FILE")]
     file: PathBuf,
     /// Only on these nodes
@@ -53,6 +53,14 @@ impl Capacity {
             self.namespace.as_deref(),
             client.default_namespace(),
         )?;
+        let is_related = |document: &berth_manifest::Document| {
+            berth_manifest::dra::KINDS.contains(&&*ObjectHeader::parse(&document.json).kind)
+        };
+        let (mut related, documents): (Vec<_>, Vec<_>) =
+            documents.into_iter().partition(is_related);
+        if documents.is_empty() {
+            bail!("{}: has no pod, and capacity is counted for one", related[0].origin)
+        }
         if let Some(second) = documents.get(1) {
             bail!("{}: is a second object, and capacity is counted for one pod", second.origin)
         }
@@ -62,19 +70,23 @@ impl Capacity {
             documents.retain(|document| ObjectHeader::parse(&document.json).kind == "Pod");
             documents.dedup_by_key(|document| spec_of(document));
         }
-        let [document] = &documents[..] else {
+        let [_] = &documents[..] else {
             bail!("{origin}: has {} kinds of pod, and capacity is counted for one", documents.len())
         };
+        related.append(&mut documents);
+        let documents = related;
         let mut intake = berth_manifest::Intake::default();
-        intake
-            .admit(document.json.as_bytes())
-            .map_err(|refusal| anyhow::anyhow!(input::locate(&documents, &refusal)))?;
+        for document in &documents {
+            intake
+                .admit(document.json.as_bytes())
+                .map_err(|refusal| anyhow::anyhow!(input::locate(&documents, &refusal)))?;
+        }
         input::warn(&documents, &intake.warnings);
 
-        let request = pb::GetDeployCapacity {
-            pod: Some(pb::Json { text: document.json.clone() }),
-            nodes: self.nodes,
-        };
+        let mut objects =
+            Vec::from_iter(documents.into_iter().map(|it| pb::Json { text: it.json }));
+        let request =
+            pb::GetDeployCapacity { pod: objects.pop(), nodes: self.nodes, related: objects };
         let capacity: pb::DeployCapacity =
             client.post("/v1/resources/deploy-capacity", &request).context("counting copies")?;
         if self.output.is_some() {

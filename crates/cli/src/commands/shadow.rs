@@ -89,8 +89,12 @@ fn full_name(record: &PodRecord) -> String {
     format!("{}/{}", berth_manifest::text(&rendered["metadata"]["namespace"]), record.name)
 }
 
+fn cards_of(record: &PodRecord) -> impl Iterator<Item = &berth_model::placement::Grant> {
+    record.grants.iter().filter(|grant| grant.resource == berth_model::names::GPU)
+}
+
 fn gpu_pod(record: &PodRecord) -> Option<GpuPod> {
-    let milli: u32 = record.grants.iter().map(|grant| grant.milli).sum();
+    let milli: u32 = cards_of(record).map(|grant| grant.milli).sum();
     let node = record.node.clone().filter(|_| milli > 0 && record.outcome.is_none())?;
     Some(GpuPod { pod: full_name(record), node, gpus: f64::from(milli) / 1000.0 })
 }
@@ -135,7 +139,7 @@ fn simulate(
     let records: Vec<_> = world.records().collect();
     let in_use: BTreeSet<_> = records
         .iter()
-        .filter(|pod| !pod.grants.is_empty() && pod.outcome.is_none())
+        .filter(|pod| cards_of(pod).next().is_some() && pod.outcome.is_none())
         .map(|pod| &pod.node)
         .collect();
     let summary = GpuSummary {

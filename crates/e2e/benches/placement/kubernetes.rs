@@ -3,16 +3,17 @@
 use std::process::Stdio;
 use std::time::Instant;
 
-use berth_kube::resources::{NODE, POD};
+use berth_kube::resources::POD;
 use berth_kube::{Call, WatchEvent};
 use futures_util::StreamExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Measurement;
 use crate::cost::cpu_seconds;
-use crate::support::cluster::Spawned;
-use crate::support::kube::{Kube, berth_pod, fake_node};
-use crate::support::objects::Edit;
+use crate::support::cluster::{Cluster, Spawned};
+use crate::support::dra;
+use crate::support::kube::{Kube, berth_pod, creation_of, fake_node};
+use crate::support::objects::{Edit, container};
 
 const NODES: usize = 1000;
 const PODS: usize = 5000;
@@ -35,26 +36,31 @@ pub async fn send_all(api: berth_kube::Api, calls: Vec<Call>) {
         .await;
 }
 
-/// `start` returns a guard that stops the scheduler when dropped, and the scheduler's process ids.
-fn drain<T>(nodes: usize, scheduler: &str, start: impl FnOnce(&Kube) -> (T, Vec<u32>)) -> Drained {
-    let kube = Kube::start("").expect("there is no Kubernetes to measure on");
-    let node = |at| {
-        Call::create(
-            NODE.path("", ""),
-            fake_node(&format!("n{at}"), "cpu: 96, memory: 768Gi, gpu: 8"),
-        )
-    };
+fn plain_backlog(nodes: usize, scheduler: &str) -> Vec<Value> {
+    let node = |at| fake_node(&format!("n{at}"), "cpu: 96, memory: 768Gi, gpu: 8");
     let pod = |at| {
-        Call::create(
-            POD.path("default", ""),
-            berth_pod(&format!("p{at}"), "cpu: 4, memory: 16Gi, gpu: 1")
-                .spec(&format!("schedulerName: {scheduler}")),
-        )
+        berth_pod(&format!("p{at}"), "cpu: 4, memory: 16Gi, gpu: 1")
+            .spec(&format!("schedulerName: {scheduler}"))
     };
-    kube.runtime.block_on(send_all(
-        kube.api.clone(),
-        (0..nodes).map(node).chain((0..PODS).map(pod)).collect(),
-    ));
+    (0..nodes).map(node).chain((0..PODS).map(pod)).collect()
+}
+
+/// The GPUs are in slices, and each pod has a claim for one.
+fn claiming_backlog(scheduler: &str) -> Vec<Value> {
+    let nodes = (0..NODES).flat_map(|at| dra::node_with_gpus(&format!("n{at}"), 8));
+    let pods = (0..PODS).map(|at| format!("p{at}")).flat_map(|name| {
+        let pod = dra::pod_with_claim(&name, &name)
+            .containers(&[container("main", "cpu: 4, memory: 16Gi")])
+            .spec(&format!("schedulerName: {scheduler}"));
+        [dra::claim(&name, dra::asking("")), pod]
+    });
+    [dra::gpu_class()].into_iter().chain(nodes).chain(pods).collect()
+}
+
+/// `start` returns a guard that stops the scheduler when dropped, and the scheduler's process ids.
+fn drain<T>(backlog: Vec<Value>, start: impl FnOnce(&Kube) -> (T, Vec<u32>)) -> Drained {
+    let kube = Kube::start("").expect("there is no Kubernetes to measure on");
+    kube.runtime.block_on(send_all(kube.api.clone(), backlog.iter().map(creation_of).collect()));
 
     let (sender, mut events) = tokio::sync::mpsc::channel(1024);
     kube.runtime.spawn(berth_kube::watch(kube.api.clone(), POD, (), sender));
@@ -80,33 +86,57 @@ fn drain<T>(nodes: usize, scheduler: &str, start: impl FnOnce(&Kube) -> (T, Vec<
     }
 }
 
-/// Drains the backlog with kube-scheduler, whose rate limit is lifted.
+/// Its rate limit is lifted.
+fn start_kube_scheduler(kube: &Kube) -> (Spawned, Vec<u32>) {
+    let mut command = kube.program("kube-scheduler");
+    command.args("--leader-elect=false --secure-port=0 --kube-api-qps=5000 --kube-api-burst=5000 --kubeconfig".split(' '));
+    let process =
+        Spawned(command.arg(kube.variable("KUBECONFIG")).stderr(Stdio::null()).spawn().unwrap());
+    let pids = vec![process.0.id()];
+    (process, pids)
+}
+
+fn start_berth(kube: &Kube) -> (Cluster, Vec<u32>) {
+    let cluster = kube.berth(&[]);
+    let pids = cluster.processes().iter().map(|name| cluster.pid(name)).collect();
+    (cluster, pids)
+}
+
 pub fn kube_scheduler(nodes: usize) -> Drained {
-    drain(nodes, "default-scheduler", |kube| {
-        let mut command = kube.program("kube-scheduler");
-        command.args("--leader-elect=false --secure-port=0 --kube-api-qps=5000 --kube-api-burst=5000 --kubeconfig".split(' '));
-        let process = Spawned(
-            command.arg(kube.variable("KUBECONFIG")).stderr(Stdio::null()).spawn().unwrap(),
-        );
-        let pids = vec![process.0.id()];
-        (process, pids)
-    })
+    drain(plain_backlog(nodes, "default-scheduler"), start_kube_scheduler)
+}
+
+pub fn measure_claims() -> Vec<Measurement> {
+    let baseline = drain(claiming_backlog("default-scheduler"), start_kube_scheduler);
+    let berth = drain(claiming_backlog("berth"), start_berth);
+    vec![
+        Measurement::against(
+            "Binds of pods with claims, against kube-scheduler",
+            (berth.per_second, baseline.per_second),
+            "/s",
+            "2x",
+            |ratio| ratio >= 2.0,
+        ),
+        Measurement::against(
+            "CPU for each such pod, against kube-scheduler",
+            (berth.cpu_millis_per_pod, baseline.cpu_millis_per_pod),
+            " ms",
+            "a third",
+            |ratio| ratio <= 1.0 / 3.0,
+        ),
+    ]
 }
 
 pub fn measure() -> Vec<Measurement> {
     let baseline = kube_scheduler(NODES);
-    let bare = drain(NODES, "nobody", |kube| {
+    let bare = drain(plain_backlog(NODES, "nobody"), |kube| {
         let bind = |at: usize| {
             let binding = json!({"metadata": {"name": format!("p{at}")}, "target": {"name": format!("n{}", at / 8)}});
             Call::create(POD.path("default", &format!("p{at}")) + "/binding", binding)
         };
         (kube.runtime.spawn(send_all(kube.api.clone(), (0..PODS).map(bind).collect())), Vec::new())
     });
-    let berth = drain(NODES, "berth", |kube| {
-        let cluster = kube.berth(&[]);
-        let pids = cluster.processes().iter().map(|name| cluster.pid(name)).collect();
-        (cluster, pids)
-    });
+    let berth = drain(plain_backlog(NODES, "berth"), start_berth);
     vec![
         Measurement::against(
             "Binds on Kubernetes, against kube-scheduler",

@@ -63,7 +63,7 @@ impl Measurement {
 
 type Measure = fn(&Trace) -> Vec<Measurement>;
 
-const PARTS: [(&str, Measure); 19] = [
+const PARTS: [(&str, Measure); 20] = [
     ("decisions", decisions::measure),
     ("durable", durable::measure),
     ("reclaim", |_| reclaim::measure()),
@@ -74,6 +74,7 @@ const PARTS: [(&str, Measure); 19] = [
     ("slurm", |_| slurm::measure()),
     ("resources", resources::measure),
     ("kubernetes", |_| kubernetes::measure()),
+    ("claims", |_| kubernetes::measure_claims()),
     ("admission", |_| admission::measure()),
     ("dashboard", |_| dashboard::measure()),
     ("scale", |_| scale::measure()),

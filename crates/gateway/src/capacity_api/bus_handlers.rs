@@ -175,7 +175,11 @@ async fn check_capacity(
 ) -> Result<(), Failure> {
     let free = call_bus(
         &gateway.bus,
-        &pb::GetDeployCapacity { pod: Some(job.into()), nodes: vec![request.node.clone()] },
+        &pb::GetDeployCapacity {
+            pod: Some(job.into()),
+            nodes: vec![request.node.clone()],
+            related: Vec::new(),
+        },
     )
     .await?;
     let limit = match free.nodes.first() {

@@ -22,7 +22,7 @@ use super::Leader;
 use super::cache::devices_annotation;
 use super::claim_writes::ClaimState;
 use crate::annotations::{ADOPTED, KEEP_POD, KUEUE_FINALIZER, KUEUE_GATES};
-use crate::claim_calls::reserve_all;
+use crate::claim_calls::{reserve_all, set_extended_status};
 use crate::pod_actions::ActionResult;
 use crate::view::{Pod, gang_key, object_reference};
 
@@ -240,11 +240,7 @@ impl Leader<'_> {
                 version = api.version_after(&call).await?;
             }
             if let Some(extended) = extended {
-                let patch = json!({
-                    "metadata": {"uid": uid, "resourceVersion": version},
-                    "status": {"extendedResourceClaimStatus": extended},
-                });
-                version = api.version_after(&Call::merge(status_path, patch)).await?;
+                version = set_extended_status(&api, status_path, &version, extended).await?;
             }
             let binding = Binding {
                 metadata: ObjectMeta {

@@ -133,6 +133,8 @@ pub fn object_reference(
 
 impl View {
     pub fn new(kinds: &'static WorkloadKinds, pod_routing: PodRouting) -> Self {
+        let mut related = RelatedObjects::default();
+        related.devices.has_every_slice = true;
         Self {
             sources: sources(kinds),
             kinds,
@@ -147,7 +149,7 @@ impl View {
             nodes: BTreeMap::new(),
             catalog: Catalog::default(),
             owners: Owners::new(kinds),
-            related: RelatedObjects::default(),
+            related,
             claims: Claims::default(),
             quotas: Quotas::default(),
             node_groups: BTreeMap::new(),

@@ -41,6 +41,8 @@ const ESTIMATES_KEPT: usize = 10_000;
 /// After a change, [`Self::refresh`] must be called before a node or a pod is decoded.
 #[derive(Default)]
 pub struct DeviceObjects {
+    /// Set where the objects are a cluster's, and not a file's.
+    pub has_every_slice: bool,
     classes: BTreeMap<String, Result<DeviceClass, FieldError>>,
     templates: HashMap<ClaimKey, Result<Requests, FieldError>>,
     claims: HashMap<ClaimKey, ResourceClaim>,
@@ -214,6 +216,11 @@ impl DeviceObjects {
 
     pub fn devices_of(&self, node: &str) -> Option<&Arc<NodeDevices>> {
         self.nodes.get(node)
+    }
+
+    /// An input without slices may be meant for a running cluster, which has its own.
+    fn are_slices_unknown(&self) -> bool {
+        !self.has_every_slice && self.pools.all_local().next().is_none()
     }
 
     fn estimate_anew(&self, alternative: &Alternative) -> Estimate {

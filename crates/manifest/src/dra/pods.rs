@@ -258,7 +258,8 @@ impl DeviceObjects {
         self.add_class(&mut alternative).ok()?;
         // A pod that can only get a plugin's devices is planned faster without the request.
         let has_devices = !alternative.estimate.charge.is_empty();
-        has_devices.then(|| DeviceRequest { name, alternatives: vec![alternative] })
+        (has_devices || self.are_slices_unknown())
+            .then(|| DeviceRequest { name, alternatives: vec![alternative] })
     }
 
     /// What Kubernetes has allocated to the pod's claims.

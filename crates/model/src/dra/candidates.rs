@@ -1,8 +1,10 @@
 //! Which of a node's devices could serve one alternative of a request, were they free.
 
+use std::sync::Arc;
+
 use super::allocation::DeviceResult;
 use super::device::{Device, DeviceKind, NodeDevices, Unusable};
-use super::request::{Alternative, DeviceCount, Estimate};
+use super::request::{Alternative, DeviceCount, Estimate, PodClaims};
 use super::selector::DeviceSelector;
 use crate::amounts::Amounts;
 use crate::names;
@@ -153,5 +155,20 @@ impl NodeDevices {
                     && self.devices[at].share(&alternative.capacity) == result.share
             })
         })
+    }
+}
+
+impl PodClaims {
+    /// The same claims, as they are estimated on `nodes`.
+    pub fn estimated_on(&self, nodes: &[&NodeDevices]) -> Self {
+        let mut claims = self.clone();
+        let specs = claims.claims.iter_mut().map(|claim| Arc::make_mut(&mut claim.spec));
+        let extended = claims.extended.iter_mut().map(|extended| &mut extended.request);
+        let requests = specs.flat_map(|spec| &mut spec.requests).chain(extended);
+        for alternative in requests.flat_map(|request| &mut request.alternatives) {
+            alternative.estimate =
+                estimate(alternative, nodes.iter().copied(), &NodeDevices::default());
+        }
+        claims
     }
 }

@@ -1,1 +1,280 @@
+//! What Berth adds to the allocation of claims: quotas, gangs, packing and eviction.
 
+use serde_json::{Value, json};
+
+use crate::support::dra::*;
+use crate::support::kube::{berth_pod, fake_node};
+use crate::support::objects::*;
+use crate::support::{Pods, simulate, simulate_until, try_simulate};
+
+/// `nodes` nodes of `gpus` GPUs, the class, and the templates `x1` to `x8` for that many.
+fn cluster(nodes: usize, gpus: usize) -> Vec<Value> {
+    let nodes = (0..nodes).flat_map(|at| node_with_gpus(&format!("n{at}"), gpus));
+    let templates =
+        (1..=8).map(|count| template(&format!("x{count}"), asking(&format!("count: {count}"))));
+    nodes.chain(templates).chain([gpu_class()]).collect()
+}
+
+fn on(cluster: Vec<Value>, objects: &[Value]) -> Pods {
+    simulate_until("6h", &[&cluster, objects].concat())
+}
+
+fn having(attribute: &str, value: &str) -> Value {
+    let expression =
+        format!("device.attributes['gpu.nvidia.com'].?{attribute}.orValue('') == '{value}'");
+    asking(&format!("selectors: [{}]", selector(&expression)))
+}
+
+#[test]
+fn small_claims_are_packed_so_that_a_whole_node_stays_free() {
+    let small = pods("small", 8, |name| pod_from_template(name, "x1"));
+    let found =
+        on(cluster(2, 8), &[small, vec![pod_from_template("large", "x8").at("1s")]].concat());
+    assert_eq!(found.running().len(), 9);
+}
+
+#[test]
+fn a_gpu_counts_for_its_own_model_and_an_alternative_past_a_limit_is_skipped() {
+    let alternative = |name: &str, product| {
+        having("productName", product)["requests"][0]["exactly"].clone().with(json!({"name": name}))
+    };
+    let either = json!({"requests": [{"name": "gpu", "firstAvailable": [alternative("fast", "H100"), alternative("slow", "L4")]}]});
+    let mixed = vec![
+        fake_node("n", "cpu: 8"),
+        slice("n", &[h100("g0"), h100("g1"), l4("g2"), l4("g3")]),
+        gpu_class(),
+        template("either", either),
+        queue("team", "gpu.berth.dev/H100: 1, gpu: 2"),
+    ];
+    let found = on(mixed, &pods("p", 3, |name| pod_from_template(name, "either").in_queue("team")));
+    assert_eq!([found.claimed("p-0"), found.claimed("p-1")], [["gpu/fast=g0"], ["gpu/slow=g2"]]);
+    found.assert_waits("p-2", &["team", "nvidia.com/gpu"]);
+}
+
+#[test]
+fn a_shared_claim_is_charged_once_and_for_as_long_as_any_pod_has_it() {
+    let found = on(
+        cluster(1, 4),
+        &[
+            queue("first", "gpu: 1"),
+            queue("second", "gpu: 1"),
+            claim("shared", asking("")),
+            pod_with_claim("a", "shared").in_queue("first").lasting("10s"),
+            pod_with_claim("b", "shared").in_queue("first").at("1s").lasting("5s"),
+            pod_with_claim("c", "shared").in_queue("second").at("2s").lasting("28s"),
+            pod_from_template("after-a", "x1").in_queue("first").at("3s"),
+            pod_from_template("after-c", "x1").in_queue("second").at("20s"),
+        ],
+    );
+    let starts = ["b", "c", "after-a", "after-c"].map(|pod| found.placed_at(pod).unwrap());
+    assert_eq!(starts, ["1", "2", "10", "30"]);
+}
+
+#[test]
+fn a_shared_claim_is_freed_only_by_evicting_all_its_pods() {
+    let sharers = pods("sharer", 2, |name| pod_with_claim(name, "shared"));
+    let mut objects = [sharers, vec![claim("shared", asking(""))]].concat();
+    objects.push(pod_from_template("urgent", "x1").priority(9).at("5s"));
+    let found = on(cluster(1, 1), &objects);
+    assert_eq!((found.running(), found.evicted()), (vec!["urgent"], vec!["sharer-0", "sharer-1"]));
+
+    objects[1] = objects[1].clone().non_preemptible();
+    let found = on(cluster(1, 1), &objects);
+    assert_eq!((found.running(), found.evicted()), (vec!["sharer-0", "sharer-1"], vec![]));
+}
+
+#[test]
+fn a_guarantee_evicts_just_the_pod_whose_device_it_selects() {
+    let mixed = vec![
+        fake_node("n", "cpu: 8"),
+        slice("n", &[l4("g0"), h100("g1"), l4("g2")]),
+        gpu_class(),
+        template("any", asking("")),
+        template("fast", having("productName", "H100")),
+        queue("guests", ""),
+        guaranteed_queue("owners", "gpu: 1", ""),
+    ];
+    let mut objects = pods("guest", 3, |name| pod_from_template(name, "any").in_queue("guests"));
+    objects.push(pod_from_template("owner", "fast").in_queue("owners").at("5h"));
+    let found = on(mixed, &objects);
+    assert_eq!(
+        (found.claimed("owner"), found.evicted()),
+        (vec!["gpu=g1".to_owned()], vec!["guest-2"])
+    );
+}
+
+#[test]
+fn room_is_held_for_a_large_claim_that_small_ones_would_starve() {
+    let small = (0..400).map(|at| {
+        let pod = pod_from_template(&format!("small-{at}"), "x1").never_preempting();
+        pod.at(&format!("{}s", at * 50)).lasting("180s")
+    });
+    let large = pod_from_template("large", "x4").at("200s").lasting("10s");
+    let found = on(cluster(1, 4), &Vec::from_iter(small.chain([large])));
+    let start: f64 = found.placed_at("large").unwrap().parse().unwrap();
+    assert!(start < 10_000.0, "it started only at {start} s");
+}
+
+#[test]
+fn partitions_are_chosen_so_that_large_ones_stay_possible() {
+    let mut devices = Vec::new();
+    let mut sets = Vec::new();
+    for card in ["a", "b"] {
+        let counters = |slices: std::ops::Range<u32>| {
+            Value::from_iter(slices.map(|at| (format!("slice-{at}"), json!({"value": "1"}))))
+        };
+        let draws = |slices| json!({"consumesCounters": [{"counterSet": card, "counters": counters(slices)}]});
+        sets.push(json!({"name": card, "counters": counters(0..4)}));
+        devices.push(h100(card).with(draws(0..4)));
+        // Listed so that a first fit would spoil both halves.
+        for (profile, start, size) in
+            [("1g", 0, 1), ("1g", 2, 1), ("1g", 1, 1), ("1g", 3, 1), ("2g", 0, 2), ("2g", 2, 2)]
+        {
+            let attributes = json!({"type": {"string": "mig"}, "profile": {"string": profile}});
+            let partition =
+                json!({"name": format!("{card}-{profile}-{start}"), "attributes": attributes});
+            devices.push(partition.with(draws(start..start + size)));
+        }
+    }
+    let cards = vec![
+        fake_node("n", "cpu: 8"),
+        slice("n", &devices).with(json!({"spec": {"sharedCounters": sets}})),
+        gpu_class(),
+        template("1g", having("profile", "1g")),
+        template("2g", having("profile", "2g")),
+        template("whole", having("type", "gpu")),
+        queue("team", "nvidia.com/mig-1g: 2"),
+    ];
+    let mut objects = pods("small", 3, |name| pod_from_template(name, "1g").in_queue("team"));
+    objects.extend([
+        pod_from_template("half", "2g").at("1s"),
+        pod_from_template("whole", "whole").at("2s"),
+    ]);
+    let found = on(cards, &objects);
+    let given = ["small-0", "small-1", "half", "whole"].map(|pod| found.claimed(pod).join(","));
+    assert_eq!(given, ["gpu=a-1g-0", "gpu=a-1g-1", "gpu=a-2g-2", "gpu=b"]);
+    found.assert_waits("small-2", &["nvidia.com/mig-1g"]);
+}
+
+#[test]
+fn a_gang_in_a_compute_domain_stays_in_one_nvlink_domain() {
+    const CHANNELS: &str = "compute-domain-default-channel.nvidia.com";
+    let mut objects = vec![
+        class(CHANNELS, "device.driver == 'compute-domain.nvidia.com'"),
+        template("channel", asking(&format!("deviceClassName: {CHANNELS}"))),
+    ];
+    for (name, clique) in [("a", "one"), ("b", "two"), ("c", "three"), ("d", "two")] {
+        objects.push(fake_node(name, "cpu: 8").label("nvidia.com/gpu.clique", clique));
+        objects.push(
+            slice(name, &[json!({"name": "channel-0"})]).spec("driver: compute-domain.nvidia.com"),
+        );
+    }
+    for name in ["first", "second"] {
+        objects.extend(gang(name, 2, "", |pod| pod_from_template(pod, "channel")));
+    }
+    let found = simulate(&objects);
+    assert_eq!([found.node("first-0"), found.node("first-1")], [Some("b"), Some("d")]);
+    found.assert_waits("second-0", &["nvidia.com/gpu.clique"]);
+}
+
+#[test]
+fn a_gang_that_shares_a_claim_goes_to_a_node_that_holds_it_whole() {
+    let mut objects = vec![
+        fake_node("small", "cpu: 100"),
+        slice("small", &[h100("g0")]),
+        claim("shared", asking("")),
+    ];
+    objects.extend([fake_node("large", "cpu: 200"), slice("large", &[h100("g0"), h100("g1")])]);
+    let member =
+        |name: &str| pod_with_claim(name, "shared").containers(&[container("main", "cpu: 60")]);
+    objects.extend(gang("team", 3, "", member));
+    let found = on(cluster(0, 0), &objects);
+    assert!((0..3).all(|at| found.node(&format!("team-{at}")) == Some("large")), "{found:#?}");
+}
+
+#[test]
+fn a_plugins_gpus_are_not_given_out_again_and_a_class_serves_the_other_nodes() {
+    let objects = [
+        fake_node("both", "gpu: 1"),
+        slice("both", &[h100("g0")]),
+        gpu_class().spec("extendedResourceName: nvidia.com/gpu"),
+        template("x1", asking("")),
+        only_on(pod_from_template("claiming", "x1"), "both"),
+    ];
+    let plain = pods("plain", 3, |name| berth_pod(name, "gpu: 1"));
+    let found = simulate(&[&objects[..], &node_with_gpus("dra", 1), &plain].concat());
+    found.assert_waits("claiming", &["a device plugin gives out too"]);
+    assert_eq!(found.running(), ["plain-0", "plain-1"]);
+
+    let unserved = on(cluster(1, 1), &[berth_pod("plain", "gpu: 1")]);
+    unserved.assert_waits("plain", &["only a ResourceClaim can get"]);
+}
+
+#[test]
+fn what_cannot_be_honoured_keeps_the_pod_waiting_and_is_named() {
+    let remote = json!({"spec": {"nodeName": null, "allNodes": true}});
+    let conditional = h100("g0")
+        .with(json!({"bindingConditions": ["attached"], "bindingFailureConditions": ["failed"]}));
+    for (slice, asked, words) in [
+        (slice("n", &[h100("g0")]).with(remote), asking(""), "no one node"),
+        (slice("n", &[conditional]), asking(""), "bindingConditions"),
+        (slice("n", &[h100("g0"), h100("g0")]), asking(""), "repeats a device"),
+        (
+            slice("n", &[h100("g0")]),
+            asking("deviceClassName: absent"),
+            "DeviceClass \"absent\" was not found",
+        ),
+    ] {
+        let objects = [
+            fake_node("n", "cpu: 1"),
+            slice,
+            gpu_class(),
+            template("t", asked),
+            pod_from_template("p", "t"),
+        ];
+        simulate(&objects).assert_waits("p", &[words]);
+    }
+}
+
+#[test]
+fn a_search_that_cannot_end_soon_says_that_it_gave_up() {
+    // Each of 31 devices would need a group of its own, and there are 30 groups.
+    let device =
+        |at: u32| json!({"name": format!("d{at}"), "attributes": {"group": {"int": at % 30}}});
+    let asked =
+        asking("count: 31").with(yaml("constraints: [{distinctAttribute: gpu.nvidia.com/group}]"));
+    let objects = [
+        fake_node("n", "cpu: 1"),
+        slice("n", &Vec::from_iter((0..120).map(device))),
+        gpu_class(),
+        template("t", asked),
+        pod_from_template("p", "t"),
+    ];
+    simulate(&objects).assert_waits("p", &["gave up"]);
+}
+
+#[test]
+fn a_bad_object_is_refused_with_its_name_its_field_and_the_cause() {
+    let unnamed = json!({"requests": [{"name": "gpu"}]});
+    for (object, words) in [
+        (
+            class("c", "device.driver =="),
+            ["DeviceClass \"c\"", "spec.selectors[0].cel.expression", "Syntax"],
+        ),
+        (
+            template("t", asking("count: -1")),
+            ["ResourceClaimTemplate \"t\"", "spec.spec.devices.requests[0]", "count"],
+        ),
+        (
+            claim("r", asking("allocationMode: Some")),
+            ["ResourceClaim \"r\"", "allocationMode", "Some"],
+        ),
+        (claim("r", unnamed), ["ResourceClaim \"r\"", "requests[0]", "exactly"]),
+        (
+            slice("n", &[l4("g0").with(yaml("capacity: {memory: {value: much}}"))]),
+            ["ResourceSlice \"n\"", "devices[0]", "much"],
+        ),
+    ] {
+        try_simulate(lines(&[object]), &[]).refused(&words);
+    }
+}

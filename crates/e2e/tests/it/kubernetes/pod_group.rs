@@ -1,33 +1,16 @@
 //! Kubernetes' own PodGroup. The lab's Kubernetes is too old for it, so a proxy stands in.
 
-use std::net::TcpStream;
-use std::process::Command;
-
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::foreign::crd;
 use crate::support::Pods;
-use crate::support::cluster::Spawned;
 use crate::support::kube::{Kube, berth_pod, fake_node};
 use crate::support::objects::*;
-use crate::support::tools::{free_port, project_file};
 
 const STORED_GROUP: &str = "scheduling.example.com";
 /// Kubernetes 1.37 serves both, so Berth sees each group twice.
 const VERSIONS: [&str; 2] = ["v1beta1", "v1alpha3"];
-
-/// Also returns the path of a kubeconfig that leads through the proxy.
-fn start_proxy(kube: &Kube) -> (Spawned, String) {
-    let port = free_port();
-    let api_server = kube.variable("KUBE_LAB_API");
-    let mut proxy = Command::new("python3");
-    proxy.arg(project_file("crates/e2e/tests/data/newer_api_server.py"));
-    proxy.args([&port.to_string(), &api_server]).arg(kube.path("lab/ca.crt"));
-    let proxy = Spawned(proxy.spawn().unwrap());
-    kube.until("the proxy listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-    (proxy, kube.edited_kubeconfig("proxied", &api_server, &format!("http://127.0.0.1:{port}")))
-}
 
 fn definition() -> Value {
     let mut definition = crd(STORED_GROUP, VERSIONS[0], "PodGroup");
@@ -41,7 +24,7 @@ fn definition() -> Value {
 fn it_is_one_gang_in_its_queue_and_its_zone_and_returns_whole() {
     let Some(kube) = Kube::with_crds("") else { return };
     kube.define(&[definition()]);
-    let (_proxy, kubeconfig) = start_proxy(&kube);
+    let (_proxy, _, kubeconfig) = kube.behind_proxy("newer_api_server.py");
     let cluster = kube.berth(&[("BERTH_KUBECONFIG", &kubeconfig)]);
     let in_zone =
         |zone: &str, count| pods(zone, count, |name| fake_node(name, "gpu: 1").label("zone", zone));

@@ -1,6 +1,7 @@
 //! A real Kubernetes, from `scripts/kube-lab`.
 
 use std::collections::BTreeMap;
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use berth_kube::{Api, ApiError, Call};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, Spawned};
 use super::objects::{Edit, lines, object};
 use super::tools::{cannot_run, free_port, project_file};
 use super::{CommandOutput, Pods, berth, eventually_every, poll_every, run};
@@ -140,6 +141,20 @@ impl Kube {
         let file = self.path(name);
         std::fs::write(&file, kubeconfig.replace(old, new)).unwrap();
         file.display().to_string()
+    }
+
+    /// Starts a proxy from `tests/data`. Also returns its URL, and the path of a kubeconfig for it.
+    pub fn behind_proxy(&self, script: &str) -> (Spawned, String, String) {
+        let port = free_port();
+        let api_server = self.variable("KUBE_LAB_API");
+        let mut proxy = Command::new("python3");
+        proxy.arg(project_file("crates/e2e/tests/data").join(script));
+        proxy.args([&port.to_string(), &api_server]).arg(self.path("lab/ca.crt"));
+        let proxy = Spawned(proxy.spawn().unwrap());
+        self.until("the proxy listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+        let url = format!("http://127.0.0.1:{port}");
+        let kubeconfig = self.edited_kubeconfig("proxied", &api_server, &url);
+        (proxy, url, kubeconfig)
     }
 
     /// Starts Berth, and waits until the API server calls its webhook. Also returns the webhook's port.

@@ -196,7 +196,7 @@ pub fn eventually_every<T>(pause: Duration, what: &str, poll: impl FnMut() -> Op
 }
 
 /// `None` once the wait has timed out.
-fn poll_every<T>(pause: Duration, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
+pub fn poll_every<T>(pause: Duration, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
     let started = Instant::now();
     loop {
         let polled_at = Instant::now();

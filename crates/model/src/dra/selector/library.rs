@@ -18,7 +18,7 @@ use crate::dra::device::{Attribute, Device};
 use crate::quantity::Quantity;
 
 /// Over all the comprehensions of one evaluation.
-const ITERATIONS_MAX: u64 = 10_000;
+const ITERATIONS_MAX: u64 = 1000;
 const RANGE_MAX: usize = 256;
 const MICROS: i128 = 1_000_000;
 
