@@ -2,7 +2,8 @@
 
 write_gate.py PORT API_SERVER_URL CA_FILE
 
-That write gets no answer, as if its sender had died. Later ones are kept back.
+That write gets no answer, as if its sender had died. Later ones are kept back. A write that
+only repeats an earlier one goes through freely, so that the next leader can get past it.
 
 GET /gate/passed    the namespaces whose write has been made, a line each
 GET /gate/next      lets each namespace have one more write
@@ -22,6 +23,7 @@ Request = tuple[str, str, bytes, dict[str, str]]
 context = ssl.create_default_context(cafile=sys.argv[3])
 lock = threading.Lock()
 passed: set[str] = set()
+made: set[tuple[str, bytes]] = set()
 kept_back: list[Request] = []
 forever = threading.Event()
 
@@ -63,13 +65,15 @@ class Proxy(BaseHTTPRequestHandler):
             if name in self.headers
         }
         request = (self.command, self.path, body, headers)
-        if namespace := gated_namespace(request):
+        without_versions = (self.path, re.sub(rb"\d+", b"", body))
+        if (namespace := gated_namespace(request)) and without_versions not in made:
             with lock:
                 if namespace in passed:
                     kept_back.append(request)
                 else:
                     send(request).read()
                     passed.add(namespace)
+                    made.add(without_versions)
             forever.wait()
         response = send(request)
         self.send_response_only(response.status)

@@ -1,8 +1,13 @@
 //! Random claims, each given to kube-scheduler and to Berth on twin nodes.
 //!
-//! kube-scheduler 1.34 is no oracle for a few things. It checks capacity against the wrong device, so
-//! shareable devices are alike and asked for one at a time. It lets `distinctAttribute` pass equal
-//! values, so only the checker judges those cases. It allocates from incomplete pools, so none is.
+//! kube-scheduler 1.34 is no oracle for a few things:
+//!
+//! - It checks capacity against the wrong device, so shareable devices are alike, equally used, and
+//!   asked for one at a time.
+//! - It allocates from incomplete pools, so no pool is.
+//! - It lets `distinctAttribute` pass equal values, so only the checker judges those cases.
+//! - It refuses some claims that fit: see [`Case::may_be_refused_wrongly`]. Berth must still place
+//!   each of those that it places.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +21,7 @@ use crate::support::dra::*;
 use crate::support::kube::{Kube, berth_pod, fake_node};
 use crate::support::objects::{Edit, yaml};
 
-const CASES: usize = 340;
+const CASES: usize = 450;
 
 struct Case {
     devices: Vec<Value>,
@@ -107,12 +112,13 @@ impl Generator {
         let shareable = json!({"allowMultipleAllocations": true, "capacity": {"memory": {"requestPolicy": policy}}});
         let mut case =
             Case { devices: Vec::new(), counters: None, taken: Vec::new(), claims: Vec::new() };
+        let used = self.one_of(&["20Gi", "40Gi", "60Gi"]);
         for at in 0..self.one_of(&[1, 2]) {
             case.devices.push(h100(&format!("g{at}")).with(shareable.clone()));
             case.taken.push(json!({
                 "device": format!("g{at}"),
                 "shareID": uuid::Uuid::from_u128(self.0.random()),
-                "consumedCapacity": {"memory": self.one_of(&["20Gi", "40Gi", "60Gi"])},
+                "consumedCapacity": {"memory": used},
             }));
         }
         let gib = self.one_of(&[0, 5, 15, 20, 25, 40, 41, 60, 90]);
@@ -149,6 +155,16 @@ impl Generator {
 }
 
 impl Case {
+    /// kube-scheduler does not give back the counters of a device that a taint or a constraint then
+    /// rules out. And it tries no further alternative once `All` has broken a constraint.
+    fn may_be_refused_wrongly(&self) -> bool {
+        let asked = json!(self.claims).to_string();
+        let has_taints = self.devices.iter().any(|device| device["taints"].is_array());
+        let has_constraints = asked.contains("constraints");
+        (self.counters.is_some() && (has_taints || has_constraints))
+            || (has_constraints && asked.contains("firstAvailable") && asked.contains("All"))
+    }
+
     fn slice(&self, node: &str) -> Value {
         slice(node, &self.devices).with(json!({"spec": {"sharedCounters": self.counters}}))
     }
@@ -210,25 +226,23 @@ fn berth_and_kube_scheduler_agree_on_whether_claims_fit() {
         for position in (0..case.claims.len()).filter(|_| fits) {
             verdict = verdict.and(check_claim(&slice, by_name[&*format!("{ours}-{position}")]));
         }
-        if !asked.contains("distinctAttribute") {
+        // kube-scheduler settles one request's devices before it tries the next one's alternatives.
+        let first_served = |pod: &str| -> BTreeSet<String> {
+            let results = results_of(by_name[&*format!("{pod}-0")]).iter();
+            results.map(|it| it["request"].to_string()).filter(|it| it.starts_with("\"a")).collect()
+        };
+        let they_place = pods.node(&theirs).is_some();
+        let agree = if asked.contains("distinctAttribute") {
+            true
+        } else if case.may_be_refused_wrongly() {
+            fits || !they_place
+        } else {
             compared[usize::from(fits)] += 1;
-            // kube-scheduler settles the devices of one request before it tries the next one's alternatives.
-            let first_served = |pod: &str| -> BTreeSet<String> {
-                let results = results_of(by_name[&*format!("{pod}-0")]).iter();
-                results
-                    .map(|it| it["request"].to_string())
-                    .filter(|it| it.starts_with("\"a"))
-                    .collect()
-            };
-            if fits != pods.node(&theirs).is_some() || first_served(&ours) != first_served(&theirs)
-            {
-                let outcome = |pod| (kube.claimed(pod), pods.why_waiting(pod));
-                verdict = Err(format!(
-                    "Berth {:?}, kube-scheduler {:?}",
-                    outcome(&ours),
-                    outcome(&theirs)
-                ));
-            }
+            fits == they_place && first_served(&ours) == first_served(&theirs)
+        };
+        if !agree {
+            let outcome = |pod| (kube.claimed(pod), pods.why_waiting(pod));
+            verdict = Err(format!("Berth {:?}, kube-scheduler {:?}", outcome(&ours), outcome(&theirs)));
         }
         if let Err(fault) = verdict {
             faults.push(format!(
