@@ -5,6 +5,7 @@ use berth_kube::resources::RESOURCE_CLAIM;
 use berth_kube::{Api, ApiError, Call};
 use berth_manifest::dra::{ClaimKey, EXTENDED_CLAIM, ResourceClaim};
 use berth_manifest::text;
+use berth_model::dra::DeviceResult;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -119,6 +120,22 @@ pub async fn reserve_all(api: &Api, all: &[Reserve]) -> Result<(), ActionResult>
         return Err(ActionResult::ClaimsFailed { error, unwritten });
     }
     Ok(())
+}
+
+/// Whether each claim has these devices, and is reserved for the pod. The watch may yet have to show
+/// that an earlier placement's writes were undone.
+pub async fn are_reserved(
+    api: &Api,
+    pod: Uuid,
+    claims: &[(ClaimKey, Vec<DeviceResult>)],
+) -> Result<bool, ApiError> {
+    for (key, results) in claims {
+        let claim = ResourceClaim::read(key, &api.send(&Call::get(path(key))).await?);
+        if claim.results.as_ref() != Some(results) || claim.reserved_for().all(|it| it != pod) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// How much is taken away when a pod lets go of a claim that no other pod reserves.

@@ -97,8 +97,9 @@ pub enum Command<'a> {
     RemoveNodes(Vec<Removal>),
     /// Hands the pods on these nodes to the agents that have just joined. Needs those pods.
     AdoptPods(Vec<String>),
-    /// Charges each shared claim on these nodes that has lost its charged pod to the oldest one left.
-    ChargeSharedClaims(Vec<NodeId>),
+    /// Charges each of these shared claims, if it has lost its charged pod, to the oldest one left.
+    /// Needs the pods that have the claim on that node.
+    ChargeSharedClaims(Vec<(NodeId, Uuid)>),
 
     /// Needs the pod, its template, its node's agent, the usage of its node and queue, and every reservation.
     Resize { pod: PodUid, action: ResizeAction<'a> },

@@ -8,6 +8,7 @@ use std::mem::take;
 
 use berth_model::node::NodeId;
 use berth_model::pod::PodUid;
+use uuid::Uuid;
 
 use crate::command::{Command, UsageUpdate};
 use crate::job::EndedIndex;
@@ -22,8 +23,8 @@ pub struct FollowUps {
     /// Pods whose gates have changed.
     pub(crate) gated_pods: Vec<PodUid>,
     pub(crate) jobs_to_advance: BTreeMap<JobUid, Vec<EndedIndex>>,
-    /// Where a shared claim may have lost the pod that was charged for it.
-    pub(crate) nodes_of_shared_claims: Vec<NodeId>,
+    /// The shared claims that may have lost the pod that was charged for them, and where.
+    pub(crate) shared_claims: Vec<(NodeId, Uuid)>,
     pub usage: UsageUpdate,
     pub(crate) joined_nodes: Vec<String>,
 }
@@ -36,7 +37,7 @@ impl FollowUps {
         for (job, ended) in other.jobs_to_advance {
             self.jobs_to_advance.entry(job).or_default().extend(ended);
         }
-        self.nodes_of_shared_claims.extend(other.nodes_of_shared_claims);
+        self.shared_claims.extend(other.shared_claims);
         self.usage.append(other.usage);
         self.joined_nodes.extend(other.joined_nodes);
     }
@@ -59,8 +60,8 @@ impl FollowUps {
     pub fn pop(&mut self) -> Option<Command<'static>> {
         if let Some(command) = self.pop_for_pods() {
             Some(command)
-        } else if !self.nodes_of_shared_claims.is_empty() {
-            Some(Command::ChargeSharedClaims(take(&mut self.nodes_of_shared_claims)))
+        } else if !self.shared_claims.is_empty() {
+            Some(Command::ChargeSharedClaims(take(&mut self.shared_claims)))
         } else if !self.usage.is_empty() {
             Some(Command::UpdateUsage(take(&mut self.usage)))
         } else if !self.joined_nodes.is_empty() {

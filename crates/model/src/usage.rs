@@ -166,9 +166,10 @@ impl NodeUsage {
             used.memory_mib = used.memory_mib.max(other.used.memory_mib);
             used.whole = used.whole.max(other.used.whole);
         }
-        if let Some(other) = &other.bookings {
+        if self.bookings.is_some() || other.bookings.is_some() {
+            let other = other.bookings.clone().unwrap_or_default();
             self.with_derived_cards(|usage| {
-                Arc::make_mut(usage.bookings.get_or_insert_default()).narrow_to(other);
+                Arc::make_mut(usage.bookings.get_or_insert_default()).narrow_to(&other);
             });
         }
     }

@@ -17,16 +17,34 @@ impl Planner {
         }
         self.place_oldest(request).or_else(|| {
             // The search knows neither cores nor claims' devices.
-            let is_beyond_search = |shape: &Shape| shape.pins_cpu || shape.claims.is_some();
+            let is_beyond_search = |shape: &Shape| {
+                shape.pins_cpu || shape.claims.as_ref().is_some_and(|it| !it.claims.is_empty())
+            };
             if !request.may_search || groups.iter().any(|group| is_beyond_search(group.shape)) {
                 return None;
             }
-            let placed = search(&mut self.cluster, &groups, request)?;
+            let placed = if groups.iter().any(|group| group.shape.claims.is_some()) {
+                self.search_without_classes(request)?
+            } else {
+                search(&mut self.cluster, &groups, request)?
+            };
             for (_, placement) in &placed {
                 self.allocate(placement);
             }
             Some(placed)
         })
+    }
+
+    /// Searches the nodes that offer the members' extended resources themselves.
+    fn search_without_classes(&mut self, request: Request) -> Option<Placements> {
+        let plain = request.members.iter().map(|&shape| Shape { claims: None, ..shape.clone() });
+        let plain: Vec<Shape> = plain.collect();
+        let members: Vec<&Shape> = plain.iter().collect();
+        search(
+            &mut self.cluster,
+            &group_by_shape(&members),
+            Request { members: &members, ..request },
+        )
     }
 
     /// An upper bound on the copies of `shape` that fit the cluster. Counting stops at `enough`.

@@ -62,6 +62,9 @@ pub struct Locality<'a> {
     pub placed_nodes: &'a [NodeId],
     /// How many members would like to start.
     pub desired_members: usize,
+    /// Nodes that have neither devices to claim nor the required label count as in every domain, so
+    /// that a launcher can run outside its workers' NVLink domain.
+    pub includes_plain_nodes: bool,
 }
 
 /// The deploy strategy that decides how many members go to each node.

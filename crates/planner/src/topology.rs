@@ -65,6 +65,13 @@ impl Planner {
             }
             levels.push(parts);
         }
+        if let Some(key) = topology.required.as_ref().filter(|_| locality.includes_plain_nodes) {
+            let is_plain = |node: &NodeState| {
+                node.usage.devices.is_none() && !node.spec.labels.contains_key(key)
+            };
+            let plain: Domain = (0..nodes.len()).filter(|at| is_plain(&nodes[*at])).collect();
+            levels.iter_mut().flatten().for_each(|domain| domain.extend(&plain));
+        }
         levels.into_iter().skip(usize::from(topology.required.is_some())).rev().collect()
     }
 

@@ -135,12 +135,13 @@ impl KubeletAgent {
                 .await
         };
         let apply = |desired| self.apply_desired_state(desired);
+        let mut vendors_pod = None;
         tokio::select! {
             Err(error) = reporting => return Err(error),
             Err(error) = gateway::poll_desired_state(&self.client, &self.reporter, &self.state_dir, apply) => return Err(error),
             Err(error) = self.serve_kubelet(&mut plugins) => return Err(error),
             _ = async { tokio::join!(self.acknowledge_runs(), self.refresh_cards(), self.enforce_shares()) } => {}
-            () = self.wait_for_vendors_pod(true) => {}
+            found = self.wait_for_vendors_pod(true) => vendors_pod = found,
             () = shutdown.cancelled() => {}
         }
         gateway::report_shutdown(&self.client).await;
@@ -148,6 +149,9 @@ impl KubeletAgent {
             return Ok(());
         }
 
+        if vendors_pod == Some(startup::VendorsPod::DraDriver) {
+            anyhow::bail!("NVIDIA's DRA driver has come to this node, so the agent starts afresh");
+        }
         tracing::warn!(
             "a vendor's device plugin has come to this node, so the agent leaves the cards to it"
         );
@@ -157,7 +161,7 @@ impl KubeletAgent {
         let [_for_cards, for_slots] = plugins;
         drop(for_slots);
         match shutdown.run_until_cancelled(self.wait_for_vendors_pod(false)).await {
-            Some(()) => {
+            Some(_) => {
                 anyhow::bail!("the vendor's device plugin has left, so the agent starts afresh")
             }
             None => Ok(()),

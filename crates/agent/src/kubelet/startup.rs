@@ -1,5 +1,6 @@
 //! Whether the agent is to serve this node's cards. A kubelet keeps only the last plugin to register
-//! for a resource, so the agent waits for as long as a vendor's plugin is there.
+//! for a resource, so the agent waits for as long as a vendor's plugin is there. Beside a DRA driver,
+//! it would give out the same cards a second time.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,21 +21,46 @@ const VENDOR_IDLE_MAX: Duration = Duration::from_secs(30);
 /// A container is given the driver's files only when it starts, so an agent that lacks them restarts.
 const DRIVER_WAIT_MAX: Duration = Duration::from_secs(120);
 
-/// NVIDIA's plugin or GKE's, perhaps still waiting for its driver. A tenant's pod cannot mount the
-/// plugins' folder.
-fn is_vendors_plugin(pod: &Value) -> bool {
-    let name = text(&pod["metadata"]["name"]);
-    let mounts_plugins = |volume: &Value| {
-        text(&volume["hostPath"]["path"]).trim_end_matches('/').ends_with(PLUGIN_DIR)
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum VendorsPod {
+    /// NVIDIA's or GKE's, perhaps still waiting for its driver.
+    DevicePlugin,
+    /// NVIDIA's, unless it serves only ComputeDomains.
+    DraDriver,
+}
+
+/// The pod that gives out the node's cards. A tenant's pod cannot mount the kubelet's
+/// folders.
+fn find_vendors_pod(pods: &Value) -> Option<(VendorsPod, &Value)> {
+    let kind_of = |pod: &Value| {
+        let name = text(&pod["metadata"]["name"]);
+        let mounts = |dir: &str| {
+            let mut paths = items(&pod["spec"]["volumes"]).iter().map(|it| &it["hostPath"]["path"]);
+            paths.any(|path| text(path).trim_end_matches('/').ends_with(dir))
+        };
+        let runs = |program: &str| {
+            let containers = items(&pod["spec"]["containers"]).iter();
+            let mut words =
+                containers.flat_map(|it| [items(&it["command"]), items(&it["args"])]).flatten();
+            words.any(|word| text(word).contains(program))
+        };
+        if ["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"])) {
+            None
+        } else if name.contains("nvidia") && name.contains("device-plugin") && mounts(PLUGIN_DIR) {
+            Some(VendorsPod::DevicePlugin)
+        } else if runs("gpu-kubelet-plugin") && mounts("plugins_registry") {
+            Some(VendorsPod::DraDriver)
+        } else {
+            None
+        }
     };
-    name.contains("nvidia")
-        && name.contains("device-plugin")
-        && !["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"]))
-        && items(&pod["spec"]["volumes"]).iter().any(mounts_plugins)
+    let found = items(&pods["items"]).iter().filter_map(|pod| Some((kind_of(pod)?, pod)));
+    found.min_by_key(|(kind, _)| *kind)
 }
 
 enum VendorsPlugin {
     Serving,
+    DraDriver,
     /// Its pod is here, by this name, but the kubelet has no healthy card.
     Idle {
         pod: String,
@@ -49,11 +75,12 @@ impl KubeletAgent {
             return Ok(Some(VendorsPlugin::Serving));
         }
         let pods = self.kubelets_pods().await?;
-        Ok(items(&pods["items"]).iter().find(|pod| is_vendors_plugin(pod)).map(|pod| {
-            VendorsPlugin::Idle {
+        Ok(find_vendors_pod(&pods).map(|(kind, pod)| match kind {
+            VendorsPod::DevicePlugin => VendorsPlugin::Idle {
                 pod: text(&pod["metadata"]["name"]).to_owned(),
                 is_running: pod["status"]["phase"] == "Running",
-            }
+            },
+            VendorsPod::DraDriver => VendorsPlugin::DraDriver,
         }))
     }
 
@@ -77,6 +104,9 @@ impl KubeletAgent {
                 Err(why) => (format!("waiting for the kubelet: {why}"), Some("Kubelet")),
                 Ok(Some(VendorsPlugin::Serving)) => {
                     ("another device plugin serves this node's cards, so the agent leaves them alone".into(), None)
+                }
+                Ok(Some(VendorsPlugin::DraDriver)) => {
+                    ("NVIDIA's DRA driver serves this node's cards, so the agent leaves them alone".into(), None)
                 }
                 // A plugin that was once displaced does not register again by itself.
                 Ok(Some(VendorsPlugin::Idle { pod, .. })) if idle_since.is_some_and(|at| at.elapsed() > VENDOR_IDLE_MAX) => {
@@ -120,15 +150,17 @@ impl KubeletAgent {
         }
     }
 
-    /// Returns once the node has a pod of a vendor's plugin, or once it has none.
-    pub(super) async fn wait_for_vendors_pod(self: &Arc<Self>, is_present: bool) {
+    /// Returns once the node has a vendor's pod, or once it has none.
+    pub(super) async fn wait_for_vendors_pod(
+        self: &Arc<Self>,
+        is_present: bool,
+    ) -> Option<VendorsPod> {
         loop {
             tokio::time::sleep(IDLE_POLL_INTERVAL).await;
-            let pods = self.kubelets_pods().await;
-            if pods
-                .is_ok_and(|pods| items(&pods["items"]).iter().any(is_vendors_plugin) == is_present)
-            {
-                return;
+            let Ok(pods) = self.kubelets_pods().await else { continue };
+            let found = find_vendors_pod(&pods).map(|(kind, _)| kind);
+            if found.is_some() == is_present {
+                return found;
             }
         }
     }

@@ -22,7 +22,7 @@ use super::Leader;
 use super::cache::devices_annotation;
 use super::claim_writes::ClaimState;
 use crate::annotations::{ADOPTED, KEEP_POD, KUEUE_FINALIZER, KUEUE_GATES};
-use crate::claim_calls::{reserve_all, set_extended_status};
+use crate::claim_calls::{are_reserved, reserve_all, set_extended_status};
 use crate::pod_actions::ActionResult;
 use crate::view::{Pod, gang_key, object_reference};
 
@@ -226,6 +226,7 @@ impl Leader<'_> {
         if !pod.instructs_autoscalers && self.must_stay_on_node(pod) {
             annotations.extend(KEEP_POD.map(|(key, value)| (key.to_owned(), value.to_owned())));
         }
+        let written_earlier = self.claims_written_earlier(uid, &claims);
         let extended = self.extended_status(uid);
         let status_path = pod.path("status");
         let lift_gates = pod.has_kueue_gate.then(|| self.lift_kueue_gates(uid, &node));
@@ -235,6 +236,9 @@ impl Leader<'_> {
         self.actions.start_one(uid, async move {
             if let Err(failure) = reserve_all(&api, &claims).await {
                 return Ok(failure);
+            }
+            if !are_reserved(&api, uid, &written_earlier).await? {
+                return Ok(ActionResult::RetryLater);
             }
             if let Some(call) = lift_gates {
                 version = api.version_after(&call).await?;

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use berth_kube::resources::RESOURCE_CLAIM;
 use berth_ledger::MirroredAllocation;
 use berth_manifest::dra::{ClaimKey, ResourceClaim, extended_claim_spec, extended_claim_status};
-use berth_model::dra::{Alternative, Bookings, ClaimAllocation, ExtendedRequest, PodClaims};
+use berth_model::dra::{
+    Alternative, Bookings, ClaimAllocation, DeviceResult, ExtendedRequest, PodClaims,
+};
 use berth_model::limits;
 use berth_model::shape::Shape;
 use serde_json::Value;
@@ -218,6 +220,17 @@ impl Leader<'_> {
             reserve
         });
         Some(recorded.collect())
+    }
+
+    /// The pod's claims that are not among `writes`, each with its devices.
+    pub(super) fn claims_written_earlier(
+        &self,
+        uid: Uuid,
+        writes: &[Reserve],
+    ) -> Vec<(ClaimKey, Vec<DeviceResult>)> {
+        let booked = self.cache.allocations[&uid].claims.iter();
+        let all = booked.filter_map(|it| Some((self.key_of(uid, it)?, it.results.clone())));
+        all.filter(|(key, _)| writes.iter().all(|write| write.key != *key)).collect()
     }
 
     /// The pod's `status.extendedResourceClaimStatus`, if a claim stands for some of its resources.

@@ -246,15 +246,16 @@ fn digest(pod: &Pod, draft: &PodDraft, lane: LaneId) -> Uuid {
 }
 
 /// The most GPU that the pod could be charged. A share given as memory is the largest fraction on
-/// the cluster's smallest card.
+/// the cluster's smallest card. A ResourceQuota counts claims under their classes' names, not here.
 fn most_gpu_micros(shape: &Shape, nodes: &BTreeMap<String, Node>) -> i128 {
+    let requested_on = |mib| shape.gpu_micros_on(mib) - shape.least_claimed(names::GPU);
     let whole =
         i128::from(shape.cards.iter().map(|request| request.count).sum::<u32>()) * MICROS_PER_GPU;
     if shape.takes_whole_cards() {
-        return shape.gpu_micros_on(Shape::VAST_CARD_MIB);
+        return requested_on(Shape::VAST_CARD_MIB);
     }
     let smallest = nodes.values().filter_map(Node::card_mib).min();
-    shape.gpu_micros_on(smallest.unwrap_or(1)).min(whole)
+    requested_on(smallest.unwrap_or(1)).min(whole)
 }
 
 fn draft_of(Decoded { object, .. }: Decoded) -> PodDraft {

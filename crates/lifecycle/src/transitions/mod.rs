@@ -64,7 +64,7 @@ pub fn transition(state: &State, command: Command, now: Timestamp) -> Result<Del
         Command::Drain { node, force } => rows.drain(node, force)?,
         Command::RemoveAgents(nodes) => rows.remove_agents(&nodes),
         Command::RemoveNodes(removals) => rows.remove_nodes(removals),
-        Command::ChargeSharedClaims(nodes) => rows.charge_shared_claims(&nodes),
+        Command::ChargeSharedClaims(claims) => rows.charge_shared_claims(&claims),
         Command::AdoptPods(nodes) => rows.adopt_pods(&nodes),
         Command::Resize { pod, action } => rows.resize(pod, action)?,
         Command::SetPluginAllocations { ticket, allocations, undo } => {

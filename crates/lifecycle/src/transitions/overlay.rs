@@ -145,9 +145,8 @@ impl<'s> Overlay<'s> {
         let update = &mut delta.follow_ups.usage;
         for old in delta.ended_allocations.keys().filter_map(|id| state.allocation(*id)) {
             update.released.push((old.queue.clone(), old.placement.clone()));
-            if old.placement.charged_shared_claims().next().is_some() {
-                delta.follow_ups.nodes_of_shared_claims.push(old.placement.node);
-            }
+            let shared = old.placement.charged_shared_claims().filter_map(|claim| claim.shared);
+            delta.follow_ups.shared_claims.extend(shared.map(|uid| (old.placement.node, uid)));
         }
         for new in delta.allocations.values() {
             if let Some(old) = state.allocation(new.id)

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use berth_model::node::NodeId;
+use uuid::Uuid;
 
 use super::overlay::Overlay;
 use crate::allocation::AllocationRow;
 
 impl Overlay<'_> {
-    pub fn charge_shared_claims(&mut self, nodes: &[NodeId]) {
-        for node in BTreeSet::from_iter(nodes) {
+    pub fn charge_shared_claims(&mut self, claims: &[(NodeId, Uuid)]) {
+        for (node, uid) in BTreeSet::from_iter(claims) {
             let state = self.state;
             let pods = state.pods_on(*node).filter_map(|pod| state.allocation_of(pod));
             let mut allocations: Vec<&AllocationRow> = pods.collect();
@@ -21,7 +22,8 @@ impl Overlay<'_> {
                 .collect();
             for row in allocations {
                 for (position, claim) in row.placement.claims.iter().enumerate() {
-                    if charged.insert((claim.shared, &claim.results))
+                    if claim.shared == Some(*uid)
+                        && charged.insert((claim.shared, &claim.results))
                         && let Some(row) = self.allocation_mut(row.owner.pod)
                     {
                         row.placement.take_over_charge(position);

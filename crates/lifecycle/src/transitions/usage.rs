@@ -50,11 +50,11 @@ impl Overlay<'_> {
         // A pod may have joined a claim between the passing on of its charge and the node's lock.
         for (_, placement) in &update.released {
             let node = self.delta.usage.nodes.get(&placement.node);
-            if let Some(bookings) = node.and_then(|node| node.bookings.as_ref())
-                && placement.charged_shared_claims().any(|claim| bookings.is_uncharged(claim))
-            {
-                self.delta.follow_ups.nodes_of_shared_claims.push(placement.node);
-            }
+            let Some(bookings) = node.and_then(|node| node.bookings.as_ref()) else { continue };
+            let uncharged =
+                placement.charged_shared_claims().filter(|it| bookings.is_uncharged(it));
+            let uncharged = uncharged.filter_map(|claim| Some((placement.node, claim.shared?)));
+            self.delta.follow_ups.shared_claims.extend(uncharged);
         }
         for removal in &update.removed_nodes {
             self.remove_node_usage(removal)?;

@@ -37,6 +37,8 @@ pub const KINDS: [&str; 5] =
 
 /// Past this many, the estimates are worked out again as pods need them.
 const ESTIMATES_KEPT: usize = 10_000;
+/// The same, when a device changes. Each estimate reads every node, and most are of pods long gone.
+const ESTIMATES_RENEWED: usize = 64;
 
 /// After a change, [`Self::refresh`] must be called before a node or a pod is decoded.
 #[derive(Default)]
@@ -104,7 +106,11 @@ impl DeviceObjects {
         match text(&object["kind"]) {
             RESOURCE_CLAIM => self.set_claim(key.clone(), Some(ResourceClaim::read(&key, object))),
             CLAIM_TEMPLATE => drop(self.templates.insert(key, Requests::read(&spec["spec"]))),
-            DEVICE_CLASS => drop(self.classes.insert(key.name, DeviceClass::read(object))),
+            DEVICE_CLASS => {
+                let class = DeviceClass::read(object);
+                self.pools.set_class(&key.name, class.as_ref().ok().map(|it| it.selectors.clone()));
+                self.classes.insert(key.name, class);
+            }
             RESOURCE_SLICE => {
                 self.pools.set_slice(&key.name, None);
                 self.pools.set_slice(&key.name, Some(Slice::read(spec, &mut Vec::new())?));
@@ -119,7 +125,10 @@ impl DeviceObjects {
         match kind {
             RESOURCE_CLAIM => self.set_claim(key, None),
             CLAIM_TEMPLATE => drop(self.templates.remove(&key)),
-            DEVICE_CLASS => drop(self.classes.remove(name)),
+            DEVICE_CLASS => {
+                self.pools.set_class(name, None);
+                self.classes.remove(name);
+            }
             RESOURCE_SLICE => self.pools.set_slice(name, None),
             _ => self.pools.set_taint_rule(name, None),
         }
@@ -198,7 +207,8 @@ impl DeviceObjects {
             };
             old != new
         });
-        if self.estimates.get_mut().len() > ESTIMATES_KEPT {
+        let kept = if has_new_devices { ESTIMATES_RENEWED } else { ESTIMATES_KEPT };
+        if self.estimates.get_mut().len() > kept {
             self.estimates.get_mut().clear();
             self.has_dropped_estimates = true;
         }

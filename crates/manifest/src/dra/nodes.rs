@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use berth_model::dra::{Counter, NodeDevices, Unusable};
+use berth_model::dra::{Counter, DeviceSelector, NodeDevices, Unusable};
 use berth_model::{HashMap, HashSet};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
@@ -16,6 +16,8 @@ pub struct Pools {
     slices: BTreeMap<PoolKey, BTreeMap<String, Slice>>,
     pool_of_slice: HashMap<String, PoolKey>,
     taint_rules: BTreeMap<String, TaintRule>,
+    /// Each DeviceClass's selectors.
+    classes: BTreeMap<String, Vec<DeviceSelector>>,
     /// May list a pool that the node no longer has, until the next refresh.
     pools_of_node: HashMap<String, BTreeSet<PoolKey>>,
     local: BTreeMap<String, Arc<NodeDevices>>,
@@ -56,6 +58,17 @@ impl Pools {
         match rule {
             Some(rule) => self.taint_rules.insert(name.to_owned(), rule),
             None => self.taint_rules.remove(name),
+        };
+        self.stale_nodes.extend(self.pools_of_node.keys().cloned());
+    }
+
+    pub fn set_class(&mut self, name: &str, selectors: Option<Vec<DeviceSelector>>) {
+        if self.classes.get(name) == selectors.as_ref() {
+            return;
+        }
+        match selectors {
+            Some(selectors) => self.classes.insert(name.to_owned(), selectors),
+            None => self.classes.remove(name),
         };
         self.stale_nodes.extend(self.pools_of_node.keys().cloned());
     }
@@ -148,6 +161,7 @@ impl Pools {
             }
         }
         gathered.digest = digest_of(&gathered.devices);
+        gathered.classify(&self.classes);
         gathered
     }
 }

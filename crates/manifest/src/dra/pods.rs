@@ -1,5 +1,6 @@
 //! A pod's claims: which they are, what they ask for, and what they have been given.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -226,21 +227,28 @@ impl DeviceObjects {
     }
 
     fn extended_requests(&self, pod: &Value) -> Vec<ExtendedRequest> {
-        let mut requests = Vec::new();
+        let [mut of_init, mut of_sidecars, mut of_main] = [const { Vec::new() }; 3];
+        let init_containers = items(&pod["spec"]["initContainers"]).len();
         for (index, container) in
             containers_of(pod).enumerate().filter(|_| !self.classes.is_empty())
         {
+            let requests = match container["restartPolicy"].as_str() {
+                _ if index >= init_containers => &mut of_main,
+                Some("Always") => &mut of_sidecars,
+                _ => &mut of_init,
+            };
             let lists = ["limits", "requests"].map(|list| container["resources"][list].as_object());
             let amounts: BTreeMap<_, _> = lists.into_iter().flatten().flatten().collect();
             for (position, (resource, amount)) in amounts.into_iter().enumerate() {
                 let name = format!("container-{index}-request-{position}");
                 requests.extend(self.request_for(name, resource, amount).map(|request| {
                     let container = text(&container["name"]).to_owned();
-                    ExtendedRequest { container, resource: resource.clone(), request }
+                    let resource = resource.clone();
+                    ExtendedRequest { container, resource, request, reused_by: Vec::new() }
                 }));
             }
         }
-        requests
+        [of_sidecars, with_init_containers(of_main, of_init)].concat()
     }
 
     /// `None` if no class serves the resource with any device.
@@ -285,4 +293,22 @@ impl DeviceObjects {
 
 fn missing(kind: &str, name: &str) -> Reason {
     unavailable(format!("its {kind} {} was not found", quoted(name)))
+}
+
+/// An init container runs alone, so it uses the smallest of `requests` that has enough devices.
+/// Kubernetes 1.34 maps a container's resource to just one request.
+fn with_init_containers(
+    mut requests: Vec<ExtendedRequest>,
+    mut of_init: Vec<ExtendedRequest>,
+) -> Vec<ExtendedRequest> {
+    let count = |extended: &ExtendedRequest| extended.request.alternatives[0].count.at_least();
+    of_init.sort_by_key(|init| Reverse(count(init)));
+    for init in of_init {
+        let alike = requests.iter_mut().filter(|other| other.resource == init.resource);
+        match alike.filter(|other| count(other) >= count(&init)).min_by_key(|other| count(other)) {
+            Some(other) => other.reused_by.push(init.container),
+            None => requests.push(init),
+        }
+    }
+    requests
 }

@@ -98,8 +98,11 @@ pub fn extended_claim_spec(requests: &[&ExtendedRequest]) -> Value {
 
 /// A pod's `status.extendedResourceClaimStatus`.
 pub fn extended_claim_status(claim: &str, requests: &[&ExtendedRequest]) -> Value {
-    let mappings = requests.iter().map(|ExtendedRequest { container, resource, request }| {
-        json!({"containerName": container, "resourceName": resource, "requestName": request.name})
+    let mappings = requests.iter().flat_map(|extended| {
+        let ExtendedRequest { container, resource, request, reused_by } = extended;
+        reused_by.iter().chain([container]).map(move |container| {
+            json!({"containerName": container, "resourceName": resource, "requestName": request.name})
+        })
     });
     json!({"resourceClaimName": claim, "requestMappings": Vec::from_iter(mappings)})
 }

@@ -6,6 +6,10 @@ use super::device::NodeDevices;
 use crate::amounts::Amounts;
 use crate::cards::{CardUsage, WHOLE_MILLI};
 
+fn div_ceil(dividend: i128, divisor: i128) -> i128 {
+    (dividend + divisor - 1) / divisor
+}
+
 /// Devices go by their position in the node's list.
 pub(super) struct Availability<'a> {
     pub node: &'a NodeDevices,
@@ -86,21 +90,23 @@ impl<'a> Availability<'a> {
         i128::from(WHOLE_MILLI) + sizes.sum::<i128>()
     }
 
-    /// How a GPU shows as a card: idle only if all of it could be given out.
+    /// How a GPU shows as a card: idle only if all of it could be given out. Parts round up, so that
+    /// evicting all of a card's pods is seen to free all of it.
     pub fn card_usage(&self, device: usize) -> CardUsage {
         let gpu = &self.node.devices[device];
         let usage = &self.usage[device];
         let milli = if usage.whole > 0 {
             WHOLE_MILLI.into()
         } else if usage.shares > 0 {
-            (gpu.fraction(&usage.consumed) / 1000).max(1)
+            div_ceil(gpu.fraction(&usage.consumed), 1000)
         } else if self.has_counters_for(device) {
             0
         } else {
             let lacking = gpu.draws.iter().map(|(counter, amount)| {
-                (amount - self.counters_left[*counter]).clamp(0, *amount) * 1000 / amount.max(&1)
+                let lacking = (amount - self.counters_left[*counter]).clamp(0, *amount);
+                div_ceil(lacking * i128::from(WHOLE_MILLI), *amount.max(&1))
             });
-            (lacking.sum::<i128>() / gpu.draws.len() as i128).max(1)
+            div_ceil(lacking.sum(), gpu.draws.len() as i128).max(1)
         };
         let milli = milli as i64;
         let memory_mib = i64::from(gpu.memory_mib()) * milli / i64::from(WHOLE_MILLI);
@@ -130,6 +136,20 @@ impl NodeDevices {
     ) -> bool {
         let mut availability = Availability::new(self, bookings);
         claims.into_iter().all(|claim| availability.try_take(&claim.results))
+    }
+
+    /// The claim without its devices of no one node, and those that have vanished.
+    pub(super) fn local_part(&self, claim: &ClaimAllocation) -> ClaimAllocation {
+        let mut local = claim.clone();
+        local.results.retain(|result| self.position(&result.device).is_some());
+        local
+    }
+
+    /// How many of the devices that count as `resource` are free. `None` if none counts as that.
+    pub(crate) fn count_free(&self, resource: &str, bookings: Option<&Bookings>) -> Option<i128> {
+        let positions = self.by_resource.get(resource)?;
+        let availability = Availability::new(self, bookings);
+        Some(positions.iter().filter(|at| availability.is_free(**at, None)).count() as i128)
     }
 
     /// Whether a device is in two claims, or a capacity or a counter is overdrawn.

@@ -56,6 +56,9 @@ pub(crate) struct SharedBooking {
     pub users: i64,
     /// How many of the users are charged for it.
     pub charged: i64,
+    /// Its pods are to leave for a reservation, so no more may join them. Set only in a view.
+    #[serde(skip)]
+    pub is_closed: bool,
 }
 
 impl Bookings {
@@ -89,8 +92,8 @@ impl Bookings {
     pub fn add(&mut self, claim: &ClaimAllocation, sign: i64) {
         let Some(uid) = claim.shared else { return self.add_devices(&claim.results, sign) };
         let position = self.position(uid, &claim.results).unwrap_or_else(|position| {
-            let booking =
-                SharedBooking { uid, results: claim.results.clone(), users: 0, charged: 0 };
+            let results = claim.results.clone();
+            let booking = SharedBooking { uid, results, users: 0, charged: 0, is_closed: false };
             self.shared.insert(position, booking);
             self.add_devices(&claim.results, 1);
             position
@@ -116,6 +119,9 @@ impl Bookings {
 
     /// Leaves free only what is also free in `other`.
     pub fn narrow_to(&mut self, other: &Self) {
+        for booking in &mut self.shared {
+            booking.is_closed |= other.position(booking.uid, &booking.results).is_err();
+        }
         for (id, other) in &other.devices {
             let usage = self.devices.entry(id.clone()).or_default();
             usage.whole = usage.whole.max(other.whole);

@@ -1,5 +1,6 @@
 //! Which of a node's devices could serve one alternative of a request, were they free.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::allocation::DeviceResult;
@@ -145,6 +146,27 @@ pub fn estimate<'a>(
 }
 
 impl NodeDevices {
+    /// Fills in [`Self::by_resource`], from each DeviceClass's name and selectors.
+    pub fn classify(&mut self, classes: &BTreeMap<String, Vec<DeviceSelector>>) {
+        let mut by_resource = BTreeMap::<String, Vec<usize>>::new();
+        let usable = self.devices.iter().enumerate().filter(|(_, it)| it.unusable.is_none());
+        for (position, device) in usable {
+            let selects = |it: &DeviceSelector| it.results_for(self)[position] == Some(true);
+            let resources = match &device.kind {
+                DeviceKind::Mig { profile } => vec![names::mig_of_profile(profile)],
+                DeviceKind::Other => {
+                    let matching = classes.iter().filter(|(_, all)| all.iter().all(selects));
+                    matching.map(|(class, _)| names::device_of_class(class)).collect()
+                }
+                _ => Vec::new(),
+            };
+            for resource in resources {
+                by_resource.entry(resource).or_default().push(position);
+            }
+        }
+        self.by_resource = by_resource;
+    }
+
     /// Whether each of `results` is a device that its alternative accepts.
     pub fn suit(&self, results: &[DeviceResult], alternatives: &[&Alternative]) -> bool {
         results.iter().all(|result| {

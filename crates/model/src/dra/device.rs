@@ -228,6 +228,9 @@ pub struct NodeDevices {
     /// Set if a pool is incomplete or invalid, so that nobody knows what all the devices are.
     #[serde(skip_serializing_if = "is_default")]
     pub unsettled: Option<Unusable>,
+    /// For each resource of a quota but GPUs, the positions of the devices that count as it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub by_resource: BTreeMap<String, Vec<usize>>,
     /// What Kubernetes has allocated to claims that no pod in the ledger accounts for.
     #[serde(skip_serializing_if = "is_default")]
     pub held: Vec<ClaimAllocation>,
@@ -253,17 +256,16 @@ impl NodeDevices {
     }
 
     /// What the devices add to the cluster's capacity beyond the node's cards and its one model:
-    /// MIG devices, and cards of mixed models.
+    /// other devices, and cards of mixed models.
     pub fn extra_capacity(&self) -> Amounts {
         let is_mixed = self.sole_model().is_none();
-        let mut extra = Amounts::default();
-        for device in self.devices.iter().filter(|device| device.unusable.is_none()) {
-            match &device.kind {
-                DeviceKind::Gpu { model } if is_mixed && !model.is_empty() => {
-                    extra.add(&names::gpu_of_model(model), MICROS_PER_GPU);
-                }
-                DeviceKind::Mig { profile } => extra.add(&names::mig_of_profile(profile), 1),
-                _ => {}
+        let counts = self.by_resource.iter().map(|(name, all)| (name.as_str(), all.len() as i128));
+        let mut extra: Amounts = counts.collect();
+        for card in self.cards().filter(|_| is_mixed) {
+            if let DeviceKind::Gpu { model } = &card.kind
+                && !model.is_empty()
+            {
+                extra.add(&names::gpu_of_model(model), MICROS_PER_GPU);
             }
         }
         extra

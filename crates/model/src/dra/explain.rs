@@ -2,7 +2,7 @@
 
 use super::candidates::{Rejection, SelectorError, needed, rejections};
 use super::device::{Unusable, format_quantity};
-use super::place::ClaimsOnNode;
+use super::place::{CannotJoin, ClaimsOnNode};
 use super::request::{Alternative, ConstraintKind, DeviceCount, PodClaims};
 use super::search::{Failure, STEPS_MAX, Wanted};
 use crate::limits;
@@ -50,10 +50,18 @@ impl std::fmt::Display for DeviceObstacle {
 
 /// `None` if the node has devices for all the claims.
 pub fn device_obstacle(usage: &NodeUsage, claims: &PodClaims) -> Option<DeviceObstacle> {
-    let Some(on_node) = ClaimsOnNode::new(usage, claims) else {
-        let text = format!("where a shared claim has its {} pods", limits::PODS_PER_CLAIM);
-        return Some(DeviceObstacle::new(text));
+    let on_node = match ClaimsOnNode::new(usage, claims) {
+        Ok(on_node) => on_node,
+        Err(CannotJoin::Full) => {
+            let text = format!("where a shared claim has its {} pods", limits::PODS_PER_CLAIM);
+            return Some(DeviceObstacle::new(text));
+        }
+        Err(CannotJoin::DevicesAreTaken) => {
+            let text = "where the devices of a shared claim are to go to another pod";
+            return Some(DeviceObstacle::new(text.to_owned()));
+        }
     };
+    let usage = &*on_node.usage;
     let wanted = on_node.wanted();
     let failure = usage.search(&wanted, None).err()?;
 

@@ -1,5 +1,6 @@
 //! Places a pod that has claims on one node, and checks such a placement again at its commit.
 
+use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 
 use super::allocation::{ClaimAllocation, DeviceResult};
@@ -32,6 +33,8 @@ pub struct DeviceRank {
 
 /// What a pod's claims come to on one node.
 pub(super) struct ClaimsOnNode<'a> {
+    /// The node, with the devices of `existing` booked.
+    pub usage: Cow<'a, NodeUsage>,
     /// The shared claims that have their devices already.
     existing: Vec<ClaimAllocation>,
     pub unallocated: Vec<&'a PodClaim>,
@@ -39,25 +42,46 @@ pub(super) struct ClaimsOnNode<'a> {
     pub extended: Vec<&'a ExtendedRequest>,
 }
 
+/// Why a pod cannot join a shared claim.
+pub(super) enum CannotJoin {
+    Full,
+    DevicesAreTaken,
+}
+
 impl<'a> ClaimsOnNode<'a> {
-    /// `None` if a shared claim has as many pods as it can have.
-    pub fn new(usage: &NodeUsage, claims: &'a PodClaims) -> Option<Self> {
+    pub fn new(usage: &'a NodeUsage, claims: &'a PodClaims) -> Result<Self, CannotJoin> {
         let extended = claims.extended.iter().filter(|each| !usage.offers(&each.resource));
-        let mut on_node =
-            Self { existing: Vec::new(), unallocated: Vec::new(), extended: extended.collect() };
+        let mut on_node = Self {
+            usage: Cow::Borrowed(usage),
+            existing: Vec::new(),
+            unallocated: Vec::new(),
+            extended: extended.collect(),
+        };
         for claim in &claims.claims {
             let booking = claim.shared.and_then(|uid| usage.bookings.as_ref()?.shared(uid));
-            if booking.is_some_and(|booking| booking.users >= limits::PODS_PER_CLAIM as i64) {
-                return None;
+            let Some(results) = claim.allocated.as_ref().or(booking.map(|it| &it.results)) else {
+                on_node.unallocated.push(claim);
+                continue;
+            };
+            let existing = ClaimAllocation { results: results.clone(), ..claim.unfilled() };
+            match booking {
+                Some(booking) if booking.users >= limits::PODS_PER_CLAIM as i64 => {
+                    return Err(CannotJoin::Full);
+                }
+                Some(booking) if booking.is_closed => return Err(CannotJoin::DevicesAreTaken),
+                Some(_) => {}
+                None => {
+                    let node = usage.devices_or_none();
+                    let local = node.local_part(&existing);
+                    if !node.have_room_for([&local], on_node.usage.bookings.as_deref()) {
+                        return Err(CannotJoin::DevicesAreTaken);
+                    }
+                    on_node.usage.to_mut().book([&local], 1);
+                }
             }
-            match claim.allocated.as_ref().or(booking.map(|booking| &booking.results)) {
-                Some(results) => on_node
-                    .existing
-                    .push(ClaimAllocation { results: results.clone(), ..claim.unfilled() }),
-                None => on_node.unallocated.push(claim),
-            }
+            on_node.existing.push(existing);
         }
-        Some(on_node)
+        Ok(on_node)
     }
 
     /// The extended resources make up the last claim.
@@ -104,7 +128,7 @@ pub fn place_with_claims(
     shape: &Shape,
     quota: Option<&QueueUsage>,
 ) -> Option<DeviceFit> {
-    let on_node = ClaimsOnNode::new(usage, shape.claims.as_deref()?)?;
+    let on_node = ClaimsOnNode::new(usage, shape.claims.as_deref()?).ok()?;
     let mut replaces: Vec<String> =
         on_node.extended.iter().map(|extended| extended.resource.clone()).collect();
     replaces.sort();
@@ -121,7 +145,7 @@ pub fn place_with_claims(
         left
     });
     let Found { mut results, fallbacks, loss, spare } =
-        usage.search(&on_node.wanted(), left).ok()?;
+        on_node.usage.search(&on_node.wanted(), left).ok()?;
     let of_extended = results.pop().filter(|results| !results.is_empty());
     let of_extended =
         of_extended.map(|results| ClaimAllocation { results, replaces, ..Default::default() });
@@ -137,6 +161,19 @@ pub fn place_with_claims(
 }
 
 impl Placement {
+    /// Like [`Self::on`], but claims get only devices that `quota` has left.
+    pub fn within(
+        node: NodeId,
+        usage: &NodeUsage,
+        shape: &Shape,
+        quota: &QueueUsage,
+    ) -> Option<Self> {
+        if shape.claims.is_none() || quota.limit.is_empty() {
+            return Self::on(node, usage, shape);
+        }
+        Some(place_with_claims(node, usage, shape, Some(quota))?.placement)
+    }
+
     /// Adds claims whose devices are known, and works out what each is charged.
     pub(crate) fn with_claims(
         mut self,
@@ -271,18 +308,21 @@ impl NodeUsage {
     /// Whether the claims' devices are free, and each shared claim would be charged just once.
     pub(crate) fn admits_claims(&self, claims: &[ClaimAllocation]) -> bool {
         let bookings = self.bookings.as_deref();
+        let node = self.devices_or_none();
         let mut to_book = Vec::new();
         for claim in claims {
             match bookings.and_then(|bookings| bookings.booking_of(claim)) {
+                Some(booking) if booking.is_closed => return false,
                 Some(booking) if claim.is_charged == (booking.charged == 0) => {}
                 Some(_) => return false,
                 None if !claim.is_charged => return false,
-                // Kubernetes has allocated it, so it is recorded whether or not it fits.
-                None if claim.shared.is_some() && claim.chosen_for.is_none() => {}
+                None if claim.shared.is_some() && claim.chosen_for.is_none() => {
+                    to_book.push(Cow::Owned(node.local_part(claim)));
+                }
                 None if claim.shared.is_some_and(|uid| self.has_shared_claim(uid)) => return false,
-                None => to_book.push(claim),
+                None => to_book.push(Cow::Borrowed(claim)),
             }
         }
-        to_book.is_empty() || self.devices_or_none().have_room_for(to_book, bookings)
+        to_book.is_empty() || node.have_room_for(to_book.iter().map(Cow::as_ref), bookings)
     }
 }

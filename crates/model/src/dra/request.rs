@@ -85,7 +85,7 @@ pub enum DeviceCount {
 }
 
 impl DeviceCount {
-    pub(super) fn at_least(self) -> u32 {
+    pub fn at_least(self) -> u32 {
         match self {
             Self::Exactly(count) => count,
             Self::All => 1,
@@ -133,6 +133,9 @@ pub struct ExtendedRequest {
     pub container: String,
     pub resource: String,
     pub request: DeviceRequest,
+    /// The init containers that use the same devices, each in its turn.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reused_by: Vec<String>,
 }
 
 impl ClaimSpec {

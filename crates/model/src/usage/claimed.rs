@@ -58,6 +58,11 @@ impl NodeUsage {
         devices.map(|devices| devices.extra_capacity()).unwrap_or_default()
     }
 
+    /// How many of the devices that count as `resource` are free, if claims give out that resource.
+    pub fn free_devices(&self, resource: &str) -> Option<i128> {
+        self.devices.as_ref()?.count_free(resource, self.bookings.as_deref())
+    }
+
     /// Whether a device is in two claims, or a capacity or a counter is overdrawn. Only requests for
     /// that device are held up by it.
     pub fn has_overbooked_device(&self) -> bool {
@@ -89,7 +94,7 @@ impl NodeUsage {
         self.devices = (**devices != NodeDevices::default()).then(|| devices.clone());
     }
 
-    pub(super) fn book<'c>(
+    pub(crate) fn book<'c>(
         &mut self,
         claims: impl IntoIterator<Item = &'c ClaimAllocation>,
         sign: i64,

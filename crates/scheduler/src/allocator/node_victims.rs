@@ -5,17 +5,18 @@ use berth_model::names;
 use berth_model::node::{NodeId, NodeSpec};
 use berth_model::placement::Placement;
 use berth_model::shape::Shape;
-use berth_model::usage::NodeUsage;
+use berth_model::usage::{NodeUsage, QueueUsage};
 use berth_planner::InterPodState;
 
 use super::allocations::Running;
 
-pub fn fits(usage: &NodeUsage, shape: &Shape) -> bool {
+/// Claims get only the devices that `quota` has left.
+pub fn fits(usage: &NodeUsage, shape: &Shape, quota: &QueueUsage) -> bool {
     shape.might_fit_in(usage)
         && !usage.is_overbooked()
         && (shape.cards.len() <= 1 || any_fit(&shape.cards, &usage.free_cards()).is_some())
         && ((!shape.pins_cpu && shape.claims.is_none())
-            || Placement::on(NodeId(0), usage, shape).is_some())
+            || Placement::within(NodeId(0), usage, shape, quota).is_some())
 }
 
 /// False only if the pod would not fit on the node even alone.
@@ -36,19 +37,20 @@ pub fn gpu_shortfall(usage: &NodeUsage, gpu_milli: i128) -> i128 {
 pub fn select_victims<'a>(
     usage: &NodeUsage,
     shape: &Shape,
+    quota: &QueueUsage,
     candidates: impl IntoIterator<Item = &'a Running>,
 ) -> Option<Vec<&'a Running>> {
     let mut usage = usage.clone();
     let mut candidates = candidates.into_iter();
     let mut victims = Vec::new();
-    while !fits(&usage, shape) {
+    while !fits(&usage, shape, quota) {
         let victim = candidates.next()?;
         usage.remove(&victim.placement);
         victims.push(victim);
     }
     for index in (0..victims.len().saturating_sub(1)).rev() {
         usage.add(&victims[index].placement);
-        if fits(&usage, shape) {
+        if fits(&usage, shape, quota) {
             victims.remove(index);
         } else {
             usage.remove(&victims[index].placement);
@@ -61,6 +63,7 @@ pub fn select_victims<'a>(
 pub fn select_victims_after<'a>(
     mut usage: NodeUsage,
     shape: &Shape,
+    quota: &QueueUsage,
     mut conflicting: Vec<&'a Running>,
     mut candidates: Vec<&'a Running>,
 ) -> Option<Vec<&'a Running>> {
@@ -68,7 +71,7 @@ pub fn select_victims_after<'a>(
         usage.remove(&victim.placement);
     }
     candidates.retain(|candidate| conflicting.iter().all(|victim| victim.pod != candidate.pod));
-    conflicting.extend(select_victims(&usage, shape, candidates)?);
+    conflicting.extend(select_victims(&usage, shape, quota, candidates)?);
     Some(conflicting)
 }
 

@@ -46,6 +46,8 @@ pub struct GroupRequest<'g> {
     topology: Topology,
     /// See [`berth_model::queue::QueueSpec::topology_levels`].
     topology_levels: Vec<String>,
+    /// See [`Locality::includes_plain_nodes`].
+    includes_plain_nodes: bool,
     pub strategy: Option<Strategy>,
     /// The nodes of the gang's other members, if a topology or a strategy depends on them.
     placed_nodes: Vec<NodeId>,
@@ -64,6 +66,12 @@ pub struct RequiredMembers<'g> {
 pub fn quota_under(ceilings: &[Ceiling]) -> QueueUsage {
     let limit = ceilings.iter().map(|ceiling| (&*ceiling.resource, ceiling.left)).collect();
     QueueUsage { limit, ..QueueUsage::default() }
+}
+
+/// The limits of `quota` that decide which devices a claim may get: all but those of GPUs in general.
+pub fn device_limits(quota: &QueueUsage) -> QueueUsage {
+    let limits = quota.limit.iter().filter(|(name, _)| name.contains('/') && *name != names::GPU);
+    QueueUsage { limit: limits.collect(), ..QueueUsage::default() }
 }
 
 pub fn charge_of<'p>(placements: impl Iterator<Item = &'p Placement>) -> Amounts {
@@ -95,20 +103,21 @@ fn smallest_members(view: &View, shapes: &[&Shape], count: usize) -> Vec<usize> 
 }
 
 /// The label of the domain that a gang must stay in for its claims' sake: the node, if all members
-/// share a claim, or the NVLink domain, if they join a ComputeDomain.
+/// share a claim, or the NVLink domain, if any joins a ComputeDomain.
 fn level_that_claims_require(view: &View, shapes: &[&Shape]) -> Option<&'static str> {
-    let claims: Vec<&PodClaims> =
-        shapes.iter().map(|shape| shape.claims.as_deref()).collect::<Option<_>>()?;
+    let claims: Vec<&PodClaims> = shapes.iter().filter_map(|it| it.claims.as_deref()).collect();
     let with_devices = || view.planner.nodes().iter().filter(|node| node.usage.devices.is_some());
     let is_shared_by_all = |(uid, _)| {
-        claims.iter().all(|claims| claims.unallocated_shared().any(|(other, _)| other == uid))
+        claims.len() == shapes.len()
+            && claims.iter().all(|it| it.unallocated_shared().any(|(other, _)| other == uid))
     };
     if claims.first()?.unallocated_shared().any(is_shared_by_all)
+        && shapes.len() > 1
         && with_devices().all(|node| node.spec.labels.contains_key(names::HOSTNAME_LABEL))
     {
         return Some(names::HOSTNAME_LABEL);
     }
-    let needs_nvlink = claims.iter().all(|claims| claims.asks_for_nvlink())
+    let needs_nvlink = claims.iter().any(|claims| claims.asks_for_nvlink())
         && with_devices().any(|node| node.spec.labels.contains_key(names::NVLINK_DOMAIN_LABEL));
     needs_nvlink.then_some(names::NVLINK_DOMAIN_LABEL)
 }
@@ -155,8 +164,11 @@ impl<'g> GroupRequest<'g> {
             ..PreemptionPolicy::default()
         };
         let mut topology = binding.map(|spec| spec.topology.clone()).unwrap_or_default();
-        if topology.is_empty() && group.min_members.max(group.waiting) > 1 && group.gang.is_some() {
-            topology.required = level_that_claims_require(view, &shapes).map(str::to_owned);
+        let mut includes_plain_nodes = false;
+        if topology.required.is_none() && group.gang.is_some() {
+            let level = level_that_claims_require(view, &shapes);
+            includes_plain_nodes = level.is_some() && shapes.iter().any(|it| it.claims.is_none());
+            topology.required = level.map(str::to_owned);
         }
         let strategy = binding.and_then(|spec| spec.strategy);
         let placed_nodes = match &group.gang {
@@ -190,6 +202,7 @@ impl<'g> GroupRequest<'g> {
             unusable,
             topology,
             topology_levels,
+            includes_plain_nodes,
             strategy,
             placed_nodes,
             inter_pod,
@@ -212,6 +225,7 @@ impl<'g> GroupRequest<'g> {
             topology_levels: &self.topology_levels,
             placed_nodes: &self.placed_nodes,
             desired_members: self.group.waiting,
+            includes_plain_nodes: self.includes_plain_nodes,
         })
     }
 

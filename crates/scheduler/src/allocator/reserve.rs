@@ -21,7 +21,7 @@ use super::allocations::Running;
 use super::node_victims::{
     conflicting_pods, gpu_shortfall, is_large_enough, select_victims, select_victims_after,
 };
-use super::request::{GroupRequest, RequiredMembers, total_charge};
+use super::request::{GroupRequest, RequiredMembers, device_limits, total_charge};
 use super::reservations::{is_awaited, nodes_of};
 use super::view::View;
 
@@ -122,6 +122,7 @@ pub fn earliest_fit(
         let search = FutureFitSearch {
             view,
             quota,
+            device_quota: device_limits(quota),
             to_beat,
             usages: HashMap::default(),
             awaited_pods: HashSet::default(),
@@ -159,6 +160,8 @@ pub fn earliest_fit(
 struct FutureFitSearch<'v> {
     view: &'v View,
     quota: &'v QueueUsage,
+    /// Which devices the remaining members' claims may get.
+    device_quota: QueueUsage,
     to_beat: Option<StartEstimate>,
     /// The future usage of the nodes that members have taken.
     usages: HashMap<NodeId, NodeUsage>,
@@ -199,7 +202,8 @@ impl<'v> FutureFitSearch<'v> {
                 for running in &blocking {
                     usage.remove(&running.placement);
                 }
-                let placement = Placement::on(node.id, usage, shape)?;
+                let placement = Placement::within(node.id, usage, shape, &self.device_quota)?;
+                self.device_quota.add(&placement);
                 usage.add(&placement);
                 placements.push((member, placement));
                 if let Some(inter_pod) = &mut self.inter_pod {
@@ -274,12 +278,13 @@ impl<'v> FutureFitSearch<'v> {
         if gpu_quota.is_some_and(|left| shape.gpu_micros_on(card_mib) > left) {
             return None;
         }
+        let quota = &self.device_quota;
         if self.inter_pod.is_none() {
-            return select_victims(self.usage_of(node), shape, self.remaining_on(node.id));
+            return select_victims(self.usage_of(node), shape, quota, self.remaining_on(node.id));
         }
         let remaining: Vec<_> = self.remaining_on(node.id).collect();
         let conflicting =
             conflicting_pods(self.inter_pod.as_mut()?, shape, &node.spec, &remaining)?;
-        select_victims_after(self.usage_of(node).clone(), shape, conflicting, remaining)
+        select_victims_after(self.usage_of(node).clone(), shape, quota, conflicting, remaining)
     }
 }

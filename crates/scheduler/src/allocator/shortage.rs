@@ -23,7 +23,7 @@ pub fn shortage_on(
     let idle_cards = usage.cards.iter().filter(|card| card.present && card.is_idle()).count();
     let free = |resource: &str| match resource {
         names::GPU => Some(idle_cards as i128 * MICROS_PER_GPU),
-        _ => usage.free(resource),
+        _ => usage.free_devices(resource).or_else(|| usage.free(resource)),
     };
     let fitting =
         requested().filter_map(|(resource, amount)| Some(capacity(resource)? * members / amount));

@@ -1,11 +1,13 @@
 //! Makes the next batch from the best-ranked ready items.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use berth_fairness::{PendingQueue, Rank};
 use berth_model::HashMap;
 use berth_model::amounts::Amounts;
 use berth_model::batch::{Batch, Directive, Group, MayReserve, Member};
+use berth_model::dra::PodClaims;
 use berth_model::pod::{Lane, LaneId};
 use berth_model::shape::Shape;
 use berth_model::time::Timestamp;
@@ -42,6 +44,18 @@ impl Offer {
         let mut total = charges.next().unwrap_or_default();
         for charge in charges {
             total.add_all(&charge, 1);
+        }
+        total
+    }
+
+    /// What the offer weighs in the order between queues. A shared claim may yet cost it nothing.
+    fn expected_charge(&self) -> Amounts {
+        let members = self.group.members.iter().take(self.group.min_members);
+        let claims = members.filter_map(|member| member.shape.claims.as_deref());
+        let shared: BTreeMap<_, _> = claims.flat_map(PodClaims::unallocated_shared).collect();
+        let mut total = self.min_charge();
+        for spec in shared.into_values() {
+            total.add_all(&spec.least_charge(), 1);
         }
         total
     }
@@ -138,7 +152,7 @@ impl Core {
             let by_leaf = self.ready.by_queue.iter().map(|(queue, pending)| {
                 let offers = self
                     .offers_in(queue, pending)
-                    .map(|(rank, offer)| (rank, offer.min_charge(), offer));
+                    .map(|(rank, offer)| (rank, offer.expected_charge(), offer));
                 (tree.leaf_or_unknown(queue), offers)
             });
             let by_leaf = by_leaf.collect();

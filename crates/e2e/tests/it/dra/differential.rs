@@ -156,13 +156,15 @@ impl Generator {
 
 impl Case {
     /// kube-scheduler does not give back the counters of a device that a taint or a constraint then
-    /// rules out. And it tries no further alternative once `All` has broken a constraint.
+    /// rules out. It tries no further alternative once `All` has broken a constraint. And it lets
+    /// admin access take counters, and devices that the pod's other claims need.
     fn may_be_refused_wrongly(&self) -> bool {
         let asked = json!(self.claims).to_string();
         let has_taints = self.devices.iter().any(|device| device["taints"].is_array());
         let has_constraints = asked.contains("constraints");
         (self.counters.is_some() && (has_taints || has_constraints))
             || (has_constraints && asked.contains("firstAvailable") && asked.contains("All"))
+            || (asked.contains("adminAccess") && (self.counters.is_some() || self.claims.len() > 1))
     }
 
     fn slice(&self, node: &str) -> Value {
@@ -242,7 +244,8 @@ fn berth_and_kube_scheduler_agree_on_whether_claims_fit() {
         };
         if !agree {
             let outcome = |pod| (kube.claimed(pod), pods.why_waiting(pod));
-            verdict = Err(format!("Berth {:?}, kube-scheduler {:?}", outcome(&ours), outcome(&theirs)));
+            verdict =
+                Err(format!("Berth {:?}, kube-scheduler {:?}", outcome(&ours), outcome(&theirs)));
         }
         if let Err(fault) = verdict {
             faults.push(format!(

@@ -189,7 +189,15 @@ fn no_device_leaks_or_is_in_two_claims_whichever_write_kube_bridge_dies_after() 
             let open = stories
                 .iter()
                 .filter(|it| !passed.contains(&it.name) && !it.has_ended(&pods, &claims));
-            idle = open.map(|story| (story.name.clone(), story.writes)).collect();
+            idle = open
+                .map(|it| {
+                    (
+                        it.name.clone(),
+                        it.writes,
+                        pods.why_waiting(&it.pod_names()[0]).map(str::to_owned),
+                    )
+                })
+                .collect();
             idle.is_empty().then_some(())
         });
         assert!(has_moved.is_some(), "these stories neither write nor end: {idle:?}");
@@ -200,12 +208,14 @@ fn no_device_leaks_or_is_in_two_claims_whichever_write_kube_bridge_dies_after() 
             );
             break;
         }
-        cluster.signal("kube-bridge", Signal::KILL);
+        // Frozen first, so that no next leader writes before the stories have taken their turns.
+        cluster.signal("kube-bridge", Signal::STOP);
         assert_sound(&kube, &stories);
         for story in stories.iter_mut().filter(|story| passed.contains(&story.name)) {
             story.count_write(&kube);
         }
         gate("next");
+        cluster.signal("kube-bridge", Signal::KILL);
     }
 
     let devices_by_claim = || -> BTreeMap<String, Value> {

@@ -29,6 +29,8 @@ fn a_limit_a_gang_and_a_reclaimed_guarantee_hold_with_claimed_devices() {
         template("two", asking("count: 2")),
         queue("guests", "gpu.berth.dev/H100: 3"),
         guaranteed_queue("owners", "gpu: 4", ""),
+        // As in Kubernetes, it does not count claims.
+        object("v1", "ResourceQuota", "plugins").spec("hard: {requests.nvidia.com/gpu: 0}"),
     ]);
     let cluster = kube.berth(&[]);
 

@@ -2,6 +2,7 @@
 
 mod checker;
 mod differential;
+mod eviction;
 mod examples;
 mod faults;
 mod live;

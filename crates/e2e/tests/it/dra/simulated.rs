@@ -1,4 +1,4 @@
-//! What Berth adds to the allocation of claims: quotas, gangs, packing and eviction.
+//! What Berth adds to the allocation of claims: quotas, gangs and packing.
 
 use serde_json::{Value, json};
 
@@ -8,18 +8,18 @@ use crate::support::objects::*;
 use crate::support::{Pods, simulate, simulate_until, try_simulate};
 
 /// `nodes` nodes of `gpus` GPUs, the class, and the templates `x1` to `x8` for that many.
-fn cluster(nodes: usize, gpus: usize) -> Vec<Value> {
+pub fn cluster(nodes: usize, gpus: usize) -> Vec<Value> {
     let nodes = (0..nodes).flat_map(|at| node_with_gpus(&format!("n{at}"), gpus));
     let templates =
         (1..=8).map(|count| template(&format!("x{count}"), asking(&format!("count: {count}"))));
     nodes.chain(templates).chain([gpu_class()]).collect()
 }
 
-fn on(cluster: Vec<Value>, objects: &[Value]) -> Pods {
+pub fn on(cluster: Vec<Value>, objects: &[Value]) -> Pods {
     simulate_until("6h", &[&cluster, objects].concat())
 }
 
-fn having(attribute: &str, value: &str) -> Value {
+pub fn having(attribute: &str, value: &str) -> Value {
     let expression =
         format!("device.attributes['gpu.nvidia.com'].?{attribute}.orValue('') == '{value}'");
     asking(&format!("selectors: [{}]", selector(&expression)))
@@ -70,56 +70,11 @@ fn a_shared_claim_is_charged_once_and_for_as_long_as_any_pod_has_it() {
     assert_eq!(starts, ["1", "2", "10", "30"]);
 }
 
-#[test]
-fn a_shared_claim_is_freed_only_by_evicting_all_its_pods() {
-    let sharers = pods("sharer", 2, |name| pod_with_claim(name, "shared"));
-    let mut objects = [sharers, vec![claim("shared", asking(""))]].concat();
-    objects.push(pod_from_template("urgent", "x1").priority(9).at("5s"));
-    let found = on(cluster(1, 1), &objects);
-    assert_eq!((found.running(), found.evicted()), (vec!["urgent"], vec!["sharer-0", "sharer-1"]));
-
-    objects[1] = objects[1].clone().non_preemptible();
-    let found = on(cluster(1, 1), &objects);
-    assert_eq!((found.running(), found.evicted()), (vec!["sharer-0", "sharer-1"], vec![]));
-}
-
-#[test]
-fn a_guarantee_evicts_just_the_pod_whose_device_it_selects() {
-    let mixed = vec![
-        fake_node("n", "cpu: 8"),
-        slice("n", &[l4("g0"), h100("g1"), l4("g2")]),
-        gpu_class(),
-        template("any", asking("")),
-        template("fast", having("productName", "H100")),
-        queue("guests", ""),
-        guaranteed_queue("owners", "gpu: 1", ""),
-    ];
-    let mut objects = pods("guest", 3, |name| pod_from_template(name, "any").in_queue("guests"));
-    objects.push(pod_from_template("owner", "fast").in_queue("owners").at("5h"));
-    let found = on(mixed, &objects);
-    assert_eq!(
-        (found.claimed("owner"), found.evicted()),
-        (vec!["gpu=g1".to_owned()], vec!["guest-2"])
-    );
-}
-
-#[test]
-fn room_is_held_for_a_large_claim_that_small_ones_would_starve() {
-    let small = (0..400).map(|at| {
-        let pod = pod_from_template(&format!("small-{at}"), "x1").never_preempting();
-        pod.at(&format!("{}s", at * 50)).lasting("180s")
-    });
-    let large = pod_from_template("large", "x4").at("200s").lasting("10s");
-    let found = on(cluster(1, 4), &Vec::from_iter(small.chain([large])));
-    let start: f64 = found.placed_at("large").unwrap().parse().unwrap();
-    assert!(start < 10_000.0, "it started only at {start} s");
-}
-
-#[test]
-fn partitions_are_chosen_so_that_large_ones_stay_possible() {
+/// A node whose `cards` can each be whole, two halves or four quarters; and a template for each size.
+pub fn partitioned_node(cards: &[&str]) -> Vec<Value> {
     let mut devices = Vec::new();
     let mut sets = Vec::new();
-    for card in ["a", "b"] {
+    for &card in cards {
         let counters = |slices: std::ops::Range<u32>| {
             Value::from_iter(slices.map(|at| (format!("slice-{at}"), json!({"value": "1"}))))
         };
@@ -136,21 +91,25 @@ fn partitions_are_chosen_so_that_large_ones_stay_possible() {
             devices.push(partition.with(draws(start..start + size)));
         }
     }
-    let cards = vec![
+    vec![
         fake_node("n", "cpu: 8"),
         slice("n", &devices).with(json!({"spec": {"sharedCounters": sets}})),
         gpu_class(),
         template("1g", having("profile", "1g")),
         template("2g", having("profile", "2g")),
         template("whole", having("type", "gpu")),
-        queue("team", "nvidia.com/mig-1g: 2"),
-    ];
+    ]
+}
+
+#[test]
+fn partitions_are_chosen_so_that_large_ones_stay_possible() {
     let mut objects = pods("small", 3, |name| pod_from_template(name, "1g").in_queue("team"));
     objects.extend([
+        queue("team", "nvidia.com/mig-1g: 2"),
         pod_from_template("half", "2g").at("1s"),
         pod_from_template("whole", "whole").at("2s"),
     ]);
-    let found = on(cards, &objects);
+    let found = on(partitioned_node(&["a", "b"]), &objects);
     let given = ["small-0", "small-1", "half", "whole"].map(|pod| found.claimed(pod).join(","));
     assert_eq!(given, ["gpu=a-1g-0", "gpu=a-1g-1", "gpu=a-2g-2", "gpu=b"]);
     found.assert_waits("small-2", &["nvidia.com/mig-1g"]);
@@ -175,6 +134,20 @@ fn a_gang_in_a_compute_domain_stays_in_one_nvlink_domain() {
     let found = simulate(&objects);
     assert_eq!([found.node("first-0"), found.node("first-1")], [Some("b"), Some("d")]);
     found.assert_waits("second-0", &["nvidia.com/gpu.clique"]);
+
+    // A launcher needs no channel, and a preferred topology does not lift the rule.
+    objects.retain(|it| it["kind"] != "Pod" && it["kind"] != "QueueBinding");
+    objects.push(fake_node("plain", "cpu: 64"));
+    objects.extend(gang("job", 3, "topology: {preferred: [kubernetes.io/hostname]}", |name| {
+        match name {
+            "job-0" => berth_pod(name, "cpu: 32"),
+            _ => pod_from_template(name, "channel"),
+        }
+    }));
+    let found = simulate(&objects);
+    let mut nodes = ["job-0", "job-1", "job-2"].map(|pod| found.node(pod));
+    nodes[1..].sort();
+    assert_eq!(nodes, [Some("plain"), Some("b"), Some("d")]);
 }
 
 #[test]
@@ -208,6 +181,39 @@ fn a_plugins_gpus_are_not_given_out_again_and_a_class_serves_the_other_nodes() {
 
     let unserved = on(cluster(1, 1), &[berth_pod("plain", "gpu: 1")]);
     unserved.assert_waits("plain", &["only a ResourceClaim can get"]);
+}
+
+#[test]
+fn an_init_container_uses_the_devices_of_a_main_one() {
+    let class = gpu_class().spec("extendedResourceName: nvidia.com/gpu");
+    let objects = [class, berth_pod("p", "gpu: 2").inits(&[container("warm-up", "gpu: 1")])];
+    let found = simulate(&[&node_with_gpus("n", 2), &objects[..]].concat());
+    assert_eq!(found.devices("p").len(), 2);
+}
+
+#[test]
+fn a_class_does_not_keep_the_search_from_a_gang_on_a_plugins_nodes() {
+    // Largest first, both 3s would take one node, and leave no room for the last 2.
+    let mut objects = vec![fake_node("a", "gpu: 7"), fake_node("b", "gpu: 7")];
+    objects.extend([fake_node("dra", "cpu: 0"), slice("dra", &[h100("g0")])]);
+    objects.push(gpu_class().spec("extendedResourceName: nvidia.com/gpu"));
+    objects.extend(gang("team", 6, "", |name| match name {
+        "team-0" | "team-1" => berth_pod(name, "cpu: 0, gpu: 3"),
+        _ => berth_pod(name, "cpu: 0, gpu: 2"),
+    }));
+    assert_eq!(simulate(&objects).running().len(), 6);
+}
+
+#[test]
+fn claims_that_pods_name_count_in_the_order_between_queues() {
+    let mut objects = vec![queue("a", ""), queue("b", "")];
+    for team in ["a", "b"] {
+        objects.extend(pods(team, 8, |name| claim(name, asking(""))));
+        let pod = |name: &str| pod_with_claim(name, name).in_queue(team).never_preempting();
+        objects.extend(pods(team, 8, pod));
+    }
+    let found = on(cluster(1, 8), &objects);
+    assert_eq!([found.running_of("a"), found.running_of("b")], [4, 4]);
 }
 
 #[test]

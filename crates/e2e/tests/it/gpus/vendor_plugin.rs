@@ -84,6 +84,33 @@ fn the_agent_leaves_the_cards_to_a_live_plugin_whichever_comes_first() {
 }
 
 #[test]
+fn the_agent_leaves_the_cards_to_a_dra_driver_unless_that_serves_only_compute_domains() {
+    let Some(kube) = Kube::start("--node") else { return };
+    let cluster = kube.berth(&[]);
+    let driver = |program: &str| {
+        let volume =
+            json!({"name": "registry", "hostPath": {"path": "/var/lib/kubelet/plugins_registry"}});
+        let mut pod =
+            sleeping_pod(program, "").on("lab").with(json!({"spec": {"volumes": [volume]}}));
+        pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", "exec sleep 3600", program]);
+        pod
+    };
+    kube.create(&[driver("compute-domain-kubelet-plugin")]);
+    let mut agent =
+        Agent::new(&cluster, "lab", &format!("--fake-gpus 2xA100 {}", kubelet_flags(&kube)));
+    agent.spawn();
+    until_offered(&kube, "2", true);
+
+    kube.create(&[driver("gpu-kubelet-plugin")]);
+    until_offered(&kube, "0", false);
+    agent.kill();
+    agent.spawn();
+    eventually("the agent waits", || {
+        agent.log().contains("DRA driver serves this node's cards").then_some(())
+    });
+}
+
+#[test]
 fn a_card_that_fails_requeues_the_gang_that_surely_has_it_and_warns_the_pods_that_may() {
     let Some(kube) = Kube::with_crds("") else { return };
     let _cluster = kube.berth(&[]);

@@ -101,8 +101,8 @@ pub async fn rows_for(connection: &mut PgConnection, command: &Command<'_>) -> R
             let pods = loader.pods_on_nodes(nodes, NodePods::WithoutExecutor).await?;
             loader.lock_pods(pods).await?;
         }
-        Command::ChargeSharedClaims(nodes) => {
-            let pods = loader.pods_on(nodes, NodePods::All).await?;
+        Command::ChargeSharedClaims(claims) => {
+            let pods = loader.pods_sharing(claims).await?;
             loader.lock_pods(pods).await?;
         }
         Command::Resize { pod, .. } => loader.for_resize(*pod).await?,

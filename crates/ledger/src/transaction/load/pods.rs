@@ -11,6 +11,7 @@ use berth_model::pod::{Assignment, Lane, LaneId, Outcome, PodUid};
 use berth_model::queue::BindingKey;
 use berth_model::run::RunId;
 use serde::de::DeserializeOwned;
+use uuid::Uuid;
 
 use super::Loader;
 use crate::Result;
@@ -161,7 +162,20 @@ impl Loader<'_> {
         self.pods_on(&Vec::from_iter(ids), which).await
     }
 
-    pub async fn pods_on(&mut self, nodes: &[NodeId], which: NodePods) -> Result<Vec<PodUid>> {
+    /// The pods that have any of the shared claims, on any of those nodes.
+    pub async fn pods_sharing(&mut self, claims: &[(NodeId, Uuid)]) -> Result<Vec<PodUid>> {
+        let pods = sqlx::query_scalar!(
+            "SELECT pod FROM claims WHERE node = ANY ($1) AND EXISTS (
+                 SELECT FROM jsonb_array_elements(resource_claims::jsonb) AS claim WHERE (claim->>'shared')::uuid = ANY ($2)
+             )",
+            &column(claims, |(node, _)| node.0),
+            &column(claims, |(_, uid)| *uid),
+        );
+        let pods = pods.fetch_all(&mut *self.connection).await.step("finding claims' pods")?;
+        Ok(pods.into_iter().map(PodUid).collect())
+    }
+
+    async fn pods_on(&mut self, nodes: &[NodeId], which: NodePods) -> Result<Vec<PodUid>> {
         if nodes.is_empty() {
             return Ok(Vec::new());
         }

@@ -116,12 +116,12 @@ pub async fn update(connection: &mut PgConnection, before: &State, delta: &Delta
             "WITH new AS (
                  SELECT * FROM unnest($1::uuid[], $2::uuid[], $3::text[], $4::bool[], $5::bigint[], $6::bigint[], $7::text[], $8::text[], $9::text[],
                                       $10::text[], $11::text[], $12::bigint[], $13::text[], $14::text[], $15::text[], $16::text[], $17::text[],
-                                      $18::text[], $19::text[], $20::text[])
+                                      $18::text[], $19::text[], $20::text[], $21::text[])
                    AS new (id, pod, state, has_agent, ends_at, leaves_at, eviction, deleted_in, deleted_name,
-                           resources, cards, gpu_micros, grants, cores, terms, plugins, checkpoint, status, resize, resource_claims)
+                           resources, cards, gpu_micros, grants, cores, terms, plugins, checkpoint, status, resize, resource_claims, model)
              ), corrected AS (
                  INSERT INTO size_corrections (queue, namespace, model, gpu_micros, cpu_millis, placed_at, submitted_by, labels)
-                 SELECT c.queue, namespace, model, c.gpu_micros - new.gpu_micros,
+                 SELECT c.queue, namespace, coalesce(nullif(c.model, ''), new.model), c.gpu_micros - new.gpu_micros,
                         coalesce((c.resources->>'cpu')::numeric, 0) - coalesce((new.resources::jsonb->>'cpu')::numeric, 0),
                         placed_at, p.submitted_by, p.labels
                  FROM claims c JOIN new USING (id), LATERAL (SELECT * FROM pods WHERE uid = c.pod LIMIT 1) AS p
@@ -134,7 +134,7 @@ pub async fn update(connection: &mut PgConnection, before: &State, delta: &Delta
                  eviction = new.eviction::jsonb || jsonb_build_object('at', coalesce(c.eviction->'at', to_jsonb(now()))),
                  resources = new.resources::jsonb, cards = new.cards::jsonb, gpu_micros = new.gpu_micros, grants = new.grants,
                  cores = new.cores, terms = new.terms, plugins = new.plugins, checkpoint = new.checkpoint, status = new.status, resize = new.resize,
-                 resource_claims = new.resource_claims
+                 resource_claims = new.resource_claims, model = new.model
              FROM new WHERE c.pod = ANY ($2) AND c.id = new.id",
             &column(rows, |row| row.id.0),
             &column(rows, |row| row.owner.pod.0),
@@ -156,6 +156,7 @@ pub async fn update(connection: &mut PgConnection, before: &State, delta: &Delta
             &column(rows, |row| row.status.as_ref().map(to_json)) as &[Option<String>],
             &column(rows, |row| row.resize.as_ref().map(to_json)) as &[Option<String>],
             &column(rows, |row| resource_claims(row)) as &[Option<String>],
+            &column(rows, |row| &*row.placement.model) as &[&str],
         )
         .execute(&mut *connection)
         .await

@@ -212,7 +212,9 @@ impl Decision<'_> {
     }
 
     fn is_still_valid(&self, reservation: &Reservation) -> bool {
+        let members = self.request.shapes().iter().copied().zip(reservation.placements());
         self.view.still_fits(reservation)
+            && self.view.planner.keeps_shared_claims_whole(members)
             && self.plugins_allow(reservation)
             && self.view.will_satisfy_inter_pod(self.request, reservation)
             && self.request.has_quota_for(&self.view.tree, reservation.placements())

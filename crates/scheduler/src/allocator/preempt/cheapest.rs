@@ -69,8 +69,12 @@ impl<'v> VictimSearch<'v> {
             };
             let node = self.view.planner.node(id).expect("it is in the domain");
             if self.inter_pod.as_ref().is_none_or(|inter_pod| inter_pod.admits(shape, &node.spec))
-                && let Some(placement) = Placement::on(id, &self.usage_of(node), shape)
+                && let Some(placement) =
+                    Placement::within(id, &self.usage_of(node), shape, &self.device_quota)
             {
+                if !self.device_quota.limit.is_empty() {
+                    self.device_quota.add(&placement);
+                }
                 if let Some(usage) = self.usage_mut(id) {
                     usage.add(&placement);
                 }
@@ -96,7 +100,7 @@ impl<'v> VictimSearch<'v> {
             }
             scan.feasible.insert(node.id);
             let usage = self.usage_of(node);
-            if fits(&usage, shape) {
+            if fits(&usage, shape, &self.device_quota) {
                 scan.free.push(node.id);
             }
             let mut shortfall = gpu_shortfall(&usage, gpu_milli);
@@ -189,17 +193,18 @@ impl<'v> VictimSearch<'v> {
         let node = self.view.planner.node(id)?;
         self.effort += 20 * candidates.len();
         let usage = self.usage_of(node).into_owned();
+        let quota = self.device_quota.clone();
         if let Some(inter_pod) = &mut self.inter_pod {
             let conflicting = conflicting_pods(inter_pod, shape, &node.spec, &candidates)?;
             if !conflicting.is_empty() {
-                let victims = select_victims_after(usage, shape, conflicting, candidates)?;
+                let victims = select_victims_after(usage, shape, &quota, conflicting, candidates)?;
                 return self.cheapest_set(id, vec![victims]);
             }
         }
-        let mut sets = vec![select_victims(&usage, shape, candidates.iter().copied())?];
+        let mut sets = vec![select_victims(&usage, shape, &quota, candidates.iter().copied())?];
         let shortfall = gpu_shortfall(&usage, shape.gpu_milli());
         let large = candidates.iter().filter(|running| running.gpu_milli >= shortfall);
-        sets.extend(large.filter_map(|running| select_victims(&usage, shape, [*running])));
+        sets.extend(large.filter_map(|running| select_victims(&usage, shape, &quota, [*running])));
         sets.dedup_by_key(|set| set.iter().map(|running| running.pod).collect::<Vec<_>>());
         if let Some(victims) = self.cheapest_set(id, sets) {
             return Some(victims);
@@ -209,10 +214,10 @@ impl<'v> VictimSearch<'v> {
         let before = self.victims.taken.len();
         let mut allowed = candidates;
         allowed.retain(|running| self.victims.may_evict_alone(running));
-        let each_allowed = select_victims(&usage, shape, allowed.iter().copied())?;
+        let each_allowed = select_victims(&usage, shape, &quota, allowed.iter().copied())?;
         allowed.retain(|running| self.victims.take(&[running]));
         self.victims.spare_from(before);
-        let all_allowed = select_victims(&usage, shape, allowed);
+        let all_allowed = select_victims(&usage, shape, &quota, allowed);
         self.cheapest_set(id, [each_allowed].into_iter().chain(all_allowed).collect())
     }
 

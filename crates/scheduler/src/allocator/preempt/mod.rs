@@ -22,12 +22,13 @@ use berth_planner::{InterPodState, Placements, Planner, Request, group_by_shape}
 use super::allocations::Running;
 use super::eviction_cost::{EvictionCost, VictimClass};
 use super::lost_work::FairShareWait;
-use super::request::{GroupRequest, RequiredMembers, quota_under, total_charge};
+use super::request::{GroupRequest, RequiredMembers, device_limits, quota_under, total_charge};
 use super::victims::{Victim, Victims, total_cost};
 use super::view::View;
 
-/// The most candidates that a search takes all at once, after failing one member at a time.
+/// See [`raise_to_claimed`].
 const CHARGES_TRIED: usize = 3;
+/// The most candidates that a search takes all at once, after failing one member at a time.
 const TAKEN_AT_ONCE_MAX: usize = 256;
 /// Larger gangs are not searched for anew as each victim is spared.
 const MEMBERS_SEARCHED_MAX: usize = 16;
@@ -148,6 +149,8 @@ struct VictimSearch<'v> {
     placements: Placements,
     /// The last cost of fitting the current shape on each node. `None` if no victims would do.
     node_costs: HashMap<NodeId, Option<EvictionCost>>,
+    /// Which devices the members' claims may get. No limit, if any will do.
+    device_quota: QueueUsage,
     had_candidates: bool,
     effort: usize,
     /// The inter-pod state before this search takes any victim, if inter-pod rules apply.
@@ -166,6 +169,7 @@ impl<'v> VictimSearch<'v> {
             usages: HashMap::default(),
             placements: Placements::new(),
             node_costs: HashMap::default(),
+            device_quota: QueueUsage::default(),
             had_candidates: false,
             effort: 0,
             initial_inter_pod: view.inter_pod_after_evictions(request),
@@ -199,8 +203,12 @@ impl<'v> VictimSearch<'v> {
 
     /// Tries each method in turn, and leaves no victim taken.
     fn solve(&mut self, domain: Domain<'v>) -> Option<Solution<'v>> {
-        let methods: [fn(&mut Self, &[&'v NodeState]) -> bool; 3] =
-            [Self::member_by_member, Self::same_queue_first, Self::all_at_once];
+        let methods: [fn(&mut Self, &[&'v NodeState]) -> bool; 4] = [
+            Self::member_by_member,
+            Self::within_device_limits,
+            Self::same_queue_first,
+            Self::all_at_once,
+        ];
         for method in methods {
             self.inter_pod.clone_from(&self.initial_inter_pod);
             let is_solved = method(self, &domain)
@@ -285,6 +293,17 @@ impl<'v> VictimSearch<'v> {
         let candidates = self.victims.cheapest_first(allocations.inspect(|_| self.effort += 1));
         self.had_candidates |= !candidates.is_empty();
         candidates
+    }
+
+    /// The cheapest victims may have devices of a kind that the group's queue may have no more of.
+    fn within_device_limits(&mut self, domain: &[&'v NodeState]) -> bool {
+        if self.members.shapes.iter().all(|shape| shape.claims.is_none()) {
+            return false;
+        }
+        self.device_quota = device_limits(&quota_under(&self.victims.ceilings()));
+        let is_solved = !self.device_quota.limit.is_empty() && self.member_by_member(domain);
+        self.device_quota = QueueUsage::default();
+        is_solved
     }
 
     /// Evicting lower priorities in the group's queue can entitle the group to reclaim the rest.
