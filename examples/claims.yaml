@@ -2,10 +2,16 @@
 #
 #   berth simulate -f examples/claims.yaml
 #
-# On Kubernetes, NVIDIA's driver makes the class and the slice.
+# On Kubernetes, NVIDIA's driver makes the class and the slices.
 apiVersion: v1
 kind: Node
 metadata: {name: gpu-1}
+status:
+  allocatable: {cpu: 64, memory: 512Gi}
+---
+apiVersion: v1
+kind: Node
+metadata: {name: gpu-2}
 status:
   allocatable: {cpu: 64, memory: 512Gi}
 ---
@@ -27,7 +33,16 @@ spec:
     - name: gpu-0
       attributes: {type: {string: gpu}, productName: {string: NVIDIA L4}}
       capacity: {memory: {value: 24Gi}}
-    - name: gpu-1
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceSlice
+metadata: {name: gpu-2}
+spec:
+  driver: gpu.nvidia.com
+  nodeName: gpu-2
+  pool: {name: gpu-2, generation: 1, resourceSliceCount: 1}
+  devices:
+    - name: gpu-0
       attributes: {type: {string: gpu}, productName: {string: NVIDIA H100}}
       capacity: {memory: {value: 80Gi}}
 ---

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use berth_api::{JobNames, JobReport, JobSummary, Resource};
 use berth_client::Client;
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use berth_model::workload::WorkloadState;
 
 use crate::connection::Connection;

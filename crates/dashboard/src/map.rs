@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use berth_model::cards::CardCharge;
 use berth_model::cards::{Card, Portion};
 use berth_model::changes::NodeState;
 use berth_model::cluster_view::CardShares;
-use berth_model::placement::CardCharge;
 use maud::{Markup, html};
 
 use crate::ClusterState;

@@ -85,7 +85,7 @@ pub async fn maintain(
         Action::Uncordon => NodeAction::Uncordon,
         Action::Drain => NodeAction::Drain { force: request.force },
     };
-    let reason = berth_model::run::sanitize(&request.reason);
+    let reason = berth_model::text::sanitize(&request.reason);
     let pods = nodes::maintain(&ledger, &request.node, action, &reason, &request.actor).await?;
     bus.notify(Topic::Objects).await;
     Ok(pb::NodeMaintained { pods: pods as u64 })

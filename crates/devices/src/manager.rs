@@ -268,7 +268,7 @@ impl Manager {
         plugin: Plugin,
         registration: &CancellationToken,
     ) -> Result<std::convert::Infallible, String> {
-        let failed = |status: tonic::Status| berth_model::run::sanitize(status.message());
+        let failed = |status: tonic::Status| berth_model::text::sanitize(status.message());
         let mut lists = plugin.watch().await.map_err(failed)?;
         loop {
             let list = lists.message().await.map_err(failed)?.ok_or("it ended its list")?;

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use berth_model::run::{RunOptions, sanitize};
+use berth_model::run::RunOptions;
+use berth_model::text::sanitize;
 use prost::Message;
 use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use tonic::{Request, Response, Status};
 
 use crate::manager::Manager;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use futures_util::stream;
 use hyper_util::rt::TokioIo;
 use tokio::net::{UnixListener, UnixStream};

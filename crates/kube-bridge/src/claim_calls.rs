@@ -144,7 +144,7 @@ pub enum Undo {
     /// The allocation, but only if the pod had reserved it.
     Reservation,
     Allocation,
-    Claim,
+    Object,
 }
 
 /// Sends `void_bind`, and then takes the pod out of its claims.
@@ -203,7 +203,7 @@ async fn release(
         "annotations": {VOIDED_VERSION: version},
     });
     version = api.version_after(&Call::merge(path(key), json!({"metadata": metadata}))).await?;
-    if is_freed && undo == Undo::Claim {
+    if is_freed && undo == Undo::Object {
         let options = json!({"preconditions": {"resourceVersion": version}});
         api.send(&Call::delete(path(key), options)).await?;
     }

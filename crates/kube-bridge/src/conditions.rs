@@ -1,7 +1,7 @@
 //! The conditions in the status of Berth's custom resources.
 
 use berth_manifest::items;
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use berth_kube::resources::EVENT;
 use berth_kube::{Api, ApiError, Call};
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use berth_model::{HashMap, names};
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};

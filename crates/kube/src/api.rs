@@ -32,7 +32,7 @@ impl From<kube::Error> for ApiError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => {
-                Self { code: status.code, message: berth_model::run::sanitize(&status.message) }
+                Self { code: status.code, message: berth_model::text::sanitize(&status.message) }
             }
             other => Self { code: 0, message: berth_runtime::describe(&other) },
         }

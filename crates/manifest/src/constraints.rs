@@ -1,10 +1,9 @@
 //! Node selectors, node affinity and tolerations.
 
-use berth_model::constraints::{
-    Constraints, NodeSelectorTerm, Operator, Requirement, Toleration, TolerationOperator,
-};
+use berth_model::constraints::{Constraints, NodeSelectorTerm, Operator, Requirement};
 use berth_model::error::FieldError;
 use berth_model::labels::Labels;
+use berth_model::taint::{Toleration, TolerationOperator};
 use k8s_openapi::api::core::v1 as core;
 
 use crate::syntax::{check_key, check_label_value, check_labels, check_name, one_of, quoted};

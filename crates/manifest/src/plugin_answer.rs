@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use berth_model::copies::{Fit, UNBOUNDED, total_copies};
 use berth_model::limits;
 use berth_model::plugins::PluginAllocation;
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 

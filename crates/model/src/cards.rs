@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::MICROS_PER_GPU;
+use crate::is_default;
 use crate::reason::counted;
 
 pub const WHOLE_MILLI: u32 = 1000;
@@ -200,4 +201,16 @@ impl Card {
     pub fn free(&self) -> FreeCard {
         if self.present { self.unallocated() } else { FreeCard::default() }
     }
+}
+
+/// What a pod is allocated on one card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardCharge {
+    pub slot: u32,
+    pub milli: u32,
+    pub memory_mib: u32,
+    pub whole: bool,
+    /// It is the part that a claim has. The node's usage follows from the claim, and not from this.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_claimed: bool,
 }

@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use crate::amounts::{Amounts, MICROS_PER_GPU};
+use crate::cards::CardCharge;
 use crate::node::NodeId;
-use crate::placement::{CardCharge, Placement};
+use crate::placement::Placement;
 use crate::queue::{QueueMode, QueueSpec};
 use crate::records::QueueRecord;
 use crate::{HashMap, names};

@@ -1,13 +1,14 @@
 //! Which nodes a pod accepts and prefers, by the same rules as kube-scheduler.
 
-use std::cmp::{Ordering, Reverse};
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
 use crate::accounts::RunsAs;
-use crate::labels::Labels;
-use crate::node::{NodeSpec, Taint, TaintEffect};
+use crate::labels::{Labels, compare_numbers};
+use crate::node::NodeSpec;
+use crate::taint::{Taint, TaintEffect, Toleration};
 use crate::{is_default, names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -25,10 +26,6 @@ pub struct Requirement {
     pub key: String,
     pub operator: Operator,
     pub values: Vec<String>,
-}
-
-fn compare_numbers(left: &str, right: &str) -> Option<Ordering> {
-    Some(left.parse::<i64>().ok()?.cmp(&right.parse().ok()?))
 }
 
 impl Requirement {
@@ -77,44 +74,6 @@ impl NodeSelectorTerm {
         !(self.on_labels.is_empty() && self.on_name.is_empty())
             && self.on_name.iter().all(|wanted| wanted.accepts(Some(&node.name)))
             && self.on_labels.iter().all(|wanted| wanted.accepts(node.labels.get(&wanted.key)))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum TolerationOperator {
-    Equal,
-    Exists,
-    Gt,
-    Lt,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Toleration {
-    /// Empty for every key.
-    pub key: String,
-    pub operator: TolerationOperator,
-    pub value: String,
-    /// `None` for every effect.
-    pub effect: Option<TaintEffect>,
-}
-
-impl Taint {
-    pub fn is_tolerated_by(&self, tolerations: &[Toleration]) -> bool {
-        tolerations.iter().any(|each| each.tolerates(&self.key, &self.value, self.effect))
-    }
-}
-
-impl Toleration {
-    fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
-        let order = || compare_numbers(value, &self.value);
-        (self.key.is_empty() || self.key == key)
-            && self.effect.is_none_or(|tolerated| tolerated == effect)
-            && match self.operator {
-                TolerationOperator::Exists => true,
-                TolerationOperator::Equal => self.value == value,
-                TolerationOperator::Gt => order().is_some_and(|order| order.is_gt()),
-                TolerationOperator::Lt => order().is_some_and(|order| order.is_lt()),
-            }
     }
 }
 

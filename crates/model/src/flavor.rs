@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::constraints::{FlavorConstraints, Toleration};
+use crate::constraints::FlavorConstraints;
 use crate::labels::Labels;
 use crate::names;
 use crate::shape::Shape;
+use crate::taint::Toleration;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -13,7 +13,7 @@ use crate::names;
 use crate::pod::{Outcome, PodDraft};
 use crate::queue::BindingSpec;
 use crate::retries::FailureRule;
-use crate::run::sanitize;
+use crate::text::sanitize;
 use crate::time::{Timestamp, as_optional_millis};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -53,3 +53,8 @@ impl std::str::FromStr for LabelFilter {
         text.split_terminator(',').map(str::trim).map(test).collect::<Result<_, _>>().map(Self)
     }
 }
+
+/// How the operators `Gt` and `Lt` compare two values. `None` unless both are integers.
+pub(crate) fn compare_numbers(left: &str, right: &str) -> Option<std::cmp::Ordering> {
+    Some(left.parse::<i64>().ok()?.cmp(&right.parse().ok()?))
+}

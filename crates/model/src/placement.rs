@@ -6,22 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::Amounts;
+use crate::cards::CardCharge;
 use crate::cpu_pinning::PinnedCores;
 use crate::dra::ClaimAllocation;
+use crate::names;
 use crate::node::NodeId;
-use crate::{is_default, names};
-
-/// What a pod is allocated on one card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CardCharge {
-    pub slot: u32,
-    pub milli: u32,
-    pub memory_mib: u32,
-    pub whole: bool,
-    /// It is the part that a claim has. The node's usage follows from the claim, and not from this.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub is_claimed: bool,
-}
 
 /// An entry of the `berth.dev/devices` annotation: one container on one card.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::{Amounts, format_amount};
+use crate::cards::CardCharge;
 use crate::cards::Portion;
 use crate::names;
-use crate::placement::{CardCharge, Placement};
+use crate::placement::Placement;
 use crate::prebound::{NamedCard, named_fit};
 use crate::shape::Shape;
 use crate::usage::NodeUsage;

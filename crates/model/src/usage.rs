@@ -14,11 +14,12 @@ use smallvec::SmallVec;
 
 use crate::adjustments::Adjustments;
 use crate::amounts::{Amounts, MICROS_PER_GPU};
+use crate::cards::CardCharge;
 use crate::cards::{Card, CardUsage, FreeCard, Portion};
 use crate::device_topology::DeviceTopology;
 use crate::dra::{Bookings, NodeDevices};
 use crate::node::{Capacity, Inventory, NodeId};
-use crate::placement::{CardCharge, Placement};
+use crate::placement::Placement;
 use crate::{HashMap, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

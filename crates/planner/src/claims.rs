@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use berth_model::HashMap;
+use berth_model::claim_fit::{DeviceFit, place_with_claims};
 use berth_model::constraints::Preference;
-use berth_model::dra::{DeviceFit, place_with_claims};
 use berth_model::node::NodeId;
 use berth_model::placement::Placement;
 use berth_model::shape::Shape;

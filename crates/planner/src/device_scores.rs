@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use berth_model::HashMap;
-use berth_model::dra::DeviceRank;
+use berth_model::claim_fit::DeviceRank;
 use berth_model::shape::{FitKey, Shape};
 
 /// About 24 MB. Past this the scores start again, which costs time but changes no answer.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use berth_fence::DeviceNumber;
 use berth_model::names;
 use berth_model::node_info::{CardMetrics, DeviceInfo};
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 
 use super::GpuSample;
 use super::files::DeviceFile;

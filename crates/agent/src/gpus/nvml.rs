@@ -140,7 +140,7 @@ fn describe(device: &Device, id: String) -> DeviceInfo {
     let memory_mib = device.memory_info().map_or(0, |memory| mib(memory.total) as u32);
     DeviceInfo {
         id,
-        model: berth_model::run::sanitize(&device.name().unwrap_or_default()),
+        model: berth_model::text::sanitize(&device.name().unwrap_or_default()),
         memory_mib,
         ..DeviceInfo::default()
     }

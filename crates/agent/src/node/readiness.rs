@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use parking_lot::Mutex;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 

@@ -8,9 +8,8 @@ use berth_model::error::FieldError;
 use berth_model::inputs::RunInputs;
 use berth_model::names;
 use berth_model::quantity::Quantity;
-use berth_model::run::{
-    DesiredRun, DeviceAllocation, GangRank, RunEvent, RunOptions, RunStatus, sanitize,
-};
+use berth_model::run::{DesiredRun, DeviceAllocation, GangRank, RunEvent, RunOptions, RunStatus};
+use berth_model::text::sanitize;
 use berth_runtime::Process;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde::Deserialize;

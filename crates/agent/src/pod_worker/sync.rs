@@ -4,7 +4,8 @@ use std::future::pending;
 use std::time::{Duration, Instant};
 
 use berth_model::pod::Outcome;
-use berth_model::run::{ContainerState, RunEvent, RunStatus, StreamTicket, sanitize};
+use berth_model::run::{ContainerState, RunEvent, RunStatus, StreamTicket};
+use berth_model::text::sanitize;
 use berth_runtime::Process;
 use inotify::WatchMask;
 use rustix::process::Signal;

@@ -18,7 +18,7 @@ struct LimitAttempt {
 impl Supervisor {
     /// Adds a message to the pod's condition `LimitsNotEnforced`, and gives the message.
     pub(super) fn record_unenforced(&self, what: &str, why: &str) -> String {
-        let message = berth_model::run::sanitize(&format!("{what} is not enforced: {why}"));
+        let message = berth_model::text::sanitize(&format!("{what} is not enforced: {why}"));
         self.state.send_modify(|state| {
             state.record.status.unenforced.insert(message.clone());
         });

@@ -34,8 +34,9 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Context;
 use berth_model::HashMap;
-use berth_model::run::{ContainerState, ContainerStatus, Exit, RunStatus, sanitize};
+use berth_model::run::{ContainerState, ContainerStatus, Exit, RunStatus};
 use berth_model::run_usage::RunUsage;
+use berth_model::text::sanitize;
 use berth_runtime::Process;
 pub use cgroup::{can_create_cgroups, cgroup_name, is_version_2 as has_cgroups_v2};
 pub use enter::enter;

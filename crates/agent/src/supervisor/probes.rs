@@ -4,7 +4,8 @@ use std::future::pending;
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
-use berth_model::run::{ContainerState, sanitize};
+use berth_model::run::ContainerState;
+use berth_model::text::sanitize;
 use futures_util::StreamExt;
 use hyper_util::rt::TokioIo;
 use rustix::process::Signal;

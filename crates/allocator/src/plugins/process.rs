@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use berth_bus::Failure;
 use berth_model::limits;
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use berth_settings::SETTINGS;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};

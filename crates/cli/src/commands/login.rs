@@ -45,8 +45,8 @@ fn log_in_by_sso(client: &Client) -> anyhow::Result<String> {
     let login: api::DeviceLogin = client.post(api::DEVICE_LOGINS, &())?;
     output::note(format_args!(
         "Open {} in a browser, and confirm the code {}.",
-        berth_model::run::sanitize(&login.url),
-        berth_model::run::sanitize(&login.user_code)
+        berth_model::text::sanitize(&login.url),
+        berth_model::text::sanitize(&login.user_code)
     ));
     let grant = api::DeviceGrant { grant: login.grant };
     let started = Instant::now();

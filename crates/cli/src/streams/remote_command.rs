@@ -6,7 +6,7 @@ use std::io::{self, BufRead, Read, Write};
 use anyhow::bail;
 use berth_api::streams::{Channel, Control};
 use berth_client::pod_stream::{Chunk, Output, PodStream, Receiver};
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use bytes::{Buf, Bytes};
 use tokio::runtime::Runtime;
 

@@ -127,7 +127,7 @@ impl Collector for PluginMetrics {
             if distinct.len() < keys.len() || !names.insert(name.clone()) {
                 continue;
             }
-            let help = berth_model::run::sanitize(help).replace(['\\', '"'], " ");
+            let help = berth_model::text::sanitize(help).replace(['\\', '"'], " ");
             let kind = if is_counter { MetricType::Counter } else { MetricType::Gauge };
             let mut family = encoder.encode_descriptor(&name, &help, None, kind)?;
             for (values, (value, _)) in

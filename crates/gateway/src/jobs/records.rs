@@ -14,7 +14,7 @@ use berth_api::{self as api, JobSteps};
 use berth_ledger::JobSelection;
 use berth_model::access::{Caller, TokenRole};
 use berth_model::job_record::{JobRecord, JobStep};
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use berth_model::workload::WorkloadState;
 use berth_model::{HashMap, limits};
 use serde::Deserialize;

@@ -38,7 +38,7 @@ impl Gateway {
 }
 
 pub fn provider_error(error: anyhow::Error) -> ApiError {
-    let cause = berth_model::run::sanitize(&berth_runtime::describe(&*error));
+    let cause = berth_model::text::sanitize(&berth_runtime::describe(&*error));
     ApiError::forbidden(format!("the sign-on provider did not sign you in: {cause}"))
 }
 

@@ -84,7 +84,7 @@ impl Leader<'_> {
                 Some(_) => is_extended && !is_referred_to,
                 None => !self.cache.allocations.contains_key(&uid),
             };
-            is_in_vain.then_some((uid, if is_extended { Undo::Claim } else { Undo::Reservation }))
+            is_in_vain.then_some((uid, if is_extended { Undo::Object } else { Undo::Reservation }))
         });
         if let Some((uid, undo)) = left_behind {
             self.free_claim(uid, key, undo);

@@ -246,7 +246,7 @@ impl Leader<'_> {
         let claims = self.cache.allocations.get(&uid).into_iter().flat_map(|it| &it.claims);
         let undone = claims.filter_map(|booked| {
             let undo = match booked.shared {
-                _ if is_extended(booked) => Undo::Claim,
+                _ if is_extended(booked) => Undo::Object,
                 Some(_) => Undo::Reservation,
                 None => Undo::Allocation,
             };

@@ -7,7 +7,8 @@ use berth_model::allocation::{Eviction, EvictionCause};
 use berth_model::error::FieldError;
 use berth_model::pod::PodUid;
 use berth_model::reason::counted;
-use berth_model::run::{RunId, sanitize};
+use berth_model::run::RunId;
+use berth_model::text::sanitize;
 
 use super::overlay::Overlay;
 use crate::allocation::{AllocationState, EvictionRecord};

@@ -12,8 +12,9 @@ use berth_model::placement::Placement;
 use berth_model::plugins::PluginAllocations;
 use berth_model::pod::{Lane, PodUid};
 use berth_model::resize::ResizeResult;
-use berth_model::run::{RunId, sanitize};
+use berth_model::run::RunId;
 use berth_model::shape::Shape;
+use berth_model::text::sanitize;
 use berth_model::usage::ClusterUsage;
 use serde_json::{Value, json};
 

@@ -2,7 +2,8 @@
 
 use berth_model::amounts::Amounts;
 use berth_model::error::FieldError;
-use berth_model::node::{NodeDraft, NodeSpec, Taint};
+use berth_model::node::{NodeDraft, NodeSpec};
+use berth_model::taint::Taint;
 use berth_model::{limits, names};
 use k8s_openapi::api::core::v1 as core;
 use serde_json::Value;

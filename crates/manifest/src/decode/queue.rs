@@ -7,11 +7,11 @@ use berth_model::amounts::{Amounts, format_amount};
 use berth_model::error::FieldError;
 use berth_model::flavor::Flavor;
 use berth_model::labels::Labels;
-use berth_model::node::TaintEffect;
 use berth_model::queue::{
     Budget, LocalQueue, MayEvict, NamespaceSelector, PodDefaults, QueueMode, QueueOrder,
     QueuePreemption, QueueSpec,
 };
+use berth_model::taint::TaintEffect;
 use berth_model::{limits, names};
 use k8s_openapi::api::core::v1::Toleration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;

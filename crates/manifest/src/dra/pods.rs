@@ -12,7 +12,7 @@ use berth_model::dra::{
 use berth_model::error::FieldError;
 use berth_model::quantity::Quantity;
 use berth_model::reason::{Cause, Reason};
-use berth_model::run::sanitize;
+use berth_model::text::sanitize;
 use berth_model::{limits, names};
 use serde_json::Value;
 use uuid::Uuid;

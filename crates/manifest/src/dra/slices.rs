@@ -7,7 +7,7 @@ use berth_model::dra::{
 };
 use berth_model::error::FieldError;
 use berth_model::names;
-use berth_model::node::{Taint, TaintEffect};
+use berth_model::taint::{Taint, TaintEffect};
 use k8s_openapi::api::resource::v1 as resource;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::Deserialize;

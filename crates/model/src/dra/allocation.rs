@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::device::DeviceId;
+use super::device_id::DeviceId;
 use crate::amounts::Amounts;
+use crate::cards::CardCharge;
 use crate::is_default;
-use crate::placement::CardCharge;
 
 /// An entry of a claim's `status.allocation.devices.results`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

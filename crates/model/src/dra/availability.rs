@@ -11,7 +11,7 @@ fn div_ceil(dividend: i128, divisor: i128) -> i128 {
 }
 
 /// Devices go by their position in the node's list.
-pub(super) struct Availability<'a> {
+pub(crate) struct Availability<'a> {
     pub node: &'a NodeDevices,
     pub usage: Vec<DeviceUsage>,
     counters_left: Vec<i128>,
@@ -139,7 +139,7 @@ impl NodeDevices {
     }
 
     /// The claim without its devices of no one node, and those that have vanished.
-    pub(super) fn local_part(&self, claim: &ClaimAllocation) -> ClaimAllocation {
+    pub(crate) fn local_part(&self, claim: &ClaimAllocation) -> ClaimAllocation {
         let mut local = claim.clone();
         local.results.retain(|result| self.position(&result.device).is_some());
         local

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::allocation::{ClaimAllocation, DeviceResult};
-use super::device::DeviceId;
+use super::device_id::DeviceId;
 use crate::amounts::Amounts;
 use crate::is_default;
 
@@ -22,7 +22,7 @@ pub struct Bookings {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct DeviceUsage {
+pub(crate) struct DeviceUsage {
     /// Allocations of the whole device.
     #[serde(skip_serializing_if = "is_default")]
     pub whole: i64,
@@ -79,7 +79,7 @@ impl Bookings {
         self.shared.binary_search_by(|each| (each.uid, &each.results[..]).cmp(&(uid, results)))
     }
 
-    pub(super) fn booking_of(&self, claim: &ClaimAllocation) -> Option<&SharedBooking> {
+    pub(crate) fn booking_of(&self, claim: &ClaimAllocation) -> Option<&SharedBooking> {
         Some(&self.shared[self.position(claim.shared?, &claim.results).ok()?])
     }
 

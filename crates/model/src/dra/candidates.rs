@@ -12,7 +12,7 @@ use crate::names;
 
 /// The first test that a device fails. Variants are in the order of the tests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rejection {
+pub(crate) enum Rejection {
     Class,
     /// The position of one of the request's selectors.
     Selector(usize),
@@ -22,12 +22,12 @@ pub(super) enum Rejection {
 }
 
 /// A selector that could not be evaluated for a device.
-pub(super) struct SelectorError<'a> {
+pub(crate) struct SelectorError<'a> {
     pub selector: &'a DeviceSelector,
     pub device: &'a Device,
 }
 
-pub(super) struct Candidate {
+pub(crate) struct Candidate {
     /// The position in the node's list.
     pub device: usize,
     pub share: Option<Amounts>,
@@ -35,7 +35,7 @@ pub(super) struct Candidate {
 
 /// For each device of `node`, why it cannot serve. A selector sees only the devices that have
 /// passed those before it.
-pub(super) fn rejections<'a>(
+pub(crate) fn rejections<'a>(
     node: &'a NodeDevices,
     gpus_are_plugins: bool,
     alternative: &'a Alternative,
@@ -85,7 +85,7 @@ fn rejection_of(
 
 /// The devices that could serve, and how many are needed. `None` if the alternative cannot be met
 /// on this node, however much is free.
-pub(super) fn candidates(
+pub(crate) fn candidates(
     node: &NodeDevices,
     rejections: &[Option<Rejection>],
     alternative: &Alternative,
@@ -103,7 +103,7 @@ pub(super) fn candidates(
 }
 
 /// `All` needs every device that it selects, whether or not the device can be given.
-pub(super) fn needed(rejections: &[Option<Rejection>], alternative: &Alternative) -> usize {
+pub(crate) fn needed(rejections: &[Option<Rejection>], alternative: &Alternative) -> usize {
     match alternative.count {
         DeviceCount::Exactly(count) => count as usize,
         DeviceCount::All => rejections.iter().filter(|each| is_selected(**each)).count().max(1),

@@ -1,50 +1,15 @@
 //! The devices that ResourceSlices publish for one node. Quantities are in millionths.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::allocation::ClaimAllocation;
+use super::device_id::DeviceId;
 use crate::amounts::{Amounts, MICROS_PER_GPU, format_amount};
-use crate::node::Taint;
+use crate::taint::Taint;
 use crate::{is_default, names};
-
-/// `DRIVER/POOL/DEVICE`. Only a pool's name can hold a slash.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct DeviceId(pub(crate) Arc<str>);
-
-impl DeviceId {
-    pub fn new(driver: &str, pool: &str, device: &str) -> Self {
-        Self(format!("{driver}/{pool}/{device}").into())
-    }
-
-    pub fn driver(&self) -> &str {
-        self.0.split_once('/').map_or("", |(driver, _)| driver)
-    }
-
-    pub fn pool(&self) -> &str {
-        let rest = self.0.split_once('/').map_or("", |(_, rest)| rest);
-        rest.rsplit_once('/').map_or("", |(pool, _)| pool)
-    }
-
-    pub fn name(&self) -> &str {
-        self.0.rsplit_once('/').map_or("", |(_, name)| name)
-    }
-
-    /// The domain and the name of one of the device's attributes or capacities.
-    pub(super) fn qualify<'a>(&'a self, name: &'a str) -> (&'a str, &'a str) {
-        name.split_once('/').unwrap_or_else(|| (self.driver(), name))
-    }
-}
-
-impl std::fmt::Display for DeviceId {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -178,7 +143,7 @@ impl Device {
     }
 
     /// What a share takes of every capacity. `None` for a device that is not shareable.
-    pub(super) fn share(&self, asked: &BTreeMap<String, i128>) -> Option<Amounts> {
+    pub(crate) fn share(&self, asked: &BTreeMap<String, i128>) -> Option<Amounts> {
         let consumed =
             self.is_shareable.then_some(&self.capacity)?.iter().map(|(name, capacity)| {
                 Some((name.as_str(), capacity.consumed_by(self.find(asked, name).copied())?))
@@ -196,7 +161,7 @@ impl Device {
     }
 
     /// What a quota counts for the device, or for a `share` of it, when it is given through `class`.
-    pub(super) fn charge(&self, class: &str, share: Option<&Amounts>) -> Amounts {
+    pub(crate) fn charge(&self, class: &str, share: Option<&Amounts>) -> Amounts {
         let mut charge = Amounts::default();
         match &self.kind {
             DeviceKind::Gpu { model } | DeviceKind::Passthrough { model } => {
@@ -272,7 +237,7 @@ impl NodeDevices {
     }
 
     /// The counter set that a partition, or a GPU that can be partitioned, draws on.
-    pub(super) fn counter_set_of(&self, device: &Device) -> Option<usize> {
+    pub(crate) fn counter_set_of(&self, device: &Device) -> Option<usize> {
         device.draws.first().map(|(counter, _)| self.counters[*counter].set)
     }
 }

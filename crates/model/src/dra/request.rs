@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::allocation::DeviceResult;
 use super::selector::DeviceSelector;
 use crate::amounts::Amounts;
-use crate::constraints::Toleration;
+use crate::taint::Toleration;
 use crate::{is_default, names};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -1,23 +1,27 @@
 //! A bounded backtracking search for the devices of all of a pod's claims on one node.
 
+use std::collections::BTreeMap;
+
 use super::allocation::DeviceResult;
 use super::availability::Availability;
 use super::candidates::{Candidate, candidates, rejections};
 use super::request::{Alternative, ConstraintKind, DeviceConstraint, DeviceRequest};
 use crate::limits;
-use crate::usage::QueueUsage;
 
 /// Devices tried on one node. Ordinary pods take as many steps as they have devices.
-pub(super) const STEPS_MAX: u32 = 10_000;
+pub(crate) const STEPS_MAX: u32 = 10_000;
+
+/// What a queue has left of each resource that its limit names.
+pub(crate) type Headroom = BTreeMap<String, i128>;
 
 /// A claim that has yet to be allocated.
 #[derive(Clone)]
-pub(super) struct Wanted<'a> {
+pub(crate) struct Wanted<'a> {
     pub requests: Vec<&'a DeviceRequest>,
     pub constraints: &'a [DeviceConstraint],
 }
 
-pub(super) struct Found {
+pub(crate) struct Found {
     /// For each claim, sorted.
     pub results: Vec<Vec<DeviceResult>>,
     /// How many alternatives were passed over.
@@ -29,7 +33,7 @@ pub(super) struct Found {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Failure {
+pub(crate) enum Failure {
     NoFit,
     GaveUp,
 }
@@ -54,20 +58,20 @@ struct Pick<'s> {
 
 struct Search<'s> {
     availability: Availability<'s>,
-    quota: Option<QueueUsage>,
+    headroom: Headroom,
     /// The alternatives that devices are being picked for.
     chosen: Vec<&'s Feasible<'s>>,
     picks: Vec<Pick<'s>>,
     steps: u32,
 }
 
-/// Finds devices for `claims`, within what `quota` has left. Each request gets its first
+/// Finds devices for `claims`, within `headroom`. Each request gets its first
 /// alternative with which all the claims fit.
-pub(super) fn search(
+pub(crate) fn search(
     availability: Availability,
     gpus_are_plugins: bool,
     claims: &[Wanted],
-    quota: Option<QueueUsage>,
+    headroom: Headroom,
 ) -> Result<Found, Failure> {
     let node = availability.node;
     let mut requests = Vec::new();
@@ -100,7 +104,7 @@ pub(super) fn search(
     }
     let (fixed, open): (Vec<_>, Vec<_>) = requests.iter().partition(|each| each.len() == 1);
     let chosen = fixed.into_iter().flatten().collect();
-    let mut search = Search { availability, quota, chosen, picks: Vec::new(), steps: 0 };
+    let mut search = Search { availability, headroom, chosen, picks: Vec::new(), steps: 0 };
     if search.choose_alternatives(&open)? {
         Ok(search.found(claims.len()))
     } else {
@@ -197,12 +201,13 @@ impl<'s> Search<'s> {
                 (other == Some(value)) == (constraint.kind == ConstraintKind::Match)
             })
         };
-        let is_within_quota = |quota: &QueueUsage| {
-            quota.exceeded(&device.charge(&of.alternative.class, share.as_ref())).is_none()
+        let is_within_quota = || {
+            let charge = device.charge(&of.alternative.class, share.as_ref());
+            self.headroom.iter().all(|(resource, &left)| charge.get(resource) <= left.max(0))
         };
         let can_be_had = of.alternative.has_admin_access
             || (self.availability.is_free(*position, share.as_ref())
-                && self.quota.as_ref().is_none_or(is_within_quota));
+                && (self.headroom.is_empty() || is_within_quota()));
         can_be_had && !is_repeated && of.constraints.iter().all(meets)
     }
 
@@ -237,9 +242,12 @@ impl<'s> Search<'s> {
         }
         let share = candidate.share.as_ref();
         self.availability.take(candidate.device, share, sign);
-        if let Some(quota) = &mut self.quota {
+        if !self.headroom.is_empty() {
             let device = &self.availability.node.devices[candidate.device];
-            quota.used.add_all(&device.charge(&of.alternative.class, share), sign.into());
+            let charge = device.charge(&of.alternative.class, share);
+            for (resource, left) in &mut self.headroom {
+                *left -= charge.get(resource) * i128::from(sign);
+            }
         }
     }
 

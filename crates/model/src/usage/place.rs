@@ -2,11 +2,12 @@
 
 use super::NodeUsage;
 use crate::card_fit::CardFit;
+use crate::cards::CardCharge;
 use crate::cards::Portion;
 use crate::cpu_pinning::PinnedCores;
 use crate::names;
 use crate::node::NodeId;
-use crate::placement::{CardCharge, Grant, Placement};
+use crate::placement::{Grant, Placement};
 use crate::shape::Shape;
 
 impl Placement {

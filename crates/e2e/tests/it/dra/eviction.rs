@@ -100,7 +100,7 @@ fn a_guarantee_of_a_class_is_reclaimed() {
     ];
     objects.extend(pods("guest", 2, |name| pod_from_template(name, "link").in_queue("guests")));
     let found = on(Vec::new(), &objects);
-    assert_eq!((found.running_of("owner"), found.evicted().len()), (1, 1));
+    assert_eq!((found.running().contains(&"owner"), found.evicted().len()), (true, 1));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::dra::*;
 use crate::support::kube::{berth_pod, fake_node};
 use crate::support::objects::*;
-use crate::support::{Pods, simulate, simulate_until, try_simulate};
+use crate::support::{Pods, assert_mentions, berth, run, simulate, simulate_until, try_simulate};
 
 /// `nodes` nodes of `gpus` GPUs, the class, and the templates `x1` to `x8` for that many.
 pub fn cluster(nodes: usize, gpus: usize) -> Vec<Value> {
@@ -283,4 +283,12 @@ fn a_bad_object_is_refused_with_its_name_its_field_and_the_cause() {
     ] {
         try_simulate(lines(&[object]), &[]).refused(&words);
     }
+}
+
+#[test]
+fn the_example_gives_the_large_gpu_to_one_pod_and_says_why_the_other_waits() {
+    let example = include_str!("../../../../../examples/claims.yaml");
+    let output = run(berth().args(["simulate", "-f", "-"]), example).ok();
+    assert_eq!(output.stderr, "");
+    assert_mentions(&output.stdout, &["1 running, 1 waiting", "NVIDIA-H100", "InsufficientGpu"]);
 }

@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use self::library::Interpreter;
 use super::device::{Device, NodeDevices};
-use crate::run::sanitize;
+use crate::text::sanitize;
 use crate::{HashMap, limits};
 
 /// About 50 MB. Past either bound the cache starts again, which costs time but changes no answer.
@@ -91,7 +91,7 @@ impl DeviceSelector {
         }
     }
 
-    pub(super) fn evaluate(&self, device: &Device) -> Result<bool, String> {
+    pub(crate) fn evaluate(&self, device: &Device) -> Result<bool, String> {
         let mut cache = CACHE.lock();
         let (interpreter, compiled) = cache.compiled(&self.0);
         let program = compiled.program.as_ref().map_err(|error| shortened(error))?;

@@ -1,10 +1,9 @@
 //! Says which request, selector or constraint keeps a pod's claims from one node.
 
-use super::candidates::{Rejection, SelectorError, needed, rejections};
-use super::device::{Unusable, format_quantity};
 use super::place::{CannotJoin, ClaimsOnNode};
-use super::request::{Alternative, ConstraintKind, DeviceCount, PodClaims};
-use super::search::{Failure, STEPS_MAX, Wanted};
+use crate::dra::candidates::{Rejection, SelectorError, needed, rejections};
+use crate::dra::search::{Failure, Headroom, STEPS_MAX, Wanted};
+use crate::dra::{Alternative, ConstraintKind, DeviceCount, PodClaims, Unusable, format_quantity};
 use crate::limits;
 use crate::reason::counted;
 use crate::usage::NodeUsage;
@@ -63,7 +62,7 @@ pub fn device_obstacle(usage: &NodeUsage, claims: &PodClaims) -> Option<DeviceOb
     };
     let usage = &*on_node.usage;
     let wanted = on_node.wanted();
-    let failure = usage.search(&wanted, None).err()?;
+    let failure = usage.search(&wanted, Headroom::new()).err()?;
 
     let mut requests = Vec::new();
     for claim in &on_node.unallocated {
@@ -106,7 +105,7 @@ fn why_not_together(
     for (claim, wanted) in on_node.unallocated.iter().zip(wanted) {
         let fits_with = |count: usize| {
             let constraints = &wanted.constraints[..count];
-            usage.search(&[Wanted { constraints, ..wanted.clone() }], None).is_ok()
+            usage.search(&[Wanted { constraints, ..wanted.clone() }], Headroom::new()).is_ok()
         };
         let Some(count) = (0..=wanted.constraints.len()).find(|count| !fits_with(*count)) else {
             continue;

@@ -3,14 +3,15 @@
 use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 
-use super::allocation::{ClaimAllocation, DeviceResult};
-use super::availability::Availability;
-use super::device::{DeviceKind, NodeDevices};
-use super::request::{ExtendedRequest, PodClaim, PodClaims};
-use super::search::{Failure, Found, Wanted, search};
 use crate::amounts::{Amounts, MICROS_PER_GPU};
+use crate::cards::CardCharge;
+use crate::dra::availability::Availability;
+use crate::dra::search::{Failure, Found, Headroom, Wanted, search};
+use crate::dra::{
+    ClaimAllocation, DeviceKind, DeviceResult, ExtendedRequest, NodeDevices, PodClaim, PodClaims,
+};
 use crate::node::NodeId;
-use crate::placement::{CardCharge, Grant, Placement};
+use crate::placement::{Grant, Placement};
 use crate::shape::Shape;
 use crate::usage::{NodeUsage, QueueUsage};
 use crate::{limits, names};
@@ -142,10 +143,11 @@ pub fn place_with_claims(
         left.add(&placement);
         // Such a resource is charged as its devices are picked.
         replaces.iter().for_each(|each| left.used.add(each, -shape.resources.get(each)));
-        left
+        let limited = left.limit.iter().map(|(resource, _)| resource);
+        limited.filter_map(|it| Some((it.to_owned(), left.headroom(it)?))).collect()
     });
     let Found { mut results, fallbacks, loss, spare } =
-        on_node.usage.search(&on_node.wanted(), left).ok()?;
+        on_node.usage.search(&on_node.wanted(), left.unwrap_or_default()).ok()?;
     let of_extended = results.pop().filter(|results| !results.is_empty());
     let of_extended =
         of_extended.map(|results| ClaimAllocation { results, replaces, ..Default::default() });
@@ -225,12 +227,8 @@ impl NodeUsage {
         Availability::new(self.devices_or_none(), self.bookings.as_deref())
     }
 
-    pub(super) fn search(
-        &self,
-        claims: &[Wanted],
-        quota: Option<QueueUsage>,
-    ) -> Result<Found, Failure> {
-        search(self.availability(), self.gpus_are_plugins(), claims, quota)
+    pub(super) fn search(&self, claims: &[Wanted], headroom: Headroom) -> Result<Found, Failure> {
+        search(self.availability(), self.gpus_are_plugins(), claims, headroom)
     }
 
     fn charge_of(&self, claim: &ClaimAllocation) -> Amounts {
