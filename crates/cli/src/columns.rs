@@ -82,6 +82,9 @@ const NODES: Columns = Columns {
             .to_owned()
         }),
         ("MODEL", |o| {
+            if let Some(models) = o["status"][berth_manifest::render::NODE_GPU_MODELS].as_array() {
+                return joined(models.iter().map(text));
+            }
             let labels = &o["metadata"]["labels"];
             text(&labels[names::GPU_PRODUCT_LABEL])
                 + if labels[names::FAKE_GPUS_LABEL] == "true" { " (fake)" } else { "" }

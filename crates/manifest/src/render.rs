@@ -1,5 +1,7 @@
 //! Stored objects as Kubernetes-shaped JSON: the manifest as submitted, and what Berth adds.
 
+use std::collections::BTreeSet;
+
 use berth_model::amounts::format_amount;
 use berth_model::names;
 use berth_model::node_info::{Lease, NodeInfo};
@@ -18,6 +20,8 @@ use crate::run_status;
 
 /// The field of a node's status that lists the resources allocated on the node.
 pub const NODE_ALLOCATED: &str = "allocated";
+/// The field of a node's status that lists the models of the GPUs in its ResourceSlices.
+pub const NODE_GPU_MODELS: &str = "gpuModels";
 
 /// A `List` is written in pieces, so that its items need not all be in memory.
 pub const LIST_START: &str = r#"{"apiVersion":"v1","kind":"List","items":["#;
@@ -141,6 +145,13 @@ pub fn node(record: &NodeRecord) -> Value {
         record.usage.adjustments.iter().flat_map(|adjustment| adjustment.capacity.iter())
     {
         status["allocatable"][resource] = format_amount(resource, capacity.get(resource)).into();
+    }
+    // The node's manifest does not list the GPUs of its ResourceSlices.
+    if record.usage.cards_need_claims() {
+        let models = BTreeSet::from_iter(record.usage.devices.iter().flat_map(|it| it.models()));
+        status["allocatable"][names::GPU] =
+            format_amount(names::GPU, capacity.get(names::GPU)).into();
+        status[NODE_GPU_MODELS] = json!(models);
     }
     let mut allocated = record.usage.used.to_quantities();
     let milli = record.usage.cards.iter().map(|card| match card.used.milli {

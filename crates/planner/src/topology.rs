@@ -1,6 +1,6 @@
 //! Places a gang in the tightest topology domain that fits the gang.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_model::HashSet;
 use berth_model::changes::NodeState;
@@ -181,14 +181,20 @@ impl Planner {
             return Reason::new(Cause::TopologyUnmet, message);
         };
         let value = &self.nodes()[largest_domain[0]].spec.labels[key];
-        let place = match locality.placed_nodes {
-            [] => format!(
-                "it must start within one {key}, and 0/{} have room; in {value}, which has most",
-                domains.len()
-            ),
-            _ => format!("it must start beside its gang, in {key}={value}; there"),
+        let no_room = format!("it must start within one {key}, and 0/{} have room", domains.len());
+        let (place, nodes) = match locality.placed_nodes {
+            // With no room anywhere, any one domain may be one that the gang cannot use at all.
+            [] if slots(&largest_domain) == 0 => {
+                let all = BTreeSet::from_iter(domains.iter().flatten().copied());
+                (format!("{no_room}; in all together"), Vec::from_iter(all))
+            }
+            [] => (format!("{no_room}; in {value}, which has most"), largest_domain.clone()),
+            _ => {
+                let place = format!("it must start beside its gang, in {key}={value}; there");
+                (place, largest_domain.clone())
+            }
         };
-        let there = self.scratch_of(largest_domain).explain(anywhere);
+        let there = self.scratch_of(&nodes).explain(anywhere);
         Reason::new(Cause::TopologyUnmet, format!("{place}, {}", there.message))
     }
 }

@@ -210,12 +210,17 @@ impl NodeDevices {
         self.devices.iter().filter(|device| device.is_card())
     }
 
-    /// The model of the cards, if there are some and they agree.
-    pub fn sole_model(&self) -> Option<&str> {
-        let mut models = self.cards().filter_map(|card| match &card.kind {
+    /// The model of each card.
+    pub fn models(&self) -> impl Iterator<Item = &str> {
+        self.cards().filter_map(|card| match &card.kind {
             DeviceKind::Gpu { model } => Some(model.as_str()),
             _ => None,
-        });
+        })
+    }
+
+    /// The model of the cards, if there are some and they agree.
+    pub fn sole_model(&self) -> Option<&str> {
+        let mut models = self.models();
         let first = models.next()?;
         models.all(|model| model == first).then_some(first)
     }

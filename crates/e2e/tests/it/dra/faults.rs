@@ -189,18 +189,14 @@ fn no_device_leaks_or_is_in_two_claims_whichever_write_kube_bridge_dies_after() 
             let open = stories
                 .iter()
                 .filter(|it| !passed.contains(&it.name) && !it.has_ended(&pods, &claims));
-            idle = open
-                .map(|it| {
-                    (
-                        it.name.clone(),
-                        it.writes,
-                        pods.why_waiting(&it.pod_names()[0]).map(str::to_owned),
-                    )
-                })
-                .collect();
+            idle = open.map(|story| (story.name.clone(), story.writes)).collect();
             idle.is_empty().then_some(())
         });
-        assert!(has_moved.is_some(), "these stories neither write nor end: {idle:?}");
+        if has_moved.is_none() {
+            let objects =
+                kube.kubectl(&format!("get pods,resourceclaims -o yaml -n {}", idle[0].0));
+            panic!("these stories neither write nor end: {idle:?}\n{}", objects.stdout);
+        }
         if passed.is_empty() {
             println!(
                 "{kills} kills, after {} writes",

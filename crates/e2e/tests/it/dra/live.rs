@@ -62,6 +62,7 @@ fn a_limit_a_gang_and_a_reclaimed_guarantee_hold_with_claimed_devices() {
     }
     assert_eq!(kube.claims().iter().flat_map(results_of).count(), 4);
     until_used(&cluster, "owners", "4".into());
+    assert_mentions(&run(&mut cluster.command("get node a"), "").ok().stdout, &["H100", "2/2"]);
 
     // With one node free, no member of the next gang gets a device.
     kube.remove(&last);

@@ -151,3 +151,14 @@ fn capacity_is_reserved_in_one_domain() {
     let end = simulate(&objects);
     assert_eq!((racks_of(&end), end.placed_at("g-0")), (vec!["z-b"], Some("100")));
 }
+
+#[test]
+fn with_no_room_in_any_domain_the_reason_covers_them_all() {
+    let nodes = [
+        node("elsewhere", "gpu: 2").label("rack", "a"),
+        node("tainted", "gpu: 2").label("rack", "b").spec("taints: [{key: t, effect: NoSchedule}]"),
+    ];
+    let member = |name: &str| pod(name, "gpu: 1").spec("nodeSelector: {rack: b}");
+    simulate(&[&nodes[..], &gang("g", 2, "topology: {required: rack}", member)].concat())
+        .assert_waits("g-0", &["0/2 have room", "node selector", "taint"]);
+}
