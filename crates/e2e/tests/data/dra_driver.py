@@ -8,7 +8,6 @@ It publishes no ResourceSlice. It returns no CDI devices, which the lab's contai
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import grpc
 
@@ -19,7 +18,7 @@ watcher, watcher_services = grpc.protos_and_services("plugin_registration.proto"
 kubelet_dir, driver, notes = sys.argv[1:]
 
 
-def succeed(verb: str, request: Any) -> object:
+def succeed(verb: str, request: object) -> object:
     with Path(notes).open("a") as file:
         for claim in request.claims:
             print(verb, claim.name, file=file)
