@@ -106,7 +106,8 @@ impl Reserve {
             Some(call) => api.version_after(call).await?,
             None => self.version.clone(),
         };
-        api.send(&set_status(&self.key, &version, &self.status)).await.map(drop)
+        // After a retry, a conflict could hide that the first try took effect.
+        api.send_once(&set_status(&self.key, &version, &self.status)).await.map(drop)
     }
 }
 

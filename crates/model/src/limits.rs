@@ -105,3 +105,5 @@ pub const PODS_PER_CLAIM: usize = 256;
 pub const SELECTOR_BYTES: usize = 10 << 10;
 /// Bounds the depth of the search for a pod's devices.
 pub const DEVICE_REQUESTS_PER_POD: usize = 128;
+/// The estimated cost of all of a pod's selectors for one device. Each runs on every device.
+pub const SELECTOR_COST_PER_POD: u64 = 10_000;

@@ -16,6 +16,8 @@ pub struct LedgerCache {
     pub digests: HashMap<Uuid, Uuid>,
     pub allocations: HashMap<Uuid, MirroredAllocation>,
     pub objects: BTreeSet<ObjectKey>,
+    /// By node, the digest of the devices that this leader has stored.
+    pub device_digests: HashMap<String, Uuid>,
     /// The view's queues, classes and rules were read after the last write to the ledger.
     pub has_policies: bool,
     /// The objects that Kubernetes no longer has, each with the time of the next attempt to remove it.

@@ -28,7 +28,7 @@ const RESEND_AFTER: Duration = Duration::from_secs(2);
 pub enum ClaimState {
     Reserved,
     Unwritten,
-    /// Another write to the claim is on its way, or the claims cannot be watched.
+    /// Another write to the claim is on its way.
     Busy,
     /// Says what has yet to happen in Kubernetes.
     Awaited(&'static str),
@@ -75,7 +75,7 @@ impl Leader<'_> {
             return ClaimState::Reserved;
         }
         if !self.view.is_listed(RESOURCE_CLAIM) {
-            return ClaimState::Busy;
+            return ClaimState::Awaited("ResourceClaims could not be watched");
         }
         let each = allocation.claims.iter().map(|claim| self.state_of_claim(uid, shape, claim));
         each.fold(self.state_of_devices(uid), ClaimState::max)

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use berth_bus::Topic;
 use berth_ledger::Result;
-use berth_model::HashSet;
 use berth_model::dra::ClaimAllocation;
 use berth_model::object::{Kind, ObjectKey, Spec};
 use berth_model::pod::Outcome;
+use berth_model::{HashMap, HashSet};
 use berth_submission::MirroredPod;
 use uuid::Uuid;
 
@@ -19,6 +19,8 @@ use super::Leader;
 use super::cache::devices_annotation;
 
 const PODS_PER_WRITE: usize = 2000;
+/// In one pass. A new selector runs on every device, and one tenant's must not hold up the others.
+const PARSE_TIME_PER_NAMESPACE: Duration = Duration::from_millis(500);
 const NODES_PER_WRITE: usize = 1000;
 const REMOVALS_PER_PASS: usize = 200;
 const RETRY_REMOVAL_AFTER: Duration = Duration::from_secs(2);
@@ -70,19 +72,9 @@ impl Leader<'_> {
             let pod = &self.view.pods[uid];
             (&pod.created, pod.version.len(), &pod.version)
         });
-        unbound.truncate(PODS_PER_WRITE);
 
-        // A prebound pod's cards and their model are known only from its node. So a new node is
-        // stored first, and stays unschedulable until its pods are stored.
-        let new_nodes: BTreeSet<String> = bound
-            .iter()
-            .filter_map(|uid| self.view.pods[uid].node.clone())
-            .filter(|name| {
-                self.view.changed.nodes.contains(name)
-                    && !self.cache.objects.contains(&node_key(name))
-            })
-            .collect();
-        self.store_nodes(new_nodes, Schedulability::Unschedulable).await?;
+        let needed_first = bound.iter().filter_map(|uid| self.node_to_store_before(*uid)).collect();
+        self.store_nodes(needed_first, Schedulability::Unschedulable).await?;
         for uids in bound.chunks(PODS_PER_WRITE) {
             self.store_pods(uids).await?;
         }
@@ -104,6 +96,20 @@ impl Leader<'_> {
             self.store_pods(uids).await?;
         }
         self.remove_deleted_objects().await
+    }
+
+    /// A prebound pod's cards, its devices and their models are known only from its node. So a node
+    /// that is new, or has new devices, is stored first, and is unschedulable until its pods are stored.
+    fn node_to_store_before(&self, uid: Uuid) -> Option<String> {
+        let pod = &self.view.pods[&uid];
+        let name = pod.node.as_ref().filter(|name| self.view.changed.nodes.contains(*name))?;
+        let lacks_devices = || {
+            let digest = self.view.related.devices.devices_of(name).map(|devices| &devices.digest);
+            !pod.claims.is_empty()
+                && digest != self.cache.device_digests.get(name)
+                && self.differs_from_allocation(uid)
+        };
+        (!self.cache.objects.contains(&node_key(name)) || lacks_devices()).then(|| name.clone())
     }
 
     /// Notifies the other services of a write, and makes the next pass read the ledger.
@@ -137,6 +143,12 @@ impl Leader<'_> {
         for nodes in nodes.chunks(NODES_PER_WRITE) {
             self.cache.objects.extend(nodes.iter().map(|node| node.key.clone()));
             self.mirror.store_nodes(nodes).await?;
+            for ObjectKey { name, .. } in nodes.iter().map(|node| &node.key) {
+                match self.view.related.devices.devices_of(name) {
+                    Some(devices) => self.cache.device_digests.insert(name.clone(), devices.digest),
+                    None => self.cache.device_digests.remove(name),
+                };
+            }
             self.notify().await;
         }
         Ok(())
@@ -198,28 +210,47 @@ impl Leader<'_> {
 
     /// Whether the pod runs, and has no allocation or one with another node or other devices.
     pub(super) fn differs_from_allocation(&self, uid: Uuid) -> bool {
-        let Some(pod) =
-            self.view.pods.get(&uid).filter(|pod| pod.node.is_some() && pod.outcome.is_none())
-        else {
+        let Some(pod) = self.view.pods.get(&uid).filter(|pod| pod.outcome.is_none()) else {
             return false;
         };
+        let Some(node) = &pod.node else { return false };
         self.cache.allocations.get(&uid).is_none_or(|allocation| {
-            pod.node.as_ref() != Some(&allocation.node)
+            *node != allocation.node
                 || pod.devices.is_some() && pod.devices != devices_annotation(allocation)
                 || !ClaimAllocation::are_among(
-                    &self.view.related.devices.allocated(&pod.claims),
+                    &self.view.related.devices.allocated(&pod.claims, node),
                     &allocation.claims,
                 )
         })
     }
 
+    /// Stores up to [`PODS_PER_WRITE`] of the pods. The rest stay marked as changed.
     async fn store_pods(&mut self, uids: &[Uuid]) -> Result<()> {
         let mut pods = Vec::new();
         let mut deleted = Vec::new();
         // A predecessor leaves the ledger in the write that stores its successor.
         let replaced: HashSet<Uuid> = self.view.workloads.predecessors.values().copied().collect();
-        for &uid in uids.iter().filter(|uid| !replaced.contains(uid)) {
+        let mut parse_times = HashMap::<String, Duration>::default();
+        let mut handled = Vec::new();
+        for &uid in uids {
+            if handled.len() == PODS_PER_WRITE {
+                break;
+            }
+            let unbound = self.view.pods.get(&uid).filter(|pod| pod.node.is_none());
+            let parse_time =
+                unbound.map(|pod| parse_times.entry(pod.namespace.clone()).or_default());
+            if parse_time.as_deref().is_some_and(|time| *time > PARSE_TIME_PER_NAMESPACE) {
+                continue;
+            }
+            handled.push(uid);
+            if replaced.contains(&uid) {
+                continue;
+            }
+            let started_at = Instant::now();
             let parsed = self.view.parse_pod(uid);
+            if let Some(time) = parse_time {
+                *time += started_at.elapsed();
+            }
             self.cache.unparsed_pods.remove(&uid);
             let Some(seen) = self.view.pods.get(&uid).filter(|_| !self.view.is_withdrawn(uid))
             else {
@@ -268,7 +299,7 @@ impl Leader<'_> {
             }
             self.notify().await;
         }
-        for uid in uids {
+        for uid in &handled {
             self.view.changed.pods.remove(uid);
         }
         Ok(())
@@ -287,6 +318,9 @@ impl Leader<'_> {
             if self.mirror.remove(&key).await? {
                 self.cache.pending_removals.remove(&key);
                 self.cache.objects.remove(&key);
+                if key.kind == Kind::Node {
+                    self.cache.device_digests.remove(&key.name);
+                }
             } else {
                 self.cache.pending_removals.insert(key.clone(), now + RETRY_REMOVAL_AFTER);
             }

@@ -18,8 +18,9 @@ pub struct Claims {
     pub changed: HashSet<ClaimKey>,
     /// The claims that have been deleted.
     pub deleted: Vec<ClaimKey>,
-    /// A class or a template has changed, so every unbound pod must be parsed again.
+    /// A class or a right has changed, so every unbound pod must be parsed again.
     pub(super) are_pods_stale: bool,
+    changed_templates: HashSet<ClaimKey>,
 }
 
 impl Claims {
@@ -60,7 +61,10 @@ impl View {
             None => devices.remove(kind, &key.namespace, &key.name),
         }
         if kind != RESOURCE_CLAIM.kind {
-            self.claims.are_pods_stale |= [dra::CLAIM_TEMPLATE, dra::DEVICE_CLASS].contains(&kind);
+            self.claims.are_pods_stale |= kind == dra::DEVICE_CLASS;
+            if kind == dra::CLAIM_TEMPLATE {
+                self.claims.changed_templates.insert(key);
+            }
             return;
         }
         if before != what_pods_see(devices) {
@@ -79,14 +83,26 @@ impl View {
         let refreshed = self.related.devices.refresh();
         let nodes = refreshed.nodes.into_iter().filter(|name| self.nodes.contains_key(name));
         self.changed.nodes.extend(nodes);
-        if std::mem::take(&mut self.claims.are_pods_stale) || refreshed.has_new_estimates {
-            let unbound = self.pods.iter().filter(|(_, pod)| pod.node.is_none());
-            self.changed.pods.extend(unbound.map(|(uid, _)| *uid));
+        let are_all_stale =
+            std::mem::take(&mut self.claims.are_pods_stale) || refreshed.has_new_class_estimates;
+        let templates = std::mem::take(&mut self.claims.changed_templates);
+        if !are_all_stale && !refreshed.has_new_estimates && templates.is_empty() {
+            return;
         }
+        let is_stale = |claims: &ClaimReferences| {
+            are_all_stale
+                || (refreshed.has_new_estimates && !claims.is_empty())
+                || claims.templates().any(|key| templates.contains(key))
+        };
+        let stale = self.pods.iter().filter(|(_, it)| it.node.is_none() && is_stale(&it.claims));
+        self.changed.pods.extend(stale.map(|(uid, _)| *uid));
     }
 
+    /// Whether a pod that refers to the claim is bound where it can use it.
     pub fn has_bound_user(&self, key: &ClaimKey) -> bool {
-        self.claims.users_of(key).any(|uid| self.pods.get(&uid).is_some_and(|it| it.node.is_some()))
+        let mut nodes =
+            self.claims.users_of(key).filter_map(|uid| self.pods.get(&uid)?.node.as_ref());
+        nodes.any(|node| !self.related.devices.is_on_another_node(key, node))
     }
 
     /// A pod of a workload that Berth admits takes over its placeholder's room at once. Any other
@@ -99,21 +115,22 @@ impl View {
     ) -> ResolvedClaims {
         let has_room_ahead = pod.is_placeholder || is_admitted_by_berth;
         let owner = (!has_room_ahead && pod.node.is_none()).then_some(uid);
-        let mut resolved = self.related.devices.resolve(manifest, &pod.claims, owner);
+        let mut resolved =
+            self.related.devices.resolve(manifest, &pod.claims, pod.node.as_deref(), owner);
         if pod.node.is_some() {
             resolved.blocker = None;
-        } else {
-            resolved.allocated.clear();
-            if let Some(reason) = self.missing_api(&pod.claims) {
-                resolved = ResolvedClaims { blocker: Some(reason), ..ResolvedClaims::default() };
-            }
+        } else if (!pod.claims.is_empty() || !resolved.claims.extended.is_empty())
+            && let Some(reason) = self.missing_api()
+        {
+            // A device plugin may still serve an extended resource.
+            let blocker = (!pod.claims.is_empty()).then_some(reason);
+            resolved = ResolvedClaims { blocker, ..ResolvedClaims::default() };
         }
         resolved
     }
 
-    fn missing_api(&self, claims: &ClaimReferences) -> Option<Reason> {
-        let mut errors = self.watch_errors.iter().filter(|_| !claims.is_empty());
-        errors.find_map(|(source, error)| {
+    fn missing_api(&self) -> Option<Reason> {
+        self.watch_errors.iter().find_map(|(source, error)| {
             let source = &self.sources[*source];
             let resource = source.resource;
             let problem = match error.as_ref()?.code {

@@ -270,8 +270,8 @@ fn draft_of(Decoded { object, .. }: Decoded) -> PodDraft {
 fn unparsable_draft(pod: &Pod, error: &FieldError, related: &RelatedObjects) -> PodDraft {
     let bare = slim::bare_pod(serde_json::from_str(&pod.manifest).unwrap_or_default());
     let mut draft = decode(0, bare, related, |_| {}).map(draft_of).unwrap_or_default();
-    if pod.node.is_some() {
-        draft.allocated_claims = related.devices.allocated(&pod.claims);
+    if let Some(node) = &pod.node {
+        draft.allocated_claims = related.devices.allocated(&pod.claims, node);
     }
     let shape = Arc::make_mut(&mut draft.shape);
     Arc::make_mut(&mut shape.resources).set(names::PODS, 1);

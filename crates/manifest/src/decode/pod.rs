@@ -78,7 +78,7 @@ pub fn decode(
     let pod = translate(manifest, &context, warnings)?;
     let is_on_kubernetes = context.is_on_kubernetes;
     let implied = gang::of_pod(&pod.namespace, &pod.metadata)?;
-    let mut allocated_claims = std::mem::take(&mut context.claims.allocated);
+    let allocated_claims = std::mem::take(&mut context.claims.allocated);
     let shape = shape(&pod, context)?;
     let TranslatedPod { labels, metadata, spec, .. } = pod;
     let annotations = &metadata.annotations;
@@ -104,8 +104,6 @@ pub fn decode(
     }
     let outcome = status["phase"].as_str().and_then(Outcome::of_phase);
 
-    // On Kubernetes the caller knows the node, and has left out the allocations of a pod with none.
-    allocated_claims.retain(|_| node.is_some() || is_on_kubernetes);
     let mut named_cards = Vec::new();
     if node.is_some() && outcome.is_none() {
         named_cards = check_prebound(&shape, annotations)?;

@@ -68,6 +68,13 @@ pub struct Refreshed {
     pub nodes: BTreeSet<String>,
     /// Pods with claims must be decoded again.
     pub has_new_estimates: bool,
+    /// So must pods with extended resources.
+    pub has_new_class_estimates: bool,
+}
+
+/// An extended resource makes such a request.
+fn is_class_alone(alternative: &Alternative) -> bool {
+    alternative.selectors.is_empty() && alternative.capacity.is_empty()
 }
 
 fn key_of(object: &Value) -> ClaimKey {
@@ -186,6 +193,22 @@ impl DeviceObjects {
         of_pools.flatten().filter(is_on_node).collect()
     }
 
+    /// Whether the claim has devices of some node, and none of `node`.
+    pub fn is_on_another_node(&self, key: &ClaimKey, node: &str) -> bool {
+        let Some(claim) = self.claims.get(key) else { return false };
+        let has_some_on = |node: &str| {
+            let mut results = claim.results.iter().flatten();
+            let devices = self.pools.devices_of(node);
+            devices.is_some_and(|all| results.any(|it| all.position(&it.device).is_some()))
+        };
+        !has_some_on(node)
+            && claim
+                .pools()
+                .iter()
+                .flat_map(|pool| self.pools.nodes_of(pool))
+                .any(|it| has_some_on(&it))
+    }
+
     pub fn refresh(&mut self) -> Refreshed {
         let (mut nodes, has_new_devices) = self.pools.refresh();
         for pool in std::mem::take(&mut self.pools_with_new_holds) {
@@ -209,19 +232,22 @@ impl DeviceObjects {
         });
         let kept = if has_new_devices { ESTIMATES_RENEWED } else { ESTIMATES_KEPT };
         if self.estimates.get_mut().len() > kept {
-            self.estimates.get_mut().clear();
+            self.estimates.get_mut().retain(|alternative, _| is_class_alone(alternative));
             self.has_dropped_estimates = true;
         }
-        let mut has_new_estimates = false;
+        let mut refreshed = Refreshed { nodes, ..Refreshed::default() };
         if has_new_devices {
-            has_new_estimates = std::mem::take(&mut self.has_dropped_estimates);
+            refreshed.has_new_estimates = std::mem::take(&mut self.has_dropped_estimates);
             let mut estimates = self.estimates.lock();
             for (alternative, known) in estimates.iter_mut() {
                 let new = self.estimate_anew(alternative);
-                has_new_estimates |= std::mem::replace(known, new) != *known;
+                if std::mem::replace(known, new) != *known {
+                    refreshed.has_new_estimates = true;
+                    refreshed.has_new_class_estimates |= is_class_alone(alternative);
+                }
             }
         }
-        Refreshed { nodes, has_new_estimates }
+        refreshed
     }
 
     pub fn devices_of(&self, node: &str) -> Option<&Arc<NodeDevices>> {

@@ -73,6 +73,10 @@ impl ClaimReferences {
         self.entries.iter().filter_map(|entry| entry.claim.as_ref()).chain(self.extended())
     }
 
+    pub fn templates(&self) -> impl Iterator<Item = &ClaimKey> {
+        self.entries.iter().filter_map(|entry| entry.template.as_ref())
+    }
+
     /// The claim of the entry called `name`, once it is known.
     pub fn key_of(&self, name: &str) -> Option<&ClaimKey> {
         self.entries.iter().find(|entry| entry.name == name)?.claim.as_ref()
@@ -90,7 +94,7 @@ pub struct ResolvedClaims {
     /// See [`berth_model::constraints::Constraints::claims`].
     pub node_selectors: Vec<Vec<NodeSelectorTerm>>,
     pub blocker: Option<Reason>,
-    /// Counts only for a pod that has its node.
+    /// Empty for a pod that has no node.
     pub allocated: Vec<ClaimAllocation>,
 }
 
@@ -110,19 +114,19 @@ impl DeviceObjects {
         &self,
         pod: &Value,
         references: &ClaimReferences,
+        node: Option<&str>,
         owner: Option<Uuid>,
     ) -> ResolvedClaims {
-        let mut resolved =
-            ResolvedClaims { allocated: self.allocated(references), ..Default::default() };
+        let mut resolved = ResolvedClaims::default();
         resolved.claims.extended = self.extended_requests(pod);
-        let added = references.entries.iter().try_for_each(|it| self.add(it, owner, &mut resolved));
-        let PodClaims { claims, extended } = &resolved.claims;
-        let requests = claims.iter().map(|claim| claim.spec.requests.len()).sum::<usize>();
-        let too_many = (requests + extended.len() > limits::DEVICE_REQUESTS_PER_POD).then(|| {
-            let most = limits::DEVICE_REQUESTS_PER_POD;
-            Reason::new(Cause::UnsupportedConstraint, format!("it has over {most} device requests"))
-        });
-        resolved.blocker = added.err().or(too_many);
+        resolved.blocker = (references.entries.iter())
+            .try_for_each(|entry| self.add(entry, owner, &mut resolved))
+            .and_then(|()| check_limits(&resolved.claims))
+            .and_then(|()| self.add_estimates(&mut resolved.claims))
+            .err();
+        if let Some(node) = node {
+            resolved.allocated = self.allocated(references, node);
+        }
         if resolved.blocker.is_some() {
             resolved.claims = PodClaims::default();
         }
@@ -166,7 +170,7 @@ impl DeviceObjects {
         Ok(())
     }
 
-    /// What a claim asks for, as its classes are now.
+    /// What a claim asks for, as its classes are now. It has no estimates.
     pub fn spec_of(&self, key: &ClaimKey) -> Result<ClaimSpec, Reason> {
         let claim = self.claims.get(key).ok_or_else(|| missing("ResourceClaim", &key.name))?;
         let requests =
@@ -195,13 +199,6 @@ impl DeviceObjects {
         let mut spec = spec.clone();
         for alternative in spec.requests.iter_mut().flat_map(|request| &mut request.alternatives) {
             self.add_class(alternative)?;
-            if alternative.count == DeviceCount::All && alternative.estimate.matches_remote {
-                let message = format!(
-                    "its request {} needs all matching devices, and Berth does not allocate those that belong to no one node",
-                    alternative.name
-                );
-                return Err(Reason::new(Cause::UnsupportedConstraint, message));
-            }
         }
         Ok(spec)
     }
@@ -211,7 +208,24 @@ impl DeviceObjects {
         let class = self.classes.get(name).ok_or_else(|| missing("DeviceClass", name))?;
         let class = class.as_ref().map_err(|error| unsupported("DeviceClass", name, error))?;
         alternative.class_selectors = class.selectors.clone();
-        alternative.estimate = self.estimate(alternative);
+        Ok(())
+    }
+
+    fn add_estimates(&self, claims: &mut PodClaims) -> Result<(), Reason> {
+        for PodClaim { spec, allocated, .. } in &mut claims.claims {
+            let requests = &mut Arc::make_mut(spec).requests;
+            for alternative in requests.iter_mut().flat_map(|request| &mut request.alternatives) {
+                alternative.estimate = self.estimate(alternative);
+                let needs_all = allocated.is_none() && alternative.count == DeviceCount::All;
+                if needs_all && alternative.estimate.matches_remote {
+                    let message = format!(
+                        "its request {} needs all matching devices, and Berth does not allocate those that belong to no one node",
+                        alternative.name
+                    );
+                    return Err(Reason::new(Cause::UnsupportedConstraint, message));
+                }
+            }
+        }
         Ok(())
     }
 
@@ -264,17 +278,19 @@ impl DeviceObjects {
             ..Alternative::default()
         };
         self.add_class(&mut alternative).ok()?;
+        alternative.estimate = self.estimate(&alternative);
         // A pod that can only get a plugin's devices is planned faster without the request.
-        let has_devices = !alternative.estimate.charge.is_empty();
-        (has_devices || self.are_slices_unknown())
+        (alternative.estimate.matches_local || self.are_slices_unknown())
             .then(|| DeviceRequest { name, alternatives: vec![alternative] })
     }
 
-    /// What Kubernetes has allocated to the pod's claims.
-    pub fn allocated(&self, references: &ClaimReferences) -> Vec<ClaimAllocation> {
+    /// What Kubernetes has allocated to the claims of a pod on `node`. A pod that was bound by hand
+    /// may name a claim of another node, which it cannot use.
+    pub fn allocated(&self, references: &ClaimReferences, node: &str) -> Vec<ClaimAllocation> {
         let mut allocated = Vec::<ClaimAllocation>::new();
         for Entry { name, template, claim } in &references.entries {
-            let booking = claim.as_ref().and_then(|key| self.claims.get(key)?.booking());
+            let claim = claim.as_ref().filter(|key| !self.is_on_another_node(key, node));
+            let booking = claim.and_then(|key| self.claims.get(key)?.booking());
             let Some(mut booking) = booking else { continue };
             booking.name = name.clone();
             booking.shared.take_if(|_| template.is_some());
@@ -289,6 +305,19 @@ impl DeviceObjects {
         }
         allocated
     }
+}
+
+fn check_limits(claims: &PodClaims) -> Result<(), Reason> {
+    let requests: usize = claims.claims.iter().map(|claim| claim.spec.requests.len()).sum();
+    let message = if requests + claims.extended.len() > limits::DEVICE_REQUESTS_PER_POD {
+        format!("it has over {} device requests", limits::DEVICE_REQUESTS_PER_POD)
+    } else if claims.selector_cost() > limits::SELECTOR_COST_PER_POD {
+        let most = limits::SELECTOR_COST_PER_POD;
+        format!("its selectors together could take over {most} operations for one device")
+    } else {
+        return Ok(());
+    };
+    Err(Reason::new(Cause::UnsupportedConstraint, message))
 }
 
 fn missing(kind: &str, name: &str) -> Reason {

@@ -228,7 +228,9 @@ impl RelatedObjects {
                 .and_then(|metadata| self.cluster_queue(namespace, &metadata));
         }
         if !self.is_on_kubernetes {
-            context.claims = self.devices.resolve(pod, &ClaimReferences::of(pod, status), None);
+            let node = pod["spec"]["nodeName"].as_str().filter(|name| !name.is_empty());
+            context.claims =
+                self.devices.resolve(pod, &ClaimReferences::of(pod, status), node, None);
         }
         if let Err(why) = self.add_volumes(pod, &mut context) {
             context.blocker = Some(Reason::new(Cause::VolumeUnavailable, why));

@@ -107,7 +107,8 @@ fn why_not_together(
             let constraints = &wanted.constraints[..count];
             usage.search(&[Wanted { constraints, ..wanted.clone() }], Headroom::new()).is_ok()
         };
-        let Some(count) = (0..=wanted.constraints.len()).find(|count| !fits_with(*count)) else {
+        let counts = Vec::from_iter(0..=wanted.constraints.len());
+        let Some(&count) = counts.get(counts.partition_point(|count| fits_with(*count))) else {
             continue;
         };
         let Some(constraint) = wanted.constraints[..count].last() else {

@@ -132,6 +132,7 @@ pub fn estimate<'a>(
             let least = least.get_or_insert_with(|| Estimate {
                 charge: charge.clone(),
                 is_whole_card: true,
+                matches_local: true,
                 matches_remote: false,
             });
             least.is_whole_card &= matches!(device.kind, DeviceKind::Gpu { .. }) && share.is_none();

@@ -1,6 +1,6 @@
 //! What a pod's ResourceClaims ask for, with their DeviceClasses filled in.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -101,6 +101,8 @@ pub struct Estimate {
     pub charge: Amounts,
     /// Each device is a whole card.
     pub is_whole_card: bool,
+    /// Some node has a device that matches.
+    pub matches_local: bool,
     /// Devices that belong to no one node match too.
     #[serde(skip_serializing_if = "is_default")]
     pub matches_remote: bool,
@@ -207,6 +209,12 @@ impl PodClaims {
 
     fn alternatives(&self) -> impl Iterator<Item = &Alternative> {
         self.claims.iter().flat_map(|claim| claim.spec.alternatives())
+    }
+
+    /// See [`DeviceSelector::cost`]. A selector that is repeated is evaluated once.
+    pub fn selector_cost(&self) -> u64 {
+        let all = self.alternatives().flat_map(|it| it.class_selectors.iter().chain(&it.selectors));
+        BTreeSet::from_iter(all).into_iter().map(DeviceSelector::cost).sum()
     }
 
     pub fn asks_for_gpus(&self) -> bool {

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use super::allocation::DeviceResult;
 use super::availability::Availability;
 use super::candidates::{Candidate, candidates, rejections};
+use super::device::NodeDevices;
 use super::request::{Alternative, ConstraintKind, DeviceConstraint, DeviceRequest};
 use crate::limits;
 
-/// Devices tried on one node. Ordinary pods take as many steps as they have devices.
-pub(crate) const STEPS_MAX: u32 = 10_000;
+/// Each look at a device is a step. A pod that fits nowhere pays this on every node.
+pub(crate) const STEPS_MAX: usize = 10_000;
 
 /// What a queue has left of each resource that its limit names.
 pub(crate) type Headroom = BTreeMap<String, i128>;
@@ -44,9 +45,34 @@ struct Feasible<'a> {
     /// The position among the request's alternatives.
     rank: usize,
     alternative: &'a Alternative,
-    constraints: Vec<&'a DeviceConstraint>,
+    constraints: Vec<&'a Constraint<'a>>,
     candidates: Vec<Candidate>,
     needed: usize,
+}
+
+/// A constraint, with its attribute looked up once for each of the node's devices.
+struct Constraint<'a> {
+    spec: &'a DeviceConstraint,
+    /// For each device, the position of the first with the same value. `None` if it has no value.
+    values: Vec<Option<usize>>,
+    /// Whether no other device has the device's value.
+    is_unique: Vec<bool>,
+}
+
+impl<'a> Constraint<'a> {
+    fn on(node: &NodeDevices, spec: &'a DeviceConstraint) -> Self {
+        let attributes =
+            Vec::from_iter(node.devices.iter().map(|it| it.attribute(&spec.attribute)));
+        let first_with = |value| attributes.iter().position(|other| *other == Some(value));
+        let values: Vec<_> = attributes.iter().map(|value| first_with((*value)?)).collect();
+        let count = |value| values.iter().filter(|other| *other == value).count();
+        let is_unique = values.iter().map(|value| value.is_some() && count(value) == 1).collect();
+        Self { spec, values, is_unique }
+    }
+
+    fn treats_alike(&self, one: usize, other: usize) -> bool {
+        self.values[one] == self.values[other] || (self.is_unique[one] && self.is_unique[other])
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -62,18 +88,22 @@ struct Search<'s> {
     /// The alternatives that devices are being picked for.
     chosen: Vec<&'s Feasible<'s>>,
     picks: Vec<Pick<'s>>,
-    steps: u32,
+    steps: usize,
 }
 
 /// Finds devices for `claims`, within `headroom`. Each request gets its first
 /// alternative with which all the claims fit.
-pub(crate) fn search(
+pub(crate) fn search<'a>(
     availability: Availability,
     gpus_are_plugins: bool,
-    claims: &[Wanted],
+    claims: &[Wanted<'a>],
     headroom: Headroom,
 ) -> Result<Found, Failure> {
     let node = availability.node;
+    let constraints_of = |wanted: &Wanted<'a>| {
+        Vec::from_iter(wanted.constraints.iter().map(|spec| Constraint::on(node, spec)))
+    };
+    let constraints: Vec<_> = claims.iter().map(constraints_of).collect();
     let mut requests = Vec::new();
     for (claim, wanted) in claims.iter().enumerate() {
         for request in &wanted.requests {
@@ -81,12 +111,19 @@ pub(crate) fn search(
             for (rank, alternative) in request.alternatives.iter().enumerate() {
                 let rejections =
                     rejections(node, gpus_are_plugins, alternative).map_err(|_| Failure::NoFit)?;
-                let Some((candidates, needed)) = candidates(node, &rejections, alternative) else {
+                let Some((mut candidates, needed)) = candidates(node, &rejections, alternative)
+                else {
                     continue;
                 };
-                let constraints = wanted.constraints.iter();
-                let constraints =
-                    constraints.filter(|each| each.covers(request, alternative)).collect();
+                let constraints = constraints[claim].iter();
+                let constraints: Vec<_> =
+                    constraints.filter(|each| each.spec.covers(request, alternative)).collect();
+                candidates.retain(|candidate| {
+                    constraints.iter().all(|each| each.values[candidate.device].is_some())
+                });
+                if candidates.len() < needed {
+                    continue;
+                }
                 feasible.push(Feasible {
                     claim,
                     rank,
@@ -132,14 +169,14 @@ impl<'s> Search<'s> {
         Ok(false)
     }
 
-    fn step(&mut self) -> Result<(), Failure> {
-        self.steps += 1;
+    fn step(&mut self, count: usize) -> Result<(), Failure> {
+        self.steps += count;
         if self.steps > STEPS_MAX { Err(Failure::GaveUp) } else { Ok(()) }
     }
 
     /// Picks devices for the chosen alternatives from `position` on.
     fn serve(&mut self, position: usize) -> Result<bool, Failure> {
-        self.step()?;
+        self.step(1)?;
         let Some(&of) = self.chosen.get(position) else { return Ok(true) };
         let in_claim = self.picks.iter().filter(|pick| pick.of.claim == of.claim).count();
         if in_claim + of.needed > limits::DEVICES_PER_CLAIM {
@@ -157,6 +194,7 @@ impl<'s> Search<'s> {
         if needed == 0 {
             return self.serve(position + 1);
         }
+        self.step(candidates.len())?;
         let of = self.chosen[position];
         let devices = &self.availability.node.devices;
         let allowed = candidates.iter().filter(|candidate| self.allows(of, candidate));
@@ -176,7 +214,7 @@ impl<'s> Search<'s> {
             if order[..at].iter().any(|tried| self.are_alike(tried.device, order[at].device)) {
                 continue;
             }
-            self.step()?;
+            self.step(1)?;
             self.charge(ranked[at], 1);
             self.picks.push(ranked[at]);
             if self.pick_among(position, &order[at + 1..], needed - 1)? {
@@ -189,16 +227,17 @@ impl<'s> Search<'s> {
 
     fn allows(&self, of: &Feasible, candidate: &Candidate) -> bool {
         let Candidate { device: position, share } = candidate;
-        let devices = &self.availability.node.devices;
-        let device = &devices[*position];
+        let device = &self.availability.node.devices[*position];
         let in_claim = || self.picks.iter().filter(|pick| pick.of.claim == of.claim);
         let is_repeated =
             share.is_none() && in_claim().any(|pick| pick.candidate.device == *position);
-        let meets = |constraint: &&DeviceConstraint| {
-            let Some(value) = device.attribute(&constraint.attribute) else { return false };
-            in_claim().filter(|pick| pick.of.constraints.contains(constraint)).all(|pick| {
-                let other = devices[pick.candidate.device].attribute(&constraint.attribute);
-                (other == Some(value)) == (constraint.kind == ConstraintKind::Match)
+        let meets = |constraint: &&Constraint| {
+            let is_covered =
+                |pick: &&Pick| pick.of.constraints.iter().any(|it| std::ptr::eq(*it, *constraint));
+            in_claim().filter(is_covered).all(|pick| {
+                let is_equal =
+                    constraint.values[pick.candidate.device] == constraint.values[*position];
+                is_equal == (constraint.spec.kind == ConstraintKind::Match)
             })
         };
         let is_within_quota = || {
@@ -218,9 +257,8 @@ impl<'s> Search<'s> {
         let is_picked = |device| self.picks.iter().any(|pick| pick.candidate.device == device);
         let treats_alike = |of: &&Feasible| {
             let could_take = |device| of.candidates.iter().any(|each| each.device == device);
-            let mut attributes = of.constraints.iter().map(|constraint| &constraint.attribute);
             could_take(one) == could_take(other)
-                && attributes.all(|name| a.attribute(name) == b.attribute(name))
+                && of.constraints.iter().all(|constraint| constraint.treats_alike(one, other))
         };
         (&a.draws, &a.kind, a.is_shareable) == (&b.draws, &b.kind, b.is_shareable)
             && (!a.is_shareable || a.capacity == b.capacity)

@@ -2,12 +2,13 @@
 
 use std::process::Command;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::kubernetes::kubelet::{sleeping_pod, until_running};
 use crate::support::cluster::{Cluster, Spawned};
 use crate::support::dra::*;
-use crate::support::kube::{Kube, berth_pod, queued_job};
+use crate::support::kube::{Kube, berth_pod, fake_node, queued_job};
 use crate::support::objects::*;
 use crate::support::{assert_mentions, eventually, run, tools};
 
@@ -140,6 +141,34 @@ fn others_claims_are_recorded_and_a_placement_that_they_overtake_is_undone() {
 }
 
 #[test]
+fn a_running_pod_is_charged_for_the_devices_that_its_own_node_has() {
+    let Some(kube) = Kube::with_crds("") else { return };
+    kube.create_quickly(&[fake_node("n", "cpu: 8"), fake_node("other", "cpu: 8")]);
+    kube.create(&[gpu_class(), queue("default", "gpu.berth.dev/H100: 2")]);
+    let cluster = kube.berth(&[]);
+    kube.create(&[berth_pod("first", "")]);
+    kube.until_bound(&["first"]);
+
+    // The next leader finds the slice and the running pods at once.
+    cluster.signal("kube-bridge", Signal::STOP);
+    kube.create(&[slice("n", &[h100("g0"), h100("g1"), h100("g2")])]);
+    for (name, device, node) in [("here", "g0", "n"), ("astray", "g1", "other")] {
+        kube.create(&[claim(name, asking(""))]);
+        kube.set_claim_status(name, status_of_another("n", &[json!({"device": device})]));
+        kube.create(&[pod_with_claim(name, name).on(node)]);
+    }
+    for name in ["p", "q"] {
+        kube.create(&[claim(name, asking("")), pod_with_claim(name, name)]);
+    }
+    cluster.signal("kube-bridge", Signal::KILL);
+    kube.until_bound(&["astray", "first", "here", "p"]);
+    assert_eq!(kube.claimed("p"), ["gpu=g2"]);
+    kube.until_waits("q", &["limit", "H100"]);
+    until_used(&cluster, "default", "2".into());
+    cluster.assert_audit_is_clean();
+}
+
+#[test]
 fn a_pod_with_a_claim_starts_on_a_kubelet_and_so_does_one_with_an_extended_resource() {
     let Some(python) = tools::find("grpc-python") else { return };
     let Some(kube) = Kube::start(&format!("--node {GATES}")) else { return };
@@ -190,6 +219,7 @@ fn a_pod_with_a_claim_says_which_right_kube_bridge_lacks() {
         gpu_class(),
         claim("one", asking("")),
         pod_with_claim("p", "one"),
+        berth_pod("extended", &format!("deviceclass.resource.kubernetes.io/{NVIDIA}: 1")),
         berth_pod("plain", ""),
     ]);
     let kubeconfig = kube.bridge_kubeconfig(json!({}));
@@ -198,10 +228,12 @@ fn a_pod_with_a_claim_says_which_right_kube_bridge_lacks() {
     without
         .as_array_mut()
         .unwrap()
-        .retain(|rule| !list(&rule["resources"]).contains(&"resourceslices".into()));
+        .retain(|rule| !list(&rule["resources"]).contains(&"resourceclaims".into()));
     kube.patch("clusterrole berth-kube-bridge", json!({"rules": without}));
     let _cluster = kube.berth(&[("BERTH_KUBECONFIG", &kubeconfig)]);
     kube.until_waits("p", &["may not list", "resource.k8s.io"]);
+    kube.until_waits("extended", &["insufficient deviceclass"]);
+    kube.remove("extended");
     kube.until_bound(&["plain"]);
     kube.patch("clusterrole berth-kube-bridge", json!({"rules": role}));
     kube.until_bound(&["p", "plain"]);

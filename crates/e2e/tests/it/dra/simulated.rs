@@ -260,6 +260,47 @@ fn a_search_that_cannot_end_soon_says_that_it_gave_up() {
 }
 
 #[test]
+fn devices_that_differ_only_in_a_unique_attribute_are_not_tried_in_every_order() {
+    let device =
+        |at: u32| h100(&format!("g{at}")).with(json!({"attributes": {"index": {"int": at}}}));
+    let mut requests = Vec::from_iter((0..7).map(|at| request(&format!("r{at}"), "")));
+    requests.push(request("pair", "count: 2"));
+    let constraints = yaml("[{distinctAttribute: gpu.nvidia.com/index}]");
+    let objects = [
+        fake_node("n", "cpu: 1"),
+        slice("n", &Vec::from_iter((0..8).map(device))),
+        gpu_class(),
+        template("t", json!({"requests": requests, "constraints": constraints})),
+        pod_from_template("p", "t"),
+    ];
+    simulate(&objects).assert_waits("p", &["without free devices for all of claim gpus"]);
+}
+
+#[test]
+fn a_pods_selectors_are_limited_in_what_they_cost_together() {
+    let with_selectors = |count: usize| {
+        let selectors = (0..count)
+            .map(|at| selector(&format!("device.attributes['gpu.nvidia.com'].type != 'x{at}'")));
+        let selectors: Vec<Value> = selectors.collect();
+        let requests = selectors.chunks(32).enumerate().map(|(at, selectors)| {
+            request(&format!("r{at}"), &format!("selectors: {}", json!(selectors)))
+        });
+        let asked = json!({"requests": Vec::from_iter(requests)});
+        on(cluster(1, 8), &[template("t", asked), pod_from_template("p", "t")])
+    };
+    assert_eq!(with_selectors(64).running(), ["p"]);
+    with_selectors(128).assert_waits("p", &["selectors", "10000 operations"]);
+}
+
+#[test]
+fn a_class_serves_its_extended_resource_with_devices_of_different_kinds() {
+    let is_mig = "device.attributes['gpu.nvidia.com'].type == 'mig'";
+    let pod = berth_pod("p", "deviceclass.resource.kubernetes.io/mig: 2");
+    let found = on(partitioned_node(&["a"]), &[class("mig", is_mig), pod]);
+    assert_eq!(found.claimed("p").len(), 2);
+}
+
+#[test]
 fn a_bad_object_is_refused_with_its_name_its_field_and_the_cause() {
     let unnamed = json!({"requests": [{"name": "gpu"}]});
     for (object, words) in [

@@ -11,15 +11,13 @@ use cel::extensions::{Bindings, Lists, Sets, Strings, TwoVarComprehensions};
 use cel::extractors::{Arguments, This};
 use cel::objects::Opaque;
 use cel::{Context, DeclarationError, Env, ExecutionError, Program, RuntimeOptions, Value};
+use regex_lite::RegexBuilder;
 use semver::{BuildMetadata, Version};
 
-use super::cost;
+use super::cost::{self, ITERATIONS_MAX, RANGE_MAX};
 use crate::dra::device::{Attribute, Device};
 use crate::quantity::Quantity;
 
-/// Over all the comprehensions of one evaluation.
-const ITERATIONS_MAX: u64 = 1000;
-const RANGE_MAX: usize = 256;
 const MICROS: i128 = 1_000_000;
 
 type Outcome<T> = Result<T, ExecutionError>;
@@ -40,12 +38,13 @@ impl Interpreter {
         let mut env = Env::stdlib();
         env.add_library(Bindings::default())?;
         env.add_library(Strings::default())?;
-        env.add_library(Lists::default().with_max_range_size(RANGE_MAX))?;
+        env.add_library(Lists::default().with_max_range_size(RANGE_MAX as usize))?;
         env.add_library(Sets::default())?;
         env.add_library(TwoVarComprehensions::default())?;
         env.set_options(RuntimeOptions::default().with_max_iterations(ITERATIONS_MAX));
         let env = Arc::new(env);
         let mut context = Context::with_env(env.clone());
+        context.add_function("matches", matches)?;
         add_comparisons(&mut context)?;
         add_quantities(&mut context)?;
         add_versions(&mut context)?;
@@ -202,6 +201,13 @@ fn downcast<T: Opaque + Clone>(value: &Value) -> Option<T> {
         Value::Opaque(opaque) => opaque.downcast_ref().cloned(),
         _ => None,
     }
+}
+
+/// The compiled pattern's size is tied to its length, from which its cost is estimated.
+fn matches(This(text): This<Arc<String>>, pattern: Arc<String>) -> Outcome<bool> {
+    let regex = RegexBuilder::new(&pattern).size_limit(4096 + 128 * pattern.len()).build();
+    let regex = regex.map_err(|error| ExecutionError::function_error("matches", error))?;
+    Ok(regex.is_match(&text))
 }
 
 fn add_comparisons(context: &mut Context) -> Result<(), DeclarationError> {

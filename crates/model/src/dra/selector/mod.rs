@@ -34,7 +34,8 @@ struct Cache {
 }
 
 struct Compiled {
-    program: Result<Program, String>,
+    /// With its cost.
+    program: Result<(Program, u64), String>,
     /// By [`NodeDevices::digest`].
     results: HashMap<Uuid, Arc<[Option<bool>]>>,
 }
@@ -53,14 +54,14 @@ impl Cache {
     }
 }
 
-fn compile(interpreter: &Interpreter, expression: &str) -> Result<Program, String> {
+fn compile(interpreter: &Interpreter, expression: &str) -> Result<(Program, u64), String> {
     if expression.len() > limits::SELECTOR_BYTES {
         return Err(format!("is longer than {} bytes", limits::SELECTOR_BYTES));
     }
     let parse = || {
         let program = interpreter.compile(expression)?;
-        cost::check(program.expression())?;
-        Ok(program)
+        let cost = cost::estimate(program.expression())?;
+        Ok((program, cost))
     };
     std::thread::scope(|scope| {
         let parser = std::thread::Builder::new().stack_size(PARSER_STACK_BYTES);
@@ -91,10 +92,15 @@ impl DeviceSelector {
         }
     }
 
+    /// About how many operations it takes for one device.
+    pub fn cost(&self) -> u64 {
+        CACHE.lock().compiled(&self.0).1.program.as_ref().map_or(0, |(_, cost)| *cost)
+    }
+
     pub(crate) fn evaluate(&self, device: &Device) -> Result<bool, String> {
         let mut cache = CACHE.lock();
         let (interpreter, compiled) = cache.compiled(&self.0);
-        let program = compiled.program.as_ref().map_err(|error| shortened(error))?;
+        let (program, _) = compiled.program.as_ref().map_err(|error| shortened(error))?;
         interpreter.evaluate(program, device).map_err(|error| shortened(&error))
     }
 
@@ -106,7 +112,8 @@ impl DeviceSelector {
         if let Some(results) = known.filter(|results| results.len() == node.devices.len()) {
             return results.clone();
         }
-        let evaluate = |device| interpreter.evaluate(compiled.program.as_ref().ok()?, device).ok();
+        let evaluate =
+            |device| interpreter.evaluate(&compiled.program.as_ref().ok()?.0, device).ok();
         let results: Arc<[_]> = node.devices.iter().map(evaluate).collect();
         compiled.results.insert(node.digest, results.clone());
         cache.results += 1;
@@ -149,10 +156,13 @@ mod tests {
     #[test]
     fn selectors_see_a_device_as_kubernetes_shows_it() {
         for expression in [
-            &format!("1{} == 61", "+1".repeat(60)),
+            &format!("1{} == 32", "+1".repeat(31)),
             "device.driver == 'd' && !device.allowMultipleAllocations",
             "device.attributes['d'].index > 2.5 && device.attributes['other.example'].linked",
             "device.attributes['d'].name.lowerAscii().matches('^nvidia h[0-9]+$')",
+            "matches('GPU-0a1b', '^GPU-[0-9a-f]{4,36}$') && !device.driver.matches(r'\\d')",
+            "['A100', 'H100', 'H200', 'B200'].exists(m, device.attributes['d'].name.contains(m))",
+            &format!("device.driver in [{}'d']", format!("'{}',", "0".repeat(40)).repeat(200)),
             "device.attributes['none'].size() == 0 && !('none' in device.attributes)",
             "!has(device.attributes['none'].x) && !has(device.capacity['d'].x)",
             "device.attributes['d'].?x.orValue(1) == 1",
@@ -186,9 +196,12 @@ mod tests {
             ("quantity('much').sign() == 1", "much"),
             ("device.driver", "true or false"),
             ("device.driver ==", "Syntax error"),
-            ("lists.range(200).all(a, lists.range(200).all(b, true))", "iteration"),
-            (&format!("cel.bind(x40, 'a', {doubling})"), "too "),
-            (&growing, "too large"),
+            ("lists.range(20).all(a, [1, 2, 3, 4, 5, 6, 7].all(b, true))", "iteration"),
+            ("lists.range(100).all(a, device.driver.matches('^d+$'))", "operations"),
+            ("device.driver.matches('(.?){1000}')", "size limit"),
+            ("lists.range(100).distinct().size() > 0", "operations"),
+            (&format!("cel.bind(x40, 'a', {doubling})"), "operations"),
+            (&growing, "operations"),
             (&format!("1{} > 0", "+1".repeat(5000)), "nested"),
             (&format!("device{}", ".a".repeat(5000)), "nested"),
             (&format!("{}true{}", "(".repeat(5000), ")".repeat(5000)), "nested"),
