@@ -62,6 +62,7 @@ pub fn snapshot_cluster<'a>(
             }
         }
         drop(watches);
+        view.refresh_devices();
         for key in Vec::from_iter(view.related.devices.allocated_claims().cloned()) {
             let is_held = !view.has_bound_user(&key);
             view.related.devices.set_held(&key, is_held);

@@ -179,6 +179,8 @@ impl<'b> Leader<'b> {
         if is_tick || !self.view.owners.changed.is_empty() {
             self.view.propagate_changes();
         }
+        // What is held depends on the slices, and the nodes depend on what is held.
+        self.view.refresh_devices();
         self.check_claims();
         self.view.refresh_devices();
         self.view.update_workloads(&|uid| self.cache.digests.contains_key(uid));

@@ -24,8 +24,8 @@ pub struct Intake {
     digests: HashMap<ObjectKey, [u8; 16]>,
     related: RelatedObjects,
     related_count: usize,
-    /// The claims of the prebound pods that a prescan found.
-    claims_of_pods: HashSet<ClaimKey>,
+    /// By claim, the nodes of the prebound pods that a prescan found with it.
+    nodes_of_claims: HashMap<ClaimKey, HashSet<String>>,
     has_new_claims: bool,
     is_prescanned: bool,
     default_namespace: Option<String>,
@@ -60,9 +60,10 @@ impl Intake {
         } else if kind == "Pod" && json.contains("esourceClaim") {
             let pod = parsed();
             let has_ended = Outcome::of_phase(text(&pod["status"]["phase"])).is_some();
-            if pod["spec"]["nodeName"].is_string() && !has_ended {
-                self.claims_of_pods
-                    .extend(ClaimReferences::of(&pod, &pod["status"]).keys().cloned());
+            if let Some(node) = pod["spec"]["nodeName"].as_str().filter(|_| !has_ended) {
+                for key in ClaimReferences::of(&pod, &pod["status"]).keys() {
+                    self.nodes_of_claims.entry(key.clone()).or_default().insert(node.to_owned());
+                }
             }
         }
     }
@@ -77,8 +78,11 @@ impl Intake {
     fn refresh_devices(&mut self) {
         let devices = &mut self.related.devices;
         if std::mem::take(&mut self.has_new_claims) {
+            devices.refresh();
             for key in Vec::from_iter(devices.allocated_claims().cloned()) {
-                devices.set_held(&key, !self.claims_of_pods.contains(&key));
+                let mut nodes = self.nodes_of_claims.get(&key).into_iter().flatten();
+                let is_held = nodes.all(|node| devices.is_on_another_node(&key, node));
+                devices.set_held(&key, is_held);
             }
         }
         devices.refresh();

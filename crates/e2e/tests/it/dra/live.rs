@@ -151,7 +151,7 @@ fn a_running_pod_is_charged_for_the_devices_that_its_own_node_has() {
 
     // The next leader finds the slice and the running pods at once.
     cluster.signal("kube-bridge", Signal::STOP);
-    kube.create(&[slice("n", &[h100("g0"), h100("g1"), h100("g2")])]);
+    kube.create(&[slice("n", &["g0", "g1", "g2", "g3"].map(h100))]);
     for (name, device, node) in [("here", "g0", "n"), ("astray", "g1", "other")] {
         kube.create(&[claim(name, asking(""))]);
         kube.set_claim_status(name, status_of_another("n", &[json!({"device": device})]));

@@ -301,6 +301,18 @@ fn a_class_serves_its_extended_resource_with_devices_of_different_kinds() {
 }
 
 #[test]
+fn a_claim_keeps_its_device_while_its_pod_is_bound_to_another_node() {
+    let status = status_of_another("n0", &[json!({"device": "g0"})]);
+    let objects = [
+        fake_node("other", "cpu: 8"),
+        claim("taken", asking("")).with(json!({"status": status})),
+        pod_with_claim("astray", "taken").on("other"),
+        pod_from_template("p", "x1"),
+    ];
+    assert_eq!(on(cluster(1, 2), &objects).claimed("p"), ["gpu=g1"]);
+}
+
+#[test]
 fn a_bad_object_is_refused_with_its_name_its_field_and_the_cause() {
     let unnamed = json!({"requests": [{"name": "gpu"}]});
     for (object, words) in [
