@@ -128,7 +128,7 @@ impl<'e> Estimator<'e> {
             Expr::List(list) => list.elements.len() as u64,
             _ => range,
         };
-        let length = length.min(ITERATIONS_MAX);
+        let length = length.clamp(1, ITERATIONS_MAX);
         let outer_iterations = self.iterations;
         let outer_variables = self.variables.len();
         self.iterations = (outer_iterations * length).min(ITERATIONS_MAX);
