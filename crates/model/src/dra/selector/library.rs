@@ -211,7 +211,8 @@ fn matches(This(text): This<Arc<String>>, pattern: Arc<String>) -> Outcome<bool>
 }
 
 fn add_comparisons(context: &mut Context) -> Result<(), DeclarationError> {
-    let comparisons: [(&str, fn(Ordering) -> Value); 3] = [
+    type Answer = fn(Ordering) -> Value;
+    let comparisons: [(&str, Answer); 3] = [
         ("compareTo", |order| Value::Int(order as i64)),
         ("isLessThan", |order| Value::Bool(order.is_lt())),
         ("isGreaterThan", |order| Value::Bool(order.is_gt())),
@@ -245,7 +246,8 @@ fn integer(micros: i128) -> Option<i64> {
 fn add_quantities(context: &mut Context) -> Result<(), DeclarationError> {
     context.add_function("quantity", |text: Arc<String>| quantity(&text).map(opaque))?;
     context.add_function("isQuantity", |text: Arc<String>| quantity(&text).is_ok())?;
-    let readers: [(&str, fn(i128) -> Option<Value>); 4] = [
+    type Reader = fn(i128) -> Option<Value>;
+    let readers: [(&str, Reader); 4] = [
         ("sign", |micros| Some(Value::Int(micros.signum() as i64))),
         ("isInteger", |micros| Some(Value::Bool(integer(micros).is_some()))),
         ("asInteger", |micros| integer(micros).map(Value::Int)),
