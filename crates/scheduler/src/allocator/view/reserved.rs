@@ -97,7 +97,7 @@ impl View {
                 .collect();
             let usage = self.usage_once_started(node, &together);
             let has_claims = reservation.placements().any(|it| !it.claims.is_empty());
-            !usage.is_overbooked() && !(has_claims && usage.has_overbooked_device())
+            !(usage.is_overbooked() || (has_claims && usage.has_overbooked_device()))
         };
         reservation.placements().all(|placement| is_unchanged(placement.node, placement.generation))
             && nodes_of(reservation).into_iter().filter_map(|id| self.planner.node(id)).all(fits_on)
