@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_model::cards::CardCharge;
-use berth_model::cards::{Card, Portion};
+use berth_model::cards::{Card, CardCharge, Portion};
 use berth_model::changes::NodeState;
 use berth_model::cluster_view::CardShares;
 use maud::{Markup, html};

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::{Amounts, format_amount};
-use crate::cards::CardCharge;
-use crate::cards::Portion;
+use crate::cards::{CardCharge, Portion};
 use crate::names;
 use crate::placement::Placement;
 use crate::prebound::{NamedCard, named_fit};

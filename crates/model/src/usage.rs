@@ -14,8 +14,7 @@ use smallvec::SmallVec;
 
 use crate::adjustments::Adjustments;
 use crate::amounts::{Amounts, MICROS_PER_GPU};
-use crate::cards::CardCharge;
-use crate::cards::{Card, CardUsage, FreeCard, Portion};
+use crate::cards::{Card, CardCharge, CardUsage, FreeCard, Portion};
 use crate::device_topology::DeviceTopology;
 use crate::dra::{Bookings, NodeDevices};
 use crate::node::{Capacity, Inventory, NodeId};

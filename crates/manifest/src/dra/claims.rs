@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use berth_model::constraints::NodeSelectorTerm;
-use berth_model::dra::{ClaimAllocation, DeviceId, DeviceResult};
+use berth_model::dra::{ClaimAllocation, DeviceId, DeviceResult, NodeDevices};
 use berth_model::error::FieldError;
 use berth_model::quantity::Quantity;
 use serde_json::Value;
@@ -111,6 +111,10 @@ impl ResourceClaim {
 
     pub(super) fn pools(&self) -> BTreeSet<PoolKey> {
         self.results.iter().flatten().map(|result| PoolKey::of(&result.device)).collect()
+    }
+
+    pub(super) fn has_device_of(&self, node: &NodeDevices) -> bool {
+        self.results.iter().flatten().any(|result| node.position(&result.device).is_some())
     }
 
     /// The allocation, as a node books it when no pod is charged for it.

@@ -185,28 +185,17 @@ impl DeviceObjects {
     /// The allocated claims that have some device of `node`.
     pub fn claims_on(&self, node: &str) -> BTreeSet<&ClaimKey> {
         let Some(devices) = self.pools.devices_of(node) else { return BTreeSet::new() };
-        let is_on_node = |key: &&ClaimKey| {
-            let mut results = self.claims[*key].results.iter().flatten();
-            results.any(|result| devices.position(&result.device).is_some())
-        };
         let of_pools = self.pools.of_node(node).filter_map(|pool| self.claims_by_pool.get(pool));
-        of_pools.flatten().filter(is_on_node).collect()
+        of_pools.flatten().filter(|key| self.claims[*key].has_device_of(devices)).collect()
     }
 
     /// Whether the claim has devices of some node, and none of `node`.
     pub fn is_on_another_node(&self, key: &ClaimKey, node: &str) -> bool {
         let Some(claim) = self.claims.get(key) else { return false };
-        let has_some_on = |node: &str| {
-            let mut results = claim.results.iter().flatten();
-            let devices = self.pools.devices_of(node);
-            devices.is_some_and(|all| results.any(|it| all.position(&it.device).is_some()))
-        };
-        !has_some_on(node)
-            && claim
-                .pools()
-                .iter()
-                .flat_map(|pool| self.pools.nodes_of(pool))
-                .any(|it| has_some_on(&it))
+        let is_on =
+            |node: &str| self.pools.devices_of(node).is_some_and(|it| claim.has_device_of(it));
+        let nodes_of_pools = || claim.pools().into_iter().flat_map(|it| self.pools.nodes_of(&it));
+        !is_on(node) && nodes_of_pools().any(|other| is_on(&other))
     }
 
     pub fn refresh(&mut self) -> Refreshed {

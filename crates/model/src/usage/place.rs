@@ -2,8 +2,7 @@
 
 use super::NodeUsage;
 use crate::card_fit::CardFit;
-use crate::cards::CardCharge;
-use crate::cards::Portion;
+use crate::cards::{CardCharge, Portion};
 use crate::cpu_pinning::PinnedCores;
 use crate::names;
 use crate::node::NodeId;
