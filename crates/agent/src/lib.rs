@@ -22,6 +22,7 @@
 //! A pod field that only the agent reads is resolved in `run_spec` and used in `supervisor`. The
 //! modules between the two pass the manifest and the `RunSpec` along whole.
 
+mod activity;
 mod agent;
 pub mod doctor;
 mod gateway;

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use berth_bus::pb::batch_answer::Traced;
 use berth_ledger::Committed;
 use berth_model::allocation::EvictionCause::{
-    self, GangReleased, Overran, Preempted, QueueDrained, Reclaimed,
+    self, GangReleased, Idle, Moved, Overran, Preempted, QueueDrained, Reclaimed, Reserved,
 };
 use berth_model::batch::PlannedGroup;
 use berth_runtime::metrics::{Labelled, latency, register};
@@ -63,7 +63,8 @@ pub fn register_metrics() {
 
 /// Prometheus sees no increase in a counter's first value, so each must begin at zero.
 pub fn register_queue(queue: &str) {
-    for cause in [Preempted, Reclaimed, Overran, GangReleased, QueueDrained] {
+    for cause in [Preempted, Reclaimed, Overran, GangReleased, QueueDrained, Idle, Moved, Reserved]
+    {
         count_evictions(queue, cause, 0);
     }
 }

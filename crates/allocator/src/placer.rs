@@ -37,6 +37,7 @@ impl Placer {
             shapes: ShapeCache::default(),
             ledger,
         };
+        placer.core.set_past_runs(&placer.ledger.past_runs().await?);
         placer.catch_up().await?;
         for (shape, pods) in placer.ledger.recent_shapes(PODS_SAMPLED).await? {
             placer.core.record_past_demand(&shape, pods);

@@ -25,6 +25,7 @@ fn options(settings: &AllocatorSettings) -> Options {
     Options {
         policy: settings.policy,
         reservation_percent: settings.reservation_percent,
+        moves_per_hour: settings.moves_per_hour,
         ..Options::default()
     }
 }

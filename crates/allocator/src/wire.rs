@@ -84,6 +84,12 @@ impl ShapeCache {
                 },
                 queued_at: group.waiting_since.map(Timestamp::from_millis),
                 explain: group.explain,
+                ahead_of: group
+                    .ahead_of
+                    .iter()
+                    .filter_map(|id| uuid_from("ahead_of", id).ok())
+                    .map(ReservationId)
+                    .collect(),
             }
         };
         let directives = batch.orders.iter().map(directive).collect::<Result<_, _>>()?;
@@ -100,6 +106,7 @@ fn directive(message: &pb::place_batch::Order) -> Result<Directive, Failure> {
     Ok(match message.kind.clone().ok_or_else(|| Failure::invalid("orders: one is empty"))? {
         Kind::EndHold(id) => Directive::EndReservation(ReservationId(uuid_from("end_hold", &id)?)),
         Kind::ReleaseGang(key) => Directive::EvictBrokenGang(gang(key)),
+        Kind::ClearForMaintenance(_) => Directive::ClearForMaintenance,
         Kind::Drain(queue) => Directive::Drain(queue.into()),
     })
 }
@@ -126,6 +133,7 @@ pub fn encode_results(results: Vec<GroupResult>) -> Vec<batch_answer::Verdict> {
                     waits_for_room: wait_for.capacity,
                     waits_for_quota: wait_for.quota,
                     waits_for_victims: wait_for.victims,
+                    waits_for_moves: wait_for.moves,
                     outranks_some: wait_for.has_lower_priority_pods,
                     waits_for_neighbours: wait_for.other_pods,
                     wants_hold: wait_for.reservation == ReservationNeed::Wanted,

@@ -83,6 +83,21 @@ pub struct Usage {
     pub since: String,
     pub until: String,
     pub items: Vec<UsageItem>,
+    /// The runs whose cards did nothing for the most GPU-hours, largest first.
+    #[serde(default, rename = "largestWaste")]
+    pub largest_waste: Vec<Waste>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Waste {
+    pub namespace: String,
+    /// Null once the pod has been deleted.
+    pub pod: Option<String>,
+    pub queue: String,
+    pub user: String,
+    pub gpu_hours: f64,
+    pub used_gpu_hours: f64,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -102,6 +117,12 @@ pub struct UsageItem {
     /// What evictions threw away, of the runs that ended in the period.
     #[serde(default)]
     pub lost_gpu_hours: f64,
+    /// The part of `gpuHours` whose cards were measured.
+    #[serde(default)]
+    pub measured_gpu_hours: f64,
+    /// The part of that in which they were busy.
+    #[serde(default)]
+    pub used_gpu_hours: f64,
     /// Core-hours that were requested, if `cpu` was asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpu_hours: Option<f64>,
@@ -116,6 +137,8 @@ pub struct LiveSnapshot {
     pub policy: String,
     #[serde(rename = "holdPercent")]
     pub reservation_percent: f64,
+    #[serde(default)]
+    pub moves_per_hour: usize,
     #[schema(value_type = Object)]
     pub state: Snapshot,
 }

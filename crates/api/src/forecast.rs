@@ -78,3 +78,28 @@ pub struct BlockingPod {
     pub priority: i32,
     pub ends_in_seconds: Option<f64>,
 }
+
+/// What moving the movable pods could free. Nothing is moved.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Defragmentation {
+    /// How many pods may be moved now.
+    pub movable_pods: usize,
+    /// The nodes that would have no GPU in use.
+    pub freed_nodes: Vec<String>,
+    /// How many more cards would be wholly free.
+    pub freed_gpus: usize,
+    pub moves: Vec<PodMove>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PodMove {
+    /// Null if this token may not see it.
+    pub pod: Option<String>,
+    pub queue: String,
+    /// `NODE/CARD,CARD`.
+    pub from: String,
+    pub to: String,
+    pub lost_gpu_hours: f64,
+}

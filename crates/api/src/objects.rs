@@ -14,6 +14,7 @@ pub enum Resource {
     Jobs,
     Queues,
     QueueBindings,
+    Reservations,
     Rules,
     PriorityClasses,
     Secrets,
@@ -23,13 +24,14 @@ pub enum Resource {
 }
 
 impl Resource {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Nodes,
         Self::Devices,
         Self::Pods,
         Self::Jobs,
         Self::Queues,
         Self::QueueBindings,
+        Self::Reservations,
         Self::Rules,
         Self::PriorityClasses,
         Self::Secrets,
@@ -46,6 +48,7 @@ impl Resource {
             Self::Jobs => "jobs",
             Self::Queues => "queues",
             Self::QueueBindings => "queuebindings",
+            Self::Reservations => "reservations",
             Self::Rules => "rules",
             Self::PriorityClasses => "priorityclasses",
             Self::Secrets => "secrets",

@@ -6,6 +6,7 @@ pub const STATUS: &str = "/v1/status";
 pub const AUDIT: &str = "/v1/audit";
 pub const TOKENS: &str = "/v1/tokens";
 pub const EXPLAIN: &str = "/v1/explain";
+pub const DEFRAG: &str = "/v1/defrag";
 pub const USAGE: &str = "/v1/usage";
 pub const SNAPSHOT: &str = "/v1/snapshot";
 pub const TOP: &str = "/v1/top";

@@ -34,6 +34,7 @@ fn columns(resource: Resource) -> Columns {
         Resource::Jobs => JOBS,
         Resource::Queues => QUEUES,
         Resource::QueueBindings => BINDINGS,
+        Resource::Reservations => RESERVATIONS,
         Resource::Rules => RULES,
         Resource::PriorityClasses => CLASSES,
         Resource::Secrets | Resource::ConfigMaps => DATA,
@@ -220,6 +221,11 @@ const QUEUES: Columns = Columns {
         ("RUNNING", |o| text(&o["status"]["running"])),
         ("PENDING", |o| text(&o["status"]["pending"])),
         AGE,
+        ("STANDING", |o| {
+            o["status"]["standing"]
+                .as_f64()
+                .map_or("-".to_owned(), |standing| format!("{standing:.2}"))
+        }),
     ],
     wide: &[
         ("CPU", |o| within_limit(o, names::CPU)),
@@ -263,6 +269,30 @@ const BINDINGS: Columns = Columns {
     wide: &[
         ("CLASS", |o| text(&o["spec"]["priorityClassName"])),
         ("JOB", |o| text(&o["spec"]["jobRef"]["name"])),
+    ],
+};
+
+const RESERVATIONS: Columns = Columns {
+    usual: &[
+        NAME,
+        ("STATE", |o| text(&o["status"]["state"])),
+        ("QUEUE", |o| {
+            if o["spec"]["maintenance"] == true {
+                "<maintenance>".to_owned()
+            } else {
+                text(&o["spec"]["queue"])
+            }
+        }),
+        ("START", |o| text(&o["spec"]["start"])),
+        ("END", |o| text(&o["status"]["end"])),
+        ("COUNT", |o| text(&o["status"]["members"])),
+        ("EACH", |o| pairs(&o["spec"]["resources"])),
+        ("RUNNING", |o| text(&o["status"]["running"])),
+        AGE,
+    ],
+    wide: &[
+        ("MISSING", |o| text(&o["status"]["missing"])),
+        ("NODES", |o| joined(items(&o["status"]["nodes"]).map(text))),
     ],
 };
 

@@ -16,6 +16,7 @@ fn aliases(resource: Resource) -> &'static [&'static str] {
         Resource::Jobs => &["job"],
         Resource::Queues => &["queue", "q"],
         Resource::QueueBindings => &["queuebinding", "qb"],
+        Resource::Reservations => &["reservation", "resv"],
         Resource::Rules => &[
             "rule",
             "par",

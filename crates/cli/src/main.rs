@@ -18,10 +18,11 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    address, apply, audit, bundled, capacity, config, control, cp, dashboard, delete, describe,
-    device_stub, doctor, drift, exec, explain, get, health, import, jobs, join, login, logs,
-    maintenance, migrate, node, notebook, operator, port_forward, queue, report, resize, run,
-    secret, serve, shadow, simulate, slurm, ssh, status, token, top, up, usage, wait, webhook,
+    address, apply, audit, bundled, capacity, config, control, cp, dashboard, defrag, delete,
+    describe, device_stub, doctor, drift, exec, explain, get, health, import, jobs, join, login,
+    logs, maintenance, migrate, node, notebook, operator, port_forward, queue, report, reserve,
+    resize, run, secret, serve, shadow, simulate, slurm, ssh, status, token, top, up, usage, wait,
+    webhook,
 };
 
 /// A GPU cluster scheduler on one transactional ledger.
@@ -81,6 +82,8 @@ enum Command {
     Wait(wait::Wait),
     #[command(subcommand)]
     Queue(queue::Queue),
+    Reserve(reserve::Reserve),
+    Defrag(defrag::Defrag),
     Join(join::Join),
     Address(address::Address),
     Doctor(doctor::Doctor),
@@ -172,6 +175,8 @@ fn main() -> ExitCode {
         Command::Get(command) => command.run(),
         Command::Describe(command) => command.run(),
         Command::Explain(command) => command.run(),
+        Command::Reserve(command) => command.run(),
+        Command::Defrag(command) => command.run(),
         Command::Capacity(command) => command.run(),
         Command::Resize(command) => command.run(),
         Command::Node(command) => command.run(),

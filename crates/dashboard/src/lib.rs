@@ -14,6 +14,7 @@ mod parts;
 pub mod pods;
 pub mod queues;
 pub mod report;
+pub mod reservations;
 
 use std::collections::BTreeMap;
 

@@ -35,6 +35,7 @@ fn phase(pod: &PodRecord) -> Markup {
         (Some(Outcome::Succeeded), _) => badge(Tone::Plain, "Succeeded"),
         (Some(Outcome::Failed), _) => badge(Tone::Bad, "Failed"),
         (None, Some(_)) if pod.is_terminating => badge(Tone::Waiting, "Leaving"),
+        (None, Some(_)) if pod.idle.is_some() => badge(Tone::Waiting, "Idle"),
         (None, Some(_)) => badge(Tone::Good, "Running"),
         (None, None) => badge(Tone::Waiting, "Waiting"),
     }
@@ -210,6 +211,7 @@ pub fn pod(
             @if viewer.may_write() && !pod.is_mirrored { div.actions { a.button.danger href={ (pod_url(namespace, &pod.name)) "/delete" } { "Delete…" } } }
         }
         @if is_waiting(pod) { section.reason #why { h2 { "Why it waits" } (why_it_waits(pod, explanation)) } }
+        @if let Some(idle) = pod.idle { section.reason #idle { h2 { "Its GPUs are idle" } p { (idle.warning()) } } }
         section id="facts" {
             dl {
                 @if !command.is_empty() { dt { "Command" } dd { code { (command_line(&command)) } } }
@@ -220,6 +222,7 @@ pub fn pod(
                 @if let Some(node) = &pod.node { dt { "Node" } dd { (node_link(node)) } }
                 dt { "Priority" } dd { (pod.priority) }
                 @if pod.evictions > 0 { dt { "Evicted" } dd { (counted(pod.evictions, "time")) } }
+                @if pod.moves > 0 { dt { "Moved" } dd { (counted(pod.moves, "time")) } }
                 @if !pod.assignment.applied.is_empty() { dt { "Rules that changed it" } dd { (rules(&pod.assignment.applied)) } }
                 @if !pod.assignment.matching.is_empty() { dt { "Rules that match it now" } dd { (rules(&pod.assignment.matching)) } }
                 @if let Some(id) = &pod.trace_id {

@@ -55,6 +55,7 @@ fn flags(queue: &QueueSummary) -> Markup {
         @if queue.mode != QueueMode::Active { " " (badge(Tone::Waiting, &format!("{:?}", queue.mode).to_lowercase())) }
         @if queue.is_closed { " " (badge(Tone::Bad, "closed")) }
         @if queue.is_over_budget { " " (badge(Tone::Bad, "over budget")) }
+        @if let Some(standing) = queue.standing { " " small title="What its weight is scaled by for its past usage" { "standing " (number(standing)) } }
     }
 }
 
@@ -180,8 +181,8 @@ pub fn page(
                 div.actions { (choices(&page_url, "period", period, &PERIODS)) a.button href=(url("/usage.csv", &[("period", period)])) download { "Download CSV" } }
             }
             @if usage.is_none() { p.quiet { "Adding them up…" } } @else if records.is_empty() { p.quiet { "No GPUs were allocated in that time." } } @else {
-                (table(&["Queue", "Namespace", "Model", "#GPU-hours", "#Lost to eviction"], html! {
-                    @for record in records.iter().take(USAGE_ROWS_SHOWN) { tr { td { (record.queue) } td { (record.namespace) } td { (model_name(&record.model)) } td.n { (number(record.gpu_hours)) } td.n { (number(record.lost_gpu_hours)) } } }
+                (table(&["Queue", "Namespace", "Model", "#GPU-hours", "#Lost to eviction", "#Busy"], html! {
+                    @for record in records.iter().take(USAGE_ROWS_SHOWN) { tr { td { (record.queue) } td { (record.namespace) } td { (model_name(&record.model)) } td.n { (number(record.gpu_hours)) } td.n { (number(record.lost_gpu_hours)) } td.n { @if record.measured_gpu_hours > 0.0 { (percent(record.used_gpu_hours, record.measured_gpu_hours)) } @else { "not measured" } } } }
                 }))
             }
         }

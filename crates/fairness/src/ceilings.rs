@@ -34,6 +34,16 @@ pub struct UnusableCapacity {
     pub on_ineligible_nodes: Amounts,
 }
 
+/// Keeps the lowest ceiling on each resource.
+fn lower(ceilings: &mut Vec<Ceiling>, resource: &str, left: i128, bound: Bound, branch: usize) {
+    let ceiling = Ceiling { resource: resource.to_owned(), left: left.max(0), bound, branch };
+    match ceilings.iter_mut().find(|known| known.resource == resource) {
+        Some(known) if known.left <= ceiling.left => {}
+        Some(known) => *known = ceiling,
+        None => ceilings.push(ceiling),
+    }
+}
+
 impl QueueTree {
     /// Whether a pod's ceilings depend on [`UnusableCapacity`].
     pub fn depends_on_unusable(&self, non_preemptible: bool) -> bool {
@@ -49,27 +59,12 @@ impl QueueTree {
         unusable: &UnusableCapacity,
         with_terminating: bool,
     ) -> Vec<Ceiling> {
-        let mut ceilings: Vec<Ceiling> = Vec::new();
-        let mut lower = |resource: &str, left: i128, bound, index| {
-            let ceiling =
-                Ceiling { resource: resource.to_owned(), left: left.max(0), bound, branch: index };
-            match ceilings.iter_mut().find(|known| known.resource == resource) {
-                Some(known) if known.left <= ceiling.left => {}
-                Some(known) => *known = ceiling,
-                None => ceilings.push(ceiling),
-            }
-        };
+        let mut ceilings = self.limits(leaf, with_terminating);
+        let mut lower =
+            |resource: &str, left, bound, index| lower(&mut ceilings, resource, left, bound, index);
         for index in self.path(leaf.0).chain([ROOT]) {
             let branch = &self.branches[index];
-            for (resource, limit) in branch.limit.iter() {
-                let allocated = if with_terminating { branch.allocated.get(resource) } else { 0 };
-                lower(
-                    resource,
-                    limit - branch.used.get(resource).max(allocated),
-                    Bound::Limit,
-                    index,
-                );
-            }
+
             let sizes = if index == ROOT { &self.capacity } else { &branch.limit };
             for (resource, size) in
                 sizes.iter().filter(|_| self.depends_on_unusable(non_preemptible))
@@ -95,6 +90,20 @@ impl QueueTree {
                     });
                     lower(resource, left, Bound::OthersGuarantee, index);
                 }
+            }
+        }
+        ceilings
+    }
+
+    /// The ceilings that queues' limits set.
+    pub fn limits(&self, leaf: LeafId, with_terminating: bool) -> Vec<Ceiling> {
+        let mut ceilings = Vec::new();
+        for index in self.path(leaf.0) {
+            let branch = &self.branches[index];
+            for (resource, limit) in branch.limit.iter() {
+                let allocated = if with_terminating { branch.allocated.get(resource) } else { 0 };
+                let left = limit - branch.used.get(resource).max(allocated);
+                lower(&mut ceilings, resource, left, Bound::Limit, index);
             }
         }
         ceilings

@@ -5,6 +5,7 @@
 mod ceilings;
 mod guarantee;
 mod order;
+pub mod past_usage;
 mod pending;
 mod reclaim;
 mod shares;

@@ -17,6 +17,8 @@ struct QueueRank {
     borrows: bool,
     /// For work within a guarantee, the fraction of the guarantee that is used.
     share_ratio: ShareRatio,
+    /// Decides between queues that borrow nothing now.
+    standing: Reverse<ShareRatio>,
     rank: Rank,
     /// The index of the leaf's items among the sources of the merge.
     source: usize,
@@ -47,7 +49,9 @@ impl<T> Merge<'_, T> {
             let used = guarantee.map(|(name, amount)| branch.used.get(name) as f64 / amount as f64);
             ShareRatio::of_fraction(used.fold(0.0, f64::max))
         };
-        let queue_rank = QueueRank { borrows, share_ratio, rank: *rank, source };
+        let standing =
+            Reverse(ShareRatio::of_fraction(if borrows { branch.standing } else { 1.0 }));
+        let queue_rank = QueueRank { borrows, share_ratio, standing, rank: *rank, source };
         self.ranks.entry(branch.parent).or_default().push(Reverse(queue_rank));
     }
 }

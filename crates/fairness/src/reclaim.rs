@@ -58,7 +58,7 @@ impl QueueTree {
     }
 
     /// The highest branch that contains `leaf` but not `other`.
-    fn side(&self, leaf: LeafId, other: LeafId) -> usize {
+    pub(crate) fn side(&self, leaf: LeafId, other: LeafId) -> usize {
         self.path_to_common_ancestor(leaf, other).last().unwrap_or(leaf.0)
     }
 

@@ -25,7 +25,12 @@ pub(crate) struct Branch {
     pub name: Arc<str>,
     pub parent: usize,
     pub children: Vec<usize>,
+    /// `configured_weight` times `standing`.
     pub weight: f64,
+    pub configured_weight: f64,
+    pub past_usage: Option<f64>,
+    /// From 1, for a branch that has borrowed nothing in the past or whose past does not count, towards 0.
+    pub standing: f64,
     pub guarantee: Amounts,
     pub limit: Amounts,
     /// The part of the guarantee that is never lent.
@@ -82,7 +87,8 @@ impl QueueTree {
         tree.add_branch(ROOT, "".into());
 
         let mut children: HashMap<Option<&str>, Vec<&QueueState>> = HashMap::default();
-        for queue in queues {
+        let queues = Vec::from_iter(queues);
+        for &queue in &queues {
             children.entry(queue.spec.parent.as_deref()).or_default().push(queue);
         }
         let mut to_visit = vec![(None, ROOT, false)];
@@ -98,6 +104,7 @@ impl QueueTree {
             }
         }
         tree.sum_guarantees();
+        tree.update_past_usage(queues);
         tree
     }
 
@@ -110,6 +117,8 @@ impl QueueTree {
             name,
             parent,
             weight: 1.0,
+            configured_weight: 1.0,
+            standing: 1.0,
             mode,
             reserve_after,
             min_run_time,
@@ -125,6 +134,7 @@ impl QueueTree {
         let branch = &mut self.branches[index];
         let spec = &queue.spec;
         branch.weight = spec.weight.unwrap_or(1.0);
+        branch.configured_weight = branch.weight;
         branch.limit = spec.limit.clone();
         if !is_over_budget {
             branch.guarantee = spec.guaranteed.clone();

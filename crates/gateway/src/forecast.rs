@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use berth_api::{self as api, Explanation, Forecast, LiveSnapshot};
+use berth_api::{self as api, Defragmentation, Explanation, Forecast, LiveSnapshot};
 use berth_model::access::{Caller, TokenRole};
 use berth_model::names;
 use berth_model::object::Object;
 use berth_model::pod::Outcome;
+use berth_model::reason::counted;
 use berth_model::records::PodRecord;
 use berth_model::run::RunStatus;
 use berth_model::snapshot::Snapshot;
@@ -35,6 +36,7 @@ pub fn allocator_options(settings: &AllocatorSettings) -> Options {
     Options {
         policy: settings.policy,
         reservation_percent: settings.reservation_percent,
+        moves_per_hour: settings.moves_per_hour,
         ..Options::default()
     }
 }
@@ -53,6 +55,7 @@ impl Gateway {
         let ledger = self.ledger.clone();
         let caller = caller.clone();
         let options = self.allocator_options;
+        let usage_half_life = self.usage_half_life;
         let simulate = move |snapshot| {
             let deadline = std::sync::OnceLock::new();
             let may_see = |namespace: &str| caller.check_namespace(namespace).is_ok();
@@ -62,7 +65,7 @@ impl Gateway {
         };
         permit
             .run(async move {
-                let snapshot = ledger.snapshot().await?;
+                let snapshot = Snapshot { usage_half_life, ..ledger.snapshot().await? };
                 let failed =
                     |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the forecast failed");
                 tokio::task::spawn_blocking(move || simulate(snapshot)).await.map_err(failed)
@@ -130,7 +133,16 @@ pub async fn explain(
         (_, Some(node)) if pod.is_terminating => {
             format!("it has been evicted, and leaves node {node} when its grace period ends")
         }
-        (_, Some(node)) => format!("it is running on node {node}"),
+        (_, Some(node)) => {
+            let moved = (pod.moves > 0)
+                .then(|| format!(", and has been moved {}", counted(pod.moves, "time")));
+            let idle = pod.idle.map(|idle| format!("; {}", idle.warning()));
+            format!(
+                "it is running on node {node}{}{}",
+                moved.unwrap_or_default(),
+                idle.unwrap_or_default()
+            )
+        }
         (None, None) if uses_plugin || is_kept_back(&pod) => {
             pod.reason.map_or("it is waiting its turn".to_owned(), |reason| reason.message)
         }
@@ -144,6 +156,16 @@ pub async fn explain(
     }))
 }
 
+/// What moving the movable pods could free. Nothing is moved.
+#[utoipa::path(get, path = api::DEFRAG, responses((status = OK, body = Defragmentation)))]
+pub async fn defrag(
+    State(gateway): GatewayState,
+    Extension(auth): Extension<Authenticated>,
+) -> Result<Json<Defragmentation>, ApiError> {
+    let caller = auth.require(&TokenRole::PEOPLE, "ask what moves could free")?;
+    Ok(Json(gateway.with_snapshot(caller, berth_simulator::defragment).await??))
+}
+
 /// The whole cluster at one moment, for `berth simulate --live`.
 #[utoipa::path(get, path = api::SNAPSHOT, responses((status = OK, body = LiveSnapshot)))]
 pub async fn snapshot(
@@ -155,6 +177,7 @@ pub async fn snapshot(
         version: env!("CARGO_PKG_VERSION").to_owned(),
         policy: forecast_options.options.policy.name().to_owned(),
         reservation_percent: forecast_options.options.reservation_percent,
+        moves_per_hour: forecast_options.options.moves_per_hour,
         state,
     };
     Ok(Json(gateway.with_snapshot(auth.caller(), live).await?))

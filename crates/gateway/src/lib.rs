@@ -88,6 +88,7 @@ struct Gateway {
     direct_writes: Semaphore,
     /// The allocators' options, for forecasts. They are assumed to match this gateway's settings.
     allocator_options: berth_simulator::Options,
+    usage_half_life: Option<std::time::Duration>,
     /// How long GPU time is kept, on the same assumption.
     usage_history: std::time::Duration,
     watches: ConcurrencyLimit,
@@ -169,6 +170,7 @@ async fn start_tasks(
         writes: ConcurrencyLimit::new(staged_write::CONCURRENT_MAX, staged_write::PER_TOKEN),
         direct_writes: Semaphore::new(jobs::direct_write::CONCURRENT_MAX),
         allocator_options: forecast::allocator_options(&all_settings.allocator),
+        usage_half_life: all_settings.queue_binding.usage_half_life,
         usage_history: retention.usage_history.max(retention.history),
         watches: ConcurrencyLimit::new(Semaphore::MAX_PERMITS, watch::WATCHES_PER_TOKEN),
         output: output::Store::new(settings),

@@ -124,6 +124,9 @@ async fn query(
         Resource::Jobs => rendered(ledger.jobs(filter), render::job),
         Resource::Queues => rendered(ledger.queues(filter).await?, render::queue),
         Resource::QueueBindings => rendered(ledger.bindings(filter, None), render::binding),
+        Resource::Reservations => {
+            rendered(ledger.reservation_records(filter).await?, render::reservation)
+        }
         Resource::Rules => rendered(ledger.rule_records(filter), render::rule),
         Resource::PriorityClasses => stored(Kind::PriorityClass),
         Resource::Secrets => stored(Kind::Secret),

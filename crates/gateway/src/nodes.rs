@@ -66,6 +66,7 @@ pub async fn top(
     let mut nodes = gateway.ledger.node_metrics(None).await?;
     for (_, usage) in &mut nodes {
         usage.pods.retain(|pod| caller.check_namespace(&pod.namespace).is_ok());
+        usage.activity.clear();
     }
     Ok(Json(nodes.into_iter().map(|(node, usage)| NodeTop { node, usage }).collect()))
 }

@@ -57,6 +57,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .routes(routes!(lists::list))
         .routes(routes!(watch::watch))
         .routes(routes!(forecast::explain))
+        .routes(routes!(forecast::defrag))
         .routes(routes!(forecast::snapshot))
         .routes(routes!(usage::usage))
         .routes(routes!(overview::status))

@@ -5,10 +5,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
-use berth_api::{self as api, Usage, UsageItem};
+use berth_api::{self as api, Usage, UsageItem, Waste};
 use berth_ledger::UsageDetail;
 use berth_model::access::{Caller, TokenRole};
-use berth_model::records::UsageRecord;
+use berth_model::records::{UsageRecord, WasteRecord};
 use berth_model::time::Timestamp;
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -16,6 +16,8 @@ use utoipa::IntoParams;
 use crate::auth::Authenticated;
 use crate::error::ApiError;
 use crate::{Gateway, GatewayState, lists};
+
+const WASTE_LISTED: i64 = 5;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -90,25 +92,49 @@ pub async fn usage(
     let detail =
         UsageDetail { by_user: period.by_user, by_label: period.by_label, with_cpu: period.cpu };
     let range = timestamp(since)..timestamp(until);
-    let records = gateway.usage(auth.caller(), range, filter.namespaces, detail).await?;
-    let item = |UsageRecord {
-                    queue,
-                    namespace,
-                    model,
-                    user,
-                    label,
-                    gpu_hours,
-                    lost_gpu_hours,
-                    cpu_hours,
-                }| {
-        UsageItem { user, label, lost_gpu_hours, queue, namespace, model, gpu_hours, cpu_hours }
+    let records =
+        gateway.usage(auth.caller(), range.clone(), filter.namespaces.clone(), detail).await?;
+    let item = |record: UsageRecord| UsageItem {
+        queue: record.queue,
+        namespace: record.namespace,
+        model: record.model,
+        user: record.user,
+        label: record.label,
+        gpu_hours: record.gpu_hours,
+        lost_gpu_hours: record.lost_gpu_hours,
+        measured_gpu_hours: record.measured_gpu_hours,
+        used_gpu_hours: record.used_gpu_hours,
+        cpu_hours: record.cpu_hours,
     };
+    let mut largest_waste = Vec::new();
+    if records.iter().any(|record| record.measured_gpu_hours > 0.0) {
+        largest_waste = gateway.largest_waste(auth.caller(), range, filter.namespaces).await?;
+    }
     let since = humantime::format_rfc3339_seconds(since).to_string();
     let until = humantime::format_rfc3339_seconds(until).to_string();
-    Ok(Json(Usage { since, until, items: records.into_iter().map(item).collect() }))
+    Ok(Json(Usage { since, until, items: records.into_iter().map(item).collect(), largest_waste }))
 }
 
 impl Gateway {
+    async fn largest_waste(
+        &self,
+        caller: &Caller,
+        period: Range<Timestamp>,
+        namespaces: Option<Vec<String>>,
+    ) -> Result<Vec<Waste>, ApiError> {
+        let permit = self.long_read(caller).await?;
+        let ledger = self.ledger.clone();
+        let read = async move {
+            ledger
+                .largest_waste(period.start, period.end, namespaces.as_deref(), WASTE_LISTED)
+                .await
+        };
+        let waste = |WasteRecord { namespace, pod, queue, user, gpu_hours, used_gpu_hours }| {
+            Waste { namespace, pod, queue, user, gpu_hours, used_gpu_hours }
+        };
+        Ok(permit.run(read).await?.into_iter().map(waste).collect())
+    }
+
     pub async fn usage(
         &self,
         caller: &Caller,

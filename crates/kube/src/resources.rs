@@ -38,6 +38,7 @@ pub const BINDING: Resource = resource(BERTH, "QueueBinding", "queuebindings");
 pub const RULE: Resource = resource(BERTH, "PodAssignmentRule", "podassignmentrules");
 pub const CLUSTER_RULE: Resource =
     resource(BERTH, "ClusterPodAssignmentRule", "clusterpodassignmentrules");
+pub const RESERVATION: Resource = resource(BERTH, "Reservation", "reservations");
 pub const NODE_GROUP: Resource = resource(BERTH, "NodeAssignmentGroup", "nodeassignmentgroups");
 
 pub const TOKEN_REVIEW: Resource =

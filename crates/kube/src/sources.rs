@@ -126,6 +126,11 @@ const FIXED_SOURCES: &[Source] = &[
         SourceKind::Declares(Kind::ClusterPodAssignmentRule),
         "cluster rules come only from `berth apply`",
     ),
+    warn_if_missing(
+        RESERVATION,
+        SourceKind::Declares(Kind::Reservation),
+        "reservations come only from `berth reserve`",
+    ),
     warn_if_missing(NODE_GROUP, SourceKind::NodeGroup, "node groups are off"),
     // Without these, a pod that has claims says what is missing.
     Source { resource: RESOURCE_CLAIM, kind: SourceKind::Devices, effect_if_missing: "" },

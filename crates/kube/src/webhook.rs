@@ -6,7 +6,7 @@ use berth_model::names;
 use berth_settings::PodRouting;
 use serde_json::{Value, json};
 
-use crate::resources::{BINDING, CLUSTER_RULE, POD, QUEUE, RULE, Resource};
+use crate::resources::{BINDING, CLUSTER_RULE, POD, QUEUE, RESERVATION, RULE, Resource};
 
 pub const WEBHOOK_NAME: &str = "berth";
 /// Follows the webhook's path, for an object in a namespace with the label that routes it.
@@ -76,8 +76,8 @@ pub fn webhook_entries(
             "Ignore",
         )
     };
-    let declared =
-        [QUEUE, BINDING, RULE, CLUSTER_RULE].map(|resource| rule(resource, &["CREATE", "UPDATE"]));
+    let declared = [QUEUE, BINDING, RULE, CLUSTER_RULE, RESERVATION]
+        .map(|resource| rule(resource, &["CREATE", "UPDATE"]));
     // The QueueBindings that kube-bridge makes for workloads are checked as it makes them.
     let is_by_hand = "!has(object.metadata.ownerReferences)".to_owned();
     let is_for_default =

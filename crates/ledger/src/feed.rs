@@ -19,7 +19,7 @@ use crate::journal::{self, PodsWanted, Position};
 use crate::json::from_json;
 use crate::scheduler_rows::{read_bindings, read_pods, read_queues};
 use crate::sql::UIDS_AT_ONCE;
-use crate::{Ledger, Result, allocations, reservations, usage};
+use crate::{Ledger, Result, advance_reservations, allocations, reservations, usage};
 
 /// Many times longer than a full reload of the largest ledger.
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
@@ -112,6 +112,7 @@ impl ViewFeed {
             churn: touched.churn,
             changed_pods: touched.changed_pods,
             has_writes: !unseen.is_empty,
+            has_new_idle_pods: touched.idle_pods,
             ..Changes::default()
         };
         let mut nodes = match interest {
@@ -140,6 +141,9 @@ impl ViewFeed {
             read_bindings(&mut tx, (!reset).then_some(touched.bindings), &mut changes).await?;
             read_reservations(&mut tx, (!reset).then_some(touched.reservations), &mut changes)
                 .await?;
+            if reset || touched.advance_reservations {
+                changes.advance_reservations = Some(advance_reservations::read(&mut tx).await?);
+            }
             if reset || touched.inventory {
                 changes.capacity = Some(usage::read_capacity(&mut tx).await?);
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use berth_lifecycle::journal::JournalEntry;
 use berth_model::queue::{Budget, QueueSpec};
-use berth_model::records::UsageRecord;
+use berth_model::records::{UsageRecord, WasteRecord};
 use berth_model::time::Timestamp;
 use sqlx::PgExecutor;
 
@@ -49,14 +49,14 @@ async fn read(
            ), subtree (name) AS (
                SELECT $4::text COLLATE "C" UNION SELECT q.name FROM queue_books q JOIN subtree s ON q.parent = s.name
            ), runs AS (
-               SELECT queue COLLATE "C", namespace COLLATE "C", model, gpu_micros, placed_at, ended_at, lost_ms, submitted_by, labels,
+               SELECT queue COLLATE "C", namespace COLLATE "C", model, gpu_micros, placed_at, ended_at, lost_ms, gpu_busy, submitted_by, labels,
                       CASE WHEN $7 THEN (resources->>'cpu')::float8 END AS cpu_millis
                FROM claim_history
                WHERE ended_at > from_epoch_millis($1)
-               UNION ALL SELECT c.queue, p.namespace, model, gpu_micros, placed_at, now(), NULL, p.submitted_by, p.labels,
+               UNION ALL SELECT c.queue, p.namespace, model, gpu_micros, placed_at, now(), NULL, gpu_busy, p.submitted_by, p.labels,
                                 CASE WHEN $7 THEN (c.resources->>'cpu')::float8 END
                FROM claims c JOIN pods p ON p.uid = c.pod
-               UNION ALL SELECT queue, namespace, model, gpu_micros, placed_at, resized_at, NULL, submitted_by, labels,
+               UNION ALL SELECT queue, namespace, model, gpu_micros, placed_at, resized_at, NULL, NULL, submitted_by, labels,
                                 CASE WHEN $7 THEN cpu_millis::float8 END
                FROM size_corrections
                WHERE resized_at > from_epoch_millis($1)
@@ -68,6 +68,10 @@ async fn read(
                     AS "gpu_hours!",
                   coalesce(sum(gpu_micros::float8 * lost_ms) FILTER (WHERE ended_at <= until), 0) / 3.6e12::float8
                     AS "lost_gpu_hours!",
+                  coalesce(sum(gpu_micros * date_part('epoch', least(ended_at, until) - greatest(placed_at, since)))
+                      FILTER (WHERE gpu_busy IS NOT NULL), 0) / 3.6e9::float8 AS "measured_gpu_hours!",
+                  coalesce(sum(gpu_micros * gpu_busy * date_part('epoch', least(ended_at, until) - greatest(placed_at, since))), 0)
+                      / 3.6e11::float8 AS "used_gpu_hours!",
                   CASE WHEN $7 THEN coalesce(sum(cpu_millis * date_part('epoch', least(ended_at, until) - greatest(placed_at, since))), 0) / 3.6e6::float8 END
                     AS cpu_hours
            FROM runs, period
@@ -103,6 +107,42 @@ impl Ledger {
         detail: &UsageDetail,
     ) -> Result<Vec<UsageRecord>> {
         read(&self.pool, since, Some(until), namespaces, None, detail).await
+    }
+
+    /// The runs whose measured cards did nothing for the most GPU-hours of a period, largest first.
+    pub async fn largest_waste(
+        &self,
+        since: Timestamp,
+        until: Timestamp,
+        namespaces: Option<&[String]>,
+        limit: i64,
+    ) -> Result<Vec<WasteRecord>> {
+        sqlx::query_as!(
+            WasteRecord,
+            r#"WITH runs AS (
+                   SELECT pod, namespace COLLATE "C", queue COLLATE "C", submitted_by, gpu_micros, gpu_busy, placed_at, ended_at
+                   FROM claim_history WHERE ended_at > from_epoch_millis($1) AND gpu_busy < 100
+                   UNION ALL
+                   SELECT pod, namespace, c.queue, p.submitted_by, gpu_micros, gpu_busy, placed_at, now()
+                   FROM claims c JOIN pods p ON p.uid = c.pod WHERE gpu_busy < 100
+               ), largest AS (
+                   SELECT * FROM runs, LATERAL (
+                       SELECT gpu_micros / 3.6e9::float8 * date_part('epoch',
+                           least(ended_at, from_epoch_millis($2)) - greatest(placed_at, from_epoch_millis($1))) AS gpu_hours
+                   ) AS in_period
+                   WHERE gpu_hours > 0 AND ($3::text[] IS NULL OR namespace = ANY ($3))
+                   ORDER BY gpu_hours * (100 - gpu_busy) DESC LIMIT $4
+               )
+               SELECT namespace AS "namespace!", (SELECT name FROM pods WHERE uid = pod) AS pod, queue AS "queue!",
+                      coalesce(submitted_by, '') AS "user!", gpu_hours AS "gpu_hours!",
+                      gpu_hours * gpu_busy / 100 AS "used_gpu_hours!"
+               FROM largest ORDER BY gpu_hours * (100 - gpu_busy) DESC"#,
+            since.as_millis() as i64,
+            until.as_millis() as i64,
+            namespaces,
+            limit,
+        )
+        .fetch_all(&self.pool).await.step("finding unused GPU time")
     }
 
     /// Includes the queue's descendants.

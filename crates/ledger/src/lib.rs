@@ -23,6 +23,7 @@
 //! | `claims.leaves_at` | the end of the grace period |
 //! | `plugin_turns`, `plugin_doubts` | plugin leases and invalidations |
 
+mod advance_reservations;
 mod agents;
 mod allocations;
 mod arrays;
@@ -40,6 +41,7 @@ mod events;
 mod failover;
 mod feed;
 mod gpu_time;
+mod idle_runs;
 mod job_records;
 mod job_steps;
 mod journal;
@@ -50,8 +52,11 @@ mod lookups;
 mod mirror_feed;
 mod node_records;
 mod node_resources;
+mod notices;
 mod object_records;
 mod objects;
+mod past_runs;
+mod past_usage;
 mod plugins;
 mod pod_records;
 mod pruning;
@@ -74,6 +79,7 @@ mod watch;
 mod workload_records;
 mod workloads;
 
+pub use advance_reservations::CalendarRows;
 pub use agents::{OutputPiece, OutputTable, PlacedRun};
 pub use arrays::{FoundArray, NewArray};
 pub use attachments::{NewAttachment, SMALL_ATTACHMENT_BYTES};
@@ -87,6 +93,7 @@ pub use election::{Election, Fence, LeaderGuard};
 pub use error::{Error, Result};
 pub use feed::ViewFeed;
 pub use gpu_time::{BudgetedQueue, UsageDetail};
+pub use idle_runs::WatchedRun;
 pub use job_records::JobSelection;
 pub use leadership::{Epoch, LeaderRole};
 pub use listing::{Filter, Key, Records};
@@ -94,6 +101,7 @@ pub use mirror_feed::{
     CardHolder, KubeletAgent, MirrorChanges, MirrorContents, MirrorFeed, MirroredAllocation,
 };
 pub use node_resources::{CheckedNode, NodePage};
+pub use notices::{Notice, NoticeKind};
 pub use objects::{ByName, ObjectRow};
 pub use plugins::{DeclaredNode, PLUGIN_LEASE_DURATION, PluginLease, PluginNode, SentNode};
 pub use requests::RequestId;

@@ -2,6 +2,7 @@
 
 use berth_model::catalog::Catalog;
 use berth_model::dra::ClaimAllocation;
+use berth_model::idle::Idle;
 use berth_model::labels::Labels;
 use berth_model::node_info::NodeInfo;
 use berth_model::object::{Kind, ObjectKey};
@@ -38,6 +39,7 @@ pub struct MirroredAllocation {
     pub is_acknowledged: bool,
     /// What the agent last said of the pod's use of more GPU memory than its share.
     pub gpu_memory_excess: Option<String>,
+    pub idle: Option<Idle>,
 }
 
 /// A pod that is placed on cards of a node with no agent.
@@ -170,7 +172,8 @@ async fn read_allocations(pool: &PgPool, pods: Option<&[Uuid]>) -> Result<Vec<Mi
                   eviction->>'cause' AS cause, eviction->>'message' AS message,
                   (eviction->>'namespace') || '/' || (eviction->>'name') AS preemptor,
                   wiring IS NOT NULL AS "node_has_agent!", status IS NOT NULL AS "is_acknowledged!",
-                  lenient_jsonb(status)->>'overrun' AS gpu_memory_excess
+                  lenient_jsonb(status)->>'overrun' AS gpu_memory_excess,
+                  CASE WHEN strpos(terms, '"idle":') > 0 THEN lenient_jsonb(terms)->>'idle' END AS idle
            FROM claims c JOIN node_books n ON n.id = c.node WHERE has_agent AND ($1::uuid[] IS NULL OR pod = ANY ($1))"#,
         pods,
     )
@@ -192,6 +195,7 @@ async fn read_allocations(pool: &PgPool, pods: Option<&[Uuid]>) -> Result<Vec<Mi
             node_has_agent: row.node_has_agent,
             is_acknowledged: row.is_acknowledged,
             gpu_memory_excess: row.gpu_memory_excess,
+            idle: or_default(row.idle.as_deref())?,
         })
     });
     allocations.collect()

@@ -52,6 +52,7 @@ impl ObjectRow {
             }
             Spec::PriorityClass(class) => row(to_json(class)),
             Spec::Rule(rule) => row(to_json(rule)),
+            Spec::Reservation(reservation) => row(to_json(reservation)),
             Spec::Data(data) => row(to_json(data)),
             Spec::Pod(_) | Spec::Job(_) => unreachable!("workloads are stored apart"),
         }

@@ -112,6 +112,7 @@ impl Ledger {
         self.prune_pods(retention.history).await?;
         self.prune_jobs(retention.history).await?;
         self.prune_bindings().await?;
+        self.prune_advance_reservations(retention.history).await?;
         self.prune_arrays().await?;
         self.prune_attachments().await?;
         self.prune_queue_usage().await?;

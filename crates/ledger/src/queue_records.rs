@@ -58,6 +58,7 @@ pub async fn read(connection: &mut PgConnection) -> Result<HashMap<String, Queue
         let (mode, _) = tree.mode(tree.leaf_or_unknown(&queue.name));
         let record = QueueRecord {
             mode,
+            standing: tree.standing(&queue.name),
             waiting: (share.demand.get(names::PODS) - share.used.get(names::PODS)) as i64,
             guarantee: share.guarantee,
             share: share.share,

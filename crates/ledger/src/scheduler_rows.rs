@@ -27,7 +27,9 @@ pub async fn read_queues(
     let wanted: Option<Vec<&str>> =
         names.as_ref().map(|names| names.iter().map(String::as_str).collect());
     let rows = sqlx::query!(
-        r#"SELECT name, spec, used::text AS "used!", over_budget FROM objects JOIN queue_books USING (name)
+        r#"SELECT name, spec, used::text AS "used!", over_budget,
+                  (SELECT share FROM past_usage p WHERE p.queue = name) AS past_usage
+           FROM objects JOIN queue_books USING (name)
            WHERE kind = 'Queue' AND namespace = '' AND ($1::text[] IS NULL OR name = ANY ($1))"#,
         wanted as _,
     )
@@ -42,6 +44,7 @@ pub async fn read_queues(
             spec: from_json(&row.spec)?,
             used: from_json(&row.used)?,
             is_over_budget: row.over_budget,
+            past_usage: row.past_usage,
         });
     }
     changes.removed_queues = missing.into_iter().collect();
@@ -88,7 +91,7 @@ pub async fn read_bindings(
     Ok(())
 }
 
-/// Reads only the pods that matter to a queue: waiting pods, and members of gangs.
+/// Reads only the pods that matter to a queue: waiting and evicted pods, and members of gangs.
 pub async fn read_pods(
     connection: &mut PgConnection,
     uids: Option<&[Uuid]>,
@@ -105,7 +108,7 @@ pub async fn read_pods(
                       epoch_millis(coalesce(requeued_at, created_at)) AS "queued_at!"
                FROM pods p LEFT JOIN LATERAL (SELECT state FROM claims WHERE pod = p.uid LIMIT 1) AS c ON true
                WHERE ($1::uuid[] IS NULL OR uid = ANY ($1))
-                 AND (binding IS NOT NULL OR outcome IS NULL) AND (binding IS NOT NULL OR c.state IS NULL)"#,
+                 AND (binding IS NOT NULL OR outcome IS NULL) AND (binding IS NOT NULL OR c.state IS NULL OR c.state = 'releasing')"#,
             chunk,
         )
         .fetch(&mut *connection);

@@ -23,7 +23,10 @@ use crate::objects::read_catalog;
 use crate::scheduler_rows::read_bindings;
 use crate::sql::{duration, timestamp};
 use crate::usage::read_nodes;
-use crate::{Ledger, Result, allocations, gpu_time, reservations};
+use crate::{
+    Ledger, Result, advance_reservations, allocations, gpu_time, past_runs, past_usage,
+    reservations,
+};
 
 type AllocationsByPod = HashMap<PodUid, Arc<Allocation>>;
 
@@ -75,6 +78,9 @@ impl Ledger {
             let spent = gpu_time::gpu_hours_since(&mut *tx, name, since).await?;
             snapshot.spent.insert(name.clone(), spent);
         }
+        snapshot.advance_reservations = advance_reservations::read(&mut tx).await?;
+        snapshot.past_usage = past_usage::read(&mut tx).await?;
+        snapshot.past_runs = past_runs::read(&mut *tx).await?;
         let mut indexes = Indexes::default();
         add_objects(&mut tx, &mut snapshot, &mut indexes).await?;
         let allocations = allocations::read(&mut tx, None).await?;

@@ -13,7 +13,7 @@ use crate::{Error, Ledger, Result};
 /// The type of the items in a part's JSON array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Content {
-    /// Queues, bindings, priority classes, Secrets and ConfigMaps.
+    /// Queues, bindings, priority classes, Reservations, Secrets and ConfigMaps.
     Catalog,
     Rules,
     /// device-registry prepares an inventory for each node.
@@ -26,9 +26,11 @@ pub enum Content {
 impl Content {
     pub fn of(object: &Object) -> Self {
         match object.spec {
-            Spec::Queue(_) | Spec::Binding(_) | Spec::PriorityClass(_) | Spec::Data(_) => {
-                Self::Catalog
-            }
+            Spec::Queue(_)
+            | Spec::Binding(_)
+            | Spec::PriorityClass(_)
+            | Spec::Reservation(_)
+            | Spec::Data(_) => Self::Catalog,
             Spec::Rule(_) => Self::Rules,
             Spec::Node(_) => Self::Nodes,
             Spec::Pod(_) | Spec::Job(_) => Self::Workloads,

@@ -10,6 +10,7 @@ use berth_model::allocation::EvictionCause;
 use berth_model::batch::Plan;
 use berth_model::dra::ClaimAllocation;
 use berth_model::error::Refusal;
+use berth_model::idle::IdlePolicy;
 use berth_model::job::JobSpec;
 use berth_model::node::Inventory;
 use berth_model::node::NodeId;
@@ -46,6 +47,8 @@ pub enum Command<'a> {
     RequeueEvicted(Vec<RunId>),
     /// Takes evictions back. Needs the pods, and every reservation.
     CancelEvictions(Vec<PodUid>),
+    /// Marks runs as idle by a policy, or with none as busy again. Needs the pods.
+    MarkIdle(Vec<(RunId, Option<IdlePolicy>)>),
     /// Needs the pods.
     Delete(Vec<PodUid>),
 

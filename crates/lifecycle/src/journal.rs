@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use berth_model::allocation::Admission;
 use berth_model::changes::Churn;
+use berth_model::idle::Idle;
 use berth_model::inter_pod::ChangedPods;
 use berth_model::node::NodeId;
 use berth_model::pod::{PodPhase, PodUid};
@@ -52,6 +53,11 @@ pub struct Touched {
     pub jobs: bool,
     /// Pod assignment rules changed.
     pub rules: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub advance_reservations: bool,
+    /// Some pod has become idle, and gives way to waiting work.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub idle_pods: bool,
     /// Some of the entry's pods were added or edited.
     pub pod_labels: bool,
     #[serde(rename = "turnover")]
@@ -83,6 +89,8 @@ impl Touched {
         self.allocations |= other.allocations;
         self.jobs |= other.jobs;
         self.rules |= other.rules;
+        self.advance_reservations |= other.advance_reservations;
+        self.idle_pods |= other.idle_pods;
         self.pod_labels |= other.pod_labels;
         self.churn.started += other.churn.started;
         self.churn.ended += other.churn.ended;
@@ -140,6 +148,10 @@ impl Touched {
             self.freed_nodes.insert(node);
             self.changed_pods.add(&before.meta.attributes);
             self.changed_pods.add(&after.meta.attributes);
+        }
+        if before.meta.idle != after.meta.idle {
+            self.allocations = true;
+            self.idle_pods |= after.meta.idle.is_some_and(Idle::gives_way);
         }
         if before.plugin_allocations != after.plugin_allocations {
             self.freed_nodes.insert(node);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_model::allocation::EvictionCause;
 use berth_model::dra::ClaimAllocation;
 use berth_model::gates::Gates;
 use berth_model::labels::Labels;
@@ -56,6 +57,7 @@ pub struct PodRow {
     /// The number of the pod's present or next allocation.
     pub attempt: i32,
     pub evictions: u32,
+    pub moves: u32,
     /// When the pod was submitted, or last requeued.
     pub queued_at: Timestamp,
     pub outcome: Option<Outcome>,
@@ -68,6 +70,13 @@ pub struct PodRow {
     pub retry_policy: RetryPolicy,
     /// How many of its retries the pod has used.
     pub retries: u32,
+}
+
+impl PodRow {
+    /// The count that an eviction for `cause` adds to.
+    pub(crate) fn count_of(&mut self, cause: EvictionCause) -> &mut u32 {
+        if cause == EvictionCause::Moved { &mut self.moves } else { &mut self.evictions }
+    }
 }
 
 /// What was submitted for a pod. All the pods of a Job share one.

@@ -10,9 +10,9 @@ use berth_model::queue::{BindingPhase, QueueMode};
 use berth_model::reason::{Cause, Reason};
 use berth_model::records::{
     BindingRecord, ChangeRecord, DeviceRecord, EventRecord, JobRecord, NodeRecord, PodRecord,
-    QueueRecord, RuleRecord, Stored, TerminatingPod,
+    QueueRecord, ReservationRecord, RuleRecord, Stored, TerminatingPod,
 };
-use berth_model::time::millis;
+use berth_model::time::{format_moment, millis};
 use serde_json::{Map, Value, json};
 
 use crate::json::take;
@@ -77,6 +77,9 @@ pub fn pod(record: &PodRecord) -> Value {
     if record.is_terminating {
         conditions.push(json!({"type": "DisruptionTarget", "status": "True", "reason": "Evicted", "message": "it keeps its place until its grace period ends"}));
     }
+    if let Some(idle) = record.idle {
+        conditions.push(json!({"type": "Idle", "status": "True", "reason": "GpusIdle", "message": idle.warning()}));
+    }
     if record.is_resizing {
         conditions.push(json!({"type": "PodResizeInProgress", "status": "True", "message": "its agent has yet to apply a resize"}));
     }
@@ -108,6 +111,7 @@ fn pod_annotations(record: &PodRecord, submitted: Value) -> Map<String, Value> {
         (names::ASSIGNED_QUEUE, Some(record.queue.clone())),
         (names::DEVICES, has_cards.then(|| serde_json::to_string(&record.grants).ok()).flatten()),
         (names::PREEMPTIONS, (record.evictions > 0).then(|| record.evictions.to_string())),
+        (names::MOVES, (record.moves > 0).then(|| record.moves.to_string())),
         (names::SUBMITTED_BY, record.submitted_by.clone()),
         (names::TRACE_ID, record.trace_id.clone()),
         (names::APPLIED_RULES, list(&record.assignment.applied)),
@@ -249,10 +253,27 @@ pub fn queue(record: &QueueRecord) -> Value {
         "running": running,
         "pending": record.waiting,
     });
+    if let Some(standing) = record.standing {
+        queue["status"]["standing"] = ((standing * 100.0).round() / 100.0).into();
+    }
     if let Some(spent) = record.spent {
         queue["status"]["gpuHoursSpent"] = spent.into();
     }
     queue
+}
+
+pub fn reservation(record: &ReservationRecord) -> Value {
+    let mut object = stored(&record.stored);
+    let reservation = &record.reservation;
+    object["status"] = json!({
+        "state": record.state(),
+        "end": format_moment(reservation.end()),
+        "members": reservation.count,
+        "missing": record.missing,
+        "nodes": record.nodes,
+        "running": record.running,
+    });
+    object
 }
 
 pub fn event(EventRecord { id, time, namespace, pod, reason, message }: &EventRecord) -> Value {

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::durations::JobClass;
+use crate::idle::Idle;
 use crate::inter_pod::PodAttributes;
 use crate::is_default;
 use crate::placement::Placement;
 use crate::pod::{Lane, PodUid};
 use crate::queue::BindingKey;
-use crate::shape::PreemptionPolicy;
+use crate::shape::{PreemptionPolicy, Shape};
 use crate::time::Timestamp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,6 +36,17 @@ pub struct AllocationMeta {
     pub evictions: u32,
     #[serde(skip_serializing_if = "is_default", rename = "presence")]
     pub attributes: Arc<PodAttributes>,
+    /// The pod's shape, if the pod may be moved, since its new place must be found.
+    #[serde(skip_serializing_if = "is_default")]
+    pub movable: Option<Arc<Shape>>,
+    /// How often the pod has been moved since it last waited its turn.
+    #[serde(skip_serializing_if = "is_default")]
+    pub moves: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub idle: Option<Idle>,
+    /// The name of the advance reservation that the pod was placed in.
+    #[serde(skip_serializing_if = "is_default")]
+    pub advance_reservation: Option<Arc<str>>,
 }
 
 /// How a pod got its allocation.
@@ -57,8 +70,8 @@ impl AllocationMeta {
             gang: lane.gang(),
             preemption: lane.shape.preemption,
             admission: Admission::Prebound,
-            evictions: 0,
             attributes: lane.shape.attributes.clone(),
+            ..Self::default()
         }
     }
 }
@@ -82,6 +95,19 @@ pub struct Allocation {
 }
 
 impl Allocation {
+    pub fn class(&self) -> JobClass {
+        JobClass {
+            queue: self.queue.clone(),
+            gpu_micros: self.placement.gpu_micros,
+            submitter: self.meta.attributes.submitter.clone(),
+        }
+    }
+
+    /// Whether the pod has a card, or a device such as a MIG instance.
+    pub fn has_devices(&self) -> bool {
+        self.placement.charge().iter().any(|(resource, _)| resource.contains('/'))
+    }
+
     /// When the capacity is expected to be free again.
     pub fn frees_at(&self) -> Option<Timestamp> {
         self.ends_at.into_iter().chain(self.grace_ends_at).min()
@@ -108,6 +134,12 @@ pub enum EvictionCause {
     /// The pod's gang lost a member that was not replaced in time, so the remaining members were
     /// evicted to release their capacity.
     GangReleased,
+    /// The pod's GPUs were idle, and other work waited for its room.
+    Idle,
+    /// To make room for a waiting group. The pod's next place is reserved.
+    Moved,
+    /// An advance reservation needs the room.
+    Reserved,
     QueueDrained,
     NodeDrained,
     DeviceFailed,

@@ -30,6 +30,8 @@ pub enum Directive {
     EvictBrokenGang(Arc<BindingKey>),
     /// Evict what runs in this queue.
     Drain(Arc<str>),
+    /// Evict what runs on the nodes whose maintenance is near.
+    ClearForMaintenance,
 }
 
 /// `min_members` of the members are placed together, or none is. A lone pod is a group of one.
@@ -48,6 +50,8 @@ pub struct Group {
     pub queued_at: Option<Timestamp>,
     /// Whether an unschedulable result should say why, which costs a look at every class of node.
     pub explain: bool,
+    /// The reservations of colleagues in its queue whose turn comes after this group's.
+    pub ahead_of: Vec<ReservationId>,
 }
 
 impl Group {
@@ -116,6 +120,8 @@ pub struct PlannedGroup {
     pub evictions: Vec<Eviction>,
     pub ended_reservations: Vec<ReservationId>,
     pub reservation: Option<Arc<Reservation>>,
+    /// The next place of each evicted pod that is moved.
+    pub moves: Vec<Arc<Reservation>>,
 }
 
 impl PlannedGroup {
@@ -123,6 +129,15 @@ impl PlannedGroup {
         self.evictions.is_empty()
             && self.ended_reservations.is_empty()
             && self.reservation.is_none()
+    }
+
+    /// The group's reservation, and those of the pods that it moves.
+    pub fn new_reservations(&self) -> impl Iterator<Item = &Arc<Reservation>> {
+        self.reservation.iter().chain(&self.moves)
+    }
+
+    pub fn member_uids(&self) -> Vec<PodUid> {
+        self.members.iter().map(|(member, _)| member.uid).collect()
     }
 
     /// How many members start or get a reservation.
@@ -133,7 +148,7 @@ impl PlannedGroup {
 
     /// The nodes on which the group reserves capacity that pods are evicted from.
     pub fn preempted_nodes(&self) -> impl Iterator<Item = NodeId> {
-        let reservations = self.reservation.iter().filter(|reservation| reservation.is_preemption);
+        let reservations = self.new_reservations().filter(|reservation| reservation.is_preemption);
         reservations
             .flat_map(|reservation| reservation.placements())
             .map(|placement| placement.node)
@@ -144,6 +159,7 @@ impl PlannedGroup {
             preemption: member.shape.preemption,
             attributes: member.shape.attributes.clone(),
             evictions: member.evictions,
+            movable: member.shape.preemption.is_movable.then(|| member.shape.clone()),
             ..self.meta.clone()
         }
     }
@@ -160,6 +176,8 @@ pub struct WaitFor {
     pub victims: bool,
     /// Some pod of a lower priority runs in the group's queue.
     pub has_lower_priority_pods: bool,
+    /// Some pods are movable, so capacity that is freed on any node may help.
+    pub moves: bool,
     pub reservation: ReservationNeed,
     /// When a victim's minimum run time or a backfill's duration ends, or an eviction becomes worth
     /// its cost.

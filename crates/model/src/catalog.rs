@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::format_amount;
 use crate::error::{FieldError, Refusal};
 use crate::flavor::apply_flavors;
+use crate::idle::IdlePolicy;
 use crate::object::{Kind, Object, Spec};
 use crate::pod::PodDraft;
 use crate::queue::{BindingSpec, LocalQueue, PodDefaults, QueueBlocker, QueueSpec};
@@ -270,6 +272,18 @@ impl Catalog {
             cpu_milli_per_gpu: near.cpu_milli_per_gpu.or(far.pods.cpu_milli_per_gpu),
             memory_bytes_per_gpu: near.memory_bytes_per_gpu.or(far.pods.memory_bytes_per_gpu),
         })
+    }
+
+    pub fn idle_policy(&self, queue: &str) -> IdlePolicy {
+        self.ancestry(queue).find_map(|name| self.queues.get(name)?.idle).unwrap_or_default()
+    }
+
+    /// The half-life of `queue`'s past usage, which its parent sets. `None` if it is not counted.
+    pub fn usage_half_life(&self, queue: &str, of_top_level: Option<Duration>) -> Option<Duration> {
+        match &self.queues.get(queue)?.parent {
+            Some(parent) => self.queues.get(parent)?.usage_half_life,
+            None => of_top_level,
+        }
     }
 
     pub fn pod_priority(&self, pod: &PodDraft) -> Result<i32, FieldError> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::advance::AdvanceReservation;
 use crate::allocation::Allocation;
 use crate::amounts::Amounts;
 use crate::inter_pod::ChangedPods;
@@ -28,6 +29,8 @@ pub struct QueueState {
     /// The usage of this queue's pods, without the pods of its descendants.
     pub used: Amounts,
     pub is_over_budget: bool,
+    /// The share of the cluster that the queue has borrowed, as a decaying mean. `None` if its past does not count.
+    pub past_usage: Option<f64>,
 }
 
 impl QueueState {
@@ -69,6 +72,10 @@ pub struct Changes {
     pub changed_pods: ChangedPods,
     pub reservations: Vec<Arc<Reservation>>,
     pub removed_reservations: Vec<ReservationId>,
+    /// All of them, oldest first, if any has changed.
+    pub advance_reservations: Option<Vec<AdvanceReservation>>,
+    /// Some pod has become idle, and gives way to waiting work.
+    pub has_new_idle_pods: bool,
     /// Set when the version may have changed. See [`crate::batch::Plan`].
     pub plan_version: Option<i64>,
     pub churn: Churn,

@@ -63,6 +63,7 @@ pub struct QueueSummary {
     pub used: f64,
     pub demand: f64,
     pub limit: Option<f64>,
+    pub standing: Option<f64>,
     pub running: i64,
     pub waiting: i64,
 }
@@ -92,6 +93,7 @@ impl QueueSummary {
             used: gpus(&record.used),
             demand: gpus(&record.demand),
             limit: spec.limit.named(names::GPU).map(cards),
+            standing: record.standing,
             running: record.used.get(names::PODS) as i64,
             waiting: record.waiting,
         }

@@ -105,6 +105,9 @@ pub struct Constraints {
     /// Set if the pod has plain processes that not every agent can run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runs_as: Option<RunsAs>,
+    /// The name of the advance reservation that the pod must run in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub advance_reservation: Option<String>,
     /// The nodes that the pod's resource plugins rule out, once the plugins have answered.
     #[serde(skip)]
     pub plugin_excluded_nodes: Option<BTreeSet<String>>,

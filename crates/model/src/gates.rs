@@ -82,6 +82,9 @@ pub struct Gates {
     /// The end of a pod's back-off.
     #[serde(skip_serializing_if = "is_default")]
     pub retry_at: Option<Timestamp>,
+    /// The pod has given way for idling. It may start again, but evicts nobody to do so.
+    #[serde(skip_serializing_if = "is_default")]
+    pub was_idle: bool,
 }
 
 impl Gates {

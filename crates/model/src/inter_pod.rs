@@ -31,6 +31,9 @@ pub struct PodAttributes {
     /// The pod's role in its gang.
     #[serde(skip_serializing_if = "is_default")]
     pub role: Option<String>,
+    /// The name of a token. A pod of Kubernetes has none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub submitter: Option<Arc<str>>,
     #[serde(skip_serializing_if = "is_default", rename = "guard")]
     pub disruption_budget: Option<DisruptionBudget>,
     #[serde(skip_serializing_if = "is_default", rename = "manners")]

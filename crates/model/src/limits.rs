@@ -107,3 +107,6 @@ pub const SELECTOR_BYTES: usize = 10 << 10;
 pub const DEVICE_REQUESTS_PER_POD: usize = 128;
 /// The estimated cost of all of a pod's selectors for one device. Each runs on every device.
 pub const SELECTOR_COST_PER_POD: u64 = 10_000;
+
+/// The Reservations that have yet to end. Each may be tried on every node.
+pub const ADVANCE_RESERVATIONS: usize = 200;

@@ -44,6 +44,12 @@ pub const ROUTE_LABEL: &str = "berth.dev/route";
 
 pub const PREEMPTIBLE_LABEL: &str = "berth.dev/preemptible";
 
+pub const MOVABLE_LABEL: &str = "berth.dev/movable";
+pub const RESERVATION_LABEL: &str = "berth.dev/reservation";
+/// In a simulation and on pretend cards: the pod's cards fall idle once it has run this long.
+pub const IDLE_AFTER: &str = "berth.dev/idle-after";
+/// What the scheduler takes a node to be tainted with during its maintenance.
+pub const MAINTENANCE_TAINT: &str = "berth.dev/maintenance";
 pub const DURATION: &str = "berth.dev/duration";
 pub const SUBMIT_AT: &str = "berth.dev/submit-at";
 pub const MIN_MEMBER: &str = "berth.dev/min-member";
@@ -96,6 +102,7 @@ pub const REQUIRED_TOPOLOGY: &str = "berth.dev/required-topology";
 pub const PREFERRED_TOPOLOGY: &str = "berth.dev/preferred-topology";
 pub const REPLACE_WITHIN: &str = "berth.dev/replace-within";
 pub const PREEMPTIONS: &str = "berth.dev/preemptions";
+pub const MOVES: &str = "berth.dev/moves";
 pub const DEVICES: &str = "berth.dev/devices";
 pub const PLACED_AT: &str = "berth.dev/placed-at";
 pub const ASSIGNED_QUEUE: &str = "berth.dev/assigned-queue";
@@ -127,6 +134,8 @@ pub const GANG_FAILED: &str = "GangFailed";
 /// Why a pod is stopped whose gang's leader has succeeded. The pod then succeeds too.
 pub const LEADER_SUCCEEDED: &str = "LeaderSucceeded";
 pub const EVICTED: &str = "Evicted";
+/// The reason of a pod that was stopped for good because its GPUs were idle.
+pub const IDLE: &str = "Idle";
 pub const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
 pub const CANCELLED: &str = "Cancelled";
 pub const DEPENDENCY_FAILED: &str = "DependencyFailed";

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::accounts::NodeAccounts;
 use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::device_topology::{CardTopology, DeviceTopology};
+use crate::idle::RunActivity;
 use crate::labels::Labels;
 use crate::node::{CardSpec, Inventory};
 use crate::run_usage::RunUsage;
@@ -222,6 +223,9 @@ impl Lease {
 pub struct NodeMetrics {
     pub cards: Vec<CardMetrics>,
     pub pods: Vec<PodMetrics>,
+    /// For the runs whose cards are measured.
+    #[serde(skip_serializing_if = "is_default")]
+    pub activity: Vec<RunActivity>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::advance::AdvanceReservation;
 use crate::error::{FieldError, Refusal};
 use crate::inputs::Data;
 use crate::job::JobSpec;
@@ -24,10 +25,11 @@ pub enum Kind {
     ClusterPodAssignmentRule,
     Secret,
     ConfigMap,
+    Reservation,
 }
 
 impl Kind {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Node,
         Self::Pod,
         Self::Job,
@@ -38,6 +40,7 @@ impl Kind {
         Self::ClusterPodAssignmentRule,
         Self::Secret,
         Self::ConfigMap,
+        Self::Reservation,
     ];
 
     pub fn name(self) -> &'static str {
@@ -52,6 +55,7 @@ impl Kind {
             Self::ClusterPodAssignmentRule => "ClusterPodAssignmentRule",
             Self::Secret => "Secret",
             Self::ConfigMap => "ConfigMap",
+            Self::Reservation => "Reservation",
         }
     }
 
@@ -97,6 +101,7 @@ pub enum Spec {
     Binding(BindingSpec),
     PriorityClass(PriorityClass),
     Rule(Rule),
+    Reservation(AdvanceReservation),
     /// Of a Secret or a ConfigMap.
     Data(Data),
 }

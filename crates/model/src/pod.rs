@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use crate::constraints::Platform;
 use crate::dra::ClaimAllocation;
 use crate::gates::Gates;
 use crate::labels::Labels;
@@ -145,12 +146,14 @@ impl Lane {
     /// The lane of the same pod behind `gates`. `None` if that is this lane. A blocker that is no
     /// gate stays, since it outlasts them all.
     pub fn behind(&self, gates: &Gates) -> Option<Self> {
-        let blocker = gates.reason();
-        let is_lasting = self.shape.blocker.as_ref().is_some_and(|old| !old.cause.is_gate());
-        if is_lasting || blocker == self.shape.blocker {
+        let lasting = self.shape.blocker.clone().filter(|old| !old.cause.is_gate());
+        let blocker = lasting.or_else(|| gates.reason());
+        let mut preemption = self.shape.preemption;
+        preemption.never_preempts |= gates.was_idle;
+        if blocker == self.shape.blocker && preemption == self.shape.preemption {
             return None;
         }
-        let shape = Arc::new(Shape { blocker, ..Shape::clone(&self.shape) });
+        let shape = Arc::new(Shape { blocker, preemption, ..Shape::clone(&self.shape) });
         Some(Self::new(&self.namespace, &self.queue, self.binding.as_deref(), shape))
     }
 
@@ -160,6 +163,15 @@ impl Lane {
         let id = LaneId(Uuid::from_slice(&digest[..16]).expect("16 bytes"));
         let binding = binding.map(str::to_owned);
         Self { id, namespace: namespace.to_owned(), queue: queue.to_owned(), binding, shape }
+    }
+
+    /// Who takes turns with others in a queue: the submitter, or on Kubernetes the namespace.
+    pub fn person(&self) -> &str {
+        match &self.shape.attributes.submitter {
+            Some(submitter) => submitter,
+            None if self.shape.constraints.platform == Platform::Kubernetes => &self.namespace,
+            None => "",
+        }
     }
 
     pub fn gang(&self) -> Option<Arc<BindingKey>> {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::amounts::Amounts;
 use crate::flavor::Flavor;
+use crate::idle::IdlePolicy;
 use crate::inter_pod::{Selector, selects};
 use crate::labels::Labels;
 use crate::reason::Cause;
@@ -56,6 +57,12 @@ pub struct QueueSpec {
     #[serde(default, with = "as_optional_millis")]
     pub min_run_time: Option<Duration>,
     pub budget: Option<Budget>,
+    /// If set, its children's weights are scaled by what they have borrowed in the past.
+    #[serde(default, skip_serializing_if = "is_default", with = "as_optional_millis")]
+    pub usage_half_life: Option<Duration>,
+    /// Inherited from the parent if absent.
+    #[serde(skip_serializing_if = "is_default")]
+    pub idle: Option<IdlePolicy>,
     /// Node label keys, widest first, each of which names a domain only within the one before.
     /// Inherited from the parent if empty.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -56,6 +56,11 @@ pub enum Cause {
     PluginUnavailable,
     /// The pod would fit, in capacity that is reserved for other pods.
     RoomHeld,
+    /// The advance reservation that the pod names is missing, has ended, or is another queue's.
+    ReservationUnavailable,
+    ReservationNotStarted,
+    /// The pod does not fit in what is left of its advance reservation.
+    ReservationFull,
     /// The pod could evict for a fair share, but would destroy more work than its wait has cost.
     EvictionTooCostly,
     /// The pod's victims are in their grace periods.

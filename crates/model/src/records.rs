@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
+use crate::advance::AdvanceReservation;
 use crate::amounts::Amounts;
 use crate::cards::Card;
 use crate::cpu_pinning::PinnedCores;
+use crate::idle::Idle;
 use crate::job::JobProgress;
 use crate::node_info::{DeviceInfo, Lease, NodeInfo};
 use crate::placement::Grant;
@@ -16,6 +18,7 @@ use crate::pod::{Assignment, Outcome};
 use crate::queue::{Binding, QueueMode};
 use crate::reason::Reason;
 use crate::run::RunStatus;
+use crate::time::Timestamp;
 use crate::usage::NodeUsage;
 
 /// What every stored object has.
@@ -50,6 +53,8 @@ pub struct PodRecord {
     pub outcome: Option<Outcome>,
     pub reason: Option<Reason>,
     pub evictions: u32,
+    pub moves: u32,
+    pub idle: Option<Idle>,
     /// The pod has been evicted, and is in its grace period.
     pub is_terminating: bool,
     /// How long after the start of a simulation the pod was placed.
@@ -114,6 +119,34 @@ pub struct QueueRecord {
     pub spent: Option<f64>,
     pub is_over_budget: bool,
     pub is_terminating: bool,
+    /// What its weight is scaled by for its past usage, from 1 for none. `None` if that does not count.
+    pub standing: Option<f64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ReservationRecord {
+    pub stored: Stored,
+    pub reservation: AdvanceReservation,
+    pub now: Timestamp,
+    /// Where it would be if it were needed now.
+    pub nodes: Vec<String>,
+    /// How many of its members have no node.
+    pub missing: u32,
+    pub running: usize,
+}
+
+impl ReservationRecord {
+    pub fn state(&self) -> &'static str {
+        if self.now >= self.reservation.end() {
+            "Ended"
+        } else if self.missing > 0 {
+            "Short"
+        } else if self.now >= self.reservation.start {
+            "Active"
+        } else {
+            "Booked"
+        }
+    }
 }
 
 /// One event in a pod's history.
@@ -140,6 +173,9 @@ pub struct UsageRecord {
     pub gpu_hours: f64,
     /// What evictions threw away, of the runs that ended in the period.
     pub lost_gpu_hours: f64,
+    /// The part of `gpu_hours` whose cards were measured, and the part of that in which they were busy.
+    pub measured_gpu_hours: f64,
+    pub used_gpu_hours: f64,
     /// Core-hours that were requested, if they are summed.
     pub cpu_hours: Option<f64>,
 }
@@ -184,4 +220,16 @@ pub struct ChangeRecord {
     pub namespace: String,
     pub name: String,
     pub trace_id: Option<String>,
+}
+
+/// A run whose cards were measured, and were not always busy.
+#[derive(Clone, Debug)]
+pub struct WasteRecord {
+    pub namespace: String,
+    /// `None` once the pod has been deleted.
+    pub pod: Option<String>,
+    pub queue: String,
+    pub user: String,
+    pub gpu_hours: f64,
+    pub used_gpu_hours: f64,
 }

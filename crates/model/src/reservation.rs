@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::allocation::AllocationMeta;
+use crate::constraints::Platform;
 use crate::inter_pod::PodAttributes;
 use crate::placement::Placement;
 use crate::pod::PodUid;
+use crate::shape::Shape;
 use crate::time::Timestamp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -52,6 +54,17 @@ pub struct Reservation {
 impl Reservation {
     pub fn id(&self) -> ReservationId {
         ReservationId::for_group(self.first_pod())
+    }
+
+    /// Whether this is the next place of a pod that is being moved.
+    pub fn is_move(&self) -> bool {
+        self.meta.moves > 0
+    }
+
+    /// The shape of a moved pod of Kubernetes. Its controller makes a new pod, which gets this place.
+    pub fn successors_shape(&self) -> Option<&Shape> {
+        let shape = self.meta.movable.as_deref().filter(|_| self.is_move())?;
+        (shape.constraints.platform == Platform::Kubernetes).then_some(shape)
     }
 
     pub fn first_pod(&self) -> PodUid {

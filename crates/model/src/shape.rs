@@ -85,6 +85,12 @@ pub struct PreemptionPolicy {
     /// How often the pod saves its work. Never zero.
     #[serde(skip_serializing_if = "is_default", default, with = "as_optional_millis")]
     pub checkpoint_every: Option<Duration>,
+    /// The pod can bear a restart on other cards.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_movable: bool,
+    /// See [`names::IDLE_AFTER`].
+    #[serde(skip_serializing_if = "is_default", default, with = "as_optional_millis")]
+    pub idle_after: Option<Duration>,
 }
 
 impl PreemptionPolicy {
@@ -132,6 +138,10 @@ impl Shape {
             attributes: _,
         } = self;
         FitKeyRef { resources, cards, constraints, blocker, preemption, pins_cpu, plugins, claims }
+    }
+
+    pub fn set_submitter(&mut self, submitter: Option<Arc<str>>) {
+        Arc::make_mut(&mut self.attributes).submitter = submitter;
     }
 
     pub fn set_runs_as(&mut self, runs_as: Option<RunsAs>) {

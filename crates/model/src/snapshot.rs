@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::advance::AdvanceReservation;
 use crate::allocation::Allocation;
 use crate::catalog::Catalog;
+use crate::durations::PastRun;
 use crate::job::{JobProgress, JobSpec};
 use crate::node::NodeSpec;
 use crate::object::ObjectKey;
@@ -36,6 +38,15 @@ pub struct Snapshot {
     pub pods: Vec<SnapshotPod>,
     #[serde(rename = "holds")]
     pub reservations: Vec<Arc<Reservation>>,
+    /// Oldest first.
+    pub advance_reservations: Vec<AdvanceReservation>,
+    /// See [`crate::changes::QueueState::past_usage`].
+    pub past_usage: BTreeMap<String, f64>,
+    /// For the top-level queues. Without it their past usage stays as it is.
+    #[serde(default, with = "as_optional_millis")]
+    pub usage_half_life: Option<Duration>,
+    /// The newest, oldest first.
+    pub past_runs: Vec<PastRun>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -12,6 +12,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 #[serde(transparent)]
 pub struct Timestamp(u64);
 
+/// The year 2001. No live cluster is that old, and no simulation lasts that long.
+const SIMULATIONS_END: Timestamp = Timestamp(1_000_000_000_000);
+
 impl Timestamp {
     pub const ZERO: Self = Self(0);
     pub const MAX: Self = Self(u64::MAX);
@@ -91,6 +94,15 @@ pub mod as_optional_millis {
     ) -> Result<Option<Duration>, D::Error> {
         Ok(Option::<u64>::deserialize(deserializer)?.map(Duration::from_millis))
     }
+}
+
+/// RFC 3339, or for a simulation's time how long after its start it is.
+pub fn format_moment(time: Timestamp) -> String {
+    let since_zero = time.since(Timestamp::ZERO);
+    if time < SIMULATIONS_END {
+        return format_span(since_zero.as_secs_f64());
+    }
+    humantime::format_rfc3339_seconds(std::time::UNIX_EPOCH + since_zero).to_string()
 }
 
 /// The two largest units, as kubectl shows an age.

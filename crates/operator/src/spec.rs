@@ -12,12 +12,14 @@ use serde_json::{Value, json};
 use crate::object;
 
 /// The settings that a spec may give. Each has a schema in the CRD.
-const SERVICE_SETTINGS: [&str; 29] = [
+const SERVICE_SETTINGS: [&str; 31] = [
     "allow_plain_http",
     "trace_url",
     "policy",
     "batch_size",
     "hold_percent",
+    "moves_per_hour",
+    "usage_half_life",
     "calls_per_second",
     "enforce_rules",
     "history",

@@ -7,6 +7,7 @@
 mod capacity;
 mod claims;
 mod cluster;
+mod defrag;
 mod deploy;
 mod device_scores;
 mod explain;
@@ -17,6 +18,7 @@ mod index;
 mod inter_pod;
 mod inter_pod_placement;
 mod mix;
+mod moves;
 mod planner;
 mod policy;
 mod profiles;
@@ -28,10 +30,12 @@ mod stranded;
 mod tests;
 mod topology;
 
+pub use defrag::{Defragmentation, defragment};
 pub use deploy::NodeCopies;
 pub use group::QuotaExcess;
 pub use inter_pod::{InterPodState, PodIndex};
 pub use inter_pod_placement::InterPodBlocker;
+pub use moves::{Movable, MoveRequest, Moves};
 pub use planner::{Choice, Planner};
 pub use policy::Policy;
 pub use request::{Locality, Placements, Replicas, Request, ShapeGroup, group_by_shape};

@@ -36,6 +36,9 @@ struct Cluster {
     fair_share: Gauges<1>,
     waiting: Gauges<1>,
     lost: Gauges<1>,
+    idle: Gauges<1>,
+    standing: Gauges<1>,
+    reservations: Gauges<1>,
     gpus: Gauges<1>,
     allocated: Gauges<1>,
     stranded: Gauges<1>,
@@ -79,6 +82,17 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| Cluster {
         "GPU-hours that evictions threw away in the last 24 hours",
         Gauges::default(),
     ),
+    idle: register(
+        "queue_gpus_idle",
+        "GPUs of a queue's pods that are idle by its policy",
+        Gauges::default(),
+    ),
+    standing: register(
+        "queue_standing",
+        "What a queue's weight is scaled by for its past usage",
+        Gauges::default(),
+    ),
+    reservations: register("reservations", "Reservations, by state", Gauges::default()),
     gpus: register("gpus", "Cards, by model", Gauges::default()),
     allocated: register("gpus_allocated", "GPUs that are allocated, by model", Gauges::default()),
     stranded: register(
@@ -122,6 +136,9 @@ impl Cluster {
             &self.fair_share,
             &self.waiting,
             &self.lost,
+            &self.idle,
+            &self.standing,
+            &self.reservations,
             &self.gpus,
             &self.allocated,
             &self.stranded,
@@ -136,6 +153,7 @@ impl Cluster {
         for queue in &state.queues {
             longest.insert(queue.name.clone(), 0.0);
             set(&self.lost, "queue", &queue.name, 0.0);
+            set(&self.idle, "queue", &queue.name, 0.0);
             set(&self.running, "queue", &queue.name, queue.used.get(names::PODS) as f64);
             set_gpus(&self.queue_gpus, &queue.name, queue.used.get(names::GPU));
             if let Some(limit) = queue.spec.limit.named(names::GPU) {
@@ -148,6 +166,16 @@ impl Cluster {
             set_gpus(&self.fair_share, &queue, record.share.get(names::GPU));
             let waiting = record.demand.get(names::GPU) - record.used.get(names::GPU);
             set_gpus(&self.waiting, &queue, waiting);
+            if let Some(standing) = record.standing {
+                set(&self.standing, "queue", &queue, standing);
+            }
+        }
+        for (queue, gpus) in ledger.idle_gpus().await? {
+            set(&self.idle, "queue", &queue, gpus);
+        }
+        let mut reservations = ledger.reservation_records(&Filter::default()).await?;
+        while let Some((_, record)) = reservations.try_next().await? {
+            self.reservations.get_or_create(&[("state", record.state().to_owned())]).inc();
         }
         for (queue, gpu_hours) in ledger.lost_gpu_hours(LOST_WORK_WINDOW).await? {
             set(&self.lost, "queue", &queue, gpu_hours);

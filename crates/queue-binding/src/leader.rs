@@ -11,6 +11,7 @@ use tokio::time::{MissedTickBehavior, sleep};
 
 use crate::dispatch::Dispatcher;
 use crate::gauges::IS_LEADER;
+use crate::{budgets, idle, notices, past_usage};
 
 const LEASE: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
@@ -68,8 +69,16 @@ impl Candidate {
         else {
             return;
         };
-        let budgets = crate::budgets::watch(&self.ledger, &self.bus);
-        tokio::join!(self.run_due_timers(&mut notifications), self.prune(), self.sample(), budgets);
+        let (ledger, bus) = (&self.ledger, &self.bus);
+        tokio::join!(
+            self.run_due_timers(&mut notifications),
+            self.prune(),
+            self.sample(),
+            budgets::watch(ledger, bus),
+            idle::watch(ledger, bus),
+            past_usage::count(ledger, bus, self.settings.usage_half_life),
+            notices::send(ledger, self.settings.notice_webhook.as_ref())
+        );
     }
 
     /// Opens gates, advances Jobs, and ends the pods of nodes that have no agent to report an end.

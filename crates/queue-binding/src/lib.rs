@@ -6,8 +6,11 @@
 mod budgets;
 mod dispatch;
 mod gauges;
+mod idle;
 mod leader;
 mod lookups;
+mod notices;
+mod past_usage;
 mod service;
 mod wire;
 

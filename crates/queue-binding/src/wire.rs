@@ -40,6 +40,7 @@ pub fn encode_batch(epoch: Epoch, batch: &Batch) -> pb::PlaceBatch {
             gang: group.gang.as_deref().map(gang),
             waiting_since: group.queued_at.map(Timestamp::as_millis),
             waiting: group.waiting as u32,
+            ahead_of: group.ahead_of.iter().map(|id| id.0.into()).collect(),
             may_hold: match group.may_reserve {
                 MayReserve::No => place_batch::MayHold::No,
                 MayReserve::WithinReservationPercent => place_batch::MayHold::WithinBound,
@@ -61,6 +62,7 @@ fn directive(directive: &Directive) -> place_batch::Order {
     let kind = match directive {
         Directive::EndReservation(id) => Kind::EndHold(id.0.into()),
         Directive::EvictBrokenGang(key) => Kind::ReleaseGang(gang(key)),
+        Directive::ClearForMaintenance => Kind::ClearForMaintenance(true),
         Directive::Drain(queue) => Kind::Drain(queue.to_string()),
     };
     place_batch::Order { kind: Some(kind) }
@@ -79,6 +81,7 @@ pub fn decode_result(message: pb::batch_answer::Verdict) -> GroupResult {
                 capacity: refused.waits_for_room,
                 quota: refused.waits_for_quota,
                 victims: refused.waits_for_victims,
+                moves: refused.waits_for_moves,
                 has_lower_priority_pods: refused.outranks_some,
                 other_pods: refused.waits_for_neighbours,
                 reservation: if refused.wants_hold {

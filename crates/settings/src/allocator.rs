@@ -12,6 +12,7 @@ pub struct AllocatorSettings {
     pub policy: Policy,
     /// The setting `hold_percent`.
     pub reservation_percent: f64,
+    pub moves_per_hour: usize,
     pub resource_plugin_dir: Option<PathBuf>,
     pub resource_plugin_timeout: Duration,
 }
@@ -21,6 +22,7 @@ impl Sources {
         let settings = AllocatorSettings {
             policy: self.get("policy")?,
             reservation_percent: self.get("hold_percent")?,
+            moves_per_hour: self.get("moves_per_hour")?,
             resource_plugin_dir: self.optional("resource_plugin_dir")?,
             resource_plugin_timeout: self.duration("resource_plugin_timeout")?,
         };

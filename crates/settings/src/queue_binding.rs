@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{SettingsError, Sources};
+use crate::{Secret, SettingsError, Sources};
 
 /// A batch and its reply must each fit in one NATS message.
 const BATCH_SIZE_MAX: usize = 2048;
@@ -11,6 +11,8 @@ const BATCH_SIZE_MAX: usize = 2048;
 pub struct QueueBindingSettings {
     pub batch_size: usize,
     pub retention: Retention,
+    pub usage_half_life: Option<Duration>,
+    pub notice_webhook: Option<Secret>,
 }
 
 /// How long each kind of record is kept before the leader prunes it.
@@ -35,6 +37,22 @@ impl Sources {
             history: self.duration("history")?,
             change_history: self.duration("change_history")?,
         };
-        Ok(QueueBindingSettings { batch_size, retention })
+        let is_past_counted = self.is_given("usage_half_life");
+        let usage_half_life =
+            is_past_counted.then(|| self.duration("usage_half_life")).transpose()?;
+        if usage_half_life.is_some_and(|half_life| half_life < Duration::from_secs(1)) {
+            return Err(self.invalid("usage_half_life", "is under a second"));
+        }
+        let notice_webhook = self.secret_or_file("notice_webhook", "notice_webhook_file")?;
+        if notice_webhook.as_ref().is_some_and(|url| !is_http_url(url.expose())) {
+            return Err(self.invalid("notice_webhook", "is not an http:// or https:// URL"));
+        }
+        Ok(QueueBindingSettings { batch_size, retention, usage_half_life, notice_webhook })
     }
+}
+
+/// The URL must be in its plain form, so that a client's complaint never has to quote it.
+fn is_http_url(text: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_graphic())
+        && url::Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https"))
 }

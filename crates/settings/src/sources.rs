@@ -124,6 +124,10 @@ impl Sources {
     /// A setting's text with secrets hidden, and its origin.
     pub fn display_value(&self, setting: &Setting) -> Option<(String, &str)> {
         match self.given.get(setting.key) {
+            // A webhook's secret is its path.
+            Some(given) if setting.key == "notice_webhook" => {
+                Some(("(hidden)".into(), &given.origin))
+            }
             Some(given) if setting.is_secret => Some((without_secrets(&given.text), &given.origin)),
             Some(given) => Some((given.text.clone(), &given.origin)),
             None => Some((setting.default?.to_owned(), "default")),

@@ -99,6 +99,17 @@ pub const SETTINGS: &[Setting] = &[
         "2",
         "How much of the cluster may be held for groups that have waited long",
     ),
+    plain(
+        "moves_per_hour",
+        "120",
+        "How many pods an allocator may move in an hour; 0 turns moves off",
+    ),
+    optional(
+        "usage_half_life",
+        "Top-level queues take turns by what they have borrowed, halved every such period",
+    ),
+    secret("notice_webhook", "The URL that is told when work starts, ends, is evicted or idles"),
+    optional("notice_webhook_file", "A file with that URL"),
     optional(
         "resource_plugin_dir",
         "The folder whose executables allocators load as resource plugins",

@@ -101,6 +101,7 @@ impl World<'_> {
             let spec = specs.get(&name)?;
             let record = QueueRecord {
                 mode: spec.mode,
+                standing: tree.standing(&name),
                 waiting: (share.demand.get(names::PODS) - share.used.get(names::PODS)) as i64,
                 guarantee: share.guarantee,
                 share: share.share,

@@ -4,7 +4,9 @@
 use berth_model::changes::{Churn, NodeState};
 use berth_model::placement::Placement;
 use berth_model::shape::Shape;
-use berth_planner::{Planner, Policy};
+use berth_model::usage::QueueUsage;
+use berth_planner::{Movable, MoveRequest, Planner, Policy};
+use berth_scheduler::allocator::{MOVES_PER_MEMBER, MOVES_PER_POD};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -51,6 +53,8 @@ pub struct Figure {
     /// Demand as a percentage of capacity.
     pub demand_percent: u64,
     pub allocated_gpus: f64,
+    /// For each pod that was placed.
+    pub moves_per_pod: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +63,8 @@ pub struct Trial {
     pub policy: Policy,
     /// The same seed gives every policy the same pods.
     pub seed: u64,
+    /// In the steady state, shares of a card are moved for a pod that would be refused.
+    pub moves_shares: bool,
 }
 
 pub struct Workload<'a> {
@@ -131,11 +137,11 @@ impl<'a> Workload<'a> {
         pods
     }
 
-    pub fn run(&self, Trial { experiment, policy, seed }: Trial) -> Vec<Figure> {
+    pub fn run(&self, Trial { experiment, policy, seed, moves_shares }: Trial) -> Vec<Figure> {
         let planner = self.planner(policy, seed);
         match experiment {
             Experiment::Fill => self.run_fill(planner, seed),
-            Experiment::SteadyState => vec![self.run_steady_state(planner, seed)],
+            Experiment::SteadyState => vec![self.run_steady_state(planner, seed, moves_shares)],
         }
     }
 
@@ -159,16 +165,18 @@ impl<'a> Workload<'a> {
             Figure {
                 demand_percent,
                 allocated_gpus: mean_gpus(there.map(|(_, allocated)| *allocated)),
+                moves_per_pod: 0.0,
             }
         };
         vec![figure(100), figure(FILL_TO_PERCENT)]
     }
 
-    fn run_steady_state(&self, mut planner: Planner, seed: u64) -> Figure {
+    fn run_steady_state(&self, mut planner: Planner, seed: u64, moves_shares: bool) -> Figure {
         let offers = STEADY_STATE_LENGTH_IN_FILLS * self.fill_order(seed).len();
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(1);
-        let mut present: Vec<(u64, Option<Placement>)> = Vec::new();
+        let mut present: Vec<Offered> = Vec::new();
+        let (mut placed, mut moves) = (0, 0);
         let mut arrived = 0;
         let mut wanted = 0;
         let mut allocated = 0;
@@ -176,7 +184,9 @@ impl<'a> Workload<'a> {
         for _ in 0..offers {
             let Some(&shape) = self.shapes.choose(&mut random) else { break };
             while wanted + demand(shape) > self.capacity && !present.is_empty() {
-                let (left, placement) = present.swap_remove(random.random_range(0..present.len()));
+                let Offered { shape, placement, .. } =
+                    present.swap_remove(random.random_range(0..present.len()));
+                let left = demand(shape);
                 wanted -= left;
                 if let Some(placement) = placement {
                     planner.release(&placement);
@@ -184,11 +194,19 @@ impl<'a> Workload<'a> {
                     allocated -= left;
                 }
             }
-            let placement = offer(&mut planner, shape);
+            let mut placement = offer(&mut planner, shape);
+            if moves_shares
+                && placement.is_none()
+                && let Some((room, moved)) = move_shares(&mut planner, shape, &mut present)
+            {
+                placement = Some(room);
+                moves += moved;
+            }
+            placed += usize::from(placement.is_some());
             arrived += demand(shape);
             wanted += demand(shape);
             allocated += placement.as_ref().map_or(0, |_| demand(shape));
-            present.push((demand(shape), placement));
+            present.push(Offered { shape, placement, moves: 0 });
             if arrived * 100 >= self.capacity * STEADY_STATE_MEASURED_FROM_PERCENT {
                 measured.push(allocated);
             }
@@ -196,7 +214,11 @@ impl<'a> Workload<'a> {
         if measured.is_empty() {
             measured.push(allocated);
         }
-        Figure { demand_percent: 100, allocated_gpus: mean_gpus(measured.into_iter()) }
+        Figure {
+            demand_percent: 100,
+            allocated_gpus: mean_gpus(measured.into_iter()),
+            moves_per_pod: moves as f64 / placed.max(1) as f64,
+        }
     }
 }
 
@@ -206,6 +228,56 @@ fn offer(planner: &mut Planner, shape: &Shape) -> Option<Placement> {
     planner.allocate(&placement);
     planner.record_churn(Churn { started: 1, ended: 0 });
     Some(placement)
+}
+
+/// A pod of the steady state that has yet to leave.
+struct Offered<'a> {
+    shape: &'a Shape,
+    /// `None` if it was refused.
+    placement: Option<Placement>,
+    moves: u32,
+}
+
+/// Places `shape` by moving shares, as an allocator would. Also gives how many were moved.
+fn move_shares(
+    planner: &mut Planner,
+    shape: &Shape,
+    present: &mut [Offered],
+) -> Option<(Placement, usize)> {
+    let may_move = |pod: &Offered| !pod.shape.takes_whole_cards() && pod.moves < MOVES_PER_POD;
+    let shares = present.iter().enumerate().filter(|(_, pod)| may_move(pod));
+    let (positions, movable): (Vec<usize>, Vec<Movable>) = shares
+        .filter_map(|(position, pod)| {
+            let placement = pod.placement.as_ref()?;
+            Some((
+                position,
+                Movable {
+                    shape: pod.shape,
+                    placement,
+                    cost: placement.gpu_micros,
+                    keeps_model: false,
+                },
+            ))
+        })
+        .unzip();
+    let request = MoveRequest {
+        members: &[shape],
+        domain: &Vec::from_iter(0..planner.nodes().len()),
+        quota: &QueueUsage::default(),
+        movable: &movable,
+        moves_max: MOVES_PER_MEMBER,
+    };
+    let (mut placements, moves) = planner.make_room(&request)?;
+    let (_, placement) = placements.pop()?;
+    for (index, to) in &moves {
+        let pod = &mut present[positions[*index]];
+        pod.moves += 1;
+        planner.release(&pod.placement.replace(to.clone())?);
+        planner.allocate(to);
+    }
+    planner.allocate(&placement);
+    planner.record_churn(Churn { started: 1, ended: 0 });
+    Some((placement, moves.len()))
 }
 
 fn mean_gpus(milli: impl Iterator<Item = u64>) -> f64 {

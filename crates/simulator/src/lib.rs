@@ -2,7 +2,9 @@
 //! Deterministic.
 
 mod cluster_view;
+mod defrag;
 mod disruption;
+mod estimates;
 mod experiments;
 mod explain;
 mod forecast;
@@ -18,6 +20,8 @@ mod world;
 pub use berth_api::{BlockingPod, Explanation, Forecast, PodStart, Victim};
 pub use berth_scheduler::allocator::Options;
 pub use cluster_view::ClusterView;
+pub use defrag::defragment;
+pub use estimates::{EstimateErrors, estimate_errors};
 pub use experiments::{Experiment, ExperimentError, Figure, Trial, Workload};
 pub use explain::explain;
 pub use forecast::{ForecastOptions, forecast, forecast_all};

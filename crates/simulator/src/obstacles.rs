@@ -49,6 +49,14 @@ fn remedy_for(cause: Cause, pod: &Pod, spec: Option<&QueueSpec>) -> Option<Strin
         Cause::QueuePaused => "resume the queue, with `berth queue resume`".to_owned(),
         Cause::BindingNotFound => format!("create QueueBinding {gang}"),
         Cause::GangIncomplete => format!("submit the rest of gang {gang}, or lower its minMember"),
+        Cause::ReservationUnavailable => format!(
+            "a reservation that its queue may use, or submitting it without the label {}",
+            names::RESERVATION_LABEL
+        ),
+        Cause::ReservationNotStarted => "the reservation's start".to_owned(),
+        Cause::ReservationFull => {
+            "the end of other pods in the reservation, or a larger reservation".to_owned()
+        }
         Cause::NoNodes => "add a node".to_owned(),
         Cause::NodeMismatch => {
             "change its node selector or affinity, or add a node that matches".to_owned()
@@ -247,6 +255,15 @@ impl World<'_> {
             .iter()
             .filter_map(|uid| self.pods[uid.number()].allocation.as_deref().cloned())
             .collect();
+        if blocking_pods.is_empty()
+            && self.reservations().next().is_none()
+            && !self.scenario.start.advance_reservations.is_empty()
+        {
+            return (
+                blocking_pods,
+                vec!["the end of the reservation, or submitting it as preemptible".to_owned()],
+            );
+        }
         if blocking_pods.is_empty() {
             let remedy = format!(
                 "the start of the group that the room is held for, or a {} that ends before then",
@@ -257,8 +274,25 @@ impl World<'_> {
         let mut remedies =
             vec![format!("the end of the {} in its way", counted(blocking_pods.len(), "pod"))];
         remedies.extend(self.eviction_remedy(tree, group, request, &blocking_pods));
+        if blocking_pods
+            .iter()
+            .all(|allocation| allocation.meta.movable.is_none() && allocation.meta.gang.is_none())
+            && self.has_free_capacity_for(request)
+        {
+            remedies.push(format!(
+                "the label {} on the pods in its way, which would let them be moved",
+                names::MOVABLE_LABEL
+            ));
+        }
         remedies.push("more nodes that it fits".to_owned());
         (blocking_pods, remedies)
+    }
+
+    /// Whether the cluster as a whole has the GPUs free, so that only their spread is in the way.
+    fn has_free_capacity_for(&self, request: &Amounts) -> bool {
+        let allocated: i128 =
+            self.allocations().map(|allocation| allocation.placement.gpu_micros).sum();
+        (1..=self.capacity.amounts.get(names::GPU) - allocated).contains(&request.get(names::GPU))
     }
 
     /// What the group or its queue lacks to evict the pods in its way.

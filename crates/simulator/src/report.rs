@@ -22,7 +22,11 @@ pub struct Report {
     pub running: usize,
     pub waiting: usize,
     pub finished: usize,
+    /// Moves are not among them.
     pub evictions: usize,
+    pub moves: usize,
+    /// GPU-hours of pods whose cards had fallen idle.
+    pub gpu_hours_idle: f64,
     /// GPU-hours that evicted pods had run for since their last checkpoints.
     pub gpu_hours_lost: f64,
     /// When the most GPU was allocated; the last such moment.
@@ -99,6 +103,7 @@ impl World<'_> {
     pub fn report(&self) -> Report {
         let start = self.scenario.start.now;
         let AllocationSummary { peak_at, mean_micros, last_micros } = self.allocation_since(start);
+        let moves = self.pods.iter().map(|pod| pod.moves as usize).sum();
         let finished = self.pods.iter().filter(|pod| pod.outcome.is_some()).count();
         let waiting = self.pods.iter().filter(|pod| pod.is_waiting()).count();
         Report {
@@ -107,7 +112,9 @@ impl World<'_> {
             running: self.pods.len() - finished - waiting,
             waiting,
             finished,
-            evictions: self.evicted.len(),
+            evictions: self.evicted.len() - moves,
+            moves,
+            gpu_hours_idle: self.gpu_hours_idle(),
             gpu_hours_lost: self.losses().fold(0.0, |sum, (_, gpu_hours)| sum + gpu_hours),
             peak_at: seconds(peak_at.since(start)),
             gpus: self.gpus_at(peak_at),
@@ -121,6 +128,18 @@ impl World<'_> {
                 .collect(),
             reasons: self.reason_counts(),
         }
+    }
+
+    fn gpu_hours_idle(&self) -> f64 {
+        let idle = self.runs().filter_map(|(allocation, end)| {
+            let idle_from = allocation.started_at + allocation.meta.preemption.idle_after?;
+            Some(
+                gpus(allocation.placement.gpu_micros)
+                    * seconds(end.unwrap_or(self.now).since(idle_from))
+                    / 3600.0,
+            )
+        });
+        idle.fold(0.0, |sum, hours| sum + hours)
     }
 
     /// The GPU-hours that each eviction threw away. A pod that finished in its grace period lost none.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use berth_lifecycle::pod::PodTemplate;
+use berth_model::advance::{AdvanceReservation, Calendar};
 use berth_model::changes::NodeState;
 use berth_model::constraints::Platform;
 use berth_model::dra::PodClaims;
@@ -14,6 +15,7 @@ use berth_model::object::{Kind, Object, ObjectKey, Spec};
 use berth_model::pod::{Lane, LaneCache, PodDraft};
 use berth_model::queue::{Binding, BindingKey};
 use berth_model::snapshot::{Snapshot, SnapshotNode, SnapshotPod};
+use berth_model::time::Timestamp;
 use berth_model::usage::NodeUsage;
 use berth_model::{HashMap, HashSet, limits};
 use berth_rules::RuleSet;
@@ -91,7 +93,10 @@ impl Scenario {
             .collect();
         objects.retain(|object| !known.contains(&object.key));
         // A pod gets the defaults and flavors of its binding's queue, wherever the binding stands.
-        objects.sort_by_key(|object| object.key.kind != Kind::QueueBinding);
+        // A reservation is checked against all the nodes.
+        objects.sort_by_key(|object| {
+            (object.key.kind != Kind::QueueBinding, object.key.kind == Kind::Reservation)
+        });
 
         let jobs = std::mem::take(&mut start.jobs);
         let mut scenario = Self {
@@ -150,6 +155,18 @@ impl Scenario {
                 });
                 nodes[at].spec = Some(Arc::new(node.spec.clone()));
                 nodes[at].usage.set_inventory(&node.inventory());
+            }
+            Spec::Reservation(reservation) => {
+                let mut reservation = reservation.clone();
+                if std::mem::take(&mut reservation.is_start_relative) {
+                    reservation.start = self.start.now + reservation.start.since(Timestamp::ZERO);
+                } else if self.start.now == Timestamp::ZERO {
+                    return Err(refuse(FieldError::new(
+                        "spec.start",
+                        "is a date, and a simulation has no calendar; write how long after its start, such as 1h",
+                    )));
+                }
+                self.book(reservation).map_err(refuse)?;
             }
             Spec::Binding(spec) => {
                 let key = BindingKey::new(&object.key.namespace, &object.key.name);
@@ -217,6 +234,22 @@ impl Scenario {
         let nodes = self.start.nodes.iter().filter_map(|node| node.usage.devices.as_deref());
         let known = self.estimated_claims.entry(claims);
         known.or_insert_with_key(|it| Arc::new(it.estimated_on(&Vec::from_iter(nodes)))).clone()
+    }
+
+    fn book(&mut self, reservation: AdvanceReservation) -> Result<(), FieldError> {
+        self.start.advance_reservations.retain(|other| other.name != reservation.name);
+        let nodes = self.empty_nodes();
+        let start = &self.start;
+        let allocations = start.pods.iter().filter_map(|pod| pod.allocation.as_deref());
+        let calendar = Calendar::new(
+            &nodes,
+            allocations,
+            start.reservations.iter().map(Arc::as_ref),
+            start.now,
+        );
+        calendar.admit(&start.catalog, &start.advance_reservations, &reservation)?;
+        self.start.advance_reservations.push(reservation);
+        Ok(())
     }
 
     fn queue_of<'a>(&'a self, object: &'a Object) -> &'a str {

@@ -48,6 +48,9 @@ pub struct Details {
     #[serde(skip_serializing_if = "is_default")]
     pub qos: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
+    pub reservation: Option<String>,
+
+    #[serde(skip_serializing_if = "is_default")]
     pub comment: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub dependency: Option<String>,

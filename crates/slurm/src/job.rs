@@ -198,6 +198,7 @@ impl Job {
             | "GangDoesNotFit"
             | "NeighbourConflict" => "Resources",
             "Queued" | "RoomHeld" => "Priority",
+            "ReservationNotStarted" | "ReservationFull" | "ReservationUnavailable" => "Reservation",
             "Held" => "JobHeldUser",
             "Throttled" => "JobArrayTaskLimit",
             "Error" => "NonZeroExitCode",
@@ -206,6 +207,10 @@ impl Job {
             names::DEPENDENCY_FAILED => "DependencyNeverSatisfied",
             other => other,
         }
+    }
+
+    pub fn reservation(&self) -> Option<&str> {
+        self.details.reservation.as_deref()
     }
 
     /// Why it waits or has failed, in a sentence.

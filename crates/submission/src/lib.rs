@@ -1,6 +1,7 @@
 //! Checks what users and Kubernetes submit, and writes it to the ledger: an apply or a delete
 //! whole or not at all, and a mirrored object as it is.
 
+mod advance_reservations;
 mod cordon_and_pause;
 mod job_control;
 mod mirror;

@@ -39,6 +39,8 @@ pub struct GpuSample {
     /// Where the files of fake cards are.
     pub fake_dir: Option<PathBuf>,
     pub metrics: Vec<CardMetrics>,
+    /// By card, how busy its video encoder or decoder is. The figure in `metrics` counts only kernels.
+    pub codec_percents: BTreeMap<String, u32>,
     /// `None` if no driver reports processes.
     pub processes: Option<Vec<GpuProcess>>,
     /// By card, when it last ended a program for a contained ECC error.
@@ -80,6 +82,8 @@ pub struct GpuProcess {
     pub card: String,
     pub pid: u32,
     pub memory_mib: u64,
+    /// `None` if the driver does not say.
+    pub busy_percent: Option<u32>,
 }
 
 pub struct Gpus {

@@ -35,6 +35,8 @@ struct Card<'n> {
     minor: Option<u32>,
     has_unified_memory: bool,
     last_contained_error: Option<Instant>,
+    /// The driver's time of the newest sample of its processes' use.
+    last_process_sample: u64,
 }
 
 /// A MIG instance.
@@ -128,6 +130,7 @@ impl<'n> NvidiaCards<'n> {
             let on_card = card.processes();
             sample.metrics.push(card.metrics(&on_card));
             processes.extend(on_card);
+            sample.codec_percents.insert(card.info.id.clone(), card.codec_percent());
             if card.has_unified_memory {
                 sample.unified_memory_mib += card.info.memory_mib;
             }
@@ -182,6 +185,7 @@ impl<'n> Card<'n> {
             instances: None,
             has_unified_memory,
             last_contained_error: None,
+            last_process_sample: 0,
         }
     }
 
@@ -234,7 +238,7 @@ impl<'n> Card<'n> {
     }
 
     /// A process that both computes and draws is in both of NVML's lists, with the same figure.
-    fn processes(&self) -> Vec<GpuProcess> {
+    fn processes(&mut self) -> Vec<GpuProcess> {
         let lists =
             [self.device.running_compute_processes(), self.device.running_graphics_processes()];
         let mut by_pid = BTreeMap::new();
@@ -243,9 +247,30 @@ impl<'n> Card<'n> {
                 by_pid.entry(process.pid).or_insert(mib(bytes));
             }
         }
-        let process =
-            |(pid, memory_mib)| GpuProcess { card: self.info.id.clone(), pid, memory_mib };
+        let busy = if by_pid.is_empty() { None } else { self.busy_percent_by_pid() };
+        let process = |(pid, memory_mib)| GpuProcess {
+            card: self.info.id.clone(),
+            pid,
+            memory_mib,
+            busy_percent: busy.as_ref().map(|busy| busy.get(&pid).copied().unwrap_or(0)),
+        };
         by_pid.into_iter().map(process).collect()
+    }
+
+    /// Since the last call. The driver lists no process that has done nothing.
+    fn busy_percent_by_pid(&mut self) -> Option<BTreeMap<u32, u32>> {
+        let mut by_pid = BTreeMap::<u32, u32>::new();
+        for sample in self.device.process_utilization_stats(self.last_process_sample).ok()? {
+            self.last_process_sample = self.last_process_sample.max(sample.timestamp);
+            let busy = by_pid.entry(sample.pid).or_default();
+            *busy = (*busy).max(sample.sm_util).max(sample.enc_util).max(sample.dec_util);
+        }
+        Some(by_pid)
+    }
+
+    fn codec_percent(&self) -> u32 {
+        let codecs = [self.device.encoder_utilization(), self.device.decoder_utilization()];
+        codecs.into_iter().flatten().map(|codec| codec.utilization).max().unwrap_or(0)
     }
 
     fn metrics(&self, processes: &[GpuProcess]) -> CardMetrics {

@@ -10,6 +10,7 @@ use berth_model::run::{DesiredRun, RunEvent, RunId, RunStatus};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::KubeletAgent;
+use crate::activity::Activity;
 use crate::host::processes;
 use crate::shares::{Backstop, DriverLimits, GpuUse};
 
@@ -27,6 +28,7 @@ impl KubeletAgent {
     pub(super) async fn enforce_shares(self: &Arc<Self>) {
         let mut backstop = Backstop::new(&self.settings);
         let mut driver_limits = DriverLimits::default();
+        let mut activity = Activity::load(&self.settings, &self.state_dir);
         let mut overrunning = HashSet::<RunId>::default();
         let mut next_report = Instant::now();
         loop {
@@ -51,10 +53,14 @@ impl KubeletAgent {
                     self.limit_in_driver(run, gpu_use, &mut driver_limits).await;
                 }
             }
-            if Instant::now() >= next_report {
+            let has_stirred = activity.update(&sample, &runs, &backstop.by_run);
+            if has_stirred || Instant::now() >= next_report {
                 next_report = Instant::now() + REPORT_INTERVAL;
-                self.reporter
-                    .send_metrics(NodeMetrics { cards: sample.metrics.clone(), pods: Vec::new() });
+                self.reporter.send_metrics(NodeMetrics {
+                    cards: sample.metrics.clone(),
+                    pods: Vec::new(),
+                    activity: activity.report(&runs),
+                });
                 self.remove_unused_caps().await;
             }
             tokio::time::sleep(POLL_INTERVAL).await;

@@ -9,6 +9,7 @@ use berth_model::run_usage::RunUsage;
 
 use super::Node;
 use super::state::{Phase, Run};
+use crate::activity::Activity;
 use crate::gpus::{GpuSample, card_of};
 use crate::host::processes;
 use crate::shares::{Backstop, DriverLimits, GpuUse, shares_of};
@@ -35,6 +36,7 @@ pub async fn collect(node: &Node) {
     let mut runs_changed_at = Instant::now();
     let mut backstop = Backstop::new(&node.settings);
     let mut driver_limits = DriverLimits::default();
+    let mut activity = Activity::load(&node.settings, &node.state_dir);
     loop {
         let sample = node.gpus.latest();
         let runs: Vec<Run> = node.state.borrow().active_runs().cloned().collect();
@@ -64,7 +66,8 @@ pub async fn collect(node: &Node) {
             for run in &runs {
                 has_new_overrun |= update_overrun(node, run, backstop.by_run.get(&run.dir.id));
             }
-            let should_report = is_due || has_new_overrun;
+            let has_stirred = activity.update(&sample, &desired, &backstop.by_run);
+            let should_report = is_due || has_new_overrun || has_stirred;
             if should_report || should_measure {
                 let elapsed = meter.measured_at.elapsed();
                 let mut pods = meter.measure(&desired, &roots);
@@ -85,8 +88,12 @@ pub async fn collect(node: &Node) {
                     pod.usage = record_usage(node, run.id, &measurement, should_report);
                 }
                 let pods = pods.into_iter().map(|(_, pod)| pod).collect();
-                let metrics = NodeMetrics { cards: sample.metrics.clone(), pods };
                 if should_report {
+                    let metrics = NodeMetrics {
+                        cards: sample.metrics.clone(),
+                        pods,
+                        activity: activity.report(&desired),
+                    };
                     last_ids = Some(ids);
                     reported_at = Instant::now();
                     if last_sent.replace(metrics.clone()).as_ref() != Some(&metrics) {

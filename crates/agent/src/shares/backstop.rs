@@ -118,7 +118,8 @@ impl Backstop {
         }
         self.by_run.clear();
         let unowned_before = std::mem::take(&mut self.unowned_pids);
-        for process @ GpuProcess { card, pid, memory_mib } in sample.processes.iter().flatten() {
+        for process @ GpuProcess { card, pid, memory_mib, .. } in sample.processes.iter().flatten()
+        {
             if let Some(owner) = owner_of(*pid) {
                 self.by_run.entry(owner).or_default().processes.push(process.clone());
             } else if self.unowned_pids.insert(*pid) && !unowned_before.contains(pid) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_api::{self as api, UsageItem};
+use berth_api::{self as api, UsageItem, Waste};
 use clap::ValueEnum;
 use serde_json::{Map, Value, json};
 
@@ -64,15 +64,17 @@ struct Hours {
     allocated: f64,
     lost: f64,
     cpu: Option<f64>,
+    measured: f64,
+    used: f64,
 }
 
 impl Hours {
     fn figures(&self) -> impl Iterator<Item = f64> {
-        [self.allocated, self.lost].into_iter().chain(self.cpu)
+        [self.allocated, self.lost].into_iter().chain(self.cpu).chain([self.measured, self.used])
     }
 }
 
-/// Show the GPU-hours that were allocated over a period, and those lost to evictions
+/// Show the GPU-hours that were allocated over a period, those really used, and those lost to evictions
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   berth usage --since 24h
@@ -122,13 +124,15 @@ impl Usage {
         ];
         let query: Vec<_> =
             query.into_iter().filter_map(|(key, value)| Some((key, value?.as_str()))).collect();
-        let api::Usage { since, until, items } =
+        let api::Usage { since, until, items, largest_waste } =
             self.connection.client()?.get_with(api::USAGE, &query)?;
         let mut sums: BTreeMap<Vec<&str>, Hours> = BTreeMap::new();
         for item in &items {
             let sum = sums.entry(self.by.iter().map(|key| key.of(item)).collect()).or_default();
             sum.allocated += item.gpu_hours;
             sum.lost += item.lost_gpu_hours;
+            sum.measured += item.measured_gpu_hours;
+            sum.used += item.used_gpu_hours;
             sum.cpu = item.cpu_hours.map(|hours| hours + sum.cpu.unwrap_or(0.0));
         }
         let names = || self.by.iter().map(|key| key.name());
@@ -140,12 +144,14 @@ impl Usage {
                     keys.chain([
                         ("gpuHours".to_owned(), json!(hours.allocated)),
                         ("lostGpuHours".to_owned(), json!(hours.lost)),
+                        ("measuredGpuHours".to_owned(), json!(hours.measured)),
+                        ("usedGpuHours".to_owned(), json!(hours.used)),
                     ])
                     .chain(hours.cpu.map(|hours| ("cpuHours".to_owned(), json!(hours))))
                     .collect::<Map<_, _>>()
                 };
                 output::print_json(
-                    &json!({"since": since, "until": until, "items": sums.iter().map(item).collect::<Vec<_>>()}),
+                    &json!({"since": since, "until": until, "items": sums.iter().map(item).collect::<Vec<_>>(), "largestWaste": largest_waste}),
                 )
             }
             // Every name begins with a letter or a digit, so no cell can pass for a formula.
@@ -155,7 +161,8 @@ impl Usage {
                 writer.write_record(
                     names()
                         .chain(["gpu_hours", "lost_gpu_hours"])
-                        .chain(self.cpu.then_some("cpu_hours")),
+                        .chain(self.cpu.then_some("cpu_hours"))
+                        .chain(["measured_gpu_hours", "used_gpu_hours"]),
                 )?;
                 for (keys, hours) in &sums {
                     let figures =
@@ -174,6 +181,7 @@ impl Usage {
                 let header: Vec<String> = names()
                     .chain(["gpu-hours", "lost"])
                     .chain(self.cpu.then_some("cpu-hours"))
+                    .chain(["measured", "used"])
                     .map(str::to_uppercase)
                     .collect();
                 let rows = sums.iter().map(|(keys, hours)| {
@@ -186,11 +194,32 @@ impl Usage {
                 let table =
                     output::table(&header.iter().map(String::as_str).collect::<Vec<_>>(), rows);
                 output::print(format_args!(
-                    "{table}\n\n{:.3} GPU-hours from {since} to {until}. Evictions threw away {:.3}.",
+                    "{table}\n\n{:.3} GPU-hours from {since} to {until}. Evictions threw away {:.3}.{}",
                     sums.values().map(|hours| hours.allocated).sum::<f64>(),
-                    sums.values().map(|hours| hours.lost).sum::<f64>()
+                    sums.values().map(|hours| hours.lost).sum::<f64>(),
+                    waste_table(&largest_waste)
                 ))
             }
         }
     }
+}
+
+fn waste_table(runs: &[Waste]) -> String {
+    if runs.is_empty() {
+        return String::new();
+    }
+    let rows = runs.iter().map(|run| {
+        [
+            format!("{}/{}", run.namespace, run.pod.as_deref().unwrap_or("<deleted>")),
+            run.queue.clone(),
+            run.user.clone(),
+            format!("{:.3}", run.gpu_hours),
+            output::percent(run.used_gpu_hours, run.gpu_hours),
+            format!("{:.3}", run.gpu_hours - run.used_gpu_hours),
+        ]
+    });
+    format!(
+        "\n\nThe largest waste\n{}",
+        output::table(&["POD", "QUEUE", "USER", "GPU-HOURS", "BUSY", "UNUSED"], rows)
+    )
 }

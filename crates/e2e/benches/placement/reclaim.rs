@@ -77,6 +77,7 @@ fn full_cluster(nodes: usize) -> Core {
             spec: QueueSpec { guaranteed, ..QueueSpec::default() },
             used: Default::default(),
             is_over_budget: false,
+            past_usage: None,
         }
     };
     let borrowers = (0..BORROWERS).map(|number| queue(format!("borrower-{number}"), 100));

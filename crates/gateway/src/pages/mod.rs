@@ -51,6 +51,7 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/queues", get(views::queues))
         .route("/queues/{name}", get(views::queues))
         .route("/queues/{name}/{action}", post(actions::set_queue_mode))
+        .route("/reservations", get(views::reservations))
         .route("/usage.csv", get(views::usage))
         .route("/jobs", get(jobs::list))
         .route("/jobs/{namespace}/{name}", get(jobs::report))

@@ -10,15 +10,16 @@ use axum::http::StatusCode;
 use berth_api::Explanation;
 use berth_dashboard::ClusterState;
 use berth_dashboard::queues::{PENDING_PODS_MAX, PendingByQueue};
-use berth_ledger::{Ledger, Overview, ViewFeed};
+use berth_ledger::{Filter, Ledger, Overview, ViewFeed};
 use berth_lifecycle::feed::Interest;
 use berth_model::HashMap;
 use berth_model::access::Caller;
 use berth_model::changes::NodeState;
 use berth_model::node::NodeId;
-use berth_model::records::UsageRecord;
+use berth_model::records::{ReservationRecord, UsageRecord};
 use berth_settings::GatewaySettings;
 use berth_simulator::ForecastOptions;
+use futures_util::TryStreamExt;
 use uuid::Uuid;
 
 use super::cache::{Cache, CpuBudget};
@@ -38,6 +39,7 @@ pub struct Dashboard {
     nodes: tokio::sync::Mutex<(ViewFeed, HashMap<NodeId, NodeState>)>,
     cluster: Cache<(), ClusterState>,
     pending_by_queue: Cache<(), PendingByQueue>,
+    reservations: Cache<(), Vec<ReservationRecord>>,
     /// `explanations` and `usage` are cached for each set of namespaces that a caller may see.
     explanations: Cache<(Uuid, Vec<String>), Explanation>,
     usage: Cache<(Duration, Vec<String>), Vec<UsageRecord>>,
@@ -53,6 +55,7 @@ impl Dashboard {
             nodes: (ledger.feed(), HashMap::default()).into(),
             cluster: Cache::new(CpuBudget::new(0.025, Duration::from_secs(1), 1)),
             pending_by_queue: Cache::new(forecast_budget.clone()),
+            reservations: Cache::new(forecast_budget.clone()),
             explanations: Cache::new(forecast_budget),
             usage: Cache::new(CpuBudget::new(0.005, Duration::from_secs(1), 2)),
         }
@@ -61,6 +64,10 @@ impl Dashboard {
     pub fn invalidate_cluster(&self) {
         self.cluster.invalidate();
     }
+}
+
+fn unreadable() -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the ledger cannot be read just now; try again")
 }
 
 impl Gateway {
@@ -96,10 +103,23 @@ impl Gateway {
                 return Ok(found);
             }
         }
-        Err(ApiError::new(
-            StatusCode::SERVICE_UNAVAILABLE,
-            "the ledger cannot be read just now; try again",
-        ))
+        Err(unreadable())
+    }
+
+    pub(super) async fn reservations(
+        &self,
+    ) -> Result<(Arc<Vec<ReservationRecord>>, Duration), ApiError> {
+        for timeout in [REFRESH_TIMEOUT, FIRST_LOAD_TIMEOUT] {
+            let ledger = self.ledger.clone();
+            let load = async move {
+                let records = ledger.reservation_records(&Filter::default()).await?;
+                Ok(records.map_ok(|(_, record)| record).try_collect().await?)
+            };
+            if let Some(found) = self.dashboard.reservations.get(&(), timeout, load).await {
+                return Ok(found);
+            }
+        }
+        Err(unreadable())
     }
 
     pub(super) async fn pending_by_queue(

@@ -233,6 +233,11 @@ pub async fn queues(
     )
 }
 
+pub async fn reservations(State(gateway): GatewayState, request: PageRequest) -> PageResult {
+    let (records, age) = gateway.reservations().await?;
+    request.show(dashboard::reservations::page(&request.viewer, &records).with_age(age))
+}
+
 /// Every name begins with a letter or a digit, so no cell can pass for a formula.
 fn usage_csv(records: Vec<UsageRecord>) -> Option<Vec<u8>> {
     let mut writer = csv::Writer::from_writer(Vec::new());

@@ -225,6 +225,7 @@ impl<'b> Leader<'b> {
         for allocation in changes.allocations {
             if self.cache.digests.contains_key(&allocation.pod) {
                 self.record_overrun(&allocation);
+                self.record_idle(&allocation);
                 self.view.changed.pods_to_check.insert(allocation.pod);
                 self.cache.allocations.insert(allocation.pod, allocation);
             }
@@ -250,6 +251,19 @@ impl<'b> Leader<'b> {
                 "GpuMemoryOverrun",
                 message.clone(),
             );
+        }
+    }
+
+    fn record_idle(&mut self, allocation: &MirroredAllocation) {
+        if let Some(idle) = allocation.idle
+            && self
+                .cache
+                .allocations
+                .get(&allocation.pod)
+                .is_some_and(|before| before.idle != Some(idle))
+            && let Some(pod) = self.view.pods.get(&allocation.pod)
+        {
+            self.writer.record_warning(pod.reference(allocation.pod), "GpusIdle", idle.warning());
         }
     }
 

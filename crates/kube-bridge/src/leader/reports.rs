@@ -1,6 +1,7 @@
 //! Writes why each pending pod and each queued workload waits.
 
 use std::collections::BTreeSet;
+use std::time::SystemTime;
 use std::time::{Duration, Instant};
 
 use berth_ledger::Result;
@@ -57,6 +58,7 @@ pub struct Reports {
     status_interval: Interval,
     /// The ledger has changed since the statuses were last found to be current.
     pub are_statuses_stale: bool,
+    pub next_reservation_change: Option<SystemTime>,
 }
 
 impl Default for Reports {
@@ -71,6 +73,7 @@ impl Default for Reports {
             reason_interval: Interval::new(REASON_INTERVAL),
             status_interval: Interval::new(STATUS_INTERVAL),
             are_statuses_stale: true,
+            next_reservation_change: None,
         }
     }
 }
@@ -79,7 +82,9 @@ impl Leader<'_> {
     /// The writes share one rate limit, so those on which other controllers wait go first.
     pub(super) async fn report(&mut self) -> Result<()> {
         self.report_errors();
-        let are_stale = self.reports.are_statuses_stale || self.view.catalog.has_new_status;
+        let are_stale = self.reports.are_statuses_stale
+            || self.view.catalog.has_new_status
+            || self.reports.next_reservation_change.is_some_and(|at| at <= SystemTime::now());
         let are_statuses_due =
             are_stale && self.writer.can_send() && self.reports.status_interval.tick();
         let started = Instant::now();

@@ -1,11 +1,13 @@
 //! Writes the status of Berth's custom resources.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use berth_kube::Call;
 use berth_ledger::{Filter, Key, Records, Result};
 use berth_manifest::{render, text};
 use berth_model::object::{Kind, ObjectKey, Spec};
+use berth_model::time::Timestamp;
 use berth_model::{HashMap, names};
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
@@ -14,6 +16,9 @@ use super::Leader;
 use crate::conditions::{Condition, add_conditions};
 use crate::finalizer::set_in_use;
 use crate::view::{Declared, object_reference};
+
+/// For a database whose clock is behind.
+const CLOCK_MARGIN: Duration = Duration::from_secs(1);
 
 /// By namespace and name.
 type Statuses = HashMap<(String, String), Value>;
@@ -43,13 +48,32 @@ impl Leader<'_> {
         }
     }
 
-    /// Returns whether every queue's and rule's status was already current.
+    /// Returns whether every queue's, rule's and Reservation's status was already current.
     pub(super) async fn report_policy_statuses(&mut self) -> Result<bool> {
         let mut are_current = true;
-        for kind in [Kind::Queue, Kind::PodAssignmentRule, Kind::ClusterPodAssignmentRule] {
+        for kind in [
+            Kind::Queue,
+            Kind::PodAssignmentRule,
+            Kind::ClusterPodAssignmentRule,
+            Kind::Reservation,
+        ] {
             are_current &= self.report_statuses(kind).await?;
         }
+        self.reports.next_reservation_change = self.next_reservation_change();
         Ok(are_current)
+    }
+
+    /// A Reservation starts and ends with no write to the ledger.
+    fn next_reservation_change(&self) -> Option<SystemTime> {
+        let catalog = &self.view.catalog;
+        let keys = catalog.keys().filter(|key| key.kind == Kind::Reservation);
+        let times = keys.filter_map(|key| match &catalog.object(key)?.spec {
+            Spec::Reservation(it) => Some([it.start, it.end()]),
+            _ => None,
+        });
+        let times =
+            times.flatten().map(|time| UNIX_EPOCH + time.since(Timestamp::ZERO) + CLOCK_MARGIN);
+        times.filter(|time| *time > SystemTime::now()).min()
     }
 
     pub(super) async fn report_gang_statuses(&mut self) -> Result<bool> {
@@ -68,6 +92,9 @@ impl Leader<'_> {
         let all = Filter::default();
         let mut statuses = match kind {
             Kind::Queue => statuses_of(ledger.queues(&all).await?, render::queue).await?,
+            Kind::Reservation => {
+                statuses_of(ledger.reservation_records(&all).await?, render::reservation).await?
+            }
             Kind::QueueBinding => statuses_of(ledger.bindings(&all, None), render::binding).await?,
             _ => statuses_of(ledger.rule_records(&all), render::rule).await?,
         };
@@ -106,7 +133,10 @@ impl Leader<'_> {
     ) -> Value {
         if let Some(error) = &declared.error {
             status["refused"] = error.to_string().into();
-            if key.kind == Kind::Queue {
+            // A Reservation whose edit is refused stays as it was.
+            if key.kind == Kind::Queue
+                || (key.kind == Kind::Reservation && status.get("state").is_none())
+            {
                 status["state"] = "Refused".into();
             }
         }

@@ -140,6 +140,9 @@ impl Leader<'_> {
                 None => self.schedule_removal(node_key(&name)),
             }
         }
+        if nodes.iter().any(|node| !self.cache.objects.contains(&node.key)) {
+            self.view.catalog.retry_refused(Kind::Reservation);
+        }
         for nodes in nodes.chunks(NODES_PER_WRITE) {
             self.cache.objects.extend(nodes.iter().map(|node| node.key.clone()));
             self.mirror.store_nodes(nodes).await?;
@@ -324,14 +327,9 @@ impl Leader<'_> {
             } else {
                 self.cache.pending_removals.insert(key.clone(), now + RETRY_REMOVAL_AFTER);
             }
-            // Another queue may have been refused the guarantee or the names that this one had.
-            if key.kind == Kind::Queue {
-                let catalog = &mut self.view.catalog;
-                let refused = catalog
-                    .all_declared()
-                    .filter(|(key, declared)| key.kind == Kind::Queue && declared.error.is_some());
-                let refused: Vec<ObjectKey> = refused.map(|(key, _)| key.clone()).collect();
-                catalog.changed.extend(refused);
+            // Another may have been refused the guarantee, the names or the room that this one had.
+            if matches!(key.kind, Kind::Queue | Kind::Reservation) {
+                self.view.catalog.retry_refused(key.kind);
             }
             self.notify().await;
         }

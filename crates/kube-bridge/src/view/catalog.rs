@@ -173,6 +173,14 @@ impl Catalog {
         }
     }
 
+    pub fn retry_refused(&mut self, kind: Kind) {
+        let refused = self
+            .all_declared()
+            .filter(|(key, declared)| key.kind == kind && declared.error.is_some());
+        let refused: Vec<ObjectKey> = refused.map(|(key, _)| key.clone()).collect();
+        self.changed.extend(refused);
+    }
+
     /// Records whether the ledger rejected an object that could be parsed.
     pub fn set_error(&mut self, key: &ObjectKey, error: Option<FieldError>) {
         let Some(declared) =

@@ -10,6 +10,7 @@ pub mod gpu_manager;
 pub mod node_group;
 pub mod queue;
 pub mod queue_binding;
+pub mod reservation;
 pub mod rule;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -41,6 +42,7 @@ pub fn definitions() -> Vec<Value> {
         finish(queue_binding::QueueBinding::crd()),
         finish(rule::PodAssignmentRule::crd()),
         finish(rule::ClusterPodAssignmentRule::crd()),
+        finish(reservation::Reservation::crd()),
         node_group,
         finish(gpu_manager::GpuManager::crd()),
     ]

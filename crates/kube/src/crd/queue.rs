@@ -68,6 +68,28 @@ pub struct QueueSpec {
     pub max_priority: Option<i32>,
     /// GPU time for each period, past which it has no guarantee.
     pub budget: Option<Budget>,
+    /// Its children take turns by what they have borrowed in the past, halved every such period.
+    pub usage_half_life: Option<DurationText>,
+    /// When a pod's GPUs count as idle, and what follows. Its parent's if absent.
+    pub idle: Option<Idle>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Idle {
+    /// Percent busy; 1 if absent.
+    #[schemars(range(min = 1, max = 50))]
+    pub below: Option<i64>,
+    /// 30m if absent.
+    pub r#for: Option<DurationText>,
+    /// With Evict or Stop, the pod gives way when other work waits for its room.
+    pub action: Option<IdleAction>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub enum IdleAction {
+    Warn,
+    Evict,
+    Stop,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -156,6 +178,8 @@ pub struct QueueStatus {
     pub running: Option<i64>,
     pub pending: Option<i64>,
     pub gpu_hours_spent: Option<f64>,
+    /// What its weight is scaled by for its past usage, from 1 for none.
+    pub standing: Option<f64>,
     /// Why Berth does not take the spec as it stands.
     pub refused: Option<String>,
     pub observed_generation: Option<i64>,

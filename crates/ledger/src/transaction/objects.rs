@@ -88,7 +88,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// Lets the services know of a queue, a binding or a rule that is being stored.
+    /// Lets the services know of a queue, a binding, a rule or a Reservation that is being stored.
     pub fn object_changed(&mut self, Object { key, spec, .. }: &Object) {
         match spec {
             Spec::Queue(queue) => self.update_queue(&key.name, queue.clone()),
@@ -96,6 +96,7 @@ impl Transaction {
                 self.touched().bindings.insert(BindingKey::new(&key.namespace, &key.name));
             }
             Spec::Rule(_) => self.touched().rules = true,
+            Spec::Reservation(_) => self.touched().advance_reservations = true,
             Spec::Node(_)
             | Spec::Pod(_)
             | Spec::Job(_)

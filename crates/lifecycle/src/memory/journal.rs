@@ -79,6 +79,7 @@ impl MemoryLedger {
     fn touch_everything(&self, touched: &mut Touched, interest: Interest) -> BTreeSet<PodUid> {
         let state = &self.state;
         touched.inventory = true;
+        touched.advance_reservations = true;
         touched.queues = state.queues.keys().cloned().collect();
         touched.bindings = state.bindings.keys().cloned().collect();
         touched.reservations = state.reservations.keys().copied().collect();
@@ -99,6 +100,9 @@ impl MemoryLedger {
     ) -> Changes {
         let state = &self.state;
         changes.churn = touched.churn;
+        changes.has_new_idle_pods = touched.idle_pods;
+        changes.advance_reservations =
+            touched.advance_reservations.then(|| self.advance_reservations.clone());
         changes.changed_pods = touched.changed_pods;
         changes.freed_queues = touched.freed_queues.into_iter().collect();
         (changes.nodes, changes.removed_nodes) = look_up(touched.nodes, |id| self.node_state(*id));
@@ -139,13 +143,15 @@ impl MemoryLedger {
             spec: self.state.queues.get(name)?.clone(),
             used: self.state.usage.queues.get(name)?.used.clone(),
             is_over_budget: false,
+            past_usage: None,
         })
     }
 
     /// No other pod matters to queue-binding.
     fn waiting_or_gang_member(&self, uid: PodUid) -> Option<QueuedPod> {
         let pod = self.queued_pod(uid)?;
-        (pod.phase == PodPhase::Waiting || pod.lane.binding.is_some()).then_some(pod)
+        let is_between_runs = matches!(pod.phase, PodPhase::Waiting | PodPhase::Terminating);
+        (is_between_runs || pod.lane.binding.is_some()).then_some(pod)
     }
 }
 

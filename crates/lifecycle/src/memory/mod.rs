@@ -6,6 +6,7 @@ mod journal;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use berth_model::advance::AdvanceReservation;
 use berth_model::allocation::Allocation;
 use berth_model::node::NodeId;
 use berth_model::node_info::Lease;
@@ -36,6 +37,8 @@ pub struct MemoryLedger {
     pub state: State,
     /// The id of the next node that is named.
     pub next_node_id: i64,
+    /// Oldest first. No transition reads them.
+    pub advance_reservations: Vec<AdvanceReservation>,
     /// The namespace and name of every pod.
     pod_names: HashSet<(String, String)>,
     /// Each pod's place in the order of arrival.

@@ -3,7 +3,9 @@
 //! The plan's batch may have come late, and other writes may have come since it was made.
 
 use berth_model::HashSet;
+use berth_model::allocation::{Eviction, EvictionCause};
 use berth_model::batch::{Plan, PlannedGroup};
+use berth_model::idle::Idle;
 use berth_model::placement::Placement;
 use berth_model::pod::{Outcome, PodPhase, PodUid};
 
@@ -46,13 +48,25 @@ impl Overlay<'_> {
         let victims_run = group
             .evictions
             .iter()
-            .all(|eviction| self.is_placed(eviction.pod) && listed.insert(eviction.pod));
-        let can_reserve = |(uid, placement): &(PodUid, Placement)| {
+            .all(|eviction| self.may_evict(eviction) && listed.insert(eviction.pod));
+        let is_current = |placement: &Placement| {
             let node = self.state.usage.nodes.get(&placement.node);
-            is_waiting(*uid) && node.is_some_and(|node| node.generation == placement.generation)
+            node.is_some_and(|node| node.generation == placement.generation)
         };
+        let can_reserve =
+            |(uid, placement): &(PodUid, Placement)| is_waiting(*uid) && is_current(placement);
+        let can_move = group.moves.iter().flat_map(|it| it.placements()).all(is_current);
         let mut reserved = group.reservation.iter().flat_map(|reservation| &reservation.members);
-        members_wait && victims_run && reserved.all(can_reserve)
+        members_wait && victims_run && can_move && reserved.all(can_reserve)
+    }
+
+    /// A pod that has gone back to work since the plan was made no longer gives way.
+    fn may_evict(&self, eviction: &Eviction) -> bool {
+        self.allocation(eviction.pod).is_some_and(|row| {
+            row.is_placed()
+                && (eviction.cause != EvictionCause::Idle
+                    || row.meta.idle.is_some_and(Idle::gives_way))
+        })
     }
 
     /// Charges the whole group if every card, node resource and queue limit allows it, else nothing.
@@ -88,7 +102,7 @@ impl Overlay<'_> {
         for id in &group.ended_reservations {
             self.delta.reservations.insert(*id, None);
         }
-        if let Some(reservation) = &group.reservation {
+        for reservation in group.new_reservations() {
             self.delta.reservations.insert(reservation.id(), Some(reservation.clone()));
         }
         self.delta.raises_plan_version |= plan.raises_version(group);

@@ -33,7 +33,7 @@ impl Overlay<'_> {
         if !eviction.cause.is_own_doing()
             && let Some(pod) = self.pod_mut(eviction.pod)
         {
-            pod.evictions += 1;
+            *pod.count_of(eviction.cause) += 1;
         }
     }
 
@@ -100,11 +100,12 @@ impl Overlay<'_> {
     /// The reservations that counted on these evictions end with them.
     pub fn cancel_evictions(&mut self, pods: &[PodUid]) {
         for uid in pods {
-            if self.allocation(*uid).is_none_or(|allocation| allocation.eviction.is_none()) {
+            let Some(record) = self.allocation(*uid).and_then(|row| row.eviction.clone()) else {
                 continue;
-            }
+            };
             let Some(pod) = self.pod_mut(*uid) else { continue };
-            pod.evictions = pod.evictions.saturating_sub(1);
+            let count = pod.count_of(record.cause);
+            *count = count.saturating_sub(1);
             let duration = pod.duration;
             if let Some(allocation) = self.allocation_mut(*uid) {
                 allocation.state = AllocationState::Placed;

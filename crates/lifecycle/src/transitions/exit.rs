@@ -99,6 +99,7 @@ impl Overlay<'_> {
 
     /// Frees the pod's capacity. The pod waits again, unless it may not start again and so fails.
     pub fn requeue(&mut self, uid: PodUid) {
+        self.fail_or_demote_if_idle(uid);
         self.forbid_requeue_if_asked(uid);
         if self.pod(uid).is_some_and(|pod| pod.is_recovered || pod.failure.is_some()) {
             self.finish(uid, Outcome::Failed);

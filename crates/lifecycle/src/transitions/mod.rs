@@ -7,6 +7,7 @@ mod eviction;
 mod exit;
 mod gangs;
 mod gates;
+mod idle;
 mod jobs;
 mod mirror;
 mod overlay;
@@ -38,6 +39,7 @@ pub fn transition(state: &State, command: Command, now: Timestamp) -> Result<Del
         Command::Evict { pods, cause, message } => rows.evict_with_gangs(&pods, cause, message),
         Command::RequeueEvicted(runs) => rows.requeue_evicted(&runs),
         Command::CancelEvictions(pods) => rows.cancel_evictions(&pods),
+        Command::MarkIdle(runs) => rows.mark_idle(&runs),
         Command::Delete(pods) => rows.delete_all(pods),
         Command::Cancel { workloads, message } => rows.cancel(workloads, message),
         Command::Hold { workloads, is_held } => rows.hold(workloads, is_held),

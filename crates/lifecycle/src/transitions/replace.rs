@@ -1,6 +1,8 @@
 //! A suspended workload waits as placeholders. Its pods replace them, and are replaced by them
 //! again if the workload is evicted.
 
+use std::sync::Arc;
+
 use berth_model::allocation::AllocationMeta;
 use berth_model::placement::Placement;
 use berth_model::run::RunId;
@@ -14,6 +16,8 @@ impl Overlay<'_> {
         for replacement in replacements {
             let Replacement { old, new, .. } = replacement;
             let evictions = self.pod(*old).map(|pod| pod.evictions);
+            let was_idle = self.evicted_as_idle(*old).is_some()
+                || self.pod(*old).is_some_and(|pod| pod.gates.was_idle);
             // The new pod exists if this write is a repeat.
             let is_new = self.pod(new.uid).is_none();
             if let Some(allocation) = is_new.then(|| self.hand_over(replacement)).flatten() {
@@ -26,7 +30,11 @@ impl Overlay<'_> {
                 self.remove_mirrored(&[*old], &[]);
             }
             if is_new {
-                let created = self.create_mirrored(new);
+                let mut new = new.clone();
+                if was_idle {
+                    Arc::make_mut(&mut new.template).gates.was_idle = true;
+                }
+                let created = self.create_mirrored(&new);
                 created.predecessor = evictions.map(|_| *old);
                 created.row.evictions = evictions.unwrap_or(0);
             }
@@ -49,6 +57,7 @@ impl Overlay<'_> {
                 gang: template.lane.gang(),
                 preemption: shape.preemption,
                 attributes: shape.attributes.clone(),
+                movable: shape.preemption.is_movable.then(|| shape.clone()),
                 ..old.meta.clone()
             },
             started_at: self.now,

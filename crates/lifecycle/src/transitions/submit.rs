@@ -44,6 +44,7 @@ impl Overlay<'_> {
             duration: template.duration,
             attempt: 0,
             evictions: 0,
+            moves: 0,
             queued_at: self.now,
             outcome: template.outcome,
             failure: None,

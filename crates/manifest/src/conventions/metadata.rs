@@ -176,9 +176,14 @@ impl Metadata {
 
     /// Fills in whatever is unset from an owner's metadata.
     pub fn inherit(&mut self, owner: &Self) {
-        for key in
-            [names::QUEUE_LABEL, names::BINDING_LABEL, names::ROLE_LABEL, names::PREEMPTIBLE_LABEL]
-        {
+        for key in [
+            names::QUEUE_LABEL,
+            names::BINDING_LABEL,
+            names::ROLE_LABEL,
+            names::PREEMPTIBLE_LABEL,
+            names::MOVABLE_LABEL,
+            names::RESERVATION_LABEL,
+        ] {
             if let Some(value) = owner.labels.get(key) {
                 self.default_label(key, value.clone());
             }

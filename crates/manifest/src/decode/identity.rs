@@ -21,6 +21,7 @@ pub fn api_versions(kind: Kind) -> &'static [&'static str] {
     match kind {
         Kind::Node | Kind::Pod | Kind::Secret | Kind::ConfigMap => &["v1"],
         Kind::Job => &["batch/v1"],
+        Kind::Reservation => &[names::API_VERSION],
         Kind::PriorityClass => &["scheduling.k8s.io/v1"],
         Kind::Queue | Kind::QueueBinding => &[names::API_VERSION, MOIRAI_API_VERSION],
         Kind::PodAssignmentRule | Kind::ClusterPodAssignmentRule => {

@@ -151,16 +151,18 @@ fn template_as_pod(
             labels[names::BINDING_LABEL] = binding.name.as_str().into();
         }
     }
-    if let Some(value) = job["metadata"]["labels"].get(names::PREEMPTIBLE_LABEL)
-        && metadata["labels"].get(names::PREEMPTIBLE_LABEL).is_none()
-    {
-        metadata["labels"][names::PREEMPTIBLE_LABEL] = value.clone();
+    for label in [names::PREEMPTIBLE_LABEL, names::MOVABLE_LABEL, names::RESERVATION_LABEL] {
+        if let Some(value) = job["metadata"]["labels"].get(label)
+            && metadata["labels"].get(label).is_none()
+        {
+            metadata["labels"][label] = value.clone();
+        }
     }
     for (key, value) in annotations {
         let is_time = [names::DURATION, names::SUBMIT_AT, names::RUNS_FOR, names::CHECKPOINT_EVERY]
             .contains(&key.as_str());
         let is_inherited = (is_time && duration_annotation(annotations, key)?.is_some())
-            || [names::CPU_BIND, names::REQUEUE, names::SIGNAL, names::OUTPUT]
+            || [names::IDLE_AFTER, names::CPU_BIND, names::REQUEUE, names::SIGNAL, names::OUTPUT]
                 .contains(&key.as_str())
             || key.starts_with(names::PLUGIN_PREFIX);
         if is_inherited && metadata["annotations"].get(key).is_none() {

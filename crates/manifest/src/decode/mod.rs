@@ -12,6 +12,7 @@ mod nul;
 mod pod;
 mod queue;
 mod queueing;
+mod reservation;
 mod resize;
 mod rule;
 
@@ -120,6 +121,7 @@ fn spec_of(
         Kind::Secret => Spec::Data(data::secret(manifest, warnings)?),
         Kind::ConfigMap => Spec::Data(data::config_map(manifest, warnings)?),
         Kind::Queue => Spec::Queue(queue::decode(manifest, related, warnings)?),
+        Kind::Reservation => Spec::Reservation(reservation::decode(&key.name, manifest)?),
         Kind::QueueBinding => Spec::Binding(queueing::binding(manifest, related)?),
         Kind::PriorityClass => {
             Spec::PriorityClass(queueing::priority_class(&key.name, manifest, warnings)?)

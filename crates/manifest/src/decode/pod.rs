@@ -13,6 +13,7 @@ use berth_model::labels::Labels;
 use berth_model::pod::{Outcome, PodDraft};
 use berth_model::prebound::NamedCard;
 use berth_model::reason::{Cause, Reason};
+use berth_model::retries::Requeue;
 use berth_model::shape::{PreemptionPolicy, Shape};
 use berth_model::{HashSet, limits, names};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
@@ -42,6 +43,8 @@ struct TranslatedPod {
     metadata: Metadata,
     spec: PodSpec,
     rewrites: Vec<ResourceRewrite>,
+    /// On Kubernetes, only a controller brings an evicted pod back.
+    has_controller: bool,
 }
 
 fn translate(
@@ -52,6 +55,8 @@ fn translate(
     let mut pod: Pod = warnings.lenient(typed(manifest))?;
     let namespace =
         pod.metadata.namespace.take().unwrap_or_else(|| names::DEFAULT_NAMESPACE.into());
+    let mut owners = pod.metadata.owner_references.iter().flatten();
+    let has_controller = owners.any(|owner| owner.controller == Some(true));
     let (labels, annotations) = check_metadata(pod.metadata)?;
     let mut metadata = Metadata::new(labels.clone(), annotations, manifest)?;
     let mut spec = pod.spec.unwrap_or_default();
@@ -65,7 +70,7 @@ fn translate(
     }
     warnings.0.append(&mut metadata.warnings);
     let rewrites = translate_gpu_resources(&mut spec, &metadata.annotations, &mut warnings.0)?;
-    Ok(TranslatedPod { namespace, labels, metadata, spec, rewrites })
+    Ok(TranslatedPod { namespace, labels, metadata, spec, rewrites, has_controller })
 }
 
 /// Returns the pod, and the binding that the pod's annotations declare, if any.
@@ -186,6 +191,8 @@ pub fn reshape(manifest: &Value, before: &Shape) -> Result<Shape, FieldError> {
     Arc::make_mut(&mut shape.constraints).models = before.constraints.models.clone();
     Arc::make_mut(&mut shape.constraints).flavors = before.constraints.flavors.clone();
     shape.set_runs_as(before.constraints.runs_as.clone());
+    Arc::make_mut(&mut shape.constraints).advance_reservation =
+        before.constraints.advance_reservation.clone();
     let inherited =
         before.blocker.clone().filter(|blocker| blocker.cause == Cause::UnsupportedConstraint);
     Ok(Shape {
@@ -241,6 +248,8 @@ fn shape(pod: &TranslatedPod, context: PodContext) -> Result<Shape, FieldError> 
     constraints.platform =
         if context.is_on_kubernetes { Platform::Kubernetes } else { Platform::Plain };
     constraints.volumes = context.volumes;
+    constraints.advance_reservation =
+        names::label(&metadata.labels, names::RESERVATION_LABEL).map(str::to_owned);
     let ResolvedClaims { mut claims, node_selectors, blocker: claim_blocker, .. } = context.claims;
     constraints.claims = node_selectors;
     // A share needs an agent, which no claim can stand in for.
@@ -269,6 +278,15 @@ fn shape(pod: &TranslatedPod, context: PodContext) -> Result<Shape, FieldError> 
         );
         Reason::new(Cause::NotAdmitted, message)
     });
+    let mut preemption = preemption(spec, &metadata.labels, &metadata.annotations)?;
+    preemption.is_movable &= if context.is_on_kubernetes {
+        pod.has_controller
+    } else {
+        batch::retry_policy(&metadata.annotations)?.requeue != Requeue::Never
+    };
+    // A live cluster puts the caller's name in its place.
+    let submitter = names::label(&metadata.annotations, names::SUBMITTED_BY)
+        .filter(|_| !context.is_on_kubernetes);
     Ok(Shape {
         pins_cpu: pins_cpu(&metadata.annotations, &resources)? && !context.is_on_kubernetes,
         plugins: plugin_requests(&metadata.annotations)?,
@@ -277,11 +295,12 @@ fn shape(pod: &TranslatedPod, context: PodContext) -> Result<Shape, FieldError> 
         constraints: Arc::new(constraints),
         blocker: blocker(spec, unsupported).or(context.blocker).or(claim_blocker).or(not_rewritten),
         claims: (claims != PodClaims::default()).then(|| Arc::new(claims)),
-        preemption: preemption(spec, &metadata.labels, &metadata.annotations)?,
+        preemption,
         attributes: Arc::new(PodAttributes {
             namespace: namespace.clone(),
             labels,
             role: names::label(&metadata.labels, names::ROLE_LABEL).map(str::to_owned),
+            submitter: submitter.map(Arc::from),
             namespace_labels: context.namespace_labels,
             disruption_budget: context.disruption_budget,
             inter_pod: (inter_pod != InterPodRules::default()).then(|| Box::new(inter_pod)),
@@ -311,14 +330,16 @@ fn preemption(
     labels: &Labels,
     annotations: &Labels,
 ) -> Result<PreemptionPolicy, FieldError> {
-    let non_preemptible = match labels.get(names::PREEMPTIBLE_LABEL).map(String::as_str) {
-        None | Some("true") => false,
-        Some("false") => true,
+    let flag = |label: &str| match labels.get(label).map(String::as_str) {
+        None => Ok(None),
+        Some("true") => Ok(Some(true)),
+        Some("false") => Ok(Some(false)),
         Some(other) => {
             let cause = format!("is {}, not \"true\" or \"false\"", quoted(other));
-            return Err(FieldError::new(entry("metadata.labels", names::PREEMPTIBLE_LABEL), cause));
+            Err(FieldError::new(entry("metadata.labels", label), cause))
         }
     };
+    let non_preemptible = flag(names::PREEMPTIBLE_LABEL)? == Some(false);
     let grace = |seconds: i64| {
         let within_limit = u32::try_from(seconds)
             .ok()
@@ -341,6 +362,8 @@ fn preemption(
     Ok(PreemptionPolicy {
         non_preemptible,
         checkpoint_every,
+        is_movable: flag(names::MOVABLE_LABEL)? == Some(true),
+        idle_after: duration_annotation(annotations, names::IDLE_AFTER)?,
         never_preempts: super::queueing::never_preempts(
             "spec.preemptionPolicy",
             spec.preemption_policy.as_deref(),

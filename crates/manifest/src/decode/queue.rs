@@ -6,6 +6,7 @@ use std::time::Duration;
 use berth_model::amounts::{Amounts, format_amount};
 use berth_model::error::FieldError;
 use berth_model::flavor::Flavor;
+use berth_model::idle::{BELOW_PERCENT_MAX, IdlePolicy};
 use berth_model::labels::Labels;
 use berth_model::queue::{
     Budget, LocalQueue, MayEvict, NamespaceSelector, PodDefaults, QueueMode, QueueOrder,
@@ -55,6 +56,43 @@ struct QueueFields {
     order: Option<String>,
     preemption: Option<PreemptionFields>,
     flavors: Option<Vec<FlavorFields>>,
+    usage_half_life: Option<String>,
+    idle: Option<IdleFields>,
+}
+
+#[derive(Deserialize)]
+struct IdleFields {
+    below: Option<i64>,
+    r#for: Option<String>,
+    action: Option<String>,
+}
+
+fn idle(fields: &IdleFields) -> Result<IdlePolicy, FieldError> {
+    let default = IdlePolicy::default();
+    let below = fields.below.unwrap_or(default.below_percent.into());
+    if !(1..=BELOW_PERCENT_MAX.into()).contains(&below) {
+        return Err(FieldError::new(
+            "spec.idle.below",
+            format!("is {below}, not 1 to {BELOW_PERCENT_MAX} percent"),
+        ));
+    }
+    let action =
+        fields.action.as_ref().map(|action| one_of("spec.idle.action", action)).transpose()?;
+    Ok(IdlePolicy {
+        below_percent: below as u8,
+        after: at_least_a_second("spec.idle.for", fields.r#for.as_deref())?
+            .unwrap_or(default.after),
+        action: action.unwrap_or(default.action),
+    })
+}
+
+fn at_least_a_second(field: &str, text: Option<&str>) -> Result<Option<Duration>, FieldError> {
+    match duration(field, text)? {
+        Some(span) if span < Duration::from_secs(1) => {
+            Err(FieldError::new(field, "must be at least 1s"))
+        }
+        span => Ok(span),
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -255,6 +293,11 @@ pub fn decode(
         preemption: preemption(&fields.preemption.unwrap_or_default())?,
         flavors: each("spec.flavors", fields.flavors.as_ref(), flavor)?,
         is_terminating: false,
+        usage_half_life: at_least_a_second(
+            "spec.usageHalfLife",
+            fields.usage_half_life.as_deref(),
+        )?,
+        idle: fields.idle.as_ref().map(idle).transpose()?,
         topology_levels,
         pods,
         guaranteed,

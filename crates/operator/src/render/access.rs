@@ -27,7 +27,7 @@ const BRIDGE_RULES: [(&str, &str, &str); 15] = [
     ("berth.dev", "queues", "patch"),
     (
         "berth.dev",
-        "queues/status queuebindings/status podassignmentrules/status clusterpodassignmentrules/status nodeassignmentgroups/status",
+        "queues/status queuebindings/status podassignmentrules/status clusterpodassignmentrules/status nodeassignmentgroups/status reservations/status",
         "patch",
     ),
     ("scheduling.volcano.sh", "podgroups podgroups/status", "patch"),

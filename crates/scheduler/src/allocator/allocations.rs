@@ -1,10 +1,12 @@
 //! The allocations in an allocator's view, indexed by pod, node, gang and priority.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_fairness::LeafId;
 use berth_model::allocation::Allocation;
+use berth_model::idle::Idle;
 use berth_model::node::NodeId;
 use berth_model::pod::PodUid;
 use berth_model::queue::BindingKey;
@@ -24,8 +26,10 @@ pub struct Running {
     pub cpu: i128,
     /// Thousandths of compute, over all the pod's cards.
     pub gpu_milli: i128,
-    /// See [`Allocation::frees_at`].
+    /// [`Allocation::frees_at`], or the estimated end if that is sooner.
     pub frees_at: Option<Timestamp>,
+    /// When `frees_at` is due to be estimated again.
+    pub estimate_until: Timestamp,
     pub is_terminating: bool,
 }
 
@@ -38,6 +42,7 @@ impl Running {
             cpu: placement.resources.get(names::CPU),
             gpu_milli: placement.cards.iter().map(|card| i128::from(card.milli)).sum(),
             frees_at: allocation.frees_at(),
+            estimate_until: Timestamp::ZERO,
             is_terminating: allocation.grace_ends_at.is_some(),
             allocation,
         }
@@ -45,6 +50,14 @@ impl Running {
 
     pub fn size(&self) -> i128 {
         weighted_size(self.placement.gpu_micros, self.cpu)
+    }
+
+    fn order_on_node(&self) -> (Timestamp, Reverse<i128>, PodUid) {
+        (self.frees_at.unwrap_or(Timestamp::MAX), Reverse(self.size()), self.pod)
+    }
+
+    pub fn gives_way(&self) -> bool {
+        self.is_evictable() && self.meta.idle.is_some_and(Idle::gives_way)
     }
 
     pub fn is_evictable(&self) -> bool {
@@ -75,11 +88,19 @@ pub struct Allocations {
     evictable: BTreeMap<(LeafId, i32), usize>,
     starts: BTreeSet<(LeafId, Timestamp, PodUid)>,
     pub pod_index: PodIndex,
+    /// The evictable pods that are labelled movable.
+    movable: BTreeSet<PodUid>,
+    /// How many evictable pods give way because they are idle.
+    giving_way: usize,
 }
 
 impl Allocations {
     pub fn insert(&mut self, running: Running) {
         self.pod_index.count(&running, 1);
+        self.giving_way += usize::from(running.gives_way());
+        if running.is_evictable() && running.meta.movable.is_some() {
+            self.movable.insert(running.pod);
+        }
         if running.is_evictable() {
             *self.evictable.entry((running.leaf, running.meta.priority)).or_default() += 1;
         }
@@ -88,14 +109,10 @@ impl Allocations {
         }
         self.starts.insert((running.leaf, running.started_at, running.pod));
         self.node_of_pod.insert(running.pod, running.placement.node);
-        let end = |running: &Running| running.frees_at.unwrap_or(Timestamp::MAX);
-        let comes_first = |other: &Running| {
-            let by_end = end(other).cmp(&end(&running));
-            let by_size = by_end.then_with(|| running.size().cmp(&other.size()));
-            by_size.then(other.pod.cmp(&running.pod)).is_lt()
-        };
+
         let on_node = self.by_node.entry(running.placement.node).or_default();
-        let position = on_node.partition_point(comes_first);
+        let position =
+            on_node.partition_point(|other| other.order_on_node() < running.order_on_node());
         on_node.insert(position, running);
     }
 
@@ -104,6 +121,8 @@ impl Allocations {
         let on_node = self.by_node.get_mut(&node)?;
         let running = on_node.remove(on_node.iter().position(|other| other.pod == pod)?);
         self.pod_index.count(&running, -1);
+        self.giving_way -= usize::from(running.gives_way());
+        self.movable.remove(&pod);
         self.starts.remove(&(running.leaf, running.started_at, pod));
         if on_node.is_empty() {
             self.by_node.remove(&node);
@@ -127,12 +146,33 @@ impl Allocations {
         Some(running)
     }
 
+    /// Calls `estimate` for each pod whose estimate has expired. A gang's list keeps its old estimates.
+    pub fn update_estimates(&mut self, now: Timestamp, estimate: impl Fn(&mut Running)) {
+        for on_node in self.by_node.values_mut() {
+            for running in on_node
+                .iter_mut()
+                .filter(|running| running.estimate_until <= now && !running.is_terminating)
+            {
+                estimate(running);
+            }
+            on_node.sort_unstable_by_key(Running::order_on_node);
+        }
+    }
+
     pub fn get(&self, pod: PodUid) -> Option<&Running> {
         self.on(*self.node_of_pod.get(&pod)?).iter().find(|running| running.pod == pod)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Running> {
         self.by_node.values().flatten()
+    }
+
+    pub fn any_gives_way(&self) -> bool {
+        self.giving_way > 0
+    }
+
+    pub fn movable(&self) -> impl ExactSizeIterator<Item = &Running> {
+        self.movable.iter().map(|pod| self.get(*pod).expect("a movable pod is indexed"))
     }
 
     pub fn on(&self, node: NodeId) -> &[Running] {

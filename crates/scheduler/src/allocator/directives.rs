@@ -1,5 +1,7 @@
 //! Plans queue-binding's directives, which need no search.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use berth_model::HashSet;
 use berth_model::allocation::{Eviction, EvictionCause};
 use berth_model::batch::{Directive, PlannedGroup};
@@ -22,6 +24,7 @@ pub fn execute(view: &mut View, directive: &Directive) -> PlannedGroup {
             let members = view.allocations.of_gang(gang).collect();
             evictions_of(view, members, EvictionCause::GangReleased, &message)
         }
+        Directive::ClearForMaintenance => return clear_for_maintenance(view),
         Directive::Drain(queue) => {
             let message = format!("queue \"{queue}\" is draining");
             let in_queue = view.allocations.all().filter(|running| running.queue == *queue);
@@ -32,6 +35,37 @@ pub fn execute(view: &mut View, directive: &Directive) -> PlannedGroup {
         view.evict(eviction);
     }
     PlannedGroup { evictions, ..PlannedGroup::default() }
+}
+
+fn clear_for_maintenance(view: &mut View) -> PlannedGroup {
+    let nodes = Vec::from_iter(view.advance.closed_nodes());
+    let held = nodes.iter().flat_map(|node| view.reservations.on(*node));
+    let ended: BTreeSet<_> = held.map(|reservation| reservation.id()).collect();
+    let mut victims = BTreeMap::new();
+    for running in
+        nodes.iter().flat_map(|node| view.allocations.on(*node)).filter(|it| it.is_evictable())
+    {
+        if !victims.contains_key(&running.pod) {
+            victims
+                .extend(view.with_its_gang(running).into_iter().map(|victim| (victim.pod, victim)));
+        }
+    }
+    let message = "its node, or one of its gang's, is due for maintenance";
+    let evictions = victims
+        .into_values()
+        .map(|victim| view.eviction_of(victim, EvictionCause::Reserved, message));
+    let planned = PlannedGroup {
+        evictions: evictions.collect(),
+        ended_reservations: ended.into_iter().collect(),
+        ..PlannedGroup::default()
+    };
+    for id in &planned.ended_reservations {
+        view.end_reservation(*id);
+    }
+    for eviction in &planned.evictions {
+        view.evict(eviction);
+    }
+    planned
 }
 
 fn evictions_of(

@@ -13,6 +13,7 @@ use super::lost_work::lost_work;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum VictimClass {
     #[default]
+    Idle,
     Overrun,
     Reclaim,
     Priority,

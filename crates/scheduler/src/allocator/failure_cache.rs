@@ -27,6 +27,8 @@ pub struct FailedSearch {
 #[derive(Default)]
 pub struct FailureCache {
     pub searches: HashMap<(Arc<FitKey>, SiblingGroup), FailedSearch>,
+    /// The pods for which no moves make room, each with the time at which more may be moved.
+    pub moves: HashMap<Arc<FitKey>, Option<Timestamp>>,
     pub reasons: HashMap<Arc<FitKey>, Reason>,
     /// Describes the work that a fair-share eviction would lose, if only that cost prevents it.
     pub lost_work: HashMap<(Arc<FitKey>, LeafId), Option<String>>,

@@ -34,7 +34,15 @@ pub fn gpu_hours_at_risk(running: &Running, now: Timestamp) -> f64 {
 fn weight(running: &Running, time: Timestamp) -> i128 {
     let at_risk = time_at_risk(running, time).max(NEGLIGIBLE_LOSS);
     let lost = running.size().saturating_mul(millis(at_risk).into());
-    lost.saturating_mul(1 << running.meta.evictions.min(DOUBLINGS_MAX))
+    let left =
+        running.frees_at.filter(|_| running.allocation.frees_at().is_none()).map_or(1., |at| {
+            ((time.since(running.started_at).as_secs_f64() + 600.)
+                / (at.since(time).as_secs_f64() + 600.))
+                .powf(crate::knob("REMP", 0.))
+        });
+    (lost as f64
+        * left
+        * crate::knob("DBL", 2.).powi(running.meta.evictions.min(DOUBLINGS_MAX) as i32)) as i128
 }
 
 /// The weight of the work that an eviction would lose. Zero for a young pod that has never been
@@ -87,7 +95,9 @@ impl FairShareWait {
         let gained = size.min(victims.iter().map(|victim| victim.size()).sum()).max(1);
         let required_wait = |weigh: &dyn Fn(&Running) -> i128| {
             let total = victims.iter().map(|victim| weigh(victim)).fold(0, i128::saturating_add);
-            let wait = (total / gained).saturating_mul(WAIT_PER_LOSS).min(millis(WAIT_MAX).into());
+            let wait = (total / gained)
+                .saturating_mul(crate::knob("WPL", WAIT_PER_LOSS as f64) as i128)
+                .min(millis(WAIT_MAX).into());
             Duration::from_millis(wait as u64)
         };
         // Work that was there first ages as fast as the wait grows. So for a stalled queue, such

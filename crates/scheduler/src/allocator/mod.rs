@@ -3,17 +3,20 @@
 mod allocations;
 mod capacity;
 mod decide;
+mod defrag;
 mod directives;
 mod eviction_cost;
 mod failure_cache;
 mod inter_pod;
 mod lost_work;
+mod movable;
 mod node_victims;
 pub mod plugin_limits;
 mod preempt;
 mod request;
 mod reservations;
 mod reserve;
+mod room_search;
 mod shortage;
 mod victims;
 mod view;
@@ -23,6 +26,7 @@ use std::time::Duration;
 use berth_fairness::Ceiling;
 use berth_model::batch::{Batch, Group, GroupResult, Plan, PlannedGroup, WaitFor};
 use berth_model::changes::{Changes, NodeState};
+use berth_model::durations::{PastRun, RunHistory};
 use berth_model::node::NodeId;
 use berth_model::pod::{LaneId, PodUid};
 use berth_model::reservation::ReservationId;
@@ -32,6 +36,8 @@ use berth_model::{HashMap, HashSet, limits};
 use berth_planner::Policy;
 
 pub use self::capacity::Allowance;
+pub use self::defrag::{Defragmentation, Move};
+pub use self::movable::{MOVES_PER_MEMBER, MOVES_PER_POD};
 use self::request::GroupRequest;
 use self::view::View;
 
@@ -50,6 +56,8 @@ pub struct Options {
     pub reservation_percent: f64,
     /// The grace period of a pod that names none.
     pub default_grace: Duration,
+    /// The most pods that are moved in any hour.
+    pub moves_per_hour: usize,
 }
 
 impl Options {
@@ -63,6 +71,7 @@ impl Default for Options {
             policy: Policy::default(),
             reservation_percent: 2.0,
             default_grace: Self::DEFAULT_GRACE,
+            moves_per_hour: 120,
         }
     }
 }
@@ -104,6 +113,11 @@ impl Core {
     /// Shows the packing policy pods that arrived before this core was started.
     pub fn record_past_demand(&mut self, shape: &Shape, pods: u64) {
         self.view.planner.record_arrivals(shape, pods);
+    }
+
+    /// Shows the estimates of durations the runs that ended before this core was started.
+    pub fn set_past_runs(&mut self, runs: &[PastRun]) {
+        self.view.history = RunHistory::of(runs);
     }
 
     /// Shows the whole workload in advance to a policy that is defined that way.
@@ -273,10 +287,9 @@ impl Core {
             nodes.extend(group.members.iter().map(|(_, placement)| placement.node));
             pods.extend(group.members.iter().map(|(member, _)| member.uid));
             pods.extend(group.evictions.iter().map(|eviction| eviction.pod));
+            reservations.extend(group.new_reservations().map(|reservation| reservation.id()));
             reservations.extend(group.ended_reservations);
-            if let Some(reservation) = group.reservation {
-                reservations.push(reservation.id());
-            }
+
             results[position] = GroupResult::Retry;
             first_rejected.get_or_insert(position);
         }

@@ -235,6 +235,7 @@ mod tests {
             spec: QueueSpec::default(),
             used: Amounts::default(),
             is_over_budget: false,
+            past_usage: None,
         };
         let spec = BindingSpec { strategy, ..BindingSpec::default() };
         let mut core = Core::new(Options::default());

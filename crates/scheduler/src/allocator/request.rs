@@ -210,6 +210,11 @@ impl<'g> GroupRequest<'g> {
         })
     }
 
+    /// The name of the advance reservation that any member must run in.
+    pub fn advance_reservation(&self) -> Option<&'g str> {
+        self.shapes.iter().find_map(|shape| shape.constraints.advance_reservation.as_deref())
+    }
+
     pub fn is_often_evicted(&self) -> bool {
         self.evictions >= OFTEN_EVICTED
     }
@@ -336,8 +341,8 @@ impl<'g> GroupRequest<'g> {
         }
     }
 
-    /// Whether this group outranks the holder of `reservation`: by priority within one queue, or
-    /// else because this group could reclaim from the holder's queue.
+    /// Whether this group outranks the holder of `reservation`: by priority or turn within one queue,
+    /// or else by past usage or because this group could reclaim from the holder's queue.
     pub fn overrides(
         &self,
         tree: &mut QueueTree,
@@ -352,10 +357,14 @@ impl<'g> GroupRequest<'g> {
         }
         let victim = tree.leaf_or_unknown(&reservation.queue);
         if victim == self.leaf {
-            return reservation.meta.priority < self.group.priority;
+            return reservation.meta.priority < self.group.priority
+                || self.group.ahead_of.contains(&reservation.id());
         }
         let charge = self.charge_on(&node.model, node);
         let reserved = charge_of(reservation.placements());
+        if tree.goes_first_by_past(self.leaf, victim, &reserved) {
+            return true;
+        }
         let shortage = if tree.guarantees_more_than_gpus() {
             shortage_on(node, &charge, self.group.min_members, &[])
         } else {

@@ -102,6 +102,25 @@ impl Reservations {
         others.map(|id| &*self.by_id[id]).collect()
     }
 
+    pub fn with_attributes(&self) -> Vec<&Reservation> {
+        self.with_attributes.iter().map(|id| &*self.by_id[id]).collect()
+    }
+
+    /// The place of a moved pod of Kubernetes, which `group` can take as the pod's successor.
+    pub fn inherited_by(&self, group: &Group) -> Option<&Arc<Reservation>> {
+        let [member] = &group.members[..] else { return None };
+        if !member.shape.preemption.is_movable || group.gang.is_some() {
+            return None;
+        }
+        self.all().find(|reservation| {
+            reservation.queue == group.queue
+                && reservation.successors_shape().is_some_and(|shape| {
+                    shape.fit_key_ref() == member.shape.fit_key_ref()
+                        && shape.attributes.namespace == member.shape.attributes.namespace
+                })
+        })
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
         self.by_node.keys().copied()
     }

@@ -31,13 +31,19 @@ use super::view::View;
 pub struct StartEstimate {
     unknown_ends: usize,
     last_end: Timestamp,
+    /// Some end is an estimate, and not declared.
+    pub is_estimated: bool,
 }
 
 impl StartEstimate {
     /// A pod that has overrun could end at any time, so its end counts as unknown.
     fn and_after(self, running: &Running, now: Timestamp) -> Self {
         match running.frees_at.filter(|at| *at >= now || running.is_terminating) {
-            Some(end) => Self { last_end: self.last_end.max(end), ..self },
+            Some(end) => Self {
+                last_end: self.last_end.max(end),
+                is_estimated: self.is_estimated || running.allocation.frees_at() != Some(end),
+                ..self
+            },
             None => Self { unknown_ends: self.unknown_ends + 1, ..self },
         }
     }
@@ -49,6 +55,27 @@ impl StartEstimate {
     pub fn of(view: &View, reservation: &Reservation) -> Self {
         let on_nodes = nodes_of(reservation).into_iter().flat_map(|node| view.allocations.on(node));
         Self::after(on_nodes.filter(|running| is_awaited(running, reservation)), view.now)
+    }
+
+    /// Estimates change as pods age, and a reservation that moved with each change would drain no node.
+    pub fn is_well_before(self, other: Self, now: Timestamp) -> bool {
+        match self.time().zip(other.time()) {
+            Some((own, others)) if self.is_estimated || other.is_estimated => {
+                own.since(now).as_secs_f64() * crate::knob("MV", 2.)
+                    < others.since(now).as_secs_f64()
+            }
+            _ => self < other,
+        }
+    }
+
+    /// Whether a stored start is still right, or for an estimate near enough.
+    pub fn is_about(self, stored: Option<Timestamp>, now: Timestamp) -> bool {
+        match self.time().zip(stored) {
+            Some((own, stored)) if self.is_estimated => {
+                own.since(now).abs_diff(stored.since(now)) <= own.since(now) / 2
+            }
+            _ => self.time() == stored,
+        }
     }
 
     pub fn time(self) -> Option<Timestamp> {

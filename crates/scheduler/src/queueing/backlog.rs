@@ -190,6 +190,8 @@ impl Backlog {
         let gang_key = pod.lane.gang();
         let is_tracked = match pod.phase {
             PodPhase::Waiting => true,
+            // A pod that is being moved keeps its next place while it stops.
+            PodPhase::Terminating if pod.lane.shape.preemption.is_movable => true,
             PodPhase::Placed | PodPhase::Terminating | PodPhase::Finished(Outcome::Succeeded) => {
                 gang_key.is_some()
             }
@@ -308,6 +310,10 @@ impl Backlog {
 
     pub fn has_reservation(&self, gang: &Gang) -> bool {
         self.unblocked_lanes(gang).any(|waiting| waiting.reserved > 0)
+    }
+
+    pub fn is_terminating(&self, uid: PodUid) -> bool {
+        self.pods.get(&uid).is_some_and(|tracked| tracked.pod.phase == PodPhase::Terminating)
     }
 
     /// A pod that waits, with its key in its lane.

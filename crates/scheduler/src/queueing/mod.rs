@@ -3,6 +3,7 @@
 //! One batch is in flight at a time, with the best-ranked groups in order, so nothing ranked lower
 //! overtakes a group that an allocator has not refused.
 
+mod advance;
 mod backlog;
 mod offer;
 mod parking;
@@ -12,6 +13,7 @@ mod reconcile;
 mod reservations;
 mod results;
 mod strict_order;
+mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -25,12 +27,15 @@ use berth_model::reason::Reason;
 use berth_model::time::Timestamp;
 use berth_model::{HashMap, HashSet};
 
+use self::advance::Windows;
 use self::backlog::{Backlog, QueueItem};
 use self::offer::InFlight;
 use self::parking::Parking;
 use self::queues::Queues;
 use self::ready::ReadyItems;
 use self::reservations::ReservationQueue;
+use self::turns::Turns;
+pub use self::turns::take_turns;
 
 /// Batches start this small and grow while they are of use, so that one freed card does not send
 /// a thousand pods to be refused.
@@ -63,6 +68,8 @@ pub struct Core {
     backlog: Backlog,
     queues: Queues,
     ready: ReadyItems,
+    turns: Turns,
+    windows: Windows,
     parking: Parking,
     reservation_queue: ReservationQueue,
     /// Directives are sent ahead of any group.
@@ -96,7 +103,12 @@ impl Core {
     /// When the core next needs a `Changed`, even if the ledger has not changed.
     pub fn next_timer(&self) -> Option<Timestamp> {
         let deadlines = self.replacement_deadlines.values().copied().filter(|at| *at > self.now);
-        deadlines.chain(self.parking.next_timer()).min()
+        let successors = self.successor_deadlines().filter(|at| *at > self.now);
+        deadlines
+            .chain(successors)
+            .chain(self.parking.next_timer())
+            .chain(self.windows.next_change())
+            .min()
     }
 
     pub fn step(&mut self, event: Event) -> Vec<Effect> {
@@ -141,7 +153,7 @@ impl Core {
         if changes.reset {
             *self = Self::new(self.batch_size_max);
         }
-        self.now = changes.now;
+        let before = std::mem::replace(&mut self.now, changes.now);
         self.parking.change_count += u64::from(changes.has_writes);
         let are_queues_reconfigured = self.queues.apply(&changes);
         let lifts_inter_pod_reservation = self.lifts_inter_pod_reservation(&changes);
@@ -164,9 +176,16 @@ impl Core {
         for item in woken {
             self.enqueue(&item);
         }
-        if are_queues_reconfigured {
+        let have_windows_changed =
+            self.windows.advance(changes.advance_reservations.take(), self.now);
+        if have_windows_changed && self.windows.has_maintenance_at(self.now) {
+            self.directives.insert(Directive::ClearForMaintenance);
+        }
+        if are_queues_reconfigured || have_windows_changed {
             self.parking.forget_all();
             self.backlog.mark_all_changed();
+        }
+        if are_queues_reconfigured {
             self.directives.retain(|directive| !matches!(directive, Directive::Drain(_)));
         }
         let reconfigured = self.queues.states.values().take_while(|_| are_queues_reconfigured);
@@ -176,8 +195,10 @@ impl Core {
             }
         }
         self.reconcile_changed();
+        if self.successor_deadlines().any(|at| before < at && at <= self.now) {
+            self.reconcile_reservations();
+        }
     }
-
     fn apply_bindings(&mut self, changes: &mut Changes) {
         let removed = changes.removed_bindings.drain(..).map(|key| (key, None));
         let updated =

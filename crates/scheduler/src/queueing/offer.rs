@@ -14,6 +14,8 @@ use berth_model::time::Timestamp;
 
 use super::Core;
 use super::backlog::{Gang, QueueItem, WaitingPod};
+use super::ready::ByPerson;
+use super::turns::{cost_of, take_turns};
 
 /// Members offered beyond a gang's minimum, for the allocator to choose from if the oldest do not fit.
 const SPARE_MEMBERS_MAX: usize = 1000;
@@ -29,6 +31,7 @@ pub enum InFlight {
 pub struct Offer {
     pub item: QueueItem,
     pub rank: Rank,
+    pub lane: Arc<Lane>,
     pub group: Group,
     /// When the group's first pod began to wait.
     pub queued_at: Timestamp,
@@ -137,8 +140,8 @@ impl Core {
         };
         if !self.ready.replacements.is_empty() || self.ready.by_queue.len() <= 1 {
             let in_order = match self.ready.by_queue.first_key_value() {
-                Some((queue, pending)) if self.ready.replacements.is_empty() => {
-                    self.offers_in(queue, pending)
+                Some((queue, people)) if self.ready.replacements.is_empty() => {
+                    self.offers_in(queue, people)
                 }
                 _ => self.in_order(&self.ready.replacements),
             };
@@ -149,9 +152,9 @@ impl Core {
             }
         } else {
             let mut tree = std::mem::take(&mut self.queues.tree);
-            let by_leaf = self.ready.by_queue.iter().map(|(queue, pending)| {
+            let by_leaf = self.ready.by_queue.iter().map(|(queue, people)| {
                 let offers = self
-                    .offers_in(queue, pending)
+                    .offers_in(queue, people)
                     .map(|(rank, offer)| (rank, offer.expected_charge(), offer));
                 (tree.leaf_or_unknown(queue), offers)
             });
@@ -159,9 +162,7 @@ impl Core {
             tree.interleave(by_leaf, add);
             self.queues.tree = tree;
         }
-        for offer in offers.iter_mut().filter(|offer| offer.group.may_reserve == MayReserve::No) {
-            offer.group.may_reserve = self.may_reserve(offer);
-        }
+        self.rank_against_reservations(&mut offers);
         offers
     }
 
@@ -170,7 +171,13 @@ impl Core {
         Box::new(pending.in_order(offers))
     }
 
-    fn offers_in<'a>(&'a self, queue: &str, pending: &'a PendingQueue<QueueItem>) -> Offers<'a> {
+    fn offers_in<'a>(&'a self, queue: &str, people: &'a ByPerson) -> Offers<'a> {
+        let Some(pending) = people.values().next().filter(|_| people.len() == 1) else {
+            let people = people
+                .iter()
+                .map(|(person, pending)| (self.turns.of(queue, person), self.in_order(pending)));
+            return Box::new(take_turns(Vec::from_iter(people), |offer| cost_of(&offer.group)));
+        };
         if !self.queues.is_strict(queue) {
             return self.in_order(pending);
         }
@@ -243,7 +250,17 @@ impl Core {
                 ..common.clone()
             };
             let has_more_members = min_members > 1 && waiting > min_members;
-            (rank, Offer { item: item.clone(), rank, group, queued_at, has_more_members })
+            (
+                rank,
+                Offer {
+                    item: item.clone(),
+                    rank,
+                    lane: lane.clone(),
+                    group,
+                    queued_at,
+                    has_more_members,
+                },
+            )
         };
         let pods: Box<dyn Iterator<Item = _>> = match item {
             QueueItem::Lane(id) => Box::new(self.backlog.lanes[id].pods.iter()),

@@ -54,8 +54,19 @@ impl Parked {
         (self.parked_at.since(self.queued_at + BACKOFF_AFTER) / BACKOFF_DIVISOR).min(BACKOFF_MAX)
     }
 
+    /// The earliest time for another search that looks at every node.
+    fn next_search(&self, node_count: usize) -> Timestamp {
+        let delay = (MOVE_DELAY_PER_NODE * node_count as u32).min(MOVE_DELAY_MAX);
+        self.parked_at + delay.max(self.backoff())
+    }
+
     fn is_non_preemptible(&self) -> bool {
         self.shapes.iter().any(|shape| shape.preemption.non_preemptible)
+    }
+
+    /// Such a group evicts whoever has borrowed its room, so free capacity says nothing of its chances.
+    fn has_advance_reservation(&self) -> bool {
+        self.shapes.iter().any(|shape| shape.constraints.advance_reservation.is_some())
     }
 
     fn outranks_running_pods(&self, queues: &Queues) -> bool {
@@ -180,6 +191,11 @@ impl Parking {
             woken = self.helped_by(changes, queues);
             woken.extend(self.reclaimers(queues, changes.now));
             self.schedule_reservation_moves(queues.node_count);
+            self.schedule_searches_for_moves(queues.node_count);
+        }
+        if changes.has_new_idle_pods {
+            let may_evict = self.parked.iter().filter(|(_, parked)| parked.wait_for.victims);
+            woken.extend(may_evict.map(|(item, _)| item.clone()));
         }
         let due = self.timers.iter().take_while(|(at, _)| *at <= changes.now);
         woken.extend(due.map(|(_, item)| item.clone()));
@@ -214,6 +230,7 @@ impl Parking {
             let wait_for = &parked.wait_for;
             (wait_for.quota && might_have_quota(parked))
                 || (wait_for.capacity && parked.shapes.iter().any(might_fit))
+                || (wait_for.capacity && parked.has_advance_reservation())
                 || (wait_for.reservation == ReservationNeed::Contended && reservations_changed)
                 || parked.reservation.as_deref().is_some_and(is_on_changed_node)
                 || (wait_for.victims && parked.outranks_running_pods(queues))
@@ -257,11 +274,20 @@ impl Parking {
 
     /// Sets a timer for each reserved group, since other capacity may now be free sooner.
     fn schedule_reservation_moves(&mut self, node_count: usize) {
-        let delay = (MOVE_DELAY_PER_NODE * node_count as u32).min(MOVE_DELAY_MAX);
         let timers: Vec<_> = self
             .with_movable_reservations()
-            .map(|(item, parked)| (item.clone(), parked.parked_at + delay.max(parked.backoff())))
+            .map(|(item, parked)| (item.clone(), parked.next_search(node_count)))
             .collect();
+        for (item, at) in timers {
+            self.wake_by(item, at);
+        }
+    }
+
+    /// Sets a timer for each group that moves could help, since a moved pod may now have a place to go.
+    fn schedule_searches_for_moves(&mut self, node_count: usize) {
+        let waiting = self.parked.iter().filter(|(_, parked)| parked.wait_for.moves);
+        let timers: Vec<_> =
+            waiting.map(|(item, parked)| (item.clone(), parked.next_search(node_count))).collect();
         for (item, at) in timers {
             self.wake_by(item, at);
         }

@@ -8,6 +8,7 @@ use berth_fairness::QueueTree;
 use berth_model::HashMap;
 use berth_model::amounts::Amounts;
 use berth_model::changes::{Changes, QueueState};
+use berth_model::pod::Lane;
 use berth_model::queue::{BindingKey, QueueBlocker, QueueMode, QueueOrder, QueueSpec};
 use berth_model::reason::{Cause, Reason, counted};
 use berth_model::reservation::{Reservation, ReservationId};
@@ -43,6 +44,7 @@ impl Queues {
                 _ => is_reconfigured = true,
             }
         }
+        self.tree.update_past_usage(&changes.queues);
         if let Some(capacity) = &changes.capacity {
             self.node_count = capacity.nodes;
             self.rebuild_tree(capacity.amounts.clone());
@@ -112,6 +114,11 @@ impl Queues {
 
     pub fn is_strict(&self, queue: &str) -> bool {
         self.states.get(queue).is_some_and(|state| state.spec.order == QueueOrder::Strict)
+    }
+
+    /// Who takes turns with the queue's other people for a pod of `lane`.
+    pub fn person_of<'l>(&self, queue: &str, lane: &'l Lane) -> &'l str {
+        if self.is_strict(queue) { "" } else { lane.person() }
     }
 
     pub fn reserve_after(&self, queue: &str) -> Duration {

@@ -9,6 +9,7 @@ use berth_model::reason::Reason;
 use super::Core;
 use super::backlog::{QueueItem, WaitingLane};
 use super::queues::{gang_incomplete, role_incomplete};
+use super::ready::Owner;
 
 impl Core {
     pub(super) fn reconcile_changed(&mut self) {
@@ -138,7 +139,11 @@ impl Core {
             return;
         };
         let gang = self.backlog.gang_of(lane);
-        let queue = (!self.is_replacement(item, gang)).then(|| self.backlog.queue_of(lane).into());
+        let queue = self.backlog.queue_of(lane);
+        let owner = (!self.is_replacement(item, gang)).then(|| Owner {
+            queue: queue.into(),
+            person: self.queues.person_of(queue, lane).into(),
+        });
         let rank = self.rank_in(gang, key);
         if let QueueItem::Lane(id) = item {
             self.parking.unpark_if_outranked(item, rank);
@@ -148,6 +153,6 @@ impl Core {
             }
             self.ready.remove(&QueueItem::Backfill(*id));
         }
-        self.ready.insert(item, queue, rank);
+        self.ready.insert(item, owner, rank);
     }
 }

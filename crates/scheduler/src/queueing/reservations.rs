@@ -3,7 +3,9 @@
 //! Reservations go in order of rank. While the first group is denied one, so are all groups behind
 //! it, or small groups would fill the bound for ever.
 
-use berth_fairness::PendingQueue;
+use std::time::Duration;
+
+use berth_fairness::{PendingQueue, Rank};
 use berth_model::batch::{Directive, MayReserve};
 use berth_model::changes::Changes;
 use berth_model::pod::PodUid;
@@ -13,6 +15,7 @@ use berth_model::time::Timestamp;
 use super::Core;
 use super::backlog::QueueItem;
 use super::offer::Offer;
+use super::turns::{Turn, order};
 
 /// The unschedulable items that have waited long enough for a reservation.
 #[derive(Default)]
@@ -22,9 +25,28 @@ pub struct ReservationQueue {
     pub denied: Option<QueueItem>,
 }
 
-impl ReservationQueue {
-    pub fn first(&self) -> Option<&QueueItem> {
-        self.pending.iter().next().map(|(_, item)| item)
+/// How long a controller on Kubernetes has to replace a moved pod, once that should have stopped.
+const SUCCESSOR_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Until when a moved pod's place is kept for a successor.
+fn successor_deadline(reservation: &Reservation) -> Option<Timestamp> {
+    reservation.successors_shape().and(reservation.starts_at).map(|at| at + SUCCESSOR_TIMEOUT)
+}
+
+/// Where a waiting item stands.
+struct Standing<'c> {
+    queue: &'c str,
+    turn: Turn,
+    rank: Rank,
+}
+
+impl Standing<'_> {
+    fn is_before(&self, other: &Self) -> bool {
+        if self.queue == other.queue {
+            order(self.rank, self.turn) < order(other.rank, other.turn)
+        } else {
+            self.rank < other.rank
+        }
     }
 }
 
@@ -81,7 +103,17 @@ impl Core {
         }
     }
 
+    pub(super) fn successor_deadlines(&self) -> impl Iterator<Item = Timestamp> {
+        self.backlog.reservations.values().filter_map(|reservation| successor_deadline(reservation))
+    }
+
     fn is_needed(&self, reservation: &Reservation) -> bool {
+        let is_moving =
+            reservation.is_move() && self.backlog.is_terminating(reservation.first_pod());
+        if is_moving || successor_deadline(reservation).is_some_and(|deadline| self.now < deadline)
+        {
+            return true;
+        }
         let gang_key = reservation.meta.gang.as_ref();
         let gang = gang_key.and_then(|key| self.backlog.gangs.get(key));
         let still_waits = |uid: PodUid| {
@@ -104,18 +136,70 @@ impl Core {
         offer.queued_at + self.queues.reserve_after(&offer.group.queue)
     }
 
-    pub(super) fn may_reserve(&self, offer: &Offer) -> MayReserve {
-        let first_other =
-            || self.reservation_queue.pending.iter().find(|(_, other)| **other != offer.item);
-        let is_next = self.reservation_due(offer) <= self.now
-            && !matches!(offer.item, QueueItem::Backfill(_))
-            && first_other().is_none_or(|(first, _)| offer.rank < first);
-        if is_next { MayReserve::WithinReservationPercent } else { MayReserve::No }
+    fn standing_of(&self, item: &QueueItem) -> Option<Standing<'_>> {
+        let (lane, key) = self.head_of(item)?;
+        let queue = self.backlog.queue_of(lane);
+        let turn = self.turns.of(queue, self.queues.person_of(queue, lane));
+        Some(Standing { queue, turn, rank: self.rank_in(self.backlog.gang_of(lane), key) })
+    }
+
+    /// The oldest item that wants a reservation, or a colleague's whose turn comes sooner.
+    pub(super) fn next_to_reserve(&self) -> Option<&QueueItem> {
+        let mut pending = self.reservation_queue.pending.iter().map(|(_, item)| item);
+        let mut next = pending.next()?;
+        let Some(mut best) = self.standing_of(next).filter(|it| self.turns.is_shared(it.queue))
+        else {
+            return Some(next);
+        };
+        for item in pending {
+            if let Some(other) =
+                self.standing_of(item).filter(|it| it.queue == best.queue && it.is_before(&best))
+            {
+                (next, best) = (item, other);
+            }
+        }
+        Some(next)
+    }
+
+    /// Says of each offer whether it may get a reservation, and whose reservations it goes ahead of.
+    pub(super) fn rank_against_reservations(&self, offers: &mut [Offer]) {
+        let next = self.next_to_reserve();
+        let next_standing = next.and_then(|item| self.standing_of(item));
+        let movable = self
+            .backlog
+            .reservations
+            .iter()
+            .filter(|(_, it)| !it.is_preemption && self.turns.is_shared(&it.queue));
+        let held = Vec::from_iter(
+            movable.filter_map(|(id, _)| Some((*id, self.standing_of(&QueueItem::Reserved(*id))?))),
+        );
+        for offer in offers.iter_mut().filter(|offer| offer.group.may_reserve == MayReserve::No) {
+            let is_due = self.reservation_due(offer) <= self.now
+                && !matches!(offer.item, QueueItem::Backfill(_));
+            if !is_due && held.is_empty() {
+                continue;
+            }
+            let queue = self.backlog.queue_of(&offer.lane);
+            let own = Standing {
+                queue,
+                turn: self.turns.of(queue, self.queues.person_of(queue, &offer.lane)),
+                rank: offer.rank,
+            };
+            let is_next = next == Some(&offer.item)
+                || next_standing.as_ref().is_none_or(|next| own.is_before(next));
+            if is_due && is_next {
+                offer.group.may_reserve = MayReserve::WithinReservationPercent;
+            }
+            let passed = held.iter().filter(|(_, other)| {
+                other.queue == queue && own.turn < other.turn && own.is_before(other)
+            });
+            offer.group.ahead_of = passed.map(|(id, _)| *id).collect();
+        }
     }
 
     /// Lets the first item in the reservation queue ask again, if it might now succeed.
     pub(super) fn wake_next_to_reserve(&mut self) {
-        if let Some(first) = self.reservation_queue.first().cloned()
+        if let Some(first) = self.next_to_reserve().cloned()
             && self.reservation_queue.denied.as_ref() != Some(&first)
             && self.parking.unpark(&first)
         {

@@ -39,9 +39,12 @@ impl Core {
         let mut placed = Vec::new();
         let mut useful = 0;
         for (offer, result) in offers.into_iter().zip(results) {
+            let person = self.queues.person_of(&offer.group.queue, &offer.lane);
+            self.turns.record_offer(&offer.group.queue, person);
             match result {
                 GroupResult::Placed(uids) => {
                     useful += uids.len();
+                    self.turns.record_start(&offer.group, person);
                     self.parking.change_count += 1;
                     self.reservation_queue.pending.remove(&offer.item);
                     self.queues.record_start(&offer.group.queue, offer.group.priority);
@@ -86,7 +89,7 @@ impl Core {
                 }
                 self.backlog.changed.insert(QueueItem::Gang(key.clone()));
             }
-            Directive::Drain(_) => {}
+            Directive::Drain(_) | Directive::ClearForMaintenance => {}
         }
     }
 
@@ -123,9 +126,7 @@ impl Core {
             }
             ReservationNeed::Wanted => {
                 self.reservation_queue.pending.insert(item.clone(), offer.rank);
-                if self.reservation_queue.first() == Some(item)
-                    && group.may_reserve != MayReserve::No
-                {
+                if group.may_reserve != MayReserve::No && self.next_to_reserve() == Some(item) {
                     self.reservation_queue.denied = Some(item.clone());
                 }
             }

@@ -8,10 +8,16 @@ use super::Core;
 use super::backlog::QueueItem;
 
 impl Core {
+    /// Such a group neither holds others up nor is held up.
+    fn has_advance_reservation(&self, item: &QueueItem) -> bool {
+        self.head_of(item)
+            .is_some_and(|(lane, _)| lane.shape.constraints.advance_reservation.is_some())
+    }
+
     /// The rank of the first group in `queue` that an allocator has refused.
     fn first_refused(&self, queue: &str) -> Option<Rank> {
         let rank = |item| {
-            let (lane, key) = self.head_of(item)?;
+            let (lane, key) = self.head_of(item).filter(|_| !self.has_advance_reservation(item))?;
             Some(self.rank_in(self.backlog.gang_of(lane), key))
         };
         self.parking.items_of(queue).filter_map(rank).min()
@@ -28,7 +34,7 @@ impl Core {
         let refused = self.first_refused(queue);
         let may_go = |position: usize, rank: Rank, item: &QueueItem| {
             let is_first = position == 0 && refused.is_none_or(|refused| rank < refused);
-            is_first || matches!(item, QueueItem::Reserved(_))
+            is_first || matches!(item, QueueItem::Reserved(_)) || self.has_advance_reservation(item)
         };
         let items =
             pending.iter().enumerate().filter(|(at, (rank, item))| may_go(*at, *rank, item));
@@ -38,8 +44,10 @@ impl Core {
     /// Call this when nothing can be offered, so that every ready item is being held up.
     pub(super) fn explain_strict_order(&mut self) {
         let mut held_up: Vec<(QueueItem, LaneId, Reason)> = Vec::new();
-        for (queue, pending) in &self.ready.by_queue {
-            for (_, item) in pending.iter().take_while(|_| self.queues.is_strict(queue)) {
+        for (queue, people) in
+            self.ready.by_queue.iter().filter(|(queue, _)| self.queues.is_strict(queue))
+        {
+            for (_, item) in people.values().flat_map(PendingQueue::iter) {
                 let lanes: Vec<LaneId> = match item {
                     QueueItem::Lane(lane) => vec![*lane],
                     QueueItem::Gang(key) => {

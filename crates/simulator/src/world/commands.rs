@@ -145,7 +145,7 @@ impl World<'_> {
             self.record_allocation(*allocation);
         }
         for group in plan.groups {
-            if let Some(reservation) = &group.reservation {
+            for reservation in group.new_reservations() {
                 self.notify_if_ended(reservation);
             }
             let preemptor =

@@ -1,24 +1,38 @@
 //! Loads the scenario's starting cluster into the ledger.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use berth_lifecycle::pod::{JobIndex, PodRow, PodSource, PodTemplate};
+use berth_model::allocation::Allocation;
+use berth_model::durations::{JobClass, MEDIAN, RunHistory};
 use berth_model::object::Spec;
 use berth_model::pod::{Outcome, PodUid};
 use berth_model::snapshot::SnapshotPod;
+use berth_model::time::Timestamp;
 use berth_model::usage::QueueUsage;
 
 use super::jobs::job_uid;
 use super::{ExitCause, Pod, World};
 
 impl World<'_> {
+    fn class_of(&self, number: usize) -> JobClass {
+        let pod = &self.pods[number];
+        JobClass {
+            queue: pod.queue.clone(),
+            gpu_micros: pod.lane.shape.gpu_micros_on(self.largest_card_mib),
+            submitter: pod.lane.shape.attributes.submitter.clone(),
+        }
+    }
+
     /// Also marks everything as changed, for the cores' first notification.
     pub(super) fn load_snapshot(&mut self) {
         self.load_nodes_and_queues();
         self.load_jobs();
         let start = &self.scenario.start;
+        let history = RunHistory::of(&start.past_runs);
         for pod in &start.pods {
-            self.load_pod(pod);
+            self.load_pod(pod, &history);
         }
         self.ledger.state.ids.next_pod = PodUid::numbered(self.pods.len());
         for reservation in &start.reservations {
@@ -71,7 +85,17 @@ impl World<'_> {
         }
     }
 
-    fn load_pod(&mut self, pod: &SnapshotPod) {
+    /// The declared end, or the estimated one if that is sooner.
+    fn expected_end(&self, allocation: &Allocation, history: &RunHistory) -> Option<Timestamp> {
+        let remaining =
+            history.remaining(&allocation.class(), self.now.since(allocation.started_at), MEDIAN);
+        let estimated = remaining
+            .filter(|_| allocation.grace_ends_at.is_none())
+            .map(|remaining| self.now + remaining);
+        allocation.ends_at.into_iter().chain(estimated).min()
+    }
+
+    fn load_pod(&mut self, pod: &SnapshotPod, history: &RunHistory) {
         let number = self.pods.len();
         let lane = &self.scenario.start.lanes[pod.lane];
         let row = PodRow {
@@ -85,6 +109,7 @@ impl World<'_> {
             duration: pod.duration,
             attempt: 0,
             evictions: pod.evictions,
+            moves: 0,
             queued_at: pod.queued_at,
             outcome: pod.has_succeeded.then_some(Outcome::Succeeded),
             failure: None,
@@ -107,17 +132,21 @@ impl World<'_> {
         };
         self.pods.push(Pod {
             source: pod.job.map(|(job, _)| job),
-            runs_for: pod.duration,
             allocation: pod.allocation.clone(),
             ..self.new_pod(pod.name.clone(), &row, &template)
         });
+        let estimated = history.remaining(&self.class_of(number), Duration::ZERO, MEDIAN);
+        self.pods[number].runs_for = pod.duration.into_iter().chain(estimated).min();
         self.ledger.insert_pod(row, Arc::new(template));
         self.pending_changes.pods.push(number);
 
         let Some(allocation) = &pod.allocation else { return };
         self.ledger.insert_allocation(allocation);
         self.pending_changes.allocations.push(number);
-        if let Some(at) = allocation.ends_at {
+        if allocation.meta.idle.is_none() {
+            self.schedule_idle_check(number);
+        }
+        if let Some(at) = self.expected_end(allocation, history) {
             self.schedule_exit(number, at, ExitCause::Completed);
         }
         if let Some(at) = allocation.grace_ends_at {

@@ -6,15 +6,17 @@
 mod budgets;
 mod commands;
 mod dependencies;
+mod idle;
 mod jobs;
 mod load;
 mod notifications;
+mod past_usage;
 mod pods;
 mod ranking;
 mod scheduling;
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BTreeSet, BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,6 +35,7 @@ use berth_scheduler::queueing;
 use self::budgets::Budgets;
 use self::dependencies::Dependencies;
 use self::notifications::PendingChanges;
+use self::past_usage::PastUsage;
 pub(crate) use self::pods::Pod;
 use crate::scenario::Scenario;
 
@@ -95,6 +98,11 @@ pub struct World<'a> {
     has_begun: bool,
     ledger: MemoryLedger,
     budgets: Budgets,
+    past_usage: PastUsage,
+    pub(crate) capacity: Capacity,
+    largest_card_mib: u32,
+    /// When each pod whose cards fall idle is due to be marked.
+    idle_checks: BTreeSet<(Timestamp, usize)>,
     dependencies: Dependencies,
     /// By node id: the scenario's nodes, and then any that only prebound pods name.
     node_names: Vec<&'a str>,
@@ -134,12 +142,22 @@ impl<'a> World<'a> {
     ) -> Self {
         let start = &scenario.start;
         submissions.sort_by_key(|submission| submission.at);
+        let listed = start.nodes.iter().filter(|node| node.spec.is_some());
         let mut world = Self {
             scenario,
             now: start.now,
             has_begun: false,
             ledger: MemoryLedger::default(),
             budgets: Budgets::new(start),
+            past_usage: PastUsage::new(start),
+            capacity: Capacity::of(listed.map(|node| &node.usage)),
+            idle_checks: BTreeSet::new(),
+            largest_card_mib: start
+                .nodes
+                .iter()
+                .filter_map(|node| Some(node.usage.cards.first()?.memory_mib))
+                .max()
+                .unwrap_or(0),
             dependencies: Dependencies::new(scenario),
             node_names: start.nodes.iter().map(|node| node.name.as_str()).collect(),
             pods: Vec::with_capacity(start.pods.len() + submissions.len()),
@@ -155,9 +173,10 @@ impl<'a> World<'a> {
             last_activity: start.now,
         };
         world.load_snapshot();
-        let listed = start.nodes.iter().filter(|node| node.spec.is_some());
+        world.allocator.set_past_runs(&start.past_runs);
         world.notify_cores(Changes {
-            capacity: Some(Capacity::of(listed.map(|node| &node.usage))),
+            capacity: Some(world.capacity.clone()),
+            advance_reservations: Some(start.advance_reservations.clone()),
             bindings: scenario.bindings.values().cloned().collect(),
             ..Changes::default()
         });
@@ -193,8 +212,10 @@ impl<'a> World<'a> {
         self.has_begun = true;
         let changed_budgets = self.budgets.advance(now, &self.ledger.state.usage);
         self.pending_changes.touched.queues.extend(changed_budgets);
+        self.count_past_usage();
         let first_new = self.pods.len();
         self.exit_due_runs();
+        self.mark_idle_pods();
         self.advance_due_jobs();
         self.submit_due_work();
         self.end_due_dependencies();
@@ -213,7 +234,15 @@ impl<'a> World<'a> {
         let work =
             [self.next_exit(), submission, self.ledger.next_due_job()].into_iter().flatten().min();
         let budget = self.budgets.next_change(&self.ledger.state.usage, has_end, work.is_some());
-        let next = [work, self.queueing.next_timer(), budget].into_iter().flatten().min()?;
+        // Past usage matters only to pods that wait, and could keep a run with no other events going for ever.
+        let past_usage = self
+            .past_usage
+            .next_update()
+            .filter(|_| (has_end || work.is_some()) && self.queueing.has_parked());
+        let next = [work, self.next_idle_check(), self.queueing.next_timer(), budget, past_usage]
+            .into_iter()
+            .flatten()
+            .min()?;
         Some(next.max(self.now))
     }
 
@@ -247,6 +276,7 @@ impl<'a> World<'a> {
             spec: self.ledger.state.queues.get(name)?.clone(),
             used: self.ledger.state.usage.queues[name].used.clone(),
             is_over_budget: self.budgets.is_over(name),
+            past_usage: self.past_usage.of(name),
         })
     }
 }

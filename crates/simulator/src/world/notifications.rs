@@ -87,6 +87,7 @@ impl World<'_> {
             // The allocator has counted the pods that it started.
             churn: Churn { started: 0, ended: touched.churn.ended },
             changed_pods: touched.changed_pods.clone(),
+            has_new_idle_pods: touched.idle_pods,
             has_writes: true,
             ..extra
         };

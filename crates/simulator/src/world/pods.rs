@@ -7,7 +7,7 @@ use std::time::Duration;
 use berth_lifecycle::allocation::AllocationRow;
 use berth_lifecycle::pod::{NewPod, PodRow, PodTemplate, WorkloadId};
 use berth_model::HashMap;
-use berth_model::allocation::{Allocation, Eviction};
+use berth_model::allocation::{Allocation, Eviction, EvictionCause};
 use berth_model::pod::{Lane, Outcome, PodUid};
 use berth_model::reason::Reason;
 use berth_model::records::{PodRecord, Stored};
@@ -40,6 +40,7 @@ pub struct Pod {
     pub last_allocation: Option<Arc<Allocation>>,
     /// Evictions during this simulation.
     pub evictions: u32,
+    pub moves: u32,
     /// Why the pod did not start at once.
     pub first_reason: Option<Arc<Reason>>,
 }
@@ -80,6 +81,7 @@ impl World<'_> {
             waited: None,
             last_allocation: None,
             evictions: 0,
+            moves: 0,
             first_reason: None,
         }
     }
@@ -146,6 +148,7 @@ impl World<'_> {
         if let Some(runs_for) = pod.runs_for {
             self.schedule_exit(number, self.now + runs_for, ExitCause::Completed);
         }
+        self.schedule_idle_check(number);
         self.last_activity = self.now;
     }
 
@@ -157,7 +160,11 @@ impl World<'_> {
         let ran = self.now.since(allocation.started_at);
         let saved = ran - pod.lane.shape.preemption.unsaved(ran);
         pod.runs_for = pod.runs_for.map(|left| left.saturating_sub(saved));
-        pod.evictions += 1;
+        if eviction.cause == EvictionCause::Moved {
+            pod.moves += 1;
+        } else {
+            pod.evictions += 1;
+        }
         self.schedule_exit(number, self.now + eviction.grace, ExitCause::GraceExpired);
         self.pending_changes.pods.push(number);
         self.evicted.push(Evicted { at: self.now, allocation, eviction, preemptor });
@@ -237,6 +244,8 @@ impl World<'_> {
                 outcome: pod.outcome,
                 reason: pod.is_waiting().then(|| reason_of(number)).flatten(),
                 evictions: pod.evictions,
+                moves: pod.moves,
+                idle: present.and_then(|allocation| allocation.meta.idle),
                 is_terminating: present
                     .is_some_and(|allocation| allocation.grace_ends_at.is_some()),
                 placed_after: latest

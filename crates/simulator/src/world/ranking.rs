@@ -6,8 +6,9 @@ use std::sync::Arc;
 use berth_fairness::{QueueTree, Rank};
 use berth_model::HashMap;
 use berth_model::amounts::Amounts;
-use berth_model::node::Capacity;
-use berth_model::queue::BindingKey;
+
+use berth_model::queue::{BindingKey, QueueOrder};
+use berth_scheduler::queueing::take_turns;
 
 use super::{Pod, World};
 
@@ -16,8 +17,7 @@ impl World<'_> {
         let start = &self.scenario.start;
         let queues: Vec<_> =
             start.catalog.queues.keys().filter_map(|name| self.queue_state(name)).collect();
-        let nodes = start.nodes.iter().filter(|node| node.spec.is_some());
-        let mut tree = QueueTree::new(&queues, Capacity::of(nodes.map(|node| &node.usage)).amounts);
+        let mut tree = QueueTree::new(&queues, self.capacity.amounts.clone());
         for allocation in self.allocations() {
             let leaf = tree.leaf_or_unknown(&allocation.queue);
             tree.charge(
@@ -46,16 +46,40 @@ impl World<'_> {
             let priority = pod.lane.gang().map_or(pod.priority, |key| gang_priorities[&key]);
             (number, Rank::new(priority.min(cap), number as i64))
         };
-        waiting.map(rank).collect()
+        self.in_turns(waiting.map(rank))
+    }
+
+    /// Renumbers the ranks of each queue's pods, so that its people alternate.
+    fn in_turns(&self, ranks: impl Iterator<Item = (usize, Rank)>) -> BTreeMap<usize, Rank> {
+        let mut queues: BTreeMap<&str, BTreeMap<&str, BTreeMap<Rank, usize>>> = BTreeMap::new();
+        for (number, rank) in ranks {
+            let Pod { queue, lane, .. } = &self.pods[number];
+            let spec = self.scenario.start.catalog.queues.get(&**queue);
+            let person = if spec.is_some_and(|spec| spec.order == QueueOrder::Strict) {
+                ""
+            } else {
+                lane.person()
+            };
+            queues.entry(queue).or_default().entry(person).or_default().insert(rank, number);
+        }
+        let mut in_turns = BTreeMap::new();
+        for people in queues.into_values() {
+            let mut places: Vec<Rank> = people.values().flat_map(BTreeMap::keys).copied().collect();
+            places.sort_unstable();
+            let people = people.into_values().map(|pods| (0, pods.into_iter())).collect();
+            let order = take_turns(people, |number| {
+                self.pods[*number].lane.shape.gpu_milli().max(1) as u64
+            });
+            in_turns.extend(order.map(|(_, number)| number).zip(places));
+        }
+        in_turns
     }
 
     /// What a quota would count for these pods on the cluster's largest cards.
     pub(crate) fn charge_of(&self, pods: &[usize]) -> Amounts {
-        let cards = self.scenario.start.nodes.iter().filter_map(|node| node.usage.cards.first());
-        let card_mib = cards.map(|card| card.memory_mib).max().unwrap_or(0);
         let mut total = Amounts::default();
         for pod in pods {
-            total.add_all(&self.pods[*pod].lane.shape.charge_on("", card_mib), 1);
+            total.add_all(&self.pods[*pod].lane.shape.charge_on("", self.largest_card_mib), 1);
         }
         total
     }

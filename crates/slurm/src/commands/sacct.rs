@@ -220,7 +220,7 @@ static FIELDS: [RuledField<Row>; 42] = [
     ("UID", 6, |row| row.of_job(|job| job.details.uid.to_string())),
     ("User", 9, |row| row.of_job(|job| job.user().to_owned())),
     ("WorkDir", 20, |row| row.of_job(|job| job.details.folder.clone())),
-    ("Reservation", 20, |_| String::new()),
+    ("Reservation", 20, |row| row.of_job(|job| job.reservation().unwrap_or_default().to_owned())),
 ];
 
 fn to_json(row: &Row) -> Value {

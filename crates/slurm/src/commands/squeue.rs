@@ -83,7 +83,7 @@ static FIELDS: [Field<Job>; 48] = [
     ("E", "dependency", "DEPENDENCY", |job| or_null(job.open_dependency())),
     ("Q", "prioritylong", "PRIORITY", |job| job.record.priority.to_string()),
     ("p", "priority", "PRIORITY", |job| job.record.priority.to_string()),
-    ("v", "reservation", "RESERVATION", |_| "(null)".to_owned()),
+    ("v", "reservation", "RESERVATION", |job| job.reservation().unwrap_or("(null)").to_owned()),
     ("", "numtasks", "TASKS", |job| job.task_count().to_string()),
     ("", "cpus-per-task", "CPUS_PER_TASK", |job| {
         job.details.cpus_per_task.unwrap_or(1).to_string()

@@ -92,6 +92,19 @@ fn destination(client: &Client, options: &Options) -> anyhow::Result<Destination
     })
 }
 
+/// A job that names no queue goes to that of its reservation.
+fn use_reservation(client: &Client, name: &str, request: &mut RunRequest) -> anyhow::Result<()> {
+    let name = object_name(name);
+    let reservations = cluster::items(client, Resource::Reservations)?;
+    let found = reservations
+        .iter()
+        .find(|it| cluster::name_of(it) == name && it["status"]["state"] != "Ended");
+    let queue = found.and_then(|it| it["spec"]["queue"].as_str()).with_context(|| format!("Requested reservation is invalid: no reservation {name:?} takes jobs; `berth get reservations` lists them"))?;
+    request.queue.get_or_insert_with(|| queue.to_owned());
+    request.labels.insert(names::RESERVATION_LABEL.to_owned(), name);
+    Ok(())
+}
+
 /// Slurm's default QOS needs no class.
 fn priority_class(client: &Client, qos: &str) -> anyhow::Result<Option<String>> {
     let name = object_name(qos);
@@ -144,6 +157,7 @@ impl Submission<'_> {
             partition: text("partition"),
             account: text("account"),
             qos: text("qos"),
+            reservation: text("reservation"),
             comment: text("comment"),
             dependency: text("dependency"),
             constraint: text("constraint"),
@@ -270,6 +284,9 @@ impl Submission<'_> {
             affinity: options.affinity(nodes.as_ref()),
             ..self.request(client, &mut details)?
         };
+        if let Some(name) = options.get("reservation") {
+            use_reservation(client, name, &mut request)?;
+        }
         if !options.dependencies.all.is_empty() {
             dependencies::add(context, client, &options.dependencies, &details.name, &mut request)
                 .context("Job dependency problem")?;

@@ -12,7 +12,7 @@ use crate::output::{self, COMMON_FLAGS, UsageError};
 const OF_EVERY_JOB: &str = "account/A= begin/b= chdir/D= clusters/M= comment= constraint/C= cpus-per-gpu= \
     cpus-per-task/c= dependency/d= distribution/m= exclude/x= exclusive? gpu-bind= gpus/G= gpus-per-node= \
     gpus-per-task= gres= hold/H job-name/J= mail-type= mail-user= mem= mem-per-cpu= mem-per-gpu= nodelist/w= \
-    nodes/N= ntasks/n= ntasks-per-gpu= ntasks-per-node= tasks-per-node= partition/p= qos/q= quiet/Q signal= \
+    nodes/N= ntasks/n= ntasks-per-gpu= ntasks-per-node= tasks-per-node= partition/p= qos/q= quiet/Q reservation= signal= \
     time/t= verbose/v wckey=";
 const OF_SBATCH: &str = "array/a= cpu-bind= error/e= export= input/i= kill-on-invalid-dep= no-requeue \
     open-mode= output/o= parsable requeue wait/W wait-all-nodes= wrap=";
@@ -24,7 +24,7 @@ const REFUSED: &str = "acctg-freq= bb= bbf= cluster-constraint= container= conti
     cores-per-socket= cpu-freq= deadline= delay-boot= extra-node-info/B= gid= gpu-freq= gpus-per-socket= \
     gres-flags= hint= licenses/L= mcs-label= mem-bind= mincpus= network= nice? no-kill/k? nodefile/F= \
     ntasks-per-core= ntasks-per-socket= overcommit/O oversubscribe/s power= prefer= priority= profile= \
-    propagate? reboot reservation= sockets-per-node= spread-job switches= test-only thread-spec= \
+    propagate? reboot  sockets-per-node= spread-job switches= test-only thread-spec= \
     threads-per-core= time-min= tmp= uid= use-min-nodes x11?";
 const REFUSED_OF_SBATCH: &str = "batch= export-file= get-user-env? ignore-pbs";
 const REFUSED_OF_SRUN: &str = "accel-bind= bcast? compress? disable-status/X epilog= het-group= msg-timeout= \

@@ -12,7 +12,7 @@ use berth_model::queue::QueueSpec;
 
 use super::Mirror;
 use crate::publish::remove_mirrored;
-use crate::to_json;
+use crate::{advance_reservations, to_json};
 
 impl Mirror {
     /// Stores anything but nodes and pods. Gives what is wrong with each that refers to something
@@ -38,6 +38,7 @@ impl Mirror {
                 .map(|object| (object.key.namespace.as_str(), object.key.name.as_str()));
             let stored = tx.objects(kind, &Vec::from_iter(names)).await?;
             let mut rows = Vec::new();
+            let mut reservations = Vec::new();
             for object in of_kind {
                 let mut row = ObjectRow { is_mirrored: true, ..ObjectRow::of(object) };
                 if let Spec::Binding(binding) = &object.spec {
@@ -51,7 +52,14 @@ impl Mirror {
                 if !is_up_to_date(stored.get(&row.namespace, &row.name), &row) {
                     tx.object_changed(object);
                     rows.push(row);
+                    reservations.extend((kind == Kind::Reservation).then(|| object.clone()));
                 }
+            }
+            for (object, error) in
+                advance_reservations::refusals(&mut tx, &catalog, &reservations).await?
+            {
+                rows.retain(|row| row.name != object.key.name);
+                errors.push((object.key.clone(), error));
             }
             tx.store_objects(kind, &rows).await?;
         }

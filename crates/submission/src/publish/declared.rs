@@ -31,6 +31,9 @@ impl Publisher<'_> {
                 self.check_binding_move(object).await?;
                 rows.push(self.row_for(object)?);
                 self.tx.object_changed(object);
+                if kind == Kind::Reservation {
+                    self.changed_reservations.push(object.clone());
+                }
             }
             self.store_in_order(kind, rows).await?;
         }

@@ -13,12 +13,15 @@ use berth_model::pod::PodDraft;
 use super::publisher::Publisher;
 
 impl Publisher<'_> {
-    /// Writes into a pod or Job that has plain processes whom they run as.
-    pub fn set_runs_as(&self, object: &mut Object) {
-        if let Some(pod) = object.pod_mut().filter(|pod| pod.has_processes)
+    /// Writes into a pod or Job whose it is, and whom its plain processes run as.
+    pub fn set_submitter(&self, object: &mut Object) {
+        let Some(pod) = object.pod_mut() else { return };
+        let shape = Arc::make_mut(&mut pod.shape);
+        shape.set_submitter(Some(self.origin.caller.name.as_str().into()));
+        if pod.has_processes
             && let Some(runs_as) = RunsAs::of(&self.origin.caller)
         {
-            Arc::make_mut(&mut pod.shape).set_runs_as(Some(runs_as));
+            shape.set_runs_as(Some(runs_as));
         }
     }
 

@@ -133,6 +133,7 @@ fn edited_template(object: &Object, draft: &PodDraft, before: &PodTemplate) -> R
     let mut shape = berth_manifest::reshape(&effective, &draft.shape)
         .map_err(|error| object.pod_error(error))?;
     shape.set_runs_as(before.lane.shape.constraints.runs_as.clone());
+    shape.set_submitter(before.lane.shape.attributes.submitter.clone());
 
     let lane = Lane::new(&object.key.namespace, draft.queue(), draft.binding(), Arc::new(shape));
     let mut template =

@@ -15,7 +15,7 @@ use berth_model::request::{Change, PublishResponse};
 use berth_runtime::trace::Span;
 
 use super::links::{Linker, Links, identify};
-use crate::to_json;
+use crate::{advance_reservations, to_json};
 
 /// Whose request this is, and which of its pods are followed in its trace.
 pub struct Origin {
@@ -52,6 +52,8 @@ pub struct Publisher<'t> {
     pub tx: &'t mut Transaction,
     pub origin: Origin,
     pub catalog: Catalog,
+    /// They are checked last, against the nodes and pods of the same request too.
+    pub changed_reservations: Vec<Object>,
     /// Of the current part only, so that a request of unlike pods does not keep every shape.
     lanes: LaneCache,
     events: Vec<AuditEvent>,
@@ -74,6 +76,7 @@ impl<'t> Publisher<'t> {
             tx,
             origin,
             catalog,
+            changed_reservations: Vec::new(),
             lanes: LaneCache::default(),
             events: Vec::new(),
             results: vec![Change::Unchanged; documents],
@@ -110,7 +113,7 @@ impl<'t> Publisher<'t> {
         for object in &mut objects {
             self.catalog.resolve_local_queue(object);
             self.catalog.apply_preemption_policy(object);
-            self.set_runs_as(object);
+            self.set_submitter(object);
         }
         self.check_queues(&objects).await?;
         self.apply_queue_defaults(&mut objects).await?;
@@ -165,6 +168,12 @@ impl<'t> Publisher<'t> {
         Linker { tx: self.tx, submitter: &self.origin.caller.name }.link(&self.links).await?;
         self.tx.log_changes(&self.origin.caller.name, &self.events).await?;
         self.tx.finish().await?;
+        let refusals =
+            advance_reservations::refusals(self.tx, &self.catalog, &self.changed_reservations)
+                .await?;
+        if let Some((object, error)) = refusals.into_iter().next() {
+            return Err(error.in_object(object.index, &object.key).into());
+        }
         let results = self.results.into_iter().map(|change| char::from(change as u8)).collect();
         Ok(PublishResponse { results, warnings: self.warnings })
     }

@@ -13,10 +13,11 @@ use uuid::Uuid;
 
 use super::publisher::{Publisher, name_of};
 
-const ORDER: [Kind; 10] = [
+const ORDER: [Kind; 11] = [
     Kind::Pod,
     Kind::Job,
     Kind::QueueBinding,
+    Kind::Reservation,
     Kind::Node,
     Kind::Queue,
     Kind::PriorityClass,
@@ -51,6 +52,10 @@ impl Publisher<'_> {
                         .run(Command::RemoveNodes(removals.into_iter().cloned().collect()))
                         .await?;
                     self.tx.delete_objects(&uids).await?;
+                }
+                Kind::Reservation => {
+                    self.tx.delete_objects(&uids).await?;
+                    self.tx.touched().advance_reservations = true;
                 }
                 Kind::Queue => self.remove_queues(&removals, &uids).await?,
                 Kind::PriorityClass | Kind::Secret | Kind::ConfigMap => {
@@ -110,11 +115,15 @@ impl Publisher<'_> {
         let deleted = Vec::from_iter(deleted.map(|(_, uid)| *uid));
         self.tx.delete_objects(&deleted).await?;
         let names = Vec::from_iter(removals.iter().map(|removal| removal.key.name.as_str()));
+        let reservations = self.tx.advance_reservations().await?;
         for (removal, users) in removals.iter().zip(self.tx.count_queue_users(&names).await?) {
+            let reserved =
+                reservations.iter().filter(|it| it.queue.as_ref() == Some(&removal.key.name));
             let users = [
                 (users.pods, "pod"),
                 (users.bindings, "QueueBinding"),
                 (users.children, "child queue"),
+                (reserved.count() as i64, "Reservation"),
             ];
             refuse_if_used(removal, &users)?;
             if is_default(removal) {

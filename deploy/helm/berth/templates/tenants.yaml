@@ -30,7 +30,7 @@ metadata:
   labels: {{- include "berth.labels" . | nindent 4 }}
 rules:
   - apiGroups: [berth.dev]
-    resources: [queues, queuebindings, podassignmentrules, clusterpodassignmentrules, nodeassignmentgroups]
+    resources: [queues, queuebindings, podassignmentrules, clusterpodassignmentrules, nodeassignmentgroups, reservations]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -39,7 +39,7 @@ metadata:
   name: berth-queue-viewer
   labels: {{- include "berth.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [berth.dev], resources: [queues], verbs: [get, list, watch]}
+  - {apiGroups: [berth.dev], resources: [queues, reservations], verbs: [get, list, watch]}
 {{- with .Values.queueViewers }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use berth_api::RunRequest;
 
-pub use self::options::{RunOptions, submit};
+pub use self::options::{RunOptions, parse_pair, submit};
 use crate::follow::Prefix;
 use crate::streams::console::Console;
 use crate::{output, streams};

@@ -3,7 +3,7 @@
 use anyhow::Context;
 use berth_api::{Gpus, RunRequest};
 use berth_client::Client;
-use berth_model::limits;
+use berth_model::{limits, names};
 
 use super::environment::EnvironmentOptions;
 use super::upload;
@@ -122,12 +122,18 @@ struct Batch {
     /// Wait until that job has ended in any way
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     after_any: Vec<String>,
+    /// Run in this reservation, and wait for its start
+    #[arg(long, value_name = "NAME")]
+    reservation: Option<String>,
+    /// It can bear a restart, so it may be moved to make room for others
+    #[arg(long, conflicts_with = "no_requeue")]
+    movable: bool,
     /// Wait for `berth release`
     #[arg(long)]
     hold: bool,
 }
 
-fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=')
         .map(|(key, value)| (key.to_owned(), value.to_owned()))
         .ok_or("it has no '='")
@@ -181,6 +187,12 @@ impl RunOptions {
             hold: batch.hold,
             ..RunRequest::default()
         };
+        request
+            .labels
+            .extend(batch.reservation.map(|name| (names::RESERVATION_LABEL.to_owned(), name)));
+        request
+            .labels
+            .extend(batch.movable.then(|| (names::MOVABLE_LABEL.to_owned(), true.to_string())));
         self.environment.add_to(&mut request)?;
         let client = self.scope.connection.client()?;
         request.namespace = self.scope.namespace.or(client.known_namespace().map(str::to_owned));

@@ -18,18 +18,21 @@ struct Mean {
     allocated_percent: f64,
     idle_gpus: f64,
     idle_gpus_by_seed: Vec<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    moves_per_pod: Option<f64>,
 }
 
 pub fn compare(
     workload: &Workload,
     experiment: Experiment,
+    moves_shares: bool,
     policies: &[Policy],
     seeds: u64,
     as_json: bool,
 ) -> anyhow::Result<()> {
-    let trials = policies
-        .iter()
-        .flat_map(|&policy| (1..=seeds).map(move |seed| Trial { experiment, policy, seed }));
+    let trials = policies.iter().flat_map(|&policy| {
+        (1..=seeds).map(move |seed| Trial { experiment, policy, seed, moves_shares })
+    });
     let figures = run_all(&trials.collect::<Vec<_>>(), |trial| workload.run(trial));
 
     let gpus = workload.gpus() as f64;
@@ -46,6 +49,10 @@ pub fn compare(
                 allocated_percent,
                 idle_gpus,
                 idle_gpus_by_seed,
+                moves_per_pod: moves_shares.then(|| {
+                    by_seed.iter().map(|figures| figures[point].moves_per_pod).sum::<f64>()
+                        / seeds as f64
+                }),
             });
         }
     }
@@ -68,8 +75,14 @@ pub fn compare(
             format!("{:.1}", mean.idle_gpus),
             format!("{least:.1} to {most:.1}"),
         ]
+        .into_iter()
+        .chain(mean.moves_per_pod.map(|moves| format!("{moves:.3}")))
+        .collect::<Vec<_>>()
     });
-    let table = output::table(&["DEMAND", "POLICY", "ALLOCATED", "IDLE-GPUS", "BY-SEED"], rows);
+    let header = ["DEMAND", "POLICY", "ALLOCATED", "IDLE-GPUS", "BY-SEED"]
+        .into_iter()
+        .chain(moves_shares.then_some("MOVES-PER-POD"));
+    let table = output::table(&Vec::from_iter(header), rows);
     output::print(format_args!(
         "The {name} protocol on {}, as the mean of {}.\n\n{table}",
         counted(gpus, "GPU"),

@@ -5,6 +5,7 @@ mod report;
 mod what_if;
 
 use std::mem::ManuallyDrop;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -94,6 +95,15 @@ pub struct Simulate {
     /// How many seeds a protocol is averaged over [default: 10]
     #[arg(long, value_name = "N", requires = "protocol", value_parser = clap::value_parser!(u64).range(1..=1000))]
     seeds: Option<u64>,
+    /// For the drop protocol, let shares of a card be moved
+    #[arg(long, requires = "protocol")]
+    moves: bool,
+    /// Top-level queues take turns by what they have borrowed, halved every such period
+    #[arg(long, value_name = "TIME", value_parser = berth_manifest::parse_duration, conflicts_with = "protocol")]
+    usage_half_life: Option<Duration>,
+    /// In place of the report, how far off the start estimates are, for one in N of the pods that wait
+    #[arg(long, value_name = "N", conflicts_with_all = ["protocol", "live", "html", "until"])]
+    check_estimates: Option<NonZeroUsize>,
     /// Also write a report with pictures, which compares the policies that are given
     #[arg(long, value_name = "FILE", conflicts_with_all = ["protocol", "live"])]
     html: Option<PathBuf>,
@@ -123,6 +133,12 @@ impl Simulate {
                 "--load, --durations and several --hold-percent are for --protocol queue",
             ));
         }
+        if self.moves && !matches!(self.protocol, Some(ProtocolName::Drop)) {
+            return Err(usage_error("--moves is for --protocol drop"));
+        }
+        if self.usage_half_life.is_some_and(|half_life| half_life < Duration::from_secs(1)) {
+            return Err(usage_error("--usage-half-life is under a second"));
+        }
         if self.live {
             return self.what_if();
         }
@@ -133,6 +149,13 @@ impl Simulate {
             return self.run_protocol(name, &Workload::of(&scenario)?, options);
         }
 
+        if let Some(stride) = self.check_estimates {
+            let errors = berth_simulator::estimate_errors(&scenario, options, stride.get());
+            return match self.output {
+                Some(JsonOutput::Json) => output::print_json(&errors),
+                None => output::print(report::estimate_errors(&errors)),
+            };
+        }
         let simulate = |policy| {
             let bar = output::progress("simulating", scenario.pods());
             World::new(&scenario, Options { policy, ..options })
@@ -182,11 +205,16 @@ impl Simulate {
         let policies = if self.policy.is_empty() { &Policy::ALL[..] } else { &self.policy };
         match name {
             ProtocolName::Fill => {
-                experiments::compare(workload, Experiment::Fill, policies, seeds, as_json)
+                experiments::compare(workload, Experiment::Fill, false, policies, seeds, as_json)
             }
-            ProtocolName::Drop => {
-                experiments::compare(workload, Experiment::SteadyState, policies, seeds, as_json)
-            }
+            ProtocolName::Drop => experiments::compare(
+                workload,
+                Experiment::SteadyState,
+                self.moves,
+                policies,
+                seeds,
+                as_json,
+            ),
             ProtocolName::Queue => {
                 let durations = match self.durations.unwrap_or(DurationsName::Exact) {
                     DurationsName::Exact => Durations::Exact,
@@ -225,13 +253,15 @@ impl Simulate {
         let options = self.options(Options {
             policy,
             reservation_percent: live.reservation_percent,
+            moves_per_hour: live.moves_per_hour,
             ..Options::default()
         });
         let scenarios = [Scenario::on(live.state.clone(), Vec::new())?, self.scenario(live.state)?];
         what_if::compare(scenarios, options, self.until, self.output.is_some())
     }
 
-    fn scenario(&self, start: Snapshot) -> anyhow::Result<Scenario> {
+    fn scenario(&self, mut start: Snapshot) -> anyhow::Result<Scenario> {
+        start.usage_half_life = self.usage_half_life.or(start.usage_half_life);
         if self.files.is_empty() {
             return Ok(Scenario::on(start, Vec::new())?);
         }

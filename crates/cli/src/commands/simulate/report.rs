@@ -2,7 +2,7 @@
 
 use berth_model::reason::counted;
 use berth_planner::{GpuUsage, Policy};
-use berth_simulator::{Report, Waits};
+use berth_simulator::{EstimateErrors, Report, Waits};
 
 use crate::output::{number, percent, span, table};
 
@@ -20,6 +20,15 @@ pub fn text(report: &Report, policy: Policy) -> String {
     let evictions = counted(report.evictions, "eviction");
     sections[0] +=
         &format!("\n{evictions} cost {} GPU-hours of work.", number(report.gpu_hours_lost));
+    if report.moves > 0 {
+        sections[0] += &format!("\n{} made room for waiting pods.", counted(report.moves, "move"));
+    }
+    if report.gpu_hours_idle > 0.0 {
+        sections[0] += &format!(
+            "\nAllocated cards were idle for {} GPU-hours.",
+            number(report.gpu_hours_idle)
+        );
+    }
     if !report.gpus.is_empty() {
         sections.push(gpus(report));
     }
@@ -115,4 +124,17 @@ fn waits(by: &str, groups: &[(String, Waits)]) -> String {
         ],
         rows,
     )
+}
+
+pub fn estimate_errors(errors: &EstimateErrors) -> String {
+    let rows = [
+        ("Pods sampled as they began to wait:", errors.sampled.to_string()),
+        ("Those that got an estimate, and started:", errors.estimated.to_string()),
+        ("Their median wait:", span(errors.median_wait)),
+        ("Median error:", span(errors.median_error)),
+        ("90th percentile of the error:", span(errors.p90_error)),
+        ("Within a factor of two, or a minute:", percent(errors.within_factor_of_two, 1.0)),
+        ("Later than estimated:", percent(errors.late, 1.0)),
+    ];
+    table(&[], rows.map(|(label, figure)| [label.to_owned(), figure]))
 }

@@ -55,6 +55,9 @@ pub struct Settings {
     pub batch_size: Option<i64>,
     #[schemars(range(min = 0, max = 100))]
     pub hold_percent: Option<f64>,
+    #[schemars(range(min = 0))]
+    pub moves_per_hour: Option<i32>,
+    pub usage_half_life: Option<SettingDuration>,
     #[schemars(range(min = 1))]
     pub calls_per_second: Option<i32>,
     pub trace_url: Option<HttpUrl>,

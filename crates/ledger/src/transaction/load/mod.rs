@@ -46,6 +46,7 @@ pub async fn rows_for(connection: &mut PgConnection, command: &Command<'_>) -> R
         Command::Commit(plan) => loader.for_commit(plan).await?,
         Command::Exit(exits) => loader.lock_pods(column(exits, |(run, _)| run.pod)).await?,
         Command::RequeueEvicted(runs) => loader.lock_pods(column(runs, |run| run.pod)).await?,
+        Command::MarkIdle(runs) => loader.lock_pods(column(runs, |(run, _)| run.pod)).await?,
         Command::Expire(pods) | Command::Delete(pods) | Command::EndBackOffs(pods) => {
             loader.lock_pods(pods.clone()).await?
         }
@@ -161,7 +162,8 @@ impl<'c> Loader<'c> {
             }
             pods.extend(group.evictions.iter().map(|eviction| eviction.pod));
             reservation_ids.extend(group.ended_reservations.iter().map(|id| id.0));
-            reservation_ids.extend(group.reservation.iter().map(|reservation| reservation.id().0));
+            reservation_ids.extend(group.new_reservations().map(|reservation| reservation.id().0));
+            nodes.extend(group.moves.iter().flat_map(|it| it.placements()).map(|it| it.node));
         }
         self.lock_pods(pods).await?;
         self.count_members_of_partial_gangs(plan).await?;

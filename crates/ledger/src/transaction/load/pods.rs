@@ -37,8 +37,7 @@ impl Loader<'_> {
         pods.dedup();
         for pods in pods.chunks(ROWS_AT_ONCE) {
             let rows = sqlx::query!(
-                r#"SELECT uid, namespace, name, lane, binding, job, job_index, duration_ms, attempt, preemptions,
-                          outcome, failure, is_recovered, trace, gates, retry_policy, retries, mirror_digest IS NOT NULL AS "is_mirrored!",
+                r#"SELECT uid, namespace, name, lane, binding, job, job_index, duration_ms, attempt, preemptions, moves, outcome, failure, is_recovered, trace, gates, retry_policy, retries, mirror_digest IS NOT NULL AS "is_mirrored!",
                           epoch_millis(coalesce(requeued_at, created_at)) AS "queued_at!"
                    FROM pods WHERE uid = ANY ($1) ORDER BY uid FOR NO KEY UPDATE"#,
                 &column(pods, |uid| uid.0),
@@ -60,6 +59,7 @@ impl Loader<'_> {
                     duration: row.duration_ms.map(duration),
                     attempt: row.attempt,
                     evictions: row.preemptions as u32,
+                    moves: row.moves as u32,
                     queued_at: timestamp(row.queued_at),
                     outcome: row.outcome.as_deref().and_then(Outcome::of_phase),
                     failure: optional(row.failure)?,

@@ -1,6 +1,7 @@
 //! Writes nodes and their agents.
 
 use berth_lifecycle::{Delta, State};
+use berth_model::idle::RunActivity;
 use berth_model::node_info::NodeInfo;
 use berth_model::time::Timestamp;
 use sqlx::PgConnection;
@@ -40,6 +41,9 @@ pub async fn store_agents(
         .execute(&mut *connection)
         .await
         .step("storing an agent")?;
+        if let Some(metrics) = delta.node_metrics.get(node).filter(|it| !it.activity.is_empty()) {
+            store_activity(connection, node, &metrics.activity).await?;
+        }
         if has_new_info {
             store_devices(connection, node, &agent.info).await?;
         }
@@ -52,6 +56,29 @@ pub async fn store_agents(
         delete.execute(connection).await.step("deleting agents")?;
     }
     Ok(())
+}
+
+/// A row that is locked is left for the node's next report, since its pod's lock would have to come first.
+async fn store_activity(
+    connection: &mut PgConnection,
+    node: &str,
+    runs: &[RunActivity],
+) -> Result<()> {
+    sqlx::query!(
+        "WITH changed AS (
+             SELECT c.pod, busy FROM claims c
+             JOIN unnest($2::uuid[], $3::int[], $4::smallint[]) AS run (pod, attempt, busy) USING (pod, attempt)
+             WHERE c.pod = ANY ($2) AND node = (SELECT id FROM node_books WHERE name = $1)
+               AND gpu_busy IS DISTINCT FROM busy
+             FOR NO KEY UPDATE OF c SKIP LOCKED
+         )
+         UPDATE claims c SET gpu_busy = busy FROM changed WHERE c.pod = ANY ($2) AND c.pod = changed.pod",
+        node,
+        &column(runs, |it| it.run.pod.0),
+        &column(runs, |it| it.run.attempt),
+        &column(runs, |it| i16::from(it.mean_busy_percent.min(100))),
+    )
+    .execute(connection).await.map(drop).step("storing how busy runs are")
 }
 
 async fn store_devices(connection: &mut PgConnection, node: &str, info: &NodeInfo) -> Result<()> {

@@ -191,11 +191,11 @@ pub async fn update(
                  last_node = coalesce((SELECT name FROM node_books WHERE id = new.node), last_node),
                  last_queue = coalesce(new.queue, last_queue), last_grants = coalesce(new.grants, last_grants),
                  last_status = coalesce(new.status, last_status),
-                 gates = new.gates, retries = new.retries, retry_at = from_epoch_millis(new.retry_at),
+                 gates = new.gates, retries = new.retries, moves = new.moves, retry_at = from_epoch_millis(new.retry_at),
                  started_at = coalesce(from_epoch_millis(new.started_at), p.started_at)
-             FROM unnest($1::uuid[], $2::int[], $3::int[], $4::text[], $5::bool[], $6::bool[], $7::text[], $8::bigint[], $9::text[], $10::text[], $11::text[], $12::text[], $13::int[], $14::bigint[], $15::bigint[])
+             FROM unnest($1::uuid[], $2::int[], $3::int[], $4::text[], $5::bool[], $6::bool[], $7::text[], $8::bigint[], $9::text[], $10::text[], $11::text[], $12::text[], $13::int[], $14::bigint[], $15::bigint[], $16::int[])
                   AS new (uid, attempt, evictions, failure, is_recovered, is_requeued, outcome, node, queue, grants, status,
-                          gates, retries, retry_at, started_at)
+                          gates, retries, retry_at, started_at, moves)
              WHERE p.uid = ANY ($1) AND p.uid = new.uid",
             &column(pods, |pod| pod.row.uid.0),
             &column(pods, |pod| pod.row.attempt),
@@ -212,6 +212,7 @@ pub async fn update(
             &column(pods, |pod| pod.row.retries as i32),
             &column(pods, |pod| pod.row.gates.due_at().map(epoch_millis)) as &[Option<i64>],
             &column(pods, |pod| pod.finished?.started_at.map(epoch_millis)) as &[Option<i64>],
+            &column(pods, |pod| pod.row.moves as i32),
         )
         .execute(&mut *connection)
         .await

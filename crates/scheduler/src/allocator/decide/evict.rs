@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use berth_model::HashSet;
+use berth_model::allocation::EvictionCause;
 use berth_model::batch::{MayReserve, PlannedGroup};
 use berth_model::reason::counted;
 use berth_model::reservation::{Reservation, ReservationId};
@@ -32,7 +33,7 @@ impl Decision<'_> {
             .min()
     }
 
-    pub(super) fn evict(&mut self) -> Option<PlannedGroup> {
+    pub(super) fn find_victims(&mut self) -> Option<Preemption> {
         let request = self.request;
         let view = &*self.view;
         let lowest = view.allocations.lowest_priority(request.leaf);
@@ -45,7 +46,10 @@ impl Decision<'_> {
         self.wait_for.time = overrun.filter(|at| *at > view.now);
         let might_reclaim = || view.tree.might_reclaim(request.leaf, &request.min_charge());
         let might_find_victims = overrun.is_some_and(|at| at <= view.now)
-            || (self.wait_for.victims && (has_lower_priority_pods || might_reclaim()));
+            || (self.wait_for.victims
+                && (has_lower_priority_pods
+                    || view.allocations.any_gives_way()
+                    || might_reclaim()));
         if !might_find_victims {
             return None;
         }
@@ -70,8 +74,8 @@ impl Decision<'_> {
         }
 
         let result = self.search_victims(wait);
-        if let Some(preemption) = result.preemption {
-            return Some(self.plan_preemption(preemption));
+        if result.preemption.is_some() {
+            return result.preemption;
         }
         let (key, share_ratio) = cache_entry.unzip();
         let failure = FailedSearch {
@@ -88,7 +92,7 @@ impl Decision<'_> {
         None
     }
 
-    fn plan_preemption(
+    pub(super) fn plan_preemption(
         &mut self,
         Preemption { evictions, placements }: Preemption,
     ) -> PlannedGroup {
@@ -115,6 +119,9 @@ impl Decision<'_> {
         let starts_at = victims.chain(on_nodes).filter_map(|running| running.grace_ends_at).max();
         let evicted = match planned.evictions.len() {
             0 => "pods that were evicted".to_owned(),
+            count if planned.evictions[0].cause == EvictionCause::Moved => {
+                format!("{} that it moved", counted(count, "pod"))
+            }
             count => format!("{} that it evicted", counted(count, "pod")),
         };
         let note = format!(
@@ -128,7 +135,8 @@ impl Decision<'_> {
 
     /// Finds victims, but evicts nobody.
     pub(super) fn search_victims(&mut self, wait: FairShareWait) -> SearchResult {
-        let mut excluded_nodes = HashSet::default();
+        self.view.refresh_estimates();
+        let mut excluded_nodes: HashSet<_> = self.view.advance.hidden_nodes().collect();
         let others: Vec<Arc<Reservation>> =
             self.view.reservations.all().filter(|other| !other.is_preemption).cloned().collect();
         for other in others {

@@ -1,6 +1,8 @@
 //! What becomes of one group: it starts, evicts, gets a reservation, or is unschedulable.
 
+mod advance;
 mod evict;
+mod moves;
 mod reasons;
 mod reserve;
 mod start;
@@ -9,6 +11,7 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use berth_fairness::Ceiling;
+use berth_model::allocation::EvictionCause;
 use berth_model::batch::{Group, GroupResult, PlannedGroup, WaitFor};
 use berth_model::names;
 use berth_model::node::NodeId;
@@ -27,8 +30,22 @@ use super::view::View;
 type Decided = (GroupResult, Option<PlannedGroup>);
 
 pub fn decide(view: &mut View, group: &Group) -> Decided {
+    let shapes = || group.members.iter().map(|member| &member.shape);
+    if shapes().any(|shape| shape.constraints.advance_reservation.is_some()) {
+        view.assign_rooms();
+    } else if shapes().any(|shape| view.must_avoid_rooms(shape, advance::NOTICE)) {
+        view.hide_rooms();
+    }
+    let decided = decide_in_view(view, group);
+    view.show_rooms();
+    decided
+}
+
+fn decide_in_view(view: &mut View, group: &Group) -> Decided {
     // The group's reservation is lifted, and put back only if the group still needs it.
-    let id = group.members.iter().find_map(|member| Some(view.reservations.of(member.uid)?.id()));
+    let own = group.members.iter().find_map(|member| view.reservations.of(member.uid));
+    let id =
+        own.or_else(|| view.reservations.inherited_by(group)).map(|reservation| reservation.id());
     let reservation = id.and_then(|id| view.end_reservation(id));
     let Some(request) = GroupRequest::new(view, group) else {
         if let Some(reservation) = reservation {
@@ -87,10 +104,7 @@ impl Decision<'_> {
     fn make(mut self) -> Decided {
         if let Some(reason) = self.request.shapes().iter().find_map(|shape| plugin_blocker(shape)) {
             // Capacity is not kept idle for a pod that could not use it.
-            return match self.reservation {
-                Some(_) => (GroupResult::Done, Some(self.empty_plan())),
-                None => self.unschedulable(Some(reason)),
-            };
+            return self.wait_without_hold(reason);
         }
         let nodes = self.view.planner.nodes().len();
         if self.request.strategy.is_some() {
@@ -104,9 +118,11 @@ impl Decision<'_> {
             self.wait_for.capacity = true;
             return self.unschedulable(None);
         }
+        if let Some(name) = self.request.advance_reservation() {
+            return self.make_in_advance_reservation(name);
+        }
         if let Some(planned) = self.start() {
-            let uids = planned.members.iter().map(|(member, _)| member.uid).collect();
-            return (GroupResult::Placed(uids), Some(planned));
+            return (GroupResult::Placed(planned.member_uids()), Some(planned));
         }
         let request = self.request.for_planner(self.quota);
         let excess = self.view.planner.min_quota_excess(request);
@@ -127,7 +143,7 @@ impl Decision<'_> {
         let can_free_capacity = !self.request.strategy.is_some_and(Strategy::is_hard)
             && blocker != Some(InterPodBlocker::AffinityUnmet);
         if can_free_capacity && self.could_ever_fit() {
-            if let Some(planned) = self.evict() {
+            if let Some(planned) = self.evict_or_move(excess.is_none()) {
                 return (GroupResult::Done, Some(planned));
             }
             if excess.is_none()
@@ -143,19 +159,63 @@ impl Decision<'_> {
         }
         let reason = match excess {
             Some(excess) => self.over_ceiling(excess),
-            None if self.request.group.explain => self.explain(quota_depends_on_placement),
+            None if self.request.group.explain => {
+                self.kept_out_of_rooms().or_else(|| self.explain(quota_depends_on_placement))
+            }
             None => None,
         };
         self.unschedulable(reason)
+    }
+
+    /// Idle pods go first. Then moves do, which leave nobody waiting.
+    fn evict_or_move(&mut self, has_quota: bool) -> Option<PlannedGroup> {
+        let mut preemption = self.find_victims();
+        if let Some(p) = &preemption
+            && crate::knob("PAT", 0.) > 0.
+        {
+            let now = self.view.now;
+            let loss: f64 = p
+                .evictions
+                .iter()
+                .map(|e| {
+                    super::lost_work::gpu_hours_at_risk(
+                        self.view.allocations.get(e.pod).unwrap(),
+                        now,
+                    )
+                })
+                .sum();
+            let gpus = self.request.min_charge().get(names::GPU) as f64 / 1e6;
+            let at = self.request.group.queued_at.unwrap()
+                + std::time::Duration::from_secs_f64(
+                    (loss / gpus * 3600. * crate::knob("PAT", 0.))
+                        .min(crate::knob("PATMAX", 14400.)),
+                );
+            if at > now + std::time::Duration::from_secs(60) {
+                preemption = None;
+                self.wait_for.time = self.wait_for.time.into_iter().chain([at]).min();
+            }
+        }
+        let takes_only_forfeit_room = preemption.as_ref().is_some_and(|preemption| {
+            preemption.evictions.iter().all(|eviction| {
+                matches!(eviction.cause, EvictionCause::Idle | EvictionCause::Overran)
+            })
+        });
+        if has_quota
+            && !takes_only_forfeit_room
+            && let Some(planned) = self.move_others()
+        {
+            return Some(planned);
+        }
+        Some(self.plan_preemption(preemption?))
     }
 
     /// A group that has already evicted evicts again only if backfill overruns in its reservation.
     fn await_victims(mut self) -> Decided {
         let overrun = self.first_overrun();
         if overrun.is_some_and(|at| at <= self.view.now)
-            && let Some(planned) = self.evict()
+            && let Some(preemption) = self.find_victims()
         {
-            return (GroupResult::Done, Some(planned));
+            return (GroupResult::Done, Some(self.plan_preemption(preemption)));
         }
         self.wait_for = WaitFor {
             capacity: true,
@@ -165,6 +225,13 @@ impl Decision<'_> {
             ..WaitFor::default()
         };
         self.unschedulable(None)
+    }
+
+    fn wait_without_hold(self, reason: Reason) -> Decided {
+        match self.reservation {
+            Some(_) => (GroupResult::Done, Some(self.empty_plan())),
+            None => self.unschedulable(Some(reason)),
+        }
     }
 
     fn unschedulable(self, reason: Option<Reason>) -> Decided {
@@ -214,6 +281,9 @@ impl Decision<'_> {
     fn is_still_valid(&self, reservation: &Reservation) -> bool {
         let members = self.request.shapes().iter().copied().zip(reservation.placements());
         self.view.still_fits(reservation)
+            && !reservation
+                .placements()
+                .any(|placement| self.view.advance.is_hidden_on(placement.node))
             && self.view.planner.keeps_shared_claims_whole(members)
             && self.plugins_allow(reservation)
             && self.view.will_satisfy_inter_pod(self.request, reservation)

@@ -14,11 +14,13 @@ impl Decision<'_> {
         if existing.is_none() && !self.admit_new_reservation() {
             return None;
         }
+        self.view.refresh_estimates();
         let current = existing
             .as_ref()
             .filter(|reservation| self.is_still_valid(reservation))
             .map(|reservation| (reservation, StartEstimate::of(self.view, reservation)));
-        let reserved_nodes = self.view.reservations.nodes().collect();
+        let reserved_nodes =
+            self.view.reservations.nodes().chain(self.view.advance.hidden_nodes()).collect();
         let to_beat = current.map(|(_, start)| start);
         let found = earliest_fit(self.view, request, self.quota, &reserved_nodes, to_beat)
             .map(|fit| fit.into_reservation(self.view, request))
@@ -34,12 +36,34 @@ impl Decision<'_> {
             });
         let reservation = match (current, found) {
             (Some((current, start)), found)
-                if found.as_ref().is_none_or(|(_, other)| start <= *other) =>
+                if found
+                    .as_ref()
+                    .is_none_or(|(_, other)| !other.is_well_before(start, self.view.now)) =>
             {
-                if start.time() == current.starts_at {
+                if start.is_about(current.starts_at, self.view.now) {
                     return None;
                 }
                 Reservation { starts_at: start.time(), ..Reservation::clone(current) }
+            }
+            (None, Some((_, start)))
+                if request.group.may_reserve != MayReserve::Always
+                    && start.is_estimated
+                    && start.time().is_some_and(|at| {
+                        at.since(self.view.now).as_secs_f64()
+                            > crate::knob("HMAX", 1e12).max(
+                                self.view.now.since(request.group.queued_at.unwrap()).as_secs_f64()
+                                    * crate::knob("HW", 0.1),
+                            )
+                    }) =>
+            {
+                self.wait_for.reservation = ReservationNeed::Contended;
+                self.wait_for.time = self
+                    .wait_for
+                    .time
+                    .into_iter()
+                    .chain([self.view.now + std::time::Duration::from_secs(1800)])
+                    .min();
+                return None;
             }
             (_, Some((found, start))) => Reservation { starts_at: start.time(), ..found },
             (_, None) => {

@@ -6,7 +6,7 @@ use berth_model::HashSet;
 use berth_model::allocation::{Admission, AllocationMeta};
 use berth_model::batch::PlannedGroup;
 use berth_model::node::NodeId;
-use berth_model::reservation::Reservation;
+use berth_model::reservation::{Reservation, ReservationId};
 use berth_planner::Placements;
 
 use super::Decision;
@@ -25,14 +25,20 @@ impl Decision<'_> {
     }
 
     fn start_on(&mut self, placements: Placements, admission: Admission) -> PlannedGroup {
+        let moves = self.reservation.as_ref().map_or(0, |reservation| reservation.meta.moves);
+        self.start_as(placements, AllocationMeta { admission, moves, ..self.request.meta() })
+    }
+
+    /// The planner must have allocated `placements`.
+    pub(super) fn start_as(
+        &mut self,
+        placements: Placements,
+        meta: AllocationMeta,
+    ) -> PlannedGroup {
         let members = placements
             .into_iter()
             .map(|(index, placement)| (self.request.group.members[index].clone(), placement));
-        let planned = PlannedGroup {
-            members: members.collect(),
-            meta: AllocationMeta { admission, ..self.request.meta() },
-            ..self.empty_plan()
-        };
+        let planned = PlannedGroup { members: members.collect(), meta, ..self.empty_plan() };
         self.view.start(&planned);
         planned
     }
@@ -45,7 +51,8 @@ impl Decision<'_> {
             return None;
         }
         let offered = group.members.iter().map(|member| member.uid);
-        let has_same_members = reservation.members.iter().map(|(uid, _)| *uid).eq(offered);
+        let has_same_members =
+            reservation.is_move() || reservation.members.iter().map(|(uid, _)| *uid).eq(offered);
         let placements: Placements = reservation.placements().cloned().enumerate().collect();
         let members =
             group.members.iter().map(|member| &*member.shape).zip(reservation.placements());
@@ -85,6 +92,27 @@ impl Decision<'_> {
         with_capacity.map(|node| node.id).collect()
     }
 
+    /// The reservations before whose start the group will very likely have ended. Nothing ends it if
+    /// it has not, so the room of a preemption is not lent on an estimate.
+    fn likely_in_time_for(
+        &mut self,
+        reservations: &[(NodeId, Arc<Reservation>)],
+    ) -> HashSet<ReservationId> {
+        if reservations.is_empty() || self.request.preemption.non_preemptible {
+            return HashSet::default();
+        }
+        let Some(duration) = self.view.likely_duration(self.request) else {
+            return HashSet::default();
+        };
+        self.view.refresh_estimates();
+        let view = &*self.view;
+        let in_time = reservations.iter().filter(|(_, it)| {
+            !it.is_preemption
+                && view.awaited_pods_end(it).is_some_and(|end| view.now + duration <= end)
+        });
+        in_time.map(|(_, reservation)| reservation.id()).collect()
+    }
+
     /// Starts the group as backfill, or else ahead of the groups that it outranks.
     fn start_in_reserved_capacity(&mut self) -> Option<PlannedGroup> {
         let nodes = self.reserved_nodes_that_fit();
@@ -103,10 +131,12 @@ impl Decision<'_> {
             .max();
         let ends_at =
             self.request.duration().filter(|_| may_backfill).map(|duration| now + duration);
+        let likely_in_time = self.likely_in_time_for(&reservations);
         let ends_before = |reservation: &Reservation| {
             ends_at
                 .zip(reservation.starts_at)
                 .is_some_and(|(ends_at, starts_at)| ends_at <= starts_at)
+                || likely_in_time.contains(&reservation.id())
         };
         let mut can_backfill = false;
         let mut overridden = HashSet::default();

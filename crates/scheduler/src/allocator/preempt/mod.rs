@@ -448,6 +448,14 @@ impl<'v> VictimSearch<'v> {
         let queue = &group.queue;
         let victim_queue = &victim.allocations[0].queue;
         let (cause, message) = match (victim.cost.class, victim.reclaim_reason) {
+            (VictimClass::Idle, _) => {
+                let policy =
+                    victim.allocations[0].meta.idle.map(|idle| idle.policy).unwrap_or_default();
+                (
+                    EvictionCause::Idle,
+                    format!("{}, and work of queue \"{queue}\" needs its room", policy.describe()),
+                )
+            }
             (VictimClass::Overrun, _) => (
                 EvictionCause::Overran,
                 "it ran past its duration, in room that is held for another".to_owned(),

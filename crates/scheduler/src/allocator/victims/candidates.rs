@@ -25,14 +25,20 @@ impl<'v> Victims<'v> {
             VictimClass::Overrun
         } else if request.preemption.never_preempts {
             return None;
+        } else if self.gives_way(running) {
+            VictimClass::Idle
+        } else if let Some(end) = self.view.protected_until(running) {
+            self.unprotected_at = self.unprotected_at.into_iter().chain([end]).min();
+            return None;
         } else if running.leaf == request.leaf {
             VictimClass::Priority
         } else {
             reason = Some(self.reason_to_reclaim(running)?);
             VictimClass::Reclaim
         };
+        let is_forfeit = class <= VictimClass::Overrun;
         if request.spares_often_evicted(running)
-            && !is_overrun
+            && !is_forfeit
             && reason != Some(ReclaimReason::Guarantee)
         {
             return None;
@@ -59,7 +65,7 @@ impl<'v> Victims<'v> {
         if class == VictimClass::Priority && priority >= request.group.priority {
             return None;
         }
-        if !is_overrun && !self.policy_allows(reason, priority) {
+        if !is_forfeit && !self.policy_allows(reason, priority) {
             return None;
         }
         let protected_until = running.started_at + self.tree.min_run_time(running.leaf);
@@ -84,6 +90,15 @@ impl<'v> Victims<'v> {
         cost.stops_a_group = !is_elastic;
         cost.priority = Some(priority);
         Some(cost)
+    }
+
+    /// A gang gives way only if all its members do, and one may have joined since the rest were marked.
+    fn gives_way(&mut self, running: &'v Running) -> bool {
+        running.gives_way()
+            && running.allocation.meta.gang.as_ref().is_none_or(|key| {
+                let gang = self.gang(key);
+                gang.gives_way || gang.min_members <= 1
+            })
     }
 
     /// Whether the group's queue lets it evict for `reason`, or with none within the queue.

@@ -44,6 +44,7 @@ pub struct Gang<'v> {
     pub min_per_role: Option<&'v BTreeMap<String, u32>>,
     pub priority: i32,
     pub has_non_preemptible: bool,
+    pub gives_way: bool,
     /// The cost of all the members' work.
     pub work: EvictionCost,
     /// When evicting the whole gang becomes worthwhile for a fair share.

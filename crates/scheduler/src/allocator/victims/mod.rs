@@ -143,6 +143,7 @@ impl<'v> Victims<'v> {
                 has_non_preemptible: members
                     .iter()
                     .any(|running| running.meta.preemption.non_preemptible),
+                gives_way: members.iter().all(|running| running.gives_way()),
                 work: EvictionCost::of_work(&members, view.now),
                 worthwhile_at: self.wait.may_evict_at(self.preemptor_size, &members, view.now),
                 min_per_role: binding.map(|binding| &binding.spec.min_per_role),

@@ -1,5 +1,7 @@
 //! What an allocator knows of the cluster, kept in step with the ledger and with the allocator's plans.
 
+mod advance;
+mod estimates;
 mod reserved;
 mod unusable;
 
@@ -12,16 +14,18 @@ use berth_model::HashMap;
 use berth_model::allocation::{Allocation, Eviction, EvictionCause};
 use berth_model::batch::PlannedGroup;
 use berth_model::changes::{Changes, Churn, NodeState, QueueState};
+use berth_model::durations::{PastRun, RunHistory};
 use berth_model::node::{Capacity, NodeId};
 use berth_model::placement::Placement;
 use berth_model::pod::PodUid;
 use berth_model::queue::{Binding, BindingKey};
 use berth_model::reservation::Reservation;
-use berth_model::shape::FitKey;
+use berth_model::shape::{FitKey, PreemptionPolicy};
 use berth_model::time::Timestamp;
 use berth_model::usage::NodeUsage;
 use berth_planner::Planner;
 
+use self::advance::AdvanceReservations;
 use super::Options;
 use super::allocations::{Allocations, Running};
 use super::failure_cache::FailureCache;
@@ -52,6 +56,11 @@ pub struct View {
     /// A group of this batch was denied a reservation, so no group behind it gets one.
     pub reservations_are_full: bool,
     pub failures: FailureCache,
+    pub advance: AdvanceReservations,
+    pub history: RunHistory,
+    estimated_at: Timestamp,
+    /// When each pod that was moved in about the last hour was moved.
+    pub recent_moves: HashMap<PodUid, Timestamp>,
 }
 
 impl View {
@@ -74,12 +83,17 @@ impl View {
             effort: 0,
             reservations_are_full: false,
             failures: FailureCache::default(),
+            advance: AdvanceReservations::default(),
+            history: RunHistory::default(),
+            estimated_at: Timestamp::ZERO,
+            recent_moves: HashMap::default(),
         }
     }
 
     pub fn begin_batch(&mut self) {
         const FIT_KEYS_MAX: usize = 50_000;
         self.effort = 0;
+        self.advance.forget_rooms();
         self.reservations_are_full = false;
         self.failures = FailureCache::default();
         if self.fits_when_empty.len() > FIT_KEYS_MAX {
@@ -91,6 +105,8 @@ impl View {
         if changes.reset {
             let old = std::mem::replace(self, Self::new(self.options));
             self.planner = old.planner;
+            self.history = old.history;
+            self.recent_moves = old.recent_moves;
             self.planner.remove_all_nodes();
         }
         self.now = changes.now;
@@ -111,6 +127,7 @@ impl View {
         for name in &changes.removed_queues {
             self.queues.remove(name);
         }
+        self.tree.update_past_usage(&changes.queues);
         for queue in changes.queues {
             is_tree_stale |=
                 self.queues.get(&queue.name).is_none_or(|old| !old.has_same_settings(&queue));
@@ -123,19 +140,34 @@ impl View {
         for id in changes.removed_nodes {
             self.actual_usages.remove(&id);
             self.restricted_nodes.remove(&id);
+            self.advance.forget_node(id);
             self.planner.remove_node(id);
         }
         let mut touched: Vec<NodeId> = changes.nodes.iter().map(|node| node.id).collect();
         for node in changes.nodes {
             self.actual_usages.remove(&node.id);
+            self.advance.forget_node(node.id);
             self.update_restrictions(&node);
             self.planner.set_node(node);
         }
-        let replaced = changes.allocations.iter().map(|allocation| allocation.pod);
-        for pod in changes.removed_allocations.into_iter().chain(replaced) {
-            if let Some(removed) = self.remove_allocation(pod) {
-                touched.push(removed.placement.node);
+        if let Some(all) = changes.advance_reservations {
+            self.advance.all = all;
+        }
+        self.taint_for_maintenance();
+        for pod in changes.removed_allocations {
+            if let Some(ended) = self.remove_allocation(pod) {
+                touched.push(ended.placement.node);
+                if !ended.is_terminating {
+                    self.history.record(PastRun {
+                        class: ended.class(),
+                        lasted: self.now.since(ended.started_at),
+                    });
+                }
             }
+        }
+        for allocation in &changes.allocations {
+            let replaced = self.remove_allocation(allocation.pod);
+            touched.extend(replaced.map(|replaced| replaced.placement.node));
         }
         for allocation in changes.allocations {
             touched.push(allocation.placement.node);
@@ -184,6 +216,9 @@ impl View {
 
     fn add_allocation(&mut self, allocation: Arc<Allocation>) {
         let leaf = self.tree.leaf_or_unknown(&allocation.queue);
+        if allocation.meta.moves > 0 {
+            self.recent_moves.entry(allocation.pod).or_insert(allocation.started_at);
+        }
         let running = Running::new(allocation, leaf);
         self.charge_allocation(&running, 1);
         self.allocations.insert(running);
@@ -223,16 +258,32 @@ impl View {
         levels.find(|levels| !levels.is_empty()).map_or(&[], Vec::as_slice)
     }
 
+    /// An evictable pod, and the evictable members of a gang that cannot run without it.
+    pub fn with_its_gang<'a>(&'a self, running: &'a Running) -> Vec<&'a Running> {
+        let needs_several =
+            |key: &&BindingKey| self.bindings.get(*key).is_some_and(|it| it.spec.min_member > 1);
+        match running.meta.gang.as_deref().filter(needs_several) {
+            Some(gang) => {
+                self.allocations.of_gang(gang).filter(|member| member.is_evictable()).collect()
+            }
+            None => vec![running],
+        }
+    }
+
+    pub fn grace_of(&self, preemption: PreemptionPolicy) -> Duration {
+        match preemption.grace_seconds {
+            Some(seconds) => Duration::from_secs(seconds.into()),
+            None => self.options.default_grace,
+        }
+    }
+
     pub fn eviction_of(
         &self,
         victim: &Allocation,
         cause: EvictionCause,
         message: &str,
     ) -> Eviction {
-        let grace = match victim.meta.preemption.grace_seconds {
-            Some(seconds) => Duration::from_secs(seconds.into()),
-            None => self.options.default_grace,
-        };
+        let grace = self.grace_of(victim.meta.preemption);
         Eviction { pod: victim.pod, grace, cause, message: message.to_owned() }
     }
 

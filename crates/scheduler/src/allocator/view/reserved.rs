@@ -19,6 +19,9 @@ impl View {
     pub fn add_reservation(&mut self, reservation: Arc<Reservation>) {
         self.end_reservation(reservation.id());
         self.charge_reservation(&reservation, 1);
+        if reservation.is_move() {
+            self.recent_moves.insert(reservation.first_pod(), reservation.created_at);
+        }
         let nodes = nodes_of(&reservation);
         self.reservations.insert(reservation);
         for node in nodes {
@@ -43,7 +46,7 @@ impl View {
     /// Like [`Self::hide_reserved`], but the capacity of the ignored reservations shows as free.
     pub fn hide_reserved_except(&mut self, id: NodeId, is_ignored: impl Fn(&Reservation) -> bool) {
         let on_node = self.reservations.on(id);
-        if on_node.is_empty() {
+        if on_node.is_empty() && !self.advance.is_hidden_on(id) {
             if let Some(usage) = self.actual_usages.remove(&id) {
                 self.planner.set_usage(id, usage);
             }
@@ -58,6 +61,9 @@ impl View {
             .collect();
         if !hidden.is_empty() {
             usage.narrow_to(&self.usage_once_started(node, &hidden));
+        }
+        if let Some(with_room) = self.usage_with_hidden_room(node) {
+            usage.narrow_to(&with_room);
         }
         self.planner.set_usage(id, usage);
     }

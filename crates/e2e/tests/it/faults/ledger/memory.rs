@@ -97,7 +97,7 @@ impl Memory {
                         progress: JobProgress::default(),
                     })));
                 }
-                Spec::PriorityClass(_) | Spec::Data(_) | Spec::Rule(_) => {
+                Spec::Reservation(_) | Spec::PriorityClass(_) | Spec::Data(_) | Spec::Rule(_) => {
                     unreachable!("the workload has none")
                 }
             }

@@ -1,0 +1,60 @@
+//! Estimates when running pods will end. An estimate only chooses among options, and ends no pod.
+
+use std::time::Duration;
+
+use berth_model::durations::{JobClass, MEDIAN};
+use berth_model::names;
+use berth_model::reservation::Reservation;
+use berth_model::time::Timestamp;
+
+use super::View;
+use crate::allocator::allocations::Running;
+use crate::allocator::request::GroupRequest;
+
+/// An estimate stands for the pod's age divided by this, and at least for `REFRESH_MIN`.
+const REFRESH_DIVISOR: u32 = 4;
+const REFRESH_MIN: Duration = Duration::from_secs(120);
+
+impl View {
+    /// Brings the running pods' estimates up to date. Call it before a search that reads them.
+    pub fn refresh_estimates(&mut self) {
+        if self.history.is_empty()
+            || self.now < self.estimated_at + REFRESH_MIN / 2
+            || crate::knob("EST", 1.) == 0.
+        {
+            return;
+        }
+        self.estimated_at = self.now;
+        let (history, now) = (&self.history, self.now);
+        self.allocations.update_estimates(now, |running: &mut Running| {
+            let age = now.since(running.started_at);
+            let estimated = history.remaining(&running.class(), age, MEDIAN).map(|left| now + left);
+            let declared =
+                running.allocation.frees_at().filter(|at| *at >= now || estimated.is_none());
+            running.frees_at = declared.into_iter().chain(estimated).min();
+            let until = now + (age / REFRESH_DIVISOR).max(REFRESH_MIN);
+            running.estimate_until = estimated.map_or(until, |end| end.min(until));
+        });
+    }
+
+    /// The time within which a group will very likely end, by the pods that were like it.
+    pub fn likely_duration(&self, request: &GroupRequest) -> Option<Duration> {
+        if crate::knob("BQ", 80.) == 0. {
+            return None;
+        }
+        let members = request.group.min_members as i128;
+        let class = JobClass {
+            queue: request.group.queue.clone(),
+            gpu_micros: request.min_charge().get(names::GPU) / members,
+            submitter: request.shapes()[0].attributes.submitter.clone(),
+        };
+        self.history.remaining(&class, Duration::ZERO, crate::knob("BQ", 80.) as usize)
+    }
+
+    /// When the pods that a reservation was made to wait for will have ended. Pods that were let in
+    /// since do not count, or each one that outlasts its estimate would let in more.
+    pub fn awaited_pods_end(&self, reservation: &Reservation) -> Option<Timestamp> {
+        let awaited = reservation.awaited_pods.iter().filter_map(|pod| self.allocations.get(*pod));
+        awaited.filter_map(|running| running.frees_at).max()
+    }
+}
