@@ -150,7 +150,7 @@ fn card_percent(card: &str, sample: &GpuSample) -> Option<u32> {
     Some(of_kernels.max(sample.codec_percents.get(card).copied().unwrap_or(0)))
 }
 
-/// `None` unless the card's work can be put down to pods. Each of them then counts as busy as the card.
+/// `None` unless the card's work can be put down to pods. Otherwise each share counts as busy as its card.
 fn own_percent(
     run: RunId,
     card: &str,
@@ -167,4 +167,47 @@ fn own_percent(
         return None;
     }
     gpu_use.get(&run).map_or(Some(0), |it| sum_of(&it.processes))
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_model::pod::PodUid;
+
+    use super::*;
+
+    fn run(number: usize) -> RunId {
+        RunId { pod: PodUid::numbered(number), attempt: 0 }
+    }
+
+    /// What the first pod is charged. Each process is a pod's number, if it has a pod, and its figure.
+    fn first_pods_percent(processes: &[(Option<usize>, Option<u32>)]) -> Option<u32> {
+        let mut all = Vec::new();
+        let mut gpu_use = HashMap::<RunId, GpuUse>::default();
+        for &(pod, busy_percent) in processes {
+            let process = GpuProcess { card: "card".into(), pid: 1, memory_mib: 1, busy_percent };
+            if let Some(pod) = pod {
+                gpu_use.entry(run(pod)).or_default().processes.push(process.clone());
+            }
+            all.push(process);
+        }
+        own_percent(
+            run(0),
+            "card",
+            &GpuSample { processes: Some(all), ..GpuSample::default() },
+            &gpu_use,
+        )
+    }
+
+    #[test]
+    fn a_share_is_judged_apart_from_its_card_only_if_all_the_work_has_an_owner() {
+        assert_eq!(first_pods_percent(&[(Some(0), Some(0)), (Some(1), Some(80))]), Some(0));
+        assert_eq!(
+            first_pods_percent(&[(Some(0), Some(5)), (Some(0), Some(7)), (Some(1), Some(80))]),
+            Some(12)
+        );
+        assert_eq!(first_pods_percent(&[(Some(1), Some(80))]), Some(0));
+        assert_eq!(first_pods_percent(&[(Some(0), Some(0)), (None, Some(80))]), None);
+        assert_eq!(first_pods_percent(&[(Some(0), None), (Some(1), None)]), None);
+        assert_eq!(first_pods_percent(&[(Some(0), Some(0)), (Some(1), Some(0))]), None);
+    }
 }

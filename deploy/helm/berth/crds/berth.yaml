@@ -122,6 +122,26 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                 description: What it can always take back from borrowers.
                 type: object
+              idle:
+                description: When a pod's GPUs count as idle, and what follows. Its parent's if absent.
+                properties:
+                  action:
+                    description: With Evict or Stop, the pod gives way when other work waits for its room.
+                    enum:
+                    - Warn
+                    - Evict
+                    - Stop
+                    type: string
+                  below:
+                    description: Percent busy; 1 if absent.
+                    maximum: 50.0
+                    minimum: 1.0
+                    type: integer
+                  for:
+                    description: 30m if absent.
+                    pattern: ^(0|([0-9]+(\.[0-9]+)? ?[a-zµ]+ ?)+)$
+                    type: string
+                type: object
               lendingLimit:
                 additionalProperties:
                   minimum: 0.0
@@ -245,6 +265,12 @@ spec:
                   type: string
                 maxItems: 8
                 type: array
+              usageHalfLife:
+                description: >-
+                  Its children take turns by what they have borrowed in the past, halved every
+                  such period.
+                pattern: ^(0|([0-9]+(\.[0-9]+)? ?[a-zµ]+ ?)+)$
+                type: string
               weight:
                 description: Its share of what is left over; 1 if absent.
                 minimum: 0.0
@@ -293,6 +319,9 @@ spec:
                 additionalProperties:
                   type: string
                 type: object
+              standing:
+                description: What its weight is scaled by for its past usage, from 1 for none.
+                type: number
               state:
                 type: string
               used:
@@ -744,6 +773,134 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  name: reservations.berth.dev
+spec:
+  group: berth.dev
+  names:
+    categories:
+    - berth
+    kind: Reservation
+    plural: reservations
+    shortNames:
+    - resv
+    singular: reservation
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.state
+      name: State
+      type: string
+    - jsonPath: .spec.queue
+      name: Queue
+      type: string
+    - jsonPath: .spec.start
+      name: Start
+      type: string
+    - jsonPath: .status.end
+      name: End
+      type: string
+    - jsonPath: .status.running
+      name: Running
+      type: integer
+    - jsonPath: .status.refused
+      name: Refused
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Books room for a future window. The room is lent until it is needed.
+        properties:
+          spec:
+            default: {}
+            properties:
+              count:
+                description: How many members it has. Each is on one node.
+                minimum: 1.0
+                type: integer
+              duration:
+                pattern: ^(0|([0-9]+(\.[0-9]+)? ?[a-zµ]+ ?)+)$
+                type: string
+              maintenance:
+                description: Nobody may use its nodes.
+                type: boolean
+              nodeSelector:
+                additionalProperties:
+                  type: string
+                description: Its nodes must have these labels.
+                type: object
+              nodes:
+                description: The nodes that it may be on; all if empty.
+                items:
+                  type: string
+                type: array
+              queue:
+                description: Who may use it, and who is charged.
+                maxLength: 253
+                pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                type: string
+              resources:
+                additionalProperties:
+                  minimum: 0.0
+                  pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                  x-kubernetes-preserve-unknown-fields: true
+                description: For each member.
+                type: object
+              start:
+                description: Such as 2027-01-11T09:00:00Z.
+                type: string
+            type: object
+          status:
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  type: object
+                type: array
+              end:
+                type: string
+              members:
+                type: integer
+              missing:
+                description: How many members have no node.
+                type: integer
+              nodes:
+                description: Where it would be if it were needed now.
+                items:
+                  type: string
+                type: array
+              observedGeneration:
+                type: integer
+              refused:
+                description: Why Berth does not take the spec as it stands.
+                type: string
+              running:
+                type: integer
+              state:
+                description: Booked, Active, Short, Ended or Refused.
+                type: string
+            type: object
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
   name: nodeassignmentgroups.berth.dev
 spec:
   group: berth.dev
@@ -1179,6 +1336,10 @@ spec:
                   login_lasts:
                     pattern: ^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$
                     type: string
+                  moves_per_hour:
+                    format: int32
+                    minimum: 0.0
+                    type: integer
                   node_lost_after:
                     pattern: ^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$
                     type: string
@@ -1233,6 +1394,9 @@ spec:
                     type: boolean
                   trace_url:
                     pattern: ^https?://
+                    type: string
+                  usage_half_life:
+                    pattern: ^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$
                     type: string
                   usage_history:
                     pattern: ^([0-9]+(\.[0-9]+)? ?[a-z]+ ?)+$

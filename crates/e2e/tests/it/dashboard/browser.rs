@@ -179,3 +179,32 @@ fn a_report_compares_policies_and_needs_no_other_file() {
     assert!(browser.evaluate("document.querySelectorAll('svg').length").as_u64() > Some(4));
     assert_eq!(browser.console_warnings(), NO_WARNINGS);
 }
+
+#[test]
+fn a_reader_sees_reservations_on_a_time_line_an_idle_pod_and_a_standing() {
+    let Some(browser) = Browser::start() else { return };
+    let cluster = Cluster::start_with(1, &[("BERTH_USAGE_HALF_LIFE", "1m")]);
+    let lab = queue("lab", "").spec("idle: {for: 1s}");
+    cluster.apply(&[
+        node("a", "gpu: 2"),
+        lab,
+        pod("notebook", "gpu: 1").in_queue("lab").idle_after("0s"),
+    ]);
+    browser.open(&login_link(&cluster, &cluster.admin()));
+    browser.click("Reservations");
+    browser.until_it_reads(&["Nothing is reserved"]);
+    cluster.run("reserve deadline --queue lab --gpus 2 --start 1h --duration 2h").ok();
+    cluster.run("reserve driver --maintenance --node a --start 4h --duration 1h").ok();
+    browser.until_it_reads(&["deadline", "Booked", "driver", "maintenance"]);
+    let bars = "[...document.querySelectorAll('#reservations td rect:is(.used, .borrowed)')].map(bar => bar.getBoundingClientRect())";
+    let are_to_scale =
+        format!("(([a, b]) => a.right < b.left && Math.round(a.width / b.width) == 2)({bars})");
+    assert_eq!(browser.evaluate(&are_to_scale), true);
+
+    browser.click("Queues");
+    browser.until_it_reads(&["standing 0.25"]);
+    browser.click("Pods");
+    browser.click("default/notebook");
+    browser.until_it_reads(&["Its GPUs are idle", "under 1% busy"]);
+    assert_eq!(browser.console_warnings(), NO_WARNINGS);
+}

@@ -6,11 +6,13 @@ use berth_manifest::Intake;
 use berth_model::accounts::RunsAs;
 use berth_model::constraints::Platform;
 use berth_model::object::{Object, Spec};
+use berth_model::time::{Timestamp, format_moment};
 use serde_json::{Value, json};
 
 use super::nodes;
 use super::workload::{
-    Domain, Gang, Gpus, Group, Job, Layout, NodeRule, PodRule, UnboundClaim, Workload,
+    Domain, Gang, Gpus, Group, Job, Layout, NodeRule, PodRule, RESERVED_FOR, Reservation,
+    UnboundClaim, Workload,
 };
 use crate::support::objects::*;
 
@@ -32,7 +34,26 @@ pub fn of_queues() -> Vec<Object> {
         guaranteed_queue("left", "gpu: 3", "parent: lab"),
         guaranteed_queue("right", "gpu: 2", "parent: lab, minRunTime: 1s"),
         guaranteed_queue("apart", "gpu: 2", "limit: {nvidia.com/gpu: 6}, reserveAfter: 4s"),
+        queue(RESERVED_FOR, ""),
     ])
+}
+
+pub fn of_reservation(
+    workload: &Workload,
+    reservation: Reservation,
+    clock: Timestamp,
+) -> Vec<Object> {
+    let spec = json!({
+        "queue": RESERVED_FOR,
+        "start": format_moment(clock + reservation.starts_after),
+        "duration": format!("{}s", reservation.duration.as_secs()),
+        "resources": {"nvidia.com/gpu": reservation.cards},
+        "nodes": Vec::from_iter((0..workload.nodes).map(nodes::name)),
+        "count": 1,
+    });
+    decoded(
+        &[object("berth.dev/v1alpha1", "Reservation", RESERVED_FOR).with(json!({"spec": spec}))],
+    )
 }
 
 /// Only labels, taints and the attach limit. The node's agent reports the rest.
@@ -180,6 +201,12 @@ fn member(name: &str, group: &Group) -> Value {
     }
     if group.non_preemptible {
         pod = pod.non_preemptible();
+    }
+    if group.is_movable {
+        pod = pod.movable();
+    }
+    if group.queue == RESERVED_FOR {
+        pod = pod.in_reservation(RESERVED_FOR);
     }
     if group.tolerates_taint {
         pod = pod.spec(

@@ -71,8 +71,10 @@ fn postgres_loads_and_stores_what_the_memory_ledger_does() {
         "a lost node's",
         "Unlisted",
         "with seats",
+        "Moved",
+        "Reserved",
     ];
-    for seed in seeds(0..50) {
+    for seed in seeds(0..100) {
         // Postgres is slow, so it gets only the first seeds that between them show all of those.
         let history = World::new(seed, Ledger::default()).run().unwrap().join("\n");
         let shows_more = unseen.extract_if(.., |words| history.contains(*words)).count() > 0;

@@ -15,7 +15,9 @@ pub const GUARANTEES: [(&str, u32); 3] = [("left", 3000), ("right", 2000), ("apa
 pub const LAST_ARRIVAL_MILLIS: u64 = 25_000;
 /// Unix logins. An agent that is not root runs as the first.
 pub const ACCOUNTS: [&str; 2] = ["vision", "speech"];
+pub const RESERVED_FOR: &str = "course";
 const GROUPS: usize = 14;
+const MOVABLE_GROUPS: usize = 7;
 
 #[derive(Debug)]
 pub struct Workload {
@@ -30,6 +32,15 @@ pub struct Workload {
     /// Without that node, some groups are of Kubernetes, and must wait for ever.
     pub has_kubernetes_node: bool,
     pub groups: Vec<Group>,
+    pub reservation: Option<Reservation>,
+}
+
+/// One member, for the queue [`RESERVED_FOR`]. Its times are by the ledger's clock.
+#[derive(Clone, Copy, Debug)]
+pub struct Reservation {
+    pub cards: u32,
+    pub starts_after: Duration,
+    pub duration: Duration,
 }
 
 /// Pods that are alike. They are named `gNUMBER-INDEX`, and a Job's retries `gNUMBER-INDEX-rN`.
@@ -59,6 +70,7 @@ pub struct Group {
 
     pub priority: i32,
     pub non_preemptible: bool,
+    pub is_movable: bool,
     pub grace_seconds: u32,
     /// A pod may run for longer than it declares.
     pub declared_seconds: Option<u32>,
@@ -199,6 +211,7 @@ impl Workload {
             taint_is_cordon: random.random_bool(0.3),
             has_kubernetes_node: random.random_bool(0.3),
             groups: Vec::new(),
+            reservation: None,
         };
         while workload.groups.len() < GROUPS {
             let group = Group::new(&workload, random);
@@ -206,7 +219,53 @@ impl Workload {
                 workload.groups.push(group);
             }
         }
+        if random.random_bool(0.4) {
+            workload.add_movable_pods(random);
+        }
+        if random.random_bool(0.25) {
+            workload.add_reservation(random);
+        }
         workload
+    }
+
+    /// Few groups of the usual mix are plain enough to be moved.
+    fn add_movable_pods(&mut self, random: &mut ChaCha8Rng) {
+        for _ in 0..MOVABLE_GROUPS {
+            let gpus = pick(&[Gpus::Milli(300), Gpus::Milli(600), Gpus::Whole(1)], random);
+            let arrives_after = Duration::from_millis(random.random_range(0..8000));
+            self.groups.push(Group {
+                gpus,
+                arrives_after,
+                is_movable: true,
+                runs_for: Duration::from_secs(30),
+                ..Group::plain(self, random)
+            });
+        }
+    }
+
+    /// It starts amid the faults, or after them with borrowers in its room.
+    fn add_reservation(&mut self, random: &mut ChaCha8Rng) {
+        let (starts_after, duration) = pick(&[(20, 100), (100, 20)], random);
+        let cards = pick(&[2, CARDS], random);
+        self.reservation = Some(Reservation {
+            cards,
+            starts_after: Duration::from_secs(starts_after),
+            duration: Duration::from_secs(duration),
+        });
+        self.groups.push(Group {
+            queue: RESERVED_FOR,
+            gpus: Gpus::Whole(cards),
+            runs_for: Duration::from_secs(3),
+            ..Group::plain(self, random)
+        });
+        for _ in 0..2 * self.nodes {
+            self.groups.push(Group {
+                gpus: Gpus::Whole(2),
+                priority: 0,
+                runs_for: Duration::from_secs(starts_after),
+                ..Group::plain(self, random)
+            });
+        }
     }
 
     pub fn group_of(&self, pod: &str) -> &Group {
@@ -318,11 +377,36 @@ impl Group {
             is_on_kubernetes: !workload.has_kubernetes_node && random.random_bool(0.03),
             priority: random.random_range(0..3),
             non_preemptible: size == 1 && random.random_bool(0.3),
+            is_movable: false,
             grace_seconds: random.random_range(0..3),
             declared_seconds: maybe(0.4, random, |random| random.random_range(1..15)),
             arrives_after: Duration::from_millis(random.random_range(0..LAST_ARRIVAL_MILLIS)),
             runs_for: Duration::from_millis(random.random_range(1000..longest_run_millis)),
             failure_rate: if job.is_some() { pick(&[0.0, 0.3, 0.6], random) } else { 0.0 },
+        }
+    }
+
+    /// One pod that any node takes.
+    fn plain(workload: &Workload, random: &mut ChaCha8Rng) -> Self {
+        Self {
+            size: 1,
+            gang: None,
+            job: None,
+            cores: 1,
+            pins_cores: false,
+            memory_gib: 1,
+            node_rule: None,
+            tolerates_taint: true,
+            pod_rule: None,
+            attached_volumes: 0,
+            unbound_claim: None,
+            seats: None,
+            account: None,
+            is_on_kubernetes: false,
+            non_preemptible: false,
+            declared_seconds: None,
+            failure_rate: 0.0,
+            ..Self::new(workload, random)
         }
     }
 

@@ -11,7 +11,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::agent::Agent;
 use super::allocator::Allocator;
-use super::invariants::{Check, Checker, StepTimes, ensure};
+use super::invariants::{Check, Checker, StepTimes, check_reservation, ensure};
 use super::leader::Leader;
 use super::ledger::Ledger;
 use super::manifests;
@@ -19,6 +19,8 @@ use super::network::{Environment, Message};
 use super::workload::{LAST_ARRIVAL_MILLIS, Workload};
 
 const FAULTS_END: Timestamp = Timestamp::from_millis(LAST_ARRIVAL_MILLIS + 20_000);
+/// The last partition has healed, and what it left has been stopped.
+const RECOVERED: Timestamp = Timestamp::from_millis(FAULTS_END.as_millis() + 35_000);
 /// Far longer than the work would take if its groups ran one after another.
 const GIVE_UP: Timestamp = Timestamp::from_millis(1_000_000);
 const CLOCK_AT_START: Duration = Duration::from_secs(1_800_000_000);
@@ -77,6 +79,9 @@ impl World {
             ledger.apply(&manifests::of_kubernetes_node());
         }
         ledger.apply(&manifests::of_queues());
+        if let Some(reservation) = workload.reservation {
+            ledger.apply(&manifests::of_reservation(&workload, reservation, ledger.clock()));
+        }
 
         let from_the_start = (0..LEADERS)
             .map(Actor::Leader)
@@ -193,6 +198,10 @@ impl World {
                 env.ledger.expire_pods();
                 env.ledger.advance_due_jobs();
                 self.checker.check_deadlines(&self.workload, &env.ledger)?;
+                if env.now >= RECOVERED {
+                    let clock = env.ledger.clock().since(Timestamp::ZERO + CLOCK_AT_START);
+                    check_reservation(&self.workload, env.ledger.state(), clock)?;
+                }
                 Some(env.now + TIMER_INTERVAL)
             }
         })

@@ -7,6 +7,7 @@ mod containers;
 mod discovery;
 mod doctor;
 mod faults;
+mod idle;
 mod kubelet;
 mod training;
 mod vendor_plugin;

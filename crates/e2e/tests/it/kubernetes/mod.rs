@@ -14,4 +14,5 @@ mod pod_group;
 mod scheduling;
 mod takeover;
 mod tenancy;
+mod utilisation;
 mod webhook;

@@ -20,7 +20,7 @@ fn monitors(cluster: &Cluster) -> Vec<String> {
         .collect()
 }
 
-fn scrape_all(cluster: &Cluster) -> String {
+pub fn scrape_all(cluster: &Cluster) -> String {
     monitors(cluster)
         .iter()
         .map(|monitor| http::get(&format!("http://{monitor}/metrics")).unwrap().body)

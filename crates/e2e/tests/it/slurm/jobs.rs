@@ -203,3 +203,19 @@ fn a_job_that_loses_a_node_its_memory_or_its_srun_says_so_and_frees_its_nodes() 
     lab.cluster.run(&format!("cancel -n team {}", array.trim())).ok();
     lab.assert_prints("squeue -h", &[]);
 }
+
+#[test]
+fn a_job_waits_for_its_reservation_and_runs_in_it() {
+    let lab = Lab::start();
+    lab.cluster.run("reserve now --queue default --gpus 1 --duration 1h").ok();
+    lab.cluster.run("reserve later --queue default --gpus 1 --start 2h --duration 1h").ok();
+    lab.assert_prints(
+        "batch --reservation=now -G 1 --wrap 'echo ran'; record State,Reservation -X",
+        &["ran", "COMPLETED|now"],
+    );
+    lab.run("sbatch --reservation=typo --wrap true").refused(&["reservation is invalid"]);
+    lab.run("sbatch --reservation=later -G 1 --wrap true").ok();
+    eventually("it says why it waits", || {
+        (lab.run("squeue -h -o '%v %r'").stdout == "later Reservation\n").then_some(())
+    });
+}

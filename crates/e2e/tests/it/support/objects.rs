@@ -82,6 +82,10 @@ pub fn binding(name: &str, spec: &str) -> Value {
     object("berth.dev/v1alpha1", "QueueBinding", name).spec(spec)
 }
 
+pub fn reservation(name: &str, spec: &str) -> Value {
+    object("berth.dev/v1alpha1", "Reservation", name).spec(spec)
+}
+
 pub fn priority_class(name: &str, value: i32) -> Value {
     object("scheduling.k8s.io/v1", "PriorityClass", name).with(json!({"value": value}))
 }
@@ -151,6 +155,23 @@ pub trait Edit: Sized {
 
     fn non_preemptible(self) -> Self {
         self.label("berth.dev/preemptible", "false")
+    }
+
+    fn movable(self) -> Self {
+        self.label("berth.dev/movable", "true")
+    }
+
+    fn in_reservation(self, name: &str) -> Self {
+        self.label("berth.dev/reservation", name)
+    }
+
+    fn idle_after(self, time: &str) -> Self {
+        self.annotate("berth.dev/idle-after", time)
+    }
+
+    /// It runs for `time`, and does not tell the scheduler.
+    fn running_for(self, time: &str) -> Self {
+        self.annotate("berth.dev/runs-for", time)
     }
 
     /// Prebinds the pod to `node`.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use berth_model::allocation::EvictionCause::{Overran, Preempted, Reclaimed};
+use berth_model::allocation::EvictionCause::{Moved, Overran, Preempted, Reclaimed, Reserved};
 use berth_model::placement::Placement;
 use berth_model::reservation::Reservation;
 
@@ -31,7 +31,7 @@ pub fn check(step: &Step, preemptions: &[&Reservation]) -> Check {
     }
     for pod in step.evicted() {
         let cause = pod.row.eviction.as_ref().map(|eviction| eviction.cause);
-        if matches!(cause, Some(Preempted | Reclaimed | Overran)) {
+        if matches!(cause, Some(Preempted | Reclaimed | Overran | Moved | Reserved)) {
             let name = &pod.name;
             ensure(!step.group(pod).non_preemptible, || format!("{name} may not be evicted"))?;
             ensure(!preemptions.is_empty(), || format!("{name} was evicted for nobody"))?;

@@ -6,6 +6,8 @@ mod constraints;
 mod gangs;
 mod jobs;
 mod leases;
+mod moves;
+mod reservation;
 mod step;
 mod volumes;
 
@@ -21,6 +23,8 @@ use self::constraints::Constraints;
 use self::gangs::Gangs;
 use self::jobs::Jobs;
 use self::leases::Leases;
+use self::moves::Moves;
+pub use self::reservation::check_reservation;
 use self::step::{Allocations, Step};
 pub use self::step::{Check, StepTimes, ensure};
 use super::agent::Agent;
@@ -36,6 +40,7 @@ pub struct Checker {
     gangs: Gangs,
     jobs: Jobs,
     leases: Leases,
+    moves: Moves,
 }
 
 impl Checker {
@@ -71,6 +76,8 @@ impl Checker {
         self.constraints.check(&step, agents)?;
         volumes::check(&step)?;
         self.gangs.check(&step)?;
+        self.moves.check(&step)?;
+        reservation::check_use(&step)?;
         self.jobs.check(&step)?;
         self.leases.check(&step, agents, times.now)
     }

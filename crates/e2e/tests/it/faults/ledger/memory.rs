@@ -97,7 +97,14 @@ impl Memory {
                         progress: JobProgress::default(),
                     })));
                 }
-                Spec::Reservation(_) | Spec::PriorityClass(_) | Spec::Data(_) | Spec::Rule(_) => {
+                Spec::Reservation(reservation) => {
+                    self.ledger.advance_reservations.push(reservation.clone());
+                    self.ledger.state.plan_version += 1;
+                    let mut entry = JournalEntry::default();
+                    entry.touched.advance_reservations = true;
+                    self.append_to_journal(&entry);
+                }
+                Spec::PriorityClass(_) | Spec::Data(_) | Spec::Rule(_) => {
                     unreachable!("the workload has none")
                 }
             }

@@ -73,6 +73,7 @@ pub fn of_changes(changes: &Changes) -> Summary {
         lines("allocation", &allocations),
         lines("removed allocation", &changes.removed_allocations),
         lines("reservation", &changes.reservations),
+        lines("advance reservations", changes.advance_reservations.as_slice()),
         lines("removed reservation", &changes.removed_reservations),
     ];
     lines.into_iter().flatten().collect()

@@ -1,0 +1,59 @@
+//! A moved pod has its next place from the moment of its eviction until it starts there.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use berth_model::allocation::EvictionCause::{Moved, Reserved};
+use berth_model::node::NodeId;
+use berth_model::pod::PodUid;
+
+use super::step::{Check, Step, ensure};
+
+const MOVES_PER_POD_MAX: u32 = 6;
+
+#[derive(Default)]
+pub struct Moves {
+    /// Each pod that is on its way, and where to.
+    under_way: BTreeMap<PodUid, NodeId>,
+    /// A place on such a node may be gone through no fault of the scheduler's.
+    failed_nodes: BTreeSet<NodeId>,
+}
+
+impl Moves {
+    pub fn check(&mut self, step: &Step) -> Check {
+        let state = step.state;
+        let held = |uid: PodUid| {
+            let mut members =
+                state.reservations.values().flat_map(|reservation| &reservation.members);
+            members.find(|(member, _)| *member == uid).map(|(_, placement)| placement.node)
+        };
+        let mut is_room_cleared =
+            state.reservations.values().any(|it| it.meta.advance_reservation.is_some());
+        is_room_cleared |= step.started().any(|pod| pod.row.meta.advance_reservation.is_some());
+        for pod in step.evicted() {
+            let (name, uid) = (&pod.name, pod.row.owner.pod);
+            let cause = pod.row.eviction.as_ref().map(|eviction| eviction.cause);
+            is_room_cleared |= cause == Some(Reserved);
+            if cause == Some(Moved) {
+                ensure(step.group(pod).is_movable, || format!("{name} may not be moved"))?;
+                ensure(state.pod(uid).is_some_and(|pod| pod.moves <= MOVES_PER_POD_MAX), || {
+                    format!("{name} is moved without end")
+                })?;
+                self.under_way
+                    .insert(uid, held(uid).ok_or_else(|| format!("{name} is moved to nowhere"))?);
+            }
+        }
+
+        let failed = state.node_specs.iter().filter(|(_, spec)| spec.is_not_ready);
+        self.failed_nodes.extend(failed.map(|(name, _)| state.node_ids[name]));
+        for pod in step.started() {
+            self.under_way.remove(&pod.row.owner.pod);
+        }
+        for (uid, node) in self.under_way.extract_if(.., |uid, _| held(*uid).is_none()) {
+            let Some(pod) = state.pod(uid).filter(|pod| pod.outcome.is_none()) else { continue };
+            ensure(is_room_cleared || self.failed_nodes.contains(&node), || {
+                format!("{} was moved, and has lost its next place", pod.name)
+            })?;
+        }
+        Ok(())
+    }
+}
