@@ -6,6 +6,8 @@ ALTER TABLE pods ADD moves integer NOT NULL DEFAULT 0;
 ALTER TABLE claims ADD gpu_busy smallint;
 ALTER TABLE claim_history
     ADD gpu_busy smallint,
+        -- By the duration that the pod stated.
+    ADD ends_at timestamptz,
     -- Only for an evicted run, since Kubernetes deletes its pod.
     ADD pod_name text;
 

@@ -109,6 +109,13 @@ impl QueueTree {
         ceilings
     }
 
+    /// False if a limit has been lowered below what is in use.
+    pub fn is_within_limits(&self, leaf: LeafId) -> bool {
+        let mut branches = self.path(leaf.0).map(|index| &self.branches[index]);
+        branches
+            .all(|branch| branch.limit.iter().all(|(name, limit)| branch.used.get(name) <= limit))
+    }
+
     /// How much more of `resource` `leaf` may use, if the branch `top` has `size` in all. A
     /// set-aside is an amount that counts against a branch's parent even while idle: the branch's
     /// guarantee, or the unlent part of the guarantee. So the headroom is what `top` has left, plus

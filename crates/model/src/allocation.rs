@@ -99,6 +99,7 @@ impl Allocation {
         JobClass {
             queue: self.queue.clone(),
             gpu_micros: self.placement.gpu_micros,
+            stated_seconds: self.ends_at.map(|end| end.since(self.started_at).as_secs()),
             submitter: self.meta.attributes.submitter.clone(),
         }
     }

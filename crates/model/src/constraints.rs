@@ -258,6 +258,7 @@ impl Constraints {
 
     fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
         let mut tolerations = self.tolerations.iter().chain(&self.flavors.tolerations);
-        tolerations.any(|toleration| toleration.tolerates(key, value, effect))
+        key != names::MAINTENANCE_TAINT
+            && tolerations.any(|toleration| toleration.tolerates(key, value, effect))
     }
 }

@@ -20,11 +20,13 @@ const CLASSES_MAX: usize = 50_000;
 /// What is assumed at least of a pod that has outlasted its like.
 const REMAINING_MIN: Duration = Duration::from_secs(3600);
 
-/// Pods are alike if they share a queue and an amount of GPU, and more so with one submitter.
+/// Pods are alike if they share a queue, an amount of GPU and the duration that they state, and
+/// more so with one submitter. So a stated duration stands until like pods have belied it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct JobClass {
     pub queue: Arc<str>,
     pub gpu_micros: i128,
+    pub stated_seconds: Option<u64>,
     pub submitter: Option<Arc<str>>,
 }
 
@@ -38,7 +40,7 @@ pub struct PastRun {
 
 #[derive(Clone, Default)]
 pub struct RunHistory {
-    /// Newest first. A class with no submitter has everybody's runs.
+    /// Newest first. A class with no submitter has everybody's runs, and one with no duration those of any.
     by_class: HashMap<JobClass, VecDeque<Duration>>,
 }
 
@@ -54,13 +56,24 @@ impl RunHistory {
 
     pub fn record(&mut self, PastRun { class, lasted }: PastRun) {
         if self.by_class.len() > CLASSES_MAX {
-            self.by_class.clear();
+            self.forget_rare_classes();
         }
-        for class in class.and_wider() {
+        let widest = class.stated_seconds.map(|_| JobClass {
+            stated_seconds: None,
+            submitter: None,
+            ..class.clone()
+        });
+        for class in class.and_wider().chain(widest) {
             let runs = self.by_class.entry(class).or_default();
             runs.truncate(RUNS_KEPT - 1);
             runs.push_front(lasted);
         }
+    }
+
+    fn forget_rare_classes(&mut self) {
+        let mut lengths = Vec::from_iter(self.by_class.values().map(VecDeque::len));
+        let median = *lengths.select_nth_unstable(CLASSES_MAX / 2).1;
+        self.by_class.retain(|_, runs| runs.len() > median);
     }
 
     pub fn is_empty(&self) -> bool {

@@ -191,6 +191,7 @@ pub fn reshape(manifest: &Value, before: &Shape) -> Result<Shape, FieldError> {
     Arc::make_mut(&mut shape.constraints).models = before.constraints.models.clone();
     Arc::make_mut(&mut shape.constraints).flavors = before.constraints.flavors.clone();
     shape.set_runs_as(before.constraints.runs_as.clone());
+    shape.set_submitter(before.attributes.submitter.clone());
     Arc::make_mut(&mut shape.constraints).advance_reservation =
         before.constraints.advance_reservation.clone();
     let inherited =
@@ -284,6 +285,9 @@ fn shape(pod: &TranslatedPod, context: PodContext) -> Result<Shape, FieldError> 
     } else {
         batch::retry_policy(&metadata.annotations)?.requeue != Requeue::Never
     };
+    // A reservation protects its pods while it lasts, and they must not keep its room after that.
+    preemption.non_preemptible &=
+        names::label(&metadata.labels, names::RESERVATION_LABEL).is_none();
     // A live cluster puts the caller's name in its place.
     let submitter = names::label(&metadata.annotations, names::SUBMITTED_BY)
         .filter(|_| !context.is_on_kubernetes);

@@ -13,11 +13,13 @@ use serde::{Deserialize, Serialize};
 
 pub use self::admission::offered_start;
 pub use self::rooms::{Calendar, Room, Rooms};
-use crate::amounts::Amounts;
+use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::inter_pod::PodAttributes;
 use crate::labels::Labels;
+use crate::names;
 use crate::shape::PreemptionPolicy;
 use crate::time::{Timestamp, as_millis};
+use crate::usage::NodeUsage;
 
 /// Clearing a reservation's room begins no earlier than this before its start.
 pub const LEAD_TIME: Duration = Duration::from_secs(10 * 60);
@@ -58,6 +60,28 @@ impl AdvanceReservation {
 
     pub fn is_needed_at(&self, time: Timestamp) -> bool {
         (self.needed_from()..self.end()).contains(&time)
+    }
+
+    /// What one member has of `node`. It gets its part of what it does not name, but for GPUs.
+    pub fn member_on(&self, node: &NodeUsage) -> Amounts {
+        let gpus = node.present_cards() as i128 * MICROS_PER_GPU;
+        let mut all = node.capacity.clone();
+        all.set(names::GPU, gpus);
+        if self.is_maintenance() {
+            return all;
+        }
+        let mut member = self.resources.clone();
+        let of_model = member.take(&names::gpu_of_model(&node.model));
+        member.set(names::GPU, member.get(names::GPU).max(of_model));
+        let fractions =
+            member.iter().map(|(name, amount)| amount as f64 / all.get(name).max(1) as f64);
+        let fraction = fractions.fold(0.0, f64::max).min(1.0);
+        for (name, capacity) in node.capacity.iter().filter(|(name, _)| *name != names::PODS) {
+            if member.named(name).is_none() {
+                member.set(name, (capacity as f64 * fraction).ceil() as i128);
+            }
+        }
+        member
     }
 
     fn overlaps(&self, other: &Self) -> bool {

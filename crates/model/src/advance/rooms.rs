@@ -36,6 +36,7 @@ struct FixedPod<'a> {
     ends_at: Option<Timestamp>,
     /// Such as a DaemonSet's pod, which stays through maintenance.
     is_daemon: bool,
+    reservation: Option<&'a str>,
 }
 
 struct Occupancy<'a> {
@@ -52,10 +53,13 @@ impl Occupancy<'_> {
     }
 
     /// The capacity that can be had at `time`. A card counts only if no fixed pod has a part of it.
-    fn clearable_at(&self, time: Timestamp) -> Amounts {
+    /// The pods of the reservations for which `is_counted` are left out.
+    fn clearable_at(&self, time: Timestamp, is_counted: impl Fn(&str) -> bool) -> Amounts {
         let mut left = Capacity::of([&self.node.usage]).amounts;
         let mut slots = BTreeSet::new();
-        for FixedPod { placement, .. } in self.fixed_at(time) {
+        for FixedPod { placement, .. } in
+            self.fixed_at(time).filter(|pod| !pod.reservation.is_some_and(&is_counted))
+        {
             left.add_all(&placement.resources, -1);
             slots.extend(placement.cards.iter().map(|card| card.slot));
         }
@@ -110,7 +114,12 @@ impl<'a> Calendar<'a> {
                 node.lent_gpu_micros += placement.gpu_micros;
             } else {
                 let is_daemon = meta.admission == Admission::Prebound && placement.cards.is_empty();
-                node.fixed.push(FixedPod { placement, ends_at, is_daemon });
+                node.fixed.push(FixedPod {
+                    placement,
+                    ends_at,
+                    is_daemon,
+                    reservation: meta.advance_reservation.as_deref(),
+                });
             }
         };
         for allocation in allocations.filter(|allocation| allocation.grace_ends_at.is_none()) {
@@ -197,7 +206,8 @@ impl<'a> Calendar<'a> {
                 && node.fixed_at(start).all(|pod| pod.is_daemon);
             return is_clear.into();
         }
-        let mut left = node.clearable_at(start);
+        let mut left = node
+            .clearable_at(start, |name| overlapping.clone().any(|(other, _)| *other.name == *name));
         for (other, members) in overlapping {
             if other.is_maintenance() {
                 return 0;

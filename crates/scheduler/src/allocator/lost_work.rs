@@ -14,10 +14,13 @@ const HOUR: Duration = Duration::from_secs(3600);
 const NEGLIGIBLE_LOSS: Duration = Duration::from_secs(10 * 60);
 /// A wait must be this many times the work that an eviction would destroy. Most waits end by
 /// themselves, and an evicted pod has to wait again too.
-const WAIT_PER_LOSS: i128 = 4;
+const WAIT_PER_LOSS: i128 = 16;
 /// After this long a wait, work of any age can be evicted, so shares converge.
 const WAIT_MAX: Duration = Duration::from_secs(14 * 24 * 3600);
-const DOUBLINGS_MAX: u32 = 20;
+/// For each earlier eviction of a pod. Its cost grows slowly, since to spare it another pod loses more work.
+const COST_GROWTH: f64 = 1.3;
+const WAIT_GROWTH: f64 = 2.0;
+const EVICTIONS_COUNTED: u32 = 20;
 
 /// How much of a pod's run an eviction at `time` would lose.
 fn time_at_risk(running: &Running, time: Timestamp) -> Duration {
@@ -30,26 +33,27 @@ pub fn gpu_hours_at_risk(running: &Running, now: Timestamp) -> f64 {
         / millis(HOUR) as f64
 }
 
-/// A pod's size times the milliseconds that it would lose, doubled for each earlier eviction.
-fn weight(running: &Running, time: Timestamp) -> i128 {
+/// A pod's size times the milliseconds that it would lose, and more if it will likely end soon.
+fn weight(running: &Running, time: Timestamp) -> f64 {
     let at_risk = time_at_risk(running, time).max(NEGLIGIBLE_LOSS);
-    let lost = running.size().saturating_mul(millis(at_risk).into());
-    let left =
-        running.frees_at.filter(|_| running.allocation.frees_at().is_none()).map_or(1., |at| {
-            ((time.since(running.started_at).as_secs_f64() + 600.)
-                / (at.since(time).as_secs_f64() + 600.))
-                .powf(crate::knob("REMP", 0.))
-        });
-    (lost as f64
-        * left
-        * crate::knob("DBL", 2.).powi(running.meta.evictions.min(DOUBLINGS_MAX) as i32)) as i128
+    let estimated_end = running.frees_at.filter(|_| running.allocation.frees_at().is_none());
+    let nearness = estimated_end.map_or(1.0, |end| {
+        let ran = time.since(running.started_at) + NEGLIGIBLE_LOSS;
+        ran.div_duration_f64(end.since(time) + NEGLIGIBLE_LOSS).sqrt().sqrt()
+    });
+    running.size() as f64 * millis(at_risk) as f64 * nearness
+}
+
+/// `weight`, times `growth` for each earlier eviction.
+fn grown(weight: f64, growth: f64, running: &Running) -> i128 {
+    (weight * growth.powi(running.meta.evictions.min(EVICTIONS_COUNTED) as i32)) as i128
 }
 
 /// The weight of the work that an eviction would lose. Zero for a young pod that has never been
 /// evicted.
 pub fn lost_work(running: &Running, now: Timestamp) -> i128 {
     let is_free = time_at_risk(running, now) <= NEGLIGIBLE_LOSS && running.meta.evictions == 0;
-    if is_free { 0 } else { weight(running, now) }
+    if is_free { 0 } else { grown(weight(running, now), COST_GROWTH, running) }
 }
 
 /// How long a group has waited for its queue's fair share.
@@ -93,11 +97,12 @@ impl FairShareWait {
         }
         // A wait costs the capacity that the eviction would put to use.
         let gained = size.min(victims.iter().map(|victim| victim.size()).sum()).max(1);
-        let required_wait = |weigh: &dyn Fn(&Running) -> i128| {
-            let total = victims.iter().map(|victim| weigh(victim)).fold(0, i128::saturating_add);
-            let wait = (total / gained)
-                .saturating_mul(crate::knob("WPL", WAIT_PER_LOSS as f64) as i128)
-                .min(millis(WAIT_MAX).into());
+        let required_wait = |weigh: &dyn Fn(&Running) -> f64| {
+            let total = victims
+                .iter()
+                .map(|victim| grown(weigh(victim), WAIT_GROWTH, victim))
+                .fold(0, i128::saturating_add);
+            let wait = (total / gained).saturating_mul(WAIT_PER_LOSS).min(millis(WAIT_MAX).into());
             Duration::from_millis(wait as u64)
         };
         // Work that was there first ages as fast as the wait grows. So for a stalled queue, such

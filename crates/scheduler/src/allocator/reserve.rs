@@ -32,7 +32,7 @@ pub struct StartEstimate {
     unknown_ends: usize,
     last_end: Timestamp,
     /// Some end is an estimate, and not declared.
-    pub is_estimated: bool,
+    is_estimated: bool,
 }
 
 impl StartEstimate {
@@ -61,8 +61,7 @@ impl StartEstimate {
     pub fn is_well_before(self, other: Self, now: Timestamp) -> bool {
         match self.time().zip(other.time()) {
             Some((own, others)) if self.is_estimated || other.is_estimated => {
-                own.since(now).as_secs_f64() * crate::knob("MV", 2.)
-                    < others.since(now).as_secs_f64()
+                2 * own.since(now) < others.since(now)
             }
             _ => self < other,
         }

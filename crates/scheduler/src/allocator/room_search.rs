@@ -6,6 +6,7 @@ use berth_model::HashSet;
 use berth_model::advance::AdvanceReservation;
 use berth_model::amounts::Amounts;
 use berth_model::changes::NodeState;
+use berth_model::names;
 use berth_model::node::NodeId;
 use berth_model::placement::Placement;
 use berth_model::pod::PodUid;
@@ -30,7 +31,7 @@ struct RoomNode<'v> {
     node: &'v NodeState,
     /// Once the evicted pods have gone, and those of any advance reservation have started.
     usage: NodeUsage,
-    /// What is left here of each resource that the reservation names.
+    /// What is left here of the reservation.
     left: Amounts,
 }
 
@@ -86,8 +87,8 @@ impl<'v> RoomNode<'v> {
         reservation: &AdvanceReservation,
         members: u32,
     ) -> Self {
-        let total =
-            reservation.resources.iter().map(|(name, each)| (name, each * i128::from(members)));
+        let member = reservation.member_on(&node.usage);
+        let total = member.iter().map(|(name, each)| (name, each * i128::from(members)));
         let mut room = Self { node, usage: view.actual_usage(node).clone(), left: total.collect() };
         for running in view.allocations.on(node.id) {
             if running.is_terminating {
@@ -114,7 +115,11 @@ impl<'v> RoomNode<'v> {
     }
 
     fn has_left(&self, charge: &Amounts) -> bool {
-        self.left.iter().all(|(name, left)| charge.get(name) <= left)
+        // An amount that has run out may not be listed.
+        let is_bounded = |name: &str| {
+            name == names::GPU || (name != names::PODS && self.usage.capacity.named(name).is_some())
+        };
+        charge.iter().all(|(name, amount)| !is_bounded(name) || amount <= self.left.get(name))
     }
 }
 

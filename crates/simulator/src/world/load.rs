@@ -21,6 +21,7 @@ impl World<'_> {
         JobClass {
             queue: pod.queue.clone(),
             gpu_micros: pod.lane.shape.gpu_micros_on(self.largest_card_mib),
+            stated_seconds: pod.duration.map(|duration| duration.as_secs()),
             submitter: pod.lane.shape.attributes.submitter.clone(),
         }
     }

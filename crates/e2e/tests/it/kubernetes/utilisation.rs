@@ -11,7 +11,9 @@ use crate::support::kube::{Kube, berth_pod, fake_node};
 use crate::support::objects::*;
 
 fn starting_in(seconds: u64, name: &str) -> Value {
-    let start = format_moment(Timestamp::ZERO + UNIX_EPOCH.elapsed().unwrap() + Duration::from_secs(seconds));
+    let start = format_moment(
+        Timestamp::ZERO + UNIX_EPOCH.elapsed().unwrap() + Duration::from_secs(seconds),
+    );
     reservation(
         name,
         &format!("queue: vision, start: '{start}', duration: 1h, resources: {{nvidia.com/gpu: 2}}"),
@@ -50,11 +52,19 @@ fn a_reservation_takes_its_room_back_and_a_moved_pods_successor_gets_its_place()
     kube.create(&[fake_node("second", "gpu: 2"), berth_pod("fixed", "gpu: 1")]);
     kube.until_bound(&["filler", "fixed", "web-0"]);
     kube.remove("filler");
+    let budget =
+        object("policy/v1", "PodDisruptionBudget", "all").spec("maxUnavailable: 0, selector: {}");
+    kube.create(&[budget]);
+    kube.until("Berth knows of the budget", || {
+        cluster.run("defrag --dry-run").ok().stdout.contains("No pod may be moved")
+    });
     kube.create(&[berth_pod("large", "gpu: 2")]);
+    kube.until_waits("large", &["whole GPUs"]);
+    kube.kubectl("delete pdb all").ok();
     kube.until_settled("the large pod has the first node", |pods| {
         pods.bound() == ["fixed", "large"]
     });
-    kube.create(&[berth_pod("rival", "milli: 500")]);
+    kube.create(&[berth_pod("rival", "gpu: 1")]);
     kube.until_waits("rival", &["held"]);
     kube.create(&[movable("web-1")]);
     assert_eq!(kube.until_bound(&["fixed", "large", "web-1"]).node("web-1"), Some("second"));

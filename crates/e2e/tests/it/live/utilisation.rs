@@ -39,6 +39,7 @@ fn an_idle_gang_is_told_and_gives_way_once_other_work_waits() {
     cluster.apply(&[pod("waiting", "gpu: 1").in_queue("lab").priority(-1)]);
     let pods = cluster.until_running(&["half-0", "half-1", "waiting"]);
     assert_eq!(pods.in_phase("Failed"), ["idle-0", "idle-1"]);
+    assert_eq!(pods.get("idle-0")["status"]["reason"], "Idle");
     until_scraped(&cluster, "berth_evictions_total{queue=\"lab\",cause=\"Idle\"} 2");
     cluster.assert_audit_is_clean();
 }
@@ -80,8 +81,15 @@ fn past_usage_shows_as_a_standing_and_a_flood_does_not_hold_up_a_colleague() {
     let cluster = Cluster::start_with(1, &[("BERTH_USAGE_HALF_LIFE", "1m")]);
     let [flooder, colleague] = ["flooder", "colleague"]
         .map(|name| cluster.token(&format!("{name} --role user --namespace default")));
-    cluster.apply(&[node("n", "gpu: 1"), queue("lab", ""), queue("unused", "")]);
-    let work = |name: &str| pod(name, "gpu: 1").in_queue("lab").grace(0);
+    cluster.apply(&[
+        node("n", "gpu: 1"),
+        queue("lab", "").spec("defaultTime: 1h"),
+        queue("unused", ""),
+    ]);
+    // Nobody gets more turns by giving each pod a name of its own.
+    let work = |name: &str| {
+        pod(name, "gpu: 1").in_queue("lab").annotate("berth.dev/submitted-by", name).grace(0)
+    };
     cluster.run_as(&flooder, "apply -f -", &pods("flood", 50, work)).ok();
     cluster.until_running(&["flood-0"]);
     cluster.run_as(&colleague, "apply -f -", &[work("first-job")]).ok();

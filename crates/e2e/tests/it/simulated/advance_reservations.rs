@@ -104,3 +104,53 @@ fn maintenance_empties_its_nodes_by_the_start_and_gives_them_back() {
     assert!(during.running().iter().all(|name| during.node(name) == Some("n-1")));
     assert_eq!(simulate_until("2h", &objects).running().len(), 8);
 }
+
+#[test]
+fn a_pod_gets_only_a_like_part_of_what_its_reservation_does_not_name() {
+    let half = reservation(
+        "deadline",
+        "queue: vision, start: 0s, duration: 2h, resources: {nvidia.com/gpu: 2}",
+    );
+    let objects = [
+        node("n", "gpu: 4, cpu: 64"),
+        queue("vision", ""),
+        half,
+        pod("other", "cpu: 32"),
+        owner("greedy", "cpu: 64").at("1m"),
+        owner("fair", "gpu: 2, cpu: 32").at("2m"),
+    ];
+    let pods = simulate_until("1h", &objects);
+    assert_eq!(pods.running(), ["fair", "other"]);
+    pods.assert_waits("greedy", &["a like part"]);
+}
+
+#[test]
+fn a_pod_is_safe_while_its_reservation_lasts_even_if_idle_and_no_longer() {
+    let idle = owner("idle", "gpu: 4").non_preemptible().idle_after("0s");
+    let owed = pods("owed", 2, |name| pod(name, "gpu: 4").in_queue("other").at("90m"));
+    let mut objects = [booked(1), vec![idle], owed].concat();
+    objects[2] = queue("vision", "").spec("idle: {for: 1m, action: Evict}");
+    assert_eq!(simulate(&objects).placed_at("owed-1"), Some("10800"));
+}
+
+#[test]
+fn pods_that_are_slow_to_stop_can_fill_their_own_reservation() {
+    let both = reservation(
+        "deadline",
+        "queue: vision, start: 0s, duration: 2h, count: 2, resources: {nvidia.com/gpu: 4}",
+    );
+    let slow = |name, at| owner(name, "gpu: 4").grace(3600).at(at);
+    let objects =
+        [node("n", "gpu: 8"), queue("vision", ""), both, slow("a", "0s"), slow("b", "1m")];
+    assert_eq!(simulate_until("1h", &objects).running(), ["a", "b"]);
+}
+
+#[test]
+fn no_toleration_lets_a_pod_run_through_maintenance() {
+    let window = reservation("driver", "maintenance: true, nodes: [n], start: 1h, duration: 1h");
+    let tolerant = pod("tolerant", "gpu: 1").spec("tolerations: [{operator: Exists}]");
+    assert_eq!(
+        simulate(&[node("n", "gpu: 1"), window, tolerant]).placed_at("tolerant"),
+        Some("7200")
+    );
+}

@@ -27,10 +27,10 @@ fn large(at: &str) -> Value {
 #[test]
 fn room_is_held_where_like_pods_have_ended_soonest() {
     for (quick_node, slow_node) in [("a", "b"), ("b", "a")] {
-        let on = |node: &str| format!("nodeSelector: {{kubernetes.io/hostname: {node}}}");
+        let on = |node: &str| format!("nodeSelector: {{host: {node}}}");
         let now = vec![
-            node("a", "gpu: 4"),
-            node("b", "gpu: 4"),
+            node("a", "gpu: 4").label("host", "a"),
+            node("b", "gpu: 4").label("host", "b"),
             work("x", "quick", "11h", "10h").spec(&on(quick_node)),
             work("y", "slow", "11h", "10h").spec(&on(slow_node)),
             large("11h1s"),
@@ -64,4 +64,24 @@ fn start_estimates_are_right_where_like_pods_take_alike() {
     // No estimate is made before three pods have ended.
     assert_eq!((&errors["sampled"], &errors["estimated"]), (&39.into(), &36.into()));
     assert_eq!(errors["p90Error"], 0.0);
+}
+
+#[test]
+fn a_stated_duration_stands_until_like_pods_have_belied_it() {
+    let held_on = |past_pods_state: &str| {
+        let host = |name: &str| node(name, "gpu: 4").label("host", name);
+        let past =
+            pods("past", 3, |name| work(name, "default", "0s", "1m").lasting(past_pods_state));
+        let now = vec![
+            host("a"),
+            host("b"),
+            queue("large", "").spec("reserveAfter: 10s"),
+            work("x", "default", "1h", "24h").lasting("24h").spec("nodeSelector: {host: a}"),
+            work("y", "default", "1h", "2h").lasting("2h").spec("nodeSelector: {host: b}"),
+            large("1h1s"),
+        ];
+        simulate_until("1h20s", &[past, now].concat())
+    };
+    held_on("24h").assert_waits("large", &["held for it on node a"]);
+    held_on("1m").assert_waits("large", &["held for it on node b"]);
 }

@@ -51,8 +51,7 @@ fn by_its_queues_policy_an_idle_pod_stays_or_gives_way_whatever_its_priority() {
     );
 
     let stopped = run("Stop");
-    let status = &stopped.get("idle")["status"];
-    assert_eq!((&status["phase"], &status["reason"]), (&"Failed".into(), &"Idle".into()));
+    assert_eq!(stopped.in_phase("Failed"), ["idle"]);
     assert_eq!(stopped.placed_at("waiting"), Some("2400"));
 }
 

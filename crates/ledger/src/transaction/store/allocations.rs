@@ -171,10 +171,10 @@ pub async fn end(connection: &mut PgConnection, delta: &Delta) -> Result<()> {
         // Look-ups, since with stale statistics a join reads every node to end a few allocations.
         let count = sqlx::query_scalar!(
             r#"WITH gone AS (DELETE FROM claims WHERE pod = ANY ($2) RETURNING *), kept AS (
-                   INSERT INTO claim_history (id, pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at, model, eviction, lost_ms, submitted_by, labels, gpu_busy, pod_name)
+                   INSERT INTO claim_history (id, pod, attempt, namespace, queue, node, resources, gpu_micros, placed_at, model, eviction, lost_ms, submitted_by, labels, gpu_busy, ends_at, pod_name)
                    SELECT id, pod, attempt, ended.namespace, queue, n.name, resources, gpu_micros, placed_at, model,
                           coalesce(gone.eviction, ended.eviction::jsonb || jsonb_build_object('at', now())), lost_ms,
-                          coalesce(gone.submitted_by, p.submitted_by), coalesce(gone.labels, p.labels), gpu_busy,
+                          coalesce(gone.submitted_by, p.submitted_by), coalesce(gone.labels, p.labels), gpu_busy, ends_at,
                           CASE WHEN ended.eviction IS NOT NULL OR gone.eviction IS NOT NULL
                                THEN coalesce((SELECT name FROM pods WHERE uid = gone.pod), deleted_name) END
                    FROM gone JOIN unnest($1::uuid[], $3::text[], $4::text[], $5::bigint[]) AS ended (id, namespace, eviction, lost_ms) USING (id),

@@ -10,6 +10,7 @@ use berth_model::names;
 use berth_model::node::NodeId;
 use berth_model::reason::{Cause, Reason, counted};
 use berth_model::reservation::Reservation;
+use berth_model::strategy::Strategy;
 use berth_model::time::{Timestamp, format_moment};
 use berth_planner::Placements;
 
@@ -33,6 +34,12 @@ impl Decision<'_> {
                 return self.wait_without_hold(Reason::new(Cause::ReservationUnavailable, message));
             }
         };
+        if self.request.strategy.is_some_and(Strategy::is_hard) {
+            let message = format!(
+                "its strategy counts free room, so it cannot be kept in reservation \"{name}\"; use pod anti-affinity or a topology"
+            );
+            return self.wait_without_hold(Reason::new(Cause::ReservationUnavailable, message));
+        }
         let start = reservation.start;
         let not_started = || {
             let message = format!("reservation \"{name}\" starts at {}", format_moment(start));
@@ -126,7 +133,7 @@ impl Decision<'_> {
             String::new()
         };
         let message = format!(
-            "it does not fit in what is left of reservation \"{}\", which has {} of {}{shortfall}",
+            "it does not fit in what is left of reservation \"{}\", which has {} of {}, each with a like part of its node's other resources{shortfall}",
             reservation.name,
             counted(reservation.count, "member"),
             Vec::from_iter(each).join(" and "),

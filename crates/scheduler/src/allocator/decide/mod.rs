@@ -22,6 +22,7 @@ use berth_model::strategy::Strategy;
 use berth_model::usage::QueueUsage;
 use berth_planner::{InterPodBlocker, Request};
 
+pub use self::advance::NOTICE;
 use super::lost_work::FairShareWait;
 use super::request::{GroupRequest, quota_under};
 use super::view::View;
@@ -33,7 +34,7 @@ pub fn decide(view: &mut View, group: &Group) -> Decided {
     let shapes = || group.members.iter().map(|member| &member.shape);
     if shapes().any(|shape| shape.constraints.advance_reservation.is_some()) {
         view.assign_rooms();
-    } else if shapes().any(|shape| view.must_avoid_rooms(shape, advance::NOTICE)) {
+    } else if shapes().any(|shape| view.must_avoid_rooms(shape, NOTICE)) {
         view.hide_rooms();
     }
     let decided = decide_in_view(view, group);
@@ -169,32 +170,7 @@ impl Decision<'_> {
 
     /// Idle pods go first. Then moves do, which leave nobody waiting.
     fn evict_or_move(&mut self, has_quota: bool) -> Option<PlannedGroup> {
-        let mut preemption = self.find_victims();
-        if let Some(p) = &preemption
-            && crate::knob("PAT", 0.) > 0.
-        {
-            let now = self.view.now;
-            let loss: f64 = p
-                .evictions
-                .iter()
-                .map(|e| {
-                    super::lost_work::gpu_hours_at_risk(
-                        self.view.allocations.get(e.pod).unwrap(),
-                        now,
-                    )
-                })
-                .sum();
-            let gpus = self.request.min_charge().get(names::GPU) as f64 / 1e6;
-            let at = self.request.group.queued_at.unwrap()
-                + std::time::Duration::from_secs_f64(
-                    (loss / gpus * 3600. * crate::knob("PAT", 0.))
-                        .min(crate::knob("PATMAX", 14400.)),
-                );
-            if at > now + std::time::Duration::from_secs(60) {
-                preemption = None;
-                self.wait_for.time = self.wait_for.time.into_iter().chain([at]).min();
-            }
-        }
+        let preemption = self.find_victims();
         let takes_only_forfeit_room = preemption.as_ref().is_some_and(|preemption| {
             preemption.evictions.iter().all(|eviction| {
                 matches!(eviction.cause, EvictionCause::Idle | EvictionCause::Overran)

@@ -45,26 +45,6 @@ impl Decision<'_> {
                 }
                 Reservation { starts_at: start.time(), ..Reservation::clone(current) }
             }
-            (None, Some((_, start)))
-                if request.group.may_reserve != MayReserve::Always
-                    && start.is_estimated
-                    && start.time().is_some_and(|at| {
-                        at.since(self.view.now).as_secs_f64()
-                            > crate::knob("HMAX", 1e12).max(
-                                self.view.now.since(request.group.queued_at.unwrap()).as_secs_f64()
-                                    * crate::knob("HW", 0.1),
-                            )
-                    }) =>
-            {
-                self.wait_for.reservation = ReservationNeed::Contended;
-                self.wait_for.time = self
-                    .wait_for
-                    .time
-                    .into_iter()
-                    .chain([self.view.now + std::time::Duration::from_secs(1800)])
-                    .min();
-                return None;
-            }
             (_, Some((found, start))) => Reservation { starts_at: start.time(), ..found },
             (_, None) => {
                 self.wait_for.reservation = ReservationNeed::Contended;

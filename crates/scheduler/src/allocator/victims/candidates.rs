@@ -25,11 +25,11 @@ impl<'v> Victims<'v> {
             VictimClass::Overrun
         } else if request.preemption.never_preempts {
             return None;
-        } else if self.gives_way(running) {
-            VictimClass::Idle
         } else if let Some(end) = self.view.protected_until(running) {
             self.unprotected_at = self.unprotected_at.into_iter().chain([end]).min();
             return None;
+        } else if self.gives_way(running) {
+            VictimClass::Idle
         } else if running.leaf == request.leaf {
             VictimClass::Priority
         } else {

@@ -196,31 +196,13 @@ impl View {
     }
 }
 
-/// The most that `booked` needs of one node at any time. GPUs come with their part of the node's
-/// CPU and memory, unless a reservation names those.
+/// The most that `booked` needs of one node at any time.
 fn peak(node: &NodeUsage, booked: &[(&AdvanceReservation, u32)]) -> Amounts {
-    let gpus = node.present_cards() as i128 * MICROS_PER_GPU;
-    let needs = |reservation: &AdvanceReservation| {
-        if reservation.is_maintenance() {
-            let mut all = node.capacity.clone();
-            all.set(names::GPU, gpus);
-            return all;
-        }
-        let mut needs = reservation.resources.clone();
-        let wanted = needs.get(names::GPU).max(needs.take(&names::gpu_of_model(&node.model)));
-        needs.set(names::GPU, wanted);
-        for resource in [names::CPU, names::MEMORY] {
-            if needs.named(resource).is_none() {
-                needs.set(resource, node.capacity.get(resource) * wanted / gpus.max(1));
-            }
-        }
-        needs
-    };
     let mut peak = Amounts::default();
     for (first, _) in booked {
         let mut at_once = Amounts::default();
         for (other, members) in booked.iter().filter(|(other, _)| other.is_needed_at(first.start)) {
-            at_once.add_all(&needs(other), (*members).into());
+            at_once.add_all(&other.member_on(node), (*members).into());
         }
         peak.raise_to(&at_once);
     }

@@ -15,13 +15,13 @@ use crate::allocator::request::GroupRequest;
 const REFRESH_DIVISOR: u32 = 4;
 const REFRESH_MIN: Duration = Duration::from_secs(120);
 
+/// "Very likely" is as for this share of like pods.
+const LIKELY_PERCENT: usize = 80;
+
 impl View {
     /// Brings the running pods' estimates up to date. Call it before a search that reads them.
     pub fn refresh_estimates(&mut self) {
-        if self.history.is_empty()
-            || self.now < self.estimated_at + REFRESH_MIN / 2
-            || crate::knob("EST", 1.) == 0.
-        {
+        if self.history.is_empty() || self.now < self.estimated_at + REFRESH_MIN / 2 {
             return;
         }
         self.estimated_at = self.now;
@@ -39,16 +39,14 @@ impl View {
 
     /// The time within which a group will very likely end, by the pods that were like it.
     pub fn likely_duration(&self, request: &GroupRequest) -> Option<Duration> {
-        if crate::knob("BQ", 80.) == 0. {
-            return None;
-        }
         let members = request.group.min_members as i128;
         let class = JobClass {
             queue: request.group.queue.clone(),
             gpu_micros: request.min_charge().get(names::GPU) / members,
+            stated_seconds: request.duration().map(|duration| duration.as_secs()),
             submitter: request.shapes()[0].attributes.submitter.clone(),
         };
-        self.history.remaining(&class, Duration::ZERO, crate::knob("BQ", 80.) as usize)
+        self.history.remaining(&class, Duration::ZERO, LIKELY_PERCENT)
     }
 
     /// When the pods that a reservation was made to wait for will have ended. Pods that were let in

@@ -18,6 +18,8 @@ use berth_model::run::Report;
 use berth_model::time::Timestamp;
 use uuid::Uuid;
 
+use super::postgres::CALLER;
+
 pub struct Memory {
     pub ledger: MemoryLedger,
     pub journal: MemoryJournal,
@@ -136,6 +138,8 @@ impl Memory {
 
 fn template_of(object: &Object) -> Arc<PodTemplate> {
     let (draft, manifest) = object.pod().unwrap();
+    let mut draft = draft.clone();
+    Arc::make_mut(&mut draft.shape).set_submitter(Some(CALLER.into()));
     let priority = draft.priority.unwrap_or(0);
-    Arc::new(PodTemplate::new(&object.key.namespace, draft, priority, manifest.get()))
+    Arc::new(PodTemplate::new(&object.key.namespace, &draft, priority, manifest.get()))
 }

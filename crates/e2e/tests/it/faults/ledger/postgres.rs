@@ -26,7 +26,7 @@ use uuid::Uuid;
 use super::summary::{self, Summary};
 use crate::support::cluster::Cluster;
 
-const CALLER: &str = "test";
+pub const CALLER: &str = "test";
 /// Must run before the migrations, since a column's default binds `now()` when it is created.
 const CREATE_CLOCK: &str = "
     CREATE SCHEMA simulation;
