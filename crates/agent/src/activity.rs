@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use berth_model::cards::WHOLE_MILLI;
-use berth_model::idle::{QuietTimes, RunActivity};
+use berth_model::idle::QuietTimes;
+use berth_model::node_info::RunActivity;
 use berth_model::run::{DesiredRun, RunId};
 use berth_model::time::millis;
 use berth_model::{HashMap, names};
@@ -95,17 +96,20 @@ impl Activity {
     /// Also forgets the other runs, and stores the rest for the next agent.
     pub fn report(&mut self, runs: &[&DesiredRun]) -> Vec<RunActivity> {
         // A new agent has no runs until it has heard from the gateway, and must not forget them meanwhile.
-        if !runs.is_empty() && !self.records.is_empty() {
-            self.records.retain(|id, _| runs.iter().any(|run| run.id == *id));
-            let _ = store::write(
-                &self.state_dir,
-                &StoredRecords(self.records.clone().into_iter().collect()),
-            );
+        if !runs.is_empty() {
+            self.records.retain(|id, record| {
+                record.measured_millis > 0 && runs.iter().any(|run| run.id == *id)
+            });
+            let stored = StoredRecords(self.records.clone().into_iter().collect());
+            if !stored.0.is_empty() {
+                let _ = store::write(&self.state_dir, &stored);
+            }
         }
         let activity = |run: &&DesiredRun| {
-            let record = self.records.get(&run.id).filter(|record| record.measured_millis > 0)?;
+            let record = self.records.get(&run.id)?;
             Some(RunActivity {
-                run: run.id,
+                pod: run.id.pod,
+                attempt: run.id.attempt,
                 mean_busy_percent: (record.busy as f64 / record.measured_millis as f64).round()
                     as u8,
                 quiet_times: record.quiet_times.clone(),
@@ -138,8 +142,8 @@ fn percents(
         let of_card = card_percent(card, sample)?;
         let is_share =
             run.cards.iter().any(|grant| card_of(&grant.id) == card && grant.milli < WHOLE_MILLI);
-        let own = is_share.then(|| own_percent(run.id, card, sample, gpu_use)).flatten();
-        Some(own.unwrap_or(of_card).min(100) as u8)
+        let of_share = is_share.then(|| own_percent(run.id, card, sample, gpu_use)).flatten();
+        Some(of_share.unwrap_or(of_card).min(100) as u8)
     };
     cards.into_iter().map(percent).collect()
 }

@@ -236,6 +236,24 @@ def measurements() -> str:
     return f"{mib} MiB, as in nvidia-smi; a working card is {busiest[0]['busyPercent']}% busy"
 
 
+def idle_share() -> str:
+    needs_card("torch")
+    manifest = SHARED / "watched.json"
+    queue = {"kind": "Queue", "metadata": {"name": "watched"}, "spec": {"idle": {"for": "10s"}}}
+    manifest.write_text(json.dumps({"apiVersion": "berth.dev/v1alpha1", **queue}))
+    berth("apply", "-f", manifest)
+    flags = f"--queue watched --gpu-memory {SHARE_MIB}"
+    start("busy", flags, workload("multiply"))
+    until("the card is busy", lambda: any((it["busyPercent"] or 0) > 50 for it in top()["cards"]))
+    start("holder", flags, workload("hold", 2048))
+
+    def is_idle(name: str) -> bool:
+        return "GpusIdle" in json.dumps(status(name))
+
+    until("only the working pod is busy", lambda: is_idle("holder") and not is_idle("busy"))
+    return "a share that only holds memory is idle, beside one that works"
+
+
 def preemption() -> str:
     manifest = SHARED / "urgent.json"
     urgent = {"kind": "PriorityClass", "metadata": {"name": "urgent"}, "value": 1000}
@@ -292,6 +310,7 @@ CHECKS: dict[str, Callable[[], str]] = {
     "neighbours": neighbours,
     "backstop": backstop,
     "berth top": measurements,
+    "an idle share": idle_share,
     "preemption": preemption,
     "gang": gang,
     "overhead": overhead,

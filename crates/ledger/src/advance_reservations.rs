@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::HashMap;
-use berth_model::advance::{AdvanceReservation, Calendar};
+use berth_model::advance::AdvanceReservation;
 use berth_model::allocation::Allocation;
+use berth_model::calendar::Calendar;
 use berth_model::changes::NodeState;
 use berth_model::object::Kind;
 use berth_model::records::ReservationRecord;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use berth_model::HashMap;
 use berth_model::allocation::Allocation;
-use berth_model::idle::RunActivity;
-use berth_model::node_info::NodeMetrics;
+
+use berth_model::node_info::{NodeMetrics, RunActivity};
 use berth_model::pod::PodUid;
 use berth_model::run::RunId;
 

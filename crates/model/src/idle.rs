@@ -1,12 +1,9 @@
 //! When a pod's GPUs count as idle. `docs/utilisation.md` gives the rules.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::queue::BindingKey;
-use crate::run::RunId;
 use crate::time::{Timestamp, as_millis, format_span, millis};
 
 /// The highest level that a queue may call idle. Agents report nothing of busier times.
@@ -97,43 +94,6 @@ impl QuietTimes {
     pub fn is_idle_by(&self, policy: IdlePolicy) -> bool {
         self.peak_in(policy.after).is_some_and(|peak| peak < policy.below_percent)
     }
-}
-
-/// What an agent has measured of one run's cards.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct RunActivity {
-    pub run: RunId,
-    pub mean_busy_percent: u8,
-    #[serde(default, skip_serializing_if = "crate::is_default")]
-    pub quiet_times: QuietTimes,
-}
-
-/// A running pod, judged by itself.
-pub struct Observation {
-    pub run: RunId,
-    /// Set only for a gang that needs several members.
-    pub gang: Option<BindingKey>,
-    pub has_devices: bool,
-    /// The policy by which the pod's own cards are idle.
-    pub idle_by: Option<IdlePolicy>,
-}
-
-/// The policy by which each run is idle, if any. `pods` must have all the running members of a
-/// gang, since a gang is idle only whole, and then with its members that have no GPU.
-pub fn judge(pods: &[Observation]) -> Vec<(RunId, Option<IdlePolicy>)> {
-    let mut gangs: BTreeMap<&BindingKey, Option<IdlePolicy>> = BTreeMap::new();
-    for pod in pods.iter().filter(|pod| pod.has_devices) {
-        if let Some(gang) = &pod.gang {
-            let of_gang = gangs.entry(gang).or_insert(pod.idle_by);
-            *of_gang = of_gang.and(pod.idle_by);
-        }
-    }
-    let verdict = |pod: &Observation| match &pod.gang {
-        Some(gang) => (pod.run, gangs.get(gang).copied().flatten()),
-        None => (pod.run, pod.idle_by),
-    };
-    pods.iter().map(verdict).collect()
 }
 
 #[cfg(test)]

@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::accounts::NodeAccounts;
 use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::device_topology::{CardTopology, DeviceTopology};
-use crate::idle::RunActivity;
+use crate::idle::QuietTimes;
 use crate::labels::Labels;
 use crate::node::{CardSpec, Inventory};
+use crate::pod::PodUid;
 use crate::run_usage::RunUsage;
 use crate::{is_default, limits, names};
 
@@ -226,6 +227,17 @@ pub struct NodeMetrics {
     /// For the runs whose cards are measured.
     #[serde(skip_serializing_if = "is_default")]
     pub activity: Vec<RunActivity>,
+}
+
+/// What an agent has measured of one run's cards.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RunActivity {
+    pub pod: PodUid,
+    pub attempt: i32,
+    pub mean_busy_percent: u8,
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub quiet_times: QuietTimes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

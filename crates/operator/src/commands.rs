@@ -36,7 +36,12 @@ pub fn render<'a>(
         let cluster = FakeCluster::default();
         manager.check()?;
         let spec = &manager.spec;
-        let external = [&spec.postgres.secret_name, &spec.nats.secret_name, &spec.oidc.secret_name];
+        let external = [
+            &spec.postgres.secret_name,
+            &spec.nats.secret_name,
+            &spec.oidc.secret_name,
+            &spec.notices.secret_name,
+        ];
         let external = external.map(|name| (name, &["url", "client-secret"][..]));
         for (name, keys) in external.into_iter().chain([(&spec.tls.secret_name, &TLS_KEYS[..])]) {
             let Some(name) = name else { continue };

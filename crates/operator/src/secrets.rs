@@ -28,7 +28,7 @@ pub struct Secrets {
     pub tls: SecretData,
     /// What agents trust the gateway by: the authority of `spec.tls`, or else that of `tls`.
     pub gateway_ca: Option<String>,
-    /// The Secrets of an external Postgres, NATS and sign-on provider, by name. A change to one
+    /// The Secrets of an external Postgres, NATS, webhook and sign-on provider, by name. A change to one
     /// must roll the pods too.
     pub external: BTreeMap<String, SecretData>,
 }
@@ -63,6 +63,7 @@ impl Secrets {
         for (field, name) in [
             ("postgres", &manager.spec.postgres.secret_name),
             ("nats", &manager.spec.nats.secret_name),
+            ("notices", &manager.spec.notices.secret_name),
         ] {
             let Some(name) = name else { continue };
             let missing = || {

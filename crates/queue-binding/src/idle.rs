@@ -7,7 +7,9 @@ use berth_ledger::{Ledger, Result, WatchedRun};
 use berth_lifecycle::Command;
 use berth_model::HashMap;
 use berth_model::catalog::Catalog;
-use berth_model::idle::{IdlePolicy, Observation, QuietTimes, judge};
+use berth_model::idle::{IdlePolicy, QuietTimes};
+use berth_model::idle_gangs::{Observation, judge};
+use berth_model::run::RunId;
 
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
@@ -34,7 +36,8 @@ async fn reconcile(ledger: &Ledger) -> Result<bool> {
     let mut quiet = HashMap::default();
     for (node, activity) in ledger.quiet_runs().await? {
         if activity.quiet_times.is_idle_by(widest) {
-            quiet.insert((node, activity.run), activity.quiet_times);
+            let run = RunId { pod: activity.pod, attempt: activity.attempt };
+            quiet.insert((node, run), activity.quiet_times);
         }
     }
 

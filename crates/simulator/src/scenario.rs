@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use berth_lifecycle::pod::PodTemplate;
-use berth_model::advance::{AdvanceReservation, Calendar};
+use berth_model::advance::AdvanceReservation;
+use berth_model::calendar::Calendar;
 use berth_model::changes::NodeState;
 use berth_model::constraints::Platform;
 use berth_model::dra::PodClaims;

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::{bail, ensure};
 use berth_api::{self as api, Resource};
 use berth_client::{Client, WriteError};
-use berth_model::advance::offered_start;
+use berth_model::calendar::offered_start;
 use berth_model::names;
 use serde_json::{Map, Value, json};
 

@@ -61,6 +61,12 @@ impl Renderer<'_> {
         match service {
             "gateway" => self.add_gateway(&mut parts),
             "pod-assignment" => add_webhook(&mut parts),
+            "queue-binding" => {
+                let secret = spec.notices.secret_name.as_deref();
+                parts.env.extend(
+                    secret.map(|secret| env_from_secret("BERTH_NOTICE_WEBHOOK", secret, "url")),
+                );
+            }
             _ => {}
         }
         let kinds =

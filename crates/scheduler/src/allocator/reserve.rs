@@ -60,8 +60,8 @@ impl StartEstimate {
     /// Estimates change as pods age, and a reservation that moved with each change would drain no node.
     pub fn is_well_before(self, other: Self, now: Timestamp) -> bool {
         match self.time().zip(other.time()) {
-            Some((own, others)) if self.is_estimated || other.is_estimated => {
-                2 * own.since(now) < others.since(now)
+            Some((this, others)) if self.is_estimated || other.is_estimated => {
+                2 * this.since(now) < others.since(now)
             }
             _ => self < other,
         }
@@ -70,8 +70,8 @@ impl StartEstimate {
     /// Whether a stored start is still right, or for an estimate near enough.
     pub fn is_about(self, stored: Option<Timestamp>, now: Timestamp) -> bool {
         match self.time().zip(stored) {
-            Some((own, stored)) if self.is_estimated => {
-                own.since(now).abs_diff(stored.since(now)) <= own.since(now) / 2
+            Some((this, stored)) if self.is_estimated => {
+                this.since(now).abs_diff(stored.since(now)) <= this.since(now) / 2
             }
             _ => self.time() == stored,
         }

@@ -15,7 +15,7 @@ use berth_model::time::Timestamp;
 use super::Core;
 use super::backlog::QueueItem;
 use super::offer::Offer;
-use super::turns::{Turn, order};
+use super::turns::{VirtualTime, order};
 
 /// The unschedulable items that have waited long enough for a reservation.
 #[derive(Default)]
@@ -34,13 +34,13 @@ fn successor_deadline(reservation: &Reservation) -> Option<Timestamp> {
 }
 
 /// Where a waiting item stands.
-struct Standing<'c> {
+struct Position<'c> {
     queue: &'c str,
-    turn: Turn,
+    turn: VirtualTime,
     rank: Rank,
 }
 
-impl Standing<'_> {
+impl Position<'_> {
     fn is_before(&self, other: &Self) -> bool {
         if self.queue == other.queue {
             order(self.rank, self.turn) < order(other.rank, other.turn)
@@ -136,24 +136,24 @@ impl Core {
         offer.queued_at + self.queues.reserve_after(&offer.group.queue)
     }
 
-    fn standing_of(&self, item: &QueueItem) -> Option<Standing<'_>> {
+    fn position_of(&self, item: &QueueItem) -> Option<Position<'_>> {
         let (lane, key) = self.head_of(item)?;
         let queue = self.backlog.queue_of(lane);
         let turn = self.turns.of(queue, self.queues.person_of(queue, lane));
-        Some(Standing { queue, turn, rank: self.rank_in(self.backlog.gang_of(lane), key) })
+        Some(Position { queue, turn, rank: self.rank_in(self.backlog.gang_of(lane), key) })
     }
 
     /// The oldest item that wants a reservation, or a colleague's whose turn comes sooner.
     pub(super) fn next_to_reserve(&self) -> Option<&QueueItem> {
         let mut pending = self.reservation_queue.pending.iter().map(|(_, item)| item);
         let mut next = pending.next()?;
-        let Some(mut best) = self.standing_of(next).filter(|it| self.turns.is_shared(it.queue))
+        let Some(mut best) = self.position_of(next).filter(|it| self.turns.is_shared(it.queue))
         else {
             return Some(next);
         };
         for item in pending {
             if let Some(other) =
-                self.standing_of(item).filter(|it| it.queue == best.queue && it.is_before(&best))
+                self.position_of(item).filter(|it| it.queue == best.queue && it.is_before(&best))
             {
                 (next, best) = (item, other);
             }
@@ -164,14 +164,14 @@ impl Core {
     /// Says of each offer whether it may get a reservation, and whose reservations it goes ahead of.
     pub(super) fn rank_against_reservations(&self, offers: &mut [Offer]) {
         let next = self.next_to_reserve();
-        let next_standing = next.and_then(|item| self.standing_of(item));
+        let next_position = next.and_then(|item| self.position_of(item));
         let movable = self
             .backlog
             .reservations
             .iter()
             .filter(|(_, it)| !it.is_preemption && self.turns.is_shared(&it.queue));
         let held = Vec::from_iter(
-            movable.filter_map(|(id, _)| Some((*id, self.standing_of(&QueueItem::Reserved(*id))?))),
+            movable.filter_map(|(id, _)| Some((*id, self.position_of(&QueueItem::Reserved(*id))?))),
         );
         for offer in offers.iter_mut().filter(|offer| offer.group.may_reserve == MayReserve::No) {
             let is_due = self.reservation_due(offer) <= self.now
@@ -180,18 +180,18 @@ impl Core {
                 continue;
             }
             let queue = self.backlog.queue_of(&offer.lane);
-            let own = Standing {
+            let offered = Position {
                 queue,
                 turn: self.turns.of(queue, self.queues.person_of(queue, &offer.lane)),
                 rank: offer.rank,
             };
             let is_next = next == Some(&offer.item)
-                || next_standing.as_ref().is_none_or(|next| own.is_before(next));
+                || next_position.as_ref().is_none_or(|next| offered.is_before(next));
             if is_due && is_next {
                 offer.group.may_reserve = MayReserve::WithinReservationPercent;
             }
             let passed = held.iter().filter(|(_, other)| {
-                other.queue == queue && own.turn < other.turn && own.is_before(other)
+                other.queue == queue && offered.turn < other.turn && offered.is_before(other)
             });
             offer.group.ahead_of = passed.map(|(id, _)| *id).collect();
         }

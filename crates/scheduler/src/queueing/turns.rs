@@ -14,7 +14,7 @@ use berth_model::batch::Group;
 const COST_MIN: u64 = 100;
 
 /// The lowest goes first.
-pub type Turn = u64;
+pub type VirtualTime = u64;
 
 pub fn cost_of(group: &Group) -> u64 {
     let members = group.members.iter().take(group.min_members);
@@ -24,9 +24,9 @@ pub fn cost_of(group: &Group) -> u64 {
 #[derive(Default)]
 struct QueueTurns {
     /// The turn of the last start.
-    current: Turn,
+    current: VirtualTime,
     /// Only for the people whose next turn is later than that.
-    next: HashMap<String, Turn>,
+    next: HashMap<String, VirtualTime>,
     first_person: Option<String>,
     is_shared: bool,
 }
@@ -35,7 +35,7 @@ struct QueueTurns {
 pub struct Turns(HashMap<Arc<str>, QueueTurns>);
 
 impl Turns {
-    pub fn of(&self, queue: &str, person: &str) -> Turn {
+    pub fn of(&self, queue: &str, person: &str) -> VirtualTime {
         self.0
             .get(queue)
             .map_or(0, |turns| turns.next.get(person).copied().unwrap_or(turns.current))
@@ -66,10 +66,10 @@ impl Turns {
 
 /// Merges each person's items, which come with the person's next turn, as if every item will start.
 pub fn take_turns<T>(
-    people: Vec<(Turn, impl Iterator<Item = (Rank, T)>)>,
+    people: Vec<(VirtualTime, impl Iterator<Item = (Rank, T)>)>,
     cost: impl Fn(&T) -> u64,
 ) -> impl Iterator<Item = (Rank, T)> {
-    let mut people: Vec<(Turn, Peekable<_>)> =
+    let mut people: Vec<(VirtualTime, Peekable<_>)> =
         people.into_iter().map(|(turn, items)| (turn, items.peekable())).collect();
     std::iter::from_fn(move || {
         let heads = people.iter_mut().enumerate();
@@ -84,6 +84,6 @@ pub fn take_turns<T>(
 }
 
 /// Within one queue, the lowest goes first.
-pub fn order(rank: Rank, turn: Turn) -> (std::cmp::Reverse<i32>, Turn, Rank) {
+pub fn order(rank: Rank, turn: VirtualTime) -> (std::cmp::Reverse<i32>, VirtualTime, Rank) {
     (std::cmp::Reverse(rank.priority()), turn, rank)
 }

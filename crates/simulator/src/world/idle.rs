@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use berth_lifecycle::Command;
-use berth_model::idle::{Observation, judge};
+use berth_model::idle_gangs::{Observation, judge};
 use berth_model::pod::PodUid;
 use berth_model::run::RunId;
 use berth_model::time::Timestamp;

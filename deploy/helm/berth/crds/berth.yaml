@@ -1208,6 +1208,14 @@ spec:
                 additionalProperties:
                   type: string
                 type: object
+              notices:
+                properties:
+                  secretName:
+                    description: "A Secret with the key url: the webhook that is told when work starts, ends, is evicted or idles."
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                type: object
               oidc:
                 properties:
                   secretName:

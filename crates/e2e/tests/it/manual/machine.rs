@@ -109,14 +109,16 @@ fn resources() {
 #[test]
 fn evictions_and_packing() {
     let reader = Reader::new();
-    let [_, evictions, packing] = blocks("docs/benchmarks.md");
+    let [_, evictions, estimates, packing, moves] = blocks("docs/benchmarks.md");
     reader.write("nodes.yaml", &lines(&[node("n", "gpu: 8")]));
     reader.write("queues.yaml", &lines(&[guaranteed_queue("owner", "gpu: 8", "")]));
     reader
         .write("philly.csv", "submit_time,duration,gpus,queue\n0,7200,8,other\n3600,60,8,owner\n");
     assert_mentions(&reader.follow(&evictions), &["1 eviction cost 8 GPU-hours"]);
+    assert_mentions(&reader.follow(&estimates), &["Median error"]);
 
     reader.write("NODES", &trace::nodes(10));
     reader.write("PODS", &trace::pods(100, Mix::Lab));
     assert_mentions(&reader.follow(&packing), &["room", "fgd", "%"]);
+    assert_mentions(&reader.follow(&moves), &["MOVES-PER-POD"]);
 }

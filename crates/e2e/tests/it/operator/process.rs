@@ -280,6 +280,10 @@ fn render_needs_no_cluster_and_shows_no_secret() {
         &["kind: NetworkPolicy", "sslmode=verify-full", "tls://berth:", "serviceAccountToken"],
     );
     assert_eq!(render("").ok().stdout, render("").ok().stdout);
+    assert_mentions(
+        &render("notices: {secretName: hook}").ok().stdout,
+        &["BERTH_NOTICE_WEBHOOK", "name: hook"],
+    );
     render("replica: 2").refused(&["standard input", "replica"]);
     render("settings: {node_silent_after: 1h}").refused(&["node_lost_after", "shorter"]);
 }

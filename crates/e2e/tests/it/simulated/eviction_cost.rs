@@ -34,8 +34,8 @@ fn young_work_gives_way_at_once_and_older_work_after_a_wait_that_grows_with_its_
         started(&pods, "b-0") - age
     };
     assert_eq!(wait_behind(600), 0);
-    assert_eq!(wait_behind(HOUR), 4 * HOUR);
-    assert_eq!(wait_behind(5 * HOUR), 20 * HOUR);
+    assert_eq!(wait_behind(HOUR), 16 * HOUR);
+    assert_eq!(wait_behind(5 * HOUR), 80 * HOUR);
 }
 
 #[test]

@@ -74,6 +74,8 @@ pub struct Spec {
     pub nats: NatsSpec,
     #[schemars(with = "Option<OidcSpec>")]
     pub oidc: OidcSpec,
+    #[schemars(with = "Option<NoticesSpec>")]
+    pub notices: NoticesSpec,
     #[schemars(with = "Option<TlsSpec>")]
     pub tls: TlsSpec,
     /// As `berth config` names them.
@@ -139,6 +141,15 @@ pub struct NatsSpec {
     pub secret_name: Option<String>,
     #[schemars(with = "Option<schema::Image>")]
     pub image: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(!default, !deny_unknown_fields)]
+pub struct NoticesSpec {
+    /// A Secret with the key url: the webhook that is told when work starts, ends, is evicted or idles.
+    #[schemars(with = "Option<schema::ObjectName>")]
+    pub secret_name: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

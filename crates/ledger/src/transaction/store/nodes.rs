@@ -1,8 +1,8 @@
 //! Writes nodes and their agents.
 
 use berth_lifecycle::{Delta, State};
-use berth_model::idle::RunActivity;
-use berth_model::node_info::NodeInfo;
+
+use berth_model::node_info::{NodeInfo, RunActivity};
 use berth_model::time::Timestamp;
 use sqlx::PgConnection;
 use uuid::Uuid;
@@ -74,8 +74,8 @@ async fn store_activity(
          )
          UPDATE claims c SET gpu_busy = busy FROM changed WHERE c.pod = ANY ($2) AND c.pod = changed.pod",
         node,
-        &column(runs, |it| it.run.pod.0),
-        &column(runs, |it| it.run.attempt),
+        &column(runs, |it| it.pod.0),
+        &column(runs, |it| it.attempt),
         &column(runs, |it| i16::from(it.mean_busy_percent.min(100))),
     )
     .execute(connection).await.map(drop).step("storing how busy runs are")

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use berth_model::advance::{AdvanceReservation, LEAD_TIME};
+use berth_model::advance::{AdvanceReservation, LEAD_TIME, NOTICE};
 use berth_model::allocation::{AllocationMeta, Eviction, EvictionCause};
 use berth_model::batch::{GroupResult, PlannedGroup, WaitFor};
 use berth_model::names;
@@ -22,8 +22,6 @@ use crate::allocator::room_search::{RoomFit, fit_in_room};
 
 /// Shortly before the start, a waiting group looks this often at who has borrowed its room.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
-/// Borrowers are asked to stop this much sooner than their grace periods require.
-pub const NOTICE: Duration = Duration::from_secs(10);
 
 impl Decision<'_> {
     pub(super) fn make_in_advance_reservation(mut self, name: &str) -> Decided {

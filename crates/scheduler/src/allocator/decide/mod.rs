@@ -22,7 +22,6 @@ use berth_model::strategy::Strategy;
 use berth_model::usage::QueueUsage;
 use berth_planner::{InterPodBlocker, Request};
 
-pub use self::advance::NOTICE;
 use super::lost_work::FairShareWait;
 use super::request::{GroupRequest, quota_under};
 use super::view::View;
@@ -34,7 +33,7 @@ pub fn decide(view: &mut View, group: &Group) -> Decided {
     let shapes = || group.members.iter().map(|member| &member.shape);
     if shapes().any(|shape| shape.constraints.advance_reservation.is_some()) {
         view.assign_rooms();
-    } else if shapes().any(|shape| view.must_avoid_rooms(shape, NOTICE)) {
+    } else if shapes().any(|shape| view.must_avoid_rooms(shape)) {
         view.hide_rooms();
     }
     let decided = decide_in_view(view, group);
@@ -44,9 +43,10 @@ pub fn decide(view: &mut View, group: &Group) -> Decided {
 
 fn decide_in_view(view: &mut View, group: &Group) -> Decided {
     // The group's reservation is lifted, and put back only if the group still needs it.
-    let own = group.members.iter().find_map(|member| view.reservations.of(member.uid));
-    let id =
-        own.or_else(|| view.reservations.inherited_by(group)).map(|reservation| reservation.id());
+    let of_member = group.members.iter().find_map(|member| view.reservations.of(member.uid));
+    let id = of_member
+        .or_else(|| view.reservations.inherited_by(group))
+        .map(|reservation| reservation.id());
     let reservation = id.and_then(|id| view.end_reservation(id));
     let Some(request) = GroupRequest::new(view, group) else {
         if let Some(reservation) = reservation {

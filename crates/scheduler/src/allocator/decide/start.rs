@@ -1,16 +1,22 @@
 //! Starts a group now: in its reservation, in free capacity, or in capacity reserved for others.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use berth_model::HashSet;
 use berth_model::allocation::{Admission, AllocationMeta};
 use berth_model::batch::PlannedGroup;
+use berth_model::durations::JobClass;
+use berth_model::names;
 use berth_model::node::NodeId;
 use berth_model::reservation::{Reservation, ReservationId};
 use berth_planner::Placements;
 
 use super::Decision;
 use crate::allocator::request::total_charge;
+
+/// "Very likely" is as for this share of like pods.
+const LIKELY_PERCENT: usize = 80;
 
 impl Decision<'_> {
     pub(super) fn start(&mut self) -> Option<PlannedGroup> {
@@ -92,6 +98,19 @@ impl Decision<'_> {
         with_capacity.map(|node| node.id).collect()
     }
 
+    /// The time within which the group will very likely end, by the pods that were like it.
+    fn likely_duration(&self) -> Option<Duration> {
+        let request = self.request;
+        let members = request.group.min_members as i128;
+        let class = JobClass {
+            queue: request.group.queue.clone(),
+            gpu_micros: request.min_charge().get(names::GPU) / members,
+            stated_seconds: request.duration().map(|duration| duration.as_secs()),
+            submitter: request.shapes()[0].attributes.submitter.clone(),
+        };
+        self.view.history.remaining(&class, Duration::ZERO, LIKELY_PERCENT)
+    }
+
     /// The reservations before whose start the group will very likely have ended. Nothing ends it if
     /// it has not, so the room of a preemption is not lent on an estimate.
     fn likely_in_time_for(
@@ -101,7 +120,7 @@ impl Decision<'_> {
         if reservations.is_empty() || self.request.preemption.non_preemptible {
             return HashSet::default();
         }
-        let Some(duration) = self.view.likely_duration(self.request) else {
+        let Some(duration) = self.likely_duration() else {
             return HashSet::default();
         };
         self.view.refresh_estimates();

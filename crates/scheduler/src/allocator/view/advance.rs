@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
-use berth_model::advance::{AdvanceReservation, Calendar, Room, Rooms, may_borrow};
+use berth_model::advance::{AdvanceReservation, NOTICE, may_borrow};
 use berth_model::amounts::{Amounts, MICROS_PER_GPU};
+use berth_model::calendar::{Calendar, Room, Rooms};
 use berth_model::cards::WHOLE_MILLI;
 use berth_model::changes::NodeState;
 use berth_model::names;
@@ -79,9 +79,8 @@ impl View {
     }
 
     /// Whether a pod must stay out of reserved room: it might not be gone when the room is needed.
-    /// `notice` is how much sooner than its grace period a borrower is asked to stop.
-    pub fn must_avoid_rooms(&self, shape: &Shape, notice: Duration) -> bool {
-        let gone_at = self.now + self.grace_of(shape.preemption) + notice;
+    pub fn must_avoid_rooms(&self, shape: &Shape) -> bool {
+        let gone_at = self.now + self.grace_of(shape.preemption) + NOTICE;
         self.advance.all.iter().filter(|reservation| reservation.end() > self.now).any(
             |reservation| {
                 !may_borrow(shape.preemption, &shape.attributes)

@@ -2,21 +2,17 @@
 
 use std::time::Duration;
 
-use berth_model::durations::{JobClass, MEDIAN};
-use berth_model::names;
+use berth_model::durations::MEDIAN;
+
 use berth_model::reservation::Reservation;
 use berth_model::time::Timestamp;
 
 use super::View;
 use crate::allocator::allocations::Running;
-use crate::allocator::request::GroupRequest;
 
 /// An estimate stands for the pod's age divided by this, and at least for `REFRESH_MIN`.
 const REFRESH_DIVISOR: u32 = 4;
 const REFRESH_MIN: Duration = Duration::from_secs(120);
-
-/// "Very likely" is as for this share of like pods.
-const LIKELY_PERCENT: usize = 80;
 
 impl View {
     /// Brings the running pods' estimates up to date. Call it before a search that reads them.
@@ -35,18 +31,6 @@ impl View {
             let until = now + (age / REFRESH_DIVISOR).max(REFRESH_MIN);
             running.estimate_until = estimated.map_or(until, |end| end.min(until));
         });
-    }
-
-    /// The time within which a group will very likely end, by the pods that were like it.
-    pub fn likely_duration(&self, request: &GroupRequest) -> Option<Duration> {
-        let members = request.group.min_members as i128;
-        let class = JobClass {
-            queue: request.group.queue.clone(),
-            gpu_micros: request.min_charge().get(names::GPU) / members,
-            stated_seconds: request.duration().map(|duration| duration.as_secs()),
-            submitter: request.shapes()[0].attributes.submitter.clone(),
-        };
-        self.history.remaining(&class, Duration::ZERO, LIKELY_PERCENT)
     }
 
     /// When the pods that a reservation was made to wait for will have ended. Pods that were let in

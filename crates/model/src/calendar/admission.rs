@@ -1,6 +1,7 @@
 //! Refuses an advance reservation that cannot be kept.
 
-use super::{AdvanceReservation, Calendar};
+use super::Calendar;
+use crate::advance::AdvanceReservation;
 use crate::amounts::format_amount;
 use crate::catalog::Catalog;
 use crate::error::FieldError;

@@ -3,10 +3,13 @@
 //! The choice is not stored. It follows from the nodes and their pods, so a reservation whose node
 //! fails is on another at the next look.
 
+mod admission;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{AdvanceReservation, LEAD_TIME, may_borrow};
+pub use self::admission::offered_start;
+use crate::advance::{AdvanceReservation, LEAD_TIME, may_borrow};
 use crate::allocation::{Admission, Allocation, AllocationMeta};
 use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::changes::NodeState;
@@ -87,7 +90,7 @@ impl Occupancy<'_> {
 pub struct Calendar<'a> {
     /// The nodes that are cheapest to clear come first.
     nodes: Vec<Occupancy<'a>>,
-    pub(super) now: Timestamp,
+    now: Timestamp,
 }
 
 impl<'a> Calendar<'a> {
@@ -139,7 +142,7 @@ impl<'a> Calendar<'a> {
         Self { nodes, now }
     }
 
-    pub(super) fn has_node(&self, name: &str) -> bool {
+    fn has_node(&self, name: &str) -> bool {
         self.nodes.iter().any(|it| it.node.spec.name == name)
     }
 

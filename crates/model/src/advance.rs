@@ -2,17 +2,12 @@
 //!
 //! Plain "reservation" in the code is room that is held for a waiting group.
 
-mod admission;
-mod rooms;
-
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::admission::offered_start;
-pub use self::rooms::{Calendar, Room, Rooms};
 use crate::amounts::{Amounts, MICROS_PER_GPU};
 use crate::inter_pod::PodAttributes;
 use crate::labels::Labels;
@@ -84,10 +79,13 @@ impl AdvanceReservation {
         member
     }
 
-    fn overlaps(&self, other: &Self) -> bool {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.needed_from() < other.end() && other.needed_from() < self.end()
     }
 }
+
+/// Borrowers are asked to stop this much sooner than their grace periods require.
+pub const NOTICE: Duration = Duration::from_secs(10);
 
 /// Whether a pod is sure to be gone within [`LEAD_TIME`] of its eviction.
 pub fn may_borrow(preemption: PreemptionPolicy, attributes: &PodAttributes) -> bool {
