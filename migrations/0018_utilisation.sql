@@ -14,6 +14,8 @@ ALTER TABLE claim_history
 -- The runs that are marked as idle, or whose pretend cards will be.
 CREATE INDEX claims_idle ON claims (node) WHERE strpos(terms, '"idle') > 0;
 
+CREATE INDEX queues_with_half_lives ON objects (name) WHERE kind = 'Queue' AND strpos(spec, '"usage_half_life":') > 0;
+
 -- Only the queues whose past counts have a row.
 CREATE TABLE past_usage (
     queue      text COLLATE "C" PRIMARY KEY,

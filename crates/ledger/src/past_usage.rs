@@ -32,6 +32,14 @@ async fn read_charged_tree(connection: &mut PgConnection) -> Result<QueueTree> {
 }
 
 impl Ledger {
+    /// Reads no queue that has none.
+    pub async fn has_queue_with_half_life(&self) -> Result<bool> {
+        let names = sqlx::query_scalar!(
+            r#"SELECT name FROM objects WHERE kind = 'Queue' AND strpos(spec, '"usage_half_life":') > 0"#
+        );
+        Ok(!names.fetch_all(&self.pool).await.step("looking for half-lives")?.is_empty())
+    }
+
     /// Charges each queue in `half_lives` what it borrows now, for the time since it was last
     /// counted, and forgets the past of the others. Gives whether any figure changed.
     pub async fn count_past_usage(&self, half_lives: &BTreeMap<&str, Duration>) -> Result<bool> {

@@ -136,6 +136,8 @@ pub struct ReservationRecord {
 }
 
 impl ReservationRecord {
+    pub const STATES: [&str; 4] = ["Booked", "Active", "Short", "Ended"];
+
     pub fn state(&self) -> &'static str {
         if self.now >= self.reservation.end() {
             "Ended"

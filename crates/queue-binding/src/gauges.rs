@@ -10,6 +10,7 @@ use berth_ledger::{Filter, Key, Ledger, Result};
 use berth_lifecycle::feed::Interest;
 use berth_model::amounts::MICROS_PER_GPU;
 use berth_model::names;
+use berth_model::records::ReservationRecord;
 use berth_runtime::metrics::{Labelled, register};
 use futures_util::TryStreamExt;
 use prometheus_client::metrics::gauge::Gauge;
@@ -166,12 +167,13 @@ impl Cluster {
             set_gpus(&self.fair_share, &queue, record.share.get(names::GPU));
             let waiting = record.demand.get(names::GPU) - record.used.get(names::GPU);
             set_gpus(&self.waiting, &queue, waiting);
-            if let Some(standing) = record.standing {
-                set(&self.standing, "queue", &queue, standing);
-            }
+            set(&self.standing, "queue", &queue, record.standing.unwrap_or(1.0));
         }
         for (queue, gpus) in ledger.idle_gpus().await? {
             set(&self.idle, "queue", &queue, gpus);
+        }
+        for state in ReservationRecord::STATES {
+            set(&self.reservations, "state", state, 0.0);
         }
         let mut reservations = ledger.reservation_records(&Filter::default()).await?;
         while let Some((_, record)) = reservations.try_next().await? {

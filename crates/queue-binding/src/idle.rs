@@ -26,6 +26,10 @@ pub async fn watch(ledger: &Ledger, bus: &Bus) {
 
 /// Returns whether any mark changed.
 async fn reconcile(ledger: &Ledger) -> Result<bool> {
+    let reported = ledger.quiet_runs().await?;
+    if reported.is_empty() && ledger.watched_runs(&[]).await?.is_empty() {
+        return Ok(false);
+    }
     let catalog = ledger.catalog().await?;
     let policies = catalog.queues.values().filter_map(|queue| queue.idle);
     let widest = policies.fold(IdlePolicy::default(), |widest, policy| IdlePolicy {
@@ -34,7 +38,7 @@ async fn reconcile(ledger: &Ledger) -> Result<bool> {
         ..widest
     });
     let mut quiet = HashMap::default();
-    for (node, activity) in ledger.quiet_runs().await? {
+    for (node, activity) in reported {
         if activity.quiet_times.is_idle_by(widest) {
             let run = RunId { pod: activity.pod, attempt: activity.attempt };
             quiet.insert((node, run), activity.quiet_times);

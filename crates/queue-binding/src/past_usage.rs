@@ -6,6 +6,7 @@ use std::time::Duration;
 use berth_bus::{Bus, Topic};
 use berth_fairness::past_usage::update_interval;
 use berth_ledger::{Ledger, Result};
+use berth_model::catalog::Catalog;
 
 /// How soon a first half-life takes effect.
 const CHECK_EVERY: Duration = Duration::from_secs(5);
@@ -26,7 +27,8 @@ async fn count_once(
     bus: &Bus,
     top_level_half_life: Option<Duration>,
 ) -> Result<Duration> {
-    let catalog = ledger.catalog().await?;
+    let is_in_use = top_level_half_life.is_some() || ledger.has_queue_with_half_life().await?;
+    let catalog = if is_in_use { ledger.catalog().await? } else { Catalog::default() };
     let mut half_lives = BTreeMap::new();
     for queue in catalog.queues.keys() {
         if let Some(half_life) = catalog.usage_half_life(queue, top_level_half_life) {

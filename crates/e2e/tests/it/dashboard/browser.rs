@@ -183,8 +183,9 @@ fn a_report_compares_policies_and_needs_no_other_file() {
 #[test]
 fn a_reader_sees_reservations_on_a_time_line_an_idle_pod_and_a_standing() {
     let Some(browser) = Browser::start() else { return };
-    let cluster = Cluster::start_with(1, &[("BERTH_USAGE_HALF_LIFE", "1m")]);
-    let lab = queue("lab", "").spec("idle: {for: 1s}");
+    let cluster = Cluster::start();
+    cluster.apply(&[queue("research", "").spec("usageHalfLife: 1m")]);
+    let lab = queue("lab", "").spec("parent: research, idle: {for: 1s}");
     cluster.apply(&[
         node("a", "gpu: 2"),
         lab,

@@ -13,7 +13,7 @@ use crate::support::{assert_mentions, berth, eventually, run};
 const PROTECTED: &str = "pod.initializer.kube-valet.io/protected";
 
 /// The roles that may: Administrator, User, Viewer and Node; `-` for anyone at all.
-const ROUTES: [(&str, &str); 61] = [
+const ROUTES: [(&str, &str); 62] = [
     ("GET /v1/job-records", "AUV"),
     ("POST /v1/job-edits", "AU"),
     ("POST /v1/job-steps", ""),
@@ -39,6 +39,7 @@ const ROUTES: [(&str, &str); 61] = [
     ("GET /v1/audit", "AV"),
     ("POST /v1/audit", "A"),
     ("GET /v1/explain", "AUV"),
+    ("GET /v1/defrag", "AUV"),
     ("GET /v1/usage", "AUV"),
     ("GET /v1/snapshot", "AV"),
     ("GET /v1/targets", "AV"),

@@ -17,6 +17,12 @@ fn pages_add_up_to_the_list() {
         pods("q", 3, |name| queue(name, "")),
         pods("c", 4, |name| priority_class(name, 1)),
         vec![rule("wide", "")],
+        pods("r", 3, |name| {
+            reservation(
+                name,
+                "queue: q-0, start: '2099-01-01T00:00:00Z', duration: 1h, resources: {nvidia.com/gpu: 1}",
+            )
+        }),
         several(|name| pod(name, "gpu: 1")),
         several(|name| binding(name, "")),
         several(|name| object("v1", "Secret", name)),

@@ -234,5 +234,5 @@ fn explain_shows_old_work_that_is_spared_and_when_that_ends() {
     let pods = cluster.until("it is told why", |pods| reason(pods, "b-0") == "EvictionTooCostly");
     assert!(pods.evicted().is_empty());
     let explained = cluster.run("explain pod b-0").ok().stdout;
-    assert_mentions(&explained, &["EvictionTooCostly", "5 GPU-hours", "checkpoint-every", "20h"]);
+    assert_mentions(&explained, &["EvictionTooCostly", "5 GPU-hours", "checkpoint-every", "3d8h"]);
 }

@@ -170,7 +170,7 @@ fn usage_sums_gpu_hours_within_the_period() {
     let rows = |token: &str, flags: &str| {
         let csv = cluster.run_as(token, &format!("usage -o csv {flags}"), &[]).ok().stdout;
         let round = |line: &str| {
-            line.strip_suffix(",0.000000")
+            line.strip_suffix(&",0.000000".repeat(3))
                 .unwrap()
                 .rsplit_once(',')
                 .map(|(keys, hours)| format!("{keys},{:.0}", hours.parse::<f64>().unwrap()))
