@@ -162,7 +162,6 @@ fn shares_estimates_and_real_reasons_show_through_and_no_flag_is_dropped() {
         &["4", "alloc n1", "idle n2"],
     );
     for flag in [
-        "--switches=1",
         "--licenses=a",
         "--switches=1",
         "--container=a",

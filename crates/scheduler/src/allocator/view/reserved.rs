@@ -62,6 +62,12 @@ impl View {
         if !hidden.is_empty() {
             usage.narrow_to(&self.usage_once_started(node, &hidden));
         }
+        // A preemptor or a moved pod starts before the pods have ended that the others wait for.
+        let first: Vec<&Reservation> =
+            hidden.iter().copied().filter(|it| it.is_preemption).collect();
+        if !first.is_empty() && first.len() < hidden.len() {
+            usage.narrow_to(&self.usage_once_started(node, &first));
+        }
         if let Some(with_room) = self.usage_with_hidden_room(node) {
             usage.narrow_to(&with_room);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_model::allocation::EvictionCause::{Moved, Reserved};
+use berth_model::allocation::EvictionCause::Moved;
 use berth_model::node::NodeId;
 use berth_model::pod::PodUid;
 
@@ -31,15 +31,16 @@ impl Moves {
         is_room_cleared |= step.started().any(|pod| pod.row.meta.advance_reservation.is_some());
         for pod in step.evicted() {
             let (name, uid) = (&pod.name, pod.row.owner.pod);
-            let cause = pod.row.eviction.as_ref().map(|eviction| eviction.cause);
-            is_room_cleared |= cause == Some(Reserved);
-            if cause == Some(Moved) {
+            if pod.row.eviction.as_ref().is_some_and(|eviction| eviction.cause == Moved) {
                 ensure(step.group(pod).is_movable, || format!("{name} may not be moved"))?;
                 ensure(state.pod(uid).is_some_and(|pod| pod.moves <= MOVES_PER_POD_MAX), || {
                     format!("{name} is moved without end")
                 })?;
-                self.under_way
-                    .insert(uid, held(uid).ok_or_else(|| format!("{name} is moved to nowhere"))?);
+                let next = held(uid);
+                ensure(next.is_some() || is_room_cleared, || {
+                    format!("{name} is moved to nowhere")
+                })?;
+                self.under_way.extend(next.map(|node| (uid, node)));
             }
         }
 
