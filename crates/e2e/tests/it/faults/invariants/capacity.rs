@@ -1,7 +1,6 @@
 //! Cards, cores, memory, seats, limits and guarantees, and the evictions that free them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use berth_model::allocation::EvictionCause::{Moved, Overran, Preempted, Reclaimed, Reserved};
 use berth_model::placement::Placement;
@@ -133,7 +132,7 @@ fn will_fit(step: &Step, reservation: &Reservation) -> Check {
         let delay = if step.is_new(pod) {
             step.clock.since(reservation.created_at)
         } else {
-            Duration::ZERO
+            pod.commit_delay
         };
         let times = pod.row.ends_at.zip(reservation.starts_at);
         times.is_some_and(|(ends_at, starts_at)| ends_at <= starts_at + delay)

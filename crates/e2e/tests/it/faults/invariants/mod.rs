@@ -54,6 +54,10 @@ impl Checker {
     ) -> Check {
         let state = ledger.state();
         let before = std::mem::replace(&mut self.allocations, step::allocations(workload, state));
+        for (run, pod) in &mut self.allocations {
+            pod.commit_delay =
+                before.get(run).map_or(times.now.since(times.planned_at), |old| old.commit_delay);
+        }
         let step = Step {
             workload,
             state,

@@ -1,9 +1,9 @@
 //! A moved pod has its next place from the moment of its eviction until it starts there.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use berth_model::allocation::EvictionCause::Moved;
-use berth_model::node::NodeId;
+use berth_model::placement::Placement;
 use berth_model::pod::PodUid;
 
 use super::step::{Check, Step, ensure};
@@ -13,9 +13,7 @@ const MOVES_PER_POD_MAX: u32 = 6;
 #[derive(Default)]
 pub struct Moves {
     /// Each pod that is on its way, and where to.
-    under_way: BTreeMap<PodUid, NodeId>,
-    /// A place on such a node may be gone through no fault of the scheduler's.
-    failed_nodes: BTreeSet<NodeId>,
+    under_way: BTreeMap<PodUid, Placement>,
 }
 
 impl Moves {
@@ -24,7 +22,7 @@ impl Moves {
         let held = |uid: PodUid| {
             let mut members =
                 state.reservations.values().flat_map(|reservation| &reservation.members);
-            members.find(|(member, _)| *member == uid).map(|(_, placement)| placement.node)
+            members.find(|(member, _)| *member == uid).map(|(_, placement)| placement.clone())
         };
         let mut is_room_cleared =
             state.reservations.values().any(|it| it.meta.advance_reservation.is_some());
@@ -40,18 +38,17 @@ impl Moves {
                 ensure(next.is_some() || is_room_cleared, || {
                     format!("{name} is moved to nowhere")
                 })?;
-                self.under_way.extend(next.map(|node| (uid, node)));
+                self.under_way.extend(next.map(|place| (uid, place)));
             }
         }
 
-        let failed = state.node_specs.iter().filter(|(_, spec)| spec.is_not_ready);
-        self.failed_nodes.extend(failed.map(|(name, _)| state.node_ids[name]));
         for pod in step.started() {
             self.under_way.remove(&pod.row.owner.pod);
         }
-        for (uid, node) in self.under_way.extract_if(.., |uid, _| held(*uid).is_none()) {
+        for (uid, place) in self.under_way.extract_if(.., |uid, _| held(*uid).is_none()) {
             let Some(pod) = state.pod(uid).filter(|pod| pod.outcome.is_none()) else { continue };
-            ensure(is_room_cleared || self.failed_nodes.contains(&node), || {
+            let has_node_changed = state.usage.nodes[&place.node].generation != place.generation;
+            ensure(is_room_cleared || has_node_changed, || {
                 format!("{} was moved, and has lost its next place", pod.name)
             })?;
         }

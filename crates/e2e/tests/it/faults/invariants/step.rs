@@ -1,6 +1,7 @@
 //! What one step has changed, in the workload's terms.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use berth_lifecycle::State;
 use berth_lifecycle::allocation::AllocationRow;
@@ -23,6 +24,8 @@ pub struct Allocated {
     pub group: usize,
     pub node: usize,
     pub row: AllocationRow,
+    /// How long after its plan it was committed. Its allocator expects its end that much too early.
+    pub commit_delay: Duration,
 }
 
 pub type Allocations = BTreeMap<RunId, Allocated>;
@@ -35,6 +38,7 @@ pub fn allocations(workload: &Workload, state: &State) -> Allocations {
             group: workload.group_of(name).number,
             node: nodes::number(state.node_name(row.placement.node)),
             row: row.clone(),
+            commit_delay: Duration::ZERO,
         }
     };
     state.allocations().map(|row| (row.owner, allocated(row))).collect()
