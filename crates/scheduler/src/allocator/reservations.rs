@@ -37,7 +37,10 @@ fn borrows_from(allocation: &Allocation, reservation: &Reservation) -> bool {
 
 /// Whether `allocation`, which is on a node of `reservation`, must end before the reservation starts.
 pub fn is_awaited(allocation: &Allocation, reservation: &Reservation) -> bool {
-    reservation.awaited_pods.contains(&allocation.pod) || borrows_from(allocation, reservation)
+    // A move awaits only the runs that it evicted, and such a pod may have started again.
+    let is_same_run = !reservation.is_move() || allocation.grace_ends_at.is_some();
+    (is_same_run && reservation.awaited_pods.contains(&allocation.pod))
+        || borrows_from(allocation, reservation)
 }
 
 /// When `allocation` counts as having overrun, if it is backfill in `reservation`.

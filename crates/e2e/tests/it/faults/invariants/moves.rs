@@ -24,9 +24,8 @@ impl Moves {
                 state.reservations.values().flat_map(|reservation| &reservation.members);
             members.find(|(member, _)| *member == uid).map(|(_, placement)| placement.clone())
         };
-        let mut is_room_cleared =
-            state.reservations.values().any(|it| it.meta.advance_reservation.is_some());
-        is_room_cleared |= step.started().any(|pod| pod.row.meta.advance_reservation.is_some());
+        // A Reservation takes its room from anybody.
+        let is_room_cleared = step.workload.reservation.is_some();
         for pod in step.evicted() {
             let (name, uid) = (&pod.name, pod.row.owner.pod);
             if pod.row.eviction.as_ref().is_some_and(|eviction| eviction.cause == Moved) {
