@@ -87,7 +87,8 @@ impl QueueTree {
 
     /// Whether past usage gives `leaf` its turn before a group of `other` with this `charge`.
     pub fn goes_first_by_past(&self, leaf: LeafId, other: LeafId, charge: &Amounts) -> bool {
-        let (side, other_side) = (self.side(leaf, other), self.side(other, leaf));
+        let side = self.side(leaf, other);
+        let other_side = self.side(other, leaf);
         self.branches[side].standing > STANDING_MARGIN * self.branches[other_side].standing
             && self.share_ratio(side) <= self.share_ratio(other_side)
             && !self.might_be_guaranteed(other, charge)

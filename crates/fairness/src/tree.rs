@@ -182,6 +182,15 @@ impl QueueTree {
         }
     }
 
+    /// A tree that is charged with what the queues use, all as if preemptible.
+    pub fn with_usage(queues: &[QueueState], capacity: Amounts) -> Self {
+        let mut tree = Self::new(queues, capacity);
+        for queue in queues {
+            tree.charge(tree.leaf_or_unknown(&queue.name), &queue.used, false, 1);
+        }
+        tree
+    }
+
     pub fn leaf(&self, queue: &str) -> Option<LeafId> {
         self.by_name.get(queue).map(|(_, leaf)| *leaf)
     }

@@ -24,11 +24,7 @@ pub async fn read(connection: &mut PgConnection) -> Result<BTreeMap<String, f64>
 async fn read_charged_tree(connection: &mut PgConnection) -> Result<QueueTree> {
     let mut changes = Changes::default();
     read_queues(connection, None, &mut changes).await?;
-    let mut tree = QueueTree::new(&changes.queues, read_capacity(connection).await?.amounts);
-    for queue in &changes.queues {
-        tree.charge(tree.leaf_or_unknown(&queue.name), &queue.used, false, 1);
-    }
-    Ok(tree)
+    Ok(QueueTree::with_usage(&changes.queues, read_capacity(connection).await?.amounts))
 }
 
 impl Ledger {

@@ -36,10 +36,7 @@ impl Ledger {
 pub async fn read(connection: &mut PgConnection) -> Result<HashMap<String, QueueRecord>> {
     let mut changes = Changes::default();
     read_queues(connection, None, &mut changes).await?;
-    let mut tree = QueueTree::new(&changes.queues, read_capacity(connection).await?.amounts);
-    for queue in &changes.queues {
-        tree.charge(tree.leaf_or_unknown(&queue.name), &queue.used, false, 1);
-    }
+    let tree = QueueTree::with_usage(&changes.queues, read_capacity(connection).await?.amounts);
     let demand = read_pending_demand(connection, &tree).await?;
     let now = sqlx::query_scalar!(r#"SELECT epoch_millis(now()) AS "now!""#)
         .fetch_one(&mut *connection)

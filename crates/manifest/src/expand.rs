@@ -181,14 +181,7 @@ fn inherit(pod: &mut Value, owner: &Metadata) -> Result<(), FieldError> {
     metadata.inherit(owner);
     metadata.apply_kai_classes(pod["spec"]["priorityClassName"].as_str());
     let mut labels = labels_in(&pod["metadata"]["labels"]);
-    for key in [
-        names::QUEUE_LABEL,
-        names::BINDING_LABEL,
-        names::ROLE_LABEL,
-        names::PREEMPTIBLE_LABEL,
-        names::MOVABLE_LABEL,
-        names::RESERVATION_LABEL,
-    ] {
+    for key in Metadata::INHERITED_LABELS {
         // A queue that the template names may be a LocalQueue, which the owner's is resolved from.
         let source = if key == names::QUEUE_LABEL { owner } else { &metadata };
         labels.extend(source.labels.get(key).map(|value| (key.to_owned(), value.clone())));

@@ -117,21 +117,33 @@ impl Search<'_, '_> {
         let mut quota = quota.clone();
         let mut placements = Placements::new();
         for member in group_by_shape(members).into_iter().flat_map(|group| group.members) {
-            let clearings = self.clearings(members[member], domain);
-            let placement = clearings.into_iter().find_map({
-                let mut tries = 0;
-                let (search, quota) = (&mut *self, &quota);
-                move |clearing| {
-                    let is_hopeless = clearing.pods.iter().any(|pod| search.is_hopeless(*pod));
-                    tries += usize::from(!is_hopeless);
-                    (!is_hopeless && tries <= TRIES_FOR_MEMBER)
-                        .then(|| search.try_clearing(members[member], &clearing, quota, true))?
-                }
-            })?;
+            let placement = self.place_member(members[member], domain, &quota)?;
             quota.add(&placement);
             placements.push((member, placement));
         }
         Some(placements)
+    }
+
+    fn place_member(
+        &mut self,
+        shape: &Shape,
+        domain: &[usize],
+        quota: &QueueUsage,
+    ) -> Option<Placement> {
+        let mut tries = 0;
+        for clearing in self.clearings(shape, domain) {
+            if clearing.pods.iter().any(|pod| self.is_hopeless(*pod)) {
+                continue;
+            }
+            if let Some(placement) = self.try_clearing(shape, &clearing, quota, true) {
+                return Some(placement);
+            }
+            tries += 1;
+            if tries == TRIES_FOR_MEMBER {
+                break;
+            }
+        }
+        None
     }
 
     fn is_hopeless(&self, pod: usize) -> bool {
@@ -149,7 +161,8 @@ impl Search<'_, '_> {
         if self.released.len() + clearing.pods.len() + clearing.stuck > self.request.moves_max {
             return None;
         }
-        let (steps, moves) = (self.steps.len(), self.moves.len());
+        let steps_before = self.steps.len();
+        let moves_before = self.moves.len();
         for &pod in &clearing.pods {
             self.planner.release(self.request.movable[pod].placement);
             self.released.insert(pod);
@@ -162,8 +175,8 @@ impl Search<'_, '_> {
                 return Some(placement);
             }
         }
-        self.undo_to(steps);
-        self.moves.truncate(moves);
+        self.undo_to(steps_before);
+        self.moves.truncate(moves_before);
         None
     }
 

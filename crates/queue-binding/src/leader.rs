@@ -69,7 +69,7 @@ impl Candidate {
         else {
             return;
         };
-        let (ledger, bus) = (&self.ledger, &self.bus);
+        let Self { ledger, bus, .. } = &self;
         tokio::join!(
             self.run_due_timers(&mut notifications),
             self.prune(),

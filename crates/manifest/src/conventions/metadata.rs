@@ -174,16 +174,18 @@ impl Metadata {
         names::label(&self.labels, names::BINDING_LABEL)
     }
 
+    pub(crate) const INHERITED_LABELS: [&str; 6] = [
+        names::QUEUE_LABEL,
+        names::BINDING_LABEL,
+        names::ROLE_LABEL,
+        names::PREEMPTIBLE_LABEL,
+        names::MOVABLE_LABEL,
+        names::RESERVATION_LABEL,
+    ];
+
     /// Fills in whatever is unset from an owner's metadata.
     pub fn inherit(&mut self, owner: &Self) {
-        for key in [
-            names::QUEUE_LABEL,
-            names::BINDING_LABEL,
-            names::ROLE_LABEL,
-            names::PREEMPTIBLE_LABEL,
-            names::MOVABLE_LABEL,
-            names::RESERVATION_LABEL,
-        ] {
+        for key in Self::INHERITED_LABELS {
             if let Some(value) = owner.labels.get(key) {
                 self.default_label(key, value.clone());
             }

@@ -164,7 +164,8 @@ impl<'a> Calendar<'a> {
         // For each node, the reservations that are on it, with their members.
         let mut booked: Vec<Vec<(&AdvanceReservation, u32)>> = vec![Vec::new(); self.nodes.len()];
         for &at in order {
-            let (reservation, room) = (&reservations[at], &mut rooms[at]);
+            let reservation = &reservations[at];
+            let room = &mut rooms[at];
             room.missing = reservation.count;
             for (node, on_node) in self.nodes.iter().zip(&mut booked) {
                 let members = node.members_in_use(reservation);
@@ -175,7 +176,8 @@ impl<'a> Calendar<'a> {
             }
         }
         for &at in order {
-            let (reservation, room) = (&reservations[at], &mut rooms[at]);
+            let reservation = &reservations[at];
+            let room = &mut rooms[at];
             for (node, on_node) in self.nodes.iter().zip(&mut booked) {
                 if room.missing == 0 {
                     break;

@@ -152,7 +152,8 @@ impl<'v> RoomSearch<'v> {
 
     /// The borrowers that must leave for `shape` to fit, with the rest of their gangs.
     fn victims_on(&mut self, id: NodeId, shape: &Shape) -> Option<Vec<&'v Running>> {
-        let (view, room) = (self.view, &self.nodes[&id]);
+        let view = self.view;
+        let room = &self.nodes[&id];
         let card_mib = room.usage.cards.first().map_or(0, |card| card.memory_mib);
         if !room.has_left(&shape.charge_on(&room.usage.model, card_mib))
             || shape.constraints.check(&room.node.spec).is_err()

@@ -56,10 +56,7 @@ impl World<'_> {
         let Some(next_update) = self.past_usage.next_update() else { return };
         let names = self.scenario.start.catalog.queues.keys();
         let queues: Vec<QueueState> = names.filter_map(|name| self.queue_state(name)).collect();
-        let mut tree = QueueTree::new(&queues, self.capacity.amounts.clone());
-        for queue in &queues {
-            tree.charge(tree.leaf_or_unknown(&queue.name), &queue.used, false, 1);
-        }
+        let tree = QueueTree::with_usage(&queues, self.capacity.amounts.clone());
         let past = &mut self.past_usage;
         let elapsed = self.now.since(std::mem::replace(&mut past.counted_to, self.now));
         for (queue, half_life) in &past.half_lives {

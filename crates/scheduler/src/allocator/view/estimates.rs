@@ -21,10 +21,11 @@ impl View {
             return;
         }
         self.estimated_at = self.now;
-        let (history, now) = (&self.history, self.now);
+        let now = self.now;
         self.allocations.update_estimates(now, |running: &mut Running| {
             let age = now.since(running.started_at);
-            let estimated = history.remaining(&running.class(), age, MEDIAN).map(|left| now + left);
+            let estimated =
+                self.history.remaining(&running.class(), age, MEDIAN).map(|left| now + left);
             let declared =
                 running.allocation.frees_at().filter(|at| *at >= now || estimated.is_none());
             running.frees_at = declared.into_iter().chain(estimated).min();

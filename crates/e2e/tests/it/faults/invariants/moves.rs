@@ -27,7 +27,8 @@ impl Moves {
         // A Reservation takes its room from anybody.
         let is_room_cleared = step.workload.reservation.is_some();
         for pod in step.evicted() {
-            let (name, uid) = (&pod.name, pod.row.owner.pod);
+            let name = &pod.name;
+            let uid = pod.row.owner.pod;
             if pod.row.eviction.as_ref().is_some_and(|eviction| eviction.cause == Moved) {
                 ensure(step.group(pod).is_movable, || format!("{name} may not be moved"))?;
                 ensure(state.pod(uid).is_some_and(|pod| pod.moves <= MOVES_PER_POD_MAX), || {
