@@ -5,21 +5,25 @@
 use std::time::Duration;
 
 use berth_fairness::LeafId;
+use berth_model::amounts::MICROS_PER_GPU;
 use berth_model::time::{Timestamp, millis};
 
 use super::allocations::{Allocations, Running};
 
 const HOUR: Duration = Duration::from_secs(3600);
+const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// A pod that would lose no more than this much of its run can be evicted at once.
 const NEGLIGIBLE_LOSS: Duration = Duration::from_secs(10 * 60);
 /// A wait must be this many times the work that an eviction would destroy. Most waits end by
 /// themselves, and an evicted pod has to wait again too.
 const WAIT_PER_LOSS: i128 = 16;
-/// After this long a wait, work of any age can be evicted, so shares converge.
-const WAIT_MAX: Duration = Duration::from_secs(14 * 24 * 3600);
+/// After this long a wait, a queue whose excess has run as long loses work of any age.
+pub const WAIT_MAX: Duration = Duration::from_secs(14 * 24 * 3600);
 /// For each earlier eviction of a pod. Its cost grows slowly, since to spare it another pod loses more work.
-const COST_GROWTH: f64 = 1.3;
+const COST_GROWTH: f64 = 1.1;
 const WAIT_GROWTH: f64 = 2.0;
+/// A large victim costs less than its size, since later work uses the rest of the room that it frees.
+const SIZE_EXPONENT: f64 = 0.75;
 const EVICTIONS_COUNTED: u32 = 20;
 
 /// How much of a pod's run an eviction at `time` would lose.
@@ -53,7 +57,11 @@ fn grown(weight: f64, growth: f64, running: &Running) -> i128 {
 /// evicted.
 pub fn lost_work(running: &Running, now: Timestamp) -> i128 {
     let is_free = time_at_risk(running, now) <= NEGLIGIBLE_LOSS && running.meta.evictions == 0;
-    if is_free { 0 } else { grown(weight(running, now), COST_GROWTH, running) }
+    if is_free {
+        return 0;
+    }
+    let discount = (running.size() as f64 / MICROS_PER_GPU as f64).powf(SIZE_EXPONENT - 1.0);
+    grown(weight(running, now) * discount, COST_GROWTH, running)
 }
 
 /// How long a group has waited for its queue's fair share.
@@ -62,8 +70,10 @@ pub struct FairShareWait {
     pub queued_at: Timestamp,
     /// Since this moment the group has waited, and its queue has started no pod that still runs.
     stalled_since: Timestamp,
-    /// From this moment the group may evict work of any age.
+    /// From this moment the group may evict lasting work of any age.
     pub deadline: Timestamp,
+    /// Set to find what the group would evict if it had waited long enough.
+    ignores_lost_work: bool,
 }
 
 impl FairShareWait {
@@ -79,20 +89,21 @@ impl FairShareWait {
             queued_at,
             stalled_since: last_start.unwrap_or(Timestamp::ZERO).max(queued_at),
             deadline: queued_at + WAIT_MAX,
+            ignores_lost_work: false,
         }
     }
 
-    pub fn with_deadline_passed(self) -> Self {
-        Self { deadline: Timestamp::ZERO, ..self }
+    pub fn ignoring_lost_work(self) -> Self {
+        Self { ignores_lost_work: true, ..self }
     }
 
     pub fn is_at_least(self, other: Self) -> bool {
         self.queued_at <= other.queued_at && self.stalled_since <= other.stalled_since
     }
 
-    /// When a group of `size` may evict `victims`, which go together.
+    /// When a group of `size` has waited long enough to evict `victims`, which go together.
     pub fn may_evict_at(self, size: i128, victims: &[&Running], now: Timestamp) -> Timestamp {
-        if victims.iter().all(|victim| lost_work(victim, now) == 0) {
+        if self.ignores_lost_work || victims.iter().all(|victim| lost_work(victim, now) == 0) {
             return Timestamp::ZERO;
         }
         // A wait costs the capacity that the eviction would put to use.
@@ -102,8 +113,8 @@ impl FairShareWait {
                 .iter()
                 .map(|victim| grown(weigh(victim), WAIT_GROWTH, victim))
                 .fold(0, i128::saturating_add);
-            let wait = (total / gained).saturating_mul(WAIT_PER_LOSS).min(millis(WAIT_MAX).into());
-            Duration::from_millis(wait as u64)
+            let wait = (total / gained).saturating_mul(WAIT_PER_LOSS);
+            Duration::from_millis(wait.min(millis(NEVER).into()) as u64)
         };
         // Work that was there first ages as fast as the wait grows. So for a stalled queue, such
         // work counts at the age that it had when the stall began.
@@ -113,6 +124,6 @@ impl FairShareWait {
         };
         let by_wait = self.queued_at + required_wait(&|victim| weight(victim, now));
         let by_stall = self.stalled_since + required_wait(&weight_at_stall);
-        by_wait.min(by_stall).min(self.deadline)
+        by_wait.min(by_stall)
     }
 }

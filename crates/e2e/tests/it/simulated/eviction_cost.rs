@@ -69,6 +69,46 @@ fn a_queue_that_keeps_starting_other_work_waits_longer_but_no_more_than_two_week
 }
 
 #[test]
+fn past_two_weeks_only_an_excess_that_has_run_as_long_is_evicted_whatever_its_age() {
+    // Queue a takes the cards one at a time, on days 14 to 20, as a guaranteed queue leaves them.
+    let large_behind = |duration: &str| {
+        let mut objects = vec![
+            node("n", "gpu: 4"),
+            queue("a", ""),
+            queue("b", "").spec("reserveAfter: 100d"),
+            guaranteed_queue("c", "gpu: 4", ""),
+            pod("large", "gpu: 2").in_queue("b").at("1h"),
+        ];
+        for day in ["14d", "16d", "18d", "20d"] {
+            objects.push(pod(&format!("c-{day}"), "gpu: 1").in_queue("c").running_for(day));
+            objects.push(
+                pod(&format!("a-{day}"), "gpu: 1").in_queue("a").at(day).running_for(duration),
+            );
+        }
+        let pods = simulate_until("40d", &objects);
+        (started(&pods, "large"), pods.evicted().len())
+    };
+    assert_eq!(large_behind("10d"), (26 * DAY, 0));
+    assert_eq!(large_behind("50d"), (32 * DAY, 2));
+}
+
+#[test]
+fn one_large_pod_is_evicted_before_several_small_ones_of_about_its_age() {
+    let setup = vec![
+        node("whole", "gpu: 4"),
+        node("split", "gpu: 4"),
+        guaranteed_queue("own", "gpu: 4", ""),
+        queue("other", ""),
+    ];
+    let small = pods("small", 4, |name| pod(name, "gpu: 1").in_queue("other").on("split").at("1h"));
+    let work = vec![
+        pod("large", "gpu: 4").in_queue("other").on("whole"),
+        pod("owner", "gpu: 4").in_queue("own").at("10h"),
+    ];
+    assert_eq!(simulate_until("10h", &[setup, small, work].concat()).evicted(), ["large"]);
+}
+
+#[test]
 fn a_guarantee_is_served_at_once_by_whichever_queue_loses_least() {
     let setup = vec![
         node("n", "gpu: 8"),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use berth_model::HashSet;
 use berth_model::allocation::EvictionCause;
@@ -20,6 +21,7 @@ use crate::allocator::reserve::describe_nodes;
 /// On a large cluster some pod becomes worth evicting every few seconds, and each search reads every
 /// pod. So the passing of time alone repeats a search only after the wait so far divided by this.
 const RETRY_DIVISOR: u32 = 8;
+const RETRY_PAST_DEADLINE: Duration = Duration::from_secs(3600);
 
 impl Decision<'_> {
     /// When the first backfill pod in the group's reservation may be evicted.
@@ -157,7 +159,8 @@ impl Decision<'_> {
         self.had_candidates = failure.had_candidates;
         self.too_short_wait = failure.worthwhile_at.map(|_| wait);
         let now = self.view.now;
-        let next_search = (now + now.since(wait.queued_at) / RETRY_DIVISOR).min(wait.deadline);
+        let latest = if wait.deadline > now { wait.deadline } else { now + RETRY_PAST_DEADLINE };
+        let next_search = (now + now.since(wait.queued_at) / RETRY_DIVISOR).min(latest);
         let retry_at = failure.worthwhile_at.map(|time| time.max(next_search));
         self.wait_for.time =
             [self.wait_for.time, failure.unprotected_at, retry_at].into_iter().flatten().min();

@@ -95,7 +95,7 @@ impl Decision<'_> {
         if let Some(cached) = key.as_ref().and_then(|key| self.view.failures.lost_work.get(key)) {
             return cached.clone();
         }
-        let preemption = self.search_victims(wait.with_deadline_passed()).preemption;
+        let preemption = self.search_victims(wait.ignoring_lost_work()).preemption;
         let text = preemption.map(|Preemption { evictions, .. }| {
             let victims =
                 evictions.iter().filter_map(|eviction| self.view.allocations.get(eviction.pod));

@@ -75,7 +75,7 @@ impl<'v> Victims<'v> {
         }
         if reason.is_some_and(|reason| self.weighs_lost_work(reason, running.leaf)) {
             let is_worthwhile = match whole_gang {
-                Some((_, worthwhile_at)) => self.is_worthwhile_from(worthwhile_at),
+                Some((_, worthwhile_at)) => self.is_worthwhile_from(worthwhile_at, running.leaf),
                 None => self.is_worthwhile(&[running]),
             };
             if !is_worthwhile {

@@ -2,6 +2,7 @@
 
 mod candidates;
 mod gang;
+mod lasting;
 mod reclaim;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use berth_model::time::Timestamp;
 use berth_model::{HashMap, HashSet, names};
 
 use self::gang::{Gang, Members};
+use self::lasting::Deadlines;
 use self::reclaim::{Reclaimable, UsageByPriority};
 use super::allocations::{Running, weighted_size};
 use super::eviction_cost::{EvictionCost, VictimClass, VictimRank};
@@ -61,6 +63,7 @@ pub struct Victims<'v> {
     /// The preemptor's reservation, in which backfill may have overrun.
     reservation: Option<&'v Reservation>,
     wait: FairShareWait,
+    deadlines: Deadlines,
     /// The preemptor's ceilings before any victim is taken.
     initial_ceilings: Vec<Ceiling>,
     /// The distinct shortages met so far.
@@ -101,10 +104,12 @@ impl<'v> Victims<'v> {
     ) -> Self {
         let initial_ceilings = request.ceilings(tree, false);
         tree.charge(request.leaf, &preemptor_charge, false, 1);
+        let deadlines = Deadlines::new(view, tree, request.leaf, &preemptor_charge, wait);
         Self {
             view,
             request,
             tree,
+            deadlines,
             preemptor_size: weighted_size(
                 preemptor_charge.get(names::GPU),
                 preemptor_charge.get(names::CPU),

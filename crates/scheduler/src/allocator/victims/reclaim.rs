@@ -91,14 +91,12 @@ impl Victims<'_> {
 
     /// Whether a fair share is worth the work of `allocations` by now.
     pub(super) fn is_worthwhile(&mut self, allocations: &[&Running]) -> bool {
-        self.is_worthwhile_from(self.wait.may_evict_at(
-            self.preemptor_size,
-            allocations,
-            self.view.now,
-        ))
+        let time = self.wait.may_evict_at(self.preemptor_size, allocations, self.view.now);
+        self.is_worthwhile_from(time, allocations[0].leaf)
     }
 
-    pub(super) fn is_worthwhile_from(&mut self, time: Timestamp) -> bool {
+    pub(super) fn is_worthwhile_from(&mut self, time: Timestamp, victim_leaf: LeafId) -> bool {
+        let time = time.min(self.deadlines.of(victim_leaf));
         if time > self.view.now {
             self.worthwhile_at = self.worthwhile_at.into_iter().chain([time]).min();
         }
