@@ -158,6 +158,14 @@ pub struct CardUsage {
     pub whole: i64,
 }
 
+impl CardUsage {
+    pub fn add(&mut self, charge: &CardCharge, sign: i64) {
+        self.milli += sign * i64::from(charge.milli);
+        self.memory_mib += sign * i64::from(charge.memory_mib);
+        self.whole += sign * i64::from(charge.whole);
+    }
+}
+
 /// A card of a node. Allocations refer to a card by its slot: its index among the node's cards.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Card {

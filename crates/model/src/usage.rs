@@ -208,12 +208,9 @@ impl NodeUsage {
         }
         for charge in placement.cards.iter().filter(|charge| !charge.is_claimed) {
             // Only a damaged ledger lacks the card, and an audit must still be able to run.
-            let Some(Card { used, .. }) = self.cards.get_mut(charge.slot as usize) else {
-                continue;
-            };
-            used.milli += sign * i64::from(charge.milli);
-            used.memory_mib += sign * i64::from(charge.memory_mib);
-            used.whole += sign * i64::from(charge.whole);
+            if let Some(card) = self.cards.get_mut(charge.slot as usize) {
+                card.used.add(charge, sign);
+            }
         }
     }
 }

@@ -46,6 +46,8 @@ pub struct FreeCapacity {
     pub cards: SmallVec<[FreeCard; 8]>,
     /// See [`NodeUsage::cards_need_claims`].
     pub cards_need_claims: bool,
+    /// How many cards have only movable pods on them.
+    pub movable_cards: u32,
 }
 
 impl FreeCapacity {
@@ -142,6 +144,7 @@ pub struct Demand {
     pub cards: SmallVec<[CardRequest; 1]>,
     pub constraints: Arc<Constraints>,
     pub has_claims: bool,
+    pub is_movable: bool,
 }
 
 impl Demand {
@@ -157,8 +160,15 @@ impl Demand {
         let cards = shape.cards.iter().map(unnamed).chain(claimed).collect();
         let has_claims = shape.claims.is_some();
         let constraints = shape.constraints.clone();
-        let mut demand =
-            Self { cpu: 0, memory: 0, others: SmallVec::new(), cards, constraints, has_claims };
+        let mut demand = Self {
+            cpu: 0,
+            memory: 0,
+            others: SmallVec::new(),
+            cards,
+            constraints,
+            has_claims,
+            is_movable: shape.preemption.is_movable,
+        };
         for (name, amount) in shape.resources.iter() {
             match name {
                 names::CPU => demand.cpu = clamp_to_i64(amount),

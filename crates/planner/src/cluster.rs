@@ -7,9 +7,11 @@ use berth_model::HashMap;
 use berth_model::changes::NodeState;
 use berth_model::constraints::Constraints;
 use berth_model::node::NodeId;
+use berth_model::placement::Placement;
 use berth_model::usage::NodeUsage;
 
 use crate::capacity::{FreeCapacity, ResourceNames};
+use crate::movable_cards::MovableCards;
 use crate::profiles::{EligibleNodes, Profile, Profiles};
 
 /// Nodes with the same profile and free capacity. A class that loses its last node is dead for
@@ -54,6 +56,7 @@ pub struct Cluster {
     shuffle_seed: Option<u64>,
     positions: HashMap<NodeId, usize>,
     slots: Vec<ClassSlot>,
+    movable_cards: MovableCards,
     live: HashMap<ClassKey, usize>,
     /// Nodes were added, removed or updated, so profiles and classes must be rebuilt.
     needs_rebuild: bool,
@@ -103,6 +106,21 @@ impl Cluster {
             change(&mut self.nodes[position].usage);
             self.reclassify(position);
         }
+    }
+
+    pub fn count_movable(&mut self, placement: &Placement, sign: i64) {
+        self.movable_cards.count(placement, sign);
+        if let Some(&position) = self.positions.get(&placement.node) {
+            self.reclassify(position);
+        }
+    }
+
+    /// With the cards in slot order.
+    pub fn free_capacity(&mut self, node: usize) -> FreeCapacity {
+        let node = &self.nodes[node];
+        let mut free = FreeCapacity::of(&node.usage, &mut self.resources);
+        free.movable_cards = self.movable_cards.on(node);
+        free
     }
 
     /// Brings profiles and classes up to date. Call before each decision, never during one.
@@ -213,7 +231,7 @@ impl Cluster {
         let tie = self
             .shuffle_seed
             .map_or(0, |seed| self.live.hasher().hash_one((seed, state.id)) as u32);
-        let free = FreeCapacity::of(&state.usage, &mut self.resources).canonical();
+        let free = self.free_capacity(node).canonical();
         ClassKey { profile: self.profiles.of_node(node), tie, free }
     }
 

@@ -18,6 +18,7 @@ mod index;
 mod inter_pod;
 mod inter_pod_placement;
 mod mix;
+mod movable_cards;
 mod moves;
 mod planner;
 mod policy;

@@ -88,8 +88,12 @@ impl Planner {
         let mut by_node: HashMap<NodeId, Vec<usize>> = HashMap::default();
         let mut by_shape: HashMap<*const Shape, bool> = HashMap::default();
         let mut has_free_place = Vec::new();
+        // A group with no GPU would restart GPU work, and take the CPU that the vacated cards need.
+        let asks_for_gpus = request.members.iter().any(|shape| shape.asks_for_gpus());
         for (index, pod) in request.movable.iter().enumerate() {
-            by_node.entry(pod.placement.node).or_default().push(index);
+            if asks_for_gpus || !pod.shape.asks_for_gpus() {
+                by_node.entry(pod.placement.node).or_default().push(index);
+            }
             has_free_place.push(
                 *by_shape.entry(pod.shape).or_insert_with(|| self.choose(pod.shape).is_some()),
             );

@@ -11,7 +11,7 @@ use berth_model::placement::Placement;
 use berth_model::shape::Shape;
 use berth_model::usage::{NodeUsage, QueueUsage};
 
-use crate::capacity::{Demand, FreeCapacity};
+use crate::capacity::Demand;
 use crate::cluster::Cluster;
 use crate::index::{Candidate, Index};
 use crate::mix::{PodKind, WorkloadMix};
@@ -99,6 +99,12 @@ impl Planner {
 
     pub fn release(&mut self, placement: &Placement) {
         self.cluster.change_usage(placement.node, |usage| usage.remove(placement));
+    }
+
+    /// Counts an allocated pod as movable, or with a `sign` of -1 no longer. Only the policy's choice
+    /// depends on this, and never what fits.
+    pub fn count_movable(&mut self, placement: &Placement, sign: i64) {
+        self.cluster.count_movable(placement, sign);
     }
 
     pub fn record_churn(&mut self, churn: Churn) {
@@ -294,7 +300,7 @@ impl Planner {
         if shape.claims.is_some() {
             return self.on_node_with_claims(shape, node, preference, quota);
         }
-        let free = FreeCapacity::of(&self.cluster.nodes[node].usage, &mut self.cluster.resources);
+        let free = self.cluster.free_capacity(node);
         let costs = &self.index.as_ref()?.costs;
         let state = &self.cluster.nodes[node];
         let valued = ValuedCapacity {

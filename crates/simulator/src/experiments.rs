@@ -1,17 +1,16 @@
 //! The packing experiments of `docs/packing.md`. They drive the planner alone: there are no
 //! queues, and a pod that is refused is never retried.
 
+use berth_model::HashMap;
 use berth_model::changes::{Churn, NodeState};
-use berth_model::placement::Placement;
 use berth_model::shape::Shape;
-use berth_model::usage::QueueUsage;
-use berth_planner::{Movable, MoveRequest, Planner, Policy};
-use berth_scheduler::allocator::{MOVES_PER_MEMBER, MOVES_PER_POD};
+use berth_planner::{Planner, Policy};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::scenario::Scenario;
+use crate::steady_state::SteadyState;
 
 const FILL_TO_PERCENT: u64 = 130;
 /// The steady-state experiment offers this many times as many pods as the fill experiment.
@@ -151,7 +150,12 @@ impl<'a> Workload<'a> {
         let mut after_each = Vec::new();
         for shape in self.fill_order(seed) {
             arrived += demand(shape);
-            allocated += offer(&mut planner, shape).map_or(0, |_| demand(shape));
+            planner.record_arrivals(shape, 1);
+            if let Some(choice) = planner.choose(shape) {
+                planner.allocate(&choice.placement);
+                planner.record_churn(Churn { started: 1, ended: 0 });
+                allocated += demand(shape);
+            }
             after_each
                 .push(((arrived as f64 * 100.0 / self.capacity as f64).round() as u64, allocated));
         }
@@ -171,113 +175,47 @@ impl<'a> Workload<'a> {
         vec![figure(100), figure(FILL_TO_PERCENT)]
     }
 
-    fn run_steady_state(&self, mut planner: Planner, seed: u64, moves_shares: bool) -> Figure {
+    fn run_steady_state(&self, planner: Planner, seed: u64, moves_shares: bool) -> Figure {
         let offers = STEADY_STATE_LENGTH_IN_FILLS * self.fill_order(seed).len();
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(1);
-        let mut present: Vec<Offered> = Vec::new();
-        let (mut placed, mut moves) = (0, 0);
+        let labelled = self.with_movable_shares(moves_shares);
+        let mut cluster = SteadyState::new(planner);
         let mut arrived = 0;
-        let mut wanted = 0;
-        let mut allocated = 0;
         let mut measured = Vec::new();
         for _ in 0..offers {
             let Some(&shape) = self.shapes.choose(&mut random) else { break };
-            while wanted + demand(shape) > self.capacity && !present.is_empty() {
-                let Offered { shape, placement, .. } =
-                    present.swap_remove(random.random_range(0..present.len()));
-                let left = demand(shape);
-                wanted -= left;
-                if let Some(placement) = placement {
-                    planner.release(&placement);
-                    planner.record_churn(Churn { started: 0, ended: 1 });
-                    allocated -= left;
-                }
+            while cluster.wanted + demand(shape) > self.capacity && cluster.pods() > 0 {
+                cluster.remove(random.random_range(0..cluster.pods()));
             }
-            let mut placement = offer(&mut planner, shape);
-            if moves_shares
-                && placement.is_none()
-                && let Some((room, moved)) = move_shares(&mut planner, shape, &mut present)
-            {
-                placement = Some(room);
-                moves += moved;
-            }
-            placed += usize::from(placement.is_some());
+            cluster.offer(&labelled[shape], moves_shares);
             arrived += demand(shape);
-            wanted += demand(shape);
-            allocated += placement.as_ref().map_or(0, |_| demand(shape));
-            present.push(Offered { shape, placement, moves: 0 });
             if arrived * 100 >= self.capacity * STEADY_STATE_MEASURED_FROM_PERCENT {
-                measured.push(allocated);
+                measured.push(cluster.allocated);
             }
         }
         if measured.is_empty() {
-            measured.push(allocated);
+            measured.push(cluster.allocated);
         }
         Figure {
             demand_percent: 100,
             allocated_gpus: mean_gpus(measured.into_iter()),
-            moves_per_pod: moves as f64 / placed.max(1) as f64,
+            moves_per_pod: cluster.moves as f64 / cluster.placed.max(1) as f64,
         }
     }
-}
 
-fn offer(planner: &mut Planner, shape: &Shape) -> Option<Placement> {
-    planner.record_arrivals(shape, 1);
-    let placement = planner.choose(shape)?.placement;
-    planner.allocate(&placement);
-    planner.record_churn(Churn { started: 1, ended: 0 });
-    Some(placement)
-}
-
-/// A pod of the steady state that has yet to leave.
-struct Offered<'a> {
-    shape: &'a Shape,
-    /// `None` if it was refused.
-    placement: Option<Placement>,
-    moves: u32,
-}
-
-/// Places `shape` by moving shares, as an allocator would. Also gives how many were moved.
-fn move_shares(
-    planner: &mut Planner,
-    shape: &Shape,
-    present: &mut [Offered],
-) -> Option<(Placement, usize)> {
-    let may_move = |pod: &Offered| !pod.shape.takes_whole_cards() && pod.moves < MOVES_PER_POD;
-    let shares = present.iter().enumerate().filter(|(_, pod)| may_move(pod));
-    let (positions, movable): (Vec<usize>, Vec<Movable>) = shares
-        .filter_map(|(position, pod)| {
-            let placement = pod.placement.as_ref()?;
-            Some((
-                position,
-                Movable {
-                    shape: pod.shape,
-                    placement,
-                    cost: placement.gpu_micros,
-                    keeps_model: false,
-                },
-            ))
-        })
-        .unzip();
-    let request = MoveRequest {
-        members: &[shape],
-        domain: &Vec::from_iter(0..planner.nodes().len()),
-        quota: &QueueUsage::default(),
-        movable: &movable,
-        moves_max: MOVES_PER_MEMBER,
-    };
-    let (mut placements, moves) = planner.make_room(&request)?;
-    let (_, placement) = placements.pop()?;
-    for (index, to) in &moves {
-        let pod = &mut present[positions[*index]];
-        pod.moves += 1;
-        planner.release(&pod.placement.replace(to.clone())?);
-        planner.allocate(to);
+    /// For each distinct shape, one that is movable just if it is a share and `moves_shares` is set.
+    fn with_movable_shares(&self, moves_shares: bool) -> HashMap<&'a Shape, Shape> {
+        let mut labelled = HashMap::default();
+        for &shape in &self.shapes {
+            labelled.entry(shape).or_insert_with(|| {
+                let mut shape = shape.clone();
+                shape.preemption.is_movable = moves_shares && !shape.takes_whole_cards();
+                shape
+            });
+        }
+        labelled
     }
-    planner.allocate(&placement);
-    planner.record_churn(Churn { started: 1, ended: 0 });
-    Some((placement, moves.len()))
 }
 
 fn mean_gpus(milli: impl Iterator<Item = u64>) -> f64 {

@@ -13,6 +13,7 @@ mod pending;
 mod queueing;
 mod report;
 mod scenario;
+mod steady_state;
 #[cfg(test)]
 mod tests;
 mod world;

@@ -133,8 +133,11 @@ impl Scorer {
             if gpu_headroom.is_some_and(|headroom| quota() > headroom) {
                 return ControlFlow::Continue(());
             }
-            let after =
-                self.value(PolicyInput { profile, cpu, memory, cards: &fit.left_on(&free.cards) });
+            let cards = &fit.left_on(&free.cards);
+            let mut after = self.value(PolicyInput { profile, cpu, memory, cards });
+            if free.movable_cards > 0 && matches!(self, Self::Room(_)) {
+                after -= room::mixing_cost(demand, free, cards);
+            }
             // Init containers reuse their pod's cards, whatever the policy would like.
             let allocated = if has_init_cards { quota() } else { 0 };
             let rank = (allocated, self.cost(value, after), self.tie(fit, visited));

@@ -8,6 +8,7 @@ use berth_model::cards::{FreeCard, WHOLE_MILLI};
 use smallvec::SmallVec;
 
 use super::{Arrivals, PolicyInput};
+use crate::capacity::{Demand, FreeCapacity};
 use crate::cluster::Cluster;
 use crate::mix::{PodKind, WorkloadMix};
 
@@ -26,6 +27,10 @@ const STARVED_GPU_VALUE: f32 = 0.3;
 /// Arrivals assumed of each size of whole-card pod, so that the first pods do not break up every
 /// large node before a large pod has been seen.
 const ASSUMED_ARRIVALS: f64 = 0.1;
+/// Movable pods are kept together and apart from the rest, so that a few moves can empty a node.
+/// These are the costs, for each movable card of a node, of beginning to use another of its cards.
+const MIXING_COST: f32 = 60.0;
+const MIXING_COST_IF_MOVABLE: f32 = -30.0;
 const SIMD_LANES: usize = 8;
 const MIB: f32 = 1024.0 * 1024.0;
 /// Stands in for "no limit" without the NaN that infinity times zero would give.
@@ -152,6 +157,13 @@ impl ValueTables {
         }
         sums.iter().sum::<f32>() + self.consolidation_weight * usable * usable
     }
+}
+
+/// The further cost of a pod that leaves the cards `after` on a node with movable pods.
+pub(super) fn mixing_cost(demand: &Demand, before: &FreeCapacity, after: &[FreeCard]) -> f32 {
+    let empty = |cards: &[FreeCard]| cards.iter().filter(|card| card.is_empty()).count() as f32;
+    let cost = if demand.is_movable { MIXING_COST_IF_MOVABLE } else { MIXING_COST };
+    cost * (empty(&before.cards) - empty(after)) * before.movable_cards as f32
 }
 
 /// For a small number that is not negative. `f32::floor` is a call, which would not vectorise.

@@ -154,3 +154,13 @@ fn no_toleration_lets_a_pod_run_through_maintenance() {
         Some("7200")
     );
 }
+
+#[test]
+fn a_gang_with_a_hard_strategy_is_told_that_it_cannot_use_a_reservation() {
+    let members =
+        gang("g", 2, "strategy: {type: EACH, perNode: 1, nodes: 2}, queue: vision", |name| {
+            owner(name, "gpu: 4")
+        });
+    simulate_until("2h", &[booked(2), members].concat())
+        .assert_waits("g-0", &["its strategy", "reservation \"deadline\""]);
+}

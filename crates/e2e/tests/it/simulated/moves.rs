@@ -68,6 +68,68 @@ fn a_pod_with_no_other_place_is_not_moved() {
 }
 
 #[test]
+fn gpu_work_is_not_moved_for_a_pod_that_asks_for_no_gpu() {
+    let moves_for = |limits: &str, large: &str| {
+        let small = |name| pod(name, limits).movable();
+        let filler = |name| pod(name, "gpu: 1, cpu: 2").lasting("1m");
+        let work = vec![
+            small("a"),
+            filler("x"),
+            small("b").at("1s"),
+            filler("y").at("1s"),
+            pod("large", large).at("2m"),
+        ];
+        let nodes = vec![node("n-0", "gpu: 2, cpu: 4"), node("n-1", "gpu: 2, cpu: 4")];
+        moves(&simulate_until("1h", &[nodes, work].concat()))
+    };
+    assert_eq!(moves_for("gpu: 1, cpu: 2", "cpu: 4"), 0);
+    assert_eq!(moves_for("gpu: 1, cpu: 2", "gpu: 1, cpu: 4"), 1);
+    assert_eq!(moves_for("cpu: 2", "cpu: 4"), 1);
+}
+
+#[test]
+fn movable_pods_are_kept_together_and_apart_from_the_rest() {
+    let is_placed_beside = |next: Value, neighbour: &str| {
+        let filler = |name| pod(name, "gpu: 6").lasting("1m");
+        let work = vec![
+            pod("a", "gpu: 2").movable(),
+            filler("x"),
+            pod("b", "gpu: 2").at("1s"),
+            filler("y").at("1s"),
+            next.at("2m"),
+        ];
+        let pods =
+            simulate_until("1h", &[pods("n", 2, |name| node(name, "gpu: 8")), work].concat());
+        pods.node("a") != pods.node("b") && pods.node("next") == pods.node(neighbour)
+    };
+    assert!(is_placed_beside(pod("next", "gpu: 1").movable(), "a"));
+    assert!(is_placed_beside(pod("next", "gpu: 1"), "b"));
+}
+
+#[test]
+fn a_pod_is_not_moved_if_its_queue_has_no_room_to_start_it_again() {
+    let moves_under = |limit: &str| {
+        let movable = scattered(|name| pod(name, "gpu: 1").in_queue("team").movable());
+        let prebound = pod("prebound", "cpu: 2").in_queue("team").on("cores").at("90s");
+        let team = vec![node("cores", "cpu: 2"), queue("team", limit), prebound];
+        moves(&with_large([movable, team].concat(), "1h"))
+    };
+    assert_eq!(moves_under("cpu: 2"), 1);
+    assert_eq!(moves_under("cpu: 1"), 0);
+}
+
+#[test]
+fn a_pod_that_is_slow_to_stop_is_not_moved_while_room_is_reserved() {
+    let moves_with = |grace| {
+        let spec = "queue: default, start: 5h, duration: 1h, resources: {nvidia.com/gpu: 1}";
+        let movable = scattered(|name| pod(name, "gpu: 1").movable().grace(grace));
+        moves(&with_large([movable, vec![reservation("course", spec)]].concat(), "2h"))
+    };
+    assert_eq!(moves_with(30), 1);
+    assert_eq!(moves_with(3600), 0);
+}
+
+#[test]
 fn moves_keep_to_minimum_run_times() {
     let movable = scattered(|name| pod(name, "gpu: 1").movable());
     let protected = [movable, vec![queue("default", "").spec("minRunTime: 10m")]].concat();
@@ -80,7 +142,7 @@ fn moves_are_bounded_in_rate() {
     let pairs = (0..260).flat_map(|at| {
         [
             pod(&format!("m-{at}"), "gpu: 1").movable().at(&format!("{at}s")),
-            pod(&format!("x-{at}"), "gpu: 1").lasting("5m").at(&format!("{at}s")),
+            pod(&format!("x-{at}"), "gpu: 1").movable().lasting("5m").at(&format!("{at}s")),
         ]
     });
     let large = pods("large", 130, |name| pod(name, "gpu: 2").at("10m"));

@@ -62,6 +62,21 @@ fn the_default_leaves_at_most_three_percent_more_idle_than_fgd() {
 }
 
 #[test]
+fn moving_shares_leaves_fewer_gpus_idle_within_the_bound_on_moves() {
+    let drop = |flags: &str| {
+        let flags = format!("--protocol drop --policy room --seeds 4 -o json {flags}");
+        let figures =
+            simulate_trace(&trace::nodes(40), &trace::pods(2000, Mix::Lab), &flags).json();
+        figures["results"][0].clone()
+    };
+    let without = drop("");
+    let with = drop("--moves");
+    let figure = |result: &Value, name: &str| result[name].as_f64().unwrap();
+    assert!(figure(&with, "idleGpus") < figure(&without, "idleGpus"), "{with} {without}");
+    assert!((0.001..=0.1).contains(&figure(&with, "movesPerPod")), "{with}");
+}
+
+#[test]
 fn the_report_gives_allocation_stranding_waits_and_reasons() {
     let nodes = "sn,cpu_milli,memory_mib,gpu,model\nn,4000,4096,4,T4\n";
     let pods = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,creation_time,deletion_time\na,4000,1,1,1000,0,60\nb,4000,1,1,500,20,60\n";

@@ -187,6 +187,7 @@ impl View {
     fn rebuild_tree(&mut self) {
         self.tree = QueueTree::new(self.queues.values(), self.capacity.amounts.clone());
         for running in std::mem::take(&mut self.allocations).all() {
+            self.count_movable(running, -1);
             self.add_allocation(running.allocation.clone());
         }
         for reservation in self.reservations.all().cloned().collect::<Vec<_>>() {
@@ -199,6 +200,15 @@ impl View {
         self.tree.charge_limits(running.leaf, &charge, sign);
         if !running.is_terminating {
             self.tree.charge(running.leaf, &charge, running.meta.preemption.non_preemptible, sign);
+        }
+    }
+
+    /// Tells the packing policy of a pod that may one day be moved.
+    fn count_movable(&mut self, running: &Running, sign: i64) {
+        let is_movable =
+            running.meta.movable.is_some() && running.meta.gang.is_none() && running.is_evictable();
+        if is_movable && self.options.moves_per_hour > 0 {
+            self.planner.count_movable(&running.placement, sign);
         }
     }
 
@@ -221,12 +231,14 @@ impl View {
         }
         let running = Running::new(allocation, leaf);
         self.charge_allocation(&running, 1);
+        self.count_movable(&running, 1);
         self.allocations.insert(running);
     }
 
     fn remove_allocation(&mut self, pod: PodUid) -> Option<Running> {
         let running = self.allocations.remove(pod)?;
         self.charge_allocation(&running, -1);
+        self.count_movable(&running, -1);
         Some(running)
     }
 
