@@ -44,14 +44,9 @@ impl Indexes {
     }
 
     fn reservation(&self, reservation: &Reservation) -> Option<Arc<Reservation>> {
-        let members = reservation
-            .members
-            .iter()
-            .map(|(uid, placement)| Some((*self.pods.get(uid)?, self.placement(placement)?)))
-            .collect::<Option<_>>()?;
-        let awaited_pods =
-            reservation.awaited_pods.iter().filter_map(|uid| self.pods.get(uid).copied()).collect();
-        Some(Arc::new(Reservation { members, awaited_pods, ..reservation.clone() }))
+        reservation
+            .renumbered(|uid| self.pods.get(uid).copied(), |it| self.placement(it))
+            .map(Arc::new)
     }
 }
 

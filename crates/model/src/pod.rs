@@ -14,7 +14,7 @@ use crate::gates::Gates;
 use crate::labels::Labels;
 pub use crate::outcome::Outcome;
 use crate::prebound::NamedCard;
-use crate::queue::BindingKey;
+use crate::queue::{BindingKey, QueueOrder};
 use crate::retries::RetryPolicy;
 use crate::shape::Shape;
 use crate::time::{Timestamp, as_optional_millis};
@@ -166,8 +166,10 @@ impl Lane {
     }
 
     /// Who takes turns with others in a queue: the submitter, or on Kubernetes the namespace.
-    pub fn person(&self) -> &str {
+    /// In a strict queue nobody takes turns, so all count as one.
+    pub fn person(&self, order: QueueOrder) -> &str {
         match &self.shape.attributes.submitter {
+            _ if order == QueueOrder::Strict => "",
             Some(submitter) => submitter,
             None if self.shape.constraints.platform == Platform::Kubernetes => &self.namespace,
             None => "",

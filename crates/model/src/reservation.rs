@@ -52,6 +52,24 @@ pub struct Reservation {
 }
 
 impl Reservation {
+    /// The same reservation in a snapshot, which numbers its pods and nodes anew. `None`
+    /// if a member or a node is not in the snapshot.
+    pub fn renumbered(
+        &self,
+        new_uid: impl Fn(&PodUid) -> Option<PodUid>,
+        new_placement: impl Fn(&Placement) -> Option<Placement>,
+    ) -> Option<Self> {
+        let members = self
+            .members
+            .iter()
+            .map(|(uid, placement)| Some((new_uid(uid)?, new_placement(placement)?)));
+        Some(Self {
+            members: members.collect::<Option<_>>()?,
+            awaited_pods: self.awaited_pods.iter().filter_map(&new_uid).collect(),
+            ..self.clone()
+        })
+    }
+
     pub fn id(&self) -> ReservationId {
         ReservationId::for_group(self.first_pod())
     }

@@ -36,7 +36,8 @@ pub struct EstimateErrors {
 pub fn estimate_errors(scenario: &Scenario, options: Options, stride: usize) -> EstimateErrors {
     let mut world = World::new(scenario, options);
     let mut estimates: Vec<(usize, Option<f64>)> = Vec::new();
-    let (mut known, mut waiting) = (world.pods.len(), 0_usize);
+    let mut known = world.pods.len();
+    let mut waiting = 0_usize;
     while world.advance(None) {
         for number in std::mem::replace(&mut known, world.pods.len())..world.pods.len() {
             waiting += usize::from(world.pods[number].is_waiting());
@@ -133,17 +134,7 @@ impl World<'_> {
         }
         snapshot.bindings = self.scenario.bindings.values().cloned().collect();
         let renumbered = |old: &Arc<Reservation>| {
-            let members = old
-                .members
-                .iter()
-                .map(|(uid, placement)| Some((*uids.get(uid)?, placement.clone())));
-            let awaited_pods =
-                old.awaited_pods.iter().filter_map(|uid| uids.get(uid).copied()).collect();
-            Some(Arc::new(Reservation {
-                members: members.collect::<Option<_>>()?,
-                awaited_pods,
-                ..Reservation::clone(old)
-            }))
+            old.renumbered(|uid| uids.get(uid).copied(), |it| Some(it.clone())).map(Arc::new)
         };
         snapshot.reservations = self.reservations().filter_map(renumbered).collect();
         (snapshot, uids)

@@ -113,12 +113,16 @@ impl Queues {
     }
 
     pub fn is_strict(&self, queue: &str) -> bool {
-        self.states.get(queue).is_some_and(|state| state.spec.order == QueueOrder::Strict)
+        self.order(queue) == QueueOrder::Strict
+    }
+
+    fn order(&self, queue: &str) -> QueueOrder {
+        self.states.get(queue).map(|state| state.spec.order).unwrap_or_default()
     }
 
     /// Who takes turns with the queue's other people for a pod of `lane`.
     pub fn person_of<'l>(&self, queue: &str, lane: &'l Lane) -> &'l str {
-        if self.is_strict(queue) { "" } else { lane.person() }
+        lane.person(self.order(queue))
     }
 
     pub fn reserve_after(&self, queue: &str) -> Duration {

@@ -7,7 +7,7 @@ use berth_fairness::{QueueTree, Rank};
 use berth_model::HashMap;
 use berth_model::amounts::Amounts;
 
-use berth_model::queue::{BindingKey, QueueOrder};
+use berth_model::queue::BindingKey;
 use berth_scheduler::queueing::take_turns;
 
 use super::{Pod, World};
@@ -55,11 +55,7 @@ impl World<'_> {
         for (number, rank) in ranks {
             let Pod { queue, lane, .. } = &self.pods[number];
             let spec = self.scenario.start.catalog.queues.get(&**queue);
-            let person = if spec.is_some_and(|spec| spec.order == QueueOrder::Strict) {
-                ""
-            } else {
-                lane.person()
-            };
+            let person = lane.person(spec.map(|spec| spec.order).unwrap_or_default());
             queues.entry(queue).or_default().entry(person).or_default().insert(rank, number);
         }
         let mut in_turns = BTreeMap::new();
