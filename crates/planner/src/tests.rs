@@ -228,14 +228,17 @@ proptest! {
         steps in vec((any::<prop::sample::Index>(), 0..10_u8), 400),
     ) {
         let mut planner = planner_for(policy, &nodes);
-        let mut running: Vec<Placement> = Vec::new();
+        let mut running: Vec<(Placement, bool)> = Vec::new();
         for (pick, action) in steps {
             if action < 3 && !running.is_empty() {
-                planner.release(&running.swap_remove(pick.index(running.len())));
+                let (placement, is_movable) = running.swap_remove(pick.index(running.len()));
+                planner.release(&placement);
+                planner.count_movable(&placement, -i64::from(is_movable));
                 planner.record_churn(Churn { started: 0, ended: 1 });
                 continue;
             }
             let mut pod = shape(pick.get(&kinds));
+            pod.preemption.is_movable = action % 2 == 0;
             if action == 9 {
                 let selector = [("host".into(), pick.index(nodes.len()).to_string())].into();
                 pod.constraints = Arc::new(Constraints { selector, ..Constraints::default() });
@@ -251,7 +254,8 @@ proptest! {
             if let Some(choice) = chosen {
                 planner.allocate(&choice.placement);
                 planner.record_churn(Churn { started: 1, ended: 0 });
-                running.push(choice.placement);
+                planner.count_movable(&choice.placement, i64::from(pod.preemption.is_movable));
+                running.push((choice.placement, pod.preemption.is_movable));
             }
         }
     }

@@ -9,7 +9,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, demand};
 use crate::steady_state::SteadyState;
 
 const FILL_TO_PERCENT: u64 = 130;
@@ -72,10 +72,6 @@ pub struct Workload<'a> {
     pub(crate) shapes: Vec<&'a Shape>,
     /// In thousandths of a GPU, as is all demand here.
     pub(crate) capacity: u64,
-}
-
-pub(crate) fn demand(shape: &Shape) -> u64 {
-    shape.gpu_milli() as u64
 }
 
 impl<'a> Workload<'a> {

@@ -8,8 +8,9 @@ use berth_scheduler::allocator::Options;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::experiments::{ExperimentError, OFFERS_MAX, Workload, demand};
+use crate::experiments::{ExperimentError, OFFERS_MAX, Workload};
 use crate::report::size_of;
+use crate::scenario::demand;
 use crate::world::{Submission, World};
 
 const HOUR_MILLIS: u64 = 3_600_000;

@@ -15,6 +15,7 @@ use berth_model::node::NodeId;
 use berth_model::object::{Kind, Object, ObjectKey, Spec};
 use berth_model::pod::{Lane, LaneCache, PodDraft};
 use berth_model::queue::{Binding, BindingKey};
+use berth_model::shape::Shape;
 use berth_model::snapshot::{Snapshot, SnapshotNode, SnapshotPod};
 use berth_model::time::Timestamp;
 use berth_model::usage::NodeUsage;
@@ -56,6 +57,11 @@ pub struct Scenario {
     lanes: LaneCache,
     estimated_claims: HashMap<Arc<PodClaims>, Arc<PodClaims>>,
     has_kubernetes_nodes: bool,
+}
+
+/// In thousandths of a GPU.
+pub(crate) fn demand(shape: &Shape) -> u64 {
+    shape.gpu_milli() as u64
 }
 
 /// Whether a pod is written for a scheduler on Kubernetes: Berth, or one that Berth stands in for.

@@ -7,7 +7,7 @@ use berth_model::usage::QueueUsage;
 use berth_planner::{Movable, MoveRequest, Planner};
 use berth_scheduler::allocator::{MOVES_PER_MEMBER, MOVES_PER_POD};
 
-use crate::experiments::demand;
+use crate::scenario::demand;
 
 /// No time passes, so this takes the place of an allocator's hourly bound on moves.
 const PODS_PLACED_PER_MOVE: usize = 10;
