@@ -2,15 +2,15 @@
 //! queues, and a pod that is refused is never retried.
 
 use berth_model::HashMap;
-use berth_model::changes::{Churn, NodeState};
+use berth_model::changes::NodeState;
 use berth_model::shape::Shape;
 use berth_planner::{Planner, Policy};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::protocol_cluster::ProtocolCluster;
 use crate::scenario::{Scenario, demand};
-use crate::steady_state::SteadyState;
 
 const FILL_TO_PERCENT: u64 = 130;
 /// The steady-state experiment offers this many times as many pods as the fill experiment.
@@ -140,20 +140,13 @@ impl<'a> Workload<'a> {
         }
     }
 
-    fn run_fill(&self, mut planner: Planner, seed: u64) -> Vec<Figure> {
-        let mut arrived = 0;
-        let mut allocated = 0;
+    fn run_fill(&self, planner: Planner, seed: u64) -> Vec<Figure> {
+        let mut cluster = ProtocolCluster::new(planner);
         let mut after_each = Vec::new();
         for shape in self.fill_order(seed) {
-            arrived += demand(shape);
-            planner.record_arrivals(shape, 1);
-            if let Some(choice) = planner.choose(shape) {
-                planner.allocate(&choice.placement);
-                planner.record_churn(Churn { started: 1, ended: 0 });
-                allocated += demand(shape);
-            }
-            after_each
-                .push(((arrived as f64 * 100.0 / self.capacity as f64).round() as u64, allocated));
+            cluster.offer(shape, false);
+            let percent = (cluster.wanted as f64 * 100.0 / self.capacity as f64).round() as u64;
+            after_each.push((percent, cluster.allocated));
         }
         let figure = |demand_percent: u64| {
             // On a small cluster one pod can step over the mark, so the nearest stands in.
@@ -176,7 +169,7 @@ impl<'a> Workload<'a> {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(1);
         let labelled = self.with_movable_shares(moves_shares);
-        let mut cluster = SteadyState::new(planner);
+        let mut cluster = ProtocolCluster::new(planner);
         let mut arrived = 0;
         let mut measured = Vec::new();
         for _ in 0..offers {

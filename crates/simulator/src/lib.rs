@@ -10,10 +10,11 @@ mod explain;
 mod forecast;
 mod obstacles;
 mod pending;
+mod protocol_cluster;
 mod queueing;
 mod report;
 mod scenario;
-mod steady_state;
+
 #[cfg(test)]
 mod tests;
 mod world;

@@ -60,6 +60,10 @@ impl Running {
         self.is_evictable() && self.meta.idle.is_some_and(Idle::gives_way)
     }
 
+    pub fn is_movable(&self) -> bool {
+        self.is_evictable() && self.meta.movable.is_some()
+    }
+
     pub fn is_evictable(&self) -> bool {
         !self.is_terminating && !self.meta.preemption.non_preemptible
     }
@@ -98,7 +102,7 @@ impl Allocations {
     pub fn insert(&mut self, running: Running) {
         self.pod_index.count(&running, 1);
         self.giving_way += usize::from(running.gives_way());
-        if running.is_evictable() && running.meta.movable.is_some() {
+        if running.is_movable() {
             self.movable.insert(running.pod);
         }
         if running.is_evictable() {

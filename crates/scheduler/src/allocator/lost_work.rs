@@ -53,11 +53,14 @@ fn grown(weight: f64, growth: f64, running: &Running) -> i128 {
     (weight * growth.powi(running.meta.evictions.min(EVICTIONS_COUNTED) as i32)) as i128
 }
 
+fn is_free_to_evict(running: &Running, now: Timestamp) -> bool {
+    time_at_risk(running, now) <= NEGLIGIBLE_LOSS && running.meta.evictions == 0
+}
+
 /// The weight of the work that an eviction would lose. Zero for a young pod that has never been
 /// evicted.
 pub fn lost_work(running: &Running, now: Timestamp) -> i128 {
-    let is_free = time_at_risk(running, now) <= NEGLIGIBLE_LOSS && running.meta.evictions == 0;
-    if is_free {
+    if is_free_to_evict(running, now) {
         return 0;
     }
     let discount = (running.size() as f64 / MICROS_PER_GPU as f64).powf(SIZE_EXPONENT - 1.0);
@@ -103,7 +106,7 @@ impl FairShareWait {
 
     /// When a group of `size` has waited long enough to evict `victims`, which go together.
     pub fn may_evict_at(self, size: i128, victims: &[&Running], now: Timestamp) -> Timestamp {
-        if self.ignores_lost_work || victims.iter().all(|victim| lost_work(victim, now) == 0) {
+        if self.ignores_lost_work || victims.iter().all(|victim| is_free_to_evict(victim, now)) {
             return Timestamp::ZERO;
         }
         // A wait costs the capacity that the eviction would put to use.

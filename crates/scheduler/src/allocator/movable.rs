@@ -67,7 +67,9 @@ impl View {
             && meta.attributes.disruption_budget.as_ref().is_none_or(|budget| budget.allowed > 0)
             && shape.plugins.is_empty()
             && shape.claims.is_none()
-            && has_size_of(running, shape) && !self.must_avoid_rooms(shape) && self.tree.is_within_limits(running.leaf)
+            && has_size_of(running, shape)
+            && !self.must_avoid_rooms(shape)
+            && self.tree.is_within_limits(running.leaf)
             && QueueBlocker::on_start(queue, mode, &meta.attributes.namespace).is_none()
             // The planner's view of such a node is not the sum of its pods.
             && self.reservations.on(node).is_empty()

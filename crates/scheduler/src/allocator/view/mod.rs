@@ -205,9 +205,7 @@ impl View {
 
     /// Tells the packing policy of a pod that may one day be moved.
     fn count_movable(&mut self, running: &Running, sign: i64) {
-        let is_movable =
-            running.meta.movable.is_some() && running.meta.gang.is_none() && running.is_evictable();
-        if is_movable && self.options.moves_per_hour > 0 {
+        if running.is_movable() && running.meta.gang.is_none() && self.options.moves_per_hour > 0 {
             self.planner.count_movable(&running.placement, sign);
         }
     }

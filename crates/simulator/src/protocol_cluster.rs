@@ -1,4 +1,4 @@
-//! The cluster of the Drop protocol, where pods arrive and leave at random, and shares may be moved.
+//! The cluster of the Fill and Drop protocols, which places or refuses each pod as it arrives.
 
 use berth_model::changes::Churn;
 use berth_model::placement::Placement;
@@ -21,7 +21,7 @@ struct Offered<'a> {
 }
 
 /// Demand is in thousandths of a GPU.
-pub struct SteadyState<'a> {
+pub struct ProtocolCluster<'a> {
     planner: Planner,
     present: Vec<Offered<'a>>,
     /// The demand of the pods that are present, refused ones included.
@@ -31,7 +31,7 @@ pub struct SteadyState<'a> {
     pub moves: usize,
 }
 
-impl<'a> SteadyState<'a> {
+impl<'a> ProtocolCluster<'a> {
     pub fn new(planner: Planner) -> Self {
         Self { planner, present: Vec::new(), wanted: 0, allocated: 0, placed: 0, moves: 0 }
     }
